@@ -1,0 +1,1 @@
+//! The layer that every backend shares.
