@@ -1,0 +1,37 @@
+//! `commctl`: starts, benchmarks and diagnoses jobs. Each subcommand is a module.
+
+#![deny(unsafe_code)]
+
+mod run;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Start, benchmark and diagnose collective-communication jobs.
+#[derive(Parser)]
+#[command(name = "commctl", version)]
+enum Command {
+    /// Start N ranks of a program on this machine
+    Run(run::Args),
+    #[command(name = run::guardian::SUBCOMMAND, hide = true)]
+    Guardian,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Run(args) => run::main(&args),
+        Command::Guardian => Ok(run::guardian::main()),
+    };
+    outcome.unwrap_or_else(|error| {
+        complain(format_args!("{error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+/// Prints a line to stderr in one write, so that it is not interleaved with the ranks' output.
+fn complain(message: impl std::fmt::Display) {
+    use std::io::Write;
+    // With stderr closed there is nobody left to tell.
+    let _ = std::io::stderr().write_all(format!("commctl: {message}\n").as_bytes());
+}

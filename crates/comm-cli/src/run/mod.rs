@@ -1,0 +1,107 @@
+//! `commctl run`: starts the ranks of a job on this machine and sees it to its end.
+
+pub mod guardian;
+mod process;
+mod relay;
+mod supervisor;
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, TcpListener};
+use std::process::{Command, ExitCode, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use relay::Relays;
+use supervisor::Supervisor;
+
+/// More ranks than this on one machine is a slip of the finger, and would be a fork bomb.
+const MAX_RANKS: i64 = 4096;
+const DEFAULT_GRACE: &str = "2";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many ranks to start
+    #[arg(short = 'n', long, value_name = "N", value_parser = rank_count())]
+    ranks: u16,
+    /// Start each line of output with its rank
+    #[arg(long)]
+    prefix: bool,
+    /// Seconds that ranks get to end by themselves, after a failure and again after a signal
+    #[arg(long, value_name = "SECONDS", default_value = DEFAULT_GRACE, value_parser = seconds)]
+    grace: Duration,
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// The parser of every `-n`.
+pub fn rank_count() -> clap::builder::RangedI64ValueParser<u16> {
+    clap::value_parser!(u16).range(1..=MAX_RANKS)
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    let job = job_variables(args.ranks)?;
+    let mut relays = Relays::new()?;
+    let mut supervisor = Supervisor::new(args.grace)?;
+    for rank in 0..args.ranks {
+        let mut command = rank_command(args, &job, rank);
+        match supervisor.start(&mut command) {
+            Ok(child) => relays.attach(rank, child)?,
+            Err(error) => {
+                let program = command.get_program().display();
+                crate::complain(format_args!("cannot start {program} as rank {rank}: {error}"));
+                // The shell's codes for "not found" and "cannot execute".
+                return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }.into());
+            }
+        }
+    }
+    let code = supervisor.wait();
+    relays.finish();
+    Ok(code.into())
+}
+
+/// The variables that all ranks share.
+fn job_variables(ranks: u16) -> Result<Vec<(&'static str, String)>> {
+    let mut id = [0; 16];
+    getrandom(&mut id, GetRandomFlags::empty()).context("cannot draw a job id")?;
+    let mut variables = vec![
+        ("COMM_JOB_ID", format!("{:032x}", u128::from_ne_bytes(id))),
+        ("WORLD_SIZE", ranks.to_string()),
+        ("LOCAL_WORLD_SIZE", ranks.to_string()),
+        ("GROUP_RANK", "0".into()),
+        ("GROUP_WORLD_SIZE", "1".into()),
+        ("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string()),
+    ];
+    // The port is for other programs, such as torch. Ours open none on one machine, so a
+    // sandbox with no loopback is not an error.
+    let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| socket.local_addr());
+    variables.push(("MASTER_PORT", free.map_or(29500, |address| address.port()).to_string()));
+    Ok(variables)
+}
+
+fn rank_command(args: &Args, job: &[(&str, String)], rank: u16) -> Command {
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]);
+    // An enclosing torchrun's variables would pass this job off as that one.
+    for (name, _) in std::env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"TORCHELASTIC_") {
+            command.env_remove(name);
+        }
+    }
+    command.envs(job.iter().cloned());
+    command.env("RANK", rank.to_string()).env("LOCAL_RANK", rank.to_string());
+    if rank > 0 {
+        command.stdin(Stdio::null());
+    }
+    if args.prefix {
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    }
+    command
+}

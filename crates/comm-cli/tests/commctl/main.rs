@@ -1,0 +1,4 @@
+//! Tests of the `commctl` binary as a user runs it, and through it of `comm_api::init`.
+
+mod job;
+mod run;
