@@ -1,0 +1,327 @@
+//! Starts a program under a launcher for a test, with a time limit.
+//!
+//! A job stays on this machine, and ending it signals only the processes that it started. These
+//! functions panic where a test could do nothing else, such as when a launcher is not installed.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+use std::{env, fmt, fs, thread};
+
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
+use tempfile::TempDir;
+
+/// What starts a job's ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Launcher {
+    /// Nothing: the program runs once, whatever the number of ranks.
+    Alone,
+    /// `commctl run`.
+    Commctl,
+    /// Open MPI's `mpirun`.
+    OpenMpi,
+    /// MPICH's `mpiexec`.
+    Mpich,
+}
+
+impl Launcher {
+    /// The launcher of the MPI that this build links to: `COMM_TEST_MPI` is `openmpi` (the
+    /// default) or `mpich`.
+    pub fn mpi() -> Self {
+        match env::var("COMM_TEST_MPI").as_deref() {
+            Ok("openmpi") | Err(env::VarError::NotPresent) => Self::OpenMpi,
+            Ok("mpich") => Self::Mpich,
+            other => panic!("COMM_TEST_MPI must be openmpi or mpich, not {other:?}"),
+        }
+    }
+
+    fn command(self, ranks: usize, program: &OsStr) -> Command {
+        let (launcher, options): (PathBuf, &[&str]) = match self {
+            Self::Alone => return Command::new(program),
+            Self::Commctl => (commctl(), &["run"]),
+            Self::OpenMpi => {
+                (on_path("mpirun.openmpi", "mpirun"), &["--oversubscribe", "--bind-to", "none"])
+            }
+            Self::Mpich => {
+                (on_path("mpiexec.mpich", "mpiexec"), &["-launcher", "fork", "-iface", "lo"])
+            }
+        };
+        let mut command = Command::new(launcher);
+        command.args(options).args(["-n", &ranks.to_string()]);
+        command.args((self == Self::Commctl).then_some("--")).arg(program);
+        command
+    }
+
+    /// Variables that let the launcher run as root, and keep its traffic on this machine.
+    fn environment(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Alone | Self::Commctl => &[],
+            Self::OpenMpi => &[
+                ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+                ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+                ("OMPI_MCA_pml", "ob1"),
+                ("OMPI_MCA_btl", "self,vader"),
+                ("OMPI_MCA_btl_tcp_if_include", "lo"),
+                ("OMPI_MCA_oob_tcp_if_include", "lo"),
+                // Containers often forbid reading another process's memory.
+                ("OMPI_MCA_btl_vader_single_copy_mechanism", "none"),
+            ],
+            Self::Mpich => &[("UCX_TLS", "self,posix")],
+        }
+    }
+}
+
+/// Debian's name for one MPI's launcher if it is installed, else the usual name.
+fn on_path(debian: &str, usual: &str) -> PathBuf {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let found = env::split_paths(&path).map(|dir| dir.join(debian)).find(|file| file.exists());
+    found.unwrap_or_else(|| usual.into())
+}
+
+/// The `commctl` in this build's target folder, which is built if it is not there.
+pub fn commctl() -> PathBuf {
+    static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
+        let mut folder = env::current_exe().expect("the path of this program");
+        folder.pop();
+        if folder.ends_with("deps") || folder.ends_with("examples") {
+            folder.pop();
+        }
+        let path = folder.join("commctl");
+        if !path.exists() {
+            let profile = folder.file_name().filter(|name| *name != "debug");
+            let built = Command::new(env!("CARGO"))
+                .current_dir(env!("CARGO_MANIFEST_DIR"))
+                .args(["build", "--quiet", "--package", "comm-cli", "--profile"])
+                .arg(profile.unwrap_or("dev".as_ref()))
+                .arg("--target-dir")
+                .arg(folder.parent().expect("a target folder"))
+                .status();
+            assert!(built.is_ok_and(|status| status.success()), "could not build {path:?}");
+        }
+        path
+    });
+    PATH.clone()
+}
+
+/// A program to run on some ranks.
+#[derive(Debug)]
+#[must_use]
+pub struct Job {
+    command: Command,
+    limit: Duration,
+}
+
+impl Job {
+    /// A job with a limit of two minutes. It inherits no `COMM_*` setting but `COMM_TEST_*`.
+    pub fn new(launcher: Launcher, ranks: usize, program: impl AsRef<OsStr>) -> Self {
+        let mut command = launcher.command(ranks, program.as_ref());
+        for (name, _) in env::vars_os() {
+            let text = name.to_string_lossy();
+            if text.starts_with("COMM_") && !text.starts_with("COMM_TEST_") {
+                command.env_remove(name);
+            }
+        }
+        command.envs(launcher.environment().iter().copied());
+        Self { command, limit: Duration::from_secs(120) }
+    }
+
+    /// Adds arguments for the program.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.command.args(args.into_iter().map(Into::into));
+        self
+    }
+
+    /// Sets a variable for the launcher and every rank.
+    pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    /// Sets the time after which the job is ended.
+    pub fn limit(mut self, limit: Duration) -> Self {
+        self.limit = limit;
+        self
+    }
+
+    /// Runs the job to its end or its limit.
+    pub fn run(self) -> Outcome {
+        self.spawn().wait()
+    }
+
+    /// Starts the job.
+    pub fn spawn(mut self) -> Running {
+        // Files, since a rank that outlives its launcher would hold a pipe open.
+        let output = TempDir::new().expect("a temporary folder");
+        let file = |name| fs::File::create(output.path().join(name)).expect("a temporary file");
+        self.command.stdin(Stdio::null()).stdout(file("stdout")).stderr(file("stderr"));
+        let command = format!("{:?}", self.command);
+        let child = self.command.spawn().unwrap_or_else(|e| panic!("cannot start {command}: {e}"));
+        Running { command, child, output, started: Instant::now(), limit: self.limit }
+    }
+}
+
+/// A job that has started. Dropping it ends the job.
+#[derive(Debug)]
+pub struct Running {
+    command: String,
+    child: Child,
+    output: TempDir,
+    started: Instant,
+    limit: Duration,
+}
+
+impl Running {
+    /// The launcher's process id.
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// What the job has written to its standard output so far.
+    pub fn stdout(&self) -> String {
+        self.read("stdout")
+    }
+
+    /// What the job has written to its standard error so far.
+    pub fn stderr(&self) -> String {
+        self.read("stderr")
+    }
+
+    /// Waits for the job, and ends it if it passes its limit.
+    pub fn wait(mut self) -> Outcome {
+        let status = self.wait_until(self.started + self.limit);
+        let elapsed = self.started.elapsed();
+        self.end();
+        let (stdout, stderr) = (self.stdout(), self.stderr());
+        Outcome { command: self.command.clone(), status, stdout, stderr, elapsed }
+    }
+
+    fn read(&self, name: &str) -> String {
+        let bytes = fs::read(self.output.path().join(name)).expect("the job's output");
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    fn wait_until(&mut self, deadline: Instant) -> Option<ExitStatus> {
+        loop {
+            let status = self.child.try_wait().ok().flatten();
+            if status.is_some() || Instant::now() >= deadline {
+                return status;
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    fn end(&mut self) {
+        if !matches!(self.child.try_wait(), Ok(None)) {
+            return;
+        }
+        // MPI launchers put ranks in process groups of their own, so find them by descent.
+        let launcher = Pid::from_child(&self.child);
+        let ranks = descendants(launcher);
+        // A launcher that is asked first removes its temporary files. Errors mean "already gone".
+        let _ = kill_process(launcher, Signal::TERM);
+        self.wait_until(Instant::now() + Duration::from_secs(5));
+        for rank in ranks {
+            let _ = pidfd_send_signal(rank, Signal::KILL);
+        }
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+/// Handles to the processes below `root`. Unlike an id, a handle never comes to mean another.
+fn descendants(root: Pid) -> Vec<OwnedFd> {
+    let parent_of = |pid: Pid| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
+        Pid::from_raw(parent.trim().parse().ok()?)
+    };
+    let processes: Vec<(Pid, Pid)> = (fs::read_dir("/proc").into_iter().flatten())
+        .filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?))
+        .filter_map(|pid| Some((pid, parent_of(pid)?)))
+        .collect();
+    let (mut handles, mut parents) = (Vec::new(), vec![root]);
+    while let Some(next) = parents.pop() {
+        for &(pid, _) in processes.iter().filter(|(_, parent)| *parent == next) {
+            handles.extend(pidfd_open(pid, PidfdFlags::empty()));
+            parents.push(pid);
+        }
+    }
+    handles
+}
+
+/// How a job ended. Its `Display` shows everything, for an assertion's message.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    command: String,
+    /// The launcher's exit status, or `None` if the job passed its limit.
+    pub status: Option<ExitStatus>,
+    /// The standard output of the launcher and all ranks.
+    pub stdout: String,
+    /// Their standard error.
+    pub stderr: String,
+    /// The time from start to end.
+    pub elapsed: Duration,
+}
+
+impl Outcome {
+    /// Panics unless the job ended within its limit, with status 0.
+    #[track_caller]
+    pub fn assert_success(&self) -> &Self {
+        assert!(self.status.is_some_and(|status| status.success()), "{self}");
+        self
+    }
+
+    /// Panics unless the job ended within its limit, with a status other than 0.
+    #[track_caller]
+    pub fn assert_failure(&self) -> &Self {
+        assert!(self.status.is_some_and(|status| !status.success()), "expected a failure: {self}");
+        self
+    }
+
+    /// Panics unless either output contains `text`.
+    #[track_caller]
+    pub fn assert_prints(&self, text: &str) -> &Self {
+        assert!(self.stdout.contains(text) || self.stderr.contains(text), "no {text:?} in: {self}");
+        self
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { command, status, stdout, stderr, elapsed } = self;
+        let end = status.map_or("passed its time limit".into(), |status| status.to_string());
+        write!(f, "{command}\n{end} after {elapsed:.1?}\n-- stdout\n{stdout}-- stderr\n{stderr}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_past_its_limit_is_ended_with_its_children() {
+        let job = Job::new(Launcher::Alone, 1, "sh").args(["-c", "sleep 600 & echo $!; wait"]);
+        let running = job.limit(Duration::ZERO).spawn();
+        let eventually = |done: &dyn Fn() -> bool| {
+            (0..3000).any(|_| {
+                thread::sleep(Duration::from_millis(10));
+                done()
+            })
+        };
+        assert!(eventually(&|| running.stdout().ends_with('\n')));
+        let outcome = running.wait();
+        assert_eq!(outcome.status, None);
+        // A zombie has no command line.
+        let command_line = format!("/proc/{}/cmdline", outcome.stdout.trim());
+        assert!(eventually(&|| fs::read(&command_line).unwrap_or_default().is_empty()));
+    }
+}
