@@ -1,1 +1,55 @@
-//! The layer that every backend shares.
+//! The layer that every backend shares. Internal: programs depend on `comm-api`.
+//!
+//! A call flows one way:
+//!
+//! 1. [`Communicator`] lends its [`Buffer`]s to a [`Handle`], which takes a ticket in the `queue`.
+//! 2. In its turn, a `session` checks the arguments, describes them as a [`Call`] and records it.
+//! 3. A [`Backend`] has the ranks agree on the call and moves the bytes. It does arithmetic with a
+//!    [`Folder`], and waits only through [`Wait`].
+//!
+//! `unsafe` is confined to `buffer::{bytes, view}`, `kernel`, `record::clock` and `exit`.
+
+mod backend;
+mod buffer;
+mod call;
+mod communicator;
+mod description;
+mod device;
+mod dtype;
+mod envelope;
+mod error;
+mod exit;
+mod handle;
+mod kernel;
+pub mod limits;
+mod member;
+mod message;
+mod queue;
+mod record;
+mod reduce_op;
+mod session;
+mod settings;
+mod signature;
+mod sync;
+mod wait;
+mod work;
+
+pub use backend::{Backend, BackendKind, Monitor, Verdict, gather_records};
+pub use buffer::{Buffer, BufferMut, Tensor, View, ViewMut};
+pub use call::{Buffers, Call, Fingerprint, Parts, Pattern};
+pub use communicator::{AnyCommunicator, Communicator, Sealed};
+pub use description::peer_text;
+pub use device::Device;
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, RankList, Result};
+pub use exit::at_exit;
+pub use handle::Handle;
+pub use kernel::{Folder, Isa, Operand, Reduction};
+pub use member::Member;
+pub use message::{Incoming, Outgoing, Transfer};
+pub use record::{Metric, Metrics};
+pub use reduce_op::ReduceOp;
+pub use settings::{Settings, env_var};
+pub use sync::lock;
+pub use wait::{Absent, Awaited, Farewell, Pace, Progress, Wait, warn};
+pub use work::Work;

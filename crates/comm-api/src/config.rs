@@ -1,0 +1,99 @@
+//! The options of a job.
+
+use std::time::Duration;
+
+use comm_core::{Settings, env_var};
+
+use crate::{BackendKind, Device, Result};
+
+/// Options for [`init_with`](crate::init_with) and [`launch_with`](crate::launch_with). What is set
+/// here overrides the `COMM_*` variables.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use comm_api::{Config, prelude::*};
+/// let config = Config::new().timeout(Duration::from_secs(30)).reproducible(true);
+/// comm_api::launch_with(config, 2, |comm| comm.barrier())?;
+/// # comm_api::Result::Ok(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+#[must_use]
+pub struct Config {
+    backend: Option<BackendKind>,
+    pub(crate) device: Option<Device>,
+    timeout: Option<Option<Duration>>,
+    reproducible: Option<bool>,
+    check: Option<bool>,
+    sample_every: Option<u64>,
+}
+
+impl Config {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Uses this backend or fails, with no fallback. The default is `COMM_BACKEND`, or else the first
+    /// of NCCL, MPI and local that every rank can use.
+    pub fn backend(self, backend: BackendKind) -> Self {
+        Self { backend: Some(backend), ..self }
+    }
+
+    /// The GPU for NCCL, which by default follows the local rank. [`Device::Cpu`] rules NCCL out.
+    pub fn device(self, device: Device) -> Self {
+        Self { device: Some(device), ..self }
+    }
+
+    /// How long a call may wait with no progress, or `None` for no deadline. The default is
+    /// `COMM_TIMEOUT`, or else 10 minutes.
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: Some(timeout.into()), ..self }
+    }
+
+    /// Makes every reduction a left fold in rank order, so that its bits are the same on every backend,
+    /// layout and buffer length. It is off by default, and slower between machines and on NCCL.
+    pub fn reproducible(self, reproducible: bool) -> Self {
+        Self { reproducible: Some(reproducible), ..self }
+    }
+
+    /// Whether NCCL's collectives first compare the ranks' calls. It is on by default; without it a
+    /// mismatch hangs until the deadline or corrupts data. Other backends always compare.
+    pub fn check(self, check: bool) -> Self {
+        Self { check: Some(check), ..self }
+    }
+
+    /// Makes [`metrics`](crate::Communicator::metrics) time only the first of every `calls` calls of
+    /// each label and operation. Calls and bytes are always counted. The default, and the least, is 1.
+    pub fn sample_every(self, calls: u64) -> Self {
+        Self { sample_every: Some(calls.max(1)), ..self }
+    }
+
+    /// The backend that was asked for, here or in the environment.
+    pub(crate) fn forced_backend(&self) -> Result<Option<BackendKind>> {
+        let from_env = || env_var("COMM_BACKEND", "nccl, mpi or local", |text| text.parse().ok());
+        self.backend.map_or_else(from_env, |backend| Ok(Some(backend)))
+    }
+
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        let defaults = Settings::from_env()?;
+        Ok(Settings {
+            timeout: self.timeout.unwrap_or(defaults.timeout),
+            reproducible: self.reproducible.unwrap_or(defaults.reproducible),
+            check: self.check.unwrap_or(defaults.check),
+            sample_every: self.sample_every.unwrap_or(defaults.sample_every),
+            ..defaults
+        })
+    }
+
+    /// Fails if this asks for what threads cannot have. `COMM_BACKEND` is for jobs, and is not read.
+    pub(crate) fn check_for_threads(&self) -> Result<()> {
+        match self.backend {
+            None | Some(BackendKind::Local) => Ok(()),
+            Some(other) => Err(crate::Error::new(
+                crate::ErrorKind::Unsupported,
+                format!("`launch` runs threads on the local backend; for {other}, use `init`"),
+            )),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Runs ranks as threads of this process.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
+
+use comm_core::{Backend, Handle, Sealed, Settings, lock};
+
+use crate::{AnyCommunicator, Config, Error, ErrorKind};
+
+/// Runs `body` on `ranks` threads, each with its end of one communicator, and returns their results in
+/// rank order.
+///
+/// If ranks fail, it returns the first failure, not the `PeerLost` that it caused in the others. If one
+/// panics, the panic goes on here once the rest have ended.
+///
+/// ```
+/// # use comm_api::prelude::*;
+/// let sums = comm_api::launch(3, |comm| {
+///     let mut value = comm.rank() as u64;
+///     comm.all_reduce(&mut value, ReduceOp::Sum)?;
+///     comm_api::Result::Ok(value)
+/// })?;
+/// assert_eq!(sums, [3, 3, 3]);
+/// # comm_api::Result::Ok(())
+/// ```
+pub fn launch<T: Send, E: From<Error> + Send>(
+    ranks: usize,
+    body: impl Fn(AnyCommunicator) -> Result<T, E> + Sync,
+) -> Result<Vec<T>, E> {
+    launch_with(Config::new(), ranks, body)
+}
+
+/// As [`launch`], with options.
+pub fn launch_with<T: Send, E: From<Error> + Send>(
+    config: Config,
+    ranks: usize,
+    body: impl Fn(AnyCommunicator) -> Result<T, E> + Sync,
+) -> Result<Vec<T>, E> {
+    config.check_for_threads()?;
+    let (settings, backends) = (config.settings()?, comm_local::threads(ranks)?);
+    // In the order in which the ranks ended, each with whether it had lost a peer.
+    let endings = Mutex::new(Vec::new());
+    let spawned = std::thread::scope(|scope| {
+        backends.into_iter().enumerate().try_for_each(|(rank, backend)| {
+            let (settings, body, endings) = (settings.clone(), &body, &endings);
+            let thread = std::thread::Builder::new().name(format!("rank {rank}"));
+            thread.spawn_scoped(scope, move || run_rank(backend, settings, body, endings)).map(drop)
+        })
+    });
+    spawned
+        .map_err(|cause| Error::new(ErrorKind::Launch, format!("cannot start a rank: {cause}")))?;
+
+    let mut endings = std::mem::take(&mut *lock(&endings));
+    endings.sort_by_key(|ending| ending.lost_a_peer);
+    let (mut results, mut failure) = (Vec::new(), None);
+    for Ending { rank, outcome, lost_a_peer } in endings {
+        match outcome {
+            Ok(Ok(value)) => results.push((rank, value)),
+            Ok(Err(error)) => _ = failure.get_or_insert(error),
+            // Unwrapping a `PeerLost` is a consequence too, and must not hide its cause.
+            Err(_) if lost_a_peer && failure.is_some() => {}
+            Err(panic) => resume_unwind(panic),
+        }
+    }
+    results.sort_by_key(|(rank, _)| *rank);
+    failure.map_or_else(|| Ok(results.into_iter().map(|(_, value)| value).collect()), Err)
+}
+
+struct Ending<T, E> {
+    rank: usize,
+    outcome: std::thread::Result<Result<T, E>>,
+    lost_a_peer: bool,
+}
+
+fn run_rank<T, E: From<Error>>(
+    backend: Box<dyn Backend>,
+    settings: Settings,
+    body: impl Fn(AnyCommunicator) -> Result<T, E>,
+    endings: &Mutex<Vec<Ending<T, E>>>,
+) {
+    let rank = backend.rank();
+    let world = Handle::world(backend, rank, settings);
+    let run = || body(AnyCommunicator::from_handle(world.clone()?));
+    let outcome = catch_unwind(AssertUnwindSafe(run));
+    let (member, success) = (world.as_ref().ok().map(Handle::member), matches!(outcome, Ok(Ok(_))));
+    let lost_a_peer = member.as_ref().is_none_or(|member| member.has_lost_a_peer());
+    lock(endings).push(Ending { rank, outcome, lost_a_peer });
+    member.inspect(|member| member.leave(success));
+}

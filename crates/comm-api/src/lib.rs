@@ -1,0 +1,32 @@
+//! Collective communication for machine learning and HPC: one [`Communicator`] trait that runs on NCCL
+//! where there are GPUs, falls back to MPI, and needs neither on one machine.
+//!
+//! ```
+#![doc = include_str!("../examples/hello.rs")]
+//! ```
+//!
+//! [`init`] joins the job that a launcher started, and [`launch`] runs ranks as threads.
+
+#![forbid(unsafe_code)]
+
+mod config;
+mod init;
+mod launch;
+mod typed;
+
+pub use comm_core::{
+    AnyCommunicator, BackendKind, Buffer, BufferMut, Communicator, DType, Device, Element, Error,
+    ErrorKind, Metric, Metrics, ReduceOp, Result, Tensor, Transfer, View, ViewMut, Work,
+};
+pub use config::Config;
+pub use half::{bf16, f16};
+pub use init::{init, init_with};
+pub use launch::{launch, launch_with};
+pub use typed::LocalCommunicator;
+
+/// What most programs need: `use comm_api::prelude::*`.
+pub mod prelude {
+    pub use crate::{
+        AnyCommunicator, Buffer, BufferMut, Communicator, DType, Element, ReduceOp, Tensor, Work,
+    };
+}

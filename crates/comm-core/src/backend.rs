@@ -1,0 +1,141 @@
+//! What a backend implements. It gets checked calls, and never checks arguments again.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::dtype::parse_name;
+use crate::{
+    Buffers, Call, Device, Error, ErrorKind, Farewell, Fingerprint, Incoming, Outgoing, Parts,
+    Pattern, Result, Wait,
+};
+
+/// The means by which a communicator moves data. Parses from `local`, `mpi` and `nccl`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BackendKind {
+    /// Shared memory between the threads or processes of one machine. Always built in.
+    Local,
+    /// MPI between machines, and shared memory within each.
+    Mpi,
+    /// NCCL, on GPUs.
+    Nccl,
+}
+
+impl BackendKind {
+    fn names(self) -> &'static [&'static str] {
+        match self {
+            Self::Local => &["local"],
+            Self::Mpi => &["mpi"],
+            Self::Nccl => &["nccl"],
+        }
+    }
+}
+
+impl fmt::Display for BackendKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.names()[0])
+    }
+}
+
+impl FromStr for BackendKind {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        parse_name("backend", text, &[Self::Nccl, Self::Mpi, Self::Local], Self::names)
+    }
+}
+
+/// How a collective's agreement round ended. It is the same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Verdict {
+    /// The fingerprints agreed, and the collective has run.
+    Done,
+    /// They differed. No buffer was written, and the backend is ready for the next call.
+    Differ,
+}
+
+impl Verdict {
+    /// For a call of the library's own, on which ranks can differ only if one has gone astray.
+    pub fn expect_done(self) -> Result<()> {
+        match self {
+            Self::Done => Ok(()),
+            Self::Differ => Err(Error::new(
+                ErrorKind::Backend,
+                "the ranks are out of step: do they all run the same build?",
+            )),
+        }
+    }
+}
+
+/// One rank's end of a group. Any error is final: the core makes no call after one.
+///
+/// Dropping it leaves the group. That must not wait for peers, nor lose what was sent.
+pub trait Backend: Send {
+    /// Which backend this is.
+    fn kind(&self) -> BackendKind;
+
+    /// This rank's index in the group.
+    fn rank(&self) -> usize;
+
+    /// The number of ranks in the group.
+    fn size(&self) -> usize;
+
+    /// Where the backend works.
+    fn device(&self) -> Device {
+        Device::Cpu
+    }
+
+    /// Compares the ranks' fingerprints, in a round whose pattern depends only on the group, and runs
+    /// the collective if they agree. No rank writes `buffers` or returns before the verdict.
+    fn collective(
+        &mut self,
+        call: &Call<'_>,
+        buffers: Buffers<'_>,
+        wait: &Wait<'_>,
+    ) -> Result<Verdict>;
+
+    /// Moves all these messages at once, those of one peer and direction in order. They never mix
+    /// with a collective's traffic.
+    fn exchange(
+        &mut self,
+        sends: &mut [Outgoing<'_>],
+        receives: &mut [Incoming<'_>],
+        wait: &Wait<'_>,
+    ) -> Result<()>;
+
+    /// Makes new groups. Every rank calls it, with the ranks of its new group in their new order, or
+    /// with none to join no group.
+    fn split(&mut self, members: &[usize], wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>>;
+
+    /// Waits for work that earlier calls have only queued.
+    fn synchronize(&mut self, _wait: &Wait<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// The part of this backend that other threads may use during a call.
+    fn monitor(&self) -> Arc<dyn Monitor>;
+}
+
+/// Tells the peers about this rank, for their errors. Neither method waits.
+pub trait Monitor: Send + Sync {
+    /// This rank has stalled in the call described or, with `None`, no longer has.
+    fn report(&self, activity: Option<&str>);
+
+    /// This rank will take no further part: peers that need it get `PeerLost`.
+    fn fail(&self, farewell: &Farewell);
+}
+
+/// Every rank's `record`, in rank order. All must have one length.
+pub fn gather_records(
+    backend: &mut (impl Backend + ?Sized),
+    record: &[u8],
+    wait: &Wait<'_>,
+) -> Result<Vec<u8>> {
+    let mut records = vec![0; record.len() * backend.size()];
+    let pattern = Pattern::AllGather(Parts::Even(record.len()));
+    let call = Call::internal(pattern, Fingerprint::internal("records", record.len()));
+    backend.collective(&call, Buffers::apart(&mut records, record), wait)?.expect_done()?;
+    Ok(records)
+}

@@ -1,0 +1,58 @@
+//! Typed elements seen as writable bytes.
+
+use crate::{DType, Element};
+
+/// The bytes of a slice of elements. Whatever is written, the elements are valid after the drop.
+pub(crate) struct BytesMut<'a> {
+    bytes: &'a mut [u8],
+    holds_bools: bool,
+}
+
+impl<'a> BytesMut<'a> {
+    #[inline]
+    pub(crate) fn new<T: Element>(elements: &'a mut [T]) -> Self {
+        let len = size_of_val(elements);
+        // SAFETY: the bytes are those of one exclusive borrow, and `Element`s have no padding. Any
+        // bits are a valid element except for `bool`, which `drop` mends before the borrow ends;
+        // this crate never leaks a `BytesMut`, and no other can obtain one.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(elements.as_mut_ptr().cast(), len) };
+        Self::of_dtype(bytes, T::DTYPE)
+    }
+
+    #[inline]
+    pub(crate) fn of_dtype(bytes: &'a mut [u8], dtype: DType) -> Self {
+        Self { bytes, holds_bools: dtype == DType::Bool }
+    }
+
+    #[inline]
+    pub(crate) fn get(&mut self) -> &mut [u8] {
+        self.bytes
+    }
+
+    /// The bytes with no guard, unless they hold bools and so need one.
+    pub(crate) fn into_plain(mut self) -> Option<&'a mut [u8]> {
+        // Bools that were only borrowed need no mending, so the drop is left nothing to do.
+        Some(std::mem::take(&mut self.bytes)).filter(|_| !self.holds_bools)
+    }
+}
+
+impl Drop for BytesMut<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.holds_bools {
+            self.bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_byte_becomes_a_valid_bool() {
+        let mut flags = [false; 4];
+        BytesMut::new(&mut flags).get().copy_from_slice(&[0, 1, 2, 255]);
+        assert_eq!(bytemuck::cast_slice::<bool, u8>(&flags), [0, 1, 1, 1]);
+    }
+}

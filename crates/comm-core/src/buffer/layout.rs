@@ -1,0 +1,112 @@
+//! A buffer's dtype, count and shape, and the rules by which two of them match.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use crate::limits::MAX_DIMS;
+use crate::{DType, Error, Result};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Layout<'a> {
+    pub dtype: DType,
+    pub count: usize,
+    /// `None` matches any shape of the same count.
+    pub shape: Option<Cow<'a, [usize]>>,
+}
+
+/// The number of elements in `shape`. Any product of its dimensions, in bytes, then fits an `isize`.
+pub(crate) fn element_count(dtype: DType, shape: &[usize]) -> Result<usize> {
+    if shape.len() > MAX_DIMS {
+        let dims = shape.len();
+        return Err(Error::invalid(format!("a shape has {dims} dimensions, over {MAX_DIMS}")));
+    }
+    let bytes = shape.iter().try_fold(dtype.size(), |bytes, &dim| bytes.checked_mul(dim.max(1)));
+    match bytes.map(isize::try_from) {
+        Some(Ok(_)) => Ok(shape.iter().product()),
+        _ => Err(Error::invalid(format!("the size of {dtype} shape {shape:?} overflows"))),
+    }
+}
+
+impl<'a> Layout<'a> {
+    /// Checks that `shape` has `count` elements.
+    pub fn check_shape(dtype: DType, count: usize, shape: &[usize]) -> Result<()> {
+        match element_count(dtype, shape)? {
+            needed if needed == count => Ok(()),
+            needed => Err(Error::invalid(format!(
+                "shape {shape:?} has {needed} elements, but the buffer has {count}"
+            ))),
+        }
+    }
+
+    #[inline]
+    pub fn new(dtype: DType, count: usize, shape: Option<&'a [usize]>) -> Self {
+        Self { dtype, count, shape: shape.map(Cow::Borrowed) }
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.count * self.dtype.size()
+    }
+
+    /// The shape, which is one-dimensional for a buffer that has none.
+    pub fn dims(&self) -> &[usize] {
+        self.shape.as_deref().unwrap_or(std::slice::from_ref(&self.count))
+    }
+
+    #[inline]
+    pub fn matches(&self, other: &Layout<'_>) -> bool {
+        let shapes_differ = matches!((&self.shape, &other.shape), (Some(a), Some(b)) if a != b);
+        self.dtype == other.dtype && self.count == other.count && !shapes_differ
+    }
+
+    /// Whether this holds `ranks` of `part`: concatenated along the first dimension, or stacked.
+    #[inline]
+    pub fn holds(&self, ranks: usize, part: &Layout<'_>) -> bool {
+        let shapes_fit = match (self.shape.as_deref(), part.shape.as_deref()) {
+            (Some([]), _) => false,
+            (Some([first, rest @ ..]), Some(part)) => {
+                let stacked = *first == ranks && rest == part;
+                stacked
+                    || part.split_first().is_some_and(|(rows, inner)| {
+                        rows.checked_mul(ranks) == Some(*first) && inner == rest
+                    })
+            }
+            _ => true,
+        };
+        self.dtype == part.dtype && part.count.checked_mul(ranks) == Some(self.count) && shapes_fit
+    }
+}
+
+impl fmt::Display for Layout<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.count, self.dtype)?;
+        self.shape.as_ref().map_or(Ok(()), |shape| write!(f, " of shape {shape:?}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shaped(shape: &[usize]) -> Layout<'_> {
+        Layout::new(DType::F32, shape.iter().product(), Some(shape))
+    }
+
+    #[test]
+    fn a_whole_is_its_parts_concatenated_or_stacked() {
+        assert!(shaped(&[6]).holds(2, &shaped(&[3])));
+        assert!(shaped(&[2, 3]).holds(2, &shaped(&[3])));
+        assert!(shaped(&[2]).holds(2, &shaped(&[])));
+        assert!(shaped(&[3, 2]).holds(2, &Layout::new(DType::F32, 3, None)));
+        assert!(!shaped(&[3, 2]).holds(2, &shaped(&[3])));
+        assert!(!shaped(&[]).holds(1, &shaped(&[])));
+    }
+
+    #[test]
+    fn a_zero_does_not_hide_an_overflow() {
+        assert_eq!(element_count(DType::F32, &[1, 0, 2]).unwrap(), 0);
+        assert!(element_count(DType::F32, &[1 << 40, 1 << 40, 0]).is_err());
+        assert!(element_count(DType::F32, &[1 << 61]).is_err());
+        assert!(element_count(DType::U8, &[1; MAX_DIMS + 1]).is_err());
+    }
+}

@@ -1,0 +1,67 @@
+//! A `Vec` of elements whose type is known only at run time.
+
+use std::any::Any;
+
+use super::BytesMut;
+use crate::{Element, Error, Result};
+
+pub(crate) struct Storage(Box<dyn Elements>);
+
+trait Elements: Any + Send + Sync {
+    fn bytes(&self) -> &[u8];
+    fn bytes_mut(&mut self) -> BytesMut<'_>;
+    fn duplicate(&self) -> Storage;
+}
+
+impl<T: Element> Elements for Vec<T> {
+    fn bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(self)
+    }
+
+    fn bytes_mut(&mut self) -> BytesMut<'_> {
+        BytesMut::new(self)
+    }
+
+    fn duplicate(&self) -> Storage {
+        Storage::new(self.clone())
+    }
+}
+
+/// `count` zeros, or an error where `vec!` would abort.
+pub(crate) fn zeroed<T: Element>(count: usize) -> Result<Vec<T>> {
+    bytemuck::allocation::try_zeroed_vec(count).map_err(|()| {
+        Error::invalid(format!("there is not enough memory for {count} {}", T::DTYPE))
+    })
+}
+
+impl Storage {
+    pub fn new<T: Element>(elements: Vec<T>) -> Self {
+        Self(Box::new(elements))
+    }
+
+    pub fn zeros<T: Element>(count: usize) -> Result<Self> {
+        zeroed::<T>(count).map(Self::new)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.0.bytes()
+    }
+
+    pub fn bytes_mut(&mut self) -> BytesMut<'_> {
+        self.0.bytes_mut()
+    }
+
+    pub fn get<T: Element>(&self) -> Option<&Vec<T>> {
+        (&*self.0 as &dyn Any).downcast_ref()
+    }
+
+    pub fn get_mut<T: Element>(&mut self) -> Option<&mut Vec<T>> {
+        (&mut *self.0 as &mut dyn Any).downcast_mut()
+    }
+}
+
+impl Clone for Storage {
+    fn clone(&self) -> Self {
+        self.0.duplicate()
+    }
+}

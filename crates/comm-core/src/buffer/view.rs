@@ -1,0 +1,130 @@
+//! Borrowed memory with a shape.
+
+use std::marker::PhantomData;
+
+use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Target, element_count};
+use crate::{DType, Device, Element, Error, ErrorKind, Result};
+
+/// Contiguous elements that belong to someone else. Making one vouches for the pointer.
+#[derive(Clone, Debug)]
+struct Region {
+    data: *mut u8,
+    layout: Layout<'static>,
+}
+
+// SAFETY: a `Region` stands for a shared or exclusive borrow of `Element`s, which are `Send`.
+unsafe impl Send for Region {}
+// SAFETY: as above; `Element`s are `Sync`, and writing takes `&mut ViewMut`.
+unsafe impl Sync for Region {}
+
+impl Region {
+    fn new(data: *mut u8, dtype: DType, shape: &[usize], device: Device) -> Result<Self> {
+        let count = element_count(dtype, shape)?;
+        if device != Device::Cpu {
+            let cause = format!("a view on {device} needs comm-api's `cuda` feature");
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
+        // Frameworks give an empty tensor a null pointer, which no slice may have.
+        let data = if count == 0 { std::ptr::dangling_mut::<u64>().cast() } else { data };
+        if data.is_null() || !data.addr().is_multiple_of(dtype.size()) {
+            return Err(Error::invalid(format!("{data:p} is null, or not aligned for {dtype}")));
+        }
+        Ok(Self { data, layout: Layout { dtype, count, shape: Some(shape.to_vec().into()) } })
+    }
+
+    fn layout(&self) -> Layout<'_> {
+        Layout::new(self.layout.dtype, self.layout.count, self.layout.shape.as_deref())
+    }
+
+    fn lend(&self) -> Input<'_> {
+        // SAFETY: the view that holds `self` borrows these bytes, and `new` ruled out null.
+        let bytes = unsafe { std::slice::from_raw_parts(self.data, self.layout.bytes()) };
+        Input { layout: self.layout(), memory: Source::Host(bytes) }
+    }
+}
+
+/// A slice with a shape, so that ranks check the shape too and receivers can learn it.
+///
+/// ```
+/// # use comm_api::{View, prelude::*};
+/// comm_api::launch(2, |comm| match comm.rank() {
+///     0 => comm.send(&View::new(&[1u8, 2, 3, 4, 5, 6], &[2, 3])?, 1),
+///     _ => Ok(assert_eq!(comm.recv_tensor(0)?.shape(), [2, 3])),
+/// })?;
+/// # comm_api::Result::Ok(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct View<'a>(Region, PhantomData<&'a [u8]>);
+
+/// A [`View`] that a call can write.
+#[derive(Debug)]
+pub struct ViewMut<'a>(Region, PhantomData<&'a mut [u8]>);
+
+impl<'a> View<'a> {
+    /// Fails unless `shape` has as many elements as the slice.
+    pub fn new<T: Element>(elements: &'a [T], shape: &[usize]) -> Result<Self> {
+        Layout::check_shape(T::DTYPE, elements.len(), shape)?;
+        // SAFETY: the elements are borrowed for `'a`, and `shape` counts them.
+        unsafe { Self::from_raw_parts(elements.as_ptr().cast(), T::DTYPE, shape, Device::Cpu) }
+    }
+
+    /// Views another framework's memory. Fails if `data` is null or misaligned.
+    ///
+    /// # Safety
+    ///
+    /// `data` must point to the contiguous, initialised elements of `shape` on `device`. They must
+    /// stay allocated and unchanged for `'a`, and on a GPU until the work queued on them is done.
+    pub unsafe fn from_raw_parts(
+        data: *const u8,
+        dtype: DType,
+        shape: &[usize],
+        device: Device,
+    ) -> Result<Self> {
+        Ok(Self(Region::new(data.cast_mut(), dtype, shape, device)?, PhantomData))
+    }
+}
+
+impl<'a> ViewMut<'a> {
+    /// Fails unless `shape` has as many elements as the slice.
+    pub fn new<T: Element>(elements: &'a mut [T], shape: &[usize]) -> Result<Self> {
+        Layout::check_shape(T::DTYPE, elements.len(), shape)?;
+        // SAFETY: the elements are borrowed exclusively for `'a`, and `shape` counts them.
+        unsafe { Self::from_raw_parts(elements.as_mut_ptr().cast(), T::DTYPE, shape, Device::Cpu) }
+    }
+
+    /// Views another framework's memory. Fails if `data` is null or misaligned.
+    ///
+    /// # Safety
+    ///
+    /// As for [`View::from_raw_parts`], and nothing else may read the elements in that time.
+    pub unsafe fn from_raw_parts(
+        data: *mut u8,
+        dtype: DType,
+        shape: &[usize],
+        device: Device,
+    ) -> Result<Self> {
+        Ok(Self(Region::new(data, dtype, shape, device)?, PhantomData))
+    }
+}
+
+impl Buffer for View<'_> {
+    fn lend(&self) -> Result<Input<'_>> {
+        Ok(self.0.lend())
+    }
+}
+
+impl Buffer for ViewMut<'_> {
+    fn lend(&self) -> Result<Input<'_>> {
+        Ok(self.0.lend())
+    }
+}
+
+impl BufferMut for ViewMut<'_> {
+    fn lend_mut(&mut self) -> Result<Output<'_>> {
+        let layout = self.0.layout();
+        // SAFETY: `self` borrows these bytes exclusively, and `BytesMut` leaves them valid.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(self.0.data, layout.bytes()) };
+        let memory = Target::Host(BytesMut::of_dtype(bytes, layout.dtype));
+        Ok(Output { layout, memory })
+    }
+}

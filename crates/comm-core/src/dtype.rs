@@ -1,0 +1,123 @@
+//! Element types: [`DType`] at run time and [`Element`] at compile time.
+
+use std::fmt;
+use std::str::FromStr;
+
+use half::{bf16, f16};
+
+use crate::buffer::Storage;
+use crate::{Error, Result};
+
+/// A Rust type that a buffer can hold: one for each [`DType`].
+pub trait Element: Plain + Copy + Default + PartialEq + fmt::Debug + Send + Sync + 'static {
+    /// This type's run-time name.
+    const DTYPE: DType;
+}
+
+/// Seals [`Element`]. Every bit pattern is a valid value of these types, except for `bool`.
+pub trait Plain: bytemuck::NoUninit + bytemuck::Zeroable {}
+
+macro_rules! dtypes {
+    ($($variant:ident $type:ident $($alias:literal)*,)*) => {
+        /// The type of a buffer's elements.
+        ///
+        /// Parses from Rust's, torch's and Jittor's names: `f32`, `float32`, `torch.float`.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum DType {
+            $(#[doc = concat!("`", stringify!($type), "`")] $variant,)*
+        }
+
+        impl DType {
+            /// Every dtype.
+            pub const ALL: &[DType] = &[$(Self::$variant),*];
+
+            /// The size of one element, in bytes.
+            pub const fn size(self) -> usize {
+                match self { $(Self::$variant => size_of::<$type>(),)* }
+            }
+
+            /// Rust's name, then the others.
+            const fn names(self) -> &'static [&'static str] {
+                match self { $(Self::$variant => &[stringify!($type), $($alias),*],)* }
+            }
+
+            pub(crate) fn zeros(self, count: usize) -> Result<Storage> {
+                match self { $(Self::$variant => Storage::zeros::<$type>(count),)* }
+            }
+        }
+
+        $(
+            impl Plain for $type {}
+            impl Element for $type {
+                const DTYPE: DType = DType::$variant;
+            }
+        )*
+    };
+}
+
+dtypes! {
+    F16 f16 "float16" "half",
+    BF16 bf16 "bfloat16",
+    F32 f32 "float32" "float",
+    F64 f64 "float64" "double",
+    I8 i8 "int8",
+    I16 i16 "int16" "short",
+    I32 i32 "int32" "int",
+    I64 i64 "int64" "long",
+    U8 u8 "uint8",
+    U32 u32 "uint32",
+    U64 u64 "uint64",
+    Bool bool,
+}
+
+impl DType {
+    /// Whether this is `F16`, `BF16`, `F32` or `F64`.
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.names()[0])
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let name = text.trim().to_ascii_lowercase();
+        parse_name("dtype", name.trim_start_matches("torch."), Self::ALL, Self::names)
+    }
+}
+
+/// Finds the one of `all` that goes by `name`, or lists the choices.
+pub(crate) fn parse_name<T: Copy>(
+    what: &str,
+    name: &str,
+    all: &[T],
+    names: fn(T) -> &'static [&'static str],
+) -> Result<T> {
+    let matches = |item: &T| names(*item).iter().any(|n| n.eq_ignore_ascii_case(name.trim()));
+    all.iter().copied().find(matches).ok_or_else(|| {
+        let choices: Vec<_> = all.iter().map(|item| names(*item)[0]).collect();
+        Error::invalid(format!("unknown {what} {name:?}: expected one of {}", choices.join(", ")))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_parse() {
+        for &dtype in DType::ALL {
+            assert_eq!(dtype.to_string().parse::<DType>().unwrap(), dtype);
+        }
+        assert_eq!(" torch.Float32".parse::<DType>().unwrap(), DType::F32);
+        let error = "u16".parse::<DType>().unwrap_err().to_string();
+        assert!(error.starts_with("unknown dtype \"u16\": expected one of f16, bf16"), "{error}");
+    }
+}

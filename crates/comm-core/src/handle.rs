@@ -1,0 +1,211 @@
+//! The handle that every communicator type wraps: it orders calls, records them, and keeps the first
+//! fatal error.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use crate::queue::{Queue, Ticket};
+use crate::record::{Group, Tally, Tick};
+use crate::session::{Session, State};
+use crate::signature::{Intent, Label, Subject};
+use crate::work::Worker;
+use crate::{
+    Backend, Device, Error, ErrorKind, Farewell, Member, Monitor, Result, Settings, Wait, lock,
+};
+
+/// A communicator, with the options of one clone of it.
+#[derive(Clone)]
+pub struct Handle {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) label: Option<Label>,
+    pub(crate) timeout: Option<Duration>,
+}
+
+/// What all clones of a communicator share.
+pub(crate) struct Shared {
+    pub rank: usize,
+    pub group: Arc<Group>,
+    pub device: Device,
+    pub settings: Settings,
+    pub member: Arc<Member>,
+    pub monitor: Arc<dyn Monitor>,
+    pub queue: Queue,
+    pub worker: Mutex<Worker>,
+    pub tally: Mutex<Tally>,
+    /// Locked only by the holder of the queue's turn.
+    state: Mutex<State>,
+    failure: OnceLock<Error>,
+}
+
+impl Handle {
+    /// Makes a job's world. Every rank calls it, and they compare their settings.
+    ///
+    /// The caller sees to it that [`Member::leave`] is called when the rank ends.
+    pub fn world(
+        mut backend: Box<dyn Backend>,
+        local_rank: usize,
+        settings: Settings,
+    ) -> Result<Self> {
+        let (rank, size) = (backend.rank(), backend.size());
+        let wait = Wait::new(&"init", rank, &settings);
+        settings.compare(&mut *backend, &wait).map_err(|error| wait.explain(error))?;
+        let member = Arc::new(Member::new(rank, size, local_rank, &settings));
+        let group = Group { id: 0, backend: backend.kind(), world_ranks: (0..size).collect() };
+        Ok(Self::new(backend, group, member, settings))
+    }
+
+    pub(crate) fn new(
+        backend: Box<dyn Backend>,
+        group: Group,
+        member: Arc<Member>,
+        settings: Settings,
+    ) -> Self {
+        let timeout = settings.timeout;
+        let shared = Arc::new(Shared {
+            rank: backend.rank(),
+            group: Arc::new(group),
+            device: backend.device(),
+            settings,
+            member,
+            monitor: backend.monitor(),
+            queue: Queue::default(),
+            worker: Mutex::default(),
+            tally: Mutex::default(),
+            state: Mutex::new(State::new(backend)),
+            failure: OnceLock::new(),
+        });
+        shared.member.adopt(&shared);
+        Self { shared, label: None, timeout }
+    }
+
+    /// The rank that this communicator belongs to.
+    pub fn member(&self) -> Arc<Member> {
+        self.shared.member.clone()
+    }
+
+    /// Runs a blocking call, after those made before it.
+    #[inline]
+    pub(crate) fn call<T>(
+        &self,
+        intent: Intent,
+        body: impl FnOnce(&mut Session<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.run(self.shared.queue.ticket(), self.timeout, intent, body)
+    }
+
+    /// Runs a call in its ticket's turn, for which it waits no longer than `patience`.
+    #[inline]
+    pub(crate) fn run<T>(
+        &self,
+        ticket: Ticket,
+        patience: Option<Duration>,
+        intent: Intent,
+        body: impl FnOnce(&mut Session<'_>) -> Result<T>,
+    ) -> Result<T> {
+        // The generic part is kept this small so that each call site does not compile the rest again.
+        let (mut body, mut value) = (Some(body), None);
+        self.run_erased(ticket, patience, intent, &mut |session| {
+            value = body.take().map(|body| body(session)).transpose()?;
+            Ok(())
+        })?;
+        value.ok_or_else(|| Error::backend("the call was skipped"))
+    }
+
+    fn run_erased(
+        &self,
+        ticket: Ticket,
+        patience: Option<Duration>,
+        intent: Intent,
+        body: &mut dyn FnMut(&mut Session<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (shared, label, operation) = (&*self.shared, self.label.as_ref(), intent.operation);
+        let subject = Subject(intent, label);
+        let wait = Wait::within(shared, &subject, self.timeout);
+        shared.check_usable().map_err(|error| wait.explain(error))?;
+        let _turn = (shared.queue.redeem(ticket, &Wait::within(shared, &subject, patience)))
+            .and_then(|turn| shared.check_usable().map(|()| turn))
+            .map_err(|error| shared.fail(wait.explain(error)))?;
+
+        let _span =
+            tracing::trace_span!(target: "comm", "call", rank = shared.rank, %subject).entered();
+        let mut state = lock(&shared.state);
+        let (sequence, start) = (state.number(operation), Tick::now());
+        let recorder = &shared.member.recorder;
+        let number = lock(recorder).begin(&shared.group, sequence, intent, label, start);
+        let mut session = Session::new(self, &mut state, intent, &wait);
+        let outcome = session.attempt(body).map_err(|error| wait.explain(error));
+        let (volume, end) = (session.volume, Tick::now());
+        lock(recorder).end(number, volume, end, outcome.as_ref().err());
+        match &outcome {
+            Ok(()) => {
+                let every = shared.settings.sample_every;
+                lock(&shared.tally).add(label, operation, volume.bytes, end.since(start), every);
+            }
+            Err(error) => shared.note(error),
+        }
+        outcome
+    }
+}
+
+impl Shared {
+    pub fn size(&self) -> usize {
+        self.group.world_ranks.len()
+    }
+
+    #[inline]
+    pub fn check_usable(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |failure| {
+            let cause = format!("the communicator can no longer be used: {failure}");
+            Err(Error::new(failure.kind(), cause).with_ranks(failure.ranks().iter().copied()))
+        })
+    }
+
+    /// Makes every call from now on fail, here and on the peers that need this rank.
+    #[cold]
+    pub fn fail(&self, error: Error) -> Error {
+        let timed_out = error.kind() == ErrorKind::Timeout;
+        self.end(&error, &Farewell { reason: error.to_string(), timed_out });
+        error
+    }
+
+    /// As `fail`, for a rank that is leaving.
+    pub fn close(&self, reason: &str) {
+        self.end(&Error::backend("this rank has left the job"), &Farewell::new(reason));
+    }
+
+    fn end(&self, error: &Error, farewell: &Farewell) {
+        if self.failure.set(error.clone()).is_ok() {
+            self.monitor.fail(farewell);
+            self.queue.wake();
+        }
+    }
+
+    /// Waits for the calls that were started. Each has its own deadline.
+    pub fn finish_started(&self) {
+        let after_last = lock(&self.worker).after_last();
+        _ = self.queue.reach(after_last, &Wait::within(self, &"exit", None));
+    }
+
+    #[cold]
+    fn note(&self, error: &Error) {
+        tracing::debug!(target: "comm", kind = ?error.kind(), "{error}");
+        match error.kind() {
+            ErrorKind::Timeout => self.member.write_trace("timeout"),
+            ErrorKind::Mismatch => self.member.write_trace("mismatch"),
+            ErrorKind::PeerLost => {
+                _ = self.member.lost_a_peer.set(());
+                self.member.write_trace("peer_lost");
+            }
+            _ => {}
+        }
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shared = &self.shared;
+        write!(f, "rank {} of {} on {}", shared.rank, shared.size(), shared.group.backend)?;
+        self.label.as_ref().map_or(Ok(()), |label| write!(f, ", labeled {:?}", label.text))
+    }
+}

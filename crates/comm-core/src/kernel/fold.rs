@@ -1,0 +1,126 @@
+//! The fold's loop, and its safe front.
+
+use super::lanes::Lanes;
+use super::operators::{Accumulator, Operator};
+use super::{Isa, Reduction};
+use crate::ReduceOp;
+
+/// One input of a fold.
+#[derive(Clone, Copy, Debug)]
+pub enum Operand<'a> {
+    /// What the output holds before the fold.
+    Output,
+    /// Other memory, at least as long as the output.
+    Bytes(&'a [u8]),
+}
+
+/// Runs folds. It keeps its operand list between them, so that they do not allocate.
+#[derive(Debug)]
+pub struct Folder {
+    isa: Isa,
+    operands: Vec<*const u8>,
+}
+
+// SAFETY: the pointers are followed only within the `fold` call that stored them.
+unsafe impl Send for Folder {}
+
+impl Default for Folder {
+    fn default() -> Self {
+        Self::with_isa(Isa::best())
+    }
+}
+
+impl Folder {
+    /// A folder that uses the given instructions.
+    pub fn with_isa(isa: Isa) -> Self {
+        Self { isa, operands: Vec::new() }
+    }
+
+    /// Writes the left fold of `operands` to `out` and, in the same pass, to the start of `echo`.
+    #[inline]
+    pub fn fold<'a>(
+        &mut self,
+        reduction: Reduction,
+        out: &mut [u8],
+        echo: Option<&mut [u8]>,
+        operands: impl IntoIterator<Item = Operand<'a>>,
+    ) {
+        let (len, out) = (out.len(), out.as_mut_ptr());
+        self.operands.clear();
+        self.operands.extend(operands.into_iter().map(|operand| match operand {
+            Operand::Output => out.cast_const(),
+            Operand::Bytes(bytes) => bytes[..len].as_ptr(),
+        }));
+        let Some((&first, rest)) = self.operands.split_first() else { return };
+        let echo = echo.map(|echo| echo[..len].as_mut_ptr());
+        let divisor = (reduction.op == ReduceOp::Avg).then_some(reduction.ranks);
+        // SAFETY: every pointer was just cut to `len` bytes from a live borrow, those written are
+        // exclusive, and an `Isa` exists only for instructions that this CPU has.
+        unsafe { self.isa.kernel(reduction)(&Job { out, echo, first, rest, len, divisor }) }
+    }
+}
+
+/// One fold. Each pointer is valid for `len` bytes; an operand is `out` itself or apart from it.
+#[derive(Clone, Copy)]
+pub(super) struct Job<'a> {
+    out: *mut u8,
+    echo: Option<*mut u8>,
+    first: *const u8,
+    rest: &'a [*const u8],
+    len: usize,
+    divisor: Option<usize>,
+}
+
+/// Folds `N` elements at a time, held in registers across all operands, then the tail one by one.
+///
+/// # Safety
+///
+/// `job` must be as its type says, and the CPU must have the instructions that `L` uses.
+#[inline(always)]
+pub(super) unsafe fn run<L, O, const N: usize>(job: &Job<'_>)
+where
+    L: Lanes<N>,
+    O: Operator<L::Held>,
+{
+    // A copy, or the compiler would reload each field after each store.
+    let job = *job;
+    let size = size_of::<L::Stored>();
+    let blocks_end = job.len - job.len % (N * size);
+    let mut at = 0;
+    while at < blocks_end {
+        // SAFETY: `at + N * size <= len`, and all operands are read before the block is written.
+        unsafe {
+            let mut held = L::load_block(job.first.add(at));
+            for operand in job.rest {
+                let next = L::load_block(operand.add(at));
+                for lane in 0..N {
+                    held[lane] = O::apply(held[lane], next[lane]);
+                }
+            }
+            if let Some(divisor) = job.divisor {
+                for value in &mut held {
+                    *value = value.divide(divisor);
+                }
+            }
+            let stored = L::store_block(held);
+            job.out.add(at).cast::<[L::Stored; N]>().write_unaligned(stored);
+            if let Some(echo) = job.echo {
+                echo.add(at).cast::<[L::Stored; N]>().write_unaligned(stored);
+            }
+        }
+        at += N * size;
+    }
+    while at + size <= job.len {
+        // SAFETY: as above, for one element.
+        unsafe {
+            let load = |from: *const u8| L::load(from.add(at).cast::<L::Stored>().read_unaligned());
+            let held = job.rest.iter().fold(load(job.first), |held, &p| O::apply(held, load(p)));
+            let stored = L::store(job.divisor.map_or(held, |divisor| held.divide(divisor)));
+            job.out.add(at).cast::<L::Stored>().write_unaligned(stored);
+            if let Some(echo) = job.echo {
+                echo.add(at).cast::<L::Stored>().write_unaligned(stored);
+            }
+        }
+        at += size;
+    }
+}

@@ -1,0 +1,129 @@
+//! Chooses the compiled copy of the fold: by instruction set, dtype and operator.
+
+use std::fmt;
+
+use super::Reduction;
+use super::fold::{Job, run};
+#[cfg(target_arch = "x86_64")]
+use super::lanes::HalfF16c;
+use super::lanes::{Brain, Half, Lanes, Native, Truth};
+use super::operators::{Add, And, Greatest, Least, Mul, Operator, Or, Xor};
+use crate::{DType, ReduceOp};
+
+type Kernel = unsafe fn(&Job<'_>);
+
+/// A set of vector instructions that this CPU has.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa {
+    name: &'static str,
+    select: fn(Reduction) -> Kernel,
+}
+
+impl Isa {
+    const PORTABLE: Self = Self { name: "portable", select: select::<Portable> };
+
+    /// The sets that the kernels can use on this CPU, slowest first.
+    pub fn available() -> Vec<Self> {
+        let mut sets = Vec::with_capacity(3);
+        sets.push(Self::PORTABLE);
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+            sets.push(Self { name: "AVX2", select: select::<Avx2> });
+            if is_x86_feature_detected!("avx512f")
+                && is_x86_feature_detected!("avx512bw")
+                && is_x86_feature_detected!("avx512dq")
+                && is_x86_feature_detected!("avx512vl")
+            {
+                sets.push(Self { name: "AVX-512", select: select::<Avx512> });
+            }
+        }
+        sets
+    }
+
+    /// The set that reductions use.
+    pub fn best() -> Self {
+        Self::available().pop().unwrap_or(Self::PORTABLE)
+    }
+
+    #[inline]
+    pub(super) fn kernel(self, reduction: Reduction) -> Kernel {
+        (self.select)(reduction)
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name)
+    }
+}
+
+/// The same loop, compiled with one set of instructions.
+trait Target {
+    type Half: Lanes<32, Held = f32>;
+
+    /// # Safety
+    ///
+    /// As for [`run`].
+    unsafe fn fold<L: Lanes<N>, O: Operator<L::Held>, const N: usize>(job: &Job<'_>);
+}
+
+macro_rules! target {
+    ($name:ident, $half:ty $(, $features:literal)?) => {
+        struct $name;
+
+        impl Target for $name {
+            type Half = $half;
+
+            $(#[target_feature(enable = $features)])?
+            unsafe fn fold<L: Lanes<N>, O: Operator<L::Held>, const N: usize>(job: &Job<'_>) {
+                // SAFETY: the caller's promise is the one that `run` needs.
+                unsafe { run::<L, O, N>(job) }
+            }
+        }
+    };
+}
+
+target!(Portable, Half);
+#[cfg(target_arch = "x86_64")]
+target!(Avx2, HalfF16c, "avx2,f16c");
+#[cfg(target_arch = "x86_64")]
+target!(Avx512, HalfF16c, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
+
+/// The one dispatch on dtype and operator. Each block is 128 bytes of held values.
+fn select<T: Target>(reduction: Reduction) -> Kernel {
+    use ReduceOp::*;
+    match (reduction.dtype, reduction.op) {
+        (DType::Bool, Sum | Avg | Max | BitOr) => T::fold::<Truth, Or, 128>,
+        (DType::Bool, Prod | Min | BitAnd) => T::fold::<Truth, And, 128>,
+        (DType::Bool, BitXor) => T::fold::<Truth, Xor, 128>,
+        (_, BitAnd) => T::fold::<Native<u8>, And, 128>,
+        (_, BitOr) => T::fold::<Native<u8>, Or, 128>,
+        (_, BitXor) => T::fold::<Native<u8>, Xor, 128>,
+        (DType::F16, op) => arithmetic::<T, T::Half, 32>(op),
+        (DType::BF16, op) => arithmetic::<T, Brain, 32>(op),
+        (DType::F32, op) => arithmetic::<T, Native<f32>, 32>(op),
+        (DType::F64, op) => arithmetic::<T, Native<f64>, 16>(op),
+        (DType::I8, op) => arithmetic::<T, Native<i8>, 128>(op),
+        (DType::I16, op) => arithmetic::<T, Native<i16>, 64>(op),
+        (DType::I32, op) => arithmetic::<T, Native<i32>, 32>(op),
+        (DType::I64, op) => arithmetic::<T, Native<i64>, 16>(op),
+        (DType::U8, op) => arithmetic::<T, Native<u8>, 128>(op),
+        (DType::U32, op) => arithmetic::<T, Native<u32>, 32>(op),
+        (DType::U64, op) => arithmetic::<T, Native<u64>, 16>(op),
+    }
+}
+
+fn arithmetic<T: Target, L: Lanes<N>, const N: usize>(op: ReduceOp) -> Kernel
+where
+    Add: Operator<L::Held>,
+    Mul: Operator<L::Held>,
+    Least: Operator<L::Held>,
+    Greatest: Operator<L::Held>,
+{
+    match op {
+        ReduceOp::Prod => T::fold::<L, Mul, N>,
+        ReduceOp::Min => T::fold::<L, Least, N>,
+        ReduceOp::Max => T::fold::<L, Greatest, N>,
+        _ => T::fold::<L, Add, N>,
+    }
+}

@@ -1,0 +1,198 @@
+//! How each dtype is loaded into the type that a fold holds, and stored back.
+
+use std::marker::PhantomData;
+
+use super::operators::Accumulator;
+
+/// Converts between stored and held values, singly or `N` at a time.
+pub(super) trait Lanes<const N: usize> {
+    /// Valid for any bits.
+    type Stored: bytemuck::Pod;
+    type Held: Accumulator;
+
+    fn load(stored: Self::Stored) -> Self::Held;
+    fn store(held: Self::Held) -> Self::Stored;
+
+    /// Loads a block, in any lane order that `store_block` undoes.
+    ///
+    /// # Safety
+    ///
+    /// `from` must be readable for `N` elements, and the CPU must have the instructions used.
+    #[inline(always)]
+    unsafe fn load_block(from: *const u8) -> [Self::Held; N] {
+        // SAFETY: the caller vouches for the memory, and any bits are valid.
+        let stored = unsafe { from.cast::<[Self::Stored; N]>().read_unaligned() };
+        convert(stored, Self::load)
+    }
+
+    /// # Safety
+    ///
+    /// The CPU must have the instructions used.
+    #[inline(always)]
+    unsafe fn store_block(held: [Self::Held; N]) -> [Self::Stored; N] {
+        convert(held, Self::store)
+    }
+}
+
+/// `array::map`, but sure to be inlined into the caller and so compiled with its instructions.
+#[inline(always)]
+fn convert<A: Copy, B: Copy, const N: usize>(from: [A; N], each: impl Fn(A) -> B) -> [B; N] {
+    let mut to = [each(from[0]); N];
+    for lane in 0..N {
+        to[lane] = each(from[lane]);
+    }
+    to
+}
+
+/// A type that is held as it is stored.
+pub(super) struct Native<T>(PhantomData<T>);
+
+impl<T: Accumulator + bytemuck::Pod, const N: usize> Lanes<N> for Native<T> {
+    type Stored = T;
+    type Held = T;
+
+    #[inline(always)]
+    fn load(stored: T) -> T {
+        stored
+    }
+
+    #[inline(always)]
+    fn store(held: T) -> T {
+        held.canonical()
+    }
+}
+
+/// Bools, of which a peer may send any byte.
+pub(super) struct Truth;
+
+impl<const N: usize> Lanes<N> for Truth {
+    type Stored = u8;
+    type Held = u8;
+
+    #[inline(always)]
+    fn load(stored: u8) -> u8 {
+        stored.min(1)
+    }
+
+    #[inline(always)]
+    fn store(held: u8) -> u8 {
+        held
+    }
+}
+
+/// bf16, which is the upper half of an f32.
+pub(super) struct Brain;
+
+impl Brain {
+    /// Rounds to the nearest, ties to even, into the upper 16 bits.
+    #[inline(always)]
+    fn round(held: f32) -> u32 {
+        let bits = held.canonical().to_bits();
+        bits.wrapping_add(0x7fff + ((bits >> 16) & 1))
+    }
+}
+
+impl Lanes<32> for Brain {
+    type Stored = u16;
+    type Held = f32;
+
+    #[inline(always)]
+    fn load(stored: u16) -> f32 {
+        f32::from_bits(u32::from(stored) << 16)
+    }
+
+    #[inline(always)]
+    fn store(held: f32) -> u16 {
+        (Self::round(held) >> 16) as u16
+    }
+
+    // Taking the two halves of each 32-bit word apart needs no shuffle.
+    #[inline(always)]
+    unsafe fn load_block(from: *const u8) -> [f32; 32] {
+        // SAFETY: the caller vouches for these 64 bytes.
+        let pairs = unsafe { from.cast::<[u32; 16]>().read_unaligned() };
+        let low = convert(pairs, |pair| pair << 16);
+        bytemuck::must_cast([low, convert(pairs, |pair| pair & 0xffff_0000)])
+    }
+
+    #[inline(always)]
+    unsafe fn store_block(held: [f32; 32]) -> [u16; 32] {
+        let mut pairs = [0u32; 16];
+        for lane in 0..16 {
+            let high = Self::round(held[16 + lane]) & 0xffff_0000;
+            pairs[lane] = high | (Self::round(held[lane]) >> 16);
+        }
+        bytemuck::must_cast(pairs)
+    }
+}
+
+/// f16, converted with integer and f32 arithmetic that any vector unit has.
+pub(super) struct Half;
+
+/// The difference between the exponent biases of f32 and f16, in place in an f32.
+const REBIAS: u32 = (127 - 15) << 23;
+
+impl Lanes<32> for Half {
+    type Stored = u16;
+    type Held = f32;
+
+    #[inline(always)]
+    fn load(stored: u16) -> f32 {
+        let magnitude = u32::from(stored & 0x7fff);
+        let normal = (magnitude << 13) + REBIAS;
+        let subnormal = (magnitude as i32 as f32 / (1 << 24) as f32).to_bits();
+        let finite = if magnitude < 0x0400 { subnormal } else { normal };
+        let bits = if magnitude < 0x7c00 { finite } else { normal + REBIAS };
+        f32::from_bits(bits | (u32::from(stored & 0x8000) << 16))
+    }
+
+    #[inline(always)]
+    fn store(held: f32) -> u16 {
+        let magnitude = held.abs();
+        let bits = magnitude.to_bits();
+        let normal = bits.wrapping_sub(REBIAS).wrapping_add(0xfff + ((bits >> 13) & 1)) >> 13;
+        // At 0.5 an f32's last bit is worth an f16 subnormal's, so the addition does the rounding.
+        let subnormal = (magnitude + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
+        let finite = if magnitude < 1.0 / (1 << 14) as f32 { subnormal } else { normal };
+        let signed = finite.min(0x7c00) | ((held.to_bits() >> 16) & 0x8000);
+        (if held.is_nan() { 0x7e00 } else { signed }) as u16
+    }
+}
+
+/// f16, converted by the F16C instructions.
+#[cfg(target_arch = "x86_64")]
+pub(super) struct HalfF16c;
+
+#[cfg(target_arch = "x86_64")]
+impl Lanes<32> for HalfF16c {
+    type Stored = u16;
+    type Held = f32;
+
+    #[inline(always)]
+    fn load(stored: u16) -> f32 {
+        Half::load(stored)
+    }
+
+    #[inline(always)]
+    fn store(held: f32) -> u16 {
+        Half::store(held)
+    }
+
+    #[inline(always)]
+    unsafe fn load_block(from: *const u8) -> [f32; 32] {
+        use std::arch::x86_64::{__m128i, _mm256_cvtph_ps as widen};
+        // SAFETY: the caller vouches for these 64 bytes, and for F16C.
+        unsafe {
+            let [a, b, c, d] = from.cast::<[__m128i; 4]>().read_unaligned();
+            bytemuck::must_cast([widen(a), widen(b), widen(c), widen(d)])
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_block(held: [f32; 32]) -> [u16; 32] {
+        use std::arch::x86_64::{__m256, _MM_FROUND_TO_NEAREST_INT as EVEN, _mm256_cvtps_ph as to};
+        let [a, b, c, d]: [__m256; 4] = bytemuck::must_cast(convert(held, f32::canonical));
+        // SAFETY: the caller vouches for F16C.
+        unsafe { bytemuck::must_cast([to::<EVEN>(a), to::<EVEN>(b), to::<EVEN>(c), to::<EVEN>(d)]) }
+    }
+}

@@ -1,0 +1,100 @@
+//! The CPU's arithmetic: one left fold, for every dtype and operator.
+//!
+//! The fold takes its operands in order, holds f16 and bf16 in f32 and rounds once, orders -0 below
+//! +0, and writes one NaN pattern. So its bits depend on neither the instruction set nor an
+//! element's place in the buffer. `fold` is the loop, `lanes` how elements are loaded and stored,
+//! `operators` how they combine, and `isa` which compiled copy runs.
+
+mod fold;
+mod isa;
+mod lanes;
+mod operators;
+#[cfg(test)]
+mod tests;
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+pub use fold::{Folder, Operand};
+pub use isa::Isa;
+
+use crate::{DType, Error, ReduceOp, Result};
+
+/// An operator and a dtype that go together, over a number of ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reduction {
+    dtype: DType,
+    op: ReduceOp,
+    ranks: usize,
+}
+
+impl Reduction {
+    /// Fails if `op` is not defined for `dtype`.
+    #[inline]
+    pub fn new(dtype: DType, op: ReduceOp, ranks: usize) -> Result<Self> {
+        let bitwise = matches!(op, ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor);
+        if (bitwise && dtype.is_float()) || (op, dtype) == (ReduceOp::Avg, DType::Bool) {
+            return Err(Error::invalid(format!("reduce op {op} is not defined for {dtype}")));
+        }
+        Ok(Self { dtype, op, ranks })
+    }
+
+    /// The type of the operands and of the result.
+    pub fn dtype(self) -> DType {
+        self.dtype
+    }
+
+    /// The operator.
+    pub fn op(self) -> ReduceOp {
+        self.op
+    }
+
+    /// The reduction that combines partial results: it neither divides, nor rounds to 16 bits.
+    pub fn partial(self) -> Self {
+        let rounds = matches!(self.op, ReduceOp::Sum | ReduceOp::Prod | ReduceOp::Avg);
+        let widens = rounds && matches!(self.dtype, DType::F16 | DType::BF16);
+        Self {
+            dtype: if widens { DType::F32 } else { self.dtype },
+            op: if self.op == ReduceOp::Avg { ReduceOp::Sum } else { self.op },
+            ranks: self.ranks,
+        }
+    }
+
+    /// Turns one rank's `input` into a [partial](Self::partial) result. Both must be aligned.
+    pub fn begin(self, partial: &mut [u8], input: &[u8]) {
+        use bytemuck::{cast_slice, cast_slice_mut};
+        match (self.dtype, self.partial().dtype) {
+            _ if input.is_empty() => {}
+            (DType::F16, DType::F32) => {
+                cast_slice::<u8, f16>(input).convert_to_f32_slice(cast_slice_mut(partial));
+            }
+            (DType::BF16, DType::F32) => {
+                cast_slice::<u8, bf16>(input).convert_to_f32_slice(cast_slice_mut(partial));
+            }
+            _ => partial.copy_from_slice(input),
+        }
+    }
+
+    /// Divides, in place, a [partial](Self::partial) result that covers every rank, if this is `Avg`.
+    pub fn divide(self, folder: &mut Folder, partial: &mut [u8]) {
+        if self.op == ReduceOp::Avg {
+            let wide = Self { dtype: self.partial().dtype, ..self };
+            folder.fold(wide, partial, None, [Operand::Output]);
+        }
+    }
+
+    /// Turns a [divided](Self::divide) partial result into the final one. Both must be aligned.
+    pub fn end(self, out: &mut [u8], partial: &[u8]) {
+        use bytemuck::{cast_slice, cast_slice_mut};
+        match (self.dtype, self.partial().dtype) {
+            _ if out.is_empty() => {}
+            (DType::F16, DType::F32) => {
+                cast_slice_mut::<u8, f16>(out).convert_from_f32_slice(cast_slice(partial));
+            }
+            (DType::BF16, DType::F32) => {
+                cast_slice_mut::<u8, bf16>(out).convert_from_f32_slice(cast_slice(partial));
+            }
+            _ => out.copy_from_slice(partial),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! What each operator does to two held values. Nothing here branches, so all of it vectorises.
+
+/// A type in which a fold holds its running value.
+pub(super) trait Accumulator: Copy + Default {
+    fn divide(self, divisor: usize) -> Self;
+
+    /// The value to store: every NaN becomes the same NaN.
+    #[inline(always)]
+    fn canonical(self) -> Self {
+        self
+    }
+}
+
+pub(super) trait Operator<T> {
+    fn apply(a: T, b: T) -> T;
+}
+
+pub(super) struct Add;
+pub(super) struct Mul;
+pub(super) struct Least;
+pub(super) struct Greatest;
+pub(super) struct And;
+pub(super) struct Or;
+pub(super) struct Xor;
+
+macro_rules! operators {
+    ($type:ty: $($operator:ident |$a:ident, $b:ident| $result:expr;)*) => {$(
+        impl Operator<$type> for $operator {
+            #[inline(always)]
+            fn apply($a: $type, $b: $type) -> $type {
+                $result
+            }
+        }
+    )*};
+}
+
+// The divisor may not fit a narrow type, so the division is done in a wide one.
+macro_rules! integers {
+    ($($type:ident $wide:ident),*) => {$(
+        impl Accumulator for $type {
+            #[inline(always)]
+            fn divide(self, divisor: usize) -> Self {
+                (self as $wide / divisor.max(1) as $wide) as $type
+            }
+        }
+
+        operators! { $type:
+            Add |a, b| a.wrapping_add(b);
+            Mul |a, b| a.wrapping_mul(b);
+            Least |a, b| a.min(b);
+            Greatest |a, b| a.max(b);
+        }
+    )*};
+}
+
+// A double holds any quotient of 32-bit integers closely enough to truncate, and it vectorises.
+integers!(i8 f64, i16 f64, i32 f64, u8 f64, u32 f64, i64 i64, u64 u64);
+
+operators! { u8:
+    And |a, b| a & b;
+    Or |a, b| a | b;
+    Xor |a, b| a ^ b;
+}
+
+// Equal floats differ at most in the sign of zero, so merging their bits puts -0 below +0.
+macro_rules! floats {
+    ($($type:ident $nan:literal),*) => {$(
+        impl Accumulator for $type {
+            #[inline(always)]
+            fn divide(self, divisor: usize) -> Self {
+                self / divisor as $type
+            }
+
+            #[inline(always)]
+            fn canonical(self) -> Self {
+                // Chosen as bits: the compiler may take one float NaN for another.
+                $type::from_bits(if self.is_nan() { $nan } else { self.to_bits() })
+            }
+        }
+
+        operators! { $type:
+            Add |a, b| a + b;
+            Mul |a, b| a * b;
+            Least |a, b| {
+                let least = if (a < b) | b.is_nan() { a } else { b };
+                $type::from_bits(least.to_bits() | if a == b { a.to_bits() } else { 0 })
+            };
+            Greatest |a, b| {
+                let greatest = if (a > b) | b.is_nan() { a } else { b };
+                $type::from_bits(greatest.to_bits() & if a == b { a.to_bits() } else { !0 })
+            };
+        }
+    )*};
+}
+
+floats!(f32 0x7fc0_0000, f64 0x7ff8_0000_0000_0000);

@@ -1,0 +1,89 @@
+//! A clock that is cheap enough to read twice in a call that takes 100 ns.
+//!
+//! It is the CPU's time-stamp counter where that ticks steadily, and the system's monotonic clock
+//! elsewhere. Ticks become time only when someone looks, at the rate seen since the first tick.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant, SystemTime};
+
+struct Origin {
+    counter: Option<u64>,
+    instant: Instant,
+}
+
+static ORIGIN: LazyLock<Origin> = LazyLock::new(|| {
+    let counter = counter_is_steady().then(counter);
+    Origin { counter, instant: Instant::now() }
+});
+
+#[cfg(target_arch = "x86_64")]
+fn counter_is_steady() -> bool {
+    use std::arch::x86_64::__cpuid;
+    const POWER_LEAF: u32 = 0x8000_0007;
+    __cpuid(0x8000_0000).eax >= POWER_LEAF && __cpuid(POWER_LEAF).edx & (1 << 8) != 0
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline]
+fn counter() -> u64 {
+    // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
+    unsafe { std::arch::x86_64::_rdtsc() }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn counter_is_steady() -> bool {
+    false
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn counter() -> u64 {
+    0
+}
+
+/// A moment, or the span between two, in the clock's own unit.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Tick(u64);
+
+impl Tick {
+    #[inline]
+    pub fn now() -> Self {
+        match ORIGIN.counter {
+            Some(origin) => Self(counter().saturating_sub(origin)),
+            None => Self(ORIGIN.instant.elapsed().as_nanos() as u64),
+        }
+    }
+
+    #[inline]
+    pub fn since(self, earlier: Self) -> Self {
+        Self(self.0.saturating_sub(earlier.0))
+    }
+
+    #[inline]
+    pub fn add(&mut self, span: Self) {
+        self.0 = self.0.saturating_add(span.0);
+    }
+}
+
+/// Converts ticks, as of the moment when it was made.
+pub(crate) struct Scale {
+    now: Tick,
+    unix_now: Duration,
+    seconds_per_tick: f64,
+}
+
+impl Scale {
+    pub fn now() -> Self {
+        let now = Tick::now();
+        let seconds_per_tick = ORIGIN.instant.elapsed().as_secs_f64() / now.0.max(1) as f64;
+        let unix_now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self { now, unix_now, seconds_per_tick }
+    }
+
+    pub fn duration(&self, span: Tick) -> Duration {
+        Duration::try_from_secs_f64(span.0 as f64 * self.seconds_per_tick).unwrap_or_default()
+    }
+
+    pub fn unix_nanos(&self, moment: Tick) -> u128 {
+        self.unix_now.saturating_sub(self.duration(self.now.since(moment))).as_nanos()
+    }
+}

@@ -1,0 +1,135 @@
+//! Calls, bytes and time, by label and operation.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::clock::{Scale, Tick};
+use crate::signature::{Label, Operation};
+
+/// A program that puts a step number in its labels must not run out of memory for it.
+const MAX_LABELS: usize = 10_000;
+const OTHER_LABELS: &str = "(other labels)";
+
+/// The totals for one label and operation, over the calls that succeeded.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Metric {
+    /// The label, which is empty for calls that had none.
+    pub label: String,
+    /// The method's name, such as `all_reduce`.
+    pub operation: &'static str,
+    /// How many calls there were.
+    pub calls: u64,
+    /// The sum, over the calls, of the larger of this rank's input and output.
+    pub bytes: u64,
+    /// How many of the calls were timed: all, unless `Config::sample_every` says otherwise.
+    pub timed_calls: u64,
+    /// The time that the timed calls took, waiting for peers included.
+    pub time: Duration,
+}
+
+/// A communicator's [`Metric`]s, sorted by label and operation. It prints as a table.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Metrics(Vec<Metric>);
+
+impl Metrics {
+    /// The totals for `label` (empty for none) and `operation`, if there were any such calls.
+    pub fn get(&self, label: &str, operation: &str) -> Option<&Metric> {
+        self.iter().find(|metric| metric.label == label && metric.operation == operation)
+    }
+}
+
+impl std::ops::Deref for Metrics {
+    type Target = [Metric];
+
+    fn deref(&self) -> &[Metric] {
+        &self.0
+    }
+}
+
+impl fmt::Display for Metrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let label = |metric: &Metric| metric.label.escape_debug().to_string();
+        let width = self.iter().map(|metric| label(metric).chars().count()).fold(5, usize::max);
+        write!(f, "{:width$}  {:20} {:>10} {:>15}", "label", "operation", "calls", "bytes")?;
+        write!(f, " {:>10} {:>12} {:>12}", "timed", "time", "mean")?;
+        for metric in self.iter() {
+            let Metric { operation, calls, bytes, timed_calls, time, .. } = metric;
+            let mean = time.div_f64((*timed_calls).max(1) as f64);
+            write!(f, "\n{:width$}  {operation:20} {calls:>10} {bytes:>15}", label(metric))?;
+            write!(f, " {timed_calls:>10} {time:>12.2?} {mean:>12.2?}")?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    calls: u64,
+    bytes: u64,
+    timed_calls: u64,
+    time: Tick,
+    /// The calls to let pass before the next that is timed.
+    untimed: u64,
+}
+
+type Row = [Counts; Operation::ALL.len()];
+
+/// The running totals.
+#[derive(Default)]
+pub(crate) struct Tally {
+    unlabeled: Row,
+    labeled: HashMap<u64, (Arc<str>, Box<Row>)>,
+}
+
+impl Tally {
+    #[inline]
+    pub fn add(
+        &mut self,
+        label: Option<&Label>,
+        operation: Operation,
+        bytes: usize,
+        time: Tick,
+        sample_every: u64,
+    ) {
+        let counts = &mut self.row(label)[operation as usize];
+        counts.calls += 1;
+        counts.bytes = counts.bytes.saturating_add(bytes as u64);
+        if counts.untimed == 0 {
+            counts.timed_calls += 1;
+            counts.time.add(time);
+            counts.untimed = sample_every;
+        }
+        counts.untimed = counts.untimed.saturating_sub(1);
+    }
+
+    #[inline]
+    fn row(&mut self, label: Option<&Label>) -> &mut Row {
+        let Some(label) = label else { return &mut self.unlabeled };
+        let fits = self.labeled.len() < MAX_LABELS || self.labeled.contains_key(&label.hash);
+        let text = || if fits { label.text.clone() } else { OTHER_LABELS.into() };
+        let key = if fits { label.hash } else { 0 };
+        &mut self.labeled.entry(key).or_insert_with(|| (text(), Box::default())).1
+    }
+
+    pub fn read(&self) -> Metrics {
+        let scale = Scale::now();
+        let labeled = self.labeled.values().map(|(label, row)| (&**label, &**row));
+        let mut metrics = Vec::new();
+        for (label, row) in labeled.chain([("", &self.unlabeled)]) {
+            let used = Operation::ALL.iter().zip(row).filter(|(_, counts)| counts.calls > 0);
+            metrics.extend(used.map(|(operation, counts)| Metric {
+                label: label.to_owned(),
+                operation: operation.name(),
+                calls: counts.calls,
+                bytes: counts.bytes,
+                timed_calls: counts.timed_calls,
+                time: scale.duration(counts.time),
+            }));
+        }
+        metrics.sort_by(|a, b| (&a.label, a.operation).cmp(&(&b.label, b.operation)));
+        Metrics(metrics)
+    }
+}

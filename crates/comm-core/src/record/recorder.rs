@@ -1,0 +1,105 @@
+//! The flight recorder: a rank's latest calls, in a ring that is filled without allocating.
+
+use std::sync::Arc;
+
+use super::Tick;
+use crate::signature::{Intent, Label};
+use crate::{BackendKind, DType, Error};
+
+/// How many calls a rank remembers.
+const CAPACITY: usize = 256;
+
+/// A communicator's identity, which all its ranks share.
+#[derive(Debug)]
+pub(crate) struct Group {
+    pub id: u64,
+    pub backend: BackendKind,
+    pub world_ranks: Vec<usize>,
+}
+
+/// How much a call moves on this rank.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Volume {
+    /// The dtype and count that the ranks agree on, or those of the message.
+    pub elements: Option<(DType, usize)>,
+    /// The larger of the input and the output.
+    pub bytes: usize,
+}
+
+pub(super) struct Entry {
+    number: u64,
+    pub group: Arc<Group>,
+    /// Counts the group's collectives from 0; `None` for other calls.
+    pub sequence: Option<u64>,
+    pub intent: Intent,
+    pub label: Option<Arc<str>>,
+    pub volume: Volume,
+    pub start: Tick,
+    pub end: Option<Tick>,
+    pub error: Option<Error>,
+}
+
+#[derive(Default)]
+pub(crate) struct Recorder {
+    entries: Vec<Entry>,
+    begun: u64,
+}
+
+impl Recorder {
+    /// Notes that a call has begun, and returns its number.
+    #[inline]
+    pub fn begin(
+        &mut self,
+        group: &Arc<Group>,
+        sequence: Option<u64>,
+        intent: Intent,
+        label: Option<&Label>,
+        start: Tick,
+    ) -> u64 {
+        let (number, label) = (self.begun, label.map(|label| &label.text));
+        self.begun += 1;
+        let Some(entry) = self.entries.get_mut(number as usize % CAPACITY) else {
+            let (group, label, volume) = (group.clone(), label.cloned(), Volume::default());
+            let (end, error) = (None, None);
+            self.entries.reserve_exact(CAPACITY - self.entries.len());
+            self.entries.push(Entry {
+                number,
+                group,
+                sequence,
+                intent,
+                label,
+                volume,
+                start,
+                end,
+                error,
+            });
+            return number;
+        };
+        // Reference counts are atomic, so leave them alone when nothing has changed.
+        if !Arc::ptr_eq(&entry.group, group) {
+            entry.group = group.clone();
+        }
+        if entry.label.as_ref().map(Arc::as_ptr) != label.map(Arc::as_ptr) {
+            entry.label = label.cloned();
+        }
+        (entry.number, entry.sequence, entry.intent) = (number, sequence, intent);
+        (entry.volume, entry.start, entry.end, entry.error) =
+            (Volume::default(), start, None, None);
+        number
+    }
+
+    /// Notes how a call ended, unless other threads' calls have pushed it out.
+    #[inline]
+    pub fn end(&mut self, number: u64, volume: Volume, end: Tick, error: Option<&Error>) {
+        let entry = &mut self.entries[number as usize % CAPACITY];
+        if entry.number == number {
+            (entry.volume, entry.end, entry.error) = (volume, Some(end), error.cloned());
+        }
+    }
+
+    /// Oldest first.
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        let (newer, older) = self.entries.split_at(self.begun as usize % CAPACITY);
+        older.iter().chain(newer)
+    }
+}

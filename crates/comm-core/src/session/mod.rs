@@ -1,0 +1,161 @@
+//! One call, in its turn: checks the arguments, and drives the backend through the agreement.
+//!
+//! A collective's body just returns `InvalidArgument` for bad arguments. [`Session::attempt`] then
+//! takes part in the round that the peers are in, so that they fail at once too. A body must
+//! therefore finish all its checks and allocations before its last round.
+
+mod collectives;
+mod negotiated;
+mod point_to_point;
+mod split;
+mod uneven;
+
+use std::collections::{HashMap, VecDeque};
+
+use crate::buffer::Layout;
+use crate::limits::MAX_LABEL_BYTES;
+use crate::message::Held;
+use crate::record::Volume;
+use crate::signature::{Intent, Operation, Signature};
+use crate::{
+    Backend, Buffers, Call, Error, ErrorKind, Fingerprint, Handle, Pattern, Reduction, Result,
+    Verdict, Wait, description, gather_records,
+};
+
+/// What only the call whose turn it is may touch.
+pub(crate) struct State {
+    backend: Box<dyn Backend>,
+    /// The collectives begun so far, which is the same on every rank.
+    collectives: u64,
+    /// For each sender, the messages that have arrived and wait for a receive that matches.
+    held: HashMap<usize, VecDeque<Held>>,
+}
+
+impl State {
+    pub fn new(backend: Box<dyn Backend>) -> Self {
+        Self { backend, collectives: 0, held: HashMap::new() }
+    }
+
+    /// The sequence number of a new call, if it is a collective.
+    #[inline]
+    pub fn number(&mut self, operation: Operation) -> Option<u64> {
+        operation.is_collective().then(|| {
+            self.collectives += 1;
+            self.collectives - 1
+        })
+    }
+}
+
+pub(crate) struct Session<'a> {
+    handle: &'a Handle,
+    state: &'a mut State,
+    intent: Intent,
+    wait: &'a Wait<'a>,
+    rank: usize,
+    size: usize,
+    pub volume: Volume,
+}
+
+impl<'a> Session<'a> {
+    #[inline]
+    pub fn new(handle: &'a Handle, state: &'a mut State, intent: Intent, wait: &'a Wait) -> Self {
+        let (rank, size) = (handle.shared.rank, handle.shared.size());
+        Self { handle, state, intent, wait, rank, size, volume: Volume::default() }
+    }
+
+    /// Checks the intent and runs `body`. If either refuses a collective, tells the peers.
+    #[inline]
+    pub fn attempt(&mut self, body: &mut dyn FnMut(&mut Session<'_>) -> Result<()>) -> Result<()> {
+        let Err(error) = self.check_intent().and_then(|()| body(self)) else { return Ok(()) };
+        let refused = matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported);
+        if refused && self.intent.operation.is_collective() {
+            // If the peers fail meanwhile, that is kept for the next call. This one's fault is ours.
+            _ = self.refuse(&error);
+        }
+        Err(error)
+    }
+
+    #[inline]
+    fn check_intent(&self) -> Result<()> {
+        if let Some(len) = self.handle.label.as_ref().map(|label| label.text.len())
+            && len > MAX_LABEL_BYTES
+        {
+            return Err(Error::invalid(format!("a label has {len} bytes, over {MAX_LABEL_BYTES}")));
+        }
+        let Intent { root, src, dst, .. } = self.intent;
+        root.map_or(Ok(()), |root| self.check_rank("root", root))?;
+        src.map_or(Ok(()), |src| self.check_rank("src", src))?;
+        dst.map_or(Ok(()), |dst| self.check_rank("dst", dst))
+    }
+
+    #[inline]
+    fn check_rank(&self, role: &str, rank: usize) -> Result<()> {
+        if rank < self.size {
+            return Ok(());
+        }
+        let last = self.size - 1;
+        Err(Error::invalid(format!("{role} {rank} is out of range: the ranks are 0 to {last}")))
+    }
+
+    #[cold]
+    fn refuse(&mut self, refusal: &Error) -> Result<()> {
+        let call = Call::internal(Pattern::Barrier, Fingerprint::internal("refusal", 0));
+        match self.backend(|backend, wait| backend.collective(&call, Buffers::default(), wait))? {
+            Verdict::Done => Ok(()),
+            Verdict::Differ => Err(self.mismatch(&Signature::default(), Some(refusal))),
+        }
+    }
+
+    /// Uses the backend, whose errors are all final.
+    #[inline]
+    fn backend<T>(
+        &mut self,
+        action: impl FnOnce(&mut dyn Backend, &Wait<'_>) -> Result<T>,
+    ) -> Result<T> {
+        action(&mut *self.state.backend, self.wait)
+            .map_err(|error| self.handle.shared.fail(self.wait.explain(error)))
+    }
+
+    /// Runs one agreed round.
+    #[inline]
+    fn round(
+        &mut self,
+        signature: Signature<'_>,
+        pattern: Pattern<'_>,
+        buffers: Buffers<'_>,
+    ) -> Result<()> {
+        let settings = &self.handle.shared.settings;
+        let call = Call {
+            pattern,
+            fingerprint: signature.fingerprint(&self.intent, self.handle.label.as_ref()),
+            reproducible: settings.reproducible,
+            chunk_limit: settings.chunk_limit,
+        };
+        self.volume = Volume {
+            elements: signature.dtype.zip(signature.count),
+            bytes: buffers.output.len().max(buffers.source().len()),
+        };
+        match self.backend(|backend, wait| backend.collective(&call, buffers, wait))? {
+            Verdict::Done => Ok(()),
+            Verdict::Differ => Err(self.mismatch(&signature, None)),
+        }
+    }
+
+    /// Swaps descriptions with the peers, and says how they differ.
+    #[cold]
+    fn mismatch(&mut self, signature: &Signature<'_>, refusal: Option<&Error>) -> Error {
+        let label = self.handle.label.as_ref();
+        let record = description::describe(&self.intent, label, signature, refusal);
+        self.backend(|backend, wait| gather_records(backend, &record, wait))
+            .map_or_else(|error| error, |records| description::mismatch(&records))
+    }
+
+    #[inline]
+    fn reduction(&self, layout: &Layout<'_>, op: crate::ReduceOp) -> Result<Reduction> {
+        Reduction::new(layout.dtype, op, self.size)
+    }
+
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.backend(|backend, wait| backend.synchronize(wait))
+    }
+}

@@ -1,0 +1,56 @@
+//! Broadcasts whose receivers learn the size: one round for the envelope, then one for the data.
+
+use super::Session;
+use crate::buffer::{Layout, Output, zeroed};
+use crate::limits::MAX_ENVELOPE_BYTES;
+use crate::signature::Signature;
+use crate::{BufferMut, Buffers, DType, Element, Error, Pattern, Result, Tensor, envelope};
+
+impl Session<'_> {
+    /// Takes the root's tensor out of `given` only on success.
+    pub fn broadcast_tensor(&mut self, given: &mut Option<Tensor>, root: usize) -> Result<Tensor> {
+        if self.rank != root {
+            let layout = self.announce(None, None, root)?;
+            let mut tensor = envelope::allocate(layout.dtype, layout.dims())?;
+            self.deliver(tensor.lend_mut()?, root)?;
+            return Ok(tensor);
+        }
+        if let Some(tensor) = given {
+            self.announce(Some(tensor.layout()), None, root)?;
+            self.deliver(tensor.lend_mut()?, root)?;
+        }
+        given.take().ok_or_else(|| Error::invalid("the root passed `None`, not a tensor"))
+    }
+
+    pub fn broadcast_vec<T: Element>(&mut self, data: &mut Vec<T>, root: usize) -> Result<()> {
+        let own = (self.rank == root).then(|| Layout::new(T::DTYPE, data.len(), None));
+        let count = self.announce(own, Some(T::DTYPE), root)?.count;
+        if count == data.len() {
+            return self.deliver(data.lend_mut()?, root);
+        }
+        envelope::check_negotiated(T::DTYPE, count)?;
+        let mut received = zeroed::<T>(count)?;
+        self.deliver(received.lend_mut()?, root)?;
+        *data = received;
+        Ok(())
+    }
+
+    /// Tells every rank the root's layout. `dtype` is one that all must know already.
+    fn announce(
+        &mut self,
+        own: Option<Layout<'_>>,
+        dtype: Option<DType>,
+        root: usize,
+    ) -> Result<Layout<'static>> {
+        let mut bytes = [0; MAX_ENVELOPE_BYTES];
+        own.inspect(|layout| envelope::encode(layout, &mut bytes));
+        let signature = Signature { dtype, ..Signature::default() };
+        self.round(signature, Pattern::Broadcast { root }, Buffers::in_place(&mut bytes))?;
+        envelope::decode(&bytes)
+    }
+
+    fn deliver(&mut self, mut data: Output<'_>, root: usize) -> Result<()> {
+        let signature = Signature { step: 1, ..Signature::of(&data.layout) };
+        self.round(signature, Pattern::Broadcast { root }, Buffers::in_place(data.memory.bytes()))
+    }
+}

@@ -1,0 +1,161 @@
+//! Sends and receives. The backend sees neither messages to self nor those that are already here.
+
+use std::collections::HashMap;
+
+use super::Session;
+use crate::buffer::{Input, Layout, Output};
+use crate::message::{Direction, Held};
+use crate::record::Volume;
+use crate::{
+    Buffer, BufferMut, Error, ErrorKind, Incoming, Outgoing, Result, Tensor, Transfer, envelope,
+};
+
+impl Session<'_> {
+    pub fn send(&mut self, input: Input<'_>, dst: usize) -> Result<()> {
+        self.transfer(&mut [Outgoing::new(input, dst)], &mut [])
+    }
+
+    pub fn recv(&mut self, out: Output<'_>, src: usize) -> Result<()> {
+        self.transfer(&mut [], &mut [Incoming::new(Some(out), src)])
+    }
+
+    pub fn recv_tensor(&mut self, src: usize) -> Result<Tensor> {
+        let mut receives = [Incoming::new(None, src)];
+        self.transfer(&mut [], &mut receives)?;
+        let held = receives[0].held.take().ok_or_else(|| Error::backend("no message came"))?;
+        self.count(&held.layout, held.layout.bytes());
+        Ok(held.tensor)
+    }
+
+    pub fn send_recv(
+        &mut self,
+        out: Output<'_>,
+        src: usize,
+        input: Input<'_>,
+        dst: usize,
+    ) -> Result<()> {
+        self.transfer(&mut [Outgoing::new(input, dst)], &mut [Incoming::new(Some(out), src)])
+    }
+
+    pub fn exchange(&mut self, transfers: Vec<Transfer<'_>>) -> Result<()> {
+        let (mut sends, mut receives) = (Vec::new(), Vec::new());
+        for Transfer(direction) in transfers {
+            match direction {
+                Direction::Send(input, dst) => {
+                    self.check_rank("dst", dst)?;
+                    sends.push(Outgoing::new(input?, dst));
+                }
+                Direction::Recv(out, src) => {
+                    self.check_rank("src", src)?;
+                    receives.push(Incoming::new(Some(out?), src));
+                }
+            }
+        }
+        // Those to and from this rank go last, where `transfer` cuts them off.
+        sends.sort_by_key(|send| send.peer() == self.rank);
+        self.transfer(&mut sends, &mut receives)
+    }
+
+    fn count(&mut self, layout: &Layout<'_>, bytes: usize) {
+        self.volume = Volume { elements: Some((layout.dtype, layout.count)), bytes };
+    }
+
+    /// Moves the messages. Sends to this rank come last in `sends`.
+    #[inline]
+    fn transfer(
+        &mut self,
+        sends: &mut [Outgoing<'_>],
+        receives: &mut [Incoming<'_>],
+    ) -> Result<()> {
+        let inputs = sends.iter().map(|send| &send.input.layout);
+        let outputs = receives.iter().flat_map(|receive| &receive.output).map(|out| &out.layout);
+        let sent: usize = inputs.clone().map(Layout::bytes).sum();
+        if let Some(first) = inputs.chain(outputs.clone()).next() {
+            self.count(first, sent.max(outputs.map(Layout::bytes).sum()));
+        }
+
+        let own = |peer: usize| peer == self.rank;
+        let (sends, to_self) = sends.split_at_mut(sends.partition_point(|send| !own(send.peer())));
+        let from_self = receives.iter().any(|receive| own(receive.peer()));
+        let mut here = 0;
+        if from_self || !to_self.is_empty() || !self.state.held.is_empty() {
+            here = self.deal_held(to_self, receives)?;
+        }
+        let moved = self.backend(|backend, wait| {
+            backend.exchange(sends, &mut receives[here..], wait).map_err(|error| {
+                if error.kind() != ErrorKind::Timeout || sends.iter().all(Outgoing::is_done) {
+                    return error;
+                }
+                error.with_note(
+                    "a send may wait for its receive, so transfers that must overlap go in one \
+                     send_recv or exchange",
+                )
+            })
+        });
+        match receives.iter().any(|receive| receive.held.is_some() && receive.output.is_some()) {
+            true => moved.and_then(|()| self.settle(receives)),
+            false => moved,
+        }
+    }
+
+    /// Pairs receives with the messages that are here already, those in `to_self` included. Moves
+    /// these receives to the front, and returns how many they are.
+    fn deal_held(
+        &mut self,
+        to_self: &[Outgoing<'_>],
+        receives: &mut [Incoming<'_>],
+    ) -> Result<usize> {
+        let held = &mut self.state.held;
+        let own = held.get(&self.rank).map_or(0, |queue| queue.len()) + to_self.len();
+        if receives.iter().filter(|receive| receive.peer() == self.rank).count() > own {
+            return Err(Error::invalid(
+                "this rank receives from itself, but has sent itself nothing",
+            ));
+        }
+        let copies: Vec<Held> =
+            to_self.iter().map(|send| copy(&send.input)).collect::<Result<_>>()?;
+        held.entry(self.rank).or_default().extend(copies);
+        for receive in receives.iter_mut() {
+            receive.held = held.get_mut(&receive.peer()).and_then(|q| q.pop_front()).map(Box::new);
+        }
+        held.retain(|_, queue| !queue.is_empty());
+        // The sort is stable, and each peer's dealt receives are its first, so its order is kept.
+        receives.sort_by_key(|receive| receive.held.is_none());
+        Ok(receives.partition_point(|receive| receive.held.is_some()))
+    }
+
+    /// Copies held messages to the receives that they match, and puts the others back in order.
+    fn settle(&mut self, receives: &mut [Incoming<'_>]) -> Result<()> {
+        let mut refused: HashMap<usize, Vec<Held>> = HashMap::new();
+        let mut first_error = None;
+        for receive in receives {
+            let peer = receive.peer();
+            let (Some(out), Some(held)) = (&mut receive.output, receive.held.take()) else {
+                continue;
+            };
+            if held.layout.matches(&out.layout) {
+                out.memory.bytes().copy_from_slice(held.tensor.lend()?.memory.bytes());
+                continue;
+            }
+            let cause = format!(
+                "rank {peer} sent {}, but `out` has {}; the message waits for the next receive",
+                held.layout, out.layout
+            );
+            first_error.get_or_insert(Error::new(ErrorKind::Mismatch, cause).with_ranks([peer]));
+            refused.entry(peer).or_default().push(*held);
+        }
+        for (peer, messages) in refused {
+            let queue = self.state.held.entry(peer).or_default();
+            messages.into_iter().rev().for_each(|held| queue.push_front(held));
+        }
+        first_error.map_or(Ok(()), Err)
+    }
+}
+
+fn copy(input: &Input<'_>) -> Result<Held> {
+    let Layout { dtype, count, shape } = &input.layout;
+    let mut tensor = envelope::allocate(*dtype, input.layout.dims())?;
+    tensor.lend_mut()?.memory.bytes().copy_from_slice(input.memory.bytes());
+    let shape = shape.as_ref().map(|shape| shape.to_vec().into());
+    Ok(Held { layout: Layout { dtype: *dtype, count: *count, shape }, tensor })
+}

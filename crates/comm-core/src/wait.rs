@@ -1,0 +1,340 @@
+//! All waiting: back-off, the stall warning, the deadline and abort.
+//!
+//! A wait spins, then yields, then sleeps. Its clock starts when it stops spinning and restarts at
+//! any progress, so the fast path reads no clock and a long transfer is not mistaken for a stall.
+
+use std::cell::Cell;
+use std::fmt::Display;
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use crate::handle::Shared;
+use crate::{Error, ErrorKind, RankList, Result, Settings};
+
+/// The longest sleep, and so the longest that a lost peer or an abort goes unnoticed.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+/// A stall this long is told to the peers, for their errors.
+const REPORT_AFTER: Duration = Duration::from_millis(10);
+
+/// A yield this slow gave a whole time slice to unrelated work.
+const SLOW_YIELD: Duration = Duration::from_millis(1);
+
+/// Ranks in a deadlock reach their deadlines nearly together. One that is this close to its own waits
+/// for it, so that all report the timeout rather than the first one's leaving.
+const SHARED_DEADLINE: Duration = Duration::from_millis(750);
+
+thread_local! {
+    /// Until then, sleep rather than yield: a sleeper that wakes gets the core back at once.
+    static SHUN_YIELD_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// What one poll found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// The wait is over.
+    Done,
+    /// Something moved, but there is more.
+    Moved,
+    /// Nothing moved.
+    Blocked,
+}
+
+impl Progress {
+    /// The progress of a poll that is `done`, or else may have `moved`.
+    #[inline]
+    pub fn of(done: bool, moved: bool) -> Self {
+        match (done, moved) {
+            (true, _) => Self::Done,
+            (false, true) => Self::Moved,
+            (false, false) => Self::Blocked,
+        }
+    }
+}
+
+/// How eagerly to poll before sleeping.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace {
+    /// How many polls to make without giving up the core.
+    pub spins: u32,
+    /// How long to go on polling after that, yielding in between.
+    pub patience: Duration,
+}
+
+/// A rank that a wait has timed out on.
+#[derive(Clone, Debug)]
+pub struct Absent {
+    /// Its rank in the communicator.
+    pub rank: usize,
+    /// What it is doing instead, such as `in recv from rank 4`, if that is known.
+    pub doing: Option<String>,
+}
+
+/// Why a rank takes no further part in a communicator.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Farewell {
+    /// Words for the peers' errors, such as `it has exited`.
+    pub reason: String,
+    /// Whether its own deadline was the cause.
+    pub timed_out: bool,
+}
+
+impl Farewell {
+    /// For any cause but a deadline.
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), timed_out: false }
+    }
+}
+
+/// Something to wait for.
+pub trait Awaited {
+    /// Does what can be done without waiting.
+    fn poll(&mut self) -> Result<Progress>;
+
+    /// How eagerly to poll. By default the wait goes straight to sleep.
+    fn pace(&self) -> Pace {
+        Pace::default()
+    }
+
+    /// The ranks that are awaited but have left. Asked before each sleep, when nothing has moved for
+    /// `stalled`. A poll that then finds progress overrules it.
+    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, Farewell)> {
+        Vec::new()
+    }
+
+    /// Sleeps for at most `limit`. By default it sleeps longer as the stall grows.
+    fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
+        std::thread::sleep(Wait::back_off(stalled).min(limit));
+        Ok(Progress::Blocked)
+    }
+
+    /// The ranks that are holding this up.
+    fn absent(&mut self) -> Vec<Absent> {
+        Vec::new()
+    }
+
+    /// What has not happened, for when no rank is to blame.
+    fn stall(&self) -> String {
+        "no progress was made".to_owned()
+    }
+}
+
+/// The terms on which one call waits.
+#[derive(Clone, Copy)]
+pub struct Wait<'a> {
+    subject: &'a dyn Display,
+    rank: usize,
+    timeout: Option<Duration>,
+    warn_after: Option<Duration>,
+    /// `None` during start-up.
+    communicator: Option<&'a Shared>,
+}
+
+impl<'a> Wait<'a> {
+    /// For waits outside any communicator, such as at start-up. Errors name `subject` and `rank`.
+    pub fn new(subject: &'a dyn Display, rank: usize, settings: &Settings) -> Self {
+        let Settings { timeout, warn_after, .. } = *settings;
+        Self { subject, rank, timeout, warn_after, communicator: None }
+    }
+
+    #[inline]
+    pub(crate) fn within(
+        shared: &'a Shared,
+        subject: &'a dyn Display,
+        timeout: Option<Duration>,
+    ) -> Self {
+        let (rank, warn_after) = (shared.rank, shared.settings.warn_after);
+        Self { subject, rank, timeout, warn_after, communicator: Some(shared) }
+    }
+
+    /// How long a wait may last without progress.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    /// How long to sleep when nothing will wake the sleeper: it adds an eighth to a wait at most, and
+    /// an idle rank polls about a hundred times a second.
+    pub fn back_off(stalled: Duration) -> Duration {
+        (stalled / 8).clamp(Duration::from_micros(20), Duration::from_millis(10))
+    }
+
+    /// Names the call and rank in `error`.
+    pub fn explain(&self, error: Error) -> Error {
+        error.in_call(self.subject, self.rank)
+    }
+
+    /// Polls `awaited` until it is done, fails or times out, or the communicator is aborted.
+    #[inline]
+    pub fn until(&self, awaited: &mut impl Awaited) -> Result<()> {
+        let mut spins = 0;
+        loop {
+            match awaited.poll()? {
+                Progress::Done => return Ok(()),
+                Progress::Moved => spins = 0,
+                Progress::Blocked if spins < awaited.pace().spins => {
+                    spins += 1;
+                    std::hint::spin_loop();
+                }
+                Progress::Blocked => match self.stall(awaited)? {
+                    Progress::Done => return Ok(()),
+                    _ => spins = 0,
+                },
+            }
+        }
+    }
+
+    /// Waits for any progress.
+    #[inline(never)]
+    fn stall(&self, awaited: &mut dyn Awaited) -> Result<Progress> {
+        let start = Instant::now();
+        let mut now = start;
+        if SHUN_YIELD_UNTIL.get().is_none_or(|until| until <= now) {
+            while now - start < awaited.pace().patience {
+                std::thread::yield_now();
+                let (before, progress) = (now, awaited.poll()?);
+                now = Instant::now();
+                let slow = now - before > SLOW_YIELD;
+                if slow {
+                    SHUN_YIELD_UNTIL.set(Some(now + 10 * SLOW_YIELD));
+                }
+                if progress != Progress::Blocked {
+                    return Ok(progress);
+                } else if slow {
+                    break;
+                }
+            }
+        }
+        let mut reported = false;
+        let outcome = self.sleep(awaited, start, &mut reported);
+        // After a timeout the report stays: it is what the peers' own timeouts should say.
+        if let (Some(shared), true) = (self.communicator, reported && outcome.is_ok()) {
+            shared.monitor.report(None);
+        }
+        outcome
+    }
+
+    fn sleep(&self, on: &mut dyn Awaited, start: Instant, reported: &mut bool) -> Result<Progress> {
+        let mut warn_after = self.warn_after;
+        loop {
+            let stalled = start.elapsed();
+            let (lost, progress) = (on.lost(stalled), on.poll()?);
+            if progress != Progress::Blocked {
+                return Ok(progress);
+            }
+            let left =
+                self.timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(stalled));
+            if lost.iter().any(|(_, farewell)| !farewell.timed_out || left > SHARED_DEADLINE) {
+                return Err(self.explain(mourn(lost)));
+            }
+            if let Some(shared) = self.communicator {
+                shared.check_usable()?;
+                if !*reported && stalled >= REPORT_AFTER {
+                    shared.monitor.report(Some(&self.subject.to_string()));
+                    *reported = true;
+                }
+            }
+            if let Some(timeout) = self.timeout.filter(|&timeout| stalled >= timeout) {
+                let error = blame(on).with_deadline(timeout);
+                // Finding whom to blame can take a while, in which they may have come.
+                return match on.poll()? {
+                    Progress::Blocked => Err(self.explain(error)),
+                    progress => Ok(progress),
+                };
+            }
+            if let Some(after) = warn_after.take_if(|after| stalled >= *after) {
+                let (subject, rank, cause) = (self.subject, self.rank, blame(on));
+                let seconds = after.as_secs_f64();
+                warn(&format!("{subject} has waited {seconds} s on rank {rank}: {cause}"));
+                self.communicator.inspect(|shared| shared.member.write_trace("stall"));
+            }
+            let limit = if *reported { LONGEST_SLEEP } else { REPORT_AFTER.max(stalled) };
+            let progress = on.rest(stalled, limit.min(left).min(LONGEST_SLEEP))?;
+            if progress != Progress::Blocked {
+                return Ok(progress);
+            }
+        }
+    }
+}
+
+/// A `PeerLost` that names the ranks, and gives the reason that is nearest to the first fault.
+fn mourn(mut lost: Vec<(usize, Farewell)>) -> Error {
+    lost.sort_by_key(|(rank, _)| *rank);
+    lost.dedup_by_key(|(rank, _)| *rank);
+    let ranks: Vec<usize> = lost.iter().map(|(rank, _)| *rank).collect();
+    let first = lost.iter().min_by_key(|(_, farewell)| farewell.reason.matches(LOST).count());
+    let cause = match (&ranks[..], first) {
+        ([_, _, ..], Some((rank, farewell))) => format!("rank {rank}: {}", farewell.reason),
+        (_, first) => first.map(|(_, farewell)| farewell.reason.clone()).unwrap_or_default(),
+    };
+    let cause = format!("{LOST} {} ({cause})", RankList(&ranks));
+    Error::new(ErrorKind::PeerLost, cause).with_ranks(ranks)
+}
+
+const LOST: &str = "lost";
+
+/// A `Timeout` that names the absent ranks, grouped by what they are doing.
+fn blame(awaited: &mut dyn Awaited) -> Error {
+    let mut absent = awaited.absent();
+    absent.sort_by_key(|absent| absent.rank);
+    absent.dedup_by_key(|absent| absent.rank);
+    let ranks: Vec<usize> = absent.iter().map(|absent| absent.rank).collect();
+    absent.sort_by(|a, b| a.doing.cmp(&b.doing));
+    let groups = absent.chunk_by(|a, b| a.doing == b.doing).map(|group| {
+        let ranks: Vec<usize> = group.iter().map(|absent| absent.rank).collect();
+        let ranks = RankList(&ranks);
+        let doing = group[0].doing.as_ref();
+        let doing = doing.map(|doing| format!(" ({} {doing})", ranks.agree("it is", "they are")));
+        format!("{ranks} {} not arrived{}", ranks.agree("has", "have"), doing.unwrap_or_default())
+    });
+    let groups: Vec<String> = groups.collect();
+    let cause = if groups.is_empty() { awaited.stall() } else { groups.join("; ") };
+    Error::new(ErrorKind::Timeout, cause).with_ranks(ranks)
+}
+
+/// Warns through `tracing` or, if nothing listens there, on stderr.
+pub fn warn(message: &str) {
+    if tracing::dispatcher::get_default(|to| to.is::<tracing::subscriber::NoSubscriber>()) {
+        _ = std::io::stderr().write_all(format!("comm: warning: {message}\n").as_bytes());
+    } else {
+        tracing::warn!(target: "comm", "{message}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Moves on every tenth poll, `moves` times, and then never again.
+    struct Trickle {
+        polls: u32,
+        moves: u32,
+    }
+
+    impl Awaited for Trickle {
+        fn poll(&mut self) -> Result<Progress> {
+            self.polls += 1;
+            let moved = self.polls.is_multiple_of(10) && self.moves > 0;
+            self.moves -= u32::from(moved);
+            Ok(Progress::of(false, moved))
+        }
+
+        fn absent(&mut self) -> Vec<Absent> {
+            let recv = Some("in recv from rank 4".to_owned());
+            [(5, recv), (2, None), (1, None)].map(|(rank, doing)| Absent { rank, doing }).into()
+        }
+    }
+
+    #[test]
+    fn only_a_stall_times_out_and_it_names_the_absent() {
+        let timeout = Some(Duration::from_millis(500));
+        let settings = Settings { timeout, ..Settings::default() };
+        let mut trickle = Trickle { polls: 0, moves: 20 };
+        let error = Wait::new(&"barrier", 0, &settings).until(&mut trickle).unwrap_err();
+        assert_eq!((trickle.moves, error.ranks()), (0, &[1, 2, 5][..]));
+        assert_eq!(
+            error.to_string(),
+            "barrier timed out after 0.5 s on rank 0: ranks 1-2 have not arrived; \
+             rank 5 has not arrived (it is in recv from rank 4)"
+        );
+    }
+}

@@ -1,0 +1,172 @@
+//! Runs the protocol's rounds over a group's slots. The first round of a call is its agreement.
+//!
+//! A slot's header is its stamp (4 bytes), then the fingerprint's shape (4) and call (8).
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use comm_core::{Absent, Awaited, Farewell, Fingerprint, Pace, Progress, Result, Verdict, Wait};
+
+use crate::protocol::Round;
+use crate::region::{Region, payload_offset};
+
+const SHAPE_AT: usize = 4;
+const CALL_AT: usize = 8;
+
+pub(crate) struct Board {
+    region: Arc<Region>,
+    round: Round,
+    /// Set from a stamp until all stamps are seen. If that wait fails, no slot is safe to use again.
+    in_round: bool,
+}
+
+/// What a rank does between two rounds: it reads the one before, and fills its slot for the next.
+pub(crate) struct Step<'a> {
+    /// The number of the next round in this call. Nothing may be read at 0; at the last, `outbox` is
+    /// never published.
+    pub index: usize,
+    pub inbox: Inbox<'a>,
+    pub outbox: &'a mut [u8],
+}
+
+/// Every rank's slot of the round just completed.
+#[derive(Clone, Copy)]
+pub(crate) struct Inbox<'a> {
+    region: &'a Region,
+    slot: usize,
+    len: usize,
+}
+
+impl<'a> Inbox<'a> {
+    /// `len` bytes at `at` in `rank`'s slot.
+    #[inline]
+    pub fn read(self, rank: usize, at: usize, len: usize) -> &'a [u8] {
+        let start = self.region.geometry.slot_at(rank, self.slot) + payload_offset(self.len);
+        // SAFETY: this rank has seen every stamp of the slot's round, and no rank fills the slot
+        // again before this one's next stamp, which comes after the `Step` has ended.
+        let slot = unsafe { self.region.memory.bytes(start, self.len) };
+        &slot[at..at + len]
+    }
+}
+
+impl Board {
+    pub fn new(region: Arc<Region>) -> Self {
+        Self { region, round: Round::default(), in_round: false }
+    }
+
+    /// Runs `rounds` rounds, at least one, each with `len` bytes in a slot, and calls `step` before,
+    /// between and after them. If the fingerprints differ, it stops before step 1.
+    #[inline]
+    pub fn run(
+        &mut self,
+        fingerprint: Fingerprint,
+        (rounds, len): (usize, usize),
+        wait: &Wait<'_>,
+        mut step: impl FnMut(Step<'_>),
+    ) -> Result<Verdict> {
+        let region = &*self.region;
+        assert!(!self.in_round && len <= region.geometry.capacity, "the slots are misused");
+        let rounds = rounds.max(1);
+        for index in 0..=rounds {
+            let own = region.geometry.slot_at(region.rank, self.round.next_slot());
+            // SAFETY: this rank has seen every stamp of the last round, so all have finished with this
+            // slot, and none reads it again before the stamp below.
+            let outbox = unsafe { region.memory.bytes_mut(own + payload_offset(len), len) };
+            step(Step { index, inbox: Inbox { region, slot: self.round.slot(), len }, outbox });
+            if index == rounds {
+                break;
+            }
+            // The stamp publishes these.
+            region.memory.u32(own + SHAPE_AT).store(fingerprint.shape, Relaxed);
+            region.memory.u64(own + CALL_AT).store(fingerprint.call, Relaxed);
+            self.round.enter(region.memory.u32(own));
+
+            let mut arrivals = Arrivals { region, round: self.round, next: 0 };
+            if arrivals.are_complete() {
+                region.ring_all();
+            } else {
+                self.in_round = true;
+                wait.until(&mut arrivals)?;
+                self.in_round = false;
+            }
+            if index == 0 && !arrivals.agree_with(fingerprint) {
+                return Ok(Verdict::Differ);
+            }
+        }
+        Ok(Verdict::Done)
+    }
+}
+
+/// The wait for one round's stamps.
+struct Arrivals<'a> {
+    region: &'a Region,
+    round: Round,
+    /// The first rank whose stamp has not been seen.
+    next: usize,
+}
+
+impl Arrivals<'_> {
+    #[inline]
+    fn slot_at(&self, rank: usize) -> usize {
+        self.region.geometry.slot_at(rank, self.round.slot())
+    }
+
+    #[inline]
+    fn has(&self, rank: usize) -> bool {
+        rank == self.region.rank || self.round.has(self.region.memory.u32(self.slot_at(rank)))
+    }
+
+    #[inline]
+    fn are_complete(&mut self) -> bool {
+        while self.next < self.region.geometry.size && self.has(self.next) {
+            self.next += 1;
+        }
+        self.next == self.region.geometry.size
+    }
+
+    #[inline]
+    fn agree_with(&self, own: Fingerprint) -> bool {
+        let memory = &self.region.memory;
+        let mut peers = (0..self.region.geometry.size).filter(|&rank| rank != self.region.rank);
+        let merged = peers.try_fold(own, |merged, rank| {
+            let shape = memory.u32(self.slot_at(rank) + SHAPE_AT).load(Relaxed);
+            let call = memory.u64(self.slot_at(rank) + CALL_AT).load(Relaxed);
+            merged.merge(Fingerprint { call, shape })
+        });
+        merged.is_some()
+    }
+
+    fn missing(&self) -> impl Iterator<Item = usize> {
+        (self.next..self.region.geometry.size).filter(|&rank| !self.has(rank))
+    }
+}
+
+impl Awaited for Arrivals<'_> {
+    #[inline]
+    fn poll(&mut self) -> Result<Progress> {
+        Ok(Progress::of(self.are_complete(), false))
+    }
+
+    #[inline]
+    fn pace(&self) -> Pace {
+        self.region.pace
+    }
+
+    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, Farewell)> {
+        // A rank may stamp and then leave, so look at its stamp again after its farewell.
+        let left = self.missing().filter_map(|rank| Some((rank, self.region.farewell(rank)?)));
+        left.filter(|(rank, _)| !self.has(*rank)).collect()
+    }
+
+    fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
+        let region = self.region;
+        let found =
+            region.bell(region.rank).sleep_unless(limit, || self.are_complete().then_some(()));
+        Ok(Progress::of(found.is_some(), false))
+    }
+
+    fn absent(&mut self) -> Vec<Absent> {
+        self.missing().map(|rank| self.region.absent(rank)).collect()
+    }
+}

@@ -1,0 +1,205 @@
+//! One rank's end of a group on one machine.
+
+use std::sync::Arc;
+
+use comm_core::{
+    Backend, BackendKind, Buffers, Call, Error, Farewell, Folder, Incoming, Monitor, Outgoing,
+    Result, Verdict, Wait, gather_records,
+};
+
+use crate::Node;
+use crate::board::Board;
+use crate::channel::{Lane, MAX_BODY, Receiver, Sender};
+use crate::collectives::Collective;
+use crate::exchange::Exchange;
+use crate::region::Region;
+
+/// A message is cut this fine at least, so that the receiver starts before the sender is done.
+const STAGES: usize = 8;
+const LEAST_FRAME: usize = 4 << 10;
+
+/// The shared-memory backend. MPI uses it whole for a group on one machine, and its channels alone
+/// for one that spans several.
+pub struct Engine {
+    pub(crate) region: Arc<Region>,
+    kind: BackendKind,
+    board: Board,
+    folder: Folder,
+    /// By peer, then lane.
+    senders: Vec<[Option<Sender>; 2]>,
+    receivers: Vec<[Option<Receiver>; 2]>,
+    /// Kept between exchanges, so that they do not allocate.
+    busy: Vec<usize>,
+}
+
+impl Engine {
+    /// The group of all the node's ranks.
+    pub fn whole(node: Node) -> Result<Self> {
+        let (offset, seats, rank) = (node.first_offset(), (0..node.seats()).collect(), node.seat());
+        Ok(Self::new(Region::attach(node, offset, seats, rank)?))
+    }
+
+    /// A new group of some of this one's `members`, at an `offset` that one of them has
+    /// [reserved](Node::reserve). It is `None` if this rank is not among them.
+    pub fn subgroup(&self, members: &[usize], offset: u64) -> Result<Option<Self>> {
+        let Some(rank) = members.iter().position(|&member| member == self.region.rank) else {
+            return Ok(None);
+        };
+        let seats = members.iter().map(|&member| self.region.seats[member]).collect();
+        let region = Region::attach(self.node().clone(), offset, seats, rank)?;
+        Ok(Some(Self::new(region).serving(self.kind)))
+    }
+
+    fn new(region: Region) -> Self {
+        let (size, region) = (region.geometry.size, Arc::new(region));
+        Self {
+            kind: BackendKind::Local,
+            board: Board::new(region.clone()),
+            folder: Folder::default(),
+            senders: (0..size).map(|_| [None, None]).collect(),
+            receivers: (0..size).map(|_| [None, None]).collect(),
+            busy: Vec::with_capacity(size),
+            region,
+        }
+    }
+
+    /// Makes this engine, and those split from it, go by another backend's name.
+    pub fn serving(self, kind: BackendKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    /// The machine's shared memory.
+    pub fn node(&self) -> &Node {
+        &self.region.node
+    }
+
+    /// Why `peer` will send and receive nothing more, if that is so.
+    pub fn farewell(&self, peer: usize) -> Option<Farewell> {
+        self.region.farewell(peer)
+    }
+
+    #[inline]
+    fn try_send(
+        &mut self,
+        (peer, lane): (usize, Lane),
+        lengths: (usize, usize),
+        fill: impl FnOnce(&mut [u8], &mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
+        let region = &*self.region;
+        let sender = match &mut self.senders[peer][lane as usize] {
+            Some(sender) => sender,
+            none => none.insert(Sender::new(region.map_channel(region.rank, peer, lane)?)),
+        };
+        sender.try_send(lengths, &region.bell(peer), fill)
+    }
+
+    #[inline]
+    fn try_recv(
+        &mut self,
+        (peer, lane): (usize, Lane),
+        drain: impl FnOnce(&[u8], &[u8]) -> Result<()>,
+    ) -> Result<bool> {
+        let region = &*self.region;
+        let receiver = match &mut self.receivers[peer][lane as usize] {
+            Some(receiver) => receiver,
+            none => none.insert(Receiver::new(region.map_channel(peer, region.rank, lane)?)),
+        };
+        receiver.try_recv(&region.bell(peer), drain)
+    }
+
+    /// Sends the next frame of an unfinished `message` to `peer`, if there is room.
+    #[inline]
+    pub fn push(&mut self, peer: usize, message: &mut Outgoing<'_>) -> Result<bool> {
+        let frame = (message.total() / STAGES).next_multiple_of(LEAST_FRAME);
+        let body = message.remaining().min(frame.clamp(LEAST_FRAME, MAX_BODY));
+        self.try_send((peer, Lane::Messages), (message.envelope_len(), body), |head, body| {
+            if !head.is_empty() {
+                message.open(head);
+            }
+            body.copy_from_slice(message.segment(body.len())?);
+            message.advance(body.len());
+            Ok(())
+        })
+    }
+
+    /// Receives the next frame of an unfinished `message` from `peer`, if it has come.
+    #[inline]
+    pub fn pull(&mut self, peer: usize, message: &mut Incoming<'_>) -> Result<bool> {
+        self.try_recv((peer, Lane::Messages), |head, body| {
+            if !message.is_open() {
+                message.open(head)?;
+            }
+            message.write(body)
+        })
+    }
+
+    /// Sends the start of `bytes` to `peer` on the collectives' lane, and returns how many went. Each
+    /// frame says whether it is the last, so the receiver need not know the length.
+    pub fn push_bytes(&mut self, peer: usize, bytes: &[u8]) -> Result<Option<usize>> {
+        let len = bytes.len().min(MAX_BODY);
+        let more = usize::from(len < bytes.len());
+        let sent = self.try_send((peer, Lane::Collectives), (more, len), |_, body| {
+            body.copy_from_slice(&bytes[..len]);
+            Ok(())
+        })?;
+        Ok(sent.then_some(len))
+    }
+
+    /// Receives what one [`push_bytes`](Self::push_bytes) sent into the start of `room`. Returns its
+    /// length, and whether it was the last frame.
+    pub fn pull_bytes(&mut self, peer: usize, room: &mut [u8]) -> Result<Option<(usize, bool)>> {
+        let mut frame = None;
+        self.try_recv((peer, Lane::Collectives), |more, body| {
+            let too_long = || Error::backend("a peer sent more than the ranks had agreed");
+            room.get_mut(..body.len()).ok_or_else(too_long)?.copy_from_slice(body);
+            frame = Some((body.len(), more.is_empty()));
+            Ok(())
+        })?;
+        Ok(frame)
+    }
+}
+
+impl Backend for Engine {
+    fn kind(&self) -> BackendKind {
+        self.kind
+    }
+
+    fn rank(&self) -> usize {
+        self.region.rank
+    }
+
+    fn size(&self) -> usize {
+        self.region.geometry.size
+    }
+
+    fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
+        let Self { board, folder, region, .. } = self;
+        Collective { board, folder, geometry: region.geometry, rank: region.rank, call, wait }
+            .run(buffers)
+    }
+
+    fn exchange(
+        &mut self,
+        sends: &mut [Outgoing<'_>],
+        receives: &mut [Incoming<'_>],
+        wait: &Wait<'_>,
+    ) -> Result<()> {
+        let mut busy = std::mem::take(&mut self.busy);
+        let outcome = wait.until(&mut Exchange { engine: self, sends, receives, busy: &mut busy });
+        self.busy = busy;
+        outcome
+    }
+
+    fn split(&mut self, members: &[usize], wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
+        let leads = members.first() == Some(&self.rank());
+        let offset = if leads { self.node().reserve(members.len()) } else { 0 };
+        let offsets = gather_records(self, &offset.to_ne_bytes(), wait)?;
+        let Some(&leader) = members.first() else { return Ok(None) };
+        let offset = u64::from_ne_bytes(offsets.as_chunks().0[leader]);
+        Ok(self.subgroup(members, offset)?.map(|engine| Box::new(engine) as _))
+    }
+
+    fn monitor(&self) -> Arc<dyn Monitor> {
+        self.region.clone()
+    }
+}

@@ -1,0 +1,74 @@
+//! Moves a set of messages at once, each through its pair's channel.
+
+use std::time::Duration;
+
+use comm_core::{Absent, Awaited, Farewell, Incoming, Outgoing, Pace, Progress, Result};
+
+use crate::Engine;
+
+/// Gives `advance` the first unfinished transfer of each peer, so that a peer's stay in order while
+/// different peers' overlap. `state` says whose a transfer is and whether it is finished, and `advance`
+/// whether it moved.
+#[inline]
+pub fn drive<T>(
+    transfers: &mut [T],
+    busy: &mut Vec<usize>,
+    state: impl Fn(&T) -> (usize, bool),
+    mut advance: impl FnMut(&mut T) -> Result<bool>,
+) -> Result<(bool, bool)> {
+    busy.clear();
+    let mut moved = false;
+    for transfer in transfers {
+        let (peer, finished) = state(transfer);
+        if !finished && !busy.contains(&peer) {
+            moved |= advance(transfer)?;
+            if !state(transfer).1 {
+                busy.push(peer);
+            }
+        }
+    }
+    Ok((busy.is_empty(), moved))
+}
+
+pub(crate) struct Exchange<'a, 's, 'r> {
+    pub engine: &'a mut Engine,
+    pub sends: &'a mut [Outgoing<'s>],
+    pub receives: &'a mut [Incoming<'r>],
+    pub busy: &'a mut Vec<usize>,
+}
+
+impl Exchange<'_, '_, '_> {
+    fn awaited(&self) -> impl Iterator<Item = usize> {
+        let sends = self.sends.iter().filter(|send| !send.is_done()).map(Outgoing::peer);
+        sends.chain(self.receives.iter().filter(|receive| !receive.is_done()).map(Incoming::peer))
+    }
+}
+
+impl Awaited for Exchange<'_, '_, '_> {
+    #[inline]
+    fn poll(&mut self) -> Result<Progress> {
+        let Self { engine, sends, receives, busy } = self;
+        let sent = drive(sends, busy, |s| (s.peer(), s.is_done()), |s| engine.push(s.peer(), s))?;
+        let got = drive(receives, busy, |r| (r.peer(), r.is_done()), |r| engine.pull(r.peer(), r))?;
+        Ok(Progress::of(sent.0 && got.0, sent.1 || got.1))
+    }
+
+    #[inline]
+    fn pace(&self) -> Pace {
+        self.engine.region.pace
+    }
+
+    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, Farewell)> {
+        self.awaited().filter_map(|rank| Some((rank, self.engine.farewell(rank)?))).collect()
+    }
+
+    fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
+        let region = self.engine.region.clone();
+        let look = || Some(self.poll()).filter(|found| !matches!(found, Ok(Progress::Blocked)));
+        region.bell(region.rank).sleep_unless(limit, look).unwrap_or(Ok(Progress::Blocked))
+    }
+
+    fn absent(&mut self) -> Vec<Absent> {
+        self.awaited().map(|rank| self.engine.region.absent(rank)).collect()
+    }
+}

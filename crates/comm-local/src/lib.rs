@@ -1,0 +1,44 @@
+//! The shared-memory engine, which is the `local` backend and MPI's path within a machine.
+//! Internal: programs depend on `comm-api`.
+//!
+//! - `node`: one sparse memory file for all of a job's ranks on a machine, and who is still alive.
+//!   `join` hands it to other processes.
+//! - `region`: one group's share of that file, laid out as posts, slots and channels.
+//! - `protocol`: who may touch which slot when, and how sleepers are woken. It is checked with loom.
+//! - `board` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
+//! - `channel` and `exchange`: a queue for each pair of ranks, and messages over them.
+//! - `engine`: the [`Backend`](comm_core::Backend) that ties these together.
+//!
+//! `unsafe` is confined to `mapping`, `liveness`, and the borrows of slots in `board` and `channel`.
+
+mod board;
+mod channel;
+mod collectives;
+mod engine;
+mod exchange;
+mod join;
+mod liveness;
+mod mapping;
+mod node;
+mod protocol;
+mod region;
+
+pub use engine::Engine;
+pub use exchange::drive;
+pub use node::Node;
+
+use comm_core::{Backend, Result, Wait};
+
+/// The backends of `size` ranks that will be threads of this process, in rank order.
+pub fn threads(size: usize) -> Result<Vec<Box<dyn Backend>>> {
+    Node::for_threads(size)?
+        .into_iter()
+        .map(|node| Ok(Box::new(Engine::whole(node)?) as _))
+        .collect()
+}
+
+/// The backend of one of `size` processes on this machine. They find each other by `job`, which no
+/// other job of this user may have at the same time.
+pub fn join(job: &str, rank: usize, size: usize, wait: &Wait<'_>) -> Result<Box<dyn Backend>> {
+    Ok(Box::new(Engine::whole(Node::join(job, rank, size, wait)?)?))
+}

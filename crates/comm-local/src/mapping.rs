@@ -1,0 +1,95 @@
+//! A mapped piece of the shared file, seen as atomics and as bytes.
+
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use comm_core::peer_text;
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+/// Mappings start and end on multiples of this, the largest page size that Linux commonly uses.
+pub(crate) const GRANULE: usize = 64 << 10;
+
+/// Shared memory, which starts as zeros. Each offset is used either as an atomic or as bytes.
+pub(crate) struct Mapping {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the memory belongs to no thread, and safe methods reach it only through atomics.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// The file must be sealed against shrinking, or a peer could turn a read into a `SIGBUS`.
+    pub fn new(file: BorrowedFd<'_>, offset: u64, len: usize) -> std::io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so no existing memory is replaced.
+        let base =
+            unsafe { mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, file, offset) }?;
+        Ok(Self { base: NonNull::new(base.cast()).ok_or(std::io::ErrorKind::OutOfMemory)?, len })
+    }
+
+    #[inline]
+    fn pointer(&self, at: usize, len: usize) -> *mut u8 {
+        assert!(at <= self.len && len <= self.len - at, "an offset is outside its mapping");
+        self.base.as_ptr().wrapping_add(at)
+    }
+
+    #[inline]
+    pub fn u32(&self, at: usize) -> &AtomicU32 {
+        // SAFETY: it is in bounds, aligned by the mask, and mapped for as long as `self` lives.
+        unsafe { AtomicU32::from_ptr(self.pointer(at & !3, 4).cast()) }
+    }
+
+    #[inline]
+    pub fn u64(&self, at: usize) -> &AtomicU64 {
+        // SAFETY: as for `u32`.
+        unsafe { AtomicU64::from_ptr(self.pointer(at & !7, 8).cast()) }
+    }
+
+    /// # Safety
+    ///
+    /// No rank may write these bytes while the borrow lasts.
+    #[inline]
+    pub unsafe fn bytes(&self, at: usize, len: usize) -> &[u8] {
+        // SAFETY: they are in bounds and initialised, and the caller rules out writers.
+        unsafe { std::slice::from_raw_parts(self.pointer(at, len), len) }
+    }
+
+    /// # Safety
+    ///
+    /// No rank may otherwise read or write these bytes while the borrow lasts.
+    #[inline]
+    #[expect(clippy::mut_from_ref, reason = "the protocol, not the borrow, makes it exclusive")]
+    pub unsafe fn bytes_mut(&self, at: usize, len: usize) -> &mut [u8] {
+        // SAFETY: they are in bounds and initialised, and the caller rules out everyone else.
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(at, len), len) }
+    }
+
+    /// Writes a note for peers' error messages, cut to `len` bytes. A reader may see it torn.
+    pub fn write_text(&self, at: usize, len: usize, text: &str) {
+        let mut bytes = text.bytes().take(text.floor_char_boundary(len));
+        for word in (at..at + len).step_by(8) {
+            let value = u64::from_ne_bytes(std::array::from_fn(|_| bytes.next().unwrap_or(0)));
+            self.u64(word).store(value, Relaxed);
+            if value == 0 {
+                break;
+            }
+        }
+    }
+
+    pub fn read_text(&self, at: usize, len: usize) -> String {
+        let words = (at..at + len).step_by(8).map(|word| self.u64(word).load(Relaxed));
+        peer_text(&words.flat_map(u64::to_ne_bytes).collect::<Vec<u8>>())
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` mapped, and every borrow of it has ended.
+        _ = unsafe { munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}

@@ -1,0 +1,182 @@
+//! The shared-memory protocol. It is generic over its atomics, so that loom checks this very code.
+//!
+//! **Collectives** run in rounds. Each rank has two slots and uses them in turn. In a round it fills
+//! its slot, stamps it with the round's number, waits until every rank's slot has that stamp, and then
+//! reads what it needs. It fills that slot again two rounds later. By then it has seen every rank's
+//! stamp for the round between, which each gave only after it had finished reading. So no closing
+//! barrier is needed, and a small collective is one cache line written and one read from each peer.
+//!
+//! **Messages** use a ring of cells for each ordered pair. The sender fills a cell and stamps it with
+//! its count of cells sent; the receiver reads it and raises its count of cells taken, which the sender
+//! looks at only when the ring seems full.
+//!
+//! **Sleep.** A rank that has waited long raises its bell, looks once more, and sleeps on the bell. A
+//! rank that has stored something looks at the bell after. A fence on each side makes sure that the
+//! sleeper sees the store or the other sees the bell. In a round, only a rank that finds it complete
+//! straight after its own stamp rings; by the same fences, the last to stamp is such a rank.
+//!
+//! Counts wrap, and are compared only for equality or by difference.
+
+#[cfg(test)]
+mod model;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use rustix::thread::futex;
+
+/// A 32-bit atomic that can be slept on.
+pub(crate) trait Word {
+    fn get(&self, order: Ordering) -> u32;
+    fn set(&self, value: u32, order: Ordering);
+    fn swap(&self, value: u32) -> u32;
+    fn fence();
+    /// Sleeps if the word is `value`, until woken or for `limit`.
+    fn sleep(&self, value: u32, limit: Duration);
+    fn wake(&self);
+}
+
+impl Word for AtomicU32 {
+    #[inline]
+    fn get(&self, order: Ordering) -> u32 {
+        self.load(order)
+    }
+
+    #[inline]
+    fn set(&self, value: u32, order: Ordering) {
+        self.store(value, order);
+    }
+
+    fn swap(&self, value: u32) -> u32 {
+        AtomicU32::swap(self, value, Relaxed)
+    }
+
+    #[inline]
+    fn fence() {
+        std::sync::atomic::fence(SeqCst);
+    }
+
+    fn sleep(&self, value: u32, limit: Duration) {
+        // Whatever ends the sleep, the caller looks again.
+        _ = futex::wait(self, futex::Flags::empty(), value, limit.try_into().ok().as_ref());
+    }
+
+    fn wake(&self) {
+        _ = futex::wake(self, futex::Flags::empty(), 1);
+    }
+}
+
+/// Where one rank sleeps. It is 1 while the rank may be asleep.
+pub(crate) struct Bell<'a, W>(pub &'a W);
+
+impl<W: Word> Bell<'_, W> {
+    /// Sleeps unless `look` finds something, and returns what it found.
+    pub fn sleep_unless<T>(&self, limit: Duration, look: impl FnOnce() -> Option<T>) -> Option<T> {
+        self.0.swap(1);
+        W::fence();
+        let found = look();
+        if found.is_none() {
+            self.0.sleep(1, limit);
+        }
+        self.0.swap(0);
+        found
+    }
+
+    /// Wakes the rank if it sleeps. A fence must come between the caller's store and this.
+    #[inline]
+    pub fn ring(&self) {
+        if self.0.get(Relaxed) == 1 && self.0.swap(0) == 1 {
+            self.0.wake();
+        }
+    }
+}
+
+pub(crate) const SLOTS: usize = 2;
+
+/// One rank's count of a group's rounds.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Round(u32);
+
+impl Round {
+    /// The slot of the round last stamped: peers' may be read once [`has`](Self::has) holds for all.
+    #[inline]
+    pub fn slot(self) -> usize {
+        self.0 as usize % SLOTS
+    }
+
+    /// The slot that this rank may fill once it has seen all stamps of this round.
+    #[inline]
+    pub fn next_slot(self) -> usize {
+        Self(self.0.wrapping_add(1)).slot()
+    }
+
+    /// Enters the next round by stamping `own`, the [next slot](Self::next_slot).
+    #[inline]
+    pub fn enter<W: Word>(&mut self, own: &W) {
+        self.0 = self.0.wrapping_add(1);
+        // Pairs with `has`: it publishes the slot, and the end of this rank's reads of the last round.
+        own.set(self.0, Release);
+        W::fence();
+    }
+
+    #[inline]
+    pub fn has(self, stamp: &impl Word) -> bool {
+        stamp.get(Acquire) == self.0
+    }
+}
+
+/// The sender's end of a ring of `CELLS`, a power of two.
+#[derive(Default)]
+pub(crate) struct Producer<const CELLS: u32> {
+    sent: u32,
+    known_taken: u32,
+}
+
+impl<const CELLS: u32> Producer<CELLS> {
+    /// The cell that may be filled, unless the ring is full.
+    #[inline]
+    pub fn vacant(&mut self, taken: &impl Word) -> Option<usize> {
+        if self.sent.wrapping_sub(self.known_taken) >= CELLS {
+            // Pairs with `Consumer::release`: the receiver has finished reading those cells.
+            self.known_taken = taken.get(Acquire);
+        }
+        (self.sent.wrapping_sub(self.known_taken) < CELLS).then_some((self.sent % CELLS) as usize)
+    }
+
+    #[inline]
+    pub fn publish<W: Word>(&mut self, stamp: &W, receiver: &Bell<'_, W>) {
+        self.sent = self.sent.wrapping_add(1);
+        // Pairs with `Consumer::is_filled`.
+        stamp.set(self.sent, Release);
+        W::fence();
+        receiver.ring();
+    }
+}
+
+/// The receiver's end of a ring of `CELLS`.
+#[derive(Default)]
+pub(crate) struct Consumer<const CELLS: u32> {
+    taken: u32,
+}
+
+impl<const CELLS: u32> Consumer<CELLS> {
+    /// The cell that is read next.
+    #[inline]
+    pub fn cell(&self) -> usize {
+        (self.taken % CELLS) as usize
+    }
+
+    #[inline]
+    pub fn is_filled(&self, stamp: &impl Word) -> bool {
+        stamp.get(Acquire) == self.taken.wrapping_add(1)
+    }
+
+    #[inline]
+    pub fn release<W: Word>(&mut self, taken: &W, sender: &Bell<'_, W>) {
+        self.taken = self.taken.wrapping_add(1);
+        taken.set(self.taken, Release);
+        W::fence();
+        sender.ring();
+    }
+}

@@ -1,0 +1,167 @@
+//! One group's range of the shared file, and what each rank posts there about itself.
+//!
+//! The range holds a post for each rank, then two slots for each rank, then two channels for each
+//! ordered pair. Channels are mapped on first use, so memory grows with the pairs that really talk.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::time::Duration;
+
+use comm_core::{Absent, Farewell, Monitor, Pace, Result};
+
+use crate::Node;
+use crate::channel::{CHANNEL_BYTES, Lane};
+use crate::mapping::{GRANULE, Mapping};
+use crate::protocol::{Bell, SLOTS, Word};
+
+/// Slots and cells begin with a header this long: one cache line.
+pub(crate) const LINE: usize = 64;
+
+/// The header's own fields take this much, and a payload that fits in the rest shares its line.
+pub(crate) const FIELDS: usize = 16;
+
+/// Where a payload of `len` bytes starts in a slot or cell.
+#[inline]
+pub(crate) fn payload_offset(len: usize) -> usize {
+    if len <= LINE - FIELDS { FIELDS } else { LINE }
+}
+
+/// The count of ranks that have let go of the region.
+const RELEASED_AT: usize = 0;
+
+// A post: the rank's bell and state, then its reason for leaving.
+const FIRST_POST_AT: usize = 2 * LINE;
+const STATE_AT: usize = 4;
+const REASON_AT: usize = LINE;
+const POST_BYTES: usize = 1024;
+
+const PRESENT: u32 = 0;
+const LEFT: u32 = 1;
+const TIMED_OUT: u32 = 2;
+
+/// The layout of a group of some size.
+#[derive(Clone, Copy)]
+pub(crate) struct Geometry {
+    pub size: usize,
+    /// The payload of one slot: at least a line for each rank.
+    pub capacity: usize,
+    slots_at: usize,
+}
+
+impl Geometry {
+    pub fn of(size: usize) -> Self {
+        let slots_at = FIRST_POST_AT + size * POST_BYTES;
+        Self { size, capacity: (256 << 10).max(size * 2 * LINE), slots_at }
+    }
+
+    /// Two lines apart, since CPUs fetch lines in pairs.
+    #[inline]
+    pub fn slot_at(self, rank: usize, slot: usize) -> usize {
+        self.slots_at + (rank * SLOTS + slot) * (2 * LINE + self.capacity)
+    }
+
+    fn channels_at(self) -> usize {
+        self.slot_at(self.size, 0).next_multiple_of(GRANULE)
+    }
+
+    fn channel_at(self, from: usize, to: usize, lane: usize) -> u64 {
+        let index = (from as u64 * self.size as u64 + to as u64) * 2 + lane as u64;
+        self.channels_at() as u64 + index * CHANNEL_BYTES as u64
+    }
+
+    /// The length of the whole range.
+    pub fn span(self) -> u64 {
+        self.channel_at(self.size, 0, 0)
+    }
+}
+
+/// One rank's hold on its group's range.
+pub(crate) struct Region {
+    pub node: Node,
+    pub memory: Arc<Mapping>,
+    pub geometry: Geometry,
+    pub rank: usize,
+    /// Each rank's seat in the node.
+    pub seats: Vec<usize>,
+    pub pace: Pace,
+    offset: u64,
+}
+
+impl Region {
+    pub fn attach(node: Node, offset: u64, seats: Vec<usize>, rank: usize) -> Result<Self> {
+        let geometry = Geometry::of(seats.len());
+        let memory = node.map(offset, geometry.channels_at())?;
+        let spins = if node.is_crowded() { 0 } else { 500 };
+        let pace = Pace { spins, patience: Duration::from_millis(1) };
+        Ok(Self { node, memory, geometry, rank, seats, pace, offset })
+    }
+
+    pub fn map_channel(&self, from: usize, to: usize, lane: Lane) -> Result<Arc<Mapping>> {
+        let at = self.geometry.channel_at(from, to, lane as usize);
+        self.node.map(self.offset.saturating_add(at), CHANNEL_BYTES)
+    }
+
+    #[inline]
+    fn post_at(rank: usize) -> usize {
+        FIRST_POST_AT + rank * POST_BYTES
+    }
+
+    #[inline]
+    pub fn bell(&self, rank: usize) -> Bell<'_, AtomicU32> {
+        Bell(self.memory.u32(Self::post_at(rank)))
+    }
+
+    #[inline]
+    pub fn ring_all(&self) {
+        (0..self.geometry.size).for_each(|rank| self.bell(rank).ring());
+    }
+
+    /// Why `rank` will store nothing more, if that is so. All that it did store is visible after this.
+    pub fn farewell(&self, rank: usize) -> Option<Farewell> {
+        let (post, dead) = (Self::post_at(rank), self.node.is_dead(self.seats[rank]));
+        // Pairs with `fail`.
+        match self.memory.u32(post + STATE_AT).load(Acquire) {
+            PRESENT => dead.then(|| Farewell::new("its process was killed, or crashed")),
+            state => Some(Farewell {
+                reason: self.memory.read_text(post + REASON_AT, POST_BYTES - REASON_AT),
+                timed_out: state == TIMED_OUT,
+            }),
+        }
+    }
+
+    pub fn absent(&self, rank: usize) -> Absent {
+        let doing = match self.node.activity(self.seats[rank]) {
+            activity if activity.is_empty() => "not waiting in any call".to_owned(),
+            activity => format!("in {activity}"),
+        };
+        Absent { rank, doing: Some(doing) }
+    }
+}
+
+impl Monitor for Region {
+    fn report(&self, activity: Option<&str>) {
+        self.node.report(activity.unwrap_or_default());
+    }
+
+    fn fail(&self, farewell: &Farewell) {
+        let post = Self::post_at(self.rank);
+        let state = self.memory.u32(post + STATE_AT);
+        if state.load(Acquire) == PRESENT {
+            self.memory.write_text(post + REASON_AT, POST_BYTES - REASON_AT, &farewell.reason);
+            state.store(if farewell.timed_out { TIMED_OUT } else { LEFT }, Release);
+            AtomicU32::fence();
+            self.ring_all();
+        }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.fail(&Farewell::new("it has dropped this communicator"));
+        // Each rank's last access is ordered before the last rank's release.
+        if self.memory.u32(RELEASED_AT).fetch_add(1, AcqRel) as usize + 1 == self.geometry.size {
+            self.node.release(self.offset, self.geometry.span());
+        }
+    }
+}
