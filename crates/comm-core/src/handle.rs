@@ -2,6 +2,7 @@
 //! fatal error.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -11,7 +12,8 @@ use crate::session::{Session, State};
 use crate::signature::{Intent, Label, Subject};
 use crate::work::Worker;
 use crate::{
-    Backend, Device, Error, ErrorKind, Farewell, Member, Monitor, Result, Settings, Wait, lock,
+    Backend, Device, Error, ErrorKind, Farewell, Member, Monitor, Result, Settings, Wait,
+    gather_records, lock,
 };
 
 /// A communicator, with the options of one clone of it.
@@ -50,7 +52,11 @@ impl Handle {
         let (rank, size) = (backend.rank(), backend.size());
         let wait = Wait::new(&"init", rank, &settings);
         settings.compare(&mut *backend, &wait).map_err(|error| wait.explain(error))?;
-        let member = Arc::new(Member::new(rank, size, local_rank, &settings));
+        let drawn = RandomState::new().hash_one(rank).to_le_bytes();
+        let draws =
+            gather_records(&mut *backend, &drawn, &wait).map_err(|error| wait.explain(error))?;
+        let job = draws.first_chunk().map_or(0, |&rank_0s| u64::from_le_bytes(rank_0s));
+        let member = Arc::new(Member::new(job, rank, size, local_rank, &settings));
         let group = Group { id: 0, backend: backend.kind(), world_ranks: (0..size).collect() };
         Ok(Self::new(backend, group, member, settings))
     }

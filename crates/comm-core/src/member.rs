@@ -9,6 +9,8 @@ use crate::{Settings, lock, warn};
 
 /// One rank of a job: a process, or a thread of `launch`.
 pub struct Member {
+    /// Random, and the same on every rank. It tells this job's traces from an earlier one's.
+    pub(crate) job: u64,
     pub(crate) rank: usize,
     pub(crate) size: usize,
     pub(crate) local_rank: usize,
@@ -20,10 +22,16 @@ pub struct Member {
 }
 
 impl Member {
-    pub(crate) fn new(rank: usize, size: usize, local_rank: usize, settings: &Settings) -> Self {
+    pub(crate) fn new(
+        job: u64,
+        rank: usize,
+        size: usize,
+        local_rank: usize,
+        settings: &Settings,
+    ) -> Self {
         let trace_dir = settings.trace_dir.clone().map(Mutex::new);
         let (recorder, communicators, lost_a_peer) = Default::default();
-        Self { rank, size, local_rank, recorder, trace_dir, communicators, lost_a_peer }
+        Self { job, rank, size, local_rank, recorder, trace_dir, communicators, lost_a_peer }
     }
 
     pub(crate) fn adopt(&self, communicator: &Arc<Shared>) {

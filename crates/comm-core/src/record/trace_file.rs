@@ -28,6 +28,7 @@ fn render(member: &Member, reason: &str) -> String {
     let mut text = Line::new("header")
         .text("format", Some("comm-trace"))
         .number("version", Some(1))
+        .text("job", Some(format!("{:016x}", member.job)))
         .number("rank", Some(member.rank))
         .number("size", Some(member.size))
         .text("host", Some(host.trim()))
