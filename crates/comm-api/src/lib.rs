@@ -12,6 +12,8 @@
 mod config;
 mod init;
 mod launch;
+mod launcher;
+mod rendezvous;
 mod typed;
 
 pub use comm_core::{
@@ -20,8 +22,9 @@ pub use comm_core::{
 };
 pub use config::Config;
 pub use half::{bf16, f16};
-pub use init::{init, init_with};
+pub use init::{Selection, init, init_with, selection};
 pub use launch::{launch, launch_with};
+pub use launcher::Launcher;
 pub use typed::LocalCommunicator;
 
 /// What most programs need: `use comm_api::prelude::*`.

@@ -1,0 +1,170 @@
+//! `init`: from the launcher's variables to the job's world.
+//!
+//! 1. The ranks open the launcher's channel: MPI, else shared memory if they are known to be on one
+//!    machine, else torchrun's store, else rank 0's rendezvous.
+//! 2. Over it they call the `roster`, and `vote` for a backend.
+//! 3. They connect the winner, which may be the channel itself, and compare their settings.
+
+mod mpi;
+mod roster;
+mod selection;
+mod vote;
+
+use std::sync::OnceLock;
+
+use comm_core::{
+    AnyCommunicator, Backend, BackendKind, Handle, Result, Sealed, Settings, Wait, at_exit,
+    gather_records, warn,
+};
+
+use crate::launcher::Meeting;
+use crate::rendezvous::{self, Channel, Patience, Seat, Store};
+use crate::{Config, Launcher};
+use roster::Roster;
+pub use selection::Selection;
+use vote::Ballot;
+
+/// A failure is kept too: the peers have seen it, and MPI cannot be started twice.
+static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
+
+/// Joins the job that started this process, on the first of NCCL, MPI and the local backend that
+/// all its ranks can use. With no launcher, the world has one rank.
+///
+/// Every rank must call it. A second call returns the same world, or the same error.
+///
+/// ```
+/// use comm_api::prelude::*;
+///
+/// let world = comm_api::init()?;
+/// let mut ranks = 1u32;
+/// world.all_reduce(&mut ranks, ReduceOp::Sum)?;
+/// assert_eq!(ranks as usize, world.size());
+/// # comm_api::Result::Ok(())
+/// ```
+///
+/// # Errors
+///
+/// `Launch` if a variable is wrong or no backend can serve, `Unsupported` if a forced backend
+/// cannot, `Mismatch` if the ranks' settings differ, and `Timeout` if some never come.
+pub fn init() -> Result<AnyCommunicator> {
+    init_with(Config::new())
+}
+
+/// As [`init`], with settings. Only the process's first call reads its `config`.
+pub fn init_with(config: Config) -> Result<AnyCommunicator> {
+    WORLD
+        .get_or_init(|| start(&config))
+        .as_ref()
+        .map(|(world, _)| world.clone())
+        .map_err(Clone::clone)
+}
+
+/// How [`init`] chose the backend, once it has succeeded.
+///
+/// ```
+/// use comm_api::BackendKind;
+///
+/// comm_api::init()?;
+/// if let Some(why) = comm_api::selection().and_then(|chosen| chosen.why_not(BackendKind::Nccl)) {
+///     eprintln!("running without NCCL: {why}");
+/// }
+/// # comm_api::Result::Ok(())
+/// ```
+pub fn selection() -> Option<&'static Selection> {
+    WORLD.get()?.as_ref().ok().map(|(_, selection)| selection)
+}
+
+fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
+    let launcher = Launcher::detect()?;
+    launcher.warning().inspect(|warning| warn(warning));
+    let (settings, forced) = (config.settings()?, config.forced_backend()?);
+    let wait = Wait::new(&"init", launcher.rank(), &settings);
+    let (backend, local_rank, selection) =
+        connect(launcher, forced, &settings, &wait).map_err(|error| wait.explain(error))?;
+    if backend.rank() == 0 {
+        tracing::info!(target: "comm", "{selection}");
+    }
+    let handle = Handle::world(backend, local_rank, settings)?;
+    let member = handle.member();
+    at_exit(move |status| member.leave(status == 0));
+    Ok((AnyCommunicator::from_handle(handle), selection))
+}
+
+fn connect(
+    launcher: Launcher,
+    forced: Option<BackendKind>,
+    settings: &Settings,
+    wait: &Wait<'_>,
+) -> Result<(Box<dyn Backend>, usize, Selection)> {
+    let (rank, size) = (launcher.rank(), launcher.size());
+    let (mut line, place, mpi_objection) = match mpi::offer(&launcher, forced, settings, wait)? {
+        Ok(world) => (Line::Host(world, wait), "MPI".to_owned(), None),
+        Err(why) => {
+            let (line, place) =
+                Line::open(&launcher, settings, wait).map_err(|error| match launcher.mpi {
+                    Some(_) => error.with_note(format!("MPI is not used because {why}")),
+                    None => error,
+                })?;
+            (line, place, Some(why))
+        }
+    };
+    let roster = Roster::call(&mut line, rank)?;
+    let local_rank = launcher.local_rank.unwrap_or(roster.local_rank);
+    let spanned = matches!(&line, Line::Host(host, _) if host.kind() == BackendKind::Local);
+    let local_objection = roster.objection_to_local().filter(|_| !spanned);
+    let objections = [Some(not_built("nccl")), mpi_objection, local_objection];
+    let (kind, objections) = vote::hold(&mut line, &Ballot { forced, objections })?;
+
+    let backend = match line {
+        Line::Host(host, _) if host.kind() == kind => host,
+        _ => comm_local::join(&format!("{:016x}", roster.job), rank, size, wait)?,
+    };
+    Ok((backend, local_rank, Selection { launcher, channel: place, backend: kind, objections }))
+}
+
+fn not_built(feature: &str) -> String {
+    format!("this program was built without it; turn on the `{feature}` feature")
+}
+
+/// The launcher's channel.
+enum Line<'a> {
+    /// A backend that spans the job, and so may go on to serve it.
+    Host(Box<dyn Backend>, &'a Wait<'a>),
+    Network(Box<dyn Channel>),
+}
+
+impl<'a> Line<'a> {
+    /// Opens the channel of a job with no MPI, and says where that is.
+    fn open(
+        launcher: &Launcher,
+        settings: &Settings,
+        wait: &'a Wait<'a>,
+    ) -> Result<(Self, String)> {
+        let seat @ Seat { rank, size, .. } =
+            Seat { job: launcher.job, rank: launcher.rank(), size: launcher.size() };
+        let patience = |place| Patience::new(place, rank, settings);
+        Ok(match launcher.meeting.clone()? {
+            Meeting::Machine(name) => (
+                Self::Host(comm_local::join(&name, rank, size, wait)?, wait),
+                "shared memory".into(),
+            ),
+            Meeting::Store(address) => {
+                let place = format!("torchrun's store at {address}");
+                (Self::Network(Box::new(Store::join(&address, seat, patience(&place))?)), place)
+            }
+            Meeting::Rendezvous(address) => {
+                let place = format!("the rendezvous at {address}");
+                (Self::Network(rendezvous::meet(&address, seat, patience(&place))?), place)
+            }
+        })
+    }
+}
+
+impl Channel for Line<'_> {
+    fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
+        match self {
+            Self::Host(backend, wait) => gather_records(&mut **backend, part, wait),
+            Self::Network(channel) => channel.all_gather(part),
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! The ranks' vote for the first backend that all of them can use.
+
+use std::collections::BTreeMap;
+
+use comm_core::{BackendKind, Error, ErrorKind, RankList, Result, peer_text};
+
+use crate::rendezvous::Channel;
+
+/// In order of preference.
+pub(super) const BACKENDS: [BackendKind; 3] =
+    [BackendKind::Nccl, BackendKind::Mpi, BackendKind::Local];
+/// A longer reason is cut.
+const MAX_REASON_BYTES: usize = 1024;
+/// How many different reasons are shown for one backend.
+const MAX_REASONS_SHOWN: usize = 3;
+
+/// For each of [`BACKENDS`], why it cannot be used.
+pub(super) type Objections = [Option<String>; 3];
+
+pub(super) struct Ballot {
+    pub forced: Option<BackendKind>,
+    pub objections: Objections,
+}
+
+impl Ballot {
+    /// The forced backend and the objections, as texts that each end in a NUL.
+    fn encode(&self) -> Vec<u8> {
+        let forced = self.forced.map(|kind| kind.to_string());
+        let field = |text: &Option<String>| {
+            let text = text.as_deref().unwrap_or_default();
+            text[..text.floor_char_boundary(MAX_REASON_BYTES)].replace('\0', " ") + "\0"
+        };
+        std::iter::once(&forced).chain(&self.objections).map(field).collect::<String>().into_bytes()
+    }
+
+    fn decode(bytes: &[u8]) -> Self {
+        let mut fields = bytes.split(|&byte| byte == 0).map(peer_text);
+        let mut next = || fields.next().filter(|text| !text.is_empty());
+        Self {
+            forced: next().and_then(|name| name.parse().ok()),
+            objections: std::array::from_fn(|_| next()),
+        }
+    }
+}
+
+/// Returns the winner and the job's objections, or an error. Every rank gets the same.
+pub(super) fn hold(
+    channel: &mut dyn Channel,
+    ballot: &Ballot,
+) -> Result<(BackendKind, Objections)> {
+    let mut mine = ballot.encode();
+    let lengths = channel.all_gather(&(mine.len() as u16).to_le_bytes())?;
+    let longest = lengths.as_chunks().0.iter().map(|&length| u16::from_le_bytes(length)).max();
+    let longest = longest.map_or(0, usize::from).clamp(mine.len(), 4 * (MAX_REASON_BYTES + 1));
+    mine.resize(longest, 0);
+    count(&channel.all_gather(&mine)?.chunks(longest).map(Ballot::decode).collect::<Vec<_>>())
+}
+
+fn count(ballots: &[Ballot]) -> Result<(BackendKind, Objections)> {
+    let forced = agreed_choice(ballots)?;
+    let mut objections = Objections::default();
+    let mut winner = None;
+    for (index, kind) in BACKENDS.into_iter().enumerate() {
+        let reasons = group(ballots.iter().map(|ballot| ballot.objections[index].as_deref()));
+        objections[index] = summarize(&reasons, ballots.len());
+        match &objections[index] {
+            Some(why) if forced == Some(kind) => {
+                let cause = format!("the {kind} backend was asked for, but cannot be used: {why}");
+                let mut ranks: Vec<_> = reasons.into_iter().flat_map(|(ranks, _)| ranks).collect();
+                ranks.sort_unstable();
+                return Err(Error::new(ErrorKind::Unsupported, cause).with_ranks(ranks));
+            }
+            None if forced.is_none_or(|forced| forced == kind) => winner = winner.or(Some(kind)),
+            _ => {}
+        }
+    }
+    let Some(winner) = winner else {
+        let each = BACKENDS
+            .iter()
+            .zip(objections.iter().flatten())
+            .map(|(kind, why)| format!("\n  {kind}: {why}"));
+        let cause = format!("no backend can serve this job:{}", each.collect::<String>());
+        return Err(Error::new(ErrorKind::Launch, cause));
+    };
+    Ok((winner, objections))
+}
+
+fn agreed_choice(ballots: &[Ballot]) -> Result<Option<BackendKind>> {
+    let names = ballots
+        .iter()
+        .map(|ballot| Some(ballot.forced.map_or("none".into(), |kind| kind.to_string())));
+    let groups = group(names);
+    if groups.len() <= 1 {
+        return Ok(ballots.first().and_then(|ballot| ballot.forced));
+    }
+    let each = groups.iter().map(|(ranks, name)| {
+        format!("{} {} {name}", RankList(ranks), RankList(ranks).agree("has", "have"))
+    });
+    let cause = format!(
+        "ranks disagree on COMM_BACKEND or `Config::backend`: {}",
+        each.collect::<Vec<_>>().join(", ")
+    );
+    let common = groups.iter().rev().max_by_key(|(ranks, _)| ranks.len()).map(|(ranks, _)| ranks);
+    let odd = (0..ballots.len())
+        .filter(|rank| common.is_some_and(|common| common.binary_search(rank).is_err()));
+    Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(odd))
+}
+
+/// Each distinct value with the ranks that have it, by lowest rank.
+fn group<T: Ord>(values: impl Iterator<Item = Option<T>>) -> Vec<(Vec<usize>, T)> {
+    let mut ranks = BTreeMap::<T, Vec<usize>>::new();
+    for (rank, value) in values.enumerate() {
+        if let Some(value) = value {
+            ranks.entry(value).or_default().push(rank);
+        }
+    }
+    let mut groups: Vec<_> = ranks.into_iter().map(|(value, ranks)| (ranks, value)).collect();
+    groups.sort();
+    groups
+}
+
+fn summarize(reasons: &[(Vec<usize>, &str)], size: usize) -> Option<String> {
+    match reasons {
+        [] => None,
+        [(ranks, why)] if ranks.len() == size => Some((*why).into()),
+        _ => {
+            let each = reasons
+                .iter()
+                .take(MAX_REASONS_SHOWN)
+                .map(|(ranks, why)| format!("on {}, {why}", RankList(ranks)));
+            let more = (reasons.len() > MAX_REASONS_SHOWN)
+                .then(|| "and other reasons on other ranks".into());
+            Some(each.chain(more).collect::<Vec<_>>().join("; "))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use BackendKind::{Local, Mpi, Nccl};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// An empty objection is none. The ballot has been through its wire form.
+    fn ballot(forced: Option<BackendKind>, objections: [&str; 3]) -> Ballot {
+        Ballot::decode(
+            &Ballot { forced, objections: objections.map(|text| Some(text.into())) }.encode(),
+        )
+    }
+
+    #[test]
+    fn one_rank_without_a_gpu_moves_all_to_the_next_backend() {
+        let mut ballots: Vec<_> = (0..3).map(|_| ballot(None, ["", "", ""])).collect();
+        assert_eq!(count(&ballots).unwrap().0, Nccl);
+        ballots[1] = ballot(None, ["no GPU", "", ""]);
+        assert_eq!(count(&ballots).unwrap(), (Mpi, [Some("on rank 1, no GPU".into()), None, None]));
+    }
+
+    #[test]
+    fn a_forced_backend_wins_or_fails_but_never_falls_back() {
+        assert_eq!(count(&[ballot(Some(Local), ["", "", ""])]).unwrap().0, Local);
+        let error =
+            count(&["", "no GPU"].map(|why| ballot(Some(Nccl), [why, "", ""]))).unwrap_err();
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::Unsupported, &[1][..]));
+        assert!(error.to_string().ends_with("on rank 1, no GPU"), "{error}");
+    }
+
+    #[test]
+    fn ranks_must_force_the_same_backend() {
+        let error =
+            count(&[Some(Mpi), None, None].map(|forced| ballot(forced, ["", "", ""]))).unwrap_err();
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[0][..]));
+        assert!(error.to_string().ends_with("rank 0 has mpi, ranks 1-2 have none"), "{error}");
+    }
+
+    #[test]
+    fn with_no_winner_every_reason_is_given() {
+        let error = count(&["", "c"].map(|local| ballot(None, ["a", "b", local]))).unwrap_err();
+        assert!(
+            error.to_string().ends_with("\n  nccl: a\n  mpi: b\n  local: on rank 1, c"),
+            "{error}"
+        );
+    }
+
+    /// Answers every round with noise of the right length.
+    struct Noise(Vec<u8>);
+
+    impl Channel for Noise {
+        fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
+            assert!(part.len() <= 4 * (MAX_REASON_BYTES + 1));
+            Ok(self.0.iter().copied().cycle().take(3 * part.len()).collect())
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn any_ballots_give_printable_reasons(
+            noise in prop::collection::vec(prop_oneof![Just(0), any::<u8>()], 1..40),
+            own in "\\PC{0,1100}",
+        ) {
+            let text = match hold(&mut Noise(noise), &ballot(None, [&own, "", &own])) {
+                Ok((_, objections)) => objections.into_iter().flatten().collect(),
+                Err(error) => error.to_string().replace("\n  ", ""),
+            };
+            prop_assert!(!text.contains(char::is_control));
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! A process's environment variables, read with errors that name the variable.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::str::FromStr;
+
+use comm_core::{Error, ErrorKind, Result};
+
+/// A snapshot of variables. Values are trimmed, and an empty one counts as unset.
+#[derive(Debug, Default)]
+pub(crate) struct Environment(BTreeMap<String, String>);
+
+impl Environment {
+    pub fn of_this_process() -> Self {
+        let text = |value: std::ffi::OsString| value.to_string_lossy().into_owned();
+        std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
+    }
+
+    /// Parses the NUL-separated form of `/proc/PID/environ`.
+    pub fn from_block(block: &[u8]) -> Self {
+        String::from_utf8_lossy(block).split('\0').filter_map(|pair| pair.split_once('=')).collect()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    /// The variable's value, if it is set. An error says what was `expected`.
+    pub fn parse<T: FromStr>(&self, name: &str, expected: &str) -> Result<Option<T>> {
+        let parse = |text: &str| {
+            text.parse().map_err(|_| self.invalid(name, format!("expected {expected}")))
+        };
+        self.get(name).map(parse).transpose()
+    }
+
+    /// The error for a variable whose value is wrong.
+    pub fn invalid(&self, name: &str, why: impl Display) -> Error {
+        let value = self.get(name).unwrap_or_default();
+        Error::new(ErrorKind::Launch, format!("{name} is {value:?}: {why}"))
+    }
+}
+
+impl<N: Into<String>, V: AsRef<str>> FromIterator<(N, V)> for Environment {
+    fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
+        let trimmed =
+            pairs.into_iter().map(|(name, value)| (name.into(), value.as_ref().trim().to_owned()));
+        Self(trimmed.filter(|(_, value)| !value.is_empty()).collect())
+    }
+}

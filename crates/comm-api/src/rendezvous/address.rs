@@ -1,0 +1,77 @@
+//! A host and port from the environment, and how to listen or connect there.
+
+use std::fmt;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+/// One attempt's limit, so that an address that drops packets does not hide the host's others.
+const CONNECT_ATTEMPT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Address {
+    host: String,
+    port: u16,
+}
+
+impl Address {
+    /// `host` is a name or an IP address, which may be in brackets.
+    pub fn new(host: &str, port: u16) -> Option<Self> {
+        let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+        let unscoped = host.split_once('%').map_or(host, |(address, _interface)| address);
+        let is_name = !host.is_empty()
+            && host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        (is_name || unscoped.parse::<Ipv6Addr>().is_ok()).then(|| Self { host: host.into(), port })
+    }
+
+    /// Listens on loopback alone if that is what the host says, and else on every interface: a
+    /// machine's own name often resolves, on that machine, to an address that no other can reach.
+    pub(super) fn listen(&self) -> io::Result<Vec<TcpListener>> {
+        let (hosts, all): (Vec<IpAddr>, _) = match self.host.parse::<IpAddr>() {
+            Ok(ip) if ip.is_loopback() => (vec![ip], true),
+            _ if self.host == "localhost" => {
+                (vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()], true)
+            }
+            Ok(IpAddr::V4(_)) => (vec![Ipv4Addr::UNSPECIFIED.into()], false),
+            // On Linux the first takes IPv4 as well; the second is for a kernel with no IPv6.
+            _ => (vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()], false),
+        };
+        let mut listeners = Vec::new();
+        let mut failure = ErrorKind::AddrNotAvailable.into();
+        for host in hosts {
+            match TcpListener::bind((host, self.port)) {
+                Ok(listener) => listeners.push(listener),
+                Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(error),
+                Err(error) => failure = error,
+            }
+            if !all && !listeners.is_empty() {
+                break;
+            }
+        }
+        listeners.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
+        if listeners.is_empty() { Err(failure) } else { Ok(listeners) }
+    }
+
+    /// Tries each of the host's addresses once.
+    pub(super) fn connect(&self) -> io::Result<TcpStream> {
+        let mut failure = ErrorKind::NotFound.into();
+        for address in (self.host.as_str(), self.port).to_socket_addrs()? {
+            match TcpStream::connect_timeout(&address, CONNECT_ATTEMPT) {
+                // With nobody listening on a local port, TCP can connect a socket to itself.
+                Ok(stream) if stream.local_addr()? == address => {
+                    failure = ErrorKind::ConnectionRefused.into()
+                }
+                Ok(stream) => return Ok(stream),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}

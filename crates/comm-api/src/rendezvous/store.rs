@@ -1,0 +1,163 @@
+//! A channel through the key-value store that torchrun's agent runs at `MASTER_PORT`.
+//!
+//! The store speaks torch's `TCPStore` protocol: an opcode byte and its fields in host byte
+//! order, where a blob is a `u64` length and the bytes. It has only gained opcodes since 2023.
+//!
+//! Keys survive a restart of the workers, and the agents of one job may count restarts
+//! differently. So rank 0 draws a session number and publishes it, and all other keys lie under
+//! that number. A rank may at first read an earlier session's; it knows the live one because the
+//! result of its first round holds the nonce that it sent.
+
+use comm_core::{ErrorKind, Result};
+
+use super::link::Link;
+use super::{Address, Channel, Patience, Seat, nonce};
+
+const VALIDATE: u8 = 0;
+const SET: u8 = 1;
+const GET: u8 = 3;
+const CHECK: u8 = 5;
+const VALIDATION: u32 = 0x3C85_F7CE;
+const READY: u8 = 0;
+const NOT_READY: u8 = 1;
+
+const SESSION_KEY: &str = "comm-api/1/session";
+
+pub(crate) struct Store {
+    link: Link,
+    seat: Seat,
+    patience: Patience,
+    session: u64,
+    round: usize,
+}
+
+impl Store {
+    pub fn join(address: &Address, seat: Seat, patience: Patience) -> Result<Self> {
+        let mut last_failure = None;
+        let connect = |(): &mut ()| {
+            Ok(address
+                .connect()
+                .and_then(Link::new)
+                .map_err(|error| last_failure = Some(error))
+                .ok())
+        };
+        let link = patience.until(&mut (), connect, |()| Vec::new()).map_err(|error| {
+            last_failure.iter().fold(error, |error, failure| error.with_note(failure))
+        })?;
+        let mut store = Self { link, seat, patience, session: nonce(), round: 0 };
+        store.request(VALIDATE, &VALIDATION.to_ne_bytes(), &[])?;
+        if seat.rank == 0 {
+            store.set(SESSION_KEY, &store.session.to_le_bytes())?;
+            store.gather(&nonce().to_le_bytes())?;
+        } else {
+            store.find_session()?;
+        }
+        Ok(store)
+    }
+
+    fn find_session(&mut self) -> Result<()> {
+        let (mine, Seat { rank, size, .. }) = (nonce().to_le_bytes(), self.seat);
+        // Whether the session that we hold may be the live one.
+        let hopeful = std::cell::Cell::new(false);
+        let poll = |store: &mut Self| {
+            let published = store.get(SESSION_KEY, 8)?.and_then(|bytes| bytes.try_into().ok());
+            if let Some(session) =
+                published.map(u64::from_le_bytes).filter(|&new| new != store.session)
+            {
+                store.session = session;
+                store.set(&store.key(rank), &mine)?;
+                hopeful.set(true);
+            }
+            if hopeful.get()
+                && let Some(all) = store.get(&store.key("all"), size * mine.len())?
+            {
+                hopeful.set(all.chunks(mine.len()).nth(rank) == Some(&mine));
+                return Ok(hopeful.get().then_some(()));
+            }
+            Ok(None)
+        };
+        self.patience
+            .clone()
+            .until(self, poll, |store| if hopeful.get() { store.absent() } else { vec![0] })
+    }
+
+    /// Rank 0 joins the parts, so that the store serves a linear number of requests.
+    fn gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
+        self.set(&self.key(self.seat.rank), part)?;
+        if self.seat.rank != 0 {
+            return self.await_value(&self.key("all"), self.seat.size * part.len());
+        }
+        let mut all = Vec::new();
+        for rank in 0..self.seat.size {
+            all.extend(self.await_value(&self.key(rank), part.len())?);
+        }
+        self.set(&self.key("all"), &all)?;
+        Ok(all)
+    }
+
+    fn await_value(&mut self, key: &str, len: usize) -> Result<Vec<u8>> {
+        self.patience.clone().until(self, |store| store.get(key, len), Self::absent)
+    }
+
+    /// Who has sent no part this round. If all have, it is rank 0 that has not joined them.
+    fn absent(&mut self) -> Vec<usize> {
+        let mut absent = Vec::new();
+        for rank in 0..self.seat.size {
+            match self.has(&self.key(rank)) {
+                Ok(present) => absent.extend((!present).then_some(rank)),
+                // The next poll reports it.
+                Err(_) => return Vec::new(),
+            }
+        }
+        if absent.is_empty() { vec![0] } else { absent }
+    }
+
+    fn key(&self, name: impl std::fmt::Display) -> String {
+        // An elastic job may restart with another size, and so with values of other lengths.
+        format!("comm-api/1/{:016x}/{}/{}/{name}", self.session, self.seat.size, self.round)
+    }
+
+    fn set(&mut self, key: &str, value: &[u8]) -> Result<()> {
+        self.request(SET, &[], &[key.as_bytes(), value])
+    }
+
+    fn has(&mut self, key: &str) -> Result<bool> {
+        self.request(CHECK, &1u64.to_ne_bytes(), &[key.as_bytes()])?;
+        match self.link.read(1, &self.patience)?[..] {
+            [READY] => Ok(true),
+            [NOT_READY] => Ok(false),
+            _ => {
+                Err(self.patience.error(ErrorKind::Launch, "what answers there is not a TCPStore"))
+            }
+        }
+    }
+
+    /// The key's value, which must have `len` bytes. `GET` is only for keys that exist.
+    fn get(&mut self, key: &str, len: usize) -> Result<Option<Vec<u8>>> {
+        if !self.has(key)? {
+            return Ok(None);
+        }
+        self.request(GET, &[], &[key.as_bytes()])?;
+        if self.link.read(8, &self.patience)? != (len as u64).to_ne_bytes() {
+            let cause = format!("the value of {key} does not have {len} bytes");
+            return Err(self.patience.error(ErrorKind::Launch, cause));
+        }
+        self.link.read(len, &self.patience).map(Some)
+    }
+
+    fn request(&mut self, opcode: u8, head: &[u8], blobs: &[&[u8]]) -> Result<()> {
+        let mut message = [&[opcode], head].concat();
+        for blob in blobs {
+            message.extend((blob.len() as u64).to_ne_bytes());
+            message.extend(*blob);
+        }
+        self.link.write(&message, &self.patience)
+    }
+}
+
+impl Channel for Store {
+    fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
+        self.round += 1;
+        self.gather(part)
+    }
+}

@@ -1,0 +1,295 @@
+//! Ranks as threads on loopback, meeting at a hub and through a stand-in for torchrun's store.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use comm_core::{Error, ErrorKind, Settings};
+use proptest::prelude::*;
+
+use super::*;
+
+const PATIENT: Duration = Duration::from_secs(60);
+const BRIEF: Duration = Duration::from_secs(2);
+
+type Join = fn(&Address, Seat, Patience) -> Result<Box<dyn Channel>>;
+
+fn store(address: &Address, seat: Seat, patience: Patience) -> Result<Box<dyn Channel>> {
+    Ok(Box::new(Store::join(address, seat, patience)?))
+}
+
+fn listen(host: &str) -> io::Result<(TcpListener, Address)> {
+    let listener = TcpListener::bind((host.trim_matches(['[', ']']), 0))?;
+    let address = Address::new(host, listener.local_addr()?.port()).unwrap();
+    Ok((listener, address))
+}
+
+/// A free port on a loopback address of its own, which no test running beside this one can take.
+fn private_address() -> Address {
+    let [a, b, c, ..] = nonce().to_le_bytes();
+    listen(&format!("127.{}.{b}.{}", a % 200 + 1, c % 200 + 1)).unwrap().1
+}
+
+fn seat(rank: usize, size: usize) -> Seat {
+    Seat { job: 1, rank, size }
+}
+
+/// A rank that takes part in two rounds, and returns the second, of `tag` and its rank.
+fn start(
+    join: Join,
+    address: &Address,
+    seat: Seat,
+    tag: u8,
+    timeout: Duration,
+) -> JoinHandle<Result<Vec<u8>>> {
+    let address = address.clone();
+    thread::spawn(move || {
+        let patience = Patience::new(
+            &address,
+            seat.rank,
+            &Settings { timeout: Some(timeout), ..Settings::default() },
+        );
+        let mut channel = join(&address, seat, patience)?;
+        assert_eq!(channel.all_gather(&[7])?.len(), seat.size);
+        channel.all_gather(&[tag, seat.rank as u8])
+    })
+}
+
+#[track_caller]
+fn all_met(ranks: Vec<JoinHandle<Result<Vec<u8>>>>, tag: u8) {
+    let expected: Vec<u8> = (0..ranks.len() as u8).flat_map(|rank| [tag, rank]).collect();
+    for rank in ranks {
+        assert_eq!(rank.join().unwrap().unwrap(), expected);
+    }
+}
+
+#[track_caller]
+fn fails(rank: JoinHandle<Result<Vec<u8>>>, kind: ErrorKind, text: &str) -> Error {
+    let error = rank.join().unwrap().unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(text), "{error:?}");
+    error
+}
+
+fn connect(address: &Address) -> TcpStream {
+    (0..6000)
+        .find_map(|_| address.connect().map_err(|_| thread::sleep(Duration::from_millis(10))).ok())
+        .unwrap()
+}
+
+/// Serves the four requests that we use, as torch documents them in its source.
+fn stand_in_store() -> Address {
+    fn blob(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; u64::from_ne_bytes(array(stream)?) as usize];
+        stream.read_exact(&mut bytes).map(|()| bytes)
+    }
+    fn array<const N: usize>(stream: &mut TcpStream) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        stream.read_exact(&mut bytes).map(|()| bytes)
+    }
+    fn serve(stream: &mut TcpStream, keys: &Mutex<HashMap<Vec<u8>, Vec<u8>>>) -> io::Result<()> {
+        assert_eq!((array(stream)?, u32::from_ne_bytes(array(stream)?)), ([0], 0x3C85_F7CE));
+        loop {
+            let [opcode] = array(stream)?;
+            assert!(opcode != 5 || u64::from_ne_bytes(array(stream)?) == 1);
+            let key = blob(stream)?;
+            let value = keys.lock().unwrap().get(&key).cloned();
+            match (opcode, value) {
+                (1, _) => {
+                    let value = blob(stream)?;
+                    keys.lock().unwrap().insert(key, value);
+                }
+                (3, Some(value)) => {
+                    stream.write_all(&[&value.len().to_ne_bytes(), &value[..]].concat())?
+                }
+                (5, value) => stream.write_all(&[u8::from(value.is_none())])?,
+                other => panic!("unexpected request {other:?}"),
+            }
+        }
+    }
+    let (listener, address) = listen("127.0.0.1").unwrap();
+    let keys = Arc::new(Mutex::default());
+    thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let keys = Arc::clone(&keys);
+            thread::spawn(move || serve(&mut stream, &keys));
+        }
+    });
+    address
+}
+
+#[test]
+fn every_spelling_of_loopback_connects() {
+    for host in ["::1", "[::1]", "localhost", "127.0.0.1"] {
+        let address = match listen(host) {
+            Ok((_, address)) => address,
+            Err(error) if host.contains(':') => {
+                eprintln!("skipped {host}, as this machine has no IPv6 loopback: {error}");
+                continue;
+            }
+            Err(error) => panic!("{host}: {error}"),
+        };
+        all_met((0..3).map(|rank| start(meet, &address, seat(rank, 3), 9, PATIENT)).collect(), 9);
+    }
+}
+
+#[test]
+fn guests_wait_for_a_late_hub_and_the_port_serves_again() {
+    let address = private_address();
+    for tag in [1, 2] {
+        let mut ranks: Vec<_> =
+            (1..5).map(|rank| start(meet, &address, seat(rank, 5), tag, PATIENT)).collect();
+        thread::sleep(Duration::from_millis(100));
+        ranks.insert(0, start(meet, &address, seat(0, 5), tag, PATIENT));
+        all_met(ranks, tag);
+    }
+}
+
+#[test]
+fn every_rank_names_the_absent_whoever_runs_out_of_time() {
+    thread::scope(|scope| {
+        for impatient in [0, 2] {
+            scope.spawn(move || {
+                let address = private_address();
+                let timeout = |rank| if rank == impatient { BRIEF } else { PATIENT };
+                for rank in
+                    [0, 2, 3].map(|rank| start(meet, &address, seat(rank, 5), 0, timeout(rank)))
+                {
+                    assert_eq!(
+                        fails(rank, ErrorKind::Timeout, "ranks 1, 4 have not arrived").ranks(),
+                        [1, 4]
+                    );
+                }
+            });
+        }
+        let address = stand_in_store();
+        for rank in [0, 2, 3].map(|rank| start(store, &address, seat(rank, 5), 0, BRIEF)) {
+            assert_eq!(
+                fails(rank, ErrorKind::Timeout, "ranks 1, 4 have not arrived").ranks(),
+                [1, 4]
+            );
+        }
+    });
+}
+
+#[test]
+fn an_absent_rank_0_is_named() {
+    let brief = Duration::from_millis(200);
+    for (join, address) in [(meet as Join, private_address()), (store, stand_in_store())] {
+        let error = fails(
+            start(join, &address, seat(1, 2), 0, brief),
+            ErrorKind::Timeout,
+            "rank 0 has not",
+        );
+        assert_eq!(error.ranks(), [0]);
+    }
+}
+
+#[test]
+fn a_rank_that_leaves_is_reported_at_once() {
+    let address = private_address();
+    let ranks = [0, 1].map(|rank| start(meet, &address, seat(rank, 3), 0, PATIENT));
+    let patience = Patience::new(&address, 2, &Settings::default());
+    meet(&address, seat(2, 3), patience).unwrap().all_gather(&[7]).unwrap();
+    for rank in ranks {
+        assert_eq!(fails(rank, ErrorKind::PeerLost, "rank 2").ranks(), [2]);
+    }
+}
+
+#[test]
+fn strays_and_other_jobs_are_turned_away_and_the_job_goes_on() {
+    let address = private_address();
+    let hub = start(meet, &address, seat(0, 3), 5, PATIENT);
+    let _silent: Vec<_> = (0..100).map(|_| connect(&address)).collect();
+    connect(&address).write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
+    connect(&address).write_all(&protocol::hello(seat(3, 3))).unwrap();
+    let turned_away =
+        |seat, why| fails(start(meet, &address, seat, 0, PATIENT), ErrorKind::Launch, why);
+    turned_away(Seat { job: 2, ..seat(1, 3) }, "another job");
+    turned_away(seat(1, 4), "world size of 4");
+    turned_away(seat(0, 3), "set MASTER_PORT to a free port");
+
+    let twins = [1, 1].map(|rank| start(meet, &address, seat(rank, 3), 5, PATIENT));
+    while !twins.iter().any(JoinHandle::is_finished) {
+        thread::sleep(Duration::from_millis(10));
+    }
+    let [a, b] = twins;
+    let (second, first) = if a.is_finished() { (a, b) } else { (b, a) };
+    fails(second, ErrorKind::Launch, "rank 1 already");
+    all_met(vec![hub, first, start(meet, &address, seat(2, 3), 5, PATIENT)], 5);
+}
+
+#[test]
+fn restarted_workers_ignore_what_earlier_attempts_left_in_the_store() {
+    let address = stand_in_store();
+    let attempt = |size, tag| {
+        // Rank 0 comes last, so the others first find the attempt before.
+        let mut ranks: Vec<_> =
+            (1..size).map(|rank| start(store, &address, seat(rank, size), tag, PATIENT)).collect();
+        thread::sleep(Duration::from_millis(100));
+        ranks.insert(0, start(store, &address, seat(0, size), tag, PATIENT));
+        all_met(ranks, tag);
+    };
+    attempt(3, 1);
+    attempt(3, 2);
+    fails(
+        start(store, &address, seat(0, 3), 0, Duration::from_millis(50)),
+        ErrorKind::Timeout,
+        "ranks 1-2",
+    );
+    attempt(3, 3);
+    attempt(5, 4);
+}
+
+/// Bytes that often mean something in the two protocols.
+fn noise() -> impl Strategy<Value = Vec<u8>> {
+    let piece = prop_oneof![
+        prop::collection::vec(any::<u8>(), 0..12),
+        prop::sample::select(b"\0\0\x01PQGAL".as_slice()).prop_map(|byte| vec![byte]),
+        prop::sample::select(&[8, 24, 1 << 40, u64::MAX])
+            .prop_map(|len| len.to_ne_bytes().to_vec()),
+    ];
+    prop::collection::vec(piece, 0..6).prop_map(|pieces| pieces.concat())
+}
+
+/// Writes `bytes` and no more, then reads until the peer is done.
+fn babble(mut stream: TcpStream, bytes: &[u8]) {
+    let _ = stream.write_all(bytes).and_then(|()| stream.shutdown(Shutdown::Write));
+    let _ = io::copy(&mut stream, &mut io::sink());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(96))]
+
+    #[test]
+    fn a_client_survives_any_server(through_store: bool, welcome: bool, rank in 0..3usize, bytes in noise()) {
+        let (listener, address) = listen("127.0.0.1").unwrap();
+        let (join, rank) = if through_store { (store as Join, rank) } else { (meet as Join, rank.max(1)) };
+        let opening = if welcome && !through_store { &b"commrdv1\0"[..] } else { b"" };
+        let client = start(join, &address, seat(rank, 3), 0, Duration::from_millis(30));
+        babble(listener.accept().unwrap().0, &[opening, &bytes].concat());
+        match client.join().unwrap() {
+            Ok(all) => prop_assert_eq!(all.len(), 6),
+            Err(error) => prop_assert!(error.ranks().iter().all(|&rank| rank < 3)),
+        }
+    }
+
+    #[test]
+    fn the_hub_survives_any_stranger(magic: bool, bytes in noise()) {
+        let address = private_address();
+        let hub = start(meet, &address, seat(0, 2), 3, PATIENT);
+        babble(connect(&address), &[if magic { &b"commrdv1\xff"[..] } else { b"" }, &bytes].concat());
+        all_met(vec![hub, start(meet, &address, seat(1, 2), 3, PATIENT)], 3);
+    }
+
+    #[test]
+    fn a_guest_that_talks_nonsense_is_lost(bytes in noise()) {
+        let address = private_address();
+        let hub = start(meet, &address, seat(0, 3), 3, PATIENT);
+        babble(connect(&address), &[protocol::hello(seat(1, 3)), bytes].concat());
+        let error = hub.join().unwrap().unwrap_err();
+        prop_assert!(matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout), "{error:?}");
+    }
+}
