@@ -2,7 +2,10 @@
 
 #![deny(unsafe_code)]
 
+mod bench;
+mod doctor;
 mod run;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -14,6 +17,12 @@ use clap::Parser;
 enum Command {
     /// Start N ranks of a program on this machine
     Run(run::Args),
+    /// Time operations, and check their results on every rank
+    Bench(bench::Args),
+    /// Show the launcher, the backends and this machine, and try a collective
+    Doctor(doctor::Args),
+    /// Merge a job's traces, and say where its ranks diverged
+    Trace(trace::Args),
     #[command(name = run::guardian::SUBCOMMAND, hide = true)]
     Guardian,
 }
@@ -21,6 +30,9 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(&args),
+        Command::Bench(args) => bench::main(&args),
+        Command::Doctor(args) => doctor::main(&args),
+        Command::Trace(args) => trace::main(&args),
         Command::Guardian => Ok(run::guardian::main()),
     };
     outcome.unwrap_or_else(|error| {

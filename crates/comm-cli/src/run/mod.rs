@@ -67,6 +67,13 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(code.into())
 }
 
+/// Starts `ranks` copies of this `commctl` command, as one job.
+pub fn this_command_as_ranks(ranks: u16) -> Result<ExitCode> {
+    let program = std::env::current_exe().context("cannot find commctl's own file")?;
+    let command = std::iter::once(program.into()).chain(std::env::args_os().skip(1)).collect();
+    main(&Args { ranks, prefix: false, grace: seconds(DEFAULT_GRACE)?, command })
+}
+
 /// The variables that all ranks share.
 fn job_variables(ranks: u16) -> Result<Vec<(&'static str, String)>> {
     let mut id = [0; 16];

@@ -41,6 +41,11 @@ pub fn commctl(args: &str) -> Command {
     command
 }
 
+/// Makes `commctl doctor` the program that `launcher` starts.
+pub fn doctor_under(launcher: &mut Command) -> &mut Command {
+    launcher.args([COMMCTL, "doctor"])
+}
+
 /// Polls until `ready` gives a value.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
@@ -112,6 +117,11 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    #[track_caller]
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:?}"))
+    }
+
     #[track_caller]
     pub fn succeeded(self) -> Self {
         assert_eq!(self.code, Some(0), "{}{}", self.stdout, self.stderr);

@@ -1,4 +1,8 @@
 //! Tests of the `commctl` binary as a user runs it, and through it of `comm_api::init`.
 
+mod bench;
+mod doctor;
 mod job;
+mod launch;
 mod run;
+mod trace;

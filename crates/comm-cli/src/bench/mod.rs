@@ -1,0 +1,201 @@
+//! `commctl bench`: times operations and checks their results.
+
+mod operation;
+mod shape;
+mod trial;
+mod values;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
+use comm_api::prelude::*;
+use comm_api::{Config, Device, Launcher};
+use comm_core::RankList;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use operation::Operation;
+use shape::Shape;
+use trial::{Measurement, Trial};
+
+/// The default sizes, in bytes.
+const SWEEP: [usize; 6] = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
+/// By default an operation is repeated until about this many bytes have passed.
+const BYTES_TO_TIME: usize = 256 << 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Start this many ranks [default: join the launcher's job]
+    #[arg(short = 'n', long, value_name = "N", value_parser = crate::run::rank_count())]
+    ranks: Option<u16>,
+    /// The operations to time, separated by commas [default: all]
+    #[arg(long, value_delimiter = ',', ignore_case = true)]
+    op: Vec<Operation>,
+    /// The whole tensor: "(1024,4096)", 1024,4096, 1024x4096 or one number [default: 8 B to 64 MiB]
+    #[arg(long)]
+    shape: Option<Shape>,
+    /// The type of the elements, such as f32, bf16 or int64
+    #[arg(long, default_value = "f32")]
+    dtype: DType,
+    /// Timed calls for each row [default: 5 to 1000, by size]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    iters: Option<u32>,
+    /// Where the buffers are: cpu, cuda (each rank's own GPU) or cuda:N
+    #[arg(long, default_value = "cpu", value_parser = placement)]
+    device: Placement,
+    /// Print one JSON object instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Placement {
+    On(Device),
+    OwnGpu,
+}
+
+fn placement(text: &str) -> comm_api::Result<Placement> {
+    if text.trim().eq_ignore_ascii_case("cuda") {
+        Ok(Placement::OwnGpu)
+    } else {
+        text.parse().map(Placement::On)
+    }
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    let launcher = Launcher::detect()?;
+    let ranks = args.ranks.map_or(launcher.size(), usize::from);
+    let rows = rows(args, ranks)?;
+    if let Some(own) = args.ranks.filter(|_| ranks != launcher.size()) {
+        let (name, size) = (launcher.name(), launcher.size());
+        ensure!(
+            size == 1,
+            "-n is {own}, but {name} started {size} ranks; leave -n out to join them"
+        );
+        return crate::run::this_command_as_ranks(own);
+    }
+
+    let comm = match args.device {
+        Placement::On(device @ Device::Cuda(_)) => {
+            comm_api::init_with(Config::new().device(device))?
+        }
+        _ => comm_api::init()?,
+    };
+    let device = match (args.device, comm.device()) {
+        (Placement::On(device), _) | (_, device @ Device::Cuda(_)) => device,
+        _ => Device::Cuda(comm.local_rank()),
+    };
+    let results = measure(args, &comm, device, &rows)?;
+    if args.json && comm.rank() == 0 {
+        let report = serde_json::json!({
+            "backend": comm.backend().to_string(),
+            "ranks": ranks,
+            "device": device.to_string(),
+            "dtype": args.dtype.to_string(),
+            "results": results,
+        });
+        writeln!(io::stdout(), "{report:#}")?;
+    }
+    // A rank that fails has its launcher end the others, so rank 0 must have printed by then.
+    comm.barrier()?;
+    match results.iter().filter(|result| !result.wrong_ranks.is_empty()).count() {
+        0 => Ok(ExitCode::SUCCESS),
+        wrong => bail!("{wrong} of {} results are wrong", results.len()),
+    }
+}
+
+/// What to time. Every rank comes to the same list, or the same error.
+fn rows(args: &Args, ranks: usize) -> Result<Vec<(Operation, Shape)>> {
+    let Args { dtype, shape, .. } = args;
+    let ops = if args.op.is_empty() { Operation::value_variants() } else { &args.op };
+    let mut rows = Vec::new();
+    for &op in ops {
+        let parts = if op.is_sharded() { ranks } else { 1 };
+        let Some(shape) = shape else {
+            let counts = SWEEP.map(|bytes| (bytes / dtype.size()).next_multiple_of(parts));
+            rows.extend(counts.map(|count| (op, Shape::flat(count))));
+            continue;
+        };
+        let (count, name) = (shape.count(), op.name());
+        let bytes = count.checked_mul(dtype.size()).and_then(|bytes| isize::try_from(bytes).ok());
+        bytes.with_context(|| format!("--shape {shape} of {dtype} overflows the address space"))?;
+        ensure!(
+            count.is_multiple_of(parts),
+            "{name} gives each rank an equal part, but the {count} elements of --shape {shape} do not divide by {ranks}"
+        );
+        rows.push((op, shape.clone()));
+    }
+    Ok(rows)
+}
+
+/// Runs every row. Rank 0 shows the table as it grows.
+fn measure(
+    args: &Args,
+    comm: &AnyCommunicator,
+    device: Device,
+    rows: &[(Operation, Shape)],
+) -> Result<Vec<Measurement>> {
+    // The bar hides itself if stderr is not a terminal, and draws only between rows.
+    let bar =
+        if comm.rank() == 0 { ProgressBar::new(rows.len() as u64) } else { ProgressBar::hidden() };
+    bar.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
+    let shown = comm.rank() == 0 && !args.json;
+    let show = |line: String| {
+        if shown { bar.suspend(|| writeln!(io::stdout(), "{line}")) } else { Ok(()) }
+    };
+
+    let (backend, ranks, dtype) = (comm.backend(), comm.size(), args.dtype);
+    show(format!("backend {backend}, ranks {ranks}, device {device}, dtype {dtype}\n"))?;
+    show(line(
+        ["op", "shape", "bytes", "iters", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "check"]
+            .map(Into::into),
+    ))?;
+    let mut results = Vec::new();
+    for &(op, ref shape) in rows {
+        bar.set_message(format!("{} {shape}", op.name()));
+        let by_size = (BYTES_TO_TIME / (shape.count() * dtype.size()).max(1)).clamp(5, 1000);
+        let iters = args.iters.unwrap_or(by_size as u32);
+        let seed = 2 * results.len() as u64;
+        let result = values::dispatch(dtype, Trial { comm, device, op, shape, iters, seed })?;
+        if let Some(fault) = &result.fault {
+            bar.suspend(|| {
+                crate::complain(format_args!(
+                    "{} of {shape} on rank {}: {fault}",
+                    op.name(),
+                    comm.rank()
+                ))
+            });
+        }
+        show(line([
+            op.name(),
+            shape.to_string(),
+            result.bytes.to_string(),
+            iters.to_string(),
+            format!("{:.2}", result.time_us),
+            format!("{:.3}", result.algbw_gb_s),
+            format!("{:.3}", result.busbw_gb_s),
+            match &result.wrong_ranks[..] {
+                [] => "ok".into(),
+                wrong => format!("WRONG on {}", RankList(wrong)),
+            },
+        ]))?;
+        results.push(result);
+        bar.inc(1);
+    }
+    bar.finish_and_clear();
+    Ok(results)
+}
+
+fn line([op, shape, bytes, iters, time, algbw, busbw, check]: [String; 8]) -> String {
+    format!(
+        "{op:<14} {shape:>11} {bytes:>11} {iters:>6} {time:>12} {algbw:>13} {busbw:>13}  {check}"
+    )
+}
+
+/// Runs a checked f32 all-reduce on the communicator's own device. Returns the ranks that got it wrong.
+pub fn wrong_ranks_of_all_reduce(comm: &AnyCommunicator, count: usize) -> Result<Vec<usize>> {
+    let (op, shape) = (Operation::AllReduce, &Shape::flat(count));
+    let trial = Trial { comm, device: comm.device(), op, shape, iters: 1, seed: 0 };
+    Ok(values::dispatch(DType::F32, trial)?.wrong_ranks)
+}

@@ -1,0 +1,103 @@
+//! The operations that can be timed: what each rank holds before and after, and how to call it.
+
+use comm_api::prelude::*;
+
+use super::values::{Origin, Run};
+
+const ROOT: usize = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[value(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    Broadcast,
+    Reduce,
+    Gather,
+    Scatter,
+    AllToAll,
+    /// Relays a buffer from each rank to the next
+    P2p,
+}
+
+/// What one rank's buffers hold, run after run.
+pub struct Plan {
+    pub input: Vec<Run>,
+    /// What the output holds before the call, if the operation works in place.
+    pub in_place: Option<Vec<Run>>,
+    pub expected: Vec<Run>,
+}
+
+impl Operation {
+    pub fn name(self) -> String {
+        clap::ValueEnum::to_possible_value(&self)
+            .map_or_else(String::new, |value| value.get_name().into())
+    }
+
+    /// Whether the tensor is cut into one equal part for each rank.
+    pub fn is_sharded(self) -> bool {
+        !matches!(self, Self::AllReduce | Self::Broadcast | Self::Reduce | Self::P2p)
+    }
+
+    /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it.
+    pub fn bus_factor(self, ranks: usize) -> f64 {
+        let others = (ranks - 1) as f64 / ranks as f64;
+        match self {
+            Self::AllReduce => 2.0 * others,
+            _ if self.is_sharded() => others,
+            _ => 1.0,
+        }
+    }
+
+    /// The buffers of `rank`, for a whole tensor of `count` elements.
+    pub fn plan(self, count: usize, rank: usize, ranks: usize) -> Plan {
+        let part = count / ranks;
+        let whole = |origin| vec![Run { origin, start: 0, len: count }];
+        let shard = |origin, index| Run { origin, start: index * part, len: part };
+        let from_each = |index| (0..ranks).map(|from| shard(Origin::Rank(from), index)).collect();
+        let on_root = |runs| if rank == ROOT { runs } else { Vec::new() };
+        let (own, roots) = (Origin::Rank(rank), Origin::Rank(ROOT));
+        let in_place =
+            |after| Plan { input: Vec::new(), in_place: Some(whole(own)), expected: whole(after) };
+        let apart = |input, expected| Plan { input, in_place: None, expected };
+        match self {
+            Self::AllReduce => in_place(Origin::Sum),
+            Self::Reduce => in_place(if rank == ROOT { Origin::Sum } else { own }),
+            Self::P2p if ranks == 1 => apart(whole(own), whole(own)),
+            Self::Broadcast | Self::P2p => in_place(roots),
+            Self::AllGather => apart(vec![shard(own, 0)], from_each(0)),
+            Self::Gather => apart(vec![shard(own, 0)], on_root(from_each(0))),
+            Self::ReduceScatter => apart(whole(own), vec![shard(Origin::Sum, rank)]),
+            Self::Scatter => apart(on_root(whole(own)), vec![shard(roots, rank)]),
+            Self::AllToAll => apart(whole(own), from_each(rank)),
+        }
+    }
+
+    pub fn call(
+        self,
+        comm: &AnyCommunicator,
+        out: &mut Tensor,
+        input: &Tensor,
+    ) -> comm_api::Result<()> {
+        match self {
+            Self::AllReduce => comm.all_reduce(out, ReduceOp::Sum),
+            Self::AllGather => comm.all_gather_base(out, input),
+            Self::ReduceScatter => comm.reduce_scatter_base(out, input, ReduceOp::Sum),
+            Self::Broadcast => comm.broadcast(out, ROOT),
+            Self::Reduce => comm.reduce(out, ReduceOp::Sum, ROOT),
+            Self::Gather => comm.gather(out, input, ROOT),
+            Self::Scatter => comm.scatter(out, input, ROOT),
+            Self::AllToAll => comm.all_to_all(out, input),
+            Self::P2p if comm.size() == 1 => comm.send_recv(out, 0, input, 0),
+            Self::P2p => {
+                let rank = comm.rank();
+                if rank > 0 {
+                    comm.recv(out, rank - 1)?;
+                }
+                if rank + 1 < comm.size() { comm.send(out, rank + 1) } else { Ok(()) }
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The values that fill a benchmark's buffers, which any rank can work out for any other.
+//!
+//! They are pseudo-random whole numbers, small enough that every partial sum is exact in the
+//! dtype. So a result is compared exactly, whatever order a backend adds in.
+
+use anyhow::{Result, bail};
+use comm_api::{DType, Element, Tensor, bf16, f16};
+
+/// Values repeat with this period, so that filling and checking run at the speed of a copy. It is
+/// prime, so that a misplaced chunk or shard does not land on its own values.
+const PERIOD: usize = 8191;
+/// At most this many ranks, which differ by position, add to one element of a sum.
+const MAX_ADDENDS: usize = 8;
+
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Rank(usize),
+    /// The sum over all ranks.
+    Sum,
+}
+
+/// Consecutive elements of an origin's sequence.
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub origin: Origin,
+    pub start: usize,
+    pub len: usize,
+}
+
+pub trait Value: Element {
+    /// Every whole number up to this is exact.
+    const EXACT: u64;
+    fn of(number: u64) -> Self;
+}
+
+/// A job that needs the element type.
+pub trait Typed {
+    type Output;
+    fn run<T: Value>(self) -> Result<Self::Output>;
+}
+
+macro_rules! values {
+    ($($dtype:ident $type:ty, $exact:expr, $of:expr;)*) => {
+        $(impl Value for $type {
+            const EXACT: u64 = $exact;
+            fn of(number: u64) -> Self {
+                $of(number)
+            }
+        })*
+
+        pub fn dispatch<J: Typed>(dtype: DType, job: J) -> Result<J::Output> {
+            match dtype {
+                $(DType::$dtype => job.run::<$type>(),)*
+                _ => bail!("{dtype} cannot be benchmarked"),
+            }
+        }
+    };
+}
+
+values! {
+    F16 f16, 1 << 11, |n| f16::from_f32(n as f32);
+    BF16 bf16, 1 << 8, |n| bf16::from_f32(n as f32);
+    F32 f32, 1 << 24, |n| n as f32;
+    F64 f64, 1 << 53, |n| n as f64;
+    I8 i8, i8::MAX as u64, |n| n as i8;
+    I16 i16, i16::MAX as u64, |n| n as i16;
+    I32 i32, i32::MAX as u64, |n| n as i32;
+    I64 i64, i64::MAX as u64, |n| n as i64;
+    U8 u8, u8::MAX as u64, |n| n as u8;
+    U32 u32, u32::MAX as u64, |n| n as u32;
+    U64 u64, u64::MAX - 1, |n| n;
+    Bool bool, 1, |n| n != 0;
+}
+
+#[derive(Clone, Copy)]
+pub struct Values {
+    pub seed: u64,
+    pub ranks: usize,
+    /// Whether the values will be summed, which limits their size.
+    pub summed: bool,
+}
+
+impl Values {
+    /// A host tensor that holds `runs`.
+    pub fn tensor<T: Value>(self, runs: &[Run]) -> Result<Tensor> {
+        let mut tensor = Tensor::zeros(T::DTYPE, &[runs.iter().map(|run| run.len).sum()])?;
+        let mut rest = tensor.as_mut_slice::<T>()?;
+        for run in runs {
+            let (period, elements) = (self.period(run), rest.split_off_mut(..run.len));
+            for chunk in elements.unwrap_or_default().chunks_mut(PERIOD) {
+                chunk.copy_from_slice(&period[..chunk.len()]);
+            }
+        }
+        Ok(tensor)
+    }
+
+    /// Describes the first of `elements` that differs from `runs`.
+    pub fn first_wrong<T: Value>(self, elements: &[T], runs: &[Run]) -> Option<String> {
+        let mut index = 0;
+        for run in runs {
+            let period = self.period::<T>(run);
+            for chunk in elements[index..index + run.len].chunks(PERIOD) {
+                if *chunk != period[..chunk.len()] {
+                    let at = chunk.iter().zip(&period).position(|(found, right)| found != right)?;
+                    return Some(format!(
+                        "element {} is {:?}, not {:?}",
+                        index + at,
+                        chunk[at],
+                        period[at]
+                    ));
+                }
+                index += chunk.len();
+            }
+        }
+        None
+    }
+
+    fn period<T: Value>(self, run: &Run) -> Vec<T> {
+        let addends = self.ranks.min(MAX_ADDENDS).min(T::EXACT as usize);
+        let bound = if self.summed { T::EXACT / addends as u64 } else { T::EXACT };
+        let number = |position: usize| {
+            let draw = |rank: usize| {
+                mix(mix(self.seed ^ (rank as u64) << 32) ^ position as u64) % (bound + 1)
+            };
+            let mut adding = (position..position + addends).map(|turn| turn % self.ranks);
+            match run.origin {
+                Origin::Sum => adding.map(draw).sum(),
+                Origin::Rank(rank) if !self.summed || adding.any(|it| it == rank) => draw(rank),
+                Origin::Rank(_) => 0,
+            }
+        };
+        (0..run.len.min(PERIOD))
+            .map(|offset| T::of(number((run.start + offset) % PERIOD)))
+            .collect()
+    }
+}
+
+/// SplitMix64's finalizer.
+fn mix(mut bits: u64) -> u64 {
+    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ bits >> 31
+}

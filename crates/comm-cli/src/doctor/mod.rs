@@ -1,0 +1,140 @@
+//! `commctl doctor`: joins the job as any program would, and reports what it found on the way.
+
+mod system;
+mod text;
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use comm_api::prelude::*;
+use comm_api::{BackendKind, Config, Launcher};
+use comm_core::{RankList, peer_text};
+use serde::Serialize;
+
+use system::System;
+
+/// Whoever runs `doctor` is watching, and should not wait the library's ten minutes.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Linux's limit on a host name.
+const HOST_BYTES: usize = 64;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one JSON object instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    system: System,
+    launcher: Option<Launch>,
+    channel: Option<&'static str>,
+    /// The one in use.
+    backend: Option<String>,
+    backends: Vec<Candidate>,
+    machines: Vec<Machine>,
+    /// `None` if the job started and the checked collective passed.
+    error: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Launch {
+    name: String,
+    rank: usize,
+    size: usize,
+    variables: BTreeMap<String, String>,
+    warning: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Candidate {
+    name: String,
+    usable: bool,
+    reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Machine {
+    host: String,
+    ranks: Vec<usize>,
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    let launcher = Launcher::detect().ok();
+    let mut report = Report {
+        version: env!("CARGO_PKG_VERSION"),
+        system: System::inspect(),
+        launcher: launcher.as_ref().map(|launcher| Launch {
+            name: launcher.name().into(),
+            rank: launcher.rank(),
+            size: launcher.size(),
+            variables: launcher
+                .variables()
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect(),
+            warning: launcher.warning().map(Into::into),
+        }),
+        channel: None,
+        backend: None,
+        backends: Vec::new(),
+        machines: Vec::new(),
+        error: None,
+    };
+    let outcome = examine(&mut report);
+    report.error = outcome.as_ref().err().map(|error| format!("{error:#}"));
+    if launcher.is_none_or(|launcher| launcher.rank() == 0) {
+        let text =
+            if args.json { serde_json::to_string_pretty(&report)? } else { text::render(&report) };
+        writeln!(io::stdout(), "{text}")?;
+    }
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+/// Fills in as much of the report as the job gets through.
+fn examine(report: &mut Report) -> Result<()> {
+    let world = match std::env::var_os("COMM_TIMEOUT") {
+        Some(_) => comm_api::init()?,
+        None => comm_api::init_with(Config::new().timeout(DEFAULT_TIMEOUT))?,
+    };
+    report.backend = Some(world.backend().to_string());
+    if let Some(selection) = comm_api::selection() {
+        report.channel = Some(selection.channel());
+        for kind in [BackendKind::Nccl, BackendKind::Mpi, BackendKind::Local] {
+            let reason = selection.why_not(kind);
+            report.backends.push(Candidate {
+                name: kind.to_string(),
+                usable: reason.is_none(),
+                reason,
+            });
+        }
+    }
+    report.machines = machines(&world, &report.system.host)?;
+    check(&world)
+}
+
+fn machines(world: &AnyCommunicator, host: &str) -> Result<Vec<Machine>> {
+    let mut name = host.as_bytes().to_vec();
+    name.resize(HOST_BYTES, 0);
+    let mut names = vec![0u8; HOST_BYTES * world.size()];
+    world.all_gather_base(&mut names, &name)?;
+    let mut ranks = BTreeMap::<_, Vec<_>>::new();
+    for (rank, name) in names.chunks(HOST_BYTES).enumerate() {
+        ranks.entry(peer_text(name)).or_default().push(rank);
+    }
+    let mut machines: Vec<_> =
+        ranks.into_iter().map(|(host, ranks)| Machine { host, ranks }).collect();
+    machines.sort_by_key(|machine| machine.ranks[0]);
+    Ok(machines)
+}
+
+/// An all-reduce that is large enough to take the chunked path, checked on every rank.
+fn check(world: &AnyCommunicator) -> Result<()> {
+    let wrong = crate::bench::wrong_ranks_of_all_reduce(world, 1 << 17)?;
+    ensure!(wrong.is_empty(), "all_reduce gave a wrong result on {}", RankList(&wrong));
+    Ok(())
+}

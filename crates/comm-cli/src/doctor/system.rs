@@ -1,0 +1,60 @@
+//! What this machine and this build offer, whatever the job.
+
+use std::fs;
+
+use rustix::process::{Resource, getrlimit};
+
+#[derive(serde::Serialize)]
+pub struct System {
+    pub host: String,
+    pub cores: usize,
+    /// The instructions that the reduction kernels use.
+    pub vector_instructions: String,
+    pub mpi_version: Option<String>,
+    pub nccl_version: Option<String>,
+    pub driver_version: Option<String>,
+    pub gpus: Vec<String>,
+    pub limits: Limits,
+}
+
+/// In bytes, but for `open_files`. `None` is no limit, or none that can be read.
+#[derive(serde::Serialize)]
+pub struct Limits {
+    /// MPI and NCCL keep their shared memory there. The local backend does not.
+    pub dev_shm_free: Option<u64>,
+    /// The control group's, which shared memory counts against.
+    pub memory: Option<u64>,
+    pub address_space: Option<u64>,
+    /// It bounds the size of a shared-memory segment too.
+    pub file_size: Option<u64>,
+    pub locked_memory: Option<u64>,
+    pub open_files: Option<u64>,
+}
+
+impl System {
+    pub fn inspect() -> Self {
+        let memory = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
+            .iter()
+            .find_map(|path| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok());
+        Self {
+            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            cores: std::thread::available_parallelism().map_or(1, Into::into),
+            vector_instructions: comm_core::Isa::best().to_string(),
+            mpi_version: None,
+            nccl_version: None,
+            driver_version: None,
+            gpus: Vec::new(),
+            limits: Limits {
+                dev_shm_free: rustix::fs::statvfs("/dev/shm")
+                    .ok()
+                    .map(|fs| fs.f_bavail * fs.f_frsize),
+                // The first version of control groups writes "no limit" as a number near 2^63.
+                memory: memory.filter(|&bytes| bytes < 1 << 62),
+                address_space: getrlimit(Resource::As).current,
+                file_size: getrlimit(Resource::Fsize).current,
+                locked_memory: getrlimit(Resource::Memlock).current,
+                open_files: getrlimit(Resource::Nofile).current,
+            },
+        }
+    }
+}

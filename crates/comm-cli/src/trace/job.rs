@@ -1,0 +1,89 @@
+//! Merges a directory of trace files into one job.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+use super::file::{self, Call, RankTrace};
+
+pub struct Job {
+    pub size: usize,
+    pub ranks: BTreeMap<usize, RankTrace>,
+    /// What could not be used, and why.
+    pub problems: Vec<String>,
+}
+
+/// One collective, or one rank's send or receive, as each rank that recorded it saw it.
+pub type Step<'a> = BTreeMap<usize, &'a Call>;
+
+impl Job {
+    pub fn read(dir: &Path) -> Result<Self> {
+        let entries = fs::read_dir(dir)
+            .with_context(|| format!("cannot read the directory {}", dir.display()))?;
+        let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
+        names.retain(|name| {
+            name.to_str().is_some_and(|name| name.ends_with(".jsonl") && !name.starts_with('.'))
+        });
+        names.sort();
+
+        let (mut traces, mut problems) = (Vec::new(), Vec::new());
+        for name in names {
+            let mut problem = |why| problems.push(format!("{}: {why}", name.display()));
+            let bytes = fs::read(dir.join(&name)).map_err(Into::into);
+            match bytes.and_then(|bytes| file::parse(&bytes, &mut problem)) {
+                Ok(trace) => traces.push((name, trace)),
+                Err(error) => problem(format!("not used: {error:#}")),
+            }
+        }
+
+        // A rank that was killed wrote nothing, so its file may be left from an earlier job.
+        traces.sort_by_key(|(_, trace)| std::cmp::Reverse(trace.header.written_ns));
+        let Some((job, size)) =
+            traces.first().map(|(_, newest)| (newest.header.job.clone(), newest.header.size))
+        else {
+            problems.push("run the job with COMM_TRACE_DIR set to this directory".into());
+            bail!(
+                "{} has no usable rank-N.jsonl: {}",
+                dir.display(),
+                super::printable(&problems.join("; "))
+            );
+        };
+        let mut ranks = BTreeMap::new();
+        for (name, trace) in traces {
+            let (name, rank) = (name.display(), trace.header.rank);
+            if (&trace.header.job, trace.header.size) != (&job, size) {
+                problems.push(format!("{name}: not used: it is from an earlier job"));
+            } else if let std::collections::btree_map::Entry::Vacant(slot) = ranks.entry(rank) {
+                slot.insert(trace);
+            } else {
+                problems.push(format!("{name}: not used: rank {rank} has a newer file"));
+            }
+        }
+        Ok(Self { size, ranks, problems })
+    }
+
+    pub fn missing(&self) -> Vec<usize> {
+        (0..self.size).filter(|rank| !self.ranks.contains_key(rank)).collect()
+    }
+
+    /// Every step, in the order in which they were first entered.
+    pub fn steps(&self) -> Vec<Step<'_>> {
+        let mut collectives = BTreeMap::<_, Step<'_>>::new();
+        let mut steps = Vec::new();
+        for (&rank, trace) in &self.ranks {
+            for call in &trace.calls {
+                match call.seq {
+                    Some(seq) => {
+                        _ = collectives.entry((&call.group, seq)).or_default().insert(rank, call)
+                    }
+                    None => steps.push(Step::from([(rank, call)])),
+                }
+            }
+        }
+        steps.extend(collectives.into_values());
+        steps.sort_by_cached_key(|step| step.values().map(|call| call.start_ns).min());
+        steps
+    }
+}

@@ -1,0 +1,46 @@
+//! Exports a job in Chrome's trace-event format, which Perfetto opens: a process for each rank,
+//! and in it a thread for each communicator.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::job::Job;
+
+pub fn events(job: &Job) -> Value {
+    let starts = job.ranks.values().flat_map(|trace| &trace.calls).map(|call| call.start_ns);
+    // Times since 1970 would lose their nanoseconds in a double.
+    let origin = starts.min().unwrap_or(0);
+    let micros = |nanos: u64| nanos as f64 / 1e3;
+    let mut events = Vec::new();
+    // Perfetto wants ids that are not 0, and thread ids that no process or other thread has.
+    let mut next_tid = job.size;
+    for (rank, trace) in &job.ranks {
+        let (pid, name) = (rank + 1, format!("rank {rank} on {}", trace.header.host));
+        events.push(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}));
+        let mut threads = BTreeMap::new();
+        for call in &trace.calls {
+            let tid = *threads.entry(&call.group).or_insert_with(|| {
+                next_tid += 1;
+                let args = json!({"name": format!("group {}", call.group)});
+                events.push(json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": next_tid, "args": args}));
+                next_tid
+            });
+            let mut args = json!({
+                "seq": call.seq, "label": call.label, "dtype": call.dtype, "count": call.count,
+                "bytes": call.bytes, "op": call.op, "root": call.root, "src": call.src, "dst": call.dst,
+                "error": call.error, "unfinished": call.end_ns.is_none().then_some(true),
+            });
+            if let Value::Object(args) = &mut args {
+                args.retain(|_, value| !value.is_null());
+            }
+            let end = call.end_ns.unwrap_or(trace.header.written_ns);
+            events.push(json!({
+                "ph": "X", "name": call.name(), "cat": call.operation, "pid": pid, "tid": tid,
+                "ts": micros(call.start_ns - origin), "dur": micros(end.saturating_sub(call.start_ns)),
+                "args": args,
+            }));
+        }
+    }
+    json!({"displayTimeUnit": "ns", "traceEvents": events})
+}

@@ -1,0 +1,184 @@
+//! `commctl trace`, on jobs with a planted fault and on a kept sample of format 1.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use comm_api::prelude::*;
+use proptest::prelude::*;
+use serde_json::Value;
+use tempfile::{TempDir, tempdir};
+
+use crate::job::{Outcome, commctl, run};
+
+/// Written by release 0.1.0, from the `hang` below. Never regenerate it: add another beside it.
+fn sample() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/traces/format-1")
+}
+
+fn copy_of_sample() -> TempDir {
+    let dir = tempdir().unwrap();
+    for file in fs::read_dir(sample()).unwrap().flatten() {
+        fs::copy(file.path(), dir.path().join(file.file_name())).unwrap();
+    }
+    dir
+}
+
+fn edit(dir: &TempDir, rank: usize, change: impl FnOnce(String) -> String) {
+    let path = dir.path().join(format!("rank-{rank}.jsonl"));
+    fs::write(&path, change(fs::read_to_string(&path).unwrap())).unwrap();
+}
+
+fn trace(dir: &Path) -> Outcome {
+    run(commctl("trace").arg(dir))
+}
+
+/// A rank of the jobs below, which run this test program under `commctl run`.
+#[test]
+#[ignore = "not a test"]
+fn faulty_rank() -> comm_api::Result<()> {
+    let Ok(fault) = std::env::var("PLANTED_FAULT") else { return Ok(()) };
+    let world = comm_api::init()?;
+    let rank = world.rank();
+    let half = world.split(Some(rank % 2), 0)?.unwrap();
+    let mut data = vec![1f32; 100];
+    for step in 0..3 {
+        if rank == 1 {
+            std::thread::sleep(Duration::from_millis(300));
+        }
+        world.labeled(&format!("step {step}")).all_reduce(&mut data, ReduceOp::Sum)?;
+    }
+    let [world, half] = [world, half].map(|comm| comm.with_timeout(Duration::from_secs(2)));
+    match (fault.as_str(), rank) {
+        ("hang", 2) => std::thread::sleep(Duration::from_secs(1000)),
+        ("hang", 0) => half.labeled("grad/w1").all_reduce(&mut data, ReduceOp::Avg)?,
+        ("deadlock", 1 | 3) => world.recv(&mut data, 4 - rank)?,
+        ("mismatch", _) => {
+            world.labeled(if rank == 3 { "b\x1b[2J\"" } else { "a" }).broadcast(&mut data, 0)?
+        }
+        _ => {}
+    }
+    world.with_timeout(Duration::from_secs(60)).barrier()
+}
+
+fn plant(fault: &str, dir: &Path) -> Outcome {
+    let mut job = commctl("run -n 4");
+    job.arg(std::env::current_exe().unwrap()).args([
+        "trace::faulty_rank",
+        "--exact",
+        "--ignored",
+        "--nocapture",
+    ]);
+    run(job.env("PLANTED_FAULT", fault).env("COMM_TRACE_DIR", dir))
+}
+
+#[test]
+fn a_planted_hang_is_traced_to_its_rank_and_call() {
+    // An earlier job's files are there, and the hung rank will not replace its own.
+    let dir = tempdir().unwrap();
+    plant("none", dir.path()).succeeded();
+    trace(dir.path()).succeeded().saying(&["4 of 4 ranks", "No divergence", "Slowest: rank 1,"]);
+
+    plant("hang", dir.path())
+        .failed_saying(&["all_reduce \"grad/w1\" timed out", "has not arrived"]);
+    trace(dir.path()).succeeded().saying(&[
+        "rank-2.jsonl: not used: it is from an earlier job",
+        "rank 0: in all_reduce \"grad/w1\", collective 0 of group",
+        "First divergence: collective 0 of group",
+        "Held up by rank 2:",
+        "Slowest: rank 1,",
+    ]);
+}
+
+#[test]
+fn a_deadlock_names_its_ranks_and_not_the_bystanders() {
+    let dir = tempdir().unwrap();
+    plant("deadlock", dir.path()).failed_saying(&["timed out"]);
+    trace(dir.path())
+        .succeeded()
+        .saying(&["rank 1: in recv from rank 3", "Deadlock: ranks 1, 3 wait"]);
+}
+
+#[test]
+fn a_mismatch_is_shown_and_its_labels_stay_text() {
+    let dir = tempdir().unwrap();
+    plant("mismatch", dir.path()).failed_saying(&["disagree on label"]);
+    let timeline = dir.path().join("timeline.json");
+    let out = run(commctl("trace").arg(dir.path()).arg("--timeline").arg(&timeline)).succeeded();
+    assert!(!out.stdout.contains('\x1b'));
+    out.saying(&[
+        "collective 4 of the world",
+        "ranks 0-2: broadcast \"a\"",
+        r#"rank 3: broadcast "b\u{1b}[2J\"""#,
+    ]);
+
+    let timeline: Value = serde_json::from_slice(&fs::read(timeline).unwrap()).unwrap();
+    let events = timeline["traceEvents"].as_array().unwrap();
+    let calls: Vec<_> = events.iter().filter(|event| event["ph"] == "X").collect();
+    assert_eq!(calls.len(), 4 * 5);
+    assert!(
+        calls
+            .iter()
+            .all(|call| call["ts"].as_f64() >= Some(0.0) && call["dur"].as_f64() > Some(0.0))
+    );
+    assert_eq!(calls.last().unwrap()["args"]["label"], "b\x1b[2J\"");
+}
+
+#[test]
+fn format_1_is_still_read() {
+    assert_eq!(trace(&sample()).succeeded().stdout, include_str!("../traces/format-1.txt"));
+}
+
+#[test]
+fn an_editors_changes_and_later_additions_make_no_difference() {
+    let dir = copy_of_sample();
+    edit(&dir, 0, |text| format!("\u{feff}\n{}", text.replace('\n', "\r\n\r\n").trim_end()));
+    edit(&dir, 1, |text| text.replace("}\n", ",\"new\":[1]}\n{\"type\":\"new\"}\n"));
+    assert_eq!(trace(dir.path()).stdout, trace(&sample()).stdout);
+}
+
+#[test]
+fn damaged_files_are_reported_and_the_rest_is_used() {
+    let dir = copy_of_sample();
+    edit(&dir, 1, |text| text[..text.find("step 2").unwrap()].into());
+    edit(&dir, 3, |text| text.replace("\"version\":1", "\"version\":2"));
+    edit(&dir, 0, |text| text.replacen("\"step 0\"", "\"step 0", 1));
+    fs::write(dir.path().join("rank-2.jsonl"), "").unwrap();
+    trace(dir.path()).succeeded().saying(&[
+        "rank-0.jsonl: skipped 1 of its lines, first line 4",
+        "rank-1.jsonl: it is cut off; calls read before the cut: 3",
+        "rank-2.jsonl: not used: it is empty",
+        "rank-3.jsonl: not used: it is in format 2",
+        "ranks 2-3: missing",
+        "Held up by rank 2:",
+    ]);
+}
+
+#[test]
+fn a_directory_with_no_trace_is_an_error() {
+    trace(tempdir().unwrap().path()).failed_saying(&["COMM_TRACE_DIR"]);
+    trace(Path::new("/no/such/directory")).failed_saying(&["/no/such/directory"]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_numbers_in_a_file_give_a_report(
+        changes in prop::collection::vec((any::<prop::sample::Index>(), prop::sample::select(&[0, 1, 3, 4, u64::MAX])), 1..12),
+    ) {
+        let dir = copy_of_sample();
+        edit(&dir, 0, |mut text| {
+            for (which, number) in changes {
+                let starts: Vec<_> = text.match_indices([':', '[']).map(|(at, _)| at + 1).collect();
+                let start = *which.get(&starts);
+                let digits = text[start..].bytes().take_while(u8::is_ascii_digit).count();
+                if digits > 0 {
+                    text.replace_range(start..start + digits, &number.to_string());
+                }
+            }
+            text
+        });
+        run(commctl("trace").arg(dir.path()).arg("--timeline").arg(dir.path().join("t"))).succeeded();
+    }
+}
