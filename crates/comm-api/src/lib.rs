@@ -11,6 +11,7 @@
 
 mod config;
 mod init;
+pub mod jittor;
 mod launch;
 mod launcher;
 mod rendezvous;

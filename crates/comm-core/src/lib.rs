@@ -35,7 +35,7 @@ mod wait;
 mod work;
 
 pub use backend::{Backend, BackendKind, Monitor, Verdict, gather_records};
-pub use buffer::{Buffer, BufferMut, Tensor, View, ViewMut};
+pub use buffer::{Buffer, BufferMut, Snapshot, Tensor, View, ViewMut};
 pub use call::{Buffers, Call, Fingerprint, Parts, Pattern};
 pub use communicator::{AnyCommunicator, Communicator, Sealed};
 pub use description::peer_text;

@@ -4,6 +4,7 @@ mod bytes;
 mod layout;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+mod snapshot;
 mod std_types;
 mod storage;
 mod tensor;
@@ -12,6 +13,7 @@ mod view;
 pub(crate) use bytes::BytesMut;
 pub(crate) use layout::{Layout, element_count};
 pub(crate) use storage::{Storage, zeroed};
+pub use snapshot::Snapshot;
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};
 

@@ -1,0 +1,123 @@
+//! Jittor's forms of the collectives, on any communicator.
+//!
+//! They differ from torch's, which [`Communicator`] follows: each returns a new [`Tensor`] on its
+//! input's device, the mean of integers is a float, and [`reduce`] gives zeros off the root. Unlike
+//! Jittor's own, they take every dtype and reduce op, and they run at the call.
+
+use comm_core::Snapshot;
+
+use crate::{Buffer, Communicator, DType, Device, Element, ReduceOp, Result, Tensor};
+
+/// Jittor's `x.mpi_all_reduce(op)`.
+///
+/// `Avg` of integers is their wrapped sum divided as a float: f64 for 64-bit integers, else f32.
+///
+/// ```
+/// # use comm_api::{jittor, prelude::*};
+/// comm_api::launch(2, |comm| {
+///     let input = [[1, -1], [2, -2]][comm.rank()];
+///     let mean = jittor::all_reduce(&comm, &input, "mean".parse()?)?;
+///     assert_eq!(mean.as_slice::<f32>()?, [1.5, -1.5]);
+///     comm_api::Result::Ok(())
+/// })?;
+/// # comm_api::Result::Ok(())
+/// ```
+#[doc(alias = "mpi_all_reduce")]
+pub fn all_reduce(
+    comm: &impl Communicator,
+    input: &(impl Buffer + ?Sized),
+    op: ReduceOp,
+) -> Result<Tensor> {
+    reduction(input, op, comm.size(), |data, op| comm.all_reduce(data, op))
+}
+
+/// Jittor's `x.mpi_reduce(op, root)`: the root gets what [`all_reduce`] gives, and the other ranks
+/// get zeros of the same dtype and shape.
+///
+/// ```
+/// # use comm_api::{jittor, prelude::*};
+/// let sums = comm_api::launch(3, |comm| {
+///     jittor::reduce(&comm, &[1, 10], ReduceOp::Sum, 1)?.into_vec::<i32>()
+/// })?;
+/// assert_eq!(sums, [[0, 0], [3, 30], [0, 0]]);
+/// # comm_api::Result::Ok(())
+/// ```
+#[doc(alias = "mpi_reduce")]
+pub fn reduce(
+    comm: &impl Communicator,
+    input: &(impl Buffer + ?Sized),
+    op: ReduceOp,
+    root: usize,
+) -> Result<Tensor> {
+    let result = reduction(input, op, comm.size(), |data, op| comm.reduce(data, op, root))?;
+    if comm.rank() == root {
+        return Ok(result);
+    }
+    moved(Tensor::zeros(result.dtype(), result.shape())?, result.device())
+}
+
+/// Jittor's `x.mpi_broadcast(root)`: a copy of the root's `input`. The other ranks' inputs give only
+/// the dtype and shape, which must match.
+///
+/// ```
+/// # use comm_api::{jittor, prelude::*};
+/// let copies = comm_api::launch(2, |comm| {
+///     jittor::broadcast(&comm, &[comm.rank() as u8 + 5], 1)?.into_vec::<u8>()
+/// })?;
+/// assert_eq!(copies, [[6], [6]]);
+/// # comm_api::Result::Ok(())
+/// ```
+#[doc(alias = "mpi_broadcast")]
+pub fn broadcast(
+    comm: &impl Communicator,
+    input: &(impl Buffer + ?Sized),
+    root: usize,
+) -> Result<Tensor> {
+    let mut data = Snapshot::of(input);
+    comm.broadcast(&mut data, root)?;
+    data.into_tensor()
+}
+
+/// Runs `collective` on a copy of `input`. A mean of integers travels as their sum.
+fn reduction(
+    input: &(impl Buffer + ?Sized),
+    op: ReduceOp,
+    ranks: usize,
+    collective: impl FnOnce(&mut Snapshot, ReduceOp) -> Result<()>,
+) -> Result<Tensor> {
+    let mut data = Snapshot::of(input);
+    let Some(divide) = data.dtype().filter(|_| op == ReduceOp::Avg).and_then(float_division) else {
+        collective(&mut data, op)?;
+        return data.into_tensor();
+    };
+    collective(&mut data, ReduceOp::Sum)?;
+    let sum = data.into_tensor()?;
+    let device = sum.device();
+    moved(divide(&moved(sum, Device::Cpu)?, ranks)?, device)
+}
+
+/// For an integer dtype, what turns a sum over some ranks into their mean.
+fn float_division(dtype: DType) -> Option<fn(&Tensor, usize) -> Result<Tensor>> {
+    Some(match dtype {
+        DType::I8 => |sum, n| map(sum, |x: i8| f32::from(x) / n as f32),
+        DType::I16 => |sum, n| map(sum, |x: i16| f32::from(x) / n as f32),
+        DType::I32 => |sum, n| map(sum, |x: i32| x as f32 / n as f32),
+        DType::I64 => |sum, n| map(sum, |x: i64| x as f64 / n as f64),
+        DType::U8 => |sum, n| map(sum, |x: u8| f32::from(x) / n as f32),
+        DType::U32 => |sum, n| map(sum, |x: u32| x as f32 / n as f32),
+        DType::U64 => |sum, n| map(sum, |x: u64| x as f64 / n as f64),
+        _ => return None,
+    })
+}
+
+fn map<T: Element, U: Element>(tensor: &Tensor, f: impl Fn(T) -> U) -> Result<Tensor> {
+    let mut mapped = Tensor::zeros(U::DTYPE, tensor.shape())?;
+    for (to, &from) in mapped.as_mut_slice()?.iter_mut().zip(tensor.as_slice()?) {
+        *to = f(from);
+    }
+    Ok(mapped)
+}
+
+fn moved(tensor: Tensor, device: Device) -> Result<Tensor> {
+    if tensor.device() == device { Ok(tensor) } else { tensor.to_device(device) }
+}

@@ -1,0 +1,55 @@
+//! An owned copy of any buffer, for operations that return a new tensor.
+
+use super::{Buffer, BufferMut, Input, Output};
+use crate::{DType, Result, Tensor};
+
+/// A copy of a buffer on the same device, which matches the shapes that the original matches.
+///
+/// If the copy could not be made, the call that is given it fails with the cause. So the rank still
+/// takes part in the agreement, and its peers fail at once too.
+#[derive(Debug)]
+pub struct Snapshot {
+    copy: Result<Tensor>,
+    has_shape: bool,
+}
+
+impl Snapshot {
+    /// Copies `buffer`.
+    pub fn of(buffer: &(impl Buffer + ?Sized)) -> Self {
+        let input = buffer.lend();
+        let has_shape = input.as_ref().is_ok_and(|input| input.layout.shape.is_some());
+        Self { copy: input.and_then(|input| copy(&input)), has_shape }
+    }
+
+    /// The type of the elements, if they were copied.
+    pub fn dtype(&self) -> Option<DType> {
+        self.copy.as_ref().ok().map(Tensor::dtype)
+    }
+
+    /// The copy. One of a buffer with no shape has one dimension.
+    pub fn into_tensor(self) -> Result<Tensor> {
+        self.copy
+    }
+}
+
+fn copy(input: &Input<'_>) -> Result<Tensor> {
+    let mut tensor = Tensor::zeros(input.layout.dtype, input.layout.dims())?;
+    tensor.lend_mut()?.memory.bytes().copy_from_slice(input.memory.bytes());
+    Ok(tensor)
+}
+
+impl Buffer for Snapshot {
+    fn lend(&self) -> Result<Input<'_>> {
+        let mut input = self.copy.as_ref().map_err(Clone::clone)?.lend()?;
+        input.layout.shape.take_if(|_| !self.has_shape);
+        Ok(input)
+    }
+}
+
+impl BufferMut for Snapshot {
+    fn lend_mut(&mut self) -> Result<Output<'_>> {
+        let mut output = self.copy.as_mut().map_err(|error| error.clone())?.lend_mut()?;
+        output.layout.shape.take_if(|_| !self.has_shape);
+        Ok(output)
+    }
+}
