@@ -1,5 +1,14 @@
 //! The conformance suite, and what the workspace's multi-process tests share.
 //!
+//! - [`suite`] has the cases, which the `conformance` binary runs.
+//! - [`operation`] is a call as data. [`driver`] makes it and [`reference`](mod@reference) predicts
+//!   it, for inputs that [`values`] generates as [`array`](mod@array)s.
 //! - [`job`] starts a program under a launcher, with a time limit.
 
+pub mod array;
+pub mod driver;
 pub mod job;
+pub mod operation;
+pub mod reference;
+pub mod suite;
+pub mod values;

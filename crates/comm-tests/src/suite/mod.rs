@@ -1,0 +1,181 @@
+//! The conformance suite: cases as data, written once against [`Communicator`].
+//!
+//! | cases | module | expected values |
+//! |---|---|---|
+//! | `torch/`, `jittor/` | `recorded` | the real libraries' answers |
+//! | `grid/` | `grid` | the [reference](crate::reference), for each operation, dtype, op and shape |
+//! | `length/`, `long/` | `lengths` | the reference, on both sides of each chunk and algorithm boundary |
+//! | `results/` | `results` | written out, for faults that other libraries have had |
+//! | `refuse/` | `refusals` | an error on every rank, and no buffer changed |
+//! | `groups/`, `usage/` | `groups`, `usage` | short programs |
+//! | `huge/` | `huge` | buffers past 2^31 elements, on request |
+
+mod case;
+mod context;
+mod faults;
+mod grid;
+mod groups;
+mod huge;
+mod lengths;
+mod recorded;
+mod refusals;
+mod report;
+mod results;
+mod usage;
+
+use std::collections::HashMap;
+
+use comm_api::prelude::*;
+use comm_api::{Device, Result};
+
+pub use report::{Failure, Report};
+
+use crate::reference::Rounding;
+use crate::values::mix;
+use case::{Case, Cases, Ranks};
+use context::Context;
+
+/// Which cases to run, and how. Every rank must pass the same.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Where the buffers live.
+    pub device: Device,
+    /// Whether the communicator is in reproducible mode, which fixes every bit of every result.
+    pub reproducible: bool,
+    /// Keep the cases whose name contains one of these, or all if there are none. `*` matches
+    /// any run of characters.
+    pub filters: Vec<String>,
+    /// Leave out the cases whose name contains one of these.
+    pub excludes: Vec<String>,
+    /// `(i, n)` keeps the `i`th of `n` scattered, disjoint shards of the cases.
+    pub shard: Option<(u64, u64)>,
+    /// Run the cases past 2^31 elements, which need about 7 GiB on each of two ranks.
+    pub huge: bool,
+}
+
+impl Options {
+    fn selects(&self, case: &Case) -> bool {
+        let matches = |pattern: &String| {
+            let mut pieces = pattern.split('*');
+            pieces.try_fold(&*case.name, |rest, piece| Some(rest.split_once(piece)?.1)).is_some()
+        };
+        (self.filters.is_empty() || self.filters.iter().any(matches))
+            && !self.excludes.iter().any(matches)
+            && self.shard.is_none_or(|(index, count)| mix(case.seed()) % count == index)
+    }
+}
+
+fn cases(ranks: usize, options: &Options) -> Vec<Case> {
+    let mut cases = Cases::new(ranks, options.reproducible);
+    results::add(&mut cases);
+    recorded::add(&mut cases);
+    grid::add(&mut cases);
+    lengths::add(&mut cases);
+    refusals::add(&mut cases);
+    groups::add(&mut cases);
+    usage::add(&mut cases);
+    huge::add(&mut cases);
+    cases.into_vec().into_iter().filter(|case| options.selects(case)).collect()
+}
+
+/// The names of the cases that `options` selects on `ranks` ranks.
+pub fn list(ranks: usize, options: &Options) -> Vec<String> {
+    cases(ranks, options).into_iter().map(|case| case.name).collect()
+}
+
+/// Runs the suite on this rank, and tells `on_failure` of each failure as it is found.
+///
+/// The suite goes on after a wrong result. It stops at an error that it did not expect, since the
+/// ranks may then be out of step.
+pub fn run(
+    comm: &impl Communicator,
+    options: &Options,
+    mut on_failure: impl FnMut(&Failure),
+) -> Report {
+    let world = comm.to_any();
+    let rounding = Rounding::of(world.backend(), options.reproducible);
+    let mut context = Context::new(world.clone(), options.device, rounding);
+    let mut groups = HashMap::new();
+    let cases = cases(world.size(), options);
+    let mut report = Report::new(cases.len());
+
+    for (index, case) in cases.iter().enumerate() {
+        if let Some(reason) = case.reason_to_skip(world.size(), rounding, options) {
+            report.skip(reason);
+            continue;
+        }
+        let outcome = communicator_for(case, &world, &mut groups).and_then(|comm| {
+            let Some(comm) = comm else { return Ok(()) };
+            context.comm = comm;
+            case.run(&mut context)
+        });
+        let stop = outcome.as_ref().err().map(|error| format!("stopped by {error:?}"));
+        for what in context.take_fault().into_iter().chain(stop) {
+            let failure = Failure { case: case.name.clone(), rank: world.rank(), what };
+            on_failure(&failure);
+            report.fail(index, failure);
+        }
+        report.count_run();
+        if outcome.is_err() {
+            report.stopped = true;
+            break;
+        }
+    }
+    report
+}
+
+/// The world, or this rank's group of the size that `case` is written for, if it is in one.
+fn communicator_for(
+    case: &Case,
+    world: &AnyCommunicator,
+    groups: &mut HashMap<usize, Option<AnyCommunicator>>,
+) -> Result<Option<AnyCommunicator>> {
+    let size = match case.ranks {
+        Ranks::Groups(size) if size != world.size() => size,
+        _ => return Ok(Some(world.clone())),
+    };
+    if let Some(group) = groups.get(&size) {
+        return Ok(group.clone());
+    }
+    // Members are spread over the world, so that groups span its machines.
+    let (rank, count) = (world.rank(), world.size() / size);
+    let group = world.split((rank < count * size).then_some(rank % count), rank)?;
+    groups.insert(size, group.clone());
+    Ok(group)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::driver::Output;
+    use crate::reference;
+
+    #[test]
+    fn every_case_has_a_name_of_its_own() {
+        for ranks in [1, 2, 3, 7] {
+            let mut seen = HashSet::new();
+            for name in list(ranks, &Options::default()) {
+                assert!(seen.insert(name.clone()), "{name} on {ranks} ranks");
+            }
+        }
+    }
+
+    /// Where no oracle was recorded the reference stands in, so it must agree with all that were.
+    #[test]
+    fn the_reference_agrees_with_torch_and_jittor() {
+        for ranks in 1..=5 {
+            let filters = vec!["torch/*/blocking".into(), "jittor/*/blocking".into()];
+            let recorded = cases(ranks, &Options { filters, ..Options::default() });
+            assert!(recorded.len() > 500);
+            for (case, rank) in recorded.iter().flat_map(|c| (0..ranks).map(move |rank| (c, rank)))
+            {
+                let (given, how) = (case.given().expect("a recording"), Rounding::Reproducible);
+                let ours = reference::expected(&given.operation, &given.inputs, rank, how);
+                let ours = Output { array: ours.array, sizes: ours.sizes };
+                assert_eq!(given.expected(rank, how).check(&ours), Ok(()), "{}", case.name);
+            }
+        }
+    }
+}

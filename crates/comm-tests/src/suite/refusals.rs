@@ -1,0 +1,136 @@
+//! Calls that must be refused: bad arguments on one rank or on all, and ranks that disagree.
+//!
+//! Each case spoils a good call. Every rank must get an error that names the cause, no buffer may
+//! change, and the next call must work.
+
+use comm_api::prelude::*;
+use comm_api::{ErrorKind, Result};
+
+use super::case::{Body, Case, Cases, Mode, Ranks};
+use super::context::Context;
+use super::faults::{Attempt, DISSENT, Fault, INVALID, UNDEFINED, root_of};
+use super::grid::{moves, reductions};
+use crate::driver::{self, Buffers};
+use crate::operation::Operation;
+use crate::values::Values;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Culprit {
+    /// The last rank has invalid arguments. It is also the root, whose buffers all count.
+    One,
+    /// Every rank has.
+    All,
+    /// The last rank makes a valid call of its own.
+    Dissenter,
+}
+
+pub(super) struct Refusal {
+    operation: Operation,
+    /// One for each rank, or one for all.
+    shapes: Vec<Vec<usize>>,
+    dtype: DType,
+    fault: &'static Fault,
+    culprit: Culprit,
+}
+
+/// One good call of every collective, on a matrix, with the last rank as root and 0 as `dim`.
+fn good_calls(ranks: usize) -> Vec<(Operation, Vec<Vec<usize>>)> {
+    use Operation::*;
+    let (op, shape) = (ReduceOp::Sum, vec![2, 3]);
+    let mut calls = [reductions(op, &shape, ranks, 0), moves(&shape, ranks, 0)].concat();
+    calls.retain(|(call, _)| !matches!(call, Send | RecvTensor | SendRecv { .. } | Exchange));
+    let others =
+        [Barrier, JittorAllReduce(op), JittorReduce { op, root: 0 }, JittorBroadcast { root: 0 }];
+    calls.extend(others.map(|call| (call, vec![shape.clone()])));
+    calls.iter_mut().filter_map(|(call, _)| root_of(call)).for_each(|root| *root = ranks - 1);
+    calls
+}
+
+pub(super) fn add(cases: &mut Cases) {
+    let ranks = cases.ranks;
+    let undefined = UNDEFINED.iter().flat_map(|fault| DType::ALL.iter().map(move |&t| (fault, t)));
+    let invalid = (INVALID.iter().map(|fault| (fault, DType::I32))).chain(undefined);
+    let faults: Vec<_> = (invalid.flat_map(|fault| [(fault, Culprit::One), (fault, Culprit::All)]))
+        .chain(DISSENT.iter().map(|fault| ((fault, DType::I32), Culprit::Dissenter)))
+        .collect();
+
+    // A world of one lists the cases that need two ranks too, to count them as skipped.
+    for ((fault, dtype), culprit) in faults {
+        let (who, least) = match culprit {
+            Culprit::All => ("every_rank", 1),
+            Culprit::One => ("one_rank", 2),
+            Culprit::Dissenter => ("disagreement", 2),
+        };
+        for (operation, shapes) in good_calls(ranks.max(least)) {
+            let name = format!("refuse/{who}/{}/{}/{dtype}", fault.name, operation.name());
+            let refusal = Refusal { operation, shapes, dtype, fault, culprit };
+            if (fault.change)(&mut refusal.good(0), ranks.max(least)).is_some() {
+                let body = Body::Refusal(Box::new(refusal));
+                cases.add_in_every_mode(Case::new(name, Ranks::AtLeast(least), body));
+            }
+        }
+    }
+}
+
+impl Refusal {
+    /// The library warns of an error that nothing waited for, so only one case drops its handle.
+    pub fn modes(&self) -> &'static [Mode] {
+        match self.operation {
+            Operation::AllReduce(_) if self.fault.name == "label" => Mode::ALL,
+            _ if self.operation.can_start() => &[Mode::Blocking, Mode::Started],
+            _ => &[Mode::Blocking],
+        }
+    }
+
+    fn good(&self, rank: usize) -> Attempt {
+        let (operation, shape) =
+            (self.operation.clone(), self.shapes[rank % self.shapes.len()].clone());
+        Attempt { operation, dtype: self.dtype, shape, label: String::new(), spoil_out: None }
+    }
+
+    pub fn run(&self, cx: &mut Context, mode: Mode) -> Result<()> {
+        let (comm, rank, ranks) = cx.parts();
+        let spoils = self.culprit == Culprit::All || rank == ranks - 1;
+        let mut spoiled = self.good(if spoils { rank } else { ranks - 1 });
+        let words = (self.fault.change)(&mut spoiled, ranks).expect("a fault that applies");
+        // Only the root looks at both buffers of these, so only it can find fault with them.
+        let only_root_can_tell = spoiled.spoil_out.is_some()
+            && matches!(self.operation, Operation::Gather { .. } | Operation::Scatter { .. });
+        let kind = match self.culprit {
+            Culprit::All if !only_root_can_tell => ErrorKind::InvalidArgument,
+            Culprit::All | Culprit::One if rank == ranks - 1 => ErrorKind::InvalidArgument,
+            _ => ErrorKind::Mismatch,
+        };
+
+        let call = if spoils { spoiled } else { self.good(rank) };
+        let input =
+            Values::Bits.generate(call.dtype, &[61], ranks, rank as u64).cycled(0, &call.shape);
+        let out = call.operation.initial_output(&input, rank, ranks);
+        let out = call.spoil_out.unwrap_or(|out| out)(out);
+        let mut buffers =
+            Buffers { input: input.to_tensor(cx.device)?, out: out.to_tensor(cx.device)? };
+        let comm = comm.labeled(&call.label);
+        let result = match mode {
+            Mode::Blocking => {
+                let result = driver::call(&comm, &call.operation, &mut buffers).map(drop);
+                cx.expect_array(&buffers.input, input)?;
+                cx.expect_array(&buffers.out, out)?;
+                result
+            }
+            Mode::Dropped if rank == ranks - 1 => {
+                drop(driver::start(&comm, &call.operation, buffers));
+                return cx.expect_usable();
+            }
+            _ => driver::start(&comm, &call.operation, buffers).wait().map(drop),
+        };
+        // Of two ranks that differ, neither is the odd one out.
+        if let Err(error) = &result
+            && kind == ErrorKind::Mismatch
+            && (ranks > 2 || self.culprit != Culprit::Dissenter)
+        {
+            cx.expect_eq(error.ranks(), &[ranks - 1]);
+        }
+        cx.expect_error(result, kind, &words);
+        cx.expect_usable()
+    }
+}
