@@ -109,6 +109,7 @@ pub fn parse(bytes: &[u8], mut problem: impl FnMut(String)) -> Result<RankTrace>
 
     let mut groups = BTreeMap::<String, Arc<[usize]>>::new();
     let (mut calls, mut ended, mut unread) = (Vec::new(), false, Vec::new());
+    let mut unknown = 0;
     while let Some((line, number)) = lines.next() {
         match serde_json::from_slice(line) {
             Ok(Line::Group { id, ranks }) if ranks.iter().all(|&rank| rank < header.size) => {
@@ -127,13 +128,18 @@ pub fn parse(bytes: &[u8], mut problem: impl FnMut(String)) -> Result<RankTrace>
                 break;
             }
             Ok(Line::End {}) => ended = true,
-            Ok(Line::Unknown) => {}
+            Ok(Line::Unknown) => unknown += 1,
             Err(error) if error.is_eof() && lines.peek().is_none() => {}
             Err(error) => unread.push((number, error.to_string())),
         }
     }
     if let Some((first, why)) = unread.first() {
         problem(format!("skipped {} of its lines, first line {first}: {why}", unread.len()));
+    }
+    if unknown > 0 {
+        problem(format!(
+            "passed over {unknown} of its lines, whose type this commctl does not know"
+        ));
     }
     if !ended {
         problem(format!("it is cut off; calls read before the cut: {}", calls.len()));

@@ -17,7 +17,7 @@ pub fn lines(job: &Job) -> Vec<String> {
     if !missing.is_empty() {
         let ranks = RankList(&missing);
         lines.push(format!(
-            "  {ranks}: missing. A rank that is killed outside any call writes no file."
+            "  {ranks}: no trace. A rank that is killed outside any call writes no file."
         ));
     }
 

@@ -133,8 +133,12 @@ fn format_1_is_still_read() {
 fn an_editors_changes_and_later_additions_make_no_difference() {
     let dir = copy_of_sample();
     edit(&dir, 0, |text| format!("\u{feff}\n{}", text.replace('\n', "\r\n\r\n").trim_end()));
-    edit(&dir, 1, |text| text.replace("}\n", ",\"new\":[1]}\n{\"type\":\"new\"}\n"));
+    edit(&dir, 1, |text| text.replace("}\n", ",\"new\":[1]}\n"));
     assert_eq!(trace(dir.path()).stdout, trace(&sample()).stdout);
+
+    edit(&dir, 3, |text| text.replacen('\n', "\n{\"type\":\"new\"}\n", 1));
+    trace(dir.path())
+        .saying(&["rank-3.jsonl: passed over 1 of its lines", "ranks 1, 3: in barrier"]);
 }
 
 #[test]
@@ -149,7 +153,7 @@ fn damaged_files_are_reported_and_the_rest_is_used() {
         "rank-1.jsonl: it is cut off; calls read before the cut: 3",
         "rank-2.jsonl: not used: it is empty",
         "rank-3.jsonl: not used: it is in format 2",
-        "ranks 2-3: missing",
+        "ranks 2-3: no trace",
         "Held up by rank 2:",
     ]);
 }
