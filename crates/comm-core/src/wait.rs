@@ -70,6 +70,17 @@ pub struct Absent {
     pub doing: Option<String>,
 }
 
+impl Absent {
+    /// A rank that has [reported](crate::Monitor::report) this activity, which is empty for none.
+    pub fn stalled_in(rank: usize, activity: &str) -> Self {
+        let doing = match activity {
+            "" => "not waiting in any call".to_owned(),
+            call => format!("in {call}"),
+        };
+        Self { rank, doing: Some(doing) }
+    }
+}
+
 /// Why a rank takes no further part in a communicator.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Farewell {
@@ -190,10 +201,10 @@ impl<'a> Wait<'a> {
         let mut now = start;
         if SHUN_YIELD_UNTIL.get().is_none_or(|until| until <= now) {
             while now - start < awaited.pace().patience {
+                let before = Instant::now();
                 std::thread::yield_now();
-                let (before, progress) = (now, awaited.poll()?);
                 now = Instant::now();
-                let slow = now - before > SLOW_YIELD;
+                let (slow, progress) = (now - before > SLOW_YIELD, awaited.poll()?);
                 if slow {
                     SHUN_YIELD_UNTIL.set(Some(now + 10 * SLOW_YIELD));
                 }

@@ -131,11 +131,7 @@ impl Region {
     }
 
     pub fn absent(&self, rank: usize) -> Absent {
-        let doing = match self.node.activity(self.seats[rank]) {
-            activity if activity.is_empty() => "not waiting in any call".to_owned(),
-            activity => format!("in {activity}"),
-        };
-        Absent { rank, doing: Some(doing) }
+        Absent::stalled_in(rank, &self.node.activity(self.seats[rank]))
     }
 }
 

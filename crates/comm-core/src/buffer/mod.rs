@@ -12,8 +12,8 @@ mod view;
 
 pub(crate) use bytes::BytesMut;
 pub(crate) use layout::{Layout, element_count};
-pub(crate) use storage::{Storage, zeroed};
 pub use snapshot::Snapshot;
+pub(crate) use storage::{Storage, zeroed};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};
 

@@ -1,0 +1,118 @@
+//! The backend of a group that spans machines. One on a single machine is just `comm-local`'s engine.
+
+use std::sync::Arc;
+
+use comm_core::{
+    Backend, BackendKind, Buffers, Call, Error, Incoming, Monitor, Outgoing, Result, Verdict, Wait,
+    gather_records,
+};
+use comm_local::Engine;
+
+use super::ffi::{Address, Parcel};
+use super::link::{Greetings, Link};
+use super::messages::Post;
+use super::peers::{Peers, Seat};
+use crate::schedule::{Scheduler, Topology};
+
+pub(super) struct Spanning {
+    peers: Peers,
+    machine_of: Vec<usize>,
+    scheduler: Scheduler,
+    greetings: Greetings,
+    spares: Vec<Parcel>,
+    chunk_limit: usize,
+}
+
+impl Spanning {
+    /// A group in which no two ranks share memory.
+    pub fn new(peers: Peers, chunk_limit: usize) -> Self {
+        let machine_of: Vec<usize> = (0..peers.addresses.len()).collect();
+        let scheduler = Scheduler::new(Topology::new(&machine_of, peers.rank));
+        let (greetings, spares) = Default::default();
+        Self { peers, machine_of, scheduler, greetings, spares, chunk_limit }
+    }
+
+    /// The same group, where `engine` joins the ranks on this machine, in rank order.
+    pub fn laid_out(mut self, machine_of: Vec<usize>, engine: Option<Engine>) -> Self {
+        let here =
+            (0..machine_of.len()).filter(|&peer| machine_of[peer] == machine_of[self.peers.rank]);
+        here.enumerate().for_each(|(local, peer)| self.peers.local[peer] = Some(local));
+        self.peers.engine = engine;
+        self.scheduler = Scheduler::new(Topology::new(&machine_of, self.peers.rank));
+        Self { machine_of, ..self }
+    }
+}
+
+impl Backend for Spanning {
+    fn kind(&self) -> BackendKind {
+        BackendKind::Mpi
+    }
+
+    fn rank(&self) -> usize {
+        self.peers.rank
+    }
+
+    fn size(&self) -> usize {
+        self.machine_of.len()
+    }
+
+    fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
+        let Self { peers, greetings, scheduler, .. } = self;
+        peers.count_collective();
+        let mut link = Link { peers, greetings, chunk_limit: call.chunk_limit, wait };
+        scheduler.run(&mut link, call, buffers).inspect(|_| self.peers.count_collective())
+    }
+
+    fn exchange(
+        &mut self,
+        sends: &mut [Outgoing],
+        receives: &mut [Incoming],
+        wait: &Wait,
+    ) -> Result<()> {
+        let Self { peers, spares, chunk_limit, .. } = self;
+        Post { peers, spares, chunk_limit: *chunk_limit }.exchange(sends, receives, wait)
+    }
+
+    /// Each rank picks tags for its new group, and the first on each machine picks shared memory for it.
+    /// MPI is not told: splitting and freeing its communicators would block with no deadline.
+    fn split(&mut self, members: &[usize], wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
+        let own = self.rank();
+        let seat = Seat::take(self.peers.roster(), members.len())?;
+        let here: Vec<usize> =
+            members.iter().copied().filter(|&m| self.peers.local[m].is_some()).collect();
+        let engine = self.peers.engine.as_ref().filter(|_| here.first() == Some(&own));
+        let offset = engine.map_or(0, |engine| engine.node().reserve(here.len()));
+        let record = [seat.tag as u64, offset].map(u64::to_le_bytes);
+        let records = gather_records(self, record.as_flattened(), wait)?;
+        let word =
+            |rank: usize, at: usize| u64::from_le_bytes(records.as_chunks().0[2 * rank + at]);
+
+        let Some(rank) = members.iter().position(|&member| member == own) else { return Ok(None) };
+        let engine = match (&self.peers.engine, here.first()) {
+            (Some(engine), Some(&leader)) => {
+                let local: Vec<usize> =
+                    here.iter().flat_map(|&member| self.peers.local[member]).collect();
+                engine.subgroup(&local, word(leader, 1))?
+            }
+            _ => None,
+        };
+        if here.len() == members.len()
+            && let Some(engine) = engine
+        {
+            return Ok(Some(Box::new(engine.serving(BackendKind::Mpi))));
+        }
+        let address = |&member: &usize| match i32::try_from(word(member, 0)) {
+            Ok(tag) if tag < i32::MAX - 1 => {
+                Ok(Address { rank: self.peers.addresses[member].rank, tag })
+            }
+            _ => Err(Error::backend(format!("rank {member} sent a malformed tag"))),
+        };
+        let peers = Peers::new(seat, rank, members.iter().map(address).collect::<Result<_>>()?);
+        let machine_of = members.iter().map(|&member| self.machine_of[member]).collect();
+        Ok(Some(Box::new(Self::new(peers, self.chunk_limit).laid_out(machine_of, engine))))
+    }
+
+    fn monitor(&self) -> Arc<dyn Monitor> {
+        self.peers.monitor()
+    }
+}

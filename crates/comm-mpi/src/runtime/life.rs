@@ -1,0 +1,126 @@
+//! Starts MPI, keeps answering the peers meanwhile, and ends it.
+//!
+//! Finalizing waits for every rank, and not finalizing makes MPICH kill the others and report success.
+//! So an exit hook finalizes after a success and aborts the job after a failure, and nothing is done on
+//! drop. If the program initialized MPI, it finalizes too, and the same wind-down runs as that begins.
+
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use comm_core::{Awaited, Error, ErrorKind, Pace, Progress, Result, Wait, at_exit, lock, warn};
+
+use super::ffi::{self, Comm, Request, Started};
+use super::roll_call::Roster;
+
+/// How often the watchdog answers peers' questions while this rank is busy elsewhere.
+const WATCH_EVERY: Duration = Duration::from_millis(100);
+
+static STARTED: Mutex<Option<Started>> = Mutex::new(None);
+static ROSTERS: Mutex<Vec<Arc<Roster>>> = Mutex::new(Vec::new());
+static HOOKS: Mutex<Vec<Box<dyn FnOnce() + Send>>> = Mutex::new(Vec::new());
+
+/// Runs `hook` when the program finalizes MPI, while communicators still work.
+pub fn before_finalize(hook: impl FnOnce() + Send + 'static) {
+    lock(&HOOKS).push(Box::new(hook));
+}
+
+pub(super) fn start(wait: &Wait<'_>) -> Result<()> {
+    let mut started = lock(&STARTED);
+    if started.is_some() {
+        return Ok(());
+    }
+    let how = *started.insert(guarded(wait, || ffi::start(finalizing))?);
+    if how.by_us {
+        at_exit(|status| match status {
+            0 => {
+                wind_down();
+                ffi::finalize();
+            }
+            _ => ffi::abort(status),
+        });
+    }
+    if how.multithreaded {
+        let watch = || loop {
+            std::thread::sleep(WATCH_EVERY);
+            if !serve_all() {
+                break;
+            }
+        };
+        // Without it, a rank that is busy elsewhere is only named less precisely in errors.
+        _ = std::thread::Builder::new().name("comm-watchdog".to_owned()).spawn(watch);
+    }
+    Ok(())
+}
+
+/// Runs `blocking`, which nothing can interrupt, and ends the process if it passes the deadline.
+fn guarded<T>(wait: &Wait<'_>, blocking: impl FnOnce() -> T) -> T {
+    let (running, ended) = channel::<()>();
+    if let Some(timeout) = wait.timeout() {
+        let cause =
+            format!("MPI_Init has not returned in {timeout:?}: does every rank call `init`?");
+        let error = wait.explain(Error::new(ErrorKind::Timeout, cause));
+        _ = std::thread::Builder::new().spawn(move || {
+            // MPI's own start-up can take seconds, whatever the deadline for calls.
+            let limit = timeout.max(Duration::from_secs(30));
+            if ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+                warn(&error.to_string());
+                std::process::abort();
+            }
+        });
+    }
+    let value = blocking();
+    drop(running);
+    value
+}
+
+/// Makes a private copy of `parent`, and has its peers' questions answered from now on.
+pub(super) fn enroll(parent: Comm, wait: &Wait<'_>) -> Result<Arc<Roster>> {
+    let roster = Arc::new(Roster::new(parent.duplicate(|request| wait.until(request))?)?);
+    lock(&ROSTERS).push(roster.clone());
+    Ok(roster)
+}
+
+impl Awaited for Request {
+    fn poll(&mut self) -> Result<Progress> {
+        Ok(Progress::of(self.test()?, false))
+    }
+
+    fn pace(&self) -> Pace {
+        Pace { spins: 0, patience: Duration::from_millis(10) }
+    }
+
+    fn stall(&self) -> String {
+        "not every rank of the MPI communicator has joined".to_owned()
+    }
+}
+
+/// Answers what has been asked. Returns false once MPI can no longer be used.
+pub(super) fn serve_all() -> bool {
+    let rosters = lock(&ROSTERS).clone();
+    rosters.iter().all(|roster| roster.serve().is_ok())
+}
+
+fn finalizing() {
+    // The `mpi` crate finalizes as a panic unwinds, and would wait there for ranks that wait for this one.
+    if std::thread::panicking() {
+        ffi::abort(101);
+    }
+    wind_down();
+    ffi::close();
+}
+
+/// Waits for every rank to end too, asleep, and telling any that need this one that it has exited.
+fn wind_down() {
+    let hooks = std::mem::take(&mut *lock(&HOOKS));
+    hooks.into_iter().for_each(|hook| hook());
+    let (rosters, start) = (lock(&ROSTERS).clone(), Instant::now());
+    let mut barriers: Vec<Request> =
+        rosters.iter().flat_map(|roster| roster.comm.barrier()).collect();
+    while !barriers.is_empty() && serve_all() {
+        barriers.retain_mut(|barrier| matches!(barrier.test(), Ok(false)));
+        std::thread::sleep(Wait::back_off(start.elapsed()));
+    }
+    serve_all();
+    lock(&ROSTERS).clear();
+}

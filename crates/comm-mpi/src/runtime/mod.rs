@@ -1,0 +1,65 @@
+//! The part of the backend that needs MPI.
+
+mod backend;
+mod ffi;
+mod life;
+mod link;
+mod machines;
+mod messages;
+mod peers;
+mod roll_call;
+
+use comm_core::{Backend, BackendKind, Error, ErrorKind, Result, Settings, Wait};
+use mpi::topology::SimpleCommunicator;
+
+pub use ffi::library_version;
+pub use life::before_finalize;
+
+use backend::Spanning;
+use ffi::Comm;
+use peers::Peers;
+
+/// The backend of all ranks that the MPI launcher started, of which it said there are `expected`.
+/// It initializes MPI unless the program has, and then finalizes it at exit.
+pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<Box<dyn Backend>> {
+    life::start(wait)?;
+    let (_, size) = Comm::world().rank_and_size()?;
+    if size != expected {
+        return Err(Error::new(
+            ErrorKind::Launch,
+            format!(
+                "the launcher started {expected} ranks, but MPI counts {size}: this program was built \
+                 against {}, so start it with that MPI's own launcher",
+                library_version()
+            ),
+        ));
+    }
+    connect(Comm::world(), settings, wait).map(|(backend, _)| backend)
+}
+
+/// The backend of a program's own communicator, all of whose ranks call this; and this rank's index
+/// among those on its machine.
+pub fn wrap(
+    communicator: &SimpleCommunicator,
+    settings: &Settings,
+    wait: &Wait<'_>,
+) -> Result<(Box<dyn Backend>, usize)> {
+    life::start(wait)?;
+    connect(Comm::of(communicator), settings, wait)
+}
+
+fn connect(
+    parent: Comm,
+    settings: &Settings,
+    wait: &Wait<'_>,
+) -> Result<(Box<dyn Backend>, usize)> {
+    let (rank, size) = parent.rank_and_size()?;
+    let roster = life::enroll(parent, wait)?;
+    let mut flat = Spanning::new(Peers::everyone(roster, rank, size)?, settings.chunk_limit);
+    let layout = machines::survey(&mut flat, wait)?;
+    let backend: Box<dyn Backend> = match layout.join(wait)? {
+        Some(engine) if engine.size() == size => Box::new(engine.serving(BackendKind::Mpi)),
+        engine => Box::new(flat.laid_out(layout.machine_of, engine)),
+    };
+    Ok((backend, layout.local_rank))
+}

@@ -1,0 +1,110 @@
+//! The round that opens every collective, and that is all of a small one.
+//!
+//! It is a circulant all-gather whose steps depend only on the number of ranks. Each greeting is a
+//! header, which merges the fingerprints heard so far, and then the inputs of the sender and of the
+//! ranks that follow it. A small call is finished from those inputs, folded in rank order.
+//!
+//! The header, little-endian: the fingerprint's call (8 bytes) and shape (4), then 1 if they differ (4).
+
+use comm_core::{Buffers, Fingerprint, Operand, Parts, Pattern, Result, Verdict};
+
+use super::{Run, boundaries, circulant};
+
+const HEADER: usize = 16;
+
+/// A call is small if all ranks' inputs together are no more than this.
+const FIRST_PAYLOAD: usize = 128 << 10;
+
+/// The length of the longest greeting.
+pub const GREETING_BYTES: usize = HEADER + FIRST_PAYLOAD;
+
+fn encode(merged: Option<Fingerprint>) -> [u8; HEADER] {
+    let Fingerprint { call, shape } = merged.unwrap_or_default();
+    (u128::from(call) | u128::from(shape) << 64 | u128::from(merged.is_none()) << 96).to_le_bytes()
+}
+
+fn decode(greeting: &[u8]) -> Option<Fingerprint> {
+    let header = u128::from_le_bytes(*greeting.first_chunk()?);
+    (header >> 96 == 0).then_some(Fingerprint { call: header as u64, shape: (header >> 64) as u32 })
+}
+
+/// Where each rank's input is in a greeting of this rank's, starting with its own.
+pub(super) struct Shares(Vec<usize>);
+
+impl Shares {
+    /// `None` unless the call is small, which all ranks that agree on it decide alike.
+    pub fn of(run: &Run<'_>, data: &Buffers<'_>) -> Option<Self> {
+        let (size, len) = (run.size, data.source().len());
+        let share = |rank| match run.call.pattern {
+            Pattern::Broadcast { root } => len * usize::from(rank == root),
+            Pattern::Scatter { root } => data.output.len() * size * usize::from(rank == root),
+            Pattern::AllGather(parts) => parts.range(rank).len(),
+            _ => len,
+        };
+        let uneven = matches!(run.call.pattern, Pattern::AllToAll { send: Parts::Uneven(_), .. });
+        let total = (0..size).map(share).fold(0, usize::saturating_add);
+        (!uneven && total <= FIRST_PAYLOAD.min(run.call.chunk_limit))
+            .then(|| Self(boundaries((run.rank..size).chain(0..run.rank).map(share))))
+    }
+}
+
+impl Run<'_> {
+    pub(super) fn agree(&mut self, shares: Option<&Shares>, data: &Buffers<'_>) -> Result<Verdict> {
+        let (rank, size) = (self.rank, self.size);
+        let end_of = |count: usize| HEADER + shares.map_or(0, |shares| shares.0[count]);
+        let own = match (self.call.pattern, data.input) {
+            (Pattern::AllGather(parts), None) => &data.output[parts.range(rank)],
+            _ => data.source(),
+        };
+        self.wire.greetings().0[HEADER..end_of(1)].copy_from_slice(&own[..end_of(1) - HEADER]);
+
+        let mut merged = Some(self.call.fingerprint);
+        for (distance, count) in circulant::steps(size).rev() {
+            self.wire.greetings().0[..HEADER].copy_from_slice(&encode(merged));
+            let len = if merged.is_some() { end_of(count) } else { HEADER };
+            self.wire.greet((rank + size - distance) % size, len, (rank + distance) % size)?;
+            let (gathered, heard) = self.wire.greetings();
+            merged = merged.zip(decode(heard)).and_then(|(ours, theirs)| ours.merge(theirs));
+            let news = &mut gathered[end_of(distance)..end_of(distance + count)];
+            news.copy_from_slice(&heard[HEADER..HEADER + news.len()]);
+        }
+        Ok(if merged.is_some() { Verdict::Done } else { Verdict::Differ })
+    }
+
+    pub(super) fn finish_small(&mut self, shares: &Shares, data: Buffers<'_>) {
+        let (rank, size, out) = (self.rank, self.size, data.output);
+        let gathered = &self.wire.greetings().0[HEADER..];
+        let input =
+            |of: usize| &gathered[Parts::Uneven(&shares.0).range((of + size - rank) % size)];
+        let mut fold = |reduction, skip: usize, out: &mut [u8]| {
+            let operands = (0..size).map(|of| Operand::Bytes(&input(of)[skip..]));
+            self.folder.fold(reduction, out, None, operands);
+        };
+        let assemble = |parts: Parts<'_>, from: Option<Parts<'_>>, out: &mut [u8]| {
+            for of in 0..size {
+                let share = from.map_or(input(of), |from| &input(of)[from.range(rank)]);
+                out[parts.range(of)].copy_from_slice(share);
+            }
+        };
+        match self.call.pattern {
+            Pattern::AllReduce(reduction) => fold(reduction, 0, out),
+            Pattern::Reduce { reduction, root } if root == rank => fold(reduction, 0, out),
+            Pattern::ReduceScatter(reduction, parts) => {
+                fold(reduction, parts.range(rank).start, out)
+            }
+            Pattern::Broadcast { root } if root != rank => out.copy_from_slice(input(root)),
+            Pattern::Scatter { root } => {
+                out.copy_from_slice(&input(root)[Parts::Even(out.len()).range(rank)]);
+            }
+            Pattern::AllGather(parts) => assemble(parts, None, out),
+            Pattern::Gather { root } if root == rank => {
+                assemble(Parts::Even(out.len() / size), None, out)
+            }
+            Pattern::AllToAll { send, recv, .. } => assemble(recv, Some(send), out),
+            Pattern::Barrier
+            | Pattern::Reduce { .. }
+            | Pattern::Broadcast { .. }
+            | Pattern::Gather { .. } => {}
+        }
+    }
+}

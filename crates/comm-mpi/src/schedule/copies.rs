@@ -1,0 +1,135 @@
+//! Large broadcast, all-gather, gather and scatter.
+
+use comm_core::{Buffers, Parts, Result};
+
+use super::all_to_all::BATCH;
+use super::{Run, Scratch, Team, WINDOW, boundaries, cut, windows};
+
+/// Parts up to this long go to or from a root through a tree; longer ones go straight.
+const TREE_PART: usize = 16 << 10;
+
+impl Run<'_> {
+    /// Among one rank from each machine, then within each machine.
+    pub(super) fn broadcast(&mut self, root: usize, data: &mut [u8]) -> Result<()> {
+        let topology = self.topology;
+        let (root_machine, root_index) = topology.locate(root);
+        let envoy = |ranks: &Vec<usize>| ranks[root_index % ranks.len()];
+        let envoys: Vec<usize> = topology.machines.iter().map(envoy).collect();
+        if let Some(me) = envoys.iter().position(|&rank| rank == self.rank) {
+            self.broadcast_in(Team { ranks: &envoys, me }, root_machine, data)?;
+        }
+        self.broadcast_in(topology.local(), root_index % topology.local().ranks.len(), data)
+    }
+
+    /// A scatter and an all-gather, so that no rank sends the whole more than twice.
+    fn broadcast_in(&mut self, team: Team<'_>, root: usize, data: &mut [u8]) -> Result<()> {
+        if let [first, second] = *team.ranks {
+            return self.pass([second, first][team.me], data, team.me == root);
+        }
+        let parts = cut(data.len(), 1, team.ranks.len(), team.ranks.len());
+        self.scatter_parts(team, root, data, &parts)?;
+        self.spread_parts(team, data, &parts, Some(root))
+    }
+
+    pub(super) fn all_gather(
+        &mut self,
+        parts: Parts,
+        data: Buffers,
+        packed: &mut Scratch,
+    ) -> Result<()> {
+        let (topology, out) = (self.topology, data.output);
+        data.input.inspect(|input| out[parts.range(self.rank)].copy_from_slice(input));
+        if topology.machines.len() == self.size {
+            let ends = boundaries((0..self.size).map(|rank| parts.range(rank).len()));
+            return self.spread_parts(topology.everyone(), out, &ends, None);
+        }
+        // A lane's parts are not next to each other in `out`, so they are packed a window at a time.
+        for window in windows(parts.longest(), self.piece(self.size)) {
+            let piece = |rank| parts.window(rank, window.start, window.len());
+            let ends = boundaries(topology.order.iter().map(|&rank| piece(rank).len()));
+            let (places, pieces) = (Parts::Uneven(&ends), packed.take(ends[self.size]));
+            pieces[places.range(topology.place())].copy_from_slice(&out[piece(self.rank)]);
+            self.serve_household(pieces, places, false)?;
+            if let Some(lane) = topology.lane() {
+                self.spread_parts(lane, pieces, &topology.lane_parts(&ends), None)?;
+            }
+            self.spread_parts(topology.local(), pieces, &topology.local_parts(&ends), None)?;
+            for (place, &rank) in topology.order.iter().enumerate() {
+                out[piece(rank)].copy_from_slice(&pieces[places.range(place)]);
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes their parts between a lane's member and the ranks that it serves: `outward` or back.
+    pub(super) fn serve_household(
+        &mut self,
+        data: &mut [u8],
+        places: Parts,
+        outward: bool,
+    ) -> Result<()> {
+        let topology = self.topology;
+        let (household, own) = (topology.household(), topology.place());
+        if own != household.start {
+            return self.pass(
+                topology.order[household.start],
+                &mut data[places.range(own)],
+                !outward,
+            );
+        }
+        let mut served = household.skip(1);
+        served
+            .try_for_each(|at| self.pass(topology.order[at], &mut data[places.range(at)], outward))
+    }
+
+    /// The boundaries of all ranks' parts, if they are short enough for a tree.
+    fn tree_parts(&self, part: usize) -> Option<Vec<usize>> {
+        let short = part <= TREE_PART.min(self.call.chunk_limit) && part * self.size <= WINDOW;
+        short.then(|| cut(self.size, part, self.size, self.size))
+    }
+
+    pub(super) fn gather(
+        &mut self,
+        root: usize,
+        data: Buffers,
+        packed: &mut Scratch,
+    ) -> Result<()> {
+        let (rank, input) = (self.rank, data.input.unwrap_or_default());
+        let (parts, tree) = (Parts::Even(input.len()), self.tree_parts(input.len()));
+        let all = match &tree {
+            _ if rank == root => data.output,
+            Some(ends) => packed.take(ends[self.size]),
+            None => return self.wire.transfer(&[(root, input)], &mut []),
+        };
+        all[parts.range(rank)].copy_from_slice(input);
+        if let Some(ends) = tree {
+            return self.gather_parts(self.topology.everyone(), root, all, &ends);
+        }
+        let peers = all.chunks_mut(input.len()).enumerate().filter(|(peer, _)| *peer != root);
+        let mut peers: Vec<_> = peers.collect();
+        peers.chunks_mut(BATCH).try_for_each(|batch| self.wire.transfer(&[], batch))
+    }
+
+    pub(super) fn scatter(
+        &mut self,
+        root: usize,
+        data: Buffers,
+        packed: &mut Scratch,
+    ) -> Result<()> {
+        let (rank, input, out) = (self.rank, data.input.unwrap_or_default(), data.output);
+        let own = Parts::Even(out.len()).range(rank);
+        if let Some(ends) = self.tree_parts(out.len()) {
+            let all = packed.take(ends[self.size]);
+            all[..input.len()].copy_from_slice(input);
+            self.scatter_parts(self.topology.everyone(), root, all, &ends)?;
+            out.copy_from_slice(&all[own]);
+            return Ok(());
+        } else if rank != root {
+            return self.pass(root, out, false);
+        }
+        out.copy_from_slice(&input[own]);
+        let peers = input.chunks(out.len()).enumerate().filter(|(peer, _)| *peer != root);
+        let peers: Vec<_> = peers.collect();
+        peers.chunks(BATCH).try_for_each(|batch| self.wire.transfer(batch, &mut []))
+    }
+}

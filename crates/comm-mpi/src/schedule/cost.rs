@@ -1,0 +1,103 @@
+//! Counts the steps and bytes of the real schedules for 1,024 ranks. Run with `--nocapture`, it prints
+//! the table in `docs/performance.md`.
+
+use comm_core::{DType, Fingerprint, ReduceOp, Reduction};
+
+use super::*;
+
+const RANKS: usize = 1024;
+const PER_MACHINE: usize = 8;
+
+/// A wire on which every peer agrees, and that only counts.
+struct Counter {
+    steps: usize,
+    sent: usize,
+    /// Of `sent`, the bytes that leave machine 0.
+    networked: usize,
+    greeting: (Vec<u8>, Vec<u8>),
+}
+
+impl Counter {
+    fn count(&mut self, to: usize, len: usize) {
+        self.sent += len;
+        self.networked += if to < PER_MACHINE { 0 } else { len };
+    }
+}
+
+impl Wire for Counter {
+    fn greetings(&mut self) -> (&mut [u8], &[u8]) {
+        (&mut self.greeting.0, &self.greeting.1)
+    }
+
+    fn greet(&mut self, to: usize, len: usize, _from: usize) -> Result<()> {
+        self.greeting.1[..len].copy_from_slice(&self.greeting.0[..len]);
+        self.steps += 1;
+        self.count(to, len);
+        Ok(())
+    }
+
+    fn transfer(
+        &mut self,
+        sends: &[(usize, &[u8])],
+        receives: &mut [(usize, &mut [u8])],
+    ) -> Result<()> {
+        let moved =
+            sends.iter().any(|s| !s.1.is_empty()) || receives.iter().any(|r| !r.1.is_empty());
+        self.steps += usize::from(moved);
+        sends.iter().for_each(|(to, bytes)| self.count(*to, bytes.len()));
+        Ok(())
+    }
+}
+
+/// Over the ranks of the root's machine: the most steps, the most bytes sent, and all bytes networked.
+fn cost(operation: &str, len: usize) -> (usize, usize, usize) {
+    let sum = Reduction::new(DType::F32, ReduceOp::Sum, RANKS).unwrap();
+    let (part, parts) = (len / RANKS, Parts::Even(len / RANKS));
+    let (pattern, input, out) = match operation {
+        "all-reduce" => (Pattern::AllReduce(sum), None, len),
+        "reduce-scatter" => (Pattern::ReduceScatter(sum, parts), Some(len), part),
+        "all-gather" => (Pattern::AllGather(parts), Some(part), len),
+        "broadcast" => (Pattern::Broadcast { root: 0 }, None, len),
+        _ => (Pattern::AllToAll { send: parts, recv: parts, longest: part }, Some(len), len),
+    };
+    let layout: Vec<usize> = (0..RANKS).map(|rank| rank / PER_MACHINE).collect();
+    let (mut source, mut target) = (Scratch::default(), Scratch::default());
+    (0..PER_MACHINE).fold((0, 0, 0), |(steps, sent, networked), rank| {
+        let greeting = (vec![0; GREETING_BYTES], vec![0; GREETING_BYTES]);
+        let mut wire = Counter { steps: 0, sent: 0, networked: 0, greeting };
+        let buffers =
+            Buffers { input: input.map(|len| &*source.take(len)), output: target.take(out) };
+        let call = Call::internal(pattern, Fingerprint::default());
+        let verdict = Scheduler::new(Topology::new(&layout, rank)).run(&mut wire, &call, buffers);
+        assert_eq!(verdict.unwrap(), Verdict::Done);
+        (steps.max(wire.steps), sent.max(wire.sent), networked + wire.networked)
+    })
+}
+
+#[test]
+fn a_thousand_ranks_take_logarithmic_steps_and_the_least_bytes() {
+    const LOG: usize = RANKS.ilog2() as usize;
+    println!("| operation | bytes | steps | sent by a rank | sent out of a machine |");
+    assert_eq!(cost("all-reduce", 8).0, LOG);
+    let operations = [
+        ("all-reduce", 2),
+        ("reduce-scatter", 1),
+        ("all-gather", 1),
+        ("broadcast", 2),
+        ("all-to-all", 8),
+    ];
+    for (operation, buffers_networked) in operations {
+        for len in [8, 4 << 10, 1 << 20, 16 << 20] {
+            if len < RANKS && !["all-reduce", "broadcast"].contains(&operation) {
+                continue;
+            }
+            let (steps, sent, networked) = cost(operation, len);
+            println!("| {operation} | {len} | {steps} | {sent} | {networked} |");
+            if len <= 1 << 20 {
+                assert!(steps <= 3 * LOG, "{operation} of {len} takes {steps} steps");
+            } else {
+                assert!(networked <= buffers_networked * len + 2048, "{operation}: {networked}");
+            }
+        }
+    }
+}

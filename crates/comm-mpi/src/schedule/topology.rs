@@ -1,0 +1,99 @@
+//! Which ranks share a machine, and the teams that follow from it.
+//!
+//! With `k` ranks on the smallest machine there are `k` lanes. Lane `i` is the `i`th rank of every
+//! machine, and carries a `k`th of the data between them. A machine's further ranks are served by the
+//! rank whose lane is their index modulo `k`.
+
+use std::collections::HashMap;
+
+use super::Team;
+
+/// A group's ranks by machine, as one of them sees it.
+pub struct Topology {
+    pub(super) rank: usize,
+    pub(super) all: Vec<usize>,
+    /// The ranks on each machine, ascending. Machines are in the order of their lowest ranks.
+    pub(super) machines: Vec<Vec<usize>>,
+    pub(super) lanes: usize,
+    /// Every rank, by lane, then by machine, then ascending. Each team's parts are contiguous in it.
+    pub(super) order: Vec<usize>,
+    /// For each lane and then machine, where its ranks start in `order`; then the end.
+    starts: Vec<usize>,
+    lane: Vec<usize>,
+    machine: usize,
+    index: usize,
+}
+
+impl Topology {
+    /// `machine_of` has, for each rank, any number that only the ranks of its machine have.
+    pub fn new(machine_of: &[usize], rank: usize) -> Self {
+        let (mut numbers, mut machines) = (HashMap::new(), Vec::<Vec<usize>>::new());
+        for (member, name) in machine_of.iter().enumerate() {
+            let number = *numbers.entry(name).or_insert(machines.len());
+            machines.resize_with(machines.len().max(number + 1), Vec::new);
+            machines[number].push(member);
+        }
+        let lanes = machines.iter().map(Vec::len).min().unwrap_or(1);
+        let (mut order, mut starts) = (Vec::new(), vec![0]);
+        for lane in 0..lanes {
+            for ranks in &machines {
+                order.extend(ranks.iter().skip(lane).step_by(lanes));
+                starts.push(order.len());
+            }
+        }
+        let (machine, index) = locate(&machines, rank);
+        let lane = machines.iter().map(|ranks| ranks[index % lanes]).collect();
+        let all = (0..machine_of.len()).collect();
+        Self { rank, all, machines, lanes, order, starts, lane, machine, index }
+    }
+
+    pub(super) fn everyone(&self) -> Team<'_> {
+        Team { ranks: &self.all, me: self.rank }
+    }
+
+    /// The ranks on this machine.
+    pub(super) fn local(&self) -> Team<'_> {
+        Team { ranks: &self.machines[self.machine], me: self.index }
+    }
+
+    /// This rank's lane, if it is in one.
+    pub(super) fn lane(&self) -> Option<Team<'_>> {
+        (self.index < self.lanes).then_some(Team { ranks: &self.lane, me: self.machine })
+    }
+
+    /// The machine that `rank` is on, and its index there.
+    pub(super) fn locate(&self, rank: usize) -> (usize, usize) {
+        locate(&self.machines, rank)
+    }
+
+    /// Given the `boundaries` of parts in `order`, those of the local team's parts: a whole lane's for
+    /// each rank that is in one.
+    pub(super) fn local_parts(&self, boundaries: &[usize]) -> Vec<usize> {
+        let start = |index: usize| self.starts[index.min(self.lanes) * self.machines.len()];
+        (0..=self.local().ranks.len()).map(|index| boundaries[start(index)]).collect()
+    }
+
+    /// Likewise for this rank's lane: each member's own part, and those of the ranks that it serves.
+    pub(super) fn lane_parts(&self, boundaries: &[usize]) -> Vec<usize> {
+        let first = self.index % self.lanes * self.machines.len();
+        self.starts[first..=first + self.machines.len()].iter().map(|&at| boundaries[at]).collect()
+    }
+
+    /// The places in `order` of the lane member that serves this rank, and then of all that it serves.
+    pub(super) fn household(&self) -> std::ops::Range<usize> {
+        let at = self.index % self.lanes * self.machines.len() + self.machine;
+        self.starts[at]..self.starts[at + 1]
+    }
+
+    /// This rank's place in `order`.
+    pub(super) fn place(&self) -> usize {
+        self.household().start + self.index / self.lanes
+    }
+}
+
+fn locate(machines: &[Vec<usize>], rank: usize) -> (usize, usize) {
+    let mut found = machines.iter().enumerate();
+    found
+        .find_map(|(machine, ranks)| Some((machine, ranks.binary_search(&rank).ok()?)))
+        .unwrap_or((0, 0))
+}
