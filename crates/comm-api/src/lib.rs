@@ -27,6 +27,8 @@ pub use init::{Selection, init, init_with, selection};
 pub use launch::{launch, launch_with};
 pub use launcher::Launcher;
 pub use typed::LocalCommunicator;
+#[cfg(feature = "mpi")]
+pub use typed::MpiCommunicator;
 
 /// What most programs need: `use comm_api::prelude::*`.
 pub mod prelude {

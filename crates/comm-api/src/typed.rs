@@ -46,6 +46,42 @@ macro_rules! communicators {
 communicators! {
     /// A communicator that is known to be on the local backend. Get one with `try_from`.
     LocalCommunicator: Local,
+    /// A communicator that is known to be on MPI. Get one with `try_from`, or [`wrap`](Self::wrap).
+    #[cfg(feature = "mpi")]
+    MpiCommunicator: Mpi,
+}
+
+#[cfg(feature = "mpi")]
+impl MpiCommunicator {
+    /// Makes a communicator of the ranks of one of the `mpi` crate's (version 0.8). All of them must
+    /// call this. It works on a private copy, so its traffic never meets the program's own.
+    ///
+    /// The program initialized MPI, so the program finalizes it. Across machines, started calls and
+    /// calls from other threads need `Threading::Multiple`.
+    ///
+    /// ```no_run
+    /// use comm_api::{Config, MpiCommunicator, prelude::*};
+    /// # use comm_mpi::mpi;
+    ///
+    /// let universe = mpi::initialize().expect("MPI starts once");
+    /// let world = MpiCommunicator::wrap(&universe.world(), Config::new())?;
+    /// world.barrier()?;
+    /// # comm_api::Result::Ok(())
+    /// ```
+    pub fn wrap(
+        communicator: &comm_mpi::mpi::topology::SimpleCommunicator,
+        config: crate::Config,
+    ) -> Result<Self> {
+        let rank = comm_mpi::mpi::traits::Communicator::rank(communicator) as usize;
+        let settings = config.settings()?;
+        let wait = comm_core::Wait::new(&"wrap", rank, &settings);
+        let (backend, local_rank) =
+            comm_mpi::wrap(communicator, &settings, &wait).map_err(|error| wait.explain(error))?;
+        let handle = Handle::world(backend, local_rank, settings)?;
+        let member = handle.member();
+        comm_mpi::before_finalize(move || member.leave(true));
+        Ok(Self(handle))
+    }
 }
 
 fn narrow<C: Communicator>(any: &AnyCommunicator, expected: BackendKind) -> Result<C> {
