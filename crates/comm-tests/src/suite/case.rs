@@ -10,6 +10,7 @@ use super::context::Context;
 use super::grid::Generated;
 use super::recorded::Oracle;
 use super::refusals::Refusal;
+use super::reproducible::Repeated;
 use crate::array::Array;
 use crate::driver::{self, Buffers, Output};
 use crate::operation::Operation;
@@ -39,6 +40,7 @@ pub(super) enum Ranks {
 #[derive(Clone, Copy)]
 pub(super) enum Need {
     CpuRounding,
+    Reproducible,
     Huge,
 }
 
@@ -67,6 +69,7 @@ pub(super) type Program = fn(&mut Context) -> Result<()>;
 pub(super) enum Body {
     Given(Given),
     Generated(Generated),
+    Repeated(Repeated),
     Refusal(Box<Refusal>),
     Program(Program),
 }
@@ -124,6 +127,9 @@ impl Case {
             Some(Need::CpuRounding) if how == Rounding::Nccl => {
                 Some("NCCL rounds half types at every step, except with --reproducible".into())
             }
+            Some(Need::Reproducible) if how != Rounding::Reproducible => {
+                Some("needs --reproducible".into())
+            }
             Some(Need::Huge) if !options.huge => Some("needs --huge, and 7 GiB on a rank".into()),
             _ => None,
         }
@@ -138,6 +144,10 @@ impl Case {
             Body::Generated(generated) => {
                 let (input, expected) = generated.prepare(cx, self.seed());
                 self.call(cx, &generated.operation, &input, &expected)
+            }
+            Body::Repeated(repeated) => {
+                let (input, expected) = repeated.prepare(cx.comm.rank());
+                self.call(cx, &repeated.operation, &input, &expected)
             }
             Body::Refusal(refusal) => refusal.run(cx, self.mode),
             Body::Program(program) => program(cx),

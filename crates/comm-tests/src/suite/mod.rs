@@ -5,6 +5,7 @@
 //! | `torch/`, `jittor/` | `recorded` | the real libraries' answers |
 //! | `grid/` | `grid` | the [reference](crate::reference), for each operation, dtype, op and shape |
 //! | `length/`, `long/` | `lengths` | the reference, on both sides of each chunk and algorithm boundary |
+//! | `reproducible/` | `reproducible` | torch's left fold, repeated to several lengths |
 //! | `results/` | `results` | written out, for faults that other libraries have had |
 //! | `refuse/` | `refusals` | an error on every rank, and no buffer changed |
 //! | `groups/`, `usage/` | `groups`, `usage` | short programs |
@@ -20,6 +21,7 @@ mod lengths;
 mod recorded;
 mod refusals;
 mod report;
+mod reproducible;
 mod results;
 mod usage;
 

@@ -6,6 +6,7 @@ use comm_api::{DType, ReduceOp};
 use serde::Deserialize;
 
 use super::case::{Body, Case, Cases, Given, Ranks, call_name};
+use super::reproducible;
 use crate::array::Array;
 use crate::operation::Operation;
 
@@ -84,8 +85,15 @@ pub(super) fn add(cases: &mut Cases) {
             let operation = call.operation();
             let what = call_name(&operation, inputs[0].dtype, &inputs[0].shape);
             let name = format!("{library}/{what}/{}/{}", call.values, call.oracle);
-            let body = Body::Given(Given { operation, inputs, answers, oracle: Some(oracle) });
-            cases.add_in_every_mode(Case::new(name, Ranks::Groups(ranks), body));
+            let given = Given { operation, inputs, answers, oracle: Some(oracle) };
+            // The values whose result depends most on the order.
+            if let ("fold", "cancelling", _) | ("fold", "rough", Some("prod")) =
+                (call.oracle, call.values, call.op)
+                && call.shapes[0] == [4, 15]
+            {
+                reproducible::add(cases, &given);
+            }
+            cases.add_in_every_mode(Case::new(name, Ranks::Groups(ranks), Body::Given(given)));
         }
     }
 }

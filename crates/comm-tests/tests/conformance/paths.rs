@@ -1,1 +1,111 @@
+//! The suite on 1 to 5 ranks, on every path that data can take.
+//!
+//! The cases with long buffers are sampled here, and each job takes another shard of them. With
+//! `COMM_TEST_FULL=1`, as in scripts/conformance, every job runs every case.
 
+use std::time::Duration;
+
+use comm_tests::job::{Job, Launcher};
+
+/// A way to run some ranks.
+#[derive(Clone, Copy, Debug)]
+pub enum Path {
+    Threads(usize),
+    Processes(usize),
+    /// MPI, with shared memory between the ranks.
+    #[cfg(feature = "mpi")]
+    Mpi(usize),
+    /// MPI for everything.
+    #[cfg(feature = "mpi")]
+    MpiAlone(usize),
+    /// MPI between machines, given as each rank's machine.
+    #[cfg(feature = "mpi")]
+    Machines(&'static str),
+}
+
+impl Path {
+    fn ranks(self) -> usize {
+        match self {
+            Self::Threads(ranks) | Self::Processes(ranks) => ranks,
+            #[cfg(feature = "mpi")]
+            Self::Mpi(ranks) | Self::MpiAlone(ranks) => ranks,
+            #[cfg(feature = "mpi")]
+            Self::Machines(machines) => machines.split(',').count(),
+        }
+    }
+
+    /// Runs `conformance` with `args` and perhaps a chunk limit, and checks that it passed here.
+    pub fn check(self, args: &str, chunk_bytes: Option<usize>) {
+        let ranks = self.ranks();
+        let job = |launcher| Job::new(launcher, ranks, env!("CARGO_BIN_EXE_conformance"));
+        let (backend, job) = match self {
+            Self::Threads(_) => {
+                ("local", job(Launcher::Alone).args([format!("--threads={ranks}")]))
+            }
+            Self::Processes(_) => ("local", job(Launcher::Commctl)),
+            #[cfg(feature = "mpi")]
+            Self::Mpi(_) => ("mpi", job(Launcher::mpi())),
+            #[cfg(feature = "mpi")]
+            Self::MpiAlone(_) => ("mpi", job(Launcher::mpi()).env("COMM_MPI_SHM", "0")),
+            #[cfg(feature = "mpi")]
+            Self::Machines(list) => ("mpi", job(Launcher::mpi()).env("COMM_MPI_MACHINES", list)),
+        };
+        job.args(args.split_whitespace())
+            .env("COMM_BACKEND", backend)
+            .env("COMM_TIMEOUT", "120")
+            .env("COMM_CHUNK_BYTES", chunk_bytes.map(|bytes| bytes.to_string()).unwrap_or_default())
+            .limit(Duration::from_secs(if is_full() { 3600 } else { 300 }))
+            .run()
+            .assert_success()
+            .assert_prints(&format!("{ranks} ranks on {backend}"))
+            .assert_prints(" 0 failed");
+    }
+
+    /// The flag that keeps one case in `count`. Which ones depends on the path.
+    pub fn sample(self, count: usize) -> String {
+        let index = format!("{self:?}").bytes().map(usize::from).sum::<usize>() % count;
+        if is_full() { String::new() } else { format!("--shard={index}/{count}") }
+    }
+
+    fn conforms(self) {
+        self.check("--exclude=long/", None);
+        self.check("length/*blocking", Some(128));
+        self.check(&format!("long/ {}", self.sample(64)), None);
+    }
+}
+
+fn is_full() -> bool {
+    std::env::var_os("COMM_TEST_FULL").is_some_and(|value| value == "1")
+}
+
+#[test]
+fn threads() {
+    (1..=5).map(Path::Threads).for_each(Path::conforms);
+}
+
+#[test]
+fn processes() {
+    (1..=5).map(Path::Processes).for_each(Path::conforms);
+}
+#[cfg(feature = "mpi")]
+#[test]
+fn mpi_with_shared_memory() {
+    (1..=5).map(Path::Mpi).for_each(Path::conforms);
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn mpi_alone() {
+    (1..=5).map(Path::MpiAlone).for_each(Path::conforms);
+}
+
+/// Even, uneven, and with ranks dealt to the machines in turn.
+#[cfg(feature = "mpi")]
+pub const LAYOUTS: [Path; 3] =
+    [Path::Machines("0,0,1,1"), Path::Machines("0,0,0,1"), Path::Machines("0,1,2,0,1")];
+
+#[cfg(feature = "mpi")]
+#[test]
+fn several_machines() {
+    LAYOUTS.into_iter().for_each(Path::conforms);
+}
