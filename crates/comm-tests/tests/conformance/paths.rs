@@ -109,3 +109,11 @@ pub const LAYOUTS: [Path; 3] =
 fn several_machines() {
     LAYOUTS.into_iter().for_each(Path::conforms);
 }
+
+#[test]
+#[ignore = "needs 14 GiB of memory: run scripts/conformance --huge"]
+fn past_2_to_the_31() {
+    Path::Processes(2).check("--huge huge/", None);
+    #[cfg(feature = "mpi")]
+    Path::MpiAlone(2).check("--huge huge/", None);
+}
