@@ -5,8 +5,9 @@ use comm_core::{Backend, BackendKind, Result, Settings, Wait};
 use crate::Launcher;
 
 /// MPI's world, or why there is none.
-pub(super) type Offer = std::result::Result<Box<dyn Backend>, String>;
+type Offer = std::result::Result<Box<dyn Backend>, String>;
 
+#[cfg(not(feature = "mpi"))]
 pub(super) fn offer(
     _: &Launcher,
     _: Option<BackendKind>,
@@ -14,4 +15,35 @@ pub(super) fn offer(
     _: &Wait<'_>,
 ) -> Result<Offer> {
     Ok(Err(super::not_built("mpi")))
+}
+
+/// Under an MPI launcher this starts MPI whatever is `forced`: the ranks cannot yet know that all
+/// force the same, and one that stayed out would leave the rest in `MPI_Init` with no deadline.
+#[cfg(feature = "mpi")]
+pub(super) fn offer(
+    launcher: &Launcher,
+    forced: Option<BackendKind>,
+    settings: &Settings,
+    wait: &Wait<'_>,
+) -> Result<Offer> {
+    use crate::launcher::{Kind, MpiProtocol};
+
+    let (name, library) = (launcher.name(), comm_mpi::library_version());
+    let (native, flag) = if library.contains("Open MPI") {
+        (MpiProtocol::Pmix, "pmix")
+    } else {
+        (MpiProtocol::Pmi, "pmi2")
+    };
+    Ok(match (launcher.kind, launcher.mpi) {
+        // Under srun, an MPI that is not offered its own protocol may abort the process.
+        (Kind::Srun, offered) if offered != Some(native) => {
+            Err(format!("srun has not set up {library}; use `srun --mpi={flag}`"))
+        }
+        (Kind::None, _) if forced != Some(BackendKind::Mpi) => {
+            Err("no MPI launcher started this process; use mpirun".into())
+        }
+        (Kind::None, _) | (_, Some(_)) => Ok(comm_mpi::world(launcher.size(), settings, wait)
+            .map_err(|error| error.with_note(format!("the launcher is {name}")))?),
+        (_, None) => Err(format!("the job was started by {name}, not an MPI launcher; use mpirun")),
+    })
 }

@@ -40,6 +40,9 @@ impl System {
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             cores: std::thread::available_parallelism().map_or(1, Into::into),
             vector_instructions: comm_core::Isa::best().to_string(),
+            #[cfg(feature = "mpi")]
+            mpi_version: Some(comm_mpi::library_version()),
+            #[cfg(not(feature = "mpi"))]
             mpi_version: None,
             nccl_version: None,
             driver_version: None,

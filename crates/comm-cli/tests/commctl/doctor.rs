@@ -16,9 +16,9 @@ fn alone_it_explains_every_backend() {
     };
     assert_eq!(*local, json!({"name": "local", "usable": true, "reason": null}));
     assert_eq!((&nccl["usable"], &mpi["usable"]), (&json!(false), &json!(false)));
-    let fix = "`mpi` feature";
+    let fix = if cfg!(feature = "mpi") { "use mpirun" } else { "`mpi` feature" };
     assert!(mpi["reason"].as_str().unwrap().contains(fix), "{mpi}");
-    assert!(report["system"]["mpi_version"].is_null());
+    assert_eq!(report["system"]["mpi_version"].is_string(), cfg!(feature = "mpi"));
     assert!(report["system"]["limits"]["open_files"].as_u64().unwrap() > 0);
 }
 

@@ -4,5 +4,6 @@ mod bench;
 mod doctor;
 mod job;
 mod launch;
+mod mpirun;
 mod run;
 mod trace;

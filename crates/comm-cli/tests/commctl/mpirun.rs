@@ -32,7 +32,8 @@ impl Mpi {
     }
 
     fn run(self, ranks: usize) -> Command {
-        let mut launcher = command(if self == Self::OpenMpi { "mpirun.openmpi" } else { "mpiexec.mpich" });
+        let mut launcher =
+            command(if self == Self::OpenMpi { "mpirun.openmpi" } else { "mpiexec.mpich" });
         if self == Self::OpenMpi {
             launcher.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
         }
@@ -80,14 +81,17 @@ mod with_the_feature {
     fn either_backend_can_be_forced() {
         let Some([mpi, _]) = Mpi::both() else { return };
         for (forced, expected) in [("MPI", "mpi       in use"), ("local", "local     in use")] {
-            run(doctor_under(mpi.run(2).env("COMM_BACKEND", forced))).succeeded().saying(&[expected]);
+            run(doctor_under(mpi.run(2).env("COMM_BACKEND", forced)))
+                .succeeded()
+                .saying(&[expected]);
         }
     }
 
     #[test]
     fn the_other_mpis_launcher_is_an_error_that_names_both() {
         let Some([ours, other]) = Mpi::both() else { return };
-        let started = if other == Mpi::OpenMpi { "Open MPI's mpirun started 2" } else { "MPICH's mpiexec started 2" };
-        run(doctor_under(&mut other.run(2))).failed_saying(&[started, &format!("built against {}", ours.name())]);
+        let started = format!("the launcher is {}", other.name());
+        run(doctor_under(&mut other.run(2)))
+            .failed_saying(&[&started, &format!("built against {}", ours.name())]);
     }
 }
