@@ -27,6 +27,7 @@ mod message;
 mod queue;
 mod record;
 mod reduce_op;
+mod refusal;
 mod session;
 mod settings;
 mod signature;
@@ -36,6 +37,7 @@ mod work;
 
 pub use backend::{Backend, BackendKind, Monitor, Verdict, gather_records};
 pub use buffer::{Buffer, BufferMut, Snapshot, Tensor, View, ViewMut};
+pub use buffer::{Contents, Run, copy_runs};
 pub use call::{Buffers, Call, Fingerprint, Parts, Pattern};
 pub use communicator::{AnyCommunicator, Communicator, Sealed};
 pub use description::peer_text;

@@ -1,6 +1,7 @@
 //! What users can pass to a call, and the form in which a call borrows it.
 
 mod bytes;
+mod copy;
 mod layout;
 #[cfg(feature = "ndarray")]
 mod ndarray;
@@ -11,6 +12,7 @@ mod tensor;
 mod view;
 
 pub(crate) use bytes::BytesMut;
+pub use copy::{Contents, Run, copy_runs};
 pub(crate) use layout::{Layout, element_count};
 pub use snapshot::Snapshot;
 pub(crate) use storage::{Storage, zeroed};

@@ -1,0 +1,124 @@
+//! Looks at and copies between any two buffers, for what `comm-api` builds out of calls.
+
+use std::fmt;
+
+use super::{Buffer, BufferMut, Layout};
+use crate::{DType, Device, Error, Result, Tensor};
+
+/// What a buffer holds, and where.
+#[derive(Clone, Debug)]
+pub struct Contents {
+    layout: Layout<'static>,
+    device: Device,
+}
+
+impl Contents {
+    /// Those of `buffer`.
+    pub fn of(buffer: &(impl Buffer + ?Sized)) -> Result<Self> {
+        let input = buffer.lend()?;
+        let Layout { dtype, count, shape } = &input.layout;
+        let shape = shape.as_ref().map(|shape| shape.to_vec().into());
+        Ok(Self { layout: Layout { dtype: *dtype, count: *count, shape }, device: Device::Cpu })
+    }
+
+    /// Those of a tensor with this dtype and shape. Fails if there can be none.
+    pub fn new(dtype: DType, shape: &[usize], device: Device) -> Result<Self> {
+        let count = super::element_count(dtype, shape)?;
+        Ok(Self { layout: Layout { dtype, count, shape: Some(shape.to_vec().into()) }, device })
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype
+    }
+
+    /// The number of elements.
+    pub fn count(&self) -> usize {
+        self.layout.count
+    }
+
+    /// The shape, which is one-dimensional for a buffer that has none.
+    pub fn dims(&self) -> &[usize] {
+        self.layout.dims()
+    }
+
+    /// Where the elements are.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Whether a call would take one for the other. The devices may differ.
+    pub fn matches(&self, other: &Self) -> bool {
+        self.layout.matches(&other.layout)
+    }
+
+    /// A tensor of zeros with this dtype and device.
+    pub fn zeros(&self, shape: &[usize]) -> Result<Tensor> {
+        let zeros = Tensor::zeros(self.dtype(), shape)?;
+        if self.device == Device::Cpu { Ok(zeros) } else { zeros.to_device(self.device) }
+    }
+}
+
+impl fmt::Display for Contents {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.layout.fmt(f)
+    }
+}
+
+/// Consecutive elements for [`copy_runs`] to move.
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    /// The index of the first in the output.
+    pub to: usize,
+    /// The index of the first in the input.
+    pub from: usize,
+    /// How many there are.
+    pub count: usize,
+}
+
+/// Copies `runs` of `input` into `out`, both seen as flat. On an error `out` is unchanged.
+pub fn copy_runs(
+    out: &mut (impl BufferMut + ?Sized),
+    input: &(impl Buffer + ?Sized),
+    runs: &[Run],
+) -> Result<()> {
+    let (mut out, input) = (out.lend_mut()?, input.lend()?);
+    check_runs(&out.layout, &input.layout, runs)?;
+    let size = input.layout.dtype.size();
+    let (target, source) = (out.memory.bytes(), input.memory.bytes());
+    for &Run { to, from, count } in runs {
+        target[to * size..][..count * size].copy_from_slice(&source[from * size..][..count * size]);
+    }
+    Ok(())
+}
+
+fn check_runs(out: &Layout<'_>, input: &Layout<'_>, runs: &[Run]) -> Result<()> {
+    let fits =
+        |start: usize, count, whole| start.checked_add(count).is_some_and(|end| end <= whole);
+    let inside =
+        |run: &Run| fits(run.to, run.count, out.count) && fits(run.from, run.count, input.count);
+    if out.dtype == input.dtype && runs.iter().all(inside) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("a copy from {input} does not fit {out}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_are_copied_only_if_all_fit() {
+        let (mut out, input) = ([0i16; 4], [1i16, 2, 3]);
+        let good = Run { to: 2, from: 1, count: 2 };
+        for bad in
+            [Run { to: 3, ..good }, Run { from: 2, ..good }, Run { count: usize::MAX, ..good }]
+        {
+            assert!(copy_runs(&mut out, &input, &[good, bad]).is_err());
+        }
+        assert!(copy_runs(&mut out, &[1u8; 8], &[good]).is_err());
+        assert_eq!(out, [0; 4]);
+        copy_runs(&mut out, &input, &[good]).unwrap();
+        assert_eq!(out, [0, 0, 2, 3]);
+    }
+}
