@@ -9,14 +9,17 @@
 
 #![forbid(unsafe_code)]
 
+mod asynchronous;
 mod config;
 mod init;
 pub mod jittor;
 mod launch;
 mod launcher;
+pub mod parallel;
 mod rendezvous;
 mod typed;
 
+pub use asynchronous::AsyncCommunicator;
 pub use comm_core::{
     AnyCommunicator, BackendKind, Buffer, BufferMut, Communicator, DType, Device, Element, Error,
     ErrorKind, Metric, Metrics, ReduceOp, Result, Tensor, Transfer, View, ViewMut, Work,

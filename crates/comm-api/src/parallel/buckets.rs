@@ -1,0 +1,326 @@
+//! Averages gradients in flat buckets, while the backward pass goes on.
+//!
+//! In each step every rank makes exactly one call for each bucket, in bucket order: an all-reduce if it
+//! has the bucket's gradients, else a refusal. So a bucket is averaged on all ranks or on none.
+
+use std::collections::HashMap;
+use std::ops::Add;
+
+use comm_core::{Contents, Run, Sealed, copy_runs};
+
+use super::packing::{Parameter, compare, pack};
+use crate::{
+    AnyCommunicator, Buffer, BufferMut, Communicator, DType, Element, Error, ErrorKind, ReduceOp,
+    Result, Tensor, Work, bf16, f16,
+};
+
+/// Averages a model's gradients over the ranks, as torch's DDP does.
+///
+/// Parameters are packed in reverse order into flat buckets, each of one dtype and device. A bucket's
+/// all-reduce starts in the background once it and all buckets before it are full, so the ranks start
+/// them in one order whatever order gradients arrive in.
+///
+/// A step is a [`push`](Self::push) of each gradient, [`finish`](Self::finish), and a
+/// [`read`](Self::read) of each average. If the backward pass makes other calls on the same ranks,
+/// give the buckets a [`duplicate`](Communicator::duplicate), so that neither waits for the other.
+///
+/// ```
+/// # use comm_api::{parallel::{GradientBuckets, Parameter}, prelude::*};
+/// comm_api::launch(2, |comm| {
+///     let parameters = [
+///         Parameter::new("embedding", DType::F32, &[100, 2]).frozen(true),
+///         Parameter::new("weight", DType::F32, &[2]),
+///         Parameter::new("bias", DType::F64, &[]),
+///     ];
+///     let mut buckets = GradientBuckets::new(&comm, &parameters, 25 << 20)?;
+///
+///     let mut weight = [comm.rank() as f32, 4.0];
+///     buckets.push("bias", &1f64)?;
+///     buckets.push("weight", &weight)?;
+///     buckets.finish()?;
+///     buckets.read("weight", &mut weight)?;
+///     assert_eq!(weight, [0.5, 4.0]);
+///     comm_api::Result::Ok(())
+/// })?;
+/// # comm_api::Result::Ok(())
+/// ```
+#[doc(alias("DistributedDataParallel", "DDP"))]
+#[derive(Debug)]
+pub struct GradientBuckets {
+    comm: AnyCommunicator,
+    buckets: Vec<Bucket>,
+    /// Each parameter's bucket and slot, or `None` if it is frozen.
+    places: HashMap<String, Option<(usize, usize)>>,
+    /// The first bucket that this step has not started.
+    next: usize,
+}
+
+#[derive(Debug)]
+struct Bucket {
+    slots: Vec<Slot>,
+    /// How many of the slots are `Pushed`.
+    pushed: usize,
+    /// `None` while `work` has it.
+    flat: Option<Tensor>,
+    work: Option<Work<Tensor>>,
+    /// Whether this step has averaged it, which a `finish` that is tried again must not repeat.
+    averaged: bool,
+}
+
+#[derive(Debug)]
+struct Slot {
+    name: String,
+    contents: Contents,
+    offset: usize,
+    holds: Holds,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Holds {
+    Nothing,
+    /// A sum that may still grow.
+    Accumulated,
+    /// This step's whole gradient.
+    Pushed,
+    /// The last step's result.
+    Average,
+}
+
+impl GradientBuckets {
+    /// Plans buckets of at most `bucket_bytes` (torch's default is 25 MiB); a larger parameter gets
+    /// one to itself. List `parameters` in the order of the forward pass.
+    ///
+    /// Every rank must call it, and they check that their parameters are the same. The all-reduces
+    /// carry `comm`'s label.
+    pub fn new(
+        comm: &impl Communicator,
+        parameters: &[Parameter],
+        bucket_bytes: usize,
+    ) -> Result<Self> {
+        let comm = comm.to_any();
+        let refuse = |error| comm.handle().refuse("GradientBuckets::new", error);
+        let plan = pack(parameters, bucket_bytes).map_err(refuse)?;
+        let buckets: Result<Vec<_>> = plan.iter().map(|members| Bucket::new(members)).collect();
+        let buckets = buckets.map_err(refuse)?;
+        compare(&comm, &plan)?;
+
+        let mut places: HashMap<_, _> = parameters.iter().map(|p| (p.name.clone(), None)).collect();
+        for (index, bucket) in buckets.iter().enumerate() {
+            let place = |(at, slot): (usize, &Slot)| (slot.name.clone(), Some((index, at)));
+            places.extend(bucket.slots.iter().enumerate().map(place));
+        }
+        Ok(Self { comm, buckets, places, next: 0 })
+    }
+
+    /// Takes the step's last gradient of the parameter `name`, added to any that were
+    /// [accumulated](Self::accumulate), and starts the buckets that are now ready. It does not wait
+    /// for other ranks, and on an error nothing has changed.
+    pub fn push(&mut self, name: &str, gradient: &(impl Buffer + ?Sized)) -> Result<()> {
+        let (index, slot) = self.place(name)?;
+        self.buckets[index].store(slot, gradient, Holds::Pushed)?;
+        while let Some(bucket) = self.buckets.get_mut(self.next).filter(|b| b.is_full()) {
+            bucket.start(&self.comm);
+            self.next += 1;
+        }
+        Ok(())
+    }
+
+    /// Adds a micro-batch's gradient to the step's, and starts nothing: torch's `no_sync`. The sum
+    /// is in the gradient's dtype. For a bucket on a device, it is staged through the host.
+    ///
+    /// ```
+    /// # use comm_api::{parallel::{GradientBuckets, Parameter}, prelude::*};
+    /// # comm_api::launch(2, |comm| {
+    /// let mut buckets = GradientBuckets::new(&comm, &[Parameter::new("w", DType::F32, &[])], 1024)?;
+    /// buckets.accumulate("w", &10f32)?;
+    /// buckets.push("w", &(comm.rank() as f32))?;
+    /// buckets.finish()?;
+    /// let mut average = 0f32;
+    /// buckets.read("w", &mut average)?;
+    /// assert_eq!(average, 10.5);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "no_sync")]
+    pub fn accumulate(&mut self, name: &str, gradient: &(impl Buffer + ?Sized)) -> Result<()> {
+        let (index, slot) = self.place(name)?;
+        self.buckets[index].store(slot, gradient, Holds::Accumulated)
+    }
+
+    /// Ends the step: starts the buckets that are left, and waits for all. Every rank must call it.
+    ///
+    /// If a parameter got no gradient, that rank gets `InvalidArgument` and its peers `Mismatch`, and
+    /// both name it. The step is then still open: push what was missing (zeros, for a parameter that
+    /// went unused) and call this again on all ranks, or [`discard`](Self::discard) it on all.
+    pub fn finish(&mut self) -> Result<()> {
+        self.settle()?;
+        self.close_step(Holds::Average);
+        Ok(())
+    }
+
+    /// Ends the step and forgets its gradients, however many have arrived. Every rank must call it.
+    pub fn discard(&mut self) -> Result<()> {
+        let incomplete = [ErrorKind::InvalidArgument, ErrorKind::Mismatch];
+        let failure = self.settle().err().filter(|error| !incomplete.contains(&error.kind()));
+        self.close_step(Holds::Nothing);
+        failure.map_or(Ok(()), Err)
+    }
+
+    /// Copies the averaged gradient of `name` to `out`. It is there from [`finish`](Self::finish)
+    /// until that parameter's next gradient arrives.
+    pub fn read(&self, name: &str, out: &mut (impl BufferMut + ?Sized)) -> Result<()> {
+        let (index, slot) = self.place(name)?;
+        let (bucket, slot) = (&self.buckets[index], &self.buckets[index].slots[slot]);
+        let Some(flat) = bucket.flat.as_ref().filter(|_| slot.holds == Holds::Average) else {
+            return Err(Error::invalid(format!("{name:?} has no average: call `finish` first")));
+        };
+        slot.check("`out`", out)?;
+        copy_runs(out, flat, &[Run { to: 0, from: slot.offset, count: slot.contents.count() }])
+    }
+
+    fn place(&self, name: &str) -> Result<(usize, usize)> {
+        match self.places.get(name) {
+            Some(Some(place)) => Ok(*place),
+            Some(None) => Err(Error::invalid(format!("{name:?} is frozen, so has no gradient"))),
+            None => Err(Error::invalid(format!("the buckets have no parameter {name:?}"))),
+        }
+    }
+
+    /// Makes this step's remaining calls, and takes all buckets back.
+    fn settle(&mut self) -> Result<()> {
+        let missing = self.missing();
+        let mut errors = Vec::new();
+        for bucket in &mut self.buckets[std::mem::take(&mut self.next)..] {
+            match missing.clone().filter(|_| bucket.slots.iter().any(Slot::is_missing)) {
+                Some(error) => {
+                    errors.push(self.comm.handle().refuse("GradientBuckets::finish", error))
+                }
+                None => bucket.start(&self.comm),
+            }
+        }
+        errors.extend(self.buckets.iter_mut().filter_map(|bucket| bucket.wait().err()));
+        errors.into_iter().next().map_or(Ok(()), Err)
+    }
+
+    /// An error that names the parameters with no gradient, if there are any.
+    fn missing(&self) -> Option<Error> {
+        const SHOWN: usize = 8;
+        let slots = self.buckets.iter().flat_map(|bucket| &bucket.slots);
+        let mut names =
+            slots.filter(|slot| slot.is_missing()).map(|slot| format!("{:?}", slot.name));
+        let shown = names.by_ref().take(SHOWN).collect::<Vec<_>>().join(", ");
+        let more = match names.count() {
+            0 => String::new(),
+            more => format!(" and {more} more"),
+        };
+        (!shown.is_empty())
+            .then(|| Error::invalid(format!("no gradient arrived for {shown}{more}")))
+    }
+
+    fn close_step(&mut self, holds: Holds) {
+        for bucket in &mut self.buckets {
+            (bucket.pushed, bucket.averaged) = (0, false);
+            bucket.slots.iter_mut().for_each(|slot| slot.holds = holds);
+        }
+    }
+}
+
+impl Bucket {
+    fn new(members: &[&Parameter]) -> Result<Self> {
+        let (mut slots, mut length) = (Vec::new(), 0);
+        for member in members {
+            let (name, contents, offset) = (member.name.clone(), member.contents()?, length);
+            length += contents.count();
+            slots.push(Slot { name, contents, offset, holds: Holds::Nothing });
+        }
+        let flat = slots.first().map(|slot| slot.contents.zeros(&[length])).transpose()?;
+        Ok(Self { slots, pushed: 0, flat, work: None, averaged: false })
+    }
+
+    fn is_full(&self) -> bool {
+        self.pushed == self.slots.len()
+    }
+
+    fn store(
+        &mut self,
+        slot: usize,
+        gradient: &(impl Buffer + ?Sized),
+        holds: Holds,
+    ) -> Result<()> {
+        let slot = &mut self.slots[slot];
+        let Some(flat) = self.flat.as_mut().filter(|_| slot.holds != Holds::Pushed) else {
+            return Err(Error::invalid(format!(
+                "{:?} already has its last gradient of this step: use `accumulate` for the earlier \
+                 ones, and end a step with `finish` or `discard`",
+                slot.name
+            )));
+        };
+        slot.check("the gradient", gradient)?;
+        let run = Run { to: slot.offset, from: 0, count: slot.contents.count() };
+        match (slot.holds, slot.contents.dtype()) {
+            (Holds::Accumulated, DType::F16) => add::<f16>(flat, gradient, run),
+            (Holds::Accumulated, DType::BF16) => add::<bf16>(flat, gradient, run),
+            (Holds::Accumulated, DType::F32) => add::<f32>(flat, gradient, run),
+            (Holds::Accumulated, _) => add::<f64>(flat, gradient, run),
+            _ => copy_runs(flat, gradient, &[run]),
+        }?;
+        slot.holds = holds;
+        self.pushed += usize::from(holds == Holds::Pushed);
+        Ok(())
+    }
+
+    fn start(&mut self, comm: &AnyCommunicator) {
+        if let Some(flat) = self.flat.take_if(|_| !self.averaged) {
+            self.work = Some(comm.start_all_reduce(flat, ReduceOp::Avg));
+        }
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        match self.work.take().map(Work::wait_or_recover) {
+            None => {}
+            Some(Ok(flat)) => {
+                (self.flat, self.averaged, self.pushed) = (Some(flat), true, self.slots.len());
+                self.slots.iter_mut().for_each(|slot| slot.holds = Holds::Pushed);
+            }
+            Some(Err((error, flat))) => {
+                self.flat = flat;
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Slot {
+    fn is_missing(&self) -> bool {
+        matches!(self.holds, Holds::Nothing | Holds::Average)
+    }
+
+    fn check(&self, role: &str, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
+        let (name, expected, found) = (&self.name, &self.contents, Contents::of(buffer)?);
+        if found.matches(expected) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!("{name:?} has {expected}, but {role} has {found}")))
+    }
+}
+
+/// Adds `gradient` to the `run` of `flat` that it would be copied to.
+fn add<T: Element + Add<Output = T>>(
+    flat: &mut Tensor,
+    gradient: &(impl Buffer + ?Sized),
+    run: Run,
+) -> Result<()> {
+    let add_to = |sums: &mut [T], terms: &[T]| {
+        sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum = *sum + *term);
+    };
+    let mut terms = Tensor::zeros(T::DTYPE, &[run.count])?;
+    copy_runs(&mut terms, gradient, &[Run { to: 0, ..run }])?;
+    if let Ok(on_host) = flat.as_mut_slice() {
+        add_to(&mut on_host[run.to..], terms.as_slice()?);
+        return Ok(());
+    }
+    let mut sums = Tensor::zeros(T::DTYPE, &[run.count])?;
+    copy_runs(&mut sums, flat, &[Run { to: 0, from: run.to, ..run }])?;
+    add_to(sums.as_mut_slice()?, terms.as_slice()?);
+    copy_runs(flat, &sums, &[run])
+}

@@ -1,0 +1,190 @@
+//! A gather that gradients can flow back through.
+
+use std::time::Duration;
+
+use comm_core::{Contents, Run, Sealed, copy_runs};
+
+use crate::{AnyCommunicator, Buffer, Communicator, Error, ErrorKind, ReduceOp, Result, Tensor};
+
+/// Concatenates every rank's tensor, and takes the gradient of the result back to each rank's own:
+/// the two halves of a differentiable op for contrastive losses and batch statistics.
+///
+/// Results are on their input's device. The calls are labeled `LABEL/forward` and `LABEL/backward`,
+/// so [`metrics`](Communicator::metrics) shows them apart.
+///
+/// ```
+/// # use comm_api::{parallel::SyncGather, prelude::*};
+/// comm_api::launch(2, |comm| {
+///     let gather = SyncGather::new(Some(&comm)).label("features");
+///     let (all, sizes) = gather.forward([&[1f32, 2.0][..], &[3.0]][comm.rank()])?;
+///     assert_eq!(all.as_slice::<f32>()?, [1.0, 2.0, 3.0]);
+///
+///     let own = gather.backward(&[0.5f32, 1.0, 1.5], &sizes)?; // both ranks' losses used `all`
+///     assert_eq!(own.as_slice::<f32>()?, [&[1.0, 2.0][..], &[3.0]][comm.rank()]);
+///     comm_api::Result::Ok(())
+/// })?;
+/// # comm_api::Result::Ok(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SyncGather {
+    group: Option<AnyCommunicator>,
+    dim: usize,
+    equal_sizes: bool,
+    sum_gradients: bool,
+    label: String,
+    timeout: Option<Duration>,
+}
+
+impl SyncGather {
+    /// A gather over `group`. With none it is the identity, so one model serves with and without.
+    pub fn new(group: Option<&AnyCommunicator>) -> Self {
+        Self {
+            group: group.cloned(),
+            dim: 0,
+            equal_sizes: false,
+            sum_gradients: true,
+            label: "gather".to_owned(),
+            timeout: Some(Duration::from_secs(60)),
+        }
+    }
+
+    /// The dimension to concatenate along. The default is 0.
+    pub fn dim(self, dim: usize) -> Self {
+        Self { dim, ..self }
+    }
+
+    /// Declares that all ranks' tensors have one shape, which makes any other a `Mismatch`. Along
+    /// dimension 0 that also saves the round in which ranks tell their lengths. It is off by default.
+    pub fn equal_sizes(self, equal_sizes: bool) -> Self {
+        Self { equal_sizes, ..self }
+    }
+
+    /// Whether [`backward`](Self::backward) sums over the ranks, as it does by default. The sum is the
+    /// gradient of the sum of the ranks' losses. Without it a rank gets the gradient of its own loss
+    /// only, and nothing is communicated.
+    pub fn sum_gradients(self, sum_gradients: bool) -> Self {
+        Self { sum_gradients, ..self }
+    }
+
+    /// The name in errors, metrics and traces, on which ranks must agree. The default is `gather`.
+    pub fn label(self, label: &str) -> Self {
+        Self { label: label.to_owned(), ..self }
+    }
+
+    /// The deadline, in place of the group's, or `None` for none. The default is 60 s.
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: timeout.into(), ..self }
+    }
+
+    /// Returns every rank's `input` concatenated, and each rank's length along the dimension, which
+    /// [`backward`](Self::backward) needs.
+    pub fn forward(&self, input: &(impl Buffer + ?Sized)) -> Result<(Tensor, Vec<usize>)> {
+        let Some(comm) = self.group_for("forward") else {
+            let contents = self.contents(input)?;
+            let sizes = vec![contents.dims()[self.dim]];
+            return Ok((self.piece(input, &contents, &sizes, 0)?, sizes));
+        };
+        let gathered = match self.equal_sizes {
+            true if self.dim == 0 => self.gather_equal_rows(&comm, input),
+            true => comm.all_gather_cat(input, self.dim).and_then(|all| self.check_equal(all)),
+            false => comm.all_gather_cat(input, self.dim),
+        };
+        gathered.map_err(|error| self.explain(error, input))
+    }
+
+    /// Takes the gradient of what [`forward`](Self::forward) returned, with the `sizes` that came with
+    /// it, and returns the gradient of this rank's input.
+    pub fn backward(&self, gradient: &(impl Buffer + ?Sized), sizes: &[usize]) -> Result<Tensor> {
+        let own_piece = |rank: usize, ranks: usize| {
+            let contents = self.contents(gradient)?;
+            self.check_sizes(&contents, sizes, ranks)?;
+            self.piece(gradient, &contents, sizes, rank)
+        };
+        let result = match self.group_for("backward") {
+            None => own_piece(0, 1),
+            Some(comm) if !self.sum_gradients => own_piece(comm.rank(), comm.size()),
+            Some(comm) => comm.reduce_scatter_split(gradient, self.dim, sizes, ReduceOp::Sum),
+        };
+        result.map_err(|error| self.explain(error, gradient))
+    }
+
+    fn group_for(&self, pass: &str) -> Option<AnyCommunicator> {
+        let label = format!("{}/{pass}", self.label);
+        self.group.as_ref().map(|group| group.labeled(&label).with_timeout(self.timeout))
+    }
+
+    /// Describes a buffer, which must have the dimension.
+    fn contents(&self, buffer: &(impl Buffer + ?Sized)) -> Result<Contents> {
+        let contents = Contents::of(buffer)?;
+        let (dim, shape) = (self.dim, contents.dims());
+        if dim >= shape.len() {
+            return Err(Error::invalid(format!("dim {dim} is out of range for shape {shape:?}")));
+        }
+        Ok(contents)
+    }
+
+    fn gather_equal_rows(
+        &self,
+        comm: &AnyCommunicator,
+        input: &(impl Buffer + ?Sized),
+    ) -> Result<(Tensor, Vec<usize>)> {
+        let prepared = self.contents(input).and_then(|contents| {
+            let mut shape = contents.dims().to_vec();
+            let sizes = vec![shape[0]; comm.size()];
+            shape[0] = shape[0].saturating_mul(comm.size());
+            Ok((contents.zeros(&shape)?, sizes))
+        });
+        let call = || format!("SyncGather::forward {:?}", self.label);
+        let (mut all, sizes) = prepared.map_err(|error| comm.handle().refuse(&call(), error))?;
+        comm.all_gather_base(&mut all, input)?;
+        Ok((all, sizes))
+    }
+
+    fn check_equal(&self, (all, sizes): (Tensor, Vec<usize>)) -> Result<(Tensor, Vec<usize>)> {
+        let odd: Vec<_> = (0..sizes.len()).filter(|&rank| sizes[rank] != sizes[0]).collect();
+        if odd.is_empty() {
+            return Ok((all, sizes));
+        }
+        let cause = format!("gather {:?} declares equal sizes, but they are {sizes:?}", self.label);
+        Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(odd))
+    }
+
+    fn check_sizes(&self, whole: &Contents, sizes: &[usize], ranks: usize) -> Result<()> {
+        let length = whole.dims()[self.dim];
+        let sum = sizes.iter().try_fold(0usize, |sum, &size| sum.checked_add(size));
+        if sizes.len() == ranks && sum == Some(length) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "gather {:?} needs {ranks} sizes that add up to {length}, not {sizes:?}",
+            self.label
+        )))
+    }
+
+    /// A copy of `rank`'s piece of `whole`, which `sizes` is known to cover.
+    fn piece(
+        &self,
+        whole: &(impl Buffer + ?Sized),
+        contents: &Contents,
+        sizes: &[usize],
+        rank: usize,
+    ) -> Result<Tensor> {
+        let mut shape = contents.dims().to_vec();
+        let length = std::mem::replace(&mut shape[self.dim], sizes[rank]);
+        let row: usize = shape[self.dim + 1..].iter().product();
+        let (before, count) = (sizes[..rank].iter().sum::<usize>(), sizes[rank] * row);
+        let blocks = if count == 0 { 0 } else { shape[..self.dim].iter().product() };
+        let run = |block| Run { to: block * count, from: (block * length + before) * row, count };
+        let mut piece = contents.zeros(&shape)?;
+        copy_runs(&mut piece, whole, &(0..blocks).map(run).collect::<Vec<_>>())?;
+        Ok(piece)
+    }
+
+    /// Adds what only this rank knows to an error that already has its rank and label.
+    fn explain(&self, error: Error, buffer: &(impl Buffer + ?Sized)) -> Error {
+        let Ok(contents) = Contents::of(buffer) else { return error };
+        let (shape, dim) = (contents.dims(), self.dim);
+        error.with_note(format_args!("this rank has shape {shape:?}, and gathers along dim {dim}"))
+    }
+}

@@ -1,0 +1,192 @@
+//! Ranks laid out on a grid of named axes.
+
+use std::ops::Range;
+
+use comm_core::Sealed;
+
+use super::even_part;
+use crate::{AnyCommunicator, Communicator, Error, Result};
+
+/// The ranks of a communicator as a grid, with a communicator along each [`Axis`].
+///
+/// ```
+/// # use comm_api::{parallel::Mesh, prelude::*};
+/// comm_api::launch(8, |world| {
+///     let mesh = Mesh::megatron(&world, 2, 2, 2)?;
+///     let (dp, pp, tp) = (mesh.axis("dp")?, mesh.axis("pp")?, mesh.axis("tp")?);
+///     if world.rank() == 5 {
+///         assert_eq!(tp.comm().world_ranks(), [4, 5]);
+///         assert_eq!(dp.comm().world_ranks(), [5, 7]);
+///         assert_eq!(pp.comm().world_ranks(), [1, 5]);
+///         assert_eq!(pp.share(24), 12..24); // this stage's layers
+///     }
+///     tp.comm().all_reduce(&mut [1.0f32; 4], ReduceOp::Sum)
+/// })?;
+/// # comm_api::Result::Ok(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Mesh {
+    axes: Vec<Axis>,
+}
+
+/// One line of a [`Mesh`]: this rank, and those that differ from it only along this axis.
+#[derive(Clone, Debug)]
+pub struct Axis {
+    name: String,
+    comm: AnyCommunicator,
+}
+
+impl Mesh {
+    /// Lays `world` out in row-major order: consecutive ranks are neighbours along the last of
+    /// `axes`, so that is the place for the busiest. Every rank must call it with the same axes, whose
+    /// sizes must multiply to `world.size()`.
+    ///
+    /// ```
+    /// # use comm_api::{parallel::Mesh, prelude::*};
+    /// comm_api::launch(6, |world| {
+    ///     let mesh = Mesh::new(&world, &[("replica", 2), ("shard", 3)])?;
+    ///     assert_eq!(mesh.axis("shard")?.index(), world.rank() % 3);
+    ///     comm_api::Result::Ok(())
+    /// })?;
+    /// # comm_api::Result::Ok(())
+    /// ```
+    #[doc(alias = "init_device_mesh")]
+    pub fn new(world: &impl Communicator, axes: &[(&str, usize)]) -> Result<Self> {
+        let text: Vec<_> = axes.iter().map(|(name, size)| format!("{name}={size}")).collect();
+        let text = text.join(" x ");
+        // The label has the ranks compare their axes.
+        let world = world.to_any().labeled(&format!("mesh {text}"));
+        check_axes(axes, &text, world.size())
+            .map_err(|error| world.handle().refuse("Mesh::new", error))?;
+
+        let mut stride = world.size();
+        let axes = axes.iter().map(|&(name, size)| {
+            stride /= size;
+            let index = world.rank() / stride % size;
+            let comm = world.split(Some(world.rank() - index * stride), index)?;
+            let comm = comm.ok_or_else(|| Error::backend("the backend made no group"))?;
+            Ok(Axis { name: name.to_owned(), comm })
+        });
+        Ok(Self { axes: axes.collect::<Result<_>>()? })
+    }
+
+    /// The axes `"dp"`, `"pp"` and `"tp"`, in Megatron's rank order: the tensor index varies fastest,
+    /// then the data index, then the pipeline stage.
+    pub fn megatron(world: &impl Communicator, dp: usize, pp: usize, tp: usize) -> Result<Self> {
+        Self::new(world, &[("pp", pp), ("dp", dp), ("tp", tp)])
+    }
+
+    /// The axes, from the slowest to the fastest.
+    pub fn axes(&self) -> &[Axis] {
+        &self.axes
+    }
+
+    /// The axis called `name`.
+    pub fn axis(&self, name: &str) -> Result<&Axis> {
+        self.axes.iter().find(|axis| axis.name == name).ok_or_else(|| {
+            let names: Vec<_> = self.axes.iter().map(Axis::name).collect();
+            Error::invalid(format!("the mesh has no axis {name:?}, only {names:?}"))
+        })
+    }
+
+    /// A seed made from `base`. Two ranks get different seeds if they differ along any of the axes
+    /// `distinct_along`, and else the same. Other lists of axes give unrelated seeds.
+    ///
+    /// ```
+    /// # use comm_api::{parallel::Mesh, prelude::*};
+    /// // The ranks of a tensor group must draw the same batch, and replicas different ones.
+    /// let seeds = comm_api::launch(4, |world| Mesh::megatron(&world, 2, 1, 2)?.seed(7, &["dp"]))?;
+    /// assert_eq!((seeds[0], seeds[2]), (seeds[1], seeds[3]));
+    /// assert_ne!(seeds[0], seeds[2]);
+    /// # comm_api::Result::Ok(())
+    /// ```
+    pub fn seed(&self, base: u64, distinct_along: &[&str]) -> Result<u64> {
+        distinct_along.iter().try_for_each(|name| self.axis(name).map(drop))?;
+        let (mut stream, mut place) = (scramble(base), 0);
+        for axis in self.axes.iter().filter(|axis| distinct_along.contains(&axis.name())) {
+            stream =
+                axis.name.bytes().fold(scramble(stream), |s, byte| scramble(s ^ u64::from(byte)));
+            place = place * axis.size() + axis.index();
+        }
+        Ok(scramble(stream ^ place as u64))
+    }
+}
+
+fn check_axes(axes: &[(&str, usize)], text: &str, ranks: usize) -> Result<()> {
+    for (at, (name, _)) in axes.iter().enumerate() {
+        if axes[..at].iter().any(|(earlier, _)| earlier == name) {
+            return Err(Error::invalid(format!("the mesh [{text}] has two axes called {name:?}")));
+        }
+    }
+    let needed = match axes.iter().try_fold(1usize, |product, axis| product.checked_mul(axis.1)) {
+        Some(product) if product == ranks => return Ok(()),
+        Some(product) => product.to_string(),
+        None => format!("over {}", usize::MAX),
+    };
+    Err(Error::invalid(format!("the mesh [{text}] needs {needed} ranks, but there are {ranks}")))
+}
+
+/// One step of SplitMix64. It is a bijection, so places that differ never share a seed.
+fn scramble(word: u64) -> u64 {
+    let word = word.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let word = (word ^ (word >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let word = (word ^ (word >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    word ^ (word >> 31)
+}
+
+impl Axis {
+    /// The name that the mesh was given for it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The communicator of the ranks along this axis, in which a rank is its [`index`](Self::index).
+    pub fn comm(&self) -> &AnyCommunicator {
+        &self.comm
+    }
+
+    /// This rank's place along the axis.
+    pub fn index(&self) -> usize {
+        self.comm.rank()
+    }
+
+    /// The number of ranks along the axis.
+    pub fn size(&self) -> usize {
+        self.comm.size()
+    }
+
+    /// Whether this rank is the first stage.
+    pub fn is_first(&self) -> bool {
+        self.previous().is_none()
+    }
+
+    /// Whether this rank is the last stage.
+    pub fn is_last(&self) -> bool {
+        self.next().is_none()
+    }
+
+    /// The stage before this one, as a rank of [`comm`](Self::comm).
+    pub fn previous(&self) -> Option<usize> {
+        self.index().checked_sub(1)
+    }
+
+    /// The stage after this one, as a rank of [`comm`](Self::comm).
+    pub fn next(&self) -> Option<usize> {
+        Some(self.index() + 1).filter(|&next| next < self.size())
+    }
+
+    /// This rank's even share of `total` layers, rows or columns. If they do not divide, the first
+    /// ranks get one more.
+    ///
+    /// ```
+    /// # use comm_api::{parallel::Mesh, prelude::*};
+    /// let layers = comm_api::launch(3, |world| {
+    ///     comm_api::Result::Ok(Mesh::new(&world, &[("pp", 3)])?.axis("pp")?.share(8))
+    /// })?;
+    /// assert_eq!(layers, [0..3, 3..6, 6..8]);
+    /// # comm_api::Result::Ok(())
+    /// ```
+    pub fn share(&self, total: usize) -> Range<usize> {
+        even_part(total, self.size(), self.index())
+    }
+}

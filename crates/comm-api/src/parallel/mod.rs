@@ -1,0 +1,31 @@
+//! Building blocks for distributed training, free of any framework.
+//!
+//! | for | use |
+//! |---|---|
+//! | data, pipeline and tensor groups | [`Mesh`] |
+//! | averaging gradients during the backward pass, as torch's DDP does | [`GradientBuckets`] |
+//! | contrastive losses and batch statistics | [`SyncGather`] |
+//! | parameters and optimizer state that are split among ranks, as in ZeRO | [`ShardedParameters`] |
+//!
+//! They take any [`Buffer`](crate::Buffer), on the host or a device. As with a collective, a rank whose
+//! arguments are wrong still takes part, so its peers fail at once and the communicator stays usable.
+
+mod buckets;
+mod gather;
+mod mesh;
+mod packing;
+mod sharded;
+
+use std::ops::Range;
+
+pub use buckets::GradientBuckets;
+pub use gather::SyncGather;
+pub use mesh::{Axis, Mesh};
+pub use packing::Parameter;
+pub use sharded::ShardedParameters;
+
+/// Part `index` of `total` things cut into `parts`. The first parts take one more if some are left.
+fn even_part(total: usize, parts: usize, index: usize) -> Range<usize> {
+    let start = |index: usize| index * (total / parts) + index.min(total % parts);
+    start(index)..start(index + 1)
+}

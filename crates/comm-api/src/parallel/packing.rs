@@ -1,0 +1,121 @@
+//! Decides which parameters share a gradient bucket, and has the ranks compare their parameters.
+
+use std::collections::HashSet;
+
+use comm_core::{Contents, Sealed, peer_text};
+
+use crate::{AnyCommunicator, Communicator, DType, Device, Error, ErrorKind, Result};
+
+/// What [`GradientBuckets`](super::GradientBuckets) needs to know of one parameter.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Parameter {
+    pub(super) name: String,
+    dtype: DType,
+    shape: Vec<usize>,
+    device: Device,
+    frozen: bool,
+}
+
+impl Parameter {
+    /// A parameter whose gradient has this dtype and shape. Unless it is frozen, the dtype must be a
+    /// float's.
+    pub fn new(name: impl Into<String>, dtype: DType, shape: &[usize]) -> Self {
+        Self { name: name.into(), dtype, shape: shape.to_vec(), device: Device::Cpu, frozen: false }
+    }
+
+    /// Where its bucket is kept, which is best where its gradient is. The default is the host.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// A frozen parameter has no gradient, and takes no room in a bucket.
+    pub fn frozen(self, frozen: bool) -> Self {
+        Self { frozen, ..self }
+    }
+
+    pub(super) fn contents(&self) -> Result<Contents> {
+        Contents::new(self.dtype, &self.shape, self.device)
+            .map_err(|error| error.with_note(format_args!("it is that of {:?}", self.name)))
+    }
+}
+
+/// Groups the parameters that are not frozen, last first, into buckets of one dtype and device and at
+/// most `bucket_bytes`. The buckets are in the order in which a backward pass would fill them.
+pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<Vec<&Parameter>>> {
+    let mut names = HashSet::new();
+    if let Some(twin) = parameters.iter().find(|parameter| !names.insert(&parameter.name)) {
+        return Err(Error::invalid(format!("two parameters are called {:?}", twin.name)));
+    }
+    // Each with its bytes. The one that was added to last is at the end.
+    let mut buckets: Vec<(Vec<&Parameter>, usize)> = Vec::new();
+    for parameter in parameters.iter().rev().filter(|parameter| !parameter.frozen) {
+        let Parameter { name, dtype, device, .. } = parameter;
+        if !dtype.is_float() {
+            let cause = format!("{name:?} is {dtype}, which has no gradient: mark it as frozen");
+            return Err(Error::invalid(cause));
+        }
+        let bytes = parameter.contents()?.count() * dtype.size();
+        let open = (buckets.iter())
+            .rposition(|(members, _)| (members[0].dtype, members[0].device) == (*dtype, *device))
+            .filter(|&at| buckets[at].1.checked_add(bytes).is_some_and(|sum| sum <= bucket_bytes));
+        let (mut members, held) = open.map(|at| buckets.remove(at)).unwrap_or_default();
+        members.push(parameter);
+        buckets.push((members, held + bytes));
+    }
+    Ok(buckets.into_iter().map(|(members, _)| members).collect())
+}
+
+/// Fails on every rank unless all have rank 0's buckets. A flat all-reduce could not tell that two
+/// parameters of one size have changed places.
+pub(super) fn compare(comm: &AnyCommunicator, buckets: &[Vec<&Parameter>]) -> Result<()> {
+    let mut own = String::new();
+    for (index, members) in buckets.iter().enumerate() {
+        for Parameter { name, dtype, shape, .. } in members {
+            own += &format!("{name:?} ({dtype} {shape:?}) in bucket {index}\n");
+        }
+    }
+    own += "no more parameters";
+    let mut first = own.clone().into_bytes();
+    comm.broadcast_vec(&mut first, 0)?;
+
+    let mut pairs = own.lines().zip(first.split(|&byte| byte == b'\n'));
+    let Some((own, first)) = pairs.find(|(own, first)| own.as_bytes() != *first) else {
+        return comm.barrier();
+    };
+    let cause = format!("rank {} has {own}, where rank 0 has {}", comm.rank(), peer_text(first));
+    let error = Error::new(ErrorKind::Mismatch, cause).with_ranks([comm.rank()]);
+    Err(comm.handle().refuse("GradientBuckets::new", error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(parameters: &[Parameter], bucket_bytes: usize) -> Vec<String> {
+        let buckets = pack(parameters, bucket_bytes).unwrap();
+        buckets.iter().map(|members| members.iter().map(|p| p.name.as_str()).collect()).collect()
+    }
+
+    #[test]
+    fn buckets_fill_in_reverse_up_to_their_size() {
+        let parameters = [("a", 1), ("b", 9), ("c", 1), ("d", 2), ("e", 2)]
+            .map(|(name, count)| Parameter::new(name, DType::F32, &[count]));
+        assert_eq!(names(&parameters, 16), ["ed", "c", "b", "a"]);
+        assert_eq!(names(&parameters, 0), ["e", "d", "c", "b", "a"]);
+        assert_eq!(names(&parameters, usize::MAX), ["edcba"]);
+    }
+
+    #[test]
+    fn dtypes_and_devices_are_kept_apart_in_the_order_that_they_fill() {
+        let parameters = [
+            Parameter::new("a", DType::F32, &[1]),
+            Parameter::new("b", DType::BF16, &[1]),
+            Parameter::new("c", DType::F32, &[1]).device(Device::Cuda(0)),
+            Parameter::new("d", DType::I64, &[1]).frozen(true),
+            Parameter::new("e", DType::BF16, &[1]),
+            Parameter::new("f", DType::F32, &[1]),
+        ];
+        assert_eq!(names(&parameters, 64), ["c", "eb", "fa"]);
+    }
+}

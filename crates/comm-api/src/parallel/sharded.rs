@@ -1,0 +1,122 @@
+//! A flat buffer of parameters, split among ranks.
+
+use std::ops::Range;
+
+use comm_core::{Contents, Sealed};
+
+use super::even_part;
+use crate::{AnyCommunicator, Buffer, Communicator, Error, ReduceOp, Result, Tensor};
+
+/// This rank's shard of a flat buffer of parameters, as in ZeRO. A rank keeps optimizer state only
+/// for its shard, and holds the whole buffer only while it uses it.
+///
+/// The buffer may have any length. There is no padding: shards differ by at most one element, and
+/// some are empty if there are more ranks than elements.
+///
+/// ```
+/// # use comm_api::{parallel::ShardedParameters, prelude::*};
+/// comm_api::launch(2, |comm| {
+///     let loaded = if comm.rank() == 0 { vec![1f32, 2.0, 3.0] } else { vec![] };
+///     let mut parameters = ShardedParameters::scatter(&comm, &loaded, 0)?;
+///     assert_eq!(parameters.range(), [0..2, 2..3][comm.rank()]);
+///
+///     let gradients = vec![comm.rank() as f32; 3];
+///     let mean = parameters.reduce_scatter(&gradients, ReduceOp::Avg)?;
+///     let shard = parameters.shard_mut().as_mut_slice::<f32>()?;
+///     shard.iter_mut().zip(mean.as_slice::<f32>()?).for_each(|(value, step)| *value -= step);
+///
+///     assert_eq!(parameters.gather()?.as_slice::<f32>()?, [0.5, 1.5, 2.5]);
+///     comm_api::Result::Ok(())
+/// })?;
+/// # comm_api::Result::Ok(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct ShardedParameters {
+    comm: AnyCommunicator,
+    shard: Tensor,
+    sizes: Vec<usize>,
+}
+
+impl ShardedParameters {
+    /// Shards `root`'s one-dimensional `whole`. What other ranks pass is ignored: they learn the
+    /// length and dtype, and get their shards on the same kind of device.
+    ///
+    /// All later calls carry `comm`'s label, which tells several sets of parameters apart.
+    pub fn scatter(
+        comm: &impl Communicator,
+        whole: &(impl Buffer + ?Sized),
+        root: usize,
+    ) -> Result<Self> {
+        let comm = comm.to_any();
+        let refuse = |error| comm.handle().refuse("ShardedParameters::scatter", error);
+        // A tensor of shape [length, 0] tells the length, dtype and device, and has no elements.
+        let header = || flat(whole).and_then(|contents| contents.zeros(&[contents.count(), 0]));
+        let header = (comm.rank() == root).then(header).transpose().map_err(refuse)?;
+        let header = comm.broadcast_tensor(header, root)?;
+
+        let (length, ranks) = (header.shape().first().copied().unwrap_or(0), comm.size());
+        let sizes: Vec<_> = (0..ranks).map(|rank| even_part(length, ranks, rank).len()).collect();
+        let (shard, _) = if comm.rank() == root {
+            comm.all_to_all_split(whole, &sizes)?
+        } else {
+            let nothing = Contents::of(&header).and_then(|contents| contents.zeros(&[0]));
+            comm.all_to_all_split(&nothing.map_err(refuse)?, &vec![0; ranks])?
+        };
+        Ok(Self { comm, shard, sizes })
+    }
+
+    /// The length of the whole buffer.
+    pub fn total_len(&self) -> usize {
+        self.sizes.iter().sum()
+    }
+
+    /// Where this rank's shard lies in the whole buffer.
+    pub fn range(&self) -> Range<usize> {
+        even_part(self.total_len(), self.comm.size(), self.comm.rank())
+    }
+
+    /// This rank's shard.
+    pub fn shard(&self) -> &Tensor {
+        &self.shard
+    }
+
+    /// This rank's shard, for the optimizer to update. It must keep its shape.
+    pub fn shard_mut(&mut self) -> &mut Tensor {
+        &mut self.shard
+    }
+
+    /// Returns the whole buffer on every rank, on the shard's device.
+    pub fn gather(&self) -> Result<Tensor> {
+        let (shape, expected) = (self.shard.shape(), [self.sizes[self.comm.rank()]]);
+        if shape != expected {
+            let cause = format!("the shard has shape {shape:?}, but must keep {expected:?}");
+            let error = Error::invalid(cause);
+            return Err(self.comm.handle().refuse("ShardedParameters::gather", error));
+        }
+        Ok(self.comm.all_gather_cat(&self.shard, 0)?.0)
+    }
+
+    /// Reduces all ranks' `gradients` of the whole buffer, and returns those of this rank's shard.
+    /// Their dtype and device need not be the parameters'.
+    pub fn reduce_scatter(
+        &self,
+        gradients: &(impl Buffer + ?Sized),
+        op: ReduceOp,
+    ) -> Result<Tensor> {
+        let refuse = |error| self.comm.handle().refuse("ShardedParameters::reduce_scatter", error);
+        let (given, length) = (flat(gradients).map_err(refuse)?.count(), self.total_len());
+        if given != length {
+            let cause = format!("there are {given} gradients for {length} parameters");
+            return Err(refuse(Error::invalid(cause)));
+        }
+        self.comm.reduce_scatter_split(gradients, 0, &self.sizes, op)
+    }
+}
+
+fn flat(buffer: &(impl Buffer + ?Sized)) -> Result<Contents> {
+    let contents = Contents::of(buffer)?;
+    match contents.dims() {
+        [_] => Ok(contents),
+        shape => Err(Error::invalid(format!("the buffer must be flat, but has shape {shape:?}"))),
+    }
+}
