@@ -40,7 +40,8 @@ impl Config {
         Self { backend: Some(backend), ..self }
     }
 
-    /// The GPU for NCCL, which by default follows the local rank. [`Device::Cpu`] rules NCCL out.
+    /// The GPU for NCCL and, on any backend, for tensors that come from a peer's GPU. By default it
+    /// follows the local rank. [`Device::Cpu`] rules NCCL out.
     pub fn device(self, device: Device) -> Self {
         Self { device: Some(device), ..self }
     }
@@ -82,6 +83,7 @@ impl Config {
             reproducible: self.reproducible.unwrap_or(defaults.reproducible),
             check: self.check.unwrap_or(defaults.check),
             sample_every: self.sample_every.unwrap_or(defaults.sample_every),
+            device: self.device.unwrap_or_default(),
             ..defaults
         })
     }

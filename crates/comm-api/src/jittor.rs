@@ -28,7 +28,7 @@ pub fn all_reduce(
     input: &(impl Buffer + ?Sized),
     op: ReduceOp,
 ) -> Result<Tensor> {
-    reduction(input, op, comm.size(), |data, op| comm.all_reduce(data, op))
+    reduction(comm, input, op, |data, op| comm.all_reduce(data, op))
 }
 
 /// Jittor's `x.mpi_reduce(op, root)`: the root gets what [`all_reduce`] gives, and the other ranks
@@ -49,7 +49,7 @@ pub fn reduce(
     op: ReduceOp,
     root: usize,
 ) -> Result<Tensor> {
-    let result = reduction(input, op, comm.size(), |data, op| comm.reduce(data, op, root))?;
+    let result = reduction(comm, input, op, |data, op| comm.reduce(data, op, root))?;
     if comm.rank() == root {
         return Ok(result);
     }
@@ -73,19 +73,19 @@ pub fn broadcast(
     input: &(impl Buffer + ?Sized),
     root: usize,
 ) -> Result<Tensor> {
-    let mut data = Snapshot::of(input);
+    let mut data = Snapshot::of(comm, input);
     comm.broadcast(&mut data, root)?;
     data.into_tensor()
 }
 
 /// Runs `collective` on a copy of `input`. A mean of integers travels as their sum.
 fn reduction(
+    comm: &impl Communicator,
     input: &(impl Buffer + ?Sized),
     op: ReduceOp,
-    ranks: usize,
     collective: impl FnOnce(&mut Snapshot, ReduceOp) -> Result<()>,
 ) -> Result<Tensor> {
-    let mut data = Snapshot::of(input);
+    let mut data = Snapshot::of(comm, input);
     let Some(divide) = data.dtype().filter(|_| op == ReduceOp::Avg).and_then(float_division) else {
         collective(&mut data, op)?;
         return data.into_tensor();
@@ -93,7 +93,7 @@ fn reduction(
     collective(&mut data, ReduceOp::Sum)?;
     let sum = data.into_tensor()?;
     let device = sum.device();
-    moved(divide(&moved(sum, Device::Cpu)?, ranks)?, device)
+    moved(divide(&moved(sum, Device::Cpu)?, comm.size())?, device)
 }
 
 /// For an integer dtype, what turns a sum over some ranks into their mean.

@@ -22,7 +22,7 @@ mod typed;
 pub use asynchronous::AsyncCommunicator;
 pub use comm_core::{
     AnyCommunicator, BackendKind, Buffer, BufferMut, Communicator, DType, Device, Element, Error,
-    ErrorKind, Metric, Metrics, ReduceOp, Result, Tensor, Transfer, View, ViewMut, Work,
+    ErrorKind, Metric, Metrics, ReduceOp, Result, Stream, Tensor, Transfer, View, ViewMut, Work,
 };
 pub use config::Config;
 pub use half::{bf16, f16};
@@ -32,6 +32,8 @@ pub use launcher::Launcher;
 pub use typed::LocalCommunicator;
 #[cfg(feature = "mpi")]
 pub use typed::MpiCommunicator;
+#[cfg(feature = "nccl")]
+pub use typed::NcclCommunicator;
 
 /// What most programs need: `use comm_api::prelude::*`.
 pub mod prelude {

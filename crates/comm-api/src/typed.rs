@@ -49,6 +49,9 @@ communicators! {
     /// A communicator that is known to be on MPI. Get one with `try_from`, or [`wrap`](Self::wrap).
     #[cfg(feature = "mpi")]
     MpiCommunicator: Mpi,
+    /// A communicator that is known to be on NCCL. Get one with `try_from`.
+    #[cfg(feature = "nccl")]
+    NcclCommunicator: Nccl,
 }
 
 #[cfg(feature = "mpi")]

@@ -4,6 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use crate::buffer::{Input, Output};
+#[cfg(feature = "cuda")]
+use crate::cuda::{DeviceBuffers, DeviceStream};
 use crate::dtype::parse_name;
 use crate::{
     Buffers, Call, Device, Error, ErrorKind, Farewell, Fingerprint, Incoming, Outgoing, Parts,
@@ -105,6 +108,39 @@ pub trait Backend: Send {
         wait: &Wait<'_>,
     ) -> Result<()>;
 
+    /// Whether the backend can run `call` on the memory of its [`device`](Self::device). If not, the
+    /// core stages it through host memory. It must give the same answer on every rank.
+    fn supports(&self, _call: &Call<'_>) -> bool {
+        false
+    }
+
+    /// As [`collective`](Self::collective), for a call that it [`supports`](Self::supports). It returns
+    /// once the work is queued on `stream`.
+    #[cfg(feature = "cuda")]
+    fn collective_on_device(
+        &mut self,
+        _call: &Call<'_>,
+        _buffers: DeviceBuffers<'_>,
+        _stream: &DeviceStream,
+        _wait: &Wait<'_>,
+    ) -> Result<Verdict> {
+        Err(Error::backend(format!("the {} backend cannot reach device memory", self.kind())))
+    }
+
+    /// As [`exchange`](Self::exchange), for messages of which some may be on the backend's GPU, and
+    /// ready once `stream` gets to this point. It may return with work queued there.
+    #[cfg(feature = "cuda")]
+    fn exchange_on_device(
+        &mut self,
+        sends: &mut [Outgoing<'_>],
+        receives: &mut [Incoming<'_>],
+        stream: &DeviceStream,
+        wait: &Wait<'_>,
+    ) -> Result<()> {
+        stream.drain(wait)?;
+        self.exchange(sends, receives, wait)
+    }
+
     /// Makes new groups. Every rank calls it, with the ranks of its new group in their new order, or
     /// with none to join no group.
     fn split(&mut self, members: &[usize], wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>>;
@@ -118,10 +154,20 @@ pub trait Backend: Send {
     fn monitor(&self) -> Arc<dyn Monitor>;
 }
 
-/// Tells the peers about this rank, for their errors. Neither method waits.
+/// Tells the peers about this rank, for their errors. Only `finish` waits.
 pub trait Monitor: Send + Sync {
     /// This rank has stalled in the call described or, with `None`, no longer has.
     fn report(&self, activity: Option<&str>);
+
+    /// A peer whose process has ended with no farewell, if one is known. Work on a GPU would wait for
+    /// it for ever.
+    fn killed(&self) -> Option<usize> {
+        None
+    }
+
+    /// This rank is leaving with success. Waits for the work that it has queued on a GPU, within that
+    /// work's deadlines, so that the `fail` that follows loses none.
+    fn finish(&self) {}
 
     /// This rank will take no further part: peers that need it get `PeerLost`.
     fn fail(&self, farewell: &Farewell);
@@ -138,4 +184,23 @@ pub fn gather_records(
     let call = Call::internal(pattern, Fingerprint::internal("records", record.len()));
     backend.collective(&call, Buffers::apart(&mut records, record), wait)?.expect_done()?;
     Ok(records)
+}
+
+/// Sends each of `peers` its equal part of `records`, and returns the parts that they sent.
+pub fn swap_records(
+    backend: &mut (impl Backend + ?Sized),
+    peers: &[usize],
+    records: &[u8],
+    wait: &Wait<'_>,
+) -> Result<Vec<u8>> {
+    let (mut theirs, len) = (vec![0u8; records.len()], records.len() / peers.len());
+    let send = |(record, &peer)| Outgoing::new(Input::host::<u8>(record, None), peer);
+    let receive = |(room, &peer)| Incoming::new(Some(Output::host::<u8>(room, None)), peer);
+    let mut sends: Vec<_> = records.chunks(len).zip(peers).map(send).collect();
+    let mut receives: Vec<_> = theirs.chunks_mut(len).zip(peers).map(receive).collect();
+    backend.exchange(&mut sends, &mut receives, wait)?;
+    if receives.into_iter().any(|receive| receive.held.is_some()) {
+        Verdict::Differ.expect_done()?;
+    }
+    Ok(theirs)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::signature::{Label, Operation};
 use crate::{
     BackendKind, Buffer, BufferMut, Device, Element, Error, Handle, Metrics, ReduceOp, Result,
-    Tensor, Transfer, Work, lock,
+    Stream, Tensor, Transfer, Work, lock,
 };
 
 /// Seals [`Communicator`]: `comm-api` does not export it.
@@ -108,6 +108,19 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// ```
     fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
         Self::from_handle(Handle { timeout: timeout.into(), ..self.handle().clone() })
+    }
+
+    /// A clone that orders its calls on GPU buffers on `stream`, and with NCCL queues them there.
+    /// Without one, a call uses its first GPU buffer's own stream or, for a raw view, the default.
+    ///
+    /// ```no_run
+    /// # use comm_api::{Stream, prelude::*};
+    /// # fn f(comm: AnyCommunicator, side: Stream, mut gradients: Tensor) -> comm_api::Result<()> {
+    /// comm.on_stream(side).all_reduce(&mut gradients, ReduceOp::Avg)?;
+    /// # Ok(()) }
+    /// ```
+    fn on_stream(&self, stream: Stream) -> Self {
+        Self::from_handle(Handle { stream: Some(stream), ..self.handle().clone() })
     }
 
     /// Calls, bytes and time by label and operation, for this communicator and its clones.

@@ -78,6 +78,13 @@ pub(crate) fn mismatch(records: &[u8]) -> Error {
         .unwrap_or_else(|| Error::new(ErrorKind::Mismatch, "ranks disagree on the call"))
 }
 
+/// Whether every rank has [`describe`]d one and the same valid call.
+#[cfg(feature = "cuda")]
+pub(crate) fn are_alike(records: &[u8]) -> bool {
+    let fields = CALL_FIELDS.len();
+    column(records, fields, 0).is_empty() && compare(records, &CALL_FIELDS, 1..fields).is_none()
+}
+
 /// A `Mismatch` that lists each of `fields` on which the records differ, if there is one.
 pub(crate) fn compare(
     records: &[u8],

@@ -1,9 +1,9 @@
 //! The dtype and shape that travel ahead of data whose receiver may not know them.
 //!
 //! Little-endian: the dtype's index (1 byte), the number of dimensions or 255 for no shape (1 byte),
-//! 6 zeros, the count (8 bytes), then 8 bytes for each dimension.
+//! 1 if the data is on a GPU (1 byte), 5 zeros, the count (8 bytes), then 8 bytes for each dimension.
 
-use crate::buffer::Layout;
+use crate::buffer::{Layout, Place};
 use crate::limits::{MAX_DIMS, MAX_ENVELOPE_BYTES, MAX_NEGOTIATED_BYTES};
 use crate::{DType, Error, Result, Tensor};
 
@@ -25,6 +25,16 @@ pub(crate) fn encode(layout: &Layout<'_>, to: &mut [u8]) {
     for (word, &dim) in words[2..].iter_mut().zip(shape.unwrap_or_default()) {
         *word = (dim as u64).to_le_bytes();
     }
+}
+
+/// Adds to an encoded envelope whether its data is on a GPU.
+#[inline]
+pub(crate) fn set_on_gpu(bytes: &mut [u8], on_gpu: bool) {
+    bytes[2] = on_gpu.into();
+}
+
+pub(crate) fn is_on_gpu(bytes: &[u8]) -> bool {
+    bytes.get(2) == Some(&1)
 }
 
 /// Whether `bytes` describe a buffer that matches `expected`, and if so their length. It builds
@@ -74,9 +84,9 @@ pub(crate) fn check_negotiated(dtype: DType, count: usize) -> Result<()> {
 }
 
 /// Room for a tensor whose shape came from peers.
-pub(crate) fn allocate(dtype: DType, shape: &[usize]) -> Result<Tensor> {
+pub(crate) fn allocate(dtype: DType, shape: &[usize], place: &Place) -> Result<Tensor> {
     check_negotiated(dtype, crate::buffer::element_count(dtype, shape)?)?;
-    Tensor::zeros(dtype, shape)
+    place.allocate(dtype, shape)
 }
 
 #[cfg(test)]
@@ -87,7 +97,7 @@ mod tests {
 
     #[test]
     fn a_huge_tensor_is_refused_before_it_is_allocated() {
-        let error = allocate(DType::F64, &[1 << 20, 1 << 18]).unwrap_err();
+        let error = allocate(DType::F64, &[1 << 20, 1 << 18], &Place::Host).unwrap_err();
         assert!(error.to_string().contains("over the limit"), "{error}");
     }
 

@@ -12,7 +12,7 @@ use crate::session::{Session, State};
 use crate::signature::{Intent, Label, Subject};
 use crate::work::Worker;
 use crate::{
-    Backend, Device, Error, ErrorKind, Farewell, Member, Monitor, Result, Settings, Wait,
+    Backend, Device, Error, ErrorKind, Farewell, Member, Monitor, Result, Settings, Stream, Wait,
     gather_records, lock,
 };
 
@@ -22,6 +22,8 @@ pub struct Handle {
     pub(crate) shared: Arc<Shared>,
     pub(crate) label: Option<Label>,
     pub(crate) timeout: Option<Duration>,
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(crate) stream: Option<Stream>,
 }
 
 /// What all clones of a communicator share.
@@ -71,7 +73,7 @@ impl Handle {
         let shared = Arc::new(Shared {
             rank: backend.rank(),
             group: Arc::new(group),
-            device: backend.device(),
+            device: Some(backend.device()).filter(|&d| d != Device::Cpu).unwrap_or(settings.device),
             settings,
             member,
             monitor: backend.monitor(),
@@ -82,7 +84,7 @@ impl Handle {
             failure: OnceLock::new(),
         });
         shared.member.adopt(&shared);
-        Self { shared, label: None, timeout }
+        Self { shared, label: None, timeout, stream: None }
     }
 
     /// The rank that this communicator belongs to.
@@ -146,7 +148,13 @@ impl Handle {
         match &outcome {
             Ok(()) => {
                 let every = shared.settings.sample_every;
-                lock(&shared.tally).add(label, operation, volume.bytes, end.since(start), every);
+                let mut tally = lock(&shared.tally);
+                #[cfg(feature = "cuda")]
+                if let Some(timer) = session.timer {
+                    tally.add_queued(label, operation, volume.bytes, timer, every);
+                    return outcome;
+                }
+                tally.add(label, operation, volume.bytes, end.since(start), every);
             }
             Err(error) => shared.note(error),
         }
@@ -187,10 +195,11 @@ impl Shared {
         }
     }
 
-    /// Waits for the calls that were started. Each has its own deadline.
+    /// Waits for the calls that were started, and those queued on a GPU. Each has its own deadline.
     pub fn finish_started(&self) {
         let after_last = lock(&self.worker).after_last();
         _ = self.queue.reach(after_last, &Wait::within(self, &"exit", None));
+        self.monitor.finish();
     }
 
     #[cold]

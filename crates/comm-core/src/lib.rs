@@ -7,12 +7,14 @@
 //! 3. A [`Backend`] has the ranks agree on the call and moves the bytes. It does arithmetic with a
 //!    [`Folder`], and waits only through [`Wait`].
 //!
-//! `unsafe` is confined to `buffer::{bytes, view}`, `kernel`, `record::clock` and `exit`.
+//! `unsafe` is confined to `buffer::{bytes, view}`, `cuda`, `stream`, `kernel`, `record::clock` and `exit`.
 
 mod backend;
 mod buffer;
 mod call;
 mod communicator;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod description;
 mod device;
 mod dtype;
@@ -31,11 +33,12 @@ mod refusal;
 mod session;
 mod settings;
 mod signature;
+mod stream;
 mod sync;
 mod wait;
 mod work;
 
-pub use backend::{Backend, BackendKind, Monitor, Verdict, gather_records};
+pub use backend::{Backend, BackendKind, Monitor, Verdict, gather_records, swap_records};
 pub use buffer::{Buffer, BufferMut, Snapshot, Tensor, View, ViewMut};
 pub use buffer::{Contents, Run, copy_runs};
 pub use call::{Buffers, Call, Fingerprint, Parts, Pattern};
@@ -52,6 +55,7 @@ pub use message::{Incoming, Outgoing, Transfer};
 pub use record::{Metric, Metrics};
 pub use reduce_op::ReduceOp;
 pub use settings::{Settings, env_var};
+pub use stream::Stream;
 pub use sync::lock;
 pub use wait::{Absent, Awaited, Farewell, Pace, Progress, Wait, warn};
 pub use work::Work;

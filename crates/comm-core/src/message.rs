@@ -6,7 +6,9 @@
 
 use std::fmt;
 
-use crate::buffer::{Input, Layout, Output};
+use crate::buffer::{Input, Layout, Output, Place, Readable, Writable};
+#[cfg(feature = "cuda")]
+use crate::cuda::{Bounce, Gpu, Span};
 use crate::{Buffer, BufferMut, Error, Result, Tensor, envelope};
 
 /// One send or receive of an [`exchange`](crate::Communicator::exchange).
@@ -44,12 +46,20 @@ pub struct Outgoing<'a> {
     pub(crate) input: Input<'a>,
     /// The bytes sent, once the envelope has been.
     sent: Option<usize>,
+    #[cfg(feature = "cuda")]
+    pinned: Option<Box<Bounce>>,
 }
 
 impl<'a> Outgoing<'a> {
     #[inline]
     pub(crate) fn new(input: Input<'a>, peer: usize) -> Self {
-        Self { peer, input, sent: None }
+        Self {
+            peer,
+            input,
+            sent: None,
+            #[cfg(feature = "cuda")]
+            pinned: None,
+        }
     }
 
     /// The receiver, which is never this rank.
@@ -67,8 +77,21 @@ impl<'a> Outgoing<'a> {
     /// Writes the envelope to the start of `to`.
     #[inline]
     pub fn open(&mut self, to: &mut [u8]) {
-        envelope::encode(&self.input.layout, to);
+        self.describe(to);
         self.sent = Some(0);
+    }
+
+    /// As [`open`](Self::open), but the envelope still counts as unsent.
+    #[inline]
+    pub fn describe(&self, to: &mut [u8]) {
+        envelope::encode(&self.input.layout, to);
+        envelope::set_on_gpu(to, self.input.memory.bytes().host().is_none());
+    }
+
+    /// The whole message, if it is on a GPU.
+    #[cfg(feature = "cuda")]
+    pub fn on_device(&self) -> Option<Span<'_>> {
+        self.input.on_device().map(|lent| lent.span)
     }
 
     /// The length of the whole message, without its envelope.
@@ -87,7 +110,14 @@ impl<'a> Outgoing<'a> {
     /// stay in place until [`advance`](Self::advance).
     #[inline]
     pub fn segment(&mut self, len: usize) -> Result<&[u8]> {
-        Ok(&self.input.memory.bytes()[self.sent.unwrap_or(0)..][..len])
+        let at = self.sent.unwrap_or(0);
+        match self.input.memory.bytes() {
+            Readable::Host(bytes) => Ok(&bytes[at..][..len]),
+            #[cfg(feature = "cuda")]
+            Readable::Device(lent) => {
+                self.pinned.get_or_insert_default().read(lent.gpu, lent.span, at, len)
+            }
+        }
     }
 
     /// Marks `len` more bytes as sent.
@@ -121,12 +151,25 @@ pub struct Incoming<'a> {
     progress: Option<(usize, usize)>,
     /// A segment of `held` on its way in, where any byte may be written.
     bounce: Vec<u8>,
+    /// Where `held` goes if it comes from a GPU.
+    pub(crate) place: Place,
+    #[cfg(feature = "cuda")]
+    pinned: Option<Box<Bounce>>,
 }
 
 impl<'a> Incoming<'a> {
     #[inline]
     pub(crate) fn new(output: Option<Output<'a>>, peer: usize) -> Self {
-        Self { peer, output, held: None, progress: None, bounce: Vec::new() }
+        Self {
+            peer,
+            output,
+            held: None,
+            progress: None,
+            bounce: Vec::new(),
+            place: Place::Host,
+            #[cfg(feature = "cuda")]
+            pinned: None,
+        }
     }
 
     /// The sender, which is never this rank.
@@ -157,7 +200,8 @@ impl<'a> Incoming<'a> {
 
     fn hold(&mut self, bytes: &[u8]) -> Result<usize> {
         let layout = envelope::decode(bytes)?;
-        let tensor = envelope::allocate(layout.dtype, layout.dims())?;
+        let place = if envelope::is_on_gpu(bytes) { &self.place } else { &Place::Host };
+        let tensor = envelope::allocate(layout.dtype, layout.dims(), place)?;
         let len = envelope::encoded_len(&layout);
         self.progress = Some((0, layout.bytes()));
         self.held = Some(Box::new(Held { layout, tensor }));
@@ -179,6 +223,10 @@ impl<'a> Incoming<'a> {
         if len > self.remaining() {
             return Err(Error::backend(format!("rank {} sent more than it announced", self.peer)));
         }
+        #[cfg(feature = "cuda")]
+        if let Some((gpu, span)) = device_target(&self.held, &self.output) {
+            return self.pinned.get_or_insert_default().room(gpu, span, len);
+        }
         Ok(match (&mut self.held, &mut self.output) {
             (Some(held), _) => match held.tensor.plain_bytes_mut() {
                 Some(bytes) => &mut bytes[at..at + len],
@@ -187,7 +235,11 @@ impl<'a> Incoming<'a> {
                     &mut self.bounce
                 }
             },
-            (None, Some(output)) => &mut output.memory.bytes()[at..at + len],
+            (None, Some(output)) => match output.memory.bytes() {
+                Writable::Host(bytes) => &mut bytes[at..at + len],
+                #[cfg(feature = "cuda")]
+                Writable::Device(_) => &mut [],
+            },
             (None, None) => &mut [],
         })
     }
@@ -201,6 +253,12 @@ impl<'a> Incoming<'a> {
         {
             let flags = &mut held.tensor.as_mut_slice::<bool>()?[*received..];
             flags.iter_mut().zip(self.bounce.drain(..)).for_each(|(flag, byte)| *flag = byte != 0);
+        }
+        #[cfg(feature = "cuda")]
+        if let Some(pinned) = &mut self.pinned
+            && let Some((gpu, span)) = device_target(&self.held, &self.output)
+        {
+            pinned.filled(gpu, span, len)?;
         }
         *received += len;
         Ok(())
@@ -217,5 +275,35 @@ impl<'a> Incoming<'a> {
     #[inline]
     pub fn is_done(&self) -> bool {
         self.is_open() && self.remaining() == 0
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl Incoming<'_> {
+    /// Whether a message from a GPU would stay on one.
+    pub fn takes_device_memory(&self) -> bool {
+        self.output.as_ref().is_none_or(|output| output.on_device().is_some())
+    }
+
+    /// Where the whole message goes, if its envelope has been read and that is on a GPU.
+    pub fn on_device(&self) -> Option<Span<'_>> {
+        device_target(&self.held, &self.output).map(|(_, span)| span)
+    }
+
+    /// Marks the whole message as received, by work that is queued on the call's stream.
+    pub fn mark_queued(&mut self) {
+        self.progress = self.progress.map(|(_, total)| (total, total));
+    }
+}
+
+#[cfg(feature = "cuda")]
+#[inline]
+fn device_target<'a>(
+    held: &'a Option<Box<Held>>,
+    output: &'a Option<Output<'_>>,
+) -> Option<(&'static Gpu, Span<'a>)> {
+    match held {
+        Some(held) => held.tensor.device_memory().map(|memory| (memory.gpu(), memory.span())),
+        None => output.as_ref()?.on_device().map(|lent| (lent.gpu, lent.span)),
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Backend, Error, ErrorKind, Result, Wait, description, gather_records};
+use crate::{Backend, Device, Error, ErrorKind, Result, Wait, description, gather_records};
 
 /// The settings of a communicator, and of those split from it.
 #[derive(Clone, Debug)]
@@ -20,6 +20,8 @@ pub struct Settings {
     pub sample_every: u64,
     /// See [`Call::chunk_limit`](crate::Call::chunk_limit). A multiple of 64, or `usize::MAX`.
     pub chunk_limit: usize,
+    /// The GPU that was asked for, if one was.
+    pub device: Device,
     /// Where the flight recorder is written.
     pub trace_dir: Option<PathBuf>,
 }
@@ -33,6 +35,7 @@ impl Default for Settings {
             check: true,
             sample_every: 1,
             chunk_limit: usize::MAX,
+            device: Device::Cpu,
             trace_dir: None,
         }
     }

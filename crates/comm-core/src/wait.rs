@@ -158,6 +158,11 @@ impl<'a> Wait<'a> {
         Self { subject, rank, timeout, warn_after, communicator: Some(shared) }
     }
 
+    /// The call that is waiting.
+    pub fn subject(&self) -> &dyn Display {
+        self.subject
+    }
+
     /// How long a wait may last without progress.
     pub fn timeout(&self) -> Option<Duration> {
         self.timeout

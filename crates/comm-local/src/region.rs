@@ -140,6 +140,13 @@ impl Monitor for Region {
         self.node.report(activity.unwrap_or_default());
     }
 
+    fn killed(&self) -> Option<usize> {
+        // A rank says its farewell before it ends, so look for one after seeing it dead.
+        let silent =
+            |rank| self.memory.u32(Self::post_at(rank) + STATE_AT).load(Acquire) == PRESENT;
+        (0..self.seats.len()).find(|&rank| self.node.is_dead(self.seats[rank]) && silent(rank))
+    }
+
     fn fail(&self, farewell: &Farewell) {
         let post = Self::post_at(self.rank);
         let state = self.memory.u32(post + STATE_AT);

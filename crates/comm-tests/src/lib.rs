@@ -10,5 +10,7 @@ pub mod driver;
 pub mod job;
 pub mod operation;
 pub mod reference;
+#[cfg(feature = "nccl")]
+pub mod simulator;
 pub mod suite;
 pub mod values;

@@ -5,6 +5,8 @@ mod copy;
 mod layout;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+mod operands;
+mod place;
 mod snapshot;
 mod std_types;
 mod storage;
@@ -14,12 +16,16 @@ mod view;
 pub(crate) use bytes::BytesMut;
 pub use copy::{Contents, Run, copy_runs};
 pub(crate) use layout::{Layout, element_count};
+pub(crate) use operands::{Operands, Readable, Rows, Writable};
+pub(crate) use place::Place;
 pub use snapshot::Snapshot;
 pub(crate) use storage::{Storage, zeroed};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};
 
 use crate::Result;
+#[cfg(feature = "cuda")]
+use crate::cuda::Lent;
 
 /// Elements that a call can read.
 ///
@@ -51,15 +57,19 @@ pub(crate) enum Source<'a> {
     /// A copy, in logical order, of elements that are not contiguous.
     #[cfg(feature = "ndarray")]
     Packed(Storage),
+    #[cfg(feature = "cuda")]
+    Device(Box<Lent<'a>>),
 }
 
 impl Source<'_> {
     #[inline]
-    pub(crate) fn bytes(&self) -> &[u8] {
+    pub(crate) fn bytes(&self) -> Readable<'_> {
         match self {
-            Self::Host(bytes) => bytes,
+            Self::Host(bytes) => Readable::Host(bytes),
             #[cfg(feature = "ndarray")]
-            Self::Packed(storage) => storage.bytes(),
+            Self::Packed(storage) => Readable::Host(storage.bytes()),
+            #[cfg(feature = "cuda")]
+            Self::Device(lent) => Readable::Device(lent),
         }
     }
 }
@@ -75,15 +85,35 @@ pub(crate) enum Target<'a> {
     /// A copy, in logical order, that is written back when dropped.
     #[cfg(feature = "ndarray")]
     Packed(Box<dyn AsMut<[u8]> + 'a>),
+    #[cfg(feature = "cuda")]
+    Device(Box<Lent<'a>>),
 }
 
 impl Target<'_> {
     #[inline]
-    pub(crate) fn bytes(&mut self) -> &mut [u8] {
+    pub(crate) fn bytes(&mut self) -> Writable<'_> {
         match self {
-            Self::Host(bytes) => bytes.get(),
+            Self::Host(bytes) => Writable::Host(bytes.get()),
             #[cfg(feature = "ndarray")]
-            Self::Packed(packed) => (**packed).as_mut(),
+            Self::Packed(packed) => Writable::Host((**packed).as_mut()),
+            #[cfg(feature = "cuda")]
+            Self::Device(lent) => Writable::Device(lent),
         }
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl<'a> Input<'a> {
+    #[inline]
+    pub(crate) fn on_device(&self) -> Option<&Lent<'a>> {
+        if let Source::Device(lent) = &self.memory { Some(lent) } else { None }
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl<'a> Output<'a> {
+    #[inline]
+    pub(crate) fn on_device(&self) -> Option<&Lent<'a>> {
+        if let Target::Device(lent) = &self.memory { Some(lent) } else { None }
     }
 }

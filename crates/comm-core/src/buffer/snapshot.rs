@@ -1,7 +1,7 @@
 //! An owned copy of any buffer, for operations that return a new tensor.
 
-use super::{Buffer, BufferMut, Input, Output};
-use crate::{DType, Result, Tensor};
+use super::{Buffer, BufferMut, Input, Output, Readable};
+use crate::{Communicator, DType, Handle, Result, Tensor};
 
 /// A copy of a buffer on the same device, which matches the shapes that the original matches.
 ///
@@ -14,11 +14,11 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Copies `buffer`.
-    pub fn of(buffer: &(impl Buffer + ?Sized)) -> Self {
+    /// Copies `buffer`, in the order that a call on `comm` would read it.
+    pub fn of(comm: &impl Communicator, buffer: &(impl Buffer + ?Sized)) -> Self {
         let input = buffer.lend();
         let has_shape = input.as_ref().is_ok_and(|input| input.layout.shape.is_some());
-        Self { copy: input.and_then(|input| copy(&input)), has_shape }
+        Self { copy: input.and_then(|input| copy(&input, comm.handle())), has_shape }
     }
 
     /// The type of the elements, if they were copied.
@@ -32,10 +32,23 @@ impl Snapshot {
     }
 }
 
-fn copy(input: &Input<'_>) -> Result<Tensor> {
-    let mut tensor = Tensor::zeros(input.layout.dtype, input.layout.dims())?;
-    tensor.lend_mut()?.memory.bytes().copy_from_slice(input.memory.bytes());
-    Ok(tensor)
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+fn copy(input: &Input<'_>, handle: &Handle) -> Result<Tensor> {
+    let (dtype, shape) = (input.layout.dtype, input.layout.dims());
+    match input.memory.bytes() {
+        Readable::Host(bytes) => {
+            let mut tensor = Tensor::zeros(dtype, shape)?;
+            tensor.lend_mut()?.memory.bytes().host().unwrap_or_default().copy_from_slice(bytes);
+            Ok(tensor)
+        }
+        #[cfg(feature = "cuda")]
+        Readable::Device(lent) => {
+            let given = crate::cuda::DeviceStream::given(handle)?;
+            let given = given.filter(|stream| stream.gpu().device() == lent.gpu.device());
+            let copy = crate::cuda::DeviceMemory::copy_of(lent, given.as_ref())?;
+            Ok(Tensor::on_device(dtype, shape, copy))
+        }
+    }
 }
 
 impl Buffer for Snapshot {

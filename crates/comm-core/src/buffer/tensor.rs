@@ -1,9 +1,16 @@
 //! An owned buffer whose dtype and shape are known at run time.
 
 use std::fmt;
+#[cfg(feature = "cuda")]
+use std::sync::Arc;
+
+#[cfg(feature = "cuda")]
+use cudarc::driver::{CudaView, CudaViewMut};
 
 use super::{Buffer, BufferMut, Input, Layout, Output, Source, Storage, Target, element_count};
-use crate::{DType, Device, Element, Error, ErrorKind, Result};
+#[cfg(feature = "cuda")]
+use crate::cuda::{DeviceMemory, DeviceStream, Gpu};
+use crate::{DType, Device, Element, Error, Result};
 
 /// An owned, contiguous, row-major buffer with a run-time dtype, shape and device. It does no
 /// arithmetic: it is what the negotiating operations return.
@@ -19,20 +26,29 @@ use crate::{DType, Device, Element, Error, ErrorKind, Result};
 pub struct Tensor {
     dtype: DType,
     shape: Vec<usize>,
-    storage: Storage,
+    memory: Memory,
+}
+
+#[derive(Clone)]
+enum Memory {
+    Host(Storage),
+    /// Clones share it until one is written, because a copy on a GPU can fail and `clone` cannot.
+    #[cfg(feature = "cuda")]
+    Device(Arc<DeviceMemory>),
 }
 
 impl Tensor {
     /// Takes `elements`, without a copy. Fails unless `shape` has that many.
     pub fn from_vec<T: Element>(elements: Vec<T>, shape: &[usize]) -> Result<Self> {
         Layout::check_shape(T::DTYPE, elements.len(), shape)?;
-        Ok(Self { dtype: T::DTYPE, shape: shape.to_vec(), storage: Storage::new(elements) })
+        let memory = Memory::Host(Storage::new(elements));
+        Ok(Self { dtype: T::DTYPE, shape: shape.to_vec(), memory })
     }
 
     /// Zeros in host memory. Fails if the size overflows or cannot be allocated.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
         let storage = dtype.zeros(element_count(dtype, shape)?)?;
-        Ok(Self { dtype, shape: shape.to_vec(), storage })
+        Ok(Self { dtype, shape: shape.to_vec(), memory: Memory::Host(storage) })
     }
 
     /// The length along each dimension. A scalar has none.
@@ -47,43 +63,85 @@ impl Tensor {
 
     /// Where the elements are.
     pub fn device(&self) -> Device {
-        Device::Cpu
+        match &self.memory {
+            Memory::Host(_) => Device::Cpu,
+            #[cfg(feature = "cuda")]
+            Memory::Device(memory) => memory.gpu().device(),
+        }
     }
 
     /// The elements. Fails unless they are `T`s in host memory.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
-        self.storage.get().map(Vec::as_slice).ok_or_else(|| wrong_type::<T>(self.dtype))
+        let elements = match &self.memory {
+            Memory::Host(storage) => storage.get().map(Vec::as_slice),
+            #[cfg(feature = "cuda")]
+            Memory::Device(_) => None,
+        };
+        elements.ok_or_else(|| refusal::<T>(self.dtype, self.device()))
     }
 
     /// The elements, to write. Fails unless they are `T`s in host memory.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
-        self.storage.get_mut().map(Vec::as_mut_slice).ok_or_else(|| wrong_type::<T>(self.dtype))
+        self.elements().map(Vec::as_mut_slice)
     }
 
-    /// A copy of the elements in host memory. Fails unless they are `T`s.
+    /// A copy of the elements in host memory. Fails unless they are `T`s. From a GPU, it waits for the
+    /// work that is queued on them.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        self.as_slice().map(<[T]>::to_vec)
+        match self.device() {
+            Device::Cuda(_) if self.dtype == T::DTYPE => self.to_device(Device::Cpu)?.into_vec(),
+            _ => self.as_slice().map(<[T]>::to_vec),
+        }
     }
 
     /// The elements, without a copy if they are in host memory. Fails unless they are `T`s.
     pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>> {
-        self.storage.get_mut().map(std::mem::take).ok_or_else(|| wrong_type::<T>(self.dtype))
-    }
-
-    /// A copy on `device`.
-    pub fn to_device(&self, device: Device) -> Result<Self> {
-        match device {
-            Device::Cpu => Ok(self.clone()),
-            Device::Cuda(_) => Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("a tensor on {device} needs comm-api's `cuda` feature"),
-            )),
+        match self.device() {
+            Device::Cpu => self.elements().map(std::mem::take),
+            Device::Cuda(_) => self.to_vec(),
         }
     }
 
-    /// The bytes, if any bits are valid for the dtype.
+    /// A copy on `device`. A GPU needs the `cuda` feature.
+    pub fn to_device(&self, device: Device) -> Result<Self> {
+        if device == self.device() {
+            return Ok(self.clone());
+        }
+        #[cfg(not(feature = "cuda"))]
+        return Err(device.needs_feature("a tensor"));
+        #[cfg(feature = "cuda")]
+        match (&self.memory, device) {
+            (Memory::Host(storage), Device::Cuda(ordinal)) => {
+                let (gpu, bytes) = (Gpu::get(ordinal)?, storage.bytes());
+                let memory = DeviceMemory::new(&DeviceStream::default_of(gpu), bytes.len())?;
+                gpu.upload(memory.span(), bytes)?;
+                Ok(Self::on_device(self.dtype, &self.shape, memory))
+            }
+            (Memory::Device(memory), Device::Cpu) => {
+                let mut storage = self.dtype.zeros(self.layout().count)?;
+                memory.download(storage.bytes_mut().get())?;
+                Ok(Self { memory: Memory::Host(storage), shape: self.shape.clone(), ..*self })
+            }
+            _ => self.to_device(Device::Cpu)?.to_device(device),
+        }
+    }
+
+    fn storage(&mut self) -> Option<&mut Storage> {
+        match &mut self.memory {
+            Memory::Host(storage) => Some(storage),
+            #[cfg(feature = "cuda")]
+            Memory::Device(_) => None,
+        }
+    }
+
+    fn elements<T: Element>(&mut self) -> Result<&mut Vec<T>> {
+        let (dtype, device) = (self.dtype, self.device());
+        self.storage().and_then(Storage::get_mut).ok_or_else(|| refusal::<T>(dtype, device))
+    }
+
+    /// The bytes, if they are in host memory and any bits are valid for the dtype.
     pub(crate) fn plain_bytes_mut(&mut self) -> Option<&mut [u8]> {
-        self.storage.bytes_mut().into_plain()
+        self.storage()?.bytes_mut().into_plain()
     }
 
     pub(crate) fn layout(&self) -> Layout<'_> {
@@ -91,8 +149,48 @@ impl Tensor {
     }
 }
 
-fn wrong_type<T: Element>(dtype: DType) -> Error {
-    Error::invalid(format!("the tensor holds {dtype}, not {}", T::DTYPE))
+#[cfg(feature = "cuda")]
+impl Tensor {
+    /// The elements, for kernels to read. Fails unless they are `T`s on a GPU. Work on the view's own
+    /// stream, and work that cudarc orders, sees what calls have written.
+    pub fn as_cuda_view<T: Element>(&self) -> Result<CudaView<'_, T>> {
+        let view = self.device_memory().filter(|_| self.dtype == T::DTYPE);
+        view.and_then(DeviceMemory::view).ok_or_else(|| refusal::<T>(self.dtype, self.device()))
+    }
+
+    /// As [`as_cuda_view`](Self::as_cuda_view), for kernels to write.
+    pub fn as_cuda_view_mut<T: Element>(&mut self) -> Result<CudaViewMut<'_, T>> {
+        let (dtype, device) = (self.dtype, self.device());
+        let view = match &mut self.memory {
+            Memory::Device(memory) if dtype == T::DTYPE => unshare(memory)?.view_mut(),
+            _ => None,
+        };
+        view.ok_or_else(|| refusal::<T>(dtype, device))
+    }
+
+    pub(crate) fn on_device(dtype: DType, shape: &[usize], memory: DeviceMemory) -> Self {
+        Self { dtype, shape: shape.to_vec(), memory: Memory::Device(Arc::new(memory)) }
+    }
+
+    pub(crate) fn device_memory(&self) -> Option<&DeviceMemory> {
+        if let Memory::Device(memory) = &self.memory { Some(memory) } else { None }
+    }
+}
+
+#[cfg(feature = "cuda")]
+fn unshare(memory: &mut Arc<DeviceMemory>) -> Result<&mut DeviceMemory> {
+    if Arc::get_mut(memory).is_none() {
+        *memory = Arc::new(DeviceMemory::copy_of(&memory.lend()?, None)?);
+    }
+    Arc::get_mut(memory).ok_or_else(|| Error::backend("a new tensor is already shared"))
+}
+
+/// Why the elements of a tensor of `dtype` on `device` are not the `T`s that were asked for.
+fn refusal<T: Element>(dtype: DType, device: Device) -> Error {
+    Error::invalid(match dtype == T::DTYPE {
+        true => format!("the tensor is on {device}: copy it with `to_device` first"),
+        false => format!("the tensor holds {dtype}, not {}", T::DTYPE),
+    })
 }
 
 impl fmt::Debug for Tensor {
@@ -103,13 +201,23 @@ impl fmt::Debug for Tensor {
 
 impl Buffer for Tensor {
     fn lend(&self) -> Result<Input<'_>> {
-        Ok(Input { layout: self.layout(), memory: Source::Host(self.storage.bytes()) })
+        let memory = match &self.memory {
+            Memory::Host(storage) => Source::Host(storage.bytes()),
+            #[cfg(feature = "cuda")]
+            Memory::Device(memory) => Source::Device(Box::new(memory.lend()?)),
+        };
+        Ok(Input { layout: self.layout(), memory })
     }
 }
 
 impl BufferMut for Tensor {
     fn lend_mut(&mut self) -> Result<Output<'_>> {
         let layout = Layout::new(self.dtype, self.shape.iter().product(), Some(&self.shape));
-        Ok(Output { layout, memory: Target::Host(self.storage.bytes_mut()) })
+        let memory = match &mut self.memory {
+            Memory::Host(storage) => Target::Host(storage.bytes_mut()),
+            #[cfg(feature = "cuda")]
+            Memory::Device(memory) => Target::Device(Box::new(unshare(memory)?.lend_mut()?)),
+        };
+        Ok(Output { layout, memory })
     }
 }

@@ -3,13 +3,17 @@
 use std::marker::PhantomData;
 
 use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Target, element_count};
-use crate::{DType, Device, Element, Error, ErrorKind, Result};
+#[cfg(feature = "cuda")]
+use crate::cuda::{Gpu, Lent};
+use crate::{DType, Device, Element, Error, Result};
 
 /// Contiguous elements that belong to someone else. Making one vouches for the pointer.
 #[derive(Clone, Debug)]
 struct Region {
     data: *mut u8,
     layout: Layout<'static>,
+    #[cfg(feature = "cuda")]
+    gpu: Option<&'static Gpu>,
 }
 
 // SAFETY: a `Region` stands for a shared or exclusive borrow of `Element`s, which are `Send`.
@@ -20,16 +24,32 @@ unsafe impl Sync for Region {}
 impl Region {
     fn new(data: *mut u8, dtype: DType, shape: &[usize], device: Device) -> Result<Self> {
         let count = element_count(dtype, shape)?;
+        #[cfg(not(feature = "cuda"))]
         if device != Device::Cpu {
-            let cause = format!("a view on {device} needs comm-api's `cuda` feature");
-            return Err(Error::new(ErrorKind::Unsupported, cause));
+            return Err(device.needs_feature("a view"));
         }
         // Frameworks give an empty tensor a null pointer, which no slice may have.
         let data = if count == 0 { std::ptr::dangling_mut::<u64>().cast() } else { data };
         if data.is_null() || !data.addr().is_multiple_of(dtype.size()) {
             return Err(Error::invalid(format!("{data:p} is null, or not aligned for {dtype}")));
         }
-        Ok(Self { data, layout: Layout { dtype, count, shape: Some(shape.to_vec().into()) } })
+        Ok(Self {
+            data,
+            layout: Layout { dtype, count, shape: Some(shape.to_vec().into()) },
+            #[cfg(feature = "cuda")]
+            gpu: match device {
+                Device::Cpu => None,
+                Device::Cuda(ordinal) => Some(Gpu::get(ordinal)?),
+            },
+        })
+    }
+
+    #[cfg(feature = "cuda")]
+    fn on_device(&self) -> Option<Box<Lent<'_>>> {
+        // SAFETY: whoever made the view vouched for these bytes, and for the work queued on them.
+        Some(Box::new(unsafe {
+            Lent::raw(self.gpu?, self.data.addr() as u64, self.layout.bytes())
+        }))
     }
 
     fn layout(&self) -> Layout<'_> {
@@ -37,6 +57,10 @@ impl Region {
     }
 
     fn lend(&self) -> Input<'_> {
+        #[cfg(feature = "cuda")]
+        if let Some(lent) = self.on_device() {
+            return Input { layout: self.layout(), memory: Source::Device(lent) };
+        }
         // SAFETY: the view that holds `self` borrows these bytes, and `new` ruled out null.
         let bytes = unsafe { std::slice::from_raw_parts(self.data, self.layout.bytes()) };
         Input { layout: self.layout(), memory: Source::Host(bytes) }
@@ -69,6 +93,8 @@ impl<'a> View<'a> {
     }
 
     /// Views another framework's memory. Fails if `data` is null or misaligned.
+    ///
+    /// On a GPU, calls take it to be used on the stream of their handle, or else the default stream.
     ///
     /// # Safety
     ///
@@ -122,6 +148,10 @@ impl Buffer for ViewMut<'_> {
 impl BufferMut for ViewMut<'_> {
     fn lend_mut(&mut self) -> Result<Output<'_>> {
         let layout = self.0.layout();
+        #[cfg(feature = "cuda")]
+        if let Some(lent) = self.0.on_device() {
+            return Ok(Output { layout, memory: Target::Device(lent) });
+        }
         // SAFETY: `self` borrows these bytes exclusively, and `BytesMut` leaves them valid.
         let bytes = unsafe { std::slice::from_raw_parts_mut(self.0.data, layout.bytes()) };
         let memory = Target::Host(BytesMut::of_dtype(bytes, layout.dtype));

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::clock::{Scale, Tick};
+#[cfg(feature = "cuda")]
+use crate::cuda::Timer;
 use crate::signature::{Label, Operation};
 
 /// A program that puts a step number in its labels must not run out of memory for it.
@@ -26,7 +28,8 @@ pub struct Metric {
     pub bytes: u64,
     /// How many of the calls were timed: all, unless `Config::sample_every` says otherwise.
     pub timed_calls: u64,
-    /// The time that the timed calls took, waiting for peers included.
+    /// The time that the timed calls took, waiting for peers included. A call that NCCL queues is
+    /// timed by events on its stream, and counts here and in `timed_calls` once the GPU has run it.
     pub time: Duration,
 }
 
@@ -71,6 +74,7 @@ struct Counts {
     bytes: u64,
     timed_calls: u64,
     time: Tick,
+    gpu_time: Duration,
     /// The calls to let pass before the next that is timed.
     untimed: u64,
 }
@@ -82,6 +86,44 @@ type Row = [Counts; Operation::ALL.len()];
 pub(crate) struct Tally {
     unlabeled: Row,
     labeled: HashMap<u64, (Arc<str>, Box<Row>)>,
+    /// Timed calls that the GPU had not finished when last asked, oldest first.
+    #[cfg(feature = "cuda")]
+    queued: std::collections::VecDeque<(Option<Label>, Operation, Timer)>,
+}
+
+#[cfg(feature = "cuda")]
+impl Tally {
+    /// Whether the next such call is one of those that are timed.
+    pub fn is_due(&mut self, label: Option<&Label>, operation: Operation) -> bool {
+        self.row(label)[operation as usize].untimed == 0
+    }
+
+    /// As `add`, for a call that was due and that is still on a stream.
+    pub fn add_queued(
+        &mut self,
+        label: Option<&Label>,
+        operation: Operation,
+        bytes: usize,
+        timer: Timer,
+        sample_every: u64,
+    ) {
+        self.row(label)[operation as usize].untimed = sample_every;
+        self.add(label, operation, bytes, Tick::default(), sample_every);
+        self.collect();
+        self.queued.push_back((label.cloned(), operation, timer));
+    }
+
+    /// Adds the times of the calls that have finished. One on a GPU that has failed has none.
+    fn collect(&mut self) {
+        while let Some(time) = self.queued.front().and_then(|(.., timer)| timer.read().transpose())
+        {
+            if let (Some((label, operation, _)), Ok(time)) = (self.queued.pop_front(), time) {
+                let counts = &mut self.row(label.as_ref())[operation as usize];
+                counts.timed_calls += 1;
+                counts.gpu_time += time;
+            }
+        }
+    }
 }
 
 impl Tally {
@@ -114,7 +156,9 @@ impl Tally {
         &mut self.labeled.entry(key).or_insert_with(|| (text(), Box::default())).1
     }
 
-    pub fn read(&self) -> Metrics {
+    pub fn read(&mut self) -> Metrics {
+        #[cfg(feature = "cuda")]
+        self.collect();
         let scale = Scale::now();
         let labeled = self.labeled.values().map(|(label, row)| (&**label, &**row));
         let mut metrics = Vec::new();
@@ -126,7 +170,7 @@ impl Tally {
                 calls: counts.calls,
                 bytes: counts.bytes,
                 timed_calls: counts.timed_calls,
-                time: scale.duration(counts.time),
+                time: scale.duration(counts.time) + counts.gpu_time,
             }));
         }
         metrics.sort_by(|a, b| (&a.label, a.operation).cmp(&(&b.label, b.operation)));

@@ -1,7 +1,7 @@
 //! The collectives whose sizes every rank knows.
 
 use super::Session;
-use crate::buffer::{Input, Layout, Output};
+use crate::buffer::{Input, Layout, Operands, Output, Readable, Writable};
 use crate::signature::Signature;
 use crate::{Buffers, Error, Parts, Pattern, ReduceOp, Result};
 
@@ -35,14 +35,14 @@ impl Session<'_> {
     pub fn all_gather(&mut self, mut out: Output<'_>, input: Input<'_>) -> Result<()> {
         self.check_holds(("out", &out.layout), ("input", &input.layout))?;
         let pattern = Pattern::AllGather(Parts::Even(input.layout.bytes()));
-        let buffers = Buffers::apart(out.memory.bytes(), input.memory.bytes());
+        let buffers = Operands::apart(out.memory.bytes(), input.memory.bytes());
         self.round(Signature::of(&input.layout), pattern, buffers)
     }
 
     pub fn all_gather_in_place(&mut self, mut data: Output<'_>) -> Result<()> {
         let part = self.equal_part("data", &data.layout)?;
         let pattern = Pattern::AllGather(Parts::Even(part.bytes()));
-        self.round(Signature::of(&part), pattern, Buffers::in_place(data.memory.bytes()))
+        self.round(Signature::of(&part), pattern, Operands::in_place(data.memory.bytes()))
     }
 
     pub fn reduce_scatter(
@@ -54,7 +54,7 @@ impl Session<'_> {
         self.check_holds(("input", &input.layout), ("out", &out.layout))?;
         let parts = Parts::Even(out.layout.bytes());
         let pattern = Pattern::ReduceScatter(self.reduction(&out.layout, op)?, parts);
-        let buffers = Buffers::apart(out.memory.bytes(), input.memory.bytes());
+        let buffers = Operands::apart(out.memory.bytes(), input.memory.bytes());
         self.round(Signature::of(&out.layout), pattern, buffers)
     }
 
@@ -64,8 +64,8 @@ impl Session<'_> {
         if let Some(out) = &out {
             self.check_holds(("out", &out.layout), ("input", &input.layout))?;
         }
-        let out = out.as_mut().map(|out| out.memory.bytes()).unwrap_or_default();
-        let buffers = Buffers::apart(out, input.memory.bytes());
+        let out = out.as_mut().map_or(Writable::Host(&mut []), |out| out.memory.bytes());
+        let buffers = Operands::apart(out, input.memory.bytes());
         self.round(Signature::of(&input.layout), Pattern::Gather { root }, buffers)
     }
 
@@ -80,8 +80,8 @@ impl Session<'_> {
         if let Some(input) = &input {
             self.check_holds(("input", &input.layout), ("out", &out.layout))?;
         }
-        let input = input.as_ref().map(|input| input.memory.bytes()).unwrap_or_default();
-        let buffers = Buffers::apart(out.memory.bytes(), input);
+        let input = input.as_ref().map_or(Readable::Host(&[]), |input| input.memory.bytes());
+        let buffers = Operands::apart(out.memory.bytes(), input);
         self.round(Signature::of(&out.layout), Pattern::Scatter { root }, buffers)
     }
 
@@ -93,7 +93,7 @@ impl Session<'_> {
 
     #[inline]
     fn in_place(&mut self, pattern: Pattern<'_>, mut data: Output<'_>) -> Result<()> {
-        self.round(Signature::of(&data.layout), pattern, Buffers::in_place(data.memory.bytes()))
+        self.round(Signature::of(&data.layout), pattern, Operands::in_place(data.memory.bytes()))
     }
 
     /// Runs a collective whose output must match its input.
@@ -103,7 +103,7 @@ impl Session<'_> {
             return Err(Error::invalid(format!("`out` has {out}, but `input` has {input}")));
         }
         let shaped = if input.layout.shape.is_some() { &input.layout } else { &out.layout };
-        let buffers = Buffers::apart(out.memory.bytes(), input.memory.bytes());
+        let buffers = Operands::apart(out.memory.bytes(), input.memory.bytes());
         self.round(Signature::of(shaped), pattern, buffers)
     }
 

@@ -5,6 +5,9 @@
 //! therefore finish all its checks and allocations before its last round.
 
 mod collectives;
+mod copies;
+#[cfg(feature = "cuda")]
+mod device;
 mod negotiated;
 mod point_to_point;
 mod split;
@@ -12,14 +15,14 @@ mod uneven;
 
 use std::collections::{HashMap, VecDeque};
 
-use crate::buffer::Layout;
+use crate::buffer::{Layout, Operands};
 use crate::limits::MAX_LABEL_BYTES;
 use crate::message::Held;
 use crate::record::Volume;
 use crate::signature::{Intent, Operation, Signature};
 use crate::{
-    Backend, Buffers, Call, Error, ErrorKind, Fingerprint, Handle, Pattern, Reduction, Result,
-    Verdict, Wait, description, gather_records,
+    Backend, BackendKind, Buffers, Call, Error, ErrorKind, Fingerprint, Handle, Pattern, Reduction,
+    Result, Verdict, Wait, description, gather_records,
 };
 
 /// What only the call whose turn it is may touch.
@@ -29,11 +32,20 @@ pub(crate) struct State {
     collectives: u64,
     /// For each sender, the messages that have arrived and wait for a receive that matches.
     held: HashMap<usize, VecDeque<Held>>,
+    /// The ends of copies that calls have queued on a GPU, for `synchronize` to wait for.
+    #[cfg(feature = "cuda")]
+    copies: Vec<crate::cuda::Event>,
 }
 
 impl State {
     pub fn new(backend: Box<dyn Backend>) -> Self {
-        Self { backend, collectives: 0, held: HashMap::new() }
+        Self {
+            backend,
+            collectives: 0,
+            held: HashMap::new(),
+            #[cfg(feature = "cuda")]
+            copies: Vec::new(),
+        }
     }
 
     /// The sequence number of a new call, if it is a collective.
@@ -54,13 +66,26 @@ pub(crate) struct Session<'a> {
     rank: usize,
     size: usize,
     pub volume: Volume,
+    /// Set if the call has queued work on a stream, and is one of those that are timed.
+    #[cfg(feature = "cuda")]
+    pub timer: Option<crate::cuda::Timer>,
 }
 
 impl<'a> Session<'a> {
     #[inline]
     pub fn new(handle: &'a Handle, state: &'a mut State, intent: Intent, wait: &'a Wait) -> Self {
         let (rank, size) = (handle.shared.rank, handle.shared.size());
-        Self { handle, state, intent, wait, rank, size, volume: Volume::default() }
+        Self {
+            handle,
+            state,
+            intent,
+            wait,
+            rank,
+            size,
+            volume: Volume::default(),
+            #[cfg(feature = "cuda")]
+            timer: None,
+        }
     }
 
     /// Checks the intent and runs `body`. If either refuses a collective, tells the peers.
@@ -68,7 +93,14 @@ impl<'a> Session<'a> {
     pub fn attempt(&mut self, body: &mut dyn FnMut(&mut Session<'_>) -> Result<()>) -> Result<()> {
         let Err(error) = self.check_intent().and_then(|()| body(self)) else { return Ok(()) };
         let refused = matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported);
-        if refused && self.intent.operation.is_collective() {
+        if matches!(error.kind(), ErrorKind::Backend | ErrorKind::Timeout) {
+            // It may be the GPU's rather than the backend's, and the peers must not wait on.
+            return Err(self.handle.shared.fail(self.wait.explain(error)));
+        }
+        // An unchecked call on NCCL has no round to take part in.
+        let shared = &self.handle.shared;
+        let agrees = shared.settings.check || shared.group.backend != BackendKind::Nccl;
+        if refused && agrees && self.intent.operation.is_collective() {
             // If the peers fail meanwhile, that is kept for the next call. This one's fault is ours.
             _ = self.refuse(&error);
         }
@@ -118,12 +150,13 @@ impl<'a> Session<'a> {
 
     /// Runs one agreed round.
     #[inline]
-    fn round(
+    fn round<'b>(
         &mut self,
         signature: Signature<'_>,
         pattern: Pattern<'_>,
-        buffers: Buffers<'_>,
+        operands: impl Into<Operands<'b>>,
     ) -> Result<()> {
+        let mut operands = operands.into();
         let settings = &self.handle.shared.settings;
         let call = Call {
             pattern,
@@ -133,10 +166,22 @@ impl<'a> Session<'a> {
         };
         self.volume = Volume {
             elements: signature.dtype.zip(signature.count),
-            bytes: buffers.output.len().max(buffers.source().len()),
+            bytes: operands.output.readable().len().max(operands.source().len()),
         };
-        match self.backend(|backend, wait| backend.collective(&call, buffers, wait))? {
+        let verdict = match operands.host() {
+            Some(buffers) => {
+                self.backend(|backend, wait| backend.collective(&call, buffers, wait))?
+            }
+            #[cfg(feature = "cuda")]
+            None => self.collective_on_device(&call, &mut operands)?,
+            #[cfg(not(feature = "cuda"))]
+            None => Verdict::Differ,
+        };
+        match verdict {
             Verdict::Done => Ok(()),
+            #[cfg(feature = "cuda")]
+            Verdict::Differ => self.reconcile(&signature, &call, &mut operands),
+            #[cfg(not(feature = "cuda"))]
             Verdict::Differ => Err(self.mismatch(&signature, None)),
         }
     }
@@ -144,10 +189,14 @@ impl<'a> Session<'a> {
     /// Swaps descriptions with the peers, and says how they differ.
     #[cold]
     fn mismatch(&mut self, signature: &Signature<'_>, refusal: Option<&Error>) -> Error {
+        self.descriptions(signature, refusal)
+            .map_or_else(|error| error, |records| description::mismatch(&records))
+    }
+
+    fn descriptions(&mut self, signature: &Signature, refusal: Option<&Error>) -> Result<Vec<u8>> {
         let label = self.handle.label.as_ref();
         let record = description::describe(&self.intent, label, signature, refusal);
         self.backend(|backend, wait| gather_records(backend, &record, wait))
-            .map_or_else(|error| error, |records| description::mismatch(&records))
     }
 
     #[inline]
@@ -156,6 +205,9 @@ impl<'a> Session<'a> {
     }
 
     pub fn synchronize(&mut self) -> Result<()> {
-        self.backend(|backend, wait| backend.synchronize(wait))
+        self.backend(|backend, wait| backend.synchronize(wait))?;
+        #[cfg(feature = "cuda")]
+        self.state.copies.drain(..).try_for_each(|mut copy| self.wait.until(&mut copy))?;
+        Ok(())
     }
 }

@@ -1,30 +1,32 @@
 //! Broadcasts whose receivers learn the size: one round for the envelope, then one for the data.
 
 use super::Session;
-use crate::buffer::{Layout, Output, zeroed};
+use crate::buffer::{Layout, Operands, Output, Place, zeroed};
 use crate::limits::MAX_ENVELOPE_BYTES;
 use crate::signature::Signature;
-use crate::{BufferMut, Buffers, DType, Element, Error, Pattern, Result, Tensor, envelope};
+use crate::{BufferMut, Buffers, DType, Device, Element, Error, Pattern, Result, Tensor, envelope};
 
 impl Session<'_> {
     /// Takes the root's tensor out of `given` only on success.
     pub fn broadcast_tensor(&mut self, given: &mut Option<Tensor>, root: usize) -> Result<Tensor> {
         if self.rank != root {
-            let layout = self.announce(None, None, root)?;
-            let mut tensor = envelope::allocate(layout.dtype, layout.dims())?;
+            let (layout, on_gpu) = self.announce(None, None, root)?;
+            let place = if on_gpu { Place::from_gpu(self.handle) } else { Place::Host };
+            let mut tensor = envelope::allocate(layout.dtype, layout.dims(), &place)?;
             self.deliver(tensor.lend_mut()?, root)?;
             return Ok(tensor);
         }
         if let Some(tensor) = given {
-            self.announce(Some(tensor.layout()), None, root)?;
+            self.announce(Some((tensor.layout(), tensor.device())), None, root)?;
             self.deliver(tensor.lend_mut()?, root)?;
         }
         given.take().ok_or_else(|| Error::invalid("the root passed `None`, not a tensor"))
     }
 
     pub fn broadcast_vec<T: Element>(&mut self, data: &mut Vec<T>, root: usize) -> Result<()> {
-        let own = (self.rank == root).then(|| Layout::new(T::DTYPE, data.len(), None));
-        let count = self.announce(own, Some(T::DTYPE), root)?.count;
+        let own =
+            (self.rank == root).then(|| (Layout::new(T::DTYPE, data.len(), None), Device::Cpu));
+        let count = self.announce(own, Some(T::DTYPE), root)?.0.count;
         if count == data.len() {
             return self.deliver(data.lend_mut()?, root);
         }
@@ -35,22 +37,25 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Tells every rank the root's layout. `dtype` is one that all must know already.
+    /// Tells every rank the root's layout, and whether its data is on a GPU. `dtype` is one that all must know already.
     fn announce(
         &mut self,
-        own: Option<Layout<'_>>,
+        own: Option<(Layout<'_>, Device)>,
         dtype: Option<DType>,
         root: usize,
-    ) -> Result<Layout<'static>> {
+    ) -> Result<(Layout<'static>, bool)> {
         let mut bytes = [0; MAX_ENVELOPE_BYTES];
-        own.inspect(|layout| envelope::encode(layout, &mut bytes));
+        if let Some((layout, device)) = own {
+            envelope::encode(&layout, &mut bytes);
+            envelope::set_on_gpu(&mut bytes, device != Device::Cpu);
+        }
         let signature = Signature { dtype, ..Signature::default() };
         self.round(signature, Pattern::Broadcast { root }, Buffers::in_place(&mut bytes))?;
-        envelope::decode(&bytes)
+        Ok((envelope::decode(&bytes)?, envelope::is_on_gpu(&bytes)))
     }
 
     fn deliver(&mut self, mut data: Output<'_>, root: usize) -> Result<()> {
         let signature = Signature { step: 1, ..Signature::of(&data.layout) };
-        self.round(signature, Pattern::Broadcast { root }, Buffers::in_place(data.memory.bytes()))
+        self.round(signature, Pattern::Broadcast { root }, Operands::in_place(data.memory.bytes()))
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::Session;
-use crate::buffer::{Input, Layout, Output};
+use crate::buffer::{Input, Layout, Output, Place};
 use crate::message::{Direction, Held};
 use crate::record::Volume;
 use crate::{
@@ -74,6 +74,10 @@ impl Session<'_> {
             self.count(first, sent.max(outputs.map(Layout::bytes).sum()));
         }
 
+        receives.iter_mut().for_each(|receive| receive.place = Place::from_gpu(self.handle));
+        #[cfg(feature = "cuda")]
+        let on_device = self.stream_of_messages(sends, receives)?;
+
         let own = |peer: usize| peer == self.rank;
         let (sends, to_self) = sends.split_at_mut(sends.partition_point(|send| !own(send.peer())));
         let from_self = receives.iter().any(|receive| own(receive.peer()));
@@ -81,21 +85,28 @@ impl Session<'_> {
         if from_self || !to_self.is_empty() || !self.state.held.is_empty() {
             here = self.deal_held(to_self, receives)?;
         }
-        let moved = self.backend(|backend, wait| {
-            backend.exchange(sends, &mut receives[here..], wait).map_err(|error| {
-                if error.kind() != ErrorKind::Timeout || sends.iter().all(Outgoing::is_done) {
-                    return error;
-                }
-                error.with_note(
-                    "a send may wait for its receive, so transfers that must overlap go in one \
-                     send_recv or exchange",
-                )
-            })
-        });
+        #[cfg(feature = "cuda")]
+        let moved = match &on_device {
+            Some(stream) => self.exchange_on_device(sends, &mut receives[here..], stream),
+            None => self.exchange_on_host(sends, &mut receives[here..]),
+        };
+        #[cfg(not(feature = "cuda"))]
+        let moved = self.exchange_on_host(sends, &mut receives[here..]);
         match receives.iter().any(|receive| receive.held.is_some() && receive.output.is_some()) {
             true => moved.and_then(|()| self.settle(receives)),
             false => moved,
         }
+    }
+
+    #[inline]
+    pub(super) fn exchange_on_host(
+        &mut self,
+        sends: &mut [Outgoing],
+        receives: &mut [Incoming],
+    ) -> Result<()> {
+        self.backend(|backend, wait| {
+            backend.exchange(sends, receives, wait).map_err(|error| advise(error, sends))
+        })
     }
 
     /// Pairs receives with the messages that are here already, those in `to_self` included. Moves
@@ -105,15 +116,15 @@ impl Session<'_> {
         to_self: &[Outgoing<'_>],
         receives: &mut [Incoming<'_>],
     ) -> Result<usize> {
-        let held = &mut self.state.held;
-        let own = held.get(&self.rank).map_or(0, |queue| queue.len()) + to_self.len();
+        let own = self.state.held.get(&self.rank).map_or(0, |queue| queue.len()) + to_self.len();
         if receives.iter().filter(|receive| receive.peer() == self.rank).count() > own {
             return Err(Error::invalid(
                 "this rank receives from itself, but has sent itself nothing",
             ));
         }
         let copies: Vec<Held> =
-            to_self.iter().map(|send| copy(&send.input)).collect::<Result<_>>()?;
+            to_self.iter().map(|send| self.hold(&send.input)).collect::<Result<_>>()?;
+        let held = &mut self.state.held;
         held.entry(self.rank).or_default().extend(copies);
         for receive in receives.iter_mut() {
             receive.held = held.get_mut(&receive.peer()).and_then(|q| q.pop_front()).map(Box::new);
@@ -134,7 +145,7 @@ impl Session<'_> {
                 continue;
             };
             if held.layout.matches(&out.layout) {
-                out.memory.bytes().copy_from_slice(held.tensor.lend()?.memory.bytes());
+                self.copy(out, &held.tensor.lend()?)?;
                 continue;
             }
             let cause = format!(
@@ -150,12 +161,25 @@ impl Session<'_> {
         }
         first_error.map_or(Ok(()), Err)
     }
+
+    /// A copy of a message to this rank.
+    fn hold(&mut self, input: &Input<'_>) -> Result<Held> {
+        let Layout { dtype, count, shape } = &input.layout;
+        let mut tensor = envelope::allocate(*dtype, input.layout.dims(), &self.beside(input)?)?;
+        self.copy(&mut tensor.lend_mut()?, input)?;
+        let shape = shape.as_ref().map(|shape| shape.to_vec().into());
+        Ok(Held { layout: Layout { dtype: *dtype, count: *count, shape }, tensor })
+    }
 }
 
-fn copy(input: &Input<'_>) -> Result<Held> {
-    let Layout { dtype, count, shape } = &input.layout;
-    let mut tensor = envelope::allocate(*dtype, input.layout.dims())?;
-    tensor.lend_mut()?.memory.bytes().copy_from_slice(input.memory.bytes());
-    let shape = shape.as_ref().map(|shape| shape.to_vec().into());
-    Ok(Held { layout: Layout { dtype: *dtype, count: *count, shape }, tensor })
+/// Adds the likely cause to a timeout that has left some of `sends` unsent.
+#[cold]
+pub(super) fn advise(error: Error, sends: &[Outgoing<'_>]) -> Error {
+    if error.kind() != ErrorKind::Timeout || sends.iter().all(Outgoing::is_done) {
+        return error;
+    }
+    error.with_note(
+        "a send may wait for its receive, so transfers that must overlap go in one send_recv or \
+         exchange",
+    )
 }

@@ -1,9 +1,11 @@
 //! Collectives whose parts differ in length from rank to rank.
 
 use super::Session;
-use crate::buffer::{Input, Layout};
+use crate::buffer::{Input, Layout, Operands, Place, Rows};
 use crate::signature::Signature;
-use crate::{BufferMut, Buffers, Error, Parts, Pattern, ReduceOp, Result, Tensor, envelope};
+use crate::{
+    Buffer, BufferMut, Buffers, Error, Parts, Pattern, ReduceOp, Result, Tensor, envelope,
+};
 
 /// A shape seen from one dimension: `outer` blocks, each of some rows of `row_bytes`.
 struct Axis {
@@ -45,10 +47,10 @@ impl Axis {
     }
 
     /// A tensor with room for all of `sizes`, which may have come from peers.
-    fn allocate(&self, layout: &Layout<'_>, sizes: &[usize]) -> Result<Tensor> {
+    fn allocate(&self, layout: &Layout<'_>, sizes: &[usize], place: &Place) -> Result<Tensor> {
         let mut shape = self.shape.clone();
         shape[self.dim] = sizes.iter().fold(0, |sum, &size| sum.saturating_add(size));
-        envelope::allocate(layout.dtype, &shape)
+        envelope::allocate(layout.dtype, &shape, place)
     }
 
     /// The byte offsets of the ranks' parts, once a tensor of their sum is known to exist.
@@ -65,16 +67,16 @@ impl Axis {
         self.outer > 1 && self.row_bytes > 0
     }
 
-    /// Calls `each(place in the whole, place when packed by rank, length)` for every run of bytes.
-    fn runs(&self, sizes: &[usize], mut each: impl FnMut(usize, usize, usize)) {
-        let whole = self.row_bytes * sizes.iter().sum::<usize>();
-        let mut before = 0;
-        for len in sizes.iter().map(|size| size * self.row_bytes).filter(|&len| len > 0) {
-            for block in 0..self.outer {
-                each(block * whole + before, self.outer * before + block * len, len);
-            }
-            before += len;
-        }
+    /// Each rank's part, unless it is empty: in the whole tensor, and when packed by rank.
+    fn parts(&self, sizes: &[usize]) -> Vec<(Rows, Rows)> {
+        let (pitch, count) = (self.row_bytes * sizes.iter().sum::<usize>(), self.outer);
+        let lens = sizes.iter().map(|size| size * self.row_bytes).filter(|&len| len > 0);
+        let parts = lens.scan(0, |before, len| {
+            let start = std::mem::replace(before, *before + len);
+            let packed = Rows { start: start * count, pitch: len, len, count };
+            Some((Rows { start, pitch, len, count }, packed))
+        });
+        parts.collect()
     }
 }
 
@@ -90,21 +92,18 @@ impl Session<'_> {
         self.round(axis.signature(layout, 0), Pattern::AllGather(Parts::Even(8)), buffers)?;
 
         let sizes: Vec<usize> = words.into_iter().map(to_size).collect();
-        let mut whole = axis.allocate(layout, &sizes)?;
-        let mut packed = axis.interleaves().then(|| axis.allocate(layout, &sizes)).transpose()?;
+        let place = self.beside(&input)?;
+        let allocate = || axis.allocate(layout, &sizes, &place);
+        let (mut whole, mut packed) = (allocate()?, axis.interleaves().then(allocate).transpose()?);
         let offsets = axis.offsets(&sizes);
         let signature = Signature { sizes: Some(&sizes), ..axis.signature(layout, 1) };
         {
             let mut out = packed.as_mut().unwrap_or(&mut whole).lend_mut()?;
-            let buffers = Buffers::apart(out.memory.bytes(), input.memory.bytes());
+            let buffers = Operands::apart(out.memory.bytes(), input.memory.bytes());
             self.round(signature, Pattern::AllGather(Parts::Uneven(&offsets)), buffers)?;
         }
-        if let Some(packed) = &mut packed {
-            let (mut to, mut from) = (whole.lend_mut()?, packed.lend_mut()?);
-            let (to, from) = (to.memory.bytes(), from.memory.bytes());
-            axis.runs(&sizes, |at, packed, len| {
-                to[at..][..len].copy_from_slice(&from[packed..][..len])
-            });
+        if let Some(packed) = &packed {
+            self.copy_rows(&mut whole.lend_mut()?, &packed.lend()?, &axis.parts(&sizes))?;
         }
         Ok((whole, sizes))
     }
@@ -119,20 +118,20 @@ impl Session<'_> {
         let (layout, axis) = (&input.layout, Axis::new(&input.layout, dim)?);
         axis.check_sizes(sizes, self.size)?;
         let reduction = self.reduction(layout, op)?;
-        let mut part = axis.allocate(layout, &sizes[self.rank..=self.rank])?;
-        let mut packed = axis.interleaves().then(|| axis.allocate(layout, sizes)).transpose()?;
-        let mut packed = packed.as_mut().map(Tensor::lend_mut).transpose()?;
-        let mut source = input.memory.bytes();
-        if let Some(to) = packed.as_mut().map(|packed| packed.memory.bytes()) {
-            axis.runs(sizes, |at, packed, len| {
-                to[packed..][..len].copy_from_slice(&source[at..][..len])
-            });
-            source = to;
+        let place = self.beside(&input)?;
+        let mut part = axis.allocate(layout, &sizes[self.rank..=self.rank], &place)?;
+        let packed = axis.interleaves().then(|| axis.allocate(layout, sizes, &place));
+        let mut packed = packed.transpose()?;
+        if let Some(packed) = &mut packed {
+            let rows: Vec<_> = axis.parts(sizes).into_iter().map(|(from, to)| (to, from)).collect();
+            self.copy_rows(&mut packed.lend_mut()?, &input, &rows)?;
         }
+        let packed = packed.as_ref().map(Tensor::lend).transpose()?;
+        let source = packed.as_ref().unwrap_or(&input).memory.bytes();
         let offsets = axis.offsets(sizes);
         let signature = Signature { sizes: Some(sizes), ..axis.signature(layout, 0) };
         let pattern = Pattern::ReduceScatter(reduction, Parts::Uneven(&offsets));
-        self.round(signature, pattern, Buffers::apart(part.lend_mut()?.memory.bytes(), source))?;
+        self.round(signature, pattern, Operands::apart(part.lend_mut()?.memory.bytes(), source))?;
         Ok(part)
     }
 
@@ -157,13 +156,13 @@ impl Session<'_> {
         let most = heard.iter().flatten().copied().map(to_size).max().unwrap_or(0);
         let longest = most.saturating_mul(axis.row_bytes);
         envelope::check_negotiated(crate::DType::U8, longest)?;
-        let mut out = axis.allocate(layout, &received)?;
+        let mut out = axis.allocate(layout, &received, &self.beside(&input)?)?;
         let (send, recv) = (axis.offsets(sizes), axis.offsets(&received));
         let (send, recv) = (Parts::Uneven(&send), Parts::Uneven(&recv));
         self.round(
             Signature { sizes: Some(&[most]), ..axis.signature(layout, 1) },
             Pattern::AllToAll { send, recv, longest },
-            Buffers::apart(out.lend_mut()?.memory.bytes(), input.memory.bytes()),
+            Operands::apart(out.lend_mut()?.memory.bytes(), input.memory.bytes()),
         )?;
         Ok((out, received))
     }

@@ -1,0 +1,45 @@
+//! Allocations and copies that a call makes within its own rank.
+
+use super::Session;
+use crate::Result;
+use crate::buffer::{Input, Output, Place, Rows};
+
+impl Session<'_> {
+    /// Where a result that is made from `input` goes.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub(super) fn beside(&self, input: &Input<'_>) -> Result<Place> {
+        #[cfg(feature = "cuda")]
+        if let Some(lent) = input.on_device() {
+            return Ok(self.stream_of(&[lent])?.place());
+        }
+        Ok(Place::Host)
+    }
+
+    /// Copies between buffers of one length.
+    pub(super) fn copy(&mut self, to: &mut Output<'_>, from: &Input<'_>) -> Result<()> {
+        let len = from.layout.bytes();
+        let all = Rows { start: 0, pitch: len, len, count: 1 };
+        self.copy_rows(to, from, &[(all, all)])
+    }
+
+    /// Copies to the first of each pair of `rows` from the second.
+    pub(super) fn copy_rows(
+        &mut self,
+        to: &mut Output<'_>,
+        from: &Input<'_>,
+        rows: &[(Rows, Rows)],
+    ) -> Result<()> {
+        let (mut to, from) = (to.memory.bytes(), from.memory.bytes());
+        if let (Some(to), Some(from)) = (to.host(), from.host()) {
+            for (target, source) in rows {
+                for index in 0..source.count {
+                    to[target.row(index)].copy_from_slice(&from[source.row(index)]);
+                }
+            }
+        } else {
+            #[cfg(feature = "cuda")]
+            self.copy_rows_on_device(to, from, rows)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,189 @@
+//! Carries host memory over NCCL, for a group that has no host channel: up to scratch memory on the
+//! GPU, across, and down again. The CPU's kernels do the arithmetic, as one fold in rank order.
+
+use std::sync::Arc;
+
+use comm_core::cuda::{DeviceBuffers, DeviceMemory, DeviceStream, Span, in_windows};
+use comm_core::{
+    Buffers, Call, Fingerprint, Folder, Operand, Parts, Pattern, Reduction, Result, Verdict, Wait,
+};
+
+use crate::link::Link;
+use crate::patterns::{self, Seat};
+use crate::raw::Op;
+
+/// Up to this many bytes from all ranks together, a reduction takes one round and not two.
+const ONE_ROUND_BYTES: usize = 1 << 20;
+
+pub struct Courier {
+    link: Arc<Link>,
+    seat: Seat,
+    others: Vec<usize>,
+    stream: DeviceStream,
+    /// For what is given and what is got. They grow to the longest so far.
+    scratch: [DeviceMemory; 2],
+    folder: Folder,
+}
+
+impl Courier {
+    pub fn new(link: Arc<Link>, seat: Seat) -> Result<Self> {
+        let stream = link.gpu.new_stream()?;
+        let scratch = [DeviceMemory::new(&stream, 4096)?, DeviceMemory::new(&stream, 4096)?];
+        let others = (0..seat.size).filter(|&rank| rank != seat.rank).collect();
+        Ok(Self { link, seat, others, stream, scratch, folder: Folder::default() })
+    }
+
+    /// Runs the `ops` that are made for scratch buffers of these lengths, and waits for them. `given`
+    /// and `got` may be shorter than those.
+    fn carry(
+        &mut self,
+        (given, given_len): (&[u8], usize),
+        (got, got_len): (&mut [u8], usize),
+        (suspects, wait): (Option<&[usize]>, &Wait<'_>),
+        ops: impl for<'a> FnOnce(Span<'a>, Span<'a>) -> Result<Vec<Op<'a>>>,
+    ) -> Result<()> {
+        let lens = [given_len, got_len];
+        for (memory, len) in self.scratch.iter_mut().zip(lens) {
+            if memory.span().len() < len {
+                *memory = DeviceMemory::new(&self.stream, len.next_power_of_two())?;
+            }
+        }
+        let [from, to] = [0, 1].map(|side| self.scratch[side].span().slice(0..lens[side]));
+        let (ops, suspects) = (ops(to, from)?, suspects.unwrap_or(&self.others));
+        if ops.is_empty() {
+            return Ok(());
+        }
+        self.link.gpu.upload(from, given)?;
+        let done = self.link.launch(&ops, &self.stream, wait, suspects)?;
+        self.link.until(wait, suspects, |_| done.has_passed())?;
+        self.link.gpu.download(got, to)
+    }
+
+    /// Runs a pattern that does no arithmetic.
+    fn relay(
+        &mut self,
+        pattern: Pattern<'_>,
+        given: (&[u8], usize),
+        got: (&mut [u8], usize),
+        wait: &Wait<'_>,
+    ) -> Result<()> {
+        let seat = self.seat;
+        self.carry(given, got, (None, wait), |output, input| {
+            patterns::ops(pattern, DeviceBuffers { input: Some(input), output }, seat)
+        })
+    }
+
+    /// Sends and receives pieces, each a peer and a length, which are packed in that order.
+    pub fn swap(
+        &mut self,
+        (sends, given): (&[(usize, usize)], &[u8]),
+        receives: &[(usize, usize)],
+        wait: &Wait<'_>,
+    ) -> Result<Vec<u8>> {
+        fn cut<'a>(all: Span<'a>, pieces: &[(usize, usize)]) -> Vec<(Span<'a>, usize)> {
+            let next = |end: &mut usize, &(peer, len): &(usize, usize)| {
+                *end += len;
+                Some((all.slice(*end - len..*end), peer))
+            };
+            pieces.iter().scan(0, next).collect()
+        }
+        let len = receives.iter().map(|(_, len)| len).sum();
+        let mut peers: Vec<usize> = sends.iter().chain(receives).map(|(peer, _)| *peer).collect();
+        peers.sort_unstable();
+        peers.dedup();
+        let mut got = vec![0; len];
+        self.carry((given, given.len()), (&mut got, len), (Some(&peers), wait), |to, from| {
+            let sends = cut(from, sends).into_iter().map(|(piece, peer)| Op::Send(piece, peer));
+            let receives = cut(to, receives).into_iter().map(|(room, peer)| Op::Recv(room, peer));
+            Ok(sends.chain(receives).collect())
+        })?;
+        Ok(got)
+    }
+
+    /// The agreement round: an all-gather of fingerprints.
+    pub fn agree(&mut self, own: Fingerprint, wait: &Wait<'_>) -> Result<Verdict> {
+        let (mut all, len) = (vec![[0u64; 2]; self.seat.size], 16 * self.seat.size);
+        let given = [own.call, own.shape.into()];
+        let (given, got) = (bytemuck::bytes_of(&given), bytemuck::cast_slice_mut(&mut all));
+        self.relay(Pattern::AllGather(Parts::Even(16)), (given, 16), (got, len), wait)?;
+        let mut all =
+            all.into_iter().map(|[call, shape]| Fingerprint { call, shape: shape as u32 });
+        Ok(all.try_fold(own, Fingerprint::merge).map_or(Verdict::Differ, |_| Verdict::Done))
+    }
+
+    /// A whole collective, as [`Backend::collective`](comm_core::Backend::collective).
+    pub fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
+        if self.agree(call.fingerprint, wait)? == Verdict::Differ {
+            return Ok(Verdict::Differ);
+        }
+        let place = (self.seat.rank, self.seat.size, self.link.gpu);
+        in_windows(call, buffers, place, &mut |call, buffers| {
+            self.window(call, buffers, wait).map(|()| Verdict::Done)
+        })
+    }
+
+    fn window(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<()> {
+        let Seat { rank, size, .. } = self.seat;
+        let Buffers { input, output } = buffers;
+        let (input, len) = (input.unwrap_or_default(), output.len());
+        match call.pattern {
+            Pattern::Broadcast { root } if rank == root => {
+                self.relay(call.pattern, (output, len), (&mut [], len), wait)
+            }
+            // A `Reduce` is in place on a copy, which only the root keeps.
+            Pattern::AllReduce(reduction) | Pattern::Reduce { reduction, .. } => {
+                let mut words = Vec::new();
+                if len * size <= ONE_ROUND_BYTES.min(call.chunk_limit) {
+                    let (all, pattern) =
+                        (room(&mut words, len * size), Pattern::AllGather(Parts::Even(len)));
+                    self.relay(pattern, (output, len), (all, len * size), wait)?;
+                    self.fold(reduction, output, all);
+                    return Ok(());
+                }
+                // Padded to even parts, which NCCL moves fastest.
+                let longest = len.div_ceil(size).next_multiple_of(8);
+                let (own, parts) = (room(&mut words, longest), Parts::Even(longest));
+                self.reduce_scatter(reduction, parts, (output, longest * size), own, wait)?;
+                self.relay(
+                    Pattern::AllGather(parts),
+                    (own, longest),
+                    (output, longest * size),
+                    wait,
+                )
+            }
+            Pattern::ReduceScatter(reduction, parts) => {
+                self.reduce_scatter(reduction, parts, (input, input.len()), output, wait)
+            }
+            pattern => self.relay(pattern, (input, input.len()), (output, len), wait),
+        }
+    }
+
+    fn reduce_scatter(
+        &mut self,
+        reduction: Reduction,
+        send: Parts<'_>,
+        given: (&[u8], usize),
+        own: &mut [u8],
+        wait: &Wait<'_>,
+    ) -> Result<()> {
+        let (mut words, len) = (Vec::new(), own.len() * self.seat.size);
+        let all = room(&mut words, len);
+        let (recv, longest) = (Parts::Even(own.len()), send.longest());
+        self.relay(Pattern::AllToAll { send, recv, longest }, given, (all, len), wait)?;
+        self.fold(reduction, own, all);
+        Ok(())
+    }
+
+    fn fold(&mut self, reduction: Reduction, out: &mut [u8], all: &[u8]) {
+        if !out.is_empty() {
+            let operands = all.chunks(out.len()).map(Operand::Bytes);
+            self.folder.fold(reduction, out, None, operands);
+        }
+    }
+}
+
+/// `len` bytes that are aligned for any element.
+fn room(words: &mut Vec<u64>, len: usize) -> &mut [u8] {
+    words.resize(len.div_ceil(8), 0);
+    &mut bytemuck::cast_slice_mut(words)[..len]
+}

@@ -1,0 +1,25 @@
+//! The NCCL backend. Internal: programs depend on `comm-api`.
+//!
+//! NCCL is loaded at run time, so this builds with no CUDA toolkit. From the bottom up:
+//!
+//! - `sys` declares NCCL's C interface. `library` loads it and turns its codes into errors, and `raw`
+//!   makes the calls on a communicator. `unsafe` is confined to these three.
+//! - `link` is a communicator with deadlines, and `watchdog` enforces them on queued work.
+//! - `patterns` says which of NCCL's calls make up each collective.
+//! - `courier` carries host memory over NCCL, for groups that have no host channel.
+//! - `messages` pairs sends with receives, and `backend` ties it all to the core.
+//! - `probe` finds out whether a rank can use NCCL at all.
+
+mod backend;
+mod courier;
+mod library;
+mod link;
+mod messages;
+mod patterns;
+mod probe;
+mod raw;
+mod sys;
+mod watchdog;
+
+pub use backend::connect;
+pub use probe::{Probe, check_distinct, probe, unique_id};

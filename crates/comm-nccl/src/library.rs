@@ -1,0 +1,112 @@
+//! Loads NCCL, and turns its result codes into errors.
+
+use std::error::Error as _;
+use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::sync::OnceLock;
+
+use comm_core::{Error, ErrorKind, Result};
+use libloading::Library;
+
+use crate::sys::{self, Code, Functions, NewerFunctions};
+
+/// NVIDIA's packages and wheels all have this name, and the wheels have no other.
+const USUAL_NAME: &str = "libnccl.so.2";
+
+const ADVICE: &str = "install NCCL 2.18 or later (the package libnccl2, or `pip install \
+    nvidia-nccl-cu13`), and set COMM_NCCL_LIB to its libnccl.so.2 if the loader does not find it";
+
+pub struct Nccl {
+    pub functions: Functions,
+    pub newer: Option<NewerFunctions>,
+    pub version: c_int,
+}
+
+/// A version code as major, minor and patch. Up to 2.8 the minor had one digit.
+pub fn version_parts(code: c_int) -> (u32, u32, u32) {
+    let (code, major) = (code as u32, if code < 10_000 { 1000 } else { 10_000 });
+    (code / major, code % major / 100, code % 100)
+}
+
+/// `COMM_NCCL_LIB`, or else the usual name.
+pub fn name() -> std::ffi::OsString {
+    std::env::var_os("COMM_NCCL_LIB").filter(|name| !name.is_empty()).unwrap_or(USUAL_NAME.into())
+}
+
+impl Nccl {
+    /// The process's NCCL, or an `Unsupported` that says what to install.
+    pub fn get() -> Result<&'static Self> {
+        static NCCL: OnceLock<Result<Nccl>> = OnceLock::new();
+        NCCL.get_or_init(|| Self::open(&name())).as_ref().map_err(Error::clone)
+    }
+
+    pub fn open(name: &OsStr) -> Result<Self> {
+        let refuse = |cause: String| Error::new(ErrorKind::Unsupported, cause).with_note(ADVICE);
+        let lacks = |function| refuse(format!("{} has no {function}", name.display()));
+        // SAFETY: loading runs the library's initialisers, and it is one that the user chose.
+        let library = unsafe { Library::new(name) }.map_err(|error| {
+            refuse(format!("NCCL cannot be loaded: {}", error.source().unwrap_or(&error)))
+        })?;
+        // NCCL has threads of its own, so it is never unloaded.
+        let library = Box::leak(Box::new(library));
+
+        let mut version = 0;
+        // SAFETY: `version` is a place for the result. If this fails it stays 0, which is too old.
+        unsafe { (sys::Version::find(library).map_err(lacks)?.ncclGetVersion)(&mut version) };
+        if version < sys::OLDEST_VERSION {
+            let (major, minor, patch) = version_parts(version);
+            return Err(refuse(format!("{} is NCCL {major}.{minor}.{patch}", name.display())));
+        }
+        let newer = (version >= sys::NEWER_VERSION).then(|| NewerFunctions::find(library));
+        let newer = newer.transpose().map_err(lacks)?;
+        Ok(Self { functions: Functions::find(library).map_err(lacks)?, newer, version })
+    }
+
+    /// `IN_PROGRESS` is no failure: the caller goes on to poll, as it must after `SUCCESS` too.
+    pub fn check(&self, what: &str, code: Code) -> Result<()> {
+        if code == sys::SUCCESS || code == sys::IN_PROGRESS {
+            return Ok(());
+        }
+        let text = |text: *const c_char| match text.is_null() {
+            true => String::new(),
+            // SAFETY: NCCL's strings end with a zero, and are never freed.
+            false => unsafe { CStr::from_ptr(text) }.to_string_lossy().trim().to_owned(),
+        };
+        // SAFETY: the first takes any code, and the second ignores its communicator.
+        let (name, detail) = unsafe {
+            let detail = (self.functions.ncclGetLastError)(std::ptr::null_mut());
+            (text((self.functions.ncclGetErrorString)(code)), text(detail))
+        };
+        let kind = if code == sys::REMOTE_ERROR { ErrorKind::PeerLost } else { ErrorKind::Backend };
+        let error = Error::new(kind, format!("NCCL failed in {what}: {name}"));
+        Err(if detail.is_empty() { error } else { error.with_note(detail) })
+    }
+
+    pub fn unique_id(&self) -> Result<[u8; 128]> {
+        let mut id = sys::UniqueId([0; 128]);
+        // SAFETY: `id` is a place for the result.
+        self.check("ncclGetUniqueId", unsafe { (self.functions.ncclGetUniqueId)(&mut id) })?;
+        Ok(id.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_codes_of_both_ages_are_read() {
+        assert_eq!([2708, 22803].map(version_parts), [(2, 7, 8), (2, 28, 3)]);
+    }
+
+    #[test]
+    fn a_missing_library_or_symbol_says_what_to_install() {
+        for (name, cause) in
+            [("/no/libnccl.so", "No such file"), ("libc.so.6", "no ncclGetVersion")]
+        {
+            let error = Nccl::open(name.as_ref()).err().unwrap();
+            assert_eq!(error.kind(), ErrorKind::Unsupported);
+            let text = error.to_string();
+            assert!([name, cause, "install NCCL"].iter().all(|part| text.contains(part)), "{text}");
+        }
+    }
+}

@@ -1,0 +1,298 @@
+//! A communicator with deadlines: the waits on it, the work queued on it, and its two endings.
+//!
+//! NCCL has no timeout, and a peer that dies on the same machine raises no error. So nothing here
+//! blocks in NCCL or in the driver: it polls, and at a deadline it aborts. Aborting and destroying can
+//! themselves hang, so each runs on a thread of its own.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use comm_core::cuda::{DeviceStream, Event, Gpu};
+use comm_core::{
+    Absent, Awaited, Error, ErrorKind, Farewell, Monitor, Pace, Progress, RankList, Result, Wait,
+    lock,
+};
+
+use crate::raw::{Op, Raw};
+use crate::watchdog;
+
+/// How long an abort, or the endings at exit, are waited for.
+pub const GRACE: Duration = Duration::from_secs(2);
+
+/// How long a communicator that is closing may take to flush, before it is aborted instead.
+const FLUSH_LIMIT: Duration = Duration::from_secs(600);
+
+pub struct Link {
+    pub gpu: &'static Gpu,
+    this: Weak<Self>,
+    /// Locked only for calls that return at once. Whoever takes it out ends it.
+    raw: Mutex<Option<Raw>>,
+    queued: Mutex<VecDeque<Queued>>,
+    failure: OnceLock<Error>,
+    host: Option<Arc<dyn Monitor>>,
+    closing: AtomicBool,
+    ended: AtomicBool,
+}
+
+/// A call that has returned, and that the GPU has yet to finish.
+struct Queued {
+    done: Event,
+    /// When it was queued or, if later, when the call before it was seen to finish.
+    since: Instant,
+    timeout: Option<Duration>,
+    subject: String,
+    /// cudarc stops ordering a context's buffers when its last stream is dropped.
+    _stream: DeviceStream,
+}
+
+impl Link {
+    pub fn new(gpu: &'static Gpu, raw: Raw, host: Option<Arc<dyn Monitor>>) -> Result<Arc<Self>> {
+        let (queued, failure, closing, ended) = Default::default();
+        let raw = Mutex::new(Some(raw));
+        let link = Arc::new_cyclic(|this| Self {
+            gpu,
+            this: this.clone(),
+            raw,
+            queued,
+            failure,
+            host,
+            closing,
+            ended,
+        });
+        watchdog::watch(&link).map_err(|error| link.give_up(error))?;
+        Ok(link)
+    }
+
+    pub fn check_usable(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    pub fn with_raw<T>(&self, call: impl FnOnce(&mut Raw) -> Result<T>) -> Result<T> {
+        self.gpu.bind()?;
+        let mut raw = lock(&self.raw);
+        self.check_usable()?;
+        call(raw.as_mut().ok_or_else(|| Error::backend("this rank has left the job"))?)
+    }
+
+    /// Waits until `done`, which is told whether NCCL is ready for another call. A timeout blames
+    /// `suspects`, if there are any.
+    pub fn until(
+        &self,
+        wait: &Wait<'_>,
+        suspects: &[usize],
+        done: impl FnMut(bool) -> Result<bool>,
+    ) -> Result<()> {
+        wait.until(&mut Polled { link: self, suspects, done })
+    }
+
+    /// Queues `ops`, and returns an event that follows them. The first use of a path between two ranks
+    /// waits for both.
+    pub fn launch(
+        &self,
+        ops: &[Op<'_>],
+        stream: &DeviceStream,
+        wait: &Wait<'_>,
+        suspects: &[usize],
+    ) -> Result<Event> {
+        let launched = self.with_raw(|raw| raw.launch(ops, stream));
+        launched.and_then(|()| self.until(wait, suspects, Ok)).map_err(|error| {
+            // Until it is aborted, NCCL's thread may yet queue work on the caller's buffers.
+            let error = self.give_up(wait.explain(error));
+            sleep_until(Some(GRACE), || self.has_ended());
+            error
+        })?;
+        stream.mark()
+    }
+
+    /// Queues `ops`, and leaves them to the watchdog.
+    pub fn queue(&self, ops: &[Op<'_>], stream: &DeviceStream, wait: &Wait<'_>) -> Result<()> {
+        if ops.is_empty() {
+            return self.check_usable();
+        }
+        let done = self.launch(ops, stream, wait, &[])?;
+        let (timeout, subject) = (wait.timeout(), wait.subject().to_string());
+        let work =
+            Queued { done, since: Instant::now(), timeout, subject, _stream: stream.clone() };
+        lock(&self.queued).push_back(work);
+        Ok(())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        lock(&self.queued).is_empty()
+    }
+
+    /// Forgets the queued work that is done, and says whether there was any. Fails if the rest is
+    /// overdue or can no longer finish.
+    fn retire(&self) -> Result<bool> {
+        let (mut queued, mut retired) = (lock(&self.queued), false);
+        while let Some(Queued { done, since, timeout, subject, .. }) = queued.front_mut() {
+            if retired {
+                *since = Instant::now();
+            }
+            if done.has_passed()? {
+                queued.pop_front();
+                retired = true;
+                continue;
+            }
+            if let Some(timeout) = timeout.filter(|&timeout| since.elapsed() >= timeout) {
+                let seconds = timeout.as_secs_f64();
+                let cause = format!("{subject} did not finish on the GPU within {seconds} s");
+                return Err(Error::new(ErrorKind::Timeout, cause));
+            }
+            break;
+        }
+        // An abort lets kernels end without their results, and the failure is set before it.
+        self.check_usable().map(|()| retired)
+    }
+
+    /// The watchdog's round. No call is there to return an error to, so it warns as well.
+    pub fn inspect(&self) {
+        if self.is_idle() || self.failure.get().is_some() {
+            return;
+        }
+        let healthy = self.retire().and_then(|_| {
+            if self.is_idle() {
+                return Ok(());
+            }
+            self.check_peers()?;
+            let Ok(mut raw) = self.raw.try_lock() else { return Ok(()) };
+            raw.as_mut().map_or(Ok(()), |raw| raw.is_ready().map(drop))
+        });
+        if let (Err(error), None) = (healthy, self.failure.get()) {
+            let device = self.gpu.device();
+            comm_core::warn(&format!("aborting NCCL on {device}, so results are invalid: {error}"));
+            self.give_up(error);
+        }
+    }
+
+    fn check_peers(&self) -> Result<()> {
+        let Some(rank) = self.host.as_ref().and_then(|host| host.killed()) else { return Ok(()) };
+        let cause = format!("lost rank {rank} (its process was killed, or crashed)");
+        Err(Error::new(ErrorKind::PeerLost, cause).with_ranks([rank]))
+    }
+
+    /// Tells the peers, and stops all work. Returns the first failure.
+    pub fn give_up(&self, error: Error) -> Error {
+        let timed_out = error.kind() == ErrorKind::Timeout;
+        self.abort(&error, &Farewell { reason: error.to_string(), timed_out });
+        self.failure.get().cloned().unwrap_or(error)
+    }
+
+    fn abort(&self, error: &Error, farewell: &Farewell) {
+        if self.failure.set(error.clone()).is_ok() {
+            self.host.iter().for_each(|host| host.fail(farewell));
+            self.end_in_background(|_, raw| raw.abort());
+        }
+    }
+
+    /// Lets the queued work finish, and then frees the communicator. It does not wait for that.
+    pub fn close(&self) {
+        if self.closing.swap(true, SeqCst) || self.failure.get().is_some() {
+            return;
+        }
+        self.end_in_background(|link, mut raw| {
+            let (start, mut status) = (Instant::now(), raw.finalize().map(|()| false));
+            while matches!(status, Ok(false)) && start.elapsed() < FLUSH_LIMIT {
+                std::thread::sleep(Wait::back_off(start.elapsed()));
+                status = link.check_usable().and_then(|()| raw.is_ready());
+            }
+            if matches!(status, Ok(true)) { raw.destroy() } else { raw.abort() }
+        });
+    }
+
+    /// Waits until the queued work has finished or failed.
+    pub fn settle(&self) {
+        sleep_until(None, || {
+            self.inspect();
+            self.is_idle() || self.failure.get().is_some()
+        });
+    }
+
+    /// Gives the communicator to `end` once the queued work has finished or failed, unless another
+    /// thread has taken it by then.
+    fn end_in_background(&self, end: fn(&Self, Raw)) {
+        let Some(link) = self.this.upgrade() else { return };
+        // With no thread to be had, the communicator lasts until the process ends.
+        _ = std::thread::Builder::new().name("comm-nccl-end".to_owned()).spawn(move || {
+            link.settle();
+            let Some(raw) = lock(&link.raw).take() else { return };
+            _ = link.gpu.bind();
+            end(&link, raw);
+            link.ended.store(true, SeqCst);
+        });
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(SeqCst)
+    }
+}
+
+impl Monitor for Link {
+    fn report(&self, activity: Option<&str>) {
+        self.host.iter().for_each(|host| host.report(activity));
+    }
+
+    fn finish(&self) {
+        self.close();
+        self.settle();
+    }
+
+    fn fail(&self, farewell: &Farewell) {
+        match self.closing.load(SeqCst) {
+            true => self.host.iter().for_each(|host| host.fail(farewell)),
+            false => self.abort(&Error::backend(&farewell.reason), farewell),
+        }
+    }
+}
+
+/// Polls `done`, for a wait that belongs to no call.
+pub fn sleep_until(limit: Option<Duration>, mut done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !done() && limit.is_none_or(|limit| start.elapsed() < limit) {
+        std::thread::sleep(Wait::back_off(start.elapsed()));
+    }
+}
+
+struct Polled<'a, F> {
+    link: &'a Link,
+    suspects: &'a [usize],
+    done: F,
+}
+
+impl<F: FnMut(bool) -> Result<bool>> Awaited for Polled<'_, F> {
+    fn poll(&mut self) -> Result<Progress> {
+        let moved = self.link.retire()?;
+        let done = (self.done)(self.link.with_raw(Raw::is_ready)?)?;
+        // As in `retire`: what has just ended may have been aborted.
+        self.link.check_usable().map(|()| Progress::of(done, moved))
+    }
+
+    fn pace(&self) -> Pace {
+        Event::PACE
+    }
+
+    fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
+        self.link.check_peers()?;
+        std::thread::sleep(Wait::back_off(stalled).min(limit));
+        Ok(Progress::Blocked)
+    }
+
+    fn absent(&mut self) -> Vec<Absent> {
+        match *self.suspects {
+            [rank] => vec![Absent { rank, doing: None }],
+            _ => Vec::new(),
+        }
+    }
+
+    fn stall(&self) -> String {
+        match (self.suspects, lock(&self.link.queued).front()) {
+            (_, Some(first)) => format!("{} has not finished on the GPU", first.subject),
+            ([], None) => "NCCL has not connected the ranks".to_owned(),
+            (ranks, None) => {
+                format!("one of {} has not arrived, and NCCL does not tell which", RankList(ranks))
+            }
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! Sends and receives.
+//!
+//! NCCL hangs or corrupts unless each send meets a receive of the same length, in groups that match.
+//! So an exchange goes in steps. In each, a rank swaps a notice with every peer that it still has
+//! business with, which says what it would send next and whether it would receive. Both ends then know
+//! which messages move in this step, and how: from GPU to GPU in one NCCL group, or through host memory.
+
+use std::collections::BTreeMap;
+
+use comm_core::cuda::DeviceStream;
+use comm_core::limits::MAX_ENVELOPE_BYTES;
+use comm_core::{Absent, Awaited, Error, Incoming, Outgoing, Progress, Result, Wait, swap_records};
+
+use crate::backend::{Channel, NcclBackend};
+use crate::courier::Courier;
+use crate::raw::Op;
+
+/// A notice: the sender's memory, the receiver's, 6 zeros, and the envelope of the message.
+const NOTICE_BYTES: usize = 8 + MAX_ENVELOPE_BYTES;
+const NOTHING: u8 = 0;
+const HOST: u8 = 1;
+const DEVICE: u8 = 2;
+
+/// How much of a message in host memory the courier takes at a time.
+const PIECE_BYTES: usize = 1 << 20;
+
+/// The messages of one direction that move in a step, by their position.
+#[derive(Default)]
+struct Step {
+    direct: Vec<usize>,
+    staged: Vec<usize>,
+}
+
+impl Step {
+    /// Adds a message if both ends are ready, and says whether it goes from GPU to GPU.
+    fn add(&mut self, index: Option<usize>, sender: u8, receiver: u8) -> Option<bool> {
+        let index = index.filter(|_| sender != NOTHING && receiver != NOTHING)?;
+        let direct = sender == DEVICE && receiver == DEVICE;
+        if direct { &mut self.direct } else { &mut self.staged }.push(index);
+        Some(direct)
+    }
+
+    /// Returns the staged messages and those left for later steps, each peer's still in order.
+    fn arrange<'m, T>(&self, messages: &'m mut [T]) -> (&'m mut [T], &'m mut [T]) {
+        let class = |index| match index {
+            _ if self.direct.contains(&index) => 0,
+            _ if self.staged.contains(&index) => 1,
+            _ => 2,
+        };
+        let mut classes: Vec<u8> = (0..messages.len()).map(class).collect();
+        for index in 0..messages.len() {
+            let place = classes[..index].partition_point(|&class| class <= classes[index]);
+            classes[place..=index].rotate_right(1);
+            messages[place..=index].rotate_right(1);
+        }
+        messages[self.direct.len()..].split_at_mut(self.staged.len())
+    }
+}
+
+impl NcclBackend {
+    /// With no `stream`, whatever is on a GPU is ready, and goes through host memory.
+    pub(crate) fn transfer(
+        &mut self,
+        mut sends: &mut [Outgoing<'_>],
+        mut receives: &mut [Incoming<'_>],
+        stream: Option<&DeviceStream>,
+        wait: &Wait<'_>,
+    ) -> Result<()> {
+        while !(sends.is_empty() && receives.is_empty()) {
+            self.link.check_usable()?;
+            let (out, back, stuck) = self.negotiate(sends, receives, stream.is_some(), wait)?;
+            if let Some(stream) = stream {
+                let stages = out.staged.iter().any(|&index| sends[index].on_device().is_some())
+                    || back.staged.iter().any(|&index| receives[index].on_device().is_some());
+                if stages {
+                    stream.drain(wait)?;
+                }
+                self.link.queue(&direct_ops((sends, &out), (receives, &back))?, stream, wait)?;
+                out.direct.iter().for_each(|&index| mark_sent(&mut sends[index]));
+                back.direct.iter().for_each(|&index| receives[index].mark_queued());
+            }
+            let (staged_sends, staged_receives);
+            (staged_sends, sends) = out.arrange(sends);
+            (staged_receives, receives) = back.arrange(receives);
+            let piece = PIECE_BYTES.min(self.chunk_limit);
+            match &mut self.channel {
+                Channel::Host(host) => host.exchange(staged_sends, staged_receives, wait)?,
+                Channel::Nccl(courier) => {
+                    carry(courier, staged_sends, staged_receives, piece, wait)?
+                }
+            }
+            if !stuck.is_empty() {
+                wait.until(&mut Deadlock(stuck))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Swaps notices. Returns the sends and the receives that move now, and the peers with which
+    /// nothing can.
+    fn negotiate(
+        &mut self,
+        sends: &[Outgoing<'_>],
+        receives: &mut [Incoming<'_>],
+        direct: bool,
+        wait: &Wait<'_>,
+    ) -> Result<(Step, Step, Vec<Absent>)> {
+        let mut next: BTreeMap<usize, (Option<usize>, Option<usize>)> = BTreeMap::new();
+        for (index, send) in sends.iter().enumerate() {
+            next.entry(send.peer()).or_default().0.get_or_insert(index);
+        }
+        for (index, receive) in receives.iter().enumerate() {
+            next.entry(receive.peer()).or_default().1.get_or_insert(index);
+        }
+        let memory = |on_device: bool| if direct && on_device { DEVICE } else { HOST };
+        let mut ours = vec![0; next.len() * NOTICE_BYTES];
+        for (notice, (send, receive)) in ours.chunks_mut(NOTICE_BYTES).zip(next.values()) {
+            if let Some(send) = send.map(|index| &sends[index]) {
+                notice[0] = memory(send.on_device().is_some());
+                send.describe(&mut notice[8..]);
+            }
+            notice[1] = receive.map_or(NOTHING, |i| memory(receives[i].takes_device_memory()));
+        }
+
+        let peers: Vec<usize> = next.keys().copied().collect();
+        let theirs = match &mut self.channel {
+            Channel::Host(host) => swap_records(&mut **host, &peers, &ours, wait)?,
+            Channel::Nccl(courier) => {
+                let pieces: Vec<_> = peers.iter().map(|&peer| (peer, NOTICE_BYTES)).collect();
+                courier.swap((&pieces, &ours), &pieces, wait)?
+            }
+        };
+
+        let (mut out, mut back, mut stuck) = (Step::default(), Step::default(), Vec::new());
+        let notices = ours.chunks(NOTICE_BYTES).zip(theirs.chunks(NOTICE_BYTES));
+        for ((rank, (send, receive)), (ours, theirs)) in next.into_iter().zip(notices) {
+            let (sent, got) =
+                (out.add(send, ours[0], theirs[1]), back.add(receive, theirs[0], ours[1]));
+            // A host channel carries the envelope again, with the message.
+            if let (Some(index), Some(direct)) = (receive, got)
+                && (direct || matches!(self.channel, Channel::Nccl(_)))
+            {
+                receives[index].open(&theirs[8..])?;
+            }
+            if sent.is_none() && got.is_none() {
+                let doing = if send.is_some() { "in a send to" } else { "in a recv from" };
+                stuck
+                    .push(Absent { rank, doing: Some(format!("{doing} rank {}", self.seat.rank)) });
+            }
+        }
+        Ok((out, back, stuck))
+    }
+}
+
+fn direct_ops<'a>(
+    (sends, out): (&'a [Outgoing<'_>], &Step),
+    (receives, back): (&'a [Incoming<'_>], &Step),
+) -> Result<Vec<Op<'a>>> {
+    let sends = out.direct.iter().map(|&i| Some(Op::Send(sends[i].on_device()?, sends[i].peer())));
+    let receives =
+        back.direct.iter().map(|&i| Some(Op::Recv(receives[i].on_device()?, receives[i].peer())));
+    let ops: Option<Vec<_>> = sends.chain(receives).collect();
+    let mut ops = ops.ok_or_else(|| Error::backend("a peer's notice contradicts its envelope"))?;
+    ops.retain(|op| !matches!(op, Op::Send(span, _) | Op::Recv(span, _) if span.is_empty()));
+    Ok(ops)
+}
+
+fn mark_sent(send: &mut Outgoing<'_>) {
+    send.advance(send.remaining());
+}
+
+/// Moves messages whose envelopes are known, a piece of each at a time.
+fn carry(
+    courier: &mut Courier,
+    sends: &mut [Outgoing<'_>],
+    receives: &mut [Incoming<'_>],
+    piece: usize,
+    wait: &Wait<'_>,
+) -> Result<()> {
+    sends.iter_mut().for_each(|send| send.advance(0));
+    while !(sends.iter().all(Outgoing::is_done) && receives.iter().all(Incoming::is_done)) {
+        let (mut given, mut outward) = (Vec::new(), Vec::new());
+        for send in sends.iter_mut().filter(|send| !send.is_done()) {
+            let len = send.remaining().min(piece);
+            given.extend_from_slice(send.segment(len)?);
+            outward.push((send.peer(), len));
+            send.advance(len);
+        }
+        let unfinished: Vec<_> = receives.iter_mut().filter(|receive| !receive.is_done()).collect();
+        let inward: Vec<_> =
+            unfinished.iter().map(|r| (r.peer(), r.remaining().min(piece))).collect();
+        let (got, mut at) = (courier.swap((&outward, &given), &inward, wait)?, 0);
+        for (receive, (_, len)) in unfinished.into_iter().zip(inward) {
+            receive.write(&got[at..at + len])?;
+            at += len;
+        }
+    }
+    Ok(())
+}
+
+/// Two ranks that both only send, or both only receive. As on any backend, it ends at the deadline.
+struct Deadlock(Vec<Absent>);
+
+impl Awaited for Deadlock {
+    fn poll(&mut self) -> Result<Progress> {
+        Ok(Progress::Blocked)
+    }
+
+    fn absent(&mut self) -> Vec<Absent> {
+        self.0.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arranging_keeps_the_order_within_each_class() {
+        let step = Step { direct: vec![4, 1], staged: vec![5, 2] };
+        let mut messages = [0, 1, 2, 3, 4, 5, 6];
+        let (staged, later) = step.arrange(&mut messages);
+        assert_eq!((&*staged, &*later), (&[2, 5][..], &[0, 3, 6][..]));
+    }
+}

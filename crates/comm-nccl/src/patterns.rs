@@ -1,0 +1,122 @@
+//! Which of NCCL's calls make up each collective. What only moves data goes as bytes.
+
+use comm_core::cuda::{DeviceBuffers, Span};
+use comm_core::{Call, DType, Error, Parts, Pattern, ReduceOp, Reduction, Result};
+
+use crate::raw::{Arithmetic, Op};
+use crate::sys;
+
+/// A rank's place in its group, and whether its NCCL has gather, scatter and all-to-all.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    pub rank: usize,
+    pub size: usize,
+    pub newer: bool,
+}
+
+/// How NCCL computes `reduction` on `size` ranks, if it can.
+fn arithmetic(reduction: Reduction, size: usize) -> Option<Arithmetic> {
+    use ReduceOp::*;
+    let kind = match reduction.dtype() {
+        DType::F16 => sys::FLOAT16,
+        DType::BF16 => sys::BFLOAT16,
+        DType::F32 => sys::FLOAT32,
+        DType::F64 => sys::FLOAT64,
+        DType::I8 => sys::INT8,
+        DType::I32 => sys::INT32,
+        DType::I64 => sys::INT64,
+        DType::U8 | DType::Bool => sys::UINT8,
+        DType::U32 => sys::UINT32,
+        DType::U64 => sys::UINT64,
+        _ => return None,
+    };
+    let op = match (reduction.op(), reduction.dtype()) {
+        (Sum | BitOr, DType::Bool) | (Max, _) => sys::MAX,
+        (Prod | BitAnd, DType::Bool) | (Min, _) => sys::MIN,
+        // Before 2.29.7, a one-rank average can drop the tail.
+        (Avg, _) if size > 1 => sys::AVG,
+        (Sum | Avg, _) => sys::SUM,
+        (Prod, _) => sys::PROD,
+        _ => return None,
+    };
+    Some(Arithmetic(kind, reduction.dtype().size(), op))
+}
+
+/// Whether NCCL gives the result that `call` asks for. Integers are exact in any order.
+pub fn is_supported(call: &Call<'_>, size: usize) -> bool {
+    match call.pattern {
+        Pattern::AllReduce(reduction)
+        | Pattern::Reduce { reduction, .. }
+        | Pattern::ReduceScatter(reduction, _) => {
+            arithmetic(reduction, size).is_some()
+                && !(call.reproducible && reduction.dtype().is_float())
+        }
+        _ => true,
+    }
+}
+
+/// The calls of one group. Both ends know which parts are empty, and leave them out.
+pub fn ops<'a>(
+    pattern: Pattern<'_>,
+    buffers: DeviceBuffers<'a>,
+    seat: Seat,
+) -> Result<Vec<Op<'a>>> {
+    let Seat { rank, size, newer } = seat;
+    let (to, from) = (buffers.output, buffers.input.unwrap_or(buffers.output));
+    if to.is_empty() && from.is_empty() {
+        return Ok(Vec::new());
+    }
+    let how = |reduction| {
+        arithmetic(reduction, size).ok_or_else(|| Error::backend("NCCL has no such reduction"))
+    };
+    let each = |whole: Span<'a>, parts: Parts<'_>, op: &dyn Fn(Span<'a>, usize) -> Op<'a>| {
+        let parts = (0..size).map(|peer| (whole.slice(parts.range(peer)), peer));
+        parts.filter(|(part, _)| !part.is_empty()).map(|(part, peer)| op(part, peer)).collect()
+    };
+    Ok(match pattern {
+        Pattern::Barrier => Vec::new(),
+        Pattern::AllReduce(reduction) => vec![Op::AllReduce(to, from, how(reduction)?)],
+        Pattern::Reduce { reduction, root } => vec![Op::Reduce(to, from, how(reduction)?, root)],
+        Pattern::Broadcast { root } => vec![Op::Broadcast(to, from, root)],
+        Pattern::AllGather(parts) => {
+            let own = buffers.input.unwrap_or_else(|| to.slice(parts.range(rank)));
+            match is_even(parts) {
+                true => vec![Op::AllGather(to, own)],
+                false => each(to, parts, &|part, root| {
+                    Op::Broadcast(part, if root == rank { own } else { part }, root)
+                }),
+            }
+        }
+        Pattern::ReduceScatter(reduction, parts) => {
+            let how = how(reduction)?;
+            match is_even(parts) {
+                true => vec![Op::ReduceScatter(to, from, how)],
+                false => each(from, parts, &|part, root| Op::Reduce(to, part, how, root)),
+            }
+        }
+        Pattern::Gather { root } if newer => vec![Op::Gather(to, from, root)],
+        Pattern::Gather { root } if rank != root => vec![Op::Send(from, root)],
+        Pattern::Gather { root } => {
+            [vec![Op::Send(from, root)], each(to, Parts::Even(from.len()), &Op::Recv)].concat()
+        }
+        Pattern::Scatter { root } if newer => vec![Op::Scatter(to, from, root)],
+        Pattern::Scatter { root } if rank != root => vec![Op::Recv(to, root)],
+        Pattern::Scatter { root } => {
+            [each(from, Parts::Even(to.len()), &Op::Send), vec![Op::Recv(to, root)]].concat()
+        }
+        // Parts that are only even on this rank say nothing of the others'.
+        Pattern::AllToAll { send: Parts::Even(_), recv: Parts::Even(_), .. } if newer => {
+            vec![Op::AllToAll(to, from)]
+        }
+        Pattern::AllToAll { send, recv, .. } => {
+            [each(from, send, &Op::Send), each(to, recv, &Op::Recv)].concat()
+        }
+    })
+}
+
+fn is_even(parts: Parts<'_>) -> bool {
+    match parts {
+        Parts::Even(_) => true,
+        Parts::Uneven(offsets) => offsets.windows(2).all(|ends| ends[1] - ends[0] == offsets[1]),
+    }
+}

@@ -1,0 +1,96 @@
+//! What a test can set and see.
+//!
+//! | variable | meaning |
+//! |---|---|
+//! | `GPU_SIM_DEVICES` | how many GPUs the machine has (8); `CUDA_VISIBLE_DEVICES` selects among them |
+//! | `GPU_SIM_NCCL_VERSION` | the version code that NCCL reports and behaves as (23207) |
+//! | `GPU_SIM_FAULT` | faults to arm at start, as for [`gpuSimInject`], separated by commas |
+//!
+//! A fault is `POINT@N`, which fires the Nth time from now that the point is passed, or `POINT`,
+//! which fires every time. Each exported function is a point, and fails when it fires. The others:
+//!
+//! | point | when it fires |
+//! |---|---|
+//! | `skip-wait` | `cuStreamWaitEvent` reports success and does nothing |
+//! | `stall` | an NCCL kernel runs until its communicator is aborted |
+//! | `async-error` | the same, and the communicator reports `ncclSystemError` |
+//! | `abort-hangs` | `ncclCommAbort` never returns |
+//! | `no-pools` | the device has no stream-ordered allocator |
+
+use std::collections::HashMap;
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::{LazyLock, Mutex};
+
+unsafe extern "C" {
+    safe fn _exit(status: c_int) -> !;
+}
+
+/// Ends the process over something that a real GPU would punish only sometimes.
+pub fn violation(what: impl std::fmt::Display) -> ! {
+    eprintln!("gpu-sim: {what}");
+    _exit(86)
+}
+
+pub fn setting(name: &str, default: i32) -> i32 {
+    let Ok(text) = std::env::var(name) else { return default };
+    text.parse().unwrap_or_else(|_| violation(format!("{name}={text} is not a number")))
+}
+
+#[derive(Default)]
+struct Points {
+    counts: HashMap<&'static str, i64>,
+    /// The count at which a point fires, or `None` for always.
+    armed: HashMap<String, Option<i64>>,
+}
+
+impl Points {
+    fn arm(&mut self, fault: &str) {
+        let (point, nth) = fault.split_once('@').map_or((fault, None), |(p, n)| (p, Some(n)));
+        let nth = nth.map(|n| n.parse::<i64>().unwrap_or_else(|_| violation("bad fault count")));
+        let passed = self.counts.get(point).copied().unwrap_or(0);
+        self.armed.insert(point.to_owned(), nth.map(|n| passed + n));
+    }
+}
+
+static POINTS: LazyLock<Mutex<Points>> = LazyLock::new(|| {
+    let mut points = Points::default();
+    let faults = std::env::var("GPU_SIM_FAULT").unwrap_or_default();
+    faults.split_terminator(',').for_each(|fault| points.arm(fault));
+    Mutex::new(points)
+});
+
+/// Adds to a counter that tests can read, and returns its new value.
+pub fn add(name: &'static str, amount: i64) -> i64 {
+    let mut points = POINTS.lock().unwrap();
+    let count = points.counts.entry(name).or_default();
+    *count += amount;
+    *count
+}
+
+/// Counts a pass through `point`, and says whether a fault fires there.
+pub fn fires(point: &'static str) -> bool {
+    let count = add(point, 1);
+    POINTS.lock().unwrap().armed.get(point).is_some_and(|at| at.is_none_or(|at| at == count))
+}
+
+/// Arms a fault.
+///
+/// # Safety
+/// `fault` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpuSimInject(fault: *const c_char) {
+    // SAFETY: the caller's promise.
+    POINTS.lock().unwrap().arm(&unsafe { CStr::from_ptr(fault) }.to_string_lossy());
+}
+
+/// How often a point has been passed, or the present value of `device-bytes`, `pinned-bytes`,
+/// `events`, `streams` or `communicators`.
+///
+/// # Safety
+/// `name` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpuSimCount(name: *const c_char) -> i64 {
+    // SAFETY: the caller's promise.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    POINTS.lock().unwrap().counts.get(&*name).copied().unwrap_or(0)
+}

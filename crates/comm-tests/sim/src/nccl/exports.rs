@@ -1,0 +1,196 @@
+//! The `nccl*` functions, written from `nccl.h` and not from the product's declarations.
+
+use std::ffi::{c_char, c_int, c_uint};
+use std::hash::{BuildHasher, RandomState};
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use super::arithmetic::{Op, Type};
+use super::communicator::{self, Communicator, LAST_ERROR, fail, find, ready};
+use super::kernel::{Call, Kind};
+use super::*;
+use crate::control::{fires, violation};
+use crate::driver::memory::is_device;
+use crate::driver::streams::gpu;
+
+type Out<'a, T> = &'a mut MaybeUninit<T>;
+
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+}
+
+fn is_blocking(config: Option<&Config>, default: bool) -> Result<bool, Code> {
+    let Some(config) = config else { return Ok(default) };
+    let valid = config.magic == 0xcafe_beef && config.size >= 20 && config.version >= 21400;
+    match config.blocking {
+        c_int::MIN | 1 if valid => Ok(true),
+        0 if valid => Ok(false),
+        _ => Err(fail(INVALID_ARGUMENT, "ncclConfig_t argument not initialized".into())),
+    }
+}
+
+fn injected(name: &'static str) -> Result<(), Code> {
+    if fires(name) {
+        Err(fail(SYSTEM_ERROR, format!("an injected fault in {name}")))
+    } else {
+        Ok(())
+    }
+}
+
+macro_rules! exports {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> Code {
+            injected(stringify!($name)).and_then(|()| $body).err().unwrap_or(SUCCESS)
+        }
+    )*};
+}
+
+exports! {
+    fn ncclGetVersion(out: Out<c_int>) {
+        out.write(*VERSION);
+        Ok(())
+    }
+    fn ncclGetUniqueId(out: Out<UniqueId>) {
+        let random = RandomState::new().hash_one(std::process::id()).to_le_bytes();
+        out.write(UniqueId(std::array::from_fn(|index| random[index % 8])));
+        Ok(())
+    }
+    fn ncclCommInitRankConfig(
+        out: Out<usize>, size: c_int, id: UniqueId, rank: c_int, config: Option<&Config>
+    ) {
+        let device = crate::driver::current().map_err(|_| UNHANDLED_CUDA_ERROR)?;
+        if !(0..size).contains(&rank) || id.0[8..] != id.0[..120] {
+            return Err(fail(INVALID_ARGUMENT, format!("rank {rank} of {size}, or a damaged id")));
+        }
+        let id = u64::from_le_bytes(id.0[..8].try_into().unwrap());
+        let blocking = is_blocking(config, true)?;
+        let communicator = Communicator::new(id, rank as usize, size as usize, device, blocking);
+        out.write(communicator.register());
+        communicator.perform(|communicator| communicator.initialize())
+    }
+    fn ncclCommSplit(
+        handle: usize, color: c_int, key: c_int, out: *mut usize, config: Option<&Config>
+    ) {
+        let parent = ready(handle)?;
+        let blocking = is_blocking(config, parent.blocking)?;
+        // SAFETY: the caller keeps `out` alive until the split has finished.
+        let out = unsafe { AtomicUsize::from_ptr(out) };
+        out.store(0, SeqCst);
+        let split = move |parent: &Arc<Communicator>| {
+            parent.split(color, key, blocking).map(|child| out.store(child, SeqCst))
+        };
+        // The real one reports success at once, though the parent is still in progress.
+        parent.perform(split).or_else(|code| if code == IN_PROGRESS { Ok(()) } else { Err(code) })
+    }
+    fn ncclCommGetAsyncError(handle: usize, out: Out<Code>) {
+        out.write(find(handle).status.load(SeqCst));
+        Ok(())
+    }
+    fn ncclCommFinalize(handle: usize) {
+        ready(handle)?.perform(|communicator| {
+            communicator.drain();
+            Ok(())
+        })
+    }
+    fn ncclCommDestroy(handle: usize) { communicator::destroy(handle) }
+    fn ncclCommAbort(handle: usize) {
+        communicator::abort(handle);
+        Ok(())
+    }
+    fn ncclGroupStart() {
+        group::start();
+        Ok(())
+    }
+    fn ncclGroupEnd() { group::end() }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetErrorString(code: Code) -> *const c_char {
+    let text = match code {
+        SUCCESS => c"no error",
+        UNHANDLED_CUDA_ERROR => c"unhandled cuda error",
+        SYSTEM_ERROR => c"unhandled system error",
+        INVALID_ARGUMENT => c"invalid argument",
+        INVALID_USAGE => c"invalid usage",
+        IN_PROGRESS => c"NCCL operation in progress",
+        _ => c"unknown result code",
+    };
+    text.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetLastError(_handle: usize) -> *const c_char {
+    LAST_ERROR.lock().unwrap().as_deref().unwrap_or(c"").as_ptr()
+}
+
+fn enqueue(
+    (name, kind): (&'static str, Kind),
+    (input, output, count): (u64, u64, usize),
+    (element, op, peer): (c_int, c_int, c_int),
+    (handle, stream): (usize, usize),
+) -> Code {
+    if matches!(kind, Kind::AlltoAll | Kind::Gather | Kind::Scatter) && *VERSION < 22803 {
+        violation(format!("{name} does not exist in NCCL {}", *VERSION));
+    }
+    let invalid =
+        |what: &str, value| fail(INVALID_ARGUMENT, format!("{name}: invalid {what} {value}"));
+    let checked = injected(name).and_then(|()| {
+        let communicator = ready(handle)?;
+        let (rank, size) = (communicator.mesh.rank, communicator.mesh.size);
+        let element = Type::from_code(element).ok_or_else(|| invalid("type", element))?;
+        let op = Op::from_code(op).ok_or_else(|| invalid("reduction operation", op))?;
+        let peer =
+            Some(peer as usize).filter(|&p| p < size).ok_or_else(|| invalid("rank", peer))?;
+        let call = Call { name, kind, input, output, count, element, op, peer };
+        for access in call.accesses(rank, size).iter().filter(|access| access.len > 0) {
+            if !is_device(access.address) || access.address % element.bytes() as u64 != 0 {
+                violation(format!("{name}: {:#x} is not aligned device memory", access.address));
+            }
+        }
+        // NCCL launches from another thread in non-blocking mode, where handle 2 is another stream.
+        if stream == 2 && !communicator.blocking {
+            violation(format!("{name}: the per-thread stream on a non-blocking communicator"));
+        }
+        let mut gpu = gpu();
+        let stream = gpu.stream(stream, communicator.device).map_err(|_| UNHANDLED_CUDA_ERROR)?;
+        if gpu.device_of(stream) != communicator.device {
+            return Err(fail(UNHANDLED_CUDA_ERROR, format!("{name}: another device's stream")));
+        }
+        Ok((communicator, stream, call))
+    });
+    group::add(checked).err().unwrap_or(SUCCESS)
+}
+
+/// Each row: the function, its kind, its leading arguments, and where they go.
+macro_rules! calls {
+    ($($name:ident $kind:ident ($($buffer:ident),*; $($int:ident),*) => $from:expr, $to:expr, $rest:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name(
+            $($buffer: u64,)* count: usize, $($int: c_int,)* handle: usize, stream: usize
+        ) -> Code {
+            enqueue((stringify!($name), Kind::$kind), ($from, $to, count), $rest, (handle, stream))
+        }
+    )*};
+}
+
+calls! {
+    ncclAllReduce AllReduce (from, to; element, op) => from, to, (element, op, 0);
+    ncclReduce Reduce (from, to; element, op, root) => from, to, (element, op, root);
+    ncclBroadcast Broadcast (from, to; element, root) => from, to, (element, 0, root);
+    ncclAllGather AllGather (from, to; element) => from, to, (element, 0, 0);
+    ncclReduceScatter ReduceScatter (from, to; element, op) => from, to, (element, op, 0);
+    ncclAlltoAll AlltoAll (from, to; element) => from, to, (element, 0, 0);
+    ncclGather Gather (from, to; element, root) => from, to, (element, 0, root);
+    ncclScatter Scatter (from, to; element, root) => from, to, (element, 0, root);
+    ncclSend Send (from; element, peer) => from, 0, (element, 0, peer);
+    ncclRecv Recv (to; element, peer) => 0, to, (element, 0, peer);
+}

@@ -1,0 +1,97 @@
+//! Groups. A call only takes note of its arguments; nothing reaches a stream before the
+//! outermost `ncclGroupEnd`, or in non-blocking mode before some time after it.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use super::Code;
+use super::communicator::Communicator;
+use super::kernel::{self, Call, Kind};
+use super::mesh::{Aborted, Lane};
+use super::{INVALID_USAGE, communicator::fail};
+use crate::control::violation;
+use crate::driver::streams::gpu;
+
+#[derive(Default)]
+struct Group {
+    depth: usize,
+    target: Option<(Arc<Communicator>, usize)>,
+    calls: Vec<Call>,
+    error: Option<Code>,
+}
+
+thread_local! {
+    static GROUP: RefCell<Group> = RefCell::default();
+}
+
+pub fn start() {
+    GROUP.with_borrow_mut(|group| group.depth += 1);
+}
+
+/// Adds a call on a communicator and stream. One that was refused spoils its whole group.
+pub fn add(call: Result<(Arc<Communicator>, usize, Call), Code>) -> Result<(), Code> {
+    start();
+    let refused = call.as_ref().err().copied();
+    GROUP.with_borrow_mut(|group| match call {
+        Ok((communicator, stream, call)) => {
+            let (first, on) = group.target.get_or_insert((communicator.clone(), stream));
+            if !Arc::ptr_eq(first, &communicator) || *on != stream {
+                violation("a group over several communicators or streams is not simulated");
+            }
+            group.calls.push(call);
+        }
+        Err(code) => group.error = Some(code),
+    });
+    end().and(refused.map_or(Ok(()), Err))
+}
+
+pub fn end() -> Result<(), Code> {
+    let mut group = GROUP.take();
+    if group.depth == 0 {
+        return Err(fail(INVALID_USAGE, "ncclGroupEnd: not in a group call".into()));
+    }
+    group.depth -= 1;
+    if group.depth > 0 {
+        GROUP.set(group);
+        return Ok(());
+    }
+    let Group { target, mut calls, error, .. } = group;
+    error.map_or(Ok(()), Err)?;
+    // An empty collective is dropped without a word to the peers. An empty send is not.
+    calls.retain(|call| call.count > 0 || call.is_transfer());
+    let Some((communicator, stream)) = target.filter(|_| !calls.is_empty()) else { return Ok(()) };
+    communicator.perform(move |communicator| {
+        connect(communicator, &calls)?;
+        launch(communicator, stream, calls);
+        Ok(())
+    })
+}
+
+/// The first use of a path makes the host wait until the other end has made its call too.
+fn connect(communicator: &Communicator, calls: &[Call]) -> Result<(), Aborted> {
+    let mesh = &communicator.mesh;
+    let paths = calls.iter().flat_map(|call| match call.kind {
+        Kind::Send => vec![(call.peer, Lane::ConnectSend, Lane::ConnectRecv)],
+        Kind::Recv => vec![(call.peer, Lane::ConnectRecv, Lane::ConnectSend)],
+        _ => (0..mesh.size).map(|peer| (peer, Lane::Setup, Lane::Setup)).collect(),
+    });
+    let mut connected = communicator.connected.lock().unwrap();
+    let new: Vec<_> =
+        paths.filter(|&(peer, lane, _)| connected.insert((peer, lane as u8))).collect();
+    new.iter().for_each(|&(peer, lane, _)| mesh.send(peer, lane, &[]));
+    new.iter().try_for_each(|&(peer, _, lane)| mesh.receive(peer, lane).map(drop))
+}
+
+fn launch(communicator: &Arc<Communicator>, stream: usize, calls: Vec<Call>) {
+    let (rank, size) = (communicator.mesh.rank, communicator.mesh.size);
+    let accesses: Vec<_> = calls.iter().flat_map(|call| call.accesses(rank, size)).collect();
+    let in_place = matches!(&calls[..], [call] if call.is_in_place(rank));
+    let mut last = communicator.last_kernel.lock().unwrap();
+    let mut gpu = gpu();
+    last.iter().for_each(|mark| gpu.wait(stream, mark));
+    let communicator = communicator.clone();
+    *last = Some(gpu.launch((calls[0].name, stream), &accesses, in_place, move |regions| {
+        // An aborted kernel just stops, and its stream goes on.
+        let _ = kernel::run(&communicator, &calls, &regions);
+    }));
+}
