@@ -18,7 +18,11 @@ impl Contents {
         let input = buffer.lend()?;
         let Layout { dtype, count, shape } = &input.layout;
         let shape = shape.as_ref().map(|shape| shape.to_vec().into());
-        Ok(Self { layout: Layout { dtype: *dtype, count: *count, shape }, device: Device::Cpu })
+        #[cfg(feature = "cuda")]
+        let device = input.on_device().map_or(Device::Cpu, |lent| lent.gpu.device());
+        #[cfg(not(feature = "cuda"))]
+        let device = Device::Cpu;
+        Ok(Self { layout: Layout { dtype: *dtype, count: *count, shape }, device })
     }
 
     /// Those of a tensor with this dtype and shape. Fails if there can be none.
@@ -85,9 +89,26 @@ pub fn copy_runs(
     let (mut out, input) = (out.lend_mut()?, input.lend()?);
     check_runs(&out.layout, &input.layout, runs)?;
     let size = input.layout.dtype.size();
-    let (target, source) = (out.memory.bytes(), input.memory.bytes());
-    for &Run { to, from, count } in runs {
-        target[to * size..][..count * size].copy_from_slice(&source[from * size..][..count * size]);
+    let (mut target, source) = (out.memory.bytes(), input.memory.bytes());
+    if let (Some(target), Some(source)) = (target.host(), source.host()) {
+        for &Run { to, from, count } in runs {
+            target[to * size..][..count * size]
+                .copy_from_slice(&source[from * size..][..count * size]);
+        }
+    } else {
+        #[cfg(feature = "cuda")]
+        {
+            let row = |start, count| super::Rows {
+                start: start * size,
+                pitch: 0,
+                len: count * size,
+                count: 1,
+            };
+            let rows: Vec<_> =
+                runs.iter().map(|run| (row(run.to, run.count), row(run.from, run.count))).collect();
+            let wait = crate::Wait::new(&"a copy", 0, &crate::Settings::default());
+            crate::cuda::copy_rows((target, source), &rows, None, &wait)?;
+        }
     }
     Ok(())
 }

@@ -1,13 +1,14 @@
 //! GPU buffers, on cudarc's driver bindings.
 //!
 //! A call on device buffers has one [`DeviceStream`]. That stream first waits for each buffer's own
-//! (`lent`). Then either the backend queues the call on it, and the buffers' later users are made to
+//! (`loan`, `lent`). Then either the backend queues the call on it, and the buffers' later users are made to
 //! wait for that; or the host waits for it and stages the bytes through `pinned` memory, in bounded
 //! `windows` for a collective and through a `bounce` buffer for a message.
 
 mod bounce;
 mod gpu;
 mod lent;
+mod loan;
 mod memory;
 mod ordering;
 mod pinned;
@@ -16,6 +17,7 @@ mod windows;
 pub(crate) use bounce::Bounce;
 pub use gpu::{Gpu, device_count, driver_version};
 pub(crate) use lent::Lent;
+pub(crate) use loan::{Loan, copy_rows};
 pub use memory::{DeviceMemory, Span};
 pub(crate) use ordering::Timer;
 pub use ordering::{DeviceStream, Event};

@@ -10,7 +10,7 @@ impl Session<'_> {
     pub(super) fn beside(&self, input: &Input<'_>) -> Result<Place> {
         #[cfg(feature = "cuda")]
         if let Some(lent) = input.on_device() {
-            return Ok(self.stream_of(&[lent])?.place());
+            return Ok(crate::cuda::Loan::new(Some(self.handle), [lent])?.stream()?.place());
         }
         Ok(Place::Host)
     }
@@ -38,7 +38,12 @@ impl Session<'_> {
             }
         } else {
             #[cfg(feature = "cuda")]
-            self.copy_rows_on_device(to, from, rows)?;
+            if let Some(stream) =
+                crate::cuda::copy_rows((to, from), rows, Some(self.handle), self.wait)?
+            {
+                self.state.copies.retain(|copy| !copy.has_passed().unwrap_or(false));
+                self.state.copies.push(stream.mark()?);
+            }
         }
         Ok(())
     }
