@@ -1,4 +1,4 @@
-//! Checks `comm_api::parallel` on any number of ranks, under any launcher, with buffers on any device:
+//! Checks `comm_api::parallel` and started calls, under any launcher, with buffers on any device:
 //!
 //! ```text
 //! commctl run -n 3 -- parallel-checks [--device cpu|cuda] [FILTER]
@@ -7,6 +7,7 @@
 mod buckets;
 mod gather;
 mod sharded;
+mod started;
 
 use std::fmt::Debug;
 
@@ -82,7 +83,7 @@ fn main() -> Result<()> {
     let device = if on_gpus { world.device() } else { device };
     let (index, size) = (world.rank(), world.size());
 
-    let checks = [buckets::CHECKS, gather::CHECKS, sharded::CHECKS].concat();
+    let checks = [started::CHECKS, buckets::CHECKS, gather::CHECKS, sharded::CHECKS].concat();
     let chosen = checks.into_iter().filter(|(name, ..)| name.contains(&filter));
     let (runnable, skipped): (Vec<_>, Vec<_>) = chosen.partition(|check| check.1 <= size);
     assert!(!runnable.is_empty(), "no check on {size} ranks matches {filter:?}");
