@@ -229,6 +229,11 @@ impl<'a> Wait<'a> {
         outcome
     }
 
+    /// Tells the peers which call this rank has stalled in.
+    fn report(&self) {
+        self.communicator.inspect(|shared| shared.monitor.report(Some(&self.subject.to_string())));
+    }
+
     fn sleep(&self, on: &mut dyn Awaited, start: Instant, reported: &mut bool) -> Result<Progress> {
         let mut warn_after = self.warn_after;
         loop {
@@ -239,15 +244,14 @@ impl<'a> Wait<'a> {
             }
             let left =
                 self.timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(stalled));
+            // Before the lost peers, since they may have left because of this rank's own abort.
+            self.communicator.map_or(Ok(()), Shared::check_usable)?;
             if lost.iter().any(|(_, farewell)| !farewell.timed_out || left > SHARED_DEADLINE) {
                 return Err(self.explain(mourn(lost)));
             }
-            if let Some(shared) = self.communicator {
-                shared.check_usable()?;
-                if !*reported && stalled >= REPORT_AFTER {
-                    shared.monitor.report(Some(&self.subject.to_string()));
-                    *reported = true;
-                }
+            if !*reported && stalled >= REPORT_AFTER {
+                self.report();
+                *reported = true;
             }
             if let Some(timeout) = self.timeout.filter(|&timeout| stalled >= timeout) {
                 let error = blame(on).with_deadline(timeout);
