@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{Cursor, Write};
 use std::time::{Duration, Instant};
 
 use crate::handle::Shared;
@@ -16,6 +16,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// A stall this long is told to the peers, for their errors.
 const REPORT_AFTER: Duration = Duration::from_millis(10);
+const REPORT_BYTES: usize = 256;
 
 /// A yield this slow gave a whole time slice to unrelated work.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
@@ -229,9 +230,13 @@ impl<'a> Wait<'a> {
         outcome
     }
 
-    /// Tells the peers which call this rank has stalled in.
+    /// Tells the peers which call this rank has stalled in. A long label is cut, not allocated for.
     fn report(&self) {
-        self.communicator.inspect(|shared| shared.monitor.report(Some(&self.subject.to_string())));
+        let Some(shared) = self.communicator else { return };
+        let mut text = Cursor::new([0; REPORT_BYTES]);
+        _ = write!(text, "{}", self.subject);
+        let written = &text.get_ref()[..text.position() as usize];
+        shared.monitor.report(written.utf8_chunks().next().map(|chunk| chunk.valid()));
     }
 
     fn sleep(&self, on: &mut dyn Awaited, start: Instant, reported: &mut bool) -> Result<Progress> {
