@@ -14,6 +14,10 @@ use crate::{Error, ErrorKind, RankList, Result, Settings};
 /// The longest sleep, and so the longest that a lost peer or an abort goes unnoticed.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
+/// A longer gap between two polls means that this process was suspended, most likely with its whole
+/// job, so the rest of the gap does not count towards the deadline.
+const LONGEST_GAP: Duration = Duration::from_secs(1);
+
 /// A stall this long is told to the peers, for their errors.
 const REPORT_AFTER: Duration = Duration::from_millis(10);
 const REPORT_BYTES: usize = 256;
@@ -240,9 +244,10 @@ impl<'a> Wait<'a> {
     }
 
     fn sleep(&self, on: &mut dyn Awaited, start: Instant, reported: &mut bool) -> Result<Progress> {
-        let mut warn_after = self.warn_after;
+        let (mut warn_after, mut stalled, mut last) = (self.warn_after, Duration::ZERO, start);
         loop {
-            let stalled = start.elapsed();
+            let now = Instant::now();
+            stalled += (now - std::mem::replace(&mut last, now)).min(LONGEST_GAP);
             let (lost, progress) = (on.lost(stalled), on.poll()?);
             if progress != Progress::Blocked {
                 return Ok(progress);
