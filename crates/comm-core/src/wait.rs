@@ -234,6 +234,19 @@ impl<'a> Wait<'a> {
         outcome
     }
 
+    /// Says which ranks of the world `error` points to, if a split has given them other numbers.
+    fn locate(&self, error: Error) -> Error {
+        let Some(shared) = self.communicator else { return error };
+        let world = error.ranks().iter().filter_map(|&rank| shared.group.world_ranks.get(rank));
+        let world: Vec<usize> = world.copied().collect();
+        if world == error.ranks() {
+            return error;
+        }
+        let (here, world) = (RankList(error.ranks()), RankList(&world));
+        let note = format!("{here} of this group {} {world} of the world", here.agree("is", "are"));
+        error.with_note(note)
+    }
+
     /// Tells the peers which call this rank has stalled in. A long label is cut, not allocated for.
     fn report(&self) {
         let Some(shared) = self.communicator else { return };
@@ -257,14 +270,14 @@ impl<'a> Wait<'a> {
             // Before the lost peers, since they may have left because of this rank's own abort.
             self.communicator.map_or(Ok(()), Shared::check_usable)?;
             if lost.iter().any(|(_, farewell)| !farewell.timed_out || left > SHARED_DEADLINE) {
-                return Err(self.explain(mourn(lost)));
+                return Err(self.explain(self.locate(mourn(lost))));
             }
             if !*reported && stalled >= REPORT_AFTER {
                 self.report();
                 *reported = true;
             }
             if let Some(timeout) = self.timeout.filter(|&timeout| stalled >= timeout) {
-                let error = blame(on).with_deadline(timeout);
+                let error = self.locate(blame(on)).with_deadline(timeout);
                 // Finding whom to blame can take a while, in which they may have come.
                 return match on.poll()? {
                     Progress::Blocked => Err(self.explain(error)),
@@ -272,7 +285,7 @@ impl<'a> Wait<'a> {
                 };
             }
             if let Some(after) = warn_after.take_if(|after| stalled >= *after) {
-                let (subject, rank, cause) = (self.subject, self.rank, blame(on));
+                let (subject, rank, cause) = (self.subject, self.rank, self.locate(blame(on)));
                 let seconds = after.as_secs_f64();
                 warn(&format!("{subject} has waited {seconds} s on rank {rank}: {cause}"));
                 self.communicator.inspect(|shared| shared.member.write_trace("stall"));
