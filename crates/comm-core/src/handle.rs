@@ -178,6 +178,10 @@ impl Shared {
     /// Makes every call from now on fail, here and on the peers that need this rank.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::PeerLost {
+            // Before any call can return it: `end` wakes those that wait for their turn.
+            _ = self.member.lost_a_peer.set(());
+        }
         let timed_out = error.kind() == ErrorKind::Timeout;
         self.end(&error, &Farewell { reason: error.to_string(), timed_out });
         error
@@ -208,10 +212,7 @@ impl Shared {
         match error.kind() {
             ErrorKind::Timeout => self.member.write_trace("timeout"),
             ErrorKind::Mismatch => self.member.write_trace("mismatch"),
-            ErrorKind::PeerLost => {
-                _ = self.member.lost_a_peer.set(());
-                self.member.write_trace("peer_lost");
-            }
+            ErrorKind::PeerLost => self.member.write_trace("peer_lost"),
             _ => {}
         }
     }
