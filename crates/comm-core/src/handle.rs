@@ -131,9 +131,10 @@ impl Handle {
         let subject = Subject(intent, label);
         let wait = Wait::within(shared, &subject, self.timeout);
         shared.check_usable().map_err(|error| wait.explain(error))?;
-        let _turn = (shared.queue.redeem(ticket, &Wait::within(shared, &subject, patience)))
-            .and_then(|turn| shared.check_usable().map(|()| turn))
-            .map_err(|error| shared.fail(wait.explain(error)))?;
+        let _turn =
+            (shared.queue.redeem(ticket, self.timeout, &Wait::within(shared, &subject, patience)))
+                .and_then(|turn| shared.check_usable().map(|()| turn))
+                .map_err(|error| shared.fail(wait.explain(error)))?;
 
         let _span =
             tracing::trace_span!(target: "comm", "call", rank = shared.rank, %subject).entered();

@@ -1,19 +1,23 @@
 //! The ticket queue, which runs a communicator's calls one at a time and in call order.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
+use crate::wait::LONGEST_SLEEP;
 use crate::{Awaited, Progress, Result, Wait, lock};
 
-/// All orderings are `SeqCst`: a sleeper raises `sleepers` and then reads `serving`, a finisher does
+/// The other orderings are `SeqCst`: a sleeper raises `sleepers` and then reads `serving`, a finisher does
 /// the reverse, and at least one must see the other.
 #[derive(Default)]
 pub(crate) struct Queue {
     next: AtomicU64,
     serving: AtomicU64,
     sleepers: AtomicUsize,
+    /// The timeout of the call whose turn it is, in [`nanoseconds`]. A stale value only delays a
+    /// waiter's clock until its next look, so this one is `Relaxed`.
+    running_timeout: AtomicU64,
     bed: Mutex<()>,
     bell: Condvar,
 }
@@ -38,15 +42,23 @@ impl Queue {
         Ticket(self.next.fetch_add(1, SeqCst))
     }
 
+    /// Waits for the turn of a call whose own waits will have this `timeout`.
     #[inline]
-    pub fn redeem(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<Turn<'_>> {
-        self.reach(ticket, wait).map(|()| Turn(self))
+    pub fn redeem(
+        &self,
+        ticket: Ticket,
+        timeout: Option<Duration>,
+        wait: &Wait<'_>,
+    ) -> Result<Turn<'_>> {
+        self.reach(ticket, wait)?;
+        self.running_timeout.store(nanoseconds(timeout), Relaxed);
+        Ok(Turn(self))
     }
 
     /// Waits until every ticket before this one has had its turn.
     #[inline]
     pub fn reach(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<()> {
-        wait.until(&mut Line { queue: self, ticket })
+        wait.until(&mut Line { queue: self, ticket, timeout: wait.timeout() })
     }
 
     pub fn wake(&self) {
@@ -65,9 +77,17 @@ impl Drop for Turn<'_> {
     }
 }
 
+#[inline]
+fn nanoseconds(timeout: Option<Duration>) -> u64 {
+    timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(u64::MAX)
+}
+
+/// The wait for a turn. Behind a call whose deadline is no later than its own, it keeps no clock: that
+/// call knows whether it is making progress, and whom to name if not.
 struct Line<'a> {
     queue: &'a Queue,
     ticket: Ticket,
+    timeout: Option<Duration>,
 }
 
 impl Awaited for Line<'_> {
@@ -78,13 +98,15 @@ impl Awaited for Line<'_> {
 
     fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
         let queue = self.queue;
+        let defers = queue.running_timeout.load(Relaxed) <= nanoseconds(self.timeout);
+        let limit = if defers { LONGEST_SLEEP } else { limit };
         let (bed, before) = (lock(&queue.bed), queue.serving.load(SeqCst));
         queue.sleepers.fetch_add(1, SeqCst);
         if queue.serving.load(SeqCst) < self.ticket.0 {
             drop(queue.bell.wait_timeout(bed, limit));
         }
         queue.sleepers.fetch_sub(1, SeqCst);
-        Ok(Progress::of(false, queue.serving.load(SeqCst) != before))
+        Ok(Progress::of(false, defers || queue.serving.load(SeqCst) != before))
     }
 
     fn stall(&self) -> String {

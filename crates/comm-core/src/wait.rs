@@ -12,7 +12,7 @@ use crate::handle::Shared;
 use crate::{Error, ErrorKind, RankList, Result, Settings};
 
 /// The longest sleep, and so the longest that a lost peer or an abort goes unnoticed.
-const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// A longer gap between two polls means that this process was suspended, most likely with its whole
 /// job, so the rest of the gap does not count towards the deadline.
