@@ -164,9 +164,10 @@ impl Worker {
     fn submit(&mut self, job: Arc<dyn Job>) -> std::result::Result<(), Arc<dyn Job>> {
         if self.jobs.is_none() {
             let (jobs, queue) = channel::<Arc<dyn Job>>();
+            // A waker or a subscriber may panic, and the jobs behind must still run.
+            let run = |job: Arc<dyn Job>| _ = catch_unwind(AssertUnwindSafe(move || job.run()));
             let thread = std::thread::Builder::new().name("comm-worker".to_owned());
-            self.jobs =
-                thread.spawn(|| queue.into_iter().for_each(|job| job.run())).ok().map(|_| jobs);
+            self.jobs = thread.spawn(move || queue.into_iter().for_each(run)).ok().map(|_| jobs);
         }
         match &self.jobs {
             Some(jobs) => jobs.send(job).map_err(|SendError(job)| job),
