@@ -4,6 +4,7 @@
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::queue::{Queue, Ticket};
@@ -204,6 +205,9 @@ impl Shared {
     pub fn finish_started(&self) {
         let after_last = lock(&self.worker).after_last();
         _ = self.queue.reach(after_last, &Wait::within(self, &"exit", None));
+        // The worker warns of a call that nothing waits for only after that call's turn has ended.
+        let thread = lock(&self.worker).dismiss();
+        _ = thread.map(JoinHandle::join);
         self.monitor.finish();
     }
 

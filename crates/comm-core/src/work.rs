@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::sync::mpsc::{SendError, Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Context, Poll, Waker};
+use std::thread::JoinHandle;
 
 use crate::queue::Ticket;
 use crate::session::Session;
@@ -15,8 +16,8 @@ use crate::{Error, Handle, Result, lock, warn};
 /// A call that is running in the background. It owns the call's buffers, and hands them back from
 /// [`wait`](Work::wait) or `.await`, on any executor.
 ///
-/// Dropping or forgetting it cancels nothing: the call still runs, even if this rank exits first, and
-/// if it fails, a warning says so.
+/// Dropping or forgetting it cancels nothing: the call still runs, even if this rank exits first. If
+/// a dropped one fails, a warning says so.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -150,7 +151,7 @@ impl<B> fmt::Debug for Work<B> {
 /// A communicator's background thread. It is spawned on first use, and ends with the communicator.
 #[derive(Default)]
 pub(crate) struct Worker {
-    jobs: Option<Sender<Arc<dyn Job>>>,
+    thread: Option<(Sender<Arc<dyn Job>>, JoinHandle<()>)>,
     after_last: Ticket,
 }
 
@@ -160,17 +161,24 @@ impl Worker {
         self.after_last
     }
 
+    /// Lets the thread end after its last job, and returns it unless it is the caller.
+    pub fn dismiss(&mut self) -> Option<JoinHandle<()>> {
+        let (_, thread) = self.thread.take()?;
+        (thread.thread().id() != std::thread::current().id()).then_some(thread)
+    }
+
     /// Gives the job back if there is no thread to be had.
     fn submit(&mut self, job: Arc<dyn Job>) -> std::result::Result<(), Arc<dyn Job>> {
-        if self.jobs.is_none() {
+        if self.thread.is_none() {
             let (jobs, queue) = channel::<Arc<dyn Job>>();
             // A waker or a subscriber may panic, and the jobs behind must still run.
             let run = |job: Arc<dyn Job>| _ = catch_unwind(AssertUnwindSafe(move || job.run()));
             let thread = std::thread::Builder::new().name("comm-worker".to_owned());
-            self.jobs = thread.spawn(move || queue.into_iter().for_each(run)).ok().map(|_| jobs);
+            self.thread =
+                Some(jobs).zip(thread.spawn(move || queue.into_iter().for_each(run)).ok());
         }
-        match &self.jobs {
-            Some(jobs) => jobs.send(job).map_err(|SendError(job)| job),
+        match &self.thread {
+            Some((jobs, _)) => jobs.send(job).map_err(|SendError(job)| job),
             None => Err(job),
         }
     }
