@@ -7,8 +7,9 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Duration;
 
-use comm_core::{Absent, Awaited, Error, ErrorKind, Fingerprint, Progress, Result, Wait};
+use comm_core::{Absent, Awaited, Error, ErrorKind, Farewell, Fingerprint, Progress, Result, Wait};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -79,6 +80,14 @@ impl Awaited for Seating<'_> {
             }
         }
         Ok(Progress::of((0..self.node.seats()).all(|seat| self.node.is_seated(seat)), false))
+    }
+
+    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, Farewell)> {
+        // Rank 0 watches all, and the others watch it. One that has gone may only have timed out.
+        let watched = if self.listener.is_some() { self.node.seats() } else { 1 };
+        let farewell = || Farewell { reason: "it left during start-up".into(), timed_out: true };
+        let dead = (0..watched).filter(|&seat| self.node.is_dead(seat));
+        dead.map(|rank| (rank, farewell())).collect()
     }
 
     fn absent(&mut self) -> Vec<Absent> {
