@@ -17,7 +17,7 @@ use mpi::ffi;
 
 enum Access {
     Closed,
-    /// Below `MPI_THREAD_SERIALIZED`.
+    /// MPI's thread level does not allow more.
     Only(ThreadId),
     Open,
 }
@@ -109,7 +109,12 @@ pub(super) fn start(on_finalize: fn()) -> Result<Started> {
         check("MPI_Comm_create_keyval", created)?;
         let hook = on_finalize as *mut c_void;
         check("MPI_Comm_set_attr", ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, hook))?;
-        let any_thread = level >= ffi::RSMPI_THREAD_SERIALIZED;
+        // The lock does not keep a worker's calls apart from those of a program that uses MPI itself.
+        let needed = match initialized {
+            0 => ffi::RSMPI_THREAD_SERIALIZED,
+            _ => ffi::RSMPI_THREAD_MULTIPLE,
+        };
+        let any_thread = level >= needed;
         *lock(&ACCESS) =
             if any_thread { Access::Open } else { Access::Only(std::thread::current().id()) };
         Ok(Started { by_us: initialized == 0, multithreaded: level >= ffi::RSMPI_THREAD_MULTIPLE })
