@@ -101,21 +101,17 @@ impl Error {
 
 impl Display for Details {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some((call, rank)) = &self.call {
-            write!(f, "{call} ")?;
-            if let Some(deadline) = self.deadline {
-                write!(f, "timed out after {} s ", deadline.as_secs_f64())?;
-            }
-            write!(f, "on rank {rank}: ")?;
-        }
-        f.write_str(&self.cause)
+        let Some((call, rank)) = &self.call else { return f.write_str(&self.cause) };
+        let late = self.deadline.map(|limit| format!("timed out after {} s ", limit.as_secs_f64()));
+        // In one piece: stderr has no buffer, and ranks tend to fail at the same moment.
+        f.write_str(&format!("{call} {}on rank {rank}: {}", late.unwrap_or_default(), self.cause))
     }
 }
 
 // `main` prints a returned error with `Debug`, so that must read well too.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {self}", self.kind())
+        f.write_str(&format!("{:?}: {self}", self.kind()))
     }
 }
 
@@ -151,6 +147,20 @@ mod tests {
     fn ranks_are_shown_as_runs() {
         assert_eq!(RankList(&[3]).to_string(), "rank 3");
         assert_eq!(RankList(&[0, 1, 2, 5, 7, 8]).to_string(), "ranks 0-2, 5, 7-8");
+    }
+
+    #[test]
+    fn a_message_is_written_in_one_piece() {
+        struct Pieces(usize);
+        impl fmt::Write for Pieces {
+            fn write_str(&mut self, _: &str) -> fmt::Result {
+                self.0 += 1;
+                Ok(())
+            }
+        }
+        let (error, mut pieces) = (Error::backend("no").in_call(&"barrier", 0), Pieces(0));
+        fmt::write(&mut pieces, format_args!("{error}{error:?}")).unwrap();
+        assert_eq!(pieces.0, 2);
     }
 
     #[test]
