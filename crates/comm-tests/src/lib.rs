@@ -3,12 +3,17 @@
 //! - [`suite`] has the cases, which the `conformance` binary runs.
 //! - [`operation`] is a call as data. [`driver`] makes it and [`reference`](mod@reference) predicts
 //!   it, for inputs that [`values`] generates as [`array`](mod@array)s.
-//! - [`job`] starts a program under a launcher, with a time limit.
+//! - [`program`] strings random operations together, for the property tests and the `soak` binary.
+//! - [`job`] starts a program under a launcher, with a time limit, on any [`path`]. [`process`]
+//!   looks at its ranks from outside.
 
 pub mod array;
 pub mod driver;
 pub mod job;
 pub mod operation;
+pub mod path;
+pub mod process;
+pub mod program;
 pub mod reference;
 #[cfg(feature = "nccl")]
 pub mod simulator;

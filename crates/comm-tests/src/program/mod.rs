@@ -1,0 +1,123 @@
+//! Random programs, checked step by step against the [sequential model](crate::reference).
+//!
+//! A program makes calls on groups that it splits and drops as it goes. It starts calls and waits for
+//! them later or never, leaves messages unreceived across collectives, and plants disagreements.
+//! Every rank draws the whole program from the seed, so each knows what all the others do.
+
+mod draw;
+mod group;
+
+use std::fmt;
+
+use comm_api::prelude::*;
+
+pub use draw::Dice;
+use group::{Group, Pending};
+
+/// The most splits that are alive at once, and the most started calls that nothing has waited for.
+const MAX_SPLITS: usize = 4;
+const MAX_PENDING: usize = 6;
+
+/// One program.
+#[derive(Clone, Copy, Debug)]
+pub struct Program {
+    /// Decides everything that it does.
+    pub seed: u64,
+    /// Its length. A step is at least one call on each rank of some group, or a drop.
+    pub steps: usize,
+    /// About the most elements in one input.
+    pub longest: usize,
+}
+
+/// What one rank has done.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    /// Its calls, of all kinds.
+    pub calls: u64,
+    /// Those that were started.
+    pub started: u64,
+    /// Those with a planted disagreement.
+    pub disagreements: u64,
+    /// Its splits.
+    pub splits: u64,
+    /// The messages that it received only after other calls.
+    pub late_messages: u64,
+}
+
+/// Why a program has stopped.
+#[derive(Debug)]
+pub enum Fault {
+    /// A call that should have worked did not.
+    Failed(comm_api::Error),
+    /// A call gave what the model does not.
+    Wrong(String),
+}
+
+impl From<comm_api::Error> for Fault {
+    fn from(error: comm_api::Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Failed(error) => write!(f, "{error:?}"),
+            Self::Wrong(what) => write!(f, "wrong result: {what}"),
+        }
+    }
+}
+
+impl Program {
+    /// Runs this rank's part, and adds it to `tally`. It leaves nothing pending on `world`.
+    pub fn run(&self, world: &AnyCommunicator, tally: &mut Tally) -> Result<(), Fault> {
+        let mut dice = Dice::new(self.seed);
+        // The world, then this rank's group from each split, if it has joined one.
+        let mut groups = vec![Some(Group::new(world.clone(), self.longest))];
+        let mut pending: Vec<Pending> = Vec::new();
+        for step in 0..self.steps {
+            take_step(&mut dice, &mut groups, &mut pending, tally).map_err(
+                |fault| match fault {
+                    Fault::Wrong(what) => Fault::Wrong(format!("{self:?}, step {step}: {what}")),
+                    failed => failed,
+                },
+            )?;
+        }
+        pending.into_iter().try_for_each(Pending::check)?;
+        for group in groups.iter_mut().flatten() {
+            group.collect(tally)?;
+            group.comm.synchronize()?;
+        }
+        Ok(())
+    }
+}
+
+fn take_step(
+    dice: &mut Dice,
+    groups: &mut Vec<Option<Group>>,
+    pending: &mut Vec<Pending>,
+    tally: &mut Tally,
+) -> Result<(), Fault> {
+    // Ranks outside a group skip its draws, so those come from a stream of their own.
+    let (action, index, seed) = (dice.below(100), dice.below(groups.len()), dice.roll());
+    let has_room = groups.len() <= MAX_SPLITS;
+    let first_rank = groups[index].as_ref().map_or(0, |group| group.comm.world_ranks()[0]);
+    let dice = &mut Dice::new(seed ^ first_rank as u64);
+    match (action, &mut groups[index]) {
+        (0..3, parent) if has_room => {
+            let child = parent.as_mut().map(|parent| parent.split(dice, tally)).transpose()?;
+            groups.push(child.flatten());
+        }
+        // Its children, its started calls and its unreceived messages outlive it.
+        (3..6, _) if index > 0 => drop(groups.remove(index)),
+        (_, None) => {}
+        (6..21, Some(group)) => pending.extend(group.start(dice, tally)?),
+        (21..28, Some(group)) => group.disagree(dice, tally)?,
+        (28..38, Some(group)) => group.post(dice, tally)?,
+        (_, Some(group)) => group.call(dice, tally)?,
+    }
+    if pending.len() > MAX_PENDING || (action % 8 == 0 && !pending.is_empty()) {
+        pending.swap_remove(dice.below(pending.len())).check()?;
+    }
+    Ok(())
+}

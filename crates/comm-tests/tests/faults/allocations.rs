@@ -1,0 +1,82 @@
+//! A call in its steady state allocates nothing, even when it has to wait.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::time::Duration;
+
+use comm_api::Result;
+use comm_api::prelude::*;
+use comm_tests::path::Path;
+
+use crate::scenario::{Rank, Scenario};
+
+pub const SCENARIOS: &[Scenario] = &[Scenario::new("none_in_a_steady_state", 3, steady_state)
+    .on(&[Path::Threads, Path::Local, Path::Mpi])];
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: it passes every request on to the system's allocator, and counting allocates nothing.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are the ones that `System` needs.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above, and `pointer` came from `System`.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn allocations_in(action: impl FnOnce() -> Result<()>) -> Result<usize> {
+    let before = ALLOCATIONS.get();
+    action().map(|()| ALLOCATIONS.get() - before)
+}
+
+fn steady_state(rank: &Rank) -> Result<()> {
+    let (comm, size) = (rank.labeled("step"), rank.size());
+    let (before, after) = ((rank.rank() + size - 1) % size, (rank.rank() + 1) % size);
+    assert!(allocations_in(|| comm.all_gather_cat(&[0u8], 0).map(drop))? > 0, "nothing counts");
+    for (len, repeats) in [(1, 30), (1000, 30), (100_000, 2)] {
+        let mut part = Tensor::zeros(DType::F32, &[len])?;
+        let (mut whole, input) = (vec![0f32; len * size], vec![1f32; len * size]);
+        let mut every_call = || {
+            comm.barrier()?;
+            comm.all_reduce(&mut part, ReduceOp::Avg)?;
+            comm.all_reduce_into(&mut whole, &input, ReduceOp::Sum)?;
+            comm.reduce(&mut part, ReduceOp::Max, 1)?;
+            comm.broadcast(&mut part, 2)?;
+            comm.all_gather_base(&mut whole, &part)?;
+            comm.all_gather_in_place(&mut whole)?;
+            comm.reduce_scatter_base(&mut part, &input, ReduceOp::Sum)?;
+            comm.gather(&mut whole, &part, 0)?;
+            comm.scatter(&mut part, &input, 0)?;
+            comm.all_to_all(&mut whole, &input)?;
+            comm.send_recv(&mut whole, before, &input, after)?;
+            match rank.rank() {
+                0 => comm.send(&part, 1),
+                1 => comm.recv(&mut part, 0),
+                _ => Ok(()),
+            }
+        };
+        every_call()?;
+        let count = allocations_in(|| {
+            if rank.rank() == 0 {
+                // The others stall, sleep, and post what they are waiting in.
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            (0..repeats).try_for_each(|_| every_call())
+        })?;
+        assert_eq!(count, 0, "with {len} elements on rank {}", rank.rank());
+    }
+    // No rank leaves while another still counts.
+    rank.conclude(Ok(()))
+}

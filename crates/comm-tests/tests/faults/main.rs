@@ -1,0 +1,59 @@
+//! Things going wrong, with real processes and real signals, on every path.
+//!
+//! Each test starts a job of this same program, whose ranks play a [`scenario`]. They keep in step
+//! through [`marks`] rather than sleeps, so a busy machine slows a test but does not fail it.
+
+mod allocations;
+mod deadlines;
+mod endings;
+mod footprint;
+mod isolation;
+mod losses;
+mod marks;
+mod programs;
+mod scenario;
+#[cfg(feature = "mpi")]
+mod wrapped;
+
+use std::process::{ExitCode, Termination};
+
+use comm_tests::path::Path;
+use libtest_mimic::{Arguments, Trial};
+
+use scenario::Scenario;
+
+const TOPICS: &[(&str, &[Scenario])] = &[
+    ("allocations", allocations::SCENARIOS),
+    ("deadlines", deadlines::SCENARIOS),
+    ("endings", endings::SCENARIOS),
+    ("footprint", footprint::SCENARIOS),
+    ("isolation", isolation::SCENARIOS),
+    ("losses", losses::SCENARIOS),
+    ("programs", programs::SCENARIOS),
+    #[cfg(feature = "mpi")]
+    ("wrapped", wrapped::SCENARIOS),
+];
+
+fn main() -> ExitCode {
+    let scenarios = || TOPICS.iter().flat_map(|(topic, all)| all.iter().map(move |s| (topic, s)));
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["--play", name, path, marks] => {
+            let (_, scenario) = scenarios().find(|(_, s)| s.name == name).expect("a scenario");
+            return scenario.play(Path::named(path).expect("a path"), marks).report();
+        }
+        ["--outsider", user, action, target] => return isolation::outsider(user, action, target),
+        _ => {}
+    }
+    let trials = scenarios().flat_map(|(topic, scenario)| {
+        let built = scenario.paths.iter().filter(|path| cfg!(feature = "mpi") || !path.is_mpi());
+        built.map(move |&path| {
+            let name = format!("{}::{topic}::{}", path.name(), scenario.name);
+            Trial::ignorable_test(name, move || Ok(scenario.test(path)))
+        })
+    });
+    let mut arguments = Arguments::from_args();
+    // Most of a test's time goes in waiting for a deadline.
+    arguments.test_threads.get_or_insert(6);
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+}
