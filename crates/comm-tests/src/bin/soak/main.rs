@@ -1,0 +1,82 @@
+//! The soak: a long job of mixed operations, then many short jobs in which a rank is killed.
+//!
+//! `scripts/soak` builds and runs it. The jobs' ranks are this same program.
+
+mod endurance;
+mod kills;
+mod remains;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use comm_tests::job::Job;
+use comm_tests::path::Path;
+
+/// Checks that a long job stays right and flat, and that a killed rank never hangs the others.
+#[derive(Parser)]
+struct Options {
+    /// local, mpi-shm, mpi-alone or mpi-machines
+    #[arg(long, default_value = "local", value_parser = path)]
+    path: Path,
+    /// The ranks in each job
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(2..))]
+    ranks: u16,
+    /// The calls that each rank of the long job makes
+    #[arg(long, default_value_t = 1_000_000)]
+    operations: u64,
+    /// The jobs in which a rank is killed
+    #[arg(long, default_value_t = 200)]
+    kills: u64,
+    /// Decides the operations, and who is killed when
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    #[command(subcommand)]
+    role: Option<Role>,
+}
+
+/// What a rank of one of the jobs does.
+#[derive(Subcommand)]
+enum Role {
+    #[command(hide = true)]
+    Endure { folder: PathBuf, seed: u64, operations: u64 },
+    #[command(hide = true)]
+    AwaitKill { folder: PathBuf, seed: u64 },
+}
+
+type Verdict = Result<(), Box<dyn std::error::Error>>;
+
+fn path(name: &str) -> Result<Path, String> {
+    match Path::named(name).filter(|path| Path::PROCESSES.contains(path)) {
+        Some(path) if path.is_mpi() && !cfg!(feature = "mpi") => {
+            Err("this program was built without the `mpi` feature".into())
+        }
+        path => path.ok_or_else(|| "there is no such path".into()),
+    }
+}
+
+impl Options {
+    fn job(&self, role: &str, folder: &std::path::Path, seed: u64) -> std::io::Result<Job> {
+        let job = self.path.job(self.ranks.into(), std::env::current_exe()?);
+        // A hang shows as a timeout that names its cause.
+        Ok(job.args([role]).args([folder]).args([seed.to_string()]).env("COMM_TIMEOUT", "60"))
+    }
+}
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    let verdict = match &options.role {
+        Some(Role::Endure { folder, seed, operations }) => {
+            endurance::play(folder, *seed, *operations)
+        }
+        Some(Role::AwaitKill { folder, seed }) => kills::play(folder, *seed),
+        None => endurance::run(&options).and_then(|()| kills::run(&options)),
+    };
+    verdict.map_or_else(
+        |cause| {
+            eprintln!("soak: {cause}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
