@@ -9,16 +9,20 @@ use super::{Run, Scratch, Team, WINDOW, boundaries, cut, windows};
 const TREE_PART: usize = 16 << 10;
 
 impl Run<'_> {
-    /// Among one rank from each machine, then within each machine.
+    /// The root deals the data to the lanes, each lane carries its part to every machine, and each
+    /// machine puts the parts together.
     pub(super) fn broadcast(&mut self, root: usize, data: &mut [u8]) -> Result<()> {
-        let topology = self.topology;
-        let (root_machine, root_index) = topology.locate(root);
-        let envoy = |ranks: &Vec<usize>| ranks[root_index % ranks.len()];
-        let envoys: Vec<usize> = topology.machines.iter().map(envoy).collect();
-        if let Some(me) = envoys.iter().position(|&rank| rank == self.rank) {
-            self.broadcast_in(Team { ranks: &envoys, me }, root_machine, data)?;
+        let (topology, local) = (self.topology, self.topology.local());
+        let parts = cut(data.len(), 1, topology.lanes, local.ranks.len());
+        let local_root = local.ranks.binary_search(&root).ok();
+        if let Some(local_root) = local_root {
+            self.scatter_parts(local, local_root, data, &parts)?;
         }
-        self.broadcast_in(topology.local(), root_index % topology.local().ranks.len(), data)
+        if let Some(lane) = topology.lane() {
+            let part = &mut data[Parts::Uneven(&parts).range(local.me)];
+            self.broadcast_in(lane, topology.machine_of(root), part)?;
+        }
+        self.spread_parts(local, data, &parts, local_root)
     }
 
     /// A scatter and an all-gather, so that no rank sends the whole more than twice.

@@ -61,9 +61,9 @@ impl Topology {
         (self.index < self.lanes).then_some(Team { ranks: &self.lane, me: self.machine })
     }
 
-    /// The machine that `rank` is on, and its index there.
-    pub(super) fn locate(&self, rank: usize) -> (usize, usize) {
-        locate(&self.machines, rank)
+    /// The index of `rank`'s machine, which is its lane's member's place in any lane.
+    pub(super) fn machine_of(&self, rank: usize) -> usize {
+        locate(&self.machines, rank).0
     }
 
     /// Given the `boundaries` of parts in `order`, those of the local team's parts: a whole lane's for
