@@ -6,6 +6,7 @@
 //! - [`program`] strings random operations together, for the property tests and the `soak` binary.
 //! - [`job`] starts a program under a launcher, with a time limit, on any [`path`]. [`process`]
 //!   looks at its ranks from outside.
+//! - [`workload`] is an operation as the benchmarks time it.
 
 pub mod array;
 pub mod driver;
@@ -19,3 +20,4 @@ pub mod reference;
 pub mod simulator;
 pub mod suite;
 pub mod values;
+pub mod workload;

@@ -1,0 +1,120 @@
+//! The programs that are compared, and how each is started.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use comm_tests::job::{Job, Launcher};
+use comm_tests::workload::batch_for;
+
+/// A library, and the way in which it is run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Contestant {
+    /// The MPI backend, as `mpirun` gives it.
+    Ours,
+    /// The local backend, under `commctl run`.
+    OursLocal,
+    /// `COMM_MPI_SHM=0`, over TCP on loopback.
+    OursTcp,
+    OpenMpi,
+    OpenMpiTcp,
+    Mpich,
+    Gloo,
+}
+
+/// One figure to take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Case {
+    pub contestant: Contestant,
+    pub ranks: usize,
+    pub operation: &'static str,
+    pub dtype: &'static str,
+    pub bytes: usize,
+}
+
+impl Case {
+    /// The argument that the programs take. Slow contestants get fewer samples.
+    pub fn spec(&self, quick: bool) -> String {
+        let calls = batch_for(self.bytes);
+        let budget = match self.contestant {
+            _ if quick => 0,
+            _ if self.operation == "late_wait" => 0,
+            Contestant::Gloo => 1 << 20,
+            _ if self.ranks > 2 => 16 << 20,
+            Contestant::OursTcp | Contestant::OpenMpiTcp => 16 << 20,
+            _ => 128 << 20,
+        };
+        let samples = (budget / self.bytes.max(256 << 10)).max(if quick { 1 } else { 7 });
+        format!("{}:{}:{}:{calls}:{samples}", self.operation, self.dtype, self.bytes)
+    }
+}
+
+/// The peers' programs.
+pub struct Programs {
+    open_mpi: PathBuf,
+    mpich: PathBuf,
+    /// A Python that has torch.
+    pub python: Option<PathBuf>,
+}
+
+fn source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/compare/peers").join(name)
+}
+
+fn compile(compiler: &str) -> PathBuf {
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("plain-{compiler}"));
+    let mut command = Command::new(compiler);
+    command.args(["-O2", "-Wall", "-Werror", "-o"]).arg(&program).arg(source("plain_mpi.c"));
+    let built = command.status().is_ok_and(|status| status.success());
+    assert!(built, "{compiler} failed; `scripts/test` installs both MPIs");
+    program
+}
+
+impl Programs {
+    pub fn prepare(python: PathBuf) -> Self {
+        let import = Command::new(&python).args(["-c", "import torch"]).output();
+        let python = import.is_ok_and(|output| output.status.success()).then_some(python);
+        Self { open_mpi: compile("mpicc.openmpi"), mpich: compile("mpicc.mpich"), python }
+    }
+
+    /// Runs one job, and returns its figure for each of `specs`.
+    pub fn run(&self, contestant: Contestant, ranks: usize, specs: &[String]) -> Vec<f64> {
+        use Contestant::*;
+        let ours = std::env::current_exe().expect("this program's path");
+        let has_cores =
+            std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= ranks);
+        let binding = if has_cores { "core" } else { "none" };
+        // Each MPI is left its own choice of shared-memory transport, single-copy ones included.
+        let open_mpi = |program: &Path, transport: &str| {
+            Job::new(Launcher::Alone, 1, "mpirun.openmpi")
+                .args(["--allow-run-as-root", "--oversubscribe", "--bind-to", binding])
+                .args(["--mca", "pml", "ob1", "--mca", "btl", &format!("self,{transport}")])
+                .args(["--mca", "btl_tcp_if_include", "lo", "--mca", "oob_tcp_if_include", "lo"])
+                .args(["-n", &ranks.to_string()])
+                .args([program])
+        };
+        let job = match contestant {
+            Ours => open_mpi(&ours, "vader").args(["--worker"]),
+            OursLocal => Job::new(Launcher::Commctl, ranks, &ours).args(["--worker"]),
+            OursTcp => open_mpi(&ours, "tcp").args(["--worker"]).env("COMM_MPI_SHM", "0"),
+            OpenMpi => open_mpi(&self.open_mpi, "vader"),
+            OpenMpiTcp => open_mpi(&self.open_mpi, "tcp"),
+            Mpich => Job::new(Launcher::Alone, 1, "mpiexec.mpich")
+                .args(["-launcher", "fork", "-iface", "lo", "-bind-to", binding])
+                .args(["-n", &ranks.to_string()])
+                .args([&self.mpich])
+                .env("UCX_TLS", "self,sm"),
+            Gloo => Job::new(Launcher::Commctl, ranks, self.python.as_ref().expect("torch"))
+                .args([source("gloo.py")])
+                .env("GLOO_SOCKET_IFNAME", "lo")
+                .env("OMP_NUM_THREADS", "1"),
+        };
+        let outcome = job.args(specs).limit(Duration::from_secs(600)).run();
+        let lines: Vec<&str> = outcome.assert_success().stdout.lines().collect();
+        let figure = |spec: &String| {
+            let found = lines.iter().find_map(|line| line.strip_prefix(spec)?.trim().parse().ok());
+            found.unwrap_or_else(|| panic!("no figure for {spec}: {outcome}"))
+        };
+        specs.iter().map(figure).collect()
+    }
+}

@@ -1,0 +1,240 @@
+//! The comparison's tables, in Markdown, each beside its targets.
+
+use std::fmt::Write;
+use std::process::Command;
+
+use crate::Figures;
+use crate::contestant::Contestant::{self, *};
+use crate::contestant::{Case, Programs};
+
+const MIB: usize = 1 << 20;
+pub const SIZES: [usize; 6] = [8, 4 << 10, 64 << 10, MIB, 16 * MIB, 64 * MIB];
+
+/// Each operation's targets for the geometric mean and the worst size: on one machine, then over TCP.
+pub const TARGETS: [(&str, [f64; 2], [f64; 2]); 5] = [
+    ("all_reduce", [2.5, 1.3], [1.0, 0.8]),
+    ("reduce_scatter", [2.0, 1.1], [1.0, 0.8]),
+    ("all_gather", [1.2, 0.8], [0.85, 0.6]),
+    ("send_recv", [1.2, 0.8], [0.85, 0.6]),
+    ("broadcast", [1.2, 0.6], [0.75, 0.45]),
+];
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Section {
+    OneMachine,
+    AllReduce,
+    Tcp,
+    Halves,
+    Crowded,
+    Started,
+    Scale,
+}
+
+fn case(contestant: Contestant, operation: &'static str, bytes: usize) -> Case {
+    Case { contestant, ranks: 2, operation, dtype: "f32", bytes }
+}
+
+/// The time of the faster of the MPIs, over ours.
+pub(crate) fn lead(figures: &Figures, operation: &'static str, bytes: usize) -> f64 {
+    let time = |contestant| figures.get(case(contestant, operation, bytes));
+    time(OpenMpi).min(time(Mpich)) / time(Ours)
+}
+
+pub fn size_name(bytes: usize) -> String {
+    match bytes {
+        0..1024 => format!("{bytes} B"),
+        1024..MIB => format!("{} KiB", bytes >> 10),
+        _ => format!("{} MiB", bytes >> 20),
+    }
+}
+
+fn micros(seconds: f64) -> String {
+    let micros = seconds * 1e6;
+    format!("{micros:.*}", if micros < 10.0 { 2 } else { usize::from(micros < 100.0) })
+}
+
+fn judged(figure: f64, target: f64) -> String {
+    format!("{figure:.2} ({target}{})", if figure >= target { "" } else { ", **missed**" })
+}
+
+struct Table(String);
+
+impl Table {
+    fn new(first: &str, rest: impl IntoIterator<Item = impl ToString>) -> Self {
+        let rest: Vec<String> = rest.into_iter().map(|title| title.to_string()).collect();
+        Self(format!("| {first} | {} |\n|---|{}\n", rest.join(" | "), "--:|".repeat(rest.len())))
+    }
+
+    fn row(&mut self, first: &str, rest: impl IntoIterator<Item = String>) {
+        _ = writeln!(self.0, "| {first} | {} |", rest.into_iter().collect::<Vec<_>>().join(" | "));
+    }
+}
+
+/// A row of ratios for each operation, with our time beside each.
+fn ratios(
+    figures: &Figures,
+    ours: Contestant,
+    ratio: impl Fn(&'static str, usize) -> f64,
+) -> Table {
+    let summaries = ["mean (target)", "worst (target)"].map(String::from);
+    let mut table = Table::new("ratio (our µs)", SIZES.map(size_name).into_iter().chain(summaries));
+    for (operation, one_machine, tcp) in TARGETS {
+        let [mean, worst] = if ours == OursTcp { tcp } else { one_machine };
+        let all = SIZES.map(|bytes| ratio(operation, bytes));
+        let time = |bytes| micros(figures.get(case(ours, operation, bytes)));
+        let cells =
+            SIZES.iter().zip(all).map(|(&bytes, ratio)| format!("{ratio:.2} ({})", time(bytes)));
+        let mean = judged(all.iter().product::<f64>().powf(1.0 / all.len() as f64), mean);
+        table.row(
+            operation,
+            cells.chain([mean, judged(all.into_iter().fold(f64::MAX, f64::min), worst)]),
+        );
+    }
+    table
+}
+
+impl Section {
+    pub(crate) fn table(self, figures: &Figures) -> String {
+        let get = |contestant, operation, bytes| figures.get(case(contestant, operation, bytes));
+        let by_size = |title| Table::new(title, SIZES.map(size_name));
+        let table = match self {
+            Self::OneMachine => {
+                ratios(figures, Ours, |operation, bytes| lead(figures, operation, bytes))
+            }
+            Self::Tcp => ratios(figures, OursTcp, |operation, bytes| {
+                get(OpenMpiTcp, operation, bytes) / get(OursTcp, operation, bytes)
+            }),
+            Self::AllReduce => {
+                let mut table = by_size("µs");
+                let rows = [
+                    ("this library", Ours, "all_reduce"),
+                    ("Open MPI", OpenMpi, "all_reduce"),
+                    ("MPICH", Mpich, "all_reduce"),
+                    ("torch with Gloo", Gloo, "all_reduce"),
+                    ("limit: a local `a += b`", Ours, "add"),
+                    ("limit: a local copy", Ours, "copy"),
+                ];
+                for (name, who, operation) in
+                    rows.into_iter().filter(|row| figures.has_gloo || row.1 != Gloo)
+                {
+                    table.row(name, SIZES.map(|bytes| micros(get(who, operation, bytes))));
+                }
+                let ours = |bytes| get(Ours, "all_reduce", bytes);
+                if figures.has_gloo {
+                    let gloo = SIZES
+                        .map(|bytes| judged(get(Gloo, "all_reduce", bytes) / ours(bytes), 5.0));
+                    table.row("Gloo over ours (target)", gloo);
+                }
+                let over =
+                    SIZES.map(|bytes| format!("{:.2}", ours(bytes) / get(Ours, "add", bytes)));
+                table.row("ours over `a += b`", over);
+                table
+            }
+            Self::Halves => {
+                let mut table = Table::new(
+                    "share of f32's bytes/s (target)",
+                    SIZES[3..].iter().map(|&b| size_name(b)),
+                );
+                for dtype in ["bf16", "f16"] {
+                    let half =
+                        |bytes| figures.get(Case { dtype, ..case(Ours, "all_reduce", bytes) });
+                    table.row(
+                        dtype,
+                        SIZES[3..]
+                            .iter()
+                            .map(|&b| judged(get(Ours, "all_reduce", b) / half(b), 0.7)),
+                    );
+                }
+                table
+            }
+            Self::Crowded => {
+                let mut table = by_size("Open MPI over ours (target)");
+                for ranks in [4, 8] {
+                    let time =
+                        |who, bytes| figures.get(Case { ranks, ..case(who, "all_reduce", bytes) });
+                    let ratios =
+                        SIZES.map(|bytes| judged(time(OpenMpi, bytes) / time(Ours, bytes), 1.0));
+                    table.row(&format!("{ranks} ranks"), ratios);
+                }
+                table
+            }
+            Self::Started => {
+                let sizes = [8, 64 << 10, MIB, 64 * MIB];
+                let mut table = Table::new("µs", sizes.map(size_name));
+                table
+                    .row("`all_reduce`", sizes.map(|bytes| micros(get(Ours, "all_reduce", bytes))));
+                table.row(
+                    "`start_all_reduce`, then `wait`",
+                    sizes.map(|b| micros(get(Ours, "start_wait", b))),
+                );
+                let late = |bytes| {
+                    if bytes < MIB { String::new() } else { micros(get(Ours, "late_wait", bytes)) }
+                };
+                table.row("the `wait` alone, 50 ms after the start", sizes.map(late));
+                table
+            }
+            Self::Scale => {
+                let mut table = Table::new("all-reduce", ["ms", "library's KiB a rank"]);
+                let rows = [
+                    ("2 ranks, 64 MiB", OursLocal, 2, 64),
+                    ("2 ranks, 640 MiB", OursLocal, 2, 640),
+                    ("2 ranks over TCP, 64 MiB", OursTcp, 2, 64),
+                    ("2 ranks over TCP, 640 MiB", OursTcp, 2, 640),
+                    ("4 ranks, 8 MiB", OursLocal, 4, 8),
+                    ("16 ranks, 8 MiB", OursLocal, 16, 8),
+                    ("64 ranks, 8 MiB", OursLocal, 64, 8),
+                ];
+                for (name, who, ranks, mib) in rows {
+                    let get =
+                        |operation| figures.get(Case { ranks, ..case(who, operation, mib * MIB) });
+                    table.row(
+                        name,
+                        [
+                            format!("{:.1}", 1e3 * get("all_reduce")),
+                            format!("{:.0}", get("memory") / 1024.0),
+                        ],
+                    );
+                }
+                table
+            }
+        };
+        table.0
+    }
+}
+
+/// The hardware and the versions.
+pub fn machine(programs: &Programs) -> String {
+    let last_word = |command: &mut Command, line: usize| {
+        let output = command.output().map(|output| output.stdout).unwrap_or_default();
+        let text = String::from_utf8_lossy(&output).into_owned();
+        text.lines()
+            .nth(line)
+            .and_then(|line| line.split(' ').next_back())
+            .unwrap_or("?")
+            .to_owned()
+    };
+    let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let field = |name: &str| {
+        let line =
+            cpus.lines().find(|line| line.split(':').next().is_some_and(|key| key.trim() == name));
+        line.and_then(|line| line.split_once(": ")).map_or("?", |(_, value)| value)
+    };
+    let torch = programs.python.as_ref().map_or(String::new(), |python| {
+        let version = last_word(
+            Command::new(python).args(["-c", "import torch; print(torch.__version__)"]),
+            0,
+        );
+        format!(", torch {version}")
+    });
+    format!(
+        "Measured on {} cores of an {} (family {}, model {}{}) with {} kernels; Open MPI {}, MPICH {}{torch}.\n",
+        std::thread::available_parallelism().map_or(0, usize::from),
+        field("model name"),
+        field("cpu family"),
+        field("model"),
+        if field("flags").contains("hypervisor") { ", in a virtual machine" } else { "" },
+        comm_core::Isa::best(),
+        last_word(Command::new("mpirun.openmpi").arg("--version"), 0),
+        last_word(Command::new("mpiexec.mpich").arg("--version"), 1),
+    )
+}
