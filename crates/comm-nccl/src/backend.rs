@@ -5,15 +5,16 @@ use std::sync::Arc;
 use comm_core::cuda::{DeviceBuffers, DeviceStream, Gpu};
 use comm_core::{
     Backend, BackendKind, Buffers, Call, Device, Error, Incoming, Monitor, Outgoing, Pattern,
-    Result, Settings, Verdict, Wait, env_var, gather_records,
+    Result, Settings, Verdict, Wait, env_var, gather_records, swap_records,
 };
 
 use crate::courier::Courier;
 use crate::library::Nccl;
 use crate::link::Link;
+use crate::order::{Place, Stamp};
 use crate::patterns::{self, Seat};
 use crate::probe::{Probe, SHARING_ADVICE, check_distinct};
-use crate::raw::Raw;
+use crate::raw::{Op, Raw};
 
 pub(crate) struct NcclBackend {
     pub link: Arc<Link>,
@@ -21,6 +22,9 @@ pub(crate) struct NcclBackend {
     pub seat: Seat,
     pub chunk_limit: usize,
     check: bool,
+    /// Whether calls take a place in `order`. Until the world is split there is nothing to order them
+    /// against, and unchecked calls do not wait for each other.
+    pub ordered: bool,
 }
 
 /// What carries agreements, notices and host memory.
@@ -77,7 +81,43 @@ impl NcclBackend {
             || courier().map(|c| Channel::Nccl(Box::new(c))),
             |h| Ok(Channel::Host(h)),
         )?;
-        Ok(Self { link, channel, seat, chunk_limit, check })
+        Ok(Self { link, channel, seat, chunk_limit, check, ordered: false })
+    }
+
+    /// Swaps equal parts of `records` with `peers`.
+    pub fn swap(&mut self, peers: &[usize], records: &[u8], wait: &Wait<'_>) -> Result<Vec<u8>> {
+        match &mut self.channel {
+            Channel::Host(host) => swap_records(&mut **host, peers, records, wait),
+            Channel::Nccl(courier) => {
+                let pieces: Vec<_> =
+                    peers.iter().map(|&p| (p, records.len() / peers.len())).collect();
+                courier.swap((&pieces, records), &pieces, wait)
+            }
+        }
+    }
+
+    /// Queues `ops`, each when its stamp is due, and together where no other call comes between.
+    pub fn queue_in_order(
+        &self,
+        place: &Place,
+        mut ops: Vec<(Stamp, Op<'_>)>,
+        stream: &DeviceStream,
+        wait: &Wait<'_>,
+    ) -> Result<()> {
+        ops.sort_by_key(|(stamp, _)| *stamp);
+        let (mut stamps, mut ops): (Vec<_>, Vec<_>) = ops.into_iter().unzip();
+        while !ops.is_empty() {
+            place.settle(&stamps);
+            let mut due = 0;
+            self.link.until(wait, &[], |_| {
+                due = place.due(&stamps);
+                Ok(due > 0)
+            })?;
+            self.link.queue(&ops[..due], stream, wait)?;
+            stamps.drain(..due);
+            ops.drain(..due);
+        }
+        Ok(())
     }
 
     fn agree(&mut self, call: &Call<'_>, wait: &Wait<'_>) -> Result<Verdict> {
@@ -132,8 +172,18 @@ impl Backend for NcclBackend {
         if self.check && self.seat.size > 1 && self.agree(call, wait)? == Verdict::Differ {
             return Ok(Verdict::Differ);
         }
-        self.link.queue(&patterns::ops(call.pattern, buffers, self.seat)?, stream, wait)?;
-        Ok(Verdict::Done)
+        let ops = patterns::ops(call.pattern, buffers, self.seat)?;
+        if !self.ordered || self.seat.size == 1 {
+            return self.link.queue(&ops, stream, wait).map(|()| Verdict::Done);
+        }
+        let place = Place::propose();
+        let proposals = match &mut self.channel {
+            Channel::Host(host) => gather_records(&mut **host, &place.proposal, wait)?,
+            Channel::Nccl(courier) => courier.gather(&place.proposal, wait)?,
+        };
+        let stamp = proposals.as_chunks().0.iter().copied().fold(place.proposal, Stamp::max);
+        let ops = ops.into_iter().map(|op| (stamp, op)).collect();
+        self.queue_in_order(&place, ops, stream, wait).map(|()| Verdict::Done)
     }
 
     fn exchange(
@@ -158,6 +208,7 @@ impl Backend for NcclBackend {
     fn split(&mut self, members: &[usize], wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
         // NCCL allows no split while a communicator has work outstanding.
         self.synchronize(wait)?;
+        self.ordered = self.check;
         let host = match &mut self.channel {
             Channel::Host(host) => host.split(members, wait)?,
             Channel::Nccl(_) => None,
@@ -169,7 +220,8 @@ impl Backend for NcclBackend {
         let Some(rank) = rank else { return Ok(None) };
         let raw = link.with_raw(|raw| raw.adopt(child, rank, size))?;
         let seat = Seat { rank, size, ..self.seat };
-        let backend = Self::new(link.gpu, raw, seat, host, (self.check, self.chunk_limit))?;
+        let mut backend = Self::new(link.gpu, raw, seat, host, (self.check, self.chunk_limit))?;
+        backend.ordered = self.ordered;
         backend.link.until(wait, &[], Ok).map_err(|error| backend.link.give_up(error))?;
         Ok(Some(Box::new(backend)))
     }

@@ -100,14 +100,21 @@ impl Courier {
         Ok(got)
     }
 
+    /// Every rank's `record`, with no agreement first.
+    pub fn gather(&mut self, record: &[u8], wait: &Wait<'_>) -> Result<Vec<u8>> {
+        let (each, len) = (record.len(), record.len() * self.seat.size);
+        let mut all = vec![0; len];
+        self.relay(Pattern::AllGather(Parts::Even(each)), (record, each), (&mut all, len), wait)?;
+        Ok(all)
+    }
+
     /// The agreement round: an all-gather of fingerprints.
     pub fn agree(&mut self, own: Fingerprint, wait: &Wait<'_>) -> Result<Verdict> {
-        let (mut all, len) = (vec![[0u64; 2]; self.seat.size], 16 * self.seat.size);
-        let given = [own.call, own.shape.into()];
-        let (given, got) = (bytemuck::bytes_of(&given), bytemuck::cast_slice_mut(&mut all));
-        self.relay(Pattern::AllGather(Parts::Even(16)), (given, 16), (got, len), wait)?;
+        let record = u128::from(own.call) << 64 | u128::from(own.shape);
+        let records = self.gather(&record.to_le_bytes(), wait)?;
+        let records = records.as_chunks().0.iter().map(|&record| u128::from_le_bytes(record));
         let mut all =
-            all.into_iter().map(|[call, shape]| Fingerprint { call, shape: shape as u32 });
+            records.map(|bits| Fingerprint { call: (bits >> 64) as u64, shape: bits as u32 });
         Ok(all.try_fold(own, Fingerprint::merge).map_or(Verdict::Differ, |_| Verdict::Done))
     }
 

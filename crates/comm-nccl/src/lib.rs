@@ -5,6 +5,7 @@
 //! - `sys` declares NCCL's C interface. `library` loads it and turns its codes into errors, and `raw`
 //!   makes the calls on a communicator. `unsafe` is confined to these three.
 //! - `link` is a communicator with deadlines, and `watchdog` enforces them on queued work.
+//! - `order` has every rank queue the work of different communicators in one order.
 //! - `patterns` says which of NCCL's calls make up each collective.
 //! - `courier` carries host memory over NCCL, for groups that have no host channel.
 //! - `messages` pairs sends with receives, and `backend` ties it all to the core.
@@ -15,6 +16,7 @@ mod courier;
 mod library;
 mod link;
 mod messages;
+mod order;
 mod patterns;
 mod probe;
 mod raw;

@@ -289,7 +289,7 @@ impl<F: FnMut(bool) -> Result<bool>> Awaited for Polled<'_, F> {
     fn stall(&self) -> String {
         match (self.suspects, lock(&self.link.queued).front()) {
             (_, Some(first)) => format!("{} has not finished on the GPU", first.subject),
-            ([], None) => "NCCL has not connected the ranks".to_owned(),
+            ([], None) => "NCCL has not connected the ranks, or not queued the call".to_owned(),
             (ranks, None) => {
                 format!("one of {} has not arrived, and NCCL does not tell which", RankList(ranks))
             }

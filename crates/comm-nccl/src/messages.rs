@@ -5,14 +5,15 @@
 //! business with, which says what it would send next and whether it would receive. Both ends then know
 //! which messages move in this step, and how: from GPU to GPU in one NCCL group, or through host memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use comm_core::cuda::DeviceStream;
+use comm_core::cuda::{DeviceStream, Span};
 use comm_core::limits::MAX_ENVELOPE_BYTES;
-use comm_core::{Absent, Awaited, Error, Incoming, Outgoing, Progress, Result, Wait, swap_records};
+use comm_core::{Absent, Awaited, Error, Incoming, Outgoing, Progress, Result, Wait};
 
 use crate::backend::{Channel, NcclBackend};
 use crate::courier::Courier;
+use crate::order::{Place, Stamp};
 use crate::raw::Op;
 
 /// A notice: the sender's memory, the receiver's, 6 zeros, and the envelope of the message.
@@ -75,7 +76,7 @@ impl NcclBackend {
                 if stages {
                     stream.drain(wait)?;
                 }
-                self.link.queue(&direct_ops((sends, &out), (receives, &back))?, stream, wait)?;
+                self.queue_messages(direct_ops((sends, &out), (receives, &back))?, stream, wait)?;
                 out.direct.iter().for_each(|&index| mark_sent(&mut sends[index]));
                 back.direct.iter().for_each(|&index| receives[index].mark_queued());
             }
@@ -94,6 +95,29 @@ impl NcclBackend {
             }
         }
         Ok(())
+    }
+
+    /// Queues sends and receives, which each have their peer. Each pair of ranks agrees on a stamp.
+    fn queue_messages(
+        &mut self,
+        ops: Vec<(usize, Op<'_>)>,
+        stream: &DeviceStream,
+        wait: &Wait<'_>,
+    ) -> Result<()> {
+        if !self.ordered || ops.is_empty() {
+            return self.link.queue(
+                &ops.into_iter().map(|(_, op)| op).collect::<Vec<_>>(),
+                stream,
+                wait,
+            );
+        }
+        let peers: BTreeSet<usize> = ops.iter().map(|(peer, _)| *peer).collect();
+        let (place, peers) = (Place::propose(), Vec::from_iter(peers));
+        let theirs = self.swap(&peers, &place.proposal.repeat(peers.len()), wait)?;
+        let theirs: &[Stamp] = theirs.as_chunks().0;
+        let stamp = |peer| place.proposal.max(theirs[peers.partition_point(|&other| other < peer)]);
+        let ops = ops.into_iter().map(|(peer, op)| (stamp(peer), op)).collect();
+        self.queue_in_order(&place, ops, stream, wait)
     }
 
     /// Swaps notices. Returns the sends and the receives that move now, and the peers with which
@@ -123,13 +147,7 @@ impl NcclBackend {
         }
 
         let peers: Vec<usize> = next.keys().copied().collect();
-        let theirs = match &mut self.channel {
-            Channel::Host(host) => swap_records(&mut **host, &peers, &ours, wait)?,
-            Channel::Nccl(courier) => {
-                let pieces: Vec<_> = peers.iter().map(|&peer| (peer, NOTICE_BYTES)).collect();
-                courier.swap((&pieces, &ours), &pieces, wait)?
-            }
-        };
+        let theirs = self.swap(&peers, &ours, wait)?;
 
         let (mut out, mut back, mut stuck) = (Step::default(), Step::default(), Vec::new());
         let notices = ours.chunks(NOTICE_BYTES).zip(theirs.chunks(NOTICE_BYTES));
@@ -155,13 +173,18 @@ impl NcclBackend {
 fn direct_ops<'a>(
     (sends, out): (&'a [Outgoing<'_>], &Step),
     (receives, back): (&'a [Incoming<'_>], &Step),
-) -> Result<Vec<Op<'a>>> {
-    let sends = out.direct.iter().map(|&i| Some(Op::Send(sends[i].on_device()?, sends[i].peer())));
-    let receives =
-        back.direct.iter().map(|&i| Some(Op::Recv(receives[i].on_device()?, receives[i].peer())));
-    let ops: Option<Vec<_>> = sends.chain(receives).collect();
-    let mut ops = ops.ok_or_else(|| Error::backend("a peer's notice contradicts its envelope"))?;
-    ops.retain(|op| !matches!(op, Op::Send(span, _) | Op::Recv(span, _) if span.is_empty()));
+) -> Result<Vec<(usize, Op<'a>)>> {
+    let mut ops = Vec::new();
+    let mut add = |span: Option<Span<'a>>, peer, op: fn(Span<'a>, usize) -> Op<'a>| {
+        let span =
+            span.ok_or_else(|| Error::backend("a peer's notice contradicts its envelope"))?;
+        ops.extend((!span.is_empty()).then(|| (peer, op(span, peer))));
+        Result::Ok(())
+    };
+    out.direct.iter().try_for_each(|&i| add(sends[i].on_device(), sends[i].peer(), Op::Send))?;
+    back.direct
+        .iter()
+        .try_for_each(|&i| add(receives[i].on_device(), receives[i].peer(), Op::Recv))?;
     Ok(ops)
 }
 

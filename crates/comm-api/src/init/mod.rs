@@ -6,6 +6,7 @@
 //! 3. They connect the winner, which may be the channel itself, and compare their settings.
 
 mod mpi;
+mod nccl;
 mod roster;
 mod selection;
 mod vote;
@@ -19,7 +20,7 @@ use comm_core::{
 
 use crate::launcher::Meeting;
 use crate::rendezvous::{self, Channel, Patience, Seat, Store};
-use crate::{Config, Launcher};
+use crate::{Config, Device, Launcher};
 use roster::Roster;
 pub use selection::Selection;
 use vote::Ballot;
@@ -80,7 +81,8 @@ fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
     let (settings, forced) = (config.settings()?, config.forced_backend()?);
     let wait = Wait::new(&"init", launcher.rank(), &settings);
     let (backend, local_rank, selection) =
-        connect(launcher, forced, &settings, &wait).map_err(|error| wait.explain(error))?;
+        connect(launcher, (forced, config.device), &settings, &wait)
+            .map_err(|error| wait.explain(error))?;
     if backend.rank() == 0 {
         tracing::info!(target: "comm", "{selection}");
     }
@@ -92,7 +94,7 @@ fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
 
 fn connect(
     launcher: Launcher,
-    forced: Option<BackendKind>,
+    wishes @ (forced, _): (Option<BackendKind>, Option<Device>),
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<(Box<dyn Backend>, usize, Selection)> {
@@ -112,16 +114,23 @@ fn connect(
     let local_rank = launcher.local_rank.unwrap_or(roster.local_rank);
     let spanned = matches!(&line, Line::Host(host, _) if host.kind() == BackendKind::Local);
     let local_objection = roster.objection_to_local().filter(|_| !spanned);
-    let objections = [Some(not_built("nccl")), mpi_objection, local_objection];
+    let job = format!("{:016x}", roster.job);
+    let shared_job = local_objection.is_none().then(|| job.clone());
+    let gpu = nccl::offer(&mut line, wishes, local_rank)?;
+    let objections = [gpu.as_ref().err().cloned(), mpi_objection, local_objection];
     let (kind, objections) = vote::hold(&mut line, &Ballot { forced, objections })?;
 
-    let backend = match line {
-        Line::Host(host, _) if host.kind() == kind => host,
-        _ => comm_local::join(&format!("{:016x}", roster.job), rank, size, wait)?,
+    let backend = match (line, gpu) {
+        (line, Ok(gpu)) if kind == BackendKind::Nccl => {
+            nccl::connect(gpu, line, (rank, size, shared_job), settings, wait)?
+        }
+        (Line::Host(host, _), _) if host.kind() == kind => host,
+        _ => comm_local::join(&job, rank, size, wait)?,
     };
     Ok((backend, local_rank, Selection { launcher, channel: place, backend: kind, objections }))
 }
 
+#[cfg(not(all(feature = "mpi", feature = "nccl")))]
 fn not_built(feature: &str) -> String {
     format!("this program was built without it; turn on the `{feature}` feature")
 }

@@ -117,7 +117,7 @@ impl GradientBuckets {
     /// for other ranks, and on an error nothing has changed.
     pub fn push(&mut self, name: &str, gradient: &(impl Buffer + ?Sized)) -> Result<()> {
         let (index, slot) = self.place(name)?;
-        self.buckets[index].store(slot, gradient, Holds::Pushed)?;
+        self.buckets[index].store(&self.comm, slot, gradient, Holds::Pushed)?;
         while let Some(bucket) = self.buckets.get_mut(self.next).filter(|b| b.is_full()) {
             bucket.start(&self.comm);
             self.next += 1;
@@ -143,7 +143,7 @@ impl GradientBuckets {
     #[doc(alias = "no_sync")]
     pub fn accumulate(&mut self, name: &str, gradient: &(impl Buffer + ?Sized)) -> Result<()> {
         let (index, slot) = self.place(name)?;
-        self.buckets[index].store(slot, gradient, Holds::Accumulated)
+        self.buckets[index].store(&self.comm, slot, gradient, Holds::Accumulated)
     }
 
     /// Ends the step: starts the buckets that are left, and waits for all. Every rank must call it.
@@ -174,7 +174,12 @@ impl GradientBuckets {
             return Err(Error::invalid(format!("{name:?} has no average: call `finish` first")));
         };
         slot.check("`out`", out)?;
-        copy_runs(out, flat, &[Run { to: 0, from: slot.offset, count: slot.contents.count() }])
+        copy_runs(
+            Some(&self.comm),
+            out,
+            flat,
+            &[Run { to: 0, from: slot.offset, count: slot.contents.count() }],
+        )
     }
 
     fn place(&self, name: &str) -> Result<(usize, usize)> {
@@ -242,6 +247,7 @@ impl Bucket {
 
     fn store(
         &mut self,
+        comm: &AnyCommunicator,
         slot: usize,
         gradient: &(impl Buffer + ?Sized),
         holds: Holds,
@@ -257,11 +263,11 @@ impl Bucket {
         slot.check("the gradient", gradient)?;
         let run = Run { to: slot.offset, from: 0, count: slot.contents.count() };
         match (slot.holds, slot.contents.dtype()) {
-            (Holds::Accumulated, DType::F16) => add::<f16>(flat, gradient, run),
-            (Holds::Accumulated, DType::BF16) => add::<bf16>(flat, gradient, run),
-            (Holds::Accumulated, DType::F32) => add::<f32>(flat, gradient, run),
-            (Holds::Accumulated, _) => add::<f64>(flat, gradient, run),
-            _ => copy_runs(flat, gradient, &[run]),
+            (Holds::Accumulated, DType::F16) => add::<f16>(comm, flat, gradient, run),
+            (Holds::Accumulated, DType::BF16) => add::<bf16>(comm, flat, gradient, run),
+            (Holds::Accumulated, DType::F32) => add::<f32>(comm, flat, gradient, run),
+            (Holds::Accumulated, _) => add::<f64>(comm, flat, gradient, run),
+            _ => copy_runs(Some(comm), flat, gradient, &[run]),
         }?;
         slot.holds = holds;
         self.pushed += usize::from(holds == Holds::Pushed);
@@ -306,6 +312,7 @@ impl Slot {
 
 /// Adds `gradient` to the `run` of `flat` that it would be copied to.
 fn add<T: Element + Add<Output = T>>(
+    comm: &AnyCommunicator,
     flat: &mut Tensor,
     gradient: &(impl Buffer + ?Sized),
     run: Run,
@@ -314,13 +321,13 @@ fn add<T: Element + Add<Output = T>>(
         sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum = *sum + *term);
     };
     let mut terms = Tensor::zeros(T::DTYPE, &[run.count])?;
-    copy_runs(&mut terms, gradient, &[Run { to: 0, ..run }])?;
+    copy_runs(Some(comm), &mut terms, gradient, &[Run { to: 0, ..run }])?;
     if let Ok(on_host) = flat.as_mut_slice() {
         add_to(&mut on_host[run.to..], terms.as_slice()?);
         return Ok(());
     }
     let mut sums = Tensor::zeros(T::DTYPE, &[run.count])?;
-    copy_runs(&mut sums, flat, &[Run { to: 0, from: run.to, ..run }])?;
+    copy_runs(Some(comm), &mut sums, flat, &[Run { to: 0, from: run.to, ..run }])?;
     add_to(sums.as_mut_slice()?, terms.as_slice()?);
-    copy_runs(flat, &sums, &[run])
+    copy_runs(Some(comm), flat, &sums, &[run])
 }

@@ -177,7 +177,12 @@ impl SyncGather {
         let blocks = if count == 0 { 0 } else { shape[..self.dim].iter().product() };
         let run = |block| Run { to: block * count, from: (block * length + before) * row, count };
         let mut piece = contents.zeros(&shape)?;
-        copy_runs(&mut piece, whole, &(0..blocks).map(run).collect::<Vec<_>>())?;
+        copy_runs(
+            self.group.as_ref(),
+            &mut piece,
+            whole,
+            &(0..blocks).map(run).collect::<Vec<_>>(),
+        )?;
         Ok(piece)
     }
 

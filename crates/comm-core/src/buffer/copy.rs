@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Buffer, BufferMut, Layout};
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::{AnyCommunicator, DType, Device, Error, Result, Tensor};
 
 /// What a buffer holds, and where.
 #[derive(Clone, Debug)]
@@ -80,8 +80,11 @@ pub struct Run {
     pub count: usize,
 }
 
-/// Copies `runs` of `input` into `out`, both seen as flat. On an error `out` is unchanged.
+/// Copies `runs` of `input` into `out`, both seen as flat. On an error `out` is unchanged. On a
+/// GPU, the copy has the stream and the deadline of `comm`.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
 pub fn copy_runs(
+    comm: Option<&AnyCommunicator>,
     out: &mut (impl BufferMut + ?Sized),
     input: &(impl Buffer + ?Sized),
     runs: &[Run],
@@ -106,8 +109,12 @@ pub fn copy_runs(
             };
             let rows: Vec<_> =
                 runs.iter().map(|run| (row(run.to, run.count), row(run.from, run.count))).collect();
-            let wait = crate::Wait::new(&"a copy", 0, &crate::Settings::default());
-            crate::cuda::copy_rows((target, source), &rows, None, &wait)?;
+            let handle = comm.map(crate::Sealed::handle);
+            let wait = match handle {
+                Some(handle) => crate::Wait::within(&handle.shared, &"a copy", handle.timeout),
+                None => crate::Wait::new(&"a copy", 0, &crate::Settings::default()),
+            };
+            crate::cuda::copy_rows((target, source), &rows, handle, &wait)?;
         }
     }
     Ok(())
@@ -135,11 +142,11 @@ mod tests {
         for bad in
             [Run { to: 3, ..good }, Run { from: 2, ..good }, Run { count: usize::MAX, ..good }]
         {
-            assert!(copy_runs(&mut out, &input, &[good, bad]).is_err());
+            assert!(copy_runs(None, &mut out, &input, &[good, bad]).is_err());
         }
-        assert!(copy_runs(&mut out, &[1u8; 8], &[good]).is_err());
+        assert!(copy_runs(None, &mut out, &[1u8; 8], &[good]).is_err());
         assert_eq!(out, [0; 4]);
-        copy_runs(&mut out, &input, &[good]).unwrap();
+        copy_runs(None, &mut out, &input, &[good]).unwrap();
         assert_eq!(out, [0, 0, 2, 3]);
     }
 }
