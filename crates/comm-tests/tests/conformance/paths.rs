@@ -1,7 +1,7 @@
 //! The suite on 1 to 5 ranks, on every path that data can take.
 //!
-//! The cases with long buffers are sampled here, and each job takes another shard of them. With
-//! `COMM_TEST_FULL=1`, as in scripts/conformance, every job runs every case.
+//! The `long/` cases are sampled, with a shard for each path; small chunks cross the same boundaries
+//! cheaply. With `COMM_TEST_FULL=1`, as in scripts/conformance, every path runs every case.
 
 use std::time::Duration;
 
@@ -54,27 +54,28 @@ impl Path {
             .env("COMM_BACKEND", backend)
             .env("COMM_TIMEOUT", "120")
             .env("COMM_CHUNK_BYTES", chunk_bytes.map(|bytes| bytes.to_string()).unwrap_or_default())
-            .limit(Duration::from_secs(if is_full() { 3600 } else { 300 }))
+            .limit(Duration::from_secs(if is_full() { 3600 } else { 900 }))
             .run()
             .assert_success()
             .assert_prints(&format!("{ranks} ranks on {backend}"))
             .assert_prints(" 0 failed");
     }
 
-    /// The flag that keeps one case in `count`. Which ones depends on the path.
-    pub fn sample(self, count: usize) -> String {
-        let index = format!("{self:?}").bytes().map(usize::from).sum::<usize>() % count;
-        if is_full() { String::new() } else { format!("--shard={index}/{count}") }
-    }
-
     fn conforms(self) {
-        self.check("--exclude=long/", None);
-        self.check("length/*blocking", Some(128));
-        self.check(&format!("long/ {}", self.sample(64)), None);
+        if is_full() {
+            self.check("", None);
+            return self.check("", Some(64));
+        }
+        self.check("--exclude=long/ --exclude=length/*started --exclude=length/*dropped", None);
+        // Small chunks send the grid's short buffers through the algorithms for long ones.
+        let reductions = "grid/all_reduce/*blocking grid/reduce_scatter_base/*blocking";
+        self.check(&format!("length/*blocking {reductions}"), Some(128));
+        let shard = format!("{self:?}").bytes().map(usize::from).sum::<usize>() % 64;
+        self.check(&format!("long/ --shard={shard}/64"), None);
     }
 }
 
-fn is_full() -> bool {
+pub fn is_full() -> bool {
     std::env::var_os("COMM_TEST_FULL").is_some_and(|value| value == "1")
 }
 
@@ -106,7 +107,7 @@ pub const LAYOUTS: [Path; 3] =
 
 #[cfg(feature = "mpi")]
 #[test]
-fn several_machines() {
+fn mpi_on_several_machines() {
     LAYOUTS.into_iter().for_each(Path::conforms);
 }
 

@@ -3,12 +3,18 @@
 //! Each job compares every bit with one recording of torch's left fold, so jobs that pass on the
 //! same number of ranks agree with each other too.
 
-use crate::paths::Path;
+use crate::paths::{Path, is_full};
 
 fn gives_the_left_fold(path: Path) {
-    let folds = "reproducible/ torch/*/fold/blocking results/ grid/*reduce*f*/blocking";
-    path.check(&format!("--reproducible {folds}"), None);
-    path.check("--reproducible reproducible/ --exclude=001", Some(128));
+    if is_full() {
+        path.check("--reproducible", None);
+        return path.check("--reproducible", Some(64));
+    }
+    let torch = "reproducible/ torch/all_reduce/*/fold/blocking";
+    // Arbitrary bits include subnormals, overflow, both zeros and NaNs with payloads.
+    let cases = format!("--reproducible {torch} grid/*reduce*f*/bits/blocking");
+    path.check(&cases, None);
+    path.check(&format!("{cases} --exclude=/9001 --exclude=/70001"), Some(128));
 }
 
 #[test]
@@ -26,6 +32,6 @@ fn on_mpi() {
 
 #[cfg(feature = "mpi")]
 #[test]
-fn on_several_machines() {
+fn on_mpi_over_several_machines() {
     crate::paths::LAYOUTS.into_iter().for_each(gives_the_left_fold);
 }
