@@ -24,4 +24,4 @@ mod sys;
 mod watchdog;
 
 pub use backend::connect;
-pub use probe::{Probe, check_distinct, probe, unique_id};
+pub use probe::{Probe, check_distinct, probe, unique_id, version};

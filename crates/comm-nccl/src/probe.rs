@@ -75,6 +75,11 @@ pub fn check_distinct(identities: &[[u8; 16]]) -> Result<()> {
     Err(Error::new(ErrorKind::Unsupported, cause).with_note(SHARING_ADVICE).with_ranks(ranks))
 }
 
+/// NCCL's major, minor and patch version. It needs no GPU.
+pub fn version() -> Result<(u32, u32, u32)> {
+    Nccl::get().map(|nccl| library::version_parts(nccl.version))
+}
+
 /// The id that one rank makes, and that all give to [`connect`](crate::connect).
 pub fn unique_id() -> Result<[u8; 128]> {
     Nccl::get()?.unique_id()

@@ -14,7 +14,7 @@ use comm_api::{BackendKind, Config, Launcher};
 use comm_core::{RankList, peer_text};
 use serde::Serialize;
 
-use system::System;
+use system::{GpuSide, System};
 
 /// Whoever runs `doctor` is watching, and should not wait the library's ten minutes.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -88,6 +88,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let outcome = examine(&mut report);
     report.error = outcome.as_ref().err().map(|error| format!("{error:#}"));
     if launcher.is_none_or(|launcher| launcher.rank() == 0) {
+        report.system.gpu_side = GpuSide::inspect();
         let text =
             if args.json { serde_json::to_string_pretty(&report)? } else { text::render(&report) };
         writeln!(io::stdout(), "{text}")?;

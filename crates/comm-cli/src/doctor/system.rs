@@ -11,10 +11,39 @@ pub struct System {
     /// The instructions that the reduction kernels use.
     pub vector_instructions: String,
     pub mpi_version: Option<String>,
+    #[serde(flatten)]
+    pub gpu_side: GpuSide,
+    pub limits: Limits,
+}
+
+#[derive(Default, serde::Serialize)]
+pub struct GpuSide {
     pub nccl_version: Option<String>,
     pub driver_version: Option<String>,
     pub gpus: Vec<String>,
-    pub limits: Limits,
+}
+
+impl GpuSide {
+    #[cfg(not(feature = "nccl"))]
+    pub fn inspect() -> Self {
+        Self::default()
+    }
+
+    /// It opens every GPU, so it is for one rank to call, after all have opened their own.
+    #[cfg(feature = "nccl")]
+    pub fn inspect() -> Self {
+        use comm_core::cuda::{Gpu, device_count, driver_version};
+
+        let describe = |ordinal| {
+            let name = Gpu::get(ordinal).and_then(Gpu::name);
+            format!("cuda:{ordinal}: {}", name.unwrap_or_else(|error| error.to_string()))
+        };
+        Self {
+            nccl_version: comm_nccl::version().ok().map(|(a, b, c)| format!("{a}.{b}.{c}")),
+            driver_version: driver_version().ok().map(|(a, b)| format!("for CUDA {a}.{b}")),
+            gpus: (0..device_count().unwrap_or(0)).map(describe).collect(),
+        }
+    }
 }
 
 /// In bytes, but for `open_files`. `None` is no limit, or none that can be read.
@@ -44,9 +73,7 @@ impl System {
             mpi_version: Some(comm_mpi::library_version()),
             #[cfg(not(feature = "mpi"))]
             mpi_version: None,
-            nccl_version: None,
-            driver_version: None,
-            gpus: Vec::new(),
+            gpu_side: GpuSide::default(),
             limits: Limits {
                 dev_shm_free: rustix::fs::statvfs("/dev/shm")
                     .ok()

@@ -32,16 +32,19 @@ pub(super) fn render(report: &Report) -> String {
         );
     }
 
-    let system = &report.system;
+    let (system, gpu_side) = (&report.system, &report.system.gpu_side);
     let versions = [
         ("MPI", &system.mpi_version),
-        ("NCCL", &system.nccl_version),
-        ("driver", &system.driver_version),
+        ("NCCL", &gpu_side.nccl_version),
+        ("driver", &gpu_side.driver_version),
     ];
     for (name, version) in versions {
         row(name, version.as_deref().unwrap_or("not loaded"));
     }
-    row("GPUs", &if system.gpus.is_empty() { "none seen".into() } else { system.gpus.join("\n") });
+    row(
+        "GPUs",
+        &if gpu_side.gpus.is_empty() { "none seen".into() } else { gpu_side.gpus.join("\n") },
+    );
     row(
         "CPU",
         &format!("cores: {}; vector instructions: {}", system.cores, system.vector_instructions),

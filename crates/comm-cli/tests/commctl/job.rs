@@ -30,7 +30,8 @@ pub fn command(program: &str) -> Command {
             command.env_remove(name);
         }
     }
-    command.stdin(Stdio::null());
+    // On a machine with GPUs too, the tests decide which backend wins.
+    command.stdin(Stdio::null()).env("CUDA_VISIBLE_DEVICES", "");
     command
 }
 

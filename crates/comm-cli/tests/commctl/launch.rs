@@ -7,7 +7,7 @@ use std::process::Command;
 use crate::job::{COMMCTL, Job, Outcome, command, commctl, doctor_under, run};
 
 /// `doctor` with these space-separated variables.
-fn doctor(variables: &str) -> Command {
+pub fn doctor(variables: &str) -> Command {
     let mut command = commctl("doctor");
     command.envs(variables.split_whitespace().map(|pair| pair.split_once('=').unwrap()));
     command
@@ -28,7 +28,7 @@ fn free_port(host: &str) -> Option<u16> {
 }
 
 /// Variables for a rendezvous at a loopback address that only one test uses.
-fn master(host: &str) -> String {
+pub fn master(host: &str) -> String {
     format!("MASTER_ADDR={host} MASTER_PORT={}", free_port(host).unwrap())
 }
 
@@ -153,7 +153,7 @@ fn settings_that_differ_fail_on_every_rank() {
 }
 
 /// A shell that runs `script` in new namespaces of these kinds, if this user may make them.
-fn unshared(kinds: &str, script: &str) -> Option<Command> {
+pub fn unshared(kinds: &str, script: &str) -> Option<Command> {
     let shell = |script: &str| {
         let mut command = command("unshare");
         command.args(["--map-root-user", kinds, "sh", "-ec", script]);

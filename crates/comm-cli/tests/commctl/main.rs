@@ -2,6 +2,8 @@
 
 mod bench;
 mod doctor;
+#[cfg(feature = "nccl")]
+mod gpu;
 mod job;
 mod launch;
 mod mpirun;
