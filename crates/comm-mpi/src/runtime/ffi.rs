@@ -135,6 +135,7 @@ pub(super) fn finalize() {
 
 /// Ends the whole job, unless MPI has been finalized.
 pub(super) fn abort(status: i32) {
+    super::last_words::deliver();
     let access = lock(&ACCESS);
     if !matches!(*access, Access::Closed) {
         // SAFETY: MPI is up, and the static is a constant.
