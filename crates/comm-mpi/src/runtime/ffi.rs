@@ -12,6 +12,7 @@ use std::sync::Mutex;
 use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
+use comm_core::limits::MAX_SEGMENT_BYTES;
 use comm_core::{Error, ErrorKind, Result, lock, peer_text};
 use mpi::ffi;
 
@@ -213,6 +214,19 @@ impl Comm {
         })?;
         // SAFETY: the int is MPI's own, and lives until it is finalized.
         Ok(if found == 0 { 32767 } else { unsafe { *value } })
+    }
+
+    /// Receives and forgets the waiting messages with this tag or, with `None`, any. MPI would keep
+    /// them for ever, search past them at every receive, and may complain of them when finalized.
+    pub fn discard(self, tag: Option<c_int>) {
+        // SAFETY: the static is a constant.
+        let tag = tag.unwrap_or(unsafe { ffi::RSMPI_ANY_TAG });
+        while let Ok(Some(rank)) = self.probe(tag) {
+            // The receive matches at once, and dropping the parcel sees it to its end.
+            if Parcel::new(vec![0; MAX_SEGMENT_BYTES]).recv(self, Address { rank, tag }).is_err() {
+                break;
+            }
+        }
     }
 
     pub fn barrier(self) -> Result<Request> {

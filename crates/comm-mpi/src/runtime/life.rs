@@ -123,4 +123,5 @@ fn wind_down() {
     }
     serve_all();
     lock(&ROSTERS).clear();
+    rosters.iter().for_each(|roster| roster.sweep());
 }

@@ -165,9 +165,18 @@ impl Roster {
             _ = self.write(&mut state, false, (tag, Address { rank, tag: to_tag }), asker, asker);
         }
         state.left.push_back(tag);
-        if state.left.len() > REMEMBERED {
-            state.left.pop_front().map(|oldest| state.groups.remove(&oldest));
+        if state.left.len() > REMEMBERED
+            && let Some(oldest) = state.left.pop_front()
+        {
+            state.groups.remove(&oldest);
+            (oldest..oldest + TAGS).for_each(|tag| self.comm.discard(Some(tag)));
         }
+    }
+
+    /// Forgets every message that was never received, once all ranks have left.
+    pub fn sweep(&self) {
+        let _no_note_is_read = lock(&self.state);
+        self.comm.discard(None);
     }
 
     pub fn report(&self, activity: &str) {

@@ -25,6 +25,10 @@ pub const SCENARIOS: &[Scenario] = &[
         abandon(rank, std::mem::forget)
     }),
     Scenario::new("a_leaver_s_sends_are_delivered", 3, send_and_leave),
+    Scenario::new("unreceived_messages_go_quietly", 2, leave_unreceived).judged(|stage| {
+        let outcome = stage.job().run();
+        assert_eq!(outcome.assert_success().stdout.clone() + &outcome.stderr, "");
+    }),
     Scenario::new("started_work_is_finished_at_exit", 2, only_rank_0_looks),
     Scenario::new("started_work_outlasts_a_warning_at_exit", 2, stall_at_exit)
         .on(Path::PROCESSES)
@@ -127,6 +131,15 @@ pub fn send_and_leave(rank: &Rank) -> Result<()> {
         _ => lengths[2].iter().for_each(|&len| drop(rank.start_send(message(2, len), 0))),
     }
     leave(rank)
+}
+
+/// MPICH on UCX prints a warning for each message that it still holds when it is finalized.
+fn leave_unreceived(rank: &Rank) -> Result<()> {
+    let group = rank.duplicate()?;
+    for comm in [&group, rank] {
+        comm.send(&[1u8; 100], 1 - rank.rank())?;
+    }
+    rank.barrier()
 }
 
 /// Rows `[i, i, i]` are dealt to the ranks, and their running sums reduced. Rank 1 has returned from
