@@ -1,9 +1,8 @@
 //! The fold's loop, and its safe front.
 
 use super::lanes::Lanes;
-use super::operators::{Accumulator, Operator};
+use super::operators::Operator;
 use super::{Isa, Reduction};
-use crate::ReduceOp;
 
 /// One input of a fold.
 #[derive(Clone, Copy, Debug)]
@@ -53,10 +52,10 @@ impl Folder {
         }));
         let Some((&first, rest)) = self.operands.split_first() else { return };
         let echo = echo.map(|echo| echo[..len].as_mut_ptr());
-        let divisor = (reduction.op == ReduceOp::Avg).then_some(reduction.ranks);
+        let ranks = reduction.ranks;
         // SAFETY: every pointer was just cut to `len` bytes from a live borrow, those written are
         // exclusive, and an `Isa` exists only for instructions that this CPU has.
-        unsafe { self.isa.kernel(reduction)(&Job { out, echo, first, rest, len, divisor }) }
+        unsafe { self.isa.kernel(reduction)(&Job { out, echo, first, rest, len, ranks }) }
     }
 }
 
@@ -68,7 +67,7 @@ pub(super) struct Job<'a> {
     first: *const u8,
     rest: &'a [*const u8],
     len: usize,
-    divisor: Option<usize>,
+    ranks: usize,
 }
 
 /// Folds `N` elements at a time, held in registers across all operands, then the tail one by one.
@@ -97,10 +96,8 @@ where
                     held[lane] = O::apply(held[lane], next[lane]);
                 }
             }
-            if let Some(divisor) = job.divisor {
-                for value in &mut held {
-                    *value = value.divide(divisor);
-                }
+            for value in &mut held {
+                *value = O::finish(*value, job.ranks);
             }
             let stored = L::store_block(held);
             job.out.add(at).cast::<[L::Stored; N]>().write_unaligned(stored);
@@ -115,7 +112,7 @@ where
         unsafe {
             let load = |from: *const u8| L::load(from.add(at).cast::<L::Stored>().read_unaligned());
             let held = job.rest.iter().fold(load(job.first), |held, &p| O::apply(held, load(p)));
-            let stored = L::store(job.divisor.map_or(held, |divisor| held.divide(divisor)));
+            let stored = L::store(O::finish(held, job.ranks));
             job.out.add(at).cast::<L::Stored>().write_unaligned(stored);
             if let Some(echo) = job.echo {
                 echo.add(at).cast::<L::Stored>().write_unaligned(stored);

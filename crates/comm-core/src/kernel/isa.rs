@@ -7,7 +7,7 @@ use super::fold::{Job, run};
 #[cfg(target_arch = "x86_64")]
 use super::lanes::HalfF16c;
 use super::lanes::{Brain, Half, Lanes, Native, Truth};
-use super::operators::{Add, And, Greatest, Least, Mul, Operator, Or, Xor};
+use super::operators::{Add, And, Greatest, Least, Mean, Mul, Operator, Or, Xor};
 use crate::{DType, ReduceOp};
 
 type Kernel = unsafe fn(&Job<'_>);
@@ -89,25 +89,26 @@ target!(Avx2, HalfF16c, "avx2,f16c");
 #[cfg(target_arch = "x86_64")]
 target!(Avx512, HalfF16c, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
 
-/// The one dispatch on dtype and operator. Each block is 128 bytes of held values.
+/// The one dispatch on dtype and operator. The block lengths are measured: with longer ones the
+/// compiler stops vectorising, which the `kernels` benchmark shows at once.
 fn select<T: Target>(reduction: Reduction) -> Kernel {
     use ReduceOp::*;
     match (reduction.dtype, reduction.op) {
-        (DType::Bool, Sum | Avg | Max | BitOr) => T::fold::<Truth, Or, 128>,
-        (DType::Bool, Prod | Min | BitAnd) => T::fold::<Truth, And, 128>,
-        (DType::Bool, BitXor) => T::fold::<Truth, Xor, 128>,
-        (_, BitAnd) => T::fold::<Native<u8>, And, 128>,
-        (_, BitOr) => T::fold::<Native<u8>, Or, 128>,
-        (_, BitXor) => T::fold::<Native<u8>, Xor, 128>,
+        (DType::Bool, Sum | Avg | Max | BitOr) => T::fold::<Truth, Or, 32>,
+        (DType::Bool, Prod | Min | BitAnd) => T::fold::<Truth, And, 32>,
+        (DType::Bool, BitXor) => T::fold::<Truth, Xor, 32>,
+        (_, BitAnd) => T::fold::<Native<u8>, And, 32>,
+        (_, BitOr) => T::fold::<Native<u8>, Or, 32>,
+        (_, BitXor) => T::fold::<Native<u8>, Xor, 32>,
         (DType::F16, op) => arithmetic::<T, T::Half, 32>(op),
         (DType::BF16, op) => arithmetic::<T, Brain, 32>(op),
-        (DType::F32, op) => arithmetic::<T, Native<f32>, 32>(op),
+        (DType::F32, op) => arithmetic::<T, Native<f32>, 16>(op),
         (DType::F64, op) => arithmetic::<T, Native<f64>, 16>(op),
-        (DType::I8, op) => arithmetic::<T, Native<i8>, 128>(op),
-        (DType::I16, op) => arithmetic::<T, Native<i16>, 64>(op),
+        (DType::I8, op) => arithmetic::<T, Native<i8>, 32>(op),
+        (DType::I16, op) => arithmetic::<T, Native<i16>, 32>(op),
         (DType::I32, op) => arithmetic::<T, Native<i32>, 32>(op),
         (DType::I64, op) => arithmetic::<T, Native<i64>, 16>(op),
-        (DType::U8, op) => arithmetic::<T, Native<u8>, 128>(op),
+        (DType::U8, op) => arithmetic::<T, Native<u8>, 32>(op),
         (DType::U32, op) => arithmetic::<T, Native<u32>, 32>(op),
         (DType::U64, op) => arithmetic::<T, Native<u64>, 16>(op),
     }
@@ -124,6 +125,7 @@ where
         ReduceOp::Prod => T::fold::<L, Mul, N>,
         ReduceOp::Min => T::fold::<L, Least, N>,
         ReduceOp::Max => T::fold::<L, Greatest, N>,
+        ReduceOp::Avg => T::fold::<L, Mean, N>,
         _ => T::fold::<L, Add, N>,
     }
 }

@@ -1,5 +1,7 @@
 //! What each operator does to two held values. Nothing here branches, so all of it vectorises.
 
+use std::hint::select_unpredictable;
+
 /// A type in which a fold holds its running value.
 pub(super) trait Accumulator: Copy + Default {
     fn divide(self, divisor: usize) -> Self;
@@ -13,6 +15,12 @@ pub(super) trait Accumulator: Copy + Default {
 
 pub(super) trait Operator<T> {
     fn apply(a: T, b: T) -> T;
+
+    /// The result, given the fold over all `ranks`.
+    #[inline(always)]
+    fn finish(folded: T, _ranks: usize) -> T {
+        folded
+    }
 }
 
 pub(super) struct Add;
@@ -22,6 +30,22 @@ pub(super) struct Greatest;
 pub(super) struct And;
 pub(super) struct Or;
 pub(super) struct Xor;
+pub(super) struct Mean;
+
+impl<T: Accumulator> Operator<T> for Mean
+where
+    Add: Operator<T>,
+{
+    #[inline(always)]
+    fn apply(a: T, b: T) -> T {
+        Add::apply(a, b)
+    }
+
+    #[inline(always)]
+    fn finish(sum: T, ranks: usize) -> T {
+        sum.divide(ranks)
+    }
+}
 
 macro_rules! operators {
     ($type:ty: $($operator:ident |$a:ident, $b:ident| $result:expr;)*) => {$(
@@ -82,12 +106,12 @@ macro_rules! floats {
             Add |a, b| a + b;
             Mul |a, b| a * b;
             Least |a, b| {
-                let least = if (a < b) | b.is_nan() { a } else { b };
-                $type::from_bits(least.to_bits() | if a == b { a.to_bits() } else { 0 })
+                let least = select_unpredictable((a < b) | b.is_nan(), a.to_bits(), b.to_bits());
+                $type::from_bits(least | select_unpredictable(a == b, a.to_bits(), 0))
             };
             Greatest |a, b| {
-                let greatest = if (a > b) | b.is_nan() { a } else { b };
-                $type::from_bits(greatest.to_bits() & if a == b { a.to_bits() } else { !0 })
+                let greatest = select_unpredictable((a > b) | b.is_nan(), a.to_bits(), b.to_bits());
+                $type::from_bits(greatest & select_unpredictable(a == b, a.to_bits(), !0))
             };
         }
     )*};
