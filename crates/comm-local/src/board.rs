@@ -9,7 +9,7 @@ use std::time::Duration;
 use comm_core::{Absent, Awaited, Farewell, Fingerprint, Pace, Progress, Result, Verdict, Wait};
 
 use crate::protocol::Round;
-use crate::region::{Region, payload_offset};
+use crate::region::Region;
 
 const SHAPE_AT: usize = 4;
 const CALL_AT: usize = 8;
@@ -34,7 +34,7 @@ pub(crate) struct Step<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Inbox<'a> {
     region: &'a Region,
-    slot: usize,
+    round: Round,
     len: usize,
 }
 
@@ -42,7 +42,7 @@ impl<'a> Inbox<'a> {
     /// `len` bytes at `at` in `rank`'s slot.
     #[inline]
     pub fn read(self, rank: usize, at: usize, len: usize) -> &'a [u8] {
-        let start = self.region.geometry.slot_at(rank, self.slot) + payload_offset(self.len);
+        let start = self.region.geometry.payload_at(rank, self.round, self.len);
         // SAFETY: this rank has seen every stamp of the slot's round, and no rank fills the slot
         // again before this one's next stamp, which comes after the `Step` has ended.
         let slot = unsafe { self.region.memory.bytes(start, self.len) };
@@ -69,11 +69,14 @@ impl Board {
         assert!(!self.in_round && len <= region.geometry.capacity, "the slots are misused");
         let rounds = rounds.max(1);
         for index in 0..=rounds {
-            let own = region.geometry.slot_at(region.rank, self.round.next_slot());
+            let (geometry, next) = (region.geometry, self.round.next());
+            let own = geometry.slot_at(region.rank, next.slot());
             // SAFETY: this rank has seen every stamp of the last round, so all have finished with this
             // slot, and none reads it again before the stamp below.
-            let outbox = unsafe { region.memory.bytes_mut(own + payload_offset(len), len) };
-            step(Step { index, inbox: Inbox { region, slot: self.round.slot(), len }, outbox });
+            let outbox = unsafe {
+                region.memory.bytes_mut(geometry.payload_at(region.rank, next, len), len)
+            };
+            step(Step { index, inbox: Inbox { region, round: self.round, len }, outbox });
             if index == rounds {
                 break;
             }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use comm_core::{Buffers, Call, Folder, Operand, Parts, Pattern, Reduction, Result, Verdict, Wait};
 
 use crate::board::{Board, Inbox, Step};
+use crate::copy::{LEAST_STREAMED, copy, stream};
 use crate::region::{Geometry, LINE};
 
 /// The bytes that a rank offers in one round. With the buffer's own chunk and the peer's, it fits L2.
@@ -38,24 +39,49 @@ fn chunk_of(len: usize, index: usize, chunk: usize) -> Range<usize> {
 }
 
 #[inline]
-fn put(outbox: &mut [u8], at: usize, bytes: &[u8]) {
-    outbox[at..at + bytes.len()].copy_from_slice(bytes);
-}
-
-#[inline]
 fn take(out: &mut [u8], inbox: Inbox<'_>, rank: usize, at: usize) {
-    out.copy_from_slice(inbox.read(rank, at, out.len()));
+    copy(out, inbox.read(rank, at, out.len()));
 }
 
-/// The operands of a fold: `own` for this rank, and `len` bytes at `at` in each peer's slot.
-#[inline]
-fn operands<'a>(
-    (rank, size): (usize, usize),
-    own: Operand<'a>,
-    inbox: Inbox<'a>,
-    (at, len): (usize, usize),
-) -> impl Iterator<Item = Operand<'a>> {
-    (0..size).map(move |r| if r == rank { own } else { Operand::Bytes(inbox.read(r, at, len)) })
+/// How a slot is cut into a cell for each rank. A rank's own comes first, then those of the ranks after
+/// it, so that two ranks read and write the same cell.
+#[derive(Clone, Copy)]
+struct Cells {
+    rank: usize,
+    size: usize,
+    len: usize,
+}
+
+impl Cells {
+    #[inline]
+    fn at(self, writer: usize, reader: usize) -> usize {
+        self.len * if reader >= writer { reader - writer } else { reader + self.size - writer }
+    }
+
+    /// The other ranks, starting after this one so that they do not all read one slot at once.
+    #[inline]
+    fn peers(self) -> impl Iterator<Item = usize> {
+        (self.rank + 1..self.size).chain(0..self.rank)
+    }
+
+    #[inline]
+    fn put(self, outbox: &mut [u8], peer: usize, bytes: &[u8]) {
+        copy(&mut outbox[self.at(self.rank, peer)..], bytes);
+    }
+
+    /// The operands of a fold: `own` for this rank, and `len` bytes from each peer's cell for it.
+    #[inline]
+    fn operands<'a>(
+        self,
+        own: Operand<'a>,
+        inbox: Inbox<'a>,
+        len: usize,
+    ) -> impl Iterator<Item = Operand<'a>> {
+        (0..self.size).map(move |writer| match writer == self.rank {
+            true => own,
+            false => Operand::Bytes(inbox.read(writer, self.at(writer, self.rank), len)),
+        })
+    }
 }
 
 impl Collective<'_> {
@@ -91,40 +117,39 @@ impl Collective<'_> {
     }
 
     #[inline]
-    fn one_way_chunk(len: usize) -> usize {
-        (len / STAGES).clamp(LEAST_STAGE, CHUNK)
+    fn cells(&self, len: usize) -> Cells {
+        Cells { rank: self.rank, size: self.geometry.size, len }
     }
 
     /// All-reduce, or reduce to `root`.
     #[inline]
-    fn reduce(
-        self,
-        reduction: Reduction,
-        root: Option<usize>,
-        data: Buffers<'_>,
-    ) -> Result<Verdict> {
-        let (rank, size, len) = (self.rank, self.geometry.size, data.output.len());
-        if len.saturating_mul(size) > ONE_ROUND.min(self.call.chunk_limit) {
+    fn reduce(self, reduction: Reduction, root: Option<usize>, data: Buffers) -> Result<Verdict> {
+        let (whole, len) = (self.cells(0), data.output.len());
+        if len.saturating_mul(whole.size) > ONE_ROUND.min(self.call.chunk_limit) {
             return self.reduce_in_slices(reduction, root, data);
         }
         self.board.run(self.call.fingerprint, (1, len), self.wait, |step| {
             if step.index == 0 {
-                step.outbox.copy_from_slice(data.source());
-            } else if root.is_none_or(|root| root == rank) {
+                copy(step.outbox, data.source());
+            } else if root.is_none_or(|root| root == whole.rank) {
                 let own = data.input.map_or(Operand::Output, Operand::Bytes);
-                let operands = operands((rank, size), own, step.inbox, (0, len));
-                self.folder.fold(reduction, data.output, None, operands);
+                self.folder.fold(
+                    reduction,
+                    data.output,
+                    None,
+                    whole.operands(own, step.inbox, len),
+                );
             }
         })
     }
 
     /// Each rank reduces one slice of the buffer. Its slot offers each peer a chunk of that peer's
-    /// slice and, in its own place, the result for the chunk before.
+    /// slice and, in its own cell, the result for the chunk before.
     fn reduce_in_slices(
         self,
         reduction: Reduction,
         root: Option<usize>,
-        data: Buffers<'_>,
+        data: Buffers,
     ) -> Result<Verdict> {
         let (rank, size, len) = (self.rank, self.geometry.size, data.output.len());
         let slice = len.div_ceil(size).next_multiple_of(LINE);
@@ -133,59 +158,64 @@ impl Collective<'_> {
             let window = Parts::Even(slice).window(owner, index * chunk, chunk);
             window.start.min(len)..window.end.min(len)
         };
-        let keeps = root.is_none_or(|root| root == rank);
+        let (cells, keeps) = (self.cells(chunk), root.is_none_or(|root| root == rank));
         self.board.run(self.call.fingerprint, (rounds + 1, size * chunk), self.wait, |step| {
             let Step { index, inbox, outbox } = step;
             if let Some(own) = index.checked_sub(1).map(|before| window(rank, before)) {
-                let (place, result) = ((rank * chunk, own.len()), &mut outbox[rank * chunk..]);
+                let result = &mut outbox[..own.len()];
                 if keeps {
                     let input =
                         data.input.map_or(Operand::Output, |i| Operand::Bytes(&i[own.clone()]));
-                    let operands = operands((rank, size), input, inbox, place);
-                    let echo = root.is_none().then_some(result);
-                    self.folder.fold(reduction, &mut data.output[own], echo, operands);
+                    let operands = cells.operands(input, inbox, own.len());
+                    self.folder.fold(
+                        reduction,
+                        &mut data.output[own],
+                        root.is_none().then_some(result),
+                        operands,
+                    );
                 } else {
-                    let input = Operand::Bytes(&data.source()[own]);
-                    let operands = operands((rank, size), input, inbox, place);
-                    self.folder.fold(reduction, &mut result[..place.1], None, operands);
+                    let operands =
+                        cells.operands(Operand::Bytes(&data.source()[own]), inbox, result.len());
+                    self.folder.fold(reduction, result, None, operands);
                 }
             }
-            for peer in (rank + 1..size).chain(0..rank) {
+            for peer in cells.peers() {
                 if let Some(reduced) = index.checked_sub(2).filter(|_| keeps) {
-                    take(&mut data.output[window(peer, reduced)], inbox, peer, peer * chunk);
+                    take(&mut data.output[window(peer, reduced)], inbox, peer, 0);
                 }
-                put(outbox, peer * chunk, &data.source()[window(peer, index)]);
+                cells.put(outbox, peer, &data.source()[window(peer, index)]);
             }
         })
     }
 
     fn reduce_scatter(self, reduction: Reduction, parts: Parts, data: Buffers) -> Result<Verdict> {
-        let (rank, size, input) = (self.rank, self.geometry.size, data.input.unwrap_or_default());
-        let (rounds, chunk) = self.plan(parts.longest(), size, CHUNK);
-        self.board.run(self.call.fingerprint, (rounds, size * chunk), self.wait, |step| {
+        let (rounds, chunk) = self.plan(parts.longest(), self.geometry.size, CHUNK);
+        let (cells, input) = (self.cells(chunk), data.input.unwrap_or_default());
+        self.board.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
+            let window = |owner, index| &input[parts.window(owner, index * chunk, chunk)];
             if let Some(before) = step.index.checked_sub(1) {
-                let own = &input[parts.window(rank, before * chunk, chunk)];
-                let place = (rank * chunk, own.len());
-                let operands = operands((rank, size), Operand::Bytes(own), step.inbox, place);
                 let out = chunk_of(data.output.len(), before, chunk);
+                let operands = cells.operands(
+                    Operand::Bytes(window(cells.rank, before)),
+                    step.inbox,
+                    out.len(),
+                );
                 self.folder.fold(reduction, &mut data.output[out], None, operands);
             }
-            for peer in (0..size).filter(|&peer| peer != rank) {
-                put(
-                    step.outbox,
-                    peer * chunk,
-                    &input[parts.window(peer, step.index * chunk, chunk)],
-                );
+            if step.index < rounds {
+                cells
+                    .peers()
+                    .for_each(|peer| cells.put(step.outbox, peer, window(peer, step.index)));
             }
         })
     }
 
     fn broadcast(self, root: usize, data: &mut [u8]) -> Result<Verdict> {
         let len = data.len();
-        let (rounds, chunk) = self.plan(len, 1, Self::one_way_chunk(len));
+        let (rounds, chunk) = self.plan(len, 1, (len / STAGES).clamp(LEAST_STAGE, CHUNK));
         self.board.run(self.call.fingerprint, (rounds, chunk), self.wait, |step| {
             if self.rank == root {
-                put(step.outbox, 0, &data[chunk_of(len, step.index, chunk)]);
+                stream(step.outbox, &data[chunk_of(len, step.index, chunk)], len >= LEAST_STREAMED);
             } else if let Some(before) = step.index.checked_sub(1) {
                 take(&mut data[chunk_of(len, before, chunk)], step.inbox, root, 0);
             }
@@ -194,46 +224,50 @@ impl Collective<'_> {
 
     /// All-gather, or gather to `root`.
     fn gather(self, parts: Parts<'_>, root: Option<usize>, data: Buffers<'_>) -> Result<Verdict> {
-        let (rank, size) = (self.rank, self.geometry.size);
-        let (rounds, chunk) = self.plan(parts.longest(), 1, CHUNK);
+        let (rank, whole, longest) = (self.rank, self.cells(0), parts.longest());
+        let (rounds, chunk) = self.plan(longest, 1, CHUNK);
         self.board.run(self.call.fingerprint, (rounds, chunk), self.wait, |step| {
-            let own = |input: &'_ [u8], index| chunk_of(input.len(), index, chunk);
             if let Some(before) = step.index.checked_sub(1)
                 && root.is_none_or(|root| root == rank)
             {
                 let window = |owner| parts.window(owner, before * chunk, chunk);
                 if let Some(input) = data.input {
-                    data.output[window(rank)].copy_from_slice(&input[own(input, before)]);
+                    copy(
+                        &mut data.output[window(rank)],
+                        &input[chunk_of(input.len(), before, chunk)],
+                    );
                 }
-                for peer in (rank + 1..size).chain(0..rank) {
+                for peer in whole.peers() {
                     take(&mut data.output[window(peer)], step.inbox, peer, 0);
                 }
             }
-            if root != Some(rank) {
+            if root != Some(rank) && step.index < rounds {
                 let next = match data.input {
-                    Some(input) => &input[own(input, step.index)],
+                    Some(input) => &input[chunk_of(input.len(), step.index, chunk)],
                     None => &data.output[parts.window(rank, step.index * chunk, chunk)],
                 };
-                put(step.outbox, 0, next);
+                stream(step.outbox, next, root.is_some() && longest >= LEAST_STREAMED);
             }
         })
     }
 
     fn scatter(self, root: usize, data: Buffers<'_>) -> Result<Verdict> {
-        let (rank, size, len) = (self.rank, self.geometry.size, data.output.len());
-        let (parts, input) = (Parts::Even(len), data.input.unwrap_or_default());
-        let (rounds, chunk) = self.plan(len, size, CHUNK);
-        self.board.run(self.call.fingerprint, (rounds, size * chunk), self.wait, |step| {
-            let window = |owner, index| &input[parts.window(owner, index * chunk, chunk)];
+        let (rank, len) = (self.rank, data.output.len());
+        let (rounds, chunk) = self.plan(len, self.geometry.size, CHUNK);
+        let (cells, input) = (self.cells(chunk), data.input.unwrap_or_default());
+        self.board.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
+            let window =
+                |owner, index| &input[Parts::Even(len).window(owner, index * chunk, chunk)];
             if let Some(before) = step.index.checked_sub(1) {
                 let out = &mut data.output[chunk_of(len, before, chunk)];
                 match rank == root {
-                    true => out.copy_from_slice(window(rank, before)),
-                    false => take(out, step.inbox, root, rank * chunk),
+                    true => copy(out, window(rank, before)),
+                    false => take(out, step.inbox, root, cells.at(root, rank)),
                 }
             }
-            for peer in (0..size).filter(|&peer| rank == root && peer != root) {
-                put(step.outbox, peer * chunk, window(peer, step.index));
+            for peer in cells.peers().filter(|_| rank == root) {
+                let cell = &mut step.outbox[cells.at(root, peer)..];
+                stream(cell, window(peer, step.index), len >= LEAST_STREAMED);
             }
         })
     }
@@ -245,22 +279,18 @@ impl Collective<'_> {
         longest: usize,
         data: Buffers,
     ) -> Result<Verdict> {
-        let (rank, size, input) = (self.rank, self.geometry.size, data.input.unwrap_or_default());
-        let (rounds, chunk) = self.plan(longest, size, CHUNK);
-        self.board.run(self.call.fingerprint, (rounds, size * chunk), self.wait, |step| {
+        let (rounds, chunk) = self.plan(longest, self.geometry.size, CHUNK);
+        let (rank, cells, input) = (self.rank, self.cells(chunk), data.input.unwrap_or_default());
+        self.board.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
             let sent = |to, index| &input[send.window(to, index * chunk, chunk)];
-            for peer in (rank..size).chain(0..rank) {
-                if let Some(before) = step.index.checked_sub(1) {
-                    let out = &mut data.output[recv.window(peer, before * chunk, chunk)];
-                    match peer == rank {
-                        true => out.copy_from_slice(sent(rank, before)),
-                        false => take(out, step.inbox, peer, rank * chunk),
-                    }
-                }
-                if peer != rank {
-                    put(step.outbox, peer * chunk, sent(peer, step.index));
+            if let Some(before) = step.index.checked_sub(1) {
+                let room = |from| recv.window(from, before * chunk, chunk);
+                copy(&mut data.output[room(rank)], sent(rank, before));
+                for peer in cells.peers() {
+                    take(&mut data.output[room(peer)], step.inbox, peer, cells.at(peer, rank));
                 }
             }
+            cells.peers().for_each(|peer| cells.put(step.outbox, peer, sent(peer, step.index)));
         })
     }
 }

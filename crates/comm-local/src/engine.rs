@@ -11,6 +11,7 @@ use crate::Node;
 use crate::board::Board;
 use crate::channel::{Lane, MAX_BODY, Receiver, Sender};
 use crate::collectives::Collective;
+use crate::copy::{LEAST_STREAMED, copy, stream};
 use crate::exchange::Exchange;
 use crate::region::Region;
 
@@ -112,11 +113,12 @@ impl Engine {
     pub fn push(&mut self, peer: usize, message: &mut Outgoing<'_>) -> Result<bool> {
         let frame = (message.total() / STAGES).next_multiple_of(LEAST_FRAME);
         let body = message.remaining().min(frame.clamp(LEAST_FRAME, MAX_BODY));
+        let streamed = message.total() >= LEAST_STREAMED;
         self.try_send((peer, Lane::Messages), (message.envelope_len(), body), |head, body| {
             if !head.is_empty() {
                 message.open(head);
             }
-            body.copy_from_slice(message.segment(body.len())?);
+            stream(body, message.segment(body.len())?, streamed);
             message.advance(body.len());
             Ok(())
         })
@@ -129,7 +131,8 @@ impl Engine {
             if !message.is_open() {
                 message.open(head)?;
             }
-            message.write(body)
+            copy(message.segment(body.len())?, body);
+            message.advance(body.len())
         })
     }
 
@@ -139,7 +142,7 @@ impl Engine {
         let len = bytes.len().min(MAX_BODY);
         let more = usize::from(len < bytes.len());
         let sent = self.try_send((peer, Lane::Collectives), (more, len), |_, body| {
-            body.copy_from_slice(&bytes[..len]);
+            stream(body, &bytes[..len], len >= LEAST_STREAMED);
             Ok(())
         })?;
         Ok(sent.then_some(len))
@@ -151,7 +154,7 @@ impl Engine {
         let mut frame = None;
         self.try_recv((peer, Lane::Collectives), |more, body| {
             let too_long = || Error::backend("a peer sent more than the ranks had agreed");
-            room.get_mut(..body.len()).ok_or_else(too_long)?.copy_from_slice(body);
+            copy(room.get_mut(..body.len()).ok_or_else(too_long)?, body);
             frame = Some((body.len(), more.is_empty()));
             Ok(())
         })?;

@@ -9,11 +9,12 @@
 //! - `channel` and `exchange`: a queue for each pair of ranks, and messages over them.
 //! - `engine`: the [`Backend`](comm_core::Backend) that ties these together.
 //!
-//! `unsafe` is confined to `mapping`, `liveness`, and the borrows of slots in `board` and `channel`.
+//! `unsafe` is confined to `mapping`, `liveness`, `copy`, and the borrows of slots in `board` and `channel`.
 
 mod board;
 mod channel;
 mod collectives;
+mod copy;
 mod engine;
 mod exchange;
 mod join;

@@ -13,19 +13,13 @@ use comm_core::{Absent, Farewell, Monitor, Pace, Result};
 use crate::Node;
 use crate::channel::{CHANNEL_BYTES, Lane};
 use crate::mapping::{GRANULE, Mapping};
-use crate::protocol::{Bell, SLOTS, Word};
+use crate::protocol::{Bell, Round, SLOTS, Word};
 
 /// Slots and cells begin with a header this long: one cache line.
 pub(crate) const LINE: usize = 64;
 
 /// The header's own fields take this much, and a payload that fits in the rest shares its line.
 pub(crate) const FIELDS: usize = 16;
-
-/// Where a payload of `len` bytes starts in a slot or cell.
-#[inline]
-pub(crate) fn payload_offset(len: usize) -> usize {
-    if len <= LINE - FIELDS { FIELDS } else { LINE }
-}
 
 /// The count of ranks that have let go of the region.
 const RELEASED_AT: usize = 0;
@@ -59,6 +53,15 @@ impl Geometry {
     #[inline]
     pub fn slot_at(self, rank: usize, slot: usize) -> usize {
         self.slots_at + (rank * SLOTS + slot) * (2 * LINE + self.capacity)
+    }
+
+    /// Where `writer`'s payload of `len` bytes is in `round`.
+    #[inline]
+    pub fn payload_at(self, writer: usize, round: Round, len: usize) -> usize {
+        match len <= LINE - FIELDS {
+            true => self.slot_at(writer, round.slot()) + FIELDS,
+            false => self.slot_at(round.home(writer, self.size), round.slot()) + 2 * LINE,
+        }
     }
 
     fn channels_at(self) -> usize {

@@ -6,6 +6,10 @@
 //! stamp for the round between, which each gave only after it had finished reading. So no closing
 //! barrier is needed, and a small collective is one cache line written and one read from each peer.
 //!
+//! Once all stamps of a round are seen, everybody's other slot is free, not just one's own. Two ranks use
+//! that to trade payload areas at each reuse, so that each writes the lines that it has just read and
+//! still has in its cache. That halves the traffic between their cores.
+//!
 //! **Messages** use a ring of cells for each ordered pair. The sender fills a cell and stamps it with
 //! its count of cells sent; the receiver reads it and raises its count of cells taken, which the sender
 //! looks at only when the ring seems full.
@@ -105,16 +109,22 @@ impl Round {
         self.0 as usize % SLOTS
     }
 
-    /// The slot that this rank may fill once it has seen all stamps of this round.
+    /// The rank in whose slot `writer`'s payload is in this round. Its stamp is always in its own.
     #[inline]
-    pub fn next_slot(self) -> usize {
-        Self(self.0.wrapping_add(1)).slot()
+    pub fn home(self, writer: usize, size: usize) -> usize {
+        if size == 2 { writer ^ (self.0 as usize / SLOTS % 2) } else { writer }
     }
 
-    /// Enters the next round by stamping `own`, the [next slot](Self::next_slot).
+    /// The round whose slot this rank may fill once it has seen all stamps of this one.
+    #[inline]
+    pub fn next(self) -> Self {
+        Self(self.0.wrapping_add(1))
+    }
+
+    /// Enters the next round by stamping `own`, its slot in the [next](Self::next) round.
     #[inline]
     pub fn enter<W: Word>(&mut self, own: &W) {
-        self.0 = self.0.wrapping_add(1);
+        *self = self.next();
         // Pairs with `has`: it publishes the slot, and the end of this rank's reads of the last round.
         own.set(self.0, Release);
         W::fence();

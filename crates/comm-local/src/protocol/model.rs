@@ -105,17 +105,17 @@ fn check(
 fn rounds(ranks: &[Rank], rank: usize, count: usize) {
     let mut round = Round::default();
     for number in 0..count {
-        let own = &ranks[rank].slots[round.next_slot()];
-        own.write(10 * number + rank);
-        round.enter(&own.stamp);
+        let payload = |round: Round, of| &ranks[round.home(of, ranks.len())].slots[round.slot()];
+        payload(round.next(), rank).write(10 * number + rank);
+        round.enter(&ranks[rank].slots[round.next().slot()].stamp);
         let complete = || ranks.iter().all(|peer| round.has(&peer.slots[round.slot()].stamp));
         if complete() {
             ranks.iter().for_each(|peer| Bell(&peer.bell).ring());
         } else {
             sleep_until(&ranks[rank].bell, || complete().then_some(()));
         }
-        for (index, peer) in ranks.iter().enumerate() {
-            assert_eq!(peer.slots[round.slot()].read(), 10 * number + index);
+        for peer in 0..ranks.len() {
+            assert_eq!(payload(round, peer).read(), 10 * number + peer);
         }
     }
 }

@@ -1,0 +1,84 @@
+//! Copies into and out of shared memory.
+//!
+//! glibc's `memcpy` turns to `rep movsb` above a few KiB, which on AMD's Zen 3 runs at half speed when
+//! the two sides are aligned differently, as a heap buffer and a slot are. A plain vector loop does not.
+
+/// Shorter copies are left to `memcpy`, which has no set-up to pay for.
+const LEAST_VECTOR: usize = 1 << 10;
+
+/// One-way transfers this long [`stream`].
+pub(crate) const LEAST_STREAMED: usize = 32 << 10;
+
+/// Copies `from` to the start of `to`.
+#[inline]
+pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
+    copy_as::<false>(&mut to[..from.len()], from);
+}
+
+/// As [`copy`], but past the cache if `streamed`. Writing a line that a peer has cached first fetches it
+/// from the peer, which costs as much as the peer's own read; these stores fetch nothing.
+#[inline]
+pub(crate) fn stream(to: &mut [u8], from: &[u8], streamed: bool) {
+    if streamed { copy_as::<true>(&mut to[..from.len()], from) } else { copy(to, from) }
+}
+
+#[inline]
+fn copy_as<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if from.len() >= LEAST_VECTOR && is_x86_feature_detected!("avx") {
+        // SAFETY: this CPU has AVX.
+        return unsafe { by_lines::<STREAMED>(to, from) };
+    }
+    to.copy_from_slice(from);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+fn by_lines<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+
+    let head = to.as_ptr().align_offset(64).min(to.len());
+    let ((to_head, to), (from_head, from)) = (to.split_at_mut(head), from.split_at(head));
+    let ((to_lines, to_tail), (from_lines, from_tail)) =
+        (to.as_chunks_mut::<64>(), from.as_chunks::<64>());
+    to_head.copy_from_slice(from_head);
+    for (to, from) in to_lines.iter_mut().zip(from_lines) {
+        let to = to.as_mut_ptr().cast::<__m256i>();
+        // SAFETY: each line is two vectors long, and `to` is aligned to 64 bytes. Nothing touches the
+        // streamed lines before the fence below.
+        unsafe {
+            let [low, high] = from.as_ptr().cast::<[__m256i; 2]>().read_unaligned();
+            if STREAMED {
+                _mm256_stream_si256(to, low);
+                _mm256_stream_si256(to.add(1), high);
+            } else {
+                // Volatile, or the compiler turns the loop back into `memcpy`.
+                to.write_volatile(low);
+                to.add(1).write_volatile(high);
+            }
+        }
+    }
+    if STREAMED {
+        // Streamed stores are not ordered by the release of a stamp.
+        _mm_sfence();
+    }
+    to_tail.copy_from_slice(from_tail);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_alignment_copies_exactly_its_bytes() {
+        let source: Vec<u8> = (0..3000).map(|at| (at % 251) as u8 + 1).collect();
+        for (skip, streamed) in (0..130).map(|skip| (skip / 2, skip % 2 == 1)) {
+            for len in [0, 7, LEAST_VECTOR - 1, LEAST_VECTOR, LEAST_VECTOR + 63, 2500] {
+                let (mut got, mut expected) = (vec![0; 3000], vec![0; 3000]);
+                stream(&mut got[skip..], &source[3..3 + len], streamed);
+                expected[skip..skip + len].copy_from_slice(&source[3..3 + len]);
+                assert_eq!(got, expected);
+            }
+        }
+    }
+}
