@@ -114,7 +114,7 @@ impl Handle {
     ) -> Result<T> {
         // The generic part is kept this small so that each call site does not compile the rest again.
         let (mut body, mut value) = (Some(body), None);
-        self.run_erased(ticket, patience, intent, &mut |session| {
+        self.run_erased(ticket, patience, &intent, &mut |session| {
             value = body.take().map(|body| body(session)).transpose()?;
             Ok(())
         })?;
@@ -125,7 +125,7 @@ impl Handle {
         &self,
         ticket: Ticket,
         patience: Option<Duration>,
-        intent: Intent,
+        intent: &Intent,
         body: &mut dyn FnMut(&mut Session<'_>) -> Result<()>,
     ) -> Result<()> {
         let (shared, label, operation) = (&*self.shared, self.label.as_ref(), intent.operation);

@@ -110,7 +110,7 @@ impl Intent {
 }
 
 /// Shows a call as `all_reduce "grad/w1"` or `recv from rank 4`.
-pub(crate) struct Subject<'a>(pub Intent, pub Option<&'a Label>);
+pub(crate) struct Subject<'a>(pub &'a Intent, pub Option<&'a Label>);
 
 impl fmt::Display for Subject<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -110,7 +110,10 @@ impl Workload {
             fresh: tensor(given, &of(rank))?,
             expected,
             rewrite: |to, from| match to.device() {
-                Device::Cpu => Ok(to.as_mut_slice::<T>()?.copy_from_slice(from.as_slice()?)),
+                Device::Cpu => {
+                    to.as_mut_slice::<T>()?.copy_from_slice(from.as_slice()?);
+                    Ok(())
+                }
                 device => from.to_device(device).map(|copy| *to = copy),
             },
             equal: |got, expected| match got.device() {

@@ -26,12 +26,14 @@ impl<'a> Output<'a> {
 macro_rules! scalars {
     ($($type:ty),*) => {$(
         impl Buffer for $type {
+            #[inline]
             fn lend(&self) -> Result<Input<'_>> {
                 Ok(Input::host(std::slice::from_ref(self), Some(&[])))
             }
         }
 
         impl BufferMut for $type {
+            #[inline]
             fn lend_mut(&mut self) -> Result<Output<'_>> {
                 Ok(Output::host(std::slice::from_mut(self), Some(&[])))
             }
@@ -44,12 +46,14 @@ scalars!(f16, bf16, f32, f64, i8, i16, i32, i64, u8, u32, u64, bool);
 macro_rules! sequences {
     ($($type:ty $(where const $len:ident)?),*) => {$(
         impl<T: Element $(, const $len: usize)?> Buffer for $type {
+            #[inline]
             fn lend(&self) -> Result<Input<'_>> {
                 Ok(Input::host(self, None))
             }
         }
 
         impl<T: Element $(, const $len: usize)?> BufferMut for $type {
+            #[inline]
             fn lend_mut(&mut self) -> Result<Output<'_>> {
                 Ok(Output::host(self, None))
             }
@@ -62,6 +66,7 @@ sequences!([T], Vec<T>, [T; N] where const N);
 macro_rules! pointers {
     ($($type:ty),*) => {$(
         impl<B: Buffer + ?Sized> Buffer for $type {
+            #[inline]
             fn lend(&self) -> Result<Input<'_>> {
                 (**self).lend()
             }
@@ -72,12 +77,14 @@ macro_rules! pointers {
 pointers!(&B, &mut B, Box<B>, Arc<B>);
 
 impl<B: BufferMut + ?Sized> BufferMut for &mut B {
+    #[inline]
     fn lend_mut(&mut self) -> Result<Output<'_>> {
         (**self).lend_mut()
     }
 }
 
 impl<B: BufferMut + ?Sized> BufferMut for Box<B> {
+    #[inline]
     fn lend_mut(&mut self) -> Result<Output<'_>> {
         (**self).lend_mut()
     }

@@ -43,10 +43,12 @@ impl Storage {
         zeroed::<T>(count).map(Self::new)
     }
 
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         self.0.bytes()
     }
 
+    #[inline]
     pub fn bytes_mut(&mut self) -> BytesMut<'_> {
         self.0.bytes_mut()
     }

@@ -144,6 +144,7 @@ impl Tensor {
         self.storage()?.bytes_mut().into_plain()
     }
 
+    #[inline]
     pub(crate) fn layout(&self) -> Layout<'_> {
         Layout::new(self.dtype, self.shape.iter().product(), Some(&self.shape))
     }
@@ -200,6 +201,7 @@ impl fmt::Debug for Tensor {
 }
 
 impl Buffer for Tensor {
+    #[inline]
     fn lend(&self) -> Result<Input<'_>> {
         let memory = match &self.memory {
             Memory::Host(storage) => Source::Host(storage.bytes()),
@@ -211,6 +213,7 @@ impl Buffer for Tensor {
 }
 
 impl BufferMut for Tensor {
+    #[inline]
     fn lend_mut(&mut self) -> Result<Output<'_>> {
         let layout = Layout::new(self.dtype, self.shape.iter().product(), Some(&self.shape));
         let memory = match &mut self.memory {

@@ -52,7 +52,7 @@ impl Recorder {
         &mut self,
         group: &Arc<Group>,
         sequence: Option<u64>,
-        intent: Intent,
+        intent: &Intent,
         label: Option<&Label>,
         start: Tick,
     ) -> u64 {
@@ -66,7 +66,7 @@ impl Recorder {
                 number,
                 group,
                 sequence,
-                intent,
+                intent: *intent,
                 label,
                 volume,
                 start,
@@ -82,7 +82,7 @@ impl Recorder {
         if entry.label.as_ref().map(Arc::as_ptr) != label.map(Arc::as_ptr) {
             entry.label = label.cloned();
         }
-        (entry.number, entry.sequence, entry.intent) = (number, sequence, intent);
+        (entry.number, entry.sequence, entry.intent) = (number, sequence, *intent);
         (entry.volume, entry.start, entry.end, entry.error) =
             (Volume::default(), start, None, None);
         number

@@ -1,4 +1,7 @@
 //! The collectives whose sizes every rank knows.
+//!
+//! The common ones are inlined into the caller, which then builds no lent buffer only to move it: that
+//! is a tenth of a small call's time.
 
 use super::Session;
 use crate::buffer::{Input, Layout, Operands, Output, Readable, Writable};
@@ -10,10 +13,12 @@ impl Session<'_> {
         self.round(Signature::default(), Pattern::Barrier, Buffers::default())
     }
 
+    #[inline]
     pub fn all_reduce(&mut self, data: Output<'_>, op: ReduceOp) -> Result<()> {
         self.in_place(Pattern::AllReduce(self.reduction(&data.layout, op)?), data)
     }
 
+    #[inline]
     pub fn all_reduce_into(
         &mut self,
         out: Output<'_>,
@@ -24,14 +29,17 @@ impl Session<'_> {
         self.alike(pattern, out, input)
     }
 
+    #[inline]
     pub fn reduce(&mut self, data: Output<'_>, op: ReduceOp, root: usize) -> Result<()> {
         self.in_place(Pattern::Reduce { reduction: self.reduction(&data.layout, op)?, root }, data)
     }
 
+    #[inline]
     pub fn broadcast(&mut self, data: Output<'_>, root: usize) -> Result<()> {
         self.in_place(Pattern::Broadcast { root }, data)
     }
 
+    #[inline]
     pub fn all_gather(&mut self, mut out: Output<'_>, input: Input<'_>) -> Result<()> {
         self.check_holds(("out", &out.layout), ("input", &input.layout))?;
         let pattern = Pattern::AllGather(Parts::Even(input.layout.bytes()));
@@ -45,6 +53,7 @@ impl Session<'_> {
         self.round(Signature::of(&part), pattern, Operands::in_place(data.memory.bytes()))
     }
 
+    #[inline]
     pub fn reduce_scatter(
         &mut self,
         mut out: Output<'_>,

@@ -61,7 +61,7 @@ impl State {
 pub(crate) struct Session<'a> {
     handle: &'a Handle,
     state: &'a mut State,
-    intent: Intent,
+    intent: &'a Intent,
     wait: &'a Wait<'a>,
     rank: usize,
     size: usize,
@@ -73,7 +73,12 @@ pub(crate) struct Session<'a> {
 
 impl<'a> Session<'a> {
     #[inline]
-    pub fn new(handle: &'a Handle, state: &'a mut State, intent: Intent, wait: &'a Wait) -> Self {
+    pub fn new(
+        handle: &'a Handle,
+        state: &'a mut State,
+        intent: &'a Intent,
+        wait: &'a Wait,
+    ) -> Self {
         let (rank, size) = (handle.shared.rank, handle.shared.size());
         Self {
             handle,
@@ -114,7 +119,7 @@ impl<'a> Session<'a> {
         {
             return Err(Error::invalid(format!("a label has {len} bytes, over {MAX_LABEL_BYTES}")));
         }
-        let Intent { root, src, dst, .. } = self.intent;
+        let Intent { root, src, dst, .. } = *self.intent;
         root.map_or(Ok(()), |root| self.check_rank("root", root))?;
         src.map_or(Ok(()), |src| self.check_rank("src", src))?;
         dst.map_or(Ok(()), |dst| self.check_rank("dst", dst))
@@ -160,7 +165,7 @@ impl<'a> Session<'a> {
         let settings = &self.handle.shared.settings;
         let call = Call {
             pattern,
-            fingerprint: signature.fingerprint(&self.intent, self.handle.label.as_ref()),
+            fingerprint: signature.fingerprint(self.intent, self.handle.label.as_ref()),
             reproducible: settings.reproducible,
             chunk_limit: settings.chunk_limit,
         };
@@ -195,7 +200,7 @@ impl<'a> Session<'a> {
 
     fn descriptions(&mut self, signature: &Signature, refusal: Option<&Error>) -> Result<Vec<u8>> {
         let label = self.handle.label.as_ref();
-        let record = description::describe(&self.intent, label, signature, refusal);
+        let record = description::describe(self.intent, label, signature, refusal);
         self.backend(|backend, wait| gather_records(backend, &record, wait))
     }
 

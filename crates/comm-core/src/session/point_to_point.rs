@@ -11,10 +11,12 @@ use crate::{
 };
 
 impl Session<'_> {
+    #[inline]
     pub fn send(&mut self, input: Input<'_>, dst: usize) -> Result<()> {
         self.transfer(&mut [Outgoing::new(input, dst)], &mut [])
     }
 
+    #[inline]
     pub fn recv(&mut self, out: Output<'_>, src: usize) -> Result<()> {
         self.transfer(&mut [], &mut [Incoming::new(Some(out), src)])
     }
@@ -27,6 +29,7 @@ impl Session<'_> {
         Ok(held.tensor)
     }
 
+    #[inline]
     pub fn send_recv(
         &mut self,
         out: Output<'_>,
@@ -61,7 +64,6 @@ impl Session<'_> {
     }
 
     /// Moves the messages. Sends to this rank come last in `sends`.
-    #[inline]
     fn transfer(
         &mut self,
         sends: &mut [Outgoing<'_>],
