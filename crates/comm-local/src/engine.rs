@@ -136,29 +136,27 @@ impl Engine {
         })
     }
 
-    /// Sends the start of `bytes` to `peer` on the collectives' lane, and returns how many went. Each
-    /// frame says whether it is the last, so the receiver need not know the length.
-    pub fn push_bytes(&mut self, peer: usize, bytes: &[u8]) -> Result<Option<usize>> {
+    /// Sends the start of `bytes` to `peer` on the collectives' lane, and returns how many went.
+    pub fn push_bytes(&mut self, peer: usize, bytes: &[u8]) -> Result<usize> {
         let len = bytes.len().min(MAX_BODY);
-        let more = usize::from(len < bytes.len());
-        let sent = self.try_send((peer, Lane::Collectives), (more, len), |_, body| {
+        let sent = self.try_send((peer, Lane::Collectives), (0, len), |_, body| {
             stream(body, &bytes[..len], len >= LEAST_STREAMED);
             Ok(())
         })?;
-        Ok(sent.then_some(len))
+        Ok(if sent { len } else { 0 })
     }
 
-    /// Receives what one [`push_bytes`](Self::push_bytes) sent into the start of `room`. Returns its
-    /// length, and whether it was the last frame.
-    pub fn pull_bytes(&mut self, peer: usize, room: &mut [u8]) -> Result<Option<(usize, bool)>> {
-        let mut frame = None;
-        self.try_recv((peer, Lane::Collectives), |more, body| {
+    /// Receives what one [`push_bytes`](Self::push_bytes) sent, if it has come, into the start of
+    /// `room`. Returns its length.
+    pub fn pull_bytes(&mut self, peer: usize, room: &mut [u8]) -> Result<usize> {
+        let mut len = 0;
+        self.try_recv((peer, Lane::Collectives), |_, body| {
             let too_long = || Error::backend("a peer sent more than the ranks had agreed");
             copy(room.get_mut(..body.len()).ok_or_else(too_long)?, body);
-            frame = Some((body.len(), more.is_empty()));
+            len = body.len();
             Ok(())
         })?;
-        Ok(frame)
+        Ok(len)
     }
 }
 

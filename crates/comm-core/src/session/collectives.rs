@@ -1,7 +1,4 @@
 //! The collectives whose sizes every rank knows.
-//!
-//! The common ones are inlined into the caller, which then builds no lent buffer only to move it: that
-//! is a tenth of a small call's time.
 
 use super::Session;
 use crate::buffer::{Input, Layout, Operands, Output, Readable, Writable};

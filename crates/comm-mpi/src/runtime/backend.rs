@@ -9,7 +9,8 @@ use comm_core::{
 use comm_local::Engine;
 
 use super::ffi::{Address, Parcel};
-use super::link::{Greetings, Link};
+use super::greeting::Greetings;
+use super::link::Link;
 use super::messages::Post;
 use super::peers::{Peers, Seat};
 use crate::schedule::{Scheduler, Topology};

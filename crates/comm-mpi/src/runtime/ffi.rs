@@ -7,6 +7,7 @@
 use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::thread::ThreadId;
@@ -223,7 +224,8 @@ impl Comm {
         let tag = tag.unwrap_or(unsafe { ffi::RSMPI_ANY_TAG });
         while let Ok(Some(rank)) = self.probe(tag) {
             // The receive matches at once, and dropping the parcel sees it to its end.
-            if Parcel::new(vec![0; MAX_SEGMENT_BYTES]).recv(self, Address { rank, tag }).is_err() {
+            if Parcel::new(vec![0; MAX_SEGMENT_BYTES]).recv(self, 0, Address { rank, tag }).is_err()
+            {
                 break;
             }
         }
@@ -343,17 +345,18 @@ impl Parcel {
         if self.request.is_active() { &mut [] } else { &mut self.bytes }
     }
 
-    pub fn send(&mut self, comm: Comm, len: usize, to: Address) -> Result<()> {
+    pub fn send(&mut self, comm: Comm, part: Range<usize>, to: Address) -> Result<()> {
         assert!(!self.request.is_active(), "a parcel is in flight");
         // SAFETY: while the request is active, `bytes` hides the buffer and `drop` leaks it.
-        self.request = unsafe { comm.send(&self.bytes[..len], to) }?;
+        self.request = unsafe { comm.send(&self.bytes[part], to) }?;
         Ok(())
     }
 
-    pub fn recv(&mut self, comm: Comm, from: Address) -> Result<()> {
+    /// Receives a message of any length that fits from `at` on.
+    pub fn recv(&mut self, comm: Comm, at: usize, from: Address) -> Result<()> {
         assert!(!self.request.is_active(), "a parcel is in flight");
         // SAFETY: as for `send`.
-        self.request = unsafe { comm.recv(&mut self.bytes, from) }?;
+        self.request = unsafe { comm.recv(&mut self.bytes[at..], from) }?;
         Ok(())
     }
 

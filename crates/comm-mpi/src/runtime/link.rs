@@ -6,22 +6,14 @@ use comm_core::limits::MAX_SEGMENT_BYTES;
 use comm_core::{Absent, Awaited, Farewell, Pace, Progress, Result, Wait};
 use comm_local::drive;
 
-use super::ffi::{Loan, Parcel};
+use super::ffi::Loan;
+use super::greeting::Greetings;
 use super::peers::{Debt, PACE, Peers, Purpose};
-use crate::schedule::{GREETING_BYTES, Wire};
+use crate::schedule::Wire;
 
 /// In a group up to this size, a stall warning asks every rank. In a larger one that would open a
 /// connection between all pairs, so only a timeout does.
 const SMALL_GROUP: usize = 64;
-
-/// The greeting to send, and the one received.
-pub(super) struct Greetings(Parcel, Parcel);
-
-impl Default for Greetings {
-    fn default() -> Self {
-        Self(Parcel::new(vec![0; GREETING_BYTES]), Parcel::new(vec![0; GREETING_BYTES]))
-    }
-}
 
 pub(super) struct Link<'a> {
     pub peers: &'a mut Peers,
@@ -31,7 +23,7 @@ pub(super) struct Link<'a> {
 }
 
 /// The transfers of one step.
-trait Step {
+pub(super) trait Step {
     fn poll(&mut self, peers: &mut Peers) -> Result<Progress>;
     fn awaited(&self) -> Vec<usize>;
 }
@@ -75,20 +67,11 @@ fn finish(peers: &mut Peers, step: &mut impl Step, wait: &Wait<'_>) -> Result<()
 
 impl Wire for Link<'_> {
     fn greetings(&mut self) -> (&mut [u8], &[u8]) {
-        (self.greetings.0.bytes(), self.greetings.1.bytes())
+        self.greetings.buffers()
     }
 
     fn greet(&mut self, to: usize, len: usize, from: usize) -> Result<()> {
-        let (peers, Greetings(outgoing, incoming)) = (&mut *self.peers, &mut *self.greetings);
-        if peers.local[to].is_none() {
-            outgoing.send(peers.comm(), len, peers.to(to, Purpose::Collective))?;
-        }
-        if peers.local[from].is_none() {
-            incoming.recv(peers.comm(), peers.from(from, Purpose::Collective))?;
-        }
-        let mut step =
-            Greeting { outgoing, incoming, to, len, from, sent: Some(0), received: Some(0) };
-        finish(peers, &mut step, self.wait)
+        finish(self.peers, &mut self.greetings.swap(to, len, from), self.wait)
     }
 
     fn transfer(
@@ -110,54 +93,6 @@ impl Wire for Link<'_> {
             step.receives.iter_mut().for_each(|flow| flow.loan.recall_after(&error));
             step.sends.iter_mut().for_each(|flow| flow.loan.recall_after(&error));
         })
-    }
-}
-
-struct Greeting<'a> {
-    outgoing: &'a mut Parcel,
-    incoming: &'a mut Parcel,
-    to: usize,
-    len: usize,
-    from: usize,
-    /// The bytes through shared memory so far; `None` once done.
-    sent: Option<usize>,
-    received: Option<usize>,
-}
-
-impl Step for Greeting<'_> {
-    fn poll(&mut self, peers: &mut Peers) -> Result<Progress> {
-        let before = (self.sent, self.received);
-        if let Some(sent) = self.sent {
-            self.sent = match peers.nearby(self.to) {
-                Some((engine, to)) => {
-                    match engine.push_bytes(to, &self.outgoing.bytes()[sent..self.len])? {
-                        Some(more) => Some(sent + more).filter(|&sent| sent < self.len),
-                        None => self.sent,
-                    }
-                }
-                None => (!self.outgoing.test()?).then_some(0),
-            };
-        }
-        if let Some(received) = self.received {
-            self.received = match peers.nearby(self.from) {
-                Some((engine, from)) => {
-                    match engine.pull_bytes(from, &mut self.incoming.bytes()[received..])? {
-                        Some((more, last)) => (!last).then_some(received + more),
-                        None => self.received,
-                    }
-                }
-                None => (!self.incoming.test()?).then_some(0),
-            };
-        }
-        let now = (self.sent, self.received);
-        Ok(Progress::of(now == (None, None), now != before))
-    }
-
-    fn awaited(&self) -> Vec<usize> {
-        [self.sent.map(|_| self.to), self.received.map(|_| self.from)]
-            .into_iter()
-            .flatten()
-            .collect()
     }
 }
 
@@ -194,9 +129,7 @@ impl Step for Transfers<'_> {
                 return flow.loan.0.test();
             }
             let len = match peers.nearby(flow.peer) {
-                Some((engine, from)) => {
-                    engine.pull_bytes(from, flow.rest)?.map_or(0, |(len, _)| len)
-                }
+                Some((engine, from)) => engine.pull_bytes(from, flow.rest)?,
                 None => flow.rest.len().min(piece),
             };
             let room = flow.rest.split_off_mut(..len).unwrap_or_default();
@@ -213,7 +146,7 @@ impl Step for Transfers<'_> {
                 return flow.loan.0.test();
             }
             let len = match peers.nearby(flow.peer) {
-                Some((engine, to)) => engine.push_bytes(to, flow.rest)?.unwrap_or(0),
+                Some((engine, to)) => engine.push_bytes(to, flow.rest)?,
                 None => flow.rest.len().min(piece),
             };
             let bytes = flow.rest.split_off(..len).unwrap_or_default();

@@ -114,9 +114,9 @@ impl Post<'_> {
                 let (head, body) = (cursor.envelope_len(), if short { cursor.total() } else { 0 });
                 cursor.open(envelope.bytes());
                 envelope.bytes()[head..head + body].copy_from_slice(cursor.segment(body)?);
-                envelope.send(comm, head + body, to)?;
+                envelope.send(comm, 0..head + body, to)?;
                 if !short {
-                    message.consent.recv(comm, self.peers.from(peer, Purpose::Consent))?;
+                    message.consent.recv(comm, 0, self.peers.from(peer, Purpose::Consent))?;
                 }
                 message.stage = Stage::Opening;
                 return Ok(true);
@@ -154,7 +154,7 @@ impl Post<'_> {
                     len if self.is_short(len) => {
                         cursor.write(&envelope.bytes()[head..head + len])?
                     }
-                    _ => message.consent.send(comm, 0, self.peers.to(peer, Purpose::Consent))?,
+                    _ => message.consent.send(comm, 0..0, self.peers.to(peer, Purpose::Consent))?,
                 }
             }
             (Stage::Moving(len), _) if message.segment.0.test()? && message.consent.test()? => {
@@ -162,7 +162,7 @@ impl Post<'_> {
             }
             (Stage::Moving(_), _) => return Ok(false),
             _ => {
-                message.envelope.insert(self.parcel()).recv(comm, from)?;
+                message.envelope.insert(self.parcel()).recv(comm, 0, from)?;
                 message.stage = Stage::Opening;
                 return Ok(true);
             }

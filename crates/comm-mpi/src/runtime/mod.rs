@@ -2,6 +2,7 @@
 
 mod backend;
 mod ffi;
+mod greeting;
 mod last_words;
 mod life;
 mod link;

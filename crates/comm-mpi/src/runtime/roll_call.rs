@@ -214,7 +214,7 @@ impl Roster {
         let status = Status { counts, farewell, activity: state.activity.clone() };
         let mut parcel =
             Parcel::new(Note { asks, to_tag: to.tag, from_tag, asker, status }.encode());
-        parcel.send(self.comm, NOTE_BYTES, Address { rank: to.rank, tag: NOTE_TAG })?;
+        parcel.send(self.comm, 0..NOTE_BYTES, Address { rank: to.rank, tag: NOTE_TAG })?;
         if !parcel.test()? {
             state.sending.push(parcel);
         }
@@ -230,7 +230,7 @@ impl Roster {
         };
         while let Some(rank) = probe()? {
             let mut parcel = Parcel::new(vec![0; NOTE_BYTES]);
-            parcel.recv(self.comm, Address { rank, tag: NOTE_TAG })?;
+            parcel.recv(self.comm, 0, Address { rank, tag: NOTE_TAG })?;
             state.receiving.push((rank, parcel));
         }
         for (rank, mut parcel) in std::mem::take(&mut state.receiving) {

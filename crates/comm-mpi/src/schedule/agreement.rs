@@ -6,6 +6,8 @@
 //!
 //! The header, little-endian: the fingerprint's call (8 bytes) and shape (4), then 1 if they differ (4).
 
+use std::cmp::Ordering;
+
 use comm_core::{Buffers, Fingerprint, Operand, Parts, Pattern, Result, Verdict};
 
 use super::{Run, boundaries, circulant};
@@ -39,6 +41,7 @@ impl Shares {
             Pattern::Broadcast { root } => len * usize::from(rank == root),
             Pattern::Scatter { root } => data.output.len() * size * usize::from(rank == root),
             Pattern::AllGather(parts) => parts.range(rank).len(),
+            Pattern::ReduceScatter(_, parts) => len - parts.range(rank).len(),
             _ => len,
         };
         let uneven = matches!(run.call.pattern, Pattern::AllToAll { send: Parts::Uneven(_), .. });
@@ -52,11 +55,20 @@ impl Run<'_> {
     pub(super) fn agree(&mut self, shares: Option<&Shares>, data: &Buffers<'_>) -> Result<Verdict> {
         let (rank, size) = (self.rank, self.size);
         let end_of = |count: usize| HEADER + shares.map_or(0, |shares| shares.0[count]);
-        let own = match (self.call.pattern, data.input) {
-            (Pattern::AllGather(parts), None) => &data.output[parts.range(rank)],
-            _ => data.source(),
-        };
-        self.wire.greetings().0[HEADER..end_of(1)].copy_from_slice(&own[..end_of(1) - HEADER]);
+        let own = &mut self.wire.greetings().0[HEADER..end_of(1)];
+        match (self.call.pattern, data.input) {
+            _ if own.is_empty() => {}
+            (Pattern::AllGather(parts), None) => {
+                own.copy_from_slice(&data.output[parts.range(rank)])
+            }
+            // No peer needs this rank's own part.
+            (Pattern::ReduceScatter(_, parts), Some(input)) => {
+                let (before, after) = own.split_at_mut(parts.range(rank).start);
+                before.copy_from_slice(&input[..before.len()]);
+                after.copy_from_slice(&input[parts.range(rank).end..]);
+            }
+            _ => own.copy_from_slice(data.source()),
+        }
 
         let mut merged = Some(self.call.fingerprint);
         for (distance, count) in circulant::steps(size).rev() {
@@ -76,10 +88,7 @@ impl Run<'_> {
         let gathered = &self.wire.greetings().0[HEADER..];
         let input =
             |of: usize| &gathered[Parts::Uneven(&shares.0).range((of + size - rank) % size)];
-        let mut fold = |reduction, skip: usize, out: &mut [u8]| {
-            let operands = (0..size).map(|of| Operand::Bytes(&input(of)[skip..]));
-            self.folder.fold(reduction, out, None, operands);
-        };
+        let whole = (0..size).map(|of| Operand::Bytes(input(of)));
         let assemble = |parts: Parts<'_>, from: Option<Parts<'_>>, out: &mut [u8]| {
             for of in 0..size {
                 let share = from.map_or(input(of), |from| &input(of)[from.range(rank)]);
@@ -87,10 +96,18 @@ impl Run<'_> {
             }
         };
         match self.call.pattern {
-            Pattern::AllReduce(reduction) => fold(reduction, 0, out),
-            Pattern::Reduce { reduction, root } if root == rank => fold(reduction, 0, out),
+            Pattern::AllReduce(reduction) => self.folder.fold(reduction, out, None, whole),
+            Pattern::Reduce { reduction, root } if root == rank => {
+                self.folder.fold(reduction, out, None, whole)
+            }
             Pattern::ReduceScatter(reduction, parts) => {
-                fold(reduction, parts.range(rank).start, out)
+                let start = parts.range(rank).start;
+                let part = |of: usize| match of.cmp(&rank) {
+                    Ordering::Less => &input(of)[start - parts.range(of).len()..],
+                    Ordering::Equal => &data.input.unwrap_or_default()[start..],
+                    Ordering::Greater => &input(of)[start..],
+                };
+                self.folder.fold(reduction, out, None, (0..size).map(part).map(Operand::Bytes));
             }
             Pattern::Broadcast { root } if root != rank => out.copy_from_slice(input(root)),
             Pattern::Scatter { root } => {
