@@ -64,7 +64,13 @@ impl Launcher {
     /// # Errors
     /// [`ErrorKind::Launch`], naming the variable, if one is malformed or missing.
     pub fn detect() -> Result<Self> {
-        Self::read(&Environment::of_this_process(), &ancestry::ancestors())
+        let env = Environment::of_this_process();
+        // Other processes' variables are read only when ours are not enough.
+        let ancestors = match Kind::present(&env)[..] {
+            [Kind::Hydra] | [_, _, ..] => ancestry::ancestors(),
+            _ => Vec::new(),
+        };
+        Self::read(&env, &ancestors)
     }
 
     /// The launcher's name, for people to read; `"none"` for a process started by itself.
