@@ -12,8 +12,8 @@ use rustix::process::getpid;
 
 use crate::{Options, Verdict, remains};
 
-/// The allocator keeps freed pages, so memory may rise this much with no leak. A million operations
-/// that each leaked 5 bytes would pass it.
+/// Buffers that are kept between calls grow to the largest call so far, so memory may rise this much
+/// with no leak. A million operations that each leaked 5 bytes would exceed it.
 const SLACK_KIB: u64 = 4 << 10;
 
 pub fn run(options: &Options) -> Verdict {
@@ -48,6 +48,11 @@ impl Holdings {
     fn measure(world: &AnyCommunicator) -> Result<Self, Box<dyn std::error::Error>> {
         world.barrier()?;
         std::thread::sleep(Duration::from_secs(1));
+        // SAFETY: it only gives free pages back to the system, which glibc would otherwise keep.
+        #[cfg(target_env = "gnu")]
+        unsafe {
+            libc::malloc_trim(0)
+        };
         let (status, descriptors) =
             (fs::read_to_string("/proc/self/status")?, descriptors_of(getpid()));
         let field = |name: &str| {
