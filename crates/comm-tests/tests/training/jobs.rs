@@ -67,6 +67,13 @@ mod mpi {
         examples(TWO_MACHINES, 4, ON_ANY_RANKS);
     }
 
+    /// Short messages are buffered, which would hide a schedule that deadlocks on long ones.
+    #[test]
+    fn the_pipeline_works_when_every_send_waits() {
+        let tiny = |ranks, program: &str| MPI.1(ranks, program).env("COMM_CHUNK_BYTES", "64");
+        examples(("mpi", tiny), 4, &["pipeline"]);
+    }
+
     #[test]
     fn checks_pass() {
         checks(MPI, 3);
