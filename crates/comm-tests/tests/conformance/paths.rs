@@ -1,59 +1,44 @@
 //! The suite on 1 to 5 ranks, on every path that data can take.
 //!
-//! The `long/` cases are sampled, with a shard for each path; small chunks cross the same boundaries
-//! cheaply. With `COMM_TEST_FULL=1`, as in scripts/conformance, every path runs every case.
+//! The `long/` cases are sampled, with a shard for each setup; small chunks cross the same
+//! boundaries cheaply. With `COMM_TEST_FULL=1`, as in scripts/conformance, every case runs.
 
 use std::time::Duration;
 
-use comm_tests::job::{Job, Launcher};
+use comm_tests::path::Path;
 
-/// A way to run some ranks.
+/// Some ranks on a path.
 #[derive(Clone, Copy, Debug)]
-pub enum Path {
-    Threads(usize),
-    Processes(usize),
-    /// MPI, with shared memory between the ranks.
-    #[cfg(feature = "mpi")]
-    Mpi(usize),
-    /// MPI for everything.
-    #[cfg(feature = "mpi")]
-    MpiAlone(usize),
-    /// MPI between machines, given as each rank's machine.
-    #[cfg(feature = "mpi")]
-    Machines(&'static str),
+pub struct Setup {
+    path: Path,
+    ranks: usize,
+    /// Each rank's machine, if there are several.
+    machines: Option<&'static str>,
 }
 
-impl Path {
-    fn ranks(self) -> usize {
-        match self {
-            Self::Threads(ranks) | Self::Processes(ranks) => ranks,
-            #[cfg(feature = "mpi")]
-            Self::Mpi(ranks) | Self::MpiAlone(ranks) => ranks,
-            #[cfg(feature = "mpi")]
-            Self::Machines(machines) => machines.split(',').count(),
-        }
+/// Machines that are even, uneven, and dealt their ranks in turn.
+#[cfg(feature = "mpi")]
+pub const LAYOUTS: [Setup; 3] = [
+    Setup { path: Path::Mpi, ranks: 4, machines: Some("0,0,1,1") },
+    Setup { path: Path::Mpi, ranks: 4, machines: Some("0,0,0,1") },
+    Setup { path: Path::Mpi, ranks: 5, machines: Some("0,1,2,0,1") },
+];
+
+impl Setup {
+    pub fn new(path: Path, ranks: usize) -> Self {
+        Self { path, ranks, machines: None }
     }
 
     /// Runs `conformance` with `args` and perhaps a chunk limit, and checks that it passed here.
     pub fn check(self, args: &str, chunk_bytes: Option<usize>) {
-        let ranks = self.ranks();
-        let job = |launcher| Job::new(launcher, ranks, env!("CARGO_BIN_EXE_conformance"));
-        let (backend, job) = match self {
-            Self::Threads(_) => {
-                ("local", job(Launcher::Alone).args([format!("--threads={ranks}")]))
-            }
-            Self::Processes(_) => ("local", job(Launcher::Commctl)),
-            #[cfg(feature = "mpi")]
-            Self::Mpi(_) => ("mpi", job(Launcher::mpi())),
-            #[cfg(feature = "mpi")]
-            Self::MpiAlone(_) => ("mpi", job(Launcher::mpi()).env("COMM_MPI_SHM", "0")),
-            #[cfg(feature = "mpi")]
-            Self::Machines(list) => ("mpi", job(Launcher::mpi()).env("COMM_MPI_MACHINES", list)),
-        };
-        job.args(args.split_whitespace())
-            .env("COMM_BACKEND", backend)
-            .env("COMM_TIMEOUT", "120")
+        let Self { path, ranks, machines } = self;
+        let backend = if path.is_mpi() { "mpi" } else { "local" };
+        path.job(ranks, env!("CARGO_BIN_EXE_conformance"))
+            .args((path == Path::Threads).then(|| format!("--threads={ranks}")))
+            .args(args.split_whitespace())
+            .env("COMM_MPI_MACHINES", machines.unwrap_or_default())
             .env("COMM_CHUNK_BYTES", chunk_bytes.map(|bytes| bytes.to_string()).unwrap_or_default())
+            .env("COMM_TIMEOUT", "120")
             .limit(Duration::from_secs(if is_full() { 3600 } else { 900 }))
             .run()
             .assert_success()
@@ -67,6 +52,10 @@ impl Path {
             return self.check("", Some(64));
         }
         self.check("--exclude=long/ --exclude=length/*started --exclude=length/*dropped", None);
+        // One machine's processes run the engine that threads do, so these need not try it all again.
+        if matches!((self.path, self.machines), (Path::Local | Path::Mpi, None)) {
+            return self.check("length/*blocking", Some(128));
+        }
         // Small chunks send the grid's short buffers through the algorithms for long ones.
         let reductions = "grid/all_reduce/*blocking grid/reduce_scatter_base/*blocking";
         self.check(&format!("length/*blocking {reductions}"), Some(128));
@@ -79,42 +68,42 @@ pub fn is_full() -> bool {
     std::env::var_os("COMM_TEST_FULL").is_some_and(|value| value == "1")
 }
 
+fn conforms(path: Path) {
+    (1..=5).for_each(|ranks| Setup::new(path, ranks).conforms());
+}
+
 #[test]
 fn threads() {
-    (1..=5).map(Path::Threads).for_each(Path::conforms);
+    conforms(Path::Threads);
 }
 
 #[test]
 fn processes() {
-    (1..=5).map(Path::Processes).for_each(Path::conforms);
+    conforms(Path::Local);
 }
+
 #[cfg(feature = "mpi")]
 #[test]
 fn mpi_with_shared_memory() {
-    (1..=5).map(Path::Mpi).for_each(Path::conforms);
+    conforms(Path::Mpi);
 }
 
 #[cfg(feature = "mpi")]
 #[test]
 fn mpi_alone() {
-    (1..=5).map(Path::MpiAlone).for_each(Path::conforms);
+    conforms(Path::MpiAlone);
 }
-
-/// Even, uneven, and with ranks dealt to the machines in turn.
-#[cfg(feature = "mpi")]
-pub const LAYOUTS: [Path; 3] =
-    [Path::Machines("0,0,1,1"), Path::Machines("0,0,0,1"), Path::Machines("0,1,2,0,1")];
 
 #[cfg(feature = "mpi")]
 #[test]
 fn mpi_on_several_machines() {
-    LAYOUTS.into_iter().for_each(Path::conforms);
+    LAYOUTS.into_iter().for_each(Setup::conforms);
 }
 
 #[test]
 #[ignore = "needs 14 GiB of memory: run scripts/conformance --huge"]
 fn past_2_to_the_31() {
-    Path::Processes(2).check("--huge huge/", None);
+    Setup::new(Path::Local, 2).check("--huge huge/", None);
     #[cfg(feature = "mpi")]
-    Path::MpiAlone(2).check("--huge huge/", None);
+    Setup::new(Path::MpiAlone, 2).check("--huge huge/", None);
 }
