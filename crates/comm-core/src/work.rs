@@ -148,10 +148,12 @@ impl<B> fmt::Debug for Work<B> {
     }
 }
 
+type Jobs = Sender<Arc<dyn Job>>;
+
 /// A communicator's background thread. It is spawned on first use, and ends with the communicator.
 #[derive(Default)]
 pub(crate) struct Worker {
-    thread: Option<(Sender<Arc<dyn Job>>, JoinHandle<()>)>,
+    thread: Option<(Jobs, JoinHandle<()>)>,
     after_last: Ticket,
 }
 
