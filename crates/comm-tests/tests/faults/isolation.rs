@@ -26,11 +26,11 @@ const NOBODY: u32 = 65534;
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("another_user_cannot_join", 2, sum_the_ranks)
         .on(&[Path::Local])
-        .as_root()
+        .needing_root()
         .prepared(try_to_join),
     Scenario::new("another_user_cannot_read", 2, try_to_read)
         .on(&[Path::Local, Path::Mpi])
-        .as_root(),
+        .needing_root(),
 ];
 
 /// The `main` of an outsider. It prints what it got.

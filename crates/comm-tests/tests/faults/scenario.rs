@@ -63,7 +63,7 @@ impl Scenario {
         Self { judge, ..self }
     }
 
-    pub const fn as_root(self) -> Self {
+    pub const fn needing_root(self) -> Self {
         Self { needs_root: true, ..self }
     }
 

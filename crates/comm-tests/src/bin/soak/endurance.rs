@@ -22,6 +22,8 @@ pub fn run(options: &Options) -> Verdict {
     }
     let folder = tempfile::tempdir()?;
     let job = options.job("endure", folder.path(), options.seed)?;
+    // With a fixed threshold glibc gives freed memory back, where it would keep megabytes per thread.
+    let job = job.env("MALLOC_MMAP_THRESHOLD_", "131072");
     let limit = Duration::from_secs(120 + options.operations / 50);
     let outcome = job.args([options.operations.to_string()]).limit(limit).run();
     if !outcome.status.is_some_and(|status| status.success()) || outcome.stderr.contains("comm: ") {
@@ -48,11 +50,6 @@ impl Holdings {
     fn measure(world: &AnyCommunicator) -> Result<Self, Box<dyn std::error::Error>> {
         world.barrier()?;
         std::thread::sleep(Duration::from_secs(1));
-        // SAFETY: it only gives free pages back to the system, which glibc would otherwise keep.
-        #[cfg(target_env = "gnu")]
-        unsafe {
-            libc::malloc_trim(0)
-        };
         let (status, descriptors) =
             (fs::read_to_string("/proc/self/status")?, descriptors_of(getpid()));
         let field = |name: &str| {
