@@ -4,6 +4,7 @@
 //! - [`operation`] is a call as data. [`driver`] makes it and [`reference`](mod@reference) predicts
 //!   it, for inputs that [`values`] generates as [`array`](mod@array)s.
 //! - [`program`] strings random operations together, for the property tests and the `soak` binary.
+//! - `simulator`, with the `nccl` feature, gives a job GPUs that are not there.
 //! - [`job`] starts a program under a launcher, with a time limit, on any [`path`]. [`process`]
 //!   looks at its ranks from outside.
 //! - [`workload`] is an operation as the benchmarks time it.

@@ -1,0 +1,109 @@
+//! Checks what is particular to GPU buffers, on any backend and under any launcher:
+//!
+//! ```text
+//! commctl run -n 2 -- gpu-checks [NAME..]
+//! ```
+//!
+//! With no name it runs those of `streams` and `memory`, which hold on real GPUs too. Those of
+//! `simulated` look into the simulator or inject faults, and each is run by its name.
+
+mod memory;
+mod simulated;
+mod streams;
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::time::Duration;
+
+use comm_api::prelude::*;
+use comm_api::{Config, Device};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, result};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Check = (&'static str, fn(&Rank) -> Result);
+
+const LEN: usize = 1000;
+
+struct Rank {
+    comm: AnyCommunicator,
+    index: usize,
+    size: usize,
+    ordinal: usize,
+}
+
+impl Rank {
+    fn device(&self) -> Device {
+        Device::Cuda(self.ordinal)
+    }
+
+    /// The ranks before and after this one, in a ring.
+    fn neighbours(&self) -> (usize, usize) {
+        ((self.index + self.size - 1) % self.size, (self.index + 1) % self.size)
+    }
+
+    /// A new handle on the primary context. cudarc orders its slices only once it has a stream.
+    fn context(&self) -> Result<Arc<CudaContext>> {
+        Ok(CudaContext::new(self.ordinal)?)
+    }
+
+    fn tensor(&self, len: usize, device: Device) -> Result<Tensor> {
+        Ok(Tensor::from_vec(values(self.index, len), &[len])?.to_device(device)?)
+    }
+
+    /// Zeros that become this rank's values only after `stream` has idled for a while.
+    fn slowly_filled(&self, stream: &Arc<CudaStream>) -> Result<CudaSlice<i32>> {
+        extern "C" fn idle(_: *mut c_void) {
+            std::thread::sleep(Duration::from_millis(30));
+        }
+        let (mut slice, source) = (stream.alloc_zeros(LEN)?, stream.clone_htod(&self.values())?);
+        // SAFETY: the stream is live, and the function uses neither its argument nor CUDA.
+        unsafe {
+            result::stream::launch_host_function(stream.cu_stream(), idle, std::ptr::null_mut())
+        }?;
+        stream.memcpy_dtod(&source, &mut slice)?;
+        Ok(slice)
+    }
+
+    fn values(&self) -> Vec<i32> {
+        values(self.index, LEN)
+    }
+
+    fn sums(&self, len: usize) -> Vec<i32> {
+        let add =
+            |sums: Vec<i32>, terms: Vec<i32>| sums.iter().zip(terms).map(|(a, b)| a + b).collect();
+        (0..self.size).map(|rank| values(rank, len)).fold(vec![0; len], add)
+    }
+
+    /// What every rank's values make in rank order.
+    fn gathered(&self, len: usize) -> Vec<i32> {
+        (0..self.size).flat_map(|rank| values(rank, len)).collect()
+    }
+}
+
+fn values(rank: usize, len: usize) -> Vec<i32> {
+    (1..=len).map(|index| (index * 8 + rank) as i32).collect()
+}
+
+fn main() -> Result {
+    let names: Vec<String> = std::env::args().skip(1).collect();
+    let comm = comm_api::init_with(Config::new().check(names != ["unchecked"]))?;
+    let ordinal =
+        if let Device::Cuda(ordinal) = comm.device() { ordinal } else { comm.local_rank() };
+    let rank = Rank { index: comm.rank(), size: comm.size(), ordinal, comm };
+    if rank.index == 0 {
+        comm_api::selection()
+            .inspect(|selection| println!("{selection}\nmet at {}", selection.channel()));
+    }
+    let mut checks = [streams::CHECKS, memory::CHECKS].concat();
+    if !names.is_empty() {
+        checks.extend(simulated::CHECKS);
+        let find = |name: &String| checks.iter().find(|check| check.0 == name).copied();
+        checks = names.iter().map(find).collect::<Option<_>>().ok_or("no such check")?;
+    }
+    for (name, check) in &checks {
+        check(&rank).map_err(|error| format!("{name} failed on rank {}: {error}", rank.index))?;
+    }
+    let (count, index, backend) = (checks.len(), rank.index, rank.comm.backend());
+    println!("{count} GPU checks passed on rank {index} of {backend}");
+    Ok(())
+}

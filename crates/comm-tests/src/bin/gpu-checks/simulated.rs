@@ -1,0 +1,289 @@
+//! Checks that count the simulator's calls, hold up its streams or inject faults. Two ranks play them.
+
+use std::ffi::c_void;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Duration, Instant};
+
+use comm_api::prelude::*;
+use comm_api::{Error, ErrorKind, NcclCommunicator};
+use comm_tests::simulator::{count, inject};
+use cudarc::driver::{CudaStream, DevicePtr, result};
+use rustix::process::{Signal, getpid, kill_process};
+
+use crate::{Check, LEN, Rank, Result, streams, values};
+
+pub const CHECKS: &[Check] = &[
+    ("only-queued", only_queued),
+    ("unchecked", only_queued),
+    ("bounded-staging", bounded_staging),
+    ("nothing-leaks", nothing_leaks),
+    ("skipped-wait", skipped_wait),
+    ("out-of-memory", out_of_memory),
+    ("another-gpu", another_gpu),
+    ("fault", fault),
+    ("watchdog", watchdog),
+    ("late-peer", late_peer),
+    ("killed-peer", killed_peer),
+    ("abort", abort),
+    ("both-send", both_send),
+    ("exit-with-a-send-queued", exit_with_a_send_queued),
+    ("misuse", misuse),
+];
+
+const SHORT: Duration = Duration::from_secs(1);
+
+/// What the test that started this job asks for.
+fn wish() -> Result<String> {
+    Ok(std::env::var("COMM_TEST_WISH")?)
+}
+
+/// Stops `stream` here until the result is dropped.
+fn hold(stream: &CudaStream) -> Result<Sender<()>> {
+    extern "C" fn wait(gate: *mut c_void) {
+        // SAFETY: this is the box that was leaked below, and the function runs once.
+        _ = unsafe { Box::from_raw(gate.cast::<Receiver<()>>()) }.recv();
+    }
+    let (key, gate) = channel();
+    let gate = Box::into_raw(Box::<Receiver<()>>::new(gate)).cast();
+    // SAFETY: the stream is live, and the function does not use CUDA.
+    unsafe { result::stream::launch_host_function(stream.cu_stream(), wait, gate) }?;
+    Ok(key)
+}
+
+fn eventually(mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(60), "it never happened");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+fn expect<T>(outcome: comm_api::Result<T>, kind: ErrorKind, words: &str) -> Error {
+    let Err(error) = outcome else { panic!("expected {kind:?}, but the call succeeded") };
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+    error
+}
+
+/// Stays until the peer has made its checks too, since a launcher ends a job when one rank ends badly.
+fn apart(rank: &Rank, play: impl FnOnce(&AnyCommunicator, &mut Tensor) -> Result) -> Result {
+    let (comm, mut data) = (rank.comm.duplicate()?, rank.tensor(LEN, rank.device())?);
+    comm.all_reduce(&mut data, ReduceOp::Sum)?;
+    comm.synchronize()?;
+    play(&comm, &mut data)?;
+    Ok(rank.comm.barrier()?)
+}
+
+/// Calls return while their stream is stopped, copy nothing, and leave the buffer's own stream free.
+fn only_queued(rank: &Rank) -> Result {
+    let (context, (before, after)) = (rank.context()?, rank.neighbours());
+    let (own, side) = (context.new_stream()?, context.new_stream()?);
+    let comm = NcclCommunicator::try_from(rank.comm.on_stream(side.clone().into()))?;
+    let (mut data, mut out) = (own.clone_htod(&rank.values())?, side.alloc_zeros::<i32>(LEN)?);
+    let copies = || ["HtoD", "DtoH", "DtoD"].map(|way| count(&format!("cuMemcpy{way}Async_v2")));
+    let (key, copied) = (hold(&side)?, copies());
+    comm.all_reduce(&mut data, ReduceOp::Sum)?;
+    own.synchronize()?;
+    // With no host channel, a message waits for earlier work.
+    if std::env::var_os("COMM_NCCL_HOST_CHANNEL").is_none() {
+        comm.send_recv(&mut out, before, &data, after)?;
+    }
+    assert_eq!((copies(), count("ncclAllReduce")), (copied, 1));
+    let timed = || comm.metrics().get("", "all_reduce").map(|m| (m.calls, m.timed_calls));
+    assert_eq!(timed(), Some((1, 0)));
+    drop(key);
+    comm.synchronize()?;
+    assert_eq!(own.clone_dtoh(&data)?, rank.sums(LEN));
+    assert_eq!(timed(), Some((1, 1)));
+    assert_eq!(count("in-progress") == 0, std::env::var_os("NCCL_COMM_BLOCKING").is_some());
+    Ok(())
+}
+
+fn bounded_staging(rank: &Rank) -> Result {
+    let (len, (before, after)) = (24 << 20, rank.neighbours());
+    let bytes = |rank: usize| [rank as u8 + 1, 16, 32].repeat(len / 3);
+    let mut data = Tensor::from_vec(bytes(rank.index), &[len])?.to_device(rank.device())?;
+    let mut out = data.clone();
+    rank.comm.send_recv(&mut out, before, &data, after)?;
+    rank.comm.all_reduce(&mut data, ReduceOp::BitXor)?;
+    assert!(out.into_vec::<u8>()? == bytes(before));
+    assert!(data.into_vec::<u8>()? == [3, 0, 0].repeat(len / 3));
+    assert!((1..=16 << 20).contains(&count("pinned-bytes")), "{}", count("pinned-bytes"));
+    Ok(())
+}
+
+/// The ranks drop their groups in opposite orders.
+fn nothing_leaks(rank: &Rank) -> Result {
+    let held = || ["communicators", "streams", "device-bytes"].map(count);
+    let before = held();
+    for _ in 0..3 {
+        let mut groups = [rank.comm.duplicate()?, rank.comm.duplicate()?];
+        for group in &groups {
+            group.all_gather_cat(&rank.tensor(LEN, rank.device())?, 0)?;
+        }
+        groups.rotate_left(rank.index);
+    }
+    eventually(|| held() == before);
+    Ok(())
+}
+
+/// The wish is which of the call's waits to leave out, from 1. It prints how many there are.
+fn skipped_wait(rank: &Rank) -> Result {
+    streams::untracked_around(rank, |call| {
+        inject(&format!("skip-wait@{}", wish()?));
+        let before = count("cuStreamWaitEvent");
+        call()?;
+        println!("the call made {} waits", count("cuStreamWaitEvent") - before);
+        Ok(())
+    })
+}
+
+/// A receiver that cannot allocate fails its peers at once, and the communicator still works.
+fn out_of_memory(rank: &Rank) -> Result {
+    let given = (rank.index == 0).then(|| rank.tensor(LEN, rank.device())).transpose()?;
+    let kind = if rank.index == 0 { ErrorKind::Mismatch } else { ErrorKind::InvalidArgument };
+    if rank.index == 1 {
+        inject("cuMemAllocAsync@1");
+    }
+    expect(rank.comm.broadcast_tensor(given.clone(), 0), kind, "not enough memory for 4000 bytes");
+    assert_eq!(rank.comm.broadcast_tensor(given, 0)?.to_vec::<i32>()?, values(0, LEN));
+    Ok(())
+}
+
+/// Memory that NCCL cannot reach is staged, but one call cannot be on two GPUs.
+fn another_gpu(rank: &Rank) -> Result {
+    let (before, after) = rank.neighbours();
+    let far = || rank.tensor(LEN, comm_api::Device::Cuda(7));
+    let (mut data, mut out, near) = (far()?, far()?, rank.tensor(LEN, rank.device())?);
+    rank.comm.send_recv(&mut out, before, &data, after)?;
+    rank.comm.all_reduce(&mut data, ReduceOp::Sum)?;
+    assert_eq!((out.to_vec()?, data.to_vec()?), (values(before, LEN), rank.sums(LEN)));
+    assert_eq!(near.to_device(data.device())?.to_vec::<i32>()?, rank.values());
+    let mixed = rank.comm.all_reduce_into(&mut data, &near, ReduceOp::Sum);
+    expect(mixed, ErrorKind::InvalidArgument, "but another is on cuda:7");
+    expect(near.to_device(comm_api::Device::Cuda(8)), ErrorKind::Unsupported, "no cuda:8");
+    Ok(())
+}
+
+/// The wish is a fault for rank 1, which must get an error that has the cause. Rank 0 must not hang.
+fn fault(rank: &Rank) -> Result {
+    apart(rank, |comm, data| {
+        let comm = comm.with_timeout(if rank.index == 0 { SHORT } else { 60 * SHORT });
+        if rank.index == 1 {
+            wish()?.split(',').for_each(inject);
+        }
+        let mut play = || {
+            comm.all_reduce(data, ReduceOp::Sum)?;
+            comm.all_reduce(data, ReduceOp::BitOr)?;
+            comm.synchronize()
+        };
+        let error = play().err().ok_or("the fault went unnoticed")?;
+        println!("rank {}: {error:?}", rank.index);
+        expect(comm.barrier(), error.kind(), "can no longer be used");
+        Ok(())
+    })
+}
+
+/// With no call in progress, a kernel that never ends is aborted, and its stream goes on.
+fn watchdog(rank: &Rank) -> Result {
+    apart(rank, |comm, data| {
+        inject("stall@1");
+        comm.labeled("grad").with_timeout(SHORT).all_reduce(data, ReduceOp::Sum)?;
+        data.to_vec::<i32>()?;
+        let words = "all_reduce \"grad\" did not finish on the GPU within 1 s";
+        expect(comm.synchronize(), ErrorKind::Timeout, words);
+        Ok(())
+    })
+}
+
+fn late_peer(rank: &Rank) -> Result {
+    apart(rank, |comm, data| {
+        if rank.index == 0 {
+            let outcome = comm.with_timeout(SHORT).all_reduce(data, ReduceOp::Sum);
+            assert_eq!(expect(outcome, ErrorKind::Timeout, "rank 1 has not arrived").ranks(), [1]);
+            assert_eq!(data.to_vec::<i32>()?, rank.sums(LEN));
+        }
+        Ok(())
+    })
+}
+
+/// Rank 1 dies after the agreement, so rank 0's kernel would wait for ever.
+fn killed_peer(rank: &Rank) -> Result {
+    let mut data = rank.tensor(LEN, rank.device())?;
+    inject("stall@1");
+    rank.comm.all_reduce(&mut data, ReduceOp::Sum)?;
+    rank.comm.barrier()?;
+    if rank.index == 1 {
+        kill_process(getpid(), Signal::KILL)?;
+    }
+    assert_eq!(expect(rank.comm.synchronize(), ErrorKind::PeerLost, "rank 1").ranks(), [1]);
+    Ok(())
+}
+
+/// `abort` from another thread ends a wait that has no deadline.
+fn abort(rank: &Rank) -> Result {
+    apart(rank, |comm, data| {
+        let comm = comm.with_timeout(None);
+        inject("stall@1");
+        comm.all_reduce(data, ReduceOp::Sum)?;
+        rank.comm.barrier()?;
+        std::thread::scope(|scope| {
+            let waiter = scope.spawn(|| comm.synchronize());
+            comm.abort("enough");
+            expect(waiter.join().unwrap(), ErrorKind::Backend, "enough");
+        });
+        data.to_vec::<i32>()?;
+        eventually(|| count("communicators") == 1);
+        Ok(())
+    })
+}
+
+fn both_send(rank: &Rank) -> Result {
+    apart(rank, |comm, data| {
+        rank.comm.barrier()?;
+        let error = comm.with_timeout(3 * SHORT).send(data, 1 - rank.index).unwrap_err();
+        expect::<()>(Err(error), ErrorKind::Timeout, "send_recv");
+        Ok(())
+    })
+}
+
+/// The sender's stream gets to the send only after `main` has returned and its group is dropped.
+fn exit_with_a_send_queued(rank: &Rank) -> Result {
+    let groups = [rank.comm.clone(), rank.comm.duplicate()?];
+    if rank.index == 1 {
+        let received = groups.each_ref().map(|group| group.recv_tensor(0));
+        return received.into_iter().try_for_each(|tensor| {
+            assert_eq!(tensor?.to_vec::<i32>()?, values(0, LEN));
+            Ok(())
+        });
+    }
+    let stream = rank.context()?.new_stream()?;
+    let (data, key) = (stream.clone_htod(&rank.values())?, hold(&stream)?);
+    groups.iter().try_for_each(|group| group.send(&data, 1))?;
+    std::thread::spawn(move || {
+        std::thread::sleep(SHORT / 2);
+        drop(key);
+    });
+    Ok(())
+}
+
+/// Shows that the simulator catches the mistake that is wished for.
+fn misuse(rank: &Rank) -> Result {
+    let stream = rank.context()?.default_stream();
+    let slice = stream.alloc_zeros::<u8>(16)?;
+    let address = slice.device_ptr(&stream).0;
+    // SAFETY: these are wrong on purpose, and the simulator ends the process before any harm.
+    unsafe {
+        let fill = |len, on: &CudaStream| result::memset_d8_async(address, 0, len, on.cu_stream());
+        match wish()?.as_str() {
+            "overrun" => fill(17, &stream)?,
+            "race" => fill(16, &rank.context()?.per_thread_stream())?,
+            "use after free" => {
+                drop(slice);
+                fill(16, &stream)?;
+            }
+            _ => _ = (address as *const u8).read_volatile(),
+        }
+    }
+    Ok(())
+}

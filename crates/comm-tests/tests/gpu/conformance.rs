@@ -1,0 +1,108 @@
+//! The conformance suite and the checks of `comm_api::parallel`, with buffers on the GPU.
+//!
+//! NCCL runs every case but the long ones on 1 to 4 ranks. The long cases, and the other routes, are
+//! sampled unless `COMM_TEST_FULL=1`.
+
+use std::time::Duration;
+
+use comm_tests::job::Job;
+
+use crate::Route;
+
+fn is_full() -> bool {
+    std::env::var_os("COMM_TEST_FULL").is_some_and(|value| value == "1")
+}
+
+/// `conformance` with one in `every` of the cases that `args` select. Each job has other ones.
+fn suite(route: Route, ranks: usize, args: &str, every: usize) -> Job {
+    let every = if is_full() { 1 } else { every };
+    let shard = format!("--shard={}/{every}", (route as usize * 5 + ranks) % every);
+    let job = route.job(ranks, env!("CARGO_BIN_EXE_conformance")).args([shard]);
+    job.args(args.split_whitespace()).limit(Duration::from_secs(if is_full() { 7200 } else { 600 }))
+}
+
+#[track_caller]
+fn conforms(route: Route, job: Job) {
+    let backend = format!("ranks on {}", route.backend());
+    job.run().assert_success().assert_prints(&backend).assert_prints(" 0 failed");
+}
+
+fn on_ranks(route: Route, ranks: usize, every: usize) {
+    let check = |args, every| conforms(route, suite(route, ranks, args, every));
+    check("--device=cuda results/ refuse/ groups/ usage/", 1);
+    check("--device=cuda torch/ jittor/ grid/ length/", every);
+    check("--device=cuda long/", 256);
+    let small_chunks = suite(route, ranks, "--device=cuda length/*blocking", 8 * every);
+    conforms(route, small_chunks.env("COMM_CHUNK_BYTES", "256"));
+}
+
+#[test]
+fn nccl_on_1_and_2_ranks() {
+    (1..=2).for_each(|ranks| on_ranks(Route::Nccl, ranks, 1));
+}
+
+#[test]
+fn nccl_on_3_ranks() {
+    on_ranks(Route::Nccl, 3, 1);
+}
+
+#[test]
+fn nccl_on_4_ranks() {
+    on_ranks(Route::Nccl, 4, 1);
+}
+
+#[test]
+fn nccl_with_no_host_channel() {
+    (1..=4).for_each(|ranks| on_ranks(Route::NcclAlone, ranks, 8));
+}
+
+#[test]
+fn staged_on_the_local_backend() {
+    on_ranks(Route::Local, 3, 4);
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn with_mpi() {
+    on_ranks(Route::NcclOverMpi, 3, 8);
+    on_ranks(Route::Mpi, 3, 8);
+}
+
+#[test]
+fn host_buffers_on_nccl() {
+    for route in [Route::Nccl, Route::NcclAlone] {
+        conforms(route, suite(route, 3, "--device=cpu --exclude=long/", 8));
+    }
+}
+
+/// It has no gather, scatter or all-to-all, and its one-rank average is wrong. The GPU has no pools.
+#[test]
+fn the_oldest_nccl() {
+    for (ranks, cases) in [
+        (3, "grid/*gather*/blocking grid/*scatter*/blocking grid/*all_to_all*/blocking"),
+        (1, "avg"),
+    ] {
+        let job = suite(Route::Nccl, ranks, &format!("--device=cuda --exclude=long/ {cases}"), 2);
+        conforms(
+            Route::Nccl,
+            job.env("GPU_SIM_NCCL_VERSION", "21801").env("GPU_SIM_FAULT", "no-pools"),
+        );
+    }
+}
+
+/// These cases compare every bit with one recording of torch's left fold, so NCCL's bits are MPI's.
+#[test]
+fn reproducible_bits_are_the_same_on_every_route() {
+    let folds = "--device=cuda --reproducible reproducible/ torch/*/fold/blocking";
+    Route::ALL.iter().for_each(|&route| conforms(route, suite(route, 4, folds, 1)));
+}
+
+#[test]
+fn buckets_gathers_and_shards() {
+    for &route in Route::ALL {
+        let job = route.job(3, env!("CARGO_BIN_EXE_parallel-checks")).args(["--device", "cuda"]);
+        let passed =
+            format!("checks passed on 3 ranks of {} with buffers on cuda", route.backend());
+        job.run().assert_success().assert_prints(&passed);
+    }
+}

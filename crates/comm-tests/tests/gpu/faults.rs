@@ -1,0 +1,61 @@
+//! NCCL, the driver and peers going wrong. Each ends in an error, and none in a hang.
+
+use crate::{Route, passes};
+
+const BOTH: [Route; 2] = [Route::Nccl, Route::NcclAlone];
+
+#[test]
+fn a_failed_call_is_an_error_with_its_cause() {
+    for (route, faults, cause) in [
+        (Route::Nccl, "ncclAllReduce@1", "an injected fault in ncclAllReduce"),
+        (Route::Nccl, "ncclAllReduce@1,abort-hangs", "an injected fault in ncclAllReduce"),
+        (Route::Nccl, "async-error@1", "an injected network error"),
+        (Route::NcclAlone, "async-error@1", "an injected network error"),
+        (Route::Nccl, "cuEventRecord@1", "CUDA failed to record an event"),
+        (Route::Local, "cuMemcpyDtoHAsync_v2@1", "CUDA failed to copy"),
+    ] {
+        let outcome = passes(route.checks(2, "fault").env("COMM_TEST_WISH", faults));
+        let told = |line: &str| line.starts_with("rank 1: Backend") && line.contains(cause);
+        assert!(outcome.stdout.lines().any(told), "{outcome}");
+    }
+}
+
+#[test]
+fn running_out_of_gpu_memory_is_not_final() {
+    passes(Route::Nccl.checks(2, "out-of-memory"));
+}
+
+#[test]
+fn the_watchdog_aborts_overdue_work_and_says_so() {
+    passes(Route::Nccl.checks(2, "watchdog")).assert_prints("aborting NCCL on cuda:");
+}
+
+#[test]
+fn a_late_peer_is_named() {
+    BOTH.into_iter().for_each(|route| _ = passes(route.checks(2, "late-peer")));
+}
+
+#[test]
+fn a_peer_that_is_killed_after_the_agreement_is_lost() {
+    let outcome = Route::Nccl.checks(2, "killed-peer").run();
+    outcome.assert_failure().assert_prints("GPU checks passed on rank 0");
+}
+
+#[test]
+fn abort_ends_queued_work() {
+    passes(Route::Nccl.checks(2, "abort"));
+}
+
+#[test]
+fn two_sends_that_face_each_other_time_out_with_advice() {
+    BOTH.into_iter().for_each(|route| _ = passes(route.checks(2, "both-send")));
+}
+
+#[test]
+fn a_failed_start_is_an_error() {
+    for fault in ["ncclGetUniqueId", "ncclCommInitRankConfig"] {
+        let outcome = Route::Nccl.checks(2, "metrics").env("GPU_SIM_FAULT", fault).run();
+        outcome.assert_failure().assert_prints(&format!("NCCL failed in {fault}"));
+        assert!(!outcome.stderr.contains("panicked"), "{outcome}");
+    }
+}

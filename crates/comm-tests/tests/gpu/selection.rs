@@ -1,0 +1,84 @@
+//! One binary picks NCCL, MPI or the local backend, and says why.
+
+use comm_tests::job::{Job, Launcher};
+use comm_tests::simulator::with_gpus;
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_gpu-checks");
+
+/// Three ranks that run the shell command `prepare`, then all-reduce in host memory.
+fn job(launcher: Launcher, prepare: &str) -> Job {
+    let script = format!("{prepare}\nexec '{PROGRAM}' host-only");
+    with_gpus(Job::new(launcher, 3, "sh").args(["-c", &script]))
+}
+
+#[track_caller]
+fn falls_back(job: impl Fn() -> Job, backend: &str, why: &str) {
+    let outcome = job().run();
+    outcome.assert_success().assert_prints(&format!("using {backend}")).assert_prints(why);
+    assert_eq!(outcome.stdout.matches(&format!("of {backend}\n")).count(), 3, "{outcome}");
+
+    let forced = job().env("COMM_BACKEND", "nccl").run();
+    forced.assert_failure().assert_prints("the nccl backend was asked for").assert_prints(why);
+}
+
+#[test]
+fn nccl_where_there_are_gpus() {
+    job(Launcher::Commctl, "").run().assert_success().assert_prints("using nccl");
+    let alone = with_gpus(Job::new(Launcher::Alone, 1, PROGRAM).args(["host-only"]));
+    alone.run().assert_success().assert_prints("using nccl");
+    // As under `srun --gpus-per-task=1`.
+    let own_gpu = job(Launcher::Commctl, "export CUDA_VISIBLE_DEVICES=$RANK");
+    own_gpu.run().assert_success().assert_prints("using nccl");
+}
+
+#[test]
+fn whatever_is_missing_is_the_reason_to_fall_back() {
+    for (prepare, why) in [
+        ("export GPU_SIM_DEVICES=0", "no CUDA-capable device"),
+        ("export COMM_NCCL_LIB=/no/libnccl.so.2", "install NCCL 2.18 or later"),
+        ("export COMM_NCCL_LIB=libc.so.6", "has no ncclGetVersion"),
+        ("export GPU_SIM_NCCL_VERSION=21701", "is NCCL 2.17.1"),
+        ("export GPU_SIM_FAULT=cuDevicePrimaryCtxRetain", "CUDA failed to open cuda:"),
+    ] {
+        falls_back(|| job(Launcher::Commctl, prepare), "local", why);
+    }
+}
+
+#[test]
+fn a_driver_that_lacks_a_function_is_no_panic() {
+    let folder = tempfile::tempdir().unwrap();
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let libc = maps.split_whitespace().find(|word| word.contains("/libc.so")).unwrap();
+    std::os::unix::fs::symlink(libc, folder.path().join("libcuda.so")).unwrap();
+    let prepare = format!("export LD_LIBRARY_PATH='{}':$LD_LIBRARY_PATH", folder.path().display());
+    falls_back(|| job(Launcher::Commctl, &prepare), "local", "the CUDA driver has no cuInit");
+}
+
+#[test]
+fn one_rank_without_a_gpu_takes_all_with_it() {
+    let prepare = "[ $RANK != 1 ] || export CUDA_VISIBLE_DEVICES=";
+    falls_back(|| job(Launcher::Commctl, prepare), "local", "on rank 1, CUDA failed to find a GPU");
+}
+
+#[test]
+fn two_ranks_on_one_gpu_are_named_unless_they_pose_as_two_machines() {
+    let two_gpus = "export GPU_SIM_DEVICES=2";
+    falls_back(|| job(Launcher::Commctl, two_gpus), "local", "ranks 0, 2 are on the same GPU");
+    let posing = job(Launcher::Commctl, "export GPU_SIM_DEVICES=1 NCCL_HOSTID=rank$RANK");
+    posing.run().assert_success().assert_prints("using nccl");
+}
+
+#[test]
+fn nccl_runs_over_the_rendezvous() {
+    // Without these, the ranks know only `MASTER_ADDR`.
+    let outcome = job(Launcher::Commctl, "unset COMM_JOB_ID LOCAL_WORLD_SIZE").run();
+    outcome.assert_success().assert_prints("using nccl").assert_prints("met at the rendezvous");
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn under_mpirun_nccl_or_else_mpi() {
+    job(Launcher::mpi(), "").run().assert_success().assert_prints("using nccl");
+    let no_gpu = || job(Launcher::mpi(), "export GPU_SIM_DEVICES=0");
+    falls_back(no_gpu, "mpi", "no CUDA-capable device");
+}

@@ -1,0 +1,55 @@
+//! Stream order, mixed memory and what calls cost; and that the simulator would notice a slip.
+
+use crate::{Route, passes};
+
+#[test]
+fn order_and_mixed_memory_on_every_route() {
+    passes(Route::Nccl.checks(1, ""));
+    for &route in Route::ALL {
+        passes(route.checks(3, ""));
+    }
+}
+
+#[test]
+fn nccl_calls_are_only_queued() {
+    passes(Route::Nccl.checks(2, "only-queued"));
+    passes(Route::Nccl.checks(2, "only-queued").env("NCCL_COMM_BLOCKING", "1"));
+    passes(Route::NcclAlone.checks(2, "unchecked"));
+}
+
+#[test]
+fn staging_is_bounded() {
+    for route in [Route::Local, Route::NcclAlone] {
+        passes(route.checks(2, "bounded-staging"));
+    }
+}
+
+#[test]
+fn nothing_leaks_and_a_rank_may_leave_with_work_queued() {
+    for route in [Route::Nccl, Route::NcclAlone] {
+        passes(route.checks(2, "nothing-leaks another-gpu"));
+    }
+    passes(Route::Nccl.checks(2, "exit-with-a-send-queued"));
+}
+
+#[test]
+fn taking_out_any_stream_wait_fails() {
+    for (route, waits) in [(Route::Nccl, 2), (Route::Local, 1)] {
+        let without =
+            |nth: usize| route.checks(2, "skipped-wait").env("COMM_TEST_WISH", nth.to_string());
+        passes(without(1_000_000)).assert_prints(&format!("the call made {waits} waits"));
+        for nth in 1..=waits {
+            without(nth).run().assert_failure().assert_prints("gpu-sim: race");
+        }
+    }
+}
+
+#[test]
+fn the_simulator_forgives_nothing() {
+    let misuse = |what| Route::Local.checks(1, "misuse").env("COMM_TEST_WISH", what).run();
+    for what in ["overrun", "race", "use after free"] {
+        misuse(what).assert_failure().assert_prints("gpu-sim: ").assert_prints(what);
+    }
+    // A launcher's status for a rank that ends with SIGSEGV.
+    assert_eq!(misuse("a read by the host").status.and_then(|status| status.code()), Some(139));
+}
