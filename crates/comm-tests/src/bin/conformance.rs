@@ -67,9 +67,9 @@ fn main() -> Result<ExitCode> {
 }
 
 fn run(comm: &AnyCommunicator, arguments: &Arguments) -> Result<bool> {
-    let device = match (arguments.device, comm.device()) {
-        (Place::OwnGpu, Device::Cpu) => Device::Cuda(0),
-        (Place::OwnGpu, device) | (Place::On(device), _) => device,
+    let device = match arguments.device {
+        Place::OwnGpu => comm_tests::driver::own_gpu(comm),
+        Place::On(device) => device,
     };
     let options = Options {
         device,

@@ -31,7 +31,7 @@ fn on_ranks(route: Route, ranks: usize, every: usize) {
     let check = |args, every| conforms(route, suite(route, ranks, args, every));
     check("--device=cuda results/ refuse/ groups/ usage/", 1);
     check("--device=cuda torch/ jittor/ grid/ length/", every);
-    check("--device=cuda long/", 256);
+    check("--device=cuda long/", 64);
     let small_chunks = suite(route, ranks, "--device=cuda length/*blocking", 8 * every);
     conforms(route, small_chunks.env("COMM_CHUNK_BYTES", "256"));
 }

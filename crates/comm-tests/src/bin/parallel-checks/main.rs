@@ -79,8 +79,7 @@ fn assert_fails(result: Result<impl Debug>, kind: ErrorKind, text: &str) -> Erro
 fn main() -> Result<()> {
     let Arguments { device, filter } = Arguments::parse();
     let world = comm_api::init()?;
-    let on_gpus = device != Device::Cpu && world.device() != Device::Cpu;
-    let device = if on_gpus { world.device() } else { device };
+    let device = if device == Device::Cpu { device } else { comm_tests::driver::own_gpu(&world) };
     let (index, size) = (world.rank(), world.size());
 
     let checks = [started::CHECKS, buckets::CHECKS, gather::CHECKS, sharded::CHECKS].concat();
