@@ -298,7 +298,7 @@ exports! {
     fn cuMemcpy2DAsync_v2(plan: &Copy2D, handle: usize) {
         let (Copy2D { from, to, width, height }, stream) = (plan, stream(handle)?);
         // The manual lets the driver refuse a pitch that `cuMemAllocPitch` would not have chosen.
-        let fits = |side: &Side| side.kind == 2 && side.pitch >= *width && side.pitch % 4 == 0;
+        let fits = |side: &Side| side.kind == 2 && side.pitch >= *width && side.pitch.is_multiple_of(4);
         if !fits(from) || !fits(to) {
             return Err(INVALID_VALUE);
         }
