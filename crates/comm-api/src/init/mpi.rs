@@ -18,7 +18,7 @@ pub(super) fn offer(
 }
 
 /// Under an MPI launcher this starts MPI whatever is `forced`: the ranks cannot yet know that all
-/// force the same, and one that stayed out would leave the rest in `MPI_Init` with no deadline.
+/// force the same, and one that stayed out would leave the rest in `MPI_Init`.
 #[cfg(feature = "mpi")]
 pub(super) fn offer(
     launcher: &Launcher,

@@ -43,10 +43,12 @@ pub(super) fn offer(
     };
     let identities = line.all_gather(&offer.as_ref().map_or(NONE, |probe| probe.identity))?;
     let (identities, _) = identities.as_chunks();
-    Ok(match identities.contains(&NONE) {
-        true => offer,
-        false => comm_nccl::check_distinct(identities).map_err(|e| e.to_string()).and(offer),
-    })
+    // More ranks than GPUs is a mistake in the launch, which a fallback would turn into a slow job.
+    if !identities.contains(&NONE) {
+        comm_nccl::check_distinct(identities)
+            .map_err(|error| error.with_note("or set COMM_BACKEND to mpi or local"))?;
+    }
+    Ok(offer)
 }
 
 #[cfg(not(feature = "nccl"))]

@@ -62,8 +62,9 @@ fn one_rank_without_a_gpu_takes_all_with_it() {
 
 #[test]
 fn two_ranks_on_one_gpu_are_named_unless_they_pose_as_two_machines() {
-    let two_gpus = "export GPU_SIM_DEVICES=2";
-    falls_back(|| job(Launcher::Commctl, two_gpus), "local", "ranks 0, 2 are on the same GPU");
+    let two_gpus = || job(Launcher::Commctl, "export GPU_SIM_DEVICES=2");
+    two_gpus().run().assert_failure().assert_prints("ranks 0, 2 are on the same GPU");
+    two_gpus().env("COMM_BACKEND", "local").run().assert_success().assert_prints("using local");
     let posing = job(Launcher::Commctl, "export GPU_SIM_DEVICES=1 NCCL_HOSTID=rank$RANK");
     posing.run().assert_success().assert_prints("using nccl");
 }
