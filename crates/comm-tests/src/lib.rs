@@ -22,3 +22,8 @@ pub mod simulator;
 pub mod suite;
 pub mod values;
 pub mod workload;
+
+/// Compiles and runs the README's code.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;
