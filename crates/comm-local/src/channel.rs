@@ -1,9 +1,14 @@
-//! The queue of frames from one rank to another.
+//! The queues of frames between two ranks, one each way.
 //!
-//! A channel is the count of cells taken, then a ring of cells. A cell's header is its stamp (4
-//! bytes), then the lengths of the frame's head (4) and body (4). The body follows the head in the
-//! header's line if both fit, and otherwise starts on a line of its own.
+//! Each has the count of cells taken, then a ring of cells. A cell's header is its stamp, the lengths of
+//! the frame's head and body, and the number of a buffer (4 bytes each). The head follows, and so does a
+//! body that fits; a longer one is in the buffer.
+//!
+//! The two queues share their buffers. A frame hands its buffer to the receiver, which hands one back
+//! with the cell, in a word beside the count. It keeps the one that it has just read for its own next
+//! frame, since writing lines that are in its cache already costs no traffic between the cores.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,63 +33,98 @@ pub(crate) const MAX_BODY: usize = 32 << 10;
 const CELLS: u32 = 8;
 const HEAD_LEN_AT: usize = 4;
 const BODY_LEN_AT: usize = 8;
-const CELL_BYTES: usize = (FIELDS + MAX_ENVELOPE_BYTES).next_multiple_of(2 * LINE) + MAX_BODY;
-const FIRST_CELL_AT: usize = 2 * LINE;
+const BUFFER_AT: usize = 12;
+const CELL_BYTES: usize = (FIELDS + MAX_ENVELOPE_BYTES).next_multiple_of(2 * LINE);
+const QUEUE_BYTES: usize = 2 * LINE + CELLS as usize * CELL_BYTES;
+const BUFFERS: u32 = 2 * CELLS;
 
-pub(crate) const CHANNEL_BYTES: usize = cell_at(CELLS as usize).next_multiple_of(GRANULE);
+pub(crate) const CHANNEL_BYTES: usize =
+    (2 * QUEUE_BYTES + BUFFERS as usize * MAX_BODY).next_multiple_of(GRANULE);
 
-const fn cell_at(cell: usize) -> usize {
-    FIRST_CELL_AT + cell * CELL_BYTES
+/// The offset of one queue.
+#[derive(Clone, Copy)]
+struct Queue(usize);
+
+impl Queue {
+    fn taken_at(self) -> usize {
+        self.0
+    }
+
+    fn handed_back_at(self, cell: usize) -> usize {
+        self.0 + 4 + 4 * cell
+    }
+
+    fn cell_at(self, cell: usize) -> usize {
+        self.0 + 2 * LINE + cell * CELL_BYTES
+    }
 }
 
 #[inline]
-fn body_offset(head: usize, body: usize) -> usize {
-    let end = FIELDS + head;
-    if end + body <= LINE { end } else { end.next_multiple_of(LINE) }
+fn fits_cell(head: usize, body: usize) -> bool {
+    FIELDS + head + body <= CELL_BYTES
 }
 
-pub(crate) struct Sender {
+/// Where the head and the body are, for a frame in the cell at `at`. A peer may give any `buffer`.
+#[inline]
+fn places(at: usize, head: usize, body: usize, buffer: u32) -> (usize, usize) {
+    let buffer_at = 2 * QUEUE_BYTES + (buffer % BUFFERS) as usize * MAX_BODY;
+    (at + FIELDS, if fits_cell(head, body) { at + FIELDS + head } else { buffer_at })
+}
+
+/// One rank's end.
+pub(crate) struct Channel {
     memory: Arc<Mapping>,
+    outgoing: Queue,
+    incoming: Queue,
     producer: Producer<CELLS>,
+    consumer: Consumer<CELLS>,
+    /// This rank's buffers, one for each cell known to be vacant. The one read last is at the back.
+    spare: VecDeque<u32>,
 }
 
-impl Sender {
-    pub fn new(memory: Arc<Mapping>) -> Self {
-        Self { memory, producer: Producer::default() }
+impl Channel {
+    /// `higher` tells the pair's two ranks apart.
+    pub fn new(memory: Arc<Mapping>, higher: bool) -> Self {
+        let [outgoing, incoming] =
+            [higher, !higher].map(|side| Queue(usize::from(side) * QUEUE_BYTES));
+        let spare = (0..CELLS).map(|buffer| buffer + u32::from(higher) * CELLS).collect();
+        let (producer, consumer) = Default::default();
+        Self { memory, outgoing, incoming, producer, consumer, spare }
+    }
+
+    /// The cell to fill next, if there is one; and then there is a spare buffer too.
+    #[inline]
+    fn vacant(&mut self) -> Option<usize> {
+        let Self { memory, outgoing, producer, spare, .. } = self;
+        producer.vacant(memory.u32(outgoing.taken_at()), |cell| {
+            spare.push_front(memory.u32(outgoing.handed_back_at(cell)).load(Relaxed));
+        })
     }
 
     /// Sends a frame that `fill` writes, or returns false if the ring is full.
     #[inline]
     pub fn try_send(
         &mut self,
-        (head, body): (usize, usize),
         receiver: &Bell<'_, AtomicU32>,
+        (head, body): (usize, usize),
         fill: impl FnOnce(&mut [u8], &mut [u8]) -> Result<()>,
     ) -> Result<bool> {
         assert!(head <= MAX_ENVELOPE_BYTES && body <= MAX_BODY, "a frame is too long");
-        let memory = &*self.memory;
-        let Some(at) = self.producer.vacant(memory.u32(0)).map(cell_at) else { return Ok(false) };
-        let (head_at, body_at) = (at + FIELDS, at + body_offset(head, body));
-        // SAFETY: the cell is vacant, so the receiver is done with it until the stamp below; and the
-        // head ends before the body starts.
+        let Some((cell, buffer)) = self.vacant().zip(self.spare.pop_back()) else {
+            return Ok(false);
+        };
+        let (memory, at) = (&*self.memory, self.outgoing.cell_at(cell));
+        let (head_at, body_at) = places(at, head, body, buffer);
+        // SAFETY: the cell is vacant and the buffer is this rank's, until the stamp below; and the head
+        // ends before the body starts.
         let frame = unsafe { (memory.bytes_mut(head_at, head), memory.bytes_mut(body_at, body)) };
         fill(frame.0, frame.1)?;
         // The stamp publishes these.
         memory.u32(at + HEAD_LEN_AT).store(head as u32, Relaxed);
         memory.u32(at + BODY_LEN_AT).store(body as u32, Relaxed);
+        memory.u32(at + BUFFER_AT).store(buffer, Relaxed);
         self.producer.publish(memory.u32(at), receiver);
         Ok(true)
-    }
-}
-
-pub(crate) struct Receiver {
-    memory: Arc<Mapping>,
-    consumer: Consumer<CELLS>,
-}
-
-impl Receiver {
-    pub fn new(memory: Arc<Mapping>) -> Self {
-        Self { memory, consumer: Consumer::default() }
     }
 
     /// Gives the next frame's head and body to `drain`, or returns false if there is none yet.
@@ -94,20 +134,29 @@ impl Receiver {
         sender: &Bell<'_, AtomicU32>,
         drain: impl FnOnce(&[u8], &[u8]) -> Result<()>,
     ) -> Result<bool> {
-        let (memory, at) = (&*self.memory, cell_at(self.consumer.cell()));
+        let cell = self.consumer.cell();
+        let (memory, at) = (&*self.memory, self.incoming.cell_at(cell));
         if !self.consumer.is_filled(memory.u32(at)) {
             return Ok(false);
         }
-        let head = memory.u32(at + HEAD_LEN_AT).load(Relaxed) as usize;
-        let body = memory.u32(at + BODY_LEN_AT).load(Relaxed) as usize;
+        let [head, body, mut buffer] =
+            [HEAD_LEN_AT, BODY_LEN_AT, BUFFER_AT].map(|field| memory.u32(at + field).load(Relaxed));
+        let (head, body) = (head as usize, body as usize);
         if head > MAX_ENVELOPE_BYTES || body > MAX_BODY {
             return Err(Error::backend("a peer wrote a malformed frame to shared memory"));
         }
-        let (head_at, body_at) = (at + FIELDS, at + body_offset(head, body));
-        // SAFETY: the cell is stamped, so the sender leaves it alone until the release below.
+        let (head_at, body_at) = places(at, head, body, buffer);
+        // SAFETY: the cell is stamped, so it and its buffer are this rank's until the release below.
         let frame = unsafe { (memory.bytes(head_at, head), memory.bytes(body_at, body)) };
         drain(frame.0, frame.1)?;
-        self.consumer.release(memory.u32(0), sender);
+        if !fits_cell(head, body)
+            && let Some(coldest) = self.vacant().and_then(|_| self.spare.pop_front())
+        {
+            self.spare.push_back(std::mem::replace(&mut buffer, coldest));
+        }
+        // The release publishes it.
+        self.memory.u32(self.incoming.handed_back_at(cell)).store(buffer, Relaxed);
+        self.consumer.release(self.memory.u32(self.incoming.taken_at()), sender);
         Ok(true)
     }
 }
@@ -117,17 +166,52 @@ mod tests {
     use super::*;
     use crate::Node;
 
+    fn pair() -> [Channel; 2] {
+        let node = Node::host(1).unwrap();
+        let memory = node.map(node.reserve(2), CHANNEL_BYTES).unwrap();
+        [false, true].map(|higher| Channel::new(memory.clone(), higher))
+    }
+
     #[test]
     fn a_frame_with_wild_lengths_is_an_error() {
-        let node = Node::host(1).unwrap();
         let (head_limit, body_limit) = (MAX_ENVELOPE_BYTES as u32, MAX_BODY as u32);
         for (head, body) in [(head_limit + 1, 0), (0, body_limit + 1), (u32::MAX, u32::MAX)] {
-            let memory = node.map(node.reserve(2), CHANNEL_BYTES).unwrap();
-            memory.u32(cell_at(0) + HEAD_LEN_AT).store(head, Relaxed);
-            memory.u32(cell_at(0) + BODY_LEN_AT).store(body, Relaxed);
-            memory.u32(cell_at(0)).store(1, Relaxed);
-            let received = Receiver::new(memory).try_recv(&Bell(&AtomicU32::new(0)), |_, _| Ok(()));
+            let [_, mut end] = pair();
+            let at = end.incoming.cell_at(0);
+            end.memory.u32(at + HEAD_LEN_AT).store(head, Relaxed);
+            end.memory.u32(at + BODY_LEN_AT).store(body, Relaxed);
+            end.memory.u32(at).store(1, Relaxed);
+            let received = end.try_recv(&Bell(&AtomicU32::new(0)), |_, _| Ok(()));
             assert!(received.unwrap_err().to_string().contains("malformed"));
         }
+    }
+
+    #[test]
+    fn traded_buffers_never_hold_two_frames() {
+        let (mut ends, word, mut random) = (pair(), AtomicU32::new(0), 1u32);
+        let (mut sent, mut received) = ([0usize; 2], [0usize; 2]);
+        let frame =
+            |side: usize, number: usize| vec![(2 * number + side) as u8; number * 397 % 1500];
+        for step in 0..50_000 {
+            random = random.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            // The odds swing, so that each ring is now full and now empty.
+            let (side, sends) = ((random >> 31) as usize, (random >> 16) % 8 < 1 + step / 100 % 7);
+            if sends {
+                let bytes = frame(side, sent[side]);
+                let went = ends[side].try_send(&Bell(&word), (0, bytes.len()), |_, body| {
+                    body.copy_from_slice(&bytes);
+                    Ok(())
+                });
+                assert_eq!(went.clone().unwrap(), sent[side] - received[1 - side] < CELLS as usize);
+                sent[side] += usize::from(went.unwrap());
+            } else {
+                let came = ends[side].try_recv(&Bell(&word), |_, body| {
+                    assert_eq!(body, frame(1 - side, received[side]));
+                    Ok(())
+                });
+                received[side] += usize::from(came.unwrap());
+            }
+        }
+        assert!(received.iter().all(|&count| count > 1000), "{received:?}");
     }
 }

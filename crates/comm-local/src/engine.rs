@@ -1,6 +1,7 @@
 //! One rank's end of a group on one machine.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use comm_core::{
     Backend, BackendKind, Buffers, Call, Error, Farewell, Folder, Incoming, Monitor, Outgoing,
@@ -9,10 +10,11 @@ use comm_core::{
 
 use crate::Node;
 use crate::board::Board;
-use crate::channel::{Lane, MAX_BODY, Receiver, Sender};
+use crate::channel::{Channel, Lane, MAX_BODY};
 use crate::collectives::Collective;
 use crate::copy::{LEAST_STREAMED, copy, stream};
 use crate::exchange::Exchange;
+use crate::protocol::Bell;
 use crate::region::Region;
 
 /// A message is cut this fine at least, so that the receiver starts before the sender is done.
@@ -27,8 +29,7 @@ pub struct Engine {
     board: Board,
     folder: Folder,
     /// By peer, then lane.
-    senders: Vec<[Option<Sender>; 2]>,
-    receivers: Vec<[Option<Receiver>; 2]>,
+    channels: Vec<[Option<Channel>; 2]>,
     /// Kept between exchanges, so that they do not allocate.
     busy: Vec<usize>,
 }
@@ -57,8 +58,7 @@ impl Engine {
             kind: BackendKind::Local,
             board: Board::new(region.clone()),
             folder: Folder::default(),
-            senders: (0..size).map(|_| [None, None]).collect(),
-            receivers: (0..size).map(|_| [None, None]).collect(),
+            channels: (0..size).map(|_| [None, None]).collect(),
             busy: Vec::with_capacity(size),
             region,
         }
@@ -79,42 +79,25 @@ impl Engine {
         self.region.farewell(peer)
     }
 
+    /// The channel to `peer`, and its bell.
     #[inline]
-    fn try_send(
-        &mut self,
-        (peer, lane): (usize, Lane),
-        lengths: (usize, usize),
-        fill: impl FnOnce(&mut [u8], &mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
-        let region = &*self.region;
-        let sender = match &mut self.senders[peer][lane as usize] {
-            Some(sender) => sender,
-            none => none.insert(Sender::new(region.map_channel(region.rank, peer, lane)?)),
+    fn channel(&mut self, peer: usize, lane: Lane) -> Result<(&mut Channel, Bell<'_, AtomicU32>)> {
+        let channel = match &mut self.channels[peer][lane as usize] {
+            Some(channel) => channel,
+            none => none.insert(self.region.open_channel(peer, lane)?),
         };
-        sender.try_send(lengths, &region.bell(peer), fill)
+        Ok((channel, self.region.bell(peer)))
     }
 
+    /// Sends the next frame of an unfinished `message` to `peer`, if there is room. It is `one_way`
+    /// unless this rank is receiving from `peer` too.
     #[inline]
-    fn try_recv(
-        &mut self,
-        (peer, lane): (usize, Lane),
-        drain: impl FnOnce(&[u8], &[u8]) -> Result<()>,
-    ) -> Result<bool> {
-        let region = &*self.region;
-        let receiver = match &mut self.receivers[peer][lane as usize] {
-            Some(receiver) => receiver,
-            none => none.insert(Receiver::new(region.map_channel(peer, region.rank, lane)?)),
-        };
-        receiver.try_recv(&region.bell(peer), drain)
-    }
-
-    /// Sends the next frame of an unfinished `message` to `peer`, if there is room.
-    #[inline]
-    pub fn push(&mut self, peer: usize, message: &mut Outgoing<'_>) -> Result<bool> {
+    pub fn push(&mut self, peer: usize, message: &mut Outgoing<'_>, one_way: bool) -> Result<bool> {
         let frame = (message.total() / STAGES).next_multiple_of(LEAST_FRAME);
         let body = message.remaining().min(frame.clamp(LEAST_FRAME, MAX_BODY));
-        let streamed = message.total() >= LEAST_STREAMED;
-        self.try_send((peer, Lane::Messages), (message.envelope_len(), body), |head, body| {
+        let streamed = one_way && message.total() >= LEAST_STREAMED;
+        let (channel, bell) = self.channel(peer, Lane::Messages)?;
+        channel.try_send(&bell, (message.envelope_len(), body), |head, body| {
             if !head.is_empty() {
                 message.open(head);
             }
@@ -127,7 +110,8 @@ impl Engine {
     /// Receives the next frame of an unfinished `message` from `peer`, if it has come.
     #[inline]
     pub fn pull(&mut self, peer: usize, message: &mut Incoming<'_>) -> Result<bool> {
-        self.try_recv((peer, Lane::Messages), |head, body| {
+        let (channel, bell) = self.channel(peer, Lane::Messages)?;
+        channel.try_recv(&bell, |head, body| {
             if !message.is_open() {
                 message.open(head)?;
             }
@@ -139,8 +123,9 @@ impl Engine {
     /// Sends the start of `bytes` to `peer` on the collectives' lane, and returns how many went.
     pub fn push_bytes(&mut self, peer: usize, bytes: &[u8]) -> Result<usize> {
         let len = bytes.len().min(MAX_BODY);
-        let sent = self.try_send((peer, Lane::Collectives), (0, len), |_, body| {
-            stream(body, &bytes[..len], len >= LEAST_STREAMED);
+        let (channel, bell) = self.channel(peer, Lane::Collectives)?;
+        let sent = channel.try_send(&bell, (0, len), |_, body| {
+            copy(body, &bytes[..len]);
             Ok(())
         })?;
         Ok(if sent { len } else { 0 })
@@ -150,7 +135,8 @@ impl Engine {
     /// `room`. Returns its length.
     pub fn pull_bytes(&mut self, peer: usize, room: &mut [u8]) -> Result<usize> {
         let mut len = 0;
-        self.try_recv((peer, Lane::Collectives), |_, body| {
+        let (channel, bell) = self.channel(peer, Lane::Collectives)?;
+        channel.try_recv(&bell, |_, body| {
             let too_long = || Error::backend("a peer sent more than the ranks had agreed");
             copy(room.get_mut(..body.len()).ok_or_else(too_long)?, body);
             len = body.len();

@@ -48,7 +48,9 @@ impl Awaited for Exchange<'_, '_, '_> {
     #[inline]
     fn poll(&mut self) -> Result<Progress> {
         let Self { engine, sends, receives, busy } = self;
-        let sent = drive(sends, busy, |s| (s.peer(), s.is_done()), |s| engine.push(s.peer(), s))?;
+        let one_way = |peer| receives.iter().all(|receive| receive.peer() != peer);
+        let push = |send: &mut Outgoing<'_>| engine.push(send.peer(), send, one_way(send.peer()));
+        let sent = drive(sends, busy, |s| (s.peer(), s.is_done()), push)?;
         let got = drive(receives, busy, |r| (r.peer(), r.is_done()), |r| engine.pull(r.peer(), r))?;
         Ok(Progress::of(sent.0 && got.0, sent.1 || got.1))
     }

@@ -1,7 +1,7 @@
 //! One group's range of the shared file, and what each rank posts there about itself.
 //!
 //! The range holds a post for each rank, then two slots for each rank, then two channels for each
-//! ordered pair. Channels are mapped on first use, so memory grows with the pairs that really talk.
+//! pair. Channels are mapped on first use, so memory grows with the pairs that really talk.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -11,7 +11,7 @@ use std::time::Duration;
 use comm_core::{Absent, Farewell, Monitor, Pace, Result};
 
 use crate::Node;
-use crate::channel::{CHANNEL_BYTES, Lane};
+use crate::channel::{CHANNEL_BYTES, Channel, Lane};
 use crate::mapping::{GRANULE, Mapping};
 use crate::protocol::{Bell, Round, SLOTS, Word};
 
@@ -68,8 +68,8 @@ impl Geometry {
         self.slot_at(self.size, 0).next_multiple_of(GRANULE)
     }
 
-    fn channel_at(self, from: usize, to: usize, lane: usize) -> u64 {
-        let index = (from as u64 * self.size as u64 + to as u64) * 2 + lane as u64;
+    fn channel_at(self, low: usize, high: usize, lane: usize) -> u64 {
+        let index = (low as u64 * self.size as u64 + high as u64) * 2 + lane as u64;
         self.channels_at() as u64 + index * CHANNEL_BYTES as u64
     }
 
@@ -100,9 +100,12 @@ impl Region {
         Ok(Self { node, memory, geometry, rank, seats, pace, offset })
     }
 
-    pub fn map_channel(&self, from: usize, to: usize, lane: Lane) -> Result<Arc<Mapping>> {
-        let at = self.geometry.channel_at(from, to, lane as usize);
-        self.node.map(self.offset.saturating_add(at), CHANNEL_BYTES)
+    pub fn open_channel(&self, peer: usize, lane: Lane) -> Result<Channel> {
+        let at = self.geometry.channel_at(self.rank.min(peer), self.rank.max(peer), lane as usize);
+        Ok(Channel::new(
+            self.node.map(self.offset.saturating_add(at), CHANNEL_BYTES)?,
+            self.rank > peer,
+        ))
     }
 
     #[inline]

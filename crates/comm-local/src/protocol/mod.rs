@@ -144,12 +144,16 @@ pub(crate) struct Producer<const CELLS: u32> {
 }
 
 impl<const CELLS: u32> Producer<CELLS> {
-    /// The cell that may be filled, unless the ring is full.
+    /// The cell that may be filled, unless the ring is full. It tells `freed` of each cell that it newly
+    /// finds taken.
     #[inline]
-    pub fn vacant(&mut self, taken: &impl Word) -> Option<usize> {
+    pub fn vacant(&mut self, taken: &impl Word, mut freed: impl FnMut(usize)) -> Option<usize> {
         if self.sent.wrapping_sub(self.known_taken) >= CELLS {
-            // Pairs with `Consumer::release`: the receiver has finished reading those cells.
-            self.known_taken = taken.get(Acquire);
+            // Pairs with `Consumer::release`: the receiver has finished with those cells.
+            for _ in 0..taken.get(Acquire).wrapping_sub(self.known_taken).min(CELLS) {
+                freed((self.known_taken % CELLS) as usize);
+                self.known_taken = self.known_taken.wrapping_add(1);
+            }
         }
         (self.sent.wrapping_sub(self.known_taken) < CELLS).then_some((self.sent % CELLS) as usize)
     }

@@ -138,7 +138,7 @@ fn a_ring_that_fills_up_loses_nothing() {
         let (mut producer, mut consumer) = (Producer::<2>::default(), Consumer::<2>::default());
         for message in 0..4 {
             if rank == 0 {
-                let cell = &cells[sleep_until(own, || producer.vacant(taken))];
+                let cell = &cells[sleep_until(own, || producer.vacant(taken, drop))];
                 cell.write(message);
                 producer.publish(&cell.stamp, &other);
             } else {

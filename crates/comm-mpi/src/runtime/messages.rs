@@ -92,10 +92,10 @@ impl Post<'_> {
     }
 
     /// Takes a send one stage on, if it can.
-    fn send(&mut self, message: &mut Message<'_, Outgoing<'_>>) -> Result<bool> {
+    fn send(&mut self, message: &mut Message<'_, Outgoing<'_>>, one_way: bool) -> Result<bool> {
         let (peer, comm) = (message.peer, self.peers.comm());
         if let Some((engine, to)) = self.peers.nearby(peer) {
-            let moved = engine.push(to, message.cursor)?;
+            let moved = engine.push(to, message.cursor, one_way)?;
             message.stage = if message.cursor.is_done() { Stage::Done } else { Stage::New };
             return Ok(moved);
         }
@@ -197,7 +197,8 @@ impl Exchange<'_, '_, '_> {
 impl Awaited for Exchange<'_, '_, '_> {
     fn poll(&mut self) -> Result<Progress> {
         let Self { post, sends, receives, busy } = self;
-        let sent = drive(sends, busy, Message::state, |send| post.send(send))?;
+        let one_way = |peer| receives.iter().all(|receive| receive.peer != peer);
+        let sent = drive(sends, busy, Message::state, |send| post.send(send, one_way(send.peer)))?;
         let got = drive(receives, busy, Message::state, |recv| post.recv(recv))?;
         Ok(Progress::of(sent.0 && got.0, sent.1 || got.1))
     }
