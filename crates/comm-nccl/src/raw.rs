@@ -60,7 +60,7 @@ fn start(span: Span<'_>, len: usize) -> *mut c_void {
 impl Raw {
     /// Begins to join a group, on the calling thread's GPU.
     pub fn init(nccl: &'static Nccl, id: [u8; 128], rank: usize, size: usize) -> Result<Self> {
-        let (mut comm, mut config) = (null_mut(), sys::Config::NON_BLOCKING);
+        let (mut comm, mut config) = (null_mut(), sys::Config::for_version(nccl.version));
         let init = nccl.functions.ncclCommInitRankConfig;
         // SAFETY: NCCL reads `config` and writes `comm` before it returns.
         let code = unsafe { init(&mut comm, int(size), sys::UniqueId(id), int(rank), &mut config) };
@@ -155,7 +155,8 @@ impl Raw {
     /// Begins a split. Ranks with one `color` form a group, in the order of their keys.
     pub fn split(&mut self, color: Option<usize>, key: usize) -> Result<Child> {
         let child = Child(ManuallyDrop::new(Box::default()));
-        let (color, mut config) = (color.map_or(sys::NO_COLOR, int), sys::Config::NON_BLOCKING);
+        let (color, mut config) =
+            (color.map_or(sys::NO_COLOR, int), sys::Config::for_version(self.nccl.version));
         let split = self.nccl.functions.ncclCommSplit;
         // SAFETY: the communicator is live, and the child's place outlives the split.
         let code = unsafe { split(self.comm, color, int(key), child.0.as_ptr(), &mut config) };

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sys};
 
-use super::{DeviceStream, Span};
+use super::{DeviceStream, Event, Span};
 use crate::{Device, Error, ErrorKind, Result, lock};
 
 /// Every driver function that this library reaches. cudarc panics at one that is missing.
@@ -86,6 +86,9 @@ pub struct Gpu {
     /// Spare events: plain ones, then those that keep time.
     pub(super) events: [Mutex<Vec<CudaEvent>>; 2],
     pub(super) pinned: Mutex<Vec<&'static mut [u8]>>,
+    /// Streams with copies queued on them. cudarc stops ordering a context's buffers when its last
+    /// stream is dropped, and could then free one under a copy.
+    pub(super) copying: Mutex<Vec<(Event, DeviceStream)>>,
 }
 
 impl Gpu {
@@ -117,7 +120,7 @@ impl Gpu {
             copies?
         };
         let (default, events, pinned) = (context.default_stream(), <_>::default(), <_>::default());
-        Ok(Self { context, default, copies, events, pinned })
+        Ok(Self { context, default, copies, events, pinned, copying: Mutex::default() })
     }
 
     /// Which GPU this is.

@@ -2,7 +2,7 @@
 
 use super::{DeviceStream, Lent};
 use crate::buffer::{Readable, Rows, Writable};
-use crate::{Error, Handle, Result, Wait};
+use crate::{Error, Handle, Result, Wait, lock};
 
 /// The most that a copy to or from a GPU holds in host memory.
 const PIECE_BYTES: usize = 4 << 20;
@@ -70,7 +70,11 @@ pub(crate) fn copy_rows(
     if let ([target, source], Ok(stream)) = (&loan.buffers[..], loan.stream()) {
         loan.acquire(&stream)?;
         let copy = |&(a, b)| stream.copy_rows((target.span, a), (source.span, b));
-        return rows.iter().try_for_each(copy).and(loan.release(&stream)).map(|()| Some(stream));
+        let copied = rows.iter().try_for_each(copy).and(loan.release(&stream));
+        let mut copying = lock(&stream.gpu.copying);
+        copying.retain(|(done, _)| !done.has_passed().unwrap_or(true));
+        copying.push((stream.mark()?, stream.clone()));
+        return copied.map(|()| Some(stream));
     }
     loan.settle(wait)?;
     drop(loan);

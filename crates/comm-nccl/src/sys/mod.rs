@@ -50,18 +50,24 @@ pub struct Config {
 }
 
 impl Config {
-    /// Calls return `IN_PROGRESS` instead of waiting, so that every wait can have a deadline.
-    pub const NON_BLOCKING: Self = Self {
-        size: size_of::<Self>(),
-        magic: MAGIC,
-        version: OLDEST_VERSION as c_uint,
-        blocking: 0,
-        cga_cluster_size: UNSET,
-    };
+    /// For the library of this `version`. Where that is safe, calls return `IN_PROGRESS` instead of
+    /// waiting, so that every wait can have a deadline.
+    pub fn for_version(version: c_int) -> Self {
+        Self {
+            size: size_of::<Self>(),
+            magic: MAGIC,
+            version: OLDEST_VERSION as c_uint,
+            blocking: (version < NON_BLOCKING_VERSION).into(),
+            cga_cluster_size: UNSET,
+        }
+    }
 }
 
 /// The first NCCL with everything in [`Functions`]: 2.18.
 pub const OLDEST_VERSION: c_int = 21800;
+/// Before 2.27.3 a non-blocking group lives in its thread's own storage until the next call on the same
+/// communicator. A call on another one, or the thread's end, then leaves NCCL a wild pointer.
+const NON_BLOCKING_VERSION: c_int = 22703;
 /// The first with everything in [`NewerFunctions`]: 2.28.3.
 pub const NEWER_VERSION: c_int = 22803;
 
@@ -194,5 +200,16 @@ functions! {
             sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: DataType,
             root: c_int, comm: *mut Comm, stream: Stream
         ) -> Code;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn old_versions_get_blocking_communicators() {
+        assert_eq!(
+            [21801, 22606, 22703].map(|v| super::Config::for_version(v).blocking),
+            [1, 1, 0]
+        );
     }
 }

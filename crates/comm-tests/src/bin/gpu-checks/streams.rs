@@ -13,6 +13,7 @@ pub const CHECKS: &[Check] = &[
     ("untracked", untracked),
     ("raw-view", raw_view),
     ("dropped-input", dropped_input),
+    ("dropped-stream", dropped_stream),
     ("messages-in-order", messages_in_order),
     ("tensor-views", tensor_views),
     ("metrics", metrics),
@@ -92,6 +93,17 @@ fn dropped_input(rank: &Rank) -> Result {
     let (all, _) = comm.all_gather_cat(&rank.tensor(LEN, rank.device())?, 0)?;
     assert_eq!(all.to_vec::<i32>()?, rank.gathered(LEN));
     Ok(comm.synchronize()?)
+}
+
+/// The context's only stream goes while a copy is queued on it.
+fn dropped_stream(rank: &Rank) -> Result {
+    let context = rank.context()?;
+    let (own, side) = (context.default_stream(), context.new_stream()?);
+    let (input, mut out) = (rank.slowly_filled(&own)?, own.alloc_zeros::<i32>(LEN)?);
+    rank.comm.on_stream(side.into()).send_recv(&mut out, rank.index, &input, rank.index)?;
+    drop(input);
+    assert_eq!(own.clone_dtoh(&out)?, rank.values());
+    Ok(())
 }
 
 fn messages_in_order(rank: &Rank) -> Result {
