@@ -7,7 +7,7 @@
 //! - `protocol`: who may touch which slot when, and how sleepers are woken. It is checked with loom.
 //! - `board` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
 //! - `channel` and `exchange`: a queue for each pair of ranks, and messages over them.
-//! - `engine`: the [`Backend`](comm_core::Backend) that ties these together.
+//! - `engine`: the [`Backend`] that ties these together.
 //!
 //! `unsafe` is confined to `mapping`, `liveness`, `copy`, and the borrows of slots in `board` and `channel`.
 
