@@ -130,7 +130,12 @@ impl Workload {
 
     /// This rank's time for `calls` calls, at most a [batch](Self::batch).
     pub fn sample(&mut self, calls: usize) -> Result<Duration> {
-        let Self { comm, timed, buffers, fresh, rewrite, .. } = self;
+        self.sample_as(self.timed, calls)
+    }
+
+    /// As [`sample`](Self::sample), for another form of the same operation.
+    pub fn sample_as(&mut self, timed: Timed, calls: usize) -> Result<Duration> {
+        let Self { comm, buffers, fresh, rewrite, .. } = self;
         for (out, input) in &mut buffers[..calls] {
             rewrite(if input.shape() == [0] { out } else { input }, fresh)?;
         }
@@ -148,7 +153,7 @@ impl Workload {
                 Timed::StartWait | Timed::LateWait => {
                     let work =
                         comm.start_all_reduce(std::mem::replace(out, input.clone()), ReduceOp::Sum);
-                    if *timed == Timed::LateWait {
+                    if timed == Timed::LateWait {
                         std::thread::sleep(Timed::AWAY);
                         start = Instant::now();
                     }

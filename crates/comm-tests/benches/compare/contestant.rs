@@ -7,6 +7,8 @@ use std::time::Duration;
 use comm_tests::job::{Job, Launcher};
 use comm_tests::workload::batch_for;
 
+use crate::placement;
+
 /// A library, and the way in which it is run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Contestant {
@@ -34,7 +36,7 @@ pub struct Case {
 
 impl Case {
     /// The argument that the programs take. Slow contestants get fewer samples.
-    pub fn spec(&self, quick: bool) -> String {
+    fn spec(&self, quick: bool) -> String {
         let calls = batch_for(self.bytes);
         let budget = match self.contestant {
             _ if quick => 0,
@@ -47,6 +49,13 @@ impl Case {
         let samples = (budget / self.bytes.max(256 << 10)).max(if quick { 1 } else { 7 });
         format!("{}:{}:{}:{calls}:{samples}", self.operation, self.dtype, self.bytes)
     }
+}
+
+/// What one run of a case gave.
+pub struct Reading {
+    pub figure: f64,
+    /// Between the ranks' cores, before and after. Empty for a job that has no probe.
+    pub round_trips: Vec<f64>,
 }
 
 /// The peers' programs.
@@ -77,9 +86,11 @@ impl Programs {
         Self { open_mpi: compile("mpicc.openmpi"), mpich: compile("mpicc.mpich"), python }
     }
 
-    /// Runs one job, and returns its figure for each of `specs`.
-    pub fn run(&self, contestant: Contestant, ranks: usize, specs: &[String]) -> Vec<f64> {
+    /// Runs `cases`, which have one contestant and number of ranks, as one job.
+    pub fn run(&self, cases: &[Case], quick: bool) -> Vec<Reading> {
         use Contestant::*;
+        let Case { contestant, ranks, .. } = cases[0];
+        let specs: Vec<String> = cases.iter().map(|case| case.spec(quick)).collect();
         let ours = std::env::current_exe().expect("this program's path");
         let has_cores =
             std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= ranks);
@@ -93,7 +104,7 @@ impl Programs {
                 .args(["-n", &ranks.to_string()])
                 .args([program])
         };
-        let job = match contestant {
+        let mut job = match contestant {
             Ours => open_mpi(&ours, "vader").args(["--worker"]),
             OursLocal => Job::new(Launcher::Commctl, ranks, &ours).args(["--worker"]),
             OursTcp => open_mpi(&ours, "tcp").args(["--worker"]).env("COMM_MPI_SHM", "0"),
@@ -109,12 +120,19 @@ impl Programs {
                 .env("GLOO_SOCKET_IFNAME", "lo")
                 .env("OMP_NUM_THREADS", "1"),
         };
-        let outcome = job.args(specs).limit(Duration::from_secs(600)).run();
+        let probe = tempfile::NamedTempFile::new().expect("a temporary file");
+        if ranks == 2 && has_cores {
+            probe.as_file().set_len(placement::FILE_BYTES as u64).expect("room for the probe");
+            job = job.env(placement::VARIABLE, probe.path());
+        }
+        let outcome = job.args(&specs).limit(Duration::from_secs(600)).run();
         let lines: Vec<&str> = outcome.assert_success().stdout.lines().collect();
-        let figure = |spec: &String| {
-            let found = lines.iter().find_map(|line| line.strip_prefix(spec)?.trim().parse().ok());
-            found.unwrap_or_else(|| panic!("no figure for {spec}: {outcome}"))
+        let reading = |spec: &String| {
+            let line = lines.iter().find_map(|line| line.strip_prefix(spec)?.strip_prefix(' '))?;
+            let mut numbers = line.split_whitespace().map(|number| number.parse().ok());
+            Some(Reading { figure: numbers.next()??, round_trips: numbers.collect::<Option<_>>()? })
         };
-        specs.iter().map(figure).collect()
+        let readings: Option<_> = specs.iter().map(reading).collect();
+        readings.unwrap_or_else(|| panic!("a figure is missing: {outcome}"))
     }
 }

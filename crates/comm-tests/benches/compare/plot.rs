@@ -4,7 +4,8 @@ use std::path::Path;
 
 use plotters::prelude::*;
 
-use crate::Figures;
+use crate::figures::Figures;
+use crate::placement::Placement::Near;
 use crate::sections::{SIZES, TARGETS, lead, size_name};
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -17,7 +18,8 @@ const COLOURS: [RGBColor; 5] = [
 ];
 
 pub(crate) fn draw(figures: &Figures, path: &Path) -> Result<(), Box<dyn std::error::Error>> {
-    let leads = TARGETS.map(|(operation, ..)| SIZES.map(|bytes| lead(figures, operation, bytes)));
+    let leads =
+        TARGETS.map(|(operation, ..)| SIZES.map(|bytes| lead(figures, Near, operation, bytes)));
     let top = leads.as_flattened().iter().copied().fold(1.0, f64::max).ceil() + 1.0;
     let area = SVGBackend::new(path, (800, 400)).into_drawing_area();
     area.fill(&WHITE)?;

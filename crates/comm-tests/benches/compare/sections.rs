@@ -1,11 +1,11 @@
 //! The comparison's tables, in Markdown, each beside its targets.
 
 use std::fmt::Write;
-use std::process::Command;
 
-use crate::Figures;
+use crate::contestant::Case;
 use crate::contestant::Contestant::{self, *};
-use crate::contestant::{Case, Programs};
+use crate::figures::Figures;
+use crate::placement::Placement::{self, *};
 
 const MIB: usize = 1 << 20;
 pub const SIZES: [usize; 6] = [8, 4 << 10, 64 << 10, MIB, 16 * MIB, 64 * MIB];
@@ -22,6 +22,7 @@ pub const TARGETS: [(&str, [f64; 2], [f64; 2]); 5] = [
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Section {
     OneMachine,
+    FarCores,
     AllReduce,
     Tcp,
     Halves,
@@ -35,9 +36,14 @@ fn case(contestant: Contestant, operation: &'static str, bytes: usize) -> Case {
 }
 
 /// The time of the faster of the MPIs, over ours.
-pub(crate) fn lead(figures: &Figures, operation: &'static str, bytes: usize) -> f64 {
-    let time = |contestant| figures.get(case(contestant, operation, bytes));
-    time(OpenMpi).min(time(Mpich)) / time(Ours)
+pub fn lead(figures: &Figures, placement: Placement, operation: &'static str, bytes: usize) -> f64 {
+    let time = |contestant| figures.get_in(placement, case(contestant, operation, bytes));
+    least([OpenMpi, Mpich].map(time)) / time(Ours)
+}
+
+/// Unlike `f64::min`, it is NaN if any figure is missing.
+fn least<const N: usize>(figures: [f64; N]) -> f64 {
+    figures.into_iter().fold(f64::MAX, |least, x| if x < least || x.is_nan() { x } else { least })
 }
 
 pub fn size_name(bytes: usize) -> String {
@@ -54,7 +60,7 @@ fn micros(seconds: f64) -> String {
 }
 
 fn judged(figure: f64, target: f64) -> String {
-    format!("{figure:.2} ({target}{})", if figure >= target { "" } else { ", **missed**" })
+    format!("{figure:.2} ({target}{})", if figure < target { ", **missed**" } else { "" })
 }
 
 struct Table(String);
@@ -66,7 +72,9 @@ impl Table {
     }
 
     fn row(&mut self, first: &str, rest: impl IntoIterator<Item = String>) {
-        _ = writeln!(self.0, "| {first} | {} |", rest.into_iter().collect::<Vec<_>>().join(" | "));
+        let shown = |cell: String| if cell.contains("NaN") { "none".to_owned() } else { cell };
+        let cells: Vec<String> = rest.into_iter().map(shown).collect();
+        _ = writeln!(self.0, "| {first} | {} |", cells.join(" | "));
     }
 }
 
@@ -74,21 +82,23 @@ impl Table {
 fn ratios(
     figures: &Figures,
     ours: Contestant,
+    placement: Placement,
     ratio: impl Fn(&'static str, usize) -> f64,
 ) -> Table {
     let summaries = ["mean (target)", "worst (target)"].map(String::from);
-    let mut table = Table::new("ratio (our µs)", SIZES.map(size_name).into_iter().chain(summaries));
+    let title = format!("ratio (our µs), round trip {:.0} ns", 1e9 * figures.round_trip(placement));
+    let mut table = Table::new(
+        &title.replace("NaN ns", "never seen"),
+        SIZES.map(size_name).into_iter().chain(summaries),
+    );
     for (operation, one_machine, tcp) in TARGETS {
         let [mean, worst] = if ours == OursTcp { tcp } else { one_machine };
         let all = SIZES.map(|bytes| ratio(operation, bytes));
-        let time = |bytes| micros(figures.get(case(ours, operation, bytes)));
+        let time = |bytes| micros(figures.get_in(placement, case(ours, operation, bytes)));
         let cells =
             SIZES.iter().zip(all).map(|(&bytes, ratio)| format!("{ratio:.2} ({})", time(bytes)));
         let mean = judged(all.iter().product::<f64>().powf(1.0 / all.len() as f64), mean);
-        table.row(
-            operation,
-            cells.chain([mean, judged(all.into_iter().fold(f64::MAX, f64::min), worst)]),
-        );
+        table.row(operation, cells.chain([mean, judged(least(all), worst)]));
     }
     table
 }
@@ -98,10 +108,13 @@ impl Section {
         let get = |contestant, operation, bytes| figures.get(case(contestant, operation, bytes));
         let by_size = |title| Table::new(title, SIZES.map(size_name));
         let table = match self {
-            Self::OneMachine => {
-                ratios(figures, Ours, |operation, bytes| lead(figures, operation, bytes))
+            Self::OneMachine | Self::FarCores => {
+                let placement = if self == Self::FarCores { Far } else { Near };
+                ratios(figures, Ours, placement, |operation, bytes| {
+                    lead(figures, placement, operation, bytes)
+                })
             }
-            Self::Tcp => ratios(figures, OursTcp, |operation, bytes| {
+            Self::Tcp => ratios(figures, OursTcp, Near, |operation, bytes| {
                 get(OpenMpiTcp, operation, bytes) / get(OursTcp, operation, bytes)
             }),
             Self::AllReduce => {
@@ -159,18 +172,16 @@ impl Section {
                 table
             }
             Self::Started => {
-                let sizes = [8, 64 << 10, MIB, 64 * MIB];
-                let mut table = Table::new("µs", sizes.map(size_name));
-                table
-                    .row("`all_reduce`", sizes.map(|bytes| micros(get(Ours, "all_reduce", bytes))));
-                table.row(
-                    "`start_all_reduce`, then `wait`",
-                    sizes.map(|b| micros(get(Ours, "start_wait", b))),
-                );
+                let mut table = by_size("µs");
+                table.row("`all_reduce`", SIZES.map(|b| micros(get(Ours, "all_reduce", b))));
+                let added = |bytes| {
+                    if bytes > MIB { String::new() } else { micros(get(Ours, "start_cost", bytes)) }
+                };
+                table.row("added by `start_all_reduce` with `wait`", SIZES.map(added));
                 let late = |bytes| {
                     if bytes < MIB { String::new() } else { micros(get(Ours, "late_wait", bytes)) }
                 };
-                table.row("the `wait` alone, 50 ms after the start", sizes.map(late));
+                table.row("the `wait` alone, 50 ms after the start", SIZES.map(late));
                 table
             }
             Self::Scale => {
@@ -200,41 +211,4 @@ impl Section {
         };
         table.0
     }
-}
-
-/// The hardware and the versions.
-pub fn machine(programs: &Programs) -> String {
-    let last_word = |command: &mut Command, line: usize| {
-        let output = command.output().map(|output| output.stdout).unwrap_or_default();
-        let text = String::from_utf8_lossy(&output).into_owned();
-        text.lines()
-            .nth(line)
-            .and_then(|line| line.split(' ').next_back())
-            .unwrap_or("?")
-            .to_owned()
-    };
-    let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let field = |name: &str| {
-        let line =
-            cpus.lines().find(|line| line.split(':').next().is_some_and(|key| key.trim() == name));
-        line.and_then(|line| line.split_once(": ")).map_or("?", |(_, value)| value)
-    };
-    let torch = programs.python.as_ref().map_or(String::new(), |python| {
-        let version = last_word(
-            Command::new(python).args(["-c", "import torch; print(torch.__version__)"]),
-            0,
-        );
-        format!(", torch {version}")
-    });
-    format!(
-        "Measured on {} cores of an {} (family {}, model {}{}) with {} kernels; Open MPI {}, MPICH {}{torch}.\n",
-        std::thread::available_parallelism().map_or(0, usize::from),
-        field("model name"),
-        field("cpu family"),
-        field("model"),
-        if field("flags").contains("hypervisor") { ", in a virtual machine" } else { "" },
-        comm_core::Isa::best(),
-        last_word(Command::new("mpirun.openmpi").arg("--version"), 0),
-        last_word(Command::new("mpiexec.mpich").arg("--version"), 1),
-    )
 }

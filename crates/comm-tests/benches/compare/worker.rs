@@ -2,7 +2,8 @@
 //!
 //! Each argument is a case, `operation:dtype:bytes:calls:samples`. A sample rewrites the inputs of
 //! `calls` buffers, meets at a barrier and times one call on each. Rank 0 prints the case and the
-//! median, over the samples, of the slowest rank's seconds per call. A wrong result fails the job.
+//! median, over the samples, of the slowest rank's seconds per call; then, if the job has a
+//! [probe](crate::placement), the round trips before and after. A wrong result fails the job.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -13,32 +14,49 @@ use comm_api::prelude::*;
 use comm_core::{Folder, Operand, Reduction};
 use comm_tests::workload::{Timed, Workload};
 
+use crate::figures::median;
+use crate::placement::Probe;
+
 pub fn run(cases: &[String]) -> Result<()> {
     let world = comm_api::init()?;
+    let (mut probe, mut trips) = (Probe::open(world.rank()), String::new());
     for case in cases {
         let fields: Vec<&str> = case.split(':').collect();
         let number = |field: usize| fields[field].parse::<usize>().expect("a number");
         let (bytes, calls, samples) = (number(2), number(3), number(4));
-        let mut figures = match (fields[0], Timed::from_str(fields[0], false)) {
+        // Each sample's seconds per call on the slowest rank.
+        let mut time = |count: usize, sample: &mut dyn FnMut(usize) -> Result<Duration>| {
+            let mut look = || probe.as_mut().map(|probe| format!("{:e} ", probe.round_trip()));
+            let before = look();
+            let per_call = |index| Ok(sample(index)?.as_secs_f64() / calls as f64);
+            let mut times = (0..count).map(per_call).collect::<Result<Vec<f64>>>()?;
+            trips = before.into_iter().chain(look()).collect();
+            world.all_reduce(&mut times, ReduceOp::Max).map(|()| times)
+        };
+        let figure = match (fields[0], Timed::from_str(fields[0], false)) {
             (_, Ok(timed)) => {
                 let mut workload = Workload::new(&world, timed, fields[1].parse()?, bytes)?;
-                let times = (0..samples).map(|_| workload.sample(calls)).collect::<Result<_>>()?;
+                let times = time(samples, &mut |_| workload.sample(calls))?;
                 workload.check(calls)?;
-                per_call(times, calls)
+                median(times)
             }
-            ("memory", _) => vec![memory(&world, bytes)?],
-            (name, _) => per_call(limit(&world, name == "add", bytes, calls, samples)?, calls),
+            // The two forms take turns on the same buffers, so that nothing else differs.
+            ("start_cost", _) => {
+                let forms = [Timed::AllReduce, Timed::StartWait];
+                let mut workload = Workload::new(&world, forms[0], fields[1].parse()?, bytes)?;
+                let times = time(2 * samples, &mut |at| workload.sample_as(forms[at % 2], calls))?;
+                workload.check(calls)?;
+                median(times.chunks(2).map(|pair| pair[1] - pair[0]))
+            }
+            ("memory", _) => memory(&world, bytes)?,
+            (name, _) => median(time(samples, &mut limit(&world, name == "add", bytes, calls)?)?),
         };
-        world.all_reduce(&mut figures, ReduceOp::Max)?;
+        let trips = std::mem::take(&mut trips);
         if world.rank() == 0 {
-            println!("{case} {:e}", crate::median(&figures));
+            println!("{case} {figure:e} {trips}");
         }
     }
     Ok(())
-}
-
-fn per_call(times: Vec<Duration>, calls: usize) -> Vec<f64> {
-    times.iter().map(|time| time.as_secs_f64() / calls as f64).collect()
 }
 
 /// The limit: every rank at once does a local `a += b`, or else copies `b` to `a`.
@@ -47,11 +65,10 @@ fn limit(
     add: bool,
     bytes: usize,
     calls: usize,
-    samples: usize,
-) -> Result<Vec<Duration>> {
+) -> Result<impl FnMut(usize) -> Result<Duration>> {
     let (fresh, sum) = (vec![0x3cu8; bytes], Reduction::new(DType::F32, ReduceOp::Sum, 2)?);
     let (mut folder, mut pairs) = (Folder::default(), vec![(fresh.clone(), fresh.clone()); calls]);
-    let sample = |_| {
+    Ok(move |_| {
         for (a, b) in &mut pairs {
             b.copy_from_slice(&fresh);
             if add {
@@ -67,11 +84,10 @@ fn limit(
             }
         }
         Ok(start.elapsed())
-    };
-    (0..samples).map(sample).collect()
+    })
 }
 
-/// The bytes of heap and shared memory that this rank holds at the peak of an all-reduce, beyond what
+/// The bytes of heap and shared memory that a rank holds at the peak of an all-reduce, beyond what
 /// it held when it had joined the job and filled its buffer; plus its share of the shared memory then.
 fn memory(world: &AnyCommunicator, bytes: usize) -> Result<f64> {
     let kib = |file: &str, field: &str| -> f64 {
@@ -86,7 +102,7 @@ fn memory(world: &AnyCommunicator, bytes: usize) -> Result<f64> {
     let before = private();
     world.all_reduce(&mut data, ReduceOp::Sum)?;
     assert!(data.iter().all(|&sum| sum == world.size() as f32), "a wrong result");
-    let held = (private() - before).max(0.0) + kib("smaps_rollup", "Pss_Shmem:");
-    world.barrier()?;
+    let mut held = (private() - before).max(0.0) + kib("smaps_rollup", "Pss_Shmem:");
+    world.all_reduce(&mut held, ReduceOp::Max)?;
     Ok(1024.0 * held)
 }

@@ -1,9 +1,11 @@
 /* Times plain MPI for the comparison, by the method and protocol that worker.rs describes. */
 
+#include <fcntl.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum operation { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, SEND_RECV, BROADCAST, OPERATIONS };
 
@@ -49,6 +51,25 @@ static void call(enum operation operation, float *out, const float *in, int coun
     }
 }
 
+/* The probe of placement.rs, or NULL for a job that has none. */
+static volatile long *probe;
+
+static double round_trip(void) {
+    static long count;
+    double least = 1;
+    for (int batch = 0; probe && batch < 5; batch++) {
+        double start = MPI_Wtime();
+        for (int trip = 0; trip < 200; trip++) {
+            count++;
+            while (probe[16 * (1 - rank)] + 1 < count + rank) continue;
+            probe[16 * rank] = count;
+        }
+        double each = (MPI_Wtime() - start) / 200;
+        if (each < least) least = each;
+    }
+    return least;
+}
+
 static int ascending(const void *a, const void *b) {
     double x = *(const double *)a, y = *(const double *)b;
     return (x > y) - (x < y);
@@ -76,6 +97,7 @@ static void measure(const char *spec) {
         ins[i] = in_place ? outs[i] : malloc(4 * given);
     }
 
+    double before = round_trip();
     for (int sample = 0; sample < samples; sample++) {
         for (int i = 0; i < calls; i++) memcpy(ins[i], fresh, 4 * given);
         MPI_Barrier(MPI_COMM_WORLD);
@@ -83,6 +105,7 @@ static void measure(const char *spec) {
         for (int i = 0; i < calls; i++) call(operation, outs[i], ins[i], (int)count, (int)part);
         times[sample] = (MPI_Wtime() - start) / calls;
     }
+    double after = round_trip();
     MPI_Allreduce(MPI_IN_PLACE, times, samples, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
 
     for (int i = 0; i < calls; i++) {
@@ -93,13 +116,17 @@ static void measure(const char *spec) {
     }
     free(fresh);
     qsort(times, samples, sizeof *times, ascending);
-    if (rank == 0) printf("%s %.9e\n", spec, times[samples / 2]);
+    if (rank == 0 && probe) printf("%s %e %e %e\n", spec, times[samples / 2], before, after);
+    else if (rank == 0) printf("%s %e\n", spec, times[samples / 2]);
 }
 
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
+    const char *path = getenv("COMPARE_PROBE");
+    if (path) probe = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
+    if (probe == MAP_FAILED) fail("cannot map the probe", path);
     for (int i = 1; i < argc; i++) measure(argv[i]);
     return MPI_Finalize();
 }

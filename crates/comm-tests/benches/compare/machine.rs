@@ -1,0 +1,41 @@
+//! The sentence that names the hardware and the versions.
+
+use std::process::Command;
+
+use crate::contestant::Programs;
+
+pub fn describe(programs: &Programs) -> String {
+    let last_word = |command: &mut Command, line: usize| {
+        let output = command.output().map(|output| output.stdout).unwrap_or_default();
+        let text = String::from_utf8_lossy(&output).into_owned();
+        text.lines()
+            .nth(line)
+            .and_then(|line| line.split(' ').next_back())
+            .unwrap_or("?")
+            .to_owned()
+    };
+    let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let field = |name: &str| {
+        let line =
+            cpus.lines().find(|line| line.split(':').next().is_some_and(|key| key.trim() == name));
+        line.and_then(|line| line.split_once(": ")).map_or("?", |(_, value)| value)
+    };
+    let torch = programs.python.as_ref().map_or(String::new(), |python| {
+        let version = last_word(
+            Command::new(python).args(["-c", "import torch; print(torch.__version__)"]),
+            0,
+        );
+        format!(", torch {version}")
+    });
+    format!(
+        "Measured on {} cores of an {} (family {}, model {}{}) with {} kernels; Open MPI {}, MPICH {}{torch}.\n",
+        std::thread::available_parallelism().map_or(0, usize::from),
+        field("model name"),
+        field("cpu family"),
+        field("model"),
+        if field("flags").contains("hypervisor") { ", in a virtual machine" } else { "" },
+        comm_core::Isa::best(),
+        last_word(Command::new("mpirun.openmpi").arg("--version"), 0),
+        last_word(Command::new("mpiexec.mpich").arg("--version"), 1),
+    )
+}
