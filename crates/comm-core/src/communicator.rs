@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::signature::{Label, Operation};
 use crate::{
     BackendKind, Buffer, BufferMut, Device, Element, Error, Handle, Metrics, ReduceOp, Result,
-    Stream, Tensor, Transfer, Work, lock,
+    Stream, Tensor, Transfer, Work,
 };
 
 /// Seals [`Communicator`]: `comm-api` does not export it.
@@ -136,12 +136,12 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn metrics(&self) -> Metrics {
-        lock(&self.handle().shared.tally).read()
+        self.handle().shared.tally.lock().read()
     }
 
     /// Sets the [`metrics`](Self::metrics) back to nothing.
     fn reset_metrics(&self) {
-        *lock(&self.handle().shared.tally) = Default::default();
+        *self.handle().shared.tally.lock() = Default::default();
     }
 
     /// Gives up on this communicator, from any thread. Its calls on this rank fail with `Backend`,

@@ -11,6 +11,7 @@ use crate::queue::{Queue, Ticket};
 use crate::record::{Group, Tally, Tick};
 use crate::session::{Session, State};
 use crate::signature::{Intent, Label, Subject};
+use crate::sync::Latch;
 use crate::work::Worker;
 use crate::{
     Backend, Device, Error, ErrorKind, Farewell, Member, Monitor, Result, Settings, Stream, Wait,
@@ -37,9 +38,9 @@ pub(crate) struct Shared {
     pub monitor: Arc<dyn Monitor>,
     pub queue: Queue,
     pub worker: Mutex<Worker>,
-    pub tally: Mutex<Tally>,
+    pub tally: Latch<Tally>,
     /// Locked only by the holder of the queue's turn.
-    state: Mutex<State>,
+    state: Latch<State>,
     failure: OnceLock<Error>,
 }
 
@@ -80,8 +81,8 @@ impl Handle {
             monitor: backend.monitor(),
             queue: Queue::default(),
             worker: Mutex::default(),
-            tally: Mutex::default(),
-            state: Mutex::new(State::new(backend)),
+            tally: Latch::default(),
+            state: Latch::new(State::new(backend)),
             failure: OnceLock::new(),
         });
         shared.member.adopt(&shared);
@@ -139,18 +140,18 @@ impl Handle {
 
         let _span =
             tracing::trace_span!(target: "comm", "call", rank = shared.rank, %subject).entered();
-        let mut state = lock(&shared.state);
+        let mut state = shared.state.lock();
         let (sequence, start) = (state.number(operation), Tick::now());
         let recorder = &shared.member.recorder;
-        let number = lock(recorder).begin(&shared.group, sequence, intent, label, start);
+        let number = recorder.lock().begin(&shared.group, sequence, intent, label, start);
         let mut session = Session::new(self, &mut state, intent, &wait);
         let outcome = session.attempt(body).map_err(|error| wait.explain(error));
         let (volume, end) = (session.volume, Tick::now());
-        lock(recorder).end(number, volume, end, outcome.as_ref().err());
+        recorder.lock().end(number, volume, end, outcome.as_ref().err());
         match &outcome {
             Ok(()) => {
                 let every = shared.settings.sample_every;
-                let mut tally = lock(&shared.tally);
+                let mut tally = shared.tally.lock();
                 #[cfg(feature = "cuda")]
                 if let Some(timer) = session.timer {
                     tally.add_queued(label, operation, volume.bytes, timer, every);

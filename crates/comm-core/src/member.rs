@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::handle::Shared;
 use crate::record::{Recorder, trace_file};
+use crate::sync::Latch;
 use crate::{Settings, lock, warn};
 
 /// One rank of a job: a process, or a thread of `launch`.
@@ -14,7 +15,7 @@ pub struct Member {
     pub(crate) rank: usize,
     pub(crate) size: usize,
     pub(crate) local_rank: usize,
-    pub(crate) recorder: Mutex<Recorder>,
+    pub(crate) recorder: Latch<Recorder>,
     /// Locked while the trace is written, so that two threads do not write one file.
     trace_dir: Option<Mutex<PathBuf>>,
     communicators: Mutex<Vec<Weak<Shared>>>,

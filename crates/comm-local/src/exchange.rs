@@ -6,6 +6,27 @@ use comm_core::{Absent, Awaited, Farewell, Incoming, Outgoing, Pace, Progress, R
 
 use crate::Engine;
 
+/// What one pass over some transfers did.
+#[derive(Clone, Copy)]
+pub struct Pass {
+    done: bool,
+    moved: bool,
+}
+
+impl Pass {
+    /// This pass and another, as one.
+    #[inline]
+    pub fn and(self, other: Self) -> Self {
+        Self { done: self.done && other.done, moved: self.moved || other.moved }
+    }
+
+    /// What a poll reports of it.
+    #[inline]
+    pub fn progress(self) -> Progress {
+        Progress::of(self.done, self.moved)
+    }
+}
+
 /// Gives `advance` the first unfinished transfer of each peer, so that a peer's stay in order while
 /// different peers' overlap. `state` says whose a transfer is and whether it is finished, and `advance`
 /// whether it moved.
@@ -15,7 +36,7 @@ pub fn drive<T>(
     busy: &mut Vec<usize>,
     state: impl Fn(&T) -> (usize, bool),
     mut advance: impl FnMut(&mut T) -> Result<bool>,
-) -> Result<(bool, bool)> {
+) -> Result<Pass> {
     busy.clear();
     let mut moved = false;
     for transfer in transfers {
@@ -27,7 +48,7 @@ pub fn drive<T>(
             }
         }
     }
-    Ok((busy.is_empty(), moved))
+    Ok(Pass { done: busy.is_empty(), moved })
 }
 
 pub(crate) struct Exchange<'a, 's, 'r> {
@@ -52,7 +73,7 @@ impl Awaited for Exchange<'_, '_, '_> {
         let push = |send: &mut Outgoing<'_>| engine.push(send.peer(), send, one_way(send.peer()));
         let sent = drive(sends, busy, |s| (s.peer(), s.is_done()), push)?;
         let got = drive(receives, busy, |r| (r.peer(), r.is_done()), |r| engine.pull(r.peer(), r))?;
-        Ok(Progress::of(sent.0 && got.0, sent.1 || got.1))
+        Ok(sent.and(got).progress())
     }
 
     #[inline]

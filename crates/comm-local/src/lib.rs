@@ -25,7 +25,7 @@ mod protocol;
 mod region;
 
 pub use engine::Engine;
-pub use exchange::drive;
+pub use exchange::{Pass, drive};
 pub use node::Node;
 
 use comm_core::{Backend, Result, Wait};

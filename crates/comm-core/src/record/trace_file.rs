@@ -9,7 +9,7 @@ use std::path::Path;
 
 use super::clock::{Scale, Tick};
 use super::recorder::Entry;
-use crate::{Member, lock};
+use crate::Member;
 
 pub(crate) fn write(dir: &Path, member: &Member, reason: &str) -> std::io::Result<()> {
     let text = render(member, reason);
@@ -23,7 +23,7 @@ pub(crate) fn write(dir: &Path, member: &Member, reason: &str) -> std::io::Resul
 
 fn render(member: &Member, reason: &str) -> String {
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-    let recorder = lock(&member.recorder);
+    let recorder = member.recorder.lock();
     let scale = Scale::now();
     let mut text = Line::new("header")
         .text("format", Some("comm-trace"))

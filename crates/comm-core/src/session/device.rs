@@ -11,7 +11,7 @@ use crate::cuda::{DeviceBuffers, DeviceStream, Lent, Loan, Span, Timer, is_one_w
 use crate::signature::Signature;
 use crate::{
     Backend, BufferMut, Buffers, Call, Device, Fingerprint, Incoming, Outgoing, Result, Verdict,
-    Wait, description, lock,
+    Wait, description,
 };
 
 /// How a rank runs a collective, if not whole and on host memory.
@@ -53,7 +53,7 @@ impl Session<'_> {
     ) -> Result<T> {
         loan.acquire(stream)?;
         let (label, operation) = (self.handle.label.as_ref(), self.intent.operation);
-        if self.timer.is_none() && lock(&self.handle.shared.tally).is_due(label, operation) {
+        if self.timer.is_none() && self.handle.shared.tally.lock().is_due(label, operation) {
             self.timer = Some(Timer::start(stream)?);
         }
         let outcome = self.backend(action);

@@ -157,7 +157,7 @@ impl Step for Transfers<'_> {
             }
             Ok(len > 0)
         })?;
-        Ok(Progress::of(sent.0 && got.0, sent.1 || got.1))
+        Ok(sent.and(got).progress())
     }
 
     fn awaited(&self) -> Vec<usize> {

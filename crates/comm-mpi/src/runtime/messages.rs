@@ -200,7 +200,7 @@ impl Awaited for Exchange<'_, '_, '_> {
         let one_way = |peer| receives.iter().all(|receive| receive.peer != peer);
         let sent = drive(sends, busy, Message::state, |send| post.send(send, one_way(send.peer)))?;
         let got = drive(receives, busy, Message::state, |recv| post.recv(recv))?;
-        Ok(Progress::of(sent.0 && got.0, sent.1 || got.1))
+        Ok(sent.and(got).progress())
     }
 
     fn pace(&self) -> Pace {
