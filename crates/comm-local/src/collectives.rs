@@ -9,7 +9,7 @@ use comm_core::{Buffers, Call, Folder, Operand, Parts, Pattern, Reduction, Resul
 
 use crate::board::{Board, Inbox, Step};
 use crate::copy::{LEAST_STREAMED, copy, stream};
-use crate::region::{Geometry, LINE};
+use crate::region::LINE;
 
 /// The bytes that a rank offers in one round. With the buffer's own chunk and the peer's, it fits L2.
 const CHUNK: usize = 128 << 10;
@@ -22,11 +22,14 @@ const LEAST_STAGE: usize = 8 << 10;
 /// is worth more than sharing out the arithmetic.
 const ONE_ROUND: usize = 32 << 10;
 
+/// An input this long is taken to be in main memory rather than in a cache.
+const UNCACHED: usize = 8 << 20;
+
 /// One collective on one rank.
 pub(crate) struct Collective<'a> {
     pub board: &'a mut Board,
     pub folder: &'a mut Folder,
-    pub geometry: Geometry,
+    pub size: usize,
     pub rank: usize,
     pub call: &'a Call<'a>,
     pub wait: &'a Wait<'a>,
@@ -118,7 +121,7 @@ impl Collective<'_> {
 
     #[inline]
     fn cells(&self, len: usize) -> Cells {
-        Cells { rank: self.rank, size: self.geometry.size, len }
+        Cells { rank: self.rank, size: self.size, len }
     }
 
     /// All-reduce, or reduce to `root`.
@@ -151,7 +154,7 @@ impl Collective<'_> {
         root: Option<usize>,
         data: Buffers,
     ) -> Result<Verdict> {
-        let (rank, size, len) = (self.rank, self.geometry.size, data.output.len());
+        let (rank, size, len) = (self.rank, self.size, data.output.len());
         let slice = len.div_ceil(size).next_multiple_of(LINE);
         let (rounds, chunk) = self.plan(slice, size, CHUNK);
         let window = |owner, index| {
@@ -163,6 +166,9 @@ impl Collective<'_> {
             let Step { index, inbox, outbox } = step;
             if let Some(own) = index.checked_sub(1).map(|before| window(rank, before)) {
                 let result = &mut outbox[..own.len()];
+                if len >= UNCACHED {
+                    self.folder.fetch_meanwhile(&data.source()[window(rank, index)]);
+                }
                 if keeps {
                     let input =
                         data.input.map_or(Operand::Output, |i| Operand::Bytes(&i[own.clone()]));
@@ -189,12 +195,15 @@ impl Collective<'_> {
     }
 
     fn reduce_scatter(self, reduction: Reduction, parts: Parts, data: Buffers) -> Result<Verdict> {
-        let (rounds, chunk) = self.plan(parts.longest(), self.geometry.size, CHUNK);
+        let (rounds, chunk) = self.plan(parts.longest(), self.size, CHUNK);
         let (cells, input) = (self.cells(chunk), data.input.unwrap_or_default());
         self.board.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
             let window = |owner, index| &input[parts.window(owner, index * chunk, chunk)];
             if let Some(before) = step.index.checked_sub(1) {
                 let out = chunk_of(data.output.len(), before, chunk);
+                if input.len() >= UNCACHED {
+                    self.folder.fetch_meanwhile(window(cells.rank, step.index));
+                }
                 let operands = cells.operands(
                     Operand::Bytes(window(cells.rank, before)),
                     step.inbox,
@@ -253,7 +262,7 @@ impl Collective<'_> {
 
     fn scatter(self, root: usize, data: Buffers<'_>) -> Result<Verdict> {
         let (rank, len) = (self.rank, data.output.len());
-        let (rounds, chunk) = self.plan(len, self.geometry.size, CHUNK);
+        let (rounds, chunk) = self.plan(len, self.size, CHUNK);
         let (cells, input) = (self.cells(chunk), data.input.unwrap_or_default());
         self.board.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
             let window =
@@ -279,7 +288,7 @@ impl Collective<'_> {
         longest: usize,
         data: Buffers,
     ) -> Result<Verdict> {
-        let (rounds, chunk) = self.plan(longest, self.geometry.size, CHUNK);
+        let (rounds, chunk) = self.plan(longest, self.size, CHUNK);
         let (rank, cells, input) = (self.rank, self.cells(chunk), data.input.unwrap_or_default());
         self.board.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
             let sent = |to, index| &input[send.window(to, index * chunk, chunk)];

@@ -1,9 +1,11 @@
 //! Copies into and out of shared memory.
 //!
-//! glibc's `memcpy` turns to `rep movsb` above a few KiB, which on AMD's Zen 3 runs at half speed when
-//! the two sides are aligned differently, as a heap buffer and a slot are. A plain vector loop does not.
+//! They are left to `memcpy`, which turns to `rep movsb` above a few KiB. On AMD's Zen 5 that beats any
+//! loop, between near cores and far ones. On Zen 3 it runs at half speed when the two sides are aligned
+//! differently, as a heap buffer and a slot are, so AMD's CPUs before Zen 5 get a plain vector loop.
 
 /// Shorter copies are left to `memcpy`, which has no set-up to pay for.
+#[cfg(target_arch = "x86_64")]
 const LEAST_VECTOR: usize = 1 << 10;
 
 /// One-way transfers this long [`stream`].
@@ -15,8 +17,8 @@ pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
     copy_as::<false>(&mut to[..from.len()], from);
 }
 
-/// As [`copy`], but past the cache if `streamed`. Writing a line that a peer has cached first fetches it
-/// from the peer, which costs as much as the peer's own read; these stores fetch nothing.
+/// As [`copy`], but the vector loop goes past the cache if `streamed`. Its ordinary stores first fetch
+/// each line from the peer that has it, which costs as much as the peer's own read.
 #[inline]
 pub(crate) fn stream(to: &mut [u8], from: &[u8], streamed: bool) {
     if streamed { copy_as::<true>(&mut to[..from.len()], from) } else { copy(to, from) }
@@ -25,12 +27,21 @@ pub(crate) fn stream(to: &mut [u8], from: &[u8], streamed: bool) {
 #[inline]
 fn copy_as<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
-    if from.len() >= LEAST_VECTOR && is_x86_feature_detected!("avx") {
-        // SAFETY: this CPU has AVX.
+    if from.len() >= LEAST_VECTOR && *PREFERS_VECTORS {
+        // SAFETY: that is true only of a CPU with AVX.
         return unsafe { by_lines::<STREAMED>(to, from) };
     }
     to.copy_from_slice(from);
 }
+
+#[cfg(target_arch = "x86_64")]
+static PREFERS_VECTORS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+    use std::arch::x86_64::__cpuid;
+    const ZEN_5: u32 = 26;
+    let (is_amd, signature) = (__cpuid(0).ebx.to_le_bytes() == *b"Auth", __cpuid(1).eax);
+    let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    is_amd && family < ZEN_5 && is_x86_feature_detected!("avx")
+});
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
@@ -65,17 +76,20 @@ fn by_lines<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
     to_tail.copy_from_slice(from_tail);
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
 
     #[test]
-    fn every_alignment_copies_exactly_its_bytes() {
+    fn the_vector_loop_copies_exactly_its_bytes_at_every_alignment() {
+        assert!(is_x86_feature_detected!("avx"), "this test needs AVX");
         let source: Vec<u8> = (0..3000).map(|at| (at % 251) as u8 + 1).collect();
         for (skip, streamed) in (0..130).map(|skip| (skip / 2, skip % 2 == 1)) {
             for len in [0, 7, LEAST_VECTOR - 1, LEAST_VECTOR, LEAST_VECTOR + 63, 2500] {
                 let (mut got, mut expected) = (vec![0; 3000], vec![0; 3000]);
-                stream(&mut got[skip..], &source[3..3 + len], streamed);
+                let copy = if streamed { by_lines::<true> } else { by_lines::<false> };
+                // SAFETY: this CPU has AVX.
+                unsafe { copy(&mut got[skip..skip + len], &source[3..3 + len]) };
                 expected[skip..skip + len].copy_from_slice(&source[3..3 + len]);
                 assert_eq!(got, expected);
             }

@@ -161,7 +161,7 @@ impl Backend for Engine {
 
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
         let Self { board, folder, region, .. } = self;
-        Collective { board, folder, geometry: region.geometry, rank: region.rank, call, wait }
+        Collective { board, folder, size: region.geometry.size, rank: region.rank, call, wait }
             .run(buffers)
     }
 

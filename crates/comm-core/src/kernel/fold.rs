@@ -18,9 +18,10 @@ pub enum Operand<'a> {
 pub struct Folder {
     isa: Isa,
     operands: Vec<*const u8>,
+    upcoming: Option<*const u8>,
 }
 
-// SAFETY: the pointers are followed only within the `fold` call that stored them.
+// SAFETY: `operands` are followed only within the `fold` call that stored them, and `upcoming` never.
 unsafe impl Send for Folder {}
 
 impl Default for Folder {
@@ -32,7 +33,14 @@ impl Default for Folder {
 impl Folder {
     /// A folder that uses the given instructions.
     pub fn with_isa(isa: Isa) -> Self {
-        Self { isa, operands: Vec::new() }
+        Self { isa, operands: Vec::new(), upcoming: None }
+    }
+
+    /// Has the next fold also fetch the start of `bytes` into the cache, as much as it folds. That
+    /// hides the wait for main memory, and only costs time if they are cached already.
+    #[inline]
+    pub fn fetch_meanwhile(&mut self, bytes: &[u8]) {
+        self.upcoming = (!bytes.is_empty()).then_some(bytes.as_ptr());
     }
 
     /// Writes the left fold of `operands` to `out` and, in the same pass, to the start of `echo`.
@@ -52,10 +60,10 @@ impl Folder {
         }));
         let Some((&first, rest)) = self.operands.split_first() else { return };
         let echo = echo.map(|echo| echo[..len].as_mut_ptr());
-        let ranks = reduction.ranks;
+        let (ranks, upcoming) = (reduction.ranks, self.upcoming.take());
         // SAFETY: every pointer was just cut to `len` bytes from a live borrow, those written are
         // exclusive, and an `Isa` exists only for instructions that this CPU has.
-        unsafe { self.isa.kernel(reduction)(&Job { out, echo, first, rest, len, ranks }) }
+        unsafe { self.isa.kernel(reduction)(&Job { out, echo, first, rest, len, ranks, upcoming }) }
     }
 }
 
@@ -68,6 +76,17 @@ pub(super) struct Job<'a> {
     rest: &'a [*const u8],
     len: usize,
     ranks: usize,
+    /// Only a hint, which need not be valid.
+    upcoming: Option<*const u8>,
+}
+
+#[inline(always)]
+fn prefetch(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, and it faults at no address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line.cast());
+    }
 }
 
 /// Folds `N` elements at a time, held in registers across all operands, then the tail one by one.
@@ -87,6 +106,11 @@ where
     let blocks_end = job.len - job.len % (N * size);
     let mut at = 0;
     while at < blocks_end {
+        if let Some(upcoming) = job.upcoming {
+            for line in 0..(N * size).div_ceil(64) {
+                prefetch(upcoming.wrapping_add(at + 64 * line));
+            }
+        }
         // SAFETY: `at + N * size <= len`, and all operands are read before the block is written.
         unsafe {
             let mut held = L::load_block(job.first.add(at));

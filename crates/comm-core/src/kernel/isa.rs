@@ -5,7 +5,7 @@ use std::fmt;
 use super::Reduction;
 use super::fold::{Job, run};
 #[cfg(target_arch = "x86_64")]
-use super::lanes::HalfF16c;
+use super::lanes::HalfX86;
 use super::lanes::{Brain, Half, Lanes, Native, Truth};
 use super::operators::{Add, And, Greatest, Least, Mean, Mul, Operator, Or, Xor};
 use crate::{DType, ReduceOp};
@@ -85,9 +85,9 @@ macro_rules! target {
 
 target!(Portable, Half);
 #[cfg(target_arch = "x86_64")]
-target!(Avx2, HalfF16c, "avx2,f16c");
+target!(Avx2, HalfX86<false>, "avx2,f16c");
 #[cfg(target_arch = "x86_64")]
-target!(Avx512, HalfF16c, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
+target!(Avx512, HalfX86<true>, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
 
 /// The one dispatch on dtype and operator. The block lengths are measured: with longer ones the
 /// compiler stops vectorising, which the `kernels` benchmark shows at once.

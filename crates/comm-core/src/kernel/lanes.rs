@@ -159,12 +159,12 @@ impl Lanes<32> for Half {
     }
 }
 
-/// f16, converted by the F16C instructions.
+/// f16, converted by F16C's instructions or, if `WIDE`, by AVX-512's.
 #[cfg(target_arch = "x86_64")]
-pub(super) struct HalfF16c;
+pub(super) struct HalfX86<const WIDE: bool>;
 
 #[cfg(target_arch = "x86_64")]
-impl Lanes<32> for HalfF16c {
+impl<const WIDE: bool> Lanes<32> for HalfX86<WIDE> {
     type Stored = u16;
     type Held = f32;
 
@@ -180,19 +180,33 @@ impl Lanes<32> for HalfF16c {
 
     #[inline(always)]
     unsafe fn load_block(from: *const u8) -> [f32; 32] {
-        use std::arch::x86_64::{__m128i, _mm256_cvtph_ps as widen};
-        // SAFETY: the caller vouches for these 64 bytes, and for F16C.
+        use std::arch::x86_64::{__m128i, __m256i, _mm256_cvtph_ps as to, _mm512_cvtph_ps as wide};
+        // SAFETY: the caller vouches for these 64 bytes, and for the instructions.
         unsafe {
+            if WIDE {
+                let [a, b] = from.cast::<[__m256i; 2]>().read_unaligned();
+                return bytemuck::must_cast([wide(a), wide(b)]);
+            }
             let [a, b, c, d] = from.cast::<[__m128i; 4]>().read_unaligned();
-            bytemuck::must_cast([widen(a), widen(b), widen(c), widen(d)])
+            bytemuck::must_cast([to(a), to(b), to(c), to(d)])
         }
     }
 
     #[inline(always)]
     unsafe fn store_block(held: [f32; 32]) -> [u16; 32] {
-        use std::arch::x86_64::{__m256, _MM_FROUND_TO_NEAREST_INT as EVEN, _mm256_cvtps_ph as to};
-        let [a, b, c, d]: [__m256; 4] = bytemuck::must_cast(convert(held, f32::canonical));
-        // SAFETY: the caller vouches for F16C.
-        unsafe { bytemuck::must_cast([to::<EVEN>(a), to::<EVEN>(b), to::<EVEN>(c), to::<EVEN>(d)]) }
+        use std::arch::x86_64::{
+            __m256, __m512, _MM_FROUND_TO_NEAREST_INT as EVEN, _mm256_cvtps_ph as to,
+            _mm512_cvtps_ph as wide,
+        };
+        let held = convert(held, f32::canonical);
+        // SAFETY: the caller vouches for the instructions.
+        unsafe {
+            if WIDE {
+                let [a, b]: [__m512; 2] = bytemuck::must_cast(held);
+                return bytemuck::must_cast([wide::<EVEN>(a), wide::<EVEN>(b)]);
+            }
+            let [a, b, c, d]: [__m256; 4] = bytemuck::must_cast(held);
+            bytemuck::must_cast([to::<EVEN>(a), to::<EVEN>(b), to::<EVEN>(c), to::<EVEN>(d)])
+        }
     }
 }

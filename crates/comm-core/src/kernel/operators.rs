@@ -3,7 +3,7 @@
 use std::hint::select_unpredictable;
 
 /// A type in which a fold holds its running value.
-pub(super) trait Accumulator: Copy + Default {
+pub(super) trait Accumulator: Copy {
     fn divide(self, divisor: usize) -> Self;
 
     /// The value to store: every NaN becomes the same NaN.
