@@ -36,11 +36,9 @@ pub(crate) struct Shared {
     pub settings: Settings,
     pub member: Arc<Member>,
     pub monitor: Arc<dyn Monitor>,
-    pub queue: Queue,
+    pub queue: Queue<State>,
     pub worker: Mutex<Worker>,
     pub tally: Latch<Tally>,
-    /// Locked only by the holder of the queue's turn.
-    state: Latch<State>,
     failure: OnceLock<Error>,
 }
 
@@ -79,10 +77,9 @@ impl Handle {
             settings,
             member,
             monitor: backend.monitor(),
-            queue: Queue::default(),
             worker: Mutex::default(),
             tally: Latch::default(),
-            state: Latch::new(State::new(backend)),
+            queue: Queue::new(State::new(backend)),
             failure: OnceLock::new(),
         });
         shared.member.adopt(&shared);
@@ -101,21 +98,20 @@ impl Handle {
         intent: Intent,
         body: impl FnOnce(&mut Session<'_>) -> Result<T>,
     ) -> Result<T> {
-        self.run(self.shared.queue.ticket(), self.timeout, intent, body)
+        self.run(None, intent, body)
     }
 
-    /// Runs a call in its ticket's turn, for which it waits no longer than `patience`.
+    /// Runs a call in its turn. One that was started has a `ticket` already.
     #[inline]
     pub(crate) fn run<T>(
         &self,
-        ticket: Ticket,
-        patience: Option<Duration>,
+        ticket: Option<Ticket>,
         intent: Intent,
         body: impl FnOnce(&mut Session<'_>) -> Result<T>,
     ) -> Result<T> {
         // The generic part is kept this small so that each call site does not compile the rest again.
         let (mut body, mut value) = (Some(body), None);
-        self.run_erased(ticket, patience, &intent, &mut |session| {
+        self.run_erased(ticket, &intent, &mut |session| {
             value = body.take().map(|body| body(session)).transpose()?;
             Ok(())
         })?;
@@ -124,8 +120,7 @@ impl Handle {
 
     fn run_erased(
         &self,
-        ticket: Ticket,
-        patience: Option<Duration>,
+        ticket: Option<Ticket>,
         intent: &Intent,
         body: &mut dyn FnMut(&mut Session<'_>) -> Result<()>,
     ) -> Result<()> {
@@ -133,18 +128,20 @@ impl Handle {
         let subject = Subject(intent, label);
         let wait = Wait::within(shared, &subject, self.timeout);
         shared.check_usable().map_err(|error| wait.explain(error))?;
-        let _turn =
-            (shared.queue.redeem(ticket, self.timeout, &Wait::within(shared, &subject, patience)))
+        // Each earlier call has its own deadline, so a started call needs none to wait for its turn.
+        let patience = self.timeout.filter(|_| ticket.is_none());
+        let mut turn =
+            (shared.queue.enter(ticket, self.timeout, &Wait::within(shared, &subject, patience)))
                 .and_then(|turn| shared.check_usable().map(|()| turn))
                 .map_err(|error| shared.fail(wait.explain(error)))?;
 
         let _span =
             tracing::trace_span!(target: "comm", "call", rank = shared.rank, %subject).entered();
-        let mut state = shared.state.lock();
+        let state = &mut *turn.guarded;
         let (sequence, start) = (state.number(operation), Tick::now());
         let recorder = &shared.member.recorder;
         let number = recorder.lock().begin(&shared.group, sequence, intent, label, start);
-        let mut session = Session::new(self, &mut state, intent, &wait);
+        let mut session = Session::new(self, state, intent, &wait);
         let outcome = session.attempt(body).map_err(|error| wait.explain(error));
         let (volume, end) = (session.volume, Tick::now());
         recorder.lock().end(number, volume, end, outcome.as_ref().err());

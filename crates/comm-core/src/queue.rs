@@ -1,17 +1,23 @@
 //! The ticket queue, which runs a communicator's calls one at a time and in call order.
+//!
+//! A call that finds it empty needs no ticket, and only takes the latch. That saves two of the three
+//! atomic instructions.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
+use crate::sync::{Latch, Latched};
 use crate::wait::LONGEST_SLEEP;
 use crate::{Awaited, Progress, Result, Wait, lock};
 
-/// The other orderings are `SeqCst`: a sleeper raises `sleepers` and then reads `serving`, a finisher does
-/// the reverse, and at least one must see the other.
-#[derive(Default)]
-pub(crate) struct Queue {
+/// A call with no ticket ends with no fence, so it may overlook a sleeper that has only just come.
+const SLEEP_BEHIND_UNTICKETED: Duration = Duration::from_millis(10);
+
+/// Guards a `T`. A sleeper raises `sleepers` and then reads `serving`, a finisher does the reverse, and
+/// at least one must see the other: hence `SeqCst`.
+pub(crate) struct Queue<T> {
     next: AtomicU64,
     serving: AtomicU64,
     sleepers: AtomicUsize,
@@ -20,11 +26,12 @@ pub(crate) struct Queue {
     running_timeout: AtomicU64,
     bed: Mutex<()>,
     bell: Condvar,
+    guarded: Latch<T>,
 }
 
 /// A place in the queue. One that is never redeemed holds up all later ones for good, so whoever
 /// gives one up must fail the communicator.
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Eq, Ord)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Ticket(u64);
 
 impl Ticket {
@@ -33,32 +40,58 @@ impl Ticket {
     }
 }
 
-/// The right to run. Dropping it calls the next ticket.
-pub(crate) struct Turn<'a>(&'a Queue);
+/// The right to run. Its fields drop in order, so the latch is free before the next ticket is called.
+pub(crate) struct Turn<'a, T> {
+    pub guarded: Latched<'a, T>,
+    _end: End<'a, T>,
+}
 
-impl Queue {
-    #[inline]
+struct End<'a, T> {
+    queue: &'a Queue<T>,
+    /// 1 or 0. A flag would be stored as a byte and moved as a word, which stalls the CPU.
+    tickets: u64,
+}
+
+impl<T> Queue<T> {
+    pub fn new(guarded: T) -> Self {
+        let (next, serving, sleepers, running_timeout, bed, bell) = Default::default();
+        Self { next, serving, sleepers, running_timeout, bed, bell, guarded: Latch::new(guarded) }
+    }
+
     pub fn ticket(&self) -> Ticket {
         Ticket(self.next.fetch_add(1, SeqCst))
     }
 
-    /// Waits for the turn of a call whose own waits will have this `timeout`.
+    /// Waits for the turn of a call whose own waits will have this `timeout`. With no `ticket`, it comes
+    /// after the calls made so far.
     #[inline]
-    pub fn redeem(
+    pub fn enter(
         &self,
-        ticket: Ticket,
+        ticket: Option<Ticket>,
         timeout: Option<Duration>,
         wait: &Wait<'_>,
-    ) -> Result<Turn<'_>> {
-        self.reach(ticket, wait)?;
+    ) -> Result<Turn<'_, T>> {
+        let is_empty = ticket.is_none() && self.serving.load(SeqCst) == self.next.load(SeqCst);
+        let (guarded, tickets) = match is_empty.then(|| self.guarded.try_lock()).flatten() {
+            Some(guarded) => (guarded, 0),
+            None => (self.redeem(ticket.unwrap_or_else(|| self.ticket()), wait)?, 1),
+        };
         self.running_timeout.store(nanoseconds(timeout), Relaxed);
-        Ok(Turn(self))
+        Ok(Turn { guarded, _end: End { queue: self, tickets } })
+    }
+
+    fn redeem(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<Latched<'_, T>> {
+        loop {
+            wait.until(&mut Line { queue: self, ticket, timeout: wait.timeout(), runs: true })?;
+            if let Some(guarded) = self.guarded.try_lock() {
+                return Ok(guarded);
+            }
+        }
     }
 
     /// Waits until every ticket before this one has had its turn.
-    #[inline]
     pub fn reach(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<()> {
-        wait.until(&mut Line { queue: self, ticket, timeout: wait.timeout() })
+        wait.until(&mut Line { queue: self, ticket, timeout: wait.timeout(), runs: false })
     }
 
     pub fn wake(&self) {
@@ -67,12 +100,14 @@ impl Queue {
     }
 }
 
-impl Drop for Turn<'_> {
+impl<T> Drop for End<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        self.0.serving.fetch_add(1, SeqCst);
-        if self.0.sleepers.load(SeqCst) > 0 {
-            self.0.wake();
+        if self.tickets > 0 {
+            self.queue.serving.fetch_add(self.tickets, SeqCst);
+        }
+        if self.queue.sleepers.load(SeqCst) > 0 {
+            self.queue.wake();
         }
     }
 }
@@ -84,16 +119,27 @@ fn nanoseconds(timeout: Option<Duration>) -> u64 {
 
 /// The wait for a turn. Behind a call whose deadline is no later than its own, it keeps no clock: that
 /// call knows whether it is making progress, and whom to name if not.
-struct Line<'a> {
-    queue: &'a Queue,
+struct Line<'a, T> {
+    queue: &'a Queue<T>,
     ticket: Ticket,
     timeout: Option<Duration>,
+    /// Whether the waiter will run, and so needs the latch to be free too.
+    runs: bool,
 }
 
-impl Awaited for Line<'_> {
-    #[inline]
+impl<T> Line<'_, T> {
+    fn is_called(&self) -> bool {
+        self.queue.serving.load(SeqCst) >= self.ticket.0
+    }
+
+    fn is_over(&self) -> bool {
+        self.is_called() && !(self.runs && self.queue.guarded.is_locked())
+    }
+}
+
+impl<T> Awaited for Line<'_, T> {
     fn poll(&mut self) -> Result<Progress> {
-        Ok(Progress::of(self.queue.serving.load(SeqCst) >= self.ticket.0, false))
+        Ok(Progress::of(self.is_over(), false))
     }
 
     fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
@@ -102,7 +148,8 @@ impl Awaited for Line<'_> {
         let limit = if defers { LONGEST_SLEEP } else { limit };
         let (bed, before) = (lock(&queue.bed), queue.serving.load(SeqCst));
         queue.sleepers.fetch_add(1, SeqCst);
-        if queue.serving.load(SeqCst) < self.ticket.0 {
+        if !self.is_over() {
+            let limit = if self.is_called() { limit.min(SLEEP_BEHIND_UNTICKETED) } else { limit };
             drop(queue.bell.wait_timeout(bed, limit));
         }
         queue.sleepers.fetch_sub(1, SeqCst);

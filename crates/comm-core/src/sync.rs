@@ -3,7 +3,8 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use spin::mutex::{SpinMutex, SpinMutexGuard};
+use spin::mutex::SpinMutex;
+pub(crate) use spin::mutex::SpinMutexGuard as Latched;
 
 /// Locks `mutex`, poisoned or not: one thread's panic must not become another's.
 #[inline]
@@ -22,13 +23,22 @@ impl<T> Latch<T> {
     }
 
     #[inline]
-    pub fn lock(&self) -> SpinMutexGuard<'_, T> {
+    pub fn lock(&self) -> Latched<'_, T> {
         self.0.try_lock().unwrap_or_else(|| self.contend())
+    }
+
+    #[inline]
+    pub fn try_lock(&self) -> Option<Latched<'_, T>> {
+        self.0.try_lock()
+    }
+
+    pub fn is_locked(&self) -> bool {
+        self.0.is_locked()
     }
 
     /// It ends up sleeping, since the holder may be waiting for this thread's core.
     #[cold]
-    fn contend(&self) -> SpinMutexGuard<'_, T> {
+    fn contend(&self) -> Latched<'_, T> {
         let mut spins = 0..200;
         loop {
             match (self.0.try_lock(), spins.next()) {

@@ -211,8 +211,7 @@ impl Handle {
         let (handle, ticket) = (self.clone(), self.shared.queue.ticket());
         worker.after_last = ticket.following();
         let body: Body<B> = Box::new(move || {
-            // Each earlier call has its own deadline, so waiting for the turn needs none.
-            let run = || handle.run(ticket, None, intent, |session| body(session, &mut slot));
+            let run = || handle.run(Some(ticket), intent, |session| body(session, &mut slot));
             let panicked = |_| Err(handle.shared.fail(Error::backend("a started call panicked")));
             match (catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(panicked), slot) {
                 (Ok(()), Some(result)) => Ok(result),

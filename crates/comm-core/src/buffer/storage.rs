@@ -10,6 +10,7 @@ pub(crate) struct Storage(Box<dyn Elements>);
 trait Elements: Any + Send + Sync {
     fn bytes(&self) -> &[u8];
     fn bytes_mut(&mut self) -> BytesMut<'_>;
+    fn plain_bytes_mut(&mut self) -> Option<&mut [u8]>;
     fn duplicate(&self) -> Storage;
 }
 
@@ -20,6 +21,10 @@ impl<T: Element> Elements for Vec<T> {
 
     fn bytes_mut(&mut self) -> BytesMut<'_> {
         BytesMut::new(self)
+    }
+
+    fn plain_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        BytesMut::new(self).into_plain()
     }
 
     fn duplicate(&self) -> Storage {
@@ -51,6 +56,12 @@ impl Storage {
     #[inline]
     pub fn bytes_mut(&mut self) -> BytesMut<'_> {
         self.0.bytes_mut()
+    }
+
+    /// The bytes, unless they are bools. Unlike a `BytesMut`, they come back in registers.
+    #[inline]
+    pub fn plain_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        self.0.plain_bytes_mut()
     }
 
     pub fn get<T: Element>(&self) -> Option<&Vec<T>> {

@@ -7,7 +7,9 @@ use std::sync::Arc;
 #[cfg(feature = "cuda")]
 use cudarc::driver::{CudaView, CudaViewMut};
 
-use super::{Buffer, BufferMut, Input, Layout, Output, Source, Storage, Target, element_count};
+use super::{
+    Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Storage, Target, element_count,
+};
 #[cfg(feature = "cuda")]
 use crate::cuda::{DeviceMemory, DeviceStream, Gpu};
 use crate::{DType, Device, Element, Error, Result};
@@ -141,7 +143,7 @@ impl Tensor {
 
     /// The bytes, if they are in host memory and any bits are valid for the dtype.
     pub(crate) fn plain_bytes_mut(&mut self) -> Option<&mut [u8]> {
-        self.storage()?.bytes_mut().into_plain()
+        self.storage()?.plain_bytes_mut()
     }
 
     #[inline]
@@ -217,7 +219,10 @@ impl BufferMut for Tensor {
     fn lend_mut(&mut self) -> Result<Output<'_>> {
         let layout = Layout::new(self.dtype, self.shape.iter().product(), Some(&self.shape));
         let memory = match &mut self.memory {
-            Memory::Host(storage) => Target::Host(storage.bytes_mut()),
+            Memory::Host(storage) => Target::Host(match self.dtype {
+                DType::Bool => storage.bytes_mut(),
+                dtype => BytesMut::of_dtype(storage.plain_bytes_mut().unwrap_or_default(), dtype),
+            }),
             #[cfg(feature = "cuda")]
             Memory::Device(memory) => Target::Device(Box::new(unshare(memory)?.lend_mut()?)),
         };
