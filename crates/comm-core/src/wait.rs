@@ -185,7 +185,7 @@ impl<'a> Wait<'a> {
     }
 
     /// Polls `awaited` until it is done, fails or times out, or the communicator is aborted.
-    #[inline]
+    #[inline(always)]
     pub fn until(&self, awaited: &mut impl Awaited) -> Result<()> {
         let mut spins = 0;
         loop {

@@ -68,7 +68,7 @@ impl Board {
         let region = &*self.region;
         assert!(!self.in_round && len <= region.geometry.capacity, "the slots are misused");
         let rounds = rounds.max(1);
-        for index in 0..=rounds {
+        for index in 0.. {
             let (geometry, next) = (region.geometry, self.round.next());
             let own = geometry.slot_at(region.rank, next.slot());
             // SAFETY: this rank has seen every stamp of the last round, so all have finished with this
@@ -120,7 +120,7 @@ impl Arrivals<'_> {
         rank == self.region.rank || self.round.has(self.region.memory.u32(self.slot_at(rank)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn are_complete(&mut self) -> bool {
         while self.next < self.region.geometry.size && self.has(self.next) {
             self.next += 1;
@@ -128,16 +128,17 @@ impl Arrivals<'_> {
         self.next == self.region.geometry.size
     }
 
-    #[inline]
+    #[inline(always)]
     fn agree_with(&self, own: Fingerprint) -> bool {
         let memory = &self.region.memory;
-        let mut peers = (0..self.region.geometry.size).filter(|&rank| rank != self.region.rank);
-        let merged = peers.try_fold(own, |merged, rank| {
+        let mut merged = own;
+        for rank in (0..self.region.geometry.size).filter(|&rank| rank != self.region.rank) {
             let shape = memory.u32(self.slot_at(rank) + SHAPE_AT).load(Relaxed);
             let call = memory.u64(self.slot_at(rank) + CALL_AT).load(Relaxed);
-            merged.merge(Fingerprint { call, shape })
-        });
-        merged.is_some()
+            let Some(both) = merged.merge(Fingerprint { call, shape }) else { return false };
+            merged = both;
+        }
+        true
     }
 
     fn missing(&self) -> impl Iterator<Item = usize> {

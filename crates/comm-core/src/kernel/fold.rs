@@ -44,7 +44,7 @@ impl Folder {
     }
 
     /// Writes the left fold of `operands` to `out` and, in the same pass, to the start of `echo`.
-    #[inline]
+    #[inline(always)]
     pub fn fold<'a>(
         &mut self,
         reduction: Reduction,
@@ -54,10 +54,12 @@ impl Folder {
     ) {
         let (len, out) = (out.len(), out.as_mut_ptr());
         self.operands.clear();
-        self.operands.extend(operands.into_iter().map(|operand| match operand {
-            Operand::Output => out.cast_const(),
-            Operand::Bytes(bytes) => bytes[..len].as_ptr(),
-        }));
+        for operand in operands {
+            self.operands.push(match operand {
+                Operand::Output => out.cast_const(),
+                Operand::Bytes(bytes) => bytes[..len].as_ptr(),
+            });
+        }
         let Some((&first, rest)) = self.operands.split_first() else { return };
         let echo = echo.map(|echo| echo[..len].as_mut_ptr());
         let (ranks, upcoming) = (reduction.ranks, self.upcoming.take());

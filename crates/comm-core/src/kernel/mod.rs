@@ -28,13 +28,18 @@ pub struct Reduction {
     ranks: usize,
 }
 
+#[cold]
+fn undefined(dtype: DType, op: ReduceOp) -> Error {
+    Error::invalid(format!("reduce op {op} is not defined for {dtype}"))
+}
+
 impl Reduction {
     /// Fails if `op` is not defined for `dtype`.
     #[inline]
     pub fn new(dtype: DType, op: ReduceOp, ranks: usize) -> Result<Self> {
         let bitwise = matches!(op, ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor);
         if (bitwise && dtype.is_float()) || (op, dtype) == (ReduceOp::Avg, DType::Bool) {
-            return Err(Error::invalid(format!("reduce op {op} is not defined for {dtype}")));
+            return Err(undefined(dtype, op));
         }
         Ok(Self { dtype, op, ranks })
     }

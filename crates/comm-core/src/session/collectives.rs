@@ -10,7 +10,7 @@ impl Session<'_> {
         self.round(Signature::default(), Pattern::Barrier, Buffers::default())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn all_reduce(&mut self, data: Output<'_>, op: ReduceOp) -> Result<()> {
         self.in_place(Pattern::AllReduce(self.reduction(&data.layout, op)?), data)
     }
@@ -97,7 +97,7 @@ impl Session<'_> {
         self.alike(Pattern::AllToAll { send: parts, recv: parts, longest }, out, input)
     }
 
-    #[inline]
+    #[inline(always)]
     fn in_place(&mut self, pattern: Pattern<'_>, mut data: Output<'_>) -> Result<()> {
         self.round(Signature::of(&data.layout), pattern, Operands::in_place(data.memory.bytes()))
     }
