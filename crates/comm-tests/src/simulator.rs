@@ -8,31 +8,30 @@ use cudarc::driver::sys;
 
 use crate::job::Job;
 
-/// The folder with the simulator under these names, which is made beside the library.
-fn folder(name: &str, libraries: &[&str]) -> PathBuf {
+/// A folder, beside the simulator, that has it under the names of the driver and NCCL.
+fn folder() -> PathBuf {
     let program = std::env::current_exe().expect("the program has a path");
     let places = program.ancestors().flat_map(|dir| [dir.join("deps"), dir.to_owned()]);
     let library = places.map(|dir| dir.join("libcomm_sim.so")).find(|path| path.exists());
     let library = library.expect("the `nccl` feature builds libcomm_sim.so");
-    let folder = library.with_file_name(name);
+    let folder = library.with_file_name("gpu-sim");
     std::fs::create_dir_all(&folder).expect("the target folder can be written");
-    for name in libraries {
+    for name in ["libcuda.so", "libnccl.so.2"] {
         // Another test may have made it.
         _ = symlink("../libcomm_sim.so", folder.join(name));
     }
     folder
 }
 
-fn loading_from(job: Job, folder: PathBuf) -> Job {
-    let usual = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let paths = std::iter::once(folder).chain(std::env::split_paths(&usual));
-    job.env("LD_LIBRARY_PATH", std::env::join_paths(paths).expect("the paths have no colon"))
-}
-
 /// Gives every rank a machine with 8 simulated GPUs and NCCL.
 pub fn with_gpus(job: Job) -> Job {
-    let folder = folder("gpu-sim", &["libcuda.so", "libnccl.so.2"]);
-    loading_from(job, folder).env("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
+    let usual = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let paths = std::iter::once(folder()).chain(std::env::split_paths(&usual));
+    job.env("LD_LIBRARY_PATH", std::env::join_paths(paths).expect("the paths have no colon"))
+        .env("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
+        // Each step of a long call allocates. By default glibc would have the pages faulted in anew.
+        .env("MALLOC_MMAP_THRESHOLD_", (32 << 20).to_string())
+        .env("MALLOC_TRIM_THRESHOLD_", (256 << 20).to_string())
 }
 
 /// Arms one of the simulator's faults in this process.

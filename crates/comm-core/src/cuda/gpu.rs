@@ -13,10 +13,10 @@ use crate::{Device, Error, ErrorKind, Result, lock};
 const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString cuDeviceGet \
     cuDeviceGetCount cuDeviceGetAttribute cuDeviceGetName cuDeviceGetUuid_v2 \
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxGetCurrent cuCtxSetCurrent \
-    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuEventCreate \
-    cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventElapsedTime cuMemAlloc_v2 cuMemFree_v2 \
-    cuMemAllocAsync cuMemFreeAsync cuMemHostAlloc cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 \
-    cuMemcpyDtoDAsync_v2 cuMemcpy2DAsync_v2";
+    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuStreamIsCapturing \
+    cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventElapsedTime cuMemAlloc_v2 \
+    cuMemFree_v2 cuMemAllocAsync cuMemFreeAsync cuMemHostAlloc cuMemcpyHtoDAsync_v2 \
+    cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemcpy2DAsync_v2";
 
 type DriverResult<T> = std::result::Result<T, DriverError>;
 

@@ -32,6 +32,10 @@ impl DeviceStream {
             let cause = "the per-thread default stream cannot be used, as other threads queue work";
             return Err(Error::invalid(cause));
         }
+        let capture = stream.capture_status().doing("look at a stream")?;
+        if capture != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+            return Err(Error::invalid("a stream that is capturing a CUDA graph cannot be used"));
+        }
         Ok(Self { gpu, inner: stream.clone() })
     }
 

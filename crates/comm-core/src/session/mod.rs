@@ -58,6 +58,10 @@ impl State {
     }
 }
 
+fn is_refusal(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported)
+}
+
 pub(crate) struct Session<'a> {
     handle: &'a Handle,
     state: &'a mut State,
@@ -97,15 +101,14 @@ impl<'a> Session<'a> {
     #[inline]
     pub fn attempt(&mut self, body: &mut dyn FnMut(&mut Session<'_>) -> Result<()>) -> Result<()> {
         let Err(error) = self.check_intent().and_then(|()| body(self)) else { return Ok(()) };
-        let refused = matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported);
         if matches!(error.kind(), ErrorKind::Backend | ErrorKind::Timeout) {
             // It may be the GPU's rather than the backend's, and the peers must not wait on.
-            return Err(self.handle.shared.fail(self.wait.explain(error)));
+            return Err(self.fail(error));
         }
         // An unchecked call on NCCL has no round to take part in.
         let shared = &self.handle.shared;
         let agrees = shared.settings.check || shared.group.backend != BackendKind::Nccl;
-        if refused && agrees && self.intent.operation.is_collective() {
+        if is_refusal(&error) && agrees && self.intent.operation.is_collective() {
             // If the peers fail meanwhile, that is kept for the next call. This one's fault is ours.
             _ = self.refuse(&error);
         }
@@ -149,8 +152,14 @@ impl<'a> Session<'a> {
         &mut self,
         action: impl FnOnce(&mut dyn Backend, &Wait<'_>) -> Result<T>,
     ) -> Result<T> {
-        action(&mut *self.state.backend, self.wait)
-            .map_err(|error| self.handle.shared.fail(self.wait.explain(error)))
+        action(&mut *self.state.backend, self.wait).map_err(|error| self.fail(error))
+    }
+
+    #[cold]
+    fn fail(&self, error: Error) -> Error {
+        // Those kinds would promise that the communicator still works.
+        let error = if is_refusal(&error) { Error::backend(error) } else { error };
+        self.handle.shared.fail(self.wait.explain(error))
     }
 
     /// Runs one agreed round.

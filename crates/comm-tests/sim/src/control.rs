@@ -83,8 +83,8 @@ pub unsafe extern "C" fn gpuSimInject(fault: *const c_char) {
     POINTS.lock().unwrap().arm(&unsafe { CStr::from_ptr(fault) }.to_string_lossy());
 }
 
-/// How often a point has been passed, or the present value of `device-bytes`, `pinned-bytes`,
-/// `events`, `streams` or `communicators`.
+/// How often a point has been passed, or `ncclInProgress` returned (`in-progress`); or the present
+/// value of `device-bytes`, `pinned-bytes`, `events`, `streams` or `communicators`.
 ///
 /// # Safety
 /// `name` is a C string.

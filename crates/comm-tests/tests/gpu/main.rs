@@ -1,4 +1,4 @@
-//! The NCCL backend and GPU buffers, on the simulator. Nothing here has touched a real GPU.
+//! The NCCL backend and GPU buffers, on the simulator.
 
 mod conformance;
 mod faults;

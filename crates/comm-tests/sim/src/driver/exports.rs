@@ -181,6 +181,21 @@ exports! {
         }
         Ok(())
     }
+    fn cuStreamBeginCapture_v2(handle: usize, _mode: c_uint) {
+        let stream = stream(handle)?;
+        gpu().capturing.insert(stream);
+        Ok(())
+    }
+    // Nothing can be captured, so there is never a graph.
+    fn cuStreamEndCapture(handle: usize, graph: Out<usize>) {
+        let stream = stream(handle)?;
+        gpu().capturing.remove(&stream);
+        put(graph, 0)
+    }
+    fn cuStreamIsCapturing(handle: usize, out: Out<c_uint>) {
+        let stream = stream(handle)?;
+        put(out, gpu().capturing.contains(&stream).into())
+    }
     fn cuLaunchHostFunc(handle: usize, function: extern "C" fn(usize), data: usize) {
         let stream = stream(handle)?;
         gpu().launch(("a host function", stream), &[], false, move |_| function(data));

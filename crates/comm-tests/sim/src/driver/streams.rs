@@ -2,7 +2,7 @@
 //! the host has asked about some work, or after [`LATE`].
 
 use std::cell::RefCell;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -50,6 +50,8 @@ struct Stream {
 pub struct Gpu {
     pub memory: Memory,
     pub events: HashMap<usize, Event>,
+    /// The streams that are capturing a graph.
+    pub capturing: HashSet<usize>,
     streams: Vec<Stream>,
     defaults: HashMap<usize, usize>,
     /// What the host has seen finish.
@@ -141,6 +143,9 @@ impl Gpu {
     }
 
     fn push(&mut self, index: usize, after: Option<Moment>, run: Box<dyn FnOnce() + Send>) -> Mark {
+        if self.capturing.contains(&index) {
+            violation("work on a stream that is capturing a graph");
+        }
         let stream = &mut self.streams[index];
         stream.issued += 1;
         stream.clock.include(Moment { stream: index, tick: stream.issued });

@@ -45,12 +45,18 @@ impl Type {
 
 /// Reduces one buffer from each rank.
 pub fn reduce(inputs: &[Vec<u8>], kind: Type, op: Op) -> Vec<u8> {
+    (0..inputs.len()).map(|part| reduce_part(inputs, kind, op, part)).collect::<Vec<_>>().concat()
+}
+
+/// One of as many parts of [`reduce`]'s result as there are ranks.
+pub fn reduce_part(inputs: &[Vec<u8>], kind: Type, op: Op, part: usize) -> Vec<u8> {
     let (ranks, width) = (inputs.len(), kind.bytes());
     let count = inputs[0].len() / width;
-    let mut out = Vec::with_capacity(count * width);
-    for index in 0..count {
-        let ring = (0..ranks).map(|hop| {
-            let input = &inputs[(index * ranks / count + 1 + hop) % ranks];
+    let indices = (part * count).div_ceil(ranks)..((part + 1) * count).div_ceil(ranks);
+    let hops: Vec<_> = (0..ranks).map(|hop| &inputs[(part + 1 + hop) % ranks]).collect();
+    let mut out = Vec::with_capacity(indices.len() * width);
+    for index in indices {
+        let ring = hops.iter().map(|input| {
             input[index * width..][..width].iter().rfold(0, |bits, &b| bits << 8 | u64::from(b))
         });
         let bits = match kind {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::arithmetic::{Op, Type, reduce};
+use super::arithmetic::{Op, Type, reduce, reduce_part};
 use super::communicator::{Communicator, fail};
 use super::mesh::{Aborted, Lane, Mesh};
 use super::{SYSTEM_ERROR, VERSION};
@@ -118,7 +118,11 @@ fn collective(mesh: &Mesh, call: &Call, regions: &[Region]) -> Result<(), Aborte
         parts.push(part.to_vec());
     }
     let mut result = match kind {
-        Kind::AllReduce | Kind::Reduce | Kind::ReduceScatter => reduce(&parts, element, op),
+        Kind::AllReduce => {
+            let own = reduce_part(&parts, element, op, mesh.rank);
+            mesh.all_gather(Lane::Collective, &own)?.concat()
+        }
+        Kind::Reduce | Kind::ReduceScatter => reduce(&parts, element, op),
         _ => parts.concat(),
     };
     if mesh.size == 1 && op == Op::Avg && *VERSION < 22907 {

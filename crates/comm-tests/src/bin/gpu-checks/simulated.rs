@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use comm_api::prelude::*;
 use comm_api::{Error, ErrorKind, NcclCommunicator};
 use comm_tests::simulator::{count, inject};
-use cudarc::driver::{CudaStream, DevicePtr, result};
+use cudarc::driver::{CudaStream, DevicePtr, result, sys};
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::{Check, LEN, Rank, Result, streams, values};
@@ -19,6 +19,8 @@ pub const CHECKS: &[Check] = &[
     ("nothing-leaks", nothing_leaks),
     ("skipped-wait", skipped_wait),
     ("out-of-memory", out_of_memory),
+    ("capturing-stream", capturing_stream),
+    ("courier-out-of-memory", courier_out_of_memory),
     ("another-gpu", another_gpu),
     ("fault", fault),
     ("watchdog", watchdog),
@@ -147,6 +149,32 @@ fn out_of_memory(rank: &Rank) -> Result {
     }
     expect(rank.comm.broadcast_tensor(given.clone(), 0), kind, "not enough memory for 4000 bytes");
     assert_eq!(rank.comm.broadcast_tensor(given, 0)?.to_vec::<i32>()?, values(0, LEN));
+    Ok(())
+}
+
+/// The backend's own memory runs out after the agreement, which is final, and must not pass for a refusal.
+fn courier_out_of_memory(rank: &Rank) -> Result {
+    apart(rank, |comm, _| {
+        inject("cuMemAllocAsync@1");
+        let outcome = comm.all_reduce(&mut values(0, 8 * LEN), ReduceOp::Sum);
+        expect(outcome, ErrorKind::Backend, "not enough memory");
+        Ok(())
+    })
+}
+
+/// A graph would replay NCCL's kernel with no agreement and no deadline.
+fn capturing_stream(rank: &Rank) -> Result {
+    let stream = rank.context()?.new_stream()?;
+    let (mut own, mut other) =
+        (stream.clone_htod(&rank.values())?, rank.tensor(LEN, rank.device())?);
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+    let given = rank.comm.on_stream(stream.clone().into()).all_reduce(&mut other, ReduceOp::Sum);
+    for outcome in [given, rank.comm.all_reduce(&mut own, ReduceOp::Sum)] {
+        expect(outcome, ErrorKind::InvalidArgument, "capturing a CUDA graph");
+    }
+    stream.end_capture(sys::CUgraphInstantiate_flags(0))?;
+    rank.comm.all_reduce(&mut own, ReduceOp::Sum)?;
+    assert_eq!(stream.clone_dtoh(&own)?, rank.sums(LEN));
     Ok(())
 }
 
