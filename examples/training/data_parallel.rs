@@ -5,8 +5,9 @@ use comm_api::parallel::{GradientBuckets, Mesh, Parameter};
 use comm_api::prelude::*;
 
 use crate::Result;
-use crate::check::{OneProcess, gathered};
+use crate::check::OneProcess;
 use crate::inputs::{self, BATCH, Batch};
+use crate::matrix::gathered;
 use crate::network::{d_loss, layer_gradients};
 
 /// Small, so that the second layer has a bucket of its own. Real models use some tens of MiB.

@@ -11,6 +11,7 @@
 mod check;
 mod data_parallel;
 mod inputs;
+mod matrix;
 mod mesh;
 mod network;
 mod pipeline;

@@ -3,8 +3,9 @@
 use comm_api::parallel::{Axis, GradientBuckets, Mesh, Parameter};
 use comm_api::prelude::*;
 
-use crate::check::{OneProcess, gathered};
+use crate::check::OneProcess;
 use crate::inputs::{self, BATCH, Batch};
+use crate::matrix::gathered;
 use crate::network::{Matrix, Network, Saved};
 use crate::pipeline::{MICRO_BATCHES, NETWORKS, Stage, one_f_one_b};
 use crate::{Result, tensor_parallel};

@@ -8,8 +8,9 @@ use comm_api::prelude::*;
 use ndarray::concatenate;
 
 use crate::Result;
-use crate::check::{OneProcess, to_matrix};
+use crate::check::OneProcess;
 use crate::inputs::{self, Batch};
+use crate::matrix::to_matrix;
 use crate::network::{Matrix, Network, Saved, d_loss};
 
 pub const NETWORKS: usize = 8;

@@ -5,8 +5,9 @@ use comm_api::parallel::{Mesh, ShardedParameters};
 use comm_api::prelude::*;
 
 use crate::Result;
-use crate::check::{OneProcess, compare_networks, gathered};
+use crate::check::{OneProcess, compare_networks};
 use crate::inputs::{self, BATCH, Batch};
+use crate::matrix::gathered;
 use crate::network::{Network, d_loss};
 
 /// The names of the steps in torch's recording.

@@ -6,8 +6,9 @@ use comm_api::prelude::*;
 use ndarray::s;
 
 use crate::Result;
-use crate::check::{OneProcess, gathered};
+use crate::check::OneProcess;
 use crate::inputs::{self, BATCH, Batch, HIDDEN};
+use crate::matrix::gathered;
 use crate::network::{Matrix, Network, Saved, d_loss, layer_gradients};
 
 /// This rank's share of the hidden units. Every rank has all of `b2`.

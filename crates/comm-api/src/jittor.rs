@@ -53,7 +53,7 @@ pub fn reduce(
     if comm.rank() == root {
         return Ok(result);
     }
-    moved(Tensor::zeros(result.dtype(), result.shape())?, result.device())
+    Tensor::zeros(result.dtype(), result.shape())?.into_device(result.device())
 }
 
 /// Jittor's `x.mpi_broadcast(root)`: a copy of the root's `input`. The other ranks' inputs give only
@@ -93,7 +93,7 @@ fn reduction(
     collective(&mut data, ReduceOp::Sum)?;
     let sum = data.into_tensor()?;
     let device = sum.device();
-    moved(divide(&moved(sum, Device::Cpu)?, comm.size())?, device)
+    divide(&sum.into_device(Device::Cpu)?, comm.size())?.into_device(device)
 }
 
 /// For an integer dtype, what turns a sum over some ranks into their mean.
@@ -116,8 +116,4 @@ fn map<T: Element, U: Element>(tensor: &Tensor, f: impl Fn(T) -> U) -> Result<Te
         *to = f(from);
     }
     Ok(mapped)
-}
-
-fn moved(tensor: Tensor, device: Device) -> Result<Tensor> {
-    if tensor.device() == device { Ok(tensor) } else { tensor.to_device(device) }
 }

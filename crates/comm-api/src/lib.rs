@@ -5,7 +5,11 @@
 #![doc = include_str!("../examples/hello.rs")]
 //! ```
 //!
-//! [`init`] joins the job that a launcher started, and [`launch`] runs ranks as threads.
+//! [`init`] joins the job that a launcher started, and [`launch`] runs ranks as threads. [`parallel`] has
+//! the building blocks for training, and [`jittor`] has Jittor's forms of the reductions.
+
+// `init` asks `launcher` what started this process, meets the other ranks (at a `rendezvous`, if there is
+// no better way), and votes for a backend. `typed` has the communicators of one backend each.
 
 #![forbid(unsafe_code)]
 
@@ -28,6 +32,7 @@ pub use config::Config;
 pub use half::{bf16, f16};
 pub use init::{Selection, init, init_with, selection};
 pub use launch::{launch, launch_with};
+#[doc(hidden)]
 pub use launcher::Launcher;
 pub use typed::LocalCommunicator;
 #[cfg(feature = "mpi")]

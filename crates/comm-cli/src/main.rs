@@ -1,4 +1,6 @@
 //! `commctl`: starts, benchmarks and diagnoses jobs. Each subcommand is a module.
+//!
+//! `unsafe` is confined to `run::process`.
 
 #![deny(unsafe_code)]
 

@@ -26,6 +26,10 @@ pub enum BackendKind {
 }
 
 impl BackendKind {
+    /// In order of preference.
+    #[doc(hidden)]
+    pub const ALL: [Self; 3] = [Self::Nccl, Self::Mpi, Self::Local];
+
     fn names(self) -> &'static [&'static str] {
         match self {
             Self::Local => &["local"],
@@ -45,7 +49,7 @@ impl FromStr for BackendKind {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        parse_name("backend", text, &[Self::Nccl, Self::Mpi, Self::Local], Self::names)
+        parse_name("backend", text, &Self::ALL, Self::names)
     }
 }
 
@@ -61,7 +65,7 @@ pub enum Verdict {
 
 impl Verdict {
     /// For a call of the library's own, on which ranks can differ only if one has gone astray.
-    pub fn expect_done(self) -> Result<()> {
+    fn expect_done(self) -> Result<()> {
         match self {
             Self::Done => Ok(()),
             Self::Differ => Err(Error::new(

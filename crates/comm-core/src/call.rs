@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::Reduction;
+use crate::{Fingerprint, Reduction};
 
 /// One collective. Backends may rely on its buffers having the lengths that its pattern implies.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +22,12 @@ impl<'a> Call<'a> {
     /// A call that the library makes for its own ends.
     pub fn internal(pattern: Pattern<'a>, fingerprint: Fingerprint) -> Self {
         Self { pattern, fingerprint, reproducible: false, chunk_limit: usize::MAX }
+    }
+
+    /// How much of each of `ways` parts to move at a time, in whole cache lines, to stay within `budget`.
+    #[inline]
+    pub fn piece(&self, budget: usize, ways: usize) -> usize {
+        (budget / ways).min(self.chunk_limit).max(64) / 64 * 64
     }
 }
 
@@ -78,6 +84,15 @@ pub enum Parts<'a> {
     Uneven(&'a [usize]),
 }
 
+/// The offsets of [`Parts::Uneven`], for parts with these lengths.
+pub fn boundaries(lengths: impl Iterator<Item = usize>) -> Vec<usize> {
+    let ends = lengths.scan(0, |end, len| {
+        *end += len;
+        Some(*end)
+    });
+    std::iter::once(0).chain(ends).collect()
+}
+
 impl Parts<'_> {
     /// The bytes of `rank`'s part.
     #[inline]
@@ -131,48 +146,4 @@ impl<'a> Buffers<'a> {
     pub fn source(&self) -> &[u8] {
         self.input.unwrap_or(self.output)
     }
-}
-
-/// A digest of all that the ranks of one call must agree on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Fingerprint {
-    /// Everything but the shape.
-    pub call: u64,
-    /// The shape, or 0 for a buffer that has none and so matches any.
-    pub shape: u32,
-}
-
-impl Fingerprint {
-    /// The fingerprint of an internal call with this purpose and length.
-    pub fn internal(purpose: &str, len: usize) -> Self {
-        Self { call: mix(hash_bytes(purpose.as_bytes()), len as u64), shape: 0 }
-    }
-
-    /// What both fingerprints allow, or `None` if they differ.
-    #[inline]
-    pub fn merge(self, other: Self) -> Option<Self> {
-        let shapes_fit = self.shape == other.shape || self.shape == 0 || other.shape == 0;
-        (self.call == other.call && shapes_fit)
-            .then_some(Self { call: self.call, shape: self.shape | other.shape })
-    }
-}
-
-/// Adds a word to a hash, with SplitMix64's finaliser. It is one-to-one in each argument, so calls
-/// that differ in a single word never collide; and unlike `std`'s hashers it is the same in every build.
-#[inline]
-pub(crate) fn mix(hash: u64, word: u64) -> u64 {
-    let x = (hash ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
-}
-
-#[inline]
-pub(crate) fn hash_words(words: &[usize]) -> u64 {
-    words.iter().fold(mix(0, words.len() as u64), |hash, &word| mix(hash, word as u64))
-}
-
-pub(crate) fn hash_bytes(bytes: &[u8]) -> u64 {
-    let word = |chunk: &[u8]| chunk.iter().fold(0, |word, &byte| word << 8 | u64::from(byte));
-    bytes.chunks(8).map(word).fold(mix(0, bytes.len() as u64), mix)
 }

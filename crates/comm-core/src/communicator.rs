@@ -72,7 +72,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().shared.group.backend
     }
 
-    /// Where the backend works. Buffers may be elsewhere, and are then staged.
+    /// NCCL's GPU or, on another backend, the one given to `Config::device`; else `Cpu`. Buffers may be
+    /// elsewhere, and are then staged.
     fn device(&self) -> Device {
         self.handle().shared.device
     }

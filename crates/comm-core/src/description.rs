@@ -3,11 +3,9 @@
 //! Each rank describes its call as a fixed-size record of text fields, so a peer's bytes can be read
 //! with nothing to trust: no length, no count and no enum.
 
-use std::fmt::Write;
-
-use crate::call::hash_bytes;
+use crate::hash::hash_bytes;
 use crate::signature::{Intent, Label, Signature};
-use crate::{Error, ErrorKind, RankList};
+use crate::{Error, ErrorKind, RankList, contrast, group_ranks};
 
 /// Longer values are cut, and told apart by a hash.
 const FIELD_BYTES: usize = 256;
@@ -66,12 +64,12 @@ pub(crate) fn describe(
 pub(crate) fn mismatch(records: &[u8]) -> Error {
     let refusals = column(records, CALL_FIELDS.len(), 0);
     if !refusals.is_empty() {
-        let each = refusals.iter().map(|(cause, ranks)| {
+        let each = refusals.iter().map(|(ranks, cause)| {
             let ranks = RankList(ranks);
             format!("{ranks} {} invalid arguments: {cause}", ranks.agree("has", "have"))
         });
         let error = Error::new(ErrorKind::Mismatch, each.collect::<Vec<_>>().join("; "));
-        return error.with_ranks(sorted(refusals.into_iter().flat_map(|(_, ranks)| ranks)));
+        return error.with_ranks(sorted(refusals.into_iter().flat_map(|(ranks, _)| ranks)));
     }
     compare(records, &CALL_FIELDS, 0..2)
         .or_else(|| compare(records, &CALL_FIELDS, 2..CALL_FIELDS.len()))
@@ -98,32 +96,18 @@ pub(crate) fn compare(
             continue;
         }
         cause += if cause.is_empty() { "ranks disagree on " } else { "; and on " };
-        cause += names[field];
-        // `max_by_key` takes the last of equals, so reversed it favours the lowest rank's value.
-        let common = (0..groups.len()).rev().max_by_key(|&group| groups[group].1.len());
-        for (index, (value, ranks)) in groups.iter().enumerate() {
-            let (list, lead) = (RankList(ranks), if index == 0 { ':' } else { ',' });
-            _ = write!(cause, "{lead} {list} {} {value}", list.agree("has", "have"));
-            if Some(index) != common {
-                odd.extend(ranks);
-            }
-        }
+        let (who_has_what, outliers) = contrast(&groups);
+        cause += &format!("{}: {who_has_what}", names[field]);
+        odd.extend(outliers);
     }
     (!cause.is_empty()).then(|| Error::new(ErrorKind::Mismatch, cause).with_ranks(sorted(odd)))
 }
 
 /// The distinct, non-empty values of one field, each with the ranks that have it.
-fn column(records: &[u8], fields: usize, field: usize) -> Vec<(String, Vec<usize>)> {
-    let mut groups: Vec<(String, Vec<usize>)> = Vec::new();
-    for (rank, record) in records.chunks_exact(fields * FIELD_BYTES).enumerate() {
-        let value = peer_text(&record[field * FIELD_BYTES..][..FIELD_BYTES]);
-        match groups.iter_mut().find(|(known, _)| *known == value) {
-            Some((_, ranks)) => ranks.push(rank),
-            None if value.is_empty() => {}
-            None => groups.push((value, vec![rank])),
-        }
-    }
-    groups
+fn column(records: &[u8], fields: usize, field: usize) -> Vec<(Vec<usize>, String)> {
+    let value = |record: &[u8]| peer_text(&record[field * FIELD_BYTES..][..FIELD_BYTES]);
+    let values = records.chunks_exact(fields * FIELD_BYTES).map(value).enumerate();
+    group_ranks(values.filter(|(_, value)| !value.is_empty()))
 }
 
 /// A peer's zero-padded bytes as text that is safe to print.

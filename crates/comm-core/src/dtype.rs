@@ -29,7 +29,7 @@ macro_rules! dtypes {
         }
 
         impl DType {
-            /// Every dtype.
+            #[doc(hidden)]
             pub const ALL: &[DType] = &[$(Self::$variant),*];
 
             /// The size of one element, in bytes.
@@ -72,7 +72,7 @@ dtypes! {
 }
 
 impl DType {
-    /// Whether this is `F16`, `BF16`, `F32` or `F64`.
+    #[doc(hidden)]
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }

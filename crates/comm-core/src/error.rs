@@ -56,7 +56,7 @@ impl Error {
         &self.0.ranks
     }
 
-    #[doc(hidden)]
+    /// An error with this message, for your own implementation of `AsyncCommunicator`.
     #[cold]
     pub fn new(kind: ErrorKind, cause: impl Display) -> Self {
         let cause = cause.to_string();
@@ -115,39 +115,9 @@ impl fmt::Debug for Error {
     }
 }
 
-/// Shows ascending ranks as `rank 3` or `ranks 0-2, 5`.
-#[derive(Clone, Copy, Debug)]
-pub struct RankList<'a>(pub &'a [usize]);
-
-impl RankList<'_> {
-    /// The verb or pronoun that goes with this many ranks.
-    pub fn agree<'w>(self, one: &'w str, many: &'w str) -> &'w str {
-        if self.0.len() == 1 { one } else { many }
-    }
-}
-
-impl Display for RankList<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.agree("rank", "ranks"))?;
-        for (index, run) in self.0.chunk_by(|a, b| a + 1 == *b).enumerate() {
-            write!(f, "{} {}", if index == 0 { "" } else { "," }, run[0])?;
-            if let [_, .., last] = run {
-                write!(f, "-{last}")?;
-            }
-        }
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn ranks_are_shown_as_runs() {
-        assert_eq!(RankList(&[3]).to_string(), "rank 3");
-        assert_eq!(RankList(&[0, 1, 2, 5, 7, 8]).to_string(), "ranks 0-2, 5, 7-8");
-    }
 
     #[test]
     fn a_message_is_written_in_one_piece() {

@@ -2,7 +2,6 @@
 //! fatal error.
 
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -12,10 +11,10 @@ use crate::record::{Group, Tally, Tick};
 use crate::session::{Session, State};
 use crate::signature::{Intent, Label, Subject};
 use crate::sync::Latch;
-use crate::work::Worker;
+use crate::worker::Worker;
 use crate::{
     Backend, Device, Error, ErrorKind, Farewell, Member, Monitor, Result, Settings, Stream, Wait,
-    gather_records, lock,
+    gather_records, lock, nonce,
 };
 
 /// A communicator, with the options of one clone of it.
@@ -54,7 +53,7 @@ impl Handle {
         let (rank, size) = (backend.rank(), backend.size());
         let wait = Wait::new(&"init", rank, &settings);
         settings.compare(&mut *backend, &wait).map_err(|error| wait.explain(error))?;
-        let drawn = RandomState::new().hash_one(rank).to_le_bytes();
+        let drawn = nonce().to_le_bytes();
         let draws =
             gather_records(&mut *backend, &drawn, &wait).map_err(|error| wait.explain(error))?;
         let job = draws.first_chunk().map_or(0, |&rank_0s| u64::from_le_bytes(rank_0s));
@@ -182,8 +181,7 @@ impl Shared {
             // Before any call can return it: `end` wakes those that wait for their turn.
             _ = self.member.lost_a_peer.set(());
         }
-        let timed_out = error.kind() == ErrorKind::Timeout;
-        self.end(&error, &Farewell { reason: error.to_string(), timed_out });
+        self.end(&error, &Farewell::of(&error));
         error
     }
 

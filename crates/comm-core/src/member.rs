@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use crate::handle::Shared;
 use crate::record::{Recorder, trace_file};
 use crate::sync::Latch;
-use crate::{Settings, lock, warn};
+use crate::{Farewell, Settings, lock, warn};
 
 /// One rank of a job: a process, or a thread of `launch`.
 pub struct Member {
@@ -54,7 +54,7 @@ impl Member {
             live.iter().for_each(|communicator| communicator.finish_started());
         }
         self.write_trace("exit");
-        let reason = if success { "it has exited" } else { "it has exited with a failure" };
+        let reason = if success { "it has exited" } else { Farewell::FAILED };
         live.iter().for_each(|communicator| communicator.close(reason));
     }
 

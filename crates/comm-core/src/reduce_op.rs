@@ -31,7 +31,7 @@ pub enum ReduceOp {
 }
 
 impl ReduceOp {
-    /// Every operator.
+    #[doc(hidden)]
     pub const ALL: &[ReduceOp] = {
         use ReduceOp::*;
         &[Sum, Prod, Min, Max, Avg, BitAnd, BitOr, BitXor]

@@ -101,6 +101,16 @@ pub fn env_var<T>(
     }
 }
 
+/// Reads a variable that turns something off with `0`, and that is on by default.
+pub fn env_switch(name: &str) -> Result<bool> {
+    let switch = env_var(name, "0 or 1", |text| match &*text.to_ascii_lowercase() {
+        "0" | "false" | "off" | "no" => Some(false),
+        "1" | "true" | "on" | "yes" => Some(true),
+        _ => None,
+    });
+    Ok(switch?.unwrap_or(true))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

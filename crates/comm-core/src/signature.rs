@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::buffer::Layout;
-use crate::call::{hash_bytes, hash_words, mix};
+use crate::hash::{hash_bytes, hash_words, mix};
 use crate::{DType, Fingerprint, ReduceOp};
 
 macro_rules! operations {

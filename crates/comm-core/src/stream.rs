@@ -43,14 +43,6 @@ impl Stream {
         #[cfg(not(feature = "cuda"))]
         Err(Device::Cuda(ordinal).needs_feature("a stream"))
     }
-
-    /// The GPU that the stream belongs to.
-    pub fn device(&self) -> Device {
-        #[cfg(feature = "cuda")]
-        return Device::Cuda(self.0.context().ordinal());
-        #[cfg(not(feature = "cuda"))]
-        match self.0 {}
-    }
 }
 
 #[cfg(feature = "cuda")]

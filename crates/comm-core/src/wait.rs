@@ -8,8 +8,9 @@ use std::fmt::Display;
 use std::io::{Cursor, Write};
 use std::time::{Duration, Instant};
 
+use crate::blame::{blame, mourn};
 use crate::handle::Shared;
-use crate::{Error, ErrorKind, RankList, Result, Settings};
+use crate::{Absent, Error, Farewell, RankList, Result, Settings, warn};
 
 /// The longest sleep, and so the longest that a lost peer or an abort goes unnoticed.
 pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
@@ -64,42 +65,6 @@ pub struct Pace {
     pub spins: u32,
     /// How long to go on polling after that, yielding in between.
     pub patience: Duration,
-}
-
-/// A rank that a wait has timed out on.
-#[derive(Clone, Debug)]
-pub struct Absent {
-    /// Its rank in the communicator.
-    pub rank: usize,
-    /// What it is doing instead, such as `in recv from rank 4`, if that is known.
-    pub doing: Option<String>,
-}
-
-impl Absent {
-    /// A rank that has [reported](crate::Monitor::report) this activity, which is empty for none.
-    pub fn stalled_in(rank: usize, activity: &str) -> Self {
-        let doing = match activity {
-            "" => "not waiting in any call".to_owned(),
-            call => format!("in {call}"),
-        };
-        Self { rank, doing: Some(doing) }
-    }
-}
-
-/// Why a rank takes no further part in a communicator.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Farewell {
-    /// Words for the peers' errors, such as `it has exited`.
-    pub reason: String,
-    /// Whether its own deadline was the cause.
-    pub timed_out: bool,
-}
-
-impl Farewell {
-    /// For any cause but a deadline.
-    pub fn new(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), timed_out: false }
-    }
 }
 
 /// Something to wait for.
@@ -173,10 +138,11 @@ impl<'a> Wait<'a> {
         self.timeout
     }
 
-    /// How long to sleep when nothing will wake the sleeper: it adds an eighth to a wait at most, and
-    /// an idle rank polls about a hundred times a second.
+    /// How long to sleep when nothing will wake the sleeper: it adds an eighth to a short wait at most
+    /// and a 32nd to a long one, and an idle rank polls 25 times a second.
     pub fn back_off(stalled: Duration) -> Duration {
-        (stalled / 8).clamp(Duration::from_micros(20), Duration::from_millis(10))
+        let short = (stalled / 8).clamp(Duration::from_micros(20), Duration::from_millis(10));
+        (stalled / 32).clamp(short, Duration::from_millis(40))
     }
 
     /// Names the call and rank in `error`.
@@ -299,48 +265,16 @@ impl<'a> Wait<'a> {
     }
 }
 
-/// A `PeerLost` that names the ranks, and gives the reason that is nearest to the first fault.
-fn mourn(mut lost: Vec<(usize, Farewell)>) -> Error {
-    lost.sort_by_key(|(rank, _)| *rank);
-    lost.dedup_by_key(|(rank, _)| *rank);
-    let ranks: Vec<usize> = lost.iter().map(|(rank, _)| *rank).collect();
-    let first = lost.iter().min_by_key(|(_, farewell)| farewell.reason.matches(LOST).count());
-    let cause = match (&ranks[..], first) {
-        ([_, _, ..], Some((rank, farewell))) => format!("rank {rank}: {}", farewell.reason),
-        (_, first) => first.map(|(_, farewell)| farewell.reason.clone()).unwrap_or_default(),
-    };
-    let cause = format!("{LOST} {} ({cause})", RankList(&ranks));
-    Error::new(ErrorKind::PeerLost, cause).with_ranks(ranks)
-}
-
-const LOST: &str = "lost";
-
-/// A `Timeout` that names the absent ranks, grouped by what they are doing.
-fn blame(awaited: &mut dyn Awaited) -> Error {
-    let mut absent = awaited.absent();
-    absent.sort_by_key(|absent| absent.rank);
-    absent.dedup_by_key(|absent| absent.rank);
-    let ranks: Vec<usize> = absent.iter().map(|absent| absent.rank).collect();
-    absent.sort_by(|a, b| a.doing.cmp(&b.doing));
-    let groups = absent.chunk_by(|a, b| a.doing == b.doing).map(|group| {
-        let ranks: Vec<usize> = group.iter().map(|absent| absent.rank).collect();
-        let ranks = RankList(&ranks);
-        let doing = group[0].doing.as_ref();
-        let doing = doing.map(|doing| format!(" ({} {doing})", ranks.agree("it is", "they are")));
-        format!("{ranks} {} not arrived{}", ranks.agree("has", "have"), doing.unwrap_or_default())
-    });
-    let groups: Vec<String> = groups.collect();
-    let cause = if groups.is_empty() { awaited.stall() } else { groups.join("; ") };
-    Error::new(ErrorKind::Timeout, cause).with_ranks(ranks)
-}
-
-/// Warns through `tracing` or, if nothing listens there, on stderr.
-pub fn warn(message: &str) {
-    if tracing::dispatcher::get_default(|to| to.is::<tracing::subscriber::NoSubscriber>()) {
-        _ = std::io::stderr().write_all(format!("comm: warning: {message}\n").as_bytes());
-    } else {
-        tracing::warn!(target: "comm", "{message}");
+/// Polls `done` for at most `limit`, in a wait that belongs to no call. Returns its last answer.
+pub fn sleep_until(limit: Option<Duration>, mut done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !done() {
+        if limit.is_some_and(|limit| start.elapsed() >= limit) {
+            return false;
+        }
+        std::thread::sleep(Wait::back_off(start.elapsed()));
     }
+    true
 }
 
 #[cfg(test)]

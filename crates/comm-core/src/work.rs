@@ -1,16 +1,14 @@
-//! Started calls: the [`Work`] that the user holds, and the thread that runs them.
+//! Started calls, and the [`Work`] that the user holds for each.
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::mpsc::{SendError, Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Context, Poll, Waker};
-use std::thread::JoinHandle;
 
-use crate::queue::Ticket;
 use crate::session::Session;
 use crate::signature::Intent;
+use crate::worker::Job;
 use crate::{Error, Handle, Result, lock, warn};
 
 /// A call that is running in the background. It owns the call's buffers, and hands them back from
@@ -69,10 +67,6 @@ struct Stage<B> {
     done: bool,
     waker: Option<Waker>,
     sleeper: bool,
-}
-
-trait Job: Send + Sync {
-    fn run(&self);
 }
 
 impl<B: Send> Job for Task<B> {
@@ -148,44 +142,6 @@ impl<B> fmt::Debug for Work<B> {
     }
 }
 
-type Jobs = Sender<Arc<dyn Job>>;
-
-/// A communicator's background thread. It is spawned on first use, and ends with the communicator.
-#[derive(Default)]
-pub(crate) struct Worker {
-    thread: Option<(Jobs, JoinHandle<()>)>,
-    after_last: Ticket,
-}
-
-impl Worker {
-    /// The ticket after that of the last call started.
-    pub fn after_last(&self) -> Ticket {
-        self.after_last
-    }
-
-    /// Lets the thread end after its last job, and returns it unless it is the caller.
-    pub fn dismiss(&mut self) -> Option<JoinHandle<()>> {
-        let (_, thread) = self.thread.take()?;
-        (thread.thread().id() != std::thread::current().id()).then_some(thread)
-    }
-
-    /// Gives the job back if there is no thread to be had.
-    fn submit(&mut self, job: Arc<dyn Job>) -> std::result::Result<(), Arc<dyn Job>> {
-        if self.thread.is_none() {
-            let (jobs, queue) = channel::<Arc<dyn Job>>();
-            // A waker or a subscriber may panic, and the jobs behind must still run.
-            let run = |job: Arc<dyn Job>| _ = catch_unwind(AssertUnwindSafe(move || job.run()));
-            let thread = std::thread::Builder::new().name("comm-worker".to_owned());
-            self.thread =
-                Some(jobs).zip(thread.spawn(move || queue.into_iter().for_each(run)).ok());
-        }
-        match &self.thread {
-            Some((jobs, _)) => jobs.send(job).map_err(|SendError(job)| job),
-            None => Err(job),
-        }
-    }
-}
-
 impl Handle {
     /// Starts a call that works on `buffers`, and hands them back.
     pub(crate) fn start<B: Send + 'static>(
@@ -209,7 +165,6 @@ impl Handle {
         // The ticket is taken under the lock, so that the worker gets jobs in ticket order.
         let mut worker = lock(&self.shared.worker);
         let (handle, ticket) = (self.clone(), self.shared.queue.ticket());
-        worker.after_last = ticket.following();
         let body: Body<B> = Box::new(move || {
             let run = || handle.run(Some(ticket), intent, |session| body(session, &mut slot));
             let panicked = |_| Err(handle.shared.fail(Error::backend("a started call panicked")));
@@ -222,7 +177,7 @@ impl Handle {
         let stage =
             Stage { body: Some(body), outcome: None, done: false, waker: None, sleeper: false };
         let task = Arc::new(Task { progress: Mutex::new(stage), finished: Condvar::new() });
-        let submitted = worker.submit(task.clone());
+        let submitted = worker.submit(ticket, task.clone());
         drop(worker);
         // With no thread, the call is still made, only not in the background.
         submitted.unwrap_or_else(|job| job.run());

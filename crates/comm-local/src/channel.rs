@@ -168,7 +168,7 @@ mod tests {
 
     fn pair() -> [Channel; 2] {
         let node = Node::host(1).unwrap();
-        let memory = node.map(node.reserve(2), CHANNEL_BYTES).unwrap();
+        let memory = node.arena().map(node.reserve(2), CHANNEL_BYTES).unwrap();
         [false, true].map(|higher| Channel::new(memory.clone(), higher))
     }
 

@@ -115,7 +115,7 @@ impl Collective<'_> {
         if longest.saturating_mul(ways) <= wanted.min(self.call.chunk_limit) {
             return (1, longest);
         }
-        let chunk = (wanted / ways).min(self.call.chunk_limit).max(LINE) / LINE * LINE;
+        let chunk = self.call.piece(wanted, ways);
         (longest.div_ceil(chunk), chunk)
     }
 

@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use comm_core::{Absent, Awaited, Error, ErrorKind, Farewell, Fingerprint, Progress, Result, Wait};
+use comm_core::{Absent, Awaited, Error, ErrorKind, Farewell, Progress, Result, Wait, hash_bytes};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -43,8 +43,7 @@ impl Node {
             return Self::host(1);
         }
         // Hashed, since an address holds only 107 bytes.
-        let name =
-            format!("comm-{}-{:016x}", geteuid().as_raw(), Fingerprint::internal(job, 0).call);
+        let name = format!("comm-{}-{:016x}", geteuid().as_raw(), hash_bytes(job.as_bytes()));
         let address = SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(failed)?;
         let (node, listener) = if seat == 0 {
             let listener = socket()?;

@@ -1,8 +1,8 @@
 //! The shared-memory engine, which is the `local` backend and MPI's path within a machine.
 //! Internal: programs depend on `comm-api`.
 //!
-//! - `node`: one sparse memory file for all of a job's ranks on a machine, and who is still alive.
-//!   `join` hands it to other processes.
+//! - `arena`: one sparse memory file for all of a job's ranks on a machine. `node` is a rank's seat in it,
+//!   `join` hands it to other processes, and `identity` tells which ones it can reach.
 //! - `region`: one group's share of that file, laid out as posts, slots and channels.
 //! - `protocol`: who may touch which slot when, and how sleepers are woken. It is checked with loom.
 //! - `board` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
@@ -11,14 +11,23 @@
 //!
 //! `unsafe` is confined to `mapping`, `liveness`, `copy`, and the borrows of slots in `board` and `channel`.
 
+#![deny(unsafe_code)]
+
+mod arena;
+#[allow(unsafe_code)]
 mod board;
+#[allow(unsafe_code)]
 mod channel;
 mod collectives;
+#[allow(unsafe_code)]
 mod copy;
 mod engine;
 mod exchange;
+mod identity;
 mod join;
+#[allow(unsafe_code)]
 mod liveness;
+#[allow(unsafe_code)]
 mod mapping;
 mod node;
 mod protocol;
@@ -26,6 +35,7 @@ mod region;
 
 pub use engine::Engine;
 pub use exchange::{Pass, drive};
+pub use identity::Identity;
 pub use node::Node;
 
 use comm_core::{Backend, Result, Wait};

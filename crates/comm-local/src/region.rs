@@ -94,7 +94,7 @@ pub(crate) struct Region {
 impl Region {
     pub fn attach(node: Node, offset: u64, seats: Vec<usize>, rank: usize) -> Result<Self> {
         let geometry = Geometry::of(seats.len());
-        let memory = node.map(offset, geometry.channels_at())?;
+        let memory = node.arena().map(offset, geometry.channels_at())?;
         let spins = if node.is_crowded() { 0 } else { 500 };
         let pace = Pace { spins, patience: Duration::from_millis(1) };
         Ok(Self { node, memory, geometry, rank, seats, pace, offset })
@@ -103,7 +103,7 @@ impl Region {
     pub fn open_channel(&self, peer: usize, lane: Lane) -> Result<Channel> {
         let at = self.geometry.channel_at(self.rank.min(peer), self.rank.max(peer), lane as usize);
         Ok(Channel::new(
-            self.node.map(self.offset.saturating_add(at), CHANNEL_BYTES)?,
+            self.node.arena().map(self.offset.saturating_add(at), CHANNEL_BYTES)?,
             self.rank > peer,
         ))
     }
@@ -128,7 +128,7 @@ impl Region {
         let (post, dead) = (Self::post_at(rank), self.node.is_dead(self.seats[rank]));
         // Pairs with `fail`.
         match self.memory.u32(post + STATE_AT).load(Acquire) {
-            PRESENT => dead.then(|| Farewell::new("its process was killed, or crashed")),
+            PRESENT => dead.then(|| Farewell::new(Farewell::KILLED)),
             state => Some(Farewell {
                 reason: self.memory.read_text(post + REASON_AT, POST_BYTES - REASON_AT),
                 timed_out: state == TIMED_OUT,
@@ -147,7 +147,7 @@ impl Monitor for Region {
     }
 
     fn killed(&self) -> Option<usize> {
-        // A rank says its farewell before it ends, so look for one after seeing it dead.
+        // A rank says its farewell before it ends, so look for one after seeing it dead. Pairs with `fail`.
         let silent =
             |rank| self.memory.u32(Self::post_at(rank) + STATE_AT).load(Acquire) == PRESENT;
         (0..self.seats.len()).find(|&rank| self.node.is_dead(self.seats[rank]) && silent(rank))
@@ -158,6 +158,7 @@ impl Monitor for Region {
         let state = self.memory.u32(post + STATE_AT);
         if state.load(Acquire) == PRESENT {
             self.memory.write_text(post + REASON_AT, POST_BYTES - REASON_AT, &farewell.reason);
+            // Pairs with `farewell`: it publishes the reason, and all that this rank has stored.
             state.store(if farewell.timed_out { TIMED_OUT } else { LEFT }, Release);
             AtomicU32::fence();
             self.ring_all();
@@ -167,10 +168,10 @@ impl Monitor for Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.fail(&Farewell::new("it has dropped this communicator"));
+        self.fail(&Farewell::new(Farewell::DROPPED));
         // Each rank's last access is ordered before the last rank's release.
         if self.memory.u32(RELEASED_AT).fetch_add(1, AcqRel) as usize + 1 == self.geometry.size {
-            self.node.release(self.offset, self.geometry.span());
+            self.node.arena().release(self.offset, self.geometry.span());
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use comm_core::cuda::{DeviceBuffers, DeviceStream, Gpu};
 use comm_core::{
     Backend, BackendKind, Buffers, Call, Device, Error, Incoming, Monitor, Outgoing, Pattern,
-    Result, Settings, Verdict, Wait, env_var, gather_records, swap_records,
+    Result, Settings, Verdict, Wait, env_switch, gather_records, swap_records,
 };
 
 use crate::courier::Courier;
@@ -13,7 +13,7 @@ use crate::library::Nccl;
 use crate::link::Link;
 use crate::order::{Place, Stamp};
 use crate::patterns::{self, Seat};
-use crate::probe::{Probe, SHARING_ADVICE, check_distinct};
+use crate::probe::{Probe, SHARING_ADVICE};
 use crate::raw::{Op, Raw};
 
 pub(crate) struct NcclBackend {
@@ -46,13 +46,11 @@ pub fn connect(
     wait: &Wait<'_>,
 ) -> Result<Box<dyn Backend>> {
     let (nccl, gpu) = (Nccl::get()?, Gpu::get(probe.device)?);
-    let switch = |text: &str| ["0", "1"].contains(&text).then_some(text == "1");
-    let wanted = env_var("COMM_NCCL_HOST_CHANNEL", "0 or 1", switch)?.unwrap_or(true);
-    if let Some(channel) = host.as_deref_mut() {
-        check_distinct(gather_records(channel, &probe.identity, wait)?.as_chunks().0)?;
-        if gather_records(channel, &[wanted.into()], wait)?.contains(&0) {
-            host = None;
-        }
+    let wanted = env_switch("COMM_NCCL_HOST_CHANNEL")?;
+    if let Some(channel) = host.as_deref_mut()
+        && gather_records(channel, &[wanted.into()], wait)?.contains(&0)
+    {
+        host = None;
     }
     let advise = |error: Error| match error.to_string().contains("Duplicate GPU") {
         true => error.with_note(SHARING_ADVICE),

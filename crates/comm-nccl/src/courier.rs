@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use comm_core::cuda::{DeviceBuffers, DeviceMemory, DeviceStream, Span, in_windows};
 use comm_core::{
-    Buffers, Call, Fingerprint, Folder, Operand, Parts, Pattern, Reduction, Result, Verdict, Wait,
+    Buffers, Call, Fingerprint, Folder, Parts, Pattern, Reduction, Result, Scratch, Verdict, Wait,
 };
 
 use crate::link::Link;
@@ -110,11 +110,8 @@ impl Courier {
 
     /// The agreement round: an all-gather of fingerprints.
     pub fn agree(&mut self, own: Fingerprint, wait: &Wait<'_>) -> Result<Verdict> {
-        let record = u128::from(own.call) << 64 | u128::from(own.shape);
-        let records = self.gather(&record.to_le_bytes(), wait)?;
-        let records = records.as_chunks().0.iter().map(|&record| u128::from_le_bytes(record));
-        let mut all =
-            records.map(|bits| Fingerprint { call: (bits >> 64) as u64, shape: bits as u32 });
+        let records = self.gather(&own.to_bytes(), wait)?;
+        let mut all = records.as_chunks().0.iter().copied().map(Fingerprint::from_bytes);
         Ok(all.try_fold(own, Fingerprint::merge).map_or(Verdict::Differ, |_| Verdict::Done))
     }
 
@@ -139,17 +136,17 @@ impl Courier {
             }
             // A `Reduce` is in place on a copy, which only the root keeps.
             Pattern::AllReduce(reduction) | Pattern::Reduce { reduction, .. } => {
-                let mut words = Vec::new();
+                let mut room = Scratch::default();
                 if len * size <= ONE_ROUND_BYTES.min(call.chunk_limit) {
                     let (all, pattern) =
-                        (room(&mut words, len * size), Pattern::AllGather(Parts::Even(len)));
+                        (room.take(len * size), Pattern::AllGather(Parts::Even(len)));
                     self.relay(pattern, (output, len), (all, len * size), wait)?;
-                    self.fold(reduction, output, all);
+                    self.folder.fold_packed(reduction, output, all);
                     return Ok(());
                 }
                 // Padded to even parts, which NCCL moves fastest.
                 let longest = len.div_ceil(size).next_multiple_of(8);
-                let (own, parts) = (room(&mut words, longest), Parts::Even(longest));
+                let (own, parts) = (room.take(longest), Parts::Even(longest));
                 self.reduce_scatter(reduction, parts, (output, longest * size), own, wait)?;
                 self.relay(
                     Pattern::AllGather(parts),
@@ -173,24 +170,11 @@ impl Courier {
         own: &mut [u8],
         wait: &Wait<'_>,
     ) -> Result<()> {
-        let (mut words, len) = (Vec::new(), own.len() * self.seat.size);
-        let all = room(&mut words, len);
+        let (mut room, len) = (Scratch::default(), own.len() * self.seat.size);
+        let all = room.take(len);
         let (recv, longest) = (Parts::Even(own.len()), send.longest());
         self.relay(Pattern::AllToAll { send, recv, longest }, given, (all, len), wait)?;
-        self.fold(reduction, own, all);
+        self.folder.fold_packed(reduction, own, all);
         Ok(())
     }
-
-    fn fold(&mut self, reduction: Reduction, out: &mut [u8], all: &[u8]) {
-        if !out.is_empty() {
-            let operands = all.chunks(out.len()).map(Operand::Bytes);
-            self.folder.fold(reduction, out, None, operands);
-        }
-    }
-}
-
-/// `len` bytes that are aligned for any element.
-fn room(words: &mut Vec<u64>, len: usize) -> &mut [u8] {
-    words.resize(len.div_ceil(8), 0);
-    &mut bytemuck::cast_slice_mut(words)[..len]
 }

@@ -11,15 +11,20 @@
 //! - `messages` pairs sends with receives, and `backend` ties it all to the core.
 //! - `probe` finds out whether a rank can use NCCL at all.
 
+#![deny(unsafe_code)]
+
 mod backend;
 mod courier;
+#[allow(unsafe_code)]
 mod library;
 mod link;
 mod messages;
 mod order;
 mod patterns;
 mod probe;
+#[allow(unsafe_code)]
 mod raw;
+#[allow(unsafe_code)]
 mod sys;
 mod watchdog;
 

@@ -28,7 +28,7 @@ pub fn version_parts(code: c_int) -> (u32, u32, u32) {
 }
 
 /// `COMM_NCCL_LIB`, or else the usual name.
-pub fn name() -> std::ffi::OsString {
+fn name() -> std::ffi::OsString {
     std::env::var_os("COMM_NCCL_LIB").filter(|name| !name.is_empty()).unwrap_or(USUAL_NAME.into())
 }
 

@@ -2,7 +2,8 @@
 //!
 //! NCCL has no timeout, and a peer that dies on the same machine raises no error. So nothing here
 //! blocks in NCCL or in the driver: it polls, and at a deadline it aborts. Aborting and destroying can
-//! themselves hang, so each runs on a thread of its own.
+//! themselves hang, so each runs on a thread of its own. The exception is a blocking communicator (see
+//! `sys::Config`), which waits in its start, a split and a first launch, and cannot be aborted meanwhile.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 use comm_core::cuda::{DeviceStream, Event, Gpu};
 use comm_core::{
     Absent, Awaited, Error, ErrorKind, Farewell, Monitor, Pace, Progress, RankList, Result, Wait,
-    lock,
+    lock, sleep_until,
 };
 
 use crate::raw::{Op, Raw};
@@ -27,11 +28,12 @@ const FLUSH_LIMIT: Duration = Duration::from_secs(600);
 pub struct Link {
     pub gpu: &'static Gpu,
     this: Weak<Self>,
-    /// Locked only for calls that return at once. Whoever takes it out ends it.
+    /// Locked for one call at a time. Whoever takes it out ends it.
     raw: Mutex<Option<Raw>>,
     queued: Mutex<VecDeque<Queued>>,
     failure: OnceLock<Error>,
     host: Option<Arc<dyn Monitor>>,
+    /// These two publish nothing else, and are read too seldom for a weaker ordering to matter.
     closing: AtomicBool,
     ended: AtomicBool,
 }
@@ -169,14 +171,13 @@ impl Link {
 
     fn check_peers(&self) -> Result<()> {
         let Some(rank) = self.host.as_ref().and_then(|host| host.killed()) else { return Ok(()) };
-        let cause = format!("lost rank {rank} (its process was killed, or crashed)");
+        let cause = format!("lost rank {rank} ({})", Farewell::KILLED);
         Err(Error::new(ErrorKind::PeerLost, cause).with_ranks([rank]))
     }
 
     /// Tells the peers, and stops all work. Returns the first failure.
     pub fn give_up(&self, error: Error) -> Error {
-        let timed_out = error.kind() == ErrorKind::Timeout;
-        self.abort(&error, &Farewell { reason: error.to_string(), timed_out });
+        self.abort(&error, &Farewell::of(&error));
         self.failure.get().cloned().unwrap_or(error)
     }
 
@@ -193,11 +194,12 @@ impl Link {
             return;
         }
         self.end_in_background(|link, mut raw| {
-            let (start, mut status) = (Instant::now(), raw.finalize().map(|()| false));
-            while matches!(status, Ok(false)) && start.elapsed() < FLUSH_LIMIT {
-                std::thread::sleep(Wait::back_off(start.elapsed()));
-                status = link.check_usable().and_then(|()| raw.is_ready());
-            }
+            let mut status = raw.finalize().map(|()| false);
+            sleep_until(Some(FLUSH_LIMIT), || {
+                status =
+                    status.clone().and_then(|_| link.check_usable()).and_then(|()| raw.is_ready());
+                !matches!(status, Ok(false))
+            });
             if matches!(status, Ok(true)) { raw.destroy() } else { raw.abort() }
         });
     }
@@ -244,14 +246,6 @@ impl Monitor for Link {
             true => self.host.iter().for_each(|host| host.fail(farewell)),
             false => self.abort(&Error::backend(&farewell.reason), farewell),
         }
-    }
-}
-
-/// Polls `done`, for a wait that belongs to no call.
-pub fn sleep_until(limit: Option<Duration>, mut done: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !done() && limit.is_none_or(|limit| start.elapsed() < limit) {
-        std::thread::sleep(Wait::back_off(start.elapsed()));
     }
 }
 

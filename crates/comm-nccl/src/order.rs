@@ -7,15 +7,14 @@
 //! call that is still waiting for a rank has no stamp, and so holds up no other.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::{LazyLock, Mutex};
 
-use comm_core::lock;
+use comm_core::{lock, nonce};
 
 /// A big-endian count, then a number that tells processes apart.
 pub type Stamp = [u8; 16];
 
-static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
+static PROCESS: LazyLock<u64> = LazyLock::new(nonce);
 
 struct Line {
     /// The latest count that has been proposed or agreed here.

@@ -1,9 +1,8 @@
 //! Finds out whether this rank can use NCCL, and on which GPU, without contacting any other.
 
 use std::collections::HashMap;
-use std::fmt;
 
-use comm_core::cuda::{Gpu, device_count, driver_version};
+use comm_core::cuda::{Gpu, ordinal_for};
 use comm_core::{Error, ErrorKind, RankList, Result};
 
 use crate::library::{self, Nccl};
@@ -13,55 +12,26 @@ pub(crate) const SHARING_ADVICE: &str = "NCCL needs a GPU for each rank: start n
 
 /// What a rank that can use NCCL has found.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Probe {
     /// The ordinal of this rank's GPU.
     pub device: usize,
-    /// How many GPUs this process can see.
-    pub device_count: usize,
-    /// The GPU's product name.
-    pub name: String,
     /// Equal on two ranks if NCCL would refuse them for sharing a GPU.
     pub identity: [u8; 16],
-    /// The name by which NCCL was loaded.
-    pub library: String,
-    /// NCCL's major, minor and patch version.
-    pub nccl_version: (u32, u32, u32),
-    /// The newest CUDA that the driver supports, as major and minor.
-    pub driver_version: (u32, u32),
-}
-
-impl fmt::Display for Probe {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { device, device_count, name, library, .. } = self;
-        let ((major, minor, patch), (cuda, point)) = (self.nccl_version, self.driver_version);
-        write!(f, "NCCL {major}.{minor}.{patch} ({library}), a driver for CUDA {cuda}.{point}, ")?;
-        write!(f, "cuda:{device} of {device_count} ({name})")
-    }
 }
 
 /// Loads the driver and NCCL, and opens `device` or else the GPU for `local_rank`. The error is the
 /// reason to use another backend, and says what to install.
 pub fn probe(device: Option<usize>, local_rank: usize) -> Result<Probe> {
-    let (device_count, nccl) = (device_count()?, Nccl::get()?);
-    // A scheduler may show each rank only its own GPU, so too few is not yet an error.
-    let device = device.unwrap_or(local_rank % device_count);
-    let gpu = Gpu::get(device)?;
-    let mut identity = gpu.uuid()?;
+    let own = ordinal_for(local_rank)?;
+    Nccl::get()?;
+    let device = device.unwrap_or(own);
+    let mut identity = Gpu::get(device)?.uuid()?;
     // NCCL takes ranks that differ in this variable to be on different machines.
     let host = std::env::var_os("NCCL_HOSTID").unwrap_or_default();
     for (index, &byte) in host.as_encoded_bytes().iter().enumerate() {
         identity[index % 16] = identity[index % 16].wrapping_mul(31).wrapping_add(byte);
     }
-    Ok(Probe {
-        device,
-        device_count,
-        name: gpu.name()?,
-        identity,
-        library: library::name().display().to_string(),
-        nccl_version: library::version_parts(nccl.version),
-        driver_version: driver_version()?,
-    })
+    Ok(Probe { device, identity })
 }
 
 /// Fails, naming them, if two ranks have the same [`identity`](Probe::identity).

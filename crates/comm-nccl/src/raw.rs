@@ -1,4 +1,5 @@
-//! Safe fronts for the calls on one `ncclComm_t`. None of them waits for a peer, except as it says.
+//! Safe fronts for the calls on one `ncclComm_t`. Unless it is a blocking one, none of them waits for a
+//! peer, except as it says.
 //!
 //! NCCL allows one thread at a time, even in `ncclCommGetAsyncError`, so all take `&mut self`.
 

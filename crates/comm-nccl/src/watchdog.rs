@@ -4,9 +4,9 @@
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use comm_core::{Error, Monitor, Result, at_exit, lock};
+use comm_core::{Error, Farewell, Monitor, Result, at_exit, lock, sleep_until};
 
-use crate::link::{GRACE, Link, sleep_until};
+use crate::link::{GRACE, Link};
 
 const ROUND: Duration = Duration::from_millis(50);
 
@@ -43,7 +43,7 @@ fn end_all(status: i32) {
     for link in &links {
         match status {
             0 => link.finish(),
-            _ => _ = link.give_up(Error::backend("it has exited with a failure")),
+            _ => _ = link.give_up(Error::backend(Farewell::FAILED)),
         }
     }
     sleep_until(Some(GRACE), || links.iter().all(|link| link.has_ended()));

@@ -158,16 +158,3 @@ pub fn start(comm: &impl Communicator, operation: &Operation, buffers: Buffers) 
         _ => panic!("{} has no started form", operation.name()),
     }
 }
-
-/// The GPU on which this rank gets tensors that come from a peer's.
-pub fn own_gpu(comm: &impl Communicator) -> Device {
-    #[cfg(feature = "nccl")]
-    let count = comm_core::cuda::device_count().unwrap_or(1);
-    #[cfg(not(feature = "nccl"))]
-    let count = usize::MAX;
-    if comm.device() == Device::Cpu {
-        Device::Cuda(comm.local_rank() % count)
-    } else {
-        comm.device()
-    }
-}

@@ -4,107 +4,16 @@
 //! functions panic where a test could do nothing else, such as when a launcher is not installed.
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
-use std::{env, fmt, fs, thread};
+use std::{env, fmt, fs};
 
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, Signal, kill_process, pidfd_send_signal};
 use tempfile::TempDir;
 
-/// What starts a job's ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Launcher {
-    /// Nothing: the program runs once, whatever the number of ranks.
-    Alone,
-    /// `commctl run`.
-    Commctl,
-    /// Open MPI's `mpirun`.
-    OpenMpi,
-    /// MPICH's `mpiexec`.
-    Mpich,
-}
-
-impl Launcher {
-    /// The launcher of the MPI that this build links to: `COMM_TEST_MPI` is `openmpi` (the
-    /// default) or `mpich`.
-    pub fn mpi() -> Self {
-        match env::var("COMM_TEST_MPI").as_deref() {
-            Ok("openmpi") | Err(env::VarError::NotPresent) => Self::OpenMpi,
-            Ok("mpich") => Self::Mpich,
-            other => panic!("COMM_TEST_MPI must be openmpi or mpich, not {other:?}"),
-        }
-    }
-
-    fn command(self, ranks: usize, program: &OsStr) -> Command {
-        let (launcher, options): (PathBuf, &[&str]) = match self {
-            Self::Alone => return Command::new(program),
-            Self::Commctl => (commctl(), &["run"]),
-            Self::OpenMpi => {
-                (on_path("mpirun.openmpi", "mpirun"), &["--oversubscribe", "--bind-to", "none"])
-            }
-            Self::Mpich => {
-                (on_path("mpiexec.mpich", "mpiexec"), &["-launcher", "fork", "-iface", "lo"])
-            }
-        };
-        let mut command = Command::new(launcher);
-        command.args(options).args(["-n", &ranks.to_string()]);
-        command.args((self == Self::Commctl).then_some("--")).arg(program);
-        command
-    }
-
-    /// Variables that let the launcher run as root, and keep its traffic on this machine.
-    fn environment(self) -> &'static [(&'static str, &'static str)] {
-        match self {
-            Self::Alone | Self::Commctl => &[],
-            Self::OpenMpi => &[
-                ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
-                ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
-                ("OMPI_MCA_pml", "ob1"),
-                ("OMPI_MCA_btl", "self,vader"),
-                ("OMPI_MCA_btl_tcp_if_include", "lo"),
-                ("OMPI_MCA_oob_tcp_if_include", "lo"),
-                // Containers often forbid reading another process's memory.
-                ("OMPI_MCA_btl_vader_single_copy_mechanism", "none"),
-            ],
-            Self::Mpich => &[("UCX_TLS", "self,posix")],
-        }
-    }
-}
-
-/// Debian's name for one MPI's launcher if it is installed, else the usual name.
-fn on_path(debian: &str, usual: &str) -> PathBuf {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let found = env::split_paths(&path).map(|dir| dir.join(debian)).find(|file| file.exists());
-    found.unwrap_or_else(|| usual.into())
-}
-
-/// The `commctl` in this build's target folder, which is built if it is not there.
-pub fn commctl() -> PathBuf {
-    static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
-        let mut folder = env::current_exe().expect("the path of this program");
-        folder.pop();
-        if folder.ends_with("deps") || folder.ends_with("examples") {
-            folder.pop();
-        }
-        let path = folder.join("commctl");
-        if !path.exists() {
-            let profile = folder.file_name().filter(|name| *name != "debug");
-            let built = Command::new(env!("CARGO"))
-                .current_dir(env!("CARGO_MANIFEST_DIR"))
-                .args(["build", "--quiet", "--package", "comm-cli", "--profile"])
-                .arg(profile.unwrap_or("dev".as_ref()))
-                .arg("--target-dir")
-                .arg(folder.parent().expect("a target folder"))
-                .status();
-            assert!(built.is_ok_and(|status| status.success()), "could not build {path:?}");
-        }
-        path
-    });
-    PATH.clone()
-}
+pub use crate::launcher::{Launcher, commctl};
+use crate::process::descendants;
+use crate::within;
 
 /// A program to run on some ranks.
 #[derive(Debug)]
@@ -204,13 +113,8 @@ impl Running {
     }
 
     fn wait_until(&mut self, deadline: Instant) -> Option<ExitStatus> {
-        loop {
-            let status = self.child.try_wait().ok().flatten();
-            if status.is_some() || Instant::now() >= deadline {
-                return status;
-            }
-            thread::sleep(Duration::from_millis(10));
-        }
+        let limit = deadline.saturating_duration_since(Instant::now());
+        within(limit, || self.child.try_wait().ok().flatten())
     }
 
     fn end(&mut self) {
@@ -235,27 +139,6 @@ impl Drop for Running {
     fn drop(&mut self) {
         self.end();
     }
-}
-
-/// Handles to the processes below `root`. Unlike an id, a handle never comes to mean another.
-fn descendants(root: Pid) -> Vec<OwnedFd> {
-    let parent_of = |pid: Pid| {
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
-        Pid::from_raw(parent.trim().parse().ok()?)
-    };
-    let processes: Vec<(Pid, Pid)> = (fs::read_dir("/proc").into_iter().flatten())
-        .filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?))
-        .filter_map(|pid| Some((pid, parent_of(pid)?)))
-        .collect();
-    let (mut handles, mut parents) = (Vec::new(), vec![root]);
-    while let Some(next) = parents.pop() {
-        for &(pid, _) in processes.iter().filter(|(_, parent)| *parent == next) {
-            handles.extend(pidfd_open(pid, PidfdFlags::empty()));
-            parents.push(pid);
-        }
-    }
-    handles
 }
 
 /// How a job ended. Its `Display` shows everything, for an assertion's message.
@@ -311,12 +194,8 @@ mod tests {
     fn a_job_past_its_limit_is_ended_with_its_children() {
         let job = Job::new(Launcher::Alone, 1, "sh").args(["-c", "sleep 600 & echo $!; wait"]);
         let running = job.limit(Duration::ZERO).spawn();
-        let eventually = |done: &dyn Fn() -> bool| {
-            (0..3000).any(|_| {
-                thread::sleep(Duration::from_millis(10));
-                done()
-            })
-        };
+        let eventually =
+            |done: &dyn Fn() -> bool| comm_core::sleep_until(Some(Duration::from_secs(30)), done);
         assert!(eventually(&|| running.stdout().ends_with('\n')));
         let outcome = running.wait();
         assert_eq!(outcome.status, None);

@@ -113,6 +113,11 @@ impl Operation {
         }
     }
 
+    /// Whether all ranks agree on it before it runs, unlike on sends and receives.
+    pub fn is_collective(&self) -> bool {
+        !matches!(self, Self::Send | Self::RecvTensor | Self::SendRecv { .. } | Self::Exchange)
+    }
+
     /// Whether there is a `start_*` form.
     pub fn can_start(&self) -> bool {
         matches!(

@@ -48,6 +48,11 @@ impl Path {
         !matches!(self, Self::Threads | Self::Local)
     }
 
+    /// The backend that serves it.
+    pub fn backend(self) -> &'static str {
+        if self.is_mpi() { "mpi" } else { "local" }
+    }
+
     /// A job of `ranks` on this path.
     pub fn job(self, ranks: usize, program: impl AsRef<OsStr>) -> Job {
         let mpi = || Job::new(Launcher::mpi(), ranks, &program).env("COMM_BACKEND", "mpi");

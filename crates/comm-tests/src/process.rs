@@ -1,9 +1,10 @@
 //! What /proc says of a job's processes.
 
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
-use rustix::process::Pid;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 /// A process's state letter, such as `T` for stopped, or `None` once it has ended.
 pub fn state_of(pid: Pid) -> Option<char> {
@@ -31,4 +32,25 @@ pub fn descriptors_of(pid: Pid) -> Vec<(PathBuf, String)> {
 /// Whether a mapped file or a descriptor's target is the library's shared memory.
 pub fn is_shared_memory(name: &str) -> bool {
     name.starts_with("/memfd:comm")
+}
+
+/// Handles to the processes below `root`. Unlike an id, a handle never comes to mean another.
+pub(crate) fn descendants(root: Pid) -> Vec<OwnedFd> {
+    let parent_of = |pid: Pid| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
+        Pid::from_raw(parent.trim().parse().ok()?)
+    };
+    let processes: Vec<(Pid, Pid)> = (fs::read_dir("/proc").into_iter().flatten())
+        .filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?))
+        .filter_map(|pid| Some((pid, parent_of(pid)?)))
+        .collect();
+    let (mut handles, mut parents) = (Vec::new(), vec![root]);
+    while let Some(next) = parents.pop() {
+        for &(pid, _) in processes.iter().filter(|(_, parent)| *parent == next) {
+            handles.extend(pidfd_open(pid, PidfdFlags::empty()));
+            parents.push(pid);
+        }
+    }
+    handles
 }

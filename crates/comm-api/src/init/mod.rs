@@ -5,6 +5,7 @@
 //! 2. Over it they call the `roster`, and `vote` for a backend.
 //! 3. They connect the winner, which may be the channel itself, and compare their settings.
 
+mod line;
 mod mpi;
 mod nccl;
 mod roster;
@@ -12,18 +13,21 @@ mod selection;
 mod vote;
 
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use comm_core::{
-    AnyCommunicator, Backend, BackendKind, Handle, Result, Sealed, Settings, Wait, at_exit,
-    gather_records, warn,
+    AnyCommunicator, Backend, BackendKind, Handle, Result, Sealed, Settings, Wait, at_exit, warn,
 };
 
-use crate::launcher::Meeting;
-use crate::rendezvous::{self, Channel, Patience, Seat, Store};
 use crate::{Config, Device, Launcher};
+use line::Line;
 use roster::Roster;
 pub use selection::Selection;
 use vote::Ballot;
+
+/// A launcher blames the first rank to end. One that fails for want of a peer gives that peer this long to
+/// be the first, since it tells the others before it has quite ended.
+const PRECEDENCE: Duration = Duration::from_millis(100);
 
 /// A failure is kept too: the peers have seen it, and MPI cannot be started twice.
 static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
@@ -81,29 +85,35 @@ fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
     let (settings, forced) = (config.settings()?, config.forced_backend()?);
     let wait = Wait::new(&"init", launcher.rank(), &settings);
     let (backend, local_rank, selection) =
-        connect(launcher, (forced, config.device), &settings, &wait)
+        connect(&launcher, forced, config.device, &settings, &wait)
             .map_err(|error| wait.explain(error))?;
     if backend.rank() == 0 {
         tracing::info!(target: "comm", "{selection}");
     }
     let handle = Handle::world(backend, local_rank, settings)?;
     let member = handle.member();
-    at_exit(move |status| member.leave(status == 0));
+    at_exit(move |status| {
+        member.leave(status == 0);
+        if status != 0 && member.has_lost_a_peer() {
+            std::thread::sleep(PRECEDENCE);
+        }
+    });
     Ok((AnyCommunicator::from_handle(handle), selection))
 }
 
 fn connect(
-    launcher: Launcher,
-    wishes @ (forced, _): (Option<BackendKind>, Option<Device>),
+    launcher: &Launcher,
+    forced: Option<BackendKind>,
+    device: Option<Device>,
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<(Box<dyn Backend>, usize, Selection)> {
     let (rank, size) = (launcher.rank(), launcher.size());
-    let (mut line, place, mpi_objection) = match mpi::offer(&launcher, forced, settings, wait)? {
+    let (mut line, place, mpi_objection) = match mpi::offer(launcher, forced, settings, wait)? {
         Ok(world) => (Line::Host(world, wait), "MPI".to_owned(), None),
         Err(why) => {
             let (line, place) =
-                Line::open(&launcher, settings, wait).map_err(|error| match launcher.mpi {
+                Line::open(launcher, settings, wait).map_err(|error| match launcher.mpi {
                     Some(_) => error.with_note(format!("MPI is not used because {why}")),
                     None => error,
                 })?;
@@ -116,64 +126,22 @@ fn connect(
     let local_objection = roster.objection_to_local().filter(|_| !spanned);
     let job = format!("{:016x}", roster.job);
     let shared_job = local_objection.is_none().then(|| job.clone());
-    let gpu = nccl::offer(&mut line, wishes, local_rank)?;
+    let gpu = nccl::offer(&mut line, forced, device, local_rank)?;
     let objections = [gpu.as_ref().err().cloned(), mpi_objection, local_objection];
     let (kind, objections) = vote::hold(&mut line, &Ballot { forced, objections })?;
 
     let backend = match (line, gpu) {
         (line, Ok(gpu)) if kind == BackendKind::Nccl => {
-            nccl::connect(gpu, line, (rank, size, shared_job), settings, wait)?
+            nccl::connect(gpu, line, launcher, shared_job, settings, wait)?
         }
         (Line::Host(host, _), _) if host.kind() == kind => host,
         _ => comm_local::join(&job, rank, size, wait)?,
     };
+    let launcher = launcher.kind.name();
     Ok((backend, local_rank, Selection { launcher, channel: place, backend: kind, objections }))
 }
 
 #[cfg(not(all(feature = "mpi", feature = "nccl")))]
 fn not_built(feature: &str) -> String {
     format!("this program was built without it; turn on the `{feature}` feature")
-}
-
-/// The launcher's channel.
-enum Line<'a> {
-    /// A backend that spans the job, and so may go on to serve it.
-    Host(Box<dyn Backend>, &'a Wait<'a>),
-    Network(Box<dyn Channel>),
-}
-
-impl<'a> Line<'a> {
-    /// Opens the channel of a job with no MPI, and says where that is.
-    fn open(
-        launcher: &Launcher,
-        settings: &Settings,
-        wait: &'a Wait<'a>,
-    ) -> Result<(Self, String)> {
-        let seat @ Seat { rank, size, .. } =
-            Seat { job: launcher.job, rank: launcher.rank(), size: launcher.size() };
-        let patience = |place| Patience::new(place, rank, settings);
-        Ok(match launcher.meeting.clone()? {
-            Meeting::Machine(name) => (
-                Self::Host(comm_local::join(&name, rank, size, wait)?, wait),
-                "shared memory".into(),
-            ),
-            Meeting::Store(address) => {
-                let place = format!("torchrun's store at {address}");
-                (Self::Network(Box::new(Store::join(&address, seat, patience(&place))?)), place)
-            }
-            Meeting::Rendezvous(address) => {
-                let place = format!("the rendezvous at {address}");
-                (Self::Network(rendezvous::meet(&address, seat, patience(&place))?), place)
-            }
-        })
-    }
-}
-
-impl Channel for Line<'_> {
-    fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
-        match self {
-            Self::Host(backend, wait) => gather_records(&mut **backend, part, wait),
-            Self::Network(channel) => channel.all_gather(part),
-        }
-    }
 }

@@ -34,7 +34,7 @@ pub(super) fn offer(
     } else {
         (MpiProtocol::Pmi, "pmi2")
     };
-    Ok(match (launcher.kind, launcher.mpi) {
+    Ok(match (launcher.origin, launcher.mpi) {
         // Under srun, an MPI that is not offered its own protocol may abort the process.
         (Kind::Srun, offered) if offered != Some(native) => {
             Err(format!("srun has not set up {library}; use `srun --mpi={flag}`"))

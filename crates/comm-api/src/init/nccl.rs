@@ -4,7 +4,7 @@ use comm_core::{Backend, Result, Settings, Wait};
 
 use super::Line;
 use crate::rendezvous::Channel;
-use crate::{BackendKind, Device};
+use crate::{BackendKind, Device, Launcher};
 
 #[cfg(feature = "nccl")]
 use comm_nccl::Probe;
@@ -21,8 +21,9 @@ const NONE: [u8; 16] = [0; 16];
 #[cfg(not(feature = "nccl"))]
 pub(super) fn offer(
     line: &mut Line<'_>,
-    _: (Option<BackendKind>, Option<Device>),
-    _: usize,
+    _forced: Option<BackendKind>,
+    _device: Option<Device>,
+    _local_rank: usize,
 ) -> Result<Offer> {
     line.all_gather(&NONE).map(|_| Err(super::not_built("nccl")))
 }
@@ -30,7 +31,8 @@ pub(super) fn offer(
 #[cfg(feature = "nccl")]
 pub(super) fn offer(
     line: &mut Line<'_>,
-    (forced, device): (Option<BackendKind>, Option<Device>),
+    forced: Option<BackendKind>,
+    device: Option<Device>,
     local_rank: usize,
 ) -> Result<Offer> {
     let probe = |device| comm_nccl::probe(device, local_rank).map_err(|error| error.to_string());
@@ -55,7 +57,8 @@ pub(super) fn offer(
 pub(super) fn connect(
     probe: Probe,
     _: Line<'_>,
-    _: (usize, usize, Option<String>),
+    _: &Launcher,
+    _job: Option<String>,
     _: &Settings,
     _: &Wait<'_>,
 ) -> Result<Box<dyn Backend>> {
@@ -67,10 +70,12 @@ pub(super) fn connect(
 pub(super) fn connect(
     probe: Probe,
     mut line: Line<'_>,
-    (rank, size, job): (usize, usize, Option<String>),
+    launcher: &Launcher,
+    job: Option<String>,
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Box<dyn Backend>> {
+    let (rank, size) = (launcher.rank(), launcher.size());
     // Rank 0 takes part in the round even if it has failed, so that the others do not wait for it.
     let made = if rank == 0 { comm_nccl::unique_id() } else { Ok([0; 128]) };
     let ids = line.all_gather(made.as_ref().unwrap_or(&[0; 128]))?;

@@ -1,11 +1,9 @@
 //! Start-up's first round, in which the ranks learn which of them share a machine.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
+use comm_core::{Error, ErrorKind, RankList, Result, nonce};
+use comm_local::Identity;
 
-use comm_core::{Error, ErrorKind, RankList, Result};
-
-use crate::rendezvous::{Channel, digest, nonce};
+use crate::rendezvous::Channel;
 
 /// Changes whenever start-up's rounds do.
 const VERSION: u64 = 1;
@@ -21,16 +19,8 @@ pub(super) struct Roster {
 
 impl Roster {
     pub fn call(channel: &mut dyn Channel, rank: usize) -> Result<Self> {
-        // Containers may share a boot id but not a host name, and cloned machines the reverse.
-        let read = |path| fs::read(path).unwrap_or_default();
-        let machine =
-            [read("/proc/sys/kernel/hostname"), read("/proc/sys/kernel/random/boot_id")].concat();
-        // The local backend meets at an abstract socket, and admits only its own user.
-        let network = fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino());
-        let user = rustix::process::geteuid().as_raw();
-        let reach = digest([&machine[..], &network.to_le_bytes(), &user.to_le_bytes()]);
-
-        let mine = [VERSION, digest([&machine[..]]), reach, nonce()].map(u64::to_le_bytes);
+        let Identity { machine, reach, .. } = Identity::find();
+        let mine = [VERSION, machine, reach, nonce()].map(u64::to_le_bytes);
         let all = channel.all_gather(mine.as_flattened())?;
         let entries: &[[[u8; 8]; 4]] = all.as_chunks().0.as_chunks().0;
         let unlike = |field: usize, value: [u8; 8]| -> Vec<usize> {

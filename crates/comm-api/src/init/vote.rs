@@ -1,20 +1,17 @@
 //! The ranks' vote for the first backend that all of them can use.
 
-use std::collections::BTreeMap;
-
-use comm_core::{BackendKind, Error, ErrorKind, RankList, Result, peer_text};
+use comm_core::{
+    BackendKind, Error, ErrorKind, RankList, Result, contrast, group_ranks, peer_text,
+};
 
 use crate::rendezvous::Channel;
 
-/// In order of preference.
-pub(super) const BACKENDS: [BackendKind; 3] =
-    [BackendKind::Nccl, BackendKind::Mpi, BackendKind::Local];
 /// A longer reason is cut.
 const MAX_REASON_BYTES: usize = 1024;
 /// How many different reasons are shown for one backend.
 const MAX_REASONS_SHOWN: usize = 3;
 
-/// For each of [`BACKENDS`], why it cannot be used.
+/// For each of [`BackendKind::ALL`], why it cannot be used.
 pub(super) type Objections = [Option<String>; 3];
 
 pub(super) struct Ballot {
@@ -60,8 +57,9 @@ fn count(ballots: &[Ballot]) -> Result<(BackendKind, Objections)> {
     let forced = agreed_choice(ballots)?;
     let mut objections = Objections::default();
     let mut winner = None;
-    for (index, kind) in BACKENDS.into_iter().enumerate() {
-        let reasons = group(ballots.iter().map(|ballot| ballot.objections[index].as_deref()));
+    for (index, kind) in BackendKind::ALL.into_iter().enumerate() {
+        let each = ballots.iter().map(|ballot| ballot.objections[index].as_deref()).enumerate();
+        let reasons = group_ranks(each.filter_map(|(rank, why)| Some((rank, why?))));
         objections[index] = summarize(&reasons, ballots.len());
         match &objections[index] {
             Some(why) if forced == Some(kind) => {
@@ -75,7 +73,7 @@ fn count(ballots: &[Ballot]) -> Result<(BackendKind, Objections)> {
         }
     }
     let Some(winner) = winner else {
-        let each = BACKENDS
+        let each = BackendKind::ALL
             .iter()
             .zip(objections.iter().flatten())
             .map(|(kind, why)| format!("\n  {kind}: {why}"));
@@ -86,37 +84,14 @@ fn count(ballots: &[Ballot]) -> Result<(BackendKind, Objections)> {
 }
 
 fn agreed_choice(ballots: &[Ballot]) -> Result<Option<BackendKind>> {
-    let names = ballots
-        .iter()
-        .map(|ballot| Some(ballot.forced.map_or("none".into(), |kind| kind.to_string())));
-    let groups = group(names);
+    let name = |ballot: &Ballot| ballot.forced.map_or("none".into(), |kind| kind.to_string());
+    let groups = group_ranks(ballots.iter().map(name).enumerate());
     if groups.len() <= 1 {
         return Ok(ballots.first().and_then(|ballot| ballot.forced));
     }
-    let each = groups.iter().map(|(ranks, name)| {
-        format!("{} {} {name}", RankList(ranks), RankList(ranks).agree("has", "have"))
-    });
-    let cause = format!(
-        "ranks disagree on COMM_BACKEND or `Config::backend`: {}",
-        each.collect::<Vec<_>>().join(", ")
-    );
-    let common = groups.iter().rev().max_by_key(|(ranks, _)| ranks.len()).map(|(ranks, _)| ranks);
-    let odd = (0..ballots.len())
-        .filter(|rank| common.is_some_and(|common| common.binary_search(rank).is_err()));
+    let (who_has_what, odd) = contrast(&groups);
+    let cause = format!("ranks disagree on COMM_BACKEND or `Config::backend`: {who_has_what}");
     Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(odd))
-}
-
-/// Each distinct value with the ranks that have it, by lowest rank.
-fn group<T: Ord>(values: impl Iterator<Item = Option<T>>) -> Vec<(Vec<usize>, T)> {
-    let mut ranks = BTreeMap::<T, Vec<usize>>::new();
-    for (rank, value) in values.enumerate() {
-        if let Some(value) = value {
-            ranks.entry(value).or_default().push(rank);
-        }
-    }
-    let mut groups: Vec<_> = ranks.into_iter().map(|(value, ranks)| (ranks, value)).collect();
-    groups.sort();
-    groups
 }
 
 fn summarize(reasons: &[(Vec<usize>, &str)], size: usize) -> Option<String> {

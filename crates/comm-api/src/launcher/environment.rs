@@ -8,7 +8,7 @@ use comm_core::{Error, ErrorKind, Result};
 
 /// A snapshot of variables. Values are trimmed, and an empty one counts as unset.
 #[derive(Debug, Default)]
-pub(crate) struct Environment(BTreeMap<String, String>);
+pub(super) struct Environment(BTreeMap<String, String>);
 
 impl Environment {
     pub fn of_this_process() -> Self {

@@ -54,9 +54,12 @@ impl Kind {
         let srun = step.is_some_and(|id| id < FIRST_SPECIAL_STEP) && env.has("SLURM_PROCID");
         // `srun --mpi=pmi2` sets PMI_RANK as well, but none of Hydra's own variables.
         let hydra = env.has("PMI_RANK") && (!srun || env.has("MPI_LOCALRANKID"));
+        let open_mpi = env.has("OMPI_COMM_WORLD_RANK");
+        // Batch scripts written for torch export WORLD_SIZE, and leave the rank to their launcher.
+        let lacks_rank = env.has("WORLD_SIZE") && !(open_mpi || hydra || srun);
         [
-            (torch, env.has("RANK") || env.has("WORLD_SIZE")),
-            (Self::OpenMpi, env.has("OMPI_COMM_WORLD_RANK")),
+            (torch, env.has("RANK") || lacks_rank),
+            (Self::OpenMpi, open_mpi),
             (Self::Hydra, hydra),
             (Self::Srun, srun),
         ]

@@ -3,29 +3,23 @@
 mod ancestry;
 mod environment;
 mod kind;
+mod meeting;
 mod slurm;
 #[cfg(test)]
 mod tests;
 
-use comm_core::{Error, ErrorKind, Result};
+use comm_core::{Error, ErrorKind, Result, hash_bytes, mix};
 
-use crate::rendezvous::{Address, digest, nonce};
 use ancestry::Ancestor;
-pub(crate) use environment::Environment;
+use environment::Environment;
 pub(crate) use kind::Kind;
+pub(crate) use meeting::Meeting;
+use meeting::{machine_name, name_of_this_process, network_meeting};
 
 /// The largest job. It bounds what start-up allocates for a size read from the environment.
 const MAX_RANKS: usize = 1 << 17;
-/// Ports that a SLURM step picks from. They lie below Linux's ephemeral range.
-const SLURM_PORTS: std::ops::Range<u16> = 20000..29000;
 
-/// What started this process, according to its environment.
-///
-/// ```
-/// let launcher = comm_api::Launcher::detect()?;
-/// println!("{}: rank {} of {}", launcher.name(), launcher.rank(), launcher.size());
-/// # Ok::<(), comm_api::Error>(())
-/// ```
+/// What started this process, according to its environment. It is public only for `commctl`.
 #[derive(Clone, Debug)]
 pub struct Launcher {
     pub(crate) kind: Kind,
@@ -37,6 +31,9 @@ pub struct Launcher {
     /// The same on every rank, and where the launcher allows, different for every job.
     pub(crate) job: u64,
     pub(crate) mpi: Option<MpiProtocol>,
+    /// The launcher that MPI would hear from: `kind`, or the one whose rank a wrapper script has copied.
+    #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
+    pub(crate) origin: Kind,
     /// How the ranks can meet without MPI, or why they cannot.
     pub(crate) meeting: Result<Meeting>,
 }
@@ -46,16 +43,6 @@ pub struct Launcher {
 pub(crate) enum MpiProtocol {
     Pmi,
     Pmix,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Meeting {
-    /// All ranks are on this machine, and join the shared memory of this name.
-    Machine(String),
-    /// torchrun's store is at this address.
-    Store(Address),
-    /// Rank 0 listens at this address.
-    Rendezvous(Address),
 }
 
 impl Launcher {
@@ -114,10 +101,12 @@ impl Launcher {
         }
 
         // A wrapper script under an MPI launcher often copies its rank into RANK.
-        let mpi = present.iter().find_map(|&outer| {
-            let copied = kind == Kind::Variables && place(outer, env).ok() == Some((rank, size));
-            mpi_protocol(outer, env).filter(|_| outer == kind || copied)
-        });
+        let is_copied = |outer: &&Kind| {
+            kind == Kind::Variables && place(**outer, env).ok() == Some((rank, size))
+        };
+        let offers = |outer: &&Kind| mpi_protocol(**outer, env).is_some();
+        let origin = present.iter().filter(is_copied).find(offers).copied().unwrap_or(kind);
+        let mpi = mpi_protocol(origin, env);
         let job = fingerprint(env, names.job.iter().chain(&["COMM_JOB_ID"]));
         let named_only = kind == Kind::Commctl && !env.has("MASTER_ADDR");
         let meeting = if size == 1 || local_size == Some(size) || named_only {
@@ -134,7 +123,18 @@ impl Launcher {
             read.extend((kind == Kind::Srun).then_some("SLURM_STEP_NODELIST"));
         }
         let variables = values(env, &read);
-        Ok(Self { kind, rank, size, variables, warning: None, local_rank, job, mpi, meeting })
+        Ok(Self {
+            kind,
+            rank,
+            size,
+            variables,
+            warning: None,
+            local_rank,
+            job,
+            mpi,
+            origin,
+            meeting,
+        })
     }
 
     fn alone(env: &Environment) -> Self {
@@ -154,6 +154,7 @@ impl Launcher {
             local_rank: Some(0),
             job: 0,
             mpi: None,
+            origin: Kind::None,
             meeting: Ok(Meeting::Machine(name_of_this_process())),
         }
     }
@@ -164,7 +165,7 @@ fn values(env: &Environment, names: &[&'static str]) -> Vec<(&'static str, Strin
 }
 
 fn fingerprint<'a>(env: &Environment, names: impl IntoIterator<Item = &'a &'a str>) -> u64 {
-    digest(names.into_iter().map(|name| env.get(name).unwrap_or("").as_bytes()))
+    names.into_iter().map(|name| hash_bytes(env.get(name).unwrap_or("").as_bytes())).fold(0, mix)
 }
 
 /// How many ancestors share this rank's variables from `kind`. The next one up set them.
@@ -222,68 +223,4 @@ fn mpi_protocol(kind: Kind, env: &Environment) -> Option<MpiProtocol> {
         Kind::Srun if env.has("PMI_RANK") => Some(MpiProtocol::Pmi),
         _ => None,
     }
-}
-
-/// Process ids repeat across containers, which may share a network namespace and so our names.
-fn name_of_this_process() -> String {
-    format!("alone-{:016x}", nonce())
-}
-
-/// A name that no other job running on this machine has. `starter` is the launcher's process.
-fn machine_name(
-    kind: Kind,
-    env: &Environment,
-    job: u64,
-    size: usize,
-    starter: Option<&Ancestor>,
-) -> Result<String> {
-    let detail = match kind {
-        _ if size == 1 => return Ok(name_of_this_process()),
-        Kind::Commctl => 0,
-        // A static torchrun's id is "none", but its agent holds the port.
-        Kind::Torchrun => fingerprint(env, &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"]),
-        Kind::Variables if env.has("MASTER_PORT") => fingerprint(env, &["MASTER_ADDR", "MASTER_PORT"]),
-        // Open MPI 4's namespace has only 16 bits of its own, but the directory has mpirun's pid.
-        Kind::OpenMpi => fingerprint(env, &["PMIX_SERVER_TMPDIR"]),
-        Kind::Srun => fingerprint(env, &["SLURM_CLUSTER_NAME"]),
-        _ if env.has("COMM_JOB_ID") => 0,
-        // Hydra gives a job no id, but one proxy process starts all its ranks on a machine.
-        _ => starter.filter(|_| kind == Kind::Hydra).map(|proxy| proxy.pid.into()).ok_or_else(|| {
-            let message = "nothing tells this job from others on the machine; set COMM_JOB_ID to a name of its own";
-            Error::new(ErrorKind::Launch, message)
-        })?,
-    };
-    Ok(format!("{job:016x}{detail:016x}"))
-}
-
-fn network_meeting(kind: Kind, env: &Environment, job: u64) -> Result<Meeting> {
-    let unset = |name| {
-        let message = format!(
-            "{name} is not set, so the ranks cannot find each other; set MASTER_ADDR and \
-             MASTER_PORT to rank 0's host and a free port, or start the job with `commctl run`"
-        );
-        Error::new(ErrorKind::Launch, message)
-    };
-    let host = match (env.get("MASTER_ADDR"), env.get("SLURM_STEP_NODELIST")) {
-        (Some(host), _) => host.to_owned(),
-        (None, Some(list)) if kind == Kind::Srun => slurm::hosts(list)
-            .map_err(|why| env.invalid("SLURM_STEP_NODELIST", why))?
-            .swap_remove(0),
-        _ => return Err(unset("MASTER_ADDR")),
-    };
-    let port = match env.parse::<std::num::NonZeroU16>("MASTER_PORT", "a port from 1 to 65535")? {
-        Some(port) => port.get(),
-        None if kind == Kind::Srun => SLURM_PORTS.start + (job % SLURM_PORTS.len() as u64) as u16,
-        None => return Err(unset("MASTER_PORT")),
-    };
-    let address = Address::new(&host, port).ok_or_else(|| {
-        env.invalid("MASTER_ADDR", "it must be a host name or an IP address, with no port")
-    })?;
-    let agent_store =
-        env.get("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|v| v.eq_ignore_ascii_case("true"));
-    Ok(if kind == Kind::Torchrun && agent_store {
-        Meeting::Store(address)
-    } else {
-        Meeting::Rendezvous(address)
-    })
 }

@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::rendezvous::Address;
 
 const SRUN: &str = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=6 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=0 \
                     SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=3(x2),1 SLURM_STEP_NODELIST=b[09-11]";
@@ -82,6 +83,15 @@ fn the_process_tree_says_which_launcher_is_inside() {
 fn a_wrapper_that_copies_mpis_rank_keeps_mpi() {
     assert_eq!(read(&format!("{OPEN_MPI} RANK=2 WORLD_SIZE=3")).mpi, Some(MpiProtocol::Pmix));
     assert_eq!(read(&format!("{OPEN_MPI} RANK=2 WORLD_SIZE=4")).mpi, None);
+    let wrapped = read(&format!("{SRUN} PMI_RANK=6 PMI_SIZE=7 RANK=6 WORLD_SIZE=7"));
+    assert_eq!((wrapped.kind, wrapped.origin), (Kind::Variables, Kind::Srun));
+}
+
+#[test]
+fn a_world_size_that_a_batch_script_exports_leaves_the_rank_to_the_launcher() {
+    for (launcher, kind) in [(SRUN, Kind::Srun), (OPEN_MPI, Kind::OpenMpi), (HYDRA, Kind::Hydra)] {
+        assert_eq!(read(&format!("{launcher} WORLD_SIZE=7")).kind, kind);
+    }
 }
 
 #[test]
@@ -124,6 +134,7 @@ fn a_bad_variable_is_named() {
         ("RANK=2 WORLD_SIZE=2", "less than WORLD_SIZE=2"),
         ("RANK=0 WORLD_SIZE=0", "WORLD_SIZE is \"0\""),
         ("RANK=0 WORLD_SIZE=99999999999", "from 1 to"),
+        ("WORLD_SIZE=2", "RANK is not"),
         ("RANK=0", "WORLD_SIZE is not"),
         ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=2", "LOCAL_RANK is \"2\""),
         ("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=3", "LOCAL_WORLD_SIZE is \"3\""),

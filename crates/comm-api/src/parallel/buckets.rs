@@ -4,15 +4,12 @@
 //! has the bucket's gradients, else a refusal. So a bucket is averaged on all ranks or on none.
 
 use std::collections::HashMap;
-use std::ops::Add;
 
-use comm_core::{Contents, Run, Sealed, copy_runs};
+use comm_core::Sealed;
 
+use super::bucket::{Bucket, Holds, Slot};
 use super::packing::{Parameter, compare, pack};
-use crate::{
-    AnyCommunicator, Buffer, BufferMut, Communicator, DType, Element, Error, ErrorKind, ReduceOp,
-    Result, Tensor, Work, bf16, f16,
-};
+use crate::{AnyCommunicator, Buffer, BufferMut, Communicator, Error, ErrorKind, Result};
 
 /// Averages a model's gradients over the ranks, as torch's DDP does.
 ///
@@ -53,37 +50,6 @@ pub struct GradientBuckets {
     places: HashMap<String, Option<(usize, usize)>>,
     /// The first bucket that this step has not started.
     next: usize,
-}
-
-#[derive(Debug)]
-struct Bucket {
-    slots: Vec<Slot>,
-    /// How many of the slots are `Pushed`.
-    pushed: usize,
-    /// `None` while `work` has it.
-    flat: Option<Tensor>,
-    work: Option<Work<Tensor>>,
-    /// Whether this step has averaged it, which a `finish` that is tried again must not repeat.
-    averaged: bool,
-}
-
-#[derive(Debug)]
-struct Slot {
-    name: String,
-    contents: Contents,
-    offset: usize,
-    holds: Holds,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Holds {
-    Nothing,
-    /// A sum that may still grow.
-    Accumulated,
-    /// This step's whole gradient.
-    Pushed,
-    /// The last step's result.
-    Average,
 }
 
 impl GradientBuckets {
@@ -169,17 +135,7 @@ impl GradientBuckets {
     /// until that parameter's next gradient arrives.
     pub fn read(&self, name: &str, out: &mut (impl BufferMut + ?Sized)) -> Result<()> {
         let (index, slot) = self.place(name)?;
-        let (bucket, slot) = (&self.buckets[index], &self.buckets[index].slots[slot]);
-        let Some(flat) = bucket.flat.as_ref().filter(|_| slot.holds == Holds::Average) else {
-            return Err(Error::invalid(format!("{name:?} has no average: call `finish` first")));
-        };
-        slot.check("`out`", out)?;
-        copy_runs(
-            Some(&self.comm),
-            out,
-            flat,
-            &[Run { to: 0, from: slot.offset, count: slot.contents.count() }],
-        )
+        self.buckets[index].read(&self.comm, slot, out)
     }
 
     fn place(&self, name: &str) -> Result<(usize, usize)> {
@@ -222,112 +178,6 @@ impl GradientBuckets {
     }
 
     fn close_step(&mut self, holds: Holds) {
-        for bucket in &mut self.buckets {
-            (bucket.pushed, bucket.averaged) = (0, false);
-            bucket.slots.iter_mut().for_each(|slot| slot.holds = holds);
-        }
+        self.buckets.iter_mut().for_each(|bucket| bucket.close_step(holds));
     }
-}
-
-impl Bucket {
-    fn new(members: &[&Parameter]) -> Result<Self> {
-        let (mut slots, mut length) = (Vec::new(), 0);
-        for member in members {
-            let (name, contents, offset) = (member.name.clone(), member.contents()?, length);
-            length += contents.count();
-            slots.push(Slot { name, contents, offset, holds: Holds::Nothing });
-        }
-        let flat = slots.first().map(|slot| slot.contents.zeros(&[length])).transpose()?;
-        Ok(Self { slots, pushed: 0, flat, work: None, averaged: false })
-    }
-
-    fn is_full(&self) -> bool {
-        self.pushed == self.slots.len()
-    }
-
-    fn store(
-        &mut self,
-        comm: &AnyCommunicator,
-        slot: usize,
-        gradient: &(impl Buffer + ?Sized),
-        holds: Holds,
-    ) -> Result<()> {
-        let slot = &mut self.slots[slot];
-        let Some(flat) = self.flat.as_mut().filter(|_| slot.holds != Holds::Pushed) else {
-            return Err(Error::invalid(format!(
-                "{:?} already has its last gradient of this step: use `accumulate` for the earlier \
-                 ones, and end a step with `finish` or `discard`",
-                slot.name
-            )));
-        };
-        slot.check("the gradient", gradient)?;
-        let run = Run { to: slot.offset, from: 0, count: slot.contents.count() };
-        match (slot.holds, slot.contents.dtype()) {
-            (Holds::Accumulated, DType::F16) => add::<f16>(comm, flat, gradient, run),
-            (Holds::Accumulated, DType::BF16) => add::<bf16>(comm, flat, gradient, run),
-            (Holds::Accumulated, DType::F32) => add::<f32>(comm, flat, gradient, run),
-            (Holds::Accumulated, _) => add::<f64>(comm, flat, gradient, run),
-            _ => copy_runs(Some(comm), flat, gradient, &[run]),
-        }?;
-        slot.holds = holds;
-        self.pushed += usize::from(holds == Holds::Pushed);
-        Ok(())
-    }
-
-    fn start(&mut self, comm: &AnyCommunicator) {
-        if let Some(flat) = self.flat.take_if(|_| !self.averaged) {
-            self.work = Some(comm.start_all_reduce(flat, ReduceOp::Avg));
-        }
-    }
-
-    fn wait(&mut self) -> Result<()> {
-        match self.work.take().map(Work::wait_or_recover) {
-            None => {}
-            Some(Ok(flat)) => {
-                (self.flat, self.averaged, self.pushed) = (Some(flat), true, self.slots.len());
-                self.slots.iter_mut().for_each(|slot| slot.holds = Holds::Pushed);
-            }
-            Some(Err((error, flat))) => {
-                self.flat = flat;
-                return Err(error);
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Slot {
-    fn is_missing(&self) -> bool {
-        matches!(self.holds, Holds::Nothing | Holds::Average)
-    }
-
-    fn check(&self, role: &str, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
-        let (name, expected, found) = (&self.name, &self.contents, Contents::of(buffer)?);
-        if found.matches(expected) {
-            return Ok(());
-        }
-        Err(Error::invalid(format!("{name:?} has {expected}, but {role} has {found}")))
-    }
-}
-
-/// Adds `gradient` to the `run` of `flat` that it would be copied to.
-fn add<T: Element + Add<Output = T>>(
-    comm: &AnyCommunicator,
-    flat: &mut Tensor,
-    gradient: &(impl Buffer + ?Sized),
-    run: Run,
-) -> Result<()> {
-    let add_to = |sums: &mut [T], terms: &[T]| {
-        sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum = *sum + *term);
-    };
-    let mut terms = Tensor::zeros(T::DTYPE, &[run.count])?;
-    copy_runs(Some(comm), &mut terms, gradient, &[Run { to: 0, ..run }])?;
-    if let Ok(on_host) = flat.as_mut_slice() {
-        add_to(&mut on_host[run.to..], terms.as_slice()?);
-        return Ok(());
-    }
-    let mut sums = Tensor::zeros(T::DTYPE, &[run.count])?;
-    copy_runs(Some(comm), &mut sums, flat, &[Run { to: 0, from: run.to, ..run }])?;
-    add_to(sums.as_mut_slice()?, terms.as_slice()?);
-    copy_runs(Some(comm), flat, &sums, &[run])
 }

@@ -133,7 +133,7 @@ impl SyncGather {
             let mut shape = contents.dims().to_vec();
             let sizes = vec![shape[0]; comm.size()];
             shape[0] = shape[0].saturating_mul(comm.size());
-            Ok((contents.zeros(&shape)?, sizes))
+            Ok((contents.allocate(&shape)?, sizes))
         });
         let call = || format!("SyncGather::forward {:?}", self.label);
         let (mut all, sizes) = prepared.map_err(|error| comm.handle().refuse(&call(), error))?;
@@ -176,7 +176,7 @@ impl SyncGather {
         let (before, count) = (sizes[..rank].iter().sum::<usize>(), sizes[rank] * row);
         let blocks = if count == 0 { 0 } else { shape[..self.dim].iter().product() };
         let run = |block| Run { to: block * count, from: (block * length + before) * row, count };
-        let mut piece = contents.zeros(&shape)?;
+        let mut piece = contents.allocate(&shape)?;
         copy_runs(
             self.group.as_ref(),
             &mut piece,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use comm_core::Sealed;
+use comm_core::{Sealed, mix};
 
 use super::even_part;
 use crate::{AnyCommunicator, Communicator, Error, Result};
@@ -76,15 +76,10 @@ impl Mesh {
         Self::new(world, &[("pp", pp), ("dp", dp), ("tp", tp)])
     }
 
-    /// The axes, from the slowest to the fastest.
-    pub fn axes(&self) -> &[Axis] {
-        &self.axes
-    }
-
     /// The axis called `name`.
     pub fn axis(&self, name: &str) -> Result<&Axis> {
         self.axes.iter().find(|axis| axis.name == name).ok_or_else(|| {
-            let names: Vec<_> = self.axes.iter().map(Axis::name).collect();
+            let names: Vec<_> = self.axes.iter().map(|axis| &axis.name).collect();
             Error::invalid(format!("the mesh has no axis {name:?}, only {names:?}"))
         })
     }
@@ -102,13 +97,12 @@ impl Mesh {
     /// ```
     pub fn seed(&self, base: u64, distinct_along: &[&str]) -> Result<u64> {
         distinct_along.iter().try_for_each(|name| self.axis(name).map(drop))?;
-        let (mut stream, mut place) = (scramble(base), 0);
-        for axis in self.axes.iter().filter(|axis| distinct_along.contains(&axis.name())) {
-            stream =
-                axis.name.bytes().fold(scramble(stream), |s, byte| scramble(s ^ u64::from(byte)));
+        let (mut stream, mut place) = (mix(base, 0), 0);
+        for axis in self.axes.iter().filter(|axis| distinct_along.contains(&&*axis.name)) {
+            stream = axis.name.bytes().map(u64::from).fold(mix(stream, 0), mix);
             place = place * axis.size() + axis.index();
         }
-        Ok(scramble(stream ^ place as u64))
+        Ok(mix(stream, place as u64))
     }
 }
 
@@ -127,19 +121,7 @@ fn check_axes(axes: &[(&str, usize)], text: &str, ranks: usize) -> Result<()> {
 }
 
 /// One step of SplitMix64. It is a bijection, so places that differ never share a seed.
-fn scramble(word: u64) -> u64 {
-    let word = word.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let word = (word ^ (word >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let word = (word ^ (word >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    word ^ (word >> 31)
-}
-
 impl Axis {
-    /// The name that the mesh was given for it.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
     /// The communicator of the ranks along this axis, in which a rank is its [`index`](Self::index).
     pub fn comm(&self) -> &AnyCommunicator {
         &self.comm

@@ -10,6 +10,7 @@
 //! They take any [`Buffer`](crate::Buffer), on the host or a device. As with a collective, a rank whose
 //! arguments are wrong still takes part, so its peers fail at once and the communicator stays usable.
 
+mod bucket;
 mod buckets;
 mod gather;
 mod mesh;

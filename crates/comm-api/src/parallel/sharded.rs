@@ -66,7 +66,7 @@ impl ShardedParameters {
     }
 
     /// The length of the whole buffer.
-    pub fn total_len(&self) -> usize {
+    fn total_len(&self) -> usize {
         self.sizes.iter().sum()
     }
 

@@ -5,8 +5,9 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
-/// One attempt's limit, so that an address that drops packets does not hide the host's others.
-const CONNECT_ATTEMPT: Duration = Duration::from_secs(2);
+/// One attempt's limit, shared out so that an address that drops packets does not hide the host's others.
+/// A wait takes a gap of over a second for a suspension, and would not count it towards its deadline.
+const CONNECT_ATTEMPT: Duration = Duration::from_millis(800);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Address {
@@ -55,8 +56,10 @@ impl Address {
     /// Tries each of the host's addresses once.
     pub(super) fn connect(&self) -> io::Result<TcpStream> {
         let mut failure = ErrorKind::NotFound.into();
-        for address in (self.host.as_str(), self.port).to_socket_addrs()? {
-            match TcpStream::connect_timeout(&address, CONNECT_ATTEMPT) {
+        let addresses = (self.host.as_str(), self.port).to_socket_addrs()?;
+        let share = CONNECT_ATTEMPT / addresses.len().max(1) as u32;
+        for address in addresses {
+            match TcpStream::connect_timeout(&address, share) {
                 // With nobody listening on a local port, TCP can connect a socket to itself.
                 Ok(stream) if stream.local_addr()? == address => {
                     failure = ErrorKind::ConnectionRefused.into()

@@ -14,8 +14,6 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-use std::hash::{BuildHasher, RandomState};
-
 use comm_core::Result;
 
 pub(crate) use address::Address;
@@ -43,18 +41,5 @@ pub(crate) fn meet(address: &Address, seat: Seat, patience: Patience) -> Result<
     Ok(match seat.rank {
         0 => Box::new(Hub::open(address, seat, patience)?),
         _ => Box::new(Guest::join(address, seat, patience)?),
-    })
-}
-
-/// A number that no other call, in any process, is likely to give.
-pub(crate) fn nonce() -> u64 {
-    RandomState::new().hash_one(std::process::id())
-}
-
-/// FNV-1a of the pieces. The standard library's hasher may differ between two ranks' builds.
-pub(crate) fn digest<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> u64 {
-    let bytes = pieces.into_iter().flat_map(|piece| piece.iter().chain(&[0]));
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
     })
 }

@@ -8,10 +8,10 @@
 //! that number. A rank may at first read an earlier session's; it knows the live one because the
 //! result of its first round holds the nonce that it sent.
 
-use comm_core::{ErrorKind, Result};
+use comm_core::{ErrorKind, Result, nonce};
 
 use super::link::Link;
-use super::{Address, Channel, Patience, Seat, nonce};
+use super::{Address, Channel, Patience, Seat};
 
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;

@@ -8,7 +8,7 @@ use comm_api::prelude::*;
 
 use super::operation::Operation;
 use super::shape::Shape;
-use super::values::{Typed, Value, Values};
+use super::values::{Value, Values};
 
 pub struct Trial<'a> {
     pub comm: &'a AnyCommunicator,
@@ -36,10 +36,8 @@ pub struct Measurement {
     pub fault: Option<String>,
 }
 
-impl Typed for Trial<'_> {
-    type Output = Measurement;
-
-    fn run<T: Value>(self) -> Result<Measurement> {
+impl Trial<'_> {
+    pub fn run<T: Value>(self) -> Result<Measurement> {
         let Self { comm, op, iters, .. } = self;
         // Checked calls come before and after the timed ones, with different values, so that
         // whatever the timed calls leave behind in the library cannot pass for a right result.
@@ -72,9 +70,7 @@ impl Typed for Trial<'_> {
             fault,
         })
     }
-}
 
-impl Trial<'_> {
     /// Calls the operation on fresh buffers. Returns them, and what is wrong with the output.
     fn checked_call<T: Value>(&self, seed: u64) -> Result<(Tensor, Tensor, Option<String>)> {
         let Self { comm, op, device, .. } = *self;
@@ -82,9 +78,7 @@ impl Trial<'_> {
         let summed =
             matches!(op, Operation::AllReduce | Operation::Reduce | Operation::ReduceScatter);
         let values = Values { seed, ranks: comm.size(), summed };
-        let place = |tensor: Tensor| {
-            if device == Device::Cpu { Ok(tensor) } else { tensor.to_device(device) }
-        };
+        let place = |tensor: Tensor| tensor.into_device(device);
         let input = place(values.tensor::<T>(&plan.input)?)?;
         let mut out = place(match &plan.in_place {
             Some(runs) => values.tensor::<T>(runs)?,

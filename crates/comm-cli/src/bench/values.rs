@@ -5,6 +5,9 @@
 
 use anyhow::{Result, bail};
 use comm_api::{DType, Element, Tensor, bf16, f16};
+use comm_core::mix;
+
+use super::trial::{Measurement, Trial};
 
 /// Values repeat with this period, so that filling and checking run at the speed of a copy. It is
 /// prime, so that a misplaced chunk or shard does not land on its own values.
@@ -33,12 +36,6 @@ pub trait Value: Element {
     fn of(number: u64) -> Self;
 }
 
-/// A job that needs the element type.
-pub trait Typed {
-    type Output;
-    fn run<T: Value>(self) -> Result<Self::Output>;
-}
-
 macro_rules! values {
     ($($dtype:ident $type:ty, $exact:expr, $of:expr;)*) => {
         $(impl Value for $type {
@@ -48,9 +45,9 @@ macro_rules! values {
             }
         })*
 
-        pub fn dispatch<J: Typed>(dtype: DType, job: J) -> Result<J::Output> {
+        pub fn dispatch(dtype: DType, trial: Trial<'_>) -> Result<Measurement> {
             match dtype {
-                $(DType::$dtype => job.run::<$type>(),)*
+                $(DType::$dtype => trial.run::<$type>(),)*
                 _ => bail!("{dtype} cannot be benchmarked"),
             }
         }
@@ -120,7 +117,7 @@ impl Values {
         let bound = if self.summed { T::EXACT / addends as u64 } else { T::EXACT };
         let number = |position: usize| {
             let draw = |rank: usize| {
-                mix(mix(self.seed ^ (rank as u64) << 32) ^ position as u64) % (bound + 1)
+                mix(mix(self.seed, (rank as u64) << 32), position as u64) % (bound + 1)
             };
             let mut adding = (position..position + addends).map(|turn| turn % self.ranks);
             match run.origin {
@@ -133,11 +130,4 @@ impl Values {
             .map(|offset| T::of(number((run.start + offset) % PERIOD)))
             .collect()
     }
-}
-
-/// SplitMix64's finalizer.
-fn mix(mut bits: u64) -> u64 {
-    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ bits >> 31
 }

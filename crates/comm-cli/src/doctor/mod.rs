@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use comm_api::prelude::*;
 use comm_api::{BackendKind, Config, Launcher};
-use comm_core::{RankList, peer_text};
+use comm_core::{RankList, env_var, group_ranks, peer_text};
 use serde::Serialize;
 
 use system::{GpuSide, System};
@@ -85,7 +85,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         machines: Vec::new(),
         error: None,
     };
-    let outcome = examine(&mut report);
+    let world = join();
+    let outcome = world.clone().map_err(Into::into).and_then(|world| examine(&world, &mut report));
     report.error = outcome.as_ref().err().map(|error| format!("{error:#}"));
     if launcher.is_none_or(|launcher| launcher.rank() == 0) {
         report.system.gpu_side = GpuSide::inspect();
@@ -93,19 +94,24 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             if args.json { serde_json::to_string_pretty(&report)? } else { text::render(&report) };
         writeln!(io::stdout(), "{text}")?;
     }
+    // A rank that fails has its launcher end the others, so rank 0 must have printed by then.
+    _ = world.and_then(|world| world.barrier());
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
+fn join() -> comm_api::Result<AnyCommunicator> {
+    match env_var("COMM_TIMEOUT", "", |_| Some(()))? {
+        Some(()) => comm_api::init(),
+        None => comm_api::init_with(Config::new().timeout(DEFAULT_TIMEOUT)),
+    }
+}
+
 /// Fills in as much of the report as the job gets through.
-fn examine(report: &mut Report) -> Result<()> {
-    let world = match std::env::var_os("COMM_TIMEOUT") {
-        Some(_) => comm_api::init()?,
-        None => comm_api::init_with(Config::new().timeout(DEFAULT_TIMEOUT))?,
-    };
+fn examine(world: &AnyCommunicator, report: &mut Report) -> Result<()> {
     report.backend = Some(world.backend().to_string());
     if let Some(selection) = comm_api::selection() {
         report.channel = Some(selection.channel());
-        for kind in [BackendKind::Nccl, BackendKind::Mpi, BackendKind::Local] {
+        for kind in BackendKind::ALL {
             let reason = selection.why_not(kind);
             report.backends.push(Candidate {
                 name: kind.to_string(),
@@ -114,8 +120,8 @@ fn examine(report: &mut Report) -> Result<()> {
             });
         }
     }
-    report.machines = machines(&world, &report.system.host)?;
-    check(&world)
+    report.machines = machines(world, &report.system.host)?;
+    check(world)
 }
 
 fn machines(world: &AnyCommunicator, host: &str) -> Result<Vec<Machine>> {
@@ -123,14 +129,8 @@ fn machines(world: &AnyCommunicator, host: &str) -> Result<Vec<Machine>> {
     name.resize(HOST_BYTES, 0);
     let mut names = vec![0u8; HOST_BYTES * world.size()];
     world.all_gather_base(&mut names, &name)?;
-    let mut ranks = BTreeMap::<_, Vec<_>>::new();
-    for (rank, name) in names.chunks(HOST_BYTES).enumerate() {
-        ranks.entry(peer_text(name)).or_default().push(rank);
-    }
-    let mut machines: Vec<_> =
-        ranks.into_iter().map(|(host, ranks)| Machine { host, ranks }).collect();
-    machines.sort_by_key(|machine| machine.ranks[0]);
-    Ok(machines)
+    let hosts = group_ranks(names.chunks(HOST_BYTES).map(peer_text).enumerate());
+    Ok(hosts.into_iter().map(|(ranks, host)| Machine { host, ranks }).collect())
 }
 
 /// An all-reduce that is large enough to take the chunked path, checked on every rank.

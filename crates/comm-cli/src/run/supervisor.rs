@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use anyhow::{Context, Result};
+use comm_core::RankList;
 use rustix::io::retry_on_intr;
 use rustix::process::{
     Pid, Signal, WaitId, WaitIdOptions, getpid, kill_process, kill_process_group, waitid,
@@ -137,12 +138,8 @@ impl Supervisor {
                     deadline = None;
                 }
                 None => {
-                    let left = (0..running.len()).filter(|&rank| running[rank]);
-                    let left: Vec<_> = left.map(|rank| rank.to_string()).collect();
-                    crate::complain(format_args!(
-                        "stopping the ranks still running: {}",
-                        left.join(", ")
-                    ));
+                    let left: Vec<_> = (0..running.len()).filter(|&rank| running[rank]).collect();
+                    crate::complain(format_args!("stopping {}, still running", RankList(&left)));
                     self.ask_to_end(Signal::TERM);
                     signalled = true;
                     deadline = self.after_grace();

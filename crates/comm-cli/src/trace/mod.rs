@@ -4,6 +4,7 @@ mod analysis;
 mod file;
 mod job;
 mod report;
+mod slowest;
 mod timeline;
 
 use std::io::{self, Write};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use comm_core::RankList;
+use comm_core::{RankList, group_ranks};
 
 use super::analysis::{self, Blame};
 use super::file::Call;
@@ -17,7 +17,7 @@ pub fn lines(job: &Job) -> Vec<String> {
     if !missing.is_empty() {
         let ranks = RankList(&missing);
         lines.push(format!(
-            "  {ranks}: no trace. A rank that is killed outside any call writes no file."
+            "  {ranks}: no trace. A rank that is killed before any warning or error writes no file."
         ));
     }
 
@@ -58,7 +58,7 @@ pub fn lines(job: &Job) -> Vec<String> {
             lines.push(format!("Deadlock: {} wait for each other.", RankList(&ranks)))
         }
     }
-    lines.push(match analysis::slowest(job, &steps) {
+    lines.push(match super::slowest::slowest(job, &steps) {
         Some((rank, late)) => format!(
             "Slowest: rank {rank}, last into {} of {} collectives and {:.1?} late in all.",
             late.times_last,
@@ -140,12 +140,6 @@ fn describe(call: &Call) -> String {
 
 /// One line for each distinct text, so that a thousand ranks in one state take one line.
 fn by_rank(states: impl IntoIterator<Item = (usize, String)>) -> Vec<String> {
-    let mut ranks = std::collections::BTreeMap::<String, Vec<usize>>::new();
-    for (rank, state) in states {
-        ranks.entry(state).or_default().push(rank);
-    }
-    let mut groups: Vec<_> = ranks.into_iter().map(|(state, ranks)| (ranks, state)).collect();
-    groups.iter_mut().for_each(|(ranks, _)| ranks.sort_unstable());
-    groups.sort();
+    let groups = group_ranks(states);
     groups.iter().map(|(ranks, state)| format!("  {}: {state}", RankList(ranks))).collect()
 }

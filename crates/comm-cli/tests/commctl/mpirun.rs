@@ -1,7 +1,6 @@
 //! `comm_api::init` under real MPI launchers.
 //!
-//! `COMM_TEST_MPI=openmpi|mpich` says that both are installed, and which one a build with the `mpi`
-//! feature links. Without it these tests are skipped.
+//! They need both MPIs. `COMM_TEST_MPI=openmpi|mpich` says which a build with the `mpi` feature links.
 
 use std::process::Command;
 
@@ -15,15 +14,11 @@ enum Mpi {
 
 impl Mpi {
     /// The one under test, then the other.
-    fn both() -> Option<[Self; 2]> {
+    fn both() -> [Self; 2] {
         match std::env::var("COMM_TEST_MPI").as_deref() {
-            Ok("openmpi") => Some([Self::OpenMpi, Self::Mpich]),
-            Ok("mpich") => Some([Self::Mpich, Self::OpenMpi]),
+            Ok("openmpi") | Err(_) => [Self::OpenMpi, Self::Mpich],
+            Ok("mpich") => [Self::Mpich, Self::OpenMpi],
             Ok(other) => panic!("COMM_TEST_MPI is {other:?}, not openmpi or mpich"),
-            Err(_) => {
-                eprintln!("skipped: COMM_TEST_MPI is not set");
-                None
-            }
         }
     }
 
@@ -36,6 +31,9 @@ impl Mpi {
             command(if self == Self::OpenMpi { "mpirun.openmpi" } else { "mpiexec.mpich" });
         if self == Self::OpenMpi {
             launcher.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
+            launcher.args(["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]);
+        } else {
+            launcher.args(["-launcher", "fork", "-iface", "lo", "-genv", "UCX_TLS", "self,posix"]);
         }
         launcher.args(["-n", &ranks.to_string()]);
         launcher
@@ -43,8 +41,9 @@ impl Mpi {
 }
 
 #[test]
+#[ignore = "needs both MPIs: run scripts/test"]
 fn two_jobs_run_at_once_with_or_without_the_feature() {
-    let Some([mpi, _]) = Mpi::both() else { return };
+    let [mpi, _] = Mpi::both();
     let backend = if cfg!(feature = "mpi") { "mpi       in use" } else { "local     in use" };
     // The shell stays between the launcher and the rank, as a wrapper script would.
     let wrapped = format!("{COMMCTL} doctor && true");
@@ -54,8 +53,9 @@ fn two_jobs_run_at_once_with_or_without_the_feature() {
 }
 
 #[test]
+#[ignore = "needs both MPIs: run scripts/test"]
 fn the_inner_of_mpirun_and_commctl_run_wins() {
-    let Some([mpi, _]) = Mpi::both() else { return };
+    let [mpi, _] = Mpi::both();
     let out = run(doctor_under(mpi.run(1).args([COMMCTL, "run", "-n", "3"])));
     out.succeeded().saying(&["commctl run (rank 0 of 3)", "local     in use"]);
 
@@ -71,15 +71,17 @@ mod with_the_feature {
     use crate::bench::{EVERY_OP_AT_FULL_SIZE, assert_full_report};
 
     #[test]
+    #[ignore = "needs both MPIs: run scripts/test"]
     fn bench_passes_every_operation() {
-        let Some([mpi, _]) = Mpi::both() else { return };
+        let [mpi, _] = Mpi::both();
         let out = run(mpi.run(4).arg(COMMCTL).args(EVERY_OP_AT_FULL_SIZE.split(' ')));
         assert_full_report(&out.succeeded().json(), "mpi");
     }
 
     #[test]
+    #[ignore = "needs both MPIs: run scripts/test"]
     fn either_backend_can_be_forced() {
-        let Some([mpi, _]) = Mpi::both() else { return };
+        let [mpi, _] = Mpi::both();
         for (forced, expected) in [("MPI", "mpi       in use"), ("local", "local     in use")] {
             run(doctor_under(mpi.run(2).env("COMM_BACKEND", forced)))
                 .succeeded()
@@ -88,8 +90,9 @@ mod with_the_feature {
     }
 
     #[test]
+    #[ignore = "needs both MPIs: run scripts/test"]
     fn the_other_mpis_launcher_is_an_error_that_names_both() {
-        let Some([ours, other]) = Mpi::both() else { return };
+        let [ours, other] = Mpi::both();
         let started = format!("the launcher is {}", other.name());
         run(doctor_under(&mut other.run(2)))
             .failed_saying(&[&started, &format!("built against {}", ours.name())]);

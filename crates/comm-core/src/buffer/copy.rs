@@ -1,9 +1,11 @@
-//! Looks at and copies between any two buffers, for what `comm-api` builds out of calls.
+//! Looks at, copies and adds any buffers, for what `comm-api` builds out of calls.
 
 use std::fmt;
 
-use super::{Buffer, BufferMut, Layout};
-use crate::{AnyCommunicator, DType, Device, Error, Result, Tensor};
+use super::{Buffer, BufferMut, Layout, Rows};
+use crate::{
+    AnyCommunicator, DType, Device, Error, Folder, Operand, ReduceOp, Reduction, Result, Tensor,
+};
 
 /// What a buffer holds, and where.
 #[derive(Clone, Debug)]
@@ -16,13 +18,11 @@ impl Contents {
     /// Those of `buffer`.
     pub fn of(buffer: &(impl Buffer + ?Sized)) -> Result<Self> {
         let input = buffer.lend()?;
-        let Layout { dtype, count, shape } = &input.layout;
-        let shape = shape.as_ref().map(|shape| shape.to_vec().into());
         #[cfg(feature = "cuda")]
         let device = input.on_device().map_or(Device::Cpu, |lent| lent.gpu.device());
         #[cfg(not(feature = "cuda"))]
         let device = Device::Cpu;
-        Ok(Self { layout: Layout { dtype: *dtype, count: *count, shape }, device })
+        Ok(Self { layout: input.layout.to_static(), device })
     }
 
     /// Those of a tensor with this dtype and shape. Fails if there can be none.
@@ -58,8 +58,17 @@ impl Contents {
 
     /// A tensor of zeros with this dtype and device.
     pub fn zeros(&self, shape: &[usize]) -> Result<Tensor> {
-        let zeros = Tensor::zeros(self.dtype(), shape)?;
-        if self.device == Device::Cpu { Ok(zeros) } else { zeros.to_device(self.device) }
+        Tensor::zeros(self.dtype(), shape)?.into_device(self.device)
+    }
+
+    /// As [`zeros`](Self::zeros), for a tensor that will be overwritten. On a GPU it copies nothing.
+    pub fn allocate(&self, shape: &[usize]) -> Result<Tensor> {
+        super::element_count(self.dtype(), shape)?;
+        match self.device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(ordinal) => super::Place::Ordinal(ordinal).allocate(self.dtype(), shape),
+            _ => self.zeros(shape),
+        }
     }
 }
 
@@ -92,23 +101,13 @@ pub fn copy_runs(
     let (mut out, input) = (out.lend_mut()?, input.lend()?);
     check_runs(&out.layout, &input.layout, runs)?;
     let size = input.layout.dtype.size();
+    let row = |start, count| Rows { start: start * size, pitch: 0, len: count * size, count: 1 };
+    let rows: Vec<_> =
+        runs.iter().map(|run| (row(run.to, run.count), row(run.from, run.count))).collect();
     let (mut target, source) = (out.memory.bytes(), input.memory.bytes());
-    if let (Some(target), Some(source)) = (target.host(), source.host()) {
-        for &Run { to, from, count } in runs {
-            target[to * size..][..count * size]
-                .copy_from_slice(&source[from * size..][..count * size]);
-        }
-    } else {
+    if !target.copy_on_host(source, &rows) {
         #[cfg(feature = "cuda")]
         {
-            let row = |start, count| super::Rows {
-                start: start * size,
-                pitch: 0,
-                len: count * size,
-                count: 1,
-            };
-            let rows: Vec<_> =
-                runs.iter().map(|run| (row(run.to, run.count), row(run.from, run.count))).collect();
             let handle = comm.map(crate::Sealed::handle);
             let wait = match handle {
                 Some(handle) => crate::Wait::within(&handle.shared, &"a copy", handle.timeout),
@@ -118,6 +117,36 @@ pub fn copy_runs(
         }
     }
     Ok(())
+}
+
+/// Adds all of `input` to the elements of `sums` from `at`, on the host wherever they are.
+pub fn add_at(
+    comm: &AnyCommunicator,
+    sums: &mut Tensor,
+    at: usize,
+    input: &(impl Buffer + ?Sized),
+) -> Result<()> {
+    let terms = input.lend()?;
+    let (dtype, count, comm) = (terms.layout.dtype, terms.layout.count, Some(comm));
+    let run = Run { to: at, from: 0, count };
+    check_runs(&sums.layout(), &terms.layout, &[run])?;
+    let sum = Reduction::new(dtype, ReduceOp::Sum, 2)?;
+    let add = |sums: &mut [u8], terms: &[u8]| {
+        let operands = [Operand::Output, Operand::Bytes(terms)];
+        Folder::default().fold(sum, &mut sums[..terms.len()], None, operands);
+    };
+    if let (Some(sums), Some(terms)) = (sums.plain_bytes_mut(), terms.memory.bytes().host()) {
+        add(&mut sums[at * dtype.size()..], terms);
+        return Ok(());
+    }
+    let mut both = Tensor::zeros(dtype, &[2, count])?;
+    copy_runs(comm, &mut both, sums, &[Run { to: 0, from: at, count }])?;
+    copy_runs(comm, &mut both, input, &[Run { to: count, ..run }])?;
+    if let Some(bytes) = both.lend_mut()?.memory.bytes().host() {
+        let (sums, terms) = bytes.split_at_mut(bytes.len() / 2);
+        add(sums, terms);
+    }
+    copy_runs(comm, sums, &both, &[run])
 }
 
 fn check_runs(out: &Layout<'_>, input: &Layout<'_>, runs: &[Run]) -> Result<()> {

@@ -43,6 +43,11 @@ impl<'a> Layout<'a> {
         Self { dtype, count, shape: shape.map(Cow::Borrowed) }
     }
 
+    pub fn to_static(&self) -> Layout<'static> {
+        let shape = self.shape.as_ref().map(|shape| shape.to_vec().into());
+        Layout { dtype: self.dtype, count: self.count, shape }
+    }
+
     #[inline]
     pub fn bytes(&self) -> usize {
         self.count * self.dtype.size()

@@ -1,5 +1,6 @@
 //! What users can pass to a call, and the form in which a call borrows it.
 
+#[allow(unsafe_code)]
 mod bytes;
 mod copy;
 mod layout;
@@ -11,10 +12,11 @@ mod snapshot;
 mod std_types;
 mod storage;
 mod tensor;
+#[allow(unsafe_code)]
 mod view;
 
 pub(crate) use bytes::BytesMut;
-pub use copy::{Contents, Run, copy_runs};
+pub use copy::{Contents, Run, add_at, copy_runs};
 pub(crate) use layout::{Layout, element_count};
 pub(crate) use operands::{Operands, Readable, Rows, Writable};
 pub(crate) use place::Place;

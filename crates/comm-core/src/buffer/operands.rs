@@ -52,7 +52,6 @@ impl<'a> Readable<'a> {
         let range = at..at + to.len();
         match self {
             Self::Host(bytes) => to.copy_from_slice(&bytes[range]),
-            #[cfg(feature = "cuda")]
             Self::Device(lent) => lent.gpu.download(to, lent.span.slice(range))?,
         }
         Ok(())
@@ -78,13 +77,24 @@ impl Writable<'_> {
         }
     }
 
+    /// Copies to the first of each pair of `rows` from the second, or returns false if either buffer is
+    /// on a GPU.
+    pub fn copy_on_host(&mut self, from: Readable<'_>, rows: &[(Rows, Rows)]) -> bool {
+        let (Some(to), Some(from)) = (self.host(), from.host()) else { return false };
+        for (target, source) in rows {
+            for index in 0..source.count {
+                to[target.row(index)].copy_from_slice(&from[source.row(index)]);
+            }
+        }
+        true
+    }
+
     /// Writes `from` at `at`. No stream may be using that memory.
     #[cfg(feature = "cuda")]
     pub fn write(&mut self, at: usize, from: &[u8]) -> Result<()> {
         let range = at..at + from.len();
         match self {
             Self::Host(bytes) => bytes[range].copy_from_slice(from),
-            #[cfg(feature = "cuda")]
             Self::Device(lent) => lent.gpu.upload(lent.span.slice(range), from)?,
         }
         Ok(())

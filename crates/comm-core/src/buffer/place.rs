@@ -1,7 +1,7 @@
 //! Where a call allocates a tensor.
 
 #[cfg(feature = "cuda")]
-use crate::cuda::{DeviceMemory, DeviceStream, Gpu, device_count};
+use crate::cuda::{DeviceMemory, DeviceStream, Gpu, ordinal_for};
 use crate::{DType, Handle, Result, Tensor};
 #[cfg(feature = "cuda")]
 use crate::{Device, Stream};
@@ -53,7 +53,7 @@ impl Place {
             Self::Host => None,
             Self::Stream(stream) => return DeviceStream::new(&stream.0).map(Some),
             Self::Ordinal(ordinal) => Some(*ordinal),
-            Self::LocalRank(rank) => device_count().ok().map(|count| rank % count),
+            Self::LocalRank(rank) => ordinal_for(*rank).ok(),
         };
         ordinal.map(|ordinal| Gpu::get(ordinal).map(DeviceStream::default_of)).transpose()
     }

@@ -128,6 +128,12 @@ impl Tensor {
         }
     }
 
+    /// As `to_device`, with no copy if it is there already.
+    #[doc(hidden)]
+    pub fn into_device(self, device: Device) -> Result<Self> {
+        if device == self.device() { Ok(self) } else { self.to_device(device) }
+    }
+
     fn storage(&mut self) -> Option<&mut Storage> {
         match &mut self.memory {
             Memory::Host(storage) => Some(storage),

@@ -65,6 +65,12 @@ pub fn device_count() -> Result<usize> {
     COUNT.get_or_init(load).clone()
 }
 
+/// The GPU of the rank with this index on its machine. A scheduler may show each rank only its own, so
+/// too few is no error.
+pub fn ordinal_for(local_rank: usize) -> Result<usize> {
+    Ok(local_rank % device_count()?)
+}
+
 /// The newest CUDA that the driver supports, as major and minor.
 pub fn driver_version() -> Result<(u32, u32)> {
     device_count()?;

@@ -15,7 +15,7 @@ mod pinned;
 mod windows;
 
 pub(crate) use bounce::Bounce;
-pub use gpu::{Gpu, device_count, driver_version};
+pub use gpu::{Gpu, device_count, driver_version, ordinal_for};
 pub(crate) use lent::Lent;
 pub(crate) use loan::{Loan, copy_rows};
 pub use memory::{DeviceMemory, Span};

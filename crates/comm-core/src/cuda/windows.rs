@@ -36,8 +36,7 @@ impl Side<'_> {
             Self::One(all) => vec![Parts::Uneven(&[all.start, all.end]).window(0, skip, step)],
             Self::PerRank(parts) => (0..size).map(|rank| parts.window(rank, skip, step)).collect(),
         };
-        let mut offsets = vec![0];
-        runs.iter().for_each(|run| offsets.push(offsets[offsets.len() - 1] + run.len()));
+        let offsets = crate::boundaries(runs.iter().map(Range::len));
         (runs, offsets)
     }
 
@@ -76,7 +75,7 @@ impl<'a> Plan<'a> {
             }
         };
         let parts = if runs_in_place(call.pattern) { 1 } else { size };
-        let step = ((WINDOW_BYTES / parts).min(call.chunk_limit) / 64 * 64).max(64);
+        let step = call.piece(WINDOW_BYTES, parts);
         Self { input, output, longest, step }
     }
 }

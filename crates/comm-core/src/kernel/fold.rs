@@ -43,6 +43,12 @@ impl Folder {
         self.upcoming = (!bytes.is_empty()).then_some(bytes.as_ptr());
     }
 
+    /// Folds the operands that lie one after another in `all`, each as long as `out`.
+    pub fn fold_packed(&mut self, reduction: Reduction, out: &mut [u8], all: &[u8]) {
+        let operands = all.chunks(out.len().max(1)).map(Operand::Bytes);
+        self.fold(reduction, out, None, operands);
+    }
+
     /// Writes the left fold of `operands` to `out` and, in the same pass, to the start of `echo`.
     #[inline(always)]
     pub fn fold<'a>(

@@ -1,5 +1,6 @@
 //! What is kept about calls: the flight recorder, its file, and metrics.
 
+#[allow(unsafe_code)]
 mod clock;
 mod metrics;
 mod recorder;

@@ -30,13 +30,7 @@ impl Session<'_> {
         rows: &[(Rows, Rows)],
     ) -> Result<()> {
         let (mut to, from) = (to.memory.bytes(), from.memory.bytes());
-        if let (Some(to), Some(from)) = (to.host(), from.host()) {
-            for (target, source) in rows {
-                for index in 0..source.count {
-                    to[target.row(index)].copy_from_slice(&from[source.row(index)]);
-                }
-            }
-        } else {
+        if !to.copy_on_host(from, rows) {
             #[cfg(feature = "cuda")]
             if let Some(stream) =
                 crate::cuda::copy_rows((to, from), rows, Some(self.handle), self.wait)?

@@ -6,8 +6,8 @@
 use super::Session;
 use super::point_to_point::advise;
 use crate::buffer::{Operands, Readable};
-use crate::call::mix;
 use crate::cuda::{DeviceBuffers, DeviceStream, Lent, Loan, Span, Timer, is_one_window, stage};
+use crate::hash::mix;
 use crate::signature::Signature;
 use crate::{
     Backend, BufferMut, Buffers, Call, Device, Fingerprint, Incoming, Outgoing, Result, Verdict,

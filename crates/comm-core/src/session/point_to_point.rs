@@ -166,11 +166,10 @@ impl Session<'_> {
 
     /// A copy of a message to this rank.
     fn hold(&mut self, input: &Input<'_>) -> Result<Held> {
-        let Layout { dtype, count, shape } = &input.layout;
-        let mut tensor = envelope::allocate(*dtype, input.layout.dims(), &self.beside(input)?)?;
+        let layout = input.layout.to_static();
+        let mut tensor = envelope::allocate(layout.dtype, layout.dims(), &self.beside(input)?)?;
         self.copy(&mut tensor.lend_mut()?, input)?;
-        let shape = shape.as_ref().map(|shape| shape.to_vec().into());
-        Ok(Held { layout: Layout { dtype: *dtype, count: *count, shape }, tensor })
+        Ok(Held { layout, tensor })
     }
 }
 

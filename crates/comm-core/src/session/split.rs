@@ -1,7 +1,7 @@
 //! New communicators from an old one.
 
 use super::Session;
-use crate::call::mix;
+use crate::hash::mix;
 use crate::record::Group;
 use crate::signature::Signature;
 use crate::{Buffers, Error, Handle, Parts, Pattern, Result, Settings};

@@ -4,7 +4,8 @@ use super::Session;
 use crate::buffer::{Input, Layout, Operands, Place, Rows};
 use crate::signature::Signature;
 use crate::{
-    Buffer, BufferMut, Buffers, Error, Parts, Pattern, ReduceOp, Result, Tensor, envelope,
+    Buffer, BufferMut, Buffers, Error, Parts, Pattern, ReduceOp, Result, Tensor, boundaries,
+    envelope,
 };
 
 /// A shape seen from one dimension: `outer` blocks, each of some rows of `row_bytes`.
@@ -55,11 +56,7 @@ impl Axis {
 
     /// The byte offsets of the ranks' parts, once a tensor of their sum is known to exist.
     fn offsets(&self, sizes: &[usize]) -> Vec<usize> {
-        let ends = sizes.iter().scan(0, |end, size| {
-            *end += self.outer * self.row_bytes * size;
-            Some(*end)
-        });
-        std::iter::once(0).chain(ends).collect()
+        boundaries(sizes.iter().map(|size| self.outer * self.row_bytes * size))
     }
 
     /// Whether the ranks' parts interleave in the whole tensor, and so must be packed for the wire.

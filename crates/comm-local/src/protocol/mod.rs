@@ -22,6 +22,7 @@
 //! Counts wrap, and are compared only for equality or by difference.
 
 #[cfg(test)]
+#[allow(unsafe_code)]
 mod model;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};

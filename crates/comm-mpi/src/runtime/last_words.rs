@@ -4,7 +4,7 @@
 //! That is the error that says why, so the job would fail with no message at all.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::fs::{FileType, fstat};
 use rustix::io::ioctl_fionread;
@@ -23,14 +23,7 @@ fn drain(outputs: &[BorrowedFd<'_>], limit: Duration) -> bool {
         fstat(output).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Fifo)
             && ioctl_fionread(output).is_ok_and(|bytes| bytes > 0)
     };
-    let start = Instant::now();
-    while outputs.iter().any(is_unread) {
-        if start.elapsed() >= limit {
-            return false;
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    true
+    comm_core::sleep_until(Some(limit), || !outputs.iter().any(is_unread))
 }
 
 #[cfg(test)]

@@ -6,11 +6,14 @@
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use comm_core::{Awaited, Error, ErrorKind, Pace, Progress, Result, Wait, at_exit, lock, warn};
+use comm_core::{
+    Awaited, Error, ErrorKind, Pace, Progress, Result, Wait, at_exit, lock, sleep_until, warn,
+};
 
 use super::ffi::{self, Comm, Request, Started};
+use super::peers::Seat;
 use super::roll_call::Roster;
 
 /// How often the watchdog answers peers' questions while this rank is busy elsewhere.
@@ -56,13 +59,11 @@ pub(super) fn start(wait: &Wait<'_>) -> Result<()> {
 /// Runs `blocking`, which nothing can interrupt, and ends the process if it passes the deadline.
 fn guarded<T>(wait: &Wait<'_>, blocking: impl FnOnce() -> T) -> T {
     let (running, ended) = channel::<()>();
-    if let Some(timeout) = wait.timeout() {
-        let cause =
-            format!("MPI_Init has not returned in {timeout:?}: does every rank call `init`?");
+    // MPI's own start-up can take seconds, whatever the deadline for calls.
+    if let Some(limit) = wait.timeout().map(|timeout| timeout.max(Duration::from_secs(30))) {
+        let cause = format!("MPI_Init has not returned in {limit:?}: does every rank call `init`?");
         let error = wait.explain(Error::new(ErrorKind::Timeout, cause));
         _ = std::thread::Builder::new().spawn(move || {
-            // MPI's own start-up can take seconds, whatever the deadline for calls.
-            let limit = timeout.max(Duration::from_secs(30));
             if ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
                 warn(&error.to_string());
                 std::process::abort();
@@ -74,11 +75,13 @@ fn guarded<T>(wait: &Wait<'_>, blocking: impl FnOnce() -> T) -> T {
     value
 }
 
-/// Makes a private copy of `parent`, and has its peers' questions answered from now on.
-pub(super) fn enroll(parent: Comm, wait: &Wait<'_>) -> Result<Arc<Roster>> {
+/// Makes a private copy of `parent`, enters the group of its `size` ranks, and has their questions
+/// answered from now on. Were one answered before the group is entered, this rank would seem to have left.
+pub(super) fn enroll(parent: Comm, size: usize, wait: &Wait<'_>) -> Result<Seat> {
     let roster = Arc::new(Roster::new(parent.duplicate(|request| wait.until(request))?)?);
-    lock(&ROSTERS).push(roster.clone());
-    Ok(roster)
+    let seat = Seat::take(roster.clone(), size)?;
+    lock(&ROSTERS).push(roster);
+    Ok(seat)
 }
 
 impl Awaited for Request {
@@ -114,13 +117,13 @@ fn finalizing() {
 fn wind_down() {
     let hooks = std::mem::take(&mut *lock(&HOOKS));
     hooks.into_iter().for_each(|hook| hook());
-    let (rosters, start) = (lock(&ROSTERS).clone(), Instant::now());
+    let rosters = lock(&ROSTERS).clone();
     let mut barriers: Vec<Request> =
         rosters.iter().flat_map(|roster| roster.comm.barrier()).collect();
-    while !barriers.is_empty() && serve_all() {
+    sleep_until(None, || {
         barriers.retain_mut(|barrier| matches!(barrier.test(), Ok(false)));
-        std::thread::sleep(Wait::back_off(start.elapsed()));
-    }
+        barriers.is_empty() || !serve_all()
+    });
     serve_all();
     lock(&ROSTERS).clear();
     rosters.iter().for_each(|roster| roster.sweep());

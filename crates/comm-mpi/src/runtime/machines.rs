@@ -1,9 +1,9 @@
 //! Finds out which ranks can share memory, and joins them.
 
-use std::hash::{BuildHasher, RandomState};
-
-use comm_core::{Backend, Error, ErrorKind, Fingerprint, Result, Wait, env_var, gather_records};
-use comm_local::{Engine, Node};
+use comm_core::{
+    Backend, Error, ErrorKind, Result, Wait, env_switch, env_var, gather_records, mix, nonce,
+};
+use comm_local::{Engine, Identity, Node};
 
 pub(super) struct Layout {
     /// For each rank, the lowest rank with which it shares memory.
@@ -15,8 +15,7 @@ pub(super) struct Layout {
     job: String,
 }
 
-/// What ranks that can reach each other's abstract sockets have in common. The boot id is not enough:
-/// containers on one kernel may each have their own network.
+/// What ranks that can share memory have in common.
 fn identity(rank: usize, size: usize) -> Result<u64> {
     let expected = format!("{size} machine numbers, one for each rank, such as 0,0,1,1");
     let pretended = env_var("COMM_MPI_MACHINES", &expected, |text| {
@@ -24,28 +23,14 @@ fn identity(rank: usize, size: usize) -> Result<u64> {
             text.split(',').map(|n| n.trim().parse().ok()).collect::<Option<_>>()?;
         (numbers.len() == size).then(|| numbers[rank])
     })?;
-    let read = |path| std::fs::read_to_string(path).ok();
-    let (boot, host) = (read("/proc/sys/kernel/random/boot_id"), read("/proc/sys/kernel/hostname"));
-    let [network, users] =
-        ["net", "user"].map(|n| std::fs::read_link(format!("/proc/self/ns/{n}")).ok());
+    let Identity { reach, is_known, .. } = Identity::find();
     // With no way to tell, a rank shares with none.
-    let alone = boot.is_none().then_some(rank);
-    Ok(Fingerprint::internal(&format!("{:?}", (boot, host, network, users, pretended, alone)), 0)
-        .call)
+    Ok(if is_known { mix(reach, pretended.map_or(u64::MAX, u64::from)) } else { nonce() })
 }
 
 pub(super) fn survey(everyone: &mut dyn Backend, wait: &Wait<'_>) -> Result<Layout> {
     let (rank, size) = (everyone.rank(), everyone.size());
-    let shares = env_var("COMM_MPI_SHM", "0 or 1", |text| match &*text.to_ascii_lowercase() {
-        "0" | "false" | "off" | "no" => Some(false),
-        "1" | "true" | "on" | "yes" => Some(true),
-        _ => None,
-    })?;
-    let own = [
-        identity(rank, size)?,
-        u64::from(shares != Some(false)),
-        RandomState::new().hash_one(rank),
-    ];
+    let own = [identity(rank, size)?, env_switch("COMM_MPI_SHM")?.into(), nonce()];
     let records = gather_records(everyone, own.map(u64::to_le_bytes).as_flattened(), wait)?;
     let records: &[[[u8; 8]; 3]] = records.as_chunks::<8>().0.as_chunks().0;
 

@@ -1,13 +1,17 @@
 //! The part of the backend that needs MPI.
 
 mod backend;
+#[allow(unsafe_code)]
 mod ffi;
 mod greeting;
 mod last_words;
 mod life;
+#[allow(unsafe_code)]
 mod link;
 mod machines;
+#[allow(unsafe_code)]
 mod messages;
+mod note;
 mod peers;
 mod roll_call;
 
@@ -56,8 +60,8 @@ fn connect(
     wait: &Wait<'_>,
 ) -> Result<(Box<dyn Backend>, usize)> {
     let (rank, size) = parent.rank_and_size()?;
-    let roster = life::enroll(parent, wait)?;
-    let mut flat = Spanning::new(Peers::everyone(roster, rank, size)?, settings.chunk_limit);
+    let seat = life::enroll(parent, size, wait)?;
+    let mut flat = Spanning::new(Peers::everyone(seat, rank, size), settings.chunk_limit);
     let layout = machines::survey(&mut flat, wait)?;
     let backend: Box<dyn Backend> = match layout.join(wait)? {
         Some(engine) if engine.size() == size => Box::new(engine.serving(BackendKind::Mpi)),

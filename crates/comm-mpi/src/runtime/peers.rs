@@ -3,14 +3,15 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use comm_core::{Absent, Backend, Farewell, Monitor, Pace, Result};
+use comm_core::{Absent, Backend, Farewell, Monitor, Pace, Result, sleep_until};
 use comm_local::Engine;
 
 use super::ffi::{Address, Comm};
 use super::life;
-use super::roll_call::{Counts, Ledger, Roster, Status};
+use super::note::{Counts, Status};
+use super::roll_call::{Ledger, Roster};
 
 /// MPI makes progress only while it is polled, and nothing wakes a sleeper.
 pub(super) const PACE: Pace = Pace { spins: 100, patience: Duration::from_millis(10) };
@@ -53,7 +54,7 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.roster.leave(self.tag, &Farewell::new("it has dropped this communicator"));
+        self.roster.leave(self.tag, &Farewell::new(Farewell::DROPPED));
     }
 }
 
@@ -88,10 +89,9 @@ pub(super) struct Peers {
 
 impl Peers {
     /// The first group on a roster, so that all ranks have the same tags.
-    pub fn everyone(roster: Arc<Roster>, rank: usize, size: usize) -> Result<Self> {
-        let seat = Seat::take(roster, size)?;
+    pub fn everyone(seat: Seat, rank: usize, size: usize) -> Self {
         let addresses = (0..size).map(|rank| Address { rank, tag: seat.tag }).collect();
-        Ok(Self::new(seat, rank, addresses))
+        Self::new(seat, rank, addresses)
     }
 
     pub fn new(seat: Seat, rank: usize, addresses: Vec<Address>) -> Self {
@@ -180,13 +180,9 @@ impl Peers {
         let others = (0..self.addresses.len()).filter(|&peer| peer != self.rank);
         let called = if everyone { others.collect() } else { direct.clone() };
         called.iter().for_each(|&peer| self.ask(peer));
-        let start = Instant::now();
-        while life::serve_all()
-            && start.elapsed() < ROLL_CALL
-            && called.iter().any(|&peer| self.heard(peer).is_none())
-        {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        sleep_until(Some(ROLL_CALL), || {
+            !life::serve_all() || called.iter().all(|&peer| self.heard(peer).is_some())
+        });
         let entered = self.seat.ledger.counts(0).collectives;
         let is_behind =
             |peer: &usize| self.heard(*peer).is_none_or(|s| s.counts.collectives < entered);

@@ -10,79 +10,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use comm_core::{Error, Farewell, Result, lock, peer_text};
+use comm_core::{Error, Farewell, Result, lock};
 
 use super::ffi::{Address, Comm, Parcel};
+use super::note::{Counts, NOTE_BYTES, Note, Status};
 
 /// The tag of notes. A group has [`TAGS`] more, which each rank picks for itself and gives its peers.
 const NOTE_TAG: c_int = 0;
 const TAGS: c_int = 3;
-
-const WORDS: usize = 8;
-const NOTE_BYTES: usize = 1024;
-
-/// What a rank has done in a group. Only the thread in a call writes it.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Counts {
-    /// Twice the collectives completed, and one more while in one.
-    pub collectives: u64,
-    /// The messages completed to and from the rank that is told.
-    pub sent: u64,
-    pub received: u64,
-}
-
-/// What a peer has said of itself.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Status {
-    pub counts: Counts,
-    pub farewell: Option<Farewell>,
-    /// What it is stalled in, or empty.
-    pub activity: String,
-}
-
-/// Little-endian words: `asks`, the two tags, the sender's rank in the group, the three counts, and 0
-/// for present, 1 for left or 2 for timed out. Then the reason for leaving, or else the activity.
-#[derive(Debug, PartialEq)]
-struct Note {
-    asks: bool,
-    to_tag: c_int,
-    from_tag: c_int,
-    /// The rank, in the group, of whichever of the two asked.
-    asker: usize,
-    status: Status,
-}
-
-impl Note {
-    fn encode(&self) -> Vec<u8> {
-        let Status { counts, farewell, activity } = &self.status;
-        let state = farewell.as_ref().map_or(0, |farewell| 1 + u64::from(farewell.timed_out));
-        let head = [self.asks.into(), self.to_tag as u64, self.from_tag as u64, self.asker as u64];
-        let words = [head, [counts.collectives, counts.sent, counts.received, state]];
-        let mut bytes: Vec<u8> =
-            words.as_flattened().iter().flat_map(|word| word.to_le_bytes()).collect();
-        bytes.extend(farewell.as_ref().map_or(activity, |farewell| &farewell.reason).bytes());
-        bytes.resize(NOTE_BYTES, 0);
-        bytes
-    }
-
-    fn decode(bytes: &[u8]) -> Option<Self> {
-        let (words, text) = bytes.split_at_checked(8 * WORDS)?;
-        let words: [[u8; 8]; WORDS] = words.as_chunks().0.try_into().ok()?;
-        let [asks, to_tag, from_tag, asker, collectives, sent, received, state] =
-            words.map(u64::from_le_bytes);
-        let (farewell, activity) = match state {
-            0 => (None, peer_text(text)),
-            _ => (Some(Farewell { reason: peer_text(text), timed_out: state == 2 }), String::new()),
-        };
-        Some(Self {
-            asks: asks != 0,
-            to_tag: to_tag.try_into().ok()?,
-            from_tag: from_tag.try_into().ok()?,
-            asker: asker.try_into().ok()?,
-            status: Status { counts: Counts { collectives, sent, received }, farewell, activity },
-        })
-    }
-}
 
 /// This rank's counts in one group. They are read for a farewell only after the roster's lock has
 /// ordered them, and otherwise only to word an error, so they need no ordering of their own.
@@ -259,29 +194,6 @@ impl Roster {
                 self.write(state, false, (to_tag, Address { rank, tag: from_tag }), asker, asker)
             }
             false => Ok(()),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig { failure_persistence: None, ..Default::default() })]
-
-        #[test]
-        fn any_bytes_are_refused_or_survive_a_round_trip(
-            words in prop::array::uniform8(prop_oneof![0u64..3, any::<u64>()]),
-            text in prop::collection::vec(any::<u8>(), 0..300),
-            keep in 0usize..400,
-        ) {
-            let bytes: Vec<u8> = words.iter().flat_map(|w| w.to_le_bytes()).chain(text).take(keep).collect();
-            if let Some(note) = Note::decode(&bytes) {
-                prop_assert_eq!(Note::decode(&note.encode()), Some(note));
-            }
         }
     }
 }

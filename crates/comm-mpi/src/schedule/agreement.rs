@@ -21,13 +21,15 @@ const FIRST_PAYLOAD: usize = 128 << 10;
 pub const GREETING_BYTES: usize = HEADER + FIRST_PAYLOAD;
 
 fn encode(merged: Option<Fingerprint>) -> [u8; HEADER] {
-    let Fingerprint { call, shape } = merged.unwrap_or_default();
-    (u128::from(call) | u128::from(shape) << 64 | u128::from(merged.is_none()) << 96).to_le_bytes()
+    let mut header = [0; HEADER];
+    header[..12].copy_from_slice(&merged.unwrap_or_default().to_bytes());
+    header[12] = merged.is_none().into();
+    header
 }
 
 fn decode(greeting: &[u8]) -> Option<Fingerprint> {
-    let header = u128::from_le_bytes(*greeting.first_chunk()?);
-    (header >> 96 == 0).then_some(Fingerprint { call: header as u64, shape: (header >> 64) as u32 })
+    let (fingerprint, rest) = greeting.split_first_chunk()?;
+    rest.starts_with(&[0; 4]).then(|| Fingerprint::from_bytes(*fingerprint))
 }
 
 /// Where each rank's input is in a greeting of this rank's, starting with its own.

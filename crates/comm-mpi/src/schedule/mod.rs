@@ -19,7 +19,7 @@ mod tree;
 
 use std::ops::Range;
 
-use comm_core::{Buffers, Call, Folder, Parts, Pattern, Result, Verdict};
+use comm_core::{Buffers, Call, Folder, Parts, Pattern, Result, Scratch, Verdict, boundaries};
 
 pub use agreement::GREETING_BYTES;
 pub use topology::Topology;
@@ -42,19 +42,6 @@ pub trait Wire {
         sends: &[(usize, &[u8])],
         receives: &mut [(usize, &mut [u8])],
     ) -> Result<()>;
-}
-
-/// Memory that is kept from call to call, aligned for any dtype.
-#[derive(Default)]
-struct Scratch(Vec<u64>);
-
-impl Scratch {
-    fn take(&mut self, len: usize) -> &mut [u8] {
-        if self.0.len() * 8 < len {
-            self.0 = vec![0; len.div_ceil(8)];
-        }
-        &mut bytemuck::cast_slice_mut(&mut self.0)[..len]
-    }
 }
 
 /// One rank's means of running collectives.
@@ -123,7 +110,7 @@ impl Scheduler {
 impl Run<'_> {
     /// How much of each of `ways` parts goes in one window.
     fn piece(&self, ways: usize) -> usize {
-        (WINDOW / ways).min(self.call.chunk_limit).max(64) / 64 * 64
+        self.call.piece(WINDOW, ways)
     }
 }
 
@@ -142,15 +129,6 @@ fn cut(count: usize, size: usize, filled: usize, parts: usize) -> Vec<usize> {
         .map(|part| part.min(filled))
         .map(|part| (part * each + part.min(extra)) * size)
         .collect()
-}
-
-/// The boundaries of parts with these lengths.
-fn boundaries(lengths: impl Iterator<Item = usize>) -> Vec<usize> {
-    let ends = lengths.scan(0, |end, len| {
-        *end += len;
-        Some(*end)
-    });
-    std::iter::once(0).chain(ends).collect()
 }
 
 /// `len` bytes cut into windows of `piece`.

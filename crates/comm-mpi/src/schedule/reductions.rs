@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use comm_core::{Buffers, Operand, Parts, Reduction, Result};
+use comm_core::{Buffers, Parts, Reduction, Result};
 
 use super::{Run, Scratch, boundaries, cut, windows};
 
@@ -85,7 +85,7 @@ impl Run<'_> {
         let parts = Parts::Uneven(&slices);
         let operands =
             self.collect(data.source(), &|rank| parts.range(rank), parts.longest(), packed)?;
-        self.fold_collected(reduction, &mut data.output[parts.range(self.rank)], operands);
+        self.folder.fold_packed(reduction, &mut data.output[parts.range(self.rank)], operands);
         self.spread_parts(self.topology.everyone(), data.output, &slices, None)
     }
 
@@ -103,11 +103,6 @@ impl Run<'_> {
         Ok(operands)
     }
 
-    fn fold_collected(&mut self, reduction: Reduction, out: &mut [u8], operands: &[u8]) {
-        let operands = operands.chunks(out.len().max(1)).map(Operand::Bytes);
-        self.folder.fold(reduction, out, None, operands);
-    }
-
     pub(super) fn reduce_scatter(
         &mut self,
         reduction: Reduction,
@@ -121,7 +116,7 @@ impl Run<'_> {
             let out = &mut data.output[window.start.min(len)..window.end.min(len)];
             if self.call.reproducible {
                 let operands = self.collect(input, &piece, window.len(), packed)?;
-                self.fold_collected(reduction, out, operands);
+                self.folder.fold_packed(reduction, out, operands);
             } else {
                 self.reduce_scatter_by_levels(reduction, out, (input, &piece), packed)?;
             }

@@ -5,7 +5,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use comm_api::prelude::*;
-use comm_api::{Config, Device, Result};
+use comm_api::{Config, Result};
+use comm_tests::Place;
 use comm_tests::suite::{self, Failure, Options};
 
 /// Checks every operation's results, on whichever backend the launcher gives.
@@ -29,7 +30,7 @@ struct Arguments {
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// Where the buffers live: cpu, cuda (the communicator's GPU) or cuda:N
-    #[arg(long, default_value = "cpu", value_parser = place)]
+    #[arg(long, default_value = "cpu")]
     device: Place,
     /// Turn on reproducible mode, and require the bits of a left fold everywhere
     #[arg(long)]
@@ -37,16 +38,6 @@ struct Arguments {
     /// Also run the cases past 2^31 elements, which need 7 GiB on each rank
     #[arg(long)]
     huge: bool,
-}
-
-#[derive(Clone, Copy)]
-enum Place {
-    OwnGpu,
-    On(Device),
-}
-
-fn place(text: &str) -> Result<Place> {
-    if text == "cuda" { Ok(Place::OwnGpu) } else { text.parse().map(Place::On) }
 }
 
 fn shard(text: &str) -> std::result::Result<(u64, u64), &'static str> {
@@ -67,10 +58,7 @@ fn main() -> Result<ExitCode> {
 }
 
 fn run(comm: &AnyCommunicator, arguments: &Arguments) -> Result<bool> {
-    let device = match arguments.device {
-        Place::OwnGpu => comm_tests::driver::own_gpu(comm),
-        Place::On(device) => device,
-    };
+    let device = arguments.device.on(comm);
     let options = Options {
         device,
         reproducible: arguments.reproducible,

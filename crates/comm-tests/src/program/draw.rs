@@ -103,12 +103,6 @@ impl Call {
     }
 }
 
-/// Whether all ranks agree on the operation before it runs, unlike on sends and receives.
-pub(super) fn is_collective(operation: &Operation) -> bool {
-    use Operation::*;
-    !matches!(operation, Send | RecvTensor | SendRecv { .. } | Exchange)
-}
-
 /// An operation, and a shape for each rank's input that suits it.
 fn draw_shapes(dice: &mut Dice, ranks: usize, longest: usize) -> (Operation, Vec<Vec<usize>>) {
     use Operation::*;

@@ -3,7 +3,7 @@
 use comm_api::prelude::*;
 use comm_api::{Device, Error, ErrorKind};
 
-use super::draw::{Call, Dice, is_collective};
+use super::draw::{Call, Dice};
 use super::{Fault, Tally};
 use crate::array::Array;
 use crate::driver::{self, Buffers, Started};
@@ -62,7 +62,7 @@ impl Group {
         is_wanted: impl Fn(&Operation) -> bool,
     ) -> Result<Call, Fault> {
         let call = Call::draw(dice, self.comm.size(), self.longest, is_wanted);
-        if !is_collective(&call.operation) {
+        if !call.operation.is_collective() {
             self.collect(tally)?;
         }
         tally.calls += 1;
@@ -112,7 +112,7 @@ impl Group {
         if size == 1 {
             return self.call(dice, tally);
         }
-        let common = self.draw(dice, tally, is_collective)?;
+        let common = self.draw(dice, tally, Operation::is_collective)?;
         let (odd, (spoiled, invalid)) = (dice.below(size), common.spoiled(dice));
         let call = if rank == odd { &spoiled } else { &common };
         let mut buffers = self.buffers(call)?;

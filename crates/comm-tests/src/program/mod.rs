@@ -1,4 +1,4 @@
-//! Random programs, checked step by step against the [sequential model](crate::reference).
+//! Random programs, checked step by step against the sequential model.
 //!
 //! A program makes calls on groups that it splits and drops as it goes. It starts calls and waits for
 //! them later or never, leaves messages unreceived across collectives, and plants disagreements.

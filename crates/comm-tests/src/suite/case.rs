@@ -7,15 +7,14 @@ use comm_api::{Device, Result};
 
 use super::Options;
 use super::context::Context;
+use super::given::Given;
 use super::grid::Generated;
-use super::recorded::Oracle;
 use super::refusals::Refusal;
 use super::reproducible::Repeated;
 use crate::array::Array;
 use crate::driver::{self, Buffers, Output};
 use crate::operation::Operation;
-use crate::reference::number::Number;
-use crate::reference::{self, Expected, Rounding};
+use crate::reference::{Expected, Rounding};
 use crate::values::mix;
 
 #[derive(Clone)]
@@ -23,8 +22,8 @@ pub(super) struct Case {
     pub name: String,
     pub ranks: Ranks,
     pub needs: Option<Need>,
-    mode: Mode,
-    body: Rc<Body>,
+    pub mode: Mode,
+    pub body: Rc<Body>,
 }
 
 /// The ranks that a case runs on.
@@ -55,7 +54,7 @@ pub(super) enum Mode {
 impl Mode {
     pub const ALL: &[Self] = &[Self::Blocking, Self::Started, Self::Dropped];
 
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Blocking => "blocking",
             Self::Started => "started",
@@ -72,38 +71,6 @@ pub(super) enum Body {
     Repeated(Repeated),
     Refusal(Box<Refusal>),
     Program(Program),
-}
-
-/// A call whose inputs and answers are spelled out.
-pub(super) struct Given {
-    pub operation: Operation,
-    pub inputs: Vec<Array>,
-    /// One for each rank, or one for all. Where there is none, the reference answers.
-    pub answers: Vec<Option<Array>>,
-    /// With no oracle, the answers hold to the bit on every backend.
-    pub oracle: Option<Oracle>,
-}
-
-impl Given {
-    pub fn expected(&self, rank: usize, rounding: Rounding) -> Expected {
-        // An oracle with an order of its own is only near the reproducible result.
-        let rounding = match (self.oracle, rounding) {
-            (Some(Oracle::Gloo | Oracle::Jittor), Rounding::Reproducible) => Rounding::Cpu,
-            _ => rounding,
-        };
-        let modelled = reference::expected(&self.operation, &self.inputs, rank, rounding);
-        let Some(array) = self.answers[rank % self.answers.len()].clone() else { return modelled };
-        let slack = match (self.oracle, Number::of(array.dtype)) {
-            (None, _) => None,
-            // The mean of integers: Jittor rounds 1/n and the product, and we round the quotient.
-            (Some(Oracle::Jittor), Number::Float(format)) if !self.inputs[0].dtype.is_float() => {
-                let slack = |at| 3.0 * format.roundoff() * format.decode(array.bits(at)).abs();
-                Some(Array::of(&(0..array.count()).map(slack).collect::<Vec<_>>()))
-            }
-            _ => modelled.slack,
-        };
-        Expected { array, slack, sizes: modelled.sizes }
-    }
 }
 
 impl Case {
@@ -215,67 +182,4 @@ fn expect_same_bits_as_rank_0(cx: &mut Context, output: &Output) -> Result<()> {
         cx.fault(format!("differs from rank 0 at {what}"));
     }
     Ok(())
-}
-
-/// The cases for a world of some size, as they are collected.
-pub(super) struct Cases {
-    pub ranks: usize,
-    pub reproducible: bool,
-    cases: Vec<Case>,
-}
-
-impl Cases {
-    pub fn new(ranks: usize, reproducible: bool) -> Self {
-        Self { ranks, reproducible, cases: Vec::new() }
-    }
-
-    pub fn add(&mut self, case: Case) {
-        self.cases.push(case);
-    }
-
-    pub fn add_program(&mut self, name: &str, ranks: Ranks, program: Program) {
-        self.add(Case::new(name.to_owned(), ranks, Body::Program(program)));
-    }
-
-    /// Adds a case blocking and, if its operation can start, started and with the handle dropped.
-    pub fn add_in_every_mode(&mut self, case: Case) {
-        let modes = match &*case.body {
-            Body::Given(Given { operation, .. }) | Body::Generated(Generated { operation, .. })
-                if operation.can_start() =>
-            {
-                Mode::ALL
-            }
-            Body::Refusal(refusal) => refusal.modes(),
-            _ => &[Mode::Blocking],
-        };
-        for &mode in modes {
-            self.add(Case { name: format!("{}/{}", case.name, mode.name()), mode, ..case.clone() });
-        }
-    }
-
-    pub fn into_vec(self) -> Vec<Case> {
-        self.cases
-    }
-}
-
-/// The part of a name that describes a call, such as `reduce/f32/sum/root1/4x15`.
-pub(super) fn call_name(operation: &Operation, dtype: DType, shape: &[usize]) -> String {
-    let op = operation.op().map_or(String::new(), |op| format!("/{op}"));
-    let argument = match *operation {
-        Operation::Reduce { root, .. }
-        | Operation::Broadcast { root }
-        | Operation::BroadcastTensor { root }
-        | Operation::BroadcastVec { root }
-        | Operation::Gather { root }
-        | Operation::Scatter { root }
-        | Operation::JittorReduce { root, .. }
-        | Operation::JittorBroadcast { root } => format!("/root{root}"),
-        Operation::AllGatherCat { dim } | Operation::ReduceScatterSplit { dim, .. } => {
-            format!("/dim{dim}")
-        }
-        _ => String::new(),
-    };
-    let dims: Vec<_> = shape.iter().map(usize::to_string).collect();
-    let shape = if dims.is_empty() { "scalar".to_owned() } else { dims.join("x") };
-    format!("{}/{dtype}{op}{argument}/{shape}", operation.name())
 }

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use comm_api::prelude::*;
 
-use super::case::{Body, Case, Cases, Ranks, call_name};
+use super::case::{Body, Case, Ranks};
+use super::cases::{Cases, call_name};
 use super::context::Context;
 use crate::array::Array;
 use crate::operation::Operation;

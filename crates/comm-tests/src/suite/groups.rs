@@ -3,8 +3,8 @@
 use comm_api::prelude::*;
 use comm_api::{ErrorKind, Result};
 
-use super::case::Cases;
 use super::case::Ranks::AtLeast;
+use super::cases::Cases;
 use super::context::Context;
 
 pub(super) fn add(cases: &mut Cases) {

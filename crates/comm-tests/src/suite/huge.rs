@@ -5,7 +5,8 @@
 use comm_api::prelude::*;
 use comm_api::{Device, Result};
 
-use super::case::{Body, Case, Cases, Need, Program, Ranks};
+use super::case::{Body, Case, Need, Program, Ranks};
+use super::cases::Cases;
 use super::context::Context;
 
 const COUNT: usize = (1 << 31) + 4099;

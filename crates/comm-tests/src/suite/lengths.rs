@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use comm_api::{DType, ReduceOp};
 use comm_core::Settings;
 
-use super::case::Cases;
+use super::cases::Cases;
 use super::grid::{Shaped, add_calls, moves, reductions};
 use crate::values::{Values, mix};
 

@@ -3,7 +3,7 @@
 //! | cases | module | expected values |
 //! |---|---|---|
 //! | `torch/`, `jittor/` | `recorded` | the real libraries' answers |
-//! | `grid/` | `grid` | the [reference](crate::reference), for each operation, dtype, op and shape |
+//! | `grid/` | `grid` | the reference, for each operation, dtype, op and shape |
 //! | `length/`, `long/` | `lengths` | the reference, on both sides of each chunk and algorithm boundary |
 //! | `reproducible/` | `reproducible` | torch's left fold, repeated to several lengths |
 //! | `results/` | `results` | written out, for faults that other libraries have had |
@@ -12,8 +12,10 @@
 //! | `huge/` | `huge` | buffers past 2^31 elements, on request |
 
 mod case;
+mod cases;
 mod context;
 mod faults;
+mod given;
 mod grid;
 mod groups;
 mod huge;
@@ -34,7 +36,8 @@ pub use report::{Failure, Report};
 
 use crate::reference::Rounding;
 use crate::values::mix;
-use case::{Case, Cases, Ranks};
+use case::{Case, Ranks};
+use cases::Cases;
 use context::Context;
 
 /// Which cases to run, and how. Every rank must pass the same.

@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use comm_api::{DType, ReduceOp};
 use serde::Deserialize;
 
-use super::case::{Body, Case, Cases, Given, Ranks, call_name};
+use super::case::{Body, Case, Ranks};
+use super::cases::{Cases, call_name};
+use super::given::Given;
 use super::reproducible;
 use crate::array::Array;
 use crate::operation::Operation;

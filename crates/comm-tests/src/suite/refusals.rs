@@ -6,7 +6,8 @@
 use comm_api::prelude::*;
 use comm_api::{ErrorKind, Result};
 
-use super::case::{Body, Case, Cases, Mode, Ranks};
+use super::case::{Body, Case, Mode, Ranks};
+use super::cases::Cases;
 use super::context::Context;
 use super::faults::{Attempt, DISSENT, Fault, INVALID, UNDEFINED, root_of};
 use super::grid::{moves, reductions};
@@ -38,7 +39,7 @@ fn good_calls(ranks: usize) -> Vec<(Operation, Vec<Vec<usize>>)> {
     use Operation::*;
     let (op, shape) = (ReduceOp::Sum, vec![2, 3]);
     let mut calls = [reductions(op, &shape, ranks, 0), moves(&shape, ranks, 0)].concat();
-    calls.retain(|(call, _)| !matches!(call, Send | RecvTensor | SendRecv { .. } | Exchange));
+    calls.retain(|(call, _)| call.is_collective());
     let others =
         [Barrier, JittorAllReduce(op), JittorReduce { op, root: 0 }, JittorBroadcast { root: 0 }];
     calls.extend(others.map(|call| (call, vec![shape.clone()])));

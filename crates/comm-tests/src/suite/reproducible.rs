@@ -5,7 +5,9 @@
 
 use std::rc::Rc;
 
-use super::case::{Body, Case, Cases, Given, Need, Ranks, call_name};
+use super::case::{Body, Case, Need, Ranks};
+use super::cases::{Cases, call_name};
+use super::given::Given;
 use crate::array::Array;
 use crate::operation::Operation;
 use crate::reference::{self, Expected};

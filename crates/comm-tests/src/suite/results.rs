@@ -5,8 +5,10 @@ use comm_api::prelude::*;
 use comm_api::{Element, Result, bf16, f16};
 
 use super::case::Ranks::{AtLeast, Groups};
-use super::case::{Body, Case, Cases, Given, Need};
+use super::case::{Body, Case, Need};
+use super::cases::Cases;
 use super::context::Context;
+use super::given::Given;
 use crate::array::Array;
 use crate::operation::Operation;
 

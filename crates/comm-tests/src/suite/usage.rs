@@ -7,8 +7,8 @@ use comm_api::ErrorKind::{InvalidArgument, Mismatch};
 use comm_api::prelude::*;
 use comm_api::{Result, Transfer, View, ViewMut};
 
-use super::case::Cases;
 use super::case::Ranks::{AtLeast, Groups};
+use super::cases::Cases;
 use super::context::Context;
 use crate::array::Array;
 use crate::values::Values;

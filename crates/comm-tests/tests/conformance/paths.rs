@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use comm_tests::is_full;
 use comm_tests::path::Path;
 
 /// Some ranks on a path.
@@ -32,17 +33,18 @@ impl Setup {
     /// Runs `conformance` with `args` and perhaps a chunk limit, and checks that it passed here.
     pub fn check(self, args: &str, chunk_bytes: Option<usize>) {
         let Self { path, ranks, machines } = self;
-        let backend = if path.is_mpi() { "mpi" } else { "local" };
-        path.job(ranks, env!("CARGO_BIN_EXE_conformance"))
-            .args((path == Path::Threads).then(|| format!("--threads={ranks}")))
+        let mut job = path.job(ranks, env!("CARGO_BIN_EXE_conformance"));
+        if let Some(machines) = machines {
+            job = job.env("COMM_MPI_MACHINES", machines);
+        }
+        job.args((path == Path::Threads).then(|| format!("--threads={ranks}")))
             .args(args.split_whitespace())
-            .env("COMM_MPI_MACHINES", machines.unwrap_or_default())
             .env("COMM_CHUNK_BYTES", chunk_bytes.map(|bytes| bytes.to_string()).unwrap_or_default())
             .env("COMM_TIMEOUT", "120")
             .limit(Duration::from_secs(if is_full() { 3600 } else { 900 }))
             .run()
             .assert_success()
-            .assert_prints(&format!("{ranks} ranks on {backend}"))
+            .assert_prints(&format!("{ranks} ranks on {}", path.backend()))
             .assert_prints(" 0 failed");
     }
 
@@ -62,10 +64,6 @@ impl Setup {
         let shard = format!("{self:?}").bytes().map(usize::from).sum::<usize>() % 64;
         self.check(&format!("long/ --shard={shard}/64"), None);
     }
-}
-
-pub fn is_full() -> bool {
-    std::env::var_os("COMM_TEST_FULL").is_some_and(|value| value == "1")
 }
 
 fn conforms(path: Path) {

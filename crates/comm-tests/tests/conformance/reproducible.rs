@@ -3,9 +3,10 @@
 //! Each job compares every bit with one recording of torch's left fold, so jobs that pass on the
 //! same number of ranks agree with each other too.
 
+use comm_tests::is_full;
 use comm_tests::path::Path;
 
-use crate::paths::{Setup, is_full};
+use crate::paths::Setup;
 
 fn gives_the_left_fold(setup: Setup) {
     if is_full() {

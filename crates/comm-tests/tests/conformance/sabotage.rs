@@ -85,7 +85,8 @@ fn run(fault: Fault, target: Target, filter: &str, reproducible: bool) -> Vec<Re
     }
     let run_rank = |rank, inner| {
         let backend = Box::new(Saboteur { inner, rank, fault, target, armed: false });
-        let settings = Settings { reproducible, ..Settings::default() };
+        let timeout = Some(std::time::Duration::from_secs(60));
+        let settings = Settings { reproducible, timeout, ..Settings::default() };
         let comm = AnyCommunicator::from_handle(Handle::world(backend, rank, settings).unwrap());
         let report = suite::run(&comm, &options, |_| {});
         comm.handle().member().leave(true);

@@ -4,13 +4,14 @@ use std::thread::sleep;
 use std::time::Instant;
 
 use comm_api::ErrorKind::{PeerLost, Timeout};
+use comm_api::Result;
 use comm_api::prelude::*;
-use comm_api::{Config, Result};
 use comm_tests::path::Path;
 use comm_tests::process::state_of;
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::{Signal, getpid, kill_process, pidfd_send_signal};
 
-use crate::marks::{Marks, eventually};
+use crate::marks::eventually;
+use crate::props::{assert_further_calls_fail, subscribe};
 use crate::scenario::{DEADLINE, Rank, Scenario, Stage, expect};
 
 const FAILS: fn(&Stage) = Stage::all_pass_and_the_job_fails;
@@ -53,21 +54,6 @@ pub const SCENARIOS: &[Scenario] = &[
             assert!(!stderr.contains("has waited"), "{stderr}");
         }),
 ];
-
-/// Once a call has failed for good, no other may wait: these have no deadline, and no peer.
-pub fn assert_further_calls_fail(comm: &AnyCommunicator, first: &comm_api::Error) {
-    let (comm, peer) = (comm.with_timeout(None), (comm.rank() + 1) % comm.size());
-    let further = [
-        comm.barrier(),
-        comm.recv(&mut [0u8], peer),
-        comm.send(&[0u8], peer),
-        comm.duplicate().map(drop),
-        comm.start_barrier().wait(),
-    ];
-    for outcome in further {
-        expect(outcome, first.kind(), first.ranks(), &["can no longer be used"]);
-    }
-}
 
 fn one_never_calls(rank: &Rank) -> Result<()> {
     rank.meet("start");
@@ -164,11 +150,12 @@ fn stop_in_mid_transfer(stage: &Stage) {
     let running = stage.job().spawn();
     stage.await_meeting(&running, "running");
     sleep(DEADLINE / 10);
+    let stopped = stage.handle(1);
     stage.signal(1, Signal::STOP);
     let named = |line: &str| line.contains("timed out") && line.contains("rank 1 has not arrived");
     let said = eventually(|| running.stderr().lines().any(named).then_some(()));
     // An MPI launcher may have ended it by now.
-    _ = kill_process(stage.marks.pid(1), Signal::CONT);
+    _ = pidfd_send_signal(stopped, Signal::CONT);
     let outcome = running.wait();
     assert!(said.is_some(), "{outcome}");
     outcome.assert_failure();
@@ -222,12 +209,6 @@ fn wait_for_ever(rank: &Rank) -> Result<()> {
 }
 
 const WARNING: &str = "barrier \"step\" has waited 1.5 s on rank 0: rank 2 has not arrived";
-
-/// Sends `tracing`'s events to the standard output.
-pub fn subscribe(_: &Marks, _: usize) -> Config {
-    tracing_subscriber::fmt().with_ansi(false).init();
-    Config::new()
-}
 
 fn stall_until_warned(rank: &Rank) -> Result<()> {
     rank.meet("start");

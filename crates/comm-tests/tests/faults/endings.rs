@@ -9,9 +9,8 @@ use comm_api::Result;
 use comm_api::prelude::*;
 use comm_tests::path::Path;
 
-use crate::deadlines::subscribe;
-use crate::losses::{SETTLE, assert_gone};
 use crate::marks::eventually;
+use crate::props::{SETTLE, assert_gone, subscribe};
 use crate::scenario::{Rank, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -33,7 +32,10 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("started_work_outlasts_a_warning_at_exit", 2, stall_at_exit)
         .on(Path::PROCESSES)
         .prepared(subscribe)
-        .judged(|stage| _ = stage.job().env("COMM_WARN_AFTER", "0.1").run().assert_success()),
+        .judged(|stage| {
+            let outcome = stage.job().env("COMM_WARN_AFTER", "0.1").run();
+            outcome.assert_success().assert_prints("has waited 0.1 s on rank 1");
+        }),
     Scenario::new("started_work_that_fails_at_exit_is_reported", 2, fail_at_exit).judged(|stage| {
         let outcome = stage.job().run();
         let warning = "a started call failed, and nothing waited for it: recv from rank 1";

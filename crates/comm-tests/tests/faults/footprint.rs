@@ -8,10 +8,10 @@ use comm_api::Result;
 use comm_api::prelude::*;
 use comm_tests::path::Path;
 use comm_tests::process::{is_shared_memory, shared_files};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process, pidfd_send_signal};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::losses::assert_gone;
+use crate::props::assert_gone;
 use crate::scenario::{Rank, Scenario, Stage};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -69,9 +69,12 @@ fn kill_everything(stage: &Stage) {
     let has_ours = files.iter().any(|file| is_shared_memory(file));
     assert_eq!(has_ours, stage.path != Path::MpiAlone, "{files:?}");
 
-    let launcher = Pid::from_raw(running.id() as i32).filter(|_| stage.path == Path::Local);
+    let handles: Vec<_> = (0..stage.ranks()).map(|rank| stage.handle(rank)).collect();
+    if stage.path == Path::Local {
+        kill_process(Pid::from_raw(running.id() as i32).unwrap(), Signal::KILL).unwrap();
+    }
     // Killing one may already have ended the next.
-    launcher.into_iter().chain(ranks).for_each(|pid| _ = kill_process(pid, Signal::KILL));
+    handles.into_iter().for_each(|rank| _ = pidfd_send_signal(rank, Signal::KILL));
     running.wait().assert_failure();
     (0..stage.ranks()).for_each(|rank| assert_gone(&stage.marks, rank));
     let left: Vec<_> = files.iter().filter(|file| fs::exists(file).unwrap()).collect();

@@ -7,15 +7,12 @@ use comm_api::ErrorKind::{Backend, InvalidArgument, PeerLost};
 use comm_api::prelude::*;
 use comm_api::{Config, Result};
 use comm_tests::path::Path;
-use comm_tests::process::{shared_files, state_of};
+use comm_tests::process::shared_files;
 use rustix::process::Signal;
 
-use crate::deadlines::assert_further_calls_fail;
-use crate::marks::{Marks, eventually};
+use crate::marks::eventually;
+use crate::props::{SETTLE, assert_further_calls_fail, assert_gone, bad_send, fail_in_a_barrier};
 use crate::scenario::{Rank, Scenario, Stage, expect};
-
-/// Gives peers the time to fall asleep in their call. No test fails if they have not.
-pub const SETTLE: Duration = Duration::from_millis(200);
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("one_is_killed_in_mid_collective", 3, |rank| {
@@ -41,14 +38,25 @@ pub const SCENARIOS: &[Scenario] = &[
         })
         .judged(kill_while_joining),
     Scenario::new("one_panics", 3, |rank| fail_in_a_barrier(rank, |_| panic!("out of cheese")))
+        .panicking()
         .judged(|stage| _ = stage.job().run().assert_failure().assert_prints("out of cheese")),
     Scenario::new("one_returns_an_error", 3, |rank| fail_in_a_barrier(rank, bad_send))
         .judged(|stage| _ = stage.job().run().assert_failure().assert_prints("dst 9 is out of")),
     Scenario::new("one_exits_with_a_status", 3, |rank| {
-        fail_in_a_barrier(rank, |_| std::process::exit(7))
+        fail_in_a_barrier(rank, |_| {
+            println!("exiting with 7");
+            std::process::exit(7)
+        })
     })
     .on(Path::PROCESSES)
-    .judged(|stage| _ = stage.job().run().assert_failure()),
+    .judged(|stage| {
+        let outcome = stage.job().run();
+        outcome.assert_failure().assert_prints("exiting with 7");
+        assert!(
+            stage.path.is_mpi() || outcome.stderr.contains("1 exited with status 7"),
+            "{outcome}"
+        );
+    }),
     Scenario::new("one_exits_0_before_a_collective", 5, |rank| {
         leave_early(rank, |comm| comm.all_reduce(&mut [1u8; 9], ReduceOp::Sum))
     })
@@ -115,27 +123,6 @@ fn kill_while_joining(stage: &Stage) {
     running.wait().assert_failure().assert_prints("init on rank 1: lost rank 0");
 }
 
-#[track_caller]
-pub fn assert_gone(marks: &Marks, rank: usize) {
-    let pid = marks.pid(rank);
-    assert!(eventually(|| state_of(pid).is_none().then_some(())).is_some(), "rank {rank} lives");
-}
-
-pub fn bad_send(comm: &AnyCommunicator) -> Result<()> {
-    comm.send(&[0u8], 9)
-}
-
-/// The others wait with no deadline, and rank 1 leaves behind a started call that can never end.
-pub fn fail_in_a_barrier(rank: &Rank, fail: fn(&AnyCommunicator) -> Result<()>) -> Result<()> {
-    let (comm, side) = (rank.with_timeout(None), rank.duplicate()?.with_timeout(None));
-    if rank.rank() != 1 {
-        return comm.barrier();
-    }
-    let _pending = side.start_recv([0u8], 0);
-    sleep(SETTLE);
-    fail(&comm)
-}
-
 fn leave_early(rank: &Rank, needs_rank_1: fn(&AnyCommunicator) -> Result<()>) -> Result<()> {
     rank.barrier()?;
     if rank.rank() == 1 {
@@ -152,7 +139,6 @@ fn leave_early(rank: &Rank, needs_rank_1: fn(&AnyCommunicator) -> Result<()>) ->
 fn judge_early_leaver(stage: &Stage) {
     let outcome = stage.job().run();
     outcome.assert_failure().assert_prints("lost rank 1 (it has exited)");
-    assert!(!outcome.stderr.contains("panicked"), "{outcome}");
 }
 
 fn drop_a_needed_group(rank: &Rank) -> Result<()> {

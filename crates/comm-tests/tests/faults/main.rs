@@ -1,7 +1,7 @@
 //! Things going wrong, with real processes and real signals, on every path.
 //!
 //! Each test starts a job of this same program, whose ranks play a [`scenario`]. They keep in step
-//! through [`marks`] rather than sleeps, so a busy machine slows a test but does not fail it.
+//! through [`marks`] rather than sleeps; only the deadline tests need each rank to run within `DEADLINE`.
 
 mod allocations;
 mod deadlines;
@@ -11,6 +11,7 @@ mod isolation;
 mod losses;
 mod marks;
 mod programs;
+mod props;
 mod scenario;
 #[cfg(feature = "mpi")]
 mod wrapped;

@@ -1,9 +1,9 @@
 //! Named notes in a folder, by which ranks and their test keep in step without the library.
 
 use std::fmt::Display;
+use std::fs;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::time::Duration;
 
 use rustix::process::Pid;
 
@@ -14,15 +14,8 @@ pub const PATIENCE: Duration = Duration::from_secs(90);
 pub const PANICKED: &str = "panicked";
 
 /// Polls until `look` finds something.
-pub fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
-    let start = Instant::now();
-    while start.elapsed() < PATIENCE {
-        if let Some(found) = look() {
-            return Some(found);
-        }
-        thread::sleep(Duration::from_millis(20));
-    }
-    None
+pub fn eventually<T>(look: impl FnMut() -> Option<T>) -> Option<T> {
+    comm_tests::within(PATIENCE, look)
 }
 
 #[derive(Clone)]

@@ -1,6 +1,7 @@
 //! A test in two parts: what the ranks do, and what must be seen of their job from outside.
 
 use std::ops::Deref;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use comm_api::prelude::*;
@@ -8,7 +9,7 @@ use comm_api::{Config, Error, ErrorKind, Result};
 use comm_tests::job::{Job, Outcome, Running};
 use comm_tests::path::Path;
 use libtest_mimic::Completion;
-use rustix::process::{Signal, geteuid, kill_process};
+use rustix::process::{PidfdFlags, Signal, geteuid, kill_process, pidfd_open};
 
 use crate::marks::{Marks, PANICKED, PATIENCE, eventually};
 
@@ -21,14 +22,16 @@ pub type Play<'a> = &'a dyn Fn(AnyCommunicator) -> Result<()>;
 pub struct Scenario {
     pub name: &'static str,
     pub paths: &'static [Path],
-    pub ranks: usize,
-    pub needs_root: bool,
+    ranks: usize,
+    needs_root: bool,
+    /// Whether a rank is meant to panic. Otherwise a panic is a failed check, however the job ends.
+    panics: bool,
     /// Runs in each process before it joins, with the rank that its launcher gave it.
-    pub prepare: fn(&Marks, usize) -> Config,
+    prepare: fn(&Marks, usize) -> Config,
     /// Joins the job, and plays.
-    pub enter: fn(Config, Play<'_>) -> Result<()>,
-    pub play: fn(&Rank) -> Result<()>,
-    pub judge: fn(&Stage),
+    enter: fn(Config, Play<'_>) -> Result<()>,
+    play: fn(&Rank) -> Result<()>,
+    judge: fn(&Stage),
 }
 
 impl Scenario {
@@ -39,6 +42,7 @@ impl Scenario {
             paths: Path::ALL,
             ranks,
             needs_root: false,
+            panics: false,
             prepare: |_, _| Config::new(),
             enter: |config, play| play(comm_api::init_with(config)?),
             play,
@@ -63,6 +67,10 @@ impl Scenario {
         Self { judge, ..self }
     }
 
+    pub const fn panicking(self) -> Self {
+        Self { panics: true, ..self }
+    }
+
     pub const fn needing_root(self) -> Self {
         Self { needs_root: true, ..self }
     }
@@ -73,7 +81,9 @@ impl Scenario {
             return Completion::ignored_with("only root can start a process as another user");
         }
         let folder = tempfile::tempdir().unwrap();
-        (self.judge)(&Stage { scenario: self, path, marks: Marks(folder.path().to_owned()) });
+        let stage = Stage { scenario: self, path, marks: Marks(folder.path().to_owned()) };
+        (self.judge)(&stage);
+        assert_eq!(stage.marks.read(PANICKED).is_some(), self.panics, "whether a rank panicked");
         Completion::Completed
     }
 
@@ -132,11 +142,8 @@ impl Rank {
 /// Checks an error's kind, the ranks that it points to, and its words; and gives it back.
 #[track_caller]
 pub fn expect<T>(outcome: Result<T>, kind: ErrorKind, ranks: &[usize], words: &[&str]) -> Error {
-    let Err(error) = outcome else { panic!("expected {kind:?}, but the call succeeded") };
-    assert_eq!((error.kind(), error.ranks()), (kind, ranks), "{error}");
-    for word in words {
-        assert!(error.to_string().contains(word), "no {word:?} in: {error}");
-    }
+    let error = comm_tests::expect_error(outcome, kind, words);
+    assert_eq!(error.ranks(), ranks, "{error}");
     error
 }
 
@@ -168,6 +175,11 @@ impl Stage {
 
     pub fn signal(&self, rank: usize, signal: Signal) {
         kill_process(self.marks.pid(rank), signal).unwrap();
+    }
+
+    /// For a rank that may have ended by the time it is signalled, when its id could be another's.
+    pub fn handle(&self, rank: usize) -> OwnedFd {
+        pidfd_open(self.marks.pid(rank), PidfdFlags::empty()).unwrap()
     }
 
     #[track_caller]

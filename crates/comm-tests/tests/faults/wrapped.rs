@@ -9,7 +9,7 @@ use comm_mpi::mpi::{Threading, initialize_with_threading};
 use comm_tests::path::Path;
 
 use crate::endings::{only_rank_0_looks, send_and_leave};
-use crate::losses::{bad_send, fail_in_a_barrier};
+use crate::props::{bad_send, fail_in_a_barrier};
 use crate::scenario::{Play, Rank, Scenario, expect};
 
 const fn wrapped(name: &'static str, ranks: usize, play: fn(&Rank) -> Result<()>) -> Scenario {
@@ -24,12 +24,14 @@ pub const SCENARIOS: &[Scenario] = &[
     wrapped("a_panic_does_not_wait_in_finalize", 3, |rank| {
         fail_in_a_barrier(rank, |_| panic!("out of cheese"))
     })
+    .panicking()
     .judged(|stage| _ = stage.job().run().assert_failure().assert_prints("out of cheese")),
     wrapped("an_error_ends_the_job", 3, |rank| match rank.rank() {
-        1 => bad_send(rank),
+        // `main` would print it only after `MPI_Finalize`, when the launcher may have ended this rank.
+        1 => bad_send(rank).inspect_err(|error| eprintln!("{error}")),
         _ => rank.with_timeout(None).barrier(),
     })
-    .judged(|stage| _ = stage.job().run().assert_failure()),
+    .judged(|stage| _ = stage.job().run().assert_failure().assert_prints("dst 9 is out of")),
     wrapped("other_threads_need_threading_multiple", 2, call_from_another_thread)
         .on(&[Path::MpiAlone])
         .entered(|config, play| wrap(Threading::Serialized, config, play)),

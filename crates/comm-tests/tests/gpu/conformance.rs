@@ -5,13 +5,10 @@
 
 use std::time::Duration;
 
+use comm_tests::is_full;
 use comm_tests::job::Job;
 
 use crate::Route;
-
-fn is_full() -> bool {
-    std::env::var_os("COMM_TEST_FULL").is_some_and(|value| value == "1")
-}
 
 /// `conformance` with one in `every` of the cases that `args` select. Each job has other ones.
 fn suite(route: Route, ranks: usize, args: &str, every: usize) -> Job {

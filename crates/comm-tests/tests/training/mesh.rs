@@ -30,7 +30,7 @@ fn groups_are_in_megatrons_order() {
 fn stages_know_their_ends_neighbours_and_layers() {
     let stages = on_threads(3, |world| {
         let mesh = Mesh::new(&world, &[("pp", 3), ("tp", 1)])?;
-        let [pp, tp] = mesh.axes() else { panic!("{mesh:?}") };
+        let (pp, tp) = (mesh.axis("pp")?, mesh.axis("tp")?);
         assert!(tp.is_first() && tp.is_last() && tp.share(usize::MAX) == (0..usize::MAX));
         Ok((pp.is_first(), pp.is_last(), pp.previous(), pp.next(), pp.share(7), pp.share(2)))
     });
@@ -60,6 +60,8 @@ fn seeds_differ_along_just_the_axes_asked_for() {
             assert_eq!(equal, a & bits == b & bits, "ranks {a} and {b} along {axes:?}");
         }
     }
+    // Users reproduce runs from a seed, so its value must not change between releases.
+    assert_eq!(seeds[1][0][1], 0xb23a6989b78e9f6d);
     let distinct: HashSet<_> = seeds.iter().flatten().flatten().collect();
     assert_eq!(distinct.len(), 2 * (1 + 2 + 2 + 4 + 8), "bases or lists of axes share a seed");
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use comm_api::prelude::*;
 use comm_api::{Error, ErrorKind, NcclCommunicator};
@@ -52,19 +52,14 @@ fn hold(stream: &CudaStream) -> Result<Sender<()>> {
     Ok(key)
 }
 
-fn eventually(mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(60), "it never happened");
-        std::thread::sleep(Duration::from_millis(5));
-    }
+#[track_caller]
+fn eventually(holds: impl FnMut() -> bool) {
+    assert!(comm_core::sleep_until(Some(60 * SHORT), holds), "it never happened");
 }
 
 #[track_caller]
 fn expect<T>(outcome: comm_api::Result<T>, kind: ErrorKind, words: &str) -> Error {
-    let Err(error) = outcome else { panic!("expected {kind:?}, but the call succeeded") };
-    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
-    error
+    comm_tests::expect_error(outcome, kind, &[words])
 }
 
 /// Stays until the peer has made its checks too, since a launcher ends a job when one rank ends badly.
@@ -126,6 +121,13 @@ fn nothing_leaks(rank: &Rank) -> Result {
         groups.rotate_left(rank.index);
     }
     eventually(|| held() == before);
+    // Events are pooled, so there may be more than before, but not one for each call.
+    let (events, mut data) = (count("events"), rank.tensor(LEN, rank.device())?);
+    for _ in 0..100 {
+        rank.comm.all_reduce(&mut data, ReduceOp::Max)?;
+        rank.comm.synchronize()?;
+    }
+    assert!(count("events") < events + 20, "{events} events became {}", count("events"));
     Ok(())
 }
 
@@ -269,8 +271,8 @@ fn abort(rank: &Rank) -> Result {
 fn both_send(rank: &Rank) -> Result {
     apart(rank, |comm, data| {
         rank.comm.barrier()?;
-        let error = comm.with_timeout(3 * SHORT).send(data, 1 - rank.index).unwrap_err();
-        expect::<()>(Err(error), ErrorKind::Timeout, "send_recv");
+        let outcome = comm.with_timeout(3 * SHORT).send(data, 1 - rank.index);
+        expect(outcome, ErrorKind::Timeout, "send_recv");
         Ok(())
     })
 }

@@ -41,7 +41,7 @@ fn slow_fill(rank: &Rank) -> Result {
 }
 
 /// cudarc keeps no events for a context with only its default stream.
-pub fn untracked(rank: &Rank) -> Result {
+fn untracked(rank: &Rank) -> Result {
     untracked_around(rank, |call| call())
 }
 

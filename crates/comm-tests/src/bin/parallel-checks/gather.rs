@@ -130,11 +130,10 @@ fn a_timeout_says_what_was_gathered(rank: &Rank) -> Result<()> {
     let gather = SyncGather::new(Some(&rank.comm)).dim(1).label("image");
     let result =
         gather.timeout(Duration::from_millis(200)).forward(&rank.tensor([0f32; 6], &[2, 3])?);
-    let error = assert_fails(
-        result,
-        ErrorKind::Timeout,
+    let words = [
         "\"image/forward\" timed out after 0.2 s on rank 0",
-    );
-    assert_fails(Err::<(), _>(error), ErrorKind::Timeout, "shape [2, 3], and gathers along dim 1");
+        "shape [2, 3], and gathers along dim 1",
+    ];
+    comm_tests::expect_error(result, ErrorKind::Timeout, &words);
     Ok(())
 }

@@ -14,12 +14,13 @@ use std::fmt::Debug;
 use clap::Parser;
 use comm_api::prelude::*;
 use comm_api::{Device, Error, ErrorKind, Result};
+use comm_tests::{Place, expect_error};
 
 #[derive(Parser)]
 struct Arguments {
     /// Where the buffers are. `cuda` is the communicator's GPU, if it has one.
     #[arg(long, default_value = "cpu")]
-    device: Device,
+    device: Place,
     /// Runs only the checks whose names contain this.
     #[arg(default_value = "")]
     filter: String,
@@ -68,18 +69,13 @@ impl Rank {
 
 #[track_caller]
 fn assert_fails(result: Result<impl Debug>, kind: ErrorKind, text: &str) -> Error {
-    let error = result.expect_err(text);
-    assert!(
-        error.kind() == kind && error.to_string().contains(text),
-        "not {kind:?} {text}: {error:?}"
-    );
-    error
+    expect_error(result, kind, &[text])
 }
 
 fn main() -> Result<()> {
     let Arguments { device, filter } = Arguments::parse();
     let world = comm_api::init()?;
-    let device = if device == Device::Cpu { device } else { comm_tests::driver::own_gpu(&world) };
+    let device = device.on(&world);
     let (index, size) = (world.rank(), world.size());
 
     let checks = [started::CHECKS, buckets::CHECKS, gather::CHECKS, sharded::CHECKS].concat();

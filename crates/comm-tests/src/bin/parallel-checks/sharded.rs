@@ -21,7 +21,6 @@ fn any_length_from_any_root(rank: &Rank) -> Result<()> {
             ShardedParameters::scatter(&rank.comm, &true, root)?
         };
         let range = parameters.range();
-        assert_eq!(parameters.total_len(), length);
         assert_eq!(range.len(), length / rank.size + usize::from(rank.index < length % rank.size));
         rank.assert_holds(parameters.shard(), &whole[range.clone()], &[range.len()]);
         rank.assert_holds(&parameters.gather()?, &whole, &[length]);

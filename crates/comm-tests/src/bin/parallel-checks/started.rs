@@ -1,6 +1,6 @@
 //! The rules of started calls, which the overlap in `parallel` rests on.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use comm_api::prelude::*;
 use comm_api::{ErrorKind, Result};
@@ -50,11 +50,8 @@ fn calls_progress_with_nobody_waiting(rank: &Rank) -> Result<()> {
         assert!(!work.is_done());
         rank.world.barrier()?;
     }
-    let deadline = Instant::now() + Duration::from_secs(100);
-    while !work.is_done() {
-        assert!(Instant::now() < deadline, "the call does not progress by itself");
-        std::thread::sleep(Duration::from_millis(2));
-    }
+    let is_done = comm_core::sleep_until(Some(Duration::from_secs(100)), || work.is_done());
+    assert!(is_done, "the call does not progress by itself");
     let tail = work.wait()?.into_vec::<u8>()?.split_off(count - 1 - rank.size);
     assert_eq!(tail, [vec![0], vec![1; rank.size]].concat());
     Ok(())

@@ -8,9 +8,10 @@ use comm_api::ErrorKind;
 use comm_api::prelude::*;
 use comm_tests::process::state_of;
 use comm_tests::program::{Dice, Fault, Program, Tally};
+use comm_tests::within;
 use rustix::process::{Signal, kill_process};
 
-use crate::remains::{self, within};
+use crate::remains;
 use crate::{Options, Verdict};
 
 const PROMISE: Duration = Duration::from_secs(1);
@@ -54,7 +55,9 @@ fn kill_one(
     let survivors = || (0..ranks.len()).filter(|&rank| rank != victim);
     let has_heard = |rank: usize| folder.path().join(format!("heard.{rank}")).exists();
     let is_free = |rank: usize| has_heard(rank) || state_of(ranks[rank].pid).is_none();
-    let was_running = !(0..ranks.len()).any(is_free);
+    if (0..ranks.len()).any(is_free) {
+        return Err(format!("a rank ended before the kill: {}", running.wait()).into());
+    }
     let start = Instant::now();
     kill_process(ranks[victim].pid, Signal::KILL)?;
     within(LIMIT, || survivors().all(is_free).then_some(()));
@@ -65,7 +68,7 @@ fn kill_one(
     let all_heard = options.path.is_mpi() || heard == survivors().count();
     let has_failed = outcome.status.is_some_and(|status| !status.success());
     let is_faulty = ["soak: ", "panicked"].iter().any(|word| outcome.stderr.contains(word));
-    if !was_running || !all_heard || !has_failed || is_faulty {
+    if !all_heard || !has_failed || is_faulty {
         return Err(outcome.to_string().into());
     }
     remains::check_gone(&ranks)?;

@@ -1,11 +1,11 @@
 //! What a job could leave behind: its processes, and the files that they mapped.
 
 use std::path::Path;
-use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fs, io};
 
 use comm_tests::process::{shared_files, state_of};
+use comm_tests::within;
 use rustix::process::{Pid, getpid};
 
 use crate::Verdict;
@@ -32,17 +32,6 @@ pub fn registered(folder: &Path, ranks: u16) -> Option<Vec<Registered>> {
         Some(Registered { pid, files: lines.map(str::to_owned).collect() })
     };
     (0..ranks).map(read).collect()
-}
-
-/// Polls `look` each millisecond until it finds something, for up to `limit`.
-pub fn within<T>(limit: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-    let start = Instant::now();
-    loop {
-        match look() {
-            None if start.elapsed() < limit => sleep(Duration::from_millis(1)),
-            found => return found,
-        }
-    }
 }
 
 /// Fails if anything is left of these ranks, whose launcher has ended.

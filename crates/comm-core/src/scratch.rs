@@ -1,0 +1,15 @@
+//! Host memory for a backend's partial results.
+
+/// Memory that is kept from call to call, aligned for any dtype.
+#[derive(Default)]
+pub struct Scratch(Vec<u64>);
+
+impl Scratch {
+    /// `len` bytes. They keep their content unless this is the most yet.
+    pub fn take(&mut self, len: usize) -> &mut [u8] {
+        if self.0.len() * 8 < len {
+            self.0 = vec![0; len.div_ceil(8)];
+        }
+        &mut bytemuck::cast_slice_mut(&mut self.0)[..len]
+    }
+}

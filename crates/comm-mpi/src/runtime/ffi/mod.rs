@@ -1,0 +1,51 @@
+//! Every MPI call that this crate makes. The `mpi` crate's safe layer discards return codes and
+//! finalizes on drop, so this uses its raw bindings.
+//!
+//! One lock serialises the calls, none of which blocks while it is held. That needs no more than
+//! `MPI_THREAD_SERIALIZED`, and lets a call be refused once MPI has been finalized.
+
+mod comm;
+mod process;
+mod request;
+
+use std::ffi::c_int;
+use std::sync::Mutex;
+use std::thread::ThreadId;
+
+use comm_core::{Error, Result, lock, peer_text};
+use mpi::ffi;
+
+pub use comm::{Address, Comm};
+pub use process::{Started, abort, close, finalize, library_version, start};
+pub use request::{Loan, Parcel, Request};
+
+enum Access {
+    Closed,
+    /// MPI's thread level does not allow more.
+    Only(ThreadId),
+    Open,
+}
+
+static ACCESS: Mutex<Access> = Mutex::new(Access::Closed);
+
+fn check(name: &str, code: c_int) -> Result<()> {
+    if code == 0 {
+        return Ok(());
+    }
+    let (mut text, mut len) = ([0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1], 0);
+    // SAFETY: the buffer has the length that MPI asks for.
+    unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
+    Err(Error::backend(format!("{name} failed: {}", peer_text(&text))))
+}
+
+/// Makes one call, if MPI is up and this thread may.
+fn call(name: &str, function: impl FnOnce() -> c_int) -> Result<()> {
+    match *lock(&ACCESS) {
+        Access::Closed => Err(Error::backend("MPI has been finalized")),
+        Access::Only(thread) if thread != std::thread::current().id() => Err(Error::backend(
+            "MPI was initialized for one thread; other threads and started calls need \
+             `mpi::initialize_with_threading(Threading::Multiple)`",
+        )),
+        _ => check(name, function()),
+    }
+}

@@ -1,0 +1,115 @@
+//! The calls that concern the whole process: MPI's version, its start and its endings.
+
+use std::ffi::{c_int, c_void};
+use std::io::Write;
+use std::ptr::null_mut;
+
+use comm_core::{Error, ErrorKind, Result, lock, peer_text};
+use mpi::ffi;
+
+use super::{ACCESS, Access, check};
+
+/// The MPI library's name and version. MPI need not be initialized.
+pub fn library_version() -> String {
+    let (mut text, mut len) = (vec![0u8; ffi::MPI_MAX_LIBRARY_VERSION_STRING as usize + 1], 0);
+    // SAFETY: the buffer has the length that MPI asks for, and the call is allowed at any time.
+    unsafe { ffi::MPI_Get_library_version(text.as_mut_ptr().cast(), &mut len) };
+    let first = text.split(|byte| b"\n,".contains(byte)).next().unwrap_or_default();
+    peer_text(first).split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// How MPI came to be running.
+#[derive(Clone, Copy)]
+pub struct Started {
+    pub by_us: bool,
+    /// Whether a thread of ours may call MPI whatever the program's threads are doing.
+    pub multithreaded: bool,
+}
+
+/// Initializes MPI unless the program has, and has `on_finalize` called as `MPI_Finalize` begins. It is
+/// called once, and blocks until every rank has called it.
+pub fn start(on_finalize: fn()) -> Result<Started> {
+    extern "C" fn deleted(_: ffi::MPI_Comm, _: c_int, hook: *mut c_void, _: *mut c_void) -> c_int {
+        // SAFETY: the attribute's value is the `fn()` that `start` set.
+        let hook = unsafe { std::mem::transmute::<*mut c_void, fn()>(hook) };
+        _ = std::panic::catch_unwind(hook);
+        0
+    }
+    extern "C" fn copied(
+        _: ffi::MPI_Comm,
+        _: c_int,
+        _: *mut c_void,
+        _: *mut c_void,
+        _: *mut c_void,
+        flag: *mut c_int,
+    ) -> c_int {
+        // SAFETY: MPI passes a place for the answer, which is that duplicates do not get the hook.
+        unsafe { flag.write(0) };
+        0
+    }
+
+    let (mut initialized, mut finalized, mut level, mut key) = (0, 0, 0, 0);
+    // SAFETY: every pointer is to a local, or null where MPI allows it; the first two calls are allowed
+    // at any time and the rest follow initialization. The `RSMPI_*` statics are constants.
+    unsafe {
+        check("MPI_Finalized", ffi::MPI_Finalized(&mut finalized))?;
+        check("MPI_Initialized", ffi::MPI_Initialized(&mut initialized))?;
+        if finalized != 0 {
+            return Err(Error::new(
+                ErrorKind::Launch,
+                "MPI has been finalized, and cannot restart",
+            ));
+        } else if initialized == 0 {
+            let wanted = ffi::RSMPI_THREAD_MULTIPLE;
+            check(
+                "MPI_Init_thread",
+                ffi::MPI_Init_thread(null_mut(), null_mut(), wanted, &mut level),
+            )?;
+        }
+        check("MPI_Query_thread", ffi::MPI_Query_thread(&mut level))?;
+        let created =
+            ffi::MPI_Comm_create_keyval(Some(copied), Some(deleted), &mut key, null_mut());
+        check("MPI_Comm_create_keyval", created)?;
+        let hook = on_finalize as *mut c_void;
+        check("MPI_Comm_set_attr", ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, hook))?;
+        // The lock does not keep a worker's calls apart from those of a program that uses MPI itself.
+        let needed = match initialized {
+            0 => ffi::RSMPI_THREAD_SERIALIZED,
+            _ => ffi::RSMPI_THREAD_MULTIPLE,
+        };
+        let any_thread = level >= needed;
+        *lock(&ACCESS) =
+            if any_thread { Access::Open } else { Access::Only(std::thread::current().id()) };
+        Ok(Started { by_us: initialized == 0, multithreaded: level >= ffi::RSMPI_THREAD_MULTIPLE })
+    }
+}
+
+/// Refuses all calls from now on. Returns whether they were allowed until now.
+pub fn close() -> bool {
+    !matches!(std::mem::replace(&mut *lock(&ACCESS), Access::Closed), Access::Closed)
+}
+
+pub fn finalize() {
+    if close() {
+        // SAFETY: MPI is up, and none of our calls is running or can start.
+        unsafe { ffi::MPI_Finalize() };
+    }
+}
+
+/// Ends the whole job, unless MPI has been finalized.
+pub fn abort(status: i32) {
+    crate::runtime::last_words::deliver();
+    let access = lock(&ACCESS);
+    if !matches!(*access, Access::Closed) {
+        // SAFETY: MPI is up, and the static is a constant.
+        unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, status) };
+    }
+}
+
+/// Ends the job because MPI may still touch memory that a call must give back.
+pub fn abort_with(message: &dyn std::fmt::Display) -> ! {
+    let text = format!("comm: {message}; MPI cannot take back a transfer, so the job is aborted\n");
+    _ = std::io::stderr().write_all(text.as_bytes());
+    abort(1);
+    std::process::abort()
+}

@@ -1,0 +1,94 @@
+//! What ranks tell each other in a roll call, and its form on the wire.
+
+use std::ffi::c_int;
+
+use comm_core::{Farewell, peer_text};
+
+const WORDS: usize = 8;
+pub(super) const NOTE_BYTES: usize = 1024;
+
+/// What a rank has done in a group. Only the thread in a call writes it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Counts {
+    /// Twice the collectives completed, and one more while in one.
+    pub collectives: u64,
+    /// The messages completed to and from the rank that is told.
+    pub sent: u64,
+    pub received: u64,
+}
+
+/// What a peer has said of itself.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Status {
+    pub counts: Counts,
+    pub farewell: Option<Farewell>,
+    /// What it is stalled in, or empty.
+    pub activity: String,
+}
+
+/// Little-endian words: `asks`, the two tags, the sender's rank in the group, the three counts, and 0
+/// for present, 1 for left or 2 for timed out. Then the reason for leaving, or else the activity.
+#[derive(Debug, PartialEq)]
+pub(super) struct Note {
+    pub asks: bool,
+    pub to_tag: c_int,
+    pub from_tag: c_int,
+    /// The rank, in the group, of whichever of the two asked.
+    pub asker: usize,
+    pub status: Status,
+}
+
+impl Note {
+    pub fn encode(&self) -> Vec<u8> {
+        let Status { counts, farewell, activity } = &self.status;
+        let state = farewell.as_ref().map_or(0, |farewell| 1 + u64::from(farewell.timed_out));
+        let head = [self.asks.into(), self.to_tag as u64, self.from_tag as u64, self.asker as u64];
+        let words = [head, [counts.collectives, counts.sent, counts.received, state]];
+        let mut bytes: Vec<u8> =
+            words.as_flattened().iter().flat_map(|word| word.to_le_bytes()).collect();
+        bytes.extend(farewell.as_ref().map_or(activity, |farewell| &farewell.reason).bytes());
+        bytes.resize(NOTE_BYTES, 0);
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (words, text) = bytes.split_at_checked(8 * WORDS)?;
+        let words: [[u8; 8]; WORDS] = words.as_chunks().0.try_into().ok()?;
+        let [asks, to_tag, from_tag, asker, collectives, sent, received, state] =
+            words.map(u64::from_le_bytes);
+        let (farewell, activity) = match state {
+            0 => (None, peer_text(text)),
+            _ => (Some(Farewell { reason: peer_text(text), timed_out: state == 2 }), String::new()),
+        };
+        Some(Self {
+            asks: asks != 0,
+            to_tag: to_tag.try_into().ok()?,
+            from_tag: from_tag.try_into().ok()?,
+            asker: asker.try_into().ok()?,
+            status: Status { counts: Counts { collectives, sent, received }, farewell, activity },
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn any_bytes_are_refused_or_survive_a_round_trip(
+            words in prop::array::uniform8(prop_oneof![0u64..3, any::<u64>()]),
+            text in prop::collection::vec(any::<u8>(), 0..300),
+            keep in 0usize..400,
+        ) {
+            let bytes: Vec<u8> = words.iter().flat_map(|w| w.to_le_bytes()).chain(text).take(keep).collect();
+            if let Some(note) = Note::decode(&bytes) {
+                prop_assert_eq!(Note::decode(&note.encode()), Some(note));
+            }
+        }
+    }
+}
