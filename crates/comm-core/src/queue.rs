@@ -160,3 +160,26 @@ impl<T> Awaited for Line<'_, T> {
         "an earlier call on this communicator has not finished".to_owned()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Settings;
+
+    #[test]
+    fn calls_keep_their_order_behind_one_that_has_no_ticket() {
+        let (queue, settings) = (Queue::new(Vec::new()), Settings::default());
+        let enter = |ticket| queue.enter(ticket, None, &Wait::new(&"test", 0, &settings)).unwrap();
+        let mut first = enter(None);
+        let (second, third) = (queue.ticket(), queue.ticket());
+        std::thread::scope(|scope| {
+            for (number, ticket) in [(4, None), (3, Some(third)), (2, Some(second))] {
+                scope.spawn(move || enter(ticket).guarded.push(number));
+            }
+            assert!(crate::sleep_until(settings.timeout, || queue.sleepers.load(SeqCst) == 3));
+            first.guarded.push(1);
+            drop(first);
+        });
+        assert_eq!(*enter(None).guarded, [1, 2, 3, 4]);
+    }
+}
