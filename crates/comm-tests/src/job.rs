@@ -98,6 +98,11 @@ impl Running {
         self.read("stderr")
     }
 
+    /// Whether the launcher has ended.
+    pub fn has_ended(&mut self) -> bool {
+        !matches!(self.child.try_wait(), Ok(None))
+    }
+
     /// Waits for the job, and ends it if it passes its limit.
     pub fn wait(mut self) -> Outcome {
         let status = self.wait_until(self.started + self.limit);
@@ -118,7 +123,7 @@ impl Running {
     }
 
     fn end(&mut self) {
-        if !matches!(self.child.try_wait(), Ok(None)) {
+        if self.has_ended() {
             return;
         }
         // MPI launchers put ranks in process groups of their own, so find them by descent.

@@ -2,12 +2,11 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
 
 use comm_tests::job::{Job, Launcher};
 use comm_tests::workload::batch_for;
 
-use crate::placement;
+use crate::session::Session;
 
 /// A library, and the way in which it is run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,8 +34,8 @@ pub struct Case {
 }
 
 impl Case {
-    /// The argument that the programs take. Slow contestants get fewer samples.
-    fn spec(&self, quick: bool) -> String {
+    /// The line that the programs read. Slow contestants get fewer samples.
+    pub fn spec(&self, quick: bool) -> String {
         let calls = batch_for(self.bytes);
         let budget = match self.contestant {
             _ if quick => 0,
@@ -49,13 +48,6 @@ impl Case {
         let samples = (budget / self.bytes.max(256 << 10)).max(if quick { 1 } else { 7 });
         format!("{}:{}:{}:{calls}:{samples}", self.operation, self.dtype, self.bytes)
     }
-}
-
-/// What one run of a case gave.
-pub struct Reading {
-    pub figure: f64,
-    /// Between the ranks' cores, before and after. Empty for a job that has no probe.
-    pub round_trips: Vec<f64>,
 }
 
 /// The peers' programs.
@@ -86,11 +78,8 @@ impl Programs {
         Self { open_mpi: compile("mpicc.openmpi"), mpich: compile("mpicc.mpich"), python }
     }
 
-    /// Runs `cases`, which have one contestant and number of ranks, as one job.
-    pub fn run(&self, cases: &[Case], quick: bool) -> Vec<Reading> {
+    pub fn start(&self, contestant: Contestant, ranks: usize) -> Session {
         use Contestant::*;
-        let Case { contestant, ranks, .. } = cases[0];
-        let specs: Vec<String> = cases.iter().map(|case| case.spec(quick)).collect();
         let ours = std::env::current_exe().expect("this program's path");
         let has_cores =
             std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= ranks);
@@ -104,7 +93,7 @@ impl Programs {
                 .args(["-n", &ranks.to_string()])
                 .args([program])
         };
-        let mut job = match contestant {
+        let job = match contestant {
             Ours => open_mpi(&ours, "vader").args(["--worker"]),
             OursLocal => Job::new(Launcher::Commctl, ranks, &ours).args(["--worker"]),
             OursTcp => open_mpi(&ours, "tcp").args(["--worker"]).env("COMM_MPI_SHM", "0"),
@@ -120,19 +109,6 @@ impl Programs {
                 .env("GLOO_SOCKET_IFNAME", "lo")
                 .env("OMP_NUM_THREADS", "1"),
         };
-        let probe = tempfile::NamedTempFile::new().expect("a temporary file");
-        if ranks == 2 && has_cores {
-            probe.as_file().set_len(placement::FILE_BYTES as u64).expect("room for the probe");
-            job = job.env(placement::VARIABLE, probe.path());
-        }
-        let outcome = job.args(&specs).limit(Duration::from_secs(600)).run();
-        let lines: Vec<&str> = outcome.assert_success().stdout.lines().collect();
-        let reading = |spec: &String| {
-            let line = lines.iter().find_map(|line| line.strip_prefix(spec)?.strip_prefix(' '))?;
-            let mut numbers = line.split_whitespace().map(|number| number.parse().ok());
-            Some(Reading { figure: numbers.next()??, round_trips: numbers.collect::<Option<_>>()? })
-        };
-        let readings: Option<_> = specs.iter().map(reading).collect();
-        readings.unwrap_or_else(|| panic!("a figure is missing: {outcome}"))
+        Session::start(job, ranks, ranks == 2 && has_cores)
     }
 }

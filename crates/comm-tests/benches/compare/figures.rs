@@ -1,18 +1,26 @@
-//! Takes the figures that the tables ask for, in alternating rounds.
+//! Takes the figures that the tables ask for.
+//!
+//! A shared machine's speed changes from one second to the next. So the contestants' jobs all stay up,
+//! and run a case straight after one another, in a heat. A ratio is taken within each heat.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use crate::contestant::{Case, Programs, Reading};
+use crate::contestant::{Case, Programs};
 use crate::placement::Placement;
+use crate::session::{Reading, Session};
 
 /// Cases that lack readings in a placement get up to this many times the rounds.
 const PATIENCE: usize = 3;
 
-/// Figures by case. A first pass over the tables, with none yet, notes which they need.
+/// Cases up to this size take little time, and get three heats in each round.
+const SHORT: usize = 1 << 20;
+
+/// A first pass over the tables, with no figures yet, notes which they need.
 pub struct Figures {
-    readings: HashMap<Case, Vec<Reading>>,
-    wanted: RefCell<Vec<(Case, Placement)>>,
+    heats: Vec<HashMap<Case, Reading>>,
+    /// Cases that must run in one heat, and in one placement.
+    wanted: RefCell<Vec<(Vec<Case>, Placement)>>,
     /// The round trip that only one probe in fifty beats.
     nearest: f64,
     quick: bool,
@@ -32,21 +40,18 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 
 impl Figures {
     pub fn new(quick: bool, has_gloo: bool) -> Self {
-        let (readings, wanted, nearest) = Default::default();
-        Self { readings, wanted, nearest, quick, has_gloo }
+        let (heats, wanted, nearest) = Default::default();
+        Self { heats, wanted, nearest, quick, has_gloo }
     }
 
-    pub fn get(&self, case: Case) -> f64 {
-        self.get_in(Placement::Near, case)
+    /// The median over the heats, or NaN if the case never ran wholly in `placement`.
+    pub fn get(&self, placement: Placement, case: Case) -> f64 {
+        median(self.want(placement, &[case]).iter().map(|figures| figures[0]))
     }
 
-    /// NaN if the case never ran wholly in that placement.
-    pub fn get_in(&self, placement: Placement, case: Case) -> f64 {
-        let case = if self.quick { Case { bytes: case.bytes.min(64 << 10), ..case } } else { case };
-        if !self.wanted.borrow().contains(&(case, placement)) {
-            self.wanted.borrow_mut().push((case, placement));
-        }
-        median(self.taken_in(placement, case))
+    /// As `get`, for the figure of `over` divided by that of `under`.
+    pub fn ratio(&self, placement: Placement, over: Case, under: Case) -> f64 {
+        median(self.want(placement, &[over, under]).iter().map(|pair| pair[0] / pair[1]))
     }
 
     /// The usual round trip in `placement`, or NaN if the cores were never so placed.
@@ -55,53 +60,92 @@ impl Figures {
     }
 
     fn round_trips(&self) -> impl Iterator<Item = f64> {
-        self.readings.values().flatten().flat_map(|reading| reading.round_trips.iter().copied())
+        let readings = self.heats.iter().flat_map(HashMap::values);
+        readings.flat_map(|reading| reading.round_trips.iter().copied())
     }
 
-    fn taken_in(&self, placement: Placement, case: Case) -> impl Iterator<Item = f64> {
-        let fits = move |&trip: &f64| Placement::of(trip, self.nearest) == placement;
-        let readings = self.readings.get(&case).into_iter().flatten();
-        readings.filter(move |reading| reading.round_trips.iter().all(fits)).map(|r| r.figure)
+    fn want(&self, placement: Placement, cases: &[Case]) -> Vec<Vec<f64>> {
+        let largest = if self.quick { 64 << 10 } else { usize::MAX };
+        let cut = |case: &Case| Case { bytes: case.bytes.min(largest), ..*case };
+        let cases: Vec<Case> = cases.iter().map(cut).collect();
+        let found = self.taken_in(placement, &cases);
+        self.wanted.borrow_mut().push((cases, placement));
+        found
+    }
+
+    /// The figures of `cases`, from each heat that ran them all in `placement`.
+    fn taken_in(&self, placement: Placement, cases: &[Case]) -> Vec<Vec<f64>> {
+        let fits = |&trip: &f64| Placement::of(trip, self.nearest) == placement;
+        let figure =
+            |reading: &Reading| reading.round_trips.iter().all(fits).then_some(reading.figure);
+        let of = |heat: &HashMap<_, _>| cases.iter().map(|case| figure(heat.get(case)?)).collect();
+        self.heats.iter().filter_map(of).collect()
     }
 
     pub fn measure(&mut self, programs: &Programs, rounds: usize) {
         let wanted = self.wanted.take();
         for round in 1..=if self.quick { 1 } else { PATIENCE * rounds } {
             let has_been_far = !self.round_trip(Placement::Far).is_nan();
-            let lacks = |&&(case, placement): &&(Case, Placement)| {
-                (placement == Placement::Near || has_been_far)
-                    && self.taken_in(placement, case).count() < rounds.div_ceil(2)
+            let lacks = |(cases, placement): &(Vec<Case>, Placement)| {
+                let enough = rounds.div_ceil(2) * self.heats_for(&cases[0]);
+                (*placement == Placement::Near || has_been_far)
+                    && self.taken_in(*placement, cases).len() < enough
             };
             let due = wanted.iter().filter(|wanted| round <= rounds || lacks(wanted));
-            let mut jobs = into_jobs(due.map(|&(case, _)| case));
-            if jobs.is_empty() {
+            let heats = into_heats(due.flat_map(|(cases, _)| cases));
+            if heats.is_empty() {
                 break;
-            } else if round % 2 == 0 {
-                jobs.reverse();
             }
-            eprintln!("round {round}: {} cases", jobs.iter().flatten().count());
-            for job in jobs {
-                for (case, reading) in job.iter().zip(programs.run(&job, self.quick)) {
-                    self.readings.entry(*case).or_default().push(reading);
+            eprintln!("round {round}: {} cases", heats.iter().flatten().count());
+            self.run_round(programs, heats, round);
+            self.nearest = quantile(self.round_trips(), 0.02);
+        }
+    }
+
+    fn heats_for(&self, case: &Case) -> usize {
+        if case.bytes <= SHORT && case.ranks == 2 && !self.quick { 3 } else { 1 }
+    }
+
+    fn run_round(&mut self, programs: &Programs, heats: Vec<Vec<Case>>, round: usize) {
+        let start = |case: &Case| programs.start(case.contestant, case.ranks);
+        for alike in heats.chunk_by(|a, b| a[0].ranks == b[0].ranks) {
+            let mut sessions = HashMap::new();
+            for case in alike.iter().flatten().filter(|case| case.operation != "memory") {
+                sessions.entry(case.contestant).or_insert_with(|| start(case));
+            }
+            let mut run = |case: &Case| {
+                // Memory is measured in a process that has done nothing else.
+                let mut fresh = (case.operation == "memory").then(|| start(case));
+                let session = fresh.as_mut().or(sessions.get_mut(&case.contestant));
+                let reading = session.expect("a session").run(&case.spec(self.quick));
+                fresh.into_iter().for_each(Session::finish);
+                (*case, reading)
+            };
+            let mut taken = Vec::new();
+            for heat in alike {
+                for turn in round..round + self.heats_for(&heat[0]) {
+                    taken.push(match turn % 2 {
+                        0 => heat.iter().rev().map(&mut run).collect(),
+                        _ => heat.iter().map(&mut run).collect(),
+                    });
                 }
             }
-            self.nearest = quantile(self.round_trips(), 0.02);
+            self.heats.extend(taken);
+            sessions.into_values().for_each(Session::finish);
         }
     }
 }
 
-/// Groups the cases that one job can run. Memory is measured in a process that has done nothing else.
-fn into_jobs(cases: impl Iterator<Item = Case>) -> Vec<Vec<Case>> {
-    let job_of = |case: &Case| {
-        (case.contestant, case.ranks, (case.operation == "memory").then_some(case.bytes))
-    };
-    let mut jobs: Vec<Vec<Case>> = Vec::new();
-    for case in cases {
-        match jobs.iter_mut().find(|job| job_of(&job[0]) == job_of(&case)) {
-            Some(job) if job.contains(&case) => {}
-            Some(job) => job.push(case),
-            None => jobs.push(vec![case]),
+/// Groups the cases that are compared with each other, keeping their order.
+fn into_heats<'a>(cases: impl Iterator<Item = &'a Case>) -> Vec<Vec<Case>> {
+    let mut heats = BTreeMap::<_, Vec<Case>>::new();
+    for &case in cases {
+        let is_limit = ["add", "copy"].contains(&case.operation);
+        let operation = if is_limit { "all_reduce" } else { case.operation };
+        let heat = heats.entry((case.ranks, case.bytes, operation)).or_default();
+        if !heat.contains(&case) {
+            heat.push(case);
         }
     }
-    jobs
+    heats.into_values().collect()
 }

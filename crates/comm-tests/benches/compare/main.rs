@@ -7,6 +7,7 @@ mod machine;
 mod placement;
 mod plot;
 mod sections;
+mod session;
 mod worker;
 
 use std::path::PathBuf;
@@ -21,7 +22,7 @@ use sections::Section;
 struct Options {
     /// The tables to measure. The default is all.
     sections: Vec<Section>,
-    /// How many times each contestant runs, at least. A figure is the median of its rounds.
+    /// How many times each contestant is started, at least.
     #[arg(long, default_value_t = 7)]
     rounds: usize,
     /// Rewrite the tables in this page, and the plot beside it.
@@ -33,8 +34,8 @@ struct Options {
     /// A Python that has torch. Without one, Gloo is left out.
     #[arg(long, default_value = "python3")]
     python: PathBuf,
-    #[arg(long, hide = true, num_args = 0..)]
-    worker: Option<Vec<String>>,
+    #[arg(long, hide = true)]
+    worker: bool,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -51,8 +52,8 @@ fn splice(page: &str, name: &str, table: &str) -> String {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let options = Options::parse();
-    if let Some(cases) = &options.worker {
-        return Ok(worker::run(cases)?);
+    if options.worker {
+        return worker::run();
     }
     let programs = Programs::prepare(options.python.clone());
     let mut figures = Figures::new(options.quick, programs.python.is_some());

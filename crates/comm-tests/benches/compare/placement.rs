@@ -4,13 +4,14 @@
 //! changes a short call's time severalfold. So each figure is taken between two of these probes, and is
 //! compared only with others from the same placement. `peers/plain_mpi.c` has the same probe.
 
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 
-/// Names a file of [`FILE_BYTES`] zeros, for a job of two ranks that each have a core.
-pub const VARIABLE: &str = "COMPARE_PROBE";
+/// A file of [`FILE_BYTES`] zeros, which only a job of two ranks that each have a core gets.
+pub const FILE: &str = "probe";
 pub const FILE_BYTES: usize = 4096;
 
 const BATCHES: usize = 5;
@@ -23,9 +24,8 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub fn open(rank: usize) -> Option<Self> {
-        let path = std::env::var_os(VARIABLE)?;
-        let file = std::fs::File::options().read(true).write(true).open(path).expect("the file");
+    pub fn open(folder: &Path, rank: usize) -> Option<Self> {
+        let file = std::fs::File::options().read(true).write(true).open(folder.join(FILE)).ok()?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the file is this long, is never unmapped, and both ranks use it only as atomics.
         let words = unsafe {

@@ -37,8 +37,8 @@ fn case(contestant: Contestant, operation: &'static str, bytes: usize) -> Case {
 
 /// The time of the faster of the MPIs, over ours.
 pub fn lead(figures: &Figures, placement: Placement, operation: &'static str, bytes: usize) -> f64 {
-    let time = |contestant| figures.get_in(placement, case(contestant, operation, bytes));
-    least([OpenMpi, Mpich].map(time)) / time(Ours)
+    let of = |contestant| case(contestant, operation, bytes);
+    least([OpenMpi, Mpich].map(|peer| figures.ratio(placement, of(peer), of(Ours))))
 }
 
 /// Unlike `f64::min`, it is NaN if any figure is missing.
@@ -94,7 +94,7 @@ fn ratios(
     for (operation, one_machine, tcp) in TARGETS {
         let [mean, worst] = if ours == OursTcp { tcp } else { one_machine };
         let all = SIZES.map(|bytes| ratio(operation, bytes));
-        let time = |bytes| micros(figures.get_in(placement, case(ours, operation, bytes)));
+        let time = |bytes| micros(figures.get(placement, case(ours, operation, bytes)));
         let cells =
             SIZES.iter().zip(all).map(|(&bytes, ratio)| format!("{ratio:.2} ({})", time(bytes)));
         let mean = judged(all.iter().product::<f64>().powf(1.0 / all.len() as f64), mean);
@@ -105,7 +105,10 @@ fn ratios(
 
 impl Section {
     pub(crate) fn table(self, figures: &Figures) -> String {
-        let get = |contestant, operation, bytes| figures.get(case(contestant, operation, bytes));
+        let get =
+            |contestant, operation, bytes| figures.get(Near, case(contestant, operation, bytes));
+        let over_ours =
+            |other: Case| figures.ratio(Near, other, case(Ours, "all_reduce", other.bytes));
         let by_size = |title| Table::new(title, SIZES.map(size_name));
         let table = match self {
             Self::OneMachine | Self::FarCores => {
@@ -115,7 +118,11 @@ impl Section {
                 })
             }
             Self::Tcp => ratios(figures, OursTcp, Near, |operation, bytes| {
-                get(OpenMpiTcp, operation, bytes) / get(OursTcp, operation, bytes)
+                figures.ratio(
+                    Near,
+                    case(OpenMpiTcp, operation, bytes),
+                    case(OursTcp, operation, bytes),
+                )
             }),
             Self::AllReduce => {
                 let mut table = by_size("µs");
@@ -132,14 +139,13 @@ impl Section {
                 {
                     table.row(name, SIZES.map(|bytes| micros(get(who, operation, bytes))));
                 }
-                let ours = |bytes| get(Ours, "all_reduce", bytes);
                 if figures.has_gloo {
-                    let gloo = SIZES
-                        .map(|bytes| judged(get(Gloo, "all_reduce", bytes) / ours(bytes), 5.0));
+                    let gloo =
+                        SIZES.map(|bytes| judged(over_ours(case(Gloo, "all_reduce", bytes)), 5.0));
                     table.row("Gloo over ours (target)", gloo);
                 }
                 let over =
-                    SIZES.map(|bytes| format!("{:.2}", ours(bytes) / get(Ours, "add", bytes)));
+                    SIZES.map(|bytes| format!("{:.2}", 1.0 / over_ours(case(Ours, "add", bytes))));
                 table.row("ours over `a += b`", over);
                 table
             }
@@ -149,13 +155,10 @@ impl Section {
                     SIZES[3..].iter().map(|&b| size_name(b)),
                 );
                 for dtype in ["bf16", "f16"] {
-                    let half =
-                        |bytes| figures.get(Case { dtype, ..case(Ours, "all_reduce", bytes) });
+                    let half = |bytes| Case { dtype, ..case(Ours, "all_reduce", bytes) };
                     table.row(
                         dtype,
-                        SIZES[3..]
-                            .iter()
-                            .map(|&b| judged(get(Ours, "all_reduce", b) / half(b), 0.7)),
+                        SIZES[3..].iter().map(|&b| judged(1.0 / over_ours(half(b)), 0.7)),
                     );
                 }
                 table
@@ -163,10 +166,9 @@ impl Section {
             Self::Crowded => {
                 let mut table = by_size("Open MPI over ours (target)");
                 for ranks in [4, 8] {
-                    let time =
-                        |who, bytes| figures.get(Case { ranks, ..case(who, "all_reduce", bytes) });
-                    let ratios =
-                        SIZES.map(|bytes| judged(time(OpenMpi, bytes) / time(Ours, bytes), 1.0));
+                    let of = |who, bytes| Case { ranks, ..case(who, "all_reduce", bytes) };
+                    let ratios = SIZES
+                        .map(|b| judged(figures.ratio(Near, of(OpenMpi, b), of(Ours, b)), 1.0));
                     table.row(&format!("{ranks} ranks"), ratios);
                 }
                 table
@@ -196,8 +198,9 @@ impl Section {
                     ("64 ranks, 8 MiB", OursLocal, 64, 8),
                 ];
                 for (name, who, ranks, mib) in rows {
-                    let get =
-                        |operation| figures.get(Case { ranks, ..case(who, operation, mib * MIB) });
+                    let get = |operation| {
+                        figures.get(Near, Case { ranks, ..case(who, operation, mib * MIB) })
+                    };
                     table.row(
                         name,
                         [

@@ -1,11 +1,15 @@
 //! This library's side of the comparison, and the protocol that every contestant's program follows.
 //!
-//! Each argument is a case, `operation:dtype:bytes:calls:samples`. A sample rewrites the inputs of
+//! Rank 0 prints `ready`. Each rank then reads cases, `operation:dtype:bytes:calls:samples`, a line each,
+//! from the pipe named for it in the job's [folder](crate::session). A sample rewrites the inputs of
 //! `calls` buffers, meets at a barrier and times one call on each. Rank 0 prints the case and the
 //! median, over the samples, of the slowest rank's seconds per call; then, if the job has a
 //! [probe](crate::placement), the round trips before and after. A wrong result fails the job.
 
+use std::fs::File;
 use std::hint::black_box;
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
@@ -16,11 +20,18 @@ use comm_tests::workload::{Timed, Workload};
 
 use crate::figures::median;
 use crate::placement::Probe;
+use crate::session;
 
-pub fn run(cases: &[String]) -> Result<()> {
-    let world = comm_api::init()?;
-    let (mut probe, mut trips) = (Probe::open(world.rank()), String::new());
-    for case in cases {
+pub fn run() -> std::result::Result<(), Box<dyn std::error::Error>> {
+    let (world, folder) = (comm_api::init()?, PathBuf::from(std::env::var(session::VARIABLE)?));
+    let (mut probe, mut trips) = (Probe::open(&folder, world.rank()), String::new());
+    let cases = BufReader::new(File::open(folder.join(world.rank().to_string()))?);
+    world.barrier()?;
+    if world.rank() == 0 {
+        println!("ready");
+    }
+    for case in cases.lines() {
+        let case = case?;
         let fields: Vec<&str> = case.split(':').collect();
         let number = |field: usize| fields[field].parse::<usize>().expect("a number");
         let (bytes, calls, samples) = (number(2), number(3), number(4));

@@ -32,10 +32,14 @@ def main() -> None:
     cpus = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cpus[int(os.environ["RANK"]) % len(cpus)]})
     dist.init_process_group("gloo")
-    for spec in sys.argv[1:]:
-        seconds = measure(spec)
+    with open(os.path.join(os.environ["COMPARE_FOLDER"], os.environ["RANK"])) as cases:
+        dist.barrier()
         if dist.get_rank() == 0:
-            print(spec, seconds)
+            print("ready", flush=True)
+        for spec in map(str.strip, cases):
+            seconds = measure(spec)
+            if dist.get_rank() == 0:
+                print(spec, seconds, flush=True)
     dist.destroy_process_group()
 
 

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum operation { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, SEND_RECV, BROADCAST, OPERATIONS };
 
@@ -124,9 +125,16 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
-    const char *path = getenv("COMPARE_PROBE");
-    if (path) probe = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
-    if (probe == MAP_FAILED) fail("cannot map the probe", path);
-    for (int i = 1; i < argc; i++) measure(argv[i]);
+    char line[128];
+    if (!getenv("COMPARE_FOLDER") || chdir(getenv("COMPARE_FOLDER"))) fail("no folder", "start");
+    int file = open("probe", O_RDWR);
+    if (file >= 0) probe = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    snprintf(line, sizeof line, "%d", rank);
+    FILE *cases = fopen(line, "r");
+    if (probe == MAP_FAILED || !cases) fail("no probe or no pipe", "start");
+    setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank == 0) puts("ready");
+    while (fscanf(cases, "%127s", line) == 1) measure(line);
     return MPI_Finalize();
 }
