@@ -3,6 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::time::Duration;
 
+use crate::record::Tally;
 use crate::signature::{Label, Operation};
 use crate::{
     BackendKind, Buffer, BufferMut, Device, Element, Error, Handle, Metrics, ReduceOp, Result,
@@ -137,12 +138,12 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn metrics(&self) -> Metrics {
-        self.handle().shared.tally.lock().read()
+        self.handle().shared.with_tally(Tally::read)
     }
 
     /// Sets the [`metrics`](Self::metrics) back to nothing.
     fn reset_metrics(&self) {
-        *self.handle().shared.tally.lock() = Default::default();
+        self.handle().shared.with_tally(std::mem::take);
     }
 
     /// Gives up on this communicator, from any thread. Its calls on this rank fail with `Backend`,

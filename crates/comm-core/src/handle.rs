@@ -10,7 +10,6 @@ use crate::queue::{Queue, Ticket};
 use crate::record::{Group, Tally, Tick};
 use crate::session::{Session, State};
 use crate::signature::{Intent, Label, Subject};
-use crate::sync::Latch;
 use crate::worker::Worker;
 use crate::{
     Backend, Device, Error, ErrorKind, Farewell, Member, Monitor, Result, Settings, Stream, Wait,
@@ -37,7 +36,8 @@ pub(crate) struct Shared {
     pub monitor: Arc<dyn Monitor>,
     pub queue: Queue<State>,
     pub worker: Mutex<Worker>,
-    pub tally: Latch<Tally>,
+    /// Its metrics' number in the member's recorder.
+    tally: usize,
     failure: OnceLock<Error>,
 }
 
@@ -68,16 +68,16 @@ impl Handle {
         member: Arc<Member>,
         settings: Settings,
     ) -> Self {
-        let timeout = settings.timeout;
+        let (timeout, tally) = (settings.timeout, member.recorder.lock().open_tally());
         let shared = Arc::new(Shared {
             rank: backend.rank(),
             group: Arc::new(group),
             device: Some(backend.device()).filter(|&d| d != Device::Cpu).unwrap_or(settings.device),
             settings,
+            tally,
             member,
             monitor: backend.monitor(),
             worker: Mutex::default(),
-            tally: Latch::default(),
             queue: Queue::new(State::new(backend)),
             failure: OnceLock::new(),
         });
@@ -128,11 +128,10 @@ impl Handle {
         let wait = Wait::within(shared, &subject, self.timeout);
         shared.check_usable().map_err(|error| wait.explain(error))?;
         // Each earlier call has its own deadline, so a started call needs none to wait for its turn.
-        let patience = self.timeout.filter(|_| ticket.is_none());
-        let mut turn =
-            (shared.queue.enter(ticket, self.timeout, &Wait::within(shared, &subject, patience)))
-                .and_then(|turn| shared.check_usable().map(|()| turn))
-                .map_err(|error| shared.fail(wait.explain(error)))?;
+        let in_line = || Wait::within(shared, &subject, self.timeout.filter(|_| ticket.is_none()));
+        let mut turn = (shared.queue.enter(ticket, self.timeout, in_line))
+            .and_then(|turn| shared.check_usable().map(|()| turn))
+            .map_err(|error| shared.fail(wait.explain(error)))?;
 
         let _span =
             tracing::trace_span!(target: "comm", "call", rank = shared.rank, %subject).entered();
@@ -143,27 +142,37 @@ impl Handle {
         let mut session = Session::new(self, state, intent, &wait);
         let outcome = session.attempt(body).map_err(|error| wait.explain(error));
         let (volume, end) = (session.volume, Tick::now());
-        recorder.lock().end(number, volume, end, outcome.as_ref().err());
-        match &outcome {
-            Ok(()) => {
-                let every = shared.settings.sample_every;
-                let mut tally = shared.tally.lock();
-                #[cfg(feature = "cuda")]
-                if let Some(timer) = session.timer {
-                    tally.add_queued(label, operation, volume.bytes, timer, every);
-                    return outcome;
-                }
-                tally.add(label, operation, volume.bytes, end.since(start), every);
-            }
-            Err(error) => shared.note(error),
+        let mut recorder = recorder.lock();
+        recorder.end(number, volume, end, outcome.as_ref().err());
+        if let Err(error) = &outcome {
+            drop(recorder);
+            shared.note(error);
+            return outcome;
         }
-        outcome
+        let (tally, every) = (recorder.tally(shared.tally), shared.settings.sample_every);
+        #[cfg(feature = "cuda")]
+        if let Some(timer) = session.timer {
+            tally.add_queued(label, operation, volume.bytes, timer, every);
+            return Ok(());
+        }
+        tally.add(label, operation, volume.bytes, end.since(start), every);
+        Ok(())
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.member.recorder.lock().close_tally(self.tally);
     }
 }
 
 impl Shared {
     pub fn size(&self) -> usize {
         self.group.world_ranks.len()
+    }
+
+    pub fn with_tally<T>(&self, look: impl FnOnce(&mut Tally) -> T) -> T {
+        look(self.member.recorder.lock().tally(self.tally))
     }
 
     #[inline]

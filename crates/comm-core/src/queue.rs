@@ -65,21 +65,22 @@ impl<T> Queue<T> {
     /// Waits for the turn of a call whose own waits will have this `timeout`. With no `ticket`, it comes
     /// after the calls made so far.
     #[inline]
-    pub fn enter(
+    pub fn enter<'w>(
         &self,
         ticket: Option<Ticket>,
         timeout: Option<Duration>,
-        wait: &Wait<'_>,
+        wait: impl FnOnce() -> Wait<'w>,
     ) -> Result<Turn<'_, T>> {
         let is_empty = ticket.is_none() && self.serving.load(SeqCst) == self.next.load(SeqCst);
         let (guarded, tickets) = match is_empty.then(|| self.guarded.try_lock()).flatten() {
             Some(guarded) => (guarded, 0),
-            None => (self.redeem(ticket.unwrap_or_else(|| self.ticket()), wait)?, 1),
+            None => (self.redeem(ticket.unwrap_or_else(|| self.ticket()), &wait())?, 1),
         };
         self.running_timeout.store(nanoseconds(timeout), Relaxed);
         Ok(Turn { guarded, _end: End { queue: self, tickets } })
     }
 
+    #[inline(never)]
     fn redeem(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<Latched<'_, T>> {
         loop {
             wait.until(&mut Line { queue: self, ticket, timeout: wait.timeout(), runs: true })?;
@@ -169,7 +170,8 @@ mod tests {
     #[test]
     fn calls_keep_their_order_behind_one_that_has_no_ticket() {
         let (queue, settings) = (Queue::new(Vec::new()), Settings::default());
-        let enter = |ticket| queue.enter(ticket, None, &Wait::new(&"test", 0, &settings)).unwrap();
+        let enter =
+            |ticket| queue.enter(ticket, None, || Wait::new(&"test", 0, &settings)).unwrap();
         let mut first = enter(None);
         let (second, third) = (queue.ticket(), queue.ticket());
         std::thread::scope(|scope| {

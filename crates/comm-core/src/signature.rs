@@ -145,7 +145,7 @@ impl<'a> Signature<'a> {
         Self { dtype: Some(layout.dtype), count: Some(layout.count), shape, ..Self::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn fingerprint(&self, intent: &Intent, label: Option<&Label>) -> Fingerprint {
         // Roots and dimensions have been checked, so they fit their fields.
         let field = |value: Option<usize>| value.map_or(0, |value| value as u64 + 1);

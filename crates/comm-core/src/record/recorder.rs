@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Tick;
+use super::{Tally, Tick};
 use crate::signature::{Intent, Label};
 use crate::{BackendKind, DType, Error};
 
@@ -43,6 +43,9 @@ pub(super) struct Entry {
 pub(crate) struct Recorder {
     entries: Vec<Entry>,
     begun: u64,
+    /// Each live communicator's metrics. They are here so that a call's end takes one lock and not two.
+    tallies: Vec<Tally>,
+    vacant: Vec<usize>,
 }
 
 impl Recorder {
@@ -95,6 +98,24 @@ impl Recorder {
         if entry.number == number {
             (entry.volume, entry.end, entry.error) = (volume, Some(end), error.cloned());
         }
+    }
+
+    /// The number of a new communicator's tally.
+    pub fn open_tally(&mut self) -> usize {
+        self.vacant.pop().unwrap_or_else(|| {
+            self.tallies.push(Tally::default());
+            self.tallies.len() - 1
+        })
+    }
+
+    #[inline]
+    pub fn tally(&mut self, number: usize) -> &mut Tally {
+        &mut self.tallies[number]
+    }
+
+    pub fn close_tally(&mut self, number: usize) {
+        self.tallies[number] = Tally::default();
+        self.vacant.push(number);
     }
 
     /// Oldest first.

@@ -10,7 +10,6 @@ impl Session<'_> {
         self.round(Signature::default(), Pattern::Barrier, Buffers::default())
     }
 
-    #[inline(always)]
     pub fn all_reduce(&mut self, data: Output<'_>, op: ReduceOp) -> Result<()> {
         self.in_place(Pattern::AllReduce(self.reduction(&data.layout, op)?), data)
     }
@@ -31,7 +30,6 @@ impl Session<'_> {
         self.in_place(Pattern::Reduce { reduction: self.reduction(&data.layout, op)?, root }, data)
     }
 
-    #[inline]
     pub fn broadcast(&mut self, data: Output<'_>, root: usize) -> Result<()> {
         self.in_place(Pattern::Broadcast { root }, data)
     }

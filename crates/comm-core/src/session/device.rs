@@ -53,7 +53,7 @@ impl Session<'_> {
     ) -> Result<T> {
         loan.acquire(stream)?;
         let (label, operation) = (self.handle.label.as_ref(), self.intent.operation);
-        if self.timer.is_none() && self.handle.shared.tally.lock().is_due(label, operation) {
+        if self.timer.is_none() && self.handle.shared.with_tally(|t| t.is_due(label, operation)) {
             self.timer = Some(Timer::start(stream)?);
         }
         let outcome = self.backend(action);

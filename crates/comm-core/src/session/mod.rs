@@ -163,7 +163,7 @@ impl<'a> Session<'a> {
     }
 
     /// Runs one agreed round.
-    #[inline]
+    #[inline(always)]
     fn round<'b>(
         &mut self,
         signature: Signature<'_>,
