@@ -8,7 +8,7 @@ use std::ops::Range;
 use comm_core::{Buffers, Call, Folder, Operand, Parts, Pattern, Reduction, Result, Verdict, Wait};
 
 use crate::board::{Board, Inbox, Step};
-use crate::copy::{LEAST_STREAMED, copy, stream};
+use crate::copy::{LEAST_STREAMED, copy, prefers_vectors, stream};
 use crate::region::LINE;
 
 /// The bytes that a rank offers in one round. With the buffer's own chunk and the peer's, it fits L2.
@@ -173,12 +173,15 @@ impl Collective<'_> {
                     let input =
                         data.input.map_or(Operand::Output, |i| Operand::Bytes(&i[own.clone()]));
                     let operands = cells.operands(input, inbox, own.len());
+                    let (out, mut shared) =
+                        (&mut data.output[own], root.is_none().then_some(result));
                     self.folder.fold(
                         reduction,
-                        &mut data.output[own],
-                        root.is_none().then_some(result),
+                        out,
+                        shared.take_if(|_| prefers_vectors()),
                         operands,
                     );
+                    shared.into_iter().for_each(|result| copy(result, out));
                 } else {
                     let operands =
                         cells.operands(Operand::Bytes(&data.source()[own]), inbox, result.len());

@@ -27,21 +27,31 @@ pub(crate) fn stream(to: &mut [u8], from: &[u8], streamed: bool) {
 #[inline]
 fn copy_as<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
-    if from.len() >= LEAST_VECTOR && *PREFERS_VECTORS {
+    if from.len() >= LEAST_VECTOR && prefers_vectors() {
         // SAFETY: that is true only of a CPU with AVX.
         return unsafe { by_lines::<STREAMED>(to, from) };
     }
     to.copy_from_slice(from);
 }
 
+/// Whether vector stores beat `memcpy` here. If not, a fold does not write shared memory itself either.
 #[cfg(target_arch = "x86_64")]
-static PREFERS_VECTORS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+#[inline]
+pub(crate) fn prefers_vectors() -> bool {
     use std::arch::x86_64::__cpuid;
     const ZEN_5: u32 = 26;
-    let (is_amd, signature) = (__cpuid(0).ebx.to_le_bytes() == *b"Auth", __cpuid(1).eax);
-    let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-    is_amd && family < ZEN_5 && is_x86_feature_detected!("avx")
-});
+    static ANSWER: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        let (is_amd, signature) = (__cpuid(0).ebx.to_le_bytes() == *b"Auth", __cpuid(1).eax);
+        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+        is_amd && family < ZEN_5 && is_x86_feature_detected!("avx")
+    });
+    *ANSWER
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(crate) fn prefers_vectors() -> bool {
+    false
+}
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
