@@ -11,7 +11,7 @@ use crate::placement::Placement;
 use crate::session::{Reading, Session};
 
 /// Cases that lack readings in a placement get up to this many times the rounds.
-const PATIENCE: usize = 3;
+const PATIENCE: usize = 2;
 
 /// Cases up to this size take little time, and get three heats in each round.
 const SHORT: usize = 1 << 20;
@@ -21,8 +21,8 @@ pub struct Figures {
     heats: Vec<HashMap<Case, Reading>>,
     /// Cases that must run in one heat, and in one placement.
     wanted: RefCell<Vec<(Vec<Case>, Placement)>>,
-    /// The round trip that only one probe in fifty beats.
-    nearest: f64,
+    /// The round trip that a fifth of all probes beat.
+    near: f64,
     quick: bool,
     pub has_gloo: bool,
 }
@@ -40,8 +40,8 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 
 impl Figures {
     pub fn new(quick: bool, has_gloo: bool) -> Self {
-        let (heats, wanted, nearest) = Default::default();
-        Self { heats, wanted, nearest, quick, has_gloo }
+        let (heats, wanted, near) = Default::default();
+        Self { heats, wanted, near, quick, has_gloo }
     }
 
     /// The median over the heats, or NaN if the case never ran wholly in `placement`.
@@ -56,7 +56,7 @@ impl Figures {
 
     /// The usual round trip in `placement`, or NaN if the cores were never so placed.
     pub fn round_trip(&self, placement: Placement) -> f64 {
-        median(self.round_trips().filter(|&trip| Placement::of(trip, self.nearest) == placement))
+        median(self.round_trips().filter(|&trip| Placement::of(trip, self.near) == placement))
     }
 
     fn round_trips(&self) -> impl Iterator<Item = f64> {
@@ -75,7 +75,7 @@ impl Figures {
 
     /// The figures of `cases`, from each heat that ran them all in `placement`.
     fn taken_in(&self, placement: Placement, cases: &[Case]) -> Vec<Vec<f64>> {
-        let fits = |&trip: &f64| Placement::of(trip, self.nearest) == placement;
+        let fits = |&trip: &f64| Placement::of(trip, self.near) == placement;
         let figure =
             |reading: &Reading| reading.round_trips.iter().all(fits).then_some(reading.figure);
         let of = |heat: &HashMap<_, _>| cases.iter().map(|case| figure(heat.get(case)?)).collect();
@@ -98,7 +98,7 @@ impl Figures {
             }
             eprintln!("round {round}: {} cases", heats.iter().flatten().count());
             self.run_round(programs, heats, round);
-            self.nearest = quantile(self.round_trips(), 0.02);
+            self.near = quantile(self.round_trips(), 0.2);
         }
     }
 

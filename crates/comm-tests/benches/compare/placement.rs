@@ -54,14 +54,20 @@ impl Probe {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Placement {
-    /// As near as the cores get in this run.
+    /// As near as the cores often get in this run.
     Near,
     /// Over twice as far.
     Far,
+    /// Under half as far, as two threads of one core are. No table has these figures.
+    Joined,
 }
 
 impl Placement {
-    pub fn of(round_trip: f64, nearest: f64) -> Self {
-        if round_trip <= 2.0 * nearest { Self::Near } else { Self::Far }
+    pub fn of(round_trip: f64, near: f64) -> Self {
+        match round_trip / near {
+            ..0.5 => Self::Joined,
+            0.5..2.0 => Self::Near,
+            _ => Self::Far,
+        }
     }
 }
