@@ -22,11 +22,6 @@ macro_rules! with_element {
 }
 pub(crate) use with_element;
 
-/// Moves a tensor to `device`. Every tensor that the suite passes to a call goes through here.
-pub fn place(tensor: Tensor, device: Device) -> Result<Tensor> {
-    if tensor.device() == device { Ok(tensor) } else { tensor.to_device(device) }
-}
-
 /// Row-major elements as little-endian bytes. Two are equal only if every bit is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Array {
@@ -75,7 +70,7 @@ impl Array {
                 I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U32 u32, U64 u64)
             }
         }?;
-        place(tensor, device)
+        tensor.into_device(device)
     }
 
     /// Reads a buffer back from wherever it is.

@@ -23,13 +23,11 @@ impl Place {
 
 /// The GPU on which this rank gets tensors that come from a peer's.
 pub fn own_gpu(comm: &impl Communicator) -> Device {
-    #[cfg(feature = "nccl")]
-    let count = comm_core::cuda::device_count().unwrap_or(1);
-    #[cfg(not(feature = "nccl"))]
-    let count = usize::MAX;
-    if comm.device() == Device::Cpu {
-        Device::Cuda(comm.local_rank() % count)
-    } else {
-        comm.device()
+    match comm.device() {
+        #[cfg(feature = "nccl")]
+        Device::Cpu => Device::Cuda(comm_core::cuda::ordinal_for(comm.local_rank()).unwrap_or(0)),
+        #[cfg(not(feature = "nccl"))]
+        Device::Cpu => Device::Cuda(comm.local_rank()),
+        gpu => gpu,
     }
 }

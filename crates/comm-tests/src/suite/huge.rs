@@ -45,11 +45,11 @@ fn filled(cx: &Context, runs: &[(usize, usize)]) -> Result<Tensor> {
         }
     }
     let shape = [bytes.len()];
-    crate::array::place(Tensor::from_vec(bytes, &shape)?, cx.device)
+    Tensor::from_vec(bytes, &shape)?.into_device(cx.device)
 }
 
 fn expect_runs(cx: &mut Context, found: Tensor, runs: &[(usize, usize)]) -> Result<()> {
-    let found = crate::array::place(found, Device::Cpu)?.into_vec::<u8>()?;
+    let found = found.into_device(Device::Cpu)?.into_vec::<u8>()?;
     cx.expect_eq(found.len(), runs.iter().map(|(_, count)| count).sum());
     let mut at = 0;
     for &(scale, count) in runs {
