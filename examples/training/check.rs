@@ -9,7 +9,7 @@ use crate::Result;
 use crate::inputs::{self, BATCH, Batch, uniform};
 use crate::network::{Matrix, Network, d_loss};
 
-const RECORDING: &str = include_str!("../../crates/comm-tests/oracles/recordings/training.jsonl");
+const RECORDING: &str = include_str!("../../comm-tests/oracles/recordings/training.jsonl");
 
 /// The error allowed in an element, as a share of its tensor's root mean square. Ranks add f32s in
 /// another order than one process does, and torch was recorded in f64.

@@ -31,5 +31,5 @@ pub use place::{Place, own_gpu};
 
 /// Compiles and runs the README's code.
 #[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../README.md")]
 struct Readme;
