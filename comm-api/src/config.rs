@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use comm_core::{Settings, env_var};
+use comm_core::base::{Settings, env_var};
 
 use crate::{BackendKind, Device, Result};
 

@@ -4,7 +4,7 @@
 //! input's device, the mean of integers is a float, and [`reduce`] gives zeros off the root. Unlike
 //! Jittor's own, they take every dtype and reduce op, and they run at the call.
 
-use comm_core::Snapshot;
+use comm_core::communicator::Snapshot;
 
 use crate::{Buffer, Communicator, DType, Device, Element, ReduceOp, Result, Tensor};
 

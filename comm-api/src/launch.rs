@@ -3,7 +3,9 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Mutex;
 
-use comm_core::{Backend, Handle, Sealed, Settings, lock};
+use comm_core::backend::Backend;
+use comm_core::base::{Settings, lock};
+use comm_core::communicator::{Handle, Sealed};
 
 use crate::{AnyCommunicator, Config, Error, ErrorKind};
 

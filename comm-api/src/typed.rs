@@ -1,6 +1,6 @@
 //! Communicators whose backend is part of their type.
 
-use comm_core::{Handle, Sealed};
+use comm_core::communicator::{Handle, Sealed};
 
 use crate::{AnyCommunicator, BackendKind, Communicator, Error, Result};
 
@@ -77,7 +77,7 @@ impl MpiCommunicator {
     ) -> Result<Self> {
         let rank = comm_mpi::mpi::traits::Communicator::rank(communicator) as usize;
         let settings = config.settings()?;
-        let wait = comm_core::Wait::new(&"wrap", rank, &settings);
+        let wait = comm_core::wait::Wait::new(&"wrap", rank, &settings);
         let (backend, local_rank) =
             comm_mpi::wrap(communicator, &settings, &wait).map_err(|error| wait.explain(error))?;
         let handle = Handle::world(backend, local_rank, settings)?;

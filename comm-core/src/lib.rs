@@ -1,80 +1,39 @@
 //! The layer that every backend shares. Internal: programs depend on `comm-api`.
 //!
-//! A call flows one way:
+//! A call flows down this list, and a module imports only from those below it.
 //!
-//! 1. [`Communicator`] lends its [`Buffer`]s to a [`Handle`], which takes a ticket in the `queue`.
-//! 2. In its turn, a `session` checks the arguments, describes them as a [`Call`] and records it.
-//! 3. A [`Backend`] has the ranks agree on the call and moves the bytes. It does arithmetic with a
-//!    [`Folder`], and waits only through [`Wait`].
+//! | module | its job |
+//! |---|---|
+//! | [`communicator`] | the user's trait; orders calls, starts them in the background, and keeps the first fatal error |
+//! | `session` | one call in its turn: checks the arguments, and picks the route for its memory |
+//! | `record` | the flight recorder, its trace file, and metrics |
+//! | [`backend`] | what a backend implements, and the calls and messages that it is given |
+//! | `buffer` | what a user can pass, and how a call borrows it |
+//! | [`gpu`] | the device layer: CUDA, or its absence |
+//! | [`kernel`] | the CPU's reductions |
+//! | [`wait`] | back-off, deadlines, and the errors that name late and lost ranks |
+//! | [`process`] | the process's identity, threads, warnings and exit |
+//! | [`base`] | errors, dtypes, settings and other plain values |
 //!
-//! `unsafe` is confined to `buffer::{bytes, view}`, `cuda`, `stream`, `kernel`, `record::clock` and `exit`.
+//! The items at this level are the ones that `comm-api` gives to users. Each module says where it
+//! allows `unsafe`.
 
 #![deny(unsafe_code)]
 
-mod backend;
-mod blame;
+pub mod backend;
+pub mod base;
 mod buffer;
-mod call;
-mod communicator;
-#[cfg(feature = "cuda")]
-#[allow(unsafe_code)]
-pub mod cuda;
-mod description;
-mod device;
-mod dtype;
-mod envelope;
-mod error;
-#[allow(unsafe_code)]
-mod exit;
-mod fingerprint;
-mod handle;
-mod hash;
-#[allow(unsafe_code)]
-mod kernel;
-pub mod limits;
-mod member;
-mod message;
-mod queue;
-mod ranks;
+pub mod communicator;
+pub mod gpu;
+pub mod kernel;
+pub mod process;
 mod record;
-mod reduce_op;
-mod refusal;
-mod scratch;
 mod session;
-mod settings;
-mod signature;
-#[allow(unsafe_code)]
-mod stream;
-mod sync;
-mod wait;
-mod warning;
-mod work;
-mod worker;
+pub mod wait;
 
-pub use backend::{Backend, BackendKind, Monitor, Verdict, gather_records, swap_records};
-pub use blame::{Absent, Farewell};
-pub use buffer::{Buffer, BufferMut, Snapshot, Tensor, View, ViewMut};
-pub use buffer::{Contents, Run, add_at, copy_runs};
-pub use call::{Buffers, Call, Parts, Pattern, boundaries};
-pub use communicator::{AnyCommunicator, Communicator, Sealed};
-pub use description::peer_text;
-pub use device::Device;
-pub use dtype::{DType, Element};
-pub use error::{Error, ErrorKind, Result};
-pub use exit::at_exit;
-pub use fingerprint::Fingerprint;
-pub use handle::Handle;
-pub use hash::{hash_bytes, mix, nonce};
-pub use kernel::{Folder, Isa, Operand, Reduction};
-pub use member::Member;
-pub use message::{Incoming, Outgoing, Transfer};
-pub use ranks::{RankList, contrast, group_ranks};
+pub use backend::Transfer;
+pub use base::{BackendKind, DType, Device, Element, Error, ErrorKind, ReduceOp, Result};
+pub use buffer::{Buffer, BufferMut, Tensor, View, ViewMut};
+pub use communicator::{AnyCommunicator, Communicator, Work};
+pub use gpu::Stream;
 pub use record::{Metric, Metrics};
-pub use reduce_op::ReduceOp;
-pub use scratch::Scratch;
-pub use settings::{Settings, env_switch, env_var};
-pub use stream::Stream;
-pub use sync::lock;
-pub use wait::{Awaited, Pace, Progress, Wait, sleep_until};
-pub use warning::warn;
-pub use work::Work;

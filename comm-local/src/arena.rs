@@ -9,7 +9,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use comm_core::{Error, ErrorKind, Result, lock};
+use comm_core::base::lock;
+use comm_core::{Error, ErrorKind, Result};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SealFlags};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CpuSet;

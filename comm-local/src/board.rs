@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use comm_core::{Absent, Awaited, Farewell, Fingerprint, Pace, Progress, Result, Verdict, Wait};
+use comm_core::Result;
+use comm_core::backend::{Fingerprint, Verdict};
+use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
 
 use crate::protocol::Round;
 use crate::region::Region;
@@ -141,7 +143,7 @@ impl Arrivals<'_> {
         true
     }
 
-    fn missing(&self) -> impl Iterator<Item = usize> {
+    fn late(&self) -> impl Iterator<Item = usize> {
         (self.next..self.region.geometry.size).filter(|&rank| !self.has(rank))
     }
 }
@@ -157,9 +159,9 @@ impl Awaited for Arrivals<'_> {
         self.region.pace
     }
 
-    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, Farewell)> {
-        // A rank may stamp and then leave, so look at its stamp again after its farewell.
-        let left = self.missing().filter_map(|rank| Some((rank, self.region.farewell(rank)?)));
+    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
+        // A rank may stamp and then leave, so look at its stamp again after its exit reason.
+        let left = self.late().filter_map(|rank| Some((rank, self.region.exit_reason(rank)?)));
         left.filter(|(rank, _)| !self.has(*rank)).collect()
     }
 
@@ -170,7 +172,7 @@ impl Awaited for Arrivals<'_> {
         Ok(Progress::of(found.is_some(), false))
     }
 
-    fn absent(&mut self) -> Vec<Absent> {
-        self.missing().map(|rank| self.region.absent(rank)).collect()
+    fn missing(&mut self) -> Vec<MissingRank> {
+        self.late().map(|rank| self.region.missing(rank)).collect()
     }
 }

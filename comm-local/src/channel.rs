@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use comm_core::limits::MAX_ENVELOPE_BYTES;
+use comm_core::base::limits::MAX_ENVELOPE_BYTES;
 use comm_core::{Error, Result};
 
 use crate::mapping::{GRANULE, Mapping};

@@ -5,7 +5,10 @@
 
 use std::ops::Range;
 
-use comm_core::{Buffers, Call, Folder, Operand, Parts, Pattern, Reduction, Result, Verdict, Wait};
+use comm_core::Result;
+use comm_core::backend::{Buffers, Call, Parts, Pattern, Verdict};
+use comm_core::kernel::{Operand, Reducer, Reduction};
+use comm_core::wait::Wait;
 
 use crate::board::{Board, Inbox, Step};
 use crate::copy::{LEAST_STREAMED, copy, prefers_vectors, stream};
@@ -28,7 +31,7 @@ const UNCACHED: usize = 8 << 20;
 /// One collective on one rank.
 pub(crate) struct Collective<'a> {
     pub board: &'a mut Board,
-    pub folder: &'a mut Folder,
+    pub reducer: &'a mut Reducer,
     pub size: usize,
     pub rank: usize,
     pub call: &'a Call<'a>,
@@ -136,7 +139,7 @@ impl Collective<'_> {
                 copy(step.outbox, data.source());
             } else if root.is_none_or(|root| root == whole.rank) {
                 let own = data.input.map_or(Operand::Output, Operand::Bytes);
-                self.folder.fold(
+                self.reducer.fold(
                     reduction,
                     data.output,
                     None,
@@ -167,7 +170,7 @@ impl Collective<'_> {
             if let Some(own) = index.checked_sub(1).map(|before| window(rank, before)) {
                 let result = &mut outbox[..own.len()];
                 if len >= UNCACHED {
-                    self.folder.fetch_meanwhile(&data.source()[window(rank, index)]);
+                    self.reducer.fetch_meanwhile(&data.source()[window(rank, index)]);
                 }
                 if keeps {
                     let input =
@@ -175,7 +178,7 @@ impl Collective<'_> {
                     let operands = cells.operands(input, inbox, own.len());
                     let (out, mut shared) =
                         (&mut data.output[own], root.is_none().then_some(result));
-                    self.folder.fold(
+                    self.reducer.fold(
                         reduction,
                         out,
                         shared.take_if(|_| prefers_vectors()),
@@ -185,7 +188,7 @@ impl Collective<'_> {
                 } else {
                     let operands =
                         cells.operands(Operand::Bytes(&data.source()[own]), inbox, result.len());
-                    self.folder.fold(reduction, result, None, operands);
+                    self.reducer.fold(reduction, result, None, operands);
                 }
             }
             for peer in cells.peers() {
@@ -205,14 +208,14 @@ impl Collective<'_> {
             if let Some(before) = step.index.checked_sub(1) {
                 let out = chunk_of(data.output.len(), before, chunk);
                 if input.len() >= UNCACHED {
-                    self.folder.fetch_meanwhile(window(cells.rank, step.index));
+                    self.reducer.fetch_meanwhile(window(cells.rank, step.index));
                 }
                 let operands = cells.operands(
                     Operand::Bytes(window(cells.rank, before)),
                     step.inbox,
                     out.len(),
                 );
-                self.folder.fold(reduction, &mut data.output[out], None, operands);
+                self.reducer.fold(reduction, &mut data.output[out], None, operands);
             }
             if step.index < rounds {
                 cells

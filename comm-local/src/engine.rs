@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use comm_core::{
-    Backend, BackendKind, Buffers, Call, Error, Farewell, Folder, Incoming, Monitor, Outgoing,
-    Result, Verdict, Wait, gather_records,
+use comm_core::backend::{
+    Backend, Buffers, Call, Incoming, Monitor, Outgoing, Verdict, gather_records,
 };
+use comm_core::kernel::Reducer;
+use comm_core::wait::{ExitReason, Wait};
+use comm_core::{BackendKind, Error, Result};
 
 use crate::Node;
 use crate::board::Board;
@@ -27,7 +29,7 @@ pub struct Engine {
     pub(crate) region: Arc<Region>,
     kind: BackendKind,
     board: Board,
-    folder: Folder,
+    reducer: Reducer,
     /// By peer, then lane.
     channels: Vec<[Option<Channel>; 2]>,
     /// Kept between exchanges, so that they do not allocate.
@@ -57,7 +59,7 @@ impl Engine {
         Self {
             kind: BackendKind::Local,
             board: Board::new(region.clone()),
-            folder: Folder::default(),
+            reducer: Reducer::default(),
             channels: (0..size).map(|_| [None, None]).collect(),
             busy: Vec::with_capacity(size),
             region,
@@ -75,8 +77,8 @@ impl Engine {
     }
 
     /// Why `peer` will send and receive nothing more, if that is so.
-    pub fn farewell(&self, peer: usize) -> Option<Farewell> {
-        self.region.farewell(peer)
+    pub fn exit_reason(&self, peer: usize) -> Option<ExitReason> {
+        self.region.exit_reason(peer)
     }
 
     /// The channel to `peer`, and its bell.
@@ -160,8 +162,8 @@ impl Backend for Engine {
     }
 
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
-        let Self { board, folder, region, .. } = self;
-        Collective { board, folder, size: region.geometry.size, rank: region.rank, call, wait }
+        let Self { board, reducer, region, .. } = self;
+        Collective { board, reducer, size: region.geometry.size, rank: region.rank, call, wait }
             .run(buffers)
     }
 

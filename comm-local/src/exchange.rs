@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use comm_core::{Absent, Awaited, Farewell, Incoming, Outgoing, Pace, Progress, Result};
+use comm_core::Result;
+use comm_core::backend::{Incoming, Outgoing};
+use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress};
 
 use crate::Engine;
 
@@ -81,8 +83,8 @@ impl Awaited for Exchange<'_, '_, '_> {
         self.engine.region.pace
     }
 
-    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, Farewell)> {
-        self.awaited().filter_map(|rank| Some((rank, self.engine.farewell(rank)?))).collect()
+    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
+        self.awaited().filter_map(|rank| Some((rank, self.engine.exit_reason(rank)?))).collect()
     }
 
     fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
@@ -91,7 +93,7 @@ impl Awaited for Exchange<'_, '_, '_> {
         region.bell(region.rank).sleep_unless(limit, look).unwrap_or(Ok(Progress::Blocked))
     }
 
-    fn absent(&mut self) -> Vec<Absent> {
-        self.awaited().map(|rank| self.engine.region.absent(rank)).collect()
+    fn missing(&mut self) -> Vec<MissingRank> {
+        self.awaited().map(|rank| self.engine.region.missing(rank)).collect()
     }
 }

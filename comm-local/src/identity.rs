@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use comm_core::hash_bytes;
+use comm_core::base::hash_bytes;
 
 /// Hashes that ranks swap and compare.
 #[derive(Clone, Copy, Debug)]

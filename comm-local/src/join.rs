@@ -9,7 +9,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use comm_core::{Absent, Awaited, Error, ErrorKind, Farewell, Progress, Result, Wait, hash_bytes};
+use comm_core::base::hash_bytes;
+use comm_core::wait::{Awaited, ExitReason, MissingRank, Progress, Wait};
+use comm_core::{Error, ErrorKind, Result};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -81,17 +83,18 @@ impl Awaited for Seating<'_> {
         Ok(Progress::of((0..self.node.seats()).all(|seat| self.node.is_seated(seat)), false))
     }
 
-    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, Farewell)> {
+    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
         // Rank 0 watches all, and the others watch it. One that has gone may only have timed out.
         let watched = if self.listener.is_some() { self.node.seats() } else { 1 };
-        let farewell = || Farewell { reason: "it left during start-up".into(), timed_out: true };
+        let exit_reason =
+            || ExitReason { reason: "it left during start-up".into(), timed_out: true };
         let dead = (0..watched).filter(|&seat| self.node.is_dead(seat));
-        dead.map(|rank| (rank, farewell())).collect()
+        dead.map(|rank| (rank, exit_reason())).collect()
     }
 
-    fn absent(&mut self) -> Vec<Absent> {
+    fn missing(&mut self) -> Vec<MissingRank> {
         let vacant = (0..self.node.seats()).filter(|&seat| !self.node.is_seated(seat));
-        vacant.map(|rank| Absent { rank, doing: None }).collect()
+        vacant.map(|rank| MissingRank { rank, doing: None }).collect()
     }
 }
 
@@ -145,7 +148,7 @@ impl Awaited for Caller {
         Ok(Progress::of(self.file.is_some(), false))
     }
 
-    fn absent(&mut self) -> Vec<Absent> {
-        vec![Absent { rank: 0, doing: None }]
+    fn missing(&mut self) -> Vec<MissingRank> {
+        vec![MissingRank { rank: 0, doing: None }]
     }
 }

@@ -38,7 +38,9 @@ pub use exchange::{Pass, drive};
 pub use identity::Identity;
 pub use node::Node;
 
-use comm_core::{Backend, Result, Wait};
+use comm_core::Result;
+use comm_core::backend::Backend;
+use comm_core::wait::Wait;
 
 /// The backends of `size` ranks that will be threads of this process, in rank order.
 pub fn threads(size: usize) -> Result<Vec<Box<dyn Backend>>> {

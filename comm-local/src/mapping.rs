@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use comm_core::peer_text;
+use comm_core::base::peer_text;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 /// Mappings start and end on multiples of this, the largest page size that Linux commonly uses.

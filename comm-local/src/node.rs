@@ -4,7 +4,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, LazyLock};
 
-use comm_core::{Error, ErrorKind, Result, nonce};
+use comm_core::base::nonce;
+use comm_core::{Error, ErrorKind, Result};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::arena::{

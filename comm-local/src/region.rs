@@ -8,7 +8,9 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::time::Duration;
 
-use comm_core::{Absent, Farewell, Monitor, Pace, Result};
+use comm_core::Result;
+use comm_core::backend::Monitor;
+use comm_core::wait::{ExitReason, MissingRank, Pace};
 
 use crate::Node;
 use crate::channel::{CHANNEL_BYTES, Channel, Lane};
@@ -124,20 +126,20 @@ impl Region {
     }
 
     /// Why `rank` will store nothing more, if that is so. All that it did store is visible after this.
-    pub fn farewell(&self, rank: usize) -> Option<Farewell> {
+    pub fn exit_reason(&self, rank: usize) -> Option<ExitReason> {
         let (post, dead) = (Self::post_at(rank), self.node.is_dead(self.seats[rank]));
         // Pairs with `fail`.
         match self.memory.u32(post + STATE_AT).load(Acquire) {
-            PRESENT => dead.then(|| Farewell::new(Farewell::KILLED)),
-            state => Some(Farewell {
+            PRESENT => dead.then(|| ExitReason::new(ExitReason::KILLED)),
+            state => Some(ExitReason {
                 reason: self.memory.read_text(post + REASON_AT, POST_BYTES - REASON_AT),
                 timed_out: state == TIMED_OUT,
             }),
         }
     }
 
-    pub fn absent(&self, rank: usize) -> Absent {
-        Absent::stalled_in(rank, &self.node.activity(self.seats[rank]))
+    pub fn missing(&self, rank: usize) -> MissingRank {
+        MissingRank::stalled_in(rank, &self.node.activity(self.seats[rank]))
     }
 }
 
@@ -147,19 +149,19 @@ impl Monitor for Region {
     }
 
     fn killed(&self) -> Option<usize> {
-        // A rank says its farewell before it ends, so look for one after seeing it dead. Pairs with `fail`.
+        // A rank says its exit reason before it ends, so look for one after seeing it dead. Pairs with `fail`.
         let silent =
             |rank| self.memory.u32(Self::post_at(rank) + STATE_AT).load(Acquire) == PRESENT;
         (0..self.seats.len()).find(|&rank| self.node.is_dead(self.seats[rank]) && silent(rank))
     }
 
-    fn fail(&self, farewell: &Farewell) {
+    fn fail(&self, exit_reason: &ExitReason) {
         let post = Self::post_at(self.rank);
         let state = self.memory.u32(post + STATE_AT);
         if state.load(Acquire) == PRESENT {
-            self.memory.write_text(post + REASON_AT, POST_BYTES - REASON_AT, &farewell.reason);
-            // Pairs with `farewell`: it publishes the reason, and all that this rank has stored.
-            state.store(if farewell.timed_out { TIMED_OUT } else { LEFT }, Release);
+            self.memory.write_text(post + REASON_AT, POST_BYTES - REASON_AT, &exit_reason.reason);
+            // Pairs with `exit reason`: it publishes the reason, and all that this rank has stored.
+            state.store(if exit_reason.timed_out { TIMED_OUT } else { LEFT }, Release);
             AtomicU32::fence();
             self.ring_all();
         }
@@ -168,7 +170,7 @@ impl Monitor for Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.fail(&Farewell::new(Farewell::DROPPED));
+        self.fail(&ExitReason::new(ExitReason::DROPPED));
         // Each rank's last access is ordered before the last rank's release.
         if self.memory.u32(RELEASED_AT).fetch_add(1, AcqRel) as usize + 1 == self.geometry.size {
             self.node.arena().release(self.offset, self.geometry.span());

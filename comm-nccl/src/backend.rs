@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use comm_core::cuda::{DeviceBuffers, DeviceStream, Gpu};
-use comm_core::{
-    Backend, BackendKind, Buffers, Call, Device, Error, Incoming, Monitor, Outgoing, Pattern,
-    Result, Settings, Verdict, Wait, env_switch, gather_records, swap_records,
+use comm_core::backend::{
+    Backend, Buffers, Call, Incoming, Monitor, Outgoing, Pattern, Verdict, gather_records,
+    swap_records,
 };
+use comm_core::base::{Settings, env_switch};
+use comm_core::gpu::{DeviceBuffers, DeviceStream, Gpu};
+use comm_core::wait::Wait;
+use comm_core::{BackendKind, Device, Error, Result};
 
 use crate::courier::Courier;
 use crate::library::Nccl;

@@ -3,10 +3,12 @@
 
 use std::sync::Arc;
 
-use comm_core::cuda::{DeviceBuffers, DeviceMemory, DeviceStream, Span, in_windows};
-use comm_core::{
-    Buffers, Call, Fingerprint, Folder, Parts, Pattern, Reduction, Result, Scratch, Verdict, Wait,
-};
+use comm_core::Result;
+use comm_core::backend::in_windows;
+use comm_core::backend::{Buffers, Call, Fingerprint, Parts, Pattern, Scratch, Verdict};
+use comm_core::gpu::{DeviceBuffers, DeviceMemory, DeviceStream, Span};
+use comm_core::kernel::{Reducer, Reduction};
+use comm_core::wait::Wait;
 
 use crate::link::Link;
 use crate::patterns::{self, Seat};
@@ -22,7 +24,7 @@ pub struct Courier {
     stream: DeviceStream,
     /// For what is given and what is got. They grow to the longest so far.
     scratch: [DeviceMemory; 2],
-    folder: Folder,
+    reducer: Reducer,
 }
 
 impl Courier {
@@ -30,7 +32,7 @@ impl Courier {
         let stream = link.gpu.new_stream()?;
         let scratch = [DeviceMemory::new(&stream, 4096)?, DeviceMemory::new(&stream, 4096)?];
         let others = (0..seat.size).filter(|&rank| rank != seat.rank).collect();
-        Ok(Self { link, seat, others, stream, scratch, folder: Folder::default() })
+        Ok(Self { link, seat, others, stream, scratch, reducer: Reducer::default() })
     }
 
     /// Runs the `ops` that are made for scratch buffers of these lengths, and waits for them. `given`
@@ -115,7 +117,7 @@ impl Courier {
         Ok(all.try_fold(own, Fingerprint::merge).map_or(Verdict::Differ, |_| Verdict::Done))
     }
 
-    /// A whole collective, as [`Backend::collective`](comm_core::Backend::collective).
+    /// A whole collective, as [`Backend::collective`](comm_core::backend::Backend::collective).
     pub fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
         if self.agree(call.fingerprint, wait)? == Verdict::Differ {
             return Ok(Verdict::Differ);
@@ -141,7 +143,7 @@ impl Courier {
                     let (all, pattern) =
                         (room.take(len * size), Pattern::AllGather(Parts::Even(len)));
                     self.relay(pattern, (output, len), (all, len * size), wait)?;
-                    self.folder.fold_packed(reduction, output, all);
+                    self.reducer.fold_packed(reduction, output, all);
                     return Ok(());
                 }
                 // Padded to even parts, which NCCL moves fastest.
@@ -174,7 +176,7 @@ impl Courier {
         let all = room.take(len);
         let (recv, longest) = (Parts::Even(own.len()), send.longest());
         self.relay(Pattern::AllToAll { send, recv, longest }, given, (all, len), wait)?;
-        self.folder.fold_packed(reduction, own, all);
+        self.reducer.fold_packed(reduction, own, all);
         Ok(())
     }
 }

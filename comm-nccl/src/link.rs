@@ -10,11 +10,11 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use comm_core::cuda::{DeviceStream, Event, Gpu};
-use comm_core::{
-    Absent, Awaited, Error, ErrorKind, Farewell, Monitor, Pace, Progress, RankList, Result, Wait,
-    lock, sleep_until,
-};
+use comm_core::backend::Monitor;
+use comm_core::base::{RankList, lock};
+use comm_core::gpu::{DeviceStream, Event, Gpu};
+use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait, sleep_until};
+use comm_core::{Error, ErrorKind, Result};
 
 use crate::raw::{Op, Raw};
 use crate::watchdog;
@@ -164,26 +164,28 @@ impl Link {
         });
         if let (Err(error), None) = (healthy, self.failure.get()) {
             let device = self.gpu.device();
-            comm_core::warn(&format!("aborting NCCL on {device}, so results are invalid: {error}"));
+            comm_core::process::warn(&format!(
+                "aborting NCCL on {device}, so results are invalid: {error}"
+            ));
             self.give_up(error);
         }
     }
 
     fn check_peers(&self) -> Result<()> {
         let Some(rank) = self.host.as_ref().and_then(|host| host.killed()) else { return Ok(()) };
-        let cause = format!("lost rank {rank} ({})", Farewell::KILLED);
+        let cause = format!("lost rank {rank} ({})", ExitReason::KILLED);
         Err(Error::new(ErrorKind::PeerLost, cause).with_ranks([rank]))
     }
 
     /// Tells the peers, and stops all work. Returns the first failure.
     pub fn give_up(&self, error: Error) -> Error {
-        self.abort(&error, &Farewell::of(&error));
+        self.abort(&error, &ExitReason::of(&error));
         self.failure.get().cloned().unwrap_or(error)
     }
 
-    fn abort(&self, error: &Error, farewell: &Farewell) {
+    fn abort(&self, error: &Error, exit_reason: &ExitReason) {
         if self.failure.set(error.clone()).is_ok() {
-            self.host.iter().for_each(|host| host.fail(farewell));
+            self.host.iter().for_each(|host| host.fail(exit_reason));
             self.end_in_background(|_, raw| raw.abort());
         }
     }
@@ -241,10 +243,10 @@ impl Monitor for Link {
         self.settle();
     }
 
-    fn fail(&self, farewell: &Farewell) {
+    fn fail(&self, exit_reason: &ExitReason) {
         match self.closing.load(SeqCst) {
-            true => self.host.iter().for_each(|host| host.fail(farewell)),
-            false => self.abort(&Error::backend(&farewell.reason), farewell),
+            true => self.host.iter().for_each(|host| host.fail(exit_reason)),
+            false => self.abort(&Error::backend(&exit_reason.reason), exit_reason),
         }
     }
 }
@@ -273,9 +275,9 @@ impl<F: FnMut(bool) -> Result<bool>> Awaited for Polled<'_, F> {
         Ok(Progress::Blocked)
     }
 
-    fn absent(&mut self) -> Vec<Absent> {
+    fn missing(&mut self) -> Vec<MissingRank> {
         match *self.suspects {
-            [rank] => vec![Absent { rank, doing: None }],
+            [rank] => vec![MissingRank { rank, doing: None }],
             _ => Vec::new(),
         }
     }

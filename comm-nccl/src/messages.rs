@@ -7,9 +7,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use comm_core::cuda::{DeviceStream, Span};
-use comm_core::limits::MAX_ENVELOPE_BYTES;
-use comm_core::{Absent, Awaited, Error, Incoming, Outgoing, Progress, Result, Wait};
+use comm_core::backend::{Incoming, Outgoing};
+use comm_core::base::limits::MAX_ENVELOPE_BYTES;
+use comm_core::gpu::{DeviceStream, Span};
+use comm_core::wait::{Awaited, MissingRank, Progress, Wait};
+use comm_core::{Error, Result};
 
 use crate::backend::{Channel, NcclBackend};
 use crate::courier::Courier;
@@ -128,7 +130,7 @@ impl NcclBackend {
         receives: &mut [Incoming<'_>],
         direct: bool,
         wait: &Wait<'_>,
-    ) -> Result<(Step, Step, Vec<Absent>)> {
+    ) -> Result<(Step, Step, Vec<MissingRank>)> {
         let mut next: BTreeMap<usize, (Option<usize>, Option<usize>)> = BTreeMap::new();
         for (index, send) in sends.iter().enumerate() {
             next.entry(send.peer()).or_default().0.get_or_insert(index);
@@ -162,8 +164,10 @@ impl NcclBackend {
             }
             if sent.is_none() && got.is_none() {
                 let doing = if send.is_some() { "in a send to" } else { "in a recv from" };
-                stuck
-                    .push(Absent { rank, doing: Some(format!("{doing} rank {}", self.seat.rank)) });
+                stuck.push(MissingRank {
+                    rank,
+                    doing: Some(format!("{doing} rank {}", self.seat.rank)),
+                });
             }
         }
         Ok((out, back, stuck))
@@ -222,14 +226,14 @@ fn carry(
 }
 
 /// Two ranks that both only send, or both only receive. As on any backend, it ends at the deadline.
-struct Deadlock(Vec<Absent>);
+struct Deadlock(Vec<MissingRank>);
 
 impl Awaited for Deadlock {
     fn poll(&mut self) -> Result<Progress> {
         Ok(Progress::Blocked)
     }
 
-    fn absent(&mut self) -> Vec<Absent> {
+    fn missing(&mut self) -> Vec<MissingRank> {
         self.0.clone()
     }
 }

@@ -9,7 +9,7 @@
 use std::collections::BTreeMap;
 use std::sync::{LazyLock, Mutex};
 
-use comm_core::{lock, nonce};
+use comm_core::base::{lock, nonce};
 
 /// A big-endian count, then a number that tells processes apart.
 pub type Stamp = [u8; 16];

@@ -1,7 +1,9 @@
 //! Which of NCCL's calls make up each collective. What only moves data goes as bytes.
 
-use comm_core::cuda::{DeviceBuffers, Span};
-use comm_core::{Call, DType, Error, Parts, Pattern, ReduceOp, Reduction, Result};
+use comm_core::backend::{Call, Parts, Pattern};
+use comm_core::gpu::{DeviceBuffers, Span};
+use comm_core::kernel::Reduction;
+use comm_core::{DType, Error, ReduceOp, Result};
 
 use crate::raw::{Arithmetic, Op};
 use crate::sys;

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use comm_core::cuda::{Gpu, ordinal_for};
-use comm_core::{Error, ErrorKind, RankList, Result};
+use comm_core::base::RankList;
+use comm_core::gpu::{Gpu, ordinal_for};
+use comm_core::{Error, ErrorKind, Result};
 
 use crate::library::{self, Nccl};
 

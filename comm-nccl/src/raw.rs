@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use comm_core::cuda::{DeviceStream, Span};
+use comm_core::gpu::{DeviceStream, Span};
 use comm_core::{Error, Result};
 
 use crate::library::Nccl;

@@ -4,7 +4,11 @@
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use comm_core::{Error, Farewell, Monitor, Result, at_exit, lock, sleep_until};
+use comm_core::backend::Monitor;
+use comm_core::base::lock;
+use comm_core::process::at_exit;
+use comm_core::wait::{ExitReason, sleep_until};
+use comm_core::{Error, Result};
 
 use crate::link::{GRACE, Link};
 
@@ -43,7 +47,7 @@ fn end_all(status: i32) {
     for link in &links {
         match status {
             0 => link.finish(),
-            _ => _ = link.give_up(Error::backend(Farewell::FAILED)),
+            _ => _ = link.give_up(Error::backend(ExitReason::FAILED)),
         }
     }
     sleep_until(Some(GRACE), || links.iter().all(|link| link.has_ended()));

@@ -89,9 +89,10 @@ fn run(comm: AnyCommunicator) -> Result<()> {
 
 /// Runs this benchmark again as a job on another backend.
 #[cfg(any(feature = "mpi", feature = "nccl"))]
-fn relaunch(launcher: comm_tests::job::Launcher, backend: &str) {
+fn relaunch(launcher: comm_tests::harness::job::Launcher, backend: &str) {
     let program = std::env::current_exe().expect("this program's path");
-    let job = comm_tests::job::Job::new(launcher, 2, program).args(std::env::args_os().skip(1));
+    let job =
+        comm_tests::harness::job::Job::new(launcher, 2, program).args(std::env::args_os().skip(1));
     let outcome = job.env("COMM_BACKEND", backend).limit(Duration::from_secs(3600)).run();
     match outcome.stderr.lines().find(|line| line.contains("was asked for, but cannot be used")) {
         Some(reason) => eprintln!("skipped {backend}: {reason}"),
@@ -105,8 +106,8 @@ fn main() -> Result<()> {
     }
     comm_api::launch(2, run)?;
     #[cfg(feature = "mpi")]
-    relaunch(comm_tests::job::Launcher::mpi(), "mpi");
+    relaunch(comm_tests::harness::job::Launcher::mpi(), "mpi");
     #[cfg(feature = "nccl")]
-    relaunch(comm_tests::job::Launcher::Commctl, "nccl");
+    relaunch(comm_tests::harness::job::Launcher::Commctl, "nccl");
     Ok(())
 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use comm_core::{DType, Folder, Isa, Operand, ReduceOp, Reduction};
+use comm_core::kernel::{Isa, Operand, Reducer, Reduction};
+use comm_core::{DType, ReduceOp};
 use criterion::{BenchmarkId, Criterion, Throughput};
 
 const BYTES: usize = 64 << 10;
@@ -17,7 +18,7 @@ fn main() {
     // Normal numbers in every float type, since some CPUs are slow on subnormals.
     let (a, b, mut out) = (vec![0x3c; BYTES], vec![0x3d; BYTES], vec![0; BYTES]);
     for isa in Isa::available() {
-        let mut folder = Folder::with_isa(isa);
+        let mut folder = Reducer::with_isa(isa);
         let mut group = criterion.benchmark_group(format!("kernel/{isa}"));
         group.throughput(Throughput::Bytes(BYTES as u64));
         for &dtype in DType::ALL {

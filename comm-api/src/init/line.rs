@@ -1,6 +1,9 @@
 //! The launcher's channel, over which the ranks vote.
 
-use comm_core::{Backend, Result, Settings, Wait, gather_records};
+use comm_core::Result;
+use comm_core::backend::{Backend, gather_records};
+use comm_core::base::Settings;
+use comm_core::wait::Wait;
 
 use crate::Launcher;
 use crate::launcher::Meeting;

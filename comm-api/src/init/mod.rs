@@ -15,9 +15,12 @@ mod vote;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use comm_core::{
-    AnyCommunicator, Backend, BackendKind, Handle, Result, Sealed, Settings, Wait, at_exit, warn,
-};
+use comm_core::backend::Backend;
+use comm_core::base::Settings;
+use comm_core::communicator::{Handle, Sealed};
+use comm_core::process::{at_exit, warn};
+use comm_core::wait::Wait;
+use comm_core::{AnyCommunicator, BackendKind, Result};
 
 use crate::{Config, Device, Launcher};
 use line::Line;

@@ -1,6 +1,9 @@
 //! Whether MPI can serve this job, and its world if so.
 
-use comm_core::{Backend, BackendKind, Result, Settings, Wait};
+use comm_core::backend::Backend;
+use comm_core::base::Settings;
+use comm_core::wait::Wait;
+use comm_core::{BackendKind, Result};
 
 use crate::Launcher;
 

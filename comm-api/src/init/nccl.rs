@@ -1,6 +1,9 @@
 //! Whether NCCL can serve this job, and its world if so.
 
-use comm_core::{Backend, Result, Settings, Wait};
+use comm_core::Result;
+use comm_core::backend::Backend;
+use comm_core::base::Settings;
+use comm_core::wait::Wait;
 
 use super::Line;
 use crate::rendezvous::Channel;

@@ -1,6 +1,7 @@
 //! Start-up's first round, in which the ranks learn which of them share a machine.
 
-use comm_core::{Error, ErrorKind, RankList, Result, nonce};
+use comm_core::base::{RankList, nonce};
+use comm_core::{Error, ErrorKind, Result};
 use comm_local::Identity;
 
 use crate::rendezvous::Channel;

@@ -1,8 +1,7 @@
 //! The ranks' vote for the first backend that all of them can use.
 
-use comm_core::{
-    BackendKind, Error, ErrorKind, RankList, Result, contrast, group_ranks, peer_text,
-};
+use comm_core::base::{RankList, contrast, group_ranks, peer_text};
+use comm_core::{BackendKind, Error, ErrorKind, Result};
 
 use crate::rendezvous::Channel;
 

@@ -1,6 +1,7 @@
 //! Where a job's ranks can find each other without MPI.
 
-use comm_core::{Error, ErrorKind, Result, nonce};
+use comm_core::base::nonce;
+use comm_core::{Error, ErrorKind, Result};
 
 use super::{Ancestor, Environment, Kind, fingerprint, slurm};
 use crate::rendezvous::Address;

@@ -8,7 +8,8 @@ mod slurm;
 #[cfg(test)]
 mod tests;
 
-use comm_core::{Error, ErrorKind, Result, hash_bytes, mix};
+use comm_core::base::{hash_bytes, mix};
+use comm_core::{Error, ErrorKind, Result};
 
 use ancestry::Ancestor;
 use environment::Environment;

@@ -1,6 +1,6 @@
 //! One flat bucket of gradients, and what each parameter's slot in it holds.
 
-use comm_core::{Contents, Run, add_at, copy_runs};
+use comm_core::communicator::{Contents, Run, add_at, copy_runs};
 
 use super::packing::Parameter;
 use crate::{

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use comm_core::Sealed;
+use comm_core::communicator::Sealed;
 
 use super::bucket::{Bucket, Holds, Slot};
 use super::packing::{Parameter, compare, pack};

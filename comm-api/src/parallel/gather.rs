@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use comm_core::{Contents, Run, Sealed, copy_runs};
+use comm_core::communicator::{Contents, Run, Sealed, copy_runs};
 
 use crate::{AnyCommunicator, Buffer, Communicator, Error, ErrorKind, ReduceOp, Result, Tensor};
 

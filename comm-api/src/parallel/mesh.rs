@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use comm_core::{Sealed, mix};
+use comm_core::base::mix;
+use comm_core::communicator::Sealed;
 
 use super::even_part;
 use crate::{AnyCommunicator, Communicator, Error, Result};

@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use comm_core::{Contents, Sealed, peer_text};
+use comm_core::base::peer_text;
+use comm_core::communicator::{Contents, Sealed};
 
 use crate::{AnyCommunicator, Communicator, DType, Device, Error, ErrorKind, Result};
 

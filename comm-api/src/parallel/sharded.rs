@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use comm_core::{Contents, Sealed};
+use comm_core::communicator::{Contents, Sealed};
 
 use super::even_part;
 use crate::{AnyCommunicator, Buffer, Communicator, Error, ReduceOp, Result, Tensor};

@@ -77,7 +77,7 @@ impl Channel for Guest {
             GATHERED => self.read(size * part.len(), patience),
             ABSENT => {
                 let marks = self.read(size, patience)?;
-                Err(patience.absent((0..size).filter(|&rank| marks[rank] != 0).collect()))
+                Err(patience.missing((0..size).filter(|&rank| marks[rank] != 0).collect()))
             }
             LOST => {
                 let named = self.read(8, patience)?;

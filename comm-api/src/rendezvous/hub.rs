@@ -25,7 +25,7 @@ pub(super) struct Hub {
     guests: Vec<Option<Link>>,
     /// This round's, by rank.
     parts: Vec<Option<Vec<u8>>>,
-    /// The latest, which may explain why a rank is absent.
+    /// The latest, which may explain why a rank is missing.
     refusal: Option<String>,
 }
 
@@ -119,16 +119,16 @@ impl Hub {
             };
             impatient |= gave_up;
         }
-        match self.absent() {
-            absent if absent.is_empty() => {
+        match self.missing() {
+            missing if missing.is_empty() => {
                 Ok(Some(self.parts.drain(..).flatten().flatten().collect()))
             }
-            absent if impatient => Err(self.patience.absent(absent)),
+            missing if impatient => Err(self.patience.missing(missing)),
             _ => Ok(None),
         }
     }
 
-    fn absent(&mut self) -> Vec<usize> {
+    fn missing(&mut self) -> Vec<usize> {
         (0..self.seat.size).filter(|&rank| self.parts[rank].is_none()).collect()
     }
 }
@@ -137,7 +137,7 @@ impl Channel for Hub {
     fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
         self.parts = vec![None; self.seat.size];
         self.parts[0] = Some(part.to_vec());
-        match self.patience.clone().until(self, |hub| hub.poll(part.len()), Self::absent) {
+        match self.patience.clone().until(self, |hub| hub.poll(part.len()), Self::missing) {
             Ok(all) => {
                 self.tell_all(GATHERED, &all);
                 Ok(all)

@@ -3,7 +3,9 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use comm_core::{Absent, Awaited, Error, ErrorKind, Progress, RankList, Result, Settings, Wait};
+use comm_core::base::{RankList, Settings};
+use comm_core::wait::{Awaited, MissingRank, Progress, Wait};
+use comm_core::{Error, ErrorKind, Result};
 
 #[derive(Clone)]
 pub(crate) struct Patience {
@@ -27,14 +29,14 @@ impl Patience {
         Self { settings, ..self.clone() }
     }
 
-    /// Polls until there is a value. A warning or a timeout names the ranks that `absent` finds.
+    /// Polls until there is a value. A warning or a timeout names the ranks that `missing` finds.
     pub(super) fn until<S, T>(
         &self,
         state: &mut S,
         poll: impl FnMut(&mut S) -> Result<Option<T>>,
-        absent: impl FnMut(&mut S) -> Vec<usize>,
+        missing: impl FnMut(&mut S) -> Vec<usize>,
     ) -> Result<T> {
-        let mut polled = Polled { state, poll, absent, value: None };
+        let mut polled = Polled { state, poll, missing, value: None };
         self.wait().until(&mut polled)?;
         polled.value.ok_or_else(|| self.error(ErrorKind::Backend, "the wait ended early"))
     }
@@ -48,7 +50,7 @@ impl Patience {
     }
 
     /// For when another rank's deadline has passed.
-    pub(super) fn absent(&self, ranks: Vec<usize>) -> Error {
+    pub(super) fn missing(&self, ranks: Vec<usize>) -> Error {
         let list = RankList(&ranks);
         let cause = format!("{list} {} not arrived in time", list.agree("has", "have"));
         self.error(ErrorKind::Timeout, cause).with_ranks(ranks)
@@ -63,7 +65,7 @@ impl Patience {
 struct Polled<'a, S, P, A, T> {
     state: &'a mut S,
     poll: P,
-    absent: A,
+    missing: A,
     value: Option<T>,
 }
 
@@ -83,8 +85,11 @@ where
         Ok(Progress::Blocked)
     }
 
-    fn absent(&mut self) -> Vec<Absent> {
-        (self.absent)(self.state).into_iter().map(|rank| Absent { rank, doing: None }).collect()
+    fn missing(&mut self) -> Vec<MissingRank> {
+        (self.missing)(self.state)
+            .into_iter()
+            .map(|rank| MissingRank { rank, doing: None })
+            .collect()
     }
 
     fn stall(&self) -> String {

@@ -3,7 +3,7 @@
 //! A guest opens with a hello, and the hub answers `MAGIC` and an [`Admission`]. In each round
 //! the guest sends `PART` and its part, and the hub answers all guests alike: `GATHERED` and
 //! every part, `ABSENT` and a byte for each rank, or `LOST` and a rank. A guest whose own
-//! deadline passes sends `GIVE_UP`, so that it too learns who is absent.
+//! deadline passes sends `GIVE_UP`, so that it too learns who is missing.
 
 use super::Seat;
 

@@ -8,7 +8,8 @@
 //! that number. A rank may at first read an earlier session's; it knows the live one because the
 //! result of its first round holds the nonce that it sent.
 
-use comm_core::{ErrorKind, Result, nonce};
+use comm_core::base::nonce;
+use comm_core::{ErrorKind, Result};
 
 use super::link::Link;
 use super::{Address, Channel, Patience, Seat};
@@ -78,7 +79,7 @@ impl Store {
         };
         self.patience
             .clone()
-            .until(self, poll, |store| if hopeful.get() { store.absent() } else { vec![0] })
+            .until(self, poll, |store| if hopeful.get() { store.missing() } else { vec![0] })
     }
 
     /// Rank 0 joins the parts, so that the store serves a linear number of requests.
@@ -96,20 +97,20 @@ impl Store {
     }
 
     fn await_value(&mut self, key: &str, len: usize) -> Result<Vec<u8>> {
-        self.patience.clone().until(self, |store| store.get(key, len), Self::absent)
+        self.patience.clone().until(self, |store| store.get(key, len), Self::missing)
     }
 
     /// Who has sent no part this round. If all have, it is rank 0 that has not joined them.
-    fn absent(&mut self) -> Vec<usize> {
-        let mut absent = Vec::new();
+    fn missing(&mut self) -> Vec<usize> {
+        let mut missing = Vec::new();
         for rank in 0..self.seat.size {
             match self.has(&self.key(rank)) {
-                Ok(present) => absent.extend((!present).then_some(rank)),
+                Ok(present) => missing.extend((!present).then_some(rank)),
                 // The next poll reports it.
                 Err(_) => return Vec::new(),
             }
         }
-        if absent.is_empty() { vec![0] } else { absent }
+        if missing.is_empty() { vec![0] } else { missing }
     }
 
     fn key(&self, name: impl std::fmt::Display) -> String {

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use comm_core::{Error, ErrorKind, Settings};
+use comm_core::base::Settings;
+use comm_core::{Error, ErrorKind};
 use proptest::prelude::*;
 
 use super::*;
@@ -29,7 +30,7 @@ fn listen(host: &str) -> io::Result<(TcpListener, Address)> {
 
 /// A free port on a loopback address of its own, which no test running beside this one can take.
 fn private_address() -> Address {
-    let [a, b, c, ..] = comm_core::nonce().to_le_bytes();
+    let [a, b, c, ..] = comm_core::base::nonce().to_le_bytes();
     listen(&format!("127.{}.{b}.{}", a % 200 + 1, c % 200 + 1)).unwrap().1
 }
 

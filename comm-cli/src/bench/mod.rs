@@ -82,7 +82,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let device = match (args.device, comm.device()) {
         (Placement::On(device), _) | (_, device @ Device::Cuda(_)) => device,
         #[cfg(feature = "nccl")]
-        _ => Device::Cuda(comm_core::cuda::ordinal_for(comm.local_rank())?),
+        _ => Device::Cuda(comm_core::gpu::ordinal_for(comm.local_rank())?),
         #[cfg(not(feature = "nccl"))]
         _ => Device::Cuda(comm.local_rank()),
     };

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use comm_api::Device;
 use comm_api::prelude::*;
-use comm_core::RankList;
+use comm_core::base::RankList;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::trial::{Measurement, Trial};

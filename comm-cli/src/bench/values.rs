@@ -5,7 +5,7 @@
 
 use anyhow::{Result, bail};
 use comm_api::{DType, Element, Tensor, bf16, f16};
-use comm_core::mix;
+use comm_core::base::mix;
 
 use super::trial::{Measurement, Trial};
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use comm_api::prelude::*;
 use comm_api::{BackendKind, Config, Launcher};
-use comm_core::{RankList, env_var, group_ranks, peer_text};
+use comm_core::base::{RankList, env_var, group_ranks, peer_text};
 use serde::Serialize;
 
 use system::{GpuSide, System};

@@ -32,7 +32,7 @@ impl GpuSide {
     /// It opens every GPU, so it is for one rank to call, after all have opened their own.
     #[cfg(feature = "nccl")]
     pub fn inspect() -> Self {
-        use comm_core::cuda::{Gpu, device_count, driver_version};
+        use comm_core::gpu::{Gpu, device_count, driver_version};
 
         let describe = |ordinal| {
             let name = Gpu::get(ordinal).and_then(Gpu::name);
@@ -68,7 +68,7 @@ impl System {
         Self {
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             cores: std::thread::available_parallelism().map_or(1, Into::into),
-            vector_instructions: comm_core::Isa::best().to_string(),
+            vector_instructions: comm_core::kernel::Isa::best().to_string(),
             #[cfg(feature = "mpi")]
             mpi_version: Some(comm_mpi::library_version()),
             #[cfg(not(feature = "mpi"))]

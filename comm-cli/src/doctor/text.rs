@@ -1,6 +1,6 @@
 //! The doctor's report as text.
 
-use comm_core::RankList;
+use comm_core::base::RankList;
 use indicatif::HumanBytes;
 
 use super::Report;

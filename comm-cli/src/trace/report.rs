@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use comm_core::{RankList, group_ranks};
+use comm_core::base::{RankList, group_ranks};
 
 use super::analysis::{self, Blame};
 use super::file::Call;

@@ -1,6 +1,6 @@
 //! Typed elements seen as writable bytes.
 
-use crate::{DType, Element};
+use crate::base::{DType, Element};
 
 /// The bytes of a slice of elements. Whatever is written, the elements are valid after the drop.
 pub(crate) struct BytesMut<'a> {

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use crate::limits::MAX_DIMS;
-use crate::{DType, Error, Result};
+use crate::base::limits::MAX_DIMS;
+use crate::base::{DType, Error, Result};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Layout<'a> {

@@ -2,13 +2,11 @@
 
 #[allow(unsafe_code)]
 mod bytes;
-mod copy;
 mod layout;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod operands;
 mod place;
-mod snapshot;
 mod std_types;
 mod storage;
 mod tensor;
@@ -16,18 +14,16 @@ mod tensor;
 mod view;
 
 pub(crate) use bytes::BytesMut;
-pub use copy::{Contents, Run, add_at, copy_runs};
 pub(crate) use layout::{Layout, element_count};
 pub(crate) use operands::{Operands, Readable, Rows, Writable};
 pub(crate) use place::Place;
-pub use snapshot::Snapshot;
 pub(crate) use storage::{Storage, zeroed};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};
 
-use crate::Result;
+use crate::base::Result;
 #[cfg(feature = "cuda")]
-use crate::cuda::Lent;
+use crate::gpu::Lent;
 
 /// Elements that a call can read.
 ///

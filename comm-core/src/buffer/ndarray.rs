@@ -4,7 +4,7 @@ use ndarray::{ArrayBase, ArrayRef, Data, DataMut, Dimension};
 
 use super::storage::zeroed;
 use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Storage, Target};
-use crate::{Element, Result};
+use crate::base::{Element, Result};
 
 fn layout_of<T: Element, D: Dimension>(array: &ArrayRef<T, D>) -> Result<Layout<'_>> {
     Layout::check_shape(T::DTYPE, array.len(), array.shape())?;

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use crate::Buffers;
+use crate::backend::Buffers;
 #[cfg(feature = "cuda")]
-use crate::Result;
+use crate::base::Result;
 #[cfg(feature = "cuda")]
-use crate::cuda::Lent;
+use crate::gpu::Lent;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Readable<'a> {

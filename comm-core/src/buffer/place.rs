@@ -1,10 +1,14 @@
 //! Where a call allocates a tensor.
 
 #[cfg(feature = "cuda")]
-use crate::cuda::{DeviceMemory, DeviceStream, Gpu, ordinal_for};
-use crate::{DType, Handle, Result, Tensor};
+use crate::base::Device;
+use crate::base::{DType, Result};
+use crate::buffer::Tensor;
+use crate::communicator::Handle;
 #[cfg(feature = "cuda")]
-use crate::{Device, Stream};
+use crate::gpu::Stream;
+#[cfg(feature = "cuda")]
+use crate::gpu::{DeviceMemory, DeviceStream, Gpu, ordinal_for};
 
 /// Nothing is loaded or checked until a tensor is allocated.
 #[derive(Clone)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use half::{bf16, f16};
 
 use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Target};
-use crate::{Element, Result};
+use crate::base::{Element, Result};
 
 impl<'a> Input<'a> {
     #[inline]

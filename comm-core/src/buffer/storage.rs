@@ -2,8 +2,10 @@
 
 use std::any::Any;
 
+use half::{bf16, f16};
+
 use super::BytesMut;
-use crate::{Element, Error, Result};
+use crate::base::{DType, Element, Error, Result, with_element};
 
 pub(crate) struct Storage(Box<dyn Elements>);
 
@@ -44,8 +46,8 @@ impl Storage {
         Self(Box::new(elements))
     }
 
-    pub fn zeros<T: Element>(count: usize) -> Result<Self> {
-        zeroed::<T>(count).map(Self::new)
+    pub fn zeros(dtype: DType, count: usize) -> Result<Self> {
+        with_element!(dtype, T => zeroed::<T>(count).map(Self::new))
     }
 
     #[inline]

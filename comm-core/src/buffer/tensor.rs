@@ -10,9 +10,9 @@ use cudarc::driver::{CudaView, CudaViewMut};
 use super::{
     Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Storage, Target, element_count,
 };
+use crate::base::{DType, Device, Element, Error, Result};
 #[cfg(feature = "cuda")]
-use crate::cuda::{DeviceMemory, DeviceStream, Gpu};
-use crate::{DType, Device, Element, Error, Result};
+use crate::gpu::{DeviceMemory, DeviceStream, Gpu};
 
 /// An owned, contiguous, row-major buffer with a run-time dtype, shape and device. It does no
 /// arithmetic: it is what the negotiating operations return.
@@ -49,7 +49,7 @@ impl Tensor {
 
     /// Zeros in host memory. Fails if the size overflows or cannot be allocated.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
-        let storage = dtype.zeros(element_count(dtype, shape)?)?;
+        let storage = Storage::zeros(dtype, element_count(dtype, shape)?)?;
         Ok(Self { dtype, shape: shape.to_vec(), memory: Memory::Host(storage) })
     }
 
@@ -120,7 +120,7 @@ impl Tensor {
                 Ok(Self::on_device(self.dtype, &self.shape, memory))
             }
             (Memory::Device(memory), Device::Cpu) => {
-                let mut storage = self.dtype.zeros(self.layout().count)?;
+                let mut storage = Storage::zeros(self.dtype, self.layout().count)?;
                 memory.download(storage.bytes_mut().get())?;
                 Ok(Self { memory: Memory::Host(storage), shape: self.shape.clone(), ..*self })
             }

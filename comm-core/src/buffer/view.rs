@@ -3,9 +3,9 @@
 use std::marker::PhantomData;
 
 use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Target, element_count};
+use crate::base::{DType, Device, Element, Error, Result};
 #[cfg(feature = "cuda")]
-use crate::cuda::{Gpu, Lent};
-use crate::{DType, Device, Element, Error, Result};
+use crate::gpu::{Gpu, Lent};
 
 /// Contiguous elements that belong to someone else. Making one vouches for the pointer.
 #[derive(Clone, Debug)]

@@ -15,23 +15,23 @@ pub enum Operand<'a> {
 
 /// Runs folds. It keeps its operand list between them, so that they do not allocate.
 #[derive(Debug)]
-pub struct Folder {
+pub struct Reducer {
     isa: Isa,
     operands: Vec<*const u8>,
     upcoming: Option<*const u8>,
 }
 
 // SAFETY: `operands` are followed only within the `fold` call that stored them, and `upcoming` never.
-unsafe impl Send for Folder {}
+unsafe impl Send for Reducer {}
 
-impl Default for Folder {
+impl Default for Reducer {
     fn default() -> Self {
         Self::with_isa(Isa::best())
     }
 }
 
-impl Folder {
-    /// A folder that uses the given instructions.
+impl Reducer {
+    /// A reducer that uses the given instructions.
     pub fn with_isa(isa: Isa) -> Self {
         Self { isa, operands: Vec::new(), upcoming: None }
     }

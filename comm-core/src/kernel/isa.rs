@@ -6,9 +6,9 @@ use super::Reduction;
 use super::fold::{Job, run};
 #[cfg(target_arch = "x86_64")]
 use super::lanes::HalfX86;
-use super::lanes::{Brain, Half, Lanes, Native, Truth};
+use super::lanes::{Bf16, Bool, Half, Lanes, Native};
 use super::operators::{Add, And, Greatest, Least, Mean, Mul, Operator, Or, Xor};
-use crate::{DType, ReduceOp};
+use crate::base::{DType, ReduceOp};
 
 type Kernel = unsafe fn(&Job<'_>);
 
@@ -94,14 +94,14 @@ target!(Avx512, HalfX86<true>, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
 fn select<T: Target>(reduction: Reduction) -> Kernel {
     use ReduceOp::*;
     match (reduction.dtype, reduction.op) {
-        (DType::Bool, Sum | Avg | Max | BitOr) => T::fold::<Truth, Or, 32>,
-        (DType::Bool, Prod | Min | BitAnd) => T::fold::<Truth, And, 32>,
-        (DType::Bool, BitXor) => T::fold::<Truth, Xor, 32>,
+        (DType::Bool, Sum | Avg | Max | BitOr) => T::fold::<Bool, Or, 32>,
+        (DType::Bool, Prod | Min | BitAnd) => T::fold::<Bool, And, 32>,
+        (DType::Bool, BitXor) => T::fold::<Bool, Xor, 32>,
         (_, BitAnd) => T::fold::<Native<u8>, And, 32>,
         (_, BitOr) => T::fold::<Native<u8>, Or, 32>,
         (_, BitXor) => T::fold::<Native<u8>, Xor, 32>,
         (DType::F16, op) => arithmetic::<T, T::Half, 32>(op),
-        (DType::BF16, op) => arithmetic::<T, Brain, 32>(op),
+        (DType::BF16, op) => arithmetic::<T, Bf16, 32>(op),
         (DType::F32, op) => arithmetic::<T, Native<f32>, 16>(op),
         (DType::F64, op) => arithmetic::<T, Native<f64>, 16>(op),
         (DType::I8, op) => arithmetic::<T, Native<i8>, 32>(op),

@@ -63,9 +63,9 @@ impl<T: Accumulator + bytemuck::Pod, const N: usize> Lanes<N> for Native<T> {
 }
 
 /// Bools, of which a peer may send any byte.
-pub(super) struct Truth;
+pub(super) struct Bool;
 
-impl<const N: usize> Lanes<N> for Truth {
+impl<const N: usize> Lanes<N> for Bool {
     type Stored = u8;
     type Held = u8;
 
@@ -81,9 +81,9 @@ impl<const N: usize> Lanes<N> for Truth {
 }
 
 /// bf16, which is the upper half of an f32.
-pub(super) struct Brain;
+pub(super) struct Bf16;
 
-impl Brain {
+impl Bf16 {
     /// Rounds to the nearest, ties to even, into the upper 16 bits.
     #[inline(always)]
     fn round(held: f32) -> u32 {
@@ -92,7 +92,7 @@ impl Brain {
     }
 }
 
-impl Lanes<32> for Brain {
+impl Lanes<32> for Bf16 {
     type Stored = u16;
     type Held = f32;
 

@@ -5,6 +5,8 @@
 //! element's place in the buffer. `fold` is the loop, `lanes` how elements are loaded and stored,
 //! `operators` how they combine, and `isa` which compiled copy runs.
 
+#![allow(unsafe_code)]
+
 mod fold;
 mod isa;
 mod lanes;
@@ -15,10 +17,10 @@ mod tests;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-pub use fold::{Folder, Operand};
+pub use fold::{Operand, Reducer};
 pub use isa::Isa;
 
-use crate::{DType, Error, ReduceOp, Result};
+use crate::base::{DType, Error, ReduceOp, Result};
 
 /// An operator and a dtype that go together, over a number of ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,10 +83,10 @@ impl Reduction {
     }
 
     /// Divides, in place, a [partial](Self::partial) result that covers every rank, if this is `Avg`.
-    pub fn divide(self, folder: &mut Folder, partial: &mut [u8]) {
+    pub fn divide(self, reducer: &mut Reducer, partial: &mut [u8]) {
         if self.op == ReduceOp::Avg {
             let wide = Self { dtype: self.partial().dtype, ..self };
-            folder.fold(wide, partial, None, [Operand::Output]);
+            reducer.fold(wide, partial, None, [Operand::Output]);
         }
     }
 

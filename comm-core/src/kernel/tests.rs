@@ -3,14 +3,14 @@
 use half::{bf16, f16};
 use proptest::prelude::*;
 
-use super::{Folder, Isa, Operand, Reduction};
-use crate::{DType, Element, ReduceOp};
+use super::{Isa, Operand, Reducer, Reduction};
+use crate::base::{DType, Element, ReduceOp};
 
 fn fold_bytes(isa: Isa, reduction: Reduction, inputs: &[&[u8]]) -> Vec<u8> {
     let (mut out, mut echo) = (inputs[0].to_vec(), vec![0; inputs[0].len()]);
     let rest = inputs[1..].iter().map(|input| Operand::Bytes(input));
     let operands = std::iter::once(Operand::Output).chain(rest);
-    Folder::with_isa(isa).fold(reduction, &mut out, Some(&mut echo), operands);
+    Reducer::with_isa(isa).fold(reduction, &mut out, Some(&mut echo), operands);
     assert_eq!(out, echo);
     out
 }

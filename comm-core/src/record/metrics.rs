@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::clock::{Scale, Tick};
 #[cfg(feature = "cuda")]
-use crate::cuda::Timer;
-use crate::signature::{Label, Operation};
+use crate::gpu::Timer;
+use crate::record::{Label, Operation};
 
 /// A program that puts a step number in its labels must not run out of memory for it.
 const MAX_LABELS: usize = 10_000;

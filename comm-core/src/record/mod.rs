@@ -4,9 +4,11 @@
 mod clock;
 mod metrics;
 mod recorder;
+mod signature;
 pub(crate) mod trace_file;
 
 pub(crate) use clock::Tick;
 pub(crate) use metrics::Tally;
 pub use metrics::{Metric, Metrics};
 pub(crate) use recorder::{Group, Recorder, Volume};
+pub(crate) use signature::{Intent, Label, Operation, Signature, Subject};

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{Tally, Tick};
-use crate::signature::{Intent, Label};
-use crate::{BackendKind, DType, Error};
+use crate::base::{BackendKind, DType, Error};
+use crate::record::{Intent, Label};
 
 /// How many calls a rank remembers.
 const CAPACITY: usize = 256;

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use super::clock::{Scale, Tick};
 use super::recorder::Entry;
-use crate::Member;
+use crate::communicator::Member;
 
 pub(crate) fn write(dir: &Path, member: &Member, reason: &str) -> std::io::Result<()> {
     let text = render(member, reason);

@@ -1,9 +1,10 @@
 //! The collectives whose sizes every rank knows.
 
 use super::Session;
+use crate::backend::{Buffers, Parts, Pattern};
+use crate::base::{Error, ReduceOp, Result};
 use crate::buffer::{Input, Layout, Operands, Output, Readable, Writable};
-use crate::signature::Signature;
-use crate::{Buffers, Error, Parts, Pattern, ReduceOp, Result};
+use crate::record::Signature;
 
 impl Session<'_> {
     pub fn barrier(&mut self) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Allocations and copies that a call makes within its own rank.
 
 use super::Session;
-use crate::Result;
+use crate::base::Result;
 use crate::buffer::{Input, Output, Place, Rows};
 
 impl Session<'_> {
@@ -10,7 +10,7 @@ impl Session<'_> {
     pub(super) fn beside(&self, input: &Input<'_>) -> Result<Place> {
         #[cfg(feature = "cuda")]
         if let Some(lent) = input.on_device() {
-            return Ok(crate::cuda::Loan::new(Some(self.handle), [lent])?.stream()?.place());
+            return Ok(crate::gpu::Loan::new(Some(self.handle), [lent])?.stream()?.place());
         }
         Ok(Place::Host)
     }
@@ -33,7 +33,7 @@ impl Session<'_> {
         if !to.copy_on_host(from, rows) {
             #[cfg(feature = "cuda")]
             if let Some(stream) =
-                crate::cuda::copy_rows((to, from), rows, Some(self.handle), self.wait)?
+                crate::gpu::copy_rows((to, from), rows, Some(self.handle), self.wait)?
             {
                 self.state.copies.retain(|copy| !copy.has_passed().unwrap_or(false));
                 self.state.copies.push(stream.mark()?);

@@ -5,14 +5,16 @@
 
 use super::Session;
 use super::point_to_point::advise;
+use crate::backend::{Backend, Buffers, Call, Fingerprint, Incoming, Outgoing, Verdict};
+use crate::backend::{is_one_window, stage};
+use crate::base::mix;
+use crate::base::{Device, Result};
+use crate::buffer::BufferMut;
 use crate::buffer::{Operands, Readable};
-use crate::cuda::{DeviceBuffers, DeviceStream, Lent, Loan, Span, Timer, is_one_window, stage};
-use crate::hash::mix;
-use crate::signature::Signature;
-use crate::{
-    Backend, BufferMut, Buffers, Call, Device, Fingerprint, Incoming, Outgoing, Result, Verdict,
-    Wait, description,
-};
+use crate::gpu::{DeviceBuffers, DeviceStream, Lent, Loan, Span, Timer};
+use crate::record::Signature;
+use crate::session::description;
+use crate::wait::Wait;
 
 /// How a rank runs a collective, if not whole and on host memory.
 #[derive(Clone, Copy)]

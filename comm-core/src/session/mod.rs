@@ -6,6 +6,7 @@
 
 mod collectives;
 mod copies;
+pub(crate) mod description;
 #[cfg(feature = "cuda")]
 mod device;
 mod negotiated;
@@ -15,15 +16,16 @@ mod uneven;
 
 use std::collections::{HashMap, VecDeque};
 
+use crate::backend::Held;
+use crate::backend::{Backend, Buffers, Call, Fingerprint, Pattern, Verdict, gather_records};
+use crate::base::limits::MAX_LABEL_BYTES;
+use crate::base::{BackendKind, Error, ErrorKind, Result};
 use crate::buffer::{Layout, Operands};
-use crate::limits::MAX_LABEL_BYTES;
-use crate::message::Held;
+use crate::communicator::Handle;
+use crate::kernel::Reduction;
 use crate::record::Volume;
-use crate::signature::{Intent, Operation, Signature};
-use crate::{
-    Backend, BackendKind, Buffers, Call, Error, ErrorKind, Fingerprint, Handle, Pattern, Reduction,
-    Result, Verdict, Wait, description, gather_records,
-};
+use crate::record::{Intent, Operation, Signature};
+use crate::wait::Wait;
 
 /// What only the call whose turn it is may touch.
 pub(crate) struct State {
@@ -34,7 +36,7 @@ pub(crate) struct State {
     held: HashMap<usize, VecDeque<Held>>,
     /// The ends of copies that calls have queued on a GPU, for `synchronize` to wait for.
     #[cfg(feature = "cuda")]
-    copies: Vec<crate::cuda::Event>,
+    copies: Vec<crate::gpu::Event>,
 }
 
 impl State {
@@ -72,7 +74,7 @@ pub(crate) struct Session<'a> {
     pub volume: Volume,
     /// Set if the call has queued work on a stream, and is one of those that are timed.
     #[cfg(feature = "cuda")]
-    pub timer: Option<crate::cuda::Timer>,
+    pub timer: Option<crate::gpu::Timer>,
 }
 
 impl<'a> Session<'a> {
@@ -214,7 +216,7 @@ impl<'a> Session<'a> {
     }
 
     #[inline]
-    fn reduction(&self, layout: &Layout<'_>, op: crate::ReduceOp) -> Result<Reduction> {
+    fn reduction(&self, layout: &Layout<'_>, op: crate::base::ReduceOp) -> Result<Reduction> {
         Reduction::new(layout.dtype, op, self.size)
     }
 

@@ -1,10 +1,12 @@
 //! Broadcasts whose receivers learn the size: one round for the envelope, then one for the data.
 
 use super::Session;
+use crate::backend::{Buffers, Pattern, envelope};
+use crate::base::limits::MAX_ENVELOPE_BYTES;
+use crate::base::{DType, Device, Element, Error, Result};
+use crate::buffer::{BufferMut, Tensor};
 use crate::buffer::{Layout, Operands, Output, Place, zeroed};
-use crate::limits::MAX_ENVELOPE_BYTES;
-use crate::signature::Signature;
-use crate::{BufferMut, Buffers, DType, Device, Element, Error, Pattern, Result, Tensor, envelope};
+use crate::record::Signature;
 
 impl Session<'_> {
     /// Takes the root's tensor out of `given` only on success.

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use super::Session;
+use crate::backend::{Direction, Held};
+use crate::backend::{Incoming, Outgoing, Transfer, envelope};
+use crate::base::{Error, ErrorKind, Result};
+use crate::buffer::{Buffer, BufferMut, Tensor};
 use crate::buffer::{Input, Layout, Output, Place};
-use crate::message::{Direction, Held};
 use crate::record::Volume;
-use crate::{
-    Buffer, BufferMut, Error, ErrorKind, Incoming, Outgoing, Result, Tensor, Transfer, envelope,
-};
 
 impl Session<'_> {
     #[inline]

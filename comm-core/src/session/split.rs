@@ -1,10 +1,12 @@
 //! New communicators from an old one.
 
 use super::Session;
-use crate::hash::mix;
+use crate::backend::{Buffers, Parts, Pattern};
+use crate::base::mix;
+use crate::base::{Error, Result, Settings};
+use crate::communicator::Handle;
 use crate::record::Group;
-use crate::signature::Signature;
-use crate::{Buffers, Error, Handle, Parts, Pattern, Result, Settings};
+use crate::record::Signature;
 
 impl Session<'_> {
     pub fn split(&mut self, color: Option<usize>, key: usize) -> Result<Option<Handle>> {

@@ -1,12 +1,11 @@
 //! Collectives whose parts differ in length from rank to rank.
 
 use super::Session;
+use crate::backend::{Buffers, Parts, Pattern, boundaries, envelope};
+use crate::base::{Error, ReduceOp, Result};
+use crate::buffer::{Buffer, BufferMut, Tensor};
 use crate::buffer::{Input, Layout, Operands, Place, Rows};
-use crate::signature::Signature;
-use crate::{
-    Buffer, BufferMut, Buffers, Error, Parts, Pattern, ReduceOp, Result, Tensor, boundaries,
-    envelope,
-};
+use crate::record::Signature;
 
 /// A shape seen from one dimension: `outer` blocks, each of some rows of `row_bytes`.
 struct Axis {
@@ -152,7 +151,7 @@ impl Session<'_> {
         let received: Vec<usize> = heard.iter().map(|[rows, _]| to_size(*rows)).collect();
         let most = heard.iter().flatten().copied().map(to_size).max().unwrap_or(0);
         let longest = most.saturating_mul(axis.row_bytes);
-        envelope::check_negotiated(crate::DType::U8, longest)?;
+        envelope::check_negotiated(crate::base::DType::U8, longest)?;
         let mut out = axis.allocate(layout, &received, &self.beside(&input)?)?;
         let (send, recv) = (axis.offsets(sizes), axis.offsets(&received));
         let (send, recv) = (Parts::Uneven(&send), Parts::Uneven(&recv));

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use comm_core::{
-    Backend, BackendKind, Buffers, Call, Error, Incoming, Monitor, Outgoing, Result, Verdict, Wait,
-    gather_records,
+use comm_core::backend::{
+    Backend, Buffers, Call, Incoming, Monitor, Outgoing, Verdict, gather_records,
 };
+use comm_core::wait::Wait;
+use comm_core::{BackendKind, Error, Result};
 use comm_local::Engine;
 
 use super::ffi::{Address, Parcel};

@@ -2,7 +2,8 @@
 //!
 //! The receiver does not know a greeting's length, so 8 bytes that give it go first.
 
-use comm_core::{Error, Progress, Result};
+use comm_core::wait::Progress;
+use comm_core::{Error, Result};
 
 use super::ffi::Parcel;
 use super::link::Step;

@@ -23,7 +23,7 @@ fn drain(outputs: &[BorrowedFd<'_>], limit: Duration) -> bool {
         fstat(output).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Fifo)
             && ioctl_fionread(output).is_ok_and(|bytes| bytes > 0)
     };
-    comm_core::sleep_until(Some(limit), || !outputs.iter().any(is_unread))
+    comm_core::wait::sleep_until(Some(limit), || !outputs.iter().any(is_unread))
 }
 
 #[cfg(test)]

@@ -8,9 +8,10 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use comm_core::{
-    Awaited, Error, ErrorKind, Pace, Progress, Result, Wait, at_exit, lock, sleep_until, warn,
-};
+use comm_core::base::lock;
+use comm_core::process::{at_exit, warn};
+use comm_core::wait::{Awaited, Pace, Progress, Wait, sleep_until};
+use comm_core::{Error, ErrorKind, Result};
 
 use super::ffi::{self, Comm, Request, Started};
 use super::peers::Seat;

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use comm_core::limits::MAX_SEGMENT_BYTES;
-use comm_core::{Absent, Awaited, Farewell, Pace, Progress, Result, Wait};
+use comm_core::Result;
+use comm_core::base::limits::MAX_SEGMENT_BYTES;
+use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
 use comm_local::drive;
 
 use super::ffi::Loan;
@@ -50,14 +51,14 @@ impl<S: Step> Awaited for Waiting<'_, S> {
         PACE
     }
 
-    fn lost(&mut self, stalled: Duration) -> Vec<(usize, Farewell)> {
+    fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
         self.stalled = stalled;
         self.peers.lost(&self.debts(), stalled)
     }
 
-    fn absent(&mut self) -> Vec<Absent> {
+    fn missing(&mut self) -> Vec<MissingRank> {
         let overdue = self.timeout.is_some_and(|timeout| self.stalled >= timeout);
-        self.peers.absent(&self.debts(), overdue || self.peers.addresses.len() <= SMALL_GROUP)
+        self.peers.missing(&self.debts(), overdue || self.peers.addresses.len() <= SMALL_GROUP)
     }
 }
 

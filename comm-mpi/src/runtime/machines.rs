@@ -1,8 +1,9 @@
 //! Finds out which ranks can share memory, and joins them.
 
-use comm_core::{
-    Backend, Error, ErrorKind, Result, Wait, env_switch, env_var, gather_records, mix, nonce,
-};
+use comm_core::backend::{Backend, gather_records};
+use comm_core::base::{env_switch, env_var, mix, nonce};
+use comm_core::wait::Wait;
+use comm_core::{Error, ErrorKind, Result};
 use comm_local::{Engine, Identity, Node};
 
 pub(super) struct Layout {

@@ -6,8 +6,10 @@
 
 use std::time::Duration;
 
-use comm_core::limits::{MAX_ENVELOPE_BYTES, MAX_SEGMENT_BYTES};
-use comm_core::{Absent, Awaited, Farewell, Incoming, Outgoing, Pace, Progress, Result, Wait};
+use comm_core::Result;
+use comm_core::backend::{Incoming, Outgoing};
+use comm_core::base::limits::{MAX_ENVELOPE_BYTES, MAX_SEGMENT_BYTES};
+use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
 use comm_local::drive;
 
 use super::ffi::{Loan, Parcel};
@@ -207,13 +209,13 @@ impl Awaited for Exchange<'_, '_, '_> {
         PACE
     }
 
-    fn lost(&mut self, stalled: Duration) -> Vec<(usize, Farewell)> {
+    fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
         let debts = self.debts();
         self.post.peers.lost(&debts, stalled)
     }
 
-    fn absent(&mut self) -> Vec<Absent> {
+    fn missing(&mut self) -> Vec<MissingRank> {
         let debts = self.debts();
-        self.post.peers.absent(&debts, false)
+        self.post.peers.missing(&debts, false)
     }
 }

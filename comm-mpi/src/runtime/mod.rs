@@ -15,7 +15,10 @@ mod note;
 mod peers;
 mod roll_call;
 
-use comm_core::{Backend, BackendKind, Error, ErrorKind, Result, Settings, Wait};
+use comm_core::backend::Backend;
+use comm_core::base::Settings;
+use comm_core::wait::Wait;
+use comm_core::{BackendKind, Error, ErrorKind, Result};
 use mpi::topology::SimpleCommunicator;
 
 pub use ffi::library_version;

@@ -2,7 +2,8 @@
 
 use std::ffi::c_int;
 
-use comm_core::{Farewell, peer_text};
+use comm_core::base::peer_text;
+use comm_core::wait::ExitReason;
 
 const WORDS: usize = 8;
 pub(super) const NOTE_BYTES: usize = 1024;
@@ -21,7 +22,7 @@ pub(super) struct Counts {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Status {
     pub counts: Counts,
-    pub farewell: Option<Farewell>,
+    pub exit_reason: Option<ExitReason>,
     /// What it is stalled in, or empty.
     pub activity: String,
 }
@@ -40,13 +41,16 @@ pub(super) struct Note {
 
 impl Note {
     pub fn encode(&self) -> Vec<u8> {
-        let Status { counts, farewell, activity } = &self.status;
-        let state = farewell.as_ref().map_or(0, |farewell| 1 + u64::from(farewell.timed_out));
+        let Status { counts, exit_reason, activity } = &self.status;
+        let state =
+            exit_reason.as_ref().map_or(0, |exit_reason| 1 + u64::from(exit_reason.timed_out));
         let head = [self.asks.into(), self.to_tag as u64, self.from_tag as u64, self.asker as u64];
         let words = [head, [counts.collectives, counts.sent, counts.received, state]];
         let mut bytes: Vec<u8> =
             words.as_flattened().iter().flat_map(|word| word.to_le_bytes()).collect();
-        bytes.extend(farewell.as_ref().map_or(activity, |farewell| &farewell.reason).bytes());
+        bytes.extend(
+            exit_reason.as_ref().map_or(activity, |exit_reason| &exit_reason.reason).bytes(),
+        );
         bytes.resize(NOTE_BYTES, 0);
         bytes
     }
@@ -56,16 +60,22 @@ impl Note {
         let words: [[u8; 8]; WORDS] = words.as_chunks().0.try_into().ok()?;
         let [asks, to_tag, from_tag, asker, collectives, sent, received, state] =
             words.map(u64::from_le_bytes);
-        let (farewell, activity) = match state {
+        let (exit_reason, activity) = match state {
             0 => (None, peer_text(text)),
-            _ => (Some(Farewell { reason: peer_text(text), timed_out: state == 2 }), String::new()),
+            _ => {
+                (Some(ExitReason { reason: peer_text(text), timed_out: state == 2 }), String::new())
+            }
         };
         Some(Self {
             asks: asks != 0,
             to_tag: to_tag.try_into().ok()?,
             from_tag: from_tag.try_into().ok()?,
             asker: asker.try_into().ok()?,
-            status: Status { counts: Counts { collectives, sent, received }, farewell, activity },
+            status: Status {
+                counts: Counts { collectives, sent, received },
+                exit_reason,
+                activity,
+            },
         })
     }
 }

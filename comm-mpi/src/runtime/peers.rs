@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use comm_core::{Absent, Backend, Farewell, Monitor, Pace, Result, sleep_until};
+use comm_core::Result;
+use comm_core::backend::{Backend, Monitor};
+use comm_core::wait::{ExitReason, MissingRank, Pace, sleep_until};
 use comm_local::Engine;
 
 use super::ffi::{Address, Comm};
@@ -54,7 +56,7 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.roster.leave(self.tag, &Farewell::new(Farewell::DROPPED));
+        self.roster.leave(self.tag, &ExitReason::new(ExitReason::DROPPED));
     }
 }
 
@@ -70,9 +72,9 @@ impl Monitor for Herald {
         self.local.iter().for_each(|local| local.report(activity));
     }
 
-    fn fail(&self, farewell: &Farewell) {
-        self.seat.roster.leave(self.seat.tag, farewell);
-        self.local.iter().for_each(|local| local.fail(farewell));
+    fn fail(&self, exit_reason: &ExitReason) {
+        self.seat.roster.leave(self.seat.tag, exit_reason);
+        self.local.iter().for_each(|local| local.fail(exit_reason));
     }
 }
 
@@ -150,12 +152,16 @@ impl Peers {
     }
 
     /// Those of the `awaited` that have left without paying their debt.
-    pub fn lost(&mut self, awaited: &[(usize, Debt)], stalled: Duration) -> Vec<(usize, Farewell)> {
+    pub fn lost(
+        &mut self,
+        awaited: &[(usize, Debt)],
+        stalled: Duration,
+    ) -> Vec<(usize, ExitReason)> {
         life::serve_all();
         let mut lost = Vec::new();
         for &(peer, debt) in awaited {
-            let farewell = if let Some((engine, local)) = self.nearby(peer) {
-                engine.farewell(local)
+            let exit_reason = if let Some((engine, local)) = self.nearby(peer) {
+                engine.exit_reason(local)
             } else {
                 if !self.asked[peer] && stalled >= ASK_AFTER {
                     self.ask(peer);
@@ -166,16 +172,16 @@ impl Peers {
                     Debt::Send => theirs.sent <= ours.received,
                     Debt::Receive => theirs.received <= ours.sent,
                 };
-                self.heard(peer).filter(|status| owes(&status.counts)).and_then(|s| s.farewell)
+                self.heard(peer).filter(|status| owes(&status.counts)).and_then(|s| s.exit_reason)
             };
-            lost.extend(farewell.map(|farewell| (peer, farewell)));
+            lost.extend(exit_reason.map(|exit_reason| (peer, exit_reason)));
         }
         lost
     }
 
     /// Says what the `awaited` are doing. With `everyone`, it first looks for ranks that have not
     /// entered this collective, since those awaited may only be waiting for them in turn.
-    pub fn absent(&mut self, awaited: &[(usize, Debt)], everyone: bool) -> Vec<Absent> {
+    pub fn missing(&mut self, awaited: &[(usize, Debt)], everyone: bool) -> Vec<MissingRank> {
         let direct: Vec<usize> = awaited.iter().map(|&(peer, _)| peer).collect();
         let others = (0..self.addresses.len()).filter(|&peer| peer != self.rank);
         let called = if everyone { others.collect() } else { direct.clone() };
@@ -190,12 +196,12 @@ impl Peers {
         let describe = |rank| {
             let doing = match self.heard(rank) {
                 None => "not answering".to_owned(),
-                Some(Status { farewell: Some(farewell), .. }) => {
-                    format!("gone: {}", farewell.reason)
+                Some(Status { exit_reason: Some(exit_reason), .. }) => {
+                    format!("gone: {}", exit_reason.reason)
                 }
-                Some(Status { activity, .. }) => return Absent::stalled_in(rank, &activity),
+                Some(Status { activity, .. }) => return MissingRank::stalled_in(rank, &activity),
             };
-            Absent { rank, doing: Some(doing) }
+            MissingRank { rank, doing: Some(doing) }
         };
         if everyone && !behind.is_empty() { behind } else { direct }
             .into_iter()

@@ -10,7 +10,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use comm_core::{Error, Farewell, Result, lock};
+use comm_core::base::lock;
+use comm_core::wait::ExitReason;
+use comm_core::{Error, Result};
 
 use super::ffi::{Address, Comm, Parcel};
 use super::note::{Counts, NOTE_BYTES, Note, Status};
@@ -19,7 +21,7 @@ use super::note::{Counts, NOTE_BYTES, Note, Status};
 const NOTE_TAG: c_int = 0;
 const TAGS: c_int = 3;
 
-/// This rank's counts in one group. They are read for a farewell only after the roster's lock has
+/// This rank's counts in one group. They are read for an exit reason only after the roster's lock has
 /// ordered them, and otherwise only to word an error, so they need no ordering of their own.
 pub(super) struct Ledger {
     pub collectives: AtomicU64,
@@ -40,7 +42,7 @@ impl Ledger {
 
 struct Group {
     ledger: Arc<Ledger>,
-    farewell: Option<Farewell>,
+    exit_reason: Option<ExitReason>,
     /// Who has asked, and is told when this rank leaves: their MPI rank, tag and rank in the group.
     askers: HashSet<(usize, c_int, usize)>,
     /// By MPI rank.
@@ -84,18 +86,20 @@ impl Roster {
         let messages = (0..size).map(|_| Default::default()).collect();
         let ledger = Arc::new(Ledger { collectives: AtomicU64::new(0), messages });
         let (askers, heard) = Default::default();
-        state.groups.insert(tag, Group { ledger: ledger.clone(), farewell: None, askers, heard });
+        state
+            .groups
+            .insert(tag, Group { ledger: ledger.clone(), exit_reason: None, askers, heard });
         Ok((tag, ledger))
     }
 
     /// Leaves a group, and tells those that have asked.
-    pub fn leave(&self, tag: c_int, farewell: &Farewell) {
+    pub fn leave(&self, tag: c_int, exit_reason: &ExitReason) {
         let mut state = lock(&self.state);
-        let Some(group) = state.groups.get_mut(&tag).filter(|group| group.farewell.is_none())
+        let Some(group) = state.groups.get_mut(&tag).filter(|group| group.exit_reason.is_none())
         else {
             return;
         };
-        group.farewell = Some(farewell.clone());
+        group.exit_reason = Some(exit_reason.clone());
         for (rank, to_tag, asker) in std::mem::take(&mut group.askers) {
             _ = self.write(&mut state, false, (tag, Address { rank, tag: to_tag }), asker, asker);
         }
@@ -122,7 +126,9 @@ impl Roster {
     pub fn ask(&self, (tag, rank): (c_int, usize), peer: usize, address: Address) -> Result<()> {
         let mut state = lock(&self.state);
         if let Some(group) = state.groups.get_mut(&tag) {
-            group.heard.retain(|&from, status| from != address.rank || status.farewell.is_some());
+            group
+                .heard
+                .retain(|&from, status| from != address.rank || status.exit_reason.is_some());
         }
         self.write(&mut state, true, (tag, address), rank, peer)
     }
@@ -140,13 +146,13 @@ impl Roster {
         asker: usize,
         peer: usize,
     ) -> Result<()> {
-        let (counts, farewell) = match state.groups.get(&from_tag) {
-            Some(group) => (group.ledger.counts(peer), group.farewell.clone()),
+        let (counts, exit_reason) = match state.groups.get(&from_tag) {
+            Some(group) => (group.ledger.counts(peer), group.exit_reason.clone()),
             None => {
-                (Counts::default(), Some(Farewell::new("it dropped this communicator long ago")))
+                (Counts::default(), Some(ExitReason::new("it dropped this communicator long ago")))
             }
         };
-        let status = Status { counts, farewell, activity: state.activity.clone() };
+        let status = Status { counts, exit_reason, activity: state.activity.clone() };
         let mut parcel =
             Parcel::new(Note { asks, to_tag: to.tag, from_tag, asker, status }.encode());
         parcel.send(self.comm, 0..NOTE_BYTES, Address { rank: to.rank, tag: NOTE_TAG })?;
@@ -182,7 +188,7 @@ impl Roster {
     fn read(&self, state: &mut State, rank: usize, note: Note) -> Result<()> {
         let Note { asks, to_tag, from_tag, asker, status } = note;
         if let Some(group) = state.groups.get_mut(&to_tag) {
-            if group.heard.get(&rank).is_none_or(|known| known.farewell.is_none()) {
+            if group.heard.get(&rank).is_none_or(|known| known.exit_reason.is_none()) {
                 group.heard.insert(rank, status);
             }
             if asks {

@@ -8,7 +8,9 @@
 
 use std::cmp::Ordering;
 
-use comm_core::{Buffers, Fingerprint, Operand, Parts, Pattern, Result, Verdict};
+use comm_core::Result;
+use comm_core::backend::{Buffers, Fingerprint, Parts, Pattern, Verdict};
+use comm_core::kernel::Operand;
 
 use super::{Run, boundaries, circulant};
 
@@ -98,9 +100,9 @@ impl Run<'_> {
             }
         };
         match self.call.pattern {
-            Pattern::AllReduce(reduction) => self.folder.fold(reduction, out, None, whole),
+            Pattern::AllReduce(reduction) => self.reducer.fold(reduction, out, None, whole),
             Pattern::Reduce { reduction, root } if root == rank => {
-                self.folder.fold(reduction, out, None, whole)
+                self.reducer.fold(reduction, out, None, whole)
             }
             Pattern::ReduceScatter(reduction, parts) => {
                 let start = parts.range(rank).start;
@@ -109,7 +111,7 @@ impl Run<'_> {
                     Ordering::Equal => &data.input.unwrap_or_default()[start..],
                     Ordering::Greater => &input(of)[start..],
                 };
-                self.folder.fold(reduction, out, None, (0..size).map(part).map(Operand::Bytes));
+                self.reducer.fold(reduction, out, None, (0..size).map(part).map(Operand::Bytes));
             }
             Pattern::Broadcast { root } if root != rank => out.copy_from_slice(input(root)),
             Pattern::Scatter { root } => {

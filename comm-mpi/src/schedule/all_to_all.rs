@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use comm_core::{Parts, Result};
+use comm_core::Result;
+use comm_core::backend::Parts;
 
 use super::{Run, WINDOW};
 

@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use comm_core::{Error, Operand, Reduction, Result};
+use comm_core::kernel::{Operand, Reduction};
+use comm_core::{Error, Result};
 
 use super::{Run, Team};
 
@@ -56,7 +57,7 @@ impl Run<'_> {
             self.wire.transfer(&sends, &mut [(from, &mut *head), (from, &mut *tail)])?;
             for (range, theirs) in [(first, head), (second, tail)] {
                 let operands = [Operand::Output, Operand::Bytes(theirs)];
-                self.folder.fold(partial, &mut partials[range], None, operands);
+                self.reducer.fold(partial, &mut partials[range], None, operands);
             }
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Large broadcast, all-gather, gather and scatter.
 
-use comm_core::{Buffers, Parts, Result};
+use comm_core::Result;
+use comm_core::backend::{Buffers, Parts};
 
 use super::all_to_all::BATCH;
 use super::{Run, Scratch, Team, WINDOW, boundaries, cut, windows};

@@ -1,7 +1,9 @@
 //! Counts the steps and bytes of the real schedules for 1,024 ranks. Run with `--nocapture`, it prints
 //! the table in `docs/performance.md`.
 
-use comm_core::{DType, Fingerprint, ReduceOp, Reduction};
+use comm_core::backend::Fingerprint;
+use comm_core::kernel::Reduction;
+use comm_core::{DType, ReduceOp};
 
 use super::*;
 

@@ -19,7 +19,9 @@ mod tree;
 
 use std::ops::Range;
 
-use comm_core::{Buffers, Call, Folder, Parts, Pattern, Result, Scratch, Verdict, boundaries};
+use comm_core::Result;
+use comm_core::backend::{Buffers, Call, Parts, Pattern, Scratch, Verdict, boundaries};
+use comm_core::kernel::Reducer;
 
 pub use agreement::GREETING_BYTES;
 pub use topology::Topology;
@@ -47,7 +49,7 @@ pub trait Wire {
 /// One rank's means of running collectives.
 pub struct Scheduler {
     topology: Topology,
-    folder: Folder,
+    reducer: Reducer,
     packed: Scratch,
     arriving: Scratch,
     result: Scratch,
@@ -58,7 +60,7 @@ struct Run<'a> {
     wire: &'a mut dyn Wire,
     call: &'a Call<'a>,
     topology: &'a Topology,
-    folder: &'a mut Folder,
+    reducer: &'a mut Reducer,
     arriving: &'a mut Scratch,
     rank: usize,
     size: usize,
@@ -67,15 +69,15 @@ struct Run<'a> {
 impl Scheduler {
     /// For one rank of a group.
     pub fn new(topology: Topology) -> Self {
-        let (folder, packed, arriving, result) = Default::default();
-        Self { topology, folder, packed, arriving, result }
+        let (reducer, packed, arriving, result) = Default::default();
+        Self { topology, reducer, packed, arriving, result }
     }
 
     /// Agrees on `call` and runs it.
     pub fn run(&mut self, wire: &mut dyn Wire, call: &Call, data: Buffers) -> Result<Verdict> {
-        let Self { topology, folder, packed, arriving, result } = self;
+        let Self { topology, reducer, packed, arriving, result } = self;
         let (rank, size) = (topology.rank, topology.all.len());
-        let mut run = Run { wire, call, topology, folder, arriving, rank, size };
+        let mut run = Run { wire, call, topology, reducer, arriving, rank, size };
         let shares = agreement::Shares::of(&run, &data);
         if run.agree(shares.as_ref(), &data)? == Verdict::Differ {
             return Ok(Verdict::Differ);

@@ -6,7 +6,9 @@
 
 use std::ops::Range;
 
-use comm_core::{Buffers, Parts, Reduction, Result};
+use comm_core::Result;
+use comm_core::backend::{Buffers, Parts};
+use comm_core::kernel::Reduction;
 
 use super::{Run, Scratch, boundaries, cut, windows};
 
@@ -64,7 +66,7 @@ impl Run<'_> {
         if let Some(lane) = lane {
             self.combine_parts(lane, partial, partials, &bytes(&by_machine, wide))?;
             let Range { start, end } = Parts::Uneven(&by_machine).range(lane.me);
-            reduction.divide(self.folder, &mut partials[start * wide..end * wide]);
+            reduction.divide(self.reducer, &mut partials[start * wide..end * wide]);
             if wide != narrow {
                 let total = &packed.take(count * wide)[start * wide..end * wide];
                 reduction.end(&mut data.output[start * narrow..end * narrow], total);
@@ -85,7 +87,7 @@ impl Run<'_> {
         let parts = Parts::Uneven(&slices);
         let operands =
             self.collect(data.source(), &|rank| parts.range(rank), parts.longest(), packed)?;
-        self.folder.fold_packed(reduction, &mut data.output[parts.range(self.rank)], operands);
+        self.reducer.fold_packed(reduction, &mut data.output[parts.range(self.rank)], operands);
         self.spread_parts(self.topology.everyone(), data.output, &slices, None)
     }
 
@@ -116,7 +118,7 @@ impl Run<'_> {
             let out = &mut data.output[window.start.min(len)..window.end.min(len)];
             if self.call.reproducible {
                 let operands = self.collect(input, &piece, window.len(), packed)?;
-                self.folder.fold_packed(reduction, out, operands);
+                self.reducer.fold_packed(reduction, out, operands);
             } else {
                 self.reduce_scatter_by_levels(reduction, out, (input, &piece), packed)?;
             }
@@ -144,7 +146,7 @@ impl Run<'_> {
         }
         self.serve_household(partials, places, true)?;
         let total = &mut partials[places.range(topology.place())];
-        reduction.divide(self.folder, total);
+        reduction.divide(self.reducer, total);
         reduction.end(out, total);
         Ok(())
     }

@@ -4,7 +4,9 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use comm_core::{DType, Fingerprint, ReduceOp, Reduction};
+use comm_core::backend::Fingerprint;
+use comm_core::kernel::Reduction;
+use comm_core::{DType, ReduceOp};
 
 use super::*;
 

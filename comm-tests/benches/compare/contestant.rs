@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use comm_tests::job::{Job, Launcher};
+use comm_tests::harness::job::{Job, Launcher};
 use comm_tests::workload::batch_for;
 
 use crate::session::Session;

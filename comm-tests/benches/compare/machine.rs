@@ -34,7 +34,7 @@ pub fn describe(programs: &Programs) -> String {
         field("cpu family"),
         field("model"),
         if field("flags").contains("hypervisor") { ", in a virtual machine" } else { "" },
-        comm_core::Isa::best(),
+        comm_core::kernel::Isa::best(),
         last_word(Command::new("mpirun.openmpi").arg("--version"), 0),
         last_word(Command::new("mpiexec.mpich").arg("--version"), 1),
     )

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::Write;
 use std::time::Duration;
 
-use comm_tests::job::{Job, Running};
-use comm_tests::within;
+use comm_tests::harness::job::{Job, Running};
+use comm_tests::harness::within;
 use rustix::fs::{CWD, Mode, mkfifoat};
 use tempfile::TempDir;
 

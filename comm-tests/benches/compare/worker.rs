@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use clap::ValueEnum;
 use comm_api::Result;
 use comm_api::prelude::*;
-use comm_core::{Folder, Operand, Reduction};
+use comm_core::kernel::{Operand, Reducer, Reduction};
 use comm_tests::workload::{Timed, Workload};
 
 use crate::figures::median;
@@ -78,7 +78,7 @@ fn limit(
     calls: usize,
 ) -> Result<impl FnMut(usize) -> Result<Duration>> {
     let (fresh, sum) = (vec![0x3cu8; bytes], Reduction::new(DType::F32, ReduceOp::Sum, 2)?);
-    let (mut folder, mut pairs) = (Folder::default(), vec![(fresh.clone(), fresh.clone()); calls]);
+    let (mut folder, mut pairs) = (Reducer::default(), vec![(fresh.clone(), fresh.clone()); calls]);
     Ok(move |_| {
         for (a, b) in &mut pairs {
             b.copy_from_slice(&fresh);

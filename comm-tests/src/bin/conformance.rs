@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use comm_api::prelude::*;
 use comm_api::{Config, Result};
-use comm_tests::Place;
+use comm_tests::harness::Place;
 use comm_tests::suite::{self, Failure, Options};
 
 /// Checks every operation's results, on whichever backend the launcher gives.

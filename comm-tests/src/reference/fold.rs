@@ -16,7 +16,7 @@ use comm_api::{DType, ReduceOp};
 
 use super::number::{Float, Integer, Number};
 use super::{Expected, Rounding};
-use crate::array::Array;
+use crate::reference::array::Array;
 
 /// Whether `op` is defined for `dtype`.
 pub fn is_defined(dtype: DType, op: ReduceOp) -> bool {

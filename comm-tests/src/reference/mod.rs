@@ -3,16 +3,19 @@
 //!
 //! The suite checks it against torch and Jittor. `fold` derives the tolerance.
 
+pub(crate) mod array;
 mod fold;
 pub(crate) mod number;
+pub(crate) mod operation;
+pub(crate) mod values;
 
 use comm_api::{BackendKind, ReduceOp};
 
 pub use fold::{is_defined, reduce};
 
-use crate::array::Array;
-use crate::driver::Output;
-use crate::operation::Operation;
+use crate::reference::array::Array;
+use crate::reference::operation::Operation;
+use crate::suite::driver::Output;
 use number::Number;
 
 /// What is promised of a float `Sum`, `Prod` or `Avg`.

@@ -11,11 +11,11 @@ use super::given::Given;
 use super::grid::Generated;
 use super::refusals::Refusal;
 use super::reproducible::Repeated;
-use crate::array::Array;
-use crate::driver::{self, Buffers, Output};
-use crate::operation::Operation;
+use crate::reference::array::Array;
+use crate::reference::operation::Operation;
+use crate::reference::values::mix;
 use crate::reference::{Expected, Rounding};
-use crate::values::mix;
+use crate::suite::driver::{self, Buffers, Output};
 
 #[derive(Clone)]
 pub(super) struct Case {

@@ -5,7 +5,7 @@ use comm_api::DType;
 use super::case::{Body, Case, Mode, Program, Ranks};
 use super::given::Given;
 use super::grid::Generated;
-use crate::operation::Operation;
+use crate::reference::operation::Operation;
 
 /// The cases for a world of some size, as they are collected.
 pub(super) struct Cases {

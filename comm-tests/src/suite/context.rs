@@ -9,7 +9,7 @@ use comm_api::prelude::*;
 use comm_api::{Device, Element, ErrorKind, Result};
 
 use super::grid::Tiles;
-use crate::array::Array;
+use crate::reference::array::Array;
 use crate::reference::{Expected, Rounding};
 
 pub(super) struct Context {

@@ -2,9 +2,9 @@
 
 use comm_api::{DType, ReduceOp};
 
-use crate::array::Array;
-use crate::operation::Operation;
+use crate::reference::array::Array;
 use crate::reference::is_defined;
+use crate::reference::operation::Operation;
 
 /// A call on one rank.
 #[derive(Clone)]
@@ -158,7 +158,7 @@ pub(super) const INVALID: &[Fault] = &[
     Fault {
         name: "long_label",
         change: |call, _| {
-            call.label = "x".repeat(comm_core::limits::MAX_LABEL_BYTES + 1);
+            call.label = "x".repeat(comm_core::base::limits::MAX_LABEL_BYTES + 1);
             words([&"label"])
         },
     },

@@ -1,9 +1,9 @@
 //! Cases whose inputs and answers are spelled out.
 
 use super::recorded::Oracle;
-use crate::array::Array;
-use crate::operation::Operation;
+use crate::reference::array::Array;
 use crate::reference::number::Number;
+use crate::reference::operation::Operation;
 use crate::reference::{self, Expected, Rounding};
 
 /// A call whose inputs and answers are spelled out.

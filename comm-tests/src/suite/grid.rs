@@ -7,10 +7,10 @@ use comm_api::prelude::*;
 use super::case::{Body, Case, Ranks};
 use super::cases::{Cases, call_name};
 use super::context::Context;
-use crate::array::Array;
-use crate::operation::Operation;
+use crate::reference::array::Array;
+use crate::reference::operation::Operation;
+use crate::reference::values::{Values, mix};
 use crate::reference::{self, Expected, is_defined};
-use crate::values::{Values, mix};
 
 /// Inputs repeat after this many elements, so that a long buffer costs only a copy to make and to
 /// predict. It is a prime, so a chunk that lands in the wrong place does not fall in step.

@@ -32,7 +32,9 @@ pub(super) fn add(cases: &mut Cases) {
 
 /// One period of a pattern. Patterns add: `pattern(a) + pattern(b)` is `pattern(a + b)`.
 fn pattern(scale: usize) -> Vec<u8> {
-    (0..PERIOD).map(|at| (crate::values::mix(at as u64) as u8).wrapping_mul(scale as u8)).collect()
+    (0..PERIOD)
+        .map(|at| (crate::reference::values::mix(at as u64) as u8).wrapping_mul(scale as u8))
+        .collect()
 }
 
 /// Runs of `(scale, count)`, end to end.

@@ -8,11 +8,11 @@
 use std::collections::BTreeSet;
 
 use comm_api::{DType, ReduceOp};
-use comm_core::Settings;
+use comm_core::base::Settings;
 
 use super::cases::Cases;
 use super::grid::{Shaped, add_calls, moves, reductions};
-use crate::values::{Values, mix};
+use crate::reference::values::{Values, mix};
 
 const LINE: usize = 64;
 

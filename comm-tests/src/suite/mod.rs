@@ -14,6 +14,7 @@
 mod case;
 mod cases;
 mod context;
+pub(crate) mod driver;
 mod faults;
 mod given;
 mod grid;
@@ -35,7 +36,7 @@ use comm_api::{Device, Result};
 pub use report::{Failure, Report};
 
 use crate::reference::Rounding;
-use crate::values::mix;
+use crate::reference::values::mix;
 use case::{Case, Ranks};
 use cases::Cases;
 use context::Context;
@@ -154,8 +155,8 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::driver::Output;
     use crate::reference;
+    use crate::suite::driver::Output;
 
     #[test]
     fn every_case_has_a_name_of_its_own() {

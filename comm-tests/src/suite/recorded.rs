@@ -9,8 +9,8 @@ use super::case::{Body, Case, Ranks};
 use super::cases::{Cases, call_name};
 use super::given::Given;
 use super::reproducible;
-use crate::array::Array;
-use crate::operation::Operation;
+use crate::reference::array::Array;
+use crate::reference::operation::Operation;
 
 macro_rules! recordings {
     ($($ranks:literal)*) => {[$([

@@ -11,9 +11,9 @@ use super::cases::Cases;
 use super::context::Context;
 use super::faults::{Attempt, DISSENT, Fault, INVALID, UNDEFINED, root_of};
 use super::grid::{moves, reductions};
-use crate::driver::{self, Buffers};
-use crate::operation::Operation;
-use crate::values::Values;
+use crate::reference::operation::Operation;
+use crate::reference::values::Values;
+use crate::suite::driver::{self, Buffers};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Culprit {

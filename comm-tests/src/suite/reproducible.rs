@@ -8,8 +8,8 @@ use std::rc::Rc;
 use super::case::{Body, Case, Need, Ranks};
 use super::cases::{Cases, call_name};
 use super::given::Given;
-use crate::array::Array;
-use crate::operation::Operation;
+use crate::reference::array::Array;
+use crate::reference::operation::Operation;
 use crate::reference::{self, Expected};
 
 /// A recorded fold, repeated to some length.

@@ -9,8 +9,8 @@ use super::case::{Body, Case, Need};
 use super::cases::Cases;
 use super::context::Context;
 use super::given::Given;
-use crate::array::Array;
-use crate::operation::Operation;
+use crate::reference::array::Array;
+use crate::reference::operation::Operation;
 
 pub(super) fn add(cases: &mut Cases) {
     arithmetic(cases);

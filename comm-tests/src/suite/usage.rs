@@ -10,8 +10,8 @@ use comm_api::{Result, Transfer, View, ViewMut};
 use super::case::Ranks::{AtLeast, Groups};
 use super::cases::Cases;
 use super::context::Context;
-use crate::array::Array;
-use crate::values::Values;
+use crate::reference::array::Array;
+use crate::reference::values::Values;
 
 pub(super) fn add(cases: &mut Cases) {
     cases.add_program("usage/host_buffers", AtLeast(1), host_buffers);

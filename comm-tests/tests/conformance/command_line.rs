@@ -1,6 +1,6 @@
 //! What the `conformance` binary prints, and its exit status.
 
-use comm_tests::job::{Job, Launcher, Outcome};
+use comm_tests::harness::job::{Job, Launcher, Outcome};
 
 fn conformance(args: &str) -> Outcome {
     Job::new(Launcher::Alone, 1, env!("CARGO_BIN_EXE_conformance")).args(args.split(' ')).run()

@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use comm_tests::is_full;
-use comm_tests::path::Path;
+use comm_tests::harness::is_full;
+use comm_tests::harness::path::Path;
 
 /// Some ranks on a path.
 #[derive(Clone, Copy, Debug)]

@@ -3,8 +3,8 @@
 //! Each job compares every bit with one recording of torch's left fold, so jobs that pass on the
 //! same number of ranks agree with each other too.
 
-use comm_tests::is_full;
-use comm_tests::path::Path;
+use comm_tests::harness::is_full;
+use comm_tests::harness::path::Path;
 
 use crate::paths::Setup;
 

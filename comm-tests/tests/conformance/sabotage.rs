@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::thread;
 
-use comm_core::{
-    AnyCommunicator, Backend, BackendKind, Buffers, Call, Handle, Incoming, Monitor, Outgoing,
-    Pattern, Result, Sealed, Settings, Verdict, Wait,
-};
+use comm_core::backend::{Backend, Buffers, Call, Incoming, Monitor, Outgoing, Pattern, Verdict};
+use comm_core::base::Settings;
+use comm_core::communicator::{Handle, Sealed};
+use comm_core::wait::Wait;
+use comm_core::{AnyCommunicator, BackendKind, Result};
 use comm_tests::suite::{self, Options, Report};
 
 const RANKS: usize = 3;

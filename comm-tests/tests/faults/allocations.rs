@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use comm_api::Result;
 use comm_api::prelude::*;
-use comm_tests::path::Path;
+use comm_tests::harness::path::Path;
 
 use crate::scenario::{Rank, Scenario};
 

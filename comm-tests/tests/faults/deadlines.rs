@@ -6,8 +6,8 @@ use std::time::Instant;
 use comm_api::ErrorKind::{PeerLost, Timeout};
 use comm_api::Result;
 use comm_api::prelude::*;
-use comm_tests::path::Path;
-use comm_tests::process::state_of;
+use comm_tests::harness::path::Path;
+use comm_tests::harness::process::state_of;
 use rustix::process::{Signal, getpid, kill_process, pidfd_send_signal};
 
 use crate::marks::eventually;

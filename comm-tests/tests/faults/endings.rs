@@ -7,7 +7,7 @@ use std::thread::sleep;
 
 use comm_api::Result;
 use comm_api::prelude::*;
-use comm_tests::path::Path;
+use comm_tests::harness::path::Path;
 
 use crate::marks::eventually;
 use crate::props::{SETTLE, assert_gone, subscribe};

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use comm_api::Result;
 use comm_api::prelude::*;
-use comm_tests::path::Path;
-use comm_tests::process::{is_shared_memory, shared_files};
+use comm_tests::harness::path::Path;
+use comm_tests::harness::process::{is_shared_memory, shared_files};
 use rustix::process::{Pid, Signal, kill_process, pidfd_send_signal};
 use rustix::time::{ClockId, clock_gettime};
 

@@ -12,8 +12,8 @@ use std::process::{Command, ExitCode};
 
 use comm_api::prelude::*;
 use comm_api::{Config, Result};
-use comm_tests::path::Path;
-use comm_tests::process::{descriptors_of, is_shared_memory};
+use comm_tests::harness::path::Path;
+use comm_tests::harness::process::{descriptors_of, is_shared_memory};
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, recvmsg};
 use rustix::process::{Gid, Pid, Uid};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};

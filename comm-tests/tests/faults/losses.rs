@@ -6,8 +6,8 @@ use std::time::Duration;
 use comm_api::ErrorKind::{Backend, InvalidArgument, PeerLost};
 use comm_api::prelude::*;
 use comm_api::{Config, Result};
-use comm_tests::path::Path;
-use comm_tests::process::shared_files;
+use comm_tests::harness::path::Path;
+use comm_tests::harness::process::shared_files;
 use rustix::process::Signal;
 
 use crate::marks::eventually;

@@ -18,7 +18,7 @@ mod wrapped;
 
 use std::process::{ExitCode, Termination};
 
-use comm_tests::path::Path;
+use comm_tests::harness::path::Path;
 use libtest_mimic::{Arguments, Trial};
 
 use scenario::Scenario;

@@ -15,7 +15,7 @@ pub const PANICKED: &str = "panicked";
 
 /// Polls until `look` finds something.
 pub fn eventually<T>(look: impl FnMut() -> Option<T>) -> Option<T> {
-    comm_tests::within(PATIENCE, look)
+    comm_tests::harness::within(PATIENCE, look)
 }
 
 #[derive(Clone)]

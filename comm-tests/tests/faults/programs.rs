@@ -2,7 +2,7 @@
 
 use comm_api::Result;
 use comm_api::prelude::*;
-use comm_tests::program::{Program, Tally};
+use comm_tests::soak::{Program, Tally};
 
 use crate::scenario::{Rank, Scenario, Stage};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use comm_api::prelude::*;
 use comm_api::{Config, Result};
-use comm_tests::process::state_of;
+use comm_tests::harness::process::state_of;
 
 use crate::marks::{Marks, eventually};
 use crate::scenario::{Rank, expect};

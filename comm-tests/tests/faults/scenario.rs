@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use comm_api::prelude::*;
 use comm_api::{Config, Error, ErrorKind, Result};
-use comm_tests::job::{Job, Outcome, Running};
-use comm_tests::path::Path;
+use comm_tests::harness::job::{Job, Outcome, Running};
+use comm_tests::harness::path::Path;
 use libtest_mimic::Completion;
 use rustix::process::{PidfdFlags, Signal, geteuid, kill_process, pidfd_open};
 
@@ -142,7 +142,7 @@ impl Rank {
 /// Checks an error's kind, the ranks that it points to, and its words; and gives it back.
 #[track_caller]
 pub fn expect<T>(outcome: Result<T>, kind: ErrorKind, ranks: &[usize], words: &[&str]) -> Error {
-    let error = comm_tests::expect_error(outcome, kind, words);
+    let error = comm_tests::harness::expect_error(outcome, kind, words);
     assert_eq!(error.ranks(), ranks, "{error}");
     error
 }

@@ -6,7 +6,7 @@ use comm_api::{Config, MpiCommunicator, Result};
 use comm_mpi::mpi::topology::{Color, SimpleCommunicator};
 use comm_mpi::mpi::traits::{Communicator as _, Destination, Source};
 use comm_mpi::mpi::{Threading, initialize_with_threading};
-use comm_tests::path::Path;
+use comm_tests::harness::path::Path;
 
 use crate::endings::{only_rank_0_looks, send_and_leave};
 use crate::props::{bad_send, fail_in_a_barrier};

@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use comm_tests::is_full;
-use comm_tests::job::Job;
+use comm_tests::harness::is_full;
+use comm_tests::harness::job::Job;
 
 use crate::Route;
 

@@ -7,8 +7,8 @@ mod streams;
 
 use std::time::Duration;
 
-use comm_tests::job::{Job, Launcher};
-use comm_tests::simulator::with_gpus;
+use comm_tests::harness::job::{Job, Launcher};
+use comm_tests::harness::simulator::with_gpus;
 
 /// A way for GPU buffers to travel.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,6 +69,6 @@ const CHECKS: &str = env!("CARGO_BIN_EXE_gpu-checks");
 
 /// Runs a job of `gpu-checks`, which must pass.
 #[track_caller]
-fn passes(job: Job) -> comm_tests::job::Outcome {
+fn passes(job: Job) -> comm_tests::harness::job::Outcome {
     job.run().assert_success().assert_prints("GPU checks passed on rank 0").clone()
 }

@@ -1,7 +1,7 @@
 //! One binary picks NCCL, MPI or the local backend, and says why.
 
-use comm_tests::job::{Job, Launcher};
-use comm_tests::simulator::with_gpus;
+use comm_tests::harness::job::{Job, Launcher};
+use comm_tests::harness::simulator::with_gpus;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_gpu-checks");
 

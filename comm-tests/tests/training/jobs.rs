@@ -1,6 +1,6 @@
 //! Runs the examples and `parallel-checks` as jobs, on the local backend and on MPI.
 
-use comm_tests::path::Path;
+use comm_tests::harness::path::Path;
 
 const TRAINING: &str = env!("CARGO_BIN_EXE_training");
 const ON_ANY_RANKS: &[&str] = &["data", "tensor", "pipeline", "sharded", "running-sum"];

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
-use comm_core::limits::MAX_SEGMENT_BYTES;
+use comm_core::base::limits::MAX_SEGMENT_BYTES;
 use comm_core::{Error, Result};
 use mpi::ffi;
 

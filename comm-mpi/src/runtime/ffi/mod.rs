@@ -12,7 +12,8 @@ use std::ffi::c_int;
 use std::sync::Mutex;
 use std::thread::ThreadId;
 
-use comm_core::{Error, Result, lock, peer_text};
+use comm_core::base::{lock, peer_text};
+use comm_core::{Error, Result};
 use mpi::ffi;
 
 pub use comm::{Address, Comm};

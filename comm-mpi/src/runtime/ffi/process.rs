@@ -4,7 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::ptr::null_mut;
 
-use comm_core::{Error, ErrorKind, Result, lock, peer_text};
+use comm_core::base::{lock, peer_text};
+use comm_core::{Error, ErrorKind, Result};
 use mpi::ffi;
 
 use super::{ACCESS, Access, check};

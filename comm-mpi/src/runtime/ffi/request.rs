@@ -4,7 +4,8 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::time::Duration;
 
-use comm_core::{Error, Result, sleep_until};
+use comm_core::wait::sleep_until;
+use comm_core::{Error, Result};
 use mpi::ffi;
 
 use super::process::abort_with;

@@ -87,7 +87,7 @@ fn values(rank: usize, len: usize) -> Vec<i32> {
 fn main() -> Result {
     let names: Vec<String> = std::env::args().skip(1).collect();
     let comm = comm_api::init_with(Config::new().check(names != ["unchecked"]))?;
-    let Device::Cuda(ordinal) = comm_tests::own_gpu(&comm) else { unreachable!() };
+    let Device::Cuda(ordinal) = comm_tests::harness::own_gpu(&comm) else { unreachable!() };
     let rank = Rank { index: comm.rank(), size: comm.size(), ordinal, comm };
     if rank.index == 0 {
         comm_api::selection()

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use comm_api::prelude::*;
 use comm_api::{Error, ErrorKind, NcclCommunicator};
-use comm_tests::simulator::{count, inject};
+use comm_tests::harness::simulator::{count, inject};
 use cudarc::driver::{CudaStream, DevicePtr, result, sys};
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -54,12 +54,12 @@ fn hold(stream: &CudaStream) -> Result<Sender<()>> {
 
 #[track_caller]
 fn eventually(holds: impl FnMut() -> bool) {
-    assert!(comm_core::sleep_until(Some(60 * SHORT), holds), "it never happened");
+    assert!(comm_core::wait::sleep_until(Some(60 * SHORT), holds), "it never happened");
 }
 
 #[track_caller]
 fn expect<T>(outcome: comm_api::Result<T>, kind: ErrorKind, words: &str) -> Error {
-    comm_tests::expect_error(outcome, kind, &[words])
+    comm_tests::harness::expect_error(outcome, kind, &[words])
 }
 
 /// Stays until the peer has made its checks too, since a launcher ends a job when one rank ends badly.

@@ -134,6 +134,6 @@ fn a_timeout_says_what_was_gathered(rank: &Rank) -> Result<()> {
         "\"image/forward\" timed out after 0.2 s on rank 0",
         "shape [2, 3], and gathers along dim 1",
     ];
-    comm_tests::expect_error(result, ErrorKind::Timeout, &words);
+    comm_tests::harness::expect_error(result, ErrorKind::Timeout, &words);
     Ok(())
 }

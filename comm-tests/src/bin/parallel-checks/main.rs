@@ -14,7 +14,7 @@ use std::fmt::Debug;
 use clap::Parser;
 use comm_api::prelude::*;
 use comm_api::{Device, Error, ErrorKind, Result};
-use comm_tests::{Place, expect_error};
+use comm_tests::harness::{Place, expect_error};
 
 #[derive(Parser)]
 struct Arguments {

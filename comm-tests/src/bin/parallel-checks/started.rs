@@ -50,7 +50,7 @@ fn calls_progress_with_nobody_waiting(rank: &Rank) -> Result<()> {
         assert!(!work.is_done());
         rank.world.barrier()?;
     }
-    let is_done = comm_core::sleep_until(Some(Duration::from_secs(100)), || work.is_done());
+    let is_done = comm_core::wait::sleep_until(Some(Duration::from_secs(100)), || work.is_done());
     assert!(is_done, "the call does not progress by itself");
     let tail = work.wait()?.into_vec::<u8>()?.split_off(count - 1 - rank.size);
     assert_eq!(tail, [vec![0], vec![1; rank.size]].concat());

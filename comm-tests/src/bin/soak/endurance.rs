@@ -6,8 +6,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use comm_api::prelude::*;
-use comm_tests::process::{descriptors_of, is_shared_memory};
-use comm_tests::program::{Dice, Program, Tally};
+use comm_tests::harness::process::{descriptors_of, is_shared_memory};
+use comm_tests::soak::{Dice, Program, Tally};
 use rustix::process::getpid;
 
 use crate::{Options, Verdict, remains};

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use comm_api::ErrorKind;
 use comm_api::prelude::*;
-use comm_tests::process::state_of;
-use comm_tests::program::{Dice, Fault, Program, Tally};
-use comm_tests::within;
+use comm_tests::harness::process::state_of;
+use comm_tests::harness::within;
+use comm_tests::soak::{Dice, Fault, Program, Tally};
 use rustix::process::{Signal, kill_process};
 
 use crate::remains;

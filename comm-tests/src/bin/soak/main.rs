@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use comm_tests::job::Job;
-use comm_tests::path::Path;
+use comm_tests::harness::job::Job;
+use comm_tests::harness::path::Path;
 
 /// Checks that a long job stays right and flat, and that a killed rank never hangs the others.
 #[derive(Parser)]

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
 
-use comm_tests::process::{shared_files, state_of};
-use comm_tests::within;
+use comm_tests::harness::process::{shared_files, state_of};
+use comm_tests::harness::within;
 use rustix::process::{Pid, getpid};
 
 use crate::Verdict;

@@ -1,0 +1,135 @@
+//! The dtype and shape that travel ahead of data whose receiver may not know them.
+//!
+//! Little-endian: the dtype's index (1 byte), the number of dimensions or 255 for no shape (1 byte),
+//! 1 if the data is on a GPU (1 byte), 5 zeros, the count (8 bytes), then 8 bytes for each dimension.
+
+use crate::base::limits::{MAX_DIMS, MAX_ENVELOPE_BYTES, MAX_NEGOTIATED_BYTES};
+use crate::base::{DType, Error, Result};
+use crate::buffer::Tensor;
+use crate::buffer::{Layout, Place};
+
+const NO_SHAPE: u8 = u8::MAX;
+
+#[inline]
+pub(crate) fn encoded_len(layout: &Layout<'_>) -> usize {
+    16 + 8 * layout.shape.as_deref().map_or(0, <[usize]>::len)
+}
+
+/// Writes the first [`encoded_len`] bytes of `to`.
+#[inline]
+pub(crate) fn encode(layout: &Layout<'_>, to: &mut [u8]) {
+    let shape = layout.shape.as_deref();
+    let dims = shape.map_or(NO_SHAPE, |shape| shape.len() as u8);
+    let (words, _) = to.as_chunks_mut::<8>();
+    words[0] = [layout.dtype as u8, dims, 0, 0, 0, 0, 0, 0];
+    words[1] = (layout.count as u64).to_le_bytes();
+    for (word, &dim) in words[2..].iter_mut().zip(shape.unwrap_or_default()) {
+        *word = (dim as u64).to_le_bytes();
+    }
+}
+
+/// Adds to an encoded envelope whether its data is on a GPU.
+#[inline]
+pub(crate) fn set_on_gpu(bytes: &mut [u8], on_gpu: bool) {
+    bytes[2] = on_gpu.into();
+}
+
+pub(crate) fn is_on_gpu(bytes: &[u8]) -> bool {
+    bytes.get(2) == Some(&1)
+}
+
+/// Whether `bytes` describe a buffer that matches `expected`, and if so their length. It builds
+/// nothing, since most messages do match.
+#[inline]
+pub(crate) fn matches(bytes: &[u8], expected: &Layout<'_>) -> Option<usize> {
+    let ([[dtype, dims, ..], count, rest @ ..], _) = bytes.as_chunks::<8>() else { return None };
+    if *dtype != expected.dtype as u8 || word(count) != expected.count {
+        return None;
+    }
+    if *dims == NO_SHAPE {
+        return Some(16);
+    }
+    let shape = rest.get(..usize::from(*dims)).filter(|shape| shape.len() <= MAX_DIMS)?;
+    let same = |expected: &[usize]| shape.iter().map(word).eq(expected.iter().copied());
+    expected.shape.as_deref().is_none_or(same).then_some(16 + 8 * shape.len())
+}
+
+fn word(bytes: &[u8; 8]) -> usize {
+    usize::try_from(u64::from_le_bytes(*bytes)).unwrap_or(usize::MAX)
+}
+
+/// Copies a peer's envelope, and checks it against the limits.
+pub(crate) fn decode(bytes: &[u8]) -> Result<Layout<'static>> {
+    let bytes = bytes[..bytes.len().min(MAX_ENVELOPE_BYTES)].to_vec();
+    let malformed = || Error::invalid("a peer sent a malformed dtype and shape");
+    let ([[dtype, dims, ..], count, rest @ ..], _) = bytes.as_chunks::<8>() else {
+        return Err(malformed());
+    };
+    let dtype = *DType::ALL.get(usize::from(*dtype)).ok_or_else(malformed)?;
+    let shape: Option<Vec<usize>> = match *dims {
+        NO_SHAPE => None,
+        dims => Some(rest.get(..dims.into()).ok_or_else(malformed)?.iter().map(word).collect()),
+    };
+    let layout = Layout { dtype, count: word(count), shape: shape.map(Into::into) };
+    Layout::check_shape(dtype, layout.count, layout.dims())?;
+    Ok(layout)
+}
+
+/// Checks a size that came from peers against the limit, before it is allocated.
+pub(crate) fn check_negotiated(dtype: DType, count: usize) -> Result<()> {
+    if count > MAX_NEGOTIATED_BYTES / dtype.size() {
+        let limit = MAX_NEGOTIATED_BYTES;
+        return Err(Error::invalid(format!("{count} {dtype} are over the limit of {limit} bytes")));
+    }
+    Ok(())
+}
+
+/// Room for a tensor whose shape came from peers.
+pub(crate) fn allocate(dtype: DType, shape: &[usize], place: &Place) -> Result<Tensor> {
+    check_negotiated(dtype, crate::buffer::element_count(dtype, shape)?)?;
+    place.allocate(dtype, shape)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_huge_tensor_is_refused_before_it_is_allocated() {
+        let error = allocate(DType::F64, &[1 << 20, 1 << 18], &Place::Host).unwrap_err();
+        assert!(error.to_string().contains("over the limit"), "{error}");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn damaged_envelopes_are_refused_or_consistent(
+            shape in prop::option::of(prop::collection::vec(0usize..5, 0..6)),
+            damage in prop::collection::vec((0usize..64, any::<u8>()), 0..4),
+            keep in 0usize..100,
+        ) {
+            let count = shape.as_ref().map_or(7, |shape| shape.iter().product());
+            let sent = Layout::new(DType::I32, count, shape.as_deref());
+            let mut bytes = vec![0; 100];
+            encode(&sent, &mut bytes);
+            prop_assert_eq!(&decode(&bytes).unwrap(), &sent);
+            prop_assert_eq!(matches(&bytes, &sent), Some(encoded_len(&sent)));
+
+            damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+            bytes.truncate(keep);
+            if let Ok(read) = decode(&bytes) {
+                prop_assert_eq!(read.dims().iter().product::<usize>(), read.count);
+                prop_assert_eq!(matches(&bytes, &sent).is_some(), read.matches(&sent));
+            }
+            prop_assert!(matches(&bytes, &sent).is_none_or(|len| len <= bytes.len()));
+        }
+
+        #[test]
+        fn any_bytes_decode_within_the_limits(bytes in prop::collection::vec(any::<u8>(), 0..700)) {
+            prop_assert!(decode(&bytes).ok().is_none_or(|read| read.dims().len() <= MAX_DIMS));
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! What the ranks compare in a call's agreement round.
+
+use crate::base::{hash_bytes, mix};
+
+/// A digest of all that the ranks of one call must agree on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fingerprint {
+    /// Everything but the shape.
+    pub call: u64,
+    /// The shape, or 0 for a buffer that has none and so matches any.
+    pub shape: u32,
+}
+
+impl Fingerprint {
+    /// The fingerprint of an internal call with this purpose and length.
+    pub fn internal(purpose: &str, len: usize) -> Self {
+        Self { call: mix(hash_bytes(purpose.as_bytes()), len as u64), shape: 0 }
+    }
+
+    /// Its form on a wire: `call`, then `shape`, little-endian.
+    pub fn to_bytes(self) -> [u8; 12] {
+        bytemuck::cast([self.call as u32, (self.call >> 32) as u32, self.shape].map(u32::to_le))
+    }
+
+    /// The inverse of [`to_bytes`](Self::to_bytes).
+    pub fn from_bytes(bytes: [u8; 12]) -> Self {
+        let [low, high, shape] = bytemuck::cast::<_, [u32; 3]>(bytes).map(u32::from_le);
+        Self { call: u64::from(high) << 32 | u64::from(low), shape }
+    }
+
+    /// What both fingerprints allow, or `None` if they differ.
+    #[inline]
+    pub fn merge(self, other: Self) -> Option<Self> {
+        let shapes_fit = self.shape == other.shape || self.shape == 0 || other.shape == 0;
+        (self.call == other.call && shapes_fit)
+            .then_some(Self { call: self.call, shape: self.shape | other.shape })
+    }
+}

@@ -1,0 +1,184 @@
+//! What a backend implements. It gets checked calls, and never checks arguments again.
+
+mod call;
+pub(crate) mod envelope;
+mod fingerprint;
+mod message;
+mod scratch;
+#[cfg(feature = "cuda")]
+mod staging;
+
+use std::sync::Arc;
+
+pub use call::{Buffers, Call, Parts, Pattern, boundaries};
+pub use fingerprint::Fingerprint;
+pub(crate) use message::{Direction, Held};
+pub use message::{Incoming, Outgoing, Transfer};
+pub use scratch::Scratch;
+#[cfg(feature = "cuda")]
+pub use staging::in_windows;
+#[cfg(feature = "cuda")]
+pub(crate) use staging::{is_one_window, stage};
+
+use crate::base::BackendKind;
+use crate::base::{Device, Error, ErrorKind, Result};
+use crate::buffer::{Input, Output};
+#[cfg(feature = "cuda")]
+use crate::gpu::{DeviceBuffers, DeviceStream};
+use crate::wait::{ExitReason, Wait};
+
+/// How a collective's agreement round ended. It is the same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Verdict {
+    /// The fingerprints agreed, and the collective has run.
+    Done,
+    /// They differed. No buffer was written, and the backend is ready for the next call.
+    Differ,
+}
+
+impl Verdict {
+    /// For a call of the library's own, on which ranks can differ only if one has gone astray.
+    fn expect_done(self) -> Result<()> {
+        match self {
+            Self::Done => Ok(()),
+            Self::Differ => Err(Error::new(
+                ErrorKind::Backend,
+                "the ranks are out of step: do they all run the same build?",
+            )),
+        }
+    }
+}
+
+/// One rank's end of a group. Any error is final: the core makes no call after one.
+///
+/// Dropping it leaves the group. That must not wait for peers, nor lose what was sent.
+pub trait Backend: Send {
+    /// Which backend this is.
+    fn kind(&self) -> BackendKind;
+
+    /// This rank's index in the group.
+    fn rank(&self) -> usize;
+
+    /// The number of ranks in the group.
+    fn size(&self) -> usize;
+
+    /// Where the backend works.
+    fn device(&self) -> Device {
+        Device::Cpu
+    }
+
+    /// Compares the ranks' fingerprints, in a round whose pattern depends only on the group, and runs
+    /// the collective if they agree. No rank writes `buffers` or returns before the verdict.
+    fn collective(
+        &mut self,
+        call: &Call<'_>,
+        buffers: Buffers<'_>,
+        wait: &Wait<'_>,
+    ) -> Result<Verdict>;
+
+    /// Moves all these messages at once, those of one peer and direction in order. They never mix
+    /// with a collective's traffic.
+    fn exchange(
+        &mut self,
+        sends: &mut [Outgoing<'_>],
+        receives: &mut [Incoming<'_>],
+        wait: &Wait<'_>,
+    ) -> Result<()>;
+
+    /// Whether the backend can run `call` on the memory of its [`device`](Self::device). If not, the
+    /// core stages it through host memory. It must give the same answer on every rank.
+    fn supports(&self, _call: &Call<'_>) -> bool {
+        false
+    }
+
+    /// As [`collective`](Self::collective), for a call that it [`supports`](Self::supports). It returns
+    /// once the work is queued on `stream`.
+    #[cfg(feature = "cuda")]
+    fn collective_on_device(
+        &mut self,
+        _call: &Call<'_>,
+        _buffers: DeviceBuffers<'_>,
+        _stream: &DeviceStream,
+        _wait: &Wait<'_>,
+    ) -> Result<Verdict> {
+        Err(Error::backend(format!("the {} backend cannot reach device memory", self.kind())))
+    }
+
+    /// As [`exchange`](Self::exchange), for messages of which some may be on the backend's GPU, and
+    /// ready once `stream` gets to this point. It may return with work queued there.
+    #[cfg(feature = "cuda")]
+    fn exchange_on_device(
+        &mut self,
+        sends: &mut [Outgoing<'_>],
+        receives: &mut [Incoming<'_>],
+        stream: &DeviceStream,
+        wait: &Wait<'_>,
+    ) -> Result<()> {
+        stream.drain(wait)?;
+        self.exchange(sends, receives, wait)
+    }
+
+    /// Makes new groups. Every rank calls it, with the ranks of its new group in their new order, or
+    /// with none to join no group.
+    fn split(&mut self, members: &[usize], wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>>;
+
+    /// Waits for work that earlier calls have only queued.
+    fn synchronize(&mut self, _wait: &Wait<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// The part of this backend that other threads may use during a call.
+    fn monitor(&self) -> Arc<dyn Monitor>;
+}
+
+/// Tells the peers about this rank, for their errors. Only `finish` waits.
+pub trait Monitor: Send + Sync {
+    /// This rank has stalled in the call described or, with `None`, no longer has.
+    fn report(&self, activity: Option<&str>);
+
+    /// A peer whose process has ended with no exit reason, if one is known. Work on a GPU would wait for
+    /// it for ever.
+    fn killed(&self) -> Option<usize> {
+        None
+    }
+
+    /// This rank is leaving with success. Waits for the work that it has queued on a GPU, within that
+    /// work's deadlines, so that the `fail` that follows loses none.
+    fn finish(&self) {}
+
+    /// This rank will take no further part: peers that need it get `PeerLost`.
+    fn fail(&self, exit_reason: &ExitReason);
+}
+
+/// Every rank's `record`, in rank order. All must have one length.
+pub fn gather_records(
+    backend: &mut (impl Backend + ?Sized),
+    record: &[u8],
+    wait: &Wait<'_>,
+) -> Result<Vec<u8>> {
+    let mut records = vec![0; record.len() * backend.size()];
+    let pattern = Pattern::AllGather(Parts::Even(record.len()));
+    let call = Call::internal(pattern, Fingerprint::internal("records", record.len()));
+    backend.collective(&call, Buffers::apart(&mut records, record), wait)?.expect_done()?;
+    Ok(records)
+}
+
+/// Sends each of `peers` its equal part of `records`, and returns the parts that they sent.
+pub fn swap_records(
+    backend: &mut (impl Backend + ?Sized),
+    peers: &[usize],
+    records: &[u8],
+    wait: &Wait<'_>,
+) -> Result<Vec<u8>> {
+    let (mut theirs, len) = (vec![0u8; records.len()], records.len() / peers.len());
+    let send = |(record, &peer)| Outgoing::new(Input::host::<u8>(record, None), peer);
+    let receive = |(room, &peer)| Incoming::new(Some(Output::host::<u8>(room, None)), peer);
+    let mut sends: Vec<_> = records.chunks(len).zip(peers).map(send).collect();
+    let mut receives: Vec<_> = theirs.chunks_mut(len).zip(peers).map(receive).collect();
+    backend.exchange(&mut sends, &mut receives, wait)?;
+    if receives.into_iter().any(|receive| receive.held.is_some()) {
+        Verdict::Differ.expect_done()?;
+    }
+    Ok(theirs)
+}

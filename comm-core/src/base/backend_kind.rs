@@ -1,0 +1,46 @@
+//! The backends' public names. Nothing in this crate decides by them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::{Error, Result, parse_name};
+
+/// The means by which a communicator moves data. Parses from `local`, `mpi` and `nccl`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BackendKind {
+    /// Shared memory between the threads or processes of one machine. Always built in.
+    Local,
+    /// MPI between machines, and shared memory within each.
+    Mpi,
+    /// NCCL, on GPUs.
+    Nccl,
+}
+
+impl BackendKind {
+    /// In order of preference.
+    #[doc(hidden)]
+    pub const ALL: [Self; 3] = [Self::Nccl, Self::Mpi, Self::Local];
+
+    fn names(self) -> &'static [&'static str] {
+        match self {
+            Self::Local => &["local"],
+            Self::Mpi => &["mpi"],
+            Self::Nccl => &["nccl"],
+        }
+    }
+}
+
+impl fmt::Display for BackendKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.names()[0])
+    }
+}
+
+impl FromStr for BackendKind {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        parse_name("backend", text, &Self::ALL, Self::names)
+    }
+}

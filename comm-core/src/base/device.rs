@@ -1,0 +1,49 @@
+//! Where a buffer lives.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::base::{Error, Result};
+
+/// Where a buffer lives, or where a communicator works. Parses from `cpu`, `cuda` and `cuda:1`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// Host memory.
+    #[default]
+    Cpu,
+    /// The memory of the CUDA device with this ordinal.
+    Cuda(usize),
+}
+
+impl Device {
+    #[cfg(not(feature = "cuda"))]
+    pub(crate) fn needs_feature(self, what: &str) -> Error {
+        let cause = format!("{what} on {self} needs comm-api's `cuda` feature");
+        Error::new(crate::base::ErrorKind::Unsupported, cause)
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let device = match text.trim().to_ascii_lowercase().as_str() {
+            "cpu" => Some(Self::Cpu),
+            "cuda" => Some(Self::Cuda(0)),
+            other => other.strip_prefix("cuda:").and_then(|n| n.parse().ok()).map(Self::Cuda),
+        };
+        device.ok_or_else(|| {
+            Error::invalid(format!("unknown device {text:?}: expected cpu, cuda or cuda:N"))
+        })
+    }
+}

@@ -1,0 +1,28 @@
+//! Plain values that every layer uses.
+
+mod backend_kind;
+mod device;
+mod dtype;
+mod error;
+mod hash;
+pub mod limits;
+mod ranks;
+mod reduce_op;
+mod settings;
+mod sync;
+mod text;
+
+pub use backend_kind::BackendKind;
+pub use device::Device;
+pub(crate) use dtype::with_element;
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub(crate) use hash::hash_words;
+pub use hash::{hash_bytes, mix, nonce};
+pub use ranks::{RankList, contrast, group_ranks};
+pub use reduce_op::ReduceOp;
+pub use settings::{Settings, env_switch, env_var};
+pub use sync::lock;
+pub(crate) use sync::{SpinGuard, SpinLock};
+use text::parse_name;
+pub use text::peer_text;

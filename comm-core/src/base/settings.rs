@@ -1,0 +1,108 @@
+//! A job's settings, and the environment variables that give their defaults.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{Device, Error, ErrorKind, Result};
+
+/// The settings of a communicator, and of those split from it.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// How long any one wait may last without progress.
+    pub timeout: Option<Duration>,
+    /// How long a wait lasts before a warning.
+    pub warn_after: Option<Duration>,
+    /// Whether every reduction is the left fold in rank order.
+    pub reproducible: bool,
+    /// Whether NCCL's calls open with an agreement round.
+    pub check: bool,
+    /// Metrics time one call in this many, for each label and operation.
+    pub sample_every: u64,
+    /// See [`Call::chunk_limit`](crate::backend::Call::chunk_limit). A multiple of 64, or `usize::MAX`.
+    pub chunk_limit: usize,
+    /// The GPU that was asked for, if one was.
+    pub device: Device,
+    /// Where the flight recorder is written.
+    pub trace_dir: Option<PathBuf>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            timeout: Some(Duration::from_secs(600)),
+            warn_after: Some(Duration::from_secs(60)),
+            reproducible: false,
+            check: true,
+            sample_every: 1,
+            chunk_limit: usize::MAX,
+            device: Device::Cpu,
+            trace_dir: None,
+        }
+    }
+}
+
+impl Settings {
+    /// The defaults, as changed by `COMM_TIMEOUT`, `COMM_WARN_AFTER`, `COMM_CHUNK_BYTES` and
+    /// `COMM_TRACE_DIR`.
+    pub fn from_env() -> Result<Self> {
+        let default = Self::default();
+        let duration = |name| env_var(name, "a number of seconds above 0, or `none`", seconds);
+        let chunk = env_var("COMM_CHUNK_BYTES", "a number of bytes, 64 or more", |text| {
+            text.parse::<usize>().ok().filter(|&bytes| bytes >= 64).map(|bytes| bytes / 64 * 64)
+        })?;
+        Ok(Self {
+            timeout: duration("COMM_TIMEOUT")?.unwrap_or(default.timeout),
+            warn_after: duration("COMM_WARN_AFTER")?.unwrap_or(default.warn_after),
+            chunk_limit: chunk.unwrap_or(default.chunk_limit),
+            trace_dir: std::env::var_os("COMM_TRACE_DIR").filter(|d| !d.is_empty()).map(Into::into),
+            ..default
+        })
+    }
+}
+
+fn seconds(text: &str) -> Option<Option<Duration>> {
+    if text.eq_ignore_ascii_case("none") {
+        return Some(None);
+    }
+    Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|d| !d.is_zero()).map(Some)
+}
+
+/// Parses the variable `name`, trimmed. It is `None` if unset or blank, and an error that says what
+/// was `expected` if `parse` refuses it.
+pub fn env_var<T>(
+    name: &str,
+    expected: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Result<Option<T>> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    match value.to_string_lossy().trim() {
+        "" => Ok(None),
+        text => parse(text).map(Some).ok_or_else(|| {
+            Error::new(ErrorKind::Launch, format!("{name} is {text:?}: expected {expected}"))
+        }),
+    }
+}
+
+/// Reads a variable that turns something off with `0`, and that is on by default.
+pub fn env_switch(name: &str) -> Result<bool> {
+    let switch = env_var(name, "0 or 1", |text| match &*text.to_ascii_lowercase() {
+        "0" | "false" | "off" | "no" => Some(false),
+        "1" | "true" | "on" | "yes" => Some(true),
+        _ => None,
+    });
+    Ok(switch?.unwrap_or(true))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn seconds_are_positive_and_finite_or_none() {
+        assert_eq!(seconds("1.5"), Some(Some(Duration::from_millis(1500))));
+        assert_eq!(seconds("None"), Some(None));
+        for bad in ["0", "-1", "nan", "inf", "1e30", "5s"] {
+            assert_eq!(seconds(bad), None, "{bad}");
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Looks at, copies and adds any buffers, for what `comm-api` builds out of calls.
+
+use std::fmt;
+
+use crate::base::{DType, Device, Error, ReduceOp, Result};
+use crate::buffer::Tensor;
+use crate::buffer::{Buffer, BufferMut, Layout, Rows};
+use crate::communicator::AnyCommunicator;
+use crate::kernel::{Operand, Reducer, Reduction};
+
+/// What a buffer holds, and where.
+#[derive(Clone, Debug)]
+pub struct Contents {
+    layout: Layout<'static>,
+    device: Device,
+}
+
+impl Contents {
+    /// Those of `buffer`.
+    pub fn of(buffer: &(impl Buffer + ?Sized)) -> Result<Self> {
+        let input = buffer.lend()?;
+        #[cfg(feature = "cuda")]
+        let device = input.on_device().map_or(Device::Cpu, |lent| lent.gpu.device());
+        #[cfg(not(feature = "cuda"))]
+        let device = Device::Cpu;
+        Ok(Self { layout: input.layout.to_static(), device })
+    }
+
+    /// Those of a tensor with this dtype and shape. Fails if there can be none.
+    pub fn new(dtype: DType, shape: &[usize], device: Device) -> Result<Self> {
+        let count = crate::buffer::element_count(dtype, shape)?;
+        Ok(Self { layout: Layout { dtype, count, shape: Some(shape.to_vec().into()) }, device })
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype
+    }
+
+    /// The number of elements.
+    pub fn count(&self) -> usize {
+        self.layout.count
+    }
+
+    /// The shape, which is one-dimensional for a buffer that has none.
+    pub fn dims(&self) -> &[usize] {
+        self.layout.dims()
+    }
+
+    /// Where the elements are.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Whether a call would take one for the other. The devices may differ.
+    pub fn matches(&self, other: &Self) -> bool {
+        self.layout.matches(&other.layout)
+    }
+
+    /// A tensor of zeros with this dtype and device.
+    pub fn zeros(&self, shape: &[usize]) -> Result<Tensor> {
+        Tensor::zeros(self.dtype(), shape)?.into_device(self.device)
+    }
+
+    /// As [`zeros`](Self::zeros), for a tensor that will be overwritten. On a GPU it copies nothing.
+    pub fn allocate(&self, shape: &[usize]) -> Result<Tensor> {
+        crate::buffer::element_count(self.dtype(), shape)?;
+        match self.device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(ordinal) => {
+                crate::buffer::Place::Ordinal(ordinal).allocate(self.dtype(), shape)
+            }
+            _ => self.zeros(shape),
+        }
+    }
+}
+
+impl fmt::Display for Contents {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.layout.fmt(f)
+    }
+}
+
+/// Consecutive elements for [`copy_runs`] to move.
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    /// The index of the first in the output.
+    pub to: usize,
+    /// The index of the first in the input.
+    pub from: usize,
+    /// How many there are.
+    pub count: usize,
+}
+
+/// Copies `runs` of `input` into `out`, both seen as flat. On an error `out` is unchanged. On a
+/// GPU, the copy has the stream and the deadline of `comm`.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+pub fn copy_runs(
+    comm: Option<&AnyCommunicator>,
+    out: &mut (impl BufferMut + ?Sized),
+    input: &(impl Buffer + ?Sized),
+    runs: &[Run],
+) -> Result<()> {
+    let (mut out, input) = (out.lend_mut()?, input.lend()?);
+    check_runs(&out.layout, &input.layout, runs)?;
+    let size = input.layout.dtype.size();
+    let row = |start, count| Rows { start: start * size, pitch: 0, len: count * size, count: 1 };
+    let rows: Vec<_> =
+        runs.iter().map(|run| (row(run.to, run.count), row(run.from, run.count))).collect();
+    let (mut target, source) = (out.memory.bytes(), input.memory.bytes());
+    if !target.copy_on_host(source, &rows) {
+        #[cfg(feature = "cuda")]
+        {
+            let handle = comm.map(crate::communicator::Sealed::handle);
+            let wait = match handle {
+                Some(handle) => {
+                    crate::wait::Wait::within(&handle.shared, &"a copy", handle.timeout)
+                }
+                None => crate::wait::Wait::new(&"a copy", 0, &crate::base::Settings::default()),
+            };
+            crate::gpu::copy_rows((target, source), &rows, handle, &wait)?;
+        }
+    }
+    Ok(())
+}
+
+/// Adds all of `input` to the elements of `sums` from `at`, on the host wherever they are.
+pub fn add_at(
+    comm: &AnyCommunicator,
+    sums: &mut Tensor,
+    at: usize,
+    input: &(impl Buffer + ?Sized),
+) -> Result<()> {
+    let terms = input.lend()?;
+    let (dtype, count, comm) = (terms.layout.dtype, terms.layout.count, Some(comm));
+    let run = Run { to: at, from: 0, count };
+    check_runs(&sums.layout(), &terms.layout, &[run])?;
+    let sum = Reduction::new(dtype, ReduceOp::Sum, 2)?;
+    let add = |sums: &mut [u8], terms: &[u8]| {
+        let operands = [Operand::Output, Operand::Bytes(terms)];
+        Reducer::default().fold(sum, &mut sums[..terms.len()], None, operands);
+    };
+    if let (Some(sums), Some(terms)) = (sums.plain_bytes_mut(), terms.memory.bytes().host()) {
+        add(&mut sums[at * dtype.size()..], terms);
+        return Ok(());
+    }
+    let mut both = Tensor::zeros(dtype, &[2, count])?;
+    copy_runs(comm, &mut both, sums, &[Run { to: 0, from: at, count }])?;
+    copy_runs(comm, &mut both, input, &[Run { to: count, ..run }])?;
+    if let Some(bytes) = both.lend_mut()?.memory.bytes().host() {
+        let (sums, terms) = bytes.split_at_mut(bytes.len() / 2);
+        add(sums, terms);
+    }
+    copy_runs(comm, sums, &both, &[run])
+}
+
+fn check_runs(out: &Layout<'_>, input: &Layout<'_>, runs: &[Run]) -> Result<()> {
+    let fits =
+        |start: usize, count, whole| start.checked_add(count).is_some_and(|end| end <= whole);
+    let inside =
+        |run: &Run| fits(run.to, run.count, out.count) && fits(run.from, run.count, input.count);
+    if out.dtype == input.dtype && runs.iter().all(inside) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("a copy from {input} does not fit {out}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_are_copied_only_if_all_fit() {
+        let (mut out, input) = ([0i16; 4], [1i16, 2, 3]);
+        let good = Run { to: 2, from: 1, count: 2 };
+        for bad in
+            [Run { to: 3, ..good }, Run { from: 2, ..good }, Run { count: usize::MAX, ..good }]
+        {
+            assert!(copy_runs(None, &mut out, &input, &[good, bad]).is_err());
+        }
+        assert!(copy_runs(None, &mut out, &[1u8; 8], &[good]).is_err());
+        assert_eq!(out, [0; 4]);
+        copy_runs(None, &mut out, &input, &[good]).unwrap();
+        assert_eq!(out, [0, 0, 2, 3]);
+    }
+}

@@ -1,0 +1,751 @@
+//! The `Communicator` trait. Each method lends its buffers to the handle, and nothing more.
+
+use std::fmt::{Debug, Display};
+use std::time::Duration;
+
+use crate::backend::Transfer;
+use crate::base::{BackendKind, Device, Element, Error, ReduceOp, Result};
+use crate::buffer::{Buffer, BufferMut, Tensor};
+use crate::communicator::{Handle, Work};
+use crate::gpu::Stream;
+use crate::record::Metrics;
+use crate::record::Tally;
+use crate::record::{Label, Operation};
+
+/// Seals [`Communicator`]: `comm-api` does not export it.
+pub trait Sealed {
+    #[doc(hidden)]
+    fn handle(&self) -> &Handle;
+    #[doc(hidden)]
+    fn from_handle(handle: Handle) -> Self;
+}
+
+/// A communicator on whichever backend the job chose.
+#[derive(Clone, Debug)]
+pub struct AnyCommunicator(Handle);
+
+impl Sealed for AnyCommunicator {
+    #[inline]
+    fn handle(&self) -> &Handle {
+        &self.0
+    }
+
+    fn from_handle(handle: Handle) -> Self {
+        Self(handle)
+    }
+}
+
+impl Communicator for AnyCommunicator {}
+
+/// One rank's end of a group of ranks. The examples here run on two ranks.
+///
+/// **Arguments.** Outputs come first, as in torch. Ranks count within the communicator.
+///
+/// **Order.** A communicator's calls run in call order, blocking and started alike, and every rank
+/// must make the same collectives in the same order. Clones share that order, so threads that
+/// communicate at the same time each need a [`duplicate`](Self::duplicate).
+///
+/// **Errors.** A collective first has the ranks compare operation, label, dtype, length, shape,
+/// reduce op and root. If they differ, all get `Mismatch`; a rank whose own arguments are wrong gets
+/// `InvalidArgument`. No buffer has changed then, and the communicator still works. After `Timeout`,
+/// `PeerLost` or `Backend`, outputs hold valid but unspecified values and further calls fail at once.
+pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
+    /// This rank's index, from 0 to `size() - 1`.
+    fn rank(&self) -> usize {
+        self.handle().shared.rank
+    }
+
+    /// The number of ranks.
+    fn size(&self) -> usize {
+        self.handle().shared.size()
+    }
+
+    /// This rank's index among the job's ranks on its machine. A split does not change it.
+    fn local_rank(&self) -> usize {
+        self.handle().shared.member.local_rank
+    }
+
+    /// For each rank of this communicator, its rank in the whole job.
+    fn world_ranks(&self) -> &[usize] {
+        &self.handle().shared.group.world_ranks
+    }
+
+    /// The backend that moves the data.
+    fn backend(&self) -> BackendKind {
+        self.handle().shared.group.backend
+    }
+
+    /// NCCL's GPU or, on another backend, the one given to `Config::device`; else `Cpu`. Buffers may be
+    /// elsewhere, and are then staged.
+    fn device(&self) -> Device {
+        self.handle().shared.device
+    }
+
+    /// This communicator, with its backend's type erased.
+    fn to_any(&self) -> AnyCommunicator {
+        AnyCommunicator(self.handle().clone())
+    }
+
+    /// A clone whose calls carry `label`. Ranks must agree on it, and it names the calls in errors,
+    /// metrics and traces. An empty label is none.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let error = comm.labeled(["a", "b"][comm.rank()]).barrier().unwrap_err();
+    /// assert!(error.to_string().contains(r#"rank 0 has "a", rank 1 has "b""#));
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn labeled(&self, label: &str) -> Self {
+        Self::from_handle(Handle { label: Label::new(label), ..self.handle().clone() })
+    }
+
+    /// A clone whose calls fail with `Timeout` once they have waited this long with no progress.
+    /// `None` is no deadline, for a server that idles.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// comm.with_timeout(std::time::Duration::from_secs(30)).barrier()?;
+    /// comm.with_timeout(None).barrier()?;
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self::from_handle(Handle { timeout: timeout.into(), ..self.handle().clone() })
+    }
+
+    /// A clone that orders its calls on GPU buffers on `stream`, and with NCCL queues them there.
+    /// Without one, a call uses its first GPU buffer's own stream or, for a raw view, the default.
+    ///
+    /// ```no_run
+    /// # use comm_api::{Stream, prelude::*};
+    /// # fn f(comm: AnyCommunicator, side: Stream, mut gradients: Tensor) -> comm_api::Result<()> {
+    /// comm.on_stream(side).all_reduce(&mut gradients, ReduceOp::Avg)?;
+    /// # Ok(()) }
+    /// ```
+    fn on_stream(&self, stream: Stream) -> Self {
+        Self::from_handle(Handle { stream: Some(stream), ..self.handle().clone() })
+    }
+
+    /// Calls, bytes and time by label and operation, for this communicator and its clones.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// comm.labeled("grad").all_reduce(&mut [0f32; 8], ReduceOp::Sum)?;
+    /// assert_eq!(comm.metrics().get("grad", "all_reduce").unwrap().bytes, 32);
+    /// println!("{}", comm.metrics());
+    /// comm.reset_metrics();
+    /// assert!(comm.metrics().is_empty());
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn metrics(&self) -> Metrics {
+        self.handle().shared.with_tally(Tally::read)
+    }
+
+    /// Sets the [`metrics`](Self::metrics) back to nothing.
+    fn reset_metrics(&self) {
+        self.handle().shared.with_tally(std::mem::take);
+    }
+
+    /// Gives up on this communicator, from any thread. Its calls on this rank fail with `Backend`,
+    /// those that are waiting too, and peers that need this rank get `PeerLost` with `reason`.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// if comm.rank() == 1 {
+    ///     comm.abort("the loss is NaN");
+    /// }
+    /// assert!(comm.barrier().unwrap_err().to_string().contains("the loss is NaN"));
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn abort(&self, reason: impl Display) {
+        let rank = self.rank();
+        let error = Error::backend(format!("rank {rank} aborted: {reason}")).with_ranks([rank]);
+        self.handle().shared.fail(error);
+    }
+
+    /// Returns once every rank has called it.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// comm.barrier()?;
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn barrier(&self) -> Result<()> {
+        self.handle().call(Operation::Barrier.intent(), |s| s.barrier())
+    }
+
+    /// Replaces `data` on every rank with the reduction of all ranks' `data`.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut data = [comm.rank() as f32, 4.0];
+    /// comm.all_reduce(&mut data, ReduceOp::Avg)?;
+    /// assert_eq!(data, [0.5, 4.0]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn all_reduce(&self, data: &mut (impl BufferMut + ?Sized), op: ReduceOp) -> Result<()> {
+        self.handle()
+            .call(Operation::AllReduce.intent().op(op), |s| s.all_reduce(data.lend_mut()?, op))
+    }
+
+    /// Writes the reduction of all ranks' `input` to `out` on every rank.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut total = 0u64;
+    /// comm.all_reduce_into(&mut total, &21u64, ReduceOp::Sum)?;
+    /// assert_eq!(total, 42);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn all_reduce_into(
+        &self,
+        out: &mut (impl BufferMut + ?Sized),
+        input: &(impl Buffer + ?Sized),
+        op: ReduceOp,
+    ) -> Result<()> {
+        let intent = Operation::AllReduce.intent().op(op);
+        self.handle().call(intent, |s| s.all_reduce_into(out.lend_mut()?, input.lend()?, op))
+    }
+
+    /// Replaces `data` on `root` with the reduction of all ranks' `data`. Other ranks' is untouched.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut data = [comm.rank() as i32 + 1];
+    /// comm.reduce(&mut data, ReduceOp::Sum, 0)?;
+    /// assert_eq!(data, [[3], [2]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn reduce(
+        &self,
+        data: &mut (impl BufferMut + ?Sized),
+        op: ReduceOp,
+        root: usize,
+    ) -> Result<()> {
+        let intent = Operation::Reduce.intent().op(op).root(root);
+        self.handle().call(intent, |s| s.reduce(data.lend_mut()?, op, root))
+    }
+
+    /// Replaces `data` on every rank with `root`'s.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut data = [comm.rank() as u8; 3];
+    /// comm.broadcast(&mut data, 1)?;
+    /// assert_eq!(data, [1, 1, 1]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn broadcast(&self, data: &mut (impl BufferMut + ?Sized), root: usize) -> Result<()> {
+        self.handle()
+            .call(Operation::Broadcast.intent().root(root), |s| s.broadcast(data.lend_mut()?, root))
+    }
+
+    /// Fills `out` with every rank's `input`, in rank order. If both have shapes, `out`'s is the
+    /// inputs' stacked, or concatenated along the first dimension.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut out = [0u32; 4];
+    /// comm.all_gather_base(&mut out, &[comm.rank() as u32; 2])?;
+    /// assert_eq!(out, [0, 0, 1, 1]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias("all_gather", "all_gather_into_tensor", "all_gather_single"))]
+    fn all_gather_base(
+        &self,
+        out: &mut (impl BufferMut + ?Sized),
+        input: &(impl Buffer + ?Sized),
+    ) -> Result<()> {
+        self.handle()
+            .call(Operation::AllGather.intent(), |s| s.all_gather(out.lend_mut()?, input.lend()?))
+    }
+
+    /// As [`all_gather_base`](Self::all_gather_base), where each rank has filled its own part of `data`.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut data = [0u32; 2];
+    /// data[comm.rank()] = 7 + comm.rank() as u32;
+    /// comm.all_gather_in_place(&mut data)?;
+    /// assert_eq!(data, [7, 8]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn all_gather_in_place(&self, data: &mut (impl BufferMut + ?Sized)) -> Result<()> {
+        self.handle()
+            .call(Operation::AllGather.intent(), |s| s.all_gather_in_place(data.lend_mut()?))
+    }
+
+    /// Reduces all ranks' `input`, and writes the part of the result that is this rank's to `out`.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut out = [0i64; 2];
+    /// comm.reduce_scatter_base(&mut out, &[1i64, 2, 3, 4], ReduceOp::Sum)?;
+    /// assert_eq!(out, [[2, 4], [6, 8]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"))]
+    fn reduce_scatter_base(
+        &self,
+        out: &mut (impl BufferMut + ?Sized),
+        input: &(impl Buffer + ?Sized),
+        op: ReduceOp,
+    ) -> Result<()> {
+        let intent = Operation::ReduceScatter.intent().op(op);
+        self.handle().call(intent, |s| s.reduce_scatter(out.lend_mut()?, input.lend()?, op))
+    }
+
+    /// Fills `out` on `root` with every rank's `input`. On other ranks `out` is ignored.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut out = vec![0u64; [2, 0][comm.rank()]];
+    /// comm.gather(&mut out, &(comm.rank() as u64 + 5), 0)?;
+    /// assert_eq!(out, [&[5, 6][..], &[]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn gather(
+        &self,
+        out: &mut (impl BufferMut + ?Sized),
+        input: &(impl Buffer + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        let intent = Operation::Gather.intent().root(root);
+        self.handle().call(intent, |s| s.gather(out.lend_mut(), input.lend()?, root))
+    }
+
+    /// Writes this rank's part of `root`'s `input` to `out`. On other ranks `input` is ignored.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut out = 0u64;
+    /// comm.scatter(&mut out, [&[5u64, 6][..], &[]][comm.rank()], 0)?;
+    /// assert_eq!(out, [5, 6][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn scatter(
+        &self,
+        out: &mut (impl BufferMut + ?Sized),
+        input: &(impl Buffer + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        let intent = Operation::Scatter.intent().root(root);
+        self.handle().call(intent, |s| s.scatter(out.lend_mut()?, input.lend(), root))
+    }
+
+    /// Cuts `input` into equal parts. Part `j` of rank `i` becomes part `i` of rank `j`'s `out`.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut out = [0u8; 2];
+    /// comm.all_to_all(&mut out, &[[1u8, 2], [3, 4]][comm.rank()])?;
+    /// assert_eq!(out, [[1, 3], [2, 4]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "all_to_all_single")]
+    fn all_to_all(
+        &self,
+        out: &mut (impl BufferMut + ?Sized),
+        input: &(impl Buffer + ?Sized),
+    ) -> Result<()> {
+        self.handle()
+            .call(Operation::AllToAll.intent(), |s| s.all_to_all(out.lend_mut()?, input.lend()?))
+    }
+
+    /// Sends `input`, with its dtype and shape, to `dst`. A pair's messages arrive in order; there
+    /// are no tags. It may wait for the receive, so transfers that must overlap go in one
+    /// [`send_recv`](Self::send_recv) or [`exchange`](Self::exchange).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// match comm.rank() {
+    ///     0 => comm.send(&[1.5f32], 1)?,
+    ///     _ => assert_eq!(comm.recv_tensor(0)?.as_slice::<f32>()?, [1.5]),
+    /// }
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn send(&self, input: &(impl Buffer + ?Sized), dst: usize) -> Result<()> {
+        self.handle().call(Operation::Send.intent().dst(dst), |s| s.send(input.lend()?, dst))
+    }
+
+    /// Receives `src`'s next message. If it does not match `out`, the call fails with `Mismatch`,
+    /// `out` is untouched, and the message waits for the next receive.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut out = [0i16; 2];
+    /// if comm.rank() == 0 {
+    ///     comm.send(&[4i16, 5], 1)?;
+    /// } else {
+    ///     assert!(comm.recv(&mut out[..1], 0).is_err());
+    ///     comm.recv(&mut out, 0)?;
+    ///     assert_eq!(out, [4, 5]);
+    /// }
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn recv(&self, out: &mut (impl BufferMut + ?Sized), src: usize) -> Result<()> {
+        self.handle().call(Operation::Recv.intent().src(src), |s| s.recv(out.lend_mut()?, src))
+    }
+
+    /// Receives from `src` and sends to `dst` at once. Either may be this rank.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (peer, mut out) = (1 - comm.rank(), 0u64);
+    /// comm.send_recv(&mut out, peer, &(comm.rank() as u64), peer)?;
+    /// assert_eq!(out, peer as u64);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn send_recv(
+        &self,
+        out: &mut (impl BufferMut + ?Sized),
+        src: usize,
+        input: &(impl Buffer + ?Sized),
+        dst: usize,
+    ) -> Result<()> {
+        let intent = Operation::SendRecv.intent().src(src).dst(dst);
+        self.handle().call(intent, |s| s.send_recv(out.lend_mut()?, src, input.lend()?, dst))
+    }
+
+    /// Runs any number of sends and receives at once; those of one peer pair up in order. If a
+    /// receive does not match, its message waits for the next receive, and the rest still complete.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// use comm_api::Transfer;
+    /// let (peer, mut step, mut loss) = (1 - comm.rank(), 0u64, 0f32);
+    /// comm.exchange([
+    ///     Transfer::send(&7u64, peer),
+    ///     Transfer::send(&0.25f32, peer),
+    ///     Transfer::recv(&mut step, peer),
+    ///     Transfer::recv(&mut loss, peer),
+    /// ])?;
+    /// assert_eq!((step, loss), (7, 0.25));
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "batch_isend_irecv")]
+    fn exchange<'a>(&self, transfers: impl IntoIterator<Item = Transfer<'a>>) -> Result<()> {
+        // The user's iterator runs before the turn is taken, in case it uses this communicator.
+        let transfers = transfers.into_iter().collect();
+        self.handle().call(Operation::Exchange.intent(), |s| s.exchange(transfers))
+    }
+
+    /// Returns `root`'s tensor on every rank. Only `root` needs to know its shape and dtype; what
+    /// other ranks pass is ignored.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let tensor = (comm.rank() == 0).then(|| Tensor::zeros(DType::BF16, &[4, 2])).transpose()?;
+    /// let tensor = comm.broadcast_tensor(tensor, 0)?;
+    /// assert_eq!((tensor.dtype(), tensor.shape()), (DType::BF16, &[4, 2][..]));
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn broadcast_tensor(&self, mut tensor: Option<Tensor>, root: usize) -> Result<Tensor> {
+        let intent = Operation::BroadcastTensor.intent().root(root);
+        self.handle().call(intent, |s| s.broadcast_tensor(&mut tensor, root))
+    }
+
+    /// Replaces `data` on every rank with `root`'s, whatever its length.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut name = [b"run-7".to_vec(), vec![]][comm.rank()].clone();
+    /// comm.broadcast_vec(&mut name, 0)?;
+    /// assert_eq!(name, b"run-7");
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn broadcast_vec<T: Element>(&self, data: &mut Vec<T>, root: usize) -> Result<()> {
+        self.handle()
+            .call(Operation::BroadcastVec.intent().root(root), |s| s.broadcast_vec(data, root))
+    }
+
+    /// Receives `src`'s next message, whatever its dtype and shape. A buffer with no shape arrives
+    /// with one dimension.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// match comm.rank() {
+    ///     0 => comm.send(&Tensor::zeros(DType::I8, &[3, 5])?, 1)?,
+    ///     _ => assert_eq!(comm.recv_tensor(0)?.shape(), [3, 5]),
+    /// }
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn recv_tensor(&self, src: usize) -> Result<Tensor> {
+        self.handle().call(Operation::RecvTensor.intent().src(src), |s| s.recv_tensor(src))
+    }
+
+    /// Concatenates every rank's `input` along `dim`, where lengths may differ or be 0. Also returns
+    /// each rank's length there.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (all, sizes) = comm.all_gather_cat([&[1u8, 2][..], &[3]][comm.rank()], 0)?;
+    /// assert_eq!((all.to_vec::<u8>()?, sizes), (vec![1, 2, 3], vec![2, 1]));
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn all_gather_cat(
+        &self,
+        input: &(impl Buffer + ?Sized),
+        dim: usize,
+    ) -> Result<(Tensor, Vec<usize>)> {
+        self.handle()
+            .call(Operation::AllGatherCat.intent(), |s| s.all_gather_cat(input.lend()?, dim))
+    }
+
+    /// Reduces all ranks' `input`, cuts the result into `sizes` along `dim`, and returns this rank's
+    /// piece. It is the adjoint of [`all_gather_cat`](Self::all_gather_cat).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let piece = comm.reduce_scatter_split(&[1u8, 2, 3], 0, &[2, 1], ReduceOp::Sum)?;
+    /// assert_eq!(piece.as_slice::<u8>()?, [&[2, 4][..], &[6]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn reduce_scatter_split(
+        &self,
+        input: &(impl Buffer + ?Sized),
+        dim: usize,
+        sizes: &[usize],
+        op: ReduceOp,
+    ) -> Result<Tensor> {
+        let intent = Operation::ReduceScatterSplit.intent().op(op);
+        self.handle().call(intent, |s| s.reduce_scatter_split(input.lend()?, dim, sizes, op))
+    }
+
+    /// Sends the next `sizes[j]` rows of `input` to each rank `j`. Returns the rows received, in rank
+    /// order, and how many came from each rank.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (rows, sizes) = comm.all_to_all_split(&[1u8, 2, 3], &[2, 1])?;
+    /// assert_eq!(rows.as_slice::<u8>()?, [&[1, 2, 1, 2][..], &[3, 3]][comm.rank()]);
+    /// assert_eq!(sizes, [[2, 2], [1, 1]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn all_to_all_split(
+        &self,
+        input: &(impl Buffer + ?Sized),
+        sizes: &[usize],
+    ) -> Result<(Tensor, Vec<usize>)> {
+        self.handle()
+            .call(Operation::AllToAllSplit.intent(), |s| s.all_to_all_split(input.lend()?, sizes))
+    }
+
+    /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by
+    /// rank. Every rank must call it; one that gives `None` gets none. It inherits the settings and
+    /// this clone's deadline.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let reversed = comm.split(Some(0), 1 - comm.rank())?.unwrap();
+    /// assert_eq!(reversed.world_ranks(), [1, 0]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "new_group")]
+    fn split(&self, color: Option<usize>, key: usize) -> Result<Option<Self>> {
+        Ok(self
+            .handle()
+            .call(Operation::Split.intent(), |s| s.split(color, key))?
+            .map(Self::from_handle))
+    }
+
+    /// Makes a communicator of the same ranks with an order of its own, for another thread.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let other = comm.duplicate()?;
+    /// let thread = std::thread::spawn(move || other.barrier());
+    /// comm.barrier()?;
+    /// thread.join().unwrap()?;
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn duplicate(&self) -> Result<Self> {
+        self.handle().call(Operation::Duplicate.intent(), |s| s.duplicate()).map(Self::from_handle)
+    }
+
+    /// Waits for all of this rank's earlier calls, started or queued on a GPU. Peers need not call it.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let work = comm.start_barrier();
+    /// comm.synchronize()?;
+    /// work.wait()?;
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn synchronize(&self) -> Result<()> {
+        self.handle().call(Operation::Synchronize.intent(), |s| s.synchronize())
+    }
+
+    /// Starts a [`barrier`](Self::barrier). Like every started call, it takes its place in
+    /// the order now, runs in the background, and reports any error through its [`Work`].
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// comm.start_barrier().wait()?;
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_barrier(&self) -> Work<()> {
+        self.handle().start(Operation::Barrier.intent(), (), |s, ()| s.barrier())
+    }
+
+    /// Starts an [`all_reduce`](Self::all_reduce).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// assert_eq!(comm.start_all_reduce(vec![3u8], ReduceOp::Prod).wait()?, [9]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_all_reduce<B: BufferMut + Send + 'static>(&self, data: B, op: ReduceOp) -> Work<B> {
+        let intent = Operation::AllReduce.intent().op(op);
+        self.handle().start(intent, data, move |s, data| s.all_reduce(data.lend_mut()?, op))
+    }
+
+    /// Starts a [`broadcast`](Self::broadcast).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// assert_eq!(comm.start_broadcast(comm.rank() as u64, 1).wait()?, 1);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_broadcast<B: BufferMut + Send + 'static>(&self, data: B, root: usize) -> Work<B> {
+        let intent = Operation::Broadcast.intent().root(root);
+        self.handle().start(intent, data, move |s, data| s.broadcast(data.lend_mut()?, root))
+    }
+
+    /// Starts a [`broadcast_tensor`](Self::broadcast_tensor).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let tensor = (comm.rank() == 0).then(|| Tensor::zeros(DType::F64, &[3])).transpose()?;
+    /// assert_eq!(comm.start_broadcast_tensor(tensor, 0).wait()?.shape(), [3]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_broadcast_tensor(&self, tensor: Option<Tensor>, root: usize) -> Work<Tensor> {
+        self.handle().start_with(
+            Operation::BroadcastTensor.intent().root(root),
+            tensor,
+            move |s, slot| s.broadcast_tensor(slot, root).map(|tensor| *slot = Some(tensor)),
+        )
+    }
+
+    /// Starts an [`all_gather_base`](Self::all_gather_base).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (out, _input) = comm.start_all_gather_base([0u64; 2], comm.rank() as u64).wait()?;
+    /// assert_eq!(out, [0, 1]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_all_gather_base<O, I>(&self, out: O, input: I) -> Work<(O, I)>
+    where
+        O: BufferMut + Send + 'static,
+        I: Buffer + Send + 'static,
+    {
+        self.handle().start(Operation::AllGather.intent(), (out, input), |s, (out, input)| {
+            s.all_gather(out.lend_mut()?, I::lend(input)?)
+        })
+    }
+
+    /// Starts a [`reduce_scatter_base`](Self::reduce_scatter_base).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (out, _input) = comm.start_reduce_scatter_base(0i32, [1i32, 2], ReduceOp::Sum).wait()?;
+    /// assert_eq!(out, [2, 4][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_reduce_scatter_base<O, I>(&self, out: O, input: I, op: ReduceOp) -> Work<(O, I)>
+    where
+        O: BufferMut + Send + 'static,
+        I: Buffer + Send + 'static,
+    {
+        self.handle().start(
+            Operation::ReduceScatter.intent().op(op),
+            (out, input),
+            move |s, (out, input)| s.reduce_scatter(out.lend_mut()?, I::lend(input)?, op),
+        )
+    }
+
+    /// Starts a [`send`](Self::send). Later calls on this communicator run after it.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// match comm.rank() {
+    ///     0 => drop(comm.start_send(vec![1u8, 2], 1)), // it is sent all the same
+    ///     _ => assert_eq!(comm.recv_tensor(0)?.shape(), [2]),
+    /// }
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_send<B: Buffer + Send + 'static>(&self, input: B, dst: usize) -> Work<B> {
+        let intent = Operation::Send.intent().dst(dst);
+        self.handle().start(intent, input, move |s, input| s.send(B::lend(input)?, dst))
+    }
+
+    /// Starts a [`recv`](Self::recv). Later calls on this communicator run after it.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// match comm.rank() {
+    ///     0 => comm.send(&[1u8, 2], 1)?,
+    ///     _ => assert_eq!(comm.start_recv([0u8; 2], 0).wait()?, [1, 2]),
+    /// }
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_recv<B: BufferMut + Send + 'static>(&self, out: B, src: usize) -> Work<B> {
+        self.handle().start(Operation::Recv.intent().src(src), out, move |s, out| {
+            s.recv(out.lend_mut()?, src)
+        })
+    }
+
+    /// Starts a [`recv_tensor`](Self::recv_tensor).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// match comm.rank() {
+    ///     0 => comm.send(&true, 1)?,
+    ///     _ => assert_eq!(comm.start_recv_tensor(0).wait()?.dtype(), DType::Bool),
+    /// }
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_recv_tensor(&self, src: usize) -> Work<Tensor> {
+        self.handle().start_with(Operation::RecvTensor.intent().src(src), None, move |s, slot| {
+            s.recv_tensor(src).map(|tensor| *slot = Some(tensor))
+        })
+    }
+}

@@ -1,0 +1,196 @@
+//! The ticket queue, which runs a communicator's calls one at a time and in call order.
+//!
+//! A call that finds it empty needs no ticket, and only takes the latch. That saves two of the three
+//! atomic instructions.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Condvar, Mutex};
+use std::time::Duration;
+
+use crate::base::{Result, lock};
+use crate::base::{SpinGuard, SpinLock};
+use crate::wait::LONGEST_SLEEP;
+use crate::wait::{Awaited, Progress, Wait};
+
+/// A call with no ticket ends with no fence, so it may overlook a sleeper that has only just come.
+const SLEEP_BEHIND_UNTICKETED: Duration = Duration::from_millis(10);
+
+/// Guards a `T`. A sleeper raises `sleepers` and then reads `serving`, a finisher does the reverse, and
+/// at least one must see the other: hence `SeqCst`.
+pub(crate) struct Queue<T> {
+    next: AtomicU64,
+    serving: AtomicU64,
+    sleepers: AtomicUsize,
+    /// The timeout of the call whose turn it is, in [`nanoseconds`]. A stale value only delays a
+    /// waiter's clock until its next look, so this one is `Relaxed`.
+    running_timeout: AtomicU64,
+    bed: Mutex<()>,
+    bell: Condvar,
+    guarded: SpinLock<T>,
+}
+
+/// A place in the queue. One that is never redeemed holds up all later ones for good, so whoever
+/// gives one up must fail the communicator.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Ticket(u64);
+
+impl Ticket {
+    pub fn following(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+/// The right to run. Its fields drop in order, so the latch is free before the next ticket is called.
+pub(crate) struct Turn<'a, T> {
+    pub guarded: SpinGuard<'a, T>,
+    _end: End<'a, T>,
+}
+
+struct End<'a, T> {
+    queue: &'a Queue<T>,
+    /// 1 or 0. A flag would be stored as a byte and moved as a word, which stalls the CPU.
+    tickets: u64,
+}
+
+impl<T> Queue<T> {
+    pub fn new(guarded: T) -> Self {
+        let (next, serving, sleepers, running_timeout, bed, bell) = Default::default();
+        Self {
+            next,
+            serving,
+            sleepers,
+            running_timeout,
+            bed,
+            bell,
+            guarded: SpinLock::new(guarded),
+        }
+    }
+
+    pub fn ticket(&self) -> Ticket {
+        Ticket(self.next.fetch_add(1, SeqCst))
+    }
+
+    /// Waits for the turn of a call whose own waits will have this `timeout`. With no `ticket`, it comes
+    /// after the calls made so far.
+    #[inline]
+    pub fn enter<'w>(
+        &self,
+        ticket: Option<Ticket>,
+        timeout: Option<Duration>,
+        wait: impl FnOnce() -> Wait<'w>,
+    ) -> Result<Turn<'_, T>> {
+        let is_empty = ticket.is_none() && self.serving.load(SeqCst) == self.next.load(SeqCst);
+        let (guarded, tickets) = match is_empty.then(|| self.guarded.try_lock()).flatten() {
+            Some(guarded) => (guarded, 0),
+            None => (self.redeem(ticket.unwrap_or_else(|| self.ticket()), &wait())?, 1),
+        };
+        self.running_timeout.store(nanoseconds(timeout), Relaxed);
+        Ok(Turn { guarded, _end: End { queue: self, tickets } })
+    }
+
+    #[inline(never)]
+    fn redeem(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<SpinGuard<'_, T>> {
+        loop {
+            wait.until(&mut Line { queue: self, ticket, timeout: wait.timeout(), runs: true })?;
+            if let Some(guarded) = self.guarded.try_lock() {
+                return Ok(guarded);
+            }
+        }
+    }
+
+    /// Waits until every ticket before this one has had its turn.
+    pub fn reach(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<()> {
+        wait.until(&mut Line { queue: self, ticket, timeout: wait.timeout(), runs: false })
+    }
+
+    pub fn wake(&self) {
+        let _bed = lock(&self.bed);
+        self.bell.notify_all();
+    }
+}
+
+impl<T> Drop for End<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.tickets > 0 {
+            self.queue.serving.fetch_add(self.tickets, SeqCst);
+        }
+        if self.queue.sleepers.load(SeqCst) > 0 {
+            self.queue.wake();
+        }
+    }
+}
+
+#[inline]
+fn nanoseconds(timeout: Option<Duration>) -> u64 {
+    timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(u64::MAX)
+}
+
+/// The wait for a turn. Behind a call whose deadline is no later than its own, it keeps no clock: that
+/// call knows whether it is making progress, and whom to name if not.
+struct Line<'a, T> {
+    queue: &'a Queue<T>,
+    ticket: Ticket,
+    timeout: Option<Duration>,
+    /// Whether the waiter will run, and so needs the latch to be free too.
+    runs: bool,
+}
+
+impl<T> Line<'_, T> {
+    fn is_called(&self) -> bool {
+        self.queue.serving.load(SeqCst) >= self.ticket.0
+    }
+
+    fn is_over(&self) -> bool {
+        self.is_called() && !(self.runs && self.queue.guarded.is_locked())
+    }
+}
+
+impl<T> Awaited for Line<'_, T> {
+    fn poll(&mut self) -> Result<Progress> {
+        Ok(Progress::of(self.is_over(), false))
+    }
+
+    fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
+        let queue = self.queue;
+        let defers = queue.running_timeout.load(Relaxed) <= nanoseconds(self.timeout);
+        let limit = if defers { LONGEST_SLEEP } else { limit };
+        let (bed, before) = (lock(&queue.bed), queue.serving.load(SeqCst));
+        queue.sleepers.fetch_add(1, SeqCst);
+        if !self.is_over() {
+            let limit = if self.is_called() { limit.min(SLEEP_BEHIND_UNTICKETED) } else { limit };
+            drop(queue.bell.wait_timeout(bed, limit));
+        }
+        queue.sleepers.fetch_sub(1, SeqCst);
+        Ok(Progress::of(false, defers || queue.serving.load(SeqCst) != before))
+    }
+
+    fn stall(&self) -> String {
+        "an earlier call on this communicator has not finished".to_owned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::Settings;
+
+    #[test]
+    fn calls_keep_their_order_behind_one_that_has_no_ticket() {
+        let (queue, settings) = (Queue::new(Vec::new()), Settings::default());
+        let enter =
+            |ticket| queue.enter(ticket, None, || Wait::new(&"test", 0, &settings)).unwrap();
+        let mut first = enter(None);
+        let (second, third) = (queue.ticket(), queue.ticket());
+        std::thread::scope(|scope| {
+            for (number, ticket) in [(4, None), (3, Some(third)), (2, Some(second))] {
+                scope.spawn(move || enter(ticket).guarded.push(number));
+            }
+            assert!(crate::wait::sleep_until(settings.timeout, || queue.sleepers.load(SeqCst) == 3));
+            first.guarded.push(1);
+            drop(first);
+        });
+        assert_eq!(*enter(None).guarded, [1, 2, 3, 4]);
+    }
+}

@@ -1,0 +1,70 @@
+//! An owned copy of any buffer, for operations that return a new tensor.
+
+use crate::base::{DType, Result};
+use crate::buffer::Tensor;
+use crate::buffer::{Buffer, BufferMut, Input, Output, Readable};
+use crate::communicator::{Communicator, Handle};
+
+/// A copy of a buffer on the same device, which matches the shapes that the original matches.
+///
+/// If the copy could not be made, the call that is given it fails with the cause. So the rank still
+/// takes part in the agreement, and its peers fail at once too.
+#[derive(Debug)]
+pub struct Snapshot {
+    copy: Result<Tensor>,
+    has_shape: bool,
+}
+
+impl Snapshot {
+    /// Copies `buffer`, in the order that a call on `comm` would read it.
+    pub fn of(comm: &impl Communicator, buffer: &(impl Buffer + ?Sized)) -> Self {
+        let input = buffer.lend();
+        let has_shape = input.as_ref().is_ok_and(|input| input.layout.shape.is_some());
+        Self { copy: input.and_then(|input| copy(&input, comm.handle())), has_shape }
+    }
+
+    /// The type of the elements, if they were copied.
+    pub fn dtype(&self) -> Option<DType> {
+        self.copy.as_ref().ok().map(Tensor::dtype)
+    }
+
+    /// The copy. One of a buffer with no shape has one dimension.
+    pub fn into_tensor(self) -> Result<Tensor> {
+        self.copy
+    }
+}
+
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+fn copy(input: &Input<'_>, handle: &Handle) -> Result<Tensor> {
+    let (dtype, shape) = (input.layout.dtype, input.layout.dims());
+    match input.memory.bytes() {
+        Readable::Host(bytes) => {
+            let mut tensor = Tensor::zeros(dtype, shape)?;
+            tensor.lend_mut()?.memory.bytes().host().unwrap_or_default().copy_from_slice(bytes);
+            Ok(tensor)
+        }
+        #[cfg(feature = "cuda")]
+        Readable::Device(lent) => {
+            let given = crate::gpu::DeviceStream::given(handle)?;
+            let given = given.filter(|stream| stream.gpu().device() == lent.gpu.device());
+            let copy = crate::gpu::DeviceMemory::copy_of(lent, given.as_ref())?;
+            Ok(Tensor::on_device(dtype, shape, copy))
+        }
+    }
+}
+
+impl Buffer for Snapshot {
+    fn lend(&self) -> Result<Input<'_>> {
+        let mut input = self.copy.as_ref().map_err(Clone::clone)?.lend()?;
+        input.layout.shape.take_if(|_| !self.has_shape);
+        Ok(input)
+    }
+}
+
+impl BufferMut for Snapshot {
+    fn lend_mut(&mut self) -> Result<Output<'_>> {
+        let mut output = self.copy.as_mut().map_err(|error| error.clone())?.lend_mut()?;
+        output.layout.shape.take_if(|_| !self.has_shape);
+        Ok(output)
+    }
+}

@@ -1,0 +1,188 @@
+//! Loads the driver without a panic, and holds what the process keeps for each GPU.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sys};
+
+use super::{DeviceStream, Event, Span};
+use crate::base::{Device, Error, ErrorKind, Result, lock};
+
+/// Every driver function that this library reaches. cudarc panics at one that is missing.
+const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString cuDeviceGet \
+    cuDeviceGetCount cuDeviceGetAttribute cuDeviceGetName cuDeviceGetUuid_v2 \
+    cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxGetCurrent cuCtxSetCurrent \
+    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuStreamIsCapturing \
+    cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventElapsedTime cuMemAlloc_v2 \
+    cuMemFree_v2 cuMemAllocAsync cuMemFreeAsync cuMemHostAlloc cuMemcpyHtoDAsync_v2 \
+    cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemcpy2DAsync_v2";
+
+type DriverResult<T> = std::result::Result<T, DriverError>;
+
+/// Names what was being done when the driver failed.
+pub(super) trait Doing<T> {
+    fn doing(self, what: &str) -> Result<T>;
+}
+
+impl<T> Doing<T> for DriverResult<T> {
+    fn doing(self, what: &str) -> Result<T> {
+        self.map_err(|error| {
+            let text = error.error_string().unwrap_or(c"an unknown error").to_string_lossy();
+            Error::backend(format!("CUDA failed to {what}: {text} ({:?})", error.0))
+        })
+    }
+}
+
+fn unsupported(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Unsupported, cause)
+}
+
+fn load() -> Result<usize> {
+    // SAFETY: this loads NVIDIA's driver, whose initialisers may run at any time.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(unsupported("libcuda.so.1 was not found: install NVIDIA's driver"));
+    }
+    // SAFETY: as above, and the symbols are not used.
+    let missing = |name: &&str| unsafe { sys::culib().get::<*const c_void>(*name) }.is_err();
+    if let Some(name) = SYMBOLS.split_whitespace().find(missing) {
+        return Err(unsupported(format!(
+            "the CUDA driver has no {name}: install a driver for CUDA 11.4 or later"
+        )));
+    }
+    let count = result::init().and_then(|()| result::device::get_count());
+    match count.doing("find a GPU").map_err(unsupported) {
+        Ok(count @ 1..) => Ok(count as usize),
+        Ok(_) => Err(unsupported("CUDA finds no GPU")),
+        Err(error) => Err(error),
+    }
+    .map_err(|error| error.with_note("check nvidia-smi and CUDA_VISIBLE_DEVICES"))
+}
+
+/// How many GPUs this process can see: at least one, or else an error that says why not.
+pub fn device_count() -> Result<usize> {
+    static COUNT: OnceLock<Result<usize>> = OnceLock::new();
+    COUNT.get_or_init(load).clone()
+}
+
+/// The GPU of the rank with this index on its machine. A scheduler may show each rank only its own, so
+/// too few is no error.
+pub fn ordinal_for(local_rank: usize) -> Result<usize> {
+    Ok(local_rank % device_count()?)
+}
+
+/// The newest CUDA that the driver supports, as major and minor.
+pub fn driver_version() -> Result<(u32, u32)> {
+    device_count()?;
+    let mut code = 0;
+    // SAFETY: the driver is loaded, and `code` is a place for an int.
+    unsafe { sys::cuDriverGetVersion(&mut code) }.result().doing("tell its version")?;
+    Ok((code as u32 / 1000, code as u32 % 1000 / 10))
+}
+
+/// One GPU's primary context, which the CUDA runtime, NCCL and frameworks all share. It lasts as
+/// long as the process.
+#[derive(Debug)]
+pub struct Gpu {
+    pub(crate) context: Arc<CudaContext>,
+    pub(super) default: Arc<CudaStream>,
+    /// For allocations, and for copies of memory that is ready. It never waits for another stream,
+    /// so a wait for it needs no deadline.
+    pub(super) copies: Arc<CudaStream>,
+    /// Spare events: plain ones, then those that keep time.
+    pub(super) events: [Mutex<Vec<CudaEvent>>; 2],
+    pub(super) pinned: Mutex<Vec<&'static mut [u8]>>,
+    /// Streams with copies queued on them. cudarc stops ordering a context's buffers when its last
+    /// stream is dropped, and could then free one under a copy.
+    pub(super) copying: Mutex<Vec<(Event, DeviceStream)>>,
+}
+
+impl Gpu {
+    /// The GPU with this ordinal. Fails with `Unsupported` if it cannot be used.
+    pub fn get(ordinal: usize) -> Result<&'static Self> {
+        static GPUS: Mutex<BTreeMap<usize, &Gpu>> = Mutex::new(BTreeMap::new());
+        let mut gpus = lock(&GPUS);
+        if let Some(gpu) = gpus.get(&ordinal) {
+            return Ok(gpu);
+        }
+        let last = device_count()? - 1;
+        if ordinal > last {
+            let cause = format!("there is no cuda:{ordinal}: this process sees GPUs 0 to {last}");
+            return Err(unsupported(cause));
+        }
+        let gpu =
+            Self::open(ordinal).doing(&format!("open cuda:{ordinal}")).map_err(unsupported)?;
+        Ok(gpus.entry(ordinal).or_insert(Box::leak(Box::new(gpu))))
+    }
+
+    fn open(ordinal: usize) -> DriverResult<Self> {
+        let context = CudaContext::new(ordinal)?;
+        // SAFETY: tracking is off only while this `CudaContext` has no memory. Were it on, cudarc
+        // would wait for the whole device before it made a first stream.
+        let copies = unsafe {
+            context.disable_event_tracking();
+            let copies = context.new_stream();
+            context.enable_event_tracking();
+            copies?
+        };
+        let (default, events, pinned) = (context.default_stream(), <_>::default(), <_>::default());
+        Ok(Self { context, default, copies, events, pinned, copying: Mutex::default() })
+    }
+
+    /// Which GPU this is.
+    pub fn device(&self) -> Device {
+        Device::Cuda(self.context.ordinal())
+    }
+
+    /// The product's name.
+    pub fn name(&self) -> Result<String> {
+        self.context.name().doing("name the GPU")
+    }
+
+    /// What tells this GPU, or this MIG instance, from every other.
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        // SAFETY: `uuid` is a place for the result, and the device is open.
+        let code = unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, self.context.cu_device()) };
+        code.result().doing("identify the GPU").map(|()| bytemuck::cast(uuid.bytes))
+    }
+
+    /// Makes this the calling thread's GPU.
+    pub fn bind(&self) -> Result<()> {
+        self.context.bind_to_thread().doing("select the GPU")
+    }
+
+    /// A stream that does not wait for the default stream.
+    pub fn new_stream(&'static self) -> Result<DeviceStream> {
+        DeviceStream::new(&self.context.new_stream().doing("make a stream")?)
+    }
+
+    /// Copies to the start of `to`, which no stream may be using, and waits.
+    pub fn upload(&self, to: Span<'_>, from: &[u8]) -> Result<()> {
+        let to = to.slice(0..from.len()).address();
+        // SAFETY: both are live and long enough, and the copy is over before the borrows are.
+        self.copy_now(from.len(), |stream| unsafe { result::memcpy_htod_async(to, from, stream) })
+    }
+
+    /// Copies from the start of `from`, which no stream may be writing, and waits.
+    pub fn download(&self, to: &mut [u8], from: Span<'_>) -> Result<()> {
+        let from = from.slice(0..to.len()).address();
+        // SAFETY: as in `upload`.
+        self.copy_now(to.len(), |stream| unsafe { result::memcpy_dtoh_async(to, from, stream) })
+    }
+
+    fn copy_now(
+        &self,
+        len: usize,
+        queue: impl FnOnce(sys::CUstream) -> DriverResult<()>,
+    ) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        self.bind()?;
+        let stream = self.copies.cu_stream();
+        // SAFETY: the stream lasts as long as the process.
+        let copied = queue(stream).and_then(|()| unsafe { result::stream::synchronize(stream) });
+        copied.doing("copy between the host and the GPU")
+    }
+}

@@ -1,0 +1,190 @@
+//! Device memory: spans of it, copies within it, and the allocations that tensors own.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DriverError, result, sys};
+
+use super::gpu::Doing;
+use super::{DeviceStream, Gpu, Lent};
+use crate::base::{Element, Error, Result};
+use crate::buffer::Rows;
+
+/// Bytes on a GPU that stay allocated until the work queued on them during `'a` is done.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Span<'a> {
+    address: u64,
+    len: usize,
+    memory: PhantomData<&'a ()>,
+}
+
+impl Span<'_> {
+    /// # Safety
+    ///
+    /// The bytes are as the type says.
+    pub(super) unsafe fn new(address: u64, len: usize) -> Self {
+        Self { address, len, memory: PhantomData }
+    }
+
+    /// The device pointer.
+    pub fn address(self) -> u64 {
+        self.address
+    }
+
+    /// The number of bytes.
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// Some of the bytes. As with a slice, it panics if they are out of range.
+    pub fn slice(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "{range:?} of {}", self.len);
+        Self { address: self.address + range.start as u64, len: range.len(), ..self }
+    }
+}
+
+impl DeviceStream {
+    /// Queues a copy to the start of `to`, unless that is where the bytes are.
+    pub fn copy(&self, to: Span<'_>, from: Span<'_>) -> Result<()> {
+        let (to, len) = (to.slice(0..from.len).address, from.len);
+        if len == 0 || to == from.address {
+            return Ok(());
+        }
+        self.gpu.bind()?;
+        // SAFETY: spans stay allocated for the work that is queued on them.
+        unsafe { result::memcpy_dtod_async(to, from.address, len, self.inner.cu_stream()) }
+            .doing("copy on the GPU")
+    }
+
+    /// Queues a copy between rows of the same length and number, of which there is at least one.
+    pub(crate) fn copy_rows(&self, to: (Span<'_>, Rows), from: (Span<'_>, Rows)) -> Result<()> {
+        if from.1.count == 1 {
+            return self.copy(to.0.slice(to.1.row(0)), from.0.slice(from.1.row(0)));
+        }
+        let extent = |(span, rows): (Span<'_>, Rows)| {
+            span.slice(rows.start..rows.row(rows.count - 1).end).address
+        };
+        let plan = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            srcHost: std::ptr::null(),
+            srcDevice: extent(from),
+            srcArray: std::ptr::null_mut(),
+            srcPitch: from.1.pitch,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            dstHost: std::ptr::null_mut(),
+            dstDevice: extent(to),
+            dstArray: std::ptr::null_mut(),
+            dstPitch: to.1.pitch,
+            WidthInBytes: from.1.len,
+            Height: from.1.count,
+        };
+        self.gpu.bind()?;
+        // SAFETY: as in `copy`; `extent` has checked that every row is within its span.
+        match unsafe { sys::cuMemcpy2DAsync_v2(&plan, self.inner.cu_stream()) } {
+            // The driver may refuse a pitch that is huge, or that it did not choose itself.
+            sys::CUresult::CUDA_ERROR_INVALID_VALUE => (0..from.1.count).try_for_each(|index| {
+                self.copy(to.0.slice(to.1.row(index)), from.0.slice(from.1.row(index)))
+            }),
+            code => code.result().doing("copy on the GPU"),
+        }
+    }
+}
+
+/// An allocation, which is freed in the order of the stream that it was made for.
+#[derive(Debug)]
+pub struct DeviceMemory {
+    slice: CudaSlice<u8>,
+    address: u64,
+    len: usize,
+    home: DeviceStream,
+}
+
+impl DeviceMemory {
+    /// `len` bytes of any content, for `home` and for [`Gpu::upload`] to use at once.
+    pub fn new(home: &DeviceStream, len: usize) -> Result<Self> {
+        let gpu = home.gpu;
+        gpu.bind()?;
+        // SAFETY: the stream is live. The driver refuses to allocate 0 bytes.
+        let allocated = unsafe {
+            match gpu.context.has_async_alloc() {
+                true => result::malloc_async(gpu.copies.cu_stream(), len.max(1)),
+                false => result::malloc_sync(len.max(1)),
+            }
+        };
+        if allocated == Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) {
+            let device = gpu.device();
+            return Err(Error::invalid(format!("{device} has not enough memory for {len} bytes")));
+        }
+        let address = allocated.doing("allocate")?;
+        home.follow(&DeviceStream { gpu, inner: gpu.copies.clone() })?;
+        // SAFETY: the allocation is ours to give, and any bytes are valid `u8`s.
+        let adopt = || unsafe { home.inner.upgrade_device_ptr(address, len) };
+        // cudarc panics there if the GPU has failed since the calls above.
+        let slice = catch_unwind(AssertUnwindSafe(adopt))
+            .map_err(|_| Error::backend("CUDA failed to make an event"))?;
+        Ok(Self { slice, address, len, home: home.clone() })
+    }
+
+    /// All the bytes, for work on the stream that they were made for.
+    pub fn span(&self) -> Span<'_> {
+        // SAFETY: the free is queued on that stream, after any such work.
+        unsafe { Span::new(self.address, self.len) }
+    }
+
+    pub(crate) fn gpu(&self) -> &'static Gpu {
+        self.home.gpu
+    }
+
+    pub(crate) fn lend(&self) -> Result<Lent<'_>> {
+        Lent::to_read(&self.slice)
+    }
+
+    pub(crate) fn lend_mut(&mut self) -> Result<Lent<'_>> {
+        Lent::to_write(&mut self.slice)
+    }
+
+    /// The elements, which the caller knows to be `T`s.
+    pub(crate) fn view<T: Element>(&self) -> Option<CudaView<'_, T>> {
+        // SAFETY: allocations are aligned for any element, and the host never reads the view.
+        unsafe { self.slice.transmute(self.len / size_of::<T>()) }
+    }
+
+    pub(crate) fn view_mut<T: Element>(&mut self) -> Option<CudaViewMut<'_, T>> {
+        // SAFETY: as in `view`.
+        unsafe { self.slice.transmute_mut(self.len / size_of::<T>()) }
+    }
+
+    /// A copy that is queued on the buffer's own stream, which for a raw view is the one `given`.
+    pub(crate) fn copy_of(from: &Lent<'_>, given: Option<&DeviceStream>) -> Result<Self> {
+        let home = from.home(given);
+        let mut copy = Self::new(&home, from.span.len())?;
+        let to = copy.lend_mut()?;
+        home.copy(to.span, from.span)?;
+        to.release(&home, given).and(from.release(&home, given))?;
+        Ok(copy)
+    }
+
+    /// Waits for the work that writes the bytes, which NCCL's watchdog bounds, and copies them.
+    pub(crate) fn download(&self, to: &mut [u8]) -> Result<()> {
+        let lent = self.lend()?;
+        self.home.inner.synchronize().doing("run the work on a stream")?;
+        lent.gpu.download(to, lent.span)
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        // cudarc frees in whatever context the dropping thread has, which may be none.
+        _ = self.home.gpu.bind();
+    }
+}

@@ -1,0 +1,191 @@
+//! Streams and events: the order of work on a GPU, and waiting for it with a deadline.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::{CudaEvent, CudaStream, result, sys};
+
+use super::Gpu;
+use super::gpu::Doing;
+use crate::base::{Error, Result, lock};
+use crate::buffer::Place;
+use crate::communicator::Handle;
+use crate::gpu::Stream;
+use crate::wait::{Awaited, Pace, Progress, Wait};
+
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD: usize = 2;
+
+/// A stream that any thread can queue a call on.
+#[derive(Clone, Debug)]
+pub struct DeviceStream {
+    pub(super) gpu: &'static Gpu,
+    pub(super) inner: Arc<CudaStream>,
+}
+
+impl DeviceStream {
+    pub(crate) fn new(stream: &Arc<CudaStream>) -> Result<Self> {
+        let gpu = Gpu::get(stream.context().ordinal())?;
+        if stream.context().cu_ctx() != gpu.context.cu_ctx() {
+            let device = gpu.device();
+            let cause = format!("a buffer or stream is not in the primary context of {device}");
+            return Err(Error::invalid(cause).with_note("use `CudaContext::new`"));
+        } else if stream.cu_stream().addr() == PER_THREAD {
+            let cause = "the per-thread default stream cannot be used, as other threads queue work";
+            return Err(Error::invalid(cause));
+        }
+        let capture = stream.capture_status().doing("look at a stream")?;
+        if capture != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+            return Err(Error::invalid("a stream that is capturing a CUDA graph cannot be used"));
+        }
+        Ok(Self { gpu, inner: stream.clone() })
+    }
+
+    /// The stream that was given to `on_stream`, if one was.
+    pub(crate) fn given(handle: &Handle) -> Result<Option<Self>> {
+        handle.stream.as_ref().map(|stream| Self::new(&stream.0)).transpose()
+    }
+
+    pub(crate) fn default_of(gpu: &'static Gpu) -> Self {
+        Self { gpu, inner: gpu.default.clone() }
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        Place::Stream(Stream(self.inner.clone()))
+    }
+
+    /// The GPU that it belongs to.
+    pub fn gpu(&self) -> &'static Gpu {
+        self.gpu
+    }
+
+    /// The `CUstream`.
+    pub fn raw(&self) -> *mut c_void {
+        self.inner.cu_stream().cast()
+    }
+
+    /// An event that passes when the work queued so far is done.
+    pub fn mark(&self) -> Result<Event> {
+        self.record(false)
+    }
+
+    fn record(&self, timed: bool) -> Result<Event> {
+        use sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
+        let flags = if timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING };
+        let spare = lock(&self.gpu.events[usize::from(timed)]).pop();
+        let event = spare.map_or_else(|| self.gpu.context.new_event(Some(flags)), Ok);
+        let event = event.doing("make an event")?;
+        self.gpu.bind()?;
+        // SAFETY: both are live, and of the context that is current.
+        unsafe { result::event::record(event.cu_event(), self.inner.cu_stream()) }
+            .doing("record an event")?;
+        Ok(Event { gpu: self.gpu, raw: event.cu_event(), owner: Some(event), timed })
+    }
+
+    /// Makes the work queued from now on wait for what is on `other` now.
+    pub(crate) fn follow(&self, other: &Self) -> Result<()> {
+        if self.raw() == other.raw() {
+            return Ok(());
+        }
+        let event = other.mark()?;
+        // SAFETY: the event is live. Recording it again later does not change this wait.
+        unsafe { self.wait_for(event.raw) }
+    }
+
+    /// # Safety
+    ///
+    /// `event` is live.
+    pub(super) unsafe fn wait_for(&self, event: sys::CUevent) -> Result<()> {
+        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+        self.gpu.bind()?;
+        // SAFETY: the stream is live, and so is the event, by the caller's promise.
+        unsafe { result::stream::wait_event(self.inner.cu_stream(), event, flags) }
+            .doing("order two streams")
+    }
+
+    /// Waits on the host for the work queued so far.
+    pub fn drain(&self, wait: &Wait<'_>) -> Result<()> {
+        wait.until(&mut self.mark()?)
+    }
+}
+
+/// A point in a stream.
+#[derive(Debug)]
+pub struct Event {
+    gpu: &'static Gpu,
+    raw: sys::CUevent,
+    /// Goes back to the GPU's spares on drop.
+    owner: Option<CudaEvent>,
+    timed: bool,
+}
+
+// SAFETY: `raw` is the handle of `owner`, and any thread may use a CUDA event.
+unsafe impl Send for Event {}
+
+impl Event {
+    /// How to poll for a GPU, which wakes no sleeper: most waits are shorter than any sleep.
+    pub const PACE: Pace = Pace { spins: 16, patience: Duration::from_micros(500) };
+
+    /// Whether the stream has got here. Fails if the GPU has.
+    pub fn has_passed(&self) -> Result<bool> {
+        self.gpu.bind()?;
+        // SAFETY: `owner` keeps the event alive.
+        match unsafe { sys::cuEventQuery(self.raw) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            code => code.result().doing("run the work on a stream").map(|()| true),
+        }
+    }
+}
+
+impl Awaited for Event {
+    fn poll(&mut self) -> Result<Progress> {
+        Ok(Progress::of(self.has_passed()?, false))
+    }
+
+    fn pace(&self) -> Pace {
+        Self::PACE
+    }
+
+    fn stall(&self) -> String {
+        format!("earlier work on a stream of {} has not finished", self.gpu.device())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        lock(&self.gpu.events[usize::from(self.timed)]).extend(self.owner.take());
+    }
+}
+
+/// Times work on a stream by the GPU's clock.
+pub(crate) struct Timer {
+    start: Event,
+    end: Option<Event>,
+}
+
+impl Timer {
+    pub fn start(stream: &DeviceStream) -> Result<Self> {
+        Ok(Self { start: stream.record(true)?, end: None })
+    }
+
+    pub fn stop(&mut self, stream: &DeviceStream) -> Result<()> {
+        stream.record(true).map(|end| self.end = Some(end))
+    }
+
+    /// The time from start to stop, or `None` while the work is still queued.
+    pub fn read(&self) -> Result<Option<Duration>> {
+        let end = self.end.as_ref().unwrap_or(&self.start);
+        if !end.has_passed()? {
+            return Ok(None);
+        }
+        // cudarc may call the `_v2` of this function, which drivers before CUDA 12.8 lack.
+        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
+        // SAFETY: the driver is loaded, and this is the declaration in `cuda.h`.
+        let elapsed = unsafe { sys::culib().get::<Elapsed>("cuEventElapsedTime") };
+        let (elapsed, mut millis) = (elapsed.map_err(Error::backend)?, 0.0);
+        // SAFETY: both events are live, and `millis` is a place for the result.
+        unsafe { elapsed(&mut millis, self.start.raw, end.raw) }.result().doing("time a call")?;
+        Ok(Some(Duration::try_from_secs_f32(millis / 1e3).unwrap_or_default()))
+    }
+}

@@ -1,0 +1,53 @@
+//! The CUDA stream that a user gives to `on_stream`.
+
+use std::ffi::c_void;
+#[cfg(feature = "cuda")]
+use std::sync::Arc;
+
+#[cfg(feature = "cuda")]
+use cudarc::driver::CudaStream;
+
+use crate::base::{Device, Error, Result};
+
+/// A CUDA stream, for [`on_stream`](crate::Communicator::on_stream).
+///
+/// With the `cuda` feature, cudarc's `Arc<CudaStream>` converts into one. It must belong to its
+/// device's primary context, and must not be the per-thread default stream.
+#[derive(Clone, Debug)]
+pub struct Stream(
+    #[cfg(feature = "cuda")] pub(crate) Arc<CudaStream>,
+    #[cfg(not(feature = "cuda"))] std::convert::Infallible,
+);
+
+impl Stream {
+    /// Borrows another framework's `CUstream` or `cudaStream_t`. Null is the default stream.
+    ///
+    /// Fails if `device` is not a GPU of this machine, or without the `cuda` feature.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a stream of `device`'s primary context. It must outlive the result, its
+    /// clones, the work that calls queue on it, and the tensors that those calls return.
+    pub unsafe fn from_raw(stream: *mut c_void, device: Device) -> Result<Self> {
+        let Device::Cuda(ordinal) = device else {
+            return Err(Error::invalid(format!(
+                "stream {stream:p} must be on a GPU, not {device}"
+            )));
+        };
+        #[cfg(feature = "cuda")]
+        {
+            let context = &crate::gpu::Gpu::get(ordinal)?.context;
+            // SAFETY: the caller's promise.
+            Ok(Self(unsafe { context.wrap_borrowed_stream(stream.cast()) }))
+        }
+        #[cfg(not(feature = "cuda"))]
+        Err(Device::Cuda(ordinal).needs_feature("a stream"))
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl From<Arc<CudaStream>> for Stream {
+    fn from(stream: Arc<CudaStream>) -> Self {
+        Self(stream)
+    }
+}

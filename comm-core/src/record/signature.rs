@@ -1,0 +1,165 @@
+//! A call in the user's terms: what the ranks must agree on, and what errors and traces name.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::backend::Fingerprint;
+use crate::base::{DType, ReduceOp};
+use crate::base::{hash_bytes, hash_words, mix};
+use crate::buffer::Layout;
+
+macro_rules! operations {
+    ($($variant:ident $name:literal,)*) => {
+        /// What the user called. Forms that may meet on different ranks are one operation.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        pub(crate) enum Operation {
+            #[default]
+            $($variant,)*
+        }
+
+        impl Operation {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+operations! {
+    Barrier "barrier",
+    AllReduce "all_reduce",
+    Reduce "reduce",
+    Broadcast "broadcast",
+    AllGather "all_gather_base",
+    ReduceScatter "reduce_scatter_base",
+    Gather "gather",
+    Scatter "scatter",
+    AllToAll "all_to_all",
+    BroadcastTensor "broadcast_tensor",
+    BroadcastVec "broadcast_vec",
+    AllGatherCat "all_gather_cat",
+    ReduceScatterSplit "reduce_scatter_split",
+    AllToAllSplit "all_to_all_split",
+    Split "split",
+    Duplicate "duplicate",
+    Send "send",
+    Recv "recv",
+    RecvTensor "recv_tensor",
+    SendRecv "send_recv",
+    Exchange "exchange",
+    Synchronize "synchronize",
+}
+
+impl Operation {
+    #[inline]
+    pub fn intent(self) -> Intent {
+        Intent { operation: self, ..Intent::default() }
+    }
+
+    /// Whether every rank of the communicator takes part.
+    pub fn is_collective(self) -> bool {
+        use Operation::*;
+        !matches!(self, Send | Recv | RecvTensor | SendRecv | Exchange | Synchronize)
+    }
+}
+
+/// A user's name for some calls, hashed once.
+#[derive(Clone, Debug)]
+pub(crate) struct Label {
+    pub text: Arc<str>,
+    pub hash: u64,
+}
+
+impl Label {
+    pub fn new(text: &str) -> Option<Self> {
+        (!text.is_empty()).then(|| Self { text: text.into(), hash: hash_bytes(text.as_bytes()) })
+    }
+}
+
+/// The arguments that are known before any buffer is looked at.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Intent {
+    pub operation: Operation,
+    pub op: Option<ReduceOp>,
+    pub root: Option<usize>,
+    pub src: Option<usize>,
+    pub dst: Option<usize>,
+}
+
+impl Intent {
+    #[inline]
+    pub fn op(self, op: ReduceOp) -> Self {
+        Self { op: Some(op), ..self }
+    }
+
+    #[inline]
+    pub fn root(self, root: usize) -> Self {
+        Self { root: Some(root), ..self }
+    }
+
+    #[inline]
+    pub fn src(self, src: usize) -> Self {
+        Self { src: Some(src), ..self }
+    }
+
+    #[inline]
+    pub fn dst(self, dst: usize) -> Self {
+        Self { dst: Some(dst), ..self }
+    }
+}
+
+/// Shows a call as `all_reduce "grad/w1"` or `recv from rank 4`.
+pub(crate) struct Subject<'a>(pub &'a Intent, pub Option<&'a Label>);
+
+impl fmt::Display for Subject<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0.operation.name())?;
+        if let Some(label) = self.1 {
+            write!(f, " {:?}", label.text)?;
+        }
+        if let Some(src) = self.0.src {
+            write!(f, " from rank {src}")?;
+        }
+        self.0.dst.map_or(Ok(()), |dst| write!(f, " to rank {dst}"))
+    }
+}
+
+/// What one agreement round compares, besides the [`Intent`] and the label.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Signature<'a> {
+    pub dtype: Option<DType>,
+    pub count: Option<usize>,
+    pub shape: Option<&'a [usize]>,
+    /// The dimension along which ranks may differ. `shape` has 0 there.
+    pub dim: Option<usize>,
+    pub sizes: Option<&'a [usize]>,
+    /// Tells apart the rounds of an operation that has several.
+    pub step: u8,
+}
+
+impl<'a> Signature<'a> {
+    #[inline]
+    pub fn of(layout: &'a Layout<'_>) -> Self {
+        let shape = layout.shape.as_deref();
+        Self { dtype: Some(layout.dtype), count: Some(layout.count), shape, ..Self::default() }
+    }
+
+    #[inline(always)]
+    pub fn fingerprint(&self, intent: &Intent, label: Option<&Label>) -> Fingerprint {
+        // Roots and dimensions have been checked, so they fit their fields.
+        let field = |value: Option<usize>| value.map_or(0, |value| value as u64 + 1);
+        let small = intent.operation as u64
+            | field(intent.op.map(|op| op as usize)) << 6
+            | field(self.dtype.map(|dtype| dtype as usize)) << 11
+            | field(self.dim) << 16
+            | u64::from(self.step) << 24
+            | field(intent.root) << 32;
+        let mut call = mix(mix(label.map_or(0, |label| label.hash), small), field(self.count));
+        if let Some(sizes) = self.sizes {
+            call = mix(call, hash_words(sizes));
+        }
+        Fingerprint { call, shape: self.shape.map_or(0, |shape| (hash_words(shape) as u32).max(1)) }
+    }
+}

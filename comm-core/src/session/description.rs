@@ -1,0 +1,153 @@
+//! Says how ranks differ, once their fingerprints have shown that they do.
+//!
+//! Each rank describes its call as a fixed-size record of text fields, so a peer's bytes can be read
+//! with nothing to trust: no length, no count and no enum.
+
+use crate::base::{Error, ErrorKind, RankList, contrast, group_ranks};
+use crate::base::{hash_bytes, peer_text};
+use crate::record::{Intent, Label, Signature};
+
+/// Longer values are cut, and told apart by a hash.
+const FIELD_BYTES: usize = 256;
+
+/// The fields of a call. A difference in one of the first two makes the others beside the point.
+const CALL_FIELDS: [&str; 10] =
+    ["", "operation", "label", "dtype", "reduce op", "root", "dim", "length", "shape", "sizes"];
+
+/// Packs values into one record. An empty value matches any other.
+pub(crate) fn encode(values: &[String]) -> Vec<u8> {
+    let mut record = Vec::with_capacity(values.len() * FIELD_BYTES);
+    for (index, value) in values.iter().enumerate() {
+        if value.len() > FIELD_BYTES {
+            let start = &value[..value.floor_char_boundary(FIELD_BYTES - 32)];
+            record.extend(format!("{start}... (hash {:x})", hash_bytes(value.as_bytes())).bytes());
+        } else {
+            record.extend(value.bytes());
+        }
+        record.resize((index + 1) * FIELD_BYTES, 0);
+    }
+    record
+}
+
+/// The record of a call, or of the `refusal` of a rank whose arguments are invalid.
+pub(crate) fn describe(
+    intent: &Intent,
+    label: Option<&Label>,
+    signature: &Signature<'_>,
+    refusal: Option<&Error>,
+) -> Vec<u8> {
+    fn text(value: Option<impl ToString>) -> String {
+        value.map(|value| value.to_string()).unwrap_or_default()
+    }
+    let shape = signature.shape.map(|shape| {
+        let dim = |(at, len): (usize, &usize)| match signature.dim {
+            Some(free) if free == at && signature.count.is_none() => "_".to_owned(),
+            _ => len.to_string(),
+        };
+        format!("[{}]", shape.iter().enumerate().map(dim).collect::<Vec<_>>().join(", "))
+    });
+    encode(&[
+        text(refusal),
+        intent.operation.name().to_owned(),
+        label.map_or("none".to_owned(), |label| format!("{:?}", label.text)),
+        text(signature.dtype),
+        text(intent.op),
+        text(intent.root),
+        text(signature.dim),
+        text(signature.count),
+        text(shape),
+        text(signature.sizes.map(|sizes| format!("{sizes:?}"))),
+    ])
+}
+
+/// The `Mismatch` for every rank's [`describe`]d call.
+pub(crate) fn mismatch(records: &[u8]) -> Error {
+    let refusals = column(records, CALL_FIELDS.len(), 0);
+    if !refusals.is_empty() {
+        let each = refusals.iter().map(|(ranks, cause)| {
+            let ranks = RankList(ranks);
+            format!("{ranks} {} invalid arguments: {cause}", ranks.agree("has", "have"))
+        });
+        let error = Error::new(ErrorKind::Mismatch, each.collect::<Vec<_>>().join("; "));
+        return error.with_ranks(sorted(refusals.into_iter().flat_map(|(ranks, _)| ranks)));
+    }
+    compare(records, &CALL_FIELDS, 0..2)
+        .or_else(|| compare(records, &CALL_FIELDS, 2..CALL_FIELDS.len()))
+        .unwrap_or_else(|| Error::new(ErrorKind::Mismatch, "ranks disagree on the call"))
+}
+
+/// Whether every rank has [`describe`]d one and the same valid call.
+#[cfg(feature = "cuda")]
+pub(crate) fn are_alike(records: &[u8]) -> bool {
+    let fields = CALL_FIELDS.len();
+    column(records, fields, 0).is_empty() && compare(records, &CALL_FIELDS, 1..fields).is_none()
+}
+
+/// A `Mismatch` that lists each of `fields` on which the records differ, if there is one.
+pub(crate) fn compare(
+    records: &[u8],
+    names: &[&str],
+    fields: std::ops::Range<usize>,
+) -> Option<Error> {
+    let (mut cause, mut odd) = (String::new(), Vec::new());
+    for field in fields {
+        let groups = column(records, names.len(), field);
+        if groups.len() < 2 {
+            continue;
+        }
+        cause += if cause.is_empty() { "ranks disagree on " } else { "; and on " };
+        let (who_has_what, outliers) = contrast(&groups);
+        cause += &format!("{}: {who_has_what}", names[field]);
+        odd.extend(outliers);
+    }
+    (!cause.is_empty()).then(|| Error::new(ErrorKind::Mismatch, cause).with_ranks(sorted(odd)))
+}
+
+/// The distinct, non-empty values of one field, each with the ranks that have it.
+fn column(records: &[u8], fields: usize, field: usize) -> Vec<(Vec<usize>, String)> {
+    let value = |record: &[u8]| peer_text(&record[field * FIELD_BYTES..][..FIELD_BYTES]);
+    let values = records.chunks_exact(fields * FIELD_BYTES).map(value).enumerate();
+    group_ranks(values.filter(|(_, value)| !value.is_empty()))
+}
+
+fn sorted(ranks: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    ranks.into_iter().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::base::DType;
+
+    #[test]
+    fn the_odd_rank_is_named() {
+        let record = |dtype, shape| {
+            let signature = Signature { dtype: Some(dtype), shape, ..Signature::default() };
+            describe(&Intent::default(), None, &signature, None)
+        };
+        let mut records = [record(DType::F32, None), record(DType::F32, Some(&[2][..]))].concat();
+        records.extend([record(DType::F32, None), record(DType::BF16, None)].concat());
+        let error = mismatch(&records);
+        let expected = "ranks disagree on dtype: ranks 0-2 have f32, rank 3 has bf16";
+        assert_eq!((error.to_string().as_str(), error.ranks()), (expected, &[3][..]));
+    }
+
+    #[test]
+    fn long_values_that_differ_only_at_the_end_still_differ() {
+        let records = ["a", "b"].map(|end| encode(&["é".repeat(300) + end])).concat();
+        assert_eq!(compare(&records, &["label"], 0..1).unwrap().ranks(), [1]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn any_bytes_give_a_printable_mismatch(records in prop::collection::vec(any::<u8>(), 0..9000)) {
+            let error = mismatch(&records);
+            prop_assert_eq!(error.kind(), ErrorKind::Mismatch);
+            prop_assert!(!error.to_string().contains(char::is_control));
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The ranks that a wait fails on, and the errors that name them.
+
+use crate::base::{Error, ErrorKind, RankList};
+use crate::wait::Awaited;
+
+/// A rank that a wait has timed out on.
+#[derive(Clone, Debug)]
+pub struct MissingRank {
+    /// Its rank in the communicator.
+    pub rank: usize,
+    /// What it is doing instead, such as `in recv from rank 4`, if that is known.
+    pub doing: Option<String>,
+}
+
+impl MissingRank {
+    /// A rank that has [reported](crate::backend::Monitor::report) this activity, which is empty for none.
+    pub fn stalled_in(rank: usize, activity: &str) -> Self {
+        let doing = match activity {
+            "" => "not waiting in any call".to_owned(),
+            call => format!("in {call}"),
+        };
+        Self { rank, doing: Some(doing) }
+    }
+}
+
+/// Why a rank takes no further part in a communicator.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ExitReason {
+    /// Words for the peers' errors, such as `it has exited`.
+    pub reason: String,
+    /// Whether its own deadline was the cause.
+    pub timed_out: bool,
+}
+
+impl ExitReason {
+    /// The reason of a rank that could give none.
+    pub const KILLED: &str = "its process was killed, or crashed";
+    /// The reason of a rank that goes on without this communicator.
+    pub const DROPPED: &str = "it has dropped this communicator";
+    /// The reason of a rank whose exit status is not 0.
+    pub const FAILED: &str = "it has exited with a failure";
+
+    /// For a rank that `error` has ended.
+    pub fn of(error: &Error) -> Self {
+        Self { reason: error.to_string(), timed_out: error.kind() == ErrorKind::Timeout }
+    }
+
+    /// For any cause but a deadline.
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), timed_out: false }
+    }
+}
+
+/// A `PeerLost` that names the ranks, and gives the reason that is nearest to the first fault.
+pub(crate) fn peer_lost(mut lost: Vec<(usize, ExitReason)>) -> Error {
+    lost.sort_by_key(|(rank, _)| *rank);
+    lost.dedup_by_key(|(rank, _)| *rank);
+    let ranks: Vec<usize> = lost.iter().map(|(rank, _)| *rank).collect();
+    let first = lost.iter().min_by_key(|(_, exit_reason)| exit_reason.reason.matches(LOST).count());
+    let cause = match (&ranks[..], first) {
+        ([_, _, ..], Some((rank, exit_reason))) => format!("rank {rank}: {}", exit_reason.reason),
+        (_, first) => first.map(|(_, exit_reason)| exit_reason.reason.clone()).unwrap_or_default(),
+    };
+    let cause = format!("{LOST} {} ({cause})", RankList(&ranks));
+    Error::new(ErrorKind::PeerLost, cause).with_ranks(ranks)
+}
+
+const LOST: &str = "lost";
+
+/// A `Timeout` that names the missing ranks, grouped by what they are doing.
+pub(crate) fn blame(awaited: &mut dyn Awaited) -> Error {
+    let mut missing = awaited.missing();
+    missing.sort_by_key(|missing| missing.rank);
+    missing.dedup_by_key(|missing| missing.rank);
+    let ranks: Vec<usize> = missing.iter().map(|missing| missing.rank).collect();
+    missing.sort_by(|a, b| a.doing.cmp(&b.doing));
+    let groups = missing.chunk_by(|a, b| a.doing == b.doing).map(|group| {
+        let ranks: Vec<usize> = group.iter().map(|missing| missing.rank).collect();
+        let ranks = RankList(&ranks);
+        let doing = group[0].doing.as_ref();
+        let doing = doing.map(|doing| format!(" ({} {doing})", ranks.agree("it is", "they are")));
+        format!("{ranks} {} not arrived{}", ranks.agree("has", "have"), doing.unwrap_or_default())
+    });
+    let groups: Vec<String> = groups.collect();
+    let cause = if groups.is_empty() { awaited.stall() } else { groups.join("; ") };
+    Error::new(ErrorKind::Timeout, cause).with_ranks(ranks)
+}

@@ -1,0 +1,324 @@
+//! All waiting: back-off, the stall warning, the deadline and abort.
+//!
+//! A wait spins, then yields, then sleeps. Its clock starts when it stops spinning and restarts at
+//! any progress, so the fast path reads no clock and a long transfer is not mistaken for a stall.
+
+mod blame;
+
+use std::cell::Cell;
+use std::fmt::Display;
+use std::io::{Cursor, Write};
+use std::time::{Duration, Instant};
+
+use crate::base::{Error, RankList, Result, Settings};
+use crate::communicator::handle::Shared;
+use crate::process::warn;
+pub use blame::{ExitReason, MissingRank};
+use blame::{blame, peer_lost};
+
+/// The longest sleep, and so the longest that a lost peer or an abort goes unnoticed.
+pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+/// A longer gap between two polls means that this process was suspended, most likely with its whole
+/// job, so the rest of the gap does not count towards the deadline.
+const LONGEST_GAP: Duration = Duration::from_secs(1);
+
+/// A stall this long is told to the peers, for their errors.
+const REPORT_AFTER: Duration = Duration::from_millis(10);
+const REPORT_BYTES: usize = 256;
+
+/// A yield this slow gave a whole time slice to unrelated work.
+const SLOW_YIELD: Duration = Duration::from_millis(1);
+
+/// Ranks in a deadlock reach their deadlines nearly together. One that is this close to its own waits
+/// for it, so that all report the timeout rather than the first one's leaving.
+const SHARED_DEADLINE: Duration = Duration::from_millis(750);
+
+thread_local! {
+    /// Until then, sleep rather than yield: a sleeper that wakes gets the core back at once.
+    static SHUN_YIELD_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// What one poll found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// The wait is over.
+    Done,
+    /// Something moved, but there is more.
+    Moved,
+    /// Nothing moved.
+    Blocked,
+}
+
+impl Progress {
+    /// The progress of a poll that is `done`, or else may have `moved`.
+    #[inline]
+    pub fn of(done: bool, moved: bool) -> Self {
+        match (done, moved) {
+            (true, _) => Self::Done,
+            (false, true) => Self::Moved,
+            (false, false) => Self::Blocked,
+        }
+    }
+}
+
+/// How eagerly to poll before sleeping.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace {
+    /// How many polls to make without giving up the core.
+    pub spins: u32,
+    /// How long to go on polling after that, yielding in between.
+    pub patience: Duration,
+}
+
+/// Something to wait for.
+pub trait Awaited {
+    /// Does what can be done without waiting.
+    fn poll(&mut self) -> Result<Progress>;
+
+    /// How eagerly to poll. By default the wait goes straight to sleep.
+    fn pace(&self) -> Pace {
+        Pace::default()
+    }
+
+    /// The ranks that are awaited but have left. Asked before each sleep, when nothing has moved for
+    /// `stalled`. A poll that then finds progress overrules it.
+    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
+        Vec::new()
+    }
+
+    /// Sleeps for at most `limit`. By default it sleeps longer as the stall grows.
+    fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
+        std::thread::sleep(Wait::back_off(stalled).min(limit));
+        Ok(Progress::Blocked)
+    }
+
+    /// The ranks that are holding this up.
+    fn missing(&mut self) -> Vec<MissingRank> {
+        Vec::new()
+    }
+
+    /// What has not happened, for when no rank is to blame.
+    fn stall(&self) -> String {
+        "no progress was made".to_owned()
+    }
+}
+
+/// The terms on which one call waits.
+#[derive(Clone, Copy)]
+pub struct Wait<'a> {
+    subject: &'a dyn Display,
+    rank: usize,
+    timeout: Option<Duration>,
+    warn_after: Option<Duration>,
+    /// `None` during start-up.
+    communicator: Option<&'a Shared>,
+}
+
+impl<'a> Wait<'a> {
+    /// For waits outside any communicator, such as at start-up. Errors name `subject` and `rank`.
+    pub fn new(subject: &'a dyn Display, rank: usize, settings: &Settings) -> Self {
+        let Settings { timeout, warn_after, .. } = *settings;
+        Self { subject, rank, timeout, warn_after, communicator: None }
+    }
+
+    #[inline]
+    pub(crate) fn within(
+        shared: &'a Shared,
+        subject: &'a dyn Display,
+        timeout: Option<Duration>,
+    ) -> Self {
+        let (rank, warn_after) = (shared.rank, shared.settings.warn_after);
+        Self { subject, rank, timeout, warn_after, communicator: Some(shared) }
+    }
+
+    /// The call that is waiting.
+    pub fn subject(&self) -> &dyn Display {
+        self.subject
+    }
+
+    /// How long a wait may last without progress.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    /// How long to sleep when nothing will wake the sleeper: it adds an eighth to a short wait at most
+    /// and a 32nd to a long one, and an idle rank polls 25 times a second.
+    pub fn back_off(stalled: Duration) -> Duration {
+        let short = (stalled / 8).clamp(Duration::from_micros(20), Duration::from_millis(10));
+        (stalled / 32).clamp(short, Duration::from_millis(40))
+    }
+
+    /// Names the call and rank in `error`.
+    pub fn explain(&self, error: Error) -> Error {
+        error.in_call(self.subject, self.rank)
+    }
+
+    /// Polls `awaited` until it is done, fails or times out, or the communicator is aborted.
+    #[inline(always)]
+    pub fn until(&self, awaited: &mut impl Awaited) -> Result<()> {
+        let mut spins = 0;
+        loop {
+            match awaited.poll()? {
+                Progress::Done => return Ok(()),
+                Progress::Moved => spins = 0,
+                Progress::Blocked if spins < awaited.pace().spins => {
+                    spins += 1;
+                    std::hint::spin_loop();
+                }
+                Progress::Blocked => match self.stall(awaited)? {
+                    Progress::Done => return Ok(()),
+                    _ => spins = 0,
+                },
+            }
+        }
+    }
+
+    /// Waits for any progress.
+    #[inline(never)]
+    fn stall(&self, awaited: &mut dyn Awaited) -> Result<Progress> {
+        let start = Instant::now();
+        let mut now = start;
+        if SHUN_YIELD_UNTIL.get().is_none_or(|until| until <= now) {
+            while now - start < awaited.pace().patience {
+                let before = Instant::now();
+                std::thread::yield_now();
+                now = Instant::now();
+                let (slow, progress) = (now - before > SLOW_YIELD, awaited.poll()?);
+                if slow {
+                    SHUN_YIELD_UNTIL.set(Some(now + 10 * SLOW_YIELD));
+                }
+                if progress != Progress::Blocked {
+                    return Ok(progress);
+                } else if slow {
+                    break;
+                }
+            }
+        }
+        let mut reported = false;
+        let outcome = self.sleep(awaited, start, &mut reported);
+        // After a timeout the report stays: it is what the peers' own timeouts should say.
+        if let (Some(shared), true) = (self.communicator, reported && outcome.is_ok()) {
+            shared.monitor.report(None);
+        }
+        outcome
+    }
+
+    /// Says which ranks of the world `error` points to, if a split has given them other numbers.
+    fn locate(&self, error: Error) -> Error {
+        let Some(shared) = self.communicator else { return error };
+        let world = error.ranks().iter().filter_map(|&rank| shared.group.world_ranks.get(rank));
+        let world: Vec<usize> = world.copied().collect();
+        if world == error.ranks() {
+            return error;
+        }
+        let (here, world) = (RankList(error.ranks()), RankList(&world));
+        let note = format!("{here} of this group {} {world} of the world", here.agree("is", "are"));
+        error.with_note(note)
+    }
+
+    /// Tells the peers which call this rank has stalled in. A long label is cut, not allocated for.
+    fn report(&self) {
+        let Some(shared) = self.communicator else { return };
+        let mut text = Cursor::new([0; REPORT_BYTES]);
+        _ = write!(text, "{}", self.subject);
+        let written = &text.get_ref()[..text.position() as usize];
+        shared.monitor.report(written.utf8_chunks().next().map(|chunk| chunk.valid()));
+    }
+
+    fn sleep(&self, on: &mut dyn Awaited, start: Instant, reported: &mut bool) -> Result<Progress> {
+        let (mut warn_after, mut stalled, mut last) = (self.warn_after, Duration::ZERO, start);
+        loop {
+            let now = Instant::now();
+            stalled += (now - std::mem::replace(&mut last, now)).min(LONGEST_GAP);
+            let (lost, progress) = (on.lost(stalled), on.poll()?);
+            if progress != Progress::Blocked {
+                return Ok(progress);
+            }
+            let left =
+                self.timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(stalled));
+            // Before the lost peers, since they may have left because of this rank's own abort.
+            self.communicator.map_or(Ok(()), Shared::check_usable)?;
+            if lost.iter().any(|(_, exit_reason)| !exit_reason.timed_out || left > SHARED_DEADLINE)
+            {
+                return Err(self.explain(self.locate(peer_lost(lost))));
+            }
+            if !*reported && stalled >= REPORT_AFTER {
+                self.report();
+                *reported = true;
+            }
+            if let Some(timeout) = self.timeout.filter(|&timeout| stalled >= timeout) {
+                let error = self.locate(blame(on)).with_deadline(timeout);
+                // Finding whom to blame can take a while, in which they may have come.
+                return match on.poll()? {
+                    Progress::Blocked => Err(self.explain(error)),
+                    progress => Ok(progress),
+                };
+            }
+            if let Some(after) = warn_after.take_if(|after| stalled >= *after) {
+                let (subject, rank, cause) = (self.subject, self.rank, self.locate(blame(on)));
+                let seconds = after.as_secs_f64();
+                warn(&format!("{subject} has waited {seconds} s on rank {rank}: {cause}"));
+                self.communicator.inspect(|shared| shared.member.write_trace("stall"));
+            }
+            let limit = if *reported { LONGEST_SLEEP } else { REPORT_AFTER.max(stalled) };
+            let progress = on.rest(stalled, limit.min(left).min(LONGEST_SLEEP))?;
+            if progress != Progress::Blocked {
+                return Ok(progress);
+            }
+        }
+    }
+}
+
+/// Polls `done` for at most `limit`, in a wait that belongs to no call. Returns its last answer.
+pub fn sleep_until(limit: Option<Duration>, mut done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !done() {
+        if limit.is_some_and(|limit| start.elapsed() >= limit) {
+            return false;
+        }
+        std::thread::sleep(Wait::back_off(start.elapsed()));
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Moves on every tenth poll, `moves` times, and then never again.
+    struct Trickle {
+        polls: u32,
+        moves: u32,
+    }
+
+    impl Awaited for Trickle {
+        fn poll(&mut self) -> Result<Progress> {
+            self.polls += 1;
+            let moved = self.polls.is_multiple_of(10) && self.moves > 0;
+            self.moves -= u32::from(moved);
+            Ok(Progress::of(false, moved))
+        }
+
+        fn missing(&mut self) -> Vec<MissingRank> {
+            let recv = Some("in recv from rank 4".to_owned());
+            [(5, recv), (2, None), (1, None)]
+                .map(|(rank, doing)| MissingRank { rank, doing })
+                .into()
+        }
+    }
+
+    #[test]
+    fn only_a_stall_times_out_and_it_names_the_absent() {
+        let timeout = Some(Duration::from_millis(500));
+        let settings = Settings { timeout, ..Settings::default() };
+        let mut trickle = Trickle { polls: 0, moves: 20 };
+        let error = Wait::new(&"barrier", 0, &settings).until(&mut trickle).unwrap_err();
+        assert_eq!((trickle.moves, error.ranks()), (0, &[1, 2, 5][..]));
+        assert_eq!(
+            error.to_string(),
+            "barrier timed out after 0.5 s on rank 0: ranks 1-2 have not arrived; \
+             rank 5 has not arrived (it is in recv from rank 4)"
+        );
+    }
+}
