@@ -81,8 +81,7 @@ impl MpiCommunicator {
         let (backend, local_rank) =
             comm_mpi::wrap(communicator, &settings, &wait).map_err(|error| wait.explain(error))?;
         let handle = Handle::world(backend, local_rank, settings)?;
-        let member = handle.member();
-        comm_mpi::before_finalize(move || member.leave(true));
+        handle.leave_at_exit(Some(comm_mpi::LIBRARY));
         Ok(Self(handle))
     }
 }

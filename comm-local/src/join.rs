@@ -87,7 +87,7 @@ impl Awaited for Seating<'_> {
         // Rank 0 watches all, and the others watch it. One that has gone may only have timed out.
         let watched = if self.listener.is_some() { self.node.seats() } else { 1 };
         let exit_reason =
-            || ExitReason { reason: "it left during start-up".into(), timed_out: true };
+            || ExitReason { timed_out: true, ..ExitReason::new("it left during start-up") };
         let dead = (0..watched).filter(|&seat| self.node.is_dead(seat));
         dead.map(|rank| (rank, exit_reason())).collect()
     }

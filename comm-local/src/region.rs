@@ -33,8 +33,6 @@ const REASON_AT: usize = LINE;
 const POST_BYTES: usize = 1024;
 
 const PRESENT: u32 = 0;
-const LEFT: u32 = 1;
-const TIMED_OUT: u32 = 2;
 
 /// The layout of a group of some size.
 #[derive(Clone, Copy)]
@@ -129,13 +127,10 @@ impl Region {
     pub fn exit_reason(&self, rank: usize) -> Option<ExitReason> {
         let (post, dead) = (Self::post_at(rank), self.node.is_dead(self.seats[rank]));
         // Pairs with `fail`.
-        match self.memory.u32(post + STATE_AT).load(Acquire) {
-            PRESENT => dead.then(|| ExitReason::new(ExitReason::KILLED)),
-            state => Some(ExitReason {
-                reason: self.memory.read_text(post + REASON_AT, POST_BYTES - REASON_AT),
-                timed_out: state == TIMED_OUT,
-            }),
-        }
+        let state = self.memory.u32(post + STATE_AT).load(Acquire);
+        let reason = || self.memory.read_text(post + REASON_AT, POST_BYTES - REASON_AT);
+        ExitReason::from_code(state, reason)
+            .or_else(|| dead.then(|| ExitReason::new(ExitReason::KILLED)))
     }
 
     pub fn missing(&self, rank: usize) -> MissingRank {
@@ -161,7 +156,7 @@ impl Monitor for Region {
         if state.load(Acquire) == PRESENT {
             self.memory.write_text(post + REASON_AT, POST_BYTES - REASON_AT, &exit_reason.reason);
             // Pairs with `exit reason`: it publishes the reason, and all that this rank has stored.
-            state.store(if exit_reason.timed_out { TIMED_OUT } else { LEFT }, Release);
+            state.store(exit_reason.code(), Release);
             AtomicU32::fence();
             self.ring_all();
         }

@@ -19,5 +19,5 @@ mod schedule;
 #[cfg(feature = "mpi")]
 pub use {
     mpi,
-    runtime::{before_finalize, library_version, world, wrap},
+    runtime::{LIBRARY, library_version, world, wrap},
 };

@@ -13,12 +13,11 @@ mod selection;
 mod vote;
 
 use std::sync::OnceLock;
-use std::time::Duration;
 
 use comm_core::backend::Backend;
 use comm_core::base::Settings;
 use comm_core::communicator::{Handle, Sealed};
-use comm_core::process::{at_exit, warn};
+use comm_core::process::{Owner, warn};
 use comm_core::wait::Wait;
 use comm_core::{AnyCommunicator, BackendKind, Result};
 
@@ -28,10 +27,7 @@ use roster::Roster;
 pub use selection::Selection;
 use vote::Ballot;
 
-/// A launcher blames the first rank to end. One that fails for want of a peer gives that peer this long to
-/// be the first, since it tells the others before it has quite ended.
-const PRECEDENCE: Duration = Duration::from_millis(100);
-
+static WORLD_OWNER: OnceLock<Owner> = OnceLock::new();
 /// A failure is kept too: the peers have seen it, and MPI cannot be started twice.
 static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
 
@@ -60,6 +56,7 @@ pub fn init() -> Result<AnyCommunicator> {
 
 /// As [`init`], with settings. Only the process's first call reads its `config`.
 pub fn init_with(config: Config) -> Result<AnyCommunicator> {
+    WORLD_OWNER.get_or_init(Owner::current).check()?;
     WORLD
         .get_or_init(|| start(&config))
         .as_ref()
@@ -94,13 +91,7 @@ fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
         tracing::info!(target: "comm", "{selection}");
     }
     let handle = Handle::world(backend, local_rank, settings)?;
-    let member = handle.member();
-    at_exit(move |status| {
-        member.leave(status == 0);
-        if status != 0 && member.has_lost_a_peer() {
-            std::thread::sleep(PRECEDENCE);
-        }
-    });
+    handle.leave_at_exit(selection.library);
     Ok((AnyCommunicator::from_handle(handle), selection))
 }
 
@@ -123,6 +114,7 @@ fn connect(
             (line, place, Some(why))
         }
     };
+    let over_mpi = mpi_objection.is_none();
     let roster = Roster::call(&mut line, rank)?;
     let local_rank = launcher.local_rank.unwrap_or(roster.local_rank);
     let spanned = matches!(&line, Line::Host(host, _) if host.kind() == BackendKind::Local);
@@ -141,7 +133,12 @@ fn connect(
         _ => comm_local::join(&job, rank, size, wait)?,
     };
     let launcher = launcher.kind.name();
-    Ok((backend, local_rank, Selection { launcher, channel: place, backend: kind, objections }))
+    let library = mpi::LIBRARY.filter(|_| over_mpi && kind != BackendKind::Local);
+    Ok((
+        backend,
+        local_rank,
+        Selection { launcher, channel: place, backend: kind, objections, library },
+    ))
 }
 
 #[cfg(not(all(feature = "mpi", feature = "nccl")))]

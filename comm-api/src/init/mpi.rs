@@ -7,6 +7,11 @@ use comm_core::{BackendKind, Result};
 
 use crate::Launcher;
 
+#[cfg(feature = "mpi")]
+pub(super) const LIBRARY: Option<&str> = Some(comm_mpi::LIBRARY);
+#[cfg(not(feature = "mpi"))]
+pub(super) const LIBRARY: Option<&str> = None;
+
 /// MPI's world, or why there is none.
 type Offer = std::result::Result<Box<dyn Backend>, String>;
 

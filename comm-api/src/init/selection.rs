@@ -15,6 +15,8 @@ pub struct Selection {
     pub(super) channel: String,
     pub(super) backend: BackendKind,
     pub(super) objections: Objections,
+    /// The library that the world needs, and that the program may finalize.
+    pub(super) library: Option<&'static str>,
 }
 
 impl Selection {

@@ -1,6 +1,7 @@
 //! The one error type.
 
 use std::fmt::{self, Display};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,11 +31,13 @@ pub enum ErrorKind {
 /// A failure, with its [kind](Error::kind) and the [ranks](Error::ranks) that it points to.
 ///
 /// The message names the operation, its label and this rank, and says what was expected and found.
+/// Where the system or another library gave an error of its own, that is the
+/// [`source`](std::error::Error::source), and the message quotes it too.
 #[derive(Clone, thiserror::Error)]
-#[error("{0}")]
+#[error(transparent)]
 pub struct Error(Arc<Details>);
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 struct Details {
     kind: ErrorKind,
     ranks: Vec<usize>,
@@ -42,7 +45,13 @@ struct Details {
     /// The call that failed, and the rank that made it.
     call: Option<(String, usize)>,
     deadline: Option<Duration>,
+    /// For a `PeerLost`, how many lost ranks lie between this one and the first fault.
+    hops: u8,
+    /// It is never changed, so a panic cannot leave it inconsistent.
+    source: Option<Arc<AssertUnwindSafe<Source>>>,
 }
+
+type Source = Box<dyn std::error::Error + Send + Sync>;
 
 impl Error {
     /// What went wrong.
@@ -59,8 +68,8 @@ impl Error {
     /// An error with this message, for your own implementation of `AsyncCommunicator`.
     #[cold]
     pub fn new(kind: ErrorKind, cause: impl Display) -> Self {
-        let cause = cause.to_string();
-        Self(Arc::new(Details { kind, ranks: Vec::new(), cause, call: None, deadline: None }))
+        let (cause, (ranks, call, deadline, hops, source)) = (cause.to_string(), <_>::default());
+        Self(Arc::new(Details { kind, ranks, cause, call, deadline, hops, source }))
     }
 
     #[doc(hidden)]
@@ -84,6 +93,26 @@ impl Error {
         self.edit(|details| details.cause = format!("{}; {note}", details.cause))
     }
 
+    /// Keeps the error that the message quotes.
+    #[doc(hidden)]
+    pub fn with_source(self, source: impl Into<Source>) -> Self {
+        self.edit(|details| details.source = Some(Arc::new(AssertUnwindSafe(source.into()))))
+    }
+
+    /// The same failure, as another kind.
+    #[doc(hidden)]
+    pub fn with_kind(self, kind: ErrorKind) -> Self {
+        self.edit(|details| details.kind = kind)
+    }
+
+    pub(crate) fn with_hops(self, hops: u8) -> Self {
+        self.edit(|details| details.hops = hops)
+    }
+
+    pub(crate) fn hops(&self) -> u8 {
+        self.0.hops
+    }
+
     pub(crate) fn with_deadline(self, deadline: Duration) -> Self {
         self.edit(|details| details.deadline = Some(deadline))
     }
@@ -96,6 +125,12 @@ impl Error {
     fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
         change(Arc::make_mut(&mut self.0));
         self
+    }
+}
+
+impl std::error::Error for Details {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_ref().map(|source| &*source.0 as _)
     }
 }
 
@@ -131,6 +166,14 @@ mod tests {
         let (error, mut pieces) = (Error::backend("no").in_call(&"barrier", 0), Pieces(0));
         fmt::write(&mut pieces, format_args!("{error}{error:?}")).unwrap();
         assert_eq!(pieces.0, 2);
+    }
+
+    #[test]
+    fn the_source_survives_the_context_that_is_added() {
+        let cause = std::io::Error::from_raw_os_error(24);
+        let error = Error::backend("no").with_source(cause).with_note("so").in_call(&"init", 0);
+        let source = std::error::Error::source(&error).unwrap().downcast_ref::<std::io::Error>();
+        assert_eq!(source.unwrap().raw_os_error(), Some(24));
     }
 
     #[test]

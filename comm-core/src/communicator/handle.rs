@@ -17,6 +17,10 @@ use crate::record::{Intent, Label, Subject};
 use crate::session::{Session, State, description};
 use crate::wait::{ExitReason, Wait};
 
+/// A launcher blames the first rank to end. One that fails for want of a peer gives that peer this long to
+/// be the first, since it tells the others before it has quite ended.
+const PRECEDENCE: Duration = Duration::from_millis(100);
+
 /// A communicator, with the options of one clone of it.
 #[derive(Clone)]
 pub struct Handle {
@@ -89,6 +93,17 @@ impl Handle {
     /// The rank that this communicator belongs to.
     pub fn member(&self) -> Arc<Member> {
         self.shared.member.clone()
+    }
+
+    /// Has this rank leave its job when the process exits, or when the program finalizes `library`.
+    pub fn leave_at_exit(&self, library: Option<&'static str>) {
+        let member = self.member();
+        crate::process::at_exit_or_finalize(library, move |status| {
+            member.leave(status == 0);
+            if status != 0 && member.has_lost_a_peer() {
+                std::thread::sleep(PRECEDENCE);
+            }
+        });
     }
 
     /// Runs a blocking call, after those made before it.
@@ -180,7 +195,8 @@ impl Shared {
     pub fn check_usable(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |failure| {
             let cause = format!("the communicator can no longer be used: {failure}");
-            Err(Error::new(failure.kind(), cause).with_ranks(failure.ranks().iter().copied()))
+            let error = Error::new(failure.kind(), cause).with_hops(failure.hops());
+            Err(error.with_ranks(failure.ranks().iter().copied()).with_source(failure.clone()))
         })
     }
 

@@ -1,49 +1,74 @@
-//! Hooks that run when the process exits, and are told its status.
+//! The one list of what happens when the process exits.
+//!
+//! Hooks run newest first, which is the reverse of start-up: a rank finishes its calls and tells its
+//! peers, and then each backend ends its library. They run no code of the user's, whose thread-locals
+//! are gone by then, and one that panics does not stop the rest.
 
-use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
+use super::Owner;
+use super::sys::{ExitHandler, on_exit};
 use crate::base::lock;
-use crate::process::warn;
 
-type Hook = Box<dyn FnOnce(i32) + Send>;
+struct Hook {
+    owner: Owner,
+    /// The library whose finalization runs it too.
+    library: Option<&'static str>,
+    run: Box<dyn FnOnce(i32) + Send>,
+}
 
-/// Each hook with the process that it is for: a forked child inherits the list but is not a rank.
-static HOOKS: Mutex<Vec<(u32, Hook)>> = Mutex::new(Vec::new());
+static HOOKS: Mutex<Vec<Hook>> = Mutex::new(Vec::new());
+/// The generations of the last process to add a hook, and of one that is exiting. They spare a forked
+/// child the lock, which another of the parent's threads may have held.
+static HOOKED: AtomicU64 = AtomicU64::new(0);
+static EXITING: AtomicU64 = AtomicU64::new(0);
 
-/// Runs `hook` with the exit status when this process exits. Hooks run newest first, so each runs
-/// before the exit handlers of the libraries (MPI, CUDA) that were started before it was added.
+/// Runs `hook` with the exit status when this process exits, before the exit handlers of the libraries
+/// that have been started so far. A forked child does not run it.
 pub fn at_exit(hook: impl FnOnce(i32) + Send + 'static) {
-    lock(&HOOKS).push((std::process::id(), Box::new(hook)));
-    if register() != 0 {
-        warn("cannot add an exit hook, so peers will take this rank's exit for a crash");
+    at_exit_or_finalize(None, hook);
+}
+
+/// As [`at_exit`], for something that needs a `library` which the program may [`finalize`] earlier.
+pub fn at_exit_or_finalize(library: Option<&'static str>, hook: impl FnOnce(i32) + Send + 'static) {
+    let owner = Owner::current();
+    lock(&HOOKS).push(Hook { owner, library, run: Box::new(hook) });
+    HOOKED.store(owner.generation, SeqCst);
+    // Each time, to come before a library that has registered a handler since.
+    if !on_exit::<Hook>() {
+        super::warn("cannot add an exit hook, so peers will take this rank's exit for a crash");
     }
 }
 
-extern "C" fn run_newest(status: c_int, _: *mut c_void) {
-    let newest = lock(&HOOKS).pop();
-    if let Some((_, hook)) = newest.filter(|(owner, _)| *owner == std::process::id()) {
-        // Unwinding into C would abort, and skip the other hooks.
-        _ = catch_unwind(AssertUnwindSafe(|| hook(status)));
+/// Runs the hooks that need `library`, as for an exit with `status`.
+pub fn finalize(library: &'static str, status: i32) {
+    run_hooks(status, |hook| hook.library == Some(library));
+}
+
+/// Whether the exit hooks have begun.
+pub fn is_exiting() -> bool {
+    EXITING.load(SeqCst) == Owner::current().generation
+}
+
+impl ExitHandler for Hook {
+    fn run(status: i32) {
+        EXITING.store(Owner::current().generation, SeqCst);
+        run_hooks(status, |_| true);
     }
 }
 
-#[cfg(target_env = "gnu")]
-fn register() -> c_int {
-    unsafe extern "C" {
-        fn on_exit(hook: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+fn run_hooks(status: i32, is_due: impl Fn(&Hook) -> bool) {
+    let newest = || {
+        let mut hooks = lock(&HOOKS);
+        let index = hooks.iter().rposition(|hook| hook.owner.is_current() && is_due(hook))?;
+        Some(hooks.remove(index))
+    };
+    if HOOKED.load(SeqCst) == Owner::current().generation {
+        while let Some(Hook { run, .. }) = newest() {
+            _ = catch_unwind(AssertUnwindSafe(|| run(status)));
+        }
     }
-    // SAFETY: this is glibc's declaration, and the hook is a function that never unwinds.
-    unsafe { on_exit(run_newest, std::ptr::null_mut()) }
-}
-
-/// Only glibc tells a hook the status, so elsewhere every exit counts as a success.
-#[cfg(not(target_env = "gnu"))]
-fn register() -> c_int {
-    extern "C" fn run() {
-        run_newest(0, std::ptr::null_mut());
-    }
-    // SAFETY: the hook is a function that never unwinds.
-    unsafe { libc::atexit(run) }
 }

@@ -30,6 +30,8 @@ pub struct ExitReason {
     pub reason: String,
     /// Whether its own deadline was the cause.
     pub timed_out: bool,
+    /// How many lost ranks lie between it and the first fault: 0 unless it has lost a peer itself.
+    pub hops: u8,
 }
 
 impl ExitReason {
@@ -42,12 +44,27 @@ impl ExitReason {
 
     /// For a rank that `error` has ended.
     pub fn of(error: &Error) -> Self {
-        Self { reason: error.to_string(), timed_out: error.kind() == ErrorKind::Timeout }
+        let timed_out = error.kind() == ErrorKind::Timeout;
+        Self { reason: error.to_string(), timed_out, hops: error.hops() }
     }
 
     /// For any cause but a deadline.
     pub fn new(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), timed_out: false }
+        Self { reason: reason.into(), timed_out: false, hops: 0 }
+    }
+
+    /// All but the reason, as a number that is never 0.
+    pub fn code(&self) -> u32 {
+        1 | u32::from(self.timed_out) << 1 | u32::from(self.hops) << 8
+    }
+
+    /// The inverse of [`code`](Self::code), which is `None` for 0.
+    pub fn from_code(code: u32, reason: impl FnOnce() -> String) -> Option<Self> {
+        (code != 0).then(|| Self {
+            reason: reason(),
+            timed_out: code & 2 != 0,
+            hops: (code >> 8) as u8,
+        })
     }
 }
 
@@ -56,16 +73,15 @@ pub(crate) fn peer_lost(mut lost: Vec<(usize, ExitReason)>) -> Error {
     lost.sort_by_key(|(rank, _)| *rank);
     lost.dedup_by_key(|(rank, _)| *rank);
     let ranks: Vec<usize> = lost.iter().map(|(rank, _)| *rank).collect();
-    let first = lost.iter().min_by_key(|(_, exit_reason)| exit_reason.reason.matches(LOST).count());
+    let first = lost.iter().min_by_key(|(_, exit_reason)| exit_reason.hops);
     let cause = match (&ranks[..], first) {
         ([_, _, ..], Some((rank, exit_reason))) => format!("rank {rank}: {}", exit_reason.reason),
         (_, first) => first.map(|(_, exit_reason)| exit_reason.reason.clone()).unwrap_or_default(),
     };
-    let cause = format!("{LOST} {} ({cause})", RankList(&ranks));
-    Error::new(ErrorKind::PeerLost, cause).with_ranks(ranks)
+    let cause = format!("lost {} ({cause})", RankList(&ranks));
+    let hops = first.map_or(0, |(_, exit_reason)| exit_reason.hops).saturating_add(1);
+    Error::new(ErrorKind::PeerLost, cause).with_ranks(ranks).with_hops(hops)
 }
-
-const LOST: &str = "lost";
 
 /// A `Timeout` that names the missing ranks, grouped by what they are doing.
 pub(crate) fn blame(awaited: &mut dyn Awaited) -> Error {

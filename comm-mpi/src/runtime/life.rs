@@ -22,12 +22,9 @@ const WATCH_EVERY: Duration = Duration::from_millis(100);
 
 static STARTED: Mutex<Option<Started>> = Mutex::new(None);
 static ROSTERS: Mutex<Vec<Arc<Roster>>> = Mutex::new(Vec::new());
-static HOOKS: Mutex<Vec<Box<dyn FnOnce() + Send>>> = Mutex::new(Vec::new());
 
-/// Runs `hook` when the program finalizes MPI, while communicators still work.
-pub fn before_finalize(hook: impl FnOnce() + Send + 'static) {
-    lock(&HOOKS).push(Box::new(hook));
-}
+/// The name under which hooks wait for the program to finalize MPI.
+pub const LIBRARY: &str = "MPI";
 
 pub(super) fn start(wait: &Wait<'_>) -> Result<()> {
     let mut started = lock(&STARTED);
@@ -116,8 +113,7 @@ fn finalizing() {
 
 /// Waits for every rank to end too, asleep, and telling any that need this one that it has exited.
 fn wind_down() {
-    let hooks = std::mem::take(&mut *lock(&HOOKS));
-    hooks.into_iter().for_each(|hook| hook());
+    comm_core::process::finalize(LIBRARY, 0);
     let rosters = lock(&ROSTERS).clone();
     let mut barriers: Vec<Request> =
         rosters.iter().flat_map(|roster| roster.comm.barrier()).collect();

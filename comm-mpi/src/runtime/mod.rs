@@ -22,7 +22,7 @@ use comm_core::{BackendKind, Error, ErrorKind, Result};
 use mpi::topology::SimpleCommunicator;
 
 pub use ffi::library_version;
-pub use life::before_finalize;
+pub use life::LIBRARY;
 
 use backend::Spanning;
 use ffi::Comm;

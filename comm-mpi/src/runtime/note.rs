@@ -27,8 +27,8 @@ pub(super) struct Status {
     pub activity: String,
 }
 
-/// Little-endian words: `asks`, the two tags, the sender's rank in the group, the three counts, and 0
-/// for present, 1 for left or 2 for timed out. Then the reason for leaving, or else the activity.
+/// Little-endian words: `asks`, the two tags, the sender's rank in the group, the three counts, and the
+/// exit reason's code or 0. Then the reason for leaving, or else the activity.
 #[derive(Debug, PartialEq)]
 pub(super) struct Note {
     pub asks: bool,
@@ -42,8 +42,7 @@ pub(super) struct Note {
 impl Note {
     pub fn encode(&self) -> Vec<u8> {
         let Status { counts, exit_reason, activity } = &self.status;
-        let state =
-            exit_reason.as_ref().map_or(0, |exit_reason| 1 + u64::from(exit_reason.timed_out));
+        let state = exit_reason.as_ref().map_or(0, |exit_reason| exit_reason.code().into());
         let head = [self.asks.into(), self.to_tag as u64, self.from_tag as u64, self.asker as u64];
         let words = [head, [counts.collectives, counts.sent, counts.received, state]];
         let mut bytes: Vec<u8> =
@@ -60,12 +59,8 @@ impl Note {
         let words: [[u8; 8]; WORDS] = words.as_chunks().0.try_into().ok()?;
         let [asks, to_tag, from_tag, asker, collectives, sent, received, state] =
             words.map(u64::from_le_bytes);
-        let (exit_reason, activity) = match state {
-            0 => (None, peer_text(text)),
-            _ => {
-                (Some(ExitReason { reason: peer_text(text), timed_out: state == 2 }), String::new())
-            }
-        };
+        let exit_reason = ExitReason::from_code(state as u32, || peer_text(text));
+        let activity = if exit_reason.is_none() { peer_text(text) } else { String::new() };
         Some(Self {
             asks: asks != 0,
             to_tag: to_tag.try_into().ok()?,

@@ -1,0 +1,85 @@
+//! The C library's hooks for `fork`, `exit` and `dlclose`.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+
+/// Null until first use. It is no `OnceLock`, which a `fork` in another thread could leave locked.
+static WORD: AtomicPtr<AtomicU64> = AtomicPtr::new(null_mut());
+
+/// A word that reads 0 in a forked child, whatever the parent stored. The kernel clears it where it
+/// can, which covers a raw `clone` too, and a `fork` handler does elsewhere.
+pub(super) fn cleared_on_fork() -> &'static AtomicU64 {
+    static UNMAPPED: AtomicU64 = AtomicU64::new(0);
+    extern "C" fn clear() {
+        cleared_on_fork().store(0, Relaxed);
+    }
+    if WORD.load(Relaxed).is_null() {
+        let word = wiped_page().unwrap_or((&raw const UNMAPPED).cast_mut());
+        // Nothing has been written there, so there is nothing to publish. A loser's page stays unused.
+        if WORD.compare_exchange(null_mut(), word, Relaxed, Relaxed).is_ok() && !cfg!(miri) {
+            // SAFETY: the handler only stores to an atomic, which is allowed in a forked child.
+            unsafe { libc::pthread_atfork(None, None, Some(clear)) };
+            stay_loaded();
+        }
+    }
+    // SAFETY: it points to a static, or to a zeroed page that is never unmapped.
+    unsafe { &*WORD.load(Relaxed) }
+}
+
+fn wiped_page() -> Option<*mut AtomicU64> {
+    let (len, access) = (size_of::<AtomicU64>(), libc::PROT_READ | libc::PROT_WRITE);
+    // SAFETY: the kernel picks the address, and the advice is for that page alone.
+    (!cfg!(miri)).then_some(()).and_then(|()| unsafe {
+        let page = libc::mmap(null_mut(), len, access, libc::MAP_PRIVATE | libc::MAP_ANON, -1, 0);
+        (page != libc::MAP_FAILED).then(|| {
+            libc::madvise(page, len, libc::MADV_WIPEONFORK);
+            page.cast()
+        })
+    })
+}
+
+/// Keeps `dlclose` from unmapping this code, which exit hooks and threads go on to run. In a program's
+/// own executable there is nothing to do, and `dlopen` finds nothing.
+fn stay_loaded() {
+    // SAFETY: `Dl_info` holds only pointers, for which zeros are valid. `RTLD_NOLOAD` loads nothing
+    // and so runs no initialiser, and the name is the loader's own.
+    unsafe {
+        let mut object: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(stay_loaded as *const c_void, &mut object) != 0 {
+            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+            if libc::dlopen(object.dli_fname, flags).is_null() {
+                libc::dlerror();
+            }
+        }
+    }
+}
+
+/// Has `H` called with the status at exit, before the handlers that are registered so far.
+#[cfg(target_env = "gnu")]
+pub(super) fn on_exit<H: ExitHandler>() -> bool {
+    unsafe extern "C" {
+        fn on_exit(hook: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn run<H: ExitHandler>(status: c_int, _: *mut c_void) {
+        H::run(status & 0xff);
+    }
+    // SAFETY: this is glibc's declaration, and the function stays loaded.
+    unsafe { on_exit(run::<H>, null_mut()) == 0 }
+}
+
+/// Only glibc tells a handler the status, so elsewhere every exit counts as a success.
+#[cfg(not(target_env = "gnu"))]
+pub(super) fn on_exit<H: ExitHandler>() -> bool {
+    extern "C" fn run<H: ExitHandler>() {
+        H::run(0);
+    }
+    // SAFETY: the function stays loaded.
+    unsafe { libc::atexit(run::<H>) == 0 }
+}
+
+/// A function for [`on_exit`]. It must not unwind.
+pub(super) trait ExitHandler {
+    fn run(status: c_int);
+}

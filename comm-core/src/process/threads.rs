@@ -1,0 +1,38 @@
+//! Starts every thread of the library's own.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
+
+use super::Owner;
+use crate::base::{Error, Result};
+
+/// Starts the thread `comm-NAME`, which ends when `body` returns.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    body: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    // It keeps this code loaded for as long as the thread may run.
+    Owner::current();
+    Builder::new().name(format!("comm-{name}")).spawn(body).map_err(|cause| {
+        Error::backend(format!("cannot start the thread comm-{name}: {cause}"))
+            .with_note("raise the limit on threads (`ulimit -u`, or the container's pids limit)")
+            .with_source(cause)
+    })
+}
+
+/// Starts a thread that runs `round` every `period` until that returns false. It goes on while the
+/// exit hooks run, since they may wait for what it does, and it outlives a panic in a round.
+pub fn spawn_periodic(
+    name: &str,
+    period: Duration,
+    mut round: impl FnMut() -> bool + Send + 'static,
+) -> Result<()> {
+    let rounds = move || {
+        std::thread::sleep(period);
+        while catch_unwind(AssertUnwindSafe(&mut round)).unwrap_or(true) {
+            std::thread::sleep(period);
+        }
+    };
+    spawn(name, rounds).map(drop)
+}
