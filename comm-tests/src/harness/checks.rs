@@ -14,6 +14,15 @@ pub fn within<T>(limit: Duration, mut look: impl FnMut() -> Option<T>) -> Option
     found
 }
 
+/// Polls `look` until it finds something. Panics after a minute, naming `what`.
+#[track_caller]
+pub fn eventually<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
+    let Some(found) = within(Duration::from_secs(60), look) else {
+        panic!("gave up waiting for {what}")
+    };
+    found
+}
+
 /// Panics unless a call has failed with `kind` and all of `words`. Returns the error.
 #[track_caller]
 pub fn expect_error<T>(outcome: Result<T>, kind: ErrorKind, words: &[&str]) -> Error {

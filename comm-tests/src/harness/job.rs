@@ -1,40 +1,115 @@
-//! Starts a program under a launcher for a test, with a time limit.
+//! Describes a job for a test: a program, its launcher, its surroundings and its time limit.
 //!
 //! A job stays on this machine, and ending it signals only the processes that it started. These
 //! functions panic where a test could do nothing else, such as when a launcher is not installed.
 
+use std::env;
 use std::ffi::{OsStr, OsString};
-use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, fmt, fs};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process, pidfd_send_signal};
-use tempfile::TempDir;
+pub use crate::harness::commctl::commctl;
+pub use crate::harness::launcher::Launcher;
+pub use crate::harness::outcome::Outcome;
+pub use crate::harness::running::Running;
+use crate::harness::trials::{Skip, need, need_program};
 
-pub use crate::harness::launcher::{Launcher, commctl};
-use crate::harness::process::descendants;
-use crate::harness::within;
+/// How the names begin of the settings, and of the variables of any launcher above the tests.
+const NOT_INHERITED: &[&str] = &[
+    "COMM_",
+    "SLURM",
+    "OMPI_",
+    "PMI",
+    "PRTE_",
+    "HYDRA_",
+    "MPI_LOCAL",
+    "MPIRUN_",
+    "MV2_COMM_",
+    "PALS_",
+    "ALPS_",
+    "TORCHELASTIC_",
+    "MASTER_",
+    "RANK",
+    "LOCAL_",
+    "GROUP_",
+    "WORLD_SIZE",
+];
 
 /// A program to run on some ranks.
 #[derive(Debug)]
 #[must_use]
 pub struct Job {
     command: Command,
+    streams: [Option<Stdio>; 3],
     limit: Duration,
 }
 
 impl Job {
-    /// A job with a limit of two minutes. It inherits no `COMM_*` setting but `COMM_TEST_*`.
+    /// A job with a limit of two minutes. It inherits no launcher's variables, and no `COMM_*`
+    /// setting but `COMM_TEST_*`.
     pub fn new(launcher: Launcher, ranks: usize, program: impl AsRef<OsStr>) -> Self {
         let mut command = launcher.command(ranks, program.as_ref());
         for (name, _) in env::vars_os() {
-            let text = name.to_string_lossy();
-            if text.starts_with("COMM_") && !text.starts_with("COMM_TEST_") {
+            let begins = |prefix: &&str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
+            if NOT_INHERITED.iter().any(begins) && !begins(&"COMM_TEST_") {
                 command.env_remove(name);
             }
         }
         command.envs(launcher.environment().iter().copied());
-        Self { command, limit: Duration::from_secs(120) }
+        Self { command, streams: [None, None, None], limit: Duration::from_secs(120) }
+    }
+
+    /// One run of `program`. It sees no GPU, so that the test decides which backend wins.
+    pub fn command(program: impl AsRef<OsStr>) -> Self {
+        Self::new(Launcher::Alone, 1, program).env("CUDA_VISIBLE_DEVICES", "")
+    }
+
+    /// The [`command`](Self::command) `commctl`, with these space-separated arguments.
+    pub fn commctl(args: &str) -> Self {
+        Self::command(commctl()).args(args.split_whitespace())
+    }
+
+    /// The [`command`](Self::command) `sh -ec SCRIPT`, with the path of `commctl` in `$COMMCTL`.
+    pub fn shell(script: &str) -> Self {
+        Self::command("sh").args(["-ec", script]).env("COMMCTL", commctl())
+    }
+
+    /// This job's command line as the last arguments of `outer`, with the variables of both.
+    pub fn inside(mut self, outer: Self) -> Self {
+        let inner = std::mem::replace(&mut self.command, outer.command);
+        self.command.arg(inner.get_program()).args(inner.get_args());
+        self.command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        if let Some(folder) = inner.get_current_dir() {
+            self.command.current_dir(folder);
+        }
+        self
+    }
+
+    /// This job as `ranks` ranks of `launcher`.
+    pub fn under(self, launcher: Launcher, ranks: usize) -> Self {
+        // `env` becomes the program, and leaves no process of its own.
+        self.inside(Self::new(launcher, ranks, "env"))
+    }
+
+    /// This job in new namespaces, or a skip if they cannot be made here. `options` are those of
+    /// `unshare`, such as `"--pid --fork --net"`. A new user namespace, with us as its root, is
+    /// always among them.
+    pub fn unshared(self, options: &str) -> Result<Self, Skip> {
+        need_program("unshare")?;
+        let unshare = || {
+            let job = Self::new(Launcher::Alone, 1, "unshare").arg("--map-root-user");
+            job.args(options.split_whitespace())
+        };
+        let probe = unshare().arg("true").run();
+        let reason = format!("`unshare {options}` is not allowed here: {}", probe.stderr.trim());
+        need(probe.code() == Some(0), reason)?;
+        Ok(self.inside(unshare()))
+    }
+
+    /// Adds an argument for the program.
+    pub fn arg(self, arg: impl Into<OsString>) -> Self {
+        self.args([arg])
     }
 
     /// Adds arguments for the program.
@@ -46,6 +121,43 @@ impl Job {
     /// Sets a variable for the launcher and every rank.
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
         self.command.env(name, value);
+        self
+    }
+
+    /// Sets the variables of a list such as `"RANK=0 WORLD_SIZE=2"`.
+    pub fn vars(mut self, list: &str) -> Self {
+        let pairs = list.split_whitespace().map(|pair| pair.split_once('=').expect("NAME=VALUE"));
+        self.command.envs(pairs);
+        self
+    }
+
+    /// Unsets a variable.
+    pub fn env_remove(mut self, name: impl AsRef<OsStr>) -> Self {
+        self.command.env_remove(name);
+        self
+    }
+
+    /// Sets the folder in which the job starts.
+    pub fn current_dir(mut self, folder: impl AsRef<Path>) -> Self {
+        self.command.current_dir(folder);
+        self
+    }
+
+    /// Gives the job a standard input, which is otherwise empty.
+    pub fn stdin(mut self, stream: impl Into<Stdio>) -> Self {
+        self.streams[0] = Some(stream.into());
+        self
+    }
+
+    /// Sends the standard output to `stream`, and not to the [`Outcome`].
+    pub fn stdout(mut self, stream: impl Into<Stdio>) -> Self {
+        self.streams[1] = Some(stream.into());
+        self
+    }
+
+    /// Sends the standard error to `stream`, and not to the [`Outcome`].
+    pub fn stderr(mut self, stream: impl Into<Stdio>) -> Self {
+        self.streams[2] = Some(stream.into());
         self
     }
 
@@ -61,138 +173,15 @@ impl Job {
     }
 
     /// Starts the job.
-    pub fn spawn(mut self) -> Running {
-        // Files, since a rank that outlives its launcher would hold a pipe open.
-        let output = TempDir::new().expect("a temporary folder");
-        let file = |name| fs::File::create(output.path().join(name)).expect("a temporary file");
-        self.command.stdin(Stdio::null()).stdout(file("stdout")).stderr(file("stderr"));
-        let command = format!("{:?}", self.command);
-        let child = self.command.spawn().unwrap_or_else(|e| panic!("cannot start {command}: {e}"));
-        Running { command, child, output, started: Instant::now(), limit: self.limit }
-    }
-}
-
-/// A job that has started. Dropping it ends the job.
-#[derive(Debug)]
-pub struct Running {
-    command: String,
-    child: Child,
-    output: TempDir,
-    started: Instant,
-    limit: Duration,
-}
-
-impl Running {
-    /// The launcher's process id.
-    pub fn id(&self) -> u32 {
-        self.child.id()
-    }
-
-    /// What the job has written to its standard output so far.
-    pub fn stdout(&self) -> String {
-        self.read("stdout")
-    }
-
-    /// What the job has written to its standard error so far.
-    pub fn stderr(&self) -> String {
-        self.read("stderr")
-    }
-
-    /// Whether the launcher has ended.
-    pub fn has_ended(&mut self) -> bool {
-        !matches!(self.child.try_wait(), Ok(None))
-    }
-
-    /// Waits for the job, and ends it if it passes its limit.
-    pub fn wait(mut self) -> Outcome {
-        let status = self.wait_until(self.started + self.limit);
-        let elapsed = self.started.elapsed();
-        self.end();
-        let (stdout, stderr) = (self.stdout(), self.stderr());
-        Outcome { command: self.command.clone(), status, stdout, stderr, elapsed }
-    }
-
-    fn read(&self, name: &str) -> String {
-        let bytes = fs::read(self.output.path().join(name)).expect("the job's output");
-        String::from_utf8_lossy(&bytes).into_owned()
-    }
-
-    fn wait_until(&mut self, deadline: Instant) -> Option<ExitStatus> {
-        let limit = deadline.saturating_duration_since(Instant::now());
-        within(limit, || self.child.try_wait().ok().flatten())
-    }
-
-    fn end(&mut self) {
-        if self.has_ended() {
-            return;
-        }
-        // MPI launchers put ranks in process groups of their own, so find them by descent.
-        let launcher = Pid::from_child(&self.child);
-        let ranks = descendants(launcher);
-        // A launcher that is asked first removes its temporary files. Errors mean "already gone".
-        let _ = kill_process(launcher, Signal::TERM);
-        self.wait_until(Instant::now() + Duration::from_secs(5));
-        for rank in ranks {
-            let _ = pidfd_send_signal(rank, Signal::KILL);
-        }
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.end();
-    }
-}
-
-/// How a job ended. Its `Display` shows everything, for an assertion's message.
-#[derive(Clone, Debug)]
-pub struct Outcome {
-    command: String,
-    /// The launcher's exit status, or `None` if the job passed its limit.
-    pub status: Option<ExitStatus>,
-    /// The standard output of the launcher and all ranks.
-    pub stdout: String,
-    /// Their standard error.
-    pub stderr: String,
-    /// The time from start to end.
-    pub elapsed: Duration,
-}
-
-impl Outcome {
-    /// Panics unless the job ended within its limit, with status 0.
-    #[track_caller]
-    pub fn assert_success(&self) -> &Self {
-        assert!(self.status.is_some_and(|status| status.success()), "{self}");
-        self
-    }
-
-    /// Panics unless the job ended within its limit, with a status other than 0.
-    #[track_caller]
-    pub fn assert_failure(&self) -> &Self {
-        assert!(self.status.is_some_and(|status| !status.success()), "expected a failure: {self}");
-        self
-    }
-
-    /// Panics unless either output contains `text`.
-    #[track_caller]
-    pub fn assert_prints(&self, text: &str) -> &Self {
-        assert!(self.stdout.contains(text) || self.stderr.contains(text), "no {text:?} in: {self}");
-        self
-    }
-}
-
-impl fmt::Display for Outcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { command, status, stdout, stderr, elapsed } = self;
-        let end = status.map_or("passed its time limit".into(), |status| status.to_string());
-        write!(f, "{command}\n{end} after {elapsed:.1?}\n-- stdout\n{stdout}-- stderr\n{stderr}")
+    pub fn spawn(self) -> Running {
+        Running::start(self.command, self.streams, self.limit)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

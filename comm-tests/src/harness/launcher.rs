@@ -4,7 +4,12 @@ use std::env;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::LazyLock;
+
+use crate::harness::commctl::commctl;
+use crate::harness::trials::{Skip, need_program};
+
+const OPEN_MPI: &str = "mpirun.openmpi";
+const MPICH: &str = "mpiexec.mpich";
 
 /// What starts a job's ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,16 +35,28 @@ impl Launcher {
         }
     }
 
+    /// The launcher of the MPI that this build does not link to.
+    pub fn other_mpi() -> Self {
+        if Self::mpi() == Self::OpenMpi { Self::Mpich } else { Self::OpenMpi }
+    }
+
+    /// This launcher, or a skip if it is not installed under Debian's name for it.
+    pub fn installed(self) -> Result<Self, Skip> {
+        match self {
+            Self::Alone | Self::Commctl => {}
+            Self::OpenMpi => need_program(OPEN_MPI)?,
+            Self::Mpich => need_program(MPICH)?,
+        }
+        Ok(self)
+    }
+
     pub(crate) fn command(self, ranks: usize, program: &OsStr) -> Command {
+        let find = |debian, usual: &str| on_path(debian).unwrap_or_else(|| usual.into());
         let (launcher, options): (PathBuf, &[&str]) = match self {
             Self::Alone => return Command::new(program),
             Self::Commctl => (commctl(), &["run"]),
-            Self::OpenMpi => {
-                (on_path("mpirun.openmpi", "mpirun"), &["--oversubscribe", "--bind-to", "none"])
-            }
-            Self::Mpich => {
-                (on_path("mpiexec.mpich", "mpiexec"), &["-launcher", "fork", "-iface", "lo"])
-            }
+            Self::OpenMpi => (find(OPEN_MPI, "mpirun"), &["--oversubscribe", "--bind-to", "none"]),
+            Self::Mpich => (find(MPICH, "mpiexec"), &["-launcher", "fork", "-iface", "lo"]),
         };
         let mut command = Command::new(launcher);
         command.args(options).args(["-n", &ranks.to_string()]);
@@ -66,34 +83,8 @@ impl Launcher {
     }
 }
 
-/// Debian's name for one MPI's launcher if it is installed, else the usual name.
-fn on_path(debian: &str, usual: &str) -> PathBuf {
+/// Where `program` is installed.
+pub(crate) fn on_path(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
-    let found = env::split_paths(&path).map(|dir| dir.join(debian)).find(|file| file.exists());
-    found.unwrap_or_else(|| usual.into())
-}
-
-/// The `commctl` in this build's target folder, which is built if it is not there.
-pub fn commctl() -> PathBuf {
-    static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
-        let mut folder = env::current_exe().expect("the path of this program");
-        folder.pop();
-        if folder.ends_with("deps") || folder.ends_with("examples") {
-            folder.pop();
-        }
-        let path = folder.join("commctl");
-        if !path.exists() {
-            let profile = folder.file_name().filter(|name| *name != "debug");
-            let built = Command::new(env!("CARGO"))
-                .current_dir(env!("CARGO_MANIFEST_DIR"))
-                .args(["build", "--quiet", "--package", "comm-cli", "--profile"])
-                .arg(profile.unwrap_or("dev".as_ref()))
-                .arg("--target-dir")
-                .arg(folder.parent().expect("a target folder"))
-                .status();
-            assert!(built.is_ok_and(|status| status.success()), "could not build {path:?}");
-        }
-        path
-    });
-    PATH.clone()
+    env::split_paths(&path).map(|dir| dir.join(program)).find(|file| file.exists())
 }

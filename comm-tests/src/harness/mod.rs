@@ -1,16 +1,21 @@
 //! Starts jobs for tests and benchmarks, and looks at them from outside.
 //!
 //! [`job`] starts a program under a launcher, with a time limit, on any [`path`]. [`process`] reads
-//! `/proc` about its ranks. `simulator`, with the `nccl` feature, gives a job simulated GPUs.
+//! `/proc` about its ranks. [`trials`] declares tests that may be skipped.
+//! `simulator`, with the `nccl` feature, gives a job simulated GPUs.
 
 mod checks;
+mod commctl;
 pub mod job;
 mod launcher;
+mod outcome;
 pub mod path;
 mod place;
 pub mod process;
+mod running;
 #[cfg(feature = "nccl")]
 pub mod simulator;
+pub mod trials;
 
-pub use checks::{expect_error, is_full, within};
+pub use checks::{eventually, expect_error, is_full, within};
 pub use place::{Place, own_gpu};
