@@ -2,8 +2,6 @@
 
 use serde_json::Value;
 
-use crate::job::{commctl, run};
-
 pub const EVERY_OP_AT_FULL_SIZE: &str = "bench --shape=(1024,4096) --dtype int64 --iters=5 --json";
 
 /// Asserts that all nine operations passed on 4 ranks, with nccl-tests' bandwidths.
@@ -33,65 +31,5 @@ pub fn assert_full_report(report: &Value, backend: &str) {
             (number("algbw_gb_s") * number("time_us") * 1e3 / number("bytes") - 1.0).abs() < 1e-9
         );
         assert!((number("busbw_gb_s") / number("algbw_gb_s") - factor).abs() < 1e-9, "{op}");
-    }
-}
-
-#[test]
-fn every_operation_passes_on_its_own_ranks() {
-    assert_full_report(
-        &run(commctl(EVERY_OP_AT_FULL_SIZE).args(["-n", "4"])).succeeded().json(),
-        "local",
-    );
-}
-
-#[test]
-fn the_table_names_the_backend_and_has_a_row_for_each_operation() {
-    for (args, ranks) in [
-        ("--shape 15x7 --dtype bool", 1),
-        ("-n 3 --shape 0", 3),
-        ("-n 5 --shape 15,7 --dtype bf16", 5),
-    ] {
-        let out = run(&mut commctl(&format!("bench --iters 2 {args}"))).succeeded();
-        assert!(
-            out.stdout.starts_with(&format!("backend local, ranks {ranks}, device cpu")),
-            "{out:?}"
-        );
-        assert_eq!(out.stdout.lines().filter(|line| line.ends_with(" ok")).count(), 9, "{out:?}");
-        assert_eq!(out.stderr, "", "a progress bar is only for a terminal");
-    }
-}
-
-#[test]
-fn the_sweep_rounds_up_to_equal_parts() {
-    let report = run(&mut commctl("bench -n 3 --op scatter --iters 1 --json")).succeeded().json();
-    let bytes: Vec<_> =
-        report["results"].as_array().unwrap().iter().map(|row| &row["bytes"]).collect();
-    assert_eq!(bytes, [12, 4104, 65544, 1_048_584, 16_777_224, 67_108_872]);
-}
-
-#[test]
-fn under_a_launcher_it_joins_the_job() {
-    let nested =
-        |args| run(commctl("run -n 2").arg(crate::job::COMMCTL).args(["bench", "--shape=6", args]));
-    nested("--op=p2p").succeeded().saying(&["ranks 2"]);
-    nested("-n3").failed_saying(&["-n is 3, but commctl run started 2 ranks"]);
-}
-
-#[test]
-fn bad_arguments_are_named() {
-    for (args, expected) in [
-        ("--op sum", "all_reduce"),
-        ("--dtype u16", "unknown dtype \"u16\""),
-        ("--shape 3,x", "is not a length"),
-        ("--shape 4294967296x4294967296", "overflows"),
-        ("--shape 4611686018427387904", "overflows the address space"),
-        ("--shape 1152921504606846976 --op broadcast", "not enough memory"),
-        ("--shape 7 --op all_gather", "do not divide by 2"),
-        ("--iters 0", "--iters"),
-        ("--device tpu", "unknown device"),
-        ("--device cuda:99 --shape 2", "cuda"),
-        ("--fast", "--fast"),
-    ] {
-        run(&mut commctl(&format!("bench -n 2 {args}"))).failed_saying(&[expected]);
     }
 }

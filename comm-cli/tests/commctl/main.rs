@@ -1,5 +1,6 @@
 //! Tests of the `commctl` binary as a user runs it, and through it of `comm_api::init`.
 
+#[cfg(feature = "mpi")]
 mod bench;
 mod doctor;
 #[cfg(feature = "nccl")]
@@ -7,5 +8,3 @@ mod gpu;
 mod job;
 mod launch;
 mod mpirun;
-mod run;
-mod trace;

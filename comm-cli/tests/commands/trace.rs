@@ -5,11 +5,24 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use comm_api::prelude::*;
+use comm_tests::harness::job::{Job, Outcome};
+use comm_tests::harness::trials::Trial;
 use proptest::prelude::*;
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
 
-use crate::job::{Outcome, commctl, run};
+pub fn trials() -> Vec<Trial> {
+    comm_tests::trials![
+        a_planted_hang_is_traced_to_its_rank_and_call,
+        a_deadlock_names_its_ranks_and_not_the_bystanders,
+        a_mismatch_is_shown_and_its_labels_stay_text,
+        format_1_is_still_read,
+        an_editors_changes_and_later_additions_make_no_difference,
+        damaged_files_are_reported_and_the_rest_is_used,
+        a_directory_with_no_trace_is_an_error,
+        any_numbers_in_a_file_give_a_report,
+    ]
+}
 
 /// Written by release 0.1.0, from the `hang` below. Never regenerate it: add another beside it.
 fn sample() -> PathBuf {
@@ -30,14 +43,11 @@ fn edit(dir: &TempDir, rank: usize, change: impl FnOnce(String) -> String) {
 }
 
 fn trace(dir: &Path) -> Outcome {
-    run(commctl("trace").arg(dir))
+    Job::commctl("trace").arg(dir).run()
 }
 
 /// A rank of the jobs below, which run this test program under `commctl run`.
-#[test]
-#[ignore = "not a test"]
-fn faulty_rank() -> comm_api::Result<()> {
-    let Ok(fault) = std::env::var("PLANTED_FAULT") else { return Ok(()) };
+pub fn faulty_rank(fault: &str) -> comm_api::Result<()> {
     let world = comm_api::init()?;
     let rank = world.rank();
     let half = world.split(Some(rank % 2), 0)?.unwrap();
@@ -49,7 +59,7 @@ fn faulty_rank() -> comm_api::Result<()> {
         world.labeled(&format!("step {step}")).all_reduce(&mut data, ReduceOp::Sum)?;
     }
     let [world, half] = [world, half].map(|comm| comm.with_timeout(Duration::from_secs(2)));
-    match (fault.as_str(), rank) {
+    match (fault, rank) {
         ("hang", 2) => std::thread::sleep(Duration::from_secs(1000)),
         ("hang", 0) => half.labeled("grad/w1").all_reduce(&mut data, ReduceOp::Avg)?,
         ("deadlock", 1 | 3) => world.recv(&mut data, 4 - rank)?,
@@ -62,26 +72,23 @@ fn faulty_rank() -> comm_api::Result<()> {
 }
 
 fn plant(fault: &str, dir: &Path) -> Outcome {
-    let mut job = commctl("run -n 4");
-    job.arg(std::env::current_exe().unwrap()).args([
-        "trace::faulty_rank",
-        "--exact",
-        "--ignored",
-        "--nocapture",
-    ]);
-    run(job.env("PLANTED_FAULT", fault).env("COMM_TRACE_DIR", dir))
+    let job = Job::commctl("run -n 4").arg(std::env::current_exe().unwrap());
+    job.args(["--plant", fault]).env("COMM_TRACE_DIR", dir).run()
 }
 
-#[test]
 fn a_planted_hang_is_traced_to_its_rank_and_call() {
     // An earlier job's files are there, and the hung rank will not replace its own.
     let dir = tempdir().unwrap();
-    plant("none", dir.path()).succeeded();
-    trace(dir.path()).succeeded().saying(&["4 of 4 ranks", "No divergence", "Slowest: rank 1,"]);
+    plant("none", dir.path()).assert_success();
+    trace(dir.path()).assert_success().assert_prints_all(&[
+        "4 of 4 ranks",
+        "No divergence",
+        "Slowest: rank 1,",
+    ]);
 
     plant("hang", dir.path())
-        .failed_saying(&["all_reduce \"grad/w1\" timed out", "has not arrived"]);
-    trace(dir.path()).succeeded().saying(&[
+        .assert_error(&["all_reduce \"grad/w1\" timed out", "has not arrived"]);
+    trace(dir.path()).assert_success().assert_prints_all(&[
         "rank-2.jsonl: not used: it is from an earlier job",
         "rank 0: in all_reduce \"grad/w1\", collective 0 of group",
         "First divergence: collective 0 of group",
@@ -90,23 +97,22 @@ fn a_planted_hang_is_traced_to_its_rank_and_call() {
     ]);
 }
 
-#[test]
 fn a_deadlock_names_its_ranks_and_not_the_bystanders() {
     let dir = tempdir().unwrap();
-    plant("deadlock", dir.path()).failed_saying(&["timed out"]);
+    plant("deadlock", dir.path()).assert_error(&["timed out"]);
     trace(dir.path())
-        .succeeded()
-        .saying(&["rank 1: in recv from rank 3", "Deadlock: ranks 1, 3 wait"]);
+        .assert_success()
+        .assert_prints_all(&["rank 1: in recv from rank 3", "Deadlock: ranks 1, 3 wait"]);
 }
 
-#[test]
 fn a_mismatch_is_shown_and_its_labels_stay_text() {
     let dir = tempdir().unwrap();
-    plant("mismatch", dir.path()).failed_saying(&["disagree on label"]);
+    plant("mismatch", dir.path()).assert_error(&["disagree on label"]);
     let timeline = dir.path().join("timeline.json");
-    let out = run(commctl("trace").arg(dir.path()).arg("--timeline").arg(&timeline)).succeeded();
+    let out = Job::commctl("trace").arg(dir.path()).arg("--timeline").arg(&timeline).run();
+    out.assert_success();
     assert!(!out.stdout.contains('\x1b'));
-    out.saying(&[
+    out.assert_prints_all(&[
         "collective 4 of the world",
         "ranks 0-2: broadcast \"a\"",
         r#"rank 3: broadcast "b\u{1b}[2J\"""#,
@@ -124,12 +130,10 @@ fn a_mismatch_is_shown_and_its_labels_stay_text() {
     assert_eq!(calls.last().unwrap()["args"]["label"], "b\x1b[2J\"");
 }
 
-#[test]
 fn format_1_is_still_read() {
-    assert_eq!(trace(&sample()).succeeded().stdout, include_str!("../traces/format-1.txt"));
+    assert_eq!(trace(&sample()).assert_success().stdout, include_str!("../traces/format-1.txt"));
 }
 
-#[test]
 fn an_editors_changes_and_later_additions_make_no_difference() {
     let dir = copy_of_sample();
     edit(&dir, 0, |text| format!("\u{feff}\n{}", text.replace('\n', "\r\n\r\n").trim_end()));
@@ -138,17 +142,16 @@ fn an_editors_changes_and_later_additions_make_no_difference() {
 
     edit(&dir, 3, |text| text.replacen('\n', "\n{\"type\":\"new\"}\n", 1));
     trace(dir.path())
-        .saying(&["rank-3.jsonl: passed over 1 of its lines", "ranks 1, 3: in barrier"]);
+        .assert_prints_all(&["rank-3.jsonl: passed over 1 of its lines", "ranks 1, 3: in barrier"]);
 }
 
-#[test]
 fn damaged_files_are_reported_and_the_rest_is_used() {
     let dir = copy_of_sample();
     edit(&dir, 1, |text| text[..text.find("step 2").unwrap()].into());
     edit(&dir, 3, |text| text.replace("\"version\":1", "\"version\":2"));
     edit(&dir, 0, |text| text.replacen("\"step 0\"", "\"step 0", 1));
     fs::write(dir.path().join("rank-2.jsonl"), "").unwrap();
-    trace(dir.path()).succeeded().saying(&[
+    trace(dir.path()).assert_success().assert_prints_all(&[
         "rank-0.jsonl: skipped 1 of its lines, first line 4",
         "rank-1.jsonl: it is cut off; calls read before the cut: 3",
         "rank-2.jsonl: not used: it is empty",
@@ -158,19 +161,15 @@ fn damaged_files_are_reported_and_the_rest_is_used() {
     ]);
 }
 
-#[test]
 fn a_directory_with_no_trace_is_an_error() {
-    trace(tempdir().unwrap().path()).failed_saying(&["COMM_TRACE_DIR"]);
-    trace(Path::new("/no/such/directory")).failed_saying(&["/no/such/directory"]);
+    trace(tempdir().unwrap().path()).assert_error(&["COMM_TRACE_DIR"]);
+    trace(Path::new("/no/such/directory")).assert_error(&["/no/such/directory"]);
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 48, failure_persistence: None, ..ProptestConfig::default() })]
-
-    #[test]
-    fn any_numbers_in_a_file_give_a_report(
-        changes in prop::collection::vec((any::<prop::sample::Index>(), prop::sample::select(&[0, 1, 3, 4, u64::MAX])), 1..12),
-    ) {
+fn any_numbers_in_a_file_give_a_report() {
+    let config = ProptestConfig { cases: 48, failure_persistence: None, ..Default::default() };
+    let change = (any::<prop::sample::Index>(), prop::sample::select(&[0, 1, 3, 4, u64::MAX]));
+    proptest!(config, |(changes in prop::collection::vec(change, 1..12))| {
         let dir = copy_of_sample();
         edit(&dir, 0, |mut text| {
             for (which, number) in changes {
@@ -183,6 +182,6 @@ proptest! {
             }
             text
         });
-        run(commctl("trace").arg(dir.path()).arg("--timeline").arg(dir.path().join("t"))).succeeded();
-    }
+        Job::commctl("trace").arg(dir.path()).arg("--timeline").arg(dir.path().join("t")).run().assert_success();
+    });
 }

@@ -1,0 +1,104 @@
+//! `commctl bench`.
+
+use comm_tests::harness::job::{Job, commctl};
+use comm_tests::harness::trials::Trial;
+use serde_json::Value;
+
+pub fn trials() -> Vec<Trial> {
+    comm_tests::trials![
+        every_operation_passes_on_its_own_ranks,
+        the_table_names_the_backend_and_has_a_row_for_each_operation,
+        the_sweep_rounds_up_to_equal_parts,
+        under_a_launcher_it_joins_the_job,
+        bad_arguments_are_named,
+    ]
+}
+
+const EVERY_OP_AT_FULL_SIZE: &str = "bench --shape=(1024,4096) --dtype int64 --iters=5 --json";
+
+/// Asserts that all nine operations passed on 4 ranks, with nccl-tests' bandwidths.
+fn assert_full_report(report: &Value, backend: &str) {
+    assert_eq!(
+        (&report["backend"], &report["ranks"], &report["dtype"]),
+        (&backend.into(), &4.into(), &"i64".into())
+    );
+    let bus_factors = [
+        ("all_reduce", 1.5),
+        ("all_gather", 0.75),
+        ("reduce_scatter", 0.75),
+        ("broadcast", 1.0),
+        ("reduce", 1.0),
+        ("gather", 0.75),
+        ("scatter", 0.75),
+        ("all_to_all", 0.75),
+        ("p2p", 1.0),
+    ];
+    let results = report["results"].as_array().unwrap();
+    assert_eq!(results.len(), bus_factors.len());
+    for (result, (op, factor)) in results.iter().zip(bus_factors) {
+        let number = |name: &str| result[name].as_f64().unwrap();
+        assert_eq!((&result["op"], number("bytes")), (&op.into(), 33_554_432.0));
+        assert_eq!(result["wrong_ranks"], Value::Array(Vec::new()));
+        assert!(
+            (number("algbw_gb_s") * number("time_us") * 1e3 / number("bytes") - 1.0).abs() < 1e-9
+        );
+        assert!((number("busbw_gb_s") / number("algbw_gb_s") - factor).abs() < 1e-9, "{op}");
+    }
+}
+
+fn every_operation_passes_on_its_own_ranks() {
+    assert_full_report(
+        &Job::commctl(EVERY_OP_AT_FULL_SIZE).args(["-n", "4"]).run().assert_success().json(),
+        "local",
+    );
+}
+
+fn the_table_names_the_backend_and_has_a_row_for_each_operation() {
+    for (args, ranks) in [
+        ("--shape 15x7 --dtype bool", 1),
+        ("-n 3 --shape 0", 3),
+        ("-n 5 --shape 15,7 --dtype bf16", 5),
+    ] {
+        let out = Job::commctl(&format!("bench --iters 2 {args}")).run();
+        out.assert_success();
+        assert!(
+            out.stdout.starts_with(&format!("backend local, ranks {ranks}, device cpu")),
+            "{out}"
+        );
+        assert_eq!(out.stdout.lines().filter(|line| line.ends_with(" ok")).count(), 9, "{out}");
+        assert_eq!(out.stderr, "", "a progress bar is only for a terminal");
+    }
+}
+
+fn the_sweep_rounds_up_to_equal_parts() {
+    let report =
+        Job::commctl("bench -n 3 --op scatter --iters 1 --json").run().assert_success().json();
+    let bytes: Vec<_> =
+        report["results"].as_array().unwrap().iter().map(|row| &row["bytes"]).collect();
+    assert_eq!(bytes, [12, 4104, 65544, 1_048_584, 16_777_224, 67_108_872]);
+}
+
+fn under_a_launcher_it_joins_the_job() {
+    let nested =
+        |args| Job::commctl("run -n 2").arg(commctl()).args(["bench", "--shape=6", args]).run();
+    nested("--op=p2p").assert_success().assert_prints_all(&["ranks 2"]);
+    nested("-n3").assert_error(&["-n is 3, but commctl run started 2 ranks"]);
+}
+
+fn bad_arguments_are_named() {
+    for (args, expected) in [
+        ("--op sum", "all_reduce"),
+        ("--dtype u16", "unknown dtype \"u16\""),
+        ("--shape 3,x", "is not a length"),
+        ("--shape 4294967296x4294967296", "overflows"),
+        ("--shape 4611686018427387904", "overflows the address space"),
+        ("--shape 1152921504606846976 --op broadcast", "not enough memory"),
+        ("--shape 7 --op all_gather", "do not divide by 2"),
+        ("--iters 0", "--iters"),
+        ("--device tpu", "unknown device"),
+        ("--device cuda:99 --shape 2", "cuda"),
+        ("--fast", "--fast"),
+    ] {
+        Job::commctl(&format!("bench -n 2 {args}")).run().assert_error(&[expected]);
+    }
+}
