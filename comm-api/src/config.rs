@@ -20,7 +20,7 @@ use crate::{BackendKind, Device, Result};
 #[non_exhaustive]
 #[must_use]
 pub struct Config {
-    backend: Option<BackendKind>,
+    pub(crate) backend: Option<BackendKind>,
     pub(crate) device: Option<Device>,
     timeout: Option<Option<Duration>>,
     reproducible: Option<bool>,
@@ -86,16 +86,5 @@ impl Config {
             device: self.device.unwrap_or_default(),
             ..defaults
         })
-    }
-
-    /// Fails if this asks for what threads cannot have. `COMM_BACKEND` is for jobs, and is not read.
-    pub(crate) fn check_for_threads(&self) -> Result<()> {
-        match self.backend {
-            None | Some(BackendKind::Local) => Ok(()),
-            Some(other) => Err(crate::Error::new(
-                crate::ErrorKind::Unsupported,
-                format!("`launch` runs threads on the local backend; for {other}, use `init`"),
-            )),
-        }
     }
 }

@@ -7,7 +7,7 @@ use comm_core::backend::Backend;
 use comm_core::base::{Settings, lock};
 use comm_core::communicator::{Handle, Sealed};
 
-use crate::{AnyCommunicator, Config, Error, ErrorKind};
+use crate::{AnyCommunicator, BackendKind, Config, Error, ErrorKind};
 
 /// Runs `body` on `ranks` threads, each with its end of one communicator, and returns their results in
 /// rank order.
@@ -38,7 +38,11 @@ pub fn launch_with<T: Send, E: From<Error> + Send>(
     ranks: usize,
     body: impl Fn(AnyCommunicator) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, E> {
-    config.check_for_threads()?;
+    // `COMM_BACKEND` is for jobs, and is not read.
+    if let Some(other) = config.backend.filter(|&kind| kind != BackendKind::Local) {
+        let cause = format!("`launch` runs threads on the local backend; for {other}, use `init`");
+        return Err(Error::new(ErrorKind::Unsupported, cause).into());
+    }
     let (settings, backends) = (config.settings()?, comm_local::threads(ranks)?);
     // In the order in which the ranks ended, each with whether it had lost a peer.
     let endings = Mutex::new(Vec::new());
@@ -49,8 +53,9 @@ pub fn launch_with<T: Send, E: From<Error> + Send>(
             thread.spawn_scoped(scope, move || run_rank(backend, settings, body, endings)).map(drop)
         })
     });
-    spawned
-        .map_err(|cause| Error::new(ErrorKind::Launch, format!("cannot start a rank: {cause}")))?;
+    spawned.map_err(|cause| {
+        Error::new(ErrorKind::Launch, format!("cannot start a rank: {cause}")).with_source(cause)
+    })?;
 
     let mut endings = std::mem::take(&mut *lock(&endings));
     endings.sort_by_key(|ending| ending.lost_a_peer);

@@ -78,9 +78,9 @@ impl MpiCommunicator {
         let rank = comm_mpi::mpi::traits::Communicator::rank(communicator) as usize;
         let settings = config.settings()?;
         let wait = comm_core::wait::Wait::new(&"wrap", rank, &settings);
-        let (backend, local_rank) =
+        let (backend, survey) =
             comm_mpi::wrap(communicator, &settings, &wait).map_err(|error| wait.explain(error))?;
-        let handle = Handle::world(backend, local_rank, settings)?;
+        let handle = Handle::world(backend, survey.local_rank(), settings)?;
         handle.leave_at_exit(Some(comm_mpi::LIBRARY));
         Ok(Self(handle))
     }

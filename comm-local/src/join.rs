@@ -1,7 +1,7 @@
 //! Brings the processes of one machine to one shared file.
 //!
 //! Rank 0 listens on an abstract Unix socket, which leaves nothing behind, and sends the file to each
-//! caller that runs as the same user. Callers check rank 0's user too. Rank 0 reads nothing from the
+//! client that runs as the same user. Clients check rank 0's user too. Rank 0 reads nothing from the
 //! socket, so a stray connection cannot hold it up.
 
 use std::io::{IoSlice, IoSliceMut};
@@ -26,6 +26,7 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 fn failed(cause: Errno) -> Error {
     let advice = if cause == Errno::ADDRINUSE { "; another job has the same id" } else { "" };
     Error::new(ErrorKind::Launch, format!("cannot meet this machine's ranks: {cause}{advice}"))
+        .with_source(std::io::Error::from(cause))
 }
 
 fn socket() -> Result<OwnedFd> {
@@ -54,22 +55,22 @@ impl Node {
                 .map_err(failed)?;
             (Self::host(seats)?, Some(listener))
         } else {
-            let mut caller = Caller { address, connection: None, file: None };
-            wait.until(&mut caller)?;
-            (Self::guest(caller.file.ok_or_else(|| failed(Errno::BADF))?, seat, seats)?, None)
+            let mut client = Client { address, connection: None, file: None };
+            wait.until(&mut client)?;
+            (Self::guest(client.file.ok_or_else(|| failed(Errno::BADF))?, seat, seats)?, None)
         };
-        wait.until(&mut Seating { node: &node, listener })?;
+        wait.until(&mut Arrivals { node: &node, listener })?;
         Ok(node)
     }
 }
 
 /// Waits for every seat to be taken, handing out the file meanwhile on rank 0.
-struct Seating<'a> {
+struct Arrivals<'a> {
     node: &'a Node,
     listener: Option<OwnedFd>,
 }
 
-impl Awaited for Seating<'_> {
+impl Awaited for Arrivals<'_> {
     fn poll(&mut self) -> Result<Progress> {
         // Bounded, and never counted as progress, so that strays cannot put off the deadline.
         for listener in std::iter::repeat_n(&self.listener, self.node.seats()).flatten() {
@@ -98,7 +99,7 @@ impl Awaited for Seating<'_> {
     }
 }
 
-/// A caller that gets nothing calls again, so a failure here needs no handling.
+/// A client that gets nothing calls again, so a failure here needs no handling.
 fn send(connection: &OwnedFd, file: BorrowedFd<'_>) {
     let (files, mut space) = ([file], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -107,13 +108,13 @@ fn send(connection: &OwnedFd, file: BorrowedFd<'_>) {
 }
 
 /// Calls rank 0 until it has sent the file.
-struct Caller {
+struct Client {
     address: SocketAddrUnix,
     connection: Option<OwnedFd>,
     file: Option<OwnedFd>,
 }
 
-impl Caller {
+impl Client {
     fn connect(&self) -> Result<Option<OwnedFd>> {
         let connection = socket()?;
         match net::connect(&connection, &self.address) {
@@ -125,7 +126,7 @@ impl Caller {
     }
 }
 
-impl Awaited for Caller {
+impl Awaited for Client {
     fn poll(&mut self) -> Result<Progress> {
         let Some(connection) =
             self.connection.take().map_or_else(|| self.connect(), |c| Ok(Some(c)))?

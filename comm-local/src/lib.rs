@@ -2,7 +2,7 @@
 //! Internal: programs depend on `comm-api`.
 //!
 //! - `arena`: one sparse memory file for all of a job's ranks on a machine. `node` is a rank's seat in it,
-//!   `join` hands it to other processes, and `identity` tells which ones it can reach.
+//!   `join` hands it to other processes, and `survey` tells which ones it can reach.
 //! - `region`: one group's share of that file, laid out as posts, slots and channels.
 //! - `protocol`: who may touch which slot when, and how sleepers are woken. It is checked with loom.
 //! - `board` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
@@ -23,7 +23,6 @@ mod collectives;
 mod copy;
 mod engine;
 mod exchange;
-mod identity;
 mod join;
 #[allow(unsafe_code)]
 mod liveness;
@@ -32,11 +31,12 @@ mod mapping;
 mod node;
 mod protocol;
 mod region;
+mod survey;
 
 pub use engine::Engine;
 pub use exchange::{Pass, drive};
-pub use identity::Identity;
 pub use node::Node;
+pub use survey::Survey;
 
 use comm_core::Result;
 use comm_core::backend::Backend;

@@ -1,14 +1,15 @@
 //! `init`: from the launcher's variables to the job's world.
 //!
-//! 1. The ranks open the launcher's channel: MPI, else shared memory if they are known to be on one
-//!    machine, else torchrun's store, else rank 0's rendezvous.
-//! 2. Over it they call the `roster`, and `vote` for a backend.
-//! 3. They connect the winner, which may be the channel itself, and compare their settings.
+//! 1. The ranks open a `bootstrap`: MPI, else shared memory if they are known to be on one machine,
+//!    else torchrun's store, else rank 0's rendezvous.
+//! 2. Over it they survey their machines, and `vote` for a backend.
+//! 3. They connect the winner, which may be the bootstrap itself, and compare their settings.
 
-mod line;
+mod bootstrap;
+#[cfg(feature = "mpi")]
 mod mpi;
+#[cfg(feature = "nccl")]
 mod nccl;
-mod roster;
 mod selection;
 mod vote;
 
@@ -19,13 +20,17 @@ use comm_core::base::Settings;
 use comm_core::communicator::{Handle, Sealed};
 use comm_core::process::{Owner, warn};
 use comm_core::wait::Wait;
-use comm_core::{AnyCommunicator, BackendKind, Result};
+use comm_core::{AnyCommunicator, BackendKind, Error, Result};
+use comm_local::Survey;
 
-use crate::{Config, Device, Launcher};
-use line::Line;
-use roster::Roster;
+use crate::rendezvous::AllGather;
+use crate::{Config, Launcher};
+use bootstrap::Bootstrap;
 pub use selection::Selection;
 use vote::Ballot;
+
+/// What a rank with no GPU gives as its GPU's identity.
+const NO_GPU: [u8; 16] = [0; 16];
 
 static WORLD_OWNER: OnceLock<Owner> = OnceLock::new();
 /// A failure is kept too: the peers have seen it, and MPI cannot be started twice.
@@ -85,8 +90,7 @@ fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
     let (settings, forced) = (config.settings()?, config.forced_backend()?);
     let wait = Wait::new(&"init", launcher.rank(), &settings);
     let (backend, local_rank, selection) =
-        connect(&launcher, forced, config.device, &settings, &wait)
-            .map_err(|error| wait.explain(error))?;
+        connect(&launcher, forced, config, &settings, wait).map_err(|error| wait.explain(error))?;
     if backend.rank() == 0 {
         tracing::info!(target: "comm", "{selection}");
     }
@@ -98,50 +102,63 @@ fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
 fn connect(
     launcher: &Launcher,
     forced: Option<BackendKind>,
-    device: Option<Device>,
+    #[cfg_attr(not(feature = "nccl"), allow(unused_variables))] config: &Config,
     settings: &Settings,
-    wait: &Wait<'_>,
+    wait: Wait<'_>,
 ) -> Result<(Box<dyn Backend>, usize, Selection)> {
     let (rank, size) = (launcher.rank(), launcher.size());
-    let (mut line, place, mpi_objection) = match mpi::offer(launcher, forced, settings, wait)? {
-        Ok(world) => (Line::Host(world, wait), "MPI".to_owned(), None),
-        Err(why) => {
-            let (line, place) =
-                Line::open(launcher, settings, wait).map_err(|error| match launcher.mpi {
-                    Some(_) => error.with_note(format!("MPI is not used because {why}")),
-                    None => error,
-                })?;
-            (line, place, Some(why))
-        }
+    #[cfg(feature = "mpi")]
+    let (mpi, library) = (mpi::offer(launcher, forced, settings, &wait)?, Some(comm_mpi::LIBRARY));
+    #[cfg(not(feature = "mpi"))]
+    let (mpi, library) = (not_built("mpi"), None);
+    let mpi_objection = mpi.as_ref().err().cloned();
+    let explain = |error: Error| match (&mpi_objection, launcher.mpi) {
+        (Some(why), Some(_)) => error.with_note(format!("MPI is not used because {why}")),
+        _ => error,
     };
-    let over_mpi = mpi_objection.is_none();
-    let roster = Roster::call(&mut line, rank)?;
-    let local_rank = launcher.local_rank.unwrap_or(roster.local_rank);
-    let spanned = matches!(&line, Line::Host(host, _) if host.kind() == BackendKind::Local);
-    let local_objection = roster.objection_to_local().filter(|_| !spanned);
-    let job = format!("{:016x}", roster.job);
-    let shared_job = local_objection.is_none().then(|| job.clone());
-    let gpu = nccl::offer(&mut line, forced, device, local_rank)?;
+    let (channel, subject);
+    let (mut bootstrap, survey) = if let Ok((world, survey)) = mpi {
+        channel = "MPI".to_owned();
+        (Bootstrap::Backend(world, wait), survey)
+    } else {
+        let endpoint = launcher.endpoint.clone().map_err(explain)?;
+        (channel, subject) = (endpoint.to_string(), format!("init through {endpoint}"));
+        let network_wait = Wait::new(&subject, rank, settings);
+        let mut opened =
+            Bootstrap::open(&endpoint, launcher, wait, network_wait).map_err(explain)?;
+        let survey = Survey::take(rank, Some(0), |record| opened.all_gather(record))?;
+        (opened, survey)
+    };
+    let library = library.filter(|_| mpi_objection.is_none());
+    let local_rank = launcher.local_rank.unwrap_or(survey.local_rank());
+    let is_local = matches!(&bootstrap, Bootstrap::Backend(b, _) if b.kind() == BackendKind::Local);
+    let local_objection = survey.why_not_one_memory().filter(|_| !is_local);
+    #[cfg(feature = "nccl")]
+    let gpu = nccl::offer(&mut bootstrap, forced, config.device, local_rank)?;
+    // The same round as on a rank that was built with NCCL.
+    #[cfg(not(feature = "nccl"))]
+    let gpu = bootstrap.all_gather(&NO_GPU).map(|_| not_built::<()>("nccl"))?;
     let objections = [gpu.as_ref().err().cloned(), mpi_objection, local_objection];
-    let (kind, objections) = vote::hold(&mut line, &Ballot { forced, objections })?;
+    let (kind, objections) = vote::hold(&mut bootstrap, &Ballot { forced, objections })?;
 
-    let backend = match (line, gpu) {
-        (line, Ok(gpu)) if kind == BackendKind::Nccl => {
-            nccl::connect(gpu, line, launcher, shared_job, settings, wait)?
+    let job = survey.memory_name("local", 0);
+    let (name, machines) = (launcher.kind.name(), survey.machines());
+    let library = library.filter(|_| kind != BackendKind::Local);
+    let selection =
+        Selection { launcher: name, channel, backend: kind, objections, library, machines };
+    let backend = match (bootstrap, gpu) {
+        #[cfg(feature = "nccl")]
+        (bootstrap, Ok(gpu)) if kind == BackendKind::Nccl => {
+            let job = selection.why_not(BackendKind::Local).is_none().then_some(job);
+            nccl::connect(gpu, bootstrap, launcher, job, settings, &wait)?
         }
-        (Line::Host(host, _), _) if host.kind() == kind => host,
-        _ => comm_local::join(&job, rank, size, wait)?,
+        (Bootstrap::Backend(backend, _), _) if backend.kind() == kind => backend,
+        _ => comm_local::join(&job, rank, size, &wait)?,
     };
-    let launcher = launcher.kind.name();
-    let library = mpi::LIBRARY.filter(|_| over_mpi && kind != BackendKind::Local);
-    Ok((
-        backend,
-        local_rank,
-        Selection { launcher, channel: place, backend: kind, objections, library },
-    ))
+    Ok((backend, local_rank, selection))
 }
 
 #[cfg(not(all(feature = "mpi", feature = "nccl")))]
-fn not_built(feature: &str) -> String {
-    format!("this program was built without it; turn on the `{feature}` feature")
+fn not_built<T>(feature: &str) -> std::result::Result<T, String> {
+    Err(format!("this program was built without it; turn on the `{feature}` feature"))
 }

@@ -4,38 +4,21 @@ use comm_core::backend::Backend;
 use comm_core::base::Settings;
 use comm_core::wait::Wait;
 use comm_core::{BackendKind, Result};
+use comm_local::Survey;
 
-use crate::Launcher;
+use crate::launcher::{Kind, Launcher, MpiProtocol};
 
-#[cfg(feature = "mpi")]
-pub(super) const LIBRARY: Option<&str> = Some(comm_mpi::LIBRARY);
-#[cfg(not(feature = "mpi"))]
-pub(super) const LIBRARY: Option<&str> = None;
-
-/// MPI's world, or why there is none.
-type Offer = std::result::Result<Box<dyn Backend>, String>;
-
-#[cfg(not(feature = "mpi"))]
-pub(super) fn offer(
-    _: &Launcher,
-    _: Option<BackendKind>,
-    _: &Settings,
-    _: &Wait<'_>,
-) -> Result<Offer> {
-    Ok(Err(super::not_built("mpi")))
-}
+/// MPI's world and the survey of its machines, or why there is none.
+type Offer = std::result::Result<(Box<dyn Backend>, Survey), String>;
 
 /// Under an MPI launcher this starts MPI whatever is `forced`: the ranks cannot yet know that all
 /// force the same, and one that stayed out would leave the rest in `MPI_Init`.
-#[cfg(feature = "mpi")]
 pub(super) fn offer(
     launcher: &Launcher,
     forced: Option<BackendKind>,
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Offer> {
-    use crate::launcher::{Kind, MpiProtocol};
-
     let (name, library) = (launcher.name(), comm_mpi::library_version());
     let (native, flag) = if library.contains("Open MPI") {
         (MpiProtocol::Pmix, "pmix")

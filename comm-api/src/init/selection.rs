@@ -17,6 +17,9 @@ pub struct Selection {
     pub(super) objections: Objections,
     /// The library that the world needs, and that the program may finalize.
     pub(super) library: Option<&'static str>,
+    /// The ranks on each machine, for `commctl doctor`.
+    #[doc(hidden)]
+    pub machines: Vec<Vec<usize>>,
 }
 
 impl Selection {

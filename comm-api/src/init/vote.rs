@@ -3,7 +3,7 @@
 use comm_core::base::{RankList, contrast, group_ranks, peer_text};
 use comm_core::{BackendKind, Error, ErrorKind, Result};
 
-use crate::rendezvous::Channel;
+use crate::rendezvous::AllGather;
 
 /// A longer reason is cut.
 const MAX_REASON_BYTES: usize = 1024;
@@ -41,15 +41,15 @@ impl Ballot {
 
 /// Returns the winner and the job's objections, or an error. Every rank gets the same.
 pub(super) fn hold(
-    channel: &mut dyn Channel,
+    ranks: &mut dyn AllGather,
     ballot: &Ballot,
 ) -> Result<(BackendKind, Objections)> {
     let mut mine = ballot.encode();
-    let lengths = channel.all_gather(&(mine.len() as u16).to_le_bytes())?;
+    let lengths = ranks.all_gather(&(mine.len() as u16).to_le_bytes())?;
     let longest = lengths.as_chunks().0.iter().map(|&length| u16::from_le_bytes(length)).max();
     let longest = longest.map_or(0, usize::from).clamp(mine.len(), 4 * (MAX_REASON_BYTES + 1));
     mine.resize(longest, 0);
-    count(&channel.all_gather(&mine)?.chunks(longest).map(Ballot::decode).collect::<Vec<_>>())
+    count(&ranks.all_gather(&mine)?.chunks(longest).map(Ballot::decode).collect::<Vec<_>>())
 }
 
 fn count(ballots: &[Ballot]) -> Result<(BackendKind, Objections)> {
@@ -160,7 +160,7 @@ mod tests {
     /// Answers every round with noise of the right length.
     struct Noise(Vec<u8>);
 
-    impl Channel for Noise {
+    impl AllGather for Noise {
         fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
             assert!(part.len() <= 4 * (MAX_REASON_BYTES + 1));
             Ok(self.0.iter().copied().cycle().take(3 * part.len()).collect())

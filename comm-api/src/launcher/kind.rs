@@ -1,4 +1,4 @@
-//! The launchers that we know, and the variables by which each speaks.
+//! The launchers that we know, and the variables that each sets.
 
 use super::environment::Environment;
 
@@ -15,24 +15,15 @@ pub(crate) enum Kind {
     None,
 }
 
-/// The names of the variables that place a rank.
+/// The names of a launcher, and of the variables that place a rank.
 pub(super) struct Names {
+    pub launcher: &'static str,
     pub rank: &'static str,
     pub size: &'static str,
     pub local_rank: &'static str,
     pub local_size: &'static str,
     /// Together these tell the job from every other on its machine.
     pub job: &'static [&'static str],
-}
-
-const fn torch(job: &'static [&'static str]) -> Names {
-    Names {
-        rank: "RANK",
-        size: "WORLD_SIZE",
-        local_rank: "LOCAL_RANK",
-        local_size: "LOCAL_WORLD_SIZE",
-        job,
-    }
 }
 
 /// SLURM numbers its batch, interactive and other special steps from here up.
@@ -69,42 +60,42 @@ impl Kind {
     }
 
     pub(super) fn names(self) -> Names {
-        match self {
-            Self::Torchrun => torch(&["TORCHELASTIC_RUN_ID"]),
-            Self::Commctl | Self::Variables | Self::None => torch(&[]),
-            Self::OpenMpi => Names {
-                rank: "OMPI_COMM_WORLD_RANK",
-                size: "OMPI_COMM_WORLD_SIZE",
-                local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
-                local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
-                job: &["PMIX_NAMESPACE"],
-            },
-            Self::Hydra => Names {
-                rank: "PMI_RANK",
-                size: "PMI_SIZE",
-                local_rank: "MPI_LOCALRANKID",
-                local_size: "MPI_LOCALNRANKS",
-                job: &[],
-            },
-            Self::Srun => Names {
-                rank: "SLURM_PROCID",
-                size: "SLURM_STEP_NUM_TASKS",
-                local_rank: "SLURM_LOCALID",
-                local_size: "SLURM_STEP_TASKS_PER_NODE",
-                job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-            },
-        }
+        let torch = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"];
+        let (launcher, [rank, size, local_rank, local_size], job): (_, _, &[_]) = match self {
+            Self::Torchrun => ("torchrun", torch, &["TORCHELASTIC_RUN_ID"]),
+            Self::Commctl => ("commctl run", torch, &[]),
+            Self::Variables => ("RANK and WORLD_SIZE", torch, &[]),
+            Self::OpenMpi => (
+                "Open MPI's mpirun",
+                [
+                    "OMPI_COMM_WORLD_RANK",
+                    "OMPI_COMM_WORLD_SIZE",
+                    "OMPI_COMM_WORLD_LOCAL_RANK",
+                    "OMPI_COMM_WORLD_LOCAL_SIZE",
+                ],
+                &["PMIX_NAMESPACE"],
+            ),
+            Self::Hydra => (
+                "MPICH's mpiexec",
+                ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+                &[],
+            ),
+            Self::Srun => (
+                "srun",
+                [
+                    "SLURM_PROCID",
+                    "SLURM_STEP_NUM_TASKS",
+                    "SLURM_LOCALID",
+                    "SLURM_STEP_TASKS_PER_NODE",
+                ],
+                &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+            ),
+            Self::None => ("none", torch, &[]),
+        };
+        Names { launcher, rank, size, local_rank, local_size, job }
     }
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Torchrun => "torchrun",
-            Self::Commctl => "commctl run",
-            Self::Variables => "RANK and WORLD_SIZE",
-            Self::OpenMpi => "Open MPI's mpirun",
-            Self::Hydra => "MPICH's mpiexec",
-            Self::Srun => "srun",
-            Self::None => "none",
-        }
+        self.names().launcher
     }
 }

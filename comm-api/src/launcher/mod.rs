@@ -1,9 +1,9 @@
 //! Finds the launcher that started this process, and this rank's place in its job.
 
 mod ancestry;
+mod endpoint;
 mod environment;
 mod kind;
-mod meeting;
 mod slurm;
 #[cfg(test)]
 mod tests;
@@ -12,10 +12,10 @@ use comm_core::base::{hash_bytes, mix};
 use comm_core::{Error, ErrorKind, Result};
 
 use ancestry::Ancestor;
+pub(crate) use endpoint::Endpoint;
+use endpoint::{machine_name, name_of_this_process, network_endpoint};
 use environment::Environment;
 pub(crate) use kind::Kind;
-pub(crate) use meeting::Meeting;
-use meeting::{machine_name, name_of_this_process, network_meeting};
 
 /// The largest job. It bounds what start-up allocates for a size read from the environment.
 const MAX_RANKS: usize = 1 << 17;
@@ -36,7 +36,7 @@ pub struct Launcher {
     #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
     pub(crate) origin: Kind,
     /// How the ranks can meet without MPI, or why they cannot.
-    pub(crate) meeting: Result<Meeting>,
+    pub(crate) endpoint: Result<Endpoint>,
 }
 
 /// How a launcher tells an MPI library about its job.
@@ -110,16 +110,16 @@ impl Launcher {
         let mpi = mpi_protocol(origin, env);
         let job = fingerprint(env, names.job.iter().chain(&["COMM_JOB_ID"]));
         let named_only = kind == Kind::Commctl && !env.has("MASTER_ADDR");
-        let meeting = if size == 1 || local_size == Some(size) || named_only {
+        let endpoint = if size == 1 || local_size == Some(size) || named_only {
             let starter = ancestors.get(depth(kind, env, ancestors));
-            machine_name(kind, env, job, size, starter).map(Meeting::Machine)
+            machine_name(kind, env, job, size, starter).map(Endpoint::SharedMemory)
         } else {
-            network_meeting(kind, env, job)
+            network_endpoint(kind, env, job)
         };
 
         let mut read = vec![names.rank, names.size, names.local_rank, names.local_size];
         read.extend(names.job.iter().chain(&["COMM_JOB_ID"]));
-        if !matches!(meeting, Ok(Meeting::Machine(_))) {
+        if !matches!(endpoint, Ok(Endpoint::SharedMemory(_))) {
             read.extend(["MASTER_ADDR", "MASTER_PORT"]);
             read.extend((kind == Kind::Srun).then_some("SLURM_STEP_NODELIST"));
         }
@@ -134,7 +134,7 @@ impl Launcher {
             job,
             mpi,
             origin,
-            meeting,
+            endpoint,
         })
     }
 
@@ -156,7 +156,7 @@ impl Launcher {
             job: 0,
             mpi: None,
             origin: Kind::None,
-            meeting: Ok(Meeting::Machine(name_of_this_process())),
+            endpoint: Ok(Endpoint::SharedMemory(name_of_this_process())),
         }
     }
 }

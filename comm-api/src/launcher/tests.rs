@@ -32,8 +32,8 @@ fn address(host: &str, port: u16) -> Address {
 
 #[test]
 fn srun_meets_at_its_first_host_on_a_port_of_the_steps_own() {
-    let step = |extra| match read(&format!("{SRUN} {extra}")).meeting {
-        Ok(Meeting::Rendezvous(address)) => address,
+    let step = |extra| match read(&format!("{SRUN} {extra}")).endpoint {
+        Ok(Endpoint::Server(address)) => address,
         other => panic!("{other:?}"),
     };
     assert_eq!(found(&read(SRUN)), (Kind::Srun, 6, 7));
@@ -96,18 +96,18 @@ fn a_world_size_that_a_batch_script_exports_leaves_the_rank_to_the_launcher() {
 
 #[test]
 fn torchrun_across_machines_uses_its_store_if_there_is_one() {
-    let meeting = |extra| read(&format!("{TORCHRUN} WORLD_SIZE=4 {extra}")).meeting.unwrap();
+    let endpoint = |extra| read(&format!("{TORCHRUN} WORLD_SIZE=4 {extra}")).endpoint.unwrap();
     let master = address("localhost", 29500);
-    assert_eq!(meeting(""), Meeting::Store(master.clone()));
-    assert_eq!(meeting("TORCHELASTIC_USE_AGENT_STORE=False"), Meeting::Rendezvous(master));
+    assert_eq!(endpoint(""), Endpoint::Store(master.clone()));
+    assert_eq!(endpoint("TORCHELASTIC_USE_AGENT_STORE=False"), Endpoint::Server(master));
 }
 
 #[test]
 fn jobs_on_one_machine_have_names_of_their_own() {
     let name = |pairs: String, pid| {
         let ancestors = [Ancestor { pid, environment: Environment::default() }];
-        match Launcher::read(&env(&pairs), &ancestors).unwrap().meeting {
-            Ok(Meeting::Machine(name)) => name,
+        match Launcher::read(&env(&pairs), &ancestors).unwrap().endpoint {
+            Ok(Endpoint::SharedMemory(name)) => name,
             other => panic!("{pairs}: {other:?}"),
         }
     };
@@ -146,7 +146,7 @@ fn a_bad_variable_is_named() {
         (&format!("{SRUN} SLURM_STEP_NODELIST=a[1"), "SLURM_STEP_NODELIST"),
         (&format!("{SRUN} SLURM_STEP_TASKS_PER_NODE=x"), "SLURM_STEP_TASKS_PER_NODE"),
     ] {
-        let error = Launcher::read(&env(pairs), &[]).and_then(|found| found.meeting).unwrap_err();
+        let error = Launcher::read(&env(pairs), &[]).and_then(|found| found.endpoint).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Launch);
         assert!(error.to_string().contains(expected), "{pairs}: {error}");
     }

@@ -5,6 +5,12 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
+use comm_core::Result;
+use comm_core::wait::Wait;
+
+use super::connection::Connection;
+use super::polling::poll_until;
+
 /// One attempt's limit, shared out so that an address that drops packets does not hide the host's others.
 /// A wait takes a gap of over a second for a suspension, and would not count it towards its deadline.
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(800);
@@ -51,6 +57,42 @@ impl Address {
         }
         listeners.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
         if listeners.is_empty() { Err(failure) } else { Ok(listeners) }
+    }
+
+    /// Connects, sends `request` and reads an answer of `len` bytes, starting again after any failure.
+    /// A timeout names the ranks in `blame`.
+    pub(super) fn dial(
+        &self,
+        request: &[u8],
+        len: usize,
+        blame: &[usize],
+        wait: Wait<'_>,
+    ) -> Result<(Connection, Vec<u8>)> {
+        let (mut pending, mut failure) = (None, None);
+        let mut attempt = || {
+            let mut connection = match pending.take() {
+                Some(connection) => connection,
+                None => {
+                    let mut connection = Connection::new(self.connect()?)?;
+                    // A failure shows in the read.
+                    _ = connection.write(request, wait);
+                    connection
+                }
+            };
+            let answer = connection.take(len)?;
+            pending = Some(connection);
+            io::Result::Ok(answer.and_then(|answer| Some((pending.take()?, answer))))
+        };
+        let poll = |failure: &mut Option<io::Error>| {
+            *failure = None;
+            Ok(attempt().map_err(|cause| *failure = Some(cause)).ok().flatten())
+        };
+        poll_until(wait, &mut failure, poll, |_| blame.to_vec()).map_err(|error| match failure {
+            Some(cause) => {
+                error.with_note(format!("the last try to connect gave: {cause}")).with_source(cause)
+            }
+            None => error.with_note("something listens there, but does not answer"),
+        })
     }
 
     /// Tries each of the host's addresses once.

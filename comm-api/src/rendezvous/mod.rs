@@ -1,45 +1,52 @@
-//! How ranks on several machines meet before any backend exists, when there is no MPI: through
-//! torchrun's [`Store`], or at a [`Hub`] that rank 0 runs and each [`Guest`] visits.
+//! How ranks on several machines find each other before any backend exists, when there is no MPI:
+//! through torchrun's [`Store`], or at a [`Server`] on rank 0, of which each other rank is a [`Client`].
 //!
-//! Only start-up's few small records travel this way. Every length is known to the reader
-//! beforehand, so nothing is ever allocated on the word of the network.
+//! Only start-up's few small records travel this way. The reader knows every length beforehand, so
+//! no allocation depends on what the network sends.
 
 mod address;
-mod guest;
-mod hub;
-mod link;
-mod patience;
+mod client;
+mod connection;
+mod polling;
 mod protocol;
+mod server;
 mod store;
 #[cfg(test)]
 mod tests;
 
 use comm_core::Result;
+use comm_core::wait::Wait;
 
 pub(crate) use address::Address;
-use guest::Guest;
-use hub::Hub;
-pub(crate) use patience::Patience;
-pub(crate) use store::Store;
+use client::Client;
+use server::Server;
+use store::Store;
 
-/// A way for all the ranks of a job to swap records.
-pub(crate) trait Channel {
+/// The one operation that start-up needs.
+pub(crate) trait AllGather {
     /// Every rank's `part`, in rank order. All parts have one length, which is not 0.
     fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>>;
 }
 
-/// A rank's place in a job.
+/// What a process says that it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Seat {
+pub(crate) struct Claim {
     pub job: u64,
     pub rank: usize,
     pub size: usize,
 }
 
-/// Opens the rendezvous on rank 0, and joins it on the others.
-pub(crate) fn meet(address: &Address, seat: Seat, patience: Patience) -> Result<Box<dyn Channel>> {
-    Ok(match seat.rank {
-        0 => Box::new(Hub::open(address, seat, patience)?),
-        _ => Box::new(Guest::join(address, seat, patience)?),
+pub(crate) type Network<'a> = Box<dyn AllGather + 'a>;
+
+/// Starts the server on rank 0, and connects to it on the others.
+pub(crate) fn at_server<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Network<'a>> {
+    Ok(match claim.rank {
+        0 => Box::new(Server::open(at, claim, wait)?),
+        _ => Box::new(Client::join(at, claim, wait)?),
     })
+}
+
+/// Connects to torchrun's store.
+pub(crate) fn at_store<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Network<'a>> {
+    Ok(Box::new(Store::join(at, claim, wait)?))
 }

@@ -1,11 +1,14 @@
-//! What a guest and the hub say to each other. Numbers are little-endian.
+//! The messages between a client and the server. Numbers are little-endian.
 //!
-//! A guest opens with a hello, and the hub answers `MAGIC` and an [`Admission`]. In each round
-//! the guest sends `PART` and its part, and the hub answers all guests alike: `GATHERED` and
-//! every part, `ABSENT` and a byte for each rank, or `LOST` and a rank. A guest whose own
+//! A client opens with a hello, and the server answers `MAGIC` and an [`Admission`]. In each round
+//! the client sends `PART` and its part, and the server answers all clients alike: `GATHERED` and
+//! every part, `MISSING` and a byte for each rank, or `LOST` and a rank. A client whose own
 //! deadline passes sends `GIVE_UP`, so that it too learns who is missing.
 
-use super::Seat;
+use comm_core::base::RankList;
+use comm_core::{Error, ErrorKind};
+
+use super::Claim;
 
 /// Its last byte is the version of this protocol.
 pub const MAGIC: [u8; 8] = *b"commrdv1";
@@ -15,24 +18,36 @@ pub const HELLO_BYTES: usize = 32;
 pub const PART: u8 = b'P';
 pub const GIVE_UP: u8 = b'Q';
 pub const GATHERED: u8 = b'G';
-pub const ABSENT: u8 = b'A';
+pub const MISSING: u8 = b'A';
 pub const LOST: u8 = b'L';
 
-pub fn hello(seat: Seat) -> Vec<u8> {
-    let [job, rank, size] = [seat.job, seat.rank as u64, seat.size as u64].map(u64::to_le_bytes);
+pub fn hello(claim: Claim) -> Vec<u8> {
+    let [job, rank, size] = [claim.job, claim.rank as u64, claim.size as u64].map(u64::to_le_bytes);
     [MAGIC, job, rank, size].concat()
 }
 
-pub fn parse_hello(bytes: &[u8]) -> Option<Seat> {
+pub fn parse_hello(bytes: &[u8]) -> Option<Claim> {
     let (&[MAGIC, job, rank, size], []) = bytes.as_chunks() else { return None };
     let [job, rank, size] = [job, rank, size].map(u64::from_le_bytes);
-    let seat = Seat { job, rank: rank.try_into().ok()?, size: size.try_into().ok()? };
-    (seat.rank < seat.size).then_some(seat)
+    let claim = Claim { job, rank: rank.try_into().ok()?, size: size.try_into().ok()? };
+    (claim.rank < claim.size).then_some(claim)
+}
+
+/// The error that goes with `MISSING`.
+pub fn missing(ranks: Vec<usize>) -> Error {
+    let list = RankList(&ranks);
+    let cause = format!("{list} {} not arrived in time", list.agree("has", "have"));
+    Error::new(ErrorKind::Timeout, cause).with_ranks(ranks)
+}
+
+/// The error that goes with `LOST`.
+pub fn lost(rank: usize) -> Error {
+    Error::new(ErrorKind::PeerLost, format!("rank {rank} came and then left")).with_ranks([rank])
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
-    Welcome,
+    Accepted,
     OtherJob,
     OtherSize,
     RankTaken,
@@ -40,15 +55,15 @@ pub enum Admission {
 
 impl Admission {
     pub fn from_byte(byte: u8) -> Option<Self> {
-        [Self::Welcome, Self::OtherJob, Self::OtherSize, Self::RankTaken]
+        [Self::Accepted, Self::OtherJob, Self::OtherSize, Self::RankTaken]
             .into_iter()
             .find(|&it| it as u8 == byte)
     }
 
-    /// Why a guest that asked for `seat` was turned away, if it was.
-    pub fn refusal(self, Seat { rank, size, .. }: Seat) -> Option<String> {
+    /// Why a client that made this claim was refused, if it was.
+    pub fn refusal(self, Claim { rank, size, .. }: Claim) -> Option<String> {
         let why = match self {
-            Self::Welcome => return None,
+            Self::Accepted => return None,
             Self::OtherJob => {
                 "it belongs to another job than rank 0; give each job its own MASTER_PORT".into()
             }

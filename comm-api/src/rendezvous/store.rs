@@ -1,4 +1,4 @@
-//! A channel through the key-value store that torchrun's agent runs at `MASTER_PORT`.
+//! An all-gather through the key-value store that torchrun's agent runs at `MASTER_PORT`.
 //!
 //! The store speaks torch's `TCPStore` protocol: an opcode byte and its fields in host byte
 //! order, where a blob is a `u64` length and the bytes. It has only gained opcodes since 2023.
@@ -9,10 +9,12 @@
 //! result of its first round holds the nonce that it sent.
 
 use comm_core::base::nonce;
-use comm_core::{ErrorKind, Result};
+use comm_core::wait::Wait;
+use comm_core::{Error, ErrorKind, Result};
 
-use super::link::Link;
-use super::{Address, Channel, Patience, Seat};
+use super::connection::Connection;
+use super::polling::poll_until;
+use super::{Address, AllGather, Claim};
 
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;
@@ -24,30 +26,20 @@ const NOT_READY: u8 = 1;
 
 const SESSION_KEY: &str = "comm-api/1/session";
 
-pub(crate) struct Store {
-    link: Link,
-    seat: Seat,
-    patience: Patience,
+pub(super) struct Store<'a> {
+    connection: Connection,
+    claim: Claim,
+    wait: Wait<'a>,
     session: u64,
     round: usize,
 }
 
-impl Store {
-    pub fn join(address: &Address, seat: Seat, patience: Patience) -> Result<Self> {
-        let mut last_failure = None;
-        let connect = |(): &mut ()| {
-            Ok(address
-                .connect()
-                .and_then(Link::new)
-                .map_err(|error| last_failure = Some(error))
-                .ok())
-        };
-        let link = patience.until(&mut (), connect, |()| Vec::new()).map_err(|error| {
-            last_failure.iter().fold(error, |error, failure| error.with_note(failure))
-        })?;
-        let mut store = Self { link, seat, patience, session: nonce(), round: 0 };
+impl<'a> Store<'a> {
+    pub fn join(address: &Address, claim: Claim, wait: Wait<'a>) -> Result<Self> {
+        let (connection, _) = address.dial(&[], 0, &[], wait)?;
+        let mut store = Self { connection, claim, wait, session: nonce(), round: 0 };
         store.request(VALIDATE, &VALIDATION.to_ne_bytes(), &[])?;
-        if seat.rank == 0 {
+        if claim.rank == 0 {
             store.set(SESSION_KEY, &store.session.to_le_bytes())?;
             store.gather(&nonce().to_le_bytes())?;
         } else {
@@ -57,9 +49,9 @@ impl Store {
     }
 
     fn find_session(&mut self) -> Result<()> {
-        let (mine, Seat { rank, size, .. }) = (nonce().to_le_bytes(), self.seat);
-        // Whether the session that we hold may be the live one.
-        let hopeful = std::cell::Cell::new(false);
+        let (mine, Claim { rank, size, .. }) = (nonce().to_le_bytes(), self.claim);
+        // False until a session has been read, and once it has proved to be an earlier attempt's.
+        let may_be_live = std::cell::Cell::new(false);
         let poll = |store: &mut Self| {
             let published = store.get(SESSION_KEY, 8)?.and_then(|bytes| bytes.try_into().ok());
             if let Some(session) =
@@ -67,29 +59,28 @@ impl Store {
             {
                 store.session = session;
                 store.set(&store.key(rank), &mine)?;
-                hopeful.set(true);
+                may_be_live.set(true);
             }
-            if hopeful.get()
+            if may_be_live.get()
                 && let Some(all) = store.get(&store.key("all"), size * mine.len())?
             {
-                hopeful.set(all.chunks(mine.len()).nth(rank) == Some(&mine));
-                return Ok(hopeful.get().then_some(()));
+                may_be_live.set(all.chunks(mine.len()).nth(rank) == Some(&mine));
+                return Ok(may_be_live.get().then_some(()));
             }
             Ok(None)
         };
-        self.patience
-            .clone()
-            .until(self, poll, |store| if hopeful.get() { store.missing() } else { vec![0] })
+        let missing = |store: &mut Self| if may_be_live.get() { store.missing() } else { vec![0] };
+        poll_until(self.wait, self, poll, missing)
     }
 
-    /// Rank 0 joins the parts, so that the store serves a linear number of requests.
+    /// Rank 0 concatenates the parts, so that the store serves a linear number of requests.
     fn gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
-        self.set(&self.key(self.seat.rank), part)?;
-        if self.seat.rank != 0 {
-            return self.await_value(&self.key("all"), self.seat.size * part.len());
+        self.set(&self.key(self.claim.rank), part)?;
+        if self.claim.rank != 0 {
+            return self.await_value(&self.key("all"), self.claim.size * part.len());
         }
         let mut all = Vec::new();
-        for rank in 0..self.seat.size {
+        for rank in 0..self.claim.size {
             all.extend(self.await_value(&self.key(rank), part.len())?);
         }
         self.set(&self.key("all"), &all)?;
@@ -97,13 +88,13 @@ impl Store {
     }
 
     fn await_value(&mut self, key: &str, len: usize) -> Result<Vec<u8>> {
-        self.patience.clone().until(self, |store| store.get(key, len), Self::missing)
+        poll_until(self.wait, self, |store| store.get(key, len), Self::missing)
     }
 
-    /// Who has sent no part this round. If all have, it is rank 0 that has not joined them.
+    /// Who has sent no part this round. If all have, it is rank 0 that has not concatenated them.
     fn missing(&mut self) -> Vec<usize> {
         let mut missing = Vec::new();
-        for rank in 0..self.seat.size {
+        for rank in 0..self.claim.size {
             match self.has(&self.key(rank)) {
                 Ok(present) => missing.extend((!present).then_some(rank)),
                 // The next poll reports it.
@@ -115,7 +106,7 @@ impl Store {
 
     fn key(&self, name: impl std::fmt::Display) -> String {
         // An elastic job may restart with another size, and so with values of other lengths.
-        format!("comm-api/1/{:016x}/{}/{}/{name}", self.session, self.seat.size, self.round)
+        format!("comm-api/1/{:016x}/{}/{}/{name}", self.session, self.claim.size, self.round)
     }
 
     fn set(&mut self, key: &str, value: &[u8]) -> Result<()> {
@@ -124,12 +115,10 @@ impl Store {
 
     fn has(&mut self, key: &str) -> Result<bool> {
         self.request(CHECK, &1u64.to_ne_bytes(), &[key.as_bytes()])?;
-        match self.link.read(1, &self.patience)?[..] {
+        match self.connection.read(1, self.wait)?[..] {
             [READY] => Ok(true),
             [NOT_READY] => Ok(false),
-            _ => {
-                Err(self.patience.error(ErrorKind::Launch, "what answers there is not a TCPStore"))
-            }
+            _ => Err(Error::new(ErrorKind::Launch, "what answers there is not a TCPStore")),
         }
     }
 
@@ -139,11 +128,11 @@ impl Store {
             return Ok(None);
         }
         self.request(GET, &[], &[key.as_bytes()])?;
-        if self.link.read(8, &self.patience)? != (len as u64).to_ne_bytes() {
+        if self.connection.read(8, self.wait)? != (len as u64).to_ne_bytes() {
             let cause = format!("the value of {key} does not have {len} bytes");
-            return Err(self.patience.error(ErrorKind::Launch, cause));
+            return Err(Error::new(ErrorKind::Launch, cause));
         }
-        self.link.read(len, &self.patience).map(Some)
+        self.connection.read(len, self.wait).map(Some)
     }
 
     fn request(&mut self, opcode: u8, head: &[u8], blobs: &[&[u8]]) -> Result<()> {
@@ -152,11 +141,11 @@ impl Store {
             message.extend((blob.len() as u64).to_ne_bytes());
             message.extend(*blob);
         }
-        self.link.write(&message, &self.patience)
+        self.connection.write(&message, self.wait)
     }
 }
 
-impl Channel for Store {
+impl AllGather for Store<'_> {
     fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
         self.round += 1;
         self.gather(part)

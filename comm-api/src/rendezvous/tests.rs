@@ -1,4 +1,4 @@
-//! Ranks as threads on loopback, meeting at a hub and through a stand-in for torchrun's store.
+//! Ranks as threads on loopback, at rank 0's server and through a stand-in for torchrun's store.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -16,11 +16,7 @@ use super::*;
 const PATIENT: Duration = Duration::from_secs(60);
 const BRIEF: Duration = Duration::from_secs(2);
 
-type Join = fn(&Address, Seat, Patience) -> Result<Box<dyn Channel>>;
-
-fn store(address: &Address, seat: Seat, patience: Patience) -> Result<Box<dyn Channel>> {
-    Ok(Box::new(Store::join(address, seat, patience)?))
-}
+type Join = for<'a> fn(&Address, Claim, Wait<'a>) -> Result<Network<'a>>;
 
 fn listen(host: &str) -> io::Result<(TcpListener, Address)> {
     let listener = TcpListener::bind((host.trim_matches(['[', ']']), 0))?;
@@ -34,28 +30,24 @@ fn private_address() -> Address {
     listen(&format!("127.{}.{b}.{}", a % 200 + 1, c % 200 + 1)).unwrap().1
 }
 
-fn seat(rank: usize, size: usize) -> Seat {
-    Seat { job: 1, rank, size }
+fn claim(rank: usize, size: usize) -> Claim {
+    Claim { job: 1, rank, size }
 }
 
 /// A rank that takes part in two rounds, and returns the second, of `tag` and its rank.
 fn start(
     join: Join,
     address: &Address,
-    seat: Seat,
+    claim: Claim,
     tag: u8,
     timeout: Duration,
 ) -> JoinHandle<Result<Vec<u8>>> {
     let address = address.clone();
     thread::spawn(move || {
-        let patience = Patience::new(
-            &address,
-            seat.rank,
-            &Settings { timeout: Some(timeout), ..Settings::default() },
-        );
-        let mut channel = join(&address, seat, patience)?;
-        assert_eq!(channel.all_gather(&[7])?.len(), seat.size);
-        channel.all_gather(&[tag, seat.rank as u8])
+        let settings = Settings { timeout: Some(timeout), ..Settings::default() };
+        let mut network = join(&address, claim, Wait::new(&address, claim.rank, &settings))?;
+        assert_eq!(network.all_gather(&[7])?.len(), claim.size);
+        network.all_gather(&[tag, claim.rank as u8])
     })
 }
 
@@ -132,18 +124,21 @@ fn every_spelling_of_loopback_connects() {
             }
             Err(error) => panic!("{host}: {error}"),
         };
-        all_met((0..3).map(|rank| start(meet, &address, seat(rank, 3), 9, PATIENT)).collect(), 9);
+        all_met(
+            (0..3).map(|rank| start(at_server, &address, claim(rank, 3), 9, PATIENT)).collect(),
+            9,
+        );
     }
 }
 
 #[test]
-fn guests_wait_for_a_late_hub_and_the_port_serves_again() {
+fn clients_wait_for_a_late_server_and_the_port_serves_again() {
     let address = private_address();
     for tag in [1, 2] {
         let mut ranks: Vec<_> =
-            (1..5).map(|rank| start(meet, &address, seat(rank, 5), tag, PATIENT)).collect();
+            (1..5).map(|rank| start(at_server, &address, claim(rank, 5), tag, PATIENT)).collect();
         thread::sleep(Duration::from_millis(100));
-        ranks.insert(0, start(meet, &address, seat(0, 5), tag, PATIENT));
+        ranks.insert(0, start(at_server, &address, claim(0, 5), tag, PATIENT));
         all_met(ranks, tag);
     }
 }
@@ -155,8 +150,8 @@ fn every_rank_names_the_absent_whoever_runs_out_of_time() {
             scope.spawn(move || {
                 let address = private_address();
                 let timeout = |rank| if rank == impatient { BRIEF } else { PATIENT };
-                for rank in
-                    [0, 2, 3].map(|rank| start(meet, &address, seat(rank, 5), 0, timeout(rank)))
+                for rank in [0, 2, 3]
+                    .map(|rank| start(at_server, &address, claim(rank, 5), 0, timeout(rank)))
                 {
                     assert_eq!(
                         fails(rank, ErrorKind::Timeout, "ranks 1, 4 have not arrived").ranks(),
@@ -166,7 +161,7 @@ fn every_rank_names_the_absent_whoever_runs_out_of_time() {
             });
         }
         let address = stand_in_store();
-        for rank in [0, 2, 3].map(|rank| start(store, &address, seat(rank, 5), 0, BRIEF)) {
+        for rank in [0, 2, 3].map(|rank| start(at_store, &address, claim(rank, 5), 0, BRIEF)) {
             assert_eq!(
                 fails(rank, ErrorKind::Timeout, "ranks 1, 4 have not arrived").ranks(),
                 [1, 4]
@@ -178,9 +173,9 @@ fn every_rank_names_the_absent_whoever_runs_out_of_time() {
 #[test]
 fn an_absent_rank_0_is_named() {
     let brief = Duration::from_millis(200);
-    for (join, address) in [(meet as Join, private_address()), (store, stand_in_store())] {
+    for (join, address) in [(at_server as Join, private_address()), (at_store, stand_in_store())] {
         let error = fails(
-            start(join, &address, seat(1, 2), 0, brief),
+            start(join, &address, claim(1, 2), 0, brief),
             ErrorKind::Timeout,
             "rank 0 has not",
         );
@@ -191,9 +186,9 @@ fn an_absent_rank_0_is_named() {
 #[test]
 fn a_rank_that_leaves_is_reported_at_once() {
     let address = private_address();
-    let ranks = [0, 1].map(|rank| start(meet, &address, seat(rank, 3), 0, PATIENT));
-    let patience = Patience::new(&address, 2, &Settings::default());
-    meet(&address, seat(2, 3), patience).unwrap().all_gather(&[7]).unwrap();
+    let ranks = [0, 1].map(|rank| start(at_server, &address, claim(rank, 3), 0, PATIENT));
+    let wait = Wait::new(&address, 2, &Settings::default());
+    at_server(&address, claim(2, 3), wait).unwrap().all_gather(&[7]).unwrap();
     for rank in ranks {
         assert_eq!(fails(rank, ErrorKind::PeerLost, "rank 2").ranks(), [2]);
     }
@@ -202,24 +197,24 @@ fn a_rank_that_leaves_is_reported_at_once() {
 #[test]
 fn strays_and_other_jobs_are_turned_away_and_the_job_goes_on() {
     let address = private_address();
-    let hub = start(meet, &address, seat(0, 3), 5, PATIENT);
+    let server = start(at_server, &address, claim(0, 3), 5, PATIENT);
     let _silent: Vec<_> = (0..100).map(|_| connect(&address)).collect();
     connect(&address).write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
-    connect(&address).write_all(&protocol::hello(seat(3, 3))).unwrap();
+    connect(&address).write_all(&protocol::hello(claim(3, 3))).unwrap();
     let turned_away =
-        |seat, why| fails(start(meet, &address, seat, 0, PATIENT), ErrorKind::Launch, why);
-    turned_away(Seat { job: 2, ..seat(1, 3) }, "another job");
-    turned_away(seat(1, 4), "world size of 4");
-    turned_away(seat(0, 3), "set MASTER_PORT to a free port");
+        |claim, why| fails(start(at_server, &address, claim, 0, PATIENT), ErrorKind::Launch, why);
+    turned_away(Claim { job: 2, ..claim(1, 3) }, "another job");
+    turned_away(claim(1, 4), "world size of 4");
+    turned_away(claim(0, 3), "set MASTER_PORT to a free port");
 
-    let twins = [1, 1].map(|rank| start(meet, &address, seat(rank, 3), 5, PATIENT));
+    let twins = [1, 1].map(|rank| start(at_server, &address, claim(rank, 3), 5, PATIENT));
     while !twins.iter().any(JoinHandle::is_finished) {
         thread::sleep(Duration::from_millis(10));
     }
     let [a, b] = twins;
     let (second, first) = if a.is_finished() { (a, b) } else { (b, a) };
     fails(second, ErrorKind::Launch, "rank 1 already");
-    all_met(vec![hub, first, start(meet, &address, seat(2, 3), 5, PATIENT)], 5);
+    all_met(vec![server, first, start(at_server, &address, claim(2, 3), 5, PATIENT)], 5);
 }
 
 #[test]
@@ -227,16 +222,17 @@ fn restarted_workers_ignore_what_earlier_attempts_left_in_the_store() {
     let address = stand_in_store();
     let attempt = |size, tag| {
         // Rank 0 comes last, so the others first find the attempt before.
-        let mut ranks: Vec<_> =
-            (1..size).map(|rank| start(store, &address, seat(rank, size), tag, PATIENT)).collect();
+        let mut ranks: Vec<_> = (1..size)
+            .map(|rank| start(at_store, &address, claim(rank, size), tag, PATIENT))
+            .collect();
         thread::sleep(Duration::from_millis(100));
-        ranks.insert(0, start(store, &address, seat(0, size), tag, PATIENT));
+        ranks.insert(0, start(at_store, &address, claim(0, size), tag, PATIENT));
         all_met(ranks, tag);
     };
     attempt(3, 1);
     attempt(3, 2);
     fails(
-        start(store, &address, seat(0, 3), 0, Duration::from_millis(50)),
+        start(at_store, &address, claim(0, 3), 0, Duration::from_millis(50)),
         ErrorKind::Timeout,
         "ranks 1-2",
     );
@@ -265,11 +261,11 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(96))]
 
     #[test]
-    fn a_client_survives_any_server(through_store: bool, welcome: bool, rank in 0..3usize, bytes in noise()) {
+    fn a_client_survives_any_server(through_store: bool, accepted: bool, rank in 0..3usize, bytes in noise()) {
         let (listener, address) = listen("127.0.0.1").unwrap();
-        let (join, rank) = if through_store { (store as Join, rank) } else { (meet as Join, rank.max(1)) };
-        let opening = if welcome && !through_store { &b"commrdv1\0"[..] } else { b"" };
-        let client = start(join, &address, seat(rank, 3), 0, Duration::from_millis(30));
+        let (join, rank) = if through_store { (at_store as Join, rank) } else { (at_server as Join, rank.max(1)) };
+        let opening = if accepted && !through_store { &b"commrdv1\0"[..] } else { b"" };
+        let client = start(join, &address, claim(rank, 3), 0, Duration::from_millis(30));
         babble(listener.accept().unwrap().0, &[opening, &bytes].concat());
         match client.join().unwrap() {
             Ok(all) => prop_assert_eq!(all.len(), 6),
@@ -278,19 +274,19 @@ proptest! {
     }
 
     #[test]
-    fn the_hub_survives_any_stranger(magic: bool, bytes in noise()) {
+    fn the_server_survives_any_stray_connection(magic: bool, bytes in noise()) {
         let address = private_address();
-        let hub = start(meet, &address, seat(0, 2), 3, PATIENT);
+        let server = start(at_server, &address, claim(0, 2), 3, PATIENT);
         babble(connect(&address), &[if magic { &b"commrdv1\xff"[..] } else { b"" }, &bytes].concat());
-        all_met(vec![hub, start(meet, &address, seat(1, 2), 3, PATIENT)], 3);
+        all_met(vec![server, start(at_server, &address, claim(1, 2), 3, PATIENT)], 3);
     }
 
     #[test]
-    fn a_guest_that_talks_nonsense_is_lost(bytes in noise()) {
+    fn a_client_that_talks_nonsense_is_lost(bytes in noise()) {
         let address = private_address();
-        let hub = start(meet, &address, seat(0, 3), 3, PATIENT);
-        babble(connect(&address), &[protocol::hello(seat(1, 3)), bytes].concat());
-        let error = hub.join().unwrap().unwrap_err();
+        let server = start(at_server, &address, claim(0, 3), 3, PATIENT);
+        babble(connect(&address), &[protocol::hello(claim(1, 3)), bytes].concat());
+        let error = server.join().unwrap().unwrap_err();
         prop_assert!(matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout), "{error:?}");
     }
 }

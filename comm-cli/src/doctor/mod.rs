@@ -8,10 +8,10 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use comm_api::prelude::*;
 use comm_api::{BackendKind, Config, Launcher};
-use comm_core::base::{RankList, env_var, group_ranks, peer_text};
+use comm_core::base::{RankList, env_var, peer_text};
 use serde::Serialize;
 
 use system::{GpuSide, System};
@@ -109,28 +109,21 @@ fn join() -> comm_api::Result<AnyCommunicator> {
 /// Fills in as much of the report as the job gets through.
 fn examine(world: &AnyCommunicator, report: &mut Report) -> Result<()> {
     report.backend = Some(world.backend().to_string());
-    if let Some(selection) = comm_api::selection() {
-        report.channel = Some(selection.channel());
-        for kind in BackendKind::ALL {
-            let reason = selection.why_not(kind);
-            report.backends.push(Candidate {
-                name: kind.to_string(),
-                usable: reason.is_none(),
-                reason,
-            });
-        }
+    let selection = comm_api::selection().context("init has kept no selection")?;
+    report.channel = Some(selection.channel());
+    for kind in BackendKind::ALL {
+        let (name, reason) = (kind.to_string(), selection.why_not(kind));
+        report.backends.push(Candidate { name, usable: reason.is_none(), reason });
     }
-    report.machines = machines(world, &report.system.host)?;
-    check(world)
-}
-
-fn machines(world: &AnyCommunicator, host: &str) -> Result<Vec<Machine>> {
-    let mut name = host.as_bytes().to_vec();
+    let mut name = report.system.host.as_bytes().to_vec();
     name.resize(HOST_BYTES, 0);
     let mut names = vec![0u8; HOST_BYTES * world.size()];
     world.all_gather_base(&mut names, &name)?;
-    let hosts = group_ranks(names.chunks(HOST_BYTES).map(peer_text).enumerate());
-    Ok(hosts.into_iter().map(|(ranks, host)| Machine { host, ranks }).collect())
+    for ranks in selection.machines.clone() {
+        let host = peer_text(&names[ranks[0] * HOST_BYTES..][..HOST_BYTES]);
+        report.machines.push(Machine { host, ranks });
+    }
+    check(world)
 }
 
 /// An all-reduce that is large enough to take the chunked path, checked on every rank.

@@ -19,6 +19,7 @@ use comm_core::backend::Backend;
 use comm_core::base::Settings;
 use comm_core::wait::Wait;
 use comm_core::{BackendKind, Error, ErrorKind, Result};
+use comm_local::Survey;
 use mpi::topology::SimpleCommunicator;
 
 pub use ffi::library_version;
@@ -28,9 +29,12 @@ use backend::Spanning;
 use ffi::Comm;
 use peers::Peers;
 
+/// A backend, and the survey of its ranks' machines.
+type World = (Box<dyn Backend>, Survey);
+
 /// The backend of all ranks that the MPI launcher started, of which it said there are `expected`.
 /// It initializes MPI unless the program has, and then finalizes it at exit.
-pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<Box<dyn Backend>> {
+pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<World> {
     life::start(wait)?;
     let (_, size) = Comm::world().rank_and_size()?;
     if size != expected {
@@ -43,32 +47,27 @@ pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<Bo
             ),
         ));
     }
-    connect(Comm::world(), settings, wait).map(|(backend, _)| backend)
+    connect(Comm::world(), settings, wait)
 }
 
-/// The backend of a program's own communicator, all of whose ranks call this; and this rank's index
-/// among those on its machine.
+/// The backend of a program's own communicator, all of whose ranks call this.
 pub fn wrap(
     communicator: &SimpleCommunicator,
     settings: &Settings,
     wait: &Wait<'_>,
-) -> Result<(Box<dyn Backend>, usize)> {
+) -> Result<World> {
     life::start(wait)?;
     connect(Comm::of(communicator), settings, wait)
 }
 
-fn connect(
-    parent: Comm,
-    settings: &Settings,
-    wait: &Wait<'_>,
-) -> Result<(Box<dyn Backend>, usize)> {
+fn connect(parent: Comm, settings: &Settings, wait: &Wait<'_>) -> Result<World> {
     let (rank, size) = parent.rank_and_size()?;
     let seat = life::enroll(parent, size, wait)?;
     let mut flat = Spanning::new(Peers::everyone(seat, rank, size), settings.chunk_limit);
-    let layout = machines::survey(&mut flat, wait)?;
-    let backend: Box<dyn Backend> = match layout.join(wait)? {
+    let survey = machines::survey(&mut flat, wait)?;
+    let backend: Box<dyn Backend> = match machines::join(&survey, rank, wait)? {
         Some(engine) if engine.size() == size => Box::new(engine.serving(BackendKind::Mpi)),
-        engine => Box::new(flat.laid_out(layout.machine_of, engine)),
+        engine => Box::new(flat.laid_out(survey.leaders(), engine)),
     };
-    Ok((backend, layout.local_rank))
+    Ok((backend, survey))
 }

@@ -1,5 +1,7 @@
 //! Where a job's ranks can find each other without MPI.
 
+use std::fmt;
+
 use comm_core::base::nonce;
 use comm_core::{Error, ErrorKind, Result};
 
@@ -10,13 +12,23 @@ use crate::rendezvous::Address;
 const SLURM_PORTS: std::ops::Range<u16> = 20000..29000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Meeting {
+pub(crate) enum Endpoint {
     /// All ranks are on this machine, and join the shared memory of this name.
-    Machine(String),
+    SharedMemory(String),
     /// torchrun's store is at this address.
     Store(Address),
     /// Rank 0 listens at this address.
-    Rendezvous(Address),
+    Server(Address),
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::SharedMemory(_) => f.write_str("shared memory"),
+            Self::Store(address) => write!(f, "torchrun's store at {address}"),
+            Self::Server(address) => write!(f, "the rendezvous at {address}"),
+        }
+    }
 }
 
 /// Process ids repeat across containers, which may share a network namespace and so our names.
@@ -51,7 +63,7 @@ pub(super) fn machine_name(
     Ok(format!("{job:016x}{detail:016x}"))
 }
 
-pub(super) fn network_meeting(kind: Kind, env: &Environment, job: u64) -> Result<Meeting> {
+pub(super) fn network_endpoint(kind: Kind, env: &Environment, job: u64) -> Result<Endpoint> {
     let unset = |name| {
         let message = format!(
             "{name} is not set, so the ranks cannot find each other; set MASTER_ADDR and \
@@ -77,8 +89,8 @@ pub(super) fn network_meeting(kind: Kind, env: &Environment, job: u64) -> Result
     let agent_store =
         env.get("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|v| v.eq_ignore_ascii_case("true"));
     Ok(if kind == Kind::Torchrun && agent_store {
-        Meeting::Store(address)
+        Endpoint::Store(address)
     } else {
-        Meeting::Rendezvous(address)
+        Endpoint::Server(address)
     })
 }

@@ -1,0 +1,45 @@
+//! The connection over which the ranks vote, before they have a backend.
+
+use comm_core::Result;
+use comm_core::backend::{Backend, gather_records};
+use comm_core::wait::Wait;
+
+use crate::Launcher;
+use crate::launcher::Endpoint;
+use crate::rendezvous::{AllGather, Claim, Network, at_server, at_store};
+
+pub(super) enum Bootstrap<'a> {
+    /// A backend that spans the job, and so may go on to serve it.
+    Backend(Box<dyn Backend>, Wait<'a>),
+    Network(Network<'a>, Wait<'a>),
+}
+
+impl<'a> Bootstrap<'a> {
+    /// Opens the bootstrap of a job with no MPI. `network_wait` names the endpoint in its errors.
+    pub fn open(
+        endpoint: &Endpoint,
+        launcher: &Launcher,
+        wait: Wait<'a>,
+        network_wait: Wait<'a>,
+    ) -> Result<Self> {
+        let claim = Claim { job: launcher.job, rank: launcher.rank(), size: launcher.size() };
+        let network = match endpoint {
+            Endpoint::SharedMemory(name) => {
+                let backend = comm_local::join(name, claim.rank, claim.size, &wait)?;
+                return Ok(Self::Backend(backend, wait));
+            }
+            Endpoint::Store(address) => at_store(address, claim, network_wait),
+            Endpoint::Server(address) => at_server(address, claim, network_wait),
+        };
+        Ok(Self::Network(network.map_err(|error| network_wait.explain(error))?, network_wait))
+    }
+}
+
+impl AllGather for Bootstrap<'_> {
+    fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
+        match self {
+            Self::Backend(backend, wait) => gather_records(&mut **backend, part, wait),
+            Self::Network(network, wait) => network.all_gather(part).map_err(|e| wait.explain(e)),
+        }
+    }
+}
