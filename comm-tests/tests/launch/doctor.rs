@@ -1,12 +1,19 @@
 //! `commctl doctor`.
 
+use comm_tests::harness::job::{Job, Launcher};
+use comm_tests::harness::trials::Trial;
 use serde_json::json;
 
-use crate::job::{commctl, doctor_under, run};
+pub fn trials() -> Vec<Trial> {
+    comm_tests::trials![
+        alone_it_explains_every_backend,
+        under_a_launcher_one_rank_reports_for_all,
+        a_failed_start_is_reported_with_the_rest,
+    ]
+}
 
-#[test]
 fn alone_it_explains_every_backend() {
-    let report = run(&mut commctl("doctor --json")).succeeded().json();
+    let report = Job::commctl("doctor --json").run().assert_success().json();
     assert_eq!(
         (&report["launcher"]["name"], &report["backend"]),
         (&json!("none"), &json!("local"))
@@ -22,10 +29,9 @@ fn alone_it_explains_every_backend() {
     assert!(report["system"]["limits"]["open_files"].as_u64().unwrap() > 0);
 }
 
-#[test]
 fn under_a_launcher_one_rank_reports_for_all() {
-    let out = run(doctor_under(&mut commctl("run -n 3"))).succeeded();
-    let out = out.saying(&[
+    let out = Job::commctl("doctor").under(Launcher::Commctl, 3).run();
+    out.assert_success().assert_prints_all(&[
         "commctl run (rank 0 of 3)",
         "WORLD_SIZE=3",
         ": ranks 0-2",
@@ -34,10 +40,9 @@ fn under_a_launcher_one_rank_reports_for_all() {
     assert_eq!(out.stdout.matches("launcher ").count(), 1);
 }
 
-#[test]
 fn a_failed_start_is_reported_with_the_rest() {
-    let out = run(commctl("doctor --json").env("COMM_BACKEND", "nccl"));
-    let report = out.failed_saying(&["nccl backend was asked for"]).json();
+    let out = Job::commctl("doctor --json").env("COMM_BACKEND", "nccl").run();
+    let report = out.assert_error(&["nccl backend was asked for"]).json();
     assert!(report["error"].is_string() && report["backend"].is_null(), "{report}");
     assert!(report["system"]["vector_instructions"].is_string());
 }

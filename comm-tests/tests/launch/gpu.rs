@@ -1,0 +1,69 @@
+//! `commctl` and `init` with the `nccl` feature, on the GPU simulator. No real GPU is used.
+
+use comm_tests::harness::job::{Job, Launcher};
+use comm_tests::harness::simulator::with_gpus;
+use comm_tests::harness::trials::{Skip, Trial};
+use serde_json::json;
+
+use crate::ranks::{all_succeed, doctor, doctor_elsewhere, master};
+
+pub fn trials() -> Vec<Trial> {
+    comm_tests::trials![
+        doctor_shows_nccl_in_use_with_its_versions_and_gpus,
+        bench_checks_device_buffers_on_nccl_and_on_the_fallback,
+        doctor_names_the_rank_whose_missing_nccl_made_all_fall_back,
+        nccl_spans_two_machines_with_no_mpi,
+    ]
+}
+
+fn with_3_gpus(job: Job) -> Job {
+    with_gpus(job).env("CUDA_VISIBLE_DEVICES", "0,1,2")
+}
+
+fn doctor_shows_nccl_in_use_with_its_versions_and_gpus() {
+    let report = with_3_gpus(Job::commctl("doctor --json").under(Launcher::Commctl, 3))
+        .run()
+        .assert_success()
+        .json();
+    assert_eq!(
+        (&report["backend"], &report["machines"][0]["ranks"]),
+        (&json!("nccl"), &json!([0, 1, 2]))
+    );
+    let system = &report["system"];
+    assert!(system["nccl_version"].as_str().unwrap().starts_with("2."), "{system}");
+    assert!(system["driver_version"].as_str().unwrap().starts_with("for CUDA 1"), "{system}");
+    assert_eq!(system["gpus"].as_array().unwrap().len(), 3);
+}
+
+fn bench_checks_device_buffers_on_nccl_and_on_the_fallback() {
+    for (forced, backend) in [("", "nccl"), ("local", "local")] {
+        let bench = Job::commctl("bench -n 3 --device cuda --shape 3x1001 --dtype bf16 --iters 2");
+        let out = with_3_gpus(bench).env("COMM_BACKEND", forced).run();
+        out.assert_success();
+        assert!(
+            out.stdout.starts_with(&format!("backend {backend}, ranks 3, device cuda:0")),
+            "{out:?}"
+        );
+        assert_eq!(out.stdout.matches(" ok\n").count(), 9, "{out:?}");
+    }
+}
+
+fn doctor_names_the_rank_whose_missing_nccl_made_all_fall_back() {
+    let script = "[ $RANK != 1 ] || export COMM_NCCL_LIB=/no/nccl.so; exec $COMMCTL doctor";
+    let out = with_3_gpus(Job::shell(script).under(Launcher::Commctl, 3)).run();
+    out.assert_success()
+        .assert_prints_all(&["not usable: on rank 1, NCCL cannot be loaded", "local     in use"]);
+}
+
+fn nccl_spans_two_machines_with_no_mpi() -> Result<(), Skip> {
+    let master = master("127.0.0.6");
+    let variables = |rank| format!("RANK={rank} LOCAL_RANK={rank} WORLD_SIZE=2 {master}");
+    let ranks = [doctor(&variables(0)), doctor_elsewhere(&variables(1))?];
+    all_succeed(ranks.map(|rank| with_3_gpus(rank).spawn()).into()).assert_prints_all(&[
+        "nccl      in use",
+        "local     not usable",
+        "elsewhere: rank 1",
+        "passed on 2 ranks",
+    ]);
+    Ok(())
+}
