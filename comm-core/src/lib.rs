@@ -7,6 +7,7 @@
 //! | [`communicator`] | the user's trait; orders calls, starts them in the background, and keeps the first fatal error |
 //! | `session` | one call in its turn: checks the arguments, and picks the route for its memory |
 //! | `record` | the flight recorder, its trace file, and metrics |
+//! | [`schedule`] | collectives between machines, as sends and receives over a backend's wire |
 //! | [`backend`] | what a backend implements, and the calls and messages that it is given |
 //! | `buffer` | what a user can pass, and how a call borrows it |
 //! | [`gpu`] | the device layer: CUDA, or its absence |
@@ -28,6 +29,7 @@ pub mod gpu;
 pub mod kernel;
 pub mod process;
 mod record;
+pub mod schedule;
 mod session;
 pub mod wait;
 

@@ -5,24 +5,24 @@ use std::sync::Arc;
 use comm_core::backend::{
     Backend, Buffers, Call, Incoming, Monitor, Outgoing, Verdict, gather_records,
 };
+use comm_core::schedule::{Scheduler, Topology};
 use comm_core::wait::Wait;
 use comm_core::{BackendKind, Error, Result};
 use comm_local::Engine;
 
-use super::ffi::{Address, Parcel};
-use super::greeting::Greetings;
-use super::link::Link;
-use super::messages::Post;
-use super::peers::{Peers, Seat};
-use crate::schedule::{Scheduler, Topology};
+use super::agreement::AgreementBuffers;
+use super::detector::Membership;
+use super::ffi::Address;
+use super::messages::Protocol;
+use super::peers::Peers;
+use super::wire::MpiWire;
 
 pub(super) struct Spanning {
     peers: Peers,
     machine_of: Vec<usize>,
     scheduler: Scheduler,
-    greetings: Greetings,
-    spares: Vec<Parcel>,
-    chunk_limit: usize,
+    agreement: AgreementBuffers,
+    messages: Protocol,
 }
 
 impl Spanning {
@@ -30,8 +30,8 @@ impl Spanning {
     pub fn new(peers: Peers, chunk_limit: usize) -> Self {
         let machine_of: Vec<usize> = (0..peers.addresses.len()).collect();
         let scheduler = Scheduler::new(Topology::new(&machine_of, peers.rank));
-        let (greetings, spares) = Default::default();
-        Self { peers, machine_of, scheduler, greetings, spares, chunk_limit }
+        let messages = Protocol { spares: Vec::new(), chunk_limit };
+        Self { peers, machine_of, scheduler, agreement: AgreementBuffers::default(), messages }
     }
 
     /// The same group, where `engine` joins the ranks on this machine, in rank order.
@@ -59,10 +59,10 @@ impl Backend for Spanning {
     }
 
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
-        let Self { peers, greetings, scheduler, .. } = self;
+        let Self { peers, agreement, scheduler, .. } = self;
         peers.count_collective();
-        let mut link = Link { peers, greetings, chunk_limit: call.chunk_limit, wait };
-        scheduler.run(&mut link, call, buffers).inspect(|_| self.peers.count_collective())
+        let mut wire = MpiWire { peers, agreement, chunk_limit: call.chunk_limit, wait };
+        scheduler.run(&mut wire, call, buffers).inspect(|_| self.peers.count_collective())
     }
 
     fn exchange(
@@ -71,20 +71,19 @@ impl Backend for Spanning {
         receives: &mut [Incoming],
         wait: &Wait,
     ) -> Result<()> {
-        let Self { peers, spares, chunk_limit, .. } = self;
-        Post { peers, spares, chunk_limit: *chunk_limit }.exchange(sends, receives, wait)
+        self.messages.exchange(&mut self.peers, sends, receives, wait)
     }
 
     /// Each rank picks tags for its new group, and the first on each machine picks shared memory for it.
     /// MPI is not told: splitting and freeing its communicators would block with no deadline.
     fn split(&mut self, members: &[usize], wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
         let own = self.rank();
-        let seat = Seat::take(self.peers.roster(), members.len())?;
+        let membership = Membership::new(&self.peers.membership.detector, members.len())?;
         let here: Vec<usize> =
             members.iter().copied().filter(|&m| self.peers.local[m].is_some()).collect();
         let engine = self.peers.engine.as_ref().filter(|_| here.first() == Some(&own));
         let offset = engine.map_or(0, |engine| engine.node().reserve(here.len()));
-        let record = [seat.tag as u64, offset].map(u64::to_le_bytes);
+        let record = [membership.tag as u64, offset].map(u64::to_le_bytes);
         let records = gather_records(self, record.as_flattened(), wait)?;
         let word =
             |rank: usize, at: usize| u64::from_le_bytes(records.as_chunks().0[2 * rank + at]);
@@ -104,14 +103,13 @@ impl Backend for Spanning {
             return Ok(Some(Box::new(engine.serving(BackendKind::Mpi))));
         }
         let address = |&member: &usize| match i32::try_from(word(member, 0)) {
-            Ok(tag) if tag < i32::MAX - 1 => {
-                Ok(Address { rank: self.peers.addresses[member].rank, tag })
-            }
+            Ok(tag) if tag < i32::MAX - 1 => Ok(Address { tag, ..self.peers.addresses[member] }),
             _ => Err(Error::backend(format!("rank {member} sent a malformed tag"))),
         };
-        let peers = Peers::new(seat, rank, members.iter().map(address).collect::<Result<_>>()?);
+        let peers =
+            Peers::new(membership, rank, members.iter().map(address).collect::<Result<_>>()?);
         let machine_of = members.iter().map(|&member| self.machine_of[member]).collect();
-        Ok(Some(Box::new(Self::new(peers, self.chunk_limit).laid_out(machine_of, engine))))
+        Ok(Some(Box::new(Self::new(peers, self.messages.chunk_limit).laid_out(machine_of, engine))))
     }
 
     fn monitor(&self) -> Arc<dyn Monitor> {

@@ -1,19 +1,21 @@
-//! The part of the backend that needs MPI.
+//! From the top down: `backend` runs a group's calls, as `wire` and `agreement` for a collective or as
+//! `messages`. `progress` waits for them, `peers` has the addresses, and `detector` finds lost ranks with
+//! `status` messages. `life` starts and ends MPI, and `ffi` makes every MPI call.
 
+mod agreement;
 mod backend;
+mod detector;
 #[allow(unsafe_code)]
 mod ffi;
-mod greeting;
-mod last_words;
 mod life;
-#[allow(unsafe_code)]
-mod link;
 mod machines;
 #[allow(unsafe_code)]
 mod messages;
-mod note;
 mod peers;
-mod roll_call;
+mod progress;
+mod status;
+#[allow(unsafe_code)]
+mod wire;
 
 use comm_core::backend::Backend;
 use comm_core::base::Settings;

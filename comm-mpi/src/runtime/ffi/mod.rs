@@ -5,6 +5,7 @@
 //! `MPI_THREAD_SERIALIZED`, and lets a call be refused once MPI has been finalized.
 
 mod comm;
+mod flush;
 mod process;
 mod request;
 
@@ -17,8 +18,8 @@ use comm_core::{Error, Result};
 use mpi::ffi;
 
 pub use comm::{Address, Comm};
-pub use process::{Started, abort, close, finalize, library_version, start};
-pub use request::{Loan, Parcel, Request};
+pub use process::{abort, abort_with, close, finalize, library_version, start};
+pub use request::{BorrowedRequest, OwnedRequest, Request};
 
 enum Access {
     Closed,

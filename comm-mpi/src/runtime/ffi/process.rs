@@ -99,7 +99,7 @@ pub fn finalize() {
 
 /// Ends the whole job, unless MPI has been finalized.
 pub fn abort(status: i32) {
-    crate::runtime::last_words::deliver();
+    super::flush::flush_output();
     let access = lock(&ACCESS);
     if !matches!(*access, Access::Closed) {
         // SAFETY: MPI is up, and the static is a constant.

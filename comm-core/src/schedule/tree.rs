@@ -1,32 +1,23 @@
-//! Scatter and gather in ⌈log₂ n⌉ steps: whoever holds a range of parts hands half of it on.
+//! Scatter and gather in ⌈log₂ n⌉ steps: a rank that holds a range of parts sends half of it on.
 
 use std::ops::Range;
 
-use comm_core::Result;
+use crate::base::Result;
 
 use super::{Run, Team};
 
-/// One hand-over in a scatter that involves this rank.
-struct Edge {
-    peer: usize,
-    bytes: Range<usize>,
-    outgoing: bool,
-}
-
-fn edges(team: Team<'_>, root: usize, boundaries: &[usize]) -> Vec<Edge> {
+/// This rank's transfers in a scatter, in order: the peer, the bytes, and whether this rank sends.
+fn edges(team: Team<'_>, root: usize, boundaries: &[usize]) -> Vec<(usize, Range<usize>, bool)> {
     let (mut held, mut holder, mut edges) = (0..team.ranks.len(), root, Vec::new());
     while held.len() > 1 {
         let middle = held.start + held.len() / 2;
         let (low, high) = (held.start..middle, middle..held.end);
         let (kept, given) = if holder < middle { (low, high) } else { (high, low) };
         let (taker, bytes) = (given.start, boundaries[given.start]..boundaries[given.end]);
-        if team.me == holder || team.me == taker {
-            let outgoing = team.me == holder;
-            edges.push(Edge {
-                peer: team.ranks[if outgoing { taker } else { holder }],
-                bytes,
-                outgoing,
-            });
+        if team.me == holder {
+            edges.push((team.ranks[taker], bytes, true));
+        } else if team.me == taker {
+            edges.push((team.ranks[holder], bytes, false));
         }
         (held, holder) = if kept.contains(&team.me) { (kept, holder) } else { (given, taker) };
     }
@@ -43,7 +34,7 @@ impl Run<'_> {
         boundaries: &[usize],
     ) -> Result<()> {
         let mut edges = edges(team, root, boundaries).into_iter();
-        edges.try_for_each(|edge| self.pass(edge.peer, &mut data[edge.bytes], edge.outgoing))
+        edges.try_for_each(|(peer, bytes, sends)| self.pass(peer, &mut data[bytes], sends))
     }
 
     /// Brings each rank's part of `data` from it to the team's member `root`.
@@ -55,7 +46,7 @@ impl Run<'_> {
         boundaries: &[usize],
     ) -> Result<()> {
         let mut edges = edges(team, root, boundaries).into_iter().rev();
-        edges.try_for_each(|edge| self.pass(edge.peer, &mut data[edge.bytes], !edge.outgoing))
+        edges.try_for_each(|(peer, bytes, sends)| self.pass(peer, &mut data[bytes], !sends))
     }
 
     pub(super) fn pass(&mut self, peer: usize, bytes: &mut [u8], outgoing: bool) -> Result<()> {

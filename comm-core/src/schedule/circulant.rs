@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use comm_core::kernel::{Operand, Reduction};
-use comm_core::{Error, Result};
+use crate::base::{Error, Result};
+use crate::kernel::{Operand, Reduction};
 
 use super::{Run, Team};
 
@@ -39,8 +39,8 @@ impl Team<'_> {
 }
 
 impl Run<'_> {
-    /// Leaves this rank's part of `partials` combined over the team. The other parts are spoilt.
-    pub(super) fn combine_parts(
+    /// Leaves this rank's part of `partials` reduced over the team. The other parts are overwritten.
+    pub(super) fn reduce_scatter_parts(
         &mut self,
         team: Team<'_>,
         partial: Reduction,
@@ -63,8 +63,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Fills in the other ranks' parts of `data`. The team's member `complete`, if any, has them all.
-    pub(super) fn spread_parts(
+    /// Fills in the other ranks' parts of `data`. Member `complete`, if any, already has them all.
+    pub(super) fn all_gather_parts(
         &mut self,
         team: Team<'_>,
         data: &mut [u8],

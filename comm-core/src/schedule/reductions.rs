@@ -6,14 +6,15 @@
 
 use std::ops::Range;
 
-use comm_core::Result;
-use comm_core::backend::{Buffers, Parts};
-use comm_core::kernel::Reduction;
+use crate::backend::{Buffers, Parts};
+use crate::base::Result;
+use crate::kernel::Reduction;
 
-use super::{Run, Scratch, boundaries, cut, windows};
+use super::all_to_all::Places;
+use super::{Run, Scratch, boundaries, even_parts, windows};
 
 impl Run<'_> {
-    /// All-reduce, or reduce to `root`: that costs the root as much, and the others only their copy.
+    /// All-reduce. With a `root`, the other ranks put the result in scratch memory and keep their input.
     pub(super) fn reduce(
         &mut self,
         reduction: Reduction,
@@ -45,12 +46,12 @@ impl Run<'_> {
     ) -> Result<()> {
         let (topology, partial) = (self.topology, reduction.partial());
         let (narrow, wide) = (reduction.dtype().size(), partial.dtype().size());
-        let (local, lane, count) = (topology.local(), topology.lane(), data.output.len() / narrow);
-        let by_lane = cut(count, 1, topology.lanes, local.ranks.len());
-        let own = Parts::Uneven(&by_lane).range(local.me);
+        let (local, rail, count) = (topology.local(), topology.rail(), data.output.len() / narrow);
+        let by_rail = even_parts(count, 1, topology.rails, local.ranks.len());
+        let own = Parts::Uneven(&by_rail).range(local.me);
         let machines = topology.machines.len();
         let by_machine: Vec<_> =
-            cut(own.len(), 1, machines, machines).iter().map(|at| own.start + at).collect();
+            even_parts(own.len(), 1, machines, machines).iter().map(|at| own.start + at).collect();
         let bytes =
             |parts: &[usize], size: usize| parts.iter().map(|at| at * size).collect::<Vec<_>>();
 
@@ -62,18 +63,18 @@ impl Run<'_> {
             reduction.begin(partials, data.source());
             partials
         };
-        self.combine_parts(local, partial, partials, &bytes(&by_lane, wide))?;
-        if let Some(lane) = lane {
-            self.combine_parts(lane, partial, partials, &bytes(&by_machine, wide))?;
-            let Range { start, end } = Parts::Uneven(&by_machine).range(lane.me);
+        self.reduce_scatter_parts(local, partial, partials, &bytes(&by_rail, wide))?;
+        if let Some(rail) = rail {
+            self.reduce_scatter_parts(rail, partial, partials, &bytes(&by_machine, wide))?;
+            let Range { start, end } = Parts::Uneven(&by_machine).range(rail.me);
             reduction.divide(self.reducer, &mut partials[start * wide..end * wide]);
             if wide != narrow {
                 let total = &packed.take(count * wide)[start * wide..end * wide];
                 reduction.end(&mut data.output[start * narrow..end * narrow], total);
             }
-            self.spread_parts(lane, data.output, &bytes(&by_machine, narrow), None)?;
+            self.all_gather_parts(rail, data.output, &bytes(&by_machine, narrow), None)?;
         }
-        self.spread_parts(local, data.output, &bytes(&by_lane, narrow), None)
+        self.all_gather_parts(local, data.output, &bytes(&by_rail, narrow), None)
     }
 
     fn all_reduce_in_order(
@@ -83,25 +84,30 @@ impl Run<'_> {
         packed: &mut Scratch,
     ) -> Result<()> {
         let element = reduction.dtype().size();
-        let slices = cut(data.output.len() / element, element, self.size, self.size);
+        let slices = even_parts(data.output.len() / element, element, self.size, self.size);
         let parts = Parts::Uneven(&slices);
-        let operands =
-            self.collect(data.source(), &|rank| parts.range(rank), parts.longest(), packed)?;
+        let operands = self.gather_operands(
+            data.source(),
+            &|rank| parts.range(rank),
+            parts.longest(),
+            packed,
+        )?;
         self.reducer.fold_packed(reduction, &mut data.output[parts.range(self.rank)], operands);
-        self.spread_parts(self.topology.everyone(), data.output, &slices, None)
+        self.all_gather_parts(self.topology.everyone(), data.output, &slices, None)
     }
 
     /// Every rank's copy of this rank's part of `input`, in rank order.
-    fn collect<'s>(
+    fn gather_operands<'s>(
         &mut self,
         input: &[u8],
-        part: &dyn Fn(usize) -> Range<usize>,
+        part: Places,
         longest: usize,
         packed: &'s mut Scratch,
     ) -> Result<&'s [u8]> {
         let len = part(self.rank).len();
         let operands = packed.take(len * self.size);
-        self.all_to_all((input, part), (operands, &|rank| Parts::Even(len).range(rank)), longest)?;
+        let from = |rank| Parts::Even(len).range(rank);
+        self.all_to_all(Buffers::apart(operands, input), part, &from, longest)?;
         Ok(operands)
     }
 
@@ -117,7 +123,7 @@ impl Run<'_> {
             let piece = |rank| parts.window(rank, window.start, window.len());
             let out = &mut data.output[window.start.min(len)..window.end.min(len)];
             if self.call.reproducible {
-                let operands = self.collect(input, &piece, window.len(), packed)?;
+                let operands = self.gather_operands(input, &piece, window.len(), packed)?;
                 self.reducer.fold_packed(reduction, out, operands);
             } else {
                 self.reduce_scatter_by_levels(reduction, out, (input, &piece), packed)?;
@@ -130,7 +136,7 @@ impl Run<'_> {
         &mut self,
         reduction: Reduction,
         out: &mut [u8],
-        (input, piece): (&[u8], &dyn Fn(usize) -> Range<usize>),
+        (input, piece): (&[u8], Places),
         packed: &mut Scratch,
     ) -> Result<()> {
         let (topology, partial) = (self.topology, reduction.partial());
@@ -140,11 +146,16 @@ impl Run<'_> {
         for (place, &rank) in topology.order.iter().enumerate() {
             reduction.begin(&mut partials[places.range(place)], &input[piece(rank)]);
         }
-        self.combine_parts(topology.local(), partial, partials, &topology.local_parts(&ends))?;
-        if let Some(lane) = topology.lane() {
-            self.combine_parts(lane, partial, partials, &topology.lane_parts(&ends))?;
+        self.reduce_scatter_parts(
+            topology.local(),
+            partial,
+            partials,
+            &topology.local_parts(&ends),
+        )?;
+        if let Some(rail) = topology.rail() {
+            self.reduce_scatter_parts(rail, partial, partials, &topology.rail_parts(&ends))?;
         }
-        self.serve_household(partials, places, true)?;
+        self.pass_with_leader(partials, places, true)?;
         let total = &mut partials[places.range(topology.place())];
         reduction.divide(self.reducer, total);
         reduction.end(out, total);

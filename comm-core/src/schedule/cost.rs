@@ -1,9 +1,9 @@
 //! Counts the steps and bytes of the real schedules for 1,024 ranks. Run with `--nocapture`, it prints
 //! the table in `docs/performance.md`.
 
-use comm_core::backend::Fingerprint;
-use comm_core::kernel::Reduction;
-use comm_core::{DType, ReduceOp};
+use crate::backend::Fingerprint;
+use crate::base::{DType, ReduceOp};
+use crate::kernel::Reduction;
 
 use super::*;
 
@@ -16,7 +16,7 @@ struct Counter {
     sent: usize,
     /// Of `sent`, the bytes that leave machine 0.
     networked: usize,
-    greeting: (Vec<u8>, Vec<u8>),
+    agreement: (Vec<u8>, Vec<u8>),
 }
 
 impl Counter {
@@ -27,12 +27,12 @@ impl Counter {
 }
 
 impl Wire for Counter {
-    fn greetings(&mut self) -> (&mut [u8], &[u8]) {
-        (&mut self.greeting.0, &self.greeting.1)
+    fn agreement_buffers(&mut self) -> (&mut [u8], &[u8]) {
+        (&mut self.agreement.0, &self.agreement.1)
     }
 
-    fn greet(&mut self, to: usize, len: usize, _from: usize) -> Result<()> {
-        self.greeting.1[..len].copy_from_slice(&self.greeting.0[..len]);
+    fn swap_agreement(&mut self, to: usize, len: usize, _from: usize) -> Result<()> {
+        self.agreement.1[..len].copy_from_slice(&self.agreement.0[..len]);
         self.steps += 1;
         self.count(to, len);
         Ok(())
@@ -65,8 +65,8 @@ fn cost(operation: &str, len: usize) -> (usize, usize, usize) {
     let layout: Vec<usize> = (0..RANKS).map(|rank| rank / PER_MACHINE).collect();
     let (mut source, mut target) = (Scratch::default(), Scratch::default());
     (0..PER_MACHINE).fold((0, 0, 0), |(steps, sent, networked), rank| {
-        let greeting = (vec![0; GREETING_BYTES], vec![0; GREETING_BYTES]);
-        let mut wire = Counter { steps: 0, sent: 0, networked: 0, greeting };
+        let agreement = (vec![0; AGREEMENT_BYTES], vec![0; AGREEMENT_BYTES]);
+        let mut wire = Counter { steps: 0, sent: 0, networked: 0, agreement };
         let buffers =
             Buffers { input: input.map(|len| &*source.take(len)), output: target.take(out) };
         let call = Call::internal(pattern, Fingerprint::default());

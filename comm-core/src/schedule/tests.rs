@@ -3,10 +3,10 @@
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
+use crate::backend::Fingerprint;
+use crate::base::{DType, ReduceOp};
+use crate::kernel::Reduction;
 use bytemuck::{cast_slice, cast_slice_mut};
-use comm_core::backend::Fingerprint;
-use comm_core::kernel::Reduction;
-use comm_core::{DType, ReduceOp};
 
 use super::*;
 
@@ -16,7 +16,7 @@ type Message = (Vec<u8>, Sender<()>);
 struct Threads {
     to: Vec<Sender<Message>>,
     from: Vec<Receiver<Message>>,
-    greetings: (Vec<u8>, Vec<u8>),
+    agreement: (Vec<u8>, Vec<u8>),
 }
 
 const DEADLOCK: Duration = Duration::from_secs(60);
@@ -36,13 +36,13 @@ impl Threads {
 }
 
 impl Wire for Threads {
-    fn greetings(&mut self) -> (&mut [u8], &[u8]) {
-        (&mut self.greetings.0, &self.greetings.1)
+    fn agreement_buffers(&mut self) -> (&mut [u8], &[u8]) {
+        (&mut self.agreement.0, &self.agreement.1)
     }
 
-    fn greet(&mut self, to: usize, len: usize, from: usize) -> Result<()> {
-        let (receipt, heard) = (self.post(to, &self.greetings.0[..len]), self.take(from));
-        self.greetings.1[..heard.len()].copy_from_slice(&heard);
+    fn swap_agreement(&mut self, to: usize, len: usize, from: usize) -> Result<()> {
+        let (receipt, heard) = (self.post(to, &self.agreement.0[..len]), self.take(from));
+        self.agreement.1[..heard.len()].copy_from_slice(&heard);
         receipt.recv_timeout(DEADLOCK).unwrap();
         Ok(())
     }
@@ -63,8 +63,8 @@ impl Wire for Threads {
 }
 
 fn on_each_rank(layout: &[usize], body: impl Fn(usize, &mut Scheduler, &mut Threads) + Sync) {
-    let greetings = || (vec![0; GREETING_BYTES], vec![0; GREETING_BYTES]);
-    let wire = |_| Threads { to: Vec::new(), from: Vec::new(), greetings: greetings() };
+    let agreement = || (vec![0; AGREEMENT_BYTES], vec![0; AGREEMENT_BYTES]);
+    let wire = |_| Threads { to: Vec::new(), from: Vec::new(), agreement: agreement() };
     let mut wires: Vec<Threads> = layout.iter().map(wire).collect();
     for (from, to) in (0..layout.len()).flat_map(|from| (0..layout.len()).map(move |to| (from, to)))
     {

@@ -1,29 +1,28 @@
 //! Large broadcast, all-gather, gather and scatter.
 
-use comm_core::Result;
-use comm_core::backend::{Buffers, Parts};
+use crate::backend::{Buffers, Parts};
+use crate::base::Result;
 
 use super::all_to_all::BATCH;
-use super::{Run, Scratch, Team, WINDOW, boundaries, cut, windows};
+use super::{Run, Scratch, Team, WINDOW, boundaries, even_parts, windows};
 
 /// Parts up to this long go to or from a root through a tree; longer ones go straight.
 const TREE_PART: usize = 16 << 10;
 
 impl Run<'_> {
-    /// The root deals the data to the lanes, each lane carries its part to every machine, and each
-    /// machine puts the parts together.
+    /// A scatter on the root's machine, a broadcast along each rail, and an all-gather on each machine.
     pub(super) fn broadcast(&mut self, root: usize, data: &mut [u8]) -> Result<()> {
         let (topology, local) = (self.topology, self.topology.local());
-        let parts = cut(data.len(), 1, topology.lanes, local.ranks.len());
+        let parts = even_parts(data.len(), 1, topology.rails, local.ranks.len());
         let local_root = local.ranks.binary_search(&root).ok();
         if let Some(local_root) = local_root {
             self.scatter_parts(local, local_root, data, &parts)?;
         }
-        if let Some(lane) = topology.lane() {
+        if let Some(rail) = topology.rail() {
             let part = &mut data[Parts::Uneven(&parts).range(local.me)];
-            self.broadcast_in(lane, topology.machine_of(root), part)?;
+            self.broadcast_in(rail, topology.machine_of(root), part)?;
         }
-        self.spread_parts(local, data, &parts, local_root)
+        self.all_gather_parts(local, data, &parts, local_root)
     }
 
     /// A scatter and an all-gather, so that no rank sends the whole more than twice.
@@ -31,9 +30,9 @@ impl Run<'_> {
         if let [first, second] = *team.ranks {
             return self.pass([second, first][team.me], data, team.me == root);
         }
-        let parts = cut(data.len(), 1, team.ranks.len(), team.ranks.len());
+        let parts = even_parts(data.len(), 1, team.ranks.len(), team.ranks.len());
         self.scatter_parts(team, root, data, &parts)?;
-        self.spread_parts(team, data, &parts, Some(root))
+        self.all_gather_parts(team, data, &parts, Some(root))
     }
 
     pub(super) fn all_gather(
@@ -46,19 +45,19 @@ impl Run<'_> {
         data.input.inspect(|input| out[parts.range(self.rank)].copy_from_slice(input));
         if topology.machines.len() == self.size {
             let ends = boundaries((0..self.size).map(|rank| parts.range(rank).len()));
-            return self.spread_parts(topology.everyone(), out, &ends, None);
+            return self.all_gather_parts(topology.everyone(), out, &ends, None);
         }
-        // A lane's parts are not next to each other in `out`, so they are packed a window at a time.
+        // A rail's parts are not next to each other in `out`, so they are packed a window at a time.
         for window in windows(parts.longest(), self.piece(self.size)) {
             let piece = |rank| parts.window(rank, window.start, window.len());
             let ends = boundaries(topology.order.iter().map(|&rank| piece(rank).len()));
             let (places, pieces) = (Parts::Uneven(&ends), packed.take(ends[self.size]));
             pieces[places.range(topology.place())].copy_from_slice(&out[piece(self.rank)]);
-            self.serve_household(pieces, places, false)?;
-            if let Some(lane) = topology.lane() {
-                self.spread_parts(lane, pieces, &topology.lane_parts(&ends), None)?;
+            self.pass_with_leader(pieces, places, false)?;
+            if let Some(rail) = topology.rail() {
+                self.all_gather_parts(rail, pieces, &topology.rail_parts(&ends), None)?;
             }
-            self.spread_parts(topology.local(), pieces, &topology.local_parts(&ends), None)?;
+            self.all_gather_parts(topology.local(), pieces, &topology.local_parts(&ends), None)?;
             for (place, &rank) in topology.order.iter().enumerate() {
                 out[piece(rank)].copy_from_slice(&pieces[places.range(place)]);
             }
@@ -66,31 +65,26 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Passes their parts between a lane's member and the ranks that it serves: `outward` or back.
-    pub(super) fn serve_household(
+    /// Moves the parts of ranks on no rail from their node leader (`outward`), or to it.
+    pub(super) fn pass_with_leader(
         &mut self,
         data: &mut [u8],
         places: Parts,
         outward: bool,
     ) -> Result<()> {
         let topology = self.topology;
-        let (household, own) = (topology.household(), topology.place());
-        if own != household.start {
-            return self.pass(
-                topology.order[household.start],
-                &mut data[places.range(own)],
-                !outward,
-            );
+        let (led, own) = (topology.leader_places(), topology.place());
+        if own != led.start {
+            return self.pass(topology.order[led.start], &mut data[places.range(own)], !outward);
         }
-        let mut served = household.skip(1);
-        served
-            .try_for_each(|at| self.pass(topology.order[at], &mut data[places.range(at)], outward))
+        let pass = |at| self.pass(topology.order[at], &mut data[places.range(at)], outward);
+        led.skip(1).try_for_each(pass)
     }
 
-    /// The boundaries of all ranks' parts, if they are short enough for a tree.
+    /// The boundaries of all ranks' parts, if they are small enough for a tree.
     fn tree_parts(&self, part: usize) -> Option<Vec<usize>> {
-        let short = part <= TREE_PART.min(self.call.chunk_limit) && part * self.size <= WINDOW;
-        short.then(|| cut(self.size, part, self.size, self.size))
+        let small = part <= TREE_PART.min(self.call.chunk_limit) && part * self.size <= WINDOW;
+        small.then(|| even_parts(self.size, part, self.size, self.size))
     }
 
     pub(super) fn gather(

@@ -13,7 +13,7 @@ use rustix::io::ioctl_fionread;
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
 /// Waits until the standard output and error have been read, if they are pipes.
-pub(super) fn deliver() {
+pub(super) fn flush_output() {
     drain(&[std::io::stdout().as_fd(), std::io::stderr().as_fd()], LONGEST_WAIT);
 }
 

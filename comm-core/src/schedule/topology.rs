@@ -1,8 +1,8 @@
 //! Which ranks share a machine, and the teams that follow from it.
 //!
-//! With `k` ranks on the smallest machine there are `k` lanes. Lane `i` is the `i`th rank of every
-//! machine, and carries a `k`th of the data between them. A machine's further ranks are served by the
-//! rank whose lane is their index modulo `k`.
+//! With `k` ranks on the smallest machine there are `k` rails. Rail `i` is the `i`th rank of every
+//! machine, and carries a `k`th of the data between them. Any further rank of a machine
+//! goes through a node leader: the rank there whose rail is its index modulo `k`.
 
 use std::collections::HashMap;
 
@@ -14,12 +14,12 @@ pub struct Topology {
     pub(super) all: Vec<usize>,
     /// The ranks on each machine, ascending. Machines are in the order of their lowest ranks.
     pub(super) machines: Vec<Vec<usize>>,
-    pub(super) lanes: usize,
-    /// Every rank, by lane, then by machine, then ascending. Each team's parts are contiguous in it.
+    pub(super) rails: usize,
+    /// Every rank, by rail, then by machine, then ascending. Each team's parts are contiguous in it.
     pub(super) order: Vec<usize>,
-    /// For each lane and then machine, where its ranks start in `order`; then the end.
+    /// For each rail and then machine, where its ranks start in `order`; then the end.
     starts: Vec<usize>,
-    lane: Vec<usize>,
+    rail: Vec<usize>,
     machine: usize,
     index: usize,
 }
@@ -33,18 +33,18 @@ impl Topology {
             machines.resize_with(machines.len().max(number + 1), Vec::new);
             machines[number].push(member);
         }
-        let lanes = machines.iter().map(Vec::len).min().unwrap_or(1);
+        let rails = machines.iter().map(Vec::len).min().unwrap_or(1);
         let (mut order, mut starts) = (Vec::new(), vec![0]);
-        for lane in 0..lanes {
+        for rail in 0..rails {
             for ranks in &machines {
-                order.extend(ranks.iter().skip(lane).step_by(lanes));
+                order.extend(ranks.iter().skip(rail).step_by(rails));
                 starts.push(order.len());
             }
         }
         let (machine, index) = locate(&machines, rank);
-        let lane = machines.iter().map(|ranks| ranks[index % lanes]).collect();
+        let rail = machines.iter().map(|ranks| ranks[index % rails]).collect();
         let all = (0..machine_of.len()).collect();
-        Self { rank, all, machines, lanes, order, starts, lane, machine, index }
+        Self { rank, all, machines, rails, order, starts, rail, machine, index }
     }
 
     pub(super) fn everyone(&self) -> Team<'_> {
@@ -56,38 +56,38 @@ impl Topology {
         Team { ranks: &self.machines[self.machine], me: self.index }
     }
 
-    /// This rank's lane, if it is in one.
-    pub(super) fn lane(&self) -> Option<Team<'_>> {
-        (self.index < self.lanes).then_some(Team { ranks: &self.lane, me: self.machine })
+    /// This rank's rail, if it is in one.
+    pub(super) fn rail(&self) -> Option<Team<'_>> {
+        (self.index < self.rails).then_some(Team { ranks: &self.rail, me: self.machine })
     }
 
-    /// The index of `rank`'s machine, which is its lane's member's place in any lane.
+    /// The index of `rank`'s machine, which is also that machine's position in every rail.
     pub(super) fn machine_of(&self, rank: usize) -> usize {
         locate(&self.machines, rank).0
     }
 
-    /// Given the `boundaries` of parts in `order`, those of the local team's parts: a whole lane's for
+    /// Given the `boundaries` of parts in `order`, those of the local team's parts: a whole rail's for
     /// each rank that is in one.
     pub(super) fn local_parts(&self, boundaries: &[usize]) -> Vec<usize> {
-        let start = |index: usize| self.starts[index.min(self.lanes) * self.machines.len()];
+        let start = |index: usize| self.starts[index.min(self.rails) * self.machines.len()];
         (0..=self.local().ranks.len()).map(|index| boundaries[start(index)]).collect()
     }
 
-    /// Likewise for this rank's lane: each member's own part, and those of the ranks that it serves.
-    pub(super) fn lane_parts(&self, boundaries: &[usize]) -> Vec<usize> {
-        let first = self.index % self.lanes * self.machines.len();
+    /// Likewise for this rank's rail: each member's own part, and those of the ranks that it leads.
+    pub(super) fn rail_parts(&self, boundaries: &[usize]) -> Vec<usize> {
+        let first = self.index % self.rails * self.machines.len();
         self.starts[first..=first + self.machines.len()].iter().map(|&at| boundaries[at]).collect()
     }
 
-    /// The places in `order` of the lane member that serves this rank, and then of all that it serves.
-    pub(super) fn household(&self) -> std::ops::Range<usize> {
-        let at = self.index % self.lanes * self.machines.len() + self.machine;
+    /// The places in `order` of this rank's node leader, and then of the ranks that it leads.
+    pub(super) fn leader_places(&self) -> std::ops::Range<usize> {
+        let at = self.index % self.rails * self.machines.len() + self.machine;
         self.starts[at]..self.starts[at + 1]
     }
 
     /// This rank's place in `order`.
     pub(super) fn place(&self) -> usize {
-        self.household().start + self.index / self.lanes
+        self.leader_places().start + self.index / self.rails
     }
 }
 

@@ -1,33 +1,35 @@
-//! All-to-all: Bruck's ⌈log₂ n⌉ steps for short parts, and straight to each peer for long ones.
+//! All-to-all: Bruck's ⌈log₂ n⌉ steps for small parts, and straight to each peer for large ones.
 
 use std::ops::Range;
 
-use comm_core::Result;
-use comm_core::backend::Parts;
+use crate::backend::{Buffers, Parts};
+use crate::base::Result;
 
 use super::{Run, WINDOW};
 
-/// How many peers a rank deals with at once when it must reach them all.
+/// The most peers with transfers in flight when a rank must reach them all.
 pub(super) const BATCH: usize = 8;
 
 /// Parts up to this long are worth forwarding through other ranks.
 const FORWARDED_PART: usize = 2 << 10;
 
 /// Where each rank's part is in a buffer. Parts are in rank order, and do not overlap.
-type Places<'a> = &'a dyn Fn(usize) -> Range<usize>;
+pub(super) type Places<'a> = &'a dyn Fn(usize) -> Range<usize>;
 
 impl Run<'_> {
     /// `longest` is the same on every rank, and no part on any is longer.
     pub(super) fn all_to_all(
         &mut self,
-        (input, send): (&[u8], Places<'_>),
-        (out, recv): (&mut [u8], Places<'_>),
+        data: Buffers,
+        send: Places,
+        recv: Places,
         longest: usize,
     ) -> Result<()> {
         let (rank, size) = (self.rank, self.size);
         if size > 3 && longest <= FORWARDED_PART.min(self.call.chunk_limit).min(WINDOW / size) {
-            return self.forward((input, send), (out, recv), longest);
+            return self.bruck(data, send, recv, longest);
         }
+        let (input, out) = (data.input.unwrap_or_default(), data.output);
         out[recv(rank)].copy_from_slice(&input[send(rank)]);
         let (mut receives, mut rest) = (Vec::with_capacity(size), out);
         for from in (0..size).rev() {
@@ -44,12 +46,8 @@ impl Run<'_> {
     }
 
     /// Cell `d` holds a part that must travel `d` ranks ahead, which it does one bit of `d` at a time.
-    fn forward(
-        &mut self,
-        (input, send): (&[u8], Places<'_>),
-        (out, recv): (&mut [u8], Places<'_>),
-        longest: usize,
-    ) -> Result<()> {
+    fn bruck(&mut self, data: Buffers, send: Places, recv: Places, longest: usize) -> Result<()> {
+        let (input, out) = (data.input.unwrap_or_default(), data.output);
         let (rank, size, cell) = (self.rank, self.size, Parts::Even(longest));
         let (cells, transit) = self.arriving.take(2 * size * longest).split_at_mut(size * longest);
         for distance in 0..size {

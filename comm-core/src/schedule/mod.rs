@@ -1,4 +1,4 @@
-//! Collectives as steps over a [`Wire`].
+//! The collectives between machines, as sends and receives over any [`Wire`].
 //!
 //! Every call opens with the `agreement`, an all-gather in ⌈log₂ n⌉ steps that carries small calls
 //! whole. Larger ones go on with the patterns of `circulant` and `tree`, which take logarithmic steps
@@ -19,11 +19,11 @@ mod tree;
 
 use std::ops::Range;
 
-use comm_core::Result;
-use comm_core::backend::{Buffers, Call, Parts, Pattern, Scratch, Verdict, boundaries};
-use comm_core::kernel::Reducer;
+use crate::backend::{Buffers, Call, Parts, Pattern, Scratch, Verdict, boundaries};
+use crate::base::Result;
+use crate::kernel::Reducer;
 
-pub use agreement::GREETING_BYTES;
+pub use agreement::AGREEMENT_BYTES;
 pub use topology::Topology;
 
 /// The most that a rank packs or accumulates at a time, which bounds the library's memory.
@@ -31,14 +31,14 @@ const WINDOW: usize = 2 << 20;
 
 /// Ordered, reliable transfers between the ranks of a group.
 pub trait Wire {
-    /// Two buffers of [`GREETING_BYTES`] that the wire owns: one to send and one received.
-    fn greetings(&mut self) -> (&mut [u8], &[u8]);
+    /// The wire's own buffers of [`AGREEMENT_BYTES`]: the message to send, and the one received.
+    fn agreement_buffers(&mut self) -> (&mut [u8], &[u8]);
 
-    /// Sends the first `len` bytes of the one greeting, and receives the other, of any length. Unlike
-    /// `transfer`, it may be used before the peers are known to have arrived.
-    fn greet(&mut self, to: usize, len: usize, from: usize) -> Result<()>;
+    /// Sends `len` bytes of the first buffer, and receives a message of any length into the second.
+    /// Unlike `transfer`, it may be used before the peers are known to have entered the call.
+    fn swap_agreement(&mut self, to: usize, len: usize, from: usize) -> Result<()>;
 
-    /// Makes all these transfers at once. Each has the length of its counterpart; empty ones are skipped.
+    /// Makes all these transfers at once. Both ends give the same length; empty ones are skipped.
     fn transfer(
         &mut self,
         sends: &[(usize, &[u8])],
@@ -46,7 +46,7 @@ pub trait Wire {
     ) -> Result<()>;
 }
 
-/// One rank's means of running collectives.
+/// Runs one rank's collectives, and keeps their scratch memory between calls.
 pub struct Scheduler {
     topology: Topology,
     reducer: Reducer,
@@ -78,12 +78,12 @@ impl Scheduler {
         let Self { topology, reducer, packed, arriving, result } = self;
         let (rank, size) = (topology.rank, topology.all.len());
         let mut run = Run { wire, call, topology, reducer, arriving, rank, size };
-        let shares = agreement::Shares::of(&run, &data);
-        if run.agree(shares.as_ref(), &data)? == Verdict::Differ {
+        let offsets = agreement::InputOffsets::of(&run, &data);
+        if run.agree(offsets.as_ref(), &data)? == Verdict::Differ {
             return Ok(Verdict::Differ);
         }
-        if let Some(shares) = shares {
-            run.finish_small(&shares, data);
+        if let Some(offsets) = offsets {
+            run.finish_small(&offsets, data);
             return Ok(Verdict::Done);
         }
         match call.pattern {
@@ -100,12 +100,10 @@ impl Scheduler {
             Pattern::Gather { root } => run.gather(root, data, packed),
             Pattern::Scatter { root } => run.scatter(root, data, packed),
             Pattern::AllToAll { send, recv, longest } => {
-                let input = (data.input.unwrap_or_default(), &|to| send.range(to));
-                let output = (data.output, &|from| recv.range(from));
-                run.all_to_all((input.0, input.1), (output.0, output.1), longest)
+                run.all_to_all(data, &|to| send.range(to), &|from| recv.range(from), longest)
             }
-        }?;
-        Ok(Verdict::Done)
+        }
+        .map(|()| Verdict::Done)
     }
 }
 
@@ -116,7 +114,7 @@ impl Run<'_> {
     }
 }
 
-/// Some ranks that work together, and the place of this one among them.
+/// The ranks that run one phase of a collective, and this rank's index among them.
 #[derive(Clone, Copy)]
 struct Team<'a> {
     ranks: &'a [usize],
@@ -125,7 +123,7 @@ struct Team<'a> {
 
 /// The boundaries of `parts` parts of `count` elements of `size` bytes. Only the first `filled` parts
 /// get any, and they differ by one element at most.
-fn cut(count: usize, size: usize, filled: usize, parts: usize) -> Vec<usize> {
+fn even_parts(count: usize, size: usize, filled: usize, parts: usize) -> Vec<usize> {
     let (each, extra) = (count / filled, count % filled);
     (0..=parts)
         .map(|part| part.min(filled))

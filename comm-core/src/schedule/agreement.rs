@@ -1,26 +1,26 @@
 //! The round that opens every collective, and that is all of a small one.
 //!
-//! It is a circulant all-gather whose steps depend only on the number of ranks. Each greeting is a
-//! header, which merges the fingerprints heard so far, and then the inputs of the sender and of the
+//! It is a circulant all-gather whose steps depend only on the number of ranks. Each message is a
+//! header, which merges the fingerprints received so far, and then the inputs of the sender and of the
 //! ranks that follow it. A small call is finished from those inputs, folded in rank order.
 //!
 //! The header, little-endian: the fingerprint's call (8 bytes) and shape (4), then 1 if they differ (4).
 
 use std::cmp::Ordering;
 
-use comm_core::Result;
-use comm_core::backend::{Buffers, Fingerprint, Parts, Pattern, Verdict};
-use comm_core::kernel::Operand;
+use crate::backend::{Buffers, Fingerprint, Parts, Pattern, Verdict};
+use crate::base::Result;
+use crate::kernel::Operand;
 
 use super::{Run, boundaries, circulant};
 
 const HEADER: usize = 16;
 
 /// A call is small if all ranks' inputs together are no more than this.
-const FIRST_PAYLOAD: usize = 128 << 10;
+const SMALL_CALL_BYTES: usize = 128 << 10;
 
-/// The length of the longest greeting.
-pub const GREETING_BYTES: usize = HEADER + FIRST_PAYLOAD;
+/// The length of the longest agreement message.
+pub const AGREEMENT_BYTES: usize = HEADER + SMALL_CALL_BYTES;
 
 fn encode(merged: Option<Fingerprint>) -> [u8; HEADER] {
     let mut header = [0; HEADER];
@@ -29,16 +29,16 @@ fn encode(merged: Option<Fingerprint>) -> [u8; HEADER] {
     header
 }
 
-fn decode(greeting: &[u8]) -> Option<Fingerprint> {
-    let (fingerprint, rest) = greeting.split_first_chunk()?;
+fn decode(message: &[u8]) -> Option<Fingerprint> {
+    let (fingerprint, rest) = message.split_first_chunk()?;
     rest.starts_with(&[0; 4]).then(|| Fingerprint::from_bytes(*fingerprint))
 }
 
-/// Where each rank's input is in a greeting of this rank's, starting with its own.
-pub(super) struct Shares(Vec<usize>);
+/// Where each rank's input is in this rank's agreement message, starting with its own.
+pub(super) struct InputOffsets(Vec<usize>);
 
-impl Shares {
-    /// `None` unless the call is small, which all ranks that agree on it decide alike.
+impl InputOffsets {
+    /// `None` unless the call is small. Ranks whose fingerprints agree get the same answer.
     pub fn of(run: &Run<'_>, data: &Buffers<'_>) -> Option<Self> {
         let (size, len) = (run.size, data.source().len());
         let share = |rank| match run.call.pattern {
@@ -50,16 +50,20 @@ impl Shares {
         };
         let uneven = matches!(run.call.pattern, Pattern::AllToAll { send: Parts::Uneven(_), .. });
         let total = (0..size).map(share).fold(0, usize::saturating_add);
-        (!uneven && total <= FIRST_PAYLOAD.min(run.call.chunk_limit))
+        (!uneven && total <= SMALL_CALL_BYTES.min(run.call.chunk_limit))
             .then(|| Self(boundaries((run.rank..size).chain(0..run.rank).map(share))))
     }
 }
 
 impl Run<'_> {
-    pub(super) fn agree(&mut self, shares: Option<&Shares>, data: &Buffers<'_>) -> Result<Verdict> {
+    pub(super) fn agree(
+        &mut self,
+        offsets: Option<&InputOffsets>,
+        data: &Buffers<'_>,
+    ) -> Result<Verdict> {
         let (rank, size) = (self.rank, self.size);
-        let end_of = |count: usize| HEADER + shares.map_or(0, |shares| shares.0[count]);
-        let own = &mut self.wire.greetings().0[HEADER..end_of(1)];
+        let end_of = |count: usize| HEADER + offsets.map_or(0, |offsets| offsets.0[count]);
+        let own = &mut self.wire.agreement_buffers().0[HEADER..end_of(1)];
         match (self.call.pattern, data.input) {
             _ if own.is_empty() => {}
             (Pattern::AllGather(parts), None) => {
@@ -76,22 +80,26 @@ impl Run<'_> {
 
         let mut merged = Some(self.call.fingerprint);
         for (distance, count) in circulant::steps(size).rev() {
-            self.wire.greetings().0[..HEADER].copy_from_slice(&encode(merged));
+            self.wire.agreement_buffers().0[..HEADER].copy_from_slice(&encode(merged));
             let len = if merged.is_some() { end_of(count) } else { HEADER };
-            self.wire.greet((rank + size - distance) % size, len, (rank + distance) % size)?;
-            let (gathered, heard) = self.wire.greetings();
-            merged = merged.zip(decode(heard)).and_then(|(ours, theirs)| ours.merge(theirs));
-            let news = &mut gathered[end_of(distance)..end_of(distance + count)];
-            news.copy_from_slice(&heard[HEADER..HEADER + news.len()]);
+            self.wire.swap_agreement(
+                (rank + size - distance) % size,
+                len,
+                (rank + distance) % size,
+            )?;
+            let (gathered, received) = self.wire.agreement_buffers();
+            merged = merged.zip(decode(received)).and_then(|(ours, theirs)| ours.merge(theirs));
+            let added = &mut gathered[end_of(distance)..end_of(distance + count)];
+            added.copy_from_slice(&received[HEADER..HEADER + added.len()]);
         }
         Ok(if merged.is_some() { Verdict::Done } else { Verdict::Differ })
     }
 
-    pub(super) fn finish_small(&mut self, shares: &Shares, data: Buffers<'_>) {
+    pub(super) fn finish_small(&mut self, offsets: &InputOffsets, data: Buffers<'_>) {
         let (rank, size, out) = (self.rank, self.size, data.output);
-        let gathered = &self.wire.greetings().0[HEADER..];
+        let gathered = &self.wire.agreement_buffers().0[HEADER..];
         let input =
-            |of: usize| &gathered[Parts::Uneven(&shares.0).range((of + size - rank) % size)];
+            |of: usize| &gathered[Parts::Uneven(&offsets.0).range((of + size - rank) % size)];
         let whole = (0..size).map(|of| Operand::Bytes(input(of)));
         let assemble = |parts: Parts<'_>, from: Option<Parts<'_>>, out: &mut [u8]| {
             for of in 0..size {

@@ -1,0 +1,63 @@
+//! Drives a set of transfers to their end, under the call's deadline and the failure detector.
+
+use std::time::Duration;
+
+use comm_core::Result;
+use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
+
+use super::ffi::abort_with;
+use super::peers::{Peers, Pending};
+
+/// In a group up to this size, a stall warning queries every rank. In a larger one that would open a
+/// connection between all pairs, so only a timeout does.
+const SMALL_GROUP: usize = 64;
+
+/// Sends and receives that are in flight together.
+pub(super) trait Transfers {
+    fn poll(&mut self, peers: &mut Peers) -> Result<Progress>;
+
+    /// The unfinished ones, each with its peer.
+    fn pending(&self) -> Vec<(usize, Pending)>;
+
+    /// Cancels what it can, and says whether MPI has let go of all borrowed memory.
+    fn cancel(&mut self) -> bool;
+}
+
+/// Returns only once MPI has let go of all borrowed memory. If it will not, the job is aborted.
+pub(super) fn complete(peers: &mut Peers, mut all: impl Transfers, wait: &Wait) -> Result<()> {
+    let (timeout, stalled) = (wait.timeout(), Duration::ZERO);
+    match wait.until(&mut Waiting { peers, transfers: &mut all, timeout, stalled }) {
+        Err(error) if !all.cancel() => abort_with(&wait.explain(error)),
+        outcome => outcome,
+    }
+}
+
+struct Waiting<'a, T> {
+    peers: &'a mut Peers,
+    transfers: &'a mut T,
+    timeout: Option<Duration>,
+    stalled: Duration,
+}
+
+impl<T: Transfers> Awaited for Waiting<'_, T> {
+    fn poll(&mut self) -> Result<Progress> {
+        self.transfers.poll(self.peers)
+    }
+
+    /// MPI makes progress only while it is polled, and nothing wakes a sleeper.
+    fn pace(&self) -> Pace {
+        Pace { spins: 100, patience: Duration::from_millis(10) }
+    }
+
+    fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
+        self.stalled = stalled;
+        self.peers.lost(&self.transfers.pending(), stalled)
+    }
+
+    fn missing(&mut self) -> Vec<MissingRank> {
+        let (ranks, pending): (Vec<_>, Vec<_>) = self.transfers.pending().into_iter().unzip();
+        let overdue = self.timeout.is_some_and(|timeout| self.stalled >= timeout);
+        let affordable = overdue || self.peers.addresses.len() <= SMALL_GROUP;
+        self.peers.missing(ranks, affordable && pending.contains(&Pending::Collective))
+    }
+}

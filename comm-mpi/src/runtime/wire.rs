@@ -1,0 +1,107 @@
+//! The schedules' [`Wire`]: shared memory to ranks on this machine, and MPI to the rest.
+
+use comm_core::Result;
+use comm_core::base::limits::MAX_SEGMENT_BYTES;
+use comm_core::schedule::Wire;
+use comm_core::wait::{Progress, Wait};
+use comm_local::drive;
+
+use super::agreement::AgreementBuffers;
+use super::ffi::BorrowedRequest;
+use super::peers::{Peers, Pending, Tag};
+use super::progress::{Transfers, complete};
+
+pub(super) struct MpiWire<'a> {
+    pub peers: &'a mut Peers,
+    pub agreement: &'a mut AgreementBuffers,
+    pub chunk_limit: usize,
+    pub wait: &'a Wait<'a>,
+}
+
+impl Wire for MpiWire<'_> {
+    fn agreement_buffers(&mut self) -> (&mut [u8], &[u8]) {
+        self.agreement.bodies()
+    }
+
+    fn swap_agreement(&mut self, to: usize, len: usize, from: usize) -> Result<()> {
+        complete(self.peers, self.agreement.swap(to, len, from), self.wait)
+    }
+
+    fn transfer(
+        &mut self,
+        sends: &[(usize, &[u8])],
+        receives: &mut [(usize, &mut [u8])],
+    ) -> Result<()> {
+        let sends = sends.iter().map(|&(peer, rest)| Flow::new(peer, rest)).collect();
+        let receives = receives.iter_mut().map(|(peer, rest)| Flow::new(*peer, &mut **rest));
+        let segment = self.chunk_limit.min(MAX_SEGMENT_BYTES);
+        let flows = Flows { sends, receives: receives.collect(), segment, busy: Vec::new() };
+        complete(self.peers, flows, self.wait)
+    }
+}
+
+/// One send or receive. Each segment is split off the front of `rest` and given to `request`.
+struct Flow<B> {
+    peer: usize,
+    rest: B,
+    request: BorrowedRequest,
+}
+
+impl<B: AsRef<[u8]>> Flow<B> {
+    fn new(peer: usize, rest: B) -> Self {
+        Self { peer, rest, request: BorrowedRequest::default() }
+    }
+
+    /// The peer, and whether the flow is done.
+    fn state(&self) -> (usize, bool) {
+        (self.peer, self.rest.as_ref().is_empty() && !self.request.0.is_active())
+    }
+}
+
+struct Flows<'a> {
+    sends: Vec<Flow<&'a [u8]>>,
+    receives: Vec<Flow<&'a mut [u8]>>,
+    /// MPI counts in `i32`, and each segment that ends shows that a large transfer has not stalled.
+    segment: usize,
+    busy: Vec<usize>,
+}
+
+impl Transfers for Flows<'_> {
+    fn poll(&mut self, peers: &mut Peers) -> Result<Progress> {
+        let got = drive(&mut self.receives, &mut self.busy, Flow::state, |flow| {
+            if flow.request.0.is_active() {
+                return flow.request.0.test();
+            } else if let Some((engine, from)) = peers.nearby(flow.peer) {
+                let len = engine.pull_bytes(from, flow.rest)?;
+                return Ok(flow.rest.split_off_mut(..len).is_some() && len > 0);
+            }
+            let room = flow.rest.split_off_mut(..self.segment.min(flow.rest.len()));
+            let from = peers.from(flow.peer, Tag::Collective);
+            // SAFETY: `room` is borrowed for as long as the flow lives, and is no longer part of `rest`.
+            unsafe { flow.request.0.recv(room.unwrap_or_default(), from) }.map(|()| true)
+        })?;
+        let sent = drive(&mut self.sends, &mut self.busy, Flow::state, |flow| {
+            if flow.request.0.is_active() {
+                return flow.request.0.test();
+            } else if let Some((engine, to)) = peers.nearby(flow.peer) {
+                let len = engine.push_bytes(to, flow.rest)?;
+                return Ok(flow.rest.split_off(..len).is_some() && len > 0);
+            }
+            let bytes = flow.rest.split_off(..self.segment.min(flow.rest.len()));
+            let to = peers.to(flow.peer, Tag::Collective);
+            // SAFETY: as for the receive.
+            unsafe { flow.request.0.send(bytes.unwrap_or_default(), to) }.map(|()| true)
+        })?;
+        Ok(sent.and(got).progress())
+    }
+
+    fn pending(&self) -> Vec<(usize, Pending)> {
+        let all = self.sends.iter().map(Flow::state).chain(self.receives.iter().map(Flow::state));
+        all.filter(|(_, done)| !done).map(|(peer, _)| (peer, Pending::Collective)).collect()
+    }
+
+    fn cancel(&mut self) -> bool {
+        self.receives.iter_mut().all(|flow| flow.request.0.cancel())
+            && self.sends.iter_mut().all(|flow| flow.request.0.cancel())
+    }
+}
