@@ -6,11 +6,13 @@
 
 mod bench;
 mod doctor;
+mod output;
 mod run;
 mod trace;
 
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::Parser;
 
 /// Start, benchmark and diagnose collective-communication jobs.
@@ -25,29 +27,22 @@ enum Command {
     Doctor(doctor::Args),
     /// Merge a job's traces, and say where its ranks diverged
     Trace(trace::Args),
-    #[command(name = run::guardian::SUBCOMMAND, hide = true)]
-    Guardian,
 }
 
 /// Runs the command line. Internal: the stable interface is that command line.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
-    let outcome = match Command::parse() {
-        Command::Run(args) => run::main(&args),
-        Command::Bench(args) => bench::main(&args),
-        Command::Doctor(args) => doctor::main(&args),
-        Command::Trace(args) => trace::main(&args),
-        Command::Guardian => Ok(run::guardian::main()),
+    let outcome = match Command::try_parse() {
+        Ok(Command::Run(args)) => run::main(&args),
+        Ok(Command::Bench(args)) => bench::main(&args),
+        Ok(Command::Doctor(args)) => doctor::main(&args),
+        Ok(Command::Trace(args)) => trace::main(&args),
+        Err(error) if error.use_stderr() => error.exit(),
+        // The help or the version. Clap's `exit` would hide a failure to print it.
+        Err(text) => text.print().map(|()| ExitCode::SUCCESS).context("cannot write to stdout"),
     };
     outcome.unwrap_or_else(|error| {
-        complain(format_args!("{error:#}"));
+        output::complain(output::describe(&error));
         ExitCode::FAILURE
     })
-}
-
-/// Prints a line to stderr in one write, so that it is not interleaved with the ranks' output.
-fn complain(message: impl std::fmt::Display) {
-    use std::io::Write;
-    // With stderr closed there is nobody left to tell.
-    let _ = std::io::stderr().write_all(format!("commctl: {message}\n").as_bytes());
 }

@@ -6,7 +6,6 @@ mod table;
 mod trial;
 mod values;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,6 +13,7 @@ use clap::ValueEnum;
 use comm_api::prelude::*;
 use comm_api::{Config, Device, Launcher};
 
+use crate::output::print;
 use operation::Operation;
 use shape::Shape;
 use trial::Trial;
@@ -95,7 +95,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             "dtype": args.dtype.to_string(),
             "results": results,
         });
-        writeln!(io::stdout(), "{report:#}")?;
+        print(format_args!("{report:#}"))?;
     }
     // A rank that fails has its launcher end the others, so rank 0 must have printed by then.
     comm.barrier()?;

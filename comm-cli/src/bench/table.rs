@@ -1,7 +1,5 @@
 //! Runs the benchmark's rows, and shows them as a table.
 
-use std::io::{self, Write};
-
 use anyhow::Result;
 use comm_api::Device;
 use comm_api::prelude::*;
@@ -10,6 +8,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::trial::{Measurement, Trial};
 use super::{Args, Operation, Shape, values};
+use crate::output::{complain, print};
 
 /// By default an operation is repeated until about this many bytes have passed.
 const BYTES_TO_TIME: usize = 256 << 20;
@@ -27,7 +26,7 @@ pub fn measure(
     bar.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
     let shown = comm.rank() == 0 && !args.json;
     let show = |line: String| {
-        if shown { bar.suspend(|| writeln!(io::stdout(), "{line}")) } else { Ok(()) }
+        if shown { bar.suspend(|| print(line)) } else { Ok(()) }
     };
 
     let (backend, ranks, dtype) = (comm.backend(), comm.size(), args.dtype);
@@ -45,11 +44,7 @@ pub fn measure(
         let result = values::dispatch(dtype, Trial { comm, device, op, shape, iters, seed })?;
         if let Some(fault) = &result.fault {
             bar.suspend(|| {
-                crate::complain(format_args!(
-                    "{} of {shape} on rank {}: {fault}",
-                    op.name(),
-                    comm.rank()
-                ))
+                complain(format_args!("{} of {shape} on rank {}: {fault}", op.name(), comm.rank()))
             });
         }
         show(line([

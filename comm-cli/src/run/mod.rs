@@ -1,20 +1,23 @@
 //! `commctl run`: starts the ranks of a job on this machine and sees it to its end.
 
-pub mod guardian;
+mod children;
+mod front;
 mod process;
 mod relay;
+mod signals;
 mod supervisor;
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Command, ExitCode, Stdio};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result, anyhow};
+use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use relay::Relays;
 use supervisor::Supervisor;
 
 /// More ranks than this on one machine is a slip of the finger, and would be a fork bomb.
@@ -48,23 +51,38 @@ fn seconds(text: &str) -> Result<Duration> {
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     let job = job_variables(args.ranks)?;
-    let mut relays = Relays::new()?;
-    let mut supervisor = Supervisor::new(args.grace)?;
-    for rank in 0..args.ranks {
-        let mut command = rank_command(args, &job, rank);
-        match supervisor.start(&mut command) {
-            Ok(child) => relays.attach(rank, child)?,
-            Err(error) => {
-                let program = command.get_program().display();
-                crate::complain(format_args!("cannot start {program} as rank {rank}: {error}"));
-                // The shell's codes for "not found" and "cannot execute".
-                return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }.into());
-            }
+    // A shell may have left us children, as with `> >(tee log)`. Their orphans are not the job's.
+    let adopts = !children::exist() && children::adopt_orphans();
+    let (reader, writer) = io::pipe().map_err(with_limit)?;
+    let code = match process::fork().map_err(with_limit).context("cannot start a process")? {
+        Some(supervisor) => {
+            drop(reader);
+            front::wait(supervisor, writer, adopts)?
         }
-    }
-    let code = supervisor.wait();
-    relays.finish();
+        None => {
+            drop(writer);
+            let ranks = (0..args.ranks).map(|rank| rank_command(args, &job, rank));
+            Supervisor::new(args.grace, reader)?.run(ranks)
+        }
+    };
     Ok(code.into())
+}
+
+fn spawn_thread<T: Send + 'static>(
+    body: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    thread::Builder::new().spawn(body).map_err(with_limit).context("cannot start a thread")
+}
+
+/// Names the limit behind a failure to make a process, a thread or a pipe.
+fn with_limit(error: io::Error) -> Error {
+    match Errno::from_io_error(&error) {
+        Some(Errno::AGAIN) => {
+            anyhow!("{error}; raise the limit on processes and threads (ulimit -u)")
+        }
+        Some(Errno::MFILE) => anyhow!("{error}; raise the limit on open files (ulimit -n)"),
+        _ => error.into(),
+    }
 }
 
 /// Starts `ranks` copies of this `commctl` command, as one job.

@@ -1,5 +1,5 @@
-//! The process set-up that has no safe interface: what runs between fork and exec, and
-//! reading a signal's disposition.
+//! The process set-up that has no safe interface: `fork`, what runs between fork and exec, and
+//! signal dispositions.
 
 #![allow(unsafe_code)]
 
@@ -7,26 +7,37 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal, setsid};
+use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal, setsid};
 
-/// Makes the child lead a session, so that one signal reaches it and all that it starts, and
-/// the terminal's signals reach it only through us. Unlike a mere background process group, a
-/// session may still read the terminal.
-pub fn in_own_session(command: &mut Command) -> &mut Command {
-    // SAFETY: the closure makes one system call, and neither allocates nor locks.
-    unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) }
+/// Splits this process, which must have started no thread. Only the parent is given an id.
+pub fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: all zeros is an empty signal set, and no handler is installed. `commctl run` has one
+    // thread here, so the child finds no lock held.
+    let pid = unsafe {
+        // We may have inherited SIGCHLD ignored, which loses exit statuses, or blocked.
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        let mut set: libc::sigset_t = std::mem::zeroed();
+        libc::sigaddset(&mut set, libc::SIGCHLD);
+        libc::sigprocmask(libc::SIG_UNBLOCK, &set, std::ptr::null_mut());
+        libc::fork()
+    };
+    if pid < 0 { Err(io::Error::last_os_error()) } else { Ok(Pid::from_raw(pid)) }
 }
 
-/// Has the kernel kill the child when the calling thread ends.
-pub fn dying_with_us(command: &mut Command) -> &mut Command {
+/// Has the kernel kill the child when the calling thread ends, and makes the child lead a session.
+///
+/// So one signal reaches the child and what it starts, and the terminal's signals reach it only
+/// through us. Unlike a background process group, a session may still read the terminal.
+pub fn as_rank(command: &mut Command) -> &mut Command {
     let parent = getpid();
-    let arm = move || {
+    let prepare = move || {
+        setsid()?;
         set_parent_process_death_signal(Some(Signal::KILL))?;
         // The parent may have died before the request was made.
         if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
     };
-    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
-    unsafe { command.pre_exec(arm) }
+    // SAFETY: the closure makes three system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) }
 }
 
 /// Whether we were started with `signal` ignored, as `nohup` does for `SIGHUP`.

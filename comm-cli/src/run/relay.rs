@@ -1,62 +1,75 @@
-//! Copies the ranks' output to ours, a whole line at a time, with the rank in front.
+//! The threads that write for the supervisor: its own messages, and the ranks' output, a whole
+//! line at a time with the rank in front.
 
-use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Child;
-use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Once};
+use std::thread::JoinHandle;
 
+use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, poll};
+
+use super::{spawn_thread, with_limit};
+use crate::output::{Stream, complain, describe};
 
 /// Longer lines are broken, so that output with no newline takes bounded memory.
 const MAX_LINE: u64 = 1 << 20;
 
+/// Reports the first loss of output. Every rank's relay would say the same.
+static LOSS: Once = Once::new();
+
 pub struct Relays {
-    threads: Vec<JoinHandle<io::Result<()>>>,
+    threads: Vec<JoinHandle<()>>,
+    /// Work that may block on a reader, which one thread does in order.
+    tasks: Sender<Box<dyn FnOnce() + Send>>,
     /// Closed when the job has ended.
-    running: PipeWriter,
+    running: Option<PipeWriter>,
     ended: Arc<PipeReader>,
 }
 
 impl Relays {
-    pub fn new() -> io::Result<Self> {
-        let (ended, running) = io::pipe()?;
-        Ok(Self { threads: Vec::new(), running, ended: ended.into() })
+    pub fn new() -> Result<Self> {
+        let (ended, running) = io::pipe().map_err(with_limit)?;
+        let (tasks, queue) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        spawn_thread(move || queue.iter().for_each(|task| task()))?;
+        Ok(Self { threads: Vec::new(), tasks, running: Some(running), ended: ended.into() })
+    }
+
+    /// Prints a message of our own, without waiting for that.
+    pub fn complain(&self, message: String) {
+        let _ = self.tasks.send(Box::new(|| complain(message)));
     }
 
     /// Relays whichever of the child's streams are piped.
-    pub fn attach(&mut self, rank: u16, child: &mut Child) -> io::Result<()> {
-        if let Some(stream) = child.stdout.take() {
-            self.spawn(rank, stream.into(), io::stdout())?;
-        }
-        if let Some(stream) = child.stderr.take() {
-            self.spawn(rank, stream.into(), io::stderr())?;
+    pub fn attach(&mut self, rank: usize, child: Child) -> Result<()> {
+        let out = child.stdout.map(|pipe| (OwnedFd::from(pipe), Stream::Out));
+        let err = child.stderr.map(|pipe| (OwnedFd::from(pipe), Stream::Err));
+        for (pipe, to) in out.into_iter().chain(err) {
+            let mut from = Source { pipe: pipe.into(), ended: self.ended.clone() };
+            // After a failure the pipe closes, so that the rank's next write fails too.
+            self.threads.push(spawn_thread(move || {
+                if let Err(error) = relay(rank, &mut from, to) {
+                    LOSS.call_once(|| complain(format!("output is lost: {}", describe(&error))));
+                }
+            })?);
         }
         Ok(())
     }
 
-    fn spawn(
-        &mut self,
-        rank: u16,
-        from: OwnedFd,
-        to: impl Write + Send + 'static,
-    ) -> io::Result<()> {
-        let source = Source { pipe: from.into(), ended: self.ended.clone() };
-        self.threads.push(thread::Builder::new().spawn(move || relay(rank, source, to))?);
-        Ok(())
-    }
-
-    /// Waits until all that the ranks wrote has been passed on.
-    pub fn finish(self) {
-        drop(self.running);
-        for thread in self.threads {
-            // A relay that could not write has closed its pipe, which told the rank.
-            let _ = thread.join();
-        }
+    /// Passes on what the ranks have written, and then tells `done` whether any of it was lost.
+    pub fn finish(&mut self, done: impl FnOnce(bool) + Send + 'static) {
+        self.running = None;
+        let threads = std::mem::take(&mut self.threads);
+        let _ = self.tasks.send(Box::new(|| {
+            let panics = threads.into_iter().filter_map(|thread| thread.join().err()).count();
+            done(panics > 0 || LOSS.is_completed());
+        }));
     }
 }
 
-/// A rank's pipe, which ends with the job even if a daemon that the rank started holds it open.
+/// A rank's pipe, which ends with the job even if a process outside the job holds it open.
 struct Source {
     pipe: PipeReader,
     ended: Arc<PipeReader>,
@@ -67,11 +80,15 @@ impl Read for Source {
         let mut both = [self.pipe.as_fd(), self.ended.as_fd()]
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         poll(&mut both, None)?;
+        // The pipe is looked at first, so its last bytes may have come just after that look.
+        if both[0].revents().is_empty() {
+            poll(&mut both[..1], Some(&Default::default()))?;
+        }
         if both[0].revents().is_empty() { Ok(0) } else { self.pipe.read(buffer) }
     }
 }
 
-fn relay(rank: u16, from: Source, mut to: impl Write) -> io::Result<()> {
+fn relay(rank: usize, from: &mut Source, to: Stream) -> Result<()> {
     let mut from = BufReader::new(from);
     let mut line = format!("[{rank}] ").into_bytes();
     let prefix = line.len();
@@ -79,7 +96,7 @@ fn relay(rank: u16, from: Source, mut to: impl Write) -> io::Result<()> {
         if !line.ends_with(b"\n") {
             line.push(b'\n');
         }
-        to.write_all(&line)?;
+        to.write(&line)?;
         line.truncate(prefix);
     }
     Ok(())

@@ -1,195 +1,205 @@
-//! Watches a job's processes: forwards signals, and stops the rest when one fails.
+//! The ranks' parent process: forwards signals, and stops the rest when one fails.
 //!
 //! After a failure the others get the grace period to report what they saw and write their
-//! traces, then `SIGTERM`, the grace period again, and `SIGKILL`.
+//! traces, then `SIGTERM`, the grace period again, and `SIGKILL`. The main thread never writes, so
+//! a slow reader of our output cannot keep the job alive.
 
-use std::io;
-use std::process::{Child, Command};
+use std::collections::{HashMap, HashSet};
+use std::io::{BufReader, ErrorKind, PipeReader, Read};
+use std::process::Command;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
 
 use anyhow::{Context, Result};
 use comm_core::base::RankList;
-use rustix::io::retry_on_intr;
-use rustix::process::{
-    Pid, Signal, WaitId, WaitIdOptions, getpid, kill_process, kill_process_group, waitid,
-};
-use signal_hook::iterator::Signals;
-use signal_hook::low_level::signal_name;
+use rustix::process::{Pid, Signal, getpgid, setsid};
 
-use super::guardian::Guardian;
-use super::process::{dying_with_us, in_own_session, is_ignored};
+use super::children::{self, Exit};
+use super::process::as_rank;
+use super::relay::Relays;
+use super::signals::{self, TERMINATING};
+use super::{spawn_thread, with_limit};
+use crate::output::describe;
 
-/// Forwarded, and the job ends.
-const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
-/// Forwarded, and the job goes on.
-const PASSING: [Signal; 4] = [Signal::USR1, Signal::USR2, Signal::TSTP, Signal::CONT];
+/// How long the last output may still take, after a signal that comes once the ranks have ended.
+const LAST_OUTPUT: Duration = Duration::from_secs(1);
 
 enum Event {
-    Ended { rank: usize, how: Ending },
-    Received(Signal),
+    Signal(Signal),
+    /// The process that the user started has been killed.
+    FrontKilled,
+    /// All output has been passed on, or some of it could not be.
+    OutputEnded {
+        lost: bool,
+    },
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Ending {
-    Exited(i32),
-    Killed(i32),
-}
-
-impl Ending {
-    /// The status that a shell would report.
-    fn code(self) -> u8 {
-        match self {
-            Self::Exited(code) => code as u8,
-            Self::Killed(signal) => 128 + signal as u8,
-        }
-    }
-}
-
-impl fmt::Display for Ending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Exited(code) => write!(f, "exited with status {code}"),
-            Self::Killed(signal) => match signal_name(signal) {
-                Some(name) => write!(f, "was killed by {name}"),
-                None => write!(f, "was killed by signal {signal}"),
-            },
-        }
-    }
-}
-
-/// Owns the ranks. Dropping it kills whatever is left of them.
+/// Owns the job's processes. Dropping it kills whatever is left of them.
 pub struct Supervisor {
-    /// Never reaped while we may signal them, so that their ids cannot pass to other processes.
-    ranks: Vec<Child>,
-    guardian: Guardian,
+    /// The rank of each process that has not been reaped.
+    running: HashMap<Pid, usize>,
+    relays: Relays,
     events: Receiver<Event>,
     sender: Sender<Event>,
     grace: Duration,
+    /// The status of the first failure.
+    failure: Option<u8>,
+    /// The signal that is ending the job, and the processes and groups that have been sent it.
+    stopping: Option<(Signal, HashSet<Pid>)>,
 }
 
 impl Supervisor {
-    pub fn new(grace: Duration) -> Result<Self> {
+    /// `front` carries the signals that the user sends, a byte each.
+    pub fn new(grace: Duration, front: PipeReader) -> Result<Self> {
+        // Whatever kills the front's whole process group must leave us to clean up.
+        setsid().context("cannot start a session")?;
+        children::adopt_orphans();
         let (sender, events) = mpsc::channel();
-        let forwarded = ENDING.into_iter().chain(PASSING);
-        let forwarded = forwarded.filter(|&signal| signal != Signal::HUP || !is_ignored(signal));
-        // Handling SIGCHLD undoes an inherited "ignore", under which exit statuses are lost.
-        let mut signals = Signals::new(forwarded.chain([Signal::CHILD]).map(Signal::as_raw))?;
-        let to_main = sender.clone();
-        thread::Builder::new().spawn(move || {
-            let received = signals.forever().filter_map(Signal::from_named_raw);
-            for signal in received.filter(|&signal| signal != Signal::CHILD) {
-                if to_main.send(Event::Received(signal)).is_err() {
-                    // The job is over, and we were only passing on the last of its output.
-                    let _ = signal_hook::low_level::emulate_default_handler(signal.as_raw());
-                }
-            }
+        let send =
+            |to: &Sender<_>, raw| Signal::from_named_raw(raw).map(|it| to.send(Event::Signal(it)));
+        let (mut signals, to) = (signals::handle()?, sender.clone());
+        spawn_thread(move || signals.forever().for_each(|raw| _ = send(&to, raw)))?;
+        let to = sender.clone();
+        spawn_thread(move || {
+            BufReader::new(front)
+                .bytes()
+                .map_while(Result::ok)
+                .for_each(|raw| _ = send(&to, raw.into()));
+            to.send(Event::FrontKilled)
         })?;
-        let guardian = Guardian::start().context("cannot start the job's guardian process")?;
-        Ok(Self { ranks: Vec::new(), guardian, events, sender, grace })
+        let (running, relays) = (HashMap::new(), Relays::new()?);
+        Ok(Self { running, relays, events, sender, grace, failure: None, stopping: None })
     }
 
-    /// Starts the next rank. Call it from the main thread, whose end kills the rank.
-    pub fn start(&mut self, command: &mut Command) -> io::Result<&mut Child> {
-        let rank = self.ranks.len();
-        let child = dying_with_us(in_own_session(command)).spawn()?;
-        let pid = Pid::from_child(&child);
-        self.ranks.push(child);
-        self.guardian.watch(pid)?;
-        let sender = self.sender.clone();
-        thread::Builder::new()
-            .spawn(move || sender.send(Event::Ended { rank, how: ending(pid) }))?;
-        Ok(&mut self.ranks[rank])
-    }
-
-    /// Waits for every rank. Returns the status of the first failure, or 0.
-    pub fn wait(self) -> u8 {
-        let mut running = vec![true; self.ranks.len()];
-        let mut code = None;
-        let mut signalled = false;
-        let mut deadline: Option<Instant> = None;
-        while running.contains(&true) {
-            let event = match deadline {
-                Some(at) => {
-                    self.events.recv_timeout(at.saturating_duration_since(Instant::now())).ok()
-                }
-                None => self.events.recv().ok(),
-            };
-            match event {
-                Some(Event::Ended { rank, how }) => {
-                    running[rank] = false;
-                    if how != Ending::Exited(0) && !signalled {
-                        crate::complain(format_args!("rank {rank} {how}"));
-                        code = code.or(Some(how.code()));
-                        deadline = deadline.or(self.after_grace());
-                    }
-                }
-                Some(Event::Received(signal)) if PASSING.contains(&signal) => self.pass_on(signal),
-                Some(Event::Received(signal)) => {
-                    code = code.or(Some(Ending::Killed(signal.as_raw()).code()));
-                    self.ask_to_end(signal);
-                    if !std::mem::replace(&mut signalled, true) {
-                        deadline = self.after_grace();
-                    }
-                }
-                None if signalled => {
-                    self.signal_all(Signal::KILL);
-                    deadline = None;
-                }
-                None => {
-                    let left: Vec<_> = (0..running.len()).filter(|&rank| running[rank]).collect();
-                    crate::complain(format_args!("stopping {}, still running", RankList(&left)));
-                    self.ask_to_end(Signal::TERM);
-                    signalled = true;
-                    deadline = self.after_grace();
-                }
+    /// Runs the job, and returns its exit status. Call it from the main thread, whose end kills
+    /// the ranks.
+    pub fn run(mut self, ranks: impl Iterator<Item = Command>) -> u8 {
+        let started = ranks.enumerate().try_for_each(|(rank, command)| self.start(rank, command));
+        match started {
+            Ok(()) => self.watch(),
+            Err(error) => {
+                self.failure.get_or_insert(1);
+                self.relays.complain(describe(&error));
             }
         }
-        code.unwrap_or(0)
+        self.kill_all();
+        if children::exist() {
+            let left =
+                "some of the job's processes live on: they are another user's, or /proc hides them";
+            self.relays.complain(left.into());
+        }
+        let lost = self.finish_output();
+        self.failure.unwrap_or(lost.into())
     }
 
-    fn after_grace(&self) -> Option<Instant> {
-        Instant::now().checked_add(self.grace)
+    fn start(&mut self, rank: usize, mut command: Command) -> Result<()> {
+        let child = as_rank(&mut command).spawn().map_err(|error| {
+            // The shell's codes for "not found" and "cannot execute".
+            self.failure = Some(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
+            let program = command.get_program().display();
+            with_limit(error).context(format!("cannot start {program} as rank {rank}"))
+        })?;
+        self.running.insert(Pid::from_child(&child), rank);
+        self.relays.attach(rank, child)
     }
 
-    fn ask_to_end(&self, signal: Signal) {
-        self.signal_all(signal);
-        // A stopped process handles nothing until it is continued.
-        self.signal_all(Signal::CONT);
-    }
-
-    fn pass_on(&self, signal: Signal) {
-        if signal == Signal::TSTP {
-            // The kernel discards SIGTSTP in a group with no parent in its session.
-            self.signal_all(Signal::STOP);
-            let _ = kill_process(getpid(), Signal::STOP);
-        } else {
-            self.signal_all(signal);
+    /// Returns when whatever is left of the job is to be killed.
+    fn watch(&mut self) {
+        let mut deadline = None;
+        // A wrapper script may die of the signal at once. What it started still gets its grace.
+        while !self.running.is_empty() || (self.stopping.is_some() && children::exist()) {
+            match self.next_event(deadline) {
+                Some(Event::Signal(Signal::CHILD)) => self.reap(),
+                Some(Event::Signal(signal)) if TERMINATING.contains(&signal) => {
+                    self.failure.get_or_insert(Exit::Signal(signal.as_raw()).code());
+                    if self.stopping.replace((signal, HashSet::new())).is_none() {
+                        deadline = None;
+                    }
+                }
+                // The kernel discards SIGTSTP in a group with no parent in its session.
+                Some(Event::Signal(Signal::TSTP)) => self.signal_ranks(Signal::STOP),
+                Some(Event::Signal(signal)) => self.signal_ranks(signal),
+                None if self.stopping.is_none() => {
+                    let mut left: Vec<_> = self.running.values().copied().collect();
+                    left.sort_unstable();
+                    self.relays.complain(format!("stopping {}, still running", RankList(&left)));
+                    (self.stopping, deadline) = (Some((Signal::TERM, HashSet::new())), None);
+                }
+                Some(Event::FrontKilled) => {
+                    self.kill_all();
+                    std::process::exit(1);
+                }
+                None | Some(Event::OutputEnded { .. }) => return,
+            }
+            self.ask_to_stop();
+            if self.failure.is_some() {
+                deadline = deadline.or(Instant::now().checked_add(self.grace));
+            }
         }
     }
 
-    fn signal_all(&self, signal: Signal) {
-        for rank in &self.ranks {
-            // It fails only if the group has ended already.
-            let _ = kill_process_group(Pid::from_child(rank), signal);
+    /// `None` once the deadline has passed and every earlier event has been seen.
+    fn next_event(&self, deadline: Option<Instant>) -> Option<Event> {
+        let left =
+            deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+        self.events.recv_timeout(left).ok()
+    }
+
+    fn reap(&mut self) {
+        while let Some((pid, exit)) = children::reap() {
+            let Some(rank) = self.running.remove(&pid) else { continue };
+            if exit != Exit::Status(0) && self.stopping.is_none() {
+                self.relays.complain(format!("rank {rank} {exit}"));
+                self.failure.get_or_insert(exit.code());
+            }
+        }
+    }
+
+    /// Sends the signal that ends the job once to each rank, and to each orphan that it has not
+    /// reached: one with a group of its own has no parent left to pass the signal on.
+    fn ask_to_stop(&mut self) {
+        let Some((signal, sent)) = &mut self.stopping else { return };
+        for child in self.running.keys().copied().chain(children::list()) {
+            if !getpgid(Some(child)).is_ok_and(|group| sent.contains(&group)) && sent.insert(child)
+            {
+                let _ = children::signal(child, *signal);
+                // A stopped process handles nothing until it is continued.
+                let _ = children::signal(child, Signal::CONT);
+            }
+        }
+    }
+
+    fn signal_ranks(&self, signal: Signal) {
+        // It fails only for a rank that has become another user's.
+        self.running.keys().for_each(|&rank| _ = children::signal(rank, signal));
+    }
+
+    fn kill_all(&mut self) {
+        children::kill_all(&self.running.drain().map(|(pid, _)| pid).collect::<Vec<_>>());
+    }
+
+    /// Waits until the output has been passed on, or the user gives up on it. Returns whether any
+    /// was lost.
+    fn finish_output(&mut self) -> bool {
+        let sender = self.sender.clone();
+        self.relays.finish(move |lost| _ = sender.send(Event::OutputEnded { lost }));
+        let mut deadline = None;
+        loop {
+            match self.next_event(deadline) {
+                Some(Event::Signal(signal)) if TERMINATING.contains(&signal) => {
+                    self.failure.get_or_insert(Exit::Signal(signal.as_raw()).code());
+                    deadline.get_or_insert(Instant::now() + LAST_OUTPUT);
+                }
+                Some(Event::Signal(_)) => {}
+                Some(Event::OutputEnded { lost: false }) => return false,
+                _ => return true,
+            }
         }
     }
 }
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
-        self.signal_all(Signal::KILL);
-        for rank in &mut self.ranks {
-            let _ = rank.wait();
-        }
+        self.kill_all();
     }
-}
-
-/// Waits for a child to end, without reaping it.
-fn ending(pid: Pid) -> Ending {
-    let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-    let status = retry_on_intr(|| waitid(WaitId::Pid(pid), options)).ok().flatten();
-    let killed = status.and_then(|status| status.terminating_signal()).map(Ending::Killed);
-    killed.unwrap_or(Ending::Exited(status.and_then(|status| status.exit_status()).unwrap_or(1)))
 }

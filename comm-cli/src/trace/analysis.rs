@@ -29,10 +29,9 @@ pub fn first_divergence<'a, 'job>(
     steps.iter().filter(diverged).min_by_key(|step| is_symptom(step) && !in_cycle(step))
 }
 
-/// No rank returns from a collective before all have entered it. So if one finished, a rank whose
-/// file shows it unfinished only wrote that file earlier.
+/// Whether some rank is known to have got past it.
 fn is_done(step: &Step<'_>) -> bool {
-    step.values().any(|call| call.succeeded())
+    step.values().any(|call| call.succeeded() || call.outdated)
 }
 
 /// Who is to blame for the waits that never ended.
@@ -49,7 +48,7 @@ pub fn stuck_calls<'job>(steps: &[Step<'job>]) -> Stuck<'job> {
     let mut stuck = BTreeMap::new();
     for step in steps {
         for (&rank, &call) in step {
-            if call.is_stuck() && (call.end_ns.is_some() || !is_done(step)) {
+            if call.is_stuck() {
                 stuck.entry(rank).or_insert_with(|| (call, awaited(call, step)));
             }
         }

@@ -21,10 +21,25 @@ pub struct Header {
     pub host: String,
     pub reason: String,
     pub written_ns: u64,
+    /// `success` or `failure`. Release 0.1.0 does not write it, nor `error`.
+    pub exit: Option<String>,
+    /// The first error that ended any of the rank's communicators.
+    pub error: Option<String>,
+}
+
+impl Header {
+    /// Whether the rank may have gone on after writing this. It rewrites its file when it exits.
+    pub fn is_stale(&self) -> bool {
+        self.reason != "exit"
+    }
+
+    pub fn exited_with_failure(&self) -> bool {
+        self.exit.as_ref().is_some_and(|exit| exit != "success")
+    }
 }
 
 /// Ranks in it count within its group.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Call {
     pub group: String,
     /// The group's ranks in the world.
@@ -46,6 +61,9 @@ pub struct Call {
     pub error: Option<String>,
     #[serde(default)]
     pub error_ranks: Vec<usize>,
+    /// Whether it was running when its file was written, and other files show that it has ended.
+    #[serde(skip)]
+    pub outdated: bool,
 }
 
 impl Call {
@@ -59,7 +77,9 @@ impl Call {
 
     /// Whether it waited for others and they never came.
     pub fn is_stuck(&self) -> bool {
-        self.end_ns.is_none() || self.failed_with("Timeout") || self.failed_with("PeerLost")
+        (self.end_ns.is_none() && !self.outdated)
+            || self.failed_with("Timeout")
+            || self.failed_with("PeerLost")
     }
 
     /// The world's number for a rank of this call's group.

@@ -61,11 +61,47 @@ impl Job {
                 problems.push(format!("{name}: not used: rank {rank} has a newer file"));
             }
         }
-        Ok(Self { size, ranks, problems })
+        let mut job = Self { size, ranks, problems };
+        job.mark_outdated_calls();
+        Ok(job)
+    }
+
+    /// A collective that succeeded anywhere was entered by every member of its group. So it shows
+    /// that the members got past the group's earlier calls, and past the end of an older trace.
+    fn mark_outdated_calls(&mut self) {
+        let mut latest = BTreeMap::new();
+        let calls = self.ranks.values().flat_map(|trace| &trace.calls);
+        for call in calls.filter(|call| call.seq.is_some() && call.succeeded()) {
+            if latest.get(&call.group).is_none_or(|known: &Call| known.seq < call.seq) {
+                latest.insert(call.group.clone(), call.clone());
+            }
+        }
+        for (rank, RankTrace { header, calls, .. }) in &mut self.ranks {
+            let is_later = |done: &Call| {
+                done.members.contains(rank)
+                    && done.end_ns > Some(header.written_ns)
+                    && !calls.iter().any(|call| call.group == done.group && call.seq >= done.seq)
+            };
+            let went_on = header.is_stale() && latest.values().any(is_later);
+            for call in calls.iter_mut().filter(|call| call.end_ns.is_none()) {
+                let reached = latest.get(&call.group).and_then(|done| done.seq);
+                call.outdated = went_on || (call.seq.is_some() && reached >= call.seq);
+            }
+        }
     }
 
     pub fn missing(&self) -> Vec<usize> {
         (0..self.size).filter(|rank| !self.ranks.contains_key(rank)).collect()
+    }
+
+    /// Whether every rank has a whole trace that it wrote at exit, with no call still running.
+    pub fn is_complete(&self) -> bool {
+        let is_final = |trace: &&RankTrace| {
+            trace.whole
+                && !trace.header.is_stale()
+                && trace.calls.iter().all(|call| call.end_ns.is_some())
+        };
+        self.ranks.values().filter(is_final).count() == self.size
     }
 
     /// Every step, in the order in which they were first entered.

@@ -7,7 +7,6 @@ mod report;
 mod slowest;
 mod timeline;
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -28,9 +27,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         let written = std::fs::write(path, timeline::events(&job).to_string());
         written.with_context(|| format!("cannot write {}", path.display()))?;
     }
-    let mut stdout = io::stdout().lock();
     for line in report::lines(&job) {
-        writeln!(stdout, "{}", printable(&line))?;
+        crate::output::print(printable(&line))?;
     }
     Ok(ExitCode::SUCCESS)
 }

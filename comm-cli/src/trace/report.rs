@@ -8,6 +8,9 @@ use super::analysis::{self, Blame};
 use super::file::Call;
 use super::job::{Job, Step};
 
+/// Each rank words its error differently, and a job may have thousands.
+const MAX_ERRORS: usize = 10;
+
 pub fn lines(job: &Job) -> Vec<String> {
     let steps = job.steps();
     let stuck = analysis::stuck_calls(&steps);
@@ -21,16 +24,39 @@ pub fn lines(job: &Job) -> Vec<String> {
         ));
     }
 
+    let stale = job.ranks.iter().filter(|(_, trace)| trace.header.is_stale());
+    lines.extend(by_rank(stale.map(|(&rank, trace)| {
+        let reason = &trace.header.reason;
+        let meaning = "The rank was killed or is still running, and may have gone on since.";
+        (rank, format!("stale trace, written on {reason} and not at exit. {meaning}"))
+    })));
+
     lines.push(String::new());
-    match analysis::first_divergence(&steps, &stuck) {
+    let first = analysis::first_divergence(&steps, &stuck);
+    let failures = failures(job, first);
+    match first {
         Some(step) => lines.extend(divergence(job, step)),
-        None => lines.push("No divergence: every recorded call succeeded.".into()),
+        None if !failures.is_empty() => {
+            lines.push("The job failed, but not in a recorded call.".into())
+        }
+        None if job.is_complete() => {
+            lines.push("No divergence: every recorded call succeeded.".into())
+        }
+        None => lines
+            .push("Inconclusive: no recorded call failed, but the traces are incomplete.".into()),
+    }
+    if !failures.is_empty() {
+        lines.extend([String::new(), "Failures:".into()]);
+        lines.extend(failures);
     }
 
     lines.extend([String::new(), "Last seen:".into()]);
     lines.extend(by_rank(job.ranks.iter().map(|(&rank, trace)| {
         let (call, how) = match (stuck.get(&rank), trace.calls.last()) {
             (Some((call, _)), _) => (*call, "in"),
+            (None, Some(call)) if call.outdated => {
+                (call, if trace.header.is_stale() { "went on from" } else { "in" })
+            }
             (None, Some(call)) => (call, "after"),
             (None, None) => {
                 return (rank, format!("before any call (written on {})", trace.header.reason));
@@ -81,6 +107,7 @@ fn divergence(job: &Job, step: &Step<'_>) -> Vec<String> {
             None => "no trace",
             Some(trace) if trace.calls.iter().any(later) => "its record of this call is gone",
             Some(trace) if !trace.whole => "not in what is left of its trace",
+            Some(trace) if trace.header.is_stale() => "not in its stale trace",
             Some(_) => "had not made the call",
         };
         states.push((rank, state.into()));
@@ -92,6 +119,26 @@ fn divergence(job: &Job, step: &Step<'_>) -> Vec<String> {
         let counting = if is_world(job, any) { "" } else { " (counting ranks within the group)" };
         lines.push(format!("  Rank {rank}'s error{counting}: {error}"));
     }
+    lines
+}
+
+/// The ranks that exited with a failure, and the fatal errors that `first` does not explain.
+fn failures(job: &Job, first: Option<&Step<'_>>) -> Vec<String> {
+    let failed = job.ranks.iter().filter(|(_, trace)| trace.header.exited_with_failure());
+    let mut lines = by_rank(failed.map(|(&rank, _)| (rank, "exited with a failure".into())));
+    let errors = by_rank(job.ranks.iter().filter_map(|(rank, trace)| {
+        let error = trace.header.error.as_ref()?;
+        // A lost peer is a consequence, of which "Last seen" tells.
+        let lost_peer = trace.calls.iter().filter(|call| call.failed_with("PeerLost"));
+        let mut explained = lost_peer.chain(first.and_then(|step| step.get(rank).copied()));
+        let is_new = !explained.any(|call| call.error.as_ref() == Some(error));
+        is_new.then(|| (*rank, format!("a communicator ended: {error}")))
+    }));
+    let more = errors.len().saturating_sub(MAX_ERRORS);
+    lines.extend(errors.into_iter().take(MAX_ERRORS));
+    lines.extend(
+        (more > 0).then(|| format!("  and {more} more, in the `error` of each file's header")),
+    );
     lines
 }
 
@@ -126,6 +173,8 @@ fn describe(call: &Call) -> String {
     let op = call.op.as_ref().map(|op| format!(", {op}"));
     let outcome = call.error_kind.as_deref().unwrap_or(if call.succeeded() {
         "done"
+    } else if call.outdated {
+        "running when its trace was written"
     } else {
         "still waiting"
     });

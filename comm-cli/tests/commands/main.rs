@@ -1,17 +1,24 @@
 //! Tests of `commctl run`, `bench` and `trace`, as a user runs them.
 
 mod bench;
+mod cleanup;
+mod output;
 mod run;
 mod trace;
+mod verdict;
 
 use std::process::{ExitCode, Termination};
 
-use comm_tests::harness::trials;
+use comm_tests::harness::trials::{self, Trial};
+
+const TOPICS: &[fn() -> Vec<Trial>] =
+    &[bench::trials, cleanup::trials, output::trials, run::trials, trace::trials, verdict::trials];
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["--plant", fault] => trace::faulty_rank(fault).report(),
-        _ => trials::run([bench::trials(), run::trials(), trace::trials()].into_iter().flatten()),
+        ["--stall"] => verdict::stall_and_go_on().report(),
+        _ => trials::run(TOPICS.iter().flat_map(|topic| topic())),
     }
 }

@@ -41,7 +41,7 @@ pub fn state(pid: &str) -> Option<char> {
     state_of(Pid::from_raw(pid.parse().unwrap()).unwrap())
 }
 
-pub fn all_end(pids: &[String]) {
+fn all_end(pids: &[String]) {
     eventually("the ranks to end", || pids.iter().all(|pid| state(pid).is_none()).then_some(()));
 }
 
@@ -113,8 +113,8 @@ fn signals_are_forwarded() {
 }
 
 fn suspending_commctl_suspends_the_ranks() {
-    let job = script("-n 1", "echo $$; echo $PPID; exec sleep 1000").spawn();
-    let pids = job.lines(2);
+    let job = script("-n 1", "echo $$; exec sleep 1000").spawn();
+    let pids = [job.lines(1).remove(0), job.id().to_string()];
     for (signal, expected) in [(Signal::TSTP, 'T'), (Signal::CONT, 'S')] {
         job.signal(signal);
         eventually("the state", || {

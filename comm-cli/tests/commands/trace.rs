@@ -25,7 +25,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// Written by release 0.1.0, from the `hang` below. Never regenerate it: add another beside it.
-fn sample() -> PathBuf {
+pub fn sample() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/traces/format-1")
 }
 
@@ -42,7 +42,7 @@ fn edit(dir: &TempDir, rank: usize, change: impl FnOnce(String) -> String) {
     fs::write(&path, change(fs::read_to_string(&path).unwrap())).unwrap();
 }
 
-fn trace(dir: &Path) -> Outcome {
+pub fn trace(dir: &Path) -> Outcome {
     Job::commctl("trace").arg(dir).run()
 }
 

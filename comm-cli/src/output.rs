@@ -1,0 +1,71 @@
+//! Writes to standard output and standard error, and loses nothing without saying so.
+
+use std::fmt::Display;
+use std::io;
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Error, Result};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr, write};
+
+/// Our standard output or standard error.
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Out,
+    Err,
+}
+
+impl Stream {
+    /// Writes all of `bytes`, with no other thread's bytes among them.
+    pub fn write(self, bytes: &[u8]) -> Result<()> {
+        match self {
+            Self::Out => write_all(io::stdout().lock(), bytes).context("cannot write to stdout"),
+            Self::Err => write_all(io::stderr().lock(), bytes).context("cannot write to stderr"),
+        }
+    }
+}
+
+/// Unlike std's, it waits for a stream that another program has made non-blocking.
+fn write_all(to: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match retry_on_intr(|| write(&to, bytes)) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(written) => bytes = &bytes[written..],
+            Err(Errno::AGAIN) => {
+                retry_on_intr(|| poll(&mut [PollFd::new(&to, PollFlags::OUT)], None))?;
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+/// Prints a line to standard output.
+pub fn print(line: impl Display) -> Result<()> {
+    Stream::Out.write(format!("{line}\n").as_bytes())
+}
+
+/// Prints a line to standard error in one write, so that the ranks' output does not split it.
+pub fn complain(message: impl Display) {
+    // If this fails there is nobody left to tell.
+    let _ = Stream::Err.write(format!("commctl: {message}\n").as_bytes());
+}
+
+/// An error and its causes. The library's errors quote their own causes, so the list ends at one.
+pub fn describe(error: &Error) -> String {
+    let own = error.chain().take_while(|cause| !cause.is::<comm_api::Error>()).count();
+    error.chain().take(own + 1).map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_cause_is_given_once() {
+        let cause = || io::Error::other("no room");
+        let library = comm_api::Error::backend("cannot map: no room").with_source(cause());
+        assert_eq!(describe(&Error::from(library).context("init")), "init: cannot map: no room");
+        assert_eq!(describe(&Error::from(cause()).context("cannot save")), "cannot save: no room");
+    }
+}

@@ -1,0 +1,39 @@
+//! The process that the user started. It passes signals to the supervisor, and waits for it.
+//!
+//! `commctl run` is two processes, so that either can end the job when the other is killed
+//! outright. The supervisor learns of our death when the pipe that carries the signals closes.
+
+use std::io::{PipeWriter, Write};
+use std::iter::once;
+
+use anyhow::Result;
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
+
+use super::children::{self, Exit};
+use super::signals;
+use crate::output::complain;
+
+/// Returns the job's exit status. `adopts` says whether the supervisor's orphans become ours.
+pub fn wait(supervisor: Pid, mut pipe: PipeWriter, adopts: bool) -> Result<u8> {
+    let mut signals = signals::handle()?;
+    // The supervisor may have ended before there was a handler.
+    for signal in once(Signal::CHILD.as_raw()).chain(signals.forever()) {
+        if signal != Signal::CHILD.as_raw() {
+            // It fails only if the supervisor has ended, which SIGCHLD will report.
+            let _ = pipe.write_all(&[signal as u8]);
+            if signal == Signal::TSTP.as_raw() {
+                kill_process(getpid(), Signal::STOP)?;
+            }
+        } else if let Some((_, status)) = waitpid(Some(supervisor), WaitOptions::NOHANG)? {
+            let exit = Exit::from(status);
+            if adopts {
+                children::kill_all(&[]);
+            }
+            if let Exit::Signal(_) = exit {
+                complain(format_args!("the job's supervisor process {exit}"));
+            }
+            return Ok(exit.code());
+        }
+    }
+    unreachable!("nothing closes the signal iterator")
+}

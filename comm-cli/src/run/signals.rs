@@ -1,0 +1,19 @@
+//! The signals that `commctl run` forwards to its ranks.
+
+use anyhow::{Context, Result};
+use rustix::process::Signal;
+use signal_hook::iterator::Signals;
+
+use super::process::is_ignored;
+
+/// Forwarded, and the job ends.
+pub const TERMINATING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
+/// Forwarded, and the job goes on.
+const OTHERS: [Signal; 4] = [Signal::USR1, Signal::USR2, Signal::TSTP, Signal::CONT];
+
+/// Handles those and `SIGCHLD`. Under `nohup`, `SIGHUP` stays ignored.
+pub fn handle() -> Result<Signals> {
+    let all = TERMINATING.into_iter().chain(OTHERS).chain([Signal::CHILD]);
+    let handled = all.filter(|&signal| signal != Signal::HUP || !is_ignored(signal));
+    Signals::new(handled.map(Signal::as_raw)).context("cannot handle signals")
+}
