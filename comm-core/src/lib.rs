@@ -4,8 +4,9 @@
 //!
 //! | module | its job |
 //! |---|---|
-//! | [`communicator`] | the user's trait; orders calls, starts them in the background, and keeps the first fatal error |
+//! | [`communicator`] | the user's trait; gives each call its turn, on this thread or in the background |
 //! | `session` | one call in its turn: checks the arguments, and picks the route for its memory |
+//! | `state` | what a communicator's clones share, and what a rank's communicators share |
 //! | `record` | the flight recorder, its trace file, and metrics |
 //! | [`schedule`] | collectives between machines, as sends and receives over a backend's wire |
 //! | [`backend`] | what a backend implements, and the calls and messages that it is given |
@@ -31,6 +32,7 @@ pub mod process;
 mod record;
 pub mod schedule;
 mod session;
+mod state;
 pub mod wait;
 
 pub use backend::Transfer;

@@ -7,7 +7,7 @@ use comm_core::backend::{
     swap_records,
 };
 use comm_core::base::{Settings, env_switch};
-use comm_core::gpu::{DeviceBuffers, DeviceStream, Gpu};
+use comm_core::gpu::{DeviceSpans, DeviceStream, Gpu};
 use comm_core::wait::Wait;
 use comm_core::{BackendKind, Device, Error, Result};
 
@@ -158,6 +158,10 @@ impl Backend for NcclBackend {
         }
     }
 
+    fn checks(&self) -> bool {
+        self.check
+    }
+
     fn supports(&self, call: &Call<'_>) -> bool {
         patterns::is_supported(call, self.seat.size)
     }
@@ -165,7 +169,7 @@ impl Backend for NcclBackend {
     fn collective_on_device(
         &mut self,
         call: &Call<'_>,
-        buffers: DeviceBuffers<'_>,
+        buffers: DeviceSpans<'_>,
         stream: &DeviceStream,
         wait: &Wait<'_>,
     ) -> Result<Verdict> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use comm_core::Result;
 use comm_core::backend::in_windows;
 use comm_core::backend::{Buffers, Call, Fingerprint, Parts, Pattern, Scratch, Verdict};
-use comm_core::gpu::{DeviceBuffers, DeviceMemory, DeviceStream, Span};
+use comm_core::gpu::{DeviceMemory, DeviceSpans, DeviceStream, Span};
 use comm_core::kernel::{Reducer, Reduction};
 use comm_core::wait::Wait;
 
@@ -71,7 +71,7 @@ impl Courier {
     ) -> Result<()> {
         let seat = self.seat;
         self.carry(given, got, (None, wait), |output, input| {
-            patterns::ops(pattern, DeviceBuffers { input: Some(input), output }, seat)
+            patterns::ops(pattern, DeviceSpans { input: Some(input), output }, seat)
         })
     }
 

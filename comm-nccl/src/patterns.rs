@@ -1,7 +1,7 @@
 //! Which of NCCL's calls make up each collective. What only moves data goes as bytes.
 
 use comm_core::backend::{Call, Parts, Pattern};
-use comm_core::gpu::{DeviceBuffers, Span};
+use comm_core::gpu::{DeviceSpans, Span};
 use comm_core::kernel::Reduction;
 use comm_core::{DType, Error, ReduceOp, Result};
 
@@ -58,11 +58,7 @@ pub fn is_supported(call: &Call<'_>, size: usize) -> bool {
 }
 
 /// The calls of one group. Both ends know which parts are empty, and leave them out.
-pub fn ops<'a>(
-    pattern: Pattern<'_>,
-    buffers: DeviceBuffers<'a>,
-    seat: Seat,
-) -> Result<Vec<Op<'a>>> {
+pub fn ops<'a>(pattern: Pattern<'_>, buffers: DeviceSpans<'a>, seat: Seat) -> Result<Vec<Op<'a>>> {
     let Seat { rank, size, newer } = seat;
     let (to, from) = (buffers.output, buffers.input.unwrap_or(buffers.output));
     if to.is_empty() && from.is_empty() {

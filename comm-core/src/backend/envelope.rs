@@ -6,7 +6,7 @@
 use crate::base::limits::{MAX_DIMS, MAX_ENVELOPE_BYTES, MAX_NEGOTIATED_BYTES};
 use crate::base::{DType, Error, Result};
 use crate::buffer::Tensor;
-use crate::buffer::{Layout, Place};
+use crate::buffer::{Layout, Placement};
 
 const NO_SHAPE: u8 = u8::MAX;
 
@@ -85,7 +85,7 @@ pub(crate) fn check_negotiated(dtype: DType, count: usize) -> Result<()> {
 }
 
 /// Room for a tensor whose shape came from peers.
-pub(crate) fn allocate(dtype: DType, shape: &[usize], place: &Place) -> Result<Tensor> {
+pub(crate) fn allocate(dtype: DType, shape: &[usize], place: &Placement) -> Result<Tensor> {
     check_negotiated(dtype, crate::buffer::element_count(dtype, shape)?)?;
     place.allocate(dtype, shape)
 }
@@ -98,7 +98,7 @@ mod tests {
 
     #[test]
     fn a_huge_tensor_is_refused_before_it_is_allocated() {
-        let error = allocate(DType::F64, &[1 << 20, 1 << 18], &Place::Host).unwrap_err();
+        let error = allocate(DType::F64, &[1 << 20, 1 << 18], &Placement::Host).unwrap_err();
         assert!(error.to_string().contains("over the limit"), "{error}");
     }
 

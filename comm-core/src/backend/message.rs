@@ -9,8 +9,7 @@ use std::fmt;
 use crate::backend::envelope;
 use crate::base::{Error, Result};
 use crate::buffer::{Buffer, BufferMut, Tensor};
-use crate::buffer::{Input, Layout, Output, Place, Readable, Writable};
-#[cfg(feature = "cuda")]
+use crate::buffer::{Input, Layout, Output, Placement, Readable, Writable};
 use crate::gpu::{Bounce, Gpu, Span};
 
 /// One send or receive of an [`exchange`](crate::Communicator::exchange).
@@ -48,20 +47,13 @@ pub struct Outgoing<'a> {
     pub(crate) input: Input<'a>,
     /// The bytes sent, once the envelope has been.
     sent: Option<usize>,
-    #[cfg(feature = "cuda")]
     pinned: Option<Box<Bounce>>,
 }
 
 impl<'a> Outgoing<'a> {
     #[inline]
     pub(crate) fn new(input: Input<'a>, peer: usize) -> Self {
-        Self {
-            peer,
-            input,
-            sent: None,
-            #[cfg(feature = "cuda")]
-            pinned: None,
-        }
+        Self { peer, input, sent: None, pinned: None }
     }
 
     /// The receiver, which is never this rank.
@@ -91,9 +83,8 @@ impl<'a> Outgoing<'a> {
     }
 
     /// The whole message, if it is on a GPU.
-    #[cfg(feature = "cuda")]
     pub fn on_device(&self) -> Option<Span<'_>> {
-        self.input.on_device().map(|lent| lent.span)
+        self.input.on_device().map(|buffer| buffer.span())
     }
 
     /// The length of the whole message, without its envelope.
@@ -115,9 +106,8 @@ impl<'a> Outgoing<'a> {
         let at = self.sent.unwrap_or(0);
         match self.input.memory.bytes() {
             Readable::Host(bytes) => Ok(&bytes[at..][..len]),
-            #[cfg(feature = "cuda")]
-            Readable::Device(lent) => {
-                self.pinned.get_or_insert_default().read(lent.gpu, lent.span, at, len)
+            Readable::Device(buffer) => {
+                self.pinned.get_or_insert_default().read(buffer.gpu(), buffer.span(), at, len)
             }
         }
     }
@@ -154,8 +144,7 @@ pub struct Incoming<'a> {
     /// A segment of `held` on its way in, where any byte may be written.
     bounce: Vec<u8>,
     /// Where `held` goes if it comes from a GPU.
-    pub(crate) place: Place,
-    #[cfg(feature = "cuda")]
+    pub(crate) place: Placement,
     pinned: Option<Box<Bounce>>,
 }
 
@@ -168,8 +157,7 @@ impl<'a> Incoming<'a> {
             held: None,
             progress: None,
             bounce: Vec::new(),
-            place: Place::Host,
-            #[cfg(feature = "cuda")]
+            place: Placement::Host,
             pinned: None,
         }
     }
@@ -202,7 +190,7 @@ impl<'a> Incoming<'a> {
 
     fn hold(&mut self, bytes: &[u8]) -> Result<usize> {
         let layout = envelope::decode(bytes)?;
-        let place = if envelope::is_on_gpu(bytes) { &self.place } else { &Place::Host };
+        let place = if envelope::is_on_gpu(bytes) { &self.place } else { &Placement::Host };
         let tensor = envelope::allocate(layout.dtype, layout.dims(), place)?;
         let len = envelope::encoded_len(&layout);
         self.progress = Some((0, layout.bytes()));
@@ -225,7 +213,6 @@ impl<'a> Incoming<'a> {
         if len > self.remaining() {
             return Err(Error::backend(format!("rank {} sent more than it announced", self.peer)));
         }
-        #[cfg(feature = "cuda")]
         if let Some((gpu, span)) = device_target(&self.held, &self.output) {
             return self.pinned.get_or_insert_default().room(gpu, span, len);
         }
@@ -239,7 +226,6 @@ impl<'a> Incoming<'a> {
             },
             (None, Some(output)) => match output.memory.bytes() {
                 Writable::Host(bytes) => &mut bytes[at..at + len],
-                #[cfg(feature = "cuda")]
                 Writable::Device(_) => &mut [],
             },
             (None, None) => &mut [],
@@ -256,7 +242,6 @@ impl<'a> Incoming<'a> {
             let flags = &mut held.tensor.as_mut_slice::<bool>()?[*received..];
             flags.iter_mut().zip(self.bounce.drain(..)).for_each(|(flag, byte)| *flag = byte != 0);
         }
-        #[cfg(feature = "cuda")]
         if let Some(pinned) = &mut self.pinned
             && let Some((gpu, span)) = device_target(&self.held, &self.output)
         {
@@ -280,7 +265,6 @@ impl<'a> Incoming<'a> {
     }
 }
 
-#[cfg(feature = "cuda")]
 impl Incoming<'_> {
     /// Whether a message from a GPU would stay on one.
     pub fn takes_device_memory(&self) -> bool {
@@ -298,7 +282,6 @@ impl Incoming<'_> {
     }
 }
 
-#[cfg(feature = "cuda")]
 #[inline]
 fn device_target<'a>(
     held: &'a Option<Box<Held>>,
@@ -306,6 +289,6 @@ fn device_target<'a>(
 ) -> Option<(&'static Gpu, Span<'a>)> {
     match held {
         Some(held) => held.tensor.device_memory().map(|memory| (memory.gpu(), memory.span())),
-        None => output.as_ref()?.on_device().map(|lent| (lent.gpu, lent.span)),
+        None => output.as_ref()?.on_device().map(|buffer| (buffer.gpu(), buffer.span())),
     }
 }

@@ -4,8 +4,8 @@ mod call;
 pub(crate) mod envelope;
 mod fingerprint;
 mod message;
+mod operands;
 mod scratch;
-#[cfg(feature = "cuda")]
 mod staging;
 
 use std::sync::Arc;
@@ -14,17 +14,15 @@ pub use call::{Buffers, Call, Parts, Pattern, boundaries};
 pub use fingerprint::Fingerprint;
 pub(crate) use message::{Direction, Held};
 pub use message::{Incoming, Outgoing, Transfer};
+pub(crate) use operands::Operands;
 pub use scratch::Scratch;
-#[cfg(feature = "cuda")]
 pub use staging::in_windows;
-#[cfg(feature = "cuda")]
 pub(crate) use staging::{is_one_window, stage};
 
 use crate::base::BackendKind;
 use crate::base::{Device, Error, ErrorKind, Result};
 use crate::buffer::{Input, Output};
-#[cfg(feature = "cuda")]
-use crate::gpu::{DeviceBuffers, DeviceStream};
+use crate::gpu::{DeviceSpans, DeviceStream};
 use crate::wait::{ExitReason, Wait};
 
 /// How a collective's agreement round ended. It is the same on every rank.
@@ -86,6 +84,11 @@ pub trait Backend: Send {
         wait: &Wait<'_>,
     ) -> Result<()>;
 
+    /// Whether collectives open with the agreement round, which `Config::check` may turn off.
+    fn checks(&self) -> bool {
+        true
+    }
+
     /// Whether the backend can run `call` on the memory of its [`device`](Self::device). If not, the
     /// core stages it through host memory. It must give the same answer on every rank.
     fn supports(&self, _call: &Call<'_>) -> bool {
@@ -94,11 +97,10 @@ pub trait Backend: Send {
 
     /// As [`collective`](Self::collective), for a call that it [`supports`](Self::supports). It returns
     /// once the work is queued on `stream`.
-    #[cfg(feature = "cuda")]
     fn collective_on_device(
         &mut self,
         _call: &Call<'_>,
-        _buffers: DeviceBuffers<'_>,
+        _buffers: DeviceSpans<'_>,
         _stream: &DeviceStream,
         _wait: &Wait<'_>,
     ) -> Result<Verdict> {
@@ -107,7 +109,6 @@ pub trait Backend: Send {
 
     /// As [`exchange`](Self::exchange), for messages of which some may be on the backend's GPU, and
     /// ready once `stream` gets to this point. It may return with work queued there.
-    #[cfg(feature = "cuda")]
     fn exchange_on_device(
         &mut self,
         sends: &mut [Outgoing<'_>],
@@ -134,7 +135,7 @@ pub trait Backend: Send {
 
 /// Tells the peers about this rank, for their errors. Only `finish` waits.
 pub trait Monitor: Send + Sync {
-    /// This rank has stalled in the call described or, with `None`, no longer has.
+    /// What this rank is doing, such as `in barrier`, or `None` if it is in no stalled call.
     fn report(&self, activity: Option<&str>);
 
     /// A peer whose process has ended with no exit reason, if one is known. Work on a GPU would wait for

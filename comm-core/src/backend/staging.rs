@@ -5,9 +5,10 @@
 
 use std::ops::Range;
 
-use crate::backend::{Buffers, Call, Parts, Pattern, Verdict};
+use crate::backend::Operands;
+use crate::backend::{Buffers, Call, Parts, Pattern, Scratch, Verdict};
 use crate::base::Result;
-use crate::buffer::{Operands, Readable};
+use crate::buffer::Readable;
 use crate::gpu::{Gpu, Pinned};
 
 /// The most that a window's input, and its output, hold.
@@ -164,21 +165,21 @@ fn joined(runs: &[Range<usize>]) -> impl Iterator<Item = Range<usize>> {
 /// Host memory that is aligned for any element.
 enum Block {
     Pinned(Pinned),
-    Ordinary(Vec<u64>),
+    Ordinary(Scratch, usize),
 }
 
 impl Block {
     fn new(gpu: Option<&'static Gpu>, len: usize) -> Result<Self> {
         Ok(match gpu.filter(|_| len > 0) {
             Some(gpu) => Self::Pinned(Pinned::new(gpu, len)?),
-            None => Self::Ordinary(vec![0; len.div_ceil(8)]),
+            None => Self::Ordinary(Scratch::default(), len),
         })
     }
 
     fn bytes(&mut self) -> &mut [u8] {
         match self {
-            Self::Pinned(pinned) => pinned,
-            Self::Ordinary(words) => bytemuck::cast_slice_mut(words),
+            Self::Pinned(pinned) => pinned.bytes(),
+            Self::Ordinary(scratch, len) => scratch.take(*len),
         }
     }
 }

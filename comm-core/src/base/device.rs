@@ -16,14 +16,6 @@ pub enum Device {
     Cuda(usize),
 }
 
-impl Device {
-    #[cfg(not(feature = "cuda"))]
-    pub(crate) fn needs_feature(self, what: &str) -> Error {
-        let cause = format!("{what} on {self} needs comm-api's `cuda` feature");
-        Error::new(crate::base::ErrorKind::Unsupported, cause)
-    }
-}
-
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -14,11 +14,11 @@ pub struct Settings {
     pub warn_after: Option<Duration>,
     /// Whether every reduction is the left fold in rank order.
     pub reproducible: bool,
-    /// Whether NCCL's calls open with an agreement round.
+    /// Whether calls open with an agreement round, on a backend that can do without one.
     pub check: bool,
     /// Metrics time one call in this many, for each label and operation.
     pub sample_every: u64,
-    /// See [`Call::chunk_limit`](crate::backend::Call::chunk_limit). A multiple of 64, or `usize::MAX`.
+    /// A cap on chunks, for tests. A multiple of 64, or `usize::MAX`.
     pub chunk_limit: usize,
     /// The GPU that was asked for, if one was.
     pub device: Device,
@@ -50,11 +50,14 @@ impl Settings {
         let chunk = env_var("COMM_CHUNK_BYTES", "a number of bytes, 64 or more", |text| {
             text.parse::<usize>().ok().filter(|&bytes| bytes >= 64).map(|bytes| bytes / 64 * 64)
         })?;
+        // Resolved now, since the program may change its directory.
+        let trace_dir = std::env::var_os("COMM_TRACE_DIR").filter(|dir| !dir.is_empty());
+        let trace_dir = trace_dir.map(|dir| std::path::absolute(&dir).unwrap_or(dir.into()));
         Ok(Self {
             timeout: duration("COMM_TIMEOUT")?.unwrap_or(default.timeout),
             warn_after: duration("COMM_WARN_AFTER")?.unwrap_or(default.warn_after),
             chunk_limit: chunk.unwrap_or(default.chunk_limit),
-            trace_dir: std::env::var_os("COMM_TRACE_DIR").filter(|d| !d.is_empty()).map(Into::into),
+            trace_dir,
             ..default
         })
     }

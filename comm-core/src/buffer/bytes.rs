@@ -15,8 +15,9 @@ impl<'a> BytesMut<'a> {
     pub(crate) fn new<T: Element>(elements: &'a mut [T]) -> Self {
         let len = size_of_val(elements);
         // SAFETY: the bytes are those of one exclusive borrow, and `Element`s have no padding. Any
-        // bits are a valid element except for `bool`, which `drop` mends before the borrow ends;
-        // this crate never leaks a `BytesMut`, and no other can obtain one.
+        // bits are a valid element except for `bool`, which `drop` mends before the borrow ends.
+        // A user can leak a `BytesMut` inside a `Transfer`, but only before a call has written to it:
+        // a call owns each one that it writes, and drops it on every path, unwinding included.
         let bytes = unsafe { std::slice::from_raw_parts_mut(elements.as_mut_ptr().cast(), len) };
         Self::of_dtype(bytes, T::DTYPE)
     }

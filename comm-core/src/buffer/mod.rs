@@ -2,11 +2,13 @@
 
 #[allow(unsafe_code)]
 mod bytes;
+#[cfg(feature = "cuda")]
+mod cudarc;
 mod layout;
+mod memory;
 #[cfg(feature = "ndarray")]
 mod ndarray;
-mod operands;
-mod place;
+mod placement;
 mod std_types;
 mod storage;
 mod tensor;
@@ -15,15 +17,14 @@ mod view;
 
 pub(crate) use bytes::BytesMut;
 pub(crate) use layout::{Layout, element_count};
-pub(crate) use operands::{Operands, Readable, Rows, Writable};
-pub(crate) use place::Place;
+pub(crate) use memory::{Readable, Writable};
+pub(crate) use placement::Placement;
 pub(crate) use storage::{Storage, zeroed};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};
 
 use crate::base::Result;
-#[cfg(feature = "cuda")]
-use crate::gpu::Lent;
+use crate::gpu::{BoxedBuffer, DeviceBuffer};
 
 /// Elements that a call can read.
 ///
@@ -55,8 +56,7 @@ pub(crate) enum Source<'a> {
     /// A copy, in logical order, of elements that are not contiguous.
     #[cfg(feature = "ndarray")]
     Packed(Storage),
-    #[cfg(feature = "cuda")]
-    Device(Box<Lent<'a>>),
+    Device(BoxedBuffer<'a>),
 }
 
 impl Source<'_> {
@@ -66,8 +66,7 @@ impl Source<'_> {
             Self::Host(bytes) => Readable::Host(bytes),
             #[cfg(feature = "ndarray")]
             Self::Packed(storage) => Readable::Host(storage.bytes()),
-            #[cfg(feature = "cuda")]
-            Self::Device(lent) => Readable::Device(lent),
+            Self::Device(buffer) => Readable::Device(buffer),
         }
     }
 }
@@ -83,8 +82,7 @@ pub(crate) enum Target<'a> {
     /// A copy, in logical order, that is written back when dropped.
     #[cfg(feature = "ndarray")]
     Packed(Box<dyn AsMut<[u8]> + 'a>),
-    #[cfg(feature = "cuda")]
-    Device(Box<Lent<'a>>),
+    Device(BoxedBuffer<'a>),
 }
 
 impl Target<'_> {
@@ -94,24 +92,21 @@ impl Target<'_> {
             Self::Host(bytes) => Writable::Host(bytes.get()),
             #[cfg(feature = "ndarray")]
             Self::Packed(packed) => Writable::Host((**packed).as_mut()),
-            #[cfg(feature = "cuda")]
-            Self::Device(lent) => Writable::Device(lent),
+            Self::Device(buffer) => Writable::Device(buffer),
         }
     }
 }
 
-#[cfg(feature = "cuda")]
 impl<'a> Input<'a> {
     #[inline]
-    pub(crate) fn on_device(&self) -> Option<&Lent<'a>> {
-        if let Source::Device(lent) = &self.memory { Some(lent) } else { None }
+    pub(crate) fn on_device(&self) -> Option<&DeviceBuffer<'a>> {
+        if let Source::Device(buffer) = &self.memory { Some(buffer) } else { None }
     }
 }
 
-#[cfg(feature = "cuda")]
 impl<'a> Output<'a> {
     #[inline]
-    pub(crate) fn on_device(&self) -> Option<&Lent<'a>> {
-        if let Target::Device(lent) = &self.memory { Some(lent) } else { None }
+    pub(crate) fn on_device(&self) -> Option<&DeviceBuffer<'a>> {
+        if let Target::Device(buffer) = &self.memory { Some(buffer) } else { None }
     }
 }

@@ -1,18 +1,13 @@
 //! An owned buffer whose dtype and shape are known at run time.
 
 use std::fmt;
-#[cfg(feature = "cuda")]
 use std::sync::Arc;
-
-#[cfg(feature = "cuda")]
-use cudarc::driver::{CudaView, CudaViewMut};
 
 use super::{
     Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Storage, Target, element_count,
 };
 use crate::base::{DType, Device, Element, Error, Result};
-#[cfg(feature = "cuda")]
-use crate::gpu::{DeviceMemory, DeviceStream, Gpu};
+use crate::gpu::{DeviceMemory, Gpu};
 
 /// An owned, contiguous, row-major buffer with a run-time dtype, shape and device. It does no
 /// arithmetic: it is what the negotiating operations return.
@@ -28,14 +23,13 @@ use crate::gpu::{DeviceMemory, DeviceStream, Gpu};
 pub struct Tensor {
     dtype: DType,
     shape: Vec<usize>,
-    memory: Memory,
+    pub(super) memory: Memory,
 }
 
 #[derive(Clone)]
-enum Memory {
+pub(super) enum Memory {
     Host(Storage),
     /// Clones share it until one is written, because a copy on a GPU can fail and `clone` cannot.
-    #[cfg(feature = "cuda")]
     Device(Arc<DeviceMemory>),
 }
 
@@ -67,7 +61,6 @@ impl Tensor {
     pub fn device(&self) -> Device {
         match &self.memory {
             Memory::Host(_) => Device::Cpu,
-            #[cfg(feature = "cuda")]
             Memory::Device(memory) => memory.gpu().device(),
         }
     }
@@ -76,7 +69,6 @@ impl Tensor {
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         let elements = match &self.memory {
             Memory::Host(storage) => storage.get().map(Vec::as_slice),
-            #[cfg(feature = "cuda")]
             Memory::Device(_) => None,
         };
         elements.ok_or_else(|| refusal::<T>(self.dtype, self.device()))
@@ -109,13 +101,10 @@ impl Tensor {
         if device == self.device() {
             return Ok(self.clone());
         }
-        #[cfg(not(feature = "cuda"))]
-        return Err(device.needs_feature("a tensor"));
-        #[cfg(feature = "cuda")]
         match (&self.memory, device) {
             (Memory::Host(storage), Device::Cuda(ordinal)) => {
                 let (gpu, bytes) = (Gpu::get(ordinal)?, storage.bytes());
-                let memory = DeviceMemory::new(&DeviceStream::default_of(gpu), bytes.len())?;
+                let memory = DeviceMemory::new(&gpu.default_stream(), bytes.len())?;
                 gpu.upload(memory.span(), bytes)?;
                 Ok(Self::on_device(self.dtype, &self.shape, memory))
             }
@@ -137,7 +126,6 @@ impl Tensor {
     fn storage(&mut self) -> Option<&mut Storage> {
         match &mut self.memory {
             Memory::Host(storage) => Some(storage),
-            #[cfg(feature = "cuda")]
             Memory::Device(_) => None,
         }
     }
@@ -156,26 +144,6 @@ impl Tensor {
     pub(crate) fn layout(&self) -> Layout<'_> {
         Layout::new(self.dtype, self.shape.iter().product(), Some(&self.shape))
     }
-}
-
-#[cfg(feature = "cuda")]
-impl Tensor {
-    /// The elements, for kernels to read. Fails unless they are `T`s on a GPU. Work on the view's own
-    /// stream, and work that cudarc orders, sees what calls have written.
-    pub fn as_cuda_view<T: Element>(&self) -> Result<CudaView<'_, T>> {
-        let view = self.device_memory().filter(|_| self.dtype == T::DTYPE);
-        view.and_then(DeviceMemory::view).ok_or_else(|| refusal::<T>(self.dtype, self.device()))
-    }
-
-    /// As [`as_cuda_view`](Self::as_cuda_view), for kernels to write.
-    pub fn as_cuda_view_mut<T: Element>(&mut self) -> Result<CudaViewMut<'_, T>> {
-        let (dtype, device) = (self.dtype, self.device());
-        let view = match &mut self.memory {
-            Memory::Device(memory) if dtype == T::DTYPE => unshare(memory)?.view_mut(),
-            _ => None,
-        };
-        view.ok_or_else(|| refusal::<T>(dtype, device))
-    }
 
     pub(crate) fn on_device(dtype: DType, shape: &[usize], memory: DeviceMemory) -> Self {
         Self { dtype, shape: shape.to_vec(), memory: Memory::Device(Arc::new(memory)) }
@@ -186,16 +154,16 @@ impl Tensor {
     }
 }
 
-#[cfg(feature = "cuda")]
-fn unshare(memory: &mut Arc<DeviceMemory>) -> Result<&mut DeviceMemory> {
+pub(super) fn unshare(memory: &mut Arc<DeviceMemory>) -> Result<&mut DeviceMemory> {
     if Arc::get_mut(memory).is_none() {
-        *memory = Arc::new(DeviceMemory::copy_of(&memory.lend()?, None)?);
+        let copy = memory.lend().and_then(|shared| DeviceMemory::copy_of(&shared, None))?;
+        *memory = Arc::new(copy);
     }
     Arc::get_mut(memory).ok_or_else(|| Error::backend("a new tensor is already shared"))
 }
 
 /// Why the elements of a tensor of `dtype` on `device` are not the `T`s that were asked for.
-fn refusal<T: Element>(dtype: DType, device: Device) -> Error {
+pub(super) fn refusal<T: Element>(dtype: DType, device: Device) -> Error {
     Error::invalid(match dtype == T::DTYPE {
         true => format!("the tensor is on {device}: copy it with `to_device` first"),
         false => format!("the tensor holds {dtype}, not {}", T::DTYPE),
@@ -213,8 +181,7 @@ impl Buffer for Tensor {
     fn lend(&self) -> Result<Input<'_>> {
         let memory = match &self.memory {
             Memory::Host(storage) => Source::Host(storage.bytes()),
-            #[cfg(feature = "cuda")]
-            Memory::Device(memory) => Source::Device(Box::new(memory.lend()?)),
+            Memory::Device(memory) => Source::Device(memory.lend()?),
         };
         Ok(Input { layout: self.layout(), memory })
     }
@@ -229,8 +196,7 @@ impl BufferMut for Tensor {
                 DType::Bool => storage.bytes_mut(),
                 dtype => BytesMut::of_dtype(storage.plain_bytes_mut().unwrap_or_default(), dtype),
             }),
-            #[cfg(feature = "cuda")]
-            Memory::Device(memory) => Target::Device(Box::new(unshare(memory)?.lend_mut()?)),
+            Memory::Device(memory) => Target::Device(unshare(memory)?.lend_mut()?),
         };
         Ok(Output { layout, memory })
     }

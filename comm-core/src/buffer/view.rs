@@ -4,15 +4,13 @@ use std::marker::PhantomData;
 
 use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Target, element_count};
 use crate::base::{DType, Device, Element, Error, Result};
-#[cfg(feature = "cuda")]
-use crate::gpu::{Gpu, Lent};
+use crate::gpu::{BoxedBuffer, DeviceBuffer, Gpu};
 
 /// Contiguous elements that belong to someone else. Making one vouches for the pointer.
 #[derive(Clone, Debug)]
 struct Region {
     data: *mut u8,
     layout: Layout<'static>,
-    #[cfg(feature = "cuda")]
     gpu: Option<&'static Gpu>,
 }
 
@@ -24,32 +22,21 @@ unsafe impl Sync for Region {}
 impl Region {
     fn new(data: *mut u8, dtype: DType, shape: &[usize], device: Device) -> Result<Self> {
         let count = element_count(dtype, shape)?;
-        #[cfg(not(feature = "cuda"))]
-        if device != Device::Cpu {
-            return Err(device.needs_feature("a view"));
-        }
+        let gpu = match device {
+            Device::Cpu => None,
+            Device::Cuda(ordinal) => Some(Gpu::get(ordinal)?),
+        };
         // Frameworks give an empty tensor a null pointer, which no slice may have.
         let data = if count == 0 { std::ptr::dangling_mut::<u64>().cast() } else { data };
         if data.is_null() || !data.addr().is_multiple_of(dtype.size()) {
             return Err(Error::invalid(format!("{data:p} is null, or not aligned for {dtype}")));
         }
-        Ok(Self {
-            data,
-            layout: Layout { dtype, count, shape: Some(shape.to_vec().into()) },
-            #[cfg(feature = "cuda")]
-            gpu: match device {
-                Device::Cpu => None,
-                Device::Cuda(ordinal) => Some(Gpu::get(ordinal)?),
-            },
-        })
+        Ok(Self { data, layout: Layout { dtype, count, shape: Some(shape.to_vec().into()) }, gpu })
     }
 
-    #[cfg(feature = "cuda")]
-    fn on_device(&self) -> Option<Box<Lent<'_>>> {
+    fn on_device(&self) -> Option<BoxedBuffer<'_>> {
         // SAFETY: whoever made the view vouched for these bytes, and for the work queued on them.
-        Some(Box::new(unsafe {
-            Lent::raw(self.gpu?, self.data.addr() as u64, self.layout.bytes())
-        }))
+        Some(unsafe { DeviceBuffer::raw(self.gpu?, self.data.addr() as u64, self.layout.bytes()) })
     }
 
     fn layout(&self) -> Layout<'_> {
@@ -57,9 +44,8 @@ impl Region {
     }
 
     fn lend(&self) -> Input<'_> {
-        #[cfg(feature = "cuda")]
-        if let Some(lent) = self.on_device() {
-            return Input { layout: self.layout(), memory: Source::Device(lent) };
+        if let Some(buffer) = self.on_device() {
+            return Input { layout: self.layout(), memory: Source::Device(buffer) };
         }
         // SAFETY: the view that holds `self` borrows these bytes, and `new` ruled out null.
         let bytes = unsafe { std::slice::from_raw_parts(self.data, self.layout.bytes()) };
@@ -148,9 +134,8 @@ impl Buffer for ViewMut<'_> {
 impl BufferMut for ViewMut<'_> {
     fn lend_mut(&mut self) -> Result<Output<'_>> {
         let layout = self.0.layout();
-        #[cfg(feature = "cuda")]
-        if let Some(lent) = self.0.on_device() {
-            return Ok(Output { layout, memory: Target::Device(lent) });
+        if let Some(buffer) = self.0.on_device() {
+            return Ok(Output { layout, memory: Target::Device(buffer) });
         }
         // SAFETY: `self` borrows these bytes exclusively, and `BytesMut` leaves them valid.
         let bytes = unsafe { std::slice::from_raw_parts_mut(self.0.data, layout.bytes()) };

@@ -2,11 +2,13 @@
 
 use std::fmt;
 
-use crate::base::{DType, Device, Error, ReduceOp, Result};
+use super::{AnyCommunicator, Sealed};
+use crate::base::{DType, Device, Error, ReduceOp, Result, Settings};
 use crate::buffer::Tensor;
-use crate::buffer::{Buffer, BufferMut, Layout, Rows};
-use crate::communicator::AnyCommunicator;
+use crate::buffer::{Buffer, BufferMut, Layout};
+use crate::gpu::Rows;
 use crate::kernel::{Operand, Reducer, Reduction};
+use crate::wait::Wait;
 
 /// What a buffer holds, and where.
 #[derive(Clone, Debug)]
@@ -19,10 +21,7 @@ impl Contents {
     /// Those of `buffer`.
     pub fn of(buffer: &(impl Buffer + ?Sized)) -> Result<Self> {
         let input = buffer.lend()?;
-        #[cfg(feature = "cuda")]
-        let device = input.on_device().map_or(Device::Cpu, |lent| lent.gpu.device());
-        #[cfg(not(feature = "cuda"))]
-        let device = Device::Cpu;
+        let device = input.on_device().map_or(Device::Cpu, |buffer| buffer.gpu().device());
         Ok(Self { layout: input.layout.to_static(), device })
     }
 
@@ -66,9 +65,8 @@ impl Contents {
     pub fn allocate(&self, shape: &[usize]) -> Result<Tensor> {
         crate::buffer::element_count(self.dtype(), shape)?;
         match self.device {
-            #[cfg(feature = "cuda")]
             Device::Cuda(ordinal) => {
-                crate::buffer::Place::Ordinal(ordinal).allocate(self.dtype(), shape)
+                crate::buffer::Placement::Ordinal(ordinal).allocate(self.dtype(), shape)
             }
             _ => self.zeros(shape),
         }
@@ -94,7 +92,6 @@ pub struct Run {
 
 /// Copies `runs` of `input` into `out`, both seen as flat. On an error `out` is unchanged. On a
 /// GPU, the copy has the stream and the deadline of `comm`.
-#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
 pub fn copy_runs(
     comm: Option<&AnyCommunicator>,
     out: &mut (impl BufferMut + ?Sized),
@@ -107,21 +104,14 @@ pub fn copy_runs(
     let row = |start, count| Rows { start: start * size, pitch: 0, len: count * size, count: 1 };
     let rows: Vec<_> =
         runs.iter().map(|run| (row(run.to, run.count), row(run.from, run.count))).collect();
-    let (mut target, source) = (out.memory.bytes(), input.memory.bytes());
-    if !target.copy_on_host(source, &rows) {
-        #[cfg(feature = "cuda")]
-        {
-            let handle = comm.map(crate::communicator::Sealed::handle);
-            let wait = match handle {
-                Some(handle) => {
-                    crate::wait::Wait::within(&handle.shared, &"a copy", handle.timeout)
-                }
-                None => crate::wait::Wait::new(&"a copy", 0, &crate::base::Settings::default()),
-            };
-            crate::gpu::copy_rows((target, source), &rows, handle, &wait)?;
-        }
-    }
-    Ok(())
+    let (mut target, source, handle) =
+        (out.memory.bytes(), input.memory.bytes(), comm.map(Sealed::handle));
+    let wait = match handle {
+        Some(handle) => handle.shared.wait(&"a copy", &handle.options),
+        None => Wait::new(&"a copy", 0, &Settings::default()),
+    };
+    let given = handle.and_then(|handle| handle.options.stream.as_ref());
+    target.copy_rows(source, &rows, given, &wait).map(drop)
 }
 
 /// Adds all of `input` to the elements of `sums` from `at`, on the host wherever they are.

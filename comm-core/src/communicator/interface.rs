@@ -9,7 +9,7 @@ use crate::buffer::{Buffer, BufferMut, Tensor};
 use crate::communicator::{Handle, Work};
 use crate::gpu::Stream;
 use crate::record::Metrics;
-use crate::record::Tally;
+use crate::record::Totals;
 use crate::record::{Label, Operation};
 
 /// Seals [`Communicator`]: `comm-api` does not export it.
@@ -49,6 +49,10 @@ impl Communicator for AnyCommunicator {}
 /// reduce op and root. If they differ, all get `Mismatch`; a rank whose own arguments are wrong gets
 /// `InvalidArgument`. No buffer has changed then, and the communicator still works. After `Timeout`,
 /// `PeerLost` or `Backend`, outputs hold valid but unspecified values and further calls fail at once.
+/// A panic that passes through a call, as from a `tracing` subscriber, ends the communicator likewise.
+///
+/// **Fork.** A communicator belongs to the process that made it. In a forked child every call fails
+/// with `Unsupported`, and `abort`, drop and exit do nothing to the job.
 pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// This rank's index, from 0 to `size() - 1`.
     fn rank(&self) -> usize {
@@ -97,7 +101,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn labeled(&self, label: &str) -> Self {
-        Self::from_handle(Handle { label: Label::new(label), ..self.handle().clone() })
+        Self::from_handle(self.handle().with(|options| options.label = Label::new(label)))
     }
 
     /// A clone whose calls fail with `Timeout` once they have waited this long with no progress.
@@ -111,7 +115,21 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
-        Self::from_handle(Handle { timeout: timeout.into(), ..self.handle().clone() })
+        Self::from_handle(self.handle().with(|options| options.timeout = timeout.into()))
+    }
+
+    /// A clone whose calls warn of a stall after this long or, with `None`, never: for a wait that is
+    /// expected, such as an idle server's. Communicators that are split from it inherit that.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let idle = comm.with_timeout(None).with_warn_after(None);
+    /// idle.broadcast(&mut [0u8; 4], 0)?; // waits in silence for the next request
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn with_warn_after(&self, warn_after: impl Into<Option<Duration>>) -> Self {
+        Self::from_handle(self.handle().with(|options| options.warn_after = warn_after.into()))
     }
 
     /// A clone that orders its calls on GPU buffers on `stream`, and with NCCL queues them there.
@@ -124,7 +142,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # Ok(()) }
     /// ```
     fn on_stream(&self, stream: Stream) -> Self {
-        Self::from_handle(Handle { stream: Some(stream), ..self.handle().clone() })
+        Self::from_handle(self.handle().with(|options| options.stream = Some(stream)))
     }
 
     /// Calls, bytes and time by label and operation, for this communicator and its clones.
@@ -140,12 +158,16 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn metrics(&self) -> Metrics {
-        self.handle().shared.with_tally(Tally::read)
+        self.handle()
+            .shared
+            .get()
+            .map(|shared| shared.with_totals(Totals::read))
+            .unwrap_or_default()
     }
 
     /// Sets the [`metrics`](Self::metrics) back to nothing.
     fn reset_metrics(&self) {
-        self.handle().shared.with_tally(std::mem::take);
+        _ = self.handle().shared.get().map(|shared| shared.with_totals(std::mem::take));
     }
 
     /// Gives up on this communicator, from any thread. Its calls on this rank fail with `Backend`,
@@ -161,9 +183,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn abort(&self, reason: impl Display) {
-        let rank = self.rank();
-        let error = Error::backend(format!("rank {rank} aborted: {reason}")).with_ranks([rank]);
-        self.handle().shared.fail(error);
+        let (handle, rank) = (self.handle(), self.rank());
+        let cause = handle.ending_on_panic(&"abort", |_| format!("rank {rank} aborted: {reason}"));
+        _ = handle.shared.get().map(|shared| shared.fail(Error::backend(cause).with_ranks([rank])));
     }
 
     /// Returns once every rank has called it.
@@ -444,7 +466,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     #[doc(alias = "batch_isend_irecv")]
     fn exchange<'a>(&self, transfers: impl IntoIterator<Item = Transfer<'a>>) -> Result<()> {
         // The user's iterator runs before the turn is taken, in case it uses this communicator.
-        let transfers = transfers.into_iter().collect();
+        let transfers =
+            self.handle().ending_on_panic(&"exchange", |_| transfers.into_iter().collect());
         self.handle().call(Operation::Exchange.intent(), |s| s.exchange(transfers))
     }
 
@@ -571,7 +594,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         Ok(self
             .handle()
             .call(Operation::Split.intent(), |s| s.split(color, key))?
-            .map(Self::from_handle))
+            .map(|shared| Self::from_handle(Handle::new(shared))))
     }
 
     /// Makes a communicator of the same ranks with an order of its own, for another thread.
@@ -586,7 +609,10 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn duplicate(&self) -> Result<Self> {
-        self.handle().call(Operation::Duplicate.intent(), |s| s.duplicate()).map(Self::from_handle)
+        self.handle()
+            .call(Operation::Duplicate.intent(), |s| s.duplicate())
+            .map(Handle::new)
+            .map(Self::from_handle)
     }
 
     /// Waits for all of this rank's earlier calls, started or queued on a GPU. Peers need not call it.

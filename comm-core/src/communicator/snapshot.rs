@@ -4,6 +4,7 @@ use crate::base::{DType, Result};
 use crate::buffer::Tensor;
 use crate::buffer::{Buffer, BufferMut, Input, Output, Readable};
 use crate::communicator::{Communicator, Handle};
+use crate::gpu::{DeviceMemory, Stream};
 
 /// A copy of a buffer on the same device, which matches the shapes that the original matches.
 ///
@@ -34,7 +35,6 @@ impl Snapshot {
     }
 }
 
-#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
 fn copy(input: &Input<'_>, handle: &Handle) -> Result<Tensor> {
     let (dtype, shape) = (input.layout.dtype, input.layout.dims());
     match input.memory.bytes() {
@@ -43,11 +43,10 @@ fn copy(input: &Input<'_>, handle: &Handle) -> Result<Tensor> {
             tensor.lend_mut()?.memory.bytes().host().unwrap_or_default().copy_from_slice(bytes);
             Ok(tensor)
         }
-        #[cfg(feature = "cuda")]
-        Readable::Device(lent) => {
-            let given = crate::gpu::DeviceStream::given(handle)?;
-            let given = given.filter(|stream| stream.gpu().device() == lent.gpu.device());
-            let copy = crate::gpu::DeviceMemory::copy_of(lent, given.as_ref())?;
+        Readable::Device(buffer) => {
+            let given = handle.options.stream.as_ref().map(Stream::checked).transpose()?;
+            let given = given.filter(|stream| stream.gpu().device() == buffer.gpu().device());
+            let copy = DeviceMemory::copy_of(buffer, given.as_ref())?;
             Ok(Tensor::on_device(dtype, shape, copy))
         }
     }

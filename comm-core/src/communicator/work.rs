@@ -3,15 +3,15 @@
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::task::{Context, Poll, Waker};
 
+use super::Handle;
 use crate::base::{Error, Result, lock};
-use crate::communicator::Handle;
-use crate::communicator::worker::Job;
-use crate::process::warn;
-use crate::record::Intent;
+use crate::process::{Caller, ProcessArc, calling_back, is_exiting};
+use crate::record::{Intent, Subject};
 use crate::session::Session;
+use crate::state::{Job, Shared, Unobserved};
 
 /// A call that is running in the background. It owns the call's buffers, and hands them back from
 /// [`wait`](Work::wait) or `.await`, on any executor.
@@ -50,7 +50,7 @@ use crate::session::Session;
 /// std::mem::forget(comm.start_recv(&mut data, 0));
 /// # }
 /// ```
-pub struct Work<B>(Arc<Task<B>>);
+pub struct Work<B>(ProcessArc<Task<B>>);
 
 /// The buffers, if the call has any to give back, and how it ended.
 type Outcome<B> = std::result::Result<B, (Error, Option<B>)>;
@@ -69,6 +69,9 @@ struct Stage<B> {
     done: bool,
     waker: Option<Waker>,
     sleeper: bool,
+    /// Weak, since a finished call must not keep its communicator alive.
+    communicator: Weak<Shared>,
+    unobserved: Arc<Unobserved>,
 }
 
 impl<B: Send> Job for Task<B> {
@@ -78,18 +81,35 @@ impl<B: Send> Job for Task<B> {
         let mut stage = lock(&self.progress);
         (stage.outcome, stage.done) = (Some(outcome), true);
         let (waker, sleeper) = (stage.waker.take(), stage.sleeper);
+        let waker = waker.map(|waker| (waker, stage.communicator.clone()));
         drop(stage);
         if sleeper {
             self.finished.notify_one();
         }
-        waker.into_iter().for_each(Waker::wake);
+        if let Some((waker, communicator)) = waker {
+            wake(waker, &communicator);
+        }
+    }
+}
+
+/// A task whose waker panics will not make its next call, so the peers are told.
+fn wake(waker: Waker, communicator: &Weak<Shared>) {
+    if is_exiting() {
+        return std::mem::forget(waker);
+    }
+    let caller = Caller { communicator: communicator.as_ptr().addr(), in_call: false };
+    if calling_back(caller, || catch_unwind(|| waker.wake())).is_err() {
+        communicator
+            .upgrade()
+            .inspect(|shared| _ = shared.fail_by_panic(&"a started call's waker"));
     }
 }
 
 impl<B> Drop for Task<B> {
     fn drop(&mut self) {
-        if let Some(Err((error, _))) = lock(&self.progress).outcome.take() {
-            warn(&format!("a started call failed, and nothing waited for it: {error}"));
+        let stage = self.progress.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if let Some(Err((error, _))) = stage.outcome.take() {
+            stage.unobserved.add(error);
         }
     }
 }
@@ -103,7 +123,7 @@ impl<B: Send> Work<B> {
     /// As [`wait`](Self::wait), but an error comes with the buffers that the call was given, if any.
     /// After `InvalidArgument` or `Mismatch` they are unchanged.
     pub fn wait_or_recover(self) -> std::result::Result<B, (Error, Option<B>)> {
-        self.0.run();
+        self.0.get().map_err(|error| (error, None))?.run();
         let mut stage = lock(&self.0.progress);
         while !stage.done {
             stage.sleeper = true;
@@ -114,7 +134,13 @@ impl<B: Send> Work<B> {
 
     /// Whether the call has ended, well or not, so that `wait` would not block.
     pub fn is_done(&self) -> bool {
-        lock(&self.0.progress).done
+        self.0.is_done()
+    }
+}
+
+impl<B> ProcessArc<Task<B>> {
+    fn is_done(&self) -> bool {
+        self.get().map_or(true, |task| lock(&task.progress).done)
     }
 }
 
@@ -129,18 +155,20 @@ impl<B> Future for Work<B> {
     type Output = Result<B>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
-        let mut stage = lock(&self.0.progress);
+        // Wakers are the user's code, so they are cloned and dropped with the lock free.
+        let mut waker = Some(context.waker().clone());
+        let mut stage = lock(&self.0.get()?.progress);
         if stage.done {
             return Poll::Ready(stage.take().map_err(|(error, _)| error));
         }
-        stage.waker = Some(context.waker().clone());
+        std::mem::swap(&mut stage.waker, &mut waker);
         Poll::Pending
     }
 }
 
 impl<B> fmt::Debug for Work<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Work").field("done", &lock(&self.0.progress).done).finish()
+        f.debug_struct("Work").field("done", &self.0.is_done()).finish()
     }
 }
 
@@ -164,25 +192,42 @@ impl Handle {
         mut slot: Option<B>,
         body: impl FnOnce(&mut Session<'_>, &mut Option<B>) -> Result<()> + Send + 'static,
     ) -> Work<B> {
+        let task = |body, unobserved| {
+            let (communicator, (outcome, done, waker, sleeper)) =
+                (Arc::downgrade(&self.shared.arc), <_>::default());
+            let stage =
+                Stage { body: Some(body), outcome, done, waker, sleeper, communicator, unobserved };
+            ProcessArc::new(Task { progress: Mutex::new(stage), finished: Condvar::new() })
+        };
+        let handle = self.clone();
+        let call = move |ticket| -> Body<B> {
+            Box::new(move || {
+                let run = || handle.run(ticket, intent, |session| body(session, &mut slot));
+                let subject = Subject(&intent, handle.options.label.as_ref());
+                let panicked = |_| Err(handle.shared.fail_by_panic(&subject));
+                match (catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(panicked), slot) {
+                    (Ok(()), Some(result)) => Ok(result),
+                    (Ok(()), None) => Err((Error::backend("the call left no result"), None)),
+                    (Err(error), buffers) => Err((error, buffers)),
+                }
+            })
+        };
+        // A call that cannot go to the worker runs here, where it fails at once.
+        let Ok(shared) = self.shared.get() else {
+            let task = task(call(None), Unobserved::with_no_rank());
+            task.run();
+            return Work(task);
+        };
         // The ticket is taken under the lock, so that the worker gets jobs in ticket order.
-        let mut worker = lock(&self.shared.worker);
-        let (handle, ticket) = (self.clone(), self.shared.queue.ticket());
-        let body: Body<B> = Box::new(move || {
-            let run = || handle.run(Some(ticket), intent, |session| body(session, &mut slot));
-            let panicked = |_| Err(handle.shared.fail(Error::backend("a started call panicked")));
-            match (catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(panicked), slot) {
-                (Ok(()), Some(result)) => Ok(result),
-                (Ok(()), None) => Err((Error::backend("the call left no result"), None)),
-                (Err(error), buffers) => Err((error, buffers)),
-            }
-        });
-        let stage =
-            Stage { body: Some(body), outcome: None, done: false, waker: None, sleeper: false };
-        let task = Arc::new(Task { progress: Mutex::new(stage), finished: Condvar::new() });
-        let submitted = worker.submit(ticket, task.clone());
+        let mut worker = lock(&shared.worker);
+        let ticket = shared.queue.ticket();
+        let task = task(call(Some(ticket)), shared.member.unobserved.clone());
+        let submitted = worker.submit(ticket, task.arc.clone());
         drop(worker);
-        // With no thread, the call is still made, only not in the background.
-        submitted.unwrap_or_else(|job| job.run());
+        if let Err(error) = submitted {
+            shared.fail(error.in_call(&Subject(&intent, self.options.label.as_ref()), shared.rank));
+            task.run();
+        }
         Work(task)
     }
 }

@@ -1,11 +1,27 @@
-//! The device layer.
+//! The device layer. The rest of the crate is the same with and without the `cuda` feature.
+//!
+//! A call on device buffers has one [`DeviceStream`]. That stream first waits for each buffer's own
+//! (`call_buffers`). Then either the backend queues the call on it, and the buffers' later users are made
+//! to wait for that; or the host waits for it and stages the bytes through pinned memory, in windows for
+//! a collective (`backend::staging`) and through a `bounce` buffer for a message.
+//!
+//! `cuda` makes every call to the driver. Without the feature, `absent` takes its place. `unsafe` is
+//! allowed in those two, `span` and `user_stream`.
 
-#![allow(unsafe_code)]
+mod bounce;
+mod call_buffers;
+#[allow(unsafe_code)]
+#[cfg_attr(feature = "cuda", path = "cuda/mod.rs")]
+#[cfg_attr(not(feature = "cuda"), path = "absent.rs")]
+mod driver;
+#[allow(unsafe_code)]
+mod span;
+#[allow(unsafe_code)]
+mod user_stream;
 
-#[cfg(feature = "cuda")]
-mod cuda;
-mod stream;
-
-#[cfg(feature = "cuda")]
-pub use cuda::*;
-pub use stream::Stream;
+pub(crate) use bounce::Bounce;
+pub(crate) use call_buffers::CallBuffers;
+pub use driver::*;
+pub(crate) use span::Rows;
+pub use span::{DeviceSpans, Span};
+pub use user_stream::Stream;

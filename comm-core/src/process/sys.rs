@@ -18,7 +18,7 @@ pub(super) fn cleared_on_fork() -> &'static AtomicU64 {
     if WORD.load(Relaxed).is_null() {
         let word = wiped_page().unwrap_or((&raw const UNMAPPED).cast_mut());
         // Nothing has been written there, so there is nothing to publish. A loser's page stays unused.
-        if WORD.compare_exchange(null_mut(), word, Relaxed, Relaxed).is_ok() && !cfg!(miri) {
+        if WORD.compare_exchange(null_mut(), word, Relaxed, Relaxed).is_ok() {
             // SAFETY: the handler only stores to an atomic, which is allowed in a forked child.
             unsafe { libc::pthread_atfork(None, None, Some(clear)) };
             stay_loaded();
@@ -31,13 +31,13 @@ pub(super) fn cleared_on_fork() -> &'static AtomicU64 {
 fn wiped_page() -> Option<*mut AtomicU64> {
     let (len, access) = (size_of::<AtomicU64>(), libc::PROT_READ | libc::PROT_WRITE);
     // SAFETY: the kernel picks the address, and the advice is for that page alone.
-    (!cfg!(miri)).then_some(()).and_then(|()| unsafe {
+    unsafe {
         let page = libc::mmap(null_mut(), len, access, libc::MAP_PRIVATE | libc::MAP_ANON, -1, 0);
         (page != libc::MAP_FAILED).then(|| {
             libc::madvise(page, len, libc::MADV_WIPEONFORK);
             page.cast()
         })
-    })
+    }
 }
 
 /// Keeps `dlclose` from unmapping this code, which exit hooks and threads go on to run. In a program's

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::clock::{Scale, Tick};
-#[cfg(feature = "cuda")]
 use crate::gpu::Timer;
 use crate::record::{Label, Operation};
 
@@ -83,16 +82,14 @@ type Row = [Counts; Operation::ALL.len()];
 
 /// The running totals.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct Totals {
     unlabeled: Row,
     labeled: HashMap<u64, (Arc<str>, Box<Row>)>,
     /// Timed calls that the GPU had not finished when last asked, oldest first.
-    #[cfg(feature = "cuda")]
     queued: std::collections::VecDeque<(Option<Label>, Operation, Timer)>,
 }
 
-#[cfg(feature = "cuda")]
-impl Tally {
+impl Totals {
     /// Whether the next such call is one of those that are timed.
     pub fn is_due(&mut self, label: Option<&Label>, operation: Operation) -> bool {
         self.row(label)[operation as usize].untimed == 0
@@ -126,7 +123,7 @@ impl Tally {
     }
 }
 
-impl Tally {
+impl Totals {
     #[inline]
     pub fn add(
         &mut self,
@@ -157,7 +154,6 @@ impl Tally {
     }
 
     pub fn read(&mut self) -> Metrics {
-        #[cfg(feature = "cuda")]
         self.collect();
         let scale = Scale::now();
         let labeled = self.labeled.values().map(|(label, row)| (&**label, &**row));

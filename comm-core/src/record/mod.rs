@@ -8,7 +8,8 @@ mod signature;
 pub(crate) mod trace_file;
 
 pub(crate) use clock::Tick;
-pub(crate) use metrics::Tally;
+pub(crate) use metrics::Totals;
 pub use metrics::{Metric, Metrics};
 pub(crate) use recorder::{Group, Recorder, Volume};
 pub(crate) use signature::{Intent, Label, Operation, Signature, Subject};
+pub(crate) use trace_file::Writer;

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{Tally, Tick};
-use crate::base::{BackendKind, DType, Error};
+use super::{Tick, Totals};
+use crate::base::{BackendKind, DType, Error, ErrorKind};
 use crate::record::{Intent, Label};
 
 /// How many calls a rank remembers.
 const CAPACITY: usize = 256;
+/// How many failed calls it keeps beyond those. Running ones are always kept.
+const KEPT_FAILURES: usize = 64;
 
 /// A communicator's identity, which all its ranks share.
 #[derive(Debug)]
@@ -26,6 +28,7 @@ pub(crate) struct Volume {
     pub bytes: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct Entry {
     number: u64,
     pub group: Arc<Group>,
@@ -42,9 +45,11 @@ pub(super) struct Entry {
 #[derive(Default)]
 pub(crate) struct Recorder {
     entries: Vec<Entry>,
+    /// Running and failed calls that have left the ring, oldest first.
+    kept: Vec<Entry>,
     begun: u64,
     /// Each live communicator's metrics. They are here so that a call's end takes one lock and not two.
-    tallies: Vec<Tally>,
+    totals: Vec<Totals>,
     vacant: Vec<usize>,
 }
 
@@ -78,6 +83,9 @@ impl Recorder {
             });
             return number;
         };
+        if entry.end.is_none() || entry.error.is_some() {
+            keep(&mut self.kept, entry);
+        }
         // Reference counts are atomic, so leave them alone when nothing has changed.
         if !Arc::ptr_eq(&entry.group, group) {
             entry.group = group.clone();
@@ -91,36 +99,53 @@ impl Recorder {
         number
     }
 
-    /// Notes how a call ended, unless other threads' calls have pushed it out.
+    /// Notes how a call ended.
     #[inline]
     pub fn end(&mut self, number: u64, volume: Volume, end: Tick, error: Option<&Error>) {
-        let entry = &mut self.entries[number as usize % CAPACITY];
-        if entry.number == number {
+        let in_ring = std::iter::once(&mut self.entries[number as usize % CAPACITY]);
+        if let Some(entry) = in_ring.chain(&mut self.kept).find(|entry| entry.number == number) {
             (entry.volume, entry.end, entry.error) = (volume, Some(end), error.cloned());
         }
     }
 
-    /// The number of a new communicator's tally.
-    pub fn open_tally(&mut self) -> usize {
+    /// The number of a new communicator's totals.
+    pub fn open_totals(&mut self) -> usize {
         self.vacant.pop().unwrap_or_else(|| {
-            self.tallies.push(Tally::default());
-            self.tallies.len() - 1
+            self.totals.push(Totals::default());
+            self.totals.len() - 1
         })
     }
 
     #[inline]
-    pub fn tally(&mut self, number: usize) -> &mut Tally {
-        &mut self.tallies[number]
+    pub fn totals(&mut self, number: usize) -> &mut Totals {
+        &mut self.totals[number]
     }
 
-    pub fn close_tally(&mut self, number: usize) {
-        self.tallies[number] = Tally::default();
+    pub fn close_totals(&mut self, number: usize) {
+        self.totals[number] = Totals::default();
         self.vacant.push(number);
     }
 
     /// Oldest first.
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
         let (newer, older) = self.entries.split_at(self.begun as usize % CAPACITY);
-        older.iter().chain(newer)
+        self.kept.iter().chain(older).chain(newer)
+    }
+}
+
+/// Past the limit, a refusal goes before a failure that ended a communicator, and a later one first.
+#[cold]
+fn keep(kept: &mut Vec<Entry>, entry: &Entry) {
+    use ErrorKind::{InvalidArgument, Mismatch, Unsupported};
+    kept.retain(|entry| entry.end.is_none() || entry.error.is_some());
+    kept.push(entry.clone());
+    let failures = kept.iter().enumerate().filter_map(|(index, entry)| {
+        Some((
+            matches!(entry.error.as_ref()?.kind(), InvalidArgument | Mismatch | Unsupported),
+            index,
+        ))
+    });
+    if let Some((_, least)) = failures.clone().max().filter(|_| failures.count() > KEPT_FAILURES) {
+        kept.remove(least);
     }
 }

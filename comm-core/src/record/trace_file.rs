@@ -8,38 +8,56 @@ use std::fmt::{Display, Write};
 use std::path::Path;
 
 use super::clock::{Scale, Tick};
-use super::recorder::Entry;
-use crate::communicator::Member;
+use super::recorder::{Entry, Recorder};
+use crate::base::Error;
 
-pub(crate) fn write(dir: &Path, member: &Member, reason: &str) -> std::io::Result<()> {
-    let text = render(member, reason);
+/// The rank that writes a trace.
+pub(crate) struct Writer {
+    /// Random, and the same on every rank. It tells this job's traces from an earlier one's.
+    pub job: u64,
+    pub rank: usize,
+    pub size: usize,
+}
+
+pub(crate) fn write(dir: &Path, rank: usize, text: &str) -> std::io::Result<()> {
     std::fs::create_dir_all(dir)?;
     // Renamed into place, so that being killed now does not lose an earlier trace.
-    let draft = dir.join(format!(".rank-{}.{}", member.rank, std::process::id()));
+    let draft = dir.join(format!(".rank-{rank}.{}", std::process::id()));
     std::fs::write(&draft, text)
-        .and_then(|()| std::fs::rename(&draft, dir.join(format!("rank-{}.jsonl", member.rank))))
+        .and_then(|()| std::fs::rename(&draft, dir.join(format!("rank-{rank}.jsonl"))))
         .inspect_err(|_| _ = std::fs::remove_file(&draft))
 }
 
-fn render(member: &Member, reason: &str) -> String {
+/// `success` is known at an exit, and `error` is the first that ended a communicator.
+pub(crate) fn header(
+    writer: &Writer,
+    reason: &str,
+    success: Option<bool>,
+    error: Option<&Error>,
+) -> String {
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-    let recorder = member.recorder.lock();
-    let scale = Scale::now();
-    let mut text = Line::new("header")
+    JsonLine::new("header")
         .text("format", Some("comm-trace"))
         .number("version", Some(1))
-        .text("job", Some(format!("{:016x}", member.job)))
-        .number("rank", Some(member.rank))
-        .number("size", Some(member.size))
+        .text("job", Some(format!("{:016x}", writer.job)))
+        .number("rank", Some(writer.rank))
+        .number("size", Some(writer.size))
         .text("host", Some(host.trim()))
         .number("pid", Some(std::process::id()))
         .text("reason", Some(reason))
-        .number("written_ns", Some(scale.unix_nanos(Tick::now())))
-        .finish();
+        .text("exit", success.map(|success| if success { "success" } else { "failure" }))
+        .text("error", error)
+        .number("written_ns", Some(Scale::now().unix_nanos(Tick::now())))
+        .finish()
+}
+
+/// All that follows the header.
+pub(crate) fn calls(recorder: &Recorder) -> String {
+    let (mut text, scale) = (String::new(), Scale::now());
     let mut groups = std::collections::HashSet::new();
     for entry in recorder.entries() {
         if groups.insert(entry.group.id) {
-            text += &Line::new("group")
+            text += &JsonLine::new("group")
                 .text("id", Some(format!("{:016x}", entry.group.id)))
                 .text("backend", Some(entry.group.backend))
                 .number("ranks", Some(format!("{:?}", entry.group.world_ranks)))
@@ -47,12 +65,12 @@ fn render(member: &Member, reason: &str) -> String {
         }
         text += &call(entry, &scale);
     }
-    text + &Line::new("end").finish()
+    text + &JsonLine::new("end").finish()
 }
 
 fn call(entry: &Entry, scale: &Scale) -> String {
     let error = entry.error.as_ref();
-    Line::new("call")
+    JsonLine::new("call")
         .text("group", Some(format!("{:016x}", entry.group.id)))
         .number("seq", entry.sequence)
         .text("operation", Some(entry.intent.operation.name()))
@@ -73,9 +91,9 @@ fn call(entry: &Entry, scale: &Scale) -> String {
 }
 
 /// One JSON object. Fields with no value are left out.
-struct Line(String);
+struct JsonLine(String);
 
-impl Line {
+impl JsonLine {
     fn new(kind: &str) -> Self {
         Self(format!("{{\"type\":\"{kind}\""))
     }

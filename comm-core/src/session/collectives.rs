@@ -1,9 +1,10 @@
 //! The collectives whose sizes every rank knows.
 
 use super::Session;
+use crate::backend::Operands;
 use crate::backend::{Buffers, Parts, Pattern};
 use crate::base::{Error, ReduceOp, Result};
-use crate::buffer::{Input, Layout, Operands, Output, Readable, Writable};
+use crate::buffer::{Input, Layout, Output, Readable, Writable};
 use crate::record::Signature;
 
 impl Session<'_> {

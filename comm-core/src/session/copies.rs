@@ -2,17 +2,21 @@
 
 use super::Session;
 use crate::base::Result;
-use crate::buffer::{Input, Output, Place, Rows};
+use crate::buffer::{Input, Output, Placement};
+use crate::gpu::Rows;
 
 impl Session<'_> {
     /// Where a result that is made from `input` goes.
-    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
-    pub(super) fn beside(&self, input: &Input<'_>) -> Result<Place> {
-        #[cfg(feature = "cuda")]
-        if let Some(lent) = input.on_device() {
-            return Ok(crate::gpu::Loan::new(Some(self.handle), [lent])?.stream()?.place());
-        }
-        Ok(Place::Host)
+    pub(super) fn beside(&self, input: &Input<'_>) -> Result<Placement> {
+        let Some(buffer) = input.on_device() else { return Ok(Placement::Host) };
+        Ok(Placement::on(&self.on_gpu([buffer])?.stream()?))
+    }
+
+    /// Where a tensor goes that comes from a peer's GPU.
+    #[inline]
+    pub(super) fn placement_of_gpu_data(&self) -> Placement {
+        let (stream, shared) = (self.options.stream.as_ref(), self.shared);
+        Placement::from_gpu(stream, shared.device, shared.member.local_rank)
     }
 
     /// Copies between buffers of one length.
@@ -29,15 +33,11 @@ impl Session<'_> {
         from: &Input<'_>,
         rows: &[(Rows, Rows)],
     ) -> Result<()> {
-        let (mut to, from) = (to.memory.bytes(), from.memory.bytes());
-        if !to.copy_on_host(from, rows) {
-            #[cfg(feature = "cuda")]
-            if let Some(stream) =
-                crate::gpu::copy_rows((to, from), rows, Some(self.handle), self.wait)?
-            {
-                self.state.copies.retain(|copy| !copy.has_passed().unwrap_or(false));
-                self.state.copies.push(stream.mark()?);
-            }
+        let (mut to, from, given) =
+            (to.memory.bytes(), from.memory.bytes(), self.options.stream.as_ref());
+        if let Some(stream) = to.copy_rows(from, rows, given, self.wait)? {
+            self.state.copies.retain(|copy| !copy.has_passed().unwrap_or(false));
+            self.state.copies.push(stream.mark()?);
         }
         Ok(())
     }

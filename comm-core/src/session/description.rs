@@ -77,7 +77,6 @@ pub(crate) fn mismatch(records: &[u8]) -> Error {
 }
 
 /// Whether every rank has [`describe`]d one and the same valid call.
-#[cfg(feature = "cuda")]
 pub(crate) fn are_alike(records: &[u8]) -> bool {
     let fields = CALL_FIELDS.len();
     column(records, fields, 0).is_empty() && compare(records, &CALL_FIELDS, 1..fields).is_none()

@@ -5,13 +5,14 @@
 
 use super::Session;
 use super::point_to_point::advise;
+use crate::backend::Operands;
 use crate::backend::{Backend, Buffers, Call, Fingerprint, Incoming, Outgoing, Verdict};
 use crate::backend::{is_one_window, stage};
 use crate::base::mix;
 use crate::base::{Device, Result};
 use crate::buffer::BufferMut;
-use crate::buffer::{Operands, Readable};
-use crate::gpu::{DeviceBuffers, DeviceStream, Lent, Loan, Span, Timer};
+use crate::buffer::{Placement, Readable};
+use crate::gpu::{CallBuffers, DeviceBuffer, DeviceSpans, DeviceStream, Span, Timer};
 use crate::record::Signature;
 use crate::session::description;
 use crate::wait::Wait;
@@ -32,13 +33,15 @@ impl Route {
 
 /// The buffer as a span. One that is not used on this rank is empty, and so is anywhere.
 fn span(buffer: Readable<'_>) -> Option<Span<'_>> {
-    buffer.device().map(|lent| lent.span).or((buffer.len() == 0).then(Span::default))
+    buffer.device().map(|buffer| buffer.span()).or((buffer.len() == 0).then(Span::default))
 }
 
 impl Session<'_> {
-    fn loan<'b>(&self, operands: &'b Operands<'_>) -> Result<Loan<'b>> {
-        let buffers = [Some(operands.output.readable()), operands.input];
-        Loan::new(Some(self.handle), buffers.into_iter().flatten().filter_map(Readable::device))
+    pub(super) fn on_gpu<'a: 'b, 'b>(
+        &self,
+        buffers: impl IntoIterator<Item = &'b DeviceBuffer<'a>>,
+    ) -> Result<CallBuffers<'a>> {
+        CallBuffers::new(self.options.stream.as_ref(), buffers)
     }
 
     fn is_reachable(&self, stream: &DeviceStream) -> bool {
@@ -49,18 +52,18 @@ impl Session<'_> {
     /// uses. Some may be queued even if it fails.
     fn queue<T>(
         &mut self,
-        loan: &Loan<'_>,
+        on_gpu: &CallBuffers<'_>,
         stream: &DeviceStream,
         action: impl FnOnce(&mut dyn Backend, &Wait<'_>) -> Result<T>,
     ) -> Result<T> {
-        loan.acquire(stream)?;
-        let (label, operation) = (self.handle.label.as_ref(), self.intent.operation);
-        if self.timer.is_none() && self.handle.shared.with_tally(|t| t.is_due(label, operation)) {
+        on_gpu.acquire(stream)?;
+        let (label, operation) = (self.options.label.as_ref(), self.intent.operation);
+        if self.timer.is_none() && self.shared.with_totals(|t| t.is_due(label, operation)) {
             self.timer = Some(Timer::start(stream)?);
         }
         let outcome = self.backend(action);
         let stopped = self.timer.as_mut().map_or(Ok(()), |timer| timer.stop(stream));
-        let released = loan.release(stream).and(stopped);
+        let released = on_gpu.release(stream).and(stopped);
         outcome.and_then(|value| released.map(|()| value))
     }
 
@@ -71,25 +74,26 @@ impl Session<'_> {
         operands: &mut Operands<'_>,
     ) -> Result<Verdict> {
         let (input, output) = (operands.input, operands.output.readable());
-        let loan = self.loan(operands)?;
-        let stream = loan.stream()?;
+        let on_gpu = self.on_gpu(operands.on_device())?;
+        let stream = on_gpu.stream()?;
         let spans = (input.map_or(Some(None), |input| span(input).map(Some)), span(output));
         let supported = self.is_reachable(&stream) && self.state.backend.supports(call);
         let (true, (Some(input), Some(output))) = (supported, spans) else {
-            drop(loan);
+            drop(on_gpu);
             return self.stage(call, operands);
         };
-        let (call, spans) = (Route::Queued.mark(call), DeviceBuffers { input, output });
-        self.queue(&loan, &stream, |backend, wait| {
+        let (call, spans) = (Route::Queued.mark(call), DeviceSpans { input, output });
+        self.queue(&on_gpu, &stream, |backend, wait| {
             backend.collective_on_device(&call, spans, &stream, wait)
         })
     }
 
     fn stage(&mut self, call: &Call<'_>, operands: &mut Operands<'_>) -> Result<Verdict> {
-        let loan = self.loan(operands)?;
-        loan.settle(self.wait)?;
-        let (rank, size, gpu) = (self.rank, self.size, loan.buffers.first().map(|lent| lent.gpu));
-        drop(loan);
+        let on_gpu = self.on_gpu(operands.on_device())?;
+        on_gpu.settle(self.wait)?;
+        let (rank, size, gpu) =
+            (self.rank, self.size, on_gpu.buffers.first().map(|buffer| buffer.gpu()));
+        drop(on_gpu);
         let whole = is_one_window(call, operands, rank, size);
         let call = if whole { *call } else { Route::InWindows.mark(call) };
         self.backend(|backend, wait| {
@@ -124,9 +128,7 @@ impl Session<'_> {
         receives: &[Incoming<'_>],
     ) -> Result<Option<DeviceStream>> {
         if device_buffers(sends, receives).next().is_some() {
-            return Loan::new(Some(self.handle), device_buffers(sends, receives))?
-                .stream()
-                .map(Some);
+            return self.on_gpu(device_buffers(sends, receives))?.stream().map(Some);
         }
         match receives.iter().find(|receive| receive.output.is_none()) {
             Some(open) if self.state.backend.device() != Device::Cpu => open.place.stream(),
@@ -143,19 +145,19 @@ impl Session<'_> {
         if sends.is_empty() && receives.is_empty() {
             return Ok(());
         }
-        let loan = Loan::new(Some(self.handle), device_buffers(sends, receives))?;
-        receives.iter_mut().for_each(|receive| receive.place = stream.place());
+        let on_gpu = self.on_gpu(device_buffers(sends, receives))?;
+        receives.iter_mut().for_each(|receive| receive.place = Placement::on(stream));
         if !self.is_reachable(stream) {
-            loan.settle(self.wait)?;
+            on_gpu.settle(self.wait)?;
             return self.exchange_on_host(sends, receives);
         }
-        self.queue(&loan, stream, |backend, wait| {
+        self.queue(&on_gpu, stream, |backend, wait| {
             let moved = backend.exchange_on_device(sends, receives, stream, wait);
             moved.map_err(|error| advise(error, sends))
         })?;
         // Tensors that were allocated on the way have work queued on them too.
         for held in receives.iter_mut().filter_map(|receive| receive.held.as_mut()) {
-            Loan::new(Some(self.handle), held.tensor.lend_mut()?.on_device())?.release(stream)?;
+            self.on_gpu(held.tensor.lend_mut()?.on_device())?.release(stream)?;
         }
         Ok(())
     }
@@ -165,7 +167,7 @@ impl Session<'_> {
 fn device_buffers<'a: 'b, 'b>(
     sends: &'b [Outgoing<'a>],
     receives: &'b [Incoming<'a>],
-) -> impl Iterator<Item = &'b Lent<'a>> {
+) -> impl Iterator<Item = &'b DeviceBuffer<'a>> {
     let outputs = receives.iter().filter_map(|receive| receive.output.as_ref()?.on_device());
     outputs.chain(sends.iter().filter_map(|send| send.input.on_device()))
 }

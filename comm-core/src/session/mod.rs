@@ -7,65 +7,31 @@
 mod collectives;
 mod copies;
 pub(crate) mod description;
-#[cfg(feature = "cuda")]
 mod device;
 mod negotiated;
 mod point_to_point;
 mod split;
 mod uneven;
 
-use std::collections::{HashMap, VecDeque};
-
-use crate::backend::Held;
+use crate::backend::Operands;
 use crate::backend::{Backend, Buffers, Call, Fingerprint, Pattern, Verdict, gather_records};
 use crate::base::limits::MAX_LABEL_BYTES;
-use crate::base::{BackendKind, Error, ErrorKind, Result};
-use crate::buffer::{Layout, Operands};
-use crate::communicator::Handle;
+use crate::base::{Error, ErrorKind, Result};
+use crate::buffer::Layout;
+use crate::gpu::Timer;
 use crate::kernel::Reduction;
 use crate::record::Volume;
-use crate::record::{Intent, Operation, Signature};
+use crate::record::{Intent, Signature};
+use crate::state::{Options, Shared, State};
 use crate::wait::Wait;
-
-/// What only the call whose turn it is may touch.
-pub(crate) struct State {
-    backend: Box<dyn Backend>,
-    /// The collectives begun so far, which is the same on every rank.
-    collectives: u64,
-    /// For each sender, the messages that have arrived and wait for a receive that matches.
-    held: HashMap<usize, VecDeque<Held>>,
-    /// The ends of copies that calls have queued on a GPU, for `synchronize` to wait for.
-    #[cfg(feature = "cuda")]
-    copies: Vec<crate::gpu::Event>,
-}
-
-impl State {
-    pub fn new(backend: Box<dyn Backend>) -> Self {
-        Self {
-            backend,
-            collectives: 0,
-            held: HashMap::new(),
-            #[cfg(feature = "cuda")]
-            copies: Vec::new(),
-        }
-    }
-
-    /// The sequence number of a new call, if it is a collective.
-    #[inline]
-    pub fn number(&mut self, operation: Operation) -> Option<u64> {
-        operation.is_collective().then(|| {
-            self.collectives += 1;
-            self.collectives - 1
-        })
-    }
-}
 
 fn is_refusal(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported)
 }
 
 pub(crate) struct Session<'a> {
-    handle: &'a Handle,
+    shared: &'a Shared,
+    options: &'a Options,
     state: &'a mut State,
     intent: &'a Intent,
     wait: &'a Wait<'a>,
@@ -73,28 +39,28 @@ pub(crate) struct Session<'a> {
     size: usize,
     pub volume: Volume,
     /// Set if the call has queued work on a stream, and is one of those that are timed.
-    #[cfg(feature = "cuda")]
-    pub timer: Option<crate::gpu::Timer>,
+    pub timer: Option<Timer>,
 }
 
 impl<'a> Session<'a> {
     #[inline]
     pub fn new(
-        handle: &'a Handle,
+        shared: &'a Shared,
+        options: &'a Options,
         state: &'a mut State,
         intent: &'a Intent,
         wait: &'a Wait,
     ) -> Self {
-        let (rank, size) = (handle.shared.rank, handle.shared.size());
+        let (rank, size) = (shared.rank, shared.size());
         Self {
-            handle,
+            shared,
+            options,
             state,
             intent,
             wait,
             rank,
             size,
             volume: Volume::default(),
-            #[cfg(feature = "cuda")]
             timer: None,
         }
     }
@@ -107,10 +73,10 @@ impl<'a> Session<'a> {
             // It may be the GPU's rather than the backend's, and the peers must not wait on.
             return Err(self.fail(error));
         }
-        // An unchecked call on NCCL has no round to take part in.
-        let shared = &self.handle.shared;
-        let agrees = shared.settings.check || shared.group.backend != BackendKind::Nccl;
-        if is_refusal(&error) && agrees && self.intent.operation.is_collective() {
+        if is_refusal(&error)
+            && self.state.backend.checks()
+            && self.intent.operation.is_collective()
+        {
             // If the peers fail meanwhile, that is kept for the next call. This one's fault is ours.
             _ = self.refuse(&error);
         }
@@ -119,7 +85,7 @@ impl<'a> Session<'a> {
 
     #[inline]
     fn check_intent(&self) -> Result<()> {
-        if let Some(len) = self.handle.label.as_ref().map(|label| label.text.len())
+        if let Some(len) = self.options.label.as_ref().map(|label| label.text.len())
             && len > MAX_LABEL_BYTES
         {
             return Err(Error::invalid(format!("a label has {len} bytes, over {MAX_LABEL_BYTES}")));
@@ -144,7 +110,7 @@ impl<'a> Session<'a> {
         let call = Call::internal(Pattern::Barrier, Fingerprint::internal("refusal", 0));
         match self.backend(|backend, wait| backend.collective(&call, Buffers::default(), wait))? {
             Verdict::Done => Ok(()),
-            Verdict::Differ => Err(self.mismatch(&Signature::default(), Some(refusal))),
+            Verdict::Differ => self.descriptions(&Signature::default(), Some(refusal)).map(drop),
         }
     }
 
@@ -160,8 +126,8 @@ impl<'a> Session<'a> {
     #[cold]
     fn fail(&self, error: Error) -> Error {
         // Those kinds would promise that the communicator still works.
-        let error = if is_refusal(&error) { Error::backend(error) } else { error };
-        self.handle.shared.fail(self.wait.explain(error))
+        let error = if is_refusal(&error) { error.with_kind(ErrorKind::Backend) } else { error };
+        self.shared.fail(self.wait.explain(error))
     }
 
     /// Runs one agreed round.
@@ -173,10 +139,10 @@ impl<'a> Session<'a> {
         operands: impl Into<Operands<'b>>,
     ) -> Result<()> {
         let mut operands = operands.into();
-        let settings = &self.handle.shared.settings;
+        let settings = &self.shared.settings;
         let call = Call {
             pattern,
-            fingerprint: signature.fingerprint(self.intent, self.handle.label.as_ref()),
+            fingerprint: signature.fingerprint(self.intent, self.options.label.as_ref()),
             reproducible: settings.reproducible,
             chunk_limit: settings.chunk_limit,
         };
@@ -188,29 +154,17 @@ impl<'a> Session<'a> {
             Some(buffers) => {
                 self.backend(|backend, wait| backend.collective(&call, buffers, wait))?
             }
-            #[cfg(feature = "cuda")]
             None => self.collective_on_device(&call, &mut operands)?,
-            #[cfg(not(feature = "cuda"))]
-            None => Verdict::Differ,
         };
         match verdict {
             Verdict::Done => Ok(()),
-            #[cfg(feature = "cuda")]
             Verdict::Differ => self.reconcile(&signature, &call, &mut operands),
-            #[cfg(not(feature = "cuda"))]
-            Verdict::Differ => Err(self.mismatch(&signature, None)),
         }
     }
 
-    /// Swaps descriptions with the peers, and says how they differ.
-    #[cold]
-    fn mismatch(&mut self, signature: &Signature<'_>, refusal: Option<&Error>) -> Error {
-        self.descriptions(signature, refusal)
-            .map_or_else(|error| error, |records| description::mismatch(&records))
-    }
-
+    /// Every rank's description of its call, to say how they differ.
     fn descriptions(&mut self, signature: &Signature, refusal: Option<&Error>) -> Result<Vec<u8>> {
-        let label = self.handle.label.as_ref();
+        let label = self.options.label.as_ref();
         let record = description::describe(self.intent, label, signature, refusal);
         self.backend(|backend, wait| gather_records(backend, &record, wait))
     }
@@ -222,8 +176,7 @@ impl<'a> Session<'a> {
 
     pub fn synchronize(&mut self) -> Result<()> {
         self.backend(|backend, wait| backend.synchronize(wait))?;
-        #[cfg(feature = "cuda")]
-        self.state.copies.drain(..).try_for_each(|mut copy| self.wait.until(&mut copy))?;
+        self.state.copies.drain(..).try_for_each(|copy| copy.wait(self.wait))?;
         Ok(())
     }
 }

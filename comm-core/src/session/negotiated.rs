@@ -1,11 +1,12 @@
 //! Broadcasts whose receivers learn the size: one round for the envelope, then one for the data.
 
 use super::Session;
+use crate::backend::Operands;
 use crate::backend::{Buffers, Pattern, envelope};
 use crate::base::limits::MAX_ENVELOPE_BYTES;
 use crate::base::{DType, Device, Element, Error, Result};
 use crate::buffer::{BufferMut, Tensor};
-use crate::buffer::{Layout, Operands, Output, Place, zeroed};
+use crate::buffer::{Layout, Output, Placement, zeroed};
 use crate::record::Signature;
 
 impl Session<'_> {
@@ -13,7 +14,7 @@ impl Session<'_> {
     pub fn broadcast_tensor(&mut self, given: &mut Option<Tensor>, root: usize) -> Result<Tensor> {
         if self.rank != root {
             let (layout, on_gpu) = self.announce(None, None, root)?;
-            let place = if on_gpu { Place::from_gpu(self.handle) } else { Place::Host };
+            let place = if on_gpu { self.placement_of_gpu_data() } else { Placement::Host };
             let mut tensor = envelope::allocate(layout.dtype, layout.dims(), &place)?;
             self.deliver(tensor.lend_mut()?, root)?;
             return Ok(tensor);

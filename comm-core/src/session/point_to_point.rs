@@ -7,7 +7,7 @@ use crate::backend::{Direction, Held};
 use crate::backend::{Incoming, Outgoing, Transfer, envelope};
 use crate::base::{Error, ErrorKind, Result};
 use crate::buffer::{Buffer, BufferMut, Tensor};
-use crate::buffer::{Input, Layout, Output, Place};
+use crate::buffer::{Input, Layout, Output};
 use crate::record::Volume;
 
 impl Session<'_> {
@@ -76,8 +76,7 @@ impl Session<'_> {
             self.count(first, sent.max(outputs.map(Layout::bytes).sum()));
         }
 
-        receives.iter_mut().for_each(|receive| receive.place = Place::from_gpu(self.handle));
-        #[cfg(feature = "cuda")]
+        receives.iter_mut().for_each(|receive| receive.place = self.placement_of_gpu_data());
         let on_device = self.stream_of_messages(sends, receives)?;
 
         let own = |peer: usize| peer == self.rank;
@@ -87,13 +86,10 @@ impl Session<'_> {
         if from_self || !to_self.is_empty() || !self.state.held.is_empty() {
             here = self.deal_held(to_self, receives)?;
         }
-        #[cfg(feature = "cuda")]
         let moved = match &on_device {
             Some(stream) => self.exchange_on_device(sends, &mut receives[here..], stream),
             None => self.exchange_on_host(sends, &mut receives[here..]),
         };
-        #[cfg(not(feature = "cuda"))]
-        let moved = self.exchange_on_host(sends, &mut receives[here..]);
         match receives.iter().any(|receive| receive.held.is_some() && receive.output.is_some()) {
             true => moved.and_then(|()| self.settle(receives)),
             false => moved,

@@ -4,12 +4,17 @@ use super::Session;
 use crate::backend::{Buffers, Parts, Pattern};
 use crate::base::mix;
 use crate::base::{Error, Result, Settings};
-use crate::communicator::Handle;
+use crate::process::ProcessArc;
 use crate::record::Group;
 use crate::record::Signature;
+use crate::state::{Options, Shared};
 
 impl Session<'_> {
-    pub fn split(&mut self, color: Option<usize>, key: usize) -> Result<Option<Handle>> {
+    pub fn split(
+        &mut self,
+        color: Option<usize>,
+        key: usize,
+    ) -> Result<Option<ProcessArc<Shared>>> {
         let own = [u64::from(color.is_some()), color.unwrap_or(0) as u64, key as u64];
         let mut all = vec![own; self.size];
         let buffers = Buffers::in_place(bytemuck::cast_slice_mut(&mut all));
@@ -21,19 +26,20 @@ impl Session<'_> {
         members.sort_by_key(|&rank| all[rank][2]);
         let backend = self.backend(|backend, wait| backend.split(&members, wait))?;
 
-        let parent = &self.handle.shared;
+        let (parent, Options { timeout, warn_after, .. }) = (self.shared, self.options);
         Ok(backend.map(|backend| {
             let group = Group {
                 id: mix(mix(parent.group.id, self.state.collectives), own[1]),
                 backend: parent.group.backend,
                 world_ranks: members.iter().map(|&rank| parent.group.world_ranks[rank]).collect(),
             };
-            let settings = Settings { timeout: self.handle.timeout, ..parent.settings.clone() };
-            Handle::new(backend, group, parent.member.clone(), settings)
+            let settings =
+                Settings { timeout: *timeout, warn_after: *warn_after, ..parent.settings.clone() };
+            Shared::new(backend, group, parent.member.clone(), settings)
         }))
     }
 
-    pub fn duplicate(&mut self) -> Result<Handle> {
+    pub fn duplicate(&mut self) -> Result<ProcessArc<Shared>> {
         self.split(Some(0), self.rank)?.ok_or_else(|| Error::backend("the backend made no group"))
     }
 }

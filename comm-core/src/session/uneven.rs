@@ -1,10 +1,12 @@
 //! Collectives whose parts differ in length from rank to rank.
 
 use super::Session;
+use crate::backend::Operands;
 use crate::backend::{Buffers, Parts, Pattern, boundaries, envelope};
 use crate::base::{Error, ReduceOp, Result};
 use crate::buffer::{Buffer, BufferMut, Tensor};
-use crate::buffer::{Input, Layout, Operands, Place, Rows};
+use crate::buffer::{Input, Layout, Placement};
+use crate::gpu::Rows;
 use crate::record::Signature;
 
 /// A shape seen from one dimension: `outer` blocks, each of some rows of `row_bytes`.
@@ -47,7 +49,7 @@ impl Axis {
     }
 
     /// A tensor with room for all of `sizes`, which may have come from peers.
-    fn allocate(&self, layout: &Layout<'_>, sizes: &[usize], place: &Place) -> Result<Tensor> {
+    fn allocate(&self, layout: &Layout<'_>, sizes: &[usize], place: &Placement) -> Result<Tensor> {
         let mut shape = self.shape.clone();
         shape[self.dim] = sizes.iter().fold(0, |sum, &size| sum.saturating_add(size));
         envelope::allocate(layout.dtype, &shape, place)

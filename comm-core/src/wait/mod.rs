@@ -3,18 +3,19 @@
 //! A wait spins, then yields, then sleeps. Its clock starts when it stops spinning and restarts at
 //! any progress, so the fast path reads no clock and a long transfer is not mistaken for a stall.
 
+mod awaited;
 mod blame;
+mod peer;
 
 use std::cell::Cell;
 use std::fmt::Display;
-use std::io::{Cursor, Write};
 use std::time::{Duration, Instant};
 
 use crate::base::{Error, RankList, Result, Settings};
-use crate::communicator::handle::Shared;
 use crate::process::warn;
-pub use blame::{ExitReason, MissingRank};
+pub use awaited::{Awaited, Pace, Progress};
 use blame::{blame, peer_lost};
+pub use peer::{ExitReason, MissingRank};
 
 /// The longest sleep, and so the longest that a lost peer or an abort goes unnoticed.
 pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
@@ -25,7 +26,6 @@ const LONGEST_GAP: Duration = Duration::from_secs(1);
 
 /// A stall this long is told to the peers, for their errors.
 const REPORT_AFTER: Duration = Duration::from_millis(10);
-const REPORT_BYTES: usize = 256;
 
 /// A yield this slow gave a whole time slice to unrelated work.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
@@ -36,71 +36,37 @@ const SHARED_DEADLINE: Duration = Duration::from_millis(750);
 
 thread_local! {
     /// Until then, sleep rather than yield: a sleeper that wakes gets the core back at once.
-    static SHUN_YIELD_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+    static NO_YIELD_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
-/// What one poll found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
-    /// The wait is over.
-    Done,
-    /// Something moved, but there is more.
-    Moved,
-    /// Nothing moved.
-    Blocked,
+/// The communicator that a wait belongs to.
+pub(crate) trait WaitContext {
+    /// Fails once the communicator has ended.
+    fn check_usable(&self) -> Result<()>;
+    fn world_ranks(&self) -> &[usize];
+    /// Tells the peers that `call` has stalled. No other stall has this `id` until it ends.
+    fn begin_stall(&self, id: usize, call: &dyn Display);
+    fn end_stall(&self, id: usize, has_failed: bool);
+    /// Warns of a stall. A subscriber's panic goes on from here.
+    fn warn(&self, message: &str);
 }
 
-impl Progress {
-    /// The progress of a poll that is `done`, or else may have `moved`.
-    #[inline]
-    pub fn of(done: bool, moved: bool) -> Self {
-        match (done, moved) {
-            (true, _) => Self::Done,
-            (false, true) => Self::Moved,
-            (false, false) => Self::Blocked,
-        }
+/// A stall, which is known to the peers from when `communicator` is set until the drop.
+struct Stall<'a> {
+    communicator: Option<&'a dyn WaitContext>,
+    has_failed: bool,
+}
+
+impl Stall<'_> {
+    fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
     }
 }
 
-/// How eagerly to poll before sleeping.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Pace {
-    /// How many polls to make without giving up the core.
-    pub spins: u32,
-    /// How long to go on polling after that, yielding in between.
-    pub patience: Duration,
-}
-
-/// Something to wait for.
-pub trait Awaited {
-    /// Does what can be done without waiting.
-    fn poll(&mut self) -> Result<Progress>;
-
-    /// How eagerly to poll. By default the wait goes straight to sleep.
-    fn pace(&self) -> Pace {
-        Pace::default()
-    }
-
-    /// The ranks that are awaited but have left. Asked before each sleep, when nothing has moved for
-    /// `stalled`. A poll that then finds progress overrules it.
-    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
-        Vec::new()
-    }
-
-    /// Sleeps for at most `limit`. By default it sleeps longer as the stall grows.
-    fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
-        std::thread::sleep(Wait::back_off(stalled).min(limit));
-        Ok(Progress::Blocked)
-    }
-
-    /// The ranks that are holding this up.
-    fn missing(&mut self) -> Vec<MissingRank> {
-        Vec::new()
-    }
-
-    /// What has not happened, for when no rank is to blame.
-    fn stall(&self) -> String {
-        "no progress was made".to_owned()
+impl Drop for Stall<'_> {
+    fn drop(&mut self) {
+        self.communicator
+            .inspect(|communicator| communicator.end_stall(self.id(), self.has_failed));
     }
 }
 
@@ -112,7 +78,7 @@ pub struct Wait<'a> {
     timeout: Option<Duration>,
     warn_after: Option<Duration>,
     /// `None` during start-up.
-    communicator: Option<&'a Shared>,
+    communicator: Option<&'a dyn WaitContext>,
 }
 
 impl<'a> Wait<'a> {
@@ -124,12 +90,17 @@ impl<'a> Wait<'a> {
 
     #[inline]
     pub(crate) fn within(
-        shared: &'a Shared,
+        communicator: &'a dyn WaitContext,
         subject: &'a dyn Display,
+        rank: usize,
         timeout: Option<Duration>,
+        warn_after: Option<Duration>,
     ) -> Self {
-        let (rank, warn_after) = (shared.rank, shared.settings.warn_after);
-        Self { subject, rank, timeout, warn_after, communicator: Some(shared) }
+        Self { subject, rank, timeout, warn_after, communicator: Some(communicator) }
+    }
+
+    pub(crate) fn with_no_deadline(&self) -> Self {
+        Self { timeout: None, ..*self }
     }
 
     /// The call that is waiting.
@@ -179,14 +150,14 @@ impl<'a> Wait<'a> {
     fn stall(&self, awaited: &mut dyn Awaited) -> Result<Progress> {
         let start = Instant::now();
         let mut now = start;
-        if SHUN_YIELD_UNTIL.get().is_none_or(|until| until <= now) {
+        if NO_YIELD_UNTIL.get().is_none_or(|until| until <= now) {
             while now - start < awaited.pace().patience {
                 let before = Instant::now();
                 std::thread::yield_now();
                 now = Instant::now();
                 let (slow, progress) = (now - before > SLOW_YIELD, awaited.poll()?);
                 if slow {
-                    SHUN_YIELD_UNTIL.set(Some(now + 10 * SLOW_YIELD));
+                    NO_YIELD_UNTIL.set(Some(now + 10 * SLOW_YIELD));
                 }
                 if progress != Progress::Blocked {
                     return Ok(progress);
@@ -195,19 +166,16 @@ impl<'a> Wait<'a> {
                 }
             }
         }
-        let mut reported = false;
-        let outcome = self.sleep(awaited, start, &mut reported);
-        // After a timeout the report stays: it is what the peers' own timeouts should say.
-        if let (Some(shared), true) = (self.communicator, reported && outcome.is_ok()) {
-            shared.monitor.report(None);
-        }
-        outcome
+        let mut stall = Stall { communicator: None, has_failed: true };
+        let progress = self.sleep(awaited, start, &mut stall)?;
+        stall.has_failed = false;
+        Ok(progress)
     }
 
     /// Says which ranks of the world `error` points to, if a split has given them other numbers.
     fn locate(&self, error: Error) -> Error {
         let Some(shared) = self.communicator else { return error };
-        let world = error.ranks().iter().filter_map(|&rank| shared.group.world_ranks.get(rank));
+        let world = error.ranks().iter().filter_map(|&rank| shared.world_ranks().get(rank));
         let world: Vec<usize> = world.copied().collect();
         if world == error.ranks() {
             return error;
@@ -217,16 +185,12 @@ impl<'a> Wait<'a> {
         error.with_note(note)
     }
 
-    /// Tells the peers which call this rank has stalled in. A long label is cut, not allocated for.
-    fn report(&self) {
-        let Some(shared) = self.communicator else { return };
-        let mut text = Cursor::new([0; REPORT_BYTES]);
-        _ = write!(text, "{}", self.subject);
-        let written = &text.get_ref()[..text.position() as usize];
-        shared.monitor.report(written.utf8_chunks().next().map(|chunk| chunk.valid()));
-    }
-
-    fn sleep(&self, on: &mut dyn Awaited, start: Instant, reported: &mut bool) -> Result<Progress> {
+    fn sleep(
+        &self,
+        on: &mut dyn Awaited,
+        start: Instant,
+        stall: &mut Stall<'a>,
+    ) -> Result<Progress> {
         let (mut warn_after, mut stalled, mut last) = (self.warn_after, Duration::ZERO, start);
         loop {
             let now = Instant::now();
@@ -238,14 +202,14 @@ impl<'a> Wait<'a> {
             let left =
                 self.timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(stalled));
             // Before the lost peers, since they may have left because of this rank's own abort.
-            self.communicator.map_or(Ok(()), Shared::check_usable)?;
+            self.communicator.map_or(Ok(()), WaitContext::check_usable)?;
             if lost.iter().any(|(_, exit_reason)| !exit_reason.timed_out || left > SHARED_DEADLINE)
             {
                 return Err(self.explain(self.locate(peer_lost(lost))));
             }
-            if !*reported && stalled >= REPORT_AFTER {
-                self.report();
-                *reported = true;
+            if stall.communicator.is_none() && stalled >= REPORT_AFTER {
+                stall.communicator = self.communicator;
+                self.communicator.inspect(|shared| shared.begin_stall(stall.id(), self.subject));
             }
             if let Some(timeout) = self.timeout.filter(|&timeout| stalled >= timeout) {
                 let error = self.locate(blame(on)).with_deadline(timeout);
@@ -258,10 +222,10 @@ impl<'a> Wait<'a> {
             if let Some(after) = warn_after.take_if(|after| stalled >= *after) {
                 let (subject, rank, cause) = (self.subject, self.rank, self.locate(blame(on)));
                 let seconds = after.as_secs_f64();
-                warn(&format!("{subject} has waited {seconds} s on rank {rank}: {cause}"));
-                self.communicator.inspect(|shared| shared.member.write_trace("stall"));
+                let message = format!("{subject} has waited {seconds} s on rank {rank}: {cause}");
+                self.communicator.map_or_else(|| warn(&message), |shared| shared.warn(&message));
             }
-            let limit = if *reported { LONGEST_SLEEP } else { REPORT_AFTER.max(stalled) };
+            let limit = if stalled < REPORT_AFTER { REPORT_AFTER } else { LONGEST_SLEEP };
             let progress = on.rest(stalled, limit.min(left).min(LONGEST_SLEEP))?;
             if progress != Progress::Blocked {
                 return Ok(progress);

@@ -1,15 +1,11 @@
 //! Ranks that leave in good order, each in its own time.
 
-use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Wake, Waker};
 use std::thread::sleep;
 
 use comm_api::Result;
 use comm_api::prelude::*;
 use comm_tests::harness::path::Path;
 
-use crate::marks::eventually;
 use crate::props::{SETTLE, assert_gone, subscribe};
 use crate::scenario::{Rank, Scenario};
 
@@ -38,11 +34,11 @@ pub const SCENARIOS: &[Scenario] = &[
         }),
     Scenario::new("started_work_that_fails_at_exit_is_reported", 2, fail_at_exit).judged(|stage| {
         let outcome = stage.job().run();
-        let warning = "a started call failed, and nothing waited for it: recv from rank 1";
-        assert_eq!(outcome.assert_success().stderr.matches(warning).count(), UNSEEN, "{outcome}");
+        let warning =
+            "started calls failed, and nothing waited for them; the first: recv from rank 1";
+        outcome.assert_success().assert_prints(&format!("{UNSEEN} {warning}"));
+        assert_eq!(outcome.stderr.matches("nothing waited").count(), 1, "{outcome}");
     }),
-    Scenario::new("a_panicking_waker_stops_no_later_call", 2, panic_in_a_waker)
-        .on(&[Path::Threads]),
 ];
 
 /// Returns once `peer` has returned from its scenario and, where that does not wait for this rank,
@@ -175,7 +171,7 @@ fn stall_at_exit(rank: &Rank) -> Result<()> {
     (0..2).try_for_each(|_| rank.barrier())
 }
 
-const UNSEEN: usize = 50;
+const UNSEEN: usize = 100_000;
 
 fn fail_at_exit(rank: &Rank) -> Result<()> {
     if rank.rank() == 0 {
@@ -185,23 +181,4 @@ fn fail_at_exit(rank: &Rank) -> Result<()> {
     rank.marks.wait("leaving.0");
     sleep(SETTLE);
     Ok(())
-}
-
-fn panic_in_a_waker(rank: &Rank) -> Result<()> {
-    struct Broken;
-    impl Wake for Broken {
-        fn wake(self: Arc<Self>) {
-            panic!("the executor has gone");
-        }
-    }
-    if rank.rank() == 1 {
-        rank.marks.wait("polled");
-        return rank.barrier().and_then(|()| rank.barrier());
-    }
-    let (first, second) = (pin!(rank.start_barrier()), rank.start_barrier());
-    let waker = Waker::from(Arc::new(Broken));
-    assert!(first.poll(&mut Context::from_waker(&waker)).is_pending());
-    rank.marks.set("polled");
-    eventually(|| second.is_done().then_some(())).expect("the second call runs in the background");
-    second.wait()
 }

@@ -4,14 +4,18 @@
 //! through [`marks`] rather than sleeps; only the deadline tests need each rank to run within `DEADLINE`.
 
 mod allocations;
+mod callbacks;
 mod deadlines;
 mod endings;
 mod footprint;
+mod forks;
 mod isolation;
+mod limits;
 mod losses;
 mod marks;
 mod programs;
 mod props;
+mod reports;
 mod scenario;
 #[cfg(feature = "mpi")]
 mod wrapped;
@@ -25,12 +29,16 @@ use scenario::Scenario;
 
 const TOPICS: &[(&str, &[Scenario])] = &[
     ("allocations", allocations::SCENARIOS),
+    ("callbacks", callbacks::SCENARIOS),
     ("deadlines", deadlines::SCENARIOS),
     ("endings", endings::SCENARIOS),
     ("footprint", footprint::SCENARIOS),
+    ("forks", forks::SCENARIOS),
     ("isolation", isolation::SCENARIOS),
+    ("limits", limits::SCENARIOS),
     ("losses", losses::SCENARIOS),
     ("programs", programs::SCENARIOS),
+    ("reports", reports::SCENARIOS),
     #[cfg(feature = "mpi")]
     ("wrapped", wrapped::SCENARIOS),
 ];

@@ -1,64 +1,24 @@
-//! Device memory: spans of it, copies within it, and the allocations that tensors own.
+//! Device memory: copies within it, and the allocations that tensors own.
 
-use std::marker::PhantomData;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DriverError, result, sys};
 
-use super::gpu::Doing;
-use super::{DeviceStream, Gpu, Lent};
+use super::context::Doing;
+use super::{BoxedBuffer, DeviceBuffer, DeviceStream, Gpu};
 use crate::base::{Element, Error, Result};
-use crate::buffer::Rows;
-
-/// Bytes on a GPU that stay allocated until the work queued on them during `'a` is done.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Span<'a> {
-    address: u64,
-    len: usize,
-    memory: PhantomData<&'a ()>,
-}
-
-impl Span<'_> {
-    /// # Safety
-    ///
-    /// The bytes are as the type says.
-    pub(super) unsafe fn new(address: u64, len: usize) -> Self {
-        Self { address, len, memory: PhantomData }
-    }
-
-    /// The device pointer.
-    pub fn address(self) -> u64 {
-        self.address
-    }
-
-    /// The number of bytes.
-    pub fn len(self) -> usize {
-        self.len
-    }
-
-    /// Whether there are none.
-    pub fn is_empty(self) -> bool {
-        self.len == 0
-    }
-
-    /// Some of the bytes. As with a slice, it panics if they are out of range.
-    pub fn slice(self, range: Range<usize>) -> Self {
-        assert!(range.start <= range.end && range.end <= self.len, "{range:?} of {}", self.len);
-        Self { address: self.address + range.start as u64, len: range.len(), ..self }
-    }
-}
+use crate::gpu::{Rows, Span};
 
 impl DeviceStream {
     /// Queues a copy to the start of `to`, unless that is where the bytes are.
     pub fn copy(&self, to: Span<'_>, from: Span<'_>) -> Result<()> {
-        let (to, len) = (to.slice(0..from.len).address, from.len);
-        if len == 0 || to == from.address {
+        let (to, len) = (to.slice(0..from.len()).address(), from.len());
+        if len == 0 || to == from.address() {
             return Ok(());
         }
         self.gpu.bind()?;
         // SAFETY: spans stay allocated for the work that is queued on them.
-        unsafe { result::memcpy_dtod_async(to, from.address, len, self.inner.cu_stream()) }
+        unsafe { result::memcpy_dtod_async(to, from.address(), len, self.inner.cu_stream()) }
             .doing("copy on the GPU")
     }
 
@@ -68,7 +28,7 @@ impl DeviceStream {
             return self.copy(to.0.slice(to.1.row(0)), from.0.slice(from.1.row(0)));
         }
         let extent = |(span, rows): (Span<'_>, Rows)| {
-            span.slice(rows.start..rows.row(rows.count - 1).end).address
+            span.slice(rows.start..rows.row(rows.count - 1).end).address()
         };
         let plan = sys::CUDA_MEMCPY2D {
             srcXInBytes: 0,
@@ -145,12 +105,12 @@ impl DeviceMemory {
         self.home.gpu
     }
 
-    pub(crate) fn lend(&self) -> Result<Lent<'_>> {
-        Lent::to_read(&self.slice)
+    pub(crate) fn lend(&self) -> Result<BoxedBuffer<'_>> {
+        DeviceBuffer::to_read(&self.slice)
     }
 
-    pub(crate) fn lend_mut(&mut self) -> Result<Lent<'_>> {
-        Lent::to_write(&mut self.slice)
+    pub(crate) fn lend_mut(&mut self) -> Result<BoxedBuffer<'_>> {
+        DeviceBuffer::to_write(&mut self.slice)
     }
 
     /// The elements, which the caller knows to be `T`s.
@@ -165,8 +125,8 @@ impl DeviceMemory {
     }
 
     /// A copy that is queued on the buffer's own stream, which for a raw view is the one `given`.
-    pub(crate) fn copy_of(from: &Lent<'_>, given: Option<&DeviceStream>) -> Result<Self> {
-        let home = from.home(given);
+    pub(crate) fn copy_of(from: &DeviceBuffer<'_>, given: Option<&DeviceStream>) -> Result<Self> {
+        let home = from.own_stream(given);
         let mut copy = Self::new(&home, from.span.len())?;
         let to = copy.lend_mut()?;
         home.copy(to.span, from.span)?;
@@ -176,9 +136,9 @@ impl DeviceMemory {
 
     /// Waits for the work that writes the bytes, which NCCL's watchdog bounds, and copies them.
     pub(crate) fn download(&self, to: &mut [u8]) -> Result<()> {
-        let lent = self.lend()?;
+        let buffer = self.lend()?;
         self.home.inner.synchronize().doing("run the work on a stream")?;
-        lent.gpu.download(to, lent.span)
+        self.gpu().download(to, buffer.span)
     }
 }
 

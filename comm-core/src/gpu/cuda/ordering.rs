@@ -7,15 +7,14 @@ use std::time::Duration;
 use cudarc::driver::{CudaEvent, CudaStream, result, sys};
 
 use super::Gpu;
-use super::gpu::Doing;
+use super::context::Doing;
 use crate::base::{Error, Result, lock};
-use crate::buffer::Place;
-use crate::communicator::Handle;
-use crate::gpu::Stream;
 use crate::wait::{Awaited, Pace, Progress, Wait};
 
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD: usize = 2;
+
+pub(crate) type RawStream = Arc<CudaStream>;
 
 /// A stream that any thread can queue a call on.
 #[derive(Clone, Debug)]
@@ -42,17 +41,16 @@ impl DeviceStream {
         Ok(Self { gpu, inner: stream.clone() })
     }
 
-    /// The stream that was given to `on_stream`, if one was.
-    pub(crate) fn given(handle: &Handle) -> Result<Option<Self>> {
-        handle.stream.as_ref().map(|stream| Self::new(&stream.0)).transpose()
+    pub(crate) fn to_raw(&self) -> RawStream {
+        self.inner.clone()
     }
 
-    pub(crate) fn default_of(gpu: &'static Gpu) -> Self {
-        Self { gpu, inner: gpu.default.clone() }
-    }
-
-    pub(crate) fn place(&self) -> Place {
-        Place::Stream(Stream(self.inner.clone()))
+    /// Keeps this stream until the work queued so far is done. cudarc stops ordering a context's buffers
+    /// when its last stream is dropped, and could then free one under a copy.
+    pub(crate) fn keep_until_idle(&self) -> Result<()> {
+        let mut copying = lock(&self.gpu.copying);
+        copying.retain(|(done, _)| !done.has_passed().unwrap_or(true));
+        self.mark().map(|done| copying.push((done, self.clone())))
     }
 
     /// The GPU that it belongs to.
@@ -106,7 +104,7 @@ impl DeviceStream {
 
     /// Waits on the host for the work queued so far.
     pub fn drain(&self, wait: &Wait<'_>) -> Result<()> {
-        wait.until(&mut self.mark()?)
+        self.mark()?.wait(wait)
     }
 }
 
@@ -126,6 +124,10 @@ unsafe impl Send for Event {}
 impl Event {
     /// How to poll for a GPU, which wakes no sleeper: most waits are shorter than any sleep.
     pub const PACE: Pace = Pace { spins: 16, patience: Duration::from_micros(500) };
+
+    pub(crate) fn wait(mut self, wait: &Wait<'_>) -> Result<()> {
+        wait.until(&mut self)
+    }
 
     /// Whether the stream has got here. Fails if the GPU has.
     pub fn has_passed(&self) -> Result<bool> {

@@ -3,12 +3,10 @@
 //! Blocks are reused and never freed, because a free waits for all work on the GPU, and so would
 //! hang behind a collective that is stuck.
 
-use std::ops::{Deref, DerefMut};
-
 use cudarc::driver::result;
 
 use super::Gpu;
-use super::gpu::Doing;
+use super::context::Doing;
 use crate::base::{Result, lock};
 
 const SMALLEST: usize = 64 << 10;
@@ -37,18 +35,8 @@ impl Pinned {
         };
         Ok(Self { gpu, bytes })
     }
-}
 
-impl Deref for Pinned {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        self.bytes
-    }
-}
-
-impl DerefMut for Pinned {
-    fn deref_mut(&mut self) -> &mut [u8] {
+    pub fn bytes(&mut self) -> &mut [u8] {
         self.bytes
     }
 }

@@ -4,8 +4,7 @@
 
 use std::ops::Range;
 
-use super::pinned::Pinned;
-use super::{Gpu, Span};
+use super::{Gpu, Pinned, Span};
 use crate::base::Result;
 
 const BATCH: usize = 1 << 20;
@@ -30,7 +29,7 @@ impl Bounce {
     }
 
     fn block(&mut self) -> &mut [u8] {
-        self.block.as_deref_mut().unwrap_or_default()
+        self.block.as_mut().map(Pinned::bytes).unwrap_or_default()
     }
 
     /// Reads `len` bytes from `at`, which never goes back.

@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sys};
 
-use super::{DeviceStream, Event, Span};
+use super::{DeviceStream, Event, RawStream};
 use crate::base::{Device, Error, ErrorKind, Result, lock};
+use crate::gpu::Span;
 
 /// Every driver function that this library reaches. cudarc panics at one that is missing.
 const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString cuDeviceGet \
@@ -30,6 +31,7 @@ impl<T> Doing<T> for DriverResult<T> {
         self.map_err(|error| {
             let text = error.error_string().unwrap_or(c"an unknown error").to_string_lossy();
             Error::backend(format!("CUDA failed to {what}: {text} ({:?})", error.0))
+                .with_source(error)
         })
     }
 }
@@ -51,7 +53,7 @@ fn load() -> Result<usize> {
         )));
     }
     let count = result::init().and_then(|()| result::device::get_count());
-    match count.doing("find a GPU").map_err(unsupported) {
+    match count.doing("find a GPU").map_err(|error| error.with_kind(ErrorKind::Unsupported)) {
         Ok(count @ 1..) => Ok(count as usize),
         Ok(_) => Err(unsupported("CUDA finds no GPU")),
         Err(error) => Err(error),
@@ -84,16 +86,15 @@ pub fn driver_version() -> Result<(u32, u32)> {
 /// long as the process.
 #[derive(Debug)]
 pub struct Gpu {
-    pub(crate) context: Arc<CudaContext>,
-    pub(super) default: Arc<CudaStream>,
+    pub(super) context: Arc<CudaContext>,
+    default: Arc<CudaStream>,
     /// For allocations, and for copies of memory that is ready. It never waits for another stream,
     /// so a wait for it needs no deadline.
     pub(super) copies: Arc<CudaStream>,
     /// Spare events: plain ones, then those that keep time.
     pub(super) events: [Mutex<Vec<CudaEvent>>; 2],
     pub(super) pinned: Mutex<Vec<&'static mut [u8]>>,
-    /// Streams with copies queued on them. cudarc stops ordering a context's buffers when its last
-    /// stream is dropped, and could then free one under a copy.
+    /// Streams with copies queued on them.
     pub(super) copying: Mutex<Vec<(Event, DeviceStream)>>,
 }
 
@@ -110,8 +111,9 @@ impl Gpu {
             let cause = format!("there is no cuda:{ordinal}: this process sees GPUs 0 to {last}");
             return Err(unsupported(cause));
         }
-        let gpu =
-            Self::open(ordinal).doing(&format!("open cuda:{ordinal}")).map_err(unsupported)?;
+        let gpu = Self::open(ordinal)
+            .doing(&format!("open cuda:{ordinal}"))
+            .map_err(|error| error.with_kind(ErrorKind::Unsupported))?;
         Ok(gpus.entry(ordinal).or_insert(Box::leak(Box::new(gpu))))
     }
 
@@ -155,6 +157,18 @@ impl Gpu {
     /// A stream that does not wait for the default stream.
     pub fn new_stream(&'static self) -> Result<DeviceStream> {
         DeviceStream::new(&self.context.new_stream().doing("make a stream")?)
+    }
+
+    pub(crate) fn default_stream(&'static self) -> DeviceStream {
+        DeviceStream { gpu: self, inner: self.default.clone() }
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is of this context, and outlives the result.
+    pub(crate) unsafe fn wrap_stream(&self, stream: *mut c_void) -> RawStream {
+        // SAFETY: the caller's promise.
+        unsafe { self.context.wrap_borrowed_stream(stream.cast()) }
     }
 
     /// Copies to the start of `to`, which no stream may be using, and waits.

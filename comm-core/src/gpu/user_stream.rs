@@ -1,12 +1,8 @@
 //! The CUDA stream that a user gives to `on_stream`.
 
 use std::ffi::c_void;
-#[cfg(feature = "cuda")]
-use std::sync::Arc;
 
-#[cfg(feature = "cuda")]
-use cudarc::driver::CudaStream;
-
+use super::{DeviceStream, Gpu, RawStream};
 use crate::base::{Device, Error, Result};
 
 /// A CUDA stream, for [`on_stream`](crate::Communicator::on_stream).
@@ -14,10 +10,7 @@ use crate::base::{Device, Error, Result};
 /// With the `cuda` feature, cudarc's `Arc<CudaStream>` converts into one. It must belong to its
 /// device's primary context, and must not be the per-thread default stream.
 #[derive(Clone, Debug)]
-pub struct Stream(
-    #[cfg(feature = "cuda")] pub(crate) Arc<CudaStream>,
-    #[cfg(not(feature = "cuda"))] std::convert::Infallible,
-);
+pub struct Stream(pub(crate) RawStream);
 
 impl Stream {
     /// Borrows another framework's `CUstream` or `cudaStream_t`. Null is the default stream.
@@ -34,20 +27,12 @@ impl Stream {
                 "stream {stream:p} must be on a GPU, not {device}"
             )));
         };
-        #[cfg(feature = "cuda")]
-        {
-            let context = &crate::gpu::Gpu::get(ordinal)?.context;
-            // SAFETY: the caller's promise.
-            Ok(Self(unsafe { context.wrap_borrowed_stream(stream.cast()) }))
-        }
-        #[cfg(not(feature = "cuda"))]
-        Err(Device::Cuda(ordinal).needs_feature("a stream"))
+        // SAFETY: the caller's promise.
+        Gpu::get(ordinal).map(|gpu| Self(unsafe { gpu.wrap_stream(stream) }))
     }
-}
 
-#[cfg(feature = "cuda")]
-impl From<Arc<CudaStream>> for Stream {
-    fn from(stream: Arc<CudaStream>) -> Self {
-        Self(stream)
+    /// Fails if a call cannot be queued on it now.
+    pub(crate) fn checked(&self) -> Result<DeviceStream> {
+        DeviceStream::new(&self.0)
     }
 }

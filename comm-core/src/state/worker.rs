@@ -2,10 +2,12 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::mpsc::{SendError, Sender, channel};
+use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
 
-use crate::communicator::queue::Ticket;
+use super::Ticket;
+use crate::base::{Error, Result};
+use crate::process::spawn;
 
 pub(crate) trait Job: Send + Sync {
     fn run(&self);
@@ -32,20 +34,19 @@ impl Worker {
         (thread.thread().id() != std::thread::current().id()).then_some(thread)
     }
 
-    /// Gives the job back if there is no thread to be had.
-    pub fn submit(&mut self, ticket: Ticket, job: Arc<dyn Job>) -> Result<(), Arc<dyn Job>> {
+    /// Gives `job` to the thread, which is started if it is not running.
+    pub fn submit(&mut self, ticket: Ticket, job: Arc<dyn Job>) -> Result<()> {
+        let (jobs, _) = match &self.thread {
+            Some(thread) => thread,
+            None => {
+                let (jobs, queue) = channel::<Arc<dyn Job>>();
+                // After a panic the jobs behind must still run, to fail.
+                let run = |job: Arc<dyn Job>| _ = catch_unwind(AssertUnwindSafe(move || job.run()));
+                self.thread
+                    .insert((jobs, spawn("worker", move || queue.into_iter().for_each(run))?))
+            }
+        };
         self.after_last = ticket.following();
-        if self.thread.is_none() {
-            let (jobs, queue) = channel::<Arc<dyn Job>>();
-            // A waker or a subscriber may panic, and the jobs behind must still run.
-            let run = |job: Arc<dyn Job>| _ = catch_unwind(AssertUnwindSafe(move || job.run()));
-            let thread = std::thread::Builder::new().name("comm-worker".to_owned());
-            self.thread =
-                Some(jobs).zip(thread.spawn(move || queue.into_iter().for_each(run)).ok());
-        }
-        match &self.thread {
-            Some((jobs, _)) => jobs.send(job).map_err(|SendError(job)| job),
-            None => Err(job),
-        }
+        jobs.send(job).map_err(|_| Error::backend("the thread for started calls has ended"))
     }
 }

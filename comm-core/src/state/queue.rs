@@ -1,6 +1,6 @@
 //! The ticket queue, which runs a communicator's calls one at a time and in call order.
 //!
-//! A call that finds it empty needs no ticket, and only takes the latch. That saves two of the three
+//! A call that finds it empty needs no ticket, and only takes the lock. That saves two of the three
 //! atomic instructions.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -25,12 +25,12 @@ pub(crate) struct Queue<T> {
     /// The timeout of the call whose turn it is, in [`nanoseconds`]. A stale value only delays a
     /// waiter's clock until its next look, so this one is `Relaxed`.
     running_timeout: AtomicU64,
-    bed: Mutex<()>,
-    bell: Condvar,
+    sleep_lock: Mutex<()>,
+    turn_ended: Condvar,
     guarded: SpinLock<T>,
 }
 
-/// A place in the queue. One that is never redeemed holds up all later ones for good, so whoever
+/// A place in the queue. One that is never used holds up all later ones for good, so whoever
 /// gives one up must fail the communicator.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Ticket(u64);
@@ -41,7 +41,7 @@ impl Ticket {
     }
 }
 
-/// The right to run. Its fields drop in order, so the latch is free before the next ticket is called.
+/// The right to run. Its fields drop in order, so the lock is free before the next ticket is served.
 pub(crate) struct Turn<'a, T> {
     pub guarded: SpinGuard<'a, T>,
     _end: End<'a, T>,
@@ -55,14 +55,14 @@ struct End<'a, T> {
 
 impl<T> Queue<T> {
     pub fn new(guarded: T) -> Self {
-        let (next, serving, sleepers, running_timeout, bed, bell) = Default::default();
+        let (next, serving, sleepers, running_timeout, sleep_lock, turn_ended) = Default::default();
         Self {
             next,
             serving,
             sleepers,
             running_timeout,
-            bed,
-            bell,
+            sleep_lock,
+            turn_ended,
             guarded: SpinLock::new(guarded),
         }
     }
@@ -78,21 +78,22 @@ impl<T> Queue<T> {
         &self,
         ticket: Option<Ticket>,
         timeout: Option<Duration>,
-        wait: impl FnOnce() -> Wait<'w>,
+        wait: impl FnOnce() -> Result<Wait<'w>>,
     ) -> Result<Turn<'_, T>> {
         let is_empty = ticket.is_none() && self.serving.load(SeqCst) == self.next.load(SeqCst);
         let (guarded, tickets) = match is_empty.then(|| self.guarded.try_lock()).flatten() {
             Some(guarded) => (guarded, 0),
-            None => (self.redeem(ticket.unwrap_or_else(|| self.ticket()), &wait())?, 1),
+            None => (self.wait_for_turn(ticket, &wait()?)?, 1),
         };
         self.running_timeout.store(nanoseconds(timeout), Relaxed);
         Ok(Turn { guarded, _end: End { queue: self, tickets } })
     }
 
     #[inline(never)]
-    fn redeem(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<SpinGuard<'_, T>> {
+    fn wait_for_turn(&self, ticket: Option<Ticket>, wait: &Wait<'_>) -> Result<SpinGuard<'_, T>> {
+        let ticket = ticket.unwrap_or_else(|| self.ticket());
         loop {
-            wait.until(&mut Line { queue: self, ticket, timeout: wait.timeout(), runs: true })?;
+            wait.until(&mut TurnWait { queue: self, ticket, timeout: wait.timeout(), runs: true })?;
             if let Some(guarded) = self.guarded.try_lock() {
                 return Ok(guarded);
             }
@@ -101,12 +102,16 @@ impl<T> Queue<T> {
 
     /// Waits until every ticket before this one has had its turn.
     pub fn reach(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<()> {
-        wait.until(&mut Line { queue: self, ticket, timeout: wait.timeout(), runs: false })
+        wait.until(&mut TurnWait { queue: self, ticket, timeout: wait.timeout(), runs: false })
+    }
+
+    pub fn has_reached(&self, ticket: Ticket) -> bool {
+        self.serving.load(SeqCst) >= ticket.0
     }
 
     pub fn wake(&self) {
-        let _bed = lock(&self.bed);
-        self.bell.notify_all();
+        let _bed = lock(&self.sleep_lock);
+        self.turn_ended.notify_all();
     }
 }
 
@@ -127,27 +132,27 @@ fn nanoseconds(timeout: Option<Duration>) -> u64 {
     timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(u64::MAX)
 }
 
-/// The wait for a turn. Behind a call whose deadline is no later than its own, it keeps no clock: that
+/// The wait for a turn. It does not time out behind a call with the same or a shorter deadline: that
 /// call knows whether it is making progress, and whom to name if not.
-struct Line<'a, T> {
+struct TurnWait<'a, T> {
     queue: &'a Queue<T>,
     ticket: Ticket,
     timeout: Option<Duration>,
-    /// Whether the waiter will run, and so needs the latch to be free too.
+    /// Whether the waiter will run, and so needs the lock to be free too.
     runs: bool,
 }
 
-impl<T> Line<'_, T> {
-    fn is_called(&self) -> bool {
-        self.queue.serving.load(SeqCst) >= self.ticket.0
+impl<T> TurnWait<'_, T> {
+    fn is_served(&self) -> bool {
+        self.queue.has_reached(self.ticket)
     }
 
     fn is_over(&self) -> bool {
-        self.is_called() && !(self.runs && self.queue.guarded.is_locked())
+        self.is_served() && !(self.runs && self.queue.guarded.is_locked())
     }
 }
 
-impl<T> Awaited for Line<'_, T> {
+impl<T> Awaited for TurnWait<'_, T> {
     fn poll(&mut self) -> Result<Progress> {
         Ok(Progress::of(self.is_over(), false))
     }
@@ -156,11 +161,11 @@ impl<T> Awaited for Line<'_, T> {
         let queue = self.queue;
         let defers = queue.running_timeout.load(Relaxed) <= nanoseconds(self.timeout);
         let limit = if defers { LONGEST_SLEEP } else { limit };
-        let (bed, before) = (lock(&queue.bed), queue.serving.load(SeqCst));
+        let (sleep_lock, before) = (lock(&queue.sleep_lock), queue.serving.load(SeqCst));
         queue.sleepers.fetch_add(1, SeqCst);
         if !self.is_over() {
-            let limit = if self.is_called() { limit.min(SLEEP_BEHIND_UNTICKETED) } else { limit };
-            drop(queue.bell.wait_timeout(bed, limit));
+            let limit = if self.is_served() { limit.min(SLEEP_BEHIND_UNTICKETED) } else { limit };
+            drop(queue.turn_ended.wait_timeout(sleep_lock, limit));
         }
         queue.sleepers.fetch_sub(1, SeqCst);
         Ok(Progress::of(false, defers || queue.serving.load(SeqCst) != before))
@@ -180,7 +185,7 @@ mod tests {
     fn calls_keep_their_order_behind_one_that_has_no_ticket() {
         let (queue, settings) = (Queue::new(Vec::new()), Settings::default());
         let enter =
-            |ticket| queue.enter(ticket, None, || Wait::new(&"test", 0, &settings)).unwrap();
+            |ticket| queue.enter(ticket, None, || Ok(Wait::new(&"test", 0, &settings))).unwrap();
         let mut first = enter(None);
         let (second, third) = (queue.ticket(), queue.ticket());
         std::thread::scope(|scope| {

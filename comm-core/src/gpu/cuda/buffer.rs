@@ -2,76 +2,86 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{
-    CudaSlice, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop, result, sys,
-};
+use cudarc::driver::{DevicePtr, DevicePtrMut, SyncOnDrop, result, sys};
 
-use super::gpu::Doing;
-use super::{DeviceStream, Gpu, Span};
-use crate::base::{Element, Result};
-use crate::buffer::{Buffer, BufferMut};
-use crate::buffer::{Input, Layout, Output, Source, Target};
+use super::context::Doing;
+use super::{DeviceStream, Gpu};
+use crate::base::Result;
+use crate::gpu::Span;
 
 #[derive(Clone)]
-pub(crate) struct Lent<'a> {
-    pub gpu: &'static Gpu,
-    pub span: Span<'a>,
+pub(crate) struct DeviceBuffer<'a> {
+    gpu: &'static Gpu,
+    pub(super) span: Span<'a>,
     /// The stream that orders the buffer's other uses, and its free. A raw view has none.
     home: Option<DeviceStream>,
     /// Where cudarc notes the buffer's last use of this kind, for other streams to wait for.
     last_use: Option<sys::CUevent>,
 }
 
-impl<'a> Lent<'a> {
+impl<'a> DeviceBuffer<'a> {
     /// # Safety
     ///
     /// These bytes are on `gpu`, and stay allocated for `'a` and until work queued on them is done.
-    pub unsafe fn raw(gpu: &'static Gpu, address: u64, len: usize) -> Self {
+    pub unsafe fn raw(gpu: &'static Gpu, address: u64, len: usize) -> Box<Self> {
         // SAFETY: the caller's promise.
-        Self { gpu, span: unsafe { Span::new(address, len) }, home: None, last_use: None }
+        let span = unsafe { Span::new(address, len) };
+        Box::new(Self { gpu, span, home: None, last_use: None })
     }
 
-    pub fn to_read<T>(slice: &'a impl DevicePtr<T>) -> Result<Self> {
+    pub fn gpu(&self) -> &'static Gpu {
+        self.gpu
+    }
+
+    pub fn span(&self) -> Span<'a> {
+        self.span
+    }
+
+    pub fn to_read<T>(slice: &'a impl DevicePtr<T>) -> Result<Box<Self>> {
         let home = DeviceStream::new(slice.stream())?;
         Self::tracked(&home, slice.num_bytes(), slice.device_ptr(&home.inner))
     }
 
-    pub fn to_write<T>(slice: &'a mut impl DevicePtrMut<T>) -> Result<Self> {
+    pub fn to_write<T>(slice: &'a mut impl DevicePtrMut<T>) -> Result<Box<Self>> {
         let home = DeviceStream::new(slice.stream())?;
         Self::tracked(&home, slice.num_bytes(), slice.device_ptr_mut(&home.inner))
     }
 
     /// By now cudarc has made `home` wait for the uses that it tracks on other streams. Its guard
     /// would note this use at once, and on `home`; `release` does that when and where it is right.
-    fn tracked(home: &DeviceStream, len: usize, lent: (u64, SyncOnDrop<'_>)) -> Result<Self> {
-        let ((address, mut guard), context) = (lent, home.inner.context());
+    fn tracked(
+        home: &DeviceStream,
+        len: usize,
+        buffer: (u64, SyncOnDrop<'_>),
+    ) -> Result<Box<Self>> {
+        let ((address, mut guard), context) = (buffer, home.inner.context());
         let last_use = match &mut guard {
             SyncOnDrop::Record(target) => target.take().map(|(event, _)| event.cu_event()),
             SyncOnDrop::Sync(_) => None,
         };
         context.check_err().doing("order a buffer's earlier uses")?;
-        Ok(Self {
+        Ok(Box::new(Self {
             gpu: home.gpu,
             // SAFETY: the slice is borrowed for `'a`, and `release` makes its free wait for the call.
             span: unsafe { Span::new(address, len) },
             home: Some(home.clone()),
             last_use: last_use.filter(|_| context.is_managing_stream_synchronization()),
-        })
+        }))
     }
 
     /// The stream that the buffer is used on. For a raw view that is the one `given`, if any.
-    pub fn home(&self, given: Option<&DeviceStream>) -> DeviceStream {
-        self.home.as_ref().or(given).cloned().unwrap_or_else(|| DeviceStream::default_of(self.gpu))
+    pub fn own_stream(&self, given: Option<&DeviceStream>) -> DeviceStream {
+        self.home.as_ref().or(given).cloned().unwrap_or_else(|| self.gpu.default_stream())
     }
 
     /// Makes `stream` wait for the buffer's earlier uses.
     pub fn acquire(&self, stream: &DeviceStream, given: Option<&DeviceStream>) -> Result<()> {
-        stream.follow(&self.home(given))
+        stream.follow(&self.own_stream(given))
     }
 
     /// Makes the buffer's later uses, and its free, wait for what is on `stream` now.
     pub fn release(&self, stream: &DeviceStream, given: Option<&DeviceStream>) -> Result<()> {
-        let home = self.home(given);
+        let home = self.own_stream(given);
         let Some(event) = self.last_use else { return home.follow(stream) };
         // SAFETY: the event belongs to the slice, which is still borrowed. The wait keeps an earlier
         // reader on a third stream from being forgotten.
@@ -86,28 +96,3 @@ impl<'a> Lent<'a> {
         if heeded.contains(&true) { Ok(()) } else { home.follow(stream) }
     }
 }
-
-macro_rules! readable {
-    ($($type:ty),*) => {$(
-        impl<T: Element> Buffer for $type {
-            fn lend(&self) -> Result<Input<'_>> {
-                let layout = Layout::new(T::DTYPE, DeviceSlice::len(self), None);
-                Ok(Input { layout, memory: Source::Device(Box::new(Lent::to_read(self)?)) })
-            }
-        }
-    )*};
-}
-
-macro_rules! writable {
-    ($($type:ty),*) => {$(
-        impl<T: Element> BufferMut for $type {
-            fn lend_mut(&mut self) -> Result<Output<'_>> {
-                let layout = Layout::new(T::DTYPE, DeviceSlice::len(self), None);
-                Ok(Output { layout, memory: Target::Device(Box::new(Lent::to_write(self)?)) })
-            }
-        }
-    )*};
-}
-
-readable!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
-writable!(CudaSlice<T>, CudaViewMut<'_, T>);

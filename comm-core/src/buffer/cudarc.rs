@@ -1,0 +1,60 @@
+//! The conversions between cudarc's types and ours.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DeviceSlice};
+
+use super::tensor::{Memory, refusal, unshare};
+use super::{Buffer, BufferMut, Input, Layout, Output, Source, Target, Tensor};
+use crate::base::{Element, Result};
+use crate::gpu::{DeviceBuffer, DeviceMemory, Stream};
+
+macro_rules! readable {
+    ($($type:ty),*) => {$(
+        impl<T: Element> Buffer for $type {
+            fn lend(&self) -> Result<Input<'_>> {
+                let layout = Layout::new(T::DTYPE, DeviceSlice::len(self), None);
+                Ok(Input { layout, memory: Source::Device(DeviceBuffer::to_read(self)?) })
+            }
+        }
+    )*};
+}
+
+macro_rules! writable {
+    ($($type:ty),*) => {$(
+        impl<T: Element> BufferMut for $type {
+            fn lend_mut(&mut self) -> Result<Output<'_>> {
+                let layout = Layout::new(T::DTYPE, DeviceSlice::len(self), None);
+                Ok(Output { layout, memory: Target::Device(DeviceBuffer::to_write(self)?) })
+            }
+        }
+    )*};
+}
+
+readable!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
+writable!(CudaSlice<T>, CudaViewMut<'_, T>);
+
+impl Tensor {
+    /// The elements, for kernels to read. Fails unless they are `T`s on a GPU. Work on the view's own
+    /// stream, and work that cudarc orders, sees what calls have written.
+    pub fn as_cuda_view<T: Element>(&self) -> Result<CudaView<'_, T>> {
+        let view = self.device_memory().filter(|_| self.dtype() == T::DTYPE);
+        view.and_then(DeviceMemory::view).ok_or_else(|| refusal::<T>(self.dtype(), self.device()))
+    }
+
+    /// As [`as_cuda_view`](Self::as_cuda_view), for kernels to write.
+    pub fn as_cuda_view_mut<T: Element>(&mut self) -> Result<CudaViewMut<'_, T>> {
+        let (dtype, device) = (self.dtype(), self.device());
+        let view = match &mut self.memory {
+            Memory::Device(memory) if dtype == T::DTYPE => unshare(memory)?.view_mut(),
+            _ => None,
+        };
+        view.ok_or_else(|| refusal::<T>(dtype, device))
+    }
+}
+
+impl From<Arc<CudaStream>> for Stream {
+    fn from(stream: Arc<CudaStream>) -> Self {
+        Self(stream)
+    }
+}

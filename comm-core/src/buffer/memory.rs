@@ -1,0 +1,116 @@
+//! A call's memory, which may be the host's or a GPU's.
+
+use crate::base::Result;
+use crate::gpu::{CallBuffers, DeviceBuffer, DeviceStream, Rows, Stream};
+use crate::wait::Wait;
+
+/// The most that a copy to or from a GPU holds in host memory.
+const PIECE_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Readable<'a> {
+    Host(&'a [u8]),
+    Device(&'a DeviceBuffer<'a>),
+}
+
+pub(crate) enum Writable<'a> {
+    Host(&'a mut [u8]),
+    Device(&'a DeviceBuffer<'a>),
+}
+
+impl<'a> Readable<'a> {
+    #[inline]
+    pub fn len(self) -> usize {
+        match self {
+            Self::Host(bytes) => bytes.len(),
+            Self::Device(buffer) => buffer.span().len(),
+        }
+    }
+
+    #[inline]
+    pub fn host(self) -> Option<&'a [u8]> {
+        match self {
+            Self::Host(bytes) => Some(bytes),
+            Self::Device(_) => None,
+        }
+    }
+
+    #[inline]
+    pub fn device(self) -> Option<&'a DeviceBuffer<'a>> {
+        if let Self::Device(buffer) = self { Some(buffer) } else { None }
+    }
+
+    /// Fills `to` from `at`. No stream may be writing there.
+    pub fn read(self, at: usize, to: &mut [u8]) -> Result<()> {
+        let range = at..at + to.len();
+        match self {
+            Self::Host(bytes) => to.copy_from_slice(&bytes[range]),
+            Self::Device(buffer) => buffer.gpu().download(to, buffer.span().slice(range))?,
+        }
+        Ok(())
+    }
+}
+
+impl Writable<'_> {
+    #[inline]
+    pub fn readable(&self) -> Readable<'_> {
+        match self {
+            Self::Host(bytes) => Readable::Host(bytes),
+            Self::Device(buffer) => Readable::Device(buffer),
+        }
+    }
+
+    #[inline]
+    pub fn host(&mut self) -> Option<&mut [u8]> {
+        match self {
+            Self::Host(bytes) => Some(bytes),
+            Self::Device(_) => None,
+        }
+    }
+
+    /// Copies to the first of each pair of `rows` from the second. Within one GPU the copy is only queued,
+    /// and the stream is returned.
+    pub fn copy_rows(
+        &mut self,
+        from: Readable<'_>,
+        rows: &[(Rows, Rows)],
+        given: Option<&Stream>,
+        wait: &Wait<'_>,
+    ) -> Result<Option<DeviceStream>> {
+        let each_row =
+            rows.iter().flat_map(|(to, from)| (0..from.count).map(|at| (to.row(at), from.row(at))));
+        if let (Some(to), Some(from)) = (self.host(), from.host()) {
+            each_row.for_each(|(target, source)| to[target].copy_from_slice(&from[source]));
+            return Ok(None);
+        }
+        let both = [self.readable(), from].into_iter().filter_map(Readable::device);
+        let on_gpu = CallBuffers::new(given, both)?;
+        if let ([target, source], Ok(stream)) = (&on_gpu.buffers[..], on_gpu.stream()) {
+            on_gpu.acquire(&stream)?;
+            let copy = |&(a, b)| stream.copy_rows((target.span(), a), (source.span(), b));
+            let copied = rows.iter().try_for_each(copy).and(on_gpu.release(&stream));
+            return stream.keep_until_idle().and(copied).map(|()| Some(stream));
+        }
+        on_gpu.settle(wait)?;
+        drop(on_gpu);
+        let mut piece = vec![0; from.len().min(PIECE_BYTES)];
+        for (target, source) in each_row {
+            for skip in (0..source.len()).step_by(PIECE_BYTES) {
+                let piece = &mut piece[..PIECE_BYTES.min(source.len() - skip)];
+                from.read(source.start + skip, piece)?;
+                self.write(target.start + skip, piece)?;
+            }
+        }
+        Ok(None)
+    }
+
+    /// Writes `from` at `at`. No stream may be using that memory.
+    pub fn write(&mut self, at: usize, from: &[u8]) -> Result<()> {
+        let range = at..at + from.len();
+        match self {
+            Self::Host(bytes) => bytes[range].copy_from_slice(from),
+            Self::Device(buffer) => buffer.gpu().upload(buffer.span().slice(range), from)?,
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! The start and the end of a job's first communicator.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Handle;
+use crate::backend::{Backend, gather_records};
+use crate::base::{Result, Settings, nonce};
+use crate::record::{Group, Writer};
+use crate::session::description;
+use crate::state::{Member, Shared};
+use crate::wait::Wait;
+
+/// A launcher blames the first rank to end. One that fails for want of a peer gives that peer this long to
+/// be the first, since it tells the others before it has quite ended.
+const PRECEDENCE: Duration = Duration::from_millis(100);
+
+impl Handle {
+    /// Makes a job's world. Every rank calls it, and they compare their settings.
+    ///
+    /// The caller sees to it that [`Member::leave`] is called when the rank ends.
+    pub fn world(
+        mut backend: Box<dyn Backend>,
+        local_rank: usize,
+        settings: Settings,
+    ) -> Result<Self> {
+        let (rank, size) = (backend.rank(), backend.size());
+        let wait = Wait::new(&"init", rank, &settings);
+        compare_settings(&settings, &mut *backend, &wait).map_err(|error| wait.explain(error))?;
+        let drawn = nonce().to_le_bytes();
+        let draws =
+            gather_records(&mut *backend, &drawn, &wait).map_err(|error| wait.explain(error))?;
+        let job = draws.first_chunk().map_or(0, |&rank_0s| u64::from_le_bytes(rank_0s));
+        let member = Arc::new(Member::new(
+            Writer { job, rank, size },
+            local_rank,
+            settings.trace_dir.clone(),
+        ));
+        let group = Group { id: 0, backend: backend.kind(), world_ranks: (0..size).collect() };
+        Ok(Self::new(Shared::new(backend, group, member, settings)))
+    }
+
+    /// The rank that this communicator belongs to.
+    pub fn member(&self) -> Arc<Member> {
+        self.shared.member.clone()
+    }
+
+    /// Has this rank leave its job when the process exits, or when the program finalizes `library`.
+    pub fn leave_at_exit(&self, library: Option<&'static str>) {
+        let member = self.member();
+        crate::process::at_exit_or_finalize(library, move |status| {
+            member.leave(status == 0);
+            if status != 0 && member.has_lost_a_peer() {
+                std::thread::sleep(PRECEDENCE);
+            }
+        });
+    }
+}
+
+/// Fails on every rank unless all have the same settings, of those that shape the protocol.
+fn compare_settings(settings: &Settings, backend: &mut dyn Backend, wait: &Wait<'_>) -> Result<()> {
+    const NAMES: [&str; 4] =
+        ["the library's version", "`reproducible`", "`check`", "COMM_CHUNK_BYTES"];
+    let record = description::encode(&[
+        env!("CARGO_PKG_VERSION").to_owned(),
+        settings.reproducible.to_string(),
+        settings.check.to_string(),
+        if settings.chunk_limit == usize::MAX {
+            "none".into()
+        } else {
+            settings.chunk_limit.to_string()
+        },
+    ]);
+    let records = gather_records(backend, &record, wait)?;
+    description::compare(&records, &NAMES, 0..NAMES.len()).map_or(Ok(()), Err)
+}

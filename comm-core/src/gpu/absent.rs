@@ -1,0 +1,93 @@
+//! The driver's types in a build without `cuda`. None has a value, so code that uses one is never reached.
+
+#![allow(missing_docs)]
+
+use std::convert::Infallible;
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use super::{Rows, Span};
+use crate::base::{Device, Error, ErrorKind, Result};
+use crate::wait::Wait;
+
+pub(crate) const IS_BUILT: bool = false;
+pub(crate) type BoxedBuffer<'a> = DeviceBuffer<'a>;
+
+pub fn ordinal_for(local_rank: usize) -> Result<usize> {
+    Gpu::get(local_rank).map(|_| 0)
+}
+
+impl Gpu {
+    pub fn get(ordinal: usize) -> Result<&'static Self> {
+        let cause = format!("cuda:{ordinal} needs comm-api's `cuda` feature");
+        Err(Error::new(ErrorKind::Unsupported, cause))
+    }
+}
+
+/// Each function takes a value of one of the types first, and so needs no body.
+macro_rules! types {
+    ($($type:ident $(<$life:lifetime>)? {
+        $([$($unsafe:ident)?] $name:ident($first:ident: $own:ty $(, $other:ty)*) -> $out:ty;)*
+    })*) => {$(
+        #[derive(Clone, Debug)]
+        pub struct $type $(<$life>)? (Infallible $(, PhantomData<&$life ()>)?);
+
+        impl $(<$life>)? $type $(<$life>)? {$(
+            #[inline(always)]
+            pub(crate) $($unsafe)? fn $name($first: $own $(, _: $other)*) -> $out {
+                match $first.0 {}
+            }
+        )*}
+    )*};
+}
+
+types! {
+    RawStream {}
+    Gpu {
+        [] device(self: &Self) -> Device;
+        [] default_stream(self: &Self) -> DeviceStream;
+        [unsafe] wrap_stream(self: &Self, *mut c_void) -> RawStream;
+        [] upload(self: &Self, Span, &[u8]) -> Result<()>;
+        [] download(self: &Self, &mut [u8], Span) -> Result<()>;
+    }
+    DeviceStream {
+        [] new(stream: &RawStream) -> Result<Self>;
+        [] gpu(self: &Self) -> &'static Gpu;
+        [] to_raw(self: &Self) -> RawStream;
+        [] mark(self: &Self) -> Result<Event>;
+        [] drain(self: &Self, &Wait) -> Result<()>;
+        [] copy_rows(self: &Self, (Span, Rows), (Span, Rows)) -> Result<()>;
+        [] keep_until_idle(self: &Self) -> Result<()>;
+    }
+    Event {
+        [] has_passed(self: &Self) -> Result<bool>;
+        [] wait(self: Self, &Wait) -> Result<()>;
+    }
+    Timer {
+        [] start(stream: &DeviceStream) -> Result<Self>;
+        [] stop(self: &mut Self, &DeviceStream) -> Result<()>;
+        [] read(self: &Self) -> Result<Option<Duration>>;
+    }
+    Pinned {
+        [] new(gpu: &Gpu, usize) -> Result<Self>;
+        [] bytes(self: &mut Self) -> &mut [u8];
+    }
+    DeviceMemory {
+        [] new(stream: &DeviceStream, usize) -> Result<Self>;
+        [] copy_of(from: &DeviceBuffer, Option<&DeviceStream>) -> Result<Self>;
+        [] gpu(self: &Self) -> &'static Gpu;
+        [] span(self: &Self) -> Span<'_>;
+        [] lend(self: &Self) -> Result<BoxedBuffer<'_>>;
+        [] lend_mut(self: &mut Self) -> Result<BoxedBuffer<'_>>;
+        [] download(self: &Self, &mut [u8]) -> Result<()>;
+    }
+    DeviceBuffer<'a> {
+        [unsafe] raw(gpu: &Gpu, u64, usize) -> Self;
+        [] gpu(self: &Self) -> &'static Gpu;
+        [] span(self: &Self) -> Span<'a>;
+        [] own_stream(self: &Self, Option<&DeviceStream>) -> DeviceStream;
+        [] acquire(self: &Self, &DeviceStream, Option<&DeviceStream>) -> Result<()>;
+        [] release(self: &Self, &DeviceStream, Option<&DeviceStream>) -> Result<()>;
+    }
+}

@@ -1,0 +1,102 @@
+//! What one rank keeps across all its communicators, and how it leaves the job.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use super::Unobserved;
+use super::stalls::Stalls;
+use crate::backend::Monitor;
+use crate::base::{Error, ErrorKind, SpinLock, lock};
+use crate::process::{Owner, warn};
+use crate::record::{Recorder, Writer, trace_file};
+use crate::wait::ExitReason;
+
+/// One rank of a job: a process, or a thread of `launch`.
+pub struct Member {
+    owner: Owner,
+    writer: Writer,
+    pub(crate) local_rank: usize,
+    pub(crate) recorder: SpinLock<Recorder>,
+    pub(crate) unobserved: Arc<Unobserved>,
+    /// Locked while the trace is written, so that two threads do not write one file.
+    trace_dir: Option<Mutex<PathBuf>>,
+    communicators: Mutex<Vec<Weak<dyn Monitor>>>,
+    stalls: Mutex<Stalls>,
+    /// The first error that ended one of its communicators.
+    failure: OnceLock<Error>,
+    lost_a_peer: OnceLock<()>,
+}
+
+impl Member {
+    pub(crate) fn new(writer: Writer, local_rank: usize, trace_dir: Option<PathBuf>) -> Self {
+        Self {
+            owner: Owner::current(),
+            writer,
+            local_rank,
+            recorder: SpinLock::default(),
+            unobserved: Arc::default(),
+            trace_dir: trace_dir.map(Mutex::new),
+            communicators: Mutex::default(),
+            stalls: Mutex::new(Stalls::new()),
+            failure: OnceLock::new(),
+            lost_a_peer: OnceLock::new(),
+        }
+    }
+
+    pub(super) fn adopt(&self, communicator: Weak<dyn Monitor>) {
+        let mut communicators = lock(&self.communicators);
+        communicators.retain(|known| known.strong_count() > 0);
+        communicators.push(communicator);
+    }
+
+    pub(super) fn note_failure(&self, error: &Error) {
+        _ = self.failure.set(error.clone());
+        if error.kind() == ErrorKind::PeerLost {
+            _ = self.lost_a_peer.set(());
+        }
+    }
+
+    /// Whether any call has failed with `PeerLost`, so that this rank's failure may be a consequence.
+    pub fn has_lost_a_peer(&self) -> bool {
+        self.lost_a_peer.get().is_some()
+    }
+
+    /// Changes the calls that this rank is stalled in, and tells the peers of every communicator.
+    pub(super) fn report(&self, change: impl FnOnce(&mut Stalls)) {
+        let mut stalls = lock(&self.stalls);
+        change(&mut stalls);
+        let activity = stalls.activity();
+        let communicators = lock(&self.communicators);
+        let live = communicators.iter().filter_map(Weak::upgrade);
+        live.for_each(|communicator| communicator.report(activity));
+    }
+
+    /// Ends this rank's part in the job. On `success` it first lets the work that was started finish,
+    /// since peers may need it even if nobody here looks at the result. A forked child has no part.
+    pub fn leave(&self, success: bool) {
+        if !self.owner.is_current() {
+            return;
+        }
+        let live: Vec<_> = lock(&self.communicators).iter().filter_map(Weak::upgrade).collect();
+        if success {
+            live.iter().for_each(|communicator| communicator.finish());
+        }
+        self.unobserved.close();
+        self.write_trace("exit", Some(success));
+        let reason = ExitReason::new(if success { "it has exited" } else { ExitReason::FAILED });
+        live.iter().for_each(|communicator| communicator.fail(&reason));
+    }
+
+    /// Writes the flight recorder, if a directory was given. At an exit, `success` says how it went.
+    pub(crate) fn write_trace(&self, reason: &str, success: Option<bool>) {
+        let Some(dir) = &self.trace_dir else { return };
+        let (dir, rank) = (lock(dir), self.writer.rank);
+        let header = trace_file::header(&self.writer, reason, success, self.failure.get());
+        let text = header + &trace_file::calls(&self.recorder.lock());
+        if let Err(error) = trace_file::write(&dir, rank, &text) {
+            let message = format!("rank {rank} cannot write its trace in {dir:?}: {error}");
+            drop(dir);
+            warn(&message);
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! What all clones of a communicator share, and how a communicator ends.
+
+use std::fmt::Display;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use super::queue::{Queue, Ticket, Turn};
+use super::worker::Worker;
+use super::{Member, State};
+use crate::backend::{Backend, Monitor};
+use crate::base::{Device, Error, Result, Settings, lock};
+use crate::gpu::Stream;
+use crate::process::{Caller, ProcessArc, called_back_by, calling_back, try_warn};
+use crate::record::{Group, Label, Totals};
+use crate::wait::{ExitReason, Wait, WaitContext, sleep_until};
+
+/// How long an exit waits for an idle worker to end. Only a waker that does not return holds one up.
+const WORKER_END: Duration = Duration::from_secs(2);
+
+/// What each clone has for itself.
+#[derive(Clone)]
+pub(crate) struct Options {
+    pub label: Option<Label>,
+    pub timeout: Option<Duration>,
+    pub warn_after: Option<Duration>,
+    pub stream: Option<Stream>,
+}
+
+pub(crate) struct Shared {
+    pub rank: usize,
+    pub group: Arc<Group>,
+    pub device: Device,
+    pub settings: Settings,
+    pub member: Arc<Member>,
+    monitor: Arc<dyn Monitor>,
+    pub queue: Queue<State>,
+    pub worker: Mutex<Worker>,
+    /// The index of its metrics in the member's recorder.
+    pub totals: usize,
+    failure: OnceLock<Error>,
+}
+
+impl Shared {
+    pub fn new(
+        backend: Box<dyn Backend>,
+        group: Group,
+        member: Arc<Member>,
+        settings: Settings,
+    ) -> ProcessArc<Self> {
+        let totals = member.recorder.lock().open_totals();
+        let shared = ProcessArc::new(Self {
+            rank: backend.rank(),
+            group: Arc::new(group),
+            device: Some(backend.device()).filter(|&d| d != Device::Cpu).unwrap_or(settings.device),
+            settings,
+            totals,
+            member,
+            monitor: backend.monitor(),
+            worker: Mutex::default(),
+            queue: Queue::new(State::new(backend)),
+            failure: OnceLock::new(),
+        });
+        shared.member.adopt(Arc::<Self>::downgrade(&shared.arc));
+        shared
+    }
+
+    pub fn size(&self) -> usize {
+        self.group.world_ranks.len()
+    }
+
+    pub fn with_totals<T>(&self, look: impl FnOnce(&mut Totals) -> T) -> T {
+        look(self.member.recorder.lock().totals(self.totals))
+    }
+
+    /// The terms on which a call with these options waits.
+    #[inline]
+    pub fn wait<'a>(&'a self, subject: &'a dyn Display, options: &Options) -> Wait<'a> {
+        Wait::within(self, subject, self.rank, options.timeout, options.warn_after)
+    }
+
+    /// Waits for a call's turn. A started call has a `ticket`, and needs no deadline for this, since
+    /// each earlier call has its own.
+    #[inline]
+    pub fn enter(&self, ticket: Option<Ticket>, wait: &Wait<'_>) -> Result<Turn<'_, State>> {
+        let in_line = || {
+            self.check_not_held_up(ticket)?;
+            Ok(if ticket.is_some() { wait.with_no_deadline() } else { *wait })
+        };
+        let turn = self.queue.enter(ticket, wait.timeout(), in_line)?;
+        self.check_usable().map(|()| turn)
+    }
+
+    /// Fails if the turn could come only once this thread had returned from the user's code.
+    fn check_not_held_up(&self, ticket: Option<Ticket>) -> Result<()> {
+        let Some(caller) = called_back_by().filter(|caller| caller.communicator == self.address())
+        else {
+            return Ok(());
+        };
+        let next = || ticket.unwrap_or_else(|| lock(&self.worker).after_last());
+        if !caller.in_call && self.queue.has_reached(next()) {
+            return Ok(());
+        }
+        let who = if caller.in_call { "a tracing subscriber" } else { "a waker" };
+        let cause =
+            format!("{who} is waiting for a call, on the thread that must run an earlier one");
+        Err(Error::backend(cause).with_note("wait from another thread, or use a `start_*` call"))
+    }
+
+    pub fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Runs the user's subscriber in the middle of a call.
+    pub fn logging<T>(&self, log: impl FnOnce() -> T) -> T {
+        calling_back(Caller { communicator: self.address(), in_call: true }, log)
+    }
+
+    /// Makes every call from now on fail, here and on the peers that need this rank.
+    #[cold]
+    pub fn fail(&self, error: Error) -> Error {
+        // Before any call can return it: `end` wakes those that wait for their turn.
+        self.member.note_failure(&error);
+        self.end(&error, &ExitReason::of(&error));
+        error
+    }
+
+    /// As `fail`, for a call that a panic has left half made.
+    #[cold]
+    pub fn fail_by_panic(&self, subject: &dyn Display) -> Error {
+        self.fail(Error::backend("a panic interrupted it").in_call(subject, self.rank))
+    }
+
+    fn end(&self, error: &Error, exit_reason: &ExitReason) {
+        if self.failure.set(error.clone()).is_ok() {
+            self.monitor.fail(exit_reason);
+            self.queue.wake();
+        }
+    }
+}
+
+impl WaitContext for Shared {
+    #[inline]
+    fn check_usable(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |failure| {
+            let cause = format!("the communicator can no longer be used: {failure}");
+            let error = Error::new(failure.kind(), cause).with_hops(failure.hops());
+            Err(error.with_ranks(failure.ranks().iter().copied()).with_source(failure.clone()))
+        })
+    }
+
+    fn world_ranks(&self) -> &[usize] {
+        &self.group.world_ranks
+    }
+
+    fn begin_stall(&self, id: usize, call: &dyn Display) {
+        self.member.report(|stalls| stalls.begin(id, call));
+    }
+
+    fn end_stall(&self, id: usize, has_failed: bool) {
+        self.member.report(|stalls| stalls.end(id, has_failed));
+    }
+
+    fn warn(&self, message: &str) {
+        let warned = self.logging(|| try_warn(message));
+        self.member.write_trace("stall", None);
+        warned.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    }
+}
+
+/// The member's view of a communicator.
+impl Monitor for Shared {
+    fn report(&self, activity: Option<&str>) {
+        self.monitor.report(activity);
+    }
+
+    /// Waits for the calls that were started, and those queued on a GPU. Each has its own deadline.
+    fn finish(&self) {
+        let after_last = lock(&self.worker).after_last();
+        let wait = Wait::within(self, &"exit", self.rank, None, self.settings.warn_after);
+        // A subscriber or a waker may itself have called `exit`.
+        _ = self.check_not_held_up(None).and_then(|()| self.queue.reach(after_last, &wait));
+        // The worker counts a failure that nothing waits for only after that call's turn has ended.
+        let thread = lock(&self.worker).dismiss();
+        sleep_until(Some(WORKER_END), || thread.iter().all(|thread| thread.is_finished()));
+        self.monitor.finish();
+    }
+
+    fn fail(&self, exit_reason: &ExitReason) {
+        self.end(&Error::backend("this rank has left the job"), exit_reason);
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.member.recorder.lock().close_totals(self.totals);
+    }
+}

@@ -1,0 +1,80 @@
+//! The calls that a rank's threads are stalled in, worded for its peers' errors.
+//!
+//! Any call may stall on a busy machine, so this allocates only for an unusual number of threads.
+
+use std::fmt::{Arguments, Display};
+use std::io::{Cursor, Write};
+
+/// A phrase that is cut, rather than grown, when it is too long.
+struct Phrase(Cursor<[u8; 256]>);
+
+impl Phrase {
+    fn new(words: Arguments<'_>) -> Self {
+        let mut bytes = Cursor::new([0; 256]);
+        _ = bytes.write_fmt(words);
+        Self(bytes)
+    }
+
+    fn text(&self) -> Option<&str> {
+        let written = &self.0.get_ref()[..self.0.position() as usize];
+        written.utf8_chunks().next().map(|chunk| chunk.valid())
+    }
+}
+
+pub(super) struct Stalls {
+    /// Oldest first, each with a number that no other has.
+    calls: Vec<(usize, Phrase)>,
+    /// The last to end, if it failed. Ranks in a deadlock time out one by one, and name each other's calls.
+    failed: Option<Phrase>,
+    activity: Phrase,
+}
+
+impl Stalls {
+    pub fn new() -> Self {
+        Self { calls: Vec::with_capacity(4), failed: None, activity: Phrase::new(format_args!("")) }
+    }
+
+    pub fn begin(&mut self, id: usize, call: &dyn Display) {
+        self.calls.push((id, Phrase::new(format_args!("{call}"))));
+    }
+
+    pub fn end(&mut self, id: usize, has_failed: bool) {
+        let index = self.calls.iter().position(|(other, _)| *other == id);
+        self.failed = index.map(|index| self.calls.remove(index).1).filter(|_| has_failed);
+    }
+
+    /// What follows "it is" in an error, unless there is nothing to say.
+    pub fn activity(&mut self) -> Option<&str> {
+        let mut calls = self.calls.iter().filter_map(|(_, call)| call.text());
+        self.activity = match calls.next() {
+            Some(first) => Phrase::new(format_args!("in {first}")),
+            None => {
+                let call = self.failed.as_ref()?.text()?;
+                Phrase::new(format_args!("no longer in {call}, which failed"))
+            }
+        };
+        calls.for_each(|call| _ = write!(self.activity.0, ", and in {call}"));
+        self.activity.text()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_thread_ends_only_its_own_stall() {
+        let mut stalls = Stalls::new();
+        stalls.begin(1, &"barrier");
+        stalls.begin(2, &"recv");
+        assert_eq!(stalls.activity(), Some("in barrier, and in recv"));
+        stalls.end(1, false);
+        assert_eq!(stalls.activity(), Some("in recv"));
+        stalls.end(2, true);
+        assert_eq!(stalls.activity(), Some("no longer in recv, which failed"));
+        stalls.begin(1, &"é".repeat(300));
+        assert_eq!(stalls.activity().unwrap().len(), 255);
+        stalls.end(1, false);
+        assert_eq!(stalls.activity(), None);
+    }
+}

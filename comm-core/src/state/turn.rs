@@ -1,0 +1,33 @@
+//! What a call has to itself during its turn.
+
+use std::collections::{HashMap, VecDeque};
+
+use crate::backend::{Backend, Held};
+use crate::gpu::Event;
+use crate::record::Operation;
+
+/// What only the call whose turn it is may touch.
+pub(crate) struct State {
+    pub backend: Box<dyn Backend>,
+    /// The collectives begun so far, which is the same on every rank.
+    pub collectives: u64,
+    /// For each sender, the messages that have arrived and wait for a receive that matches.
+    pub held: HashMap<usize, VecDeque<Held>>,
+    /// The ends of copies that calls have queued on a GPU, for `synchronize` to wait for.
+    pub copies: Vec<Event>,
+}
+
+impl State {
+    pub fn new(backend: Box<dyn Backend>) -> Self {
+        Self { backend, collectives: 0, held: HashMap::new(), copies: Vec::new() }
+    }
+
+    /// The sequence number of a new call, if it is a collective.
+    #[inline]
+    pub fn number(&mut self, operation: Operation) -> Option<u64> {
+        operation.is_collective().then(|| {
+            self.collectives += 1;
+            self.collectives - 1
+        })
+    }
+}

@@ -1,0 +1,76 @@
+//! Warns of started calls that fail with nothing waiting for them. One lost peer fails all that are
+//! queued, so failures that come together get one warning, with their count.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use crate::base::{Error, lock};
+use crate::process::{spawn, warn};
+
+/// The warning is given once no failure has come for this long, or after so many such periods.
+const QUIET: Duration = Duration::from_millis(250);
+const MOST_PERIODS: usize = 40;
+
+#[derive(Default)]
+pub(crate) struct Unobserved(Mutex<Failures>);
+
+#[derive(Default)]
+struct Failures {
+    first: Option<Error>,
+    count: u64,
+    /// The rank has left, so its process may end before a later warning is due.
+    has_left: bool,
+}
+
+impl Unobserved {
+    /// For a forked child, which has no exit hook to give a late warning.
+    pub fn with_no_rank() -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Failures { has_left: true, ..Failures::default() })))
+    }
+
+    pub fn add(self: &Arc<Self>, error: Error) {
+        let mut failures = lock(&self.0);
+        failures.count += 1;
+        if failures.count > 1 {
+            return;
+        }
+        failures.first = Some(error);
+        let (this, is_last_chance) = (self.clone(), std::mem::take(&mut failures.has_left));
+        drop(failures);
+        if is_last_chance || spawn("warning", move || this.flush_when_quiet()).is_err() {
+            self.flush();
+        }
+    }
+
+    fn flush_when_quiet(&self) {
+        for _ in 0..MOST_PERIODS {
+            let before = lock(&self.0).count;
+            std::thread::sleep(QUIET);
+            if lock(&self.0).count == before {
+                break;
+            }
+        }
+        self.flush();
+    }
+
+    /// Gives any warning that is due, as the rank leaves.
+    pub fn close(&self) {
+        lock(&self.0).has_left = true;
+        self.flush();
+    }
+
+    fn flush(&self) {
+        let mut failures = lock(&self.0);
+        let (first, count) = (failures.first.take(), std::mem::take(&mut failures.count));
+        drop(failures);
+        match (first, count) {
+            (None, _) => {}
+            (Some(error), 1) => {
+                warn(&format!("a started call failed, and nothing waited for it: {error}"))
+            }
+            (Some(error), _) => warn(&format!(
+                "{count} started calls failed, and nothing waited for them; the first: {error}"
+            )),
+        }
+    }
+}

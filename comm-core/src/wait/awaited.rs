@@ -1,0 +1,72 @@
+//! What a backend implements for each thing that it waits for.
+
+use std::time::Duration;
+
+use crate::base::Result;
+
+use super::{ExitReason, MissingRank, Wait};
+
+/// What one poll found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// The wait is over.
+    Done,
+    /// Something moved, but there is more.
+    Moved,
+    /// Nothing moved.
+    Blocked,
+}
+
+impl Progress {
+    /// The progress of a poll that is `done`, or else may have `moved`.
+    #[inline]
+    pub fn of(done: bool, moved: bool) -> Self {
+        match (done, moved) {
+            (true, _) => Self::Done,
+            (false, true) => Self::Moved,
+            (false, false) => Self::Blocked,
+        }
+    }
+}
+
+/// How eagerly to poll before sleeping.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace {
+    /// How many polls to make without giving up the core.
+    pub spins: u32,
+    /// How long to go on polling after that, yielding in between.
+    pub patience: Duration,
+}
+
+/// Something to wait for.
+pub trait Awaited {
+    /// Does what can be done without waiting.
+    fn poll(&mut self) -> Result<Progress>;
+
+    /// How eagerly to poll. By default the wait goes straight to sleep.
+    fn pace(&self) -> Pace {
+        Pace::default()
+    }
+
+    /// The ranks that are awaited but have left. Asked before each sleep, when nothing has moved for
+    /// `stalled`. A poll that then finds progress overrules it.
+    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
+        Vec::new()
+    }
+
+    /// Sleeps for at most `limit`. By default it sleeps longer as the stall grows.
+    fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
+        std::thread::sleep(Wait::back_off(stalled).min(limit));
+        Ok(Progress::Blocked)
+    }
+
+    /// The ranks that are holding this up.
+    fn missing(&mut self) -> Vec<MissingRank> {
+        Vec::new()
+    }
+
+    /// What has not happened, for when no rank is to blame.
+    fn stall(&self) -> String {
+        "no progress was made".to_owned()
+    }
+}

@@ -1,0 +1,68 @@
+//! What a backend can say of a peer that holds up a wait.
+
+use crate::base::{Error, ErrorKind};
+
+/// A rank that a wait has timed out on.
+#[derive(Clone, Debug)]
+pub struct MissingRank {
+    /// Its rank in the communicator.
+    pub rank: usize,
+    /// What it is doing instead, such as `in recv from rank 4`, if that is known.
+    pub doing: Option<String>,
+}
+
+impl MissingRank {
+    /// A rank that has [reported](crate::backend::Monitor::report) this activity, which is empty for none.
+    pub fn stalled_in(rank: usize, activity: &str) -> Self {
+        let doing = match activity {
+            "" => "not waiting in any call".to_owned(),
+            activity => activity.to_owned(),
+        };
+        Self { rank, doing: Some(doing) }
+    }
+}
+
+/// Why a rank takes no further part in a communicator.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ExitReason {
+    /// Words for the peers' errors, such as `it has exited`.
+    pub reason: String,
+    /// Whether its own deadline was the cause.
+    pub timed_out: bool,
+    /// How many lost ranks lie between it and the first fault: 0 unless it has lost a peer itself.
+    pub hops: u8,
+}
+
+impl ExitReason {
+    /// The reason of a rank that could give none.
+    pub const KILLED: &str = "its process was killed, or crashed";
+    /// The reason of a rank that goes on without this communicator.
+    pub const DROPPED: &str = "it has dropped this communicator";
+    /// The reason of a rank whose exit status is not 0.
+    pub const FAILED: &str = "it has exited with a failure";
+
+    /// For a rank that `error` has ended.
+    pub fn of(error: &Error) -> Self {
+        let timed_out = error.kind() == ErrorKind::Timeout;
+        Self { reason: error.to_string(), timed_out, hops: error.hops() }
+    }
+
+    /// For any cause but a deadline.
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), timed_out: false, hops: 0 }
+    }
+
+    /// All but the reason, as a number that is never 0.
+    pub fn code(&self) -> u32 {
+        1 | u32::from(self.timed_out) << 1 | u32::from(self.hops) << 8
+    }
+
+    /// The inverse of [`code`](Self::code), which is `None` for 0.
+    pub fn from_code(code: u32, reason: impl FnOnce() -> String) -> Option<Self> {
+        (code != 0).then(|| Self {
+            reason: reason(),
+            timed_out: code & 2 != 0,
+            hops: (code >> 8) as u8,
+        })
+    }
+}
