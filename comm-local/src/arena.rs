@@ -1,8 +1,8 @@
 //! The memory file that a job's ranks on one machine share.
 //!
 //! The file is a `memfd`, so it has no name and goes with the last process. It is huge but sparse:
-//! every group takes a fresh range, pages cost memory only once touched, and the last rank to leave a
-//! group gives them back. So a split passes no descriptor, and needs no set-up but an offset.
+//! every group takes a range, pages cost memory only once touched, and the last rank to leave a group
+//! gives back both the pages and the range. So a split passes no descriptor, and needs no set-up but an offset.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -19,7 +19,7 @@ use crate::mapping::{GRANULE, Mapping};
 use crate::region::Geometry;
 
 /// Changes whenever the layout of the file does.
-const MAGIC: u64 = u64::from_be_bytes(*b"commshm1");
+const MAGIC: u64 = u64::from_be_bytes(*b"commshm2");
 const MAX_SEATS: usize = 1 << 16;
 
 // The header: these words, a bit for each CPU that some rank may run on, then the seats.
@@ -30,9 +30,12 @@ pub const CPUS_AT: usize = 64;
 pub const CPU_WORDS: usize = CpuSet::MAX_CPU / 64;
 pub const FIRST_SEAT_AT: usize = CPUS_AT + 8 * CPU_WORDS;
 
-// A seat: the token of its process, or 0 until it is taken; then what the rank is stalled in.
-pub const ACTIVITY_BYTES: usize = 248;
-pub const SEAT_BYTES: usize = 8 + ACTIVITY_BYTES;
+// A seat: the token of its process, or 0 until it is taken; the offset of the first range that has been
+// given back to it, or 0; then what the rank is stalled in.
+pub const FREED_AT: usize = 8;
+pub const ACTIVITY_AT: usize = 16;
+pub const ACTIVITY_BYTES: usize = 240;
+pub const SEAT_BYTES: usize = ACTIVITY_AT + ACTIVITY_BYTES;
 
 pub struct Arena {
     pub file: OwnedFd,
@@ -44,7 +47,8 @@ pub struct Arena {
 }
 
 pub fn failed(what: &str, cause: impl Into<std::io::Error>) -> Error {
-    Error::backend(format!("cannot {what} shared memory: {}", cause.into()))
+    let cause = cause.into();
+    Error::backend(format!("cannot {what} shared memory: {cause}")).with_source(cause)
 }
 
 pub fn header_len(seats: usize) -> usize {
@@ -115,10 +119,16 @@ impl Arena {
         Ok(mapping)
     }
 
-    /// Frees a range's pages. If that fails, they go when the job ends.
-    pub fn release(&self, offset: u64, len: u64) {
+    /// A mapping of the start of a range that no group has.
+    pub fn peek(&self, offset: u64) -> Result<Mapping> {
+        map_within(self.file.as_fd(), self.len, offset, GRANULE)
+    }
+
+    /// Frees a range's pages, after which it reads as zeros.
+    pub fn clear(&self, offset: u64, len: u64) -> Result<()> {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        _ = rustix::fs::fallocate(self.file.as_fd(), punch, offset, len);
+        rustix::fs::fallocate(self.file.as_fd(), punch, offset, len)
+            .map_err(|error| failed("free", error))
     }
 }
 

@@ -10,37 +10,45 @@ use comm_core::Result;
 use comm_core::backend::{Fingerprint, Verdict};
 use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
 
-use crate::protocol::Round;
+use crate::mapping::{Mapping, Memory};
+use crate::protocol::{Round, Word};
 use crate::region::Region;
 
 const SHAPE_AT: usize = 4;
 const CALL_AT: usize = 8;
 
-pub(crate) struct Board {
-    region: Arc<Region>,
+pub(crate) struct Board<M: Memory = Mapping> {
+    region: Arc<Region<M>>,
     round: Round,
     /// Set from a stamp until all stamps are seen. If that wait fails, no slot is safe to use again.
     in_round: bool,
 }
 
 /// What a rank does between two rounds: it reads the one before, and fills its slot for the next.
-pub(crate) struct Step<'a> {
+pub(crate) struct Step<'a, M: Memory = Mapping> {
     /// The number of the next round in this call. Nothing may be read at 0; at the last, `outbox` is
     /// never published.
     pub index: usize,
-    pub inbox: Inbox<'a>,
+    pub inbox: Inbox<'a, M>,
     pub outbox: &'a mut [u8],
 }
 
 /// Every rank's slot of the round just completed.
-#[derive(Clone, Copy)]
-pub(crate) struct Inbox<'a> {
-    region: &'a Region,
+pub(crate) struct Inbox<'a, M: Memory = Mapping> {
+    region: &'a Region<M>,
     round: Round,
     len: usize,
 }
 
-impl<'a> Inbox<'a> {
+impl<M: Memory> Copy for Inbox<'_, M> {}
+
+impl<M: Memory> Clone for Inbox<'_, M> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<'a, M: Memory> Inbox<'a, M> {
     /// `len` bytes at `at` in `rank`'s slot.
     #[inline]
     pub fn read(self, rank: usize, at: usize, len: usize) -> &'a [u8] {
@@ -52,8 +60,8 @@ impl<'a> Inbox<'a> {
     }
 }
 
-impl Board {
-    pub fn new(region: Arc<Region>) -> Self {
+impl<M: Memory> Board<M> {
+    pub fn new(region: Arc<Region<M>>) -> Self {
         Self { region, round: Round::default(), in_round: false }
     }
 
@@ -65,7 +73,7 @@ impl Board {
         fingerprint: Fingerprint,
         (rounds, len): (usize, usize),
         wait: &Wait<'_>,
-        mut step: impl FnMut(Step<'_>),
+        mut step: impl FnMut(Step<'_, M>),
     ) -> Result<Verdict> {
         let region = &*self.region;
         assert!(!self.in_round && len <= region.geometry.capacity, "the slots are misused");
@@ -83,11 +91,11 @@ impl Board {
                 break;
             }
             // The stamp publishes these.
-            region.memory.u32(own + SHAPE_AT).store(fingerprint.shape, Relaxed);
-            region.memory.u64(own + CALL_AT).store(fingerprint.call, Relaxed);
-            self.round.enter(region.memory.u32(own));
+            region.memory.word(own + SHAPE_AT).set(fingerprint.shape, Relaxed);
+            region.memory.set_u64(own + CALL_AT, fingerprint.call);
+            self.round.enter(region.memory.word(own));
 
-            let mut arrivals = Arrivals { region, round: self.round, next: 0 };
+            let mut arrivals = Arrivals { region, round: self.round, next: 0, lost: 0 };
             if arrivals.are_complete() {
                 region.ring_all();
             } else {
@@ -104,14 +112,16 @@ impl Board {
 }
 
 /// The wait for one round's stamps.
-struct Arrivals<'a> {
-    region: &'a Region,
+struct Arrivals<'a, M: Memory> {
+    region: &'a Region<M>,
     round: Round,
     /// The first rank whose stamp has not been seen.
     next: usize,
+    /// How many were lost at the last look. One that leaves after it must still keep this rank awake.
+    lost: usize,
 }
 
-impl Arrivals<'_> {
+impl<M: Memory> Arrivals<'_, M> {
     #[inline]
     fn slot_at(&self, rank: usize) -> usize {
         self.region.geometry.slot_at(rank, self.round.slot())
@@ -119,7 +129,7 @@ impl Arrivals<'_> {
 
     #[inline]
     fn has(&self, rank: usize) -> bool {
-        rank == self.region.rank || self.round.has(self.region.memory.u32(self.slot_at(rank)))
+        rank == self.region.rank || self.round.has(self.region.memory.word(self.slot_at(rank)))
     }
 
     #[inline(always)]
@@ -135,8 +145,8 @@ impl Arrivals<'_> {
         let memory = &self.region.memory;
         let mut merged = own;
         for rank in (0..self.region.geometry.size).filter(|&rank| rank != self.region.rank) {
-            let shape = memory.u32(self.slot_at(rank) + SHAPE_AT).load(Relaxed);
-            let call = memory.u64(self.slot_at(rank) + CALL_AT).load(Relaxed);
+            let shape = memory.word(self.slot_at(rank) + SHAPE_AT).get(Relaxed);
+            let call = memory.get_u64(self.slot_at(rank) + CALL_AT);
             let Some(both) = merged.merge(Fingerprint { call, shape }) else { return false };
             merged = both;
         }
@@ -148,7 +158,7 @@ impl Arrivals<'_> {
     }
 }
 
-impl Awaited for Arrivals<'_> {
+impl<M: Memory> Awaited for Arrivals<'_, M> {
     #[inline]
     fn poll(&mut self) -> Result<Progress> {
         Ok(Progress::of(self.are_complete(), false))
@@ -162,14 +172,18 @@ impl Awaited for Arrivals<'_> {
     fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
         // A rank may stamp and then leave, so look at its stamp again after its exit reason.
         let left = self.late().filter_map(|rank| Some((rank, self.region.exit_reason(rank)?)));
-        left.filter(|(rank, _)| !self.has(*rank)).collect()
+        let lost: Vec<_> = left.filter(|(rank, _)| !self.has(*rank)).collect();
+        self.lost = lost.len();
+        lost
     }
 
     fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
         let region = self.region;
-        let found =
-            region.bell(region.rank).sleep_unless(limit, || self.are_complete().then_some(()));
-        Ok(Progress::of(found.is_some(), false))
+        region.bell(region.rank).sleep_unless(limit, || {
+            let left = self.late().filter(|&rank| region.has_left(rank)).count();
+            (left > self.lost || self.are_complete()).then_some(())
+        });
+        self.poll()
     }
 
     fn missing(&mut self) -> Vec<MissingRank> {

@@ -10,14 +10,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use comm_core::base::limits::MAX_ENVELOPE_BYTES;
 use comm_core::{Error, Result};
 
-use crate::mapping::{GRANULE, Mapping};
-use crate::protocol::{Bell, Consumer, Producer};
+use crate::mapping::{GRANULE, Mapping, Memory};
+use crate::protocol::{Bell, Consumer, Producer, Word};
 use crate::region::{FIELDS, LINE};
 
 /// Each pair has a channel for each lane, so that the two kinds of traffic never mix.
@@ -72,8 +71,8 @@ fn places(at: usize, head: usize, body: usize, buffer: u32) -> (usize, usize) {
 }
 
 /// One rank's end.
-pub(crate) struct Channel {
-    memory: Arc<Mapping>,
+pub(crate) struct Channel<M = Mapping> {
+    memory: Arc<M>,
     outgoing: Queue,
     incoming: Queue,
     producer: Producer<CELLS>,
@@ -82,9 +81,9 @@ pub(crate) struct Channel {
     spare: VecDeque<u32>,
 }
 
-impl Channel {
+impl<M: Memory> Channel<M> {
     /// `higher` tells the pair's two ranks apart.
-    pub fn new(memory: Arc<Mapping>, higher: bool) -> Self {
+    pub fn new(memory: Arc<M>, higher: bool) -> Self {
         let [outgoing, incoming] =
             [higher, !higher].map(|side| Queue(usize::from(side) * QUEUE_BYTES));
         let spare = (0..CELLS).map(|buffer| buffer + u32::from(higher) * CELLS).collect();
@@ -96,8 +95,8 @@ impl Channel {
     #[inline]
     fn vacant(&mut self) -> Option<usize> {
         let Self { memory, outgoing, producer, spare, .. } = self;
-        producer.vacant(memory.u32(outgoing.taken_at()), |cell| {
-            spare.push_front(memory.u32(outgoing.handed_back_at(cell)).load(Relaxed));
+        producer.vacant(memory.word(outgoing.taken_at()), |cell| {
+            spare.push_front(memory.word(outgoing.handed_back_at(cell)).get(Relaxed));
         })
     }
 
@@ -105,7 +104,7 @@ impl Channel {
     #[inline]
     pub fn try_send(
         &mut self,
-        receiver: &Bell<'_, AtomicU32>,
+        receiver: &Bell<'_, M::Word>,
         (head, body): (usize, usize),
         fill: impl FnOnce(&mut [u8], &mut [u8]) -> Result<()>,
     ) -> Result<bool> {
@@ -120,10 +119,10 @@ impl Channel {
         let frame = unsafe { (memory.bytes_mut(head_at, head), memory.bytes_mut(body_at, body)) };
         fill(frame.0, frame.1)?;
         // The stamp publishes these.
-        memory.u32(at + HEAD_LEN_AT).store(head as u32, Relaxed);
-        memory.u32(at + BODY_LEN_AT).store(body as u32, Relaxed);
-        memory.u32(at + BUFFER_AT).store(buffer, Relaxed);
-        self.producer.publish(memory.u32(at), receiver);
+        memory.word(at + HEAD_LEN_AT).set(head as u32, Relaxed);
+        memory.word(at + BODY_LEN_AT).set(body as u32, Relaxed);
+        memory.word(at + BUFFER_AT).set(buffer, Relaxed);
+        self.producer.publish(memory.word(at), receiver);
         Ok(true)
     }
 
@@ -131,16 +130,16 @@ impl Channel {
     #[inline]
     pub fn try_recv(
         &mut self,
-        sender: &Bell<'_, AtomicU32>,
+        sender: &Bell<'_, M::Word>,
         drain: impl FnOnce(&[u8], &[u8]) -> Result<()>,
     ) -> Result<bool> {
         let cell = self.consumer.cell();
         let (memory, at) = (&*self.memory, self.incoming.cell_at(cell));
-        if !self.consumer.is_filled(memory.u32(at)) {
+        if !self.consumer.is_filled(memory.word(at)) {
             return Ok(false);
         }
         let [head, body, mut buffer] =
-            [HEAD_LEN_AT, BODY_LEN_AT, BUFFER_AT].map(|field| memory.u32(at + field).load(Relaxed));
+            [HEAD_LEN_AT, BODY_LEN_AT, BUFFER_AT].map(|field| memory.word(at + field).get(Relaxed));
         let (head, body) = (head as usize, body as usize);
         if head > MAX_ENVELOPE_BYTES || body > MAX_BODY {
             return Err(Error::backend("a peer wrote a malformed frame to shared memory"));
@@ -155,20 +154,22 @@ impl Channel {
             self.spare.push_back(std::mem::replace(&mut buffer, coldest));
         }
         // The release publishes it.
-        self.memory.u32(self.incoming.handed_back_at(cell)).store(buffer, Relaxed);
-        self.consumer.release(self.memory.u32(self.incoming.taken_at()), sender);
+        self.memory.word(self.incoming.handed_back_at(cell)).set(buffer, Relaxed);
+        self.consumer.release(self.memory.word(self.incoming.taken_at()), sender);
         Ok(true)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicU32;
+
     use super::*;
     use crate::Node;
 
     fn pair() -> [Channel; 2] {
         let node = Node::host(1).unwrap();
-        let memory = node.arena().map(node.reserve(2), CHANNEL_BYTES).unwrap();
+        let memory = node.arena().map(node.reserve(2).unwrap(), CHANNEL_BYTES).unwrap();
         [false, true].map(|higher| Channel::new(memory.clone(), higher))
     }
 
@@ -178,9 +179,9 @@ mod tests {
         for (head, body) in [(head_limit + 1, 0), (0, body_limit + 1), (u32::MAX, u32::MAX)] {
             let [_, mut end] = pair();
             let at = end.incoming.cell_at(0);
-            end.memory.u32(at + HEAD_LEN_AT).store(head, Relaxed);
-            end.memory.u32(at + BODY_LEN_AT).store(body, Relaxed);
-            end.memory.u32(at).store(1, Relaxed);
+            end.memory.word(at + HEAD_LEN_AT).set(head, Relaxed);
+            end.memory.word(at + BODY_LEN_AT).set(body, Relaxed);
+            end.memory.word(at).set(1, Relaxed);
             let received = end.try_recv(&Bell(&AtomicU32::new(0)), |_, _| Ok(()));
             assert!(received.unwrap_err().to_string().contains("malformed"));
         }

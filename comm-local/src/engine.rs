@@ -40,17 +40,17 @@ impl Engine {
     /// The group of all the node's ranks.
     pub fn whole(node: Node) -> Result<Self> {
         let (offset, seats, rank) = (node.first_offset(), (0..node.seats()).collect(), node.seat());
-        Ok(Self::new(Region::attach(node, offset, seats, rank)?))
+        Ok(Self::new(Region::attach(Arc::new(node), offset, seats, rank)?))
     }
 
-    /// A new group of some of this one's `members`, at an `offset` that one of them has
+    /// A new group of some of this one's `members`, at an `offset` that the first of them has
     /// [reserved](Node::reserve). It is `None` if this rank is not among them.
     pub fn subgroup(&self, members: &[usize], offset: u64) -> Result<Option<Self>> {
         let Some(rank) = members.iter().position(|&member| member == self.region.rank) else {
             return Ok(None);
         };
         let seats = members.iter().map(|&member| self.region.seats[member]).collect();
-        let region = Region::attach(self.node().clone(), offset, seats, rank)?;
+        let region = Region::attach(self.region.node.clone(), offset, seats, rank)?;
         Ok(Some(Self::new(region).serving(self.kind)))
     }
 
@@ -174,14 +174,15 @@ impl Backend for Engine {
         wait: &Wait<'_>,
     ) -> Result<()> {
         let mut busy = std::mem::take(&mut self.busy);
-        let outcome = wait.until(&mut Exchange { engine: self, sends, receives, busy: &mut busy });
+        let outcome =
+            wait.until(&mut Exchange { engine: self, sends, receives, busy: &mut busy, lost: 0 });
         self.busy = busy;
         outcome
     }
 
     fn split(&mut self, members: &[usize], wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
         let leads = members.first() == Some(&self.rank());
-        let offset = if leads { self.node().reserve(members.len()) } else { 0 };
+        let offset = if leads { self.node().reserve(members.len())? } else { 0 };
         let offsets = gather_records(self, &offset.to_ne_bytes(), wait)?;
         let Some(&leader) = members.first() else { return Ok(None) };
         let offset = u64::from_ne_bytes(offsets.as_chunks().0[leader]);

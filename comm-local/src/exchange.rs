@@ -58,6 +58,8 @@ pub(crate) struct Exchange<'a, 's, 'r> {
     pub sends: &'a mut [Outgoing<'s>],
     pub receives: &'a mut [Incoming<'r>],
     pub busy: &'a mut Vec<usize>,
+    /// How many transfers had lost their peer at the last look.
+    pub lost: usize,
 }
 
 impl Exchange<'_, '_, '_> {
@@ -70,7 +72,7 @@ impl Exchange<'_, '_, '_> {
 impl Awaited for Exchange<'_, '_, '_> {
     #[inline]
     fn poll(&mut self) -> Result<Progress> {
-        let Self { engine, sends, receives, busy } = self;
+        let Self { engine, sends, receives, busy, .. } = self;
         let one_way = |peer| receives.iter().all(|receive| receive.peer() != peer);
         let push = |send: &mut Outgoing<'_>| engine.push(send.peer(), send, one_way(send.peer()));
         let sent = drive(sends, busy, |s| (s.peer(), s.is_done()), push)?;
@@ -84,12 +86,18 @@ impl Awaited for Exchange<'_, '_, '_> {
     }
 
     fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
-        self.awaited().filter_map(|rank| Some((rank, self.engine.exit_reason(rank)?))).collect()
+        let lost = self.awaited().filter_map(|rank| Some((rank, self.engine.exit_reason(rank)?)));
+        let lost: Vec<_> = lost.collect();
+        self.lost = lost.len();
+        lost
     }
 
     fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
         let region = self.engine.region.clone();
-        let look = || Some(self.poll()).filter(|found| !matches!(found, Ok(Progress::Blocked)));
+        let look = || {
+            let has_news = self.awaited().filter(|&rank| region.has_left(rank)).count() > self.lost;
+            Some(self.poll()).filter(|found| has_news || !matches!(found, Ok(Progress::Blocked)))
+        };
         region.bell(region.rank).sleep_unless(limit, look).unwrap_or(Ok(Progress::Blocked))
     }
 

@@ -4,7 +4,8 @@
 //! - `arena`: one sparse memory file for all of a job's ranks on a machine. `node` is a rank's seat in it,
 //!   `join` hands it to other processes, and `survey` tells which ones it can reach.
 //! - `region`: one group's share of that file, laid out as posts, slots and channels.
-//! - `protocol`: who may touch which slot when, and how sleepers are woken. It is checked with loom.
+//! - `protocol`: who may touch which slot when, and how sleepers are woken. `model` runs the
+//!   code that uses it under loom.
 //! - `board` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
 //! - `channel` and `exchange`: a queue for each pair of ranks, and messages over them.
 //! - `engine`: the [`Backend`] that ties these together.
@@ -28,6 +29,9 @@ mod join;
 mod liveness;
 #[allow(unsafe_code)]
 mod mapping;
+#[cfg(test)]
+#[allow(unsafe_code)]
+mod model;
 mod node;
 mod protocol;
 mod region;

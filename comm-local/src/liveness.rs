@@ -1,27 +1,45 @@
 //! Tells whether a peer's process is alive, with no thread and no socket.
 //!
-//! Each process holds a POSIX record lock on one byte of the shared file. The kernel drops it when the
-//! process ends, however it ends. A forked child does not inherit it, a stopped process keeps it, and
-//! it is seen across PID namespaces.
+//! Each process holds a lock on one byte of the shared file. The kernel drops it when the process ends,
+//! however it ends; a stopped process keeps it; and it is seen across PID namespaces.
+//!
+//! The lock belongs to an open file description that only one mapping refers to, and that mapping is not
+//! copied by `fork`. So no child keeps a dead rank alive, and no `close` makes a live one seem dead.
 
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use crate::mapping::Mapping;
 
 fn control(file: BorrowedFd<'_>, command: libc::c_int, seat: usize) -> io::Result<libc::flock> {
     // SAFETY: `flock` holds only integers, for which zeros are valid.
     let mut lock: libc::flock = unsafe { std::mem::zeroed() };
     (lock.l_type, lock.l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
     (lock.l_start, lock.l_len) = (seat as _, 1);
-    // SAFETY: both commands that reach here take a pointer to one `flock`, and do not keep it.
+    // SAFETY: all commands that reach here take a pointer to one `flock`, and do not keep it.
     match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
         -1 => Err(io::Error::last_os_error()),
         _ => Ok(lock),
     }
 }
 
-/// Takes `seat` until this process ends or closes the file. Fails if another process has it.
-pub(crate) fn take(file: BorrowedFd<'_>, seat: usize) -> io::Result<()> {
-    control(file, libc::F_SETLK, seat).map(drop)
+/// Holds a process's lock until it is dropped, or the file is closed.
+pub(crate) struct Lock(#[expect(dead_code, reason = "only its drop matters")] Option<Mapping>);
+
+/// Takes the lock of `seat`. Fails if another process has it.
+pub(crate) fn take(file: BorrowedFd<'_>, seat: usize) -> io::Result<Lock> {
+    let mapped = || {
+        let own = File::options()
+            .read(true)
+            .write(true)
+            .open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        control(own.as_fd(), libc::F_OFD_SETLK, seat)?;
+        Mapping::new(own.as_fd(), 0, 1)?.hidden_from_children()
+    };
+    // Without `/proc`, a record lock, which the process drops if it closes any descriptor of the file.
+    let held = mapped().map(Some).or_else(|_| control(file, libc::F_SETLK, seat).map(|_| None));
+    held.map(Lock)
 }
 
 /// Whether it is certain that no other process holds `seat`.

@@ -6,12 +6,52 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use comm_core::base::peer_text;
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+
+use crate::protocol::Word;
 
 /// Mappings start and end on multiples of this, the largest page size that Linux commonly uses.
 pub(crate) const GRANULE: usize = 64 << 10;
 
-/// Shared memory, which starts as zeros. Each offset is used either as an atomic or as bytes.
+/// Shared memory, which starts as zeros. Each offset is used either as an atomic or as bytes. It is a
+/// trait so that loom can stand in for it.
+pub(crate) trait Memory {
+    type Word: Word;
+
+    fn word(&self, at: usize) -> &Self::Word;
+    /// Relaxed, as is `set_u64`.
+    fn get_u64(&self, at: usize) -> u64;
+    fn set_u64(&self, at: usize, value: u64);
+
+    /// # Safety
+    ///
+    /// No rank may write these bytes while the borrow lasts.
+    unsafe fn bytes(&self, at: usize, len: usize) -> &[u8];
+
+    /// # Safety
+    ///
+    /// No rank may otherwise read or write these bytes while the borrow lasts.
+    #[expect(clippy::mut_from_ref, reason = "the protocol, not the borrow, makes it exclusive")]
+    unsafe fn bytes_mut(&self, at: usize, len: usize) -> &mut [u8];
+
+    /// Writes text for peers' error messages, cut to `len` bytes. A reader may see it torn.
+    fn write_text(&self, at: usize, len: usize, text: &str) {
+        let mut bytes = text.bytes().take(text.floor_char_boundary(len));
+        for word in (at..at + len).step_by(8) {
+            let value = u64::from_ne_bytes(std::array::from_fn(|_| bytes.next().unwrap_or(0)));
+            self.set_u64(word, value);
+            if value == 0 {
+                break;
+            }
+        }
+    }
+
+    fn read_text(&self, at: usize, len: usize) -> String {
+        let words = (at..at + len).step_by(8).map(|word| self.get_u64(word));
+        peer_text(&words.flat_map(u64::to_ne_bytes).collect::<Vec<u8>>())
+    }
+}
+
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
@@ -39,51 +79,48 @@ impl Mapping {
     }
 
     #[inline]
-    pub fn u32(&self, at: usize) -> &AtomicU32 {
+    pub fn u64(&self, at: usize) -> &AtomicU64 {
         // SAFETY: it is in bounds, aligned by the mask, and mapped for as long as `self` lives.
+        unsafe { AtomicU64::from_ptr(self.pointer(at & !7, 8).cast()) }
+    }
+
+    /// Leaves the mapping out of forked children, which never drop it.
+    pub fn hidden_from_children(self) -> std::io::Result<Self> {
+        // SAFETY: the range is this mapping, and the advice changes nothing in this process.
+        unsafe { madvise(self.base.as_ptr().cast(), self.len, Advice::LinuxDontFork) }?;
+        Ok(self)
+    }
+}
+
+impl Memory for Mapping {
+    type Word = AtomicU32;
+
+    #[inline]
+    fn word(&self, at: usize) -> &AtomicU32 {
+        // SAFETY: as for `u64`.
         unsafe { AtomicU32::from_ptr(self.pointer(at & !3, 4).cast()) }
     }
 
     #[inline]
-    pub fn u64(&self, at: usize) -> &AtomicU64 {
-        // SAFETY: as for `u32`.
-        unsafe { AtomicU64::from_ptr(self.pointer(at & !7, 8).cast()) }
+    fn get_u64(&self, at: usize) -> u64 {
+        self.u64(at).load(Relaxed)
     }
 
-    /// # Safety
-    ///
-    /// No rank may write these bytes while the borrow lasts.
     #[inline]
-    pub unsafe fn bytes(&self, at: usize, len: usize) -> &[u8] {
+    fn set_u64(&self, at: usize, value: u64) {
+        self.u64(at).store(value, Relaxed);
+    }
+
+    #[inline]
+    unsafe fn bytes(&self, at: usize, len: usize) -> &[u8] {
         // SAFETY: they are in bounds and initialised, and the caller rules out writers.
         unsafe { std::slice::from_raw_parts(self.pointer(at, len), len) }
     }
 
-    /// # Safety
-    ///
-    /// No rank may otherwise read or write these bytes while the borrow lasts.
     #[inline]
-    #[expect(clippy::mut_from_ref, reason = "the protocol, not the borrow, makes it exclusive")]
-    pub unsafe fn bytes_mut(&self, at: usize, len: usize) -> &mut [u8] {
+    unsafe fn bytes_mut(&self, at: usize, len: usize) -> &mut [u8] {
         // SAFETY: they are in bounds and initialised, and the caller rules out everyone else.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(at, len), len) }
-    }
-
-    /// Writes a note for peers' error messages, cut to `len` bytes. A reader may see it torn.
-    pub fn write_text(&self, at: usize, len: usize, text: &str) {
-        let mut bytes = text.bytes().take(text.floor_char_boundary(len));
-        for word in (at..at + len).step_by(8) {
-            let value = u64::from_ne_bytes(std::array::from_fn(|_| bytes.next().unwrap_or(0)));
-            self.u64(word).store(value, Relaxed);
-            if value == 0 {
-                break;
-            }
-        }
-    }
-
-    pub fn read_text(&self, at: usize, len: usize) -> String {
-        let words = (at..at + len).step_by(8).map(|word| self.u64(word).load(Relaxed));
-        peer_text(&words.flat_map(u64::to_ne_bytes).collect::<Vec<u8>>())
     }
 }
 

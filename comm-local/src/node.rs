@@ -1,54 +1,72 @@
 //! Each rank's seat in its machine's shared memory: whether it is alive, and what it is stalled in.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 
-use comm_core::base::nonce;
+use comm_core::base::{lock, nonce};
 use comm_core::{Error, ErrorKind, Result};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::arena::{
-    ACTIVITY_BYTES, Arena, CPU_WORDS, CPUS_AT, FIRST_SEAT_AT, SEAT_BYTES, UNUSED_FROM_AT, failed,
-    header_len,
+    ACTIVITY_AT, ACTIVITY_BYTES, Arena, CPU_WORDS, CPUS_AT, FIRST_SEAT_AT, FREED_AT, SEAT_BYTES,
+    UNUSED_FROM_AT, failed, header_len,
 };
 use crate::liveness;
+use crate::mapping::Memory;
 use crate::region::Geometry;
+
+// In a range that has been given back: the offset of the next, and the size of its group.
+const NEXT_AT: usize = 0;
+const SIZE_AT: usize = 8;
 
 /// Tells this process from the others, even across PID namespaces.
 static TOKEN: LazyLock<u64> = LazyLock::new(|| nonce() | 1);
 
-/// One rank's hold on its machine's shared memory.
-#[derive(Clone)]
+/// One rank's hold on its machine's shared memory. It cannot be cloned, since two engines that took
+/// themselves for one rank would write the same slots:
+///
+/// ```compile_fail,E0599
+/// # fn f(node: comm_local::Node) {
+/// comm_local::Engine::whole(node.clone());
+/// # }
+/// ```
 pub struct Node {
     arena: Arc<Arena>,
     seat: usize,
+    /// `None` for a thread, whose peers share its fate.
+    _alive: Option<liveness::Lock>,
+    /// The offsets of the ranges that this rank may use again, by their groups' size.
+    spare: Mutex<HashMap<usize, Vec<u64>>>,
 }
 
 impl Node {
     /// A seat for each of `seats` threads.
     pub(crate) fn for_threads(seats: usize) -> Result<Vec<Self>> {
         let arena = Arc::new(Arena::create(seats)?);
-        (0..seats).map(|seat| Self::sit(arena.clone(), seat)).collect()
+        (0..seats).map(|seat| Self::sit(arena.clone(), seat, false)).collect()
     }
 
     /// Makes the file, and takes the first seat.
     pub(crate) fn host(seats: usize) -> Result<Self> {
-        Self::sit(Arc::new(Arena::create(seats)?), 0)
+        Self::sit(Arc::new(Arena::create(seats)?), 0, true)
     }
 
     /// Takes a seat in the host's file.
     pub(crate) fn guest(file: OwnedFd, seat: usize, seats: usize) -> Result<Self> {
-        Self::sit(Arc::new(Arena::open(file, seats)?), seat)
+        Self::sit(Arc::new(Arena::open(file, seats)?), seat, true)
     }
 
-    fn sit(arena: Arc<Arena>, seat: usize) -> Result<Self> {
-        let node = Self { arena, seat };
+    fn sit(arena: Arc<Arena>, seat: usize, is_process: bool) -> Result<Self> {
+        let mut node = Self { arena, seat, _alive: None, spare: Mutex::default() };
         if node.is_seated(seat) {
             let cause = format!("two processes claim to be rank {seat} on this machine");
             return Err(Error::new(ErrorKind::Launch, cause));
         }
-        liveness::take(node.file(), seat).map_err(|error| failed("take a seat in", error))?;
+        let alive = is_process.then(|| liveness::take(node.file(), seat)).transpose();
+        node._alive = alive.map_err(|error| failed("lock", error))?;
         let cpus = sched_getaffinity(None).unwrap_or_default();
         for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| cpus.is_set(cpu)) {
             node.arena.header.u64(CPUS_AT + cpu / 64 * 8).fetch_or(1 << (cpu % 64), Relaxed);
@@ -91,12 +109,12 @@ impl Node {
     }
 
     pub(crate) fn report(&self, activity: &str) {
-        let at = FIRST_SEAT_AT + self.seat * SEAT_BYTES + 8;
+        let at = FIRST_SEAT_AT + self.seat * SEAT_BYTES + ACTIVITY_AT;
         self.arena.header.write_text(at, ACTIVITY_BYTES, activity);
     }
 
     pub(crate) fn activity(&self, seat: usize) -> String {
-        self.arena.header.read_text(FIRST_SEAT_AT + seat * SEAT_BYTES + 8, ACTIVITY_BYTES)
+        self.arena.header.read_text(FIRST_SEAT_AT + seat * SEAT_BYTES + ACTIVITY_AT, ACTIVITY_BYTES)
     }
 
     /// The offset of the group of all seats.
@@ -104,10 +122,37 @@ impl Node {
         header_len(self.seats()) as u64
     }
 
-    /// The offset of a range, never used before, for a group of `size` ranks.
-    pub fn reserve(&self, size: usize) -> u64 {
+    /// The offset of a range of zeros for a group of `size` ranks, of which this rank will be the first.
+    pub fn reserve(&self, size: usize) -> Result<u64> {
+        let mut spare = lock(&self.spare);
+        // Pairs with `recycle`. Taking the whole list at once leaves no room for an ABA race.
+        let mut offset = self.freed(self.seat).swap(0, Acquire);
+        while offset != 0 {
+            let range = self.arena.peek(offset)?;
+            let [next, size] = [NEXT_AT, SIZE_AT].map(|at| range.u64(at).swap(0, Relaxed));
+            spare.entry(size as usize).or_default().push(std::mem::replace(&mut offset, next));
+        }
         // It publishes nothing: the ranges need only differ.
-        self.arena.header.u64(UNUSED_FROM_AT).fetch_add(Geometry::of(size).span(), Relaxed)
+        let unused =
+            || self.arena.header.u64(UNUSED_FROM_AT).fetch_add(Geometry::of(size).span(), Relaxed);
+        Ok(spare.get_mut(&size).and_then(Vec::pop).unwrap_or_else(unused))
+    }
+
+    /// Gives a range that every rank has left back to the seat that reserved it. One that cannot be
+    /// cleared is not used again.
+    pub(crate) fn recycle(&self, offset: u64, geometry: Geometry, seat: usize) {
+        let cleared = self.arena.clear(offset, geometry.span());
+        let Ok(range) = cleared.and_then(|()| self.arena.peek(offset)) else { return };
+        range.set_u64(SIZE_AT, geometry.size as u64);
+        _ = self.freed(seat).fetch_update(Release, Relaxed, |next| {
+            range.set_u64(NEXT_AT, next);
+            Some(offset)
+        });
+    }
+
+    /// The head of a list that is linked through the first words of its ranges.
+    fn freed(&self, seat: usize) -> &AtomicU64 {
+        self.arena.header.u64(FIRST_SEAT_AT + seat * SEAT_BYTES + FREED_AT)
     }
 
     pub(crate) fn arena(&self) -> &Arena {
@@ -128,7 +173,7 @@ mod tests {
         let host = Node::host(2).unwrap();
         let file = || host.file().try_clone_to_owned().unwrap();
         assert!(refusal(file(), 3).contains("counts 2 ranks on this machine, this rank 3"));
-        Node::guest(file(), 1, 2).unwrap();
+        let _guest = Node::guest(file(), 1, 2).unwrap();
         assert!(refusal(file(), 2).contains("two processes claim to be rank 1"));
         host.arena.header.u64(crate::arena::MAGIC_AT).store(7, Relaxed);
         assert!(refusal(file(), 2).contains("another version"));

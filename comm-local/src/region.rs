@@ -4,17 +4,16 @@
 //! pair. Channels are mapped on first use, so memory grows with the pairs that really talk.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
-use comm_core::Result;
 use comm_core::backend::Monitor;
 use comm_core::wait::{ExitReason, MissingRank, Pace};
+use comm_core::{Error, Result};
 
 use crate::Node;
 use crate::channel::{CHANNEL_BYTES, Channel, Lane};
-use crate::mapping::{GRANULE, Mapping};
+use crate::mapping::{GRANULE, Mapping, Memory};
 use crate::protocol::{Bell, Round, SLOTS, Word};
 
 /// Slots and cells begin with a header this long: one cache line.
@@ -26,9 +25,10 @@ pub(crate) const FIELDS: usize = 16;
 /// The count of ranks that have let go of the region.
 const RELEASED_AT: usize = 0;
 
-// A post: the rank's bell and state, then its reason for leaving.
+// A post: the rank's bell, its state and whether it has attached, then its reason for leaving.
 const FIRST_POST_AT: usize = 2 * LINE;
 const STATE_AT: usize = 4;
+const ATTACHED_AT: usize = 8;
 const REASON_AT: usize = LINE;
 const POST_BYTES: usize = 1024;
 
@@ -80,9 +80,9 @@ impl Geometry {
 }
 
 /// One rank's hold on its group's range.
-pub(crate) struct Region {
-    pub node: Node,
-    pub memory: Arc<Mapping>,
+pub(crate) struct Region<M: Memory = Mapping> {
+    pub node: Arc<Node>,
+    pub memory: Arc<M>,
     pub geometry: Geometry,
     pub rank: usize,
     /// Each rank's seat in the node.
@@ -92,12 +92,11 @@ pub(crate) struct Region {
 }
 
 impl Region {
-    pub fn attach(node: Node, offset: u64, seats: Vec<usize>, rank: usize) -> Result<Self> {
-        let geometry = Geometry::of(seats.len());
-        let memory = node.arena().map(offset, geometry.channels_at())?;
+    pub fn attach(node: Arc<Node>, offset: u64, seats: Vec<usize>, rank: usize) -> Result<Self> {
+        let memory = node.arena().map(offset, Geometry::of(seats.len()).channels_at())?;
         let spins = if node.is_crowded() { 0 } else { 500 };
         let pace = Pace { spins, patience: Duration::from_millis(1) };
-        Ok(Self { node, memory, geometry, rank, seats, pace, offset })
+        Self::over(memory, node, offset, seats, rank, pace)
     }
 
     pub fn open_channel(&self, peer: usize, lane: Lane) -> Result<Channel> {
@@ -107,6 +106,25 @@ impl Region {
             self.rank > peer,
         ))
     }
+}
+
+impl<M: Memory> Region<M> {
+    /// Fails if this rank has attached already: two owners of one rank's slots would race.
+    pub fn over(
+        memory: Arc<M>,
+        node: Arc<Node>,
+        offset: u64,
+        seats: Vec<usize>,
+        rank: usize,
+        pace: Pace,
+    ) -> Result<Self> {
+        if memory.word(Self::post_at(rank) + ATTACHED_AT).swap(1) != 0 {
+            return Err(Error::backend(format!(
+                "rank {rank} has joined this group's shared memory twice"
+            )));
+        }
+        Ok(Self { node, memory, geometry: Geometry::of(seats.len()), rank, seats, pace, offset })
+    }
 
     #[inline]
     fn post_at(rank: usize) -> usize {
@@ -114,8 +132,8 @@ impl Region {
     }
 
     #[inline]
-    pub fn bell(&self, rank: usize) -> Bell<'_, AtomicU32> {
-        Bell(self.memory.u32(Self::post_at(rank)))
+    pub fn bell(&self, rank: usize) -> Bell<'_, M::Word> {
+        Bell(self.memory.word(Self::post_at(rank)))
     }
 
     #[inline]
@@ -123,14 +141,32 @@ impl Region {
         (0..self.geometry.size).for_each(|rank| self.bell(rank).ring());
     }
 
+    /// Whether `rank` has said that it is leaving. Pairs with `leave`.
+    pub fn has_left(&self, rank: usize) -> bool {
+        self.memory.word(Self::post_at(rank) + STATE_AT).get(Acquire) != PRESENT
+    }
+
     /// Why `rank` will store nothing more, if that is so. All that it did store is visible after this.
     pub fn exit_reason(&self, rank: usize) -> Option<ExitReason> {
         let (post, dead) = (Self::post_at(rank), self.node.is_dead(self.seats[rank]));
-        // Pairs with `fail`.
-        let state = self.memory.u32(post + STATE_AT).load(Acquire);
+        // Pairs with `leave`.
+        let state = self.memory.word(post + STATE_AT).get(Acquire);
         let reason = || self.memory.read_text(post + REASON_AT, POST_BYTES - REASON_AT);
         ExitReason::from_code(state, reason)
             .or_else(|| dead.then(|| ExitReason::new(ExitReason::KILLED)))
+    }
+
+    /// Tells the peers that this rank will store nothing more. Only the first reason counts.
+    pub fn leave(&self, exit_reason: &ExitReason) {
+        let post = Self::post_at(self.rank);
+        let state = self.memory.word(post + STATE_AT);
+        if state.get(Acquire) == PRESENT {
+            self.memory.write_text(post + REASON_AT, POST_BYTES - REASON_AT, &exit_reason.reason);
+            // Pairs with `exit reason`: it publishes the reason, and all that this rank has stored.
+            state.set(exit_reason.code(), Release);
+            M::Word::fence();
+            self.ring_all();
+        }
     }
 
     pub fn missing(&self, rank: usize) -> MissingRank {
@@ -144,31 +180,21 @@ impl Monitor for Region {
     }
 
     fn killed(&self) -> Option<usize> {
-        // A rank says its exit reason before it ends, so look for one after seeing it dead. Pairs with `fail`.
-        let silent =
-            |rank| self.memory.u32(Self::post_at(rank) + STATE_AT).load(Acquire) == PRESENT;
-        (0..self.seats.len()).find(|&rank| self.node.is_dead(self.seats[rank]) && silent(rank))
+        // A rank says that it is leaving before it ends, so look for that after seeing it dead.
+        (0..self.seats.len())
+            .find(|&rank| self.node.is_dead(self.seats[rank]) && !self.has_left(rank))
     }
 
     fn fail(&self, exit_reason: &ExitReason) {
-        let post = Self::post_at(self.rank);
-        let state = self.memory.u32(post + STATE_AT);
-        if state.load(Acquire) == PRESENT {
-            self.memory.write_text(post + REASON_AT, POST_BYTES - REASON_AT, &exit_reason.reason);
-            // Pairs with `exit reason`: it publishes the reason, and all that this rank has stored.
-            state.store(exit_reason.code(), Release);
-            AtomicU32::fence();
-            self.ring_all();
-        }
+        self.leave(exit_reason);
     }
 }
 
-impl Drop for Region {
+impl<M: Memory> Drop for Region<M> {
     fn drop(&mut self) {
-        self.fail(&ExitReason::new(ExitReason::DROPPED));
-        // Each rank's last access is ordered before the last rank's release.
-        if self.memory.u32(RELEASED_AT).fetch_add(1, AcqRel) as usize + 1 == self.geometry.size {
-            self.node.arena().release(self.offset, self.geometry.span());
+        self.leave(&ExitReason::new(ExitReason::DROPPED));
+        if self.memory.word(RELEASED_AT).increment() as usize == self.geometry.size {
+            self.node.recycle(self.offset, self.geometry, self.seats[0]);
         }
     }
 }

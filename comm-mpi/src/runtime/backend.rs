@@ -82,7 +82,7 @@ impl Backend for Spanning {
         let here: Vec<usize> =
             members.iter().copied().filter(|&m| self.peers.local[m].is_some()).collect();
         let engine = self.peers.engine.as_ref().filter(|_| here.first() == Some(&own));
-        let offset = engine.map_or(0, |engine| engine.node().reserve(here.len()));
+        let offset = engine.map_or(Ok(0), |engine| engine.node().reserve(here.len()))?;
         let record = [membership.tag as u64, offset].map(u64::to_le_bytes);
         let records = gather_records(self, record.as_flattened(), wait)?;
         let word =

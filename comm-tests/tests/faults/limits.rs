@@ -53,7 +53,7 @@ fn make_and_drop_groups(rank: &Rank) -> Result<()> {
         let color = usize::from(cycle % 4 == rank.rank());
         let group = rank.split(Some(color), (rank.rank() + cycle) % 3)?.unwrap();
         let (own, size) = (group.rank(), group.size());
-        let mut heard = 0;
+        let mut heard = 0u64;
         group.send_recv(&mut heard, (own + size - 1) % size, &(cycle as u64), (own + 1) % size)?;
         group.send(&u64::MAX, (own + 1) % size)?;
         group.all_reduce(&mut heard, ReduceOp::Sum)?;

@@ -21,11 +21,7 @@
 //!
 //! Counts wrap, and are compared only for equality or by difference.
 
-#[cfg(test)]
-#[allow(unsafe_code)]
-mod model;
-
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -36,6 +32,8 @@ pub(crate) trait Word {
     fn get(&self, order: Ordering) -> u32;
     fn set(&self, value: u32, order: Ordering);
     fn swap(&self, value: u32) -> u32;
+    /// Returns the new value. It orders what each caller did before with what the later ones do after.
+    fn increment(&self) -> u32;
     fn fence();
     /// Sleeps if the word is `value`, until woken or for `limit`.
     fn sleep(&self, value: u32, limit: Duration);
@@ -55,6 +53,10 @@ impl Word for AtomicU32 {
 
     fn swap(&self, value: u32) -> u32 {
         AtomicU32::swap(self, value, Relaxed)
+    }
+
+    fn increment(&self) -> u32 {
+        self.fetch_add(1, AcqRel).wrapping_add(1)
     }
 
     #[inline]
