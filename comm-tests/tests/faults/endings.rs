@@ -39,7 +39,23 @@ pub const SCENARIOS: &[Scenario] = &[
         outcome.assert_success().assert_prints(&format!("{UNSEEN} {warning}"));
         assert_eq!(outcome.stderr.matches("nothing waited").count(), 1, "{outcome}");
     }),
+    Scenario::new("an_unloaded_plugin_still_exits_well", 2, |_| Ok(()))
+        .on(&[Path::Local])
+        .entered(|_, _| join_through_a_plugin()),
 ];
+
+/// The thread ends first, since its thread-locals would keep the plugin loaded.
+fn join_through_a_plugin() -> Result<()> {
+    let path = std::env::current_exe().unwrap().with_file_name("libcomm_plugin.so");
+    // SAFETY: the plugin is this workspace's, and has this function with this type.
+    unsafe {
+        let plugin = libloading::Library::new(path).unwrap();
+        let count_ranks = *plugin.get::<extern "C" fn() -> u32>("count_ranks").unwrap();
+        assert_eq!(std::thread::spawn(move || count_ranks()).join().unwrap(), 2);
+        plugin.close().unwrap();
+    }
+    Ok(())
+}
 
 /// Returns once `peer` has returned from its scenario and, where that does not wait for this rank,
 /// its process has ended.

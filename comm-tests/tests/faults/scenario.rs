@@ -58,7 +58,6 @@ impl Scenario {
         Self { prepare, ..self }
     }
 
-    #[cfg(feature = "mpi")]
     pub const fn entered(self, enter: fn(Config, Play<'_>) -> Result<()>) -> Self {
         Self { enter, ..self }
     }
