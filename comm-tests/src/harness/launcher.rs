@@ -50,14 +50,19 @@ impl Launcher {
         Ok(self)
     }
 
-    pub(crate) fn command(self, ranks: usize, program: &OsStr) -> Command {
+    /// The launcher's program and the options that come before `-n`, unless it is `Alone`.
+    pub fn command_line(self) -> Option<(PathBuf, &'static [&'static str])> {
         let find = |debian, usual: &str| on_path(debian).unwrap_or_else(|| usual.into());
-        let (launcher, options): (PathBuf, &[&str]) = match self {
-            Self::Alone => return Command::new(program),
+        Some(match self {
+            Self::Alone => return None,
             Self::Commctl => (commctl(), &["run"]),
             Self::OpenMpi => (find(OPEN_MPI, "mpirun"), &["--oversubscribe", "--bind-to", "none"]),
             Self::Mpich => (find(MPICH, "mpiexec"), &["-launcher", "fork", "-iface", "lo"]),
-        };
+        })
+    }
+
+    pub(crate) fn command(self, ranks: usize, program: &OsStr) -> Command {
+        let Some((launcher, options)) = self.command_line() else { return Command::new(program) };
         let mut command = Command::new(launcher);
         command.args(options).args(["-n", &ranks.to_string()]);
         command.args((self == Self::Commctl).then_some("--")).arg(program);
@@ -65,7 +70,7 @@ impl Launcher {
     }
 
     /// Variables that let the launcher run as root, and keep its traffic on this machine.
-    pub(crate) fn environment(self) -> &'static [(&'static str, &'static str)] {
+    pub fn environment(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Alone | Self::Commctl => &[],
             Self::OpenMpi => &[
