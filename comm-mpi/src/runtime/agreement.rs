@@ -7,8 +7,9 @@ use comm_core::wait::Progress;
 use comm_core::{Error, Result};
 
 use super::ffi::OwnedRequest;
-use super::peers::{Peers, Pending, Tag};
+use super::peers::{Peers, Pending};
 use super::progress::Transfers;
+use super::tags::Tag;
 
 const PREFIX: usize = 8;
 const CAPACITY: usize = PREFIX + AGREEMENT_BYTES;
@@ -88,6 +89,13 @@ impl Swap<'_> {
     }
 }
 
+/// The buffers outlive a failed call, and may be dropped on a thread that cannot call MPI.
+impl Drop for Swap<'_> {
+    fn drop(&mut self) {
+        self.buffers.incoming.cancel();
+    }
+}
+
 impl Transfers for Swap<'_> {
     fn poll(&mut self, peers: &mut Peers) -> Result<Progress> {
         let before = (self.sent, self.received);
@@ -99,7 +107,7 @@ impl Transfers for Swap<'_> {
 
     fn pending(&self) -> Vec<(usize, Pending)> {
         let peers = [self.sent.and(Some(self.to)), self.received.and(Some(self.from))];
-        peers.into_iter().flatten().map(|peer| (peer, Pending::Collective)).collect()
+        peers.into_iter().flatten().map(|peer| (peer, Pending::Agreement)).collect()
     }
 
     fn cancel(&mut self) -> bool {

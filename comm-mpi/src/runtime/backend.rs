@@ -5,6 +5,7 @@ use std::sync::Arc;
 use comm_core::backend::{
     Backend, Buffers, Call, Incoming, Monitor, Outgoing, Verdict, gather_records,
 };
+use comm_core::base::mix;
 use comm_core::schedule::{Scheduler, Topology};
 use comm_core::wait::Wait;
 use comm_core::{BackendKind, Error, Result};
@@ -12,9 +13,9 @@ use comm_local::Engine;
 
 use super::agreement::AgreementBuffers;
 use super::detector::Membership;
-use super::ffi::Address;
 use super::messages::Protocol;
 use super::peers::Peers;
+use super::tags::BLOCK;
 use super::wire::MpiWire;
 
 pub(super) struct Spanning {
@@ -42,6 +43,15 @@ impl Spanning {
         self.peers.engine = engine;
         self.scheduler = Scheduler::new(Topology::new(&machine_of, self.peers.rank));
         Self { machine_of, ..self }
+    }
+
+    /// Enters a new group of some of this one's `members`. They all derive the same id, since they have
+    /// made the same number of collectives here.
+    fn enter(&self, rank: usize, members: &[usize]) -> Result<Membership> {
+        let Peers { membership: parent, addresses, .. } = &self.peers;
+        let id = mix(mix(parent.id, self.peers.collectives()), members[0] as u64);
+        let mpi_ranks = members.iter().map(|&member| addresses[member].rank).collect();
+        Membership::new(&parent.detector, id, rank, mpi_ranks)
     }
 }
 
@@ -78,17 +88,19 @@ impl Backend for Spanning {
     /// MPI is not told: splitting and freeing its communicators would block with no deadline.
     fn split(&mut self, members: &[usize], wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
         let own = self.rank();
-        let membership = Membership::new(&self.peers.membership.detector, members.len())?;
         let here: Vec<usize> =
             members.iter().copied().filter(|&m| self.peers.local[m].is_some()).collect();
+        let is_local = here.len() == members.len() && self.peers.engine.is_some();
+        let rank = members.iter().position(|&member| member == own).filter(|_| !is_local);
+        let membership = rank.map(|rank| self.enter(rank, members)).transpose()?;
         let engine = self.peers.engine.as_ref().filter(|_| here.first() == Some(&own));
         let offset = engine.map_or(Ok(0), |engine| engine.node().reserve(here.len()))?;
-        let record = [membership.tag as u64, offset].map(u64::to_le_bytes);
+        let record = [membership.as_ref().map_or(0, |it| it.tags.first as u64), offset]
+            .map(u64::to_le_bytes);
         let records = gather_records(self, record.as_flattened(), wait)?;
         let word =
             |rank: usize, at: usize| u64::from_le_bytes(records.as_chunks().0[2 * rank + at]);
 
-        let Some(rank) = members.iter().position(|&member| member == own) else { return Ok(None) };
         let engine = match (&self.peers.engine, here.first()) {
             (Some(engine), Some(&leader)) => {
                 let local: Vec<usize> =
@@ -97,17 +109,17 @@ impl Backend for Spanning {
             }
             _ => None,
         };
-        if here.len() == members.len()
-            && let Some(engine) = engine
-        {
-            return Ok(Some(Box::new(engine.serving(BackendKind::Mpi))));
-        }
+        let Some(membership) = membership else {
+            return Ok(engine.map(|engine| Box::new(engine.serving(BackendKind::Mpi)) as _));
+        };
         let address = |&member: &usize| match i32::try_from(word(member, 0)) {
-            Ok(tag) if tag < i32::MAX - 1 => Ok(Address { tag, ..self.peers.addresses[member] }),
+            Ok(tag) if tag <= i32::MAX - (BLOCK - 1) => {
+                Ok(membership.address(self.peers.addresses[member].rank, tag))
+            }
             _ => Err(Error::backend(format!("rank {member} sent a malformed tag"))),
         };
-        let peers =
-            Peers::new(membership, rank, members.iter().map(address).collect::<Result<_>>()?);
+        let addresses = members.iter().map(address).collect::<Result<_>>()?;
+        let peers = Peers::new(membership, addresses);
         let machine_of = members.iter().map(|&member| self.machine_of[member]).collect();
         Ok(Some(Box::new(Self::new(peers, self.messages.chunk_limit).laid_out(machine_of, engine))))
     }

@@ -1,225 +1,255 @@
-//! The failure detector: how a rank learns that a peer on another machine has left, or what it is doing.
+//! The failure detector: it carries each `group`'s status messages over MPI.
 //!
-//! Nothing is sent until a wait stalls. Then the rank queries the peers that it needs. They reply from
-//! their own waits or their monitor thread, and once more when they leave. A reply counts the operations
-//! that its sender has completed, so a peer that left after doing its part is not taken for lost.
+//! It runs when a wait stalls, when a group is made or dropped, and on the monitor thread.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::ffi::c_int;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use comm_core::base::lock;
 use comm_core::wait::{ExitReason, sleep_until};
 use comm_core::{Error, Result};
 
-use super::ffi::{Address, Comm, OwnedRequest, Request};
-use super::status::{Counts, STATUS_BYTES, Status, StatusMessage};
+use super::ffi::{self, Address, Comm, OwnedRequest, Sum};
+use super::group::{Counters, Group, Outbox, Phase};
+use super::status::{Status, StatusMessage};
+use super::tags::{BLOCK, STATUS_TAG, TagBlock, TagPool};
 
-/// A group has [`TAGS`] tags above this one, which each rank picks for itself and gives its peers.
-const STATUS_TAG: c_int = 0;
-const TAGS: c_int = 3;
+/// How long a rank that is out of tags waits for those of dropped groups.
+const RELEASE_WAIT: Duration = Duration::from_secs(5);
 
-/// How many groups that this rank has left are remembered, for peers that are still finishing.
-const REMEMBERED: usize = 256;
+/// At exit, how often the ranks look for messages that are still on their way.
+const DRAIN_ROUNDS: usize = 32;
 
 static DETECTORS: Mutex<Vec<Arc<FailureDetector>>> = Mutex::new(Vec::new());
 
-/// Starts a detector on a private communicator, and enters the group of all its `size` ranks.
-pub(super) fn start(comm: Comm<'static>, size: usize) -> Result<Membership> {
-    let (max_tag, state) = (Comm::max_tag()?, Mutex::default());
-    let detector = Arc::new(FailureDetector { comm, max_tag, state });
-    // In this order, or a reply could say that this rank has left a group that it has yet to enter.
-    Membership::new(&detector, size).inspect(|_| lock(&DETECTORS).push(detector))
+/// Starts a detector on a private communicator, and enters the group of all its ranks.
+pub(super) fn start(comm: Comm<'static>) -> Result<Membership> {
+    let ((rank, size), tags) = (comm.rank_and_size()?, TagPool::new(Comm::max_tag()?));
+    let (groups, changed, activity, outbox, receiving, is_stopped) = Default::default();
+    let state = State { tags, groups, changed, activity, outbox, receiving, is_stopped };
+    let unmatched = Box::leak(Box::default());
+    let detector = Arc::new(FailureDetector { comm, unmatched, state: Mutex::new(state) });
+    // In this order, or a message for the group could be read before it exists.
+    let membership = Membership::new(&detector, 0, rank, (0..size).collect())?;
+    lock(&DETECTORS).push(detector);
+    Ok(membership)
 }
 
-/// Replies to the queries that have come. Returns false once MPI can no longer be used.
+/// Runs every detector once. Returns false once MPI can no longer be used.
 pub(super) fn poll_all() -> bool {
     let detectors = lock(&DETECTORS).clone();
-    detectors.iter().all(|detector| detector.poll().is_ok())
+    detectors.iter().all(|detector| detector.poll(&mut lock(&detector.state)).is_ok())
 }
 
-/// Goes on replying until every rank has called this, and then drops the messages never received.
+/// Runs the detectors until every rank has called this. Then it discards every message that was never
+/// received, since MPI may complain of those when it is finalized, or wait for them.
 pub(super) fn stop_all() {
-    let mut barriers: Vec<Request> =
-        lock(&DETECTORS).iter().flat_map(|d| d.comm.barrier()).collect();
+    let mut detectors = lock(&DETECTORS).clone();
+    sum_on_all(&detectors, |_| [0; 2]);
+    lock(&DETECTORS).clear();
+    let drain = |detector: &FailureDetector| {
+        let mut state = lock(&detector.state);
+        state.is_stopped = true;
+        state.receiving.drain(..).for_each(|(_, request)| request.abandon());
+        detector.comm.discard(None, detector.unmatched);
+        [state.tags.unmatched() + detector.unmatched.load(Relaxed), ffi::test_abandoned() as i64]
+    };
+    for _ in 0..DRAIN_ROUNDS {
+        let mut left = sum_on_all(&detectors, drain).into_iter();
+        detectors.retain(|_| left.next().flatten().is_some_and(|left| left != [0; 2]));
+    }
+}
+
+/// Sums over each detector's ranks, asleep and with no deadline. A sum is `None` if MPI has failed.
+fn sum_on_all(
+    detectors: &[Arc<FailureDetector>],
+    own: impl Fn(&FailureDetector) -> [i64; 2],
+) -> Vec<Option<[i64; 2]>> {
+    let mut sums: Vec<_> = detectors.iter().map(|it| Sum::start(it.comm, own(it)).ok()).collect();
+    let result = |sum: &mut Option<Sum>| sum.as_mut().map(Sum::test);
     sleep_until(None, || {
-        barriers.retain_mut(|barrier| matches!(barrier.test(), Ok(false)));
-        !poll_all() || barriers.is_empty()
+        !poll_all() || !sums.iter_mut().any(|sum| matches!(result(sum), Some(Ok(None))))
     });
-    for detector in std::mem::take(&mut *lock(&DETECTORS)) {
-        let _no_other_receiver = lock(&detector.state);
-        detector.comm.discard(None);
-    }
-}
-
-/// This rank's counts in one group. They decide whether it is lost only once the detector's lock has
-/// ordered them, and otherwise only word an error, so they need no ordering of their own.
-pub(super) struct Counters {
-    pub collectives: AtomicU64,
-    /// By peer: sent, then received.
-    pub messages: Vec<[AtomicU64; 2]>,
-}
-
-impl Counters {
-    pub fn counts(&self, peer: usize) -> Counts {
-        let load = |pair: &[AtomicU64; 2]| pair.each_ref().map(|count| count.load(Relaxed));
-        let [sent, received] = self.messages.get(peer).map_or([0; 2], load);
-        Counts { collectives: self.collectives.load(Relaxed), sent, received }
-    }
-}
-
-struct Group {
-    counters: Arc<Counters>,
-    exit_reason: Option<ExitReason>,
-    /// The ranks that have sent a query, and so are told when this one leaves.
-    subscribers: HashMap<usize, Address>,
-    /// The peers' latest, by MPI rank.
-    statuses: HashMap<usize, Status>,
-}
-
-#[derive(Default)]
-struct State {
-    groups: HashMap<c_int, Group>,
-    left: VecDeque<c_int>,
-    last_tag: c_int,
-    activity: String,
-    sending: Vec<OwnedRequest>,
-    receiving: Vec<(Address, OwnedRequest)>,
+    sums.iter_mut().map(|sum| result(sum)?.ok()?).collect()
 }
 
 /// Serves all the groups that share a private MPI communicator.
 pub(super) struct FailureDetector {
     pub comm: Comm<'static>,
-    max_tag: c_int,
+    /// Status messages sent, less those received.
+    unmatched: &'static AtomicI64,
     state: Mutex<State>,
 }
 
-/// This rank's place in a group. Dropping it leaves the group.
+struct State {
+    tags: TagPool,
+    /// By id, until every rank has dropped them.
+    groups: HashMap<u64, Group>,
+    /// The groups whose release may be able to go on.
+    changed: Vec<u64>,
+    activity: String,
+    /// It keeps what a thread that may not call MPI has to say.
+    outbox: Outbox,
+    receiving: Vec<(usize, OwnedRequest)>,
+    is_stopped: bool,
+}
+
+impl FailureDetector {
+    fn address(&self, rank: usize) -> Address {
+        Address { comm: self.comm, rank, tag: STATUS_TAG, unmatched: self.unmatched }
+    }
+
+    fn poll(&self, state: &mut State) -> Result<()> {
+        if state.is_stopped {
+            return Ok(());
+        }
+        self.receive(state)?;
+        for id in std::mem::take(&mut state.changed) {
+            self.advance_release(state, id);
+        }
+        while let Some((to, message)) = state.outbox.front() {
+            let mut request = OwnedRequest::new(message.encode());
+            let len = request.bytes().len();
+            request.send(0..len, self.address(*to))?;
+            state.outbox.pop_front();
+        }
+        ffi::test_abandoned();
+        Ok(())
+    }
+
+    fn receive(&self, state: &mut State) -> Result<()> {
+        // A probe looks before it makes progress, so it takes two to find what has just come.
+        let probe = || self.comm.probe(STATUS_TAG).transpose();
+        while let Some((rank, len)) = probe().or_else(probe).transpose()? {
+            let mut request = OwnedRequest::new(vec![0; len]);
+            request.recv(0, self.address(rank))?;
+            state.receiving.push((rank, request));
+        }
+        for (rank, mut request) in std::mem::take(&mut state.receiving) {
+            if !request.test()? {
+                state.receiving.push((rank, request));
+            } else if let Some(message) = StatusMessage::decode(request.bytes())
+                && let Some(group) = state.groups.get_mut(&message.group)
+            {
+                state.changed.push(message.group);
+                group.receive(rank, message, &state.activity, &mut state.outbox);
+            }
+        }
+        Ok(())
+    }
+
+    fn advance_release(&self, state: &mut State, id: u64) {
+        let Some(group) = state.groups.get_mut(&id) else { return };
+        let TagBlock { first, unmatched } = group.tags;
+        if group.can_count() {
+            if group.phase == Phase::Recounting {
+                (0..BLOCK).for_each(|tag| self.comm.discard(Some(first + tag), unmatched));
+            }
+            group.count(&mut state.outbox);
+            // The root of a group of one gets no message to prompt a recount.
+            state.changed.extend(group.can_count().then_some(id));
+        }
+        if group.phase == Phase::Released {
+            state.tags.free.push(group.tags);
+            state.groups.remove(&id);
+        }
+    }
+
+    fn take_tags(&self) -> Result<TagBlock> {
+        let mut taken = Ok(None);
+        sleep_until(Some(RELEASE_WAIT), || {
+            let mut state = lock(&self.state);
+            // The first group's messages must stay unread until it exists.
+            let polled = if state.groups.is_empty() { Ok(()) } else { self.poll(&mut state) };
+            taken = polled.map(|()| state.tags.take());
+            !matches!(taken, Ok(None)) || state.groups.values().all(|it| it.phase == Phase::Live)
+        });
+        taken?.ok_or_else(|| {
+            let most = lock(&self.state).tags.capacity;
+            Error::backend(format!("this MPI has tags for only {most} communicators at a time"))
+                .with_note("a communicator's tags are free once all its ranks have dropped it")
+        })
+    }
+}
+
+/// This rank's place in a group. Dropping it leaves the group, and promises to send no more in it.
 pub(super) struct Membership {
     pub detector: Arc<FailureDetector>,
-    /// The first of the tags on which this rank receives.
-    pub tag: c_int,
+    pub id: u64,
+    pub rank: usize,
+    pub tags: TagBlock,
     pub counters: Arc<Counters>,
 }
 
 impl Membership {
-    pub fn new(detector: &Arc<FailureDetector>, size: usize) -> Result<Self> {
-        let mut state = lock(&detector.state);
-        if state.last_tag > detector.max_tag - TAGS {
-            let most = detector.max_tag / TAGS;
-            return Err(Error::backend(format!("this MPI has tags for only {most} communicators")));
-        }
-        let tag = state.last_tag + 1;
-        state.last_tag += TAGS;
-        let messages = (0..size).map(|_| Default::default()).collect();
-        let counters = Arc::new(Counters { collectives: AtomicU64::new(0), messages });
-        let (exit_reason, subscribers, statuses) = Default::default();
-        let group = Group { counters: counters.clone(), exit_reason, subscribers, statuses };
-        state.groups.insert(tag, group);
-        Ok(Self { detector: detector.clone(), tag, counters })
+    /// Enters the group of the MPI ranks `members`, which all give it the same `id`.
+    pub fn new(
+        detector: &Arc<FailureDetector>,
+        id: u64,
+        rank: usize,
+        members: Vec<usize>,
+    ) -> Result<Self> {
+        let tags = detector.take_tags()?;
+        let group = Group::new(id, rank, members, tags);
+        let counters = group.counters.clone();
+        lock(&detector.state).groups.insert(id, group);
+        Ok(Self { detector: detector.clone(), id, rank, tags, counters })
     }
 
-    /// Leaves the group, and tells the subscribers.
-    pub fn leave(&self, exit_reason: &ExitReason) {
-        let mut state = lock(&self.detector.state);
-        let group = state.groups.get_mut(&self.tag).filter(|group| group.exit_reason.is_none());
-        let Some(group) = group else { return };
-        group.exit_reason = Some(exit_reason.clone());
-        for (peer, to) in std::mem::take(&mut group.subscribers) {
-            _ = state.send(self.tag, peer, to, None);
+    /// The address of MPI rank `rank`, whose first tag in this group is `tag`.
+    pub fn address(&self, rank: usize, tag: c_int) -> Address {
+        Address { comm: self.detector.comm, rank, tag, unmatched: self.tags.unmatched }
+    }
+
+    /// Changes the group, and sends what follows from that.
+    fn update(&self, change: impl FnOnce(&mut Group, &str, &mut Outbox)) {
+        // MPI has called `exit`, and this thread may hold the lock.
+        if ffi::is_inside_mpi() {
+            return;
         }
-        state.left.push_back(self.tag);
-        if state.left.len() > REMEMBERED
-            && let Some(oldest) = state.left.pop_front()
-        {
-            state.groups.remove(&oldest);
-            (oldest..oldest + TAGS).for_each(|tag| self.detector.comm.discard(Some(tag)));
+        let state = &mut *lock(&self.detector.state);
+        if let Some(group) = state.groups.get_mut(&self.id) {
+            change(group, &state.activity, &mut state.outbox);
+            state.changed.push(self.id);
         }
+        // If MPI has failed, the next call says so.
+        _ = self.detector.poll(state);
+    }
+
+    pub fn leave(&self, exit_reason: &ExitReason, is_culprit: bool) {
+        self.update(|group, _, outbox| group.leave(exit_reason, is_culprit, outbox));
+    }
+
+    pub fn query(&self, peers: &[usize]) {
+        self.update(|group, activity, outbox| {
+            peers.iter().for_each(|&peer| group.query(peer, activity, outbox));
+        });
     }
 
     pub fn report(&self, activity: &str) {
         activity.clone_into(&mut lock(&self.detector.state).activity);
     }
 
-    /// Asks `peer`, at address `to`, for its status. The one before is forgotten, unless it is final.
-    pub fn query(&self, own_rank: usize, peer: usize, to: Address) {
-        let mut state = lock(&self.detector.state);
-        if let Some(group) = state.groups.get_mut(&self.tag) {
-            group.statuses.retain(|&rank, status| rank != to.rank || status.exit_reason.is_some());
-        }
-        // If MPI has failed, the next poll says so.
-        _ = state.send(self.tag, peer, to, Some(own_rank));
+    /// The latest from `peer`.
+    pub fn status(&self, peer: usize) -> Option<Status> {
+        lock(&self.detector.state).groups.get(&self.id)?.statuses.get(&peer).cloned()
     }
 
-    /// The latest from the peer with this MPI rank.
-    pub fn status(&self, rank: usize) -> Option<Status> {
-        lock(&self.detector.state).groups.get(&self.tag)?.statuses.get(&rank).cloned()
+    /// The rank that is known to have left earliest.
+    pub fn first_exit(&self) -> Option<(usize, Status)> {
+        lock(&self.detector.state).groups.get(&self.id)?.first_exit.clone()
     }
 }
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        self.leave(&ExitReason::new(ExitReason::DROPPED));
-    }
-}
-
-impl FailureDetector {
-    fn poll(&self) -> Result<()> {
-        let mut state = lock(&self.state);
-        // A probe looks before it makes progress, so it takes two to find what has just come.
-        let probe = || self.comm.probe(STATUS_TAG).transpose();
-        while let Some(from) = probe().or_else(probe).transpose()? {
-            let mut request = OwnedRequest::new(vec![0; STATUS_BYTES]);
-            request.recv(0, from)?;
-            state.receiving.push((from, request));
-        }
-        for (from, mut request) in std::mem::take(&mut state.receiving) {
-            if !request.test()? {
-                state.receiving.push((from, request));
-            } else if let Some(message) = StatusMessage::decode(request.bytes()) {
-                state.receive(from, message)?;
-            }
-        }
-        state.sending.retain_mut(|request| matches!(request.test(), Ok(false)));
-        Ok(())
-    }
-}
-
-impl State {
-    /// Sends `peer` this rank's status in a group: as a query from rank `querier`, or else as a reply.
-    fn send(
-        &mut self,
-        group: c_int,
-        peer: usize,
-        to: Address,
-        querier: Option<usize>,
-    ) -> Result<()> {
-        let (counts, exit_reason) = match self.groups.get(&group) {
-            Some(group) => (group.counters.counts(peer), group.exit_reason.clone()),
-            None => {
-                (Counts::default(), Some(ExitReason::new("it dropped this communicator long ago")))
-            }
-        };
-        let status = Status { counts, exit_reason, activity: self.activity.clone() };
-        let (is_query, querier) = (querier.is_some(), querier.unwrap_or(peer));
-        let message = StatusMessage { is_query, to_tag: to.tag, from_tag: group, querier, status };
-        let mut request = OwnedRequest::new(message.encode());
-        request.send(0..STATUS_BYTES, Address { tag: STATUS_TAG, ..to })?;
-        self.sending.extend((!request.test()?).then_some(request));
-        Ok(())
-    }
-
-    fn receive(&mut self, from: Address, message: StatusMessage) -> Result<()> {
-        let StatusMessage { is_query, to_tag, from_tag, querier, status } = message;
-        let from = Address { tag: from_tag, ..from };
-        if let Some(group) = self.groups.get_mut(&to_tag) {
-            if group.statuses.get(&from.rank).is_none_or(|known| known.exit_reason.is_none()) {
-                group.statuses.insert(from.rank, status);
-            }
-            group.subscribers.extend(is_query.then_some((querier, from)));
-        }
-        if is_query { self.send(to_tag, querier, from, None) } else { Ok(()) }
+        self.update(|group, _, outbox| {
+            group.leave(&ExitReason::new(ExitReason::DROPPED), false, outbox);
+            group.phase = Phase::Dropped;
+        });
     }
 }

@@ -11,8 +11,9 @@ use comm_core::wait::{Progress, Wait};
 use comm_local::drive;
 
 use super::ffi::{BorrowedRequest, OwnedRequest};
-use super::peers::{Peers, Pending, Tag};
+use super::peers::{Peers, Pending};
 use super::progress::{Transfers, complete};
+use super::tags::Tag;
 
 const EAGER_BYTES: usize = 64 << 10;
 

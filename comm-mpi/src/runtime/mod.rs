@@ -1,19 +1,21 @@
 //! From the top down: `backend` runs a group's calls, as `wire` and `agreement` for a collective or as
-//! `messages`. `progress` waits for them, `peers` has the addresses, and `detector` finds lost ranks with
-//! `status` messages. `life` starts and ends MPI, and `ffi` makes every MPI call.
+//! `messages`. `progress` waits for them, and `peers` has the addresses. `detector` finds lost ranks
+//! and frees `tags`, by `group`'s protocol of `status` messages. `lifecycle` starts and ends MPI, and `ffi` makes every MPI call.
 
 mod agreement;
 mod backend;
 mod detector;
 #[allow(unsafe_code)]
 mod ffi;
-mod life;
+mod group;
+mod lifecycle;
 mod machines;
 #[allow(unsafe_code)]
 mod messages;
 mod peers;
 mod progress;
 mod status;
+mod tags;
 #[allow(unsafe_code)]
 mod wire;
 
@@ -25,7 +27,7 @@ use comm_local::Survey;
 use mpi::topology::SimpleCommunicator;
 
 pub use ffi::library_version;
-pub use life::LIBRARY;
+pub use lifecycle::LIBRARY;
 
 use backend::Spanning;
 use ffi::Comm;
@@ -37,7 +39,7 @@ type World = (Box<dyn Backend>, Survey);
 /// The backend of all ranks that the MPI launcher started, of which it said there are `expected`.
 /// It initializes MPI unless the program has, and then finalizes it at exit.
 pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<World> {
-    life::start(wait)?;
+    lifecycle::start(wait)?;
     let (_, size) = Comm::world().rank_and_size()?;
     if size != expected {
         return Err(Error::new(
@@ -58,14 +60,14 @@ pub fn wrap(
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<World> {
-    life::start(wait)?;
+    lifecycle::start(wait)?;
     connect(Comm::of(communicator), settings, wait)
 }
 
 fn connect(parent: Comm, settings: &Settings, wait: &Wait<'_>) -> Result<World> {
     let (rank, size) = parent.rank_and_size()?;
-    let seat = life::enroll(parent, size, wait)?;
-    let mut flat = Spanning::new(Peers::everyone(seat, rank, size), settings.chunk_limit);
+    let membership = detector::start(parent.duplicate(wait)?)?;
+    let mut flat = Spanning::new(Peers::everyone(membership, size), settings.chunk_limit);
     let survey = machines::survey(&mut flat, wait)?;
     let backend: Box<dyn Backend> = match machines::join(&survey, rank, wait)? {
         Some(engine) if engine.size() == size => Box::new(engine.serving(BackendKind::Mpi)),

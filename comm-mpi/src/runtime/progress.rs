@@ -58,6 +58,7 @@ impl<T: Transfers> Awaited for Waiting<'_, T> {
         let (ranks, pending): (Vec<_>, Vec<_>) = self.transfers.pending().into_iter().unzip();
         let overdue = self.timeout.is_some_and(|timeout| self.stalled >= timeout);
         let affordable = overdue || self.peers.addresses.len() <= SMALL_GROUP;
-        self.peers.missing(ranks, affordable && pending.contains(&Pending::Collective))
+        let is_collective = matches!(pending[..], [Pending::Agreement | Pending::Collective, ..]);
+        self.peers.missing(ranks, affordable && is_collective)
     }
 }

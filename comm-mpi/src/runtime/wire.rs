@@ -8,8 +8,9 @@ use comm_local::drive;
 
 use super::agreement::AgreementBuffers;
 use super::ffi::BorrowedRequest;
-use super::peers::{Peers, Pending, Tag};
+use super::peers::{Peers, Pending};
 use super::progress::{Transfers, complete};
+use super::tags::Tag;
 
 pub(super) struct MpiWire<'a> {
     pub peers: &'a mut Peers,

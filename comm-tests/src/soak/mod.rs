@@ -6,6 +6,9 @@
 
 mod draw;
 mod group;
+mod reuse;
+mod shim;
+mod system;
 
 use std::fmt;
 
@@ -13,6 +16,9 @@ use comm_api::prelude::*;
 
 pub use draw::Dice;
 use group::{Group, Pending};
+pub use reuse::duplicate_and_drop;
+pub use shim::Shim;
+pub use system::in_forked_child;
 
 /// The most splits that are alive at once, and the most started calls that nothing has waited for.
 const MAX_SPLITS: usize = 4;

@@ -13,10 +13,14 @@ mod isolation;
 mod limits;
 mod losses;
 mod marks;
+#[cfg(feature = "mpi")]
+mod mpi_exits;
 mod programs;
 mod props;
 mod reports;
+mod reuse;
 mod scenario;
+mod stragglers;
 #[cfg(feature = "mpi")]
 mod wrapped;
 
@@ -37,8 +41,12 @@ const TOPICS: &[(&str, &[Scenario])] = &[
     ("isolation", isolation::SCENARIOS),
     ("limits", limits::SCENARIOS),
     ("losses", losses::SCENARIOS),
+    #[cfg(feature = "mpi")]
+    ("mpi_exits", mpi_exits::SCENARIOS),
     ("programs", programs::SCENARIOS),
     ("reports", reports::SCENARIOS),
+    ("reuse", reuse::SCENARIOS),
+    ("stragglers", stragglers::SCENARIOS),
     #[cfg(feature = "mpi")]
     ("wrapped", wrapped::SCENARIOS),
 ];

@@ -1,20 +1,38 @@
-//! Programs that start and end MPI themselves, and wrap a communicator of theirs.
+//! Programs that start and end MPI themselves, and wrap a communicator of theirs or call `init`.
 
-use comm_api::ErrorKind::Backend;
+use comm_api::ErrorKind::{Backend, PeerLost, Unsupported};
 use comm_api::prelude::*;
 use comm_api::{Config, MpiCommunicator, Result};
 use comm_mpi::mpi::topology::{Color, SimpleCommunicator};
 use comm_mpi::mpi::traits::{Communicator as _, Destination, Source};
 use comm_mpi::mpi::{Threading, initialize_with_threading};
 use comm_tests::harness::path::Path;
+use comm_tests::soak::{Shim, in_forked_child};
 
 use crate::endings::{only_rank_0_looks, send_and_leave};
 use crate::props::{bad_send, fail_in_a_barrier};
-use crate::scenario::{Play, Rank, Scenario, expect};
+use crate::scenario::{DEADLINE, Play, Rank, Scenario, expect};
 
-const fn wrapped(name: &'static str, ranks: usize, play: fn(&Rank) -> Result<()>) -> Scenario {
+pub const fn wrapped(name: &'static str, ranks: usize, play: fn(&Rank) -> Result<()>) -> Scenario {
     let scenario = Scenario::new(name, ranks, play).on(&[Path::Mpi, Path::MpiAlone]);
     scenario.entered(|config, play| wrap(Threading::Multiple, config, play))
+}
+
+/// The program calls `mpi::initialize`, so no thread of ours may call MPI, and then `init`.
+pub const fn single_threaded(
+    name: &'static str,
+    ranks: usize,
+    play: fn(&Rank) -> Result<()>,
+) -> Scenario {
+    let paths = &[Path::Mpi, Path::MpiAlone, Path::MpiMachines];
+    Scenario::new(name, ranks, play).on(paths).entered(|config, play| {
+        let universe = comm_mpi::mpi::initialize().unwrap();
+        let world = comm_api::init_with(config)?;
+        play(world.clone())?;
+        drop(universe);
+        assert!(world.barrier().is_err(), "a call was made after MPI_Finalize");
+        Ok(())
+    })
 }
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -35,6 +53,13 @@ pub const SCENARIOS: &[Scenario] = &[
     wrapped("other_threads_need_threading_multiple", 2, call_from_another_thread)
         .on(&[Path::MpiAlone])
         .entered(|config, play| wrap(Threading::Serialized, config, play)),
+    wrapped("a_rank_that_finalizes_is_lost", 3, finalize_early),
+    single_threaded("after_init_a_rank_that_finalizes_is_lost", 3, finalize_early),
+    single_threaded("after_init_started_work_is_finished_at_finalize", 2, only_rank_0_looks)
+        .on(&[Path::Mpi]),
+    wrapped("a_forked_child_stays_out_of_mpi", 2, finalize_in_a_child).judged(|stage| {
+        Shim::WatchForks.preload(stage.job(), &stage.marks.0).run().assert_success();
+    }),
 ];
 
 fn wrap(threading: Threading, config: Config, play: Play<'_>) -> Result<()> {
@@ -62,6 +87,29 @@ fn wrap_a_split(rank: &Rank) -> Result<()> {
     }
     drop(theirs);
     ours.barrier()
+}
+
+fn finalize_early(rank: &Rank) -> Result<()> {
+    if rank.rank() != 1 {
+        let outcome = rank.with_timeout(DEADLINE * 5).recv(&mut [0u8], 1);
+        expect(outcome, PeerLost, &[1], &["it has exited"]);
+    }
+    Ok(())
+}
+
+/// The child ends as one does that returns from `main` with the `Universe` in scope.
+fn finalize_in_a_child(rank: &Rank) -> Result<()> {
+    let outcome = in_forked_child(|| {
+        let wrapped = MpiCommunicator::wrap(&SimpleCommunicator::world(), Config::new());
+        expect(wrapped, Unsupported, &[], &["forked child"]);
+        // SAFETY: in a child, the shim's `MPI_Finalize` only runs our callback.
+        unsafe { comm_mpi::mpi::ffi::MPI_Finalize() == 0 }
+    });
+    assert_eq!(outcome, Ok(()));
+    let mut ranks = 1u32;
+    rank.all_reduce(&mut ranks, ReduceOp::Sum)?;
+    assert_eq!(ranks, 2);
+    Ok(())
 }
 
 fn call_from_another_thread(rank: &Rank) -> Result<()> {

@@ -4,9 +4,9 @@ use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicI64;
 
 use comm_core::Result;
-use comm_core::base::limits::MAX_SEGMENT_BYTES;
 use comm_core::wait::Wait;
 use mpi::ffi;
 
@@ -27,6 +27,9 @@ pub struct Address {
     pub comm: Comm<'static>,
     pub rank: usize,
     pub tag: c_int,
+    /// A send adds 1 to it, and a receive takes 1 away unless it is cancelled. It is read only after a
+    /// lock has ordered those.
+    pub unmatched: &'static AtomicI64,
 }
 
 impl<'a> Comm<'a> {
@@ -79,28 +82,33 @@ impl Comm<'static> {
 
     /// Receives and drops the unexpected messages with this tag or, with `None`, any. MPI would keep
     /// them for ever, search past them at every receive, and may complain of them when finalized.
-    pub fn discard(self, tag: Option<c_int>) {
+    pub fn discard(self, tag: Option<c_int>, unmatched: &'static AtomicI64) {
         // SAFETY: the static is a constant.
         let tag = tag.unwrap_or(unsafe { ffi::RSMPI_ANY_TAG });
-        // The receive matches at once, and dropping the request waits for it.
-        let receive = |from| OwnedRequest::new(vec![0; MAX_SEGMENT_BYTES]).recv(0, from).ok();
-        while self.probe(tag).ok().flatten().and_then(receive).is_some() {}
+        while let Ok(Some((rank, len))) = self.probe(tag) {
+            let mut request = OwnedRequest::new(vec![0; len]);
+            if request.recv(0, Address { comm: self, rank, tag, unmatched }).is_err() {
+                break;
+            }
+            request.abandon();
+        }
     }
 
-    pub fn barrier(self) -> Result<Request> {
-        // SAFETY: the handle is live.
-        Request::start("MPI_Ibarrier", |raw| unsafe { ffi::MPI_Ibarrier(self.0, raw) })
-    }
-
-    /// The source of an unexpected message with this tag.
-    pub fn probe(self, tag: c_int) -> Result<Option<Address>> {
-        let (mut found, mut status) = (0, MaybeUninit::<ffi::MPI_Status>::zeroed());
+    /// The source and length of an unexpected message with this tag.
+    pub fn probe(self, tag: c_int) -> Result<Option<(usize, usize)>> {
+        let (mut found, mut len, mut status) = (0, 0, MaybeUninit::<ffi::MPI_Status>::zeroed());
         // SAFETY: the handle is live, and the pointers are to locals.
         call("MPI_Iprobe", || unsafe {
             ffi::MPI_Iprobe(ffi::RSMPI_ANY_SOURCE, tag, self.0, &mut found, status.as_mut_ptr())
         })?;
-        // SAFETY: a status holds only integers.
-        let rank = unsafe { status.assume_init() }.MPI_SOURCE as usize;
-        Ok((found != 0).then_some(Address { comm: self, rank, tag }))
+        if found == 0 {
+            return Ok(None);
+        }
+        // SAFETY: the probe has filled in the status.
+        call("MPI_Get_count", || unsafe {
+            ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len)
+        })?;
+        // SAFETY: as above.
+        Ok(Some((unsafe { status.assume_init() }.MPI_SOURCE as usize, len.max(0) as usize)))
     }
 }

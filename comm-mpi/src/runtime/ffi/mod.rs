@@ -5,10 +5,12 @@
 //! `MPI_THREAD_SERIALIZED`, and lets a call be refused once MPI has been finalized.
 
 mod comm;
+mod deadline;
 mod flush;
 mod process;
 mod request;
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::Mutex;
 use std::thread::ThreadId;
@@ -18,8 +20,9 @@ use comm_core::{Error, Result};
 use mpi::ffi;
 
 pub use comm::{Address, Comm};
+pub use deadline::abort_after;
 pub use process::{abort, abort_with, close, finalize, library_version, start};
-pub use request::{BorrowedRequest, OwnedRequest, Request};
+pub use request::{BorrowedRequest, OwnedRequest, Request, Sum, test_abandoned};
 
 enum Access {
     Closed,
@@ -29,6 +32,16 @@ enum Access {
 }
 
 static ACCESS: Mutex<Access> = Mutex::new(Access::Closed);
+
+thread_local! {
+    static INSIDE_MPI: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is in one of our MPI calls, with the lock held. An exit hook can be, since some
+/// MPIs call `exit` on a fatal error and in `MPI_Abort`.
+pub fn is_inside_mpi() -> bool {
+    INSIDE_MPI.get()
+}
 
 fn check(name: &str, code: c_int) -> Result<()> {
     if code == 0 {
@@ -40,6 +53,13 @@ fn check(name: &str, code: c_int) -> Result<()> {
     Err(Error::backend(format!("{name} failed: {}", peer_text(&text))))
 }
 
+fn inside_mpi(function: impl FnOnce() -> c_int) -> c_int {
+    INSIDE_MPI.set(true);
+    let code = function();
+    INSIDE_MPI.set(false);
+    code
+}
+
 /// Makes one call, if MPI is up and this thread may.
 fn call(name: &str, function: impl FnOnce() -> c_int) -> Result<()> {
     match *lock(&ACCESS) {
@@ -48,6 +68,6 @@ fn call(name: &str, function: impl FnOnce() -> c_int) -> Result<()> {
             "MPI was initialized for one thread; other threads and started calls need \
              `mpi::initialize_with_threading(Threading::Multiple)`",
         )),
-        _ => check(name, function()),
+        _ => check(name, inside_mpi(function)),
     }
 }

@@ -3,12 +3,16 @@
 use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use comm_core::base::{lock, peer_text};
 use comm_core::{Error, ErrorKind, Result};
 use mpi::ffi;
 
-use super::{ACCESS, Access, check};
+use super::{ACCESS, Access, abort_after, check, inside_mpi};
+
+/// `MPI_Abort` waits for the launcher or calls `exit`, and either can hang.
+const ABORT_WAIT: Duration = Duration::from_secs(10);
 
 /// The MPI library's name and version. MPI need not be initialized.
 pub fn library_version() -> String {
@@ -100,10 +104,11 @@ pub fn finalize() {
 /// Ends the whole job, unless MPI has been finalized.
 pub fn abort(status: i32) {
     super::flush::flush_output();
+    let _timer = abort_after(ABORT_WAIT, format!("MPI_Abort has not returned in {ABORT_WAIT:?}"));
     let access = lock(&ACCESS);
     if !matches!(*access, Access::Closed) {
         // SAFETY: MPI is up, and the static is a constant.
-        unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, status) };
+        inside_mpi(|| unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, status) });
     }
 }
 

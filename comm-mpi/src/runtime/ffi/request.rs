@@ -1,20 +1,27 @@
 //! Non-blocking operations, and the memory that they hold.
 
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use comm_core::base::lock;
 use comm_core::wait::{Awaited, Pace, Progress, sleep_until};
 use comm_core::{Error, Result};
 use mpi::ffi;
 
-use super::{Address, abort_with, call};
+use super::{Address, Comm, abort_with, call};
 
 /// An operation in flight, or none. Dropping it leaves the operation running.
 #[derive(Default)]
 pub struct Request {
     raw: Option<ffi::MPI_Request>,
-    is_receive: bool,
+    /// For a receive, the count that it has been taken from.
+    unmatched: Option<&'static AtomicI64>,
+    is_cancelling: bool,
 }
 
 // SAFETY: as for `Comm`.
@@ -28,7 +35,7 @@ impl Request {
         // SAFETY: the static is a constant.
         let mut raw = unsafe { ffi::RSMPI_REQUEST_NULL };
         call(name, || function(&mut raw))?;
-        Ok(Self { raw: Some(raw), is_receive: false })
+        Ok(Self { raw: Some(raw), ..Self::default() })
     }
 
     /// # Safety
@@ -40,6 +47,7 @@ impl Request {
         *self = Self::start("MPI_Isend", |raw| unsafe {
             ffi::MPI_Isend(data, len, ffi::RSMPI_UINT8_T, rank, to.tag, to.comm.0, raw)
         })?;
+        to.unmatched.fetch_add(1, Relaxed);
         Ok(())
     }
 
@@ -52,7 +60,8 @@ impl Request {
         *self = Self::start("MPI_Irecv", |raw| unsafe {
             ffi::MPI_Irecv(data, len, ffi::RSMPI_UINT8_T, rank, from.tag, from.comm.0, raw)
         })?;
-        self.is_receive = true;
+        from.unmatched.fetch_sub(1, Relaxed);
+        self.unmatched = Some(from.unmatched);
         Ok(())
     }
 
@@ -68,10 +77,23 @@ impl Request {
     /// Makes progress, and says whether nothing is in flight any more.
     pub fn test(&mut self) -> Result<bool> {
         let Some(raw) = &mut self.raw else { return Ok(true) };
-        let mut done = 0;
-        // SAFETY: the request is live, since it is forgotten below once MPI has freed it.
-        let tested =
-            call("MPI_Test", || unsafe { ffi::MPI_Test(raw, &mut done, ffi::RSMPI_STATUS_IGNORE) });
+        let (mut done, mut cancelled, mut status) =
+            (0, 0, MaybeUninit::<ffi::MPI_Status>::uninit());
+        // SAFETY: the request is live, since it is forgotten below once MPI has freed it. The status is
+        // read only once MPI has filled it in.
+        let tested = call("MPI_Test", || unsafe {
+            let status =
+                if self.is_cancelling { status.as_mut_ptr() } else { ffi::RSMPI_STATUS_IGNORE };
+            match ffi::MPI_Test(raw, &mut done, status) {
+                0 if done != 0 && self.is_cancelling => {
+                    ffi::MPI_Test_cancelled(status, &mut cancelled)
+                }
+                code => code,
+            }
+        });
+        if let Some(unmatched) = self.unmatched.filter(|_| cancelled != 0) {
+            unmatched.fetch_add(1, Relaxed);
+        }
         // SAFETY: the static is a constant.
         if done != 0 || *raw == unsafe { ffi::RSMPI_REQUEST_NULL } {
             self.raw = None;
@@ -82,11 +104,18 @@ impl Request {
     /// Tries to end the operation early, and says whether MPI is done with its memory. Only an
     /// unmatched receive can be cancelled.
     pub fn cancel(&mut self) -> bool {
-        if let (Some(raw), true) = (&mut self.raw, std::mem::take(&mut self.is_receive)) {
+        if let (Some(raw), true) = (&mut self.raw, self.unmatched.is_some() && !self.is_cancelling)
+        {
+            self.is_cancelling = true;
             // SAFETY: the request is live.
             _ = call("MPI_Cancel", || unsafe { ffi::MPI_Cancel(raw) });
             sleep_until(Some(Duration::from_millis(100)), || !matches!(self.test(), Ok(false)));
         }
+        self.has_ended()
+    }
+
+    /// Makes progress, and says whether MPI is done with the memory, with an error or without.
+    fn has_ended(&mut self) -> bool {
         _ = self.test();
         !self.is_active()
     }
@@ -107,6 +136,42 @@ impl Awaited for Request {
     }
 }
 
+/// A sum over a communicator's ranks, by MPI's own all-reduce.
+pub struct Sum {
+    request: Request,
+    /// The input and the output. Leaked, since a collective cannot be cancelled.
+    values: *mut [[i64; 2]; 2],
+}
+
+impl Sum {
+    pub fn start(comm: Comm<'static>, own: [i64; 2]) -> Result<Self> {
+        let values = Box::into_raw(Box::new([own, [0; 2]]));
+        let input = values.cast::<[i64; 2]>();
+        // SAFETY: the handle is live, and both arrays are in `values`, which is never freed.
+        let request = Request::start("MPI_Iallreduce", |raw| unsafe {
+            let (output, dtype) = (input.add(1).cast(), ffi::RSMPI_INT64_T);
+            ffi::MPI_Iallreduce(input.cast(), output, 2, dtype, ffi::RSMPI_SUM, comm.0, raw)
+        })?;
+        Ok(Self { request, values })
+    }
+
+    /// Makes progress, and gives the sum once it is known.
+    pub fn test(&mut self) -> Result<Option<[i64; 2]>> {
+        // SAFETY: MPI is done with the memory.
+        Ok(self.request.test()?.then(|| unsafe { (*self.values)[1] }))
+    }
+}
+
+/// Requests that nothing waits for any more, with their buffers.
+static ABANDONED: Mutex<Vec<(Request, Vec<u8>)>> = Mutex::new(Vec::new());
+
+/// Frees the abandoned requests that have ended, and says how many have not.
+pub fn test_abandoned() -> usize {
+    let mut abandoned = lock(&ABANDONED);
+    abandoned.retain_mut(|(request, _)| !request.has_ended());
+    abandoned.len()
+}
+
 /// A request that owns its buffer, and so can be abandoned if the peer never comes.
 #[derive(Default)]
 pub struct OwnedRequest {
@@ -125,7 +190,7 @@ impl OwnedRequest {
     }
 
     pub fn send(&mut self, part: Range<usize>, to: Address) -> Result<()> {
-        // SAFETY: while the request is active, `bytes` hides the buffer and `drop` leaks it.
+        // SAFETY: while the request is active, `bytes` hides the buffer and `drop` keeps it.
         unsafe { self.request.send(&self.bytes[part], to) }
     }
 
@@ -138,12 +203,22 @@ impl OwnedRequest {
     pub fn test(&mut self) -> Result<bool> {
         self.request.test()
     }
+
+    pub fn cancel(&mut self) {
+        self.request.cancel();
+    }
+
+    /// Lets a receive that has matched run to its end, without waiting for it.
+    pub fn abandon(mut self) {
+        self.request.unmatched = None;
+    }
 }
 
 impl Drop for OwnedRequest {
     fn drop(&mut self) {
         if !self.request.cancel() {
-            std::mem::take(&mut self.bytes).leak();
+            lock(&ABANDONED)
+                .push((std::mem::take(&mut self.request), std::mem::take(&mut self.bytes)));
         }
     }
 }

@@ -4,36 +4,46 @@
 //! So an exit hook finalizes after a success and aborts the job after a failure, and nothing is done on
 //! drop. If the program initialized MPI, it finalizes too, and the same shutdown runs as that begins.
 
-use std::sync::Mutex;
-use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use comm_core::base::lock;
-use comm_core::process::{at_exit, spawn, spawn_periodic, warn};
+use comm_core::process::{Owner, at_exit, spawn_periodic, warn};
 use comm_core::wait::Wait;
 use comm_core::{Error, ErrorKind, Result};
 
-use super::detector::{self, Membership};
-use super::ffi::{self, Comm};
+use super::{detector, ffi};
 
-/// How often the monitor thread replies to queries while this rank is busy elsewhere.
+/// How often the monitor thread runs the failure detector while this rank is busy elsewhere.
 const MONITOR_PERIOD: Duration = Duration::from_millis(100);
 
+/// The process that has started MPI, or tried to. Its forked children must leave MPI alone.
+static OWNER: OnceLock<Owner> = OnceLock::new();
 static STARTED: Mutex<bool> = Mutex::new(false);
 
 /// The name under which hooks wait for the program to finalize MPI.
 pub const LIBRARY: &str = "MPI";
 
 pub(super) fn start(wait: &Wait<'_>) -> Result<()> {
+    OWNER.get_or_init(Owner::current).check()?;
     let mut started = lock(&STARTED);
     if *started {
         return Ok(());
     }
-    let how = guarded(wait, || ffi::start(finalizing))?;
+    // MPI's own start-up can take seconds, whatever the deadline for calls.
+    let timer = wait.timeout().map(|timeout| {
+        let limit = timeout.max(Duration::from_secs(30));
+        let cause = format!("MPI_Init has not returned in {limit:?}: does every rank call `init`?");
+        ffi::abort_after(limit, wait.explain(Error::new(ErrorKind::Timeout, cause)).to_string())
+            .inspect_err(|error| warn(&format!("MPI_Init has no deadline: {error}")))
+    });
+    let how = ffi::start(finalizing)?;
+    drop(timer);
     *started = true;
     if how.by_us {
         // Finalizing calls `finalizing` too, but by then our calls are refused.
         at_exit(|status| match status {
+            _ if ffi::is_inside_mpi() => {}
             0 => {
                 shut_down();
                 ffi::finalize();
@@ -41,36 +51,18 @@ pub(super) fn start(wait: &Wait<'_>) -> Result<()> {
             _ => ffi::abort(status),
         });
     }
-    if how.multithreaded {
-        // Without it, a rank that is busy elsewhere is only named less precisely in errors.
-        _ = spawn_periodic("mpi-monitor", MONITOR_PERIOD, detector::poll_all);
+    if how.multithreaded
+        && let Err(error) = spawn_periodic("mpi-monitor", MONITOR_PERIOD, detector::poll_all)
+    {
+        warn(&format!("other machines will hear from this rank only during its calls: {error}"));
     }
     Ok(())
 }
 
-/// Runs `blocking`, which nothing can interrupt, and ends the process if it passes the deadline.
-fn guarded<T>(wait: &Wait<'_>, blocking: impl FnOnce() -> T) -> T {
-    let (_running, ended) = channel::<()>();
-    // MPI's own start-up can take seconds, whatever the deadline for calls.
-    if let Some(limit) = wait.timeout().map(|timeout| timeout.max(Duration::from_secs(30))) {
-        let cause = format!("MPI_Init has not returned in {limit:?}: does every rank call `init`?");
-        let error = wait.explain(Error::new(ErrorKind::Timeout, cause));
-        _ = spawn("mpi-init", move || {
-            if ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
-                warn(&error.to_string());
-                std::process::abort();
-            }
-        });
-    }
-    blocking()
-}
-
-/// Makes a private copy of `parent`, and enters the group of all its `size` ranks.
-pub(super) fn enroll(parent: Comm, size: usize, wait: &Wait<'_>) -> Result<Membership> {
-    detector::start(parent.duplicate(wait)?, size)
-}
-
 fn finalizing() {
+    if !OWNER.get().is_some_and(|owner| owner.is_current()) {
+        return;
+    }
     // The `mpi` crate finalizes as a panic unwinds, and would wait there for ranks that wait for this one.
     if std::thread::panicking() {
         ffi::abort(101);

@@ -1,0 +1,20 @@
+//! A deadline for the MPI calls that block, and that nothing can interrupt.
+
+use std::io::Write;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::time::Duration;
+
+use comm_core::Result;
+use comm_core::process::spawn;
+
+/// Prints `message` and aborts the process after `limit`, unless the result has been dropped by then.
+pub fn abort_after(limit: Duration, message: String) -> Result<Sender<()>> {
+    let (running, ended) = channel();
+    let watch = move || {
+        if ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+            _ = std::io::stderr().write_all(format!("comm: {message}\n").as_bytes());
+            std::process::abort();
+        }
+    };
+    spawn("mpi-timer", watch).map(|_| running)
+}
