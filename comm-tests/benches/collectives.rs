@@ -95,8 +95,9 @@ fn relaunch(launcher: comm_tests::harness::job::Launcher, backend: &str) {
         comm_tests::harness::job::Job::new(launcher, 2, program).args(std::env::args_os().skip(1));
     let outcome = job.env("COMM_BACKEND", backend).limit(Duration::from_secs(3600)).run();
     match outcome.stderr.lines().find(|line| line.contains("was asked for, but cannot be used")) {
-        Some(reason) => eprintln!("skipped {backend}: {reason}"),
-        None => print!("{}", outcome.assert_success().stdout),
+        // A machine may lack a GPU. A build with MPI has no such excuse.
+        Some(reason) if backend == "nccl" => eprintln!("skipped {backend}: {reason}"),
+        _ => print!("{}", outcome.assert_success().stdout),
     }
 }
 
