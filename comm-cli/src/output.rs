@@ -10,12 +10,12 @@ use rustix::io::{Errno, retry_on_intr, write};
 
 /// Our standard output or standard error.
 #[derive(Clone, Copy)]
-pub enum Stream {
+pub enum StdStream {
     Out,
     Err,
 }
 
-impl Stream {
+impl StdStream {
     /// Writes all of `bytes`, with no other thread's bytes among them.
     pub fn write(self, bytes: &[u8]) -> Result<()> {
         match self {
@@ -42,13 +42,13 @@ fn write_all(to: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
 
 /// Prints a line to standard output.
 pub fn print(line: impl Display) -> Result<()> {
-    Stream::Out.write(format!("{line}\n").as_bytes())
+    StdStream::Out.write(format!("{line}\n").as_bytes())
 }
 
 /// Prints a line to standard error in one write, so that the ranks' output does not split it.
 pub fn complain(message: impl Display) {
     // If this fails there is nobody left to tell.
-    let _ = Stream::Err.write(format!("commctl: {message}\n").as_bytes());
+    let _ = StdStream::Err.write(format!("commctl: {message}\n").as_bytes());
 }
 
 /// An error and its causes. The library's errors quote their own causes, so the list ends at one.

@@ -1,9 +1,9 @@
 //! `commctl bench`: times operations and checks their results.
 
+mod benchmark;
 mod operation;
 mod shape;
 mod table;
-mod trial;
 mod values;
 
 use std::process::ExitCode;
@@ -14,9 +14,9 @@ use comm_api::prelude::*;
 use comm_api::{Config, Device, Launcher};
 
 use crate::output::print;
+use benchmark::Benchmark;
 use operation::Operation;
 use shape::Shape;
-use trial::Trial;
 
 /// The default sizes, in bytes.
 const SWEEP: [usize; 6] = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
@@ -39,25 +39,18 @@ pub struct Args {
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     iters: Option<u32>,
     /// Where the buffers are: cpu, cuda (each rank's own GPU) or cuda:N
-    #[arg(long, default_value = "cpu", value_parser = placement)]
-    device: Placement,
+    #[arg(long, default_value = "cpu", value_parser = device)]
+    device: DeviceChoice,
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
 }
 
-#[derive(Clone, Copy)]
-enum Placement {
-    On(Device),
-    OwnGpu,
-}
+/// `None` is each rank's own GPU.
+type DeviceChoice = Option<Device>;
 
-fn placement(text: &str) -> comm_api::Result<Placement> {
-    if text.trim().eq_ignore_ascii_case("cuda") {
-        Ok(Placement::OwnGpu)
-    } else {
-        text.parse().map(Placement::On)
-    }
+fn device(text: &str) -> comm_api::Result<DeviceChoice> {
+    (!text.trim().eq_ignore_ascii_case("cuda")).then(|| text.parse()).transpose()
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
@@ -74,17 +67,12 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     }
 
     let comm = match args.device {
-        Placement::On(device @ Device::Cuda(_)) => {
-            comm_api::init_with(Config::new().device(device))?
-        }
+        Some(gpu @ Device::Cuda(_)) => comm_api::init_with(Config::new().device(gpu))?,
         _ => comm_api::init()?,
     };
     let device = match (args.device, comm.device()) {
-        (Placement::On(device), _) | (_, device @ Device::Cuda(_)) => device,
-        #[cfg(feature = "nccl")]
+        (Some(device), _) | (None, device @ Device::Cuda(_)) => device,
         _ => Device::Cuda(comm_core::gpu::ordinal_for(comm.local_rank())?),
-        #[cfg(not(feature = "nccl"))]
-        _ => Device::Cuda(comm.local_rank()),
     };
     let results = table::measure(args, &comm, device, &rows)?;
     if args.json && comm.rank() == 0 {
@@ -117,12 +105,12 @@ fn rows(args: &Args, ranks: usize) -> Result<Vec<(Operation, Shape)>> {
             rows.extend(counts.map(|count| (op, Shape::flat(count))));
             continue;
         };
-        let (count, name) = (shape.count(), op.name());
+        let count = shape.count;
         let bytes = count.checked_mul(dtype.size()).and_then(|bytes| isize::try_from(bytes).ok());
         bytes.with_context(|| format!("--shape {shape} of {dtype} overflows the address space"))?;
         ensure!(
             count.is_multiple_of(parts),
-            "{name} gives each rank an equal part, but the {count} elements of --shape {shape} do not divide by {ranks}"
+            "{op} gives each rank an equal part, but the {count} elements of --shape {shape} do not divide by {ranks}"
         );
         rows.push((op, shape.clone()));
     }
@@ -132,6 +120,6 @@ fn rows(args: &Args, ranks: usize) -> Result<Vec<(Operation, Shape)>> {
 /// Runs a checked f32 all-reduce on the communicator's own device. Returns the ranks that got it wrong.
 pub fn wrong_ranks_of_all_reduce(comm: &AnyCommunicator, count: usize) -> Result<Vec<usize>> {
     let (op, shape) = (Operation::AllReduce, &Shape::flat(count));
-    let trial = Trial { comm, device: comm.device(), op, shape, iters: 1, seed: 0 };
-    Ok(values::dispatch(DType::F32, trial)?.wrong_ranks)
+    let benchmark = Benchmark { comm, device: comm.device(), op, shape, iters: 1, seed: 0 };
+    Ok(values::dispatch(DType::F32, benchmark)?.wrong_ranks)
 }

@@ -1,8 +1,11 @@
 //! The operations that can be timed: what each rank holds before and after, and how to call it.
 
+use std::fmt;
+
+use comm_api::Result;
 use comm_api::prelude::*;
 
-use super::values::{Origin, Run};
+use super::values::{Origin, Segment};
 
 const ROOT: usize = 0;
 
@@ -22,20 +25,21 @@ pub enum Operation {
     P2p,
 }
 
-/// What one rank's buffers hold, run after run.
-pub struct Plan {
-    pub input: Vec<Run>,
+/// What one rank's buffers hold, as consecutive segments.
+pub struct Contents {
+    pub input: Vec<Segment>,
     /// What the output holds before the call, if the operation works in place.
-    pub in_place: Option<Vec<Run>>,
-    pub expected: Vec<Run>,
+    pub in_place: Option<Vec<Segment>>,
+    pub expected: Vec<Segment>,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(clap::ValueEnum::to_possible_value(self).ok_or(fmt::Error)?.get_name())
+    }
 }
 
 impl Operation {
-    pub fn name(self) -> String {
-        clap::ValueEnum::to_possible_value(&self)
-            .map_or_else(String::new, |value| value.get_name().into())
-    }
-
     /// Whether the tensor is cut into one equal part for each rank.
     pub fn is_sharded(self) -> bool {
         !matches!(self, Self::AllReduce | Self::Broadcast | Self::Reduce | Self::P2p)
@@ -52,16 +56,19 @@ impl Operation {
     }
 
     /// The buffers of `rank`, for a whole tensor of `count` elements.
-    pub fn plan(self, count: usize, rank: usize, ranks: usize) -> Plan {
+    pub fn contents(self, count: usize, rank: usize, ranks: usize) -> Contents {
         let part = count / ranks;
-        let whole = |origin| vec![Run { origin, start: 0, len: count }];
-        let shard = |origin, index| Run { origin, start: index * part, len: part };
+        let whole = |origin| vec![Segment { origin, start: 0, len: count }];
+        let shard = |origin, index| Segment { origin, start: index * part, len: part };
         let from_each = |index| (0..ranks).map(|from| shard(Origin::Rank(from), index)).collect();
-        let on_root = |runs| if rank == ROOT { runs } else { Vec::new() };
+        let on_root = |segments| if rank == ROOT { segments } else { Vec::new() };
         let (own, roots) = (Origin::Rank(rank), Origin::Rank(ROOT));
-        let in_place =
-            |after| Plan { input: Vec::new(), in_place: Some(whole(own)), expected: whole(after) };
-        let apart = |input, expected| Plan { input, in_place: None, expected };
+        let in_place = |after| Contents {
+            input: Vec::new(),
+            in_place: Some(whole(own)),
+            expected: whole(after),
+        };
+        let apart = |input, expected| Contents { input, in_place: None, expected };
         match self {
             Self::AllReduce => in_place(Origin::Sum),
             Self::Reduce => in_place(if rank == ROOT { Origin::Sum } else { own }),
@@ -75,12 +82,7 @@ impl Operation {
         }
     }
 
-    pub fn call(
-        self,
-        comm: &AnyCommunicator,
-        out: &mut Tensor,
-        input: &Tensor,
-    ) -> comm_api::Result<()> {
+    pub fn call(self, comm: &AnyCommunicator, out: &mut Tensor, input: &Tensor) -> Result<()> {
         match self {
             Self::AllReduce => comm.all_reduce(out, ReduceOp::Sum),
             Self::AllGather => comm.all_gather_base(out, input),

@@ -7,21 +7,14 @@ use anyhow::{Context, Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shape {
-    dims: Vec<usize>,
-    count: usize,
+    pub dims: Vec<usize>,
+    /// The product of `dims`.
+    pub count: usize,
 }
 
 impl Shape {
     pub fn flat(count: usize) -> Self {
         Self { dims: vec![count], count }
-    }
-
-    pub fn dims(&self) -> &[usize] {
-        &self.dims
-    }
-
-    pub fn count(&self) -> usize {
-        self.count
     }
 }
 
@@ -57,7 +50,7 @@ mod tests {
     #[test]
     fn every_spelling_gives_the_same_shape() {
         for text in ["(1024,4096)", " ( 1024, 4096 ) ", "[1024, 4096]", "1024,4096", "1024x4096"] {
-            assert_eq!(text.parse::<Shape>().unwrap().dims(), [1024, 4096], "{text}");
+            assert_eq!(text.parse::<Shape>().unwrap().dims, [1024, 4096], "{text}");
         }
         assert_eq!("(6,)".parse::<Shape>().unwrap(), Shape::flat(6));
         for text in ["", "(1,2", "1,,2", "-1", "1.5", "2x", "4294967296x4294967296"] {

@@ -6,7 +6,7 @@ use comm_api::prelude::*;
 use comm_core::base::RankList;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::trial::{Measurement, Trial};
+use super::benchmark::{Benchmark, Measurement};
 use super::{Args, Operation, Shape, values};
 use crate::output::{complain, print};
 
@@ -31,44 +31,31 @@ pub fn measure(
 
     let (backend, ranks, dtype) = (comm.backend(), comm.size(), args.dtype);
     show(format!("backend {backend}, ranks {ranks}, device {device}, dtype {dtype}\n"))?;
-    show(line(
-        ["op", "shape", "bytes", "iters", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "check"]
-            .map(Into::into),
+    show(format!(
+        "{:<14} {:>11} {:>11} {:>6} {:>12} {:>13} {:>13}  check",
+        "op", "shape", "bytes", "iters", "time (us)", "algbw (GB/s)", "busbw (GB/s)"
     ))?;
     let mut results = Vec::new();
     for &(op, ref shape) in rows {
-        bar.set_message(format!("{} {shape}", op.name()));
-        let by_size = (BYTES_TO_TIME / (shape.count() * dtype.size()).max(1)).clamp(5, 1000);
+        bar.set_message(format!("{op} {shape}"));
+        let by_size = (BYTES_TO_TIME / (shape.count * dtype.size()).max(1)).clamp(5, 1000);
         let iters = args.iters.unwrap_or(by_size as u32);
         let seed = 2 * results.len() as u64;
-        let result = values::dispatch(dtype, Trial { comm, device, op, shape, iters, seed })?;
-        if let Some(fault) = &result.fault {
-            bar.suspend(|| {
-                complain(format_args!("{} of {shape} on rank {}: {fault}", op.name(), comm.rank()))
-            });
+        let result = values::dispatch(dtype, Benchmark { comm, device, op, shape, iters, seed })?;
+        if let Some(wrong) = &result.wrong_element {
+            bar.suspend(|| complain(format!("{op} of {shape} on rank {}: {wrong}", comm.rank())));
         }
-        show(line([
-            op.name(),
-            shape.to_string(),
-            result.bytes.to_string(),
-            iters.to_string(),
-            format!("{:.2}", result.time_us),
-            format!("{:.3}", result.algbw_gb_s),
-            format!("{:.3}", result.busbw_gb_s),
-            match &result.wrong_ranks[..] {
-                [] => "ok".into(),
-                wrong => format!("WRONG on {}", RankList(wrong)),
-            },
-        ]))?;
+        let check = match &result.wrong_ranks[..] {
+            [] => "ok".into(),
+            wrong => format!("WRONG on {}", RankList(wrong)),
+        };
+        show(format!(
+            "{op:<14} {shape:>11} {:>11} {iters:>6} {:>12.2} {:>13.3} {:>13.3}  {check}",
+            result.bytes, result.time_us, result.algbw_gb_s, result.busbw_gb_s
+        ))?;
         results.push(result);
         bar.inc(1);
     }
     bar.finish_and_clear();
     Ok(results)
-}
-
-fn line([op, shape, bytes, iters, time, algbw, busbw, check]: [String; 8]) -> String {
-    format!(
-        "{op:<14} {shape:>11} {bytes:>11} {iters:>6} {time:>12} {algbw:>13} {busbw:>13}  {check}"
-    )
 }

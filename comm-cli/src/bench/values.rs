@@ -4,10 +4,10 @@
 //! dtype. So a result is compared exactly, whatever order a backend adds in.
 
 use anyhow::{Result, bail};
-use comm_api::{DType, Element, Tensor, bf16, f16};
+use comm_api::{DType, Device, Element, Tensor, bf16, f16};
 use comm_core::base::mix;
 
-use super::trial::{Measurement, Trial};
+use super::benchmark::{Benchmark, Measurement};
 
 /// Values repeat with this period, so that filling and checking run at the speed of a copy. It is
 /// prime, so that a misplaced chunk or shard does not land on its own values.
@@ -24,7 +24,7 @@ pub enum Origin {
 
 /// Consecutive elements of an origin's sequence.
 #[derive(Clone, Copy)]
-pub struct Run {
+pub struct Segment {
     pub origin: Origin,
     pub start: usize,
     pub len: usize,
@@ -45,9 +45,9 @@ macro_rules! values {
             }
         })*
 
-        pub fn dispatch(dtype: DType, trial: Trial<'_>) -> Result<Measurement> {
+        pub fn dispatch(dtype: DType, benchmark: Benchmark<'_>) -> Result<Measurement> {
             match dtype {
-                $(DType::$dtype => trial.run::<$type>(),)*
+                $(DType::$dtype => benchmark.run::<$type>(),)*
                 _ => bail!("{dtype} cannot be benchmarked"),
             }
         }
@@ -78,33 +78,30 @@ pub struct Values {
 }
 
 impl Values {
-    /// A host tensor that holds `runs`.
-    pub fn tensor<T: Value>(self, runs: &[Run]) -> Result<Tensor> {
-        let mut tensor = Tensor::zeros(T::DTYPE, &[runs.iter().map(|run| run.len).sum()])?;
+    /// A tensor on `device` that holds `segments`.
+    pub fn tensor<T: Value>(self, segments: &[Segment], device: Device) -> Result<Tensor> {
+        let mut tensor =
+            Tensor::zeros(T::DTYPE, &[segments.iter().map(|segment| segment.len).sum()])?;
         let mut rest = tensor.as_mut_slice::<T>()?;
-        for run in runs {
-            let (period, elements) = (self.period(run), rest.split_off_mut(..run.len));
+        for segment in segments {
+            let (period, elements) = (self.period(segment), rest.split_off_mut(..segment.len));
             for chunk in elements.unwrap_or_default().chunks_mut(PERIOD) {
                 chunk.copy_from_slice(&period[..chunk.len()]);
             }
         }
-        Ok(tensor)
+        Ok(tensor.into_device(device)?)
     }
 
-    /// Describes the first of `elements` that differs from `runs`.
-    pub fn first_wrong<T: Value>(self, elements: &[T], runs: &[Run]) -> Option<String> {
+    /// Describes the first of `elements` that differs from `segments`.
+    pub fn first_wrong<T: Value>(self, elements: &[T], segments: &[Segment]) -> Option<String> {
         let mut index = 0;
-        for run in runs {
-            let period = self.period::<T>(run);
-            for chunk in elements[index..index + run.len].chunks(PERIOD) {
+        for segment in segments {
+            let period = self.period::<T>(segment);
+            for chunk in elements[index..index + segment.len].chunks(PERIOD) {
                 if *chunk != period[..chunk.len()] {
                     let at = chunk.iter().zip(&period).position(|(found, right)| found != right)?;
-                    return Some(format!(
-                        "element {} is {:?}, not {:?}",
-                        index + at,
-                        chunk[at],
-                        period[at]
-                    ));
+                    let (index, found, right) = (index + at, chunk[at], period[at]);
+                    return Some(format!("element {index} is {found:?}, not {right:?}"));
                 }
                 index += chunk.len();
             }
@@ -112,7 +109,7 @@ impl Values {
         None
     }
 
-    fn period<T: Value>(self, run: &Run) -> Vec<T> {
+    fn period<T: Value>(self, segment: &Segment) -> Vec<T> {
         let addends = self.ranks.min(MAX_ADDENDS).min(T::EXACT as usize);
         let bound = if self.summed { T::EXACT / addends as u64 } else { T::EXACT };
         let number = |position: usize| {
@@ -120,14 +117,14 @@ impl Values {
                 mix(mix(self.seed, (rank as u64) << 32), position as u64) % (bound + 1)
             };
             let mut adding = (position..position + addends).map(|turn| turn % self.ranks);
-            match run.origin {
+            match segment.origin {
                 Origin::Sum => adding.map(draw).sum(),
                 Origin::Rank(rank) if !self.summed || adding.any(|it| it == rank) => draw(rank),
                 Origin::Rank(_) => 0,
             }
         };
-        (0..run.len.min(PERIOD))
-            .map(|offset| T::of(number((run.start + offset) % PERIOD)))
+        (0..segment.len.min(PERIOD))
+            .map(|offset| T::of(number((segment.start + offset) % PERIOD)))
             .collect()
     }
 }

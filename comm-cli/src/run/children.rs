@@ -73,21 +73,20 @@ pub fn signal(child: Pid, signal: Signal) -> io::Result<()> {
 
 /// Kills and reaps all descendants that we may signal. `known` children need no `/proc`.
 pub fn kill_all(known: &[Pid]) {
-    let mut children = if known.is_empty() { list() } else { known.to_vec() };
-    let mut is_first = true;
+    let mut children = known.to_vec();
     loop {
-        // One that has left its own group is not reached through it.
+        children.extend(list());
+        // A child that has left its own group is not reached through it.
         children.retain(|&child| {
             let _ = kill_process_group(child, Signal::KILL);
             kill_process(child, Signal::KILL).is_ok()
         });
-        if children.is_empty() && !is_first {
+        if children.is_empty() {
             return;
         }
-        for child in children {
+        for child in children.drain(..) {
             let _ = retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()));
         }
-        (children, is_first) = (list(), false);
     }
 }
 

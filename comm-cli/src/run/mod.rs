@@ -20,7 +20,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use supervisor::Supervisor;
 
-/// More ranks than this on one machine is a slip of the finger, and would be a fork bomb.
+/// More ranks than this on one machine is a typing error, and would be a fork bomb.
 const MAX_RANKS: i64 = 4096;
 const DEFAULT_GRACE: &str = "2";
 

@@ -12,7 +12,7 @@ use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{spawn_thread, with_limit};
-use crate::output::{Stream, complain, describe};
+use crate::output::{StdStream, complain, describe};
 
 /// Longer lines are broken, so that output with no newline takes bounded memory.
 const MAX_LINE: u64 = 1 << 20;
@@ -44,8 +44,8 @@ impl Relays {
 
     /// Relays whichever of the child's streams are piped.
     pub fn attach(&mut self, rank: usize, child: Child) -> Result<()> {
-        let out = child.stdout.map(|pipe| (OwnedFd::from(pipe), Stream::Out));
-        let err = child.stderr.map(|pipe| (OwnedFd::from(pipe), Stream::Err));
+        let out = child.stdout.map(|pipe| (OwnedFd::from(pipe), StdStream::Out));
+        let err = child.stderr.map(|pipe| (OwnedFd::from(pipe), StdStream::Err));
         for (pipe, to) in out.into_iter().chain(err) {
             let mut from = Source { pipe: pipe.into(), ended: self.ended.clone() };
             // After a failure the pipe closes, so that the rank's next write fails too.
@@ -88,7 +88,7 @@ impl Read for Source {
     }
 }
 
-fn relay(rank: usize, from: &mut Source, to: Stream) -> Result<()> {
+fn relay(rank: usize, from: &mut Source, to: StdStream) -> Result<()> {
     let mut from = BufReader::new(from);
     let mut line = format!("[{rank}] ").into_bytes();
     let prefix = line.len();

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 const FORMAT: &str = "comm-trace";
 const NEWEST_VERSION: u64 = 1;
-/// Bounds the work done on a header's word.
+/// A damaged header must not make us list billions of ranks.
 const MAX_RANKS: usize = 1 << 20;
 
 #[derive(Deserialize)]
@@ -38,7 +38,7 @@ impl Header {
     }
 }
 
-/// Ranks in it count within its group.
+/// One recorded call. Its ranks are numbered within its group.
 #[derive(Clone, Deserialize)]
 pub struct Call {
     pub group: String,
@@ -96,7 +96,7 @@ impl Call {
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-enum Line {
+enum Record {
     Header {},
     Group {
         id: String,
@@ -132,23 +132,23 @@ pub fn parse(bytes: &[u8], mut problem: impl FnMut(String)) -> Result<RankTrace>
     let mut unknown = 0;
     while let Some((line, number)) = lines.next() {
         match serde_json::from_slice(line) {
-            Ok(Line::Group { id, ranks }) if ranks.iter().all(|&rank| rank < header.size) => {
+            Ok(Record::Group { id, ranks }) if ranks.iter().all(|&rank| rank < header.size) => {
                 groups.insert(id, ranks.into());
             }
-            Ok(Line::Group { .. }) => unread.push((number, "a rank is outside the job".into())),
-            Ok(Line::Call(mut call)) => match groups.get(&call.group) {
+            Ok(Record::Group { .. }) => unread.push((number, "a rank is outside the job".into())),
+            Ok(Record::Call(mut call)) => match groups.get(&call.group) {
                 Some(members) => {
                     call.members = members.clone();
                     calls.push(*call);
                 }
                 None => unread.push((number, "its group is unknown".into())),
             },
-            Ok(Line::Header {}) => {
+            Ok(Record::Header {}) => {
                 problem(format!("another trace begins at line {number}; give each its own file"));
                 break;
             }
-            Ok(Line::End {}) => ended = true,
-            Ok(Line::Unknown) => unknown += 1,
+            Ok(Record::End {}) => ended = true,
+            Ok(Record::Unknown) => unknown += 1,
             Err(error) if error.is_eof() && lines.peek().is_none() => {}
             Err(error) => unread.push((number, error.to_string())),
         }

@@ -1,6 +1,6 @@
 //! Merges a directory of trace files into one job.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::fs;
 use std::path::Path;
 
@@ -15,8 +15,8 @@ pub struct Job {
     pub problems: Vec<String>,
 }
 
-/// One collective, or one rank's send or receive, as each rank that recorded it saw it.
-pub type Step<'a> = BTreeMap<usize, &'a Call>;
+/// One collective, or one rank's send or receive, with the record of each rank that has one.
+pub type Matched<'a> = BTreeMap<usize, &'a Call>;
 
 impl Job {
     pub fn read(dir: &Path) -> Result<Self> {
@@ -40,22 +40,18 @@ impl Job {
 
         // A rank that was killed wrote nothing, so its file may be left from an earlier job.
         traces.sort_by_key(|(_, trace)| std::cmp::Reverse(trace.header.written_ns));
-        let Some((job, size)) =
-            traces.first().map(|(_, newest)| (newest.header.job.clone(), newest.header.size))
-        else {
+        let Some((_, newest)) = traces.first() else {
             problems.push("run the job with COMM_TRACE_DIR set to this directory".into());
-            bail!(
-                "{} has no usable rank-N.jsonl: {}",
-                dir.display(),
-                super::printable(&problems.join("; "))
-            );
+            let why = super::printable(&problems.join("; "));
+            bail!("{} has no usable rank-N.jsonl: {why}", dir.display());
         };
+        let (job, size) = (newest.header.job.clone(), newest.header.size);
         let mut ranks = BTreeMap::new();
         for (name, trace) in traces {
             let (name, rank) = (name.display(), trace.header.rank);
             if (&trace.header.job, trace.header.size) != (&job, size) {
                 problems.push(format!("{name}: not used: it is from an earlier job"));
-            } else if let std::collections::btree_map::Entry::Vacant(slot) = ranks.entry(rank) {
+            } else if let Entry::Vacant(slot) = ranks.entry(rank) {
                 slot.insert(trace);
             } else {
                 problems.push(format!("{name}: not used: rank {rank} has a newer file"));
@@ -90,10 +86,6 @@ impl Job {
         }
     }
 
-    pub fn missing(&self) -> Vec<usize> {
-        (0..self.size).filter(|rank| !self.ranks.contains_key(rank)).collect()
-    }
-
     /// Whether every rank has a whole trace that it wrote at exit, with no call still running.
     pub fn is_complete(&self) -> bool {
         let is_final = |trace: &&RankTrace| {
@@ -104,22 +96,22 @@ impl Job {
         self.ranks.values().filter(is_final).count() == self.size
     }
 
-    /// Every step, in the order in which they were first entered.
-    pub fn steps(&self) -> Vec<Step<'_>> {
-        let mut collectives = BTreeMap::<_, Step<'_>>::new();
-        let mut steps = Vec::new();
+    /// All calls, matched across ranks, in the order in which they were first entered.
+    pub fn matched_calls(&self) -> Vec<Matched<'_>> {
+        let mut collectives = BTreeMap::<_, Matched<'_>>::new();
+        let mut all = Vec::new();
         for (&rank, trace) in &self.ranks {
             for call in &trace.calls {
                 match call.seq {
                     Some(seq) => {
                         _ = collectives.entry((&call.group, seq)).or_default().insert(rank, call)
                     }
-                    None => steps.push(Step::from([(rank, call)])),
+                    None => all.push(Matched::from([(rank, call)])),
                 }
             }
         }
-        steps.extend(collectives.into_values());
-        steps.sort_by_cached_key(|step| step.values().map(|call| call.start_ns).min());
-        steps
+        all.extend(collectives.into_values());
+        all.sort_by_cached_key(|calls| calls.values().map(|call| call.start_ns).min());
+        all
     }
 }

@@ -4,104 +4,87 @@ use std::time::Duration;
 
 use comm_core::base::{RankList, group_ranks};
 
-use super::analysis::{self, Blame};
-use super::file::Call;
-use super::job::{Job, Step};
+use super::analysis::{self, Blame, Stuck};
+use super::file::{Call, RankTrace};
+use super::job::{Job, Matched};
+use super::slowest::{self, Lateness};
 
 /// Each rank words its error differently, and a job may have thousands.
 const MAX_ERRORS: usize = 10;
 
+/// The report, as paragraphs with an empty line between them.
 pub fn lines(job: &Job) -> Vec<String> {
-    let steps = job.steps();
-    let stuck = analysis::stuck_calls(&steps);
+    let all = job.matched_calls();
+    let stuck = analysis::stuck_calls(&all);
+    let first = analysis::first_divergence(&all, &stuck);
+    let failures = failures(job, first);
+    let verdict = match (failures.is_empty(), job.is_complete()) {
+        (false, _) => "The job failed, but not in a recorded call.",
+        (true, true) => "No divergence: every recorded call succeeded.",
+        (true, false) => "Inconclusive: no recorded call failed, but the traces are incomplete.",
+    };
+    let seen = job.ranks.iter().map(|(&rank, trace)| (rank, last_seen(job, rank, trace, &stuck)));
+    let paragraphs = [
+        Some(files(job)),
+        Some(first.map_or_else(|| vec![verdict.into()], |calls| divergence(job, calls))),
+        (!failures.is_empty()).then(|| [vec!["Failures:".into()], failures].concat()),
+        Some([vec!["Last seen:".into()], by_rank(seen)].concat()),
+        Some(blame(&stuck).into_iter().chain([slowest(job, &all)]).collect()),
+    ];
+    paragraphs.into_iter().flatten().collect::<Vec<_>>().join(&String::new())
+}
+
+/// Which ranks have traces, and what is wrong with them.
+fn files(job: &Job) -> Vec<String> {
+    const MISSING: &str = "A rank that is killed before any warning or error writes no file.";
+    const STALE: &str = "The rank was killed or is still running, and may have gone on since.";
     let mut lines = vec![format!("Traces of {} of {} ranks.", job.ranks.len(), job.size)];
     lines.extend(job.problems.iter().map(|problem| format!("  {problem}")));
-    let missing = job.missing();
-    if !missing.is_empty() {
-        let ranks = RankList(&missing);
-        lines.push(format!(
-            "  {ranks}: no trace. A rank that is killed before any warning or error writes no file."
-        ));
-    }
-
+    let missing = (0..job.size).filter(|rank| !job.ranks.contains_key(rank));
+    lines.extend(by_rank(missing.map(|rank| (rank, format!("no trace. {MISSING}")))));
     let stale = job.ranks.iter().filter(|(_, trace)| trace.header.is_stale());
-    lines.extend(by_rank(stale.map(|(&rank, trace)| {
-        let reason = &trace.header.reason;
-        let meaning = "The rank was killed or is still running, and may have gone on since.";
-        (rank, format!("stale trace, written on {reason} and not at exit. {meaning}"))
+    lines.extend(by_rank(stale.map(|(&rank, RankTrace { header, .. })| {
+        (rank, format!("stale trace, written on {} and not at exit. {STALE}", header.reason))
     })));
-
-    lines.push(String::new());
-    let first = analysis::first_divergence(&steps, &stuck);
-    let failures = failures(job, first);
-    match first {
-        Some(step) => lines.extend(divergence(job, step)),
-        None if !failures.is_empty() => {
-            lines.push("The job failed, but not in a recorded call.".into())
-        }
-        None if job.is_complete() => {
-            lines.push("No divergence: every recorded call succeeded.".into())
-        }
-        None => lines
-            .push("Inconclusive: no recorded call failed, but the traces are incomplete.".into()),
-    }
-    if !failures.is_empty() {
-        lines.extend([String::new(), "Failures:".into()]);
-        lines.extend(failures);
-    }
-
-    lines.extend([String::new(), "Last seen:".into()]);
-    lines.extend(by_rank(job.ranks.iter().map(|(&rank, trace)| {
-        let (call, how) = match (stuck.get(&rank), trace.calls.last()) {
-            (Some((call, _)), _) => (*call, "in"),
-            (None, Some(call)) if call.outdated => {
-                (call, if trace.header.is_stale() { "went on from" } else { "in" })
-            }
-            (None, Some(call)) => (call, "after"),
-            (None, None) => {
-                return (rank, format!("before any call (written on {})", trace.header.reason));
-            }
-        };
-        let place = place(job, call).map(|place| format!(", {place}")).unwrap_or_default();
-        (
-            rank,
-            format!(
-                "{how} {}{}{place} (written on {})",
-                call.name(),
-                peers(call),
-                trace.header.reason
-            ),
-        )
-    })));
-
-    lines.push(String::new());
-    match analysis::blame(&stuck) {
-        Blame::Nobody => {}
-        Blame::Ranks(ranks) => {
-            lines.push(format!("Held up by {}: the waits lead there.", RankList(&ranks)))
-        }
-        Blame::Deadlock(ranks) => {
-            lines.push(format!("Deadlock: {} wait for each other.", RankList(&ranks)))
-        }
-    }
-    lines.push(match super::slowest::slowest(job, &steps) {
-        Some((rank, late)) => format!(
-            "Slowest: rank {rank}, last into {} of {} collectives and {:.1?} late in all.",
-            late.times_last,
-            late.collectives,
-            Duration::from_nanos(late.nanos),
-        ),
-        None => "Slowest: unknown, as no two traces share a collective that succeeded.".into(),
-    });
     lines
 }
 
-fn divergence(job: &Job, step: &Step<'_>) -> Vec<String> {
-    let Some(any) = step.values().next() else { return Vec::new() };
+fn last_seen(job: &Job, rank: usize, trace: &RankTrace, stuck: &Stuck<'_>) -> String {
+    let written = format!("(written on {})", trace.header.reason);
+    let (call, how) = match (stuck.get(&rank), trace.calls.last()) {
+        (Some((call, _)), _) => (*call, "in"),
+        (None, Some(call)) if !call.outdated => (call, "after"),
+        (None, Some(call)) => (call, if trace.header.is_stale() { "went on from" } else { "in" }),
+        (None, None) => return format!("before any call {written}"),
+    };
+    let place = place(job, call).map(|place| format!(", {place}")).unwrap_or_default();
+    format!("{how} {}{place} {written}", name_and_peers(call))
+}
+
+fn blame(stuck: &Stuck<'_>) -> Option<String> {
+    let Blame { absent, deadlocked } = analysis::blame(stuck);
+    match (&absent[..], &deadlocked[..]) {
+        ([], []) => None,
+        ([], ranks) => Some(format!("Deadlock: {} wait for each other.", RankList(ranks))),
+        (ranks, _) => Some(format!("Held up by {}: the waits lead there.", RankList(ranks))),
+    }
+}
+
+fn slowest(job: &Job, all: &[Matched<'_>]) -> String {
+    let Some((rank, Lateness { nanos, times_last, collectives })) = slowest::find(job, all) else {
+        return "Slowest: unknown, as no two traces share a collective that succeeded.".into();
+    };
+    let late = Duration::from_nanos(nanos);
+    let share = format!("{times_last} of {collectives} collectives");
+    format!("Slowest: rank {rank}, last into {share} and {late:.1?} late in all.")
+}
+
+fn divergence(job: &Job, calls: &Matched<'_>) -> Vec<String> {
+    let Some(any) = calls.values().next() else { return Vec::new() };
     let place = place(job, any).unwrap_or_else(|| "a point-to-point call".into());
     let mut lines = vec![format!("First divergence: {place}")];
-    let mut states: Vec<_> = step.iter().map(|(&rank, call)| (rank, describe(call))).collect();
-    for &rank in any.members.iter().filter(|rank| any.seq.is_some() && !step.contains_key(rank)) {
+    let mut states: Vec<_> = calls.iter().map(|(&rank, call)| (rank, describe(call))).collect();
+    for &rank in any.members.iter().filter(|rank| any.seq.is_some() && !calls.contains_key(rank)) {
         let later = |call: &Call| call.group == any.group && call.seq > any.seq;
         let state = match job.ranks.get(&rank) {
             None => "no trace",
@@ -114,7 +97,7 @@ fn divergence(job: &Job, step: &Step<'_>) -> Vec<String> {
     }
     lines.extend(by_rank(states));
     let errors =
-        step.iter().filter_map(|(rank, call)| Some((call.end_ns, rank, call.error.as_ref()?)));
+        calls.iter().filter_map(|(rank, call)| Some((call.end_ns, rank, call.error.as_ref()?)));
     if let Some((_, rank, error)) = errors.min() {
         let counting = if is_world(job, any) { "" } else { " (counting ranks within the group)" };
         lines.push(format!("  Rank {rank}'s error{counting}: {error}"));
@@ -123,14 +106,14 @@ fn divergence(job: &Job, step: &Step<'_>) -> Vec<String> {
 }
 
 /// The ranks that exited with a failure, and the fatal errors that `first` does not explain.
-fn failures(job: &Job, first: Option<&Step<'_>>) -> Vec<String> {
+fn failures(job: &Job, first: Option<&Matched<'_>>) -> Vec<String> {
     let failed = job.ranks.iter().filter(|(_, trace)| trace.header.exited_with_failure());
     let mut lines = by_rank(failed.map(|(&rank, _)| (rank, "exited with a failure".into())));
     let errors = by_rank(job.ranks.iter().filter_map(|(rank, trace)| {
         let error = trace.header.error.as_ref()?;
-        // A lost peer is a consequence, of which "Last seen" tells.
+        // A lost peer is only a consequence, and "Last seen" shows the call that it ended.
         let lost_peer = trace.calls.iter().filter(|call| call.failed_with("PeerLost"));
-        let mut explained = lost_peer.chain(first.and_then(|step| step.get(rank).copied()));
+        let mut explained = lost_peer.chain(first.and_then(|calls| calls.get(rank).copied()));
         let is_new = !explained.any(|call| call.error.as_ref() == Some(error));
         is_new.then(|| (*rank, format!("a communicator ended: {error}")))
     }));
@@ -158,33 +141,24 @@ fn place(job: &Job, call: &Call) -> Option<String> {
     Some(format!("collective {} of {group}", call.seq?))
 }
 
-fn peers(call: &Call) -> String {
+fn name_and_peers(call: &Call) -> String {
+    let peers = [("from", call.src), ("to", call.dst), ("with root at", call.root)];
     let peer =
-        |(word, rank): (_, Option<usize>)| Some(format!(" {word} rank {}", call.in_world(rank?)?));
-    [("from", call.src), ("to", call.dst), ("with root at", call.root)]
-        .into_iter()
-        .filter_map(peer)
-        .collect()
+        |(word, rank): (_, Option<_>)| Some(format!(" {word} rank {}", call.in_world(rank?)?));
+    call.name() + &peers.into_iter().filter_map(peer).collect::<String>()
 }
 
 fn describe(call: &Call) -> String {
-    let elements =
-        call.count.zip(call.dtype.as_ref()).map(|(count, dtype)| format!(", {count} x {dtype}"));
-    let op = call.op.as_ref().map(|op| format!(", {op}"));
-    let outcome = call.error_kind.as_deref().unwrap_or(if call.succeeded() {
-        "done"
-    } else if call.outdated {
-        "running when its trace was written"
-    } else {
-        "still waiting"
-    });
-    format!(
-        "{}{}{}{}: {outcome}",
-        call.name(),
-        peers(call),
-        elements.unwrap_or_default(),
-        op.unwrap_or_default()
-    )
+    let mut parts = vec![name_and_peers(call)];
+    parts.extend(call.count.zip(call.dtype.as_ref()).map(|(n, dtype)| format!("{n} x {dtype}")));
+    parts.extend(call.op.clone());
+    let outcome = match &call.error_kind {
+        Some(kind) => kind,
+        None if call.succeeded() => "done",
+        None if call.outdated => "running when its trace was written",
+        None => "still waiting",
+    };
+    format!("{}: {outcome}", parts.join(", "))
 }
 
 /// One line for each distinct text, so that a thousand ranks in one state take one line.

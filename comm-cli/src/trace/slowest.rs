@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::file::Call;
-use super::job::{Job, Step};
+use super::job::{Job, Matched};
 
 #[derive(Clone, Copy, Default)]
 pub struct Lateness {
@@ -14,21 +14,21 @@ pub struct Lateness {
 }
 
 /// The rank that kept the others waiting longest, in the collectives that succeeded.
-pub fn slowest(job: &Job, steps: &[Step<'_>]) -> Option<(usize, Lateness)> {
+pub fn find(job: &Job, all: &[Matched<'_>]) -> Option<(usize, Lateness)> {
     let mut ranks = BTreeMap::<usize, Lateness>::new();
-    for step in
-        steps.iter().filter(|step| step.len() > 1 && step.values().all(|call| call.succeeded()))
+    for calls in
+        all.iter().filter(|calls| calls.len() > 1 && calls.values().all(|call| call.succeeded()))
     {
         // Two machines' clocks may differ by more than any wait. But ranks leave a collective at
         // about the same moment, so there we count back from the end.
-        let hosts: BTreeSet<_> = step.keys().map(|rank| &job.ranks[rank].header.host).collect();
+        let hosts: BTreeSet<_> = calls.keys().map(|rank| &job.ranks[rank].header.host).collect();
         let arrival = |call: &Call| {
             let zero = if hosts.len() == 1 { None } else { call.end_ns };
             i128::from(call.start_ns) - i128::from(zero.unwrap_or(0))
         };
-        let arrivals = || step.values().map(|call| arrival(call));
+        let arrivals = || calls.values().map(|call| arrival(call));
         let (first, last) = (arrivals().min()?, arrivals().max()?);
-        for (&rank, call) in step {
+        for (&rank, call) in calls {
             let late = ranks.entry(rank).or_default();
             late.nanos =
                 late.nanos.saturating_add((arrival(call) - first).try_into().unwrap_or(u64::MAX));

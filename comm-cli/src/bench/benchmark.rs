@@ -10,7 +10,7 @@ use super::operation::Operation;
 use super::shape::Shape;
 use super::values::{Value, Values};
 
-pub struct Trial<'a> {
+pub struct Benchmark<'a> {
     pub comm: &'a AnyCommunicator,
     pub device: Device,
     pub op: Operation,
@@ -19,7 +19,7 @@ pub struct Trial<'a> {
     pub seed: u64,
 }
 
-/// The same on every rank, but for `fault`.
+/// The same on every rank, except for `wrong_element`.
 #[derive(serde::Serialize)]
 pub struct Measurement {
     pub op: Operation,
@@ -31,81 +31,70 @@ pub struct Measurement {
     pub algbw_gb_s: f64,
     pub busbw_gb_s: f64,
     pub wrong_ranks: Vec<usize>,
-    /// What is wrong on this rank.
+    /// The first wrong element on this rank.
     #[serde(skip)]
-    pub fault: Option<String>,
+    pub wrong_element: Option<String>,
 }
 
-impl Trial<'_> {
+impl Benchmark<'_> {
     pub fn run<T: Value>(self) -> Result<Measurement> {
         let Self { comm, op, iters, .. } = self;
         // Checked calls come before and after the timed ones, with different values, so that
         // whatever the timed calls leave behind in the library cannot pass for a right result.
         let (mut out, input, before) = self.checked_call::<T>(self.seed)?;
-        let repeat = |times| {
+        let mut repeat = |times| {
             (0..times).try_for_each(|_| op.call(comm, &mut out, &input))?;
             comm.synchronize()
         };
-        let seconds = time(comm, iters, repeat)?;
+        repeat(iters.div_ceil(10))?; // The warm-up.
+        comm.barrier()?;
+        let start = Instant::now();
+        repeat(iters)?;
+        let mut seconds = start.elapsed().as_secs_f64() / f64::from(iters);
+        comm.all_reduce(&mut seconds, ReduceOp::Max)?;
         drop((out, input));
         let (.., after) = self.checked_call::<T>(self.seed + 1)?;
 
-        let fault = before.or(after);
+        let wrong_element = before.or(after);
         let mut right = vec![false; comm.size()];
-        comm.all_gather_base(&mut right, &[fault.is_none()])?;
-        let bytes = self.shape.count() * T::DTYPE.size();
+        comm.all_gather_base(&mut right, &[wrong_element.is_none()])?;
+        let bytes = self.shape.count * T::DTYPE.size();
         let algbw_gb_s = bytes as f64 / seconds / 1e9;
         Ok(Measurement {
             op,
-            shape: self.shape.dims().to_vec(),
+            shape: self.shape.dims.clone(),
             bytes,
             iters,
             time_us: seconds * 1e6,
             algbw_gb_s,
             busbw_gb_s: algbw_gb_s * op.bus_factor(comm.size()),
-            // Our own verdict does not rely on the library under test.
+            // This rank's own result counts even if the all-gather, which is under test, loses it.
             wrong_ranks: (0..comm.size())
-                .filter(|&rank| !right[rank] || (rank == comm.rank() && fault.is_some()))
+                .filter(|&rank| !right[rank] || (rank == comm.rank() && wrong_element.is_some()))
                 .collect(),
-            fault,
+            wrong_element,
         })
     }
 
     /// Calls the operation on fresh buffers. Returns them, and what is wrong with the output.
     fn checked_call<T: Value>(&self, seed: u64) -> Result<(Tensor, Tensor, Option<String>)> {
         let Self { comm, op, device, .. } = *self;
-        let plan = op.plan(self.shape.count(), comm.rank(), comm.size());
+        let contents = op.contents(self.shape.count, comm.rank(), comm.size());
         let summed =
             matches!(op, Operation::AllReduce | Operation::Reduce | Operation::ReduceScatter);
         let values = Values { seed, ranks: comm.size(), summed };
-        let place = |tensor: Tensor| tensor.into_device(device);
-        let input = place(values.tensor::<T>(&plan.input)?)?;
-        let mut out = place(match &plan.in_place {
-            Some(runs) => values.tensor::<T>(runs)?,
-            None => Values { seed: !seed, ..values }.tensor::<T>(&plan.expected)?,
-        })?;
+        let input = values.tensor::<T>(&contents.input, device)?;
+        let mut out = match &contents.in_place {
+            Some(segments) => values.tensor::<T>(segments, device)?,
+            None => Values { seed: !seed, ..values }.tensor::<T>(&contents.expected, device)?,
+        };
         op.call(comm, &mut out, &input)?;
         comm.synchronize()?;
         let copy = (device != Device::Cpu).then(|| out.to_device(Device::Cpu)).transpose()?;
         let wrong =
-            values.first_wrong(copy.as_ref().unwrap_or(&out).as_slice::<T>()?, &plan.expected);
+            values.first_wrong(copy.as_ref().unwrap_or(&out).as_slice::<T>()?, &contents.expected);
         Ok((out, input, wrong))
     }
-}
-
-/// The slowest rank's mean seconds a call, after a warm-up.
-fn time(
-    comm: &AnyCommunicator,
-    iters: u32,
-    mut repeat: impl FnMut(u32) -> comm_api::Result<()>,
-) -> Result<f64> {
-    repeat(iters.div_ceil(10))?;
-    comm.barrier()?;
-    let start = Instant::now();
-    repeat(iters)?;
-    let mut seconds = start.elapsed().as_secs_f64() / f64::from(iters);
-    comm.all_reduce(&mut seconds, ReduceOp::Max)?;
-    Ok(seconds)
 }
 
 #[cfg(test)]
@@ -122,8 +111,8 @@ mod tests {
         seed: fn(usize) -> u64,
     ) -> Vec<Vec<usize>> {
         let shape = &Shape::flat(ranks * 67);
-        let trial = |comm: AnyCommunicator| {
-            let trial = Trial {
+        let benchmark = |comm: AnyCommunicator| {
+            let benchmark = Benchmark {
                 comm: &comm,
                 device: Device::Cpu,
                 op,
@@ -131,9 +120,9 @@ mod tests {
                 iters: 1,
                 seed: seed(comm.rank()),
             };
-            dispatch(dtype, trial).map(|measured| measured.wrong_ranks)
+            dispatch(dtype, benchmark).map(|measured| measured.wrong_ranks)
         };
-        comm_api::launch(ranks, trial).unwrap()
+        comm_api::launch(ranks, benchmark).unwrap()
     }
 
     #[test]
