@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use comm_api::prelude::*;
 use comm_api::{Launcher, Result};
-use comm_tests::workload::{Timed, Workload};
+use comm_tests::harness::workload::{Timed, Workload};
 use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
 
 const SIZES: [usize; 6] = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
@@ -33,8 +33,8 @@ struct Rank {
 }
 
 impl Rank {
-    /// Runs what rank 0 orders, and returns the slowest rank's time; or `None` if told to stop.
-    fn obey(&mut self, mut order: [u64; 2]) -> Result<Option<Duration>> {
+    /// Runs the case and count that rank 0 passes, and returns the slowest rank's time; or `None` if told to stop.
+    fn run_case(&mut self, mut order: [u64; 2]) -> Result<Option<Duration>> {
         self.comm.broadcast(&mut order, 0)?;
         let (case, mut left) = (order[0] as usize, order[1] as usize);
         if order[1] == STOP {
@@ -65,7 +65,7 @@ impl Rank {
 fn run(comm: AnyCommunicator) -> Result<()> {
     let mut rank = Rank { comm: comm.with_timeout(None), current: None };
     if comm.rank() != 0 {
-        while rank.obey([0, STOP])?.is_some() {}
+        while rank.run_case([0, STOP])?.is_some() {}
         return Ok(());
     }
     let mut criterion = Criterion::default()
@@ -80,11 +80,11 @@ fn run(comm: AnyCommunicator) -> Result<()> {
         group.sampling_mode(SamplingMode::Flat).throughput(Throughput::Bytes(bytes as u64));
         group.bench_function(BenchmarkId::new(dtype.to_string(), bytes), |bencher| {
             bencher.iter_custom(|iters| {
-                rank.obey([case as u64, iters]).expect("the call succeeds").unwrap_or_default()
+                rank.run_case([case as u64, iters]).expect("the call succeeds").unwrap_or_default()
             });
         });
     }
-    rank.obey([0, STOP]).map(drop)
+    rank.run_case([0, STOP]).map(drop)
 }
 
 /// Runs this benchmark again as a job on another backend.

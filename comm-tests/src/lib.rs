@@ -1,16 +1,17 @@
 //! The conformance suite, and what the workspace's multi-process tests share.
 //!
-//! - [`suite`] has the cases, which the `conformance` binary runs.
-//! - `reference` describes a call as data, generates its inputs, and predicts its result.
-//! - [`soak`] strings random calls together, for the seeded tests and the `soak` binary.
-//! - [`harness`] starts jobs under launchers, with time limits.
-//! - [`workload`] is an operation as the benchmarks time it.
+//! | folder | its job |
+//! |---|---|
+//! | [`suite`] | the conformance cases, which the `conformance` program runs |
+//! | `reference` | a sequential model: describes a call as data, makes its inputs and predicts its result |
+//! | [`soak`] | random sequences of calls, for the seeded tests and the `soak` program |
+//! | [`harness`] | starts jobs under launchers, with time limits, for tests and benchmarks |
+//! | `bin` | the programs that those jobs run |
 
 pub mod harness;
 mod reference;
 pub mod soak;
 pub mod suite;
-pub mod workload;
 
 /// Compiles and runs the README's code.
 #[cfg(doctest)]

@@ -1,25 +1,25 @@
 //! Takes the figures that the tables ask for.
 //!
-//! A shared machine's speed changes from one second to the next. So the contestants' jobs all stay up,
-//! and run a case straight after one another, in a heat. A ratio is taken within each heat.
+//! A shared machine's speed changes from one second to the next. So the setups' jobs all stay up,
+//! and run a case straight after one another, in a round. A ratio is taken within each round.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 
-use crate::contestant::{Case, Programs};
 use crate::placement::Placement;
-use crate::session::{Reading, Session};
+use crate::setup::{Case, Programs};
+use crate::standby::{Reading, Standby};
 
-/// Cases that lack readings in a placement get up to this many times the rounds.
-const PATIENCE: usize = 2;
+/// Cases that lack readings in a placement get up to this many times the launches.
+const MAX_LAUNCH_FACTOR: usize = 2;
 
-/// Cases up to this size take little time, and get three heats in each round.
+/// Cases up to this size take little time, and get three rounds in each launch.
 const SHORT: usize = 1 << 20;
 
 /// A first pass over the tables, with no figures yet, notes which they need.
 pub struct Figures {
-    heats: Vec<HashMap<Case, Reading>>,
-    /// Cases that must run in one heat, and in one placement.
+    rounds: Vec<HashMap<Case, Reading>>,
+    /// Cases that must run in one round, and in one placement.
     wanted: RefCell<Vec<(Vec<Case>, Placement)>>,
     /// The round trip that a fifth of all probes beat.
     near: f64,
@@ -40,11 +40,11 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 
 impl Figures {
     pub fn new(quick: bool, has_gloo: bool) -> Self {
-        let (heats, wanted, near) = Default::default();
-        Self { heats, wanted, near, quick, has_gloo }
+        let (rounds, wanted, near) = Default::default();
+        Self { rounds, wanted, near, quick, has_gloo }
     }
 
-    /// The median over the heats, or NaN if the case never ran wholly in `placement`.
+    /// The median over the rounds, or NaN if the case never ran wholly in `placement`.
     pub fn get(&self, placement: Placement, case: Case) -> f64 {
         median(self.want(placement, &[case]).iter().map(|figures| figures[0]))
     }
@@ -60,7 +60,7 @@ impl Figures {
     }
 
     fn round_trips(&self) -> impl Iterator<Item = f64> {
-        let readings = self.heats.iter().flat_map(HashMap::values);
+        let readings = self.rounds.iter().flat_map(HashMap::values);
         readings.flat_map(|reading| reading.round_trips.iter().copied())
     }
 
@@ -73,79 +73,80 @@ impl Figures {
         found
     }
 
-    /// The figures of `cases`, from each heat that ran them all in `placement`.
+    /// The figures of `cases`, from each round that ran them all in `placement`.
     fn taken_in(&self, placement: Placement, cases: &[Case]) -> Vec<Vec<f64>> {
         let fits = |&trip: &f64| Placement::of(trip, self.near) == placement;
         let figure =
             |reading: &Reading| reading.round_trips.iter().all(fits).then_some(reading.figure);
-        let of = |heat: &HashMap<_, _>| cases.iter().map(|case| figure(heat.get(case)?)).collect();
-        self.heats.iter().filter_map(of).collect()
+        let of =
+            |round: &HashMap<_, _>| cases.iter().map(|case| figure(round.get(case)?)).collect();
+        self.rounds.iter().filter_map(of).collect()
     }
 
-    pub fn measure(&mut self, programs: &Programs, rounds: usize) {
+    pub fn measure(&mut self, programs: &Programs, launches: usize) {
         let wanted = self.wanted.take();
-        for round in 1..=if self.quick { 1 } else { PATIENCE * rounds } {
+        for launch in 1..=if self.quick { 1 } else { MAX_LAUNCH_FACTOR * launches } {
             let has_been_far = !self.round_trip(Placement::Far).is_nan();
             let lacks = |(cases, placement): &(Vec<Case>, Placement)| {
-                let enough = rounds.div_ceil(2) * self.heats_for(&cases[0]);
+                let enough = launches.div_ceil(2) * self.rounds_for(&cases[0]);
                 (*placement == Placement::Near || has_been_far)
                     && self.taken_in(*placement, cases).len() < enough
             };
-            let due = wanted.iter().filter(|wanted| round <= rounds || lacks(wanted));
-            let heats = into_heats(due.flat_map(|(cases, _)| cases));
-            if heats.is_empty() {
+            let due = wanted.iter().filter(|wanted| launch <= launches || lacks(wanted));
+            let rounds = into_rounds(due.flat_map(|(cases, _)| cases));
+            if rounds.is_empty() {
                 break;
             }
-            eprintln!("round {round}: {} cases", heats.iter().flatten().count());
-            self.run_round(programs, heats, round);
+            eprintln!("launch {launch}: {} cases", rounds.iter().flatten().count());
+            self.run_launch(programs, rounds, launch);
             self.near = quantile(self.round_trips(), 0.2);
         }
     }
 
-    fn heats_for(&self, case: &Case) -> usize {
+    fn rounds_for(&self, case: &Case) -> usize {
         if case.bytes <= SHORT && case.ranks == 2 && !self.quick { 3 } else { 1 }
     }
 
-    fn run_round(&mut self, programs: &Programs, heats: Vec<Vec<Case>>, round: usize) {
-        let start = |case: &Case| programs.start(case.contestant, case.ranks);
-        for alike in heats.chunk_by(|a, b| a[0].ranks == b[0].ranks) {
-            let mut sessions = HashMap::new();
+    fn run_launch(&mut self, programs: &Programs, rounds: Vec<Vec<Case>>, launch: usize) {
+        let start = |case: &Case| programs.start(case.setup, case.ranks);
+        for alike in rounds.chunk_by(|a, b| a[0].ranks == b[0].ranks) {
+            let mut jobs = HashMap::new();
             for case in alike.iter().flatten().filter(|case| case.operation != "memory") {
-                sessions.entry(case.contestant).or_insert_with(|| start(case));
+                jobs.entry(case.setup).or_insert_with(|| start(case));
             }
             let mut run = |case: &Case| {
                 // Memory is measured in a process that has done nothing else.
                 let mut fresh = (case.operation == "memory").then(|| start(case));
-                let session = fresh.as_mut().or(sessions.get_mut(&case.contestant));
-                let reading = session.expect("a session").run(&case.spec(self.quick));
-                fresh.into_iter().for_each(Session::finish);
+                let job = fresh.as_mut().or(jobs.get_mut(&case.setup));
+                let reading = job.expect("a job").run(&case.spec(self.quick));
+                fresh.into_iter().for_each(Standby::finish);
                 (*case, reading)
             };
             let mut taken = Vec::new();
-            for heat in alike {
-                for turn in round..round + self.heats_for(&heat[0]) {
+            for round in alike {
+                for turn in launch..launch + self.rounds_for(&round[0]) {
                     taken.push(match turn % 2 {
-                        0 => heat.iter().rev().map(&mut run).collect(),
-                        _ => heat.iter().map(&mut run).collect(),
+                        0 => round.iter().rev().map(&mut run).collect(),
+                        _ => round.iter().map(&mut run).collect(),
                     });
                 }
             }
-            self.heats.extend(taken);
-            sessions.into_values().for_each(Session::finish);
+            self.rounds.extend(taken);
+            jobs.into_values().for_each(Standby::finish);
         }
     }
 }
 
 /// Groups the cases that are compared with each other, keeping their order.
-fn into_heats<'a>(cases: impl Iterator<Item = &'a Case>) -> Vec<Vec<Case>> {
-    let mut heats = BTreeMap::<_, Vec<Case>>::new();
+fn into_rounds<'a>(cases: impl Iterator<Item = &'a Case>) -> Vec<Vec<Case>> {
+    let mut rounds = BTreeMap::<_, Vec<Case>>::new();
     for &case in cases {
         let is_limit = ["add", "copy"].contains(&case.operation);
         let operation = if is_limit { "all_reduce" } else { case.operation };
-        let heat = heats.entry((case.ranks, case.bytes, operation)).or_default();
-        if !heat.contains(&case) {
-            heat.push(case);
+        let round = rounds.entry((case.ranks, case.bytes, operation)).or_default();
+        if !round.contains(&case) {
+            round.push(case);
         }
     }
-    heats.into_values().collect()
+    rounds.into_values().collect()
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::contestant::Programs;
+use crate::setup::Programs;
 
 pub fn describe(programs: &Programs) -> String {
     let last_word = |command: &mut Command, line: usize| {

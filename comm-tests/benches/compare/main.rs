@@ -1,30 +1,30 @@
 //! Compares this library with plain Open MPI, plain MPICH, torch's Gloo and the memory's own limit, in
 //! alternating rounds of one run. `scripts/compare` runs it.
 
-mod contestant;
 mod figures;
 mod machine;
 mod placement;
 mod plot;
 mod sections;
-mod session;
+mod setup;
+mod standby;
 mod worker;
 
 use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
 
-use contestant::Programs;
 use figures::Figures;
-use sections::Section;
+use sections::{Section, without_targets};
+use setup::Programs;
 
 #[derive(Parser)]
 struct Options {
     /// The tables to measure. The default is all.
     sections: Vec<Section>,
-    /// How many times each contestant is started, at least.
+    /// How many times each setup is started, at least.
     #[arg(long, default_value_t = 7)]
-    rounds: usize,
+    launches: usize,
     /// Rewrite the tables in this page, and the plot beside it.
     #[arg(long, conflicts_with = "quick")]
     write: Option<PathBuf>,
@@ -60,7 +60,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let chosen =
         if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
     chosen.iter().for_each(|section| drop(section.table(&figures)));
-    figures.measure(&programs, options.rounds);
+    figures.measure(&programs, options.launches);
 
     let mut tables = vec![("machine".to_owned(), machine::describe(&programs))];
     for section in chosen {
@@ -73,7 +73,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let page = std::fs::read_to_string(path)?;
         std::fs::write(
             path,
-            tables.iter().fold(page, |page, (name, table)| splice(&page, name, table)),
+            tables
+                .iter()
+                .fold(page, |page, (name, table)| splice(&page, name, &without_targets(table))),
         )?;
         if chosen.contains(&Section::OneMachine) {
             plot::draw(&figures, &path.with_extension("svg"))?;

@@ -6,7 +6,7 @@ use plotters::prelude::*;
 
 use crate::figures::Figures;
 use crate::placement::Placement::Near;
-use crate::sections::{SIZES, TARGETS, lead, size_name};
+use crate::sections::{OPERATIONS, SIZES, lead, size_name};
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 5] = [
@@ -19,7 +19,7 @@ const COLOURS: [RGBColor; 5] = [
 
 pub(crate) fn draw(figures: &Figures, path: &Path) -> Result<(), Box<dyn std::error::Error>> {
     let leads =
-        TARGETS.map(|(operation, ..)| SIZES.map(|bytes| lead(figures, Near, operation, bytes)));
+        OPERATIONS.map(|(operation, ..)| SIZES.map(|bytes| lead(figures, Near, operation, bytes)));
     let top = leads.as_flattened().iter().copied().fold(1.0, f64::max).ceil() + 1.0;
     let area = SVGBackend::new(path, (800, 400)).into_drawing_area();
     area.fill(&WHITE)?;
@@ -43,7 +43,7 @@ pub(crate) fn draw(figures: &Figures, path: &Path) -> Result<(), Box<dyn std::er
         .y_label_formatter(&|ratio| format!("{ratio}×"))
         .label_style(("sans-serif", 15))
         .draw()?;
-    for (index, ((operation, ..), leads)) in TARGETS.iter().zip(leads).enumerate() {
+    for (index, ((operation, ..), leads)) in OPERATIONS.iter().zip(leads).enumerate() {
         let style = COLOURS[index].filled();
         let bars = leads.into_iter().enumerate().map(|(size, lead)| {
             let left = size as f64 - 0.4 + 0.16 * index as f64;

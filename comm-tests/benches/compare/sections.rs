@@ -1,17 +1,20 @@
-//! The comparison's tables, in Markdown, each beside its targets.
+//! The comparison's tables, in Markdown.
+//!
+//! On the terminal a figure has its target beside it, in brackets. Two more targets are read by eye:
+//! all-reduce within 1.3 times `a += b` at 64 MiB, and under 20 µs added by `start_*` with `wait`.
 
 use std::fmt::Write;
 
-use crate::contestant::Case;
-use crate::contestant::Contestant::{self, *};
 use crate::figures::Figures;
 use crate::placement::Placement::{self, *};
+use crate::setup::Case;
+use crate::setup::Setup::{self, *};
 
 const MIB: usize = 1 << 20;
 pub const SIZES: [usize; 6] = [8, 4 << 10, 64 << 10, MIB, 16 * MIB, 64 * MIB];
 
 /// Each operation's targets for the geometric mean and the worst size: on one machine, then over TCP.
-pub const TARGETS: [(&str, [f64; 2], [f64; 2]); 5] = [
+pub const OPERATIONS: [(&str, [f64; 2], [f64; 2]); 5] = [
     ("all_reduce", [2.5, 1.3], [1.0, 0.8]),
     ("reduce_scatter", [2.0, 1.1], [1.0, 0.8]),
     ("all_gather", [1.2, 0.8], [0.85, 0.6]),
@@ -31,13 +34,13 @@ pub enum Section {
     Scale,
 }
 
-fn case(contestant: Contestant, operation: &'static str, bytes: usize) -> Case {
-    Case { contestant, ranks: 2, operation, dtype: "f32", bytes }
+fn case(setup: Setup, operation: &'static str, bytes: usize) -> Case {
+    Case { setup, ranks: 2, operation, dtype: "f32", bytes }
 }
 
 /// The time of the faster of the MPIs, over ours.
 pub fn lead(figures: &Figures, placement: Placement, operation: &'static str, bytes: usize) -> f64 {
-    let of = |contestant| case(contestant, operation, bytes);
+    let of = |setup| case(setup, operation, bytes);
     least([OpenMpi, Mpich].map(|peer| figures.ratio(placement, of(peer), of(Ours))))
 }
 
@@ -60,7 +63,12 @@ fn micros(seconds: f64) -> String {
 }
 
 fn judged(figure: f64, target: f64) -> String {
-    format!("{figure:.2} ({target}{})", if figure < target { ", **missed**" } else { "" })
+    format!("{figure:.2} [target {target}{}]", if figure < target { ", MISSED" } else { "" })
+}
+
+/// A table as the manual shows it.
+pub fn without_targets(table: &str) -> String {
+    table.split(" [target").map(|part| part.split_once(']').map_or(part, |it| it.1)).collect()
 }
 
 struct Table(String);
@@ -81,17 +89,17 @@ impl Table {
 /// A row of ratios for each operation, with our time beside each.
 fn ratios(
     figures: &Figures,
-    ours: Contestant,
+    ours: Setup,
     placement: Placement,
     ratio: impl Fn(&'static str, usize) -> f64,
 ) -> Table {
-    let summaries = ["mean (target)", "worst (target)"].map(String::from);
+    let summaries = ["mean", "worst"].map(String::from);
     let title = format!("ratio (our µs), round trip {:.0} ns", 1e9 * figures.round_trip(placement));
     let mut table = Table::new(
         &title.replace("NaN ns", "never seen"),
         SIZES.map(size_name).into_iter().chain(summaries),
     );
-    for (operation, one_machine, tcp) in TARGETS {
+    for (operation, one_machine, tcp) in OPERATIONS {
         let [mean, worst] = if ours == OursTcp { tcp } else { one_machine };
         let all = SIZES.map(|bytes| ratio(operation, bytes));
         let time = |bytes| micros(figures.get(placement, case(ours, operation, bytes)));
@@ -105,8 +113,7 @@ fn ratios(
 
 impl Section {
     pub(crate) fn table(self, figures: &Figures) -> String {
-        let get =
-            |contestant, operation, bytes| figures.get(Near, case(contestant, operation, bytes));
+        let get = |setup, operation, bytes| figures.get(Near, case(setup, operation, bytes));
         let over_ours =
             |other: Case| figures.ratio(Near, other, case(Ours, "all_reduce", other.bytes));
         let by_size = |title| Table::new(title, SIZES.map(size_name));
@@ -142,7 +149,7 @@ impl Section {
                 if figures.has_gloo {
                     let gloo =
                         SIZES.map(|bytes| judged(over_ours(case(Gloo, "all_reduce", bytes)), 5.0));
-                    table.row("Gloo over ours (target)", gloo);
+                    table.row("Gloo over ours", gloo);
                 }
                 let over =
                     SIZES.map(|bytes| format!("{:.2}", 1.0 / over_ours(case(Ours, "add", bytes))));
@@ -150,10 +157,8 @@ impl Section {
                 table
             }
             Self::Halves => {
-                let mut table = Table::new(
-                    "share of f32's bytes/s (target)",
-                    SIZES[3..].iter().map(|&b| size_name(b)),
-                );
+                let mut table =
+                    Table::new("share of f32's bytes/s", SIZES[3..].iter().map(|&b| size_name(b)));
                 for dtype in ["bf16", "f16"] {
                     let half = |bytes| Case { dtype, ..case(Ours, "all_reduce", bytes) };
                     table.row(
@@ -164,7 +169,7 @@ impl Section {
                 table
             }
             Self::Crowded => {
-                let mut table = by_size("Open MPI over ours (target)");
+                let mut table = by_size("Open MPI over ours");
                 for ranks in [4, 8] {
                     let of = |who, bytes| Case { ranks, ..case(who, "all_reduce", bytes) };
                     let ratios = SIZES
@@ -175,7 +180,6 @@ impl Section {
             }
             Self::Started => {
                 let mut table = by_size("µs");
-                table.row("`all_reduce`", SIZES.map(|b| micros(get(Ours, "all_reduce", b))));
                 let added = |bytes| {
                     if bytes > MIB { String::new() } else { micros(get(Ours, "start_cost", bytes)) }
                 };

@@ -1,7 +1,7 @@
-//! This library's side of the comparison, and the protocol that every contestant's program follows.
+//! This library's side of the comparison, and the protocol that every setup's program follows.
 //!
 //! Rank 0 prints `ready`. Each rank then reads cases, `operation:dtype:bytes:calls:samples`, a line each,
-//! from the pipe named for it in the job's [folder](crate::session). A sample rewrites the inputs of
+//! from the pipe named for it in the job's [folder](crate::standby). A sample rewrites the inputs of
 //! `calls` buffers, meets at a barrier and times one call on each. Rank 0 prints the case and the
 //! median, over the samples, of the slowest rank's seconds per call; then, if the job has a
 //! [probe](crate::placement), the round trips before and after. A wrong result fails the job.
@@ -16,14 +16,14 @@ use clap::ValueEnum;
 use comm_api::Result;
 use comm_api::prelude::*;
 use comm_core::kernel::{Operand, Reducer, Reduction};
-use comm_tests::workload::{Timed, Workload};
+use comm_tests::harness::workload::{Timed, Workload};
 
 use crate::figures::median;
 use crate::placement::Probe;
-use crate::session;
+use crate::standby;
 
 pub fn run() -> std::result::Result<(), Box<dyn std::error::Error>> {
-    let (world, folder) = (comm_api::init()?, PathBuf::from(std::env::var(session::VARIABLE)?));
+    let (world, folder) = (comm_api::init()?, PathBuf::from(std::env::var(standby::VARIABLE)?));
     let (mut probe, mut trips) = (Probe::open(&folder, world.rank()), String::new());
     let cases = BufReader::new(File::open(folder.join(world.rank().to_string()))?);
     world.barrier()?;
@@ -78,7 +78,8 @@ fn limit(
     calls: usize,
 ) -> Result<impl FnMut(usize) -> Result<Duration>> {
     let (fresh, sum) = (vec![0x3cu8; bytes], Reduction::new(DType::F32, ReduceOp::Sum, 2)?);
-    let (mut folder, mut pairs) = (Reducer::default(), vec![(fresh.clone(), fresh.clone()); calls]);
+    let (mut reducer, mut pairs) =
+        (Reducer::default(), vec![(fresh.clone(), fresh.clone()); calls]);
     Ok(move |_| {
         for (a, b) in &mut pairs {
             b.copy_from_slice(&fresh);
@@ -90,7 +91,7 @@ fn limit(
         let start = Instant::now();
         for (a, b) in &mut pairs {
             match add {
-                true => folder.fold(sum, a, None, [Operand::Output, Operand::Bytes(b)]),
+                true => reducer.fold(sum, a, None, [Operand::Output, Operand::Bytes(b)]),
                 false => black_box(a).copy_from_slice(b),
             }
         }

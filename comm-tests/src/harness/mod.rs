@@ -2,6 +2,7 @@
 //!
 //! [`job`] starts a program under a launcher, with a time limit, on any [`path`]. [`process`] reads
 //! `/proc` about its ranks. [`trials`] declares tests that may be skipped.
+//! [`workload`] is an operation as the benchmarks time it.
 //! `simulator`, with the `nccl` feature, gives a job simulated GPUs.
 
 mod checks;
@@ -16,6 +17,7 @@ mod running;
 #[cfg(feature = "nccl")]
 pub mod simulator;
 pub mod trials;
+pub mod workload;
 
 pub use checks::{eventually, expect_error, is_full, within};
 pub use place::{Place, own_gpu};

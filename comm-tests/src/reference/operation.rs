@@ -7,7 +7,7 @@ use crate::reference::array::Array;
 
 /// What every rank of a communicator does with its one input.
 ///
-/// Where an operation deals out equal parts, the ranks must divide the input's first dimension.
+/// Where an operation scatters equal parts, the ranks must divide the input's first dimension.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "variants and fields are named after methods and their arguments")]
 pub enum Operation {

@@ -133,7 +133,7 @@ impl Case {
         let (out, output) = if self.mode == Mode::Blocking {
             let output = driver::call(&comm, operation, &mut buffers)?;
             if Array::from_tensor(&buffers.input)? != *input {
-                cx.fault("the call changed its input");
+                cx.fail("the call changed its input");
             }
             (buffers.out, output)
         } else {
@@ -153,10 +153,10 @@ impl Case {
         };
 
         if let Err(what) = expected.check(&output) {
-            cx.fault(what);
+            cx.fail(what);
         }
         if (out.device() == Device::Cpu) != (cx.device == Device::Cpu) {
-            cx.fault(format!("the result is on {}, not {}", out.device(), cx.device));
+            cx.fail(format!("the result is on {}, not {}", out.device(), cx.device));
         }
         let is_shared = matches!(
             operation,
@@ -179,7 +179,7 @@ fn expect_same_bits_as_rank_0(cx: &mut Context, output: &Output) -> Result<()> {
     let mut first = output.array.to_tensor(Device::Cpu)?;
     cx.comm.broadcast(&mut first, 0)?;
     if let Err(what) = Expected::from(Array::from_tensor(&first)?).check(output) {
-        cx.fault(format!("differs from rank 0 at {what}"));
+        cx.fail(format!("differs from rank 0 at {what}"));
     }
     Ok(())
 }

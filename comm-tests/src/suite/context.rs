@@ -1,6 +1,6 @@
 //! What a case runs with: a communicator, a way to make buffers, and checks.
 //!
-//! A check records a fault and returns, so that a rank that saw one stays in step with the others.
+//! A check records a failure and returns, so that a rank that saw one stays in step with the others.
 
 use std::fmt::{Debug, Display};
 use std::panic::Location;
@@ -17,12 +17,12 @@ pub(super) struct Context {
     pub device: Device,
     pub rounding: Rounding,
     pub tiles: Tiles,
-    fault: Option<String>,
+    failure: Option<String>,
 }
 
 impl Context {
     pub fn new(comm: AnyCommunicator, device: Device, rounding: Rounding) -> Self {
-        Self { comm, device, rounding, tiles: Tiles::default(), fault: None }
+        Self { comm, device, rounding, tiles: Tiles::default(), failure: None }
     }
 
     /// The communicator, this rank, and the number of ranks.
@@ -43,26 +43,26 @@ impl Context {
         Array::blank(dtype, shape).to_tensor(self.device)
     }
 
-    /// Records a fault, unless the case has one already.
-    pub fn fault(&mut self, what: impl Display) {
-        self.fault.get_or_insert_with(|| what.to_string());
+    /// Records a failure, unless the case has one already.
+    pub fn fail(&mut self, what: impl Display) {
+        self.failure.get_or_insert_with(|| what.to_string());
     }
 
-    pub fn take_fault(&mut self) -> Option<String> {
-        self.fault.take()
+    pub fn take_failure(&mut self) -> Option<String> {
+        self.failure.take()
     }
 
-    /// Records a fault with the place of the check, since a program has several.
+    /// Records a failure with the place of the check, since a program has several.
     #[track_caller]
-    fn fault_here(&mut self, what: impl Display) {
-        self.fault(format_args!("{what}, at {}", Location::caller()));
+    fn fail_here(&mut self, what: impl Display) {
+        self.fail(format_args!("{what}, at {}", Location::caller()));
     }
 
     /// Checks a buffer's dtype, shape and bits.
     #[track_caller]
     pub fn expect_array(&mut self, found: &Tensor, expected: Array) -> Result<()> {
         if let Err(what) = Expected::from(expected).check(&Array::from_tensor(found)?.into()) {
-            self.fault_here(what);
+            self.fail_here(what);
         }
         Ok(())
     }
@@ -82,7 +82,7 @@ impl Context {
     #[track_caller]
     pub fn expect_eq<T: Debug + PartialEq>(&mut self, found: T, expected: T) {
         if found != expected {
-            self.fault_here(format_args!("expected {expected:?}, found {found:?}"));
+            self.fail_here(format_args!("expected {expected:?}, found {found:?}"));
         }
     }
 
@@ -105,7 +105,7 @@ impl Context {
                 format!("{error:?}")
             }
         };
-        self.fault_here(format_args!("expected {kind:?} that says {words:?}, found {found}"));
+        self.fail_here(format_args!("expected {kind:?} that says {words:?}, found {found}"));
     }
 
     /// Checks that the ranks are in step and that the communicator works, as after a refused call.

@@ -89,7 +89,7 @@ fn uneven(length: usize, ranks: usize) -> Vec<usize> {
     (0..ranks).map(|rank| [length, 0, length + rank][rank % 3]).collect()
 }
 
-/// Every reduction, with `shape` as the whole input, or as one rank's part where it is dealt out.
+/// Every reduction, with `shape` as the whole input, or as one rank's part where it is scattered.
 pub(super) fn reductions(op: ReduceOp, shape: &[usize], ranks: usize, salt: usize) -> Vec<Shaped> {
     let whole = [
         Operation::AllReduce(op),
@@ -124,8 +124,8 @@ pub(super) fn moves(shape: &[usize], ranks: usize, salt: usize) -> Vec<Shaped> {
     let mut calls: Vec<Shaped> = whole.map(|operation| (operation, vec![shape.to_vec()])).into();
     let Some(&rows) = shape.first() else { return calls };
 
-    let dealt = [Operation::Scatter { root }, Operation::AllToAll, Operation::Exchange];
-    calls.extend(dealt.map(|operation| (operation, vec![with_rows(shape, rows * ranks)])));
+    let scattered = [Operation::Scatter { root }, Operation::AllToAll, Operation::Exchange];
+    calls.extend(scattered.map(|operation| (operation, vec![with_rows(shape, rows * ranks)])));
 
     let dim = salt % shape.len();
     let along_dim = |length| [&shape[..dim], &[length], &shape[dim + 1..]].concat();

@@ -60,7 +60,7 @@ fn expect_runs(cx: &mut Context, found: Tensor, runs: &[(usize, usize)]) -> Resu
             if *piece != period[..piece.len()] {
                 let wrong = piece.iter().zip(&period).take_while(|(a, b)| a == b).count();
                 let (expected, found) = (period[wrong], piece[wrong]);
-                cx.fault(format!("element {}: expected {expected}, found {found}", at + wrong));
+                cx.fail(format!("element {}: expected {expected}, found {found}", at + wrong));
                 return Ok(());
             }
             at += piece.len();

@@ -59,7 +59,7 @@ pub(super) fn add(cases: &mut Cases) {
                 Some(op) => reductions(op, &[count], ranks, salt),
                 None => moves(&[count], ranks, salt),
             };
-            // A call that deals out parts of this length has a buffer `ranks` times as long.
+            // A call that scatters parts of this length has a buffer `ranks` times as long.
             let fits = |(_, shapes): &Shaped| shapes[0][0] <= greatest / dtype.size() + 3 * ranks;
             let family = if count * dtype.size() < LONG { "length" } else { "long" };
             add_calls(cases, family, dtype, Values::Whole, calls.into_iter().filter(fits));

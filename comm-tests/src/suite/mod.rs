@@ -6,7 +6,7 @@
 //! | `grid/` | `grid` | the reference, for each operation, dtype, op and shape |
 //! | `length/`, `long/` | `lengths` | the reference, on both sides of each chunk and algorithm boundary |
 //! | `reproducible/` | `reproducible` | torch's left fold, repeated to several lengths |
-//! | `results/` | `results` | written out, for faults that other libraries have had |
+//! | `results/` | `results` | written out, for bugs that other libraries have had |
 //! | `refuse/` | `refusals` | an error on every rank, and no buffer changed |
 //! | `groups/`, `usage/` | `groups`, `usage` | short programs |
 //! | `huge/` | `huge` | buffers past 2^31 elements, on request |
@@ -14,8 +14,8 @@
 mod case;
 mod cases;
 mod context;
+mod defects;
 pub(crate) mod driver;
-mod faults;
 mod given;
 mod grid;
 mod groups;
@@ -116,7 +116,7 @@ pub fn run(
             case.run(&mut context)
         });
         let stop = outcome.as_ref().err().map(|error| format!("stopped by {error:?}"));
-        for what in context.take_fault().into_iter().chain(stop) {
+        for what in context.take_failure().into_iter().chain(stop) {
             let failure = Failure { case: case.name.clone(), rank: world.rank(), what };
             on_failure(&failure);
             report.fail(index, failure);

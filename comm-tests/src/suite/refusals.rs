@@ -9,7 +9,7 @@ use comm_api::{ErrorKind, Result};
 use super::case::{Body, Case, Mode, Ranks};
 use super::cases::Cases;
 use super::context::Context;
-use super::faults::{Attempt, DISSENT, Fault, INVALID, UNDEFINED, root_of};
+use super::defects::{Attempt, Defect, INVALID, MISMATCHED, UNDEFINED, root_of};
 use super::grid::{moves, reductions};
 use crate::reference::operation::Operation;
 use crate::reference::values::Values;
@@ -22,7 +22,7 @@ enum Culprit {
     /// Every rank has.
     All,
     /// The last rank makes a valid call of its own.
-    Dissenter,
+    Mismatched,
 }
 
 pub(super) struct Refusal {
@@ -30,7 +30,7 @@ pub(super) struct Refusal {
     /// One for each rank, or one for all.
     shapes: Vec<Vec<usize>>,
     dtype: DType,
-    fault: &'static Fault,
+    defect: &'static Defect,
     culprit: Culprit,
 }
 
@@ -49,23 +49,25 @@ fn good_calls(ranks: usize) -> Vec<(Operation, Vec<Vec<usize>>)> {
 
 pub(super) fn add(cases: &mut Cases) {
     let ranks = cases.ranks;
-    let undefined = UNDEFINED.iter().flat_map(|fault| DType::ALL.iter().map(move |&t| (fault, t)));
-    let invalid = (INVALID.iter().map(|fault| (fault, DType::I32))).chain(undefined);
-    let faults: Vec<_> = (invalid.flat_map(|fault| [(fault, Culprit::One), (fault, Culprit::All)]))
-        .chain(DISSENT.iter().map(|fault| ((fault, DType::I32), Culprit::Dissenter)))
-        .collect();
+    let undefined =
+        UNDEFINED.iter().flat_map(|defect| DType::ALL.iter().map(move |&t| (defect, t)));
+    let invalid = (INVALID.iter().map(|defect| (defect, DType::I32))).chain(undefined);
+    let defects: Vec<_> = (invalid
+        .flat_map(|defect| [(defect, Culprit::One), (defect, Culprit::All)]))
+    .chain(MISMATCHED.iter().map(|defect| ((defect, DType::I32), Culprit::Mismatched)))
+    .collect();
 
     // A world of one lists the cases that need two ranks too, to count them as skipped.
-    for ((fault, dtype), culprit) in faults {
+    for ((defect, dtype), culprit) in defects {
         let (who, least) = match culprit {
             Culprit::All => ("every_rank", 1),
             Culprit::One => ("one_rank", 2),
-            Culprit::Dissenter => ("disagreement", 2),
+            Culprit::Mismatched => ("disagreement", 2),
         };
         for (operation, shapes) in good_calls(ranks.max(least)) {
-            let name = format!("refuse/{who}/{}/{}/{dtype}", fault.name, operation.name());
-            let refusal = Refusal { operation, shapes, dtype, fault, culprit };
-            if (fault.change)(&mut refusal.good(0), ranks.max(least)).is_some() {
+            let name = format!("refuse/{who}/{}/{}/{dtype}", defect.name, operation.name());
+            let refusal = Refusal { operation, shapes, dtype, defect, culprit };
+            if (defect.change)(&mut refusal.good(0), ranks.max(least)).is_some() {
                 let body = Body::Refusal(Box::new(refusal));
                 cases.add_in_every_mode(Case::new(name, Ranks::AtLeast(least), body));
             }
@@ -77,7 +79,7 @@ impl Refusal {
     /// The library warns of an error that nothing waited for, so only one case drops its handle.
     pub fn modes(&self) -> &'static [Mode] {
         match self.operation {
-            Operation::AllReduce(_) if self.fault.name == "label" => Mode::ALL,
+            Operation::AllReduce(_) if self.defect.name == "label" => Mode::ALL,
             _ if self.operation.can_start() => &[Mode::Blocking, Mode::Started],
             _ => &[Mode::Blocking],
         }
@@ -93,8 +95,8 @@ impl Refusal {
         let (comm, rank, ranks) = cx.parts();
         let spoils = self.culprit == Culprit::All || rank == ranks - 1;
         let mut spoiled = self.good(if spoils { rank } else { ranks - 1 });
-        let words = (self.fault.change)(&mut spoiled, ranks).expect("a fault that applies");
-        // Only the root looks at both buffers of these, so only it can find fault with them.
+        let words = (self.defect.change)(&mut spoiled, ranks).expect("a defect that applies");
+        // Only the root looks at both buffers of these, so only it can refuse them.
         let only_root_can_tell = spoiled.spoil_out.is_some()
             && matches!(self.operation, Operation::Gather { .. } | Operation::Scatter { .. });
         let kind = match self.culprit {
@@ -127,7 +129,7 @@ impl Refusal {
         // Of two ranks that differ, neither is the odd one out.
         if let Err(error) = &result
             && kind == ErrorKind::Mismatch
-            && (ranks > 2 || self.culprit != Culprit::Dissenter)
+            && (ranks > 2 || self.culprit != Culprit::Mismatched)
         {
             cx.expect_eq(error.ranks(), &[ranks - 1]);
         }

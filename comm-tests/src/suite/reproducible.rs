@@ -40,8 +40,8 @@ pub(super) fn add(cases: &mut Cases, given: &Given) {
     for part in [1, 13, 777, 9001, 70_001] {
         let reduce = Operation::Reduce { op, root: part % ranks };
         for operation in [Operation::AllReduce(op), reduce, Operation::ReduceScatterBase(op)] {
-            let deals = matches!(operation, Operation::ReduceScatterBase(_));
-            let length = if deals { part * ranks } else { part };
+            let scatters = matches!(operation, Operation::ReduceScatterBase(_));
+            let length = if scatters { part * ranks } else { part };
             let name = format!("reproducible/{}", call_name(&operation, answer.dtype, &[part]));
             let body = Body::Repeated(Repeated { operation, recorded: recorded.clone(), length });
             cases.add(Case::new(name, Ranks::Groups(ranks), body).needing(Need::Reproducible));

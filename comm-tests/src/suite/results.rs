@@ -1,4 +1,4 @@
-//! Faults that users of torch, NCCL, MPI and Jittor have met, each with its right result.
+//! Bugs that users of torch, NCCL, MPI and Jittor have met, each with its right result.
 
 use comm_api::ErrorKind::{InvalidArgument, Mismatch};
 use comm_api::prelude::*;

@@ -1,4 +1,4 @@
-//! A contestant's running job, which sleeps until it is given a case. `worker.rs` has the protocol.
+//! A setup's running job, which sleeps until it is given a case. `worker.rs` has the protocol.
 
 use std::fs::File;
 use std::io::Write;
@@ -23,7 +23,7 @@ pub struct Reading {
     pub round_trips: Vec<f64>,
 }
 
-pub struct Session {
+pub struct Standby {
     running: Running,
     pipes: Vec<File>,
     /// How much of the job's output has been used.
@@ -31,7 +31,7 @@ pub struct Session {
     _folder: TempDir,
 }
 
-impl Session {
+impl Standby {
     pub fn start(job: Job, ranks: usize, probes: bool) -> Self {
         let folder = TempDir::new().expect("a temporary folder");
         let pipe = |rank: usize| {
@@ -46,9 +46,9 @@ impl Session {
             std::fs::write(folder.path().join(placement::FILE), zeros).expect("the probe's file");
         }
         let running = job.env(VARIABLE, folder.path()).limit(6 * LIMIT).spawn();
-        let mut session = Self { running, pipes, read: 0, _folder: folder };
-        session.line_after("ready");
-        session
+        let mut job = Self { running, pipes, read: 0, _folder: folder };
+        job.line_after("ready");
+        job
     }
 
     pub fn run(&mut self, spec: &str) -> Reading {

@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use comm_tests::harness::job::{Job, Launcher};
-use comm_tests::workload::batch_for;
+use comm_tests::harness::workload::batch_for;
 
-use crate::session::Session;
+use crate::standby::Standby;
 
 /// A library, and the way in which it is run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Contestant {
+pub enum Setup {
     /// The MPI backend, as `mpirun` gives it.
     Ours,
     /// The local backend, under `commctl run`.
@@ -26,7 +26,7 @@ pub enum Contestant {
 /// One figure to take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Case {
-    pub contestant: Contestant,
+    pub setup: Setup,
     pub ranks: usize,
     pub operation: &'static str,
     pub dtype: &'static str,
@@ -34,15 +34,15 @@ pub struct Case {
 }
 
 impl Case {
-    /// The line that the programs read. Slow contestants get fewer samples.
+    /// The line that the programs read. Slow setups get fewer samples.
     pub fn spec(&self, quick: bool) -> String {
         let calls = batch_for(self.bytes);
-        let budget = match self.contestant {
+        let budget = match self.setup {
             _ if quick => 0,
             _ if self.operation == "late_wait" => 0,
-            Contestant::Gloo => 1 << 20,
+            Setup::Gloo => 1 << 20,
             _ if self.ranks > 2 => 16 << 20,
-            Contestant::OursTcp | Contestant::OpenMpiTcp => 16 << 20,
+            Setup::OursTcp | Setup::OpenMpiTcp => 16 << 20,
             _ => 128 << 20,
         };
         let samples = (budget / self.bytes.max(256 << 10)).max(if quick { 1 } else { 7 });
@@ -78,8 +78,8 @@ impl Programs {
         Self { open_mpi: compile("mpicc.openmpi"), mpich: compile("mpicc.mpich"), python }
     }
 
-    pub fn start(&self, contestant: Contestant, ranks: usize) -> Session {
-        use Contestant::*;
+    pub fn start(&self, setup: Setup, ranks: usize) -> Standby {
+        use Setup::*;
         let ours = std::env::current_exe().expect("this program's path");
         let has_cores =
             std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= ranks);
@@ -93,7 +93,7 @@ impl Programs {
                 .args(["-n", &ranks.to_string()])
                 .args([program])
         };
-        let job = match contestant {
+        let job = match setup {
             Ours => open_mpi(&ours, "vader").args(["--worker"]),
             OursLocal => Job::new(Launcher::Commctl, ranks, &ours).args(["--worker"]),
             OursTcp => open_mpi(&ours, "tcp").args(["--worker"]).env("COMM_MPI_SHM", "0"),
@@ -109,6 +109,6 @@ impl Programs {
                 .env("GLOO_SOCKET_IFNAME", "lo")
                 .env("OMP_NUM_THREADS", "1"),
         };
-        Session::start(job, ranks, ranks == 2 && has_cores)
+        Standby::start(job, ranks, ranks == 2 && has_cores)
     }
 }

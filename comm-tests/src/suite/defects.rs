@@ -19,7 +19,7 @@ pub(super) struct Attempt {
 
 /// One way to spoil a call. `change` returns `None` if it does not apply to the call, or else the
 /// words that the error must have.
-pub(super) struct Fault {
+pub(super) struct Defect {
     pub name: &'static str,
     pub change: fn(&mut Attempt, usize) -> Option<Vec<String>>,
 }
@@ -82,38 +82,38 @@ fn any_shape_will_do(call: &Attempt) -> bool {
 }
 
 /// Arguments that are wrong whatever the other ranks pass.
-pub(super) const INVALID: &[Fault] = &[
-    Fault {
+pub(super) const INVALID: &[Defect] = &[
+    Defect {
         name: "root_past_the_end",
         change: |call, ranks| {
             *root_of(&mut call.operation)? = ranks;
             words([&format!("root {ranks}")])
         },
     },
-    Fault {
+    Defect {
         name: "root_of_minus_1",
         change: |call, _| {
             *root_of(&mut call.operation)? = usize::MAX;
             words([&"root", &usize::MAX])
         },
     },
-    Fault {
+    Defect {
         name: "short_out",
         change: |call, _| spoil_out(call, |out| out.cycled(0, &[out.count() - 1]), "of shape"),
     },
-    Fault {
+    Defect {
         name: "long_out",
         change: |call, _| spoil_out(call, |out| out.cycled(0, &[out.count() + 1]), "of shape"),
     },
-    Fault {
+    Defect {
         name: "flattened_out",
         change: |call, _| spoil_out(call, |out| out.cycled(0, &[out.count()]), "of shape"),
     },
-    Fault {
+    Defect {
         name: "dtype_of_out",
         change: |call, _| spoil_out(call, |out| Array { dtype: DType::U32, ..out }, "u32"),
     },
-    Fault {
+    Defect {
         name: "indivisible",
         change: |call, ranks| {
             match call.operation {
@@ -126,27 +126,27 @@ pub(super) const INVALID: &[Fault] = &[
             words([&format!("{ranks} ranks")])
         },
     },
-    Fault {
+    Defect {
         name: "no_such_dim",
         change: |call, _| {
             *dim_of(&mut call.operation)? = 2;
             words([&"dim 2"])
         },
     },
-    Fault {
+    Defect {
         name: "too_many_sizes",
         change: |call, ranks| {
             change_sizes(&mut call.operation, |sizes| sizes.push(0))?;
             words([&format!("{} sizes", ranks + 1)])
         },
     },
-    Fault {
+    Defect {
         name: "sizes_do_not_add_up",
         change: |call, _| {
             change_sizes(&mut call.operation, |sizes| sizes[0] += 1).and(words([&"sizes"]))
         },
     },
-    Fault {
+    Defect {
         name: "sizes_overflow",
         change: |call, _| {
             // With two ranks or more, these wrap around to the right sum.
@@ -155,7 +155,7 @@ pub(super) const INVALID: &[Fault] = &[
             change_sizes(&mut call.operation, spoil).and(words([&"sizes"]))
         },
     },
-    Fault {
+    Defect {
         name: "long_label",
         change: |call, _| {
             call.label = "x".repeat(comm_core::base::limits::MAX_LABEL_BYTES + 1);
@@ -165,11 +165,11 @@ pub(super) const INVALID: &[Fault] = &[
 ];
 
 /// Operators that some dtypes do not have.
-pub(super) const UNDEFINED: &[Fault] = &[
-    Fault { name: "avg", change: |call, _| undefined(call, ReduceOp::Avg) },
-    Fault { name: "band", change: |call, _| undefined(call, ReduceOp::BitAnd) },
-    Fault { name: "bor", change: |call, _| undefined(call, ReduceOp::BitOr) },
-    Fault { name: "bxor", change: |call, _| undefined(call, ReduceOp::BitXor) },
+pub(super) const UNDEFINED: &[Defect] = &[
+    Defect { name: "avg", change: |call, _| undefined(call, ReduceOp::Avg) },
+    Defect { name: "band", change: |call, _| undefined(call, ReduceOp::BitAnd) },
+    Defect { name: "bor", change: |call, _| undefined(call, ReduceOp::BitOr) },
+    Defect { name: "bxor", change: |call, _| undefined(call, ReduceOp::BitXor) },
 ];
 
 fn undefined(call: &mut Attempt, op: ReduceOp) -> Option<Vec<String>> {
@@ -178,8 +178,8 @@ fn undefined(call: &mut Attempt, op: ReduceOp) -> Option<Vec<String>> {
 }
 
 /// Calls that are valid, but not the one that the other ranks make.
-pub(super) const DISSENT: &[Fault] = &[
-    Fault {
+pub(super) const MISMATCHED: &[Defect] = &[
+    Defect {
         name: "operation",
         change: |call, _| {
             let name = call.operation.name().trim_start_matches("jittor_");
@@ -188,14 +188,14 @@ pub(super) const DISSENT: &[Fault] = &[
             words([&"operation", &"barrier", &name]).filter(|_| name != "barrier")
         },
     },
-    Fault {
+    Defect {
         name: "label",
         change: |call, _| {
             call.label = "grad/w1".into();
             words([&"label", &"\"grad/w1\""])
         },
     },
-    Fault {
+    Defect {
         name: "dtype",
         change: |call, _| {
             call.dtype = DType::U32;
@@ -204,14 +204,14 @@ pub(super) const DISSENT: &[Fault] = &[
             words([&"dtype", &"u32", &"i32"]).filter(|_| has_one)
         },
     },
-    Fault {
+    Defect {
         name: "op",
         change: |call, _| {
             *op_of(&mut call.operation)? = ReduceOp::Max;
             words([&"op", &"max", &"sum"])
         },
     },
-    Fault {
+    Defect {
         name: "root",
         change: |call, _| {
             *root_of(&mut call.operation)? = 0;
@@ -219,10 +219,10 @@ pub(super) const DISSENT: &[Fault] = &[
         },
     },
     // Ranks whose lengths differ would choose different algorithms.
-    Fault { name: "one_longer", change: |call, _| resize(call, |columns| columns + 1) },
-    Fault { name: "far_longer", change: |call, _| resize(call, |columns| columns + 20_000) },
-    Fault { name: "empty", change: |call, _| resize(call, |_| 0) },
-    Fault {
+    Defect { name: "one_longer", change: |call, _| resize(call, |columns| columns + 1) },
+    Defect { name: "far_longer", change: |call, _| resize(call, |columns| columns + 20_000) },
+    Defect { name: "empty", change: |call, _| resize(call, |_| 0) },
+    Defect {
         name: "shape",
         change: |call, _| {
             call.shape.push(1);
@@ -231,7 +231,7 @@ pub(super) const DISSENT: &[Fault] = &[
             words([&"shape", &", 1]"]).filter(|_| !any_shape_will_do(call) && !is_flat)
         },
     },
-    Fault {
+    Defect {
         name: "sizes",
         change: |call, _| {
             let Operation::ReduceScatterSplit { sizes, .. } = &mut call.operation else {
@@ -241,7 +241,7 @@ pub(super) const DISSENT: &[Fault] = &[
             words([&"sizes"])
         },
     },
-    Fault {
+    Defect {
         name: "dim",
         change: |call, _| {
             let Operation::AllGatherCat { dim } = &mut call.operation else { return None };
