@@ -2,10 +2,15 @@
 //!
 //! A program makes calls on groups that it splits and drops as it goes. It starts calls and waits for
 //! them later or never, leaves messages unreceived across collectives, and plants disagreements.
+//! It also meets each of the `hazards` once.
 //! Every rank draws the whole program from the seed, so each knows what all the others do.
+//!
+//! `reuse` is a program of its own, which only makes and drops groups. `system` and `shim` make the kernel
+//! and MPI misbehave.
 
 mod draw;
 mod group;
+mod hazards;
 mod reuse;
 mod shim;
 mod system;
@@ -16,6 +21,7 @@ use comm_api::prelude::*;
 
 pub use draw::Dice;
 use group::{Group, Pending};
+pub use hazards::{PLANTED, with_panicking_subscriber};
 pub use reuse::duplicate_and_drop;
 pub use shim::Shim;
 pub use system::in_forked_child;
@@ -48,6 +54,33 @@ pub struct Tally {
     pub splits: u64,
     /// The messages that it received only after other calls.
     pub late_messages: u64,
+    /// The children that it forked.
+    pub forks: u64,
+    /// The panics that passed through some rank's call.
+    pub panics: u64,
+    /// The calls that some rank started when it could have no thread.
+    pub thread_shortages: u64,
+    /// The groups that it made and used when it could open no descriptor.
+    pub descriptor_shortages: u64,
+    /// The runs of messages to a rank that fell behind.
+    pub slow_consumers: u64,
+}
+
+impl Tally {
+    /// Each count but that of all calls, with its name.
+    pub fn kinds(&self) -> [(u64, &'static str); 9] {
+        [
+            (self.started, "started"),
+            (self.disagreements, "disagreements"),
+            (self.splits, "splits"),
+            (self.late_messages, "late messages"),
+            (self.forks, "forks"),
+            (self.panics, "panics"),
+            (self.thread_shortages, "thread shortages"),
+            (self.descriptor_shortages, "descriptor shortages"),
+            (self.slow_consumers, "slow consumers"),
+        ]
+    }
 }
 
 /// Why a program has stopped.
@@ -75,19 +108,31 @@ impl fmt::Display for Fault {
 }
 
 impl Program {
-    /// Runs this rank's part, and adds it to `tally`. It leaves nothing pending on `world`.
+    /// Runs this rank's part, of two or more, and adds it to `tally`. It leaves nothing pending on `world`.
     pub fn run(&self, world: &AnyCommunicator, tally: &mut Tally) -> Result<(), Fault> {
         let mut dice = Dice::new(self.seed);
         // The world, then this rank's group from each split, if it has joined one.
         let mut groups = vec![Some(Group::new(world.clone(), self.longest))];
         let mut pending: Vec<Pending> = Vec::new();
+        // From a stream of their own, which is the same on every rank.
+        let hazard_dice = &mut Dice::new(!self.seed);
+        let hazard_steps = [(); 5].map(|()| hazard_dice.below(self.steps.max(1)));
         for step in 0..self.steps {
-            take_step(&mut dice, &mut groups, &mut pending, tally).map_err(
-                |fault| match fault {
-                    Fault::Wrong(what) => Fault::Wrong(format!("{self:?}, step {step}: {what}")),
-                    failed => failed,
-                },
-            )?;
+            let locate = |fault| match fault {
+                Fault::Wrong(what) => Fault::Wrong(format!("{self:?}, step {step}: {what}")),
+                failed => failed,
+            };
+            take_step(&mut dice, &mut groups, &mut pending, tally).map_err(locate)?;
+            for hazard in (0..hazard_steps.len()).filter(|&hazard| hazard_steps[hazard] == step) {
+                match hazard {
+                    0 => hazards::fork(&mut groups, &mut pending, tally),
+                    1 => hazards::panic_in_a_call(world, hazard_dice, tally),
+                    2 => hazards::lack_threads(world, hazard_dice, tally),
+                    3 => hazards::lack_descriptors(world, self.longest, hazard_dice, tally),
+                    _ => hazards::consume_slowly(world, self.longest, hazard_dice, tally),
+                }
+                .map_err(locate)?;
+            }
         }
         pending.into_iter().try_for_each(Pending::check)?;
         for group in groups.iter_mut().flatten() {

@@ -25,14 +25,14 @@ pub fn duplicate_and_drop(world: &AnyCommunicator, seed: u64, cycles: u64) -> Re
         if (received, sum) != (cycle, cycle * size as u64) {
             return Err(Fault::Wrong(format!("cycle {cycle} got {received} and a sum of {sum}")));
         }
-        let (action, actor) = (dice.below(256), dice.below(size));
+        let (action, actor) = (dice.below(512), dice.below(size));
         match action {
             _ if actor != rank => {}
-            0..16 => send_unreceived(&group, next)?,
-            16..32 => held.push_back(group),
-            32..48 => held.iter().take(2).try_for_each(|old| send_unreceived(old, next))?,
+            0..32 => send_unreceived(&group, next)?,
+            32..64 => held.push_back(group),
+            64..96 => held.iter().take(2).try_for_each(|old| send_unreceived(old, next))?,
             // This sends the first message of a collective that nobody else makes.
-            48 => expect_dropped(group.all_reduce(&mut [u64::MAX; 4096], ReduceOp::Sum))?,
+            96 => expect_dropped(group.all_reduce(&mut [u64::MAX; 4096], ReduceOp::Sum))?,
             _ => {}
         }
         if held.len() > HELD {

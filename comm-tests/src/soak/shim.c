@@ -51,6 +51,14 @@ int MPI_Test(MPI_Request *request, int *done, MPI_Status *status) {
 }
 #endif
 
+#ifdef STOP_IN_LONG_RECEIVE
+int MPI_Irecv(void *room, int len, MPI_Datatype type, int from, int tag, MPI_Comm comm,
+              MPI_Request *request) {
+    while (len >= 1 << 20) pause();
+    FORWARD(MPI_Irecv, room, len, type, from, tag, comm, request);
+}
+#endif
+
 #ifdef WATCH_FORKS
 static pid_t parent;
 static MPI_Comm_delete_attr_function *on_finalize;

@@ -13,6 +13,8 @@ pub enum Shim {
     AbortExits,
     /// `MPI_Test` calls `exit`, in the first rank to find this file.
     TestExits(PathBuf),
+    /// A rank stops where it would post a receive of 1 MiB or more.
+    StopInLongReceive,
     /// A forked child ends with status 99 if it uses MPI, and its `MPI_Finalize` only runs callbacks.
     WatchForks,
 }
@@ -26,6 +28,7 @@ impl Shim {
             Self::MaxTag(tag) => format!("-DMAX_TAG={tag}"),
             Self::AbortExits => "-DABORT_EXITS".to_owned(),
             Self::TestExits(file) => format!("-DTEST_EXITS={file:?}"),
+            Self::StopInLongReceive => "-DSTOP_IN_LONG_RECEIVE".to_owned(),
             Self::WatchForks => "-DWATCH_FORKS".to_owned(),
         };
         // The launcher loads it too, so it must not bring MPI along.

@@ -9,6 +9,7 @@ use std::time::Duration;
 use rustix::process::{
     Pid, Resource, Rlimit, Signal, WaitOptions, getrlimit, kill_process, setrlimit, waitpid,
 };
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::harness::within;
 
@@ -36,25 +37,15 @@ pub fn in_forked_child(child: impl FnOnce() -> bool) -> Result<(), String> {
 
 /// Runs `body` on a thread whose `clone` fails with `EAGAIN`, as at `ulimit -u`. That limit itself does
 /// not bind root, and would bind the other ranks of a `launch` too.
-pub(super) fn without_threads<T: Send>(body: impl FnOnce() -> T + Send) -> io::Result<T> {
-    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-    let op = |code: u32, k: u32, jt: u8| libc::sock_filter { code: code as u16, jt, jf: 0, k };
+pub(super) fn without_threads<T: Send>(body: impl FnOnce() -> T + Send) -> T {
+    let calls = [libc::SYS_clone, libc::SYS_clone3].map(|call| (call, Vec::new())).into();
+    let architecture = std::env::consts::ARCH.try_into().expect("an architecture with seccomp");
+    let refusal = SeccompAction::Errno(libc::EAGAIN as u32);
+    let filter = SeccompFilter::new(calls, SeccompAction::Allow, refusal, architecture);
+    let filter = filter.and_then(BpfProgram::try_from).expect("a valid filter");
     let restricted = || {
-        let mut filter = [
-            op(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-            op(BPF_JMP | BPF_JEQ, libc::SYS_clone as u32, 2),
-            op(BPF_JMP | BPF_JEQ, libc::SYS_clone3 as u32, 1),
-            op(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-            op(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EAGAIN as u32, 0),
-        ];
-        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-        let (mode, [no, yes]) = (libc::SECCOMP_MODE_FILTER as libc::c_ulong, [0usize, 1]);
-        // SAFETY: the kernel copies the program, and both calls affect only this thread.
-        let is_set = unsafe {
-            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, yes, no, no, no) == 0
-                && libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) == 0
-        };
-        is_set.then(body).ok_or_else(io::Error::last_os_error)
+        seccompiler::apply_filter(&filter).expect("a kernel with seccomp");
+        body()
     };
     std::thread::scope(|scope| scope.spawn(restricted).join())
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -67,15 +58,15 @@ pub(super) struct NoDescriptors(());
 static SHORTAGE: Mutex<(usize, Option<Rlimit>, Vec<File>)> = Mutex::new((0, None, Vec::new()));
 
 impl NoDescriptors {
-    pub fn begin() -> io::Result<Self> {
+    pub fn begin() -> Self {
         let (holders, before, files) =
             &mut *SHORTAGE.lock().unwrap_or_else(PoisonError::into_inner);
         let limit = *before.get_or_insert_with(|| getrlimit(Resource::Nofile));
         // Not 0, since `poll` refuses to watch more descriptors than the limit.
-        setrlimit(Resource::Nofile, Rlimit { current: Some(128), ..limit })?;
+        setrlimit(Resource::Nofile, Rlimit { current: Some(128), ..limit }).expect("a lower limit");
         files.extend(std::iter::from_fn(|| File::open("/dev/null").ok()));
         *holders += 1;
-        Ok(Self(()))
+        Self(())
     }
 }
 

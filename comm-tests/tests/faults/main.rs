@@ -21,6 +21,7 @@ mod reports;
 mod reuse;
 mod scenario;
 mod stragglers;
+mod unwinding;
 #[cfg(feature = "mpi")]
 mod wrapped;
 
@@ -47,6 +48,7 @@ const TOPICS: &[(&str, &[Scenario])] = &[
     ("reports", reports::SCENARIOS),
     ("reuse", reuse::SCENARIOS),
     ("stragglers", stragglers::SCENARIOS),
+    ("unwinding", unwinding::SCENARIOS),
     #[cfg(feature = "mpi")]
     ("wrapped", wrapped::SCENARIOS),
 ];

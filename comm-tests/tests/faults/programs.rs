@@ -19,12 +19,12 @@ fn in_chunks(stage: &Stage) {
 
 fn run(rank: &Rank, longest: usize) -> Result<()> {
     let mut tally = Tally::default();
-    for index in 0..4 {
+    // One for each way to panic.
+    for index in 0..5 {
         let seed = (rank.path as usize * 100 + rank.size() * 10 + index) as u64;
         let outcome = Program { seed, steps: 250, longest }.run(rank, &mut tally);
         outcome.unwrap_or_else(|fault| panic!("seed {seed}: {fault}"));
     }
-    let Tally { started, disagreements, splits, late_messages, .. } = tally;
-    assert!(started.min(disagreements).min(splits).min(late_messages) > 0, "{tally:?}");
+    assert!(tally.kinds().iter().all(|&(count, _)| count > 0), "{tally:?}");
     Ok(())
 }

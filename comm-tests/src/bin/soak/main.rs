@@ -1,8 +1,11 @@
-//! The soak: a long job of mixed operations, then many short jobs in which a rank is killed.
+//! The soak: a long job of mixed operations, one that makes and drops groups, and then many short jobs
+//! in which a rank is killed.
 //!
 //! `scripts/soak` builds and runs it. The jobs' ranks are this same program.
 
+mod cycles;
 mod endurance;
+mod holdings;
 mod kills;
 mod remains;
 
@@ -12,9 +15,11 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use comm_tests::harness::job::Job;
 use comm_tests::harness::path::Path;
+use comm_tests::soak::PLANTED;
 
 /// Checks that a long job stays right and flat, and that a killed rank never hangs the others.
 #[derive(Parser)]
+#[command(args_override_self = true)]
 struct Options {
     /// local, mpi-shm, mpi-alone or mpi-machines
     #[arg(long, default_value = "local", value_parser = path)]
@@ -25,6 +30,9 @@ struct Options {
     /// The calls that each rank of the long job makes
     #[arg(long, default_value_t = 1_000_000)]
     operations: u64,
+    /// The groups that the second job makes and drops, under `ulimit -f` and with 32,767 MPI tags
+    #[arg(long, default_value_t = 0)]
+    cycles: u64,
     /// The jobs in which a rank is killed
     #[arg(long, default_value_t = 200)]
     kills: u64,
@@ -40,6 +48,8 @@ struct Options {
 enum Role {
     #[command(hide = true)]
     Endure { folder: PathBuf, seed: u64, operations: u64 },
+    #[command(hide = true)]
+    Cycle { folder: PathBuf, seed: u64, cycles: u64 },
     #[command(hide = true)]
     AwaitKill { folder: PathBuf, seed: u64 },
 }
@@ -58,8 +68,24 @@ fn path(name: &str) -> Result<Path, String> {
 impl Options {
     fn job(&self, role: &str, folder: &std::path::Path, seed: u64) -> std::io::Result<Job> {
         let job = self.path.job(self.ranks.into(), std::env::current_exe()?);
+        // Otherwise Open MPI's launcher waits a second before it kills a dead rank's peers.
+        let job = job.env("OMPI_MCA_odls_base_sigkill_timeout", "0");
         // A hang shows as a timeout that names its cause.
         Ok(job.args([role]).args([folder]).args([seed.to_string()]).env("COMM_TIMEOUT", "60"))
+    }
+
+    /// Runs a job that must succeed, warn of nothing but planted stalls, and leave nothing.
+    fn run_long(&self, job: Job, folder: &std::path::Path) -> Verdict {
+        // With a fixed threshold glibc gives freed memory back, where it would keep megabytes per thread.
+        let outcome = job.env("MALLOC_MMAP_THRESHOLD_", "131072").run();
+        let is_warning = |line: &str| line.contains("comm: ") && !line.contains(PLANTED);
+        if outcome.code() != Some(0) || outcome.stderr.lines().any(is_warning) {
+            return Err(outcome.to_string().into());
+        }
+        print!("{}", outcome.stdout);
+        remains::check_gone(&remains::registered(folder, self.ranks).ok_or("a rank did not run")?)?;
+        println!("no wrong result and nothing left over, in {:.0?}", outcome.elapsed);
+        Ok(())
     }
 }
 
@@ -69,8 +95,9 @@ fn main() -> ExitCode {
         Some(Role::Endure { folder, seed, operations }) => {
             endurance::play(folder, *seed, *operations)
         }
+        Some(Role::Cycle { folder, seed, cycles }) => cycles::play(folder, *seed, *cycles),
         Some(Role::AwaitKill { folder, seed }) => kills::play(folder, *seed),
-        None => endurance::run(&options).and_then(|()| kills::run(&options)),
+        None => [endurance::run, cycles::run, kills::run].iter().try_for_each(|run| run(&options)),
     };
     verdict.map_or_else(
         |cause| {
