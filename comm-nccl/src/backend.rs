@@ -11,18 +11,19 @@ use comm_core::gpu::{DeviceSpans, DeviceStream, Gpu};
 use comm_core::wait::Wait;
 use comm_core::{BackendKind, Device, Error, Result};
 
-use crate::courier::Courier;
-use crate::library::Nccl;
-use crate::link::Link;
-use crate::order::{Place, Stamp};
-use crate::patterns::{self, Seat};
+use crate::host_staging::HostStaging;
+use crate::library::{Failure, Nccl};
+use crate::order::{Proposal, Timestamp};
+use crate::patterns::{self, Position};
 use crate::probe::{Probe, SHARING_ADVICE};
 use crate::raw::{Op, Raw};
+use crate::sys;
+use crate::watched::Watched;
 
 pub(crate) struct NcclBackend {
-    pub link: Arc<Link>,
-    pub channel: Channel,
-    pub seat: Seat,
+    pub comm: Arc<Watched>,
+    pub host_path: HostPath,
+    pub position: Position,
     pub chunk_limit: usize,
     check: bool,
     /// Whether calls take a place in `order`. Until the world is split there is nothing to order them
@@ -30,10 +31,10 @@ pub(crate) struct NcclBackend {
     pub ordered: bool,
 }
 
-/// What carries agreements, notices and host memory.
-pub(crate) enum Channel {
+/// What carries agreements, headers and host memory.
+pub(crate) enum HostPath {
     Host(Box<dyn Backend>),
-    Nccl(Box<Courier>),
+    Nccl(Box<HostStaging>),
 }
 
 /// Joins the group of `size` ranks that were given `id`. `host` is a backend of the same ranks, if
@@ -55,16 +56,21 @@ pub fn connect(
     {
         host = None;
     }
-    let advise = |error: Error| match error.to_string().contains("Duplicate GPU") {
-        true => error.with_note(SHARING_ADVICE),
-        false => error,
+    // This is the code with which NCCL refuses two ranks on one GPU.
+    let advise = |error: Error| match Failure::code_of(&error) {
+        Some(sys::INVALID_USAGE) => error.with_note(SHARING_ADVICE),
+        _ => error,
     };
     gpu.bind()?;
     let raw = Raw::init(nccl, id, rank, size).map_err(advise)?;
-    let seat = Seat { rank, size, newer: nccl.newer.is_some() };
-    let backend = NcclBackend::new(gpu, raw, seat, host, (settings.check, settings.chunk_limit))?;
+    let position = Position { rank, size, newer: nccl.newer.is_some() };
+    let backend =
+        NcclBackend::new(gpu, raw, position, host, (settings.check, settings.chunk_limit))?;
     let others: Vec<usize> = (0..size).filter(|&other| other != rank).collect();
-    backend.link.until(wait, &others, Ok).map_err(|error| advise(backend.link.give_up(error)))?;
+    backend
+        .comm
+        .until(wait, &others, Ok)
+        .map_err(|error| advise(backend.comm.abort_with(error)))?;
     Ok(Box::new(backend))
 }
 
@@ -72,63 +78,64 @@ impl NcclBackend {
     fn new(
         gpu: &'static Gpu,
         raw: Raw,
-        seat: Seat,
+        position: Position,
         host: Option<Box<dyn Backend>>,
         (check, chunk_limit): (bool, usize),
     ) -> Result<Self> {
-        let link = Link::new(gpu, raw, host.as_ref().map(|host| host.monitor()))?;
-        let courier = || Courier::new(link.clone(), seat).map_err(|error| link.give_up(error));
-        let channel = host.map_or_else(
-            || courier().map(|c| Channel::Nccl(Box::new(c))),
-            |h| Ok(Channel::Host(h)),
-        )?;
-        Ok(Self { link, channel, seat, chunk_limit, check, ordered: false })
+        let comm = Watched::new(gpu, raw, host.as_ref().map(|host| host.monitor()))?;
+        let staging =
+            || HostStaging::new(comm.clone(), position).map_err(|error| comm.abort_with(error));
+        let host_path = match host {
+            Some(host) => HostPath::Host(host),
+            None => HostPath::Nccl(Box::new(staging()?)),
+        };
+        Ok(Self { comm, host_path, position, chunk_limit, check, ordered: false })
     }
 
     /// Swaps equal parts of `records` with `peers`.
     pub fn swap(&mut self, peers: &[usize], records: &[u8], wait: &Wait<'_>) -> Result<Vec<u8>> {
-        match &mut self.channel {
-            Channel::Host(host) => swap_records(&mut **host, peers, records, wait),
-            Channel::Nccl(courier) => {
+        match &mut self.host_path {
+            HostPath::Host(host) => swap_records(&mut **host, peers, records, wait),
+            HostPath::Nccl(staging) => {
                 let pieces: Vec<_> =
                     peers.iter().map(|&p| (p, records.len() / peers.len())).collect();
-                courier.swap((&pieces, records), &pieces, wait)
+                staging.swap((&pieces, records), &pieces, wait)
             }
         }
     }
 
-    /// Queues `ops`, each when its stamp is due, and together where no other call comes between.
+    /// Queues `ops`, each when its timestamp is due, and together where no other call comes between.
     pub fn queue_in_order(
         &self,
-        place: &Place,
-        mut ops: Vec<(Stamp, Op<'_>)>,
+        proposal: &Proposal,
+        mut ops: Vec<(Timestamp, Op<'_>)>,
         stream: &DeviceStream,
         wait: &Wait<'_>,
     ) -> Result<()> {
-        ops.sort_by_key(|(stamp, _)| *stamp);
-        let (mut stamps, mut ops): (Vec<_>, Vec<_>) = ops.into_iter().unzip();
+        ops.sort_by_key(|(timestamp, _)| *timestamp);
+        let (mut timestamps, mut ops): (Vec<_>, Vec<_>) = ops.into_iter().unzip();
         while !ops.is_empty() {
-            place.settle(&stamps);
+            proposal.settle(&timestamps);
             let mut due = 0;
-            self.link.until(wait, &[], |_| {
-                due = place.due(&stamps);
+            self.comm.until(wait, &[], |_| {
+                due = proposal.due(&timestamps);
                 Ok(due > 0)
             })?;
-            self.link.queue(&ops[..due], stream, wait)?;
-            stamps.drain(..due);
+            self.comm.queue(&ops[..due], stream, wait)?;
+            timestamps.drain(..due);
             ops.drain(..due);
         }
         Ok(())
     }
 
     fn agree(&mut self, call: &Call<'_>, wait: &Wait<'_>) -> Result<Verdict> {
-        match &mut self.channel {
-            Channel::Host(host) => host.collective(
+        match &mut self.host_path {
+            HostPath::Host(host) => host.collective(
                 &Call { pattern: Pattern::Barrier, ..*call },
                 Buffers::default(),
                 wait,
             ),
-            Channel::Nccl(courier) => courier.agree(call.fingerprint, wait),
+            HostPath::Nccl(staging) => staging.agree(call.fingerprint, wait),
         }
     }
 }
@@ -139,22 +146,22 @@ impl Backend for NcclBackend {
     }
 
     fn rank(&self) -> usize {
-        self.seat.rank
+        self.position.rank
     }
 
     fn size(&self) -> usize {
-        self.seat.size
+        self.position.size
     }
 
     fn device(&self) -> Device {
-        self.link.gpu.device()
+        self.comm.gpu.device()
     }
 
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
-        self.link.check_usable()?;
-        match &mut self.channel {
-            Channel::Host(host) => host.collective(call, buffers, wait),
-            Channel::Nccl(courier) => courier.collective(call, buffers, wait),
+        self.comm.check_usable()?;
+        match &mut self.host_path {
+            HostPath::Host(host) => host.collective(call, buffers, wait),
+            HostPath::Nccl(staging) => staging.collective(call, buffers, wait),
         }
     }
 
@@ -163,7 +170,7 @@ impl Backend for NcclBackend {
     }
 
     fn supports(&self, call: &Call<'_>) -> bool {
-        patterns::is_supported(call, self.seat.size)
+        patterns::is_supported(call, self.position.size)
     }
 
     fn collective_on_device(
@@ -173,22 +180,23 @@ impl Backend for NcclBackend {
         stream: &DeviceStream,
         wait: &Wait<'_>,
     ) -> Result<Verdict> {
-        self.link.check_usable()?;
-        if self.check && self.seat.size > 1 && self.agree(call, wait)? == Verdict::Differ {
+        self.comm.check_usable()?;
+        if self.check && self.position.size > 1 && self.agree(call, wait)? == Verdict::Differ {
             return Ok(Verdict::Differ);
         }
-        let ops = patterns::ops(call.pattern, buffers, self.seat)?;
-        if !self.ordered || self.seat.size == 1 {
-            return self.link.queue(&ops, stream, wait).map(|()| Verdict::Done);
+        let ops = patterns::ops(call.pattern, buffers, self.position)?;
+        if !self.ordered || self.position.size == 1 {
+            return self.comm.queue(&ops, stream, wait).map(|()| Verdict::Done);
         }
-        let place = Place::propose();
-        let proposals = match &mut self.channel {
-            Channel::Host(host) => gather_records(&mut **host, &place.proposal, wait)?,
-            Channel::Nccl(courier) => courier.gather(&place.proposal, wait)?,
+        let proposal = Proposal::propose();
+        let proposals = match &mut self.host_path {
+            HostPath::Host(host) => gather_records(&mut **host, &proposal.timestamp, wait)?,
+            HostPath::Nccl(staging) => staging.gather(&proposal.timestamp, wait)?,
         };
-        let stamp = proposals.as_chunks().0.iter().copied().fold(place.proposal, Stamp::max);
-        let ops = ops.into_iter().map(|op| (stamp, op)).collect();
-        self.queue_in_order(&place, ops, stream, wait).map(|()| Verdict::Done)
+        let timestamp =
+            proposals.as_chunks().0.iter().copied().fold(proposal.timestamp, Timestamp::max);
+        let ops = ops.into_iter().map(|op| (timestamp, op)).collect();
+        self.queue_in_order(&proposal, ops, stream, wait).map(|()| Verdict::Done)
     }
 
     fn exchange(
@@ -214,34 +222,34 @@ impl Backend for NcclBackend {
         // NCCL allows no split while a communicator has work outstanding.
         self.synchronize(wait)?;
         self.ordered = self.check;
-        let host = match &mut self.channel {
-            Channel::Host(host) => host.split(members, wait)?,
-            Channel::Nccl(_) => None,
+        let host = match &mut self.host_path {
+            HostPath::Host(host) => host.split(members, wait)?,
+            HostPath::Nccl(_) => None,
         };
-        let (link, size) = (&self.link, members.len());
-        let rank = members.iter().position(|&member| member == self.seat.rank);
-        let child = link.with_raw(|raw| raw.split(members.first().copied(), rank.unwrap_or(0)))?;
-        link.until(wait, &[], |ready| Ok(ready && (rank.is_none() || child.has_come())))?;
+        let (comm, size) = (&self.comm, members.len());
+        let rank = members.iter().position(|&member| member == self.position.rank);
+        let child = comm.with_raw(|raw| raw.split(members.first().copied(), rank.unwrap_or(0)))?;
+        comm.until(wait, &[], |ready| Ok(ready && (rank.is_none() || child.is_ready())))?;
         let Some(rank) = rank else { return Ok(None) };
-        let raw = link.with_raw(|raw| raw.adopt(child, rank, size))?;
-        let seat = Seat { rank, size, ..self.seat };
-        let mut backend = Self::new(link.gpu, raw, seat, host, (self.check, self.chunk_limit))?;
+        let raw = comm.with_raw(|raw| raw.adopt(child, rank, size))?;
+        let position = Position { rank, size, ..self.position };
+        let mut backend = Self::new(comm.gpu, raw, position, host, (self.check, self.chunk_limit))?;
         backend.ordered = self.ordered;
-        backend.link.until(wait, &[], Ok).map_err(|error| backend.link.give_up(error))?;
+        backend.comm.until(wait, &[], Ok).map_err(|error| backend.comm.abort_with(error))?;
         Ok(Some(Box::new(backend)))
     }
 
     fn synchronize(&mut self, wait: &Wait<'_>) -> Result<()> {
-        self.link.until(wait, &[], |_| Ok(self.link.is_idle()))
+        self.comm.until(wait, &[], |_| Ok(self.comm.is_idle()))
     }
 
     fn monitor(&self) -> Arc<dyn Monitor> {
-        self.link.clone()
+        self.comm.clone()
     }
 }
 
 impl Drop for NcclBackend {
     fn drop(&mut self) {
-        self.link.close();
+        self.comm.close();
     }
 }

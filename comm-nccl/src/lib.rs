@@ -4,20 +4,19 @@
 //!
 //! - `sys` declares NCCL's C interface. `library` loads it and turns its codes into errors, and `raw`
 //!   makes the calls on a communicator. `unsafe` is confined to these three.
-//! - `link` is a communicator with deadlines, and `watchdog` enforces them on queued work.
+//! - `watched` is a communicator with deadlines, and `watchdog` enforces them on queued work.
 //! - `order` has every rank queue the work of different communicators in one order.
 //! - `patterns` says which of NCCL's calls make up each collective.
-//! - `courier` carries host memory over NCCL, for groups that have no host channel.
+//! - `host_staging` carries host memory over NCCL, for groups that have no host channel.
 //! - `messages` pairs sends with receives, and `backend` ties it all to the core.
 //! - `probe` finds out whether a rank can use NCCL at all.
 
 #![deny(unsafe_code)]
 
 mod backend;
-mod courier;
+mod host_staging;
 #[allow(unsafe_code)]
 mod library;
-mod link;
 mod messages;
 mod order;
 mod patterns;
@@ -27,6 +26,7 @@ mod raw;
 #[allow(unsafe_code)]
 mod sys;
 mod watchdog;
+mod watched;
 
 pub use backend::connect;
 pub use probe::{Probe, check_distinct, probe, unique_id, version};

@@ -21,6 +21,18 @@ pub struct Nccl {
     pub version: c_int,
 }
 
+/// A result code, as the source of an error.
+#[derive(Debug, thiserror::Error)]
+#[error("NCCL's result code is {}", .0.0)]
+pub struct Failure(Code);
+
+impl Failure {
+    pub fn code_of(error: &Error) -> Option<Code> {
+        let mut sources = std::iter::successors(error.source(), |&source| source.source());
+        sources.find_map(|source| source.downcast_ref()).map(|Self(code)| *code)
+    }
+}
+
 /// A version code as major, minor and patch. Up to 2.8 the minor had one digit.
 pub fn version_parts(code: c_int) -> (u32, u32, u32) {
     let (code, major) = (code as u32, if code < 10_000 { 1000 } else { 10_000 });
@@ -45,6 +57,7 @@ impl Nccl {
         // SAFETY: loading runs the library's initialisers, and it is one that the user chose.
         let library = unsafe { Library::new(name) }.map_err(|error| {
             refuse(format!("NCCL cannot be loaded: {}", error.source().unwrap_or(&error)))
+                .with_source(error)
         })?;
         // NCCL has threads of its own, so it is never unloaded.
         let library = Box::leak(Box::new(library));
@@ -77,7 +90,8 @@ impl Nccl {
             (text((self.functions.ncclGetErrorString)(code)), text(detail))
         };
         let kind = if code == sys::REMOTE_ERROR { ErrorKind::PeerLost } else { ErrorKind::Backend };
-        let error = Error::new(kind, format!("NCCL failed in {what}: {name}"));
+        let error =
+            Error::new(kind, format!("NCCL failed in {what}: {name}")).with_source(Failure(code));
         Err(if detail.is_empty() { error } else { error.with_note(detail) })
     }
 

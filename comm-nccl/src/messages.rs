@@ -1,7 +1,7 @@
 //! Sends and receives.
 //!
 //! NCCL hangs or corrupts unless each send meets a receive of the same length, in groups that match.
-//! So an exchange goes in steps. In each, a rank swaps a notice with every peer that it still has
+//! So an exchange goes in steps. In each, a rank swaps a header with every peer that it still has
 //! business with, which says what it would send next and whether it would receive. Both ends then know
 //! which messages move in this step, and how: from GPU to GPU in one NCCL group, or through host memory.
 
@@ -13,28 +13,28 @@ use comm_core::gpu::{DeviceStream, Span};
 use comm_core::wait::{Awaited, MissingRank, Progress, Wait};
 use comm_core::{Error, Result};
 
-use crate::backend::{Channel, NcclBackend};
-use crate::courier::Courier;
-use crate::order::{Place, Stamp};
+use crate::backend::{HostPath, NcclBackend};
+use crate::host_staging::HostStaging;
+use crate::order::{Proposal, Timestamp};
 use crate::raw::Op;
 
-/// A notice: the sender's memory, the receiver's, 6 zeros, and the envelope of the message.
-const NOTICE_BYTES: usize = 8 + MAX_ENVELOPE_BYTES;
+/// A header: the sender's memory, the receiver's, 6 zeros, and the envelope of the message.
+const HEADER_BYTES: usize = 8 + MAX_ENVELOPE_BYTES;
 const NOTHING: u8 = 0;
 const HOST: u8 = 1;
 const DEVICE: u8 = 2;
 
-/// How much of a message in host memory the courier takes at a time.
+/// How much of a message in host memory host staging takes at a time.
 const PIECE_BYTES: usize = 1 << 20;
 
 /// The messages of one direction that move in a step, by their position.
 #[derive(Default)]
-struct Step {
+struct Batch {
     direct: Vec<usize>,
     staged: Vec<usize>,
 }
 
-impl Step {
+impl Batch {
     /// Adds a message if both ends are ready, and says whether it goes from GPU to GPU.
     fn add(&mut self, index: Option<usize>, sender: u8, receiver: u8) -> Option<bool> {
         let index = index.filter(|_| sender != NOTHING && receiver != NOTHING)?;
@@ -70,7 +70,7 @@ impl NcclBackend {
         wait: &Wait<'_>,
     ) -> Result<()> {
         while !(sends.is_empty() && receives.is_empty()) {
-            self.link.check_usable()?;
+            self.comm.check_usable()?;
             let (out, back, stuck) = self.negotiate(sends, receives, stream.is_some(), wait)?;
             if let Some(stream) = stream {
                 let stages = out.staged.iter().any(|&index| sends[index].on_device().is_some())
@@ -86,10 +86,10 @@ impl NcclBackend {
             (staged_sends, sends) = out.arrange(sends);
             (staged_receives, receives) = back.arrange(receives);
             let piece = PIECE_BYTES.min(self.chunk_limit);
-            match &mut self.channel {
-                Channel::Host(host) => host.exchange(staged_sends, staged_receives, wait)?,
-                Channel::Nccl(courier) => {
-                    carry(courier, staged_sends, staged_receives, piece, wait)?
+            match &mut self.host_path {
+                HostPath::Host(host) => host.exchange(staged_sends, staged_receives, wait)?,
+                HostPath::Nccl(staging) => {
+                    carry(staging, staged_sends, staged_receives, piece, wait)?
                 }
             }
             if !stuck.is_empty() {
@@ -99,7 +99,7 @@ impl NcclBackend {
         Ok(())
     }
 
-    /// Queues sends and receives, which each have their peer. Each pair of ranks agrees on a stamp.
+    /// Queues sends and receives, which each have their peer. Each pair of ranks agrees on a timestamp.
     fn queue_messages(
         &mut self,
         ops: Vec<(usize, Op<'_>)>,
@@ -107,22 +107,23 @@ impl NcclBackend {
         wait: &Wait<'_>,
     ) -> Result<()> {
         if !self.ordered || ops.is_empty() {
-            return self.link.queue(
+            return self.comm.queue(
                 &ops.into_iter().map(|(_, op)| op).collect::<Vec<_>>(),
                 stream,
                 wait,
             );
         }
         let peers: BTreeSet<usize> = ops.iter().map(|(peer, _)| *peer).collect();
-        let (place, peers) = (Place::propose(), Vec::from_iter(peers));
-        let theirs = self.swap(&peers, &place.proposal.repeat(peers.len()), wait)?;
-        let theirs: &[Stamp] = theirs.as_chunks().0;
-        let stamp = |peer| place.proposal.max(theirs[peers.partition_point(|&other| other < peer)]);
-        let ops = ops.into_iter().map(|(peer, op)| (stamp(peer), op)).collect();
-        self.queue_in_order(&place, ops, stream, wait)
+        let (proposal, peers) = (Proposal::propose(), Vec::from_iter(peers));
+        let theirs = self.swap(&peers, &proposal.timestamp.repeat(peers.len()), wait)?;
+        let theirs: &[Timestamp] = theirs.as_chunks().0;
+        let timestamp =
+            |peer| proposal.timestamp.max(theirs[peers.partition_point(|&other| other < peer)]);
+        let ops = ops.into_iter().map(|(peer, op)| (timestamp(peer), op)).collect();
+        self.queue_in_order(&proposal, ops, stream, wait)
     }
 
-    /// Swaps notices. Returns the sends and the receives that move now, and the peers with which
+    /// Swaps headers. Returns the sends and the receives that move now, and the peers with which
     /// nothing can.
     fn negotiate(
         &mut self,
@@ -130,7 +131,7 @@ impl NcclBackend {
         receives: &mut [Incoming<'_>],
         direct: bool,
         wait: &Wait<'_>,
-    ) -> Result<(Step, Step, Vec<MissingRank>)> {
+    ) -> Result<(Batch, Batch, Vec<MissingRank>)> {
         let mut next: BTreeMap<usize, (Option<usize>, Option<usize>)> = BTreeMap::new();
         for (index, send) in sends.iter().enumerate() {
             next.entry(send.peer()).or_default().0.get_or_insert(index);
@@ -139,26 +140,26 @@ impl NcclBackend {
             next.entry(receive.peer()).or_default().1.get_or_insert(index);
         }
         let memory = |on_device: bool| if direct && on_device { DEVICE } else { HOST };
-        let mut ours = vec![0; next.len() * NOTICE_BYTES];
-        for (notice, (send, receive)) in ours.chunks_mut(NOTICE_BYTES).zip(next.values()) {
+        let mut ours = vec![0; next.len() * HEADER_BYTES];
+        for (header, (send, receive)) in ours.chunks_mut(HEADER_BYTES).zip(next.values()) {
             if let Some(send) = send.map(|index| &sends[index]) {
-                notice[0] = memory(send.on_device().is_some());
-                send.describe(&mut notice[8..]);
+                header[0] = memory(send.on_device().is_some());
+                send.describe(&mut header[8..]);
             }
-            notice[1] = receive.map_or(NOTHING, |i| memory(receives[i].takes_device_memory()));
+            header[1] = receive.map_or(NOTHING, |i| memory(receives[i].takes_device_memory()));
         }
 
         let peers: Vec<usize> = next.keys().copied().collect();
         let theirs = self.swap(&peers, &ours, wait)?;
 
-        let (mut out, mut back, mut stuck) = (Step::default(), Step::default(), Vec::new());
-        let notices = ours.chunks(NOTICE_BYTES).zip(theirs.chunks(NOTICE_BYTES));
-        for ((rank, (send, receive)), (ours, theirs)) in next.into_iter().zip(notices) {
+        let (mut out, mut back, mut stuck) = (Batch::default(), Batch::default(), Vec::new());
+        let headers = ours.chunks(HEADER_BYTES).zip(theirs.chunks(HEADER_BYTES));
+        for ((rank, (send, receive)), (ours, theirs)) in next.into_iter().zip(headers) {
             let (sent, got) =
                 (out.add(send, ours[0], theirs[1]), back.add(receive, theirs[0], ours[1]));
             // A host channel carries the envelope again, with the message.
             if let (Some(index), Some(direct)) = (receive, got)
-                && (direct || matches!(self.channel, Channel::Nccl(_)))
+                && (direct || matches!(self.host_path, HostPath::Nccl(_)))
             {
                 receives[index].open(&theirs[8..])?;
             }
@@ -166,7 +167,7 @@ impl NcclBackend {
                 let doing = if send.is_some() { "in a send to" } else { "in a recv from" };
                 stuck.push(MissingRank {
                     rank,
-                    doing: Some(format!("{doing} rank {}", self.seat.rank)),
+                    doing: Some(format!("{doing} rank {}", self.position.rank)),
                 });
             }
         }
@@ -175,13 +176,13 @@ impl NcclBackend {
 }
 
 fn direct_ops<'a>(
-    (sends, out): (&'a [Outgoing<'_>], &Step),
-    (receives, back): (&'a [Incoming<'_>], &Step),
+    (sends, out): (&'a [Outgoing<'_>], &Batch),
+    (receives, back): (&'a [Incoming<'_>], &Batch),
 ) -> Result<Vec<(usize, Op<'a>)>> {
     let mut ops = Vec::new();
     let mut add = |span: Option<Span<'a>>, peer, op: fn(Span<'a>, usize) -> Op<'a>| {
         let span =
-            span.ok_or_else(|| Error::backend("a peer's notice contradicts its envelope"))?;
+            span.ok_or_else(|| Error::backend("a peer's header contradicts its envelope"))?;
         ops.extend((!span.is_empty()).then(|| (peer, op(span, peer))));
         Result::Ok(())
     };
@@ -198,7 +199,7 @@ fn mark_sent(send: &mut Outgoing<'_>) {
 
 /// Moves messages whose envelopes are known, a piece of each at a time.
 fn carry(
-    courier: &mut Courier,
+    staging: &mut HostStaging,
     sends: &mut [Outgoing<'_>],
     receives: &mut [Incoming<'_>],
     piece: usize,
@@ -216,7 +217,7 @@ fn carry(
         let unfinished: Vec<_> = receives.iter_mut().filter(|receive| !receive.is_done()).collect();
         let inward: Vec<_> =
             unfinished.iter().map(|r| (r.peer(), r.remaining().min(piece))).collect();
-        let (got, mut at) = (courier.swap((&outward, &given), &inward, wait)?, 0);
+        let (got, mut at) = (staging.swap((&outward, &given), &inward, wait)?, 0);
         for (receive, (_, len)) in unfinished.into_iter().zip(inward) {
             receive.write(&got[at..at + len])?;
             at += len;
@@ -244,7 +245,7 @@ mod tests {
 
     #[test]
     fn arranging_keeps_the_order_within_each_class() {
-        let step = Step { direct: vec![4, 1], staged: vec![5, 2] };
+        let step = Batch { direct: vec![4, 1], staged: vec![5, 2] };
         let mut messages = [0, 1, 2, 3, 4, 5, 6];
         let (staged, later) = step.arrange(&mut messages);
         assert_eq!((&*staged, &*later), (&[2, 5][..], &[0, 3, 6][..]));

@@ -10,7 +10,7 @@ use crate::sys;
 
 /// A rank's place in its group, and whether its NCCL has gather, scatter and all-to-all.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct Position {
     pub rank: usize,
     pub size: usize,
     pub newer: bool,
@@ -58,8 +58,12 @@ pub fn is_supported(call: &Call<'_>, size: usize) -> bool {
 }
 
 /// The calls of one group. Both ends know which parts are empty, and leave them out.
-pub fn ops<'a>(pattern: Pattern<'_>, buffers: DeviceSpans<'a>, seat: Seat) -> Result<Vec<Op<'a>>> {
-    let Seat { rank, size, newer } = seat;
+pub fn ops<'a>(
+    pattern: Pattern<'_>,
+    buffers: DeviceSpans<'a>,
+    position: Position,
+) -> Result<Vec<Op<'a>>> {
+    let Position { rank, size, newer } = position;
     let (to, from) = (buffers.output, buffers.input.unwrap_or(buffers.output));
     if to.is_empty() && from.is_empty() {
         return Ok(Vec::new());

@@ -164,9 +164,9 @@ impl Raw {
         self.nccl.check("ncclCommSplit", code).map(|()| child)
     }
 
-    /// The communicator in a child that [has come](Child::has_come).
+    /// The communicator in a child that [is ready](Child::is_ready).
     pub fn adopt(&self, child: Child, rank: usize, size: usize) -> Result<Self> {
-        if !child.has_come() {
+        if !child.is_ready() {
             return Err(Error::backend("NCCL made no communicator"));
         }
         let comm = ManuallyDrop::into_inner(child.0).into_inner();
@@ -194,7 +194,7 @@ impl Raw {
 }
 
 impl Child {
-    pub fn has_come(&self) -> bool {
+    pub fn is_ready(&self) -> bool {
         // Pairs with NCCL's release store, which follows its setting up of the child.
         !self.0.load(Ordering::Acquire).is_null()
     }

@@ -85,6 +85,7 @@ macro_rules! constants {
 
 constants! {
     SUCCESS: Code = Code(0), ncclSuccess;
+    INVALID_USAGE: Code = Code(5), ncclInvalidUsage;
     REMOTE_ERROR: Code = Code(6), ncclRemoteError;
     IN_PROGRESS: Code = Code(7), ncclInProgress;
 

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use comm_core::backend::Monitor;
 use comm_core::base::{RankList, lock};
 use comm_core::gpu::{DeviceStream, Event, Gpu};
+use comm_core::process::{spawn, warn};
 use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait, sleep_until};
 use comm_core::{Error, ErrorKind, Result};
 
@@ -25,7 +26,7 @@ pub const GRACE: Duration = Duration::from_secs(2);
 /// How long a communicator that is closing may take to flush, before it is aborted instead.
 const FLUSH_LIMIT: Duration = Duration::from_secs(600);
 
-pub struct Link {
+pub struct Watched {
     pub gpu: &'static Gpu,
     this: Weak<Self>,
     /// Locked for one call at a time. Whoever takes it out ends it.
@@ -49,11 +50,11 @@ struct Queued {
     _stream: DeviceStream,
 }
 
-impl Link {
+impl Watched {
     pub fn new(gpu: &'static Gpu, raw: Raw, host: Option<Arc<dyn Monitor>>) -> Result<Arc<Self>> {
         let (queued, failure, closing, ended) = Default::default();
         let raw = Mutex::new(Some(raw));
-        let link = Arc::new_cyclic(|this| Self {
+        let comm = Arc::new_cyclic(|this| Self {
             gpu,
             this: this.clone(),
             raw,
@@ -63,8 +64,8 @@ impl Link {
             closing,
             ended,
         });
-        watchdog::watch(&link).map_err(|error| link.give_up(error))?;
-        Ok(link)
+        watchdog::watch(&comm).map_err(|error| comm.abort_with(error))?;
+        Ok(comm)
     }
 
     pub fn check_usable(&self) -> Result<()> {
@@ -86,7 +87,7 @@ impl Link {
         suspects: &[usize],
         done: impl FnMut(bool) -> Result<bool>,
     ) -> Result<()> {
-        wait.until(&mut Polled { link: self, suspects, done })
+        wait.until(&mut Polled { comm: self, suspects, done })
     }
 
     /// Queues `ops`, and returns an event that follows them. The first use of a path between two ranks
@@ -101,7 +102,7 @@ impl Link {
         let launched = self.with_raw(|raw| raw.launch(ops, stream));
         launched.and_then(|()| self.until(wait, suspects, Ok)).map_err(|error| {
             // Until it is aborted, NCCL's thread may yet queue work on the caller's buffers.
-            let error = self.give_up(wait.explain(error));
+            let error = self.abort_with(wait.explain(error));
             sleep_until(Some(GRACE), || self.has_ended());
             error
         })?;
@@ -164,10 +165,8 @@ impl Link {
         });
         if let (Err(error), None) = (healthy, self.failure.get()) {
             let device = self.gpu.device();
-            comm_core::process::warn(&format!(
-                "aborting NCCL on {device}, so results are invalid: {error}"
-            ));
-            self.give_up(error);
+            warn(&format!("aborting NCCL on {device}, so results are invalid: {error}"));
+            self.abort_with(error);
         }
     }
 
@@ -178,7 +177,7 @@ impl Link {
     }
 
     /// Tells the peers, and stops all work. Returns the first failure.
-    pub fn give_up(&self, error: Error) -> Error {
+    pub fn abort_with(&self, error: Error) -> Error {
         self.abort(&error, &ExitReason::of(&error));
         self.failure.get().cloned().unwrap_or(error)
     }
@@ -195,11 +194,11 @@ impl Link {
         if self.closing.swap(true, SeqCst) || self.failure.get().is_some() {
             return;
         }
-        self.end_in_background(|link, mut raw| {
+        self.end_in_background(|comm, mut raw| {
             let mut status = raw.finalize().map(|()| false);
             sleep_until(Some(FLUSH_LIMIT), || {
                 status =
-                    status.clone().and_then(|_| link.check_usable()).and_then(|()| raw.is_ready());
+                    status.clone().and_then(|_| comm.check_usable()).and_then(|()| raw.is_ready());
                 !matches!(status, Ok(false))
             });
             if matches!(status, Ok(true)) { raw.destroy() } else { raw.abort() }
@@ -217,14 +216,14 @@ impl Link {
     /// Gives the communicator to `end` once the queued work has finished or failed, unless another
     /// thread has taken it by then.
     fn end_in_background(&self, end: fn(&Self, Raw)) {
-        let Some(link) = self.this.upgrade() else { return };
+        let Some(comm) = self.this.upgrade() else { return };
         // With no thread to be had, the communicator lasts until the process ends.
-        _ = std::thread::Builder::new().name("comm-nccl-end".to_owned()).spawn(move || {
-            link.settle();
-            let Some(raw) = lock(&link.raw).take() else { return };
-            _ = link.gpu.bind();
-            end(&link, raw);
-            link.ended.store(true, SeqCst);
+        _ = spawn("nccl-end", move || {
+            comm.settle();
+            let Some(raw) = lock(&comm.raw).take() else { return };
+            _ = comm.gpu.bind();
+            end(&comm, raw);
+            comm.ended.store(true, SeqCst);
         });
     }
 
@@ -233,7 +232,7 @@ impl Link {
     }
 }
 
-impl Monitor for Link {
+impl Monitor for Watched {
     fn report(&self, activity: Option<&str>) {
         self.host.iter().for_each(|host| host.report(activity));
     }
@@ -252,17 +251,17 @@ impl Monitor for Link {
 }
 
 struct Polled<'a, F> {
-    link: &'a Link,
+    comm: &'a Watched,
     suspects: &'a [usize],
     done: F,
 }
 
 impl<F: FnMut(bool) -> Result<bool>> Awaited for Polled<'_, F> {
     fn poll(&mut self) -> Result<Progress> {
-        let moved = self.link.retire()?;
-        let done = (self.done)(self.link.with_raw(Raw::is_ready)?)?;
+        let moved = self.comm.retire()?;
+        let done = (self.done)(self.comm.with_raw(Raw::is_ready)?)?;
         // As in `retire`: what has just ended may have been aborted.
-        self.link.check_usable().map(|()| Progress::of(done, moved))
+        self.comm.check_usable().map(|()| Progress::of(done, moved))
     }
 
     fn pace(&self) -> Pace {
@@ -270,7 +269,7 @@ impl<F: FnMut(bool) -> Result<bool>> Awaited for Polled<'_, F> {
     }
 
     fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
-        self.link.check_peers()?;
+        self.comm.check_peers()?;
         std::thread::sleep(Wait::back_off(stalled).min(limit));
         Ok(Progress::Blocked)
     }
@@ -283,7 +282,7 @@ impl<F: FnMut(bool) -> Result<bool>> Awaited for Polled<'_, F> {
     }
 
     fn stall(&self) -> String {
-        match (self.suspects, lock(&self.link.queued).front()) {
+        match (self.suspects, lock(&self.comm.queued).front()) {
             (_, Some(first)) => format!("{} has not finished on the GPU", first.subject),
             ([], None) => "NCCL has not connected the ranks, or not queued the call".to_owned(),
             (ranks, None) => {

@@ -10,16 +10,16 @@ use comm_core::gpu::{DeviceMemory, DeviceSpans, DeviceStream, Span};
 use comm_core::kernel::{Reducer, Reduction};
 use comm_core::wait::Wait;
 
-use crate::link::Link;
-use crate::patterns::{self, Seat};
+use crate::patterns::{self, Position};
 use crate::raw::Op;
+use crate::watched::Watched;
 
 /// Up to this many bytes from all ranks together, a reduction takes one round and not two.
 const ONE_ROUND_BYTES: usize = 1 << 20;
 
-pub struct Courier {
-    link: Arc<Link>,
-    seat: Seat,
+pub struct HostStaging {
+    comm: Arc<Watched>,
+    position: Position,
     others: Vec<usize>,
     stream: DeviceStream,
     /// For what is given and what is got. They grow to the longest so far.
@@ -27,12 +27,12 @@ pub struct Courier {
     reducer: Reducer,
 }
 
-impl Courier {
-    pub fn new(link: Arc<Link>, seat: Seat) -> Result<Self> {
-        let stream = link.gpu.new_stream()?;
+impl HostStaging {
+    pub fn new(comm: Arc<Watched>, position: Position) -> Result<Self> {
+        let stream = comm.gpu.new_stream()?;
         let scratch = [DeviceMemory::new(&stream, 4096)?, DeviceMemory::new(&stream, 4096)?];
-        let others = (0..seat.size).filter(|&rank| rank != seat.rank).collect();
-        Ok(Self { link, seat, others, stream, scratch, reducer: Reducer::default() })
+        let others = (0..position.size).filter(|&rank| rank != position.rank).collect();
+        Ok(Self { comm, position, others, stream, scratch, reducer: Reducer::default() })
     }
 
     /// Runs the `ops` that are made for scratch buffers of these lengths, and waits for them. `given`
@@ -55,10 +55,10 @@ impl Courier {
         if ops.is_empty() {
             return Ok(());
         }
-        self.link.gpu.upload(from, given)?;
-        let done = self.link.launch(&ops, &self.stream, wait, suspects)?;
-        self.link.until(wait, suspects, |_| done.has_passed())?;
-        self.link.gpu.download(got, to)
+        self.comm.gpu.upload(from, given)?;
+        let done = self.comm.launch(&ops, &self.stream, wait, suspects)?;
+        self.comm.until(wait, suspects, |_| done.has_passed())?;
+        self.comm.gpu.download(got, to)
     }
 
     /// Runs a pattern that does no arithmetic.
@@ -69,9 +69,9 @@ impl Courier {
         got: (&mut [u8], usize),
         wait: &Wait<'_>,
     ) -> Result<()> {
-        let seat = self.seat;
+        let position = self.position;
         self.carry(given, got, (None, wait), |output, input| {
-            patterns::ops(pattern, DeviceSpans { input: Some(input), output }, seat)
+            patterns::ops(pattern, DeviceSpans { input: Some(input), output }, position)
         })
     }
 
@@ -104,7 +104,7 @@ impl Courier {
 
     /// Every rank's `record`, with no agreement first.
     pub fn gather(&mut self, record: &[u8], wait: &Wait<'_>) -> Result<Vec<u8>> {
-        let (each, len) = (record.len(), record.len() * self.seat.size);
+        let (each, len) = (record.len(), record.len() * self.position.size);
         let mut all = vec![0; len];
         self.relay(Pattern::AllGather(Parts::Even(each)), (record, each), (&mut all, len), wait)?;
         Ok(all)
@@ -122,14 +122,14 @@ impl Courier {
         if self.agree(call.fingerprint, wait)? == Verdict::Differ {
             return Ok(Verdict::Differ);
         }
-        let place = (self.seat.rank, self.seat.size, self.link.gpu);
+        let place = (self.position.rank, self.position.size, self.comm.gpu);
         in_windows(call, buffers, place, &mut |call, buffers| {
             self.window(call, buffers, wait).map(|()| Verdict::Done)
         })
     }
 
     fn window(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<()> {
-        let Seat { rank, size, .. } = self.seat;
+        let Position { rank, size, .. } = self.position;
         let Buffers { input, output } = buffers;
         let (input, len) = (input.unwrap_or_default(), output.len());
         match call.pattern {
@@ -172,7 +172,7 @@ impl Courier {
         own: &mut [u8],
         wait: &Wait<'_>,
     ) -> Result<()> {
-        let (mut room, len) = (Scratch::default(), own.len() * self.seat.size);
+        let (mut room, len) = (Scratch::default(), own.len() * self.position.size);
         let all = room.take(len);
         let (recv, longest) = (Parts::Even(own.len()), send.longest());
         self.relay(Pattern::AllToAll { send, recv, longest }, given, (all, len), wait)?;
