@@ -125,12 +125,12 @@ impl Memory for Model {
 }
 
 /// Runs `body` on each rank of a group, in every order with up to this many preemptions.
+#[expect(clippy::arc_with_non_send_sync, reason = "loom's threads are coroutines")]
 fn check(size: usize, preemptions: usize, body: fn(&Arc<Region<Model>>)) {
     let nodes: Vec<_> = Node::for_threads(size).unwrap().into_iter().map(Arc::new).collect();
     let mut model = loom::model::Builder::new();
     (model.preemption_bound, model.max_branches) = (Some(preemptions), 10_000);
     model.check(move || {
-        #[expect(clippy::arc_with_non_send_sync, reason = "loom's threads are coroutines")]
         let memory = Arc::new(Model {
             words: Pool::new(96, Futex::default),
             longs: Pool::new(8, AtomicU64::default),

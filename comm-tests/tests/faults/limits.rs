@@ -71,7 +71,9 @@ fn reopen_descriptors(rank: &Rank) -> Result<()> {
     if rank.rank() == 1 {
         let files = descriptors_of(getpid());
         let ours = files.iter().filter(|(_, target)| is_shared_memory(target));
-        assert!(ours.map(|(path, _)| fs::File::open(path).unwrap()).count() > 0);
+        let reopened: Vec<_> = ours.map(|(path, _)| fs::File::open(path).unwrap()).collect();
+        assert!(!reopened.is_empty());
+        drop(reopened);
         std::thread::sleep(SETTLE * 2);
     }
     rank.barrier()
