@@ -127,17 +127,6 @@ impl NcclBackend {
         }
         Ok(())
     }
-
-    fn agree(&mut self, call: &Call<'_>, wait: &Wait<'_>) -> Result<Verdict> {
-        match &mut self.host_path {
-            HostPath::Host(host) => host.collective(
-                &Call { pattern: Pattern::Barrier, ..*call },
-                Buffers::default(),
-                wait,
-            ),
-            HostPath::Nccl(staging) => staging.agree(call.fingerprint, wait),
-        }
-    }
 }
 
 impl Backend for NcclBackend {
@@ -181,7 +170,11 @@ impl Backend for NcclBackend {
         wait: &Wait<'_>,
     ) -> Result<Verdict> {
         self.comm.check_usable()?;
-        if self.check && self.position.size > 1 && self.agree(call, wait)? == Verdict::Differ {
+        let agreement = Call { pattern: Pattern::Barrier, ..*call };
+        if self.check
+            && self.position.size > 1
+            && self.collective(&agreement, Buffers::default(), wait)? == Verdict::Differ
+        {
             return Ok(Verdict::Differ);
         }
         let ops = patterns::ops(call.pattern, buffers, self.position)?;

@@ -4,8 +4,9 @@
 use std::sync::Arc;
 
 use comm_core::Result;
-use comm_core::backend::in_windows;
-use comm_core::backend::{Buffers, Call, Fingerprint, Parts, Pattern, Scratch, Verdict};
+use comm_core::backend::{
+    Buffers, Call, Fingerprint, Parts, Pattern, Scratch, Verdict, in_windows,
+};
 use comm_core::gpu::{DeviceMemory, DeviceSpans, DeviceStream, Span};
 use comm_core::kernel::{Reducer, Reduction};
 use comm_core::wait::Wait;
@@ -111,7 +112,7 @@ impl HostStaging {
     }
 
     /// The agreement round: an all-gather of fingerprints.
-    pub fn agree(&mut self, own: Fingerprint, wait: &Wait<'_>) -> Result<Verdict> {
+    fn agree(&mut self, own: Fingerprint, wait: &Wait<'_>) -> Result<Verdict> {
         let records = self.gather(&own.to_bytes(), wait)?;
         let mut all = records.as_chunks().0.iter().copied().map(Fingerprint::from_bytes);
         Ok(all.try_fold(own, Fingerprint::merge).map_or(Verdict::Differ, |_| Verdict::Done))

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::backend::Fingerprint;
+use super::Fingerprint;
 use crate::kernel::Reduction;
 
 /// One collective. Backends may rely on its buffers having the lengths that its pattern implies.

@@ -5,8 +5,7 @@
 
 use crate::base::limits::{MAX_DIMS, MAX_ENVELOPE_BYTES, MAX_NEGOTIATED_BYTES};
 use crate::base::{DType, Error, Result};
-use crate::buffer::Tensor;
-use crate::buffer::{Layout, Placement};
+use crate::buffer::{Layout, Placement, Tensor};
 
 const NO_SHAPE: u8 = u8::MAX;
 

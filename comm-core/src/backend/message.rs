@@ -6,10 +6,11 @@
 
 use std::fmt;
 
-use crate::backend::envelope;
+use super::envelope;
 use crate::base::{Error, Result};
-use crate::buffer::{Buffer, BufferMut, Tensor};
-use crate::buffer::{Input, Layout, Output, Placement, Readable, Writable};
+use crate::buffer::{
+    Buffer, BufferMut, Input, Layout, Output, Placement, Readable, Tensor, Writable,
+};
 use crate::gpu::{Bounce, Gpu, Span};
 
 /// One send or receive of an [`exchange`](crate::Communicator::exchange).
@@ -141,8 +142,8 @@ pub struct Incoming<'a> {
     pub(crate) held: Option<Box<Held>>,
     /// The bytes received and the total, once the envelope has been read.
     progress: Option<(usize, usize)>,
-    /// A segment of `held` on its way in, where any byte may be written.
-    bounce: Vec<u8>,
+    /// A segment of `held`'s bools on its way in, where any byte may be written.
+    bools: Vec<u8>,
     /// Where `held` goes if it comes from a GPU.
     pub(crate) place: Placement,
     pinned: Option<Box<Bounce>>,
@@ -151,15 +152,8 @@ pub struct Incoming<'a> {
 impl<'a> Incoming<'a> {
     #[inline]
     pub(crate) fn new(output: Option<Output<'a>>, peer: usize) -> Self {
-        Self {
-            peer,
-            output,
-            held: None,
-            progress: None,
-            bounce: Vec::new(),
-            place: Placement::Host,
-            pinned: None,
-        }
+        let (held, progress, bools, pinned) = Default::default();
+        Self { peer, output, held, progress, bools, place: Placement::Host, pinned }
     }
 
     /// The sender, which is never this rank.
@@ -220,8 +214,8 @@ impl<'a> Incoming<'a> {
             (Some(held), _) => match held.tensor.plain_bytes_mut() {
                 Some(bytes) => &mut bytes[at..at + len],
                 None => {
-                    self.bounce.resize(len, 0);
-                    &mut self.bounce
+                    self.bools.resize(len, 0);
+                    &mut self.bools
                 }
             },
             (None, Some(output)) => match output.memory.bytes() {
@@ -237,10 +231,10 @@ impl<'a> Incoming<'a> {
     pub fn advance(&mut self, len: usize) -> Result<()> {
         let Some((received, _)) = &mut self.progress else { return Ok(()) };
         if let Some(held) = &mut self.held
-            && !self.bounce.is_empty()
+            && !self.bools.is_empty()
         {
             let flags = &mut held.tensor.as_mut_slice::<bool>()?[*received..];
-            flags.iter_mut().zip(self.bounce.drain(..)).for_each(|(flag, byte)| *flag = byte != 0);
+            flags.iter_mut().zip(self.bools.drain(..)).for_each(|(flag, byte)| *flag = byte != 0);
         }
         if let Some(pinned) = &mut self.pinned
             && let Some((gpu, span)) = device_target(&self.held, &self.output)

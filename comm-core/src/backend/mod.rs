@@ -19,8 +19,7 @@ pub use scratch::Scratch;
 pub use staging::in_windows;
 pub(crate) use staging::{is_one_window, stage};
 
-use crate::base::BackendKind;
-use crate::base::{Device, Error, ErrorKind, Result};
+use crate::base::{BackendKind, Device, Error, ErrorKind, Result};
 use crate::buffer::{Input, Output};
 use crate::gpu::{DeviceSpans, DeviceStream};
 use crate::wait::{ExitReason, Wait};

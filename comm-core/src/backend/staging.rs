@@ -5,8 +5,7 @@
 
 use std::ops::Range;
 
-use crate::backend::Operands;
-use crate::backend::{Buffers, Call, Parts, Pattern, Scratch, Verdict};
+use super::{Buffers, Call, Operands, Parts, Pattern, Scratch, Verdict};
 use crate::base::Result;
 use crate::buffer::Readable;
 use crate::gpu::{Gpu, Pinned};
@@ -37,7 +36,7 @@ impl Side<'_> {
             Self::One(all) => vec![Parts::Uneven(&[all.start, all.end]).window(0, skip, step)],
             Self::PerRank(parts) => (0..size).map(|rank| parts.window(rank, skip, step)).collect(),
         };
-        let offsets = crate::backend::boundaries(runs.iter().map(Range::len));
+        let offsets = super::boundaries(runs.iter().map(Range::len));
         (runs, offsets)
     }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::base::{Error, Result};
+use super::{Error, Result};
 
 /// Where a buffer lives, or where a communicator works. Parses from `cpu`, `cuda` and `cuda:1`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use half::{bf16, f16};
 
-use crate::base::{Error, Result, parse_name};
+use super::{Error, Result, parse_name};
 
 /// A Rust type that a buffer can hold: one for each [`DType`].
 pub trait Element: Plain + Copy + Default + PartialEq + fmt::Debug + Send + Sync + 'static {

@@ -3,8 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::base::parse_name;
-use crate::base::{Error, Result};
+use super::{Error, Result, parse_name};
 
 /// How a reduction combines the ranks' elements. Every rank gets the same bits.
 ///

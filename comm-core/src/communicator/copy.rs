@@ -4,8 +4,7 @@ use std::fmt;
 
 use super::{AnyCommunicator, Sealed};
 use crate::base::{DType, Device, Error, ReduceOp, Result, Settings};
-use crate::buffer::Tensor;
-use crate::buffer::{Buffer, BufferMut, Layout};
+use crate::buffer::{Buffer, BufferMut, Layout, Tensor};
 use crate::gpu::Rows;
 use crate::kernel::{Operand, Reducer, Reduction};
 use crate::wait::Wait;

@@ -3,14 +3,12 @@
 use std::fmt::{Debug, Display};
 use std::time::Duration;
 
+use super::{Handle, Work};
 use crate::backend::Transfer;
 use crate::base::{BackendKind, Device, Element, Error, ReduceOp, Result};
 use crate::buffer::{Buffer, BufferMut, Tensor};
-use crate::communicator::{Handle, Work};
 use crate::gpu::Stream;
-use crate::record::Metrics;
-use crate::record::Totals;
-use crate::record::{Label, Operation};
+use crate::record::{Label, Metrics, Operation, Totals};
 
 /// Seals [`Communicator`]: `comm-api` does not export it.
 pub trait Sealed {

@@ -1,7 +1,7 @@
 //! Lets code that is built out of collectives turn one down, as a collective does its own arguments.
 
+use super::Handle;
 use crate::base::Error;
-use crate::communicator::Handle;
 use crate::record::Operation;
 
 impl Handle {

@@ -1,9 +1,8 @@
 //! An owned copy of any buffer, for operations that return a new tensor.
 
+use super::{Communicator, Handle};
 use crate::base::{DType, Result};
-use crate::buffer::Tensor;
-use crate::buffer::{Buffer, BufferMut, Input, Output, Readable};
-use crate::communicator::{Communicator, Handle};
+use crate::buffer::{Buffer, BufferMut, Input, Output, Readable, Tensor};
 use crate::gpu::{DeviceMemory, Stream};
 
 /// A copy of a buffer on the same device, which matches the shapes that the original matches.

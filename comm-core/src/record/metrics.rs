@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::clock::{Scale, Tick};
+use super::{Label, Operation};
 use crate::gpu::Timer;
-use crate::record::{Label, Operation};
 
 /// A program that puts a step number in its labels must not run out of memory for it.
 const MAX_LABELS: usize = 10_000;

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Tick, Totals};
+use super::{Intent, Label, Tick, Totals};
 use crate::base::{BackendKind, DType, Error, ErrorKind};
-use crate::record::{Intent, Label};
 
 /// How many calls a rank remembers.
 const CAPACITY: usize = 256;
@@ -66,23 +65,13 @@ impl Recorder {
     ) -> u64 {
         let (number, label) = (self.begun, label.map(|label| &label.text));
         self.begun += 1;
-        let Some(entry) = self.entries.get_mut(number as usize % CAPACITY) else {
-            let (group, label, volume) = (group.clone(), label.cloned(), Volume::default());
-            let (end, error) = (None, None);
-            self.entries.reserve_exact(CAPACITY - self.entries.len());
-            self.entries.push(Entry {
-                number,
-                group,
-                sequence,
-                intent: *intent,
-                label,
-                volume,
-                start,
-                end,
-                error,
-            });
-            return number;
-        };
+        if self.entries.is_empty() {
+            let (number, sequence, intent, label, volume, error) = Default::default();
+            let (group, end) = (group.clone(), Some(start));
+            let blank = Entry { number, group, sequence, intent, label, volume, start, end, error };
+            self.entries = vec![blank; CAPACITY];
+        }
+        let entry = &mut self.entries[number as usize % CAPACITY];
         if entry.end.is_none() || entry.error.is_some() {
             keep(&mut self.kept, entry);
         }
@@ -129,7 +118,8 @@ impl Recorder {
     /// Oldest first.
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
         let (newer, older) = self.entries.split_at(self.begun as usize % CAPACITY);
-        self.kept.iter().chain(older).chain(newer)
+        let unused = CAPACITY.saturating_sub(self.begun as usize);
+        self.kept.iter().chain(older.iter().chain(newer).skip(unused))
     }
 }
 

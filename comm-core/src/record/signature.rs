@@ -4,8 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::backend::Fingerprint;
-use crate::base::{DType, ReduceOp};
-use crate::base::{hash_bytes, hash_words, mix};
+use crate::base::{DType, ReduceOp, hash_bytes, hash_words, mix};
 use crate::buffer::Layout;
 
 macro_rules! operations {

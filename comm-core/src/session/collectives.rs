@@ -1,8 +1,7 @@
 //! The collectives whose sizes every rank knows.
 
 use super::Session;
-use crate::backend::Operands;
-use crate::backend::{Buffers, Parts, Pattern};
+use crate::backend::{Buffers, Operands, Parts, Pattern};
 use crate::base::{Error, ReduceOp, Result};
 use crate::buffer::{Input, Layout, Output, Readable, Writable};
 use crate::record::Signature;

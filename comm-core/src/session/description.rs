@@ -3,8 +3,7 @@
 //! Each rank describes its call as a fixed-size record of text fields, so a peer's bytes can be read
 //! with nothing to trust: no length, no count and no enum.
 
-use crate::base::{Error, ErrorKind, RankList, contrast, group_ranks};
-use crate::base::{hash_bytes, peer_text};
+use crate::base::{Error, ErrorKind, RankList, contrast, group_ranks, hash_bytes, peer_text};
 use crate::record::{Intent, Label, Signature};
 
 /// Longer values are cut, and told apart by a hash.

@@ -3,18 +3,16 @@
 //! Ranks may keep one call's buffers in different kinds of memory. The route that a rank takes is part
 //! of its fingerprint, so they find that out in the agreement round, and then all of them stage.
 
-use super::Session;
 use super::point_to_point::advise;
-use crate::backend::Operands;
-use crate::backend::{Backend, Buffers, Call, Fingerprint, Incoming, Outgoing, Verdict};
-use crate::backend::{is_one_window, stage};
-use crate::base::mix;
-use crate::base::{Device, Result};
-use crate::buffer::BufferMut;
-use crate::buffer::{Placement, Readable};
+use super::{Session, description};
+use crate::backend::{
+    Backend, Buffers, Call, Fingerprint, Incoming, Operands, Outgoing, Verdict, is_one_window,
+    stage,
+};
+use crate::base::{Device, Result, mix};
+use crate::buffer::{BufferMut, Placement, Readable};
 use crate::gpu::{CallBuffers, DeviceBuffer, DeviceSpans, DeviceStream, Span, Timer};
 use crate::record::Signature;
-use crate::session::description;
 use crate::wait::Wait;
 
 /// How a rank runs a collective, if not whole and on host memory.

@@ -13,15 +13,15 @@ mod point_to_point;
 mod split;
 mod uneven;
 
-use crate::backend::Operands;
-use crate::backend::{Backend, Buffers, Call, Fingerprint, Pattern, Verdict, gather_records};
+use crate::backend::{
+    Backend, Buffers, Call, Fingerprint, Operands, Pattern, Verdict, gather_records,
+};
 use crate::base::limits::MAX_LABEL_BYTES;
 use crate::base::{Error, ErrorKind, Result};
 use crate::buffer::Layout;
 use crate::gpu::Timer;
 use crate::kernel::Reduction;
-use crate::record::Volume;
-use crate::record::{Intent, Signature};
+use crate::record::{Intent, Signature, Volume};
 use crate::state::{Options, Shared, State};
 use crate::wait::Wait;
 
@@ -52,17 +52,8 @@ impl<'a> Session<'a> {
         wait: &'a Wait,
     ) -> Self {
         let (rank, size) = (shared.rank, shared.size());
-        Self {
-            shared,
-            options,
-            state,
-            intent,
-            wait,
-            rank,
-            size,
-            volume: Volume::default(),
-            timer: None,
-        }
+        let (volume, timer) = Default::default();
+        Self { shared, options, state, intent, wait, rank, size, volume, timer }
     }
 
     /// Checks the intent and runs `body`. If either refuses a collective, tells the peers.

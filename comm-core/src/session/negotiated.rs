@@ -1,12 +1,10 @@
 //! Broadcasts whose receivers learn the size: one round for the envelope, then one for the data.
 
 use super::Session;
-use crate::backend::Operands;
-use crate::backend::{Buffers, Pattern, envelope};
+use crate::backend::{Buffers, Operands, Pattern, envelope};
 use crate::base::limits::MAX_ENVELOPE_BYTES;
 use crate::base::{DType, Device, Element, Error, Result};
-use crate::buffer::{BufferMut, Tensor};
-use crate::buffer::{Layout, Output, Placement, zeroed};
+use crate::buffer::{BufferMut, Layout, Output, Placement, Tensor, zeroed};
 use crate::record::Signature;
 
 impl Session<'_> {

@@ -3,11 +3,9 @@
 use std::collections::HashMap;
 
 use super::Session;
-use crate::backend::{Direction, Held};
-use crate::backend::{Incoming, Outgoing, Transfer, envelope};
+use crate::backend::{Direction, Held, Incoming, Outgoing, Transfer, envelope};
 use crate::base::{Error, ErrorKind, Result};
-use crate::buffer::{Buffer, BufferMut, Tensor};
-use crate::buffer::{Input, Layout, Output};
+use crate::buffer::{Buffer, BufferMut, Input, Layout, Output, Tensor};
 use crate::record::Volume;
 
 impl Session<'_> {

@@ -2,11 +2,9 @@
 
 use super::Session;
 use crate::backend::{Buffers, Parts, Pattern};
-use crate::base::mix;
-use crate::base::{Error, Result, Settings};
+use crate::base::{Error, Result, Settings, mix};
 use crate::process::ProcessArc;
-use crate::record::Group;
-use crate::record::Signature;
+use crate::record::{Group, Signature};
 use crate::state::{Options, Shared};
 
 impl Session<'_> {

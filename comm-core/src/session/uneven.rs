@@ -1,11 +1,9 @@
 //! Collectives whose parts differ in length from rank to rank.
 
 use super::Session;
-use crate::backend::Operands;
-use crate::backend::{Buffers, Parts, Pattern, boundaries, envelope};
+use crate::backend::{Buffers, Operands, Parts, Pattern, boundaries, envelope};
 use crate::base::{Error, ReduceOp, Result};
-use crate::buffer::{Buffer, BufferMut, Tensor};
-use crate::buffer::{Input, Layout, Placement};
+use crate::buffer::{Buffer, BufferMut, Input, Layout, Placement, Tensor};
 use crate::gpu::Rows;
 use crate::record::Signature;
 

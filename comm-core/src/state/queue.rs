@@ -8,10 +8,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
-use crate::base::{Result, lock};
-use crate::base::{SpinGuard, SpinLock};
-use crate::wait::LONGEST_SLEEP;
-use crate::wait::{Awaited, Progress, Wait};
+use crate::base::{Result, SpinGuard, SpinLock, lock};
+use crate::wait::{Awaited, LONGEST_SLEEP, Progress, Wait};
 
 /// A call with no ticket ends with no fence, so it may overlook a sleeper that has only just come.
 const SLEEP_BEHIND_UNTICKETED: Duration = Duration::from_millis(10);
