@@ -18,6 +18,7 @@ fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["--plant", fault] => trace::faulty_rank(fault).report(),
+        ["--fail", fault] => verdict::fail_quietly(fault).report(),
         ["--stall"] => verdict::stall_and_go_on().report(),
         _ => trials::run(TOPICS.iter().flat_map(|topic| topic())),
     }

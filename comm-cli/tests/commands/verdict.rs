@@ -25,6 +25,8 @@ pub fn trials() -> Vec<Trial> {
         a_wait_that_only_stale_traces_show_is_still_diagnosed,
         a_wait_that_later_calls_disprove_blames_nobody,
         a_real_trace_from_an_early_stall_is_said_to_be_stale,
+        a_real_timeout_outlasts_hundreds_of_later_calls,
+        a_real_abort_and_a_real_failed_exit_are_reported,
     ]
 }
 
@@ -158,4 +160,43 @@ fn a_real_trace_from_an_early_stall_is_said_to_be_stale() {
     let out = trace(dir.path());
     assert_not_all_well(&out, &["rank 0: stale trace, written on stall", "Inconclusive"]);
     assert!(!out.stdout.contains("Held up"), "{out}");
+}
+
+/// The ranks of a job in which rank 1 meets with `fault`, and every later call succeeds.
+pub fn fail_quietly(fault: &str) -> comm_api::Result<()> {
+    let world = comm_api::init()?;
+    let side = world.duplicate()?;
+    world.barrier()?;
+    match (fault, world.rank()) {
+        ("timeout", 1) => _ = side.with_timeout(Duration::from_millis(50)).barrier().unwrap_err(),
+        ("abort", 1) => side.abort("the loss is NaN"),
+        _ => {}
+    }
+    (0..400).try_for_each(|_| world.barrier())?;
+    if (fault, world.rank()) == ("exit", 1) {
+        std::process::exit(3);
+    }
+    Ok(())
+}
+
+/// The job's exit code, and the report on it.
+fn report_on(fault: &str) -> (Option<i32>, Outcome) {
+    let dir = tempdir().unwrap();
+    let job = Job::commctl("run -n 3 --grace 100").arg(std::env::current_exe().unwrap());
+    let code = job.args(["--fail", fault]).env("COMM_TRACE_DIR", dir.path()).run().code();
+    (code, trace(dir.path()))
+}
+
+fn a_real_timeout_outlasts_hundreds_of_later_calls() {
+    let (code, out) = report_on("timeout");
+    assert_not_all_well(&out, &["rank 1: barrier: Timeout", "timed out after 0.05 s"]);
+    assert_eq!((code, out.stdout.matches("timed out").count()), (Some(0), 1), "{out}");
+}
+
+fn a_real_abort_and_a_real_failed_exit_are_reported() {
+    let (_, out) = report_on("abort");
+    assert_not_all_well(&out, &["rank 1: a communicator ended: ", "the loss is NaN"]);
+    let (code, out) = report_on("exit");
+    assert_not_all_well(&out, &["rank 1: exited with a failure"]);
+    assert_eq!(code, Some(3));
 }
