@@ -16,10 +16,12 @@ use crate::output::complain;
 /// Returns the job's exit status. `adopts` says whether the supervisor's orphans become ours.
 pub fn wait(supervisor: Pid, mut pipe: PipeWriter, adopts: bool) -> Result<u8> {
     let mut signals = signals::handle()?;
+    // Until now a signal would have killed us, so no rank starts before this byte. A write
+    // fails only if the supervisor has ended, which SIGCHLD will report.
+    let _ = pipe.write_all(&[0]);
     // The supervisor may have ended before there was a handler.
     for signal in once(Signal::CHILD.as_raw()).chain(signals.forever()) {
         if signal != Signal::CHILD.as_raw() {
-            // It fails only if the supervisor has ended, which SIGCHLD will report.
             let _ = pipe.write_all(&[signal as u8]);
             if signal == Signal::TSTP.as_raw() {
                 kill_process(getpid(), Signal::STOP)?;

@@ -49,11 +49,12 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    /// `front` carries the signals that the user sends, a byte each.
-    pub fn new(grace: Duration, front: PipeReader) -> Result<Self> {
+    /// `front` carries a byte when that process is ready, and then one for each signal it gets.
+    pub fn new(grace: Duration, mut front: PipeReader) -> Result<Self> {
         // Whatever kills the front's whole process group must leave us to clean up.
         setsid().context("cannot start a session")?;
         children::adopt_orphans();
+        front.read_exact(&mut [0]).context("ended before any rank had started")?;
         let (sender, events) = mpsc::channel();
         let send =
             |to: &Sender<_>, raw| Signal::from_named_raw(raw).map(|it| to.send(Event::Signal(it)));
