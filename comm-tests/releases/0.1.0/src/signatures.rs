@@ -891,7 +891,7 @@ mod transfer {
     }
     implements!([] Transfer<'static> => Debug);
     implements!(['a] Transfer<'a> => Unpin);
-    #[cfg(not(feature = "cuda"))]
+    #[cfg(all(feature = "bare", not(any(feature = "cuda", feature = "ndarray"))))]
     implements!(['a] Transfer<'a> => Send + Sync + RefUnwindSafe);
 }
 
