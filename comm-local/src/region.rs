@@ -185,6 +185,12 @@ impl Monitor for Region {
             .find(|&rank| self.node.is_dead(self.seats[rank]) && !self.has_left(rank))
     }
 
+    fn aborted(&self) -> Vec<(usize, ExitReason)> {
+        let left = (0..self.geometry.size).filter(|&rank| self.has_left(rank));
+        let reasons = left.filter_map(|rank| Some((rank, self.exit_reason(rank)?)));
+        reasons.filter(|(_, reason)| reason.aborts_work).collect()
+    }
+
     fn fail(&self, exit_reason: &ExitReason) {
         self.leave(exit_reason);
     }

@@ -6,7 +6,7 @@
 //! `sys::Config`), which waits in its start, a split and a first launch, and cannot be aborted meanwhile.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,9 @@ use comm_core::backend::Monitor;
 use comm_core::base::{RankList, lock};
 use comm_core::gpu::{DeviceStream, Event, Gpu};
 use comm_core::process::{spawn, warn};
-use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait, sleep_until};
+use comm_core::wait::{
+    Awaited, ExitReason, MissingRank, Pace, Progress, Wait, peer_lost, sleep_until,
+};
 use comm_core::{Error, ErrorKind, Result};
 
 use crate::raw::{Op, Raw};
@@ -34,6 +36,9 @@ pub struct Watched {
     queued: Mutex<VecDeque<Queued>>,
     failure: OnceLock<Error>,
     host: Option<Arc<dyn Monitor>>,
+    /// Set before a launch looks at `failure`, and cleared once its work is in `queued`. An abort sets
+    /// `failure` and then looks here, so with a fence on each side one of them sees the other.
+    launching: AtomicBool,
     /// These two publish nothing else, and are read too seldom for a weaker ordering to matter.
     closing: AtomicBool,
     ended: AtomicBool,
@@ -52,7 +57,7 @@ struct Queued {
 
 impl Watched {
     pub fn new(gpu: &'static Gpu, raw: Raw, host: Option<Arc<dyn Monitor>>) -> Result<Arc<Self>> {
-        let (queued, failure, closing, ended) = Default::default();
+        let (queued, failure, launching, closing, ended) = Default::default();
         let raw = Mutex::new(Some(raw));
         let comm = Arc::new_cyclic(|this| Self {
             gpu,
@@ -61,6 +66,7 @@ impl Watched {
             queued,
             failure,
             host,
+            launching,
             closing,
             ended,
         });
@@ -114,11 +120,14 @@ impl Watched {
         if ops.is_empty() {
             return self.check_usable();
         }
+        self.launching.store(true, SeqCst);
+        fence(SeqCst);
         let done = self.launch(ops, stream, wait, &[])?;
         let (timeout, subject) = (wait.timeout(), wait.subject().to_string());
         let work =
             Queued { done, since: Instant::now(), timeout, subject, _stream: stream.clone() };
         lock(&self.queued).push_back(work);
+        self.launching.store(false, SeqCst);
         Ok(())
     }
 
@@ -135,6 +144,14 @@ impl Watched {
                 *since = Instant::now();
             }
             if done.has_passed()? {
+                // A rank says so before it aborts, so look after seeing the work done.
+                let aborted = self.host.as_ref().map(|host| host.aborted()).unwrap_or_default();
+                if !aborted.is_empty() {
+                    self.check_usable()?;
+                    return Err(
+                        peer_lost(aborted).with_note(format!("{subject} has no valid result"))
+                    );
+                }
                 queued.pop_front();
                 retired = true;
                 continue;
@@ -172,8 +189,7 @@ impl Watched {
 
     fn check_peers(&self) -> Result<()> {
         let Some(rank) = self.host.as_ref().and_then(|host| host.killed()) else { return Ok(()) };
-        let cause = format!("lost rank {rank} ({})", ExitReason::KILLED);
-        Err(Error::new(ErrorKind::PeerLost, cause).with_ranks([rank]))
+        Err(peer_lost(vec![(rank, ExitReason::new(ExitReason::KILLED))]))
     }
 
     /// Tells the peers, and stops all work. Returns the first failure.
@@ -184,7 +200,10 @@ impl Watched {
 
     fn abort(&self, error: &Error, exit_reason: &ExitReason) {
         if self.failure.set(error.clone()).is_ok() {
-            self.host.iter().for_each(|host| host.fail(exit_reason));
+            fence(SeqCst);
+            let aborts_work = self.launching.load(SeqCst) || !self.is_idle();
+            let exit_reason = ExitReason { aborts_work, ..exit_reason.clone() };
+            self.host.iter().for_each(|host| host.fail(&exit_reason));
             self.end_in_background(|_, raw| raw.abort());
         }
     }

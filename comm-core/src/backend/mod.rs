@@ -143,6 +143,11 @@ pub trait Monitor: Send + Sync {
         None
     }
 
+    /// The peers that are known to have left and [aborted work](ExitReason::aborts_work).
+    fn aborted(&self) -> Vec<(usize, ExitReason)> {
+        Vec::new()
+    }
+
     /// This rank is leaving with success. Waits for the work that it has queued on a GPU, within that
     /// work's deadlines, so that the `fail` that follows loses none.
     fn finish(&self) {}

@@ -18,7 +18,7 @@ const PRECEDENCE: Duration = Duration::from_millis(100);
 impl Handle {
     /// Makes a job's world. Every rank calls it, and they compare their settings.
     ///
-    /// The caller sees to it that [`Member::leave`] is called when the rank ends.
+    /// The caller has the rank leave: with [`leave_at_exit`](Self::leave_at_exit), or through its `member`.
     pub fn world(
         mut backend: Box<dyn Backend>,
         local_rank: usize,

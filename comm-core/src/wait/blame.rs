@@ -4,7 +4,7 @@ use super::{Awaited, ExitReason};
 use crate::base::{Error, ErrorKind, RankList};
 
 /// A `PeerLost` that names the ranks, and gives the reason that is nearest to the first fault.
-pub(crate) fn peer_lost(mut lost: Vec<(usize, ExitReason)>) -> Error {
+pub fn peer_lost(mut lost: Vec<(usize, ExitReason)>) -> Error {
     lost.sort_by_key(|(rank, _)| *rank);
     lost.dedup_by_key(|(rank, _)| *rank);
     let ranks: Vec<usize> = lost.iter().map(|(rank, _)| *rank).collect();

@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 use crate::base::{Error, RankList, Result, Settings};
 use crate::process::warn;
 pub use awaited::{Awaited, Pace, Progress};
-use blame::{blame, peer_lost};
+use blame::blame;
+pub use blame::peer_lost;
 pub use peer::{ExitReason, MissingRank};
 
 /// The longest sleep, and so the longest that a lost peer or an abort goes unnoticed.

@@ -29,6 +29,8 @@ pub struct ExitReason {
     pub reason: String,
     /// Whether its own deadline was the cause.
     pub timed_out: bool,
+    /// Whether it aborts work on a GPU, which may then feed its peers' work with stale data.
+    pub aborts_work: bool,
     /// How many lost ranks lie between it and the first fault: 0 unless it has lost a peer itself.
     pub hops: u8,
 }
@@ -44,17 +46,19 @@ impl ExitReason {
     /// For a rank that `error` has ended.
     pub fn of(error: &Error) -> Self {
         let timed_out = error.kind() == ErrorKind::Timeout;
-        Self { reason: error.to_string(), timed_out, hops: error.hops() }
+        Self { timed_out, hops: error.hops(), ..Self::new(error.to_string()) }
     }
 
     /// For any cause but a deadline.
     pub fn new(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), timed_out: false, hops: 0 }
+        Self { reason: reason.into(), timed_out: false, aborts_work: false, hops: 0 }
     }
 
     /// All but the reason, as a number that is never 0.
     pub fn code(&self) -> u32 {
-        1 | u32::from(self.timed_out) << 1 | u32::from(self.hops) << 8
+        1 | u32::from(self.timed_out) << 1
+            | u32::from(self.aborts_work) << 2
+            | u32::from(self.hops) << 8
     }
 
     /// The inverse of [`code`](Self::code), which is `None` for 0.
@@ -62,6 +66,7 @@ impl ExitReason {
         (code != 0).then(|| Self {
             reason: reason(),
             timed_out: code & 2 != 0,
+            aborts_work: code & 4 != 0,
             hops: (code >> 8) as u8,
         })
     }

@@ -175,5 +175,6 @@ pub fn abort(handle: usize) {
     let background = communicator.background.lock().unwrap().take();
     background.map(JoinHandle::join);
     communicator.drain();
+    communicator.mesh.disconnect();
     add("communicators", -1);
 }

@@ -109,7 +109,12 @@ fn collective(mesh: &Mesh, call: &Call, regions: &[Region]) -> Result<(), Aborte
     }
     let mut parts = Vec::new();
     for peer in 0..mesh.size {
-        let message = mesh.receive(peer, Lane::Collective)?;
+        // An aborted kernel stops waiting but goes on, and feeds its peers whatever its buffers hold.
+        let stale = || [label.as_bytes(), &vec![0; input.len()]].concat();
+        let message = match mesh.receive(peer, Lane::Collective) {
+            Err(Aborted) if kind == Kind::AllReduce => stale(),
+            message => message?,
+        };
         let Some(part) = message.strip_prefix(label.as_bytes()) else {
             let theirs = message.split(|&byte| byte == b'\n').next().unwrap();
             let theirs = String::from_utf8_lossy(theirs);

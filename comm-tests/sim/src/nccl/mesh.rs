@@ -142,10 +142,13 @@ impl Mesh {
     }
 
     pub fn abort(&self) {
-        let mut state = self.state.lock().unwrap();
-        state.aborted = true;
-        state.links.values().for_each(|link| drop(link.socket.shutdown(Shutdown::Both)));
+        self.state.lock().unwrap().aborted = true;
         self.changed.notify_all();
+    }
+
+    pub fn disconnect(&self) {
+        let state = self.state.lock().unwrap();
+        state.links.values().for_each(|link| drop(link.socket.shutdown(Shutdown::Both)));
     }
 
     /// Leaves, and waits until the others have too: NCCL's manual allows a destroy to do that.

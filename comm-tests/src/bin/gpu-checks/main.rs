@@ -4,9 +4,10 @@
 //! commctl run -n 2 -- gpu-checks [NAME..]
 //! ```
 //!
-//! With no name it runs those of `streams` and `memory`, which hold on real GPUs too. Those of
-//! `simulated` look into the simulator or inject faults, and each is run by its name.
+//! With no name it runs those of `streams` and `memory`, which hold on real GPUs too. So do those of
+//! `failures`; those of `simulated` look into the simulator or inject faults. Each of these is run by its name.
 
+mod failures;
 mod memory;
 mod simulated;
 mod streams;
@@ -95,7 +96,7 @@ fn main() -> Result {
     }
     let mut checks = [streams::CHECKS, memory::CHECKS].concat();
     if !names.is_empty() {
-        checks.extend(simulated::CHECKS);
+        checks.extend([failures::CHECKS, simulated::CHECKS].concat());
         let find = |name: &String| checks.iter().find(|check| check.0 == name).copied();
         checks = names.iter().map(find).collect::<Option<_>>().ok_or("no such check")?;
     }

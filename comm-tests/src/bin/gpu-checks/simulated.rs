@@ -1,15 +1,12 @@
 //! Checks that count the simulator's calls, hold up its streams or inject faults. Two ranks play them.
 
-use std::ffi::c_void;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
-
 use comm_api::prelude::*;
-use comm_api::{Error, ErrorKind, NcclCommunicator};
+use comm_api::{ErrorKind, NcclCommunicator};
 use comm_tests::harness::simulator::{count, inject};
-use cudarc::driver::{CudaStream, DevicePtr, result, sys};
+use cudarc::driver::{CudaStream, DevicePtr, result};
 use rustix::process::{Signal, getpid, kill_process};
 
+use crate::failures::{SHORT, apart, expect, hold};
 use crate::{Check, LEN, Rank, Result, streams, values};
 
 pub const CHECKS: &[Check] = &[
@@ -19,56 +16,23 @@ pub const CHECKS: &[Check] = &[
     ("nothing-leaks", nothing_leaks),
     ("skipped-wait", skipped_wait),
     ("out-of-memory", out_of_memory),
-    ("capturing-stream", capturing_stream),
-    ("courier-out-of-memory", courier_out_of_memory),
+    ("staging-out-of-memory", staging_out_of_memory),
     ("another-gpu", another_gpu),
     ("fault", fault),
     ("watchdog", watchdog),
-    ("late-peer", late_peer),
     ("killed-peer", killed_peer),
     ("abort", abort),
-    ("both-send", both_send),
-    ("exit-with-a-send-queued", exit_with_a_send_queued),
     ("misuse", misuse),
 ];
-
-const SHORT: Duration = Duration::from_secs(1);
 
 /// What the test that started this job asks for.
 fn wish() -> Result<String> {
     Ok(std::env::var("COMM_TEST_WISH")?)
 }
 
-/// Stops `stream` here until the result is dropped.
-fn hold(stream: &CudaStream) -> Result<Sender<()>> {
-    extern "C" fn wait(gate: *mut c_void) {
-        // SAFETY: this is the box that was leaked below, and the function runs once.
-        _ = unsafe { Box::from_raw(gate.cast::<Receiver<()>>()) }.recv();
-    }
-    let (key, gate) = channel();
-    let gate = Box::into_raw(Box::<Receiver<()>>::new(gate)).cast();
-    // SAFETY: the stream is live, and the function does not use CUDA.
-    unsafe { result::stream::launch_host_function(stream.cu_stream(), wait, gate) }?;
-    Ok(key)
-}
-
 #[track_caller]
 fn eventually(holds: impl FnMut() -> bool) {
     assert!(comm_core::wait::sleep_until(Some(60 * SHORT), holds), "it never happened");
-}
-
-#[track_caller]
-fn expect<T>(outcome: comm_api::Result<T>, kind: ErrorKind, words: &str) -> Error {
-    comm_tests::harness::expect_error(outcome, kind, &[words])
-}
-
-/// Stays until the peer has made its checks too, since a launcher ends a job when one rank ends badly.
-fn apart(rank: &Rank, play: impl FnOnce(&AnyCommunicator, &mut Tensor) -> Result) -> Result {
-    let (comm, mut data) = (rank.comm.duplicate()?, rank.tensor(LEN, rank.device())?);
-    comm.all_reduce(&mut data, ReduceOp::Sum)?;
-    comm.synchronize()?;
-    play(&comm, &mut data)?;
-    Ok(rank.comm.barrier()?)
 }
 
 /// Calls return while their stream is stopped, copy nothing, and leave the buffer's own stream free.
@@ -155,29 +119,13 @@ fn out_of_memory(rank: &Rank) -> Result {
 }
 
 /// The backend's own memory runs out after the agreement, which is final, and must not pass for a refusal.
-fn courier_out_of_memory(rank: &Rank) -> Result {
+fn staging_out_of_memory(rank: &Rank) -> Result {
     apart(rank, |comm, _| {
         inject("cuMemAllocAsync@1");
         let outcome = comm.all_reduce(&mut values(0, 8 * LEN), ReduceOp::Sum);
         expect(outcome, ErrorKind::Backend, "not enough memory");
         Ok(())
     })
-}
-
-/// A graph would replay NCCL's kernel with no agreement and no deadline.
-fn capturing_stream(rank: &Rank) -> Result {
-    let stream = rank.context()?.new_stream()?;
-    let (mut own, mut other) =
-        (stream.clone_htod(&rank.values())?, rank.tensor(LEN, rank.device())?);
-    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
-    let given = rank.comm.on_stream(stream.clone().into()).all_reduce(&mut other, ReduceOp::Sum);
-    for outcome in [given, rank.comm.all_reduce(&mut own, ReduceOp::Sum)] {
-        expect(outcome, ErrorKind::InvalidArgument, "capturing a CUDA graph");
-    }
-    stream.end_capture(sys::CUgraphInstantiate_flags(0))?;
-    rank.comm.all_reduce(&mut own, ReduceOp::Sum)?;
-    assert_eq!(stream.clone_dtoh(&own)?, rank.sums(LEN));
-    Ok(())
 }
 
 /// Memory that NCCL cannot reach is staged, but one call cannot be on two GPUs.
@@ -226,17 +174,6 @@ fn watchdog(rank: &Rank) -> Result {
     })
 }
 
-fn late_peer(rank: &Rank) -> Result {
-    apart(rank, |comm, data| {
-        if rank.index == 0 {
-            let outcome = comm.with_timeout(SHORT).all_reduce(data, ReduceOp::Sum);
-            assert_eq!(expect(outcome, ErrorKind::Timeout, "rank 1 has not arrived").ranks(), [1]);
-            assert_eq!(data.to_vec::<i32>()?, rank.sums(LEN));
-        }
-        Ok(())
-    })
-}
-
 /// Rank 1 dies after the agreement, so rank 0's kernel would wait for ever.
 fn killed_peer(rank: &Rank) -> Result {
     let mut data = rank.tensor(LEN, rank.device())?;
@@ -266,35 +203,6 @@ fn abort(rank: &Rank) -> Result {
         eventually(|| count("communicators") == 1);
         Ok(())
     })
-}
-
-fn both_send(rank: &Rank) -> Result {
-    apart(rank, |comm, data| {
-        rank.comm.barrier()?;
-        let outcome = comm.with_timeout(3 * SHORT).send(data, 1 - rank.index);
-        expect(outcome, ErrorKind::Timeout, "send_recv");
-        Ok(())
-    })
-}
-
-/// The sender's stream gets to the send only after `main` has returned and its group is dropped.
-fn exit_with_a_send_queued(rank: &Rank) -> Result {
-    let groups = [rank.comm.clone(), rank.comm.duplicate()?];
-    if rank.index == 1 {
-        let received = groups.each_ref().map(|group| group.recv_tensor(0));
-        return received.into_iter().try_for_each(|tensor| {
-            assert_eq!(tensor?.to_vec::<i32>()?, values(0, LEN));
-            Ok(())
-        });
-    }
-    let stream = rank.context()?.new_stream()?;
-    let (data, key) = (stream.clone_htod(&rank.values())?, hold(&stream)?);
-    groups.iter().try_for_each(|group| group.send(&data, 1))?;
-    std::thread::spawn(move || {
-        std::thread::sleep(SHORT / 2);
-        drop(key);
-    });
-    Ok(())
 }
 
 /// Shows that the simulator catches the mistake that is wished for.

@@ -1,0 +1,181 @@
+//! Checks of failures that need nothing of the simulator's, and so hold on real GPUs. Two ranks play them.
+
+use std::ffi::c_void;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
+
+use comm_api::prelude::*;
+use comm_api::{Error, ErrorKind};
+use cudarc::driver::{CudaStream, result, sys};
+use rustix::process::{Signal, getpid, kill_process};
+
+use crate::{Check, LEN, Rank, Result, values};
+
+pub const CHECKS: &[Check] = &[
+    ("capturing-stream", capturing_stream),
+    ("late-peer", late_peer),
+    ("both-send", both_send),
+    ("busy-peer-deadline", busy_peer_deadline),
+    ("busy-peer-abort", busy_peer_abort),
+    ("busy-peer-killed", busy_peer_killed),
+    ("busy-peer-is-told", busy_peer_is_told),
+    ("exit-with-a-send-queued", exit_with_a_send_queued),
+];
+
+pub const SHORT: Duration = Duration::from_secs(1);
+
+/// Stops `stream` here until the result is dropped.
+pub fn hold(stream: &CudaStream) -> Result<Sender<()>> {
+    extern "C" fn wait(gate: *mut c_void) {
+        // SAFETY: this is the box that was leaked below, and the function runs once.
+        _ = unsafe { Box::from_raw(gate.cast::<Receiver<()>>()) }.recv();
+    }
+    let (key, gate) = channel();
+    let gate = Box::into_raw(Box::<Receiver<()>>::new(gate)).cast();
+    // SAFETY: the stream is live, and the function does not use CUDA.
+    unsafe { result::stream::launch_host_function(stream.cu_stream(), wait, gate) }?;
+    Ok(key)
+}
+
+#[track_caller]
+pub fn expect<T>(outcome: comm_api::Result<T>, kind: ErrorKind, words: &str) -> Error {
+    comm_tests::harness::expect_error(outcome, kind, &[words])
+}
+
+/// Stays until the peer has made its checks too, since a launcher ends a job when one rank ends badly.
+pub fn apart(rank: &Rank, play: impl FnOnce(&AnyCommunicator, &mut Tensor) -> Result) -> Result {
+    let (comm, mut data) = (rank.comm.duplicate()?, rank.tensor(LEN, rank.device())?);
+    comm.all_reduce(&mut data, ReduceOp::Sum)?;
+    comm.synchronize()?;
+    play(&comm, &mut data)?;
+    Ok(rank.comm.barrier()?)
+}
+
+/// A graph would replay NCCL's kernel with no agreement and no deadline.
+fn capturing_stream(rank: &Rank) -> Result {
+    let stream = rank.context()?.new_stream()?;
+    let (mut own, mut other) =
+        (stream.clone_htod(&rank.values())?, rank.tensor(LEN, rank.device())?);
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+    let given = rank.comm.on_stream(stream.clone().into()).all_reduce(&mut other, ReduceOp::Sum);
+    for outcome in [given, rank.comm.all_reduce(&mut own, ReduceOp::Sum)] {
+        expect(outcome, ErrorKind::InvalidArgument, "capturing a CUDA graph");
+    }
+    stream.end_capture(sys::CUgraphInstantiate_flags(0))?;
+    rank.comm.all_reduce(&mut own, ReduceOp::Sum)?;
+    assert_eq!(stream.clone_dtoh(&own)?, rank.sums(LEN));
+    Ok(())
+}
+
+fn late_peer(rank: &Rank) -> Result {
+    apart(rank, |comm, data| {
+        if rank.index == 0 {
+            let outcome = comm.with_timeout(SHORT).all_reduce(data, ReduceOp::Sum);
+            assert_eq!(expect(outcome, ErrorKind::Timeout, "rank 1 has not arrived").ranks(), [1]);
+            assert_eq!(data.to_vec::<i32>()?, rank.sums(LEN));
+        }
+        Ok(())
+    })
+}
+
+/// Both ranks queue an all-reduce, but rank 1's stream is stopped before it, so rank 0's kernel waits.
+/// Rank 0 plays `first`. Then rank 1's stream goes on, and it plays `second`.
+fn with_a_busy_peer(
+    rank: &Rank,
+    timeouts: [Option<Duration>; 2],
+    first: impl FnOnce(&AnyCommunicator, &Tensor) -> Result,
+    second: impl FnOnce(&AnyCommunicator, &Tensor) -> Result,
+) -> Result {
+    apart(rank, |comm, _| {
+        let (stream, mut data) = (rank.context()?.new_stream()?, rank.tensor(LEN, rank.device())?);
+        let key = (rank.index == 1).then(|| hold(&stream)).transpose()?;
+        let queuing = comm.with_timeout(timeouts[rank.index]).on_stream(stream.into());
+        queuing.all_reduce(&mut data, ReduceOp::Max)?;
+        rank.comm.barrier()?;
+        if rank.index == 0 {
+            first(comm, &data)?;
+        }
+        rank.comm.barrier()?;
+        key.map(drop).map_or(Ok(()), |()| second(comm, &data))
+    })
+}
+
+fn busy_peer_deadline(rank: &Rank) -> Result {
+    let overdue = |comm: &AnyCommunicator, data: &Tensor| {
+        expect(comm.synchronize(), ErrorKind::Timeout, "did not finish on the GPU within 1 s");
+        println!("reading after the deadline gave {:?}", data.to_vec::<i32>().map(|data| data[0]));
+        Ok(())
+    };
+    with_a_busy_peer(rank, [Some(SHORT), Some(5 * SHORT)], overdue, |_, _| Ok(()))
+}
+
+fn abort_and_wait(comm: &AnyCommunicator, data: &Tensor) -> Result {
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| comm.synchronize());
+        comm.abort("enough");
+        expect(waiter.join().unwrap(), ErrorKind::Backend, "enough");
+    });
+    println!("reading after the abort gave {:?}", data.to_vec::<i32>().map(|data| data[0]));
+    Ok(())
+}
+
+fn busy_peer_abort(rank: &Rank) -> Result {
+    with_a_busy_peer(rank, [None, Some(5 * SHORT)], abort_and_wait, |_, _| Ok(()))
+}
+
+/// An aborted kernel stops waiting but goes on, so its peer's may finish on data that never came.
+fn busy_peer_is_told(rank: &Rank) -> Result {
+    with_a_busy_peer(rank, [None, Some(5 * SHORT)], abort_and_wait, |comm, data| {
+        let outcome = comm.synchronize();
+        println!(
+            "the peer got {outcome:?} and {:?}",
+            data.to_vec::<i32>().map(|data| [data[0], data[LEN - 1]])
+        );
+        expect(outcome, ErrorKind::PeerLost, "");
+        Ok(())
+    })
+}
+
+fn busy_peer_killed(rank: &Rank) -> Result {
+    let (stream, mut data) = (rank.context()?.new_stream()?, rank.tensor(LEN, rank.device())?);
+    let comm = rank.comm.with_timeout(None).on_stream(stream.clone().into());
+    comm.all_reduce(&mut data, ReduceOp::Sum)?;
+    comm.synchronize()?;
+    let _key = (rank.index == 1).then(|| hold(&stream)).transpose()?;
+    comm.all_reduce(&mut data, ReduceOp::Sum)?;
+    comm.barrier()?;
+    if rank.index == 1 {
+        kill_process(getpid(), Signal::KILL)?;
+    }
+    expect(comm.synchronize(), ErrorKind::PeerLost, "");
+    Ok(())
+}
+
+fn both_send(rank: &Rank) -> Result {
+    apart(rank, |comm, data| {
+        rank.comm.barrier()?;
+        let outcome = comm.with_timeout(3 * SHORT).send(data, 1 - rank.index);
+        expect(outcome, ErrorKind::Timeout, "send_recv");
+        Ok(())
+    })
+}
+
+/// The sender's stream gets to the send only after `main` has returned and its group is dropped.
+fn exit_with_a_send_queued(rank: &Rank) -> Result {
+    let groups = [rank.comm.clone(), rank.comm.duplicate()?];
+    if rank.index == 1 {
+        let received = groups.each_ref().map(|group| group.recv_tensor(0));
+        return received.into_iter().try_for_each(|tensor| {
+            assert_eq!(tensor?.to_vec::<i32>()?, values(0, LEN));
+            Ok(())
+        });
+    }
+    let stream = rank.context()?.new_stream()?;
+    let (data, key) = (stream.clone_htod(&rank.values())?, hold(&stream)?);
+    groups.iter().try_for_each(|group| group.send(&data, 1))?;
+    std::thread::spawn(move || {
+        std::thread::sleep(SHORT / 2);
+        drop(key);
+    });
+    Ok(())
+}
