@@ -1,6 +1,6 @@
 //! Programs that start and end MPI themselves, and wrap a communicator of theirs or call `init`.
 
-use comm_api::ErrorKind::{Backend, PeerLost, Unsupported};
+use comm_api::ErrorKind::{Backend, PeerLost, Timeout, Unsupported};
 use comm_api::prelude::*;
 use comm_api::{Config, MpiCommunicator, Result};
 use comm_mpi::mpi::topology::{Color, SimpleCommunicator};
@@ -57,6 +57,7 @@ pub const SCENARIOS: &[Scenario] = &[
     single_threaded("after_init_a_rank_that_finalizes_is_lost", 3, finalize_early),
     single_threaded("after_init_started_work_is_finished_at_finalize", 2, only_rank_0_looks)
         .on(&[Path::Mpi]),
+    single_threaded("an_abort_from_another_thread_is_passed_on", 2, abort_off_the_mpi_thread),
     wrapped("a_forked_child_stays_out_of_mpi", 2, finalize_in_a_child).judged(|stage| {
         Shim::WatchForks.preload(stage.job(), &stage.marks.0).run().assert_success();
     }),
@@ -95,6 +96,20 @@ fn finalize_early(rank: &Rank) -> Result<()> {
         expect(outcome, PeerLost, &[1], &["it has exited"]);
     }
     Ok(())
+}
+
+/// The aborting thread may not call MPI, so the news has to wait for this rank's next call.
+fn abort_off_the_mpi_thread(rank: &Rank) -> Result<()> {
+    let group = rank.duplicate()?.with_timeout(DEADLINE * 5);
+    let side = rank.duplicate()?;
+    if rank.rank() == 0 {
+        expect(group.recv(&mut [0u8], 1), PeerLost, &[1], &["loss is NaN"]);
+        return rank.barrier();
+    }
+    // A stall elsewhere, in which this rank replies to rank 0's query that all is well.
+    expect(side.with_timeout(DEADLINE / 2).recv(&mut [0u8], 0), Timeout, &[0], &[]);
+    std::thread::scope(|scope| _ = scope.spawn(|| group.abort("loss is NaN")));
+    rank.barrier()
 }
 
 /// The child ends as one does that returns from `main` with the `Universe` in scope.
