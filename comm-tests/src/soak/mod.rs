@@ -19,6 +19,7 @@ use std::fmt;
 
 use comm_api::prelude::*;
 
+use crate::harness::job::Job;
 pub use draw::Dice;
 use group::{Group, Pending};
 pub use hazards::{PLANTED, with_panicking_subscriber};
@@ -108,6 +109,12 @@ impl fmt::Display for Fault {
 }
 
 impl Program {
+    /// Sets up a job to run programs. Over POSIX shared memory, MPICH opens files at any time, and so
+    /// fails where a rank has no descriptor left.
+    pub fn prepare(job: Job) -> Job {
+        job.env("UCX_TLS", "self,sysv")
+    }
+
     /// Runs this rank's part, of two or more, and adds it to `tally`. It leaves nothing pending on `world`.
     pub fn run(&self, world: &AnyCommunicator, tally: &mut Tally) -> Result<(), Fault> {
         let mut dice = Dice::new(self.seed);

@@ -7,14 +7,18 @@ use comm_tests::soak::{Program, Tally};
 use crate::scenario::{Rank, Scenario, Stage};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("random_on_2_ranks", 2, |rank| run(rank, 100_000)),
-    Scenario::new("random_on_4_ranks", 4, |rank| run(rank, 20_000)),
+    Scenario::new("random_on_2_ranks", 2, |rank| run(rank, 100_000)).judged(whole),
+    Scenario::new("random_on_4_ranks", 4, |rank| run(rank, 20_000)).judged(whole),
     Scenario::new("random_on_3_ranks_in_small_chunks", 3, |rank| run(rank, 2000)).judged(in_chunks),
     Scenario::new("random_on_5_ranks_in_small_chunks", 5, |rank| run(rank, 2000)).judged(in_chunks),
 ];
 
+fn whole(stage: &Stage) {
+    Program::prepare(stage.job()).run().assert_success();
+}
+
 fn in_chunks(stage: &Stage) {
-    stage.job().env("COMM_CHUNK_BYTES", "256").run().assert_success();
+    Program::prepare(stage.job()).env("COMM_CHUNK_BYTES", "256").run().assert_success();
 }
 
 fn run(rank: &Rank, longest: usize) -> Result<()> {

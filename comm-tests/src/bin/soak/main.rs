@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use comm_tests::harness::job::Job;
 use comm_tests::harness::path::Path;
-use comm_tests::soak::PLANTED;
+use comm_tests::soak::{PLANTED, Program};
 
 /// Checks that a long job stays right and flat, and that a killed rank never hangs the others.
 #[derive(Parser)]
@@ -67,7 +67,7 @@ fn path(name: &str) -> Result<Path, String> {
 
 impl Options {
     fn job(&self, role: &str, folder: &std::path::Path, seed: u64) -> std::io::Result<Job> {
-        let job = self.path.job(self.ranks.into(), std::env::current_exe()?);
+        let job = Program::prepare(self.path.job(self.ranks.into(), std::env::current_exe()?));
         // Otherwise Open MPI's launcher waits a second before it kills a dead rank's peers.
         let job = job.env("OMPI_MCA_odls_base_sigkill_timeout", "0");
         // A hang shows as a timeout that names its cause.
