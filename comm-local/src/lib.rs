@@ -10,7 +10,8 @@
 //! - `channel` and `exchange`: a queue for each pair of ranks, and messages over them.
 //! - `engine`: the [`Backend`] that ties these together.
 //!
-//! `unsafe` is confined to `mapping`, `liveness`, `copy`, and the borrows of slots in `board` and `channel`.
+//! `unsafe` is confined to `mapping`, `liveness`, `copy`, `join::credentials`,
+//! and the borrows of slots in `board` and `channel`.
 
 #![deny(unsafe_code)]
 
@@ -39,6 +40,7 @@ mod survey;
 
 pub use engine::Engine;
 pub use exchange::{Pass, drive};
+pub use join::serve_exit_notice;
 pub use node::Node;
 pub use survey::Survey;
 

@@ -1,6 +1,7 @@
 //! `commctl run`: starts the ranks of a job on this machine and sees it to its end.
 
 mod children;
+mod exit_notice;
 mod front;
 mod process;
 mod relay;
@@ -18,6 +19,7 @@ use anyhow::{Context, Error, Result, anyhow};
 use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use exit_notice::ExitNotice;
 use supervisor::Supervisor;
 
 /// More ranks than this on one machine is a typing error, and would be a fork bomb.
@@ -50,7 +52,8 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let job = job_variables(args.ranks)?;
+    let id = job_id()?;
+    let job = job_variables(&id, args.ranks);
     // A shell may have left us children, as with `> >(tee log)`. Their orphans are not the job's.
     let adopts = !children::exist() && children::adopt_orphans();
     let (reader, writer) = io::pipe().map_err(with_limit)?;
@@ -62,7 +65,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         None => {
             drop(writer);
             let ranks = (0..args.ranks).map(|rank| rank_command(args, &job, rank));
-            Supervisor::new(args.grace, reader)?.run(ranks)
+            Supervisor::new(args.grace, reader, ExitNotice::new(&id, args.ranks.into()))?.run(ranks)
         }
     };
     Ok(code.into())
@@ -92,12 +95,16 @@ pub fn this_command_as_ranks(ranks: u16) -> Result<ExitCode> {
     main(&Args { ranks, prefix: false, grace: seconds(DEFAULT_GRACE)?, command })
 }
 
-/// The variables that all ranks share.
-fn job_variables(ranks: u16) -> Result<Vec<(&'static str, String)>> {
+fn job_id() -> Result<String> {
     let mut id = [0; 16];
     getrandom(&mut id, GetRandomFlags::empty()).context("cannot draw a job id")?;
+    Ok(format!("{:032x}", u128::from_ne_bytes(id)))
+}
+
+/// The variables that all ranks share.
+fn job_variables(id: &str, ranks: u16) -> Vec<(&'static str, String)> {
     let mut variables = vec![
-        ("COMM_JOB_ID", format!("{:032x}", u128::from_ne_bytes(id))),
+        ("COMM_JOB_ID", id.into()),
         ("WORLD_SIZE", ranks.to_string()),
         ("LOCAL_WORLD_SIZE", ranks.to_string()),
         ("GROUP_RANK", "0".into()),
@@ -108,7 +115,7 @@ fn job_variables(ranks: u16) -> Result<Vec<(&'static str, String)>> {
     // sandbox with no loopback is not an error.
     let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| socket.local_addr());
     variables.push(("MASTER_PORT", free.map_or(29500, |address| address.port()).to_string()));
-    Ok(variables)
+    variables
 }
 
 fn rank_command(args: &Args, job: &[(&str, String)], rank: u16) -> Command {

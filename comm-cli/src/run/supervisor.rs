@@ -15,6 +15,7 @@ use comm_core::base::RankList;
 use rustix::process::{Pid, Signal, getpgid, setsid};
 
 use super::children::{self, Exit};
+use super::exit_notice::ExitNotice;
 use super::process::as_rank;
 use super::relay::Relays;
 use super::signals::{self, TERMINATING};
@@ -39,6 +40,7 @@ pub struct Supervisor {
     /// The rank of each process that has not been reaped.
     running: HashMap<Pid, usize>,
     relays: Relays,
+    notice: ExitNotice,
     events: Receiver<Event>,
     sender: Sender<Event>,
     grace: Duration,
@@ -50,7 +52,7 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// `front` carries a byte when that process is ready, and then one for each signal it gets.
-    pub fn new(grace: Duration, mut front: PipeReader) -> Result<Self> {
+    pub fn new(grace: Duration, mut front: PipeReader, notice: ExitNotice) -> Result<Self> {
         // Whatever kills the front's whole process group must leave us to clean up.
         setsid().context("cannot start a session")?;
         children::adopt_orphans();
@@ -69,7 +71,7 @@ impl Supervisor {
             to.send(Event::FrontKilled)
         })?;
         let (running, relays) = (HashMap::new(), Relays::new()?);
-        Ok(Self { running, relays, events, sender, grace, failure: None, stopping: None })
+        Ok(Self { running, relays, notice, events, sender, grace, failure: None, stopping: None })
     }
 
     /// Runs the job, and returns its exit status. Call it from the main thread, whose end kills
@@ -149,11 +151,13 @@ impl Supervisor {
     fn reap(&mut self) {
         while let Some((pid, exit)) = children::reap() {
             let Some(rank) = self.running.remove(&pid) else { continue };
+            self.notice.record(rank, exit);
             if exit != Exit::Status(0) && self.stopping.is_none() {
                 self.relays.complain(format!("rank {rank} {exit}"));
                 self.failure.get_or_insert(exit.code());
             }
         }
+        self.notice.post(&self.running);
     }
 
     /// Sends the signal that ends the job once to each rank, and to each orphan that it has not

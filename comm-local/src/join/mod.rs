@@ -1,0 +1,210 @@
+//! Brings the processes of one machine to one shared file.
+//!
+//! Rank 0 listens on a `socket`, and sends the file to each client that runs as the same user. Clients
+//! check rank 0's user too. A process that cannot take its rank, as when another has it, says so to
+//! rank 0, and the start fails for all. Rank 0 reads from no other client, so a stray connection
+//! cannot hold it up.
+
+#[allow(unsafe_code)]
+mod credentials;
+mod exit_notice;
+mod socket;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use comm_core::base::hash_bytes;
+use comm_core::wait::{Awaited, ExitReason, MissingRank, Progress, Wait};
+use comm_core::{Error, ErrorKind, Result};
+use rustix::io::Errno;
+use rustix::process::geteuid;
+
+use crate::Node;
+use credentials::is_same_user;
+pub use exit_notice::serve_exit_notice;
+
+fn failed(cause: Errno) -> Error {
+    let advice = if cause == Errno::MFILE { "; raise `ulimit -n`" } else { "" };
+    Error::new(ErrorKind::Launch, format!("cannot meet this machine's ranks: {cause}{advice}"))
+        .with_source(io::Error::from(cause))
+}
+
+impl Node {
+    /// Becomes `rank` of the `size` that share the memory of `job`, and waits until all have come.
+    pub fn join(job: &str, rank: usize, size: usize, wait: &Wait<'_>) -> Result<Self> {
+        if rank >= size {
+            return Err(Error::invalid(format!("there is no rank {rank} among {size}")));
+        } else if size == 1 {
+            return Self::host(1);
+        }
+        let group = &Group::new(job, size);
+        let (node, listeners) = if rank == 0 {
+            let listeners = group.listen()?;
+            (Self::host(size)?, listeners)
+        } else {
+            let node = group.fetch_file(wait).and_then(|file| Self::guest(file, rank, size));
+            (node.inspect_err(|error| group.tell_rank_0(rank, error))?, Vec::new())
+        };
+        // The others watch rank 0, and quote what it has reported.
+        wait.until(&mut Arrivals { group, node: &node, listeners })
+            .inspect_err(|error| node.report(&error.to_string()))?;
+        Ok(node)
+    }
+}
+
+/// The ranks of one job on this machine.
+struct Group<'a> {
+    job: &'a str,
+    size: usize,
+    /// Where rank 0 listens. The first has the user's id, so that two users' jobs may have one name.
+    /// The second is for ranks whose user namespaces give the same user different ids.
+    names: [String; 2],
+}
+
+impl<'a> Group<'a> {
+    fn new(job: &'a str, size: usize) -> Self {
+        // Hashed, since an address holds only 107 bytes.
+        let name = |user: String| format!("comm-{user}-{:016x}", hash_bytes(job.as_bytes()));
+        Self { job, size, names: [geteuid().as_raw().to_string(), "any".into()].map(name) }
+    }
+
+    fn listen(&self) -> Result<Vec<OwnedFd>> {
+        let mut listeners = Vec::new();
+        for name in &self.names {
+            match socket::listen(name) {
+                Ok(listener) => listeners.push(listener),
+                Err(Errno::ADDRINUSE) => {
+                    let holder = socket::connect(name, true).map_err(failed)?;
+                    if let Some(other) = holder.filter(is_same_user) {
+                        let cause = "two processes claim to be rank 0 on this machine; give each \
+                                     job its own COMM_JOB_ID or MASTER_PORT";
+                        socket::send_text(&other, cause);
+                        return Err(Error::new(ErrorKind::Launch, cause));
+                    }
+                }
+                Err(cause) => return Err(failed(cause)),
+            }
+        }
+        if listeners.is_empty() {
+            return Err(Error::new(ErrorKind::Launch, "another user holds this job's socket"));
+        }
+        Ok(listeners)
+    }
+
+    fn fetch_file(&self, wait: &Wait<'_>) -> Result<OwnedFd> {
+        let mut client =
+            Client { group: self, connection: None, file: None, met_other_user: false };
+        wait.until(&mut client).map_err(|error| match client.met_other_user {
+            true => {
+                error.with_note("a rank 0 that waits under this job's name runs as another user")
+            }
+            false => error,
+        })?;
+        client.file.ok_or_else(|| failed(Errno::BADF))
+    }
+
+    /// Rank 0 has its own deadline, and learns of lost ranks by itself.
+    fn tell_rank_0(&self, rank: usize, error: &Error) {
+        if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost) {
+            return;
+        }
+        let connect = |name: &String| socket::connect(name, true).ok()?.filter(is_same_user);
+        if let Some(connection) = self.names.iter().find_map(connect) {
+            socket::send_text(&connection, &format!("rank {rank} cannot join: {error}"));
+        }
+    }
+
+    /// A rank that the launcher has seen end.
+    fn exited(&self) -> Option<(usize, ExitReason)> {
+        exit_notice::read(self.job, self.size).map(|(rank, reason)| (rank, left(reason)))
+    }
+}
+
+/// A rank that has gone may only have timed out.
+fn left(reason: String) -> ExitReason {
+    ExitReason { timed_out: true, ..ExitReason::new(reason) }
+}
+
+/// Waits for every rank to arrive, handing out the file meanwhile on rank 0.
+struct Arrivals<'a> {
+    group: &'a Group<'a>,
+    node: &'a Node,
+    listeners: Vec<OwnedFd>,
+}
+
+impl Awaited for Arrivals<'_> {
+    fn poll(&mut self) -> Result<Progress> {
+        for listener in &self.listeners {
+            // Bounded, and never counted as progress, so that strays cannot put off the deadline.
+            for _ in 0..self.group.size {
+                match socket::accept(listener).map_err(failed)? {
+                    None => break,
+                    Some((connection, _)) if !is_same_user(&connection) => {}
+                    Some((connection, false)) => socket::send_file(&connection, self.node.file()),
+                    Some((connection, true)) => {
+                        let cause = socket::receive_text(connection);
+                        let cause = cause.as_deref().unwrap_or("a rank cannot join");
+                        return Err(Error::new(ErrorKind::Launch, cause));
+                    }
+                }
+            }
+        }
+        Ok(Progress::of((0..self.group.size).all(|rank| self.node.is_seated(rank)), false))
+    }
+
+    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
+        if let Some(exited) = self.group.exited().filter(|(rank, _)| !self.node.is_seated(*rank)) {
+            return vec![exited];
+        }
+        let reason = |rank| match &*self.node.activity(rank) {
+            "" => "it left during start-up".to_owned(),
+            cause => format!("it left during start-up: {cause}"),
+        };
+        // Rank 0 watches all, and the others watch it.
+        let watched = if self.listeners.is_empty() { 1 } else { self.group.size };
+        let dead = (0..watched).filter(|&rank| self.node.is_dead(rank));
+        dead.map(|rank| (rank, left(reason(rank)))).collect()
+    }
+
+    fn missing(&mut self) -> Vec<MissingRank> {
+        let missing = (0..self.group.size).filter(|&rank| !self.node.is_seated(rank));
+        missing.map(|rank| MissingRank { rank, doing: None }).collect()
+    }
+}
+
+/// Connects to rank 0 until it has sent the file.
+struct Client<'a> {
+    group: &'a Group<'a>,
+    connection: Option<OwnedFd>,
+    file: Option<OwnedFd>,
+    met_other_user: bool,
+}
+
+impl Awaited for Client<'_> {
+    fn poll(&mut self) -> Result<Progress> {
+        for name in &self.group.names {
+            if self.connection.is_none()
+                && let Some(connection) = socket::connect(name, false).map_err(failed)?
+            {
+                self.connection = Some(connection).filter(is_same_user);
+                self.met_other_user = self.connection.is_none();
+            }
+        }
+        if let Some(connection) = self.connection.take() {
+            match socket::receive_file(&connection) {
+                Err(Errno::AGAIN) => self.connection = Some(connection),
+                received => self.file = received.map_err(failed)?,
+            }
+        }
+        Ok(Progress::of(self.file.is_some(), false))
+    }
+
+    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
+        self.group.exited().into_iter().collect()
+    }
+
+    fn missing(&mut self) -> Vec<MissingRank> {
+        vec![MissingRank { rank: 0, doing: None }]
+    }
+}

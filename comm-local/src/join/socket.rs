@@ -1,0 +1,93 @@
+//! Abstract Unix sockets, which leave nothing behind and are seen throughout a network namespace.
+
+use std::io::{IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use comm_core::base::{nonce, peer_text};
+use rustix::io::{Errno, Result};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const TEXT_SENDER: &str = "comm-text-";
+const MAX_TEXT_BYTES: usize = 512;
+
+fn open(name: Option<&str>) -> Result<OwnedFd> {
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+    if let Some(name) = name {
+        net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+    }
+    Ok(socket)
+}
+
+pub fn listen(name: &str) -> Result<OwnedFd> {
+    let socket = open(Some(name))?;
+    net::listen(&socket, -1).map(|()| socket)
+}
+
+/// `None` if nothing takes the connection yet. A client that `has_text` to send gives its own socket
+/// a name, by which the listener knows to wait for it.
+pub fn connect(name: &str, has_text: bool) -> Result<Option<OwnedFd>> {
+    let socket = open(has_text.then(|| format!("{TEXT_SENDER}{:016x}", nonce())).as_deref())?;
+    match net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?) {
+        Ok(()) => Ok(Some(socket)),
+        Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::NOENT | Errno::INTR) => Ok(None),
+        Err(cause) => Err(cause),
+    }
+}
+
+/// A waiting connection, and whether its client has text to send.
+pub fn accept(listener: &OwnedFd) -> Result<Option<(OwnedFd, bool)>> {
+    match net::acceptfrom_with(listener, FLAGS) {
+        Ok((connection, from)) => {
+            let from = from.and_then(|address| SocketAddrUnix::try_from(address).ok());
+            let name = from.as_ref().and_then(SocketAddrUnix::abstract_name).unwrap_or_default();
+            Ok(Some((connection, name.starts_with(TEXT_SENDER.as_bytes()))))
+        }
+        Err(Errno::AGAIN | Errno::CONNABORTED | Errno::INTR) => Ok(None),
+        Err(cause) => Err(cause),
+    }
+}
+
+/// A reader that gets nothing does without, so a failure here needs no handling.
+pub fn send_text(connection: &OwnedFd, text: &str) {
+    _ = net::send(connection, text.as_bytes(), SendFlags::NOSIGNAL);
+}
+
+/// Waits briefly for what [`send_text`] has sent.
+pub fn receive_text(connection: OwnedFd) -> Option<String> {
+    let (mut stream, mut bytes) = (UnixStream::from(connection), [0; MAX_TEXT_BYTES]);
+    stream.set_nonblocking(false).ok()?;
+    stream.set_read_timeout(Some(Duration::from_millis(500))).ok()?;
+    let len = stream.read(&mut bytes).ok().filter(|&len| len > 0)?;
+    Some(peer_text(&bytes[..len]))
+}
+
+/// A client that gets nothing connects again, so a failure here needs no handling.
+pub fn send_file(connection: &OwnedFd, file: BorrowedFd<'_>) {
+    let (files, mut space) = ([file], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&files));
+    _ = net::sendmsg(connection, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL);
+}
+
+/// `None` if the connection has ended with no file, and `AGAIN` if one may still come.
+pub fn receive_file(connection: &OwnedFd) -> Result<Option<OwnedFd>> {
+    let (mut byte, mut space) = ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let data = &mut [IoSliceMut::new(&mut byte)];
+    match net::recvmsg(connection, data, &mut control, RecvFlags::CMSG_CLOEXEC) {
+        Err(Errno::AGAIN | Errno::INTR) => Err(Errno::AGAIN),
+        // The kernel drops a file for which this process has no descriptor left.
+        Ok(message) if message.flags.contains(ReturnFlags::CTRUNC) => Err(Errno::MFILE),
+        _ => Ok(control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        })),
+    }
+}
