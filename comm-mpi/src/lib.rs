@@ -14,5 +14,5 @@ mod runtime;
 #[cfg(feature = "mpi")]
 pub use {
     mpi,
-    runtime::{LIBRARY, library_version, world, wrap},
+    runtime::{LIBRARY, library_version, rank_and_size, world, wrap},
 };

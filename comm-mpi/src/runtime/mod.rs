@@ -36,11 +36,17 @@ use peers::Peers;
 /// A backend, and the survey of its ranks' machines.
 type World = (Box<dyn Backend>, Survey);
 
-/// The backend of all ranks that the MPI launcher started, of which it said there are `expected`.
-/// It initializes MPI unless the program has, and then finalizes it at exit.
-pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<World> {
+/// This process's place in MPI's world. It initializes MPI unless the program has, and then finalizes
+/// it at exit.
+pub fn rank_and_size(wait: &Wait<'_>) -> Result<(usize, usize)> {
+    ffi::prepare_for_pid_namespace();
     lifecycle::start(wait)?;
-    let (_, size) = Comm::world().rank_and_size()?;
+    Comm::world().rank_and_size()
+}
+
+/// The backend of all ranks that the MPI launcher started, of which it said there are `expected`.
+pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<World> {
+    let (_, size) = rank_and_size(wait)?;
     if size != expected {
         return Err(Error::new(
             ErrorKind::Launch,

@@ -7,6 +7,7 @@
 mod comm;
 mod deadline;
 mod flush;
+mod pid_namespace;
 mod process;
 mod request;
 
@@ -21,6 +22,7 @@ use mpi::ffi;
 
 pub use comm::{Address, Comm};
 pub use deadline::abort_after;
+pub use pid_namespace::prepare_for_pid_namespace;
 pub use process::{abort, abort_with, close, finalize, library_version, start};
 pub use request::{BorrowedRequest, OwnedRequest, Request, Sum, test_abandoned};
 
