@@ -14,15 +14,17 @@ mod selection;
 mod vote;
 
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use comm_core::backend::Backend;
 use comm_core::base::Settings;
 use comm_core::communicator::{Handle, Sealed};
 use comm_core::process::{Owner, warn};
 use comm_core::wait::Wait;
-use comm_core::{AnyCommunicator, BackendKind, Error, Result};
+use comm_core::{AnyCommunicator, BackendKind, Error, ErrorKind, Result};
 use comm_local::Survey;
 
+use crate::launcher::mark_this_process;
 use crate::rendezvous::AllGather;
 use crate::{Config, Launcher};
 use bootstrap::Bootstrap;
@@ -32,6 +34,9 @@ use vote::Ballot;
 /// What a rank with no GPU gives as its GPU's identity.
 const NO_GPU: [u8; 16] = [0; 16];
 
+/// How long a program that a rank has started waits for the other ranks to start theirs.
+const CHILD_TIMEOUT: Duration = Duration::from_secs(3);
+
 static WORLD_OWNER: OnceLock<Owner> = OnceLock::new();
 /// A failure is kept too: the peers have seen it, and MPI cannot be started twice.
 static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
@@ -39,7 +44,12 @@ static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
 /// Joins the job that started this process, on the first of NCCL, MPI and the local backend that
 /// all its ranks can use. With no launcher, the world has one rank.
 ///
-/// Every rank must call it. A second call returns the same world, or the same error.
+/// Every rank must call it, and a process has one world for life. Dropping the handles does not end
+/// it: a second call returns the same world, even one that has failed or been aborted, or the same
+/// error. The peers see this rank leave when its process exits.
+///
+/// A program that a rank starts inherits that rank's variables, so its own `init` fails within
+/// seconds, unless every rank has started one.
 ///
 /// ```
 /// use comm_api::prelude::*;
@@ -53,8 +63,9 @@ static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
 ///
 /// # Errors
 ///
-/// `Launch` if a variable is wrong or no backend can serve, `Unsupported` if a forced backend
-/// cannot, `Mismatch` if the ranks' settings differ, and `Timeout` if some never come.
+/// `Launch` if a variable is wrong, two processes claim one rank or no backend can serve;
+/// `Unsupported` if a forced backend cannot; `Mismatch` if the ranks' settings differ; `PeerLost` if
+/// one is known to have ended; and `Timeout` if some never come.
 pub fn init() -> Result<AnyCommunicator> {
     init_with(Config::new())
 }
@@ -85,18 +96,29 @@ pub fn selection() -> Option<&'static Selection> {
 }
 
 fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
-    let launcher = Launcher::detect()?;
+    let launcher = Launcher::detect_with(config)?;
     launcher.warning().inspect(|warning| warn(warning));
     let (settings, forced) = (config.settings()?, config.forced_backend()?);
     let wait = Wait::new(&"init", launcher.rank(), &settings);
-    let (backend, local_rank, selection) =
-        connect(&launcher, forced, config, &settings, wait).map_err(|error| wait.explain(error))?;
+    let (backend, local_rank, selection) = connect(&launcher, forced, config, &settings, wait)
+        .map_err(|error| wait.explain(blame_parent(&launcher, error)))?;
     if backend.rank() == 0 {
         tracing::info!(target: "comm", "{selection}");
     }
     let handle = Handle::world(backend, local_rank, settings)?;
     handle.leave_at_exit(selection.library);
     Ok((AnyCommunicator::from_handle(handle), selection))
+}
+
+/// The ranks that the child of a rank has waited for are not late: they are in its parent's job.
+fn blame_parent(launcher: &Launcher, error: Error) -> Error {
+    match launcher.parent {
+        Some(parent) if error.kind() == ErrorKind::Timeout && parent.has_rank => {
+            Error::new(ErrorKind::Launch, parent.describe(launcher.rank())).with_source(error)
+        }
+        Some(parent) => error.with_note(parent.describe(launcher.rank())),
+        None => error,
+    }
 }
 
 fn connect(
@@ -112,9 +134,14 @@ fn connect(
     #[cfg(not(feature = "mpi"))]
     let (mpi, library) = (not_built("mpi"), None);
     let mpi_objection = mpi.as_ref().err().cloned();
-    let explain = |error: Error| match (&mpi_objection, launcher.mpi) {
-        (Some(why), Some(_)) => error.with_note(format!("MPI is not used because {why}")),
-        _ => error,
+    let explain = |error: Error| {
+        let hint = launcher.hint.iter().filter(|_| launcher.parent.is_none());
+        let is_late = error.kind() == ErrorKind::Timeout;
+        let error = hint.filter(|_| is_late).fold(error, Error::with_note);
+        match (&mpi_objection, launcher.mpi) {
+            (Some(why), Some(_)) => error.with_note(format!("MPI is not used because {why}")),
+            _ => error,
+        }
     };
     let (channel, subject);
     let (mut bootstrap, survey) = if let Ok((world, survey)) = mpi {
@@ -123,12 +150,17 @@ fn connect(
     } else {
         let endpoint = launcher.endpoint.clone().map_err(explain)?;
         (channel, subject) = (endpoint.to_string(), format!("init through {endpoint}"));
-        let network_wait = Wait::new(&subject, rank, settings);
+        let limit = launcher.parent.filter(|parent| parent.has_rank).map(|_| CHILD_TIMEOUT);
+        let timeout = settings.timeout.into_iter().chain(limit).min();
+        let terms = &Settings { timeout, ..settings.clone() };
+        let (wait, network_wait) =
+            (Wait::new(&"init", rank, terms), Wait::new(&subject, rank, terms));
         let mut opened =
             Bootstrap::open(&endpoint, launcher, wait, network_wait).map_err(explain)?;
-        let survey = Survey::take(rank, Some(0), |record| opened.all_gather(record))?;
-        (opened, survey)
+        let survey = Survey::take(rank, Some(0), |record| opened.all_gather(record));
+        (opened, survey.map_err(explain)?)
     };
+    mark_this_process(mpi_objection.is_none());
     let library = library.filter(|_| mpi_objection.is_none());
     let local_rank = launcher.local_rank.unwrap_or(survey.local_rank());
     let is_local = matches!(&bootstrap, Bootstrap::Backend(b, _) if b.kind() == BackendKind::Local);

@@ -3,7 +3,7 @@
 use comm_core::backend::Backend;
 use comm_core::base::Settings;
 use comm_core::wait::Wait;
-use comm_core::{BackendKind, Result};
+use comm_core::{BackendKind, Error, Result};
 use comm_local::Survey;
 
 use crate::launcher::{Kind, Launcher, MpiProtocol};
@@ -25,16 +25,29 @@ pub(super) fn offer(
     } else {
         (MpiProtocol::Pmi, "pmi2")
     };
-    Ok(match (launcher.origin, launcher.mpi) {
-        // Under srun, an MPI that is not offered its own protocol may abort the process.
-        (Kind::Srun, offered) if offered != Some(native) => {
-            Err(format!("srun has not set up {library}; use `srun --mpi={flag}`"))
+    let is_forced = forced == Some(BackendKind::Mpi);
+    if let Some(parent) = launcher.parent.filter(|parent| parent.has_mpi) {
+        return Ok(Err(format!("process {} has this rank's connection to {name}", parent.pid)));
+    }
+    let objection = match (launcher.origin, launcher.mpi) {
+        (origin, _) if origin.sets_rank() => {
+            format!("the job was started by {name}, not an MPI launcher; use mpirun")
         }
-        (Kind::None, _) if forced != Some(BackendKind::Mpi) => {
-            Err("no MPI launcher started this process; use mpirun".into())
+        // Under srun, an MPI that is not offered its own protocol may abort the process. But MPICH
+        // can be built for PMIx and Open MPI for PMI-2, which their versions do not show.
+        (Kind::Srun, offered) if offered != Some(native) && !is_forced => format!(
+            "srun has not set up {library}; use `srun --mpi={flag}`, or set COMM_BACKEND=mpi to \
+             try it as it is"
+        ),
+        (Kind::None, _) if !is_forced => "no MPI launcher started this process; use mpirun".into(),
+        (origin, None) if !is_forced => {
+            format!("{name} hide {}; unset them, or set COMM_BACKEND=mpi", origin.name())
         }
-        (Kind::None, _) | (_, Some(_)) => Ok(comm_mpi::world(launcher.size(), settings, wait)
-            .map_err(|error| error.with_note(format!("the launcher is {name}")))?),
-        (_, None) => Err(format!("the job was started by {name}, not an MPI launcher; use mpirun")),
-    })
+        (origin, _) => {
+            let explain =
+                |error: Error| error.with_note(format!("the launcher is {}", origin.name()));
+            return comm_mpi::world(launcher.size(), settings, wait).map(Ok).map_err(explain);
+        }
+    };
+    Ok(Err(objection))
 }

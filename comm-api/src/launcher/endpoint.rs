@@ -1,11 +1,11 @@
 //! Where a job's ranks can find each other without MPI.
 
-use std::fmt;
+use std::{fmt, fs};
 
-use comm_core::base::nonce;
+use comm_core::base::{hash_bytes, mix, nonce};
 use comm_core::{Error, ErrorKind, Result};
 
-use super::{Ancestor, Environment, Kind, fingerprint, slurm};
+use super::{Ancestor, Environment, Kind, Nesting, Place, ancestry, slurm};
 use crate::rendezvous::Address;
 
 /// Ports that a SLURM step picks from. They lie below Linux's ephemeral range.
@@ -31,39 +31,110 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// Process ids repeat across containers, which may share a network namespace and so our names.
-pub(super) fn name_of_this_process() -> String {
-    format!("alone-{:016x}", nonce())
+impl Endpoint {
+    /// Process ids repeat across containers, which may share a network namespace and so our names.
+    pub(super) fn alone() -> Self {
+        Self::SharedMemory(format!("alone-{:016x}", nonce()))
+    }
+
+    pub(super) fn find(nesting: &Nesting<'_>, kind: Kind, place: &Place, job: u64) -> Result<Self> {
+        let has_only_a_name = kind == Kind::Commctl && !nesting.env.has("MASTER_ADDR");
+        if place.size == 1 {
+            Ok(Self::alone())
+        } else if place.local_size == Some(place.size) || has_only_a_name {
+            memory_name(nesting, kind, job).map(Self::SharedMemory)
+        } else {
+            network_endpoint(kind, nesting.env, job)
+        }
+    }
 }
 
-/// A name that no other job running on this machine has. `starter` is the launcher's process.
-pub(super) fn machine_name(
-    kind: Kind,
-    env: &Environment,
-    job: u64,
-    size: usize,
-    starter: Option<&Ancestor>,
-) -> Result<String> {
-    let detail = match kind {
-        _ if size == 1 => return Ok(name_of_this_process()),
-        Kind::Commctl => 0,
+/// A number that every rank of the job has and, as far as can be told, no other job.
+pub(super) fn job_id(nesting: &Nesting<'_>, kind: Kind, size: usize) -> u64 {
+    let env = nesting.env;
+    let id = |kind: Kind| env.fingerprint(kind.names().job.iter().copied().chain(["COMM_JOB_ID"]));
+    if kind != Kind::Variables {
+        return id(kind);
+    }
+    // An outer launcher that started as many processes as there are ranks started the whole job.
+    // Any other may be one of several that did.
+    let outer = nesting.present.iter().filter(|outer| !outer.sets_rank());
+    match outer.clone().find(|outer| env.number(outer.names().size) == Some(size)) {
+        Some(&outer) => id(outer),
+        None if outer.clone().any(|outer| !outer.gives_size()) => id(kind),
+        None => mix(id(kind), hash_bytes(program_name().as_bytes())),
+    }
+}
+
+/// Without its folder, which may differ between machines.
+fn program_name() -> String {
+    let path = std::env::current_exe().unwrap_or_default();
+    path.file_name().unwrap_or_default().to_string_lossy().trim_end_matches(" (deleted)").into()
+}
+
+/// What tells the job from others on its machine, besides its id.
+fn local_variables(kind: Kind) -> &'static [&'static str] {
+    match kind {
         // A static torchrun's id is "none", but its agent holds the port.
-        Kind::Torchrun => fingerprint(env, &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"]),
-        Kind::Variables if env.has("MASTER_PORT") => fingerprint(env, &["MASTER_ADDR", "MASTER_PORT"]),
+        Kind::Torchrun => &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"],
+        Kind::Variables => &["MASTER_ADDR", "MASTER_PORT"],
         // Open MPI 4's namespace has only 16 bits of its own, but the directory has mpirun's pid.
-        Kind::OpenMpi => fingerprint(env, &["PMIX_SERVER_TMPDIR"]),
-        Kind::Srun => fingerprint(env, &["SLURM_CLUSTER_NAME"]),
-        _ if env.has("COMM_JOB_ID") => 0,
-        // Hydra gives a job no id, but one proxy process starts all its ranks on a machine.
-        _ => starter.filter(|_| kind == Kind::Hydra).map(|proxy| proxy.pid.into()).ok_or_else(|| {
-            let message = "nothing tells this job from others on the machine; set COMM_JOB_ID to a name of its own";
-            Error::new(ErrorKind::Launch, message)
-        })?,
-    };
-    Ok(format!("{job:016x}{detail:016x}"))
+        Kind::OpenMpi => &["PMIX_SERVER_TMPDIR"],
+        Kind::Srun => &["SLURM_CLUSTER_NAME"],
+        _ => &[],
+    }
 }
 
-pub(super) fn network_endpoint(kind: Kind, env: &Environment, job: u64) -> Result<Endpoint> {
+/// A name that no other job running on this machine has.
+fn memory_name(nesting: &Nesting<'_>, kind: Kind, job: u64) -> Result<String> {
+    let env = nesting.env;
+    let detail = match (kind, env.get("COMM_JOB_ID")) {
+        // `commctl run` gives its exit notice this name too.
+        (Kind::Commctl, Some(id)) => return Ok(id.into()),
+        (Kind::Variables, None) if !env.has("MASTER_PORT") => None,
+        (Kind::Hydra, None) => hydra_proxy_id(nesting),
+        (Kind::Minor(names), None) if !names.job.iter().any(|name| env.has(name)) => None,
+        _ => Some(env.fingerprint(local_variables(kind).iter().copied())),
+    };
+    detail.map(|detail| format!("{job:016x}{detail:016x}")).ok_or_else(|| {
+        let cause = "nothing tells this job from others on the machine; set COMM_JOB_ID to a name of its own";
+        Error::new(ErrorKind::Launch, cause)
+    })
+}
+
+/// Hydra gives a job no id, but one proxy process starts all its ranks on a machine. Where a PID
+/// namespace hides that process, the ranks still share its socket to `mpiexec`.
+fn hydra_proxy_id(nesting: &Nesting<'_>) -> Option<u64> {
+    let pid = |proxy: &Ancestor| u64::from(proxy.pid);
+    let socket = || {
+        let descriptor = nesting.env.number("HYDI_CONTROL_FD")?;
+        let target = fs::read_link(format!("/proc/self/fd/{descriptor}")).ok()?;
+        Some(hash_bytes(target.to_str()?.strip_prefix("socket:")?.as_bytes()))
+    };
+    let named = ancestry::hydra_proxy(nesting.ancestors).map(pid);
+    named.or_else(socket).or_else(|| nesting.starter(Kind::Hydra).map(pid))
+}
+
+/// What ranks must have in common to find each other's shared memory, with this rank's values.
+pub(super) fn what_to_share(nesting: &Nesting<'_>, kind: Kind) -> String {
+    let own = fs::read_link("/proc/self/ns/net").unwrap_or("an unknown one".into());
+    let own = match nesting.starter(kind).is_some_and(Ancestor::is_in_other_network) {
+        true => format!("a network namespace of its own, {}, not its launcher's", own.display()),
+        false => own.display().to_string(),
+    };
+    let network =
+        format!("ranks on one machine must share a network namespace, and this rank has {own}");
+    let values = nesting.env.show(local_variables(kind).iter().copied());
+    match kind {
+        Kind::Torchrun => format!("{network}; they must agree on {values}"),
+        Kind::Variables if !values.is_empty() => {
+            format!("{network}; they must agree on {values}, and be one program or set COMM_JOB_ID")
+        }
+        _ => network,
+    }
+}
+
+fn network_endpoint(kind: Kind, env: &Environment, job: u64) -> Result<Endpoint> {
     let unset = |name| {
         let message = format!(
             "{name} is not set, so the ranks cannot find each other; set MASTER_ADDR and \

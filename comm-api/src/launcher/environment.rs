@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
 
+use comm_core::base::{hash_bytes, mix};
 use comm_core::{Error, ErrorKind, Result};
 
 /// A snapshot of variables. Values are trimmed, and an empty one counts as unset.
@@ -37,6 +38,30 @@ impl Environment {
         self.get(name).map(parse).transpose()
     }
 
+    /// The variable's value, if that is a whole number.
+    pub fn number(&self, name: &str) -> Option<usize> {
+        self.get(name)?.parse().ok()
+    }
+
+    /// Those of `names` that are set, with their values.
+    pub fn values<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Vec<(&'a str, String)> {
+        names.into_iter().filter_map(|name| Some((name, self.get(name)?.to_owned()))).collect()
+    }
+
+    /// The same, as `A=1 B=2`.
+    pub fn show<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> String {
+        let pairs = self.values(names).into_iter().map(|(name, value)| format!("{name}={value}"));
+        pairs.collect::<Vec<_>>().join(" ")
+    }
+
+    /// A hash of the values of `names`.
+    pub fn fingerprint<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> u64 {
+        names
+            .into_iter()
+            .map(|name| hash_bytes(self.get(name).unwrap_or("").as_bytes()))
+            .fold(0, mix)
+    }
+
     /// The error for a variable whose value is wrong.
     pub fn invalid(&self, name: &str, why: impl Display) -> Error {
         let value = self.get(name).unwrap_or_default();
@@ -48,6 +73,10 @@ impl<N: Into<String>, V: AsRef<str>> FromIterator<(N, V)> for Environment {
     fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
         let trimmed =
             pairs.into_iter().map(|(name, value)| (name.into(), value.as_ref().trim().to_owned()));
-        Self(trimmed.filter(|(_, value)| !value.is_empty()).collect())
+        Self(
+            trimmed
+                .filter(|(name, value): &(String, String)| !name.is_empty() && !value.is_empty())
+                .collect(),
+        )
     }
 }

@@ -12,11 +12,23 @@ pub(crate) enum Kind {
     /// MPICH's `mpiexec`, and those of Intel MPI and MVAPICH.
     Hydra,
     Srun,
+    /// A row of [`MINOR`].
+    Minor(&'static Names),
     None,
 }
 
-/// The names of a launcher, and of the variables that place a rank.
-pub(super) struct Names {
+/// How a launcher tells an MPI library about its job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MpiProtocol {
+    Pmi,
+    Pmix,
+    /// Whichever the launcher's own MPI speaks.
+    Native,
+}
+
+/// The names of a launcher, and of the variables that place a rank. One that it does not set is empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Names {
     pub launcher: &'static str,
     pub rank: &'static str,
     pub size: &'static str,
@@ -26,8 +38,52 @@ pub(super) struct Names {
     pub job: &'static [&'static str],
 }
 
+const fn names(
+    launcher: &'static str,
+    [rank, size, local_rank, local_size]: [&'static str; 4],
+    job: &'static [&'static str],
+) -> Names {
+    Names { launcher, rank, size, local_rank, local_size, job }
+}
+
+/// MPI launchers that need nothing but their variables' names. The first whose rank is set counts,
+/// since the last two rows are protocols that the others use too. Where there is no size, MPI gives it.
+static MINOR: [Names; 7] = [
+    names("PALS's mpiexec", ["PALS_RANKID", "", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"], &[]),
+    names("aprun", ["ALPS_APP_PE", "", "", ""], &[]),
+    names(
+        "mpirun_rsh",
+        [
+            "MV2_COMM_WORLD_RANK",
+            "MV2_COMM_WORLD_SIZE",
+            "MV2_COMM_WORLD_LOCAL_RANK",
+            "MV2_COMM_WORLD_LOCAL_SIZE",
+        ],
+        &["MPIRUN_ID"],
+    ),
+    names(
+        "jsrun",
+        ["JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK", ""],
+        &["PMIX_NAMESPACE"],
+    ),
+    names("Flux", ["FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", ""], &["FLUX_JOB_ID"]),
+    names(
+        "a launcher that sets PMI_PORT",
+        ["PMI_ID", "", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+        &["PMI_PORT"],
+    ),
+    names("prterun or another PMIx launcher", ["PMIX_RANK", "", "", ""], &["PMIX_NAMESPACE"]),
+];
+
 /// SLURM numbers its batch, interactive and other special steps from here up.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
+
+impl Names {
+    /// The variables that tell this rank of this job from all others.
+    pub(super) fn identifying(self) -> impl Iterator<Item = &'static str> {
+        [self.rank, self.size].into_iter().chain(self.job.iter().copied())
+    }
+}
 
 impl Kind {
     /// The launchers whose variables are present, in their usual order from the inside out.
@@ -46,26 +102,40 @@ impl Kind {
         // `srun --mpi=pmi2` sets PMI_RANK as well, but none of Hydra's own variables.
         let hydra = env.has("PMI_RANK") && (!srun || env.has("MPI_LOCALRANKID"));
         let open_mpi = env.has("OMPI_COMM_WORLD_RANK");
-        // Batch scripts written for torch export WORLD_SIZE, and leave the rank to their launcher.
-        let lacks_rank = env.has("WORLD_SIZE") && !(open_mpi || hydra || srun);
-        [
-            (torch, env.has("RANK") || lacks_rank),
-            (Self::OpenMpi, open_mpi),
-            (Self::Hydra, hydra),
-            (Self::Srun, srun),
-        ]
-        .into_iter()
-        .filter_map(|(kind, present)| present.then_some(kind))
-        .collect()
+        // An Open MPI that starts with no launcher sets PMIx's variables for itself.
+        let is_singleton = env.get("OMPI_MCA_ess") == Some("singleton");
+        let minor = MINOR.iter().find(|names| env.has(names.rank));
+        let minor = minor.filter(|_| !(open_mpi || hydra || is_singleton)).map(Self::Minor);
+        let others = [
+            open_mpi.then_some(Self::OpenMpi),
+            hydra.then_some(Self::Hydra),
+            minor,
+            srun.then_some(Self::Srun),
+        ];
+        let present: Vec<_> = env
+            .has("RANK")
+            .then_some(torch)
+            .into_iter()
+            .chain(others.into_iter().flatten())
+            .collect();
+        // A size with no rank is a mistake, unless another launcher gives the rank: batch scripts
+        // that were written for torch export WORLD_SIZE.
+        let lacks_rank = |kind: &Self| {
+            env.has(kind.names().size) && (kind.sets_rank() || kind.has_several(env) == Some(true))
+        };
+        match present.is_empty() {
+            true => [torch, Self::OpenMpi, Self::Hydra].into_iter().filter(lacks_rank).collect(),
+            false => present,
+        }
     }
 
     pub(super) fn names(self) -> Names {
         let torch = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"];
-        let (launcher, [rank, size, local_rank, local_size], job): (_, _, &[_]) = match self {
-            Self::Torchrun => ("torchrun", torch, &["TORCHELASTIC_RUN_ID"]),
-            Self::Commctl => ("commctl run", torch, &[]),
-            Self::Variables => ("RANK and WORLD_SIZE", torch, &[]),
-            Self::OpenMpi => (
+        match self {
+            Self::Torchrun => names("torchrun", torch, &["TORCHELASTIC_RUN_ID"]),
+            Self::Commctl => names("commctl run", torch, &[]),
+            Self::Variables => names("RANK and WORLD_SIZE", torch, &[]),
+            Self::OpenMpi => names(
                 "Open MPI's mpirun",
                 [
                     "OMPI_COMM_WORLD_RANK",
@@ -75,12 +145,12 @@ impl Kind {
                 ],
                 &["PMIX_NAMESPACE"],
             ),
-            Self::Hydra => (
+            Self::Hydra => names(
                 "MPICH's mpiexec",
                 ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
                 &[],
             ),
-            Self::Srun => (
+            Self::Srun => names(
                 "srun",
                 [
                     "SLURM_PROCID",
@@ -90,12 +160,49 @@ impl Kind {
                 ],
                 &["SLURM_JOB_ID", "SLURM_STEP_ID"],
             ),
-            Self::None => ("none", torch, &[]),
-        };
-        Names { launcher, rank, size, local_rank, local_size, job }
+            Self::Minor(names) => *names,
+            Self::None => names("none", torch, &[]),
+        }
     }
 
     pub fn name(self) -> &'static str {
         self.names().launcher
+    }
+
+    /// Its name, with the rank and size that it gives.
+    pub(super) fn describe(self, env: &Environment) -> String {
+        let Names { launcher, rank, size, .. } = self.names();
+        format!("{launcher} ({})", env.show([rank, size]))
+    }
+
+    /// Whether its variables are `RANK` and `WORLD_SIZE`.
+    pub fn sets_rank(self) -> bool {
+        matches!(self, Self::Torchrun | Self::Commctl | Self::Variables)
+    }
+
+    pub(super) fn is_minor(self) -> bool {
+        matches!(self, Self::Minor(_))
+    }
+
+    pub(super) fn gives_size(self) -> bool {
+        !self.names().size.is_empty()
+    }
+
+    /// Whether it started more than one rank, if its variables tell.
+    pub(super) fn has_several(self, env: &Environment) -> Option<bool> {
+        let Names { rank, size, local_size, .. } = self.names();
+        let shows_others = env.number(rank) > Some(0) || env.number(local_size) > Some(1);
+        env.number(size).map(|size| size > 1).or(shows_others.then_some(true))
+    }
+
+    pub(super) fn mpi_protocol(self, env: &Environment) -> Option<MpiProtocol> {
+        match self {
+            Self::OpenMpi => Some(MpiProtocol::Pmix),
+            Self::Hydra => Some(MpiProtocol::Pmi),
+            Self::Srun if env.has("PMIX_RANK") => Some(MpiProtocol::Pmix),
+            Self::Srun if env.has("PMI_RANK") => Some(MpiProtocol::Pmi),
+            Self::Minor(_) => Some(MpiProtocol::Native),
+            _ => None,
+        }
     }
 }

@@ -1,24 +1,34 @@
 //! Finds the launcher that started this process, and this rank's place in its job.
+//!
+//! `kind` has each launcher's variables, and `nesting` picks one of those that are present. From it
+//! come the rank's `place` and the `endpoint` where the ranks meet. If anything shows that there are
+//! several ranks, the result is their job, an error or a warning: never a silent world of one.
 
 mod ancestry;
 mod endpoint;
 mod environment;
+mod inheritance;
 mod kind;
+mod nesting;
+mod place;
 mod slurm;
 #[cfg(test)]
 mod tests;
 
-use comm_core::base::{hash_bytes, mix};
+use comm_core::base::Settings;
 use comm_core::{Error, ErrorKind, Result};
 
+use crate::Config;
 use ancestry::Ancestor;
 pub(crate) use endpoint::Endpoint;
-use endpoint::{machine_name, name_of_this_process, network_endpoint};
 use environment::Environment;
-pub(crate) use kind::Kind;
+pub(crate) use inheritance::{ParentRank, mark_this_process};
+pub(crate) use kind::{Kind, MpiProtocol};
+use nesting::Nesting;
+use place::{AskMpi, Place};
 
-/// The largest job. It bounds what start-up allocates for a size read from the environment.
-const MAX_RANKS: usize = 1 << 17;
+const PTY_HINT: &str = "in a shell from `srun --pty`, only this task runs the program; start it \
+                        there with `srun --overlap` or `commctl run`";
 
 /// What started this process, according to its environment. It is public only for `commctl`.
 #[derive(Clone, Debug)]
@@ -37,28 +47,36 @@ pub struct Launcher {
     pub(crate) origin: Kind,
     /// How the ranks can meet without MPI, or why they cannot.
     pub(crate) endpoint: Result<Endpoint>,
-}
-
-/// How a launcher tells an MPI library about its job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum MpiProtocol {
-    Pmi,
-    Pmix,
+    /// What may explain it if they do not all come to the endpoint.
+    pub(crate) hint: Option<String>,
+    pub(crate) parent: Option<ParentRank>,
 }
 
 impl Launcher {
-    /// Reads the innermost launcher's variables. It opens no connection and waits for nobody.
+    /// Reads the innermost launcher's variables. It opens no connection and waits for nobody, unless
+    /// the launcher leaves the job's size to MPI, which it then starts.
     ///
     /// # Errors
     /// [`ErrorKind::Launch`], naming the variable, if one is malformed or missing.
     pub fn detect() -> Result<Self> {
+        Self::detect_with(&Config::new())
+    }
+
+    /// As [`detect`](Self::detect), with the deadline of `config` for starting MPI.
+    pub fn detect_with(config: &Config) -> Result<Self> {
         let env = Environment::of_this_process();
-        // Other processes' variables are read only when ours are not enough.
-        let ancestors = match Kind::present(&env)[..] {
-            [Kind::Hydra] | [_, _, ..] => ancestry::ancestors(),
-            _ => Vec::new(),
+        if Kind::present(&env).is_empty() {
+            return Ok(Self::alone(&env));
+        }
+        let ancestors = ancestry::ancestors();
+        let nesting = Nesting::new(&env, &ancestors);
+        let parent = ParentRank::find(&env, &ancestors);
+        let rank = nesting.innermost().and_then(|kind| env.number(kind.names().rank)).unwrap_or(0);
+        let ask_mpi = || match parent.filter(|parent| parent.has_mpi) {
+            Some(parent) => Err(Error::new(ErrorKind::Launch, parent.describe(rank))),
+            None => ask_mpi(rank, &config.settings()?),
         };
-        Self::read(&env, &ancestors)
+        Ok(Self { parent, ..Self::read(&nesting, &ask_mpi)? })
     }
 
     /// The launcher's name, for people to read; `"none"` for a process started by itself.
@@ -86,142 +104,103 @@ impl Launcher {
         self.warning.as_deref()
     }
 
-    fn read(env: &Environment, ancestors: &[Ancestor]) -> Result<Self> {
-        let present = Kind::present(env);
-        // Of launchers at the same depth the first is taken, which is the usual order.
-        let Some(&kind) = present.iter().min_by_key(|&&kind| depth(kind, env, ancestors)) else {
-            return Ok(Self::alone(env));
-        };
-        let (rank, size) = place(kind, env)?;
-        let names = kind.names();
-        let local_size = local_size(kind, env, size)?;
-        let local_rank = env.parse::<usize>(names.local_rank, "a whole number")?;
-        if local_rank.is_some_and(|local| local >= local_size.unwrap_or(size)) {
-            let bound = if local_size.is_some() { names.local_size } else { names.size };
-            return Err(env.invalid(names.local_rank, format!("it must be less than {bound}")));
+    fn read(nesting: &Nesting<'_>, ask_mpi: AskMpi<'_>) -> Result<Self> {
+        let env = nesting.env;
+        let Some(kind) = nesting.innermost() else { return Ok(Self::alone(env)) };
+        let place @ Place { rank, size, local_rank, .. } = Place::read(kind, env, ask_mpi)?;
+        let copied = nesting.copied(rank, size).filter(|_| kind == Kind::Variables);
+        let origin = copied.unwrap_or(kind);
+        // Nothing shows that a minor launcher's MPI is ours, and a wrapper's job can do without it.
+        let mpi = origin.mpi_protocol(env).filter(|_| !copied.is_some_and(Kind::is_minor));
+
+        let job = endpoint::job_id(nesting, kind, size);
+        let mut endpoint = Endpoint::find(nesting, kind, &place, job);
+        // Where a wrapper has named no endpoint, the ranks meet as they would without it.
+        if let Some(outer) = copied.filter(|outer| endpoint.is_err() && !outer.is_minor()) {
+            endpoint = Endpoint::find(nesting, outer, &Place::read(outer, env, ask_mpi)?, job);
         }
 
-        // A wrapper script under an MPI launcher often copies its rank into RANK.
-        let is_copied = |outer: &&Kind| {
-            kind == Kind::Variables && place(**outer, env).ok() == Some((rank, size))
+        // Only the first task of `srun --pty` has the terminal.
+        let is_pty = origin == Kind::Srun && env.has("SLURM_PTY_PORT") && rank == 0 && size > 1;
+        let warning = match size {
+            1 if kind.gives_size() => nesting.check_world_of_one(kind)?,
+            1 => Some(format!(
+                "MPI counts one rank under {}, so this is a world of one; if more were started, \
+                 that launcher is another MPI's",
+                kind.describe(env)
+            )),
+            _ => (is_pty && nesting.has_wrapper(Kind::Srun)).then(|| PTY_HINT.into()),
         };
-        let offers = |outer: &&Kind| mpi_protocol(**outer, env).is_some();
-        let origin = present.iter().filter(is_copied).find(offers).copied().unwrap_or(kind);
-        let mpi = mpi_protocol(origin, env);
-        let job = fingerprint(env, names.job.iter().chain(&["COMM_JOB_ID"]));
-        let named_only = kind == Kind::Commctl && !env.has("MASTER_ADDR");
-        let endpoint = if size == 1 || local_size == Some(size) || named_only {
-            let starter = ancestors.get(depth(kind, env, ancestors));
-            machine_name(kind, env, job, size, starter).map(Endpoint::SharedMemory)
-        } else {
-            network_endpoint(kind, env, job)
+        let hint = match &endpoint {
+            _ if is_pty => Some(PTY_HINT.into()),
+            Ok(Endpoint::SharedMemory(_)) => Some(endpoint::what_to_share(nesting, kind)),
+            _ => None,
         };
 
+        let names = kind.names();
         let mut read = vec![names.rank, names.size, names.local_rank, names.local_size];
         read.extend(names.job.iter().chain(&["COMM_JOB_ID"]));
         if !matches!(endpoint, Ok(Endpoint::SharedMemory(_))) {
             read.extend(["MASTER_ADDR", "MASTER_PORT"]);
-            read.extend((kind == Kind::Srun).then_some("SLURM_STEP_NODELIST"));
+            read.extend((origin == Kind::Srun).then_some("SLURM_STEP_NODELIST"));
         }
-        let variables = values(env, &read);
+        let (variables, parent) = (env.values(read), None);
         Ok(Self {
             kind,
             rank,
             size,
             variables,
-            warning: None,
+            warning,
             local_rank,
             job,
             mpi,
             origin,
             endpoint,
+            hint,
+            parent,
         })
     }
 
     fn alone(env: &Environment) -> Self {
-        let tasks = env.get("SLURM_NTASKS").and_then(|tasks| tasks.parse::<usize>().ok());
-        let warning = tasks.filter(|&tasks| tasks > 1).map(|tasks| {
+        let several = |name| env.number(name).filter(|&count| count > 1);
+        let batch = several("SLURM_NTASKS").map(|tasks| {
             format!(
                 "SLURM allocated {tasks} tasks, but this process was not started by srun, so it \
                  is a world of one; start it with `srun PROGRAM`"
+            )
+        });
+        let local = several("LOCAL_WORLD_SIZE").map(|ranks| {
+            format!(
+                "LOCAL_WORLD_SIZE is {ranks}, but with no RANK or WORLD_SIZE this is a world of one"
             )
         });
         Self {
             kind: Kind::None,
             rank: 0,
             size: 1,
-            variables: values(env, &["SLURM_NTASKS"]),
-            warning,
+            variables: env.values(["SLURM_NTASKS"]),
+            warning: batch.or(local),
             local_rank: Some(0),
             job: 0,
             mpi: None,
             origin: Kind::None,
-            endpoint: Ok(Endpoint::SharedMemory(name_of_this_process())),
+            endpoint: Ok(Endpoint::alone()),
+            hint: None,
+            parent: None,
         }
     }
 }
 
-fn values(env: &Environment, names: &[&'static str]) -> Vec<(&'static str, String)> {
-    names.iter().filter_map(|&name| Some((name, env.get(name)?.to_owned()))).collect()
+#[cfg(feature = "mpi")]
+fn ask_mpi(rank: usize, settings: &Settings) -> Result<(usize, usize, String)> {
+    let (rank, size) =
+        comm_mpi::rank_and_size(&comm_core::wait::Wait::new(&"init", rank, settings))?;
+    Ok((rank, size, comm_mpi::library_version()))
 }
 
-fn fingerprint<'a>(env: &Environment, names: impl IntoIterator<Item = &'a &'a str>) -> u64 {
-    names.into_iter().map(|name| hash_bytes(env.get(name).unwrap_or("").as_bytes())).fold(0, mix)
-}
-
-/// How many ancestors share this rank's variables from `kind`. The next one up set them.
-fn depth(kind: Kind, env: &Environment, ancestors: &[Ancestor]) -> usize {
-    let names = kind.names();
-    let marks = || [&names.rank, &names.size].into_iter().chain(names.job);
-    let shares =
-        |ancestor: &&Ancestor| marks().all(|name| ancestor.environment.get(name) == env.get(name));
-    ancestors.iter().take_while(shares).count()
-}
-
-/// The rank and the size.
-fn place(kind: Kind, env: &Environment) -> Result<(usize, usize)> {
-    let names = kind.names();
-    let number = |name, other| {
-        env.parse::<usize>(name, "a whole number")?.ok_or_else(|| {
-            Error::new(
-                ErrorKind::Launch,
-                format!("{other} is set but {name} is not; set both or neither"),
-            )
-        })
-    };
-    let (rank, size) = (number(names.rank, names.size)?, number(names.size, names.rank)?);
-    if !(1..=MAX_RANKS).contains(&size) {
-        return Err(env.invalid(names.size, format!("it must be from 1 to {MAX_RANKS}")));
-    }
-    if rank >= size {
-        return Err(env.invalid(names.rank, format!("it must be less than {}={size}", names.size)));
-    }
-    Ok((rank, size))
-}
-
-/// How many ranks are on this machine, if the launcher says.
-fn local_size(kind: Kind, env: &Environment, size: usize) -> Result<Option<usize>> {
-    let names = kind.names();
-    let name = names.local_size;
-    let local_size = match env.get(name) {
-        Some(list) if kind == Kind::Srun => {
-            let counts = slurm::tasks_per_node(list).map_err(|why| env.invalid(name, why))?;
-            counts.get(env.parse("SLURM_NODEID", "a whole number")?.unwrap_or(0usize)).copied()
-        }
-        _ => env.parse(name, "a whole number")?,
-    };
-    if local_size.is_some_and(|local| !(1..=size).contains(&local)) {
-        return Err(env.invalid(name, format!("it must be from 1 to {}={size}", names.size)));
-    }
-    Ok(local_size)
-}
-
-fn mpi_protocol(kind: Kind, env: &Environment) -> Option<MpiProtocol> {
-    match kind {
-        Kind::OpenMpi => Some(MpiProtocol::Pmix),
-        Kind::Hydra => Some(MpiProtocol::Pmi),
-        Kind::Srun if env.has("PMIX_RANK") => Some(MpiProtocol::Pmix),
-        Kind::Srun if env.has("PMI_RANK") => Some(MpiProtocol::Pmi),
-        _ => None,
-    }
+#[cfg(not(feature = "mpi"))]
+fn ask_mpi(_rank: usize, _: &Settings) -> Result<(usize, usize, String)> {
+    let cause = "only MPI can tell the size of this job, and this program was built without it; \
+                 turn on the `mpi` feature, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT";
+    Err(Error::new(ErrorKind::Launch, cause))
 }

@@ -2,6 +2,7 @@
 
 use proptest::prelude::*;
 
+use super::place::MAX_RANKS;
 use super::*;
 use crate::rendezvous::Address;
 
@@ -18,8 +19,17 @@ fn env(pairs: &str) -> Environment {
     pairs.split_whitespace().map(|pair| pair.split_once('=').unwrap()).collect()
 }
 
+/// As if MPI gave rank 2 of 3.
+fn read_under(env: &Environment, ancestors: &[Ancestor]) -> Result<Launcher> {
+    Launcher::read(&Nesting::new(env, ancestors), &|| Ok((2, 3, "an MPI".into())))
+}
+
+fn parent(pid: u32, pairs: &str) -> [Ancestor; 1] {
+    [Ancestor { pid, environment: env(pairs), ..Ancestor::default() }]
+}
+
 fn read(pairs: &str) -> Launcher {
-    Launcher::read(&env(pairs), &[]).unwrap()
+    read_under(&env(pairs), &[]).unwrap()
 }
 
 fn found(launcher: &Launcher) -> (Kind, usize, usize) {
@@ -73,9 +83,9 @@ fn torchrun_inside_srun_gives_all_the_values() {
 #[test]
 fn the_process_tree_says_which_launcher_is_inside() {
     let both = env(&format!("{TORCHRUN} {OPEN_MPI}"));
-    for (parent, inner) in [(TORCHRUN, Kind::OpenMpi), (OPEN_MPI, Kind::Torchrun)] {
-        let ancestors = [Ancestor { pid: 2, environment: env(parent) }];
-        assert_eq!(Launcher::read(&both, &ancestors).unwrap().kind, inner);
+    for (outer, inner) in [(TORCHRUN, Kind::OpenMpi), (OPEN_MPI, Kind::Torchrun)] {
+        let ancestors = parent(2, outer);
+        assert_eq!(read_under(&both, &ancestors).unwrap().kind, inner);
     }
 }
 
@@ -105,8 +115,8 @@ fn torchrun_across_machines_uses_its_store_if_there_is_one() {
 #[test]
 fn jobs_on_one_machine_have_names_of_their_own() {
     let name = |pairs: String, pid| {
-        let ancestors = [Ancestor { pid, environment: Environment::default() }];
-        match Launcher::read(&env(&pairs), &ancestors).unwrap().endpoint {
+        let ancestors = parent(pid, "");
+        match read_under(&env(&pairs), &ancestors).unwrap().endpoint {
             Ok(Endpoint::SharedMemory(name)) => name,
             other => panic!("{pairs}: {other:?}"),
         }
@@ -124,6 +134,40 @@ fn jobs_on_one_machine_have_names_of_their_own() {
     }
     assert_eq!(name(HYDRA.into(), 2), name(format!("{HYDRA} PMI_RANK=0"), 2));
     assert_ne!(name(HYDRA.into(), 2), name(HYDRA.into(), 3));
+}
+
+#[test]
+fn a_minor_launcher_counts_unless_it_only_repeats_anothers_rank() {
+    let name =
+        |pairs: &str, outer| read_under(&env(pairs), &parent(2, outer)).unwrap().name().to_owned();
+    let one_task = "SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1";
+    assert_eq!(name(&format!("{SRUN} PMIX_RANK=6 PALS_RANKID=6"), ""), "srun");
+    assert_eq!(name(&format!("{SRUN} PALS_RANKID=6"), SRUN), "srun");
+    assert_eq!(name(&format!("{TORCHRUN} PALS_RANKID=1"), TORCHRUN), "torchrun");
+    assert_eq!(name(&format!("{one_task} PALS_RANKID=0"), one_task), "PALS's mpiexec");
+    assert!(name(&format!("{SRUN} PMIX_RANK=6 PRTE_LAUNCHED=1"), SRUN).starts_with("prterun"));
+    assert_eq!(read(&format!("{one_task} PMIX_RANK=0")).warning(), None);
+    assert_eq!(found(&read("PMI_ID=2 PMI_PORT=a:1 WORLD_SIZE=3")).2, 3);
+}
+
+#[test]
+fn a_wrapper_under_a_minor_launcher_does_without_mpi() {
+    let launcher = read("PALS_RANKID=1 RANK=1 WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=1");
+    assert_eq!((found(&launcher), launcher.mpi), ((Kind::Variables, 1, 4), None));
+}
+
+#[test]
+fn a_world_of_one_inside_any_larger_job_is_an_error_or_a_warning() {
+    for outer in [SRUN, OPEN_MPI, HYDRA, "PMIX_RANK=1", "PALS_RANKID=0 PALS_LOCAL_SIZE=2"] {
+        let both = env(&format!("{outer} RANK=0 WORLD_SIZE=1"));
+        let error = read_under(&both, &[]).unwrap_err().to_string();
+        assert!(
+            error.contains("started several ranks") && error.contains("WORLD_SIZE=1"),
+            "{error}"
+        );
+        assert!(read_under(&both, &parent(2, outer)).unwrap().warning().is_some(), "{outer}");
+    }
+    assert!(read("LOCAL_RANK=1 LOCAL_WORLD_SIZE=2").warning().is_some());
 }
 
 #[test]
@@ -146,7 +190,7 @@ fn a_bad_variable_is_named() {
         (&format!("{SRUN} SLURM_STEP_NODELIST=a[1"), "SLURM_STEP_NODELIST"),
         (&format!("{SRUN} SLURM_STEP_TASKS_PER_NODE=x"), "SLURM_STEP_TASKS_PER_NODE"),
     ] {
-        let error = Launcher::read(&env(pairs), &[]).and_then(|found| found.endpoint).unwrap_err();
+        let error = read_under(&env(pairs), &[]).and_then(|found| found.endpoint).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Launch);
         assert!(error.to_string().contains(expected), "{pairs}: {error}");
     }
@@ -167,7 +211,7 @@ proptest! {
             let name = which.get(&pairs).split_once('=').unwrap().0;
             block.extend([b"\0", name.as_bytes(), b"=", &value].concat());
         }
-        match Launcher::read(&Environment::from_block(&block), &[]) {
+        match read_under(&Environment::from_block(&block), &[]) {
             Ok(launcher) => prop_assert!(launcher.rank < launcher.size && launcher.size <= MAX_RANKS),
             Err(error) => prop_assert_eq!(error.kind(), ErrorKind::Launch),
         }

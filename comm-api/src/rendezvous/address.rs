@@ -2,14 +2,17 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use comm_core::Result;
 use comm_core::wait::Wait;
+use comm_core::{Error, Result};
+use rustix::io::Errno;
+use rustix::net::sockopt::ipv6_v6only;
 
 use super::connection::Connection;
 use super::polling::poll_until;
+use super::resolver::Resolver;
 
 /// One attempt's limit, shared out so that an address that drops packets does not hide the host's others.
 /// A wait takes a gap of over a second for a suspension, and would not count it towards its deadline.
@@ -40,7 +43,7 @@ impl Address {
                 (vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()], true)
             }
             Ok(IpAddr::V4(_)) => (vec![Ipv4Addr::UNSPECIFIED.into()], false),
-            // On Linux the first takes IPv4 as well; the second is for a kernel with no IPv6.
+            // The first takes IPv4 as well, unless the kernel has no IPv6 or `bindv6only` is set.
             _ => (vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()], false),
         };
         let mut listeners = Vec::new();
@@ -51,7 +54,7 @@ impl Address {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(error),
                 Err(error) => failure = error,
             }
-            if !all && !listeners.is_empty() {
+            if !all && listeners.last().is_some_and(|last| ipv6_v6only(last) != Ok(true)) {
                 break;
             }
         }
@@ -69,11 +72,12 @@ impl Address {
         wait: Wait<'_>,
     ) -> Result<(Connection, Vec<u8>)> {
         let (mut pending, mut failure) = (None, None);
+        let mut resolver = Resolver::new(&self.host, self.port);
         let mut attempt = || {
             let mut connection = match pending.take() {
                 Some(connection) => connection,
                 None => {
-                    let mut connection = Connection::new(self.connect()?)?;
+                    let mut connection = Connection::new(connect(&resolver.addresses()?)?)?;
                     // A failure shows in the read.
                     _ = connection.write(request, wait);
                     connection
@@ -83,35 +87,41 @@ impl Address {
             pending = Some(connection);
             io::Result::Ok(answer.and_then(|answer| Some((pending.take()?, answer))))
         };
-        let poll = |failure: &mut Option<io::Error>| {
-            *failure = None;
-            Ok(attempt().map_err(|cause| *failure = Some(cause)).ok().flatten())
+        let poll = |failure: &mut Option<io::Error>| match attempt() {
+            Err(cause) if Errno::from_io_error(&cause) == Some(Errno::MFILE) => {
+                let message = format!("cannot connect: {cause}; raise `ulimit -n`");
+                Err(Error::new(comm_core::ErrorKind::Launch, message).with_source(cause))
+            }
+            outcome => {
+                *failure = None;
+                Ok(outcome.map_err(|cause| *failure = Some(cause)).ok().flatten())
+            }
         };
         poll_until(wait, &mut failure, poll, |_| blame.to_vec()).map_err(|error| match failure {
+            _ if error.kind() != comm_core::ErrorKind::Timeout => error,
             Some(cause) => {
                 error.with_note(format!("the last try to connect gave: {cause}")).with_source(cause)
             }
             None => error.with_note("something listens there, but does not answer"),
         })
     }
+}
 
-    /// Tries each of the host's addresses once.
-    pub(super) fn connect(&self) -> io::Result<TcpStream> {
-        let mut failure = ErrorKind::NotFound.into();
-        let addresses = (self.host.as_str(), self.port).to_socket_addrs()?;
-        let share = CONNECT_ATTEMPT / addresses.len().max(1) as u32;
-        for address in addresses {
-            match TcpStream::connect_timeout(&address, share) {
-                // With nobody listening on a local port, TCP can connect a socket to itself.
-                Ok(stream) if stream.local_addr()? == address => {
-                    failure = ErrorKind::ConnectionRefused.into()
-                }
-                Ok(stream) => return Ok(stream),
-                Err(error) => failure = error,
+/// Tries each of a host's addresses once.
+fn connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
+    let mut failure = ErrorKind::NotFound.into();
+    let share = CONNECT_ATTEMPT / addresses.len().max(1) as u32;
+    for &address in addresses {
+        match TcpStream::connect_timeout(&address, share) {
+            // With nobody listening on a local port, TCP can connect a socket to itself.
+            Ok(stream) if stream.local_addr()? == address => {
+                failure = ErrorKind::ConnectionRefused.into()
             }
+            Ok(stream) => return Ok(stream),
+            Err(error) => failure = error,
         }
-        Err(failure)
     }
+    Err(failure)
 }
 
 impl fmt::Display for Address {

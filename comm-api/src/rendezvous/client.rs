@@ -7,7 +7,9 @@ use comm_core::wait::Wait;
 use comm_core::{Error, ErrorKind, Result};
 
 use super::connection::Connection;
-use super::protocol::{self, Admission, GATHERED, GIVE_UP, LOST, MAGIC, MISSING, PART};
+use super::protocol::{
+    self, ANSWER_BYTES, Admission, CLAIMED_TWICE, GATHERED, GIVE_UP, LOST, MISSING, PART,
+};
 use super::{Address, AllGather, Claim};
 
 /// How long the server gets to answer `GIVE_UP`.
@@ -23,10 +25,9 @@ impl<'a> Client<'a> {
     /// Keeps trying, since rank 0 may not have started, nor its name be in DNS yet.
     pub fn join(address: &Address, claim: Claim, wait: Wait<'a>) -> Result<Self> {
         let hello = protocol::hello(claim);
-        let (server, answer) = address.dial(&hello, MAGIC.len() + 1, &[0], wait)?;
-        let admission = answer.strip_prefix(&MAGIC).and_then(|rest| Admission::from_byte(rest[0]));
-        match admission.ok_or_else(not_our_server)?.refusal(claim) {
-            Some(refusal) => Err(Error::new(ErrorKind::Launch, refusal)),
+        let (server, answer) = address.dial(&hello, ANSWER_BYTES, &[0], wait)?;
+        match Admission::parse(&answer).ok_or_else(not_our_server)?.refusal(claim) {
+            Some(refusal) => Err(refusal),
             None => Ok(Self { server, claim, wait }),
         }
     }
@@ -59,10 +60,11 @@ impl AllGather for Client<'_> {
                 let marks = self.read(size)?;
                 Err(protocol::missing((0..size).filter(|&rank| marks[rank] != 0).collect()))
             }
-            LOST => {
+            tag @ (LOST | CLAIMED_TWICE) => {
+                let error = if tag == LOST { protocol::lost } else { protocol::claimed_twice };
                 let named = self.read(8)?;
                 let rank = (0..size).find(|&rank| named == (rank as u64).to_le_bytes());
-                Err(rank.map_or_else(not_our_server, protocol::lost))
+                Err(rank.map_or_else(not_our_server, error))
             }
             _ => Err(not_our_server()),
         }

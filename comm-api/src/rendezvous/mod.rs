@@ -9,6 +9,7 @@ mod client;
 mod connection;
 mod polling;
 mod protocol;
+mod resolver;
 mod server;
 mod store;
 #[cfg(test)]

@@ -2,8 +2,8 @@
 //!
 //! A client opens with a hello, and the server answers `MAGIC` and an [`Admission`]. In each round
 //! the client sends `PART` and its part, and the server answers all clients alike: `GATHERED` and
-//! every part, `MISSING` and a byte for each rank, or `LOST` and a rank. A client whose own
-//! deadline passes sends `GIVE_UP`, so that it too learns who is missing.
+//! every part, `MISSING` and a byte for each rank, or `LOST` or `CLAIMED_TWICE` and a rank. A client
+//! whose own deadline passes sends `GIVE_UP`, so that it too learns who is missing.
 
 use comm_core::base::RankList;
 use comm_core::{Error, ErrorKind};
@@ -11,15 +11,18 @@ use comm_core::{Error, ErrorKind};
 use super::Claim;
 
 /// Its last byte is the version of this protocol.
-pub const MAGIC: [u8; 8] = *b"commrdv1";
+pub const MAGIC: [u8; 8] = *b"commrdv2";
 /// `MAGIC`, then the job, the rank and the size, as `u64`s.
 pub const HELLO_BYTES: usize = 32;
+/// `MAGIC`, then an `Admission`.
+pub const ANSWER_BYTES: usize = 9;
 
 pub const PART: u8 = b'P';
 pub const GIVE_UP: u8 = b'Q';
 pub const GATHERED: u8 = b'G';
 pub const MISSING: u8 = b'A';
 pub const LOST: u8 = b'L';
+pub const CLAIMED_TWICE: u8 = b'T';
 
 pub fn hello(claim: Claim) -> Vec<u8> {
     let [job, rank, size] = [claim.job, claim.rank as u64, claim.size as u64].map(u64::to_le_bytes);
@@ -45,6 +48,14 @@ pub fn lost(rank: usize) -> Error {
     Error::new(ErrorKind::PeerLost, format!("rank {rank} came and then left")).with_ranks([rank])
 }
 
+/// The error that goes with `CLAIMED_TWICE`. Nothing tells which of the two belongs to this job.
+pub fn claimed_twice(rank: usize) -> Error {
+    let cause = format!(
+        "two processes claim to be rank {rank}; give each job its own MASTER_PORT or COMM_JOB_ID"
+    );
+    Error::new(ErrorKind::Launch, cause).with_ranks([rank])
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
     Accepted,
@@ -54,22 +65,26 @@ pub enum Admission {
 }
 
 impl Admission {
-    pub fn from_byte(byte: u8) -> Option<Self> {
+    /// Reads the server's answer to a hello, which has `ANSWER_BYTES`.
+    pub fn parse(answer: &[u8]) -> Option<Self> {
+        let &byte = answer.strip_prefix(&MAGIC)?.first()?;
         [Self::Accepted, Self::OtherJob, Self::OtherSize, Self::RankTaken]
             .into_iter()
             .find(|&it| it as u8 == byte)
     }
 
     /// Why a client that made this claim was refused, if it was.
-    pub fn refusal(self, Claim { rank, size, .. }: Claim) -> Option<String> {
+    pub fn refusal(self, Claim { rank, size, .. }: Claim) -> Option<Error> {
         let why = match self {
             Self::Accepted => return None,
             Self::OtherJob => {
-                "it belongs to another job than rank 0; give each job its own MASTER_PORT".into()
+                "it belongs to another job than rank 0, or is another program; give each job its own \
+                 MASTER_PORT, and the programs of one job the same COMM_JOB_ID".into()
             }
             Self::OtherSize => format!("its world size of {size} is not rank 0's"),
-            Self::RankTaken => format!("another process is rank {rank} already"),
+            Self::RankTaken => return Some(claimed_twice(rank)),
         };
-        Some(format!("a process that came as rank {rank} was turned away: {why}"))
+        let cause = format!("a process that came as rank {rank} was turned away: {why}");
+        Some(Error::new(ErrorKind::Launch, cause))
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::TcpListener;
+use std::time::Duration;
 
+use comm_core::base::Settings;
 use comm_core::wait::Wait;
 use comm_core::{Error, ErrorKind, Result};
 use rustix::io::Errno;
@@ -12,7 +14,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::connection::Connection;
 use super::polling::poll_until;
 use super::protocol::{
-    self, Admission, GATHERED, GIVE_UP, HELLO_BYTES, LOST, MAGIC, MISSING, PART,
+    self, ANSWER_BYTES, Admission, CLAIMED_TWICE, GATHERED, GIVE_UP, HELLO_BYTES, LOST, MAGIC,
+    MISSING, PART,
 };
 use super::{Address, AllGather, Claim};
 
@@ -31,12 +34,15 @@ pub(super) struct Server<'a> {
     /// The parts of this round, by rank.
     parts: Vec<Option<Vec<u8>>>,
     /// The latest refusal, which may explain why a rank is missing.
-    refusal: Option<String>,
+    refusal: Option<Error>,
 }
 
 impl<'a> Server<'a> {
     pub fn open(address: &Address, claim: Claim, wait: Wait<'a>) -> Result<Self> {
         let listeners = address.listen().map_err(|cause| {
+            if cause.kind() == io::ErrorKind::AddrInUse && is_rank_0_taken(address, claim) {
+                return protocol::claimed_twice(0);
+            }
             let message = format!("cannot listen: {cause}; set MASTER_PORT to a free port");
             Error::new(ErrorKind::Launch, message).with_source(cause)
         })?;
@@ -66,7 +72,7 @@ impl<'a> Server<'a> {
         for mut connection in std::mem::take(&mut self.pending) {
             let Ok(hello) = connection.take(HELLO_BYTES) else { continue };
             match hello.as_deref().map(protocol::parse_hello) {
-                Some(Some(claim)) => self.answer(connection, claim),
+                Some(Some(claim)) => self.answer(connection, claim)?,
                 Some(None) => {}
                 None => self.pending.push_back(connection),
             }
@@ -75,7 +81,7 @@ impl<'a> Server<'a> {
         Ok(())
     }
 
-    fn answer(&mut self, mut connection: Connection, claim: Claim) {
+    fn answer(&mut self, mut connection: Connection, claim: Claim) -> Result<()> {
         let admission = if claim.job != self.claim.job {
             Admission::OtherJob
         } else if claim.size != self.claim.size {
@@ -86,11 +92,15 @@ impl<'a> Server<'a> {
             Admission::Accepted
         };
         let told = connection.write(&[&MAGIC[..], &[admission as u8]].concat(), self.wait);
-        if admission != Admission::Accepted {
+        if admission == Admission::RankTaken {
+            self.broadcast(CLAIMED_TWICE, &(claim.rank as u64).to_le_bytes());
+            return Err(protocol::claimed_twice(claim.rank));
+        } else if admission != Admission::Accepted {
             self.refusal = admission.refusal(claim);
         } else if told.is_ok() {
             self.clients[claim.rank] = Some(connection);
         }
+        Ok(())
     }
 
     fn broadcast(&mut self, tag: u8, body: &[u8]) {
@@ -144,6 +154,15 @@ impl AllGather for Server<'_> {
             Err(error) => Err(error),
         }
     }
+}
+
+/// Says hello to whatever holds the port. If that is a rank 0 with our job's id, it fails as well:
+/// the ranks that it has admitted may be ours.
+fn is_rank_0_taken(address: &Address, claim: Claim) -> bool {
+    let brief = Settings { timeout: Some(Duration::from_secs(2)), ..Settings::default() };
+    let answer =
+        address.dial(&protocol::hello(claim), ANSWER_BYTES, &[], Wait::new(&"init", 0, &brief));
+    answer.is_ok_and(|(_, answer)| Admission::parse(&answer) == Some(Admission::RankTaken))
 }
 
 /// Reads a client's part into `slot`, if it has come. Returns whether the client has given up.

@@ -1,7 +1,8 @@
 //! An all-gather through the key-value store that torchrun's agent runs at `MASTER_PORT`.
 //!
 //! The store speaks torch's `TCPStore` protocol: an opcode byte and its fields in host byte
-//! order, where a blob is a `u64` length and the bytes. It has only gained opcodes since 2023.
+//! order, where a blob is a `u64` length and the bytes. torch 2.2 put `VALIDATE` first
+//! among the opcodes, which raised the others by one; since then they have only been added to.
 //!
 //! Keys survive a restart of the workers, and the agents of one job may count restarts
 //! differently. So rank 0 draws a session number and publishes it, and all other keys lie under
@@ -30,15 +31,26 @@ pub(super) struct Store<'a> {
     connection: Connection,
     claim: Claim,
     wait: Wait<'a>,
+    /// Whether the store is from before `VALIDATE`.
+    is_old: bool,
     session: u64,
     round: usize,
 }
 
 impl<'a> Store<'a> {
     pub fn join(address: &Address, claim: Claim, wait: Wait<'a>) -> Result<Self> {
-        let (connection, _) = address.dial(&[], 0, &[], wait)?;
-        let mut store = Self { connection, claim, wait, session: nonce(), round: 0 };
-        store.request(VALIDATE, &VALIDATION.to_ne_bytes(), &[])?;
+        let mut store = match Self::connect(address, claim, wait, false) {
+            Err(error) if error.kind() == ErrorKind::PeerLost => {
+                Self::connect(address, claim, wait, true)
+            }
+            connected => connected,
+        }
+        .map_err(|error| match error.kind() {
+            ErrorKind::PeerLost => error
+                .with_kind(ErrorKind::Launch)
+                .with_note("it must be the store of torch 2.1 or later"),
+            _ => error,
+        })?;
         if claim.rank == 0 {
             store.set(SESSION_KEY, &store.session.to_le_bytes())?;
             store.gather(&nonce().to_le_bytes())?;
@@ -46,6 +58,19 @@ impl<'a> Store<'a> {
             store.find_session()?;
         }
         Ok(store)
+    }
+
+    /// Fails with `PeerLost` if the store closes the connection, as an old one does at `VALIDATE`.
+    fn connect(address: &Address, claim: Claim, wait: Wait<'a>, is_old: bool) -> Result<Self> {
+        let (connection, _) = address.dial(&[], 0, &[], wait)?;
+        let mut store = Self { connection, claim, wait, is_old, session: nonce(), round: 0 };
+        if !is_old {
+            store.request(VALIDATE, &VALIDATION.to_ne_bytes(), &[])?;
+            // An old store reads `VALIDATE` as `SET`, and the next 8 bytes as a length. This key's
+            // length makes that 2^56, which it refuses, where it might have tried to fill terabytes.
+            store.set(&"-".repeat(1 << 16), &[0])?;
+        }
+        store.has(SESSION_KEY).map(|_| store)
     }
 
     fn find_session(&mut self) -> Result<()> {
@@ -136,7 +161,7 @@ impl<'a> Store<'a> {
     }
 
     fn request(&mut self, opcode: u8, head: &[u8], blobs: &[&[u8]]) -> Result<()> {
-        let mut message = [&[opcode], head].concat();
+        let mut message = [&[opcode - u8::from(self.is_old)], head].concat();
         for blob in blobs {
             message.extend((blob.len() as u64).to_ne_bytes());
             message.extend(*blob);

@@ -68,24 +68,41 @@ fn fails(rank: JoinHandle<Result<Vec<u8>>>, kind: ErrorKind, text: &str) -> Erro
 
 fn connect(address: &Address) -> TcpStream {
     (0..6000)
-        .find_map(|_| address.connect().map_err(|_| thread::sleep(Duration::from_millis(10))).ok())
+        .find_map(|_| {
+            TcpStream::connect(address.to_string())
+                .map_err(|_| thread::sleep(Duration::from_millis(10)))
+                .ok()
+        })
         .unwrap()
 }
 
 /// Serves the four requests that we use, as torch documents them in its source.
 fn stand_in_store() -> Address {
+    stand_in_store_of(false)
+}
+
+/// One that `is_old`, as in torch 2.1, has no `VALIDATE`, and its other opcodes are one less. It
+/// takes a `VALIDATE` for a `SET` with an impossible length, and closes the connection.
+fn stand_in_store_of(is_old: bool) -> Address {
     fn blob(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; u64::from_ne_bytes(array(stream)?) as usize];
+        let len = u32::try_from(u64::from_ne_bytes(array(stream)?)).map_err(io::Error::other)?;
+        let mut bytes = vec![0; len as usize];
         stream.read_exact(&mut bytes).map(|()| bytes)
     }
     fn array<const N: usize>(stream: &mut TcpStream) -> io::Result<[u8; N]> {
         let mut bytes = [0; N];
         stream.read_exact(&mut bytes).map(|()| bytes)
     }
-    fn serve(stream: &mut TcpStream, keys: &Mutex<HashMap<Vec<u8>, Vec<u8>>>) -> io::Result<()> {
-        assert_eq!((array(stream)?, u32::from_ne_bytes(array(stream)?)), ([0], 0x3C85_F7CE));
+    fn serve(
+        stream: &mut TcpStream,
+        keys: &Mutex<HashMap<Vec<u8>, Vec<u8>>>,
+        is_old: bool,
+    ) -> io::Result<()> {
+        if !is_old {
+            assert_eq!((array(stream)?, u32::from_ne_bytes(array(stream)?)), ([0], 0x3C85_F7CE));
+        }
         loop {
-            let [opcode] = array(stream)?;
+            let opcode = array::<1>(stream)?[0] + u8::from(is_old);
             assert!(opcode != 5 || u64::from_ne_bytes(array(stream)?) == 1);
             let key = blob(stream)?;
             let value = keys.lock().unwrap().get(&key).cloned();
@@ -107,7 +124,7 @@ fn stand_in_store() -> Address {
     thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
             let keys = Arc::clone(&keys);
-            thread::spawn(move || serve(&mut stream, &keys));
+            thread::spawn(move || serve(&mut stream, &keys, is_old));
         }
     });
     address
@@ -205,16 +222,17 @@ fn strays_and_other_jobs_are_turned_away_and_the_job_goes_on() {
         |claim, why| fails(start(at_server, &address, claim, 0, PATIENT), ErrorKind::Launch, why);
     turned_away(Claim { job: 2, ..claim(1, 3) }, "another job");
     turned_away(claim(1, 4), "world size of 4");
-    turned_away(claim(0, 3), "set MASTER_PORT to a free port");
+    turned_away(Claim { job: 2, ..claim(0, 3) }, "set MASTER_PORT to a free port");
+    let clients = [1, 2].map(|rank| start(at_server, &address, claim(rank, 3), 5, PATIENT));
+    all_met([server].into_iter().chain(clients).collect(), 5);
+}
 
-    let twins = [1, 1].map(|rank| start(at_server, &address, claim(rank, 3), 5, PATIENT));
-    while !twins.iter().any(JoinHandle::is_finished) {
-        thread::sleep(Duration::from_millis(10));
+#[test]
+fn a_rank_claimed_twice_fails_both_claims_and_the_server() {
+    let address = private_address();
+    for rank in [0, 1, 1].map(|rank| start(at_server, &address, claim(rank, 3), 5, PATIENT)) {
+        assert_eq!(fails(rank, ErrorKind::Launch, "two processes claim to be rank 1").ranks(), [1]);
     }
-    let [a, b] = twins;
-    let (second, first) = if a.is_finished() { (a, b) } else { (b, a) };
-    fails(second, ErrorKind::Launch, "rank 1 already");
-    all_met(vec![server, first, start(at_server, &address, claim(2, 3), 5, PATIENT)], 5);
 }
 
 #[test]
@@ -240,11 +258,28 @@ fn restarted_workers_ignore_what_earlier_attempts_left_in_the_store() {
     attempt(5, 4);
 }
 
+#[test]
+fn the_store_of_torch_2_1_serves_too() {
+    let address = stand_in_store_of(true);
+    all_met((0..3).map(|rank| start(at_store, &address, claim(rank, 3), 6, PATIENT)).collect(), 6);
+}
+
+#[test]
+fn a_store_that_takes_neither_set_of_opcodes_names_the_versions() {
+    let (listener, address) = listen("127.0.0.1").unwrap();
+    thread::spawn(move || listener.incoming().for_each(drop));
+    fails(
+        start(at_store, &address, claim(0, 2), 0, PATIENT),
+        ErrorKind::Launch,
+        "torch 2.1 or later",
+    );
+}
+
 /// Bytes that often mean something in the two protocols.
 fn noise() -> impl Strategy<Value = Vec<u8>> {
     let piece = prop_oneof![
         prop::collection::vec(any::<u8>(), 0..12),
-        prop::sample::select(b"\0\0\x01PQGAL".as_slice()).prop_map(|byte| vec![byte]),
+        prop::sample::select(b"\0\0\x01PQGALT".as_slice()).prop_map(|byte| vec![byte]),
         prop::sample::select(&[8, 24, 1 << 40, u64::MAX])
             .prop_map(|len| len.to_ne_bytes().to_vec()),
     ];
@@ -264,7 +299,7 @@ proptest! {
     fn a_client_survives_any_server(through_store: bool, accepted: bool, rank in 0..3usize, bytes in noise()) {
         let (listener, address) = listen("127.0.0.1").unwrap();
         let (join, rank) = if through_store { (at_store as Join, rank) } else { (at_server as Join, rank.max(1)) };
-        let opening = if accepted && !through_store { &b"commrdv1\0"[..] } else { b"" };
+        let opening = if accepted && !through_store { &b"commrdv2\0"[..] } else { b"" };
         let client = start(join, &address, claim(rank, 3), 0, Duration::from_millis(30));
         babble(listener.accept().unwrap().0, &[opening, &bytes].concat());
         match client.join().unwrap() {
@@ -277,7 +312,7 @@ proptest! {
     fn the_server_survives_any_stray_connection(magic: bool, bytes in noise()) {
         let address = private_address();
         let server = start(at_server, &address, claim(0, 2), 3, PATIENT);
-        babble(connect(&address), &[if magic { &b"commrdv1\xff"[..] } else { b"" }, &bytes].concat());
+        babble(connect(&address), &[if magic { &b"commrdv2\xff"[..] } else { b"" }, &bytes].concat());
         all_met(vec![server, start(at_server, &address, claim(1, 2), 3, PATIENT)], 3);
     }
 

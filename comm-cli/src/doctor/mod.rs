@@ -65,7 +65,7 @@ struct Machine {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let launcher = Launcher::detect().ok();
+    let launcher = Launcher::detect_with(&config()).ok();
     let mut report = Report {
         version: env!("CARGO_PKG_VERSION"),
         system: System::inspect(),
@@ -85,7 +85,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         machines: Vec::new(),
         error: None,
     };
-    let world = join();
+    let world = comm_api::init_with(config());
     let outcome = world.clone().map_err(Into::into).and_then(|world| examine(&world, &mut report));
     report.error = outcome.as_ref().err().map(|error| format!("{error:#}"));
     if launcher.is_none_or(|launcher| launcher.rank() == 0) {
@@ -99,10 +99,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
-fn join() -> comm_api::Result<AnyCommunicator> {
-    match env_var("COMM_TIMEOUT", "", |_| Some(()))? {
-        Some(()) => comm_api::init(),
-        None => comm_api::init_with(Config::new().timeout(DEFAULT_TIMEOUT)),
+fn config() -> Config {
+    match env_var("COMM_TIMEOUT", "", |_| Some(())) {
+        Ok(None) => Config::new().timeout(DEFAULT_TIMEOUT),
+        _ => Config::new(),
     }
 }
 

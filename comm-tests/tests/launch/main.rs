@@ -7,19 +7,31 @@ mod containers;
 mod doctor;
 #[cfg(feature = "nccl")]
 mod gpu;
+mod identity;
+mod launchers;
 mod mpirun;
+mod network;
+mod programs;
 mod ranks;
 mod variables;
 
-use std::process::ExitCode;
+use std::process::{ExitCode, Termination};
 
 fn main() -> ExitCode {
+    if let [_, flag, name] = &std::env::args().collect::<Vec<_>>()[..]
+        && flag == "--rank"
+    {
+        return programs::main(name).report();
+    }
     let topics = [
         containers::trials(),
         doctor::trials(),
         #[cfg(feature = "nccl")]
         gpu::trials(),
+        identity::trials(),
+        launchers::trials(),
         mpirun::trials(),
+        network::trials(),
         variables::trials(),
     ];
     comm_tests::harness::trials::run(topics.into_iter().flatten())

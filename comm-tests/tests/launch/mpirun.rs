@@ -19,8 +19,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// What `doctor` says of the backend under the right MPI's launcher.
-pub const IN_USE: &str =
-    if cfg!(feature = "mpi") { "mpi       in use" } else { "local     in use" };
+const IN_USE: &str = if cfg!(feature = "mpi") { "mpi       in use" } else { "local     in use" };
 
 fn name(mpi: Launcher) -> &'static str {
     if mpi == Launcher::OpenMpi { "Open MPI" } else { "MPICH" }

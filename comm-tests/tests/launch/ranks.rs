@@ -38,3 +38,8 @@ pub fn master(host: &str) -> String {
 pub fn job_id(test: &str) -> String {
     format!("COMM_JOB_ID={test}-{}", std::process::id())
 }
+
+/// The README's program with these space-separated variables.
+pub fn hello(variables: &str) -> Job {
+    Job::command(crate::programs::HELLO).vars(variables)
+}

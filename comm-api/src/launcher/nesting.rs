@@ -1,0 +1,90 @@
+//! Which launcher counts, when a process has the variables of several.
+
+use comm_core::{Error, ErrorKind, Result};
+
+use super::{Ancestor, Environment, Kind};
+
+pub(super) struct Nesting<'a> {
+    pub env: &'a Environment,
+    pub ancestors: &'a [Ancestor],
+    /// In their usual order from the inside out.
+    pub present: Vec<Kind>,
+}
+
+impl<'a> Nesting<'a> {
+    pub fn new(env: &'a Environment, ancestors: &'a [Ancestor]) -> Self {
+        Self { env, ancestors, present: Kind::present(env) }
+    }
+
+    /// Of launchers at the same depth, the first is taken.
+    pub fn innermost(&self) -> Option<Kind> {
+        self.distinct().min_by_key(|&kind| self.depth(kind))
+    }
+
+    /// The process that set the variables of `kind`, if `/proc` shows it.
+    pub fn starter(&self, kind: Kind) -> Option<&'a Ancestor> {
+        self.ancestors.get(self.depth(kind))
+    }
+
+    /// Whether a shell or a script stands between the launcher `kind` and this process.
+    pub fn has_wrapper(&self, kind: Kind) -> bool {
+        self.depth(kind) > 0
+    }
+
+    /// The launcher whose rank a wrapper script has copied into `RANK`.
+    pub fn copied(&self, rank: usize, size: usize) -> Option<Kind> {
+        let is_copied = |outer: &Kind| {
+            let names = outer.names();
+            let has_size = !outer.gives_size() || self.env.number(names.size) == Some(size);
+            !outer.sets_rank() && self.env.number(names.rank) == Some(rank) && has_size
+        };
+        // One that is known to serve MPI comes first.
+        let rating = |outer: &Kind| (outer.is_minor(), outer.mpi_protocol(self.env).is_none());
+        self.present.iter().copied().filter(is_copied).min_by_key(rating)
+    }
+
+    /// For a world of one from `kind` inside a job that may be larger: an error if the process tree
+    /// does not show that it was asked for there, and else a warning.
+    pub fn check_world_of_one(&self, kind: Kind) -> Result<Option<String>> {
+        let others = self.distinct().filter(|&other| other != kind);
+        let larger = others.filter(|other| other.has_several(self.env) != Some(false));
+        let Some(other) = larger.min_by_key(|&other| self.depth(other)) else { return Ok(None) };
+        let (inner, outer) = (kind.describe(self.env), other.describe(self.env));
+        if other.has_several(self.env).is_some() && self.depth(other) <= self.depth(kind) {
+            let cause = format!(
+                "{outer} started several ranks, but the variables of {inner} make this a world of \
+                 one; unset those to join the ranks, or keep them apart with `commctl run -n 1`"
+            );
+            return Err(Error::new(ErrorKind::Launch, cause));
+        }
+        Ok(Some(format!("this process is a world of one, from {inner}, inside a job of {outer}")))
+    }
+
+    /// The launchers that are present, less one whose variables only repeat another's rank. srun sets
+    /// those of PMIx and PALS, and so do wrapper scripts.
+    fn distinct(&self) -> impl Iterator<Item = Kind> {
+        let env = self.env;
+        let repeats = move |minor: Kind, major: Kind| {
+            let (its, theirs) = (minor.names(), major.names());
+            let is_same = env.get(its.rank) == env.get(theirs.rank)
+                && (!minor.gives_size() || env.get(its.size) == env.get(theirs.size));
+            let is_set_with_it = major == Kind::Srun && self.depth(major) <= self.depth(minor);
+            !major.is_minor() && is_same && (major.has_several(env) == Some(true) || is_set_with_it)
+        };
+        // These two start their daemons with srun, whose rank is then a machine's number.
+        let is_real = env.has("PRTE_LAUNCHED") || env.has("MPI_LOCALRANKID");
+        self.present.iter().copied().filter(move |&kind| {
+            !kind.is_minor() || is_real || !self.present.iter().any(|&major| repeats(kind, major))
+        })
+    }
+
+    /// How many ancestors share this rank's variables from `kind`.
+    fn depth(&self, kind: Kind) -> usize {
+        let shares = |ancestor: &&Ancestor| {
+            kind.names()
+                .identifying()
+                .all(|name| ancestor.environment.get(name) == self.env.get(name))
+        };
+        self.ancestors.iter().take_while(shares).count()
+    }
+}

@@ -1,0 +1,92 @@
+//! A rank's place in its job and on its machine, as its launcher gives it.
+
+use comm_core::{Error, ErrorKind, Result};
+
+use super::{Environment, Kind, slurm};
+
+/// The largest job. It bounds what start-up allocates for a size read from the environment.
+pub(super) const MAX_RANKS: usize = 1 << 17;
+
+/// Starts MPI, and returns the rank and the size that it gives, and its version.
+pub(super) type AskMpi<'a> = &'a dyn Fn() -> Result<(usize, usize, String)>;
+
+pub(super) struct Place {
+    pub rank: usize,
+    pub size: usize,
+    pub local_rank: Option<usize>,
+    pub local_size: Option<usize>,
+}
+
+impl Place {
+    pub fn read(kind: Kind, env: &Environment, ask_mpi: AskMpi<'_>) -> Result<Self> {
+        let names = kind.names();
+        let (rank, size) = if kind.gives_size() {
+            from_variables(kind, env)?
+        } else {
+            from_mpi(kind, env, ask_mpi)?
+        };
+        let local_size = local_size(kind, env, size)?;
+        let local_rank = env.parse::<usize>(names.local_rank, "a whole number")?;
+        if local_rank.is_some_and(|local| local >= local_size.unwrap_or(size)) {
+            let bound = if local_size.is_some() { names.local_size } else { size_name(kind) };
+            return Err(env.invalid(names.local_rank, format!("it must be less than {bound}")));
+        }
+        Ok(Self { rank, size, local_rank, local_size })
+    }
+}
+
+fn size_name(kind: Kind) -> &'static str {
+    if kind.gives_size() { kind.names().size } else { "MPI's size" }
+}
+
+/// An MPI that does not understand the launcher reports rank 0 of 1, and no error.
+fn from_mpi(kind: Kind, env: &Environment, ask_mpi: AskMpi<'_>) -> Result<(usize, usize)> {
+    let launcher = kind.describe(env);
+    let (rank, size, library) =
+        ask_mpi().map_err(|error| error.with_note(format!("the launcher is {launcher}")))?;
+    if size == 1 && kind.has_several(env) == Some(true) {
+        let cause = format!(
+            "{launcher} started several ranks, but MPI counts 1: this program was built against \
+             {library}, so start it with that MPI's own launcher"
+        );
+        return Err(Error::new(ErrorKind::Launch, cause));
+    }
+    Ok((rank, size))
+}
+
+fn from_variables(kind: Kind, env: &Environment) -> Result<(usize, usize)> {
+    let names = kind.names();
+    let number = |name, other| {
+        env.parse::<usize>(name, "a whole number")?.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Launch,
+                format!("{other} is set but {name} is not; set both or neither"),
+            )
+        })
+    };
+    let (rank, size) = (number(names.rank, names.size)?, number(names.size, names.rank)?);
+    if !(1..=MAX_RANKS).contains(&size) {
+        return Err(env.invalid(names.size, format!("it must be from 1 to {MAX_RANKS}")));
+    }
+    if rank >= size {
+        return Err(env.invalid(names.rank, format!("it must be less than {}={size}", names.size)));
+    }
+    Ok((rank, size))
+}
+
+/// How many ranks are on this machine, if the launcher says.
+fn local_size(kind: Kind, env: &Environment, size: usize) -> Result<Option<usize>> {
+    let names = kind.names();
+    let name = names.local_size;
+    let local_size = match env.get(name) {
+        Some(list) if kind == Kind::Srun => {
+            let counts = slurm::tasks_per_node(list).map_err(|why| env.invalid(name, why))?;
+            counts.get(env.parse("SLURM_NODEID", "a whole number")?.unwrap_or(0usize)).copied()
+        }
+        _ => env.parse(name, "a whole number")?,
+    };
+    if local_size.is_some_and(|local| !(1..=size).contains(&local)) {
+        return Err(env.invalid(name, format!("it must be from 1 to {}={size}", size_name(kind))));
+    }
+    Ok(local_size)
+}
