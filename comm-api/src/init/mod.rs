@@ -139,7 +139,10 @@ fn connect(
         let is_late = error.kind() == ErrorKind::Timeout;
         let error = hint.filter(|_| is_late).fold(error, Error::with_note);
         match (&mpi_objection, launcher.mpi) {
-            (Some(why), Some(_)) => error.with_note(format!("MPI is not used because {why}")),
+            (Some(why), Some(_)) => error.with_note(format!(
+                "the launcher is {}, but MPI is not used because {why}",
+                launcher.origin.name()
+            )),
             _ => error,
         }
     };

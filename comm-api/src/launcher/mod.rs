@@ -43,7 +43,6 @@ pub struct Launcher {
     pub(crate) job: u64,
     pub(crate) mpi: Option<MpiProtocol>,
     /// The launcher that MPI would hear from: `kind`, or the one whose rank a wrapper script has copied.
-    #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
     pub(crate) origin: Kind,
     /// How the ranks can meet without MPI, or why they cannot.
     pub(crate) endpoint: Result<Endpoint>,
