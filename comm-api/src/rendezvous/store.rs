@@ -67,8 +67,8 @@ impl<'a> Store<'a> {
         if !is_old {
             store.request(VALIDATE, &VALIDATION.to_ne_bytes(), &[])?;
             // An old store reads `VALIDATE` as `SET`, and the next 8 bytes as a length. This key's
-            // length makes that 2^56, which it refuses, where it might have tried to fill terabytes.
-            store.set(&"-".repeat(1 << 16), &[0])?;
+            // length makes that 2^50, which no address space holds. A few terabytes it might try to fill.
+            store.set(&"-".repeat(1024), &[0])?;
         }
         store.has(SESSION_KEY).map(|_| store)
     }

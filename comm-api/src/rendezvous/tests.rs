@@ -105,6 +105,7 @@ fn stand_in_store_of(is_old: bool) -> Address {
             let opcode = array::<1>(stream)?[0] + u8::from(is_old);
             assert!(opcode != 5 || u64::from_ne_bytes(array(stream)?) == 1);
             let key = blob(stream)?;
+            assert!(key.len() <= 8192, "torch refuses longer keys");
             let value = keys.lock().unwrap().get(&key).cloned();
             match (opcode, value) {
                 (1, _) => {
