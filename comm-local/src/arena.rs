@@ -2,7 +2,8 @@
 //!
 //! The file is a `memfd`, so it has no name and goes with the last process. It is huge but sparse:
 //! every group takes a range, pages cost memory only once touched, and the last rank to leave a group
-//! gives back both the pages and the range. So a split passes no descriptor, and needs no set-up but an offset.
+//! gives back both the pages and the range. So a split passes no descriptor, and needs no set-up but an
+//! offset.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -20,27 +21,27 @@ use crate::region::Geometry;
 
 /// Changes whenever the layout of the file does.
 const MAGIC: u64 = u64::from_be_bytes(*b"commshm2");
-const MAX_SEATS: usize = 1 << 16;
+const MAX_RANKS: usize = 1 << 16;
 
-// The header: these words, a bit for each CPU that some rank may run on, then the seats.
+// The header: these words, a bit for each CPU that some rank may run on, then a record for each rank.
 pub const MAGIC_AT: usize = 0;
-const SEATS_AT: usize = 8;
+const RANKS_AT: usize = 8;
 pub const UNUSED_FROM_AT: usize = 16;
 pub const CPUS_AT: usize = 64;
 pub const CPU_WORDS: usize = CpuSet::MAX_CPU / 64;
-pub const FIRST_SEAT_AT: usize = CPUS_AT + 8 * CPU_WORDS;
+pub const FIRST_RECORD_AT: usize = CPUS_AT + 8 * CPU_WORDS;
 
-// A seat: the token of its process, or 0 until it is taken; the offset of the first range that has been
-// given back to it, or 0; then what the rank is stalled in.
+// A record: the token of the rank's process, or 0 until it has joined; the offset of the first range
+// that has been given back to it, or 0; then what the rank is stalled in.
 pub const FREED_AT: usize = 8;
 pub const ACTIVITY_AT: usize = 16;
 pub const ACTIVITY_BYTES: usize = 240;
-pub const SEAT_BYTES: usize = ACTIVITY_AT + ACTIVITY_BYTES;
+pub const RECORD_BYTES: usize = ACTIVITY_AT + ACTIVITY_BYTES;
 
 pub struct Arena {
     pub file: OwnedFd,
     len: u64,
-    pub seats: usize,
+    pub size: usize,
     pub header: Mapping,
     /// By offset, so that the threads of one process share their mappings.
     mapped: Mutex<HashMap<u64, Weak<Mapping>>>,
@@ -51,14 +52,14 @@ pub fn failed(what: &str, cause: impl Into<std::io::Error>) -> Error {
     Error::backend(format!("cannot {what} shared memory: {cause}")).with_source(cause)
 }
 
-pub fn header_len(seats: usize) -> usize {
-    (FIRST_SEAT_AT + seats * SEAT_BYTES).next_multiple_of(GRANULE)
+pub fn header_len(size: usize) -> usize {
+    (FIRST_RECORD_AT + size * RECORD_BYTES).next_multiple_of(GRANULE)
 }
 
 impl Arena {
-    pub fn create(seats: usize) -> Result<Self> {
-        if !(1..=MAX_SEATS).contains(&seats) {
-            let cause = format!("a machine takes 1 to {MAX_SEATS} ranks, not {seats}");
+    pub fn create(size: usize) -> Result<Self> {
+        if !(1..=MAX_RANKS).contains(&size) {
+            let cause = format!("a machine takes 1 to {MAX_RANKS} ranks, not {size}");
             return Err(Error::invalid(cause));
         }
         // Growing a file past the limit would end the process with `SIGXFSZ`.
@@ -72,38 +73,38 @@ impl Arena {
                 Ok(file)
             })
             .map_err(|error| failed("create", error))?;
-        let arena = Self::of_file(file, seats)?;
-        let used = header_len(seats) as u64 + Geometry::of(seats).span();
+        let arena = Self::of_file(file, size)?;
+        let used = header_len(size) as u64 + Geometry::of(size).span();
         arena.header.u64(UNUSED_FROM_AT).store(used, Relaxed);
-        arena.header.u64(SEATS_AT).store(seats as u64, Relaxed);
+        arena.header.u64(RANKS_AT).store(size as u64, Relaxed);
         // Peers get the file through a socket after this, which orders these stores.
         arena.header.u64(MAGIC_AT).store(MAGIC, Relaxed);
         Ok(arena)
     }
 
     /// Checks a file that a peer has sent.
-    pub fn open(file: OwnedFd, seats: usize) -> Result<Self> {
+    pub fn open(file: OwnedFd, size: usize) -> Result<Self> {
         let refuse = |cause: String| Err(Error::new(ErrorKind::Launch, cause));
         let seals = rustix::fs::fcntl_get_seals(&file);
-        if seats > MAX_SEATS || !seals.is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+        if size > MAX_RANKS || !seals.is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
             return refuse("rank 0 sent a file that is not this job's shared memory".to_owned());
         }
-        let arena = Self::of_file(file, seats)?;
+        let arena = Self::of_file(file, size)?;
         let word = |at| arena.header.u64(at).load(Relaxed);
-        match (word(MAGIC_AT), word(SEATS_AT)) {
-            (MAGIC, theirs) if theirs == seats as u64 => Ok(arena),
+        match (word(MAGIC_AT), word(RANKS_AT)) {
+            (MAGIC, theirs) if theirs == size as u64 => Ok(arena),
             (MAGIC, theirs) => {
-                refuse(format!("rank 0 counts {theirs} ranks on this machine, this rank {seats}"))
+                refuse(format!("rank 0 counts {theirs} ranks on this machine, this rank {size}"))
             }
             _ => refuse("rank 0 runs another version of the library".to_owned()),
         }
     }
 
-    fn of_file(file: OwnedFd, seats: usize) -> Result<Self> {
+    fn of_file(file: OwnedFd, size: usize) -> Result<Self> {
         let len =
             rustix::fs::fstat(&file).map_err(|error| failed("measure", error))?.st_size as u64;
-        let header = map_within(file.as_fd(), len, 0, header_len(seats))?;
-        Ok(Self { file, len, seats, header, mapped: Mutex::default() })
+        let header = map_within(file.as_fd(), len, 0, header_len(size))?;
+        Ok(Self { file, len, size, header, mapped: Mutex::default() })
     }
 
     pub fn map(&self, offset: u64, len: usize) -> Result<Arc<Mapping>> {

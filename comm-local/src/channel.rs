@@ -1,8 +1,8 @@
 //! The queues of frames between two ranks, one each way.
 //!
-//! Each has the count of cells taken, then a ring of cells. A cell's header is its stamp, the lengths of
-//! the frame's head and body, and the number of a buffer (4 bytes each). The head follows, and so does a
-//! body that fits; a longer one is in the buffer.
+//! Each has the count of cells taken, then a ring of cells. A cell's header is its sequence number, the
+//! lengths of the frame's head and body, and the number of a buffer (4 bytes each). The head follows,
+//! and so does a body that fits; a longer one is in the buffer.
 //!
 //! The two queues share their buffers. A frame hands its buffer to the receiver, which hands one back
 //! with the cell, in a word beside the count. It keeps the one that it has just read for its own next
@@ -16,12 +16,12 @@ use comm_core::base::limits::MAX_ENVELOPE_BYTES;
 use comm_core::{Error, Result};
 
 use crate::mapping::{GRANULE, Mapping, Memory};
-use crate::protocol::{Bell, Consumer, Producer, Word};
-use crate::region::{FIELDS, LINE};
+use crate::protocol::{Consumer, Doorbell, Producer, Word};
+use crate::region::{CACHE_LINE, FIELDS};
 
-/// Each pair has a channel for each lane, so that the two kinds of traffic never mix.
+/// Each pair has a channel for each kind of traffic, so that the two kinds of traffic never mix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Lane {
+pub(crate) enum Traffic {
     /// The user's sends.
     Messages,
     /// The steps of a collective that spans machines.
@@ -33,18 +33,18 @@ const CELLS: u32 = 8;
 const HEAD_LEN_AT: usize = 4;
 const BODY_LEN_AT: usize = 8;
 const BUFFER_AT: usize = 12;
-const CELL_BYTES: usize = (FIELDS + MAX_ENVELOPE_BYTES).next_multiple_of(2 * LINE);
-const QUEUE_BYTES: usize = 2 * LINE + CELLS as usize * CELL_BYTES;
+const CELL_BYTES: usize = (FIELDS + MAX_ENVELOPE_BYTES).next_multiple_of(2 * CACHE_LINE);
+const RING_BYTES: usize = 2 * CACHE_LINE + CELLS as usize * CELL_BYTES;
 const BUFFERS: u32 = 2 * CELLS;
 
 pub(crate) const CHANNEL_BYTES: usize =
-    (2 * QUEUE_BYTES + BUFFERS as usize * MAX_BODY).next_multiple_of(GRANULE);
+    (2 * RING_BYTES + BUFFERS as usize * MAX_BODY).next_multiple_of(GRANULE);
 
 /// The offset of one queue.
 #[derive(Clone, Copy)]
-struct Queue(usize);
+struct Ring(usize);
 
-impl Queue {
+impl Ring {
     fn taken_at(self) -> usize {
         self.0
     }
@@ -54,7 +54,7 @@ impl Queue {
     }
 
     fn cell_at(self, cell: usize) -> usize {
-        self.0 + 2 * LINE + cell * CELL_BYTES
+        self.0 + 2 * CACHE_LINE + cell * CELL_BYTES
     }
 }
 
@@ -66,15 +66,15 @@ fn fits_cell(head: usize, body: usize) -> bool {
 /// Where the head and the body are, for a frame in the cell at `at`. A peer may give any `buffer`.
 #[inline]
 fn places(at: usize, head: usize, body: usize, buffer: u32) -> (usize, usize) {
-    let buffer_at = 2 * QUEUE_BYTES + (buffer % BUFFERS) as usize * MAX_BODY;
+    let buffer_at = 2 * RING_BYTES + (buffer % BUFFERS) as usize * MAX_BODY;
     (at + FIELDS, if fits_cell(head, body) { at + FIELDS + head } else { buffer_at })
 }
 
 /// One rank's end.
 pub(crate) struct Channel<M = Mapping> {
     memory: Arc<M>,
-    outgoing: Queue,
-    incoming: Queue,
+    outgoing: Ring,
+    incoming: Ring,
     producer: Producer<CELLS>,
     consumer: Consumer<CELLS>,
     /// This rank's buffers, one for each cell known to be vacant. The one read last is at the back.
@@ -85,7 +85,7 @@ impl<M: Memory> Channel<M> {
     /// `higher` tells the pair's two ranks apart.
     pub fn new(memory: Arc<M>, higher: bool) -> Self {
         let [outgoing, incoming] =
-            [higher, !higher].map(|side| Queue(usize::from(side) * QUEUE_BYTES));
+            [higher, !higher].map(|side| Ring(usize::from(side) * RING_BYTES));
         let spare = (0..CELLS).map(|buffer| buffer + u32::from(higher) * CELLS).collect();
         let (producer, consumer) = Default::default();
         Self { memory, outgoing, incoming, producer, consumer, spare }
@@ -104,7 +104,7 @@ impl<M: Memory> Channel<M> {
     #[inline]
     pub fn try_send(
         &mut self,
-        receiver: &Bell<'_, M::Word>,
+        receiver: &Doorbell<'_, M::Word>,
         (head, body): (usize, usize),
         fill: impl FnOnce(&mut [u8], &mut [u8]) -> Result<()>,
     ) -> Result<bool> {
@@ -114,11 +114,11 @@ impl<M: Memory> Channel<M> {
         };
         let (memory, at) = (&*self.memory, self.outgoing.cell_at(cell));
         let (head_at, body_at) = places(at, head, body, buffer);
-        // SAFETY: the cell is vacant and the buffer is this rank's, until the stamp below; and the head
-        // ends before the body starts.
+        // SAFETY: the cell is vacant and the buffer is this rank's, until the sequence number below;
+        // and the head ends before the body starts.
         let frame = unsafe { (memory.bytes_mut(head_at, head), memory.bytes_mut(body_at, body)) };
         fill(frame.0, frame.1)?;
-        // The stamp publishes these.
+        // The sequence number publishes these.
         memory.word(at + HEAD_LEN_AT).set(head as u32, Relaxed);
         memory.word(at + BODY_LEN_AT).set(body as u32, Relaxed);
         memory.word(at + BUFFER_AT).set(buffer, Relaxed);
@@ -130,7 +130,7 @@ impl<M: Memory> Channel<M> {
     #[inline]
     pub fn try_recv(
         &mut self,
-        sender: &Bell<'_, M::Word>,
+        sender: &Doorbell<'_, M::Word>,
         drain: impl FnOnce(&[u8], &[u8]) -> Result<()>,
     ) -> Result<bool> {
         let cell = self.consumer.cell();
@@ -145,7 +145,7 @@ impl<M: Memory> Channel<M> {
             return Err(Error::backend("a peer wrote a malformed frame to shared memory"));
         }
         let (head_at, body_at) = places(at, head, body, buffer);
-        // SAFETY: the cell is stamped, so it and its buffer are this rank's until the release below.
+        // SAFETY: the cell is published, so it and its buffer are this rank's until the release below.
         let frame = unsafe { (memory.bytes(head_at, head), memory.bytes(body_at, body)) };
         drain(frame.0, frame.1)?;
         if !fits_cell(head, body)
@@ -168,7 +168,7 @@ mod tests {
     use crate::Node;
 
     fn pair() -> [Channel; 2] {
-        let node = Node::host(1).unwrap();
+        let node = Node::create(1).unwrap();
         let memory = node.arena().map(node.reserve(2).unwrap(), CHANNEL_BYTES).unwrap();
         [false, true].map(|higher| Channel::new(memory.clone(), higher))
     }
@@ -182,7 +182,7 @@ mod tests {
             end.memory.word(at + HEAD_LEN_AT).set(head, Relaxed);
             end.memory.word(at + BODY_LEN_AT).set(body, Relaxed);
             end.memory.word(at).set(1, Relaxed);
-            let received = end.try_recv(&Bell(&AtomicU32::new(0)), |_, _| Ok(()));
+            let received = end.try_recv(&Doorbell(&AtomicU32::new(0)), |_, _| Ok(()));
             assert!(received.unwrap_err().to_string().contains("malformed"));
         }
     }
@@ -199,14 +199,14 @@ mod tests {
             let (side, sends) = ((random >> 31) as usize, (random >> 16) % 8 < 1 + step / 100 % 7);
             if sends {
                 let bytes = frame(side, sent[side]);
-                let went = ends[side].try_send(&Bell(&word), (0, bytes.len()), |_, body| {
+                let went = ends[side].try_send(&Doorbell(&word), (0, bytes.len()), |_, body| {
                     body.copy_from_slice(&bytes);
                     Ok(())
                 });
                 assert_eq!(went.clone().unwrap(), sent[side] - received[1 - side] < CELLS as usize);
                 sent[side] += usize::from(went.unwrap());
             } else {
-                let came = ends[side].try_recv(&Bell(&word), |_, body| {
+                let came = ends[side].try_recv(&Doorbell(&word), |_, body| {
                     assert_eq!(body, frame(1 - side, received[side]));
                     Ok(())
                 });

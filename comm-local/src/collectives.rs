@@ -10,9 +10,9 @@ use comm_core::backend::{Buffers, Call, Parts, Pattern, Verdict};
 use comm_core::kernel::{Operand, Reducer, Reduction};
 use comm_core::wait::Wait;
 
-use crate::board::{Board, Inbox, Step};
 use crate::copy::{LEAST_STREAMED, copy, prefers_vectors, stream};
-use crate::region::LINE;
+use crate::region::CACHE_LINE;
+use crate::slots::{Inbox, SlotArray, Step};
 
 /// The bytes that a rank offers in one round. With the buffer's own chunk and the peer's, it fits L2.
 const CHUNK: usize = 128 << 10;
@@ -30,7 +30,7 @@ const UNCACHED: usize = 8 << 20;
 
 /// One collective on one rank.
 pub(crate) struct Collective<'a> {
-    pub board: &'a mut Board,
+    pub slots: &'a mut SlotArray,
     pub reducer: &'a mut Reducer,
     pub size: usize,
     pub rank: usize,
@@ -94,7 +94,7 @@ impl Collective<'_> {
     #[inline]
     pub fn run(self, buffers: Buffers<'_>) -> Result<Verdict> {
         match self.call.pattern {
-            Pattern::Barrier => self.board.run(self.call.fingerprint, (1, 0), self.wait, |_| {}),
+            Pattern::Barrier => self.slots.run(self.call.fingerprint, (1, 0), self.wait, |_| {}),
             Pattern::AllReduce(reduction) => self.reduce(reduction, None, buffers),
             Pattern::Reduce { reduction, root } => self.reduce(reduction, Some(root), buffers),
             Pattern::Broadcast { root } => self.broadcast(root, buffers.output),
@@ -134,7 +134,7 @@ impl Collective<'_> {
         if len.saturating_mul(whole.size) > ONE_ROUND.min(self.call.chunk_limit) {
             return self.reduce_in_slices(reduction, root, data);
         }
-        self.board.run(self.call.fingerprint, (1, len), self.wait, |step| {
+        self.slots.run(self.call.fingerprint, (1, len), self.wait, |step| {
             if step.index == 0 {
                 copy(step.outbox, data.source());
             } else if root.is_none_or(|root| root == whole.rank) {
@@ -158,14 +158,14 @@ impl Collective<'_> {
         data: Buffers,
     ) -> Result<Verdict> {
         let (rank, size, len) = (self.rank, self.size, data.output.len());
-        let slice = len.div_ceil(size).next_multiple_of(LINE);
+        let slice = len.div_ceil(size).next_multiple_of(CACHE_LINE);
         let (rounds, chunk) = self.plan(slice, size, CHUNK);
         let window = |owner, index| {
             let window = Parts::Even(slice).window(owner, index * chunk, chunk);
             window.start.min(len)..window.end.min(len)
         };
         let (cells, keeps) = (self.cells(chunk), root.is_none_or(|root| root == rank));
-        self.board.run(self.call.fingerprint, (rounds + 1, size * chunk), self.wait, |step| {
+        self.slots.run(self.call.fingerprint, (rounds + 1, size * chunk), self.wait, |step| {
             let Step { index, inbox, outbox } = step;
             if let Some(own) = index.checked_sub(1).map(|before| window(rank, before)) {
                 let result = &mut outbox[..own.len()];
@@ -203,7 +203,7 @@ impl Collective<'_> {
     fn reduce_scatter(self, reduction: Reduction, parts: Parts, data: Buffers) -> Result<Verdict> {
         let (rounds, chunk) = self.plan(parts.longest(), self.size, CHUNK);
         let (cells, input) = (self.cells(chunk), data.input.unwrap_or_default());
-        self.board.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
+        self.slots.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
             let window = |owner, index| &input[parts.window(owner, index * chunk, chunk)];
             if let Some(before) = step.index.checked_sub(1) {
                 let out = chunk_of(data.output.len(), before, chunk);
@@ -228,7 +228,7 @@ impl Collective<'_> {
     fn broadcast(self, root: usize, data: &mut [u8]) -> Result<Verdict> {
         let len = data.len();
         let (rounds, chunk) = self.plan(len, 1, (len / STAGES).clamp(LEAST_STAGE, CHUNK));
-        self.board.run(self.call.fingerprint, (rounds, chunk), self.wait, |step| {
+        self.slots.run(self.call.fingerprint, (rounds, chunk), self.wait, |step| {
             if self.rank == root {
                 stream(step.outbox, &data[chunk_of(len, step.index, chunk)], len >= LEAST_STREAMED);
             } else if let Some(before) = step.index.checked_sub(1) {
@@ -241,7 +241,7 @@ impl Collective<'_> {
     fn gather(self, parts: Parts<'_>, root: Option<usize>, data: Buffers<'_>) -> Result<Verdict> {
         let (rank, whole, longest) = (self.rank, self.cells(0), parts.longest());
         let (rounds, chunk) = self.plan(longest, 1, CHUNK);
-        self.board.run(self.call.fingerprint, (rounds, chunk), self.wait, |step| {
+        self.slots.run(self.call.fingerprint, (rounds, chunk), self.wait, |step| {
             if let Some(before) = step.index.checked_sub(1)
                 && root.is_none_or(|root| root == rank)
             {
@@ -270,7 +270,7 @@ impl Collective<'_> {
         let (rank, len) = (self.rank, data.output.len());
         let (rounds, chunk) = self.plan(len, self.size, CHUNK);
         let (cells, input) = (self.cells(chunk), data.input.unwrap_or_default());
-        self.board.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
+        self.slots.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
             let window =
                 |owner, index| &input[Parts::Even(len).window(owner, index * chunk, chunk)];
             if let Some(before) = step.index.checked_sub(1) {
@@ -296,7 +296,7 @@ impl Collective<'_> {
     ) -> Result<Verdict> {
         let (rounds, chunk) = self.plan(longest, self.size, CHUNK);
         let (rank, cells, input) = (self.rank, self.cells(chunk), data.input.unwrap_or_default());
-        self.board.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
+        self.slots.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
             let sent = |to, index| &input[send.window(to, index * chunk, chunk)];
             if let Some(before) = step.index.checked_sub(1) {
                 let room = |from| recv.window(from, before * chunk, chunk);

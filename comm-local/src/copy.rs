@@ -80,7 +80,7 @@ fn by_lines<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
         }
     }
     if STREAMED {
-        // Streamed stores are not ordered by the release of a stamp.
+        // Streamed stores are not ordered by the release of a sequence number.
         _mm_sfence();
     }
     to_tail.copy_from_slice(from_tail);

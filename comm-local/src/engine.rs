@@ -11,13 +11,13 @@ use comm_core::wait::{ExitReason, Wait};
 use comm_core::{BackendKind, Error, Result};
 
 use crate::Node;
-use crate::board::Board;
-use crate::channel::{Channel, Lane, MAX_BODY};
+use crate::channel::{Channel, MAX_BODY, Traffic};
 use crate::collectives::Collective;
 use crate::copy::{LEAST_STREAMED, copy, stream};
 use crate::exchange::Exchange;
-use crate::protocol::Bell;
+use crate::protocol::Doorbell;
 use crate::region::Region;
+use crate::slots::SlotArray;
 
 /// A message is cut this fine at least, so that the receiver starts before the sender is done.
 const STAGES: usize = 8;
@@ -28,9 +28,9 @@ const LEAST_FRAME: usize = 4 << 10;
 pub struct Engine {
     pub(crate) region: Arc<Region>,
     kind: BackendKind,
-    board: Board,
+    slots: SlotArray,
     reducer: Reducer,
-    /// By peer, then lane.
+    /// By peer, then kind of traffic.
     channels: Vec<[Option<Channel>; 2]>,
     /// Kept between exchanges, so that they do not allocate.
     busy: Vec<usize>,
@@ -39,8 +39,9 @@ pub struct Engine {
 impl Engine {
     /// The group of all the node's ranks.
     pub fn whole(node: Node) -> Result<Self> {
-        let (offset, seats, rank) = (node.first_offset(), (0..node.seats()).collect(), node.seat());
-        Ok(Self::new(Region::attach(Arc::new(node), offset, seats, rank)?))
+        let (offset, local_ranks, rank) =
+            (node.first_offset(), (0..node.size()).collect(), node.local_rank());
+        Ok(Self::new(Region::attach(Arc::new(node), offset, local_ranks, rank)?))
     }
 
     /// A new group of some of this one's `members`, at an `offset` that the first of them has
@@ -49,8 +50,8 @@ impl Engine {
         let Some(rank) = members.iter().position(|&member| member == self.region.rank) else {
             return Ok(None);
         };
-        let seats = members.iter().map(|&member| self.region.seats[member]).collect();
-        let region = Region::attach(self.region.node.clone(), offset, seats, rank)?;
+        let local_ranks = members.iter().map(|&member| self.region.local_ranks[member]).collect();
+        let region = Region::attach(self.region.node.clone(), offset, local_ranks, rank)?;
         Ok(Some(Self::new(region).serving(self.kind)))
     }
 
@@ -58,7 +59,7 @@ impl Engine {
         let (size, region) = (region.geometry.size, Arc::new(region));
         Self {
             kind: BackendKind::Local,
-            board: Board::new(region.clone()),
+            slots: SlotArray::new(region.clone()),
             reducer: Reducer::default(),
             channels: (0..size).map(|_| [None, None]).collect(),
             busy: Vec::with_capacity(size),
@@ -81,14 +82,18 @@ impl Engine {
         self.region.exit_reason(peer)
     }
 
-    /// The channel to `peer`, and its bell.
+    /// The channel to `peer`, and its doorbell.
     #[inline]
-    fn channel(&mut self, peer: usize, lane: Lane) -> Result<(&mut Channel, Bell<'_, AtomicU32>)> {
-        let channel = match &mut self.channels[peer][lane as usize] {
+    fn channel(
+        &mut self,
+        peer: usize,
+        traffic: Traffic,
+    ) -> Result<(&mut Channel, Doorbell<'_, AtomicU32>)> {
+        let channel = match &mut self.channels[peer][traffic as usize] {
             Some(channel) => channel,
-            none => none.insert(self.region.open_channel(peer, lane)?),
+            none => none.insert(self.region.open_channel(peer, traffic)?),
         };
-        Ok((channel, self.region.bell(peer)))
+        Ok((channel, self.region.doorbell(peer)))
     }
 
     /// Sends the next frame of an unfinished `message` to `peer`, if there is room. It is `one_way`
@@ -98,8 +103,8 @@ impl Engine {
         let frame = (message.total() / STAGES).next_multiple_of(LEAST_FRAME);
         let body = message.remaining().min(frame.clamp(LEAST_FRAME, MAX_BODY));
         let streamed = one_way && message.total() >= LEAST_STREAMED;
-        let (channel, bell) = self.channel(peer, Lane::Messages)?;
-        channel.try_send(&bell, (message.envelope_len(), body), |head, body| {
+        let (channel, doorbell) = self.channel(peer, Traffic::Messages)?;
+        channel.try_send(&doorbell, (message.envelope_len(), body), |head, body| {
             if !head.is_empty() {
                 message.open(head);
             }
@@ -112,8 +117,8 @@ impl Engine {
     /// Receives the next frame of an unfinished `message` from `peer`, if it has come.
     #[inline]
     pub fn pull(&mut self, peer: usize, message: &mut Incoming<'_>) -> Result<bool> {
-        let (channel, bell) = self.channel(peer, Lane::Messages)?;
-        channel.try_recv(&bell, |head, body| {
+        let (channel, doorbell) = self.channel(peer, Traffic::Messages)?;
+        channel.try_recv(&doorbell, |head, body| {
             if !message.is_open() {
                 message.open(head)?;
             }
@@ -122,11 +127,12 @@ impl Engine {
         })
     }
 
-    /// Sends the start of `bytes` to `peer` on the collectives' lane, and returns how many went.
+    /// Sends the start of `bytes` to `peer` on the collectives' kind of traffic, and returns how many
+    /// went.
     pub fn push_bytes(&mut self, peer: usize, bytes: &[u8]) -> Result<usize> {
         let len = bytes.len().min(MAX_BODY);
-        let (channel, bell) = self.channel(peer, Lane::Collectives)?;
-        let sent = channel.try_send(&bell, (0, len), |_, body| {
+        let (channel, doorbell) = self.channel(peer, Traffic::Collectives)?;
+        let sent = channel.try_send(&doorbell, (0, len), |_, body| {
             copy(body, &bytes[..len]);
             Ok(())
         })?;
@@ -137,8 +143,8 @@ impl Engine {
     /// `room`. Returns its length.
     pub fn pull_bytes(&mut self, peer: usize, room: &mut [u8]) -> Result<usize> {
         let mut len = 0;
-        let (channel, bell) = self.channel(peer, Lane::Collectives)?;
-        channel.try_recv(&bell, |_, body| {
+        let (channel, doorbell) = self.channel(peer, Traffic::Collectives)?;
+        channel.try_recv(&doorbell, |_, body| {
             let too_long = || Error::backend("a peer sent more than the ranks had agreed");
             copy(room.get_mut(..body.len()).ok_or_else(too_long)?, body);
             len = body.len();
@@ -162,8 +168,8 @@ impl Backend for Engine {
     }
 
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
-        let Self { board, reducer, region, .. } = self;
-        Collective { board, reducer, size: region.geometry.size, rank: region.rank, call, wait }
+        let Self { slots, reducer, region, .. } = self;
+        Collective { slots, reducer, size: region.geometry.size, rank: region.rank, call, wait }
             .run(buffers)
     }
 

@@ -98,7 +98,7 @@ impl Awaited for Exchange<'_, '_, '_> {
             let has_news = self.awaited().filter(|&rank| region.has_left(rank)).count() > self.lost;
             Some(self.poll()).filter(|found| has_news || !matches!(found, Ok(Progress::Blocked)))
         };
-        region.bell(region.rank).sleep_unless(limit, look).unwrap_or(Ok(Progress::Blocked))
+        region.doorbell(region.rank).sleep_unless(limit, look).unwrap_or(Ok(Progress::Blocked))
     }
 
     fn missing(&mut self) -> Vec<MissingRank> {

@@ -1,23 +1,21 @@
 //! The shared-memory engine, which is the `local` backend and MPI's path within a machine.
 //! Internal: programs depend on `comm-api`.
 //!
-//! - `arena`: one sparse memory file for all of a job's ranks on a machine. `node` is a rank's seat in it,
+//! - `arena`: one sparse memory file for all of a job's ranks on a machine. `node` is a rank's hold on it,
 //!   `join` hands it to other processes, and `survey` tells which ones it can reach.
-//! - `region`: one group's share of that file, laid out as posts, slots and channels.
+//! - `region`: one group's share of that file, laid out as statuses, slots and channels.
 //! - `protocol`: who may touch which slot when, and how sleepers are woken. `model` runs the
 //!   code that uses it under loom.
-//! - `board` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
+//! - `slots` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
 //! - `channel` and `exchange`: a queue for each pair of ranks, and messages over them.
 //! - `engine`: the [`Backend`] that ties these together.
 //!
 //! `unsafe` is confined to `mapping`, `liveness`, `copy`, `join::credentials`,
-//! and the borrows of slots in `board` and `channel`.
+//! and the borrows of slots in `slots` and `channel`.
 
 #![deny(unsafe_code)]
 
 mod arena;
-#[allow(unsafe_code)]
-mod board;
 #[allow(unsafe_code)]
 mod channel;
 mod collectives;
@@ -36,6 +34,8 @@ mod model;
 mod node;
 mod protocol;
 mod region;
+#[allow(unsafe_code)]
+mod slots;
 mod survey;
 
 pub use engine::Engine;

@@ -12,11 +12,15 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use crate::mapping::Mapping;
 
-fn control(file: BorrowedFd<'_>, command: libc::c_int, seat: usize) -> io::Result<libc::flock> {
+fn control(
+    file: BorrowedFd<'_>,
+    command: libc::c_int,
+    local_rank: usize,
+) -> io::Result<libc::flock> {
     // SAFETY: `flock` holds only integers, for which zeros are valid.
     let mut lock: libc::flock = unsafe { std::mem::zeroed() };
     (lock.l_type, lock.l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
-    (lock.l_start, lock.l_len) = (seat as _, 1);
+    (lock.l_start, lock.l_len) = (local_rank as _, 1);
     // SAFETY: all commands that reach here take a pointer to one `flock`, and do not keep it.
     match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
         -1 => Err(io::Error::last_os_error()),
@@ -27,22 +31,24 @@ fn control(file: BorrowedFd<'_>, command: libc::c_int, seat: usize) -> io::Resul
 /// Holds a process's lock until it is dropped, or the file is closed.
 pub(crate) struct Lock(#[expect(dead_code, reason = "only its drop matters")] Option<Mapping>);
 
-/// Takes the lock of `seat`. Fails if another process has it.
-pub(crate) fn take(file: BorrowedFd<'_>, seat: usize) -> io::Result<Lock> {
+/// Takes the lock of `local_rank`. Fails if another process has it.
+pub(crate) fn take(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<Lock> {
     let mapped = || {
         let own = File::options()
             .read(true)
             .write(true)
             .open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-        control(own.as_fd(), libc::F_OFD_SETLK, seat)?;
+        control(own.as_fd(), libc::F_OFD_SETLK, local_rank)?;
         Mapping::new(own.as_fd(), 0, 1)?.hidden_from_children()
     };
     // Without `/proc`, a record lock, which the process drops if it closes any descriptor of the file.
-    let held = mapped().map(Some).or_else(|_| control(file, libc::F_SETLK, seat).map(|_| None));
+    let held =
+        mapped().map(Some).or_else(|_| control(file, libc::F_SETLK, local_rank).map(|_| None));
     held.map(Lock)
 }
 
-/// Whether it is certain that no other process holds `seat`.
-pub(crate) fn is_vacant(file: BorrowedFd<'_>, seat: usize) -> bool {
-    control(file, libc::F_GETLK, seat).is_ok_and(|lock| i32::from(lock.l_type) == libc::F_UNLCK)
+/// Whether it is certain that no other process holds `local_rank`.
+pub(crate) fn is_vacant(file: BorrowedFd<'_>, local_rank: usize) -> bool {
+    control(file, libc::F_GETLK, local_rank)
+        .is_ok_and(|lock| i32::from(lock.l_type) == libc::F_UNLCK)
 }

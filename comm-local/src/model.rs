@@ -17,11 +17,11 @@ use loom::sync::atomic::{AtomicU32, AtomicU64};
 use loom::sync::{Condvar, Mutex};
 
 use crate::Node;
-use crate::board::Board;
 use crate::channel::Channel;
 use crate::mapping::Memory;
-use crate::protocol::{Bell, Word};
+use crate::protocol::{Doorbell, Word};
 use crate::region::Region;
+use crate::slots::SlotArray;
 
 /// An atomic with the kernel's side of a futex.
 #[derive(Default)]
@@ -138,8 +138,11 @@ fn check(size: usize, preemptions: usize, body: fn(&Arc<Region<Model>>)) {
         });
         let offset = nodes[0].reserve(size).unwrap();
         let attach = |(rank, node): (usize, &Arc<Node>)| {
-            let (seats, pace) = ((0..size).collect(), Pace::default());
-            Arc::new(Region::over(memory.clone(), node.clone(), offset, seats, rank, pace).unwrap())
+            let (local_ranks, pace) = ((0..size).collect(), Pace::default());
+            Arc::new(
+                Region::over(memory.clone(), node.clone(), offset, local_ranks, rank, pace)
+                    .unwrap(),
+            )
         };
         // Leaked by a failure, after which loom must not be called.
         let regions = ManuallyDrop::new(Vec::from_iter(nodes.iter().enumerate().map(attach)));
@@ -169,7 +172,7 @@ impl<T> SameThread<T> {
 
 /// One call of `rounds` rounds, in each of which every rank reads what every other wrote.
 fn call(
-    board: &mut Board<Model>,
+    slots: &mut SlotArray<Model>,
     region: &Region<Model>,
     call: u64,
     rounds: usize,
@@ -178,7 +181,7 @@ fn call(
     let (wait, byte) =
         (Wait::new(&"a call", region.rank, &settings), |index, rank| (10 * index + rank) as u8);
     // Too long to share the header's line, so that two ranks trade their payload areas.
-    board.run(Fingerprint { call, shape: 0 }, (rounds, 64), &wait, |step| {
+    slots.run(Fingerprint { call, shape: 0 }, (rounds, 64), &wait, |step| {
         for peer in (0..region.geometry.size).filter(|_| step.index > 0) {
             assert_eq!(step.inbox.read(peer, 63, 1), [byte(step.index - 1, peer)]);
         }
@@ -189,30 +192,30 @@ fn call(
 #[test]
 fn two_ranks_reuse_their_slots() {
     check(2, 3, |region| {
-        assert_eq!(call(&mut Board::new(region.clone()), region, 1, 3).unwrap(), Verdict::Done);
+        assert_eq!(call(&mut SlotArray::new(region.clone()), region, 1, 3).unwrap(), Verdict::Done);
     });
 }
 
 #[test]
 fn a_disagreement_is_seen_by_both_and_the_next_call_works() {
     check(2, 2, |region| {
-        let mut board = Board::new(region.clone());
-        assert_eq!(call(&mut board, region, region.rank as u64, 2).unwrap(), Verdict::Differ);
-        assert_eq!(call(&mut board, region, 7, 1).unwrap(), Verdict::Done);
+        let mut slots = SlotArray::new(region.clone());
+        assert_eq!(call(&mut slots, region, region.rank as u64, 2).unwrap(), Verdict::Differ);
+        assert_eq!(call(&mut slots, region, 7, 1).unwrap(), Verdict::Done);
     });
 }
 
 #[test]
 fn the_last_of_three_ranks_wakes_the_others() {
     check(3, 2, |region| {
-        assert_eq!(call(&mut Board::new(region.clone()), region, 1, 1).unwrap(), Verdict::Done);
+        assert_eq!(call(&mut SlotArray::new(region.clone()), region, 1, 1).unwrap(), Verdict::Done);
     });
 }
 
 #[test]
 fn a_rank_that_leaves_after_a_call_is_not_lost_to_it() {
     check(2, 2, |region| {
-        assert_eq!(call(&mut Board::new(region.clone()), region, 1, 1).unwrap(), Verdict::Done);
+        assert_eq!(call(&mut SlotArray::new(region.clone()), region, 1, 1).unwrap(), Verdict::Done);
         region.leave(&ExitReason::new("done"));
     });
 }
@@ -222,7 +225,7 @@ fn a_rank_that_leaves_before_a_call_wakes_its_peer() {
     check(2, 3, |region| match region.rank {
         0 => region.leave(&ExitReason::new("done")),
         _ => {
-            let error = call(&mut Board::new(region.clone()), region, 1, 1).unwrap_err();
+            let error = call(&mut SlotArray::new(region.clone()), region, 1, 1).unwrap_err();
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[0][..]));
         }
     });
@@ -235,8 +238,8 @@ fn a_channel_that_fills_up_loses_nothing() {
     check(2, 1, |region| {
         let mut channel = Channel::new(region.memory.clone(), region.rank == 1);
         // The channel has the low offsets.
-        let bell = |rank| Bell(region.memory.word(usize::MAX - rank));
-        let (own, other) = (bell(region.rank), bell(1 - region.rank));
+        let doorbell = |rank| Doorbell(region.memory.word(usize::MAX - rank));
+        let (own, other) = (doorbell(region.rank), doorbell(1 - region.rank));
         for frame in 0..FRAMES {
             let mut attempt = || match region.rank {
                 0 => channel.try_send(&other, (8, LONGEST), |head, body| {
@@ -258,7 +261,7 @@ fn a_channel_that_fills_up_loses_nothing() {
 #[should_panic(expected = "Causality violation")]
 fn the_model_catches_a_slot_that_is_refilled_too_soon() {
     check(2, 2, |region| {
-        // A second board starts again at the first round's slot, which the peer may be reading.
-        (0..2).for_each(|_| _ = call(&mut Board::new(region.clone()), region, 1, 1));
+        // A second slot array starts again at the first round's slot, which the peer may be reading.
+        (0..2).for_each(|_| _ = call(&mut SlotArray::new(region.clone()), region, 1, 1));
     });
 }

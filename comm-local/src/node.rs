@@ -1,4 +1,4 @@
-//! Each rank's seat in its machine's shared memory: whether it is alive, and what it is stalled in.
+//! Each rank's record in its machine's shared memory: whether it is alive, and what it is stalled in.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -11,8 +11,8 @@ use comm_core::{Error, ErrorKind, Result};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::arena::{
-    ACTIVITY_AT, ACTIVITY_BYTES, Arena, CPU_WORDS, CPUS_AT, FIRST_SEAT_AT, FREED_AT, SEAT_BYTES,
-    UNUSED_FROM_AT, failed, header_len,
+    ACTIVITY_AT, ACTIVITY_BYTES, Arena, CPU_WORDS, CPUS_AT, FIRST_RECORD_AT, FREED_AT,
+    RECORD_BYTES, UNUSED_FROM_AT, failed, header_len,
 };
 use crate::liveness;
 use crate::mapping::Memory;
@@ -35,7 +35,7 @@ static TOKEN: LazyLock<u64> = LazyLock::new(|| nonce() | 1);
 /// ```
 pub struct Node {
     arena: Arc<Arena>,
-    seat: usize,
+    local_rank: usize,
     /// `None` for a thread, whose peers share its fate.
     _alive: Option<liveness::Lock>,
     /// The offsets of the ranges that this rank may use again, by their groups' size.
@@ -43,90 +43,93 @@ pub struct Node {
 }
 
 impl Node {
-    /// A seat for each of `seats` threads.
-    pub(crate) fn for_threads(seats: usize) -> Result<Vec<Self>> {
-        let arena = Arc::new(Arena::create(seats)?);
-        (0..seats).map(|seat| Self::sit(arena.clone(), seat, false)).collect()
+    /// One for each of `size` threads.
+    pub(crate) fn for_threads(size: usize) -> Result<Vec<Self>> {
+        let arena = Arc::new(Arena::create(size)?);
+        (0..size).map(|local_rank| Self::enter(arena.clone(), local_rank, false)).collect()
     }
 
-    /// Makes the file, and takes the first seat.
-    pub(crate) fn host(seats: usize) -> Result<Self> {
-        Self::sit(Arc::new(Arena::create(seats)?), 0, true)
+    /// Makes the file, and joins it as the first rank.
+    pub(crate) fn create(size: usize) -> Result<Self> {
+        Self::enter(Arc::new(Arena::create(size)?), 0, true)
     }
 
-    /// Takes a seat in the host's file.
-    pub(crate) fn guest(file: OwnedFd, seat: usize, seats: usize) -> Result<Self> {
-        Self::sit(Arc::new(Arena::open(file, seats)?), seat, true)
+    /// Joins the file that the first rank has made.
+    pub(crate) fn open(file: OwnedFd, local_rank: usize, size: usize) -> Result<Self> {
+        Self::enter(Arc::new(Arena::open(file, size)?), local_rank, true)
     }
 
-    fn sit(arena: Arc<Arena>, seat: usize, is_process: bool) -> Result<Self> {
-        let mut node = Self { arena, seat, _alive: None, spare: Mutex::default() };
-        if node.is_seated(seat) {
-            let cause = format!("two processes claim to be rank {seat} on this machine");
+    fn enter(arena: Arc<Arena>, local_rank: usize, is_process: bool) -> Result<Self> {
+        let mut node = Self { arena, local_rank, _alive: None, spare: Mutex::default() };
+        if node.has_joined(local_rank) {
+            let cause = format!("two processes claim to be rank {local_rank} on this machine");
             return Err(Error::new(ErrorKind::Launch, cause));
         }
-        let alive = is_process.then(|| liveness::take(node.file(), seat)).transpose();
+        let alive = is_process.then(|| liveness::take(node.file(), local_rank)).transpose();
         node._alive = alive.map_err(|error| failed("lock", error))?;
         let cpus = sched_getaffinity(None).unwrap_or_default();
         for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| cpus.is_set(cpu)) {
             node.arena.header.u64(CPUS_AT + cpu / 64 * 8).fetch_or(1 << (cpu % 64), Relaxed);
         }
-        // Pairs with `token`: whoever sees the seat taken sees the CPUs, and finds the lock held.
-        node.arena.header.u64(FIRST_SEAT_AT + seat * SEAT_BYTES).store(*TOKEN, Release);
+        // Pairs with `token`: whoever sees the rank joined sees the CPUs, and finds the lock held.
+        node.arena.header.u64(FIRST_RECORD_AT + local_rank * RECORD_BYTES).store(*TOKEN, Release);
         Ok(node)
     }
 
     /// This rank's index among the job's ranks on this machine.
-    pub(crate) fn seat(&self) -> usize {
-        self.seat
+    pub(crate) fn local_rank(&self) -> usize {
+        self.local_rank
     }
 
-    pub(crate) fn seats(&self) -> usize {
-        self.arena.seats
+    pub(crate) fn size(&self) -> usize {
+        self.arena.size
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
         self.arena.file.as_fd()
     }
 
-    fn token(&self, seat: usize) -> u64 {
-        self.arena.header.u64(FIRST_SEAT_AT + seat * SEAT_BYTES).load(Acquire)
+    fn token(&self, local_rank: usize) -> u64 {
+        self.arena.header.u64(FIRST_RECORD_AT + local_rank * RECORD_BYTES).load(Acquire)
     }
 
-    pub(crate) fn is_seated(&self, seat: usize) -> bool {
-        self.token(seat) != 0
+    pub(crate) fn has_joined(&self, local_rank: usize) -> bool {
+        self.token(local_rank) != 0
     }
 
-    pub(crate) fn is_dead(&self, seat: usize) -> bool {
-        ![0, *TOKEN].contains(&self.token(seat)) && liveness::is_vacant(self.file(), seat)
+    pub(crate) fn is_dead(&self, local_rank: usize) -> bool {
+        ![0, *TOKEN].contains(&self.token(local_rank))
+            && liveness::is_vacant(self.file(), local_rank)
     }
 
     /// Whether the ranks outnumber the CPUs that they have between them, so that spinning only delays
     /// the rank that is awaited.
     pub(crate) fn is_crowded(&self) -> bool {
         let word = |index| self.arena.header.u64(CPUS_AT + 8 * index).load(Relaxed);
-        (0..CPU_WORDS).map(|index| word(index).count_ones() as usize).sum::<usize>() < self.seats()
+        (0..CPU_WORDS).map(|index| word(index).count_ones() as usize).sum::<usize>() < self.size()
     }
 
     pub(crate) fn report(&self, activity: &str) {
-        let at = FIRST_SEAT_AT + self.seat * SEAT_BYTES + ACTIVITY_AT;
+        let at = FIRST_RECORD_AT + self.local_rank * RECORD_BYTES + ACTIVITY_AT;
         self.arena.header.write_text(at, ACTIVITY_BYTES, activity);
     }
 
-    pub(crate) fn activity(&self, seat: usize) -> String {
-        self.arena.header.read_text(FIRST_SEAT_AT + seat * SEAT_BYTES + ACTIVITY_AT, ACTIVITY_BYTES)
+    pub(crate) fn activity(&self, local_rank: usize) -> String {
+        self.arena
+            .header
+            .read_text(FIRST_RECORD_AT + local_rank * RECORD_BYTES + ACTIVITY_AT, ACTIVITY_BYTES)
     }
 
-    /// The offset of the group of all seats.
+    /// The offset of the group of all the machine's ranks.
     pub(crate) fn first_offset(&self) -> u64 {
-        header_len(self.seats()) as u64
+        header_len(self.size()) as u64
     }
 
     /// The offset of a range of zeros for a group of `size` ranks, of which this rank will be the first.
     pub fn reserve(&self, size: usize) -> Result<u64> {
         let mut spare = lock(&self.spare);
         // Pairs with `recycle`. Taking the whole list at once leaves no room for an ABA race.
-        let mut offset = self.freed(self.seat).swap(0, Acquire);
+        let mut offset = self.freed(self.local_rank).swap(0, Acquire);
         while offset != 0 {
             let range = self.arena.peek(offset)?;
             let [next, size] = [NEXT_AT, SIZE_AT].map(|at| range.u64(at).swap(0, Relaxed));
@@ -138,21 +141,21 @@ impl Node {
         Ok(spare.get_mut(&size).and_then(Vec::pop).unwrap_or_else(unused))
     }
 
-    /// Gives a range that every rank has left back to the seat that reserved it. One that cannot be
+    /// Gives a range that every rank has left back to the rank that reserved it. One that cannot be
     /// cleared is not used again.
-    pub(crate) fn recycle(&self, offset: u64, geometry: Geometry, seat: usize) {
+    pub(crate) fn recycle(&self, offset: u64, geometry: Geometry, local_rank: usize) {
         let cleared = self.arena.clear(offset, geometry.span());
         let Ok(range) = cleared.and_then(|()| self.arena.peek(offset)) else { return };
         range.set_u64(SIZE_AT, geometry.size as u64);
-        _ = self.freed(seat).fetch_update(Release, Relaxed, |next| {
+        _ = self.freed(local_rank).fetch_update(Release, Relaxed, |next| {
             range.set_u64(NEXT_AT, next);
             Some(offset)
         });
     }
 
     /// The head of a list that is linked through the first words of its ranges.
-    fn freed(&self, seat: usize) -> &AtomicU64 {
-        self.arena.header.u64(FIRST_SEAT_AT + seat * SEAT_BYTES + FREED_AT)
+    fn freed(&self, local_rank: usize) -> &AtomicU64 {
+        self.arena.header.u64(FIRST_RECORD_AT + local_rank * RECORD_BYTES + FREED_AT)
     }
 
     pub(crate) fn arena(&self) -> &Arena {
@@ -166,14 +169,14 @@ mod tests {
 
     #[test]
     fn a_foreign_file_or_another_size_is_refused() {
-        let refusal = |file, seats| Node::guest(file, 1, seats).err().unwrap().to_string();
+        let refusal = |file, size| Node::open(file, 1, size).err().unwrap().to_string();
         let plain = std::fs::File::open("/dev/null").unwrap().into();
         assert!(refusal(plain, 2).contains("not this job's shared memory"));
 
-        let host = Node::host(2).unwrap();
+        let host = Node::create(2).unwrap();
         let file = || host.file().try_clone_to_owned().unwrap();
         assert!(refusal(file(), 3).contains("counts 2 ranks on this machine, this rank 3"));
-        let _guest = Node::guest(file(), 1, 2).unwrap();
+        let _guest = Node::open(file(), 1, 2).unwrap();
         assert!(refusal(file(), 2).contains("two processes claim to be rank 1"));
         host.arena.header.u64(crate::arena::MAGIC_AT).store(7, Relaxed);
         assert!(refusal(file(), 2).contains("another version"));

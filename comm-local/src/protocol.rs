@@ -1,23 +1,25 @@
 //! The shared-memory protocol. It is generic over its atomics, so that loom checks this very code.
 //!
 //! **Collectives** run in rounds. Each rank has two slots and uses them in turn. In a round it fills
-//! its slot, stamps it with the round's number, waits until every rank's slot has that stamp, and then
-//! reads what it needs. It fills that slot again two rounds later. By then it has seen every rank's
-//! stamp for the round between, which each gave only after it had finished reading. So no closing
-//! barrier is needed, and a small collective is one cache line written and one read from each peer.
+//! its slot, marks it with the round's number, waits until every rank's slot has that sequence number,
+//! and then reads what it needs. It fills that slot again two rounds later. By then it has seen every
+//! rank's sequence number for the round between, which each gave only after it had finished reading. So
+//! no closing barrier is needed, and a small collective is one cache line written and one read from
+//! each peer.
 //!
-//! Once all stamps of a round are seen, everybody's other slot is free, not just one's own. Two ranks use
-//! that to trade payload areas at each reuse, so that each writes the lines that it has just read and
-//! still has in its cache. That halves the traffic between their cores.
+//! Once all sequence numbers of a round are seen, everybody's other slot is free, not just one's own.
+//! Two ranks use that to trade payload areas at each reuse, so that each writes the lines that it has
+//! just read and still has in its cache. That halves the traffic between their cores.
 //!
-//! **Messages** use a ring of cells for each ordered pair. The sender fills a cell and stamps it with
+//! **Messages** use a ring of cells for each ordered pair. The sender fills a cell and marks it with
 //! its count of cells sent; the receiver reads it and raises its count of cells taken, which the sender
 //! looks at only when the ring seems full.
 //!
-//! **Sleep.** A rank that has waited long raises its bell, looks once more, and sleeps on the bell. A
-//! rank that has stored something looks at the bell after. A fence on each side makes sure that the
-//! sleeper sees the store or the other sees the bell. In a round, only a rank that finds it complete
-//! straight after its own stamp rings; by the same fences, the last to stamp is such a rank.
+//! **Sleep.** A rank that has waited long arms its doorbell, a futex, looks once more, and sleeps. A
+//! rank that has stored something then rings the doorbell if it is armed. A fence on each side makes
+//! sure that the sleeper sees the store or the other sees the doorbell armed. In a round, only a rank
+//! that finds it complete straight after publishing rings; by the same fences, the last to publish is
+//! such a rank.
 //!
 //! Counts wrap, and are compared only for equality or by difference.
 
@@ -75,9 +77,9 @@ impl Word for AtomicU32 {
 }
 
 /// Where one rank sleeps. It is 1 while the rank may be asleep.
-pub(crate) struct Bell<'a, W>(pub &'a W);
+pub(crate) struct Doorbell<'a, W>(pub &'a W);
 
-impl<W: Word> Bell<'_, W> {
+impl<W: Word> Doorbell<'_, W> {
     /// Sleeps unless `look` finds something, and returns what it found.
     pub fn sleep_unless<T>(&self, limit: Duration, look: impl FnOnce() -> Option<T>) -> Option<T> {
         self.0.swap(1);
@@ -106,25 +108,26 @@ pub(crate) const SLOTS: usize = 2;
 pub(crate) struct Round(u32);
 
 impl Round {
-    /// The slot of the round last stamped: peers' may be read once [`has`](Self::has) holds for all.
+    /// The slot of the round last entered: peers' may be read once [`has`](Self::has) holds for all.
     #[inline]
     pub fn slot(self) -> usize {
         self.0 as usize % SLOTS
     }
 
-    /// The rank in whose slot `writer`'s payload is in this round. Its stamp is always in its own.
+    /// The rank in whose slot `writer`'s payload is in this round. Its sequence number is always in its
+    /// own.
     #[inline]
     pub fn home(self, writer: usize, size: usize) -> usize {
         if size == 2 { writer ^ (self.0 as usize / SLOTS % 2) } else { writer }
     }
 
-    /// The round whose slot this rank may fill once it has seen all stamps of this one.
+    /// The round whose slot this rank may fill once it has seen all sequence numbers of this one.
     #[inline]
     pub fn next(self) -> Self {
         Self(self.0.wrapping_add(1))
     }
 
-    /// Enters the next round by stamping `own`, its slot in the [next](Self::next) round.
+    /// Enters the next round by publishing its number in `own`, its slot in the [next](Self::next) round.
     #[inline]
     pub fn enter<W: Word>(&mut self, own: &W) {
         *self = self.next();
@@ -134,8 +137,8 @@ impl Round {
     }
 
     #[inline]
-    pub fn has(self, stamp: &impl Word) -> bool {
-        stamp.get(Acquire) == self.0
+    pub fn has(self, sequence: &impl Word) -> bool {
+        sequence.get(Acquire) == self.0
     }
 }
 
@@ -162,10 +165,10 @@ impl<const CELLS: u32> Producer<CELLS> {
     }
 
     #[inline]
-    pub fn publish<W: Word>(&mut self, stamp: &W, receiver: &Bell<'_, W>) {
+    pub fn publish<W: Word>(&mut self, sequence: &W, receiver: &Doorbell<'_, W>) {
         self.sent = self.sent.wrapping_add(1);
         // Pairs with `Consumer::is_filled`.
-        stamp.set(self.sent, Release);
+        sequence.set(self.sent, Release);
         W::fence();
         receiver.ring();
     }
@@ -185,12 +188,12 @@ impl<const CELLS: u32> Consumer<CELLS> {
     }
 
     #[inline]
-    pub fn is_filled(&self, stamp: &impl Word) -> bool {
-        stamp.get(Acquire) == self.taken.wrapping_add(1)
+    pub fn is_filled(&self, sequence: &impl Word) -> bool {
+        sequence.get(Acquire) == self.taken.wrapping_add(1)
     }
 
     #[inline]
-    pub fn release<W: Word>(&mut self, taken: &W, sender: &Bell<'_, W>) {
+    pub fn release<W: Word>(&mut self, taken: &W, sender: &Doorbell<'_, W>) {
         self.taken = self.taken.wrapping_add(1);
         taken.set(self.taken, Release);
         W::fence();

@@ -1,6 +1,6 @@
-//! One group's range of the shared file, and what each rank posts there about itself.
+//! One group's range of the shared file, and what each rank says there about itself.
 //!
-//! The range holds a post for each rank, then two slots for each rank, then two channels for each
+//! The range holds a status for each rank, then two slots for each rank, then two channels for each
 //! pair. Channels are mapped on first use, so memory grows with the pairs that really talk.
 
 use std::sync::Arc;
@@ -12,12 +12,12 @@ use comm_core::wait::{ExitReason, MissingRank, Pace};
 use comm_core::{Error, Result};
 
 use crate::Node;
-use crate::channel::{CHANNEL_BYTES, Channel, Lane};
+use crate::channel::{CHANNEL_BYTES, Channel, Traffic};
 use crate::mapping::{GRANULE, Mapping, Memory};
-use crate::protocol::{Bell, Round, SLOTS, Word};
+use crate::protocol::{Doorbell, Round, SLOTS, Word};
 
 /// Slots and cells begin with a header this long: one cache line.
-pub(crate) const LINE: usize = 64;
+pub(crate) const CACHE_LINE: usize = 64;
 
 /// The header's own fields take this much, and a payload that fits in the rest shares its line.
 pub(crate) const FIELDS: usize = 16;
@@ -25,12 +25,12 @@ pub(crate) const FIELDS: usize = 16;
 /// The count of ranks that have let go of the region.
 const RELEASED_AT: usize = 0;
 
-// A post: the rank's bell, its state and whether it has attached, then its reason for leaving.
-const FIRST_POST_AT: usize = 2 * LINE;
+// A status: the rank's doorbell, its state and whether it has attached, then its reason for leaving.
+const FIRST_STATUS_AT: usize = 2 * CACHE_LINE;
 const STATE_AT: usize = 4;
 const ATTACHED_AT: usize = 8;
-const REASON_AT: usize = LINE;
-const POST_BYTES: usize = 1024;
+const REASON_AT: usize = CACHE_LINE;
+const STATUS_BYTES: usize = 1024;
 
 const PRESENT: u32 = 0;
 
@@ -45,22 +45,22 @@ pub(crate) struct Geometry {
 
 impl Geometry {
     pub fn of(size: usize) -> Self {
-        let slots_at = FIRST_POST_AT + size * POST_BYTES;
-        Self { size, capacity: (256 << 10).max(size * 2 * LINE), slots_at }
+        let slots_at = FIRST_STATUS_AT + size * STATUS_BYTES;
+        Self { size, capacity: (256 << 10).max(size * 2 * CACHE_LINE), slots_at }
     }
 
     /// Two lines apart, since CPUs fetch lines in pairs.
     #[inline]
     pub fn slot_at(self, rank: usize, slot: usize) -> usize {
-        self.slots_at + (rank * SLOTS + slot) * (2 * LINE + self.capacity)
+        self.slots_at + (rank * SLOTS + slot) * (2 * CACHE_LINE + self.capacity)
     }
 
     /// Where `writer`'s payload of `len` bytes is in `round`.
     #[inline]
     pub fn payload_at(self, writer: usize, round: Round, len: usize) -> usize {
-        match len <= LINE - FIELDS {
+        match len <= CACHE_LINE - FIELDS {
             true => self.slot_at(writer, round.slot()) + FIELDS,
-            false => self.slot_at(round.home(writer, self.size), round.slot()) + 2 * LINE,
+            false => self.slot_at(round.home(writer, self.size), round.slot()) + 2 * CACHE_LINE,
         }
     }
 
@@ -68,8 +68,8 @@ impl Geometry {
         self.slot_at(self.size, 0).next_multiple_of(GRANULE)
     }
 
-    fn channel_at(self, low: usize, high: usize, lane: usize) -> u64 {
-        let index = (low as u64 * self.size as u64 + high as u64) * 2 + lane as u64;
+    fn channel_at(self, low: usize, high: usize, traffic: usize) -> u64 {
+        let index = (low as u64 * self.size as u64 + high as u64) * 2 + traffic as u64;
         self.channels_at() as u64 + index * CHANNEL_BYTES as u64
     }
 
@@ -85,22 +85,28 @@ pub(crate) struct Region<M: Memory = Mapping> {
     pub memory: Arc<M>,
     pub geometry: Geometry,
     pub rank: usize,
-    /// Each rank's seat in the node.
-    pub seats: Vec<usize>,
+    /// Each rank's index in the node.
+    pub local_ranks: Vec<usize>,
     pub pace: Pace,
     offset: u64,
 }
 
 impl Region {
-    pub fn attach(node: Arc<Node>, offset: u64, seats: Vec<usize>, rank: usize) -> Result<Self> {
-        let memory = node.arena().map(offset, Geometry::of(seats.len()).channels_at())?;
+    pub fn attach(
+        node: Arc<Node>,
+        offset: u64,
+        local_ranks: Vec<usize>,
+        rank: usize,
+    ) -> Result<Self> {
+        let memory = node.arena().map(offset, Geometry::of(local_ranks.len()).channels_at())?;
         let spins = if node.is_crowded() { 0 } else { 500 };
         let pace = Pace { spins, patience: Duration::from_millis(1) };
-        Self::over(memory, node, offset, seats, rank, pace)
+        Self::over(memory, node, offset, local_ranks, rank, pace)
     }
 
-    pub fn open_channel(&self, peer: usize, lane: Lane) -> Result<Channel> {
-        let at = self.geometry.channel_at(self.rank.min(peer), self.rank.max(peer), lane as usize);
+    pub fn open_channel(&self, peer: usize, traffic: Traffic) -> Result<Channel> {
+        let at =
+            self.geometry.channel_at(self.rank.min(peer), self.rank.max(peer), traffic as usize);
         Ok(Channel::new(
             self.node.arena().map(self.offset.saturating_add(at), CHANNEL_BYTES)?,
             self.rank > peer,
@@ -114,54 +120,66 @@ impl<M: Memory> Region<M> {
         memory: Arc<M>,
         node: Arc<Node>,
         offset: u64,
-        seats: Vec<usize>,
+        local_ranks: Vec<usize>,
         rank: usize,
         pace: Pace,
     ) -> Result<Self> {
-        if memory.word(Self::post_at(rank) + ATTACHED_AT).swap(1) != 0 {
+        if memory.word(Self::status_at(rank) + ATTACHED_AT).swap(1) != 0 {
             return Err(Error::backend(format!(
                 "rank {rank} has joined this group's shared memory twice"
             )));
         }
-        Ok(Self { node, memory, geometry: Geometry::of(seats.len()), rank, seats, pace, offset })
+        Ok(Self {
+            node,
+            memory,
+            geometry: Geometry::of(local_ranks.len()),
+            rank,
+            local_ranks,
+            pace,
+            offset,
+        })
     }
 
     #[inline]
-    fn post_at(rank: usize) -> usize {
-        FIRST_POST_AT + rank * POST_BYTES
+    fn status_at(rank: usize) -> usize {
+        FIRST_STATUS_AT + rank * STATUS_BYTES
     }
 
     #[inline]
-    pub fn bell(&self, rank: usize) -> Bell<'_, M::Word> {
-        Bell(self.memory.word(Self::post_at(rank)))
+    pub fn doorbell(&self, rank: usize) -> Doorbell<'_, M::Word> {
+        Doorbell(self.memory.word(Self::status_at(rank)))
     }
 
     #[inline]
     pub fn ring_all(&self) {
-        (0..self.geometry.size).for_each(|rank| self.bell(rank).ring());
+        (0..self.geometry.size).for_each(|rank| self.doorbell(rank).ring());
     }
 
     /// Whether `rank` has said that it is leaving. Pairs with `leave`.
     pub fn has_left(&self, rank: usize) -> bool {
-        self.memory.word(Self::post_at(rank) + STATE_AT).get(Acquire) != PRESENT
+        self.memory.word(Self::status_at(rank) + STATE_AT).get(Acquire) != PRESENT
     }
 
     /// Why `rank` will store nothing more, if that is so. All that it did store is visible after this.
     pub fn exit_reason(&self, rank: usize) -> Option<ExitReason> {
-        let (post, dead) = (Self::post_at(rank), self.node.is_dead(self.seats[rank]));
+        let (status, dead) = (Self::status_at(rank), self.node.is_dead(self.local_ranks[rank]));
         // Pairs with `leave`.
-        let state = self.memory.word(post + STATE_AT).get(Acquire);
-        let reason = || self.memory.read_text(post + REASON_AT, POST_BYTES - REASON_AT);
+        let state = self.memory.word(status + STATE_AT).get(Acquire);
+        let reason = || self.memory.read_text(status + REASON_AT, STATUS_BYTES - REASON_AT);
         ExitReason::from_code(state, reason)
             .or_else(|| dead.then(|| ExitReason::new(ExitReason::KILLED)))
     }
 
     /// Tells the peers that this rank will store nothing more. Only the first reason counts.
     pub fn leave(&self, exit_reason: &ExitReason) {
-        let post = Self::post_at(self.rank);
-        let state = self.memory.word(post + STATE_AT);
+        let status = Self::status_at(self.rank);
+        let state = self.memory.word(status + STATE_AT);
         if state.get(Acquire) == PRESENT {
-            self.memory.write_text(post + REASON_AT, POST_BYTES - REASON_AT, &exit_reason.reason);
+            self.memory.write_text(
+                status + REASON_AT,
+                STATUS_BYTES - REASON_AT,
+                &exit_reason.reason,
+            );
             // Pairs with `exit reason`: it publishes the reason, and all that this rank has stored.
             state.set(exit_reason.code(), Release);
             M::Word::fence();
@@ -170,7 +188,7 @@ impl<M: Memory> Region<M> {
     }
 
     pub fn missing(&self, rank: usize) -> MissingRank {
-        MissingRank::stalled_in(rank, &self.node.activity(self.seats[rank]))
+        MissingRank::stalled_in(rank, &self.node.activity(self.local_ranks[rank]))
     }
 }
 
@@ -181,8 +199,8 @@ impl Monitor for Region {
 
     fn killed(&self) -> Option<usize> {
         // A rank says that it is leaving before it ends, so look for that after seeing it dead.
-        (0..self.seats.len())
-            .find(|&rank| self.node.is_dead(self.seats[rank]) && !self.has_left(rank))
+        (0..self.local_ranks.len())
+            .find(|&rank| self.node.is_dead(self.local_ranks[rank]) && !self.has_left(rank))
     }
 
     fn aborted(&self) -> Vec<(usize, ExitReason)> {
@@ -200,7 +218,7 @@ impl<M: Memory> Drop for Region<M> {
     fn drop(&mut self) {
         self.leave(&ExitReason::new(ExitReason::DROPPED));
         if self.memory.word(RELEASED_AT).increment() as usize == self.geometry.size {
-            self.node.recycle(self.offset, self.geometry, self.seats[0]);
+            self.node.recycle(self.offset, self.geometry, self.local_ranks[0]);
         }
     }
 }

@@ -36,14 +36,14 @@ impl Node {
         if rank >= size {
             return Err(Error::invalid(format!("there is no rank {rank} among {size}")));
         } else if size == 1 {
-            return Self::host(1);
+            return Self::create(1);
         }
         let group = &Group::new(job, size);
         let (node, listeners) = if rank == 0 {
             let listeners = group.listen()?;
-            (Self::host(size)?, listeners)
+            (Self::create(size)?, listeners)
         } else {
-            let node = group.fetch_file(wait).and_then(|file| Self::guest(file, rank, size));
+            let node = group.fetch_file(wait).and_then(|file| Self::open(file, rank, size));
             (node.inspect_err(|error| group.tell_rank_0(rank, error))?, Vec::new())
         };
         // The others watch rank 0, and quote what it has reported.
@@ -150,11 +150,11 @@ impl Awaited for Arrivals<'_> {
                 }
             }
         }
-        Ok(Progress::of((0..self.group.size).all(|rank| self.node.is_seated(rank)), false))
+        Ok(Progress::of((0..self.group.size).all(|rank| self.node.has_joined(rank)), false))
     }
 
     fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
-        if let Some(exited) = self.group.exited().filter(|(rank, _)| !self.node.is_seated(*rank)) {
+        if let Some(exited) = self.group.exited().filter(|(rank, _)| !self.node.has_joined(*rank)) {
             return vec![exited];
         }
         let reason = |rank| match &*self.node.activity(rank) {
@@ -168,7 +168,7 @@ impl Awaited for Arrivals<'_> {
     }
 
     fn missing(&mut self) -> Vec<MissingRank> {
-        let missing = (0..self.group.size).filter(|&rank| !self.node.is_seated(rank));
+        let missing = (0..self.group.size).filter(|&rank| !self.node.has_joined(rank));
         missing.map(|rank| MissingRank { rank, doing: None }).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! Runs the protocol's rounds over a group's slots. The first round of a call is its agreement.
 //!
-//! A slot's header is its stamp (4 bytes), then the fingerprint's shape (4) and call (8).
+//! A slot's header is its sequence number (4 bytes), then the fingerprint's shape (4) and call (8).
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,10 +17,11 @@ use crate::region::Region;
 const SHAPE_AT: usize = 4;
 const CALL_AT: usize = 8;
 
-pub(crate) struct Board<M: Memory = Mapping> {
+pub(crate) struct SlotArray<M: Memory = Mapping> {
     region: Arc<Region<M>>,
     round: Round,
-    /// Set from a stamp until all stamps are seen. If that wait fails, no slot is safe to use again.
+    /// Set from publishing a round until every peer's is seen. If that wait fails, no slot is safe to
+    /// use again.
     in_round: bool,
 }
 
@@ -53,14 +54,14 @@ impl<'a, M: Memory> Inbox<'a, M> {
     #[inline]
     pub fn read(self, rank: usize, at: usize, len: usize) -> &'a [u8] {
         let start = self.region.geometry.payload_at(rank, self.round, self.len);
-        // SAFETY: this rank has seen every stamp of the slot's round, and no rank fills the slot
-        // again before this one's next stamp, which comes after the `Step` has ended.
+        // SAFETY: this rank has seen every sequence number of the slot's round, and no rank fills the
+        // slot again before this one's next sequence number, which comes after the `Step` has ended.
         let slot = unsafe { self.region.memory.bytes(start, self.len) };
         &slot[at..at + len]
     }
 }
 
-impl<M: Memory> Board<M> {
+impl<M: Memory> SlotArray<M> {
     pub fn new(region: Arc<Region<M>>) -> Self {
         Self { region, round: Round::default(), in_round: false }
     }
@@ -81,8 +82,8 @@ impl<M: Memory> Board<M> {
         for index in 0.. {
             let (geometry, next) = (region.geometry, self.round.next());
             let own = geometry.slot_at(region.rank, next.slot());
-            // SAFETY: this rank has seen every stamp of the last round, so all have finished with this
-            // slot, and none reads it again before the stamp below.
+            // SAFETY: this rank has seen every sequence number of the last round, so all have finished
+            // with this slot, and none reads it again before the sequence number below.
             let outbox = unsafe {
                 region.memory.bytes_mut(geometry.payload_at(region.rank, next, len), len)
             };
@@ -90,7 +91,7 @@ impl<M: Memory> Board<M> {
             if index == rounds {
                 break;
             }
-            // The stamp publishes these.
+            // The sequence number publishes these.
             region.memory.word(own + SHAPE_AT).set(fingerprint.shape, Relaxed);
             region.memory.set_u64(own + CALL_AT, fingerprint.call);
             self.round.enter(region.memory.word(own));
@@ -111,11 +112,11 @@ impl<M: Memory> Board<M> {
     }
 }
 
-/// The wait for one round's stamps.
+/// The wait for one round's sequence numbers.
 struct Arrivals<'a, M: Memory> {
     region: &'a Region<M>,
     round: Round,
-    /// The first rank whose stamp has not been seen.
+    /// The first rank whose sequence number has not been seen.
     next: usize,
     /// How many were lost at the last look. One that leaves after it must still keep this rank awake.
     lost: usize,
@@ -170,7 +171,7 @@ impl<M: Memory> Awaited for Arrivals<'_, M> {
     }
 
     fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
-        // A rank may stamp and then leave, so look at its stamp again after its exit reason.
+        // A rank may publish and then leave, so look at its sequence number again after its exit reason.
         let left = self.late().filter_map(|rank| Some((rank, self.region.exit_reason(rank)?)));
         let lost: Vec<_> = left.filter(|(rank, _)| !self.has(*rank)).collect();
         self.lost = lost.len();
@@ -179,7 +180,7 @@ impl<M: Memory> Awaited for Arrivals<'_, M> {
 
     fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
         let region = self.region;
-        region.bell(region.rank).sleep_unless(limit, || {
+        region.doorbell(region.rank).sleep_unless(limit, || {
             let left = self.late().filter(|&rank| region.has_left(rank)).count();
             (left > self.lost || self.are_complete()).then_some(())
         });
