@@ -1,8 +1,8 @@
 //! An all-gather through the key-value store that torchrun's agent runs at `MASTER_PORT`.
 //!
 //! The store speaks torch's `TCPStore` protocol: an opcode byte and its fields in host byte
-//! order, where a blob is a `u64` length and the bytes. torch 2.2 put `VALIDATE` first
-//! among the opcodes, which raised the others by one; since then they have only been added to.
+//! order, where a blob is a `u64` length and the bytes. torch 2.1 has no `VALIDATE`, so
+//! its other opcodes are one less; later releases have only added to them.
 //!
 //! Keys survive a restart of the workers, and the agents of one job may count restarts
 //! differently. So rank 0 draws a session number and publishes it, and all other keys lie under

@@ -76,7 +76,10 @@ fn a_rank_claimed_twice_fails_the_start() {
         for endpoint in [master("127.0.0.11"), job_id(&format!("twice-{twice}"))] {
             let rank = |rank| hello(&format!("RANK={rank} WORLD_SIZE=3 {endpoint}")).limit(QUICK);
             let ranks = [0, 1, twice].into_iter().filter(|&rank| rank <= twice);
-            for process in ranks.map(|index| rank(index).spawn()).collect::<Vec<_>>() {
+            // Two that race for one rank's lock fail too, but with the kernel's words.
+            let pause = |_: &usize| std::thread::sleep(Duration::from_millis(200));
+            for process in ranks.inspect(pause).map(|index| rank(index).spawn()).collect::<Vec<_>>()
+            {
                 process.wait().assert_error(&[&format!("two processes claim to be rank {twice}")]);
             }
         }
