@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use comm_core::base::lock;
+use comm_core::base::{lock, nonce};
 use comm_core::{Error, ErrorKind, Result};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SealFlags};
 use rustix::process::{Resource, getrlimit};
@@ -42,6 +42,8 @@ pub struct Arena {
     pub file: OwnedFd,
     len: u64,
     pub size: usize,
+    /// Tells this process's ranks from the others, even across PID namespaces. It is never 0.
+    pub token: u64,
     pub header: Mapping,
     /// By offset, so that the threads of one process share their mappings.
     mapped: Mutex<HashMap<u64, Weak<Mapping>>>,
@@ -104,7 +106,7 @@ impl Arena {
         let len =
             rustix::fs::fstat(&file).map_err(|error| failed("measure", error))?.st_size as u64;
         let header = map_within(file.as_fd(), len, 0, header_len(size))?;
-        Ok(Self { file, len, size, header, mapped: Mutex::default() })
+        Ok(Self { file, len, size, token: nonce() | 1, header, mapped: Mutex::default() })
     }
 
     pub fn map(&self, offset: u64, len: usize) -> Result<Arc<Mapping>> {

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 
-use comm_core::base::{lock, nonce};
+use comm_core::base::lock;
 use comm_core::{Error, ErrorKind, Result};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -21,9 +21,6 @@ use crate::region::Geometry;
 // In a range that has been given back: the offset of the next, and the size of its group.
 const NEXT_AT: usize = 0;
 const SIZE_AT: usize = 8;
-
-/// Tells this process from the others, even across PID namespaces.
-static TOKEN: LazyLock<u64> = LazyLock::new(|| nonce() | 1);
 
 /// One rank's hold on its machine's shared memory. It cannot be cloned, since two engines that took
 /// themselves for one rank would write the same slots:
@@ -72,7 +69,10 @@ impl Node {
             node.arena.header.u64(CPUS_AT + cpu / 64 * 8).fetch_or(1 << (cpu % 64), Relaxed);
         }
         // Pairs with `token`: whoever sees the rank joined sees the CPUs, and finds the lock held.
-        node.arena.header.u64(FIRST_RECORD_AT + local_rank * RECORD_BYTES).store(*TOKEN, Release);
+        node.arena
+            .header
+            .u64(FIRST_RECORD_AT + local_rank * RECORD_BYTES)
+            .store(node.arena.token, Release);
         Ok(node)
     }
 
@@ -98,7 +98,7 @@ impl Node {
     }
 
     pub(crate) fn is_dead(&self, local_rank: usize) -> bool {
-        ![0, *TOKEN].contains(&self.token(local_rank))
+        ![0, self.arena.token].contains(&self.token(local_rank))
             && liveness::is_vacant(self.file(), local_rank)
     }
 

@@ -69,10 +69,16 @@ impl Handle {
             .map_err(|error| shared.fail(wait.explain(error)))?;
         // Within the turn, so that no later call starts on what a panic has left.
         self.ending_on_panic(&subject, |number| {
-            let _span = (tracing::level_enabled!(Level::TRACE) && !is_exiting()).then(|| {
+            let enter = || {
                 tracing::trace_span!(target: "comm", "call", rank = shared.rank, %subject).entered()
-            });
-            self.run_recorded(&mut turn.guarded, intent, &wait, number, body)
+            };
+            let is_traced = tracing::level_enabled!(Level::TRACE) && !is_exiting();
+            let span = is_traced.then(|| shared.logging(enter));
+            let outcome = self.run_recorded(&mut turn.guarded, intent, &wait, number, body);
+            if let Some(span) = span {
+                shared.logging(|| drop(span));
+            }
+            outcome
         })
     }
 

@@ -8,10 +8,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
 
-use super::Owner;
-use super::sys::{ExitHandler, on_exit};
+use super::sys::{ExitHandler, exit_at_once, on_exit};
+use super::{Owner, spawn};
 use crate::base::lock;
+
+/// How long a hook may hold up an exit with a failure. A launcher ends the job only once it sees that exit.
+const FAILED_EXIT_LIMIT: Duration = Duration::from_secs(15);
 
 struct Hook {
     owner: Owner,
@@ -20,7 +25,8 @@ struct Hook {
     run: Box<dyn FnOnce(i32) + Send>,
 }
 
-static HOOKS: Mutex<Vec<Hook>> = Mutex::new(Vec::new());
+/// One for each handler that the C library has. One that has run early leaves a gap.
+static HOOKS: Mutex<Vec<Option<Hook>>> = Mutex::new(Vec::new());
 /// The generations of the last process to add a hook, and of one that is exiting. They spare a forked
 /// child the lock, which another of the parent's threads may have held.
 static HOOKED: AtomicU64 = AtomicU64::new(0);
@@ -35,9 +41,8 @@ pub fn at_exit(hook: impl FnOnce(i32) + Send + 'static) {
 /// As [`at_exit`], for something that needs a `library` which the program may [`finalize`] earlier.
 pub fn at_exit_or_finalize(library: Option<&'static str>, hook: impl FnOnce(i32) + Send + 'static) {
     let owner = Owner::current();
-    lock(&HOOKS).push(Hook { owner, library, run: Box::new(hook) });
+    lock(&HOOKS).push(Some(Hook { owner, library, run: Box::new(hook) }));
     HOOKED.store(owner.generation, SeqCst);
-    // Each time, to come before a library that has registered a handler since.
     if !on_exit::<Hook>() {
         super::warn("cannot add an exit hook, so peers will take this rank's exit for a crash");
     }
@@ -45,7 +50,12 @@ pub fn at_exit_or_finalize(library: Option<&'static str>, hook: impl FnOnce(i32)
 
 /// Runs the hooks that need `library`, as for an exit with `status`.
 pub fn finalize(library: &'static str, status: i32) {
-    run_hooks(status, |hook| hook.library == Some(library));
+    let is_due = |hook: &mut Hook| hook.library == Some(library);
+    while let Some(hook) =
+        take(|hooks| hooks.iter_mut().rev().find_map(|hook| hook.take_if(is_due)))
+    {
+        hook.call(status);
+    }
 }
 
 /// Whether the exit hooks have begun.
@@ -53,22 +63,33 @@ pub fn is_exiting() -> bool {
     EXITING.load(SeqCst) == Owner::current().generation
 }
 
+/// Each handler runs one hook, so the program's own handlers keep their places between them.
 impl ExitHandler for Hook {
     fn run(status: i32) {
         EXITING.store(Owner::current().generation, SeqCst);
-        run_hooks(status, |_| true);
+        let Some(hook) = take(|hooks| hooks.pop().flatten()) else { return };
+        let (_running, finished) = channel::<()>();
+        // The failure may be inside a library that the hook needs, with its locks held.
+        if status != 0 {
+            _ = spawn("exit-timer", move || {
+                if finished.recv_timeout(FAILED_EXIT_LIMIT) == Err(RecvTimeoutError::Timeout) {
+                    exit_at_once(status);
+                }
+            });
+        }
+        hook.call(status);
     }
 }
 
-fn run_hooks(status: i32, is_due: impl Fn(&Hook) -> bool) {
-    let newest = || {
-        let mut hooks = lock(&HOOKS);
-        let index = hooks.iter().rposition(|hook| hook.owner.is_current() && is_due(hook))?;
-        Some(hooks.remove(index))
-    };
-    if HOOKED.load(SeqCst) == Owner::current().generation {
-        while let Some(Hook { run, .. }) = newest() {
-            _ = catch_unwind(AssertUnwindSafe(|| run(status)));
+impl Hook {
+    fn call(self, status: i32) {
+        match self.owner.is_current() {
+            true => _ = catch_unwind(AssertUnwindSafe(|| (self.run)(status))),
+            false => std::mem::forget(self),
         }
     }
+}
+
+fn take(choose: impl FnOnce(&mut Vec<Option<Hook>>) -> Option<Hook>) -> Option<Hook> {
+    (HOOKED.load(SeqCst) == Owner::current().generation).then(|| choose(&mut lock(&HOOKS)))?
 }

@@ -79,6 +79,12 @@ pub(super) fn on_exit<H: ExitHandler>() -> bool {
     unsafe { libc::atexit(run::<H>) == 0 }
 }
 
+/// Ends the process, and runs no further handler.
+pub(super) fn exit_at_once(status: c_int) -> ! {
+    // SAFETY: it takes any status, and may be called at any time.
+    unsafe { libc::_exit(status) }
+}
+
 /// A function for [`on_exit`]. It must not unwind.
 pub(super) trait ExitHandler {
     fn run(status: c_int);

@@ -70,26 +70,25 @@ impl<T> Queue<T> {
     }
 
     /// Waits for the turn of a call whose own waits will have this `timeout`. With no `ticket`, it comes
-    /// after the calls made so far.
+    /// after the calls made so far. If it may have to wait, `in_line` gives its ticket and the terms.
     #[inline]
     pub fn enter<'w>(
         &self,
         ticket: Option<Ticket>,
         timeout: Option<Duration>,
-        wait: impl FnOnce() -> Result<Wait<'w>>,
+        in_line: impl FnOnce() -> Result<(Ticket, Wait<'w>)>,
     ) -> Result<Turn<'_, T>> {
         let is_empty = ticket.is_none() && self.serving.load(SeqCst) == self.next.load(SeqCst);
         let (guarded, tickets) = match is_empty.then(|| self.guarded.try_lock()).flatten() {
             Some(guarded) => (guarded, 0),
-            None => (self.wait_for_turn(ticket, &wait()?)?, 1),
+            None => (self.wait_for_turn(&in_line()?)?, 1),
         };
         self.running_timeout.store(nanoseconds(timeout), Relaxed);
         Ok(Turn { guarded, _end: End { queue: self, tickets } })
     }
 
     #[inline(never)]
-    fn wait_for_turn(&self, ticket: Option<Ticket>, wait: &Wait<'_>) -> Result<SpinGuard<'_, T>> {
-        let ticket = ticket.unwrap_or_else(|| self.ticket());
+    fn wait_for_turn(&self, &(ticket, wait): &(Ticket, Wait<'_>)) -> Result<SpinGuard<'_, T>> {
         loop {
             wait.until(&mut TurnWait { queue: self, ticket, timeout: wait.timeout(), runs: true })?;
             if let Some(guarded) = self.guarded.try_lock() {
@@ -182,8 +181,13 @@ mod tests {
     #[test]
     fn calls_keep_their_order_behind_one_that_has_no_ticket() {
         let (queue, settings) = (Queue::new(Vec::new()), Settings::default());
-        let enter =
-            |ticket| queue.enter(ticket, None, || Ok(Wait::new(&"test", 0, &settings))).unwrap();
+        let enter = |ticket: Option<Ticket>| {
+            queue
+                .enter(ticket, None, || {
+                    Ok((ticket.unwrap_or_else(|| queue.ticket()), Wait::new(&"test", 0, &settings)))
+                })
+                .unwrap()
+        };
         let mut first = enter(None);
         let (second, third) = (queue.ticket(), queue.ticket());
         std::thread::scope(|scope| {

@@ -14,8 +14,8 @@ use crate::process::{Caller, ProcessArc, called_back_by, calling_back, try_warn}
 use crate::record::{Group, Label, Totals};
 use crate::wait::{ExitReason, Wait, WaitContext, sleep_until};
 
-/// How long an exit waits for an idle worker to end. Only a waker that does not return holds one up.
-const WORKER_END: Duration = Duration::from_secs(2);
+/// How long an exit waits for another thread's last steps.
+const OTHER_THREAD: Duration = Duration::from_secs(2);
 
 /// What each clone has for itself.
 #[derive(Clone)]
@@ -38,6 +38,8 @@ pub(crate) struct Shared {
     /// The index of its metrics in the member's recorder.
     pub totals: usize,
     failure: OnceLock<Error>,
+    /// Set once the peers have been told of `failure`.
+    announced: OnceLock<()>,
 }
 
 impl Shared {
@@ -59,6 +61,7 @@ impl Shared {
             worker: Mutex::default(),
             queue: Queue::new(State::new(backend)),
             failure: OnceLock::new(),
+            announced: OnceLock::new(),
         });
         shared.member.adopt(Arc::<Self>::downgrade(&shared.arc));
         shared
@@ -83,21 +86,24 @@ impl Shared {
     #[inline]
     pub fn enter(&self, ticket: Option<Ticket>, wait: &Wait<'_>) -> Result<Turn<'_, State>> {
         let in_line = || {
-            self.check_not_held_up(ticket)?;
-            Ok(if ticket.is_some() { wait.with_no_deadline() } else { *wait })
+            if let Some(ticket) = ticket {
+                return self.check_not_held_up(ticket).map(|()| (ticket, wait.with_no_deadline()));
+            }
+            // Under the lock, so that no call is started between the check and the ticket.
+            let worker = lock(&self.worker);
+            self.check_not_held_up(worker.after_last()).map(|()| (self.queue.ticket(), *wait))
         };
         let turn = self.queue.enter(ticket, wait.timeout(), in_line)?;
         self.check_usable().map(|()| turn)
     }
 
-    /// Fails if the turn could come only once this thread had returned from the user's code.
-    fn check_not_held_up(&self, ticket: Option<Ticket>) -> Result<()> {
+    /// Fails if this thread is in the user's code, and the calls before `next` may need it to return.
+    fn check_not_held_up(&self, next: Ticket) -> Result<()> {
         let Some(caller) = called_back_by().filter(|caller| caller.communicator == self.address())
         else {
             return Ok(());
         };
-        let next = || ticket.unwrap_or_else(|| lock(&self.worker).after_last());
-        if !caller.in_call && self.queue.has_reached(next()) {
+        if !caller.in_call && self.queue.has_reached(next) {
             return Ok(());
         }
         let who = if caller.in_call { "a tracing subscriber" } else { "a waker" };
@@ -133,6 +139,7 @@ impl Shared {
     fn end(&self, error: &Error, exit_reason: &ExitReason) {
         if self.failure.set(error.clone()).is_ok() {
             self.monitor.fail(exit_reason);
+            _ = self.announced.set(());
             self.queue.wake();
         }
     }
@@ -178,15 +185,17 @@ impl Monitor for Shared {
         let after_last = lock(&self.worker).after_last();
         let wait = Wait::within(self, &"exit", self.rank, None, self.settings.warn_after);
         // A subscriber or a waker may itself have called `exit`.
-        _ = self.check_not_held_up(None).and_then(|()| self.queue.reach(after_last, &wait));
+        _ = self.check_not_held_up(after_last).and_then(|()| self.queue.reach(after_last, &wait));
         // The worker counts a failure that nothing waits for only after that call's turn has ended.
         let thread = lock(&self.worker).dismiss();
-        sleep_until(Some(WORKER_END), || thread.iter().all(|thread| thread.is_finished()));
+        sleep_until(Some(OTHER_THREAD), || thread.iter().all(|thread| thread.is_finished()));
         self.monitor.finish();
     }
 
     fn fail(&self, exit_reason: &ExitReason) {
         self.end(&Error::backend("this rank has left the job"), exit_reason);
+        // Another thread may have ended the communicator, and still be telling the peers why.
+        sleep_until(Some(OTHER_THREAD), || self.announced.get().is_some());
     }
 }
 

@@ -32,7 +32,13 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("a_waker_panics", 2, panic_in_a_waker),
     Scenario::new("a_waker_waits_behind_a_queued_call", 2, |rank| call_in_a_waker(rank, true)),
     Scenario::new("a_waker_calls_with_none_queued", 2, |rank| call_in_a_waker(rank, false)),
-    Scenario::new("a_subscriber_calls_in_a_call", 2, call_in_a_subscriber).judged(warn_early),
+    Scenario::new("a_subscriber_calls_in_a_stall", 2, |rank| {
+        call_in_a_subscriber(rank, Level::WARN)
+    })
+    .judged(warn_early),
+    Scenario::new("a_subscriber_calls_in_a_span", 2, |rank| {
+        call_in_a_subscriber(rank, Level::TRACE)
+    }),
 ];
 
 fn warn_early(stage: &Stage) {
@@ -148,12 +154,11 @@ fn call_in_a_waker(rank: &Rank, is_one_queued: bool) -> Result<()> {
     rank.barrier()
 }
 
-fn call_in_a_subscriber(rank: &Rank) -> Result<()> {
+fn call_in_a_subscriber(rank: &Rank, level: Level) -> Result<()> {
     let comm = rank.duplicate()?.with_timeout(None);
     if rank.rank() == 0 {
         let (inner, words) = (comm.clone(), ["a tracing subscriber is waiting"]);
-        let subscriber =
-            on(Level::WARN, move || drop(expect(inner.barrier(), Backend, &[], &words)));
+        let subscriber = on(level, move || drop(expect(inner.barrier(), Backend, &[], &words)));
         expect(with_default(subscriber, || comm.barrier()), Backend, &[], &words);
     }
     rank.meet("over");

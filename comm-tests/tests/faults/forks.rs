@@ -16,6 +16,9 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("a_child_s_calls_are_refused", 2, |rank| call_in_a_child(rank, fork)),
     Scenario::new("a_raw_fork_is_seen_too", 2, |rank| call_in_a_child(rank, raw_fork))
         .on(&[Path::Local]),
+    Scenario::new("ranks_forked_from_one_parent_see_each_other_die", 1, |_| Ok(()))
+        .on(&[Path::Local])
+        .entered(|_, _| fork_the_ranks()),
     Scenario::new("a_child_does_not_hide_its_parent_s_death", 2, outlive_the_parent)
         .on(&[Path::Local])
         .judged(|stage| {
@@ -113,5 +116,24 @@ fn outlive_the_parent(rank: &Rank) -> Result<()> {
     } else {
         kill_process(getpid(), Signal::KILL).unwrap();
     }
+    Ok(())
+}
+
+/// The parent has used the library, so its children inherit whatever it keeps for a process.
+fn fork_the_ranks() -> Result<()> {
+    comm_api::launch(2, |comm| comm.barrier())?;
+    let join = |rank: &str| {
+        let names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"];
+        for (name, value) in names.into_iter().zip([rank, rank, "2", "2"]) {
+            // SAFETY: a forked child has one thread.
+            unsafe { std::env::set_var(name, value) };
+        }
+        comm_api::init().unwrap().with_timeout(crate::scenario::DEADLINE * 5)
+    };
+    if fork() == 0 {
+        join("1");
+        kill_process(getpid(), Signal::KILL).unwrap();
+    }
+    in_a_child(fork, || drop(expect(join("0").barrier(), PeerLost, &[1], &["killed"])));
     Ok(())
 }

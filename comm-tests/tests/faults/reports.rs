@@ -22,6 +22,16 @@ pub const SCENARIOS: &[Scenario] = &[
             outcome.assert_success().assert_prints("rank 1 cannot write its trace");
             assert!(!outcome.stderr.contains("panicked"), "{outcome}");
         }),
+    Scenario::new("a_trace_that_blocks_does_not_hold_up_a_failure", 1, |rank| {
+        let draft = rank.marks.0.join(format!(".rank-0.{}", std::process::id()));
+        rustix::fs::mkfifoat(rustix::fs::CWD, draft, rustix::fs::Mode::RWXU).unwrap();
+        std::process::exit(7)
+    })
+    .on(&[Path::Local])
+    .judged(|stage| {
+        let outcome = stage.job().env("COMM_TRACE_DIR", &stage.marks.0).run();
+        outcome.assert_failure().assert_prints("exited with status 7");
+    }),
     Scenario::new("a_subscriber_for_errors_hides_no_warning", 2, |rank| be_late(rank, rank))
         .on(&[Path::Local])
         .prepared(|_, _| {
