@@ -58,11 +58,13 @@ impl Node {
 
     fn enter(arena: Arc<Arena>, local_rank: usize, is_process: bool) -> Result<Self> {
         let mut node = Self { arena, local_rank, _alive: None, spare: Mutex::default() };
-        if node.has_joined(local_rank) {
+        let alive = is_process.then(|| liveness::take(node.file(), local_rank)).transpose();
+        let is_held =
+            alive.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock);
+        if is_held || node.has_joined(local_rank) {
             let cause = format!("two processes claim to be rank {local_rank} on this machine");
             return Err(Error::new(ErrorKind::Launch, cause));
         }
-        let alive = is_process.then(|| liveness::take(node.file(), local_rank)).transpose();
         node._alive = alive.map_err(|error| failed("lock", error))?;
         let cpus = sched_getaffinity(None).unwrap_or_default();
         for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| cpus.is_set(cpu)) {

@@ -132,16 +132,10 @@ fn stand_in_store_of(is_old: bool) -> Address {
 }
 
 #[test]
-fn every_spelling_of_loopback_connects() {
-    for host in ["::1", "[::1]", "localhost", "127.0.0.1"] {
-        let address = match listen(host) {
-            Ok((_, address)) => address,
-            Err(error) if host.contains(':') => {
-                eprintln!("skipped {host}, as this machine has no IPv6 loopback: {error}");
-                continue;
-            }
-            Err(error) => panic!("{host}: {error}"),
-        };
+fn loopback_connects_by_name_and_by_address() {
+    // The launch tests have IPv6, and can skip it.
+    for host in ["localhost", "127.0.0.1"] {
+        let address = listen(host).unwrap().1;
         all_met(
             (0..3).map(|rank| start(at_server, &address, claim(rank, 3), 9, PATIENT)).collect(),
             9,

@@ -4,7 +4,6 @@ mod system;
 mod text;
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -87,12 +86,12 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     };
     let world = comm_api::init_with(config());
     let outcome = world.clone().map_err(Into::into).and_then(|world| examine(&world, &mut report));
-    report.error = outcome.as_ref().err().map(|error| format!("{error:#}"));
+    report.error = outcome.as_ref().err().map(crate::output::describe);
     if launcher.is_none_or(|launcher| launcher.rank() == 0) {
         report.system.gpu_side = GpuSide::inspect();
         let text =
             if args.json { serde_json::to_string_pretty(&report)? } else { text::render(&report) };
-        writeln!(io::stdout(), "{text}")?;
+        crate::output::print(text)?;
     }
     // A rank that fails has its launcher end the others, so rank 0 must have printed by then.
     _ = world.and_then(|world| world.barrier());

@@ -187,8 +187,15 @@ impl Monitor for Shared {
         // A subscriber or a waker may itself have called `exit`.
         _ = self.check_not_held_up(after_last).and_then(|()| self.queue.reach(after_last, &wait));
         // The worker counts a failure that nothing waits for only after that call's turn has ended.
+        // It is waited for as long as it does that, but not while it is stuck in a waker.
         let thread = lock(&self.worker).dismiss();
-        sleep_until(Some(OTHER_THREAD), || thread.iter().all(|thread| thread.is_finished()));
+        let (has_ended, mut counted) = (|| thread.iter().all(|thread| thread.is_finished()), None);
+        while !sleep_until(Some(OTHER_THREAD), has_ended) {
+            let count = self.member.unobserved.count();
+            if counted.replace(count) == Some(count) {
+                break;
+            }
+        }
         self.monitor.finish();
     }
 

@@ -42,11 +42,16 @@ impl Unobserved {
         }
     }
 
+    /// How many have failed since the last warning.
+    pub fn count(&self) -> u64 {
+        lock(&self.0).count
+    }
+
     fn flush_when_quiet(&self) {
         for _ in 0..MOST_PERIODS {
-            let before = lock(&self.0).count;
+            let before = self.count();
             std::thread::sleep(QUIET);
-            if lock(&self.0).count == before {
+            if self.count() == before {
                 break;
             }
         }

@@ -24,6 +24,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 type Check = (&'static str, fn(&Rank) -> Result);
 
 const LEN: usize = 1000;
+const NEED_A_PEER: &[&str] = &["exchange-meets-single-calls"];
 
 struct Rank {
     comm: AnyCommunicator,
@@ -99,6 +100,10 @@ fn main() -> Result {
         checks.extend([failures::CHECKS, simulated::CHECKS].concat());
         let find = |name: &String| checks.iter().find(|check| check.0 == name).copied();
         checks = names.iter().map(find).collect::<Option<_>>().ok_or("no such check")?;
+    }
+    for (name, _) in checks.extract_if(.., |check| rank.size == 1 && NEED_A_PEER.contains(&check.0))
+    {
+        println!("skipped {name}: it needs 2 ranks");
     }
     for (name, check) in &checks {
         check(&rank).map_err(|error| format!("{name} failed on rank {}: {error}", rank.index))?;

@@ -89,7 +89,7 @@ fn negotiated_devices(rank: &Rank) -> Result {
 
 /// One rank's `send_recv` pairs with its peer's `recv` and `send`, in either order.
 fn exchange_meets_single_calls(rank: &Rank) -> Result {
-    if rank.index > 1 || rank.size == 1 {
+    if rank.index > 1 {
         return Ok(());
     }
     for receives_first in [true, false] {
