@@ -39,16 +39,14 @@ pub fn version_parts(code: c_int) -> (u32, u32, u32) {
     (code / major, code % major / 100, code % 100)
 }
 
-/// `COMM_NCCL_LIB`, or else the usual name.
-fn name() -> std::ffi::OsString {
-    std::env::var_os("COMM_NCCL_LIB").filter(|name| !name.is_empty()).unwrap_or(USUAL_NAME.into())
-}
-
 impl Nccl {
     /// The process's NCCL, or an `Unsupported` that says what to install.
     pub fn get() -> Result<&'static Self> {
         static NCCL: OnceLock<Result<Nccl>> = OnceLock::new();
-        NCCL.get_or_init(|| Self::open(&name())).as_ref().map_err(Error::clone)
+        let chosen = || std::env::var_os("COMM_NCCL_LIB").filter(|name| !name.is_empty());
+        NCCL.get_or_init(|| Self::open(&chosen().unwrap_or(USUAL_NAME.into())))
+            .as_ref()
+            .map_err(Error::clone)
     }
 
     pub fn open(name: &OsStr) -> Result<Self> {

@@ -43,7 +43,7 @@ impl Bucket {
         let (mut slots, mut length) = (Vec::new(), 0);
         for member in members {
             let (name, contents, offset) = (member.name.clone(), member.contents()?, length);
-            length += contents.count();
+            length += contents.layout.count;
             slots.push(Slot { name, contents, offset, holds: Holds::Nothing });
         }
         let flat = slots.first().map(|slot| slot.contents.zeros(&[length])).transpose()?;
@@ -70,7 +70,7 @@ impl Bucket {
             )));
         };
         slot.check("the gradient", gradient)?;
-        let run = Run { to: slot.offset, from: 0, count: slot.contents.count() };
+        let run = Run { to: slot.offset, from: 0, count: slot.contents.layout.count };
         match slot.holds {
             Holds::Accumulated => add_at(comm, flat, slot.offset, gradient),
             _ => copy_runs(Some(comm), flat, gradient, &[run]),
@@ -92,7 +92,7 @@ impl Bucket {
             return Err(Error::invalid(format!("{name:?} has no average: call `finish` first")));
         };
         slot.check("`out`", out)?;
-        let run = Run { to: 0, from: slot.offset, count: slot.contents.count() };
+        let run = Run { to: 0, from: slot.offset, count: slot.contents.layout.count };
         copy_runs(Some(comm), out, flat, &[run])
     }
 
@@ -108,17 +108,13 @@ impl Bucket {
     }
 
     pub fn wait(&mut self) -> Result<()> {
-        match self.work.take().map(Work::wait_or_recover) {
-            None => {}
-            Some(Ok(flat)) => {
-                (self.flat, self.averaged, self.pushed) = (Some(flat), true, self.slots.len());
-                self.slots.iter_mut().for_each(|slot| slot.holds = Holds::Pushed);
-            }
-            Some(Err((error, flat))) => {
-                self.flat = flat;
-                return Err(error);
-            }
-        }
+        let Some(work) = self.work.take() else { return Ok(()) };
+        let flat = work.wait_or_recover().map_err(|(error, flat)| {
+            self.flat = flat;
+            error
+        })?;
+        (self.flat, self.averaged, self.pushed) = (Some(flat), true, self.slots.len());
+        self.slots.iter_mut().for_each(|slot| slot.holds = Holds::Pushed);
         Ok(())
     }
 }
@@ -129,7 +125,8 @@ impl Slot {
     }
 
     fn check(&self, role: &str, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
-        let (name, expected, found) = (&self.name, &self.contents, Contents::of(buffer)?);
+        let (name, expected, found) =
+            (&self.name, &self.contents.layout, Contents::of(buffer)?.layout);
         if found.matches(expected) {
             return Ok(());
         }

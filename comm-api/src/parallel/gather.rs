@@ -82,7 +82,7 @@ impl SyncGather {
     pub fn forward(&self, input: &(impl Buffer + ?Sized)) -> Result<(Tensor, Vec<usize>)> {
         let Some(comm) = self.group_for("forward") else {
             let contents = self.contents(input)?;
-            let sizes = vec![contents.dims()[self.dim]];
+            let sizes = vec![contents.layout.dims()[self.dim]];
             return Ok((self.piece(input, &contents, &sizes, 0)?, sizes));
         };
         let gathered = match self.equal_sizes {
@@ -117,7 +117,7 @@ impl SyncGather {
     /// Describes a buffer, which must have the dimension.
     fn contents(&self, buffer: &(impl Buffer + ?Sized)) -> Result<Contents> {
         let contents = Contents::of(buffer)?;
-        let (dim, shape) = (self.dim, contents.dims());
+        let (dim, shape) = (self.dim, contents.layout.dims());
         if dim >= shape.len() {
             return Err(Error::invalid(format!("dim {dim} is out of range for shape {shape:?}")));
         }
@@ -130,7 +130,7 @@ impl SyncGather {
         input: &(impl Buffer + ?Sized),
     ) -> Result<(Tensor, Vec<usize>)> {
         let prepared = self.contents(input).and_then(|contents| {
-            let mut shape = contents.dims().to_vec();
+            let mut shape = contents.layout.dims().to_vec();
             let sizes = vec![shape[0]; comm.size()];
             shape[0] = shape[0].saturating_mul(comm.size());
             Ok((contents.allocate(&shape)?, sizes))
@@ -151,7 +151,7 @@ impl SyncGather {
     }
 
     fn check_sizes(&self, whole: &Contents, sizes: &[usize], ranks: usize) -> Result<()> {
-        let length = whole.dims()[self.dim];
+        let length = whole.layout.dims()[self.dim];
         let sum = sizes.iter().try_fold(0usize, |sum, &size| sum.checked_add(size));
         if sizes.len() == ranks && sum == Some(length) {
             return Ok(());
@@ -170,26 +170,22 @@ impl SyncGather {
         sizes: &[usize],
         rank: usize,
     ) -> Result<Tensor> {
-        let mut shape = contents.dims().to_vec();
+        let mut shape = contents.layout.dims().to_vec();
         let length = std::mem::replace(&mut shape[self.dim], sizes[rank]);
         let row: usize = shape[self.dim + 1..].iter().product();
         let (before, count) = (sizes[..rank].iter().sum::<usize>(), sizes[rank] * row);
         let blocks = if count == 0 { 0 } else { shape[..self.dim].iter().product() };
         let run = |block| Run { to: block * count, from: (block * length + before) * row, count };
         let mut piece = contents.allocate(&shape)?;
-        copy_runs(
-            self.group.as_ref(),
-            &mut piece,
-            whole,
-            &(0..blocks).map(run).collect::<Vec<_>>(),
-        )?;
+        let runs: Vec<_> = (0..blocks).map(run).collect();
+        copy_runs(self.group.as_ref(), &mut piece, whole, &runs)?;
         Ok(piece)
     }
 
     /// Adds what only this rank knows to an error that already has its rank and label.
     fn explain(&self, error: Error, buffer: &(impl Buffer + ?Sized)) -> Error {
         let Ok(contents) = Contents::of(buffer) else { return error };
-        let (shape, dim) = (contents.dims(), self.dim);
+        let (shape, dim) = (contents.layout.dims(), self.dim);
         error.with_note(format_args!("this rank has shape {shape:?}, and gathers along dim {dim}"))
     }
 }

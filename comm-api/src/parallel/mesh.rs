@@ -103,6 +103,7 @@ impl Mesh {
             stream = axis.name.bytes().map(u64::from).fold(mix(stream, 0), mix);
             place = place * axis.size() + axis.index();
         }
+        // `mix` is one-to-one, so places that differ never share a seed.
         Ok(mix(stream, place as u64))
     }
 }
@@ -121,7 +122,6 @@ fn check_axes(axes: &[(&str, usize)], text: &str, ranks: usize) -> Result<()> {
     Err(Error::invalid(format!("the mesh [{text}] needs {needed} ranks, but there are {ranks}")))
 }
 
-/// One step of SplitMix64. It is a bijection, so places that differ never share a seed.
 impl Axis {
     /// The communicator of the ranks along this axis, in which a rank is its [`index`](Self::index).
     pub fn comm(&self) -> &AnyCommunicator {

@@ -56,7 +56,7 @@ pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<
             let cause = format!("{name:?} is {dtype}, which has no gradient: mark it as frozen");
             return Err(Error::invalid(cause));
         }
-        let bytes = parameter.contents()?.count() * dtype.size();
+        let bytes = parameter.contents()?.layout.count * dtype.size();
         let open = (buckets.iter())
             .rposition(|(members, _)| (members[0].dtype, members[0].device) == (*dtype, *device))
             .filter(|&at| buckets[at].1.checked_add(bytes).is_some_and(|sum| sum <= bucket_bytes));

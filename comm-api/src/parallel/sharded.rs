@@ -50,7 +50,8 @@ impl ShardedParameters {
         let comm = comm.to_any();
         let refuse = |error| comm.handle().refuse("ShardedParameters::scatter", error);
         // A tensor of shape [length, 0] tells the length, dtype and device, and has no elements.
-        let header = || flat(whole).and_then(|contents| contents.zeros(&[contents.count(), 0]));
+        let header =
+            || flat(whole).and_then(|contents| contents.zeros(&[contents.layout.count, 0]));
         let header = (comm.rank() == root).then(header).transpose().map_err(refuse)?;
         let header = comm.broadcast_tensor(header, root)?;
 
@@ -104,7 +105,7 @@ impl ShardedParameters {
         op: ReduceOp,
     ) -> Result<Tensor> {
         let refuse = |error| self.comm.handle().refuse("ShardedParameters::reduce_scatter", error);
-        let (given, length) = (flat(gradients).map_err(refuse)?.count(), self.total_len());
+        let (given, length) = (flat(gradients).map_err(refuse)?.layout.count, self.total_len());
         if given != length {
             let cause = format!("there are {given} gradients for {length} parameters");
             return Err(refuse(Error::invalid(cause)));
@@ -115,7 +116,7 @@ impl ShardedParameters {
 
 fn flat(buffer: &(impl Buffer + ?Sized)) -> Result<Contents> {
     let contents = Contents::of(buffer)?;
-    match contents.dims() {
+    match contents.layout.dims() {
         [_] => Ok(contents),
         shape => Err(Error::invalid(format!("the buffer must be flat, but has shape {shape:?}"))),
     }

@@ -16,21 +16,15 @@ pub(crate) fn encoded_len(layout: &Layout<'_>) -> usize {
 
 /// Writes the first [`encoded_len`] bytes of `to`.
 #[inline]
-pub(crate) fn encode(layout: &Layout<'_>, to: &mut [u8]) {
+pub(crate) fn encode(layout: &Layout<'_>, on_gpu: bool, to: &mut [u8]) {
     let shape = layout.shape.as_deref();
     let dims = shape.map_or(NO_SHAPE, |shape| shape.len() as u8);
     let (words, _) = to.as_chunks_mut::<8>();
-    words[0] = [layout.dtype as u8, dims, 0, 0, 0, 0, 0, 0];
+    words[0] = [layout.dtype as u8, dims, on_gpu.into(), 0, 0, 0, 0, 0];
     words[1] = (layout.count as u64).to_le_bytes();
     for (word, &dim) in words[2..].iter_mut().zip(shape.unwrap_or_default()) {
         *word = (dim as u64).to_le_bytes();
     }
-}
-
-/// Adds to an encoded envelope whether its data is on a GPU.
-#[inline]
-pub(crate) fn set_on_gpu(bytes: &mut [u8], on_gpu: bool) {
-    bytes[2] = on_gpu.into();
 }
 
 pub(crate) fn is_on_gpu(bytes: &[u8]) -> bool {
@@ -113,7 +107,7 @@ mod tests {
             let count = shape.as_ref().map_or(7, |shape| shape.iter().product());
             let sent = Layout::new(DType::I32, count, shape.as_deref());
             let mut bytes = vec![0; 100];
-            encode(&sent, &mut bytes);
+            encode(&sent, false, &mut bytes);
             prop_assert_eq!(&decode(&bytes).unwrap(), &sent);
             prop_assert_eq!(matches(&bytes, &sent), Some(encoded_len(&sent)));
 

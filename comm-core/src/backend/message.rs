@@ -79,8 +79,7 @@ impl<'a> Outgoing<'a> {
     /// As [`open`](Self::open), but the envelope still counts as unsent.
     #[inline]
     pub fn describe(&self, to: &mut [u8]) {
-        envelope::encode(&self.input.layout, to);
-        envelope::set_on_gpu(to, self.input.memory.bytes().host().is_none());
+        envelope::encode(&self.input.layout, self.input.on_device().is_some(), to);
     }
 
     /// The whole message, if it is on a GPU.
@@ -257,9 +256,7 @@ impl<'a> Incoming<'a> {
     pub fn is_done(&self) -> bool {
         self.is_open() && self.remaining() == 0
     }
-}
 
-impl Incoming<'_> {
     /// Whether a message from a GPU would stay on one.
     pub fn takes_device_memory(&self) -> bool {
         self.output.as_ref().is_none_or(|output| output.on_device().is_some())

@@ -19,7 +19,7 @@ pub use scratch::Scratch;
 pub use staging::in_windows;
 pub(crate) use staging::{is_one_window, stage};
 
-use crate::base::{BackendKind, Device, Error, ErrorKind, Result};
+use crate::base::{BackendKind, Device, Error, Result};
 use crate::buffer::{Input, Output};
 use crate::gpu::{DeviceSpans, DeviceStream};
 use crate::wait::{ExitReason, Wait};
@@ -39,10 +39,9 @@ impl Verdict {
     fn expect_done(self) -> Result<()> {
         match self {
             Self::Done => Ok(()),
-            Self::Differ => Err(Error::new(
-                ErrorKind::Backend,
-                "the ranks are out of step: do they all run the same build?",
-            )),
+            Self::Differ => {
+                Err(Error::backend("the ranks are out of step: do they all run the same build?"))
+            }
         }
     }
 }

@@ -6,8 +6,9 @@ use std::fmt;
 use crate::base::limits::MAX_DIMS;
 use crate::base::{DType, Error, Result};
 
+/// What a buffer holds.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Layout<'a> {
+pub struct Layout<'a> {
     pub dtype: DType,
     pub count: usize,
     /// `None` matches any shape of the same count.
@@ -58,6 +59,7 @@ impl<'a> Layout<'a> {
         self.shape.as_deref().unwrap_or(std::slice::from_ref(&self.count))
     }
 
+    /// Whether a call would take one for the other.
     #[inline]
     pub fn matches(&self, other: &Layout<'_>) -> bool {
         let shapes_differ = matches!((&self.shape, &other.shape), (Some(a), Some(b)) if a != b);

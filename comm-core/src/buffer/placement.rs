@@ -1,8 +1,8 @@
 //! Where a call allocates a tensor.
 
 use super::Tensor;
-use crate::base::{DType, Device, Result};
-use crate::gpu::{DeviceMemory, DeviceStream, Gpu, IS_BUILT, Stream, ordinal_for};
+use crate::base::{DType, Result};
+use crate::gpu::{DeviceMemory, DeviceStream, Gpu, Stream, ordinal_for};
 
 /// Nothing is loaded or checked until a tensor is allocated.
 #[derive(Clone)]
@@ -17,29 +17,15 @@ pub(crate) enum Placement {
 }
 
 impl Placement {
-    /// Where this rank puts a tensor that comes from a peer's GPU.
-    #[inline]
-    pub fn from_gpu(stream: Option<&Stream>, device: Device, local_rank: usize) -> Self {
-        match (stream, device) {
-            _ if !IS_BUILT => Self::Host,
-            (Some(stream), _) => Self::Stream(stream.clone()),
-            (None, Device::Cuda(ordinal)) => Self::Ordinal(ordinal),
-            (None, Device::Cpu) => Self::LocalRank(local_rank),
-        }
-    }
-
     pub fn on(stream: &DeviceStream) -> Self {
         Self::Stream(Stream(stream.to_raw()))
     }
 
     /// A tensor of any content, whose size has been checked.
     pub fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        if let Some(stream) = self.stream()? {
-            let memory =
-                DeviceMemory::new(&stream, shape.iter().product::<usize>() * dtype.size())?;
-            return Ok(Tensor::on_device(dtype, shape, memory));
-        }
-        Tensor::zeros(dtype, shape)
+        let Some(stream) = self.stream()? else { return Tensor::zeros(dtype, shape) };
+        let memory = DeviceMemory::new(&stream, shape.iter().product::<usize>() * dtype.size())?;
+        Ok(Tensor::on_device(dtype, shape, memory))
     }
 
     pub fn stream(&self) -> Result<Option<DeviceStream>> {

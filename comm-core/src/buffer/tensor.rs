@@ -59,10 +59,7 @@ impl Tensor {
 
     /// Where the elements are.
     pub fn device(&self) -> Device {
-        match &self.memory {
-            Memory::Host(_) => Device::Cpu,
-            Memory::Device(memory) => memory.gpu().device(),
-        }
+        self.device_memory().map_or(Device::Cpu, |memory| memory.gpu().device())
     }
 
     /// The elements. Fails unless they are `T`s in host memory.

@@ -1,10 +1,8 @@
 //! Looks at, copies and adds any buffers, for what `comm-api` builds out of calls.
 
-use std::fmt;
-
 use super::{AnyCommunicator, Sealed};
 use crate::base::{DType, Device, Error, ReduceOp, Result, Settings};
-use crate::buffer::{Buffer, BufferMut, Layout, Tensor};
+use crate::buffer::{Buffer, BufferMut, Layout, Placement, Tensor, element_count};
 use crate::gpu::Rows;
 use crate::kernel::{Operand, Reducer, Reduction};
 use crate::wait::Wait;
@@ -12,7 +10,8 @@ use crate::wait::Wait;
 /// What a buffer holds, and where.
 #[derive(Clone, Debug)]
 pub struct Contents {
-    layout: Layout<'static>,
+    /// The dtype, count and shape.
+    pub layout: Layout<'static>,
     device: Device,
 }
 
@@ -26,55 +25,22 @@ impl Contents {
 
     /// Those of a tensor with this dtype and shape. Fails if there can be none.
     pub fn new(dtype: DType, shape: &[usize], device: Device) -> Result<Self> {
-        let count = crate::buffer::element_count(dtype, shape)?;
+        let count = element_count(dtype, shape)?;
         Ok(Self { layout: Layout { dtype, count, shape: Some(shape.to_vec().into()) }, device })
-    }
-
-    /// The type of the elements.
-    pub fn dtype(&self) -> DType {
-        self.layout.dtype
-    }
-
-    /// The number of elements.
-    pub fn count(&self) -> usize {
-        self.layout.count
-    }
-
-    /// The shape, which is one-dimensional for a buffer that has none.
-    pub fn dims(&self) -> &[usize] {
-        self.layout.dims()
-    }
-
-    /// Where the elements are.
-    pub fn device(&self) -> Device {
-        self.device
-    }
-
-    /// Whether a call would take one for the other. The devices may differ.
-    pub fn matches(&self, other: &Self) -> bool {
-        self.layout.matches(&other.layout)
     }
 
     /// A tensor of zeros with this dtype and device.
     pub fn zeros(&self, shape: &[usize]) -> Result<Tensor> {
-        Tensor::zeros(self.dtype(), shape)?.into_device(self.device)
+        Tensor::zeros(self.layout.dtype, shape)?.into_device(self.device)
     }
 
     /// As [`zeros`](Self::zeros), for a tensor that will be overwritten. On a GPU it copies nothing.
     pub fn allocate(&self, shape: &[usize]) -> Result<Tensor> {
-        crate::buffer::element_count(self.dtype(), shape)?;
+        element_count(self.layout.dtype, shape)?;
         match self.device {
-            Device::Cuda(ordinal) => {
-                crate::buffer::Placement::Ordinal(ordinal).allocate(self.dtype(), shape)
-            }
-            _ => self.zeros(shape),
+            Device::Cuda(ordinal) => Placement::Ordinal(ordinal).allocate(self.layout.dtype, shape),
+            Device::Cpu => self.zeros(shape),
         }
-    }
-}
-
-impl fmt::Display for Contents {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.layout.fmt(f)
     }
 }
 

@@ -589,10 +589,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// ```
     #[doc(alias = "new_group")]
     fn split(&self, color: Option<usize>, key: usize) -> Result<Option<Self>> {
-        Ok(self
-            .handle()
-            .call(Operation::Split.intent(), |s| s.split(color, key))?
-            .map(|shared| Self::from_handle(Handle::new(shared))))
+        let shared = self.handle().call(Operation::Split.intent(), |s| s.split(color, key))?;
+        Ok(shared.map(Handle::new).map(Self::from_handle))
     }
 
     /// Makes a communicator of the same ranks with an order of its own, for another thread.
@@ -607,10 +605,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn duplicate(&self) -> Result<Self> {
-        self.handle()
-            .call(Operation::Duplicate.intent(), |s| s.duplicate())
-            .map(Handle::new)
-            .map(Self::from_handle)
+        let shared = self.handle().call(Operation::Duplicate.intent(), |s| s.duplicate())?;
+        Ok(Self::from_handle(Handle::new(shared)))
     }
 
     /// Waits for all of this rank's earlier calls, started or queued on a GPU. Peers need not call it.

@@ -11,14 +11,14 @@ use crate::session::description;
 use crate::state::{Member, Shared};
 use crate::wait::Wait;
 
-/// A launcher blames the first rank to end. One that fails for want of a peer gives that peer this long to
-/// be the first, since it tells the others before it has quite ended.
-const PRECEDENCE: Duration = Duration::from_millis(100);
+/// A launcher blames the first rank to exit, and a failing rank tells its peers just before it exits. So
+/// a rank that has lost a peer delays its own exit by this long.
+const EXIT_DELAY: Duration = Duration::from_millis(100);
 
 impl Handle {
     /// Makes a job's world. Every rank calls it, and they compare their settings.
     ///
-    /// The caller has the rank leave: with [`leave_at_exit`](Self::leave_at_exit), or through its `member`.
+    /// The caller must make the rank leave: with [`leave_at_exit`](Self::leave_at_exit), or through its `member`.
     pub fn world(
         mut backend: Box<dyn Backend>,
         local_rank: usize,
@@ -51,7 +51,7 @@ impl Handle {
         crate::process::at_exit_or_finalize(library, move |status| {
             member.leave(status == 0);
             if status != 0 && member.has_lost_a_peer() {
-                std::thread::sleep(PRECEDENCE);
+                std::thread::sleep(EXIT_DELAY);
             }
         });
     }

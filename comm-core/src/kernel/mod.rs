@@ -14,6 +14,7 @@ mod operators;
 #[cfg(test)]
 mod tests;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
@@ -69,7 +70,6 @@ impl Reduction {
 
     /// Turns one rank's `input` into a [partial](Self::partial) result. Both must be aligned.
     pub fn begin(self, partial: &mut [u8], input: &[u8]) {
-        use bytemuck::{cast_slice, cast_slice_mut};
         match (self.dtype, self.partial().dtype) {
             _ if input.is_empty() => {}
             (DType::F16, DType::F32) => {
@@ -92,7 +92,6 @@ impl Reduction {
 
     /// Turns a [divided](Self::divide) partial result into the final one. Both must be aligned.
     pub fn end(self, out: &mut [u8], partial: &[u8]) {
-        use bytemuck::{cast_slice, cast_slice_mut};
         match (self.dtype, self.partial().dtype) {
             _ if out.is_empty() => {}
             (DType::F16, DType::F32) => {

@@ -121,9 +121,7 @@ impl Totals {
             }
         }
     }
-}
 
-impl Totals {
     #[inline]
     pub fn add(
         &mut self,

@@ -8,11 +8,10 @@
 
 use std::cmp::Ordering;
 
+use super::{Run, boundaries, circulant};
 use crate::backend::{Buffers, Fingerprint, Parts, Pattern, Verdict};
 use crate::base::Result;
 use crate::kernel::Operand;
-
-use super::{Run, boundaries, circulant};
 
 const HEADER: usize = 16;
 

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
+use super::{Run, WINDOW};
 use crate::backend::{Buffers, Parts};
 use crate::base::Result;
-
-use super::{Run, WINDOW};
 
 /// The most peers with transfers in flight when a rank must reach them all.
 pub(super) const BATCH: usize = 8;

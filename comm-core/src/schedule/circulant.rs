@@ -5,10 +5,9 @@
 
 use std::ops::Range;
 
+use super::{Run, Team};
 use crate::base::{Error, Result};
 use crate::kernel::{Operand, Reduction};
-
-use super::{Run, Team};
 
 /// For each step of a reduce-scatter, the distance to the peers and the number of parts that move.
 /// An all-gather takes the same steps backwards.

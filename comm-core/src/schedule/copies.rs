@@ -1,10 +1,9 @@
 //! Large broadcast, all-gather, gather and scatter.
 
-use crate::backend::{Buffers, Parts};
-use crate::base::Result;
-
 use super::all_to_all::BATCH;
 use super::{Run, Scratch, Team, WINDOW, boundaries, even_parts, windows};
+use crate::backend::{Buffers, Parts};
+use crate::base::Result;
 
 /// Parts up to this long go to or from a root through a tree; longer ones go straight.
 const TREE_PART: usize = 16 << 10;
@@ -48,7 +47,7 @@ impl Run<'_> {
             return self.all_gather_parts(topology.everyone(), out, &ends, None);
         }
         // A rail's parts are not next to each other in `out`, so they are packed a window at a time.
-        for window in windows(parts.longest(), self.piece(self.size)) {
+        for window in windows(parts.longest(), self.call.piece(WINDOW, self.size)) {
             let piece = |rank| parts.window(rank, window.start, window.len());
             let ends = boundaries(topology.order.iter().map(|&rank| piece(rank).len()));
             let (places, pieces) = (Parts::Uneven(&ends), packed.take(ends[self.size]));

@@ -1,11 +1,10 @@
 //! Counts the steps and bytes of the real schedules for 1,024 ranks. Run with `--nocapture`, it prints
 //! the table in `docs/performance.md`.
 
+use super::*;
 use crate::backend::Fingerprint;
 use crate::base::{DType, ReduceOp};
 use crate::kernel::Reduction;
-
-use super::*;
 
 const RANKS: usize = 1024;
 const PER_MACHINE: usize = 8;

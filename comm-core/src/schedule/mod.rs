@@ -107,13 +107,6 @@ impl Scheduler {
     }
 }
 
-impl Run<'_> {
-    /// How much of each of `ways` parts goes in one window.
-    fn piece(&self, ways: usize) -> usize {
-        self.call.piece(WINDOW, ways)
-    }
-}
-
 /// The ranks that run one phase of a collective, and this rank's index among them.
 #[derive(Clone, Copy)]
 struct Team<'a> {

@@ -6,12 +6,11 @@
 
 use std::ops::Range;
 
+use super::all_to_all::Places;
+use super::{Run, Scratch, WINDOW, boundaries, even_parts, windows};
 use crate::backend::{Buffers, Parts};
 use crate::base::Result;
 use crate::kernel::Reduction;
-
-use super::all_to_all::Places;
-use super::{Run, Scratch, boundaries, even_parts, windows};
 
 impl Run<'_> {
     /// All-reduce. With a `root`, the other ranks put the result in scratch memory and keep their input.
@@ -24,7 +23,7 @@ impl Run<'_> {
         result: &mut Scratch,
     ) -> Result<()> {
         let keeps = root.is_none_or(|root| root == self.rank);
-        for window in windows(data.output.len(), self.piece(self.size) * self.size) {
+        for window in windows(data.output.len(), self.call.piece(WINDOW, self.size) * self.size) {
             let (input, out) = match (&mut data.output[window.clone()], keeps) {
                 (out, true) => (data.input.map(|input| &input[window]), out),
                 (own, false) => (Some(&*own), result.take(window.len())),
@@ -119,7 +118,7 @@ impl Run<'_> {
         packed: &mut Scratch,
     ) -> Result<()> {
         let (input, len) = (data.input.unwrap_or_default(), data.output.len());
-        for window in windows(parts.longest(), self.piece(self.size)) {
+        for window in windows(parts.longest(), self.call.piece(WINDOW, self.size)) {
             let piece = |rank| parts.window(rank, window.start, window.len());
             let out = &mut data.output[window.start.min(len)..window.end.min(len)];
             if self.call.reproducible {

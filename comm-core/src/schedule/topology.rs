@@ -91,9 +91,8 @@ impl Topology {
     }
 }
 
+/// `rank`'s machine, and its index there.
 fn locate(machines: &[Vec<usize>], rank: usize) -> (usize, usize) {
-    let mut found = machines.iter().enumerate();
-    found
-        .find_map(|(machine, ranks)| Some((machine, ranks.binary_search(&rank).ok()?)))
-        .unwrap_or((0, 0))
+    let place = |machine: usize| Some((machine, machines[machine].binary_search(&rank).ok()?));
+    (0..machines.len()).find_map(place).unwrap_or((0, 0))
 }

@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use crate::base::Result;
-
 use super::{Run, Team};
+use crate::base::Result;
 
 /// This rank's transfers in a scatter, in order: the peer, the bytes, and whether this rank sends.
 fn edges(team: Team<'_>, root: usize, boundaries: &[usize]) -> Vec<(usize, Range<usize>, bool)> {

@@ -1,9 +1,9 @@
 //! Allocations and copies that a call makes within its own rank.
 
 use super::Session;
-use crate::base::Result;
+use crate::base::{Device, Result};
 use crate::buffer::{Input, Output, Placement};
-use crate::gpu::Rows;
+use crate::gpu::{IS_BUILT, Rows};
 
 impl Session<'_> {
     /// Where a result that is made from `input` goes.
@@ -15,8 +15,12 @@ impl Session<'_> {
     /// Where a tensor goes that comes from a peer's GPU.
     #[inline]
     pub(super) fn placement_of_gpu_data(&self) -> Placement {
-        let (stream, shared) = (self.options.stream.as_ref(), self.shared);
-        Placement::from_gpu(stream, shared.device, shared.member.local_rank)
+        match (&self.options.stream, self.shared.device) {
+            _ if !IS_BUILT => Placement::Host,
+            (Some(stream), _) => Placement::Stream(stream.clone()),
+            (None, Device::Cuda(ordinal)) => Placement::Ordinal(ordinal),
+            (None, Device::Cpu) => Placement::LocalRank(self.shared.member.local_rank),
+        }
     }
 
     /// Copies between buffers of one length.

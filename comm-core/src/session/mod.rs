@@ -17,7 +17,7 @@ use crate::backend::{
     Backend, Buffers, Call, Fingerprint, Operands, Pattern, Verdict, gather_records,
 };
 use crate::base::limits::MAX_LABEL_BYTES;
-use crate::base::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, ReduceOp, Result};
 use crate::buffer::Layout;
 use crate::gpu::Timer;
 use crate::kernel::Reduction;
@@ -161,13 +161,12 @@ impl<'a> Session<'a> {
     }
 
     #[inline]
-    fn reduction(&self, layout: &Layout<'_>, op: crate::base::ReduceOp) -> Result<Reduction> {
+    fn reduction(&self, layout: &Layout<'_>, op: ReduceOp) -> Result<Reduction> {
         Reduction::new(layout.dtype, op, self.size)
     }
 
     pub fn synchronize(&mut self) -> Result<()> {
         self.backend(|backend, wait| backend.synchronize(wait))?;
-        self.state.copies.drain(..).try_for_each(|copy| copy.wait(self.wait))?;
-        Ok(())
+        self.state.copies.drain(..).try_for_each(|copy| copy.wait(self.wait))
     }
 }

@@ -38,7 +38,8 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Tells every rank the root's layout, and whether its data is on a GPU. `dtype` is one that all must know already.
+    /// Tells every rank the root's layout, and whether its data is on a GPU. A `dtype`, if given,
+    /// must be the same on every rank.
     fn announce(
         &mut self,
         own: Option<(Layout<'_>, Device)>,
@@ -47,8 +48,7 @@ impl Session<'_> {
     ) -> Result<(Layout<'static>, bool)> {
         let mut bytes = [0; MAX_ENVELOPE_BYTES];
         if let Some((layout, device)) = own {
-            envelope::encode(&layout, &mut bytes);
-            envelope::set_on_gpu(&mut bytes, device != Device::Cpu);
+            envelope::encode(&layout, device != Device::Cpu, &mut bytes);
         }
         let signature = Signature { dtype, ..Signature::default() };
         self.round(signature, Pattern::Broadcast { root }, Buffers::in_place(&mut bytes))?;

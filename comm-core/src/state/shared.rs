@@ -91,7 +91,7 @@ impl Shared {
             }
             // Under the lock, so that no call is started between the check and the ticket.
             let worker = lock(&self.worker);
-            self.check_not_held_up(worker.after_last()).map(|()| (self.queue.ticket(), *wait))
+            self.check_not_held_up(worker.after_last).map(|()| (self.queue.ticket(), *wait))
         };
         let turn = self.queue.enter(ticket, wait.timeout(), in_line)?;
         self.check_usable().map(|()| turn)
@@ -182,7 +182,7 @@ impl Monitor for Shared {
 
     /// Waits for the calls that were started, and those queued on a GPU. Each has its own deadline.
     fn finish(&self) {
-        let after_last = lock(&self.worker).after_last();
+        let after_last = lock(&self.worker).after_last;
         let wait = Wait::within(self, &"exit", self.rank, None, self.settings.warn_after);
         // A subscriber or a waker may itself have called `exit`.
         _ = self.check_not_held_up(after_last).and_then(|()| self.queue.reach(after_last, &wait));

@@ -19,15 +19,11 @@ type Jobs = Sender<Arc<dyn Job>>;
 #[derive(Default)]
 pub(crate) struct Worker {
     thread: Option<(Jobs, JoinHandle<()>)>,
-    after_last: Ticket,
+    /// The ticket after that of the last call started.
+    pub after_last: Ticket,
 }
 
 impl Worker {
-    /// The ticket after that of the last call started.
-    pub fn after_last(&self) -> Ticket {
-        self.after_last
-    }
-
     /// Lets the thread end after its last job, and returns it unless it is the caller.
     pub fn dismiss(&mut self) -> Option<JoinHandle<()>> {
         let (_, thread) = self.thread.take()?;

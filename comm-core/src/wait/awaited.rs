@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use crate::base::Result;
-
 use super::{ExitReason, MissingRank, Wait};
+use crate::base::Result;
 
 /// What one poll found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! The errors that name the ranks that a wait fails on.
 
 use super::{Awaited, ExitReason};
-use crate::base::{Error, ErrorKind, RankList};
+use crate::base::{Error, ErrorKind, RankList, group_ranks};
 
 /// A `PeerLost` that names the ranks, and gives the reason that is nearest to the first fault.
 pub fn peer_lost(mut lost: Vec<(usize, ExitReason)>) -> Error {
@@ -24,11 +24,10 @@ pub(crate) fn blame(awaited: &mut dyn Awaited) -> Error {
     missing.sort_by_key(|missing| missing.rank);
     missing.dedup_by_key(|missing| missing.rank);
     let ranks: Vec<usize> = missing.iter().map(|missing| missing.rank).collect();
-    missing.sort_by(|a, b| a.doing.cmp(&b.doing));
-    let groups = missing.chunk_by(|a, b| a.doing == b.doing).map(|group| {
-        let ranks: Vec<usize> = group.iter().map(|missing| missing.rank).collect();
+    let mut groups = group_ranks(missing.into_iter().map(|missing| (missing.rank, missing.doing)));
+    groups.sort_by(|(_, a), (_, b)| a.cmp(b));
+    let groups = groups.into_iter().map(|(ranks, doing)| {
         let ranks = RankList(&ranks);
-        let doing = group[0].doing.as_ref();
         let doing = doing.map(|doing| format!(" ({} {doing})", ranks.agree("it is", "they are")));
         format!("{ranks} {} not arrived{}", ranks.agree("has", "have"), doing.unwrap_or_default())
     });

@@ -227,7 +227,7 @@ impl<'a> Wait<'a> {
                 self.communicator.map_or_else(|| warn(&message), |shared| shared.warn(&message));
             }
             let limit = if stalled < REPORT_AFTER { REPORT_AFTER } else { LONGEST_SLEEP };
-            let progress = on.rest(stalled, limit.min(left).min(LONGEST_SLEEP))?;
+            let progress = on.rest(stalled, limit.min(left))?;
             if progress != Progress::Blocked {
                 return Ok(progress);
             }

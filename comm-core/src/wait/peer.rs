@@ -14,11 +14,8 @@ pub struct MissingRank {
 impl MissingRank {
     /// A rank that has [reported](crate::backend::Monitor::report) this activity, which is empty for none.
     pub fn stalled_in(rank: usize, activity: &str) -> Self {
-        let doing = match activity {
-            "" => "not waiting in any call".to_owned(),
-            activity => activity.to_owned(),
-        };
-        Self { rank, doing: Some(doing) }
+        let doing = if activity.is_empty() { "not waiting in any call" } else { activity };
+        Self { rank, doing: Some(doing.to_owned()) }
     }
 }
 

@@ -99,10 +99,6 @@ struct State {
 }
 
 impl FailureDetector {
-    fn address(&self, rank: usize) -> Address {
-        Address { comm: self.comm, rank, tag: STATUS_TAG, unmatched: self.unmatched }
-    }
-
     fn poll(&self, state: &mut State) -> Result<()> {
         if state.is_stopped {
             return Ok(());
@@ -111,10 +107,11 @@ impl FailureDetector {
         for id in std::mem::take(&mut state.changed) {
             self.advance_release(state, id);
         }
-        while let Some((to, message)) = state.outbox.front() {
+        while let Some(&(rank, ref message)) = state.outbox.front() {
+            let to = Address { comm: self.comm, rank, tag: STATUS_TAG, unmatched: self.unmatched };
             let mut request = OwnedRequest::new(message.encode());
             let len = request.bytes().len();
-            request.send(0..len, self.address(*to))?;
+            request.send(0..len, to)?;
             state.outbox.pop_front();
         }
         ffi::test_abandoned();
@@ -123,11 +120,9 @@ impl FailureDetector {
 
     fn receive(&self, state: &mut State) -> Result<()> {
         // A probe looks before it makes progress, so it takes two to find what has just come.
-        let probe = || self.comm.probe(STATUS_TAG).transpose();
-        while let Some((rank, len)) = probe().or_else(probe).transpose()? {
-            let mut request = OwnedRequest::new(vec![0; len]);
-            request.recv(0, self.address(rank))?;
-            state.receiving.push((rank, request));
+        let probe = || self.comm.receive_unexpected(STATUS_TAG, self.unmatched).transpose();
+        while let Some(message) = probe().or_else(probe).transpose()? {
+            state.receiving.push(message);
         }
         for (rank, mut request) in std::mem::take(&mut state.receiving) {
             if !request.test()? {

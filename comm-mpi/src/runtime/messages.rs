@@ -20,9 +20,8 @@ const EAGER_BYTES: usize = 64 << 10;
 /// How many buffers for envelopes are kept between calls.
 const SPARE_BUFFERS: usize = 8;
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Stage {
-    #[default]
     New,
     /// The envelope is in flight.
     Envelope,
@@ -43,8 +42,8 @@ struct Message<'a, T> {
 
 impl<'a, T> Message<'a, T> {
     fn new(peer: usize, cursor: &'a mut T) -> Self {
-        let (stage, envelope, cts, segment) = Default::default();
-        Self { cursor, peer, stage, envelope, cts, segment }
+        let (cts, segment) = Default::default();
+        Self { cursor, peer, stage: Stage::New, envelope: None, cts, segment }
     }
 
     fn state(&self) -> (usize, bool) {

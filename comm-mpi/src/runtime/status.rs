@@ -6,7 +6,7 @@ use comm_core::wait::ExitReason;
 const WORDS: usize = 8;
 
 /// The length of the longest message.
-pub(super) const STATUS_BYTES: usize = 1024;
+const STATUS_BYTES: usize = 1024;
 
 /// What a rank has done in a group.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

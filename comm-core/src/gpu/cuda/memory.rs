@@ -24,8 +24,9 @@ impl DeviceStream {
 
     /// Queues a copy between rows of the same length and number, of which there is at least one.
     pub(crate) fn copy_rows(&self, to: (Span<'_>, Rows), from: (Span<'_>, Rows)) -> Result<()> {
+        let copy_row = |at| self.copy(to.0.slice(to.1.row(at)), from.0.slice(from.1.row(at)));
         if from.1.count == 1 {
-            return self.copy(to.0.slice(to.1.row(0)), from.0.slice(from.1.row(0)));
+            return copy_row(0);
         }
         let extent = |(span, rows): (Span<'_>, Rows)| {
             span.slice(rows.start..rows.row(rows.count - 1).end).address()
@@ -52,9 +53,7 @@ impl DeviceStream {
         // SAFETY: as in `copy`; `extent` has checked that every row is within its span.
         match unsafe { sys::cuMemcpy2DAsync_v2(&plan, self.inner.cu_stream()) } {
             // The driver may refuse a pitch that is huge, or that it did not choose itself.
-            sys::CUresult::CUDA_ERROR_INVALID_VALUE => (0..from.1.count).try_for_each(|index| {
-                self.copy(to.0.slice(to.1.row(index)), from.0.slice(from.1.row(index)))
-            }),
+            sys::CUresult::CUDA_ERROR_INVALID_VALUE => (0..from.1.count).try_for_each(copy_row),
             code => code.result().doing("copy on the GPU"),
         }
     }

@@ -85,17 +85,17 @@ impl Comm<'static> {
     pub fn discard(self, tag: Option<c_int>, unmatched: &'static AtomicI64) {
         // SAFETY: the static is a constant.
         let tag = tag.unwrap_or(unsafe { ffi::RSMPI_ANY_TAG });
-        while let Ok(Some((rank, len))) = self.probe(tag) {
-            let mut request = OwnedRequest::new(vec![0; len]);
-            if request.recv(0, Address { comm: self, rank, tag, unmatched }).is_err() {
-                break;
-            }
+        while let Ok(Some((_, request))) = self.receive_unexpected(tag, unmatched) {
             request.abandon();
         }
     }
 
-    /// The source and length of an unexpected message with this tag.
-    pub fn probe(self, tag: c_int) -> Result<Option<(usize, usize)>> {
+    /// Starts to receive an unexpected message with this tag, if there is one, and gives its source.
+    pub fn receive_unexpected(
+        self,
+        tag: c_int,
+        unmatched: &'static AtomicI64,
+    ) -> Result<Option<(usize, OwnedRequest)>> {
         let (mut found, mut len, mut status) = (0, 0, MaybeUninit::<ffi::MPI_Status>::zeroed());
         // SAFETY: the handle is live, and the pointers are to locals.
         call("MPI_Iprobe", || unsafe {
@@ -109,6 +109,9 @@ impl Comm<'static> {
             ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len)
         })?;
         // SAFETY: as above.
-        Ok(Some((unsafe { status.assume_init() }.MPI_SOURCE as usize, len.max(0) as usize)))
+        let rank = unsafe { status.assume_init() }.MPI_SOURCE as usize;
+        let mut request = OwnedRequest::new(vec![0; len.max(0) as usize]);
+        request.recv(0, Address { comm: self, rank, tag, unmatched })?;
+        Ok(Some((rank, request)))
     }
 }
