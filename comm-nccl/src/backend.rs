@@ -12,7 +12,7 @@ use comm_core::wait::Wait;
 use comm_core::{BackendKind, Device, Error, Result};
 
 use crate::host_staging::HostStaging;
-use crate::library::{Failure, Nccl};
+use crate::library::{Nccl, ResultCode};
 use crate::order::{Proposal, Timestamp};
 use crate::patterns::{self, Position};
 use crate::probe::{Probe, SHARING_ADVICE};
@@ -57,7 +57,7 @@ pub fn connect(
         host = None;
     }
     // This is the code with which NCCL refuses two ranks on one GPU.
-    let advise = |error: Error| match Failure::code_of(&error) {
+    let advise = |error: Error| match ResultCode::of(&error) {
         Some(sys::INVALID_USAGE) => error.with_note(SHARING_ADVICE),
         _ => error,
     };
@@ -115,7 +115,7 @@ impl NcclBackend {
         ops.sort_by_key(|(timestamp, _)| *timestamp);
         let (mut timestamps, mut ops): (Vec<_>, Vec<_>) = ops.into_iter().unzip();
         while !ops.is_empty() {
-            proposal.settle(&timestamps);
+            proposal.commit(&timestamps);
             let mut due = 0;
             self.comm.until(wait, &[], |_| {
                 due = proposal.due(&timestamps);

@@ -23,7 +23,7 @@ pub struct HostStaging {
     position: Position,
     others: Vec<usize>,
     stream: DeviceStream,
-    /// For what is given and what is got. They grow to the longest so far.
+    /// The send buffer and the receive buffer. They grow to the longest so far.
     scratch: [DeviceMemory; 2],
     reducer: Reducer,
 }

@@ -24,10 +24,10 @@ pub struct Nccl {
 /// A result code, as the source of an error.
 #[derive(Debug, thiserror::Error)]
 #[error("NCCL's result code is {}", .0.0)]
-pub struct Failure(Code);
+pub struct ResultCode(Code);
 
-impl Failure {
-    pub fn code_of(error: &Error) -> Option<Code> {
+impl ResultCode {
+    pub fn of(error: &Error) -> Option<Code> {
         let mut sources = std::iter::successors(error.source(), |&source| source.source());
         sources.find_map(|source| source.downcast_ref()).map(|Self(code)| *code)
     }
@@ -88,8 +88,8 @@ impl Nccl {
             (text((self.functions.ncclGetErrorString)(code)), text(detail))
         };
         let kind = if code == sys::REMOTE_ERROR { ErrorKind::PeerLost } else { ErrorKind::Backend };
-        let error =
-            Error::new(kind, format!("NCCL failed in {what}: {name}")).with_source(Failure(code));
+        let error = Error::new(kind, format!("NCCL failed in {what}: {name}"))
+            .with_source(ResultCode(code));
         Err(if detail.is_empty() { error } else { error.with_note(detail) })
     }
 

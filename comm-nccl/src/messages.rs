@@ -2,8 +2,9 @@
 //!
 //! NCCL hangs or corrupts unless each send meets a receive of the same length, in groups that match.
 //! So an exchange goes in steps. In each, a rank swaps a header with every peer that it still has
-//! business with, which says what it would send next and whether it would receive. Both ends then know
-//! which messages move in this step, and how: from GPU to GPU in one NCCL group, or through host memory.
+//! messages for or from. It says what the rank would send next and whether it would receive.
+//! Both ends then know which messages move in this step, and how: from GPU to GPU in one NCCL group, or
+//! through host memory.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -71,20 +72,20 @@ impl NcclBackend {
     ) -> Result<()> {
         while !(sends.is_empty() && receives.is_empty()) {
             self.comm.check_usable()?;
-            let (out, back, stuck) = self.negotiate(sends, receives, stream.is_some(), wait)?;
+            let (tx, rx, stuck) = self.negotiate(sends, receives, stream.is_some(), wait)?;
             if let Some(stream) = stream {
-                let stages = out.staged.iter().any(|&index| sends[index].on_device().is_some())
-                    || back.staged.iter().any(|&index| receives[index].on_device().is_some());
+                let stages = tx.staged.iter().any(|&index| sends[index].on_device().is_some())
+                    || rx.staged.iter().any(|&index| receives[index].on_device().is_some());
                 if stages {
                     stream.drain(wait)?;
                 }
-                self.queue_messages(direct_ops((sends, &out), (receives, &back))?, stream, wait)?;
-                out.direct.iter().for_each(|&index| mark_sent(&mut sends[index]));
-                back.direct.iter().for_each(|&index| receives[index].mark_queued());
+                self.queue_messages(direct_ops((sends, &tx), (receives, &rx))?, stream, wait)?;
+                tx.direct.iter().for_each(|&index| mark_sent(&mut sends[index]));
+                rx.direct.iter().for_each(|&index| receives[index].mark_queued());
             }
             let (staged_sends, staged_receives);
-            (staged_sends, sends) = out.arrange(sends);
-            (staged_receives, receives) = back.arrange(receives);
+            (staged_sends, sends) = tx.arrange(sends);
+            (staged_receives, receives) = rx.arrange(receives);
             let piece = PIECE_BYTES.min(self.chunk_limit);
             match &mut self.host_path {
                 HostPath::Host(host) => host.exchange(staged_sends, staged_receives, wait)?,
@@ -152,11 +153,11 @@ impl NcclBackend {
         let peers: Vec<usize> = next.keys().copied().collect();
         let theirs = self.swap(&peers, &ours, wait)?;
 
-        let (mut out, mut back, mut stuck) = (Batch::default(), Batch::default(), Vec::new());
+        let (mut tx, mut rx, mut stuck) = (Batch::default(), Batch::default(), Vec::new());
         let headers = ours.chunks(HEADER_BYTES).zip(theirs.chunks(HEADER_BYTES));
         for ((rank, (send, receive)), (ours, theirs)) in next.into_iter().zip(headers) {
             let (sent, got) =
-                (out.add(send, ours[0], theirs[1]), back.add(receive, theirs[0], ours[1]));
+                (tx.add(send, ours[0], theirs[1]), rx.add(receive, theirs[0], ours[1]));
             // A host channel carries the envelope again, with the message.
             if let (Some(index), Some(direct)) = (receive, got)
                 && (direct || matches!(self.host_path, HostPath::Nccl(_)))
@@ -171,13 +172,13 @@ impl NcclBackend {
                 });
             }
         }
-        Ok((out, back, stuck))
+        Ok((tx, rx, stuck))
     }
 }
 
 fn direct_ops<'a>(
-    (sends, out): (&'a [Outgoing<'_>], &Batch),
-    (receives, back): (&'a [Incoming<'_>], &Batch),
+    (sends, tx): (&'a [Outgoing<'_>], &Batch),
+    (receives, rx): (&'a [Incoming<'_>], &Batch),
 ) -> Result<Vec<(usize, Op<'a>)>> {
     let mut ops = Vec::new();
     let mut add = |span: Option<Span<'a>>, peer, op: fn(Span<'a>, usize) -> Op<'a>| {
@@ -186,8 +187,8 @@ fn direct_ops<'a>(
         ops.extend((!span.is_empty()).then(|| (peer, op(span, peer))));
         Result::Ok(())
     };
-    out.direct.iter().try_for_each(|&i| add(sends[i].on_device(), sends[i].peer(), Op::Send))?;
-    back.direct
+    tx.direct.iter().try_for_each(|&i| add(sends[i].on_device(), sends[i].peer(), Op::Send))?;
+    rx.direct
         .iter()
         .try_for_each(|&i| add(receives[i].on_device(), receives[i].peer(), Op::Recv))?;
     Ok(ops)

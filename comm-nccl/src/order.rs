@@ -16,14 +16,14 @@ pub type Timestamp = [u8; 16];
 
 static PROCESS: LazyLock<u64> = LazyLock::new(nonce);
 
-struct Pending {
+struct Order {
     /// The latest count that has been proposed or agreed here.
     clock: u64,
     /// By proposal, the earliest timestamp that each waiting call can still have.
     waiting: BTreeMap<Timestamp, Timestamp>,
 }
 
-static PENDING: Mutex<Pending> = Mutex::new(Pending { clock: 0, waiting: BTreeMap::new() });
+static ORDER: Mutex<Order> = Mutex::new(Order { clock: 0, waiting: BTreeMap::new() });
 
 /// A call's place in this process's order. Dropping it lets later calls go.
 pub struct Proposal {
@@ -32,26 +32,26 @@ pub struct Proposal {
 
 impl Proposal {
     pub fn propose() -> Self {
-        let mut pending = lock(&PENDING);
-        pending.clock = pending.clock.wrapping_add(1);
-        let proposal = (u128::from(pending.clock) << 64 | u128::from(*PROCESS)).to_be_bytes();
-        pending.waiting.insert(proposal, proposal);
+        let mut order = lock(&ORDER);
+        order.clock = order.clock.wrapping_add(1);
+        let proposal = (u128::from(order.clock) << 64 | u128::from(*PROCESS)).to_be_bytes();
+        order.waiting.insert(proposal, proposal);
         Self { timestamp: proposal }
     }
 
-    /// Moves back to the first of the call's agreed `timestamps`, which ascend. An exchange has one for
-    /// each peer.
-    pub fn settle(&self, timestamps: &[Timestamp]) {
+    /// Replaces the proposal with the first of the call's agreed `timestamps`, which ascend. An exchange
+    /// has one for each peer.
+    pub fn commit(&self, timestamps: &[Timestamp]) {
         let (Some(first), Some(last)) = (timestamps.first(), timestamps.last()) else { return };
-        let mut pending = lock(&PENDING);
-        pending.clock = pending.clock.max((u128::from_be_bytes(*last) >> 64) as u64);
-        pending.waiting.insert(self.timestamp, *first);
+        let mut order = lock(&ORDER);
+        order.clock = order.clock.max((u128::from_be_bytes(*last) >> 64) as u64);
+        order.waiting.insert(self.timestamp, *first);
     }
 
     /// How many of `timestamps` come before every other call.
     pub fn due(&self, timestamps: &[Timestamp]) -> usize {
-        let pending = lock(&PENDING);
-        let others = pending.waiting.iter().filter(|(proposal, _)| **proposal != self.timestamp);
+        let order = lock(&ORDER);
+        let others = order.waiting.iter().filter(|(proposal, _)| **proposal != self.timestamp);
         let next = others.map(|(_, timestamp)| timestamp).min();
         timestamps.partition_point(|timestamp| next.is_none_or(|next| timestamp < next))
     }
@@ -59,7 +59,7 @@ impl Proposal {
 
 impl Drop for Proposal {
     fn drop(&mut self) {
-        lock(&PENDING).waiting.remove(&self.timestamp);
+        lock(&ORDER).waiting.remove(&self.timestamp);
     }
 }
 
@@ -70,7 +70,7 @@ mod tests {
     #[test]
     fn calls_go_by_their_agreed_stamps_and_not_by_their_proposals() {
         let (first, second) = (Proposal::propose(), Proposal::propose());
-        second.settle(&[second.timestamp]);
+        second.commit(&[second.timestamp]);
         assert_eq!(
             second.due(&[second.timestamp]),
             0,
@@ -78,9 +78,9 @@ mod tests {
         );
 
         let late = (1u128 << 100).to_be_bytes();
-        first.settle(&[first.timestamp, late]);
+        first.commit(&[first.timestamp, late]);
         assert_eq!(first.due(&[first.timestamp, late]), 1);
-        first.settle(&[late]);
+        first.commit(&[late]);
         assert_eq!((first.due(&[late]), second.due(&[second.timestamp])), (0, 1));
         drop(second);
         assert_eq!(first.due(&[late]), 1);

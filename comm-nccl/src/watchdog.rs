@@ -37,7 +37,7 @@ fn start() -> Result<()> {
 }
 
 /// Covers the communicators that were dropped with work still queued, too. A destroy may wait for a
-/// peer that goes on working, so the endings get only so long.
+/// peer that goes on working, so the wait for it is bounded.
 fn end_all(status: i32) {
     let comms = comms();
     for comm in &comms {

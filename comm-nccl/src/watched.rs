@@ -144,7 +144,7 @@ impl Watched {
                 *since = Instant::now();
             }
             if done.has_passed()? {
-                // A rank says so before it aborts, so look after seeing the work done.
+                // A peer's abort can end this work with stale data. It is announced first, so check now.
                 let aborted = self.host.as_ref().map(|host| host.aborted()).unwrap_or_default();
                 if !aborted.is_empty() {
                     self.check_usable()?;
@@ -225,7 +225,7 @@ impl Watched {
     }
 
     /// Waits until the queued work has finished or failed.
-    pub fn settle(&self) {
+    pub fn wait_until_idle(&self) {
         sleep_until(None, || {
             self.inspect();
             self.is_idle() || self.failure.get().is_some()
@@ -238,7 +238,7 @@ impl Watched {
         let Some(comm) = self.this.upgrade() else { return };
         // With no thread to be had, the communicator lasts until the process ends.
         _ = spawn("nccl-end", move || {
-            comm.settle();
+            comm.wait_until_idle();
             let Some(raw) = lock(&comm.raw).take() else { return };
             _ = comm.gpu.bind();
             end(&comm, raw);
@@ -258,7 +258,7 @@ impl Monitor for Watched {
 
     fn finish(&self) {
         self.close();
-        self.settle();
+        self.wait_until_idle();
     }
 
     fn fail(&self, exit_reason: &ExitReason) {

@@ -118,7 +118,7 @@ impl GradientBuckets {
     /// both name it. The step is then still open: push what was missing (zeros, for a parameter that
     /// went unused) and call this again on all ranks, or [`discard`](Self::discard) it on all.
     pub fn finish(&mut self) -> Result<()> {
-        self.settle()?;
+        self.complete()?;
         self.close_step(Holds::Average);
         Ok(())
     }
@@ -126,7 +126,7 @@ impl GradientBuckets {
     /// Ends the step and forgets its gradients, however many have arrived. Every rank must call it.
     pub fn discard(&mut self) -> Result<()> {
         let incomplete = [ErrorKind::InvalidArgument, ErrorKind::Mismatch];
-        let failure = self.settle().err().filter(|error| !incomplete.contains(&error.kind()));
+        let failure = self.complete().err().filter(|error| !incomplete.contains(&error.kind()));
         self.close_step(Holds::Nothing);
         failure.map_or(Ok(()), Err)
     }
@@ -147,7 +147,7 @@ impl GradientBuckets {
     }
 
     /// Makes this step's remaining calls, and takes all buckets back.
-    fn settle(&mut self) -> Result<()> {
+    fn complete(&mut self) -> Result<()> {
         let missing = self.missing();
         let mut errors = Vec::new();
         for bucket in &mut self.buckets[std::mem::take(&mut self.next)..] {

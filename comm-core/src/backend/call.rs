@@ -20,7 +20,7 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// A call that the library makes for its own ends.
+    /// A call that the library makes itself, not on a user's behalf.
     pub fn internal(pattern: Pattern<'a>, fingerprint: Fingerprint) -> Self {
         Self { pattern, fingerprint, reproducible: false, chunk_limit: usize::MAX }
     }

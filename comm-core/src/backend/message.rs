@@ -141,7 +141,7 @@ pub struct Incoming<'a> {
     pub(crate) held: Option<Box<Held>>,
     /// The bytes received and the total, once the envelope has been read.
     progress: Option<(usize, usize)>,
-    /// A segment of `held`'s bools on its way in, where any byte may be written.
+    /// Receives a segment of `held`'s bools, since a peer may send bytes other than 0 and 1.
     bools: Vec<u8>,
     /// Where `held` goes if it comes from a GPU.
     pub(crate) place: Placement,

@@ -35,7 +35,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    /// For a call of the library's own, on which ranks can differ only if one has gone astray.
+    /// For an internal call, on which ranks can differ only if they are out of step.
     fn expect_done(self) -> Result<()> {
         match self {
             Self::Done => Ok(()),
@@ -131,7 +131,7 @@ pub trait Backend: Send {
     fn monitor(&self) -> Arc<dyn Monitor>;
 }
 
-/// Tells the peers about this rank, for their errors. Only `finish` waits.
+/// Tells the peers about this rank, for their errors. Only `finish` may block.
 pub trait Monitor: Send + Sync {
     /// What this rank is doing, such as `in barrier`, or `None` if it is in no stalled call.
     fn report(&self, activity: Option<&str>);

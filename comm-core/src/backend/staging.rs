@@ -13,7 +13,7 @@ use crate::gpu::{Gpu, Pinned};
 /// The most that a window's input, and its output, hold.
 const WINDOW_BYTES: usize = 4 << 20;
 
-/// One rank's view of a call: which bytes it gives and gets.
+/// One rank's view of a call: which bytes it sends and receives.
 struct Plan<'a> {
     input: Side<'a>,
     output: Side<'a>,

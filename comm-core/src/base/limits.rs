@@ -6,7 +6,7 @@ pub const MAX_DIMS: usize = 64;
 /// The longest label, in bytes.
 pub const MAX_LABEL_BYTES: usize = 1024;
 
-/// The largest tensor that a rank allocates on a peer's word: 1 TiB.
+/// The largest tensor that a rank allocates for a size sent by a peer: 1 TiB.
 pub const MAX_NEGOTIATED_BYTES: usize = 1 << 40;
 
 /// The longest encoded dtype and shape, which opens every point-to-point message.

@@ -27,7 +27,7 @@ impl Display for RankList<'_> {
     }
 }
 
-/// Each distinct value after the ranks that have it, by lowest rank.
+/// Pairs of the ranks that share a value, and that value, ordered by lowest rank.
 pub fn group_ranks<T: Ord>(values: impl IntoIterator<Item = (usize, T)>) -> Vec<(Vec<usize>, T)> {
     let mut ranks = BTreeMap::<T, Vec<usize>>::new();
     values.into_iter().for_each(|(rank, value)| ranks.entry(value).or_default().push(rank));
@@ -37,7 +37,7 @@ pub fn group_ranks<T: Ord>(values: impl IntoIterator<Item = (usize, T)>) -> Vec<
     groups
 }
 
-/// Words [groups](group_ranks) as `ranks 0-2 have f32, rank 3 has bf16`. Also returns the ranks outside
+/// Formats [groups](group_ranks) as `ranks 0-2 have f32, rank 3 has bf16`. Also returns the ranks outside
 /// the largest group, which among equals is the lowest rank's.
 pub fn contrast(groups: &[(Vec<usize>, String)]) -> (String, Vec<usize>) {
     let each = groups.iter().map(|(ranks, value)| {

@@ -15,7 +15,7 @@ impl<'a> BytesMut<'a> {
     pub(crate) fn new<T: Element>(elements: &'a mut [T]) -> Self {
         let len = size_of_val(elements);
         // SAFETY: the bytes are those of one exclusive borrow, and `Element`s have no padding. Any
-        // bits are a valid element except for `bool`, which `drop` mends before the borrow ends.
+        // bits are a valid element except for `bool`, which `drop` sets to 0 or 1 before the borrow ends.
         // A user can leak a `BytesMut` inside a `Transfer`, but only before a call has written to it:
         // a call owns each one that it writes, and drops it on every path, unwinding included.
         let bytes = unsafe { std::slice::from_raw_parts_mut(elements.as_mut_ptr().cast(), len) };
@@ -34,7 +34,7 @@ impl<'a> BytesMut<'a> {
 
     /// The bytes with no guard, unless they hold bools and so need one.
     pub(crate) fn into_plain(mut self) -> Option<&'a mut [u8]> {
-        // Bools that were only borrowed need no mending, so the drop is left nothing to do.
+        // Nothing has been written yet, so the drop has no bools to normalise.
         Some(std::mem::take(&mut self.bytes)).filter(|_| self.bools == 0)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DeviceSlice};
 
-use super::tensor::{Memory, refusal, unshare};
+use super::tensor::{Memory, access_error, unshare};
 use super::{Buffer, BufferMut, Input, Layout, Output, Source, Target, Tensor};
 use crate::base::{Element, Result};
 use crate::gpu::{DeviceBuffer, DeviceMemory, Stream};
@@ -39,7 +39,8 @@ impl Tensor {
     /// stream, and work that cudarc orders, sees what calls have written.
     pub fn as_cuda_view<T: Element>(&self) -> Result<CudaView<'_, T>> {
         let view = self.device_memory().filter(|_| self.dtype() == T::DTYPE);
-        view.and_then(DeviceMemory::view).ok_or_else(|| refusal::<T>(self.dtype(), self.device()))
+        view.and_then(DeviceMemory::view)
+            .ok_or_else(|| access_error::<T>(self.dtype(), self.device()))
     }
 
     /// As [`as_cuda_view`](Self::as_cuda_view), for kernels to write.
@@ -49,7 +50,7 @@ impl Tensor {
             Memory::Device(memory) if dtype == T::DTYPE => unshare(memory)?.view_mut(),
             _ => None,
         };
-        view.ok_or_else(|| refusal::<T>(dtype, device))
+        view.ok_or_else(|| access_error::<T>(dtype, device))
     }
 }
 

@@ -91,7 +91,7 @@ impl Writable<'_> {
             let copied = rows.iter().try_for_each(copy).and(on_gpu.release(&stream));
             return stream.keep_until_idle().and(copied).map(|()| Some(stream));
         }
-        on_gpu.settle(wait)?;
+        on_gpu.wait_until_idle(wait)?;
         drop(on_gpu);
         let mut piece = vec![0; from.len().min(PIECE_BYTES)];
         for (target, source) in each_row {

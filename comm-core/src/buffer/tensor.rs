@@ -68,7 +68,7 @@ impl Tensor {
             Memory::Host(storage) => storage.get().map(Vec::as_slice),
             Memory::Device(_) => None,
         };
-        elements.ok_or_else(|| refusal::<T>(self.dtype, self.device()))
+        elements.ok_or_else(|| access_error::<T>(self.dtype, self.device()))
     }
 
     /// The elements, to write. Fails unless they are `T`s in host memory.
@@ -129,7 +129,7 @@ impl Tensor {
 
     fn elements<T: Element>(&mut self) -> Result<&mut Vec<T>> {
         let (dtype, device) = (self.dtype, self.device());
-        self.storage().and_then(Storage::get_mut).ok_or_else(|| refusal::<T>(dtype, device))
+        self.storage().and_then(Storage::get_mut).ok_or_else(|| access_error::<T>(dtype, device))
     }
 
     /// The bytes, if they are in host memory and any bits are valid for the dtype.
@@ -160,7 +160,7 @@ pub(super) fn unshare(memory: &mut Arc<DeviceMemory>) -> Result<&mut DeviceMemor
 }
 
 /// Why the elements of a tensor of `dtype` on `device` are not the `T`s that were asked for.
-pub(super) fn refusal<T: Element>(dtype: DType, device: Device) -> Error {
+pub(super) fn access_error<T: Element>(dtype: DType, device: Device) -> Error {
     Error::invalid(match dtype == T::DTYPE {
         true => format!("the tensor is on {device}: copy it with `to_device` first"),
         false => format!("the tensor holds {dtype}, not {}", T::DTYPE),

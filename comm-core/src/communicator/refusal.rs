@@ -1,4 +1,4 @@
-//! Lets code that is built out of collectives turn one down, as a collective does its own arguments.
+//! Lets code that is built out of collectives reject its arguments without leaving the peers waiting.
 
 use super::Handle;
 use crate::base::Error;

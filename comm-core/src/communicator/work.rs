@@ -11,7 +11,7 @@ use crate::base::{Error, Result, lock};
 use crate::process::{Caller, ProcessArc, calling_back, is_exiting};
 use crate::record::{Intent, Subject};
 use crate::session::Session;
-use crate::state::{Job, Shared, Unobserved};
+use crate::state::{Shared, StartedCall, Unobserved};
 
 /// A call that is running in the background. It owns the call's buffers, and hands them back from
 /// [`wait`](Work::wait) or `.await`, on any executor.
@@ -58,31 +58,32 @@ type Outcome<B> = std::result::Result<B, (Error, Option<B>)>;
 type Body<B> = Box<dyn FnOnce() -> Outcome<B> + Send>;
 
 struct Task<B> {
-    progress: Mutex<Stage<B>>,
+    state: Mutex<TaskState<B>>,
     finished: Condvar,
 }
 
-struct Stage<B> {
-    /// Taken by whoever comes first: the worker, or a caller of `wait` that would only idle.
+struct TaskState<B> {
+    /// Run by whichever takes it first: the worker, or a thread in `wait`.
     body: Option<Body<B>>,
     outcome: Option<Outcome<B>>,
     done: bool,
     waker: Option<Waker>,
+    /// Whether a thread is blocked on `finished`.
     sleeper: bool,
     /// Weak, since a finished call must not keep its communicator alive.
     communicator: Weak<Shared>,
     unobserved: Arc<Unobserved>,
 }
 
-impl<B: Send> Job for Task<B> {
+impl<B: Send> StartedCall for Task<B> {
     fn run(&self) {
-        let Some(body) = lock(&self.progress).body.take() else { return };
+        let Some(body) = lock(&self.state).body.take() else { return };
         let outcome = body();
-        let mut stage = lock(&self.progress);
-        (stage.outcome, stage.done) = (Some(outcome), true);
-        let (waker, sleeper) = (stage.waker.take(), stage.sleeper);
-        let waker = waker.map(|waker| (waker, stage.communicator.clone()));
-        drop(stage);
+        let mut state = lock(&self.state);
+        (state.outcome, state.done) = (Some(outcome), true);
+        let (waker, sleeper) = (state.waker.take(), state.sleeper);
+        let waker = waker.map(|waker| (waker, state.communicator.clone()));
+        drop(state);
         if sleeper {
             self.finished.notify_one();
         }
@@ -107,9 +108,9 @@ fn wake(waker: Waker, communicator: &Weak<Shared>) {
 
 impl<B> Drop for Task<B> {
     fn drop(&mut self) {
-        let stage = self.progress.get_mut().unwrap_or_else(PoisonError::into_inner);
-        if let Some(Err((error, _))) = stage.outcome.take() {
-            stage.unobserved.add(error);
+        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if let Some(Err((error, _))) = state.outcome.take() {
+            state.unobserved.add(error);
         }
     }
 }
@@ -124,12 +125,12 @@ impl<B: Send> Work<B> {
     /// After `InvalidArgument` or `Mismatch` they are unchanged.
     pub fn wait_or_recover(self) -> std::result::Result<B, (Error, Option<B>)> {
         self.0.get().map_err(|error| (error, None))?.run();
-        let mut stage = lock(&self.0.progress);
-        while !stage.done {
-            stage.sleeper = true;
-            stage = self.0.finished.wait(stage).unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.0.state);
+        while !state.done {
+            state.sleeper = true;
+            state = self.0.finished.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
-        stage.take()
+        state.take()
     }
 
     /// Whether the call has ended, well or not, so that `wait` would not block.
@@ -140,11 +141,11 @@ impl<B: Send> Work<B> {
 
 impl<B> ProcessArc<Task<B>> {
     fn is_done(&self) -> bool {
-        self.get().map_or(true, |task| lock(&task.progress).done)
+        self.get().map_or(true, |task| lock(&task.state).done)
     }
 }
 
-impl<B> Stage<B> {
+impl<B> TaskState<B> {
     fn take(&mut self) -> Outcome<B> {
         let taken = || Err((Error::invalid("this work's result was already taken"), None));
         self.outcome.take().unwrap_or_else(taken)
@@ -157,11 +158,11 @@ impl<B> Future for Work<B> {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
         // Wakers are the user's code, so they are cloned and dropped with the lock free.
         let mut waker = Some(context.waker().clone());
-        let mut stage = lock(&self.0.get()?.progress);
-        if stage.done {
-            return Poll::Ready(stage.take().map_err(|(error, _)| error));
+        let mut state = lock(&self.0.get()?.state);
+        if state.done {
+            return Poll::Ready(state.take().map_err(|(error, _)| error));
         }
-        std::mem::swap(&mut stage.waker, &mut waker);
+        std::mem::swap(&mut state.waker, &mut waker);
         Poll::Pending
     }
 }
@@ -193,11 +194,10 @@ impl Handle {
         body: impl FnOnce(&mut Session<'_>, &mut Option<B>) -> Result<()> + Send + 'static,
     ) -> Work<B> {
         let task = |body, unobserved| {
-            let (communicator, (outcome, done, waker, sleeper)) =
-                (Arc::downgrade(&self.shared.arc), <_>::default());
-            let stage =
-                Stage { body: Some(body), outcome, done, waker, sleeper, communicator, unobserved };
-            ProcessArc::new(Task { progress: Mutex::new(stage), finished: Condvar::new() })
+            let communicator = Arc::downgrade(&self.shared.arc);
+            let (outcome, done, waker, sleeper) = Default::default();
+            let state = TaskState { body, outcome, done, waker, sleeper, communicator, unobserved };
+            ProcessArc::new(Task { state: Mutex::new(state), finished: Condvar::new() })
         };
         let handle = self.clone();
         let call = move |ticket| -> Body<B> {
@@ -214,14 +214,14 @@ impl Handle {
         };
         // A call that cannot go to the worker runs here, where it fails at once.
         let Ok(shared) = self.shared.get() else {
-            let task = task(call(None), Unobserved::with_no_rank());
+            let task = task(Some(call(None)), Unobserved::with_no_rank());
             task.run();
             return Work(task);
         };
-        // The ticket is taken under the lock, so that the worker gets jobs in ticket order.
+        // The ticket is taken under the lock, so that the worker gets calls in ticket order.
         let mut worker = lock(&shared.worker);
         let ticket = shared.queue.ticket();
-        let task = task(call(Some(ticket)), shared.member.unobserved.clone());
+        let task = task(Some(call(Some(ticket))), shared.member.unobserved.clone());
         let submitted = worker.submit(ticket, task.arc.clone());
         drop(worker);
         if let Err(error) = submitted {

@@ -49,7 +49,7 @@ impl<'a> CallBuffers<'a> {
     }
 
     /// Waits until no stream is using the buffers, so that the host can copy them at any time.
-    pub fn settle(&self, wait: &Wait<'_>) -> Result<()> {
+    pub fn wait_until_idle(&self, wait: &Wait<'_>) -> Result<()> {
         let stream = self.first_stream().filter(|_| !self.buffers.is_empty());
         stream.map_or(Ok(()), |stream| self.acquire(&stream).and_then(|()| stream.drain(wait)))
     }

@@ -12,7 +12,7 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    // It keeps this code loaded for as long as the thread may run.
+    // The first call pins this library against `dlclose`, which would unmap the thread's code.
     Owner::current();
     Builder::new().name(format!("comm-{name}")).spawn(body).map_err(|cause| {
         Error::backend(format!("cannot start the thread comm-{name}: {cause}"))

@@ -123,7 +123,8 @@ impl Recorder {
     }
 }
 
-/// Past the limit, a refusal goes before a failure that ended a communicator, and a later one first.
+/// Keeps an entry that is leaving the ring. Past the limit, it evicts the newest recoverable error or,
+/// if there is none, the newest fatal one.
 #[cold]
 fn keep(kept: &mut Vec<Entry>, entry: &Entry) {
     use ErrorKind::{InvalidArgument, Mismatch, Unsupported};

@@ -8,7 +8,7 @@
 
 use std::cmp::Ordering;
 
-use super::{Run, boundaries, circulant};
+use super::{Execution, boundaries, circulant};
 use crate::backend::{Buffers, Fingerprint, Parts, Pattern, Verdict};
 use crate::base::Result;
 use crate::kernel::Operand;
@@ -38,7 +38,7 @@ pub(super) struct InputOffsets(Vec<usize>);
 
 impl InputOffsets {
     /// `None` unless the call is small. Ranks whose fingerprints agree get the same answer.
-    pub fn of(run: &Run<'_>, data: &Buffers<'_>) -> Option<Self> {
+    pub fn of(run: &Execution<'_>, data: &Buffers<'_>) -> Option<Self> {
         let (size, len) = (run.size, data.source().len());
         let share = |rank| match run.call.pattern {
             Pattern::Broadcast { root } => len * usize::from(rank == root),
@@ -54,7 +54,7 @@ impl InputOffsets {
     }
 }
 
-impl Run<'_> {
+impl Execution<'_> {
     pub(super) fn agree(
         &mut self,
         offsets: Option<&InputOffsets>,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Run, WINDOW};
+use super::{Execution, WINDOW};
 use crate::backend::{Buffers, Parts};
 use crate::base::Result;
 
@@ -15,7 +15,7 @@ const FORWARDED_PART: usize = 2 << 10;
 /// Where each rank's part is in a buffer. Parts are in rank order, and do not overlap.
 pub(super) type Places<'a> = &'a dyn Fn(usize) -> Range<usize>;
 
-impl Run<'_> {
+impl Execution<'_> {
     /// `longest` is the same on every rank, and no part on any is longer.
     pub(super) fn all_to_all(
         &mut self,

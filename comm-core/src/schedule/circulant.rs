@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Run, Team};
+use super::{Execution, Team};
 use crate::base::{Error, Result};
 use crate::kernel::{Operand, Reduction};
 
@@ -37,7 +37,7 @@ impl Team<'_> {
     }
 }
 
-impl Run<'_> {
+impl Execution<'_> {
     /// Leaves this rank's part of `partials` reduced over the team. The other parts are overwritten.
     pub(super) fn reduce_scatter_parts(
         &mut self,

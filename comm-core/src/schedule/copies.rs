@@ -1,14 +1,14 @@
 //! Large broadcast, all-gather, gather and scatter.
 
 use super::all_to_all::BATCH;
-use super::{Run, Scratch, Team, WINDOW, boundaries, even_parts, windows};
+use super::{Execution, Scratch, Team, WINDOW, boundaries, even_parts, windows};
 use crate::backend::{Buffers, Parts};
 use crate::base::Result;
 
 /// Parts up to this long go to or from a root through a tree; longer ones go straight.
 const TREE_PART: usize = 16 << 10;
 
-impl Run<'_> {
+impl Execution<'_> {
     /// A scatter on the root's machine, a broadcast along each rail, and an all-gather on each machine.
     pub(super) fn broadcast(&mut self, root: usize, data: &mut [u8]) -> Result<()> {
         let (topology, local) = (self.topology, self.topology.local());

@@ -56,7 +56,7 @@ pub struct Scheduler {
 }
 
 /// One collective on one rank.
-struct Run<'a> {
+struct Execution<'a> {
     wire: &'a mut dyn Wire,
     call: &'a Call<'a>,
     topology: &'a Topology,
@@ -77,7 +77,7 @@ impl Scheduler {
     pub fn run(&mut self, wire: &mut dyn Wire, call: &Call, data: Buffers) -> Result<Verdict> {
         let Self { topology, reducer, packed, arriving, result } = self;
         let (rank, size) = (topology.rank, topology.all.len());
-        let mut run = Run { wire, call, topology, reducer, arriving, rank, size };
+        let mut run = Execution { wire, call, topology, reducer, arriving, rank, size };
         let offsets = agreement::InputOffsets::of(&run, &data);
         if run.agree(offsets.as_ref(), &data)? == Verdict::Differ {
             return Ok(Verdict::Differ);

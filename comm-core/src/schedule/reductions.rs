@@ -7,12 +7,12 @@
 use std::ops::Range;
 
 use super::all_to_all::Places;
-use super::{Run, Scratch, WINDOW, boundaries, even_parts, windows};
+use super::{Execution, Scratch, WINDOW, boundaries, even_parts, windows};
 use crate::backend::{Buffers, Parts};
 use crate::base::Result;
 use crate::kernel::Reduction;
 
-impl Run<'_> {
+impl Execution<'_> {
     /// All-reduce. With a `root`, the other ranks put the result in scratch memory and keep their input.
     pub(super) fn reduce(
         &mut self,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Run, Team};
+use super::{Execution, Team};
 use crate::base::Result;
 
 /// This rank's transfers in a scatter, in order: the peer, the bytes, and whether this rank sends.
@@ -23,7 +23,7 @@ fn edges(team: Team<'_>, root: usize, boundaries: &[usize]) -> Vec<(usize, Range
     edges
 }
 
-impl Run<'_> {
+impl Execution<'_> {
     /// Brings each rank's part of `data` to it from the team's member `root`.
     pub(super) fn scatter_parts(
         &mut self,

@@ -7,7 +7,7 @@ use crate::gpu::{IS_BUILT, Rows};
 
 impl Session<'_> {
     /// Where a result that is made from `input` goes.
-    pub(super) fn beside(&self, input: &Input<'_>) -> Result<Placement> {
+    pub(super) fn placement_like(&self, input: &Input<'_>) -> Result<Placement> {
         let Some(buffer) = input.on_device() else { return Ok(Placement::Host) };
         Ok(Placement::on(&self.on_gpu([buffer])?.stream()?))
     }

@@ -9,7 +9,8 @@ use crate::record::{Intent, Label, Signature};
 /// Longer values are cut, and told apart by a hash.
 const FIELD_BYTES: usize = 256;
 
-/// The fields of a call. A difference in one of the first two makes the others beside the point.
+/// The fields of a call. If there is a refusal (the first) or the operations differ, the rest are not
+/// reported.
 const CALL_FIELDS: [&str; 10] =
     ["", "operation", "label", "dtype", "reduce op", "root", "dim", "length", "shape", "sizes"];
 

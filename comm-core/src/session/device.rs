@@ -29,7 +29,7 @@ impl Route {
     }
 }
 
-/// The buffer as a span. One that is not used on this rank is empty, and so is anywhere.
+/// The buffer as a span. An empty host buffer, such as the root's on another rank, counts as one.
 fn span(buffer: Readable<'_>) -> Option<Span<'_>> {
     buffer.device().map(|buffer| buffer.span()).or((buffer.len() == 0).then(Span::default))
 }
@@ -88,7 +88,7 @@ impl Session<'_> {
 
     fn stage(&mut self, call: &Call<'_>, operands: &mut Operands<'_>) -> Result<Verdict> {
         let on_gpu = self.on_gpu(operands.on_device())?;
-        on_gpu.settle(self.wait)?;
+        on_gpu.wait_until_idle(self.wait)?;
         let (rank, size, gpu) =
             (self.rank, self.size, on_gpu.buffers.first().map(|buffer| buffer.gpu()));
         drop(on_gpu);
@@ -117,8 +117,8 @@ impl Session<'_> {
         }
     }
 
-    /// The stream of these messages, unless all are in host memory. With a backend on a GPU, one that
-    /// takes whatever comes may not be.
+    /// The stream of these messages, unless all are in host memory. With a backend on a GPU, a
+    /// `recv_tensor` needs one too, since its message may come from a GPU.
     #[inline]
     pub(super) fn stream_of_messages(
         &self,
@@ -146,7 +146,7 @@ impl Session<'_> {
         let on_gpu = self.on_gpu(device_buffers(sends, receives))?;
         receives.iter_mut().for_each(|receive| receive.place = Placement::on(stream));
         if !self.is_reachable(stream) {
-            on_gpu.settle(self.wait)?;
+            on_gpu.wait_until_idle(self.wait)?;
             return self.exchange_on_host(sends, receives);
         }
         self.queue(&on_gpu, stream, |backend, wait| {

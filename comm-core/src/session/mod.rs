@@ -61,14 +61,14 @@ impl<'a> Session<'a> {
     pub fn attempt(&mut self, body: &mut dyn FnMut(&mut Session<'_>) -> Result<()>) -> Result<()> {
         let Err(error) = self.check_intent().and_then(|()| body(self)) else { return Ok(()) };
         if matches!(error.kind(), ErrorKind::Backend | ErrorKind::Timeout) {
-            // It may be the GPU's rather than the backend's, and the peers must not wait on.
+            // An error from the GPU has not passed through `backend`, and must end the communicator too.
             return Err(self.fail(error));
         }
         if is_refusal(&error)
             && self.state.backend.checks()
             && self.intent.operation.is_collective()
         {
-            // If the peers fail meanwhile, that is kept for the next call. This one's fault is ours.
+            // If the peers fail meanwhile, the next call reports it. This one reports its own error.
             _ = self.refuse(&error);
         }
         Err(error)

@@ -82,14 +82,14 @@ impl Session<'_> {
         let from_self = receives.iter().any(|receive| own(receive.peer()));
         let mut here = 0;
         if from_self || !to_self.is_empty() || !self.state.held.is_empty() {
-            here = self.deal_held(to_self, receives)?;
+            here = self.assign_held(to_self, receives)?;
         }
         let moved = match &on_device {
             Some(stream) => self.exchange_on_device(sends, &mut receives[here..], stream),
             None => self.exchange_on_host(sends, &mut receives[here..]),
         };
         match receives.iter().any(|receive| receive.held.is_some() && receive.output.is_some()) {
-            true => moved.and_then(|()| self.settle(receives)),
+            true => moved.and_then(|()| self.deliver_held(receives)),
             false => moved,
         }
     }
@@ -107,7 +107,7 @@ impl Session<'_> {
 
     /// Pairs receives with the messages that are here already, those in `to_self` included. Moves
     /// these receives to the front, and returns how many they are.
-    fn deal_held(
+    fn assign_held(
         &mut self,
         to_self: &[Outgoing<'_>],
         receives: &mut [Incoming<'_>],
@@ -126,13 +126,13 @@ impl Session<'_> {
             receive.held = held.get_mut(&receive.peer()).and_then(|q| q.pop_front()).map(Box::new);
         }
         held.retain(|_, queue| !queue.is_empty());
-        // The sort is stable, and each peer's dealt receives are its first, so its order is kept.
+        // Held messages went to each peer's earliest receives, so a stable sort keeps each peer's order.
         receives.sort_by_key(|receive| receive.held.is_none());
         Ok(receives.partition_point(|receive| receive.held.is_some()))
     }
 
     /// Copies held messages to the receives that they match, and puts the others back in order.
-    fn settle(&mut self, receives: &mut [Incoming<'_>]) -> Result<()> {
+    fn deliver_held(&mut self, receives: &mut [Incoming<'_>]) -> Result<()> {
         let mut refused: HashMap<usize, Vec<Held>> = HashMap::new();
         let mut first_error = None;
         for receive in receives {
@@ -161,7 +161,8 @@ impl Session<'_> {
     /// A copy of a message to this rank.
     fn hold(&mut self, input: &Input<'_>) -> Result<Held> {
         let layout = input.layout.to_static();
-        let mut tensor = envelope::allocate(layout.dtype, layout.dims(), &self.beside(input)?)?;
+        let mut tensor =
+            envelope::allocate(layout.dtype, layout.dims(), &self.placement_like(input)?)?;
         self.copy(&mut tensor.lend_mut()?, input)?;
         Ok(Held { layout, tensor })
     }

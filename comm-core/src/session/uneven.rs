@@ -8,7 +8,7 @@ use crate::gpu::Rows;
 use crate::record::Signature;
 
 /// A shape seen from one dimension: `outer` blocks, each of some rows of `row_bytes`.
-struct Axis {
+struct AlongDim {
     dim: usize,
     /// With 0 at `dim`: what the ranks have in common.
     shape: Vec<usize>,
@@ -17,7 +17,7 @@ struct Axis {
     row_bytes: usize,
 }
 
-impl Axis {
+impl AlongDim {
     fn new(layout: &Layout<'_>, dim: usize) -> Result<Self> {
         let mut shape = layout.dims().to_vec();
         let Some(rows) = shape.get_mut(dim).map(std::mem::take) else {
@@ -82,13 +82,13 @@ fn to_size(word: u64) -> usize {
 
 impl Session<'_> {
     pub fn all_gather_cat(&mut self, input: Input<'_>, dim: usize) -> Result<(Tensor, Vec<usize>)> {
-        let (layout, axis) = (&input.layout, Axis::new(&input.layout, dim)?);
+        let (layout, axis) = (&input.layout, AlongDim::new(&input.layout, dim)?);
         let mut words = vec![axis.rows as u64; self.size];
         let buffers = Buffers::in_place(bytemuck::cast_slice_mut(&mut words));
         self.round(axis.signature(layout, 0), Pattern::AllGather(Parts::Even(8)), buffers)?;
 
         let sizes: Vec<usize> = words.into_iter().map(to_size).collect();
-        let place = self.beside(&input)?;
+        let place = self.placement_like(&input)?;
         let allocate = || axis.allocate(layout, &sizes, &place);
         let (mut whole, mut packed) = (allocate()?, axis.interleaves().then(allocate).transpose()?);
         let offsets = axis.offsets(&sizes);
@@ -111,10 +111,10 @@ impl Session<'_> {
         sizes: &[usize],
         op: ReduceOp,
     ) -> Result<Tensor> {
-        let (layout, axis) = (&input.layout, Axis::new(&input.layout, dim)?);
+        let (layout, axis) = (&input.layout, AlongDim::new(&input.layout, dim)?);
         axis.check_sizes(sizes, self.size)?;
         let reduction = self.reduction(layout, op)?;
-        let place = self.beside(&input)?;
+        let place = self.placement_like(&input)?;
         let mut part = axis.allocate(layout, &sizes[self.rank..=self.rank], &place)?;
         let packed = axis.interleaves().then(|| axis.allocate(layout, sizes, &place));
         let mut packed = packed.transpose()?;
@@ -136,9 +136,9 @@ impl Session<'_> {
         input: Input<'_>,
         sizes: &[usize],
     ) -> Result<(Tensor, Vec<usize>)> {
-        let (layout, axis) = (&input.layout, Axis::new(&input.layout, 0)?);
+        let (layout, axis) = (&input.layout, AlongDim::new(&input.layout, 0)?);
         axis.check_sizes(sizes, self.size)?;
-        // Each rank tells each other its rows, and its longest part, which sets the number of chunks.
+        // Each peer is sent its row count and this rank's longest part, which sets the number of chunks.
         let most = sizes.iter().copied().max().unwrap_or(0) as u64;
         let told: Vec<[u64; 2]> = sizes.iter().map(|&rows| [rows as u64, most]).collect();
         let mut heard = vec![[0u64; 2]; self.size];
@@ -152,7 +152,7 @@ impl Session<'_> {
         let most = heard.iter().flatten().copied().map(to_size).max().unwrap_or(0);
         let longest = most.saturating_mul(axis.row_bytes);
         envelope::check_negotiated(crate::base::DType::U8, longest)?;
-        let mut out = axis.allocate(layout, &received, &self.beside(&input)?)?;
+        let mut out = axis.allocate(layout, &received, &self.placement_like(&input)?)?;
         let (send, recv) = (axis.offsets(sizes), axis.offsets(&received));
         let (send, recv) = (Parts::Uneven(&send), Parts::Uneven(&recv));
         self.round(

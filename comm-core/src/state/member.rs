@@ -43,7 +43,7 @@ impl Member {
         }
     }
 
-    pub(super) fn adopt(&self, communicator: Weak<dyn Monitor>) {
+    pub(super) fn register(&self, communicator: Weak<dyn Monitor>) {
         let mut communicators = lock(&self.communicators);
         communicators.retain(|known| known.strong_count() > 0);
         communicators.push(communicator);

@@ -17,4 +17,4 @@ pub(crate) use queue::Ticket;
 pub(crate) use shared::{Options, Shared};
 pub(crate) use turn::State;
 pub(crate) use unobserved::Unobserved;
-pub(crate) use worker::Job;
+pub(crate) use worker::StartedCall;

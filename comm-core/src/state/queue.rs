@@ -11,7 +11,7 @@ use std::time::Duration;
 use crate::base::{Result, SpinGuard, SpinLock, lock};
 use crate::wait::{Awaited, LONGEST_SLEEP, Progress, Wait};
 
-/// A call with no ticket ends with no fence, so it may overlook a sleeper that has only just come.
+/// A call with no ticket ends with no fence, so it may fail to wake a thread that has just gone to sleep.
 const SLEEP_BEHIND_UNTICKETED: Duration = Duration::from_millis(10);
 
 /// Guards a `T`. A sleeper raises `sleepers` and then reads `serving`, a finisher does the reverse, and
@@ -107,7 +107,7 @@ impl<T> Queue<T> {
     }
 
     pub fn wake(&self) {
-        let _bed = lock(&self.sleep_lock);
+        let _guard = lock(&self.sleep_lock);
         self.turn_ended.notify_all();
     }
 }

@@ -63,7 +63,7 @@ impl Shared {
             failure: OnceLock::new(),
             announced: OnceLock::new(),
         });
-        shared.member.adopt(Arc::<Self>::downgrade(&shared.arc));
+        shared.member.register(Arc::<Self>::downgrade(&shared.arc));
         shared
     }
 
@@ -85,7 +85,7 @@ impl Shared {
     /// each earlier call has its own.
     #[inline]
     pub fn enter(&self, ticket: Option<Ticket>, wait: &Wait<'_>) -> Result<Turn<'_, State>> {
-        let in_line = || {
+        let turn_wait = || {
             if let Some(ticket) = ticket {
                 return self.check_not_held_up(ticket).map(|()| (ticket, wait.with_no_deadline()));
             }
@@ -93,7 +93,7 @@ impl Shared {
             let worker = lock(&self.worker);
             self.check_not_held_up(worker.after_last).map(|()| (self.queue.ticket(), *wait))
         };
-        let turn = self.queue.enter(ticket, wait.timeout(), in_line)?;
+        let turn = self.queue.enter(ticket, wait.timeout(), turn_wait)?;
         self.check_usable().map(|()| turn)
     }
 

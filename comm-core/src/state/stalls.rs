@@ -24,7 +24,8 @@ impl Phrase {
 pub(super) struct Stalls {
     /// Oldest first, each with a number that no other has.
     calls: Vec<(usize, Phrase)>,
-    /// The last to end, if it failed. Ranks in a deadlock time out one by one, and name each other's calls.
+    /// The last call to end, if it failed. Ranks in a deadlock time out one by one, and the later ones
+    /// must still be able to name it.
     failed: Option<Phrase>,
     activity: Phrase,
 }

@@ -9,40 +9,42 @@ use super::Ticket;
 use crate::base::{Error, Result};
 use crate::process::spawn;
 
-pub(crate) trait Job: Send + Sync {
+pub(crate) trait StartedCall: Send + Sync {
     fn run(&self);
 }
 
-type Jobs = Sender<Arc<dyn Job>>;
+type Calls = Sender<Arc<dyn StartedCall>>;
 
 /// A communicator's background thread. It is spawned on first use, and ends with the communicator.
 #[derive(Default)]
 pub(crate) struct Worker {
-    thread: Option<(Jobs, JoinHandle<()>)>,
+    thread: Option<(Calls, JoinHandle<()>)>,
     /// The ticket after that of the last call started.
     pub after_last: Ticket,
 }
 
 impl Worker {
-    /// Lets the thread end after its last job, and returns it unless it is the caller.
+    /// Lets the thread end after its last call, and returns it unless it is the caller.
     pub fn dismiss(&mut self) -> Option<JoinHandle<()>> {
         let (_, thread) = self.thread.take()?;
         (thread.thread().id() != std::thread::current().id()).then_some(thread)
     }
 
-    /// Gives `job` to the thread, which is started if it is not running.
-    pub fn submit(&mut self, ticket: Ticket, job: Arc<dyn Job>) -> Result<()> {
-        let (jobs, _) = match &self.thread {
+    /// Gives `call` to the thread, which is started if it is not running.
+    pub fn submit(&mut self, ticket: Ticket, call: Arc<dyn StartedCall>) -> Result<()> {
+        let (calls, _) = match &self.thread {
             Some(thread) => thread,
             None => {
-                let (jobs, queue) = channel::<Arc<dyn Job>>();
-                // After a panic the jobs behind must still run, to fail.
-                let run = |job: Arc<dyn Job>| _ = catch_unwind(AssertUnwindSafe(move || job.run()));
+                let (calls, queue) = channel();
+                // After a panic the calls behind must still run, to fail.
+                let run = |call: Arc<dyn StartedCall>| {
+                    _ = catch_unwind(AssertUnwindSafe(move || call.run()))
+                };
                 self.thread
-                    .insert((jobs, spawn("worker", move || queue.into_iter().for_each(run))?))
+                    .insert((calls, spawn("worker", move || queue.into_iter().for_each(run))?))
             }
         };
         self.after_last = ticket.following();
-        jobs.send(job).map_err(|_| Error::backend("the thread for started calls has ended"))
+        calls.send(call).map_err(|_| Error::backend("the thread for started calls has ended"))
     }
 }

@@ -32,7 +32,7 @@ const REPORT_AFTER: Duration = Duration::from_millis(10);
 const SLOW_YIELD: Duration = Duration::from_millis(1);
 
 /// Ranks in a deadlock reach their deadlines nearly together. One that is this close to its own waits
-/// for it, so that all report the timeout rather than the first one's leaving.
+/// for it, so that all report `Timeout`, and not `PeerLost` for the first to time out.
 const SHARED_DEADLINE: Duration = Duration::from_millis(750);
 
 thread_local! {
@@ -214,7 +214,7 @@ impl<'a> Wait<'a> {
             }
             if let Some(timeout) = self.timeout.filter(|&timeout| stalled >= timeout) {
                 let error = self.locate(blame(on)).with_deadline(timeout);
-                // Finding whom to blame can take a while, in which they may have come.
+                // Querying the missing ranks takes time, and they may have arrived meanwhile.
                 return match on.poll()? {
                     Progress::Blocked => Err(self.explain(error)),
                     progress => Ok(progress),

@@ -92,7 +92,7 @@ struct State {
     /// The groups whose release may be able to go on.
     changed: Vec<u64>,
     activity: String,
-    /// It keeps what a thread that may not call MPI has to say.
+    /// Messages stay here until a thread that may call MPI polls.
     outbox: Outbox,
     receiving: Vec<(usize, OwnedRequest)>,
     is_stopped: bool,

@@ -22,14 +22,14 @@ use comm_core::wait::ExitReason;
 use super::status::{Counts, Kind, Status, StatusMessage};
 use super::tags::TagBlock;
 
-/// A rank that is busy elsewhere passes news on only at its monitor thread's pace, so the tree is shallow.
+/// A rank that is busy elsewhere forwards messages only once a monitor period, so the tree is shallow.
 const FAN_OUT: usize = 16;
 
 /// Messages to send, each with its destination's MPI rank.
 pub(super) type Outbox = VecDeque<(usize, StatusMessage)>;
 
-/// This rank's counts. They decide whether it is lost only once the detector's lock has ordered them,
-/// and otherwise only word an error, so they need no ordering of their own.
+/// This rank's counts. `Relaxed` is enough: the detector's lock orders the reads that decide whether
+/// it is lost, and the others only affect an error's text.
 pub(super) struct Counters {
     pub collectives: AtomicU64,
     /// By peer: sent, then received.

@@ -50,7 +50,8 @@ impl Monitor for GroupMonitor {
     }
 
     fn fail(&self, exit_reason: &ExitReason) {
-        // Every rank may exit, time out or lose a peer at once, so those must not write to all.
+        // Every rank may exit, time out or lose a peer at once, so those causes use the tree: if each
+        // told all the others, that would be n² messages.
         let is_culprit =
             !self.has_finished.load(Relaxed) && !exit_reason.timed_out && exit_reason.hops == 0;
         self.membership.leave(exit_reason, is_culprit);

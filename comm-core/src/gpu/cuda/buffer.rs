@@ -90,9 +90,9 @@ impl<'a> DeviceBuffer<'a> {
             result::event::record(event, stream.inner.cu_stream()).doing("record an event")?;
         }
         // The event is enough, and leaves the buffer's own stream free to overlap with the call, as
-        // long as cudarc heeds it: it does while the buffer's `CudaContext` has a stream.
+        // long as cudarc waits for it, which it does while the buffer's `CudaContext` has a stream.
         let context = home.inner.context();
-        let heeded = [stream.inner.context(), &self.gpu.context].map(|c| Arc::ptr_eq(c, context));
-        if heeded.contains(&true) { Ok(()) } else { home.follow(stream) }
+        let waits = [stream.inner.context(), &self.gpu.context].map(|c| Arc::ptr_eq(c, context));
+        if waits.contains(&true) { Ok(()) } else { home.follow(stream) }
     }
 }

@@ -19,7 +19,7 @@ use super::{Address, Comm, abort_with, call};
 #[derive(Default)]
 pub struct Request {
     raw: Option<ffi::MPI_Request>,
-    /// For a receive, the count that it has been taken from.
+    /// For a receive, the [`Address::unmatched`] that it decremented, to restore if it is cancelled.
     unmatched: Option<&'static AtomicI64>,
     is_cancelling: bool,
 }
