@@ -1,10 +1,10 @@
 //! Runs ranks as threads of this process.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Mutex;
+use std::sync::mpsc::{self, Sender};
 
 use comm_core::backend::Backend;
-use comm_core::base::{Settings, lock};
+use comm_core::base::Settings;
 use comm_core::communicator::{Handle, Sealed};
 
 use crate::{AnyCommunicator, BackendKind, Config, Error, ErrorKind};
@@ -44,23 +44,23 @@ pub fn launch_with<T: Send, E: From<Error> + Send>(
         return Err(Error::new(ErrorKind::Unsupported, cause).into());
     }
     let (settings, backends) = (config.settings()?, comm_local::threads(ranks)?);
-    // In the order in which the ranks ended, each with whether it had lost a peer.
-    let endings = Mutex::new(Vec::new());
+    // The outcomes arrive in the order in which the ranks ended.
+    let (sender, outcomes) = mpsc::channel();
     let spawned = std::thread::scope(|scope| {
         backends.into_iter().enumerate().try_for_each(|(rank, backend)| {
-            let (settings, body, endings) = (settings.clone(), &body, &endings);
+            let (settings, body, sender) = (settings.clone(), &body, &sender);
             let thread = std::thread::Builder::new().name(format!("rank {rank}"));
-            thread.spawn_scoped(scope, move || run_rank(backend, settings, body, endings)).map(drop)
+            thread.spawn_scoped(scope, move || run_rank(backend, settings, body, sender)).map(drop)
         })
     });
     spawned.map_err(|cause| {
         Error::new(ErrorKind::Launch, format!("cannot start a rank: {cause}")).with_source(cause)
     })?;
 
-    let mut endings = std::mem::take(&mut *lock(&endings));
-    endings.sort_by_key(|ending| ending.lost_a_peer);
+    let mut outcomes: Vec<_> = outcomes.try_iter().collect();
+    outcomes.sort_by_key(|outcome| outcome.lost_a_peer);
     let (mut results, mut failure) = (Vec::new(), None);
-    for Ending { rank, outcome, lost_a_peer } in endings {
+    for RankOutcome { rank, outcome, lost_a_peer } in outcomes {
         match outcome {
             Ok(Ok(value)) => results.push((rank, value)),
             Ok(Err(error)) => _ = failure.get_or_insert(error),
@@ -73,7 +73,7 @@ pub fn launch_with<T: Send, E: From<Error> + Send>(
     failure.map_or_else(|| Ok(results.into_iter().map(|(_, value)| value).collect()), Err)
 }
 
-struct Ending<T, E> {
+struct RankOutcome<T, E> {
     rank: usize,
     outcome: std::thread::Result<Result<T, E>>,
     lost_a_peer: bool,
@@ -83,7 +83,7 @@ fn run_rank<T, E: From<Error>>(
     backend: Box<dyn Backend>,
     settings: Settings,
     body: impl Fn(AnyCommunicator) -> Result<T, E>,
-    endings: &Mutex<Vec<Ending<T, E>>>,
+    outcomes: &Sender<RankOutcome<T, E>>,
 ) {
     let rank = backend.rank();
     let world = Handle::world(backend, rank, settings);
@@ -91,6 +91,6 @@ fn run_rank<T, E: From<Error>>(
     let outcome = catch_unwind(AssertUnwindSafe(run));
     let (member, success) = (world.as_ref().ok().map(Handle::member), matches!(outcome, Ok(Ok(_))));
     let lost_a_peer = member.as_ref().is_none_or(|member| member.has_lost_a_peer());
-    lock(endings).push(Ending { rank, outcome, lost_a_peer });
+    _ = outcomes.send(RankOutcome { rank, outcome, lost_a_peer });
     member.inspect(|member| member.leave(success));
 }

@@ -29,14 +29,14 @@ const RANKS_AT: usize = 8;
 pub const UNUSED_FROM_AT: usize = 16;
 pub const CPUS_AT: usize = 64;
 pub const CPU_WORDS: usize = CpuSet::MAX_CPU / 64;
-pub const FIRST_RECORD_AT: usize = CPUS_AT + 8 * CPU_WORDS;
+const FIRST_RECORD_AT: usize = CPUS_AT + 8 * CPU_WORDS;
 
 // A record: the token of the rank's process, or 0 until it has joined; the offset of the first range
 // that has been given back to it, or 0; then what the rank is stalled in.
 pub const FREED_AT: usize = 8;
 pub const ACTIVITY_AT: usize = 16;
 pub const ACTIVITY_BYTES: usize = 240;
-pub const RECORD_BYTES: usize = ACTIVITY_AT + ACTIVITY_BYTES;
+const RECORD_BYTES: usize = ACTIVITY_AT + ACTIVITY_BYTES;
 
 pub struct Arena {
     pub file: OwnedFd,
@@ -54,8 +54,13 @@ pub fn failed(what: &str, cause: impl Into<std::io::Error>) -> Error {
     Error::backend(format!("cannot {what} shared memory: {cause}")).with_source(cause)
 }
 
+pub fn record_at(local_rank: usize) -> usize {
+    FIRST_RECORD_AT + local_rank * RECORD_BYTES
+}
+
+/// The group of all the machine's ranks begins at this offset.
 pub fn header_len(size: usize) -> usize {
-    (FIRST_RECORD_AT + size * RECORD_BYTES).next_multiple_of(GRANULE)
+    record_at(size).next_multiple_of(GRANULE)
 }
 
 impl Arena {
@@ -130,8 +135,7 @@ impl Arena {
     /// Frees a range's pages, after which it reads as zeros.
     pub fn clear(&self, offset: u64, len: u64) -> Result<()> {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        rustix::fs::fallocate(self.file.as_fd(), punch, offset, len)
-            .map_err(|error| failed("free", error))
+        rustix::fs::fallocate(&self.file, punch, offset, len).map_err(|error| failed("free", error))
     }
 }
 

@@ -19,7 +19,7 @@ use crate::mapping::{GRANULE, Mapping, Memory};
 use crate::protocol::{Consumer, Doorbell, Producer, Word};
 use crate::region::{CACHE_LINE, FIELDS};
 
-/// Each pair has a channel for each kind of traffic, so that the two kinds of traffic never mix.
+/// Each pair of ranks has a channel for each of these, so that they never mix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Traffic {
     /// The user's sends.

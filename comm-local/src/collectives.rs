@@ -17,7 +17,7 @@ use crate::slots::{Inbox, SlotArray, Step};
 /// The bytes that a rank offers in one round. With the buffer's own chunk and the peer's, it fits L2.
 const CHUNK: usize = 128 << 10;
 
-/// A one-way transfer is cut this fine at least, so that the reader starts before the writer is done.
+/// Unless it is short, a one-way transfer takes at least this many rounds, so reading overlaps writing.
 const STAGES: usize = 8;
 const LEAST_STAGE: usize = 8 << 10;
 

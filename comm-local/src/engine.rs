@@ -11,6 +11,7 @@ use comm_core::wait::{ExitReason, Wait};
 use comm_core::{BackendKind, Error, Result};
 
 use crate::Node;
+use crate::arena::header_len;
 use crate::channel::{Channel, MAX_BODY, Traffic};
 use crate::collectives::Collective;
 use crate::copy::{LEAST_STREAMED, copy, stream};
@@ -19,7 +20,8 @@ use crate::protocol::Doorbell;
 use crate::region::Region;
 use crate::slots::SlotArray;
 
-/// A message is cut this fine at least, so that the receiver starts before the sender is done.
+/// A message is cut into about this many frames or more, unless it is short, so that the receiver
+/// starts before the sender is done.
 const STAGES: usize = 8;
 const LEAST_FRAME: usize = 4 << 10;
 
@@ -39,9 +41,9 @@ pub struct Engine {
 impl Engine {
     /// The group of all the node's ranks.
     pub fn whole(node: Node) -> Result<Self> {
-        let (offset, local_ranks, rank) =
-            (node.first_offset(), (0..node.size()).collect(), node.local_rank());
-        Ok(Self::new(Region::attach(Arc::new(node), offset, local_ranks, rank)?))
+        let (size, rank) = (node.arena().size, node.local_rank);
+        let offset = header_len(size) as u64;
+        Ok(Self::new(Region::attach(Arc::new(node), offset, (0..size).collect(), rank)?))
     }
 
     /// A new group of some of this one's `members`, at an `offset` that the first of them has
@@ -67,7 +69,7 @@ impl Engine {
         }
     }
 
-    /// Makes this engine, and those split from it, go by another backend's name.
+    /// Makes this engine, and those split from it, report `kind` as their backend.
     pub fn serving(self, kind: BackendKind) -> Self {
         Self { kind, ..self }
     }
@@ -127,8 +129,7 @@ impl Engine {
         })
     }
 
-    /// Sends the start of `bytes` to `peer` on the collectives' kind of traffic, and returns how many
-    /// went.
+    /// Sends the start of `bytes` to `peer` on the collectives' channel, and returns how many went.
     pub fn push_bytes(&mut self, peer: usize, bytes: &[u8]) -> Result<usize> {
         let len = bytes.len().min(MAX_BODY);
         let (channel, doorbell) = self.channel(peer, Traffic::Collectives)?;

@@ -1,7 +1,7 @@
 //! The shared-memory engine, which is the `local` backend and MPI's path within a machine.
 //! Internal: programs depend on `comm-api`.
 //!
-//! - `arena`: one sparse memory file for all of a job's ranks on a machine. `node` is a rank's hold on it,
+//! - `arena`: one sparse memory file for all of a job's ranks on a machine. `node` is a rank's handle on it,
 //!   `join` hands it to other processes, and `survey` tells which ones it can reach.
 //! - `region`: one group's share of that file, laid out as statuses, slots and channels.
 //! - `protocol`: who may touch which slot when, and how sleepers are woken. `model` runs the

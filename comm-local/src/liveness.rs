@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use crate::mapping::Mapping;
 
-fn control(
+fn fcntl_lock(
     file: BorrowedFd<'_>,
     command: libc::c_int,
     local_rank: usize,
@@ -28,27 +28,21 @@ fn control(
     }
 }
 
-/// Holds a process's lock until it is dropped, or the file is closed.
-pub(crate) struct Lock(#[expect(dead_code, reason = "only its drop matters")] Option<Mapping>);
-
-/// Takes the lock of `local_rank`. Fails if another process has it.
-pub(crate) fn take(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<Lock> {
+/// Takes the lock of `local_rank`, or fails if another process has it. The lock lasts as long as the
+/// mapping that is returned or, if there is none, until the file is closed.
+pub(crate) fn take(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<Option<Mapping>> {
     let mapped = || {
-        let own = File::options()
-            .read(true)
-            .write(true)
-            .open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-        control(own.as_fd(), libc::F_OFD_SETLK, local_rank)?;
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let own = File::options().read(true).write(true).open(path)?;
+        fcntl_lock(own.as_fd(), libc::F_OFD_SETLK, local_rank)?;
         Mapping::new(own.as_fd(), 0, 1)?.hidden_from_children()
     };
     // Without `/proc`, a record lock, which the process drops if it closes any descriptor of the file.
-    let held =
-        mapped().map(Some).or_else(|_| control(file, libc::F_SETLK, local_rank).map(|_| None));
-    held.map(Lock)
+    mapped().map(Some).or_else(|_| fcntl_lock(file, libc::F_SETLK, local_rank).map(|_| None))
 }
 
 /// Whether it is certain that no other process holds `local_rank`.
 pub(crate) fn is_vacant(file: BorrowedFd<'_>, local_rank: usize) -> bool {
-    control(file, libc::F_GETLK, local_rank)
+    fcntl_lock(file, libc::F_GETLK, local_rank)
         .is_ok_and(|lock| i32::from(lock.l_type) == libc::F_UNLCK)
 }

@@ -11,18 +11,18 @@ use comm_core::{Error, ErrorKind, Result};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::arena::{
-    ACTIVITY_AT, ACTIVITY_BYTES, Arena, CPU_WORDS, CPUS_AT, FIRST_RECORD_AT, FREED_AT,
-    RECORD_BYTES, UNUSED_FROM_AT, failed, header_len,
+    ACTIVITY_AT, ACTIVITY_BYTES, Arena, CPU_WORDS, CPUS_AT, FREED_AT, UNUSED_FROM_AT, failed,
+    record_at,
 };
 use crate::liveness;
-use crate::mapping::Memory;
+use crate::mapping::{Mapping, Memory};
 use crate::region::Geometry;
 
 // In a range that has been given back: the offset of the next, and the size of its group.
 const NEXT_AT: usize = 0;
 const SIZE_AT: usize = 8;
 
-/// One rank's hold on its machine's shared memory. It cannot be cloned, since two engines that took
+/// One rank's handle on its machine's shared memory. It cannot be cloned, since two engines that took
 /// themselves for one rank would write the same slots:
 ///
 /// ```compile_fail,E0599
@@ -32,9 +32,10 @@ const SIZE_AT: usize = 8;
 /// ```
 pub struct Node {
     arena: Arc<Arena>,
-    local_rank: usize,
-    /// `None` for a thread, whose peers share its fate.
-    _alive: Option<liveness::Lock>,
+    /// This rank's index among the job's ranks on this machine.
+    pub(crate) local_rank: usize,
+    /// Holds the `liveness` lock. A thread takes none, since its peers die with it.
+    _alive: Option<Mapping>,
     /// The offsets of the ranges that this rank may use again, by their groups' size.
     spare: Mutex<HashMap<usize, Vec<u64>>>,
 }
@@ -58,7 +59,7 @@ impl Node {
 
     fn enter(arena: Arc<Arena>, local_rank: usize, is_process: bool) -> Result<Self> {
         let mut node = Self { arena, local_rank, _alive: None, spare: Mutex::default() };
-        let alive = is_process.then(|| liveness::take(node.file(), local_rank)).transpose();
+        let alive = if is_process { liveness::take(node.file(), local_rank) } else { Ok(None) };
         let is_held =
             alive.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock);
         if is_held || node.has_joined(local_rank) {
@@ -71,20 +72,8 @@ impl Node {
             node.arena.header.u64(CPUS_AT + cpu / 64 * 8).fetch_or(1 << (cpu % 64), Relaxed);
         }
         // Pairs with `token`: whoever sees the rank joined sees the CPUs, and finds the lock held.
-        node.arena
-            .header
-            .u64(FIRST_RECORD_AT + local_rank * RECORD_BYTES)
-            .store(node.arena.token, Release);
+        node.arena.header.u64(record_at(local_rank)).store(node.arena.token, Release);
         Ok(node)
-    }
-
-    /// This rank's index among the job's ranks on this machine.
-    pub(crate) fn local_rank(&self) -> usize {
-        self.local_rank
-    }
-
-    pub(crate) fn size(&self) -> usize {
-        self.arena.size
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
@@ -92,7 +81,7 @@ impl Node {
     }
 
     fn token(&self, local_rank: usize) -> u64 {
-        self.arena.header.u64(FIRST_RECORD_AT + local_rank * RECORD_BYTES).load(Acquire)
+        self.arena.header.u64(record_at(local_rank)).load(Acquire)
     }
 
     pub(crate) fn has_joined(&self, local_rank: usize) -> bool {
@@ -106,25 +95,19 @@ impl Node {
 
     /// Whether the ranks outnumber the CPUs that they have between them, so that spinning only delays
     /// the rank that is awaited.
-    pub(crate) fn is_crowded(&self) -> bool {
+    pub(crate) fn is_oversubscribed(&self) -> bool {
         let word = |index| self.arena.header.u64(CPUS_AT + 8 * index).load(Relaxed);
-        (0..CPU_WORDS).map(|index| word(index).count_ones() as usize).sum::<usize>() < self.size()
+        (0..CPU_WORDS).map(|index| word(index).count_ones() as usize).sum::<usize>()
+            < self.arena.size
     }
 
     pub(crate) fn report(&self, activity: &str) {
-        let at = FIRST_RECORD_AT + self.local_rank * RECORD_BYTES + ACTIVITY_AT;
+        let at = record_at(self.local_rank) + ACTIVITY_AT;
         self.arena.header.write_text(at, ACTIVITY_BYTES, activity);
     }
 
     pub(crate) fn activity(&self, local_rank: usize) -> String {
-        self.arena
-            .header
-            .read_text(FIRST_RECORD_AT + local_rank * RECORD_BYTES + ACTIVITY_AT, ACTIVITY_BYTES)
-    }
-
-    /// The offset of the group of all the machine's ranks.
-    pub(crate) fn first_offset(&self) -> u64 {
-        header_len(self.size()) as u64
+        self.arena.header.read_text(record_at(local_rank) + ACTIVITY_AT, ACTIVITY_BYTES)
     }
 
     /// The offset of a range of zeros for a group of `size` ranks, of which this rank will be the first.
@@ -157,7 +140,7 @@ impl Node {
 
     /// The head of a list that is linked through the first words of its ranges.
     fn freed(&self, local_rank: usize) -> &AtomicU64 {
-        self.arena.header.u64(FIRST_RECORD_AT + local_rank * RECORD_BYTES + FREED_AT)
+        self.arena.header.u64(record_at(local_rank) + FREED_AT)
     }
 
     pub(crate) fn arena(&self) -> &Arena {

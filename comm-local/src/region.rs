@@ -22,7 +22,7 @@ pub(crate) const CACHE_LINE: usize = 64;
 /// The header's own fields take this much, and a payload that fits in the rest shares its line.
 pub(crate) const FIELDS: usize = 16;
 
-/// The count of ranks that have let go of the region.
+/// The count of ranks that have dropped the region.
 const RELEASED_AT: usize = 0;
 
 // A status: the rank's doorbell, its state and whether it has attached, then its reason for leaving.
@@ -31,6 +31,7 @@ const STATE_AT: usize = 4;
 const ATTACHED_AT: usize = 8;
 const REASON_AT: usize = CACHE_LINE;
 const STATUS_BYTES: usize = 1024;
+const REASON_BYTES: usize = STATUS_BYTES - REASON_AT;
 
 const PRESENT: u32 = 0;
 
@@ -79,7 +80,7 @@ impl Geometry {
     }
 }
 
-/// One rank's hold on its group's range.
+/// One rank's handle on its group's range.
 pub(crate) struct Region<M: Memory = Mapping> {
     pub node: Arc<Node>,
     pub memory: Arc<M>,
@@ -99,18 +100,15 @@ impl Region {
         rank: usize,
     ) -> Result<Self> {
         let memory = node.arena().map(offset, Geometry::of(local_ranks.len()).channels_at())?;
-        let spins = if node.is_crowded() { 0 } else { 500 };
+        let spins = if node.is_oversubscribed() { 0 } else { 500 };
         let pace = Pace { spins, patience: Duration::from_millis(1) };
         Self::over(memory, node, offset, local_ranks, rank, pace)
     }
 
     pub fn open_channel(&self, peer: usize, traffic: Traffic) -> Result<Channel> {
-        let at =
-            self.geometry.channel_at(self.rank.min(peer), self.rank.max(peer), traffic as usize);
-        Ok(Channel::new(
-            self.node.arena().map(self.offset.saturating_add(at), CHANNEL_BYTES)?,
-            self.rank > peer,
-        ))
+        let (low, high) = (self.rank.min(peer), self.rank.max(peer));
+        let at = self.offset.saturating_add(self.geometry.channel_at(low, high, traffic as usize));
+        Ok(Channel::new(self.node.arena().map(at, CHANNEL_BYTES)?, self.rank > peer))
     }
 }
 
@@ -125,19 +123,11 @@ impl<M: Memory> Region<M> {
         pace: Pace,
     ) -> Result<Self> {
         if memory.word(Self::status_at(rank) + ATTACHED_AT).swap(1) != 0 {
-            return Err(Error::backend(format!(
-                "rank {rank} has joined this group's shared memory twice"
-            )));
+            let cause = format!("rank {rank} has joined this group's shared memory twice");
+            return Err(Error::backend(cause));
         }
-        Ok(Self {
-            node,
-            memory,
-            geometry: Geometry::of(local_ranks.len()),
-            rank,
-            local_ranks,
-            pace,
-            offset,
-        })
+        let geometry = Geometry::of(local_ranks.len());
+        Ok(Self { node, memory, geometry, rank, local_ranks, pace, offset })
     }
 
     #[inline]
@@ -165,7 +155,7 @@ impl<M: Memory> Region<M> {
         let (status, dead) = (Self::status_at(rank), self.node.is_dead(self.local_ranks[rank]));
         // Pairs with `leave`.
         let state = self.memory.word(status + STATE_AT).get(Acquire);
-        let reason = || self.memory.read_text(status + REASON_AT, STATUS_BYTES - REASON_AT);
+        let reason = || self.memory.read_text(status + REASON_AT, REASON_BYTES);
         ExitReason::from_code(state, reason)
             .or_else(|| dead.then(|| ExitReason::new(ExitReason::KILLED)))
     }
@@ -175,12 +165,8 @@ impl<M: Memory> Region<M> {
         let status = Self::status_at(self.rank);
         let state = self.memory.word(status + STATE_AT);
         if state.get(Acquire) == PRESENT {
-            self.memory.write_text(
-                status + REASON_AT,
-                STATUS_BYTES - REASON_AT,
-                &exit_reason.reason,
-            );
-            // Pairs with `exit reason`: it publishes the reason, and all that this rank has stored.
+            self.memory.write_text(status + REASON_AT, REASON_BYTES, &exit_reason.reason);
+            // Pairs with `exit_reason`: it publishes the reason, and all that this rank has stored.
             state.set(exit_reason.code(), Release);
             M::Word::fence();
             self.ring_all();

@@ -118,7 +118,7 @@ struct Arrivals<'a, M: Memory> {
     round: Round,
     /// The first rank whose sequence number has not been seen.
     next: usize,
-    /// How many were lost at the last look. One that leaves after it must still keep this rank awake.
+    /// How many ranks were lost at the last look. If another has left since, this rank must not sleep.
     lost: usize,
 }
 

@@ -20,14 +20,14 @@ struct Record {
     machine: u64,
     /// Equal for those of them that can [`join`](crate::join) each other.
     reach: u64,
-    /// Equal for those of them that are to do so.
+    /// Equal for those of them that will: they also have the same partition.
     memory: u64,
     nonce: u64,
 }
 
 impl Survey {
-    /// Takes one round of `all_gather`. Ranks are to share memory only within a `partition`, and one
-    /// that gives `None` shares with no other.
+    /// Takes one round of `all_gather`. Ranks will share memory only if they give the same
+    /// `partition`, and one that gives `None` shares with no other.
     pub fn take(
         rank: usize,
         partition: Option<u64>,

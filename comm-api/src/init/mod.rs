@@ -73,11 +73,8 @@ pub fn init() -> Result<AnyCommunicator> {
 /// As [`init`], with settings. Only the process's first call reads its `config`.
 pub fn init_with(config: Config) -> Result<AnyCommunicator> {
     WORLD_OWNER.get_or_init(Owner::current).check()?;
-    WORLD
-        .get_or_init(|| start(&config))
-        .as_ref()
-        .map(|(world, _)| world.clone())
-        .map_err(Clone::clone)
+    let (world, _) = WORLD.get_or_init(|| start(&config)).as_ref().map_err(Error::clone)?;
+    Ok(world.clone())
 }
 
 /// How [`init`] chose the backend, once it has succeeded.
@@ -110,7 +107,8 @@ fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
     Ok((AnyCommunicator::from_handle(handle), selection))
 }
 
-/// The ranks that the child of a rank has waited for are not late: they are in its parent's job.
+/// Explains a failure in a program that a rank has started. Its timeout is no late peer's fault: the
+/// ranks that it waited for have joined its parent's world.
 fn blame_parent(launcher: &Launcher, error: Error) -> Error {
     match launcher.parent {
         Some(parent) if error.kind() == ErrorKind::Timeout && parent.has_rank => {
@@ -133,11 +131,10 @@ fn connect(
     let (mpi, library) = (mpi::offer(launcher, forced, settings, &wait)?, Some(comm_mpi::LIBRARY));
     #[cfg(not(feature = "mpi"))]
     let (mpi, library) = (not_built("mpi"), None);
-    let mpi_objection = mpi.as_ref().err().cloned();
+    let (has_mpi, mpi_objection) = (mpi.is_ok(), mpi.as_ref().err().cloned());
     let explain = |error: Error| {
-        let hint = launcher.hint.iter().filter(|_| launcher.parent.is_none());
-        let is_late = error.kind() == ErrorKind::Timeout;
-        let error = hint.filter(|_| is_late).fold(error, Error::with_note);
+        let needs_hint = error.kind() == ErrorKind::Timeout && launcher.parent.is_none();
+        let error = launcher.hint.iter().filter(|_| needs_hint).fold(error, Error::with_note);
         match (&mpi_objection, launcher.mpi) {
             (Some(why), Some(_)) => error.with_note(format!(
                 "the launcher is {}, but MPI is not used because {why}",
@@ -155,17 +152,16 @@ fn connect(
         (channel, subject) = (endpoint.to_string(), format!("init through {endpoint}"));
         let limit = launcher.parent.filter(|parent| parent.has_rank).map(|_| CHILD_TIMEOUT);
         let timeout = settings.timeout.into_iter().chain(limit).min();
-        let terms = &Settings { timeout, ..settings.clone() };
+        let limited = &Settings { timeout, ..settings.clone() };
         let (wait, network_wait) =
-            (Wait::new(&"init", rank, terms), Wait::new(&subject, rank, terms));
+            (Wait::new(&"init", rank, limited), Wait::new(&subject, rank, limited));
         let mut opened =
             Bootstrap::open(&endpoint, launcher, wait, network_wait).map_err(explain)?;
         let survey = Survey::take(rank, Some(0), |record| opened.all_gather(record));
         (opened, survey.map_err(explain)?)
     };
-    mark_this_process(mpi_objection.is_none());
-    let library = library.filter(|_| mpi_objection.is_none());
-    let local_rank = launcher.local_rank.unwrap_or(survey.local_rank());
+    mark_this_process(has_mpi);
+    let local_rank = launcher.place.local_rank.unwrap_or(survey.local_rank());
     let is_local = matches!(&bootstrap, Bootstrap::Backend(b, _) if b.kind() == BackendKind::Local);
     let local_objection = survey.why_not_one_memory().filter(|_| !is_local);
     #[cfg(feature = "nccl")]
@@ -176,19 +172,19 @@ fn connect(
     let objections = [gpu.as_ref().err().cloned(), mpi_objection, local_objection];
     let (kind, objections) = vote::hold(&mut bootstrap, &Ballot { forced, objections })?;
 
-    let job = survey.memory_name("local", 0);
-    let (name, machines) = (launcher.kind.name(), survey.machines());
-    let library = library.filter(|_| kind != BackendKind::Local);
+    let memory = survey.memory_name("local", 0);
+    let (name, machines) = (launcher.name(), survey.machines());
+    let library = library.filter(|_| has_mpi && kind != BackendKind::Local);
     let selection =
         Selection { launcher: name, channel, backend: kind, objections, library, machines };
     let backend = match (bootstrap, gpu) {
         #[cfg(feature = "nccl")]
         (bootstrap, Ok(gpu)) if kind == BackendKind::Nccl => {
-            let job = selection.why_not(BackendKind::Local).is_none().then_some(job);
-            nccl::connect(gpu, bootstrap, launcher, job, settings, &wait)?
+            let memory = selection.why_not(BackendKind::Local).is_none().then_some(memory);
+            nccl::connect(gpu, bootstrap, launcher, memory, settings, &wait)?
         }
         (Bootstrap::Backend(backend, _), _) if backend.kind() == kind => backend,
-        _ => comm_local::join(&job, rank, size, &wait)?,
+        _ => comm_local::join(&memory, rank, size, &wait)?,
     };
     Ok((backend, local_rank, selection))
 }

@@ -3,7 +3,7 @@
 use comm_core::backend::Backend;
 use comm_core::base::Settings;
 use comm_core::wait::Wait;
-use comm_core::{BackendKind, Error, Result};
+use comm_core::{BackendKind, Result};
 use comm_local::Survey;
 
 use crate::launcher::{Kind, Launcher, MpiProtocol};
@@ -44,9 +44,8 @@ pub(super) fn offer(
             format!("{name} hide {}; unset them, or set COMM_BACKEND=mpi", origin.name())
         }
         (origin, _) => {
-            let explain =
-                |error: Error| error.with_note(format!("the launcher is {}", origin.name()));
-            return comm_mpi::world(launcher.size(), settings, wait).map(Ok).map_err(explain);
+            let world = comm_mpi::world(launcher.size(), settings, wait).map(Ok);
+            return world.map_err(|e| e.with_note(format!("the launcher is {}", origin.name())));
         }
     };
     Ok(Err(objection))

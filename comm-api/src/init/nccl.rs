@@ -1,6 +1,5 @@
 //! Whether NCCL can serve this job, and its world if so.
 
-use comm_core::Result;
 use comm_core::backend::Backend;
 use comm_core::base::Settings;
 use comm_core::wait::Wait;
@@ -8,7 +7,7 @@ use comm_nccl::Probe;
 
 use super::{Bootstrap, NO_GPU};
 use crate::rendezvous::AllGather;
-use crate::{BackendKind, Device, Launcher};
+use crate::{BackendKind, Device, Error, Launcher, Result};
 
 /// This rank's GPU, or why it has none for NCCL.
 pub(super) fn offer(
@@ -36,12 +35,12 @@ pub(super) fn offer(
     Ok(offer)
 }
 
-/// `job` names the ranks' shared memory, if they are on one machine.
+/// `memory` names the ranks' shared memory, if they are on one machine.
 pub(super) fn connect(
     probe: Probe,
     mut bootstrap: Bootstrap<'_>,
     launcher: &Launcher,
-    job: Option<String>,
+    memory: Option<String>,
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Box<dyn Backend>> {
@@ -51,12 +50,12 @@ pub(super) fn connect(
     let ids = bootstrap.all_gather(made.as_ref().unwrap_or(&[0; 128]))?;
     made?;
     let id = ids.first_chunk().copied().filter(|id| *id != [0; 128]).ok_or_else(|| {
-        crate::Error::backend("NCCL failed on rank 0, which has the cause").with_ranks([0])
+        Error::backend("NCCL failed on rank 0, which has the cause").with_ranks([0])
     })?;
     let host = match bootstrap {
         Bootstrap::Backend(host, _) => Some(host),
         Bootstrap::Network(..) => {
-            job.map(|job| comm_local::join(&job, rank, size, wait)).transpose()?
+            memory.map(|name| comm_local::join(&name, rank, size, wait)).transpose()?
         }
     };
     comm_nccl::connect(&probe, id, rank, size, host, settings, wait)

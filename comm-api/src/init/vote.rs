@@ -72,11 +72,10 @@ fn count(ballots: &[Ballot]) -> Result<(BackendKind, Objections)> {
         }
     }
     let Some(winner) = winner else {
-        let each = BackendKind::ALL
-            .iter()
-            .zip(objections.iter().flatten())
-            .map(|(kind, why)| format!("\n  {kind}: {why}"));
-        let cause = format!("no backend can serve this job:{}", each.collect::<String>());
+        let mut cause = "no backend can serve this job:".to_owned();
+        for (kind, why) in BackendKind::ALL.iter().zip(objections.iter().flatten()) {
+            cause += &format!("\n  {kind}: {why}");
+        }
         return Err(Error::new(ErrorKind::Launch, cause));
     };
     Ok((winner, objections))
@@ -94,19 +93,17 @@ fn agreed_choice(ballots: &[Ballot]) -> Result<Option<BackendKind>> {
 }
 
 fn summarize(reasons: &[(Vec<usize>, &str)], size: usize) -> Option<String> {
-    match reasons {
-        [] => None,
-        [(ranks, why)] if ranks.len() == size => Some((*why).into()),
-        _ => {
-            let each = reasons
-                .iter()
-                .take(MAX_REASONS_SHOWN)
-                .map(|(ranks, why)| format!("on {}, {why}", RankList(ranks)));
-            let more = (reasons.len() > MAX_REASONS_SHOWN)
-                .then(|| "and other reasons on other ranks".into());
-            Some(each.chain(more).collect::<Vec<_>>().join("; "))
-        }
+    if let [(ranks, why)] = reasons
+        && ranks.len() == size
+    {
+        return Some((*why).into());
     }
+    let shown = reasons.iter().take(MAX_REASONS_SHOWN);
+    let mut each: Vec<_> = shown.map(|(on, why)| format!("on {}, {why}", RankList(on))).collect();
+    if reasons.len() > MAX_REASONS_SHOWN {
+        each.push("and other reasons on other ranks".into());
+    }
+    (!each.is_empty()).then(|| each.join("; "))
 }
 
 #[cfg(test)]

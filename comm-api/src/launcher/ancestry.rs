@@ -6,7 +6,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use super::environment::Environment;
+use super::Environment;
 
 /// Far deeper than any real chain of launchers and wrappers.
 const MAX_DEPTH: usize = 64;

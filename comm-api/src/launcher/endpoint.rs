@@ -32,7 +32,7 @@ impl fmt::Display for Endpoint {
 }
 
 impl Endpoint {
-    /// Process ids repeat across containers, which may share a network namespace and so our names.
+    /// The name is random: process ids repeat across containers that may share a network namespace.
     pub(super) fn alone() -> Self {
         Self::SharedMemory(format!("alone-{:016x}", nonce()))
     }
@@ -56,8 +56,8 @@ pub(super) fn job_id(nesting: &Nesting<'_>, kind: Kind, size: usize) -> u64 {
     if kind != Kind::Variables {
         return id(kind);
     }
-    // An outer launcher that started as many processes as there are ranks started the whole job.
-    // Any other may be one of several that did.
+    // An outer launcher's id is the job's only if it started all the ranks. Otherwise the job may
+    // span several launches, each with its own id.
     let outer = nesting.present.iter().filter(|outer| !outer.sets_rank());
     match outer.clone().find(|outer| env.number(outer.names().size) == Some(size)) {
         Some(&outer) => id(outer),
@@ -116,7 +116,7 @@ fn hydra_proxy_id(nesting: &Nesting<'_>) -> Option<u64> {
 }
 
 /// What ranks must have in common to find each other's shared memory, with this rank's values.
-pub(super) fn what_to_share(nesting: &Nesting<'_>, kind: Kind) -> String {
+pub(super) fn shared_memory_hint(nesting: &Nesting<'_>, kind: Kind) -> String {
     let own = fs::read_link("/proc/self/ns/net").unwrap_or("an unknown one".into());
     let own = match nesting.starter(kind).is_some_and(Ancestor::is_in_other_network) {
         true => format!("a network namespace of its own, {}, not its launcher's", own.display()),

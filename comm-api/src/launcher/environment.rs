@@ -56,10 +56,8 @@ impl Environment {
 
     /// A hash of the values of `names`.
     pub fn fingerprint<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> u64 {
-        names
-            .into_iter()
-            .map(|name| hash_bytes(self.get(name).unwrap_or("").as_bytes()))
-            .fold(0, mix)
+        let value = |name| self.get(name).unwrap_or_default();
+        names.into_iter().fold(0, |hash, name| mix(hash, hash_bytes(value(name).as_bytes())))
     }
 
     /// The error for a variable whose value is wrong.
@@ -69,14 +67,12 @@ impl Environment {
     }
 }
 
-impl<N: Into<String>, V: AsRef<str>> FromIterator<(N, V)> for Environment {
+impl<N: AsRef<str>, V: AsRef<str>> FromIterator<(N, V)> for Environment {
     fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
-        let trimmed =
-            pairs.into_iter().map(|(name, value)| (name.into(), value.as_ref().trim().to_owned()));
-        Self(
-            trimmed
-                .filter(|(name, value): &(String, String)| !name.is_empty() && !value.is_empty())
-                .collect(),
-        )
+        let entry = |(name, value): (N, V)| {
+            let (name, value) = (name.as_ref(), value.as_ref().trim());
+            (!name.is_empty() && !value.is_empty()).then(|| (name.into(), value.into()))
+        };
+        Self(pairs.into_iter().filter_map(entry).collect())
     }
 }

@@ -12,7 +12,7 @@ pub(crate) enum Kind {
     /// MPICH's `mpiexec`, and those of Intel MPI and MVAPICH.
     Hydra,
     Srun,
-    /// A row of [`MINOR`].
+    /// A less common MPI launcher: a row of [`MINOR`].
     Minor(&'static Names),
     None,
 }
@@ -106,18 +106,14 @@ impl Kind {
         let is_singleton = env.get("OMPI_MCA_ess") == Some("singleton");
         let minor = MINOR.iter().find(|names| env.has(names.rank));
         let minor = minor.filter(|_| !(open_mpi || hydra || is_singleton)).map(Self::Minor);
-        let others = [
+        let each = [
+            env.has("RANK").then_some(torch),
             open_mpi.then_some(Self::OpenMpi),
             hydra.then_some(Self::Hydra),
             minor,
             srun.then_some(Self::Srun),
         ];
-        let present: Vec<_> = env
-            .has("RANK")
-            .then_some(torch)
-            .into_iter()
-            .chain(others.into_iter().flatten())
-            .collect();
+        let present: Vec<_> = each.into_iter().flatten().collect();
         // A size with no rank is a mistake, unless another launcher gives the rank: batch scripts
         // that were written for torch export WORLD_SIZE.
         let lacks_rank = |kind: &Self| {

@@ -33,12 +33,10 @@ const PTY_HINT: &str = "in a shell from `srun --pty`, only this task runs the pr
 /// What started this process, according to its environment. It is public only for `commctl`.
 #[derive(Clone, Debug)]
 pub struct Launcher {
-    pub(crate) kind: Kind,
-    rank: usize,
-    size: usize,
+    kind: Kind,
+    pub(crate) place: Place,
     variables: Vec<(&'static str, String)>,
     warning: Option<String>,
-    pub(crate) local_rank: Option<usize>,
     /// The same on every rank, and where the launcher allows, different for every job.
     pub(crate) job: u64,
     pub(crate) mpi: Option<MpiProtocol>,
@@ -46,7 +44,7 @@ pub struct Launcher {
     pub(crate) origin: Kind,
     /// How the ranks can meet without MPI, or why they cannot.
     pub(crate) endpoint: Result<Endpoint>,
-    /// What may explain it if they do not all come to the endpoint.
+    /// A likely cause, to add to a timeout at the endpoint.
     pub(crate) hint: Option<String>,
     pub(crate) parent: Option<ParentRank>,
 }
@@ -79,18 +77,18 @@ impl Launcher {
     }
 
     /// The launcher's name, for people to read; `"none"` for a process started by itself.
-    pub fn name(&self) -> &str {
+    pub fn name(&self) -> &'static str {
         self.kind.name()
     }
 
     /// This process's rank in the job.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.place.rank
     }
 
     /// How many ranks the job has.
     pub fn size(&self) -> usize {
-        self.size
+        self.place.size
     }
 
     /// The names and values of the variables that were read.
@@ -106,10 +104,10 @@ impl Launcher {
     fn read(nesting: &Nesting<'_>, ask_mpi: AskMpi<'_>) -> Result<Self> {
         let env = nesting.env;
         let Some(kind) = nesting.innermost() else { return Ok(Self::alone(env)) };
-        let place @ Place { rank, size, local_rank, .. } = Place::read(kind, env, ask_mpi)?;
+        let place @ Place { rank, size, .. } = Place::read(kind, env, ask_mpi)?;
         let copied = nesting.copied(rank, size).filter(|_| kind == Kind::Variables);
         let origin = copied.unwrap_or(kind);
-        // Nothing shows that a minor launcher's MPI is ours, and a wrapper's job can do without it.
+        // A minor launcher may belong to another MPI than ours, so a job that has RANK does not try MPI.
         let mpi = origin.mpi_protocol(env).filter(|_| !copied.is_some_and(Kind::is_minor));
 
         let job = endpoint::job_id(nesting, kind, size);
@@ -119,7 +117,7 @@ impl Launcher {
             endpoint = Endpoint::find(nesting, outer, &Place::read(outer, env, ask_mpi)?, job);
         }
 
-        // Only the first task of `srun --pty` has the terminal.
+        // Only the first task of `srun --pty` has the terminal. A depth above 0 means a shell in it.
         let is_pty = origin == Kind::Srun && env.has("SLURM_PTY_PORT") && rank == 0 && size > 1;
         let warning = match size {
             1 if kind.gives_size() => nesting.check_world_of_one(kind)?,
@@ -128,11 +126,11 @@ impl Launcher {
                  that launcher is another MPI's",
                 kind.describe(env)
             )),
-            _ => (is_pty && nesting.has_wrapper(Kind::Srun)).then(|| PTY_HINT.into()),
+            _ => (is_pty && nesting.depth(Kind::Srun) > 0).then(|| PTY_HINT.into()),
         };
         let hint = match &endpoint {
             _ if is_pty => Some(PTY_HINT.into()),
-            Ok(Endpoint::SharedMemory(_)) => Some(endpoint::what_to_share(nesting, kind)),
+            Ok(Endpoint::SharedMemory(_)) => Some(endpoint::shared_memory_hint(nesting, kind)),
             _ => None,
         };
 
@@ -144,20 +142,7 @@ impl Launcher {
             read.extend((origin == Kind::Srun).then_some("SLURM_STEP_NODELIST"));
         }
         let (variables, parent) = (env.values(read), None);
-        Ok(Self {
-            kind,
-            rank,
-            size,
-            variables,
-            warning,
-            local_rank,
-            job,
-            mpi,
-            origin,
-            endpoint,
-            hint,
-            parent,
-        })
+        Ok(Self { kind, place, variables, warning, job, mpi, origin, endpoint, hint, parent })
     }
 
     fn alone(env: &Environment) -> Self {
@@ -175,11 +160,9 @@ impl Launcher {
         });
         Self {
             kind: Kind::None,
-            rank: 0,
-            size: 1,
+            place: Place { rank: 0, size: 1, local_rank: Some(0), local_size: Some(1) },
             variables: env.values(["SLURM_NTASKS"]),
             warning: batch.or(local),
-            local_rank: Some(0),
             job: 0,
             mpi: None,
             origin: Kind::None,
@@ -192,8 +175,8 @@ impl Launcher {
 
 #[cfg(feature = "mpi")]
 fn ask_mpi(rank: usize, settings: &Settings) -> Result<(usize, usize, String)> {
-    let (rank, size) =
-        comm_mpi::rank_and_size(&comm_core::wait::Wait::new(&"init", rank, settings))?;
+    let wait = comm_core::wait::Wait::new(&"init", rank, settings);
+    let (rank, size) = comm_mpi::rank_and_size(&wait)?;
     Ok((rank, size, comm_mpi::library_version()))
 }
 

@@ -26,11 +26,6 @@ impl<'a> Nesting<'a> {
         self.ancestors.get(self.depth(kind))
     }
 
-    /// Whether a shell or a script stands between the launcher `kind` and this process.
-    pub fn has_wrapper(&self, kind: Kind) -> bool {
-        self.depth(kind) > 0
-    }
-
     /// The launcher whose rank a wrapper script has copied into `RANK`.
     pub fn copied(&self, rank: usize, size: usize) -> Option<Kind> {
         let is_copied = |outer: &Kind| {
@@ -39,12 +34,12 @@ impl<'a> Nesting<'a> {
             !outer.sets_rank() && self.env.number(names.rank) == Some(rank) && has_size
         };
         // One that is known to serve MPI comes first.
-        let rating = |outer: &Kind| (outer.is_minor(), outer.mpi_protocol(self.env).is_none());
-        self.present.iter().copied().filter(is_copied).min_by_key(rating)
+        let preference = |outer: &Kind| (outer.is_minor(), outer.mpi_protocol(self.env).is_none());
+        self.present.iter().copied().filter(is_copied).min_by_key(preference)
     }
 
-    /// For a world of one from `kind` inside a job that may be larger: an error if the process tree
-    /// does not show that it was asked for there, and else a warning.
+    /// Checks a world of one from `kind` inside a job that may be larger. It gives a warning if the
+    /// process tree shows that `kind` was started within that job, and otherwise an error.
     pub fn check_world_of_one(&self, kind: Kind) -> Result<Option<String>> {
         let others = self.distinct().filter(|&other| other != kind);
         let larger = others.filter(|other| other.has_several(self.env) != Some(false));
@@ -71,15 +66,18 @@ impl<'a> Nesting<'a> {
             let is_set_with_it = major == Kind::Srun && self.depth(major) <= self.depth(minor);
             !major.is_minor() && is_same && (major.has_several(env) == Some(true) || is_set_with_it)
         };
-        // These two start their daemons with srun, whose rank is then a machine's number.
-        let is_real = env.has("PRTE_LAUNCHED") || env.has("MPI_LOCALRANKID");
+        // prterun and Hydra start their daemons with srun, whose rank may equal theirs by chance.
+        let starts_own_ranks = env.has("PRTE_LAUNCHED") || env.has("MPI_LOCALRANKID");
         self.present.iter().copied().filter(move |&kind| {
-            !kind.is_minor() || is_real || !self.present.iter().any(|&major| repeats(kind, major))
+            !kind.is_minor()
+                || starts_own_ranks
+                || !self.present.iter().any(|&major| repeats(kind, major))
         })
     }
 
-    /// How many ancestors share this rank's variables from `kind`.
-    fn depth(&self, kind: Kind) -> usize {
+    /// How many processes, such as wrapper scripts, stand between the launcher `kind` and this one:
+    /// the ancestors that share this rank's variables from it.
+    pub fn depth(&self, kind: Kind) -> usize {
         let shares = |ancestor: &&Ancestor| {
             kind.names()
                 .identifying()

@@ -10,7 +10,8 @@ pub(super) const MAX_RANKS: usize = 1 << 17;
 /// Starts MPI, and returns the rank and the size that it gives, and its version.
 pub(super) type AskMpi<'a> = &'a dyn Fn() -> Result<(usize, usize, String)>;
 
-pub(super) struct Place {
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
     pub rank: usize,
     pub size: usize,
     pub local_rank: Option<usize>,
@@ -18,7 +19,7 @@ pub(super) struct Place {
 }
 
 impl Place {
-    pub fn read(kind: Kind, env: &Environment, ask_mpi: AskMpi<'_>) -> Result<Self> {
+    pub(super) fn read(kind: Kind, env: &Environment, ask_mpi: AskMpi<'_>) -> Result<Self> {
         let names = kind.names();
         let (rank, size) = if kind.gives_size() {
             from_variables(kind, env)?
@@ -57,12 +58,9 @@ fn from_mpi(kind: Kind, env: &Environment, ask_mpi: AskMpi<'_>) -> Result<(usize
 fn from_variables(kind: Kind, env: &Environment) -> Result<(usize, usize)> {
     let names = kind.names();
     let number = |name, other| {
-        env.parse::<usize>(name, "a whole number")?.ok_or_else(|| {
-            Error::new(
-                ErrorKind::Launch,
-                format!("{other} is set but {name} is not; set both or neither"),
-            )
-        })
+        let cause = format!("{other} is set but {name} is not; set both or neither");
+        env.parse::<usize>(name, "a whole number")?
+            .ok_or_else(|| Error::new(ErrorKind::Launch, cause))
     };
     let (rank, size) = (number(names.rank, names.size)?, number(names.size, names.rank)?);
     if !(1..=MAX_RANKS).contains(&size) {
@@ -76,14 +74,13 @@ fn from_variables(kind: Kind, env: &Environment) -> Result<(usize, usize)> {
 
 /// How many ranks are on this machine, if the launcher says.
 fn local_size(kind: Kind, env: &Environment, size: usize) -> Result<Option<usize>> {
-    let names = kind.names();
-    let name = names.local_size;
+    let name = kind.names().local_size;
     let local_size = match env.get(name) {
         Some(list) if kind == Kind::Srun => {
             let counts = slurm::tasks_per_node(list).map_err(|why| env.invalid(name, why))?;
-            counts.get(env.parse("SLURM_NODEID", "a whole number")?.unwrap_or(0usize)).copied()
+            counts.get(env.parse::<usize>("SLURM_NODEID", "a whole number")?.unwrap_or(0)).copied()
         }
-        _ => env.parse(name, "a whole number")?,
+        _ => env.parse::<usize>(name, "a whole number")?,
     };
     if local_size.is_some_and(|local| !(1..=size).contains(&local)) {
         return Err(env.invalid(name, format!("it must be from 1 to {}={size}", size_name(kind))));

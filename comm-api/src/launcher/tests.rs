@@ -33,7 +33,7 @@ fn read(pairs: &str) -> Launcher {
 }
 
 fn found(launcher: &Launcher) -> (Kind, usize, usize) {
-    (launcher.kind, launcher.rank, launcher.size)
+    (launcher.kind, launcher.rank(), launcher.size())
 }
 
 fn address(host: &str, port: u16) -> Address {
@@ -76,7 +76,7 @@ fn torchrun_inside_srun_gives_all_the_values() {
     let srun = "SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_LOCALID=0 PMIX_RANK=0";
     let launcher = read(&format!("{srun} {TORCHRUN}"));
     assert_eq!(found(&launcher), (Kind::Torchrun, 1, 2));
-    assert_eq!((launcher.local_rank, launcher.mpi), (Some(1), None));
+    assert_eq!((launcher.place.local_rank, launcher.mpi), (Some(1), None));
     assert!(launcher.variables().all(|(name, _)| !name.starts_with("SLURM")));
 }
 
@@ -212,7 +212,7 @@ proptest! {
             block.extend([b"\0", name.as_bytes(), b"=", &value].concat());
         }
         match read_under(&Environment::from_block(&block), &[]) {
-            Ok(launcher) => prop_assert!(launcher.rank < launcher.size && launcher.size <= MAX_RANKS),
+            Ok(launcher) => prop_assert!(launcher.rank() < launcher.size() && launcher.size() <= MAX_RANKS),
             Err(error) => prop_assert_eq!(error.kind(), ErrorKind::Launch),
         }
     }

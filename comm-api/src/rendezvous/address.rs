@@ -14,8 +14,8 @@ use super::connection::Connection;
 use super::polling::poll_until;
 use super::resolver::Resolver;
 
-/// One attempt's limit, shared out so that an address that drops packets does not hide the host's others.
-/// A wait takes a gap of over a second for a suspension, and would not count it towards its deadline.
+/// One attempt's limit, divided among the host's addresses so that one that drops packets does not hide
+/// the rest. It is under a second, since `Wait` treats a longer poll as a suspension of the process.
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(800);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,14 +37,13 @@ impl Address {
     /// Listens on loopback alone if that is what the host says, and else on every interface: a
     /// machine's own name often resolves, on that machine, to an address that no other can reach.
     pub(super) fn listen(&self) -> io::Result<Vec<TcpListener>> {
-        let (hosts, all): (Vec<IpAddr>, _) = match self.host.parse::<IpAddr>() {
-            Ok(ip) if ip.is_loopback() => (vec![ip], true),
+        let hosts: Vec<IpAddr> = match self.host.parse::<IpAddr>() {
+            Ok(ip) if ip.is_loopback() => vec![ip],
             _ if self.host == "localhost" => {
-                (vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()], true)
+                vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]
             }
-            Ok(IpAddr::V4(_)) => (vec![Ipv4Addr::UNSPECIFIED.into()], false),
-            // The first takes IPv4 as well, unless the kernel has no IPv6 or `bindv6only` is set.
-            _ => (vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()], false),
+            Ok(IpAddr::V4(_)) => vec![Ipv4Addr::UNSPECIFIED.into()],
+            _ => vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
         };
         let mut listeners = Vec::new();
         let mut failure = ErrorKind::AddrNotAvailable.into();
@@ -54,7 +53,9 @@ impl Address {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(error),
                 Err(error) => failure = error,
             }
-            if !all && listeners.last().is_some_and(|last| ipv6_v6only(last) != Ok(true)) {
+            // The IPv6 wildcard takes IPv4 as well, unless the kernel has no IPv6 or `bindv6only` is set.
+            let is_dual_stack = |listener| ipv6_v6only(listener) != Ok(true);
+            if host.is_unspecified() && listeners.last().is_some_and(is_dual_stack) {
                 break;
             }
         }
@@ -63,12 +64,12 @@ impl Address {
     }
 
     /// Connects, sends `request` and reads an answer of `len` bytes, starting again after any failure.
-    /// A timeout names the ranks in `blame`.
+    /// A timeout names the ranks in `awaited`.
     pub(super) fn dial(
         &self,
         request: &[u8],
         len: usize,
-        blame: &[usize],
+        awaited: &[usize],
         wait: Wait<'_>,
     ) -> Result<(Connection, Vec<u8>)> {
         let (mut pending, mut failure) = (None, None);
@@ -83,9 +84,11 @@ impl Address {
                     connection
                 }
             };
-            let answer = connection.take(len)?;
-            pending = Some(connection);
-            io::Result::Ok(answer.and_then(|answer| Some((pending.take()?, answer))))
+            let Some(answer) = connection.take(len)? else {
+                pending = Some(connection);
+                return io::Result::Ok(None);
+            };
+            Ok(Some((connection, answer)))
         };
         let poll = |failure: &mut Option<io::Error>| match attempt() {
             Err(cause) if Errno::from_io_error(&cause) == Some(Errno::MFILE) => {
@@ -97,7 +100,7 @@ impl Address {
                 Ok(outcome.map_err(|cause| *failure = Some(cause)).ok().flatten())
             }
         };
-        poll_until(wait, &mut failure, poll, |_| blame.to_vec()).map_err(|error| match failure {
+        poll_until(wait, &mut failure, poll, |_| awaited.to_vec()).map_err(|error| match failure {
             _ if error.kind() != comm_core::ErrorKind::Timeout => error,
             Some(cause) => {
                 error.with_note(format!("the last try to connect gave: {cause}")).with_source(cause)

@@ -13,7 +13,7 @@ use super::protocol::{
 use super::{Address, AllGather, Claim};
 
 /// How long the server gets to answer `GIVE_UP`.
-const LAST_ANSWER: Duration = Duration::from_secs(5);
+const GIVE_UP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Client<'a> {
     server: Connection,
@@ -49,7 +49,7 @@ impl AllGather for Client<'_> {
         let tag = match self.read(1) {
             Err(error) if error.kind() == ErrorKind::Timeout => {
                 _ = self.server.write(&[GIVE_UP], self.wait);
-                let brief = Settings { timeout: Some(LAST_ANSWER), ..Settings::default() };
+                let brief = Settings { timeout: Some(GIVE_UP_TIMEOUT), ..Settings::default() };
                 self.server.read(1, Wait::new(&"init", rank, &brief)).map_err(|_| error)?
             }
             tag => tag?,

@@ -67,10 +67,8 @@ pub enum Admission {
 impl Admission {
     /// Reads the server's answer to a hello, which has `ANSWER_BYTES`.
     pub fn parse(answer: &[u8]) -> Option<Self> {
-        let &byte = answer.strip_prefix(&MAGIC)?.first()?;
-        [Self::Accepted, Self::OtherJob, Self::OtherSize, Self::RankTaken]
-            .into_iter()
-            .find(|&it| it as u8 == byte)
+        let all = [Self::Accepted, Self::OtherJob, Self::OtherSize, Self::RankTaken];
+        all.get(usize::from(*answer.strip_prefix(&MAGIC)?.first()?)).copied()
     }
 
     /// Why a client that made this claim was refused, if it was.

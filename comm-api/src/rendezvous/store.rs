@@ -67,7 +67,7 @@ impl<'a> Store<'a> {
         if !is_old {
             store.request(VALIDATE, &VALIDATION.to_ne_bytes(), &[])?;
             // An old store reads `VALIDATE` as `SET`, and the next 8 bytes as a length. This key's
-            // length makes that 2^50, which no address space holds. A few terabytes it might try to fill.
+            // length makes that 2^50, so it fails at once; a smaller one it might try to allocate.
             store.set(&"-".repeat(1024), &[0])?;
         }
         store.has(SESSION_KEY).map(|_| store)
@@ -79,8 +79,8 @@ impl<'a> Store<'a> {
         let may_be_live = std::cell::Cell::new(false);
         let poll = |store: &mut Self| {
             let published = store.get(SESSION_KEY, 8)?.and_then(|bytes| bytes.try_into().ok());
-            if let Some(session) =
-                published.map(u64::from_le_bytes).filter(|&new| new != store.session)
+            if let Some(session) = published.map(u64::from_le_bytes)
+                && session != store.session
             {
                 store.session = session;
                 store.set(&store.key(rank), &mine)?;
@@ -118,14 +118,11 @@ impl<'a> Store<'a> {
 
     /// Who has sent no part this round. If all have, it is rank 0 that has not concatenated them.
     fn missing(&mut self) -> Vec<usize> {
-        let mut missing = Vec::new();
-        for rank in 0..self.claim.size {
-            match self.has(&self.key(rank)) {
-                Ok(present) => missing.extend((!present).then_some(rank)),
-                // The next poll reports it.
-                Err(_) => return Vec::new(),
-            }
-        }
+        let ranks = 0..self.claim.size;
+        let sent: Result<Vec<_>> = ranks.clone().map(|rank| self.has(&self.key(rank))).collect();
+        // The next poll reports a failure.
+        let Ok(sent) = sent else { return Vec::new() };
+        let missing: Vec<_> = ranks.filter(|&rank| !sent[rank]).collect();
         if missing.is_empty() { vec![0] } else { missing }
     }
 

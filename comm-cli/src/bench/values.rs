@@ -12,7 +12,7 @@ use super::benchmark::{Benchmark, Measurement};
 /// Values repeat with this period, so that filling and checking run at the speed of a copy. It is
 /// prime, so that a misplaced chunk or shard does not land on its own values.
 const PERIOD: usize = 8191;
-/// At most this many ranks, which differ by position, add to one element of a sum.
+/// At most this many ranks add to one element of a sum; the rest give 0. Which ones varies by element.
 const MAX_ADDENDS: usize = 8;
 
 #[derive(Clone, Copy)]

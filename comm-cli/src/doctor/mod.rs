@@ -13,7 +13,7 @@ use comm_api::{BackendKind, Config, Launcher};
 use comm_core::base::{RankList, env_var, peer_text};
 use serde::Serialize;
 
-use system::{GpuSide, System};
+use system::{GpuSupport, System};
 
 /// Whoever runs `doctor` is watching, and should not wait the library's ten minutes.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -27,11 +27,11 @@ pub struct Args {
     json: bool,
 }
 
-#[derive(Serialize)]
-struct Report {
+#[derive(Default, Serialize)]
+struct Report<'a> {
     version: &'static str,
     system: System,
-    launcher: Option<Launch>,
+    launcher: Option<Launch<'a>>,
     channel: Option<&'static str>,
     /// The one in use.
     backend: Option<String>,
@@ -42,12 +42,12 @@ struct Report {
 }
 
 #[derive(Serialize)]
-struct Launch {
-    name: String,
+struct Launch<'a> {
+    name: &'a str,
     rank: usize,
     size: usize,
-    variables: BTreeMap<String, String>,
-    warning: Option<String>,
+    variables: BTreeMap<&'a str, &'a str>,
+    warning: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -69,26 +69,19 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         version: env!("CARGO_PKG_VERSION"),
         system: System::inspect(),
         launcher: launcher.as_ref().map(|launcher| Launch {
-            name: launcher.name().into(),
+            name: launcher.name(),
             rank: launcher.rank(),
             size: launcher.size(),
-            variables: launcher
-                .variables()
-                .map(|(name, value)| (name.into(), value.into()))
-                .collect(),
-            warning: launcher.warning().map(Into::into),
+            variables: launcher.variables().collect(),
+            warning: launcher.warning(),
         }),
-        channel: None,
-        backend: None,
-        backends: Vec::new(),
-        machines: Vec::new(),
-        error: None,
+        ..Report::default()
     };
     let world = comm_api::init_with(config());
     let outcome = world.clone().map_err(Into::into).and_then(|world| examine(&world, &mut report));
     report.error = outcome.as_ref().err().map(crate::output::describe);
-    if launcher.is_none_or(|launcher| launcher.rank() == 0) {
-        report.system.gpu_side = GpuSide::inspect();
+    if launcher.as_ref().is_none_or(|launcher| launcher.rank() == 0) {
+        report.system.gpu = GpuSupport::inspect();
         let text =
             if args.json { serde_json::to_string_pretty(&report)? } else { text::render(&report) };
         crate::output::print(text)?;
@@ -122,11 +115,7 @@ fn examine(world: &AnyCommunicator, report: &mut Report) -> Result<()> {
         let host = peer_text(&names[ranks[0] * HOST_BYTES..][..HOST_BYTES]);
         report.machines.push(Machine { host, ranks });
     }
-    check(world)
-}
-
-/// An all-reduce that is large enough to take the chunked path, checked on every rank.
-fn check(world: &AnyCommunicator) -> Result<()> {
+    // Large enough to take the chunked path.
     let wrong = crate::bench::wrong_ranks_of_all_reduce(world, 1 << 17)?;
     ensure!(wrong.is_empty(), "all_reduce gave a wrong result on {}", RankList(&wrong));
     Ok(())

@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::{Resource, getrlimit};
 
-#[derive(serde::Serialize)]
+#[derive(Default, serde::Serialize)]
 pub struct System {
     pub host: String,
     pub cores: usize,
@@ -12,18 +12,18 @@ pub struct System {
     pub vector_instructions: String,
     pub mpi_version: Option<String>,
     #[serde(flatten)]
-    pub gpu_side: GpuSide,
+    pub gpu: GpuSupport,
     pub limits: Limits,
 }
 
 #[derive(Default, serde::Serialize)]
-pub struct GpuSide {
+pub struct GpuSupport {
     pub nccl_version: Option<String>,
     pub driver_version: Option<String>,
     pub gpus: Vec<String>,
 }
 
-impl GpuSide {
+impl GpuSupport {
     #[cfg(not(feature = "nccl"))]
     pub fn inspect() -> Self {
         Self::default()
@@ -47,7 +47,7 @@ impl GpuSide {
 }
 
 /// In bytes, but for `open_files`. `None` is no limit, or none that can be read.
-#[derive(serde::Serialize)]
+#[derive(Default, serde::Serialize)]
 pub struct Limits {
     /// MPI and NCCL keep their shared memory there. The local backend does not.
     pub dev_shm_free: Option<u64>,
@@ -65,6 +65,7 @@ impl System {
         let memory = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
             .iter()
             .find_map(|path| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok());
+        let dev_shm = rustix::fs::statvfs("/dev/shm").ok();
         Self {
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             cores: std::thread::available_parallelism().map_or(1, Into::into),
@@ -73,11 +74,9 @@ impl System {
             mpi_version: Some(comm_mpi::library_version()),
             #[cfg(not(feature = "mpi"))]
             mpi_version: None,
-            gpu_side: GpuSide::default(),
+            gpu: GpuSupport::default(),
             limits: Limits {
-                dev_shm_free: rustix::fs::statvfs("/dev/shm")
-                    .ok()
-                    .map(|fs| fs.f_bavail * fs.f_frsize),
+                dev_shm_free: dev_shm.map(|fs| fs.f_bavail * fs.f_frsize),
                 // The first version of control groups writes "no limit" as a number near 2^63.
                 memory: memory.filter(|&bytes| bytes < 1 << 62),
                 address_space: getrlimit(Resource::As).current,

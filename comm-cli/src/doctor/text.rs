@@ -3,7 +3,7 @@
 use comm_core::base::RankList;
 use indicatif::HumanBytes;
 
-use super::Report;
+use super::{Candidate, Launch, Report, System};
 
 pub(super) fn render(report: &Report) -> String {
     let mut lines = Vec::new();
@@ -12,44 +12,30 @@ pub(super) fn render(report: &Report) -> String {
     };
 
     row("commctl", report.version);
-    if let Some(launcher) = &report.launcher {
-        row(
-            "launcher",
-            &format!("{} (rank {} of {})", launcher.name, launcher.rank, launcher.size),
-        );
-        for (name, value) in &launcher.variables {
+    if let Some(Launch { name, rank, size, variables, warning }) = &report.launcher {
+        row("launcher", &format!("{name} (rank {rank} of {size})"));
+        for (name, value) in variables {
             row("", &format!("{name}={}", value.escape_debug()));
         }
-        launcher.warning.iter().for_each(|warning| row("warning", warning));
+        warning.iter().for_each(|warning| row("warning", warning));
     }
     report.channel.iter().for_each(|channel| row("channel", channel));
-    for backend in &report.backends {
-        let state =
-            if report.backend.as_ref() == Some(&backend.name) { "in use" } else { "usable" };
-        row(
-            &backend.name,
-            &backend.reason.map_or(state.into(), |why| format!("not usable: {why}")),
-        );
+    for Candidate { name, reason, .. } in &report.backends {
+        match reason {
+            Some(why) => row(name, &format!("not usable: {why}")),
+            None if report.backend.as_ref() == Some(name) => row(name, "in use"),
+            None => row(name, "usable"),
+        }
     }
 
-    let (system, gpu_side) = (&report.system, &report.system.gpu_side);
-    let versions = [
-        ("MPI", &system.mpi_version),
-        ("NCCL", &gpu_side.nccl_version),
-        ("driver", &gpu_side.driver_version),
-    ];
-    for (name, version) in versions {
+    let System { cores, vector_instructions, mpi_version, gpu, limits, .. } = &report.system;
+    for (name, version) in
+        [("MPI", mpi_version), ("NCCL", &gpu.nccl_version), ("driver", &gpu.driver_version)]
+    {
         row(name, version.as_deref().unwrap_or("not loaded"));
     }
-    row(
-        "GPUs",
-        &if gpu_side.gpus.is_empty() { "none seen".into() } else { gpu_side.gpus.join("\n") },
-    );
-    row(
-        "CPU",
-        &format!("cores: {}; vector instructions: {}", system.cores, system.vector_instructions),
-    );
-    let limits = &system.limits;
+    row("GPUs", &if gpu.gpus.is_empty() { "none seen".into() } else { gpu.gpus.join("\n") });
+    row("CPU", &format!("cores: {cores}; vector instructions: {vector_instructions}"));
     let sizes = [
         ("free in /dev/shm", limits.dev_shm_free),
         ("memory", limits.memory),

@@ -5,7 +5,7 @@
 //! their ids cannot pass to other processes until we reap them, which one thread alone does.
 
 use std::path::Path;
-use std::{fmt, fs, io};
+use std::{fmt, fs};
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{
@@ -67,8 +67,9 @@ pub fn reap() -> Option<(Pid, Exit)> {
 }
 
 /// Signals a child, and the process group that it leads, if any.
-pub fn signal(child: Pid, signal: Signal) -> io::Result<()> {
-    Ok(kill_process_group(child, signal).or_else(|_| kill_process(child, signal))?)
+pub fn signal(child: Pid, signal: Signal) {
+    // It fails only for a child that has become another user's.
+    _ = kill_process_group(child, signal).or_else(|_| kill_process(child, signal));
 }
 
 /// Kills and reaps all descendants that we may signal. `known` children need no `/proc`.

@@ -1,4 +1,4 @@
-//! The process that the user started. It passes signals to the supervisor, and waits for it.
+//! The front process: the one that the user started. It passes signals to the supervisor, and waits for it.
 //!
 //! `commctl run` is two processes, so that either can end the job when the other is killed
 //! outright. The supervisor learns of our death when the pipe that carries the signals closes.

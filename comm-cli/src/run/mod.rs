@@ -53,7 +53,10 @@ fn seconds(text: &str) -> Result<Duration> {
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     let id = job_id()?;
-    let job = job_variables(&id, args.ranks);
+    // The port is for other programs, such as torch. Ours open none on one machine, so a
+    // sandbox with no loopback is not an error.
+    let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| socket.local_addr());
+    let port = free.map_or(29500, |address| address.port());
     // A shell may have left us children, as with `> >(tee log)`. Their orphans are not the job's.
     let adopts = !children::exist() && children::adopt_orphans();
     let (reader, writer) = io::pipe().map_err(with_limit)?;
@@ -64,7 +67,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         }
         None => {
             drop(writer);
-            let ranks = (0..args.ranks).map(|rank| rank_command(args, &job, rank));
+            let ranks = (0..args.ranks).map(|rank| rank_command(args, &id, port, rank));
             Supervisor::new(args.grace, reader, ExitNotice::new(&id, args.ranks.into()))?.run(ranks)
         }
     };
@@ -101,24 +104,7 @@ fn job_id() -> Result<String> {
     Ok(format!("{:032x}", u128::from_ne_bytes(id)))
 }
 
-/// The variables that all ranks share.
-fn job_variables(id: &str, ranks: u16) -> Vec<(&'static str, String)> {
-    let mut variables = vec![
-        ("COMM_JOB_ID", id.into()),
-        ("WORLD_SIZE", ranks.to_string()),
-        ("LOCAL_WORLD_SIZE", ranks.to_string()),
-        ("GROUP_RANK", "0".into()),
-        ("GROUP_WORLD_SIZE", "1".into()),
-        ("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string()),
-    ];
-    // The port is for other programs, such as torch. Ours open none on one machine, so a
-    // sandbox with no loopback is not an error.
-    let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| socket.local_addr());
-    variables.push(("MASTER_PORT", free.map_or(29500, |address| address.port()).to_string()));
-    variables
-}
-
-fn rank_command(args: &Args, job: &[(&str, String)], rank: u16) -> Command {
+fn rank_command(args: &Args, job_id: &str, port: u16, rank: u16) -> Command {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     // An enclosing torchrun's variables would pass this job off as that one.
@@ -127,8 +113,17 @@ fn rank_command(args: &Args, job: &[(&str, String)], rank: u16) -> Command {
             command.env_remove(name);
         }
     }
-    command.envs(job.iter().cloned());
-    command.env("RANK", rank.to_string()).env("LOCAL_RANK", rank.to_string());
+    let numbers = [
+        ("RANK", rank),
+        ("LOCAL_RANK", rank),
+        ("WORLD_SIZE", args.ranks),
+        ("LOCAL_WORLD_SIZE", args.ranks),
+        ("GROUP_RANK", 0),
+        ("GROUP_WORLD_SIZE", 1),
+        ("MASTER_PORT", port),
+    ];
+    command.envs(numbers.map(|(name, number)| (name, number.to_string())));
+    command.env("MASTER_ADDR", "127.0.0.1").env("COMM_JOB_ID", job_id);
     if rank > 0 {
         command.stdin(Stdio::null());
     }

@@ -27,7 +27,7 @@ const LAST_OUTPUT: Duration = Duration::from_secs(1);
 
 enum Event {
     Signal(Signal),
-    /// The process that the user started has been killed.
+    /// The front process, which the user started, has been killed.
     FrontKilled,
     /// All output has been passed on, or some of it could not be.
     OutputEnded {
@@ -51,7 +51,7 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    /// `front` carries a byte when that process is ready, and then one for each signal it gets.
+    /// The `front` process writes a byte when it is ready, and then one for each signal it gets.
     pub fn new(grace: Duration, mut front: PipeReader, notice: ExitNotice) -> Result<Self> {
         // Whatever kills the front's whole process group must leave us to clean up.
         setsid().context("cannot start a session")?;
@@ -64,10 +64,9 @@ impl Supervisor {
         spawn_thread(move || signals.forever().for_each(|raw| _ = send(&to, raw)))?;
         let to = sender.clone();
         spawn_thread(move || {
-            BufReader::new(front)
-                .bytes()
-                .map_while(Result::ok)
-                .for_each(|raw| _ = send(&to, raw.into()));
+            for raw in BufReader::new(front).bytes().map_while(Result::ok) {
+                send(&to, raw.into());
+            }
             to.send(Event::FrontKilled)
         })?;
         let (running, relays) = (HashMap::new(), Relays::new()?);
@@ -160,23 +159,22 @@ impl Supervisor {
         self.notice.post(&self.running);
     }
 
-    /// Sends the signal that ends the job once to each rank, and to each orphan that it has not
-    /// reached: one with a group of its own has no parent left to pass the signal on.
+    /// Sends the signal that ends the job, once, to each rank's process group. An orphan in another
+    /// group gets it too, since it has no parent left to pass the signal on.
     fn ask_to_stop(&mut self) {
         let Some((signal, sent)) = &mut self.stopping else { return };
         for child in self.running.keys().copied().chain(children::list()) {
             if !getpgid(Some(child)).is_ok_and(|group| sent.contains(&group)) && sent.insert(child)
             {
-                let _ = children::signal(child, *signal);
+                children::signal(child, *signal);
                 // A stopped process handles nothing until it is continued.
-                let _ = children::signal(child, Signal::CONT);
+                children::signal(child, Signal::CONT);
             }
         }
     }
 
     fn signal_ranks(&self, signal: Signal) {
-        // It fails only for a rank that has become another user's.
-        self.running.keys().for_each(|&rank| _ = children::signal(rank, signal));
+        self.running.keys().for_each(|&rank| children::signal(rank, signal));
     }
 
     fn kill_all(&mut self) {

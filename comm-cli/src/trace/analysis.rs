@@ -13,6 +13,7 @@ pub type Stuck<'job> = BTreeMap<usize, (&'job Call, Vec<usize>)>;
 pub fn first_divergence<'a, 'job>(
     all: &'a [Matched<'job>],
     stuck: &Stuck<'job>,
+    deadlocked: &[usize],
 ) -> Option<&'a Matched<'job>> {
     let diverged = |calls: &&Matched<'_>| {
         calls.values().any(|call| call.error_kind.is_some())
@@ -23,17 +24,15 @@ pub fn first_divergence<'a, 'job>(
             calls.values().filter(|call| call.is_stuck()).flat_map(|call| awaited(call, calls));
         waits.any(|peer| stuck.contains_key(&peer) && !calls.contains_key(&peer))
     };
-    let cycle = blame(stuck).deadlocked;
-    let in_cycle = |calls: &Matched<'_>| calls.keys().any(|rank| cycle.contains(rank));
+    let in_cycle = |calls: &Matched<'_>| calls.keys().any(|rank| deadlocked.contains(rank));
     all.iter().filter(diverged).min_by_key(|calls| is_symptom(calls) && !in_cycle(calls))
 }
 
 /// Who is to blame for the waits that never ended.
-#[derive(Default)]
 pub struct Blame {
     /// Others waited for these ranks, which waited for nobody.
-    pub absent: Vec<usize>,
-    /// If none was absent, the ranks that waited for each other.
+    pub missing: Vec<usize>,
+    /// If none was missing, the ranks that waited for each other.
     pub deadlocked: Vec<usize>,
 }
 
@@ -69,20 +68,20 @@ pub fn blame(stuck: &Stuck<'_>) -> Blame {
             waits.entry(rank).or_default().push(*peer);
         }
     }
-    let awaited = |waits: &BTreeMap<_, Vec<usize>>| {
+    let waited_for = |waits: &BTreeMap<_, Vec<usize>>| {
         waits.values().flatten().copied().collect::<BTreeSet<_>>()
     };
-    let absent: Vec<_> =
-        awaited(&waits).into_iter().filter(|rank| !waits.contains_key(rank)).collect();
-    if !absent.is_empty() {
-        return Blame { absent, ..Blame::default() };
+    let missing: Vec<_> =
+        waited_for(&waits).into_iter().filter(|rank| !waits.contains_key(rank)).collect();
+    if !missing.is_empty() {
+        return Blame { missing, deadlocked: Vec::new() };
     }
     // Leave out the ranks that only wait on the cycle, and for which nobody waits.
     loop {
-        let (before, needed) = (waits.len(), awaited(&waits));
+        let (before, needed) = (waits.len(), waited_for(&waits));
         waits.retain(|rank, _| needed.contains(rank));
         if waits.len() == before {
-            return Blame { absent, deadlocked: waits.into_keys().collect() };
+            return Blame { missing, deadlocked: waits.into_keys().collect() };
         }
     }
 }

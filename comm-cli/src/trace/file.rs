@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 const FORMAT: &str = "comm-trace";
@@ -31,10 +31,6 @@ impl Header {
     /// Whether the rank may have gone on after writing this. It rewrites its file when it exits.
     pub fn is_stale(&self) -> bool {
         self.reason != "exit"
-    }
-
-    pub fn exited_with_failure(&self) -> bool {
-        self.exit.as_ref().is_some_and(|exit| exit != "success")
     }
 }
 
@@ -171,13 +167,11 @@ fn header(line: &[u8]) -> Result<Header> {
     const NOT_OURS: &str = "its first line is not a whole trace header";
     let fields: serde_json::Value = serde_json::from_slice(line).context(NOT_OURS)?;
     ensure!(fields["format"] == FORMAT, NOT_OURS);
-    match fields["version"].as_u64() {
-        Some(1..=NEWEST_VERSION) => {}
-        _ => bail!(
-            "it is in format {}, and this commctl reads up to {NEWEST_VERSION}",
-            fields["version"]
-        ),
-    }
+    let version = &fields["version"];
+    ensure!(
+        matches!(version.as_u64(), Some(1..=NEWEST_VERSION)),
+        "it is in format {version}, and this commctl reads up to {NEWEST_VERSION}"
+    );
     let header = Header::deserialize(fields).context("its header is damaged")?;
     let Header { rank, size, .. } = header;
     ensure!(rank < size && size <= MAX_RANKS, "its header claims rank {rank} of {size}");

@@ -62,8 +62,8 @@ impl Job {
         Ok(job)
     }
 
-    /// A collective that succeeded anywhere was entered by every member of its group. So it shows
-    /// that the members got past the group's earlier calls, and past the end of an older trace.
+    /// Finds the unfinished calls that must have ended after their file was written. A collective
+    /// that succeeded on any rank was entered by all its members, so all got past their earlier calls.
     fn mark_outdated_calls(&mut self) {
         let mut latest = BTreeMap::new();
         let calls = self.ranks.values().flat_map(|trace| &trace.calls);

@@ -16,7 +16,8 @@ const MAX_ERRORS: usize = 10;
 pub fn lines(job: &Job) -> Vec<String> {
     let all = job.matched_calls();
     let stuck = analysis::stuck_calls(&all);
-    let first = analysis::first_divergence(&all, &stuck);
+    let blame = analysis::blame(&stuck);
+    let first = analysis::first_divergence(&all, &stuck, &blame.deadlocked);
     let failures = failures(job, first);
     let verdict = match (failures.is_empty(), job.is_complete()) {
         (false, _) => "The job failed, but not in a recorded call.",
@@ -29,7 +30,7 @@ pub fn lines(job: &Job) -> Vec<String> {
         Some(first.map_or_else(|| vec![verdict.into()], |calls| divergence(job, calls))),
         (!failures.is_empty()).then(|| [vec!["Failures:".into()], failures].concat()),
         Some([vec!["Last seen:".into()], by_rank(seen)].concat()),
-        Some(blame(&stuck).into_iter().chain([slowest(job, &all)]).collect()),
+        Some(culprits(&blame).into_iter().chain([slowest(job, &all)]).collect()),
     ];
     paragraphs.into_iter().flatten().collect::<Vec<_>>().join(&String::new())
 }
@@ -61,9 +62,8 @@ fn last_seen(job: &Job, rank: usize, trace: &RankTrace, stuck: &Stuck<'_>) -> St
     format!("{how} {}{place} {written}", name_and_peers(call))
 }
 
-fn blame(stuck: &Stuck<'_>) -> Option<String> {
-    let Blame { absent, deadlocked } = analysis::blame(stuck);
-    match (&absent[..], &deadlocked[..]) {
+fn culprits(Blame { missing, deadlocked }: &Blame) -> Option<String> {
+    match (&missing[..], &deadlocked[..]) {
         ([], []) => None,
         ([], ranks) => Some(format!("Deadlock: {} wait for each other.", RankList(ranks))),
         (ranks, _) => Some(format!("Held up by {}: the waits lead there.", RankList(ranks))),
@@ -107,7 +107,8 @@ fn divergence(job: &Job, calls: &Matched<'_>) -> Vec<String> {
 
 /// The ranks that exited with a failure, and the fatal errors that `first` does not explain.
 fn failures(job: &Job, first: Option<&Matched<'_>>) -> Vec<String> {
-    let failed = job.ranks.iter().filter(|(_, trace)| trace.header.exited_with_failure());
+    let is_failure = |exit: &String| exit != "success";
+    let failed = job.ranks.iter().filter(|(_, it)| it.header.exit.as_ref().is_some_and(is_failure));
     let mut lines = by_rank(failed.map(|(&rank, _)| (rank, "exited with a failure".into())));
     let errors = by_rank(job.ranks.iter().filter_map(|(rank, trace)| {
         let error = trace.header.error.as_ref()?;
@@ -119,9 +120,9 @@ fn failures(job: &Job, first: Option<&Matched<'_>>) -> Vec<String> {
     }));
     let more = errors.len().saturating_sub(MAX_ERRORS);
     lines.extend(errors.into_iter().take(MAX_ERRORS));
-    lines.extend(
-        (more > 0).then(|| format!("  and {more} more, in the `error` of each file's header")),
-    );
+    if more > 0 {
+        lines.push(format!("  and {more} more, in the `error` of each file's header"));
+    }
     lines
 }
 

@@ -16,9 +16,8 @@ pub struct Lateness {
 /// The rank that kept the others waiting longest, in the collectives that succeeded.
 pub fn find(job: &Job, all: &[Matched<'_>]) -> Option<(usize, Lateness)> {
     let mut ranks = BTreeMap::<usize, Lateness>::new();
-    for calls in
-        all.iter().filter(|calls| calls.len() > 1 && calls.values().all(|call| call.succeeded()))
-    {
+    let succeeded = |calls: &Matched<'_>| calls.values().all(|call| call.succeeded());
+    for calls in all.iter().filter(|calls| calls.len() > 1 && succeeded(calls)) {
         // Two machines' clocks may differ by more than any wait. But ranks leave a collective at
         // about the same moment, so there we count back from the end.
         let hosts: BTreeSet<_> = calls.keys().map(|rank| &job.ranks[rank].header.host).collect();

@@ -38,35 +38,35 @@ impl Node {
         } else if size == 1 {
             return Self::create(1);
         }
-        let group = &Group::new(job, size);
+        let job = &LocalJob::new(job, size);
         let (node, listeners) = if rank == 0 {
-            let listeners = group.listen()?;
+            let listeners = job.listen()?;
             (Self::create(size)?, listeners)
         } else {
-            let node = group.fetch_file(wait).and_then(|file| Self::open(file, rank, size));
-            (node.inspect_err(|error| group.tell_rank_0(rank, error))?, Vec::new())
+            let node = job.fetch_file(wait).and_then(|file| Self::open(file, rank, size));
+            (node.inspect_err(|error| job.tell_rank_0(rank, error))?, Vec::new())
         };
         // The others watch rank 0, and quote what it has reported.
-        wait.until(&mut Arrivals { group, node: &node, listeners })
+        wait.until(&mut Arrivals { job, node: &node, listeners })
             .inspect_err(|error| node.report(&error.to_string()))?;
         Ok(node)
     }
 }
 
 /// The ranks of one job on this machine.
-struct Group<'a> {
-    job: &'a str,
+struct LocalJob<'a> {
+    id: &'a str,
     size: usize,
     /// Where rank 0 listens. The first has the user's id, so that two users' jobs may have one name.
     /// The second is for ranks whose user namespaces give the same user different ids.
     names: [String; 2],
 }
 
-impl<'a> Group<'a> {
-    fn new(job: &'a str, size: usize) -> Self {
+impl<'a> LocalJob<'a> {
+    fn new(id: &'a str, size: usize) -> Self {
         // Hashed, since an address holds only 107 bytes.
-        let name = |user: String| format!("comm-{user}-{:016x}", hash_bytes(job.as_bytes()));
-        Self { job, size, names: [geteuid().as_raw().to_string(), "any".into()].map(name) }
+        let name = |user: String| format!("comm-{user}-{:016x}", hash_bytes(id.as_bytes()));
+        Self { id, size, names: [geteuid().as_raw().to_string(), "any".into()].map(name) }
     }
 
     fn listen(&self) -> Result<Vec<OwnedFd>> {
@@ -93,8 +93,7 @@ impl<'a> Group<'a> {
     }
 
     fn fetch_file(&self, wait: &Wait<'_>) -> Result<OwnedFd> {
-        let mut client =
-            Client { group: self, connection: None, file: None, met_other_user: false };
+        let mut client = Client { job: self, connection: None, file: None, met_other_user: false };
         wait.until(&mut client).map_err(|error| match client.met_other_user {
             true => {
                 error.with_note("a rank 0 that waits under this job's name runs as another user")
@@ -117,18 +116,18 @@ impl<'a> Group<'a> {
 
     /// A rank that the launcher has seen end.
     fn exited(&self) -> Option<(usize, ExitReason)> {
-        exit_notice::read(self.job, self.size).map(|(rank, reason)| (rank, left(reason)))
+        exit_notice::read(self.id, self.size).map(|(rank, reason)| (rank, exit_reason(reason)))
     }
 }
 
-/// A rank that has gone may only have timed out.
-fn left(reason: String) -> ExitReason {
+/// It is marked as a timeout, since the rank may have left only because another never came.
+fn exit_reason(reason: String) -> ExitReason {
     ExitReason { timed_out: true, ..ExitReason::new(reason) }
 }
 
 /// Waits for every rank to arrive, handing out the file meanwhile on rank 0.
 struct Arrivals<'a> {
-    group: &'a Group<'a>,
+    job: &'a LocalJob<'a>,
     node: &'a Node,
     listeners: Vec<OwnedFd>,
 }
@@ -137,7 +136,7 @@ impl Awaited for Arrivals<'_> {
     fn poll(&mut self) -> Result<Progress> {
         for listener in &self.listeners {
             // Bounded, and never counted as progress, so that strays cannot put off the deadline.
-            for _ in 0..self.group.size {
+            for _ in 0..self.job.size {
                 match socket::accept(listener).map_err(failed)? {
                     None => break,
                     Some((connection, _)) if !is_same_user(&connection) => {}
@@ -150,11 +149,11 @@ impl Awaited for Arrivals<'_> {
                 }
             }
         }
-        Ok(Progress::of((0..self.group.size).all(|rank| self.node.has_joined(rank)), false))
+        Ok(Progress::of((0..self.job.size).all(|rank| self.node.has_joined(rank)), false))
     }
 
     fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
-        if let Some(exited) = self.group.exited().filter(|(rank, _)| !self.node.has_joined(*rank)) {
+        if let Some(exited) = self.job.exited().filter(|(rank, _)| !self.node.has_joined(*rank)) {
             return vec![exited];
         }
         let reason = |rank| match &*self.node.activity(rank) {
@@ -162,20 +161,20 @@ impl Awaited for Arrivals<'_> {
             cause => format!("it left during start-up: {cause}"),
         };
         // Rank 0 watches all, and the others watch it.
-        let watched = if self.listeners.is_empty() { 1 } else { self.group.size };
+        let watched = if self.listeners.is_empty() { 1 } else { self.job.size };
         let dead = (0..watched).filter(|&rank| self.node.is_dead(rank));
-        dead.map(|rank| (rank, left(reason(rank)))).collect()
+        dead.map(|rank| (rank, exit_reason(reason(rank)))).collect()
     }
 
     fn missing(&mut self) -> Vec<MissingRank> {
-        let missing = (0..self.group.size).filter(|&rank| !self.node.has_joined(rank));
+        let missing = (0..self.job.size).filter(|&rank| !self.node.has_joined(rank));
         missing.map(|rank| MissingRank { rank, doing: None }).collect()
     }
 }
 
 /// Connects to rank 0 until it has sent the file.
 struct Client<'a> {
-    group: &'a Group<'a>,
+    job: &'a LocalJob<'a>,
     connection: Option<OwnedFd>,
     file: Option<OwnedFd>,
     met_other_user: bool,
@@ -183,7 +182,7 @@ struct Client<'a> {
 
 impl Awaited for Client<'_> {
     fn poll(&mut self) -> Result<Progress> {
-        for name in &self.group.names {
+        for name in &self.job.names {
             if self.connection.is_none()
                 && let Some(connection) = socket::connect(name, false).map_err(failed)?
             {
@@ -201,7 +200,7 @@ impl Awaited for Client<'_> {
     }
 
     fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
-        self.group.exited().into_iter().collect()
+        self.job.exited().into_iter().collect()
     }
 
     fn missing(&mut self) -> Vec<MissingRank> {

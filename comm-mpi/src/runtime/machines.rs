@@ -9,12 +9,12 @@ use comm_local::{Engine, Node, Survey};
 pub(super) fn survey(everyone: &mut dyn Backend, wait: &Wait<'_>) -> Result<Survey> {
     let (rank, size) = (everyone.rank(), everyone.size());
     let expected = format!("{size} machine numbers, one for each rank, such as 0,0,1,1");
-    let pretended = env_var("COMM_MPI_MACHINES", &expected, |text| {
+    let simulated = env_var("COMM_MPI_MACHINES", &expected, |text| {
         let numbers: Vec<u32> =
             text.split(',').map(|n| n.trim().parse().ok()).collect::<Option<_>>()?;
         (numbers.len() == size).then(|| numbers[rank])
     })?;
-    let partition = env_switch("COMM_MPI_SHM")?.then(|| pretended.map_or(u64::MAX, u64::from));
+    let partition = env_switch("COMM_MPI_SHM")?.then(|| simulated.map_or(u64::MAX, u64::from));
     Survey::take(rank, partition, |record| gather_records(everyone, record, wait))
 }
 

@@ -1,6 +1,9 @@
-//! From the top down: `backend` runs a group's calls, as `wire` and `agreement` for a collective or as
-//! `messages`. `progress` waits for them, and `peers` has the addresses. `detector` finds lost ranks
-//! and frees `tags`, by `group`'s protocol of `status` messages. `lifecycle` starts and ends MPI, and `ffi` makes every MPI call.
+//! The MPI backend, from the top down:
+//!
+//! - `backend` runs a group's calls: a collective through `agreement` and `wire`, a send or a receive
+//!   through `messages`. `progress` waits for them; `peers` and `machines` say where each rank is.
+//! - `detector` finds lost ranks and frees `tags`, with the `status` messages that `group` describes.
+//! - `lifecycle` starts and ends MPI, and `ffi` makes every MPI call.
 
 mod agreement;
 mod backend;
@@ -48,14 +51,12 @@ pub fn rank_and_size(wait: &Wait<'_>) -> Result<(usize, usize)> {
 pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<World> {
     let (_, size) = rank_and_size(wait)?;
     if size != expected {
-        return Err(Error::new(
-            ErrorKind::Launch,
-            format!(
-                "the launcher started {expected} ranks, but MPI counts {size}: this program was built \
-                 against {}, so start it with that MPI's own launcher",
-                library_version()
-            ),
-        ));
+        let library = library_version();
+        let cause = format!(
+            "the launcher started {expected} ranks, but MPI counts {size}: this program was built \
+             against {library}, so start it with that MPI's own launcher"
+        );
+        return Err(Error::new(ErrorKind::Launch, cause));
     }
     connect(Comm::world(), settings, wait)
 }
