@@ -52,8 +52,8 @@ impl<'a> Session<'a> {
         wait: &'a Wait,
     ) -> Self {
         let (rank, size) = (shared.rank, shared.size());
-        let (volume, timer) = Default::default();
-        Self { shared, options, state, intent, wait, rank, size, volume, timer }
+        let volume = Volume::default();
+        Self { shared, options, state, intent, wait, rank, size, volume, timer: None }
     }
 
     /// Checks the intent and runs `body`. If either refuses a collective, tells the peers.
