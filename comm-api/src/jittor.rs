@@ -104,6 +104,7 @@ fn float_division(dtype: DType) -> Option<fn(&Tensor, usize) -> Result<Tensor>> 
         DType::I32 => |sum, n| map(sum, |x: i32| x as f32 / n as f32),
         DType::I64 => |sum, n| map(sum, |x: i64| x as f64 / n as f64),
         DType::U8 => |sum, n| map(sum, |x: u8| f32::from(x) / n as f32),
+        DType::U16 => |sum, n| map(sum, |x: u16| f32::from(x) / n as f32),
         DType::U32 => |sum, n| map(sum, |x: u32| x as f32 / n as f32),
         DType::U64 => |sum, n| map(sum, |x: u64| x as f64 / n as f64),
         _ => return None,

@@ -26,14 +26,17 @@ mod typed;
 pub use asynchronous::AsyncCommunicator;
 pub use comm_core::{
     AnyCommunicator, BackendKind, Buffer, BufferMut, Communicator, DType, Device, Element, Error,
-    ErrorKind, Metric, Metrics, ReduceOp, Result, Stream, Tensor, Transfer, View, ViewMut, Work,
+    ErrorKind, Metric, Metrics, Plain, ReduceOp, Result, Stream, Tensor, Transfer, View, ViewMut,
+    Work,
 };
 pub use config::Config;
+pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use init::{Selection, init, init_with, selection};
 pub use launch::{launch, launch_with};
 #[doc(hidden)]
 pub use launcher::Launcher;
+pub use num_complex::Complex;
 pub use typed::LocalCommunicator;
 #[cfg(feature = "mpi")]
 pub use typed::MpiCommunicator;

@@ -36,7 +36,7 @@ mod state;
 pub mod wait;
 
 pub use backend::Transfer;
-pub use base::{BackendKind, DType, Device, Element, Error, ErrorKind, ReduceOp, Result};
+pub use base::{BackendKind, DType, Device, Element, Error, ErrorKind, Plain, ReduceOp, Result};
 pub use buffer::{Buffer, BufferMut, Tensor, View, ViewMut};
 pub use communicator::{AnyCommunicator, Communicator, Work};
 pub use gpu::Stream;

@@ -148,7 +148,7 @@ impl HostStaging {
                     return Ok(());
                 }
                 // Padded to even parts, which NCCL moves fastest.
-                let longest = len.div_ceil(size).next_multiple_of(8);
+                let longest = len.div_ceil(size).next_multiple_of(reduction.dtype().size().max(8));
                 let (own, parts) = (room.take(longest), Parts::Even(longest));
                 self.reduce_scatter(reduction, parts, (output, longest * size), own, wait)?;
                 self.relay(

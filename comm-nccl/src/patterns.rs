@@ -19,7 +19,14 @@ pub struct Position {
 /// How NCCL computes `reduction` on `size` ranks, if it can.
 fn arithmetic(reduction: Reduction, size: usize) -> Option<Arithmetic> {
     use ReduceOp::*;
-    let kind = match reduction.dtype() {
+    // A complex sum or mean is that of each part.
+    let dtype = match reduction.dtype() {
+        dtype if dtype.is_complex() && reduction.op() == Prod => return None,
+        DType::ComplexF32 => DType::F32,
+        DType::ComplexF64 => DType::F64,
+        dtype => dtype,
+    };
+    let kind = match dtype {
         DType::F16 => sys::FLOAT16,
         DType::BF16 => sys::BFLOAT16,
         DType::F32 => sys::FLOAT32,
@@ -32,7 +39,7 @@ fn arithmetic(reduction: Reduction, size: usize) -> Option<Arithmetic> {
         DType::U64 => sys::UINT64,
         _ => return None,
     };
-    let op = match (reduction.op(), reduction.dtype()) {
+    let op = match (reduction.op(), dtype) {
         (Sum | BitOr, DType::Bool) | (Max, _) => sys::MAX,
         (Prod | BitAnd, DType::Bool) | (Min, _) => sys::MIN,
         // Before 2.29.7, a one-rank average can drop the tail.
@@ -41,7 +48,7 @@ fn arithmetic(reduction: Reduction, size: usize) -> Option<Arithmetic> {
         (Prod, _) => sys::PROD,
         _ => return None,
     };
-    Some(Arithmetic(kind, reduction.dtype().size(), op))
+    Some(Arithmetic(kind, dtype.size(), op))
 }
 
 /// Whether NCCL gives the result that `call` asks for. Integers are exact in any order.

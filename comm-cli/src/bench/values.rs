@@ -4,7 +4,7 @@
 //! dtype. So a result is compared exactly, whatever order a backend adds in.
 
 use anyhow::{Result, bail};
-use comm_api::{DType, Device, Element, Tensor, bf16, f16};
+use comm_api::{Complex, DType, Device, Element, F8E4M3, F8E5M2, Tensor, bf16, f16};
 use comm_core::base::mix;
 
 use super::benchmark::{Benchmark, Measurement};
@@ -64,9 +64,14 @@ values! {
     I32 i32, i32::MAX as u64, |n| n as i32;
     I64 i64, i64::MAX as u64, |n| n as i64;
     U8 u8, u8::MAX as u64, |n| n as u8;
+    U16 u16, u16::MAX as u64, |n| n as u16;
     U32 u32, u32::MAX as u64, |n| n as u32;
     U64 u64, u64::MAX - 1, |n| n;
     Bool bool, 1, |n| n != 0;
+    F8E4M3 F8E4M3, 1 << 4, |n| F8E4M3::from_f32(n as f32);
+    F8E5M2 F8E5M2, 1 << 3, |n| F8E5M2::from_f32(n as f32);
+    ComplexF32 Complex<f32>, 1 << 24, |n| Complex::new(n as f32, -2.0 * n as f32);
+    ComplexF64 Complex<f64>, 1 << 53, |n| Complex::new(n as f64, -2.0 * n as f64);
 }
 
 #[derive(Clone, Copy)]

@@ -56,6 +56,7 @@ fn every_operation_passes_on_its_own_ranks() {
 fn the_table_names_the_backend_and_has_a_row_for_each_operation() {
     for (args, ranks) in [
         ("--shape 15x7 --dtype bool", 1),
+        ("-n 3 --shape 15x7 --dtype complex128", 3),
         ("-n 3 --shape 0", 3),
         ("-n 5 --shape 15,7 --dtype bf16", 5),
     ] {
@@ -88,7 +89,7 @@ fn under_a_launcher_it_joins_the_job() {
 fn bad_arguments_are_named() {
     for (args, expected) in [
         ("--op sum", "all_reduce"),
-        ("--dtype u16", "unknown dtype \"u16\""),
+        ("--dtype u128", "unknown dtype \"u128\""),
         ("--shape 3,x", "is not a length"),
         ("--shape 4294967296x4294967296", "overflows"),
         ("--shape 4611686018427387904", "overflows the address space"),

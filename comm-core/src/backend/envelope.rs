@@ -1,10 +1,11 @@
 //! The dtype and shape that travel ahead of data whose receiver may not know them.
 //!
 //! Little-endian: the dtype's index (1 byte), the number of dimensions or 255 for no shape (1 byte),
-//! 1 if the data is on a GPU (1 byte), 5 zeros, the count (8 bytes), then 8 bytes for each dimension.
+//! 1 if the data is on a GPU (1 byte), a zero, the size of an element (4 bytes), the count (8 bytes), then
+//! 8 bytes for each dimension.
 
 use crate::base::limits::{MAX_DIMS, MAX_ENVELOPE_BYTES, MAX_NEGOTIATED_BYTES};
-use crate::base::{DType, Error, Result};
+use crate::base::{ElementType, Error, Result};
 use crate::buffer::{Layout, Placement, Tensor};
 
 const NO_SHAPE: u8 = u8::MAX;
@@ -20,7 +21,9 @@ pub(crate) fn encode(layout: &Layout<'_>, on_gpu: bool, to: &mut [u8]) {
     let shape = layout.shape.as_deref();
     let dims = shape.map_or(NO_SHAPE, |shape| shape.len() as u8);
     let (words, _) = to.as_chunks_mut::<8>();
-    words[0] = [layout.dtype as u8, dims, on_gpu.into(), 0, 0, 0, 0, 0];
+    let (dtype, size) = layout.dtype.to_wire();
+    let [a, b, c, d] = size.to_le_bytes();
+    words[0] = [dtype, dims, on_gpu.into(), 0, a, b, c, d];
     words[1] = (layout.count as u64).to_le_bytes();
     for (word, &dim) in words[2..].iter_mut().zip(shape.unwrap_or_default()) {
         *word = (dim as u64).to_le_bytes();
@@ -35,8 +38,12 @@ pub(crate) fn is_on_gpu(bytes: &[u8]) -> bool {
 /// nothing, since most messages do match.
 #[inline]
 pub(crate) fn matches(bytes: &[u8], expected: &Layout<'_>) -> Option<usize> {
-    let ([[dtype, dims, ..], count, rest @ ..], _) = bytes.as_chunks::<8>() else { return None };
-    if *dtype != expected.dtype as u8 || word(count) != expected.count {
+    let ([[dtype, dims, _, _, size @ ..], count, rest @ ..], _) = bytes.as_chunks::<8>() else {
+        return None;
+    };
+    if (*dtype, u32::from_le_bytes(*size)) != expected.dtype.to_wire()
+        || word(count) != expected.count
+    {
         return None;
     }
     if *dims == NO_SHAPE {
@@ -55,10 +62,10 @@ fn word(bytes: &[u8; 8]) -> usize {
 pub(crate) fn decode(bytes: &[u8]) -> Result<Layout<'static>> {
     let bytes = bytes[..bytes.len().min(MAX_ENVELOPE_BYTES)].to_vec();
     let malformed = || Error::invalid("a peer sent a malformed dtype and shape");
-    let ([[dtype, dims, ..], count, rest @ ..], _) = bytes.as_chunks::<8>() else {
+    let ([[dtype, dims, _, _, size @ ..], count, rest @ ..], _) = bytes.as_chunks::<8>() else {
         return Err(malformed());
     };
-    let dtype = *DType::ALL.get(usize::from(*dtype)).ok_or_else(malformed)?;
+    let dtype = ElementType::from_wire(*dtype, u32::from_le_bytes(*size)).ok_or_else(malformed)?;
     let shape: Option<Vec<usize>> = match *dims {
         NO_SHAPE => None,
         dims => Some(rest.get(..dims.into()).ok_or_else(malformed)?.iter().map(word).collect()),
@@ -69,7 +76,8 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Layout<'static>> {
 }
 
 /// Checks a size that came from peers against the limit, before it is allocated.
-pub(crate) fn check_negotiated(dtype: DType, count: usize) -> Result<()> {
+pub(crate) fn check_negotiated(dtype: impl Into<ElementType>, count: usize) -> Result<()> {
+    let dtype = dtype.into();
     if count > MAX_NEGOTIATED_BYTES / dtype.size() {
         let limit = MAX_NEGOTIATED_BYTES;
         return Err(Error::invalid(format!("{count} {dtype} are over the limit of {limit} bytes")));
@@ -78,7 +86,7 @@ pub(crate) fn check_negotiated(dtype: DType, count: usize) -> Result<()> {
 }
 
 /// Room for a tensor whose shape came from peers.
-pub(crate) fn allocate(dtype: DType, shape: &[usize], place: &Placement) -> Result<Tensor> {
+pub(crate) fn allocate(dtype: ElementType, shape: &[usize], place: &Placement) -> Result<Tensor> {
     check_negotiated(dtype, crate::buffer::element_count(dtype, shape)?)?;
     place.allocate(dtype, shape)
 }
@@ -88,10 +96,11 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::base::DType;
 
     #[test]
     fn a_huge_tensor_is_refused_before_it_is_allocated() {
-        let error = allocate(DType::F64, &[1 << 20, 1 << 18], &Placement::Host).unwrap_err();
+        let error = allocate(DType::F64.into(), &[1 << 20, 1 << 18], &Placement::Host).unwrap_err();
         assert!(error.to_string().contains("over the limit"), "{error}");
     }
 
@@ -103,9 +112,10 @@ mod tests {
             shape in prop::option::of(prop::collection::vec(0usize..5, 0..6)),
             damage in prop::collection::vec((0usize..64, any::<u8>()), 0..4),
             keep in 0usize..100,
+            dtype in prop::sample::select(vec![DType::I32.into(), ElementType::of::<[u8; 12]>()]),
         ) {
             let count = shape.as_ref().map_or(7, |shape| shape.iter().product());
-            let sent = Layout::new(DType::I32, count, shape.as_deref());
+            let sent = Layout::new(dtype, count, shape.as_deref());
             let mut bytes = vec![0; 100];
             encode(&sent, false, &mut bytes);
             prop_assert_eq!(&decode(&bytes).unwrap(), &sent);

@@ -3,6 +3,7 @@
 mod backend_kind;
 mod device;
 mod dtype;
+mod element_type;
 mod error;
 mod hash;
 pub mod limits;
@@ -14,8 +15,9 @@ mod text;
 
 pub use backend_kind::BackendKind;
 pub use device::Device;
-pub(crate) use dtype::with_element;
 pub use dtype::{DType, Element};
+pub(crate) use dtype::{each_element, with_element};
+pub use element_type::{ElementType, Plain};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use hash::hash_words;
 pub use hash::{hash_bytes, mix, nonce};

@@ -15,17 +15,17 @@ pub enum ReduceOp {
     Sum,
     /// The product. Integers wrap; for `bool` it is and.
     Prod,
-    /// The least. NaN is ignored unless all are NaN.
+    /// The least. NaN is ignored unless all are NaN. Not for complex numbers.
     Min,
-    /// The greatest. NaN is ignored unless all are NaN.
+    /// The greatest. NaN is ignored unless all are NaN. Not for complex numbers.
     Max,
     /// The sum divided by the number of ranks; for integers, toward zero. Not for `bool`.
     Avg,
-    /// Bitwise and. Not for floats.
+    /// Bitwise and. Only for integers and `bool`.
     BitAnd,
-    /// Bitwise or. Not for floats.
+    /// Bitwise or. Only for integers and `bool`.
     BitOr,
-    /// Bitwise exclusive or. Not for floats.
+    /// Bitwise exclusive or. Only for integers and `bool`.
     BitXor,
 }
 

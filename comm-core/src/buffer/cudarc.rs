@@ -6,14 +6,15 @@ use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DeviceSlice};
 
 use super::tensor::{Memory, access_error, unshare};
 use super::{Buffer, BufferMut, Input, Layout, Output, Source, Target, Tensor};
-use crate::base::{Element, Result};
+use crate::base::{ElementType, Plain, Result};
 use crate::gpu::{DeviceBuffer, DeviceMemory, Stream};
 
 macro_rules! readable {
     ($($type:ty),*) => {$(
-        impl<T: Element> Buffer for $type {
+        #[diagnostic::do_not_recommend]
+        impl<T: Plain> Buffer for $type {
             fn lend(&self) -> Result<Input<'_>> {
-                let layout = Layout::new(T::DTYPE, DeviceSlice::len(self), None);
+                let layout = Layout::new(ElementType::of::<T>(), DeviceSlice::len(self), None);
                 Ok(Input { layout, memory: Source::Device(DeviceBuffer::to_read(self)?) })
             }
         }
@@ -22,9 +23,10 @@ macro_rules! readable {
 
 macro_rules! writable {
     ($($type:ty),*) => {$(
-        impl<T: Element> BufferMut for $type {
+        #[diagnostic::do_not_recommend]
+        impl<T: Plain> BufferMut for $type {
             fn lend_mut(&mut self) -> Result<Output<'_>> {
-                let layout = Layout::new(T::DTYPE, DeviceSlice::len(self), None);
+                let layout = Layout::new(ElementType::of::<T>(), DeviceSlice::len(self), None);
                 Ok(Output { layout, memory: Target::Device(DeviceBuffer::to_write(self)?) })
             }
         }
@@ -37,17 +39,19 @@ writable!(CudaSlice<T>, CudaViewMut<'_, T>);
 impl Tensor {
     /// The elements, for kernels to read. Fails unless they are `T`s on a GPU. Work on the view's own
     /// stream, and work that cudarc orders, sees what calls have written.
-    pub fn as_cuda_view<T: Element>(&self) -> Result<CudaView<'_, T>> {
-        let view = self.device_memory().filter(|_| self.dtype() == T::DTYPE);
+    pub fn as_cuda_view<T: Plain>(&self) -> Result<CudaView<'_, T>> {
+        let view = self.device_memory().filter(|_| self.dtype == ElementType::of::<T>());
         view.and_then(DeviceMemory::view)
-            .ok_or_else(|| access_error::<T>(self.dtype(), self.device()))
+            .ok_or_else(|| access_error::<T>(self.dtype, self.device()))
     }
 
     /// As [`as_cuda_view`](Self::as_cuda_view), for kernels to write.
-    pub fn as_cuda_view_mut<T: Element>(&mut self) -> Result<CudaViewMut<'_, T>> {
-        let (dtype, device) = (self.dtype(), self.device());
+    pub fn as_cuda_view_mut<T: Plain>(&mut self) -> Result<CudaViewMut<'_, T>> {
+        let (dtype, device) = (self.dtype, self.device());
         let view = match &mut self.memory {
-            Memory::Device(memory) if dtype == T::DTYPE => unshare(memory)?.view_mut(),
+            Memory::Device(memory) if dtype == ElementType::of::<T>() => {
+                unshare(memory)?.view_mut()
+            }
             _ => None,
         };
         view.ok_or_else(|| access_error::<T>(dtype, device))

@@ -4,19 +4,20 @@ use std::borrow::Cow;
 use std::fmt;
 
 use crate::base::limits::MAX_DIMS;
-use crate::base::{DType, Error, Result};
+use crate::base::{ElementType, Error, Result};
 
 /// What a buffer holds.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layout<'a> {
-    pub dtype: DType,
+    pub dtype: ElementType,
     pub count: usize,
     /// `None` matches any shape of the same count.
     pub shape: Option<Cow<'a, [usize]>>,
 }
 
 /// The number of elements in `shape`. Any product of its dimensions, in bytes, then fits an `isize`.
-pub(crate) fn element_count(dtype: DType, shape: &[usize]) -> Result<usize> {
+pub(crate) fn element_count(dtype: impl Into<ElementType>, shape: &[usize]) -> Result<usize> {
+    let dtype = dtype.into();
     if shape.len() > MAX_DIMS {
         let dims = shape.len();
         return Err(Error::invalid(format!("a shape has {dims} dimensions, over {MAX_DIMS}")));
@@ -30,7 +31,7 @@ pub(crate) fn element_count(dtype: DType, shape: &[usize]) -> Result<usize> {
 
 impl<'a> Layout<'a> {
     /// Checks that `shape` has `count` elements.
-    pub fn check_shape(dtype: DType, count: usize, shape: &[usize]) -> Result<()> {
+    pub fn check_shape(dtype: ElementType, count: usize, shape: &[usize]) -> Result<()> {
         match element_count(dtype, shape)? {
             needed if needed == count => Ok(()),
             needed => Err(Error::invalid(format!(
@@ -40,8 +41,8 @@ impl<'a> Layout<'a> {
     }
 
     #[inline]
-    pub fn new(dtype: DType, count: usize, shape: Option<&'a [usize]>) -> Self {
-        Self { dtype, count, shape: shape.map(Cow::Borrowed) }
+    pub fn new(dtype: impl Into<ElementType>, count: usize, shape: Option<&'a [usize]>) -> Self {
+        Self { dtype: dtype.into(), count, shape: shape.map(Cow::Borrowed) }
     }
 
     pub fn to_static(&self) -> Layout<'static> {
@@ -94,6 +95,7 @@ impl fmt::Display for Layout<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::DType;
 
     fn shaped(shape: &[usize]) -> Layout<'_> {
         Layout::new(DType::F32, shape.iter().product(), Some(shape))

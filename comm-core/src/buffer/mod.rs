@@ -30,9 +30,17 @@ use crate::gpu::{BoxedBuffer, DeviceBuffer};
 ///
 /// Scalars, slices, arrays, `Vec`s, [`Tensor`], [`View`] and [`ViewMut`] are buffers; so are
 /// references, `Box`es and `Arc`s of them and, by feature, `ndarray` arrays and cudarc's slices.
+/// A scalar is an [`Element`](crate::Element); the others hold any [`Plain`](crate::Plain) type.
 ///
 /// Slices, arrays and `Vec`s have no shape, and match any shape of the same count. Two buffers that
 /// have shapes must match exactly. Dtypes are never converted. The trait is sealed.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a buffer",
+    label = "a call cannot read this",
+    note = "pass a number, a `Tensor`, or a slice, array or `Vec` of numbers, `bool`s or `bytemuck::Pod` structs",
+    note = "for one `Pod` struct, pass `std::slice::from_ref(&value)`, or `[value]` to a started call",
+    note = "for text, pass its bytes; `ndarray` arrays need the feature `ndarray`, and cudarc's slices `cuda`"
+)]
 pub trait Buffer {
     // Sealed, since no other crate can name or make an `Input`.
     #[doc(hidden)]
@@ -40,6 +48,13 @@ pub trait Buffer {
 }
 
 /// A [`Buffer`] that a call can write.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a buffer that a call can write",
+    label = "a call cannot write this",
+    note = "pass a number, a `Tensor`, or a slice, array or `Vec` of numbers, `bool`s or `bytemuck::Pod` structs",
+    note = "for one `Pod` struct, pass `std::slice::from_mut(&mut value)`, or `[value]` to a started call",
+    note = "`&T`, `Arc` and `View` are read-only; `ndarray` arrays need the feature `ndarray`, and cudarc's slices `cuda`"
+)]
 pub trait BufferMut: Buffer {
     #[doc(hidden)]
     fn lend_mut(&mut self) -> Result<Output<'_>>;

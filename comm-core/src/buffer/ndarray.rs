@@ -1,58 +1,65 @@
-//! `ndarray` arrays as buffers. One that is not contiguous is copied, in logical order.
+//! `ndarray` arrays as buffers, and tensors as arrays. An array that is not contiguous is copied, in logical order.
 
-use ndarray::{ArrayBase, ArrayRef, Data, DataMut, Dimension};
+use ndarray::{
+    ArrayBase, ArrayD, ArrayRef, ArrayViewD, ArrayViewMutD, Data, DataMut, Dimension, ShapeError,
+};
 
 use super::storage::zeroed;
-use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Storage, Target};
-use crate::base::{Element, Result};
+use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Storage, Target, Tensor};
+use crate::base::{ElementType, Error, Plain, Result};
 
-fn layout_of<T: Element, D: Dimension>(array: &ArrayRef<T, D>) -> Result<Layout<'_>> {
-    Layout::check_shape(T::DTYPE, array.len(), array.shape())?;
-    Ok(Layout::new(T::DTYPE, array.len(), Some(array.shape())))
+fn layout_of<T: Plain, D: Dimension>(array: &ArrayRef<T, D>) -> Result<Layout<'_>> {
+    Layout::check_shape(ElementType::of::<T>(), array.len(), array.shape())?;
+    Ok(Layout::new(ElementType::of::<T>(), array.len(), Some(array.shape())))
 }
 
-impl<T: Element, D: Dimension> Buffer for ArrayRef<T, D> {
+fn pack<T: Plain, D: Dimension>(to: &mut [u8], array: &ArrayRef<T, D>) {
+    for (slot, element) in to.chunks_exact_mut(size_of::<T>()).zip(array) {
+        slot.copy_from_slice(bytemuck::bytes_of(element));
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Plain, D: Dimension> Buffer for ArrayRef<T, D> {
     fn lend(&self) -> Result<Input<'_>> {
         let layout = layout_of(self)?;
         if let Some(elements) = self.as_slice() {
             return Ok(Input::host(elements, Some(self.shape())));
         }
-        let mut packed = zeroed::<T>(self.len())?;
-        packed.iter_mut().zip(self).for_each(|(to, from)| *to = *from);
-        Ok(Input { layout, memory: Source::Packed(Storage::new(packed)) })
+        let mut packed = Storage::zeros(layout.dtype, layout.count)?;
+        pack(packed.bytes_mut().get(), self);
+        Ok(Input { layout, memory: Source::Packed(packed) })
     }
 }
 
-impl<T: Element, D: Dimension> BufferMut for ArrayRef<T, D> {
+#[diagnostic::do_not_recommend]
+impl<T: Plain, D: Dimension> BufferMut for ArrayRef<T, D> {
     fn lend_mut(&mut self) -> Result<Output<'_>> {
         let shape = Some(layout_of(self)?.dims().to_vec().into());
-        let layout = Layout { dtype: T::DTYPE, count: self.len(), shape };
+        let layout = Layout { dtype: ElementType::of::<T>(), count: self.len(), shape };
         if self.is_standard_layout() {
             let elements = self.as_slice_mut().unwrap_or_default();
             return Ok(Output { layout, memory: Target::Host(BytesMut::new(elements)) });
         }
         let mut packed = Packed { words: zeroed(layout.bytes().div_ceil(8))?, array: self };
-        let slots = bytemuck::cast_slice_mut::<u64, u8>(&mut packed.words);
-        for (slot, element) in slots.chunks_exact_mut(size_of::<T>()).zip(packed.array.iter()) {
-            slot.copy_from_slice(bytemuck::bytes_of(element));
-        }
+        pack(bytemuck::cast_slice_mut(&mut packed.words), packed.array);
         Ok(Output { layout, memory: Target::Packed(Box::new(packed)) })
     }
 }
 
 /// A copy of `array`'s bytes, aligned for any element, that goes back to it when dropped.
-struct Packed<'a, T: Element, D: Dimension> {
+struct Packed<'a, T: Plain, D: Dimension> {
     words: Vec<u64>,
     array: &'a mut ArrayRef<T, D>,
 }
 
-impl<T: Element, D: Dimension> AsMut<[u8]> for Packed<'_, T, D> {
+impl<T: Plain, D: Dimension> AsMut<[u8]> for Packed<'_, T, D> {
     fn as_mut(&mut self) -> &mut [u8] {
         &mut bytemuck::cast_slice_mut(&mut self.words)[..self.array.len() * size_of::<T>()]
     }
 }
 
-impl<T: Element, D: Dimension> Drop for Packed<'_, T, D> {
+impl<T: Plain, D: Dimension> Drop for Packed<'_, T, D> {
     fn drop(&mut self) {
         let slots = bytemuck::cast_slice::<u64, u8>(&self.words).chunks_exact(size_of::<T>());
         for (element, slot) in self.array.iter_mut().zip(slots) {
@@ -61,14 +68,46 @@ impl<T: Element, D: Dimension> Drop for Packed<'_, T, D> {
     }
 }
 
-impl<T: Element, S: Data<Elem = T>, D: Dimension> Buffer for ArrayBase<S, D> {
+#[diagnostic::do_not_recommend]
+impl<T: Plain, S: Data<Elem = T>, D: Dimension> Buffer for ArrayBase<S, D> {
     fn lend(&self) -> Result<Input<'_>> {
         (**self).lend()
     }
 }
 
-impl<T: Element, S: DataMut<Elem = T>, D: Dimension> BufferMut for ArrayBase<S, D> {
+#[diagnostic::do_not_recommend]
+impl<T: Plain, S: DataMut<Elem = T>, D: Dimension> BufferMut for ArrayBase<S, D> {
     fn lend_mut(&mut self) -> Result<Output<'_>> {
         (**self).lend_mut()
     }
+}
+
+impl Tensor {
+    /// The elements as an array of the tensor's shape. Fails unless they are `T`s in host memory.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// comm_api::launch(2, |comm| {
+    ///     let (all, _) = comm.all_gather_cat(&ndarray::array![[comm.rank() as f32, 5.0]], 0)?;
+    ///     Ok(assert_eq!(all.as_array::<f32>()?, ndarray::array![[0.0, 5.0], [1.0, 5.0]].into_dyn()))
+    /// })?;
+    /// # comm_api::Result::Ok(())
+    /// ```
+    pub fn as_array<T: Plain>(&self) -> Result<ArrayViewD<'_, T>> {
+        ArrayViewD::from_shape(self.shape(), self.as_slice()?).map_err(shape_error)
+    }
+
+    /// As [`as_array`](Self::as_array), to write.
+    pub fn as_array_mut<T: Plain>(&mut self) -> Result<ArrayViewMutD<'_, T>> {
+        ArrayViewMutD::from_shape(self.shape().to_vec(), self.as_mut_slice()?).map_err(shape_error)
+    }
+
+    /// An array that owns the elements, which it gets from any device as [`into_vec`](Self::into_vec) does.
+    pub fn into_array<T: Plain>(self) -> Result<ArrayD<T>> {
+        ArrayD::from_shape_vec(self.shape().to_vec(), self.into_vec()?).map_err(shape_error)
+    }
+}
+
+fn shape_error(error: ShapeError) -> Error {
+    Error::invalid(format!("ndarray refused the tensor's shape: {error}"))
 }

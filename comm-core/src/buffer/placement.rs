@@ -1,7 +1,7 @@
 //! Where a call allocates a tensor.
 
 use super::Tensor;
-use crate::base::{DType, Result};
+use crate::base::{ElementType, Result};
 use crate::gpu::{DeviceMemory, DeviceStream, Gpu, Stream, ordinal_for};
 
 /// Nothing is loaded or checked until a tensor is allocated.
@@ -22,8 +22,8 @@ impl Placement {
     }
 
     /// A tensor of any content, whose size has been checked.
-    pub fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        let Some(stream) = self.stream()? else { return Tensor::zeros(dtype, shape) };
+    pub fn allocate(&self, dtype: ElementType, shape: &[usize]) -> Result<Tensor> {
+        let Some(stream) = self.stream()? else { return Tensor::zeroed(dtype, shape) };
         let memory = DeviceMemory::new(&stream, shape.iter().product::<usize>() * dtype.size())?;
         Ok(Tensor::on_device(dtype, shape, memory))
     }

@@ -2,29 +2,27 @@
 
 use std::sync::Arc;
 
-use half::{bf16, f16};
-
 use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Target};
-use crate::base::{Element, Result};
+use crate::base::{ElementType, Plain, Result, each_element};
 
 impl<'a> Input<'a> {
     #[inline]
-    pub(crate) fn host<T: Element>(elements: &'a [T], shape: Option<&'a [usize]>) -> Self {
-        let layout = Layout::new(T::DTYPE, elements.len(), shape);
+    pub(crate) fn host<T: Plain>(elements: &'a [T], shape: Option<&'a [usize]>) -> Self {
+        let layout = Layout::new(ElementType::of::<T>(), elements.len(), shape);
         Self { layout, memory: Source::Host(bytemuck::cast_slice(elements)) }
     }
 }
 
 impl<'a> Output<'a> {
     #[inline]
-    pub(crate) fn host<T: Element>(elements: &'a mut [T], shape: Option<&'a [usize]>) -> Self {
-        let layout = Layout::new(T::DTYPE, elements.len(), shape);
+    pub(crate) fn host<T: Plain>(elements: &'a mut [T], shape: Option<&'a [usize]>) -> Self {
+        let layout = Layout::new(ElementType::of::<T>(), elements.len(), shape);
         Self { layout, memory: Target::Host(BytesMut::new(elements)) }
     }
 }
 
-macro_rules! scalars {
-    ($($type:ty),*) => {$(
+macro_rules! scalar {
+    ($type:ty) => {
         impl Buffer for $type {
             #[inline]
             fn lend(&self) -> Result<Input<'_>> {
@@ -38,21 +36,23 @@ macro_rules! scalars {
                 Ok(Output::host(std::slice::from_mut(self), Some(&[])))
             }
         }
-    )*};
+    };
 }
 
-scalars!(f16, bf16, f32, f64, i8, i16, i32, i64, u8, u32, u64, bool);
+each_element!(scalar);
 
 macro_rules! sequences {
     ($($type:ty $(where const $len:ident)?),*) => {$(
-        impl<T: Element $(, const $len: usize)?> Buffer for $type {
+        #[diagnostic::do_not_recommend]
+        impl<T: Plain $(, const $len: usize)?> Buffer for $type {
             #[inline]
             fn lend(&self) -> Result<Input<'_>> {
                 Ok(Input::host(self, None))
             }
         }
 
-        impl<T: Element $(, const $len: usize)?> BufferMut for $type {
+        #[diagnostic::do_not_recommend]
+        impl<T: Plain $(, const $len: usize)?> BufferMut for $type {
             #[inline]
             fn lend_mut(&mut self) -> Result<Output<'_>> {
                 Ok(Output::host(self, None))

@@ -1,11 +1,12 @@
 //! A `Vec` of elements whose type is known only at run time.
 
 use std::any::Any;
+use std::ops::Range;
 
-use half::{bf16, f16};
+use bytemuck::allocation::try_zeroed_vec;
 
-use super::BytesMut;
-use crate::base::{DType, Element, Error, Result, with_element};
+use super::bytes::{BytesMut, as_elements, as_elements_mut};
+use crate::base::{DType, ElementType, Error, Plain, Result, with_element};
 
 pub(crate) struct Storage(Box<dyn Elements>);
 
@@ -16,7 +17,7 @@ trait Elements: Any + Send + Sync {
     fn duplicate(&self) -> Storage;
 }
 
-impl<T: Element> Elements for Vec<T> {
+impl<T: Plain + Send + Sync> Elements for Vec<T> {
     fn bytes(&self) -> &[u8] {
         bytemuck::cast_slice(self)
     }
@@ -34,20 +35,72 @@ impl<T: Element> Elements for Vec<T> {
     }
 }
 
+/// Structs of which only the size is known. They start at an address that suits any type of that size.
+struct Structs {
+    room: Vec<u8>,
+    alignment: usize,
+}
+
+impl Structs {
+    /// A type's alignment divides its size. One above a page is not worth the room.
+    const MAX_ALIGNMENT: usize = 4096;
+
+    fn zeros(size: usize, count: usize) -> Option<Self> {
+        let alignment = (1 << size.trailing_zeros()).min(Self::MAX_ALIGNMENT);
+        let len = size.checked_mul(count)?.checked_add(alignment)?;
+        Some(Self { room: try_zeroed_vec(len).ok()?, alignment })
+    }
+
+    fn range(&self) -> Range<usize> {
+        let start = self.room.as_ptr().addr().wrapping_neg() % self.alignment;
+        start..start + self.room.len() - self.alignment
+    }
+
+    fn get_mut(&mut self) -> &mut [u8] {
+        let range = self.range();
+        &mut self.room[range]
+    }
+}
+
+impl Elements for Structs {
+    fn bytes(&self) -> &[u8] {
+        &self.room[self.range()]
+    }
+
+    fn bytes_mut(&mut self) -> BytesMut<'_> {
+        BytesMut::new(self.get_mut())
+    }
+
+    fn plain_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        Some(self.get_mut())
+    }
+
+    fn duplicate(&self) -> Storage {
+        let mut copy = Self { room: vec![0; self.room.len()], ..*self };
+        copy.get_mut().copy_from_slice(self.bytes());
+        Storage(Box::new(copy))
+    }
+}
+
+fn out_of_memory(dtype: ElementType, count: usize) -> Error {
+    Error::invalid(format!("there is not enough memory for {count} {dtype}"))
+}
+
 /// `count` zeros, or an error where `vec!` would abort.
-pub(crate) fn zeroed<T: Element>(count: usize) -> Result<Vec<T>> {
-    bytemuck::allocation::try_zeroed_vec(count).map_err(|()| {
-        Error::invalid(format!("there is not enough memory for {count} {}", T::DTYPE))
-    })
+pub(crate) fn zeroed<T: Plain>(count: usize) -> Result<Vec<T>> {
+    try_zeroed_vec(count).map_err(|()| out_of_memory(ElementType::of::<T>(), count))
 }
 
 impl Storage {
-    pub fn new<T: Element>(elements: Vec<T>) -> Self {
+    pub fn new<T: Plain + Send + Sync>(elements: Vec<T>) -> Self {
         Self(Box::new(elements))
     }
 
-    pub fn zeros(dtype: DType, count: usize) -> Result<Self> {
-        with_element!(dtype, T => zeroed::<T>(count).map(Self::new))
+    pub fn zeros(dtype: ElementType, count: usize) -> Result<Self> {
+        with_element!(dtype.dtype(), T => zeroed::<T>(count).map(Self::new), _ => {
+            let structs = Structs::zeros(dtype.size(), count);
+            Ok(Self(Box::new(structs.ok_or_else(|| out_of_memory(dtype, count))?)))
+        })
     }
 
     #[inline]
@@ -66,11 +119,22 @@ impl Storage {
         self.0.plain_bytes_mut()
     }
 
-    pub fn get<T: Element>(&self) -> Option<&Vec<T>> {
-        (&*self.0 as &dyn Any).downcast_ref()
+    /// The elements, which the caller knows to have the [`ElementType`] of `T`, unless they are
+    /// misaligned. They may have been stored as another type: `u64` for `usize`, or any struct.
+    pub fn get<T: Plain>(&self) -> Option<&[T]> {
+        let same = (&*self.0 as &dyn Any).downcast_ref::<Vec<T>>().map(Vec::as_slice);
+        same.or_else(|| as_elements(self.bytes()))
     }
 
-    pub fn get_mut<T: Element>(&mut self) -> Option<&mut Vec<T>> {
+    pub fn get_mut<T: Plain>(&mut self) -> Option<&mut [T]> {
+        if self.vec_mut::<T>().is_some() {
+            return self.vec_mut().map(Vec::as_mut_slice);
+        }
+        as_elements_mut(self.plain_bytes_mut()?)
+    }
+
+    /// The `Vec`, if the elements were stored as `T`s.
+    pub fn vec_mut<T: Plain>(&mut self) -> Option<&mut Vec<T>> {
         (&mut *self.0 as &mut dyn Any).downcast_mut()
     }
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::{
     Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Storage, Target, element_count,
+    zeroed,
 };
-use crate::base::{DType, Device, Element, Error, Result};
+use crate::base::{DType, Device, ElementType, Error, Plain, Result};
 use crate::gpu::{DeviceMemory, Gpu};
 
 /// An owned, contiguous, row-major buffer with a run-time dtype, shape and device. It does no
@@ -21,7 +22,7 @@ use crate::gpu::{DeviceMemory, Gpu};
 /// ```
 #[derive(Clone)]
 pub struct Tensor {
-    dtype: DType,
+    pub(super) dtype: ElementType,
     shape: Vec<usize>,
     pub(super) memory: Memory,
 }
@@ -35,16 +36,36 @@ pub(super) enum Memory {
 
 impl Tensor {
     /// Takes `elements`, without a copy. Fails unless `shape` has that many.
-    pub fn from_vec<T: Element>(elements: Vec<T>, shape: &[usize]) -> Result<Self> {
-        Layout::check_shape(T::DTYPE, elements.len(), shape)?;
-        let memory = Memory::Host(Storage::new(elements));
-        Ok(Self { dtype: T::DTYPE, shape: shape.to_vec(), memory })
+    pub fn from_vec<T: Plain + Send + Sync>(elements: Vec<T>, shape: &[usize]) -> Result<Self> {
+        let dtype = ElementType::of::<T>();
+        Layout::check_shape(dtype, elements.len(), shape)?;
+        Ok(Self { dtype, shape: shape.to_vec(), memory: Memory::Host(Storage::new(elements)) })
     }
 
-    /// Zeros in host memory. Fails if the size overflows or cannot be allocated.
+    /// Zeros in host memory. Fails if the size overflows or cannot be allocated, and for
+    /// [`DType::Struct`], which needs [`from_vec`](Self::from_vec).
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::zeroed(ElementType::named(dtype)?, shape)
+    }
+
+    pub(crate) fn zeroed(dtype: ElementType, shape: &[usize]) -> Result<Self> {
         let storage = Storage::zeros(dtype, element_count(dtype, shape)?)?;
         Ok(Self { dtype, shape: shape.to_vec(), memory: Memory::Host(storage) })
+    }
+
+    /// The same elements in another shape, with no copy, on any device. Fails unless `shape` has as many.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// comm_api::launch(2, |comm| {
+    ///     let (all, _) = comm.all_gather_cat(&[comm.rank(); 3], 0)?;
+    ///     Ok(assert_eq!(all.reshape(&[2, 3])?.shape(), [2, 3]))
+    /// })?;
+    /// # comm_api::Result::Ok(())
+    /// ```
+    pub fn reshape(self, shape: &[usize]) -> Result<Self> {
+        Layout::check_shape(self.dtype, self.layout().count, shape)?;
+        Ok(Self { shape: shape.to_vec(), ..self })
     }
 
     /// The length along each dimension. A scalar has none.
@@ -54,7 +75,12 @@ impl Tensor {
 
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
-        self.dtype
+        self.dtype.dtype()
+    }
+
+    /// The size of one element, in bytes. Unlike [`DType::size`], it knows a struct's.
+    pub fn element_size(&self) -> usize {
+        self.dtype.size()
     }
 
     /// Where the elements are.
@@ -62,34 +88,41 @@ impl Tensor {
         self.device_memory().map_or(Device::Cpu, |memory| memory.gpu().device())
     }
 
-    /// The elements. Fails unless they are `T`s in host memory.
-    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
-        let elements = match &self.memory {
-            Memory::Host(storage) => storage.get().map(Vec::as_slice),
-            Memory::Device(_) => None,
-        };
-        elements.ok_or_else(|| access_error::<T>(self.dtype, self.device()))
+    /// The elements. Fails unless they are `T`s in host memory. Structs are known only by their size.
+    pub fn as_slice<T: Plain>(&self) -> Result<&[T]> {
+        match &self.memory {
+            Memory::Host(storage) if self.holds::<T>() => storage.get().ok_or_else(misaligned::<T>),
+            _ => Err(access_error::<T>(self.dtype, self.device())),
+        }
     }
 
     /// The elements, to write. Fails unless they are `T`s in host memory.
-    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
-        self.elements().map(Vec::as_mut_slice)
+    pub fn as_mut_slice<T: Plain>(&mut self) -> Result<&mut [T]> {
+        self.storage_of::<T>()?.get_mut().ok_or_else(misaligned::<T>)
     }
 
     /// A copy of the elements in host memory. Fails unless they are `T`s. From a GPU, it waits for the
     /// work that is queued on them.
-    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        match self.device() {
-            Device::Cuda(_) if self.dtype == T::DTYPE => self.to_device(Device::Cpu)?.into_vec(),
-            _ => self.as_slice().map(<[T]>::to_vec),
+    pub fn to_vec<T: Plain>(&self) -> Result<Vec<T>> {
+        if !self.holds::<T>() {
+            return Err(access_error::<T>(self.dtype, self.device()));
         }
+        let mut elements = zeroed(self.layout().count)?;
+        match &self.memory {
+            Memory::Host(storage) => {
+                BytesMut::new(&mut elements).get().copy_from_slice(storage.bytes())
+            }
+            Memory::Device(memory) => memory.download(BytesMut::new(&mut elements).get())?,
+        }
+        Ok(elements)
     }
 
-    /// The elements, without a copy if they are in host memory. Fails unless they are `T`s.
-    pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>> {
-        match self.device() {
-            Device::Cpu => self.elements().map(std::mem::take),
-            Device::Cuda(_) => self.to_vec(),
+    /// The elements. Fails unless they are `T`s. There is no copy if they are in host memory, except of
+    /// structs, `usize`s and `isize`s that a call returned, or what was given as another type.
+    pub fn into_vec<T: Plain>(mut self) -> Result<Vec<T>> {
+        match self.storage().and_then(Storage::vec_mut) {
+            Some(elements) => Ok(std::mem::take(elements)),
+            None => self.to_vec(),
         }
     }
 
@@ -127,9 +160,13 @@ impl Tensor {
         }
     }
 
-    fn elements<T: Element>(&mut self) -> Result<&mut Vec<T>> {
-        let (dtype, device) = (self.dtype, self.device());
-        self.storage().and_then(Storage::get_mut).ok_or_else(|| access_error::<T>(dtype, device))
+    fn holds<T: Plain>(&self) -> bool {
+        self.dtype == ElementType::of::<T>()
+    }
+
+    fn storage_of<T: Plain>(&mut self) -> Result<&mut Storage> {
+        let (dtype, device, holds) = (self.dtype, self.device(), self.holds::<T>());
+        self.storage().filter(|_| holds).ok_or_else(|| access_error::<T>(dtype, device))
     }
 
     /// The bytes, if they are in host memory and any bits are valid for the dtype.
@@ -142,7 +179,7 @@ impl Tensor {
         Layout::new(self.dtype, self.shape.iter().product(), Some(&self.shape))
     }
 
-    pub(crate) fn on_device(dtype: DType, shape: &[usize], memory: DeviceMemory) -> Self {
+    pub(crate) fn on_device(dtype: ElementType, shape: &[usize], memory: DeviceMemory) -> Self {
         Self { dtype, shape: shape.to_vec(), memory: Memory::Device(Arc::new(memory)) }
     }
 
@@ -160,11 +197,18 @@ pub(super) fn unshare(memory: &mut Arc<DeviceMemory>) -> Result<&mut DeviceMemor
 }
 
 /// Why the elements of a tensor of `dtype` on `device` are not the `T`s that were asked for.
-pub(super) fn access_error<T: Element>(dtype: DType, device: Device) -> Error {
-    Error::invalid(match dtype == T::DTYPE {
-        true => format!("the tensor is on {device}: copy it with `to_device` first"),
-        false => format!("the tensor holds {dtype}, not {}", T::DTYPE),
+pub(super) fn access_error<T: Plain>(dtype: ElementType, device: Device) -> Error {
+    Error::invalid(match ElementType::of::<T>() {
+        wanted if wanted == dtype => {
+            format!("the tensor is on {device}: copy it with `to_device` first")
+        }
+        wanted => format!("the tensor holds {dtype}, not {wanted}"),
     })
+}
+
+fn misaligned<T>() -> Error {
+    let name = std::any::type_name::<T>();
+    Error::invalid(format!("the tensor is not aligned for {name}: copy it with `to_vec`"))
 }
 
 impl fmt::Debug for Tensor {
@@ -189,9 +233,9 @@ impl BufferMut for Tensor {
     fn lend_mut(&mut self) -> Result<Output<'_>> {
         let layout = Layout::new(self.dtype, self.shape.iter().product(), Some(&self.shape));
         let memory = match &mut self.memory {
-            Memory::Host(storage) => Target::Host(match self.dtype {
+            Memory::Host(storage) => Target::Host(match self.dtype.dtype() {
                 DType::Bool => storage.bytes_mut(),
-                dtype => BytesMut::of_dtype(storage.plain_bytes_mut().unwrap_or_default(), dtype),
+                _ => BytesMut::new(storage.plain_bytes_mut().unwrap_or_default()),
             }),
             Memory::Device(memory) => Target::Device(unshare(memory)?.lend_mut()?),
         };

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Target, element_count};
-use crate::base::{DType, Device, Element, Error, Result};
+use crate::base::{DType, Device, ElementType, Error, Plain, Result};
 use crate::gpu::{BoxedBuffer, DeviceBuffer, Gpu};
 
 /// Contiguous elements that belong to someone else. Making one vouches for the pointer.
@@ -14,13 +14,13 @@ struct Region {
     gpu: Option<&'static Gpu>,
 }
 
-// SAFETY: a `Region` stands for a shared or exclusive borrow of `Element`s, which are `Send`.
+// SAFETY: a `Region` stands for a shared or exclusive borrow of plain bytes.
 unsafe impl Send for Region {}
-// SAFETY: as above; `Element`s are `Sync`, and writing takes `&mut ViewMut`.
+// SAFETY: as above; and writing takes `&mut ViewMut`.
 unsafe impl Sync for Region {}
 
 impl Region {
-    fn new(data: *mut u8, dtype: DType, shape: &[usize], device: Device) -> Result<Self> {
+    fn new(data: *mut u8, dtype: ElementType, shape: &[usize], device: Device) -> Result<Self> {
         let count = element_count(dtype, shape)?;
         let gpu = match device {
             Device::Cpu => None,
@@ -28,7 +28,7 @@ impl Region {
         };
         // Frameworks give an empty tensor a null pointer, which no slice may have.
         let data = if count == 0 { std::ptr::dangling_mut::<u64>().cast() } else { data };
-        if data.is_null() || !data.addr().is_multiple_of(dtype.size()) {
+        if data.is_null() || !data.addr().is_multiple_of(dtype.dtype().alignment()) {
             return Err(Error::invalid(format!("{data:p} is null, or not aligned for {dtype}")));
         }
         Ok(Self { data, layout: Layout { dtype, count, shape: Some(shape.to_vec().into()) }, gpu })
@@ -72,13 +72,13 @@ pub struct ViewMut<'a>(Region, PhantomData<&'a mut [u8]>);
 
 impl<'a> View<'a> {
     /// Fails unless `shape` has as many elements as the slice.
-    pub fn new<T: Element>(elements: &'a [T], shape: &[usize]) -> Result<Self> {
-        Layout::check_shape(T::DTYPE, elements.len(), shape)?;
-        // SAFETY: the elements are borrowed for `'a`, and `shape` counts them.
-        unsafe { Self::from_raw_parts(elements.as_ptr().cast(), T::DTYPE, shape, Device::Cpu) }
+    pub fn new<T: Plain>(elements: &'a [T], shape: &[usize]) -> Result<Self> {
+        let (data, dtype) = (elements.as_ptr().cast_mut().cast(), ElementType::of::<T>());
+        Layout::check_shape(dtype, elements.len(), shape)?;
+        Ok(Self(Region::new(data, dtype, shape, Device::Cpu)?, PhantomData))
     }
 
-    /// Views another framework's memory. Fails if `data` is null or misaligned.
+    /// Views another framework's memory. Fails if `data` is null or misaligned, or `dtype` is `Struct`.
     ///
     /// On a GPU, calls take it to be used on the stream of their handle, or else the default stream.
     ///
@@ -92,19 +92,22 @@ impl<'a> View<'a> {
         shape: &[usize],
         device: Device,
     ) -> Result<Self> {
-        Ok(Self(Region::new(data.cast_mut(), dtype, shape, device)?, PhantomData))
+        Ok(Self(
+            Region::new(data.cast_mut(), ElementType::named(dtype)?, shape, device)?,
+            PhantomData,
+        ))
     }
 }
 
 impl<'a> ViewMut<'a> {
     /// Fails unless `shape` has as many elements as the slice.
-    pub fn new<T: Element>(elements: &'a mut [T], shape: &[usize]) -> Result<Self> {
-        Layout::check_shape(T::DTYPE, elements.len(), shape)?;
-        // SAFETY: the elements are borrowed exclusively for `'a`, and `shape` counts them.
-        unsafe { Self::from_raw_parts(elements.as_mut_ptr().cast(), T::DTYPE, shape, Device::Cpu) }
+    pub fn new<T: Plain>(elements: &'a mut [T], shape: &[usize]) -> Result<Self> {
+        let (data, dtype) = (elements.as_mut_ptr().cast(), ElementType::of::<T>());
+        Layout::check_shape(dtype, elements.len(), shape)?;
+        Ok(Self(Region::new(data, dtype, shape, Device::Cpu)?, PhantomData))
     }
 
-    /// Views another framework's memory. Fails if `data` is null or misaligned.
+    /// Views another framework's memory. Fails if `data` is null or misaligned, or `dtype` is `Struct`.
     ///
     /// # Safety
     ///
@@ -115,7 +118,7 @@ impl<'a> ViewMut<'a> {
         shape: &[usize],
         device: Device,
     ) -> Result<Self> {
-        Ok(Self(Region::new(data, dtype, shape, device)?, PhantomData))
+        Ok(Self(Region::new(data, ElementType::named(dtype)?, shape, device)?, PhantomData))
     }
 }
 

@@ -25,13 +25,14 @@ impl Contents {
 
     /// Those of a tensor with this dtype and shape. Fails if there can be none.
     pub fn new(dtype: DType, shape: &[usize], device: Device) -> Result<Self> {
+        let dtype = crate::base::ElementType::named(dtype)?;
         let count = element_count(dtype, shape)?;
         Ok(Self { layout: Layout { dtype, count, shape: Some(shape.to_vec().into()) }, device })
     }
 
     /// A tensor of zeros with this dtype and device.
     pub fn zeros(&self, shape: &[usize]) -> Result<Tensor> {
-        Tensor::zeros(self.layout.dtype, shape)?.into_device(self.device)
+        Tensor::zeroed(self.layout.dtype, shape)?.into_device(self.device)
     }
 
     /// As [`zeros`](Self::zeros), for a tensor that will be overwritten. On a GPU it copies nothing.
@@ -99,7 +100,7 @@ pub fn add_at(
         add(&mut sums[at * dtype.size()..], terms);
         return Ok(());
     }
-    let mut both = Tensor::zeros(dtype, &[2, count])?;
+    let mut both = Tensor::zeroed(dtype, &[2, count])?;
     copy_runs(comm, &mut both, sums, &[Run { to: 0, from: at, count }])?;
     copy_runs(comm, &mut both, input, &[Run { to: count, ..run }])?;
     if let Some(bytes) = both.lend_mut()?.memory.bytes().host() {

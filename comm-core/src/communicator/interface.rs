@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Handle, Work};
 use crate::backend::Transfer;
-use crate::base::{BackendKind, Device, Element, Error, ReduceOp, Result};
+use crate::base::{BackendKind, Device, Error, Plain, ReduceOp, Result};
 use crate::buffer::{Buffer, BufferMut, Tensor};
 use crate::gpu::Stream;
 use crate::record::{Label, Metrics, Operation, Totals};
@@ -495,7 +495,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// assert_eq!(name, b"run-7");
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
-    fn broadcast_vec<T: Element>(&self, data: &mut Vec<T>, root: usize) -> Result<()> {
+    fn broadcast_vec<T: Plain>(&self, data: &mut Vec<T>, root: usize) -> Result<()> {
         self.handle()
             .call(Operation::BroadcastVec.intent().root(root), |s| s.broadcast_vec(data, root))
     }

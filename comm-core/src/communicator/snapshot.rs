@@ -38,7 +38,7 @@ fn copy(input: &Input<'_>, handle: &Handle) -> Result<Tensor> {
     let (dtype, shape) = (input.layout.dtype, input.layout.dims());
     match input.memory.bytes() {
         Readable::Host(bytes) => {
-            let mut tensor = Tensor::zeros(dtype, shape)?;
+            let mut tensor = Tensor::zeroed(dtype, shape)?;
             tensor.lend_mut()?.memory.bytes().host().unwrap_or_default().copy_from_slice(bytes);
             Ok(tensor)
         }

@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use num_complex::Complex;
+
 use super::Reduction;
 use super::fold::{Job, run};
 #[cfg(target_arch = "x86_64")]
 use super::lanes::HalfX86;
-use super::lanes::{Bf16, Bool, Half, Lanes, Native};
+use super::lanes::{Bf16, Bool, E4M3, E5M2, Half, Lanes, Native};
 use super::operators::{Add, And, Greatest, Least, Mean, Mul, Operator, Or, Xor};
 use crate::base::{DType, ReduceOp};
 
@@ -102,13 +104,20 @@ fn select<T: Target>(reduction: Reduction) -> Kernel {
         (_, BitXor) => T::fold::<Native<u8>, Xor, 32>,
         (DType::F16, op) => arithmetic::<T, T::Half, 32>(op),
         (DType::BF16, op) => arithmetic::<T, Bf16, 32>(op),
-        (DType::F32, op) => arithmetic::<T, Native<f32>, 16>(op),
-        (DType::F64, op) => arithmetic::<T, Native<f64>, 16>(op),
+        (DType::F8E4M3, op) => arithmetic::<T, E4M3, 32>(op),
+        (DType::F8E5M2, op) => arithmetic::<T, E5M2, 32>(op),
+        (DType::ComplexF32, Prod) => T::fold::<Native<Complex<f32>>, Mul, 8>,
+        (DType::ComplexF64, Prod) => T::fold::<Native<Complex<f64>>, Mul, 8>,
+        // A complex sum or mean is that of each part.
+        (DType::F32 | DType::ComplexF32, op) => arithmetic::<T, Native<f32>, 16>(op),
+        (DType::F64 | DType::ComplexF64, op) => arithmetic::<T, Native<f64>, 16>(op),
         (DType::I8, op) => arithmetic::<T, Native<i8>, 32>(op),
         (DType::I16, op) => arithmetic::<T, Native<i16>, 32>(op),
         (DType::I32, op) => arithmetic::<T, Native<i32>, 32>(op),
         (DType::I64, op) => arithmetic::<T, Native<i64>, 16>(op),
-        (DType::U8, op) => arithmetic::<T, Native<u8>, 32>(op),
+        // No `Reduction` is of structs.
+        (DType::U8 | DType::Struct, op) => arithmetic::<T, Native<u8>, 32>(op),
+        (DType::U16, op) => arithmetic::<T, Native<u16>, 32>(op),
         (DType::U32, op) => arithmetic::<T, Native<u32>, 32>(op),
         (DType::U64, op) => arithmetic::<T, Native<u64>, 16>(op),
     }

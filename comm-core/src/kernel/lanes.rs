@@ -159,6 +159,67 @@ impl Lanes<32> for Half {
     }
 }
 
+/// fp8 with this many bits of fraction. It rounds and overflows as torch's conversions do.
+pub(super) struct Float8<const FRACTION: u32>;
+
+/// Has no infinity, and saturates at 448.
+pub(super) type E4M3 = Float8<3>;
+/// The upper half of an f16, which overflows to infinity.
+pub(super) type E5M2 = Float8<2>;
+
+impl<const FRACTION: u32> Float8<FRACTION> {
+    const HAS_INFINITY: bool = FRACTION == 2;
+    /// The greatest magnitude that is not NaN, and the NaN that is written.
+    const GREATEST: u32 = if Self::HAS_INFINITY { 0x7c } else { 0x7e };
+    const NAN: u32 = if Self::HAS_INFINITY { 0x7e } else { 0x7f };
+    /// The bits of an f32's fraction that do not fit.
+    const DROPPED: u32 = 23 - FRACTION;
+    /// The difference between the exponent biases, in place in an f32.
+    const REBIAS: u32 = (128 - (1 << (6 - FRACTION))) << 23;
+    const LEAST_NORMAL: f32 = f32::from_bits(Self::REBIAS + (1 << 23));
+    const LEAST_SUBNORMAL: f32 = Self::LEAST_NORMAL / (1 << FRACTION) as f32;
+
+    pub(super) fn widen(to: &mut [f32], from: &[u8]) {
+        to.iter_mut().zip(from).for_each(|(to, &from)| *to = Self::load(from));
+    }
+
+    pub(super) fn narrow(to: &mut [u8], from: &[f32]) {
+        to.iter_mut().zip(from).for_each(|(to, &from)| *to = Self::store(from));
+    }
+}
+
+impl<const FRACTION: u32> Lanes<32> for Float8<FRACTION> {
+    type Stored = u8;
+    type Held = f32;
+
+    #[inline(always)]
+    fn load(stored: u8) -> f32 {
+        if Self::HAS_INFINITY {
+            return Half::load(u16::from(stored) << 8);
+        }
+        let magnitude = u32::from(stored & 0x7f);
+        let normal = (magnitude << Self::DROPPED) + Self::REBIAS;
+        let subnormal = (magnitude as i32 as f32 * Self::LEAST_SUBNORMAL).to_bits();
+        let finite = if magnitude < 1 << FRACTION { subnormal } else { normal };
+        let bits = if magnitude <= Self::GREATEST { finite } else { f32::NAN.to_bits() };
+        f32::from_bits(bits | (u32::from(stored & 0x80) << 24))
+    }
+
+    #[inline(always)]
+    fn store(held: f32) -> u8 {
+        let magnitude = held.abs();
+        let bits = magnitude.to_bits();
+        let to_even = (1 << (Self::DROPPED - 1)) - 1 + ((bits >> Self::DROPPED) & 1);
+        let normal = bits.wrapping_sub(Self::REBIAS).wrapping_add(to_even) >> Self::DROPPED;
+        // At `base` an f32's last bit is worth a subnormal's, so the addition does the rounding.
+        let base = Self::LEAST_SUBNORMAL * (1 << 23) as f32;
+        let subnormal = (magnitude + base).to_bits().wrapping_sub(base.to_bits());
+        let finite = if magnitude < Self::LEAST_NORMAL { subnormal } else { normal };
+        let signed = finite.min(Self::GREATEST) | ((held.to_bits() >> 24) & 0x80);
+        (if held.is_nan() { Self::NAN } else { signed }) as u8
+    }
+}
+
 /// f16, converted by F16C's instructions or, if `WIDE`, by AVX-512's.
 #[cfg(target_arch = "x86_64")]
 pub(super) struct HalfX86<const WIDE: bool>;

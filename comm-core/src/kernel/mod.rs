@@ -1,6 +1,6 @@
 //! The CPU's arithmetic: one left fold, for every dtype and operator.
 //!
-//! The fold takes its operands in order, holds f16 and bf16 in f32 and rounds once, orders -0 below
+//! The fold takes its operands in order, holds narrower floats in f32 and rounds once, orders -0 below
 //! +0, and writes one NaN pattern. So its bits depend on neither the instruction set nor an
 //! element's place in the buffer. `fold` is the loop, `lanes` how elements are loaded and stored,
 //! `operators` how they combine, and `isa` which compiled copy runs.
@@ -20,8 +20,9 @@ use half::{bf16, f16};
 
 pub use fold::{Operand, Reducer};
 pub use isa::Isa;
+use lanes::{E4M3, E5M2};
 
-use crate::base::{DType, Error, ReduceOp, Result};
+use crate::base::{DType, ElementType, Error, ReduceOp, Result};
 
 /// An operator and a dtype that go together, over a number of ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,19 +33,25 @@ pub struct Reduction {
 }
 
 #[cold]
-fn undefined(dtype: DType, op: ReduceOp) -> Error {
+fn undefined(dtype: ElementType, op: ReduceOp) -> Error {
     Error::invalid(format!("reduce op {op} is not defined for {dtype}"))
 }
 
 impl Reduction {
     /// Fails if `op` is not defined for `dtype`.
     #[inline]
-    pub fn new(dtype: DType, op: ReduceOp, ranks: usize) -> Result<Self> {
-        let bitwise = matches!(op, ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor);
-        if (bitwise && dtype.is_float()) || (op, dtype) == (ReduceOp::Avg, DType::Bool) {
-            return Err(undefined(dtype, op));
-        }
-        Ok(Self { dtype, op, ranks })
+    pub fn new(dtype: impl Into<ElementType>, op: ReduceOp, ranks: usize) -> Result<Self> {
+        use ReduceOp::*;
+        let element = dtype.into();
+        let dtype = element.dtype();
+        let is_defined = match op {
+            _ if dtype == DType::Struct => false,
+            Sum | Prod => true,
+            Avg => dtype != DType::Bool,
+            Min | Max => !dtype.is_complex(),
+            BitAnd | BitOr | BitXor => !dtype.is_float(),
+        };
+        if is_defined { Ok(Self { dtype, op, ranks }) } else { Err(undefined(element, op)) }
     }
 
     /// The type of the operands and of the result.
@@ -57,10 +64,10 @@ impl Reduction {
         self.op
     }
 
-    /// The reduction that combines partial results: it neither divides, nor rounds to 16 bits.
+    /// The reduction that combines partial results: it neither divides, nor rounds to fewer than 32 bits.
     pub fn partial(self) -> Self {
         let rounds = matches!(self.op, ReduceOp::Sum | ReduceOp::Prod | ReduceOp::Avg);
-        let widens = rounds && matches!(self.dtype, DType::F16 | DType::BF16);
+        let widens = rounds && self.dtype.is_float() && self.dtype.size() < 4;
         Self {
             dtype: if widens { DType::F32 } else { self.dtype },
             op: if self.op == ReduceOp::Avg { ReduceOp::Sum } else { self.op },
@@ -78,6 +85,8 @@ impl Reduction {
             (DType::BF16, DType::F32) => {
                 cast_slice::<u8, bf16>(input).convert_to_f32_slice(cast_slice_mut(partial));
             }
+            (DType::F8E4M3, DType::F32) => E4M3::widen(cast_slice_mut(partial), input),
+            (DType::F8E5M2, DType::F32) => E5M2::widen(cast_slice_mut(partial), input),
             _ => partial.copy_from_slice(input),
         }
     }
@@ -100,6 +109,8 @@ impl Reduction {
             (DType::BF16, DType::F32) => {
                 cast_slice_mut::<u8, bf16>(out).convert_from_f32_slice(cast_slice(partial));
             }
+            (DType::F8E4M3, DType::F32) => E4M3::narrow(out, cast_slice(partial)),
+            (DType::F8E5M2, DType::F32) => E5M2::narrow(out, cast_slice(partial)),
             _ => out.copy_from_slice(partial),
         }
     }

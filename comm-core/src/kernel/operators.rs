@@ -2,6 +2,8 @@
 
 use std::hint::select_unpredictable;
 
+use num_complex::Complex;
+
 /// A type in which a fold holds its running value.
 pub(super) trait Accumulator: Copy {
     fn divide(self, divisor: usize) -> Self;
@@ -78,7 +80,7 @@ macro_rules! integers {
 }
 
 // A double holds any quotient of 32-bit integers closely enough to truncate, and it vectorises.
-integers!(i8 f64, i16 f64, i32 f64, u8 f64, u32 f64, i64 i64, u64 u64);
+integers!(i8 f64, i16 f64, i32 f64, u8 f64, u16 f64, u32 f64, i64 i64, u64 u64);
 
 operators! { u8:
     And |a, b| a & b;
@@ -113,6 +115,22 @@ macro_rules! floats {
                 let greatest = select_unpredictable((a > b) | b.is_nan(), a.to_bits(), b.to_bits());
                 $type::from_bits(greatest & select_unpredictable(a == b, a.to_bits(), !0))
             };
+        }
+
+        impl Accumulator for Complex<$type> {
+            #[inline(always)]
+            fn divide(self, divisor: usize) -> Self {
+                Self::new(self.re.divide(divisor), self.im.divide(divisor))
+            }
+
+            #[inline(always)]
+            fn canonical(self) -> Self {
+                Self::new(self.re.canonical(), self.im.canonical())
+            }
+        }
+
+        operators! { Complex<$type>:
+            Mul |a, b| Complex::new(a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re);
         }
     )*};
 }

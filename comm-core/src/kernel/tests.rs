@@ -69,12 +69,12 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 16, failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn blocks_give_the_bits_of_single_elements(bytes in prop::collection::vec(any::<u8>(), 840)) {
-        let inputs: Vec<&[u8]> = bytes.chunks(280).collect();
+    fn blocks_give_the_bits_of_single_elements(bytes in prop::collection::vec(any::<u8>(), 864)) {
+        let inputs: Vec<&[u8]> = bytes.chunks(288).collect();
         let pairs = DType::ALL.iter().flat_map(|&d| ReduceOp::ALL.iter().map(move |&op| (d, op)));
         for reduction in pairs.filter_map(|(dtype, op)| Reduction::new(dtype, op, 3).ok()) {
             let size = reduction.dtype().size();
-            let singly: Vec<u8> = (0..280).step_by(size).flat_map(|at| {
+            let singly: Vec<u8> = (0..288).step_by(size).flat_map(|at| {
                 let elements: Vec<_> = inputs.iter().map(|input| &input[at..at + size]).collect();
                 fold_bytes(Isa::available()[0], reduction, &elements)
             }).collect();

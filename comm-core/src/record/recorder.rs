@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Intent, Label, Tick, Totals};
-use crate::base::{BackendKind, DType, Error, ErrorKind};
+use crate::base::{BackendKind, ElementType, Error, ErrorKind};
 
 /// How many calls a rank remembers.
 const CAPACITY: usize = 256;
@@ -22,7 +22,7 @@ pub(crate) struct Group {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Volume {
     /// The dtype and count that the ranks agree on, or those of the message.
-    pub elements: Option<(DType, usize)>,
+    pub elements: Option<(ElementType, usize)>,
     /// The larger of the input and the output.
     pub bytes: usize,
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::backend::Fingerprint;
-use crate::base::{DType, ReduceOp, hash_bytes, hash_words, mix};
+use crate::base::{DType, ElementType, ReduceOp, hash_bytes, hash_words, mix};
 use crate::buffer::Layout;
 
 macro_rules! operations {
@@ -128,7 +128,7 @@ impl fmt::Display for Subject<'_> {
 /// What one agreement round compares, besides the [`Intent`] and the label.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Signature<'a> {
-    pub dtype: Option<DType>,
+    pub dtype: Option<ElementType>,
     pub count: Option<usize>,
     pub shape: Option<&'a [usize]>,
     /// The dimension along which ranks may differ. `shape` has 0 there.
@@ -151,11 +151,14 @@ impl<'a> Signature<'a> {
         let field = |value: Option<usize>| value.map_or(0, |value| value as u64 + 1);
         let small = intent.operation as u64
             | field(intent.op.map(|op| op as usize)) << 6
-            | field(self.dtype.map(|dtype| dtype as usize)) << 11
+            | field(self.dtype.map(|dtype| dtype.dtype() as usize)) << 11
             | field(self.dim) << 16
             | u64::from(self.step) << 24
             | field(intent.root) << 32;
         let mut call = mix(mix(label.map_or(0, |label| label.hash), small), field(self.count));
+        if let Some(structs) = self.dtype.filter(|&dtype| dtype == DType::Struct) {
+            call = mix(call, structs.size() as u64);
+        }
         if let Some(sizes) = self.sizes {
             call = mix(call, hash_words(sizes));
         }

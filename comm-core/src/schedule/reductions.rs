@@ -1,7 +1,7 @@
 //! Large reductions, a window at a time.
 //!
 //! Each element is reduced on one rank and then copied, so all ranks get the same bits, and the order
-//! of operands depends only on the layout and the length. f16 and bf16 travel as f32 until they are
+//! of operands depends only on the layout and the length. Narrower floats travel as f32 until they are
 //! final. In reproducible mode the inputs themselves go to that rank, which folds them in rank order.
 
 use std::ops::Range;

@@ -122,8 +122,8 @@ mod tests {
 
     #[test]
     fn the_odd_rank_is_named() {
-        let record = |dtype, shape| {
-            let signature = Signature { dtype: Some(dtype), shape, ..Signature::default() };
+        let record = |dtype: DType, shape| {
+            let signature = Signature { dtype: Some(dtype.into()), shape, ..Signature::default() };
             describe(&Intent::default(), None, &signature, None)
         };
         let mut records = [record(DType::F32, None), record(DType::F32, Some(&[2][..]))].concat();

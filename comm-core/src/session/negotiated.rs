@@ -3,7 +3,7 @@
 use super::Session;
 use crate::backend::{Buffers, Operands, Pattern, envelope};
 use crate::base::limits::MAX_ENVELOPE_BYTES;
-use crate::base::{DType, Device, Element, Error, Result};
+use crate::base::{Device, ElementType, Error, Plain, Result};
 use crate::buffer::{BufferMut, Layout, Output, Placement, Tensor, zeroed};
 use crate::record::Signature;
 
@@ -24,14 +24,14 @@ impl Session<'_> {
         given.take().ok_or_else(|| Error::invalid("the root passed `None`, not a tensor"))
     }
 
-    pub fn broadcast_vec<T: Element>(&mut self, data: &mut Vec<T>, root: usize) -> Result<()> {
-        let own =
-            (self.rank == root).then(|| (Layout::new(T::DTYPE, data.len(), None), Device::Cpu));
-        let count = self.announce(own, Some(T::DTYPE), root)?.0.count;
+    pub fn broadcast_vec<T: Plain>(&mut self, data: &mut Vec<T>, root: usize) -> Result<()> {
+        let dtype = ElementType::of::<T>();
+        let own = (self.rank == root).then(|| (Layout::new(dtype, data.len(), None), Device::Cpu));
+        let count = self.announce(own, Some(dtype), root)?.0.count;
         if count == data.len() {
             return self.deliver(data.lend_mut()?, root);
         }
-        envelope::check_negotiated(T::DTYPE, count)?;
+        envelope::check_negotiated(dtype, count)?;
         let mut received = zeroed::<T>(count)?;
         self.deliver(received.lend_mut()?, root)?;
         *data = received;
@@ -43,7 +43,7 @@ impl Session<'_> {
     fn announce(
         &mut self,
         own: Option<(Layout<'_>, Device)>,
-        dtype: Option<DType>,
+        dtype: Option<ElementType>,
         root: usize,
     ) -> Result<(Layout<'static>, bool)> {
         let mut bytes = [0; MAX_ENVELOPE_BYTES];

@@ -1,14 +1,16 @@
 //! Plain host values, and the one place where they become a call's buffers and come back.
 
-use comm_api::{DType, Device, Element, Result, Tensor, bf16, f16};
+use comm_api::{DType, Device, Element, Plain, Result, Tensor};
 
-use crate::reference::number::Number;
+use crate::reference::number::{Number, component_size, element_size};
 
 /// Evaluates `$body` with `$T` as the element type of `$dtype`.
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
         with_element!($dtype, $T => $body; F16 comm_api::f16, BF16 comm_api::bf16, F32 f32, F64 f64,
-            I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U32 u32, U64 u64, Bool bool)
+            I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64, Bool bool,
+            F8E4M3 comm_api::F8E4M3, F8E5M2 comm_api::F8E5M2, ComplexF32 comm_api::Complex<f32>,
+            ComplexF64 comm_api::Complex<f64>, Struct $crate::reference::number::Record)
     };
     ($dtype:expr, $T:ident => $body:expr; $($variant:ident $type:ty),*) => {
         match $dtype {
@@ -36,15 +38,19 @@ pub struct Array {
 impl Array {
     /// A one-dimensional copy of `elements`.
     pub fn of<T: Element>(elements: &[T]) -> Self {
-        let bytes = bytemuck::cast_slice(elements).to_vec();
-        Self { dtype: T::DTYPE, shape: vec![elements.len()], bytes }
+        Self::of_dtype(T::DTYPE, elements)
     }
 
-    /// Elements given by their low bits.
+    /// As [`of`](Self::of), for structs too.
+    pub fn of_dtype<T: Plain>(dtype: DType, elements: &[T]) -> Self {
+        Self { dtype, shape: vec![elements.len()], bytes: bytemuck::cast_slice(elements).to_vec() }
+    }
+
+    /// Elements given by the low bits of each component.
     pub fn from_bits(dtype: DType, shape: &[usize], bits: impl IntoIterator<Item = u64>) -> Self {
         let mut bytes = Vec::new();
-        for element in bits {
-            bytes.extend_from_slice(&element.to_le_bytes()[..dtype.size()]);
+        for component in bits {
+            bytes.extend_from_slice(&component.to_le_bytes()[..component_size(dtype)]);
         }
         Self { dtype, shape: Vec::new(), bytes }.reshaped(shape)
     }
@@ -52,23 +58,20 @@ impl Array {
     /// A recognisable filling, for a buffer that a call should overwrite or leave alone.
     pub fn blank(dtype: DType, shape: &[usize]) -> Self {
         let byte = if dtype == DType::Bool { 1 } else { 0xa5 };
-        let bytes = vec![byte; shape.iter().product::<usize>() * dtype.size()];
+        let bytes = vec![byte; shape.iter().product::<usize>() * element_size(dtype)];
         Self { dtype, shape: shape.to_vec(), bytes }
     }
 
     /// Makes a buffer on `device`.
     pub fn to_tensor(&self, device: Device) -> Result<Tensor> {
-        fn host<T: Element + bytemuck::Pod>(array: &Array) -> Result<Tensor> {
-            Tensor::from_vec(bytemuck::pod_collect_to_vec::<u8, T>(&array.bytes), &array.shape)
-        }
         let tensor = match self.dtype {
             DType::Bool => {
                 Tensor::from_vec(self.bytes.iter().map(|&b| b != 0).collect(), &self.shape)
             }
-            dtype => {
-                with_element!(dtype, T => host::<T>(self); F16 f16, BF16 bf16, F32 f32, F64 f64,
-                I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U32 u32, U64 u64)
-            }
+            dtype => with_element!(dtype, T => {
+                type Bits = <T as bytemuck::CheckedBitPattern>::Bits;
+                Tensor::from_vec(bytemuck::pod_collect_to_vec::<u8, Bits>(&self.bytes), &self.shape)
+            }),
         }?;
         tensor.into_device(device)
     }
@@ -78,23 +81,28 @@ impl Array {
         if tensor.device() != Device::Cpu {
             return Self::from_tensor(&tensor.to_device(Device::Cpu)?);
         }
-        let flat = with_element!(tensor.dtype(), T => Self::of(tensor.as_slice::<T>()?));
+        let flat = with_element!(tensor.dtype(), T => Self::of_dtype(tensor.dtype(), tensor.as_slice::<T>()?));
         Ok(flat.reshaped(tensor.shape()))
     }
 
     /// The number of elements.
     pub fn count(&self) -> usize {
-        self.bytes.len() / self.dtype.size()
+        self.bytes.len() / element_size(self.dtype)
     }
 
-    /// The bits of one element.
+    /// The number of components: see [`Number`].
+    pub(crate) fn components(&self) -> usize {
+        self.bytes.len() / component_size(self.dtype)
+    }
+
+    /// The bits of one component.
     pub fn bits(&self, index: usize) -> u64 {
-        let (size, mut bytes) = (self.dtype.size(), [0; 8]);
+        let (size, mut bytes) = (component_size(self.dtype), [0; 8]);
         bytes[..size].copy_from_slice(&self.bytes[index * size..][..size]);
         u64::from_le_bytes(bytes)
     }
 
-    /// One element, as a message shows it.
+    /// One component, as a message shows it.
     pub fn show(&self, index: usize) -> String {
         let bits = self.bits(index);
         match Number::of(self.dtype) {
@@ -112,9 +120,9 @@ impl Array {
 
     /// Fills `shape` with these elements over and over, beginning at element `start`.
     pub fn cycled(&self, start: usize, shape: &[usize]) -> Self {
-        let len = shape.iter().product::<usize>() * self.dtype.size();
+        let len = shape.iter().product::<usize>() * element_size(self.dtype);
         let mut bytes = Vec::with_capacity(len);
-        let mut next = &self.bytes[start % self.count() * self.dtype.size()..];
+        let mut next = &self.bytes[start % self.count() * element_size(self.dtype)..];
         while bytes.len() < len {
             bytes.extend_from_slice(&next[..next.len().min(len - bytes.len())]);
             next = &self.bytes;
@@ -124,7 +132,7 @@ impl Array {
 
     /// The `length` slices along `dim` that begin at `start`.
     pub fn narrow(&self, dim: usize, start: usize, length: usize) -> Self {
-        let slice = self.shape[dim + 1..].iter().product::<usize>() * self.dtype.size();
+        let slice = self.shape[dim + 1..].iter().product::<usize>() * element_size(self.dtype);
         let mut bytes = Vec::new();
         for outer in 0..self.shape[..dim].iter().product() {
             let from = (outer * self.shape[dim] + start) * slice;

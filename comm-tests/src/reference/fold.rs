@@ -11,6 +11,9 @@
 //! nearly always round to one value, so a second rounding along the way does not pass.
 //!
 //! There is no tolerance where no order can round: whole numbers whose `M` is at most `1/u`.
+//!
+//! A complex sum is that of each part. A complex multiplication errs by at most `√5·u` of the result's
+//! modulus (Brent, Percival and Zimmermann, 2007), so each part of a product has that in place of `u`.
 
 use comm_api::{DType, ReduceOp};
 
@@ -21,29 +24,43 @@ use crate::reference::array::Array;
 /// Whether `op` is defined for `dtype`.
 pub fn is_defined(dtype: DType, op: ReduceOp) -> bool {
     match op {
+        _ if dtype == DType::Struct => false,
+        ReduceOp::Min | ReduceOp::Max => !is_complex(dtype),
         ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor => !dtype.is_float(),
         ReduceOp::Avg => dtype != DType::Bool,
         _ => true,
     }
 }
 
+fn is_complex(dtype: DType) -> bool {
+    matches!(dtype, DType::ComplexF32 | DType::ComplexF64)
+}
+
 /// The left fold of every rank's input. `op` must [be defined](is_defined) for their dtype.
 pub fn reduce(inputs: &[Array], op: ReduceOp, rounding: Rounding) -> Expected {
     let Array { dtype, shape, .. } = &inputs[0];
-    let columns = (0..inputs[0].count()).map(|at| inputs.iter().map(move |input| input.bits(at)));
-    let (bits, slacks): (Vec<u64>, Vec<Option<f64>>) = columns
-        .map(|column| match Number::of(*dtype) {
-            Number::Bool => (fold_bools(column, op), None),
-            Number::Integer(format) => (fold_integers(format, column, op), None),
+    let column = |at| inputs.iter().map(move |input| input.bits(at));
+    let (bits, slacks): (Vec<u64>, Vec<Option<f64>>) = (0..inputs[0].components())
+        .map(|at| match Number::of(*dtype) {
+            Number::Bool => (fold_bools(column(at), op), None),
+            Number::Integer(format) => (fold_integers(format, column(at), op), None),
+            Number::Float(format) if is_complex(*dtype) && op == ReduceOp::Prod => {
+                let parts = column(at & !1).zip(column(at | 1));
+                let values: Vec<_> =
+                    parts.map(|(re, im)| [re, im].map(|x| format.decode(x))).collect();
+                let part = complex_product(format, &values)[at & 1];
+                (format.encode(part), complex_slack(format, &values, rounding))
+            }
             Number::Float(format) => {
-                let values: Vec<f64> = column.map(|bits| format.decode(bits)).collect();
+                let values: Vec<f64> = column(at).map(|bits| format.decode(bits)).collect();
                 let held = fold_floats(format.accumulator(), &values, op);
                 (format.encode(held), slack(format, &values, op, held, rounding))
             }
         })
         .unzip();
+    let doubles = if is_complex(*dtype) { DType::ComplexF64 } else { DType::F64 };
     let slack = slacks.iter().any(Option::is_some).then(|| {
-        Array::from_bits(DType::F64, shape, slacks.iter().map(|s| s.unwrap_or(0.0).to_bits()))
+        Array::from_bits(doubles, shape, slacks.iter().map(|s| s.unwrap_or(0.0).to_bits()))
     });
     Expected { array: Array::from_bits(*dtype, shape, bits), slack, sizes: Vec::new() }
 }
@@ -102,12 +119,28 @@ fn fold_floats(held: Float, values: &[f64], op: ReduceOp) -> f64 {
     }
 }
 
+/// Each of the four products, and their difference and sum, is rounded.
+fn complex_product(held: Float, values: &[[f64; 2]]) -> [f64; 2] {
+    values[1..].iter().fold(values[0], |[a, b], &[c, d]| {
+        let [ac, bd, ad, bc] = [a * c, b * d, a * d, b * c].map(|product| held.round(product));
+        [held.round(ac - bd), held.round(ad + bc)]
+    })
+}
+
+/// How far each part of a product of finite `values` may be from the left fold's.
+fn complex_slack(format: Float, values: &[[f64; 2]], how: Rounding) -> Option<f64> {
+    let modulus: f64 = values.iter().map(|[re, im]| re.hypot(*im)).product();
+    let roundings = values.len() as f64 - 1.0;
+    let error = (roundings * (5f64.sqrt() * format.roundoff()).ln_1p()).exp_m1() * modulus;
+    (how != Rounding::Reproducible).then_some(2.0 * error)
+}
+
 /// How far the result may be from `held` once that is rounded, or `None` if its bits are fixed.
 fn slack(format: Float, values: &[f64], op: ReduceOp, held: f64, how: Rounding) -> Option<f64> {
     let theirs = match how {
         Rounding::Reproducible => return None,
         Rounding::Cpu => format.accumulator(),
-        Rounding::Nccl => format,
+        Rounding::Nccl => format.accumulator_on_nccl(),
     };
     // Only reproducible mode fixes a NaN's pattern, and which of two zeros is the less.
     if matches!(op, ReduceOp::Min | ReduceOp::Max) || !held.is_finite() {
@@ -137,7 +170,7 @@ fn slack(format: Float, values: &[f64], op: ReduceOp, held: f64, how: Rounding) 
 
 #[cfg(test)]
 mod tests {
-    use comm_api::bf16;
+    use comm_api::{Complex, F8E4M3, bf16};
 
     use super::*;
 
@@ -156,6 +189,26 @@ mod tests {
         assert!(!sum_accepts(inputs, Rounding::Cpu, f32::NAN));
         assert!(sum_accepts(inputs, Rounding::Reproducible, left));
         assert!(!sum_accepts(inputs, Rounding::Reproducible, right));
+    }
+
+    #[test]
+    fn each_part_of_a_complex_product_is_checked() {
+        let inputs = [(1.0f32, 2.0), (3.0, -1.0), (0.5, 0.25)];
+        let inputs = inputs.map(|(re, im)| Array::of(&[Complex::new(re, im)]));
+        let expected = reduce(&inputs, ReduceOp::Prod, Rounding::Cpu);
+        let accepts =
+            |re, im| expected.check(&Array::of(&[Complex::<f32>::new(re, im)]).into()).is_ok();
+        assert!(accepts(1.25, 3.75) && accepts(1.25, 3.75f32.next_up()));
+        assert!(!accepts(1.25001, 3.75) && !accepts(1.25, 3.75001) && !accepts(1.25, -3.75));
+    }
+
+    #[test]
+    fn no_backend_may_round_fp8_at_every_step() {
+        let inputs = [16.0, 0.75, 0.75].map(F8E4M3::from_f32);
+        for rounding in [Rounding::Cpu, Rounding::Nccl] {
+            assert!(sum_accepts(inputs, rounding, F8E4M3::from_f32(18.0)));
+            assert!(!sum_accepts(inputs, rounding, F8E4M3::from_f32(16.0)));
+        }
     }
 
     #[test]

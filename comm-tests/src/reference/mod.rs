@@ -1,5 +1,5 @@
 //! A plain sequential model of every operation. It shares no arithmetic with the library, down to
-//! the conversions of f16 and bf16.
+//! the conversions of f16, bf16 and fp8.
 //!
 //! The suite checks it against torch and Jittor. `fold` derives the tolerance.
 
@@ -23,7 +23,7 @@ use number::Number;
 pub enum Rounding {
     /// The bits of a left fold in rank order.
     Reproducible,
-    /// Any order, with f16 and bf16 held in f32 and rounded once.
+    /// Any order, with narrower floats held in f32 and rounded once.
     Cpu,
     /// Any order, rounded to the dtype at every step.
     Nccl,
@@ -45,7 +45,7 @@ impl Rounding {
 pub struct Expected {
     /// The elements.
     pub array: Array,
-    /// For each element, as an f64, how far its value may be off. `None` means the same bits.
+    /// For each component, as an f64, how far its value may be off. `None` means the same bits.
     pub slack: Option<Array>,
     /// The sizes that an uneven operation returns.
     pub sizes: Vec<usize>,
@@ -80,11 +80,12 @@ impl Expected {
             _ => false,
         };
         let mut wrong =
-            (0..want.count()).filter(|&at| want.bits(at) != got.bits(at) && !is_near(at));
+            (0..want.components()).filter(|&at| want.bits(at) != got.bits(at) && !is_near(at));
         let Some(at) = wrong.next() else { return Ok(()) };
         let within = slack(at).map_or(String::new(), |slack| format!(" within {slack:.1e}"));
         let (expected, found) = (want.show(at), got.show(at));
-        let (count, total) = (1 + wrong.count(), want.count());
+        let (count, total) = (1 + wrong.count(), want.components());
+        let at = at / (total / want.count());
         Err(format!(
             "element {at}: expected {expected}{within}, found {found} ({count} of {total} are wrong)"
         ))

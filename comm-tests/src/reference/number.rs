@@ -2,7 +2,8 @@
 
 use comm_api::DType;
 
-/// What kind of number a dtype holds.
+/// What kind of number each component of a dtype is. A complex number has two components, the suite's
+/// struct has three, and any other element is its only one.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Number {
     Float(Float),
@@ -12,16 +13,37 @@ pub(crate) enum Number {
 
 impl Number {
     pub fn of(dtype: DType) -> Self {
-        let width = 8 * dtype.size() as u32;
+        use DType::*;
+        let width = 8 * component_size(dtype) as u32;
         match dtype {
-            DType::F16 => Self::Float(Float { exponent: 5, fraction: 10 }),
-            DType::BF16 => Self::Float(Float { exponent: 8, fraction: 7 }),
-            DType::F32 => Self::Float(Float::SINGLE),
-            DType::F64 => Self::Float(Float::DOUBLE),
-            DType::U8 | DType::U32 | DType::U64 => Self::Integer(Integer { width, signed: false }),
-            DType::Bool => Self::Bool,
-            _ => Self::Integer(Integer { width, signed: true }),
+            F8E4M3 => Self::Float(Float::E4M3),
+            F8E5M2 => Self::Float(Float { exponent: 5, fraction: 2 }),
+            F16 => Self::Float(Float { exponent: 5, fraction: 10 }),
+            BF16 => Self::Float(Float { exponent: 8, fraction: 7 }),
+            F32 | ComplexF32 => Self::Float(Float::SINGLE),
+            F64 | ComplexF64 => Self::Float(Float::DOUBLE),
+            U8 | U16 | U32 | U64 | Struct => Self::Integer(Integer { width, signed: false }),
+            I8 | I16 | I32 | I64 => Self::Integer(Integer { width, signed: true }),
+            Bool => Self::Bool,
+            other => panic!("the suite does not know dtype {other}"),
         }
+    }
+}
+
+/// What `DType::Struct` stands for in the suite. Its size divides no chunk or cache line.
+pub(crate) type Record = [u32; 3];
+
+/// The bytes in one element.
+pub(crate) fn element_size(dtype: DType) -> usize {
+    if dtype == DType::Struct { size_of::<Record>() } else { dtype.size() }
+}
+
+/// The bytes in one component.
+pub(crate) fn component_size(dtype: DType) -> usize {
+    match dtype {
+        DType::Struct | DType::ComplexF32 => 4,
+        DType::ComplexF64 => 8,
+        _ => dtype.size(),
     }
 }
 
@@ -41,7 +63,7 @@ impl Integer {
     }
 }
 
-/// An IEEE 754 binary format, by the widths of its fields.
+/// An IEEE 754 binary format, by the widths of its fields; or E4M3.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Float {
     exponent: i32,
@@ -51,10 +73,17 @@ pub(crate) struct Float {
 impl Float {
     pub const SINGLE: Self = Self { exponent: 8, fraction: 23 };
     pub const DOUBLE: Self = Self { exponent: 11, fraction: 52 };
+    /// Has no infinity: only all ones is NaN, and what is too large becomes the greatest number.
+    const E4M3: Self = Self { exponent: 4, fraction: 3 };
 
     /// The format in which the CPU holds a running result.
     pub fn accumulator(self) -> Self {
         if self == Self::DOUBLE { self } else { Self::SINGLE }
+    }
+
+    /// The format in which NCCL holds one. It is not given fp8, which the CPU reduces.
+    pub fn accumulator_on_nccl(self) -> Self {
+        if self.sign_bit() == 0x80 { Self::SINGLE } else { self }
     }
 
     /// The greatest relative error of one rounding. Whole numbers up to its inverse are exact.
@@ -79,8 +108,8 @@ impl Float {
         let one = 1 << self.fraction;
         let magnitude = bits & (self.sign_bit() - 1);
         let value = match (magnitude >> self.fraction) as i32 {
-            _ if magnitude > self.infinity() => f64::NAN,
-            _ if magnitude == self.infinity() => f64::INFINITY,
+            _ if magnitude > self.greatest() => f64::NAN,
+            _ if magnitude == self.greatest() && self != Self::E4M3 => f64::INFINITY,
             0 => magnitude as f64 * self.spacing(1),
             field => (one + magnitude % one) as f64 * self.spacing(field),
         };
@@ -90,7 +119,11 @@ impl Float {
     /// Rounds to nearest, ties to even. Every NaN becomes the positive quiet one with no payload.
     pub fn encode(self, value: f64) -> u64 {
         if value.is_nan() {
-            return self.infinity() | 1 << (self.fraction - 1);
+            return if self == Self::E4M3 {
+                0x7f
+            } else {
+                self.greatest() | 1 << (self.fraction - 1)
+            };
         }
         if self == Self::DOUBLE {
             return value.to_bits();
@@ -99,7 +132,7 @@ impl Float {
         let steps = (value.abs() / self.spacing(field)).round_ties_even() as u64;
         // The leading one of a normal number, or a carry out of the fraction, adds to the field.
         let magnitude = ((field as u64 - 1) << self.fraction).saturating_add(steps);
-        magnitude.min(self.infinity()) | if value.is_sign_negative() { self.sign_bit() } else { 0 }
+        magnitude.min(self.greatest()) | if value.is_sign_negative() { self.sign_bit() } else { 0 }
     }
 
     /// The gap between neighbouring values that have this exponent field.
@@ -111,8 +144,9 @@ impl Float {
         (1 << (self.exponent - 1)) - 1
     }
 
-    fn infinity(self) -> u64 {
-        ((1 << self.exponent) - 1) << self.fraction
+    /// The bits of the greatest value that is not NaN.
+    fn greatest(self) -> u64 {
+        if self == Self::E4M3 { 0x7e } else { ((1 << self.exponent) - 1) << self.fraction }
     }
 
     fn sign_bit(self) -> u64 {

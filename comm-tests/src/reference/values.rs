@@ -3,7 +3,7 @@
 use comm_api::DType;
 
 use crate::reference::array::Array;
-use crate::reference::number::{Float, Number, power_of_two};
+use crate::reference::number::{Float, Number, component_size, element_size, power_of_two};
 
 /// A kind of input. Integers span their whole range in every kind but `Special`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,7 +23,8 @@ pub enum Values {
 impl Values {
     /// One rank's input, for a communicator of `ranks`. Give each rank its own `seed`.
     pub fn generate(self, dtype: DType, shape: &[usize], ranks: usize, seed: u64) -> Array {
-        let elements = (0..shape.iter().product::<usize>() as u64).map(|index| {
+        let count = shape.iter().product::<usize>() * element_size(dtype) / component_size(dtype);
+        let components = (0..count as u64).map(|index| {
             let random = mix(mix(seed) ^ index);
             match (Number::of(dtype), self) {
                 // Mostly false, then mostly true, so that and and or both have both results.
@@ -33,13 +34,13 @@ impl Values {
                 (Number::Float(format), _) => self.float(format, ranks, random),
                 (_, Self::Factors) => random | 1,
                 (_, Self::Special) => {
-                    let top = 1 << (8 * dtype.size() - 1);
+                    let top = 1 << (8 * component_size(dtype) - 1);
                     [0, 1, u64::MAX, top, top - 1][(random % 5) as usize]
                 }
                 _ => random,
             }
         });
-        Array::from_bits(dtype, shape, elements)
+        Array::from_bits(dtype, shape, components)
     }
 
     fn float(self, format: Float, ranks: usize, random: u64) -> u64 {

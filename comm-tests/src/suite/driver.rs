@@ -67,7 +67,7 @@ pub fn call(
         Operation::BroadcastVec { root } => with_element!(out.dtype(), T => {
             let mut elements = out.to_vec::<T>()?;
             comm.broadcast_vec(&mut elements, root)?;
-            *out = Array::of(&elements).to_tensor(input.device())?;
+            *out = Array::of_dtype(input.dtype(), &elements).to_tensor(input.device())?;
         }),
         Operation::AllGatherBase => comm.all_gather_base(out, input)?,
         Operation::AllGatherInPlace => comm.all_gather_in_place(out)?,

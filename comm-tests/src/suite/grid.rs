@@ -144,6 +144,8 @@ fn kinds(dtype: DType, op: ReduceOp, reproducible: bool) -> Vec<Values> {
     use Values::*;
     let mut kinds = match op {
         _ if dtype == DType::Bool => return vec![Bits],
+        // Whether a part of such a product is infinite or NaN depends on the order.
+        ReduceOp::Prod if dtype.is_complex() && !reproducible => vec![Factors],
         ReduceOp::Prod => vec![Factors, Special],
         ReduceOp::Sum | ReduceOp::Avg if dtype.is_float() => {
             vec![Whole, Factors, Cancelling, Special]
@@ -156,6 +158,11 @@ fn kinds(dtype: DType, op: ReduceOp, reproducible: bool) -> Vec<Values> {
     kinds
 }
 
+/// Shapes are handled alike for every dtype, so to save time these get every operation and reduce op on one
+/// shape, and the other kinds of input only in an all-reduce.
+const IN_BRIEF: [DType; 5] =
+    [DType::U16, DType::F8E4M3, DType::F8E5M2, DType::ComplexF32, DType::ComplexF64];
+
 pub(super) fn add(cases: &mut Cases) {
     // 67 is past one block of the widest vector loop, and leaves it a tail.
     const SHAPES: [&[usize]; 4] = [&[67], &[], &[1, 0, 2], &[3, 2, 5]];
@@ -165,19 +172,28 @@ pub(super) fn add(cases: &mut Cases) {
     let mut salt = || salts.next().unwrap_or_default();
 
     add_calls(cases, "grid", DType::U8, Values::Bits, [(Operation::Barrier, vec![vec![]])]);
-    for &dtype in DType::ALL {
-        for shape in SHAPES {
+    for &dtype in DType::ALL.iter().chain(&[DType::Struct]) {
+        let in_brief = IN_BRIEF.contains(&dtype);
+        let shapes = if in_brief { &SHAPES[..1] } else { &SHAPES };
+        for shape in shapes {
             let mut calls = moves(shape, ranks, salt());
             calls.push((Operation::JittorBroadcast { root: salt() % ranks }, vec![shape.to_vec()]));
             add_calls(cases, "grid", dtype, Values::Bits, calls);
         }
         for &op in ReduceOp::ALL.iter().filter(|&&op| is_defined(dtype, op)) {
             let kinds = kinds(dtype, op, cases.reproducible);
-            for shape in SHAPES {
+            for shape in shapes {
                 add_calls(cases, "grid", dtype, kinds[0], reductions(op, shape, ranks, salt()));
             }
             for &values in &kinds[1..] {
-                add_calls(cases, "grid", dtype, values, reductions(op, &[PERIOD], ranks, salt()));
+                let calls = reductions(op, &[PERIOD], ranks, salt()).into_iter();
+                add_calls(
+                    cases,
+                    "grid",
+                    dtype,
+                    values,
+                    calls.take(if in_brief { 1 } else { usize::MAX }),
+                );
             }
             let root = salt() % ranks;
             let jittor = [Operation::JittorAllReduce(op), Operation::JittorReduce { op, root }];

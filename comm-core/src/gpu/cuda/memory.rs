@@ -6,7 +6,7 @@ use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DriverError, result, sys}
 
 use super::context::Doing;
 use super::{BoxedBuffer, DeviceBuffer, DeviceStream, Gpu};
-use crate::base::{Element, Error, Result};
+use crate::base::{Error, Plain, Result};
 use crate::gpu::{Rows, Span};
 
 impl DeviceStream {
@@ -113,12 +113,12 @@ impl DeviceMemory {
     }
 
     /// The elements, which the caller knows to be `T`s.
-    pub(crate) fn view<T: Element>(&self) -> Option<CudaView<'_, T>> {
+    pub(crate) fn view<T: Plain>(&self) -> Option<CudaView<'_, T>> {
         // SAFETY: allocations are aligned for any element, and the host never reads the view.
         unsafe { self.slice.transmute(self.len / size_of::<T>()) }
     }
 
-    pub(crate) fn view_mut<T: Element>(&mut self) -> Option<CudaViewMut<'_, T>> {
+    pub(crate) fn view_mut<T: Plain>(&mut self) -> Option<CudaViewMut<'_, T>> {
         // SAFETY: as in `view`.
         unsafe { self.slice.transmute_mut(self.len / size_of::<T>()) }
     }
