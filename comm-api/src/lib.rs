@@ -25,9 +25,9 @@ mod typed;
 
 pub use asynchronous::AsyncCommunicator;
 pub use comm_core::{
-    AnyCommunicator, BackendKind, Buffer, BufferMut, Communicator, DType, Device, Element, Error,
-    ErrorKind, Metric, Metrics, Plain, ReduceOp, Result, Stream, Tensor, Transfer, View, ViewMut,
-    Work,
+    AnyCommunicator, BackendKind, Buffer, BufferMut, Collective, Communicator, DType, Device,
+    Element, Error, ErrorKind, Metric, Metrics, Plain, ReduceOp, Result, Stream, Tensor, Transfer,
+    View, ViewMut, Work,
 };
 pub use config::Config;
 pub use float8::{F8E4M3, F8E5M2};

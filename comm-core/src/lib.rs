@@ -41,3 +41,4 @@ pub use buffer::{Buffer, BufferMut, Tensor, View, ViewMut};
 pub use communicator::{AnyCommunicator, Communicator, Work};
 pub use gpu::Stream;
 pub use record::{Metric, Metrics};
+pub use session::Collective;

@@ -164,20 +164,23 @@ impl Backend for NcclBackend {
 
     fn collective_on_device(
         &mut self,
-        call: &Call<'_>,
-        buffers: DeviceSpans<'_>,
+        calls: &[(Call<'_>, DeviceSpans<'_>)],
         stream: &DeviceStream,
         wait: &Wait<'_>,
     ) -> Result<Verdict> {
         self.comm.check_usable()?;
-        let agreement = Call { pattern: Pattern::Barrier, ..*call };
+        let Some((first, _)) = calls.first() else { return Ok(Verdict::Done) };
+        let agreement = Call { pattern: Pattern::Barrier, ..*first };
         if self.check
             && self.position.size > 1
             && self.collective(&agreement, Buffers::default(), wait)? == Verdict::Differ
         {
             return Ok(Verdict::Differ);
         }
-        let ops = patterns::ops(call.pattern, buffers, self.position)?;
+        let mut ops = Vec::new();
+        for (call, buffers) in calls {
+            ops.extend(patterns::ops(call.pattern, *buffers, self.position)?);
+        }
         if !self.ordered || self.position.size == 1 {
             return self.comm.queue(&ops, stream, wait).map(|()| Verdict::Done);
         }

@@ -69,7 +69,7 @@ pub enum Pattern<'a> {
     AllToAll {
         /// The parts of this rank's input.
         send: Parts<'a>,
-        /// The parts of this rank's output.
+        /// The parts of this rank's output, which may go on past them.
         recv: Parts<'a>,
         /// The length of the longest part on any rank.
         longest: usize,

@@ -3,6 +3,7 @@
 mod call;
 pub(crate) mod envelope;
 mod fingerprint;
+mod gathered;
 mod message;
 mod operands;
 mod scratch;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 pub use call::{Buffers, Call, Parts, Pattern, boundaries};
 pub use fingerprint::Fingerprint;
+pub(crate) use gathered::Gathered;
 pub(crate) use message::{Direction, Held};
 pub use message::{Incoming, Outgoing, Transfer};
 pub(crate) use operands::Operands;
@@ -93,12 +95,11 @@ pub trait Backend: Send {
         false
     }
 
-    /// As [`collective`](Self::collective), for a call that it [`supports`](Self::supports). It returns
-    /// once the work is queued on `stream`.
+    /// As [`collective`](Self::collective), for calls that it [`supports`](Self::supports). They have
+    /// one fingerprint, and take one agreement round. It returns once all are queued on `stream`.
     fn collective_on_device(
         &mut self,
-        _call: &Call<'_>,
-        _buffers: DeviceSpans<'_>,
+        _calls: &[(Call<'_>, DeviceSpans<'_>)],
         _stream: &DeviceStream,
         _wait: &Wait<'_>,
     ) -> Result<Verdict> {

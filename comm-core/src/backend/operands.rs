@@ -27,6 +27,12 @@ impl<'a> Operands<'a> {
         self.input.unwrap_or(self.output.readable())
     }
 
+    /// The length of the longer one.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.output.readable().len().max(self.source().len())
+    }
+
     /// Those that are on a GPU, the output first.
     pub fn on_device(&self) -> impl Iterator<Item = &DeviceBuffer<'_>> {
         [Some(self.output.readable()), self.input]

@@ -179,6 +179,12 @@ impl Tensor {
         Layout::new(self.dtype, self.shape.iter().product(), Some(&self.shape))
     }
 
+    /// Stands in for the result of a started call until there is one.
+    pub(crate) fn empty() -> Self {
+        let memory = Memory::Host(Storage::new::<u8>(Vec::new()));
+        Self { dtype: DType::U8.into(), shape: vec![0], memory }
+    }
+
     pub(crate) fn on_device(dtype: ElementType, shape: &[usize], memory: DeviceMemory) -> Self {
         Self { dtype, shape: shape.to_vec(), memory: Memory::Device(Arc::new(memory)) }
     }

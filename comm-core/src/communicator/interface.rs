@@ -9,6 +9,7 @@ use crate::base::{BackendKind, Device, Error, Plain, ReduceOp, Result};
 use crate::buffer::{Buffer, BufferMut, Tensor};
 use crate::gpu::Stream;
 use crate::record::{Label, Metrics, Operation, Totals};
+use crate::session::{Collective, Prefix};
 
 /// Seals [`Communicator`]: `comm-api` does not export it.
 pub trait Sealed {
@@ -253,6 +254,40 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().call(intent, |s| s.reduce(data.lend_mut()?, op, root))
     }
 
+    /// Replaces `data` on each rank with the reduction of its own and that of the ranks before it. It
+    /// is a left fold in rank order, with the same bits on every backend. `Avg` is the running mean.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut data = [comm.rank() as u32 + 3];
+    /// comm.scan(&mut data, ReduceOp::Sum)?;
+    /// assert_eq!(data, [[3], [7]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias("inclusive_scan", "prefix_sum"))]
+    fn scan(&self, data: &mut (impl BufferMut + ?Sized), op: ReduceOp) -> Result<()> {
+        let intent = Operation::Scan.intent().op(op);
+        self.handle().call(intent, |s| s.scan(data.lend_mut()?, op, Prefix::Inclusive))
+    }
+
+    /// As [`scan`](Self::scan), but a rank's result leaves out its own `data`. Rank 0 gets the identity
+    /// of `op`: 0 for `Sum` and `Avg`, 1 for `Prod`, the dtype's least value for `Max`, and so on.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut first_row = [5u64, 8][comm.rank()]; // this rank's number of rows
+    /// comm.exclusive_scan(&mut first_row, ReduceOp::Sum)?;
+    /// assert_eq!(first_row, [0, 5][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "exscan")]
+    fn exclusive_scan(&self, data: &mut (impl BufferMut + ?Sized), op: ReduceOp) -> Result<()> {
+        let intent = Operation::ExclusiveScan.intent().op(op);
+        self.handle().call(intent, |s| s.scan(data.lend_mut()?, op, Prefix::Exclusive))
+    }
+
     /// Replaces `data` on every rank with `root`'s.
     ///
     /// ```
@@ -384,6 +419,29 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     ) -> Result<()> {
         self.handle()
             .call(Operation::AllToAll.intent(), |s| s.all_to_all(out.lend_mut()?, input.lend()?))
+    }
+
+    /// Runs several collectives as one call. The ranks compare their whole lists before any buffer is
+    /// written. On NCCL those on GPU buffers are one launch, and small ones on the host share a round.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// use comm_api::Collective;
+    /// let (mut loss, mut steps) = (comm.rank() as f32, [0u64; 2]);
+    /// comm.coalesce([
+    ///     Collective::all_reduce(&mut loss, ReduceOp::Avg),
+    ///     Collective::all_gather_base(&mut steps, &(comm.rank() as u64 + 7)),
+    /// ])?;
+    /// assert_eq!((loss, steps), (0.5, [7, 8]));
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias("all_reduce_coalesced", "all_gather_coalesced", "coalescing_manager"))]
+    fn coalesce<'a>(&self, collectives: impl IntoIterator<Item = Collective<'a>>) -> Result<()> {
+        // The user's iterator runs before the turn is taken, in case it uses this communicator.
+        let list =
+            self.handle().ending_on_panic(&"coalesce", |_| collectives.into_iter().collect());
+        self.handle().call(Operation::Coalesce.intent(), |s| s.coalesce(list))
     }
 
     /// Sends `input`, with its dtype and shape, to `dst`. A pair's messages arrive in order; there
@@ -576,6 +634,78 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
             .call(Operation::AllToAllSplit.intent(), |s| s.all_to_all_split(input.lend()?, sizes))
     }
 
+    /// As [`all_to_all_split`](Self::all_to_all_split), but the rows go to the start of `out`, and the
+    /// rest of it is untouched. Returns how many came from each rank. If they do not fit, this rank gets
+    /// `InvalidArgument` and the others `Mismatch`.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut out = [0u8; 5];
+    /// let sizes = comm.all_to_all_split_into(&mut out, &[1u8, 2, 3], &[2, 1])?;
+    /// assert_eq!(out, [[1, 2, 1, 2, 0], [3, 3, 0, 0, 0]][comm.rank()]);
+    /// assert_eq!(sizes, [[2, 2], [1, 1]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "alltoallv")]
+    fn all_to_all_split_into(
+        &self,
+        out: &mut (impl BufferMut + ?Sized),
+        input: &(impl Buffer + ?Sized),
+        sizes: &[usize],
+    ) -> Result<Vec<usize>> {
+        let intent = Operation::AllToAllSplit.intent();
+        self.handle()
+            .call(intent, |s| s.all_to_all_split_into(out.lend_mut()?, input.lend()?, sizes))
+    }
+
+    /// As [`all_gather_cat`](Self::all_gather_cat), but only `root` gets the result. The others get `None`.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// match comm.gather_cat([&[1u8, 2][..], &[3]][comm.rank()], 0, 1)? {
+    ///     Some((all, sizes)) => assert_eq!((all.to_vec::<u8>()?, sizes), (vec![1, 2, 3], vec![2, 1])),
+    ///     None => assert_eq!(comm.rank(), 0),
+    /// }
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "gatherv")]
+    fn gather_cat(
+        &self,
+        input: &(impl Buffer + ?Sized),
+        dim: usize,
+        root: usize,
+    ) -> Result<Option<(Tensor, Vec<usize>)>> {
+        let intent = Operation::GatherCat.intent().root(root);
+        self.handle().call(intent, |s| s.gather_cat(input.lend()?, dim, root))
+    }
+
+    /// Cuts `root`'s `input` into `sizes` along `dim`, and returns this rank's piece. The other ranks
+    /// need not know its dtype or shape: their `input`, `dim` and `sizes` are ignored.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let piece = match comm.rank() {
+    ///     0 => comm.scatter_split(&[1u8, 2, 3], 0, &[2, 1], 0)?,
+    ///     _ => comm.scatter_split(&[0u8; 0], 0, &[], 0)?,
+    /// };
+    /// assert_eq!(piece.as_slice::<u8>()?, [&[1, 2][..], &[3]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "scatterv")]
+    fn scatter_split(
+        &self,
+        input: &(impl Buffer + ?Sized),
+        dim: usize,
+        sizes: &[usize],
+        root: usize,
+    ) -> Result<Tensor> {
+        let intent = Operation::ScatterSplit.intent().root(root);
+        self.handle().call(intent, |s| s.scatter_split(input.lend(), dim, sizes, root))
+    }
+
     /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by
     /// rank. Every rank must call it; one that gives `None` gets none. It inherits the settings and
     /// this clone's deadline.
@@ -717,6 +847,348 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
             (out, input),
             move |s, (out, input)| s.reduce_scatter(out.lend_mut()?, I::lend(input)?, op),
         )
+    }
+
+    /// Starts an [`all_reduce_into`](Self::all_reduce_into).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (total, _input) = comm.start_all_reduce_into(0u64, 21u64, ReduceOp::Sum).wait()?;
+    /// assert_eq!(total, 42);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_all_reduce_into<O, I>(&self, out: O, input: I, op: ReduceOp) -> Work<(O, I)>
+    where
+        O: BufferMut + Send + 'static,
+        I: Buffer + Send + 'static,
+    {
+        self.handle().start(
+            Operation::AllReduce.intent().op(op),
+            (out, input),
+            move |s, (out, input)| s.all_reduce_into(out.lend_mut()?, I::lend(input)?, op),
+        )
+    }
+
+    /// Starts a [`reduce`](Self::reduce).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// assert_eq!(comm.start_reduce(3u8, ReduceOp::Sum, 1).wait()?, [3, 6][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_reduce<B: BufferMut + Send + 'static>(
+        &self,
+        data: B,
+        op: ReduceOp,
+        root: usize,
+    ) -> Work<B> {
+        let intent = Operation::Reduce.intent().op(op).root(root);
+        self.handle().start(intent, data, move |s, data| s.reduce(data.lend_mut()?, op, root))
+    }
+
+    /// Starts a [`scan`](Self::scan).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// assert_eq!(comm.start_scan(3u8, ReduceOp::Prod).wait()?, [3, 9][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_scan<B: BufferMut + Send + 'static>(&self, data: B, op: ReduceOp) -> Work<B> {
+        let intent = Operation::Scan.intent().op(op);
+        self.handle()
+            .start(intent, data, move |s, data| s.scan(data.lend_mut()?, op, Prefix::Inclusive))
+    }
+
+    /// Starts an [`exclusive_scan`](Self::exclusive_scan).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// assert_eq!(comm.start_exclusive_scan(3u8, ReduceOp::Prod).wait()?, [1, 3][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_exclusive_scan<B: BufferMut + Send + 'static>(
+        &self,
+        data: B,
+        op: ReduceOp,
+    ) -> Work<B> {
+        let intent = Operation::ExclusiveScan.intent().op(op);
+        self.handle()
+            .start(intent, data, move |s, data| s.scan(data.lend_mut()?, op, Prefix::Exclusive))
+    }
+
+    /// Starts a [`broadcast_vec`](Self::broadcast_vec).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// assert_eq!(comm.start_broadcast_vec(vec![7u8; 2 * comm.rank()], 1).wait()?, [7, 7]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_broadcast_vec<T: Plain + Send>(&self, data: Vec<T>, root: usize) -> Work<Vec<T>> {
+        let intent = Operation::BroadcastVec.intent().root(root);
+        self.handle().start(intent, data, move |s, data| s.broadcast_vec(data, root))
+    }
+
+    /// Starts an [`all_gather_in_place`](Self::all_gather_in_place).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// assert_eq!(comm.start_all_gather_in_place([comm.rank() as u8; 2]).wait()?, [0, 1]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_all_gather_in_place<B: BufferMut + Send + 'static>(&self, data: B) -> Work<B> {
+        let intent = Operation::AllGather.intent();
+        self.handle().start(intent, data, |s, data| s.all_gather_in_place(data.lend_mut()?))
+    }
+
+    /// Starts a [`gather`](Self::gather).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (out, _input) = comm.start_gather([0u8; 2], comm.rank() as u8 + 5, 0).wait()?;
+    /// assert_eq!(out, [[5, 6], [0, 0]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_gather<O, I>(&self, out: O, input: I, root: usize) -> Work<(O, I)>
+    where
+        O: BufferMut + Send + 'static,
+        I: Buffer + Send + 'static,
+    {
+        self.handle().start(
+            Operation::Gather.intent().root(root),
+            (out, input),
+            move |s, (out, input)| s.gather(out.lend_mut(), I::lend(input)?, root),
+        )
+    }
+
+    /// Starts a [`scatter`](Self::scatter).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (out, _input) = comm.start_scatter(0u8, [5u8, 6], 0).wait()?;
+    /// assert_eq!(out, [5, 6][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_scatter<O, I>(&self, out: O, input: I, root: usize) -> Work<(O, I)>
+    where
+        O: BufferMut + Send + 'static,
+        I: Buffer + Send + 'static,
+    {
+        self.handle().start(
+            Operation::Scatter.intent().root(root),
+            (out, input),
+            move |s, (out, input)| s.scatter(out.lend_mut()?, I::lend(input), root),
+        )
+    }
+
+    /// Starts an [`all_to_all`](Self::all_to_all).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (out, _input) = comm.start_all_to_all([0u8; 2], [[1u8, 2], [3, 4]][comm.rank()]).wait()?;
+    /// assert_eq!(out, [[1, 3], [2, 4]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_all_to_all<O, I>(&self, out: O, input: I) -> Work<(O, I)>
+    where
+        O: BufferMut + Send + 'static,
+        I: Buffer + Send + 'static,
+    {
+        self.handle().start(Operation::AllToAll.intent(), (out, input), |s, (out, input)| {
+            s.all_to_all(out.lend_mut()?, I::lend(input)?)
+        })
+    }
+
+    /// Starts a [`coalesce`](Self::coalesce). of the `list` that is made of `buffers`. `list` runs in the
+    /// call's turn, so it must not wait for this communicator.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// use comm_api::Collective;
+    /// let work = comm.start_coalesce(vec![vec![1f32, 2.0], vec![3.0]], |gradients| {
+    ///     gradients.iter_mut().map(|each| Collective::all_reduce(each, ReduceOp::Sum)).collect()
+    /// });
+    /// assert_eq!(work.wait()?, [&[2.0, 4.0][..], &[6.0]]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_coalesce<B: Send + 'static>(
+        &self,
+        buffers: B,
+        list: impl FnOnce(&mut B) -> Vec<Collective<'_>> + Send + 'static,
+    ) -> Work<B> {
+        let intent = Operation::Coalesce.intent();
+        self.handle().start(intent, buffers, |s, buffers| s.coalesce(list(buffers)))
+    }
+
+    /// Starts an [`all_gather_cat`](Self::all_gather_cat). Like each started call that has both a result
+    /// and buffers, it gives the result and then the buffers. The result of one that fails is empty.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let ((all, sizes), _input) = comm.start_all_gather_cat(vec![7u8; comm.rank() + 1], 0).wait()?;
+    /// assert_eq!((all.shape(), sizes), (&[3][..], vec![1, 2]));
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_all_gather_cat<I: Buffer + Send + 'static>(
+        &self,
+        input: I,
+        dim: usize,
+    ) -> Work<((Tensor, Vec<usize>), I)> {
+        let state = ((Tensor::empty(), Vec::new()), input);
+        self.handle().start(Operation::AllGatherCat.intent(), state, move |s, (slot, input)| {
+            s.all_gather_cat(I::lend(input)?, dim).map(|result| *slot = result)
+        })
+    }
+
+    /// Starts a [`gather_cat`](Self::gather_cat).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (all, _input) = comm.start_gather_cat(vec![7u8; comm.rank() + 1], 0, 0).wait()?;
+    /// assert_eq!(all.map(|(_, sizes)| sizes), [Some(vec![1, 2]), None][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[allow(clippy::type_complexity)]
+    fn start_gather_cat<I: Buffer + Send + 'static>(
+        &self,
+        input: I,
+        dim: usize,
+        root: usize,
+    ) -> Work<(Option<(Tensor, Vec<usize>)>, I)> {
+        let intent = Operation::GatherCat.intent().root(root);
+        self.handle().start(intent, (None, input), move |s, (slot, input)| {
+            s.gather_cat(I::lend(input)?, dim, root).map(|result| *slot = result)
+        })
+    }
+
+    /// Starts a [`scatter_split`](Self::scatter_split).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (piece, _input) = comm.start_scatter_split([1u8, 2, 3], 0, &[2, 1], 0).wait()?;
+    /// assert_eq!(piece.as_slice::<u8>()?, [&[1, 2][..], &[3]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_scatter_split<I: Buffer + Send + 'static>(
+        &self,
+        input: I,
+        dim: usize,
+        sizes: &[usize],
+        root: usize,
+    ) -> Work<(Tensor, I)> {
+        let (intent, sizes) = (Operation::ScatterSplit.intent().root(root), sizes.to_vec());
+        self.handle().start(intent, (Tensor::empty(), input), move |s, (slot, input)| {
+            s.scatter_split(I::lend(input), dim, &sizes, root).map(|result| *slot = result)
+        })
+    }
+
+    /// Starts a [`reduce_scatter_split`](Self::reduce_scatter_split).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let work = comm.start_reduce_scatter_split([1u8, 2, 3], 0, &[2, 1], ReduceOp::Sum);
+    /// assert_eq!(work.wait()?.0.as_slice::<u8>()?, [&[2, 4][..], &[6]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_reduce_scatter_split<I: Buffer + Send + 'static>(
+        &self,
+        input: I,
+        dim: usize,
+        sizes: &[usize],
+        op: ReduceOp,
+    ) -> Work<(Tensor, I)> {
+        let (intent, sizes) = (Operation::ReduceScatterSplit.intent().op(op), sizes.to_vec());
+        self.handle().start(intent, (Tensor::empty(), input), move |s, (slot, input)| {
+            s.reduce_scatter_split(I::lend(input)?, dim, &sizes, op).map(|result| *slot = result)
+        })
+    }
+
+    /// Starts an [`all_to_all_split`](Self::all_to_all_split).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let ((rows, _sizes), _input) = comm.start_all_to_all_split([1u8, 2, 3], &[2, 1]).wait()?;
+    /// assert_eq!(rows.as_slice::<u8>()?, [&[1, 2, 1, 2][..], &[3, 3]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_all_to_all_split<I: Buffer + Send + 'static>(
+        &self,
+        input: I,
+        sizes: &[usize],
+    ) -> Work<((Tensor, Vec<usize>), I)> {
+        let (state, sizes) = (((Tensor::empty(), Vec::new()), input), sizes.to_vec());
+        self.handle().start(Operation::AllToAllSplit.intent(), state, move |s, (slot, input)| {
+            s.all_to_all_split(I::lend(input)?, &sizes).map(|result| *slot = result)
+        })
+    }
+
+    /// Starts an [`all_to_all_split_into`](Self::all_to_all_split_into).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let work = comm.start_all_to_all_split_into([0u8; 4], [1u8, 2, 3], &[2, 1]);
+    /// let (sizes, out, _input) = work.wait()?;
+    /// assert_eq!(out[..sizes[0] + sizes[1]], *[&[1, 2, 1, 2][..], &[3, 3]][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_all_to_all_split_into<O, I>(
+        &self,
+        out: O,
+        input: I,
+        sizes: &[usize],
+    ) -> Work<(Vec<usize>, O, I)>
+    where
+        O: BufferMut + Send + 'static,
+        I: Buffer + Send + 'static,
+    {
+        let (intent, sizes) = (Operation::AllToAllSplit.intent(), sizes.to_vec());
+        self.handle().start(intent, (Vec::new(), out, input), move |s, (slot, out, input)| {
+            s.all_to_all_split_into(out.lend_mut()?, I::lend(input)?, &sizes).map(|got| *slot = got)
+        })
+    }
+
+    /// Starts a [`split`](Self::split).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let alone = comm.start_split(Some(comm.rank()), 0).wait()?.unwrap();
+    /// assert_eq!(alone.world_ranks(), [comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_split(&self, color: Option<usize>, key: usize) -> Work<Option<Self>> {
+        self.handle().start(Operation::Split.intent(), None, move |s, slot| {
+            s.split(color, key).map(|shared| *slot = shared.map(Handle::new).map(Self::from_handle))
+        })
+    }
+
+    /// Starts a [`duplicate`](Self::duplicate).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// comm.start_duplicate().wait()?.barrier()?;
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_duplicate(&self) -> Work<Self> {
+        self.handle().start_with(Operation::Duplicate.intent(), None, |s, slot| {
+            s.duplicate().map(|shared| *slot = Some(Self::from_handle(Handle::new(shared))))
+        })
     }
 
     /// Starts a [`send`](Self::send). Later calls on this communicator run after it.

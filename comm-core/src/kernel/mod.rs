@@ -8,6 +8,7 @@
 #![allow(unsafe_code)]
 
 mod fold;
+mod identity;
 mod isa;
 mod lanes;
 mod operators;

@@ -6,12 +6,9 @@
 //!
 //! The header, little-endian: the fingerprint's call (8 bytes) and shape (4), then 1 if they differ (4).
 
-use std::cmp::Ordering;
-
 use super::{Execution, boundaries, circulant};
-use crate::backend::{Buffers, Fingerprint, Parts, Pattern, Verdict};
+use crate::backend::{Buffers, Fingerprint, Gathered, Parts, Pattern, Verdict};
 use crate::base::Result;
-use crate::kernel::Operand;
 
 const HEADER: usize = 16;
 
@@ -39,14 +36,7 @@ pub(super) struct InputOffsets(Vec<usize>);
 impl InputOffsets {
     /// `None` unless the call is small. Ranks whose fingerprints agree get the same answer.
     pub fn of(run: &Execution<'_>, data: &Buffers<'_>) -> Option<Self> {
-        let (size, len) = (run.size, data.source().len());
-        let share = |rank| match run.call.pattern {
-            Pattern::Broadcast { root } => len * usize::from(rank == root),
-            Pattern::Scatter { root } => data.output.len() * size * usize::from(rank == root),
-            Pattern::AllGather(parts) => parts.range(rank).len(),
-            Pattern::ReduceScatter(_, parts) => len - parts.range(rank).len(),
-            _ => len,
-        };
+        let (size, share) = (run.size, |rank| run.gathered().share(rank, data));
         let uneven = matches!(run.call.pattern, Pattern::AllToAll { send: Parts::Uneven(_), .. });
         let total = (0..size).map(share).fold(0, usize::saturating_add);
         (!uneven && total <= SMALL_CALL_BYTES.min(run.call.chunk_limit))
@@ -54,7 +44,12 @@ impl InputOffsets {
     }
 }
 
-impl Execution<'_> {
+impl<'a> Execution<'a> {
+    #[inline]
+    fn gathered(&self) -> Gathered<'a> {
+        Gathered { pattern: self.call.pattern, rank: self.rank, size: self.size }
+    }
+
     pub(super) fn agree(
         &mut self,
         offsets: Option<&InputOffsets>,
@@ -62,20 +57,7 @@ impl Execution<'_> {
     ) -> Result<Verdict> {
         let (rank, size) = (self.rank, self.size);
         let end_of = |count: usize| HEADER + offsets.map_or(0, |offsets| offsets.0[count]);
-        let own = &mut self.wire.agreement_buffers().0[HEADER..end_of(1)];
-        match (self.call.pattern, data.input) {
-            _ if own.is_empty() => {}
-            (Pattern::AllGather(parts), None) => {
-                own.copy_from_slice(&data.output[parts.range(rank)])
-            }
-            // No peer needs this rank's own part.
-            (Pattern::ReduceScatter(_, parts), Some(input)) => {
-                let (before, after) = own.split_at_mut(parts.range(rank).start);
-                before.copy_from_slice(&input[..before.len()]);
-                after.copy_from_slice(&input[parts.range(rank).end..]);
-            }
-            _ => own.copy_from_slice(data.source()),
-        }
+        self.gathered().offer(data, &mut self.wire.agreement_buffers().0[HEADER..end_of(1)]);
 
         let mut merged = Some(self.call.fingerprint);
         for (distance, count) in circulant::steps(size).rev() {
@@ -95,44 +77,9 @@ impl Execution<'_> {
     }
 
     pub(super) fn finish_small(&mut self, offsets: &InputOffsets, data: Buffers<'_>) {
-        let (rank, size, out) = (self.rank, self.size, data.output);
-        let gathered = &self.wire.agreement_buffers().0[HEADER..];
-        let input =
-            |of: usize| &gathered[Parts::Uneven(&offsets.0).range((of + size - rank) % size)];
-        let whole = (0..size).map(|of| Operand::Bytes(input(of)));
-        let assemble = |parts: Parts<'_>, from: Option<Parts<'_>>, out: &mut [u8]| {
-            for of in 0..size {
-                let share = from.map_or(input(of), |from| &input(of)[from.range(rank)]);
-                out[parts.range(of)].copy_from_slice(share);
-            }
-        };
-        match self.call.pattern {
-            Pattern::AllReduce(reduction) => self.reducer.fold(reduction, out, None, whole),
-            Pattern::Reduce { reduction, root } if root == rank => {
-                self.reducer.fold(reduction, out, None, whole)
-            }
-            Pattern::ReduceScatter(reduction, parts) => {
-                let start = parts.range(rank).start;
-                let part = |of: usize| match of.cmp(&rank) {
-                    Ordering::Less => &input(of)[start - parts.range(of).len()..],
-                    Ordering::Equal => &data.input.unwrap_or_default()[start..],
-                    Ordering::Greater => &input(of)[start..],
-                };
-                self.reducer.fold(reduction, out, None, (0..size).map(part).map(Operand::Bytes));
-            }
-            Pattern::Broadcast { root } if root != rank => out.copy_from_slice(input(root)),
-            Pattern::Scatter { root } => {
-                out.copy_from_slice(&input(root)[Parts::Even(out.len()).range(rank)]);
-            }
-            Pattern::AllGather(parts) => assemble(parts, None, out),
-            Pattern::Gather { root } if root == rank => {
-                assemble(Parts::Even(out.len() / size), None, out)
-            }
-            Pattern::AllToAll { send, recv, .. } => assemble(recv, Some(send), out),
-            Pattern::Barrier
-            | Pattern::Reduce { .. }
-            | Pattern::Broadcast { .. }
-            | Pattern::Gather { .. } => {}
-        }
+        let (rank, size, call) = (self.rank, self.size, self.gathered());
+        let all = &self.wire.agreement_buffers().0[HEADER..];
+        let input = |of: usize| &all[Parts::Uneven(&offsets.0).range((of + size - rank) % size)];
+        call.finish(input, data, self.reducer);
     }
 }

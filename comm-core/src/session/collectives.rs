@@ -1,9 +1,10 @@
-//! The collectives whose sizes every rank knows.
+//! The collectives whose sizes every rank knows. Each is one round, alone or in a coalesced list.
 
 use super::Session;
 use crate::backend::{Buffers, Operands, Parts, Pattern};
 use crate::base::{Error, ReduceOp, Result};
 use crate::buffer::{Input, Layout, Output, Readable, Writable};
+use crate::kernel::Reduction;
 use crate::record::Signature;
 
 impl Session<'_> {
@@ -11,42 +12,36 @@ impl Session<'_> {
         self.round(Signature::default(), Pattern::Barrier, Buffers::default())
     }
 
-    pub fn all_reduce(&mut self, data: Output<'_>, op: ReduceOp) -> Result<()> {
-        self.in_place(Pattern::AllReduce(self.reduction(&data.layout, op)?), data)
+    pub fn all_reduce(&mut self, mut data: Output<'_>, op: ReduceOp) -> Result<()> {
+        self.run(self.checks().all_reduce(&mut data, op)?)
     }
 
     #[inline]
     pub fn all_reduce_into(
         &mut self,
-        out: Output<'_>,
+        mut out: Output<'_>,
         input: Input<'_>,
         op: ReduceOp,
     ) -> Result<()> {
-        let pattern = Pattern::AllReduce(self.reduction(&input.layout, op)?);
-        self.alike(pattern, out, input)
+        self.run(self.checks().all_reduce_into(&mut out, &input, op)?)
     }
 
     #[inline]
-    pub fn reduce(&mut self, data: Output<'_>, op: ReduceOp, root: usize) -> Result<()> {
-        self.in_place(Pattern::Reduce { reduction: self.reduction(&data.layout, op)?, root }, data)
+    pub fn reduce(&mut self, mut data: Output<'_>, op: ReduceOp, root: usize) -> Result<()> {
+        self.run(self.checks().reduce(&mut data, op, root)?)
     }
 
-    pub fn broadcast(&mut self, data: Output<'_>, root: usize) -> Result<()> {
-        self.in_place(Pattern::Broadcast { root }, data)
+    pub fn broadcast(&mut self, mut data: Output<'_>, root: usize) -> Result<()> {
+        self.run(Round::in_place(Pattern::Broadcast { root }, &mut data))
     }
 
     #[inline]
     pub fn all_gather(&mut self, mut out: Output<'_>, input: Input<'_>) -> Result<()> {
-        self.check_holds(("out", &out.layout), ("input", &input.layout))?;
-        let pattern = Pattern::AllGather(Parts::Even(input.layout.bytes()));
-        let buffers = Operands::apart(out.memory.bytes(), input.memory.bytes());
-        self.round(Signature::of(&input.layout), pattern, buffers)
+        self.run(self.checks().all_gather(&mut out, &input)?)
     }
 
     pub fn all_gather_in_place(&mut self, mut data: Output<'_>) -> Result<()> {
-        let part = self.equal_part("data", &data.layout)?;
-        let pattern = Pattern::AllGather(Parts::Even(part.bytes()));
-        self.round(Signature::of(&part), pattern, Operands::in_place(data.memory.bytes()))
+        self.run(self.checks().all_gather_in_place(&mut data)?)
     }
 
     #[inline]
@@ -56,64 +51,181 @@ impl Session<'_> {
         input: Input<'_>,
         op: ReduceOp,
     ) -> Result<()> {
-        self.check_holds(("input", &input.layout), ("out", &out.layout))?;
-        let parts = Parts::Even(out.layout.bytes());
-        let pattern = Pattern::ReduceScatter(self.reduction(&out.layout, op)?, parts);
-        let buffers = Operands::apart(out.memory.bytes(), input.memory.bytes());
-        self.round(Signature::of(&out.layout), pattern, buffers)
+        self.run(self.checks().reduce_scatter(&mut out, &input, op)?)
     }
 
-    /// `out` is looked at only on the root.
-    pub fn gather(&mut self, out: Result<Output<'_>>, input: Input<'_>, root: usize) -> Result<()> {
-        let mut out = (self.rank == root).then_some(out).transpose()?;
-        if let Some(out) = &out {
-            self.check_holds(("out", &out.layout), ("input", &input.layout))?;
-        }
-        let out = out.as_mut().map_or(Writable::Host(&mut []), |out| out.memory.bytes());
-        let buffers = Operands::apart(out, input.memory.bytes());
-        self.round(Signature::of(&input.layout), Pattern::Gather { root }, buffers)
+    pub fn gather(
+        &mut self,
+        mut out: Result<Output<'_>>,
+        input: Input<'_>,
+        root: usize,
+    ) -> Result<()> {
+        self.run(self.checks().gather(&mut out, &input, root)?)
     }
 
-    /// `input` is looked at only on the root.
     pub fn scatter(
         &mut self,
         mut out: Output<'_>,
         input: Result<Input<'_>>,
         root: usize,
     ) -> Result<()> {
-        let input = (self.rank == root).then_some(input).transpose()?;
-        if let Some(input) = &input {
-            self.check_holds(("input", &input.layout), ("out", &out.layout))?;
-        }
-        let input = input.as_ref().map_or(Readable::Host(&[]), |input| input.memory.bytes());
-        let buffers = Operands::apart(out.memory.bytes(), input);
-        self.round(Signature::of(&out.layout), Pattern::Scatter { root }, buffers)
+        self.run(self.checks().scatter(&mut out, &input, root)?)
     }
 
-    pub fn all_to_all(&mut self, out: Output<'_>, input: Input<'_>) -> Result<()> {
-        let longest = self.equal_part("input", &input.layout)?.bytes();
-        let parts = Parts::Even(longest);
-        self.alike(Pattern::AllToAll { send: parts, recv: parts, longest }, out, input)
+    pub fn all_to_all(&mut self, mut out: Output<'_>, input: Input<'_>) -> Result<()> {
+        self.run(self.checks().all_to_all(&mut out, &input)?)
     }
 
     #[inline(always)]
-    fn in_place(&mut self, pattern: Pattern<'_>, mut data: Output<'_>) -> Result<()> {
-        self.round(Signature::of(&data.layout), pattern, Operands::in_place(data.memory.bytes()))
+    pub(super) fn checks(&self) -> Checks {
+        Checks { rank: self.rank, size: self.size }
     }
 
-    /// Runs a collective whose output must match its input.
-    fn alike(&mut self, pattern: Pattern<'_>, mut out: Output<'_>, input: Input<'_>) -> Result<()> {
+    #[inline(always)]
+    pub(super) fn run(&mut self, round: Round<'_>) -> Result<()> {
+        self.round(round.signature, round.pattern, round.operands)
+    }
+}
+
+/// A collective whose arguments have been checked.
+pub(super) struct Round<'a> {
+    pub signature: Signature<'a>,
+    pub pattern: Pattern<'static>,
+    pub operands: Operands<'a>,
+}
+
+impl<'a> Round<'a> {
+    #[inline(always)]
+    pub fn in_place(pattern: Pattern<'static>, data: &'a mut Output<'_>) -> Self {
+        let operands = Operands::in_place(data.memory.bytes());
+        Self { signature: Signature::of(&data.layout), pattern, operands }
+    }
+
+    /// A collective whose output must match its input.
+    #[inline(always)]
+    fn alike(pattern: Pattern<'static>, out: &'a mut Output, input: &'a Input) -> Result<Self> {
         if !out.layout.matches(&input.layout) {
             let (out, input) = (&out.layout, &input.layout);
             return Err(Error::invalid(format!("`out` has {out}, but `input` has {input}")));
         }
         let shaped = if input.layout.shape.is_some() { &input.layout } else { &out.layout };
-        let buffers = Operands::apart(out.memory.bytes(), input.memory.bytes());
-        self.round(Signature::of(shaped), pattern, buffers)
+        let operands = Operands::apart(out.memory.bytes(), input.memory.bytes());
+        Ok(Self { signature: Signature::of(shaped), pattern, operands })
+    }
+}
+
+/// Turns one rank's arguments into a [`Round`]. A root is known to be in range.
+#[derive(Clone, Copy)]
+pub(super) struct Checks {
+    rank: usize,
+    size: usize,
+}
+
+impl Checks {
+    #[inline(always)]
+    pub fn all_reduce<'a>(self, data: &'a mut Output<'_>, op: ReduceOp) -> Result<Round<'a>> {
+        Ok(Round::in_place(Pattern::AllReduce(self.reduction(&data.layout, op)?), data))
+    }
+
+    #[inline(always)]
+    pub fn all_reduce_into<'a>(
+        self,
+        out: &'a mut Output<'_>,
+        input: &'a Input<'_>,
+        op: ReduceOp,
+    ) -> Result<Round<'a>> {
+        Round::alike(Pattern::AllReduce(self.reduction(&input.layout, op)?), out, input)
+    }
+
+    #[inline(always)]
+    pub fn reduce<'a>(self, data: &'a mut Output, op: ReduceOp, root: usize) -> Result<Round<'a>> {
+        let reduction = self.reduction(&data.layout, op)?;
+        Ok(Round::in_place(Pattern::Reduce { reduction, root }, data))
+    }
+
+    #[inline(always)]
+    pub fn all_gather<'a>(self, out: &'a mut Output, input: &'a Input) -> Result<Round<'a>> {
+        self.check_holds(("out", &out.layout), ("input", &input.layout))?;
+        let pattern = Pattern::AllGather(Parts::Even(input.layout.bytes()));
+        let operands = Operands::apart(out.memory.bytes(), input.memory.bytes());
+        Ok(Round { signature: Signature::of(&input.layout), pattern, operands })
+    }
+
+    #[inline(always)]
+    pub fn all_gather_in_place<'a>(self, data: &'a mut Output<'_>) -> Result<Round<'a>> {
+        let part = self.equal_part("data", &data.layout)?;
+        let (dtype, count) = (Some(part.dtype), Some(part.count));
+        Ok(Round {
+            signature: Signature { dtype, count, ..Signature::default() },
+            pattern: Pattern::AllGather(Parts::Even(part.bytes())),
+            operands: Operands::in_place(data.memory.bytes()),
+        })
+    }
+
+    #[inline(always)]
+    pub fn reduce_scatter<'a>(
+        self,
+        out: &'a mut Output<'_>,
+        input: &'a Input<'_>,
+        op: ReduceOp,
+    ) -> Result<Round<'a>> {
+        self.check_holds(("input", &input.layout), ("out", &out.layout))?;
+        let parts = Parts::Even(out.layout.bytes());
+        let pattern = Pattern::ReduceScatter(self.reduction(&out.layout, op)?, parts);
+        let operands = Operands::apart(out.memory.bytes(), input.memory.bytes());
+        Ok(Round { signature: Signature::of(&out.layout), pattern, operands })
+    }
+
+    /// `out` is looked at only on the root.
+    #[inline(always)]
+    pub fn gather<'a>(
+        self,
+        out: &'a mut Result<Output<'_>>,
+        input: &'a Input<'_>,
+        root: usize,
+    ) -> Result<Round<'a>> {
+        let mut whole = Writable::Host(&mut []);
+        if self.rank == root {
+            let out = out.as_mut().map_err(|error| error.clone())?;
+            self.check_holds(("out", &out.layout), ("input", &input.layout))?;
+            whole = out.memory.bytes();
+        }
+        let (signature, pattern) = (Signature::of(&input.layout), Pattern::Gather { root });
+        Ok(Round { signature, pattern, operands: Operands::apart(whole, input.memory.bytes()) })
+    }
+
+    /// `input` is looked at only on the root.
+    #[inline(always)]
+    pub fn scatter<'a>(
+        self,
+        out: &'a mut Output<'_>,
+        input: &'a Result<Input<'_>>,
+        root: usize,
+    ) -> Result<Round<'a>> {
+        let mut whole = Readable::Host(&[]);
+        if self.rank == root {
+            let input = input.as_ref().map_err(Error::clone)?;
+            self.check_holds(("input", &input.layout), ("out", &out.layout))?;
+            whole = input.memory.bytes();
+        }
+        let (signature, pattern) = (Signature::of(&out.layout), Pattern::Scatter { root });
+        Ok(Round { signature, pattern, operands: Operands::apart(out.memory.bytes(), whole) })
+    }
+
+    #[inline(always)]
+    pub fn all_to_all<'a>(self, out: &'a mut Output, input: &'a Input) -> Result<Round<'a>> {
+        let longest = self.equal_part("input", &input.layout)?.bytes();
+        let parts = Parts::Even(longest);
+        Round::alike(Pattern::AllToAll { send: parts, recv: parts, longest }, out, input)
     }
 
     #[inline]
-    fn check_holds(&self, whole: (&str, &Layout<'_>), part: (&str, &Layout<'_>)) -> Result<()> {
+    pub fn reduction(self, layout: &Layout<'_>, op: ReduceOp) -> Result<Reduction> {
+        Reduction::new(layout.dtype, op, self.size)
+    }
+
+    #[inline]
+    fn check_holds(self, whole: (&str, &Layout<'_>), part: (&str, &Layout<'_>)) -> Result<()> {
         let ((whole_name, whole), (part_name, part), size) = (whole, part, self.size);
         if whole.holds(size, part) {
             return Ok(());
@@ -128,7 +240,7 @@ impl Session<'_> {
 
     /// One rank's part of `whole`.
     #[inline]
-    fn equal_part(&self, name: &str, whole: &Layout<'_>) -> Result<Layout<'static>> {
+    fn equal_part(self, name: &str, whole: &Layout<'_>) -> Result<Layout<'static>> {
         let size = self.size;
         if !whole.count.is_multiple_of(size) {
             let cause = format!("`{name}` has {whole}, which do not divide among {size} ranks");

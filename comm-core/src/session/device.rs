@@ -9,7 +9,7 @@ use crate::backend::{
     Backend, Buffers, Call, Fingerprint, Incoming, Operands, Outgoing, Verdict, is_one_window,
     stage,
 };
-use crate::base::{Device, Result, mix};
+use crate::base::{Device, Error, Result, mix};
 use crate::buffer::{BufferMut, Placement, Readable};
 use crate::gpu::{CallBuffers, DeviceBuffer, DeviceSpans, DeviceStream, Span, Timer};
 use crate::record::Signature;
@@ -32,6 +32,11 @@ impl Route {
 /// The buffer as a span. An empty host buffer, such as the root's on another rank, counts as one.
 fn span(buffer: Readable<'_>) -> Option<Span<'_>> {
     buffer.device().map(|buffer| buffer.span()).or((buffer.len() == 0).then(Span::default))
+}
+
+fn spans<'a>(operands: &'a Operands<'_>) -> Option<DeviceSpans<'a>> {
+    let input = operands.input.map_or(Some(None), |input| span(input).map(Some))?;
+    Some(DeviceSpans { input, output: span(operands.output.readable())? })
 }
 
 impl Session<'_> {
@@ -71,18 +76,33 @@ impl Session<'_> {
         call: &Call<'_>,
         operands: &mut Operands<'_>,
     ) -> Result<Verdict> {
-        let (input, output) = (operands.input, operands.output.readable());
-        let on_gpu = self.on_gpu(operands.on_device())?;
+        match self.can_queue(call, operands)? {
+            true => self.queue_collectives(&[(Route::Queued.mark(call), operands)]),
+            false => self.stage(call, operands),
+        }
+    }
+
+    /// Whether the backend can run a collective that has a buffer on a GPU where it is.
+    pub(super) fn can_queue(&self, call: &Call<'_>, operands: &Operands<'_>) -> Result<bool> {
+        let stream = self.on_gpu(operands.on_device())?.stream()?;
+        Ok(self.is_reachable(&stream)
+            && self.state.backend.supports(call)
+            && spans(operands).is_some())
+    }
+
+    /// Queues collectives that have one fingerprint, after one agreement round.
+    pub(super) fn queue_collectives(
+        &mut self,
+        calls: &[(Call<'_>, &Operands<'_>)],
+    ) -> Result<Verdict> {
+        let on_gpu = self.on_gpu(calls.iter().flat_map(|(_, operands)| operands.on_device()))?;
         let stream = on_gpu.stream()?;
-        let spans = (input.map_or(Some(None), |input| span(input).map(Some)), span(output));
-        let supported = self.is_reachable(&stream) && self.state.backend.supports(call);
-        let (true, (Some(input), Some(output))) = (supported, spans) else {
-            drop(on_gpu);
-            return self.stage(call, operands);
-        };
-        let (call, spans) = (Route::Queued.mark(call), DeviceSpans { input, output });
+        let calls = calls.iter().map(|(call, operands)| Some((*call, spans(operands)?)));
+        let calls: Option<Vec<_>> = calls.collect();
+        let calls =
+            calls.ok_or_else(|| Error::backend("a queued call has a buffer on the host"))?;
         self.queue(&on_gpu, &stream, |backend, wait| {
-            backend.collective_on_device(&call, spans, &stream, wait)
+            backend.collective_on_device(&calls, &stream, wait)
         })
     }
 

@@ -4,23 +4,26 @@
 //! takes part in the round that the peers are in, so that they fail at once too. A body must
 //! therefore finish all its checks and allocations before its last round.
 
+mod coalesced;
 mod collectives;
 mod copies;
 pub(crate) mod description;
 mod device;
 mod negotiated;
 mod point_to_point;
+mod scan;
 mod split;
 mod uneven;
+
+pub use coalesced::Collective;
+pub(crate) use scan::Prefix;
 
 use crate::backend::{
     Backend, Buffers, Call, Fingerprint, Operands, Pattern, Verdict, gather_records,
 };
 use crate::base::limits::MAX_LABEL_BYTES;
-use crate::base::{Error, ErrorKind, ReduceOp, Result};
-use crate::buffer::Layout;
+use crate::base::{Error, ErrorKind, Result, Settings};
 use crate::gpu::Timer;
-use crate::kernel::Reduction;
 use crate::record::{Intent, Signature, Volume};
 use crate::state::{Options, Shared, State};
 use crate::wait::Wait;
@@ -121,6 +124,12 @@ impl<'a> Session<'a> {
         self.shared.fail(self.wait.explain(error))
     }
 
+    #[inline(always)]
+    fn call<'p>(&self, pattern: Pattern<'p>, fingerprint: Fingerprint) -> Call<'p> {
+        let Settings { reproducible, chunk_limit, .. } = self.shared.settings;
+        Call { pattern, fingerprint, reproducible, chunk_limit }
+    }
+
     /// Runs one agreed round.
     #[inline(always)]
     fn round<'b>(
@@ -130,17 +139,10 @@ impl<'a> Session<'a> {
         operands: impl Into<Operands<'b>>,
     ) -> Result<()> {
         let mut operands = operands.into();
-        let settings = &self.shared.settings;
-        let call = Call {
-            pattern,
-            fingerprint: signature.fingerprint(self.intent, self.options.label.as_ref()),
-            reproducible: settings.reproducible,
-            chunk_limit: settings.chunk_limit,
-        };
-        self.volume = Volume {
-            elements: signature.dtype.zip(signature.count),
-            bytes: operands.output.readable().len().max(operands.source().len()),
-        };
+        let call =
+            self.call(pattern, signature.fingerprint(self.intent, self.options.label.as_ref()));
+        self.volume =
+            Volume { elements: signature.dtype.zip(signature.count), bytes: operands.bytes() };
         let verdict = match operands.host() {
             Some(buffers) => {
                 self.backend(|backend, wait| backend.collective(&call, buffers, wait))?
@@ -155,14 +157,17 @@ impl<'a> Session<'a> {
 
     /// Every rank's description of its call, to say how they differ.
     fn descriptions(&mut self, signature: &Signature, refusal: Option<&Error>) -> Result<Vec<u8>> {
-        let label = self.options.label.as_ref();
-        let record = description::describe(self.intent, label, signature, refusal);
-        self.backend(|backend, wait| gather_records(backend, &record, wait))
+        self.descriptions_of(self.intent, signature, refusal)
     }
 
-    #[inline]
-    fn reduction(&self, layout: &Layout<'_>, op: ReduceOp) -> Result<Reduction> {
-        Reduction::new(layout.dtype, op, self.size)
+    fn descriptions_of(
+        &mut self,
+        intent: &Intent,
+        signature: &Signature,
+        refusal: Option<&Error>,
+    ) -> Result<Vec<u8>> {
+        let record = description::describe(intent, self.options.label.as_ref(), signature, refusal);
+        self.backend(|backend, wait| gather_records(backend, &record, wait))
     }
 
     pub fn synchronize(&mut self) -> Result<()> {

@@ -2,8 +2,11 @@
 
 use super::Session;
 use crate::backend::{Buffers, Operands, Parts, Pattern, boundaries, envelope};
-use crate::base::{Error, ReduceOp, Result};
-use crate::buffer::{Buffer, BufferMut, Input, Layout, Placement, Tensor};
+use crate::base::limits::MAX_ENVELOPE_BYTES;
+use crate::base::{DType, Error, ReduceOp, Result};
+use crate::buffer::{
+    Buffer, BufferMut, Input, Layout, Output, Placement, Readable, Tensor, Writable,
+};
 use crate::gpu::Rows;
 use crate::record::Signature;
 
@@ -48,9 +51,32 @@ impl AlongDim {
 
     /// A tensor with room for all of `sizes`, which may have come from peers.
     fn allocate(&self, layout: &Layout<'_>, sizes: &[usize], place: &Placement) -> Result<Tensor> {
+        envelope::allocate(layout.dtype, &self.shape_with(total(sizes)), place)
+    }
+
+    fn shape_with(&self, rows: usize) -> Vec<usize> {
         let mut shape = self.shape.clone();
-        shape[self.dim] = sizes.iter().fold(0, |sum, &size| sum.saturating_add(size));
-        envelope::allocate(layout.dtype, &shape, place)
+        shape[self.dim] = rows;
+        shape
+    }
+
+    /// The length of a part of `rows`, which may have come from a peer.
+    fn part_bytes(&self, rows: usize) -> Result<usize> {
+        let bytes = rows.saturating_mul(self.outer * self.row_bytes);
+        envelope::check_negotiated(DType::U8, bytes).map(|()| bytes)
+    }
+
+    /// Checks that `out` has rows like those of `input`, whose first dimension this is.
+    fn check_rows_of(&self, out: &Layout<'_>, input: &Layout<'_>) -> Result<()> {
+        let shapes = out.shape.as_deref().zip(input.shape.as_deref());
+        if out.dtype == input.dtype
+            && shapes.is_none_or(|(out, input)| out.get(1..) == input.get(1..))
+        {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "`out` has {out}, but `input` has {input}: they may differ only along dim 0"
+        )))
     }
 
     /// The byte offsets of the ranks' parts, once a tensor of their sum is known to exist.
@@ -80,28 +106,114 @@ fn to_size(word: u64) -> usize {
     usize::try_from(word).unwrap_or(usize::MAX)
 }
 
+fn total(sizes: &[usize]) -> usize {
+    sizes.iter().fold(0, |sum, &size| sum.saturating_add(size))
+}
+
+fn most(sizes: &[usize]) -> usize {
+    sizes.iter().copied().max().unwrap_or(0)
+}
+
+/// What a rank has learned in the first round of an all-to-all of uneven parts.
+struct Incoming {
+    sizes: Vec<usize>,
+    /// The most rows that any rank sends to any other.
+    most: usize,
+}
+
 impl Session<'_> {
     pub fn all_gather_cat(&mut self, input: Input<'_>, dim: usize) -> Result<(Tensor, Vec<usize>)> {
-        let (layout, axis) = (&input.layout, AlongDim::new(&input.layout, dim)?);
-        let mut words = vec![axis.rows as u64; self.size];
-        let buffers = Buffers::in_place(bytemuck::cast_slice_mut(&mut words));
-        self.round(axis.signature(layout, 0), Pattern::AllGather(Parts::Even(8)), buffers)?;
-
-        let sizes: Vec<usize> = words.into_iter().map(to_size).collect();
-        let place = self.placement_like(&input)?;
-        let allocate = || axis.allocate(layout, &sizes, &place);
-        let (mut whole, mut packed) = (allocate()?, axis.interleaves().then(allocate).transpose()?);
-        let offsets = axis.offsets(&sizes);
-        let signature = Signature { sizes: Some(&sizes), ..axis.signature(layout, 1) };
-        {
-            let mut out = packed.as_mut().unwrap_or(&mut whole).lend_mut()?;
-            let buffers = Operands::apart(out.memory.bytes(), input.memory.bytes());
-            self.round(signature, Pattern::AllGather(Parts::Uneven(&offsets)), buffers)?;
-        }
-        if let Some(packed) = &packed {
-            self.copy_rows(&mut whole.lend_mut()?, &packed.lend()?, &axis.parts(&sizes))?;
-        }
+        let axis = AlongDim::new(&input.layout, dim)?;
+        let sizes = self.gather_sizes(&axis, &input)?;
+        let signature = Signature { sizes: Some(&sizes), ..axis.signature(&input.layout, 1) };
+        let whole = self.concatenate(&axis, &input, &sizes, |session, out, parts| {
+            let buffers = Operands::apart(out, input.memory.bytes());
+            session.round(signature, Pattern::AllGather(parts), buffers)
+        })?;
         Ok((whole, sizes))
+    }
+
+    pub fn gather_cat(
+        &mut self,
+        input: Input<'_>,
+        dim: usize,
+        root: usize,
+    ) -> Result<Option<(Tensor, Vec<usize>)>> {
+        let axis = AlongDim::new(&input.layout, dim)?;
+        let sizes = self.gather_sizes(&axis, &input)?;
+        let signature = Signature { sizes: Some(&sizes), ..axis.signature(&input.layout, 1) };
+        let (send, longest) =
+            (self.only(root, input.layout.bytes()), axis.part_bytes(most(&sizes))?);
+        let gather = |session: &mut Self, out: Writable<'_>, recv: Parts<'_>| {
+            let pattern = Pattern::AllToAll { send: Parts::Uneven(&send), recv, longest };
+            session.round(signature, pattern, Operands::apart(out, input.memory.bytes()))
+        };
+        if self.rank != root {
+            let nothing = self.only(root, 0);
+            return gather(self, Writable::Host(&mut []), Parts::Uneven(&nothing)).map(|()| None);
+        }
+        let whole = self.concatenate(&axis, &input, &sizes, gather)?;
+        Ok(Some((whole, sizes)))
+    }
+
+    /// `input`, `dim` and `sizes` are looked at only on the root. It tells each rank the shape of its
+    /// piece, and the length of the longest.
+    pub fn scatter_split(
+        &mut self,
+        input: Result<Input<'_>>,
+        dim: usize,
+        sizes: &[usize],
+        root: usize,
+    ) -> Result<Tensor> {
+        const RECORD: usize = 8 + MAX_ENVELOPE_BYTES;
+        let input = (self.rank == root).then_some(input).transpose()?;
+        let (mut records, mut send, mut packed) = (Vec::new(), self.only(root, 0), None);
+        if let Some(input) = &input {
+            let axis = AlongDim::new(&input.layout, dim)?;
+            axis.check_sizes(sizes, self.size)?;
+            let longest = (axis.part_bytes(most(sizes))? as u64).to_le_bytes();
+            records.resize(self.size * RECORD, 0);
+            for (record, &rows) in records.chunks_mut(RECORD).zip(sizes) {
+                let shape = axis.shape_with(rows);
+                let piece = Layout::new(input.layout.dtype, shape.iter().product(), Some(&shape));
+                record[..8].copy_from_slice(&longest);
+                envelope::encode(&piece, input.on_device().is_some(), &mut record[8..]);
+            }
+            (send, packed) = (axis.offsets(sizes), self.pack(&axis, input, sizes)?);
+        }
+        let mut record = [0; RECORD];
+        let buffers = Buffers::apart(&mut record, &records);
+        self.round(Signature::default(), Pattern::Scatter { root }, buffers)?;
+
+        let longest = to_size(u64::from_le(bytemuck::pod_read_unaligned(&record[..8])));
+        let layout = envelope::decode(&record[8..])?;
+        envelope::check_negotiated(DType::U8, longest)?;
+        if layout.bytes() > longest {
+            return Err(Error::invalid("the root sent a malformed size"));
+        }
+        let place = match &input {
+            Some(input) => self.placement_like(input)?,
+            None if envelope::is_on_gpu(&record[8..]) => self.placement_of_gpu_data(),
+            None => Placement::Host,
+        };
+        let mut piece = envelope::allocate(layout.dtype, layout.dims(), &place)?;
+        let packed = packed.as_ref().map(Tensor::lend).transpose()?;
+        let source = packed.as_ref().or(input.as_ref()).map(|input| input.memory.bytes());
+        let recv = self.only(root, layout.bytes());
+        self.round(
+            Signature {
+                dtype: Some(layout.dtype),
+                sizes: Some(&[longest]),
+                step: 1,
+                ..Signature::default()
+            },
+            Pattern::AllToAll { send: Parts::Uneven(&send), recv: Parts::Uneven(&recv), longest },
+            Operands::apart(
+                piece.lend_mut()?.memory.bytes(),
+                source.unwrap_or(Readable::Host(&[])),
+            ),
+        )?;
+        Ok(piece)
     }
 
     pub fn reduce_scatter_split(
@@ -113,15 +225,10 @@ impl Session<'_> {
     ) -> Result<Tensor> {
         let (layout, axis) = (&input.layout, AlongDim::new(&input.layout, dim)?);
         axis.check_sizes(sizes, self.size)?;
-        let reduction = self.reduction(layout, op)?;
+        let reduction = self.checks().reduction(layout, op)?;
         let place = self.placement_like(&input)?;
         let mut part = axis.allocate(layout, &sizes[self.rank..=self.rank], &place)?;
-        let packed = axis.interleaves().then(|| axis.allocate(layout, sizes, &place));
-        let mut packed = packed.transpose()?;
-        if let Some(packed) = &mut packed {
-            let rows: Vec<_> = axis.parts(sizes).into_iter().map(|(from, to)| (to, from)).collect();
-            self.copy_rows(&mut packed.lend_mut()?, &input, &rows)?;
-        }
+        let packed = self.pack(&axis, &input, sizes)?;
         let packed = packed.as_ref().map(Tensor::lend).transpose()?;
         let source = packed.as_ref().unwrap_or(&input).memory.bytes();
         let offsets = axis.offsets(sizes);
@@ -136,30 +243,109 @@ impl Session<'_> {
         input: Input<'_>,
         sizes: &[usize],
     ) -> Result<(Tensor, Vec<usize>)> {
-        let (layout, axis) = (&input.layout, AlongDim::new(&input.layout, 0)?);
+        let axis = AlongDim::new(&input.layout, 0)?;
+        let incoming = self.swap_sizes(&axis, &input, sizes)?;
+        let mut out =
+            axis.allocate(&input.layout, &incoming.sizes, &self.placement_like(&input)?)?;
+        self.swap_rows(&axis, (out.lend_mut()?.memory.bytes(), &incoming), (&input, sizes))?;
+        Ok((out, incoming.sizes))
+    }
+
+    pub fn all_to_all_split_into(
+        &mut self,
+        mut out: Output<'_>,
+        input: Input<'_>,
+        sizes: &[usize],
+    ) -> Result<Vec<usize>> {
+        let axis = AlongDim::new(&input.layout, 0)?;
+        axis.check_rows_of(&out.layout, &input.layout)?;
+        let incoming = self.swap_sizes(&axis, &input, sizes)?;
+        let rows = total(&incoming.sizes);
+        let filled = rows.saturating_mul(axis.row_bytes);
+        if filled > out.layout.bytes() {
+            let (room, sizes) = (out.layout.bytes() / axis.row_bytes, &incoming.sizes);
+            let cause =
+                format!("`out` has room for {room} rows, but the ranks send {rows}: {sizes:?}");
+            return Err(Error::invalid(cause));
+        }
+        self.swap_rows(&axis, (out.memory.bytes(), &incoming), (&input, sizes))?;
+        self.volume.bytes = filled.max(input.layout.bytes());
+        Ok(incoming.sizes)
+    }
+
+    /// The offsets of parts that are all empty but `rank`'s.
+    fn only(&self, rank: usize, len: usize) -> Vec<usize> {
+        boundaries((0..self.size).map(|other| if other == rank { len } else { 0 }))
+    }
+
+    /// Every rank's length along the axis.
+    fn gather_sizes(&mut self, axis: &AlongDim, input: &Input<'_>) -> Result<Vec<usize>> {
+        let mut words = vec![axis.rows as u64; self.size];
+        let buffers = Buffers::in_place(bytemuck::cast_slice_mut(&mut words));
+        self.round(axis.signature(&input.layout, 0), Pattern::AllGather(Parts::Even(8)), buffers)?;
+        Ok(words.into_iter().map(to_size).collect())
+    }
+
+    /// The concatenation of the ranks' parts, which `gather` writes one after another.
+    fn concatenate(
+        &mut self,
+        axis: &AlongDim,
+        input: &Input<'_>,
+        sizes: &[usize],
+        gather: impl FnOnce(&mut Self, Writable<'_>, Parts<'_>) -> Result<()>,
+    ) -> Result<Tensor> {
+        let place = self.placement_like(input)?;
+        let allocate = || axis.allocate(&input.layout, sizes, &place);
+        let (mut whole, mut packed) = (allocate()?, axis.interleaves().then(allocate).transpose()?);
+        let (out, offsets) = (packed.as_mut().unwrap_or(&mut whole), axis.offsets(sizes));
+        gather(self, out.lend_mut()?.memory.bytes(), Parts::Uneven(&offsets))?;
+        if let Some(packed) = &packed {
+            self.copy_rows(&mut whole.lend_mut()?, &packed.lend()?, &axis.parts(sizes))?;
+        }
+        Ok(whole)
+    }
+
+    /// A copy of `input` with the ranks' parts one after another, unless it has them so already.
+    fn pack(&mut self, axis: &AlongDim, input: &Input, sizes: &[usize]) -> Result<Option<Tensor>> {
+        if !axis.interleaves() {
+            return Ok(None);
+        }
+        let mut packed = axis.allocate(&input.layout, sizes, &self.placement_like(input)?)?;
+        let rows: Vec<_> = axis.parts(sizes).into_iter().map(|(from, to)| (to, from)).collect();
+        self.copy_rows(&mut packed.lend_mut()?, input, &rows)?;
+        Ok(Some(packed))
+    }
+
+    fn swap_sizes(&mut self, axis: &AlongDim, input: &Input, sizes: &[usize]) -> Result<Incoming> {
         axis.check_sizes(sizes, self.size)?;
         // Each peer is sent its row count and this rank's longest part, which sets the number of chunks.
-        let most = sizes.iter().copied().max().unwrap_or(0) as u64;
-        let told: Vec<[u64; 2]> = sizes.iter().map(|&rows| [rows as u64, most]).collect();
+        let own_most = most(sizes) as u64;
+        let told: Vec<[u64; 2]> = sizes.iter().map(|&rows| [rows as u64, own_most]).collect();
         let mut heard = vec![[0u64; 2]; self.size];
         let pattern =
             Pattern::AllToAll { send: Parts::Even(16), recv: Parts::Even(16), longest: 16 };
         let buffers =
             Buffers::apart(bytemuck::cast_slice_mut(&mut heard), bytemuck::cast_slice(&told));
-        self.round(axis.signature(layout, 0), pattern, buffers)?;
+        self.round(axis.signature(&input.layout, 0), pattern, buffers)?;
+        Ok(Incoming {
+            sizes: heard.iter().map(|[rows, _]| to_size(*rows)).collect(),
+            most: heard.iter().flatten().copied().map(to_size).max().unwrap_or(0),
+        })
+    }
 
-        let received: Vec<usize> = heard.iter().map(|[rows, _]| to_size(*rows)).collect();
-        let most = heard.iter().flatten().copied().map(to_size).max().unwrap_or(0);
-        let longest = most.saturating_mul(axis.row_bytes);
-        envelope::check_negotiated(crate::base::DType::U8, longest)?;
-        let mut out = axis.allocate(layout, &received, &self.placement_like(&input)?)?;
-        let (send, recv) = (axis.offsets(sizes), axis.offsets(&received));
-        let (send, recv) = (Parts::Uneven(&send), Parts::Uneven(&recv));
+    /// `out` has room for all that is incoming.
+    fn swap_rows(
+        &mut self,
+        axis: &AlongDim,
+        (out, incoming): (Writable<'_>, &Incoming),
+        (input, sizes): (&Input<'_>, &[usize]),
+    ) -> Result<()> {
+        let longest = axis.part_bytes(incoming.most)?;
+        let (send, recv) = (axis.offsets(sizes), axis.offsets(&incoming.sizes));
         self.round(
-            Signature { sizes: Some(&[most]), ..axis.signature(layout, 1) },
-            Pattern::AllToAll { send, recv, longest },
-            Operands::apart(out.lend_mut()?.memory.bytes(), input.memory.bytes()),
-        )?;
-        Ok((out, received))
+            Signature { sizes: Some(&[incoming.most]), ..axis.signature(&input.layout, 1) },
+            Pattern::AllToAll { send: Parts::Uneven(&send), recv: Parts::Uneven(&recv), longest },
+            Operands::apart(out, input.memory.bytes()),
+        )
     }
 }

@@ -1,0 +1,316 @@
+//! Several collectives as one call.
+//!
+//! The first round carries a fingerprint of the whole list, so no buffer is written unless the ranks
+//! agree on every entry. Entries that the backend can run on its GPU are queued together. Small ones in
+//! host memory share all-gathers. The rest run one by one.
+
+use std::fmt;
+
+use super::collectives::Round;
+use super::{Session, description};
+use crate::backend::{Buffers, Fingerprint, Gathered, Parts, Pattern, Verdict, boundaries};
+use crate::base::{Error, ReduceOp, Result, mix};
+use crate::buffer::{Buffer, BufferMut, Input, Output};
+use crate::kernel::Reducer;
+use crate::record::{Intent, Operation, Signature, Volume};
+
+/// The most that all ranks together give to one shared all-gather. Beyond it, sharing out the
+/// arithmetic is worth a round.
+const BATCH_BYTES: usize = 32 << 10;
+
+/// One entry of a [`coalesce`](crate::Communicator::coalesce)d list. Each constructor takes the
+/// arguments of the [`Communicator`](crate::Communicator) method of its name.
+pub struct Collective<'a> {
+    intent: Intent,
+    arguments: Result<Arguments<'a>>,
+}
+
+enum Arguments<'a> {
+    AllReduce(Output<'a>, ReduceOp),
+    AllReduceInto(Output<'a>, Input<'a>, ReduceOp),
+    Reduce(Output<'a>, ReduceOp, usize),
+    Broadcast(Output<'a>, usize),
+    AllGather(Output<'a>, Input<'a>),
+    AllGatherInPlace(Output<'a>),
+    ReduceScatter(Output<'a>, Input<'a>, ReduceOp),
+    Gather(Result<Output<'a>>, Input<'a>, usize),
+    Scatter(Output<'a>, Result<Input<'a>>, usize),
+    AllToAll(Output<'a>, Input<'a>),
+}
+
+impl<'a> Collective<'a> {
+    fn new(intent: Intent, lend: impl FnOnce() -> Result<Arguments<'a>>) -> Self {
+        Self { intent, arguments: lend() }
+    }
+
+    /// Replaces `data` on every rank with the reduction of all ranks' `data`.
+    pub fn all_reduce(data: &'a mut (impl BufferMut + ?Sized), op: ReduceOp) -> Self {
+        let intent = Operation::AllReduce.intent().op(op);
+        Self::new(intent, move || Ok(Arguments::AllReduce(data.lend_mut()?, op)))
+    }
+
+    /// Writes the reduction of all ranks' `input` to `out` on every rank.
+    pub fn all_reduce_into(
+        out: &'a mut (impl BufferMut + ?Sized),
+        input: &'a (impl Buffer + ?Sized),
+        op: ReduceOp,
+    ) -> Self {
+        let intent = Operation::AllReduce.intent().op(op);
+        Self::new(intent, move || Ok(Arguments::AllReduceInto(out.lend_mut()?, input.lend()?, op)))
+    }
+
+    /// Replaces `data` on `root` with the reduction of all ranks' `data`.
+    pub fn reduce(data: &'a mut (impl BufferMut + ?Sized), op: ReduceOp, root: usize) -> Self {
+        let intent = Operation::Reduce.intent().op(op).root(root);
+        Self::new(intent, move || Ok(Arguments::Reduce(data.lend_mut()?, op, root)))
+    }
+
+    /// Replaces `data` on every rank with `root`'s.
+    pub fn broadcast(data: &'a mut (impl BufferMut + ?Sized), root: usize) -> Self {
+        let intent = Operation::Broadcast.intent().root(root);
+        Self::new(intent, move || Ok(Arguments::Broadcast(data.lend_mut()?, root)))
+    }
+
+    /// Fills `out` with every rank's `input`, in rank order.
+    pub fn all_gather_base(
+        out: &'a mut (impl BufferMut + ?Sized),
+        input: &'a (impl Buffer + ?Sized),
+    ) -> Self {
+        let intent = Operation::AllGather.intent();
+        Self::new(intent, move || Ok(Arguments::AllGather(out.lend_mut()?, input.lend()?)))
+    }
+
+    /// As `all_gather_base`, where each rank has filled its own part of `data`.
+    pub fn all_gather_in_place(data: &'a mut (impl BufferMut + ?Sized)) -> Self {
+        let intent = Operation::AllGather.intent();
+        Self::new(intent, move || Ok(Arguments::AllGatherInPlace(data.lend_mut()?)))
+    }
+
+    /// Reduces all ranks' `input`, and writes this rank's part of the result to `out`.
+    pub fn reduce_scatter_base(
+        out: &'a mut (impl BufferMut + ?Sized),
+        input: &'a (impl Buffer + ?Sized),
+        op: ReduceOp,
+    ) -> Self {
+        let intent = Operation::ReduceScatter.intent().op(op);
+        Self::new(intent, move || Ok(Arguments::ReduceScatter(out.lend_mut()?, input.lend()?, op)))
+    }
+
+    /// Fills `out` on `root` with every rank's `input`.
+    pub fn gather(
+        out: &'a mut (impl BufferMut + ?Sized),
+        input: &'a (impl Buffer + ?Sized),
+        root: usize,
+    ) -> Self {
+        let intent = Operation::Gather.intent().root(root);
+        Self::new(intent, move || Ok(Arguments::Gather(out.lend_mut(), input.lend()?, root)))
+    }
+
+    /// Writes this rank's part of `root`'s `input` to `out`.
+    pub fn scatter(
+        out: &'a mut (impl BufferMut + ?Sized),
+        input: &'a (impl Buffer + ?Sized),
+        root: usize,
+    ) -> Self {
+        let intent = Operation::Scatter.intent().root(root);
+        Self::new(intent, move || Ok(Arguments::Scatter(out.lend_mut()?, input.lend(), root)))
+    }
+
+    /// Part `j` of rank `i`'s `input` becomes part `i` of rank `j`'s `out`.
+    pub fn all_to_all(
+        out: &'a mut (impl BufferMut + ?Sized),
+        input: &'a (impl Buffer + ?Sized),
+    ) -> Self {
+        let intent = Operation::AllToAll.intent();
+        Self::new(intent, move || Ok(Arguments::AllToAll(out.lend_mut()?, input.lend()?)))
+    }
+}
+
+impl fmt::Debug for Collective<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.intent.operation.name())
+    }
+}
+
+/// How this rank would run an entry. Ranks must agree on that too, or they run the entries one by one.
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    Queued,
+    /// In an all-gather with others, to which all ranks together give this many bytes for it.
+    Batched(usize),
+    Alone,
+}
+
+struct Entry<'a> {
+    intent: Intent,
+    round: Round<'a>,
+    route: Route,
+}
+
+fn in_entry(index: usize) -> impl Fn(Error) -> Error {
+    move |error| error.with_note(format!("this is entry {index} of the list"))
+}
+
+impl Session<'_> {
+    pub fn coalesce(&mut self, mut list: Vec<Collective<'_>>) -> Result<()> {
+        let check = |(index, collective)| self.entry(collective).map_err(in_entry(index));
+        let mut entries = list.iter_mut().enumerate().map(check).collect::<Result<Vec<_>>>()?;
+        let bytes = entries.iter().map(|entry| entry.round.operands.bytes()).sum();
+        let volume = Volume { elements: None, bytes };
+        self.volume = volume;
+        if self.run_together(&mut entries)? == Verdict::Differ {
+            self.compare_entries(&entries)?;
+            entries.iter_mut().for_each(|entry| entry.route = Route::Alone);
+        }
+        let mut rest = entries.into_iter().filter(|entry| entry.route == Route::Alone);
+        let outcome = rest.try_for_each(|entry| self.run(entry.round));
+        self.volume = volume;
+        outcome
+    }
+
+    fn entry<'c>(&self, collective: &'c mut Collective<'_>) -> Result<Entry<'c>> {
+        let (intent, checks) = (collective.intent, self.checks());
+        intent.root.map_or(Ok(()), |root| self.check_rank("root", root))?;
+        let mut round = match collective.arguments.as_mut().map_err(|error| error.clone())? {
+            Arguments::AllReduce(data, op) => checks.all_reduce(data, *op),
+            Arguments::AllReduceInto(out, input, op) => checks.all_reduce_into(out, input, *op),
+            Arguments::Reduce(data, op, root) => checks.reduce(data, *op, *root),
+            Arguments::Broadcast(data, root) => {
+                Ok(Round::in_place(Pattern::Broadcast { root: *root }, data))
+            }
+            Arguments::AllGather(out, input) => checks.all_gather(out, input),
+            Arguments::AllGatherInPlace(data) => checks.all_gather_in_place(data),
+            Arguments::ReduceScatter(out, input, op) => checks.reduce_scatter(out, input, *op),
+            Arguments::Gather(out, input, root) => checks.gather(out, input, *root),
+            Arguments::Scatter(out, input, root) => checks.scatter(out, input, *root),
+            Arguments::AllToAll(out, input) => checks.all_to_all(out, input),
+        }?;
+        let route = if let Some(data) = round.operands.host() {
+            let shares = (0..self.size).map(|of| self.gathered(round.pattern).share(of, &data));
+            let total = shares.fold(0, usize::saturating_add);
+            if total <= self.batch_bytes() { Route::Batched(total) } else { Route::Alone }
+        } else {
+            let call = self.call(round.pattern, Fingerprint::default());
+            if self.can_queue(&call, &round.operands)? { Route::Queued } else { Route::Alone }
+        };
+        Ok(Entry { intent, round, route })
+    }
+
+    fn gathered<'p>(&self, pattern: Pattern<'p>) -> Gathered<'p> {
+        Gathered { pattern, rank: self.rank, size: self.size }
+    }
+
+    fn batch_bytes(&self) -> usize {
+        BATCH_BYTES.min(self.shared.settings.chunk_limit)
+    }
+
+    fn fingerprint_of(&self, entries: &[Entry<'_>]) -> Fingerprint {
+        let mut call =
+            Signature::default().fingerprint(self.intent, self.options.label.as_ref()).call;
+        let mut shapes = None;
+        for (index, entry) in entries.iter().enumerate() {
+            let own = entry.round.signature.fingerprint(&entry.intent, None);
+            let route = match entry.route {
+                Route::Queued => 1,
+                Route::Batched(_) => 2,
+                Route::Alone => 3,
+            };
+            call = mix(mix(call, own.call), route);
+            if own.shape != 0 {
+                shapes = Some(mix(mix(shapes.unwrap_or(0), index as u64), own.shape.into()));
+            }
+        }
+        Fingerprint { call, shape: shapes.map_or(0, |shapes| (shapes as u32).max(1)) }
+    }
+
+    /// Agrees on the list, and runs the entries that do not run alone.
+    fn run_together(&mut self, entries: &mut [Entry<'_>]) -> Result<Verdict> {
+        let fingerprint = self.fingerprint_of(entries);
+        let queued = entries.iter().filter(|entry| entry.route == Route::Queued);
+        let queued: Vec<_> = queued
+            .map(|entry| (self.call(entry.round.pattern, fingerprint), &entry.round.operands))
+            .collect();
+        let mut has_agreed = !queued.is_empty();
+        if has_agreed && self.queue_collectives(&queued)? == Verdict::Differ {
+            return Ok(Verdict::Differ);
+        }
+
+        let (mut batches, mut room) = (Vec::<Vec<_>>::new(), 0);
+        for Entry { round, route, .. } in entries {
+            let (Route::Batched(total), Some(data)) = (*route, round.operands.host()) else {
+                continue;
+            };
+            let item = (self.gathered(round.pattern), data);
+            match batches.last_mut().filter(|_| total <= room) {
+                Some(batch) => batch.push(item),
+                None => {
+                    batches.push(vec![item]);
+                    room = self.batch_bytes();
+                }
+            }
+            room -= total;
+        }
+        if batches.is_empty() && !has_agreed {
+            batches.push(Vec::new());
+        }
+        for batch in batches {
+            match self.run_batch(batch, fingerprint)? {
+                Verdict::Differ if !has_agreed => return Ok(Verdict::Differ),
+                // Only a backend whose checks are off can have queued work without agreeing.
+                Verdict::Differ => return Err(Error::backend("the ranks' lists differ")),
+                Verdict::Done => has_agreed = true,
+            }
+        }
+        Ok(Verdict::Done)
+    }
+
+    fn run_batch(
+        &mut self,
+        batch: Vec<(Gathered<'_>, Buffers<'_>)>,
+        fingerprint: Fingerprint,
+    ) -> Result<Verdict> {
+        let share = |of| batch.iter().map(|(entry, data)| entry.share(of, data)).sum();
+        let mut offsets = boundaries((0..self.size).map(share));
+        let mut all = vec![0; offsets[self.size]];
+        let mut at = offsets[self.rank];
+        for (entry, data) in &batch {
+            let len = entry.share(self.rank, data);
+            entry.offer(data, &mut all[at..at + len]);
+            at += len;
+        }
+        let call = self.call(Pattern::AllGather(Parts::Uneven(&offsets)), fingerprint);
+        let buffers = Buffers::in_place(&mut all);
+        if self.backend(|backend, wait| backend.collective(&call, buffers, wait))?
+            == Verdict::Differ
+        {
+            return Ok(Verdict::Differ);
+        }
+        // From here on, `offsets` and `ends` bound each rank's share of one entry.
+        let (mut reducer, mut ends) = (Reducer::default(), offsets.clone());
+        for (entry, data) in batch {
+            (0..self.size).for_each(|of| ends[of] += entry.share(of, &data));
+            entry.finish(|of| &all[offsets[of]..ends[of]], data, &mut reducer);
+            offsets.copy_from_slice(&ends);
+        }
+        Ok(Verdict::Done)
+    }
+
+    /// Follows a round whose fingerprints differed. Fails with `Mismatch`, unless the ranks differ only
+    /// in their routes, or in which of their buffers have shapes.
+    #[cold]
+    fn compare_entries(&mut self, entries: &[Entry<'_>]) -> Result<()> {
+        self.timer = None;
+        let list = Signature { count: Some(entries.len()), ..Signature::default() };
+        let records = self.descriptions(&list, None)?;
+        if !description::are_alike(&records) {
+            return Err(description::mismatch(&records));
+        }
+        for (index, entry) in entries.iter().enumerate() {
+            let records = self.descriptions_of(&entry.intent, &entry.round.signature, None)?;
+            if !description::are_alike(&records) {
+                return Err(in_entry(index)(description::mismatch(&records)));
+            }
+        }
+        Ok(())
+    }
+}
