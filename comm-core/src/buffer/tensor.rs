@@ -248,3 +248,44 @@ impl BufferMut for Tensor {
         Ok(Output { layout, memory })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+    #[repr(C, align(256))]
+    struct Aligned([u8; 256]);
+
+    #[test]
+    fn structs_of_a_known_size_are_aligned_for_any_type_of_it() {
+        for count in 0..8 {
+            let mut tensor = Tensor::zeroed(ElementType::of::<[u8; 256]>(), &[count]).unwrap();
+            tensor.as_mut_slice().unwrap().fill(Aligned([7; 256]));
+            assert_eq!(
+                tensor.clone().as_slice::<Aligned>().unwrap(),
+                vec![Aligned([7; 256]); count]
+            );
+            assert_eq!(tensor.into_vec::<[u8; 256]>().unwrap(), vec![[7; 256]; count]);
+        }
+    }
+
+    #[test]
+    fn structs_that_were_given_as_another_type_are_read_only_if_aligned() {
+        let tensors = [(); 8].map(|()| Tensor::from_vec(vec![[7u8; 256]], &[1]).unwrap());
+        for tensor in tensors {
+            let is_aligned = tensor.as_slice::<[u8; 256]>().unwrap().as_ptr().addr() % 256 == 0;
+            assert_eq!(tensor.as_slice::<Aligned>().is_ok(), is_aligned);
+            assert_eq!(tensor.into_vec::<Aligned>().unwrap(), [Aligned([7; 256])]);
+        }
+    }
+
+    #[test]
+    fn a_struct_is_no_other_dtype_and_needs_a_size() {
+        let mut bytes = Tensor::from_vec(vec![[2u8]], &[1]).unwrap();
+        let error = bytes.as_mut_slice::<bool>().unwrap_err();
+        assert_eq!(error.to_string(), "the tensor holds struct(1 byte), not bool");
+        assert!(bytes.into_vec::<u8>().is_err());
+        assert!(Tensor::zeros(DType::Struct, &[1]).unwrap_err().to_string().contains("how large"));
+    }
+}

@@ -12,6 +12,7 @@ use comm_core::base::Settings;
 
 use super::cases::Cases;
 use super::grid::{Shaped, add_calls, moves, reductions};
+use crate::reference::number::element_size;
 use crate::reference::values::{Values, mix};
 
 const LINE: usize = 64;
@@ -47,22 +48,30 @@ pub(super) fn add(cases: &mut Cases) {
     let ranks = cases.ranks;
     let (boundaries, greatest) = boundaries(ranks);
     // Bytes fall on each boundary exactly; bf16 travels widened; i64 must never be cut in two.
-    for (dtype, op) in
-        [(DType::U8, None), (DType::BF16, Some(ReduceOp::Avg)), (DType::I64, Some(ReduceOp::Sum))]
-    {
-        let counts: BTreeSet<usize> = (boundaries.iter().map(|bytes| bytes / dtype.size()))
+    // The others get one length in 16: structs are cut anywhere, fp8 grows most, and the last is longest.
+    for (dtype, op, one_in) in [
+        (DType::U8, None, 1),
+        (DType::BF16, Some(ReduceOp::Avg), 1),
+        (DType::I64, Some(ReduceOp::Sum), 1),
+        (DType::Struct, None, 16),
+        (DType::F8E4M3, Some(ReduceOp::Avg), 16),
+        (DType::ComplexF64, Some(ReduceOp::Prod), 16),
+    ] {
+        let size = element_size(dtype);
+        let values = if op == Some(ReduceOp::Prod) { Values::Factors } else { Values::Whole };
+        let counts: BTreeSet<usize> = (boundaries.iter().map(|bytes| bytes / size))
             .flat_map(|count| [count.saturating_sub(1), count, count + 1])
             .collect();
-        for count in counts {
+        for count in counts.into_iter().rev().step_by(one_in).rev() {
             let salt = mix(count as u64) as usize;
             let calls = match op {
                 Some(op) => reductions(op, &[count], ranks, salt),
                 None => moves(&[count], ranks, salt),
             };
             // A call that scatters parts of this length has a buffer `ranks` times as long.
-            let fits = |(_, shapes): &Shaped| shapes[0][0] <= greatest / dtype.size() + 3 * ranks;
-            let family = if count * dtype.size() < LONG { "length" } else { "long" };
-            add_calls(cases, family, dtype, Values::Whole, calls.into_iter().filter(fits));
+            let fits = |(_, shapes): &Shaped| shapes[0][0] <= greatest / size + 3 * ranks;
+            let family = if count * size < LONG { "length" } else { "long" };
+            add_calls(cases, family, dtype, values, calls.into_iter().filter(fits));
         }
     }
 }

@@ -8,7 +8,7 @@
 //! | `reproducible/` | `reproducible` | torch's left fold, repeated to several lengths |
 //! | `results/` | `results` | written out, for bugs that other libraries have had |
 //! | `refuse/` | `refusals` | an error on every rank, and no buffer changed |
-//! | `groups/`, `usage/` | `groups`, `usage` | short programs |
+//! | `groups/`, `usage/` | `groups`, `usage`, `elements` | short programs |
 //! | `huge/` | `huge` | buffers past 2^31 elements, on request |
 
 mod case;
@@ -16,6 +16,7 @@ mod cases;
 mod context;
 mod defects;
 pub(crate) mod driver;
+mod elements;
 mod given;
 mod grid;
 mod groups;
@@ -80,6 +81,7 @@ fn cases(ranks: usize, options: &Options) -> Vec<Case> {
     refusals::add(&mut cases);
     groups::add(&mut cases);
     usage::add(&mut cases);
+    elements::add(&mut cases);
     huge::add(&mut cases);
     cases.into_vec().into_iter().filter(|case| options.selects(case)).collect()
 }

@@ -73,3 +73,40 @@ fn shapes_must_match_and_a_mismatch_changes_nothing() {
         Ok(())
     });
 }
+
+#[test]
+fn a_tensor_is_seen_as_an_array_or_becomes_one_with_no_copy() {
+    on_threads(3, |comm| {
+        let row = numbered(3, 2).row(comm.rank()).to_vec();
+        let mut all = comm.all_gather_cat(&row, 0)?.0.reshape(&[3, 2])?;
+        assert_eq!(all.as_array::<i32>()?, numbered(3, 2).into_dyn());
+        all.as_array_mut::<i32>()?[[2, 0]] = -1;
+        let error = all.as_array::<u32>().unwrap_err();
+        assert_eq!(error.to_string(), "the tensor holds i32, not u32");
+        let error = all.clone().reshape(&[4, 2]).unwrap_err();
+        assert_eq!(error.to_string(), "shape [4, 2] has 8 elements, but the buffer has 6");
+
+        let address = all.as_slice::<i32>()?.as_ptr();
+        let owned = all.into_array::<i32>()?;
+        assert_eq!(
+            (owned.as_ptr(), &owned),
+            (address, &array![[0, 1], [10, 11], [-1, 21]].into_dyn())
+        );
+        assert_eq!(Tensor::from_vec(vec![true], &[])?.into_array::<bool>()?, arr0(true).into_dyn());
+        assert_eq!(Tensor::zeros(DType::U64, &[2, 0])?.as_array::<usize>()?.shape(), [2, 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_array_of_structs_moves_in_logical_order() {
+    on_threads(3, |comm| {
+        let of = |rank: usize| numbered(2, 3).mapv(|number| [number, rank as i32, -number]);
+        let mut matrix = of(comm.rank());
+        comm.broadcast(&mut matrix.view_mut().reversed_axes(), 2)?;
+        assert_eq!(matrix, of(2));
+        let (all, _) = comm.all_gather_cat(&of(comm.rank()).t(), 0)?;
+        assert_eq!(all.as_array::<[i32; 3]>()?.slice(s![3..6, ..]), of(1).t());
+        Ok(())
+    });
+}

@@ -1,7 +1,8 @@
-//! What training needs: the async form, metrics, `ndarray` buffers, `parallel`, and the examples.
+//! What training needs: the async form, metrics, `ndarray` buffers, compiler messages, `parallel`, and the examples.
 
 mod arrays;
 mod asynchronous;
+mod compiler;
 mod jobs;
 mod mesh;
 mod metrics;
