@@ -5,11 +5,12 @@ use std::slice;
 use bytemuck::{Pod, Zeroable};
 use comm_api::ErrorKind::{InvalidArgument, Mismatch};
 use comm_api::prelude::*;
-use comm_api::{Complex, Result, View};
+use comm_api::{Device, Result, View};
 
 use super::case::Ranks::{AtLeast, Groups};
 use super::cases::Cases;
 use super::context::Context;
+use crate::reference::is_defined;
 use crate::reference::values::mix;
 
 pub(super) fn add(cases: &mut Cases) {
@@ -19,7 +20,7 @@ pub(super) fn add(cases: &mut Cases) {
     cases.add_program("refuse/struct_sizes", AtLeast(2), struct_sizes);
     cases.add_program("refuse/struct_messages", Groups(2), struct_messages);
     cases.add_program("refuse/struct_cut_in_two", AtLeast(2), struct_cut_in_two);
-    cases.add_program("refuse/struct_and_complex_ops", AtLeast(1), struct_and_complex_ops);
+    cases.add_program("refuse/undefined_ops", AtLeast(1), undefined_ops);
 }
 
 /// More strictly aligned than the allocator's blocks are.
@@ -71,7 +72,7 @@ fn struct_sort(cx: &mut Context) -> Result<()> {
     own.iter().for_each(|item| sizes[splitters[1..].partition_point(|s| s.key <= item.key)] += 1);
 
     let (arrived, _) = comm.all_to_all_split(&on_device(cx, &own)?, &sizes)?;
-    let mut arrived = arrived.to_device(comm_api::Device::Cpu)?;
+    let mut arrived = arrived.to_device(Device::Cpu)?;
     arrived.as_mut_slice::<Item>()?.sort_by_key(|item| item.key);
     let (all, _) = comm.all_gather_cat(&arrived, 0)?;
     cx.expect_eq((all.dtype(), all.element_size()), (DType::Struct, size_of::<Item>()));
@@ -148,18 +149,15 @@ fn struct_cut_in_two(cx: &mut Context) -> Result<()> {
     cx.expect_usable()
 }
 
-fn struct_and_complex_ops(cx: &mut Context) -> Result<()> {
+fn undefined_ops(cx: &mut Context) -> Result<()> {
     let (comm, ..) = cx.parts();
-    let complex = |dtype| (dtype, &[ReduceOp::Min, ReduceOp::Max][..]);
-    for (mut data, (dtype, ops)) in [
-        (on_device(cx, &[[1f32; 3]])?, ("struct(12 bytes)", ReduceOp::ALL)),
-        (on_device(cx, &[Complex::new(1f32, 2.0)])?, complex("complex_f32")),
-        (on_device(cx, &[Complex::new(1f64, 2.0)])?, complex("complex_f64")),
-    ] {
-        for &op in ops {
+    for &dtype in DType::ALL.iter().chain(&[DType::Struct]) {
+        let mut data = cx.blank(dtype, &[2])?;
+        for &op in ReduceOp::ALL.iter().filter(|&&op| !is_defined(dtype, op)) {
             let words = [format!("reduce op {op} is not defined for {dtype}")];
             cx.expect_error(comm.all_reduce(&mut data, op), InvalidArgument, &words);
         }
+        cx.expect_blank(&data)?;
     }
     cx.expect_usable()
 }

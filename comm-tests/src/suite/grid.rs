@@ -16,6 +16,11 @@ use crate::reference::{self, Expected, is_defined};
 /// predict. It is a prime, so a chunk that lands in the wrong place does not fall in step.
 const PERIOD: usize = 509;
 
+/// Shapes and started calls are handled alike for every dtype. So to save time these get only blocking
+/// calls, on one shape, and fewer kinds of input.
+pub(super) const IN_BRIEF: [DType; 5] =
+    [DType::U16, DType::F8E4M3, DType::F8E5M2, DType::ComplexF32, DType::ComplexF64];
+
 /// A call on seeded inputs.
 pub(super) struct Generated {
     pub operation: Operation,
@@ -75,7 +80,10 @@ pub(super) fn add_calls(
     for (operation, shapes) in calls {
         let name = format!("{family}/{}/{kind}", call_name(&operation, dtype, &shapes[0]));
         let body = Body::Generated(Generated { operation, dtype, values, shapes });
-        cases.add_in_every_mode(Case::new(name, Ranks::AtLeast(1), body));
+        match IN_BRIEF.contains(&dtype) {
+            true => cases.add(Case::new(name + "/blocking", Ranks::AtLeast(1), body)),
+            false => cases.add_in_every_mode(Case::new(name, Ranks::AtLeast(1), body)),
+        }
     }
 }
 
@@ -147,6 +155,9 @@ fn kinds(dtype: DType, op: ReduceOp, reproducible: bool) -> Vec<Values> {
         // Whether a part of such a product is infinite or NaN depends on the order.
         ReduceOp::Prod if dtype.is_complex() && !reproducible => vec![Factors],
         ReduceOp::Prod => vec![Factors, Special],
+        ReduceOp::Sum | ReduceOp::Avg if dtype.is_float() && IN_BRIEF.contains(&dtype) => {
+            vec![Factors, Special]
+        }
         ReduceOp::Sum | ReduceOp::Avg if dtype.is_float() => {
             vec![Whole, Factors, Cancelling, Special]
         }
@@ -157,11 +168,6 @@ fn kinds(dtype: DType, op: ReduceOp, reproducible: bool) -> Vec<Values> {
     }
     kinds
 }
-
-/// Shapes are handled alike for every dtype, so to save time these get every operation and reduce op on one
-/// shape, and the other kinds of input only in an all-reduce.
-const IN_BRIEF: [DType; 5] =
-    [DType::U16, DType::F8E4M3, DType::F8E5M2, DType::ComplexF32, DType::ComplexF64];
 
 pub(super) fn add(cases: &mut Cases) {
     // 67 is past one block of the widest vector loop, and leaves it a tail.
@@ -194,6 +200,9 @@ pub(super) fn add(cases: &mut Cases) {
                     values,
                     calls.take(if in_brief { 1 } else { usize::MAX }),
                 );
+            }
+            if in_brief && op != ReduceOp::Avg {
+                continue;
             }
             let root = salt() % ranks;
             let jittor = [Operation::JittorAllReduce(op), Operation::JittorReduce { op, root }];

@@ -48,7 +48,7 @@ pub(super) fn add(cases: &mut Cases) {
     let ranks = cases.ranks;
     let (boundaries, greatest) = boundaries(ranks);
     // Bytes fall on each boundary exactly; bf16 travels widened; i64 must never be cut in two.
-    // The others get one length in 16: structs are cut anywhere, fp8 grows most, and the last is longest.
+    // Fewer lengths go to a struct, which is cut in two; fp8, which widens most; and the longest element.
     for (dtype, op, one_in) in [
         (DType::U8, None, 1),
         (DType::BF16, Some(ReduceOp::Avg), 1),

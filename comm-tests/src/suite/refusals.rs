@@ -10,7 +10,7 @@ use super::case::{Body, Case, Mode, Ranks};
 use super::cases::Cases;
 use super::context::Context;
 use super::defects::{Attempt, Defect, INVALID, MISMATCHED, UNDEFINED, root_of};
-use super::grid::{moves, reductions};
+use super::grid::{IN_BRIEF, moves, reductions};
 use crate::reference::operation::Operation;
 use crate::reference::values::Values;
 use crate::suite::driver::{self, Buffers};
@@ -49,8 +49,9 @@ fn good_calls(ranks: usize) -> Vec<(Operation, Vec<Vec<usize>>)> {
 
 pub(super) fn add(cases: &mut Cases) {
     let ranks = cases.ranks;
-    let undefined =
-        UNDEFINED.iter().flat_map(|defect| DType::ALL.iter().map(move |&t| (defect, t)));
+    // `elements` tries the other dtypes, in one operation.
+    let dtypes = || DType::ALL.iter().filter(|dtype| !IN_BRIEF.contains(dtype));
+    let undefined = UNDEFINED.iter().flat_map(|defect| dtypes().map(move |&t| (defect, t)));
     let invalid = (INVALID.iter().map(|defect| (defect, DType::I32))).chain(undefined);
     let defects: Vec<_> = (invalid
         .flat_map(|defect| [(defect, Culprit::One), (defect, Culprit::All)]))
