@@ -17,7 +17,7 @@ use crate::reference::{self, Expected, is_defined};
 const PERIOD: usize = 509;
 
 /// Shapes and started calls are handled alike for every dtype. So to save time these get only blocking
-/// calls, on one shape, and fewer kinds of input.
+/// calls, on one shape, and the other kinds of input only in an all-reduce.
 pub(super) const IN_BRIEF: [DType; 5] =
     [DType::U16, DType::F8E4M3, DType::F8E5M2, DType::ComplexF32, DType::ComplexF64];
 
@@ -155,9 +155,6 @@ fn kinds(dtype: DType, op: ReduceOp, reproducible: bool) -> Vec<Values> {
         // Whether a part of such a product is infinite or NaN depends on the order.
         ReduceOp::Prod if dtype.is_complex() && !reproducible => vec![Factors],
         ReduceOp::Prod => vec![Factors, Special],
-        ReduceOp::Sum | ReduceOp::Avg if dtype.is_float() && IN_BRIEF.contains(&dtype) => {
-            vec![Factors, Special]
-        }
         ReduceOp::Sum | ReduceOp::Avg if dtype.is_float() => {
             vec![Whole, Factors, Cancelling, Special]
         }
