@@ -4,7 +4,7 @@ use std::pin::Pin;
 
 use async_trait::async_trait;
 
-use crate::{Communicator, ReduceOp, Result, Tensor};
+use crate::{Communicator, Error, ErrorKind, ReduceOp, Result, Tensor};
 
 /// The started calls of [`Communicator`], on [`Tensor`]s, as a trait that a service can hold behind
 /// `dyn` and implement itself, with `#[async_trait]`, for a mock or a wrapper. It needs no particular
@@ -13,6 +13,8 @@ use crate::{Communicator, ReduceOp, Result, Tensor};
 /// Every `Communicator` implements it. There a call takes its place in the order when it is made, not
 /// when its future is first polled, and dropping the future cancels nothing. So `join!`, `select!`
 /// and timeouts cannot put the ranks out of step. Buffers come back in argument order.
+///
+/// In your own implementation, a provided method that you leave out fails with `Unsupported`.
 ///
 /// ```
 /// use comm_api::{AsyncCommunicator, prelude::*};
@@ -68,19 +70,140 @@ pub trait AsyncCommunicator: Send + Sync {
 
     /// As [`Communicator::recv_tensor`].
     async fn recv_tensor_async(&self, src: usize) -> Result<Tensor>;
+
+    /// As [`Communicator::start_all_reduce_into`].
+    async fn all_reduce_into_async(
+        &self,
+        out: Tensor,
+        input: Tensor,
+        op: ReduceOp,
+    ) -> Result<(Tensor, Tensor)> {
+        unsupported("all_reduce_into_async", (out, input, op))
+    }
+
+    /// As [`Communicator::start_reduce`].
+    async fn reduce_async(&self, data: Tensor, op: ReduceOp, root: usize) -> Result<Tensor> {
+        unsupported("reduce_async", (data, op, root))
+    }
+
+    /// As [`Communicator::start_scan`].
+    async fn scan_async(&self, data: Tensor, op: ReduceOp) -> Result<Tensor> {
+        unsupported("scan_async", (data, op))
+    }
+
+    /// As [`Communicator::start_exclusive_scan`].
+    async fn exclusive_scan_async(&self, data: Tensor, op: ReduceOp) -> Result<Tensor> {
+        unsupported("exclusive_scan_async", (data, op))
+    }
+
+    /// As [`Communicator::start_all_gather_in_place`].
+    async fn all_gather_in_place_async(&self, data: Tensor) -> Result<Tensor> {
+        unsupported("all_gather_in_place_async", data)
+    }
+
+    /// As [`Communicator::start_gather`].
+    async fn gather_async(
+        &self,
+        out: Tensor,
+        input: Tensor,
+        root: usize,
+    ) -> Result<(Tensor, Tensor)> {
+        unsupported("gather_async", (out, input, root))
+    }
+
+    /// As [`Communicator::start_scatter`].
+    async fn scatter_async(
+        &self,
+        out: Tensor,
+        input: Tensor,
+        root: usize,
+    ) -> Result<(Tensor, Tensor)> {
+        unsupported("scatter_async", (out, input, root))
+    }
+
+    /// As [`Communicator::start_all_to_all`].
+    async fn all_to_all_async(&self, out: Tensor, input: Tensor) -> Result<(Tensor, Tensor)> {
+        unsupported("all_to_all_async", (out, input))
+    }
+
+    /// As [`Communicator::start_all_gather_cat`].
+    async fn all_gather_cat_async(&self, input: Tensor, dim: usize) -> Result<(Joined, Tensor)> {
+        unsupported("all_gather_cat_async", (input, dim))
+    }
+
+    /// As [`Communicator::start_gather_cat`].
+    async fn gather_cat_async(
+        &self,
+        input: Tensor,
+        dim: usize,
+        root: usize,
+    ) -> Result<(Option<Joined>, Tensor)> {
+        unsupported("gather_cat_async", (input, dim, root))
+    }
+
+    /// As [`Communicator::start_scatter_split`].
+    async fn scatter_split_async(
+        &self,
+        input: Tensor,
+        dim: usize,
+        sizes: Vec<usize>,
+        root: usize,
+    ) -> Result<(Tensor, Tensor)> {
+        unsupported("scatter_split_async", (input, dim, sizes, root))
+    }
+
+    /// As [`Communicator::start_reduce_scatter_split`].
+    async fn reduce_scatter_split_async(
+        &self,
+        input: Tensor,
+        dim: usize,
+        sizes: Vec<usize>,
+        op: ReduceOp,
+    ) -> Result<(Tensor, Tensor)> {
+        unsupported("reduce_scatter_split_async", (input, dim, sizes, op))
+    }
+
+    /// As [`Communicator::start_all_to_all_split`].
+    async fn all_to_all_split_async(
+        &self,
+        input: Tensor,
+        sizes: Vec<usize>,
+    ) -> Result<(Joined, Tensor)> {
+        unsupported("all_to_all_split_async", (input, sizes))
+    }
+
+    /// As [`Communicator::start_all_to_all_split_into`].
+    async fn all_to_all_split_into_async(
+        &self,
+        out: Tensor,
+        input: Tensor,
+        sizes: Vec<usize>,
+    ) -> Result<(Vec<usize>, Tensor, Tensor)> {
+        unsupported("all_to_all_split_into_async", (out, input, sizes))
+    }
+}
+
+/// The parts from every rank, and their lengths.
+type Joined = (Tensor, Vec<usize>);
+
+fn unsupported<T>(name: &str, _arguments: impl Sized) -> Result<T> {
+    let cause = format!("this `AsyncCommunicator` does not implement `{name}`");
+    Err(Error::new(ErrorKind::Unsupported, cause))
 }
 
 type Boxed<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
 
 /// Writes out the signatures that `#[async_trait]` would, since its bodies run only once polled.
+/// An argument that is marked `as &` is lent to the started call.
 macro_rules! started_at_the_call {
-    ($($name:ident = $start:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
+    ($($name:ident = $start:ident($($argument:ident: $type:ty $(as $lend:tt)?),*)
+        -> $output:ty;)*) => {$(
         fn $name<'this, 'future>(&'this self, $($argument: $type),*) -> Boxed<'future, $output>
         where
             'this: 'future,
             Self: 'future,
         {
-            Box::pin(self.$start($($argument),*))
+            Box::pin(self.$start($($($lend)? $argument),*))
         }
     )*};
 }
@@ -104,6 +227,29 @@ impl<C: Communicator> AsyncCommunicator for C {
             start_all_gather_base(out: Tensor, input: Tensor) -> (Tensor, Tensor);
         reduce_scatter_base_async =
             start_reduce_scatter_base(out: Tensor, input: Tensor, op: ReduceOp) -> (Tensor, Tensor);
+        all_reduce_into_async =
+            start_all_reduce_into(out: Tensor, input: Tensor, op: ReduceOp) -> (Tensor, Tensor);
+        reduce_async = start_reduce(data: Tensor, op: ReduceOp, root: usize) -> Tensor;
+        scan_async = start_scan(data: Tensor, op: ReduceOp) -> Tensor;
+        exclusive_scan_async = start_exclusive_scan(data: Tensor, op: ReduceOp) -> Tensor;
+        all_gather_in_place_async = start_all_gather_in_place(data: Tensor) -> Tensor;
+        gather_async = start_gather(out: Tensor, input: Tensor, root: usize) -> (Tensor, Tensor);
+        scatter_async = start_scatter(out: Tensor, input: Tensor, root: usize) -> (Tensor, Tensor);
+        all_to_all_async = start_all_to_all(out: Tensor, input: Tensor) -> (Tensor, Tensor);
+        all_gather_cat_async = start_all_gather_cat(input: Tensor, dim: usize) -> (Joined, Tensor);
+        gather_cat_async =
+            start_gather_cat(input: Tensor, dim: usize, root: usize) -> (Option<Joined>, Tensor);
+        scatter_split_async =
+            start_scatter_split(input: Tensor, dim: usize, sizes: Vec<usize> as &, root: usize)
+            -> (Tensor, Tensor);
+        reduce_scatter_split_async =
+            start_reduce_scatter_split(input: Tensor, dim: usize, sizes: Vec<usize> as &, op: ReduceOp)
+            -> (Tensor, Tensor);
+        all_to_all_split_async =
+            start_all_to_all_split(input: Tensor, sizes: Vec<usize> as &) -> (Joined, Tensor);
+        all_to_all_split_into_async =
+            start_all_to_all_split_into(out: Tensor, input: Tensor, sizes: Vec<usize> as &)
+            -> (Vec<usize>, Tensor, Tensor);
         send_async = start_send(input: Tensor, dst: usize) -> Tensor;
         recv_async = start_recv(out: Tensor, src: usize) -> Tensor;
         recv_tensor_async = start_recv_tensor(src: usize) -> Tensor;

@@ -19,9 +19,13 @@ mod init;
 pub mod jittor;
 mod launch;
 mod launcher;
+#[cfg(feature = "serde")]
+mod objects;
 pub mod parallel;
+mod reduce_with;
 mod rendezvous;
 mod typed;
+mod unwinding;
 
 pub use asynchronous::AsyncCommunicator;
 pub use comm_core::{
@@ -37,6 +41,9 @@ pub use launch::{launch, launch_with};
 #[doc(hidden)]
 pub use launcher::Launcher;
 pub use num_complex::Complex;
+#[cfg(feature = "serde")]
+pub use objects::{ObjectCommunicator, Objects};
+pub use reduce_with::ReduceWith;
 pub use typed::LocalCommunicator;
 #[cfg(feature = "mpi")]
 pub use typed::MpiCommunicator;
@@ -45,6 +52,10 @@ pub use typed::NcclCommunicator;
 
 /// What most programs need: `use comm_api::prelude::*`.
 pub mod prelude {
+    // These come with no name, which could clash with one from another glob import.
+    #[cfg(feature = "serde")]
+    pub use crate::Objects as _;
+    pub use crate::ReduceWith as _;
     pub use crate::{
         AnyCommunicator, Buffer, BufferMut, Communicator, DType, Element, ReduceOp, Tensor, Work,
     };

@@ -1,0 +1,172 @@
+//! An object's bytes, which are CBOR, and the header that goes ahead of them.
+
+use std::io;
+
+use ciborium::{de, ser};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Result};
+
+/// How deeply an object from a peer may nest.
+const MAX_DEPTH: usize = 128;
+
+/// The most of a decoder's message that an error shows. It may quote a string of any length.
+const QUOTED_CHARS: usize = 200;
+
+/// 1 if the bytes say why there is no object, else 0; then their length, little-endian. It travels as
+/// one element of an odd size, so that ordinary data is a `Mismatch` and is not taken for it.
+pub type Header = [u8; 9];
+
+pub fn header(is_refusal: bool, len: usize) -> Header {
+    let mut header = [is_refusal.into(); 9];
+    header[1..].copy_from_slice(&(len as u64).to_le_bytes());
+    header
+}
+
+pub fn is_refusal(header: &Header) -> bool {
+    header[0] != 0
+}
+
+pub fn len(&[_, len @ ..]: &Header) -> usize {
+    usize::try_from(u64::from_le_bytes(len)).unwrap_or(usize::MAX)
+}
+
+/// Stops the encoder at the limit, rather than after it has used up the memory.
+struct Bounded {
+    bytes: Vec<u8>,
+    limit: usize,
+}
+
+impl io::Write for Bounded {
+    fn write(&mut self, more: &[u8]) -> io::Result<usize> {
+        if more.len() > self.limit - self.bytes.len() {
+            let limit = self.limit;
+            return Err(io::Error::other(format!("it is over the limit of {limit} bytes")));
+        }
+        self.bytes.try_reserve(more.len())?;
+        self.bytes.write(more)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn encode(object: &(impl Serialize + ?Sized), limit: usize) -> Result<Vec<u8>> {
+    let mut writer = Bounded { bytes: Vec::new(), limit };
+    let cause = match ciborium::into_writer(object, &mut writer) {
+        Ok(()) => return Ok(writer.bytes),
+        Err(ser::Error::Io(error)) => error.to_string(),
+        Err(ser::Error::Value(cause)) => cause,
+    };
+    Err(Error::invalid(format!("the object cannot be serialized: {cause}")))
+}
+
+/// The object in `bytes`, which may be anything, or why there is none.
+pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> std::result::Result<T, String> {
+    match de::from_reader_with_recursion_limit(&mut bytes, MAX_DEPTH) {
+        Ok(object) if bytes.is_empty() => Ok(object),
+        Ok(_) => Err(format!("{} of its bytes are left over", bytes.len())),
+        Err(de::Error::Io(_)) => Err("it ends too soon".into()),
+        Err(de::Error::Syntax(at)) => Err(format!("it is malformed at byte {at}")),
+        Err(de::Error::Semantic(_, cause)) => Err(printable(&cause)),
+        Err(de::Error::RecursionLimitExceeded) => {
+            Err(format!("it is nested more than {MAX_DEPTH} deep"))
+        }
+    }
+}
+
+/// The start of a text that a peer had a part in.
+pub fn printable(text: &str) -> String {
+    text.chars().take(QUOTED_CHARS).map(|c| if c.is_control() { '?' } else { c }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::prelude::*;
+    use serde::Deserialize;
+
+    use super::*;
+
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    enum Tree {
+        Leaf,
+        Numbers(i128, f32, char),
+        Named { name: String, next: Option<Box<Tree>> },
+        List(Vec<Tree>),
+        Map(BTreeMap<u64, Tree>),
+    }
+
+    fn sample() -> Tree {
+        let numbers = Tree::Numbers(i128::MIN, 0.1, 'é');
+        let named = Tree::Named { name: "näme".into(), next: Some(numbers.into()) };
+        Tree::List(vec![Tree::Map([(7, named), (u64::MAX, Tree::Leaf)].into()), Tree::Leaf])
+    }
+
+    /// Whatever the type, `bytes` give an object or a short, printable reason.
+    fn is_handled(bytes: &[u8]) -> bool {
+        let errors = [
+            decode::<Tree>(bytes).err(),
+            decode::<ciborium::Value>(bytes).err(),
+            decode::<Vec<Option<String>>>(bytes).err(),
+            decode::<serde::de::IgnoredAny>(bytes).err(),
+        ];
+        let is_fit = |text: &String| text.len() < 1000 && !text.contains(char::is_control);
+        errors.iter().flatten().all(is_fit)
+    }
+
+    #[test]
+    fn the_limit_is_exact() {
+        let bytes = encode(&sample(), usize::MAX).unwrap();
+        assert_eq!(decode(&encode(&sample(), bytes.len()).unwrap()), Ok(sample()));
+        let error = encode(&sample(), bytes.len() - 1).unwrap_err().to_string();
+        assert!(error.contains(&format!("limit of {} bytes", bytes.len() - 1)), "{error}");
+    }
+
+    #[test]
+    fn deep_nesting_is_refused() {
+        let arrays_tags_and_maps = [&[0x81][..], &[0x9f], &[0xc6], &[0xa1, 0]];
+        for level in arrays_tags_and_maps {
+            let error = decode::<ciborium::Value>(&level.repeat(100_000)).unwrap_err();
+            assert!(error.contains("nested more than 128"), "{error}");
+        }
+        let error = decode::<Tree>(&b"\xa1\x64List\x81".repeat(100_000)).unwrap_err();
+        assert!(error.contains("nested more than 128"), "{error}");
+    }
+
+    #[test]
+    fn a_length_that_the_bytes_do_not_bear_out_is_not_allocated() {
+        let claim = |kind: u8| [&[kind, 0x0f][..], &[0xff; 7]].concat();
+        let too_soon = Some("it ends too soon".to_owned());
+        assert_eq!(decode::<Vec<u64>>(&claim(0x9b)).err(), too_soon);
+        assert_eq!(decode::<Vec<u8>>(&claim(0x5b)).err(), too_soon);
+        assert_eq!(decode::<String>(&claim(0x7b)).err(), too_soon);
+        assert_eq!(decode::<std::collections::HashMap<u8, u8>>(&claim(0xbb)).err(), too_soon);
+    }
+
+    #[test]
+    fn bytes_left_over_are_an_error() {
+        assert_eq!(decode::<u8>(&[1, 2]), Err("1 of its bytes are left over".into()));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn any_bytes_are_handled(bytes in prop::collection::vec(any::<u8>(), 0..40)) {
+            prop_assert!(is_handled(&bytes));
+        }
+
+        #[test]
+        fn damaged_objects_are_handled(
+            damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
+        ) {
+            let mut bytes = encode(&sample(), usize::MAX).unwrap();
+            damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
+            prop_assert!(is_handled(&bytes));
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Reductions by the user's function.
+//!
+//! A short buffer is all-gathered, and each rank folds it. A long one goes a window at a time: an
+//! all-to-all brings each rank one slice of every rank's window to fold, and the results go back.
+
+use comm_core::base::{ElementType, contrast, group_ranks};
+use comm_core::communicator::{Contents, Run, copy_runs};
+
+use crate::unwinding::aborting_on_panic;
+use crate::{BufferMut, Communicator, Error, ErrorKind, Plain, Result};
+
+/// While all ranks' buffers together are this small, one round is worth more than sharing out the work.
+const ONE_ROUND_BYTES: usize = 4 << 10;
+
+const WINDOW_BYTES: usize = 1 << 20;
+
+/// Reductions by a function of yours, on elements of any [`Plain`] type. Every [`Communicator`] has them.
+///
+/// The result is the left fold in rank order, `f(f(x0, x1), x2)`, element by element. So `f` need be
+/// neither commutative nor associative. It must be the same on every rank, and depend only on its
+/// arguments, because any rank may fold any element. It runs on the CPU, on a copy of `data`; if it
+/// panics, the communicator is aborted.
+///
+/// Ranks compare the operation, the root, the type and the number of elements, but not shapes.
+pub trait ReduceWith: Communicator {
+    /// Replaces `data` on every rank with the fold of all ranks' `data`.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(3, |comm| {
+    /// // Arg-max: the greatest score, and the first rank that has it.
+    /// let mut best = [[[4, 9, 9][comm.rank()], comm.rank()]];
+    /// comm.all_reduce_with(&mut best, |a: [usize; 2], b| if b[0] > a[0] { b } else { a })?;
+    /// assert_eq!(best, [[9, 1]]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn all_reduce_with<T: Plain>(
+        &self,
+        data: &mut (impl BufferMut + ?Sized),
+        f: impl FnMut(T, T) -> T,
+    ) -> Result<()> {
+        Fold { comm: self, form: Form::AllReduce, f }.run(data)
+    }
+
+    /// Replaces `data` on `root` with the fold of all ranks' `data`. Other ranks' is untouched.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(3, |comm| {
+    /// let mut digits = comm.rank() as u32 + 1;
+    /// comm.reduce_with(&mut digits, |a: u32, b| 10 * a + b, 0)?;
+    /// assert_eq!(digits, [123, 2, 3][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn reduce_with<T: Plain>(
+        &self,
+        data: &mut (impl BufferMut + ?Sized),
+        f: impl FnMut(T, T) -> T,
+        root: usize,
+    ) -> Result<()> {
+        Fold { comm: self, form: Form::Reduce { root }, f }.run(data)
+    }
+
+    /// Replaces `data` on each rank with the fold of that of the ranks before it, and its own.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(3, |comm| {
+    /// let mut digits = comm.rank() as u32 + 1;
+    /// comm.scan_with(&mut digits, |a: u32, b| 10 * a + b)?;
+    /// assert_eq!(digits, [1, 12, 123][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn scan_with<T: Plain>(
+        &self,
+        data: &mut (impl BufferMut + ?Sized),
+        f: impl FnMut(T, T) -> T,
+    ) -> Result<()> {
+        Fold { comm: self, form: Form::Scan, f }.run(data)
+    }
+
+    /// Replaces `data` on each rank with the fold of that of the ranks before it. Rank 0 has none, and
+    /// gets `empty` in every element; that takes no part in the other ranks' results.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(3, |comm| {
+    /// let mut digits = comm.rank() as u32 + 1;
+    /// comm.exclusive_scan_with(&mut digits, 0, |a: u32, b| 10 * a + b)?;
+    /// assert_eq!(digits, [0, 1, 12][comm.rank()]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn exclusive_scan_with<T: Plain>(
+        &self,
+        data: &mut (impl BufferMut + ?Sized),
+        empty: T,
+        f: impl FnMut(T, T) -> T,
+    ) -> Result<()> {
+        Fold { comm: self, form: Form::ExclusiveScan { empty }, f }.run(data)
+    }
+}
+
+impl<C: Communicator> ReduceWith for C {}
+
+#[derive(Clone, Copy)]
+enum Form<T> {
+    AllReduce,
+    Reduce { root: usize },
+    Scan,
+    ExclusiveScan { empty: T },
+}
+
+const NAMES: [&str; 4] = ["all_reduce_with", "reduce_with", "scan_with", "exclusive_scan_with"];
+
+impl<T> Form<T> {
+    /// Its index in `NAMES`, and its root or 0.
+    fn describe(&self) -> (usize, usize) {
+        match *self {
+            Self::AllReduce => (0, 0),
+            Self::Reduce { root } => (1, root),
+            Self::Scan => (2, 0),
+            Self::ExclusiveScan { .. } => (3, 0),
+        }
+    }
+}
+
+struct Fold<'a, C, T, F> {
+    comm: &'a C,
+    form: Form<T>,
+    f: F,
+}
+
+fn zeroed<T: Plain>(count: usize) -> Result<Vec<T>> {
+    bytemuck::allocation::try_zeroed_vec(count)
+        .map_err(|()| Error::invalid(format!("there is not enough memory for {count} elements")))
+}
+
+impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
+    fn run(mut self, data: &mut (impl BufferMut + ?Sized)) -> Result<()> {
+        let (comm, (index, root)) = (self.comm, self.form.describe());
+        let (rank, size) = (comm.rank(), comm.size());
+        let refuse = |error| comm.handle().refuse(NAMES[index], error);
+        let mut values = self.read(data, root).map_err(refuse)?;
+        let count = values.len();
+        let is_short = size_of_val(&values[..]).saturating_mul(size) <= ONE_ROUND_BYTES;
+        let slice = (WINDOW_BYTES / size / size_of::<T>()).min(count.div_ceil(size)).max(1);
+        let room = size * if is_short { count } else { slice };
+        let (mut all, mut padded) = (zeroed(room).map_err(refuse)?, zeroed(room).map_err(refuse)?);
+        self.agree([index, root, count])?;
+
+        if is_short {
+            comm.all_gather_base(&mut all, &values)?;
+            self.fold(&mut all, count, count);
+            let result = match self.form {
+                Form::AllReduce | Form::Reduce { .. } => size - 1,
+                Form::Scan | Form::ExclusiveScan { .. } => rank,
+            };
+            values.copy_from_slice(&all[result * count..][..count]);
+        } else {
+            for window in values.chunks_mut(room) {
+                let slice = window.len().div_ceil(size);
+                let (all, padded) = (&mut all[..size * slice], &mut padded[..size * slice]);
+                padded[..window.len()].copy_from_slice(window);
+                comm.all_to_all(all, padded)?;
+                self.fold(all, slice, window.len().saturating_sub(rank * slice).min(slice));
+                let total = &all[(size - 1) * slice..];
+                match self.form {
+                    Form::AllReduce => comm.all_gather_base(padded, total)?,
+                    Form::Reduce { root } => comm.gather(padded, total, root)?,
+                    Form::Scan | Form::ExclusiveScan { .. } => comm.all_to_all(padded, all)?,
+                }
+                window.copy_from_slice(&padded[..window.len()]);
+            }
+        }
+        match self.form {
+            Form::Reduce { root } if rank != root => return Ok(()),
+            Form::ExclusiveScan { empty } if rank == 0 => values.fill(empty),
+            _ => {}
+        }
+        copy_runs(Some(&comm.to_any()), data, &values, &[Run { to: 0, from: 0, count }])
+    }
+
+    /// Checks the arguments, and copies `data` to the host.
+    fn read(&self, data: &(impl BufferMut + ?Sized), root: usize) -> Result<Vec<T>> {
+        let (layout, wanted) = (Contents::of(data)?.layout, ElementType::of::<T>());
+        let last = self.comm.size() - 1;
+        if root > last {
+            let cause = format!("root {root} is out of range: the ranks are 0 to {last}");
+            return Err(Error::invalid(cause));
+        } else if layout.dtype != wanted {
+            let cause = format!("`data` has {layout}, but the function takes {wanted}");
+            return Err(Error::invalid(cause));
+        }
+        let mut values = zeroed(layout.count)?;
+        let all = Run { to: 0, from: 0, count: layout.count };
+        copy_runs(Some(&self.comm.to_any()), &mut values, data, &[all]).map(|()| values)
+    }
+
+    /// Compares the form's index, the root and the count, which the calls that follow would not all show.
+    fn agree(&self, own: [usize; 3]) -> Result<()> {
+        let mut all = vec![own; self.comm.size()];
+        self.comm.all_gather_in_place(&mut all)?;
+        let Some(field) = (0..3).find(|&at| all.iter().any(|other| other[at] != own[at])) else {
+            return Ok(());
+        };
+        let show = |call: &[usize; 3]| match NAMES.get(call[0]).filter(|_| field == 0) {
+            Some(name) => (*name).to_owned(),
+            None => call[field].to_string(),
+        };
+        let (who_has_what, odd) = contrast(&group_ranks(all.iter().map(show).enumerate()));
+        let (name, rank, field) =
+            (NAMES[own[0]], self.comm.rank(), ["operation", "root", "length"][field]);
+        let cause = format!("{name} on rank {rank}: ranks disagree on {field}: {who_has_what}");
+        Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(odd))
+    }
+
+    /// `all` has `stride` elements from each rank, of which the first `count` are not padding. Replaces
+    /// each rank's with its prefix, so that the last is the total unless the scan is exclusive.
+    fn fold(&mut self, all: &mut [T], stride: usize, count: usize) {
+        let is_exclusive = matches!(self.form, Form::ExclusiveScan { .. });
+        let (size, f) = (self.comm.size(), &mut self.f);
+        aborting_on_panic(self.comm, "the function of a reduction", || {
+            for rank in 1..size - usize::from(is_exclusive) {
+                let (before, own) = all[(rank - 1) * stride..].split_at_mut(stride);
+                for (before, own) in before.iter().zip(&mut own[..count]) {
+                    *own = f(*before, *own);
+                }
+            }
+        });
+        if is_exclusive {
+            all.copy_within(..(size - 1) * stride, stride);
+        }
+    }
+}
