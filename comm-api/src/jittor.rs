@@ -75,7 +75,7 @@ pub fn broadcast(
 ) -> Result<Tensor> {
     let mut data = Snapshot::of(comm, input);
     comm.broadcast(&mut data, root)?;
-    data.into_tensor()
+    data.copy
 }
 
 /// Runs `collective` on a copy of `input`. A mean of integers travels as their sum.
@@ -86,12 +86,13 @@ fn reduction(
     collective: impl FnOnce(&mut Snapshot, ReduceOp) -> Result<()>,
 ) -> Result<Tensor> {
     let mut data = Snapshot::of(comm, input);
-    let Some(divide) = data.dtype().filter(|_| op == ReduceOp::Avg).and_then(float_division) else {
+    let dtype = data.copy.as_ref().ok().map(Tensor::dtype);
+    let Some(divide) = dtype.filter(|_| op == ReduceOp::Avg).and_then(float_division) else {
         collective(&mut data, op)?;
-        return data.into_tensor();
+        return data.copy;
     };
     collective(&mut data, ReduceOp::Sum)?;
-    let sum = data.into_tensor()?;
+    let sum = data.copy?;
     let device = sum.device();
     divide(&sum.into_device(Device::Cpu)?, comm.size())?.into_device(device)
 }

@@ -1,10 +1,9 @@
 //! Runs ranks as threads of this process.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc;
 
 use comm_core::backend::Backend;
-use comm_core::base::Settings;
 use comm_core::communicator::{Handle, Sealed};
 
 use crate::{AnyCommunicator, BackendKind, Config, Error, ErrorKind};
@@ -46,21 +45,31 @@ pub fn launch_with<T: Send, E: From<Error> + Send>(
     let (settings, backends) = (config.settings()?, comm_local::threads(ranks)?);
     // The outcomes arrive in the order in which the ranks ended.
     let (sender, outcomes) = mpsc::channel();
+    let run_rank = |backend: Box<dyn Backend>| {
+        let rank = backend.rank();
+        let world = Handle::world(backend, rank, settings.clone());
+        let run = || body(AnyCommunicator::from_handle(world.clone()?));
+        let outcome = catch_unwind(AssertUnwindSafe(run));
+        let (member, success) =
+            (world.as_ref().ok().map(Handle::member), matches!(outcome, Ok(Ok(_))));
+        let lost_a_peer = member.as_ref().is_none_or(|member| member.has_lost_a_peer());
+        _ = sender.send((rank, outcome, lost_a_peer));
+        member.inspect(|member| member.leave(success));
+    };
     let spawned = std::thread::scope(|scope| {
-        backends.into_iter().enumerate().try_for_each(|(rank, backend)| {
-            let (settings, body, sender) = (settings.clone(), &body, &sender);
-            let thread = std::thread::Builder::new().name(format!("rank {rank}"));
-            thread.spawn_scoped(scope, move || run_rank(backend, settings, body, sender)).map(drop)
+        backends.into_iter().try_for_each(|backend| {
+            let thread = std::thread::Builder::new().name(format!("rank {}", backend.rank()));
+            thread.spawn_scoped(scope, move || run_rank(backend)).map(drop)
         })
     });
     spawned.map_err(|cause| {
-        Error::new(ErrorKind::Launch, format!("cannot start a rank: {cause}")).with_source(cause)
+        Error::launch(format!("cannot start a rank: {cause}")).with_source(cause)
     })?;
 
     let mut outcomes: Vec<_> = outcomes.try_iter().collect();
-    outcomes.sort_by_key(|outcome| outcome.lost_a_peer);
+    outcomes.sort_by_key(|&(_, _, lost_a_peer)| lost_a_peer);
     let (mut results, mut failure) = (Vec::new(), None);
-    for RankOutcome { rank, outcome, lost_a_peer } in outcomes {
+    for (rank, outcome, lost_a_peer) in outcomes {
         match outcome {
             Ok(Ok(value)) => results.push((rank, value)),
             Ok(Err(error)) => _ = failure.get_or_insert(error),
@@ -71,26 +80,4 @@ pub fn launch_with<T: Send, E: From<Error> + Send>(
     }
     results.sort_by_key(|(rank, _)| *rank);
     failure.map_or_else(|| Ok(results.into_iter().map(|(_, value)| value).collect()), Err)
-}
-
-struct RankOutcome<T, E> {
-    rank: usize,
-    outcome: std::thread::Result<Result<T, E>>,
-    lost_a_peer: bool,
-}
-
-fn run_rank<T, E: From<Error>>(
-    backend: Box<dyn Backend>,
-    settings: Settings,
-    body: impl Fn(AnyCommunicator) -> Result<T, E>,
-    outcomes: &Sender<RankOutcome<T, E>>,
-) {
-    let rank = backend.rank();
-    let world = Handle::world(backend, rank, settings);
-    let run = || body(AnyCommunicator::from_handle(world.clone()?));
-    let outcome = catch_unwind(AssertUnwindSafe(run));
-    let (member, success) = (world.as_ref().ok().map(Handle::member), matches!(outcome, Ok(Ok(_))));
-    let lost_a_peer = member.as_ref().is_none_or(|member| member.has_lost_a_peer());
-    _ = outcomes.send(RankOutcome { rank, outcome, lost_a_peer });
-    member.inspect(|member| member.leave(success));
 }

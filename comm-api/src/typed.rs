@@ -30,7 +30,9 @@ macro_rules! communicators {
                 type Error = Error;
 
                 fn try_from(any: AnyCommunicator) -> Result<Self> {
-                    narrow(&any, BackendKind::$kind)
+                    let (kind, expected) = (any.backend(), BackendKind::$kind);
+                    let wrong = || Error::invalid(format!("the communicator is on {kind}, not {expected}"));
+                    (kind == expected).then(|| Self(any.handle().clone())).ok_or_else(wrong)
                 }
             }
 
@@ -83,12 +85,5 @@ impl MpiCommunicator {
         let handle = Handle::world(backend, survey.local_rank(), settings)?;
         handle.leave_at_exit(Some(comm_mpi::LIBRARY));
         Ok(Self(handle))
-    }
-}
-
-fn narrow<C: Communicator>(any: &AnyCommunicator, expected: BackendKind) -> Result<C> {
-    match any.backend() {
-        kind if kind == expected => Ok(C::from_handle(any.handle().clone())),
-        kind => Err(Error::invalid(format!("the communicator is on {kind}, not {expected}"))),
     }
 }

@@ -8,21 +8,14 @@ use anyhow::{Context, Error, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr, write};
 
-/// Our standard output or standard error.
-#[derive(Clone, Copy)]
-pub enum StdStream {
-    Out,
-    Err,
+/// Writes all of `bytes`, with no other thread's bytes among them.
+pub fn to_stdout(bytes: &[u8]) -> Result<()> {
+    write_all(io::stdout().lock(), bytes).context("cannot write to stdout")
 }
 
-impl StdStream {
-    /// Writes all of `bytes`, with no other thread's bytes among them.
-    pub fn write(self, bytes: &[u8]) -> Result<()> {
-        match self {
-            Self::Out => write_all(io::stdout().lock(), bytes).context("cannot write to stdout"),
-            Self::Err => write_all(io::stderr().lock(), bytes).context("cannot write to stderr"),
-        }
-    }
+/// As [`to_stdout`].
+pub fn to_stderr(bytes: &[u8]) -> Result<()> {
+    write_all(io::stderr().lock(), bytes).context("cannot write to stderr")
 }
 
 /// Unlike std's, it waits for a stream that another program has made non-blocking.
@@ -42,13 +35,13 @@ fn write_all(to: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
 
 /// Prints a line to standard output.
 pub fn print(line: impl Display) -> Result<()> {
-    StdStream::Out.write(format!("{line}\n").as_bytes())
+    to_stdout(format!("{line}\n").as_bytes())
 }
 
 /// Prints a line to standard error in one write, so that the ranks' output does not split it.
 pub fn complain(message: impl Display) {
     // If this fails there is nobody left to tell.
-    let _ = StdStream::Err.write(format!("commctl: {message}\n").as_bytes());
+    let _ = to_stderr(format!("commctl: {message}\n").as_bytes());
 }
 
 /// An error and its causes. The library's errors quote their own causes, so the list ends at one.

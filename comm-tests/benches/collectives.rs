@@ -102,7 +102,7 @@ fn relaunch(launcher: comm_tests::harness::job::Launcher, backend: &str) {
 }
 
 fn main() -> Result<()> {
-    if Launcher::detect()?.size() > 1 {
+    if Launcher::detect(&comm_api::Config::new())?.place.size > 1 {
         return run(comm_api::init()?);
     }
     comm_api::launch(2, run)?;

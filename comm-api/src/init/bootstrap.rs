@@ -22,7 +22,8 @@ impl<'a> Bootstrap<'a> {
         wait: Wait<'a>,
         network_wait: Wait<'a>,
     ) -> Result<Self> {
-        let claim = Claim { job: launcher.job, rank: launcher.rank(), size: launcher.size() };
+        let claim =
+            Claim { job: launcher.job, rank: launcher.place.rank, size: launcher.place.size };
         let network = match endpoint {
             Endpoint::SharedMemory(name) => {
                 let backend = comm_local::join(name, claim.rank, claim.size, &wait)?;

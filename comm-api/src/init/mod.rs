@@ -93,10 +93,10 @@ pub fn selection() -> Option<&'static Selection> {
 }
 
 fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
-    let launcher = Launcher::detect_with(config)?;
-    launcher.warning().inspect(|warning| warn(warning));
+    let launcher = Launcher::detect(config)?;
+    launcher.warning.iter().for_each(|warning| warn(warning));
     let (settings, forced) = (config.settings()?, config.forced_backend()?);
-    let wait = Wait::new(&"init", launcher.rank(), &settings);
+    let wait = Wait::new(&"init", launcher.place.rank, &settings);
     let (backend, local_rank, selection) = connect(&launcher, forced, config, &settings, wait)
         .map_err(|error| wait.explain(blame_parent(&launcher, error)))?;
     if backend.rank() == 0 {
@@ -112,9 +112,9 @@ fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
 fn blame_parent(launcher: &Launcher, error: Error) -> Error {
     match launcher.parent {
         Some(parent) if error.kind() == ErrorKind::Timeout && parent.has_rank => {
-            Error::new(ErrorKind::Launch, parent.describe(launcher.rank())).with_source(error)
+            Error::launch(parent.describe(launcher.place.rank)).with_source(error)
         }
-        Some(parent) => error.with_note(parent.describe(launcher.rank())),
+        Some(parent) => error.with_note(parent.describe(launcher.place.rank)),
         None => error,
     }
 }
@@ -126,7 +126,7 @@ fn connect(
     settings: &Settings,
     wait: Wait<'_>,
 ) -> Result<(Box<dyn Backend>, usize, Selection)> {
-    let (rank, size) = (launcher.rank(), launcher.size());
+    let (rank, size) = (launcher.place.rank, launcher.place.size);
     #[cfg(feature = "mpi")]
     let (mpi, library) = (mpi::offer(launcher, forced, settings, &wait)?, Some(comm_mpi::LIBRARY));
     #[cfg(not(feature = "mpi"))]
@@ -173,7 +173,7 @@ fn connect(
     let (kind, objections) = vote::hold(&mut bootstrap, &Ballot { forced, objections })?;
 
     let memory = survey.memory_name("local", 0);
-    let (name, machines) = (launcher.name(), survey.machines());
+    let (name, machines) = (launcher.name, survey.machines());
     let library = library.filter(|_| has_mpi && kind != BackendKind::Local);
     let selection =
         Selection { launcher: name, channel, backend: kind, objections, library, machines };

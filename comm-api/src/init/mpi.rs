@@ -19,7 +19,7 @@ pub(super) fn offer(
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Offer> {
-    let (name, library) = (launcher.name(), comm_mpi::library_version());
+    let (name, library) = (launcher.name, comm_mpi::library_version());
     let (native, flag) = if library.contains("Open MPI") {
         (MpiProtocol::Pmix, "pmix")
     } else {
@@ -44,7 +44,7 @@ pub(super) fn offer(
             format!("{name} hide {}; unset them, or set COMM_BACKEND=mpi", origin.name())
         }
         (origin, _) => {
-            let world = comm_mpi::world(launcher.size(), settings, wait).map(Ok);
+            let world = comm_mpi::world(launcher.place.size, settings, wait).map(Ok);
             return world.map_err(|e| e.with_note(format!("the launcher is {}", origin.name())));
         }
     };

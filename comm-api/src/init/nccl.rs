@@ -44,7 +44,7 @@ pub(super) fn connect(
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Box<dyn Backend>> {
-    let (rank, size) = (launcher.rank(), launcher.size());
+    let (rank, size) = (launcher.place.rank, launcher.place.size);
     // Rank 0 takes part in the round even if it has failed, so that the others do not wait for it.
     let made = if rank == 0 { comm_nccl::unique_id() } else { Ok([0; 128]) };
     let ids = bootstrap.all_gather(made.as_ref().unwrap_or(&[0; 128]))?;

@@ -12,7 +12,9 @@ use super::vote::Objections;
 #[derive(Clone, Debug)]
 pub struct Selection {
     pub(super) launcher: &'static str,
-    pub(super) channel: String,
+    /// Where the ranks met to vote, for people to read.
+    #[doc(hidden)]
+    pub channel: String,
     pub(super) backend: BackendKind,
     pub(super) objections: Objections,
     /// The library that the world needs, and that the program may finalize.
@@ -23,12 +25,6 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// Where the ranks met to vote, for people to read.
-    #[doc(hidden)]
-    pub fn channel(&self) -> &str {
-        &self.channel
-    }
-
     /// Why `backend` could not serve this job, and what to do about it. `None` if it could.
     pub fn why_not(&self, backend: BackendKind) -> Option<&str> {
         self.objections[BackendKind::ALL.iter().position(|&kind| kind == backend)?].as_deref()

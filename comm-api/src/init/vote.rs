@@ -76,7 +76,7 @@ fn count(ballots: &[Ballot]) -> Result<(BackendKind, Objections)> {
         for (kind, why) in BackendKind::ALL.iter().zip(objections.iter().flatten()) {
             cause += &format!("\n  {kind}: {why}");
         }
-        return Err(Error::new(ErrorKind::Launch, cause));
+        return Err(Error::launch(cause));
     };
     Ok((winner, objections))
 }

@@ -3,7 +3,7 @@
 use std::{fmt, fs};
 
 use comm_core::base::{hash_bytes, mix, nonce};
-use comm_core::{Error, ErrorKind, Result};
+use comm_core::{Error, Result};
 
 use super::{Ancestor, Environment, Kind, Nesting, Place, ancestry, slurm};
 use crate::rendezvous::Address;
@@ -96,10 +96,9 @@ fn memory_name(nesting: &Nesting<'_>, kind: Kind, job: u64) -> Result<String> {
         (Kind::Minor(names), None) if !names.job.iter().any(|name| env.has(name)) => None,
         _ => Some(env.fingerprint(local_variables(kind).iter().copied())),
     };
-    detail.map(|detail| format!("{job:016x}{detail:016x}")).ok_or_else(|| {
-        let cause = "nothing tells this job from others on the machine; set COMM_JOB_ID to a name of its own";
-        Error::new(ErrorKind::Launch, cause)
-    })
+    let cause =
+        "nothing tells this job from others on the machine; set COMM_JOB_ID to a name of its own";
+    Ok(format!("{job:016x}{:016x}", detail.ok_or_else(|| Error::launch(cause))?))
 }
 
 /// Hydra gives a job no id, but one proxy process starts all its ranks on a machine. Where a PID
@@ -136,17 +135,16 @@ pub(super) fn shared_memory_hint(nesting: &Nesting<'_>, kind: Kind) -> String {
 
 fn network_endpoint(kind: Kind, env: &Environment, job: u64) -> Result<Endpoint> {
     let unset = |name| {
-        let message = format!(
+        Error::launch(format!(
             "{name} is not set, so the ranks cannot find each other; set MASTER_ADDR and \
              MASTER_PORT to rank 0's host and a free port, or start the job with `commctl run`"
-        );
-        Error::new(ErrorKind::Launch, message)
+        ))
     };
     let host = match (env.get("MASTER_ADDR"), env.get("SLURM_STEP_NODELIST")) {
         (Some(host), _) => host.to_owned(),
-        (None, Some(list)) if kind == Kind::Srun => slurm::hosts(list)
-            .map_err(|why| env.invalid("SLURM_STEP_NODELIST", why))?
-            .swap_remove(0),
+        (None, Some(list)) if kind == Kind::Srun => {
+            slurm::first_host(list).map_err(|why| env.invalid("SLURM_STEP_NODELIST", why))?
+        }
         _ => return Err(unset("MASTER_ADDR")),
     };
     let port = match env.parse::<std::num::NonZeroU16>("MASTER_PORT", "a port from 1 to 65535")? {

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use comm_core::base::{hash_bytes, mix};
-use comm_core::{Error, ErrorKind, Result};
+use comm_core::{Error, Result};
 
 /// A snapshot of variables. Values are trimmed, and an empty one counts as unset.
 #[derive(Debug, Default)]
@@ -43,15 +43,16 @@ impl Environment {
         self.get(name)?.parse().ok()
     }
 
-    /// Those of `names` that are set, with their values.
-    pub fn values<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Vec<(&'a str, String)> {
-        names.into_iter().filter_map(|name| Some((name, self.get(name)?.to_owned()))).collect()
+    /// Those of `names` that are set, as `A=1 B=2`.
+    pub fn show<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> String {
+        let pairs =
+            names.into_iter().filter_map(|name| Some(format!("{name}={}", self.get(name)?)));
+        pairs.collect::<Vec<_>>().join(" ")
     }
 
-    /// The same, as `A=1 B=2`.
-    pub fn show<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> String {
-        let pairs = self.values(names).into_iter().map(|(name, value)| format!("{name}={value}"));
-        pairs.collect::<Vec<_>>().join(" ")
+    /// Those of `names` that are set, with their values.
+    pub fn values(&self, names: &[&'static str]) -> BTreeMap<&'static str, String> {
+        names.iter().filter_map(|&name| Some((name, self.get(name)?.to_owned()))).collect()
     }
 
     /// A hash of the values of `names`.
@@ -63,7 +64,7 @@ impl Environment {
     /// The error for a variable whose value is wrong.
     pub fn invalid(&self, name: &str, why: impl Display) -> Error {
         let value = self.get(name).unwrap_or_default();
-        Error::new(ErrorKind::Launch, format!("{name} is {value:?}: {why}"))
+        Error::launch(format!("{name} is {value:?}: {why}"))
     }
 }
 

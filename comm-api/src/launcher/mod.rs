@@ -15,8 +15,10 @@ mod slurm;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
+
 use comm_core::base::Settings;
-use comm_core::{Error, ErrorKind, Result};
+use comm_core::{Error, Result};
 
 use crate::Config;
 use ancestry::Ancestor;
@@ -33,14 +35,18 @@ const PTY_HINT: &str = "in a shell from `srun --pty`, only this task runs the pr
 /// What started this process, according to its environment. It is public only for `commctl`.
 #[derive(Clone, Debug)]
 pub struct Launcher {
-    kind: Kind,
-    pub(crate) place: Place,
-    variables: Vec<(&'static str, String)>,
-    warning: Option<String>,
+    /// The launcher's name, for people to read; `"none"` for a process started by itself.
+    pub name: &'static str,
+    /// This process's rank, and the size of the job.
+    pub place: Place,
+    /// The names and values of the variables that were read.
+    pub variables: BTreeMap<&'static str, String>,
+    /// What looks unintended about the launch, such as a batch job that never called `srun`.
+    pub warning: Option<String>,
     /// The same on every rank, and where the launcher allows, different for every job.
     pub(crate) job: u64,
     pub(crate) mpi: Option<MpiProtocol>,
-    /// The launcher that MPI would hear from: `kind`, or the one whose rank a wrapper script has copied.
+    /// The launcher that MPI would hear from: this one, or the one whose rank a wrapper script has copied.
     pub(crate) origin: Kind,
     /// How the ranks can meet without MPI, or why they cannot.
     pub(crate) endpoint: Result<Endpoint>,
@@ -51,16 +57,11 @@ pub struct Launcher {
 
 impl Launcher {
     /// Reads the innermost launcher's variables. It opens no connection and waits for nobody, unless
-    /// the launcher leaves the job's size to MPI, which it then starts.
+    /// the launcher leaves the job's size to MPI, which it then starts with the deadline of `config`.
     ///
     /// # Errors
-    /// [`ErrorKind::Launch`], naming the variable, if one is malformed or missing.
-    pub fn detect() -> Result<Self> {
-        Self::detect_with(&Config::new())
-    }
-
-    /// As [`detect`](Self::detect), with the deadline of `config` for starting MPI.
-    pub fn detect_with(config: &Config) -> Result<Self> {
+    /// `Launch`, naming the variable, if one is malformed or missing.
+    pub fn detect(config: &Config) -> Result<Self> {
         let env = Environment::of_this_process();
         if Kind::present(&env).is_empty() {
             return Ok(Self::alone(&env));
@@ -70,35 +71,10 @@ impl Launcher {
         let parent = ParentRank::find(&env, &ancestors);
         let rank = nesting.innermost().and_then(|kind| env.number(kind.names().rank)).unwrap_or(0);
         let ask_mpi = || match parent.filter(|parent| parent.has_mpi) {
-            Some(parent) => Err(Error::new(ErrorKind::Launch, parent.describe(rank))),
+            Some(parent) => Err(Error::launch(parent.describe(rank))),
             None => ask_mpi(rank, &config.settings()?),
         };
         Ok(Self { parent, ..Self::read(&nesting, &ask_mpi)? })
-    }
-
-    /// The launcher's name, for people to read; `"none"` for a process started by itself.
-    pub fn name(&self) -> &'static str {
-        self.kind.name()
-    }
-
-    /// This process's rank in the job.
-    pub fn rank(&self) -> usize {
-        self.place.rank
-    }
-
-    /// How many ranks the job has.
-    pub fn size(&self) -> usize {
-        self.place.size
-    }
-
-    /// The names and values of the variables that were read.
-    pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.variables.iter().map(|(name, value)| (*name, value.as_str()))
-    }
-
-    /// What looks unintended about the launch, such as a batch job that never called `srun`.
-    pub fn warning(&self) -> Option<&str> {
-        self.warning.as_deref()
     }
 
     fn read(nesting: &Nesting<'_>, ask_mpi: AskMpi<'_>) -> Result<Self> {
@@ -141,8 +117,8 @@ impl Launcher {
             read.extend(["MASTER_ADDR", "MASTER_PORT"]);
             read.extend((origin == Kind::Srun).then_some("SLURM_STEP_NODELIST"));
         }
-        let (variables, parent) = (env.values(read), None);
-        Ok(Self { kind, place, variables, warning, job, mpi, origin, endpoint, hint, parent })
+        let (name, variables, parent) = (kind.name(), env.values(&read), None);
+        Ok(Self { name, place, variables, warning, job, mpi, origin, endpoint, hint, parent })
     }
 
     fn alone(env: &Environment) -> Self {
@@ -159,9 +135,9 @@ impl Launcher {
             )
         });
         Self {
-            kind: Kind::None,
+            name: Kind::None.name(),
             place: Place { rank: 0, size: 1, local_rank: Some(0), local_size: Some(1) },
-            variables: env.values(["SLURM_NTASKS"]),
+            variables: env.values(&["SLURM_NTASKS"]),
             warning: batch.or(local),
             job: 0,
             mpi: None,
@@ -184,5 +160,5 @@ fn ask_mpi(rank: usize, settings: &Settings) -> Result<(usize, usize, String)> {
 fn ask_mpi(_rank: usize, _: &Settings) -> Result<(usize, usize, String)> {
     let cause = "only MPI can tell the size of this job, and this program was built without it; \
                  turn on the `mpi` feature, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT";
-    Err(Error::new(ErrorKind::Launch, cause))
+    Err(Error::launch(cause))
 }

@@ -1,6 +1,6 @@
 //! Which launcher counts, when a process has the variables of several.
 
-use comm_core::{Error, ErrorKind, Result};
+use comm_core::{Error, Result};
 
 use super::{Ancestor, Environment, Kind};
 
@@ -46,11 +46,10 @@ impl<'a> Nesting<'a> {
         let Some(other) = larger.min_by_key(|&other| self.depth(other)) else { return Ok(None) };
         let (inner, outer) = (kind.describe(self.env), other.describe(self.env));
         if other.has_several(self.env).is_some() && self.depth(other) <= self.depth(kind) {
-            let cause = format!(
+            return Err(Error::launch(format!(
                 "{outer} started several ranks, but the variables of {inner} make this a world of \
                  one; unset those to join the ranks, or keep them apart with `commctl run -n 1`"
-            );
-            return Err(Error::new(ErrorKind::Launch, cause));
+            )));
         }
         Ok(Some(format!("this process is a world of one, from {inner}, inside a job of {outer}")))
     }

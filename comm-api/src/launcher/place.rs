@@ -1,6 +1,6 @@
 //! A rank's place in its job and on its machine, as its launcher gives it.
 
-use comm_core::{Error, ErrorKind, Result};
+use comm_core::{Error, Result};
 
 use super::{Environment, Kind, slurm};
 
@@ -11,7 +11,7 @@ pub(super) const MAX_RANKS: usize = 1 << 17;
 pub(super) type AskMpi<'a> = &'a dyn Fn() -> Result<(usize, usize, String)>;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Place {
+pub struct Place {
     pub rank: usize,
     pub size: usize,
     pub local_rank: Option<usize>,
@@ -46,11 +46,10 @@ fn from_mpi(kind: Kind, env: &Environment, ask_mpi: AskMpi<'_>) -> Result<(usize
     let (rank, size, library) =
         ask_mpi().map_err(|error| error.with_note(format!("the launcher is {launcher}")))?;
     if size == 1 && kind.has_several(env) == Some(true) {
-        let cause = format!(
+        return Err(Error::launch(format!(
             "{launcher} started several ranks, but MPI counts 1: this program was built against \
              {library}, so start it with that MPI's own launcher"
-        );
-        return Err(Error::new(ErrorKind::Launch, cause));
+        )));
     }
     Ok((rank, size))
 }
@@ -59,8 +58,7 @@ fn from_variables(kind: Kind, env: &Environment) -> Result<(usize, usize)> {
     let names = kind.names();
     let number = |name, other| {
         let cause = format!("{other} is set but {name} is not; set both or neither");
-        env.parse::<usize>(name, "a whole number")?
-            .ok_or_else(|| Error::new(ErrorKind::Launch, cause))
+        env.parse::<usize>(name, "a whole number")?.ok_or_else(|| Error::launch(cause))
     };
     let (rank, size) = (number(names.rank, names.size)?, number(names.size, names.rank)?);
     if !(1..=MAX_RANKS).contains(&size) {
@@ -77,8 +75,8 @@ fn local_size(kind: Kind, env: &Environment, size: usize) -> Result<Option<usize
     let name = kind.names().local_size;
     let local_size = match env.get(name) {
         Some(list) if kind == Kind::Srun => {
-            let counts = slurm::tasks_per_node(list).map_err(|why| env.invalid(name, why))?;
-            counts.get(env.parse::<usize>("SLURM_NODEID", "a whole number")?.unwrap_or(0)).copied()
+            let node = env.parse::<usize>("SLURM_NODEID", "a whole number")?.unwrap_or(0);
+            slurm::tasks_on_node(list, node).map_err(|why| env.invalid(name, why))?
         }
         _ => env.parse::<usize>(name, "a whole number")?,
     };

@@ -4,6 +4,7 @@ use proptest::prelude::*;
 
 use super::place::MAX_RANKS;
 use super::*;
+use crate::ErrorKind;
 use crate::rendezvous::Address;
 
 const SRUN: &str = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=6 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=0 \
@@ -32,8 +33,8 @@ fn read(pairs: &str) -> Launcher {
     read_under(&env(pairs), &[]).unwrap()
 }
 
-fn found(launcher: &Launcher) -> (Kind, usize, usize) {
-    (launcher.kind, launcher.rank(), launcher.size())
+fn found(launcher: &Launcher) -> (&'static str, usize, usize) {
+    (launcher.name, launcher.place.rank, launcher.place.size)
 }
 
 fn address(host: &str, port: u16) -> Address {
@@ -46,7 +47,7 @@ fn srun_meets_at_its_first_host_on_a_port_of_the_steps_own() {
         Ok(Endpoint::Server(address)) => address,
         other => panic!("{other:?}"),
     };
-    assert_eq!(found(&read(SRUN)), (Kind::Srun, 6, 7));
+    assert_eq!(found(&read(SRUN)), (Kind::Srun.name(), 6, 7));
     assert!(step("").to_string().starts_with("b09:2"));
     assert_eq!(step(""), step("SLURM_PROCID=0 SLURM_NODEID=0"));
     assert_ne!(step(""), step("SLURM_STEP_ID=1"));
@@ -57,7 +58,7 @@ fn srun_meets_at_its_first_host_on_a_port_of_the_steps_own() {
 fn srun_offers_mpi_only_with_a_process_manager_interface() {
     assert_eq!(read(SRUN).mpi, None);
     let pmi = read(&format!("{SRUN} PMI_RANK=6 PMI_SIZE=7"));
-    assert_eq!((pmi.kind, pmi.mpi), (Kind::Srun, Some(MpiProtocol::Pmi)));
+    assert_eq!((pmi.name, pmi.mpi), (Kind::Srun.name(), Some(MpiProtocol::Pmi)));
     assert_eq!(read(&format!("{SRUN} PMIX_RANK=6")).mpi, Some(MpiProtocol::Pmix));
 }
 
@@ -65,19 +66,19 @@ fn srun_offers_mpi_only_with_a_process_manager_interface() {
 fn an_allocation_without_srun_is_a_world_of_one() {
     for step in ["", "SLURM_STEP_ID=4294967290", "SLURM_STEP_ID=-5"] {
         let launcher = read(&format!("SLURM_JOB_ID=7 SLURM_NTASKS=8 SLURM_PROCID=0 {step}"));
-        assert_eq!(found(&launcher), (Kind::None, 0, 1));
-        assert!(launcher.warning().unwrap().contains("srun"));
+        assert_eq!(found(&launcher), (Kind::None.name(), 0, 1));
+        assert!(launcher.warning.as_ref().unwrap().contains("srun"));
     }
-    assert_eq!(read("SLURM_JOB_ID=7 SLURM_NTASKS=1").warning(), None);
+    assert_eq!(read("SLURM_JOB_ID=7 SLURM_NTASKS=1").warning, None);
 }
 
 #[test]
 fn torchrun_inside_srun_gives_all_the_values() {
     let srun = "SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_LOCALID=0 PMIX_RANK=0";
     let launcher = read(&format!("{srun} {TORCHRUN}"));
-    assert_eq!(found(&launcher), (Kind::Torchrun, 1, 2));
+    assert_eq!(found(&launcher), (Kind::Torchrun.name(), 1, 2));
     assert_eq!((launcher.place.local_rank, launcher.mpi), (Some(1), None));
-    assert!(launcher.variables().all(|(name, _)| !name.starts_with("SLURM")));
+    assert!(launcher.variables.keys().all(|name| !name.starts_with("SLURM")));
 }
 
 #[test]
@@ -85,7 +86,7 @@ fn the_process_tree_says_which_launcher_is_inside() {
     let both = env(&format!("{TORCHRUN} {OPEN_MPI}"));
     for (outer, inner) in [(TORCHRUN, Kind::OpenMpi), (OPEN_MPI, Kind::Torchrun)] {
         let ancestors = parent(2, outer);
-        assert_eq!(read_under(&both, &ancestors).unwrap().kind, inner);
+        assert_eq!(read_under(&both, &ancestors).unwrap().name, inner.name());
     }
 }
 
@@ -94,13 +95,13 @@ fn a_wrapper_that_copies_mpis_rank_keeps_mpi() {
     assert_eq!(read(&format!("{OPEN_MPI} RANK=2 WORLD_SIZE=3")).mpi, Some(MpiProtocol::Pmix));
     assert_eq!(read(&format!("{OPEN_MPI} RANK=2 WORLD_SIZE=4")).mpi, None);
     let wrapped = read(&format!("{SRUN} PMI_RANK=6 PMI_SIZE=7 RANK=6 WORLD_SIZE=7"));
-    assert_eq!((wrapped.kind, wrapped.origin), (Kind::Variables, Kind::Srun));
+    assert_eq!((wrapped.name, wrapped.origin), (Kind::Variables.name(), Kind::Srun));
 }
 
 #[test]
 fn a_world_size_that_a_batch_script_exports_leaves_the_rank_to_the_launcher() {
     for (launcher, kind) in [(SRUN, Kind::Srun), (OPEN_MPI, Kind::OpenMpi), (HYDRA, Kind::Hydra)] {
-        assert_eq!(read(&format!("{launcher} WORLD_SIZE=7")).kind, kind);
+        assert_eq!(read(&format!("{launcher} WORLD_SIZE=7")).name, kind.name());
     }
 }
 
@@ -138,22 +139,21 @@ fn jobs_on_one_machine_have_names_of_their_own() {
 
 #[test]
 fn a_minor_launcher_counts_unless_it_only_repeats_anothers_rank() {
-    let name =
-        |pairs: &str, outer| read_under(&env(pairs), &parent(2, outer)).unwrap().name().to_owned();
+    let name = |pairs: &str, outer| read_under(&env(pairs), &parent(2, outer)).unwrap().name;
     let one_task = "SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1";
     assert_eq!(name(&format!("{SRUN} PMIX_RANK=6 PALS_RANKID=6"), ""), "srun");
     assert_eq!(name(&format!("{SRUN} PALS_RANKID=6"), SRUN), "srun");
     assert_eq!(name(&format!("{TORCHRUN} PALS_RANKID=1"), TORCHRUN), "torchrun");
     assert_eq!(name(&format!("{one_task} PALS_RANKID=0"), one_task), "PALS's mpiexec");
     assert!(name(&format!("{SRUN} PMIX_RANK=6 PRTE_LAUNCHED=1"), SRUN).starts_with("prterun"));
-    assert_eq!(read(&format!("{one_task} PMIX_RANK=0")).warning(), None);
+    assert_eq!(read(&format!("{one_task} PMIX_RANK=0")).warning, None);
     assert_eq!(found(&read("PMI_ID=2 PMI_PORT=a:1 WORLD_SIZE=3")).2, 3);
 }
 
 #[test]
 fn a_wrapper_under_a_minor_launcher_does_without_mpi() {
     let launcher = read("PALS_RANKID=1 RANK=1 WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=1");
-    assert_eq!((found(&launcher), launcher.mpi), ((Kind::Variables, 1, 4), None));
+    assert_eq!((found(&launcher), launcher.mpi), ((Kind::Variables.name(), 1, 4), None));
 }
 
 #[test]
@@ -165,9 +165,9 @@ fn a_world_of_one_inside_any_larger_job_is_an_error_or_a_warning() {
             error.contains("started several ranks") && error.contains("WORLD_SIZE=1"),
             "{error}"
         );
-        assert!(read_under(&both, &parent(2, outer)).unwrap().warning().is_some(), "{outer}");
+        assert!(read_under(&both, &parent(2, outer)).unwrap().warning.is_some(), "{outer}");
     }
-    assert!(read("LOCAL_RANK=1 LOCAL_WORLD_SIZE=2").warning().is_some());
+    assert!(read("LOCAL_RANK=1 LOCAL_WORLD_SIZE=2").warning.is_some());
 }
 
 #[test]
@@ -212,7 +212,7 @@ proptest! {
             block.extend([b"\0", name.as_bytes(), b"=", &value].concat());
         }
         match read_under(&Environment::from_block(&block), &[]) {
-            Ok(launcher) => prop_assert!(launcher.rank() < launcher.size() && launcher.size() <= MAX_RANKS),
+            Ok(launcher) => prop_assert!(launcher.place.rank < launcher.place.size && launcher.place.size <= MAX_RANKS),
             Err(error) => prop_assert_eq!(error.kind(), ErrorKind::Launch),
         }
     }

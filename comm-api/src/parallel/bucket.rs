@@ -10,8 +10,6 @@ use crate::{
 #[derive(Debug)]
 pub(super) struct Bucket {
     pub slots: Vec<Slot>,
-    /// How many of the slots are `Pushed`.
-    pushed: usize,
     /// `None` while `work` has it.
     flat: Option<Tensor>,
     work: Option<Work<Tensor>>,
@@ -46,12 +44,13 @@ impl Bucket {
             length += contents.layout.count;
             slots.push(Slot { name, contents, offset, holds: Holds::Nothing });
         }
-        let flat = slots.first().map(|slot| slot.contents.zeros(&[length])).transpose()?;
-        Ok(Self { slots, pushed: 0, flat, work: None, averaged: false })
+        let flat = slots.first().map(|slot| slot.contents.allocate(&[length])).transpose()?;
+        Ok(Self { slots, flat, work: None, averaged: false })
     }
 
     pub fn is_full(&self) -> bool {
-        self.pushed == self.slots.len()
+        // Gradients mostly come in the order of the slots, so this stops at once.
+        self.slots.iter().rev().all(|slot| slot.holds == Holds::Pushed)
     }
 
     pub fn store(
@@ -76,7 +75,6 @@ impl Bucket {
             _ => copy_runs(Some(comm), flat, gradient, &[run]),
         }?;
         slot.holds = holds;
-        self.pushed += usize::from(holds == Holds::Pushed);
         Ok(())
     }
 
@@ -97,7 +95,7 @@ impl Bucket {
     }
 
     pub fn close_step(&mut self, holds: Holds) {
-        (self.pushed, self.averaged) = (0, false);
+        self.averaged = false;
         self.slots.iter_mut().for_each(|slot| slot.holds = holds);
     }
 
@@ -113,7 +111,7 @@ impl Bucket {
             self.flat = flat;
             error
         })?;
-        (self.flat, self.averaged, self.pushed) = (Some(flat), true, self.slots.len());
+        (self.flat, self.averaged) = (Some(flat), true);
         self.slots.iter_mut().for_each(|slot| slot.holds = Holds::Pushed);
         Ok(())
     }

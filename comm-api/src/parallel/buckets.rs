@@ -119,7 +119,7 @@ impl GradientBuckets {
     /// went unused) and call this again on all ranks, or [`discard`](Self::discard) it on all.
     pub fn finish(&mut self) -> Result<()> {
         self.complete()?;
-        self.close_step(Holds::Average);
+        self.buckets.iter_mut().for_each(|bucket| bucket.close_step(Holds::Average));
         Ok(())
     }
 
@@ -127,7 +127,7 @@ impl GradientBuckets {
     pub fn discard(&mut self) -> Result<()> {
         let incomplete = [ErrorKind::InvalidArgument, ErrorKind::Mismatch];
         let failure = self.complete().err().filter(|error| !incomplete.contains(&error.kind()));
-        self.close_step(Holds::Nothing);
+        self.buckets.iter_mut().for_each(|bucket| bucket.close_step(Holds::Nothing));
         failure.map_or(Ok(()), Err)
     }
 
@@ -175,9 +175,5 @@ impl GradientBuckets {
         };
         (!shown.is_empty())
             .then(|| Error::invalid(format!("no gradient arrived for {shown}{more}")))
-    }
-
-    fn close_step(&mut self, holds: Holds) {
-        self.buckets.iter_mut().for_each(|bucket| bucket.close_step(holds));
     }
 }

@@ -81,9 +81,8 @@ impl SyncGather {
     /// [`backward`](Self::backward) needs.
     pub fn forward(&self, input: &(impl Buffer + ?Sized)) -> Result<(Tensor, Vec<usize>)> {
         let Some(comm) = self.group_for("forward") else {
-            let contents = self.contents(input)?;
-            let sizes = vec![contents.layout.dims()[self.dim]];
-            return Ok((self.piece(input, &contents, &sizes, 0)?, sizes));
+            let sizes = vec![self.contents(input)?.layout.dims()[self.dim]];
+            return Ok((self.piece(input, &sizes, (0, 1))?, sizes));
         };
         let gathered = match self.equal_sizes {
             true if self.dim == 0 => self.gather_equal_rows(&comm, input),
@@ -96,14 +95,11 @@ impl SyncGather {
     /// Takes the gradient of what [`forward`](Self::forward) returned, with the `sizes` that came with
     /// it, and returns the gradient of this rank's input.
     pub fn backward(&self, gradient: &(impl Buffer + ?Sized), sizes: &[usize]) -> Result<Tensor> {
-        let own_piece = |rank: usize, ranks: usize| {
-            let contents = self.contents(gradient)?;
-            self.check_sizes(&contents, sizes, ranks)?;
-            self.piece(gradient, &contents, sizes, rank)
-        };
         let result = match self.group_for("backward") {
-            None => own_piece(0, 1),
-            Some(comm) if !self.sum_gradients => own_piece(comm.rank(), comm.size()),
+            None => self.piece(gradient, sizes, (0, 1)),
+            Some(comm) if !self.sum_gradients => {
+                self.piece(gradient, sizes, (comm.rank(), comm.size()))
+            }
             Some(comm) => comm.reduce_scatter_split(gradient, self.dim, sizes, ReduceOp::Sum),
         };
         result.map_err(|error| self.explain(error, gradient))
@@ -150,28 +146,24 @@ impl SyncGather {
         Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(odd))
     }
 
-    fn check_sizes(&self, whole: &Contents, sizes: &[usize], ranks: usize) -> Result<()> {
-        let length = whole.layout.dims()[self.dim];
-        let sum = sizes.iter().try_fold(0usize, |sum, &size| sum.checked_add(size));
-        if sizes.len() == ranks && sum == Some(length) {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "gather {:?} needs {ranks} sizes that add up to {length}, not {sizes:?}",
-            self.label
-        )))
-    }
-
-    /// A copy of `rank`'s piece of `whole`, which `sizes` is known to cover.
+    /// A copy of the piece of `whole` that belongs to `rank` of `ranks`.
     fn piece(
         &self,
         whole: &(impl Buffer + ?Sized),
-        contents: &Contents,
         sizes: &[usize],
-        rank: usize,
+        (rank, ranks): (usize, usize),
     ) -> Result<Tensor> {
+        let contents = self.contents(whole)?;
         let mut shape = contents.layout.dims().to_vec();
-        let length = std::mem::replace(&mut shape[self.dim], sizes[rank]);
+        let length = shape[self.dim];
+        let sum = sizes.iter().try_fold(0usize, |sum, &size| sum.checked_add(size));
+        if sizes.len() != ranks || sum != Some(length) {
+            return Err(Error::invalid(format!(
+                "gather {:?} needs {ranks} sizes that add up to {length}, not {sizes:?}",
+                self.label
+            )));
+        }
+        shape[self.dim] = sizes[rank];
         let row: usize = shape[self.dim + 1..].iter().product();
         let (before, count) = (sizes[..rank].iter().sum::<usize>(), sizes[rank] * row);
         let blocks = if count == 0 { 0 } else { shape[..self.dim].iter().product() };

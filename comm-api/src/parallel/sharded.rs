@@ -51,7 +51,7 @@ impl ShardedParameters {
         let refuse = |error| comm.handle().refuse("ShardedParameters::scatter", error);
         // A tensor of shape [length, 0] tells the length, dtype and device, and has no elements.
         let header =
-            || flat(whole).and_then(|contents| contents.zeros(&[contents.layout.count, 0]));
+            || flat(whole).and_then(|contents| contents.allocate(&[contents.layout.count, 0]));
         let header = (comm.rank() == root).then(header).transpose().map_err(refuse)?;
         let header = comm.broadcast_tensor(header, root)?;
 
@@ -60,20 +60,15 @@ impl ShardedParameters {
         let (shard, _) = if comm.rank() == root {
             comm.all_to_all_split(whole, &sizes)?
         } else {
-            let nothing = Contents::of(&header).and_then(|contents| contents.zeros(&[0]));
+            let nothing = Contents::of(&header).and_then(|contents| contents.allocate(&[0]));
             comm.all_to_all_split(&nothing.map_err(refuse)?, &vec![0; ranks])?
         };
         Ok(Self { comm, shard, sizes })
     }
 
-    /// The length of the whole buffer.
-    fn total_len(&self) -> usize {
-        self.sizes.iter().sum()
-    }
-
     /// Where this rank's shard lies in the whole buffer.
     pub fn range(&self) -> Range<usize> {
-        even_part(self.total_len(), self.comm.size(), self.comm.rank())
+        even_part(self.sizes.iter().sum(), self.comm.size(), self.comm.rank())
     }
 
     /// This rank's shard.
@@ -105,7 +100,8 @@ impl ShardedParameters {
         op: ReduceOp,
     ) -> Result<Tensor> {
         let refuse = |error| self.comm.handle().refuse("ShardedParameters::reduce_scatter", error);
-        let (given, length) = (flat(gradients).map_err(refuse)?.layout.count, self.total_len());
+        let (given, length) =
+            (flat(gradients).map_err(refuse)?.layout.count, self.sizes.iter().sum());
         if given != length {
             let cause = format!("there are {given} gradients for {length} parameters");
             return Err(refuse(Error::invalid(cause)));

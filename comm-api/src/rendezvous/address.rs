@@ -12,7 +12,7 @@ use rustix::net::sockopt::ipv6_v6only;
 
 use super::connection::Connection;
 use super::polling::poll_until;
-use super::resolver::Resolver;
+use super::resolver::resolver;
 
 /// One attempt's limit, divided among the host's addresses so that one that drops packets does not hide
 /// the rest. It is under a second, since `Wait` treats a longer poll as a suspension of the process.
@@ -73,12 +73,12 @@ impl Address {
         wait: Wait<'_>,
     ) -> Result<(Connection, Vec<u8>)> {
         let (mut pending, mut failure) = (None, None);
-        let mut resolver = Resolver::new(&self.host, self.port);
+        let mut addresses = resolver(&self.host, self.port);
         let mut attempt = || {
             let mut connection = match pending.take() {
                 Some(connection) => connection,
                 None => {
-                    let mut connection = Connection::new(connect(&resolver.addresses()?)?)?;
+                    let mut connection = Connection::new(connect(&addresses()?)?)?;
                     // A failure shows in the read.
                     _ = connection.write(request, wait);
                     connection
@@ -93,7 +93,7 @@ impl Address {
         let poll = |failure: &mut Option<io::Error>| match attempt() {
             Err(cause) if Errno::from_io_error(&cause) == Some(Errno::MFILE) => {
                 let message = format!("cannot connect: {cause}; raise `ulimit -n`");
-                Err(Error::new(comm_core::ErrorKind::Launch, message).with_source(cause))
+                Err(Error::launch(message).with_source(cause))
             }
             outcome => {
                 *failure = None;

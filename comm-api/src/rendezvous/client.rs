@@ -4,12 +4,10 @@ use std::time::Duration;
 
 use comm_core::base::Settings;
 use comm_core::wait::Wait;
-use comm_core::{Error, ErrorKind, Result};
+use comm_core::{ErrorKind, Result};
 
 use super::connection::Connection;
-use super::protocol::{
-    self, ANSWER_BYTES, Admission, CLAIMED_TWICE, GATHERED, GIVE_UP, LOST, MISSING, PART,
-};
+use super::protocol::{self, ANSWER_BYTES, CLAIMED_TWICE, GATHERED, GIVE_UP, LOST, MISSING, PART};
 use super::{Address, AllGather, Claim};
 
 /// How long the server gets to answer `GIVE_UP`.
@@ -26,10 +24,7 @@ impl<'a> Client<'a> {
     pub fn join(address: &Address, claim: Claim, wait: Wait<'a>) -> Result<Self> {
         let hello = protocol::hello(claim);
         let (server, answer) = address.dial(&hello, ANSWER_BYTES, &[0], wait)?;
-        match Admission::parse(&answer).ok_or_else(not_our_server)?.refusal(claim) {
-            Some(refusal) => Err(refusal),
-            None => Ok(Self { server, claim, wait }),
-        }
+        protocol::check_answer(&answer, claim).map(|()| Self { server, claim, wait })
     }
 
     /// Reads from the server, which is to blame for any failure.
@@ -64,14 +59,9 @@ impl AllGather for Client<'_> {
                 let error = if tag == LOST { protocol::lost } else { protocol::claimed_twice };
                 let named = self.read(8)?;
                 let rank = (0..size).find(|&rank| named == (rank as u64).to_le_bytes());
-                Err(rank.map_or_else(not_our_server, error))
+                Err(rank.map_or_else(protocol::not_our_server, error))
             }
-            _ => Err(not_our_server()),
+            _ => Err(protocol::not_our_server()),
         }
     }
-}
-
-fn not_our_server() -> Error {
-    let cause = "what answers there is not this job's rank 0; check MASTER_ADDR and MASTER_PORT";
-    Error::new(ErrorKind::Launch, cause)
 }

@@ -1,12 +1,12 @@
 //! The messages between a client and the server. Numbers are little-endian.
 //!
-//! A client opens with a hello, and the server answers `MAGIC` and an [`Admission`]. In each round
+//! A client opens with a hello, and the server answers `MAGIC` and its verdict. In each round
 //! the client sends `PART` and its part, and the server answers all clients alike: `GATHERED` and
 //! every part, `MISSING` and a byte for each rank, or `LOST` or `CLAIMED_TWICE` and a rank. A client
 //! whose own deadline passes sends `GIVE_UP`, so that it too learns who is missing.
 
 use comm_core::base::RankList;
-use comm_core::{Error, ErrorKind};
+use comm_core::{Error, ErrorKind, Result};
 
 use super::Claim;
 
@@ -14,8 +14,13 @@ use super::Claim;
 pub const MAGIC: [u8; 8] = *b"commrdv2";
 /// `MAGIC`, then the job, the rank and the size, as `u64`s.
 pub const HELLO_BYTES: usize = 32;
-/// `MAGIC`, then an `Admission`.
+/// `MAGIC`, then one of the four verdicts below.
 pub const ANSWER_BYTES: usize = 9;
+
+pub const ACCEPTED: u8 = 0;
+pub const OTHER_JOB: u8 = 1;
+pub const OTHER_SIZE: u8 = 2;
+pub const RANK_TAKEN: u8 = 3;
 
 pub const PART: u8 = b'P';
 pub const GIVE_UP: u8 = b'Q';
@@ -53,36 +58,25 @@ pub fn claimed_twice(rank: usize) -> Error {
     let cause = format!(
         "two processes claim to be rank {rank}; give each job its own MASTER_PORT or COMM_JOB_ID"
     );
-    Error::new(ErrorKind::Launch, cause).with_ranks([rank])
+    Error::launch(cause).with_ranks([rank])
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Admission {
-    Accepted,
-    OtherJob,
-    OtherSize,
-    RankTaken,
+/// Reads the server's answer to a client that made this claim. Fails unless it was accepted.
+pub fn check_answer(answer: &[u8], Claim { rank, size, .. }: Claim) -> Result<()> {
+    let why = match answer.strip_prefix(&MAGIC) {
+        Some([ACCEPTED]) => return Ok(()),
+        Some([OTHER_JOB]) => {
+            "it belongs to another job than rank 0, or is another program; give each job its own \
+             MASTER_PORT, and the programs of one job the same COMM_JOB_ID"
+        }
+        Some([OTHER_SIZE]) => &format!("its world size of {size} is not rank 0's"),
+        Some([RANK_TAKEN]) => return Err(claimed_twice(rank)),
+        _ => return Err(not_our_server()),
+    };
+    Err(Error::launch(format!("a process that came as rank {rank} was turned away: {why}")))
 }
 
-impl Admission {
-    /// Reads the server's answer to a hello, which has `ANSWER_BYTES`.
-    pub fn parse(answer: &[u8]) -> Option<Self> {
-        let all = [Self::Accepted, Self::OtherJob, Self::OtherSize, Self::RankTaken];
-        all.get(usize::from(*answer.strip_prefix(&MAGIC)?.first()?)).copied()
-    }
-
-    /// Why a client that made this claim was refused, if it was.
-    pub fn refusal(self, Claim { rank, size, .. }: Claim) -> Option<Error> {
-        let why = match self {
-            Self::Accepted => return None,
-            Self::OtherJob => {
-                "it belongs to another job than rank 0, or is another program; give each job its own \
-                 MASTER_PORT, and the programs of one job the same COMM_JOB_ID".into()
-            }
-            Self::OtherSize => format!("its world size of {size} is not rank 0's"),
-            Self::RankTaken => return Some(claimed_twice(rank)),
-        };
-        let cause = format!("a process that came as rank {rank} was turned away: {why}");
-        Some(Error::new(ErrorKind::Launch, cause))
-    }
+pub fn not_our_server() -> Error {
+    let cause = "what answers there is not this job's rank 0; check MASTER_ADDR and MASTER_PORT";
+    Error::launch(cause)
 }

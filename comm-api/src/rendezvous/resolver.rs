@@ -11,45 +11,30 @@ const REFRESH: Duration = Duration::from_millis(250);
 
 type Answer = Result<Vec<SocketAddr>, Arc<io::Error>>;
 
-pub(super) struct Resolver<'a> {
-    host: &'a str,
-    port: u16,
-    lookup: Option<Receiver<Answer>>,
-    latest: Option<(Answer, Instant)>,
+/// Returns a function that gives the latest answer.
+pub(super) fn resolver(host: &str, port: u16) -> impl FnMut() -> io::Result<Vec<SocketAddr>> {
+    let silence = io::Error::new(ErrorKind::TimedOut, "the name server has not answered");
+    let (mut latest, mut due, mut lookup) = (Err(Arc::new(silence)), Instant::now(), None);
+    move || {
+        if let Ok(ip) = host.parse::<IpAddr>() {
+            return Ok(vec![(ip, port).into()]);
+        }
+        if Instant::now() >= due
+            && let Ok(answer) = lookup.get_or_insert_with(|| start_lookup(host, port)).try_recv()
+        {
+            (latest, due, lookup) = (answer, Instant::now() + REFRESH, None);
+        }
+        latest.clone().map_err(io::Error::other)
+    }
 }
 
-impl<'a> Resolver<'a> {
-    pub fn new(host: &'a str, port: u16) -> Self {
-        Self { host, port, lookup: None, latest: None }
+fn start_lookup(host: &str, port: u16) -> Receiver<Answer> {
+    let (name, (sender, receiver)) = ((host.to_owned(), port), channel());
+    let look_up =
+        move || _ = sender.send(name.to_socket_addrs().map(Vec::from_iter).map_err(Arc::new));
+    // With no thread to be had, a late answer is better than none.
+    if comm_core::process::spawn("resolver", look_up.clone()).is_err() {
+        look_up();
     }
-
-    /// The latest answer.
-    pub fn addresses(&mut self) -> io::Result<Vec<SocketAddr>> {
-        if let Ok(ip) = self.host.parse::<IpAddr>() {
-            return Ok(vec![(ip, self.port).into()]);
-        }
-        if self.lookup.is_none()
-            && self.latest.as_ref().is_none_or(|(_, at)| at.elapsed() > REFRESH)
-        {
-            self.lookup = Some(self.start_lookup());
-        }
-        if let Some(answer) = self.lookup.as_ref().and_then(|lookup| lookup.try_recv().ok()) {
-            (self.lookup, self.latest) = (None, Some((answer, Instant::now())));
-        }
-        match &self.latest {
-            Some((answer, _)) => answer.clone().map_err(io::Error::other),
-            None => Err(io::Error::new(ErrorKind::TimedOut, "the name server has not answered")),
-        }
-    }
-
-    fn start_lookup(&self) -> Receiver<Answer> {
-        let (name, (sender, receiver)) = ((self.host.to_owned(), self.port), channel());
-        let look_up =
-            move || _ = sender.send(name.to_socket_addrs().map(Vec::from_iter).map_err(Arc::new));
-        // With no thread to be had, a late answer is better than none.
-        if comm_core::process::spawn("resolver", look_up.clone()).is_err() {
-            look_up();
-        }
-        receiver
-    }
+    receiver
 }

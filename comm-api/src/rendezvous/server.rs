@@ -14,8 +14,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::connection::Connection;
 use super::polling::poll_until;
 use super::protocol::{
-    self, ANSWER_BYTES, Admission, CLAIMED_TWICE, GATHERED, GIVE_UP, HELLO_BYTES, LOST, MAGIC,
-    MISSING, PART,
+    self, ACCEPTED, ANSWER_BYTES, CLAIMED_TWICE, GATHERED, GIVE_UP, HELLO_BYTES, LOST, MAGIC,
+    MISSING, OTHER_JOB, OTHER_SIZE, PART, RANK_TAKEN,
 };
 use super::{Address, AllGather, Claim};
 
@@ -44,7 +44,7 @@ impl<'a> Server<'a> {
                 return protocol::claimed_twice(0);
             }
             let message = format!("cannot listen: {cause}; set MASTER_PORT to a free port");
-            Error::new(ErrorKind::Launch, message).with_source(cause)
+            Error::launch(message).with_source(cause)
         })?;
         allow_descriptors(claim.size);
         let clients = std::iter::repeat_with(|| None).take(claim.size).collect();
@@ -62,7 +62,7 @@ impl<'a> Server<'a> {
                         let cause = format!(
                             "{error}; rank 0 needs one for each rank, so raise `ulimit -n`"
                         );
-                        return Err(Error::new(ErrorKind::Launch, cause).with_source(error));
+                        return Err(Error::launch(cause).with_source(error));
                     }
                     // There is none waiting, or one that was reset as it waited.
                     Err(_) => break,
@@ -82,23 +82,21 @@ impl<'a> Server<'a> {
     }
 
     fn answer(&mut self, mut connection: Connection, claim: Claim) -> Result<()> {
-        let admission = if claim.job != self.claim.job {
-            Admission::OtherJob
-        } else if claim.size != self.claim.size {
-            Admission::OtherSize
-        } else if claim.rank == 0 || self.clients[claim.rank].is_some() {
-            Admission::RankTaken
-        } else {
-            Admission::Accepted
+        let verdict = match claim {
+            _ if claim.job != self.claim.job => OTHER_JOB,
+            _ if claim.size != self.claim.size => OTHER_SIZE,
+            _ if claim.rank == 0 || self.clients[claim.rank].is_some() => RANK_TAKEN,
+            _ => ACCEPTED,
         };
-        let told = connection.write(&[&MAGIC[..], &[admission as u8]].concat(), self.wait);
-        if admission == Admission::RankTaken {
-            self.broadcast(CLAIMED_TWICE, &(claim.rank as u64).to_le_bytes());
-            return Err(protocol::claimed_twice(claim.rank));
-        } else if admission != Admission::Accepted {
-            self.refusal = admission.refusal(claim);
-        } else if told.is_ok() {
-            self.clients[claim.rank] = Some(connection);
+        let answer = [&MAGIC[..], &[verdict]].concat();
+        let told = connection.write(&answer, self.wait);
+        match protocol::check_answer(&answer, claim) {
+            Ok(()) => self.clients[claim.rank] = told.is_ok().then_some(connection),
+            Err(error) if verdict == RANK_TAKEN => {
+                self.broadcast(CLAIMED_TWICE, &(claim.rank as u64).to_le_bytes());
+                return Err(error);
+            }
+            Err(refusal) => self.refusal = Some(refusal),
         }
         Ok(())
     }
@@ -162,7 +160,7 @@ fn is_rank_0_taken(address: &Address, claim: Claim) -> bool {
     let brief = Settings { timeout: Some(Duration::from_secs(2)), ..Settings::default() };
     let answer =
         address.dial(&protocol::hello(claim), ANSWER_BYTES, &[], Wait::new(&"init", 0, &brief));
-    answer.is_ok_and(|(_, answer)| Admission::parse(&answer) == Some(Admission::RankTaken))
+    answer.is_ok_and(|(_, answer)| answer.strip_prefix(&MAGIC) == Some(&[RANK_TAKEN]))
 }
 
 /// Reads a client's part into `slot`, if it has come. Returns whether the client has given up.

@@ -53,7 +53,7 @@ impl<'a> Store<'a> {
         })?;
         if claim.rank == 0 {
             store.set(SESSION_KEY, &store.session.to_le_bytes())?;
-            store.gather(&nonce().to_le_bytes())?;
+            store.all_gather(&nonce().to_le_bytes())?;
         } else {
             store.find_session()?;
         }
@@ -95,21 +95,7 @@ impl<'a> Store<'a> {
             Ok(None)
         };
         let missing = |store: &mut Self| if may_be_live.get() { store.missing() } else { vec![0] };
-        poll_until(self.wait, self, poll, missing)
-    }
-
-    /// Rank 0 concatenates the parts, so that the store serves a linear number of requests.
-    fn gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
-        self.set(&self.key(self.claim.rank), part)?;
-        if self.claim.rank != 0 {
-            return self.await_value(&self.key("all"), self.claim.size * part.len());
-        }
-        let mut all = Vec::new();
-        for rank in 0..self.claim.size {
-            all.extend(self.await_value(&self.key(rank), part.len())?);
-        }
-        self.set(&self.key("all"), &all)?;
-        Ok(all)
+        poll_until(self.wait, self, poll, missing).map(|()| self.round += 1)
     }
 
     fn await_value(&mut self, key: &str, len: usize) -> Result<Vec<u8>> {
@@ -140,7 +126,7 @@ impl<'a> Store<'a> {
         match self.connection.read(1, self.wait)?[..] {
             [READY] => Ok(true),
             [NOT_READY] => Ok(false),
-            _ => Err(Error::new(ErrorKind::Launch, "what answers there is not a TCPStore")),
+            _ => Err(Error::launch("what answers there is not a TCPStore")),
         }
     }
 
@@ -151,8 +137,7 @@ impl<'a> Store<'a> {
         }
         self.request(GET, &[], &[key.as_bytes()])?;
         if self.connection.read(8, self.wait)? != (len as u64).to_ne_bytes() {
-            let cause = format!("the value of {key} does not have {len} bytes");
-            return Err(Error::new(ErrorKind::Launch, cause));
+            return Err(Error::launch(format!("the value of {key} does not have {len} bytes")));
         }
         self.connection.read(len, self.wait).map(Some)
     }
@@ -168,8 +153,19 @@ impl<'a> Store<'a> {
 }
 
 impl AllGather for Store<'_> {
+    /// Rank 0 concatenates the parts, so that the store serves a linear number of requests.
     fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
+        self.set(&self.key(self.claim.rank), part)?;
+        let mut all = Vec::new();
+        if self.claim.rank == 0 {
+            for rank in 0..self.claim.size {
+                all.extend(self.await_value(&self.key(rank), part.len())?);
+            }
+            self.set(&self.key("all"), &all)?;
+        } else {
+            all = self.await_value(&self.key("all"), self.claim.size * part.len())?;
+        }
         self.round += 1;
-        self.gather(part)
+        Ok(all)
     }
 }

@@ -54,11 +54,11 @@ fn device(text: &str) -> comm_api::Result<DeviceChoice> {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let launcher = Launcher::detect()?;
-    let ranks = args.ranks.map_or(launcher.size(), usize::from);
+    let launcher = Launcher::detect(&Config::new())?;
+    let ranks = args.ranks.map_or(launcher.place.size, usize::from);
     let rows = rows(args, ranks)?;
-    if let Some(own) = args.ranks.filter(|_| ranks != launcher.size()) {
-        let (name, size) = (launcher.name(), launcher.size());
+    if let Some(own) = args.ranks.filter(|_| ranks != launcher.place.size) {
+        let (name, size) = (launcher.name, launcher.place.size);
         ensure!(
             size == 1,
             "-n is {own}, but {name} started {size} ranks; leave -n out to join them"

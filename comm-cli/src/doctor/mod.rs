@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use comm_api::prelude::*;
-use comm_api::{BackendKind, Config, Launcher};
+use comm_api::{BackendKind, Config, Launcher, Selection};
 use comm_core::base::{RankList, env_var, peer_text};
-use serde::Serialize;
+use serde_json::json;
 
-use system::{GpuSupport, System};
+use system::System;
 
 /// Whoever runs `doctor` is watching, and should not wait the library's ten minutes.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -27,64 +27,28 @@ pub struct Args {
     json: bool,
 }
 
-#[derive(Default, Serialize)]
-struct Report<'a> {
-    version: &'static str,
+/// As much as the job got through.
+struct Report {
     system: System,
-    launcher: Option<Launch<'a>>,
-    channel: Option<&'static str>,
-    /// The one in use.
-    backend: Option<String>,
-    backends: Vec<Candidate>,
-    machines: Vec<Machine>,
+    launcher: Option<Launcher>,
+    /// The backend in use, and how it was chosen.
+    world: Option<(BackendKind, &'static Selection)>,
+    /// Each machine's host name and ranks.
+    machines: Vec<(String, Vec<usize>)>,
     /// `None` if the job started and the checked collective passed.
     error: Option<String>,
 }
 
-#[derive(Serialize)]
-struct Launch<'a> {
-    name: &'a str,
-    rank: usize,
-    size: usize,
-    variables: BTreeMap<&'a str, &'a str>,
-    warning: Option<&'a str>,
-}
-
-#[derive(Serialize)]
-struct Candidate {
-    name: String,
-    usable: bool,
-    reason: Option<&'static str>,
-}
-
-#[derive(Serialize)]
-struct Machine {
-    host: String,
-    ranks: Vec<usize>,
-}
-
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let launcher = Launcher::detect_with(&config()).ok();
-    let mut report = Report {
-        version: env!("CARGO_PKG_VERSION"),
-        system: System::inspect(),
-        launcher: launcher.as_ref().map(|launcher| Launch {
-            name: launcher.name(),
-            rank: launcher.rank(),
-            size: launcher.size(),
-            variables: launcher.variables().collect(),
-            warning: launcher.warning(),
-        }),
-        ..Report::default()
-    };
+    let (launcher, system) = (Launcher::detect(&config()).ok(), System::inspect());
+    let mut report = Report { system, launcher, world: None, machines: Vec::new(), error: None };
     let world = comm_api::init_with(config());
     let outcome = world.clone().map_err(Into::into).and_then(|world| examine(&world, &mut report));
     report.error = outcome.as_ref().err().map(crate::output::describe);
-    if launcher.as_ref().is_none_or(|launcher| launcher.rank() == 0) {
-        report.system.gpu = GpuSupport::inspect();
-        let text =
-            if args.json { serde_json::to_string_pretty(&report)? } else { text::render(&report) };
-        crate::output::print(text)?;
+    if report.launcher.as_ref().is_none_or(|launcher| launcher.place.rank == 0) {
+        #[cfg(feature = "nccl")]
+        report.system.inspect_gpus();
+        crate::output::print(if args.json { json(&report) } else { text::render(&report) })?;
     }
     // A rank that fails has its launcher end the others, so rank 0 must have printed by then.
     _ = world.and_then(|world| world.barrier());
@@ -100,23 +64,45 @@ fn config() -> Config {
 
 /// Fills in as much of the report as the job gets through.
 fn examine(world: &AnyCommunicator, report: &mut Report) -> Result<()> {
-    report.backend = Some(world.backend().to_string());
     let selection = comm_api::selection().context("init has kept no selection")?;
-    report.channel = Some(selection.channel());
-    for kind in BackendKind::ALL {
-        let (name, reason) = (kind.to_string(), selection.why_not(kind));
-        report.backends.push(Candidate { name, usable: reason.is_none(), reason });
-    }
+    report.world = Some((world.backend(), selection));
     let mut name = report.system.host.as_bytes().to_vec();
     name.resize(HOST_BYTES, 0);
     let mut names = vec![0u8; HOST_BYTES * world.size()];
     world.all_gather_base(&mut names, &name)?;
     for ranks in selection.machines.clone() {
         let host = peer_text(&names[ranks[0] * HOST_BYTES..][..HOST_BYTES]);
-        report.machines.push(Machine { host, ranks });
+        report.machines.push((host, ranks));
     }
     // Large enough to take the chunked path.
     let wrong = crate::bench::wrong_ranks_of_all_reduce(world, 1 << 17)?;
     ensure!(wrong.is_empty(), "all_reduce gave a wrong result on {}", RankList(&wrong));
     Ok(())
+}
+
+fn json(Report { system, launcher, world, machines, error }: &Report) -> String {
+    let launcher = launcher.as_ref().map(|it| {
+        json!({
+            "name": it.name, "rank": it.place.rank, "size": it.place.size,
+            "variables": it.variables, "warning": it.warning,
+        })
+    });
+    let backends = world.iter().flat_map(|(_, selection)| {
+        let reasons = BackendKind::ALL.map(|kind| (kind.to_string(), selection.why_not(kind)));
+        reasons.map(|(name, why)| json!({"name": name, "usable": why.is_none(), "reason": why}))
+    });
+    let machines = machines.iter().map(|(host, ranks)| json!({"host": host, "ranks": ranks}));
+    let limits = BTreeMap::from_iter(system.limits.map(|(key, _, limit)| (key, limit)));
+    let system = json!({
+        "host": system.host, "cores": system.cores, "vector_instructions": system.vector_instructions,
+        "mpi_version": system.mpi_version, "nccl_version": system.nccl_version,
+        "driver_version": system.driver_version, "gpus": system.gpus, "limits": limits,
+    });
+    let report = json!({
+        "version": env!("CARGO_PKG_VERSION"), "system": system, "launcher": launcher, "error": error,
+        "channel": world.map(|(_, selection)| &selection.channel),
+        "backend": world.map(|(backend, _)| backend.to_string()),
+        "backends": Vec::from_iter(backends), "machines": Vec::from_iter(machines),
+    });
+    format!("{report:#}")
 }

@@ -4,60 +4,19 @@ use std::fs;
 
 use rustix::process::{Resource, getrlimit};
 
-#[derive(Default, serde::Serialize)]
+#[derive(Default)]
 pub struct System {
     pub host: String,
     pub cores: usize,
     /// The instructions that the reduction kernels use.
     pub vector_instructions: String,
     pub mpi_version: Option<String>,
-    #[serde(flatten)]
-    pub gpu: GpuSupport,
-    pub limits: Limits,
-}
-
-#[derive(Default, serde::Serialize)]
-pub struct GpuSupport {
     pub nccl_version: Option<String>,
     pub driver_version: Option<String>,
     pub gpus: Vec<String>,
-}
-
-impl GpuSupport {
-    #[cfg(not(feature = "nccl"))]
-    pub fn inspect() -> Self {
-        Self::default()
-    }
-
-    /// It opens every GPU, so it is for one rank to call, after all have opened their own.
-    #[cfg(feature = "nccl")]
-    pub fn inspect() -> Self {
-        use comm_core::gpu::{Gpu, device_count, driver_version};
-
-        let describe = |ordinal| {
-            let name = Gpu::get(ordinal).and_then(Gpu::name);
-            format!("cuda:{ordinal}: {}", name.unwrap_or_else(|error| error.to_string()))
-        };
-        Self {
-            nccl_version: comm_nccl::version().ok().map(|(a, b, c)| format!("{a}.{b}.{c}")),
-            driver_version: driver_version().ok().map(|(a, b)| format!("for CUDA {a}.{b}")),
-            gpus: (0..device_count().unwrap_or(0)).map(describe).collect(),
-        }
-    }
-}
-
-/// In bytes, but for `open_files`. `None` is no limit, or none that can be read.
-#[derive(Default, serde::Serialize)]
-pub struct Limits {
-    /// MPI and NCCL keep their shared memory there. The local backend does not.
-    pub dev_shm_free: Option<u64>,
-    /// The control group's, which shared memory counts against.
-    pub memory: Option<u64>,
-    pub address_space: Option<u64>,
-    /// It bounds the size of a shared-memory segment too.
-    pub file_size: Option<u64>,
-    pub locked_memory: Option<u64>,
-    pub open_files: Option<u64>,
+    /// Each limit's key in JSON, its name in text, and its value: in bytes, but for `open_files`.
+    /// `None` is no limit, or none that can be read.
+    pub limits: [(&'static str, &'static str, Option<u64>); 6],
 }
 
 impl System {
@@ -65,25 +24,40 @@ impl System {
         let memory = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
             .iter()
             .find_map(|path| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok());
-        let dev_shm = rustix::fs::statvfs("/dev/shm").ok();
+        let dev_shm = rustix::fs::statvfs("/dev/shm").ok().map(|fs| fs.f_bavail * fs.f_frsize);
         Self {
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             cores: std::thread::available_parallelism().map_or(1, Into::into),
             vector_instructions: comm_core::kernel::Isa::best().to_string(),
             #[cfg(feature = "mpi")]
             mpi_version: Some(comm_mpi::library_version()),
-            #[cfg(not(feature = "mpi"))]
-            mpi_version: None,
-            gpu: GpuSupport::default(),
-            limits: Limits {
-                dev_shm_free: dev_shm.map(|fs| fs.f_bavail * fs.f_frsize),
-                // The first version of control groups writes "no limit" as a number near 2^63.
-                memory: memory.filter(|&bytes| bytes < 1 << 62),
-                address_space: getrlimit(Resource::As).current,
-                file_size: getrlimit(Resource::Fsize).current,
-                locked_memory: getrlimit(Resource::Memlock).current,
-                open_files: getrlimit(Resource::Nofile).current,
-            },
+            limits: [
+                // MPI and NCCL keep their shared memory there. The local backend does not.
+                ("dev_shm_free", "free in /dev/shm", dev_shm),
+                // The control group's, which shared memory counts against. The first version of
+                // control groups writes "no limit" as a number near 2^63.
+                ("memory", "memory", memory.filter(|&bytes| bytes < 1 << 62)),
+                ("address_space", "address space", getrlimit(Resource::As).current),
+                // It bounds the size of a shared-memory segment too.
+                ("file_size", "file size", getrlimit(Resource::Fsize).current),
+                ("locked_memory", "locked memory", getrlimit(Resource::Memlock).current),
+                ("open_files", "open files", getrlimit(Resource::Nofile).current),
+            ],
+            ..Self::default()
         }
+    }
+
+    /// It opens every GPU, so it is for one rank to call, after all have opened their own.
+    #[cfg(feature = "nccl")]
+    pub fn inspect_gpus(&mut self) {
+        use comm_core::gpu::{Gpu, device_count, driver_version};
+
+        let describe = |ordinal| {
+            let name = Gpu::get(ordinal).and_then(Gpu::name);
+            format!("cuda:{ordinal}: {}", name.unwrap_or_else(|error| error.to_string()))
+        };
+        self.nccl_version = comm_nccl::version().ok().map(|(a, b, c)| format!("{a}.{b}.{c}"));
+        self.driver_version = driver_version().ok().map(|(a, b)| format!("for CUDA {a}.{b}"));
+        self.gpus = (0..device_count().unwrap_or(0)).map(describe).collect();
     }
 }

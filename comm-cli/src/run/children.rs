@@ -15,37 +15,27 @@ use rustix::process::{
 use signal_hook::low_level::signal_name;
 
 /// How a process ended.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Exit {
-    Status(i32),
-    Signal(i32),
-}
+#[derive(Clone, Copy)]
+pub struct Exit(pub WaitStatus);
 
 impl Exit {
     /// The status that a shell would report.
     pub fn code(self) -> u8 {
-        match self {
-            Self::Status(code) => code as u8,
-            Self::Signal(signal) => 128 + signal as u8,
-        }
+        self.0.terminating_signal().map_or(self.0.exit_status().unwrap_or(1) as u8, signal_code)
     }
 }
 
-impl From<WaitStatus> for Exit {
-    fn from(status: WaitStatus) -> Self {
-        let exited = Self::Status(status.exit_status().unwrap_or(1));
-        status.terminating_signal().map_or(exited, Self::Signal)
-    }
+/// The status that a shell reports for a process that `signal` has killed.
+pub fn signal_code(signal: i32) -> u8 {
+    128 + signal as u8
 }
 
 impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Status(code) => write!(f, "exited with status {code}"),
-            Self::Signal(signal) => match signal_name(signal) {
-                Some(name) => write!(f, "was killed by {name}"),
-                None => write!(f, "was killed by signal {signal}"),
-            },
+        match self.0.terminating_signal().map(|signal| signal_name(signal).ok_or(signal)) {
+            Some(Ok(name)) => write!(f, "was killed by {name}"),
+            Some(Err(signal)) => write!(f, "was killed by signal {signal}"),
+            None => write!(f, "exited with status {}", self.code()),
         }
     }
 }
@@ -63,7 +53,7 @@ pub fn exist() -> bool {
 
 /// Reaps a child that has ended, if there is one.
 pub fn reap() -> Option<(Pid, Exit)> {
-    wait(WaitOptions::NOHANG).ok()?.map(|(pid, status)| (pid, status.into()))
+    wait(WaitOptions::NOHANG).ok()?.map(|(pid, status)| (pid, Exit(status)))
 }
 
 /// Signals a child, and the process group that it leads, if any.

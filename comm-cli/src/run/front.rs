@@ -27,11 +27,11 @@ pub fn wait(supervisor: Pid, mut pipe: PipeWriter, adopts: bool) -> Result<u8> {
                 kill_process(getpid(), Signal::STOP)?;
             }
         } else if let Some((_, status)) = waitpid(Some(supervisor), WaitOptions::NOHANG)? {
-            let exit = Exit::from(status);
+            let exit = Exit(status);
             if adopts {
                 children::kill_all(&[]);
             }
-            if let Exit::Signal(_) = exit {
+            if status.signaled() {
                 complain(format_args!("the job's supervisor process {exit}"));
             }
             return Ok(exit.code());

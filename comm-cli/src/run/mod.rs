@@ -1,7 +1,6 @@
 //! `commctl run`: starts the ranks of a job on this machine and sees it to its end.
 
 mod children;
-mod exit_notice;
 mod front;
 mod process;
 mod relay;
@@ -16,10 +15,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
+use comm_core::base::nonce;
 use rustix::io::Errno;
-use rustix::rand::{GetRandomFlags, getrandom};
 
-use exit_notice::ExitNotice;
 use supervisor::Supervisor;
 
 /// More ranks than this on one machine is a typing error, and would be a fork bomb.
@@ -52,7 +50,7 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let id = job_id()?;
+    let id = format!("{:016x}{:016x}", nonce(), nonce());
     // The port is for other programs, such as torch. Ours open none on one machine, so a
     // sandbox with no loopback is not an error.
     let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| socket.local_addr());
@@ -68,7 +66,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         None => {
             drop(writer);
             let ranks = (0..args.ranks).map(|rank| rank_command(args, &id, port, rank));
-            Supervisor::new(args.grace, reader, ExitNotice::new(&id, args.ranks.into()))?.run(ranks)
+            Supervisor::new(args, &id, reader)?.run(ranks)
         }
     };
     Ok(code.into())
@@ -96,12 +94,6 @@ pub fn this_command_as_ranks(ranks: u16) -> Result<ExitCode> {
     let program = std::env::current_exe().context("cannot find commctl's own file")?;
     let command = std::iter::once(program.into()).chain(std::env::args_os().skip(1)).collect();
     main(&Args { ranks, prefix: false, grace: seconds(DEFAULT_GRACE)?, command })
-}
-
-fn job_id() -> Result<String> {
-    let mut id = [0; 16];
-    getrandom(&mut id, GetRandomFlags::empty()).context("cannot draw a job id")?;
-    Ok(format!("{:032x}", u128::from_ne_bytes(id)))
 }
 
 fn rank_command(args: &Args, job_id: &str, port: u16, rank: u16) -> Command {

@@ -12,13 +12,15 @@ use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{spawn_thread, with_limit};
-use crate::output::{StdStream, complain, describe};
+use crate::output::{complain, describe, to_stderr, to_stdout};
 
 /// Longer lines are broken, so that output with no newline takes bounded memory.
 const MAX_LINE: u64 = 1 << 20;
 
 /// Reports the first loss of output. Every rank's relay would say the same.
 static LOSS: Once = Once::new();
+
+type Sink = fn(&[u8]) -> Result<()>;
 
 pub struct Relays {
     threads: Vec<JoinHandle<()>>,
@@ -44,8 +46,8 @@ impl Relays {
 
     /// Relays whichever of the child's streams are piped.
     pub fn attach(&mut self, rank: usize, child: Child) -> Result<()> {
-        let out = child.stdout.map(|pipe| (OwnedFd::from(pipe), StdStream::Out));
-        let err = child.stderr.map(|pipe| (OwnedFd::from(pipe), StdStream::Err));
+        let out = child.stdout.map(|pipe| (OwnedFd::from(pipe), to_stdout as Sink));
+        let err = child.stderr.map(|pipe| (OwnedFd::from(pipe), to_stderr as Sink));
         for (pipe, to) in out.into_iter().chain(err) {
             let mut from = Source { pipe: pipe.into(), ended: self.ended.clone() };
             // After a failure the pipe closes, so that the rank's next write fails too.
@@ -88,7 +90,7 @@ impl Read for Source {
     }
 }
 
-fn relay(rank: usize, from: &mut Source, to: StdStream) -> Result<()> {
+fn relay(rank: usize, from: &mut Source, to: Sink) -> Result<()> {
     let mut from = BufReader::new(from);
     let mut line = format!("[{rank}] ").into_bytes();
     let prefix = line.len();
@@ -96,7 +98,7 @@ fn relay(rank: usize, from: &mut Source, to: StdStream) -> Result<()> {
         if !line.ends_with(b"\n") {
             line.push(b'\n');
         }
-        to.write(&line)?;
+        to(&line)?;
         line.truncate(prefix);
     }
     Ok(())

@@ -14,12 +14,11 @@ use anyhow::{Context, Result};
 use comm_core::base::RankList;
 use rustix::process::{Pid, Signal, getpgid, setsid};
 
-use super::children::{self, Exit};
-use super::exit_notice::ExitNotice;
+use super::children::{self, Exit, signal_code};
 use super::process::as_rank;
 use super::relay::Relays;
 use super::signals::{self, TERMINATING};
-use super::{spawn_thread, with_limit};
+use super::{Args, spawn_thread, with_limit};
 use crate::output::describe;
 
 /// How long the last output may still take, after a signal that comes once the ranks have ended.
@@ -40,7 +39,10 @@ pub struct Supervisor {
     /// The rank of each process that has not been reaped.
     running: HashMap<Pid, usize>,
     relays: Relays,
-    notice: ExitNotice,
+    /// The job's id and size, until its exit notice has been posted.
+    job: Option<(String, usize)>,
+    /// The first rank to end. No world can form without it, so later ones add nothing to the notice.
+    first_exit: Option<(usize, Exit)>,
     events: Receiver<Event>,
     sender: Sender<Event>,
     grace: Duration,
@@ -52,7 +54,7 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// The `front` process writes a byte when it is ready, and then one for each signal it gets.
-    pub fn new(grace: Duration, mut front: PipeReader, notice: ExitNotice) -> Result<Self> {
+    pub fn new(args: &Args, job_id: &str, mut front: PipeReader) -> Result<Self> {
         // Whatever kills the front's whole process group must leave us to clean up.
         setsid().context("cannot start a session")?;
         children::adopt_orphans();
@@ -69,8 +71,9 @@ impl Supervisor {
             }
             to.send(Event::FrontKilled)
         })?;
-        let (running, relays) = (HashMap::new(), Relays::new()?);
-        Ok(Self { running, relays, notice, events, sender, grace, failure: None, stopping: None })
+        let (job, relays) = (Some((job_id.into(), args.ranks.into())), Relays::new()?);
+        let (grace, (running, first_exit, failure, stopping)) = (args.grace, Default::default());
+        Ok(Self { running, relays, job, first_exit, events, sender, grace, failure, stopping })
     }
 
     /// Runs the job, and returns its exit status. Call it from the main thread, whose end kills
@@ -113,7 +116,7 @@ impl Supervisor {
             match self.next_event(deadline) {
                 Some(Event::Signal(Signal::CHILD)) => self.reap(),
                 Some(Event::Signal(signal)) if TERMINATING.contains(&signal) => {
-                    self.failure.get_or_insert(Exit::Signal(signal.as_raw()).code());
+                    self.failure.get_or_insert(signal_code(signal.as_raw()));
                     if self.stopping.replace((signal, HashSet::new())).is_none() {
                         deadline = None;
                     }
@@ -150,13 +153,28 @@ impl Supervisor {
     fn reap(&mut self) {
         while let Some((pid, exit)) = children::reap() {
             let Some(rank) = self.running.remove(&pid) else { continue };
-            self.notice.record(rank, exit);
-            if exit != Exit::Status(0) && self.stopping.is_none() {
+            self.first_exit.get_or_insert((rank, exit));
+            if exit.code() != 0 && self.stopping.is_none() {
                 self.relays.complain(format!("rank {rank} {exit}"));
                 self.failure.get_or_insert(exit.code());
             }
         }
-        self.notice.post(&self.running);
+        self.post_exit_notice();
+    }
+
+    /// Tells the ranks that wait in `init` that another has ended, so that they need not wait for their
+    /// deadline. It holds back while a wrapper script may have left that rank's program in the
+    /// background, which would be a child of ours that is not among the running ranks.
+    fn post_exit_notice(&mut self) {
+        let Some((rank, exit)) = self.first_exit.filter(|_| !self.running.is_empty()) else {
+            return;
+        };
+        let no_orphans = || children::list().iter().all(|child| self.running.contains_key(child));
+        if let Some((job, size)) = self.job.take_if(|_| no_orphans()) {
+            let reason = format!("it {exit} before it joined this world");
+            // If this fails, the ranks still have their deadline.
+            _ = spawn_thread(move || comm_local::serve_exit_notice(&job, size, rank, &reason));
+        }
     }
 
     /// Sends the signal that ends the job, once, to each rank's process group. An orphan in another
@@ -190,7 +208,7 @@ impl Supervisor {
         loop {
             match self.next_event(deadline) {
                 Some(Event::Signal(signal)) if TERMINATING.contains(&signal) => {
-                    self.failure.get_or_insert(Exit::Signal(signal.as_raw()).code());
+                    self.failure.get_or_insert(signal_code(signal.as_raw()));
                     deadline.get_or_insert(Instant::now() + LAST_OUTPUT);
                 }
                 Some(Event::Signal(_)) => {}

@@ -83,6 +83,11 @@ impl Error {
     }
 
     #[doc(hidden)]
+    pub fn launch(cause: impl Display) -> Self {
+        Self::new(ErrorKind::Launch, cause)
+    }
+
+    #[doc(hidden)]
     pub fn with_ranks(self, ranks: impl IntoIterator<Item = usize>) -> Self {
         self.edit(|details| details.ranks = ranks.into_iter().collect())
     }

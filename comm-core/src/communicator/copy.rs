@@ -30,17 +30,12 @@ impl Contents {
         Ok(Self { layout: Layout { dtype, count, shape: Some(shape.to_vec().into()) }, device })
     }
 
-    /// A tensor of zeros with this dtype and device.
-    pub fn zeros(&self, shape: &[usize]) -> Result<Tensor> {
-        Tensor::zeroed(self.layout.dtype, shape)?.into_device(self.device)
-    }
-
-    /// As [`zeros`](Self::zeros), for a tensor that will be overwritten. On a GPU it copies nothing.
+    /// A tensor with this dtype and device, for the caller to overwrite.
     pub fn allocate(&self, shape: &[usize]) -> Result<Tensor> {
         element_count(self.layout.dtype, shape)?;
         match self.device {
             Device::Cuda(ordinal) => Placement::Ordinal(ordinal).allocate(self.layout.dtype, shape),
-            Device::Cpu => self.zeros(shape),
+            Device::Cpu => Tensor::zeroed(self.layout.dtype, shape),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! An owned copy of any buffer, for operations that return a new tensor.
 
 use super::{Communicator, Handle};
-use crate::base::{DType, Result};
+use crate::base::Result;
 use crate::buffer::{Buffer, BufferMut, Input, Output, Readable, Tensor};
 use crate::gpu::{DeviceMemory, Stream};
 
@@ -11,7 +11,8 @@ use crate::gpu::{DeviceMemory, Stream};
 /// takes part in the agreement, and its peers fail at once too.
 #[derive(Debug)]
 pub struct Snapshot {
-    copy: Result<Tensor>,
+    /// The copy. One of a buffer with no shape has one dimension.
+    pub copy: Result<Tensor>,
     has_shape: bool,
 }
 
@@ -21,16 +22,6 @@ impl Snapshot {
         let input = buffer.lend();
         let has_shape = input.as_ref().is_ok_and(|input| input.layout.shape.is_some());
         Self { copy: input.and_then(|input| copy(&input, comm.handle())), has_shape }
-    }
-
-    /// The type of the elements, if they were copied.
-    pub fn dtype(&self) -> Option<DType> {
-        self.copy.as_ref().ok().map(Tensor::dtype)
-    }
-
-    /// The copy. One of a buffer with no shape has one dimension.
-    pub fn into_tensor(self) -> Result<Tensor> {
-        self.copy
     }
 }
 

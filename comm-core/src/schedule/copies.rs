@@ -15,7 +15,7 @@ impl Execution<'_> {
         let parts = even_parts(data.len(), 1, topology.rails, local.ranks.len());
         let local_root = local.ranks.binary_search(&root).ok();
         if let Some(local_root) = local_root {
-            self.scatter_parts(local, local_root, data, &parts)?;
+            self.pass_parts((local, local_root), data, &parts, true)?;
         }
         if let Some(rail) = topology.rail() {
             let part = &mut data[Parts::Uneven(&parts).range(local.me)];
@@ -30,7 +30,7 @@ impl Execution<'_> {
             return self.pass([second, first][team.me], data, team.me == root);
         }
         let parts = even_parts(data.len(), 1, team.ranks.len(), team.ranks.len());
-        self.scatter_parts(team, root, data, &parts)?;
+        self.pass_parts((team, root), data, &parts, true)?;
         self.all_gather_parts(team, data, &parts, Some(root))
     }
 
@@ -101,7 +101,7 @@ impl Execution<'_> {
         };
         all[parts.range(rank)].copy_from_slice(input);
         if let Some(ends) = tree {
-            return self.gather_parts(self.topology.everyone(), root, all, &ends);
+            return self.pass_parts((self.topology.everyone(), root), all, &ends, false);
         }
         let peers = all.chunks_mut(input.len()).enumerate().filter(|(peer, _)| *peer != root);
         let mut peers: Vec<_> = peers.collect();
@@ -119,7 +119,7 @@ impl Execution<'_> {
         if let Some(ends) = self.tree_parts(out.len()) {
             let all = packed.take(ends[self.size]);
             all[..input.len()].copy_from_slice(input);
-            self.scatter_parts(self.topology.everyone(), root, all, &ends)?;
+            self.pass_parts((self.topology.everyone(), root), all, &ends, true)?;
             out.copy_from_slice(&all[own]);
             return Ok(());
         } else if rank != root {

@@ -4,9 +4,8 @@
 //! machine, and carries a `k`th of the data between them. Any further rank of a machine
 //! goes through a node leader: the rank there whose rail is its index modulo `k`.
 
-use std::collections::HashMap;
-
 use super::Team;
+use crate::base::group_ranks;
 
 /// A group's ranks by machine, as one of them sees it.
 pub struct Topology {
@@ -27,12 +26,8 @@ pub struct Topology {
 impl Topology {
     /// `machine_of` has, for each rank, any number that only the ranks of its machine have.
     pub fn new(machine_of: &[usize], rank: usize) -> Self {
-        let (mut numbers, mut machines) = (HashMap::new(), Vec::<Vec<usize>>::new());
-        for (member, name) in machine_of.iter().enumerate() {
-            let number = *numbers.entry(name).or_insert(machines.len());
-            machines.resize_with(machines.len().max(number + 1), Vec::new);
-            machines[number].push(member);
-        }
+        let groups = group_ranks(machine_of.iter().enumerate());
+        let machines: Vec<_> = groups.into_iter().map(|(ranks, _)| ranks).collect();
         let rails = machines.iter().map(Vec::len).min().unwrap_or(1);
         let (mut order, mut starts) = (Vec::new(), vec![0]);
         for rail in 0..rails {

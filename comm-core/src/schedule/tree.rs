@@ -24,28 +24,20 @@ fn edges(team: Team<'_>, root: usize, boundaries: &[usize]) -> Vec<(usize, Range
 }
 
 impl Execution<'_> {
-    /// Brings each rank's part of `data` to it from the team's member `root`.
-    pub(super) fn scatter_parts(
+    /// Scatters the parts of `data` from the team's member `root` (`outward`), or gathers them there.
+    pub(super) fn pass_parts(
         &mut self,
-        team: Team<'_>,
-        root: usize,
+        (team, root): (Team<'_>, usize),
         data: &mut [u8],
         boundaries: &[usize],
+        outward: bool,
     ) -> Result<()> {
-        let mut edges = edges(team, root, boundaries).into_iter();
-        edges.try_for_each(|(peer, bytes, sends)| self.pass(peer, &mut data[bytes], sends))
-    }
-
-    /// Brings each rank's part of `data` from it to the team's member `root`.
-    pub(super) fn gather_parts(
-        &mut self,
-        team: Team<'_>,
-        root: usize,
-        data: &mut [u8],
-        boundaries: &[usize],
-    ) -> Result<()> {
-        let mut edges = edges(team, root, boundaries).into_iter().rev();
-        edges.try_for_each(|(peer, bytes, sends)| self.pass(peer, &mut data[bytes], !sends))
+        let mut edges = edges(team, root, boundaries);
+        if !outward {
+            edges.reverse();
+        }
+        let pass = |(peer, bytes, sends)| self.pass(peer, &mut data[bytes], sends == outward);
+        edges.into_iter().try_for_each(pass)
     }
 
     pub(super) fn pass(&mut self, peer: usize, bytes: &mut [u8], outgoing: bool) -> Result<()> {

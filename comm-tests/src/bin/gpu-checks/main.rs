@@ -93,7 +93,7 @@ fn main() -> Result {
     let rank = Rank { index: comm.rank(), size: comm.size(), ordinal, comm };
     if rank.index == 0 {
         comm_api::selection()
-            .inspect(|selection| println!("{selection}\nmet at {}", selection.channel()));
+            .inspect(|selection| println!("{selection}\nmet at {}", selection.channel));
     }
     let mut checks = [streams::CHECKS, memory::CHECKS].concat();
     if !names.is_empty() {
