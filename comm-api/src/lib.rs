@@ -6,7 +6,8 @@
 //! ```
 //!
 //! [`init`] joins the job that a launcher started, and [`launch`] runs ranks as threads. [`parallel`] has
-//! the building blocks for training, and [`jittor`] has Jittor's forms of the reductions.
+//! the building blocks for training, [`compose`] has what they are built from, and [`jittor`] has Jittor's
+//! forms of the reductions.
 
 // `init` asks `launcher` what started this process, meets the other ranks (at a `rendezvous`, if there is
 // no better way), and votes for a backend. `typed` has the communicators of one backend each.
@@ -14,6 +15,7 @@
 #![forbid(unsafe_code)]
 
 mod asynchronous;
+pub mod compose;
 mod config;
 mod init;
 pub mod jittor;

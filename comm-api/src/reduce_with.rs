@@ -4,8 +4,8 @@
 //! all-to-all brings each rank one slice of every rank's window to fold, and the results go back.
 
 use comm_core::base::{ElementType, contrast, group_ranks};
-use comm_core::communicator::{Contents, Run, copy_runs};
 
+use crate::compose::{BufferInfo, CopyRange, copy_ranges, refuse};
 use crate::unwinding::aborting_on_panic;
 use crate::{BufferMut, Communicator, Error, ErrorKind, Plain, Result};
 
@@ -139,13 +139,14 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
     fn run(mut self, data: &mut (impl BufferMut + ?Sized)) -> Result<()> {
         let (comm, (index, root)) = (self.comm, self.form.describe());
         let (rank, size) = (comm.rank(), comm.size());
-        let refuse = |error| comm.handle().refuse(NAMES[index], error);
-        let mut values = self.read(data, root).map_err(refuse)?;
+        let refused = |error| refuse(comm, NAMES[index], error);
+        let mut values = self.read(data, root).map_err(refused)?;
         let count = values.len();
         let is_short = size_of_val(&values[..]).saturating_mul(size) <= ONE_ROUND_BYTES;
         let slice = (WINDOW_BYTES / size / size_of::<T>()).min(count.div_ceil(size)).max(1);
         let room = size * if is_short { count } else { slice };
-        let (mut all, mut padded) = (zeroed(room).map_err(refuse)?, zeroed(room).map_err(refuse)?);
+        let (mut all, mut padded) =
+            (zeroed(room).map_err(refused)?, zeroed(room).map_err(refused)?);
         self.agree([index, root, count])?;
 
         if is_short {
@@ -177,23 +178,23 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
             Form::ExclusiveScan { empty } if rank == 0 => values.fill(empty),
             _ => {}
         }
-        copy_runs(Some(&comm.to_any()), data, &values, &[Run { to: 0, from: 0, count }])
+        copy_ranges(Some(&comm.to_any()), data, &values, &[CopyRange { to: 0, from: 0, count }])
     }
 
     /// Checks the arguments, and copies `data` to the host.
     fn read(&self, data: &(impl BufferMut + ?Sized), root: usize) -> Result<Vec<T>> {
-        let (layout, wanted) = (Contents::of(data)?.layout, ElementType::of::<T>());
+        let (info, wanted) = (BufferInfo::of(data)?, ElementType::of::<T>());
         let last = self.comm.size() - 1;
         if root > last {
             let cause = format!("root {root} is out of range: the ranks are 0 to {last}");
             return Err(Error::invalid(cause));
-        } else if layout.dtype != wanted {
-            let cause = format!("`data` has {layout}, but the function takes {wanted}");
+        } else if (info.dtype(), info.element_size()) != (wanted.dtype(), wanted.size()) {
+            let cause = format!("`data` has {info}, but the function takes {wanted}");
             return Err(Error::invalid(cause));
         }
-        let mut values = zeroed(layout.count)?;
-        let all = Run { to: 0, from: 0, count: layout.count };
-        copy_runs(Some(&self.comm.to_any()), &mut values, data, &[all]).map(|()| values)
+        let mut values = zeroed(info.count())?;
+        let all = CopyRange { to: 0, from: 0, count: info.count() };
+        copy_ranges(Some(&self.comm.to_any()), &mut values, data, &[all]).map(|()| values)
     }
 
     /// Compares the form's index, the root and the count, which the calls that follow would not all show.

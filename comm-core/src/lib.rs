@@ -37,7 +37,7 @@ pub mod wait;
 
 pub use backend::Transfer;
 pub use base::{BackendKind, DType, Device, Element, Error, ErrorKind, Plain, ReduceOp, Result};
-pub use buffer::{Buffer, BufferMut, Tensor, View, ViewMut};
+pub use buffer::{Buffer, BufferInfo, BufferMut, Tensor, View, ViewMut};
 pub use communicator::{AnyCommunicator, Communicator, Work};
 pub use gpu::Stream;
 pub use record::{Metric, Metrics};

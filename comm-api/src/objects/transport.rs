@@ -3,12 +3,12 @@
 
 use std::fmt::Display;
 
-use comm_core::communicator::Sealed;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::ObjectCommunicator;
 use super::encoding::{self, Header, header};
+use crate::compose::refuse;
 use crate::unwinding::aborting_on_panic;
 use crate::{AnyCommunicator, Communicator, Error, ErrorKind, Result, Transfer};
 
@@ -186,7 +186,7 @@ impl Call {
 
     /// An error takes the place of this rank's next collective, so that the peers fail at once too.
     fn or_refuse<T>(&self, result: Result<T>) -> Result<T> {
-        result.map_err(|error| self.comm.handle().refuse(self.name, error))
+        result.map_err(|error| refuse(&self.comm, self.name, error))
     }
 
     fn error(&self, kind: ErrorKind, cause: impl Display) -> Error {

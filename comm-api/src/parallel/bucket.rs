@@ -1,11 +1,9 @@
 //! One flat bucket of gradients, and what each parameter's slot in it holds.
 
-use comm_core::communicator::{Contents, Run, add_at, copy_runs};
-
+use super::invalid;
 use super::packing::Parameter;
-use crate::{
-    AnyCommunicator, Buffer, BufferMut, Communicator, Error, ReduceOp, Result, Tensor, Work,
-};
+use crate::compose::{BufferInfo, CopyRange, add_into, copy_ranges};
+use crate::{AnyCommunicator, Buffer, BufferMut, Communicator, ReduceOp, Result, Tensor, Work};
 
 #[derive(Debug)]
 pub(super) struct Bucket {
@@ -20,7 +18,7 @@ pub(super) struct Bucket {
 #[derive(Debug)]
 pub(super) struct Slot {
     pub name: String,
-    contents: Contents,
+    info: BufferInfo,
     offset: usize,
     holds: Holds,
 }
@@ -40,11 +38,11 @@ impl Bucket {
     pub fn new(members: &[&Parameter]) -> Result<Self> {
         let (mut slots, mut length) = (Vec::new(), 0);
         for member in members {
-            let (name, contents, offset) = (member.name.clone(), member.contents()?, length);
-            length += contents.layout.count;
-            slots.push(Slot { name, contents, offset, holds: Holds::Nothing });
+            let (name, info, offset) = (member.name.clone(), member.info()?, length);
+            length += info.count();
+            slots.push(Slot { name, info, offset, holds: Holds::Nothing });
         }
-        let flat = slots.first().map(|slot| slot.contents.allocate(&[length])).transpose()?;
+        let flat = slots.first().map(|slot| slot.info.allocate(&[length])).transpose()?;
         Ok(Self { slots, flat, work: None, averaged: false })
     }
 
@@ -62,17 +60,17 @@ impl Bucket {
     ) -> Result<()> {
         let slot = &mut self.slots[slot];
         let Some(flat) = self.flat.as_mut().filter(|_| slot.holds != Holds::Pushed) else {
-            return Err(Error::invalid(format!(
+            return Err(invalid(format!(
                 "{:?} already has its last gradient of this step: use `accumulate` for the earlier \
                  ones, and end a step with `finish` or `discard`",
                 slot.name
             )));
         };
         slot.check("the gradient", gradient)?;
-        let run = Run { to: slot.offset, from: 0, count: slot.contents.layout.count };
+        let range = CopyRange { to: slot.offset, from: 0, count: slot.info.count() };
         match slot.holds {
-            Holds::Accumulated => add_at(comm, flat, slot.offset, gradient),
-            _ => copy_runs(Some(comm), flat, gradient, &[run]),
+            Holds::Accumulated => add_into(comm, flat, slot.offset, gradient),
+            _ => copy_ranges(Some(comm), flat, gradient, &[range]),
         }?;
         slot.holds = holds;
         Ok(())
@@ -87,11 +85,11 @@ impl Bucket {
         let slot = &self.slots[slot];
         let Some(flat) = self.flat.as_ref().filter(|_| slot.holds == Holds::Average) else {
             let name = &slot.name;
-            return Err(Error::invalid(format!("{name:?} has no average: call `finish` first")));
+            return Err(invalid(format!("{name:?} has no average: call `finish` first")));
         };
         slot.check("`out`", out)?;
-        let run = Run { to: 0, from: slot.offset, count: slot.contents.layout.count };
-        copy_runs(Some(comm), out, flat, &[run])
+        let range = CopyRange { to: 0, from: slot.offset, count: slot.info.count() };
+        copy_ranges(Some(comm), out, flat, &[range])
     }
 
     pub fn close_step(&mut self, holds: Holds) {
@@ -123,11 +121,10 @@ impl Slot {
     }
 
     fn check(&self, role: &str, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
-        let (name, expected, found) =
-            (&self.name, &self.contents.layout, Contents::of(buffer)?.layout);
+        let (name, expected, found) = (&self.name, &self.info, BufferInfo::of(buffer)?);
         if found.matches(expected) {
             return Ok(());
         }
-        Err(Error::invalid(format!("{name:?} has {expected}, but {role} has {found}")))
+        Err(invalid(format!("{name:?} has {expected}, but {role} has {found}")))
     }
 }

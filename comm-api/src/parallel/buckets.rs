@@ -5,10 +5,10 @@
 
 use std::collections::HashMap;
 
-use comm_core::communicator::Sealed;
-
 use super::bucket::{Bucket, Holds, Slot};
+use super::invalid;
 use super::packing::{Parameter, compare, pack};
+use crate::compose::refuse;
 use crate::{AnyCommunicator, Buffer, BufferMut, Communicator, Error, ErrorKind, Result};
 
 /// Averages a model's gradients over the ranks, as torch's DDP does.
@@ -64,10 +64,10 @@ impl GradientBuckets {
         bucket_bytes: usize,
     ) -> Result<Self> {
         let comm = comm.to_any();
-        let refuse = |error| comm.handle().refuse("GradientBuckets::new", error);
-        let plan = pack(parameters, bucket_bytes).map_err(refuse)?;
+        let refused = |error| refuse(&comm, "GradientBuckets::new", error);
+        let plan = pack(parameters, bucket_bytes).map_err(refused)?;
         let buckets: Result<Vec<_>> = plan.iter().map(|members| Bucket::new(members)).collect();
-        let buckets = buckets.map_err(refuse)?;
+        let buckets = buckets.map_err(refused)?;
         compare(&comm, &plan)?;
 
         let mut places: HashMap<_, _> = parameters.iter().map(|p| (p.name.clone(), None)).collect();
@@ -141,8 +141,8 @@ impl GradientBuckets {
     fn place(&self, name: &str) -> Result<(usize, usize)> {
         match self.places.get(name) {
             Some(Some(place)) => Ok(*place),
-            Some(None) => Err(Error::invalid(format!("{name:?} is frozen, so has no gradient"))),
-            None => Err(Error::invalid(format!("the buckets have no parameter {name:?}"))),
+            Some(None) => Err(invalid(format!("{name:?} is frozen, so has no gradient"))),
+            None => Err(invalid(format!("the buckets have no parameter {name:?}"))),
         }
     }
 
@@ -152,9 +152,7 @@ impl GradientBuckets {
         let mut errors = Vec::new();
         for bucket in &mut self.buckets[std::mem::take(&mut self.next)..] {
             match missing.clone().filter(|_| bucket.slots.iter().any(Slot::is_missing)) {
-                Some(error) => {
-                    errors.push(self.comm.handle().refuse("GradientBuckets::finish", error))
-                }
+                Some(error) => errors.push(refuse(&self.comm, "GradientBuckets::finish", error)),
                 None => bucket.start(&self.comm),
             }
         }
@@ -173,7 +171,6 @@ impl GradientBuckets {
             0 => String::new(),
             more => format!(" and {more} more"),
         };
-        (!shown.is_empty())
-            .then(|| Error::invalid(format!("no gradient arrived for {shown}{more}")))
+        (!shown.is_empty()).then(|| invalid(format!("no gradient arrived for {shown}{more}")))
     }
 }

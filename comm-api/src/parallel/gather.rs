@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use comm_core::communicator::{Contents, Run, Sealed, copy_runs};
-
+use super::invalid;
+use crate::compose::{BufferInfo, CopyRange, copy_ranges, refuse};
 use crate::{AnyCommunicator, Buffer, Communicator, Error, ErrorKind, ReduceOp, Result, Tensor};
 
 /// Concatenates every rank's tensor, and takes the gradient of the result back to each rank's own:
@@ -81,7 +81,7 @@ impl SyncGather {
     /// [`backward`](Self::backward) needs.
     pub fn forward(&self, input: &(impl Buffer + ?Sized)) -> Result<(Tensor, Vec<usize>)> {
         let Some(comm) = self.group_for("forward") else {
-            let sizes = vec![self.contents(input)?.layout.dims()[self.dim]];
+            let sizes = vec![self.info(input)?.shape()[self.dim]];
             return Ok((self.piece(input, &sizes, (0, 1))?, sizes));
         };
         let gathered = match self.equal_sizes {
@@ -111,13 +111,13 @@ impl SyncGather {
     }
 
     /// Describes a buffer, which must have the dimension.
-    fn contents(&self, buffer: &(impl Buffer + ?Sized)) -> Result<Contents> {
-        let contents = Contents::of(buffer)?;
-        let (dim, shape) = (self.dim, contents.layout.dims());
+    fn info(&self, buffer: &(impl Buffer + ?Sized)) -> Result<BufferInfo> {
+        let info = BufferInfo::of(buffer)?;
+        let (dim, shape) = (self.dim, info.shape());
         if dim >= shape.len() {
-            return Err(Error::invalid(format!("dim {dim} is out of range for shape {shape:?}")));
+            return Err(invalid(format!("dim {dim} is out of range for shape {shape:?}")));
         }
-        Ok(contents)
+        Ok(info)
     }
 
     fn gather_equal_rows(
@@ -125,14 +125,14 @@ impl SyncGather {
         comm: &AnyCommunicator,
         input: &(impl Buffer + ?Sized),
     ) -> Result<(Tensor, Vec<usize>)> {
-        let prepared = self.contents(input).and_then(|contents| {
-            let mut shape = contents.layout.dims().to_vec();
+        let prepared = self.info(input).and_then(|info| {
+            let mut shape = info.shape().to_vec();
             let sizes = vec![shape[0]; comm.size()];
             shape[0] = shape[0].saturating_mul(comm.size());
-            Ok((contents.allocate(&shape)?, sizes))
+            Ok((info.allocate(&shape)?, sizes))
         });
         let call = || format!("SyncGather::forward {:?}", self.label);
-        let (mut all, sizes) = prepared.map_err(|error| comm.handle().refuse(&call(), error))?;
+        let (mut all, sizes) = prepared.map_err(|error| refuse(comm, &call(), error))?;
         comm.all_gather_base(&mut all, input)?;
         Ok((all, sizes))
     }
@@ -153,12 +153,12 @@ impl SyncGather {
         sizes: &[usize],
         (rank, ranks): (usize, usize),
     ) -> Result<Tensor> {
-        let contents = self.contents(whole)?;
-        let mut shape = contents.layout.dims().to_vec();
+        let info = self.info(whole)?;
+        let mut shape = info.shape().to_vec();
         let length = shape[self.dim];
         let sum = sizes.iter().try_fold(0usize, |sum, &size| sum.checked_add(size));
         if sizes.len() != ranks || sum != Some(length) {
-            return Err(Error::invalid(format!(
+            return Err(invalid(format!(
                 "gather {:?} needs {ranks} sizes that add up to {length}, not {sizes:?}",
                 self.label
             )));
@@ -167,17 +167,18 @@ impl SyncGather {
         let row: usize = shape[self.dim + 1..].iter().product();
         let (before, count) = (sizes[..rank].iter().sum::<usize>(), sizes[rank] * row);
         let blocks = if count == 0 { 0 } else { shape[..self.dim].iter().product() };
-        let run = |block| Run { to: block * count, from: (block * length + before) * row, count };
-        let mut piece = contents.allocate(&shape)?;
-        let runs: Vec<_> = (0..blocks).map(run).collect();
-        copy_runs(self.group.as_ref(), &mut piece, whole, &runs)?;
+        let range =
+            |block| CopyRange { to: block * count, from: (block * length + before) * row, count };
+        let mut piece = info.allocate(&shape)?;
+        let ranges: Vec<_> = (0..blocks).map(range).collect();
+        copy_ranges(self.group.as_ref(), &mut piece, whole, &ranges)?;
         Ok(piece)
     }
 
     /// Adds what only this rank knows to an error that already has its rank and label.
     fn explain(&self, error: Error, buffer: &(impl Buffer + ?Sized)) -> Error {
-        let Ok(contents) = Contents::of(buffer) else { return error };
-        let (shape, dim) = (contents.layout.dims(), self.dim);
+        let Ok(info) = BufferInfo::of(buffer) else { return error };
+        let (shape, dim) = (info.shape(), self.dim);
         error.with_note(format_args!("this rank has shape {shape:?}, and gathers along dim {dim}"))
     }
 }

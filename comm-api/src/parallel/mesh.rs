@@ -2,11 +2,9 @@
 
 use std::ops::Range;
 
-use comm_core::base::mix;
-use comm_core::communicator::Sealed;
-
-use super::even_part;
-use crate::{AnyCommunicator, Communicator, Error, Result};
+use super::{even_part, invalid};
+use crate::compose::refuse;
+use crate::{AnyCommunicator, Communicator, Error, ErrorKind, Result};
 
 /// The ranks of a communicator as a grid, with a communicator along each [`Axis`].
 ///
@@ -58,14 +56,15 @@ impl Mesh {
         // The label has the ranks compare their axes.
         let world = world.to_any().labeled(&format!("mesh {text}"));
         check_axes(axes, &text, world.size())
-            .map_err(|error| world.handle().refuse("Mesh::new", error))?;
+            .map_err(|error| refuse(&world, "Mesh::new", error))?;
 
         let mut stride = world.size();
         let axes = axes.iter().map(|&(name, size)| {
             stride /= size;
             let index = world.rank() / stride % size;
             let comm = world.split(Some(world.rank() - index * stride), index)?;
-            let comm = comm.ok_or_else(|| Error::backend("the backend made no group"))?;
+            let comm =
+                comm.ok_or_else(|| Error::new(ErrorKind::Backend, "the backend made no group"))?;
             Ok(Axis { name: name.to_owned(), comm })
         });
         Ok(Self { axes: axes.collect::<Result<_>>()? })
@@ -81,7 +80,7 @@ impl Mesh {
     pub fn axis(&self, name: &str) -> Result<&Axis> {
         self.axes.iter().find(|axis| axis.name == name).ok_or_else(|| {
             let names: Vec<_> = self.axes.iter().map(|axis| &axis.name).collect();
-            Error::invalid(format!("the mesh has no axis {name:?}, only {names:?}"))
+            invalid(format!("the mesh has no axis {name:?}, only {names:?}"))
         })
     }
 
@@ -108,10 +107,18 @@ impl Mesh {
     }
 }
 
+/// Adds a word to a seed, with SplitMix64's finaliser. Runs depend on its bits, so they must not change.
+fn mix(seed: u64, word: u64) -> u64 {
+    let x = (seed ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
 fn check_axes(axes: &[(&str, usize)], text: &str, ranks: usize) -> Result<()> {
     for (at, (name, _)) in axes.iter().enumerate() {
         if axes[..at].iter().any(|(earlier, _)| earlier == name) {
-            return Err(Error::invalid(format!("the mesh [{text}] has two axes called {name:?}")));
+            return Err(invalid(format!("the mesh [{text}] has two axes called {name:?}")));
         }
     }
     let needed = match axes.iter().try_fold(1usize, |product, axis| product.checked_mul(axis.1)) {
@@ -119,7 +126,7 @@ fn check_axes(axes: &[(&str, usize)], text: &str, ranks: usize) -> Result<()> {
         Some(product) => product.to_string(),
         None => format!("over {}", usize::MAX),
     };
-    Err(Error::invalid(format!("the mesh [{text}] needs {needed} ranks, but there are {ranks}")))
+    Err(invalid(format!("the mesh [{text}] needs {needed} ranks, but there are {ranks}")))
 }
 
 impl Axis {

@@ -9,6 +9,7 @@
 //!
 //! They take any [`Buffer`](crate::Buffer), on the host or a device. As with a collective, a rank whose
 //! arguments are wrong still takes part, so its peers fail at once and the communicator stays usable.
+//! They are built on the public API alone: see [`compose`](crate::compose) to write another.
 
 mod bucket;
 mod buckets;
@@ -24,6 +25,12 @@ pub use gather::SyncGather;
 pub use mesh::{Axis, Mesh};
 pub use packing::Parameter;
 pub use sharded::ShardedParameters;
+
+use crate::{Error, ErrorKind};
+
+fn invalid(cause: String) -> Error {
+    Error::new(ErrorKind::InvalidArgument, cause)
+}
 
 /// Part `index` of `total` things cut into `parts`. The first parts take one more if some are left.
 fn even_part(total: usize, parts: usize, index: usize) -> Range<usize> {

@@ -2,9 +2,8 @@
 
 use std::collections::HashSet;
 
-use comm_core::base::peer_text;
-use comm_core::communicator::{Contents, Sealed};
-
+use super::invalid;
+use crate::compose::{BufferInfo, refuse};
 use crate::{AnyCommunicator, Communicator, DType, Device, Error, ErrorKind, Result};
 
 /// What [`GradientBuckets`](super::GradientBuckets) needs to know of one parameter.
@@ -35,8 +34,8 @@ impl Parameter {
         Self { frozen, ..self }
     }
 
-    pub(super) fn contents(&self) -> Result<Contents> {
-        Contents::new(self.dtype, &self.shape, self.device)
+    pub(super) fn info(&self) -> Result<BufferInfo> {
+        BufferInfo::new(self.dtype, &self.shape, self.device)
             .map_err(|error| error.with_note(format_args!("it is that of {:?}", self.name)))
     }
 }
@@ -46,7 +45,7 @@ impl Parameter {
 pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<Vec<&Parameter>>> {
     let mut names = HashSet::new();
     if let Some(twin) = parameters.iter().find(|parameter| !names.insert(&parameter.name)) {
-        return Err(Error::invalid(format!("two parameters are called {:?}", twin.name)));
+        return Err(invalid(format!("two parameters are called {:?}", twin.name)));
     }
     // Each with its bytes. The one that was added to last is at the end.
     let mut buckets: Vec<(Vec<&Parameter>, usize)> = Vec::new();
@@ -54,9 +53,9 @@ pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<
         let Parameter { name, dtype, device, .. } = parameter;
         if !dtype.is_float() {
             let cause = format!("{name:?} is {dtype}, which has no gradient: mark it as frozen");
-            return Err(Error::invalid(cause));
+            return Err(invalid(cause));
         }
-        let bytes = parameter.contents()?.layout.count * dtype.size();
+        let bytes = parameter.info()?.count() * dtype.size();
         let open = (buckets.iter())
             .rposition(|(members, _)| (members[0].dtype, members[0].device) == (*dtype, *device))
             .filter(|&at| buckets[at].1.checked_add(bytes).is_some_and(|sum| sum <= bucket_bytes));
@@ -84,9 +83,10 @@ pub(super) fn compare(comm: &AnyCommunicator, buckets: &[Vec<&Parameter>]) -> Re
     let Some((own, first)) = pairs.find(|(own, first)| own.as_bytes() != *first) else {
         return comm.barrier();
     };
-    let cause = format!("rank {} has {own}, where rank 0 has {}", comm.rank(), peer_text(first));
+    let first = String::from_utf8_lossy(first).replace(char::is_control, " ");
+    let cause = format!("rank {} has {own}, where rank 0 has {first}", comm.rank());
     let error = Error::new(ErrorKind::Mismatch, cause).with_ranks([comm.rank()]);
-    Err(comm.handle().refuse("GradientBuckets::new", error))
+    Err(refuse(comm, "GradientBuckets::new", error))
 }
 
 #[cfg(test)]

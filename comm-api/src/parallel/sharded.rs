@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use comm_core::communicator::{Contents, Sealed};
-
-use super::even_part;
-use crate::{AnyCommunicator, Buffer, Communicator, Error, ReduceOp, Result, Tensor};
+use super::{even_part, invalid};
+use crate::compose::{BufferInfo, refuse};
+use crate::{AnyCommunicator, Buffer, Communicator, ReduceOp, Result, Tensor};
 
 /// This rank's shard of a flat buffer of parameters, as in ZeRO. A rank keeps optimizer state only
 /// for its shard, and holds the whole buffer only while it uses it.
@@ -48,11 +47,10 @@ impl ShardedParameters {
         root: usize,
     ) -> Result<Self> {
         let comm = comm.to_any();
-        let refuse = |error| comm.handle().refuse("ShardedParameters::scatter", error);
+        let refused = |error| refuse(&comm, "ShardedParameters::scatter", error);
         // A tensor of shape [length, 0] tells the length, dtype and device, and has no elements.
-        let header =
-            || flat(whole).and_then(|contents| contents.allocate(&[contents.layout.count, 0]));
-        let header = (comm.rank() == root).then(header).transpose().map_err(refuse)?;
+        let header = || flat(whole).and_then(|info| info.allocate(&[info.count(), 0]));
+        let header = (comm.rank() == root).then(header).transpose().map_err(refused)?;
         let header = comm.broadcast_tensor(header, root)?;
 
         let (length, ranks) = (header.shape().first().copied().unwrap_or(0), comm.size());
@@ -60,8 +58,8 @@ impl ShardedParameters {
         let (shard, _) = if comm.rank() == root {
             comm.all_to_all_split(whole, &sizes)?
         } else {
-            let nothing = Contents::of(&header).and_then(|contents| contents.allocate(&[0]));
-            comm.all_to_all_split(&nothing.map_err(refuse)?, &vec![0; ranks])?
+            let nothing = BufferInfo::of(&header).and_then(|info| info.allocate(&[0]));
+            comm.all_to_all_split(&nothing.map_err(refused)?, &vec![0; ranks])?
         };
         Ok(Self { comm, shard, sizes })
     }
@@ -86,8 +84,8 @@ impl ShardedParameters {
         let (shape, expected) = (self.shard.shape(), [self.sizes[self.comm.rank()]]);
         if shape != expected {
             let cause = format!("the shard has shape {shape:?}, but must keep {expected:?}");
-            let error = Error::invalid(cause);
-            return Err(self.comm.handle().refuse("ShardedParameters::gather", error));
+            let error = invalid(cause);
+            return Err(refuse(&self.comm, "ShardedParameters::gather", error));
         }
         Ok(self.comm.all_gather_cat(&self.shard, 0)?.0)
     }
@@ -99,21 +97,20 @@ impl ShardedParameters {
         gradients: &(impl Buffer + ?Sized),
         op: ReduceOp,
     ) -> Result<Tensor> {
-        let refuse = |error| self.comm.handle().refuse("ShardedParameters::reduce_scatter", error);
-        let (given, length) =
-            (flat(gradients).map_err(refuse)?.layout.count, self.sizes.iter().sum());
+        let refused = |error| refuse(&self.comm, "ShardedParameters::reduce_scatter", error);
+        let (given, length) = (flat(gradients).map_err(refused)?.count(), self.sizes.iter().sum());
         if given != length {
             let cause = format!("there are {given} gradients for {length} parameters");
-            return Err(refuse(Error::invalid(cause)));
+            return Err(refused(invalid(cause)));
         }
         self.comm.reduce_scatter_split(gradients, 0, &self.sizes, op)
     }
 }
 
-fn flat(buffer: &(impl Buffer + ?Sized)) -> Result<Contents> {
-    let contents = Contents::of(buffer)?;
-    match contents.layout.dims() {
-        [_] => Ok(contents),
-        shape => Err(Error::invalid(format!("the buffer must be flat, but has shape {shape:?}"))),
+fn flat(buffer: &(impl Buffer + ?Sized)) -> Result<BufferInfo> {
+    let info = BufferInfo::of(buffer)?;
+    match info.shape() {
+        [_] => Ok(info),
+        shape => Err(invalid(format!("the buffer must be flat, but has shape {shape:?}"))),
     }
 }

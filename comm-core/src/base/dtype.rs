@@ -125,7 +125,6 @@ dtypes! {
 
 impl DType {
     /// Whether it is a float, or a pair of them.
-    #[doc(hidden)]
     pub const fn is_float(self) -> bool {
         use DType::*;
         matches!(self, F8E4M3 | F8E5M2 | F16 | BF16 | F32 | F64) || self.is_complex()

@@ -65,7 +65,7 @@ impl Error {
         &self.0.ranks
     }
 
-    /// An error with this message, for your own implementation of `AsyncCommunicator`.
+    /// An error with this message, for your own operations or implementation of `AsyncCommunicator`.
     #[cold]
     pub fn new(kind: ErrorKind, cause: impl Display) -> Self {
         let (cause, (ranks, call, deadline, hops, source)) = (cause.to_string(), <_>::default());
@@ -87,13 +87,14 @@ impl Error {
         Self::new(ErrorKind::Launch, cause)
     }
 
-    #[doc(hidden)]
+    /// Sets the [ranks](Error::ranks) at fault.
+    #[must_use]
     pub fn with_ranks(self, ranks: impl IntoIterator<Item = usize>) -> Self {
         self.edit(|details| details.ranks = ranks.into_iter().collect())
     }
 
     /// Adds a remark, such as what to do about it.
-    #[doc(hidden)]
+    #[must_use]
     pub fn with_note(self, note: impl Display) -> Self {
         self.edit(|details| details.cause = format!("{}; {note}", details.cause))
     }

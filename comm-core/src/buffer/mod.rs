@@ -4,6 +4,7 @@
 mod bytes;
 #[cfg(feature = "cuda")]
 mod cudarc;
+mod info;
 mod layout;
 mod memory;
 #[cfg(feature = "ndarray")]
@@ -16,6 +17,7 @@ mod tensor;
 mod view;
 
 pub(crate) use bytes::BytesMut;
+pub use info::BufferInfo;
 pub(crate) use layout::{Layout, element_count};
 pub(crate) use memory::{Readable, Writable};
 pub(crate) use placement::Placement;

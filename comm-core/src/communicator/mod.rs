@@ -13,8 +13,9 @@ mod snapshot;
 mod work;
 mod world;
 
-pub use copy::{Contents, Run, add_at, copy_runs};
+pub use copy::{CopyRange, add_into, copy_ranges};
 pub use handle::Handle;
 pub use interface::{AnyCommunicator, Communicator, Sealed};
+pub use refusal::refuse;
 pub use snapshot::Snapshot;
 pub use work::Work;
