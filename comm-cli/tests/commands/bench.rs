@@ -1,8 +1,8 @@
 //! `commctl bench`.
 
+use comm_tests::harness::bench::{assert_full_report, every_operation};
 use comm_tests::harness::job::{Job, commctl};
 use comm_tests::harness::trials::Trial;
-use serde_json::Value;
 
 pub fn trials() -> Vec<Trial> {
     comm_tests::trials![
@@ -14,43 +14,8 @@ pub fn trials() -> Vec<Trial> {
     ]
 }
 
-const EVERY_OP_AT_FULL_SIZE: &str = "bench --shape=(1024,4096) --dtype int64 --iters=5 --json";
-
-/// Asserts that all nine operations passed on 4 ranks, with nccl-tests' bandwidths.
-fn assert_full_report(report: &Value, backend: &str) {
-    assert_eq!(
-        (&report["backend"], &report["ranks"], &report["dtype"]),
-        (&backend.into(), &4.into(), &"i64".into())
-    );
-    let bus_factors = [
-        ("all_reduce", 1.5),
-        ("all_gather", 0.75),
-        ("reduce_scatter", 0.75),
-        ("broadcast", 1.0),
-        ("reduce", 1.0),
-        ("gather", 0.75),
-        ("scatter", 0.75),
-        ("all_to_all", 0.75),
-        ("p2p", 1.0),
-    ];
-    let results = report["results"].as_array().unwrap();
-    assert_eq!(results.len(), bus_factors.len());
-    for (result, (op, factor)) in results.iter().zip(bus_factors) {
-        let number = |name: &str| result[name].as_f64().unwrap();
-        assert_eq!((&result["op"], number("bytes")), (&op.into(), 33_554_432.0));
-        assert_eq!(result["wrong_ranks"], Value::Array(Vec::new()));
-        assert!(
-            (number("algbw_gb_s") * number("time_us") * 1e3 / number("bytes") - 1.0).abs() < 1e-9
-        );
-        assert!((number("busbw_gb_s") / number("algbw_gb_s") - factor).abs() < 1e-9, "{op}");
-    }
-}
-
 fn every_operation_passes_on_its_own_ranks() {
-    assert_full_report(
-        &Job::commctl(EVERY_OP_AT_FULL_SIZE).args(["-n", "4"]).run().assert_success().json(),
-        "local",
-    );
+    assert_full_report(&every_operation().args(["-n", "4"]).run(), "local");
 }
 
 fn the_table_names_the_backend_and_has_a_row_for_each_operation() {

@@ -2,9 +2,10 @@
 //!
 //! [`job`] starts a program under a launcher, with a time limit, on any [`path`]. [`process`] reads
 //! `/proc` about its ranks. [`trials`] declares tests that may be skipped.
-//! [`workload`] is an operation as the benchmarks time it.
+//! [`workload`] is an operation as the benchmarks time it, and [`bench`](mod@bench) checks `commctl bench`.
 //! `simulator`, with the `nccl` feature, gives a job simulated GPUs.
 
+pub mod bench;
 mod checks;
 mod commctl;
 pub mod job;

@@ -47,40 +47,10 @@ fn the_inner_of_mpirun_and_commctl_run_wins() -> Result<(), Skip> {
 
 #[cfg(feature = "mpi")]
 fn bench_passes_every_operation() -> Result<(), Skip> {
-    let bench = Job::commctl("bench --shape=(1024,4096) --dtype int64 --iters=5 --json");
-    assert_full_report(&bench.under(Launcher::mpi().installed()?, 4).run().assert_success().json());
-    Ok(())
-}
+    use comm_tests::harness::bench::{assert_full_report, every_operation};
 
-/// Asserts that all nine operations passed on 4 ranks, with nccl-tests' bandwidths.
-#[cfg(feature = "mpi")]
-fn assert_full_report(report: &serde_json::Value) {
-    assert_eq!(
-        (&report["backend"], &report["ranks"], &report["dtype"]),
-        (&"mpi".into(), &4.into(), &"i64".into())
-    );
-    let bus_factors = [
-        ("all_reduce", 1.5),
-        ("all_gather", 0.75),
-        ("reduce_scatter", 0.75),
-        ("broadcast", 1.0),
-        ("reduce", 1.0),
-        ("gather", 0.75),
-        ("scatter", 0.75),
-        ("all_to_all", 0.75),
-        ("p2p", 1.0),
-    ];
-    let results = report["results"].as_array().unwrap();
-    assert_eq!(results.len(), bus_factors.len());
-    for (result, (op, factor)) in results.iter().zip(bus_factors) {
-        let number = |name: &str| result[name].as_f64().unwrap();
-        assert_eq!((&result["op"], number("bytes")), (&op.into(), 33_554_432.0));
-        assert_eq!(result["wrong_ranks"], serde_json::json!([]));
-        assert!(
-            (number("algbw_gb_s") * number("time_us") * 1e3 / number("bytes") - 1.0).abs() < 1e-9
-        );
-        assert!((number("busbw_gb_s") / number("algbw_gb_s") - factor).abs() < 1e-9, "{op}");
-    }
+    assert_full_report(&every_operation().under(Launcher::mpi().installed()?, 4).run(), "mpi");
+    Ok(())
 }
 
 #[cfg(feature = "mpi")]
