@@ -70,7 +70,10 @@ impl Array {
             }
             dtype => with_element!(dtype, T => {
                 type Bits = <T as bytemuck::CheckedBitPattern>::Bits;
-                Tensor::from_vec(bytemuck::pod_collect_to_vec::<u8, Bits>(&self.bytes), &self.shape)
+                // Unoptimised, `pod_collect_to_vec` would clear the elements one at a time.
+                let mut elements = bytemuck::zeroed_vec::<Bits>(self.count());
+                bytemuck::cast_slice_mut(&mut elements).copy_from_slice(&self.bytes);
+                Tensor::from_vec(elements, &self.shape)
             }),
         }?;
         tensor.into_device(device)

@@ -18,6 +18,10 @@ use crate::reference::operation::Operation;
 use crate::suite::driver::Output;
 use number::Number;
 
+/// The suite's inputs repeat after this many elements, so that a long buffer costs only a copy to make
+/// and to predict. It is a prime, so a chunk that lands in the wrong place does not fall in step.
+pub(crate) const PERIOD: usize = 509;
+
 /// What is promised of a float `Sum`, `Prod` or `Avg`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rounding {
@@ -79,16 +83,32 @@ impl Expected {
             }
             _ => false,
         };
-        let mut wrong =
-            (0..want.components()).filter(|&at| want.bits(at) != got.bits(at) && !is_near(at));
-        let Some(at) = wrong.next() else { return Ok(()) };
+        let is_wrong = |&at: &usize| want.bits(at) != got.bits(at) && !is_near(at);
+        let Some(at) = self.unrepeated(got).find(is_wrong) else { return Ok(()) };
         let within = slack(at).map_or(String::new(), |slack| format!(" within {slack:.1e}"));
         let (expected, found) = (want.show(at), got.show(at));
-        let (count, total) = (1 + wrong.count(), want.components());
+        let (count, total) = ((0..want.components()).filter(is_wrong).count(), want.components());
         let at = at / (total / want.count());
         Err(format!(
             "element {at}: expected {expected}{within}, found {found} ({count} of {total} are wrong)"
         ))
+    }
+
+    /// The components, less each period whose expected values, tolerances and `found` values all
+    /// equal those of the period before, and which is therefore just as right or wrong.
+    fn unrepeated<'a>(&'a self, found: &'a Array) -> impl Iterator<Item = usize> {
+        let (count, total) = (found.count(), found.components());
+        let arrays = [Some(&self.array), self.slack.as_ref(), Some(found)];
+        let end = move |start: usize| count.min(start + PERIOD);
+        let is_repeat = move |start: usize| {
+            arrays.iter().flatten().all(|array| {
+                let size = array.bytes.len() / count;
+                let (earlier, rest) = array.bytes[..end(start) * size].split_at(start * size);
+                start > 0 && earlier[(start - PERIOD) * size..].starts_with(rest)
+            })
+        };
+        let starts = (0..count).step_by(PERIOD).filter(move |&start| !is_repeat(start));
+        starts.flat_map(move |start| start * (total / count)..end(start) * (total / count))
     }
 
     /// Rearranges the elements, and their tolerances with them.
@@ -173,5 +193,33 @@ pub(crate) fn share_of(
             total.map(|array| array.narrow(dim, sizes[..rank].iter().sum(), sizes[rank]))
         }
         _ => total,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wrong_element_is_found_in_any_period() {
+        let count = 3 * PERIOD + 7;
+        let near = vec![1.25f32; count];
+        let check = |want: &[f32], slack: &[f64], found: &[f32]| {
+            let expected = Expected { slack: Some(Array::of(slack)), ..Array::of(want).into() };
+            expected.check(&Array::of(found).into())
+        };
+        let (want, slack) = (vec![1f32; count], vec![0.5f64; count]);
+        assert_eq!(check(&want, &slack, &near), Ok(()));
+        for at in [0, PERIOD - 1, PERIOD, 2 * PERIOD + 3, count - 1] {
+            let (mut far, mut tight) = (near.clone(), slack.clone());
+            (far[at], tight[at]) = (2.0, 0.0);
+            for outcome in [
+                check(&want, &slack, &far),
+                check(&far, &slack, &near),
+                check(&want, &tight, &near),
+            ] {
+                assert!(outcome.unwrap_err().starts_with(&format!("element {at}:")));
+            }
+        }
     }
 }

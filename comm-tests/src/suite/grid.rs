@@ -10,11 +10,7 @@ use super::context::Context;
 use crate::reference::array::Array;
 use crate::reference::operation::Operation;
 use crate::reference::values::{Values, mix};
-use crate::reference::{self, Expected, is_defined};
-
-/// Inputs repeat after this many elements, so that a long buffer costs only a copy to make and to
-/// predict. It is a prime, so a chunk that lands in the wrong place does not fall in step.
-const PERIOD: usize = 509;
+use crate::reference::{self, Expected, PERIOD, is_defined};
 
 /// Shapes and started calls are handled alike for every dtype. So to save time these get only blocking
 /// calls, on one shape, and the other kinds of input only in an all-reduce.

@@ -86,7 +86,7 @@ fn integers(ring: impl ExactSizeIterator<Item = u64>, spare: u32, signed: bool, 
 
 // An f64 has over twice the digits of the narrower types, so rounding twice is harmless.
 fn floats(ring: impl ExactSizeIterator<Item = u64>, format: Format, op: Op) -> u64 {
-    let round = |x| format.decode(format.encode(x));
+    let round = |x| format.round(x);
     let share = if op == Op::Avg { round(1.0 / ring.len() as f64) } else { 1.0 };
     let folded = ring.map(|bits| round(format.decode(bits) * share)).reduce(|a, b| match op {
         Op::Sum | Op::Avg => round(a + b),
@@ -130,6 +130,21 @@ impl Format {
         if bits & 0x8000 == 0 { value } else { -value }
     }
 
+    /// The value that `encode` keeps, without the cost of making its bits.
+    fn round(self, value: f64) -> f64 {
+        match self.width {
+            8 => return value,
+            4 => return (value as f32).into(),
+            _ => {}
+        }
+        let least = self.limits().1;
+        let exponent = ((value.abs().to_bits() >> 52) as i32 - 1023).clamp(least, 200);
+        // The last place of this number is the format's, so adding it rounds there.
+        let large = power_of_two(exponent + 52 - self.fraction as i32);
+        let rounded = value.abs() + large - large;
+        (if rounded >= power_of_two(2 - least) { f64::INFINITY } else { rounded }).copysign(value)
+    }
+
     fn encode(self, value: f64) -> u64 {
         match self.width {
             8 => return value.to_bits(),
@@ -171,6 +186,27 @@ mod tests {
             [65519.0, 65520.0, f64::INFINITY].map(|x| f16.encode(x)),
             [0x7bff, 0x7c00, 0x7c00]
         );
+    }
+
+    #[test]
+    fn rounding_gives_the_value_that_encoding_does() {
+        for format in [7, 10].map(|fraction| Format { width: 2, fraction }) {
+            let greatest = format.decode(format.limits().0 - 1);
+            let past_the_end = [1.0004, 1.001, 1.003, 1.01, 1e200].map(|factor| greatest * factor);
+            let middles = (0..format.limits().0)
+                .map(|bits| (format.decode(bits) + format.decode(bits + 1)) / 2.0);
+            for value in middles
+                .chain(past_the_end)
+                .chain([0.0])
+                .flat_map(|x| [x.next_down(), x, -x, x.next_up()])
+            {
+                assert_eq!(
+                    format.round(value).to_bits(),
+                    format.decode(format.encode(value)).to_bits()
+                );
+            }
+            assert!(format.round(f64::NAN).is_nan());
+        }
     }
 
     #[test]
