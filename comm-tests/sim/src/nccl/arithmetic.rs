@@ -50,14 +50,29 @@ pub fn reduce(inputs: &[Vec<u8>], kind: Type, op: Op) -> Vec<u8> {
 
 /// One of as many parts of [`reduce`]'s result as there are ranks.
 pub fn reduce_part(inputs: &[Vec<u8>], kind: Type, op: Op, part: usize) -> Vec<u8> {
-    let (ranks, width) = (inputs.len(), kind.bytes());
+    // With the width a constant, an element is one load and not a loop.
+    match kind.bytes() {
+        1 => reduce_elements::<1>(inputs, kind, op, part),
+        2 => reduce_elements::<2>(inputs, kind, op, part),
+        4 => reduce_elements::<4>(inputs, kind, op, part),
+        _ => reduce_elements::<8>(inputs, kind, op, part),
+    }
+}
+
+fn reduce_elements<const WIDTH: usize>(
+    inputs: &[Vec<u8>],
+    kind: Type,
+    op: Op,
+    part: usize,
+) -> Vec<u8> {
+    let (ranks, width) = (inputs.len(), WIDTH);
     let count = inputs[0].len() / width;
     let indices = (part * count).div_ceil(ranks)..((part + 1) * count).div_ceil(ranks);
     let hops: Vec<_> = (0..ranks).map(|hop| &inputs[(part + 1 + hop) % ranks]).collect();
     let mut out = Vec::with_capacity(indices.len() * width);
     for index in indices {
         let ring = hops.iter().map(|input| {
-            input[index * width..][..width].iter().rfold(0, |bits, &b| bits << 8 | u64::from(b))
+            input[index * WIDTH..][..WIDTH].iter().rfold(0, |bits, &b| bits << 8 | u64::from(b))
         });
         let bits = match kind {
             Type::Int { signed, .. } => integers(ring, 64 - 8 * width as u32, signed, op),
@@ -85,16 +100,21 @@ fn integers(ring: impl ExactSizeIterator<Item = u64>, spare: u32, signed: bool, 
 }
 
 // An f64 has over twice the digits of the narrower types, so rounding twice is harmless.
+#[inline(always)]
 fn floats(ring: impl ExactSizeIterator<Item = u64>, format: Format, op: Op) -> u64 {
     let round = |x| format.round(x);
     let share = if op == Op::Avg { round(1.0 / ring.len() as f64) } else { 1.0 };
-    let folded = ring.map(|bits| round(format.decode(bits) * share)).reduce(|a, b| match op {
-        Op::Sum | Op::Avg => round(a + b),
-        Op::Prod => round(a * b),
-        Op::Max => a.max(b),
-        Op::Min => a.min(b),
-    });
-    format.encode(folded.unwrap())
+    let mut terms = ring.map(|bits| round(format.decode(bits) * share));
+    let mut folded = terms.next().unwrap();
+    for term in terms {
+        folded = match op {
+            Op::Sum | Op::Avg => round(folded + term),
+            Op::Prod => round(folded * term),
+            Op::Max => folded.max(term),
+            Op::Min => folded.min(term),
+        };
+    }
+    format.encode(folded)
 }
 
 #[derive(Clone, Copy)]
@@ -113,6 +133,7 @@ impl Format {
         (0x7fff >> self.fraction << self.fraction, 2 - (1 << (14 - self.fraction)))
     }
 
+    #[inline(always)]
     fn decode(self, bits: u64) -> f64 {
         match self.width {
             8 => return f64::from_bits(bits),
@@ -131,6 +152,7 @@ impl Format {
     }
 
     /// The value that `encode` keeps, without the cost of making its bits.
+    #[inline(always)]
     fn round(self, value: f64) -> f64 {
         match self.width {
             8 => return value,
