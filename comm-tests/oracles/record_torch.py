@@ -1,11 +1,15 @@
 """Records torch's answers: torchrun --nproc-per-node N record_torch.py FOLDER.
 
-Each case names one of three oracles:
+Each case names one of four oracles:
 
-gloo   torch.distributed itself, on the Gloo backend.
-bytes  the same, moving as uint8 a dtype that Gloo refuses.
-fold   torch's arithmetic in one process, folding from the left in rank order. It answers where
-       Gloo refuses or depends on its own order, and it defines reproducible mode.
+gloo       torch.distributed itself, on the Gloo backend.
+bytes      the same, moving as uint8 a dtype that Gloo refuses.
+coalesced  the same, with the call between two others in torch's coalescing manager.
+fold       torch's arithmetic in one process, folding from the left in rank order. It answers where
+           Gloo refuses or depends on its own order, and it defines reproducible mode.
+
+torch-N.jsonl has the full grid of `cases`. torch-brief-N.jsonl has `brief_cases`: the other dtypes
+and operations, with fewer calls each.
 """
 
 import functools
@@ -16,7 +20,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from recording import DTYPES, FLOATS, Answer, Case, Shape, write
+from recording import COMPLEX, DTYPES, FLOATS, FP8, Answer, Case, Shape, write
 
 TORCH_DTYPES = {
     "f16": torch.float16,
@@ -31,6 +35,11 @@ TORCH_DTYPES = {
     "u32": torch.uint32,
     "u64": torch.uint64,
     "bool": torch.bool,
+    "u16": torch.uint16,
+    "f8e4m3": torch.float8_e4m3fn,
+    "f8e5m2": torch.float8_e5m2,
+    "complex_f32": torch.complex64,
+    "complex_f64": torch.complex128,
 }
 GLOO_OPS = {
     "sum": dist.ReduceOp.SUM,
@@ -52,7 +61,8 @@ FOLD_STEPS = {
     "bor": torch.bitwise_or,
     "bxor": torch.bitwise_xor,
 }
-GLOO_REFUSES = ("i16", "u32", "u64")
+GLOO_REFUSES = ("i16", "u16", "u32", "u64", *FP8)
+SIGNED_TWINS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def reductions(dtype: str) -> Iterator[tuple[str, str, str]]:
@@ -110,6 +120,65 @@ def cases(n: int) -> Iterator[Case]:
         yield replace(case, case="all_gather_cat", oracle="fold", shapes=shapes, dim=1)
 
 
+def brief_reductions(dtype: str) -> list[tuple[str, str, str]]:
+    """As `reductions`, for the dtypes that only `brief_cases` has."""
+    if dtype in COMPLEX:
+        # Gloo has no complex product.
+        sums = [(op, "gloo", "rough") for op in ("sum", "avg")]
+        return [*sums, *((op, "fold", "rough") for op in ("sum", "avg", "prod"))]
+    if dtype in FP8:
+        ordered = [(op, "fold", "holes") for op in ("min", "max")]
+        kinds = ("rough", "any")
+        return [*((op, "fold", kind) for op in ("sum", "prod", "avg") for kind in kinds), *ordered]
+    return list(reductions(dtype))
+
+
+def brief_cases(n: int) -> Iterator[Case]:
+    """u16, fp8 and complex; then scans, the uneven forms with a root or an output, and lists."""
+    rows = [[(src + 2 * dst + 1) % 3 for dst in range(n)] for src in range(n)]
+    sent = [(sum(r), 2) for r in rows]
+    for number, dtype in enumerate(("u16", *FP8, *COMPLEX)):
+        for op, oracle, values in brief_reductions(dtype):
+            case = Case("all_reduce", oracle, dtype, values, [(5, 12)], op)
+            yield case
+            if op == "sum":
+                yield replace(case, case="reduce", shapes=[(17,)], root=number % n)
+                yield replace(case, case="reduce_scatter_base", shapes=[(2 * n, 3)])
+        oracle, values = ("bytes", "any") if dtype in GLOO_REFUSES else ("gloo", "rough")
+        yield Case("broadcast", oracle, dtype, values, [(2, 3)], root=number % n)
+        yield Case("all_gather_base", oracle, dtype, values, [(2, 3)])
+        yield Case("all_to_all_split", oracle, dtype, values, sent, sizes=rows)
+
+    # Gloo has no scan.
+    for dtype, op, values in [
+        ("f32", "sum", "cancelling"),
+        ("bf16", "avg", "cancelling"),
+        ("f16", "prod", "rough"),
+        ("f64", "max", "holes"),
+        ("f8e4m3", "sum", "rough"),
+        ("complex_f32", "avg", "rough"),
+        ("i32", "avg", "any"),
+        ("u64", "min", "any"),
+    ]:
+        yield Case("scan", "fold", dtype, values, [(5, 12)], op)
+        yield Case("exclusive_scan", "fold", dtype, values, [(5, 12)], op)
+
+    uneven = [(2 * rank + 2) % 3 for rank in range(n)]
+    for dtype, values in [("i64", "any"), ("f32", "rough")]:
+        case = Case("all_to_all_split_into", "gloo", dtype, values, sent)
+        yield replace(case, sizes=rows, room=2 * n + 1)
+        # Gloo gathers and scatters equal shapes only.
+        case = replace(case, oracle="fold", root=n - 1, dim=1)
+        yield replace(case, case="gather_cat", shapes=[(2, length, 2) for length in uneven])
+        yield replace(case, case="scatter_split", shapes=[(2, sum(uneven), 2)], sizes=[uneven])
+
+        case = Case("all_gather_base", "coalesced", dtype, values, [(2 * n, 3)])
+        yield case
+        for op in ("sum", "max"):
+            yield replace(case, case="all_reduce", op=op)
+            yield replace(case, case="reduce_scatter_base", op=op)
+
+
 def tensor(case: Case, rank: int) -> torch.Tensor:
     """A rank's input."""
     dtype, data = TORCH_DTYPES[case.dtype], bytearray(case.input(rank))
@@ -120,8 +189,15 @@ def tensor(case: Case, rank: int) -> torch.Tensor:
 def fold(inputs: list[torch.Tensor], op: str) -> torch.Tensor:
     """Reduces in one process, from the left."""
     dtype, n = inputs[0].dtype, len(inputs)
-    if dtype in (torch.uint32, torch.uint64):
+    if dtype in SIGNED_TWINS:
         return fold_unsigned(inputs, op)
+    if dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        total = fold([x.float() for x in inputs], op).to(dtype)
+        # torch's conversion gives E5M2 a NaN with every payload bit set. Ours has none.
+        nan = 0x7F if dtype == torch.float8_e4m3fn else 0x7E
+        return total.view(torch.uint8).masked_fill(total.float().isnan(), nan).view(dtype)
+    if dtype.is_complex and op == "avg":
+        return torch.view_as_complex(fold([torch.view_as_real(x) for x in inputs], op))
     if dtype in (torch.float16, torch.bfloat16) and op not in ("min", "max"):
         return fold([x.float() for x in inputs], op).to(dtype)
     total = functools.reduce(FOLD_STEPS[op], inputs)
@@ -134,7 +210,7 @@ def fold(inputs: list[torch.Tensor], op: str) -> torch.Tensor:
 def fold_unsigned(inputs: list[torch.Tensor], op: str) -> torch.Tensor:
     """torch has no arithmetic on wide unsigned types, so this works on their signed twins."""
     dtype = inputs[0].dtype
-    signed = torch.int32 if dtype == torch.uint32 else torch.int64
+    signed = SIGNED_TWINS[dtype]
     if op == "avg":
         total = fold_unsigned(inputs, "sum")
         return torch.from_numpy(total.numpy() // len(inputs))
@@ -146,8 +222,13 @@ def fold_unsigned(inputs: list[torch.Tensor], op: str) -> torch.Tensor:
 def in_one_process(case: Case, rank: int, n: int) -> torch.Tensor | None:
     """A rank's result, worked out from every rank's input."""
     inputs = [tensor(case, peer) for peer in range(n)]
+    if case.case == "scatter_split" and case.sizes and case.root is not None:
+        return inputs[case.root].split(case.sizes[0], case.dim)[rank]
     if case.op is None:
-        return torch.cat(inputs, case.dim)
+        return torch.cat(inputs, case.dim) if case.root in (None, rank) else None
+    if case.case in ("scan", "exclusive_scan"):
+        prefix = inputs[: rank + (case.case == "scan")]
+        return fold(prefix, case.op) if prefix else None
     total = fold(inputs, case.op)
     if case.case == "reduce_scatter_base":
         return total.chunk(n)[rank]
@@ -194,6 +275,11 @@ def move_on_gloo(case: Case, x: torch.Tensor, rank: int, n: int) -> torch.Tensor
         case "all_to_all_split" if case.sizes:
             counts = [sent[rank] for sent in case.sizes]
             dist.all_to_all_single(out := rows(sum(counts)), x, counts, case.sizes[rank])
+        case "all_to_all_split_into" if case.sizes and case.room:
+            counts = [sent[rank] for sent in case.sizes]
+            # The suite fills an output with this byte before the call.
+            (out := rows(case.room)).view(torch.uint8).fill_(0xA5)
+            dist.all_to_all_single(out[: sum(counts)], x, counts, case.sizes[rank])
         case "send":
             if rank > 0:
                 dist.recv(out := rows(len(x)), rank - 1)
@@ -212,11 +298,22 @@ def move_on_gloo(case: Case, x: torch.Tensor, rank: int, n: int) -> torch.Tensor
     return out
 
 
+def coalesced_on_gloo(case: Case, x: torch.Tensor, rank: int, n: int) -> torch.Tensor | None:
+    """Runs a call as the second of three. torch coalesces only calls of one kind."""
+    run = reduce_on_gloo if case.op else move_on_gloo
+    inputs = [x[:n].clone(), x, x.flip(0)]
+    with dist._coalescing_manager():
+        outputs = [run(case, each, rank, n) for each in inputs]
+    return outputs[1]
+
+
 def answer(case: Case, rank: int, n: int) -> Answer | None:
     """Asks the case's oracle."""
     x = tensor(case, rank)
     if case.oracle == "fold":
         out = in_one_process(case, rank, n)
+    elif case.oracle == "coalesced":
+        out = coalesced_on_gloo(case, x, rank, n)
     elif case.op:
         out = reduce_on_gloo(case, x, rank, n)
     else:
@@ -230,14 +327,15 @@ def answer(case: Case, rank: int, n: int) -> Answer | None:
 
 
 def main() -> None:
-    """Records every case, and writes the file on rank 0."""
+    """Records every case, and writes the files on rank 0."""
     dist.init_process_group("gloo")
     rank, n = dist.get_rank(), dist.get_world_size()
-    calls = list(cases(n))
-    answers: list[list[Answer | None]] = [[] for _ in range(n)]
-    dist.all_gather_object(answers, [answer(case, rank, n) for case in calls])
-    if rank == 0:
-        write(Path(sys.argv[1]) / f"torch-{n}.jsonl", {"torch": torch.__version__}, calls, answers)
+    for stem, calls in [("torch", list(cases(n))), ("torch-brief", list(brief_cases(n)))]:
+        answers: list[list[Answer | None]] = [[] for _ in range(n)]
+        dist.all_gather_object(answers, [answer(case, rank, n) for case in calls])
+        if rank == 0:
+            path = Path(sys.argv[1]) / f"{stem}-{n}.jsonl"
+            write(path, {"torch": torch.__version__}, calls, answers)
     dist.destroy_process_group()
 
 

@@ -23,6 +23,8 @@ Shape = tuple[int, ...]
 FLOATS = ("f16", "bf16", "f32", "f64")
 INTEGERS = ("i8", "i16", "i32", "i64", "u8", "u32", "u64")
 DTYPES = (*FLOATS, *INTEGERS, "bool")
+FP8 = ("f8e4m3", "f8e5m2")
+COMPLEX = ("complex_f32", "complex_f64")
 
 # Elements in a pool: every number of ranks from 1 to 5 divides it.
 POOL = 60
@@ -30,7 +32,9 @@ POOL = 60
 
 def size_of(dtype: str) -> int:
     """Bytes in one element."""
-    return 1 if dtype == "bool" else int(dtype.lstrip("bfiu")) // 8
+    if dtype in COMPLEX:
+        return 2 * size_of(dtype.removeprefix("complex_"))
+    return 1 if dtype in ("bool", *FP8) else int(dtype.lstrip("bfiu")) // 8
 
 
 def _float(values: str, rng: random.Random) -> float:
@@ -50,13 +54,27 @@ def _float(values: str, rng: random.Random) -> float:
     return sign * math.ldexp(1 + rng.random(), rng.getrandbits(2) - 2)
 
 
+def _fp8(dtype: str, values: str, rng: random.Random) -> bytes:
+    sign = rng.getrandbits(1) << 7
+    if values == "holes" and rng.getrandbits(1):
+        return bytes([0x7F])
+    if values == "any":
+        # Every finite value, so that results overflow and underflow.
+        return bytes([sign | rng.randrange(0x7F if dtype == "f8e4m3" else 0x7C)])
+    return bytes([sign | rng.randrange(0x28, 0x48)])
+
+
 def _element(dtype: str, values: str, rng: random.Random) -> bytes:
     size = size_of(dtype)
     if dtype == "bool":
         return bytes([rng.getrandbits(1)])
+    if dtype in COMPLEX:
+        return b"".join(_element(dtype.removeprefix("complex_"), values, rng) for _ in range(2))
+    if dtype in FP8:
+        return _fp8(dtype, values, rng)
     if dtype in INTEGERS and values == "whole":
         return (rng.getrandbits(16) - 2**15).to_bytes(size, "little", signed=True)
-    if dtype in INTEGERS:
+    if dtype in (*INTEGERS, "u16"):
         return rng.getrandbits(8 * size).to_bytes(size, "little")
     if dtype == "bf16":
         return struct.pack("<f", _float(values, rng))[2:]
@@ -83,6 +101,8 @@ class Case:
     root: int | None = None
     dim: int | None = None
     sizes: Sequence[Sequence[int]] | None = None
+    # The rows in the output of all_to_all_split_into.
+    room: int | None = None
 
     def shape(self, rank: int) -> Shape:
         """The shape of a rank's input."""

@@ -5,6 +5,7 @@
 
 pub(crate) mod array;
 mod fold;
+mod identity;
 pub(crate) mod number;
 pub(crate) mod operation;
 pub(crate) mod values;
@@ -158,7 +159,23 @@ pub fn expected(operation: &Operation, inputs: &[Array], rank: usize, how: Round
                 ..array.into()
             };
         }
-        Operation::Barrier => untouched(),
+        Operation::AllToAllSplitInto { ref sizes, room } => {
+            let rows =
+                expected(&Operation::AllToAllSplit { sizes: sizes.clone() }, inputs, rank, how);
+            let filled = rows.array.shape[0];
+            let rest = untouched().narrow(0, filled, room - filled);
+            return rows.map(|rows| Array::concat(&[rows.clone(), rest.clone()], 0));
+        }
+        Operation::GatherCat { dim, root } if rank == root => {
+            return expected(&Operation::AllGatherCat { dim }, inputs, rank, how);
+        }
+        Operation::ScatterSplit { dim, ref sizes, root } => {
+            inputs[root].narrow(dim, sizes[..rank].iter().sum(), sizes[rank])
+        }
+        Operation::Scan(op) => reduce(&inputs[..=rank], op, Rounding::Reproducible).array,
+        Operation::ExclusiveScan(op) if rank == 0 => identity::of(op, &inputs[0]),
+        Operation::ExclusiveScan(op) => reduce(&inputs[..rank], op, Rounding::Reproducible).array,
+        Operation::Barrier | Operation::GatherCat { .. } => untouched(),
         Operation::Broadcast { root }
         | Operation::BroadcastTensor { root }
         | Operation::JittorBroadcast { root } => inputs[root].clone(),

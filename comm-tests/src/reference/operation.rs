@@ -24,6 +24,8 @@ pub enum Operation {
         dim: usize,
         sizes: Vec<usize>,
     },
+    Scan(ReduceOp),
+    ExclusiveScan(ReduceOp),
     Broadcast {
         root: usize,
     },
@@ -48,6 +50,20 @@ pub enum Operation {
     /// `sizes[src][dst]` rows go from `src` to `dst`.
     AllToAllSplit {
         sizes: Vec<Vec<usize>>,
+    },
+    /// As `AllToAllSplit`, into an output of `room` rows.
+    AllToAllSplitInto {
+        sizes: Vec<Vec<usize>>,
+        room: usize,
+    },
+    GatherCat {
+        dim: usize,
+        root: usize,
+    },
+    ScatterSplit {
+        dim: usize,
+        sizes: Vec<usize>,
+        root: usize,
     },
     /// Each rank receives from the one before it with `recv`, then sends to the one after it.
     Send,
@@ -89,6 +105,11 @@ impl Operation {
             Self::Scatter { .. } => "scatter",
             Self::AllToAll => "all_to_all",
             Self::AllToAllSplit { .. } => "all_to_all_split",
+            Self::AllToAllSplitInto { .. } => "all_to_all_split_into",
+            Self::GatherCat { .. } => "gather_cat",
+            Self::ScatterSplit { .. } => "scatter_split",
+            Self::Scan(_) => "scan",
+            Self::ExclusiveScan(_) => "exclusive_scan",
             Self::Send => "send",
             Self::RecvTensor => "recv_tensor",
             Self::SendRecv { .. } => "send_recv",
@@ -107,6 +128,8 @@ impl Operation {
             | Self::Reduce { op, .. }
             | Self::ReduceScatterBase(op)
             | Self::ReduceScatterSplit { op, .. }
+            | Self::Scan(op)
+            | Self::ExclusiveScan(op)
             | Self::JittorAllReduce(op)
             | Self::JittorReduce { op, .. } => Some(op),
             _ => None,
@@ -120,6 +143,21 @@ impl Operation {
 
     /// Whether there is a `start_*` form.
     pub fn can_start(&self) -> bool {
+        !matches!(self, Self::SendRecv { .. } | Self::Exchange)
+            && !self.name().starts_with("jittor")
+    }
+
+    /// Whether it can be an entry of a coalesced list.
+    pub fn can_coalesce(&self) -> bool {
+        use Operation::*;
+        matches!(self, AllReduce(_) | AllReduceInto(_) | Reduce { .. } | ReduceScatterBase(_))
+            || matches!(self, Broadcast { .. } | AllGatherBase | AllGatherInPlace)
+            || matches!(self, Gather { .. } | Scatter { .. } | AllToAll)
+    }
+
+    /// Whether each of its cases is also run started. All started calls share one mechanism, so to save
+    /// time the others are started in only a few cases.
+    pub fn is_tried_in_every_mode(&self) -> bool {
         matches!(
             self,
             Self::Barrier
@@ -140,6 +178,8 @@ impl Operation {
             Self::AllReduce(_) | Self::Reduce { .. } | Self::Broadcast { .. } => {
                 return input.clone();
             }
+            Self::Scan(_) | Self::ExclusiveScan(_) => return input.clone(),
+            Self::AllToAllSplitInto { room, .. } => shape[0] = *room,
             Self::BroadcastVec { root } if rank == *root => return input.clone(),
             Self::AllGatherInPlace => {
                 let mut parts = vec![Array::blank(input.dtype, &shape); ranks];

@@ -116,7 +116,7 @@ fn draw_shapes(dice: &mut Dice, ranks: usize, longest: usize) -> (Operation, Vec
         shape
     };
     let uneven = |dice: &mut Dice| (0..ranks).map(|_| dice.length(room)).collect::<Vec<_>>();
-    let operation = match dice.below(23) {
+    let operation = match dice.below(25) {
         0 => {
             let sizes = uneven(dice);
             let shapes = vec![along(dim, sizes.iter().sum()); ranks];
@@ -147,6 +147,8 @@ fn draw_shapes(dice: &mut Dice, ranks: usize, longest: usize) -> (Operation, Vec
         16 => RecvTensor,
         17 => SendRecv { shift: root },
         18 => Exchange,
+        19 => Scan(op),
+        20 => ExclusiveScan(op),
         _ => AllReduce(op),
     };
     shape[dim] = dice.length(room * ranks);

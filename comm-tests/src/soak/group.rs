@@ -34,7 +34,8 @@ pub(super) struct Pending(Started, Expected, String);
 impl Pending {
     pub fn check(self) -> Result<(), Fault> {
         let Self(started, expected, what) = self;
-        let output = Array::from_tensor(&started.wait()?)?.into();
+        let (out, sizes) = started.wait()?;
+        let output = driver::Output { array: Array::from_tensor(&out)?, sizes };
         expected.check(&output).map_err(|cause| Fault::Wrong(format!("started {what}: {cause}")))
     }
 }

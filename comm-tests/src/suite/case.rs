@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use comm_api::prelude::*;
-use comm_api::{Device, Result};
+use comm_api::{Collective, Device, Result};
 
 use super::Options;
 use super::context::Context;
@@ -49,9 +49,12 @@ pub(super) enum Mode {
     Started,
     /// Some ranks drop their handle at once. The others must still get the right result.
     Dropped,
+    /// Between two other entries of a coalesced list.
+    Coalesced,
 }
 
 impl Mode {
+    /// All but `Coalesced`.
     pub const ALL: &[Self] = &[Self::Blocking, Self::Started, Self::Dropped];
 
     pub fn name(self) -> &'static str {
@@ -59,6 +62,7 @@ impl Mode {
             Self::Blocking => "blocking",
             Self::Started => "started",
             Self::Dropped => "dropped",
+            Self::Coalesced => "coalesced",
         }
     }
 }
@@ -130,8 +134,11 @@ impl Case {
     ) -> Result<()> {
         let (comm, rank, ranks) = cx.parts();
         let mut buffers = Buffers::new(&comm, operation, input, cx.device)?;
-        let (out, output) = if self.mode == Mode::Blocking {
-            let output = driver::call(&comm, operation, &mut buffers)?;
+        let (out, output) = if matches!(self.mode, Mode::Blocking | Mode::Coalesced) {
+            let output = match self.mode {
+                Mode::Coalesced => coalesce(cx, &comm, operation, &mut buffers)?,
+                _ => driver::call(&comm, operation, &mut buffers)?,
+            };
             if Array::from_tensor(&buffers.input)? != *input {
                 cx.fail("the call changed its input");
             }
@@ -147,8 +154,8 @@ impl Case {
                 cx.expect_usable()?;
             }
             let Some(started) = kept else { return Ok(()) };
-            let out = started.wait()?;
-            let output = Array::from_tensor(&out)?.into();
+            let (out, sizes) = started.wait()?;
+            let output = Output { array: Array::from_tensor(&out)?, sizes };
             (out, output)
         };
 
@@ -172,6 +179,26 @@ impl Case {
     pub fn given(&self) -> Option<&Given> {
         if let Body::Given(given) = &*self.body { Some(given) } else { None }
     }
+}
+
+/// Makes the call as entry 1 of a list, and checks that the other two ran, or on an error did not.
+pub(super) fn coalesce(
+    cx: &mut Context,
+    comm: &AnyCommunicator,
+    operation: &Operation,
+    buffers: &mut Buffers,
+) -> Result<Output> {
+    let (rank, last) = (comm.rank() as u32, comm.size() as u32 - 1);
+    let (mut before, mut after) = (cx.tensor(&[rank, 9, 8])?, cx.tensor(&[i64::from(rank)])?);
+    let outcome = comm.coalesce([
+        Collective::all_reduce(&mut before, ReduceOp::Max),
+        driver::entry(operation, buffers),
+        Collective::broadcast(&mut after, last as usize),
+    ]);
+    let from = if outcome.is_ok() { last } else { rank };
+    cx.expect(&before, &[from, 9, 8])?;
+    cx.expect(&after, &[i64::from(from)])?;
+    outcome.and_then(|()| Array::from_tensor(&buffers.out)).map(Output::from)
 }
 
 /// A result that may round in any order must still be the same on every rank.

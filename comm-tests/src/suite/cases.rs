@@ -27,17 +27,21 @@ impl Cases {
         self.add(Case::new(name.to_owned(), ranks, Body::Program(program)));
     }
 
-    /// Adds a case blocking and, if its operation can start, started and with the handle dropped.
+    /// Adds a case blocking and, if its operation is tried so, started and with the handle dropped.
     pub fn add_in_every_mode(&mut self, case: Case) {
         let modes = match &*case.body {
             Body::Given(Given { operation, .. }) | Body::Generated(Generated { operation, .. })
-                if operation.can_start() =>
+                if operation.is_tried_in_every_mode() =>
             {
                 Mode::ALL
             }
             Body::Refusal(refusal) => refusal.modes(),
             _ => &[Mode::Blocking],
         };
+        self.add_in_modes(case, modes);
+    }
+
+    pub fn add_in_modes(&mut self, case: Case, modes: &[Mode]) {
         for &mode in modes {
             self.add(Case { name: format!("{}/{}", case.name, mode.name()), mode, ..case.clone() });
         }
@@ -62,6 +66,9 @@ pub(super) fn call_name(operation: &Operation, dtype: DType, shape: &[usize]) ->
         | Operation::JittorBroadcast { root } => format!("/root{root}"),
         Operation::AllGatherCat { dim } | Operation::ReduceScatterSplit { dim, .. } => {
             format!("/dim{dim}")
+        }
+        Operation::GatherCat { dim, root } | Operation::ScatterSplit { dim, root, .. } => {
+            format!("/dim{dim}/root{root}")
         }
         _ => String::new(),
     };

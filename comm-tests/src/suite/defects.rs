@@ -33,6 +33,7 @@ pub(super) fn root_of(operation: &mut Operation) -> Option<&mut usize> {
     match operation {
         Reduce { root, .. } | Gather { root } | Scatter { root } | Broadcast { root } => Some(root),
         BroadcastTensor { root } | BroadcastVec { root } => Some(root),
+        GatherCat { root, .. } | ScatterSplit { root, .. } => Some(root),
         JittorReduce { root, .. } | JittorBroadcast { root } => Some(root),
         _ => None,
     }
@@ -42,6 +43,7 @@ fn op_of(operation: &mut Operation) -> Option<&mut ReduceOp> {
     use Operation::*;
     match operation {
         AllReduce(op) | AllReduceInto(op) | ReduceScatterBase(op) | JittorAllReduce(op) => Some(op),
+        Scan(op) | ExclusiveScan(op) => Some(op),
         Reduce { op, .. } | ReduceScatterSplit { op, .. } | JittorReduce { op, .. } => Some(op),
         _ => None,
     }
@@ -50,6 +52,7 @@ fn op_of(operation: &mut Operation) -> Option<&mut ReduceOp> {
 fn dim_of(operation: &mut Operation) -> Option<&mut usize> {
     match operation {
         Operation::AllGatherCat { dim } | Operation::ReduceScatterSplit { dim, .. } => Some(dim),
+        Operation::GatherCat { dim, .. } | Operation::ScatterSplit { dim, .. } => Some(dim),
         _ => None,
     }
 }
@@ -57,8 +60,12 @@ fn dim_of(operation: &mut Operation) -> Option<&mut usize> {
 /// Changes every rank's list of sizes.
 fn change_sizes(operation: &mut Operation, change: fn(&mut Vec<usize>)) -> Option<()> {
     match operation {
-        Operation::ReduceScatterSplit { sizes, .. } => change(sizes),
-        Operation::AllToAllSplit { sizes } => sizes.iter_mut().for_each(change),
+        Operation::ReduceScatterSplit { sizes, .. } | Operation::ScatterSplit { sizes, .. } => {
+            change(sizes)
+        }
+        Operation::AllToAllSplit { sizes } | Operation::AllToAllSplitInto { sizes, .. } => {
+            sizes.iter_mut().for_each(change)
+        }
         _ => return None,
     }
     Some(())
@@ -69,7 +76,7 @@ fn spoil_out(call: &mut Attempt, spoil: fn(Array) -> Array, word: &str) -> Optio
     call.spoil_out = Some(spoil);
     match call.operation {
         AllReduceInto(_) | ReduceScatterBase(_) | AllGatherBase | AllToAll => {}
-        Gather { .. } | Scatter { .. } => {}
+        Gather { .. } | Scatter { .. } | AllToAllSplitInto { .. } => {}
         _ => return None,
     }
     words([&"`out`", &word])
@@ -78,7 +85,10 @@ fn spoil_out(call: &mut Attempt, spoil: fn(Array) -> Array, word: &str) -> Optio
 /// Whether the ranks' shapes may differ.
 fn any_shape_will_do(call: &Attempt) -> bool {
     use Operation::*;
-    matches!(call.operation, BroadcastTensor { .. } | BroadcastVec { .. } | Barrier)
+    matches!(
+        call.operation,
+        BroadcastTensor { .. } | BroadcastVec { .. } | ScatterSplit { .. } | Barrier
+    )
 }
 
 /// Arguments that are wrong whatever the other ranks pass.
@@ -199,8 +209,8 @@ pub(super) const MISMATCHED: &[Defect] = &[
         name: "dtype",
         change: |call, _| {
             call.dtype = DType::U32;
-            let has_one =
-                !matches!(call.operation, Operation::BroadcastTensor { .. } | Operation::Barrier);
+            let has_one = !any_shape_will_do(call)
+                || matches!(call.operation, Operation::BroadcastVec { .. });
             words([&"dtype", &"u32", &"i32"]).filter(|_| has_one)
         },
     },
@@ -244,7 +254,11 @@ pub(super) const MISMATCHED: &[Defect] = &[
     Defect {
         name: "dim",
         change: |call, _| {
-            let Operation::AllGatherCat { dim } = &mut call.operation else { return None };
+            let (Operation::AllGatherCat { dim } | Operation::GatherCat { dim, .. }) =
+                &mut call.operation
+            else {
+                return None;
+            };
             *dim = 1;
             words([&"dim"])
         },

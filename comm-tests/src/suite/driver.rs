@@ -1,7 +1,7 @@
 //! Makes the calls that an [`Operation`] stands for.
 
 use comm_api::prelude::*;
-use comm_api::{Device, Result, Transfer, jittor};
+use comm_api::{Collective, Device, Result, Transfer, jittor};
 
 use crate::reference::array::{Array, with_element};
 use crate::reference::operation::Operation;
@@ -78,6 +78,19 @@ pub fn call(
         Operation::AllToAllSplit { sizes: ref rows } => {
             (*out, sizes) = comm.all_to_all_split(input, &rows[rank])?;
         }
+        Operation::AllToAllSplitInto { sizes: ref rows, .. } => {
+            sizes = comm.all_to_all_split_into(out, input, &rows[rank])?;
+        }
+        Operation::GatherCat { dim, root } => {
+            if let Some(gathered) = comm.gather_cat(input, dim, root)? {
+                (*out, sizes) = gathered;
+            }
+        }
+        Operation::ScatterSplit { dim, ref sizes, root } => {
+            *out = comm.scatter_split(input, dim, sizes, root)?;
+        }
+        Operation::Scan(op) => comm.scan(out, op)?,
+        Operation::ExclusiveScan(op) => comm.exclusive_scan(out, op)?,
         Operation::Send | Operation::RecvTensor => {
             match rank.checked_sub(1) {
                 Some(src) if *operation == Operation::Send => comm.recv(out, src)?,
@@ -100,6 +113,23 @@ pub fn call(
     Ok(Output { array: Array::from_tensor(out)?, sizes })
 }
 
+/// The call as an entry of a list. The operation must [be able to be one](Operation::can_coalesce).
+pub fn entry<'a>(operation: &Operation, Buffers { input, out }: &'a mut Buffers) -> Collective<'a> {
+    match *operation {
+        Operation::AllReduce(op) => Collective::all_reduce(out, op),
+        Operation::AllReduceInto(op) => Collective::all_reduce_into(out, input, op),
+        Operation::Reduce { op, root } => Collective::reduce(out, op, root),
+        Operation::ReduceScatterBase(op) => Collective::reduce_scatter_base(out, input, op),
+        Operation::Broadcast { root } => Collective::broadcast(out, root),
+        Operation::AllGatherBase => Collective::all_gather_base(out, input),
+        Operation::AllGatherInPlace => Collective::all_gather_in_place(out),
+        Operation::Gather { root } => Collective::gather(out, input, root),
+        Operation::Scatter { root } => Collective::scatter(out, input, root),
+        Operation::AllToAll => Collective::all_to_all(out, input),
+        _ => panic!("{} cannot be coalesced", operation.name()),
+    }
+}
+
 /// Sends each rank its part of `input` and receives its part of `out`, all at once.
 fn exchange_parts(comm: &impl Communicator, out: &Tensor, input: &Tensor) -> Result<Tensor> {
     let parts = |whole: &Tensor| -> Result<Vec<Tensor>> {
@@ -114,12 +144,15 @@ fn exchange_parts(comm: &impl Communicator, out: &Tensor, input: &Tensor) -> Res
     Array::concat(&received, 0).to_tensor(out.device())
 }
 
+/// The output buffer of a started call, and the sizes that an uneven one returned.
+pub type Finished = (Tensor, Vec<usize>);
+
 /// An operation in flight. Dropping it drops the library's handles.
-pub struct Started(Box<dyn FnOnce() -> Result<Tensor> + Send>);
+pub struct Started(Box<dyn FnOnce() -> Result<Finished> + Send>);
 
 impl Started {
-    /// Waits, and returns the output buffer.
-    pub fn wait(self) -> Result<Tensor> {
+    /// Waits for it.
+    pub fn wait(self) -> Result<Finished> {
         self.0()
     }
 }
@@ -129,6 +162,12 @@ pub fn start(comm: &impl Communicator, operation: &Operation, buffers: Buffers) 
     fn then<B: Send + 'static>(
         work: Work<B>,
         output: impl FnOnce(B) -> Tensor + Send + 'static,
+    ) -> Started {
+        with_sizes(work, |result| (output(result), Vec::new()))
+    }
+    fn with_sizes<B: Send + 'static>(
+        work: Work<B>,
+        output: impl FnOnce(B) -> Finished + Send + 'static,
     ) -> Started {
         Started(Box::new(|| work.wait().map(output)))
     }
@@ -144,13 +183,50 @@ pub fn start(comm: &impl Communicator, operation: &Operation, buffers: Buffers) 
         Operation::ReduceScatterBase(op) => {
             then(comm.start_reduce_scatter_base(out, input, op), |(out, _)| out)
         }
+        Operation::AllReduceInto(op) => {
+            then(comm.start_all_reduce_into(out, input, op), |(o, _)| o)
+        }
+        Operation::Reduce { op, root } => then(comm.start_reduce(out, op, root), |data| data),
+        Operation::Scan(op) => then(comm.start_scan(out, op), |data| data),
+        Operation::ExclusiveScan(op) => then(comm.start_exclusive_scan(out, op), |data| data),
+        Operation::AllGatherInPlace => then(comm.start_all_gather_in_place(out), |data| data),
+        Operation::Gather { root } => then(comm.start_gather(out, input, root), |(out, _)| out),
+        Operation::Scatter { root } => then(comm.start_scatter(out, input, root), |(out, _)| out),
+        Operation::AllToAll => then(comm.start_all_to_all(out, input), |(out, _)| out),
+        Operation::BroadcastVec { root } => with_element!(out.dtype(), T => {
+            let work = out.to_vec::<T>().map(|elements| comm.start_broadcast_vec(elements, root));
+            Started(Box::new(move || {
+                let array = Array::of_dtype(out.dtype(), &work?.wait()?);
+                Ok((array.to_tensor(out.device())?, Vec::new()))
+            }))
+        }),
+        Operation::AllGatherCat { dim } => {
+            with_sizes(comm.start_all_gather_cat(input, dim), |(result, _)| result)
+        }
+        Operation::GatherCat { dim, root } => {
+            let work = comm.start_gather_cat(input, dim, root);
+            with_sizes(work, |(result, _)| result.unwrap_or((out, Vec::new())))
+        }
+        Operation::ScatterSplit { dim, ref sizes, root } => {
+            then(comm.start_scatter_split(input, dim, sizes, root), |(piece, _)| piece)
+        }
+        Operation::ReduceScatterSplit { op, dim, ref sizes } => {
+            then(comm.start_reduce_scatter_split(input, dim, sizes, op), |(piece, _)| piece)
+        }
+        Operation::AllToAllSplit { ref sizes } => {
+            with_sizes(comm.start_all_to_all_split(input, &sizes[rank]), |(result, _)| result)
+        }
+        Operation::AllToAllSplitInto { ref sizes, .. } => {
+            let work = comm.start_all_to_all_split_into(out, input, &sizes[rank]);
+            with_sizes(work, |(sizes, out, _)| (out, sizes))
+        }
         Operation::Send | Operation::RecvTensor => {
             let receive = match rank.checked_sub(1) {
                 Some(src) if *operation == Operation::Send => {
                     then(comm.start_recv(out, src), |o| o)
                 }
                 Some(src) => then(comm.start_recv_tensor(src), |out| out),
-                None => Started(Box::new(|| Ok(out))),
+                None => Started(Box::new(|| Ok((out, Vec::new())))),
             };
             let send = (rank + 1 < comm.size()).then(|| comm.start_send(input, rank + 1));
             Started(Box::new(|| send.map(Work::wait).transpose().and(receive.wait())))

@@ -20,10 +20,10 @@ pub(super) const IN_BRIEF: [DType; 5] =
 /// A call on seeded inputs.
 pub(super) struct Generated {
     pub operation: Operation,
-    dtype: DType,
-    values: Values,
+    pub dtype: DType,
+    pub values: Values,
     /// One for each rank, or one for all.
-    shapes: Vec<Vec<usize>>,
+    pub shapes: Vec<Vec<usize>>,
 }
 
 /// One period of every rank's input, and of their reductions, kept between cases.
@@ -46,6 +46,12 @@ impl Generated {
         let input = input_of(rank);
 
         let expected = match operation.op() {
+            Some(_) if operation.name().ends_with("scan") => {
+                let period = [input.count().clamp(1, PERIOD)];
+                let inputs: Vec<_> = tiles.iter().map(|tile| tile.cycled(start, &period)).collect();
+                let prefix = reference::expected(operation, &inputs, rank, cx.rounding);
+                prefix.map(|prefix| prefix.cycled(0, &input.shape))
+            }
             Some(op) if !operation.name().starts_with("jittor") => {
                 let total = (cx.tiles.totals.entry((*dtype, *values, op)))
                     .or_insert_with(|| reference::reduce(tiles, op, cx.rounding))

@@ -3,16 +3,18 @@
 //! | cases | module | expected values |
 //! |---|---|---|
 //! | `torch/`, `jittor/` | `recorded` | the real libraries' answers |
-//! | `grid/` | `grid` | the reference, for each operation, dtype, op and shape |
-//! | `length/`, `long/` | `lengths` | the reference, on both sides of each chunk and algorithm boundary |
+//! | `grid/` | `grid`, `composed` | the reference, for each operation, dtype, op and shape |
+//! | `length/`, `long/` | `lengths`, `composed` | the reference, on both sides of each chunk and algorithm boundary |
+//! | `forms/` | `composed` | the reference, for started and coalesced calls |
 //! | `reproducible/` | `reproducible` | torch's left fold, repeated to several lengths |
 //! | `results/` | `results` | written out, for bugs that other libraries have had |
 //! | `refuse/` | `refusals` | an error on every rank, and no buffer changed |
-//! | `groups/`, `usage/` | `groups`, `usage`, `elements` | short programs |
+//! | `groups/`, `usage/` | `groups`, `usage`, `lists`, `reduce_with`, `objects`, `elements` | short programs |
 //! | `huge/` | `huge` | buffers past 2^31 elements, on request |
 
 mod case;
 mod cases;
+mod composed;
 mod context;
 mod defects;
 pub(crate) mod driver;
@@ -22,7 +24,10 @@ mod grid;
 mod groups;
 mod huge;
 mod lengths;
+mod lists;
+mod objects;
 mod recorded;
+mod reduce_with;
 mod refusals;
 mod report;
 mod reproducible;
@@ -78,10 +83,14 @@ fn cases(ranks: usize, options: &Options) -> Vec<Case> {
     recorded::add(&mut cases);
     grid::add(&mut cases);
     lengths::add(&mut cases);
+    composed::add(&mut cases);
     refusals::add(&mut cases);
     groups::add(&mut cases);
     usage::add(&mut cases);
     elements::add(&mut cases);
+    lists::add(&mut cases);
+    reduce_with::add(&mut cases);
+    objects::add(&mut cases);
     huge::add(&mut cases);
     cases.into_vec().into_iter().filter(|case| options.selects(case)).collect()
 }
@@ -174,7 +183,9 @@ mod tests {
     #[test]
     fn the_reference_agrees_with_torch_and_jittor() {
         for ranks in 1..=5 {
-            let filters = vec!["torch/*/blocking".into(), "jittor/*/blocking".into()];
+            let filters = ["torch/*/blocking", "torch/*/coalesced", "jittor/*/blocking"]
+                .map(String::from)
+                .into();
             let recorded = cases(ranks, &Options { filters, ..Options::default() });
             assert!(recorded.len() > 500);
             for (case, rank) in recorded.iter().flat_map(|c| (0..ranks).map(move |rank| (c, rank)))

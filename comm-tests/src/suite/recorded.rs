@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use comm_api::{DType, ReduceOp};
 use serde::Deserialize;
 
-use super::case::{Body, Case, Ranks};
+use super::case::{Body, Case, Mode, Ranks};
 use super::cases::{Cases, call_name};
 use super::given::Given;
 use super::reproducible;
@@ -15,10 +15,11 @@ use crate::reference::operation::Operation;
 macro_rules! recordings {
     ($($ranks:literal)*) => {[$([
         include_str!(concat!("../../oracles/recordings/torch-", $ranks, ".jsonl")),
+        include_str!(concat!("../../oracles/recordings/torch-brief-", $ranks, ".jsonl")),
         include_str!(concat!("../../oracles/recordings/jittor-", $ranks, ".jsonl")),
     ]),*]};
 }
-const RECORDINGS: [[&str; 2]; 5] = recordings!(1 2 3 4 5);
+const RECORDINGS: [[&str; 3]; 5] = recordings!(1 2 3 4 5);
 
 #[derive(Deserialize)]
 struct Pool<'a> {
@@ -38,6 +39,7 @@ struct Call<'a> {
     root: Option<usize>,
     dim: Option<usize>,
     sizes: Option<Vec<Vec<usize>>>,
+    room: Option<usize>,
     out: Vec<Option<Answer<'a>>>,
 }
 
@@ -62,7 +64,8 @@ pub(super) enum Oracle {
 /// Adds every recorded case. A world of over five ranks runs them in groups of five.
 pub(super) fn add(cases: &mut Cases) {
     let ranks = cases.ranks.min(RECORDINGS.len());
-    for (library, text) in ["torch", "jittor"].into_iter().zip(RECORDINGS[ranks - 1]) {
+    let files = [("torch", false), ("torch", true), ("jittor", false)];
+    for ((library, is_brief), text) in files.into_iter().zip(RECORDINGS[ranks - 1]) {
         let mut pools = HashMap::new();
         for line in text.lines().skip(1) {
             if line.starts_with(r#"{"pool""#) {
@@ -80,7 +83,7 @@ pub(super) fn add(cases: &mut Cases) {
                 .map(|out| out.as_ref().map(|out| decode(out.dtype, out.hex).reshaped(&out.shape)))
                 .collect();
             let oracle = match call.oracle {
-                "gloo" | "bytes" => Oracle::Gloo,
+                "gloo" | "bytes" | "coalesced" => Oracle::Gloo,
                 "fold" => Oracle::Fold,
                 _ => Oracle::Jittor,
             };
@@ -95,7 +98,12 @@ pub(super) fn add(cases: &mut Cases) {
             {
                 reproducible::add(cases, &given);
             }
-            cases.add_in_every_mode(Case::new(name, Ranks::Groups(ranks), Body::Given(given)));
+            let case = Case::new(name, Ranks::Groups(ranks), Body::Given(given));
+            match call.oracle {
+                "coalesced" => cases.add_in_modes(case, &[Mode::Coalesced]),
+                _ if is_brief => cases.add_in_modes(case, &[Mode::Blocking]),
+                _ => cases.add_in_every_mode(case),
+            }
         }
     }
 }
@@ -119,6 +127,13 @@ impl Call<'_> {
             "scatter" => Operation::Scatter { root },
             "all_to_all" => Operation::AllToAll,
             "all_to_all_split" => Operation::AllToAllSplit { sizes: sizes() },
+            "all_to_all_split_into" => {
+                Operation::AllToAllSplitInto { sizes: sizes(), room: self.room.expect("room") }
+            }
+            "gather_cat" => Operation::GatherCat { dim, root },
+            "scatter_split" => Operation::ScatterSplit { dim, sizes: sizes().remove(0), root },
+            "scan" => Operation::Scan(op()),
+            "exclusive_scan" => Operation::ExclusiveScan(op()),
             "send" => Operation::Send,
             "send_recv" => Operation::SendRecv { shift: 1 },
             "jittor_all_reduce" => Operation::JittorAllReduce(op()),

@@ -6,8 +6,9 @@
 use comm_api::prelude::*;
 use comm_api::{ErrorKind, Result};
 
-use super::case::{Body, Case, Mode, Ranks};
+use super::case::{Body, Case, Mode, Ranks, coalesce};
 use super::cases::Cases;
+use super::composed::{scans, uneven};
 use super::context::Context;
 use super::defects::{Attempt, Defect, INVALID, MISMATCHED, UNDEFINED, root_of};
 use super::grid::{IN_BRIEF, moves, reductions};
@@ -38,7 +39,13 @@ pub(super) struct Refusal {
 fn good_calls(ranks: usize) -> Vec<(Operation, Vec<Vec<usize>>)> {
     use Operation::*;
     let (op, shape) = (ReduceOp::Sum, vec![2, 3]);
-    let mut calls = [reductions(op, &shape, ranks, 0), moves(&shape, ranks, 0)].concat();
+    let mut calls = [
+        reductions(op, &shape, ranks, 0),
+        moves(&shape, ranks, 0),
+        scans(op, &shape),
+        uneven(&shape, ranks, 0),
+    ]
+    .concat();
     calls.retain(|(call, _)| call.is_collective());
     let others =
         [Barrier, JittorAllReduce(op), JittorReduce { op, root: 0 }, JittorBroadcast { root: 0 }];
@@ -66,6 +73,10 @@ pub(super) fn add(cases: &mut Cases) {
             Culprit::Mismatched => ("disagreement", 2),
         };
         for (operation, shapes) in good_calls(ranks.max(least)) {
+            // A scan checks its op as the other reductions do, so one dtype is enough.
+            if operation.name().ends_with("scan") && ![DType::I32, DType::F32].contains(&dtype) {
+                continue;
+            }
             let name = format!("refuse/{who}/{}/{}/{dtype}", defect.name, operation.name());
             let refusal = Refusal { operation, shapes, dtype, defect, culprit };
             if (defect.change)(&mut refusal.good(0), ranks.max(least)).is_some() {
@@ -79,9 +90,19 @@ pub(super) fn add(cases: &mut Cases) {
 impl Refusal {
     /// The library warns of an error that nothing waited for, so only one case drops its handle.
     pub fn modes(&self) -> &'static [Mode] {
+        use Operation::*;
+        let is_started = self.operation.is_tried_in_every_mode()
+            || (self.operation.can_start() && self.defect.name == "label");
+        // Between them, these two have every kind of argument.
+        let is_listed = matches!(self.operation, ReduceScatterBase(_) | Scatter { .. })
+            && self.dtype == DType::I32
+            && self.culprit != Culprit::All
+            && self.defect.name != "operation";
         match self.operation {
-            Operation::AllReduce(_) if self.defect.name == "label" => Mode::ALL,
-            _ if self.operation.can_start() => &[Mode::Blocking, Mode::Started],
+            AllReduce(_) if self.defect.name == "label" => Mode::ALL,
+            _ if is_listed && is_started => &[Mode::Blocking, Mode::Started, Mode::Coalesced],
+            _ if is_listed => &[Mode::Blocking, Mode::Coalesced],
+            _ if is_started => &[Mode::Blocking, Mode::Started],
             _ => &[Mode::Blocking],
         }
     }
@@ -97,9 +118,14 @@ impl Refusal {
         let spoils = self.culprit == Culprit::All || rank == ranks - 1;
         let mut spoiled = self.good(if spoils { rank } else { ranks - 1 });
         let words = (self.defect.change)(&mut spoiled, ranks).expect("a defect that applies");
-        // Only the root looks at both buffers of these, so only it can refuse them.
-        let only_root_can_tell = spoiled.spoil_out.is_some()
-            && matches!(self.operation, Operation::Gather { .. } | Operation::Scatter { .. });
+        // Only the root looks at these arguments, so only it can refuse them.
+        let only_root_can_tell = match self.operation {
+            Operation::Gather { .. } | Operation::Scatter { .. } => spoiled.spoil_out.is_some(),
+            Operation::ScatterSplit { .. } => {
+                ["sizes", "dim"].iter().any(|argument| self.defect.name.contains(argument))
+            }
+            _ => false,
+        };
         let kind = match self.culprit {
             Culprit::All if !only_root_can_tell => ErrorKind::InvalidArgument,
             Culprit::All | Culprit::One if rank == ranks - 1 => ErrorKind::InvalidArgument,
@@ -115,11 +141,14 @@ impl Refusal {
             Buffers { input: input.to_tensor(cx.device)?, out: out.to_tensor(cx.device)? };
         let comm = comm.labeled(&call.label);
         let result = match mode {
-            Mode::Blocking => {
-                let result = driver::call(&comm, &call.operation, &mut buffers).map(drop);
+            Mode::Blocking | Mode::Coalesced => {
+                let result = match mode {
+                    Mode::Coalesced => coalesce(cx, &comm, &call.operation, &mut buffers),
+                    _ => driver::call(&comm, &call.operation, &mut buffers),
+                };
                 cx.expect_array(&buffers.input, input)?;
                 cx.expect_array(&buffers.out, out)?;
-                result
+                result.map(drop)
             }
             Mode::Dropped if rank == ranks - 1 => {
                 drop(driver::start(&comm, &call.operation, buffers));

@@ -1,4 +1,5 @@
-//! A call in its steady state allocates nothing, even when it has to wait.
+//! A call in its steady state allocates nothing, even when it has to wait. One that must allocate
+//! does not do so by the length of its data.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -10,11 +11,18 @@ use comm_tests::harness::path::Path;
 
 use crate::scenario::{Rank, Scenario};
 
-pub const SCENARIOS: &[Scenario] = &[Scenario::new("none_in_a_steady_state", 3, steady_state)
-    .on(&[Path::Threads, Path::Local, Path::Mpi])];
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("none_in_a_steady_state", 3, steady_state).on(&[
+        Path::Threads,
+        Path::Local,
+        Path::Mpi,
+    ]),
+    Scenario::new("not_by_the_length", 3, not_by_the_length).on(&[Path::Threads]),
+];
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    static BYTES: Cell<usize> = const { Cell::new(0) };
 }
 
 struct Counting;
@@ -23,6 +31,7 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        BYTES.set(BYTES.get() + layout.size());
         // SAFETY: the caller's promises are the ones that `System` needs.
         unsafe { System.alloc(layout) }
     }
@@ -39,6 +48,19 @@ static ALLOCATOR: Counting = Counting;
 fn allocations_in(action: impl FnOnce() -> Result<()>) -> Result<usize> {
     let before = ALLOCATIONS.get();
     action().map(|()| ALLOCATIONS.get() - before)
+}
+
+fn not_by_the_length(rank: &Rank) -> Result<()> {
+    const LEN: usize = 12 << 20;
+    let (mut out, input, start) = (vec![0u8; LEN], vec![1u8; LEN], BYTES.get());
+    rank.all_to_all_split_into(&mut out, &input, &[LEN / 3; 3])?;
+    let moved = BYTES.get();
+    rank.scan(&mut out, ReduceOp::Sum)?;
+    let (by_all_to_all, by_scan) = (moved - start, BYTES.get() - moved);
+    assert!(by_all_to_all < 16 << 10, "all_to_all_split_into allocated {by_all_to_all} bytes");
+    assert!((1..2 << 20).contains(&by_scan), "scan allocated {by_scan} bytes");
+    assert!(out == vec![rank.rank() as u8 + 1; LEN]);
+    rank.conclude(Ok(()))
 }
 
 fn steady_state(rank: &Rank) -> Result<()> {

@@ -26,7 +26,7 @@ fn conforms(route: Route, job: Job) {
 
 fn on_ranks(route: Route, ranks: usize, every: usize) {
     let check = |args, every| conforms(route, suite(route, ranks, args, every));
-    check("--device=cuda results/ refuse/ groups/ usage/", 1);
+    check("--device=cuda results/ forms/ refuse/ groups/ usage/", 1);
     check("--device=cuda torch/ jittor/ grid/ length/", every);
     check("--device=cuda long/", if every == 1 { 1 } else { 64 });
     let small_chunks = suite(route, ranks, "--device=cuda length/*blocking", 8 * every);

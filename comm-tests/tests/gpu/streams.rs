@@ -18,6 +18,13 @@ fn nccl_calls_are_only_queued() {
 }
 
 #[test]
+fn a_coalesced_list_is_one_agreement_and_one_launch() {
+    for route in [Route::Nccl, Route::NcclAlone] {
+        passes(route.checks(2, "coalesced"));
+    }
+}
+
+#[test]
 fn staging_is_bounded() {
     for route in [Route::Local, Route::NcclAlone] {
         passes(route.checks(2, "bounded-staging"));

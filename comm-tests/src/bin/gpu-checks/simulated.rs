@@ -1,7 +1,7 @@
 //! Checks that count the simulator's calls, hold up its streams or inject faults. Two ranks play them.
 
 use comm_api::prelude::*;
-use comm_api::{ErrorKind, NcclCommunicator};
+use comm_api::{Collective, ErrorKind, NcclCommunicator};
 use comm_tests::harness::simulator::{count, inject};
 use cudarc::driver::{CudaStream, DevicePtr, result};
 use rustix::process::{Signal, getpid, kill_process};
@@ -12,6 +12,7 @@ use crate::{Check, LEN, Rank, Result, streams, values};
 pub const CHECKS: &[Check] = &[
     ("only-queued", only_queued),
     ("unchecked", only_queued),
+    ("coalesced", coalesced),
     ("bounded-staging", bounded_staging),
     ("nothing-leaks", nothing_leaks),
     ("skipped-wait", skipped_wait),
@@ -57,6 +58,37 @@ fn only_queued(rank: &Rank) -> Result {
     assert_eq!(own.clone_dtoh(&data)?, rank.sums(LEN));
     assert_eq!(timed(), Some((1, 1)));
     assert_eq!(count("in-progress") == 0, std::env::var_os("NCCL_COMM_BLOCKING").is_some());
+    Ok(())
+}
+
+/// A list of five is one NCCL group. With no host channel, an agreement is a group too: one all-gather.
+fn coalesced(rank: &Rank) -> Result {
+    let tensor = |len| rank.tensor(len, rank.device());
+    let mut sums = [tensor(3)?, tensor(LEN)?, tensor(1)?];
+    let (mut copy, mut all, own) = (tensor(5)?, tensor(2 * rank.size)?, tensor(2)?);
+    let names = ["ncclGroupEnd", "ncclAllGather", "ncclAllReduce", "ncclBroadcast"];
+    let before = names.map(count);
+    let list = sums.iter_mut().map(|data| Collective::all_reduce(data, ReduceOp::Sum));
+    let others = [Collective::broadcast(&mut copy, 1), Collective::all_gather_base(&mut all, &own)];
+    rank.comm.coalesce(list.chain(others))?;
+    rank.comm.synchronize()?;
+    let made: Vec<_> = names.iter().zip(before).map(|(name, was)| count(name) - was).collect();
+    let agreements = i64::from(std::env::var_os("COMM_NCCL_HOST_CHANNEL").is_some());
+    assert_eq!(made, [1 + agreements, 1 + agreements, 3, 1]);
+    for (sum, len) in sums.iter().zip([3, LEN, 1]) {
+        assert_eq!(sum.to_vec::<i32>()?, rank.sums(len));
+    }
+    assert_eq!((copy.to_vec::<i32>()?, all.to_vec::<i32>()?), (values(1, 5), rank.gathered(2)));
+
+    // Short entries in host memory share the round that is their agreement.
+    let (mut a, mut b, before) = (values(rank.index, 3), values(rank.index, 4), count(names[0]));
+    rank.comm.all_reduce(&mut a.clone(), ReduceOp::Sum)?;
+    let one_call = count(names[0]) - before;
+    rank.comm.coalesce([
+        Collective::all_reduce(&mut a, ReduceOp::Sum),
+        Collective::broadcast(&mut b, 0),
+    ])?;
+    assert_eq!((count(names[0]) - before, a, b), (2 * one_call, rank.sums(3), values(0, 4)));
     Ok(())
 }
 
