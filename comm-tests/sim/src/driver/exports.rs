@@ -90,7 +90,7 @@ fn on_device(name: &str, address: u64, len: usize) {
 
 fn copy(name: &'static str, to: u64, from: u64, len: usize, stream: usize) {
     let accesses = [Access::read(from, len), Access::write(to, len)];
-    gpu().launch((name, stream), &accesses, false, |regions| regions[1].write(&regions[0].read()));
+    gpu().launch((name, stream), &accesses, &[], |regions| regions[1].write(&regions[0].read()));
 }
 
 fn describe(code: Code) -> (&'static CStr, &'static CStr) {
@@ -198,7 +198,7 @@ exports! {
     }
     fn cuLaunchHostFunc(handle: usize, function: extern "C" fn(usize), data: usize) {
         let stream = stream(handle)?;
-        gpu().launch(("a host function", stream), &[], false, move |_| function(data));
+        gpu().launch(("a host function", stream), &[], &[], move |_| function(data));
         Ok(())
     }
 
@@ -224,7 +224,7 @@ exports! {
         }
         let time = Arc::new(OnceLock::new());
         let stamp = time.clone();
-        let mark = gpu.launch(("an event", stream), &[], false, move |_| {
+        let mark = gpu.launch(("an event", stream), &[], &[], move |_| {
             stamp.get_or_init(Instant::now);
         });
         gpu.events.get_mut(&event).unwrap().recorded = Some((mark, time));
@@ -272,7 +272,7 @@ exports! {
         let mut gpu = gpu();
         let device = gpu.device_of(stream);
         let address = gpu.memory.allocate(len, Some(device))?;
-        gpu.launch(("the allocation", stream), &[Access::write(address, len)], false, drop);
+        gpu.launch(("the allocation", stream), &[Access::write(address, len)], &[], drop);
         put(out, address)
     }
     fn cuMemFreeAsync(address: u64, handle: usize) {
@@ -280,7 +280,7 @@ exports! {
         if address != 0 {
             let mut gpu = gpu();
             let all = Access::write(address, gpu.memory.len_of(address));
-            gpu.launch(("a free", stream), &[all], false, drop);
+            gpu.launch(("a free", stream), &[all], &[], drop);
             gpu.memory.free(address);
         }
         Ok(())
@@ -299,7 +299,7 @@ exports! {
     fn cuMemsetD8Async(to: u64, byte: u8, len: usize, handle: usize) {
         let stream = stream(handle)?;
         on_device("a fill", to, len);
-        gpu().launch(("a fill", stream), &[Access::write(to, len)], false, move |regions| {
+        gpu().launch(("a fill", stream), &[Access::write(to, len)], &[], move |regions| {
             regions[0].write(&vec![byte; len]);
         });
         Ok(())
@@ -331,7 +331,7 @@ exports! {
         } else if len > 0 {
             // SAFETY: the caller passes `len` bytes of pageable memory, ours until we return.
             let data = unsafe { std::slice::from_raw_parts(from, len) }.to_vec();
-            gpu().launch(("an upload", stream), &[Access::write(to, len)], false, move |regions| {
+            gpu().launch(("an upload", stream), &[Access::write(to, len)], &[], move |regions| {
                 regions[0].write(&data);
             });
         }
@@ -345,7 +345,7 @@ exports! {
         } else if len > 0 {
             let (sender, data) = std::sync::mpsc::channel();
             let source = [Access::read(from, len)];
-            let done = gpu().launch(("a download", stream), &source, false, move |regions| {
+            let done = gpu().launch(("a download", stream), &source, &[], move |regions| {
                 sender.send(regions[0].read()).unwrap();
             });
             synchronize(&done);

@@ -118,22 +118,24 @@ impl Gpu {
     }
 
     /// Queues `run`, which is given a region for each access. A job's own accesses are checked
-    /// against each other too, unless it is known to work `in_place`.
+    /// against each other too, but for those at the indices `in_place`, which are known to overlap.
     pub fn launch(
         &mut self,
         (name, stream): (&'static str, usize),
         accesses: &[Access],
-        in_place: bool,
+        in_place: &[usize],
         run: impl FnOnce(Vec<Region>) + Send + 'static,
     ) -> Mark {
         let Stream { clock, issued, device, .. } = &mut self.streams[stream];
         let moment = Moment { stream, tick: *issued + 1 };
         clock.merge(&self.seen);
-        if in_place {
-            clock.include(moment);
-        }
-        let touch = |&a| self.memory.touch(name, a, (*device, moment), (clock, &self.seen));
-        let regions = accesses.iter().map(touch).collect();
+        let mut within = clock.clone();
+        within.include(moment);
+        let touch = |(index, &access)| {
+            let before = if in_place.contains(&index) { &within } else { &*clock };
+            self.memory.touch(name, access, (*device, moment), (before, &self.seen))
+        };
+        let regions = accesses.iter().enumerate().map(touch).collect();
         self.push(stream, None, Box::new(move || run(regions)))
     }
 

@@ -85,13 +85,15 @@ fn connect(communicator: &Communicator, calls: &[Call]) -> Result<(), Aborted> {
 fn launch(communicator: &Arc<Communicator>, stream: usize, calls: Vec<Call>) {
     let (rank, size) = (communicator.mesh.rank, communicator.mesh.size);
     let accesses: Vec<_> = calls.iter().flat_map(|call| call.accesses(rank, size)).collect();
-    let in_place = matches!(&calls[..], [call] if call.is_in_place(rank));
+    let in_place = (0..calls.len()).filter(|&at| calls[at].is_in_place(rank));
+    let outputs_in_place: Vec<_> = in_place.map(|at| 2 * at + 1).collect();
     let mut last = communicator.last_kernel.lock().unwrap();
     let mut gpu = gpu();
     last.iter().for_each(|mark| gpu.wait(stream, mark));
     let communicator = communicator.clone();
-    *last = Some(gpu.launch((calls[0].name, stream), &accesses, in_place, move |regions| {
-        // An aborted kernel just stops, and its stream goes on.
-        let _ = kernel::run(&communicator, &calls, &regions);
-    }));
+    *last =
+        Some(gpu.launch((calls[0].name, stream), &accesses, &outputs_in_place, move |regions| {
+            // An aborted kernel just stops, and its stream goes on.
+            let _ = kernel::run(&communicator, &calls, &regions);
+        }));
 }
