@@ -123,9 +123,10 @@ def cases(n: int) -> Iterator[Case]:
 def brief_reductions(dtype: str) -> list[tuple[str, str, str]]:
     """As `reductions`, for the dtypes that only `brief_cases` has."""
     if dtype in COMPLEX:
-        # Gloo has no complex product.
-        sums = [(op, "gloo", "rough") for op in ("sum", "avg")]
-        return [*sums, *((op, "fold", "rough") for op in ("sum", "avg", "prod"))]
+        sums = [(op, oracle, "rough") for op in ("sum", "avg") for oracle in ("gloo", "fold")]
+        # Gloo has no complex product. torch's own rounds by an element's place in the tensor, so it
+        # is given values that multiply exactly.
+        return [*sums, ("prod", "fold", "factors")]
     if dtype in FP8:
         ordered = [(op, "fold", "holes") for op in ("min", "max")]
         kinds = ("rough", "any")

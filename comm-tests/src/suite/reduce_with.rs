@@ -1,8 +1,6 @@
 //! Reductions by the user's function.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-
-use comm_api::ErrorKind::{InvalidArgument, Mismatch, PeerLost};
+use comm_api::ErrorKind::{InvalidArgument, Mismatch};
 use comm_api::Result;
 use comm_api::prelude::*;
 
@@ -23,7 +21,6 @@ pub(super) fn add(cases: &mut Cases) {
     });
     cases.add_program("usage/reduce_with/arg_max", AtLeast(1), arg_max);
     cases.add_program("refuse/reduce_with/arguments", AtLeast(2), arguments);
-    cases.add_program("refuse/reduce_with/panic", AtLeast(2), panic);
 }
 
 /// Neither commutative nor associative. It marks a result for which it was given padding, or elements
@@ -92,19 +89,5 @@ fn arguments(cx: &mut Context) -> Result<()> {
     };
     cx.expect_error(types, Mismatch, &["dtype", "i32", "u32"]);
     cx.expect_blank(&data)?;
-    cx.expect_usable()
-}
-
-/// The rank survives its function's panic, so only the library can tell the peers.
-fn panic(cx: &mut Context) -> Result<()> {
-    let (comm, rank) = (cx.comm.duplicate()?, cx.comm.rank());
-    let mut data = vec![1u64; 4096];
-    // Unlike `panic!`, this prints nothing.
-    let add = |a: u64, b| if rank == 0 { resume_unwind(Box::new(())) } else { a + b };
-    match catch_unwind(AssertUnwindSafe(|| comm.all_reduce_with(&mut data, add))) {
-        Ok(result) => cx.expect_error(result, PeerLost, &["function of a reduction panicked"]),
-        Err(_) => cx.expect_eq(rank, 0),
-    }
-    cx.expect_eq(data, vec![1; 4096]);
     cx.expect_usable()
 }

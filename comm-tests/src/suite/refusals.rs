@@ -65,6 +65,7 @@ pub(super) fn add(cases: &mut Cases) {
     .chain(MISMATCHED.iter().map(|defect| ((defect, DType::I32), Culprit::Mismatched)))
     .collect();
 
+    let calls = [1, 2].map(|least| good_calls(ranks.max(least)));
     // A world of one lists the cases that need two ranks too, to count them as skipped.
     for ((defect, dtype), culprit) in defects {
         let (who, least) = match culprit {
@@ -72,7 +73,7 @@ pub(super) fn add(cases: &mut Cases) {
             Culprit::One => ("one_rank", 2),
             Culprit::Mismatched => ("disagreement", 2),
         };
-        for (operation, shapes) in good_calls(ranks.max(least)) {
+        for (operation, shapes) in calls[least - 1].iter().cloned() {
             // A scan checks its op as the other reductions do, so one dtype is enough.
             if operation.name().ends_with("scan") && ![DType::I32, DType::F32].contains(&dtype) {
                 continue;
