@@ -68,6 +68,56 @@ fn every_call_works_behind_dyn() {
     }
 }
 
+/// The methods that an implementation may leave out.
+async fn provided_calls(comm: Arc<dyn AsyncCommunicator>) -> Result<()> {
+    let (rank, sum, blank) = (comm.group_rank(), ReduceOp::Sum, |len| tensor(&vec![9; len]));
+    let (own, pair) = (|| tensor(&[[3, 5][rank]]), || tensor(&[[1, 2], [3, 4]][rank]));
+    let found = [
+        comm.all_reduce_into_async(blank(1), own(), sum).await?.0,
+        comm.reduce_async(own(), sum, 0).await?,
+        comm.scan_async(own(), sum).await?,
+        comm.exclusive_scan_async(own(), sum).await?,
+        comm.all_gather_in_place_async(pair()).await?,
+        comm.gather_async(blank(2), own(), 1).await?.0,
+        comm.scatter_async(blank(1), pair(), 1).await?.0,
+        comm.all_to_all_async(blank(2), pair()).await?.0,
+        comm.all_gather_cat_async(own(), 0).await?.0.0,
+        comm.gather_cat_async(own(), 0, 1).await?.0.map_or(blank(0), |(all, _)| all),
+        comm.scatter_split_async(pair(), 0, vec![0, 2], 1).await?.0,
+        comm.reduce_scatter_split_async(pair(), 0, vec![2, 0], sum).await?.0,
+        comm.all_to_all_split_async(own(), vec![1, 0]).await?.0.0,
+        comm.all_to_all_split_into_async(blank(3), own(), vec![0, 1]).await?.1,
+    ];
+    let expected: [[&[i32]; 2]; 14] = [
+        [&[8], &[8]],
+        [&[8], &[5]],
+        [&[3], &[8]],
+        [&[0], &[3]],
+        [&[1, 4], &[1, 4]],
+        [&[9, 9], &[3, 5]],
+        [&[3], &[4]],
+        [&[1, 3], &[2, 4]],
+        [&[3, 5], &[3, 5]],
+        [&[], &[3, 5]],
+        [&[], &[3, 4]],
+        [&[4, 6], &[]],
+        [&[3, 5], &[]],
+        [&[9, 9, 9], &[3, 5, 9]],
+    ];
+    assert_eq!(found.map(values), expected.map(|ranks| ranks[rank]));
+    Ok(())
+}
+
+#[test]
+fn provided_calls_work_on_a_communicator_and_fail_where_left_out() {
+    as_tasks(2, 1, |comm| async {
+        let error = provided_calls(Arc::new(Wrapper(comm.clone()))).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains("all_reduce_into_async"), "{error}");
+        provided_calls(Arc::new(comm)).await
+    });
+}
+
 #[test]
 fn a_call_starts_before_it_is_polled() {
     as_tasks(2, 1, |comm| async move {
