@@ -52,6 +52,8 @@ fn allocations_in(action: impl FnOnce() -> Result<()>) -> Result<usize> {
 
 fn not_by_the_length(rank: &Rank) -> Result<()> {
     const LEN: usize = 12 << 20;
+    // A rank's first call allocates its flight recorder.
+    rank.barrier()?;
     let (mut out, input, start) = (vec![0u8; LEN], vec![1u8; LEN], BYTES.get());
     rank.all_to_all_split_into(&mut out, &input, &[LEN / 3; 3])?;
     let moved = BYTES.get();
