@@ -32,8 +32,8 @@ mod unwinding;
 pub use asynchronous::AsyncCommunicator;
 pub use comm_core::{
     AnyCommunicator, BackendKind, Buffer, BufferMut, Collective, Communicator, DType, Device,
-    Element, Error, ErrorKind, Metric, Metrics, Plain, ReduceOp, Result, Stream, Tensor, Transfer,
-    View, ViewMut, Work,
+    Element, Error, ErrorKind, MessageInfo, Metric, Metrics, Plain, ReduceOp, Result, Scope,
+    Stream, Tensor, Transfer, View, ViewMut, Work, wait_any,
 };
 pub use config::Config;
 pub use float8::{F8E4M3, F8E5M2};

@@ -7,9 +7,10 @@
 //! | [`communicator`] | the user's trait; gives each call its turn, on this thread or in the background |
 //! | `session` | one call in its turn: checks the arguments, and picks the route for its memory |
 //! | `state` | what a communicator's clones share, and what a rank's communicators share |
+//! | `message` | sends and receives: matching, flow control and their frames, over a backend's link |
 //! | `record` | the flight recorder, its trace file, and metrics |
 //! | [`schedule`] | collectives between machines, as sends and receives over a backend's wire |
-//! | [`backend`] | what a backend implements, and the calls and messages that it is given |
+//! | [`backend`] | what a backend implements, and the calls that it is given |
 //! | `buffer` | what a user can pass, and how a call borrows it |
 //! | [`gpu`] | the device layer: CUDA, or its absence |
 //! | [`kernel`] | the CPU's reductions |
@@ -28,6 +29,7 @@ mod buffer;
 pub mod communicator;
 pub mod gpu;
 pub mod kernel;
+mod message;
 pub mod process;
 mod record;
 pub mod schedule;
@@ -35,10 +37,10 @@ mod session;
 mod state;
 pub mod wait;
 
-pub use backend::Transfer;
 pub use base::{BackendKind, DType, Device, Element, Error, ErrorKind, Plain, ReduceOp, Result};
 pub use buffer::{Buffer, BufferInfo, BufferMut, Tensor, View, ViewMut};
-pub use communicator::{AnyCommunicator, Communicator, Work};
+pub use communicator::{AnyCommunicator, Communicator, MessageInfo, Scope, Work, wait_any};
 pub use gpu::Stream;
+pub use message::Transfer;
 pub use record::{Metric, Metrics};
 pub use session::Collective;

@@ -20,7 +20,7 @@ use crate::mapping::{GRANULE, Mapping};
 use crate::region::Geometry;
 
 /// Changes whenever the layout of the file does.
-const MAGIC: u64 = u64::from_be_bytes(*b"commshm2");
+const MAGIC: u64 = u64::from_be_bytes(*b"commshm3");
 const MAX_RANKS: usize = 1 << 16;
 
 // The header: these words, a bit for each CPU that some rank may run on, then a record for each rank.
@@ -32,11 +32,13 @@ pub const CPU_WORDS: usize = CpuSet::MAX_CPU / 64;
 const FIRST_RECORD_AT: usize = CPUS_AT + 8 * CPU_WORDS;
 
 // A record: the token of the rank's process, or 0 until it has joined; the offset of the first range
-// that has been given back to it, or 0; then what the rank is stalled in.
+// that has been given back to it, or 0; what the rank is stalled in; then, on a line of
+// its own, its doorbell for messages.
 pub const FREED_AT: usize = 8;
 pub const ACTIVITY_AT: usize = 16;
 pub const ACTIVITY_BYTES: usize = 240;
-const RECORD_BYTES: usize = ACTIVITY_AT + ACTIVITY_BYTES;
+pub const BELL_AT: usize = ACTIVITY_AT + ACTIVITY_BYTES;
+const RECORD_BYTES: usize = BELL_AT + 64;
 
 pub struct Arena {
     pub file: OwnedFd,

@@ -12,11 +12,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use comm_core::base::limits::MAX_ENVELOPE_BYTES;
+use comm_core::base::limits::MAX_HEAD_BYTES;
 use comm_core::{Error, Result};
 
 use crate::mapping::{GRANULE, Mapping, Memory};
-use crate::protocol::{Consumer, Doorbell, Producer, Word};
+use crate::protocol::{Consumer, Producer, Word};
 use crate::region::{CACHE_LINE, FIELDS};
 
 /// Each pair of ranks has a channel for each of these, so that they never mix.
@@ -33,7 +33,7 @@ const CELLS: u32 = 8;
 const HEAD_LEN_AT: usize = 4;
 const BODY_LEN_AT: usize = 8;
 const BUFFER_AT: usize = 12;
-const CELL_BYTES: usize = (FIELDS + MAX_ENVELOPE_BYTES).next_multiple_of(2 * CACHE_LINE);
+const CELL_BYTES: usize = (FIELDS + MAX_HEAD_BYTES).next_multiple_of(2 * CACHE_LINE);
 const RING_BYTES: usize = 2 * CACHE_LINE + CELLS as usize * CELL_BYTES;
 const BUFFERS: u32 = 2 * CELLS;
 
@@ -104,50 +104,51 @@ impl<M: Memory> Channel<M> {
     #[inline]
     pub fn try_send(
         &mut self,
-        receiver: &Doorbell<'_, M::Word>,
         (head, body): (usize, usize),
-        fill: impl FnOnce(&mut [u8], &mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
-        assert!(head <= MAX_ENVELOPE_BYTES && body <= MAX_BODY, "a frame is too long");
+        fill: impl FnOnce(&mut [u8], &mut [u8]),
+    ) -> bool {
+        assert!(head <= MAX_HEAD_BYTES && body <= MAX_BODY, "a frame is too long");
         let Some((cell, buffer)) = self.vacant().zip(self.spare.pop_back()) else {
-            return Ok(false);
+            return false;
         };
         let (memory, at) = (&*self.memory, self.outgoing.cell_at(cell));
         let (head_at, body_at) = places(at, head, body, buffer);
         // SAFETY: the cell is vacant and the buffer is this rank's, until the sequence number below;
         // and the head ends before the body starts.
         let frame = unsafe { (memory.bytes_mut(head_at, head), memory.bytes_mut(body_at, body)) };
-        fill(frame.0, frame.1)?;
+        fill(frame.0, frame.1);
         // The sequence number publishes these.
         memory.word(at + HEAD_LEN_AT).set(head as u32, Relaxed);
         memory.word(at + BODY_LEN_AT).set(body as u32, Relaxed);
         memory.word(at + BUFFER_AT).set(buffer, Relaxed);
-        self.producer.publish(memory.word(at), receiver);
-        Ok(true)
+        self.producer.publish(memory.word(at));
+        true
     }
 
-    /// Gives the next frame's head and body to `drain`, or returns false if there is none yet.
+    /// Shows the next frame's head and body to `take`, and returns whether that took it; or `None` if there is
+    /// none yet.
     #[inline]
     pub fn try_recv(
         &mut self,
-        sender: &Doorbell<'_, M::Word>,
-        drain: impl FnOnce(&[u8], &[u8]) -> Result<()>,
-    ) -> Result<bool> {
+        take: impl FnOnce(&[u8], &[u8]) -> Result<bool>,
+    ) -> Result<Option<bool>> {
         let cell = self.consumer.cell();
         let (memory, at) = (&*self.memory, self.incoming.cell_at(cell));
         if !self.consumer.is_filled(memory.word(at)) {
-            return Ok(false);
+            return Ok(None);
         }
         let [head, body, mut buffer] =
             [HEAD_LEN_AT, BODY_LEN_AT, BUFFER_AT].map(|field| memory.word(at + field).get(Relaxed));
         let (head, body) = (head as usize, body as usize);
-        if head > MAX_ENVELOPE_BYTES || body > MAX_BODY {
+        if head > MAX_HEAD_BYTES || body > MAX_BODY {
             return Err(Error::backend("a peer wrote a malformed frame to shared memory"));
         }
         let (head_at, body_at) = places(at, head, body, buffer);
         // SAFETY: the cell is published, so it and its buffer are this rank's until the release below.
         let frame = unsafe { (memory.bytes(head_at, head), memory.bytes(body_at, body)) };
-        drain(frame.0, frame.1)?;
+        if !take(frame.0, frame.1)? {
+            return Ok(Some(false));
+        }
         if !fits_cell(head, body)
             && let Some(coldest) = self.vacant().and_then(|_| self.spare.pop_front())
         {
@@ -155,15 +156,13 @@ impl<M: Memory> Channel<M> {
         }
         // The release publishes it.
         self.memory.word(self.incoming.handed_back_at(cell)).set(buffer, Relaxed);
-        self.consumer.release(self.memory.word(self.incoming.taken_at()), sender);
-        Ok(true)
+        self.consumer.release(self.memory.word(self.incoming.taken_at()));
+        Ok(Some(true))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::AtomicU32;
-
     use super::*;
     use crate::Node;
 
@@ -175,21 +174,21 @@ mod tests {
 
     #[test]
     fn a_frame_with_wild_lengths_is_an_error() {
-        let (head_limit, body_limit) = (MAX_ENVELOPE_BYTES as u32, MAX_BODY as u32);
+        let (head_limit, body_limit) = (MAX_HEAD_BYTES as u32, MAX_BODY as u32);
         for (head, body) in [(head_limit + 1, 0), (0, body_limit + 1), (u32::MAX, u32::MAX)] {
             let [_, mut end] = pair();
             let at = end.incoming.cell_at(0);
             end.memory.word(at + HEAD_LEN_AT).set(head, Relaxed);
             end.memory.word(at + BODY_LEN_AT).set(body, Relaxed);
             end.memory.word(at).set(1, Relaxed);
-            let received = end.try_recv(&Doorbell(&AtomicU32::new(0)), |_, _| Ok(()));
+            let received = end.try_recv(|_, _| Ok(true));
             assert!(received.unwrap_err().to_string().contains("malformed"));
         }
     }
 
     #[test]
     fn traded_buffers_never_hold_two_frames() {
-        let (mut ends, word, mut random) = (pair(), AtomicU32::new(0), 1u32);
+        let (mut ends, mut random) = (pair(), 1u32);
         let (mut sent, mut received) = ([0usize; 2], [0usize; 2]);
         let frame =
             |side: usize, number: usize| vec![(2 * number + side) as u8; number * 397 % 1500];
@@ -199,18 +198,17 @@ mod tests {
             let (side, sends) = ((random >> 31) as usize, (random >> 16) % 8 < 1 + step / 100 % 7);
             if sends {
                 let bytes = frame(side, sent[side]);
-                let went = ends[side].try_send(&Doorbell(&word), (0, bytes.len()), |_, body| {
+                let went = ends[side].try_send((0, bytes.len()), |_, body| {
                     body.copy_from_slice(&bytes);
-                    Ok(())
                 });
-                assert_eq!(went.clone().unwrap(), sent[side] - received[1 - side] < CELLS as usize);
-                sent[side] += usize::from(went.unwrap());
+                assert_eq!(went, sent[side] - received[1 - side] < CELLS as usize);
+                sent[side] += usize::from(went);
             } else {
-                let came = ends[side].try_recv(&Doorbell(&word), |_, body| {
+                let came = ends[side].try_recv(|_, body| {
                     assert_eq!(body, frame(1 - side, received[side]));
-                    Ok(())
+                    Ok(true)
                 });
-                received[side] += usize::from(came.unwrap());
+                received[side] += usize::from(came.unwrap().is_some());
             }
         }
         assert!(received.iter().all(|&count| count > 1000), "{received:?}");

@@ -7,10 +7,10 @@ use std::ops::Range;
 
 use comm_core::Result;
 use comm_core::backend::{Buffers, Call, Parts, Pattern, Verdict};
+use comm_core::kernel::{LEAST_STREAMED, copy, prefers_vectors, stream};
 use comm_core::kernel::{Operand, Reducer, Reduction};
 use comm_core::wait::Wait;
 
-use crate::copy::{LEAST_STREAMED, copy, prefers_vectors, stream};
 use crate::region::CACHE_LINE;
 use crate::slots::{Inbox, SlotArray, Step};
 

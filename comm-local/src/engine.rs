@@ -1,12 +1,9 @@
 //! One rank's end of a group on one machine.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 
-use comm_core::backend::{
-    Backend, Buffers, Call, Incoming, Monitor, Outgoing, Verdict, gather_records,
-};
-use comm_core::kernel::Reducer;
+use comm_core::backend::{Backend, Buffers, Call, Monitor, Subgroup, Transport, Verdict};
+use comm_core::kernel::{Reducer, copy};
 use comm_core::wait::{ExitReason, Wait};
 use comm_core::{BackendKind, Error, Result};
 
@@ -14,16 +11,9 @@ use crate::Node;
 use crate::arena::header_len;
 use crate::channel::{Channel, MAX_BODY, Traffic};
 use crate::collectives::Collective;
-use crate::copy::{LEAST_STREAMED, copy, stream};
-use crate::exchange::Exchange;
-use crate::protocol::Doorbell;
+use crate::link::ChannelLink;
 use crate::region::Region;
 use crate::slots::SlotArray;
-
-/// A message is cut into about this many frames or more, unless it is short, so that the receiver
-/// starts before the sender is done.
-const STAGES: usize = 8;
-const LEAST_FRAME: usize = 4 << 10;
 
 /// The shared-memory backend. MPI uses it whole for a group on one machine, and its channels alone
 /// for one that spans several.
@@ -32,10 +22,9 @@ pub struct Engine {
     kind: BackendKind,
     slots: SlotArray,
     reducer: Reducer,
-    /// By peer, then kind of traffic.
-    channels: Vec<[Option<Channel>; 2]>,
-    /// Kept between exchanges, so that they do not allocate.
-    busy: Vec<usize>,
+    /// By peer.
+    channels: Vec<Option<Channel>>,
+    has_given_link: bool,
 }
 
 impl Engine {
@@ -63,8 +52,8 @@ impl Engine {
             kind: BackendKind::Local,
             slots: SlotArray::new(region.clone()),
             reducer: Reducer::default(),
-            channels: (0..size).map(|_| [None, None]).collect(),
-            busy: Vec::with_capacity(size),
+            channels: (0..size).map(|_| None).collect(),
+            has_given_link: false,
             region,
         }
     }
@@ -84,59 +73,18 @@ impl Engine {
         self.region.exit_reason(peer)
     }
 
-    /// The channel to `peer`, and its doorbell.
-    #[inline]
-    fn channel(
-        &mut self,
-        peer: usize,
-        traffic: Traffic,
-    ) -> Result<(&mut Channel, Doorbell<'_, AtomicU32>)> {
-        let channel = match &mut self.channels[peer][traffic as usize] {
-            Some(channel) => channel,
-            none => none.insert(self.region.open_channel(peer, traffic)?),
-        };
-        Ok((channel, self.region.doorbell(peer)))
-    }
-
-    /// Sends the next frame of an unfinished `message` to `peer`, if there is room. It is `one_way`
-    /// unless this rank is receiving from `peer` too.
-    #[inline]
-    pub fn push(&mut self, peer: usize, message: &mut Outgoing<'_>, one_way: bool) -> Result<bool> {
-        let frame = (message.total() / STAGES).next_multiple_of(LEAST_FRAME);
-        let body = message.remaining().min(frame.clamp(LEAST_FRAME, MAX_BODY));
-        let streamed = one_way && message.total() >= LEAST_STREAMED;
-        let (channel, doorbell) = self.channel(peer, Traffic::Messages)?;
-        channel.try_send(&doorbell, (message.envelope_len(), body), |head, body| {
-            if !head.is_empty() {
-                message.open(head);
-            }
-            stream(body, message.segment(body.len())?, streamed);
-            message.advance(body.len());
-            Ok(())
-        })
-    }
-
-    /// Receives the next frame of an unfinished `message` from `peer`, if it has come.
-    #[inline]
-    pub fn pull(&mut self, peer: usize, message: &mut Incoming<'_>) -> Result<bool> {
-        let (channel, doorbell) = self.channel(peer, Traffic::Messages)?;
-        channel.try_recv(&doorbell, |head, body| {
-            if !message.is_open() {
-                message.open(head)?;
-            }
-            copy(message.segment(body.len())?, body);
-            message.advance(body.len())
-        })
+    /// The collectives' channel to `peer`.
+    fn channel(&mut self, peer: usize) -> Result<&mut Channel> {
+        match &mut self.channels[peer] {
+            Some(channel) => Ok(channel),
+            none => Ok(none.insert(self.region.open_channel(peer, Traffic::Collectives)?)),
+        }
     }
 
     /// Sends the start of `bytes` to `peer` on the collectives' channel, and returns how many went.
     pub fn push_bytes(&mut self, peer: usize, bytes: &[u8]) -> Result<usize> {
         let len = bytes.len().min(MAX_BODY);
-        let (channel, doorbell) = self.channel(peer, Traffic::Collectives)?;
-        let sent = channel.try_send(&doorbell, (0, len), |_, body| {
-            copy(body, &bytes[..len]);
-            Ok(())
-        })?;
+        let sent = self.channel(peer)?.try_send((0, len), |_, body| copy(body, &bytes[..len]));
         Ok(if sent { len } else { 0 })
     }
 
@@ -144,12 +92,11 @@ impl Engine {
     /// `room`. Returns its length.
     pub fn pull_bytes(&mut self, peer: usize, room: &mut [u8]) -> Result<usize> {
         let mut len = 0;
-        let (channel, doorbell) = self.channel(peer, Traffic::Collectives)?;
-        channel.try_recv(&doorbell, |_, body| {
+        self.channel(peer)?.try_recv(|_, body| {
             let too_long = || Error::backend("a peer sent more than the ranks had agreed");
             copy(room.get_mut(..body.len()).ok_or_else(too_long)?, body);
             len = body.len();
-            Ok(())
+            Ok(true)
         })?;
         Ok(len)
     }
@@ -174,26 +121,23 @@ impl Backend for Engine {
             .run(buffers)
     }
 
-    fn exchange(
-        &mut self,
-        sends: &mut [Outgoing<'_>],
-        receives: &mut [Incoming<'_>],
-        wait: &Wait<'_>,
-    ) -> Result<()> {
-        let mut busy = std::mem::take(&mut self.busy);
-        let outcome =
-            wait.until(&mut Exchange { engine: self, sends, receives, busy: &mut busy, lost: 0 });
-        self.busy = busy;
-        outcome
+    fn transport(&mut self) -> Result<Transport> {
+        // Two owners of one end of a channel would race.
+        if std::mem::replace(&mut self.has_given_link, true) {
+            return Err(Error::backend("a group has only one link"));
+        }
+        let link = Box::new(ChannelLink::new(self.region.clone()));
+        Ok(Transport { link, presence: self.region.clone(), device: None })
     }
 
-    fn split(&mut self, members: &[usize], wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
-        let leads = members.first() == Some(&self.rank());
-        let offset = if leads { self.node().reserve(members.len())? } else { 0 };
-        let offsets = gather_records(self, &offset.to_ne_bytes(), wait)?;
-        let Some(&leader) = members.first() else { return Ok(None) };
-        let offset = u64::from_ne_bytes(offsets.as_chunks().0[leader]);
-        Ok(self.subgroup(members, offset)?.map(|engine| Box::new(engine) as _))
+    fn split(&mut self, group: &Subgroup<'_>, wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
+        let leads = group.members.first() == Some(&self.rank());
+        let offset = if leads { self.node().reserve(group.members.len())? } else { 0 };
+        let offsets = group.gather(self, &offset.to_ne_bytes(), wait)?;
+        let Some(&offset) = offsets.first_chunk() else { return Ok(None) };
+        Ok(self
+            .subgroup(group.members, u64::from_ne_bytes(offset))?
+            .map(|engine| Box::new(engine) as _))
     }
 
     fn monitor(&self) -> Arc<dyn Monitor> {

@@ -7,10 +7,10 @@
 //! - `protocol`: who may touch which slot when, and how sleepers are woken. `model` runs the
 //!   code that uses it under loom.
 //! - `slots` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
-//! - `channel` and `exchange`: a queue for each pair of ranks, and messages over them.
+//! - `channel` and `link`: a queue for each pair of ranks, and the frames of messages over them.
 //! - `engine`: the [`Backend`] that ties these together.
 //!
-//! `unsafe` is confined to `mapping`, `liveness`, `copy`, `join::credentials`,
+//! `unsafe` is confined to `mapping`, `liveness`, `join::credentials`,
 //! and the borrows of slots in `slots` and `channel`.
 
 #![deny(unsafe_code)]
@@ -19,11 +19,9 @@ mod arena;
 #[allow(unsafe_code)]
 mod channel;
 mod collectives;
-#[allow(unsafe_code)]
-mod copy;
 mod engine;
-mod exchange;
 mod join;
+mod link;
 #[allow(unsafe_code)]
 mod liveness;
 #[allow(unsafe_code)]
@@ -39,9 +37,9 @@ mod slots;
 mod survey;
 
 pub use engine::Engine;
-pub use exchange::{Pass, drive};
 pub use join::serve_exit_notice;
 pub use node::Node;
+pub use protocol::MessageBell;
 pub use survey::Survey;
 
 use comm_core::Result;

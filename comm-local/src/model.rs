@@ -19,7 +19,7 @@ use loom::sync::{Condvar, Mutex};
 use crate::Node;
 use crate::channel::Channel;
 use crate::mapping::Memory;
-use crate::protocol::{Doorbell, Word};
+use crate::protocol::{MessageBell, Word};
 use crate::region::Region;
 use crate::slots::SlotArray;
 
@@ -61,7 +61,7 @@ impl Word for Futex {
 
     fn wake(&self) {
         let _queue = self.queue.lock().unwrap();
-        self.woken.notify_one();
+        self.woken.notify_all();
     }
 }
 
@@ -237,22 +237,50 @@ fn a_channel_that_fills_up_loses_nothing() {
     const FRAMES: u8 = 9;
     check(2, 1, |region| {
         let mut channel = Channel::new(region.memory.clone(), region.rank == 1);
-        // The channel has the low offsets.
-        let doorbell = |rank| Doorbell(region.memory.word(usize::MAX - rank));
-        let (own, other) = (doorbell(region.rank), doorbell(1 - region.rank));
+        let (own, other) = (bell(region, region.rank), bell(region, 1 - region.rank));
         for frame in 0..FRAMES {
-            let mut attempt = || match region.rank {
-                0 => channel.try_send(&other, (8, LONGEST), |head, body| {
-                    [head, body].into_iter().for_each(|bytes| bytes.fill(frame));
-                    Ok(())
-                }),
-                _ => channel.try_recv(&other, |head, body| {
-                    assert_eq!((head, body), (&[frame; 8][..], &[frame; LONGEST][..]));
-                    Ok(())
-                }),
+            let fill = |head: &mut [u8], body: &mut [u8]| {
+                [head, body].into_iter().for_each(|bytes| bytes.fill(frame))
             };
-            let mut look = || attempt().unwrap().then_some(());
-            while look().or_else(|| own.sleep_unless(Duration::MAX, &mut look)).is_none() {}
+            let take = |head: &[u8], body: &[u8]| {
+                assert_eq!((head, body), (&[frame; 8][..], &[frame; LONGEST][..]));
+                Ok(true)
+            };
+            sleep_until(&own, || match region.rank {
+                0 => channel.try_send((8, LONGEST), fill),
+                _ => channel.try_recv(take).unwrap().is_some(),
+            });
+            other.ring();
+        }
+    });
+}
+
+/// The channel has the low offsets.
+fn bell(region: &Region<Model>, rank: usize) -> MessageBell<'_, Futex> {
+    let [armed, rung] = [0, 1].map(|word| region.memory.word(usize::MAX - 2 * rank - word));
+    MessageBell { armed, rung }
+}
+
+fn sleep_until(bell: &MessageBell<'_, Futex>, mut attempt: impl FnMut() -> bool) {
+    let mut is_done = attempt();
+    while !is_done {
+        bell.sleep_unless(Duration::MAX, || {
+            is_done = attempt();
+            is_done
+        });
+    }
+}
+
+#[test]
+fn two_threads_on_one_bell_both_wake() {
+    check(3, 2, |region| {
+        let (bell, flag) = (bell(region, 0), |rank| region.memory.word(usize::MAX / 2 + rank));
+        match region.rank {
+            0 => [1, 2].into_iter().for_each(|rank| {
+                flag(rank).set(1, Relaxed);
+                bell.ring();
+            }),
+            rank => sleep_until(&bell, || flag(rank).get(Relaxed) == 1),
         }
     });
 }

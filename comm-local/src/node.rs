@@ -11,11 +11,12 @@ use comm_core::{Error, ErrorKind, Result};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::arena::{
-    ACTIVITY_AT, ACTIVITY_BYTES, Arena, CPU_WORDS, CPUS_AT, FREED_AT, UNUSED_FROM_AT, failed,
-    record_at,
+    ACTIVITY_AT, ACTIVITY_BYTES, Arena, BELL_AT, CPU_WORDS, CPUS_AT, FREED_AT, UNUSED_FROM_AT,
+    failed, record_at,
 };
 use crate::liveness;
 use crate::mapping::{Mapping, Memory};
+use crate::protocol::MessageBell;
 use crate::region::Geometry;
 
 // In a range that has been given back: the offset of the next, and the size of its group.
@@ -99,6 +100,12 @@ impl Node {
         let word = |index| self.arena.header.u64(CPUS_AT + 8 * index).load(Relaxed);
         (0..CPU_WORDS).map(|index| word(index).count_ones() as usize).sum::<usize>()
             < self.arena.size
+    }
+
+    #[inline]
+    pub(crate) fn bell(&self, local_rank: usize) -> MessageBell<'_> {
+        let at = record_at(local_rank) + BELL_AT;
+        MessageBell { armed: self.arena.header.word(at), rung: self.arena.header.word(at + 4) }
     }
 
     pub(crate) fn report(&self, activity: &str) {

@@ -19,7 +19,7 @@
 //! rank that has stored something then rings the doorbell if it is armed. A fence on each side makes
 //! sure that the sleeper sees the store or the other sees the doorbell armed. In a round, only a rank
 //! that finds it complete straight after publishing rings; by the same fences, the last to publish is
-//! such a rank.
+//! such a rank. Rounds have a doorbell for each rank of each group, and messages one for each rank.
 //!
 //! Counts wrap, and are compared only for equality or by difference.
 
@@ -30,7 +30,7 @@ use std::time::Duration;
 use rustix::thread::futex;
 
 /// A 32-bit atomic that can be slept on.
-pub(crate) trait Word {
+pub trait Word {
     fn get(&self, order: Ordering) -> u32;
     fn set(&self, value: u32, order: Ordering);
     fn swap(&self, value: u32) -> u32;
@@ -39,6 +39,7 @@ pub(crate) trait Word {
     fn fence();
     /// Sleeps if the word is `value`, until woken or for `limit`.
     fn sleep(&self, value: u32, limit: Duration);
+    /// Wakes all that sleep on it.
     fn wake(&self);
 }
 
@@ -72,7 +73,7 @@ impl Word for AtomicU32 {
     }
 
     fn wake(&self) {
-        _ = futex::wake(self, futex::Flags::empty(), 1);
+        _ = futex::wake(self, futex::Flags::empty(), i32::MAX as u32);
     }
 }
 
@@ -97,6 +98,37 @@ impl<W: Word> Doorbell<'_, W> {
     pub fn ring(&self) {
         if self.0.get(Relaxed) == 1 && self.0.swap(0) == 1 {
             self.0.wake();
+        }
+    }
+}
+
+/// Where all of a rank's threads sleep for messages, in whichever group.
+pub struct MessageBell<'a, W = AtomicU32> {
+    /// 1 while any may be asleep. Only a ringer clears it, since a sleeper cannot know of the others.
+    pub armed: &'a W,
+    /// Counts the rings, and is what they sleep on.
+    pub rung: &'a W,
+}
+
+impl<W: Word> MessageBell<'_, W> {
+    /// Sleeps unless `look` finds something.
+    pub fn sleep_unless(&self, limit: Duration, look: impl FnOnce() -> bool) {
+        // Pairs with the increment: a ring that is counted here has cleared `armed` before it is set below.
+        let rung = self.rung.get(Acquire);
+        self.armed.swap(1);
+        W::fence();
+        if !look() {
+            self.rung.sleep(rung, limit);
+        }
+    }
+
+    /// Wakes the sleepers. Its fence comes after the caller's store.
+    #[inline]
+    pub fn ring(&self) {
+        W::fence();
+        if self.armed.get(Relaxed) == 1 && self.armed.swap(0) == 1 {
+            self.rung.increment();
+            self.rung.wake();
         }
     }
 }
@@ -165,12 +197,10 @@ impl<const CELLS: u32> Producer<CELLS> {
     }
 
     #[inline]
-    pub fn publish<W: Word>(&mut self, sequence: &W, receiver: &Doorbell<'_, W>) {
+    pub fn publish(&mut self, sequence: &impl Word) {
         self.sent = self.sent.wrapping_add(1);
         // Pairs with `Consumer::is_filled`.
         sequence.set(self.sent, Release);
-        W::fence();
-        receiver.ring();
     }
 }
 
@@ -193,10 +223,8 @@ impl<const CELLS: u32> Consumer<CELLS> {
     }
 
     #[inline]
-    pub fn release<W: Word>(&mut self, taken: &W, sender: &Doorbell<'_, W>) {
+    pub fn release(&mut self, taken: &impl Word) {
         self.taken = self.taken.wrapping_add(1);
         taken.set(self.taken, Release);
-        W::fence();
-        sender.ring();
     }
 }

@@ -1,10 +1,10 @@
 //! One group's range of the shared file, and what each rank says there about itself.
 //!
-//! The range holds a status for each rank, then two slots for each rank, then two channels for each
+//! The range holds a status for each rank, a list of the ranks that have sent to it, then two slots for each rank, then two channels for each
 //! pair. Channels are mapped on first use, so memory grows with the pairs that really talk.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use comm_core::backend::Monitor;
@@ -25,10 +25,11 @@ pub(crate) const FIELDS: usize = 16;
 /// The count of ranks that have dropped the region.
 const RELEASED_AT: usize = 0;
 
-// A status: the rank's doorbell, its state and whether it has attached, then its reason for leaving.
+// A status: the rank's doorbell, its state, whether it has attached and the length of its list, then its reason for leaving.
 const FIRST_STATUS_AT: usize = 2 * CACHE_LINE;
 const STATE_AT: usize = 4;
 const ATTACHED_AT: usize = 8;
+const SENDERS_AT: usize = 12;
 const REASON_AT: usize = CACHE_LINE;
 const STATUS_BYTES: usize = 1024;
 const REASON_BYTES: usize = STATUS_BYTES - REASON_AT;
@@ -46,7 +47,8 @@ pub(crate) struct Geometry {
 
 impl Geometry {
     pub fn of(size: usize) -> Self {
-        let slots_at = FIRST_STATUS_AT + size * STATUS_BYTES;
+        let slots_at =
+            (FIRST_STATUS_AT + size * (STATUS_BYTES + 4 * size)).next_multiple_of(2 * CACHE_LINE);
         Self { size, capacity: (256 << 10).max(size * 2 * CACHE_LINE), slots_at }
     }
 
@@ -145,6 +147,28 @@ impl<M: Memory> Region<M> {
         (0..self.geometry.size).for_each(|rank| self.doorbell(rank).ring());
     }
 
+    /// An entry of `rank`'s list: one more than a rank that has sent to it, or 0.
+    #[inline]
+    fn sender_entry(&self, rank: usize, index: usize) -> Option<&M::Word> {
+        let size = self.geometry.size;
+        (index < size).then(|| self.memory.word(Self::status_at(size) + 4 * (rank * size + index)))
+    }
+
+    /// Adds this rank to `peer`'s list, which it does once. The entry publishes nothing else.
+    pub fn announce_to(&self, peer: usize) {
+        let index =
+            self.memory.word(Self::status_at(peer) + SENDERS_AT).increment().wrapping_sub(1);
+        self.sender_entry(peer, index as usize)
+            .inspect(|entry| entry.set(self.rank as u32 + 1, Relaxed));
+    }
+
+    /// A rank of this one's list, if it has that many.
+    #[inline]
+    pub fn sender(&self, index: usize) -> Option<usize> {
+        let entry = self.sender_entry(self.rank, index)?.get(Relaxed) as usize;
+        entry.checked_sub(1).filter(|&rank| rank < self.geometry.size && rank != self.rank)
+    }
+
     /// Whether `rank` has said that it is leaving. Pairs with `leave`.
     pub fn has_left(&self, rank: usize) -> bool {
         self.memory.word(Self::status_at(rank) + STATE_AT).get(Acquire) != PRESENT
@@ -170,6 +194,7 @@ impl<M: Memory> Region<M> {
             state.set(exit_reason.code(), Release);
             M::Word::fence();
             self.ring_all();
+            self.local_ranks.iter().for_each(|&rank| self.node.bell(rank).ring());
         }
     }
 
@@ -202,7 +227,7 @@ impl Monitor for Region {
 
 impl<M: Memory> Drop for Region<M> {
     fn drop(&mut self) {
-        self.leave(&ExitReason::new(ExitReason::DROPPED));
+        self.leave(&ExitReason::dropped());
         if self.memory.word(RELEASED_AT).increment() as usize == self.geometry.size {
             self.node.recycle(self.offset, self.geometry, self.local_ranks[0]);
         }

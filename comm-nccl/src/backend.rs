@@ -3,59 +3,68 @@
 use std::sync::Arc;
 
 use comm_core::backend::{
-    Backend, Buffers, Call, Incoming, Monitor, Outgoing, Pattern, Verdict, gather_records,
-    swap_records,
+    Backend, Buffers, Call, Monitor, Pattern, Subgroup, Timestamp, Transport, Verdict,
+    gather_records,
 };
 use comm_core::base::{Settings, env_switch};
 use comm_core::gpu::{DeviceSpans, DeviceStream, Gpu};
 use comm_core::wait::Wait;
 use comm_core::{BackendKind, Device, Error, Result};
 
+use crate::control;
 use crate::host_staging::HostStaging;
 use crate::library::{Nccl, ResultCode};
-use crate::order::{Proposal, Timestamp};
+use crate::messages::Messages;
+use crate::order::Slot;
 use crate::patterns::{self, Position};
 use crate::probe::{Probe, SHARING_ADVICE};
-use crate::raw::{Op, Raw};
+use crate::raw::Raw;
 use crate::sys;
 use crate::watched::Watched;
 
-pub(crate) struct NcclBackend {
-    pub comm: Arc<Watched>,
-    pub host_path: HostPath,
-    pub position: Position,
-    pub chunk_limit: usize,
+/// The longest part of a collective on host memory that goes over the control link, and not over NCCL.
+const CONTROL_BYTES: usize = 64 << 10;
+
+struct NcclBackend {
+    comm: Arc<Watched>,
+    /// The host channel: it carries agreements, the headers of messages, and host memory.
+    host: Box<dyn Backend>,
+    /// Carries long collectives on host memory instead, if that channel is the control link.
+    staging: Option<HostStaging>,
+    position: Position,
     check: bool,
-    /// Whether calls take a place in `order`. Until the world is split there is nothing to order them
-    /// against, and unchecked calls do not wait for each other.
-    pub ordered: bool,
+    is_world: bool,
 }
 
-/// What carries agreements, headers and host memory.
-pub(crate) enum HostPath {
+/// How the ranks have met.
+pub enum Bootstrap<'a> {
+    /// In a backend, which becomes the host channel unless a rank has `COMM_NCCL_HOST_CHANNEL=0`.
     Host(Box<dyn Backend>),
-    Nccl(Box<HostStaging>),
+    /// Only to gather records, so they make a control link.
+    AllGather(&'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>),
 }
 
-/// Joins the group of `size` ranks that were given `id`. `host` is a backend of the same ranks, if
-/// there is one: it makes agreement cheap, and tells which ranks are late or dead. It goes unused
-/// if any rank has `COMM_NCCL_HOST_CHANNEL=0`.
+/// Joins the group of `size` ranks that were given `id`.
 pub fn connect(
     probe: &Probe,
     id: [u8; 128],
-    rank: usize,
-    size: usize,
-    mut host: Option<Box<dyn Backend>>,
+    (rank, size): (usize, usize),
+    bootstrap: Bootstrap<'_>,
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Box<dyn Backend>> {
     let (nccl, gpu) = (Nccl::get()?, Gpu::get(probe.device)?);
     let wanted = env_switch("COMM_NCCL_HOST_CHANNEL")?;
-    if let Some(channel) = host.as_deref_mut()
-        && gather_records(channel, &[wanted.into()], wait)?.contains(&0)
-    {
-        host = None;
-    }
+    let host = match bootstrap {
+        Bootstrap::AllGather(all_gather) => (control::connect(rank, size, all_gather, wait)?, true),
+        Bootstrap::Host(mut host) => {
+            let mut all_gather = |record: &[u8]| gather_records(&mut *host, record, wait);
+            match all_gather(&[wanted.into()])?.contains(&0) {
+                true => (control::connect(rank, size, &mut all_gather, wait)?, true),
+                false => (host, false),
+            }
+        }
+    };
     // This is the code with which NCCL refuses two ranks on one GPU.
     let advise = |error: Error| match ResultCode::of(&error) {
         Some(sys::INVALID_USAGE) => error.with_note(SHARING_ADVICE),
@@ -64,68 +73,86 @@ pub fn connect(
     gpu.bind()?;
     let raw = Raw::init(nccl, id, rank, size).map_err(advise)?;
     let position = Position { rank, size, newer: nccl.newer.is_some() };
-    let backend =
-        NcclBackend::new(gpu, raw, position, host, (settings.check, settings.chunk_limit))?;
-    let others: Vec<usize> = (0..size).filter(|&other| other != rank).collect();
-    backend
-        .comm
-        .until(wait, &others, Ok)
-        .map_err(|error| advise(backend.comm.abort_with(error)))?;
-    Ok(Box::new(backend))
+    NcclBackend::start((gpu, raw), position, host, (settings.check, true), wait).map_err(advise)
 }
 
 impl NcclBackend {
-    fn new(
-        gpu: &'static Gpu,
-        raw: Raw,
+    /// Waits until `raw` has connected its ranks.
+    fn start(
+        (gpu, raw): (&'static Gpu, Raw),
         position: Position,
-        host: Option<Box<dyn Backend>>,
-        (check, chunk_limit): (bool, usize),
-    ) -> Result<Self> {
-        let comm = Watched::new(gpu, raw, host.as_ref().map(|host| host.monitor()))?;
-        let staging =
-            || HostStaging::new(comm.clone(), position).map_err(|error| comm.abort_with(error));
-        let host_path = match host {
-            Some(host) => HostPath::Host(host),
-            None => HostPath::Nccl(Box::new(staging()?)),
-        };
-        Ok(Self { comm, host_path, position, chunk_limit, check, ordered: false })
-    }
-
-    /// Swaps equal parts of `records` with `peers`.
-    pub fn swap(&mut self, peers: &[usize], records: &[u8], wait: &Wait<'_>) -> Result<Vec<u8>> {
-        match &mut self.host_path {
-            HostPath::Host(host) => swap_records(&mut **host, peers, records, wait),
-            HostPath::Nccl(staging) => {
-                let pieces: Vec<_> =
-                    peers.iter().map(|&p| (p, records.len() / peers.len())).collect();
-                staging.swap((&pieces, records), &pieces, wait)
-            }
-        }
-    }
-
-    /// Queues `ops`, each when its timestamp is due, and together where no other call comes between.
-    pub fn queue_in_order(
-        &self,
-        proposal: &Proposal,
-        mut ops: Vec<(Timestamp, Op<'_>)>,
-        stream: &DeviceStream,
+        (host, is_control_link): (Box<dyn Backend>, bool),
+        (check, is_world): (bool, bool),
         wait: &Wait<'_>,
-    ) -> Result<()> {
-        ops.sort_by_key(|(timestamp, _)| *timestamp);
-        let (mut timestamps, mut ops): (Vec<_>, Vec<_>) = ops.into_iter().unzip();
-        while !ops.is_empty() {
-            proposal.commit(&timestamps);
-            let mut due = 0;
-            self.comm.until(wait, &[], |_| {
-                due = proposal.due(&timestamps);
-                Ok(due > 0)
-            })?;
-            self.comm.queue(&ops[..due], stream, wait)?;
-            timestamps.drain(..due);
-            ops.drain(..due);
+    ) -> Result<Box<dyn Backend>> {
+        let comm = Watched::new(gpu, raw, host.monitor(), is_world)?;
+        let others: Vec<usize> =
+            (0..position.size).filter(|&other| other != position.rank).collect();
+        let staging = is_control_link.then(|| HostStaging::new(comm.clone(), position)).transpose();
+        let ready = staging.and_then(|staging| comm.until(wait, &others, Ok).map(|()| staging));
+        let staging = ready.map_err(|error| comm.abort_with(error))?;
+        Ok(Box::new(Self { comm, host, staging, position, check, is_world }))
+    }
+
+    /// The agreement round alone.
+    fn agree(&mut self, call: &Call<'_>, wait: &Wait<'_>) -> Result<Verdict> {
+        self.host.collective(&Call { pattern: Pattern::Barrier, ..*call }, Buffers::default(), wait)
+    }
+
+    /// Waits for the place of a collective that every rank has entered. Unchecked ranks may not have, and
+    /// must keep to one order by themselves.
+    fn take_turn(&mut self, wait: &Wait<'_>) -> Result<Slot> {
+        let mut slot = if self.is_world && self.check { Slot::of_world() } else { Slot::propose() };
+        if !self.is_world && self.check && self.position.size > 1 {
+            let own = slot.timestamp().map(u64::to_le_bytes);
+            let all = gather_records(&mut *self.host, own.as_flattened(), wait)?;
+            let proposals = all
+                .as_chunks::<8>()
+                .0
+                .as_chunks()
+                .0
+                .iter()
+                .map(|words| words.map(u64::from_le_bytes));
+            slot.commit(proposals.fold(Timestamp::default(), Timestamp::max));
         }
-        Ok(())
+        if !slot.is_due() {
+            self.comm.until(wait, &[], |_| Ok(slot.is_due()))?;
+        }
+        Ok(slot)
+    }
+
+    /// This rank's communicator in a group whose members alone are here.
+    fn init_group(&mut self, group: &Subgroup<'_>, rank: usize, wait: &Wait<'_>) -> Result<Raw> {
+        let own = if rank == 0 { crate::unique_id()? } else { [0; 128] };
+        let id = group.gather(&mut *self.host, &own, wait)?.first_chunk().copied().unwrap_or(own);
+        self.comm.gpu.bind()?;
+        Raw::init(Nccl::get()?, id, rank, group.members.len())
+    }
+
+    /// This rank's communicator in a split, which shares the parent's resources.
+    fn split_raw(
+        &mut self,
+        members: &[usize],
+        rank: Option<usize>,
+        wait: &Wait<'_>,
+    ) -> Result<Option<Raw>> {
+        // NCCL allows no split while a communicator has work outstanding.
+        let _turn = self.take_turn(wait)?;
+        self.synchronize(wait)?;
+        let comm = &self.comm;
+        let child = comm.with_raw(|raw| raw.split(members.first().copied(), rank.unwrap_or(0)))?;
+        comm.until(wait, &[], |ready| Ok(ready && (rank.is_none() || child.is_ready())))?;
+        rank.map(|rank| comm.with_raw(|raw| raw.adopt(child, rank, members.len()))).transpose()
+    }
+}
+
+/// The length of a collective's longest part, which is the same on every rank.
+fn longest_part(pattern: Pattern<'_>, buffers: &Buffers<'_>) -> usize {
+    match pattern {
+        Pattern::AllGather(parts) | Pattern::ReduceScatter(_, parts) => parts.longest(),
+        Pattern::AllToAll { longest, .. } => longest,
+        Pattern::Scatter { .. } => buffers.output.len(),
+        _ => buffers.source().len(),
     }
 }
 
@@ -148,10 +175,22 @@ impl Backend for NcclBackend {
 
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
         self.comm.check_usable()?;
-        match &mut self.host_path {
-            HostPath::Host(host) => host.collective(call, buffers, wait),
-            HostPath::Nccl(staging) => staging.collective(call, buffers, wait),
+        let is_long = longest_part(call.pattern, &buffers) > CONTROL_BYTES.min(call.chunk_limit);
+        if !(self.staging.is_some() && is_long) {
+            return self.host.collective(call, buffers, wait);
+        } else if self.agree(call, wait)? == Verdict::Differ {
+            return Ok(Verdict::Differ);
         }
+        let _turn = self.take_turn(wait)?;
+        self.staging
+            .as_mut()
+            .map_or(Ok(Verdict::Done), |staging| staging.collective(call, buffers, wait))
+    }
+
+    fn transport(&mut self) -> Result<Transport> {
+        let (comm, carries_host_memory) = (self.comm.clone(), self.staging.is_some());
+        let device = Arc::new(Messages { comm, is_checked: self.check, carries_host_memory });
+        Ok(Transport { device: Some(device), ..self.host.transport()? })
     }
 
     fn checks(&self) -> bool {
@@ -170,69 +209,28 @@ impl Backend for NcclBackend {
     ) -> Result<Verdict> {
         self.comm.check_usable()?;
         let Some((first, _)) = calls.first() else { return Ok(Verdict::Done) };
-        let agreement = Call { pattern: Pattern::Barrier, ..*first };
-        if self.check
-            && self.position.size > 1
-            && self.collective(&agreement, Buffers::default(), wait)? == Verdict::Differ
-        {
+        if self.check && self.position.size > 1 && self.agree(first, wait)? == Verdict::Differ {
             return Ok(Verdict::Differ);
         }
         let mut ops = Vec::new();
         for (call, buffers) in calls {
             ops.extend(patterns::ops(call.pattern, *buffers, self.position)?);
         }
-        if !self.ordered || self.position.size == 1 {
-            return self.comm.queue(&ops, stream, wait).map(|()| Verdict::Done);
-        }
-        let proposal = Proposal::propose();
-        let proposals = match &mut self.host_path {
-            HostPath::Host(host) => gather_records(&mut **host, &proposal.timestamp, wait)?,
-            HostPath::Nccl(staging) => staging.gather(&proposal.timestamp, wait)?,
+        let _turn = self.take_turn(wait)?;
+        self.comm.queue(&ops, stream, wait).map(|()| Verdict::Done)
+    }
+
+    fn split(&mut self, group: &Subgroup<'_>, wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
+        let host = self.host.split(group, wait)?;
+        let rank = group.members.iter().position(|&member| member == self.position.rank);
+        let raw = match group.meeting {
+            Some(_) => rank.map(|rank| self.init_group(group, rank, wait)).transpose()?,
+            None => self.split_raw(group.members, rank, wait)?,
         };
-        let timestamp =
-            proposals.as_chunks().0.iter().copied().fold(proposal.timestamp, Timestamp::max);
-        let ops = ops.into_iter().map(|op| (timestamp, op)).collect();
-        self.queue_in_order(&proposal, ops, stream, wait).map(|()| Verdict::Done)
-    }
-
-    fn exchange(
-        &mut self,
-        sends: &mut [Outgoing<'_>],
-        receives: &mut [Incoming<'_>],
-        wait: &Wait<'_>,
-    ) -> Result<()> {
-        self.transfer(sends, receives, None, wait)
-    }
-
-    fn exchange_on_device(
-        &mut self,
-        sends: &mut [Outgoing<'_>],
-        receives: &mut [Incoming<'_>],
-        stream: &DeviceStream,
-        wait: &Wait<'_>,
-    ) -> Result<()> {
-        self.transfer(sends, receives, Some(stream), wait)
-    }
-
-    fn split(&mut self, members: &[usize], wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
-        // NCCL allows no split while a communicator has work outstanding.
-        self.synchronize(wait)?;
-        self.ordered = self.check;
-        let host = match &mut self.host_path {
-            HostPath::Host(host) => host.split(members, wait)?,
-            HostPath::Nccl(_) => None,
-        };
-        let (comm, size) = (&self.comm, members.len());
-        let rank = members.iter().position(|&member| member == self.position.rank);
-        let child = comm.with_raw(|raw| raw.split(members.first().copied(), rank.unwrap_or(0)))?;
-        comm.until(wait, &[], |ready| Ok(ready && (rank.is_none() || child.is_ready())))?;
-        let Some(rank) = rank else { return Ok(None) };
-        let raw = comm.with_raw(|raw| raw.adopt(child, rank, size))?;
-        let position = Position { rank, size, ..self.position };
-        let mut backend = Self::new(comm.gpu, raw, position, host, (self.check, self.chunk_limit))?;
-        backend.ordered = self.ordered;
-        backend.comm.until(wait, &[], Ok).map_err(|error| backend.comm.abort_with(error))?;
-        Ok(Some(Box::new(backend)))
+        let (Some(rank), Some(raw), Some(host)) = (rank, raw, host) else { return Ok(None) };
+        let position = Position { rank, size: group.members.len(), ..self.position };
+        let host = (host, self.staging.is_some());
+        Self::start((self.comm.gpu, raw), position, host, (self.check, false), wait).map(Some)
     }
 
     fn synchronize(&mut self, wait: &Wait<'_>) -> Result<()> {

@@ -1,12 +1,10 @@
-//! Carries host memory over NCCL, for a group that has no host channel: up to scratch memory on the
+//! Carries host memory over NCCL, for a group whose host channel is the control link: up to scratch memory on the
 //! GPU, across, and down again. The CPU's kernels do the arithmetic, as one fold in rank order.
 
 use std::sync::Arc;
 
 use comm_core::Result;
-use comm_core::backend::{
-    Buffers, Call, Fingerprint, Parts, Pattern, Scratch, Verdict, in_windows,
-};
+use comm_core::backend::{Buffers, Call, Parts, Pattern, Scratch, Verdict, in_windows};
 use comm_core::gpu::{DeviceMemory, DeviceSpans, DeviceStream, Span};
 use comm_core::kernel::{Reducer, Reduction};
 use comm_core::wait::Wait;
@@ -42,7 +40,7 @@ impl HostStaging {
         &mut self,
         (given, given_len): (&[u8], usize),
         (got, got_len): (&mut [u8], usize),
-        (suspects, wait): (Option<&[usize]>, &Wait<'_>),
+        wait: &Wait<'_>,
         ops: impl for<'a> FnOnce(Span<'a>, Span<'a>) -> Result<Vec<Op<'a>>>,
     ) -> Result<()> {
         let lens = [given_len, got_len];
@@ -52,7 +50,7 @@ impl HostStaging {
             }
         }
         let [from, to] = [0, 1].map(|side| self.scratch[side].span().slice(0..lens[side]));
-        let (ops, suspects) = (ops(to, from)?, suspects.unwrap_or(&self.others));
+        let (ops, suspects) = (ops(to, from)?, &self.others);
         if ops.is_empty() {
             return Ok(());
         }
@@ -71,58 +69,13 @@ impl HostStaging {
         wait: &Wait<'_>,
     ) -> Result<()> {
         let position = self.position;
-        self.carry(given, got, (None, wait), |output, input| {
+        self.carry(given, got, wait, |output, input| {
             patterns::ops(pattern, DeviceSpans { input: Some(input), output }, position)
         })
     }
 
-    /// Sends and receives pieces, each a peer and a length, which are packed in that order.
-    pub fn swap(
-        &mut self,
-        (sends, given): (&[(usize, usize)], &[u8]),
-        receives: &[(usize, usize)],
-        wait: &Wait<'_>,
-    ) -> Result<Vec<u8>> {
-        fn cut<'a>(all: Span<'a>, pieces: &[(usize, usize)]) -> Vec<(Span<'a>, usize)> {
-            let next = |end: &mut usize, &(peer, len): &(usize, usize)| {
-                *end += len;
-                Some((all.slice(*end - len..*end), peer))
-            };
-            pieces.iter().scan(0, next).collect()
-        }
-        let len = receives.iter().map(|(_, len)| len).sum();
-        let mut peers: Vec<usize> = sends.iter().chain(receives).map(|(peer, _)| *peer).collect();
-        peers.sort_unstable();
-        peers.dedup();
-        let mut got = vec![0; len];
-        self.carry((given, given.len()), (&mut got, len), (Some(&peers), wait), |to, from| {
-            let sends = cut(from, sends).into_iter().map(|(piece, peer)| Op::Send(piece, peer));
-            let receives = cut(to, receives).into_iter().map(|(room, peer)| Op::Recv(room, peer));
-            Ok(sends.chain(receives).collect())
-        })?;
-        Ok(got)
-    }
-
-    /// Every rank's `record`, with no agreement first.
-    pub fn gather(&mut self, record: &[u8], wait: &Wait<'_>) -> Result<Vec<u8>> {
-        let (each, len) = (record.len(), record.len() * self.position.size);
-        let mut all = vec![0; len];
-        self.relay(Pattern::AllGather(Parts::Even(each)), (record, each), (&mut all, len), wait)?;
-        Ok(all)
-    }
-
-    /// The agreement round: an all-gather of fingerprints.
-    fn agree(&mut self, own: Fingerprint, wait: &Wait<'_>) -> Result<Verdict> {
-        let records = self.gather(&own.to_bytes(), wait)?;
-        let mut all = records.as_chunks().0.iter().copied().map(Fingerprint::from_bytes);
-        Ok(all.try_fold(own, Fingerprint::merge).map_or(Verdict::Differ, |_| Verdict::Done))
-    }
-
-    /// A whole collective, as [`Backend::collective`](comm_core::backend::Backend::collective).
+    /// Runs a collective that the ranks have agreed on, in its place in the order.
     pub fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
-        if self.agree(call.fingerprint, wait)? == Verdict::Differ {
-            return Ok(Verdict::Differ);
-        }
         let place = (self.position.rank, self.position.size, self.comm.gpu);
         in_windows(call, buffers, place, &mut |call, buffers| {
             self.window(call, buffers, wait).map(|()| Verdict::Done)

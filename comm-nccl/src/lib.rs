@@ -14,6 +14,7 @@
 #![deny(unsafe_code)]
 
 mod backend;
+mod control;
 mod host_staging;
 #[allow(unsafe_code)]
 mod library;
@@ -28,5 +29,5 @@ mod sys;
 mod watchdog;
 mod watched;
 
-pub use backend::connect;
+pub use backend::{Bootstrap, connect};
 pub use probe::{Probe, check_distinct, probe, unique_id, version};

@@ -20,7 +20,7 @@ use comm_core::wait::{
 use comm_core::{Error, ErrorKind, Result};
 
 use crate::raw::{Op, Raw};
-use crate::watchdog;
+use crate::{order, watchdog};
 
 /// How long an abort, or the endings at exit, are waited for.
 pub const GRACE: Duration = Duration::from_secs(2);
@@ -35,7 +35,8 @@ pub struct Watched {
     raw: Mutex<Option<Raw>>,
     queued: Mutex<VecDeque<Queued>>,
     failure: OnceLock<Error>,
-    host: Option<Arc<dyn Monitor>>,
+    host: Arc<dyn Monitor>,
+    is_world: bool,
     /// Set before a launch looks at `failure`, and cleared once its work is in `queued`. An abort sets
     /// `failure` and then looks here, so with a fence on each side one of them sees the other.
     launching: AtomicBool,
@@ -56,7 +57,12 @@ struct Queued {
 }
 
 impl Watched {
-    pub fn new(gpu: &'static Gpu, raw: Raw, host: Option<Arc<dyn Monitor>>) -> Result<Arc<Self>> {
+    pub fn new(
+        gpu: &'static Gpu,
+        raw: Raw,
+        host: Arc<dyn Monitor>,
+        is_world: bool,
+    ) -> Result<Arc<Self>> {
         let (queued, failure, launching, closing, ended) = Default::default();
         let raw = Mutex::new(Some(raw));
         let comm = Arc::new_cyclic(|this| Self {
@@ -66,6 +72,7 @@ impl Watched {
             queued,
             failure,
             host,
+            is_world,
             launching,
             closing,
             ended,
@@ -137,7 +144,7 @@ impl Watched {
 
     /// Forgets the queued work that is done, and says whether there was any. Fails if the rest is
     /// overdue or can no longer finish.
-    fn retire(&self) -> Result<bool> {
+    pub fn retire(&self) -> Result<bool> {
         let (mut queued, mut retired) = (lock(&self.queued), false);
         while let Some(Queued { done, since, timeout, subject, .. }) = queued.front_mut() {
             if retired {
@@ -145,7 +152,7 @@ impl Watched {
             }
             if done.has_passed()? {
                 // A peer's abort can end this work with stale data. It is announced first, so check now.
-                let aborted = self.host.as_ref().map(|host| host.aborted()).unwrap_or_default();
+                let aborted = self.host.aborted();
                 if !aborted.is_empty() {
                     self.check_usable()?;
                     return Err(
@@ -188,7 +195,7 @@ impl Watched {
     }
 
     fn check_peers(&self) -> Result<()> {
-        let Some(rank) = self.host.as_ref().and_then(|host| host.killed()) else { return Ok(()) };
+        let Some(rank) = self.host.killed() else { return Ok(()) };
         Err(peer_lost(vec![(rank, ExitReason::new(ExitReason::KILLED))]))
     }
 
@@ -201,9 +208,10 @@ impl Watched {
     fn abort(&self, error: &Error, exit_reason: &ExitReason) {
         if self.failure.set(error.clone()).is_ok() {
             fence(SeqCst);
+            self.is_world.then(order::end_world);
             let aborts_work = self.launching.load(SeqCst) || !self.is_idle();
             let exit_reason = ExitReason { aborts_work, ..exit_reason.clone() };
-            self.host.iter().for_each(|host| host.fail(&exit_reason));
+            self.host.fail(&exit_reason);
             self.end_in_background(|_, raw| raw.abort());
         }
     }
@@ -253,17 +261,18 @@ impl Watched {
 
 impl Monitor for Watched {
     fn report(&self, activity: Option<&str>) {
-        self.host.iter().for_each(|host| host.report(activity));
+        self.host.report(activity);
     }
 
     fn finish(&self) {
         self.close();
         self.wait_until_idle();
+        self.host.finish();
     }
 
     fn fail(&self, exit_reason: &ExitReason) {
         match self.closing.load(SeqCst) {
-            true => self.host.iter().for_each(|host| host.fail(exit_reason)),
+            true => self.host.fail(exit_reason),
             false => self.abort(&Error::backend(&exit_reason.reason), exit_reason),
         }
     }

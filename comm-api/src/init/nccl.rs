@@ -52,11 +52,16 @@ pub(super) fn connect(
     let id = ids.first_chunk().copied().filter(|id| *id != [0; 128]).ok_or_else(|| {
         Error::backend("NCCL failed on rank 0, which has the cause").with_ranks([0])
     })?;
-    let host = match bootstrap {
-        Bootstrap::Backend(host, _) => Some(host),
-        Bootstrap::Network(..) => {
-            memory.map(|name| comm_local::join(&name, rank, size, wait)).transpose()?
-        }
+    let connect = |met: comm_nccl::Bootstrap<'_>| {
+        comm_nccl::connect(&probe, id, (rank, size), met, settings, wait)
     };
-    comm_nccl::connect(&probe, id, rank, size, host, settings, wait)
+    match (bootstrap, memory) {
+        (Bootstrap::Backend(host, _), _) => connect(comm_nccl::Bootstrap::Host(host)),
+        (_, Some(name)) => {
+            connect(comm_nccl::Bootstrap::Host(comm_local::join(&name, rank, size, wait)?))
+        }
+        (mut network, None) => {
+            connect(comm_nccl::Bootstrap::AllGather(&mut |record| network.all_gather(record)))
+        }
+    }
 }

@@ -4,25 +4,28 @@ mod call;
 pub(crate) mod envelope;
 mod fingerprint;
 mod gathered;
-mod message;
+#[allow(unsafe_code)]
+mod link;
 mod operands;
 mod scratch;
 mod staging;
+mod subgroup;
 
 use std::sync::Arc;
 
 pub use call::{Buffers, Call, Parts, Pattern, boundaries};
 pub use fingerprint::Fingerprint;
 pub(crate) use gathered::Gathered;
-pub(crate) use message::{Direction, Held};
-pub use message::{Incoming, Outgoing, Transfer};
+pub use link::{
+    DeviceLink, Enqueue, Launch, Limits, Link, Place, Presence, Take, Timestamp, Transport,
+};
 pub(crate) use operands::Operands;
 pub use scratch::Scratch;
 pub use staging::in_windows;
 pub(crate) use staging::{is_one_window, stage};
+pub use subgroup::{Meeting, Subgroup};
 
 use crate::base::{BackendKind, Device, Error, Result};
-use crate::buffer::{Input, Output};
 use crate::gpu::{DeviceSpans, DeviceStream};
 use crate::wait::{ExitReason, Wait};
 
@@ -75,14 +78,8 @@ pub trait Backend: Send {
         wait: &Wait<'_>,
     ) -> Result<Verdict>;
 
-    /// Moves all these messages at once, those of one peer and direction in order. They never mix
-    /// with a collective's traffic.
-    fn exchange(
-        &mut self,
-        sends: &mut [Outgoing<'_>],
-        receives: &mut [Incoming<'_>],
-        wait: &Wait<'_>,
-    ) -> Result<()>;
+    /// What carries the group's messages. It is asked for once.
+    fn transport(&mut self) -> Result<Transport>;
 
     /// Whether collectives open with the agreement round, which `Config::check` may turn off.
     fn checks(&self) -> bool {
@@ -106,22 +103,8 @@ pub trait Backend: Send {
         Err(Error::backend(format!("the {} backend cannot reach device memory", self.kind())))
     }
 
-    /// As [`exchange`](Self::exchange), for messages of which some may be on the backend's GPU, and
-    /// ready once `stream` gets to this point. It may return with work queued there.
-    fn exchange_on_device(
-        &mut self,
-        sends: &mut [Outgoing<'_>],
-        receives: &mut [Incoming<'_>],
-        stream: &DeviceStream,
-        wait: &Wait<'_>,
-    ) -> Result<()> {
-        stream.drain(wait)?;
-        self.exchange(sends, receives, wait)
-    }
-
-    /// Makes new groups. Every rank calls it, with the ranks of its new group in their new order, or
-    /// with none to join no group.
-    fn split(&mut self, members: &[usize], wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>>;
+    /// Makes this rank's new group, if it joins one.
+    fn split(&mut self, group: &Subgroup<'_>, wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>>;
 
     /// Waits for work that earlier calls have only queued.
     fn synchronize(&mut self, _wait: &Wait<'_>) -> Result<()> {
@@ -167,23 +150,4 @@ pub fn gather_records(
     let call = Call::internal(pattern, Fingerprint::internal("records", record.len()));
     backend.collective(&call, Buffers::apart(&mut records, record), wait)?.expect_done()?;
     Ok(records)
-}
-
-/// Sends each of `peers` its equal part of `records`, and returns the parts that they sent.
-pub fn swap_records(
-    backend: &mut (impl Backend + ?Sized),
-    peers: &[usize],
-    records: &[u8],
-    wait: &Wait<'_>,
-) -> Result<Vec<u8>> {
-    let (mut theirs, len) = (vec![0u8; records.len()], records.len() / peers.len());
-    let send = |(record, &peer)| Outgoing::new(Input::host::<u8>(record, None), peer);
-    let receive = |(room, &peer)| Incoming::new(Some(Output::host::<u8>(room, None)), peer);
-    let mut sends: Vec<_> = records.chunks(len).zip(peers).map(send).collect();
-    let mut receives: Vec<_> = theirs.chunks_mut(len).zip(peers).map(receive).collect();
-    backend.exchange(&mut sends, &mut receives, wait)?;
-    if receives.into_iter().any(|receive| receive.held.is_some()) {
-        Verdict::Differ.expect_done()?;
-    }
-    Ok(theirs)
 }

@@ -5,11 +5,11 @@ use std::fmt::{self, Display};
 use tracing::Level;
 
 use crate::base::{Error, ErrorKind, Result, Settings};
+use crate::gpu::Timer;
 use crate::process::{ProcessArc, is_exiting};
-use crate::record::{Intent, Subject, Tick, Volume};
+use crate::record::{Intent, Options, Subject, Tick, Volume};
 use crate::session::Session;
-use crate::state::{Options, Shared, State, Ticket};
-use crate::wait::{Wait, WaitContext};
+use crate::state::{Shared, Ticket};
 
 /// A communicator, with the options of one clone of it.
 #[derive(Clone)]
@@ -23,7 +23,7 @@ type Body<'a> = &'a mut dyn FnMut(&mut Session<'_>) -> Result<()>;
 impl Handle {
     pub(super) fn new(shared: ProcessArc<Shared>) -> Self {
         let Settings { timeout, warn_after, .. } = shared.settings;
-        Self { shared, options: Options { label: None, timeout, warn_after, stream: None } }
+        Self { shared, options: Options { timeout, warn_after, ..Options::default() } }
     }
 
     /// A clone with other options.
@@ -63,18 +63,34 @@ impl Handle {
     fn run_erased(&self, ticket: Option<Ticket>, intent: &Intent, body: Body<'_>) -> Result<()> {
         let (shared, subject) = (&*self.shared, Subject(intent, self.options.label.as_ref()));
         let wait = shared.wait(&subject, &self.options);
-        let usable = self.shared.owner.check().and_then(|()| shared.check_usable());
-        usable.map_err(|error| wait.explain(error))?;
+        self.check_usable().map_err(|error| wait.explain(error))?;
         let mut turn = (self.ending_on_panic(&subject, |_| shared.enter(ticket, &wait)))
             .map_err(|error| shared.fail(wait.explain(error)))?;
         // Within the turn, so that no later call starts on what a panic has left.
-        self.ending_on_panic(&subject, |number| {
+        self.guarded(&subject, |number| {
+            let record = self.begin(intent, turn.guarded.number(intent.operation));
+            *number = Some(record.0);
+            let mut session = Session::new(shared, &self.options, &mut turn.guarded, intent, &wait);
+            let outcome = session.attempt(body).map_err(|error| wait.explain(error));
+            self.end(record, intent, (session.volume, session.timer), outcome)
+        })
+    }
+
+    /// Runs a call in its span, and ends the communicator if it unwinds.
+    #[inline(always)]
+    pub(super) fn guarded<T>(
+        &self,
+        subject: &Subject<'_>,
+        call: impl FnOnce(&mut Option<u64>) -> T,
+    ) -> T {
+        let shared = &*self.shared;
+        self.ending_on_panic(subject, |number| {
             let enter = || {
                 tracing::trace_span!(target: "comm", "call", rank = shared.rank, %subject).entered()
             };
             let is_traced = tracing::level_enabled!(Level::TRACE) && !is_exiting();
             let span = is_traced.then(|| shared.logging(enter));
-            let outcome = self.run_recorded(&mut turn.guarded, intent, &wait, number, body);
+            let outcome = call(number);
             if let Some(span) = span {
                 shared.logging(|| drop(span));
             }
@@ -96,24 +112,25 @@ impl Handle {
         value
     }
 
+    /// Records a call's start, and returns its number and that moment.
     #[inline(always)]
-    fn run_recorded(
+    pub(super) fn begin(&self, intent: &Intent, sequence: Option<u64>) -> (u64, Tick) {
+        let (shared, label, start) = (&*self.shared, self.options.label.as_ref(), Tick::now());
+        (shared.member.recorder.lock().begin(&shared.group, sequence, intent, label, start), start)
+    }
+
+    /// Records a call's `outcome`, and returns it.
+    #[inline(always)]
+    pub(super) fn end(
         &self,
-        state: &mut State,
+        (number, start): (u64, Tick),
         intent: &Intent,
-        wait: &Wait<'_>,
-        running: &mut Option<u64>,
-        body: Body<'_>,
+        (volume, timer): (Volume, Option<Timer>),
+        outcome: Result<()>,
     ) -> Result<()> {
         let (shared, label, operation) =
             (&*self.shared, self.options.label.as_ref(), intent.operation);
-        let (sequence, start) = (state.number(operation), Tick::now());
-        let recorder = &shared.member.recorder;
-        let number =
-            *running.insert(recorder.lock().begin(&shared.group, sequence, intent, label, start));
-        let mut session = Session::new(shared, &self.options, state, intent, wait);
-        let outcome = session.attempt(body).map_err(|error| wait.explain(error));
-        let (volume, end) = (session.volume, Tick::now());
+        let (recorder, end) = (&shared.member.recorder, Tick::now());
         let mut recorder = recorder.lock();
         recorder.end(number, volume, end, outcome.as_ref().err());
         if let Err(error) = &outcome {
@@ -122,7 +139,7 @@ impl Handle {
             return outcome;
         }
         let (totals, every) = (recorder.totals(shared.totals), shared.settings.sample_every);
-        match session.timer {
+        match timer {
             Some(timer) => totals.add_queued(label, operation, volume.bytes, timer, every),
             None => totals.add(label, operation, volume.bytes, end.since(start), every),
         }

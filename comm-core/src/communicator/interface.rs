@@ -3,11 +3,12 @@
 use std::fmt::{Debug, Display};
 use std::time::Duration;
 
-use super::{Handle, Work};
-use crate::backend::Transfer;
+use super::starts::Lists;
+use super::{Handle, MessageInfo, Scope, Work};
 use crate::base::{BackendKind, Device, Error, Plain, ReduceOp, Result};
 use crate::buffer::{Buffer, BufferMut, Tensor};
 use crate::gpu::Stream;
+use crate::message::{Lent, Transfer};
 use crate::record::{Label, Metrics, Operation, Totals};
 use crate::session::{Collective, Prefix};
 
@@ -40,9 +41,12 @@ impl Communicator for AnyCommunicator {}
 ///
 /// **Arguments.** Outputs come first, as in torch. Ranks count within the communicator.
 ///
-/// **Order.** A communicator's calls run in call order, blocking and started alike, and every rank
-/// must make the same collectives in the same order. Clones share that order, so threads that
-/// communicate at the same time each need a [`duplicate`](Self::duplicate).
+/// **Order.** A communicator's collectives run in call order, blocking and started alike, and every rank
+/// must make the same ones in the same order. Clones share that order, so threads that make collectives
+/// at the same time each need a [`duplicate`](Self::duplicate).
+///
+/// **Messages** match by sender and tag, in the order sent, against receives in the order made. None waits
+/// for another message, or for a collective.
 ///
 /// **Errors.** A collective first has the ranks compare operation, label, dtype, length, shape,
 /// reduce op and root. If they differ, all get `Mismatch`; a rank whose own arguments are wrong gets
@@ -101,6 +105,25 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// ```
     fn labeled(&self, label: &str) -> Self {
         Self::from_handle(self.handle().with(|options| options.label = Label::new(label)))
+    }
+
+    /// A clone whose sends carry `tag`, and whose receives take only messages that have it. The default
+    /// tag is 0. Collectives ignore it.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (loss, step) = (comm.tagged(1), comm.tagged(2));
+    /// if comm.rank() == 0 {
+    ///     loss.send(&0.5f32, 1)?;
+    ///     return step.send(&7u64, 1);
+    /// }
+    /// assert_eq!(step.recv_tensor(0)?.dtype(), DType::U64);
+    /// assert_eq!(loss.recv_tensor(0)?.dtype(), DType::F32);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn tagged(&self, tag: u32) -> Self {
+        Self::from_handle(self.handle().with(|options| options.tag = tag))
     }
 
     /// A clone whose calls fail with `Timeout` once they have waited this long with no progress.
@@ -444,9 +467,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().call(Operation::Coalesce.intent(), |s| s.coalesce(list))
     }
 
-    /// Sends `input`, with its dtype and shape, to `dst`. A pair's messages arrive in order; there
-    /// are no tags. It may wait for the receive, so transfers that must overlap go in one
-    /// [`send_recv`](Self::send_recv) or [`exchange`](Self::exchange).
+    /// Sends `input`, with its dtype and shape, to `dst`. It may wait for the receive, so two ranks
+    /// that both send first use [`start_send`](Self::start_send) or [`send_recv`](Self::send_recv).
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -458,10 +480,11 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn send(&self, input: &(impl Buffer + ?Sized), dst: usize) -> Result<()> {
-        self.handle().call(Operation::Send.intent().dst(dst), |s| s.send(input.lend()?, dst))
+        let intent = self.handle().message(Operation::Send, None, Some(dst));
+        self.handle().transfer(intent, Lent::send(input, dst).map(|send| [send])).map(drop)
     }
 
-    /// Receives `src`'s next message. If it does not match `out`, the call fails with `Mismatch`,
+    /// Receives `src`'s next message with this [tag](Self::tagged). If it does not match `out`, the call fails with `Mismatch`,
     /// `out` is untouched, and the message waits for the next receive.
     ///
     /// ```
@@ -478,7 +501,51 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn recv(&self, out: &mut (impl BufferMut + ?Sized), src: usize) -> Result<()> {
-        self.handle().call(Operation::Recv.intent().src(src), |s| s.recv(out.lend_mut()?, src))
+        let intent = self.handle().message(Operation::Recv, Some(src), None);
+        self.handle().transfer(intent, Lent::recv(out, Some(src)).map(|recv| [recv])).map(drop)
+    }
+
+    /// As [`recv`](Self::recv), for the earliest message to arrive from any rank. Returns its sender. It
+    /// fails with `PeerLost` once any rank has failed, or all the others have left.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut result = 0f64;
+    /// match comm.rank() {
+    ///     0 => assert_eq!((comm.recv_any(&mut result)?, result), (1, 2.5)),
+    ///     _ => comm.send(&2.5f64, 0)?,
+    /// }
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "MPI_ANY_SOURCE")]
+    fn recv_any(&self, out: &mut (impl BufferMut + ?Sized)) -> Result<usize> {
+        let intent = self.handle().message(Operation::Recv, None, None);
+        self.handle().transfer(intent, Lent::recv(out, None).map(|recv| [recv]))
+    }
+
+    /// Describes the message that a receive from `src`, or with `None` from any rank, would take now. It
+    /// never waits, and leaves the message where it is. With none there, a sender that has failed is `PeerLost`.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// if comm.rank() == 1 {
+    ///     return comm.send(&[1i32, 2, 3], 0);
+    /// }
+    /// let message = loop {
+    ///     match comm.probe(None)? {
+    ///         Some(message) => break message,
+    ///         None => std::thread::yield_now(), // or do other work
+    ///     }
+    /// };
+    /// assert_eq!((message.src, message.dtype), (1, DType::I32));
+    /// comm.recv(&mut vec![0i32; message.shape[0]], message.src)?;
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "MPI_Iprobe")]
+    fn probe(&self, src: impl Into<Option<usize>>) -> Result<Option<MessageInfo>> {
+        self.handle().probe(src.into())
     }
 
     /// Receives from `src` and sends to `dst` at once. Either may be this rank.
@@ -498,12 +565,14 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         input: &(impl Buffer + ?Sized),
         dst: usize,
     ) -> Result<()> {
-        let intent = Operation::SendRecv.intent().src(src).dst(dst);
-        self.handle().call(intent, |s| s.send_recv(out.lend_mut()?, src, input.lend()?, dst))
+        let intent = self.handle().message(Operation::SendRecv, Some(src), Some(dst));
+        let both = Lent::send(input, dst).and_then(|send| Ok([send, Lent::recv(out, Some(src))?]));
+        self.handle().transfer(intent, both).map(drop)
     }
 
     /// Runs any number of sends and receives at once; those of one peer pair up in order. If a
-    /// receive does not match, its message waits for the next receive, and the rest still complete.
+    /// receive does not match, its message waits for the next call, and so do that peer's later ones. The
+    /// rest still complete.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -521,10 +590,11 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// ```
     #[doc(alias = "batch_isend_irecv")]
     fn exchange<'a>(&self, transfers: impl IntoIterator<Item = Transfer<'a>>) -> Result<()> {
-        // The user's iterator runs before the turn is taken, in case it uses this communicator.
-        let transfers =
-            self.handle().ending_on_panic(&"exchange", |_| transfers.into_iter().collect());
-        self.handle().call(Operation::Exchange.intent(), |s| s.exchange(transfers))
+        let lend = |_: &mut _| transfers.into_iter().map(|it| it.lent).collect::<Result<Vec<_>>>();
+        let transfers = self.handle().ending_on_panic(&"exchange", lend);
+        self.handle()
+            .transfer(self.handle().message(Operation::Exchange, None, None), transfers)
+            .map(drop)
     }
 
     /// Returns `root`'s tensor on every rank. Only `root` needs to know its shape and dtype; what
@@ -571,7 +641,23 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn recv_tensor(&self, src: usize) -> Result<Tensor> {
-        self.handle().call(Operation::RecvTensor.intent().src(src), |s| s.recv_tensor(src))
+        self.handle().receive_tensor(Some(src)).map(|got| got.tensor)
+    }
+
+    /// As [`recv_tensor`](Self::recv_tensor), from any rank. Also returns the sender.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// if comm.rank() == 1 {
+    ///     return comm.send(&[1u8, 2], 0);
+    /// }
+    /// let (tensor, src) = comm.recv_tensor_any()?;
+    /// assert_eq!((tensor.shape(), src), (&[2][..], 1));
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn recv_tensor_any(&self) -> Result<(Tensor, usize)> {
+        self.handle().receive_tensor(None).map(|got| (got.tensor, got.source))
     }
 
     /// Concatenates every rank's `input` along `dim`, where lengths may differ or be 0. Also returns
@@ -723,6 +809,23 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         Ok(shared.map(Handle::new).map(Self::from_handle))
     }
 
+    /// Makes a communicator of the listed ranks, in the list's order. Only they call it, each with the same
+    /// list. It inherits as [`split`](Self::split) does.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(3, |comm| {
+    /// if comm.rank() != 1 {
+    ///     assert_eq!(comm.group(&[2, 0])?.world_ranks(), [2, 0]);
+    /// }
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "MPI_Comm_create_group")]
+    fn group(&self, ranks: &[usize]) -> Result<Self> {
+        let shared = self.handle().call(Operation::Group.intent(), |s| s.group(ranks))?;
+        Ok(Self::from_handle(Handle::new(shared)))
+    }
+
     /// Makes a communicator of the same ranks with an order of its own, for another thread.
     ///
     /// ```
@@ -750,10 +853,76 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn synchronize(&self) -> Result<()> {
-        self.handle().call(Operation::Synchronize.intent(), |s| s.synchronize())
+        self.handle().synchronize()
     }
 
-    /// Starts a [`barrier`](Self::barrier). Like every started call, it takes its place in
+    /// Runs `body`, whose started calls may borrow their buffers, and then waits for them all. It returns
+    /// `body`'s error, or else the first that nobody has looked at. If `body` fails or panics, its
+    /// unmatched receives are cancelled first.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (peer, mut cells) = (1 - comm.rank(), [0.0, comm.rank() as f64 + 1.0, 5.0]);
+    /// let (halo, own) = cells.split_at_mut(1);
+    /// let interior = comm.scope(|scope| {
+    ///     scope.start_recv(halo, peer);
+    ///     scope.start_send(&own[..1], peer);
+    ///     Ok(own.iter().sum::<f64>()) // while the messages move
+    /// })?;
+    /// assert_eq!(cells[0] + interior, 8.0);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// A buffer is borrowed until the scope ends, whatever becomes of its `Work`:
+    ///
+    /// ```compile_fail,E0499
+    /// # use comm_api::prelude::*;
+    /// # fn f(comm: AnyCommunicator, mut data: Vec<f32>) {
+    /// comm.scope(|scope| {
+    ///     std::mem::forget(scope.start_recv(&mut data, 0));
+    ///     Ok(data.clear())
+    /// });
+    /// # }
+    /// ```
+    ///
+    /// So it must outlive the scope:
+    ///
+    /// ```compile_fail,E0597
+    /// # use comm_api::prelude::*;
+    /// # fn f(comm: AnyCommunicator) {
+    /// comm.scope(|scope| {
+    ///     let data = [1.0f32; 4];
+    ///     scope.start_send(&data, 0);
+    ///     Ok(())
+    /// });
+    /// # }
+    /// ```
+    ///
+    /// Neither a `Work` nor the scope can leave:
+    ///
+    /// ```compile_fail
+    /// # use comm_api::prelude::*;
+    /// # fn f(comm: AnyCommunicator, data: &mut [f32]) {
+    /// let work = comm.scope(|scope| Ok(scope.start_recv(data, 0)));
+    /// # }
+    /// ```
+    ///
+    /// ```compile_fail,E0521
+    /// # use comm_api::prelude::*;
+    /// # fn f(comm: AnyCommunicator) {
+    /// let mut kept = None;
+    /// comm.scope(|scope| Ok(kept = Some(scope.tagged(1))));
+    /// # }
+    /// ```
+    fn scope<'env, T>(
+        &self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T>,
+    ) -> Result<T> {
+        self.handle().scope(body)
+    }
+
+    /// Starts a [`barrier`](Self::barrier). Like every started collective, it takes its place in
     /// the order now, runs in the background, and reports any error through its [`Work`].
     ///
     /// ```
@@ -763,7 +932,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_barrier(&self) -> Work<()> {
-        self.handle().start(Operation::Barrier.intent(), (), |s, ()| s.barrier())
+        self.handle().unscoped().start_barrier()
     }
 
     /// Starts an [`all_reduce`](Self::all_reduce).
@@ -775,8 +944,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_all_reduce<B: BufferMut + Send + 'static>(&self, data: B, op: ReduceOp) -> Work<B> {
-        let intent = Operation::AllReduce.intent().op(op);
-        self.handle().start(intent, data, move |s, data| s.all_reduce(data.lend_mut()?, op))
+        self.handle().unscoped().start_all_reduce(data, op)
     }
 
     /// Starts a [`broadcast`](Self::broadcast).
@@ -788,8 +956,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_broadcast<B: BufferMut + Send + 'static>(&self, data: B, root: usize) -> Work<B> {
-        let intent = Operation::Broadcast.intent().root(root);
-        self.handle().start(intent, data, move |s, data| s.broadcast(data.lend_mut()?, root))
+        self.handle().unscoped().start_broadcast(data, root)
     }
 
     /// Starts a [`broadcast_tensor`](Self::broadcast_tensor).
@@ -802,11 +969,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_broadcast_tensor(&self, tensor: Option<Tensor>, root: usize) -> Work<Tensor> {
-        self.handle().start_with(
-            Operation::BroadcastTensor.intent().root(root),
-            tensor,
-            move |s, slot| s.broadcast_tensor(slot, root).map(|tensor| *slot = Some(tensor)),
-        )
+        self.handle().unscoped().start_broadcast_tensor(tensor, root)
     }
 
     /// Starts an [`all_gather_base`](Self::all_gather_base).
@@ -823,9 +986,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         O: BufferMut + Send + 'static,
         I: Buffer + Send + 'static,
     {
-        self.handle().start(Operation::AllGather.intent(), (out, input), |s, (out, input)| {
-            s.all_gather(out.lend_mut()?, I::lend(input)?)
-        })
+        self.handle().unscoped().start_all_gather_base(out, input)
     }
 
     /// Starts a [`reduce_scatter_base`](Self::reduce_scatter_base).
@@ -842,11 +1003,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         O: BufferMut + Send + 'static,
         I: Buffer + Send + 'static,
     {
-        self.handle().start(
-            Operation::ReduceScatter.intent().op(op),
-            (out, input),
-            move |s, (out, input)| s.reduce_scatter(out.lend_mut()?, I::lend(input)?, op),
-        )
+        self.handle().unscoped().start_reduce_scatter_base(out, input, op)
     }
 
     /// Starts an [`all_reduce_into`](Self::all_reduce_into).
@@ -863,11 +1020,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         O: BufferMut + Send + 'static,
         I: Buffer + Send + 'static,
     {
-        self.handle().start(
-            Operation::AllReduce.intent().op(op),
-            (out, input),
-            move |s, (out, input)| s.all_reduce_into(out.lend_mut()?, I::lend(input)?, op),
-        )
+        self.handle().unscoped().start_all_reduce_into(out, input, op)
     }
 
     /// Starts a [`reduce`](Self::reduce).
@@ -884,8 +1037,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         op: ReduceOp,
         root: usize,
     ) -> Work<B> {
-        let intent = Operation::Reduce.intent().op(op).root(root);
-        self.handle().start(intent, data, move |s, data| s.reduce(data.lend_mut()?, op, root))
+        self.handle().unscoped().start_reduce(data, op, root)
     }
 
     /// Starts a [`scan`](Self::scan).
@@ -897,9 +1049,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_scan<B: BufferMut + Send + 'static>(&self, data: B, op: ReduceOp) -> Work<B> {
-        let intent = Operation::Scan.intent().op(op);
-        self.handle()
-            .start(intent, data, move |s, data| s.scan(data.lend_mut()?, op, Prefix::Inclusive))
+        self.handle().unscoped().start_scan(data, op)
     }
 
     /// Starts an [`exclusive_scan`](Self::exclusive_scan).
@@ -915,9 +1065,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         data: B,
         op: ReduceOp,
     ) -> Work<B> {
-        let intent = Operation::ExclusiveScan.intent().op(op);
-        self.handle()
-            .start(intent, data, move |s, data| s.scan(data.lend_mut()?, op, Prefix::Exclusive))
+        self.handle().unscoped().start_exclusive_scan(data, op)
     }
 
     /// Starts a [`broadcast_vec`](Self::broadcast_vec).
@@ -929,8 +1077,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_broadcast_vec<T: Plain + Send>(&self, data: Vec<T>, root: usize) -> Work<Vec<T>> {
-        let intent = Operation::BroadcastVec.intent().root(root);
-        self.handle().start(intent, data, move |s, data| s.broadcast_vec(data, root))
+        self.handle().unscoped().start_broadcast_vec(data, root)
     }
 
     /// Starts an [`all_gather_in_place`](Self::all_gather_in_place).
@@ -942,8 +1089,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_all_gather_in_place<B: BufferMut + Send + 'static>(&self, data: B) -> Work<B> {
-        let intent = Operation::AllGather.intent();
-        self.handle().start(intent, data, |s, data| s.all_gather_in_place(data.lend_mut()?))
+        self.handle().unscoped().start_all_gather_in_place(data)
     }
 
     /// Starts a [`gather`](Self::gather).
@@ -960,11 +1106,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         O: BufferMut + Send + 'static,
         I: Buffer + Send + 'static,
     {
-        self.handle().start(
-            Operation::Gather.intent().root(root),
-            (out, input),
-            move |s, (out, input)| s.gather(out.lend_mut(), I::lend(input)?, root),
-        )
+        self.handle().unscoped().start_gather(out, input, root)
     }
 
     /// Starts a [`scatter`](Self::scatter).
@@ -981,11 +1123,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         O: BufferMut + Send + 'static,
         I: Buffer + Send + 'static,
     {
-        self.handle().start(
-            Operation::Scatter.intent().root(root),
-            (out, input),
-            move |s, (out, input)| s.scatter(out.lend_mut()?, I::lend(input), root),
-        )
+        self.handle().unscoped().start_scatter(out, input, root)
     }
 
     /// Starts an [`all_to_all`](Self::all_to_all).
@@ -1002,9 +1140,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         O: BufferMut + Send + 'static,
         I: Buffer + Send + 'static,
     {
-        self.handle().start(Operation::AllToAll.intent(), (out, input), |s, (out, input)| {
-            s.all_to_all(out.lend_mut()?, I::lend(input)?)
-        })
+        self.handle().unscoped().start_all_to_all(out, input)
     }
 
     /// Starts a [`coalesce`](Self::coalesce). of the `list` that is made of `buffers`. `list` runs in the
@@ -1025,8 +1161,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         buffers: B,
         list: impl FnOnce(&mut B) -> Vec<Collective<'_>> + Send + 'static,
     ) -> Work<B> {
-        let intent = Operation::Coalesce.intent();
-        self.handle().start(intent, buffers, |s, buffers| s.coalesce(list(buffers)))
+        self.handle().unscoped().start_coalesce(buffers, list)
     }
 
     /// Starts an [`all_gather_cat`](Self::all_gather_cat). Like each started call that has both a result
@@ -1044,10 +1179,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         input: I,
         dim: usize,
     ) -> Work<((Tensor, Vec<usize>), I)> {
-        let state = ((Tensor::empty(), Vec::new()), input);
-        self.handle().start(Operation::AllGatherCat.intent(), state, move |s, (slot, input)| {
-            s.all_gather_cat(I::lend(input)?, dim).map(|result| *slot = result)
-        })
+        self.handle().unscoped().start_all_gather_cat(input, dim)
     }
 
     /// Starts a [`gather_cat`](Self::gather_cat).
@@ -1066,10 +1198,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         dim: usize,
         root: usize,
     ) -> Work<(Option<(Tensor, Vec<usize>)>, I)> {
-        let intent = Operation::GatherCat.intent().root(root);
-        self.handle().start(intent, (None, input), move |s, (slot, input)| {
-            s.gather_cat(I::lend(input)?, dim, root).map(|result| *slot = result)
-        })
+        self.handle().unscoped().start_gather_cat(input, dim, root)
     }
 
     /// Starts a [`scatter_split`](Self::scatter_split).
@@ -1088,10 +1217,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         sizes: &[usize],
         root: usize,
     ) -> Work<(Tensor, I)> {
-        let (intent, sizes) = (Operation::ScatterSplit.intent().root(root), sizes.to_vec());
-        self.handle().start(intent, (Tensor::empty(), input), move |s, (slot, input)| {
-            s.scatter_split(I::lend(input), dim, &sizes, root).map(|result| *slot = result)
-        })
+        self.handle().unscoped().start_scatter_split(input, dim, sizes, root)
     }
 
     /// Starts a [`reduce_scatter_split`](Self::reduce_scatter_split).
@@ -1110,10 +1236,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         sizes: &[usize],
         op: ReduceOp,
     ) -> Work<(Tensor, I)> {
-        let (intent, sizes) = (Operation::ReduceScatterSplit.intent().op(op), sizes.to_vec());
-        self.handle().start(intent, (Tensor::empty(), input), move |s, (slot, input)| {
-            s.reduce_scatter_split(I::lend(input)?, dim, &sizes, op).map(|result| *slot = result)
-        })
+        self.handle().unscoped().start_reduce_scatter_split(input, dim, sizes, op)
     }
 
     /// Starts an [`all_to_all_split`](Self::all_to_all_split).
@@ -1130,10 +1253,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         input: I,
         sizes: &[usize],
     ) -> Work<((Tensor, Vec<usize>), I)> {
-        let (state, sizes) = (((Tensor::empty(), Vec::new()), input), sizes.to_vec());
-        self.handle().start(Operation::AllToAllSplit.intent(), state, move |s, (slot, input)| {
-            s.all_to_all_split(I::lend(input)?, &sizes).map(|result| *slot = result)
-        })
+        self.handle().unscoped().start_all_to_all_split(input, sizes)
     }
 
     /// Starts an [`all_to_all_split_into`](Self::all_to_all_split_into).
@@ -1156,10 +1276,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         O: BufferMut + Send + 'static,
         I: Buffer + Send + 'static,
     {
-        let (intent, sizes) = (Operation::AllToAllSplit.intent(), sizes.to_vec());
-        self.handle().start(intent, (Vec::new(), out, input), move |s, (slot, out, input)| {
-            s.all_to_all_split_into(out.lend_mut()?, I::lend(input)?, &sizes).map(|got| *slot = got)
-        })
+        self.handle().unscoped().start_all_to_all_split_into(out, input, sizes)
     }
 
     /// Starts a [`split`](Self::split).
@@ -1172,7 +1289,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_split(&self, color: Option<usize>, key: usize) -> Work<Option<Self>> {
-        self.handle().start(Operation::Split.intent(), None, move |s, slot| {
+        self.handle().unscoped().start(Operation::Split.intent(), None, move |s, slot| {
             s.split(color, key).map(|shared| *slot = shared.map(Handle::new).map(Self::from_handle))
         })
     }
@@ -1186,12 +1303,12 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_duplicate(&self) -> Work<Self> {
-        self.handle().start_with(Operation::Duplicate.intent(), None, |s, slot| {
+        self.handle().unscoped().start_with(Operation::Duplicate.intent(), None, |s, slot| {
             s.duplicate().map(|shared| *slot = Some(Self::from_handle(Handle::new(shared))))
         })
     }
 
-    /// Starts a [`send`](Self::send). Later calls on this communicator run after it.
+    /// Starts a [`send`](Self::send). It moves by itself, and holds up no other call.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -1203,11 +1320,10 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_send<B: Buffer + Send + 'static>(&self, input: B, dst: usize) -> Work<B> {
-        let intent = Operation::Send.intent().dst(dst);
-        self.handle().start(intent, input, move |s, input| s.send(B::lend(input)?, dst))
+        self.handle().unscoped().start_send(input, dst)
     }
 
-    /// Starts a [`recv`](Self::recv). Later calls on this communicator run after it.
+    /// Starts a [`recv`](Self::recv). It moves by itself, and holds up no other call.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -1219,9 +1335,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_recv<B: BufferMut + Send + 'static>(&self, out: B, src: usize) -> Work<B> {
-        self.handle().start(Operation::Recv.intent().src(src), out, move |s, out| {
-            s.recv(out.lend_mut()?, src)
-        })
+        self.handle().unscoped().start_recv(out, src)
     }
 
     /// Starts a [`recv_tensor`](Self::recv_tensor).
@@ -1236,8 +1350,74 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_recv_tensor(&self, src: usize) -> Work<Tensor> {
-        self.handle().start_with(Operation::RecvTensor.intent().src(src), None, move |s, slot| {
-            s.recv_tensor(src).map(|tensor| *slot = Some(tensor))
-        })
+        self.handle().unscoped().start_recv_tensor(src)
+    }
+
+    /// Starts a [`recv_any`](Self::recv_any). If the buffer comes back with no message, the rank beside it
+    /// is `usize::MAX`.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (peer, work) = (1 - comm.rank(), comm.start_recv_any(0u8));
+    /// comm.send(&7u8, peer)?;
+    /// assert_eq!(work.wait()?, (7, peer));
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_recv_any<B: BufferMut + Send + 'static>(&self, out: B) -> Work<(B, usize)> {
+        self.handle().unscoped().start_recv_any(out)
+    }
+
+    /// Starts a [`recv_tensor_any`](Self::recv_tensor_any).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let work = comm.start_recv_tensor_any();
+    /// comm.send(&[1u8, 2], 1 - comm.rank())?;
+    /// assert_eq!(work.wait()?.0.shape(), [2]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_recv_tensor_any(&self) -> Work<(Tensor, usize)> {
+        self.handle().unscoped().start_recv_tensor_any()
+    }
+
+    /// Starts a [`send_recv`](Self::send_recv).
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let peer = 1 - comm.rank();
+    /// assert_eq!(comm.start_send_recv(0, peer, comm.rank(), peer).wait()?, (peer, comm.rank()));
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_send_recv<O, I>(&self, out: O, src: usize, input: I, dst: usize) -> Work<(O, I)>
+    where
+        O: BufferMut + Send + 'static,
+        I: Buffer + Send + 'static,
+    {
+        self.handle().unscoped().start_send_recv(out, src, input, dst)
+    }
+
+    /// Starts an [`exchange`](Self::exchange) of these buffers, each with its peer.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let peer = 1 - comm.rank();
+    /// let work = comm.start_exchange(vec![(0u8, peer); 2], vec![(3u8, peer), (4, peer)]);
+    /// assert_eq!(work.wait()?.0, [(3, peer), (4, peer)]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn start_exchange<O, I>(
+        &self,
+        receives: Vec<(O, usize)>,
+        sends: Vec<(I, usize)>,
+    ) -> Work<Lists<O, I>>
+    where
+        O: BufferMut + Send + 'static,
+        I: Buffer + Send + 'static,
+    {
+        self.handle().unscoped().start_exchange(receives, sends)
     }
 }

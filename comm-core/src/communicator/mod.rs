@@ -8,14 +8,23 @@
 mod copy;
 mod handle;
 mod interface;
+#[allow(unsafe_code)]
+mod messages;
 mod refusal;
+#[allow(unsafe_code)]
+mod scope;
 mod snapshot;
+mod starts;
+#[allow(unsafe_code)]
+mod task;
 mod work;
 mod world;
 
 pub use copy::{CopyRange, add_into, copy_ranges};
 pub use handle::Handle;
 pub use interface::{AnyCommunicator, Communicator, Sealed};
+pub use messages::MessageInfo;
 pub use refusal::refuse;
+pub use scope::Scope;
 pub use snapshot::Snapshot;
-pub use work::Work;
+pub use work::{Work, wait_any};

@@ -37,7 +37,7 @@ impl Handle {
             settings.trace_dir.clone(),
         ));
         let group = Group { id: 0, backend: backend.kind(), world_ranks: (0..size).collect() };
-        Ok(Self::new(Shared::new(backend, group, member, settings)))
+        Ok(Self::new(Shared::new(backend, group, member, settings)?))
     }
 
     /// The rank that this communicator belongs to.

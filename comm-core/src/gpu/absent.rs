@@ -46,6 +46,7 @@ types! {
     RawStream {}
     Gpu {
         [] device(self: &Self) -> Device;
+        [] new_stream(self: &Self) -> Result<DeviceStream>;
         [] default_stream(self: &Self) -> DeviceStream;
         [unsafe] wrap_stream(self: &Self, *mut c_void) -> RawStream;
         [] upload(self: &Self, Span, &[u8]) -> Result<()>;

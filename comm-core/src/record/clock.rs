@@ -53,6 +53,16 @@ impl Tick {
         }
     }
 
+    pub fn count(self) -> u64 {
+        self.0
+    }
+
+    /// A number that changes every 15 to 70 ms.
+    #[inline]
+    pub fn period(self) -> u64 {
+        self.0 >> 26
+    }
+
     #[inline]
     pub fn since(self, earlier: Self) -> Self {
         Self(self.0.saturating_sub(earlier.0))

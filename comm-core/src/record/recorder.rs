@@ -1,5 +1,6 @@
 //! The flight recorder: a rank's latest calls, in a ring that is filled without allocating.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Intent, Label, Tick, Totals};
@@ -39,13 +40,15 @@ pub(super) struct Entry {
     pub start: Tick,
     pub end: Option<Tick>,
     pub error: Option<Error>,
+    pub is_cancelled: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Recorder {
     entries: Vec<Entry>,
-    /// Running and failed calls that have left the ring, oldest first.
-    kept: Vec<Entry>,
+    /// The calls that have left the ring, by number: those that are running, and some that have failed.
+    running: BTreeMap<u64, Entry>,
+    failed: BTreeMap<u64, Entry>,
     begun: u64,
     /// Each live communicator's metrics. They are here so that a call's end takes one lock and not two.
     totals: Vec<Totals>,
@@ -66,14 +69,27 @@ impl Recorder {
         let (number, label) = (self.begun, label.map(|label| &label.text));
         self.begun += 1;
         if self.entries.is_empty() {
-            let (number, sequence, intent, label, volume, error) = Default::default();
+            let (number, sequence, intent, label, volume, error, is_cancelled) = Default::default();
             let (group, end) = (group.clone(), Some(start));
-            let blank = Entry { number, group, sequence, intent, label, volume, start, end, error };
+            let blank = Entry {
+                number,
+                group,
+                sequence,
+                intent,
+                label,
+                volume,
+                start,
+                end,
+                error,
+                is_cancelled,
+            };
             self.entries = vec![blank; CAPACITY];
         }
         let entry = &mut self.entries[number as usize % CAPACITY];
-        if entry.end.is_none() || entry.error.is_some() {
-            keep(&mut self.kept, entry);
+        if entry.end.is_none() {
+            self.running.insert(entry.number, entry.clone());
+        } else if entry.error.is_some() {
+            keep_failure(&mut self.failed, entry.clone());
         }
         // Reference counts are atomic, so leave them alone when nothing has changed.
         if !Arc::ptr_eq(&entry.group, group) {
@@ -83,18 +99,30 @@ impl Recorder {
             entry.label = label.cloned();
         }
         (entry.number, entry.sequence, entry.intent) = (number, sequence, *intent);
-        (entry.volume, entry.start, entry.end, entry.error) =
-            (Volume::default(), start, None, None);
+        (entry.volume, entry.start, entry.end, entry.error, entry.is_cancelled) =
+            (Volume::default(), start, None, None, false);
         number
     }
 
     /// Notes how a call ended.
     #[inline]
     pub fn end(&mut self, number: u64, volume: Volume, end: Tick, error: Option<&Error>) {
-        let in_ring = std::iter::once(&mut self.entries[number as usize % CAPACITY]);
-        if let Some(entry) = in_ring.chain(&mut self.kept).find(|entry| entry.number == number) {
+        let entry = &mut self.entries[number as usize % CAPACITY];
+        if entry.number == number {
             (entry.volume, entry.end, entry.error) = (volume, Some(end), error.cloned());
+        } else if let (Some(entry), Some(error)) = (self.running.remove(&number), error) {
+            keep_failure(
+                &mut self.failed,
+                Entry { volume, end: Some(end), error: Some(error.clone()), ..entry },
+            );
         }
+    }
+
+    /// Notes that a receive was withdrawn.
+    pub fn cancel(&mut self, number: u64, end: Tick) {
+        self.end(number, Volume::default(), end, None);
+        let entry = &mut self.entries[number as usize % CAPACITY];
+        entry.is_cancelled |= entry.number == number;
     }
 
     /// The number of a new communicator's totals.
@@ -119,24 +147,25 @@ impl Recorder {
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
         let (newer, older) = self.entries.split_at(self.begun as usize % CAPACITY);
         let unused = CAPACITY.saturating_sub(self.begun as usize);
-        self.kept.iter().chain(older.iter().chain(newer).skip(unused))
+        let mut kept: Vec<_> = self.running.values().chain(self.failed.values()).collect();
+        kept.sort_by_key(|entry| entry.number);
+        kept.into_iter().chain(older.iter().chain(newer).skip(unused))
     }
 }
 
-/// Keeps an entry that is leaving the ring. Past the limit, it evicts the newest recoverable error or,
+/// Keeps a failed call that has left the ring. Past the limit, it evicts the newest recoverable error or,
 /// if there is none, the newest fatal one.
 #[cold]
-fn keep(kept: &mut Vec<Entry>, entry: &Entry) {
+fn keep_failure(failed: &mut BTreeMap<u64, Entry>, entry: Entry) {
     use ErrorKind::{InvalidArgument, Mismatch, Unsupported};
-    kept.retain(|entry| entry.end.is_none() || entry.error.is_some());
-    kept.push(entry.clone());
-    let failures = kept.iter().enumerate().filter_map(|(index, entry)| {
-        Some((
-            matches!(entry.error.as_ref()?.kind(), InvalidArgument | Mismatch | Unsupported),
-            index,
-        ))
-    });
-    if let Some((_, least)) = failures.clone().max().filter(|_| failures.count() > KEPT_FAILURES) {
-        kept.remove(least);
+    failed.insert(entry.number, entry);
+    let rank = |entry: &Entry| {
+        let kind = entry.error.as_ref().map(Error::kind);
+        (matches!(kind, Some(InvalidArgument | Mismatch | Unsupported)), entry.number)
+    };
+    if let Some((_, number)) =
+        failed.values().map(rank).max().filter(|_| failed.len() > KEPT_FAILURES)
+    {
+        failed.remove(&number);
     }
 }

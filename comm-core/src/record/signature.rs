@@ -53,6 +53,8 @@ operations! {
     RecvTensor "recv_tensor",
     SendRecv "send_recv",
     Exchange "exchange",
+    Probe "probe",
+    Group "group",
     Synchronize "synchronize",
 }
 
@@ -65,7 +67,10 @@ impl Operation {
     /// Whether every rank of the communicator takes part.
     pub fn is_collective(self) -> bool {
         use Operation::*;
-        !matches!(self, Send | Recv | RecvTensor | SendRecv | Exchange | Synchronize)
+        !matches!(
+            self,
+            Send | Recv | RecvTensor | SendRecv | Exchange | Probe | Group | Synchronize
+        )
     }
 }
 
@@ -90,6 +95,7 @@ pub(crate) struct Intent {
     pub root: Option<usize>,
     pub src: Option<usize>,
     pub dst: Option<usize>,
+    pub tag: u32,
 }
 
 impl Intent {
@@ -102,16 +108,6 @@ impl Intent {
     pub fn root(self, root: usize) -> Self {
         Self { root: Some(root), ..self }
     }
-
-    #[inline]
-    pub fn src(self, src: usize) -> Self {
-        Self { src: Some(src), ..self }
-    }
-
-    #[inline]
-    pub fn dst(self, dst: usize) -> Self {
-        Self { dst: Some(dst), ..self }
-    }
 }
 
 /// Shows a call as `all_reduce "grad/w1"` or `recv from rank 4`.
@@ -123,10 +119,13 @@ impl fmt::Display for Subject<'_> {
         if let Some(label) = self.1 {
             write!(f, " {:?}", label.text)?;
         }
-        if let Some(src) = self.0.src {
-            write!(f, " from rank {src}")?;
+        match (self.0.src, self.0.operation) {
+            (Some(src), _) => write!(f, " from rank {src}")?,
+            (None, Operation::Recv | Operation::RecvTensor) => f.write_str(" from any rank")?,
+            (None, _) => {}
         }
-        self.0.dst.map_or(Ok(()), |dst| write!(f, " to rank {dst}"))
+        self.0.dst.map_or(Ok(()), |dst| write!(f, " to rank {dst}"))?;
+        if self.0.tag == 0 { Ok(()) } else { write!(f, " with tag {}", self.0.tag) }
     }
 }
 

@@ -82,6 +82,8 @@ fn call(entry: &Entry, scale: &Scale) -> String {
         .number("root", entry.intent.root)
         .number("src", entry.intent.src)
         .number("dst", entry.intent.dst)
+        .number("tag", Some(entry.intent.tag).filter(|&tag| tag != 0))
+        .number("cancelled", entry.is_cancelled.then_some(true))
         .number("start_ns", Some(scale.unix_nanos(entry.start)))
         .number("end_ns", entry.end.map(|end| scale.unix_nanos(end)))
         .text("error_kind", error.map(|error| format!("{:?}", error.kind())))

@@ -170,7 +170,7 @@ impl Session<'_> {
 
     fn entry<'c>(&self, collective: &'c mut Collective<'_>) -> Result<Entry<'c>> {
         let (intent, checks) = (collective.intent, self.checks());
-        intent.root.map_or(Ok(()), |root| self.check_rank("root", root))?;
+        intent.root.map_or(Ok(()), |root| self.shared.check_rank("root", root))?;
         let mut round = match collective.arguments.as_mut().map_err(|error| error.clone())? {
             Arguments::AllReduce(data, op) => checks.all_reduce(data, *op),
             Arguments::AllReduceInto(out, input, op) => checks.all_reduce_into(out, input, *op),

@@ -1,33 +1,15 @@
 //! Allocations and copies that a call makes within its own rank.
 
 use super::Session;
-use crate::base::{Device, Result};
+use crate::base::Result;
 use crate::buffer::{Input, Output, Placement};
-use crate::gpu::{IS_BUILT, Rows};
+use crate::gpu::Rows;
 
 impl Session<'_> {
     /// Where a result that is made from `input` goes.
     pub(super) fn placement_like(&self, input: &Input<'_>) -> Result<Placement> {
         let Some(buffer) = input.on_device() else { return Ok(Placement::Host) };
         Ok(Placement::on(&self.on_gpu([buffer])?.stream()?))
-    }
-
-    /// Where a tensor goes that comes from a peer's GPU.
-    #[inline]
-    pub(super) fn placement_of_gpu_data(&self) -> Placement {
-        match (&self.options.stream, self.shared.device) {
-            _ if !IS_BUILT => Placement::Host,
-            (Some(stream), _) => Placement::Stream(stream.clone()),
-            (None, Device::Cuda(ordinal)) => Placement::Ordinal(ordinal),
-            (None, Device::Cpu) => Placement::LocalRank(self.shared.member.local_rank),
-        }
-    }
-
-    /// Copies between buffers of one length.
-    pub(super) fn copy(&mut self, to: &mut Output<'_>, from: &Input<'_>) -> Result<()> {
-        let len = from.layout.bytes();
-        let all = Rows { start: 0, pitch: len, len, count: 1 };
-        self.copy_rows(to, from, &[(all, all)])
     }
 
     /// Copies to the first of each pair of `rows` from the second.

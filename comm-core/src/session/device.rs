@@ -3,14 +3,12 @@
 //! Ranks may keep one call's buffers in different kinds of memory. The route that a rank takes is part
 //! of its fingerprint, so they find that out in the agreement round, and then all of them stage.
 
-use super::point_to_point::advise;
 use super::{Session, description};
 use crate::backend::{
-    Backend, Buffers, Call, Fingerprint, Incoming, Operands, Outgoing, Verdict, is_one_window,
-    stage,
+    Backend, Buffers, Call, Fingerprint, Operands, Verdict, is_one_window, stage,
 };
-use crate::base::{Device, Error, Result, mix};
-use crate::buffer::{BufferMut, Placement, Readable};
+use crate::base::{Error, Result, mix};
+use crate::buffer::Readable;
 use crate::gpu::{CallBuffers, DeviceBuffer, DeviceSpans, DeviceStream, Span, Timer};
 use crate::record::Signature;
 use crate::wait::Wait;
@@ -136,56 +134,4 @@ impl Session<'_> {
             false => Err(description::mismatch(&records)),
         }
     }
-
-    /// The stream of these messages, unless all are in host memory. With a backend on a GPU, a
-    /// `recv_tensor` needs one too, since its message may come from a GPU.
-    #[inline]
-    pub(super) fn stream_of_messages(
-        &self,
-        sends: &[Outgoing<'_>],
-        receives: &[Incoming<'_>],
-    ) -> Result<Option<DeviceStream>> {
-        if device_buffers(sends, receives).next().is_some() {
-            return self.on_gpu(device_buffers(sends, receives))?.stream().map(Some);
-        }
-        match receives.iter().find(|receive| receive.output.is_none()) {
-            Some(open) if self.state.backend.device() != Device::Cpu => open.place.stream(),
-            _ => Ok(None),
-        }
-    }
-
-    pub(super) fn exchange_on_device(
-        &mut self,
-        sends: &mut [Outgoing<'_>],
-        receives: &mut [Incoming<'_>],
-        stream: &DeviceStream,
-    ) -> Result<()> {
-        if sends.is_empty() && receives.is_empty() {
-            return Ok(());
-        }
-        let on_gpu = self.on_gpu(device_buffers(sends, receives))?;
-        receives.iter_mut().for_each(|receive| receive.place = Placement::on(stream));
-        if !self.is_reachable(stream) {
-            on_gpu.wait_until_idle(self.wait)?;
-            return self.exchange_on_host(sends, receives);
-        }
-        self.queue(&on_gpu, stream, |backend, wait| {
-            let moved = backend.exchange_on_device(sends, receives, stream, wait);
-            moved.map_err(|error| advise(error, sends))
-        })?;
-        // Tensors that were allocated on the way have work queued on them too.
-        for held in receives.iter_mut().filter_map(|receive| receive.held.as_mut()) {
-            self.on_gpu(held.tensor.lend_mut()?.on_device())?.release(stream)?;
-        }
-        Ok(())
-    }
-}
-
-#[inline]
-fn device_buffers<'a: 'b, 'b>(
-    sends: &'b [Outgoing<'a>],
-    receives: &'b [Incoming<'a>],
-) -> impl Iterator<Item = &'b DeviceBuffer<'a>> {
-    let outputs = receives.iter().filter_map(|receive| receive.output.as_ref()?.on_device());
-    outputs.chain(sends.iter().filter_map(|send| send.input.on_device()))
 }

@@ -10,7 +10,6 @@ mod copies;
 pub(crate) mod description;
 mod device;
 mod negotiated;
-mod point_to_point;
 mod scan;
 mod split;
 mod uneven;
@@ -21,11 +20,10 @@ pub(crate) use scan::Prefix;
 use crate::backend::{
     Backend, Buffers, Call, Fingerprint, Operands, Pattern, Verdict, gather_records,
 };
-use crate::base::limits::MAX_LABEL_BYTES;
 use crate::base::{Error, ErrorKind, Result, Settings};
 use crate::gpu::Timer;
-use crate::record::{Intent, Signature, Volume};
-use crate::state::{Options, Shared, State};
+use crate::record::{Intent, Options, Signature, Volume};
+use crate::state::{Shared, State};
 use crate::wait::Wait;
 
 fn is_refusal(error: &Error) -> bool {
@@ -62,7 +60,11 @@ impl<'a> Session<'a> {
     /// Checks the intent and runs `body`. If either refuses a collective, tells the peers.
     #[inline]
     pub fn attempt(&mut self, body: &mut dyn FnMut(&mut Session<'_>) -> Result<()>) -> Result<()> {
-        let Err(error) = self.check_intent().and_then(|()| body(self)) else { return Ok(()) };
+        let Err(error) =
+            self.shared.check_intent(self.intent, self.options).and_then(|()| body(self))
+        else {
+            return Ok(());
+        };
         if matches!(error.kind(), ErrorKind::Backend | ErrorKind::Timeout) {
             // An error from the GPU has not passed through `backend`, and must end the communicator too.
             return Err(self.fail(error));
@@ -75,28 +77,6 @@ impl<'a> Session<'a> {
             _ = self.refuse(&error);
         }
         Err(error)
-    }
-
-    #[inline]
-    fn check_intent(&self) -> Result<()> {
-        if let Some(len) = self.options.label.as_ref().map(|label| label.text.len())
-            && len > MAX_LABEL_BYTES
-        {
-            return Err(Error::invalid(format!("a label has {len} bytes, over {MAX_LABEL_BYTES}")));
-        }
-        let Intent { root, src, dst, .. } = *self.intent;
-        root.map_or(Ok(()), |root| self.check_rank("root", root))?;
-        src.map_or(Ok(()), |src| self.check_rank("src", src))?;
-        dst.map_or(Ok(()), |dst| self.check_rank("dst", dst))
-    }
-
-    #[inline]
-    fn check_rank(&self, role: &str, rank: usize) -> Result<()> {
-        if rank < self.size {
-            return Ok(());
-        }
-        let last = self.size - 1;
-        Err(Error::invalid(format!("{role} {rank} is out of range: the ranks are 0 to {last}")))
     }
 
     #[cold]

@@ -12,7 +12,11 @@ impl Session<'_> {
     pub fn broadcast_tensor(&mut self, given: &mut Option<Tensor>, root: usize) -> Result<Tensor> {
         if self.rank != root {
             let (layout, on_gpu) = self.announce(None, None, root)?;
-            let place = if on_gpu { self.placement_of_gpu_data() } else { Placement::Host };
+            let place = if on_gpu {
+                self.shared.placement_of_gpu_data(self.options)
+            } else {
+                Placement::Host
+            };
             let mut tensor = envelope::allocate(layout.dtype, layout.dims(), &place)?;
             self.deliver(tensor.lend_mut()?, root)?;
             return Ok(tensor);

@@ -1,11 +1,12 @@
 //! New communicators from an old one.
 
 use super::Session;
-use crate::backend::{Buffers, Parts, Pattern};
-use crate::base::{Error, Result, Settings, mix};
+use crate::backend::{Buffers, Meeting, Parts, Pattern, Subgroup};
+use crate::base::{Error, ErrorKind, RankList, Result, Settings, hash_words, mix, nonce};
+use crate::message::{Lent, Outcome};
 use crate::process::ProcessArc;
-use crate::record::{Group, Signature};
-use crate::state::{Options, Shared};
+use crate::record::{Group, Options, Signature, Tick};
+use crate::state::Shared;
 
 impl Session<'_> {
     pub fn split(
@@ -22,22 +23,93 @@ impl Session<'_> {
         let alike = |rank: &usize| color.is_some() && all[*rank][..2] == own[..2];
         let mut members: Vec<usize> = (0..self.size).filter(alike).collect();
         members.sort_by_key(|&rank| all[rank][2]);
-        let backend = self.backend(|backend, wait| backend.split(&members, wait))?;
-
-        let (parent, Options { timeout, warn_after, .. }) = (self.shared, self.options);
-        Ok(backend.map(|backend| {
-            let group = Group {
-                id: mix(mix(parent.group.id, self.state.collectives), own[1]),
-                backend: parent.group.backend,
-                world_ranks: members.iter().map(|&rank| parent.group.world_ranks[rank]).collect(),
-            };
-            let settings =
-                Settings { timeout: *timeout, warn_after: *warn_after, ..parent.settings.clone() };
-            Shared::new(backend, group, parent.member.clone(), settings)
-        }))
+        let id = mix(mix(self.shared.group.id, self.state.collectives), own[1]);
+        self.join(&Subgroup { members: &members, id, meeting: None })
     }
 
     pub fn duplicate(&mut self) -> Result<ProcessArc<Shared>> {
-        self.split(Some(0), self.rank)?.ok_or_else(|| Error::backend("the backend made no group"))
+        self.split(Some(0), self.rank)?.ok_or_else(no_group)
     }
+
+    /// As `split`, where only the `members` are in the call. They meet by messages.
+    pub fn group(&mut self, members: &[usize]) -> Result<ProcessArc<Shared>> {
+        let mut is_listed = vec![false; self.size];
+        for &member in members {
+            self.shared.check_rank("member", member)?;
+            if std::mem::replace(&mut is_listed[member], true) {
+                return Err(Error::invalid(format!("rank {member} is listed twice")));
+            }
+        }
+        if !is_listed[self.rank] {
+            return Err(Error::invalid(
+                "this rank is not in the list; only the listed ranks call `group`",
+            ));
+        }
+        let Self { shared, intent, options, wait, .. } = *self;
+        let transfer = |transfers: &mut [Lent<'_>]| {
+            let mut outcome = Outcome::default();
+            shared
+                .transfer((intent, options), transfers, (Tick::now(), wait), &mut outcome)
+                .map(|()| outcome)
+        };
+        let differs = |ranks: Vec<usize>| {
+            let cause = format!(
+                "this rank lists {members:?}, and the list of {} differs",
+                RankList(&ranks)
+            );
+            Error::new(ErrorKind::Mismatch, cause).with_ranks(ranks)
+        };
+        // The lowest leads, so that ranks which list each other in different orders still meet.
+        let leader = members.iter().copied().min().unwrap_or_default();
+        let meeting: Meeting<'_> = &|record| {
+            if shared.rank != leader {
+                let all =
+                    transfer(&mut [Lent::send(record, leader)?, Lent::RecvTensor(Some(leader))])?
+                        .tensor;
+                let all = all.ok_or_else(no_group)?.into_inner().into_vec()?;
+                let is_whole = all.len() == record.len() * members.len();
+                return if is_whole { Ok(all) } else { Err(differs(vec![leader])) };
+            }
+            let mut all = record.repeat(members.len());
+            let others =
+                all.chunks_mut(record.len()).zip(members).filter(|(_, rank)| **rank != leader);
+            transfer(
+                &mut others
+                    .map(|(room, &rank)| Lent::recv(room, Some(rank)))
+                    .collect::<Result<Vec<_>>>()?,
+            )?;
+            let others = members.iter().filter(|&&rank| rank != leader);
+            transfer(&mut others.map(|&rank| Lent::send(&all, rank)).collect::<Result<Vec<_>>>()?)?;
+            Ok(all)
+        };
+        let own = [self.rank as u64, hash_words(members), nonce()].map(u64::to_le_bytes);
+        let records = meeting(own.as_flattened())?;
+        let records = records.as_chunks::<8>().0.as_chunks::<3>().0;
+        let differing = records.iter().filter(|record| record[1] != own[1]);
+        let differing: Vec<usize> =
+            differing.map(|record| u64::from_le_bytes(record[0]) as usize).collect();
+        let Some([.., drawn]) = records.first().filter(|_| differing.is_empty()) else {
+            return Err(differs(differing));
+        };
+        let id = mix(shared.group.id, u64::from_le_bytes(*drawn));
+        self.join(&Subgroup { members, id, meeting: Some(meeting) })?.ok_or_else(no_group)
+    }
+
+    fn join(&mut self, new: &Subgroup<'_>) -> Result<Option<ProcessArc<Shared>>> {
+        let (parent, Options { timeout, warn_after, .. }) = (self.shared, self.options);
+        let settings =
+            Settings { timeout: *timeout, warn_after: *warn_after, ..parent.settings.clone() };
+        let world_ranks = new.members.iter().map(|&rank| parent.group.world_ranks[rank]).collect();
+        let group = Group { id: new.id, backend: parent.group.backend, world_ranks };
+        self.backend(|backend, wait| {
+            let backend = backend.split(new, wait)?;
+            backend
+                .map(|backend| Shared::new(backend, group, parent.member.clone(), settings))
+                .transpose()
+        })
+    }
+}
+
+fn no_group() -> Error {
+    Error::backend("the backend made no group")
 }

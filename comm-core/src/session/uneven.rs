@@ -193,7 +193,9 @@ impl Session<'_> {
         }
         let place = match &input {
             Some(input) => self.placement_like(input)?,
-            None if envelope::is_on_gpu(&record[8..]) => self.placement_of_gpu_data(),
+            None if envelope::is_on_gpu(&record[8..]) => {
+                self.shared.placement_of_gpu_data(self.options)
+            }
             None => Placement::Host,
         };
         let mut piece = envelope::allocate(layout.dtype, layout.dims(), &place)?;

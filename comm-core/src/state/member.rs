@@ -4,12 +4,18 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::Unobserved;
+use super::progress::{self, ProgressThread, Served};
 use super::stalls::Stalls;
 use crate::backend::Monitor;
 use crate::base::{Error, ErrorKind, SpinLock, lock};
 use crate::process::{Owner, warn};
 use crate::record::{Recorder, Writer, trace_file};
 use crate::wait::ExitReason;
+
+/// The member's view of a communicator.
+pub(super) trait Registered: Monitor + Served {}
+
+impl<T: Monitor + Served> Registered for T {}
 
 /// One rank of a job: a process, or a thread of `launch`.
 pub struct Member {
@@ -20,7 +26,8 @@ pub struct Member {
     pub(crate) unobserved: Arc<Unobserved>,
     /// Locked while the trace is written, so that two threads do not write one file.
     trace_dir: Option<Mutex<PathBuf>>,
-    communicators: Mutex<Vec<Weak<dyn Monitor>>>,
+    communicators: Mutex<Vec<Weak<dyn Registered>>>,
+    pub(super) progress: Arc<ProgressThread>,
     stalls: Mutex<Stalls>,
     /// The first error that ended one of its communicators.
     failure: OnceLock<Error>,
@@ -37,13 +44,14 @@ impl Member {
             unobserved: Arc::default(),
             trace_dir: trace_dir.map(Mutex::new),
             communicators: Mutex::default(),
+            progress: Arc::default(),
             stalls: Mutex::new(Stalls::new()),
             failure: OnceLock::new(),
             lost_a_peer: OnceLock::new(),
         }
     }
 
-    pub(super) fn register(&self, communicator: Weak<dyn Monitor>) {
+    pub(super) fn register(&self, communicator: Weak<dyn Registered>) {
         let mut communicators = lock(&self.communicators);
         communicators.retain(|known| known.strong_count() > 0);
         communicators.push(communicator);
@@ -79,11 +87,16 @@ impl Member {
         }
         let live: Vec<_> = lock(&self.communicators).iter().filter_map(Weak::upgrade).collect();
         if success {
+            progress::finish(&live);
             live.iter().for_each(|communicator| communicator.finish());
         }
         self.unobserved.close();
         self.write_trace("exit", Some(success));
-        let reason = ExitReason::new(if success { "it has exited" } else { ExitReason::FAILED });
+        let reason = if success {
+            ExitReason::orderly("it has exited")
+        } else {
+            ExitReason::new(ExitReason::FAILED)
+        };
         live.iter().for_each(|communicator| communicator.fail(&reason));
     }
 

@@ -78,7 +78,7 @@ impl<T> Queue<T> {
         timeout: Option<Duration>,
         in_line: impl FnOnce() -> Result<(Ticket, Wait<'w>)>,
     ) -> Result<Turn<'_, T>> {
-        let is_empty = ticket.is_none() && self.serving.load(SeqCst) == self.next.load(SeqCst);
+        let is_empty = ticket.is_none() && self.is_empty();
         let (guarded, tickets) = match is_empty.then(|| self.guarded.try_lock()).flatten() {
             Some(guarded) => (guarded, 0),
             None => (self.wait_for_turn(&in_line()?)?, 1),
@@ -100,6 +100,12 @@ impl<T> Queue<T> {
     /// Waits until every ticket before this one has had its turn.
     pub fn reach(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<()> {
         wait.until(&mut TurnWait { queue: self, ticket, timeout: wait.timeout(), runs: false })
+    }
+
+    /// Whether every call that has been started has had its turn.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.serving.load(SeqCst) == self.next.load(SeqCst)
     }
 
     pub fn has_reached(&self, ticket: Ticket) -> bool {

@@ -4,27 +4,21 @@ use std::fmt::Display;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use super::mailbox::Mailbox;
 use super::queue::{Queue, Ticket, Turn};
 use super::worker::Worker;
 use super::{Member, State};
 use crate::backend::{Backend, Monitor};
+use crate::base::limits::MAX_LABEL_BYTES;
 use crate::base::{Device, Error, Result, Settings, lock};
-use crate::gpu::Stream;
+use crate::buffer::Placement;
+use crate::gpu::IS_BUILT;
 use crate::process::{Caller, ProcessArc, called_back_by, calling_back, try_warn};
-use crate::record::{Group, Label, Totals};
-use crate::wait::{ExitReason, Wait, WaitContext, sleep_until};
+use crate::record::{Group, Intent, Options, Totals};
+use crate::wait::{ExitReason, Wait, WaitContext, locate, sleep_until};
 
 /// How long an exit waits for another thread's last steps.
 const OTHER_THREAD: Duration = Duration::from_secs(2);
-
-/// What each clone has for itself.
-#[derive(Clone)]
-pub(crate) struct Options {
-    pub label: Option<Label>,
-    pub timeout: Option<Duration>,
-    pub warn_after: Option<Duration>,
-    pub stream: Option<Stream>,
-}
 
 pub(crate) struct Shared {
     pub rank: usize,
@@ -34,6 +28,7 @@ pub(crate) struct Shared {
     pub member: Arc<Member>,
     monitor: Arc<dyn Monitor>,
     pub queue: Queue<State>,
+    pub mailbox: Mailbox,
     pub worker: Mutex<Worker>,
     /// The index of its metrics in the member's recorder.
     pub totals: usize,
@@ -44,11 +39,12 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub fn new(
-        backend: Box<dyn Backend>,
+        mut backend: Box<dyn Backend>,
         group: Group,
         member: Arc<Member>,
         settings: Settings,
-    ) -> ProcessArc<Self> {
+    ) -> Result<ProcessArc<Self>> {
+        let mailbox = Mailbox::new((backend.rank(), backend.size()), backend.transport()?);
         let totals = member.recorder.lock().open_totals();
         let shared = ProcessArc::new(Self {
             rank: backend.rank(),
@@ -58,17 +54,55 @@ impl Shared {
             totals,
             member,
             monitor: backend.monitor(),
+            mailbox,
             worker: Mutex::default(),
             queue: Queue::new(State::new(backend)),
             failure: OnceLock::new(),
             announced: OnceLock::new(),
         });
         shared.member.register(Arc::<Self>::downgrade(&shared.arc));
-        shared
+        Ok(shared)
     }
 
     pub fn size(&self) -> usize {
         self.group.world_ranks.len()
+    }
+
+    /// Checks what a call has besides its buffers.
+    #[inline]
+    pub fn check_intent(&self, intent: &Intent, options: &Options) -> Result<()> {
+        if let Some(len) = options.label.as_ref().map(|label| label.text.len())
+            && len > MAX_LABEL_BYTES
+        {
+            return Err(Error::invalid(format!("a label has {len} bytes, over {MAX_LABEL_BYTES}")));
+        }
+        intent.root.map_or(Ok(()), |root| self.check_rank("root", root))?;
+        intent.src.map_or(Ok(()), |src| self.check_rank("src", src))?;
+        intent.dst.map_or(Ok(()), |dst| self.check_rank("dst", dst))
+    }
+
+    #[inline]
+    pub fn check_rank(&self, role: &str, rank: usize) -> Result<()> {
+        if rank < self.size() {
+            return Ok(());
+        }
+        let last = self.size() - 1;
+        Err(Error::invalid(format!("{role} {rank} is out of range: the ranks are 0 to {last}")))
+    }
+
+    /// Where a tensor goes that comes from a peer's GPU.
+    #[inline]
+    pub fn placement_of_gpu_data(&self, options: &Options) -> Placement {
+        match (&options.stream, self.device) {
+            _ if !IS_BUILT => Placement::Host,
+            (Some(stream), _) => Placement::Stream(stream.clone()),
+            (None, Device::Cuda(ordinal)) => Placement::Ordinal(ordinal),
+            (None, Device::Cpu) => Placement::LocalRank(self.member.local_rank),
+        }
+    }
+
+    pub(super) fn locate(&self, error: Error) -> Error {
+        locate(error, &self.group.world_ranks)
     }
 
     pub fn with_totals<T>(&self, look: impl FnOnce(&mut Totals) -> T) -> T {
@@ -141,6 +175,7 @@ impl Shared {
             self.monitor.fail(exit_reason);
             _ = self.announced.set(());
             self.queue.wake();
+            self.mailbox.presence.ring();
         }
     }
 }
@@ -167,6 +202,10 @@ impl WaitContext for Shared {
         self.member.report(|stalls| stalls.end(id, has_failed));
     }
 
+    fn while_stalled(&self) -> Result<()> {
+        self.drain()
+    }
+
     fn warn(&self, message: &str) {
         let warned = self.logging(|| try_warn(message));
         self.member.write_trace("stall", None);
@@ -174,7 +213,6 @@ impl WaitContext for Shared {
     }
 }
 
-/// The member's view of a communicator.
 impl Monitor for Shared {
     fn report(&self, activity: Option<&str>) {
         self.monitor.report(activity);
@@ -200,7 +238,15 @@ impl Monitor for Shared {
     }
 
     fn fail(&self, exit_reason: &ExitReason) {
-        self.end(&Error::backend("this rank has left the job"), exit_reason);
+        let left = Error::backend("this rank has left the job");
+        // MPI must have no receive posted when it is finalized. After a failure it is aborted instead.
+        if let Some(mut locked) =
+            exit_reason.is_orderly.then(|| self.mailbox.locked.try_lock()).flatten()
+            && locked.endpoint.is_idle()
+        {
+            locked.endpoint.shut(&left);
+        }
+        self.end(&left, exit_reason);
         // Another thread may have ended the communicator, and still be telling the peers why.
         sleep_until(Some(OTHER_THREAD), || self.announced.get().is_some());
     }

@@ -1,8 +1,6 @@
 //! What a call has to itself during its turn.
 
-use std::collections::{HashMap, VecDeque};
-
-use crate::backend::{Backend, Held};
+use crate::backend::Backend;
 use crate::gpu::Event;
 use crate::record::Operation;
 
@@ -11,15 +9,13 @@ pub(crate) struct State {
     pub backend: Box<dyn Backend>,
     /// The collectives begun so far, which is the same on every rank.
     pub collectives: u64,
-    /// For each sender, the messages that have arrived and wait for a receive that matches.
-    pub held: HashMap<usize, VecDeque<Held>>,
     /// The ends of copies that calls have queued on a GPU, for `synchronize` to wait for.
     pub copies: Vec<Event>,
 }
 
 impl State {
     pub fn new(backend: Box<dyn Backend>) -> Self {
-        Self { backend, collectives: 0, held: HashMap::new(), copies: Vec::new() }
+        Self { backend, collectives: 0, copies: Vec::new() }
     }
 
     /// The sequence number of a new call, if it is a collective.

@@ -64,6 +64,11 @@ pub trait Awaited {
         Vec::new()
     }
 
+    /// The likely cause, or what to do.
+    fn note(&self) -> Option<String> {
+        None
+    }
+
     /// What has not happened, for when no rank is to blame.
     fn stall(&self) -> String {
         "no progress was made".to_owned()

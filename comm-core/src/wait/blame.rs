@@ -33,5 +33,20 @@ pub(crate) fn blame(awaited: &mut dyn Awaited) -> Error {
     });
     let groups: Vec<String> = groups.collect();
     let cause = if groups.is_empty() { awaited.stall() } else { groups.join("; ") };
-    Error::new(ErrorKind::Timeout, cause).with_ranks(ranks)
+    awaited
+        .note()
+        .into_iter()
+        .fold(Error::new(ErrorKind::Timeout, cause).with_ranks(ranks), Error::with_note)
+}
+
+/// Says which ranks of the world `error` points to, if a split has given them other numbers.
+pub(crate) fn locate(error: Error, world_ranks: &[usize]) -> Error {
+    let world: Vec<usize> =
+        error.ranks().iter().filter_map(|&rank| world_ranks.get(rank)).copied().collect();
+    if world == error.ranks() {
+        return error;
+    }
+    let (here, world) = (RankList(error.ranks()), RankList(&world));
+    let note = format!("{here} of this group {} {world} of the world", here.agree("is", "are"));
+    error.with_note(note)
 }

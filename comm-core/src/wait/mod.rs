@@ -11,10 +11,11 @@ use std::cell::Cell;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use crate::base::{Error, RankList, Result, Settings};
+use crate::base::{Error, Result, Settings};
 use crate::process::warn;
 pub use awaited::{Awaited, Pace, Progress};
 use blame::blame;
+pub(crate) use blame::locate;
 pub use blame::peer_lost;
 pub use peer::{ExitReason, MissingRank};
 
@@ -23,7 +24,7 @@ pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// A longer gap between two polls means that this process was suspended, most likely with its whole
 /// job, so the rest of the gap does not count towards the deadline.
-const LONGEST_GAP: Duration = Duration::from_secs(1);
+pub(crate) const LONGEST_GAP: Duration = Duration::from_secs(1);
 
 /// A stall this long is told to the peers, for their errors.
 const REPORT_AFTER: Duration = Duration::from_millis(10);
@@ -33,7 +34,7 @@ const SLOW_YIELD: Duration = Duration::from_millis(1);
 
 /// Ranks in a deadlock reach their deadlines nearly together. One that is this close to its own waits
 /// for it, so that all report `Timeout`, and not `PeerLost` for the first to time out.
-const SHARED_DEADLINE: Duration = Duration::from_millis(750);
+pub(crate) const SHARED_DEADLINE: Duration = Duration::from_millis(750);
 
 thread_local! {
     /// Until then, sleep rather than yield: a sleeper that wakes gets the core back at once.
@@ -48,6 +49,8 @@ pub(crate) trait WaitContext {
     /// Tells the peers that `call` has stalled. No other stall has this `id` until it ends.
     fn begin_stall(&self, id: usize, call: &dyn Display);
     fn end_stall(&self, id: usize, has_failed: bool);
+    /// Does what peers may need of this rank while it is stalled.
+    fn while_stalled(&self) -> Result<()>;
     /// Warns of a stall. A subscriber's panic goes on from here.
     fn warn(&self, message: &str);
 }
@@ -173,17 +176,19 @@ impl<'a> Wait<'a> {
         Ok(progress)
     }
 
-    /// Says which ranks of the world `error` points to, if a split has given them other numbers.
-    fn locate(&self, error: Error) -> Error {
-        let Some(shared) = self.communicator else { return error };
-        let world = error.ranks().iter().filter_map(|&rank| shared.world_ranks().get(rank));
-        let world: Vec<usize> = world.copied().collect();
-        if world == error.ranks() {
-            return error;
-        }
-        let (here, world) = (RankList(error.ranks()), RankList(&world));
-        let note = format!("{here} of this group {} {world} of the world", here.agree("is", "are"));
-        error.with_note(note)
+    pub(crate) fn locate(&self, error: Error) -> Error {
+        self.communicator.into_iter().fold(error, |error, it| locate(error, it.world_ranks()))
+    }
+
+    /// The error of a wait that has passed its deadline.
+    pub(crate) fn overdue(&self, on: &mut dyn Awaited, timeout: Duration) -> Error {
+        self.explain(self.locate(blame(on)).with_deadline(timeout))
+    }
+
+    /// The warning for a wait that has lasted this long.
+    pub(crate) fn warning(&self, on: &mut dyn Awaited, after: Duration) -> String {
+        let (subject, rank, cause) = (self.subject, self.rank, self.locate(blame(on)));
+        format!("{subject} has waited {} s on rank {rank}: {cause}", after.as_secs_f64())
     }
 
     fn sleep(
@@ -212,18 +217,17 @@ impl<'a> Wait<'a> {
                 stall.communicator = self.communicator;
                 self.communicator.inspect(|shared| shared.begin_stall(stall.id(), self.subject));
             }
+            stall.communicator.map_or(Ok(()), WaitContext::while_stalled)?;
             if let Some(timeout) = self.timeout.filter(|&timeout| stalled >= timeout) {
-                let error = self.locate(blame(on)).with_deadline(timeout);
+                let error = self.overdue(on, timeout);
                 // Querying the missing ranks takes time, and they may have arrived meanwhile.
                 return match on.poll()? {
-                    Progress::Blocked => Err(self.explain(error)),
+                    Progress::Blocked => Err(error),
                     progress => Ok(progress),
                 };
             }
             if let Some(after) = warn_after.take_if(|after| stalled >= *after) {
-                let (subject, rank, cause) = (self.subject, self.rank, self.locate(blame(on)));
-                let seconds = after.as_secs_f64();
-                let message = format!("{subject} has waited {seconds} s on rank {rank}: {cause}");
+                let message = self.warning(on, after);
                 self.communicator.map_or_else(|| warn(&message), |shared| shared.warn(&message));
             }
             let limit = if stalled < REPORT_AFTER { REPORT_AFTER } else { LONGEST_SLEEP };

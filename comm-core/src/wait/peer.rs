@@ -26,6 +26,8 @@ pub struct ExitReason {
     pub reason: String,
     /// Whether its own deadline was the cause.
     pub timed_out: bool,
+    /// Whether it has left by choice, with nothing wrong.
+    pub is_orderly: bool,
     /// Whether it aborts work on a GPU, which may then feed its peers' work with stale data.
     pub aborts_work: bool,
     /// How many lost ranks lie between it and the first fault: 0 unless it has lost a peer itself.
@@ -35,8 +37,6 @@ pub struct ExitReason {
 impl ExitReason {
     /// The reason of a rank that could give none.
     pub const KILLED: &str = "its process was killed, or crashed";
-    /// The reason of a rank that goes on without this communicator.
-    pub const DROPPED: &str = "it has dropped this communicator";
     /// The reason of a rank whose exit status is not 0.
     pub const FAILED: &str = "it has exited with a failure";
 
@@ -46,15 +46,32 @@ impl ExitReason {
         Self { timed_out, hops: error.hops(), ..Self::new(error.to_string()) }
     }
 
-    /// For any cause but a deadline.
+    /// For any fault but a deadline.
     pub fn new(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), timed_out: false, aborts_work: false, hops: 0 }
+        Self {
+            reason: reason.into(),
+            timed_out: false,
+            is_orderly: false,
+            aborts_work: false,
+            hops: 0,
+        }
+    }
+
+    /// For a rank that leaves with nothing wrong.
+    pub fn orderly(reason: &str) -> Self {
+        Self { is_orderly: true, ..Self::new(reason) }
+    }
+
+    /// For a rank that goes on without this communicator.
+    pub fn dropped() -> Self {
+        Self::orderly("it has dropped this communicator")
     }
 
     /// All but the reason, as a number that is never 0.
     pub fn code(&self) -> u32 {
         1 | u32::from(self.timed_out) << 1
             | u32::from(self.aborts_work) << 2
+            | u32::from(self.is_orderly) << 3
             | u32::from(self.hops) << 8
     }
 
@@ -64,6 +81,7 @@ impl ExitReason {
             reason: reason(),
             timed_out: code & 2 != 0,
             aborts_work: code & 4 != 0,
+            is_orderly: code & 8 != 0,
             hops: (code >> 8) as u8,
         })
     }

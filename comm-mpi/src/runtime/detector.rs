@@ -243,7 +243,7 @@ impl Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         self.update(|group, _, outbox| {
-            group.leave(&ExitReason::new(ExitReason::DROPPED), false, outbox);
+            group.leave(&ExitReason::dropped(), false, outbox);
             group.phase = Phase::Dropped;
         });
     }

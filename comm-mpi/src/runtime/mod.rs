@@ -1,7 +1,7 @@
 //! The MPI backend, from the top down:
 //!
-//! - `backend` runs a group's calls: a collective through `agreement` and `wire`, a send or a receive
-//!   through `messages`. `progress` waits for them; `peers` and `machines` say where each rank is.
+//! - `backend` runs a group's calls: a collective through `agreement` and `wire`, and `progress` waits
+//!   for it. Messages have a `link` and a `presence`. `peers` and `machines` say where each rank is.
 //! - `detector` finds lost ranks and frees `tags`, with the `status` messages that `group` describes.
 //! - `lifecycle` starts and ends MPI, and `ffi` makes every MPI call.
 
@@ -12,10 +12,11 @@ mod detector;
 mod ffi;
 mod group;
 mod lifecycle;
-mod machines;
 #[allow(unsafe_code)]
-mod messages;
+mod link;
+mod machines;
 mod peers;
+mod presence;
 mod progress;
 mod status;
 mod tags;

@@ -1,4 +1,4 @@
-//! Drives a set of transfers to their end, under the call's deadline and the failure detector.
+//! Drives a step of a collective to their end, under the call's deadline and the failure detector.
 
 use std::time::Duration;
 
@@ -11,6 +11,9 @@ use super::peers::{Peers, Pending};
 /// In a group up to this size, a stall warning queries every rank. In a larger one that would open a
 /// connection between all pairs, so only a timeout does.
 const SMALL_GROUP: usize = 64;
+
+/// MPI makes progress only while it is polled, and nothing wakes a sleeper.
+pub(super) const PACE: Pace = Pace { spins: 100, patience: Duration::from_millis(10) };
 
 /// Sends and receives that are in flight together.
 pub(super) trait Transfers {
@@ -44,9 +47,8 @@ impl<T: Transfers> Awaited for Waiting<'_, T> {
         self.transfers.poll(self.peers)
     }
 
-    /// MPI makes progress only while it is polled, and nothing wakes a sleeper.
     fn pace(&self) -> Pace {
-        Pace { spins: 100, patience: Duration::from_millis(10) }
+        PACE
     }
 
     fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
@@ -55,10 +57,9 @@ impl<T: Transfers> Awaited for Waiting<'_, T> {
     }
 
     fn missing(&mut self) -> Vec<MissingRank> {
-        let (ranks, pending): (Vec<_>, Vec<_>) = self.transfers.pending().into_iter().unzip();
+        let ranks = self.transfers.pending().into_iter().map(|(rank, _)| rank).collect();
         let overdue = self.timeout.is_some_and(|timeout| self.stalled >= timeout);
         let affordable = overdue || self.peers.addresses.len() <= SMALL_GROUP;
-        let is_collective = matches!(pending[..], [Pending::Agreement | Pending::Collective, ..]);
-        self.peers.missing(ranks, affordable && is_collective)
+        self.peers.missing(ranks, affordable)
     }
 }

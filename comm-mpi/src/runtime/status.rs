@@ -13,7 +13,7 @@ const STATUS_BYTES: usize = 1024;
 pub(super) struct Counts {
     /// Twice the collectives completed, and one more while in one.
     pub collectives: u64,
-    /// The messages completed to and from the rank that is told.
+    /// The frames and segments completed to and from the rank that is told.
     pub sent: u64,
     pub received: u64,
 }

@@ -11,8 +11,8 @@ pub(super) const STATUS_TAG: c_int = 0;
 #[derive(Clone, Copy)]
 pub(super) enum Tag {
     Collective,
-    Message,
-    ClearToSend,
+    Frame,
+    Segment,
 }
 
 pub(super) const BLOCK: c_int = 3;

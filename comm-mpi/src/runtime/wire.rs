@@ -4,7 +4,6 @@ use comm_core::Result;
 use comm_core::base::limits::MAX_SEGMENT_BYTES;
 use comm_core::schedule::Wire;
 use comm_core::wait::{Progress, Wait};
-use comm_local::drive;
 
 use super::agreement::AgreementBuffers;
 use super::ffi::BorrowedRequest;
@@ -67,9 +66,28 @@ struct Flows<'a> {
     busy: Vec<usize>,
 }
 
+/// Gives `advance` the first unfinished flow of each peer, so that a peer's stay in order while different
+/// peers' overlap. Returns whether all are done, and whether any has moved.
+#[inline]
+fn drive<B: AsRef<[u8]>>(
+    flows: &mut [Flow<B>],
+    busy: &mut Vec<usize>,
+    mut advance: impl FnMut(&mut Flow<B>) -> Result<bool>,
+) -> Result<(bool, bool)> {
+    busy.clear();
+    let mut moved = false;
+    for flow in flows {
+        if !flow.state().1 && !busy.contains(&flow.peer) {
+            moved |= advance(flow)?;
+            busy.extend((!flow.state().1).then_some(flow.peer));
+        }
+    }
+    Ok((busy.is_empty(), moved))
+}
+
 impl Transfers for Flows<'_> {
     fn poll(&mut self, peers: &mut Peers) -> Result<Progress> {
-        let got = drive(&mut self.receives, &mut self.busy, Flow::state, |flow| {
+        let got = drive(&mut self.receives, &mut self.busy, |flow| {
             if flow.request.0.is_active() {
                 return flow.request.0.test();
             } else if let Some((engine, from)) = peers.nearby(flow.peer) {
@@ -81,7 +99,7 @@ impl Transfers for Flows<'_> {
             // SAFETY: `room` is borrowed for as long as the flow lives, and is no longer part of `rest`.
             unsafe { flow.request.0.recv(room.unwrap_or_default(), from) }.map(|()| true)
         })?;
-        let sent = drive(&mut self.sends, &mut self.busy, Flow::state, |flow| {
+        let sent = drive(&mut self.sends, &mut self.busy, |flow| {
             if flow.request.0.is_active() {
                 return flow.request.0.test();
             } else if let Some((engine, to)) = peers.nearby(flow.peer) {
@@ -93,7 +111,7 @@ impl Transfers for Flows<'_> {
             // SAFETY: as for the receive.
             unsafe { flow.request.0.send(bytes.unwrap_or_default(), to) }.map(|()| true)
         })?;
-        Ok(sent.and(got).progress())
+        Ok(Progress::of(sent.0 && got.0, sent.1 || got.1))
     }
 
     fn pending(&self) -> Vec<(usize, Pending)> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::thread;
 
-use comm_core::backend::{Backend, Buffers, Call, Incoming, Monitor, Outgoing, Pattern, Verdict};
+use comm_core::backend::{Backend, Buffers, Call, Monitor, Pattern, Subgroup, Transport, Verdict};
 use comm_core::base::Settings;
 use comm_core::communicator::{Handle, Sealed};
 use comm_core::wait::Wait;
@@ -64,12 +64,12 @@ impl Backend for Saboteur {
         Ok(verdict)
     }
 
-    fn exchange(&mut self, out: &mut [Outgoing], to: &mut [Incoming], wait: &Wait) -> Result<()> {
-        self.inner.exchange(out, to, wait)
+    fn transport(&mut self) -> Result<Transport> {
+        self.inner.transport()
     }
 
-    fn split(&mut self, members: &[usize], wait: &Wait) -> Result<Option<Box<dyn Backend>>> {
-        self.inner.split(members, wait)
+    fn split(&mut self, group: &Subgroup, wait: &Wait) -> Result<Option<Box<dyn Backend>>> {
+        self.inner.split(group, wait)
     }
 
     fn monitor(&self) -> Arc<dyn Monitor> {

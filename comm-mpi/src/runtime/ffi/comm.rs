@@ -32,6 +32,16 @@ pub struct Address {
     pub unmatched: &'static AtomicI64,
 }
 
+impl Address {
+    /// The `rank` of a receive from any.
+    pub const ANY: usize = usize::MAX;
+
+    pub(super) fn source(&self) -> c_int {
+        // SAFETY: the static is a constant.
+        if self.rank == Self::ANY { unsafe { ffi::RSMPI_ANY_SOURCE } } else { self.rank as c_int }
+    }
+}
+
 impl<'a> Comm<'a> {
     pub fn of(communicator: &'a mpi::topology::SimpleCommunicator) -> Self {
         Self(mpi::raw::AsRaw::as_raw(communicator), PhantomData)

@@ -42,10 +42,21 @@ impl Request {
     ///
     /// `bytes` must stay in place and unchanged while the request is active.
     pub unsafe fn send(&mut self, bytes: &[u8], to: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.send_as(false, bytes, to) }
+    }
+
+    /// A send that `is_synchronous` ends only once its receive has begun.
+    ///
+    /// # Safety
+    ///
+    /// As for `send`.
+    unsafe fn send_as(&mut self, is_synchronous: bool, bytes: &[u8], to: Address) -> Result<()> {
+        let send = if is_synchronous { ffi::MPI_Issend } else { ffi::MPI_Isend };
         let (data, len, rank) = (bytes.as_ptr().cast(), self.count(bytes)?, to.rank as c_int);
         // SAFETY: the handle is live, and the caller vouches for the memory.
         *self = Self::start("MPI_Isend", |raw| unsafe {
-            ffi::MPI_Isend(data, len, ffi::RSMPI_UINT8_T, rank, to.tag, to.comm.0, raw)
+            send(data, len, ffi::RSMPI_UINT8_T, rank, to.tag, to.comm.0, raw)
         })?;
         to.unmatched.fetch_add(1, Relaxed);
         Ok(())
@@ -55,7 +66,7 @@ impl Request {
     ///
     /// `room` must stay in place and untouched while the request is active.
     pub unsafe fn recv(&mut self, room: &mut [u8], from: Address) -> Result<()> {
-        let (len, data, rank) = (self.count(room)?, room.as_mut_ptr().cast(), from.rank as c_int);
+        let (len, data, rank) = (self.count(room)?, room.as_mut_ptr().cast(), from.source());
         // SAFETY: the handle is live, and the caller vouches for the memory.
         *self = Self::start("MPI_Irecv", |raw| unsafe {
             ffi::MPI_Irecv(data, len, ffi::RSMPI_UINT8_T, rank, from.tag, from.comm.0, raw)
@@ -192,6 +203,12 @@ impl OwnedRequest {
     pub fn send(&mut self, part: Range<usize>, to: Address) -> Result<()> {
         // SAFETY: while the request is active, `bytes` hides the buffer and `drop` keeps it.
         unsafe { self.request.send(&self.bytes[part], to) }
+    }
+
+    /// As `send`, but it ends only once its receive has begun.
+    pub fn send_synchronously(&mut self, part: Range<usize>, to: Address) -> Result<()> {
+        // SAFETY: as for `send`.
+        unsafe { self.request.send_as(true, &self.bytes[part], to) }
     }
 
     /// Receives a message of any length that fits from `at` on.

@@ -9,18 +9,18 @@
 const LEAST_VECTOR: usize = 1 << 10;
 
 /// One-way transfers this long [`stream`].
-pub(crate) const LEAST_STREAMED: usize = 32 << 10;
+pub const LEAST_STREAMED: usize = 32 << 10;
 
 /// Copies `from` to the start of `to`.
 #[inline]
-pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
+pub fn copy(to: &mut [u8], from: &[u8]) {
     copy_as::<false>(&mut to[..from.len()], from);
 }
 
 /// As [`copy`], but the vector loop goes past the cache if `streamed`. Its ordinary stores first fetch
 /// each line from the peer that has it, which costs as much as the peer's own read.
 #[inline]
-pub(crate) fn stream(to: &mut [u8], from: &[u8], streamed: bool) {
+pub fn stream(to: &mut [u8], from: &[u8], streamed: bool) {
     if streamed { copy_as::<true>(&mut to[..from.len()], from) } else { copy(to, from) }
 }
 
@@ -37,7 +37,7 @@ fn copy_as<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
 /// Whether vector stores beat `memcpy` here. If not, a fold does not write shared memory itself either.
 #[cfg(target_arch = "x86_64")]
 #[inline]
-pub(crate) fn prefers_vectors() -> bool {
+pub fn prefers_vectors() -> bool {
     use std::arch::x86_64::__cpuid;
     const ZEN_5: u32 = 26;
     static ANSWER: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
@@ -48,8 +48,9 @@ pub(crate) fn prefers_vectors() -> bool {
     *ANSWER
 }
 
+/// Whether vector stores beat `memcpy` here.
 #[cfg(not(target_arch = "x86_64"))]
-pub(crate) fn prefers_vectors() -> bool {
+pub fn prefers_vectors() -> bool {
     false
 }
 

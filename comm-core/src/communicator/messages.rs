@@ -1,0 +1,246 @@
+//! Sends and receives, blocking and started: each is checked and recorded, and takes no turn.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Handle;
+use super::task::Task;
+use crate::base::{DType, Error, Result};
+use crate::buffer::Tensor;
+use crate::message::{Finish, Header, Lent, Outcome, Owned, volume};
+use crate::process::{ProcessArc, warn};
+use crate::record::{Intent, Operation, Subject, Tick, Volume};
+use crate::wait::WaitContext;
+
+/// A message that is ready to be received, as [`probe`](crate::Communicator::probe) found it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct MessageInfo {
+    /// Its sender.
+    pub src: usize,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// Its shape, which has one dimension if the sender's buffer had none.
+    pub shape: Vec<usize>,
+}
+
+/// What a call has received, besides what is in its buffers.
+pub(super) struct Received {
+    /// The sender of its last message, or `usize::MAX` if none has matched.
+    pub source: usize,
+    pub tensor: Tensor,
+}
+
+impl Outcome {
+    fn into_received(self) -> Received {
+        let tensor = self.tensor.map_or_else(Tensor::empty, Owned::into_inner);
+        Received { source: self.source.unwrap_or(usize::MAX), tensor }
+    }
+
+    /// The volume of a call whose own buffers have this one.
+    #[inline]
+    fn volume(&self, own: Volume) -> Volume {
+        self.tensor.as_ref().map_or(own, |tensor| volume(tensor.get()))
+    }
+}
+
+impl Handle {
+    /// The intent of a send or receive, which has this clone's tag.
+    #[inline]
+    pub(super) fn message(
+        &self,
+        operation: Operation,
+        src: Option<usize>,
+        dst: Option<usize>,
+    ) -> Intent {
+        Intent { operation, src, dst, tag: self.options.tag, ..Intent::default() }
+    }
+
+    /// Moves the `transfers` of a blocking call, and returns the sender of the last message.
+    #[inline]
+    pub(super) fn transfer<'a>(
+        &self,
+        intent: Intent,
+        mut transfers: Result<impl AsMut<[Lent<'a>]>>,
+    ) -> Result<usize> {
+        let mut outcome = Outcome::default();
+        self.transfer_erased(&intent, transfers.as_mut().map(AsMut::as_mut), &mut outcome)?;
+        Ok(outcome.source.unwrap_or(usize::MAX))
+    }
+
+    pub(super) fn receive_tensor(&self, src: Option<usize>) -> Result<Received> {
+        let (intent, mut outcome) =
+            (self.message(Operation::RecvTensor, src, None), Outcome::default());
+        self.transfer_erased(&intent, Ok(&mut [Lent::RecvTensor(src)]), &mut outcome)?;
+        Ok(outcome.into_received())
+    }
+
+    fn transfer_erased(
+        &self,
+        intent: &Intent,
+        transfers: std::result::Result<&mut [Lent<'_>], &mut Error>,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
+        let (shared, subject) = (&*self.shared, Subject(intent, self.options.label.as_ref()));
+        let wait = shared.wait(&subject, &self.options);
+        self.check_usable().map_err(|error| wait.explain(error))?;
+        self.guarded(&subject, |number| {
+            let (record, mut moved) = (self.begin(intent, None), Volume::default());
+            *number = Some(record.0);
+            let ended = shared.check_intent(intent, &self.options).and_then(|()| {
+                let transfers = transfers.map_err(|error| error.clone())?;
+                moved = volume(transfers);
+                shared.transfer((intent, &self.options), transfers, (record.1, &wait), outcome)
+            });
+            self.note_labels(outcome, &subject);
+            self.end(
+                record,
+                intent,
+                (outcome.volume(moved), None),
+                ended.map_err(|error| wait.explain(error)),
+            )
+        })
+    }
+
+    #[inline]
+    fn note_labels(&self, outcome: &Outcome, subject: &Subject<'_>) {
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        if outcome.labels_differ && !HAS_WARNED.swap(true, Relaxed) {
+            let rank = self.shared.rank;
+            warn(&format!(
+                "{subject} on rank {rank} took a message that was sent with another label; labels do not \
+                 select messages, so use `tagged` for that"
+            ));
+        }
+    }
+
+    pub(super) fn probe(&self, src: Option<usize>) -> Result<Option<MessageInfo>> {
+        let intent = self.message(Operation::Probe, src, None);
+        let (shared, subject) = (&*self.shared, Subject(&intent, self.options.label.as_ref()));
+        let (wait, header) = (shared.wait(&subject, &self.options), Header::new(&intent, None));
+        let checked =
+            self.check_usable().and_then(|()| shared.check_intent(&intent, &self.options));
+        let found = checked
+            .and_then(|()| shared.probe(header, src, &wait))
+            .map_err(|error| wait.explain(error))?;
+        Ok(found.map(|(src, layout)| MessageInfo {
+            src,
+            dtype: layout.dtype.dtype(),
+            shape: layout.dims().to_vec(),
+        }))
+    }
+
+    /// Starts the transfers that `lend` makes of `buffers`. The call's result is what `result` makes of both.
+    ///
+    /// # Safety
+    ///
+    /// The task ends, and its result is taken, within `'a`.
+    pub(super) unsafe fn start_transfers<'a, B: Send + 'a, R: Send + 'a>(
+        &self,
+        intent: Intent,
+        buffers: B,
+        lend: impl for<'b> FnOnce(&'b mut B) -> Result<Vec<Lent<'b>>>,
+        result: fn(B, Received) -> R,
+    ) -> ProcessArc<Task<R>> {
+        let (task, subject) =
+            (Task::new(self, intent), Subject(&intent, self.options.label.as_ref()));
+        let (shared, rank) = (&self.shared, self.shared.rank);
+        // A receive of a tensor was given no buffer to hand back.
+        let recover = move |it: R| Some(it).filter(|_| intent.operation != Operation::RecvTensor);
+        let refuse = |error: Error, buffers| {
+            let buffers = recover(result(buffers, Outcome::default().into_received()));
+            task.finish(Err((error.in_call(&subject, rank), buffers)));
+        };
+        if let Err(error) = self.check_usable() {
+            refuse(error, buffers);
+            return task;
+        }
+        let record = self.begin(&intent, None);
+        let prepared = Owned::new(buffers, lend).and_then(|owned| {
+            let checked = shared.check_intent(&intent, &self.options);
+            match checked
+                .and_then(|()| shared.prepare((&intent, &self.options), owned.get(), false))
+            {
+                Ok(call) => Ok((owned, call)),
+                Err(error) => Err((error, owned.into_inner())),
+            }
+        });
+        let (mut owned, call) = match prepared {
+            Ok(prepared) => prepared,
+            Err((error, buffers)) => {
+                let error = error.in_call(&subject, rank);
+                _ = self.end(record, &intent, Default::default(), Err(error.clone()));
+                refuse(error, buffers);
+                return task;
+            }
+        };
+        let (handle, finished, moved) = (self.clone(), task.arc.clone(), volume(owned.get()));
+        let transfers = owned.transfers();
+        let finish: Box<dyn FnOnce(Outcome) + Send + 'a> = Box::new(move |mut outcome| {
+            let subject = Subject(&intent, handle.options.label.as_ref());
+            let error = outcome.error.take().map(|error| error.in_call(&subject, rank));
+            let (is_withdrawn, moved) = (outcome.is_withdrawn, outcome.volume(moved));
+            handle.note_labels(&outcome, &subject);
+            handle.end_started(record, &intent, moved, (error.as_ref(), outcome.is_cancelled));
+            let buffers = result(owned.into_inner(), outcome.into_received());
+            match error {
+                None => finished.finish(Ok(buffers)),
+                Some(error) if is_withdrawn => finished.finish_withdrawn(error, buffers),
+                Some(error) => finished.finish(Err((error, recover(buffers)))),
+            }
+        });
+        // SAFETY: the caller's promise. The closure holds nothing that lasts only for `'a` once the task has ended.
+        let finish =
+            unsafe { std::mem::transmute::<Box<dyn FnOnce(Outcome) + Send + 'a>, Finish>(finish) };
+        // An error has ended the call, which hands it to the task.
+        _ = shared.with_endpoint(&subject, |endpoint| {
+            // SAFETY: `finish` has the transfers, and nothing has used them since they were checked.
+            let reachable = shared.check_receivers(endpoint, unsafe { &*transfers }, record.1);
+            reachable.as_ref().err().inspect(|error| endpoint.refuse_calls(error));
+            // SAFETY: they are on the heap, and `finish` keeps them until it is run, after the call is given out.
+            let (id, posted) = unsafe { endpoint.post(call, transfers, Some(finish)) };
+            task.set_call(id);
+            posted
+        });
+        if !task.is_done() {
+            _ = Arc::clone(&shared.arc).serve(false);
+        }
+        task
+    }
+
+    /// The end of a started call's record, on whichever thread has finished it.
+    fn end_started(
+        &self,
+        record: (u64, Tick),
+        intent: &Intent,
+        volume: Volume,
+        ended: (Option<&Error>, bool),
+    ) {
+        let subject = Subject(intent, self.options.label.as_ref());
+        let (error, is_cancelled) = ended;
+        if is_cancelled {
+            return self.shared.member.recorder.lock().cancel(record.0, Tick::now());
+        }
+        let end = || self.end(record, intent, (volume, None), error.cloned().map_or(Ok(()), Err));
+        // A subscriber's panic must not keep the call from ending.
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(end)).is_err() {
+            self.shared.fail_by_panic(&subject);
+        }
+    }
+
+    /// Waits for this rank's started messages, and then in turn for its collectives.
+    pub(super) fn synchronize(&self) -> Result<()> {
+        let intent = Operation::Synchronize.intent();
+        let subject = Subject(&intent, self.options.label.as_ref());
+        let wait = self.shared.wait(&subject, &self.options);
+        self.check_usable().map_err(|error| wait.explain(error))?;
+        self.shared.synchronize_messages(&wait)?;
+        self.call(intent, |s| s.synchronize())
+    }
+
+    #[inline]
+    pub(super) fn check_usable(&self) -> Result<()> {
+        self.shared.owner.check().and_then(|()| self.shared.check_usable())
+    }
+}

@@ -1,0 +1,416 @@
+//! A message's way in: to the receive that it matches, or to wait for one.
+
+use super::endpoint::State;
+use super::frame::{Control, Frame, Route};
+use super::pair::{Pair, Target};
+use super::request::{Data, Stage, Unexpected, writable};
+use super::{Endpoint, Header};
+use crate::backend::envelope;
+use crate::base::{Error, ErrorKind, Result};
+use crate::buffer::{Layout, Output, Placement, Writable, zeroed};
+use crate::kernel::copy;
+
+/// A long message that does not fit its receive is taken in all the same, so that its sender can go on, as
+/// long as all such come to no more than this.
+const MOST_REFUSED_BYTES: usize = 256 << 20;
+
+/// How many frames one look at the link reads.
+const FRAMES_AT_A_TIME: usize = 4096;
+
+/// What one look at the link did for a receive that has no request.
+pub(crate) enum Look {
+    /// It took a message from this rank.
+    Received(usize),
+    Nothing,
+    /// The receive must be posted.
+    Other,
+}
+
+fn malformed(peer: usize, what: &str) -> Error {
+    Error::backend(format!("rank {peer} sent {what}")).with_ranks([peer])
+}
+
+impl Endpoint {
+    /// Whether the next message from a peer would go to a receive that is made now.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.state.calls.is_empty() && self.state.unexpected.is_empty()
+    }
+
+    /// Receives with no request, if the next frame is a whole message that fits. The endpoint
+    /// [is quiet](Self::is_quiet), and `source` is not this rank.
+    #[inline]
+    pub fn receive_now(
+        &mut self,
+        out: &mut Output,
+        source: Option<usize>,
+        own: Header,
+    ) -> Result<Look> {
+        let (state, mut look) = (&mut self.state, Look::Other);
+        let Writable::Host(room) = out.memory.bytes() else { return Ok(look) };
+        let found = self.link.try_recv(source, &mut |peer, head, body| {
+            if let Some(Frame::Message(header, Route::Eager, envelope)) = Frame::decode(head)
+                && (header.tag, body.len()) == (own.tag, room.len())
+                && source.is_none_or(|source| source == peer)
+                && !header.labels_differ(own)
+                && envelope::matches(envelope, &out.layout).is_some()
+                && let Some(Some(pair)) = state.pairs.get_mut(peer)
+            {
+                copy(room, body);
+                pair.into.arrived.add(body.len());
+                pair.into.taken.add(body.len());
+                pair.credit(state.window);
+                look = Look::Received(peer);
+            }
+            Ok(matches!(look, Look::Received(_)))
+        })?;
+        if let Look::Received(peer) = look
+            && !self.state.pair(peer).out.control.is_empty()
+        {
+            self.state.activate(peer);
+            self.write(peer)?;
+        }
+        Ok(if found { look } else { Look::Nothing })
+    }
+
+    /// Reads the next frame from `peer` or from any rank, and advances `peer`'s segment.
+    pub(super) fn read(&mut self, peer: Option<usize>) -> Result<bool> {
+        let mut stranger = None;
+        let found = self.link.try_recv(peer, &mut |peer, head, body| {
+            match self.state.pairs.get(peer).filter(|_| peer != self.state.rank) {
+                Some(Some(_)) => self.state.read_frame(peer, head, body)?,
+                Some(None) => stranger = Some(peer),
+                None => return Err(Error::backend("a message came from no rank of the group")),
+            }
+            Ok(stranger.is_none())
+        })?;
+        if let Some(stranger) = stranger {
+            self.meet(stranger);
+            return self.read(Some(stranger));
+        }
+        Ok(found | peer.map_or(Ok(false), |peer| self.receive_segment(peer))?)
+    }
+
+    /// Reads what has come from `peer` or from any rank, with no receive to ask for it.
+    pub fn drain(&mut self, peer: Option<usize>) -> Result<bool> {
+        self.check_usable()?;
+        peer.inspect(|&peer| self.meet(peer));
+        let mut frames = 0;
+        while peer != Some(self.state.rank) && frames < FRAMES_AT_A_TIME && self.read(peer)? {
+            frames += 1;
+        }
+        Ok(self.poll()? || frames > 0)
+    }
+
+    /// The sender and layout of the message that a receive would take.
+    pub fn probe(
+        &self,
+        source: Option<usize>,
+        header: Header,
+    ) -> Result<Option<(usize, Layout<'static>)>> {
+        let found = self.state.matching.message_for(header.tag, source);
+        let message = found.map(|(_, message)| &self.state.unexpected[message]);
+        message
+            .map(|message| Ok((message.source, envelope::decode(&message.envelope)?)))
+            .transpose()
+    }
+
+    /// Whether this rank has sent itself `count` messages that no receive has taken.
+    pub fn has_own_messages(&self, header: Header, count: usize) -> bool {
+        self.state.matching.line(header.tag, self.state.rank).take(count).count() == count
+    }
+}
+
+impl State {
+    fn read_frame(&mut self, peer: usize, head: &[u8], body: &[u8]) -> Result<()> {
+        let Pair { into, limits, .. } = self.pair(peer);
+        match (Frame::decode(head), into.eager, into.cleared.front()) {
+            (Some(Frame::Message(header, route, envelope)), None, _) => {
+                let target = self.arrive(peer, header, route, envelope)?;
+                self.pair(peer).into.eager = target;
+                target.map_or(Ok(()), |target| self.read_eager(target, peer, body))
+            }
+            (Some(Frame::More), Some(target), _) => self.read_eager(target, peer, body),
+            (Some(Frame::Data), _, Some(&target)) if limits.segment == 0 => {
+                if self.fill(target, peer, body)? {
+                    self.pair(peer).into.cleared.pop_front();
+                }
+                Ok(())
+            }
+            (Some(Frame::Control(control)), ..) => self.read_control(peer, control),
+            _ => Err(malformed(peer, "a malformed frame")),
+        }
+    }
+
+    fn read_eager(&mut self, target: Target, peer: usize, body: &[u8]) -> Result<()> {
+        if self.fill(target, peer, body)? {
+            self.pair(peer).into.eager = None;
+        }
+        Ok(())
+    }
+
+    /// Takes a header, and returns where its eager data goes.
+    fn arrive(
+        &mut self,
+        peer: usize,
+        header: Header,
+        route: Route,
+        envelope: &[u8],
+    ) -> Result<Option<Target>> {
+        let (receive, refused_by) = self.find_receive((peer, header, envelope));
+        let total = match receive {
+            Some(id) => self.requests[id].total,
+            None => envelope::decode(envelope)
+                .map_err(|_| malformed(peer, "a malformed header"))?
+                .bytes(),
+        };
+        let (is_eager, window) = (route == Route::Eager, self.window);
+        let pair = self.pair(peer);
+        let number = pair.into.arrived.messages;
+        pair.into.arrived.add(if is_eager { total.min(window.bytes as usize + 1) } else { 0 });
+        let unasked = pair.into.arrived.since(pair.into.credited);
+        if unasked.messages > window.messages
+            || unasked.bytes > window.bytes
+            || !is_eager && total == 0
+        {
+            return Err(malformed(peer, "more than it had room for"));
+        }
+        if let Some(id) = receive
+            && is_eager
+            && self.is_ready(id)?
+        {
+            self.free(peer, total);
+            return Ok(Some(Target::Request(id)));
+        }
+        let data = if is_eager { Data::Host(zeroed(total)?, 0) } else { Data::WithSender };
+        let envelope = envelope.to_vec();
+        let message =
+            Unexpected { source: peer, header, envelope, route, number, total, data, refused_by };
+        let message = self.keep(message, receive);
+        self.pair(peer).into.filling += usize::from(is_eager);
+        self.credit(peer);
+        Ok(is_eager.then_some(Target::Unexpected(message)))
+    }
+
+    /// The earliest receive that a new message fits, and the last call that it has not. Earlier ones fail.
+    pub(super) fn find_receive(
+        &mut self,
+        message: (usize, Header, &[u8]),
+    ) -> (Option<usize>, Option<u64>) {
+        let mut refused_by = None;
+        while let Some(id) = self.matching.receive_for(message.1.tag, message.0) {
+            if self.try_match(id, message, &mut refused_by) {
+                return (Some(id), refused_by);
+            }
+            self.deferred.push(id);
+        }
+        (None, refused_by)
+    }
+
+    /// Keeps a message for the receive that has matched it, or else in its line.
+    pub(super) fn keep(&mut self, message: Unexpected, receive: Option<usize>) -> usize {
+        let (tag, source, is_refused) =
+            (message.header.tag, message.source, message.refused_by.is_some());
+        let index = self.unexpected.insert(message);
+        match receive {
+            Some(id) => {
+                self.requests[id].stage = Stage::Matched(index);
+                self.deferred.push(id);
+            }
+            None => self.matching.add_message(tag, source, index),
+        }
+        if is_refused && receive.is_none() {
+            self.take_in(index);
+        }
+        index
+    }
+
+    pub(super) fn post_receive(&mut self, id: usize) -> Result<()> {
+        let (source, tag) = (self.requests[id].peer, self.calls[self.requests[id].call].header.tag);
+        let Some((key, index)) = self.matching.message_for(tag, source) else {
+            self.requests[id].stage = Stage::Posted(self.matching.add_receive(tag, source, id));
+            return Ok(());
+        };
+        let Unexpected { source, header, mut refused_by, ref mut envelope, .. } =
+            self.unexpected[index];
+        let envelope = std::mem::take(envelope);
+        let fits = self.try_match(id, (source, header, &envelope), &mut refused_by);
+        (self.unexpected[index].envelope, self.unexpected[index].refused_by) =
+            (envelope, refused_by);
+        if fits {
+            self.matching.remove_message(key);
+            self.requests[id].stage = Stage::Matched(index);
+        } else {
+            self.take_in(index);
+        }
+        if !(fits && self.deliver(id, index)?) {
+            self.deferred.push(id);
+        }
+        Ok(())
+    }
+
+    /// Takes a receive out of its line for this message, and says whether that fits. If not, the receive has
+    /// its error, and is to be deferred.
+    fn try_match(
+        &mut self,
+        id: usize,
+        message: (usize, Header, &[u8]),
+        refused_by: &mut Option<u64>,
+    ) -> bool {
+        let ((peer, header, envelope), request) = (message, &mut self.requests[id]);
+        if let Stage::Posted(key) = std::mem::replace(&mut request.stage, Stage::Moving) {
+            self.matching.remove_receive(key);
+        }
+        let index = request.call;
+        if request.peer.replace(peer).is_none() {
+            self.attach(peer, false);
+        }
+        let serial = self.calls[index].serial;
+        let fit = (*refused_by != Some(serial)).then(|| self.fit(id, peer, envelope));
+        let call = &mut self.calls[index];
+        call.has_moved = true;
+        if let Some(Ok(())) = fit {
+            call.outcome.source = Some(peer);
+            call.outcome.labels_differ |= header.labels_differ(call.header);
+            return true;
+        }
+        call.outcome.error = call.outcome.error.take().or(fit.and_then(Result::err));
+        (*refused_by, self.requests[id].stage) = (Some(serial), Stage::Refused);
+        false
+    }
+
+    fn fit(&mut self, id: usize, peer: usize, envelope: &[u8]) -> Result<()> {
+        const WAITS: &str = "the message waits for the next receive";
+        match self.requests[id].lent()?.layout() {
+            Some(layout) if envelope::matches(envelope, layout).is_some() => Ok(()),
+            Some(layout) => {
+                let sent = envelope::decode(envelope)?;
+                let cause = format!("rank {peer} sent {sent}, but `out` has {layout}; {WAITS}");
+                Err(Error::new(ErrorKind::Mismatch, cause).with_ranks([peer]))
+            }
+            None => {
+                let (sent, call) =
+                    (envelope::decode(envelope)?, &self.calls[self.requests[id].call]);
+                let place =
+                    if envelope::is_on_gpu(envelope) { &call.placement } else { &Placement::Host };
+                let tensor = envelope::allocate(sent.dtype, sent.dims(), place);
+                self.receive_into(id, tensor.map_err(|error| error.with_note(WAITS))?)
+            }
+        }
+    }
+
+    /// Asks for the data of a message that did not fit, if there is room for it.
+    fn take_in(&mut self, index: usize) {
+        let Unexpected { source, number, total, ref mut data, .. } = self.unexpected[index];
+        if let Data::WithSender = data
+            && total <= MOST_REFUSED_BYTES - self.refused_bytes
+            && let Ok(bytes) = zeroed(total)
+        {
+            (*data, self.refused_bytes) = (Data::Host(bytes, 0), self.refused_bytes + total);
+            self.pair(source).into.filling += 1;
+            self.clear(source, number, Target::Unexpected(index));
+        }
+    }
+
+    fn clear(&mut self, peer: usize, number: u64, target: Target) {
+        let pair = self.pair(peer);
+        pair.out.control.push_back(Control::Clear { number });
+        pair.into.cleared.push_back(target);
+    }
+
+    /// Gives a receive the message that it has matched, or asks the sender for it. Returns false if that
+    /// must wait.
+    pub(super) fn deliver(&mut self, id: usize, index: usize) -> Result<bool> {
+        let Unexpected { source, route, number, total, .. } = self.unexpected[index];
+        let is_ready = self.is_ready(id)?;
+        match &self.unexpected[index].data {
+            Data::WithSender => {
+                match (self.propose(id, (source, number), route, is_ready)?, is_ready) {
+                    (true, _) => {}
+                    (false, false) => return Ok(false),
+                    (false, true) => {
+                        self.requests[id].stage = Stage::Moving;
+                        self.clear(source, number, Target::Request(id));
+                    }
+                }
+            }
+            Data::Host(_, filled) if !is_ready || *filled < total => return Ok(false),
+            Data::Host(bytes, _) => {
+                if total > 0 {
+                    writable(&mut self.requests[id].transfer)?.write(0, bytes)?;
+                }
+                self.refused_bytes -= if route == Route::Eager { 0 } else { total };
+                self.complete(id);
+            }
+            Data::Device(..) => match self.copy_from_self(id, index, is_ready)? {
+                true => self.complete(id),
+                false => return Ok(false),
+            },
+        }
+        self.unexpected.remove(index);
+        if source != self.rank {
+            self.free(source, if route == Route::Eager { total } else { 0 });
+        }
+        Ok(true)
+    }
+
+    /// Gives a message's share of the window back.
+    fn free(&mut self, peer: usize, eager_bytes: usize) {
+        self.pair(peer).into.taken.add(eager_bytes);
+        self.credit(peer);
+    }
+
+    fn credit(&mut self, peer: usize) {
+        let window = self.window;
+        self.pair(peer).credit(window);
+        self.activate(peer);
+    }
+
+    pub(super) fn left(&self, target: Target) -> usize {
+        match target {
+            Target::Request(id) => self.requests[id].left(),
+            Target::Unexpected(index) => match &self.unexpected[index].data {
+                Data::Host(bytes, filled) => bytes.len() - filled,
+                _ => 0,
+            },
+        }
+    }
+
+    pub(super) fn room(&mut self, target: Target, len: usize) -> Result<&mut [u8]> {
+        match target {
+            Target::Request(id) => self.requests[id].room(len),
+            Target::Unexpected(index) => match &mut self.unexpected[index].data {
+                Data::Host(bytes, filled) => Ok(&mut bytes[*filled..][..len]),
+                _ => Ok(&mut []),
+            },
+        }
+    }
+
+    /// Counts the last room as filled, and says whether that was the end of the message.
+    pub(super) fn filled(&mut self, target: Target, peer: usize, len: usize) -> Result<bool> {
+        let is_last = len == self.left(target);
+        self.pair(peer).moves += 1;
+        match target {
+            Target::Request(id) => {
+                self.requests[id].filled(len)?;
+                self.calls[self.requests[id].call].has_moved = true;
+                is_last.then(|| self.complete(id));
+            }
+            Target::Unexpected(index) => {
+                if let Data::Host(_, filled) = &mut self.unexpected[index].data {
+                    *filled += len;
+                }
+                self.pair(peer).into.filling -= usize::from(is_last);
+            }
+        }
+        Ok(is_last)
+    }
+
+    fn fill(&mut self, target: Target, peer: usize, body: &[u8]) -> Result<bool> {
+        if body.len() > self.left(target) {
+            return Err(malformed(peer, "more than it announced"));
+        }
+        copy(self.room(target, body.len())?, body);
+        self.filled(target, peer, body.len())
+    }
+}

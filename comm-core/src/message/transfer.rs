@@ -1,0 +1,95 @@
+//! One send or receive: as the user describes it, and with its buffer lent.
+
+use std::fmt;
+
+use crate::base::Result;
+use crate::buffer::{Buffer, BufferMut, Input, Layout, Output};
+use crate::gpu::DeviceBuffer;
+use crate::record::Volume;
+
+/// One send or receive of an [`exchange`](crate::Communicator::exchange).
+pub struct Transfer<'a> {
+    pub(crate) lent: Result<Lent<'a>>,
+    name: (&'static str, usize),
+}
+
+impl<'a> Transfer<'a> {
+    /// Sends `input` to rank `dst`.
+    pub fn send(input: &'a (impl Buffer + ?Sized), dst: usize) -> Self {
+        Self { lent: Lent::send(input, dst), name: ("send to", dst) }
+    }
+
+    /// Receives into `out` from rank `src`.
+    pub fn recv(out: &'a mut (impl BufferMut + ?Sized), src: usize) -> Self {
+        Self { lent: Lent::recv(out, Some(src)), name: ("recv from", src) }
+    }
+}
+
+impl fmt::Debug for Transfer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} rank {}", self.name.0, self.name.1)
+    }
+}
+
+/// A receive with no source takes a message from any rank.
+pub(crate) enum Lent<'a> {
+    Send(Input<'a>, usize),
+    Recv(Output<'a>, Option<usize>),
+    RecvTensor(Option<usize>),
+}
+
+impl<'a> Lent<'a> {
+    #[inline]
+    pub fn send(input: &'a (impl Buffer + ?Sized), dst: usize) -> Result<Self> {
+        Ok(Self::Send(input.lend()?, dst))
+    }
+
+    #[inline]
+    pub fn recv(out: &'a mut (impl BufferMut + ?Sized), src: Option<usize>) -> Result<Self> {
+        Ok(Self::Recv(out.lend_mut()?, src))
+    }
+
+    #[inline]
+    pub fn peer(&self) -> Option<usize> {
+        match *self {
+            Self::Send(_, dst) => Some(dst),
+            Self::Recv(_, src) | Self::RecvTensor(src) => src,
+        }
+    }
+
+    #[inline]
+    pub fn is_send(&self) -> bool {
+        matches!(self, Self::Send(..))
+    }
+
+    #[inline]
+    pub fn layout(&self) -> Option<&Layout<'a>> {
+        match self {
+            Self::Send(input, _) => Some(&input.layout),
+            Self::Recv(output, _) => Some(&output.layout),
+            Self::RecvTensor(_) => None,
+        }
+    }
+
+    #[inline]
+    pub fn on_device(&self) -> Option<&DeviceBuffer<'a>> {
+        match self {
+            Self::Send(input, _) => input.on_device(),
+            Self::Recv(output, _) => output.on_device(),
+            Self::RecvTensor(_) => None,
+        }
+    }
+}
+
+/// The elements of the first send or else the first receive, and the larger of the two directions' bytes.
+#[inline]
+pub(crate) fn volume(transfers: &[Lent<'_>]) -> Volume {
+    let (mut bytes, mut first) = ([0usize; 2], [None; 2]);
+    for transfer in transfers {
+        if let (Some(layout), side) = (transfer.layout(), usize::from(transfer.is_send())) {
+            bytes[side] = bytes[side].saturating_add(layout.bytes());
+            first[side].get_or_insert((layout.dtype, layout.count));
+        }
+    }
+    Volume { elements: first[1].or(first[0]), bytes: bytes[0].max(bytes[1]) }
+}

@@ -1,0 +1,235 @@
+//! Started sends and receives: their deadlines, and the waits for them.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Shared;
+use super::progress::{Round, Served};
+use crate::backend::Presence;
+use crate::base::{Error, Result};
+use crate::message::Stalled;
+use crate::process::try_warn;
+use crate::record::{Intent, Options, Subject};
+use crate::wait::{
+    Awaited, LONGEST_GAP, MissingRank, Pace, Progress, SHARED_DEADLINE, Wait, WaitContext,
+    peer_lost,
+};
+
+/// The time between two surveys: at least, for each started call, and at most.
+const SURVEY_PERIOD: [Duration; 3] =
+    [Duration::from_millis(20), Duration::from_micros(20), Duration::from_millis(500)];
+
+const SUBJECT: &str = "a started message";
+
+impl Shared {
+    /// Has the progress thread serve this communicator, after a call has been started.
+    pub fn serve(self: &Arc<Self>, is_urgent: bool) -> Result<()> {
+        let is_new = {
+            let mut locked = self.mailbox.locked.lock();
+            locked.is_attended &= !is_urgent;
+            locked.endpoint.started() > 0 && !std::mem::replace(&mut locked.is_served, true)
+        };
+        let progress = &self.member.progress;
+        if is_new {
+            progress
+                .add(Arc::<Self>::downgrade(self))
+                .map_err(|error| self.shut(error, &SUBJECT))?;
+        }
+        progress.wake(is_urgent);
+        Ok(())
+    }
+
+    /// Sleeps until a frame may have come, unless `look` finds something.
+    pub(super) fn sleep(&self, stalled: Duration, limit: Duration, look: &mut dyn FnMut() -> bool) {
+        let presence = &self.mailbox.presence;
+        presence.sleep_unless(
+            if presence.wakes() { limit } else { limit.min(Wait::back_off(stalled)) },
+            look,
+        );
+    }
+
+    /// Moves what can be moved, for a thread that is looking at a started call. Says whether anything did.
+    pub fn poll_messages(&self) -> bool {
+        let poll = |endpoint: &mut crate::message::Endpoint| {
+            self.check_usable().and_then(|()| endpoint.poll())
+        };
+        self.with_endpoint(&SUBJECT, poll).unwrap_or(false)
+    }
+
+    /// Ends the started calls that are overdue or have lost a peer, and warns of the slow ones.
+    fn survey(&self) -> Result<()> {
+        let Some((survey, awaited)) = self.with_locked(&SUBJECT, |locked| {
+            let ((last, period), now) = (locked.surveyed, Instant::now());
+            let (count, [least, each, most]) = (locked.endpoint.started(), SURVEY_PERIOD);
+            if count == 0 || now - last < period {
+                return Ok(None);
+            }
+            locked.surveyed = (now, each.saturating_mul(count as u32).clamp(least, most));
+            Ok(Some((
+                locked.endpoint.survey((now - last).min(LONGEST_GAP)),
+                locked.endpoint.awaited(None),
+            )))
+        })?
+        else {
+            return Ok(());
+        };
+        let mut departed = self.departed(&awaited, survey.longest)?;
+        let is_nearly_due = survey.time_left.is_some_and(|left| left <= SHARED_DEADLINE);
+        departed.retain(|_, reason| !(reason.timed_out && is_nearly_due));
+        let describe = |intent: &Intent, options: &Options, lost| {
+            self.locate(peer_lost(lost))
+                .in_call(&Subject(intent, options.label.as_ref()), self.rank)
+        };
+        self.with_locked(&SUBJECT, |locked| locked.endpoint.end_stranded(&departed, describe))?;
+        if let Some(call) = &survey.overdue {
+            let error = self.about(call, |wait, late| {
+                wait.overdue(late, call.options.timeout.unwrap_or_default())
+            });
+            // Querying the missing ranks takes time, and they may have arrived meanwhile.
+            self.with_locked(&SUBJECT, |locked| locked.endpoint.time_out(call.id, error))?;
+        } else if let Some(call) = &survey.slow {
+            let message = self.about(call, |wait, late| {
+                wait.warning(late, call.options.warn_after.unwrap_or_default())
+            });
+            let warned = self.logging(|| try_warn(&message));
+            self.member.write_trace("stall", None);
+            warned.map_err(|_| self.shut(Error::backend("a panic interrupted it"), &SUBJECT))?;
+        }
+        Ok(())
+    }
+
+    fn about<T>(&self, call: &Stalled, say: impl FnOnce(&Wait<'_>, &mut dyn Awaited) -> T) -> T {
+        let subject = Subject(&call.intent, call.options.label.as_ref());
+        say(&self.wait(&subject, &call.options), &mut Late(call, &*self.mailbox.presence))
+    }
+
+    /// Moves the messages of `communicators` until `is_done`. The calls keep their own deadlines, so this
+    /// needs no `timeout`. Unless the calls `are_messages`, nothing wakes it when they end.
+    pub fn drive(
+        communicators: &[&Self],
+        (subject, timeout): (&dyn Display, Option<Duration>),
+        are_messages: bool,
+        is_done: &dyn Fn() -> bool,
+    ) -> Result<()> {
+        let Some(first) = communicators.first() else { return Ok(()) };
+        let wakes = are_messages
+            && communicators
+                .iter()
+                .all(|it| Arc::ptr_eq(&it.member, &first.member) && it.mailbox.presence.wakes());
+        let wait = Wait::within(*first, subject, first.rank, timeout, None);
+        let waited = wait.until(&mut Driven { communicators, wakes, is_done });
+        // Then its calls are ending, or have.
+        waited.map_err(|error| first.shut(error, subject))
+    }
+
+    /// Waits for the messages that have been started so far, and for their copies on a GPU.
+    pub fn synchronize_messages(&self, wait: &Wait<'_>) -> Result<()> {
+        let endpoint = |look: &mut dyn FnMut(&mut crate::message::Endpoint)| {
+            look(&mut self.mailbox.locked.lock().endpoint)
+        };
+        let mut calls = Vec::new();
+        endpoint(&mut |endpoint| calls = endpoint.started_calls());
+        for id in calls {
+            let Some(call) = self.mailbox.locked.lock().endpoint.stalled(id) else { continue };
+            let timeout =
+                wait.timeout().filter(|own| call.options.timeout.is_none_or(|its| *own < its));
+            let is_done = || self.mailbox.locked.lock().endpoint.has_ended(id);
+            Self::drive(&[self], (wait.subject(), timeout), true, &is_done)?;
+        }
+        let (copies, orphan) = self.mailbox.locked.lock().endpoint.take_leftovers();
+        let copied = copies.into_iter().try_for_each(|copy| copy.wait(wait));
+        copied.and(orphan.map_or(Ok(()), Err)).map_err(|error| self.shut(error, wait.subject()))
+    }
+}
+
+impl Served for Shared {
+    fn round(&self) -> Round {
+        let mut round = Round { is_attended: true, ..Round::default() };
+        // A lock that is taken means that another thread is at work.
+        if !self.mailbox.locked.is_locked() {
+            // An error has ended the calls, which is all that this thread can do about it.
+            _ = self.with_locked(&SUBJECT, |locked| {
+                (round.is_attended, round.is_busy) =
+                    (std::mem::take(&mut locked.is_attended), locked.endpoint.started() > 0);
+                if round.is_busy || locked.endpoint.is_closing() {
+                    self.check_usable()?;
+                    round.has_moved = locked.endpoint.poll()?;
+                }
+                Ok(())
+            });
+        } else {
+            round.is_busy = true;
+        }
+        _ = self.survey();
+        round
+    }
+
+    fn retire(&self) -> bool {
+        let mut locked = self.mailbox.locked.lock();
+        locked.is_served = locked.endpoint.started() > 0;
+        !locked.is_served
+    }
+
+    fn presence(&self) -> Arc<dyn Presence> {
+        self.mailbox.presence.clone()
+    }
+
+    fn close(&self) {
+        self.mailbox.locked.lock().endpoint.close();
+    }
+
+    fn is_busy(&self) -> bool {
+        self.mailbox.locked.lock().endpoint.started() > 0
+    }
+}
+
+/// A started call that is late, for its error's words.
+struct Late<'a>(&'a Stalled, &'a dyn Presence);
+
+impl Awaited for Late<'_> {
+    fn poll(&mut self) -> Result<Progress> {
+        Ok(Progress::Blocked)
+    }
+
+    fn missing(&mut self) -> Vec<MissingRank> {
+        self.1.missing(&self.0.peers)
+    }
+
+    fn note(&self) -> Option<String> {
+        self.0.note.clone()
+    }
+}
+
+struct Driven<'a> {
+    communicators: &'a [&'a Shared],
+    wakes: bool,
+    is_done: &'a dyn Fn() -> bool,
+}
+
+impl Awaited for Driven<'_> {
+    fn poll(&mut self) -> Result<Progress> {
+        let moved = self.communicators.iter().fold(false, |moved, it| moved | it.poll_messages());
+        Ok(Progress::of((self.is_done)(), moved))
+    }
+
+    fn pace(&self) -> Pace {
+        self.communicators.first().map(|it| it.mailbox.pace).unwrap_or_default()
+    }
+
+    fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
+        // The progress thread surveys too, unless a waker is holding it up.
+        self.communicators.iter().for_each(|it| _ = it.survey());
+        let limit = if self.wakes { limit } else { limit.min(Wait::back_off(stalled)) };
+        let (mut found, first) = (Ok(Progress::Blocked), self.communicators[0]);
+        first.sleep(stalled, limit, &mut || {
+            found = self.poll();
+            !matches!(found, Ok(Progress::Blocked))
+        });
+        found
+    }
+
+    fn stall(&self) -> String {
+        "a started send or receive has not finished".to_owned()
+    }
+}
