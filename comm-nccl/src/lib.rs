@@ -9,6 +9,7 @@
 //! - `patterns` says which of NCCL's calls make up each collective.
 //! - `host_staging` carries host memory over NCCL, for groups that have no host channel.
 //! - `messages` pairs sends with receives, and `backend` ties it all to the core.
+//! - `control` is the control link: a host channel over TCP, for a job that has no other.
 //! - `probe` finds out whether a rank can use NCCL at all.
 
 #![deny(unsafe_code)]

@@ -1,0 +1,86 @@
+//! Closes the link's sockets in a forked child, which would keep them open after its parent's death.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Once;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use comm_core::process::Owner;
+
+/// A bit for each descriptor to close, up to Linux's default limit. The handler can take no lock.
+static MARKED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+/// How many words of `MARKED` have ever been used.
+static WORDS: AtomicUsize = AtomicUsize::new(0);
+
+/// A descriptor that a forked child does not have.
+pub struct Uninherited {
+    /// `None` only during the drop.
+    fd: Option<OwnedFd>,
+    owner: Owner,
+}
+
+impl Uninherited {
+    pub fn new(fd: OwnedFd) -> Self {
+        static HANDLER: Once = Once::new();
+        // This also keeps `dlclose` from unmapping the handler.
+        let owner = Owner::current();
+        // SAFETY: the handler only uses atomics and `close`, which are allowed in a forked child.
+        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_all)) });
+        let number = fd.as_raw_fd() as usize;
+        if let Some(word) = MARKED.get(number / 64) {
+            WORDS.fetch_max(number / 64 + 1, SeqCst);
+            word.fetch_or(1 << (number % 64), SeqCst);
+        }
+        Self { fd: Some(fd), owner }
+    }
+
+    /// The descriptor, unless this is a forked child.
+    pub fn get(&self) -> rustix::io::Result<BorrowedFd<'_>> {
+        let fd = self.fd.as_ref().filter(|_| self.owner.is_current());
+        fd.map(AsFd::as_fd).ok_or(rustix::io::Errno::BADF)
+    }
+}
+
+impl Drop for Uninherited {
+    fn drop(&mut self) {
+        // In a child the number may be another file's by now.
+        let Ok(number) = self.get().map(|fd| fd.as_raw_fd() as usize) else {
+            return std::mem::forget(self.fd.take());
+        };
+        MARKED.get(number / 64).inspect(|word| _ = word.fetch_and(!(1 << (number % 64)), SeqCst));
+    }
+}
+
+extern "C" fn close_all() {
+    for (index, word) in MARKED.iter().enumerate().take(WORDS.load(SeqCst)) {
+        let bits = word.swap(0, SeqCst);
+        for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
+            // SAFETY: the descriptor is an `Uninherited`'s, which neither uses nor closes it in a child.
+            unsafe { libc::close((index * 64 + bit) as libc::c_int) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_loses_the_marked_descriptors_and_no_others() {
+        let open = || OwnedFd::from(std::fs::File::open("/dev/null").unwrap());
+        drop(Uninherited::new(open()));
+        // Most likely this one has the number that has just been freed.
+        let (plain, marked) = (open(), Uninherited::new(open()));
+        let numbers = [plain.as_raw_fd(), marked.get().unwrap().as_raw_fd()];
+        let mut status = -1;
+        // SAFETY: the child only makes system calls, and reads an atomic.
+        unsafe {
+            let is_open = || numbers.map(|number| libc::fcntl(number, libc::F_GETFD) != -1);
+            match libc::fork() {
+                0 => libc::_exit((is_open() != [true, false] || marked.get().is_ok()).into()),
+                child => assert_eq!(libc::waitpid(child, &raw mut status, 0), child),
+            }
+            assert_eq!((status, is_open()), (0, [true, true]));
+        }
+    }
+}

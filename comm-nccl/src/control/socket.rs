@@ -1,0 +1,158 @@
+//! TCP sockets that never block, and the `epoll` instance that watches them.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, Result};
+use rustix::net::{self, AddressFamily, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
+
+use super::fork::Uninherited;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// How many keep-alive probes go unanswered before a connection fails.
+const PROBES: u32 = 5;
+
+/// Which socket is ready.
+#[derive(Clone, Copy)]
+pub enum Token {
+    /// Reported once for each new connection.
+    Listener,
+    /// The connection to this rank. It is reported once for each change.
+    Dialed(usize),
+    /// The accepted connection with this number. It is reported for as long as there is something to read.
+    Accepted(u64),
+}
+
+#[derive(Clone)]
+pub struct Poller(Arc<OwnedFd>);
+
+impl Poller {
+    /// Sleeps until a socket is ready, and leaves it to [`ready`](Self::ready) to say which.
+    pub fn sleep(&self, limit: Duration) {
+        _ = poll(
+            &mut [PollFd::new(&self.0, PollFlags::IN)],
+            Timespec::try_from(limit).ok().as_ref(),
+        );
+    }
+
+    pub fn ready(&self) -> impl Iterator<Item = Token> + use<> {
+        let mut events =
+            [epoll::Event { flags: EventFlags::empty(), data: EventData::new_u64(0) }; 64];
+        let count = epoll::wait(&self.0, &mut events[..], Some(&Timespec::default())).unwrap_or(0);
+        events.into_iter().take(count).map(|event| match { event.data }.u64() {
+            u64::MAX => Token::Listener,
+            word if word % 2 == 0 => Token::Dialed((word / 2) as usize),
+            word => Token::Accepted(word / 2),
+        })
+    }
+
+    fn watch(&self, fd: Uninherited, token: Token) -> Result<Socket> {
+        let (word, flags) = match token {
+            Token::Listener => (u64::MAX, EventFlags::ET),
+            Token::Dialed(rank) => (2 * rank as u64, EventFlags::ET | EventFlags::OUT),
+            Token::Accepted(number) => (2 * number + 1, EventFlags::empty()),
+        };
+        epoll::add(&self.0, fd.get()?, EventData::new_u64(word), flags | EventFlags::IN)?;
+        Ok(Socket { fd, poller: self.clone() })
+    }
+
+    /// Begins to connect. A failure may come later, from a read.
+    pub fn dial(&self, address: SocketAddr, rank: usize, silence: Duration) -> Result<Socket> {
+        let fd = open(address.ip())?;
+        configure(&fd, silence)?;
+        match net::connect(fd.get()?, &address) {
+            Ok(()) | Err(Errno::INPROGRESS) => self.watch(fd, Token::Dialed(rank)),
+            Err(cause) => Err(cause),
+        }
+    }
+}
+
+fn open(ip: IpAddr) -> Result<Uninherited> {
+    let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    net::socket_with(family, SocketType::STREAM, FLAGS, None).map(Uninherited::new)
+}
+
+/// Has the kernel fail a connection that is idle, once the other machine has kept `silence`.
+fn configure(fd: &Uninherited, silence: Duration) -> Result<()> {
+    let (fd, interval) = (fd.get()?, (silence / (PROBES + 1)).max(Duration::from_secs(1)));
+    sockopt::set_tcp_nodelay(fd, true)?;
+    sockopt::set_tcp_keepidle(fd, interval)?;
+    sockopt::set_tcp_keepintvl(fd, interval)?;
+    sockopt::set_tcp_keepcnt(fd, PROBES)?;
+    sockopt::set_socket_keepalive(fd, true)
+}
+
+pub struct Listener {
+    socket: Socket,
+    pub port: u16,
+}
+
+impl Listener {
+    /// Listens on a port that the kernel picks, with a new poller.
+    pub fn bind(ip: IpAddr) -> Result<Self> {
+        let (poller, fd) =
+            (Poller(Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)), open(ip)?);
+        net::bind(fd.get()?, &SocketAddr::new(ip, 0))?;
+        net::listen(fd.get()?, i32::MAX)?;
+        let port = SocketAddr::try_from(net::getsockname(fd.get()?)?)?.port();
+        Ok(Self { socket: poller.watch(fd, Token::Listener)?, port })
+    }
+
+    pub fn poller(&self) -> &Poller {
+        &self.socket.poller
+    }
+
+    pub fn accept(&self, number: u64, silence: Duration) -> Result<Socket> {
+        let fd = Uninherited::new(net::accept_with(self.socket.fd.get()?, FLAGS)?);
+        configure(&fd, silence)?;
+        self.poller().watch(fd, Token::Accepted(number))
+    }
+}
+
+pub struct Socket {
+    fd: Uninherited,
+    poller: Poller,
+}
+
+impl Socket {
+    /// Reads what has come, which may be nothing. The end of the stream is the error `PIPE`.
+    pub fn read(&self, room: &mut [u8]) -> Result<usize> {
+        match rustix::io::read(self.fd.get()?, room) {
+            Ok(0) => Err(Errno::PIPE),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            outcome => outcome,
+        }
+    }
+
+    /// Writes what there is room for, which may be nothing.
+    pub fn write(&self, bytes: &[u8]) -> Result<usize> {
+        match net::send(self.fd.get()?, bytes, SendFlags::NOSIGNAL) {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            outcome => outcome,
+        }
+    }
+
+    /// Writes a few bytes to a new connection, which has room for them.
+    pub fn write_whole(&self, bytes: &[u8]) -> Result<()> {
+        if self.write(bytes)? == bytes.len() { Ok(()) } else { Err(Errno::NOBUFS) }
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.fd.get().and_then(net::getpeername).is_ok()
+    }
+}
+
+/// Closing would not do: a child that has yet to `exec` has a copy of the descriptor.
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if let Ok(fd) = self.fd.get() {
+            _ = epoll::delete(&self.poller.0, fd);
+            _ = net::shutdown(fd, Shutdown::Both);
+        }
+    }
+}
