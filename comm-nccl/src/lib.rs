@@ -5,10 +5,10 @@
 //! - `sys` declares NCCL's C interface. `library` loads it and turns its codes into errors, and `raw`
 //!   makes the calls on a communicator. `unsafe` is confined to these three.
 //! - `watched` is a communicator with deadlines, and `watchdog` enforces them on queued work.
-//! - `order` has every rank queue the work of different communicators in one order.
+//! - `order` has every rank queue its work in one order.
 //! - `patterns` says which of NCCL's calls make up each collective.
-//! - `host_staging` carries host memory over NCCL, for groups that have no host channel.
-//! - `messages` pairs sends with receives, and `backend` ties it all to the core.
+//! - `host_staging` carries host memory over NCCL, for groups whose host channel is the control link.
+//! - `messages` queues the sends and receives that have matched, and `backend` ties it all to the core.
 //! - `control` is the control link: a host channel over TCP, for a job that has no other.
 //! - `probe` finds out whether a rank can use NCCL at all.
 

@@ -25,7 +25,16 @@ pub fn first_divergence<'a, 'job>(
         waits.any(|peer| stuck.contains_key(&peer) && !calls.contains_key(&peer))
     };
     let in_cycle = |calls: &Matched<'_>| calls.keys().any(|rank| deadlocked.contains(rank));
-    all.iter().filter(diverged).min_by_key(|calls| is_symptom(calls) && !in_cycle(calls))
+    let is_passed = |calls: &Matched<'_>| {
+        calls.iter().any(|(rank, call)| {
+            call.started
+                && call.is_stuck()
+                && stuck.get(rank).is_some_and(|(first, _)| !first.started)
+        })
+    };
+    all.iter()
+        .filter(diverged)
+        .min_by_key(|calls| (is_passed(calls), is_symptom(calls) && !in_cycle(calls)))
 }
 
 /// Who is to blame for the waits that never ended.
@@ -38,7 +47,10 @@ pub struct Blame {
 
 pub fn stuck_calls<'job>(all: &[Matched<'job>]) -> Stuck<'job> {
     let mut stuck = BTreeMap::new();
-    for calls in all {
+    // A rank is stuck in a started message only if it is in no other call.
+    let (started, others): (Vec<_>, Vec<_>) =
+        all.iter().partition(|calls| calls.values().any(|call| call.started));
+    for calls in others.into_iter().chain(started) {
         for (&rank, &call) in calls.iter().filter(|(_, call)| call.is_stuck()) {
             stuck.entry(rank).or_insert_with(|| (call, awaited(call, calls)));
         }

@@ -51,6 +51,10 @@ pub struct Call {
     pub root: Option<usize>,
     pub src: Option<usize>,
     pub dst: Option<usize>,
+    pub tag: Option<u32>,
+    /// Whether it is a started message, which its rank may have gone past.
+    #[serde(default)]
+    pub started: bool,
     pub start_ns: u64,
     pub end_ns: Option<u64>,
     pub error_kind: Option<String>,
@@ -83,10 +87,11 @@ impl Call {
         self.members.get(rank).copied()
     }
 
-    /// The operation and its label.
+    /// The operation, with its label and tag.
     pub fn name(&self) -> String {
         let label = self.label.as_ref().map(|label| format!(" {label:?}"));
-        format!("{}{}", self.operation, label.unwrap_or_default())
+        let tag = self.tag.map(|tag| format!(" with tag {tag}"));
+        format!("{}{}{}", self.operation, label.unwrap_or_default(), tag.unwrap_or_default())
     }
 }
 

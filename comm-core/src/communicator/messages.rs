@@ -1,6 +1,5 @@
 //! Sends and receives, blocking and started: each is checked and recorded, and takes no turn.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -204,7 +203,7 @@ impl Handle {
             posted
         });
         if !task.is_done() {
-            _ = Arc::clone(&shared.arc).serve(false);
+            _ = shared.arc.serve(false);
         }
         task
     }

@@ -1,8 +1,9 @@
 //! The user's side of a call.
 //!
-//! `interface` has the trait. Each method gives its buffers to a `handle`, which waits for the call's
-//! turn and then runs a session; a started call is a `work` that does so in the background. `world`
-//! makes a job's first handle. `copy`, `snapshot` and `refusal` serve the operations that `comm-api`
+//! `interface` has the trait. Each method gives its buffers to a `handle`, which waits for a collective's
+//! turn and then runs a session, or hands `messages` to the mailbox. A started call is one of the `starts`
+//! of a `scope`: a `task`, for which the user holds a `work`. `world` makes a job's first handle.
+//! `copy`, `snapshot` and `refusal` serve the operations that `comm-api`
 //! composes out of calls.
 
 mod copy;

@@ -10,7 +10,7 @@ use super::task::Task;
 use super::{Communicator, Handle, Work};
 use crate::base::{Error, Result, lock};
 use crate::message::Lent;
-use crate::process::ProcessArc;
+use crate::process::{Owner, ProcessArc};
 use crate::record::Intent;
 use crate::session::Session;
 
@@ -71,7 +71,7 @@ impl Handle {
         let calls = Arc::new(Calls::default());
         let scope =
             Scope { handle: self.clone(), calls: Some(calls.clone()), lifetimes: PhantomData };
-        let owner = crate::process::Owner::current();
+        let owner = Owner::current();
         let mut ended = catch_unwind(AssertUnwindSafe(|| body(&scope)));
         let mut unobserved = None;
         // The calls of a parent do not run in its forked child, whose copy of the memory they never touch.
@@ -144,6 +144,7 @@ impl<'scope> Scope<'scope, '_> {
         lend: impl for<'b> FnOnce(&'b mut B) -> Result<Vec<Lent<'b>>>,
         result: fn(B, Received) -> R,
     ) -> Scoped<'scope, R> {
+        let intent = Intent { is_started: true, ..intent };
         // SAFETY: as in `start_with`.
         self.keep(unsafe { self.handle.start_transfers(intent, buffers, lend, result) })
     }

@@ -8,7 +8,7 @@ use std::task::Waker;
 
 use super::Handle;
 use crate::base::{Error, ErrorKind, Result, lock};
-use crate::message::CallId;
+use crate::message::{CallId, Endpoint};
 use crate::process::{Caller, ProcessArc, calling_back, is_exiting};
 use crate::record::{Intent, Label, Operation, Subject, Tick};
 use crate::session::Session;
@@ -179,7 +179,7 @@ impl<B> Task<B> {
     /// Withdraws it if it is one receive that has not matched, and returns its buffer.
     pub fn cancel(&self) -> Option<B> {
         if let (Some(&id), Some(shared)) = (self.call.get(), self.communicator()) {
-            let withdraw = |endpoint: &mut crate::message::Endpoint| {
+            let withdraw = |endpoint: &mut Endpoint| {
                 // A message that has come is not left behind.
                 let source = endpoint.unmatched_receive(id);
                 source.map(|source| endpoint.drain(source)).transpose()?;

@@ -44,6 +44,7 @@ pub(super) struct State {
     /// The errors of receives that were withdrawn for want of a sender, until they are cancelled.
     pub orphans: BTreeMap<CallId, Error>,
     pub is_closing: bool,
+    pub spare_peers: Vec<usize>,
     serial: u64,
     /// How many started calls have yet to be taken from `finished`.
     started: usize,
@@ -76,6 +77,7 @@ impl Endpoint {
             copies,
             orphans,
             is_closing,
+            spare_peers: Vec::new(),
             serial,
             started,
             finished,
@@ -142,9 +144,20 @@ impl Endpoint {
     #[inline]
     pub(super) fn meet(&mut self, peer: usize) {
         if self.state.pairs[peer].is_none() {
-            self.state.pairs[peer] =
-                Some(Box::new(Pair::new(self.link.limits(peer), self.state.window)));
+            self.add_pair(peer);
         }
+    }
+
+    /// It makes room for a blocking call too, which may first need any long after its first use.
+    #[cold]
+    fn add_pair(&mut self, peer: usize) {
+        let state = &mut self.state;
+        state.pairs[peer] = Some(Box::new(Pair::new(self.link.limits(peer), state.window)));
+        state.calls.reserve(1);
+        state.requests.reserve(2);
+        state.active.reserve(2);
+        state.spare_peers.reserve(2);
+        state.matching.reserve();
     }
 
     /// Does what can be done without waiting, at most a few frames for each peer. Says whether anything moved.

@@ -37,6 +37,12 @@ impl Matching {
         (tag, source, self.added)
     }
 
+    /// A tree keeps its root once it has had one.
+    pub fn reserve(&mut self) {
+        let key = self.add_receive(0, Some(0), 0);
+        self.remove_receive(key);
+    }
+
     pub fn add_receive(&mut self, tag: Tag, source: Option<usize>, id: usize) -> Key {
         let key = self.key(tag, source.unwrap_or(ANY));
         self.wildcards += usize::from(source.is_none());

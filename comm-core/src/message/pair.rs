@@ -115,7 +115,10 @@ pub(super) struct Inbound {
 impl Pair {
     pub fn new(limits: Limits, window: Amount) -> Self {
         let limits = Limits { eager: limits.eager.min(window.bytes as usize / 2), ..limits };
-        let (sends, receives, is_active, moves, out, into) = Default::default();
+        let (sends, receives, is_active, moves, into) = Default::default();
+        let (control, queued) = (VecDeque::with_capacity(2), VecDeque::with_capacity(1));
+        let out =
+            Outbound { control, queued, unflushed: Vec::with_capacity(1), ..Outbound::default() };
         Self { limits, sends, receives, is_active, moves, checked: u64::MAX, out, into }
     }
 

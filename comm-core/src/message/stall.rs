@@ -7,7 +7,7 @@ use super::endpoint::State;
 use super::request::{Request, Stage};
 use super::{Call, CallId, Endpoint};
 use crate::base::{Error, Result};
-use crate::record::{Intent, Options};
+use crate::record::{Intent, Label, Options};
 use crate::wait::ExitReason;
 
 /// How many tags an error lists.
@@ -32,6 +32,8 @@ pub(crate) struct Survey {
     pub longest: Duration,
     /// The least time that any has left.
     pub time_left: Option<Duration>,
+    /// The earliest that has not moved since the last look.
+    pub stalled: Option<(CallId, Intent, Option<Label>)>,
     pub overdue: Option<Stalled>,
     /// The first of those that are due for a warning.
     pub slow: Option<Stalled>,
@@ -55,13 +57,19 @@ impl State {
         (0..self.pairs.len()).filter(|&peer| peer != self.rank)
     }
 
-    fn peers_of<'a>(&self, requests: impl Iterator<Item = &'a Request>) -> Vec<usize> {
-        let peers: BTreeSet<_> =
-            requests.filter(|it| self.needs_peer(it)).map(|it| it.peer).collect();
-        match peers.contains(&None) {
-            true => self.others().collect(),
-            false => peers.into_iter().flatten().filter(|&peer| peer != self.rank).collect(),
+    /// Fills `peers`, in order.
+    fn peers_of<'a>(&self, requests: impl Iterator<Item = &'a Request>, peers: &mut Vec<usize>) {
+        peers.clear();
+        for request in requests.filter(|request| self.needs_peer(request)) {
+            let Some(peer) = request.peer else {
+                peers.clear();
+                return peers.extend(self.others());
+            };
+            peers
+                .extend(Some(peer).filter(|peer| *peer != self.rank && peers.last() != Some(peer)));
         }
+        peers.sort_unstable();
+        peers.dedup();
     }
 
     /// A number that changes when the messages ahead of this call's move.
@@ -125,7 +133,8 @@ impl State {
 
     fn stalled(&self, index: usize) -> Stalled {
         let call = &self.calls[index];
-        let peers = self.peers_of(self.unfinished(call));
+        let mut peers = Vec::new();
+        self.peers_of(self.unfinished(call), &mut peers);
         let (id, note) = (CallId { serial: call.serial, index }, self.note(call));
         Stalled { id, intent: call.intent, options: call.options.clone(), peers, note }
     }
@@ -170,12 +179,18 @@ impl Endpoint {
     }
 
     /// The ranks that a call is waiting for or, with `None`, that any is.
-    pub fn awaited(&self, id: Option<CallId>) -> Vec<usize> {
-        let state = &self.state;
+    pub fn awaited(&mut self, id: Option<CallId>) -> Vec<usize> {
+        let (mut peers, state) = (std::mem::take(&mut self.state.spare_peers), &self.state);
         match id.and_then(|id| state.calls.get(id.index)) {
-            Some(call) => state.peers_of(state.unfinished(call)),
-            None => state.peers_of(state.requests.iter().map(|(_, request)| request)),
+            Some(call) => state.peers_of(state.unfinished(call), &mut peers),
+            None => state.peers_of(state.requests.iter().map(|(_, request)| request), &mut peers),
         }
+        peers
+    }
+
+    /// Takes back what `awaited` gave, so that a wait allocates nothing.
+    pub fn recycle(&mut self, peers: Vec<usize>) {
+        self.state.spare_peers = peers;
     }
 
     /// Reads what these peers sent before they left.
@@ -272,10 +287,11 @@ impl Endpoint {
         let mut survey = Survey::default();
         let mut calls = self.started_calls();
         calls.sort_unstable();
-        for CallId { index, .. } in calls {
+        for id @ CallId { index, .. } in calls {
             let mark = self.state.mark(&self.state.calls[index]);
-            let Call { started: Some(started), has_moved, options, unfinished: 1.., .. } =
-                &mut self.state.calls[index]
+            let Call {
+                started: Some(started), has_moved, intent, options, unfinished: 1.., ..
+            } = &mut self.state.calls[index]
             else {
                 continue;
             };
@@ -287,6 +303,9 @@ impl Endpoint {
             let left = options.timeout.map(|timeout| timeout.saturating_sub(stalled));
             let is_slow = options.warn_after.is_some_and(|after| stalled >= after);
             let is_newly_slow = !std::mem::replace(&mut started.has_warned, is_slow) && is_slow;
+            if !stalled.is_zero() {
+                survey.stalled.get_or_insert_with(|| (id, *intent, options.label.clone()));
+            }
             survey.longest = survey.longest.max(stalled);
             survey.time_left = survey.time_left.into_iter().chain(left).min();
             if left == Some(Duration::ZERO) {
@@ -315,9 +334,8 @@ impl Endpoint {
         self.state.is_closing = true;
         let is_closing =
             |&peer: &usize| self.state.pairs[peer].as_ref().is_some_and(|it| it.into.is_closing);
-        let peers: Vec<_> =
-            self.state.others().filter(is_closing).chain(self.awaited(None)).collect();
-        for peer in peers {
+        let peers: Vec<_> = self.state.others().filter(is_closing).collect();
+        for peer in peers.into_iter().chain(self.awaited(None)) {
             self.meet(peer);
             self.state.close_pair(peer);
         }

@@ -96,6 +96,8 @@ pub(crate) struct Intent {
     pub src: Option<usize>,
     pub dst: Option<usize>,
     pub tag: u32,
+    /// Whether it is a started message, which the rank may have gone past.
+    pub is_started: bool,
 }
 
 impl Intent {

@@ -83,6 +83,7 @@ fn call(entry: &Entry, scale: &Scale) -> String {
         .number("src", entry.intent.src)
         .number("dst", entry.intent.dst)
         .number("tag", Some(entry.intent.tag).filter(|&tag| tag != 0))
+        .number("started", entry.intent.is_started.then_some(true))
         .number("cancelled", entry.is_cancelled.then_some(true))
         .number("start_ns", Some(scale.unix_nanos(entry.start)))
         .number("end_ns", entry.end.map(|end| scale.unix_nanos(end)))

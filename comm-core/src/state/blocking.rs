@@ -205,7 +205,10 @@ impl Awaited for Waiting<'_> {
         let awaited = self.look(|endpoint, id| endpoint.awaited(Some(id)));
         // After an error, the next poll fails too.
         let departed = self.shared.departed(&awaited, stalled).unwrap_or_default();
-        self.look(|endpoint, id| endpoint.lost(id, &departed))
+        self.look(|endpoint, id| {
+            endpoint.recycle(awaited);
+            endpoint.lost(id, &departed)
+        })
     }
 
     fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {

@@ -1,13 +1,13 @@
 //! A communicator's endpoint under its lock: any thread that waits for a message moves them all.
 
 use std::fmt::Display;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::Shared;
 use crate::backend::{DeviceLink, Presence, Transport};
 use crate::base::{Error, ErrorKind, Result, SpinLock};
-use crate::message::{Call, Departed, Endpoint, Lent};
+use crate::message::{Call, CallId, Departed, Endpoint, Lent};
 use crate::record::{Intent, Options, Tick};
 use crate::wait::{Pace, WaitContext, peer_lost};
 
@@ -16,6 +16,8 @@ pub(crate) struct Mailbox {
     pub presence: Arc<dyn Presence>,
     pub(super) pace: Pace,
     device: Option<Arc<dyn DeviceLink>>,
+    /// The started call that the peers have been told is stalled.
+    pub(super) reported: Mutex<Option<CallId>>,
 }
 
 pub(super) struct Locked {
@@ -35,7 +37,7 @@ impl Mailbox {
             (Endpoint::new(place, transport), (Instant::now(), Duration::ZERO));
         let locked =
             SpinLock::new(Locked { endpoint, is_attended: false, is_served: false, surveyed });
-        Self { locked, pace: presence.pace(), presence, device }
+        Self { locked, pace: presence.pace(), presence, device, reported: Mutex::default() }
     }
 }
 

@@ -47,14 +47,18 @@ impl Stalls {
     /// What follows "it is" in an error, unless there is nothing to say.
     pub fn activity(&mut self) -> Option<&str> {
         let mut calls = self.calls.iter().filter_map(|(_, call)| call.text());
-        self.activity = match calls.next() {
+        let first = calls.next();
+        self.activity = match first {
             Some(first) => Phrase::new(format_args!("in {first}")),
             None => {
                 let call = self.failed.as_ref()?.text()?;
                 Phrase::new(format_args!("no longer in {call}, which failed"))
             }
         };
-        calls.for_each(|call| _ = write!(self.activity.0, ", and in {call}"));
+        // A started message is here once for the thread that waits for it, and once for itself.
+        calls
+            .filter(|&call| Some(call) != first)
+            .for_each(|call| _ = write!(self.activity.0, ", and in {call}"));
         self.activity.text()
     }
 }

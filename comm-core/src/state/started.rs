@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use super::Shared;
 use super::progress::{Round, Served};
 use crate::backend::Presence;
-use crate::base::{Error, Result};
-use crate::message::Stalled;
+use crate::base::{Error, Result, lock};
+use crate::message::{CallId, Endpoint, Stalled};
 use crate::process::try_warn;
-use crate::record::{Intent, Options, Subject};
+use crate::record::{Intent, Label, Options, Subject};
 use crate::wait::{
     Awaited, LONGEST_GAP, MissingRank, Pace, Progress, SHARED_DEADLINE, Wait, WaitContext,
     peer_lost,
@@ -51,29 +51,25 @@ impl Shared {
 
     /// Moves what can be moved, for a thread that is looking at a started call. Says whether anything did.
     pub fn poll_messages(&self) -> bool {
-        let poll = |endpoint: &mut crate::message::Endpoint| {
-            self.check_usable().and_then(|()| endpoint.poll())
-        };
+        let poll = |endpoint: &mut Endpoint| self.check_usable().and_then(|()| endpoint.poll());
         self.with_endpoint(&SUBJECT, poll).unwrap_or(false)
     }
 
     /// Ends the started calls that are overdue or have lost a peer, and warns of the slow ones.
     fn survey(&self) -> Result<()> {
-        let Some((survey, awaited)) = self.with_locked(&SUBJECT, |locked| {
-            let ((last, period), now) = (locked.surveyed, Instant::now());
-            let (count, [least, each, most]) = (locked.endpoint.started(), SURVEY_PERIOD);
-            if count == 0 || now - last < period {
-                return Ok(None);
-            }
-            locked.surveyed = (now, each.saturating_mul(count as u32).clamp(least, most));
-            Ok(Some((
-                locked.endpoint.survey((now - last).min(LONGEST_GAP)),
-                locked.endpoint.awaited(None),
-            )))
-        })?
-        else {
+        let mut locked = self.mailbox.locked.lock();
+        let ((last, period), now) = (locked.surveyed, Instant::now());
+        let (count, [least, each, most]) = (locked.endpoint.started(), SURVEY_PERIOD);
+        if count == 0 || now - last < period {
+            drop(locked);
+            (count == 0).then(|| self.report(None));
             return Ok(());
-        };
+        }
+        locked.surveyed = (now, each.saturating_mul(count as u32).clamp(least, most));
+        let survey = locked.endpoint.survey((now - last).min(LONGEST_GAP));
+        let awaited = locked.endpoint.awaited(None);
+        drop(locked);
+        self.report(survey.stalled.as_ref());
         let mut departed = self.departed(&awaited, survey.longest)?;
         let is_nearly_due = survey.time_left.is_some_and(|left| left <= SHARED_DEADLINE);
         departed.retain(|_, reason| !(reason.timed_out && is_nearly_due));
@@ -97,6 +93,19 @@ impl Shared {
             warned.map_err(|_| self.shut(Error::backend("a panic interrupted it"), &SUBJECT))?;
         }
         Ok(())
+    }
+
+    /// Tells the peers which started call is stalled, for their errors.
+    fn report(&self, stalled: Option<&(CallId, Intent, Option<Label>)>) {
+        let (mut reported, key) =
+            (lock(&self.mailbox.reported), std::ptr::from_ref(&self.mailbox.reported).addr());
+        let before = std::mem::replace(&mut *reported, stalled.map(|call| call.0));
+        if before != *reported {
+            before.inspect(|_| self.end_stall(key, self.check_usable().is_err()));
+            stalled.inspect(|(_, intent, label)| {
+                self.begin_stall(key, &Subject(intent, label.as_ref()))
+            });
+        }
     }
 
     fn about<T>(&self, call: &Stalled, say: impl FnOnce(&Wait<'_>, &mut dyn Awaited) -> T) -> T {
@@ -125,11 +134,7 @@ impl Shared {
 
     /// Waits for the messages that have been started so far, and for their copies on a GPU.
     pub fn synchronize_messages(&self, wait: &Wait<'_>) -> Result<()> {
-        let endpoint = |look: &mut dyn FnMut(&mut crate::message::Endpoint)| {
-            look(&mut self.mailbox.locked.lock().endpoint)
-        };
-        let mut calls = Vec::new();
-        endpoint(&mut |endpoint| calls = endpoint.started_calls());
+        let calls = self.mailbox.locked.lock().endpoint.started_calls();
         for id in calls {
             let Some(call) = self.mailbox.locked.lock().endpoint.stalled(id) else { continue };
             let timeout =

@@ -217,7 +217,8 @@ impl<'a> Wait<'a> {
                 stall.communicator = self.communicator;
                 self.communicator.inspect(|shared| shared.begin_stall(stall.id(), self.subject));
             }
-            stall.communicator.map_or(Ok(()), WaitContext::while_stalled)?;
+            let long_stalled = self.communicator.filter(|_| stalled >= LONGEST_SLEEP);
+            long_stalled.map_or(Ok(()), WaitContext::while_stalled)?;
             if let Some(timeout) = self.timeout.filter(|&timeout| stalled >= timeout) {
                 let error = self.overdue(on, timeout);
                 // Querying the missing ranks takes time, and they may have arrived meanwhile.
