@@ -69,12 +69,14 @@ impl Mode {
 
 pub(super) type Program = fn(&mut Context) -> Result<()>;
 
+pub(super) type Closure = dyn Fn(&mut Context) -> Result<()>;
+
 pub(super) enum Body {
     Given(Given),
     Generated(Generated),
     Repeated(Repeated),
     Refusal(Box<Refusal>),
-    Program(Program),
+    Program(Box<Closure>),
 }
 
 impl Case {

@@ -1,8 +1,9 @@
 //! Collects cases, and names them.
 
-use comm_api::DType;
+use comm_api::{DType, Result};
 
 use super::case::{Body, Case, Mode, Program, Ranks};
+use super::context::Context;
 use super::given::Given;
 use super::grid::Generated;
 use crate::reference::operation::Operation;
@@ -24,7 +25,16 @@ impl Cases {
     }
 
     pub fn add_program(&mut self, name: &str, ranks: Ranks, program: Program) {
-        self.add(Case::new(name.to_owned(), ranks, Body::Program(program)));
+        self.add_closure(name.to_owned(), ranks, program);
+    }
+
+    pub fn add_closure(
+        &mut self,
+        name: String,
+        ranks: Ranks,
+        program: impl Fn(&mut Context) -> Result<()> + 'static,
+    ) {
+        self.add(Case::new(name, ranks, Body::Program(Box::new(program))));
     }
 
     /// Adds a case blocking and, if its operation is tried so, started and with the handle dropped.

@@ -1,4 +1,4 @@
-//! `split` and `duplicate`.
+//! `split`, `duplicate` and `group`.
 
 use comm_api::prelude::*;
 use comm_api::{ErrorKind, Result};
@@ -23,6 +23,17 @@ pub(super) fn add(cases: &mut Cases) {
     add("duplicate/own_order", own_order);
     add("duplicate/concurrent_threads", concurrent_threads);
     add("duplicate/many", many);
+    add("group/reversed", |cx| listed(cx, everyone(cx).into_iter().rev().collect()));
+    add("group/each_alone", |cx| listed(cx, vec![cx.comm.rank()]));
+    add("group/without_rank_0", |cx| listed(cx, (1..cx.comm.size()).collect()));
+    add("group/even_and_odd", |cx| {
+        listed(cx, (cx.comm.rank() % 2..cx.comm.size()).step_by(2).collect())
+    });
+    add("group/own_messages", own_messages);
+    add("group/bad_lists", bad_lists);
+    cases.add_program("groups/group/every_pair", AtLeast(2), every_pair);
+    cases.add_program("groups/group/others_wait_for_it", AtLeast(3), others_wait_for_it);
+    cases.add_program("groups/group/lists_differ", AtLeast(2), lists_differ);
     cases.add_program("groups/split/against_barrier", AtLeast(2), against_barrier);
 }
 
@@ -131,4 +142,73 @@ fn against_barrier(cx: &mut Context) -> Result<()> {
     let result = if rank == 0 { comm.barrier() } else { comm.split(Some(0), 0).map(drop) };
     cx.expect_error(result, ErrorKind::Mismatch, &["barrier", "split"]);
     cx.expect_usable()
+}
+
+fn listed(cx: &mut Context, members: Vec<usize>) -> Result<()> {
+    if members.contains(&cx.comm.rank()) {
+        expect_members(cx, &cx.comm.group(&members)?, &members)?;
+    }
+    cx.expect_usable()
+}
+
+/// Ranks have made different numbers of groups by the time they meet, and a group has a group in turn.
+fn every_pair(cx: &mut Context) -> Result<()> {
+    let (comm, rank, ranks) = cx.parts();
+    for peer in (0..ranks).filter(|&peer| peer != rank) {
+        let (low, high) = (rank.min(peer), rank.max(peer));
+        let pair = comm.group(&[high, low])?;
+        expect_members(cx, &pair, &[high, low])?;
+        if low == 0 && high == 1 {
+            expect_members(cx, &pair.group(&[1, 0])?, &[low, high])?;
+        }
+    }
+    cx.expect_usable()
+}
+
+/// Rank 1 is no member, and waits for what the members send only once their group has worked.
+fn others_wait_for_it(cx: &mut Context) -> Result<()> {
+    let (comm, rank, ranks) = cx.parts();
+    let members: Vec<_> = (2..ranks).chain([0]).collect();
+    if rank == 1 {
+        return members.iter().try_for_each(|&member| comm.recv(&mut 0u8, member));
+    }
+    expect_members(cx, &comm.group(&members)?, &members)?;
+    comm.send(&0u8, 1)
+}
+
+/// The parent's pending receive takes neither the messages that make the group, nor those sent on it.
+fn own_messages(cx: &mut Context) -> Result<()> {
+    let (comm, rank, ranks) = cx.parts();
+    let pending = comm.start_recv_tensor_any();
+    let group = comm.group(&everyone(cx))?;
+    expect_members(cx, &group, &everyone(cx))?;
+    comm.send(&cx.tensor(&[rank])?, (rank + 1) % ranks)?;
+    let (message, src) = pending.wait()?;
+    cx.expect_eq(src, (rank + ranks - 1) % ranks);
+    cx.expect(&message, &[src])?;
+    comm.barrier()
+}
+
+fn bad_lists(cx: &mut Context) -> Result<()> {
+    let (comm, rank, ranks) = cx.parts();
+    let others: Vec<_> = (0..ranks).filter(|&peer| peer != rank).collect();
+    for (list, words) in [
+        (&[][..], "not in the list".to_owned()),
+        (&others, "not in the list".to_owned()),
+        (&[rank, rank], format!("rank {rank} is listed twice")),
+        (&[rank, ranks], format!("member {ranks}")),
+        (&[usize::MAX, rank], usize::MAX.to_string()),
+    ] {
+        cx.expect_error(comm.group(list), ErrorKind::InvalidArgument, &[words]);
+    }
+    listed(cx, everyone(cx))
+}
+
+/// The last rank has the same members in another order.
+fn lists_differ(cx: &mut Context) -> Result<()> {
+    let (comm, rank, ranks) = cx.parts();
+    let mut members = everyone(cx);
+    members.rotate_left(usize::from(rank == ranks - 1));
+    cx.expect_error(comm.group(&members), ErrorKind::Mismatch, &["differs"]);
+    listed(cx, everyone(cx))
 }

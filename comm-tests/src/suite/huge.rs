@@ -25,7 +25,8 @@ pub(super) fn add(cases: &mut Cases) {
         ("all_to_all_split", all_to_all_split),
     ];
     for (name, program) in programs {
-        let case = Case::new(format!("huge/{name}"), Ranks::Groups(2), Body::Program(program));
+        let case =
+            Case::new(format!("huge/{name}"), Ranks::Groups(2), Body::Program(Box::new(program)));
         cases.add(case.needing(Need::Huge));
     }
 }

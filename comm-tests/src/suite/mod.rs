@@ -10,6 +10,7 @@
 //! | `results/` | `results` | written out, for bugs that other libraries have had |
 //! | `refuse/` | `refusals` | an error on every rank, and no buffer changed |
 //! | `groups/`, `usage/` | `groups`, `usage`, `lists`, `reduce_with`, `objects`, `elements` | short programs |
+//! | `/overlap/`, `/messages/` | `messages` | the bytes sent, and a model of MPI's matching rules |
 //! | `huge/` | `huge` | buffers past 2^31 elements, on request |
 
 mod case;
@@ -25,6 +26,7 @@ mod groups;
 mod huge;
 mod lengths;
 mod lists;
+mod messages;
 mod objects;
 mod recorded;
 mod reduce_with;
@@ -89,6 +91,7 @@ fn cases(ranks: usize, options: &Options) -> Vec<Case> {
     usage::add(&mut cases);
     elements::add(&mut cases);
     lists::add(&mut cases);
+    messages::add(&mut cases);
     reduce_with::add(&mut cases);
     objects::add(&mut cases);
     huge::add(&mut cases);
