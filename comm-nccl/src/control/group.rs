@@ -153,7 +153,7 @@ impl Group {
         self.known.get(&peer)?.status.as_ref()
     }
 
-    /// Sends a frame, or returns false if there is no room yet.
+    /// Sends a frame, or returns false if there is no room yet. There never is for a rank that has ended.
     pub fn try_send(
         &mut self,
         mesh: &mut Mesh,
@@ -169,7 +169,8 @@ impl Group {
         if outstanding > WINDOW || channel.end > mesh.written(to) + QUEUE_BYTES {
             return false;
         }
-        (channel.outstanding, channel.end) = (outstanding, mesh.send(to, header, [head, body]));
+        let Some(end) = mesh.send(to, header, [head, body]) else { return false };
+        (channel.outstanding, channel.end) = (outstanding, end);
         true
     }
 

@@ -135,12 +135,12 @@ impl Mesh {
         }
     }
 
-    /// Queues a frame, and returns what [`written`](Self::written) will be once it has gone. One for a rank
-    /// that cannot be reached never goes.
-    pub fn send(&mut self, rank: usize, header: Header, payload: [&[u8]; 2]) -> u64 {
+    /// Queues a frame, and returns what [`written`](Self::written) will be once it has gone, or `None`
+    /// if it never can.
+    pub fn send(&mut self, rank: usize, header: Header, payload: [&[u8]; 2]) -> Option<u64> {
         self.open(rank);
         let peer = self.peers.get_mut(&rank).filter(|peer| !peer.is_unreachable());
-        let Some(peer) = peer.filter(|_| self.listener.is_some()) else { return u64::MAX };
+        let peer = peer.filter(|_| self.listener.is_some())?;
         let was_empty = peer.queue.is_empty();
         for part in [&header.encode(payload[0].len() + payload[1].len()), payload[0], payload[1]] {
             peer.queue.extend(part);
@@ -150,7 +150,7 @@ impl Mesh {
         if was_empty && let Err(cause) = peer.flush() {
             self.fail(rank, cause);
         }
-        end
+        Some(end)
     }
 
     /// How many bytes for `rank` the kernel has ever taken.
