@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 
+use crate::messages::Program;
 use crate::placement::Placement;
 use crate::setup::{Case, Programs};
 use crate::standby::{Reading, Standby};
@@ -65,8 +66,14 @@ impl Figures {
     }
 
     fn want(&self, placement: Placement, cases: &[Case]) -> Vec<Vec<f64>> {
-        let largest = if self.quick { 64 << 10 } else { usize::MAX };
-        let cut = |case: &Case| Case { bytes: case.bytes.min(largest), ..*case };
+        let largest = |case: &Case| match Program::named(case.operation) {
+            _ if !self.quick => usize::MAX,
+            Some(Program::Solver) => 8,
+            Some(Program::Pipeline) => usize::MAX,
+            Some(_) => 200,
+            None => 64 << 10,
+        };
+        let cut = |case: &Case| Case { bytes: case.bytes.min(largest(case)), ..*case };
         let cases: Vec<Case> = cases.iter().map(cut).collect();
         let found = self.taken_in(placement, &cases);
         self.wanted.borrow_mut().push((cases, placement));
@@ -104,7 +111,9 @@ impl Figures {
     }
 
     fn rounds_for(&self, case: &Case) -> usize {
-        if case.bytes <= SHORT && case.ranks == 2 && !self.quick { 3 } else { 1 }
+        let is_long =
+            matches!(Program::named(case.operation), Some(Program::Pending | Program::Exchange));
+        if case.bytes <= SHORT && !is_long && case.ranks == 2 && !self.quick { 3 } else { 1 }
     }
 
     fn run_launch(&mut self, programs: &Programs, rounds: Vec<Vec<Case>>, launch: usize) {

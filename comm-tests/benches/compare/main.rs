@@ -3,6 +3,7 @@
 
 mod figures;
 mod machine;
+mod messages;
 mod placement;
 mod plot;
 mod sections;
@@ -36,6 +37,8 @@ struct Options {
     python: PathBuf,
     #[arg(long, hide = true)]
     worker: bool,
+    #[arg(long, hide = true)]
+    rsmpi_worker: bool,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -54,6 +57,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let options = Options::parse();
     if options.worker {
         return worker::run();
+    } else if options.rsmpi_worker {
+        return worker::run_rsmpi();
     }
     let programs = Programs::prepare(options.python.clone());
     let mut figures = Figures::new(options.quick, programs.python.is_some());

@@ -6,6 +6,7 @@
 use std::fmt::Write;
 
 use crate::figures::Figures;
+use crate::messages::{MICRO_BATCHES, Program, STAGES};
 use crate::placement::Placement::{self, *};
 use crate::setup::Case;
 use crate::setup::Setup::{self, *};
@@ -31,6 +32,7 @@ pub enum Section {
     Halves,
     Crowded,
     Started,
+    Messages,
     Scale,
 }
 
@@ -64,6 +66,13 @@ fn micros(seconds: f64) -> String {
 
 fn judged(figure: f64, target: f64) -> String {
     format!("{figure:.2} [target {target}{}]", if figure < target { ", MISSED" } else { "" })
+}
+
+fn at_most(figure: f64, target: f64) -> String {
+    format!(
+        "{figure:.2} [target {target} at most{}]",
+        if figure > target { ", MISSED" } else { "" }
+    )
 }
 
 /// A table as the manual shows it.
@@ -107,6 +116,66 @@ fn ratios(
             SIZES.iter().zip(all).map(|(&bytes, ratio)| format!("{ratio:.2} ({})", time(bytes)));
         let mean = judged(all.iter().product::<f64>().powf(1.0 / all.len() as f64), mean);
         table.row(operation, cells.chain([mean, judged(least(all), worst)]));
+    }
+    table
+}
+
+/// The programs that pass messages, on shared memory and over TCP. A lower ratio is better.
+fn messages(figures: &Figures) -> Table {
+    const TARGET: f64 = 1.1;
+    // Linear cost gives 1 and quadratic 10. The longer list may fall out of a cache that held the shorter.
+    const GROWTH_TARGET: f64 = 2.0;
+    const STAGE_MICROS: usize = 5_000;
+
+    let titles = ["shared memory: ours", "plain MPI", "ratio", "TCP: ours", "plain MPI", "ratio"];
+    let mut table = Table::new("µs", titles);
+    let mut row = |name: &str, cells: &dyn Fn([Setup; 2]) -> [String; 3]| {
+        table.row(name, [[Ours, Rsmpi], [OursTcp, RsmpiTcp]].into_iter().flat_map(cells));
+    };
+    let of =
+        |setup, program: Program, ranks, size| Case { ranks, ..case(setup, program.name(), size) };
+    let beside = |program, ranks, size| {
+        move |setups: [Setup; 2]| {
+            let [ours, plain] = setups.map(|setup| of(setup, program, ranks, size));
+            let ratio = match (program, figures.ratio(Near, ours, plain)) {
+                (Program::Solver | Program::Farm, ratio) => at_most(ratio, TARGET),
+                (_, ratio) => format!("{ratio:.2}"),
+            };
+            [micros(figures.get(Near, ours)), micros(figures.get(Near, plain)), ratio]
+        }
+    };
+
+    for edge in [16, 64] {
+        row(
+            &format!("an iteration of the solver, {edge}³ points a rank"),
+            &beside(Program::Solver, 2, edge),
+        );
+    }
+    for (ranks, length) in [(2, 20), (2, 1_000), (4, 20), (4, 1_000)] {
+        row(
+            &format!("a task of {length} µs, in a farm of {ranks} ranks"),
+            &beside(Program::Farm, ranks, length),
+        );
+    }
+    row("the pipeline", &beside(Program::Pipeline, STAGES, STAGE_MICROS));
+    row("its time over the ideal", &|setups| {
+        let ideal = 1e-6 * ((MICRO_BATCHES + STAGES - 1) * STAGE_MICROS) as f64;
+        let time = |setup| figures.get(Near, of(setup, Program::Pipeline, STAGES, STAGE_MICROS));
+        let [ours, plain] = setups.map(|setup| time(setup) / ideal);
+        [at_most(ours, TARGET), format!("{plain:.2}"), String::new()]
+    });
+    for (program, what, few) in [
+        (Program::Pending, "pending receives", 10_000),
+        (Program::Exchange, "messages each way in an exchange", 4_000),
+    ] {
+        for count in [few, 10 * few] {
+            row(&format!("each of {count} {what}"), &beside(program, 2, count));
+        }
+        row("the second over the first", &|setups| {
+            let time = |setup, count| figures.get(Near, of(setup, program, 2, count));
+            let [ours, plain] = setups.map(|setup| time(setup, 10 * few) / time(setup, few));
+            [at_most(ours, GROWTH_TARGET), format!("{plain:.2}"), String::new()]
+        });
     }
     table
 }
@@ -190,6 +259,7 @@ impl Section {
                 table.row("the `wait` alone, 50 ms after the start", SIZES.map(late));
                 table
             }
+            Self::Messages => messages(figures),
             Self::Scale => {
                 let mut table = Table::new("all-reduce", ["ms", "library's KiB a rank"]);
                 let rows = [

@@ -6,6 +6,7 @@ use std::process::Command;
 use comm_tests::harness::job::{Job, Launcher};
 use comm_tests::harness::workload::batch_for;
 
+use crate::messages::Program;
 use crate::standby::Standby;
 
 /// A library, and the way in which it is run.
@@ -19,6 +20,9 @@ pub enum Setup {
     OursTcp,
     OpenMpi,
     OpenMpiTcp,
+    /// Open MPI through the `mpi` crate, for the programs that pass messages.
+    Rsmpi,
+    RsmpiTcp,
     Mpich,
     Gloo,
 }
@@ -30,12 +34,18 @@ pub struct Case {
     pub ranks: usize,
     pub operation: &'static str,
     pub dtype: &'static str,
+    /// For a [`Program`], its size.
     pub bytes: usize,
 }
 
 impl Case {
     /// The line that the programs read. Slow setups get fewer samples.
     pub fn spec(&self, quick: bool) -> String {
+        if let Some(program) = Program::named(self.operation) {
+            let (steps, samples) = program.steps_and_samples(self.bytes);
+            let samples = if quick { 1 } else { samples };
+            return format!("{}::{}:{steps}:{samples}", self.operation, self.bytes);
+        }
         let calls = batch_for(self.bytes);
         let budget = match self.setup {
             _ if quick => 0,
@@ -99,6 +109,8 @@ impl Programs {
             OursTcp => open_mpi(&ours, "tcp").args(["--worker"]).env("COMM_MPI_SHM", "0"),
             OpenMpi => open_mpi(&self.open_mpi, "vader"),
             OpenMpiTcp => open_mpi(&self.open_mpi, "tcp"),
+            Rsmpi => open_mpi(&ours, "vader").args(["--rsmpi-worker"]),
+            RsmpiTcp => open_mpi(&ours, "tcp").args(["--rsmpi-worker"]),
             Mpich => Job::new(Launcher::Alone, 1, "mpiexec.mpich")
                 .args(["-launcher", "fork", "-iface", "lo", "-bind-to", binding])
                 .args(["-n", &ranks.to_string()])

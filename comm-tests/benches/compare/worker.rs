@@ -5,6 +5,8 @@
 //! `calls` buffers, meets at a barrier and times one call on each. Rank 0 prints the case and the
 //! median, over the samples, of the slowest rank's seconds per call; then, if the job has a
 //! [probe](crate::placement), the round trips before and after. A wrong result fails the job.
+//!
+//! For a [`Program`], `bytes` is its size and `calls` its steps.
 
 use std::fs::File;
 use std::hint::black_box;
@@ -19,34 +21,31 @@ use comm_core::kernel::{Operand, Reducer, Reduction};
 use comm_tests::harness::workload::{Timed, Workload};
 
 use crate::figures::median;
+use crate::messages::rsmpi::Rsmpi;
+use crate::messages::{self, Library, Program};
 use crate::placement::Probe;
 use crate::standby;
 
-pub fn run() -> std::result::Result<(), Box<dyn std::error::Error>> {
-    let (world, folder) = (comm_api::init()?, PathBuf::from(std::env::var(standby::VARIABLE)?));
-    let (mut probe, mut trips) = (Probe::open(&folder, world.rank()), String::new());
-    let cases = BufReader::new(File::open(folder.join(world.rank().to_string()))?);
-    world.barrier()?;
-    if world.rank() == 0 {
-        println!("ready");
-    }
-    for case in cases.lines() {
-        let case = case?;
-        let fields: Vec<&str> = case.split(':').collect();
-        let number = |field: usize| fields[field].parse::<usize>().expect("a number");
-        let (bytes, calls, samples) = (number(2), number(3), number(4));
-        // Each sample's seconds per call on the slowest rank.
-        let mut time = |count: usize, sample: &mut dyn FnMut(usize) -> Result<Duration>| {
-            let mut look = || probe.as_mut().map(|probe| format!("{:e} ", probe.round_trip()));
-            let before = look();
-            let per_call = |index| Ok(sample(index)?.as_secs_f64() / calls as f64);
-            let mut times = (0..count).map(per_call).collect::<Result<Vec<f64>>>()?;
-            trips = before.into_iter().chain(look()).collect();
-            world.all_reduce(&mut times, ReduceOp::Max).map(|()| times)
-        };
-        let figure = match (fields[0], Timed::from_str(fields[0], false)) {
+type Outcome = std::result::Result<(), Box<dyn std::error::Error>>;
+
+/// Takes this many samples, and gives each one's seconds per call on the slowest rank.
+type Time<'a> =
+    dyn FnMut(usize, &mut dyn FnMut(usize) -> Result<Duration>) -> Result<Vec<f64>> + 'a;
+
+struct Spec<'a> {
+    operation: &'a str,
+    dtype: &'a str,
+    bytes: usize,
+    calls: usize,
+    samples: usize,
+}
+
+pub fn run() -> Outcome {
+    let world = comm_api::init()?;
+    serve(&world, |Spec { operation, dtype, bytes, calls, samples }, time| {
+        Ok(match (operation, Timed::from_str(operation, false)) {
             (_, Ok(timed)) => {
-                let mut workload = Workload::new(&world, timed, fields[1].parse()?, bytes)?;
+                let mut workload = Workload::new(&world, timed, dtype.parse()?, bytes)?;
                 let times = time(samples, &mut |_| workload.sample(calls))?;
                 workload.check(calls)?;
                 median(times)
@@ -54,16 +53,57 @@ pub fn run() -> std::result::Result<(), Box<dyn std::error::Error>> {
             // The two forms take turns on the same buffers, so that nothing else differs.
             ("start_cost", _) => {
                 let forms = [Timed::AllReduce, Timed::StartWait];
-                let mut workload = Workload::new(&world, forms[0], fields[1].parse()?, bytes)?;
+                let mut workload = Workload::new(&world, forms[0], dtype.parse()?, bytes)?;
                 let times = time(2 * samples, &mut |at| workload.sample_as(forms[at % 2], calls))?;
                 workload.check(calls)?;
                 median(times.chunks(2).map(|pair| pair[1] - pair[0]))
             }
             ("memory", _) => memory(&world, bytes)?,
             (name, _) => median(time(samples, &mut limit(&world, name == "add", bytes, calls)?)?),
+        })
+    })
+}
+
+/// Plain MPI's side of the programs that pass messages.
+pub fn run_rsmpi() -> Outcome {
+    let universe = comm_mpi::mpi::initialize().ok_or("MPI has already started")?;
+    serve(&Rsmpi(universe.world()), |spec, _| panic!("no program is called {}", spec.operation))
+}
+
+/// Follows the protocol. `measure` takes the cases that are not [`Program`]s.
+fn serve(
+    library: &impl Library,
+    measure: impl Fn(Spec<'_>, &mut Time<'_>) -> Result<f64>,
+) -> Outcome {
+    let (rank, folder) = (library.place().0, PathBuf::from(std::env::var(standby::VARIABLE)?));
+    let (mut probe, mut trips) = (Probe::open(&folder, rank), String::new());
+    let cases = BufReader::new(File::open(folder.join(rank.to_string()))?);
+    library.meet()?;
+    if rank == 0 {
+        println!("ready");
+    }
+    for case in cases.lines() {
+        let case = case?;
+        let fields: Vec<&str> = case.split(':').collect();
+        let number = |field: usize| fields[field].parse::<usize>().expect("a number");
+        let (bytes, calls, samples) = (number(2), number(3), number(4));
+        let mut time = |count: usize, sample: &mut dyn FnMut(usize) -> Result<Duration>| {
+            let mut look = || probe.as_mut().map(|probe| format!("{:e} ", probe.round_trip()));
+            let before = look();
+            let per_call = |index| Ok(sample(index)?.as_secs_f64() / calls as f64);
+            let mut times = (0..count).map(per_call).collect::<Result<Vec<f64>>>()?;
+            trips = before.into_iter().chain(look()).collect();
+            library.max(&mut times).map(|()| times)
+        };
+        let (operation, dtype) = (fields[0], fields[1]);
+        let figure = match Program::named(operation) {
+            Some(program) => {
+                median(time(samples, &mut |_| messages::sample(library, program, bytes, calls))?)
+            }
+            None => measure(Spec { operation, dtype, bytes, calls, samples }, &mut time)?,
         };
         let trips = std::mem::take(&mut trips);
-        if world.rank() == 0 {
+        if rank == 0 {
             println!("{case} {figure:e} {trips}");
         }
     }
