@@ -48,20 +48,24 @@ fn a_late_peer_is_named() {
 
 #[test]
 fn a_peer_that_is_killed_after_the_agreement_is_lost() {
-    let outcome = Route::Nccl.checks(2, "killed-peer").run();
-    outcome.assert_failure().assert_prints("GPU checks passed on rank 0");
+    for route in BOTH {
+        let outcome = route.checks(2, "killed-peer").run();
+        outcome.assert_failure().assert_prints("GPU checks passed on rank 0");
+    }
 }
 
 #[test]
 fn work_that_waits_for_a_busy_peer_ends_at_a_deadline_an_abort_or_its_death() {
     passes(Route::Nccl.checks(2, "busy-peer-deadline busy-peer-abort"));
-    let outcome = Route::Nccl.checks(2, "busy-peer-killed").run();
-    outcome.assert_failure().assert_prints("GPU checks passed on rank 0");
+    for route in BOTH {
+        let outcome = route.checks(2, "busy-peer-killed").run();
+        outcome.assert_failure().assert_prints("GPU checks passed on rank 0");
+    }
 }
 
 #[test]
 fn a_peer_s_aborted_kernel_gives_no_result() {
-    passes(Route::Nccl.checks(2, "busy-peer-is-told"));
+    BOTH.into_iter().for_each(|route| _ = passes(route.checks(2, "busy-peer-is-told")));
 }
 
 #[test]

@@ -46,10 +46,7 @@ fn only_queued(rank: &Rank) -> Result {
     let (key, copied) = (hold(&side)?, copies());
     comm.all_reduce(&mut data, ReduceOp::Sum)?;
     own.synchronize()?;
-    // With no host channel, a message waits for earlier work.
-    if std::env::var_os("COMM_NCCL_HOST_CHANNEL").is_none() {
-        comm.send_recv(&mut out, before, &data, after)?;
-    }
+    comm.send_recv(&mut out, before, &data, after)?;
     assert_eq!((copies(), count("ncclAllReduce")), (copied, 1));
     let timed = || comm.metrics().get("", "all_reduce").map(|m| (m.calls, m.timed_calls));
     assert_eq!(timed(), Some((1, 0)));
@@ -61,7 +58,7 @@ fn only_queued(rank: &Rank) -> Result {
     Ok(())
 }
 
-/// A list of five is one NCCL group. With no host channel, an agreement is a group too: one all-gather.
+/// A list of five is one NCCL group.
 fn coalesced(rank: &Rank) -> Result {
     let tensor = |len| rank.tensor(len, rank.device());
     let mut sums = [tensor(3)?, tensor(LEN)?, tensor(1)?];
@@ -73,8 +70,7 @@ fn coalesced(rank: &Rank) -> Result {
     rank.comm.coalesce(list.chain(others))?;
     rank.comm.synchronize()?;
     let made: Vec<_> = names.iter().zip(before).map(|(name, was)| count(name) - was).collect();
-    let agreements = i64::from(std::env::var_os("COMM_NCCL_HOST_CHANNEL").is_some());
-    assert_eq!(made, [1 + agreements, 1 + agreements, 3, 1]);
+    assert_eq!(made, [1, 1, 3, 1]);
     for (sum, len) in sums.iter().zip([3, LEN, 1]) {
         assert_eq!(sum.to_vec::<i32>()?, rank.sums(len));
     }
@@ -154,7 +150,8 @@ fn out_of_memory(rank: &Rank) -> Result {
 fn staging_out_of_memory(rank: &Rank) -> Result {
     apart(rank, |comm, _| {
         inject("cuMemAllocAsync@1");
-        let outcome = comm.all_reduce(&mut values(0, 8 * LEN), ReduceOp::Sum);
+        // Too long for the control link.
+        let outcome = comm.all_reduce(&mut values(0, 64 * LEN), ReduceOp::Sum);
         expect(outcome, ErrorKind::Backend, "not enough memory");
         Ok(())
     })
