@@ -40,9 +40,10 @@ impl Hub {
         spawn("control", move || served.serve())?;
         at_exit(move |status| {
             let Some(shared) = exiting.upgrade() else { return };
-            let reason = if status == 0 { "it has exited" } else { ExitReason::FAILED };
-            lock(&shared.router)
-                .end(&ExitReason { is_orderly: status == 0, ..ExitReason::new(reason) });
+            lock(&shared.router).end(&match status {
+                0 => ExitReason::orderly("it has exited"),
+                _ => ExitReason::new(ExitReason::FAILED),
+            });
             sleep_until(Some(LINGER), || lock(&shared.router).mesh.is_flushed());
         });
         Ok(Arc::new(Self { shared, owner: Owner::current() }))
