@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use comm_core::backend::Monitor;
 use comm_core::wait::{ExitReason, MissingRank, Pace};
@@ -30,6 +30,8 @@ const FIRST_STATUS_AT: usize = 2 * CACHE_LINE;
 const STATE_AT: usize = 4;
 const ATTACHED_AT: usize = 8;
 const SENDERS_AT: usize = 12;
+/// When it left, in milliseconds since 1970.
+const LEFT_AT: usize = 16;
 const REASON_AT: usize = CACHE_LINE;
 const STATUS_BYTES: usize = 1024;
 const REASON_BYTES: usize = STATUS_BYTES - REASON_AT;
@@ -180,7 +182,10 @@ impl<M: Memory> Region<M> {
         // Pairs with `leave`.
         let state = self.memory.word(status + STATE_AT).get(Acquire);
         let reason = || self.memory.read_text(status + REASON_AT, REASON_BYTES);
+        let at =
+            || UNIX_EPOCH.checked_add(Duration::from_millis(self.memory.get_u64(status + LEFT_AT)));
         ExitReason::from_code(state, reason)
+            .map(|reason| ExitReason { at: at().unwrap_or(reason.at), ..reason })
             .or_else(|| dead.then(|| ExitReason::new(ExitReason::KILLED)))
     }
 
@@ -190,6 +195,8 @@ impl<M: Memory> Region<M> {
         let state = self.memory.word(status + STATE_AT);
         if state.get(Acquire) == PRESENT {
             self.memory.write_text(status + REASON_AT, REASON_BYTES, &exit_reason.reason);
+            let at = exit_reason.at.duration_since(UNIX_EPOCH).unwrap_or_default();
+            self.memory.set_u64(status + LEFT_AT, at.as_millis() as u64);
             // Pairs with `exit_reason`: it publishes the reason, and all that this rank has stored.
             state.set(exit_reason.code(), Release);
             M::Word::fence();

@@ -156,6 +156,7 @@ impl Endpoint {
         state.calls.reserve(1);
         state.requests.reserve(2);
         state.active.reserve(2);
+        state.deferred.reserve(1);
         state.spare_peers.reserve(2);
         state.matching.reserve();
     }
@@ -170,7 +171,7 @@ impl Endpoint {
             if pair.sends + pair.receives > 0 {
                 moved |= self.read(Some(peer))?;
             }
-            moved |= self.write(peer)?;
+            moved |= self.write(peer)? | self.receive_segment(peer)?;
             let pair = self.state.pair(peer);
             pair.is_active = !pair.is_idle();
             if pair.is_active { at += 1 } else { _ = self.state.active.swap_remove(at) }
@@ -369,10 +370,11 @@ impl State {
         call
     }
 
-    /// Goes on with the deferred requests.
+    /// Goes on with the deferred requests, in order. None of them defers another.
     fn resume(&mut self) -> Result<bool> {
-        let mut moved = false;
-        for id in std::mem::take(&mut self.deferred) {
+        let (mut moved, mut kept) = (false, 0);
+        for at in 0..self.deferred.len() {
+            let id = self.deferred[at];
             let peer = self.requests[id].peer.unwrap_or(self.rank);
             let is_filling = self.pair(peer).into.filling > 0;
             let goes_on = match self.requests[id].stage {
@@ -385,8 +387,10 @@ impl State {
                 }
             };
             moved |= goes_on;
-            self.deferred.extend((!goes_on).then_some(id));
+            self.deferred[kept] = id;
+            kept += usize::from(!goes_on);
         }
+        self.deferred.truncate(kept);
         Ok(moved)
     }
 }

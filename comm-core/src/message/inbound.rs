@@ -73,7 +73,7 @@ impl Endpoint {
         Ok(if found { look } else { Look::Nothing })
     }
 
-    /// Reads the next frame from `peer` or from any rank, and advances `peer`'s segment.
+    /// Reads the next frame from `peer` or from any rank.
     pub(super) fn read(&mut self, peer: Option<usize>) -> Result<bool> {
         let mut stranger = None;
         let found = self.link.try_recv(peer, &mut |peer, head, body| {
@@ -88,7 +88,7 @@ impl Endpoint {
             self.meet(stranger);
             return self.read(Some(stranger));
         }
-        Ok(found | peer.map_or(Ok(false), |peer| self.receive_segment(peer))?)
+        Ok(found)
     }
 
     /// Reads what has come from `peer` or from any rank, with no receive to ask for it.
@@ -183,10 +183,16 @@ impl State {
             return Ok(Some(Target::Request(id)));
         }
         let data = if is_eager { Data::Host(zeroed(total)?, 0) } else { Data::WithSender };
-        let envelope = envelope.to_vec();
+        let envelope = if receive.is_none() { envelope.to_vec() } else { Vec::new() };
         let message =
             Unexpected { source: peer, header, envelope, route, number, total, data, refused_by };
         let message = self.keep(message, receive);
+        // At once, so that the clear-to-send goes in this poll.
+        if let Some(id) = receive.filter(|_| !is_eager)
+            && self.deliver(id, message)?
+        {
+            self.deferred.pop();
+        }
         self.pair(peer).into.filling += usize::from(is_eager);
         self.credit(peer);
         Ok(is_eager.then_some(Target::Unexpected(message)))

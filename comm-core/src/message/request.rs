@@ -124,6 +124,7 @@ pub(super) fn writable(transfer: &mut Option<Borrowed>) -> Result<Writable<'_>> 
 pub(super) struct Unexpected {
     pub source: usize,
     pub header: Header,
+    /// Empty if a receive had matched it as it came.
     pub envelope: Vec<u8>,
     pub route: Route,
     pub number: u64,

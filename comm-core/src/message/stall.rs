@@ -288,7 +288,10 @@ impl Endpoint {
         let mut calls = self.started_calls();
         calls.sort_unstable();
         for id @ CallId { index, .. } in calls {
-            let mark = self.state.mark(&self.state.calls[index]);
+            let (state, call) = (&self.state, &self.state.calls[index]);
+            // The receives ahead of it keep their own deadlines.
+            let is_behind = |it: &Request| matches!(it.stage, Stage::Posted(key) if state.matching.head_of_line(key) != key.2);
+            let (mark, is_behind) = (state.mark(call), state.unfinished(call).all(is_behind));
             let Call {
                 started: Some(started), has_moved, intent, options, unfinished: 1.., ..
             } = &mut self.state.calls[index]
@@ -297,8 +300,10 @@ impl Endpoint {
             };
             let has_moved =
                 std::mem::take(has_moved) | (std::mem::replace(&mut started.mark, mark) != mark);
-            let stalled =
-                started.stalled.filter(|_| !has_moved).map_or(Duration::ZERO, |it| it + elapsed);
+            let stalled = started
+                .stalled
+                .filter(|_| !has_moved && !is_behind)
+                .map_or(Duration::ZERO, |it| it + elapsed);
             started.stalled = Some(stalled);
             let left = options.timeout.map(|timeout| timeout.saturating_sub(stalled));
             let is_slow = options.warn_after.is_some_and(|after| stalled >= after);

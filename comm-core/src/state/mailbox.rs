@@ -9,7 +9,10 @@ use crate::backend::{DeviceLink, Presence, Transport};
 use crate::base::{Error, ErrorKind, Result, SpinLock};
 use crate::message::{Call, CallId, Departed, Endpoint, Lent};
 use crate::record::{Intent, Options, Tick};
-use crate::wait::{Pace, WaitContext, peer_lost};
+use crate::wait::{ExitReason, Pace, WaitContext, peer_lost};
+
+/// A program may end with a short message that nobody receives, and must not fail by which rank was faster.
+const UNREAD_GRACE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Mailbox {
     pub(super) locked: SpinLock<Locked>,
@@ -128,7 +131,9 @@ impl Shared {
         if peer == self.rank || !endpoint.is_due_for_check(peer, now.period()) {
             return Ok(());
         }
-        let departure = self.mailbox.presence.departure(peer);
+        let is_due =
+            |it: &ExitReason| !it.is_orderly || it.at.elapsed().is_ok_and(|ago| ago > UNREAD_GRACE);
+        let departure = self.mailbox.presence.departure(peer).filter(is_due);
         departure.map_or(Ok(()), |reason| Err(self.locate(peer_lost(vec![(peer, reason)]))))
     }
 

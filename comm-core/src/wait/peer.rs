@@ -1,5 +1,7 @@
 //! What a backend can say of a peer that holds up a wait.
 
+use std::time::SystemTime;
+
 use crate::base::{Error, ErrorKind};
 
 /// A rank that a wait has timed out on.
@@ -20,7 +22,7 @@ impl MissingRank {
 }
 
 /// Why a rank takes no further part in a communicator.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct ExitReason {
     /// Words for the peers' errors, such as `it has exited`.
     pub reason: String,
@@ -32,6 +34,14 @@ pub struct ExitReason {
     pub aborts_work: bool,
     /// How many lost ranks lie between it and the first fault: 0 unless it has lost a peer itself.
     pub hops: u8,
+    /// When it left or, if that is not known, when this rank heard.
+    pub at: SystemTime,
+}
+
+impl PartialEq for ExitReason {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.reason, self.code()) == (&other.reason, other.code())
+    }
 }
 
 impl ExitReason {
@@ -54,6 +64,7 @@ impl ExitReason {
             is_orderly: false,
             aborts_work: false,
             hops: 0,
+            at: SystemTime::now(),
         }
     }
 
@@ -67,7 +78,7 @@ impl ExitReason {
         Self::orderly("it has dropped this communicator")
     }
 
-    /// All but the reason, as a number that is never 0.
+    /// All but the reason and the time, as a number that is never 0.
     pub fn code(&self) -> u32 {
         1 | u32::from(self.timed_out) << 1
             | u32::from(self.aborts_work) << 2
@@ -83,6 +94,7 @@ impl ExitReason {
             aborts_work: code & 4 != 0,
             is_orderly: code & 8 != 0,
             hops: (code >> 8) as u8,
+            at: SystemTime::now(),
         })
     }
 }
