@@ -172,7 +172,10 @@ impl<B> Task<B> {
     /// Ends its receives that have not matched.
     pub fn withdraw(&self) {
         if let (Some(&id), Some(shared)) = (self.call.get(), self.communicator()) {
-            _ = shared.with_endpoint(&self.subject(), |endpoint| Ok(endpoint.withdraw(id, None)));
+            _ = shared.with_endpoint(&self.subject(), |endpoint| {
+                endpoint.withdraw(id, None);
+                Ok(())
+            });
         }
     }
 

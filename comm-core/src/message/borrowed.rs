@@ -57,7 +57,8 @@ impl<B> Owned<B> {
         match lend(unsafe { owned.buffers.as_mut() }) {
             // SAFETY: for that reason. No safe method hands them out for longer than a borrow of this.
             Ok(lent) => {
-                owned.transfers = unsafe { std::mem::transmute::<Vec<Lent>, Vec<Lent>>(lent) }
+                owned.transfers =
+                    unsafe { std::mem::transmute::<Vec<Lent<'_>>, Vec<Lent<'static>>>(lent) }
             }
             Err(error) => return Err((error, owned.into_inner())),
         }

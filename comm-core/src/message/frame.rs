@@ -52,9 +52,9 @@ impl Header {
         let (kind, flags) = match route {
             Route::Eager => (EAGER, 0),
             Route::Host => (OFFER, 0),
-            Route::Direct { is_whole } => (OFFER, MAY_GO_DIRECT | u8::from(is_whole) * IS_WHOLE),
+            Route::Direct { is_whole } => (OFFER, MAY_GO_DIRECT | (u8::from(is_whole) * IS_WHOLE)),
         };
-        let flags = flags | u8::from(self.tag >> 32 != 0) * INTERNAL;
+        let flags = flags | (u8::from(self.tag >> 32 != 0) * INTERNAL);
         let word = u64::from(kind) | u64::from(flags) << 8 | u64::from(self.label) << 16;
         to[..8].copy_from_slice(&(word | self.tag << 32).to_le_bytes());
         envelope::encode(&input.layout, input.on_device().is_some(), &mut to[8..]);

@@ -106,10 +106,13 @@ fn an_abort_ends_every_pending_call(rank: &Rank) -> Result<()> {
         return Ok(());
     }
     let comm = rank.comm.with_timeout(None);
-    let (running, queued) = (comm.start_barrier(), comm.start_send(vec![1u8, 2], 1));
+    let (running, queued) = (comm.start_barrier(), comm.start_broadcast(vec![1u8, 2], 1));
+    let (send, recv) = (comm.start_send(vec![3u8; 2 << 20], 1), comm.start_recv([4u8], 1));
     comm.abort("enough");
     assert_fails(running.wait(), ErrorKind::Backend, "enough");
     assert_eq!(queued.wait_or_recover().expect_err("a failure").1, Some(vec![1, 2]));
+    assert!(send.wait_or_recover().expect_err("a failure").1 == Some(vec![3; 2 << 20]));
+    assert_eq!(recv.wait_or_recover().expect_err("a failure").1, Some([4]));
     assert_fails(comm.start_barrier().wait(), ErrorKind::Backend, "enough");
     Ok(())
 }
