@@ -19,6 +19,15 @@ fn all_examples(path: Path) {
     examples(path, 8, &["mesh"]);
 }
 
+fn hpc_examples(path: Path, ranks: usize) {
+    let names = ["conjugate-gradients", "sample-sort", "task-farm"];
+    let outcome = path.job(ranks, env!("CARGO_BIN_EXE_hpc")).args(names).run();
+    outcome.assert_success();
+    for name in names {
+        outcome.assert_prints(&format!("{name} on {ranks} ranks of {} is right", path.backend()));
+    }
+}
+
 fn checks(path: Path, ranks: usize) {
     let passed = format!("checks passed on {ranks} ranks of {}", path.backend());
     let job = path.job(ranks, env!("CARGO_BIN_EXE_parallel-checks"));
@@ -37,6 +46,11 @@ fn local_examples_alone_and_with_uneven_shares() {
 }
 
 #[test]
+fn local_hpc_examples() {
+    [1, 2, 3].into_iter().for_each(|ranks| hpc_examples(Path::Local, ranks));
+}
+
+#[test]
 fn local_checks() {
     [1, 2, 3, 5].into_iter().for_each(|ranks| checks(Path::Local, ranks));
 }
@@ -50,6 +64,12 @@ mod mpi {
     fn examples_pass() {
         all_examples(Path::MpiAlone);
         examples(Path::MpiMachines, 4, ON_ANY_RANKS);
+    }
+
+    #[test]
+    fn hpc_examples_pass() {
+        [1, 2, 3].into_iter().for_each(|ranks| hpc_examples(Path::MpiAlone, ranks));
+        hpc_examples(Path::MpiMachines, 3);
     }
 
     /// Short messages are buffered, which would hide a schedule that deadlocks on long ones.
