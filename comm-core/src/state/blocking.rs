@@ -82,8 +82,9 @@ impl Shared {
             ready.wait(wait).map_err(|error| self.shut(error, wait.subject()))?;
         }
         let header = Header::new(terms.0, terms.1.label.as_ref());
-        let mut waiting =
-            Waiting { shared: self, wait, id: None, outcome: None, mark: None, moved: false };
+        let (id, outcome, mark, moved) = Default::default();
+        let scan_after = Duration::from_micros(transfers.len() as u64 / 64 * 64);
+        let mut waiting = Waiting { shared: self, wait, id, outcome, mark, moved, scan_after };
         self.with_endpoint(wait.subject(), |endpoint| {
             if self.lacks_own_messages(endpoint, header, transfers) {
                 waiting.outcome =
@@ -171,6 +172,8 @@ struct Waiting<'a> {
     mark: Option<u64>,
     /// Whether any call's messages have moved since the last sleep.
     moved: bool,
+    /// A look at all its requests waits for a stall this long, or a long list would cost quadratic time.
+    scan_after: Duration,
 }
 
 impl Waiting<'_> {
@@ -202,6 +205,9 @@ impl Awaited for Waiting<'_> {
     }
 
     fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
+        if stalled < self.scan_after {
+            return Vec::new();
+        }
         let awaited = self.look(|endpoint, id| endpoint.awaited(Some(id)));
         // After an error, the next poll fails too.
         let departed = self.shared.departed(&awaited, stalled).unwrap_or_default();
@@ -212,9 +218,11 @@ impl Awaited for Waiting<'_> {
     }
 
     fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
-        let mark = self.look(|endpoint, id| endpoint.mark(id));
-        if self.mark.replace(mark).is_some_and(|before| before != mark) {
-            return Ok(Progress::Moved);
+        if stalled >= self.scan_after {
+            let mark = self.look(|endpoint, id| endpoint.mark(id));
+            if self.mark.replace(mark).is_some_and(|before| before != mark) {
+                return Ok(Progress::Moved);
+            }
         }
         let mut found = Ok(Progress::Blocked);
         self.shared.sleep(stalled, limit, &mut || {
