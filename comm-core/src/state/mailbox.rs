@@ -1,6 +1,7 @@
 //! A communicator's endpoint under its lock: any thread that waits for a message moves them all.
 
 use std::fmt::Display;
+use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -21,6 +22,8 @@ pub(crate) struct Mailbox {
     device: Option<Arc<dyn DeviceLink>>,
     /// The started call that the peers have been told is stalled.
     pub(super) reported: Mutex<Option<CallId>>,
+    /// For how many more of the progress thread's looks an idle thread is taken to be polling. Only a hint.
+    pub(super) watched: AtomicU8,
 }
 
 pub(super) struct Locked {
@@ -40,7 +43,8 @@ impl Mailbox {
             (Endpoint::new(place, transport), (Instant::now(), Duration::ZERO));
         let locked =
             SpinLock::new(Locked { endpoint, is_attended: false, is_served: false, surveyed });
-        Self { locked, pace: presence.pace(), presence, device, reported: Mutex::default() }
+        let (reported, watched) = Default::default();
+        Self { locked, pace: presence.pace(), presence, device, reported, watched }
     }
 }
 

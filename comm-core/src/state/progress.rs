@@ -19,8 +19,10 @@ use crate::wait::Wait;
 const TICK: Duration = Duration::from_millis(1);
 /// After data has moved, it polls for this long before it sleeps.
 const SPIN: Duration = Duration::from_micros(30);
-/// The longest sleep while a message is pending, and so the most by which a survey is late.
+/// The longest sleep on a link that can wake it, and so the most by which a survey is late there.
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+/// How much less often it polls a link that cannot wake it, while a waiting thread polls that too.
+const WATCHED_SLOWDOWN: u32 = 6;
 /// The thread ends after this long with no message.
 const IDLE: Duration = Duration::from_secs(1);
 
@@ -30,6 +32,8 @@ pub(crate) struct Round {
     pub is_busy: bool,
     pub is_attended: bool,
     pub has_moved: bool,
+    /// Whether it is busy, and no idle thread of the user's polls it.
+    pub is_unwatched: bool,
 }
 
 /// A communicator's started messages.
@@ -97,7 +101,7 @@ impl ProgressThread {
             } else if round.is_busy && quiet < SPIN {
                 std::hint::spin_loop();
             } else if round.is_busy {
-                if self.doze(quiet) {
+                if self.doze(quiet, round.is_unwatched) {
                     active = Instant::now();
                 }
             } else if self.idle(quiet) {
@@ -107,10 +111,11 @@ impl ProgressThread {
     }
 
     /// Sleeps until a frame may have come. Says whether something moved instead.
-    fn doze(&self, quiet: Duration) -> bool {
+    fn doze(&self, quiet: Duration, is_unwatched: bool) -> bool {
         let presences: Vec<_> = self.served().iter().map(|served| served.presence()).collect();
         let wakes = presences.iter().all(|presence| presence.wakes());
-        let (limit, mut moved) = (if wakes { LONGEST_SLEEP } else { Wait::back_off(quiet) }, false);
+        let period = Wait::back_off(quiet) * if is_unwatched { 1 } else { WATCHED_SLOWDOWN };
+        let (limit, mut moved) = (if wakes { LONGEST_SLEEP } else { period }, false);
         let mut has_work = || {
             self.is_dozing.store(true, SeqCst);
             let round = look(&self.served());
@@ -151,6 +156,7 @@ fn look<S: Served + ?Sized>(served: &[Arc<S>]) -> Round {
         is_busy: all.is_busy || one.is_busy,
         is_attended: all.is_attended || one.is_attended,
         has_moved: all.has_moved || one.has_moved,
+        is_unwatched: all.is_unwatched || one.is_unwatched,
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Shared;
@@ -20,11 +21,15 @@ use crate::wait::{
 const SURVEY_PERIOD: [Duration; 3] =
     [Duration::from_millis(20), Duration::from_micros(20), Duration::from_millis(500)];
 
+/// A thread that has waited this long is idle: its polls stand in for the progress thread's.
+const IDLE_WAIT: Duration = Duration::from_millis(20);
+
 const SUBJECT: &str = "a started message";
 
 impl Shared {
     /// Has the progress thread serve this communicator, after a call has been started.
     pub fn serve(self: &Arc<Self>, is_urgent: bool) -> Result<()> {
+        self.mailbox.watched.store(0, Relaxed);
         let is_new = {
             let mut locked = self.mailbox.locked.lock();
             locked.is_attended &= !is_urgent;
@@ -43,10 +48,12 @@ impl Shared {
     /// Sleeps until a frame may have come, unless `look` finds something.
     pub(super) fn sleep(&self, stalled: Duration, limit: Duration, look: &mut dyn FnMut() -> bool) {
         let presence = &self.mailbox.presence;
-        presence.sleep_unless(
-            if presence.wakes() { limit } else { limit.min(Wait::back_off(stalled)) },
-            look,
-        );
+        let limit = if presence.wakes() { limit } else { limit.min(Wait::back_off(stalled)) };
+        if stalled >= IDLE_WAIT && !presence.wakes() {
+            // The progress thread looks twice for each of its sleeps.
+            self.mailbox.watched.store(2, Relaxed);
+        }
+        presence.sleep_unless(limit, look);
     }
 
     /// Moves what can be moved, for a thread that is looking at a started call. Says whether anything did.
@@ -77,7 +84,12 @@ impl Shared {
             self.locate(peer_lost(lost))
                 .in_call(&Subject(intent, options.label.as_ref()), self.rank)
         };
-        self.with_locked(&SUBJECT, |locked| locked.endpoint.end_stranded(&departed, describe))?;
+        self.with_locked(&SUBJECT, |locked| {
+            let ended = locked.endpoint.end_stranded(&departed, describe);
+            // However many calls there are, most of the time is left for moving them.
+            locked.surveyed.1 = locked.surveyed.1.max(3 * now.elapsed());
+            ended
+        })?;
         if let Some(call) = &survey.overdue {
             let error = self.about(call, |wait, late| {
                 wait.overdue(late, call.options.timeout.unwrap_or_default())
@@ -167,7 +179,10 @@ impl Served for Shared {
             round.is_busy = true;
         }
         _ = self.survey();
-        round
+        let count_down = |looks: u8| looks.checked_sub(1);
+        let is_watched = self.mailbox.watched.fetch_update(Relaxed, Relaxed, count_down).is_ok();
+        round.is_attended &= !is_watched;
+        Round { is_unwatched: round.is_busy && !is_watched, ..round }
     }
 
     fn retire(&self) -> bool {
