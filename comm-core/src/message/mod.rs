@@ -28,6 +28,9 @@ mod request;
 #[allow(unsafe_code)]
 mod segments;
 mod stall;
+#[cfg(test)]
+#[allow(unsafe_code)]
+mod tests;
 mod transfer;
 
 pub(crate) use borrowed::Owned;
