@@ -1,7 +1,7 @@
 //! The conformance suite and the checks of `comm_api::parallel`, with buffers on the GPU.
 //!
-//! NCCL runs every case on 1 to 4 ranks. The other routes, and the runs with small chunks, are sampled
-//! unless `COMM_TEST_FULL=1`.
+//! NCCL runs every case but the long messages on 1 to 4 ranks. Those, the other routes, and the runs with
+//! small chunks, are sampled unless `COMM_TEST_FULL=1`.
 
 use std::time::Duration;
 
@@ -28,7 +28,11 @@ fn on_ranks(route: Route, ranks: usize, every: usize) {
     let check = |args, every| conforms(route, suite(route, ranks, args, every));
     check("--device=cuda results/ forms/ refuse/ groups/ usage/", 1);
     check("--device=cuda torch/ jittor/ grid/ length/", every);
-    check("--device=cuda long/", if every == 1 { 1 } else { 64 });
+    check(
+        "--device=cuda long/ --exclude=/overlap/ --exclude=/messages/",
+        if every == 1 { 1 } else { 64 },
+    );
+    check("--device=cuda long/overlap/ long/messages/", 8 * every.min(2));
     let small_chunks = suite(route, ranks, "--device=cuda length/*blocking", 8 * every);
     conforms(route, small_chunks.env("COMM_CHUNK_BYTES", "256"));
 }

@@ -4,11 +4,12 @@
 //! commctl run -n 2 -- gpu-checks [NAME..]
 //! ```
 //!
-//! With no name it runs those of `streams` and `memory`, which hold on real GPUs too. So do those of
-//! `failures`; those of `simulated` look into the simulator or inject faults. Each of these is run by its name.
+//! With no name it runs those of `streams`, `memory` and `messages`, which hold on real GPUs too. So do those
+//! of `failures`; those of `simulated` look into the simulator or inject faults. Each of these is run by its name.
 
 mod failures;
 mod memory;
+mod messages;
 mod simulated;
 mod streams;
 
@@ -24,7 +25,8 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 type Check = (&'static str, fn(&Rank) -> Result);
 
 const LEN: usize = 1000;
-const NEED_A_PEER: &[&str] = &["exchange-meets-single-calls"];
+const LEAST_RANKS: &[(&str, usize)] =
+    &[("exchange-meets-single-calls", 2), ("exchange-with-a-late-peer", 3)];
 
 struct Rank {
     comm: AnyCommunicator,
@@ -95,15 +97,16 @@ fn main() -> Result {
         comm_api::selection()
             .inspect(|selection| println!("{selection}\nmet at {}", selection.channel));
     }
-    let mut checks = [streams::CHECKS, memory::CHECKS].concat();
+    let mut checks = [streams::CHECKS, memory::CHECKS, messages::CHECKS].concat();
     if !names.is_empty() {
         checks.extend([failures::CHECKS, simulated::CHECKS].concat());
         let find = |name: &String| checks.iter().find(|check| check.0 == name).copied();
         checks = names.iter().map(find).collect::<Option<_>>().ok_or("no such check")?;
     }
-    for (name, _) in checks.extract_if(.., |check| rank.size == 1 && NEED_A_PEER.contains(&check.0))
-    {
-        println!("skipped {name}: it needs 2 ranks");
+    for (name, least) in LEAST_RANKS.iter().filter(|(_, least)| rank.size < *least) {
+        for _ in checks.extract_if(.., |check| check.0 == *name) {
+            println!("skipped {name}: it needs {least} ranks");
+        }
     }
     for (name, check) in &checks {
         check(&rank).map_err(|error| format!("{name} failed on rank {}: {error}", rank.index))?;
