@@ -4,8 +4,10 @@
 //! through [`marks`] rather than sleeps; only the deadline tests need each rank to run within `DEADLINE`.
 
 mod allocations;
+mod backlogs;
 mod callbacks;
 mod deadlines;
+mod departures;
 mod endings;
 mod footprint;
 mod forks;
@@ -15,6 +17,7 @@ mod losses;
 mod marks;
 #[cfg(feature = "mpi")]
 mod mpi_exits;
+mod pending;
 mod programs;
 mod props;
 mod reports;
@@ -34,8 +37,10 @@ use scenario::Scenario;
 
 const TOPICS: &[(&str, &[Scenario])] = &[
     ("allocations", allocations::SCENARIOS),
+    ("backlogs", backlogs::SCENARIOS),
     ("callbacks", callbacks::SCENARIOS),
     ("deadlines", deadlines::SCENARIOS),
+    ("departures", departures::SCENARIOS),
     ("endings", endings::SCENARIOS),
     ("footprint", footprint::SCENARIOS),
     ("forks", forks::SCENARIOS),
@@ -44,6 +49,7 @@ const TOPICS: &[(&str, &[Scenario])] = &[
     ("losses", losses::SCENARIOS),
     #[cfg(feature = "mpi")]
     ("mpi_exits", mpi_exits::SCENARIOS),
+    ("pending", pending::SCENARIOS),
     ("programs", programs::SCENARIOS),
     ("reports", reports::SCENARIOS),
     ("reuse", reuse::SCENARIOS),

@@ -15,12 +15,12 @@ use crate::suite::case::Ranks::AtLeast;
 use crate::suite::cases::Cases;
 use crate::suite::context::Context;
 
-const SEEDS: u64 = 6;
+const SEEDS: u64 = 4;
 const STEPS_A_RANK: usize = 40;
 const TAGS: [u32; 3] = [0, 1, u32::MAX];
 
 pub(super) fn add(cases: &mut Cases) {
-    for (family, seeds) in [("usage", 0..SEEDS), ("long", SEEDS..4 * SEEDS)] {
+    for (family, seeds) in [("usage", 0..SEEDS), ("long", SEEDS..6 * SEEDS)] {
         for seed in seeds {
             let run = move |cx: &mut Context| Program::draw(seed, cx.comm.size()).run(cx).map(drop);
             cases.add_closure(format!("{family}/messages/random/{seed}"), AtLeast(1), run);
@@ -264,7 +264,7 @@ mod tests {
         let run = |comm: AnyCommunicator| {
             let mut cx = Context::new(comm, Device::Cpu, Rounding::Cpu);
             let (mut all, mut swaps) = (Vec::new(), 0);
-            for seed in 0..4 * SEEDS {
+            for seed in 0..6 * SEEDS {
                 let program = Program::draw(seed, 1);
                 let mut receives = program.run(&mut cx)?;
                 assert_eq!(cx.take_failure(), None);
