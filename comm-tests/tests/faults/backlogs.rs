@@ -14,7 +14,7 @@ const BOTH_LINKS: &[Path] = &[Path::Local, Path::MpiAlone];
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("an_exchange_that_does_not_fit_keeps_the_order", 2, exchange_out_of_step),
-    Scenario::new("a_message_too_large_to_hold_waits", 2, refuse_a_huge_message),
+    Scenario::new("a_message_too_large_to_hold_waits", 2, refuse_a_huge_message).on(BOTH_LINKS),
     Scenario::new("waiting_messages_block_no_other_tag", 2, pass_a_backlog).on(BOTH_LINKS),
     Scenario::new("an_exchange_of_40_000_messages", 2, exchange_many),
     Scenario::new("100_000_pending_receives", 2, post_many).on(BOTH_LINKS),

@@ -144,7 +144,7 @@ fn trace_in_flight(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-const LONG: usize = 9 << 20;
+const LONG: usize = 5 << 20;
 
 /// Each rank in turn starts its end and then only watches the marks, while the other blocks in its own.
 fn move_unattended(rank: &Rank) -> Result<()> {

@@ -32,7 +32,7 @@ fn on_ranks(route: Route, ranks: usize, every: usize) {
         "--device=cuda long/ --exclude=/overlap/ --exclude=/messages/",
         if every == 1 { 1 } else { 64 },
     );
-    check("--device=cuda long/overlap/ long/messages/", 8 * every.min(2));
+    check("--device=cuda long/overlap/ long/messages/", 16);
     let small_chunks = suite(route, ranks, "--device=cuda length/*blocking", 8 * every);
     conforms(route, small_chunks.env("COMM_CHUNK_BYTES", "256"));
 }

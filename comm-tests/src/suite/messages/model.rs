@@ -88,6 +88,8 @@ pub(super) fn judge(sent: &[Message], receives: &[Receive]) -> Result<Vec<Messag
 mod tests {
     use super::*;
 
+    type Spoil = fn(&mut [Receive; 4]);
+
     const fn message(src: usize, tag: u32, number: usize) -> Message {
         Message { src, tag, number }
     }
@@ -114,7 +116,7 @@ mod tests {
     #[test]
     fn each_broken_rule_is_found() {
         assert_eq!(judge(&SENT, &lawful()), Ok(SENT[2..].to_vec()));
-        let breaks: [(&str, fn(&mut [Receive; 4])); 9] = [
+        let breaks: [(&str, Spoil); 9] = [
             ("out of turn", |all| (all[1].got, all[2].got) = (all[2].got, all[1].got)),
             ("out of turn", |all| all[2].got = all[1].got),
             ("another sender or tag", |all| all[2].got = Some(SENT[2])),
