@@ -55,9 +55,9 @@ impl<B> Owned<B> {
             Self { transfers: Vec::new(), buffers: Box::leak(Box::new(buffers)).into() };
         // SAFETY: the buffers are live, and are not touched again until the transfers have been dropped.
         match lend(unsafe { owned.buffers.as_mut() }) {
-            // SAFETY: for that reason. No safe method hands them out for longer than a borrow of this.
             Ok(lent) => {
                 owned.transfers =
+                    // SAFETY: for that reason. No safe method hands them out for longer than a borrow of this.
                     unsafe { std::mem::transmute::<Vec<Lent<'_>>, Vec<Lent<'static>>>(lent) }
             }
             Err(error) => return Err((error, owned.into_inner())),

@@ -321,6 +321,10 @@ impl State {
 
     /// Gives a receive of a tensor its room.
     pub fn receive_into(&mut self, id: usize, tensor: Tensor) -> Result<()> {
+        // A second would free the first while its request still points to it.
+        if self.calls[self.requests[id].call].outcome.tensor.is_some() {
+            return Err(Error::invalid("a call can receive only one tensor"));
+        }
         let room = Owned::new(tensor, |tensor| Ok(vec![Lent::recv(tensor, None)?]));
         let request = &mut self.requests[id];
         let room =

@@ -110,10 +110,11 @@ enum Step {
     Close,
 }
 
+/// With a length, and a peer.
 #[derive(Clone, Debug)]
 enum Posted {
-    Send(Vec<u8>, usize),
-    Recv(Vec<u8>, Option<usize>),
+    Send(usize, usize),
+    Recv(usize, Option<usize>),
     RecvTensor(Option<usize>),
 }
 
@@ -144,13 +145,14 @@ impl Rank {
     }
 
     fn post(&mut self, tag: u32, list: Vec<Posted>) -> Result<()> {
-        fn lend(posted: &mut Posted) -> Result<Lent<'_>> {
-            match posted {
-                Posted::Send(input, dst) => Lent::send(input, *dst),
-                Posted::Recv(out, src) => Lent::recv(out, *src),
-                Posted::RecvTensor(src) => Ok(Lent::RecvTensor(*src)),
+        fn lend((posted, buffer): &mut (Posted, Vec<u8>)) -> Result<Lent<'_>> {
+            match *posted {
+                Posted::Send(len, dst) => Lent::send(&buffer[..len], dst),
+                Posted::Recv(len, src) => Lent::recv(&mut buffer[..len], src),
+                Posted::RecvTensor(src) => Ok(Lent::RecvTensor(src)),
             }
         }
+        let list = Vec::from_iter(list.into_iter().map(|posted| (posted, vec![0; 5000])));
         let mut owned = Owned::new(list, |list| list.iter_mut().map(lend).collect()).unwrap();
         let terms = (&intent(tag), &Options::default());
         let call = Call::new(terms, owned.get(), Placement::Host, false).unwrap();
@@ -264,8 +266,8 @@ fn step() -> impl Strategy<Value = Step> {
     let senders = prop_oneof![100 => peer(), 1 => select(&[0, RANKS, usize::MAX][..])];
     let times = prop_oneof![40 => Just(1), 1 => select(&[100, 600][..])];
     let posted = prop_oneof![
-        (length(), 0..3usize).prop_map(|(len, dst)| Posted::Send(vec![2; len], dst)),
-        (length(), source()).prop_map(|(len, src)| Posted::Recv(vec![0; len], src)),
+        (length(), 0..3usize).prop_map(|(len, dst)| Posted::Send(len, dst)),
+        (length(), source()).prop_map(|(len, src)| Posted::Recv(len, src)),
         source().prop_map(Posted::RecvTensor),
     ];
     prop_oneof![
