@@ -33,7 +33,8 @@ pub use asynchronous::AsyncCommunicator;
 pub use comm_core::{
     AnyCommunicator, BackendKind, Buffer, BufferMut, Collective, Communicator, DType, Device,
     Element, Error, ErrorKind, MessageInfo, Metric, Metrics, Plain, ReduceOp, Result, Scope,
-    Stream, Tensor, Transfer, View, ViewMut, Work, wait_any,
+    Stream, Tensor, Transfer, View, ViewMut, Work, test_all, test_any, test_some, wait_all,
+    wait_any, wait_some,
 };
 pub use config::Config;
 pub use float8::{F8E4M3, F8E5M2};

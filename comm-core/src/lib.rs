@@ -39,7 +39,10 @@ pub mod wait;
 
 pub use base::{BackendKind, DType, Device, Element, Error, ErrorKind, Plain, ReduceOp, Result};
 pub use buffer::{Buffer, BufferInfo, BufferMut, Tensor, View, ViewMut};
-pub use communicator::{AnyCommunicator, Communicator, MessageInfo, Scope, Work, wait_any};
+pub use communicator::{
+    AnyCommunicator, Communicator, MessageInfo, Scope, Work, test_all, test_any, test_some,
+    wait_all, wait_any, wait_some,
+};
 pub use gpu::Stream;
 pub use message::Transfer;
 pub use record::{Metric, Metrics};

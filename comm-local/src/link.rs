@@ -31,20 +31,20 @@ impl ChannelLink {
         Self { region, channels, senders: Vec::new(), turn: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     fn channel(&mut self, peer: usize) -> Result<&mut (Channel, bool)> {
         match &mut self.channels[peer] {
             Some(channel) => Ok(channel),
-            none => Ok(none.insert((self.region.open_channel(peer, Traffic::Messages)?, false))),
+            none => open(&self.region, peer, none),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring(&self, peer: usize) {
         self.region.node.bell(self.region.local_ranks[peer]).ring();
     }
 
-    #[inline]
+    #[inline(always)]
     fn recv_from(&mut self, peer: usize, take: Take<'_>) -> Result<Option<bool>> {
         let taken = self.channel(peer)?.0.try_recv(|head, body| take(peer, head, body))?;
         if taken == Some(true) {
@@ -52,6 +52,15 @@ impl ChannelLink {
         }
         Ok(taken)
     }
+}
+
+#[cold]
+fn open<'a>(
+    region: &Region,
+    peer: usize,
+    slot: &'a mut Option<(Channel, bool)>,
+) -> Result<&'a mut (Channel, bool)> {
+    Ok(slot.insert((region.open_channel(peer, Traffic::Messages)?, false)))
 }
 
 impl Link for ChannelLink {

@@ -4,11 +4,11 @@ use std::fmt::{Debug, Display};
 use std::time::Duration;
 
 use super::starts::Lists;
-use super::{Handle, MessageInfo, Scope, Work};
+use super::{Handle, MessageInfo, Scope, Snapshot, Work};
 use crate::base::{BackendKind, Device, Error, Plain, ReduceOp, Result};
 use crate::buffer::{Buffer, BufferMut, Tensor};
 use crate::gpu::Stream;
-use crate::message::{Lent, Transfer};
+use crate::message::Transfer;
 use crate::record::{Label, Metrics, Operation, Totals};
 use crate::session::{Collective, Prefix};
 
@@ -480,8 +480,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn send(&self, input: &(impl Buffer + ?Sized), dst: usize) -> Result<()> {
-        let intent = self.handle().message(Operation::Send, None, Some(dst));
-        self.handle().transfer(intent, Lent::send(input, dst).map(|send| [send])).map(drop)
+        self.handle().send(input.lend(), dst)
     }
 
     /// Receives `src`'s next message with this [tag](Self::tagged). If it does not match `out`, the call fails with `Mismatch`,
@@ -501,8 +500,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn recv(&self, out: &mut (impl BufferMut + ?Sized), src: usize) -> Result<()> {
-        let intent = self.handle().message(Operation::Recv, Some(src), None);
-        self.handle().transfer(intent, Lent::recv(out, Some(src)).map(|recv| [recv])).map(drop)
+        self.handle().recv(out.lend_mut(), Some(src)).map(drop)
     }
 
     /// As [`recv`](Self::recv), for the earliest message to arrive from any rank. Returns its sender. It
@@ -520,8 +518,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// ```
     #[doc(alias = "MPI_ANY_SOURCE")]
     fn recv_any(&self, out: &mut (impl BufferMut + ?Sized)) -> Result<usize> {
-        let intent = self.handle().message(Operation::Recv, None, None);
-        self.handle().transfer(intent, Lent::recv(out, None).map(|recv| [recv]))
+        self.handle().recv(out.lend_mut(), None)
     }
 
     /// Describes the message that a receive from `src`, or with `None` from any rank, would take now. It
@@ -565,9 +562,28 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         input: &(impl Buffer + ?Sized),
         dst: usize,
     ) -> Result<()> {
-        let intent = self.handle().message(Operation::SendRecv, Some(src), Some(dst));
-        let both = Lent::send(input, dst).and_then(|send| Ok([send, Lent::recv(out, Some(src))?]));
-        self.handle().transfer(intent, both).map(drop)
+        self.handle().send_recv(out.lend_mut(), src, input.lend(), dst).map(drop)
+    }
+
+    /// Sends `data` to `dst`, and replaces it with `src`'s message. It makes a copy to send.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let (peer, mut data) = (1 - comm.rank(), [comm.rank(); 2]);
+    /// comm.send_recv_in_place(&mut data, peer, peer)?;
+    /// assert_eq!(data, [peer; 2]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "MPI_Sendrecv_replace")]
+    fn send_recv_in_place(
+        &self,
+        data: &mut (impl BufferMut + ?Sized),
+        src: usize,
+        dst: usize,
+    ) -> Result<()> {
+        let input = Snapshot::of(self, data);
+        self.send_recv(data, src, &input, dst)
     }
 
     /// Runs any number of sends and receives at once; those of one peer pair up in order. If a
@@ -591,9 +607,10 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     #[doc(alias = "batch_isend_irecv")]
     fn exchange<'a>(&self, transfers: impl IntoIterator<Item = Transfer<'a>>) -> Result<()> {
         let lend = |_: &mut _| transfers.into_iter().map(|it| it.lent).collect::<Result<Vec<_>>>();
-        let transfers = self.handle().ending_on_panic(&"exchange", lend);
+        let mut transfers = self.handle().ending_on_panic(&"exchange", lend);
+        let intent = self.handle().message(Operation::Exchange, None, None);
         self.handle()
-            .transfer(self.handle().message(Operation::Exchange, None, None), transfers)
+            .transfer(&intent, transfers.as_deref_mut().map_err(|error| error.clone()))
             .map(drop)
     }
 

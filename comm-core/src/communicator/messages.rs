@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Handle;
 use super::task::Task;
 use crate::base::{DType, Error, Result};
-use crate::buffer::Tensor;
+use crate::buffer::{Input, Output, Tensor};
 use crate::message::{Finish, Header, Lent, Outcome, Owned, volume};
 use crate::process::{ProcessArc, warn};
 use crate::record::{Intent, Operation, Subject, Tick, Volume};
@@ -57,15 +57,52 @@ impl Handle {
     }
 
     /// Moves the `transfers` of a blocking call, and returns the sender of the last message.
-    #[inline]
-    pub(super) fn transfer<'a>(
+    #[inline(always)]
+    pub(super) fn transfer(
         &self,
-        intent: Intent,
-        mut transfers: Result<impl AsMut<[Lent<'a>]>>,
+        intent: &Intent,
+        transfers: Result<&mut [Lent<'_>]>,
     ) -> Result<usize> {
         let mut outcome = Outcome::default();
-        self.transfer_erased(&intent, transfers.as_mut().map(AsMut::as_mut), &mut outcome)?;
+        self.transfer_erased(intent, transfers, &mut outcome)?;
         Ok(outcome.source.unwrap_or(usize::MAX))
+    }
+
+    /// Each of these builds its transfers in place. A copy of one is read before its stores have landed, which
+    /// stalls the CPU.
+    #[inline(always)]
+    pub(super) fn send(&self, input: Result<Input<'_>>, dst: usize) -> Result<()> {
+        let intent = &self.message(Operation::Send, None, Some(dst));
+        match input {
+            Ok(input) => self.transfer(intent, Ok(&mut [Lent::Send(input, dst)])).map(drop),
+            Err(error) => self.transfer(intent, Err(error)).map(drop),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn recv(&self, out: Result<Output<'_>>, src: Option<usize>) -> Result<usize> {
+        let intent = &self.message(Operation::Recv, src, None);
+        match out {
+            Ok(out) => self.transfer(intent, Ok(&mut [Lent::Recv(out, src)])),
+            Err(error) => self.transfer(intent, Err(error)),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn send_recv(
+        &self,
+        out: Result<Output<'_>>,
+        src: usize,
+        input: Result<Input<'_>>,
+        dst: usize,
+    ) -> Result<usize> {
+        let intent = &self.message(Operation::SendRecv, Some(src), Some(dst));
+        match (out, input) {
+            (Ok(out), Ok(input)) => {
+                self.transfer(intent, Ok(&mut [Lent::Send(input, dst), Lent::Recv(out, Some(src))]))
+            }
+            (Err(error), _) | (_, Err(error)) => self.transfer(intent, Err(error)),
+        }
     }
 
     pub(super) fn receive_tensor(&self, src: Option<usize>) -> Result<Received> {
@@ -78,7 +115,7 @@ impl Handle {
     fn transfer_erased(
         &self,
         intent: &Intent,
-        transfers: std::result::Result<&mut [Lent<'_>], &mut Error>,
+        transfers: Result<&mut [Lent<'_>]>,
         outcome: &mut Outcome,
     ) -> Result<()> {
         let (shared, subject) = (&*self.shared, Subject(intent, self.options.label.as_ref()));
@@ -88,7 +125,7 @@ impl Handle {
             let (record, mut moved) = (self.begin(intent, None), Volume::default());
             *number = Some(record.0);
             let ended = shared.check_intent(intent, &self.options).and_then(|()| {
-                let transfers = transfers.map_err(|error| error.clone())?;
+                let transfers = transfers?;
                 moved = volume(transfers);
                 shared.transfer((intent, &self.options), transfers, (record.1, &wait), outcome)
             });

@@ -2,10 +2,11 @@
 //!
 //! `interface` has the trait. Each method gives its buffers to a `handle`, which waits for a collective's
 //! turn and then runs a session, or hands `messages` to the mailbox. A started call is one of the `starts`
-//! of a `scope`: a `task`, for which the user holds a `work`. `world` makes a job's first handle.
+//! of a `scope`: a `task`, for which the user holds a `work`; `completion` waits for several. `world` makes a job's first handle.
 //! `copy`, `snapshot` and `refusal` serve the operations that `comm-api`
 //! composes out of calls.
 
+mod completion;
 mod copy;
 mod handle;
 mod interface;
@@ -21,6 +22,7 @@ mod task;
 mod work;
 mod world;
 
+pub use completion::{test_all, test_any, test_some, wait_all, wait_any, wait_some};
 pub use copy::{CopyRange, add_into, copy_ranges};
 pub use handle::Handle;
 pub use interface::{AnyCommunicator, Communicator, Sealed};
@@ -28,4 +30,4 @@ pub use messages::MessageInfo;
 pub use refusal::refuse;
 pub use scope::Scope;
 pub use snapshot::Snapshot;
-pub use work::{Work, wait_any};
+pub use work::Work;

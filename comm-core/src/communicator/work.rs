@@ -8,7 +8,6 @@ use std::task::{Context, Poll};
 use super::task::Task;
 use crate::base::{Error, Result};
 use crate::process::ProcessArc;
-use crate::state::Shared;
 
 /// A call that is running in the background. It owns the call's buffers, and hands them back from
 /// [`wait`](Work::wait) or `.await`, on any executor.
@@ -90,44 +89,6 @@ impl<B: Send, S> Work<B, S> {
     pub fn cancel(self) -> std::result::Result<B, Self> {
         self.0.get().ok().and_then(Task::cancel).ok_or(self)
     }
-}
-
-/// Blocks until one of `works` is done, and returns the position of the first to finish; or `None` if there
-/// are none. They may belong to different communicators.
-///
-/// ```
-/// # use comm_api::prelude::*;
-/// # comm_api::launch(3, |comm| {
-/// if comm.rank() > 0 {
-///     return comm.send(&(comm.rank() as u64), 0);
-/// }
-/// let (mut works, mut sum) = (vec![comm.start_recv(0u64, 1), comm.start_recv(0u64, 2)], 0);
-/// while let Some(first) = comm_api::wait_any(&works) {
-///     sum += works.swap_remove(first).wait()?;
-/// }
-/// assert_eq!(sum, 3);
-/// # comm_api::Result::Ok(()) }).unwrap();
-/// ```
-#[doc(alias = "MPI_Waitany")]
-pub fn wait_any<'a, B: Send + 'a, S: 'a>(
-    works: impl IntoIterator<Item = &'a Work<B, S>>,
-) -> Option<usize> {
-    let tasks: Vec<_> = works.into_iter().map(|work| &work.0).collect();
-    let finished_at = |task: &ProcessArc<Task<B>>| task.get().map_or(Some(0), Task::finished_at);
-    let first = || {
-        tasks.iter().enumerate().filter_map(|(index, task)| Some((finished_at(task)?, index))).min()
-    };
-    while !tasks.is_empty() && first().is_none() {
-        let mut communicators: Vec<_> =
-            tasks.iter().filter_map(|task| task.communicator()).collect();
-        communicators.sort_unstable_by_key(|shared| shared.address());
-        communicators.dedup_by_key(|shared| shared.address());
-        let communicators: Vec<&Shared> = communicators.iter().map(|shared| &**shared).collect();
-        let are_messages = tasks.iter().all(|task| task.is_message());
-        // An error is one of the calls' own, which is about to end with it.
-        _ = Shared::drive(&communicators, (&"wait_any", None), are_messages, &|| first().is_some());
-    }
-    first().map(|(_, index)| index)
 }
 
 impl<B, S> Future for Work<B, S> {

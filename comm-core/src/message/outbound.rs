@@ -30,10 +30,17 @@ impl Endpoint {
         std::mem::replace(&mut self.state.pair(peer).checked, period) != period
     }
 
-    /// Sends a message to another rank with no request, if it is one frame and can go at once. It must be
+    /// Sends a message to another rank with no request, if it is one frame and there is room for it within `spins`
+    /// tries. It must be
     /// [flushed](Self::is_flushed) before its call ends.
     #[inline]
-    pub fn send_now(&mut self, input: &Input<'_>, peer: usize, header: Header) -> Result<bool> {
+    pub fn send_now(
+        &mut self,
+        input: &Input<'_>,
+        peer: usize,
+        header: Header,
+        spins: u32,
+    ) -> Result<bool> {
         let (window, Some(body)) = (self.state.window, input.memory.bytes().host()) else {
             return Ok(false);
         };
@@ -46,12 +53,15 @@ impl Endpoint {
             return Ok(false);
         }
         let head = &mut [0; SHORT_HEAD];
-        let is_sent =
-            self.link.try_send(peer, header.encode(Route::Eager, input, head), body, false)?;
-        if is_sent {
-            pair.out.sent.add(len);
+        let head = header.encode(Route::Eager, input, head);
+        for _ in 0..=spins {
+            if self.link.try_send(peer, head, body, false)? {
+                pair.out.sent.add(len);
+                return Ok(true);
+            }
+            std::hint::spin_loop();
         }
-        Ok(is_sent)
+        Ok(false)
     }
 
     /// Whether what has been sent to `peer` needs nothing more from this rank.

@@ -84,12 +84,15 @@ impl<'a> Lent<'a> {
 /// The elements of the first send or else the first receive, and the larger of the two directions' bytes.
 #[inline]
 pub(crate) fn volume(transfers: &[Lent<'_>]) -> Volume {
-    let (mut bytes, mut first) = ([0usize; 2], [None; 2]);
+    let (mut sent, mut received) = (0usize, 0usize);
     for transfer in transfers {
-        if let (Some(layout), side) = (transfer.layout(), usize::from(transfer.is_send())) {
-            bytes[side] = bytes[side].saturating_add(layout.bytes());
-            first[side].get_or_insert((layout.dtype, layout.count));
+        match transfer {
+            Lent::Send(input, _) => sent = sent.saturating_add(input.layout.bytes()),
+            Lent::Recv(output, _) => received = received.saturating_add(output.layout.bytes()),
+            Lent::RecvTensor(_) => {}
         }
     }
-    Volume { elements: first[1].or(first[0]), bytes: bytes[0].max(bytes[1]) }
+    let first = transfers.iter().find(|it| it.is_send()).or(transfers.first());
+    let elements = first.and_then(Lent::layout).map(|layout| (layout.dtype, layout.count));
+    Volume { elements, bytes: sent.max(received) }
 }

@@ -122,7 +122,7 @@ impl Totals {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add(
         &mut self,
         label: Option<&Label>,
@@ -142,9 +142,15 @@ impl Totals {
         counts.untimed = counts.untimed.saturating_sub(1);
     }
 
-    #[inline]
+    #[inline(always)]
     fn row(&mut self, label: Option<&Label>) -> &mut Row {
-        let Some(label) = label else { return &mut self.unlabeled };
+        match label {
+            None => &mut self.unlabeled,
+            Some(label) => self.labeled_row(label),
+        }
+    }
+
+    fn labeled_row(&mut self, label: &Label) -> &mut Row {
         let fits = self.labeled.len() < MAX_LABELS || self.labeled.contains_key(&label.hash);
         let text = || if fits { label.text.clone() } else { OTHER_LABELS.into() };
         let key = if fits { label.hash } else { 0 };

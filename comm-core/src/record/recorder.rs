@@ -43,12 +43,17 @@ pub(super) struct Entry {
     pub is_cancelled: bool,
 }
 
+/// The calls that have left the ring, by number: those that are running, and some that have failed.
+#[derive(Default)]
+struct Kept {
+    running: BTreeMap<u64, Entry>,
+    failed: BTreeMap<u64, Entry>,
+}
+
 #[derive(Default)]
 pub(crate) struct Recorder {
     entries: Vec<Entry>,
-    /// The calls that have left the ring, by number: those that are running, and some that have failed.
-    running: BTreeMap<u64, Entry>,
-    failed: BTreeMap<u64, Entry>,
+    kept: Kept,
     begun: u64,
     /// Each live communicator's metrics. They are here so that a call's end takes one lock and not two.
     totals: Vec<Totals>,
@@ -57,7 +62,7 @@ pub(crate) struct Recorder {
 
 impl Recorder {
     /// Notes that a call has begun, and returns its number.
-    #[inline]
+    #[inline(always)]
     pub fn begin(
         &mut self,
         group: &Arc<Group>,
@@ -86,10 +91,8 @@ impl Recorder {
             self.entries = vec![blank; CAPACITY];
         }
         let entry = &mut self.entries[number as usize % CAPACITY];
-        if entry.end.is_none() {
-            self.running.insert(entry.number, entry.clone());
-        } else if entry.error.is_some() {
-            keep_failure(&mut self.failed, entry.clone());
+        if entry.end.is_none() || entry.error.is_some() {
+            self.kept.keep(entry);
         }
         // Reference counts are atomic, so leave them alone when nothing has changed.
         if !Arc::ptr_eq(&entry.group, group) {
@@ -99,22 +102,30 @@ impl Recorder {
             entry.label = label.cloned();
         }
         (entry.number, entry.sequence, entry.intent) = (number, sequence, *intent);
-        (entry.volume, entry.start, entry.end, entry.error, entry.is_cancelled) =
-            (Volume::default(), start, None, None, false);
+        (entry.volume, entry.start, entry.end, entry.is_cancelled) =
+            (Volume::default(), start, None, false);
         number
     }
 
     /// Notes how a call ended.
-    #[inline]
+    #[inline(always)]
     pub fn end(&mut self, number: u64, volume: Volume, end: Tick, error: Option<&Error>) {
+        let entry = &mut self.entries[number as usize % CAPACITY];
+        if entry.number == number && error.is_none() {
+            (entry.volume, entry.end) = (volume, Some(end));
+        } else {
+            self.end_rarely(number, volume, end, error);
+        }
+    }
+
+    /// For a call that has failed, or has left the ring.
+    #[cold]
+    fn end_rarely(&mut self, number: u64, volume: Volume, end: Tick, error: Option<&Error>) {
         let entry = &mut self.entries[number as usize % CAPACITY];
         if entry.number == number {
             (entry.volume, entry.end, entry.error) = (volume, Some(end), error.cloned());
-        } else if let (Some(entry), Some(error)) = (self.running.remove(&number), error) {
-            keep_failure(
-                &mut self.failed,
-                Entry { volume, end: Some(end), error: Some(error.clone()), ..entry },
-            );
+        } else if let (Some(entry), Some(_)) = (self.kept.running.remove(&number), error) {
+            self.kept.keep(&mut Entry { volume, end: Some(end), error: error.cloned(), ..entry });
         }
     }
 
@@ -147,25 +158,28 @@ impl Recorder {
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
         let (newer, older) = self.entries.split_at(self.begun as usize % CAPACITY);
         let unused = CAPACITY.saturating_sub(self.begun as usize);
-        let mut kept: Vec<_> = self.running.values().chain(self.failed.values()).collect();
+        let mut kept: Vec<_> =
+            self.kept.running.values().chain(self.kept.failed.values()).collect();
         kept.sort_by_key(|entry| entry.number);
         kept.into_iter().chain(older.iter().chain(newer).skip(unused))
     }
 }
 
-/// Keeps a failed call that has left the ring. Past the limit, it evicts the newest recoverable error or,
-/// if there is none, the newest fatal one.
-#[cold]
-fn keep_failure(failed: &mut BTreeMap<u64, Entry>, entry: Entry) {
-    use ErrorKind::{InvalidArgument, Mismatch, Unsupported};
-    failed.insert(entry.number, entry);
-    let rank = |entry: &Entry| {
-        let kind = entry.error.as_ref().map(Error::kind);
-        (matches!(kind, Some(InvalidArgument | Mismatch | Unsupported)), entry.number)
-    };
-    if let Some((_, number)) =
-        failed.values().map(rank).max().filter(|_| failed.len() > KEPT_FAILURES)
-    {
-        failed.remove(&number);
+impl Kept {
+    /// Keeps a call that is leaving the ring, and takes its error. Past the limit, it evicts the newest
+    /// recoverable error or, if there is none, the newest fatal one.
+    #[cold]
+    fn keep(&mut self, entry: &mut Entry) {
+        use ErrorKind::{InvalidArgument, Mismatch, Unsupported};
+        let kept = if entry.end.is_none() { &mut self.running } else { &mut self.failed };
+        kept.insert(entry.number, entry.clone());
+        entry.error = None;
+        let rank = |entry: &Entry| {
+            let kind = entry.error.as_ref().map(Error::kind);
+            (matches!(kind, Some(InvalidArgument | Mismatch | Unsupported)), entry.number)
+        };
+        let least =
+            (self.failed.len() > KEPT_FAILURES).then(|| self.failed.values().map(rank).max());
+        least.flatten().inspect(|(_, number)| _ = self.failed.remove(number));
     }
 }

@@ -29,9 +29,15 @@ impl Shared {
             let header = Header::new(call.0, call.1.label.as_ref());
             self.with_endpoint(wait.subject(), |endpoint| {
                 endpoint.check_usable()?;
-                if let [Lent::Send(input, dst), ..] = transfers {
+                if let [Lent::Send(input, dst), ..] = &*transfers {
                     self.check_receiver(endpoint, *dst, now)?;
-                    is_sent = endpoint.send_now(input, *dst, header)?;
+                    // A peer that waits for this rank to read would make the spinning vain.
+                    let spins = if transfers.len() == 1 && endpoint.is_idle() {
+                        self.mailbox.pace.spins
+                    } else {
+                        0
+                    };
+                    is_sent = endpoint.send_now(input, *dst, header, spins)?;
                     if !(is_sent && endpoint.is_flushed(*dst)?) {
                         return Ok(());
                     }

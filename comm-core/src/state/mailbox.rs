@@ -51,7 +51,7 @@ impl Mailbox {
 impl Shared {
     /// Runs `action` for one of the user's threads, and then finishes the started calls that have ended. An
     /// error ends the communicator, and is said to be `subject`'s.
-    #[inline]
+    #[inline(always)]
     pub fn with_endpoint<T>(
         &self,
         subject: &dyn Display,
@@ -63,7 +63,7 @@ impl Shared {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_locked<T>(
         &self,
         subject: &dyn Display,

@@ -69,7 +69,7 @@ impl Shared {
     }
 
     /// Checks what a call has besides its buffers.
-    #[inline]
+    #[inline(always)]
     pub fn check_intent(&self, intent: &Intent, options: &Options) -> Result<()> {
         if let Some(len) = options.label.as_ref().map(|label| label.text.len())
             && len > MAX_LABEL_BYTES
@@ -83,11 +83,13 @@ impl Shared {
 
     #[inline]
     pub fn check_rank(&self, role: &str, rank: usize) -> Result<()> {
-        if rank < self.size() {
-            return Ok(());
-        }
+        if rank < self.size() { Ok(()) } else { Err(self.out_of_range(role, rank)) }
+    }
+
+    #[cold]
+    fn out_of_range(&self, role: &str, rank: usize) -> Error {
         let last = self.size() - 1;
-        Err(Error::invalid(format!("{role} {rank} is out of range: the ranks are 0 to {last}")))
+        Error::invalid(format!("{role} {rank} is out of range: the ranks are 0 to {last}"))
     }
 
     /// Where a tensor goes that comes from a peer's GPU.
@@ -180,14 +182,17 @@ impl Shared {
     }
 }
 
+#[cold]
+fn unusable(failure: &Error) -> Error {
+    let cause = format!("the communicator can no longer be used: {failure}");
+    let error = Error::new(failure.kind(), cause).with_hops(failure.hops());
+    error.with_ranks(failure.ranks().iter().copied()).with_source(failure.clone())
+}
+
 impl WaitContext for Shared {
     #[inline]
     fn check_usable(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |failure| {
-            let cause = format!("the communicator can no longer be used: {failure}");
-            let error = Error::new(failure.kind(), cause).with_hops(failure.hops());
-            Err(error.with_ranks(failure.ranks().iter().copied()).with_source(failure.clone()))
-        })
+        self.failure.get().map_or(Ok(()), |failure| Err(unusable(failure)))
     }
 
     fn world_ranks(&self) -> &[usize] {
