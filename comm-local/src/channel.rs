@@ -101,7 +101,7 @@ impl<M: Memory> Channel<M> {
     }
 
     /// Sends a frame that `fill` writes, or returns false if the ring is full.
-    #[inline]
+    #[inline(always)]
     pub fn try_send(
         &mut self,
         (head, body): (usize, usize),
@@ -127,7 +127,7 @@ impl<M: Memory> Channel<M> {
 
     /// Shows the next frame's head and body to `take`, and returns whether that took it; or `None` if there is
     /// none yet.
-    #[inline]
+    #[inline(always)]
     pub fn try_recv(
         &mut self,
         take: impl FnOnce(&[u8], &[u8]) -> Result<bool>,

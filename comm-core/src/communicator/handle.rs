@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 
 use tracing::Level;
+use tracing::span::EnteredSpan;
 
 use crate::base::{Error, ErrorKind, Result, Settings};
 use crate::gpu::Timer;
@@ -64,58 +65,49 @@ impl Handle {
         let (shared, subject) = (&*self.shared, Subject(intent, self.options.label.as_ref()));
         let wait = shared.wait(&subject, &self.options);
         self.check_usable().map_err(|error| wait.explain(error))?;
-        let mut turn = (self.ending_on_panic(&subject, |_| shared.enter(ticket, &wait)))
+        let mut turn = (self.ending_on_panic(&subject, || shared.enter(ticket, &wait)))
             .map_err(|error| shared.fail(wait.explain(error)))?;
         // Within the turn, so that no later call starts on what a panic has left.
-        self.guarded(&subject, |number| {
-            let record = self.begin(intent, turn.guarded.number(intent.operation));
-            *number = Some(record.0);
-            let mut session = Session::new(shared, &self.options, &mut turn.guarded, intent, &wait);
-            let outcome = session.attempt(body).map_err(|error| wait.explain(error));
-            self.end(record, intent, (session.volume, session.timer), outcome)
-        })
+        let mut guard = self.guard(&subject);
+        let span = self.enter_span(&subject);
+        let record = self.begin(intent, turn.guarded.number(intent.operation), Tick::now());
+        guard.number = Some(record.0);
+        let mut session = Session::new(shared, &self.options, &mut turn.guarded, intent, &wait);
+        let outcome = session.attempt(body).map_err(|error| wait.explain(error));
+        let outcome = self.end(record, intent, (session.volume, session.timer), outcome);
+        drop(span);
+        guard.disarm();
+        outcome
     }
 
-    /// Runs a call in its span, and ends the communicator if it unwinds.
     #[inline(always)]
-    pub(super) fn guarded<T>(
-        &self,
-        subject: &Subject<'_>,
-        call: impl FnOnce(&mut Option<u64>) -> T,
-    ) -> T {
-        let shared = &*self.shared;
-        self.ending_on_panic(subject, |number| {
-            let enter = || {
-                tracing::trace_span!(target: "comm", "call", rank = shared.rank, %subject).entered()
-            };
-            let is_traced = tracing::level_enabled!(Level::TRACE) && !is_exiting();
-            let span = is_traced.then(|| shared.logging(enter));
-            let outcome = call(number);
-            if let Some(span) = span {
-                shared.logging(|| drop(span));
-            }
-            outcome
-        })
+    pub(super) fn guard<'a>(&'a self, subject: &'a dyn Display) -> UnwindGuard<'a> {
+        UnwindGuard { shared: &self.shared, subject, number: None }
     }
 
-    /// Runs `action`, and ends the communicator if it unwinds: the peers may be part of the way through
-    /// the call, or about to pair it with the next. `action` notes its call's number in the recorder.
+    #[inline(always)]
+    pub(super) fn enter_span(&self, subject: &Subject<'_>) -> Option<Box<CallSpan<'_>>> {
+        (tracing::level_enabled!(Level::TRACE) && !is_exiting())
+            .then(|| CallSpan::enter(&self.shared, subject))
+    }
+
+    /// Runs `action`, and ends the communicator if it unwinds.
     #[inline(always)]
     pub(super) fn ending_on_panic<T>(
         &self,
         subject: &dyn Display,
-        action: impl FnOnce(&mut Option<u64>) -> T,
+        action: impl FnOnce() -> T,
     ) -> T {
-        let mut guard = UnwindGuard { shared: &self.shared, subject, number: None };
-        let value = action(&mut guard.number);
-        std::mem::forget(guard);
+        let guard = self.guard(subject);
+        let value = action();
+        guard.disarm();
         value
     }
 
     /// Records a call's start, and returns its number and that moment.
     #[inline(always)]
-    pub(super) fn begin(&self, intent: &Intent, sequence: Option<u64>) -> (u64, Tick) {
-        let (shared, label, start) = (&*self.shared, self.options.label.as_ref(), Tick::now());
+    pub(super) fn begin(&self, intent: &Intent, sequence: Option<u64>, start: Tick) -> (u64, Tick) {
+        let (shared, label) = (&*self.shared, self.options.label.as_ref());
         (shared.member.recorder.lock().begin(&shared.group, sequence, intent, label, start), start)
     }
 
@@ -162,13 +154,42 @@ impl Handle {
     }
 }
 
-struct UnwindGuard<'a> {
+/// A call's span. Entering and leaving it run the user's subscriber.
+pub(super) struct CallSpan<'a>(&'a Shared, Option<EnteredSpan>);
+
+impl<'a> CallSpan<'a> {
+    #[cold]
+    fn enter(shared: &'a Shared, subject: &Subject<'_>) -> Box<Self> {
+        let enter =
+            || tracing::trace_span!(target: "comm", "call", rank = shared.rank, %subject).entered();
+        Box::new(Self(shared, Some(shared.logging(enter))))
+    }
+}
+
+impl Drop for CallSpan<'_> {
+    fn drop(&mut self) {
+        self.0.logging(|| drop(self.1.take()));
+    }
+}
+
+/// Ends the communicator unless it is disarmed. After a panic, the peers may be part of the way through the
+/// call, or about to pair it with the next.
+pub(super) struct UnwindGuard<'a> {
     shared: &'a ProcessArc<Shared>,
     subject: &'a dyn Display,
-    number: Option<u64>,
+    /// The call's number in the recorder.
+    pub number: Option<u64>,
+}
+
+impl UnwindGuard<'_> {
+    #[inline(always)]
+    pub fn disarm(self) {
+        std::mem::forget(self);
+    }
 }
 
 impl Drop for UnwindGuard<'_> {
+    #[cold]
     fn drop(&mut self) {
         let Ok(shared) = self.shared.get() else { return };
         let error = shared.fail_by_panic(self.subject);

@@ -206,7 +206,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// ```
     fn abort(&self, reason: impl Display) {
         let (handle, rank) = (self.handle(), self.rank());
-        let cause = handle.ending_on_panic(&"abort", |_| format!("rank {rank} aborted: {reason}"));
+        let cause = handle.ending_on_panic(&"abort", || format!("rank {rank} aborted: {reason}"));
         _ = handle.shared.get().map(|shared| shared.fail(Error::backend(cause).with_ranks([rank])));
     }
 
@@ -462,8 +462,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     #[doc(alias("all_reduce_coalesced", "all_gather_coalesced", "coalescing_manager"))]
     fn coalesce<'a>(&self, collectives: impl IntoIterator<Item = Collective<'a>>) -> Result<()> {
         // The user's iterator runs before the turn is taken, in case it uses this communicator.
-        let list =
-            self.handle().ending_on_panic(&"coalesce", |_| collectives.into_iter().collect());
+        let list = self.handle().ending_on_panic(&"coalesce", || collectives.into_iter().collect());
         self.handle().call(Operation::Coalesce.intent(), |s| s.coalesce(list))
     }
 
@@ -606,7 +605,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// ```
     #[doc(alias = "batch_isend_irecv")]
     fn exchange<'a>(&self, transfers: impl IntoIterator<Item = Transfer<'a>>) -> Result<()> {
-        let lend = |_: &mut _| transfers.into_iter().map(|it| it.lent).collect::<Result<Vec<_>>>();
+        let lend = || transfers.into_iter().map(|it| it.lent).collect::<Result<Vec<_>>>();
         let mut transfers = self.handle().ending_on_panic(&"exchange", lend);
         let intent = self.handle().message(Operation::Exchange, None, None);
         self.handle()

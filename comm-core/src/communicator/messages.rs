@@ -7,7 +7,7 @@ use super::Handle;
 use super::task::Task;
 use crate::base::{DType, Error, Result};
 use crate::buffer::{Input, Output, Tensor};
-use crate::message::{Finish, Header, Lent, Outcome, Owned, volume};
+use crate::message::{Finish, HeadStart, Header, Lent, Outcome, Owned, volume};
 use crate::process::{ProcessArc, warn};
 use crate::record::{Intent, Operation, Subject, Tick, Volume};
 use crate::wait::WaitContext;
@@ -121,25 +121,42 @@ impl Handle {
         let (shared, subject) = (&*self.shared, Subject(intent, self.options.label.as_ref()));
         let wait = shared.wait(&subject, &self.options);
         self.check_usable().map_err(|error| wait.explain(error))?;
-        self.guarded(&subject, |number| {
-            let (record, mut moved) = (self.begin(intent, None), Volume::default());
-            *number = Some(record.0);
-            let ended = shared.check_intent(intent, &self.options).and_then(|()| {
-                let transfers = transfers?;
-                moved = volume(transfers);
-                shared.transfer((intent, &self.options), transfers, (record.1, &wait), outcome)
-            });
+        let mut guard = self.guard(&subject);
+        let (span, start) = (self.enter_span(&subject), Tick::now());
+        let (transfers, checked) = match transfers {
+            Ok(transfers) => (transfers, shared.check_intent(intent, &self.options)),
+            Err(error) => {
+                (Default::default(), shared.check_intent(intent, &self.options).and(Err(error)))
+            }
+        };
+        let header = Header::new(intent, self.options.label.as_ref());
+        let head_start = &mut HeadStart::default();
+        let sent = match checked {
+            Ok(()) => shared.send_at_once(header, transfers, (start, &wait), head_start),
+            Err(error) => Err(error),
+        };
+        let (record, mut moved) = (self.begin(intent, None, start), volume(transfers));
+        guard.number = Some(record.0);
+        let ended = match sent {
+            Ok(()) => shared.transfer(
+                (intent, &self.options),
+                (transfers, head_start),
+                (start, &wait),
+                outcome,
+            ),
+            Err(error) => Err(error),
+        };
+        if outcome.labels_differ || outcome.tensor.is_some() {
             self.note_labels(outcome, &subject);
-            self.end(
-                record,
-                intent,
-                (outcome.volume(moved), None),
-                ended.map_err(|error| wait.explain(error)),
-            )
-        })
+            moved = outcome.volume(moved);
+        }
+        let ended =
+            self.end(record, intent, (moved, None), ended.map_err(|error| wait.explain(error)));
+        drop(span);
+        guard.disarm();
+        ended
     }
 
-    #[inline]
     fn note_labels(&self, outcome: &Outcome, subject: &Subject<'_>) {
         static HAS_WARNED: AtomicBool = AtomicBool::new(false);
         if outcome.labels_differ && !HAS_WARNED.swap(true, Relaxed) {
@@ -192,7 +209,7 @@ impl Handle {
             refuse(error, buffers);
             return task;
         }
-        let record = self.begin(&intent, None);
+        let record = self.begin(&intent, None, Tick::now());
         let prepared = Owned::new(buffers, lend).and_then(|owned| {
             let checked = shared.check_intent(&intent, &self.options);
             match checked

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::frame::Header;
-use super::{Lent, Owned};
+use super::{HeadStart, Lent, Owned};
 use crate::backend::DeviceLink;
 use crate::base::{Error, Result};
 use crate::buffer::{Placement, Tensor};
@@ -44,8 +44,7 @@ pub(crate) struct Call {
     pub(super) placement: Placement,
     /// Whether its messages may go from GPU to GPU.
     pub(super) may_go_direct: bool,
-    /// Whether its one send has gone already, and is only to be flushed.
-    pub is_sent: bool,
+    pub head_start: HeadStart,
     pub(super) has_receives: bool,
     /// Passes once no stream is using its buffers.
     ready: Option<Event>,
@@ -88,7 +87,7 @@ impl Call {
             header: Header::new(intent, options.label.as_ref()),
             placement,
             may_go_direct,
-            is_sent: false,
+            head_start: HeadStart::default(),
             has_receives: !transfers.iter().all(Lent::is_send),
             ready,
             last,

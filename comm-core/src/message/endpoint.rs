@@ -135,6 +135,7 @@ impl Endpoint {
             self.state.attach(peer, is_send);
         }
         match peer {
+            _ if self.state.take_over(id) => Ok(()),
             Some(peer) if is_send => self.post_send(id, peer),
             _ => self.state.post_receive(id),
         }

@@ -35,19 +35,19 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    #[inline]
+    #[inline(always)]
     pub fn new(intent: &Intent, label: Option<&Label>) -> Self {
         let tag = u64::from(intent.operation == Operation::Group) << 32 | u64::from(intent.tag);
         Self { tag, label: label.map_or(0, |label| (label.hash as u16).max(1)) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn labels_differ(self, other: Self) -> bool {
         self.label != other.label && self.label != 0 && other.label != 0
     }
 
     /// Writes the head of a message to `to`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn encode<'a>(self, route: Route, input: &Input, to: &'a mut [u8]) -> &'a [u8] {
         let (kind, flags) = match route {
             Route::Eager => (EAGER, 0),
@@ -125,7 +125,7 @@ pub(super) enum Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn decode(head: &'a [u8]) -> Option<Self> {
         let (word, rest) = head.split_first_chunk::<8>()?;
         let word = u64::from_le_bytes(*word);

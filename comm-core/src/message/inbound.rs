@@ -7,7 +7,7 @@ use super::request::{Data, Stage, Unexpected, writable};
 use super::{Endpoint, Header};
 use crate::backend::envelope;
 use crate::base::{Error, ErrorKind, Result};
-use crate::buffer::{Layout, Output, Placement, Writable, zeroed};
+use crate::buffer::{Layout, Placement, zeroed};
 use crate::kernel::copy;
 
 /// A long message that does not fit its receive is taken in all the same, so that its sender can go on, as
@@ -17,62 +17,11 @@ const MOST_REFUSED_BYTES: usize = 256 << 20;
 /// How many frames one look at the link reads.
 const FRAMES_AT_A_TIME: usize = 4096;
 
-/// What one look at the link did for a receive that has no request.
-pub(crate) enum Look {
-    /// It took a message from this rank.
-    Received(usize),
-    Nothing,
-    /// The receive must be posted.
-    Other,
-}
-
 fn malformed(peer: usize, what: &str) -> Error {
     Error::backend(format!("rank {peer} sent {what}")).with_ranks([peer])
 }
 
 impl Endpoint {
-    /// Whether the next message from a peer would go to a receive that is made now.
-    #[inline]
-    pub fn is_quiet(&self) -> bool {
-        self.state.calls.is_empty() && self.state.unexpected.is_empty()
-    }
-
-    /// Receives with no request, if the next frame is a whole message that fits. The endpoint
-    /// [is quiet](Self::is_quiet), and `source` is not this rank.
-    #[inline]
-    pub fn receive_now(
-        &mut self,
-        out: &mut Output,
-        source: Option<usize>,
-        own: Header,
-    ) -> Result<Look> {
-        let (state, mut look) = (&mut self.state, Look::Other);
-        let Writable::Host(room) = out.memory.bytes() else { return Ok(look) };
-        let found = self.link.try_recv(source, &mut |peer, head, body| {
-            if let Some(Frame::Message(header, Route::Eager, envelope)) = Frame::decode(head)
-                && (header.tag, body.len()) == (own.tag, room.len())
-                && source.is_none_or(|source| source == peer)
-                && !header.labels_differ(own)
-                && envelope::matches(envelope, &out.layout).is_some()
-                && let Some(Some(pair)) = state.pairs.get_mut(peer)
-            {
-                copy(room, body);
-                pair.into.arrived.add(body.len());
-                pair.into.taken.add(body.len());
-                pair.credit(state.window);
-                look = Look::Received(peer);
-            }
-            Ok(matches!(look, Look::Received(_)))
-        })?;
-        if let Look::Received(peer) = look
-            && !self.state.pair(peer).out.control.is_empty()
-        {
-            self.state.activate(peer);
-            self.write(peer)?;
-        }
-        Ok(if found { look } else { Look::Nothing })
-    }
-
     /// Reads the next frame from `peer` or from any rank.
     pub(super) fn read(&mut self, peer: Option<usize>) -> Result<bool> {
         let mut stranger = None;

@@ -9,7 +9,8 @@
 //! An `endpoint` is one rank's state for one communicator, and never waits. It is given a `call` of
 //! `transfer`s, keeps a `request` for each and a `pair` for each peer, and moves `frame`s in `outbound`
 //! and `inbound`, by the rules of `matching`. `segments` and `direct` are the routes with no copy,
-//! `own` is that from a rank to itself, and `stall` says
+//! `own` is that from a rank to itself, `immediate` that of a lone blocking call, and
+//! `stall` says
 //! what a call is waiting for. Requests point into their callers' buffers, through `borrowed`.
 
 #[allow(unsafe_code)]
@@ -19,6 +20,7 @@ mod direct;
 #[allow(unsafe_code)]
 mod endpoint;
 mod frame;
+mod immediate;
 mod inbound;
 mod matching;
 mod outbound;
@@ -37,7 +39,7 @@ pub(crate) use borrowed::Owned;
 pub(crate) use call::{Call, CallId, Finish, Outcome};
 pub(crate) use endpoint::Endpoint;
 pub(crate) use frame::Header;
-pub(crate) use inbound::Look;
+pub(crate) use immediate::HeadStart;
 pub(crate) use stall::{Departed, Stalled};
 pub use transfer::Transfer;
 pub(crate) use transfer::{Lent, volume};

@@ -1,22 +1,18 @@
 //! A send's way out: its header in order, and its data when it may go.
 
+use super::Endpoint;
 use super::endpoint::State;
 use super::frame::{Control, DATA_HEAD, HeadBytes, MORE_HEAD, Route};
 use super::pair::{Amount, Notice, Pair};
 use super::request::Stage;
-use super::{Endpoint, Header};
 use crate::base::limits::MAX_HEAD_BYTES;
 use crate::base::{Error, Result};
-use crate::buffer::Input;
 use crate::kernel::LEAST_STREAMED;
-
-/// The head of a message with up to this many bytes is built in a buffer that is cheap to clear.
-const SHORT_HEAD: usize = 64;
 
 impl Pair {
     /// Whether the window has room for one more header, and for `len` eager bytes.
     #[inline]
-    fn has_room(&self, window: Amount, len: usize) -> (bool, bool) {
+    pub(super) fn has_room(&self, window: Amount, len: usize) -> (bool, bool) {
         let used = self.out.sent.since(self.out.credited);
         (used.messages < window.messages, used.bytes + len as u64 <= window.bytes)
     }
@@ -30,59 +26,11 @@ impl Endpoint {
         std::mem::replace(&mut self.state.pair(peer).checked, period) != period
     }
 
-    /// Sends a message to another rank with no request, if it is one frame and there is room for it within `spins`
-    /// tries. It must be
-    /// [flushed](Self::is_flushed) before its call ends.
-    #[inline]
-    pub fn send_now(
-        &mut self,
-        input: &Input<'_>,
-        peer: usize,
-        header: Header,
-        spins: u32,
-    ) -> Result<bool> {
-        let (window, Some(body)) = (self.state.window, input.memory.bytes().host()) else {
-            return Ok(false);
-        };
-        let (pair, len) = (self.state.pair(peer), body.len());
-        if len > pair.limits.least_frame.min(pair.limits.eager)
-            || input.layout.dims().len() > (SHORT_HEAD - 32) / 8
-            || !(pair.out.queued.is_empty() && pair.out.control.is_empty())
-            || pair.has_room(window, len) != (true, true)
-        {
-            return Ok(false);
-        }
-        let head = &mut [0; SHORT_HEAD];
-        let head = header.encode(Route::Eager, input, head);
-        for _ in 0..=spins {
-            if self.link.try_send(peer, head, body, false)? {
-                pair.out.sent.add(len);
-                return Ok(true);
-            }
-            std::hint::spin_loop();
-        }
-        Ok(false)
-    }
-
-    /// Whether what has been sent to `peer` needs nothing more from this rank.
-    #[inline]
-    pub fn is_flushed(&mut self, peer: usize) -> Result<bool> {
-        self.link.is_flushed(peer)
-    }
-
     pub(super) fn post_send(&mut self, id: usize, peer: usize) -> Result<()> {
         if peer == self.state.rank {
             return self.state.send_to_self(id);
         }
-        let call = &mut self.state.calls[self.state.requests[id].call];
-        let is_sent = std::mem::take(&mut call.is_sent);
         let out = &mut self.state.pair(peer).out;
-        if is_sent {
-            out.unflushed.push(id);
-            out.needs_flush = true;
-            self.state.requests[id].stage = Stage::Moving;
-            return Ok(());
-        }
         out.queued.push_back(id);
         if out.queued.len() == 1 { self.write(peer).map(drop) } else { Ok(()) }
     }

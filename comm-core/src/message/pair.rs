@@ -133,18 +133,23 @@ impl Pair {
     }
 
     /// Queues a credit once a quarter of the window is owed, or at once if the sender has none left.
-    #[inline]
+    #[inline(always)]
     pub fn credit(&mut self, window: Amount) {
-        let Inbound { arrived, taken, credited, .. } = self.into;
-        let owed = taken.since(credited);
+        let Inbound { arrived, taken, credited, .. } = &self.into;
+        let (owed, unasked) = (taken.since(*credited), arrived.messages - credited.messages);
         if owed.messages >= window.messages / 4
             || owed.bytes >= window.bytes / 4
-            || (owed.messages > 0 && arrived.since(credited).messages >= window.messages)
+            || (owed.messages > 0 && unasked >= window.messages)
         {
-            self.into.credited = taken;
-            let Amount { messages, bytes } = taken;
-            self.out.control.push_back(Control::Credit { messages, bytes });
+            self.queue_credit();
         }
+    }
+
+    #[cold]
+    fn queue_credit(&mut self) {
+        self.into.credited = self.into.taken;
+        let Amount { messages, bytes } = self.into.taken;
+        self.out.control.push_back(Control::Credit { messages, bytes });
     }
 
     pub fn is_idle(&self) -> bool {

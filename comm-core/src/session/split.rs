@@ -3,7 +3,7 @@
 use super::Session;
 use crate::backend::{Buffers, Meeting, Parts, Pattern, Subgroup};
 use crate::base::{Error, ErrorKind, RankList, Result, Settings, hash_words, mix, nonce};
-use crate::message::{Lent, Outcome};
+use crate::message::{HeadStart, Lent, Outcome};
 use crate::process::ProcessArc;
 use crate::record::{Group, Options, Signature, Tick};
 use crate::state::Shared;
@@ -49,7 +49,12 @@ impl Session<'_> {
         let transfer = |transfers: &mut [Lent<'_>]| {
             let mut outcome = Outcome::default();
             shared
-                .transfer((intent, options), transfers, (Tick::now(), wait), &mut outcome)
+                .transfer(
+                    (intent, options),
+                    (transfers, &mut HeadStart::default()),
+                    (Tick::now(), wait),
+                    &mut outcome,
+                )
                 .map(|()| outcome)
         };
         let differs = |ranks: Vec<usize>| {

@@ -5,78 +5,107 @@ use std::time::Duration;
 use super::Shared;
 use crate::base::{Error, Result};
 use crate::buffer::Layout;
-use crate::message::{CallId, Endpoint, Header, Lent, Look, Outcome};
+use crate::message::{Call, CallId, Endpoint, HeadStart, Header, Lent, Outcome};
 use crate::record::{Intent, Options, Tick};
 use crate::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait, peer_lost};
 
 impl Shared {
-    /// Moves `transfers`, which began at `now`.
-    #[inline]
+    /// Whether these are a send, a receive or both, of host memory and with other ranks.
+    #[inline(always)]
+    fn are_simple(&self, transfers: &[Lent<'_>]) -> bool {
+        let is_peer = |peer: usize| peer != self.rank && peer < self.size();
+        let is_simple =
+            |it: &Lent| it.on_device().is_none() && it.peer().map_or(self.size() > 1, is_peer);
+        match transfers {
+            [one] => is_simple(one),
+            [send @ Lent::Send(..), recv @ Lent::Recv(..)] => is_simple(send) && is_simple(recv),
+            _ => false,
+        }
+    }
+
+    /// Begins a blocking call at `now`, by sending its message if that is short. It is apart from the rest
+    /// so that the call can be recorded while the message is on its way.
+    #[inline(always)]
+    pub fn send_at_once(
+        &self,
+        header: Header,
+        transfers: &[Lent<'_>],
+        (now, wait): (Tick, &Wait<'_>),
+        start: &mut HeadStart,
+    ) -> Result<()> {
+        let ([Lent::Send(input, dst), ..], true) = (transfers, self.are_simple(transfers)) else {
+            return Ok(());
+        };
+        self.with_endpoint(
+            wait.subject(),
+            #[inline(always)]
+            |endpoint| {
+                endpoint.check_usable()?;
+                self.check_receiver(endpoint, *dst, now)?;
+                endpoint.send_short((input, *dst), header, start)
+            },
+        )
+    }
+
+    /// Does what is left of a blocking call.
+    #[inline(always)]
     pub fn transfer(
         &self,
-        call: (&Intent, &Options),
-        transfers: &mut [Lent<'_>],
+        terms: (&Intent, &Options),
+        (transfers, start): (&mut [Lent<'_>], &mut HeadStart),
         (now, wait): (Tick, &Wait<'_>),
         outcome: &mut Outcome,
     ) -> Result<()> {
-        let is_peer = |peer: usize| peer != self.rank && peer < self.size();
-        let is_plain =
-            |it: &Lent| it.on_device().is_none() && it.peer().map_or(self.size() > 1, is_peer);
-        let (mut done, mut is_sent) = (0, false);
-        if matches!(transfers, [_] | [Lent::Send(..), Lent::Recv(..)])
-            && transfers.iter().all(is_plain)
-        {
-            let header = Header::new(call.0, call.1.label.as_ref());
-            self.with_endpoint(wait.subject(), |endpoint| {
-                endpoint.check_usable()?;
-                if let [Lent::Send(input, dst), ..] = &*transfers {
-                    self.check_receiver(endpoint, *dst, now)?;
-                    // A peer that waits for this rank to read would make the spinning vain.
-                    let spins = if transfers.len() == 1 && endpoint.is_idle() {
-                        self.mailbox.pace.spins
-                    } else {
-                        0
+        if transfers.len() == usize::from(start.is_sent) {
+            return Ok(());
+        }
+        let header = Header::new(terms.0, terms.1.label.as_ref());
+        let (id, mark, moved, scan_after) = Default::default();
+        let mut waiting = Waiting { shared: self, wait, id, outcome, mark, moved, scan_after };
+        if self.are_simple(transfers) {
+            self.with_endpoint(
+                wait.subject(),
+                #[inline(always)]
+                |endpoint| {
+                    endpoint.check_usable()?;
+                    let (send, receive) = match transfers {
+                        [Lent::Send(input, dst), Lent::Recv(out, src)] => {
+                            (Some((&*input, *dst)), Some((out, *src)))
+                        }
+                        [Lent::Send(input, dst)] => (Some((&*input, *dst)), None),
+                        [Lent::Recv(out, src)] => (None, Some((out, *src))),
+                        _ => (None, None),
                     };
-                    is_sent = endpoint.send_now(input, *dst, header, spins)?;
-                    if !(is_sent && endpoint.is_flushed(*dst)?) {
-                        return Ok(());
-                    }
-                    (done, is_sent) = (1, false);
-                }
-                if let [.., Lent::Recv(out, src)] = transfers
-                    && endpoint.is_quiet()
-                {
-                    for _ in 0..=self.mailbox.pace.spins {
-                        match endpoint.receive_now(out, *src, header)? {
-                            Look::Nothing => std::hint::spin_loop(),
-                            Look::Other => break,
-                            Look::Received(source) => {
-                                (done, outcome.source) = (done + 1, Some(source));
-                                break;
-                            }
+                    endpoint.run_now(send, receive, (header, self.mailbox.pace.spins), start)?;
+                    waiting.outcome.source = start.source;
+                    let left = usize::from(start.is_sent)
+                        ..transfers.len() - usize::from(start.is_received);
+                    match &mut transfers[left] {
+                        [] => Ok(()),
+                        left => {
+                            waiting.post(endpoint, self.prepare(terms, left, true)?, left, *start)
                         }
                     }
-                }
-                Ok(())
-            })?;
-            if done == transfers.len() {
-                return Ok(());
-            }
+                },
+            )?;
+        } else {
+            self.post_any(terms, transfers, now, &mut waiting)?;
         }
-        *outcome = self.post_and_wait(call, &mut transfers[done..], is_sent, (now, wait))?;
-        outcome.error.take().map_or(Ok(()), Err)
+        if waiting.id.is_some() {
+            return waiting.finish();
+        }
+        Ok(())
     }
 
     #[inline(never)]
-    fn post_and_wait(
+    fn post_any(
         &self,
         terms: (&Intent, &Options),
         transfers: &mut [Lent<'_>],
-        is_sent: bool,
-        (now, wait): (Tick, &Wait<'_>),
-    ) -> Result<Outcome> {
-        let mut call = self.prepare(terms, transfers, true)?;
-        call.is_sent = is_sent;
+        now: Tick,
+        waiting: &mut Waiting<'_>,
+    ) -> Result<()> {
+        let (mut call, wait) = (self.prepare(terms, transfers, true)?, waiting.wait);
         let is_staged = |it: &Lent| {
             it.on_device().is_some()
                 && call.direct(self.device_link(), it.on_device()) != Some(true)
@@ -88,25 +117,13 @@ impl Shared {
             ready.wait(wait).map_err(|error| self.shut(error, wait.subject()))?;
         }
         let header = Header::new(terms.0, terms.1.label.as_ref());
-        let (id, outcome, mark, moved) = Default::default();
-        let scan_after = Duration::from_micros(transfers.len() as u64 / 64 * 64);
-        let mut waiting = Waiting { shared: self, wait, id, outcome, mark, moved, scan_after };
         self.with_endpoint(wait.subject(), |endpoint| {
             if self.lacks_own_messages(endpoint, header, transfers) {
-                waiting.outcome =
-                    Some(Outcome { error: Some(nothing_from_self()), ..Outcome::default() });
-                return Ok(());
+                return Ok(Err(nothing_from_self()));
             }
             self.check_receivers(endpoint, transfers, now)?;
-            // SAFETY: `waiting` takes the call back before this function ends, even in a panic.
-            let (id, posted) = unsafe { endpoint.post(call, transfers, None) };
-            waiting.id = Some(id);
-            posted
-        })?;
-        if waiting.outcome.is_none() {
-            wait.until(&mut waiting).map_err(|error| self.shut(error, wait.subject()))?;
-        }
-        Ok(waiting.outcome.take().unwrap_or_default())
+            waiting.post(endpoint, call, transfers, HeadStart::default()).map(Ok)
+        })?
     }
 
     pub fn check_receivers(
@@ -174,7 +191,7 @@ struct Waiting<'a> {
     shared: &'a Shared,
     wait: &'a Wait<'a>,
     id: Option<CallId>,
-    outcome: Option<Outcome>,
+    outcome: &'a mut Outcome,
     mark: Option<u64>,
     /// Whether any call's messages have moved since the last sleep.
     moved: bool,
@@ -183,6 +200,31 @@ struct Waiting<'a> {
 }
 
 impl Waiting<'_> {
+    /// `transfers` are those that `Shared::transfer` has borrowed, for longer than it keeps this.
+    #[inline(never)]
+    fn post(
+        &mut self,
+        endpoint: &mut Endpoint,
+        mut call: Call,
+        transfers: &mut [Lent<'_>],
+        start: HeadStart,
+    ) -> Result<()> {
+        (call.head_start, self.scan_after) =
+            (start, Duration::from_micros(transfers.len() as u64 / 64 * 64));
+        // SAFETY: `transfer` does not use them again, and drops this before it returns, even in a panic. That
+        // takes the call back.
+        let (id, posted) = unsafe { endpoint.post(call, transfers, None) };
+        self.id = Some(id);
+        posted
+    }
+
+    #[inline(never)]
+    fn finish(&mut self) -> Result<()> {
+        let (shared, wait) = (self.shared, self.wait);
+        wait.until(self).map_err(|error| shared.shut(error, wait.subject()))?;
+        self.outcome.error.take().map_or(Ok(()), Err)
+    }
+
     fn look<T: Default>(&self, look: impl FnOnce(&mut Endpoint, CallId) -> T) -> T {
         self.id
             .map(|id| look(&mut self.shared.mailbox.locked.lock().endpoint, id))
@@ -199,7 +241,7 @@ impl Awaited for Waiting<'_> {
                 self.moved |= endpoint.poll()?;
             }
             if endpoint.has_ended(id) {
-                (self.outcome, self.id) = (Some(endpoint.take(id)), None);
+                (*self.outcome, self.id) = (endpoint.take(id), None);
             }
             Ok(Progress::of(self.id.is_none(), endpoint.has_moved(id)))
         })
@@ -248,8 +290,17 @@ impl Awaited for Waiting<'_> {
 }
 
 impl Drop for Waiting<'_> {
+    #[inline(always)]
     fn drop(&mut self) {
-        let Some(id) = self.id else { return };
+        if let Some(id) = self.id {
+            self.take_back(id);
+        }
+    }
+}
+
+impl Waiting<'_> {
+    #[cold]
+    fn take_back(&self, id: CallId) {
         if !self.look(|endpoint, id| endpoint.has_ended(id)) {
             self.shared.shut(Error::backend("a panic interrupted it"), self.wait.subject());
         }
