@@ -78,6 +78,8 @@ impl Link for ChannelLink {
     ) -> Result<bool> {
         let (channel, is_announced) = self.channel(peer)?;
         let is_sent = channel.try_send((head.len(), body.len()), |head_room, body_room| {
+            // The head goes last, since the receiver is polling its line.
+            stream(body_room, body, is_streamed);
             // By words, as it was just written: a wider load would wait for those stores to land.
             let ((to, rest), (from, last)) =
                 (head_room.as_chunks_mut::<8>(), head.as_chunks::<8>());
@@ -85,7 +87,6 @@ impl Link for ChannelLink {
                 .zip(from)
                 .for_each(|(to, from)| *to = black_box(u64::from_ne_bytes(*from)).to_ne_bytes());
             rest.iter_mut().zip(last).for_each(|(to, from)| *to = *from);
-            stream(body_room, body, is_streamed);
         });
         if !std::mem::replace(is_announced, true) {
             self.region.announce_to(peer);

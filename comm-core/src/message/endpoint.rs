@@ -16,6 +16,9 @@ use crate::base::{Error, Result};
 use crate::buffer::Tensor;
 use crate::gpu::Event;
 
+/// How many frames a poll moves each way for one peer, before the next has its turn.
+const FRAMES_IN_A_ROW: usize = 8;
+
 /// Any error from it is final, and must be followed by [`shut`](Self::shut).
 pub(crate) struct Endpoint {
     pub(super) link: Box<dyn Link>,
@@ -168,11 +171,15 @@ impl Endpoint {
         let from_any = self.state.matching.wildcards > 0 || self.state.is_closing;
         let (mut moved, mut at) = (from_any && self.read(None)?, 0);
         while let Some(&peer) = self.state.active.get(at) {
-            let pair = self.state.pair(peer);
-            if pair.sends + pair.receives > 0 {
-                moved |= self.read(Some(peer))?;
+            for _ in 0..FRAMES_IN_A_ROW {
+                let pair = self.state.pair(peer);
+                let has_read = pair.sends + pair.receives > 0 && self.read(Some(peer))?;
+                let has_moved = has_read | self.write(peer)? | self.receive_segment(peer)?;
+                moved |= has_moved;
+                if !has_moved || self.state.pair(peer).is_idle() {
+                    break;
+                }
             }
-            moved |= self.write(peer)? | self.receive_segment(peer)?;
             let pair = self.state.pair(peer);
             pair.is_active = !pair.is_idle();
             if pair.is_active { at += 1 } else { _ = self.state.active.swap_remove(at) }

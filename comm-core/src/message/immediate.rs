@@ -94,7 +94,9 @@ impl Endpoint {
         // A credit may have become due.
         match start.source.filter(|_| start.is_received && (start.is_sent || start.sent.is_none()))
         {
-            Some(peer) if self.state.pair(peer).is_active => self.write(peer).map(drop),
+            Some(peer) if !self.state.pair(peer).out.control.is_empty() => {
+                self.write(peer).map(drop)
+            }
             _ => Ok(()),
         }
     }

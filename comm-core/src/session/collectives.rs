@@ -224,7 +224,7 @@ impl Checks {
         Reduction::new(layout.dtype, op, self.size)
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_holds(self, whole: (&str, &Layout<'_>), part: (&str, &Layout<'_>)) -> Result<()> {
         let ((whole_name, whole), (part_name, part), size) = (whole, part, self.size);
         if whole.holds(size, part) {

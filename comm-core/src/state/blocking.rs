@@ -13,14 +13,20 @@ impl Shared {
     /// Whether these are a send, a receive or both, of host memory and with other ranks.
     #[inline(always)]
     fn are_simple(&self, transfers: &[Lent<'_>]) -> bool {
-        let is_peer = |peer: usize| peer != self.rank && peer < self.size();
-        let is_simple =
-            |it: &Lent| it.on_device().is_none() && it.peer().map_or(self.size() > 1, is_peer);
         match transfers {
-            [one] => is_simple(one),
-            [send @ Lent::Send(..), recv @ Lent::Recv(..)] => is_simple(send) && is_simple(recv),
+            [one] => self.is_simple(one),
+            [send @ Lent::Send(..), recv @ Lent::Recv(..)] => {
+                self.is_simple(send) && self.is_simple(recv)
+            }
             _ => false,
         }
+    }
+
+    #[inline(always)]
+    fn is_simple(&self, transfer: &Lent<'_>) -> bool {
+        let is_other =
+            !self.is_self(transfer.peer()) && transfer.peer().is_none_or(|peer| peer < self.size());
+        is_other && transfer.on_device().is_none()
     }
 
     /// Begins a blocking call at `now`, by sending its message if that is short. It is apart from the rest
@@ -146,6 +152,7 @@ impl Shared {
     }
 
     /// Whether `peer`, where `None` is any, can only be this rank.
+    #[inline(always)]
     pub fn is_self(&self, peer: Option<usize>) -> bool {
         peer.map_or(self.size() == 1, |peer| peer == self.rank)
     }
