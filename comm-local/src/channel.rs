@@ -125,6 +125,18 @@ impl<M: Memory> Channel<M> {
         true
     }
 
+    /// Begins to fetch the cell that is read next.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            let cell = self.memory.word(self.incoming.cell_at(self.consumer.cell()));
+            // SAFETY: every x86-64 CPU has the instruction, and it changes nothing.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(cell).cast()) };
+        }
+    }
+
     /// Shows the next frame's head and body to `take`, and returns whether that took it; or `None` if there is
     /// none yet.
     #[inline(always)]

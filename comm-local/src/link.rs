@@ -93,6 +93,8 @@ impl Link for ChannelLink {
         }
         if is_sent {
             self.ring(peer);
+            // In an exchange the peer's frame is there by now, and the call has some way to go before it looks.
+            self.channel(peer)?.0.prefetch();
         }
         Ok(is_sent)
     }

@@ -657,7 +657,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn recv_tensor(&self, src: usize) -> Result<Tensor> {
-        self.handle().receive_tensor(Some(src)).map(|got| got.tensor)
+        self.handle().receive_tensor(Some(src)).map(|got| got.tensor())
     }
 
     /// As [`recv_tensor`](Self::recv_tensor), from any rank. Also returns the sender.
@@ -673,7 +673,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn recv_tensor_any(&self) -> Result<(Tensor, usize)> {
-        self.handle().receive_tensor(None).map(|got| (got.tensor, got.source))
+        self.handle().receive_tensor(None).map(|got| got.with_source())
     }
 
     /// Concatenates every rank's `input` along `dim`, where lengths may differ or be 0. Also returns

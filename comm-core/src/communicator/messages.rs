@@ -7,7 +7,7 @@ use super::Handle;
 use super::task::Task;
 use crate::base::{DType, Error, Result};
 use crate::buffer::{Input, Output, Tensor};
-use crate::message::{Finish, HeadStart, Header, Lent, Outcome, Owned, volume};
+use crate::message::{Call, Finish, HeadStart, Header, Lent, Outcome, Owned, volume};
 use crate::process::{ProcessArc, warn};
 use crate::record::{Intent, Operation, Subject, Tick, Volume};
 use crate::wait::WaitContext;
@@ -28,13 +28,27 @@ pub struct MessageInfo {
 pub(super) struct Received {
     /// The sender of its last message, or `usize::MAX` if none has matched.
     pub source: usize,
-    pub tensor: Tensor,
+    tensor: Option<Tensor>,
+}
+
+impl Received {
+    /// The tensor, or an empty one if none has come.
+    pub fn tensor(self) -> Tensor {
+        self.tensor.unwrap_or_else(Tensor::empty)
+    }
+
+    pub fn with_source(self) -> (Tensor, usize) {
+        let source = self.source;
+        (self.tensor(), source)
+    }
 }
 
 impl Outcome {
     fn into_received(self) -> Received {
-        let tensor = self.tensor.map_or_else(Tensor::empty, Owned::into_inner);
-        Received { source: self.source.unwrap_or(usize::MAX), tensor }
+        Received {
+            source: self.source.unwrap_or(usize::MAX),
+            tensor: self.tensor.map(Owned::into_inner),
+        }
     }
 
     /// The volume of a call whose own buffers have this one.
@@ -211,16 +225,18 @@ impl Handle {
         }
         let record = self.begin(&intent, None, Tick::now());
         let prepared = Owned::new(buffers, lend).and_then(|owned| {
-            let checked = shared.check_intent(&intent, &self.options);
-            match checked
-                .and_then(|()| shared.prepare((&intent, &self.options), owned.get(), false))
-            {
+            match self.set_off(&intent, owned.get(), record.1) {
                 Ok(call) => Ok((owned, call)),
                 Err(error) => Err((error, owned.into_inner())),
             }
         });
         let (mut owned, call) = match prepared {
-            Ok(prepared) => prepared,
+            Ok((owned, Some(call))) => (owned, call),
+            Ok((owned, None)) => {
+                self.end_started(record, &intent, volume(owned.get()), (None, false));
+                task.finish(Ok(result(owned.into_inner(), Outcome::default().into_received())));
+                return task;
+            }
             Err((error, buffers)) => {
                 let error = error.in_call(&subject, rank);
                 _ = self.end(record, &intent, Default::default(), Err(error.clone()));
@@ -260,6 +276,28 @@ impl Handle {
             _ = shared.arc.serve(false);
         }
         task
+    }
+
+    /// Checks a started call, and sends its message if that is short. Returns the call unless that has ended it.
+    fn set_off(&self, intent: &Intent, transfers: &[Lent<'_>], now: Tick) -> Result<Option<Call>> {
+        let (shared, subject) = (&*self.shared, Subject(intent, self.options.label.as_ref()));
+        shared.check_intent(intent, &self.options)?;
+        let (header, mut start) =
+            (Header::new(intent, self.options.label.as_ref()), HeadStart::default());
+        if let [_] = transfers {
+            shared.send_at_once(
+                header,
+                transfers,
+                (now, &shared.wait(&subject, &self.options)),
+                &mut start,
+            )?;
+        }
+        let call =
+            (!start.is_sent).then(|| shared.prepare((intent, &self.options), transfers, false));
+        Ok(call.transpose()?.map(|mut call| {
+            call.head_start = start;
+            call
+        }))
     }
 
     /// The end of a started call's record, on whichever thread has finished it.

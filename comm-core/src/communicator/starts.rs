@@ -55,7 +55,7 @@ impl<'scope> Scope<'scope, '_> {
             intent,
             (),
             |()| Ok(vec![Lent::RecvTensor(Some(src))]),
-            |(), got| got.tensor,
+            |(), got| got.tensor(),
         )
     }
 
@@ -66,7 +66,7 @@ impl<'scope> Scope<'scope, '_> {
             intent,
             (),
             |()| Ok(vec![Lent::RecvTensor(None)]),
-            |(), got| (got.tensor, got.source),
+            |(), got| got.with_source(),
         )
     }
 

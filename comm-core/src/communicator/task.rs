@@ -205,16 +205,20 @@ impl<B: Send> Task<B> {
         if let Some((id, shared)) = self.pending_message() {
             let subject = self.subject();
             // After an error, the call is about to end with it.
-            _ = shared.with_endpoint(&subject, |endpoint| {
-                if endpoint.unmatched_receive(id).is_some_and(|source| shared.is_self(source)) {
-                    endpoint.withdraw(id, Some(nothing_from_self()));
-                }
-                Ok(())
-            });
+            if shared.is_self(self.subject.0.src) {
+                _ = shared.with_endpoint(&subject, |endpoint| {
+                    endpoint
+                        .unmatched_receive(id)
+                        .inspect(|_| endpoint.withdraw(id, Some(nothing_from_self())));
+                    Ok(())
+                });
+            }
             _ = Shared::drive(&[&shared], (&subject, None), true, &|| self.is_done());
         }
-        self.run();
-        self.sleep();
+        if !self.is_done() {
+            self.run();
+            self.sleep();
+        }
     }
 }
 

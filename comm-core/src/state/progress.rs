@@ -16,7 +16,10 @@ use crate::base::{Result, lock};
 use crate::process::spawn;
 use crate::wait::Wait;
 
-const TICK: Duration = Duration::from_millis(1);
+/// A tick is the shortest at first, and doubles for as long as the program keeps calling.
+const TICKS: [Duration; 2] = [Duration::from_micros(250), Duration::from_millis(4)];
+/// With no message pending, it goes on ticking for this long.
+const LINGER: Duration = Duration::from_millis(20);
 /// After data has moved, it polls for this long before it sleeps.
 const SPIN: Duration = Duration::from_micros(30);
 /// The longest sleep on a link that can wake it, and so the most by which a survey is late there.
@@ -89,15 +92,17 @@ impl ProgressThread {
     }
 
     fn run(&self) {
-        let mut active = Instant::now();
+        let (mut active, [shortest, longest]) = (Instant::now(), TICKS);
+        let mut tick = shortest / 2;
         loop {
             let (round, now) = (look(&self.served()), Instant::now());
             if round.has_moved || round.is_attended && round.is_busy {
                 active = now;
             }
             let quiet = now - active;
-            if round.is_attended && quiet < 20 * TICK {
-                std::thread::park_timeout(TICK);
+            tick = if round.is_attended { (2 * tick).min(longest) } else { shortest / 2 };
+            if round.is_attended && (round.is_busy || quiet < LINGER) {
+                std::thread::park_timeout(tick);
             } else if round.is_busy && quiet < SPIN {
                 std::hint::spin_loop();
             } else if round.is_busy {
