@@ -8,7 +8,7 @@ use super::task::Task;
 use crate::base::{DType, Error, Result};
 use crate::buffer::{Input, Output, Tensor};
 use crate::message::{Call, Finish, HeadStart, Header, Lent, Outcome, Owned, volume};
-use crate::process::{ProcessArc, warn};
+use crate::process::{ProcessArc, panics, warn};
 use crate::record::{Intent, Operation, Subject, Tick, Volume};
 use crate::wait::WaitContext;
 
@@ -315,7 +315,7 @@ impl Handle {
         }
         let end = || self.end(record, intent, (volume, None), error.cloned().map_or(Ok(()), Err));
         // A subscriber's panic must not keep the call from ending.
-        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(end)).is_err() {
+        if panics(|| drop(end())) {
             self.shared.fail_by_panic(&subject);
         }
     }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex};
 
@@ -10,7 +11,7 @@ use super::task::Task;
 use super::{Communicator, Handle, Work};
 use crate::base::{Error, Result, lock};
 use crate::message::Lent;
-use crate::process::{Owner, ProcessArc};
+use crate::process::{Owner, ProcessArc, panics};
 use crate::record::Intent;
 use crate::session::Session;
 
@@ -28,7 +29,7 @@ pub struct Scope<'scope, 'env: 'scope> {
 /// A [`Work`] that cannot leave its scope.
 pub(super) type Scoped<'scope, B> = Work<B, &'scope ()>;
 
-type Calls = Mutex<Vec<Arc<dyn Joined>>>;
+type Calls = Mutex<Vec<(Owner, Arc<dyn Joined>)>>;
 
 /// What a scope does with a call, whatever its buffers.
 trait Joined: Send + Sync {
@@ -71,28 +72,27 @@ impl Handle {
         let calls = Arc::new(Calls::default());
         let scope =
             Scope { handle: self.clone(), calls: Some(calls.clone()), lifetimes: PhantomData };
-        let owner = Owner::current();
-        let mut ended = catch_unwind(AssertUnwindSafe(|| body(&scope)));
-        let mut unobserved = None;
-        // The calls of a parent do not run in its forked child, whose copy of the memory they never touch.
-        if !owner.is_current() {
-            std::mem::forget(calls);
-            return ended.unwrap_or_else(|panic| resume_unwind(panic));
-        }
+        let ended = catch_unwind(AssertUnwindSafe(|| body(&scope)));
+        let (mut unobserved, mut first_panic) = (None, None);
         // A call may start another, from a closure that it was given.
         let next = || Some(std::mem::take(&mut *lock(&calls))).filter(|calls| !calls.is_empty());
-        while let Some(started) = next() {
+        while let Some(mut started) = next() {
+            // The calls of a parent do not run in its forked child, whose copy of the memory they never touch.
+            started.extract_if(.., |(owner, _)| !owner.is_current()).for_each(std::mem::forget);
+            // No panic may end the scope early. One that passes through a call has ended that call.
             if !matches!(ended, Ok(Ok(_))) {
-                started.iter().for_each(|call| call.withdraw());
+                started.iter().for_each(|(_, call)| _ = panics(|| call.withdraw()));
             }
-            // No panic may end the scope early. One that passes through a wait has ended the call.
-            for call in &started {
-                while catch_unwind(AssertUnwindSafe(|| call.wait())).is_err() {}
+            for (_, call) in &started {
+                while panics(|| call.wait()) {}
                 match catch_unwind(AssertUnwindSafe(|| call.release())) {
                     Ok(error) => unobserved = unobserved.or(error),
-                    Err(panic) => ended = ended.and(Err(panic)),
+                    Err(panic) => _ = first_panic.get_or_insert(ManuallyDrop::new(panic)),
                 }
             }
+        }
+        if let (Ok(_), Some(panic)) = (&ended, first_panic) {
+            resume_unwind(ManuallyDrop::into_inner(panic));
         }
         let value = ended.unwrap_or_else(|panic| resume_unwind(panic))?;
         unobserved.map_or(Ok(value), Err)
@@ -155,14 +155,14 @@ impl<'scope> Scope<'scope, '_> {
             let call: Arc<dyn Joined + 'scope> = task.arc.clone();
             let mut calls = lock(calls);
             if calls.len() == calls.capacity() {
-                calls.retain(|call| !call.is_spent());
+                calls.retain(|(owner, call)| !(owner.is_current() && call.is_spent()));
                 let live = calls.len();
                 calls.reserve(live);
             }
             // SAFETY: `Handle::scope` empties the list before `'scope` ends.
-            calls.push(unsafe {
-                std::mem::transmute::<Arc<dyn Joined + 'scope>, Arc<dyn Joined>>(call)
-            });
+            let call =
+                unsafe { std::mem::transmute::<Arc<dyn Joined + 'scope>, Arc<dyn Joined>>(call) };
+            calls.push((task.owner, call));
         }
         Work(task, PhantomData)
     }

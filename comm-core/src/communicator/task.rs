@@ -9,7 +9,7 @@ use std::task::Waker;
 use super::Handle;
 use crate::base::{Error, ErrorKind, Result, lock};
 use crate::message::{CallId, Endpoint};
-use crate::process::{Caller, ProcessArc, calling_back, is_exiting};
+use crate::process::{Caller, ProcessArc, calling_back, is_exiting, panics};
 use crate::record::{Intent, Label, Operation, Subject, Tick};
 use crate::session::Session;
 use crate::state::{Shared, StartedCall, Unobserved, nothing_from_self};
@@ -228,7 +228,7 @@ fn wake(waker: Waker, communicator: &Weak<Shared>) {
         return std::mem::forget(waker);
     }
     let caller = Caller { communicator: communicator.as_ptr().addr(), in_call: false };
-    if calling_back(caller, || catch_unwind(|| waker.wake())).is_err() {
+    if calling_back(caller, || panics(|| waker.wake())) {
         communicator
             .upgrade()
             .inspect(|shared| _ = shared.fail_by_panic(&"a started call's waker"));

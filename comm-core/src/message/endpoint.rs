@@ -198,10 +198,10 @@ impl Endpoint {
         self.state.call(id).is_some_and(|call| std::mem::take(&mut call.has_moved))
     }
 
-    /// Whether a call has ended since this was last asked, which another thread may be waiting for.
+    /// Whether a call has ended since this was last asked, or has yet to be given out.
     #[inline]
     pub fn has_news(&mut self) -> bool {
-        std::mem::take(&mut self.state.has_news)
+        std::mem::take(&mut self.state.has_news) || !self.state.finished.is_empty()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -209,6 +209,7 @@ impl Endpoint {
     }
 
     /// Makes every call from now on fail with `error`.
+    #[cold]
     pub fn refuse_calls(&mut self, error: &Error) {
         self.state.failure.get_or_insert(error.clone());
     }

@@ -108,6 +108,18 @@ impl State {
         Some(failed).filter(|failed| !failed.is_empty()).or_else(silent).unwrap_or_default()
     }
 
+    /// Why a request with one peer can no longer finish, if that is so.
+    fn loss(&self, request: &Request, departed: &Departed) -> Option<(usize, ExitReason)> {
+        let peer = request.peer.filter(|_| self.needs_peer(request))?;
+        let is_closed = self.pairs[peer].as_ref().is_some_and(|pair| pair.into.is_closed);
+        let reason = match request.stage {
+            Stage::Posted(_) => self.silence(peer, departed),
+            Stage::Offered(_) if is_closed => self.silence(peer, departed),
+            _ => departed.get(&peer).cloned(),
+        };
+        Some((peer, reason?))
+    }
+
     fn lost_to(
         &self,
         call: &Call,
@@ -115,18 +127,11 @@ impl State {
         any: &[(usize, ExitReason)],
     ) -> Vec<(usize, ExitReason)> {
         let mut lost = Departed::new();
-        for request in self.unfinished(call).filter(|request| self.needs_peer(request)) {
-            let Some(peer) = request.peer else {
-                lost.extend(any.iter().cloned());
-                continue;
-            };
-            let is_closed = self.pairs[peer].as_ref().is_some_and(|pair| pair.into.is_closed);
-            let reason = match request.stage {
-                Stage::Posted(_) => self.silence(peer, departed),
-                Stage::Offered(_) if is_closed => self.silence(peer, departed),
-                _ => departed.get(&peer).cloned(),
-            };
-            lost.extend(reason.map(|reason| (peer, reason)));
+        for request in self.unfinished(call) {
+            match request.peer {
+                Some(_) => lost.extend(self.loss(request, departed)),
+                None => lost.extend(any.iter().cloned()),
+            }
         }
         lost.into_iter().collect()
     }
@@ -195,6 +200,7 @@ impl Endpoint {
 
     /// Reads what these peers sent before they left.
     pub fn read_last_frames(&mut self, departed: &Departed) -> Result<()> {
+        self.check_usable()?;
         for &peer in departed.keys() {
             self.meet(peer);
             while self.read(Some(peer))? {}
@@ -233,19 +239,22 @@ impl Endpoint {
             if lost.is_empty() {
                 continue;
             }
-            let is_unmatched = |it: &Request| match it.stage {
+            let is_unmatched = |&id: &usize| match state.requests[id].stage {
                 Stage::Posted(_) => true,
                 Stage::Offered(_) | Stage::Queued => state.is_closing,
                 _ => false,
             };
-            let is_lost =
-                |it: &&Request| it.peer.is_none_or(|peer| lost.iter().any(|lost| lost.0 == peer));
+            let is_lost = |&id: &usize| match &state.requests[id] {
+                Request { peer: None, stage: Stage::Posted(_), .. } => !any.is_empty(),
+                request => state.loss(request, departed).is_some(),
+            };
+            let requests = std::iter::successors(call.last, |&id| state.requests[id].earlier);
+            let stranded: Vec<usize> = requests.filter(is_lost).collect();
             let ends_alone = lost.iter().all(|(_, reason)| reason.is_orderly)
-                && state.unfinished(call).filter(is_lost).all(is_unmatched);
-            let peers: Vec<usize> = lost.iter().map(|(peer, _)| *peer).collect();
+                && stranded.iter().all(is_unmatched);
             let error = describe(&call.intent, &call.options, lost);
             if self.state.is_closing && ends_alone {
-                self.abandon(id, &peers, &error);
+                stranded.into_iter().rev().for_each(|id| self.abandon(id, &error));
             } else if ends_alone && self.unmatched_receive(id).is_some() {
                 self.withdraw(id, Some(error.clone()));
                 self.state.orphans.insert(id, error);
@@ -257,29 +266,19 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Ends a call's unmatched requests with these `peers`.
-    fn abandon(&mut self, id: CallId, peers: &[usize], error: &Error) {
-        let mut next = self.state.calls[id.index].last;
-        while let Some(index) = next {
-            let Request { earlier, peer, is_send, ref stage, .. } = self.state.requests[index];
-            if !matches!(stage, Stage::Done) && peer.is_none_or(|peer| peers.contains(&peer)) {
-                let number = if let Stage::Offered(number) = *stage { Some(number) } else { None };
-                match (peer.filter(|_| is_send).map(|peer| &mut self.state.pair(peer).out), number)
-                {
-                    (Some(out), Some(number)) => _ = out.offered.remove(&number),
-                    (Some(out), None) => {
-                        _ = out
-                            .queued
-                            .iter()
-                            .position(|&id| id == index)
-                            .map(|at| out.queued.remove(at))
-                    }
-                    (None, _) => {}
-                }
-                self.state.fail(index, error.clone());
+    /// Ends a request that has not matched.
+    fn abandon(&mut self, id: usize, error: &Error) {
+        match self.state.requests[id] {
+            Request { peer: Some(peer), stage: Stage::Offered(number), .. } => {
+                self.state.pair(peer).out.offered.remove(&number);
             }
-            next = earlier;
+            Request { peer: Some(peer), stage: Stage::Queued, .. } => {
+                let queued = &mut self.state.pair(peer).out.queued;
+                queued.iter().position(|&other| other == id).map(|at| queued.remove(at));
+            }
+            _ => {}
         }
+        self.state.fail(id, error.clone());
     }
 
     /// Adds `elapsed` to the stall of each started call that has not moved.

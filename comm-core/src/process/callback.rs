@@ -2,6 +2,7 @@
 //! A call that this code makes could wait for that very thread.
 
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 thread_local! {
     static CALLER: Cell<Option<Caller>> = const { Cell::new(None) };
@@ -31,4 +32,9 @@ pub(crate) fn calling_back<T>(caller: Caller, callback: impl FnOnce() -> T) -> T
 /// The innermost [`calling_back`] on this thread.
 pub(crate) fn called_back_by() -> Option<Caller> {
     CALLER.get()
+}
+
+/// Runs `action`, and says whether it panicked. The payload is leaked, since dropping it could panic again.
+pub(crate) fn panics(action: impl FnOnce()) -> bool {
+    catch_unwind(AssertUnwindSafe(action)).map_err(std::mem::forget).is_err()
 }

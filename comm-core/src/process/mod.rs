@@ -11,7 +11,7 @@ mod sys;
 mod threads;
 mod warning;
 
-pub(crate) use callback::{Caller, called_back_by, calling_back};
+pub(crate) use callback::{Caller, called_back_by, calling_back, panics};
 pub use exit::{at_exit, at_exit_or_finalize, finalize, is_exiting};
 pub use owner::Owner;
 pub(crate) use owner::ProcessArc;

@@ -9,7 +9,7 @@ use super::is_exiting;
 
 /// Warns through `tracing` or, if no subscriber takes the warning, on stderr. It never unwinds.
 pub fn warn(message: &str) {
-    _ = try_warn(message);
+    _ = try_warn(message).map_err(std::mem::forget);
 }
 
 /// As [`warn`], but returns the subscriber's panic.

@@ -71,6 +71,8 @@ impl Shared {
     ) -> Result<T> {
         let mut locked = self.mailbox.locked.lock();
         let (outcome, has_news) = (action(&mut locked), locked.endpoint.has_news());
+        // Before another thread can go on from what the error has left half done.
+        outcome.as_ref().err().inspect(|error| locked.endpoint.refuse_calls(error));
         drop(locked);
         let outcome = outcome.map_err(|error| self.shut(error, subject));
         if has_news {
@@ -157,7 +159,7 @@ impl Shared {
         let Some(mut locked) = self.mailbox.locked.try_lock() else { return Ok(()) };
         let endpoint = &mut locked.endpoint;
         if endpoint.is_idle() && endpoint.has_been_used() {
-            endpoint.drain(None).map(drop)
+            endpoint.drain(None).map(drop).inspect_err(|error| endpoint.refuse_calls(error))
         } else {
             Ok(())
         }

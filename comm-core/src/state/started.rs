@@ -100,9 +100,9 @@ impl Shared {
             let message = self.about(call, |wait, late| {
                 wait.warning(late, call.options.warn_after.unwrap_or_default())
             });
-            let warned = self.logging(|| try_warn(&message));
+            let warned = self.logging(|| try_warn(&message).map_err(std::mem::forget));
             self.member.write_trace("stall", None);
-            warned.map_err(|_| self.shut(Error::backend("a panic interrupted it"), &SUBJECT))?;
+            warned.map_err(|()| self.shut(Error::backend("a panic interrupted it"), &SUBJECT))?;
         }
         Ok(())
     }

@@ -27,6 +27,13 @@ pub const SCENARIOS: &[Scenario] = &[
         .judged(rank_0_passes),
     Scenario::new("a_receive_from_any_rank_ends_when_all_have_left", 3, outlive_all),
     Scenario::new("a_receive_whose_sender_has_exited_can_be_cancelled", 3, cancel_late),
+    Scenario::new("a_send_outlasts_its_call_s_unmatched_receive_at_exit", 2, leave_half_matched)
+        .judged(|stage| {
+            let outcome = stage.job().env("COMM_TRACE_DIR", &stage.marks.0).run();
+            outcome.assert_success();
+            let end = |rank| calls(&stage.marks, rank, "long")[0]["error_kind"].clone();
+            assert_eq!([end(0), end(1)], ["PeerLost".into(), serde_json::Value::Null], "{outcome}");
+        }),
     Scenario::new("a_cycle_of_unmatched_receives_ends_at_exit", 3, |rank| {
         leave_unmatched(rank, |comm, _| drop(comm.start_recv(0u8, (comm.rank() + 1) % 3)))
     })
@@ -42,6 +49,20 @@ pub const SCENARIOS: &[Scenario] = &[
     })
     .judged(only_the_unmatched_fail),
 ];
+
+/// Rank 0 hears that rank 1 is leaving while the long message is still to move.
+fn leave_half_matched(rank: &Rank) -> Result<()> {
+    let (comm, long) = (rank.labeled("long").with_timeout(None), vec![7u8; 32 << 20]);
+    if rank.rank() == 0 {
+        rank.marks.wait("leaving");
+        sleep(SETTLE);
+        drop(comm.start_send_recv(0u8, 1, long, 1));
+    } else {
+        drop(comm.start_recv(long, 0));
+        rank.marks.set("leaving");
+    }
+    Ok(())
+}
 
 fn die(_: &Rank) -> Result<()> {
     kill_process(getpid(), Signal::KILL).unwrap();

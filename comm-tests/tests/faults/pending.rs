@@ -1,14 +1,14 @@
 //! Messages in flight: who moves them, what they cost, and what errors, warnings and traces say of them.
 
-use std::pin::pin;
-use std::sync::Arc;
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake};
 use std::thread::{self, Thread, sleep};
 use std::time::Duration;
 
 use comm_api::ErrorKind::Timeout;
-use comm_api::Result;
 use comm_api::prelude::*;
+use comm_api::{Result, Transfer};
 use comm_tests::harness::path::Path;
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::Value;
@@ -38,8 +38,30 @@ pub const SCENARIOS: &[Scenario] = &[
     ),
     Scenario::new("a_message_moves_while_its_ranks_make_no_call", 2, move_unattended),
     Scenario::new("an_awaited_message_wakes_its_task", 2, await_alone),
+    Scenario::new("a_waker_waits_for_a_message_that_ended_with_its_own", 1, wait_in_a_waker)
+        .on(&[Path::Threads]),
     Scenario::new("threads_message_on_clones_of_one_communicator", 3, message_from_threads),
 ];
+
+/// One poll ends both receives, and the second one's waker waits for the first.
+fn wait_in_a_waker(rank: &Rank) -> Result<()> {
+    struct Waits(Mutex<Option<Work<u8>>>, Mutex<Vec<u8>>);
+    impl Wake for Waits {
+        fn wake(self: Arc<Self>) {
+            let work = self.0.lock().unwrap().take().unwrap();
+            self.1.lock().unwrap().push(work.wait().unwrap());
+        }
+    }
+    let (first, mut second) = (rank.start_recv(0u8, 0), rank.start_recv(0u8, 0));
+    let waits = Arc::new(Waits(Mutex::new(Some(first)), Mutex::default()));
+    assert!(
+        Pin::new(&mut second).poll(&mut Context::from_waker(&waits.clone().into())).is_pending()
+    );
+    rank.exchange([Transfer::send(&1u8, 0), Transfer::send(&2u8, 0)])?;
+    assert_eq!(second.wait()?, 2);
+    assert_eq!(eventually(|| waits.1.lock().unwrap().pop()), Some(1));
+    Ok(())
+}
 
 /// The calls with this label in a rank's trace, if it has been written to the folder of the marks.
 pub fn calls(marks: &Marks, rank: usize, label: &str) -> Vec<Value> {
