@@ -92,9 +92,9 @@ impl Link for ChannelLink {
             self.region.announce_to(peer);
         }
         if is_sent {
-            self.ring(peer);
-            // In an exchange the peer's frame is there by now, and the call has some way to go before it looks.
+            // In an exchange the peer's frame may be there already, and can travel while the ring's fence waits.
             self.channel(peer)?.0.prefetch();
+            self.ring(peer);
         }
         Ok(is_sent)
     }

@@ -284,14 +284,12 @@ impl Handle {
         shared.check_intent(intent, &self.options)?;
         let (header, mut start) =
             (Header::new(intent, self.options.label.as_ref()), HeadStart::default());
-        if let [_] = transfers {
-            shared.send_at_once(
-                header,
-                transfers,
-                (now, &shared.wait(&subject, &self.options)),
-                &mut start,
-            )?;
-        }
+        shared.send_at_once(
+            header,
+            transfers,
+            (now, &shared.wait(&subject, &self.options)),
+            &mut start,
+        )?;
         let call =
             (!start.is_sent).then(|| shared.prepare((intent, &self.options), transfers, false));
         Ok(call.transpose()?.map(|mut call| {

@@ -51,7 +51,7 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Moves a send and a receive of host memory, with other ranks, until `spins` polls in a row find nothing.
+    /// Moves a send to a rank that has been met, and a receive, both of host memory, until `spins` polls in a row find nothing.
     #[inline(always)]
     pub fn run_now(
         &mut self,
@@ -64,7 +64,6 @@ impl Endpoint {
         if !(self.state.calls.is_empty() && self.state.unexpected.is_empty()) {
             return Ok(());
         }
-        send.inspect(|(_, peer)| self.meet(*peer));
         let mut receive = receive.and_then(|(out, source)| match out.memory.bytes() {
             Writable::Host(room) => Some((room, &out.layout, source)),
             Writable::Device(_) => None,

@@ -29,7 +29,7 @@ impl Shared {
         is_other && transfer.on_device().is_none()
     }
 
-    /// Begins a blocking call at `now`, by sending its message if that is short. It is apart from the rest
+    /// Begins a lone send at `now`, by sending its message if that is short. It is apart from the rest
     /// so that the call can be recorded while the message is on its way.
     #[inline(always)]
     pub fn send_at_once(
@@ -39,7 +39,7 @@ impl Shared {
         (now, wait): (Tick, &Wait<'_>),
         start: &mut HeadStart,
     ) -> Result<()> {
-        let ([Lent::Send(input, dst), ..], true) = (transfers, self.are_simple(transfers)) else {
+        let ([Lent::Send(input, dst)], true) = (transfers, self.are_simple(transfers)) else {
             return Ok(());
         };
         self.with_endpoint(
@@ -82,6 +82,7 @@ impl Shared {
                         [Lent::Recv(out, src)] => (None, Some((out, *src))),
                         _ => (None, None),
                     };
+                    send.map_or(Ok(()), |(_, dst)| self.check_receiver(endpoint, dst, now))?;
                     endpoint.run_now(send, receive, (header, self.mailbox.pace.spins), start)?;
                     waiting.outcome.source = start.source;
                     let left = usize::from(start.is_sent)
