@@ -17,6 +17,10 @@ use super::{detector, ffi};
 /// How often the monitor thread runs the failure detector while this rank is busy elsewhere.
 const MONITOR_PERIOD: Duration = Duration::from_millis(100);
 
+/// Lets every rank stop polling before any finalizes. Over UCX's TCP, MPICH flushes each connection and then
+/// answers no more, so a rank that was still polling would answer that flush and wait for ever on its own.
+const FINALIZE_PAUSE: Duration = Duration::from_millis(50);
+
 /// The process that has started MPI, or tried to. Its forked children must leave MPI alone.
 static OWNER: OnceLock<Owner> = OnceLock::new();
 static STARTED: Mutex<bool> = Mutex::new(false);
@@ -75,4 +79,7 @@ fn finalizing() {
 fn shut_down() {
     comm_core::process::finalize(LIBRARY, 0);
     detector::stop_all();
+    if !ffi::library_version().starts_with("Open MPI") {
+        std::thread::sleep(FINALIZE_PAUSE);
+    }
 }

@@ -168,7 +168,8 @@ fn flood(rank: &Rank, send_all: fn(&AnyCommunicator, &[u32]) -> Result<()>) -> R
     Ok(())
 }
 
+/// MPICH keeps its shared memory, since on a busy machine it can hang in `MPI_Finalize` over TCP.
 fn over_tcp(stage: &Stage) {
-    let job = stage.job().vars("OMPI_MCA_btl=self,tcp UCX_TLS=self,tcp UCX_NET_DEVICES=lo");
+    let job = stage.job().vars("OMPI_MCA_btl=self,tcp");
     job.run().assert_success();
 }
