@@ -149,12 +149,10 @@ impl<B> Task<B> {
 
     /// The result of a call that has ended.
     pub fn take(&self) -> Outcome<B> {
-        let mut state = lock(&self.state);
-        let (outcome, is_withdrawn) = (state.outcome.take(), state.is_withdrawn);
-        drop(state);
+        let outcome = lock(&self.state).outcome.take();
         match outcome {
-            Some(Err((error, buffers))) if is_withdrawn => {
-                // The receive could have been cancelled until now, and so has not ended the communicator.
+            Some(Err((error, buffers))) if self.is_message() => {
+                // A receive whose sender has left in good order has not ended the communicator until now.
                 let shared = self.communicator().filter(|_| error.kind() == ErrorKind::PeerLost);
                 shared.inspect(|shared| _ = shared.fail(error.clone()));
                 Err((error, buffers.filter(|_| self.subject.0.operation != Operation::RecvTensor)))

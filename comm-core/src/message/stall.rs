@@ -225,8 +225,9 @@ impl Endpoint {
 
     /// Ends the started calls that have lost a peer, each with the error that `describe` makes.
     ///
-    /// A receive whose senders have left in good order may yet be cancelled, and a rank that is exiting has
-    /// other messages to finish. So those end alone. For any other, the error is final.
+    /// A receive whose senders have left in good order may yet be cancelled, those senders may be waiting for
+    /// its call's sends, and a rank that is exiting has other messages to finish. So those end alone.
+    /// For any other, the error is final.
     pub fn end_stranded(
         &mut self,
         departed: &Departed,
@@ -253,15 +254,15 @@ impl Endpoint {
             let ends_alone = lost.iter().all(|(_, reason)| reason.is_orderly)
                 && stranded.iter().all(is_unmatched);
             let error = describe(&call.intent, &call.options, lost);
-            if self.state.is_closing && ends_alone {
-                stranded.into_iter().rev().for_each(|id| self.abandon(id, &error));
-            } else if ends_alone && self.unmatched_receive(id).is_some() {
-                self.withdraw(id, Some(error.clone()));
-                self.state.orphans.insert(id, error);
-            } else {
+            if !ends_alone {
                 self.state.calls[id.index].outcome.error = Some(error.clone());
                 return Err(error);
+            } else if self.unmatched_receive(id).is_some() {
+                self.withdraw(id, Some(error.clone()));
+            } else {
+                stranded.into_iter().rev().for_each(|id| self.abandon(id, &error));
             }
+            self.state.orphans.insert(id, error);
         }
         Ok(())
     }
