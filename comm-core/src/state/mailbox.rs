@@ -1,7 +1,8 @@
 //! A communicator's endpoint under its lock: any thread that waits for a message moves them all.
 
 use std::fmt::Display;
-use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -9,11 +10,14 @@ use super::Shared;
 use crate::backend::{DeviceLink, Presence, Transport};
 use crate::base::{Error, ErrorKind, Result, SpinLock};
 use crate::message::{Call, CallId, Departed, Endpoint, Lent};
+use crate::process::{called_back_by, panics};
 use crate::record::{Intent, Options, Tick};
-use crate::wait::{ExitReason, Pace, WaitContext, peer_lost};
+use crate::wait::{ExitReason, Pace, WaitContext, peer_lost, sleep_until};
 
 /// A program may end with a short message that nobody receives, and must not fail by which rank was faster.
 const UNREAD_GRACE: Duration = Duration::from_secs(1);
+
+const SETTLE_LIMIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Mailbox {
     pub(super) locked: SpinLock<Locked>,
@@ -24,6 +28,8 @@ pub(crate) struct Mailbox {
     pub(super) reported: Mutex<Option<CallId>>,
     /// For how many more of the progress thread's looks an idle thread is taken to be polling. Only a hint.
     pub(super) watched: AtomicU8,
+    /// How many threads are handing calls that have ended to their tasks.
+    finishing: AtomicUsize,
 }
 
 pub(super) struct Locked {
@@ -43,8 +49,8 @@ impl Mailbox {
             (Endpoint::new(place, transport), (Instant::now(), Duration::ZERO));
         let locked =
             SpinLock::new(Locked { endpoint, is_attended: false, is_served: false, surveyed });
-        let (reported, watched) = Default::default();
-        Self { locked, pace: presence.pace(), presence, device, reported, watched }
+        let (reported, watched, finishing) = Default::default();
+        Self { locked, pace: presence.pace(), presence, device, reported, watched, finishing }
     }
 }
 
@@ -100,10 +106,21 @@ impl Shared {
     /// With the lock free, since it runs wakers.
     fn finish_calls(&self) {
         let next = || self.mailbox.locked.lock().endpoint.take_finished();
+        // Counted first, so that whoever finds a call gone from the endpoint finds this thread here.
+        self.mailbox.finishing.fetch_add(1, SeqCst);
         while let Some((finish, outcome)) = next() {
-            finish(outcome);
+            panics(|| finish(outcome));
         }
+        self.mailbox.finishing.fetch_sub(1, SeqCst);
         self.mailbox.presence.ring();
+    }
+
+    /// Waits until the calls that have ended are recorded and done, unless a waker is holding that up.
+    pub(super) fn settle(&self) {
+        _ = self.with_locked(&"a message", |_| Ok(()));
+        if called_back_by().is_none() {
+            sleep_until(Some(SETTLE_LIMIT), || self.mailbox.finishing.load(SeqCst) == 0);
+        }
     }
 
     /// Checks a call's ranks, and the streams of its buffers.

@@ -225,6 +225,7 @@ impl Monitor for Shared {
 
     /// Waits for the calls that were started, and those queued on a GPU. Each has its own deadline.
     fn finish(&self) {
+        self.settle();
         let after_last = lock(&self.worker).after_last;
         let wait = Wait::within(self, &"exit", self.rank, None, self.settings.warn_after);
         // A subscriber or a waker may itself have called `exit`.

@@ -154,6 +154,7 @@ impl Shared {
             let is_done = || self.mailbox.locked.lock().endpoint.has_ended(id);
             Self::drive(&[self], (wait.subject(), timeout), true, &is_done)?;
         }
+        self.settle();
         let (copies, orphan) = self.mailbox.locked.lock().endpoint.take_leftovers();
         let copied = copies.into_iter().try_for_each(|copy| copy.wait(wait));
         copied.and(orphan.map_or(Ok(()), Err)).map_err(|error| self.shut(error, wait.subject()))
