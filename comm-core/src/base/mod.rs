@@ -7,6 +7,7 @@ mod element_type;
 mod error;
 mod hash;
 pub mod limits;
+pub mod package_folders;
 mod ranks;
 mod reduce_op;
 mod settings;
