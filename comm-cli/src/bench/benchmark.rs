@@ -15,6 +15,7 @@ pub struct Benchmark<'a> {
     pub device: Device,
     pub op: Operation,
     pub shape: &'a Shape,
+    pub warmup: u32,
     pub iters: u32,
     pub seed: u64,
 }
@@ -46,7 +47,7 @@ impl Benchmark<'_> {
             (0..times).try_for_each(|_| op.call(comm, &mut out, &input))?;
             comm.synchronize()
         };
-        repeat(iters.div_ceil(10))?; // The warm-up.
+        repeat(self.warmup)?;
         comm.barrier()?;
         let start = Instant::now();
         repeat(iters)?;
@@ -117,6 +118,7 @@ mod tests {
                 device: Device::Cpu,
                 op,
                 shape,
+                warmup: 1,
                 iters: 1,
                 seed: seed(comm.rank()),
             };

@@ -3,6 +3,7 @@
 mod benchmark;
 mod operation;
 mod shape;
+mod sweep;
 mod table;
 mod values;
 
@@ -17,27 +18,33 @@ use crate::output::print;
 use benchmark::Benchmark;
 use operation::Operation;
 use shape::Shape;
-
-/// The default sizes, in bytes.
-const SWEEP: [usize; 6] = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
+use sweep::Sweep;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Start this many ranks [default: join the launcher's job]
     #[arg(short = 'n', long, value_name = "N", value_parser = crate::run::rank_count())]
     ranks: Option<u16>,
-    /// The operations to time, separated by commas [default: all]
-    #[arg(long, value_delimiter = ',', ignore_case = true)]
+    /// The operations to time [default: all]
+    #[arg(value_name = "OP", value_delimiter = ',', ignore_case = true)]
+    operations: Vec<Operation>,
+    /// The same, separated by commas
+    #[arg(long, value_delimiter = ',', ignore_case = true, hide_possible_values = true)]
     op: Vec<Operation>,
     /// The whole tensor: "(1024,4096)", 1024,4096, 1024x4096 or one number [default: 8 B to 64 MiB]
-    #[arg(long)]
+    #[arg(long, conflicts_with = "Sweep")]
     shape: Option<Shape>,
+    #[command(flatten)]
+    sweep: Sweep,
     /// The type of the elements, such as f32, bf16 or int64
-    #[arg(long, default_value = "f32")]
+    #[arg(short, long, alias = "datatype", default_value = "f32")]
     dtype: DType,
     /// Timed calls for each row [default: 5 to 1000, by size]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     iters: Option<u32>,
+    /// Calls before the timed ones [default: a tenth as many]
+    #[arg(short, long, alias = "warmup_iters", value_name = "ITERS")]
+    warmup_iters: Option<u32>,
     /// Where the buffers are: cpu, cuda (each rank's own GPU) or cuda:N
     #[arg(long, default_value = "cpu", value_parser = device)]
     device: DeviceChoice,
@@ -96,13 +103,16 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 /// What to time. Every rank comes to the same list, or the same error.
 fn rows(args: &Args, ranks: usize) -> Result<Vec<(Operation, Shape)>> {
     let Args { dtype, shape, .. } = args;
-    let ops = if args.op.is_empty() { Operation::value_variants() } else { &args.op };
-    let mut rows = Vec::new();
+    let named = [&args.operations[..], &args.op].concat();
+    let ops = if named.is_empty() { Operation::value_variants() } else { &named };
+    let (sizes, mut rows) = (args.sweep.sizes()?, Vec::new());
     for &op in ops {
         let parts = if op.is_sharded() { ranks } else { 1 };
         let Some(shape) = shape else {
-            let counts = SWEEP.map(|bytes| (bytes / dtype.size()).next_multiple_of(parts));
-            rows.extend(counts.map(|count| (op, Shape::flat(count))));
+            let count = |bytes: &usize| (bytes / dtype.size()).next_multiple_of(parts);
+            let mut counts: Vec<_> = sizes.iter().map(count).collect();
+            counts.dedup();
+            rows.extend(counts.into_iter().map(|count| (op, Shape::flat(count))));
             continue;
         };
         let count = shape.count;
@@ -120,6 +130,7 @@ fn rows(args: &Args, ranks: usize) -> Result<Vec<(Operation, Shape)>> {
 /// Runs a checked f32 all-reduce on the communicator's own device. Returns the ranks that got it wrong.
 pub fn wrong_ranks_of_all_reduce(comm: &AnyCommunicator, count: usize) -> Result<Vec<usize>> {
     let (op, shape) = (Operation::AllReduce, &Shape::flat(count));
-    let benchmark = Benchmark { comm, device: comm.device(), op, shape, iters: 1, seed: 0 };
+    let benchmark =
+        Benchmark { comm, device: comm.device(), op, shape, warmup: 0, iters: 1, seed: 0 };
     Ok(values::dispatch(DType::F32, benchmark)?.wrong_ranks)
 }

@@ -13,13 +13,21 @@ const ROOT: usize = 0;
 #[value(rename_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 pub enum Operation {
+    #[value(aliases = ["allreduce", "all_reduce_perf"])]
     AllReduce,
+    #[value(aliases = ["allgather", "all_gather_perf"])]
     AllGather,
+    #[value(aliases = ["reducescatter", "reduce_scatter_perf"])]
     ReduceScatter,
+    #[value(alias = "broadcast_perf")]
     Broadcast,
+    #[value(alias = "reduce_perf")]
     Reduce,
+    #[value(alias = "gather_perf")]
     Gather,
+    #[value(alias = "scatter_perf")]
     Scatter,
+    #[value(aliases = ["alltoall", "alltoall_perf"])]
     AllToAll,
     /// Relays a buffer from each rank to the next
     P2p,

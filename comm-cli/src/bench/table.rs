@@ -41,7 +41,9 @@ pub fn measure(
         let by_size = (BYTES_TO_TIME / (shape.count * dtype.size()).max(1)).clamp(5, 1000);
         let iters = args.iters.unwrap_or(by_size as u32);
         let seed = 2 * results.len() as u64;
-        let result = values::dispatch(dtype, Benchmark { comm, device, op, shape, iters, seed })?;
+        let warmup = args.warmup_iters.unwrap_or(iters.div_ceil(10));
+        let benchmark = Benchmark { comm, device, op, shape, warmup, iters, seed };
+        let result = values::dispatch(dtype, benchmark)?;
         if let Some(wrong) = &result.wrong_element {
             bar.suspend(|| complain(format!("{op} of {shape} on rank {}: {wrong}", comm.rank())));
         }

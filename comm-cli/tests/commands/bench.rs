@@ -9,6 +9,7 @@ pub fn trials() -> Vec<Trial> {
         every_operation_passes_on_its_own_ranks,
         the_table_names_the_backend_and_has_a_row_for_each_operation,
         the_sweep_rounds_up_to_equal_parts,
+        it_takes_nccl_tests_spellings,
         under_a_launcher_it_joins_the_job,
         bad_arguments_are_named,
     ]
@@ -44,6 +45,21 @@ fn the_sweep_rounds_up_to_equal_parts() {
     assert_eq!(bytes, [12, 4104, 65544, 1_048_584, 16_777_224, 67_108_872]);
 }
 
+fn it_takes_nccl_tests_spellings() {
+    for (args, op, expected) in [
+        ("allreduce -b 8 -e 1K -f 4", "all_reduce", &[8, 32, 128, 512][..]),
+        ("--op alltoall -b 1 -e 64 -d half -w 0", "all_to_all", &[0, 6, 12, 18, 36, 66]),
+        ("reduce_perf --minbytes 0.5k --maxbytes 1K --stepbytes 256", "reduce", &[512, 768, 1024]),
+        ("all_gather_perf -e 24 --datatype double --warmup_iters 2", "all_gather", &[24]),
+    ] {
+        let out = Job::commctl(&format!("bench -n 3 --iters 1 --json {args}")).run();
+        let report = out.assert_success().json();
+        let rows = report["results"].as_array().unwrap();
+        assert!(rows.iter().all(|row| row["op"] == op), "{out}");
+        assert_eq!(Vec::from_iter(rows.iter().map(|row| row["bytes"].as_u64().unwrap())), expected);
+    }
+}
+
 fn under_a_launcher_it_joins_the_job() {
     let nested =
         |args| Job::commctl("run -n 2").arg(commctl()).args(["bench", "--shape=6", args]).run();
@@ -60,6 +76,15 @@ fn bad_arguments_are_named() {
         ("--shape 4611686018427387904", "overflows the address space"),
         ("--shape 1152921504606846976 --op broadcast", "not enough memory"),
         ("--shape 7 --op all_gather", "do not divide by 2"),
+        ("-b 2M -e 1M", "-b is 2097152 bytes, which is more than -e"),
+        ("-b 8T", "K, M or G"),
+        ("-b nan", "K, M or G"),
+        ("-e 1e30", "overflows the address space"),
+        ("-f 1", "--stepfactor"),
+        ("-i 0", "above 0"),
+        ("-i 1", "more than 10000 sizes"),
+        ("-f 2 -i 8", "cannot be used with"),
+        ("-b 8 --shape 2", "cannot be used with"),
         ("--iters 0", "--iters"),
         ("--device tpu", "unknown device"),
         ("--device cuda:99 --shape 2", "cuda"),

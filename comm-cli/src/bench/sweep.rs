@@ -1,0 +1,59 @@
+//! The sizes to time, with nccl-tests' options for them.
+
+use anyhow::{Context, Result, ensure};
+
+const DEFAULT: [usize; 6] = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
+/// A longer table is a typing error.
+const MAX_SIZES: usize = 10_000;
+
+#[derive(clap::Args, Default, PartialEq)]
+pub struct Sweep {
+    /// The first size, in bytes or with K, M or G [default: 8]
+    #[arg(short = 'b', long, value_name = "SIZE", value_parser = bytes)]
+    minbytes: Option<usize>,
+    /// The last size [default: 64M]
+    #[arg(short = 'e', long, value_name = "SIZE", value_parser = bytes)]
+    maxbytes: Option<usize>,
+    /// What each size is multiplied by [default: 2]
+    #[arg(short = 'f', long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
+    stepfactor: Option<u32>,
+    /// What is added to each size instead
+    #[arg(short = 'i', long, value_name = "SIZE", value_parser = bytes, conflicts_with = "stepfactor")]
+    stepbytes: Option<usize>,
+}
+
+impl Sweep {
+    /// In bytes. With none of the options, it is a few sizes over the whole range.
+    pub fn sizes(&self) -> Result<Vec<usize>> {
+        if *self == Self::default() {
+            return Ok(DEFAULT.into());
+        }
+        let [smallest, .., largest] = DEFAULT;
+        let first = self.minbytes.unwrap_or(smallest.min(self.maxbytes.unwrap_or(smallest)));
+        let last = self.maxbytes.unwrap_or(largest.max(first));
+        ensure!(first <= last, "-b is {first} bytes, which is more than -e");
+        ensure!(self.stepbytes != Some(0), "-i must be above 0");
+        let next = |&size: &usize| match self.stepbytes {
+            Some(step) => size.checked_add(step),
+            None => size.checked_mul(self.stepfactor.unwrap_or(2) as usize).map(|it| it.max(1)),
+        };
+        let sizes = std::iter::successors(Some(first), next).take_while(|&size| size <= last);
+        let sizes: Vec<_> = sizes.take(MAX_SIZES + 1).collect();
+        ensure!(sizes.len() <= MAX_SIZES, "that is more than {MAX_SIZES} sizes; raise -i");
+        Ok(sizes)
+    }
+}
+
+/// Takes `4096`, `4K`, `0.5m` and `1GB`, in powers of 1024.
+fn bytes(text: &str) -> Result<usize> {
+    let text = text.trim().to_ascii_uppercase();
+    let text = text.strip_suffix('B').unwrap_or(&text);
+    let with_unit = |(unit, shift)| Some((text.strip_suffix(unit)?, shift));
+    let units = [('K', 10), ('M', 20), ('G', 30)];
+    let (number, shift) = units.into_iter().find_map(with_unit).unwrap_or((text, 0));
+    let number = number.parse::<f64>().ok().filter(|&number| number >= 0.0);
+    let bytes =
+        number.context("write a number of bytes, or one with K, M or G")? * f64::from(1 << shift);
+    ensure!(bytes < (isize::MAX / 2) as f64, "it overflows the address space");
+    Ok(bytes as usize)
+}
