@@ -37,7 +37,7 @@ mod slots;
 mod survey;
 
 pub use engine::Engine;
-pub use join::serve_exit_notice;
+pub use join::ExitNotice;
 pub use node::Node;
 pub use protocol::MessageBell;
 pub use survey::Survey;

@@ -1,6 +1,7 @@
-//! `commctl run`: starts the ranks of a job on this machine and sees it to its end.
+//! `commctl run`: starts a job's ranks on this machine, and sees them to their end.
 
 mod children;
+mod environment;
 mod front;
 mod process;
 mod relay;
@@ -9,13 +10,13 @@ mod supervisor;
 
 use std::ffi::OsString;
 use std::io;
-use std::net::{Ipv4Addr, TcpListener};
-use std::process::{Command, ExitCode, Stdio};
+use std::ops::Range;
+use std::process::ExitCode;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result, anyhow};
-use comm_core::base::nonce;
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use clap::value_parser;
 use rustix::io::Errno;
 
 use supervisor::Supervisor;
@@ -24,11 +25,28 @@ use supervisor::Supervisor;
 const MAX_RANKS: i64 = 4096;
 const DEFAULT_GRACE: &str = "2";
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Args {
-    /// How many ranks to start
+    /// How many ranks to start on this machine
     #[arg(short = 'n', long, value_name = "N", value_parser = rank_count())]
+    #[arg(visible_alias = "nproc-per-node", alias = "nproc_per_node")]
     ranks: u16,
+    /// How many machines the job has. Each runs this command, with its own --node-rank
+    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(1..))]
+    nnodes: u16,
+    /// This machine's number, from 0
+    #[arg(long, alias = "node_rank", value_name = "INDEX", default_value = "0")]
+    node_rank: u16,
+    /// The name or address of machine 0
+    #[arg(long, alias = "master_addr", value_name = "HOST")]
+    master_addr: Option<String>,
+    /// A free port on machine 0 [default: 29500, or on one machine any]
+    #[arg(long, alias = "master_port", value_name = "PORT")]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    master_port: Option<u16>,
+    /// Start all ranks again after a failure, up to this many times. For one machine only
+    #[arg(long, alias = "max_restarts", value_name = "N", default_value = "0")]
+    max_restarts: u32,
     /// Start each line of output with its rank
     #[arg(long)]
     prefix: bool,
@@ -40,9 +58,35 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
+impl Args {
+    fn check(&self) -> Result<()> {
+        let Self { nnodes, node_rank, .. } = *self;
+        ensure!(
+            node_rank < nnodes,
+            "--node-rank is {node_rank}, but must be below --nnodes {nnodes}"
+        );
+        if nnodes > 1 {
+            let has_host = self.master_addr.as_ref().is_some_and(|host| !host.trim().is_empty());
+            ensure!(has_host, "--nnodes {nnodes} needs --master-addr, the host of --node-rank 0");
+            ensure!(
+                self.max_restarts == 0,
+                "--max-restarts is for one machine; across machines, have torchrun or the scheduler \
+                 restart the job"
+            );
+        }
+        Ok(())
+    }
+
+    /// The ranks of the job that run on this machine.
+    fn own_ranks(&self) -> Range<usize> {
+        let first = usize::from(self.node_rank) * usize::from(self.ranks);
+        first..first + usize::from(self.ranks)
+    }
+}
+
 /// The parser of every `-n`.
 pub fn rank_count() -> clap::builder::RangedI64ValueParser<u16> {
-    clap::value_parser!(u16).range(1..=MAX_RANKS)
+    value_parser!(u16).range(1..=MAX_RANKS)
 }
 
 fn seconds(text: &str) -> Result<Duration> {
@@ -50,11 +94,7 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let id = format!("{:016x}{:016x}", nonce(), nonce());
-    // The port is for other programs, such as torch. Ours open none on one machine, so a
-    // sandbox with no loopback is not an error.
-    let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| socket.local_addr());
-    let port = free.map_or(29500, |address| address.port());
+    args.check()?;
     // A shell may have left us children, as with `> >(tee log)`. Their orphans are not the job's.
     let adopts = !children::exist() && children::adopt_orphans();
     let (reader, writer) = io::pipe().map_err(with_limit)?;
@@ -65,8 +105,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         }
         None => {
             drop(writer);
-            let ranks = (0..args.ranks).map(|rank| rank_command(args, &id, port, rank));
-            Supervisor::new(args, &id, reader)?.run(ranks)
+            Supervisor::new(args, reader)?.run(args)
         }
     };
     Ok(code.into())
@@ -93,34 +132,5 @@ fn with_limit(error: io::Error) -> Error {
 pub fn this_command_as_ranks(ranks: u16) -> Result<ExitCode> {
     let program = std::env::current_exe().context("cannot find commctl's own file")?;
     let command = std::iter::once(program.into()).chain(std::env::args_os().skip(1)).collect();
-    main(&Args { ranks, prefix: false, grace: seconds(DEFAULT_GRACE)?, command })
-}
-
-fn rank_command(args: &Args, job_id: &str, port: u16, rank: u16) -> Command {
-    let mut command = Command::new(&args.command[0]);
-    command.args(&args.command[1..]);
-    // An enclosing torchrun's variables would pass this job off as that one.
-    for (name, _) in std::env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"TORCHELASTIC_") {
-            command.env_remove(name);
-        }
-    }
-    let numbers = [
-        ("RANK", rank),
-        ("LOCAL_RANK", rank),
-        ("WORLD_SIZE", args.ranks),
-        ("LOCAL_WORLD_SIZE", args.ranks),
-        ("GROUP_RANK", 0),
-        ("GROUP_WORLD_SIZE", 1),
-        ("MASTER_PORT", port),
-    ];
-    command.envs(numbers.map(|(name, number)| (name, number.to_string())));
-    command.env("MASTER_ADDR", "127.0.0.1").env("COMM_JOB_ID", job_id);
-    if rank > 0 {
-        command.stdin(Stdio::null());
-    }
-    if args.prefix {
-        command.stdout(Stdio::piped()).stderr(Stdio::piped());
-    }
-    command
+    main(&Args { ranks, nnodes: 1, grace: seconds(DEFAULT_GRACE)?, command, ..Args::default() })
 }

@@ -48,6 +48,8 @@ impl Relays {
     pub fn attach(&mut self, rank: usize, child: Child) -> Result<()> {
         let out = child.stdout.map(|pipe| (OwnedFd::from(pipe), to_stdout as Sink));
         let err = child.stderr.map(|pipe| (OwnedFd::from(pipe), to_stderr as Sink));
+        // A job that is restarted often must not keep every attempt's threads.
+        self.threads.retain(|thread| !thread.is_finished());
         for (pipe, to) in out.into_iter().chain(err) {
             let mut from = Source { pipe: pipe.into(), ended: self.ended.clone() };
             // After a failure the pipe closes, so that the rank's next write fails too.

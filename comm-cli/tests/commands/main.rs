@@ -3,6 +3,7 @@
 mod bench;
 mod cleanup;
 mod output;
+mod restarts;
 mod run;
 mod trace;
 mod verdict;
@@ -11,8 +12,15 @@ use std::process::{ExitCode, Termination};
 
 use comm_tests::harness::trials::{self, Trial};
 
-const TOPICS: &[fn() -> Vec<Trial>] =
-    &[bench::trials, cleanup::trials, output::trials, run::trials, trace::trials, verdict::trials];
+const TOPICS: &[fn() -> Vec<Trial>] = &[
+    bench::trials,
+    cleanup::trials,
+    output::trials,
+    restarts::trials,
+    run::trials,
+    trace::trials,
+    verdict::trials,
+];
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();

@@ -1,17 +1,21 @@
 //! `commctl run`, with shell scripts as ranks.
 
 use std::collections::BTreeSet;
+use std::net::TcpListener;
 
 use comm_tests::harness::eventually;
-use comm_tests::harness::job::Job;
+use comm_tests::harness::job::{Job, commctl};
 use comm_tests::harness::process::state_of;
 use comm_tests::harness::trials::Trial;
 use rustix::process::{Pid, Signal};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 pub fn trials() -> Vec<Trial> {
     comm_tests::trials![
         ranks_get_torchruns_variables_and_not_an_outer_torchruns,
         each_job_has_its_own_id,
+        each_machine_starts_its_own_ranks_of_one_job,
+        the_cores_are_shared_out_unless_the_user_has,
         prefixed_lines_stay_whole_and_on_their_stream,
         no_prefixed_output_is_lost_at_the_end,
         only_rank_0_reads_stdin,
@@ -62,6 +66,48 @@ fn each_job_has_its_own_id() {
     let (first, second) = (id(), id());
     assert_eq!((first.len(), second.len()), (1, 1));
     assert_ne!(first, second);
+}
+
+fn each_machine_starts_its_own_ranks_of_one_job() {
+    let show = "echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $GROUP_RANK $GROUP_WORLD_SIZE \
+                $MASTER_ADDR $MASTER_PORT $COMM_JOB_ID";
+    let options = "--nproc_per_node 2 --nnodes 3 --node_rank 2 --master_addr localhost --prefix";
+    assert_eq!(
+        sorted(&script(options, show).run().assert_success().stdout),
+        ["[4] 4 0 6 2 2 3 localhost 29500 sh-29500", "[5] 5 1 6 2 2 3 localhost 29500 sh-29500"]
+    );
+    let options = "-n 1 --nnodes 2 --node-rank 1 --master-addr localhost --master-port 7";
+    let out = script(options, &format!("{show}; exit 3")).env("COMM_JOB_ID", "mine").run();
+    assert_eq!(out.assert_error(&["rank 1 exited"]).stdout, "1 0 2 1 1 2 localhost 7 mine\n");
+
+    let port = TcpListener::bind("127.0.0.20:0").unwrap().local_addr().unwrap().port();
+    let machine = |index| {
+        let place = format!("--node-rank {index} --master-addr 127.0.0.20 --master-port {port}");
+        script(&format!("--nproc-per-node 2 --nnodes 2 {place}"), "exec $0 doctor").arg(commctl())
+    };
+    let second = machine(1).spawn();
+    let expected = ["commctl run (rank 0 of 4)", "the rendezvous at", "passed on 4 ranks"];
+    machine(0).run().assert_success().assert_prints_all(&expected);
+    second.wait().assert_success();
+}
+
+fn the_cores_are_shared_out_unless_the_user_has() {
+    let shares = |ranks: usize, set: &str| {
+        let job = script(&format!("-n {ranks}"), "echo $OMP_NUM_THREADS $RAYON_NUM_THREADS");
+        job.env_remove("OMP_NUM_THREADS").env_remove("RAYON_NUM_THREADS").vars(set)
+    };
+    let first = |job: Job| job.run().assert_success().stdout.lines().next().unwrap().to_owned();
+    let cores = std::thread::available_parallelism().unwrap().get();
+    assert_eq!(first(shares(1, "OMP_NUM_THREADS=")), format!("{cores} {cores}"));
+    assert_eq!(first(shares(3, "OMP_NUM_THREADS=77")), format!("77 {}", (cores / 3).max(1)));
+    // A process inherits the affinity of the thread that starts it.
+    let on_one_core = || {
+        let mut core = CpuSet::new();
+        core.set(sched_getcpu());
+        sched_setaffinity(None, &core).unwrap();
+        first(shares(1, "RAYON_NUM_THREADS=5"))
+    };
+    assert_eq!(std::thread::scope(|scope| scope.spawn(on_one_core).join().unwrap()), "1 5");
 }
 
 fn prefixed_lines_stay_whole_and_on_their_stream() {
@@ -144,6 +190,16 @@ fn bad_arguments_are_named() {
     Job::commctl("run -n 0 true").run().assert_error(&["--ranks", "1..=4096"]);
     Job::commctl("run -n 2").run().assert_error(&["PROGRAM"]);
     Job::commctl("run -n 2 --grace=-1 true").run().assert_error(&["--grace", "negative"]);
+    for (args, expected) in [
+        ("--nnodes 0", "--nnodes"),
+        ("--nnodes 1:4", "--nnodes"),
+        ("--nnodes 2", "needs --master-addr"),
+        ("--node-rank 1", "must be below --nnodes 1"),
+        ("--master-port 0", "--master-port"),
+        ("--nnodes 2 --master-addr localhost --max-restarts 1", "for one machine"),
+    ] {
+        Job::commctl(&format!("run -n 2 {args} true")).run().assert_error(&[expected]);
+    }
     let out = Job::commctl("run -n 2 /no/such/program").run();
     out.assert_error(&["/no/such/program"]);
     assert_eq!(out.code(), Some(127));

@@ -6,6 +6,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 
 use comm_core::base::hash_bytes;
+use comm_core::process::spawn;
+use rustix::net::{Shutdown, shutdown};
 
 use super::{is_same_user, socket};
 
@@ -13,13 +15,28 @@ fn name(job: &str, size: usize) -> String {
     format!("comm-exit-{:016x}-{size}", hash_bytes(job.as_bytes()))
 }
 
-/// Tells every rank of `job` that asks, until this process ends, that `rank` is gone and why. It
-/// blocks, and returns only if it fails.
-pub fn serve_exit_notice(job: &str, size: usize, rank: usize, reason: &str) -> io::Result<()> {
-    let listener = UnixListener::from(socket::listen(&name(job, size))?);
-    listener.set_nonblocking(false)?;
-    loop {
-        socket::send_text(&OwnedFd::from(listener.accept()?.0), &format!("{rank} {reason}"));
+/// Tells every rank that asks, until it is dropped, that another is gone and why.
+pub struct ExitNotice(UnixListener);
+
+impl ExitNotice {
+    /// Posts that `rank` of `job` is gone.
+    pub fn post(job: &str, size: usize, rank: usize, reason: &str) -> io::Result<Self> {
+        let listener = UnixListener::from(socket::listen(&name(job, size))?);
+        listener.set_nonblocking(false)?;
+        let (notice, text) = (Self(listener.try_clone()?), format!("{rank} {reason}"));
+        let serve = move || {
+            while let Ok((connection, _)) = listener.accept() {
+                socket::send_text(&OwnedFd::from(connection), &text);
+            }
+        };
+        spawn("exit-notice", serve).map(|_| notice).map_err(io::Error::other)
+    }
+}
+
+impl Drop for ExitNotice {
+    fn drop(&mut self) {
+        // This fails the thread's `accept`.
+        _ = shutdown(&self.0, Shutdown::Both);
     }
 }
 

@@ -22,7 +22,7 @@ use rustix::process::geteuid;
 
 use crate::Node;
 use credentials::is_same_user;
-pub use exit_notice::serve_exit_notice;
+pub use exit_notice::ExitNotice;
 
 fn failed(cause: Errno) -> Error {
     let advice = if cause == Errno::MFILE { "; raise `ulimit -n`" } else { "" };
