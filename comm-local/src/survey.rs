@@ -60,6 +60,11 @@ impl Survey {
         Ok(survey)
     }
 
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.records.len()
+    }
+
     /// The ranks on each machine.
     pub fn machines(&self) -> Vec<Vec<usize>> {
         let machines = group_ranks(self.records.iter().map(|record| record.machine).enumerate());

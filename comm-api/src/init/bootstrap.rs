@@ -8,7 +8,7 @@ use crate::Launcher;
 use crate::launcher::Endpoint;
 use crate::rendezvous::{AllGather, Claim, Network, at_server, at_store};
 
-pub(super) enum Bootstrap<'a> {
+pub(crate) enum Bootstrap<'a> {
     /// A backend that spans the job, and so may go on to serve it.
     Backend(Box<dyn Backend>, Wait<'a>),
     Network(Network<'a>, Wait<'a>),

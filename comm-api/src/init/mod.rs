@@ -2,11 +2,13 @@
 //!
 //! 1. The ranks open a `bootstrap`: MPI, else shared memory if they are known to be on one machine,
 //!    else torchrun's store, else rank 0's rendezvous.
-//! 2. Over it they survey their machines, and `vote` for a backend.
-//! 3. They connect the winner, which may be the bootstrap itself, and compare their settings.
+//! 2. In a `meeting` over it they survey their machines, `vote` for a backend, and connect the winner,
+//!    which may be the bootstrap itself. This step needs no launcher.
+//! 3. They compare their settings.
 
 mod bootstrap;
-#[cfg(feature = "mpi")]
+mod meeting;
+#[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
 mod mpi;
 #[cfg(feature = "nccl")]
 mod nccl;
@@ -16,23 +18,17 @@ mod vote;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use comm_core::backend::Backend;
 use comm_core::base::Settings;
 use comm_core::communicator::{Handle, Sealed};
 use comm_core::process::{Owner, warn};
 use comm_core::wait::Wait;
-use comm_core::{AnyCommunicator, BackendKind, Error, ErrorKind, Result};
-use comm_local::Survey;
+use comm_core::{AnyCommunicator, Error, ErrorKind, Result};
 
 use crate::launcher::mark_this_process;
-use crate::rendezvous::AllGather;
 use crate::{Config, Launcher};
-use bootstrap::Bootstrap;
+pub(crate) use bootstrap::Bootstrap;
+pub(crate) use meeting::{Choice, Meeting};
 pub use selection::Selection;
-use vote::Ballot;
-
-/// What a rank with no GPU gives as its GPU's identity.
-const NO_GPU: [u8; 16] = [0; 16];
 
 /// How long a program that a rank has started waits for the other ranks to start theirs.
 const CHILD_TIMEOUT: Duration = Duration::from_secs(3);
@@ -95,9 +91,9 @@ pub fn selection() -> Option<&'static Selection> {
 fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
     let launcher = Launcher::detect(config)?;
     launcher.warning.iter().for_each(|warning| warn(warning));
-    let (settings, forced) = (config.settings()?, config.forced_backend()?);
+    let settings = config.settings()?;
     let wait = Wait::new(&"init", launcher.place.rank, &settings);
-    let (backend, local_rank, selection) = connect(&launcher, forced, config, &settings, wait)
+    let Choice { backend, local_rank, selection } = meet(&launcher, config, &settings, wait)
         .map_err(|error| wait.explain(blame_parent(&launcher, error)))?;
     if backend.rank() == 0 {
         tracing::info!(target: "comm", "{selection}");
@@ -119,18 +115,15 @@ fn blame_parent(launcher: &Launcher, error: Error) -> Error {
     }
 }
 
-fn connect(
+/// Opens the launcher's bootstrap, and chooses a backend over it.
+fn meet(
     launcher: &Launcher,
-    forced: Option<BackendKind>,
-    #[cfg_attr(not(feature = "nccl"), allow(unused_variables))] config: &Config,
+    config: &Config,
     settings: &Settings,
     wait: Wait<'_>,
-) -> Result<(Box<dyn Backend>, usize, Selection)> {
-    let (rank, size) = (launcher.place.rank, launcher.place.size);
-    #[cfg(feature = "mpi")]
-    let (mpi, library) = (mpi::offer(launcher, forced, settings, &wait)?, Some(comm_mpi::LIBRARY));
-    #[cfg(not(feature = "mpi"))]
-    let (mpi, library) = (not_built("mpi"), None);
+) -> Result<Choice> {
+    let (rank, forced) = (launcher.place.rank, config.forced_backend()?);
+    let mpi = mpi::offer(launcher, forced, settings, &wait)?;
     let (has_mpi, mpi_objection) = (mpi.is_ok(), mpi.as_ref().err().cloned());
     let explain = |error: Error| {
         let needs_hint = error.kind() == ErrorKind::Timeout && launcher.parent.is_none();
@@ -143,53 +136,21 @@ fn connect(
             _ => error,
         }
     };
-    let (channel, subject);
-    let (mut bootstrap, survey) = if let Ok((world, survey)) = mpi {
-        channel = "MPI".to_owned();
-        (Bootstrap::Backend(world, wait), survey)
+    let subject;
+    let meeting = if let Ok((world, survey)) = mpi {
+        Meeting::surveyed(Bootstrap::Backend(world, wait), rank, survey, "MPI".into())
     } else {
         let endpoint = launcher.endpoint.clone().map_err(explain)?;
-        (channel, subject) = (endpoint.to_string(), format!("init through {endpoint}"));
+        subject = format!("init through {endpoint}");
         let limit = launcher.parent.filter(|parent| parent.has_rank).map(|_| CHILD_TIMEOUT);
         let timeout = settings.timeout.into_iter().chain(limit).min();
         let limited = &Settings { timeout, ..settings.clone() };
         let (wait, network_wait) =
             (Wait::new(&"init", rank, limited), Wait::new(&subject, rank, limited));
-        let mut opened =
-            Bootstrap::open(&endpoint, launcher, wait, network_wait).map_err(explain)?;
-        let survey = Survey::take(rank, Some(0), |record| opened.all_gather(record));
-        (opened, survey.map_err(explain)?)
+        let opened = Bootstrap::open(&endpoint, launcher, wait, network_wait).map_err(explain)?;
+        Meeting::survey(opened, rank, endpoint.to_string()).map_err(explain)?
     };
     mark_this_process(has_mpi);
-    let local_rank = launcher.place.local_rank.unwrap_or(survey.local_rank());
-    let is_local = matches!(&bootstrap, Bootstrap::Backend(b, _) if b.kind() == BackendKind::Local);
-    let local_objection = survey.why_not_one_memory().filter(|_| !is_local);
-    #[cfg(feature = "nccl")]
-    let gpu = nccl::offer(&mut bootstrap, forced, config.device, local_rank)?;
-    // The same round as on a rank that was built with NCCL.
-    #[cfg(not(feature = "nccl"))]
-    let gpu = bootstrap.all_gather(&NO_GPU).map(|_| not_built::<()>("nccl"))?;
-    let objections = [gpu.as_ref().err().cloned(), mpi_objection, local_objection];
-    let (kind, objections) = vote::hold(&mut bootstrap, &Ballot { forced, objections })?;
-
-    let memory = survey.memory_name("local", 0);
-    let (name, machines) = (launcher.name, survey.machines());
-    let library = library.filter(|_| has_mpi && kind != BackendKind::Local);
-    let selection =
-        Selection { launcher: name, channel, backend: kind, objections, library, machines };
-    let backend = match (bootstrap, gpu) {
-        #[cfg(feature = "nccl")]
-        (bootstrap, Ok(gpu)) if kind == BackendKind::Nccl => {
-            let memory = selection.why_not(BackendKind::Local).is_none().then_some(memory);
-            nccl::connect(gpu, bootstrap, launcher, memory, settings, &wait)?
-        }
-        (Bootstrap::Backend(backend, _), _) if backend.kind() == kind => backend,
-        _ => comm_local::join(&memory, rank, size, &wait)?,
-    };
-    Ok((backend, local_rank, selection))
-}
-
-#[cfg(not(all(feature = "mpi", feature = "nccl")))]
-fn not_built<T>(feature: &str) -> std::result::Result<T, String> {
-    Err(format!("this program was built without it; turn on the `{feature}` feature"))
+    let (launcher, local_rank) = (launcher.name, launcher.place.local_rank);
+    Meeting { launcher, local_rank, mpi_objection, ..meeting }.choose(config, settings, &wait)
 }

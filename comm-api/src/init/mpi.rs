@@ -8,6 +8,9 @@ use comm_local::Survey;
 
 use crate::launcher::{Kind, Launcher, MpiProtocol};
 
+/// The name under which a world waits for the program to finalize MPI.
+pub(super) const LIBRARY: Option<&str> = Some(comm_mpi::LIBRARY);
+
 /// MPI's world and the survey of its machines, or why there is none.
 type Offer = std::result::Result<(Box<dyn Backend>, Survey), String>;
 

@@ -5,9 +5,10 @@ use comm_core::base::Settings;
 use comm_core::wait::Wait;
 use comm_nccl::Probe;
 
-use super::{Bootstrap, NO_GPU};
+use super::Bootstrap;
+use super::meeting::NO_GPU;
 use crate::rendezvous::AllGather;
-use crate::{BackendKind, Device, Error, Launcher, Result};
+use crate::{BackendKind, Device, Error, Result};
 
 /// This rank's GPU, or why it has none for NCCL.
 pub(super) fn offer(
@@ -39,12 +40,11 @@ pub(super) fn offer(
 pub(super) fn connect(
     probe: Probe,
     mut bootstrap: Bootstrap<'_>,
-    launcher: &Launcher,
+    (rank, size): (usize, usize),
     memory: Option<String>,
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Box<dyn Backend>> {
-    let (rank, size) = (launcher.place.rank, launcher.place.size);
     // Rank 0 takes part in the round even if it has failed, so that the others do not wait for it.
     let made = if rank == 0 { comm_nccl::unique_id() } else { Ok([0; 128]) };
     let ids = bootstrap.all_gather(made.as_ref().unwrap_or(&[0; 128]))?;

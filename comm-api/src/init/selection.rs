@@ -18,7 +18,7 @@ pub struct Selection {
     pub(super) backend: BackendKind,
     pub(super) objections: Objections,
     /// The library that the world needs, and that the program may finalize.
-    pub(super) library: Option<&'static str>,
+    pub(crate) library: Option<&'static str>,
     /// The ranks on each machine, for `commctl doctor`.
     #[doc(hidden)]
     pub machines: Vec<Vec<usize>>,

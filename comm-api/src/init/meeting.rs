@@ -1,0 +1,102 @@
+//! From an open bootstrap to a backend: the survey, the vote, and the winner's start.
+//!
+//! It needs no launcher, and a process may hold any number of meetings.
+
+use comm_core::backend::Backend;
+use comm_core::base::Settings;
+use comm_core::wait::Wait;
+use comm_core::{BackendKind, Result};
+use comm_local::Survey;
+
+#[cfg(feature = "nccl")]
+use super::nccl;
+use super::vote::{self, Ballot};
+use super::{Bootstrap, Selection, mpi};
+use crate::Config;
+use crate::rendezvous::AllGather;
+
+/// What a rank with no GPU gives as its GPU's identity.
+pub(super) const NO_GPU: [u8; 16] = [0; 16];
+
+/// Ranks that have met, and know which of them share a machine.
+pub(crate) struct Meeting<'a> {
+    pub(super) bootstrap: Bootstrap<'a>,
+    pub(super) rank: usize,
+    pub(super) survey: Survey,
+    /// Where they have met, for people to read.
+    pub(super) channel: String,
+    /// What started them, likewise.
+    pub launcher: &'static str,
+    /// The launcher's local rank, which overrides the survey's.
+    pub(super) local_rank: Option<usize>,
+    /// Why the launcher's MPI is not the bootstrap.
+    pub(super) mpi_objection: Option<String>,
+}
+
+/// The outcome of a meeting.
+pub(crate) struct Choice {
+    pub backend: Box<dyn Backend>,
+    pub local_rank: usize,
+    pub selection: Selection,
+}
+
+impl<'a> Meeting<'a> {
+    /// Takes the survey, in one round of `bootstrap`. `channel` says where that is.
+    pub fn survey(mut bootstrap: Bootstrap<'a>, rank: usize, channel: String) -> Result<Self> {
+        let survey = Survey::take(rank, Some(0), |record| bootstrap.all_gather(record))?;
+        let mpi_objection = Some("no MPI launcher started this process; use mpirun".into());
+        Ok(Self { mpi_objection, ..Self::surveyed(bootstrap, rank, survey, channel) })
+    }
+
+    pub(super) fn surveyed(
+        bootstrap: Bootstrap<'a>,
+        rank: usize,
+        survey: Survey,
+        channel: String,
+    ) -> Self {
+        let (launcher, local_rank, mpi_objection) = ("none", None, None);
+        Self { bootstrap, rank, survey, channel, launcher, local_rank, mpi_objection }
+    }
+
+    /// Holds the vote, and connects the winner.
+    pub fn choose(
+        self,
+        config: &Config,
+        #[cfg_attr(not(feature = "nccl"), allow(unused_variables))] settings: &Settings,
+        wait: &Wait<'_>,
+    ) -> Result<Choice> {
+        let Self { mut bootstrap, rank, survey, channel, launcher, mpi_objection, .. } = self;
+        let (size, forced) = (survey.size(), config.forced_backend()?);
+        let local_rank = self.local_rank.unwrap_or(survey.local_rank());
+        let is = |kind| matches!(&bootstrap, Bootstrap::Backend(it, _) if it.kind() == kind);
+        let has_mpi = is(BackendKind::Mpi);
+        let local_objection = survey.why_not_one_memory().filter(|_| !is(BackendKind::Local));
+        #[cfg(feature = "nccl")]
+        let gpu = nccl::offer(&mut bootstrap, forced, config.device, local_rank)?;
+        // The same round as on a rank that was built with NCCL.
+        #[cfg(not(feature = "nccl"))]
+        let gpu = bootstrap.all_gather(&NO_GPU).map(|_| not_built::<()>("nccl"))?;
+        let objections = [gpu.as_ref().err().cloned(), mpi_objection, local_objection];
+        let (kind, objections) = vote::hold(&mut bootstrap, &Ballot { forced, objections })?;
+
+        let (memory, machines) = (survey.memory_name("local", 0), survey.machines());
+        let library = mpi::LIBRARY.filter(|_| has_mpi && kind != BackendKind::Local);
+        let selection =
+            Selection { launcher, channel, backend: kind, objections, library, machines };
+        let backend = match (bootstrap, gpu) {
+            #[cfg(feature = "nccl")]
+            (bootstrap, Ok(gpu)) if kind == BackendKind::Nccl => {
+                let memory = selection.why_not(BackendKind::Local).is_none().then_some(memory);
+                nccl::connect(gpu, bootstrap, (rank, size), memory, settings, wait)?
+            }
+            (Bootstrap::Backend(backend, _), _) if backend.kind() == kind => backend,
+            _ => comm_local::join(&memory, rank, size, wait)?,
+        };
+        Ok(Choice { backend, local_rank, selection })
+    }
+}
+
+#[cfg(not(all(feature = "mpi", feature = "nccl")))]
+pub(super) fn not_built<T>(feature: &str) -> std::result::Result<T, String> {
+    Err(format!("this program was built without it; turn on the `{feature}` feature"))
+}
