@@ -11,7 +11,6 @@ use comm_core::gpu::{DeviceSpans, DeviceStream, Gpu};
 use comm_core::wait::Wait;
 use comm_core::{BackendKind, Device, Error, Result};
 
-use crate::control;
 use crate::host_staging::HostStaging;
 use crate::library::{Nccl, ResultCode};
 use crate::messages::Messages;
@@ -56,11 +55,13 @@ pub fn connect(
     let (nccl, gpu) = (Nccl::get()?, Gpu::get(probe.device)?);
     let wanted = env_switch("COMM_NCCL_HOST_CHANNEL")?;
     let host = match bootstrap {
-        Bootstrap::AllGather(all_gather) => (control::connect(rank, size, all_gather, wait)?, true),
+        Bootstrap::AllGather(all_gather) => {
+            (comm_control::connect(rank, size, all_gather, wait)?, true)
+        }
         Bootstrap::Host(mut host) => {
             let mut all_gather = |record: &[u8]| gather_records(&mut *host, record, wait);
             match all_gather(&[wanted.into()])?.contains(&0) {
-                true => (control::connect(rank, size, &mut all_gather, wait)?, true),
+                true => (comm_control::connect(rank, size, &mut all_gather, wait)?, true),
                 false => (host, false),
             }
         }

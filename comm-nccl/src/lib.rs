@@ -9,13 +9,11 @@
 //! - `patterns` says which of NCCL's calls make up each collective.
 //! - `host_staging` carries host memory over NCCL, for groups whose host channel is the control link.
 //! - `messages` queues the sends and receives that have matched, and `backend` ties it all to the core.
-//! - `control` is the control link: a host channel over TCP, for a job that has no other.
 //! - `probe` finds out whether a rank can use NCCL at all.
 
 #![deny(unsafe_code)]
 
 mod backend;
-mod control;
 mod host_staging;
 #[allow(unsafe_code)]
 mod library;

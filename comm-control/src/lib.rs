@@ -1,5 +1,7 @@
-//! The control link: a backend over TCP, for a job that has neither shared memory nor MPI to be NCCL's
-//! host channel. From the bottom up:
+//! The control link: a backend over TCP, for the small messages of a job that spans machines with no
+//! MPI launcher. Internal: programs depend on `comm-api`.
+//!
+//! From the bottom up:
 //!
 //! - `interface` picks the address to listen on.
 //! - `socket` makes the system calls, and `fork` keeps the sockets from children. It has the only `unsafe`.
@@ -9,6 +11,8 @@
 //! - `hub` owns the router, and the thread that drives it.
 //! - `membership` answers for the peers, `link` carries messages and `wire` collectives.
 //! - `backend` ties these to the core.
+
+#![deny(unsafe_code)]
 
 mod backend;
 #[allow(unsafe_code)]
@@ -71,7 +75,7 @@ const TUNING: Tuning = Tuning {
 };
 
 /// Joins the `size` ranks of a job. It calls `all_gather` once, even if this rank cannot listen.
-pub(crate) fn connect(
+pub fn connect(
     rank: usize,
     size: usize,
     all_gather: AllGather<'_>,
