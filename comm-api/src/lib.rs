@@ -48,7 +48,7 @@ pub use num_complex::Complex;
 pub use objects::{ObjectCommunicator, Objects};
 pub use reduce_with::ReduceWith;
 pub use typed::LocalCommunicator;
-#[cfg(feature = "mpi")]
+#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
 pub use typed::MpiCommunicator;
 #[cfg(feature = "nccl")]
 pub use typed::NcclCommunicator;

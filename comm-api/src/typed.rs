@@ -48,8 +48,9 @@ macro_rules! communicators {
 communicators! {
     /// A communicator that is known to be on the local backend. Get one with `try_from`.
     LocalCommunicator: Local,
-    /// A communicator that is known to be on MPI. Get one with `try_from`, or [`wrap`](Self::wrap).
-    #[cfg(feature = "mpi")]
+    /// A communicator that is known to be on MPI. Get one with `try_from` or, with the `mpi` feature,
+    /// `wrap`.
+    #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
     MpiCommunicator: Mpi,
     /// A communicator that is known to be on NCCL. Get one with `try_from`.
     #[cfg(feature = "nccl")]

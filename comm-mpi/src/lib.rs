@@ -5,14 +5,14 @@
 //! order that `comm_core::schedule` gives. Its own reductions return wrong answers (saturated `u8`
 //! sums, signed `unsigned long` minima, NaN by order), its blocking collectives can have no deadline,
 //! and its non-blocking ones are slow.
+//!
+//! The feature `mpi` links a library. Without it, [`load`] finds one at run time. Either way the calls go
+//! through one table of functions.
 
 #![deny(unsafe_code)]
 
-#[cfg(feature = "mpi")]
 mod runtime;
 
+pub use runtime::{Family, LIBRARY, Library, Wanted, library, load, rank_and_size, world};
 #[cfg(feature = "mpi")]
-pub use {
-    mpi,
-    runtime::{LIBRARY, library_version, rank_and_size, world, wrap},
-};
+pub use {mpi, runtime::wrap};

@@ -75,7 +75,7 @@ impl<'a> Meeting<'a> {
         let gpu = nccl::offer(&mut bootstrap, forced, config.device, local_rank)?;
         // The same round as on a rank that was built with NCCL.
         #[cfg(not(feature = "nccl"))]
-        let gpu = bootstrap.all_gather(&NO_GPU).map(|_| not_built::<()>("nccl"))?;
+        let gpu = bootstrap.all_gather(&NO_GPU).map(|_| not_built::<()>("`nccl`"))?;
         let objections = [gpu.as_ref().err().cloned(), mpi_objection, local_objection];
         let (kind, objections) = vote::hold(&mut bootstrap, &Ballot { forced, objections })?;
 
@@ -96,7 +96,7 @@ impl<'a> Meeting<'a> {
     }
 }
 
-#[cfg(not(all(feature = "mpi", feature = "nccl")))]
+#[cfg(not(all(any(feature = "mpi", feature = "mpi-dynamic"), feature = "nccl")))]
 pub(super) fn not_built<T>(feature: &str) -> std::result::Result<T, String> {
-    Err(format!("this program was built without it; turn on the `{feature}` feature"))
+    Err(format!("this program was built without it; turn on the {feature} feature"))
 }

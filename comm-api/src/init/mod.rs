@@ -8,7 +8,7 @@
 
 mod bootstrap;
 mod meeting;
-#[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
+#[cfg_attr(not(any(feature = "mpi", feature = "mpi-dynamic")), path = "no_mpi.rs")]
 mod mpi;
 #[cfg(feature = "nccl")]
 mod nccl;

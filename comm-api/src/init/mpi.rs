@@ -5,8 +5,9 @@ use comm_core::base::Settings;
 use comm_core::wait::Wait;
 use comm_core::{BackendKind, Result};
 use comm_local::Survey;
+use comm_mpi::Family;
 
-use crate::launcher::{Kind, Launcher, MpiProtocol};
+use crate::launcher::{Kind, Launcher, MpiProtocol, load_mpi};
 
 /// The name under which a world waits for the program to finalize MPI.
 pub(super) const LIBRARY: Option<&str> = Some(comm_mpi::LIBRARY);
@@ -22,12 +23,7 @@ pub(super) fn offer(
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Offer> {
-    let (name, library) = (launcher.name, comm_mpi::library_version());
-    let (native, flag) = if library.contains("Open MPI") {
-        (MpiProtocol::Pmix, "pmix")
-    } else {
-        (MpiProtocol::Pmi, "pmi2")
-    };
+    let name = launcher.name;
     let is_forced = forced == Some(BackendKind::Mpi);
     if let Some(parent) = launcher.parent.filter(|parent| parent.has_mpi) {
         return Ok(Err(format!("process {} has this rank's connection to {name}", parent.pid)));
@@ -36,20 +32,49 @@ pub(super) fn offer(
         (origin, _) if origin.sets_rank() => {
             format!("the job was started by {name}, not an MPI launcher; use mpirun")
         }
-        // Under srun, an MPI that is not offered its own protocol may abort the process. But MPICH
-        // can be built for PMIx and Open MPI for PMI-2, which their versions do not show.
-        (Kind::Srun, offered) if offered != Some(native) && !is_forced => format!(
-            "srun has not set up {library}; use `srun --mpi={flag}`, or set COMM_BACKEND=mpi to \
-             try it as it is"
-        ),
+        (Kind::Srun, None) if !is_forced => srun_objection("MPI", "pmix` or `--mpi=pmi2"),
         (Kind::None, _) if !is_forced => "no MPI launcher started this process; use mpirun".into(),
         (origin, None) if !is_forced => {
             format!("{name} hide {}; unset them, or set COMM_BACKEND=mpi", origin.name())
         }
         (origin, _) => {
-            let world = comm_mpi::world(launcher.place.size, settings, wait).map(Ok);
+            let world = load_and_start(launcher, is_forced, settings, wait);
             return world.map_err(|e| e.with_note(format!("the launcher is {}", origin.name())));
         }
     };
     Ok(Err(objection))
+}
+
+fn load_and_start(
+    launcher: &Launcher,
+    is_forced: bool,
+    settings: &Settings,
+    wait: &Wait<'_>,
+) -> Result<Offer> {
+    let library = match load_mpi(launcher.origin) {
+        Ok(library) => library,
+        Err(why) => return Ok(Err(why)),
+    };
+    let (native, flag) = match library.family {
+        Family::OpenMpi => (MpiProtocol::Pmix, "pmix"),
+        Family::Mpich => (MpiProtocol::Pmi, "pmi2"),
+    };
+    // Under srun, an MPI that is not offered its own protocol may abort the process. But MPICH
+    // can be built for PMIx and Open MPI for PMI-2, which their versions do not show.
+    if launcher.origin == Kind::Srun && launcher.mpi != Some(native) && !is_forced {
+        return Ok(Err(srun_objection(&library.version, flag)));
+    }
+    // A library that nobody has asked for may turn out not to understand the launcher.
+    let size = launcher.place.size;
+    if !cfg!(feature = "mpi") && !is_forced && comm_mpi::rank_and_size(wait)?.1 == 1 && size > 1 {
+        return Ok(Err(format!("MPI counts 1 rank of {size}: {}", library.advice())));
+    }
+    comm_mpi::world(size, settings, wait).map(Ok)
+}
+
+fn srun_objection(library: &str, flag: &str) -> String {
+    format!(
+        "srun has not set up {library}; use `srun --mpi={flag}`, or set COMM_BACKEND=mpi to try it \
+         as it is"
+    )
 }

@@ -17,5 +17,5 @@ pub(super) fn offer(
     _: &Settings,
     _: &Wait<'_>,
 ) -> Result<std::result::Result<(Box<dyn Backend>, Survey), String>> {
-    Ok(not_built("mpi"))
+    Ok(not_built("`mpi-dynamic` or `mpi`"))
 }

@@ -9,6 +9,8 @@ mod endpoint;
 mod environment;
 mod inheritance;
 mod kind;
+#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+mod mpi;
 mod nesting;
 mod place;
 mod slurm;
@@ -17,7 +19,6 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use comm_core::base::Settings;
 use comm_core::{Error, Result};
 
 use crate::Config;
@@ -26,6 +27,10 @@ pub(crate) use endpoint::Endpoint;
 use environment::Environment;
 pub(crate) use inheritance::{ParentRank, mark_this_process};
 pub(crate) use kind::{Kind, MpiProtocol};
+#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+use mpi::ask_mpi;
+#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+pub(crate) use mpi::load_mpi;
 use nesting::Nesting;
 use place::{AskMpi, Place};
 
@@ -69,10 +74,11 @@ impl Launcher {
         let ancestors = ancestry::ancestors();
         let nesting = Nesting::new(&env, &ancestors);
         let parent = ParentRank::find(&env, &ancestors);
-        let rank = nesting.innermost().and_then(|kind| env.number(kind.names().rank)).unwrap_or(0);
+        let kind = nesting.innermost().unwrap_or(Kind::None);
+        let rank = env.number(kind.names().rank).unwrap_or(0);
         let ask_mpi = || match parent.filter(|parent| parent.has_mpi) {
             Some(parent) => Err(Error::launch(parent.describe(rank))),
-            None => ask_mpi(rank, &config.settings()?),
+            None => ask_mpi(kind, rank, &config.settings()?),
         };
         Ok(Self { parent, ..Self::read(&nesting, &ask_mpi)? })
     }
@@ -149,16 +155,10 @@ impl Launcher {
     }
 }
 
-#[cfg(feature = "mpi")]
-fn ask_mpi(rank: usize, settings: &Settings) -> Result<(usize, usize, String)> {
-    let wait = comm_core::wait::Wait::new(&"init", rank, settings);
-    let (rank, size) = comm_mpi::rank_and_size(&wait)?;
-    Ok((rank, size, comm_mpi::library_version()))
-}
-
-#[cfg(not(feature = "mpi"))]
-fn ask_mpi(_rank: usize, _: &Settings) -> Result<(usize, usize, String)> {
+#[cfg(not(any(feature = "mpi", feature = "mpi-dynamic")))]
+fn ask_mpi(_: Kind, _rank: usize, _: &comm_core::base::Settings) -> Result<(usize, usize, String)> {
     let cause = "only MPI can tell the size of this job, and this program was built without it; \
-                 turn on the `mpi` feature, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT";
+                 turn on the `mpi-dynamic` or `mpi` feature, or set RANK, WORLD_SIZE, MASTER_ADDR \
+                 and MASTER_PORT";
     Err(Error::launch(cause))
 }

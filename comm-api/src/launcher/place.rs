@@ -7,7 +7,7 @@ use super::{Environment, Kind, slurm};
 /// The largest job. It bounds what start-up allocates for a size read from the environment.
 pub(super) const MAX_RANKS: usize = 1 << 17;
 
-/// Starts MPI, and returns the rank and the size that it gives, and its version.
+/// Starts MPI, and returns the rank and the size that it gives, and what to do if they are wrong.
 pub(super) type AskMpi<'a> = &'a dyn Fn() -> Result<(usize, usize, String)>;
 
 #[derive(Clone, Copy, Debug)]
@@ -43,12 +43,11 @@ fn size_name(kind: Kind) -> &'static str {
 /// An MPI that does not understand the launcher reports rank 0 of 1, and no error.
 fn from_mpi(kind: Kind, env: &Environment, ask_mpi: AskMpi<'_>) -> Result<(usize, usize)> {
     let launcher = kind.describe(env);
-    let (rank, size, library) =
+    let (rank, size, advice) =
         ask_mpi().map_err(|error| error.with_note(format!("the launcher is {launcher}")))?;
     if size == 1 && kind.has_several(env) == Some(true) {
         return Err(Error::launch(format!(
-            "{launcher} started several ranks, but MPI counts 1: this program was built against \
-             {library}, so start it with that MPI's own launcher"
+            "{launcher} started several ranks, but MPI counts 1: {advice}"
         )));
     }
     Ok((rank, size))

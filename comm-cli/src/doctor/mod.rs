@@ -46,6 +46,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let outcome = world.clone().map_err(Into::into).and_then(|world| examine(&world, &mut report));
     report.error = outcome.as_ref().err().map(crate::output::describe);
     if report.launcher.as_ref().is_none_or(|launcher| launcher.place.rank == 0) {
+        #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+        report.system.inspect_mpi();
         #[cfg(feature = "nccl")]
         report.system.inspect_gpus();
         crate::output::print(if args.json { json(&report) } else { text::render(&report) })?;
@@ -95,7 +97,8 @@ fn json(Report { system, launcher, world, machines, error }: &Report) -> String 
     let limits = BTreeMap::from_iter(system.limits.map(|(key, _, limit)| (key, limit)));
     let system = json!({
         "host": system.host, "cores": system.cores, "vector_instructions": system.vector_instructions,
-        "mpi_version": system.mpi_version, "nccl_version": system.nccl_version,
+        "mpi_version": system.mpi_version, "mpi_path": system.mpi_path,
+        "mpi_reason": system.mpi_reason, "nccl_version": system.nccl_version,
         "driver_version": system.driver_version, "gpus": system.gpus, "limits": limits,
     });
     let report = json!({

@@ -11,6 +11,9 @@ pub struct System {
     /// The instructions that the reduction kernels use.
     pub vector_instructions: String,
     pub mpi_version: Option<String>,
+    pub mpi_path: Option<String>,
+    /// Why there is no MPI library.
+    pub mpi_reason: Option<String>,
     pub nccl_version: Option<String>,
     pub driver_version: Option<String>,
     pub gpus: Vec<String>,
@@ -29,8 +32,6 @@ impl System {
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             cores: std::thread::available_parallelism().map_or(1, Into::into),
             vector_instructions: comm_core::kernel::Isa::best().to_string(),
-            #[cfg(feature = "mpi")]
-            mpi_version: Some(comm_mpi::library_version()),
             limits: [
                 // MPI and NCCL keep their shared memory there. The local backend does not.
                 ("dev_shm_free", "free in /dev/shm", dev_shm),
@@ -44,6 +45,20 @@ impl System {
                 ("open_files", "open files", getrlimit(Resource::Nofile).current),
             ],
             ..Self::default()
+        }
+    }
+
+    /// The job's library, or else any. It is for after `init`, which must be free to choose.
+    #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+    pub fn inspect_mpi(&mut self) {
+        use comm_mpi::Family::{Mpich, OpenMpi};
+
+        match comm_mpi::load(comm_mpi::Wanted::Launcher {
+            families: &[Mpich, OpenMpi],
+            program: None,
+        }) {
+            Ok(it) => (self.mpi_version, self.mpi_path) = (Some(it.version), Some(it.path)),
+            Err(why) => self.mpi_reason = Some(why),
         }
     }
 

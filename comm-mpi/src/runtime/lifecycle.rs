@@ -79,7 +79,7 @@ fn finalizing() {
 fn shut_down() {
     comm_core::process::finalize(LIBRARY, 0);
     detector::stop_all();
-    if !ffi::library_version().starts_with("Open MPI") {
+    if ffi::library().is_some_and(|library| library.family == ffi::Family::Mpich) {
         std::thread::sleep(FINALIZE_PAUSE);
     }
 }

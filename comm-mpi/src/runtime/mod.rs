@@ -3,7 +3,7 @@
 //! - `backend` runs a group's calls: a collective through `agreement` and `wire`, and `progress` waits
 //!   for it. Messages have a `link` and a `presence`. `peers` and `machines` say where each rank is.
 //! - `detector` finds lost ranks and frees `tags`, with the `status` messages that `group` describes.
-//! - `lifecycle` starts and ends MPI, and `ffi` makes every MPI call.
+//! - `search` chooses the library, `lifecycle` starts and ends it, and `ffi` makes every MPI call.
 
 mod agreement;
 mod backend;
@@ -18,6 +18,7 @@ mod machines;
 mod peers;
 mod presence;
 mod progress;
+mod search;
 mod status;
 mod tags;
 #[allow(unsafe_code)]
@@ -28,10 +29,10 @@ use comm_core::base::Settings;
 use comm_core::wait::Wait;
 use comm_core::{BackendKind, Error, ErrorKind, Result};
 use comm_local::Survey;
-use mpi::topology::SimpleCommunicator;
 
-pub use ffi::library_version;
+pub use ffi::{Family, Library, library};
 pub use lifecycle::LIBRARY;
+pub use search::{Wanted, load};
 
 use backend::Spanning;
 use ffi::Comm;
@@ -40,9 +41,10 @@ use peers::Peers;
 /// A backend, and the survey of its ranks' machines.
 type World = (Box<dyn Backend>, Survey);
 
-/// This process's place in MPI's world. It initializes MPI unless the program has, and then finalizes
-/// it at exit.
+/// This process's place in MPI's world, after [`load`]. It initializes MPI unless the program has, and
+/// then finalizes it at exit.
 pub fn rank_and_size(wait: &Wait<'_>) -> Result<(usize, usize)> {
+    in_use()?;
     ffi::prepare_for_pid_namespace();
     lifecycle::start(wait)?;
     Comm::world().rank_and_size()
@@ -52,24 +54,28 @@ pub fn rank_and_size(wait: &Wait<'_>) -> Result<(usize, usize)> {
 pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<World> {
     let (_, size) = rank_and_size(wait)?;
     if size != expected {
-        let library = library_version();
-        let cause = format!(
-            "the launcher started {expected} ranks, but MPI counts {size}: this program was built \
-             against {library}, so start it with that MPI's own launcher"
-        );
+        let advice = in_use()?.advice();
+        let cause =
+            format!("the launcher started {expected} ranks, but MPI counts {size}: {advice}");
         return Err(Error::new(ErrorKind::Launch, cause));
     }
     connect(Comm::world(), settings, wait)
 }
 
 /// The backend of a program's own communicator, all of whose ranks call this.
+#[cfg(feature = "mpi")]
 pub fn wrap(
-    communicator: &SimpleCommunicator,
+    communicator: &mpi::topology::SimpleCommunicator,
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<World> {
+    in_use()?;
     lifecycle::start(wait)?;
     connect(Comm::of(communicator), settings, wait)
+}
+
+fn in_use() -> Result<&'static Library> {
+    library().ok_or_else(|| Error::backend("no MPI library has been loaded"))
 }
 
 fn connect(parent: Comm, settings: &Settings, wait: &Wait<'_>) -> Result<World> {

@@ -26,10 +26,14 @@ fn build() -> PathBuf {
         folder.pop();
     }
     let profile = folder.file_name().filter(|name| *name != "debug");
-    let features = [("mpi", cfg!(feature = "mpi")), ("nccl", cfg!(feature = "nccl"))];
+    let features = [
+        ("mpi", cfg!(feature = "mpi")),
+        ("mpi-dynamic", cfg!(feature = "mpi-dynamic")),
+        ("nccl", cfg!(feature = "nccl")),
+    ];
     let built = Command::new(env!("CARGO"))
         .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .args(["build", "--quiet", "--bin", COPY, "--profile"])
+        .args(["build", "--quiet", "--no-default-features", "--bin", COPY, "--profile"])
         .arg(profile.unwrap_or("dev".as_ref()))
         .args(features.iter().filter(|(_, on)| *on).flat_map(|(name, _)| ["--features", name]))
         .arg("--target-dir")

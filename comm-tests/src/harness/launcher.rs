@@ -25,8 +25,8 @@ pub enum Launcher {
 }
 
 impl Launcher {
-    /// The launcher of the MPI that this build links to: `COMM_TEST_MPI` is `openmpi` (the
-    /// default) or `mpich`.
+    /// The launcher of the MPI under test, which a build with the `mpi` feature must link:
+    /// `COMM_TEST_MPI` is `openmpi` (the default) or `mpich`.
     pub fn mpi() -> Self {
         match env::var("COMM_TEST_MPI").as_deref() {
             Ok("openmpi") | Err(env::VarError::NotPresent) => Self::OpenMpi,
@@ -35,9 +35,15 @@ impl Launcher {
         }
     }
 
-    /// The launcher of the MPI that this build does not link to.
+    /// The launcher of the MPI that is not under test.
     pub fn other_mpi() -> Self {
         if Self::mpi() == Self::OpenMpi { Self::Mpich } else { Self::OpenMpi }
+    }
+
+    /// The C compiler of the MPI under test.
+    pub fn mpicc() -> PathBuf {
+        let debian = if Self::mpi() == Self::OpenMpi { "mpicc.openmpi" } else { "mpicc.mpich" };
+        on_path(debian).unwrap_or_else(|| "mpicc".into())
     }
 
     /// This launcher, or a skip if it is not installed under Debian's name for it.

@@ -22,3 +22,6 @@ pub mod workload;
 
 pub use checks::{eventually, expect_error, is_full, within};
 pub use place::{Place, own_gpu};
+
+/// Whether this build links MPI or can load it.
+pub const HAS_MPI: bool = cfg!(any(feature = "mpi", feature = "mpi-dynamic"));

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::harness::job::Job;
+use crate::harness::job::{Job, Launcher};
 
 /// How the MPI differs.
 #[derive(Clone, Debug)]
@@ -32,7 +32,7 @@ impl Shim {
             Self::WatchForks => "-DWATCH_FORKS".to_owned(),
         };
         // The launcher loads it too, so it must not bring MPI along.
-        let compiler = Job::command(option_env!("MPICC").unwrap_or("mpicc"));
+        let compiler = Job::command(Launcher::mpicc());
         let compiler = compiler.args(["-shared", "-fPIC", "-Wl,--as-needed", &definition]);
         compiler.arg(source).arg("-o").arg(&library).run().assert_success();
         job.env("LD_PRELOAD", library)

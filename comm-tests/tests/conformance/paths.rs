@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use comm_tests::harness::is_full;
 use comm_tests::harness::path::Path;
+use comm_tests::harness::{HAS_MPI, is_full};
 
 /// Some ranks on a path.
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +18,6 @@ pub struct Setup {
 }
 
 /// Machines that are even, uneven, and dealt their ranks in turn.
-#[cfg(feature = "mpi")]
 pub const LAYOUTS: [Setup; 3] = [
     Setup { path: Path::Mpi, ranks: 4, machines: Some("0,0,1,1") },
     Setup { path: Path::Mpi, ranks: 4, machines: Some("0,0,0,1") },
@@ -80,20 +79,20 @@ fn processes() {
     conforms(Path::Local);
 }
 
-#[cfg(feature = "mpi")]
 #[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "needs an MPI launcher")]
 fn mpi_with_shared_memory() {
     conforms(Path::Mpi);
 }
 
-#[cfg(feature = "mpi")]
 #[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "needs an MPI launcher")]
 fn mpi_alone() {
     conforms(Path::MpiAlone);
 }
 
-#[cfg(feature = "mpi")]
 #[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "needs an MPI launcher")]
 fn mpi_on_several_machines() {
     LAYOUTS.into_iter().for_each(Setup::conforms);
 }
@@ -102,6 +101,7 @@ fn mpi_on_several_machines() {
 #[ignore = "needs 14 GiB of memory: run scripts/conformance --huge"]
 fn past_2_to_the_31() {
     Setup::new(Path::Local, 2).check("--huge huge/", None);
-    #[cfg(feature = "mpi")]
-    Setup::new(Path::MpiAlone, 2).check("--huge huge/", None);
+    if HAS_MPI {
+        Setup::new(Path::MpiAlone, 2).check("--huge huge/", None);
+    }
 }

@@ -29,16 +29,16 @@ fn on_the_local_backend() {
     }
 }
 
-#[cfg(feature = "mpi")]
 #[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "needs an MPI launcher")]
 fn on_mpi() {
     for (path, ranks) in [(Path::Mpi, 3), (Path::MpiAlone, 3), (Path::MpiAlone, 4)] {
         gives_the_left_fold(Setup::new(path, ranks));
     }
 }
 
-#[cfg(feature = "mpi")]
 #[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "needs an MPI launcher")]
 fn on_mpi_over_several_machines() {
     crate::paths::LAYOUTS.into_iter().for_each(gives_the_left_fold);
 }

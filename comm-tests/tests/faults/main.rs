@@ -15,7 +15,6 @@ mod isolation;
 mod limits;
 mod losses;
 mod marks;
-#[cfg(feature = "mpi")]
 mod mpi_exits;
 mod pending;
 mod programs;
@@ -30,6 +29,7 @@ mod wrapped;
 
 use std::process::{ExitCode, Termination};
 
+use comm_tests::harness::HAS_MPI;
 use comm_tests::harness::path::Path;
 use libtest_mimic::{Arguments, Trial};
 
@@ -47,7 +47,6 @@ const TOPICS: &[(&str, &[Scenario])] = &[
     ("isolation", isolation::SCENARIOS),
     ("limits", limits::SCENARIOS),
     ("losses", losses::SCENARIOS),
-    #[cfg(feature = "mpi")]
     ("mpi_exits", mpi_exits::SCENARIOS),
     ("pending", pending::SCENARIOS),
     ("programs", programs::SCENARIOS),
@@ -71,10 +70,12 @@ fn main() -> ExitCode {
         _ => {}
     }
     let trials = scenarios().flat_map(|(topic, scenario)| {
-        let built = scenario.paths.iter().filter(|path| cfg!(feature = "mpi") || !path.is_mpi());
+        let built = scenario.paths.iter().filter(|path| HAS_MPI || !path.is_mpi());
         built.map(move |&path| {
             let name = format!("{}::{topic}::{}", path.name(), scenario.name);
+            // A build that loads MPI may be on a machine that has none.
             Trial::ignorable_test(name, move || Ok(scenario.test(path)))
+                .with_ignored_flag(path.is_mpi() && !cfg!(feature = "mpi"))
         })
     });
     let mut arguments = Arguments::from_args();

@@ -9,13 +9,13 @@ use comm_tests::soak::Shim;
 
 use crate::props::{SETTLE, bad_send, fail_in_a_barrier};
 use crate::scenario::{Rank, Scenario, Stage};
-use crate::wrapped::wrapped;
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("abort_exits_after_an_error", 3, |rank| fail_in_a_barrier(rank, bad_send))
         .on(&[Path::MpiAlone])
         .judged(abort_exits),
-    wrapped("abort_exits_after_a_panic", 3, |rank| {
+    #[cfg(feature = "mpi")]
+    crate::wrapped::wrapped("abort_exits_after_a_panic", 3, |rank| {
         fail_in_a_barrier(rank, |comm| {
             // So that it is the exit hook that has to tell the peers.
             std::mem::forget(comm.clone());

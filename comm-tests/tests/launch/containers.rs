@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use comm_tests::harness::is_full;
 use comm_tests::harness::job::{Job, Launcher};
 use comm_tests::harness::trials::{Skip, Trial, need};
+use comm_tests::harness::{HAS_MPI, is_full};
 
 use crate::programs::{HELLO, program};
 use crate::ranks::{doctor, doctor_elsewhere, hello, job_id, master};
@@ -18,7 +18,7 @@ pub fn trials() -> Vec<Trial> {
         main_jobs_under_mpirun,
         main_jobs_in_pid_namespaces_under_commctl_run,
         main_jobs_in_pid_namespaces_under_mpirun,
-        #[cfg(not(feature = "mpi"))]
+        #[cfg(not(any(feature = "mpi", feature = "mpi-dynamic")))]
         two_mpich_jobs_in_pid_namespaces_stay_apart,
         ranks_meet_from_pid_user_and_uts_namespaces_of_their_own,
         a_network_namespace_of_its_own_is_named,
@@ -84,8 +84,7 @@ fn main_jobs_pass(launcher: Launcher, namespaces: Option<&str>) -> Result<(), Sk
         let job = rank.under(launcher.installed()?, 3).vars(transports);
         Ok(job.limit(Duration::from_secs(if is_full() { 3600 } else { 120 })).run())
     };
-    let backend =
-        if cfg!(feature = "mpi") && launcher != Launcher::Commctl { "mpi" } else { "local" };
+    let backend = if HAS_MPI && launcher != Launcher::Commctl { "mpi" } else { "local" };
     run(hello(""))?.assert_success().assert_prints(&format!("rank 2 of 3 on {backend}: mean 1"));
     let sample = ["--exclude=long/", "--shard=1/16"].into_iter().filter(|_| !is_full());
     let out = run(Job::command(env!("CARGO_BIN_EXE_conformance")).args(sample))?;
@@ -110,7 +109,7 @@ fn main_jobs_in_pid_namespaces_under_mpirun() -> Result<(), Skip> {
 }
 
 /// Without MPI, only its proxy process tells one job of MPICH's from another.
-#[cfg(not(feature = "mpi"))]
+#[cfg(not(any(feature = "mpi", feature = "mpi-dynamic")))]
 fn two_mpich_jobs_in_pid_namespaces_stay_apart() -> Result<(), Skip> {
     let mut jobs = Vec::new();
     for (options, ranks) in [(OWN_PIDS, 2), (OWN_PIDS, 3), ("--pid --fork", 2), ("--pid --fork", 3)]

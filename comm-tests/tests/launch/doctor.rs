@@ -1,5 +1,6 @@
 //! `commctl doctor`.
 
+use comm_tests::harness::HAS_MPI;
 use comm_tests::harness::job::{Job, Launcher};
 use comm_tests::harness::trials::Trial;
 use serde_json::json;
@@ -23,9 +24,13 @@ fn alone_it_explains_every_backend() {
     };
     assert_eq!(*local, json!({"name": "local", "usable": true, "reason": null}));
     assert_eq!((&nccl["usable"], &mpi["usable"]), (&json!(false), &json!(false)));
-    let fix = if cfg!(feature = "mpi") { "use mpirun" } else { "`mpi` feature" };
+    let fix = if HAS_MPI { "use mpirun" } else { "`mpi` feature" };
     assert!(mpi["reason"].as_str().unwrap().contains(fix), "{mpi}");
-    assert_eq!(report["system"]["mpi_version"].is_string(), cfg!(feature = "mpi"));
+    let [version, path, reason] =
+        ["mpi_version", "mpi_path", "mpi_reason"].map(|key| report["system"][key].is_string());
+    let is_installed = cfg!(feature = "mpi") || Launcher::mpi().installed().is_ok();
+    assert!(version || !(HAS_MPI && is_installed), "{report}");
+    assert_eq!((path, version != reason), (version, HAS_MPI), "{report}");
     assert!(report["system"]["limits"]["open_files"].as_u64().unwrap() > 0);
 }
 

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use comm_tests::harness::HAS_MPI;
 use comm_tests::harness::job::{Job, Launcher, Outcome};
 use comm_tests::harness::trials::{Skip, Trial, need_program};
 
@@ -19,7 +20,7 @@ pub fn trials() -> Vec<Trial> {
         a_world_size_of_one_inherited_on_another_host_is_an_error,
         a_world_of_one_inside_a_larger_job_is_warned_about,
         a_wrapper_that_copies_slurms_rank_meets_where_slurm_would,
-        #[cfg(feature = "mpi")]
+        #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
         forcing_mpi_under_srun_tries_it,
         bench_learns_the_size_from_mpi_too,
     ]
@@ -48,7 +49,7 @@ fn under_pmi_port(job: Job) -> Result<Job, Skip> {
 /// The job is one world if this build's MPI understands the launcher, and an error if not.
 #[track_caller]
 fn assert_joined_or_refused(out: &Outcome, launcher: &str, is_ours: bool) {
-    match (cfg!(feature = "mpi"), is_ours) {
+    match (HAS_MPI, is_ours) {
         (true, true) => out.assert_success().assert_prints("rank 2 of 3 on mpi"),
         (true, false) => out.assert_error(&[launcher, "built against"]),
         (false, _) => out.assert_error(&[launcher, "`mpi` feature"]),
@@ -57,7 +58,8 @@ fn assert_joined_or_refused(out: &Outcome, launcher: &str, is_ours: bool) {
 
 fn mpiexec_with_a_pmi_port() -> Result<(), Skip> {
     let out = under_pmi_port(hello(""))?.run();
-    assert_joined_or_refused(&out, "PMI_PORT", Launcher::mpi() == Launcher::Mpich);
+    let is_ours = !cfg!(feature = "mpi") || Launcher::mpi() == Launcher::Mpich;
+    assert_joined_or_refused(&out, "PMI_PORT", is_ours);
     assert!(!out.stdout.contains("of 1"), "{out}");
     Ok(())
 }
@@ -142,8 +144,9 @@ fn a_wrapper_that_copies_slurms_rank_meets_where_slurm_would() {
 }
 
 /// No process manager answers here, so the MPI that is tried counts one rank.
-#[cfg(feature = "mpi")]
-fn forcing_mpi_under_srun_tries_it() {
+#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+fn forcing_mpi_under_srun_tries_it() -> Result<(), Skip> {
+    Launcher::mpi().installed()?;
     let task = |tasks| {
         let step = format!("SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS={tasks}");
         doctor(&step).vars(SINGLETON)
@@ -151,6 +154,7 @@ fn forcing_mpi_under_srun_tries_it() {
     task(1).run().assert_success().assert_prints_all(&["local     in use", "COMM_BACKEND=mpi"]);
     task(1).vars("COMM_BACKEND=mpi").run().assert_success().assert_prints("mpi       in use");
     task(2).vars("COMM_BACKEND=mpi").run().assert_error(&["MPI counts 1", "the launcher is srun"]);
+    Ok(())
 }
 
 fn bench_learns_the_size_from_mpi_too() -> Result<(), Skip> {
@@ -159,7 +163,7 @@ fn bench_learns_the_size_from_mpi_too() -> Result<(), Skip> {
         "unset $(env | grep -o '^OMPI_COMM_WORLD[A-Z_]*'); exec $COMMCTL bench --shape 6 --iters 1";
     let rank = Job::shell(script);
     let out = if mpi == Launcher::Mpich { under_pmi_port(rank)? } else { rank.under(mpi, 3) }.run();
-    match cfg!(feature = "mpi") {
+    match HAS_MPI {
         true => out.assert_success().assert_prints("backend mpi, ranks 3"),
         false => out.assert_error(&["`mpi` feature"]),
     };

@@ -9,6 +9,8 @@ mod doctor;
 mod gpu;
 mod identity;
 mod launchers;
+#[cfg(all(feature = "mpi-dynamic", not(feature = "mpi")))]
+mod libraries;
 mod mpirun;
 mod network;
 mod programs;
@@ -30,6 +32,8 @@ fn main() -> ExitCode {
         gpu::trials(),
         identity::trials(),
         launchers::trials(),
+        #[cfg(all(feature = "mpi-dynamic", not(feature = "mpi")))]
+        libraries::trials(),
         mpirun::trials(),
         network::trials(),
         variables::trials(),

@@ -1,5 +1,6 @@
-//! Real MPI launchers. `COMM_TEST_MPI=openmpi|mpich` says which a build with the `mpi` feature links.
+//! Real MPI launchers. `COMM_TEST_MPI=openmpi|mpich` says which is tested.
 
+use comm_tests::harness::HAS_MPI;
 use comm_tests::harness::job::{Job, Launcher};
 use comm_tests::harness::trials::{Skip, Trial};
 
@@ -9,9 +10,9 @@ pub fn trials() -> Vec<Trial> {
     comm_tests::trials![
         two_jobs_run_at_once_with_or_without_the_feature,
         the_inner_of_mpirun_and_commctl_run_wins,
-        #[cfg(feature = "mpi")]
+        #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
         bench_passes_every_operation,
-        #[cfg(feature = "mpi")]
+        #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
         either_backend_can_be_forced,
         #[cfg(feature = "mpi")]
         the_other_mpis_launcher_is_an_error_that_names_both,
@@ -19,7 +20,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// What `doctor` says of the backend under the right MPI's launcher.
-const IN_USE: &str = if cfg!(feature = "mpi") { "mpi       in use" } else { "local     in use" };
+const IN_USE: &str = if HAS_MPI { "mpi       in use" } else { "local     in use" };
 
 fn name(mpi: Launcher) -> &'static str {
     if mpi == Launcher::OpenMpi { "Open MPI" } else { "MPICH" }
@@ -45,7 +46,7 @@ fn the_inner_of_mpirun_and_commctl_run_wins() -> Result<(), Skip> {
     Ok(())
 }
 
-#[cfg(feature = "mpi")]
+#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
 fn bench_passes_every_operation() -> Result<(), Skip> {
     use comm_tests::harness::bench::{assert_full_report, every_operation};
 
@@ -53,7 +54,7 @@ fn bench_passes_every_operation() -> Result<(), Skip> {
     Ok(())
 }
 
-#[cfg(feature = "mpi")]
+#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
 fn either_backend_can_be_forced() -> Result<(), Skip> {
     let mpi = Launcher::mpi().installed()?;
     for (forced, expected) in [("MPI", "mpi       in use"), ("local", "local     in use")] {
@@ -67,7 +68,9 @@ fn either_backend_can_be_forced() -> Result<(), Skip> {
 fn the_other_mpis_launcher_is_an_error_that_names_both() -> Result<(), Skip> {
     let (ours, other) = (Launcher::mpi(), Launcher::other_mpi().installed()?);
     let started = format!("the launcher is {}", name(other));
-    let out = doctor("").under(other, 2).run();
+    // A linked program loads nothing, even with `mpi-dynamic` on as well.
+    let library = if other == Launcher::Mpich { "libmpich.so.12" } else { "libmpi.so.40" };
+    let out = doctor("").env("COMM_MPI_LIB", library).under(other, 2).run();
     out.assert_error(&[&started, &format!("built against {}", name(ours))]);
     Ok(())
 }

@@ -56,17 +56,18 @@ fn local_checks() {
 }
 
 /// Not `Path::Mpi`, which would run the local backend's code again.
-#[cfg(feature = "mpi")]
 mod mpi {
     use super::*;
 
     #[test]
+    #[cfg_attr(not(feature = "mpi"), ignore = "needs an MPI launcher")]
     fn examples_pass() {
         all_examples(Path::MpiAlone);
         examples(Path::MpiMachines, 4, ON_ANY_RANKS);
     }
 
     #[test]
+    #[cfg_attr(not(feature = "mpi"), ignore = "needs an MPI launcher")]
     fn hpc_examples_pass() {
         [1, 2, 3].into_iter().for_each(|ranks| hpc_examples(Path::MpiAlone, ranks));
         hpc_examples(Path::MpiMachines, 3);
@@ -74,12 +75,14 @@ mod mpi {
 
     /// Short messages are buffered, which would hide a schedule that deadlocks on long ones.
     #[test]
+    #[cfg_attr(not(feature = "mpi"), ignore = "needs an MPI launcher")]
     fn the_pipeline_works_when_every_send_waits() {
         let job = Path::MpiAlone.job(4, TRAINING).env("COMM_CHUNK_BYTES", "64").args(["pipeline"]);
         job.run().assert_success().assert_prints("pipeline on 4 ranks of mpi matches");
     }
 
     #[test]
+    #[cfg_attr(not(feature = "mpi"), ignore = "needs an MPI launcher")]
     fn checks_pass() {
         checks(Path::MpiAlone, 3);
         checks(Path::MpiMachines, 5);

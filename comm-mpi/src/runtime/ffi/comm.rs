@@ -2,24 +2,17 @@
 
 use std::ffi::c_int;
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicI64;
 
 use comm_core::Result;
 use comm_core::wait::Wait;
-use mpi::ffi;
 
-use super::{OwnedRequest, Request, call};
+use super::{Handle, OwnedRequest, Request, Status, call, table};
 
 /// An MPI communicator that is live for `'a`. Ours are never freed, since freeing one is collective.
 #[derive(Clone, Copy)]
-pub struct Comm<'a>(pub(super) ffi::MPI_Comm, PhantomData<&'a ()>);
-
-// SAFETY: a handle is a plain number or pointer, and every use of one is under the lock.
-unsafe impl Send for Comm<'_> {}
-// SAFETY: as above.
-unsafe impl Sync for Comm<'_> {}
+pub struct Comm<'a>(pub(super) Handle, PhantomData<&'a ()>);
 
 /// The other end of a send or receive.
 #[derive(Clone, Copy)]
@@ -37,54 +30,55 @@ impl Address {
     pub const ANY: usize = usize::MAX;
 
     pub(super) fn source(&self) -> c_int {
-        // SAFETY: the static is a constant.
-        if self.rank == Self::ANY { unsafe { ffi::RSMPI_ANY_SOURCE } } else { self.rank as c_int }
+        if self.rank == Self::ANY { table().constants.any_source } else { self.rank as c_int }
     }
 }
 
 impl<'a> Comm<'a> {
+    #[cfg(feature = "mpi")]
     pub fn of(communicator: &'a mpi::topology::SimpleCommunicator) -> Self {
-        Self(mpi::raw::AsRaw::as_raw(communicator), PhantomData)
+        Self(Handle::of(mpi::raw::AsRaw::as_raw(communicator)), PhantomData)
     }
 
     pub fn rank_and_size(self) -> Result<(usize, usize)> {
         let (mut rank, mut size) = (0, 0);
         // SAFETY: the handle is live, and the pointers are to locals.
-        call("MPI_Comm_rank", || unsafe { ffi::MPI_Comm_rank(self.0, &mut rank) })?;
+        call("MPI_Comm_rank", |mpi| unsafe { mpi.MPI_Comm_rank(self.0, &mut rank) })?;
         // SAFETY: as above.
-        call("MPI_Comm_size", || unsafe { ffi::MPI_Comm_size(self.0, &mut size) })?;
+        call("MPI_Comm_size", |mpi| unsafe { mpi.MPI_Comm_size(self.0, &mut size) })?;
         Ok((rank as usize, size as usize))
     }
 
     /// A private copy, whose errors are returned.
     pub fn duplicate(self, wait: &Wait<'_>) -> Result<Comm<'static>> {
         // Leaked, since MPI may write it at any time until the request is done.
-        let copy: *mut ffi::MPI_Comm = Box::into_raw(Box::new(self.0));
+        let copy: *mut Handle = Box::into_raw(Box::new(self.0));
         // SAFETY: the handle is live, and `copy` is never freed.
-        let mut request = Request::start("MPI_Comm_idup", |raw| unsafe {
-            ffi::MPI_Comm_idup(self.0, copy, raw)
+        let mut request = Request::start("MPI_Comm_idup", |mpi, raw| unsafe {
+            mpi.MPI_Comm_idup(self.0, copy, raw)
         })?;
         wait.until(&mut request)?;
-        // SAFETY: the request is done, so `copy` holds a live handle; the static is a constant.
-        let (copy, handler) = unsafe { (*copy, ffi::RSMPI_ERRORS_RETURN) };
+        // SAFETY: the request is done, so `copy` holds a live handle.
+        let (copy, handler) = (unsafe { *copy }, table().constants.errors_return);
         // SAFETY: both handles are live.
-        call("MPI_Comm_set_errhandler", || unsafe { ffi::MPI_Comm_set_errhandler(copy, handler) })?;
+        call("MPI_Comm_set_errhandler", |mpi| unsafe {
+            mpi.MPI_Comm_set_errhandler(copy, handler)
+        })?;
         Ok(Comm(copy, PhantomData))
     }
 }
 
 impl Comm<'static> {
     pub fn world() -> Self {
-        // SAFETY: the static is a constant.
-        Self(unsafe { ffi::RSMPI_COMM_WORLD }, PhantomData)
+        Self(table().constants.comm_world, PhantomData)
     }
 
     pub fn max_tag() -> Result<c_int> {
         let (mut value, mut found) = (null_mut::<c_int>(), 0);
         // SAFETY: the pointers are to locals, and for this key MPI stores a pointer to an int.
-        call("MPI_Comm_get_attr", || unsafe {
-            let key = ffi::MPI_TAG_UB as c_int;
-            ffi::MPI_Comm_get_attr(Self::world().0, key, (&raw mut value).cast(), &mut found)
+        call("MPI_Comm_get_attr", |mpi| unsafe {
+            let key = mpi.constants.tag_ub;
+            mpi.MPI_Comm_get_attr(Self::world().0, key, (&raw mut value).cast(), &mut found)
         })?;
         // SAFETY: the int is MPI's own, and lives until it is finalized.
         Ok(if found == 0 { 32767 } else { unsafe { *value } })
@@ -93,8 +87,7 @@ impl Comm<'static> {
     /// Receives and drops the unexpected messages with this tag or, with `None`, any. MPI would keep
     /// them for ever, search past them at every receive, and may complain of them when finalized.
     pub fn discard(self, tag: Option<c_int>, unmatched: &'static AtomicI64) {
-        // SAFETY: the static is a constant.
-        let tag = tag.unwrap_or(unsafe { ffi::RSMPI_ANY_TAG });
+        let tag = tag.unwrap_or(table().constants.any_tag);
         while let Ok(Some((_, request))) = self.receive_unexpected(tag, unmatched) {
             request.abandon();
         }
@@ -106,20 +99,19 @@ impl Comm<'static> {
         tag: c_int,
         unmatched: &'static AtomicI64,
     ) -> Result<Option<(usize, OwnedRequest)>> {
-        let (mut found, mut len, mut status) = (0, 0, MaybeUninit::<ffi::MPI_Status>::zeroed());
+        let (mut found, mut len, mut status) = (0, 0, Status::default());
         // SAFETY: the handle is live, and the pointers are to locals.
-        call("MPI_Iprobe", || unsafe {
-            ffi::MPI_Iprobe(ffi::RSMPI_ANY_SOURCE, tag, self.0, &mut found, status.as_mut_ptr())
+        call("MPI_Iprobe", |mpi| unsafe {
+            mpi.MPI_Iprobe(mpi.constants.any_source, tag, self.0, &mut found, &mut status)
         })?;
         if found == 0 {
             return Ok(None);
         }
         // SAFETY: the probe has filled in the status.
-        call("MPI_Get_count", || unsafe {
-            ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len)
+        call("MPI_Get_count", |mpi| unsafe {
+            mpi.MPI_Get_count(&status, mpi.constants.uint8, &mut len)
         })?;
-        // SAFETY: as above.
-        let rank = unsafe { status.assume_init() }.MPI_SOURCE as usize;
+        let rank = status.0[table().constants.source_index] as usize;
         let mut request = OwnedRequest::new(vec![0; len.max(0) as usize]);
         request.recv(0, Address { comm: self, rank, tag, unmatched })?;
         Ok(Some((rank, request)))

@@ -1,15 +1,22 @@
-//! Every MPI call that this crate makes. The `mpi` crate's safe layer discards return codes and
-//! finalizes on drop, so this uses its raw bindings.
+//! Every MPI call that this crate makes. They go through the `table` of the process's `library`, which
+//! is `linked`, or else loaded and has a known `abi`.
 //!
 //! One lock serialises the calls, none of which blocks while it is held. That needs no more than
 //! `MPI_THREAD_SERIALIZED`, and lets a call be refused once MPI has been finalized.
 
+mod abi;
 mod comm;
 mod deadline;
 mod flush;
+#[cfg(test)]
+mod headers;
+mod library;
+#[cfg(feature = "mpi")]
+mod linked;
 mod pid_namespace;
 mod process;
 mod request;
+mod table;
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -18,13 +25,16 @@ use std::thread::ThreadId;
 
 use comm_core::base::{lock, peer_text};
 use comm_core::{Error, Result};
-use mpi::ffi;
 
 pub use comm::{Address, Comm};
 pub use deadline::abort_after;
+pub use library::{Family, Library, adopt, already_loaded, inspect, library};
 pub use pid_namespace::prepare_for_pid_namespace;
-pub use process::{abort, abort_with, close, finalize, library_version, start};
+pub use process::{abort, abort_with, close, finalize, start};
 pub use request::{BorrowedRequest, OwnedRequest, Request, Sum, test_abandoned};
+
+use library::table;
+use table::{Handle, MAX_TEXT, Status, Table};
 
 enum Access {
     Closed,
@@ -49,21 +59,21 @@ fn check(name: &str, code: c_int) -> Result<()> {
     if code == 0 {
         return Ok(());
     }
-    let (mut text, mut len) = ([0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1], 0);
+    let (mut text, mut len) = (vec![0u8; MAX_TEXT + 1], 0);
     // SAFETY: the buffer has the length that MPI asks for.
-    unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
+    unsafe { table().MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
     Err(Error::backend(format!("{name} failed: {}", peer_text(&text))))
 }
 
-fn inside_mpi(function: impl FnOnce() -> c_int) -> c_int {
+fn inside_mpi(function: impl FnOnce(&Table) -> c_int) -> c_int {
     INSIDE_MPI.set(true);
-    let code = function();
+    let code = function(table());
     INSIDE_MPI.set(false);
     code
 }
 
 /// Makes one call, if MPI is up and this thread may.
-fn call(name: &str, function: impl FnOnce() -> c_int) -> Result<()> {
+fn call(name: &str, function: impl FnOnce(&Table) -> c_int) -> Result<()> {
     match *lock(&ACCESS) {
         Access::Closed => Err(Error::backend("MPI has been finalized")),
         Access::Only(thread) if thread != std::thread::current().id() => Err(Error::backend(

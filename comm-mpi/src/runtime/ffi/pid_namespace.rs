@@ -15,7 +15,7 @@ const DEFAULTS: [(&str, &str); 3] = [
 pub fn prepare_for_pid_namespace() {
     let mut initialized = 0;
     // SAFETY: the call is allowed at any time, and the pointer is to a local.
-    unsafe { mpi::ffi::MPI_Initialized(&mut initialized) };
+    unsafe { super::table().MPI_Initialized(&mut initialized) };
     if initialized == 0 && is_own_pid_namespace() {
         for (name, value) in DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()) {
             // SAFETY: Rust's own readers are locked out. No C code may read the environment meanwhile,

@@ -1,27 +1,17 @@
-//! The calls that concern the whole process: MPI's version, its start and its endings.
+//! The calls that concern the whole process: MPI's start and its endings.
 
 use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use comm_core::base::{lock, peer_text};
+use comm_core::base::lock;
 use comm_core::{Error, ErrorKind, Result};
-use mpi::ffi;
 
-use super::{ACCESS, Access, abort_after, check, inside_mpi};
+use super::{ACCESS, Access, Handle, abort_after, check, inside_mpi, table};
 
 /// `MPI_Abort` waits for the launcher or calls `exit`, and either can hang.
 const ABORT_WAIT: Duration = Duration::from_secs(10);
-
-/// The MPI library's name and version. MPI need not be initialized.
-pub fn library_version() -> String {
-    let (mut text, mut len) = (vec![0u8; ffi::MPI_MAX_LIBRARY_VERSION_STRING as usize + 1], 0);
-    // SAFETY: the buffer has the length that MPI asks for, and the call is allowed at any time.
-    unsafe { ffi::MPI_Get_library_version(text.as_mut_ptr().cast(), &mut len) };
-    let first = text.split(|byte| b"\n,".contains(byte)).next().unwrap_or_default();
-    peer_text(first).split_whitespace().collect::<Vec<_>>().join(" ")
-}
 
 /// How MPI came to be running.
 #[derive(Clone, Copy)]
@@ -34,14 +24,14 @@ pub struct Started {
 /// Initializes MPI unless the program has, and has `on_finalize` called as `MPI_Finalize` begins. It is
 /// called once, and blocks until every rank has called it.
 pub fn start(on_finalize: fn()) -> Result<Started> {
-    extern "C" fn deleted(_: ffi::MPI_Comm, _: c_int, hook: *mut c_void, _: *mut c_void) -> c_int {
+    extern "C" fn deleted<Comm>(_: Comm, _: c_int, hook: *mut c_void, _: *mut c_void) -> c_int {
         // SAFETY: the attribute's value is the `fn()` that `start` set.
         let hook = unsafe { std::mem::transmute::<*mut c_void, fn()>(hook) };
         _ = std::panic::catch_unwind(hook);
         0
     }
-    extern "C" fn copied(
-        _: ffi::MPI_Comm,
+    extern "C" fn copied<Comm>(
+        _: Comm,
         _: c_int,
         _: *mut c_void,
         _: *mut c_void,
@@ -53,39 +43,43 @@ pub fn start(on_finalize: fn()) -> Result<Started> {
         0
     }
 
+    let (mpi, constants) = (table(), table().constants);
+    let (copied, deleted) = match constants.has_int_handles {
+        true => (copied::<c_int> as *mut c_void, deleted::<c_int> as *mut c_void),
+        false => (copied::<Handle> as *mut c_void, deleted::<Handle> as *mut c_void),
+    };
     let (mut initialized, mut finalized, mut level, mut key) = (0, 0, 0, 0);
     // SAFETY: every pointer is to a local, or null where MPI allows it; the first two calls are allowed
-    // at any time and the rest follow initialization. The `RSMPI_*` statics are constants.
+    // at any time and the rest follow initialization.
     unsafe {
-        check("MPI_Finalized", ffi::MPI_Finalized(&mut finalized))?;
-        check("MPI_Initialized", ffi::MPI_Initialized(&mut initialized))?;
+        check("MPI_Finalized", mpi.MPI_Finalized(&mut finalized))?;
+        check("MPI_Initialized", mpi.MPI_Initialized(&mut initialized))?;
         if finalized != 0 {
             return Err(Error::new(
                 ErrorKind::Launch,
                 "MPI has been finalized, and cannot restart",
             ));
         } else if initialized == 0 {
-            let wanted = ffi::RSMPI_THREAD_MULTIPLE;
+            let wanted = constants.thread_multiple;
             check(
                 "MPI_Init_thread",
-                ffi::MPI_Init_thread(null_mut(), null_mut(), wanted, &mut level),
+                mpi.MPI_Init_thread(null_mut(), null_mut(), wanted, &mut level),
             )?;
         }
-        check("MPI_Query_thread", ffi::MPI_Query_thread(&mut level))?;
-        let created =
-            ffi::MPI_Comm_create_keyval(Some(copied), Some(deleted), &mut key, null_mut());
+        check("MPI_Query_thread", mpi.MPI_Query_thread(&mut level))?;
+        let created = mpi.MPI_Comm_create_keyval(copied, deleted, &mut key, null_mut());
         check("MPI_Comm_create_keyval", created)?;
         let hook = on_finalize as *mut c_void;
-        check("MPI_Comm_set_attr", ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, hook))?;
+        check("MPI_Comm_set_attr", mpi.MPI_Comm_set_attr(constants.comm_self, key, hook))?;
         // The lock does not keep a worker's calls apart from those of a program that uses MPI itself.
         let needed = match initialized {
-            0 => ffi::RSMPI_THREAD_SERIALIZED,
-            _ => ffi::RSMPI_THREAD_MULTIPLE,
+            0 => constants.thread_serialized,
+            _ => constants.thread_multiple,
         };
         let any_thread = level >= needed;
         *lock(&ACCESS) =
             if any_thread { Access::Open } else { Access::Only(std::thread::current().id()) };
-        Ok(Started { by_us: initialized == 0, multithreaded: level >= ffi::RSMPI_THREAD_MULTIPLE })
+        Ok(Started { by_us: initialized == 0, multithreaded: level >= constants.thread_multiple })
     }
 }
 
@@ -97,7 +91,7 @@ pub fn close() -> bool {
 pub fn finalize() {
     if close() {
         // SAFETY: MPI is up, and none of our calls is running or can start.
-        unsafe { ffi::MPI_Finalize() };
+        unsafe { table().MPI_Finalize() };
     }
 }
 
@@ -107,8 +101,8 @@ pub fn abort(status: i32) {
     let _timer = abort_after(ABORT_WAIT, format!("MPI_Abort has not returned in {ABORT_WAIT:?}"));
     let access = lock(&ACCESS);
     if !matches!(*access, Access::Closed) {
-        // SAFETY: MPI is up, and the static is a constant.
-        inside_mpi(|| unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, status) });
+        // SAFETY: MPI is up.
+        inside_mpi(|mpi| unsafe { mpi.MPI_Abort(mpi.constants.comm_world, status) });
     }
 }
 

@@ -11,30 +11,25 @@ use std::time::Duration;
 use comm_core::base::lock;
 use comm_core::wait::{Awaited, Pace, Progress, sleep_until};
 use comm_core::{Error, Result};
-use mpi::ffi;
 
-use super::{Address, Comm, abort_with, call};
+use super::{Address, Comm, Handle, Status, Table, abort_with, call, table};
 
 /// An operation in flight, or none. Dropping it leaves the operation running.
 #[derive(Default)]
 pub struct Request {
-    raw: Option<ffi::MPI_Request>,
+    raw: Option<Handle>,
     /// For a receive, the [`Address::unmatched`] that it decremented, to restore if it is cancelled.
     unmatched: Option<&'static AtomicI64>,
     is_cancelling: bool,
 }
 
-// SAFETY: as for `Comm`.
-unsafe impl Send for Request {}
-
 impl Request {
     pub(super) fn start(
         name: &str,
-        function: impl FnOnce(*mut ffi::MPI_Request) -> c_int,
+        function: impl FnOnce(&Table, *mut Handle) -> c_int,
     ) -> Result<Self> {
-        // SAFETY: the static is a constant.
-        let mut raw = unsafe { ffi::RSMPI_REQUEST_NULL };
-        call(name, || function(&mut raw))?;
+        let mut raw = table().constants.request_null;
+        call(name, |mpi| function(mpi, &mut raw))?;
         Ok(Self { raw: Some(raw), ..Self::default() })
     }
 
@@ -52,11 +47,11 @@ impl Request {
     ///
     /// As for `send`.
     unsafe fn send_as(&mut self, is_synchronous: bool, bytes: &[u8], to: Address) -> Result<()> {
-        let send = if is_synchronous { ffi::MPI_Issend } else { ffi::MPI_Isend };
+        let send = if is_synchronous { Table::MPI_Issend } else { Table::MPI_Isend };
         let (data, len, rank) = (bytes.as_ptr().cast(), self.count(bytes)?, to.rank as c_int);
         // SAFETY: the handle is live, and the caller vouches for the memory.
-        *self = Self::start("MPI_Isend", |raw| unsafe {
-            send(data, len, ffi::RSMPI_UINT8_T, rank, to.tag, to.comm.0, raw)
+        *self = Self::start("MPI_Isend", |mpi, raw| unsafe {
+            send(mpi, data, len, mpi.constants.uint8, rank, to.tag, to.comm.0, raw)
         })?;
         to.unmatched.fetch_add(1, Relaxed);
         Ok(())
@@ -68,8 +63,8 @@ impl Request {
     pub unsafe fn recv(&mut self, room: &mut [u8], from: Address) -> Result<()> {
         let (len, data, rank) = (self.count(room)?, room.as_mut_ptr().cast(), from.source());
         // SAFETY: the handle is live, and the caller vouches for the memory.
-        *self = Self::start("MPI_Irecv", |raw| unsafe {
-            ffi::MPI_Irecv(data, len, ffi::RSMPI_UINT8_T, rank, from.tag, from.comm.0, raw)
+        *self = Self::start("MPI_Irecv", |mpi, raw| unsafe {
+            mpi.MPI_Irecv(data, len, mpi.constants.uint8, rank, from.tag, from.comm.0, raw)
         })?;
         from.unmatched.fetch_sub(1, Relaxed);
         self.unmatched = Some(from.unmatched);
@@ -88,16 +83,15 @@ impl Request {
     /// Makes progress, and says whether nothing is in flight any more.
     pub fn test(&mut self) -> Result<bool> {
         let Some(raw) = &mut self.raw else { return Ok(true) };
-        let (mut done, mut cancelled, mut status) =
-            (0, 0, MaybeUninit::<ffi::MPI_Status>::uninit());
+        let (mut done, mut cancelled, mut status) = (0, 0, MaybeUninit::<Status>::uninit());
         // SAFETY: the request is live, since it is forgotten below once MPI has freed it. The status is
         // read only once MPI has filled it in.
-        let tested = call("MPI_Test", || unsafe {
-            let status =
-                if self.is_cancelling { status.as_mut_ptr() } else { ffi::RSMPI_STATUS_IGNORE };
-            match ffi::MPI_Test(raw, &mut done, status) {
+        let tested = call("MPI_Test", |mpi| unsafe {
+            let ignore = mpi.constants.status_ignore as *mut Status;
+            let status = if self.is_cancelling { status.as_mut_ptr() } else { ignore };
+            match mpi.MPI_Test(raw, &mut done, status) {
                 0 if done != 0 && self.is_cancelling => {
-                    ffi::MPI_Test_cancelled(status, &mut cancelled)
+                    mpi.MPI_Test_cancelled(status, &mut cancelled)
                 }
                 code => code,
             }
@@ -105,8 +99,7 @@ impl Request {
         if let Some(unmatched) = self.unmatched.filter(|_| cancelled != 0) {
             unmatched.fetch_add(1, Relaxed);
         }
-        // SAFETY: the static is a constant.
-        if done != 0 || *raw == unsafe { ffi::RSMPI_REQUEST_NULL } {
+        if done != 0 || *raw == table().constants.request_null {
             self.raw = None;
         }
         tested.map(|()| self.raw.is_none())
@@ -119,7 +112,7 @@ impl Request {
         {
             self.is_cancelling = true;
             // SAFETY: the request is live.
-            _ = call("MPI_Cancel", || unsafe { ffi::MPI_Cancel(raw) });
+            _ = call("MPI_Cancel", |mpi| unsafe { mpi.MPI_Cancel(raw) });
             sleep_until(Some(Duration::from_millis(100)), || !matches!(self.test(), Ok(false)));
         }
         self.has_ended()
@@ -159,9 +152,9 @@ impl Sum {
         let values = Box::into_raw(Box::new([own, [0; 2]]));
         let input = values.cast::<[i64; 2]>();
         // SAFETY: the handle is live, and both arrays are in `values`, which is never freed.
-        let request = Request::start("MPI_Iallreduce", |raw| unsafe {
-            let (output, dtype) = (input.add(1).cast(), ffi::RSMPI_INT64_T);
-            ffi::MPI_Iallreduce(input.cast(), output, 2, dtype, ffi::RSMPI_SUM, comm.0, raw)
+        let request = Request::start("MPI_Iallreduce", |mpi, raw| unsafe {
+            let (output, dtype) = (input.add(1).cast(), mpi.constants.int64);
+            mpi.MPI_Iallreduce(input.cast(), output, 2, dtype, mpi.constants.sum, comm.0, raw)
         })?;
         Ok(Self { request, values })
     }

@@ -1,0 +1,108 @@
+//! The three ABIs that a loaded MPI may have: how to tell them apart, and their constants.
+
+use std::ffi::c_int;
+
+use super::table::{Constants, Functions, Handle, Table};
+
+#[derive(Clone, Copy)]
+enum Abi {
+    Mpich,
+    OpenMpi,
+    /// That of the MPI 5 standard.
+    Standard,
+}
+
+/// Gives the address of a library's symbol.
+pub type Find<'a> = &'a dyn Fn(&str) -> Option<usize>;
+
+/// The table of the library whose symbols `find` gives, or what is wrong with that library.
+///
+/// # Safety
+///
+/// The library must never be unloaded, and a symbol with one of MPI's names must be what MPI says.
+pub unsafe fn table(find: Find<'_>) -> Result<Table, String> {
+    let lacks = |symbol| format!("it has no {symbol}");
+    let functions = Functions::find(find).map_err(lacks)?;
+    let (mut major, mut minor) = (-1, -1);
+    if let Some(address) = find("MPI_Abi_get_version") {
+        type GetVersion = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+        // SAFETY: that is its type, and it may be called at any time. Under another ABI it gives -1.
+        unsafe { std::mem::transmute::<usize, GetVersion>(address)(&mut major, &mut minor) };
+    }
+    let abi = match major {
+        1 => Abi::Standard,
+        2.. => return Err(format!("it has version {major} of the standard ABI, not version 1")),
+        _ if find("ompi_mpi_comm_world").is_some() => Abi::OpenMpi,
+        // It is `MPI_DUP_FN` there, so every library with this ABI exports it.
+        _ if find("MPIR_Dup_fn").is_some() => Abi::Mpich,
+        _ => {
+            return Err(
+                "its ABI is not MPICH's, Open MPI's or the standard's; a program built with \
+                         the `mpi` feature can link it"
+                    .into(),
+            );
+        }
+    };
+    Ok(Table { functions, constants: constants(abi, find).map_err(lacks)? })
+}
+
+/// Each row has a value for each [`Abi`]. Open MPI's handles are the addresses of symbols.
+fn constants(abi: Abi, find: Find<'_>) -> Result<Constants, &'static str> {
+    let handle = |mpich: c_int, open_mpi: &'static str, standard: usize| match abi {
+        Abi::Mpich => Ok(Handle::of(mpich)),
+        Abi::OpenMpi => find(open_mpi).map(Handle::of).ok_or(open_mpi),
+        Abi::Standard => Ok(Handle::of(standard)),
+    };
+    let column = abi as usize;
+    Ok(Constants {
+        has_int_handles: [true, false, false][column],
+        comm_world: handle(0x4400_0000, "ompi_mpi_comm_world", 0x101)?,
+        comm_self: handle(0x4400_0001, "ompi_mpi_comm_self", 0x102)?,
+        uint8: handle(0x4c00_013b, "ompi_mpi_uint8_t", 0x241)?,
+        int64: handle(0x4c00_083a, "ompi_mpi_int64_t", 0x258)?,
+        sum: handle(0x5800_0003, "ompi_mpi_op_sum", 0x21)?,
+        errors_return: handle(0x5400_0001, "ompi_mpi_errors_return", 0x143)?,
+        request_null: handle(0x2c00_0000, "ompi_request_null", 0x180)?,
+        any_source: [-2, -1, -1][column],
+        any_tag: [-1, -1, -2][column],
+        tag_ub: [0x6440_0001, 0, 501][column],
+        thread_serialized: [2, 2, 2048][column],
+        thread_multiple: [3, 3, 4096][column],
+        status_ignore: [1, 0, 0][column],
+        source_index: [2, 0, 0][column],
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    extern "C" fn version<const MAJOR: c_int>(major: &mut c_int, _: &mut c_int) -> c_int {
+        *major = MAJOR;
+        0
+    }
+
+    /// `MPI_TAG_UB` of a library with this `MPI_Abi_get_version`, and no symbol that starts as `absent`.
+    fn tag_ub(version: *const (), absent: &[&str]) -> Result<c_int, String> {
+        let is_absent = |name: &str| absent.iter().any(|start| name.starts_with(start));
+        // SAFETY: of the functions, only `version` is called.
+        let table = unsafe { table(&|name| (!is_absent(name)).then_some(version as usize)) };
+        table.map(|table| table.constants.tag_ub)
+    }
+
+    #[test]
+    fn an_abi_is_recognized_or_refused_but_never_guessed() {
+        let classic = version::<-1> as *const ();
+        assert_eq!(tag_ub(version::<1> as _, &[]), Ok(501));
+        assert_eq!(tag_ub(classic, &["MPIR_"]), Ok(0));
+        assert_eq!(tag_ub(classic, &["ompi_", "MPI_Abi"]), Ok(0x6440_0001));
+        for (version, absent, why) in [
+            (version::<2> as _, &[][..], "version 2 of the standard ABI"),
+            (classic, &["ompi_", "MPIR_"], "its ABI is not"),
+            (classic, &["ompi_request"], "no ompi_request_null"),
+            (classic, &["MPI_Comm_idup"], "no MPI_Comm_idup"),
+        ] {
+            assert!(tag_ub(version, absent).is_err_and(|error| error.contains(why)), "{why}");
+        }
+    }
+}
