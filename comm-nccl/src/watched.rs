@@ -43,6 +43,9 @@ pub struct Watched {
     /// These two publish nothing else, and are read too seldom for a weaker ordering to matter.
     closing: AtomicBool,
     ended: AtomicBool,
+    /// Set once a CUDA graph has captured a call. From then on a replay may be running unseen, and NCCL's
+    /// finalize, destroy and abort return only when that graph has been destroyed.
+    is_captured: AtomicBool,
 }
 
 /// A call that has returned, and that the GPU has yet to finish.
@@ -63,7 +66,7 @@ impl Watched {
         host: Arc<dyn Monitor>,
         is_world: bool,
     ) -> Result<Arc<Self>> {
-        let (queued, failure, launching, closing, ended) = Default::default();
+        let (queued, failure, launching, closing, ended, is_captured) = Default::default();
         let raw = Mutex::new(Some(raw));
         let comm = Arc::new_cyclic(|this| Self {
             gpu,
@@ -76,6 +79,7 @@ impl Watched {
             launching,
             closing,
             ended,
+            is_captured,
         });
         watchdog::watch(&comm).map_err(|error| comm.abort_with(error))?;
         Ok(comm)
@@ -127,6 +131,10 @@ impl Watched {
         if ops.is_empty() {
             return self.check_usable();
         }
+        if stream.is_capturing() {
+            self.is_captured.store(true, SeqCst);
+            return self.launch(ops, stream, wait, &[]).map(drop);
+        }
         self.launching.store(true, SeqCst);
         fence(SeqCst);
         let done = self.launch(ops, stream, wait, &[])?;
@@ -140,6 +148,10 @@ impl Watched {
 
     pub fn is_idle(&self) -> bool {
         lock(&self.queued).is_empty()
+    }
+
+    fn may_have_work(&self) -> bool {
+        !self.is_idle() || self.is_captured.load(SeqCst)
     }
 
     /// Forgets the queued work that is done, and says whether there was any. Fails if the rest is
@@ -170,17 +182,22 @@ impl Watched {
             }
             break;
         }
+        let aborted = self.is_captured.load(SeqCst).then(|| self.host.aborted());
+        if let Some(aborted) = aborted.filter(|aborted| !aborted.is_empty()) {
+            self.check_usable()?;
+            return Err(peer_lost(aborted).with_note("a CUDA graph's replay has no valid result"));
+        }
         // An abort lets kernels end without their results, and the failure is set before it.
         self.check_usable().map(|()| retired)
     }
 
     /// The watchdog's round. No call is there to return an error to, so it warns as well.
     pub fn inspect(&self) {
-        if self.is_idle() || self.failure.get().is_some() {
+        if !self.may_have_work() || self.failure.get().is_some() {
             return;
         }
         let healthy = self.retire().and_then(|_| {
-            if self.is_idle() {
+            if !self.may_have_work() {
                 return Ok(());
             }
             self.check_peers()?;
@@ -209,7 +226,7 @@ impl Watched {
         if self.failure.set(error.clone()).is_ok() {
             fence(SeqCst);
             self.is_world.then(order::end_world);
-            let aborts_work = self.launching.load(SeqCst) || !self.is_idle();
+            let aborts_work = self.launching.load(SeqCst) || self.may_have_work();
             let exit_reason = ExitReason { aborts_work, ..exit_reason.clone() };
             self.host.fail(&exit_reason);
             self.end_in_background(|_, raw| raw.abort());

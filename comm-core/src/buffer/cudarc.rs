@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DeviceSlice};
 
 use super::tensor::{Memory, access_error, unshare};
-use super::{Buffer, BufferMut, Input, Layout, Output, Source, Target, Tensor};
+use super::{Buffer, BufferMut, Input, Layout, Output, Source, Tensor};
 use crate::base::{ElementType, Plain, Result};
 use crate::gpu::{DeviceBuffer, DeviceMemory, Stream};
 
@@ -17,6 +17,10 @@ macro_rules! readable {
                 let layout = Layout::new(ElementType::of::<T>(), DeviceSlice::len(self), None);
                 Ok(Input { layout, memory: Source::Device(DeviceBuffer::to_read(self)?) })
             }
+
+            fn stream_for_calls(&self) -> Option<Stream> {
+                Some(Stream(DeviceSlice::stream(self).clone()))
+            }
         }
     )*};
 }
@@ -27,7 +31,7 @@ macro_rules! writable {
         impl<T: Plain> BufferMut for $type {
             fn lend_mut(&mut self) -> Result<Output<'_>> {
                 let layout = Layout::new(ElementType::of::<T>(), DeviceSlice::len(self), None);
-                Ok(Output { layout, memory: Target::Device(DeviceBuffer::to_write(self)?) })
+                Ok(Output::typed(layout, DeviceBuffer::to_write(self)?))
             }
         }
     )*};

@@ -85,6 +85,8 @@ impl Writable<'_> {
         }
         let both = [self.readable(), from].into_iter().filter_map(Readable::device);
         let on_gpu = CallBuffers::new(given, both)?;
+        // Its callers copy to and from buffers of their own, which would not outlive a graph.
+        on_gpu.refuse_capture("a copy between buffers")?;
         if let ([target, source], Ok(stream)) = (&on_gpu.buffers[..], on_gpu.stream()) {
             on_gpu.acquire(&stream)?;
             let copy = |&(a, b)| stream.copy_rows((target.span(), a), (source.span(), b));

@@ -26,7 +26,7 @@ pub use tensor::Tensor;
 pub use view::{View, ViewMut};
 
 use crate::base::Result;
-use crate::gpu::{BoxedBuffer, DeviceBuffer};
+use crate::gpu::{BoxedBuffer, DeviceBuffer, Stream};
 
 /// Elements that a call can read.
 ///
@@ -47,6 +47,12 @@ pub trait Buffer {
     // Sealed, since no other crate can name or make an `Input`.
     #[doc(hidden)]
     fn lend(&self) -> Result<Input<'_>>;
+
+    // Its own stream on a GPU, which the thread that starts a call looks at before another borrows it.
+    #[doc(hidden)]
+    fn stream_for_calls(&self) -> Option<Stream> {
+        None
+    }
 }
 
 /// A [`Buffer`] that a call can write.
@@ -122,6 +128,12 @@ impl<'a> Input<'a> {
 }
 
 impl<'a> Output<'a> {
+    /// GPU memory that safe code can read.
+    fn typed(layout: Layout<'a>, mut buffer: BoxedBuffer<'a>) -> Self {
+        buffer.set_dtype(layout.dtype);
+        Self { layout, memory: Target::Device(buffer) }
+    }
+
     #[inline]
     pub(crate) fn on_device(&self) -> Option<&DeviceBuffer<'a>> {
         if let Target::Device(buffer) = &self.memory { Some(buffer) } else { None }

@@ -1,7 +1,7 @@
 //! Where a call allocates a tensor.
 
 use super::Tensor;
-use crate::base::{ElementType, Result};
+use crate::base::{DType, ElementType, Result};
 use crate::gpu::{DeviceMemory, DeviceStream, Gpu, Stream, ordinal_for};
 
 /// Nothing is loaded or checked until a tensor is allocated.
@@ -18,13 +18,16 @@ pub(crate) enum Placement {
 
 impl Placement {
     pub fn on(stream: &DeviceStream) -> Self {
-        Self::Stream(Stream(stream.to_raw()))
+        Self::Stream(Stream(stream.for_tensors().to_raw()))
     }
 
-    /// A tensor of any content, whose size has been checked.
+    /// A tensor of any valid elements, whose size has been checked.
     pub fn allocate(&self, dtype: ElementType, shape: &[usize]) -> Result<Tensor> {
         let Some(stream) = self.stream()? else { return Tensor::zeroed(dtype, shape) };
         let memory = DeviceMemory::new(&stream, shape.iter().product::<usize>() * dtype.size())?;
+        if dtype == DType::Bool {
+            stream.gpu().clear(memory.span())?;
+        }
         Ok(Tensor::on_device(dtype, shape, memory))
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Target};
 use crate::base::{ElementType, Plain, Result, each_element};
+use crate::gpu::Stream;
 
 impl<'a> Input<'a> {
     #[inline]
@@ -69,6 +70,10 @@ macro_rules! pointers {
             #[inline]
             fn lend(&self) -> Result<Input<'_>> {
                 (**self).lend()
+            }
+
+            fn stream_for_calls(&self) -> Option<Stream> {
+                (**self).stream_for_calls()
             }
         }
     )*};

@@ -8,7 +8,7 @@ use super::{
     zeroed,
 };
 use crate::base::{DType, Device, ElementType, Error, Plain, Result};
-use crate::gpu::{DeviceMemory, Gpu};
+use crate::gpu::{DeviceMemory, Gpu, Stream};
 
 /// An owned, contiguous, row-major buffer with a run-time dtype, shape and device. It does no
 /// arithmetic: it is what the negotiating operations return.
@@ -232,6 +232,10 @@ impl Buffer for Tensor {
         };
         Ok(Input { layout: self.layout(), memory })
     }
+
+    fn stream_for_calls(&self) -> Option<Stream> {
+        self.device_memory().map(|memory| Stream(memory.raw_stream()))
+    }
 }
 
 impl BufferMut for Tensor {
@@ -243,7 +247,9 @@ impl BufferMut for Tensor {
                 DType::Bool => storage.bytes_mut(),
                 _ => BytesMut::new(storage.plain_bytes_mut().unwrap_or_default()),
             }),
-            Memory::Device(memory) => Target::Device(unshare(memory)?.lend_mut()?),
+            Memory::Device(memory) => {
+                return Ok(Output::typed(layout, unshare(memory)?.lend_mut()?));
+            }
         };
         Ok(Output { layout, memory })
     }

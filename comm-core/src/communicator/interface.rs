@@ -1305,7 +1305,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_split(&self, color: Option<usize>, key: usize) -> Work<Option<Self>> {
-        self.handle().unscoped().start(Operation::Split.intent(), None, move |s, slot| {
+        self.handle().unscoped().start(&[], Operation::Split.intent(), None, move |s, slot| {
             s.split(color, key).map(|shared| *slot = shared.map(Handle::new).map(Self::from_handle))
         })
     }
@@ -1319,7 +1319,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_duplicate(&self) -> Work<Self> {
-        self.handle().unscoped().start_with(Operation::Duplicate.intent(), None, |s, slot| {
+        self.handle().unscoped().start_with(&[], Operation::Duplicate.intent(), None, |s, slot| {
             s.duplicate().map(|shared| *slot = Some(Self::from_handle(Handle::new(shared))))
         })
     }

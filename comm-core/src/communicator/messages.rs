@@ -7,7 +7,7 @@ use super::Handle;
 use super::task::Task;
 use crate::base::{DType, Error, Result};
 use crate::buffer::{Input, Output, Tensor};
-use crate::message::{Call, Finish, HeadStart, Header, Lent, Outcome, Owned, volume};
+use crate::message::{Call, Finish, HeadStart, Header, Lent, Outcome, Owned, handoff, volume};
 use crate::process::{ProcessArc, panics, warn};
 use crate::record::{Intent, Operation, Subject, Tick, Volume};
 use crate::wait::WaitContext;
@@ -245,6 +245,7 @@ impl Handle {
             }
         };
         let (handle, finished, moved) = (self.clone(), task.arc.clone(), volume(owned.get()));
+        task.set_handoff(handoff(&self.options, owned.get()));
         let transfers = owned.transfers();
         let finish: Box<dyn FnOnce(Outcome) + Send + 'a> = Box::new(move |mut outcome| {
             let subject = Subject(&intent, handle.options.label.as_ref());

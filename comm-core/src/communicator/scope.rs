@@ -10,6 +10,7 @@ use super::messages::Received;
 use super::task::Task;
 use super::{Communicator, Handle, Work};
 use crate::base::{Error, Result, lock};
+use crate::gpu::Stream;
 use crate::message::Lent;
 use crate::process::{Owner, ProcessArc, panics};
 use crate::record::Intent;
@@ -117,11 +118,12 @@ impl<'scope> Scope<'scope, '_> {
     /// Starts a collective that works on `buffers`, and hands them back.
     pub(super) fn start<B: Send + 'scope>(
         &self,
+        streams: &[Option<Stream>],
         intent: Intent,
         buffers: B,
         body: impl FnOnce(&mut Session<'_>, &mut B) -> Result<()> + Send + 'scope,
     ) -> Scoped<'scope, B> {
-        self.start_with(intent, Some(buffers), |session, buffers| {
+        self.start_with(streams, intent, Some(buffers), |session, buffers| {
             buffers.as_mut().map_or(Ok(()), |buffers| body(session, buffers))
         })
     }
@@ -129,12 +131,13 @@ impl<'scope> Scope<'scope, '_> {
     /// Starts a collective that leaves its result in `slot`.
     pub(super) fn start_with<B: Send + 'scope>(
         &self,
+        streams: &[Option<Stream>],
         intent: Intent,
         slot: Option<B>,
         body: impl FnOnce(&mut Session<'_>, &mut Option<B>) -> Result<()> + Send + 'scope,
     ) -> Scoped<'scope, B> {
         // SAFETY: `keep` follows, with nothing that can unwind once the call has been started.
-        self.keep(unsafe { self.handle.start(intent, slot, body) })
+        self.keep(unsafe { self.handle.start(streams, intent, slot, body) })
     }
 
     pub(super) fn start_transfers<B: Send + 'scope, R: Send + 'scope>(

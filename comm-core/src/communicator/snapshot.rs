@@ -48,6 +48,10 @@ impl Buffer for Snapshot {
         input.layout.shape.take_if(|_| !self.has_shape);
         Ok(input)
     }
+
+    fn stream_for_calls(&self) -> Option<Stream> {
+        self.copy.as_ref().ok()?.stream_for_calls()
+    }
 }
 
 impl BufferMut for Snapshot {

@@ -113,7 +113,7 @@ impl<'scope> Scope<'scope, '_> {
 
     /// As [`Communicator::start_barrier`].
     pub fn start_barrier(&self) -> Scoped<'scope, ()> {
-        self.start(Operation::Barrier.intent(), (), |s, ()| s.barrier())
+        self.start(&[], Operation::Barrier.intent(), (), |s, ()| s.barrier())
     }
 
     /// As [`Communicator::start_all_reduce`].
@@ -122,8 +122,9 @@ impl<'scope> Scope<'scope, '_> {
         data: B,
         op: ReduceOp,
     ) -> Scoped<'scope, B> {
+        let streams = [data.stream_for_calls()];
         let intent = Operation::AllReduce.intent().op(op);
-        self.start(intent, data, move |s, data| s.all_reduce(data.lend_mut()?, op))
+        self.start(&streams, intent, data, move |s, data| s.all_reduce(data.lend_mut()?, op))
     }
 
     /// As [`Communicator::start_broadcast`].
@@ -132,8 +133,9 @@ impl<'scope> Scope<'scope, '_> {
         data: B,
         root: usize,
     ) -> Scoped<'scope, B> {
+        let streams = [data.stream_for_calls()];
         let intent = Operation::Broadcast.intent().root(root);
-        self.start(intent, data, move |s, data| s.broadcast(data.lend_mut()?, root))
+        self.start(&streams, intent, data, move |s, data| s.broadcast(data.lend_mut()?, root))
     }
 
     /// As [`Communicator::start_broadcast_tensor`].
@@ -142,9 +144,13 @@ impl<'scope> Scope<'scope, '_> {
         tensor: Option<Tensor>,
         root: usize,
     ) -> Scoped<'scope, Tensor> {
-        self.start_with(Operation::BroadcastTensor.intent().root(root), tensor, move |s, slot| {
-            s.broadcast_tensor(slot, root).map(|tensor| *slot = Some(tensor))
-        })
+        let streams = [tensor.as_ref().and_then(Tensor::stream_for_calls)];
+        self.start_with(
+            &streams,
+            Operation::BroadcastTensor.intent().root(root),
+            tensor,
+            move |s, slot| s.broadcast_tensor(slot, root).map(|tensor| *slot = Some(tensor)),
+        )
     }
 
     /// As [`Communicator::start_all_gather_base`].
@@ -153,7 +159,8 @@ impl<'scope> Scope<'scope, '_> {
         O: BufferMut + Send + 'scope,
         I: Buffer + Send + 'scope,
     {
-        self.start(Operation::AllGather.intent(), (out, input), |s, (out, input)| {
+        let streams = [out.stream_for_calls(), input.stream_for_calls()];
+        self.start(&streams, Operation::AllGather.intent(), (out, input), |s, (out, input)| {
             s.all_gather(out.lend_mut()?, I::lend(input)?)
         })
     }
@@ -169,7 +176,9 @@ impl<'scope> Scope<'scope, '_> {
         O: BufferMut + Send + 'scope,
         I: Buffer + Send + 'scope,
     {
+        let streams = [out.stream_for_calls(), input.stream_for_calls()];
         self.start(
+            &streams,
             Operation::ReduceScatter.intent().op(op),
             (out, input),
             move |s, (out, input)| s.reduce_scatter(out.lend_mut()?, I::lend(input)?, op),
@@ -187,9 +196,13 @@ impl<'scope> Scope<'scope, '_> {
         O: BufferMut + Send + 'scope,
         I: Buffer + Send + 'scope,
     {
-        self.start(Operation::AllReduce.intent().op(op), (out, input), move |s, (out, input)| {
-            s.all_reduce_into(out.lend_mut()?, I::lend(input)?, op)
-        })
+        let streams = [out.stream_for_calls(), input.stream_for_calls()];
+        self.start(
+            &streams,
+            Operation::AllReduce.intent().op(op),
+            (out, input),
+            move |s, (out, input)| s.all_reduce_into(out.lend_mut()?, I::lend(input)?, op),
+        )
     }
 
     /// As [`Communicator::start_reduce`].
@@ -199,8 +212,9 @@ impl<'scope> Scope<'scope, '_> {
         op: ReduceOp,
         root: usize,
     ) -> Scoped<'scope, B> {
+        let streams = [data.stream_for_calls()];
         let intent = Operation::Reduce.intent().op(op).root(root);
-        self.start(intent, data, move |s, data| s.reduce(data.lend_mut()?, op, root))
+        self.start(&streams, intent, data, move |s, data| s.reduce(data.lend_mut()?, op, root))
     }
 
     /// As [`Communicator::start_scan`].
@@ -209,8 +223,11 @@ impl<'scope> Scope<'scope, '_> {
         data: B,
         op: ReduceOp,
     ) -> Scoped<'scope, B> {
+        let streams = [data.stream_for_calls()];
         let intent = Operation::Scan.intent().op(op);
-        self.start(intent, data, move |s, data| s.scan(data.lend_mut()?, op, Prefix::Inclusive))
+        self.start(&streams, intent, data, move |s, data| {
+            s.scan(data.lend_mut()?, op, Prefix::Inclusive)
+        })
     }
 
     /// As [`Communicator::start_exclusive_scan`].
@@ -219,8 +236,11 @@ impl<'scope> Scope<'scope, '_> {
         data: B,
         op: ReduceOp,
     ) -> Scoped<'scope, B> {
+        let streams = [data.stream_for_calls()];
         let intent = Operation::ExclusiveScan.intent().op(op);
-        self.start(intent, data, move |s, data| s.scan(data.lend_mut()?, op, Prefix::Exclusive))
+        self.start(&streams, intent, data, move |s, data| {
+            s.scan(data.lend_mut()?, op, Prefix::Exclusive)
+        })
     }
 
     /// As [`Communicator::start_broadcast_vec`].
@@ -230,7 +250,7 @@ impl<'scope> Scope<'scope, '_> {
         root: usize,
     ) -> Scoped<'scope, Vec<T>> {
         let intent = Operation::BroadcastVec.intent().root(root);
-        self.start(intent, data, move |s, data| s.broadcast_vec(data, root))
+        self.start(&[], intent, data, move |s, data| s.broadcast_vec(data, root))
     }
 
     /// As [`Communicator::start_all_gather_in_place`].
@@ -238,8 +258,9 @@ impl<'scope> Scope<'scope, '_> {
         &self,
         data: B,
     ) -> Scoped<'scope, B> {
+        let streams = [data.stream_for_calls()];
         let intent = Operation::AllGather.intent();
-        self.start(intent, data, |s, data| s.all_gather_in_place(data.lend_mut()?))
+        self.start(&streams, intent, data, |s, data| s.all_gather_in_place(data.lend_mut()?))
     }
 
     /// As [`Communicator::start_gather`].
@@ -248,9 +269,13 @@ impl<'scope> Scope<'scope, '_> {
         O: BufferMut + Send + 'scope,
         I: Buffer + Send + 'scope,
     {
-        self.start(Operation::Gather.intent().root(root), (out, input), move |s, (out, input)| {
-            s.gather(out.lend_mut(), I::lend(input)?, root)
-        })
+        let streams = [out.stream_for_calls(), input.stream_for_calls()];
+        self.start(
+            &streams,
+            Operation::Gather.intent().root(root),
+            (out, input),
+            move |s, (out, input)| s.gather(out.lend_mut(), I::lend(input)?, root),
+        )
     }
 
     /// As [`Communicator::start_scatter`].
@@ -259,9 +284,13 @@ impl<'scope> Scope<'scope, '_> {
         O: BufferMut + Send + 'scope,
         I: Buffer + Send + 'scope,
     {
-        self.start(Operation::Scatter.intent().root(root), (out, input), move |s, (out, input)| {
-            s.scatter(out.lend_mut()?, I::lend(input), root)
-        })
+        let streams = [out.stream_for_calls(), input.stream_for_calls()];
+        self.start(
+            &streams,
+            Operation::Scatter.intent().root(root),
+            (out, input),
+            move |s, (out, input)| s.scatter(out.lend_mut()?, I::lend(input), root),
+        )
     }
 
     /// As [`Communicator::start_all_to_all`].
@@ -270,7 +299,8 @@ impl<'scope> Scope<'scope, '_> {
         O: BufferMut + Send + 'scope,
         I: Buffer + Send + 'scope,
     {
-        self.start(Operation::AllToAll.intent(), (out, input), |s, (out, input)| {
+        let streams = [out.stream_for_calls(), input.stream_for_calls()];
+        self.start(&streams, Operation::AllToAll.intent(), (out, input), |s, (out, input)| {
             s.all_to_all(out.lend_mut()?, I::lend(input)?)
         })
     }
@@ -282,7 +312,7 @@ impl<'scope> Scope<'scope, '_> {
         list: impl FnOnce(&mut B) -> Vec<Collective<'_>> + Send + 'scope,
     ) -> Scoped<'scope, B> {
         let intent = Operation::Coalesce.intent();
-        self.start(intent, buffers, |s, buffers| s.coalesce(list(buffers)))
+        self.start(&[], intent, buffers, |s, buffers| s.coalesce(list(buffers)))
     }
 
     /// As [`Communicator::start_all_gather_cat`].
@@ -291,8 +321,9 @@ impl<'scope> Scope<'scope, '_> {
         input: I,
         dim: usize,
     ) -> Scoped<'scope, ((Tensor, Vec<usize>), I)> {
+        let streams = [input.stream_for_calls()];
         let state = ((Tensor::empty(), Vec::new()), input);
-        self.start(Operation::AllGatherCat.intent(), state, move |s, (slot, input)| {
+        self.start(&streams, Operation::AllGatherCat.intent(), state, move |s, (slot, input)| {
             s.all_gather_cat(I::lend(input)?, dim).map(|result| *slot = result)
         })
     }
@@ -305,8 +336,9 @@ impl<'scope> Scope<'scope, '_> {
         dim: usize,
         root: usize,
     ) -> Scoped<'scope, (Option<(Tensor, Vec<usize>)>, I)> {
+        let streams = [input.stream_for_calls()];
         let intent = Operation::GatherCat.intent().root(root);
-        self.start(intent, (None, input), move |s, (slot, input)| {
+        self.start(&streams, intent, (None, input), move |s, (slot, input)| {
             s.gather_cat(I::lend(input)?, dim, root).map(|result| *slot = result)
         })
     }
@@ -319,8 +351,9 @@ impl<'scope> Scope<'scope, '_> {
         sizes: &[usize],
         root: usize,
     ) -> Scoped<'scope, (Tensor, I)> {
+        let streams = [input.stream_for_calls()];
         let (intent, sizes) = (Operation::ScatterSplit.intent().root(root), sizes.to_vec());
-        self.start(intent, (Tensor::empty(), input), move |s, (slot, input)| {
+        self.start(&streams, intent, (Tensor::empty(), input), move |s, (slot, input)| {
             s.scatter_split(I::lend(input), dim, &sizes, root).map(|result| *slot = result)
         })
     }
@@ -333,8 +366,9 @@ impl<'scope> Scope<'scope, '_> {
         sizes: &[usize],
         op: ReduceOp,
     ) -> Scoped<'scope, (Tensor, I)> {
+        let streams = [input.stream_for_calls()];
         let (intent, sizes) = (Operation::ReduceScatterSplit.intent().op(op), sizes.to_vec());
-        self.start(intent, (Tensor::empty(), input), move |s, (slot, input)| {
+        self.start(&streams, intent, (Tensor::empty(), input), move |s, (slot, input)| {
             s.reduce_scatter_split(I::lend(input)?, dim, &sizes, op).map(|result| *slot = result)
         })
     }
@@ -345,8 +379,9 @@ impl<'scope> Scope<'scope, '_> {
         input: I,
         sizes: &[usize],
     ) -> Scoped<'scope, ((Tensor, Vec<usize>), I)> {
+        let streams = [input.stream_for_calls()];
         let (state, sizes) = (((Tensor::empty(), Vec::new()), input), sizes.to_vec());
-        self.start(Operation::AllToAllSplit.intent(), state, move |s, (slot, input)| {
+        self.start(&streams, Operation::AllToAllSplit.intent(), state, move |s, (slot, input)| {
             s.all_to_all_split(I::lend(input)?, &sizes).map(|result| *slot = result)
         })
     }
@@ -362,8 +397,9 @@ impl<'scope> Scope<'scope, '_> {
         O: BufferMut + Send + 'scope,
         I: Buffer + Send + 'scope,
     {
+        let streams = [out.stream_for_calls(), input.stream_for_calls()];
         let (intent, sizes) = (Operation::AllToAllSplit.intent(), sizes.to_vec());
-        self.start(intent, (Vec::new(), out, input), move |s, (slot, out, input)| {
+        self.start(&streams, intent, (Vec::new(), out, input), move |s, (slot, out, input)| {
             s.all_to_all_split_into(out.lend_mut()?, I::lend(input)?, &sizes).map(|got| *slot = got)
         })
     }

@@ -8,6 +8,7 @@ use std::task::Waker;
 
 use super::Handle;
 use crate::base::{Error, ErrorKind, Result, lock};
+use crate::gpu::{Handoff, Stream};
 use crate::message::{CallId, Endpoint};
 use crate::process::{Caller, ProcessArc, calling_back, is_exiting, panics};
 use crate::record::{Intent, Label, Operation, Subject, Tick};
@@ -30,6 +31,8 @@ pub(super) struct Task<B> {
     subject: (Intent, Option<Label>),
     /// Set if it is a send or receive.
     call: OnceLock<CallId>,
+    /// Set if it uses the per-thread default stream.
+    handoff: OnceLock<Handoff>,
     unobserved: Arc<Unobserved>,
 }
 
@@ -64,6 +67,7 @@ impl<B> Task<B> {
             ),
             subject: (intent, handle.options.label.clone()),
             call: OnceLock::new(),
+            handoff: OnceLock::new(),
             unobserved: shared
                 .map_or_else(|_| Unobserved::with_no_rank(), |it| it.member.unobserved.clone()),
         })
@@ -71,6 +75,13 @@ impl<B> Task<B> {
 
     pub fn set_call(&self, id: CallId) {
         _ = self.call.set(id);
+    }
+
+    #[inline]
+    pub fn set_handoff(&self, handoff: Handoff) {
+        if !handoff.is_empty() {
+            _ = self.handoff.set(handoff);
+        }
     }
 
     pub fn is_message(&self) -> bool {
@@ -149,7 +160,10 @@ impl<B> Task<B> {
 
     /// The result of a call that has ended.
     pub fn take(&self) -> Outcome<B> {
-        let outcome = lock(&self.state).outcome.take();
+        let mut outcome = lock(&self.state).outcome.take();
+        if let Some(Err(error)) = outcome.as_ref().and(self.handoff.get()).map(Handoff::end) {
+            outcome = outcome.map(|it| it.and_then(|buffers| Err((error, Some(buffers)))));
+        }
         match outcome {
             Some(Err((error, buffers))) if self.is_message() => {
                 // A receive whose sender has left in good order has not ended the communicator until now.
@@ -236,6 +250,7 @@ fn wake(waker: Waker, communicator: &Weak<Shared>) {
 impl<B> Drop for Task<B> {
     fn drop(&mut self) {
         let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        state.outcome.as_ref().and(self.handoff.get()).inspect(|handoff| handoff.abandon());
         if let Some(Err((error, _))) = state.outcome.take() {
             self.unobserved.add(error);
         }
@@ -243,21 +258,30 @@ impl<B> Drop for Task<B> {
 }
 
 impl Handle {
-    /// Starts a collective that leaves its result in `slot`.
+    /// Starts a collective that leaves its result in `slot`, and whose buffers have these `streams`.
     ///
     /// # Safety
     ///
     /// The task ends, and its result is taken, within `'a`.
     pub(super) unsafe fn start<'a, B: Send + 'a>(
         &self,
+        streams: &[Option<Stream>],
         intent: Intent,
         mut slot: Option<B>,
         body: impl FnOnce(&mut Session<'_>, &mut Option<B>) -> Result<()> + Send + 'a,
     ) -> ProcessArc<Task<B>> {
         let (task, handle) = (Task::new(self, intent), self.clone());
+        let streams = streams.iter().chain([&self.options.stream]).flatten();
+        let handoff = self.shared.get().ok().and_then(|_| Handoff::begin(streams));
+        let runs_here = handoff.is_none();
+        handoff.iter().for_each(|handoff| task.set_handoff(handoff.clone()));
         let set_body = |ticket| {
             let call: Box<dyn FnOnce() -> Outcome<B> + Send + 'a> = Box::new(move || {
                 let run = || handle.run(ticket, intent, |session| body(session, &mut slot));
+                let run = || match &handoff {
+                    Some(handoff) => handoff.run(run),
+                    None => run(),
+                };
                 let subject = Subject(&intent, handle.options.label.as_ref());
                 let panicked = |_| Err(handle.shared.fail_by_panic(&subject));
                 match (catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(panicked), slot) {
@@ -272,8 +296,8 @@ impl Handle {
             };
             lock(&task.state).body = Some(call);
         };
-        // A call that cannot go to the worker runs here, where it fails at once.
-        let Ok(shared) = self.shared.get() else {
+        // A call that cannot go to the worker runs here: it is captured in a graph, or fails at once.
+        let (Ok(shared), false) = (self.shared.get(), runs_here) else {
             set_body(None);
             task.run();
             return task;

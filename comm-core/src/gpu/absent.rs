@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use super::{Rows, Span};
-use crate::base::{Device, Error, ErrorKind, Result};
+use crate::base::{Device, ElementType, Error, ErrorKind, Result};
 use crate::wait::Wait;
 
 pub(crate) const IS_BUILT: bool = false;
@@ -16,6 +16,11 @@ pub(crate) type BoxedBuffer<'a> = DeviceBuffer<'a>;
 
 pub fn ordinal_for(local_rank: usize) -> Result<usize> {
     Gpu::get(local_rank).map(|_| 0)
+}
+
+#[inline(always)]
+pub(crate) fn run_started<T>(_: &[DeviceStream], call: impl FnOnce() -> T) -> T {
+    call()
 }
 
 impl Gpu {
@@ -51,11 +56,23 @@ types! {
         [unsafe] wrap_stream(self: &Self, *mut c_void) -> RawStream;
         [] upload(self: &Self, Span, &[u8]) -> Result<()>;
         [] download(self: &Self, &mut [u8], Span) -> Result<()>;
+        [] clear(self: &Self, Span) -> Result<()>;
     }
     DeviceStream {
         [] new(stream: &RawStream) -> Result<Self>;
         [] gpu(self: &Self) -> &'static Gpu;
+        [] raw(self: &Self) -> *mut c_void;
         [] to_raw(self: &Self) -> RawStream;
+        [] for_tensors(self: &Self) -> Self;
+        [] refreshed(self: Self) -> Result<Self>;
+        [] is_capturing(self: &Self) -> bool;
+        [] refuse_capture(self: &Self, &str) -> Result<()>;
+        [] proxy_of(stream: &RawStream) -> Option<Self>;
+        [] is_proxy(self: &Self) -> bool;
+        [] follow_thread(self: &Self) -> Result<()>;
+        [] lead_thread(self: &Self) -> Result<()>;
+        [] lead_this_thread(self: &Self) -> Result<()>;
+        [] lead_all_threads(self: &Self) -> Result<()>;
         [] mark(self: &Self) -> Result<Event>;
         [] drain(self: &Self, &Wait) -> Result<()>;
         [] copy_rows(self: &Self, (Span, Rows), (Span, Rows)) -> Result<()>;
@@ -79,6 +96,7 @@ types! {
         [] copy_of(from: &DeviceBuffer, Option<&DeviceStream>) -> Result<Self>;
         [] gpu(self: &Self) -> &'static Gpu;
         [] span(self: &Self) -> Span<'_>;
+        [] raw_stream(self: &Self) -> RawStream;
         [] lend(self: &Self) -> Result<BoxedBuffer<'_>>;
         [] lend_mut(self: &mut Self) -> Result<BoxedBuffer<'_>>;
         [] download(self: &Self, &mut [u8]) -> Result<()>;
@@ -88,6 +106,10 @@ types! {
         [] gpu(self: &Self) -> &'static Gpu;
         [] span(self: &Self) -> Span<'a>;
         [] own_stream(self: &Self, Option<&DeviceStream>) -> DeviceStream;
+        [] has_stream(self: &Self) -> bool;
+        [] set_dtype(self: &mut Self, ElementType) -> ();
+        [] gets_bools(self: &Self) -> bool;
+        [] make_valid(self: &Self, &DeviceStream) -> Result<()>;
         [] acquire(self: &Self, &DeviceStream, Option<&DeviceStream>) -> Result<()>;
         [] release(self: &Self, &DeviceStream, Option<&DeviceStream>) -> Result<()>;
     }

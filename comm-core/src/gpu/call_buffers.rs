@@ -1,14 +1,21 @@
 //! Which stream a call uses, and how its buffers are ordered with that stream.
 
-use super::{DeviceBuffer, DeviceStream, Stream};
+use super::{DeviceBuffer, DeviceStream, Handoff, Stream};
 use crate::base::{Error, Result};
 use crate::wait::Wait;
+
+/// The refusal of `what` on a stream that is capturing.
+pub(crate) fn uncapturable(what: &str) -> Error {
+    Error::invalid(format!("{what} cannot be captured in a CUDA graph"))
+}
 
 /// The buffers of a call that are on a GPU.
 pub(crate) struct CallBuffers<'a> {
     pub buffers: Vec<DeviceBuffer<'a>>,
     /// The stream that was given to `on_stream`, if one was.
     given: Option<DeviceStream>,
+    /// That of raw views, if there are any and no stream was given.
+    default: Option<DeviceStream>,
 }
 
 impl<'a> CallBuffers<'a> {
@@ -20,17 +27,40 @@ impl<'a> CallBuffers<'a> {
         'a: 'b,
     {
         let given = given.map(Stream::checked).transpose()?;
-        Ok(Self { buffers: buffers.into_iter().cloned().collect(), given })
+        let buffers: Vec<_> = buffers.into_iter().cloned().collect();
+        let raw = buffers.iter().find(|buffer| given.is_none() && !buffer.has_stream());
+        let default = raw.map(|buffer| buffer.own_stream(None).refreshed()).transpose()?;
+        Ok(Self { buffers, given, default })
     }
 
-    /// The given stream, or else the first buffer's own.
+    /// The given stream, and then the buffers' own.
+    fn streams(&self) -> impl Iterator<Item = DeviceStream> {
+        let of_views = self.given.as_ref().or(self.default.as_ref());
+        self.given
+            .clone()
+            .into_iter()
+            .chain(self.buffers.iter().map(move |it| it.own_stream(of_views)))
+    }
+
+    /// The first stream that is capturing a graph, or else the first of all.
     fn first_stream(&self) -> Option<DeviceStream> {
-        self.given.clone().or_else(|| Some(self.buffers.first()?.own_stream(None)))
+        self.streams().find(DeviceStream::is_capturing).or_else(|| self.streams().next())
+    }
+
+    /// Fails unless what is queued on each stream will run. `what` needs that.
+    pub fn refuse_capture(&self, what: &str) -> Result<()> {
+        self.first_stream()
+            .into_iter()
+            .chain(self.streams())
+            .try_for_each(|it| it.refuse_capture(what))
     }
 
     /// The stream of the call. Fails unless it and the buffers are all on one GPU.
     pub fn stream(&self) -> Result<DeviceStream> {
         let stream = self.first_stream().ok_or_else(|| Error::backend("no buffer is on a GPU"))?;
+        if !stream.is_capturing() {
+            self.refuse_capture("the call")?;
+        }
         let device = stream.gpu().device();
         let mut others = self.buffers.iter().map(|buffer| buffer.gpu().device());
         let Some(other) = others.find(|&other| other != device) else { return Ok(stream) };
@@ -38,19 +68,35 @@ impl<'a> CallBuffers<'a> {
         Err(Error::invalid(format!("a buffer is on {other}, but {first} is on {device}")))
     }
 
+    /// The proxies of the per-thread default stream that `stream` is ordered with.
+    fn proxies(&self, stream: &DeviceStream) -> Handoff {
+        Handoff::among(self.streams().filter(|it| it.is_capturing() == stream.is_capturing()))
+    }
+
     /// Makes `stream` wait for the buffers' earlier uses.
     pub fn acquire(&self, stream: &DeviceStream) -> Result<()> {
+        self.proxies(stream).each(DeviceStream::follow_thread)?;
         self.buffers.iter().try_for_each(|buffer| buffer.acquire(stream, self.given.as_ref()))
     }
 
     /// Makes the buffers' later uses wait for what is on `stream` now.
     pub fn release(&self, stream: &DeviceStream) -> Result<()> {
-        self.buffers.iter().try_for_each(|buffer| buffer.release(stream, self.given.as_ref()))
+        self.buffers.iter().try_for_each(|buffer| buffer.release(stream, self.given.as_ref()))?;
+        self.proxies(stream).each(DeviceStream::lead_thread)
+    }
+
+    /// As `release`, after work of the backend's.
+    pub fn release_received(&self, stream: &DeviceStream) -> Result<()> {
+        let each = self.buffers.iter().map(|buffer| buffer.make_valid(stream));
+        each.fold(Ok(()), Result::and).and(self.release(stream))
     }
 
     /// Waits until no stream is using the buffers, so that the host can copy them at any time.
     pub fn wait_until_idle(&self, wait: &Wait<'_>) -> Result<()> {
-        let stream = self.first_stream().filter(|_| !self.buffers.is_empty());
-        stream.map_or(Ok(()), |stream| self.acquire(&stream).and_then(|()| stream.drain(wait)))
+        let Some(stream) = self.first_stream().filter(|_| !self.buffers.is_empty()) else {
+            return Ok(());
+        };
+        self.refuse_capture("a call that is staged through host memory")?;
+        self.acquire(&stream).and_then(|()| stream.drain(wait))
     }
 }

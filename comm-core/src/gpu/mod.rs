@@ -3,7 +3,8 @@
 //! A call on device buffers has one [`DeviceStream`]. That stream first waits for each buffer's own
 //! (`call_buffers`). Then either the backend queues the call on it, and the buffers' later users are made
 //! to wait for that; or the host waits for it and stages the bytes through pinned memory, in windows for
-//! a collective (`backend::staging`) and through a `bounce` buffer for a message.
+//! a collective (`backend::staging`) and through a `bounce` buffer for a message. The per-thread default
+//! stream needs a `handoff` to reach other threads.
 //!
 //! `cuda` makes every call to the driver. Without the feature, `absent` takes its place. `unsafe` is
 //! allowed in those two, `span` and `user_stream`.
@@ -14,14 +15,16 @@ mod call_buffers;
 #[cfg_attr(feature = "cuda", path = "cuda/mod.rs")]
 #[cfg_attr(not(feature = "cuda"), path = "absent.rs")]
 mod driver;
+mod handoff;
 #[allow(unsafe_code)]
 mod span;
 #[allow(unsafe_code)]
 mod user_stream;
 
 pub(crate) use bounce::Bounce;
-pub(crate) use call_buffers::CallBuffers;
+pub(crate) use call_buffers::{CallBuffers, uncapturable};
 pub use driver::*;
+pub(crate) use handoff::Handoff;
 pub(crate) use span::Rows;
 pub use span::{DeviceSpans, Span};
 pub use user_stream::Stream;

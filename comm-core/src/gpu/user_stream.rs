@@ -8,7 +8,7 @@ use crate::base::{Device, Error, Result};
 /// A CUDA stream, for [`on_stream`](crate::Communicator::on_stream).
 ///
 /// With the `cuda` feature, cudarc's `Arc<CudaStream>` converts into one. It must belong to its
-/// device's primary context, and must not be the per-thread default stream.
+/// device's primary context. The per-thread default stream is that of the thread which makes each call.
 #[derive(Clone, Debug)]
 pub struct Stream(pub(crate) RawStream);
 
@@ -34,5 +34,15 @@ impl Stream {
     /// Fails if a call cannot be queued on it now.
     pub(crate) fn checked(&self) -> Result<DeviceStream> {
         DeviceStream::new(&self.0)
+    }
+
+    /// What stands in for it, if it is the per-thread default stream.
+    pub(super) fn proxy(&self) -> Option<DeviceStream> {
+        DeviceStream::proxy_of(&self.0)
+    }
+
+    /// What it means to this thread, for other threads to use.
+    pub(crate) fn for_any_thread(&self) -> Self {
+        self.proxy().map_or_else(|| self.clone(), |proxy| Self(proxy.to_raw()))
     }
 }

@@ -7,7 +7,7 @@ use super::{HeadStart, Lent, Owned};
 use crate::backend::DeviceLink;
 use crate::base::{Error, Result};
 use crate::buffer::{Placement, Tensor};
-use crate::gpu::{CallBuffers, DeviceBuffer, Event};
+use crate::gpu::{CallBuffers, DeviceBuffer, Event, Stream};
 use crate::record::{Intent, Options};
 
 /// Hands a started call's outcome to its `Work`. It may run the user's code.
@@ -75,6 +75,7 @@ impl Call {
         let on_device = || transfers.iter().filter_map(Lent::on_device);
         let mark = || {
             let on_gpu = CallBuffers::new(options.stream.as_ref(), on_device())?;
+            on_gpu.refuse_capture("a message, which is matched on the host,")?;
             let stream = on_gpu.stream()?;
             on_gpu.acquire(&stream).and_then(|()| stream.mark())
         };
@@ -83,7 +84,10 @@ impl Call {
         Ok(Self {
             serial,
             intent: *intent,
-            options: options.clone(),
+            options: Options {
+                stream: options.stream.as_ref().map(Stream::for_any_thread),
+                ..options.clone()
+            },
             header: Header::new(intent, options.label.as_ref()),
             placement,
             may_go_direct,

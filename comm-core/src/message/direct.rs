@@ -152,12 +152,13 @@ impl Launch<'_> {
         if let Some(buffer) = lent.on_device().filter(|buffer| buffer.gpu().device() == self.device)
         {
             let on_gpu = CallBuffers::new(self.options.stream.as_ref(), [buffer])?;
+            on_gpu.refuse_capture("a message that was started before the capture")?;
             let stream = on_gpu.stream()?;
             on_gpu.acquire(&stream)?;
             let queued = pieces.try_for_each(|piece| {
                 (self.enqueue)(is_send, buffer.span().slice(piece), &stream, self.wait)
             });
-            return queued.and(on_gpu.release(&stream));
+            return queued.and(on_gpu.release_received(&stream));
         }
         let Device::Cuda(ordinal) = self.device else {
             return Err(Error::backend("there is no GPU"));

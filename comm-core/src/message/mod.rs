@@ -42,4 +42,4 @@ pub(crate) use frame::Header;
 pub(crate) use immediate::HeadStart;
 pub(crate) use stall::{Departed, Stalled};
 pub use transfer::Transfer;
-pub(crate) use transfer::{Lent, volume};
+pub(crate) use transfer::{Lent, handoff, volume};

@@ -4,8 +4,8 @@ use std::fmt;
 
 use crate::base::Result;
 use crate::buffer::{Buffer, BufferMut, Input, Layout, Output};
-use crate::gpu::DeviceBuffer;
-use crate::record::Volume;
+use crate::gpu::{DeviceBuffer, Handoff};
+use crate::record::{Options, Volume};
 
 /// One send or receive of an [`exchange`](crate::Communicator::exchange).
 pub struct Transfer<'a> {
@@ -79,6 +79,12 @@ impl<'a> Lent<'a> {
             Self::RecvTensor(_) => None,
         }
     }
+}
+
+/// What orders a call with these `transfers` before the later work of the thread that waits for it.
+#[inline]
+pub(crate) fn handoff(options: &Options, transfers: &[Lent<'_>]) -> Handoff {
+    Handoff::of(options.stream.as_ref(), transfers.iter().filter_map(Lent::on_device))
 }
 
 /// The elements of the first send or else the first receive, and the larger of the two directions' bytes.

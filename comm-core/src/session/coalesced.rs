@@ -11,6 +11,7 @@ use super::{Session, description};
 use crate::backend::{Buffers, Fingerprint, Gathered, Parts, Pattern, Verdict, boundaries};
 use crate::base::{Error, ReduceOp, Result, mix};
 use crate::buffer::{Buffer, BufferMut, Input, Output};
+use crate::gpu::uncapturable;
 use crate::kernel::Reducer;
 use crate::record::{Intent, Operation, Signature, Volume};
 
@@ -155,6 +156,12 @@ impl Session<'_> {
     pub fn coalesce(&mut self, mut list: Vec<Collective<'_>>) -> Result<()> {
         let check = |(index, collective)| self.entry(collective).map_err(in_entry(index));
         let mut entries = list.iter_mut().enumerate().map(check).collect::<Result<Vec<_>>>()?;
+        let unqueued = entries.iter().position(|entry| entry.route != Route::Queued);
+        if let (true, Some(index)) = (self.is_captured, unqueued) {
+            return Err(in_entry(index)(uncapturable(
+                "a list with an entry that NCCL does not run",
+            )));
+        }
         let bytes = entries.iter().map(|entry| entry.round.operands.bytes()).sum();
         let volume = Volume { elements: None, bytes };
         self.volume = volume;
@@ -168,7 +175,7 @@ impl Session<'_> {
         outcome
     }
 
-    fn entry<'c>(&self, collective: &'c mut Collective<'_>) -> Result<Entry<'c>> {
+    fn entry<'c>(&mut self, collective: &'c mut Collective<'_>) -> Result<Entry<'c>> {
         let (intent, checks) = (collective.intent, self.checks());
         intent.root.map_or(Ok(()), |root| self.shared.check_rank("root", root))?;
         let mut round = match collective.arguments.as_mut().map_err(|error| error.clone())? {

@@ -11,8 +11,19 @@ const FIELD_BYTES: usize = 256;
 
 /// The fields of a call. If there is a refusal (the first) or the operations differ, the rest are not
 /// reported.
-const CALL_FIELDS: [&str; 10] =
-    ["", "operation", "label", "dtype", "reduce op", "root", "dim", "length", "shape", "sizes"];
+const CALL_FIELDS: [&str; 11] = [
+    "",
+    "operation",
+    "label",
+    "dtype",
+    "reduce op",
+    "root",
+    "dim",
+    "length",
+    "shape",
+    "sizes",
+    "graph capture",
+];
 
 /// Packs values into one record. An empty value matches any other.
 pub(crate) fn encode(values: &[String]) -> Vec<u8> {
@@ -34,6 +45,7 @@ pub(crate) fn describe(
     intent: &Intent,
     label: Option<&Label>,
     signature: &Signature<'_>,
+    is_captured: bool,
     refusal: Option<&Error>,
 ) -> Vec<u8> {
     fn text(value: Option<impl ToString>) -> String {
@@ -57,6 +69,7 @@ pub(crate) fn describe(
         text(signature.count),
         text(shape),
         text(signature.sizes.map(|sizes| format!("{sizes:?}"))),
+        if is_captured { "it on" } else { "it off" }.to_owned(),
     ])
 }
 
@@ -124,7 +137,7 @@ mod tests {
     fn the_odd_rank_is_named() {
         let record = |dtype: DType, shape| {
             let signature = Signature { dtype: Some(dtype.into()), shape, ..Signature::default() };
-            describe(&Intent::default(), None, &signature, None)
+            describe(&Intent::default(), None, &signature, false, None)
         };
         let mut records = [record(DType::F32, None), record(DType::F32, Some(&[2][..]))].concat();
         records.extend([record(DType::F32, None), record(DType::BF16, None)].concat());

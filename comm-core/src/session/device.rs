@@ -9,7 +9,7 @@ use crate::backend::{
 };
 use crate::base::{Error, Result, mix};
 use crate::buffer::Readable;
-use crate::gpu::{CallBuffers, DeviceBuffer, DeviceSpans, DeviceStream, Span, Timer};
+use crate::gpu::{CallBuffers, DeviceBuffer, DeviceSpans, DeviceStream, Span, Timer, uncapturable};
 use crate::record::Signature;
 use crate::wait::Wait;
 
@@ -18,6 +18,8 @@ use crate::wait::Wait;
 enum Route {
     Queued = 1,
     InWindows,
+    /// Marks a call that is `Queued`, or a list of them, once more.
+    Captured,
 }
 
 impl Route {
@@ -59,12 +61,15 @@ impl Session<'_> {
     ) -> Result<T> {
         on_gpu.acquire(stream)?;
         let (label, operation) = (self.options.label.as_ref(), self.intent.operation);
-        if self.timer.is_none() && self.shared.with_totals(|t| t.is_due(label, operation)) {
+        if !self.is_captured
+            && self.timer.is_none()
+            && self.shared.with_totals(|t| t.is_due(label, operation))
+        {
             self.timer = Some(Timer::start(stream)?);
         }
         let outcome = self.backend(action);
         let stopped = self.timer.as_mut().map_or(Ok(()), |timer| timer.stop(stream));
-        let released = on_gpu.release(stream).and(stopped);
+        let released = on_gpu.release_received(stream).and(stopped);
         outcome.and_then(|value| released.map(|()| value))
     }
 
@@ -80,22 +85,37 @@ impl Session<'_> {
         }
     }
 
-    /// Whether the backend can run a collective that has a buffer on a GPU where it is.
-    pub(super) fn can_queue(&self, call: &Call<'_>, operands: &Operands<'_>) -> Result<bool> {
+    /// Whether the backend can run a collective that has a buffer on a GPU where it is. It must, if the
+    /// stream is capturing.
+    pub(super) fn can_queue(&mut self, call: &Call<'_>, operands: &Operands<'_>) -> Result<bool> {
         let stream = self.on_gpu(operands.on_device())?.stream()?;
-        Ok(self.is_reachable(&stream)
-            && self.state.backend.supports(call)
-            && spans(operands).is_some())
+        let obstacle = if !self.is_reachable(&stream) {
+            Some("a call on a GPU that this communicator does not reach with NCCL")
+        } else if !self.state.backend.supports(call) {
+            Some("a reduction that NCCL does not compute, or not reproducibly,")
+        } else {
+            spans(operands).is_none().then_some("a call with a buffer in host memory")
+        };
+        if !stream.is_capturing() {
+            return Ok(obstacle.is_none());
+        }
+        self.is_captured = true;
+        let bools = operands.on_device().any(DeviceBuffer::gets_bools);
+        let obstacle = obstacle.or(bools.then_some("a call that writes bools"));
+        obstacle.map_or(Ok(true), |what| Err(uncapturable(what)))
     }
 
     /// Queues collectives that have one fingerprint, after one agreement round.
-    pub(super) fn queue_collectives(
+    pub(super) fn queue_collectives<'c>(
         &mut self,
-        calls: &[(Call<'_>, &Operands<'_>)],
+        calls: &[(Call<'c>, &Operands<'_>)],
     ) -> Result<Verdict> {
         let on_gpu = self.on_gpu(calls.iter().flat_map(|(_, operands)| operands.on_device()))?;
         let stream = on_gpu.stream()?;
-        let calls = calls.iter().map(|(call, operands)| Some((*call, spans(operands)?)));
+        let mark = |call: &Call<'c>| {
+            if stream.is_capturing() { Route::Captured.mark(call) } else { *call }
+        };
+        let calls = calls.iter().map(|(call, operands)| Some((mark(call), spans(operands)?)));
         let calls: Option<Vec<_>> = calls.collect();
         let calls =
             calls.ok_or_else(|| Error::backend("a queued call has a buffer on the host"))?;

@@ -41,6 +41,8 @@ pub(crate) struct Session<'a> {
     pub volume: Volume,
     /// Set if the call has queued work on a stream, and is one of those that are timed.
     pub timer: Option<Timer>,
+    /// Set if the call's stream is capturing a CUDA graph.
+    is_captured: bool,
 }
 
 impl<'a> Session<'a> {
@@ -54,7 +56,18 @@ impl<'a> Session<'a> {
     ) -> Self {
         let (rank, size) = (shared.rank, shared.size());
         let volume = Volume::default();
-        Self { shared, options, state, intent, wait, rank, size, volume, timer: None }
+        Self {
+            shared,
+            options,
+            state,
+            intent,
+            wait,
+            rank,
+            size,
+            volume,
+            timer: None,
+            is_captured: false,
+        }
     }
 
     /// Checks the intent and runs `body`. If either refuses a collective, tells the peers.
@@ -146,7 +159,8 @@ impl<'a> Session<'a> {
         signature: &Signature,
         refusal: Option<&Error>,
     ) -> Result<Vec<u8>> {
-        let record = description::describe(intent, self.options.label.as_ref(), signature, refusal);
+        let label = self.options.label.as_ref();
+        let record = description::describe(intent, label, signature, self.is_captured, refusal);
         self.backend(|backend, wait| gather_records(backend, &record, wait))
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Shared;
 use crate::base::{Error, Result};
 use crate::buffer::Layout;
-use crate::message::{Call, CallId, Endpoint, HeadStart, Header, Lent, Outcome};
+use crate::message::{Call, CallId, Endpoint, HeadStart, Header, Lent, Outcome, handoff};
 use crate::record::{Intent, Options, Tick};
 use crate::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait, peer_lost};
 
@@ -124,13 +124,15 @@ impl Shared {
             ready.wait(wait).map_err(|error| self.shut(error, wait.subject()))?;
         }
         let header = Header::new(terms.0, terms.1.label.as_ref());
+        let handoff = handoff(terms.1, transfers);
         self.with_endpoint(wait.subject(), |endpoint| {
             if self.lacks_own_messages(endpoint, header, transfers) {
                 return Ok(Err(nothing_from_self()));
             }
             self.check_receivers(endpoint, transfers, now)?;
             waiting.post(endpoint, call, transfers, HeadStart::default()).map(Ok)
-        })?
+        })??;
+        waiting.finish().and(handoff.end())
     }
 
     pub fn check_receivers(

@@ -15,6 +15,7 @@
 //! | `stall` | an NCCL kernel runs until its communicator is aborted |
 //! | `async-error` | the same, and the communicator reports `ncclSystemError` |
 //! | `abort-hangs` | `ncclCommAbort` never returns |
+//! | `short` | an allocation waits for its pool's last free, if the pool allows that |
 //! | `no-pools` | the device has no stream-ordered allocator |
 
 use std::collections::HashMap;
@@ -84,7 +85,7 @@ pub unsafe extern "C" fn gpuSimInject(fault: *const c_char) {
 }
 
 /// How often a point has been passed, or `ncclInProgress` returned (`in-progress`); or the present
-/// value of `device-bytes`, `pinned-bytes`, `events`, `streams` or `communicators`.
+/// value of `device-bytes`, `pinned-bytes`, `unmapped-bytes`, `events`, `streams`, `graphs` or `communicators`.
 ///
 /// # Safety
 /// `name` is a C string.

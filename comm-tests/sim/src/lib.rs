@@ -5,7 +5,8 @@
 //! hang only now and then, it prints `gpu-sim: ...` and ends the process with status 86.
 //!
 //! - `driver`: memory that the host cannot read, streams that run late on threads of their own,
-//!   and a check that conflicting accesses are ordered, which needs no luck with timing.
+//!   and a check that conflicting accesses are ordered, which needs no luck with timing. Also graph
+//!   capture, and memory pools.
 //! - `nccl`: communicators over Unix sockets, with deferred groups, non-blocking mode, lazy
 //!   connections, sends that wait for their receives, and NCCL's rounding.
 //! - `control`: settings, call counts and injected faults.

@@ -31,12 +31,6 @@ fn a_backend_that_runs_out_of_gpu_memory_says_that_it_has_failed() {
 }
 
 #[test]
-fn a_stream_that_is_capturing_a_graph_is_refused() {
-    passes(Route::Nccl.checks(2, "capturing-stream"));
-    passes(Route::Local.checks(2, "capturing-stream"));
-}
-
-#[test]
 fn the_watchdog_aborts_overdue_work_and_says_so() {
     passes(Route::Nccl.checks(2, "watchdog")).assert_prints("aborting NCCL on cuda:");
 }

@@ -52,6 +52,30 @@ fn taking_out_any_stream_wait_fails() {
 }
 
 #[test]
+fn a_replay_that_waits_ends_at_a_later_call_s_deadline_or_its_peer_s_death() {
+    passes(Route::Nccl.checks(2, "graph-deadline"));
+    for route in [Route::Nccl, Route::NcclAlone] {
+        let outcome = route.checks(2, "graph-peer-killed").run();
+        outcome.assert_failure().assert_prints("GPU checks passed on rank 0");
+    }
+}
+
+#[test]
+fn a_rank_may_leave_with_a_live_graph() {
+    passes(Route::Nccl.checks(2, "exit-with-a-live-graph"));
+}
+
+#[test]
+fn bools_are_0_or_1_whatever_nccl_writes() {
+    passes(Route::Nccl.checks(2, "unchecked-bools"));
+}
+
+#[test]
+fn an_allocation_waits_for_no_stream_and_stays_mapped() {
+    passes(Route::Local.checks(1, "pool"));
+}
+
+#[test]
 fn the_simulator_forgives_nothing() {
     let misuse = |what| Route::Local.checks(1, "misuse").env("COMM_TEST_WISH", what).run();
     for what in ["overrun", "race", "use after free"] {

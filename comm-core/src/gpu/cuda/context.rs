@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sys};
 
-use super::{DeviceStream, Event, RawStream};
+use super::capture::{Capture, relaxed};
+use super::pool::Pool;
+use super::{DeviceStream, Event, Pinned, RawStream};
 use crate::base::{Device, Error, ErrorKind, Result, lock};
 use crate::gpu::Span;
 
@@ -16,8 +18,9 @@ const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxGetCurrent cuCtxSetCurrent \
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuStreamIsCapturing \
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventElapsedTime cuMemAlloc_v2 \
-    cuMemFree_v2 cuMemAllocAsync cuMemFreeAsync cuMemHostAlloc cuMemcpyHtoDAsync_v2 \
-    cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemcpy2DAsync_v2";
+    cuMemFree_v2 cuMemPoolCreate cuMemPoolSetAttribute cuMemAllocFromPoolAsync cuMemFreeAsync \
+    cuMemHostAlloc cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 \
+    cuMemcpy2DAsync_v2 cuMemsetD8Async cuLaunchHostFunc cuThreadExchangeStreamCaptureMode";
 
 type DriverResult<T> = std::result::Result<T, DriverError>;
 
@@ -94,8 +97,10 @@ pub struct Gpu {
     /// Spare events: plain ones, then those that keep time.
     pub(super) events: [Mutex<Vec<CudaEvent>>; 2],
     pub(super) pinned: Mutex<Vec<&'static mut [u8]>>,
-    /// Streams with copies queued on them.
-    pub(super) copying: Mutex<Vec<(Event, DeviceStream)>>,
+    /// Streams with copies queued on them, and the blocks that those use.
+    pub(super) copying: Mutex<Vec<(Event, DeviceStream, Option<Pinned>)>>,
+    /// Made at the first allocation.
+    pub(super) pool: Mutex<Option<Pool>>,
 }
 
 impl Gpu {
@@ -127,8 +132,8 @@ impl Gpu {
             context.enable_event_tracking();
             copies?
         };
-        let (default, events, pinned) = (context.default_stream(), <_>::default(), <_>::default());
-        Ok(Self { context, default, copies, events, pinned, copying: Mutex::default() })
+        let (default, (events, pinned, copying, pool)) = (context.default_stream(), <_>::default());
+        Ok(Self { context, default, copies, events, pinned, copying, pool })
     }
 
     /// Which GPU this is.
@@ -156,11 +161,16 @@ impl Gpu {
 
     /// A stream that does not wait for the default stream.
     pub fn new_stream(&'static self) -> Result<DeviceStream> {
-        DeviceStream::new(&self.context.new_stream().doing("make a stream")?)
+        Ok(self.stream(self.context.new_stream().doing("make a stream")?))
     }
 
     pub(crate) fn default_stream(&'static self) -> DeviceStream {
-        DeviceStream { gpu: self, inner: self.default.clone() }
+        self.stream(self.default.clone())
+    }
+
+    /// One of this GPU's streams, taken as it is and as not capturing.
+    pub(super) fn stream(&'static self, inner: RawStream) -> DeviceStream {
+        DeviceStream { gpu: self, inner, capture: Capture::None, is_proxy: false }
     }
 
     /// # Safety
@@ -185,6 +195,13 @@ impl Gpu {
         self.copy_now(to.len(), |stream| unsafe { result::memcpy_dtoh_async(to, from, stream) })
     }
 
+    /// Sets bytes that no stream may be using to 0, and waits.
+    pub(crate) fn clear(&self, bytes: Span<'_>) -> Result<()> {
+        let (to, len) = (bytes.address(), bytes.len());
+        // SAFETY: as in `upload`.
+        self.copy_now(len, |stream| unsafe { result::memset_d8_async(to, 0, len, stream) })
+    }
+
     fn copy_now(
         &self,
         len: usize,
@@ -196,7 +213,7 @@ impl Gpu {
         self.bind()?;
         let stream = self.copies.cu_stream();
         // SAFETY: the stream lasts as long as the process.
-        let copied = queue(stream).and_then(|()| unsafe { result::stream::synchronize(stream) });
-        copied.doing("copy between the host and the GPU")
+        let copy = || queue(stream).and_then(|()| unsafe { result::stream::synchronize(stream) });
+        relaxed(copy).doing("copy between the host and the GPU")
     }
 }

@@ -1,11 +1,13 @@
 //! Device memory: copies within it, and the allocations that tensors own.
 
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DriverError, result, sys};
 
+use super::capture::relaxed;
 use super::context::Doing;
-use super::{BoxedBuffer, DeviceBuffer, DeviceStream, Gpu};
+use super::{BoxedBuffer, DeviceBuffer, DeviceStream, Gpu, RawStream};
 use crate::base::{Error, Plain, Result};
 use crate::gpu::{Rows, Span};
 
@@ -62,7 +64,7 @@ impl DeviceStream {
 /// An allocation, which is freed in the order of the stream that it was made for.
 #[derive(Debug)]
 pub struct DeviceMemory {
-    slice: CudaSlice<u8>,
+    slice: ManuallyDrop<CudaSlice<u8>>,
     address: u64,
     len: usize,
     home: DeviceStream,
@@ -71,27 +73,21 @@ pub struct DeviceMemory {
 impl DeviceMemory {
     /// `len` bytes of any content, for `home` and for [`Gpu::upload`] to use at once.
     pub fn new(home: &DeviceStream, len: usize) -> Result<Self> {
-        let gpu = home.gpu;
-        gpu.bind()?;
-        // SAFETY: the stream is live. The driver refuses to allocate 0 bytes.
-        let allocated = unsafe {
-            match gpu.context.has_async_alloc() {
-                true => result::malloc_async(gpu.copies.cu_stream(), len.max(1)),
-                false => result::malloc_sync(len.max(1)),
-            }
-        };
+        let (gpu, home) = (home.gpu, home.for_tensors().refreshed()?);
+        home.refuse_capture("the allocation of a tensor")?;
+        let allocated = gpu.allocate(len);
         if allocated == Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) {
             let device = gpu.device();
             return Err(Error::invalid(format!("{device} has not enough memory for {len} bytes")));
         }
         let address = allocated.doing("allocate")?;
-        home.follow(&DeviceStream { gpu, inner: gpu.copies.clone() })?;
+        home.follow(&gpu.stream(gpu.copies.clone()))?;
         // SAFETY: the allocation is ours to give, and any bytes are valid `u8`s.
         let adopt = || unsafe { home.inner.upgrade_device_ptr(address, len) };
         // cudarc panics there if the GPU has failed since the calls above.
         let slice = catch_unwind(AssertUnwindSafe(adopt))
             .map_err(|_| Error::backend("CUDA failed to make an event"))?;
-        Ok(Self { slice, address, len, home: home.clone() })
+        Ok(Self { slice: ManuallyDrop::new(slice), address, len, home })
     }
 
     /// All the bytes, for work on the stream that they were made for.
@@ -104,12 +100,16 @@ impl DeviceMemory {
         self.home.gpu
     }
 
+    pub(crate) fn raw_stream(&self) -> RawStream {
+        self.home.to_raw()
+    }
+
     pub(crate) fn lend(&self) -> Result<BoxedBuffer<'_>> {
-        DeviceBuffer::to_read(&self.slice)
+        DeviceBuffer::to_read(&*self.slice)
     }
 
     pub(crate) fn lend_mut(&mut self) -> Result<BoxedBuffer<'_>> {
-        DeviceBuffer::to_write(&mut self.slice)
+        DeviceBuffer::to_write(&mut *self.slice)
     }
 
     /// The elements, which the caller knows to be `T`s.
@@ -126,17 +126,23 @@ impl DeviceMemory {
     /// A copy that is queued on the buffer's own stream, which for a raw view is the one `given`.
     pub(crate) fn copy_of(from: &DeviceBuffer<'_>, given: Option<&DeviceStream>) -> Result<Self> {
         let home = from.own_stream(given);
+        given
+            .into_iter()
+            .chain([&home])
+            .try_for_each(|it| it.refuse_capture("a copy of a buffer"))?;
         let mut copy = Self::new(&home, from.span.len())?;
         let to = copy.lend_mut()?;
+        home.follow_thread().and_then(|()| to.acquire(&home, given))?;
         home.copy(to.span, from.span)?;
-        to.release(&home, given).and(from.release(&home, given))?;
+        to.release(&home, given).and(from.release(&home, given)).and(home.lead_thread())?;
         Ok(copy)
     }
 
     /// Waits for the work that writes the bytes, which NCCL's watchdog bounds, and copies them.
     pub(crate) fn download(&self, to: &mut [u8]) -> Result<()> {
         let buffer = self.lend()?;
-        self.home.inner.synchronize().doing("run the work on a stream")?;
+        buffer.own_stream(None).refuse_capture("a copy to the host")?;
+        relaxed(|| self.home.inner.synchronize()).doing("run the work on a stream")?;
         self.gpu().download(to, buffer.span)
     }
 }
@@ -145,5 +151,7 @@ impl Drop for DeviceMemory {
     fn drop(&mut self) {
         // cudarc frees in whatever context the dropping thread has, which may be none.
         _ = self.home.gpu.bind();
+        // SAFETY: this is the slice's last use.
+        relaxed(|| unsafe { ManuallyDrop::drop(&mut self.slice) });
     }
 }

@@ -1,16 +1,21 @@
 //! The driver, through cudarc's bindings.
 
+mod bools;
 mod buffer;
+mod capture;
 mod context;
 mod memory;
 mod ordering;
+mod per_thread;
 mod pinned;
+mod pool;
 
 pub(crate) use buffer::DeviceBuffer;
 pub use context::{Gpu, device_count, driver_version, ordinal_for};
 pub use memory::DeviceMemory;
 pub use ordering::{DeviceStream, Event};
 pub(crate) use ordering::{RawStream, Timer};
+pub(crate) use per_thread::run_started;
 pub(crate) use pinned::Pinned;
 
 /// Whether this build can use a GPU.

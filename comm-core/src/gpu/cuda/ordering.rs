@@ -1,18 +1,18 @@
 //! Streams and events: the order of work on a GPU, and waiting for it with a deadline.
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::{CudaEvent, CudaStream, result, sys};
 
-use super::Gpu;
+use super::capture::{Capture, relaxed};
 use super::context::Doing;
+use super::per_thread::{is_in_started_call, is_per_thread, stand_in};
+use super::{Gpu, Pinned};
 use crate::base::{Error, Result, lock};
 use crate::wait::{Awaited, Pace, Progress, Wait};
-
-/// `CU_STREAM_PER_THREAD`.
-const PER_THREAD: usize = 2;
 
 pub(crate) type RawStream = Arc<CudaStream>;
 
@@ -21,6 +21,8 @@ pub(crate) type RawStream = Arc<CudaStream>;
 pub struct DeviceStream {
     pub(super) gpu: &'static Gpu,
     pub(super) inner: Arc<CudaStream>,
+    pub(super) capture: Capture,
+    pub(super) is_proxy: bool,
 }
 
 impl DeviceStream {
@@ -30,27 +32,47 @@ impl DeviceStream {
             let device = gpu.device();
             let cause = format!("a buffer or stream is not in the primary context of {device}");
             return Err(Error::invalid(cause).with_note("use `CudaContext::new`"));
-        } else if stream.cu_stream().addr() == PER_THREAD {
-            let cause = "the per-thread default stream cannot be used, as other threads queue work";
-            return Err(Error::invalid(cause));
         }
-        let capture = stream.capture_status().doing("look at a stream")?;
-        if capture != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
-            return Err(Error::invalid("a stream that is capturing a CUDA graph cannot be used"));
+        match is_per_thread(stream) {
+            true => stand_in(gpu, stream),
+            false => gpu.stream(stream.clone()).refreshed(),
         }
-        Ok(Self { gpu, inner: stream.clone() })
+    }
+
+    /// This stream, knowing whether it is capturing now.
+    pub(crate) fn refreshed(self) -> Result<Self> {
+        let stream = Self { capture: Capture::of(&self.inner)?, ..self };
+        if stream.is_capturing() && is_in_started_call() {
+            let what = "a call that was not seen to be on a capturing stream when it was started";
+            return Err(crate::gpu::uncapturable(what)
+                .with_note("wait for started calls first, and give `start_coalesce` its stream"));
+        }
+        Ok(stream)
     }
 
     pub(crate) fn to_raw(&self) -> RawStream {
         self.inner.clone()
     }
 
+    /// The stream for a tensor that is made on this one. Any thread may use and drop a tensor, and only the
+    /// default stream is in order with each one's own.
+    pub(crate) fn for_tensors(&self) -> Self {
+        if self.is_proxy { self.gpu.default_stream() } else { self.clone() }
+    }
+
     /// Keeps this stream until the work queued so far is done. cudarc stops ordering a context's buffers
     /// when its last stream is dropped, and could then free one under a copy.
     pub(crate) fn keep_until_idle(&self) -> Result<()> {
-        let mut copying = lock(&self.gpu.copying);
-        copying.retain(|(done, _)| !done.has_passed().unwrap_or(true));
-        self.mark().map(|done| copying.push((done, self.clone())))
+        self.keep(None)
+    }
+
+    /// As `keep_until_idle`, with a `block` that the work uses. If that fails, the block is never reused.
+    pub(super) fn keep(&self, block: Option<Pinned>) -> Result<()> {
+        let (mut copying, block) = (lock(&self.gpu.copying), ManuallyDrop::new(block));
+        copying.retain(|(done, ..)| !done.has_passed().unwrap_or(false));
+        let done = self.mark()?;
+        copying.push((done, self.clone(), ManuallyDrop::into_inner(block)));
+        Ok(())
     }
 
     /// The GPU that it belongs to.
@@ -133,7 +155,7 @@ impl Event {
     pub fn has_passed(&self) -> Result<bool> {
         self.gpu.bind()?;
         // SAFETY: `owner` keeps the event alive.
-        match unsafe { sys::cuEventQuery(self.raw) } {
+        match relaxed(|| unsafe { sys::cuEventQuery(self.raw) }) {
             sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             code => code.result().doing("run the work on a stream").map(|()| true),
         }
@@ -187,7 +209,8 @@ impl Timer {
         let elapsed = unsafe { sys::culib().get::<Elapsed>("cuEventElapsedTime") };
         let (elapsed, mut millis) = (elapsed.map_err(Error::backend)?, 0.0);
         // SAFETY: both events are live, and `millis` is a place for the result.
-        unsafe { elapsed(&mut millis, self.start.raw, end.raw) }.result().doing("time a call")?;
+        let code = relaxed(|| unsafe { elapsed(&mut millis, self.start.raw, end.raw) });
+        code.result().doing("time a call")?;
         Ok(Some(Duration::try_from_secs_f32(millis / 1e3).unwrap_or_default()))
     }
 }

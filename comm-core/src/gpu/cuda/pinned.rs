@@ -6,12 +6,14 @@
 use cudarc::driver::result;
 
 use super::Gpu;
+use super::capture::relaxed;
 use super::context::Doing;
 use crate::base::{Result, lock};
 
 const SMALLEST: usize = 64 << 10;
 
 /// A block of at least the length asked for, aligned for any element.
+#[derive(Debug)]
 pub(crate) struct Pinned {
     gpu: &'static Gpu,
     bytes: &'static mut [u8],
@@ -29,7 +31,8 @@ impl Pinned {
         // SAFETY: the driver gives `len` bytes that nothing else uses or frees, and they are
         // initialised before they become a slice.
         let bytes = unsafe {
-            let start = result::malloc_host(len, 0).doing("allocate pinned memory")?.cast::<u8>();
+            let start = relaxed(|| result::malloc_host(len, 0));
+            let start = start.doing("allocate pinned memory")?.cast::<u8>();
             start.write_bytes(0, len);
             std::slice::from_raw_parts_mut(start, len)
         };

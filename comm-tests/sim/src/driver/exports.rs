@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use super::capture::{self, submit};
 use super::memory::{Access, is_device};
 use super::streams::{Event, Mark, gpu, synchronize, synchronize_device};
 use super::*;
@@ -18,6 +19,22 @@ const FIRST_CONTEXT: usize = 0xc000;
 const MEMORY_POOLS_SUPPORTED: c_int = 115;
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
+
+/// The calls that a capture's mode may forbid. NVIDIA publishes no list, so this errs on the harsh side.
+const UNSAFE_IN_CAPTURE: &[&str] = &[
+    "cuEventElapsedTime",
+    "cuEventQuery",
+    "cuEventSynchronize",
+    "cuMemAllocAsync",
+    "cuMemAllocFromPoolAsync",
+    "cuMemAlloc_v2",
+    "cuMemFreeAsync",
+    "cuMemFreeHost",
+    "cuMemFree_v2",
+    "cuMemHostAlloc",
+    "cuMemPoolCreate",
+    "cuStreamSynchronize",
+];
 
 /// `CUDA_MEMCPY2D`.
 #[repr(C)]
@@ -55,7 +72,9 @@ fn call(name: &'static str, body: impl FnOnce() -> Result<(), Code>) -> Code {
     if !INITIALIZED.load(SeqCst) && !anytime.contains(&name) {
         return NOT_INITIALIZED;
     }
-    body().err().unwrap_or(0)
+    let allowed =
+        if UNSAFE_IN_CAPTURE.contains(&name) { gpu().captures.check_mode() } else { Ok(()) };
+    allowed.and_then(|()| body()).err().unwrap_or(0)
 }
 
 macro_rules! exports {
@@ -88,9 +107,12 @@ fn on_device(name: &str, address: u64, len: usize) {
     }
 }
 
-fn copy(name: &'static str, to: u64, from: u64, len: usize, stream: usize) {
+fn copy(name: &'static str, to: u64, from: u64, len: usize, stream: usize) -> Result<(), Code> {
     let accesses = [Access::read(from, len), Access::write(to, len)];
-    gpu().launch((name, stream), &accesses, &[], |regions| regions[1].write(&regions[0].read()));
+    submit(stream, move |stream| {
+        gpu()
+            .launch((name, stream), &accesses, &[], |regions| regions[1].write(&regions[0].read()));
+    })
 }
 
 fn describe(code: Code) -> (&'static CStr, &'static CStr) {
@@ -151,6 +173,7 @@ exports! {
         Ok(())
     }
     fn cuCtxSynchronize() {
+        gpu().captures.check_none()?;
         synchronize_device(Some(current()?));
         Ok(())
     }
@@ -170,35 +193,51 @@ exports! {
     }
     fn cuStreamSynchronize(handle: usize) {
         let stream = stream(handle)?;
+        gpu().check_uncaptured(stream)?;
+        gpu().take_turn(stream);
         let end = gpu().end_of(stream);
         synchronize(&end);
         Ok(())
     }
     fn cuStreamWaitEvent(handle: usize, event: usize, _flags: c_uint) {
         let stream = stream(handle)?;
-        if let Some((mark, _)) = recorded(event).filter(|_| !fires("skip-wait")) {
+        if fires("skip-wait") || gpu().captures_wait(event, stream)? {
+            return Ok(());
+        }
+        if let Some((mark, _)) = recorded(event) {
             gpu().wait(stream, &mark);
         }
         Ok(())
     }
-    fn cuStreamBeginCapture_v2(handle: usize, _mode: c_uint) {
-        let stream = stream(handle)?;
-        gpu().capturing.insert(stream);
-        Ok(())
+    fn cuLaunchHostFunc(handle: usize, function: extern "C" fn(usize), data: usize) {
+        submit(stream(handle)?, move |stream| {
+            gpu().launch(("a host function", stream), &[], &[], move |_| function(data));
+        })
     }
-    // Nothing can be captured, so there is never a graph.
-    fn cuStreamEndCapture(handle: usize, graph: Out<usize>) {
+
+    fn cuStreamBeginCapture_v2(handle: usize, mode: c_uint) {
         let stream = stream(handle)?;
-        gpu().capturing.remove(&stream);
-        put(graph, 0)
+        gpu().begin_capture(stream, mode)
     }
+    fn cuStreamEndCapture(handle: usize, out: Out<usize>) { put(out, capture::end(stream(handle)?)?) }
     fn cuStreamIsCapturing(handle: usize, out: Out<c_uint>) {
         let stream = stream(handle)?;
-        put(out, gpu().capturing.contains(&stream).into())
+        put(out, gpu().capture_status(stream)?)
     }
-    fn cuLaunchHostFunc(handle: usize, function: extern "C" fn(usize), data: usize) {
-        let stream = stream(handle)?;
-        gpu().launch(("a host function", stream), &[], &[], move |_| function(data));
+    fn cuThreadExchangeStreamCaptureMode(mode: &mut c_uint) {
+        *mode = capture::MODE.replace(*mode);
+        Ok(())
+    }
+    fn cuGraphInstantiateWithFlags(out: Out<usize>, graph: usize, _flags: u64) {
+        put(out, capture::instantiate(graph))
+    }
+    fn cuGraphLaunch(graph: usize, handle: usize) { capture::launch(graph, stream(handle)?) }
+    fn cuGraphDestroy(graph: usize) {
+        capture::destroy(graph);
+        Ok(())
+    }
+    fn cuGraphExecDestroy(graph: usize) {
+        capture::destroy(graph);
         Ok(())
     }
 
@@ -222,6 +261,9 @@ exports! {
             Some(_) => return Err(INVALID_HANDLE),
             None => violation("use of a destroyed event"),
         }
+        if gpu.captures_record(event, stream)? {
+            return Ok(());
+        }
         let time = Arc::new(OnceLock::new());
         let stamp = time.clone();
         let mark = gpu.launch(("an event", stream), &[], &[], move |_| {
@@ -231,16 +273,19 @@ exports! {
         Ok(())
     }
     fn cuEventQuery(event: usize) {
+        gpu().captures.check_event(event)?;
         let done = recorded(event).is_none_or(|(mark, _)| gpu().query(&mark));
         if done { Ok(()) } else { Err(NOT_READY) }
     }
     fn cuEventSynchronize(event: usize) {
+        gpu().captures.check_event(event)?;
         recorded(event).inspect(|(mark, _)| synchronize(mark));
         Ok(())
     }
     // As in drivers before 12.8, there is no `cuEventElapsedTime_v2`.
     fn cuEventElapsedTime(out: Out<f32>, start: usize, end: usize) {
         let time = |event| {
+            gpu().captures.check_event(event)?;
             let (_, time) = recorded(event).ok_or(INVALID_HANDLE)?;
             if !gpu().events[&event].timed {
                 return Err(INVALID_HANDLE);
@@ -263,25 +308,29 @@ exports! {
         }
         Ok(())
     }
-    // The memory exists only from this point in the stream, which is as if it were written here.
-    fn cuMemAllocAsync(out: Out<u64>, len: usize, handle: usize) {
+    // `CUmemPoolProps` begins with the kind of memory, its handle types, and the kind and number of its place.
+    fn cuMemPoolCreate(out: Out<usize>, properties: &[c_int; 22]) {
+        let [1, 0, 1, ordinal, rest @ ..] = *properties else { return Err(INVALID_VALUE) };
+        device(ordinal)?;
+        put(out.filter(|_| rest == [0; 18]), gpu().pools.create())
+    }
+    fn cuMemPoolSetAttribute(pool: usize, attribute: c_uint, value: *const ()) {
+        // SAFETY: the caller passes a value of the attribute's type.
+        unsafe { gpu().pools.set(pool, attribute, value) }.ok_or(INVALID_VALUE)
+    }
+    fn cuMemAllocFromPoolAsync(out: Out<u64>, len: usize, pool: usize, handle: usize) {
         let stream = stream(handle)?;
-        if len == 0 {
-            return put(out, 0);
-        }
-        let mut gpu = gpu();
-        let device = gpu.device_of(stream);
-        let address = gpu.memory.allocate(len, Some(device))?;
-        gpu.launch(("the allocation", stream), &[Access::write(address, len)], &[], drop);
-        put(out, address)
+        put(out, gpu().allocate(len, pool, stream)?)
+    }
+    fn cuMemAllocAsync(out: Out<u64>, len: usize, handle: usize) {
+        let (stream, mut gpu) = (stream(handle)?, gpu());
+        let pool = gpu.device_of(stream);
+        put(out, gpu.allocate(len, pool, stream)?)
     }
     fn cuMemFreeAsync(address: u64, handle: usize) {
         let stream = stream(handle)?;
         if address != 0 {
-            let mut gpu = gpu();
-            let all = Access::write(address, gpu.memory.len_of(address));
-            gpu.launch(("a free", stream), &[all], &[], drop);
-            gpu.memory.free(address);
+            gpu().free(address, stream);
         }
         Ok(())
     }
@@ -299,16 +348,16 @@ exports! {
     fn cuMemsetD8Async(to: u64, byte: u8, len: usize, handle: usize) {
         let stream = stream(handle)?;
         on_device("a fill", to, len);
-        gpu().launch(("a fill", stream), &[Access::write(to, len)], &[], move |regions| {
-            regions[0].write(&vec![byte; len]);
-        });
-        Ok(())
+        submit(stream, move |stream| {
+            gpu().launch(("a fill", stream), &[Access::write(to, len)], &[], move |regions| {
+                regions[0].write(&vec![byte; len]);
+            });
+        })
     }
     fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, handle: usize) {
         on_device("a device copy", to, len);
         on_device("a device copy", from, len);
-        copy("a device copy", to, from, len, stream(handle)?);
-        Ok(())
+        copy("a device copy", to, from, len, stream(handle)?)
     }
     fn cuMemcpy2DAsync_v2(plan: &Copy2D, handle: usize) {
         let (Copy2D { from, to, width, height }, stream) = (plan, stream(handle)?);
@@ -319,7 +368,7 @@ exports! {
         }
         for row in 0..*height {
             let start = |side: &Side| side.device + ((side.y + row) * side.pitch + side.x) as u64;
-            copy("a strided copy", start(to), start(from), *width, stream);
+            copy("a strided copy", start(to), start(from), *width, stream)?;
         }
         Ok(())
     }
@@ -327,7 +376,7 @@ exports! {
         let stream = stream(handle)?;
         on_device("an upload", to, len);
         if gpu().memory.is_pinned(from as u64) {
-            copy("an upload", to, from as u64, len, stream);
+            copy("an upload", to, from as u64, len, stream)?;
         } else if len > 0 {
             // SAFETY: the caller passes `len` bytes of pageable memory, ours until we return.
             let data = unsafe { std::slice::from_raw_parts(from, len) }.to_vec();
@@ -341,7 +390,7 @@ exports! {
         let stream = stream(handle)?;
         on_device("a download", from, len);
         if gpu().memory.is_pinned(to as u64) {
-            copy("a download", to as u64, from, len, stream);
+            copy("a download", to as u64, from, len, stream)?;
         } else if len > 0 {
             let (sender, data) = std::sync::mpsc::channel();
             let source = [Access::read(from, len)];

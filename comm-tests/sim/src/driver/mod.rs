@@ -1,8 +1,10 @@
 //! The CUDA driver: which devices there are, and which one a thread is using.
 
+pub mod capture;
 mod clock;
 mod exports;
 pub mod memory;
+mod pools;
 pub mod streams;
 
 use std::cell::Cell;

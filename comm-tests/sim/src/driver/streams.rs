@@ -2,12 +2,14 @@
 //! the host has asked about some work, or after [`LATE`].
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::capture::Captures;
 use super::clock::{Clock, Moment};
 use super::memory::{Access, Memory, Region};
+use super::pools::Pools;
 use super::{Code, INVALID_HANDLE};
 use crate::control::violation;
 
@@ -50,10 +52,12 @@ struct Stream {
 pub struct Gpu {
     pub memory: Memory,
     pub events: HashMap<usize, Event>,
-    /// The streams that are capturing a graph.
-    pub capturing: HashSet<usize>,
+    pub captures: Captures,
+    pub pools: Pools,
     streams: Vec<Stream>,
+    /// Each device's legacy default stream, and every thread's own default stream.
     defaults: HashMap<usize, usize>,
+    per_thread: Vec<usize>,
     /// What the host has seen finish.
     seen: Clock,
 }
@@ -70,7 +74,7 @@ pub fn gpu() -> MutexGuard<'static, Gpu> {
 }
 
 impl Gpu {
-    fn spawn(&mut self, device: usize) -> usize {
+    pub fn spawn(&mut self, device: usize) -> usize {
         let (index, wake) = (self.streams.len(), Arc::new(Condvar::new()));
         self.streams.push(Stream {
             device,
@@ -103,8 +107,13 @@ impl Gpu {
                 self.defaults.insert(device, stream);
                 stream
             })),
-            2 => Ok(PER_THREAD
-                .with_borrow_mut(|own| *own.entry(device).or_insert_with(|| self.spawn(device)))),
+            2 => Ok(PER_THREAD.with_borrow_mut(|own| {
+                *own.entry(device).or_insert_with(|| {
+                    let stream = self.spawn(device);
+                    self.per_thread.push(stream);
+                    stream
+                })
+            })),
             _ => match self.streams.get(handle.wrapping_sub(FIRST_HANDLE)) {
                 Some(stream) if stream.destroyed => violation("use of a destroyed stream"),
                 Some(_) => Ok(handle - FIRST_HANDLE),
@@ -117,6 +126,36 @@ impl Gpu {
         self.streams[stream].device
     }
 
+    pub fn is_legacy(&self, stream: usize) -> bool {
+        self.defaults.get(&self.device_of(stream)) == Some(&stream)
+    }
+
+    /// The streams that `stream` takes turns with, with no event: the legacy default stream does so with
+    /// every per-thread one. Those do not with each other.
+    pub fn blocking(&self, stream: usize) -> Vec<usize> {
+        let device = self.device_of(stream);
+        if self.is_legacy(stream) {
+            return self
+                .per_thread
+                .iter()
+                .copied()
+                .filter(|&it| self.device_of(it) == device)
+                .collect();
+        }
+        let legacy = self.defaults.get(&device).filter(|_| self.per_thread.contains(&stream));
+        legacy.into_iter().copied().collect()
+    }
+
+    /// Makes `stream` wait for those streams.
+    pub fn take_turn(&mut self, stream: usize) {
+        for other in self.blocking(stream) {
+            let end = self.end_of(other);
+            if !self.streams[stream].clock.covers(end.moment) {
+                self.wait(stream, &end);
+            }
+        }
+    }
+
     /// Queues `run`, which is given a region for each access. A job's own accesses are checked
     /// against each other too, but for those at the indices `in_place`, which are known to overlap.
     pub fn launch(
@@ -126,6 +165,7 @@ impl Gpu {
         in_place: &[usize],
         run: impl FnOnce(Vec<Region>) + Send + 'static,
     ) -> Mark {
+        self.take_turn(stream);
         let Stream { clock, issued, device, .. } = &mut self.streams[stream];
         let moment = Moment { stream, tick: *issued + 1 };
         clock.merge(&self.seen);
@@ -145,8 +185,8 @@ impl Gpu {
     }
 
     fn push(&mut self, index: usize, after: Option<Moment>, run: Box<dyn FnOnce() + Send>) -> Mark {
-        if self.capturing.contains(&index) {
-            violation("work on a stream that is capturing a graph");
+        if self.captures.of(index).is_some() {
+            violation("the capture of an allocation, a free or a pageable copy is not simulated");
         }
         let stream = &mut self.streams[index];
         stream.issued += 1;
@@ -192,7 +232,7 @@ impl Gpu {
 }
 
 pub fn synchronize(mark: &Mark) {
-    drop(FINISHED.wait_while(gpu(), |gpu| !gpu.query(mark)));
+    FINISHED.wait_while(gpu(), |gpu| !gpu.query(mark)).unwrap().pools.trim();
 }
 
 /// Waits for every stream of a device, or of all devices.

@@ -22,6 +22,8 @@ pub struct Communicator {
     pub status: AtomicI32,
     /// NCCL runs a communicator's kernels one after another, whatever their streams.
     pub last_kernel: Mutex<Option<Mark>>,
+    /// Each launch that a graph holds has a clone.
+    pub graphs: Arc<()>,
     /// The peers and lanes that have been used before.
     pub connected: Mutex<HashSet<(usize, u8)>>,
     /// The id, stirred by each split so that every child gets its own.
@@ -75,6 +77,7 @@ impl Communicator {
             blocking: forced.unwrap_or(blocking),
             status: AtomicI32::new(SUCCESS),
             last_kernel: Mutex::default(),
+            graphs: Arc::default(),
             connected: Mutex::default(),
             id: AtomicU64::new(id),
             background: Mutex::default(),
@@ -141,8 +144,11 @@ impl Communicator {
         Ok(child.register())
     }
 
-    /// Waits for the kernels that have been launched.
+    /// Waits until no graph has the communicator's kernels, and then for those that have been launched.
     pub fn drain(&self) {
+        while Arc::strong_count(&self.graphs) > 1 {
+            std::thread::sleep(Duration::from_millis(1));
+        }
         let last = self.last_kernel.lock().unwrap().clone();
         while last.as_ref().is_some_and(|mark| !gpu().peek(mark)) {
             std::thread::sleep(Duration::from_millis(1));

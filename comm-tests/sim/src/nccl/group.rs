@@ -8,8 +8,9 @@ use super::Code;
 use super::communicator::Communicator;
 use super::kernel::{self, Call, Kind};
 use super::mesh::{Aborted, Lane};
-use super::{INVALID_USAGE, communicator::fail};
+use super::{INVALID_USAGE, UNHANDLED_CUDA_ERROR, communicator::fail};
 use crate::control::violation;
+use crate::driver::capture;
 use crate::driver::streams::gpu;
 
 #[derive(Default)]
@@ -62,8 +63,12 @@ pub fn end() -> Result<(), Code> {
     let Some((communicator, stream)) = target.filter(|_| !calls.is_empty()) else { return Ok(()) };
     communicator.perform(move |communicator| {
         connect(communicator, &calls)?;
-        launch(communicator, stream, calls);
-        Ok(())
+        let held = (communicator.clone(), communicator.graphs.clone());
+        let work = move |stream| {
+            let (communicator, _graph) = &held;
+            launch(communicator, stream, calls.clone());
+        };
+        capture::submit(stream, work).map_err(|_| UNHANDLED_CUDA_ERROR)
     })
 }
 

@@ -24,6 +24,7 @@ pub enum Kind {
     Recv,
 }
 
+#[derive(Clone)]
 pub struct Call {
     pub name: &'static str,
     pub kind: Kind,

@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use comm_api::prelude::*;
 use comm_api::{Error, ErrorKind};
-use cudarc::driver::{CudaStream, result, sys};
+use cudarc::driver::{CudaStream, result};
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::{Check, LEN, Rank, Result, values};
 
 pub const CHECKS: &[Check] = &[
-    ("capturing-stream", capturing_stream),
     ("late-peer", late_peer),
     ("both-send", both_send),
     ("busy-peer-deadline", busy_peer_deadline),
@@ -49,22 +48,6 @@ pub fn apart(rank: &Rank, play: impl FnOnce(&AnyCommunicator, &mut Tensor) -> Re
     comm.synchronize()?;
     play(&comm, &mut data)?;
     Ok(rank.comm.barrier()?)
-}
-
-/// A graph would replay NCCL's kernel with no agreement and no deadline.
-fn capturing_stream(rank: &Rank) -> Result {
-    let stream = rank.context()?.new_stream()?;
-    let (mut own, mut other) =
-        (stream.clone_htod(&rank.values())?, rank.tensor(LEN, rank.device())?);
-    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
-    let given = rank.comm.on_stream(stream.clone().into()).all_reduce(&mut other, ReduceOp::Sum);
-    for outcome in [given, rank.comm.all_reduce(&mut own, ReduceOp::Sum)] {
-        expect(outcome, ErrorKind::InvalidArgument, "capturing a CUDA graph");
-    }
-    stream.end_capture(sys::CUgraphInstantiate_flags(0))?;
-    rank.comm.all_reduce(&mut own, ReduceOp::Sum)?;
-    assert_eq!(stream.clone_dtoh(&own)?, rank.sums(LEN));
-    Ok(())
 }
 
 fn late_peer(rank: &Rank) -> Result {

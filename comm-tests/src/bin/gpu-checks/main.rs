@@ -8,25 +8,31 @@
 //! of `failures`; those of `simulated` look into the simulator or inject faults. Each of these is run by its name.
 
 mod failures;
+mod graphs;
 mod memory;
 mod messages;
+mod per_thread;
 mod simulated;
 mod streams;
+mod tensors;
 
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
 use comm_api::prelude::*;
-use comm_api::{Config, Device};
+use comm_api::{BackendKind, Config, Device};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, result};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 type Check = (&'static str, fn(&Rank) -> Result);
 
 const LEN: usize = 1000;
-const LEAST_RANKS: &[(&str, usize)] =
-    &[("exchange-meets-single-calls", 2), ("exchange-with-a-late-peer", 3)];
+const LEAST_RANKS: &[(&str, usize)] = &[
+    ("exchange-meets-single-calls", 2),
+    ("exchange-with-a-late-peer", 3),
+    ("graph-on-one-rank-only", 2),
+];
 
 struct Rank {
     comm: AnyCommunicator,
@@ -90,16 +96,25 @@ fn values(rank: usize, len: usize) -> Vec<i32> {
 
 fn main() -> Result {
     let names: Vec<String> = std::env::args().skip(1).collect();
-    let comm = comm_api::init_with(Config::new().check(names != ["unchecked"]))?;
+    let comm = comm_api::init_with(
+        Config::new().check(!names.iter().any(|name| name.starts_with("unchecked"))),
+    )?;
     let Device::Cuda(ordinal) = comm_tests::harness::own_gpu(&comm) else { unreachable!() };
     let rank = Rank { index: comm.rank(), size: comm.size(), ordinal, comm };
     if rank.index == 0 {
         comm_api::selection()
             .inspect(|selection| println!("{selection}\nmet at {}", selection.channel));
     }
-    let mut checks = [streams::CHECKS, memory::CHECKS, messages::CHECKS].concat();
+    let mut checks =
+        [streams::CHECKS, memory::CHECKS, messages::CHECKS, per_thread::CHECKS, graphs::REFUSALS]
+            .concat();
+    if rank.comm.backend() == BackendKind::Nccl {
+        checks.extend(graphs::CHECKS);
+    }
     if !names.is_empty() {
-        checks.extend([failures::CHECKS, simulated::CHECKS].concat());
+        checks.extend(
+            [failures::CHECKS, graphs::ENDINGS, simulated::CHECKS, tensors::CHECKS].concat(),
+        );
         let find = |name: &String| checks.iter().find(|check| check.0 == name).copied();
         checks = names.iter().map(find).collect::<Option<_>>().ok_or("no such check")?;
     }

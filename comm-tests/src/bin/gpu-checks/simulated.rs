@@ -139,7 +139,7 @@ fn out_of_memory(rank: &Rank) -> Result {
     let given = (rank.index == 0).then(|| rank.tensor(LEN, rank.device())).transpose()?;
     let kind = if rank.index == 0 { ErrorKind::Mismatch } else { ErrorKind::InvalidArgument };
     if rank.index == 1 {
-        inject("cuMemAllocAsync@1");
+        inject("cuMemAllocFromPoolAsync@1");
     }
     expect(rank.comm.broadcast_tensor(given.clone(), 0), kind, "not enough memory for 4000 bytes");
     assert_eq!(rank.comm.broadcast_tensor(given, 0)?.to_vec::<i32>()?, values(0, LEN));
@@ -149,7 +149,7 @@ fn out_of_memory(rank: &Rank) -> Result {
 /// The backend's own memory runs out after the agreement, which is final, and must not pass for a refusal.
 fn staging_out_of_memory(rank: &Rank) -> Result {
     apart(rank, |comm, _| {
-        inject("cuMemAllocAsync@1");
+        inject("cuMemAllocFromPoolAsync@1");
         // Too long for the control link.
         let outcome = comm.all_reduce(&mut values(0, 64 * LEN), ReduceOp::Sum);
         expect(outcome, ErrorKind::Backend, "not enough memory");
@@ -244,7 +244,13 @@ fn misuse(rank: &Rank) -> Result {
         let fill = |len, on: &CudaStream| result::memset_d8_async(address, 0, len, on.cu_stream());
         match wish()?.as_str() {
             "overrun" => fill(17, &stream)?,
-            "race" => fill(16, &rank.context()?.per_thread_stream())?,
+            "race" => {
+                let own = rank.context()?.per_thread_stream();
+                fill(16, &own)?;
+                std::thread::scope(|scope| {
+                    _ = scope.spawn(|| own.context().bind_to_thread().and_then(|()| fill(16, &own)))
+                });
+            }
             "use after free" => {
                 drop(slice);
                 fill(16, &stream)?;

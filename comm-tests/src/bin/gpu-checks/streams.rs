@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use comm_api::prelude::*;
-use comm_api::{ErrorKind, Stream, Transfer, ViewMut};
+use comm_api::{Stream, Transfer, ViewMut};
 use cudarc::driver::DevicePtrMut;
 
 use crate::{Check, LEN, Rank, Result, values};
@@ -17,7 +17,6 @@ pub const CHECKS: &[Check] = &[
     ("messages-in-order", messages_in_order),
     ("tensor-views", tensor_views),
     ("metrics", metrics),
-    ("unusable-stream", unusable_stream),
     ("two-communicators", two_communicators),
 ];
 
@@ -147,21 +146,6 @@ fn metrics(rank: &Rank) -> Result {
     let metric = metrics.get("timed", "all_reduce").ok_or("no metric")?;
     assert_eq!((metric.calls, metric.timed_calls, metric.bytes), (3, 3, 12 * LEN as u64));
     assert!(metric.time > Duration::ZERO);
-    Ok(())
-}
-
-/// The rank that has it is refused, its peers fail at once, and the communicator still works.
-fn unusable_stream(rank: &Rank) -> Result {
-    let context = rank.context()?;
-    let stream =
-        if rank.index == 0 { context.per_thread_stream() } else { context.new_stream()? };
-    let mut data = rank.tensor(LEN, rank.device())?;
-    let error =
-        rank.comm.on_stream(stream.into()).all_reduce(&mut data, ReduceOp::Sum).unwrap_err();
-    let kind = if rank.index == 0 { ErrorKind::InvalidArgument } else { ErrorKind::Mismatch };
-    assert!(error.kind() == kind && error.to_string().contains("per-thread"), "{error}");
-    rank.comm.all_reduce(&mut data, ReduceOp::Sum)?;
-    assert_eq!(data.to_vec::<i32>()?, rank.sums(LEN));
     Ok(())
 }
 

@@ -1,0 +1,65 @@
+//! Graph capture: whether a stream is in one, and how to stay clear of it. A call that CUDA forbids
+//! during a capture does not just fail: the capture is lost too.
+
+use cudarc::driver::{CudaStream, DriverError, sys};
+
+use super::DeviceStream;
+use super::context::Doing;
+use crate::base::{Error, Result};
+
+/// How a stream stood when it was given to a call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Capture {
+    None,
+    Active,
+    /// It is the default stream, and one that it would wait for is capturing.
+    Blocked,
+}
+
+impl Capture {
+    pub fn of(stream: &CudaStream) -> Result<Self> {
+        use sys::CUstreamCaptureStatus as Status;
+        let status = stream.capture_status();
+        if status == Err(DriverError(sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)) {
+            return Ok(Self::Blocked);
+        }
+        match status.doing("look at a stream")? {
+            Status::CU_STREAM_CAPTURE_STATUS_NONE => Ok(Self::None),
+            Status::CU_STREAM_CAPTURE_STATUS_ACTIVE => Ok(Self::Active),
+            _ => Err(Error::invalid(
+                "an earlier error has invalidated a stream's CUDA graph capture",
+            )),
+        }
+    }
+}
+
+impl DeviceStream {
+    /// Whether what is queued here goes into a CUDA graph. Its events can then be neither queried nor timed.
+    pub fn is_capturing(&self) -> bool {
+        self.capture == Capture::Active
+    }
+
+    /// Fails unless what is queued here will run. `what` needs that.
+    pub(crate) fn refuse_capture(&self, what: &str) -> Result<()> {
+        match self.capture {
+            Capture::None => Ok(()),
+            Capture::Active => Err(crate::gpu::uncapturable(what)),
+            Capture::Blocked => Err(Error::invalid(format!(
+                "{what} needs the default stream, which cannot be used while a stream that it waits \
+                 for is capturing a CUDA graph"
+            ))),
+        }
+    }
+}
+
+/// Makes a driver call that a capture's mode would forbid, even on another thread and stream: a query, a
+/// synchronize, an allocation or a free. It must not concern a capturing stream.
+pub(super) fn relaxed<T>(call: impl FnOnce() -> T) -> T {
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the driver is loaded, and it swaps `mode` with the thread's, which is a valid one too.
+    let mut exchange = || _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    exchange();
+    let value = call();
+    exchange();
+    value
+}

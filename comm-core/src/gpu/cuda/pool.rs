@@ -1,0 +1,71 @@
+//! The memory pool that tensors come from.
+//!
+//! CUDA's default pool may make an allocation wait for the work that precedes an earlier free, which can be
+//! a collective that is stuck. It also unmaps its spare memory at every synchronize. This one does neither.
+
+use std::ffi::c_int;
+
+use cudarc::driver::{DriverError, result, sys};
+
+use super::Gpu;
+use super::capture::relaxed;
+use crate::base::lock;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pool(sys::CUmemoryPool);
+
+// SAFETY: any thread may use a pool.
+unsafe impl Send for Pool {}
+
+/// `CUmemPoolProps`. cudarc's has other fields for each version of CUDA.
+#[repr(C, align(8))]
+struct Properties {
+    allocation: sys::CUmemAllocationType,
+    handle_types: c_int,
+    location: sys::CUmemLocationType,
+    ordinal: c_int,
+    zeros: [u8; 72],
+}
+
+const _: () = assert!(size_of::<Properties>() == size_of::<sys::CUmemPoolProps>());
+
+impl Pool {
+    fn new(ordinal: usize) -> Result<Self, DriverError> {
+        use sys::CUmemPool_attribute as Attribute;
+        let properties = Properties {
+            allocation: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            handle_types: 0,
+            location: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+            ordinal: ordinal as c_int,
+            zeros: [0; 72],
+        };
+        let (mut adds_waits, mut kept): (c_int, u64) = (0, u64::MAX);
+        // SAFETY: the properties and the two values have the types that `cuda.h` gives them.
+        unsafe {
+            let pool = result::mem_pool::create((&raw const properties).cast())?;
+            let set = |attribute, value| result::mem_pool::set_attribute(pool, attribute, value);
+            let reuse = Attribute::CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES;
+            set(reuse, (&raw mut adds_waits).cast())?;
+            set(Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, (&raw mut kept).cast())?;
+            Ok(Self(pool))
+        }
+    }
+}
+
+impl Gpu {
+    /// Allocates at least one byte in the order of the `copies` stream. The context must be current.
+    pub(super) fn allocate(&self, len: usize) -> Result<u64, DriverError> {
+        relaxed(|| {
+            if !self.context.has_async_alloc() {
+                // SAFETY: the memory is not read here.
+                return unsafe { result::malloc_sync(len.max(1)) };
+            }
+            let mut known = lock(&self.pool);
+            let pool = known.map_or_else(|| Pool::new(self.context.ordinal()), Ok)?;
+            *known = Some(pool);
+            drop(known);
+            // SAFETY: the pool and the stream last as long as the process.
+            unsafe { result::mem_pool::alloc_async(pool.0, len.max(1), self.copies.cu_stream()) }
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! Orders a call that other threads may queue with the per-thread default stream of its caller.
+
+use super::{DeviceBuffer, DeviceStream, Stream, run_started};
+use crate::base::Result;
+
+/// The proxies that stand in for that stream. Most calls have none.
+#[derive(Clone, Default)]
+pub(crate) struct Handoff(Vec<DeviceStream>);
+
+impl Handoff {
+    /// Orders a collective that is being started on `streams` after what this thread has queued. Gives
+    /// `None` if one is capturing a graph, since only this thread may add to that.
+    pub fn begin<'a>(streams: impl Iterator<Item = &'a Stream>) -> Option<Self> {
+        let mut handoff = Self::default();
+        // The call itself will report a stream that it cannot use.
+        for stream in streams.filter_map(|stream| stream.checked().ok()) {
+            if stream.is_capturing() {
+                return None;
+            } else if handoff.lacks(&stream) && stream.follow_thread().is_ok() {
+                handoff.0.push(stream);
+            }
+        }
+        Some(handoff)
+    }
+
+    /// That of a send or receive, whose streams have waited for this thread's already.
+    #[inline]
+    pub fn of<'a>(
+        given: Option<&Stream>,
+        buffers: impl Iterator<Item = &'a DeviceBuffer<'a>>,
+    ) -> Self {
+        let mut buffers = buffers.peekable();
+        if buffers.peek().is_none() {
+            return Self::default();
+        }
+        let given = given.and_then(Stream::proxy);
+        Self::among(buffers.map(|buffer| buffer.own_stream(None)).chain(given))
+    }
+
+    pub(super) fn among(streams: impl Iterator<Item = DeviceStream>) -> Self {
+        let mut handoff = Self::default();
+        for stream in streams {
+            if handoff.lacks(&stream) {
+                handoff.0.push(stream);
+            }
+        }
+        handoff
+    }
+
+    fn lacks(&self, stream: &DeviceStream) -> bool {
+        stream.is_proxy() && self.0.iter().all(|known| known.raw() != stream.raw())
+    }
+
+    pub(super) fn each(&self, order: fn(&DeviceStream) -> Result<()>) -> Result<()> {
+        self.0.iter().try_for_each(order)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Runs the started collective, on any thread.
+    pub fn run<T>(&self, call: impl FnOnce() -> T) -> T {
+        run_started(&self.0, call)
+    }
+
+    /// The call has ended, and this thread gets its buffers.
+    pub fn end(&self) -> Result<()> {
+        self.each(DeviceStream::lead_this_thread)
+    }
+
+    /// The call has ended, and no thread will take its buffers. Any thread may free them.
+    pub fn abandon(&self) {
+        // A GPU that fails here runs no more work.
+        _ = self.each(DeviceStream::lead_all_threads);
+    }
+}
