@@ -1,5 +1,7 @@
 //! A call's memory, which may be the host's or a GPU's.
 
+use std::ops::Range;
+
 use crate::base::Result;
 use crate::gpu::{CallBuffers, DeviceBuffer, DeviceStream, Rows, Stream};
 use crate::wait::Wait;
@@ -95,15 +97,24 @@ impl Writable<'_> {
         }
         on_gpu.wait_until_idle(wait)?;
         drop(on_gpu);
+        self.copy_through_host(from, each_row).map(|()| None)
+    }
+
+    /// Copies each pair of a target and a source range, a piece at a time. No stream may be using either.
+    pub fn copy_through_host(
+        &mut self,
+        from: Readable<'_>,
+        ranges: impl IntoIterator<Item = (Range<usize>, Range<usize>)>,
+    ) -> Result<()> {
         let mut piece = vec![0; from.len().min(PIECE_BYTES)];
-        for (target, source) in each_row {
+        for (target, source) in ranges {
             for skip in (0..source.len()).step_by(PIECE_BYTES) {
                 let piece = &mut piece[..PIECE_BYTES.min(source.len() - skip)];
                 from.read(source.start + skip, piece)?;
                 self.write(target.start + skip, piece)?;
             }
         }
-        Ok(None)
+        Ok(())
     }
 
     /// Writes `from` at `at`. No stream may be using that memory.

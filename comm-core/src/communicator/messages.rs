@@ -10,7 +10,11 @@ use crate::buffer::{Input, Output, Tensor};
 use crate::message::{Call, Finish, HeadStart, Header, Lent, Outcome, Owned, handoff, volume};
 use crate::process::{ProcessArc, panics, warn};
 use crate::record::{Intent, Operation, Subject, Tick, Volume};
+use crate::state::Urgency;
 use crate::wait::WaitContext;
+
+/// A started call that moves more than this needs polling until its end, on every link.
+const LONG_BYTES: usize = 128 << 10;
 
 /// A message that is ready to be received, as [`probe`](crate::Communicator::probe) found it.
 #[derive(Clone, Debug, PartialEq)]
@@ -153,7 +157,7 @@ impl Handle {
         guard.number = Some(record.0);
         let ended = match sent {
             Ok(()) => shared.transfer(
-                (intent, &self.options),
+                ((intent, &self.options), header),
                 (transfers, head_start),
                 (start, &wait),
                 outcome,
@@ -274,7 +278,11 @@ impl Handle {
             posted
         });
         if !task.is_done() {
-            _ = shared.arc.serve(false);
+            _ = shared.arc.serve(if moved.bytes > LONG_BYTES {
+                Urgency::High
+            } else {
+                Urgency::Low
+            });
         }
         task
     }
@@ -291,8 +299,8 @@ impl Handle {
             (now, &shared.wait(&subject, &self.options)),
             &mut start,
         )?;
-        let call =
-            (!start.is_sent).then(|| shared.prepare((intent, &self.options), transfers, false));
+        let call = (!start.ends(transfers))
+            .then(|| shared.prepare((intent, &self.options), transfers, false));
         Ok(call.transpose()?.map(|mut call| {
             call.head_start = start;
             call

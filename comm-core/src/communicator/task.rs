@@ -13,7 +13,7 @@ use crate::message::{CallId, Endpoint};
 use crate::process::{Caller, ProcessArc, calling_back, is_exiting, panics};
 use crate::record::{Intent, Label, Operation, Subject, Tick};
 use crate::session::Session;
-use crate::state::{Shared, StartedCall, Unobserved, nothing_from_self};
+use crate::state::{Shared, StartedCall, Unobserved, Urgency, nothing_from_self};
 
 /// The buffers, if the call has any to give back, and how it ended.
 type Outcome<B> = std::result::Result<B, (Error, Option<B>)>;
@@ -145,7 +145,7 @@ impl<B> Task<B> {
         }
         drop(state);
         // An error has ended the call, and so woken it.
-        self.pending_message().inspect(|(_, shared)| _ = shared.serve(true));
+        self.pending_message().inspect(|(_, shared)| _ = shared.serve(Urgency::Immediate));
         is_done
     }
 

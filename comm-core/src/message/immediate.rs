@@ -6,7 +6,7 @@ use super::endpoint::State;
 use super::frame::{Control, Frame, MORE_HEAD, Route};
 use super::pair::Target;
 use super::request::Stage;
-use super::{Endpoint, Header};
+use super::{Endpoint, Header, Lent};
 use crate::backend::envelope;
 use crate::base::Result;
 use crate::buffer::{Input, Layout, Output, Writable};
@@ -26,6 +26,14 @@ pub(crate) struct HeadStart {
     pub source: Option<usize>,
     received: usize,
     pub is_received: bool,
+}
+
+impl HeadStart {
+    /// Whether a send that has gone was all of the call.
+    #[inline(always)]
+    pub fn ends(&self, transfers: &[Lent<'_>]) -> bool {
+        transfers.len() == usize::from(self.is_sent)
+    }
 }
 
 #[derive(PartialEq)]

@@ -9,9 +9,6 @@ use crate::buffer::{Buffer, Input, Readable, Tensor, zeroed};
 use crate::gpu::{CallBuffers, DeviceMemory, Rows, Stream};
 use crate::wait::Wait;
 
-/// The most that a copy from a GPU holds in host memory.
-const PIECE_BYTES: usize = 4 << 20;
-
 fn copy_of(input: &Input<'_>, given: Option<&Stream>) -> Result<Data> {
     Ok(match input.memory.bytes() {
         Readable::Host(bytes) => {
@@ -72,11 +69,6 @@ impl State {
         } else if !(is_ready && copied.has_passed()?) {
             return Ok(false);
         }
-        let mut piece = vec![0; len.min(PIECE_BYTES)];
-        for at in (0..len).step_by(PIECE_BYTES) {
-            let piece = &mut piece[..PIECE_BYTES.min(len - at)];
-            from.read(at, piece).and_then(|()| to.write(at, piece))?;
-        }
-        Ok(true)
+        to.copy_through_host(from, [(0..len, 0..len)]).map(|()| true)
     }
 }

@@ -3,7 +3,7 @@
 use super::Session;
 use crate::backend::{Buffers, Meeting, Parts, Pattern, Subgroup};
 use crate::base::{Error, ErrorKind, RankList, Result, Settings, hash_words, mix, nonce};
-use crate::message::{HeadStart, Lent, Outcome};
+use crate::message::{HeadStart, Header, Lent, Outcome};
 use crate::process::ProcessArc;
 use crate::record::{Group, Options, Signature, Tick};
 use crate::state::Shared;
@@ -47,15 +47,11 @@ impl Session<'_> {
         }
         let Self { shared, intent, options, wait, .. } = *self;
         let transfer = |transfers: &mut [Lent<'_>]| {
-            let mut outcome = Outcome::default();
-            shared
-                .transfer(
-                    (intent, options),
-                    (transfers, &mut HeadStart::default()),
-                    (Tick::now(), wait),
-                    &mut outcome,
-                )
-                .map(|()| outcome)
+            let (header, now) = (Header::new(intent, options.label.as_ref()), (Tick::now(), wait));
+            let (start, mut outcome) = (&mut HeadStart::default(), Outcome::default());
+            shared.send_at_once(header, transfers, now, start)?;
+            shared.transfer(((intent, options), header), (transfers, start), now, &mut outcome)?;
+            Ok::<_, Error>(outcome)
         };
         let differs = |ranks: Vec<usize>| {
             let cause = format!(

@@ -29,8 +29,8 @@ impl Shared {
         is_other && transfer.on_device().is_none()
     }
 
-    /// Begins a lone send at `now`, by sending its message if that is short. It is apart from the rest
-    /// so that the call can be recorded while the message is on its way.
+    /// Begins a simple call at `now`, by checking its receiver and sending its message if that is short. It is
+    /// apart from the rest so that the call can be recorded while the message is on its way.
     #[inline(always)]
     pub fn send_at_once(
         &self,
@@ -39,7 +39,7 @@ impl Shared {
         (now, wait): (Tick, &Wait<'_>),
         start: &mut HeadStart,
     ) -> Result<()> {
-        let ([Lent::Send(input, dst)], true) = (transfers, self.are_simple(transfers)) else {
+        let ([Lent::Send(input, dst), ..], true) = (transfers, self.are_simple(transfers)) else {
             return Ok(());
         };
         self.with_endpoint(
@@ -53,19 +53,18 @@ impl Shared {
         )
     }
 
-    /// Does what is left of a blocking call.
+    /// Does what [`send_at_once`](Self::send_at_once) has left of a blocking call.
     #[inline(always)]
     pub fn transfer(
         &self,
-        terms: (&Intent, &Options),
+        (terms, header): ((&Intent, &Options), Header),
         (transfers, start): (&mut [Lent<'_>], &mut HeadStart),
         (now, wait): (Tick, &Wait<'_>),
         outcome: &mut Outcome,
     ) -> Result<()> {
-        if transfers.len() == usize::from(start.is_sent) {
+        if start.ends(transfers) {
             return Ok(());
         }
-        let header = Header::new(terms.0, terms.1.label.as_ref());
         let (id, mark, moved, scan_after) = Default::default();
         let mut waiting = Waiting { shared: self, wait, id, outcome, mark, moved, scan_after };
         if self.are_simple(transfers) {
@@ -82,7 +81,6 @@ impl Shared {
                         [Lent::Recv(out, src)] => (None, Some((out, *src))),
                         _ => (None, None),
                     };
-                    send.map_or(Ok(()), |(_, dst)| self.check_receiver(endpoint, dst, now))?;
                     endpoint.run_now(send, receive, (header, self.mailbox.pace.spins), start)?;
                     waiting.outcome.source = start.source;
                     let left = usize::from(start.is_sent)
@@ -96,7 +94,7 @@ impl Shared {
                 },
             )?;
         } else {
-            self.post_any(terms, transfers, now, &mut waiting)?;
+            self.post_any((terms, header), transfers, now, &mut waiting)?;
         }
         if waiting.id.is_some() {
             return waiting.finish();
@@ -107,7 +105,7 @@ impl Shared {
     #[inline(never)]
     fn post_any(
         &self,
-        terms: (&Intent, &Options),
+        (terms, header): ((&Intent, &Options), Header),
         transfers: &mut [Lent<'_>],
         now: Tick,
         waiting: &mut Waiting<'_>,
@@ -123,7 +121,6 @@ impl Shared {
         {
             ready.wait(wait).map_err(|error| self.shut(error, wait.subject()))?;
         }
-        let header = Header::new(terms.0, terms.1.label.as_ref());
         let handoff = handoff(terms.1, transfers);
         self.with_endpoint(wait.subject(), |endpoint| {
             if self.lacks_own_messages(endpoint, header, transfers) {

@@ -21,6 +21,7 @@ mod worker;
 
 pub(crate) use blocking::nothing_from_self;
 pub use member::Member;
+pub(crate) use progress::Urgency;
 pub(crate) use queue::Ticket;
 pub(crate) use shared::Shared;
 pub(crate) use turn::State;

@@ -5,8 +5,8 @@
 //! takes over, and sleeps on the rank's doorbell.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
@@ -17,7 +17,7 @@ use crate::process::spawn;
 use crate::wait::Wait;
 
 /// A tick is the shortest at first, and doubles for as long as the program keeps calling.
-const TICKS: [Duration; 2] = [Duration::from_micros(250), Duration::from_millis(4)];
+const TICK_MICROS: [u64; 2] = [250, 4_000];
 /// With no message pending, it goes on ticking for this long.
 const LINGER: Duration = Duration::from_millis(20);
 /// After data has moved, it polls for this long before it sleeps.
@@ -28,6 +28,17 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 const WATCHED_SLOWDOWN: u32 = 6;
 /// The thread ends after this long with no message.
 const IDLE: Duration = Duration::from_secs(1);
+
+/// How soon a started call needs the thread.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Urgency {
+    /// Within a tick.
+    Low,
+    /// Within a short tick: its data is more than a link holds, so the peer waits for this rank's polls.
+    High,
+    /// At once, since nothing else will poll it.
+    Immediate,
+}
 
 /// What one look at some communicators found.
 #[derive(Clone, Copy, Default)]
@@ -57,6 +68,8 @@ pub(crate) struct ProgressThread {
     /// Whether the thread may sleep for longer than a tick. It sets this and then looks at the calls, and a
     /// caller does the reverse.
     is_dozing: AtomicBool,
+    /// The last tick. Only a hint, which a caller may shorten.
+    tick_micros: AtomicU64,
 }
 
 #[derive(Default)]
@@ -76,8 +89,13 @@ impl ProgressThread {
         Ok(())
     }
 
-    /// Has the thread look within a tick or, if the call `is_urgent`, at once.
-    pub fn wake(&self, is_urgent: bool) {
+    pub fn wake(&self, urgency: Urgency) {
+        let [shortest, _] = TICK_MICROS;
+        let is_urgent = match urgency {
+            Urgency::Low => false,
+            Urgency::High => self.tick_micros.fetch_min(shortest, Relaxed) > 2 * shortest,
+            Urgency::Immediate => true,
+        };
         let was_dozing = self.is_dozing.load(SeqCst) && self.is_dozing.swap(false, SeqCst);
         if was_dozing || is_urgent {
             lock(&self.state).thread.iter().for_each(Thread::unpark);
@@ -92,17 +110,17 @@ impl ProgressThread {
     }
 
     fn run(&self) {
-        let (mut active, [shortest, longest]) = (Instant::now(), TICKS);
-        let mut tick = shortest / 2;
+        let (mut active, [shortest, longest]) = (Instant::now(), TICK_MICROS);
         loop {
             let (round, now) = (look(&self.served()), Instant::now());
             if round.has_moved || round.is_attended && round.is_busy {
                 active = now;
             }
             let quiet = now - active;
-            tick = if round.is_attended { (2 * tick).min(longest) } else { shortest / 2 };
+            let doubled = (2 * self.tick_micros.load(Relaxed)).clamp(shortest, longest);
+            self.tick_micros.store(if round.is_attended { doubled } else { 0 }, Relaxed);
             if round.is_attended && (round.is_busy || quiet < LINGER) {
-                std::thread::park_timeout(tick);
+                std::thread::park_timeout(Duration::from_micros(doubled));
             } else if round.is_busy && quiet < SPIN {
                 std::hint::spin_loop();
             } else if round.is_busy {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Shared;
-use super::progress::{Round, Served};
+use super::progress::{Round, Served, Urgency};
 use crate::backend::Presence;
 use crate::base::{Error, Result, lock};
 use crate::message::{CallId, Endpoint, Stalled};
@@ -28,11 +28,11 @@ const SUBJECT: &str = "a started message";
 
 impl Shared {
     /// Has the progress thread serve this communicator, after a call has been started.
-    pub fn serve(self: &Arc<Self>, is_urgent: bool) -> Result<()> {
+    pub fn serve(self: &Arc<Self>, urgency: Urgency) -> Result<()> {
         self.mailbox.watched.store(0, Relaxed);
         let is_new = {
             let mut locked = self.mailbox.locked.lock();
-            locked.is_attended &= !is_urgent;
+            locked.is_attended &= urgency != Urgency::Immediate;
             locked.endpoint.started() > 0 && !std::mem::replace(&mut locked.is_served, true)
         };
         let progress = &self.member.progress;
@@ -41,7 +41,7 @@ impl Shared {
                 .add(Arc::<Self>::downgrade(self))
                 .map_err(|error| self.shut(error, &SUBJECT))?;
         }
-        progress.wake(is_urgent);
+        progress.wake(urgency);
         Ok(())
     }
 
