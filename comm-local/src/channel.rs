@@ -70,6 +70,21 @@ fn places(at: usize, head: usize, body: usize, buffer: u32) -> (usize, usize) {
     (at + FIELDS, if fits_cell(head, body) { at + FIELDS + head } else { buffer_at })
 }
 
+#[inline(always)]
+fn prefetch<const TO_WRITE: bool>(_word: &impl Word) {
+    // SAFETY: neither instruction changes anything, and a CPU that lacks the first skips it. The
+    // intrinsic would give the first only to a build for a newer CPU.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::asm;
+        let line = std::ptr::from_ref(_word).cast::<u8>();
+        match TO_WRITE {
+            true => asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly)),
+            false => asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly)),
+        }
+    }
+}
+
 /// One rank's end.
 pub(crate) struct Channel<M = Mapping> {
     memory: Arc<M>,
@@ -127,13 +142,18 @@ impl<M: Memory> Channel<M> {
 
     /// Begins to fetch the cell that is read next.
     #[inline(always)]
-    pub fn prefetch(&self) {
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            let cell = self.memory.word(self.incoming.cell_at(self.consumer.cell()));
-            // SAFETY: every x86-64 CPU has the instruction, and it changes nothing.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(cell).cast()) };
+    pub fn prefetch_incoming(&self) {
+        prefetch::<false>(self.memory.word(self.incoming.cell_at(self.consumer.cell())));
+    }
+
+    /// Begins to take ownership of the cell that is filled next, for a frame of these lengths. The peer is not
+    /// polling it yet, so in an exchange that frame is published with no wait for its lines.
+    #[inline(always)]
+    pub fn prefetch_outgoing(&mut self, (head, body): (usize, usize)) {
+        let Some(at) = self.vacant().map(|cell| self.outgoing.cell_at(cell)) else { return };
+        let used = FIELDS + head + if fits_cell(head, body) { body } else { 0 };
+        for line in (at..at + used).step_by(CACHE_LINE) {
+            prefetch::<true>(self.memory.word(line));
         }
     }
 

@@ -93,8 +93,9 @@ impl Link for ChannelLink {
         }
         if is_sent {
             // In an exchange the peer's frame may be there already, and can travel while the ring's fence waits.
-            self.channel(peer)?.0.prefetch();
+            self.channel(peer)?.0.prefetch_incoming();
             self.ring(peer);
+            self.channel(peer)?.0.prefetch_outgoing((head.len(), body.len()));
         }
         Ok(is_sent)
     }

@@ -6,7 +6,7 @@
 //!
 //! The header, little-endian: the fingerprint's call (8 bytes) and shape (4), then 1 if they differ (4).
 
-use super::{Execution, boundaries, circulant};
+use super::{Execution, circulant};
 use crate::backend::{Buffers, Fingerprint, Gathered, Parts, Pattern, Verdict};
 use crate::base::Result;
 
@@ -31,16 +31,21 @@ fn decode(message: &[u8]) -> Option<Fingerprint> {
 }
 
 /// Where each rank's input is in this rank's agreement message, starting with its own.
+#[derive(Default)]
 pub(super) struct InputOffsets(Vec<usize>);
 
 impl InputOffsets {
-    /// `None` unless the call is small. Ranks whose fingerprints agree get the same answer.
-    pub fn of(run: &Execution<'_>, data: &Buffers<'_>) -> Option<Self> {
-        let (size, share) = (run.size, |rank| run.gathered().share(rank, data));
+    /// Those of this call, if it is small. Ranks whose fingerprints agree get the same answer.
+    pub fn of(&mut self, run: &Execution<'_>, data: &Buffers<'_>) -> Option<&Self> {
+        let mut total = 0usize;
+        self.0.clear();
+        self.0.push(0);
+        for rank in (run.rank..run.size).chain(0..run.rank) {
+            total = total.saturating_add(run.gathered().share(rank, data));
+            self.0.push(total);
+        }
         let uneven = matches!(run.call.pattern, Pattern::AllToAll { send: Parts::Uneven(_), .. });
-        let total = (0..size).map(share).fold(0, usize::saturating_add);
-        (!uneven && total <= SMALL_CALL_BYTES.min(run.call.chunk_limit))
-            .then(|| Self(boundaries((run.rank..size).chain(0..run.rank).map(share))))
+        (!uneven && total <= SMALL_CALL_BYTES.min(run.call.chunk_limit)).then_some(self)
     }
 }
 

@@ -50,6 +50,7 @@ pub trait Wire {
 pub struct Scheduler {
     topology: Topology,
     reducer: Reducer,
+    offsets: agreement::InputOffsets,
     packed: Scratch,
     arriving: Scratch,
     result: Scratch,
@@ -69,21 +70,21 @@ struct Execution<'a> {
 impl Scheduler {
     /// For one rank of a group.
     pub fn new(topology: Topology) -> Self {
-        let (reducer, packed, arriving, result) = Default::default();
-        Self { topology, reducer, packed, arriving, result }
+        let (reducer, offsets, packed, arriving, result) = Default::default();
+        Self { topology, reducer, offsets, packed, arriving, result }
     }
 
     /// Agrees on `call` and runs it.
     pub fn run(&mut self, wire: &mut dyn Wire, call: &Call, data: Buffers) -> Result<Verdict> {
-        let Self { topology, reducer, packed, arriving, result } = self;
+        let Self { topology, reducer, offsets, packed, arriving, result } = self;
         let (rank, size) = (topology.rank, topology.all.len());
         let mut run = Execution { wire, call, topology, reducer, arriving, rank, size };
-        let offsets = agreement::InputOffsets::of(&run, &data);
-        if run.agree(offsets.as_ref(), &data)? == Verdict::Differ {
+        let offsets = offsets.of(&run, &data);
+        if run.agree(offsets, &data)? == Verdict::Differ {
             return Ok(Verdict::Differ);
         }
         if let Some(offsets) = offsets {
-            run.finish_small(&offsets, data);
+            run.finish_small(offsets, data);
             return Ok(Verdict::Done);
         }
         match call.pattern {
