@@ -16,6 +16,7 @@ use comm_core::base::limits::MAX_HEAD_BYTES;
 use comm_core::{Error, Result};
 
 use crate::mapping::{GRANULE, Mapping, Memory};
+use crate::prefetch::prefetch;
 use crate::protocol::{Consumer, Producer, Word};
 use crate::region::{CACHE_LINE, FIELDS};
 
@@ -68,21 +69,6 @@ fn fits_cell(head: usize, body: usize) -> bool {
 fn places(at: usize, head: usize, body: usize, buffer: u32) -> (usize, usize) {
     let buffer_at = 2 * RING_BYTES + (buffer % BUFFERS) as usize * MAX_BODY;
     (at + FIELDS, if fits_cell(head, body) { at + FIELDS + head } else { buffer_at })
-}
-
-#[inline(always)]
-fn prefetch<const TO_WRITE: bool>(_word: &impl Word) {
-    // SAFETY: neither instruction changes anything, and a CPU that lacks the first skips it. The
-    // intrinsic would give the first only to a build for a newer CPU.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        use std::arch::asm;
-        let line = std::ptr::from_ref(_word).cast::<u8>();
-        match TO_WRITE {
-            true => asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly)),
-            false => asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly)),
-        }
-    }
 }
 
 /// One rank's end.

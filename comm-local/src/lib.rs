@@ -30,6 +30,8 @@ mod mapping;
 #[allow(unsafe_code)]
 mod model;
 mod node;
+#[allow(unsafe_code)]
+mod prefetch;
 mod protocol;
 mod region;
 #[allow(unsafe_code)]

@@ -11,6 +11,7 @@ use comm_core::backend::{Fingerprint, Verdict};
 use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
 
 use crate::mapping::{Mapping, Memory};
+use crate::prefetch::prefetch;
 use crate::protocol::{Round, Word};
 use crate::region::Region;
 
@@ -82,6 +83,10 @@ impl<M: Memory> SlotArray<M> {
         for index in 0.. {
             let (geometry, next) = (region.geometry, self.round.next());
             let own = geometry.slot_at(region.rank, next.slot());
+            if index == rounds {
+                // No peer polls it before its own next call, so that of this rank need not wait for the line.
+                prefetch::<true>(region.memory.word(own));
+            }
             // SAFETY: this rank has seen every sequence number of the last round, so all have finished
             // with this slot, and none reads it again before the sequence number below.
             let outbox = unsafe {
