@@ -1,17 +1,14 @@
 //! What a job costs while it idles, and what it leaves behind when it is killed.
 
 use std::fs;
-use std::thread::sleep;
-use std::time::Duration;
 
 use comm_api::Result;
 use comm_api::prelude::*;
 use comm_tests::harness::path::Path;
 use comm_tests::harness::process::{is_shared_memory, shared_files};
 use rustix::process::{Pid, Signal, kill_process, pidfd_send_signal};
-use rustix::time::{ClockId, clock_gettime};
 
-use crate::props::assert_gone;
+use crate::props::{assert_gone, assert_idle};
 use crate::scenario::{Rank, Scenario, Stage};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -23,30 +20,20 @@ pub const SCENARIOS: &[Scenario] = &[
 
 /// Rank 0 idles in a receive, and rank 1 in a collective behind a started one.
 fn idle(rank: &Rank) -> Result<()> {
-    const WINDOW: Duration = Duration::from_secs(3);
     let comm = rank.with_timeout(None);
-    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
-    let measure = || {
-        sleep(Duration::from_secs(1));
-        let before = used();
-        sleep(WINDOW);
-        let spent = used() - before;
-        rank.marks.set(format!("measured.{}", rank.rank()));
-        spent
-    };
+    let measure = || assert_idle(rank, || rank.marks.set(format!("measured.{}", rank.rank())));
     if rank.rank() == 2 {
         (0..2).for_each(|peer| _ = rank.marks.wait(format!("measured.{peer}")));
         return comm.send(&[1u8], 0).and_then(|()| (0..2).try_for_each(|_| comm.barrier()));
     }
     std::thread::scope(|scope| {
-        let spent = scope.spawn(measure);
+        let measuring = scope.spawn(measure);
         if rank.rank() == 0 {
             comm.recv(&mut [0u8], 2)?;
         }
         let started = comm.start_barrier();
         comm.barrier()?;
-        let spent = spent.join().unwrap();
-        assert!(spent < WINDOW / 100, "rank {} used {spent:?} in {WINDOW:?}", rank.rank());
+        measuring.join().unwrap();
         started.wait()
     })
 }

@@ -10,11 +10,10 @@ use comm_api::ErrorKind::Timeout;
 use comm_api::prelude::*;
 use comm_api::{Result, Transfer};
 use comm_tests::harness::path::Path;
-use rustix::time::{ClockId, clock_gettime};
 use serde_json::Value;
 
 use crate::marks::{Marks, eventually};
-use crate::props::SETTLE;
+use crate::props::{SETTLE, assert_idle};
 use crate::scenario::{DEADLINE, Rank, Scenario, expect};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -98,33 +97,23 @@ fn time_out(rank: &Rank, receive: fn(&AnyCommunicator, usize) -> Result<()>) -> 
 
 /// Rank 0 leaves its receive to the progress thread, and rank 1 waits for one from any rank.
 fn idle(rank: &Rank) -> Result<()> {
-    const WINDOW: Duration = Duration::from_secs(3);
     let comm = rank.with_timeout(None);
-    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
-    let measure = || {
-        sleep(Duration::from_secs(1));
-        let before = used();
-        sleep(WINDOW);
-        let spent = used() - before;
-        rank.meet("measured");
-        spent
-    };
-    let spent = match rank.rank() {
+    let measure = || assert_idle(rank, || rank.meet("measured"));
+    match rank.rank() {
         0 => {
-            let (work, spent) = (comm.start_recv(0u8, 2), measure());
-            work.wait().map(|_| spent)?
+            let work = comm.start_recv(0u8, 2);
+            measure();
+            work.wait().map(drop)
         }
         1 => thread::scope(|scope| {
-            let spent = scope.spawn(measure);
-            comm.start_recv_any(0u8).wait().map(|_| spent.join().unwrap())
-        })?,
+            scope.spawn(measure);
+            comm.start_recv_any(0u8).wait().map(drop)
+        }),
         _ => {
             rank.meet("measured");
-            return (0..2).try_for_each(|dst| comm.send(&1u8, dst));
+            (0..2).try_for_each(|dst| comm.send(&1u8, dst))
         }
-    };
-    assert!(spent < WINDOW / 100, "rank {} used {spent:?} in {WINDOW:?}", rank.rank());
-    Ok(())
+    }
 }
 
 /// Only the last three pairs of labels differ. Every message arrives all the same.

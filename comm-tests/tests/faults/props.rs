@@ -6,6 +6,7 @@ use std::time::Duration;
 use comm_api::prelude::*;
 use comm_api::{Config, Result};
 use comm_tests::harness::process::state_of;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::marks::{Marks, eventually};
 use crate::scenario::{Rank, expect};
@@ -47,6 +48,19 @@ pub fn assert_further_calls_fail(comm: &AnyCommunicator, first: &comm_api::Error
     for outcome in further {
         expect(outcome, first.kind(), first.ranks(), &["can no longer be used"]);
     }
+}
+
+/// Fails unless this process, once it has settled, uses under 1% of a core. It calls `release` in any case, to
+/// end the wait that is being measured.
+pub fn assert_idle(rank: &Rank, release: impl FnOnce()) {
+    const WINDOW: Duration = Duration::from_secs(3);
+    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+    sleep(Duration::from_secs(1));
+    let before = used();
+    sleep(WINDOW);
+    let spent = used() - before;
+    release();
+    assert!(spent < WINDOW / 100, "rank {} used {spent:?} in {WINDOW:?}", rank.rank());
 }
 
 /// Sends `tracing`'s events to the standard output.
