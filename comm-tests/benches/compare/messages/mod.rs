@@ -53,7 +53,8 @@ impl Program {
         match self {
             Self::Solver if size <= 16 => (30, 15),
             Self::Solver => (10, 3),
-            Self::Farm => ((5_000 / size).clamp(24, 240), 3),
+            // Long enough for the kernel to spread ranks that outnumber the cores.
+            Self::Farm => (50_000 / size, 3),
             Self::Pipeline => (1, 3),
             Self::Pending | Self::Exchange => (size, 1),
         }
