@@ -234,6 +234,14 @@ impl Membership {
         lock(&self.detector.state).groups.get(&self.id)?.statuses.get(&peer).cloned()
     }
 
+    /// The first rank to have aborted work on its GPU, by the messages that have arrived.
+    pub fn first_abort(&self) -> Option<(usize, ExitReason)> {
+        let state = &mut *lock(&self.detector.state);
+        // If MPI has failed, the next call says so.
+        _ = self.detector.poll(state);
+        state.groups.get(&self.id)?.first_abort.clone()
+    }
+
     /// The rank that is known to have left earliest.
     pub fn first_exit(&self) -> Option<(usize, Status)> {
         lock(&self.detector.state).groups.get(&self.id)?.first_exit.clone()

@@ -67,6 +67,8 @@ pub(super) struct Group {
     subscribers: HashSet<usize>,
     pub statuses: HashMap<usize, Status>,
     pub first_exit: Option<(usize, Status)>,
+    /// The first rank that is known to have aborted work on its GPU.
+    pub first_abort: Option<(usize, ExitReason)>,
     pub tags: TagBlock,
     pub phase: Phase,
     /// What `tags` had counted before this group.
@@ -87,6 +89,7 @@ impl Group {
             subscribers: HashSet::new(),
             statuses: HashMap::new(),
             first_exit: None,
+            first_abort: None,
             tags,
             phase: Phase::Live,
             unmatched_before: tags.unmatched.load(Relaxed),
@@ -137,7 +140,8 @@ impl Group {
         self.subscribers.iter().for_each(|&peer| self.send_status(Kind::Reply, peer, "", outbox));
     }
 
-    /// If this is the earliest exit so far, passes it along the tree, but not back to MPI rank `source`.
+    /// If this is the earliest exit so far, or the first to abort work, passes it along the tree, but not
+    /// back to MPI rank `source`.
     fn note_exit(
         &mut self,
         rank: usize,
@@ -151,12 +155,17 @@ impl Group {
         };
         let known = self.first_exit.as_ref().and_then(|(_, known)| order(known));
         let is_first = order(&status).is_some_and(|new| known.is_none_or(|known| new < known));
-        if is_first {
+        let abort =
+            status.exit_reason.clone().filter(|it| it.aborts_work && self.first_abort.is_none());
+        if is_first || abort.is_some() {
             let neighbours = self.children().chain(self.parent()).map(|peer| self.members[peer]);
             let exit = || StatusMessage { rank, ..self.message(Kind::Exit, status.clone()) };
             outbox.extend(neighbours.filter(|&to| Some(to) != source).map(|to| (to, exit())));
+        }
+        if is_first {
             self.first_exit = Some((rank, status));
         }
+        self.first_abort = self.first_abort.take().or(abort.map(|reason| (rank, reason)));
         is_first
     }
 

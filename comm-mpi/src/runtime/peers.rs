@@ -43,6 +43,10 @@ impl Monitor for GroupMonitor {
         self.local.iter().for_each(|local| local.report(activity));
     }
 
+    fn aborted(&self) -> Vec<(usize, ExitReason)> {
+        self.membership.first_abort().into_iter().collect()
+    }
+
     fn finish(&self) {
         self.has_finished.store(true, Relaxed);
     }
