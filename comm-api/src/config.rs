@@ -65,7 +65,10 @@ impl Config {
     }
 
     /// Makes [`metrics`](crate::Communicator::metrics) time only the first of every `calls` calls of
-    /// each label and operation. Calls and bytes are always counted. The default, and the least, is 1.
+    /// each label and operation. Calls and bytes are always counted. The least is 1.
+    ///
+    /// By default all calls are timed, except those that NCCL queues, where timing costs microseconds: of
+    /// those it is the first 17, and then one in 17.
     pub fn sample_every(self, calls: u64) -> Self {
         Self { sample_every: Some(calls.max(1)), ..self }
     }
@@ -83,6 +86,7 @@ impl Config {
             reproducible: self.reproducible.unwrap_or(defaults.reproducible),
             check: self.check.unwrap_or(defaults.check),
             sample_every: self.sample_every.unwrap_or(defaults.sample_every),
+            sample_queued_every: self.sample_every.unwrap_or(defaults.sample_queued_every),
             device: self.device.unwrap_or_default(),
             ..defaults
         })

@@ -7,9 +7,9 @@ use comm_core::backend::{
     gather_records,
 };
 use comm_core::base::{Settings, env_switch};
-use comm_core::gpu::{DeviceSpans, DeviceStream, Gpu};
-use comm_core::wait::Wait;
-use comm_core::{BackendKind, Device, Error, Result};
+use comm_core::gpu::{DeviceSpans, DeviceStream, Gpu, WorkLog};
+use comm_core::wait::{ExitReason, Wait};
+use comm_core::{BackendKind, Device, Result};
 
 use crate::host_staging::HostStaging;
 use crate::library::{Nccl, ResultCode};
@@ -17,14 +17,14 @@ use crate::messages::Messages;
 use crate::order::Slot;
 use crate::patterns::{self, Position};
 use crate::probe::{Probe, SHARING_ADVICE};
-use crate::raw::Raw;
-use crate::sys;
 use crate::watched::Watched;
+use crate::{start, sys};
 
 /// The longest part of a collective on host memory that goes over the control link, and not over NCCL.
 const CONTROL_BYTES: usize = 64 << 10;
 
 struct NcclBackend {
+    nccl: &'static Nccl,
     comm: Arc<Watched>,
     /// The host channel: it carries agreements, the headers of messages, and host memory.
     host: Box<dyn Backend>,
@@ -52,9 +52,9 @@ pub fn connect(
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Box<dyn Backend>> {
-    let (nccl, gpu) = (Nccl::get()?, Gpu::get(probe.device)?);
+    let (nccl, gpu) = (probe.nccl, probe.gpu);
     let wanted = env_switch("COMM_NCCL_HOST_CHANNEL")?;
-    let host = match bootstrap {
+    let mut host = match bootstrap {
         Bootstrap::AllGather(all_gather) => {
             (comm_control::connect(rank, size, all_gather, wait)?, true)
         }
@@ -66,33 +66,35 @@ pub fn connect(
             }
         }
     };
-    // This is the code with which NCCL refuses two ranks on one GPU.
-    let advise = |error: Error| match ResultCode::of(&error) {
-        Some(sys::INVALID_USAGE) => error.with_note(SHARING_ADVICE),
-        _ => error,
-    };
-    gpu.bind()?;
-    let raw = Raw::init(nccl, id, rank, size).map_err(advise)?;
-    let position = Position { rank, size, newer: nccl.newer.is_some() };
-    NcclBackend::start((gpu, raw), position, host, (settings.check, true), wait).map_err(advise)
+    let reduces_fp8 = nccl.version >= sys::FP8_VERSION && gpu.capability()? >= 90;
+    let has_fp8 = !gather_records(&mut *host.0, &[reduces_fp8.into()], wait)?.contains(&0);
+    let position = Position { rank, size, newer: nccl.newer.is_some(), has_fp8 };
+    NcclBackend::start((nccl, gpu, id), position, host, (settings.check, true), wait)
 }
 
 impl NcclBackend {
-    /// Waits until `raw` has connected its ranks.
+    /// Joins the group that was given `id`, whose ranks have their host channel.
     fn start(
-        (gpu, raw): (&'static Gpu, Raw),
+        (nccl, gpu, id): (&'static Nccl, &'static Gpu, [u8; 128]),
         position: Position,
         (host, is_control_link): (Box<dyn Backend>, bool),
         (check, is_world): (bool, bool),
         wait: &Wait<'_>,
     ) -> Result<Box<dyn Backend>> {
-        let comm = Watched::new(gpu, raw, host.monitor(), is_world)?;
-        let others: Vec<usize> =
-            (0..position.size).filter(|&other| other != position.rank).collect();
+        let (peers, place) = (host.monitor(), (id, position.rank, position.size));
+        let raw = start::join((nccl, gpu), place, &*peers, wait).map_err(|error| {
+            // The peers that are still inside NCCL look only for this kind of exit.
+            peers.fail(&ExitReason { aborts_work: true, ..ExitReason::of(&error) });
+            match ResultCode::of(&error) {
+                // This is the code with which NCCL refuses two ranks on one GPU.
+                Some(sys::INVALID_USAGE) => error.with_note(SHARING_ADVICE),
+                _ => error,
+            }
+        })?;
+        let comm = Watched::new(gpu, raw, &*host, is_world)?;
         let staging = is_control_link.then(|| HostStaging::new(comm.clone(), position)).transpose();
-        let ready = staging.and_then(|staging| comm.until(wait, &others, Ok).map(|()| staging));
-        let staging = ready.map_err(|error| comm.abort_with(error))?;
-        Ok(Box::new(Self { comm, host, staging, position, check, is_world }))
+        let staging = staging.map_err(|error| comm.abort_with(error))?;
+        Ok(Box::new(Self { nccl, comm, host, staging, position, check, is_world }))
     }
 
     /// The agreement round alone.
@@ -117,33 +119,9 @@ impl NcclBackend {
             slot.commit(proposals.fold(Timestamp::default(), Timestamp::max));
         }
         if !slot.is_due() {
-            self.comm.until(wait, &[], |_| Ok(slot.is_due()))?;
+            self.comm.until(wait, &[], || Ok(slot.is_due()))?;
         }
         Ok(slot)
-    }
-
-    /// This rank's communicator in a group whose members alone are here.
-    fn init_group(&mut self, group: &Subgroup<'_>, rank: usize, wait: &Wait<'_>) -> Result<Raw> {
-        let own = if rank == 0 { crate::unique_id()? } else { [0; 128] };
-        let id = group.gather(&mut *self.host, &own, wait)?.first_chunk().copied().unwrap_or(own);
-        self.comm.gpu.bind()?;
-        Raw::init(Nccl::get()?, id, rank, group.members.len())
-    }
-
-    /// This rank's communicator in a split, which shares the parent's resources.
-    fn split_raw(
-        &mut self,
-        members: &[usize],
-        rank: Option<usize>,
-        wait: &Wait<'_>,
-    ) -> Result<Option<Raw>> {
-        // NCCL allows no split while a communicator has work outstanding.
-        let _turn = self.take_turn(wait)?;
-        self.synchronize(wait)?;
-        let comm = &self.comm;
-        let child = comm.with_raw(|raw| raw.split(members.first().copied(), rank.unwrap_or(0)))?;
-        comm.until(wait, &[], |ready| Ok(ready && (rank.is_none() || child.is_ready())))?;
-        rank.map(|rank| comm.with_raw(|raw| raw.adopt(child, rank, members.len()))).transpose()
     }
 }
 
@@ -199,7 +177,7 @@ impl Backend for NcclBackend {
     }
 
     fn supports(&self, call: &Call<'_>) -> bool {
-        patterns::is_supported(call, self.position.size)
+        patterns::is_supported(call, self.position)
     }
 
     fn collective_on_device(
@@ -221,21 +199,26 @@ impl Backend for NcclBackend {
         self.comm.queue(&ops, stream, wait).map(|()| Verdict::Done)
     }
 
+    fn work_log(&self) -> Option<&Arc<WorkLog>> {
+        Some(&self.comm.log)
+    }
+
+    /// It does without `ncclCommSplit`, which would still be using the parent if it had to be left behind.
     fn split(&mut self, group: &Subgroup<'_>, wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
         let host = self.host.split(group, wait)?;
         let rank = group.members.iter().position(|&member| member == self.position.rank);
-        let raw = match group.meeting {
-            Some(_) => rank.map(|rank| self.init_group(group, rank, wait)).transpose()?,
-            None => self.split_raw(group.members, rank, wait)?,
-        };
-        let (Some(rank), Some(raw), Some(host)) = (rank, raw, host) else { return Ok(None) };
+        let own = if rank == Some(0) { self.nccl.unique_id()? } else { [0; 128] };
+        let id = group.gather(&mut *self.host, &own, wait)?.first_chunk().copied().unwrap_or(own);
+        let (Some(rank), Some(host)) = (rank, host) else { return Ok(None) };
         let position = Position { rank, size: group.members.len(), ..self.position };
         let host = (host, self.staging.is_some());
-        Self::start((self.comm.gpu, raw), position, host, (self.check, false), wait).map(Some)
+        Self::start((self.nccl, self.comm.gpu, id), position, host, (self.check, false), wait)
+            .map(Some)
     }
 
     fn synchronize(&mut self, wait: &Wait<'_>) -> Result<()> {
-        self.comm.until(wait, &[], |_| Ok(self.comm.is_idle()))
+        self.comm.until(wait, &[], || Ok(self.comm.is_idle()))?;
+        self.comm.verify()
     }
 
     fn monitor(&self) -> Arc<dyn Monitor> {

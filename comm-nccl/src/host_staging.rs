@@ -55,8 +55,9 @@ impl HostStaging {
             return Ok(());
         }
         self.comm.gpu.upload(from, given)?;
-        let done = self.comm.launch(&ops, &self.stream, wait, suspects)?;
-        self.comm.until(wait, suspects, |_| done.has_passed())?;
+        self.comm.queue(&ops, &self.stream, wait)?;
+        // This call has its place in the order, so nothing is queued behind it.
+        self.comm.until(wait, suspects, || Ok(self.comm.is_idle()))?;
         self.comm.gpu.download(got, to)
     }
 

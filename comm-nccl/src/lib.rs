@@ -4,16 +4,18 @@
 //!
 //! - `sys` declares NCCL's C interface. `library` loads it and turns its codes into errors, and `raw`
 //!   makes the calls on a communicator. `unsafe` is confined to these three.
-//! - `watched` is a communicator with deadlines, and `watchdog` enforces them on queued work.
+//! - `start` makes a communicator within a deadline, and `watched` is one with deadlines. The `watchdog`
+//!   enforces those on its `queue` of work, and `exit` ends it with the process.
 //! - `order` has every rank queue its work in one order.
 //! - `patterns` says which of NCCL's calls make up each collective.
 //! - `host_staging` carries host memory over NCCL, for groups whose host channel is the control link.
 //! - `messages` queues the sends and receives that have matched, and `backend` ties it all to the core.
-//! - `probe` finds out whether a rank can use NCCL at all.
+//! - `probe` finds out whether a rank can use NCCL at all, after a `search` for one that runs.
 
 #![deny(unsafe_code)]
 
 mod backend;
+mod exit;
 mod host_staging;
 #[allow(unsafe_code)]
 mod library;
@@ -21,12 +23,15 @@ mod messages;
 mod order;
 mod patterns;
 mod probe;
+mod queue;
 #[allow(unsafe_code)]
 mod raw;
+mod search;
+mod start;
 #[allow(unsafe_code)]
 mod sys;
 mod watchdog;
 mod watched;
 
 pub use backend::{Bootstrap, connect};
-pub use probe::{Probe, check_distinct, probe, unique_id, version};
+pub use probe::{Probe, check_distinct, objection_to_slices, open_gpu, path, probe, version};

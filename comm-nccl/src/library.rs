@@ -1,24 +1,19 @@
 //! Loads NCCL, and turns its result codes into errors.
 
 use std::error::Error as _;
-use std::ffi::{CStr, OsStr, c_char, c_int};
-use std::sync::OnceLock;
+use std::ffi::{CStr, c_char, c_int};
+use std::path::{Path, PathBuf};
 
 use comm_core::{Error, ErrorKind, Result};
 use libloading::Library;
 
 use crate::sys::{self, Code, Functions, NewerFunctions};
 
-/// NVIDIA's packages and wheels all have this name, and the wheels have no other.
-const USUAL_NAME: &str = "libnccl.so.2";
-
-const ADVICE: &str = "install NCCL 2.18 or later (the package libnccl2, or `pip install \
-    nvidia-nccl-cu13`), and set COMM_NCCL_LIB to its libnccl.so.2 if the loader does not find it";
-
 pub struct Nccl {
     pub functions: Functions,
     pub newer: Option<NewerFunctions>,
     pub version: c_int,
+    pub path: PathBuf,
 }
 
 /// A result code, as the source of an error.
@@ -40,20 +35,11 @@ pub fn version_parts(code: c_int) -> (u32, u32, u32) {
 }
 
 impl Nccl {
-    /// The process's NCCL, or an `Unsupported` that says what to install.
-    pub fn get() -> Result<&'static Self> {
-        static NCCL: OnceLock<Result<Nccl>> = OnceLock::new();
-        let chosen = || std::env::var_os("COMM_NCCL_LIB").filter(|name| !name.is_empty());
-        NCCL.get_or_init(|| Self::open(&chosen().unwrap_or(USUAL_NAME.into())))
-            .as_ref()
-            .map_err(Error::clone)
-    }
-
-    pub fn open(name: &OsStr) -> Result<Self> {
-        let refuse = |cause: String| Error::new(ErrorKind::Unsupported, cause).with_note(ADVICE);
+    pub fn open(name: &Path) -> Result<Self> {
+        let refuse = |cause: String| Error::new(ErrorKind::Unsupported, cause);
         let lacks = |function| refuse(format!("{} has no {function}", name.display()));
-        // SAFETY: loading runs the library's initialisers, and it is one that the user chose.
-        let library = unsafe { Library::new(name) }.map_err(|error| {
+        // SAFETY: loading runs the library's initialisers, and it is one that the user chose or installed.
+        let library = unsafe { Library::new(name.as_os_str()) }.map_err(|error| {
             refuse(format!("NCCL cannot be loaded: {}", error.source().unwrap_or(&error)))
                 .with_source(error)
         })?;
@@ -69,7 +55,12 @@ impl Nccl {
         }
         let newer = (version >= sys::NEWER_VERSION).then(|| NewerFunctions::find(library));
         let newer = newer.transpose().map_err(lacks)?;
-        Ok(Self { functions: Functions::find(library).map_err(lacks)?, newer, version })
+        let functions = Functions::find(library).map_err(lacks)?;
+        Ok(Self { functions, newer, version, path: name.into() })
+    }
+
+    pub fn is_same_library(&self, other: &Self) -> bool {
+        std::ptr::fn_addr_eq(self.functions.ncclGetUniqueId, other.functions.ncclGetUniqueId)
     }
 
     /// `IN_PROGRESS` is no failure: the caller goes on to poll, as it must after `SUCCESS` too.
@@ -90,7 +81,9 @@ impl Nccl {
         let kind = if code == sys::REMOTE_ERROR { ErrorKind::PeerLost } else { ErrorKind::Backend };
         let error = Error::new(kind, format!("NCCL failed in {what}: {name}"))
             .with_source(ResultCode(code));
-        Err(if detail.is_empty() { error } else { error.with_note(detail) })
+        // The process has one such text, which no success clears.
+        let note = format!("NCCL's last warning, which may be another call's: {detail}");
+        Err(if detail.is_empty() { error } else { error.with_note(note) })
     }
 
     pub fn unique_id(&self) -> Result<[u8; 128]> {
@@ -111,14 +104,14 @@ mod tests {
     }
 
     #[test]
-    fn a_missing_library_or_symbol_says_what_to_install() {
+    fn a_missing_library_or_symbol_is_named() {
         for (name, cause) in
             [("/no/libnccl.so", "No such file"), ("libc.so.6", "no ncclGetVersion")]
         {
             let error = Nccl::open(name.as_ref()).err().unwrap();
             assert_eq!(error.kind(), ErrorKind::Unsupported);
             let text = error.to_string();
-            assert!([name, cause, "install NCCL"].iter().all(|part| text.contains(part)), "{text}");
+            assert!([name, cause].iter().all(|part| text.contains(part)), "{text}");
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use comm_core::backend::{DeviceLink, Launch, Place, Timestamp};
+use comm_core::gpu::WorkLog;
 use comm_core::{Device, Result};
 
 use crate::order::Slot;
@@ -19,6 +20,10 @@ pub struct Messages {
 impl DeviceLink for Messages {
     fn device(&self) -> Device {
         self.comm.gpu.device()
+    }
+
+    fn work_log(&self) -> Arc<WorkLog> {
+        self.comm.log.clone()
     }
 
     fn orders_collectives(&self) -> bool {
@@ -51,11 +56,7 @@ impl Place for Message {
         slot.run_when_due(Box::new(move || {
             launch(&|is_send, span, stream, wait| {
                 let op = if is_send { Op::Send(span, peer) } else { Op::Recv(span, peer) };
-                if span.is_empty() {
-                    comm.retire().map(drop)
-                } else {
-                    comm.queue(&[op], stream, wait)
-                }
+                if span.is_empty() { comm.verify() } else { comm.queue(&[op], stream, wait) }
             })
         }))
     }

@@ -8,17 +8,21 @@ use comm_core::{DType, Error, ReduceOp, Result};
 use crate::raw::{Arithmetic, Op};
 use crate::sys;
 
-/// A rank's place in its group, and whether its NCCL has gather, scatter and all-to-all.
+/// A rank's place in its group, and what NCCL can do there.
 #[derive(Clone, Copy)]
 pub struct Position {
     pub rank: usize,
     pub size: usize,
+    /// Whether it has gather, scatter and all-to-all.
     pub newer: bool,
+    /// Whether it reduces fp8 on every rank of the job.
+    pub has_fp8: bool,
 }
 
-/// How NCCL computes `reduction` on `size` ranks, if it can.
-fn arithmetic(reduction: Reduction, size: usize) -> Option<Arithmetic> {
+/// How NCCL computes `reduction`, if it can.
+fn arithmetic(reduction: Reduction, position: Position) -> Option<Arithmetic> {
     use ReduceOp::*;
+    let Position { size, has_fp8, .. } = position;
     // A complex sum or mean is that of each part.
     let dtype = match reduction.dtype() {
         dtype if dtype.is_complex() && reduction.op() == Prod => return None,
@@ -27,6 +31,8 @@ fn arithmetic(reduction: Reduction, size: usize) -> Option<Arithmetic> {
         dtype => dtype,
     };
     let kind = match dtype {
+        // NCCL rounds to fp8 at every hop, and makes E5M2's infinities finite. So only these are right.
+        DType::F8E4M3 if has_fp8 && matches!(reduction.op(), Min | Max) => sys::FLOAT8_E4M3,
         DType::F16 => sys::FLOAT16,
         DType::BF16 => sys::BFLOAT16,
         DType::F32 => sys::FLOAT32,
@@ -52,12 +58,12 @@ fn arithmetic(reduction: Reduction, size: usize) -> Option<Arithmetic> {
 }
 
 /// Whether NCCL gives the result that `call` asks for. Integers are exact in any order.
-pub fn is_supported(call: &Call<'_>, size: usize) -> bool {
+pub fn is_supported(call: &Call<'_>, position: Position) -> bool {
     match call.pattern {
         Pattern::AllReduce(reduction)
         | Pattern::Reduce { reduction, .. }
         | Pattern::ReduceScatter(reduction, _) => {
-            arithmetic(reduction, size).is_some()
+            arithmetic(reduction, position).is_some()
                 && !(call.reproducible && reduction.dtype().is_float())
         }
         _ => true,
@@ -70,13 +76,13 @@ pub fn ops<'a>(
     buffers: DeviceSpans<'a>,
     position: Position,
 ) -> Result<Vec<Op<'a>>> {
-    let Position { rank, size, newer } = position;
+    let Position { rank, size, newer, .. } = position;
     let (to, from) = (buffers.output, buffers.input.unwrap_or(buffers.output));
     if to.is_empty() && from.is_empty() {
         return Ok(Vec::new());
     }
     let how = |reduction| {
-        arithmetic(reduction, size).ok_or_else(|| Error::backend("NCCL has no such reduction"))
+        arithmetic(reduction, position).ok_or_else(|| Error::backend("NCCL has no such reduction"))
     };
     let each = |whole: Span<'a>, parts: Parts<'_>, op: &dyn Fn(Span<'a>, usize) -> Op<'a>| {
         let parts = (0..size).map(|peer| (whole.slice(parts.range(peer)), peer));

@@ -1,59 +1,93 @@
 //! Finds out whether this rank can use NCCL, and on which GPU, without contacting any other.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 
-use comm_core::base::RankList;
+use comm_core::base::{RankList, hash_bytes, mix};
 use comm_core::gpu::{Gpu, ordinal_for};
+use comm_core::wait::Wait;
 use comm_core::{Error, ErrorKind, Result};
 
 use crate::library::{self, Nccl};
+use crate::{search, sys};
 
 pub(crate) const SHARING_ADVICE: &str = "NCCL needs a GPU for each rank: start no more ranks on a \
     machine than it has GPUs, and check CUDA_VISIBLE_DEVICES and `Config::device`";
 
 /// What a rank that can use NCCL has found.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Probe {
-    /// The ordinal of this rank's GPU.
-    pub device: usize,
-    /// Equal on two ranks if NCCL would refuse them for sharing a GPU.
+    pub(crate) nccl: &'static Nccl,
+    pub(crate) gpu: &'static Gpu,
+    /// A hash of the GPU or MIG slice, and then one of what this NCCL tells GPUs apart by.
     pub identity: [u8; 16],
 }
 
-/// Loads the driver and NCCL, and opens `device` or else the GPU for `local_rank`. The error is the
-/// reason to use another backend, and says what to install.
-pub fn probe(device: Option<usize>, local_rank: usize) -> Result<Probe> {
+/// Loads the driver, and opens `device` or else the GPU for `local_rank`.
+pub fn open_gpu(device: Option<usize>, local_rank: usize) -> Result<&'static Gpu> {
     let own = ordinal_for(local_rank)?;
-    Nccl::get()?;
-    let device = device.unwrap_or(own);
-    let mut identity = Gpu::get(device)?.uuid()?;
-    // NCCL takes ranks that differ in this variable to be on different machines.
-    let host = std::env::var_os("NCCL_HOSTID").unwrap_or_default();
-    for (index, &byte) in host.as_encoded_bytes().iter().enumerate() {
-        identity[index % 16] = identity[index % 16].wrapping_mul(31).wrapping_add(byte);
-    }
-    Ok(Probe { device, identity })
+    Gpu::get(device.unwrap_or(own))
 }
 
-/// Fails, naming them, if two ranks have the same [`identity`](Probe::identity).
+/// Finds an NCCL that runs on `gpu`. The error is the reason to use another backend, and says what to install.
+pub fn probe(gpu: &'static Gpu, wait: &Wait<'_>) -> Result<Probe> {
+    if std::env::var_os("NCCL_COMM_ID").is_some() {
+        let cause = "NCCL_COMM_ID gives every communicator the same address: unset it";
+        return Err(Error::new(ErrorKind::Unsupported, cause));
+    }
+    let nccl = search::find(gpu, wait)?;
+    // NCCL takes ranks that differ in this variable to be on different machines.
+    let posed = std::env::var_os("NCCL_HOSTID").map(|id| hash_bytes(id.as_encoded_bytes()));
+    let slice = mix(hash_bytes(&gpu.uuid()?), posed.unwrap_or(0));
+    let read = |name| std::fs::read(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
+    let machine =
+        posed.unwrap_or_else(|| hash_bytes(&[read("hostname"), read("random/boot_id")].concat()));
+    let card = gpu.pci_address()?.into_iter().fold(machine, |hash, part| mix(hash, part as u64));
+    let to_nccl = if nccl.version < sys::MIG_VERSION { card } else { slice };
+    let identity = (u128::from(to_nccl) << 64 | u128::from(slice)).to_le_bytes();
+    Ok(Probe { nccl, gpu, identity })
+}
+
+impl Probe {
+    /// The id that one rank makes, and that all give to [`connect`](crate::connect).
+    pub fn unique_id(&self) -> Result<[u8; 128]> {
+        self.nccl.unique_id()
+    }
+}
+
+/// The first ranks that have the same `half` of their identities.
+fn sharing(identities: &[[u8; 16]], half: usize) -> Option<Vec<usize>> {
+    let (of, mut first) = (|rank: usize| &identities[rank][8 * half..][..8], HashMap::new());
+    let shared = (0..identities.len()).find(|&rank| first.insert(of(rank), rank).is_some())?;
+    Some((0..identities.len()).filter(|&rank| of(rank) == of(shared)).collect())
+}
+
+/// Fails, naming them, if two of the ranks with these [identities](Probe::identity) are on one GPU.
 pub fn check_distinct(identities: &[[u8; 16]]) -> Result<()> {
-    let mut first = HashMap::new();
-    let shared =
-        identities.iter().enumerate().find(|(rank, id)| first.insert(*id, *rank).is_some());
-    let Some((_, shared)) = shared else { return Ok(()) };
-    let ranks: Vec<usize> = (0..identities.len()).filter(|&r| identities[r] == *shared).collect();
+    let Some(ranks) = sharing(identities, 0) else { return Ok(()) };
     let cause = format!("{} are on the same GPU", RankList(&ranks));
     Err(Error::new(ErrorKind::Unsupported, cause).with_note(SHARING_ADVICE).with_ranks(ranks))
 }
 
-/// NCCL's major, minor and patch version. It needs no GPU.
-pub fn version() -> Result<(u32, u32, u32)> {
-    Nccl::get().map(|nccl| library::version_parts(nccl.version))
+/// Why NCCL would refuse ranks that are [distinct](check_distinct), if it would.
+pub fn objection_to_slices(identities: &[[u8; 16]]) -> Option<String> {
+    let (ranks, (major, minor, patch)) =
+        (sharing(identities, 1)?, library::version_parts(sys::MIG_VERSION));
+    Some(format!(
+        "{} are on MIG slices of one GPU, which NCCL before {major}.{minor}.{patch} takes for the same GPU",
+        RankList(&ranks)
+    ))
 }
 
-/// The id that one rank makes, and that all give to [`connect`](crate::connect).
-pub fn unique_id() -> Result<[u8; 128]> {
-    Nccl::get()?.unique_id()
+/// NCCL's major, minor and patch version. It needs no GPU.
+pub fn version() -> Result<(u32, u32, u32)> {
+    let version = search::look(|nccl| library::version_parts(nccl.version));
+    version.ok_or_else(|| Error::new(ErrorKind::Unsupported, "no NCCL can be loaded"))
+}
+
+/// The name by which NCCL is loaded.
+pub fn path() -> Option<PathBuf> {
+    search::look(|nccl| nccl.path.clone())
 }
 
 #[cfg(test)]

@@ -1,18 +1,21 @@
-//! Safe fronts for the calls on one `ncclComm_t`. Unless it is a blocking one, none of them waits for a
-//! peer, except as it says.
-//!
-//! NCCL allows one thread at a time, even in `ncclCommGetAsyncError`, so all take `&mut self`.
+//! Safe fronts for the calls on one `ncclComm_t`, which one thread at a time may make.
 
 use std::ffi::{c_int, c_void};
-use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::time::Duration;
 
+use comm_core::base::lock;
 use comm_core::gpu::{DeviceStream, Span};
+use comm_core::wait::sleep_until;
 use comm_core::{Error, Result};
 
 use crate::library::Nccl;
 use crate::sys::{self, Code, DataType, RedOp, UINT8};
+
+/// A launch that takes this long is waiting for a peer or the driver, and only an abort will end it.
+const BLOCKED_AFTER: Duration = Duration::from_millis(500);
 
 /// A communicator. It leaks unless it is destroyed or aborted, since either can block.
 pub struct Raw {
@@ -20,10 +23,18 @@ pub struct Raw {
     comm: *mut sys::Comm,
     rank: usize,
     size: usize,
+    /// Held during each call.
+    turn: Mutex<()>,
+    /// Set by the thread that ends it. Each call looks here once it has its turn.
+    has_ended: AtomicBool,
+    /// Set once that thread is done.
+    is_gone: AtomicBool,
 }
 
 // SAFETY: a communicator may move between threads.
 unsafe impl Send for Raw {}
+// SAFETY: threads take turns with it, except as `abort` says.
+unsafe impl Sync for Raw {}
 
 /// How NCCL reduces: the type, its size in bytes, and the operator.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,9 +56,6 @@ pub enum Op<'a> {
     Recv(Span<'a>, usize),
 }
 
-/// Where NCCL puts the result of a split, from a thread of its own. It is freed only once filled.
-pub struct Child(ManuallyDrop<Box<AtomicPtr<sys::Comm>>>);
-
 fn int(value: usize) -> c_int {
     // NCCL refuses a negative rank or size.
     c_int::try_from(value).unwrap_or(c_int::MIN)
@@ -59,9 +67,9 @@ fn start(span: Span<'_>, len: usize) -> *mut c_void {
 }
 
 impl Raw {
-    /// Begins to join a group, on the calling thread's GPU.
+    /// Joins a group, on the calling thread's GPU. It waits for the other ranks, with no deadline.
     pub fn init(nccl: &'static Nccl, id: [u8; 128], rank: usize, size: usize) -> Result<Self> {
-        let (mut comm, mut config) = (null_mut(), sys::Config::for_version(nccl.version));
+        let (mut comm, mut config) = (null_mut(), sys::Config::BLOCKING);
         let init = nccl.functions.ncclCommInitRankConfig;
         // SAFETY: NCCL reads `config` and writes `comm` before it returns.
         let code = unsafe { init(&mut comm, int(size), sys::UniqueId(id), int(rank), &mut config) };
@@ -69,11 +77,47 @@ impl Raw {
         if comm.is_null() {
             return Err(Error::backend("NCCL made no communicator"));
         }
-        Ok(Self { nccl, comm, rank, size })
+        let (turn, has_ended, is_gone) = Default::default();
+        let raw = Self { nccl, comm, rank, size, turn, has_ended, is_gone };
+        raw.wait_until_ready().inspect_err(|_| raw.abort()).map(|()| raw)
+    }
+
+    fn enter(&self) -> Result<MutexGuard<'_, ()>> {
+        let turn = lock(&self.turn);
+        match self.has_ended.load(SeqCst) {
+            true => Err(Error::backend("this rank has left the job")),
+            false => Ok(turn),
+        }
+    }
+
+    fn try_turn(&self) -> Option<MutexGuard<'_, ()>> {
+        match self.turn.try_lock() {
+            Err(TryLockError::Poisoned(turn)) => Some(turn.into_inner()),
+            turn => turn.ok(),
+        }
     }
 
     /// Whether the last call has been carried out, so that the next may be made.
-    pub fn is_ready(&mut self) -> Result<bool> {
+    pub fn is_ready(&self) -> Result<bool> {
+        self.status(self.enter()?)
+    }
+
+    pub fn wait_until_ready(&self) -> Result<()> {
+        let mut status = Ok(false);
+        sleep_until(None, || {
+            status = self.is_ready();
+            !matches!(status, Ok(false))
+        });
+        status.map(drop)
+    }
+
+    /// Fails if one of NCCL's threads has. It does not wait for a call that is under way.
+    pub fn check_background(&self) -> Result<()> {
+        let turn = self.try_turn().filter(|_| !self.has_ended.load(SeqCst));
+        turn.map_or(Ok(()), |turn| self.status(turn).map(drop))
+    }
+
+    fn status(&self, _turn: MutexGuard<'_, ()>) -> Result<bool> {
         let mut status = sys::SUCCESS;
         // SAFETY: the communicator is live, and `status` is a place for the result.
         let code = unsafe { (self.nccl.functions.ncclCommGetAsyncError)(self.comm, &mut status) };
@@ -81,22 +125,26 @@ impl Raw {
         self.nccl.check("the background", status).map(|()| status == sys::SUCCESS)
     }
 
-    /// Begins to queue `ops` on `stream` as one group. They are on it once the communicator is ready.
-    pub fn launch(&mut self, ops: &[Op<'_>], stream: &DeviceStream) -> Result<()> {
-        let Nccl { functions, .. } = self.nccl;
+    /// Queues `ops` on `stream` as one group, and says whether they are on it. With `NCCL_COMM_BLOCKING=0`
+    /// they may only be once the communicator [is ready](Self::is_ready).
+    pub fn launch(&self, ops: &[Op<'_>], stream: &DeviceStream) -> Result<bool> {
+        let (_turn, Nccl { functions, .. }) = (self.enter()?, self.nccl);
+        let check = |name, code| self.nccl.check(name, code).map(|()| code == sys::SUCCESS);
+        let add = |op: &Op<'_>| {
+            self.add(*op, sys::Stream(stream.raw())).and_then(|(name, code)| check(name, code))
+        };
+        if let [op] = ops {
+            return add(op);
+        }
         // SAFETY: it takes no arguments, and the group is ended below whatever happens.
-        self.nccl.check("ncclGroupStart", unsafe { (functions.ncclGroupStart)() })?;
-        let added = ops.iter().try_for_each(|op| {
-            let (name, code) = self.add(*op, sys::Stream(stream.raw()))?;
-            self.nccl.check(name, code)
-        });
+        check("ncclGroupStart", unsafe { (functions.ncclGroupStart)() })?;
+        let added = ops.iter().try_for_each(|op| add(op).map(drop));
         // SAFETY: this thread has started a group.
-        let ended = self.nccl.check("ncclGroupEnd", unsafe { (functions.ncclGroupEnd)() });
-        added.and(ended)
+        added.and(check("ncclGroupEnd", unsafe { (functions.ncclGroupEnd)() }))
     }
 
-    fn add(&mut self, op: Op<'_>, stream: sys::Stream) -> Result<(&'static str, Code)> {
-        let Self { nccl: Nccl { functions, newer, .. }, comm, rank, size } = *self;
+    fn add(&self, op: Op<'_>, stream: sys::Stream) -> Result<(&'static str, Code)> {
+        let Self { nccl: Nccl { functions, newer, .. }, comm, rank, size, .. } = *self;
         let newer = || newer.as_ref().ok_or_else(|| Error::backend("this NCCL is too old"));
         let on_root = |root: usize, len: usize| if root == rank { len } else { 0 };
         macro_rules! call {
@@ -153,49 +201,36 @@ impl Raw {
         })
     }
 
-    /// Begins a split. Ranks with one `color` form a group, in the order of their keys.
-    pub fn split(&mut self, color: Option<usize>, key: usize) -> Result<Child> {
-        let child = Child(ManuallyDrop::new(Box::default()));
-        let (color, mut config) =
-            (color.map_or(sys::NO_COLOR, int), sys::Config::for_version(self.nccl.version));
-        let split = self.nccl.functions.ncclCommSplit;
-        // SAFETY: the communicator is live, and the child's place outlives the split.
-        let code = unsafe { split(self.comm, color, int(key), child.0.as_ptr(), &mut config) };
-        self.nccl.check("ncclCommSplit", code).map(|()| child)
-    }
-
-    /// The communicator in a child that [is ready](Child::is_ready).
-    pub fn adopt(&self, child: Child, rank: usize, size: usize) -> Result<Self> {
-        if !child.is_ready() {
-            return Err(Error::backend("NCCL made no communicator"));
+    /// Flushes what has been sent, and frees the communicator. It may wait for the other ranks of this
+    /// machine to do so.
+    pub fn destroy(&self) {
+        let turn = lock(&self.turn);
+        let has_ended = self.has_ended.swap(true, SeqCst);
+        drop(turn);
+        if !has_ended {
+            // SAFETY: the communicator is live, and this is its last use.
+            unsafe { (self.nccl.functions.ncclCommDestroy)(self.comm) };
+            self.is_gone.store(true, SeqCst);
         }
-        let comm = ManuallyDrop::into_inner(child.0).into_inner();
-        Ok(Self { nccl: self.nccl, comm, rank, size })
     }
 
-    /// Begins to flush what has been sent.
-    pub fn finalize(&mut self) -> Result<()> {
-        // SAFETY: the communicator is live.
-        let code = unsafe { (self.nccl.functions.ncclCommFinalize)(self.comm) };
-        self.nccl.check("ncclCommFinalize", code)
-    }
-
-    /// Frees a finalized communicator. It may wait for the other ranks of this machine to do so.
-    pub fn destroy(self) {
-        // SAFETY: the communicator is live, and this is its last use.
-        unsafe { (self.nccl.functions.ncclCommDestroy)(self.comm) };
-    }
-
-    /// Stops the communicator's kernels, and frees it. It has been known never to return.
-    pub fn abort(self) {
-        // SAFETY: as in `destroy`.
+    /// Stops the communicator's kernels, and frees it. It has been known never to return. Once it has, no
+    /// launch is under way.
+    pub fn abort(&self) {
+        if self.has_ended.swap(true, SeqCst) {
+            return;
+        }
+        sleep_until(Some(BLOCKED_AFTER), || self.try_turn().is_some());
+        // SAFETY: the communicator is live, and no call on it begins from now on. One that has blocked ends at
+        // the flag that the abort sets first, while the abort waits for the kernels and NCCL's threads. NCCL
+        // does not promise that order, but has no other way to end such a call.
         unsafe { (self.nccl.functions.ncclCommAbort)(self.comm) };
+        drop(lock(&self.turn));
+        self.is_gone.store(true, SeqCst);
     }
-}
 
-impl Child {
-    pub fn is_ready(&self) -> bool {
-        // Pairs with NCCL's release store, which follows its setting up of the child.
-        !self.0.load(Ordering::Acquire).is_null()
+    /// Whether it has been destroyed or aborted, and no thread is inside NCCL for it.
+    pub fn is_gone(&self) -> bool {
+        self.is_gone.load(SeqCst)
     }
 }

@@ -1,22 +1,31 @@
-//! The one thread that looks after the work queued on every communicator, and the hook that ends
-//! them all at exit.
+//! The two threads that look after the work queued on every communicator.
+//!
+//! Even a query can block in the driver, for as long as a stuck kernel runs. So one thread makes the queries,
+//! and another, which never calls CUDA or NCCL, keeps the deadlines whatever has become of the first.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use comm_core::backend::Monitor;
+use comm_core::Result;
 use comm_core::base::lock;
-use comm_core::process::{at_exit, spawn_periodic};
-use comm_core::wait::{ExitReason, sleep_until};
-use comm_core::{Error, Result};
+use comm_core::process::spawn_periodic;
+use comm_core::wait::LONGEST_GAP;
 
-use crate::watched::{GRACE, Watched};
+use crate::watched::Watched;
 
-const ROUND: Duration = Duration::from_millis(50);
+pub const ROUND: Duration = Duration::from_millis(50);
 
 static WATCHED: Mutex<Vec<Weak<Watched>>> = Mutex::new(Vec::new());
+/// In microseconds. It publishes nothing else.
+static CLOCK: AtomicU64 = AtomicU64::new(0);
 
-fn comms() -> Vec<Arc<Watched>> {
+/// A clock that moves once a round, and that leaves out the time for which the process was suspended.
+pub fn now() -> Duration {
+    Duration::from_micros(CLOCK.load(Relaxed))
+}
+
+pub fn comms() -> Vec<Arc<Watched>> {
     let mut comms = lock(&WATCHED);
     comms.retain(|comm| comm.strong_count() > 0);
     comms.iter().filter_map(Weak::upgrade).collect()
@@ -29,22 +38,15 @@ pub fn watch(comm: &Arc<Watched>) -> Result<()> {
 }
 
 fn start() -> Result<()> {
-    at_exit(end_all);
-    spawn_periodic("nccl-watchdog", ROUND, || {
+    let mut last = Instant::now();
+    spawn_periodic("nccl-watchdog", ROUND, move || {
+        let gap = std::mem::replace(&mut last, Instant::now()).elapsed().min(LONGEST_GAP);
+        CLOCK.fetch_add(gap.as_micros() as u64, Relaxed);
         comms().iter().for_each(|comm| comm.inspect());
         true
+    })?;
+    spawn_periodic("nccl-poll", ROUND, || {
+        comms().iter().for_each(|comm| comm.poll());
+        true
     })
-}
-
-/// Covers the communicators that were dropped with work still queued, too. A destroy may wait for a
-/// peer that goes on working, so the wait for it is bounded.
-fn end_all(status: i32) {
-    let comms = comms();
-    for comm in &comms {
-        match status {
-            0 => comm.finish(),
-            _ => _ = comm.abort_with(Error::backend(ExitReason::FAILED)),
-        }
-    }
-    sleep_until(Some(GRACE), || comms.iter().all(|comm| comm.has_ended()));
 }

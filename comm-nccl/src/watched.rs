@@ -1,278 +1,283 @@
 //! A communicator with deadlines: the waits on it, the work queued on it, and its two endings.
 //!
-//! NCCL has no timeout, and a peer that dies on the same machine raises no error. So nothing here
-//! blocks in NCCL or in the driver: it polls, and at a deadline it aborts. Aborting and destroying can
-//! themselves hang, so each runs on a thread of its own. The exception is a blocking communicator (see
-//! `sys::Config`), which waits in its start, a split and a first launch, and cannot be aborted meanwhile.
+//! NCCL has no timeout, and a peer that dies on the same machine raises no error. So a wait polls, and at a
+//! deadline the communicator is aborted, which also ends a launch that has blocked. Aborting and destroying
+//! can themselves hang, so each runs on a thread of its own.
+//!
+//! An aborted kernel stops waiting, but goes on to feed its peers. So a rank announces an abort before it
+//! makes it, and work has a result only if no abort has been announced once it has ended.
 
-use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use comm_core::backend::Monitor;
-use comm_core::base::{RankList, lock};
-use comm_core::gpu::{DeviceStream, Event, Gpu};
-use comm_core::process::{spawn, warn};
+use comm_core::backend::{Backend, Monitor};
+use comm_core::base::RankList;
+use comm_core::gpu::{DeviceStream, Event, Gpu, WorkLog, device_count};
+use comm_core::process::{is_exiting, spawn, warn};
 use comm_core::wait::{
-    Awaited, ExitReason, MissingRank, Pace, Progress, Wait, peer_lost, sleep_until,
+    Awaited, ExitReason, MissingRank, Pace, Progress, SHARED_DEADLINE, Wait, peer_lost, sleep_until,
 };
-use comm_core::{Error, ErrorKind, Result};
+use comm_core::{BackendKind, Error, ErrorKind, Result};
 
+use crate::library::ResultCode;
+use crate::queue::{End, Queue};
 use crate::raw::{Op, Raw};
-use crate::{order, watchdog};
+use crate::{exit, order, sys, watchdog};
 
-/// How long an abort, or the endings at exit, are waited for.
-pub const GRACE: Duration = Duration::from_secs(2);
+/// How long an announcement gets to cross a network, before the abort that it announces.
+const NOTICE: Duration = Duration::from_secs(1);
 
-/// How long a communicator that is closing may take to flush, before it is aborted instead.
-const FLUSH_LIMIT: Duration = Duration::from_secs(600);
+/// How long after a deadline the watchdog stops waiting for the driver to say whether the work has ended.
+const QUERY_LIMIT: Duration = Duration::from_millis(500);
+
+const HIDDEN_PEER_ADVICE: &str = "this rank sees one GPU, and NCCL must be able to open its peers' too: \
+    with `srun --gpus-per-task`, add `--gpu-bind=none`";
 
 pub struct Watched {
     pub gpu: &'static Gpu,
+    pub log: Arc<WorkLog>,
     this: Weak<Self>,
-    /// Locked for one call at a time. Whoever takes it out ends it.
-    raw: Mutex<Option<Raw>>,
-    queued: Mutex<VecDeque<Queued>>,
-    failure: OnceLock<Error>,
+    raw: Raw,
+    queue: Queue,
     host: Arc<dyn Monitor>,
+    /// Whether an announcement reaches every peer at once.
+    shares_memory: bool,
     is_world: bool,
-    /// Set before a launch looks at `failure`, and cleared once its work is in `queued`. An abort sets
-    /// `failure` and then looks here, so with a fence on each side one of them sees the other.
-    launching: AtomicBool,
-    /// These two publish nothing else, and are read too seldom for a weaker ordering to matter.
+    /// These publish nothing else, and are read too seldom for a weaker ordering to matter.
     closing: AtomicBool,
-    ended: AtomicBool,
     /// Set once a CUDA graph has captured a call. From then on a replay may be running unseen, and NCCL's
-    /// finalize, destroy and abort return only when that graph has been destroyed.
+    /// destroy and abort return only when that graph has been destroyed.
     is_captured: AtomicBool,
-}
-
-/// A call that has returned, and that the GPU has yet to finish.
-struct Queued {
-    done: Event,
-    /// When it was queued or, if later, when the call before it was seen to finish.
-    since: Instant,
-    timeout: Option<Duration>,
-    subject: String,
-    /// cudarc stops ordering a context's buffers when its last stream is dropped.
-    _stream: DeviceStream,
 }
 
 impl Watched {
     pub fn new(
         gpu: &'static Gpu,
         raw: Raw,
-        host: Arc<dyn Monitor>,
+        host: &dyn Backend,
         is_world: bool,
     ) -> Result<Arc<Self>> {
-        let (queued, failure, launching, closing, ended, is_captured) = Default::default();
-        let raw = Mutex::new(Some(raw));
-        let comm = Arc::new_cyclic(|this| Self {
-            gpu,
-            this: this.clone(),
-            raw,
-            queued,
-            failure,
-            host,
-            is_world,
-            launching,
-            closing,
-            ended,
-            is_captured,
+        let (queue, closing, is_captured) = Default::default();
+        let comm = Arc::new_cyclic(|this: &Weak<Self>| {
+            let updated = this.clone();
+            Self {
+                gpu,
+                log: WorkLog::new(move || {
+                    _ = updated.upgrade().inspect(|comm| comm.look_after(|| comm.verify()))
+                }),
+                this: this.clone(),
+                raw,
+                queue,
+                host: host.monitor(),
+                shares_memory: host.kind() == BackendKind::Local,
+                is_world,
+                closing,
+                is_captured,
+            }
         });
         watchdog::watch(&comm).map_err(|error| comm.abort_with(error))?;
         Ok(comm)
     }
 
     pub fn check_usable(&self) -> Result<()> {
-        self.failure.get().cloned().map_or(Ok(()), Err)
+        self.log.check()
     }
 
-    pub fn with_raw<T>(&self, call: impl FnOnce(&mut Raw) -> Result<T>) -> Result<T> {
-        self.gpu.bind()?;
-        let mut raw = lock(&self.raw);
-        self.check_usable()?;
-        call(raw.as_mut().ok_or_else(|| Error::backend("this rank has left the job"))?)
-    }
-
-    /// Waits until `done`, which is told whether NCCL is ready for another call. A timeout blames
-    /// `suspects`, if there are any.
+    /// Waits until `done`. A timeout blames `suspects`, if there are any.
     pub fn until(
         &self,
         wait: &Wait<'_>,
         suspects: &[usize],
-        done: impl FnMut(bool) -> Result<bool>,
+        done: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
         wait.until(&mut Polled { comm: self, suspects, done })
     }
 
-    /// Queues `ops`, and returns an event that follows them. The first use of a path between two ranks
-    /// waits for both.
-    pub fn launch(
-        &self,
-        ops: &[Op<'_>],
-        stream: &DeviceStream,
-        wait: &Wait<'_>,
-        suspects: &[usize],
-    ) -> Result<Event> {
-        let launched = self.with_raw(|raw| raw.launch(ops, stream));
-        launched.and_then(|()| self.until(wait, suspects, Ok)).map_err(|error| {
-            // Until it is aborted, NCCL's thread may yet queue work on the caller's buffers.
-            let error = self.abort_with(wait.explain(error));
-            sleep_until(Some(GRACE), || self.has_ended());
-            error
-        })?;
-        stream.mark()
-    }
-
-    /// Queues `ops`, and leaves them to the watchdog.
+    /// Queues `ops`, and leaves them to the watchdog. The caller has its place in the order of launches.
     pub fn queue(&self, ops: &[Op<'_>], stream: &DeviceStream, wait: &Wait<'_>) -> Result<()> {
         if ops.is_empty() {
             return self.check_usable();
         }
+        if self.queue.is_full() {
+            self.until(wait, &[], || Ok(!self.queue.is_full()))?;
+        }
         if stream.is_capturing() {
             self.is_captured.store(true, SeqCst);
-            return self.launch(ops, stream, wait, &[]).map(drop);
         }
-        self.launching.store(true, SeqCst);
-        fence(SeqCst);
-        let done = self.launch(ops, stream, wait, &[])?;
-        let (timeout, subject) = (wait.timeout(), wait.subject().to_string());
-        let work =
-            Queued { done, since: Instant::now(), timeout, subject, _stream: stream.clone() };
-        lock(&self.queued).push_back(work);
-        self.launching.store(false, SeqCst);
-        Ok(())
+        // An abort sets the failure and then looks at the queue, so one of the two sees the other.
+        self.queue.push(self.log.issue(), wait);
+        let end = self.check_usable().and_then(|()| self.launch(ops, stream, wait));
+        self.queue.launched(end.map_err(|error| self.abort_with(wait.explain(error)))?);
+        self.check_usable()
+    }
+
+    /// The first use of a path between two ranks waits for both. Even after an error, NCCL has queued all that
+    /// it will by the time that this returns.
+    fn launch(
+        &self,
+        ops: &[Op<'_>],
+        stream: &DeviceStream,
+        wait: &Wait<'_>,
+    ) -> Result<Option<End>> {
+        self.gpu.bind()?;
+        if !self.raw.launch(ops, stream).map_err(advise)? {
+            self.until(wait, &[], || self.raw.is_ready().map_err(advise)).map_err(|error| {
+                let error = self.abort_with(wait.explain(error));
+                if !sleep_until(Some(10 * NOTICE), || self.has_ended()) {
+                    warn(&format!(
+                        "waiting for NCCL's abort, as it may still use the buffers: {error}"
+                    ));
+                    sleep_until(None, || self.has_ended());
+                }
+                error
+            })?;
+        }
+        (!stream.is_capturing()).then(|| End::of(stream)).transpose()
     }
 
     pub fn is_idle(&self) -> bool {
-        lock(&self.queued).is_empty()
+        self.queue.is_empty()
     }
 
     fn may_have_work(&self) -> bool {
         !self.is_idle() || self.is_captured.load(SeqCst)
     }
 
-    /// Forgets the queued work that is done, and says whether there was any. Fails if the rest is
-    /// overdue or can no longer finish.
-    pub fn retire(&self) -> Result<bool> {
-        let (mut queued, mut retired) = (lock(&self.queued), false);
-        while let Some(Queued { done, since, timeout, subject, .. }) = queued.front_mut() {
-            if retired {
-                *since = Instant::now();
-            }
-            if done.has_passed()? {
-                // A peer's abort can end this work with stale data. It is announced first, so check now.
-                let aborted = self.host.aborted();
-                if !aborted.is_empty() {
-                    self.check_usable()?;
-                    return Err(
-                        peer_lost(aborted).with_note(format!("{subject} has no valid result"))
-                    );
-                }
-                queued.pop_front();
-                retired = true;
-                continue;
-            }
-            if let Some(timeout) = timeout.filter(|&timeout| since.elapsed() >= timeout) {
-                let seconds = timeout.as_secs_f64();
-                let cause = format!("{subject} did not finish on the GPU within {seconds} s");
-                return Err(Error::new(ErrorKind::Timeout, cause));
-            }
-            break;
-        }
-        let aborted = self.is_captured.load(SeqCst).then(|| self.host.aborted());
-        if let Some(aborted) = aborted.filter(|aborted| !aborted.is_empty()) {
-            self.check_usable()?;
-            return Err(peer_lost(aborted).with_note("a CUDA graph's replay has no valid result"));
-        }
-        // An abort lets kernels end without their results, and the failure is set before it.
-        self.check_usable().map(|()| retired)
+    /// Forgets the queued work that has its result, and says whether there was any. Fails if the rest is
+    /// overdue, or if the communicator has failed.
+    fn retire(&self) -> Result<bool> {
+        self.check_usable()?;
+        let asked = watchdog::now();
+        let Some(number) = self.queue.last_ended()? else {
+            return self.queue.check_deadline(asked).map(|()| false);
+        };
+        self.lose(self.host.aborted())?;
+        self.log.finish(number).map(|()| self.queue.remove(number)).map(|()| true)
     }
 
-    /// The watchdog's round. No call is there to return an error to, so it warns as well.
+    /// Fails if a peer has been killed, or has aborted its work.
+    fn check_peers(&self) -> Result<()> {
+        let mut lost = self.host.aborted();
+        // As in a `Wait`: ranks that time out together all say so.
+        if self.queue.deadline().is_some_and(|at| at <= watchdog::now() + SHARED_DEADLINE) {
+            lost.retain(|(_, exit_reason)| !exit_reason.timed_out);
+        }
+        lost.extend(self.host.killed().map(|rank| (rank, ExitReason::new(ExitReason::KILLED))));
+        self.lose(lost)
+    }
+
+    fn lose(&self, lost: Vec<(usize, ExitReason)>) -> Result<()> {
+        if lost.is_empty() {
+            return Ok(());
+        }
+        // They may be this rank, or have followed it.
+        self.check_usable()?;
+        let work =
+            self.queue.subject().or(self.may_have_work().then(|| "a CUDA graph's replay".into()));
+        let note = work.map(|work| format!("{work} has no valid result"));
+        Err(note.into_iter().fold(peer_lost(lost), Error::with_note))
+    }
+
+    /// Fails unless the work that has ended has its result, even if earlier work on another stream is left.
+    pub fn verify(&self) -> Result<()> {
+        self.retire()?;
+        if self.may_have_work() {
+            self.lose(self.host.aborted())?;
+        }
+        self.check_usable()
+    }
+
+    /// The round of the thread that asks the driver and NCCL.
+    pub fn poll(&self) {
+        self.look_after(|| self.retire().and_then(|_| self.raw.check_background()));
+    }
+
+    /// The round of the thread that asks neither.
     pub fn inspect(&self) {
-        if !self.may_have_work() || self.failure.get().is_some() {
+        let time = watchdog::now().saturating_sub(QUERY_LIMIT);
+        self.look_after(|| self.queue.check_deadline(time).and_then(|()| self.check_peers()));
+    }
+
+    /// Aborts if `check` fails. No call is there to return the error to, so it warns as well.
+    fn look_after(&self, check: impl FnOnce() -> Result<()>) {
+        if !self.may_have_work() || self.check_usable().is_err() {
             return;
         }
-        let healthy = self.retire().and_then(|_| {
-            if !self.may_have_work() {
-                return Ok(());
-            }
-            self.check_peers()?;
-            let Ok(mut raw) = self.raw.try_lock() else { return Ok(()) };
-            raw.as_mut().map_or(Ok(()), |raw| raw.is_ready().map(drop))
-        });
-        if let (Err(error), None) = (healthy, self.failure.get()) {
+        if let Err(error) = check()
+            && self.abort(&error, &ExitReason::of(&error))
+        {
             let device = self.gpu.device();
             warn(&format!("aborting NCCL on {device}, so results are invalid: {error}"));
-            self.abort_with(error);
         }
-    }
-
-    fn check_peers(&self) -> Result<()> {
-        let Some(rank) = self.host.killed() else { return Ok(()) };
-        Err(peer_lost(vec![(rank, ExitReason::new(ExitReason::KILLED))]))
     }
 
     /// Tells the peers, and stops all work. Returns the first failure.
     pub fn abort_with(&self, error: Error) -> Error {
         self.abort(&error, &ExitReason::of(&error));
-        self.failure.get().cloned().unwrap_or(error)
+        self.check_usable().err().unwrap_or(error)
     }
 
-    fn abort(&self, error: &Error, exit_reason: &ExitReason) {
-        if self.failure.set(error.clone()).is_ok() {
-            fence(SeqCst);
-            self.is_world.then(order::end_world);
-            let aborts_work = self.launching.load(SeqCst) || self.may_have_work();
-            let exit_reason = ExitReason { aborts_work, ..exit_reason.clone() };
-            self.host.fail(&exit_reason);
-            self.end_in_background(|_, raw| raw.abort());
+    /// Says whether this is the first failure.
+    fn abort(&self, error: &Error, exit_reason: &ExitReason) -> bool {
+        if !self.log.fail(error) {
+            return false;
         }
+        self.is_world.then(order::end_world);
+        let aborts_work = self.may_have_work();
+        if aborts_work {
+            exit::note_failure(&self.log);
+        }
+        self.host.fail(&ExitReason { aborts_work, ..exit_reason.clone() });
+        self.in_background(move |comm| {
+            if aborts_work && !comm.shares_memory {
+                std::thread::sleep(NOTICE);
+            }
+            _ = comm.gpu.bind();
+            comm.raw.abort();
+            comm.queue.remove(u64::MAX);
+        });
+        true
     }
 
     /// Lets the queued work finish, and then frees the communicator. It does not wait for that.
     pub fn close(&self) {
-        if self.closing.swap(true, SeqCst) || self.failure.get().is_some() {
+        if self.closing.swap(true, SeqCst) || self.check_usable().is_err() {
             return;
         }
-        self.end_in_background(|comm, mut raw| {
-            let mut status = raw.finalize().map(|()| false);
-            sleep_until(Some(FLUSH_LIMIT), || {
-                status =
-                    status.clone().and_then(|_| comm.check_usable()).and_then(|()| raw.is_ready());
-                !matches!(status, Ok(false))
-            });
-            if matches!(status, Ok(true)) { raw.destroy() } else { raw.abort() }
+        self.in_background(|comm| {
+            if comm.wait_until_idle().is_ok() {
+                _ = comm.gpu.bind();
+                comm.raw.destroy();
+            }
         });
     }
 
     /// Waits until the queued work has finished or failed.
-    pub fn wait_until_idle(&self) {
+    fn wait_until_idle(&self) -> Result<()> {
         sleep_until(None, || {
-            self.inspect();
-            self.is_idle() || self.failure.get().is_some()
+            self.poll();
+            self.is_idle() || self.check_usable().is_err()
         });
+        self.check_usable()
     }
 
-    /// Gives the communicator to `end` once the queued work has finished or failed, unless another
-    /// thread has taken it by then.
-    fn end_in_background(&self, end: fn(&Self, Raw)) {
+    fn in_background(&self, end: impl FnOnce(&Self) + Send + 'static) {
         let Some(comm) = self.this.upgrade() else { return };
         // With no thread to be had, the communicator lasts until the process ends.
-        _ = spawn("nccl-end", move || {
-            comm.wait_until_idle();
-            let Some(raw) = lock(&comm.raw).take() else { return };
-            _ = comm.gpu.bind();
-            end(&comm, raw);
-            comm.ended.store(true, SeqCst);
-        });
+        _ = spawn("nccl-end", move || end(&comm));
     }
 
     pub fn has_ended(&self) -> bool {
-        self.ended.load(SeqCst)
+        self.raw.is_gone()
+    }
+}
+
+/// With device cgroups, NCCL's first connection fails to open a GPU that the rank cannot see.
+fn advise(error: Error) -> Error {
+    match (ResultCode::of(&error), device_count()) {
+        (Some(sys::UNHANDLED_CUDA_ERROR), Ok(1)) => error.with_note(HIDDEN_PEER_ADVICE),
+        _ => error,
     }
 }
 
@@ -283,15 +288,24 @@ impl Monitor for Watched {
 
     fn finish(&self) {
         self.close();
-        self.wait_until_idle();
+        _ = self.wait_until_idle();
         self.host.finish();
     }
 
     fn fail(&self, exit_reason: &ExitReason) {
-        match self.closing.load(SeqCst) {
-            true => self.host.fail(exit_reason),
-            false => self.abort(&Error::backend(&exit_reason.reason), exit_reason),
+        // The core has an error for the program, unless that has ended.
+        if !exit_reason.is_orderly && !is_exiting() {
+            self.log.mark_seen();
         }
+        let kind = match exit_reason {
+            _ if self.closing.load(SeqCst) && exit_reason.is_orderly => {
+                return self.host.fail(exit_reason);
+            }
+            ExitReason { timed_out: true, .. } => ErrorKind::Timeout,
+            ExitReason { hops: 1.., .. } => ErrorKind::PeerLost,
+            _ => ErrorKind::Backend,
+        };
+        self.abort(&Error::new(kind, &exit_reason.reason), exit_reason);
     }
 }
 
@@ -301,12 +315,11 @@ struct Polled<'a, F> {
     done: F,
 }
 
-impl<F: FnMut(bool) -> Result<bool>> Awaited for Polled<'_, F> {
+impl<F: FnMut() -> Result<bool>> Awaited for Polled<'_, F> {
     fn poll(&mut self) -> Result<Progress> {
-        let moved = self.comm.retire()?;
-        let done = (self.done)(self.comm.with_raw(Raw::is_ready)?)?;
-        // As in `retire`: what has just ended may have been aborted.
-        self.comm.check_usable().map(|()| Progress::of(done, moved))
+        let outcome = self.comm.retire().and_then(|moved| Ok(Progress::of((self.done)()?, moved)));
+        // An abort empties the queue too, and its cause comes first.
+        self.comm.check_usable().and(outcome)
     }
 
     fn pace(&self) -> Pace {
@@ -327,10 +340,10 @@ impl<F: FnMut(bool) -> Result<bool>> Awaited for Polled<'_, F> {
     }
 
     fn stall(&self) -> String {
-        match (self.suspects, lock(&self.comm.queued).front()) {
-            (_, Some(first)) => format!("{} has not finished on the GPU", first.subject),
-            ([], None) => "NCCL has not connected the ranks, or not queued the call".to_owned(),
-            (ranks, None) => {
+        match (self.suspects, self.comm.queue.subject()) {
+            ([], Some(first)) => format!("{first} has not finished on the GPU"),
+            ([], None) => "an earlier call has not been queued on the GPU".to_owned(),
+            (ranks, _) => {
                 format!("one of {} has not arrived, and NCCL does not tell which", RankList(ranks))
             }
         }

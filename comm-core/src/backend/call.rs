@@ -76,6 +76,17 @@ pub enum Pattern<'a> {
     },
 }
 
+impl Pattern<'_> {
+    /// Whether the call changes `rank`'s output.
+    pub(crate) fn writes(self, rank: usize) -> bool {
+        match self {
+            Self::Reduce { root, .. } | Self::Gather { root } => rank == root,
+            Self::Broadcast { root } => rank != root,
+            _ => true,
+        }
+    }
+}
+
 /// How a buffer divides into one part for each rank, in order and with no gaps.
 #[derive(Clone, Copy, Debug)]
 pub enum Parts<'a> {

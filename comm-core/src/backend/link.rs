@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::base::{Device, Error, Result};
-use crate::gpu::{DeviceStream, Span};
+use crate::gpu::{DeviceStream, Span, WorkLog};
 use crate::wait::{ExitReason, MissingRank, Pace, Wait};
 
 /// One rank's means to message a group. It is used at the same time as the backend, by other threads.
@@ -130,6 +130,9 @@ pub type Launch = Box<dyn FnOnce(Enqueue<'_>) + Send>;
 pub trait DeviceLink: Send + Sync {
     /// The GPU that it can reach.
     fn device(&self) -> Device;
+
+    /// The log of what it queues.
+    fn work_log(&self) -> Arc<WorkLog>;
 
     /// Whether collectives have their places in that order too, which `Config::check` may turn off.
     fn orders_collectives(&self) -> bool;

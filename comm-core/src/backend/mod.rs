@@ -26,7 +26,7 @@ pub(crate) use staging::{is_one_window, stage};
 pub use subgroup::{Meeting, Subgroup};
 
 use crate::base::{BackendKind, Device, Error, Result};
-use crate::gpu::{DeviceSpans, DeviceStream};
+use crate::gpu::{DeviceSpans, DeviceStream, WorkLog};
 use crate::wait::{ExitReason, Wait};
 
 /// How a collective's agreement round ended. It is the same on every rank.
@@ -101,6 +101,11 @@ pub trait Backend: Send {
         _wait: &Wait<'_>,
     ) -> Result<Verdict> {
         Err(Error::backend(format!("the {} backend cannot reach device memory", self.kind())))
+    }
+
+    /// The log of the work that it queues, if it queues any.
+    fn work_log(&self) -> Option<&Arc<WorkLog>> {
+        None
     }
 
     /// Makes this rank's new group, if it joins one.

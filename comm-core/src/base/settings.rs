@@ -18,6 +18,8 @@ pub struct Settings {
     pub check: bool,
     /// Metrics time one call in this many, for each label and operation.
     pub sample_every: u64,
+    /// The same for calls that are queued on a GPU, once the first have been timed.
+    pub sample_queued_every: u64,
     /// A cap on chunks, for tests. A multiple of 64, or `usize::MAX`.
     pub chunk_limit: usize,
     /// The GPU that was asked for, if one was.
@@ -34,6 +36,8 @@ impl Default for Settings {
             reproducible: false,
             check: true,
             sample_every: 1,
+            // A prime, so that it does not keep meeting the same call of a loop.
+            sample_queued_every: 17,
             chunk_limit: usize::MAX,
             device: Device::Cpu,
             trace_dir: None,

@@ -91,6 +91,7 @@ impl Writable<'_> {
         on_gpu.refuse_capture("a copy between buffers")?;
         if let ([target, source], Ok(stream)) = (&on_gpu.buffers[..], on_gpu.stream()) {
             on_gpu.acquire(&stream)?;
+            target.dependencies().zip(source.dependencies()).inspect(|(to, from)| to.inherit(from));
             let copy = |&(a, b)| stream.copy_rows((target.span(), a), (source.span(), b));
             let copied = rows.iter().try_for_each(copy).and(on_gpu.release(&stream));
             return stream.keep_until_idle().and(copied).map(|()| Some(stream));

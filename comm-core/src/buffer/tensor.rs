@@ -102,7 +102,7 @@ impl Tensor {
     }
 
     /// A copy of the elements in host memory. Fails unless they are `T`s. From a GPU, it waits for the
-    /// work that is queued on them.
+    /// work that is queued on them, and fails if that has.
     pub fn to_vec<T: Plain>(&self) -> Result<Vec<T>> {
         if !self.holds::<T>() {
             return Err(access_error::<T>(self.dtype, self.device()));

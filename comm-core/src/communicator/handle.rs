@@ -130,10 +130,12 @@ impl Handle {
             self.report(error);
             return outcome;
         }
-        let (totals, every) = (recorder.totals(shared.totals), shared.settings.sample_every);
+        let (totals, settings) = (recorder.totals(shared.totals), &shared.settings);
         match timer {
-            Some(timer) => totals.add_queued(label, operation, volume.bytes, timer, every),
-            None => totals.add(label, operation, volume.bytes, end.since(start), every),
+            Some(timer) => totals.add_queued(label, operation, volume.bytes, timer, settings),
+            None => {
+                totals.add(label, operation, volume.bytes, end.since(start), settings.sample_every)
+            }
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use super::{Rows, Span};
+use super::{Dependencies, Rows, Span};
 use crate::base::{Device, ElementType, Error, ErrorKind, Result};
 use crate::wait::Wait;
 
@@ -106,6 +106,7 @@ types! {
         [] gpu(self: &Self) -> &'static Gpu;
         [] span(self: &Self) -> Span<'a>;
         [] own_stream(self: &Self, Option<&DeviceStream>) -> DeviceStream;
+        [] dependencies(self: &Self) -> Option<&'a Dependencies>;
         [] has_stream(self: &Self) -> bool;
         [] set_dtype(self: &mut Self, ElementType) -> ();
         [] gets_bools(self: &Self) -> bool;

@@ -1,6 +1,6 @@
 //! Which stream a call uses, and how its buffers are ordered with that stream.
 
-use super::{DeviceBuffer, DeviceStream, Handoff, Stream};
+use super::{Dependencies, DeviceBuffer, DeviceStream, Event, Handoff, Stream};
 use crate::base::{Error, Result};
 use crate::wait::Wait;
 
@@ -73,8 +73,21 @@ impl<'a> CallBuffers<'a> {
         Handoff::among(self.streams().filter(|it| it.is_capturing() == stream.is_capturing()))
     }
 
-    /// Makes `stream` wait for the buffers' earlier uses.
+    fn dependencies(&self) -> impl Iterator<Item = &'a Dependencies> {
+        self.buffers.iter().filter_map(DeviceBuffer::dependencies)
+    }
+
+    /// The point on `stream` from which the host may use the buffers.
+    pub fn ready(&self, stream: &DeviceStream) -> Result<Ready> {
+        let (event, dependencies) =
+            (self.acquire(stream).and_then(|()| stream.mark())?, Dependencies::default());
+        self.dependencies().for_each(|own| dependencies.inherit(own));
+        Ok(Ready { event, dependencies })
+    }
+
+    /// Makes `stream` wait for the buffers' earlier uses. Fails if one of those is known to have.
     pub fn acquire(&self, stream: &DeviceStream) -> Result<()> {
+        self.dependencies().try_for_each(Dependencies::check)?;
         self.proxies(stream).each(DeviceStream::follow_thread)?;
         self.buffers.iter().try_for_each(|buffer| buffer.acquire(stream, self.given.as_ref()))
     }
@@ -97,6 +110,23 @@ impl<'a> CallBuffers<'a> {
             return Ok(());
         };
         self.refuse_capture("a call that is staged through host memory")?;
-        self.acquire(&stream).and_then(|()| stream.drain(wait))
+        self.ready(&stream)?.wait(wait)
+    }
+}
+
+/// Passes once no stream is using some buffers, and fails then if they hold no valid result.
+pub(crate) struct Ready {
+    event: Event,
+    dependencies: Dependencies,
+}
+
+impl Ready {
+    pub fn has_passed(&self) -> Result<bool> {
+        let has_passed = self.event.has_passed()?;
+        has_passed.then(|| self.dependencies.verify()).transpose().map(|_| has_passed)
+    }
+
+    pub fn wait(self, wait: &Wait<'_>) -> Result<()> {
+        self.event.wait(wait).and_then(|()| self.dependencies.verify())
     }
 }

@@ -7,7 +7,7 @@ use super::{HeadStart, Lent, Owned};
 use crate::backend::DeviceLink;
 use crate::base::{Error, Result};
 use crate::buffer::{Placement, Tensor};
-use crate::gpu::{CallBuffers, DeviceBuffer, Event, Stream};
+use crate::gpu::{CallBuffers, DeviceBuffer, Ready, Stream};
 use crate::record::{Intent, Options};
 
 /// Hands a started call's outcome to its `Work`. It may run the user's code.
@@ -47,7 +47,7 @@ pub(crate) struct Call {
     pub head_start: HeadStart,
     pub(super) has_receives: bool,
     /// Passes once no stream is using its buffers.
-    ready: Option<Event>,
+    ready: Option<Ready>,
     /// The last of its requests, each of which has the one before.
     pub(super) last: Option<usize>,
     pub(super) unfinished: usize,
@@ -76,8 +76,7 @@ impl Call {
         let mark = || {
             let on_gpu = CallBuffers::new(options.stream.as_ref(), on_device())?;
             on_gpu.refuse_capture("a message, which is matched on the host,")?;
-            let stream = on_gpu.stream()?;
-            on_gpu.acquire(&stream).and_then(|()| stream.mark())
+            on_gpu.ready(&on_gpu.stream()?)
         };
         let ready = on_device().next().map(|_| mark()).transpose()?;
         let (serial, last, unfinished, has_moved, outcome, started) = Default::default();
@@ -104,7 +103,7 @@ impl Call {
 
     /// Whether the host may copy to and from its buffers on a GPU.
     pub(super) fn is_ready(&mut self) -> Result<bool> {
-        if self.ready.as_ref().map_or(Ok(false), Event::has_passed)? {
+        if self.ready.as_ref().map_or(Ok(false), Ready::has_passed)? {
             self.ready = None;
         }
         Ok(self.ready.is_none())
@@ -122,7 +121,7 @@ impl Call {
     }
 
     /// The event that a send waits for before the host reads its buffer, unless it has passed.
-    pub fn take_ready(&mut self) -> Option<Event> {
+    pub fn take_ready(&mut self) -> Option<Ready> {
         self.ready.take()
     }
 }

@@ -13,7 +13,7 @@ use super::request::{Stage, writable};
 use crate::backend::{DeviceLink, Enqueue, Place, Presence, Timestamp};
 use crate::base::limits::MAX_SEGMENT_BYTES;
 use crate::base::{Device, Error, Result, Settings, lock};
-use crate::gpu::{CallBuffers, DeviceMemory, Gpu};
+use crate::gpu::{CallBuffers, DeviceMemory, Gpu, WorkLog};
 use crate::record::{Options, Subject};
 use crate::wait::Wait;
 
@@ -92,7 +92,8 @@ impl State {
         is_whole: bool,
         at: Timestamp,
     ) -> Result<()> {
-        let (device, rank) = (self.device_link()?.device(), self.rank);
+        let (link, rank) = (self.device_link()?, self.rank);
+        let (device, log) = (link.device(), link.work_log());
         let (request, presence): (_, Arc<dyn Presence>) =
             (&mut self.requests[id], self.presence.clone());
         let (intent, options) =
@@ -113,7 +114,8 @@ impl State {
                 &Settings { timeout, warn_after: None, ..Settings::default() },
             );
             let mut progress = lock(&job.0);
-            let launch = Launch { device, is_whole, options: &options, enqueue, wait: &wait };
+            let launch =
+                Launch { device, log: &log, is_whole, options: &options, enqueue, wait: &wait };
             progress.outcome = Some(launch.run(&mut progress.transfer.take()));
             drop(progress);
             presence.ring();
@@ -136,6 +138,7 @@ impl State {
 
 struct Launch<'a> {
     device: Device,
+    log: &'a Arc<WorkLog>,
     is_whole: bool,
     options: &'a Options,
     enqueue: Enqueue<'a>,
@@ -158,6 +161,10 @@ impl Launch<'_> {
             let queued = pieces.try_for_each(|piece| {
                 (self.enqueue)(is_send, buffer.span().slice(piece), &stream, self.wait)
             });
+            buffer
+                .dependencies()
+                .filter(|_| !is_send)
+                .inspect(|it| it.add(self.log, self.log.issued()));
             return queued.and(on_gpu.release_received(&stream));
         }
         let Device::Cuda(ordinal) = self.device else {

@@ -6,7 +6,7 @@ use super::request::{Data, Unexpected, writable};
 use crate::backend::envelope;
 use crate::base::{Result, Settings};
 use crate::buffer::{Buffer, Input, Readable, Tensor, zeroed};
-use crate::gpu::{CallBuffers, DeviceMemory, Rows, Stream};
+use crate::gpu::{CallBuffers, Dependencies, DeviceBuffer, DeviceMemory, Rows, Stream};
 use crate::wait::Wait;
 
 fn copy_of(input: &Input<'_>, given: Option<&Stream>) -> Result<Data> {
@@ -69,6 +69,7 @@ impl State {
         } else if !(is_ready && copied.has_passed()?) {
             return Ok(false);
         }
+        from.device().and_then(DeviceBuffer::dependencies).map_or(Ok(()), Dependencies::verify)?;
         to.copy_through_host(from, [(0..len, 0..len)]).map(|()| true)
     }
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use super::sys::{ExitHandler, exit_at_once, on_exit};
+use super::sys::{ExitHandler, exit_at_once, flush_streams, on_exit};
 use super::{Owner, spawn};
 use crate::base::lock;
 
@@ -56,6 +56,16 @@ pub fn finalize(library: &'static str, status: i32) {
     {
         hook.call(status);
     }
+}
+
+/// For a hook: runs the remaining hooks as for an exit with `status`, and ends the process with that. The
+/// remaining handlers of the program and of other libraries do not run.
+pub fn cut_exit_short(status: i32) -> ! {
+    flush_streams();
+    while !lock(&HOOKS).is_empty() {
+        Hook::run(status);
+    }
+    exit_at_once(status)
 }
 
 /// Whether the exit hooks have begun.

@@ -85,6 +85,12 @@ pub(super) fn exit_at_once(status: c_int) -> ! {
     unsafe { libc::_exit(status) }
 }
 
+/// Writes what the C library's streams have buffered.
+pub(super) fn flush_streams() {
+    // SAFETY: null stands for every open stream.
+    unsafe { libc::fflush(null_mut()) };
+}
+
 /// A function for [`on_exit`]. It must not unwind.
 pub(super) trait ExitHandler {
     fn run(status: c_int);

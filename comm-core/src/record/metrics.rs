@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::clock::{Scale, Tick};
 use super::{Label, Operation};
+use crate::base::Settings;
 use crate::gpu::Timer;
 
 /// A program that puts a step number in its labels must not run out of memory for it.
@@ -25,7 +26,7 @@ pub struct Metric {
     pub calls: u64,
     /// The sum, over the calls, of the larger of this rank's input and output.
     pub bytes: u64,
-    /// How many of the calls were timed: all, unless `Config::sample_every` says otherwise.
+    /// How many of the calls were timed: all, except as `Config::sample_every` says.
     pub timed_calls: u64,
     /// The time that the timed calls took, waiting for peers included. A call that NCCL queues is
     /// timed by events on its stream, and counts here and in `timed_calls` once the GPU has run it.
@@ -102,10 +103,12 @@ impl Totals {
         operation: Operation,
         bytes: usize,
         timer: Timer,
-        sample_every: u64,
+        settings: &Settings,
     ) {
-        self.row(label)[operation as usize].untimed = sample_every;
-        self.add(label, operation, bytes, Tick::default(), sample_every);
+        let (counts, seldom) =
+            (&mut self.row(label)[operation as usize], settings.sample_queued_every);
+        counts.untimed = if counts.calls + 1 < seldom { settings.sample_every } else { seldom };
+        self.add(label, operation, bytes, Tick::default(), settings.sample_every);
         self.collect();
         self.queued.push_back((label.cloned(), operation, timer));
     }

@@ -9,7 +9,9 @@ use crate::backend::{
 };
 use crate::base::{Error, Result, mix};
 use crate::buffer::Readable;
-use crate::gpu::{CallBuffers, DeviceBuffer, DeviceSpans, DeviceStream, Span, Timer, uncapturable};
+use crate::gpu::{
+    CAPTURED, CallBuffers, DeviceBuffer, DeviceSpans, DeviceStream, Span, Timer, uncapturable,
+};
 use crate::record::Signature;
 use crate::wait::Wait;
 
@@ -106,22 +108,32 @@ impl Session<'_> {
     }
 
     /// Queues collectives that have one fingerprint, after one agreement round.
-    pub(super) fn queue_collectives<'c>(
+    pub(super) fn queue_collectives<'c, 'o>(
         &mut self,
-        calls: &[(Call<'c>, &Operands<'_>)],
+        calls: &[(Call<'c>, &'o Operands<'_>)],
     ) -> Result<Verdict> {
         let on_gpu = self.on_gpu(calls.iter().flat_map(|(_, operands)| operands.on_device()))?;
         let stream = on_gpu.stream()?;
         let mark = |call: &Call<'c>| {
             if stream.is_capturing() { Route::Captured.mark(call) } else { *call }
         };
-        let calls = calls.iter().map(|(call, operands)| Some((mark(call), spans(operands)?)));
-        let calls: Option<Vec<_>> = calls.collect();
-        let calls =
-            calls.ok_or_else(|| Error::backend("a queued call has a buffer on the host"))?;
-        self.queue(&on_gpu, &stream, |backend, wait| {
-            backend.collective_on_device(&calls, &stream, wait)
-        })
+        let queued = calls.iter().map(|(call, operands)| Some((mark(call), spans(operands)?)));
+        let queued: Option<Vec<_>> = queued.collect();
+        let queued =
+            queued.ok_or_else(|| Error::backend("a queued call has a buffer on the host"))?;
+        let earlier = self.state.backend.work_log().map(|log| log.issued());
+        let outcome = self.queue(&on_gpu, &stream, |backend, wait| {
+            backend.collective_on_device(&queued, &stream, wait)
+        });
+        // A call that failed in its agreement has queued nothing, and its outputs stay valid.
+        let log = self.state.backend.work_log().filter(|log| Some(log.issued()) != earlier);
+        for (_, operands) in calls.iter().filter(|(call, _)| call.pattern.writes(self.rank)) {
+            let of = |buffer: Readable<'o>| buffer.device().and_then(DeviceBuffer::dependencies);
+            let (Some(log), Some(output)) = (log, of(operands.output.readable())) else { continue };
+            output.add(log, if stream.is_capturing() { CAPTURED } else { log.issued() });
+            operands.input.and_then(of).inspect(|input| output.inherit(input));
+        }
+        outcome
     }
 
     fn stage(&mut self, call: &Call<'_>, operands: &mut Operands<'_>) -> Result<Verdict> {

@@ -78,8 +78,8 @@ impl<'a> Session<'a> {
         else {
             return Ok(());
         };
-        if matches!(error.kind(), ErrorKind::Backend | ErrorKind::Timeout) {
-            // An error from the GPU has not passed through `backend`, and must end the communicator too.
+        if matches!(error.kind(), ErrorKind::Backend | ErrorKind::Timeout | ErrorKind::PeerLost) {
+            // An error from the GPU or a tensor has not passed through `backend`, and must end the communicator too.
             return Err(self.fail(error));
         }
         if is_refusal(&error)

@@ -24,7 +24,7 @@ pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// A longer gap between two polls means that this process was suspended, most likely with its whole
 /// job, so the rest of the gap does not count towards the deadline.
-pub(crate) const LONGEST_GAP: Duration = Duration::from_secs(1);
+pub const LONGEST_GAP: Duration = Duration::from_secs(1);
 
 /// A stall this long is told to the peers, for their errors.
 const REPORT_AFTER: Duration = Duration::from_millis(10);
@@ -34,7 +34,7 @@ const SLOW_YIELD: Duration = Duration::from_millis(1);
 
 /// Ranks in a deadlock reach their deadlines nearly together. One that is this close to its own waits
 /// for it, so that all report `Timeout`, and not `PeerLost` for the first to time out.
-pub(crate) const SHARED_DEADLINE: Duration = Duration::from_millis(750);
+pub const SHARED_DEADLINE: Duration = Duration::from_millis(750);
 
 thread_local! {
     /// Until then, sleep rather than yield: a sleeper that wakes gets the core back at once.

@@ -78,7 +78,8 @@ fn the_header_agrees() {
     }
     // Older headers have the magic number only inside their initializer, which is checked below.
     for (name, bits) in constants() {
-        if name != "NCCL_API_MAGIC" || header.contains(name) {
+        let is_absent = name == "ncclFloat8e4m3" && version(&header) < FP8_VERSION;
+        if !is_absent && (name != "NCCL_API_MAGIC" || header.contains(name)) {
             claims.push(format!("unsigned({name}) == {bits}u"));
         }
     }
@@ -117,7 +118,7 @@ fn the_header_agrees() {
 #[ignore = "needs a real NCCL: run scripts/nccl-abi"]
 fn the_library_loads_and_answers() {
     let header = std::fs::read_to_string(real("include/nccl.h")).unwrap();
-    let nccl = Nccl::open(real("lib/libnccl.so.2").as_os_str()).unwrap();
+    let nccl = Nccl::open(&real("lib/libnccl.so.2")).unwrap();
     assert_eq!(nccl.version, version(&header));
     assert_eq!(nccl.newer.is_some(), nccl.version >= NEWER_VERSION);
     assert_ne!(nccl.unique_id().unwrap(), nccl.unique_id().unwrap());

@@ -50,24 +50,22 @@ pub struct Config {
 }
 
 impl Config {
-    /// For the library of this `version`. Where that is safe, calls return `IN_PROGRESS` instead of
-    /// waiting, so that every wait can have a deadline.
-    pub fn for_version(version: c_int) -> Self {
-        Self {
-            size: size_of::<Self>(),
-            magic: MAGIC,
-            version: OLDEST_VERSION as c_uint,
-            blocking: (version < NON_BLOCKING_VERSION).into(),
-            cga_cluster_size: UNSET,
-        }
-    }
+    /// For a blocking communicator, unless `NCCL_COMM_BLOCKING=0` overrides that.
+    pub const BLOCKING: Self = Self {
+        size: size_of::<Self>(),
+        magic: MAGIC,
+        version: OLDEST_VERSION as c_uint,
+        blocking: 1,
+        cga_cluster_size: UNSET,
+    };
 }
 
-/// The first NCCL with everything in [`Functions`]: 2.18.
-pub const OLDEST_VERSION: c_int = 21800;
-/// Before 2.27.3 a non-blocking group lives in its thread's own storage until the next call on the same
-/// communicator. A call on another one, or the thread's end, then leaves NCCL a wild pointer.
-const NON_BLOCKING_VERSION: c_int = 22703;
+/// 2.19.3. Earlier ones can corrupt data, or cannot be aborted from another thread.
+pub const OLDEST_VERSION: c_int = 21903;
+/// The first that reduces fp8: 2.24.3.
+pub const FP8_VERSION: c_int = 22403;
+/// The first that tells GPUs apart by their UUIDs, and not by their PCI addresses: 2.30.7.
+pub const MIG_VERSION: c_int = 23007;
 /// The first with everything in [`NewerFunctions`]: 2.28.3.
 pub const NEWER_VERSION: c_int = 22803;
 
@@ -85,6 +83,7 @@ macro_rules! constants {
 
 constants! {
     SUCCESS: Code = Code(0), ncclSuccess;
+    UNHANDLED_CUDA_ERROR: Code = Code(1), ncclUnhandledCudaError;
     INVALID_USAGE: Code = Code(5), ncclInvalidUsage;
     REMOTE_ERROR: Code = Code(6), ncclRemoteError;
     IN_PROGRESS: Code = Code(7), ncclInProgress;
@@ -99,6 +98,7 @@ constants! {
     FLOAT32: DataType = DataType(7), ncclFloat32;
     FLOAT64: DataType = DataType(8), ncclFloat64;
     BFLOAT16: DataType = DataType(9), ncclBfloat16;
+    FLOAT8_E4M3: DataType = DataType(10), ncclFloat8e4m3;
 
     SUM: RedOp = RedOp(0), ncclSum;
     PROD: RedOp = RedOp(1), ncclProd;
@@ -106,7 +106,6 @@ constants! {
     MIN: RedOp = RedOp(3), ncclMin;
     AVG: RedOp = RedOp(4), ncclAvg;
 
-    NO_COLOR: c_int = -1, NCCL_SPLIT_NOCOLOR;
     UNSET: c_int = c_int::MIN, NCCL_CONFIG_UNDEF_INT;
     MAGIC: c_uint = 0xcafe_beef, NCCL_API_MAGIC;
 }
@@ -149,11 +148,7 @@ functions! {
         fn ncclCommInitRankConfig(
             comm: *mut *mut Comm, nranks: c_int, commId: UniqueId, rank: c_int, config: *mut Config
         ) -> Code;
-        fn ncclCommSplit(
-            comm: *mut Comm, color: c_int, key: c_int, newcomm: *mut *mut Comm, config: *mut Config
-        ) -> Code;
         fn ncclCommGetAsyncError(comm: *mut Comm, asyncError: *mut Code) -> Code;
-        fn ncclCommFinalize(comm: *mut Comm) -> Code;
         fn ncclCommDestroy(comm: *mut Comm) -> Code;
         fn ncclCommAbort(comm: *mut Comm) -> Code;
         fn ncclGroupStart() -> Code;
@@ -201,16 +196,5 @@ functions! {
             sendbuff: *const c_void, recvbuff: *mut c_void, count: usize, datatype: DataType,
             root: c_int, comm: *mut Comm, stream: Stream
         ) -> Code;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn old_versions_get_blocking_communicators() {
-        assert_eq!(
-            [21801, 22606, 22703].map(|v| super::Config::for_version(v).blocking),
-            [1, 1, 0]
-        );
     }
 }

@@ -8,7 +8,7 @@
 //!   and a check that conflicting accesses are ordered, which needs no luck with timing. Also graph
 //!   capture, and memory pools.
 //! - `nccl`: communicators over Unix sockets, with deferred groups, non-blocking mode, lazy
-//!   connections, sends that wait for their receives, and NCCL's rounding.
+//!   connections, kernels that run one at a time and go on after an abort, and NCCL's rounding.
 //! - `control`: settings, call counts and injected faults.
 
 #![allow(non_snake_case, reason = "the exports have NVIDIA's names")]

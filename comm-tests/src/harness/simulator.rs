@@ -1,6 +1,7 @@
 //! Puts a job on the GPU simulator (`sim/`), and talks to the simulator from within a rank.
 
-use std::ffi::{CString, c_char};
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString, c_char};
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
@@ -9,7 +10,7 @@ use cudarc::driver::sys;
 use crate::harness::job::Job;
 
 /// A folder, beside the simulator, that has it under the names of the driver and NCCL.
-fn folder() -> PathBuf {
+pub fn folder() -> PathBuf {
     let program = std::env::current_exe().expect("the program has a path");
     let places = program.ancestors().flat_map(|dir| [dir.join("deps"), dir.to_owned()]);
     let library = places.map(|dir| dir.join("libcomm_sim.so")).find(|path| path.exists());
@@ -45,9 +46,17 @@ pub fn count(name: &str) -> i64 {
     call("gpuSimCount", name)
 }
 
+/// How often this thread has called each of the driver's and NCCL's functions.
+pub fn own_calls() -> BTreeMap<String, i64> {
+    // SAFETY: the simulator's text ends with a zero, and is never freed.
+    let text = unsafe { CStr::from_ptr(call("gpuSimOwnCalls", "")) }.to_string_lossy();
+    let rows = text.lines().filter_map(|line| line.split_once(' '));
+    rows.map(|(name, count)| (name.to_owned(), count.parse().expect("a count"))).collect()
+}
+
 fn call<T>(function: &str, argument: &str) -> T {
     let argument = CString::new(argument).expect("a name has no zero");
-    // SAFETY: the two callers name the simulator's functions with the types that they return.
+    // SAFETY: the callers name the simulator's functions with the types that they return.
     unsafe {
         let function = sys::culib().get::<unsafe extern "C" fn(*const c_char) -> T>(function);
         function.expect("the driver is the simulator")(argument.as_ptr())

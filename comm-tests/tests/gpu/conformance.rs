@@ -86,7 +86,7 @@ fn the_oldest_nccl() {
         let job = suite(Route::Nccl, ranks, &format!("--device=cuda --exclude=long/ {cases}"), 2);
         conforms(
             Route::Nccl,
-            job.env("GPU_SIM_NCCL_VERSION", "21801").env("GPU_SIM_FAULT", "no-pools"),
+            job.env("GPU_SIM_NCCL_VERSION", "21903").env("GPU_SIM_FAULT", "no-pools"),
         );
     }
 }

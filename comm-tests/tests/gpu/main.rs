@@ -1,7 +1,9 @@
 //! The NCCL backend and GPU buffers, on the simulator.
 
 mod conformance;
+mod cost;
 mod faults;
+mod hangs;
 mod selection;
 mod streams;
 

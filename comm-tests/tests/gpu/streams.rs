@@ -13,7 +13,7 @@ fn order_and_mixed_memory_on_every_route() {
 #[test]
 fn nccl_calls_are_only_queued() {
     passes(Route::Nccl.checks(2, "only-queued"));
-    passes(Route::Nccl.checks(2, "only-queued").env("NCCL_COMM_BLOCKING", "1"));
+    passes(Route::Nccl.checks(2, "only-queued").env("NCCL_COMM_BLOCKING", "0"));
     passes(Route::NcclAlone.checks(2, "unchecked"));
 }
 
@@ -68,6 +68,7 @@ fn a_rank_may_leave_with_a_live_graph() {
 #[test]
 fn bools_are_0_or_1_whatever_nccl_writes() {
     passes(Route::Nccl.checks(2, "unchecked-bools"));
+    passes(Route::Nccl.checks(2, "aborted-bools"));
 }
 
 #[test]

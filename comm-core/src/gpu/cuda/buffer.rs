@@ -8,7 +8,7 @@ use super::capture::Capture;
 use super::context::Doing;
 use super::{DeviceStream, Gpu};
 use crate::base::{DType, ElementType, Result};
-use crate::gpu::Span;
+use crate::gpu::{Dependencies, Span};
 
 #[derive(Clone)]
 pub(crate) struct DeviceBuffer<'a> {
@@ -19,8 +19,11 @@ pub(crate) struct DeviceBuffer<'a> {
     /// Where cudarc notes the buffer's last use of this kind, for other streams to wait for.
     /// It comes with the buffer's `CudaContext`.
     last_use: Option<(sys::CUevent, *const CudaContext)>,
+    /// Whether cudarc has made `home` wait for that use, as it does for a writer.
+    follows_last_use: bool,
     /// Whether it is lent for writing, and safe code can read it as bools.
     gets_bools: bool,
+    pub(super) dependencies: Option<&'a Dependencies>,
 }
 
 /// What lending one of cudarc's buffers needs.
@@ -53,7 +56,15 @@ impl<'a> DeviceBuffer<'a> {
     pub unsafe fn raw(gpu: &'static Gpu, address: u64, len: usize) -> Box<Self> {
         // SAFETY: the caller's promise.
         let span = unsafe { Span::new(address, len) };
-        Box::new(Self { gpu, span, home: None, last_use: None, gets_bools: false })
+        Box::new(Self {
+            gpu,
+            span,
+            home: None,
+            last_use: None,
+            follows_last_use: false,
+            gets_bools: false,
+            dependencies: None,
+        })
     }
 
     pub fn gpu(&self) -> &'static Gpu {
@@ -71,7 +82,10 @@ impl<'a> DeviceBuffer<'a> {
 
     pub fn to_write<T>(slice: &'a mut impl DevicePtrMut<T>) -> Result<Box<Self>> {
         let streams = Streams::of(slice.stream())?;
-        Self::tracked(&streams, slice.num_bytes(), slice.device_ptr_mut(streams.waiter()))
+        let mut buffer =
+            Self::tracked(&streams, slice.num_bytes(), slice.device_ptr_mut(streams.waiter()))?;
+        buffer.follows_last_use = true;
+        Ok(buffer)
     }
 
     /// By now cudarc has made the waiter wait for the uses that it tracks on other streams. Its guard
@@ -89,13 +103,20 @@ impl<'a> DeviceBuffer<'a> {
             span: unsafe { Span::new(address, len) },
             home: Some(streams.home.clone()),
             last_use: last_use.zip(streams.tracker),
+            follows_last_use: false,
             gets_bools: false,
+            dependencies: None,
         }))
     }
 
     /// The stream that the buffer is used on. For a raw view that is the one `given`, if any.
     pub fn own_stream(&self, given: Option<&DeviceStream>) -> DeviceStream {
         self.home.as_ref().or(given).cloned().unwrap_or_else(|| self.gpu.default_stream())
+    }
+
+    /// The queued work that its bytes come from. Only a tensor keeps that.
+    pub fn dependencies(&self) -> Option<&'a Dependencies> {
+        self.dependencies
     }
 
     /// Whether it has a stream, as all but raw views do.
@@ -138,7 +159,9 @@ impl<'a> DeviceBuffer<'a> {
         // SAFETY: the event belongs to the slice, which is still borrowed. The wait keeps an earlier
         // reader on a third stream from being forgotten.
         unsafe {
-            stream.wait_for(event)?;
+            if !self.follows_last_use {
+                stream.wait_for(event)?;
+            }
             result::event::record(event, stream.inner.cu_stream()).doing("record an event")?;
         }
         // The event is enough, and leaves the buffer's own stream free to overlap with the call, as

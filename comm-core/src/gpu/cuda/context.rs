@@ -154,6 +154,23 @@ impl Gpu {
         code.result().doing("identify the GPU").map(|()| bytemuck::cast(uuid.bytes))
     }
 
+    /// Its compute capability, as ten times the major plus the minor.
+    pub fn capability(&self) -> Result<u32> {
+        let (major, minor) = self.context.compute_capability().doing("describe the GPU")?;
+        Ok((10 * major + minor) as u32)
+    }
+
+    /// Its PCI domain, bus and device, which the MIG instances of one GPU share.
+    pub fn pci_address(&self) -> Result<[i32; 3]> {
+        use sys::CUdevice_attribute::*;
+        let part = |attribute| self.context.attribute(attribute).doing("describe the GPU");
+        Ok([
+            part(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
+            part(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+            part(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
+        ])
+    }
+
     /// Makes this the calling thread's GPU.
     pub fn bind(&self) -> Result<()> {
         self.context.bind_to_thread().doing("select the GPU")

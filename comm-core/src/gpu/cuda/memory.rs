@@ -9,7 +9,7 @@ use super::capture::relaxed;
 use super::context::Doing;
 use super::{BoxedBuffer, DeviceBuffer, DeviceStream, Gpu, RawStream};
 use crate::base::{Error, Plain, Result};
-use crate::gpu::{Rows, Span};
+use crate::gpu::{Dependencies, Rows, Span};
 
 impl DeviceStream {
     /// Queues a copy to the start of `to`, unless that is where the bytes are.
@@ -68,6 +68,7 @@ pub struct DeviceMemory {
     address: u64,
     len: usize,
     home: DeviceStream,
+    dependencies: Dependencies,
 }
 
 impl DeviceMemory {
@@ -87,7 +88,8 @@ impl DeviceMemory {
         // cudarc panics there if the GPU has failed since the calls above.
         let slice = catch_unwind(AssertUnwindSafe(adopt))
             .map_err(|_| Error::backend("CUDA failed to make an event"))?;
-        Ok(Self { slice: ManuallyDrop::new(slice), address, len, home })
+        let (slice, dependencies) = (ManuallyDrop::new(slice), Dependencies::default());
+        Ok(Self { slice, address, len, home, dependencies })
     }
 
     /// All the bytes, for work on the stream that they were made for.
@@ -105,11 +107,20 @@ impl DeviceMemory {
     }
 
     pub(crate) fn lend(&self) -> Result<BoxedBuffer<'_>> {
-        DeviceBuffer::to_read(&*self.slice)
+        let mut buffer = DeviceBuffer::to_read(&*self.slice)?;
+        buffer.dependencies = Some(&self.dependencies);
+        Ok(buffer)
     }
 
     pub(crate) fn lend_mut(&mut self) -> Result<BoxedBuffer<'_>> {
-        DeviceBuffer::to_write(&mut *self.slice)
+        let mut buffer = DeviceBuffer::to_write(&mut *self.slice)?;
+        buffer.dependencies = Some(&self.dependencies);
+        Ok(buffer)
+    }
+
+    /// Fails if work that the bytes come from has failed by now.
+    pub(crate) fn verify(&self) -> Result<()> {
+        self.dependencies.verify()
     }
 
     /// The elements, which the caller knows to be `T`s.
@@ -131,6 +142,7 @@ impl DeviceMemory {
             .chain([&home])
             .try_for_each(|it| it.refuse_capture("a copy of a buffer"))?;
         let mut copy = Self::new(&home, from.span.len())?;
+        from.dependencies.inspect(|sources| copy.dependencies.inherit(sources));
         let to = copy.lend_mut()?;
         home.follow_thread().and_then(|()| to.acquire(&home, given))?;
         home.copy(to.span, from.span)?;
@@ -138,11 +150,14 @@ impl DeviceMemory {
         Ok(copy)
     }
 
-    /// Waits for the work that writes the bytes, which NCCL's watchdog bounds, and copies them.
+    /// Waits for the work that writes the bytes, which NCCL's watchdog bounds, and copies them if it
+    /// has succeeded.
     pub(crate) fn download(&self, to: &mut [u8]) -> Result<()> {
         let buffer = self.lend()?;
         buffer.own_stream(None).refuse_capture("a copy to the host")?;
+        self.dependencies.check()?;
         relaxed(|| self.home.inner.synchronize()).doing("run the work on a stream")?;
+        self.verify()?;
         self.gpu().download(to, buffer.span)
     }
 }

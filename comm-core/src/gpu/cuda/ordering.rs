@@ -142,6 +142,8 @@ pub struct Event {
 
 // SAFETY: `raw` is the handle of `owner`, and any thread may use a CUDA event.
 unsafe impl Send for Event {}
+// SAFETY: as above, and at the same time as others.
+unsafe impl Sync for Event {}
 
 impl Event {
     /// How to poll for a GPU, which wakes no sleeper: most waits are shorter than any sleep.

@@ -16,6 +16,11 @@ use crate::control::{add, fires, violation};
 type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
 const FIRST_CONTEXT: usize = 0xc000;
+const PCI_BUS_ID: c_int = 33;
+const PCI_DEVICE_ID: c_int = 34;
+const PCI_DOMAIN_ID: c_int = 50;
+const CAPABILITY_MAJOR: c_int = 75;
+const CAPABILITY_MINOR: c_int = 76;
 const MEMORY_POOLS_SUPPORTED: c_int = 115;
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
@@ -65,6 +70,7 @@ fn put<T>(out: Out<T>, value: T) -> Result<(), Code> {
 }
 
 fn call(name: &'static str, body: impl FnOnce() -> Result<(), Code>) -> Code {
+    contention::enter(name);
     if fires(name) {
         return if name.contains("Alloc") { OUT_OF_MEMORY } else { LAUNCH_FAILED };
     }
@@ -93,7 +99,9 @@ fn device(ordinal: c_int) -> Result<usize, Code> {
 fn stream(handle: usize) -> Result<usize, Code> {
     // Only the default streams take their meaning from the thread's context.
     let device = if handle <= 2 { current()? } else { 0 };
-    gpu().stream(handle, device)
+    let stream = gpu().stream(handle, device)?;
+    contention::wait_for_room(stream);
+    Ok(stream)
 }
 
 fn recorded(event: usize) -> Option<(Mark, Arc<OnceLock<Instant>>)> {
@@ -136,15 +144,19 @@ exports! {
         INITIALIZED.store(true, SeqCst);
         Ok(())
     }
-    fn cuDriverGetVersion(out: Out<c_int>) { put(out, 12040) }
+    fn cuDriverGetVersion(out: Out<c_int>) { put(out, *DRIVER_VERSION) }
     fn cuGetErrorName(code: Code, out: Out<*const c_char>) { put(out, describe(code).0.as_ptr()) }
     fn cuGetErrorString(code: Code, out: Out<*const c_char>) { put(out, describe(code).1.as_ptr()) }
 
     fn cuDeviceGetCount(out: Out<c_int>) { put(out, VISIBLE.len() as c_int) }
     fn cuDeviceGet(out: Out<c_int>, ordinal: c_int) { put(out, device(ordinal)? as c_int) }
     fn cuDeviceGetAttribute(out: Out<c_int>, attribute: c_int, ordinal: c_int) {
-        device(ordinal)?;
+        let device = device(ordinal)?;
         match attribute {
+            PCI_BUS_ID => put(out, bus(device)),
+            PCI_DEVICE_ID | PCI_DOMAIN_ID => put(out, 0),
+            CAPABILITY_MAJOR => put(out, *CAPABILITY / 10),
+            CAPABILITY_MINOR => put(out, *CAPABILITY % 10),
             MEMORY_POOLS_SUPPORTED => put(out, c_int::from(!fires("no-pools"))),
             _ => Err(NOT_SUPPORTED),
         }
@@ -340,7 +352,7 @@ exports! {
     }
     // Like the real one, this waits for all queued work, and so hangs behind a stuck collective.
     fn cuMemFreeHost(address: u64) {
-        synchronize_device(None);
+        contention::wait_for_all_work();
         gpu().memory.free(address);
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 pub mod capture;
 mod clock;
+pub mod contention;
 mod exports;
 pub mod memory;
 mod pools;
@@ -35,6 +36,18 @@ pub static VISIBLE: LazyLock<Vec<u8>> = LazyLock::new(|| {
         Err(_) => (0..installed).collect(),
     }
 });
+
+/// The newest CUDA that the driver supports.
+pub static DRIVER_VERSION: LazyLock<i32> =
+    LazyLock::new(|| setting("GPU_SIM_DRIVER_VERSION", 12040));
+
+/// Each GPU's compute capability, as ten times the major plus the minor.
+pub static CAPABILITY: LazyLock<i32> = LazyLock::new(|| setting("GPU_SIM_CAPABILITY", 90));
+
+/// The PCI bus of a device. MIG slices of one GPU share it.
+pub fn bus(device: usize) -> i32 {
+    i32::from(VISIBLE[device]) / setting("GPU_SIM_MIG_SLICES", 1)
+}
 
 thread_local! {
     static CURRENT: Cell<Option<usize>> = const { Cell::new(None) };

@@ -181,7 +181,17 @@ impl Gpu {
 
     pub fn wait(&mut self, stream: usize, mark: &Mark) {
         self.streams[stream].clock.merge(&mark.clock);
+        self.delay(stream, mark);
+    }
+
+    /// Keeps `stream` behind `mark` as a GPU may happen to, which orders no access to memory.
+    pub fn delay(&mut self, stream: usize, mark: &Mark) {
         self.push(stream, Some(mark.moment), Box::new(|| ()));
+    }
+
+    /// How many jobs have yet to begin.
+    pub fn backlog(&self, stream: usize) -> usize {
+        self.streams[stream].jobs.len()
     }
 
     fn push(&mut self, index: usize, after: Option<Moment>, run: Box<dyn FnOnce() + Send>) -> Mark {

@@ -1,6 +1,8 @@
 //! Reductions as NCCL computes them: rounded at every hop of a ring that starts at a different
 //! rank for each part of the buffer.
 
+use std::ops::Range;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Op {
     Sum,
@@ -18,8 +20,16 @@ impl Op {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Type {
-    Int { bytes: usize, signed: bool },
-    Float { bytes: usize, fraction: u32 },
+    Int {
+        bytes: usize,
+        signed: bool,
+    },
+    Float {
+        bytes: usize,
+        fraction: u32,
+    },
+    /// fp8, of which only the minimum and maximum are simulated.
+    E4M3,
 }
 
 impl Type {
@@ -33,12 +43,13 @@ impl Type {
             7 => Self::Float { bytes: 4, fraction: 23 },
             8 => Self::Float { bytes: 8, fraction: 52 },
             9 => Self::Float { bytes: 2, fraction: 7 },
+            10 => Self::E4M3,
             _ => return None,
         })
     }
 
     pub fn bytes(self) -> usize {
-        let (Self::Int { bytes, .. } | Self::Float { bytes, .. }) = self;
+        let (Self::Int { bytes, .. } | Self::Float { bytes, .. }) = self else { return 1 };
         bytes
     }
 }
@@ -59,6 +70,11 @@ pub fn reduce_part(inputs: &[Vec<u8>], kind: Type, op: Op, part: usize) -> Vec<u
     }
 }
 
+/// Which of `count` elements are in a part.
+pub fn part_of(count: usize, part: usize, ranks: usize) -> Range<usize> {
+    (part * count).div_ceil(ranks)..((part + 1) * count).div_ceil(ranks)
+}
+
 fn reduce_elements<const WIDTH: usize>(
     inputs: &[Vec<u8>],
     kind: Type,
@@ -66,8 +82,7 @@ fn reduce_elements<const WIDTH: usize>(
     part: usize,
 ) -> Vec<u8> {
     let (ranks, width) = (inputs.len(), WIDTH);
-    let count = inputs[0].len() / width;
-    let indices = (part * count).div_ceil(ranks)..((part + 1) * count).div_ceil(ranks);
+    let indices = part_of(inputs[0].len() / width, part, ranks);
     let hops: Vec<_> = (0..ranks).map(|hop| &inputs[(part + 1 + hop) % ranks]).collect();
     let mut out = Vec::with_capacity(indices.len() * width);
     for index in indices {
@@ -77,6 +92,7 @@ fn reduce_elements<const WIDTH: usize>(
         let bits = match kind {
             Type::Int { signed, .. } => integers(ring, 64 - 8 * width as u32, signed, op),
             Type::Float { fraction, .. } => floats(ring, Format { width, fraction }, op),
+            Type::E4M3 => extreme_e4m3(ring, op),
         };
         out.extend_from_slice(&bits.to_le_bytes()[..width]);
     }
@@ -97,6 +113,21 @@ fn integers(ring: impl ExactSizeIterator<Item = u64>, spare: u32, signed: bool, 
     });
     let folded = folded.unwrap();
     if op == Op::Avg { (value(folded) / ranks) as u64 } else { folded }
+}
+
+/// E4M3 has no infinity, and one NaN of each sign. A hop goes through f16, which keeps all but that sign.
+fn extreme_e4m3(ring: impl Iterator<Item = u64>, op: Op) -> u64 {
+    let key = |&bits: &u64| if bits < 0x80 { bits as i64 } else { 0x7f - bits as i64 };
+    let hop = |a, b| {
+        let numbers = [a, b].into_iter().filter(|bits| bits & 0x7f != 0x7f);
+        let extreme = match op {
+            Op::Max => numbers.max_by_key(key),
+            Op::Min => numbers.min_by_key(key),
+            _ => crate::control::violation("NCCL rounds fp8 at every hop, which is not simulated"),
+        };
+        extreme.unwrap_or(0x7f)
+    };
+    ring.reduce(hop).unwrap()
 }
 
 // An f64 has over twice the digits of the narrower types, so rounding twice is harmless.

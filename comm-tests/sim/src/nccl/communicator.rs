@@ -1,18 +1,18 @@
-//! The life of a communicator: init, split, non-blocking calls, and the ways to end one.
+//! The life of a communicator: init, non-blocking calls, and the ways to end one.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::CString;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use super::group::Path;
 use super::mesh::{Aborted, Lane, Mesh};
-use super::{Code, IN_PROGRESS, INVALID_USAGE, SUCCESS, SYSTEM_ERROR};
+use super::{Code, IN_PROGRESS, INVALID_USAGE, SUCCESS, SYSTEM_ERROR, VERSION};
 use crate::control::{add, fires, violation};
-use crate::driver::VISIBLE;
 use crate::driver::streams::{Mark, gpu};
+use crate::driver::{VISIBLE, bus, contention};
 
 pub struct Communicator {
     pub mesh: Arc<Mesh>,
@@ -24,10 +24,9 @@ pub struct Communicator {
     pub last_kernel: Mutex<Option<Mark>>,
     /// Each launch that a graph holds has a clone.
     pub graphs: Arc<()>,
-    /// The peers and lanes that have been used before.
-    pub connected: Mutex<HashSet<(usize, u8)>>,
-    /// The id, stirred by each split so that every child gets its own.
-    id: AtomicU64,
+    /// The peers that have been used before, each with the purpose.
+    pub connected: Mutex<HashSet<(usize, Path)>>,
+    id: u64,
     background: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -45,12 +44,6 @@ impl From<Aborted> for Code {
     fn from(_: Aborted) -> Code {
         SYSTEM_ERROR
     }
-}
-
-fn stir(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }
 
 pub fn find(handle: usize) -> Arc<Communicator> {
@@ -79,7 +72,7 @@ impl Communicator {
             last_kernel: Mutex::default(),
             graphs: Arc::default(),
             connected: Mutex::default(),
-            id: AtomicU64::new(id),
+            id,
             background: Mutex::default(),
         })
     }
@@ -112,40 +105,26 @@ impl Communicator {
     }
 
     pub fn initialize(&self) -> Result<(), Code> {
-        self.mesh.join(self.id.load(SeqCst))?;
+        if fires("init-hangs") {
+            hang();
+        }
+        self.mesh.join(self.id)?;
         let host = std::env::var("NCCL_HOSTID").unwrap_or_default();
-        let place = format!("{host} {}", VISIBLE[self.device]);
+        // Before 2.30.7 it compares PCI addresses, and so takes two MIG slices for one GPU.
+        let (gpu, words) = match *VERSION {
+            ..23007 => (bus(self.device), "Duplicate GPU detected"),
+            _ => (VISIBLE[self.device].into(), "Multiple Ranks are using the same GPU"),
+        };
+        let place = if fires("same-gpu") { String::new() } else { format!("{host} {gpu}") };
         let places = self.mesh.all_gather(Lane::Setup, place.as_bytes())?;
-        for (second, place) in places.iter().enumerate() {
-            if let Some(first) = places[..second].iter().position(|other| other == place) {
-                let ranks = format!("rank {first} and rank {second}");
-                return Err(fail(INVALID_USAGE, format!("Duplicate GPU detected : {ranks}")));
-            }
+        if places.iter().collect::<HashSet<_>>().len() < places.len() {
+            return Err(fail(INVALID_USAGE, words.into()));
         }
         Ok(())
     }
 
-    /// Returns the handle of the child, or 0 for a negative colour.
-    pub fn split(&self, color: i32, key: i32, blocking: bool) -> Result<usize, Code> {
-        let id = stir(self.id.load(SeqCst));
-        self.id.store(id, SeqCst);
-        let wishes =
-            self.mesh.all_gather(Lane::Setup, [color, key].map(i32::to_le_bytes).as_flattened())?;
-        if color < 0 {
-            return Ok(0);
-        }
-        let members = wishes.iter().enumerate().filter(|(_, w)| w[..4] == color.to_le_bytes());
-        let order: Vec<_> = members
-            .map(|(rank, w)| (i32::from_le_bytes(w[4..].try_into().unwrap()), rank))
-            .collect();
-        let rank = order.iter().filter(|&&other| other < (key, self.mesh.rank)).count();
-        let child = Self::new(stir((id, color)), rank, order.len(), self.device, blocking);
-        child.initialize()?;
-        Ok(child.register())
-    }
-
     /// Waits until no graph has the communicator's kernels, and then for those that have been launched.
-    pub fn drain(&self) {
+    fn drain(&self) {
         while Arc::strong_count(&self.graphs) > 1 {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -156,16 +135,28 @@ impl Communicator {
     }
 }
 
+fn hang() -> ! {
+    loop {
+        std::thread::park();
+    }
+}
+
 fn forget(handle: usize) {
     LIVE.lock().unwrap().remove(&handle);
+}
+
+/// Waits for the communicator's kernels, then for its other ranks, and then for all the GPU's work.
+fn free(communicator: &Communicator) {
+    communicator.drain();
+    communicator.mesh.close();
+    contention::wait_for_all_work();
+    add("communicators", -1);
 }
 
 pub fn destroy(handle: usize) -> Result<(), Code> {
     let communicator = ready(handle)?;
     forget(handle);
-    communicator.drain();
-    communicator.mesh.close();
-    add("communicators", -1);
+    free(&communicator);
     Ok(())
 }
 
@@ -173,14 +164,10 @@ pub fn abort(handle: usize) {
     let communicator = find(handle);
     forget(handle);
     if fires("abort-hangs") {
-        loop {
-            std::thread::park();
-        }
+        hang();
     }
     communicator.mesh.abort();
     let background = communicator.background.lock().unwrap().take();
     background.map(JoinHandle::join);
-    communicator.drain();
-    communicator.mesh.disconnect();
-    add("communicators", -1);
+    free(&communicator);
 }

@@ -3,16 +3,17 @@
 use std::ffi::{c_char, c_int, c_uint};
 use std::hash::{BuildHasher, RandomState};
 use std::mem::MaybeUninit;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::Once;
+use std::sync::atomic::Ordering::SeqCst;
 
 use super::arithmetic::{Op, Type};
 use super::communicator::{self, Communicator, LAST_ERROR, fail, find, ready};
 use super::kernel::{Call, Kind};
 use super::*;
-use crate::control::{fires, violation};
+use crate::control::{add, fires, setting, violation};
 use crate::driver::memory::is_device;
 use crate::driver::streams::gpu;
+use crate::driver::{CAPABILITY, DRIVER_VERSION};
 
 type Out<'a, T> = &'a mut MaybeUninit<T>;
 
@@ -27,8 +28,8 @@ struct Config {
     blocking: c_int,
 }
 
-fn is_blocking(config: Option<&Config>, default: bool) -> Result<bool, Code> {
-    let Some(config) = config else { return Ok(default) };
+fn is_blocking(config: Option<&Config>) -> Result<bool, Code> {
+    let Some(config) = config else { return Ok(true) };
     let valid = config.magic == 0xcafe_beef && config.size >= 20 && config.version >= 21400;
     match config.blocking {
         c_int::MIN | 1 if valid => Ok(true),
@@ -45,10 +46,37 @@ fn injected(name: &'static str) -> Result<(), Code> {
     }
 }
 
+/// A thread's stay in NCCL. An exit would run the library's destructors under it.
+struct Inside;
+
+impl Inside {
+    fn enter() -> Self {
+        unsafe extern "C" {
+            safe fn atexit(handler: extern "C" fn()) -> c_int;
+        }
+        extern "C" fn check() {
+            if add("inside", 0) > 0 {
+                violation("an exit while a thread is inside NCCL");
+            }
+        }
+        static HANDLER: Once = Once::new();
+        HANDLER.call_once(|| _ = atexit(check));
+        add("inside", 1);
+        Self
+    }
+}
+
+impl Drop for Inside {
+    fn drop(&mut self) {
+        add("inside", -1);
+    }
+}
+
 macro_rules! exports {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> Code {
+            let _inside = Inside::enter();
             injected(stringify!($name)).and_then(|()| $body).err().unwrap_or(SUCCESS)
         }
     )*};
@@ -68,38 +96,22 @@ exports! {
         out: Out<usize>, size: c_int, id: UniqueId, rank: c_int, config: Option<&Config>
     ) {
         let device = crate::driver::current().map_err(|_| UNHANDLED_CUDA_ERROR)?;
+        if setting("GPU_SIM_NCCL_CUDA", 12) > *DRIVER_VERSION / 1000 {
+            let cause = "Cuda failure 'CUDA driver version is insufficient for CUDA runtime version'";
+            return Err(fail(UNHANDLED_CUDA_ERROR, cause.into()));
+        }
         if !(0..size).contains(&rank) || id.0[8..] != id.0[..120] {
             return Err(fail(INVALID_ARGUMENT, format!("rank {rank} of {size}, or a damaged id")));
         }
         let id = u64::from_le_bytes(id.0[..8].try_into().unwrap());
-        let blocking = is_blocking(config, true)?;
+        let blocking = is_blocking(config)?;
         let communicator = Communicator::new(id, rank as usize, size as usize, device, blocking);
         out.write(communicator.register());
         communicator.perform(|communicator| communicator.initialize())
     }
-    fn ncclCommSplit(
-        handle: usize, color: c_int, key: c_int, out: *mut usize, config: Option<&Config>
-    ) {
-        let parent = ready(handle)?;
-        let blocking = is_blocking(config, parent.blocking)?;
-        // SAFETY: the caller keeps `out` alive until the split has finished.
-        let out = unsafe { AtomicUsize::from_ptr(out) };
-        out.store(0, SeqCst);
-        let split = move |parent: &Arc<Communicator>| {
-            parent.split(color, key, blocking).map(|child| out.store(child, SeqCst))
-        };
-        // The real one reports success at once, though the parent is still in progress.
-        parent.perform(split).or_else(|code| if code == IN_PROGRESS { Ok(()) } else { Err(code) })
-    }
     fn ncclCommGetAsyncError(handle: usize, out: Out<Code>) {
         out.write(find(handle).status.load(SeqCst));
         Ok(())
-    }
-    fn ncclCommFinalize(handle: usize) {
-        ready(handle)?.perform(|communicator| {
-            communicator.drain();
-            Ok(())
-        })
     }
     fn ncclCommDestroy(handle: usize) { communicator::destroy(handle) }
     fn ncclCommAbort(handle: usize) {
@@ -147,6 +159,13 @@ fn enqueue(
         let communicator = ready(handle)?;
         let (rank, size) = (communicator.mesh.rank, communicator.mesh.size);
         let element = Type::from_code(element).ok_or_else(|| invalid("type", element))?;
+        if element == Type::E4M3 && (*VERSION < 22403 || *CAPABILITY < 90) {
+            return Err(fail(INVALID_ARGUMENT, "FP8 reductions need NCCL 2.24 and sm90".into()));
+        }
+        if setting("GPU_SIM_NCCL_CUDA", 12) >= 13 && *CAPABILITY < 75 && (size > 1 || op == 4) {
+            let cause = "Cuda failure 'no kernel image is available for execution on the device'";
+            return Err(fail(UNHANDLED_CUDA_ERROR, cause.into()));
+        }
         let op = Op::from_code(op).ok_or_else(|| invalid("reduction operation", op))?;
         let peer =
             Some(peer as usize).filter(|&p| p < size).ok_or_else(|| invalid("rank", peer))?;

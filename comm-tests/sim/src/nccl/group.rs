@@ -2,16 +2,18 @@
 //! outermost `ncclGroupEnd`, or in non-blocking mode before some time after it.
 
 use std::cell::RefCell;
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::Code;
 use super::communicator::Communicator;
 use super::kernel::{self, Call, Kind};
-use super::mesh::{Aborted, Lane};
+use super::mesh::Lane;
 use super::{INVALID_USAGE, UNHANDLED_CUDA_ERROR, communicator::fail};
-use crate::control::violation;
-use crate::driver::capture;
-use crate::driver::streams::gpu;
+use crate::control::{add as count, fires, violation};
+use crate::driver::streams::{Mark, gpu};
+use crate::driver::{capture, contention};
 
 #[derive(Default)]
 struct Group {
@@ -72,33 +74,70 @@ pub fn end() -> Result<(), Code> {
     })
 }
 
+/// What a connection to a peer is for. Each of the collectives' algorithms has its own.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Path {
+    Send,
+    Recv,
+    Tree,
+    Pat,
+    Ring,
+}
+
 /// The first use of a path makes the host wait until the other end has made its call too.
-fn connect(communicator: &Communicator, calls: &[Call]) -> Result<(), Aborted> {
+fn connect(communicator: &Communicator, calls: &[Call]) -> Result<(), Code> {
     let mesh = &communicator.mesh;
+    let all = |path| (0..mesh.size).map(|peer| (peer, path)).collect();
     let paths = calls.iter().flat_map(|call| match call.kind {
-        Kind::Send => vec![(call.peer, Lane::ConnectSend, Lane::ConnectRecv)],
-        Kind::Recv => vec![(call.peer, Lane::ConnectRecv, Lane::ConnectSend)],
-        _ => (0..mesh.size).map(|peer| (peer, Lane::Setup, Lane::Setup)).collect(),
+        Kind::Send => vec![(call.peer, Path::Send)],
+        Kind::Recv => vec![(call.peer, Path::Recv)],
+        Kind::AllReduce if call.is_short() => all(Path::Tree),
+        Kind::AllGather | Kind::ReduceScatter if call.is_short() => all(Path::Pat),
+        _ => all(Path::Ring),
     });
     let mut connected = communicator.connected.lock().unwrap();
-    let new: Vec<_> =
-        paths.filter(|&(peer, lane, _)| connected.insert((peer, lane as u8))).collect();
+    let lanes = |(peer, path)| match path {
+        Path::Send => (peer, Lane::ConnectSend, Lane::ConnectRecv),
+        Path::Recv => (peer, Lane::ConnectRecv, Lane::ConnectSend),
+        _ => (peer, Lane::Setup, Lane::Setup),
+    };
+    let new: Vec<_> = paths.filter(|&path| connected.insert(path)).map(lanes).collect();
+    if new.is_empty() {
+        return Ok(());
+    }
+    count("connections", 1);
+    if mesh.size > 1 && fires("hidden-peer") {
+        return Err(fail(UNHANDLED_CUDA_ERROR, "Cuda failure 101 'invalid device ordinal'".into()));
+    } else if fires("connect-hangs") {
+        mesh.stall();
+    }
     new.iter().for_each(|&(peer, lane, _)| mesh.send(peer, lane, &[]));
-    new.iter().try_for_each(|&(peer, _, lane)| mesh.receive(peer, lane).map(drop))
+    new.iter().try_for_each(|&(peer, _, lane)| mesh.receive(peer, lane).map(drop))?;
+    if fires("slow-connect") {
+        std::thread::sleep(Duration::from_secs(4));
+    }
+    Ok(())
 }
+
+/// The last kernel on each device, of any communicator. The next begins only when it has ended, as with
+/// `CUDA_DEVICE_MAX_CONNECTIONS=1`.
+static LAST_KERNELS: Mutex<BTreeMap<usize, Mark>> = Mutex::new(BTreeMap::new());
 
 fn launch(communicator: &Arc<Communicator>, stream: usize, calls: Vec<Call>) {
     let (rank, size) = (communicator.mesh.rank, communicator.mesh.size);
     let accesses: Vec<_> = calls.iter().flat_map(|call| call.accesses(rank, size)).collect();
     let in_place = (0..calls.len()).filter(|&at| calls[at].is_in_place(rank));
     let outputs_in_place: Vec<_> = in_place.map(|at| 2 * at + 1).collect();
-    let mut last = communicator.last_kernel.lock().unwrap();
-    let mut gpu = gpu();
+    contention::enter("a launch");
+    contention::wait_for_room(stream);
+    let (mut last, mut last_of_all) =
+        (communicator.last_kernel.lock().unwrap(), LAST_KERNELS.lock().unwrap());
+    let (mut gpu, device) = (gpu(), communicator.device);
     last.iter().for_each(|mark| gpu.wait(stream, mark));
+    last_of_all.get(&device).inspect(|mark| gpu.delay(stream, mark));
     let communicator = communicator.clone();
-    *last =
-        Some(gpu.launch((calls[0].name, stream), &accesses, &outputs_in_place, move |regions| {
-            // An aborted kernel just stops, and its stream goes on.
-            let _ = kernel::run(&communicator, &calls, &regions);
-        }));
+    let mark = gpu.launch((calls[0].name, stream), &accesses, &outputs_in_place, move |regions| {
+        contention::run_kernel(|| kernel::run(&communicator, &calls, &regions));
+    });
+    last_of_all.insert(device, last.insert(mark).clone());
 }

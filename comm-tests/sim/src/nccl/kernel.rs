@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::arithmetic::{Op, Type, reduce, reduce_part};
+use super::arithmetic::{Op, Type, part_of, reduce, reduce_part};
 use super::communicator::{Communicator, fail};
 use super::mesh::{Aborted, Lane, Mesh};
 use super::{SYSTEM_ERROR, VERSION};
@@ -42,6 +42,11 @@ impl Call {
         matches!(self.kind, Kind::Send | Kind::Recv)
     }
 
+    /// Whether it has a short call's algorithm, and fits in NCCL's buffers.
+    pub fn is_short(&self) -> bool {
+        self.bytes() <= 64 << 10
+    }
+
     fn bytes(&self) -> usize {
         self.count.saturating_mul(self.element.bytes())
     }
@@ -78,55 +83,70 @@ impl Call {
 }
 
 /// Runs a group. `regions` holds each call's input and output.
-pub fn run(communicator: &Communicator, calls: &[Call], regions: &[Region]) -> Result<(), Aborted> {
+///
+/// An abort does not stop it. It stops waiting, takes stale bytes for those that have not come, and feeds
+/// its peers with them.
+pub fn run(communicator: &Communicator, calls: &[Call], regions: &[Region]) {
     let mesh = &communicator.mesh;
     if fires("async-error") {
         communicator.status.store(fail(SYSTEM_ERROR, "an injected network error".into()), SeqCst);
-        return Err(mesh.stall());
+        mesh.stall();
     }
     if fires("stall") {
-        return Err(mesh.stall());
+        mesh.stall();
     }
     let (transfers, collectives): (Vec<_>, Vec<_>) =
         calls.iter().zip(regions.chunks(2)).partition(|(call, _)| call.is_transfer());
-    collectives.into_iter().try_for_each(|(call, regions)| collective(mesh, call, regions))?;
-    transfer(mesh, &transfers)
+    collectives.into_iter().for_each(|(call, regions)| collective(mesh, call, regions));
+    transfer(mesh, &transfers);
 }
 
-fn collective(mesh: &Mesh, call: &Call, regions: &[Region]) -> Result<(), Aborted> {
+fn stale(len: usize) -> Vec<u8> {
+    vec![0x55; len]
+}
+
+/// What a kernel passes on of its input.
+fn outgoing(mesh: &Mesh, region: &Region) -> Vec<u8> {
+    let input = region.read();
+    if mesh.is_aborted() { stale(input.len()) } else { input }
+}
+
+/// A rank waits only for those that it needs data from, so the root of a broadcast waits for none.
+fn collective(mesh: &Mesh, call: &Call, regions: &[Region]) {
     let Call { kind, count, element, op, peer: root, .. } = *call;
     let label = format!("{kind:?} of {count} {element:?}, {op:?}, root {root}\n");
-    let input = regions[0].read();
-    for peer in 0..mesh.size {
-        let part = match kind {
-            Kind::Reduce | Kind::Gather if peer != root => &[][..],
-            Kind::Scatter if mesh.rank != root => &[][..],
-            Kind::ReduceScatter | Kind::AlltoAll | Kind::Scatter => {
-                &input[peer * call.bytes()..][..call.bytes()]
-            }
-            _ => &input[..],
-        };
-        mesh.send(peer, Lane::Collective, &[label.as_bytes(), part].concat());
-    }
-    let mut parts = Vec::new();
-    for peer in 0..mesh.size {
-        // An aborted kernel stops waiting but goes on, and feeds its peers whatever its buffers hold.
-        let stale = || [label.as_bytes(), &vec![0; input.len()]].concat();
-        let message = match mesh.receive(peer, Lane::Collective) {
-            Err(Aborted) if kind == Kind::AllReduce => stale(),
-            message => message?,
-        };
+    let flows = |from: usize, to: usize| match kind {
+        Kind::Reduce | Kind::Gather => to == root,
+        Kind::Broadcast | Kind::Scatter => from == root,
+        _ => true,
+    };
+    let send =
+        |peer, part: &[u8]| mesh.send(peer, Lane::Collective, &[label.as_bytes(), part].concat());
+    let receive = |peer, len| {
+        let Ok(message) = mesh.receive(peer, Lane::Collective) else { return stale(len) };
         let Some(part) = message.strip_prefix(label.as_bytes()) else {
             let theirs = message.split(|&byte| byte == b'\n').next().unwrap();
             let theirs = String::from_utf8_lossy(theirs);
             violation(format!("rank {peer} is in {theirs}, and rank {} in {label}", mesh.rank));
         };
-        parts.push(part.to_vec());
+        part.to_vec()
+    };
+    let (input, len, ranks) = (outgoing(mesh, &regions[0]), call.bytes(), 0..mesh.size);
+    for peer in ranks.clone().filter(|&peer| flows(mesh.rank, peer)) {
+        let is_divided = matches!(kind, Kind::ReduceScatter | Kind::AlltoAll | Kind::Scatter);
+        send(peer, if is_divided { &input[peer * len..][..len] } else { &input });
     }
+    let sources = ranks.clone().filter(|&peer| flows(peer, mesh.rank));
+    let parts: Vec<_> = sources.map(|peer| receive(peer, len)).collect();
     let mut result = match kind {
+        _ if parts.is_empty() => return,
+        // The root only copies, whatever its peers get.
+        Kind::Broadcast if mesh.rank == root => regions[0].read(),
         Kind::AllReduce => {
             let own = reduce_part(&parts, element, op, mesh.rank);
-            mesh.all_gather(Lane::Collective, &own)?.concat()
+            ranks.clone().for_each(|peer| send(peer, &own));
+            let len = |peer| part_of(count, peer, mesh.size).len() * element.bytes();
+            ranks.map(|peer| receive(peer, len(peer))).collect::<Vec<_>>().concat()
         }
         Kind::Reduce | Kind::ReduceScatter => reduce(&parts, element, op),
         _ => parts.concat(),
@@ -136,29 +156,41 @@ fn collective(mesh: &Mesh, call: &Call, regions: &[Region]) -> Result<(), Aborte
         result.truncate(result.len() / 16 * 16);
     }
     regions[1].write(&result);
-    Ok(())
 }
 
-/// Each receive tells its sender that it is ready, and only then does the data move.
-fn transfer(mesh: &Mesh, transfers: &[(&Call, &[Region])]) -> Result<(), Aborted> {
-    for (call, _) in transfers.iter().filter(|(call, _)| call.kind == Kind::Recv) {
-        mesh.send(call.peer, Lane::Ready, &call.bytes().to_le_bytes());
+/// A short send fits in NCCL's buffers, and ends at once. A long one waits until its receive is ready.
+fn transfer(mesh: &Mesh, transfers: &[(&Call, &[Region])]) {
+    let send = |call: &Call, regions: &[Region]| {
+        mesh.send(call.peer, Lane::Data, &outgoing(mesh, &regions[0]));
+    };
+    let mut waiting = VecDeque::new();
+    for &(call, regions) in transfers {
+        let is_first = || {
+            waiting.iter().all(|(it, _): &(&Call, _)| (it.kind, it.peer) != (call.kind, call.peer))
+        };
+        match (call.kind, call.is_short()) {
+            (Kind::Send, true) if is_first() => {
+                send(call, regions);
+                continue;
+            }
+            (Kind::Send, true) => violation("a short send behind a long one is not simulated"),
+            (Kind::Recv, false) => mesh.send(call.peer, Lane::Ready, &[]),
+            _ => {}
+        }
+        waiting.push_back((call, regions));
     }
     let lane = |call: &Call| if call.kind == Kind::Send { Lane::Ready } else { Lane::Data };
-    let mut waiting: VecDeque<_> = transfers.iter().collect();
-    while !waiting.is_empty() {
+    while let Some((first, _)) = waiting.front() {
         let sources: Vec<_> = waiting.iter().map(|(call, _)| (call.peer, lane(call))).collect();
-        let (index, message) = mesh.receive_any(&sources)?;
+        let (index, message) =
+            mesh.receive_any(&sources).unwrap_or_else(|Aborted| (0, stale(first.bytes())));
         let (call, regions) = waiting.remove(index).unwrap();
-        if call.kind == Kind::Recv {
-            regions[1].write(&message);
-            continue;
+        match (call.kind, message.len(), call.bytes()) {
+            (Kind::Send, ..) => send(call, regions),
+            (_, sent, expected) if sent == expected => regions[1].write(&message),
+            (_, sent, expected) => {
+                violation(format!("a send of {sent} bytes met a receive of {expected}"))
+            }
         }
-        let (sent, expected) = (call.bytes(), usize::from_le_bytes(message.try_into().unwrap()));
-        if sent != expected {
-            violation(format!("a send of {sent} bytes met a receive of {expected}"));
-        }
-        mesh.send(call.peer, Lane::Data, &regions[0].read());
     }
-    Ok(())
 }

@@ -73,7 +73,7 @@ impl Mesh {
     }
 
     fn retry<T>(&self, mut attempt: impl FnMut() -> std::io::Result<T>) -> Result<T, Aborted> {
-        while !self.state.lock().unwrap().aborted {
+        while !self.is_aborted() {
             match attempt() {
                 Ok(value) => return Ok(value),
                 Err(_) => std::thread::sleep(Duration::from_millis(1)),
@@ -136,9 +136,12 @@ impl Mesh {
     }
 
     /// Blocks until the communicator is aborted.
-    pub fn stall(&self) -> Aborted {
+    pub fn stall(&self) {
         drop(self.changed.wait_while(self.state.lock().unwrap(), |state| !state.aborted));
-        Aborted
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.state.lock().unwrap().aborted
     }
 
     pub fn abort(&self) {
@@ -146,12 +149,7 @@ impl Mesh {
         self.changed.notify_all();
     }
 
-    pub fn disconnect(&self) {
-        let state = self.state.lock().unwrap();
-        state.links.values().for_each(|link| drop(link.socket.shutdown(Shutdown::Both)));
-    }
-
-    /// Leaves, and waits until the others have too: NCCL's manual allows a destroy to do that.
+    /// Leaves, and waits until the others have too, as NCCL's proxy thread may for those of its machine.
     pub fn close(&self) {
         let state = self.state.lock().unwrap();
         state.links.values().for_each(|link| drop(link.socket.shutdown(Shutdown::Write)));

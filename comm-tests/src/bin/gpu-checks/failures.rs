@@ -62,12 +62,12 @@ fn late_peer(rank: &Rank) -> Result {
 }
 
 /// Both ranks queue an all-reduce, but rank 1's stream is stopped before it, so rank 0's kernel waits.
-/// Rank 0 plays `first`. Then rank 1's stream goes on, and it plays `second`.
+/// Rank 0 plays `first`. Then rank 1's stream goes on, and it must get no result: an aborted kernel stops
+/// waiting but goes on, so its peer's may finish on data that never came.
 fn with_a_busy_peer(
     rank: &Rank,
     timeouts: [Option<Duration>; 2],
     first: impl FnOnce(&AnyCommunicator, &Tensor) -> Result,
-    second: impl FnOnce(&AnyCommunicator, &Tensor) -> Result,
 ) -> Result {
     apart(rank, |comm, _| {
         let (stream, mut data) = (rank.context()?.new_stream()?, rank.tensor(LEN, rank.device())?);
@@ -79,17 +79,21 @@ fn with_a_busy_peer(
             first(comm, &data)?;
         }
         rank.comm.barrier()?;
-        key.map(drop).map_or(Ok(()), |()| second(comm, &data))
+        if key.map(drop).is_some() {
+            expect(data.to_vec::<i32>(), ErrorKind::PeerLost, "holds no valid result");
+            expect(comm.synchronize(), ErrorKind::PeerLost, "");
+        }
+        Ok(())
     })
 }
 
 fn busy_peer_deadline(rank: &Rank) -> Result {
     let overdue = |comm: &AnyCommunicator, data: &Tensor| {
         expect(comm.synchronize(), ErrorKind::Timeout, "did not finish on the GPU within 1 s");
-        println!("reading after the deadline gave {:?}", data.to_vec::<i32>().map(|data| data[0]));
+        expect(data.to_vec::<i32>(), ErrorKind::Timeout, "holds no valid result");
         Ok(())
     };
-    with_a_busy_peer(rank, [Some(SHORT), Some(5 * SHORT)], overdue, |_, _| Ok(()))
+    with_a_busy_peer(rank, [Some(SHORT), Some(60 * SHORT)], overdue)
 }
 
 fn abort_and_wait(comm: &AnyCommunicator, data: &Tensor) -> Result {
@@ -98,25 +102,17 @@ fn abort_and_wait(comm: &AnyCommunicator, data: &Tensor) -> Result {
         comm.abort("enough");
         expect(waiter.join().unwrap(), ErrorKind::Backend, "enough");
     });
-    println!("reading after the abort gave {:?}", data.to_vec::<i32>().map(|data| data[0]));
+    expect(data.to_vec::<i32>(), ErrorKind::Backend, "holds no valid result");
     Ok(())
 }
 
 fn busy_peer_abort(rank: &Rank) -> Result {
-    with_a_busy_peer(rank, [None, Some(5 * SHORT)], abort_and_wait, |_, _| Ok(()))
+    with_a_busy_peer(rank, [None, Some(60 * SHORT)], abort_and_wait)
 }
 
-/// An aborted kernel stops waiting but goes on, so its peer's may finish on data that never came.
+/// Rank 1 has no deadline of its own to fall back on.
 fn busy_peer_is_told(rank: &Rank) -> Result {
-    with_a_busy_peer(rank, [None, Some(5 * SHORT)], abort_and_wait, |comm, data| {
-        let outcome = comm.synchronize();
-        println!(
-            "the peer got {outcome:?} and {:?}",
-            data.to_vec::<i32>().map(|data| [data[0], data[LEN - 1]])
-        );
-        expect(outcome, ErrorKind::PeerLost, "");
-        Ok(())
-    })
+    with_a_busy_peer(rank, [None, None], abort_and_wait)
 }
 
 fn busy_peer_killed(rank: &Rank) -> Result {

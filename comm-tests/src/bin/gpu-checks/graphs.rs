@@ -39,7 +39,7 @@ fn capture(stream: &Arc<CudaStream>, body: impl FnOnce() -> Result) -> Result<Cu
 }
 
 /// An ordinary stream and the per-thread one. cudarc's own calls can be captured only with tracking off.
-fn untracked_streams(rank: &Rank) -> Result<[Arc<CudaStream>; 2]> {
+pub fn untracked_streams(rank: &Rank) -> Result<[Arc<CudaStream>; 2]> {
     let context = rank.context()?;
     // SAFETY: each of this context's buffers is used on one stream.
     unsafe { context.disable_event_tracking() };
@@ -89,7 +89,8 @@ fn replays(rank: &Rank) -> Result {
         }
     }
     let metrics = comm.metrics();
-    Ok(assert_eq!(metrics.get("replayed", "all_gather_base").map(|it| it.calls), Some(4)))
+    assert_eq!(metrics.get("replayed", "all_gather_base").map(|it| it.calls), Some(4));
+    Ok(())
 }
 
 /// cudarc's events for these were recorded before the capture, so no captured work may wait for them.
@@ -130,7 +131,8 @@ fn beside_queued_work(rank: &Rank) -> Result {
     })?;
     graph.launch()?;
     assert_eq!(stream.clone_dtoh(&data)?, rank.sums(LEN));
-    Ok(assert_eq!(other.clone_dtoh(&queued)?, [rank.size as i32]))
+    assert_eq!(other.clone_dtoh(&queued)?, [rank.size as i32]);
+    Ok(())
 }
 
 fn on_one_rank_only(rank: &Rank) -> Result {
@@ -145,14 +147,16 @@ fn on_one_rank_only(rank: &Rank) -> Result {
     };
     if rank.index == 0 { capture(&stream, calls).map(drop) } else { calls() }?;
     rank.comm.all_reduce(&mut data, ReduceOp::Sum)?;
-    Ok(assert_eq!(stream.clone_dtoh(&data)?, rank.sums(LEN)))
+    assert_eq!(stream.clone_dtoh(&data)?, rank.sums(LEN));
+    Ok(())
 }
 
 fn outlives_its_communicator(rank: &Rank) -> Result {
     let (graph, data) = one_all_reduce(rank, &rank.comm.duplicate()?)?;
     std::thread::sleep(Duration::from_millis(120));
     graph.launch()?;
-    Ok(assert_eq!(data.stream().clone_dtoh(&data)?, rank.sums(LEN)))
+    assert_eq!(data.stream().clone_dtoh(&data)?, rank.sums(LEN));
+    Ok(())
 }
 
 /// Each is refused by name. The graph still gets the copy that follows them, and the communicator still works.
@@ -230,7 +234,10 @@ fn deadline(rank: &Rank) -> Result {
             stream.synchronize()?;
         }
         rank.comm.barrier()?;
-        Ok(drop(key))
+        if key.map(drop).is_some() {
+            expect(comm.synchronize(), ErrorKind::PeerLost, "did not finish on the GPU");
+        }
+        Ok(())
     })
 }
 
@@ -252,5 +259,6 @@ fn exit_with_a_live_graph(rank: &Rank) -> Result {
     let (graph, data) = one_all_reduce(rank, &rank.comm)?;
     graph.launch()?;
     assert_eq!(data.stream().clone_dtoh(&data)?, rank.sums(LEN));
-    Ok(std::mem::forget((graph, data)))
+    std::mem::forget((graph, data));
+    Ok(())
 }

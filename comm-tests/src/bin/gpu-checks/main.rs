@@ -4,11 +4,13 @@
 //! commctl run -n 2 -- gpu-checks [NAME..]
 //! ```
 //!
-//! With no name it runs those of `streams`, `memory` and `messages`, which hold on real GPUs too. So do those
-//! of `failures`; those of `simulated` look into the simulator or inject faults. Each of these is run by its name.
+//! A name is that of a check, or of a module's checks. With none it runs `streams`, `memory`, `messages`,
+//! `per-thread` and `graphs`, which hold on real GPUs too. So do `failures`, `raw_nccl` and `for_torch`;
+//! `hangs`, `tensors` and `simulated` look into the simulator or inject faults. Those are run one by one.
 
 mod failures;
 mod graphs;
+mod hangs;
 mod memory;
 mod messages;
 mod per_thread;
@@ -94,6 +96,30 @@ fn values(rank: usize, len: usize) -> Vec<i32> {
     (1..=len).map(|index| (index * 8 + rank) as i32).collect()
 }
 
+fn select(names: &[String], backend: BackendKind) -> Result<Vec<Check>> {
+    let captured = if backend == BackendKind::Nccl { graphs::CHECKS } else { &[] };
+    let modules = [
+        ("streams", streams::CHECKS),
+        ("memory", memory::CHECKS),
+        ("messages", messages::CHECKS),
+        ("per-thread", per_thread::CHECKS),
+        ("graphs", &[graphs::REFUSALS, captured].concat()),
+    ];
+    let usual = modules.map(|(_, checks)| checks).concat();
+    if names.is_empty() {
+        return Ok(usual);
+    }
+    let on_hardware = [failures::CHECKS, graphs::ENDINGS];
+    let simulated = [hangs::CHECKS, simulated::CHECKS, tensors::CHECKS];
+    let all = [usual, on_hardware.concat(), simulated.concat()].concat();
+    let find = |name: &String| {
+        let module = modules.iter().find(|module| module.0 == name).map(|module| module.1.to_vec());
+        let check = all.iter().find(|check| check.0 == name).map(|check| vec![*check]);
+        module.or(check).ok_or_else(|| format!("there is no check {name}"))
+    };
+    Ok(names.iter().map(find).collect::<std::result::Result<Vec<_>, _>>()?.concat())
+}
+
 fn main() -> Result {
     let names: Vec<String> = std::env::args().skip(1).collect();
     let comm = comm_api::init_with(
@@ -105,19 +131,7 @@ fn main() -> Result {
         comm_api::selection()
             .inspect(|selection| println!("{selection}\nmet at {}", selection.channel));
     }
-    let mut checks =
-        [streams::CHECKS, memory::CHECKS, messages::CHECKS, per_thread::CHECKS, graphs::REFUSALS]
-            .concat();
-    if rank.comm.backend() == BackendKind::Nccl {
-        checks.extend(graphs::CHECKS);
-    }
-    if !names.is_empty() {
-        checks.extend(
-            [failures::CHECKS, graphs::ENDINGS, simulated::CHECKS, tensors::CHECKS].concat(),
-        );
-        let find = |name: &String| checks.iter().find(|check| check.0 == name).copied();
-        checks = names.iter().map(find).collect::<Option<_>>().ok_or("no such check")?;
-    }
+    let mut checks = select(&names, rank.comm.backend())?;
     for (name, least) in LEAST_RANKS.iter().filter(|(_, least)| rank.size < *least) {
         for _ in checks.extract_if(.., |check| check.0 == *name) {
             println!("skipped {name}: it needs {least} ranks");

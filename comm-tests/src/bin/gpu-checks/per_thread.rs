@@ -43,7 +43,8 @@ fn blocking(rank: &Rank) -> Result {
         let (whole, _) = comm.all_gather_cat(&rank.slowly_filled(&own)?, 0)?;
         assert_eq!(own.clone_dtoh(&whole.as_cuda_view::<i32>()?)?, rank.gathered(LEN));
         let copy = comm_api::jittor::all_reduce(comm, &rank.slowly_filled(&own)?, ReduceOp::Sum)?;
-        Result::Ok(assert_eq!(copy.to_vec::<i32>()?, rank.sums(LEN)))
+        assert_eq!(copy.to_vec::<i32>()?, rank.sums(LEN));
+        Result::Ok(())
     };
     check(&rank.comm)?;
     check(&rank.comm.on_stream(rank.context()?.new_stream()?.into()))?;
@@ -70,7 +71,8 @@ fn given(rank: &Rank) -> Result {
 
         let mut input = rank.slowly_filled(&own)?;
         comm.send_recv(&mut view(&mut data)?, before, &view(&mut input)?, after)?;
-        Result::Ok(assert_eq!(own.clone_dtoh(&data)?, values(before, LEN)))
+        assert_eq!(own.clone_dtoh(&data)?, values(before, LEN));
+        Result::Ok(())
     };
     check()?;
     std::thread::scope(|scope| scope.spawn(|| check().unwrap()).join().unwrap());
@@ -95,8 +97,12 @@ fn started(rank: &Rank) -> Result {
     })));
 
     let mut data = rank.slowly_filled(&own)?;
-    comm.scope(|scope| Ok(drop(finished(scope.start_all_reduce(&mut data, ReduceOp::Sum)))))?;
-    Ok(assert_eq!(own.clone_dtoh(&data)?, rank.sums(LEN)))
+    comm.scope(|scope| {
+        drop(finished(scope.start_all_reduce(&mut data, ReduceOp::Sum)));
+        Ok(())
+    })?;
+    assert_eq!(own.clone_dtoh(&data)?, rank.sums(LEN));
+    Ok(())
 }
 
 /// Nothing waits for the call. One buffer is freed by the thread that made it, and one by the library's.
@@ -109,7 +115,8 @@ fn abandoned(rank: &Rank) -> Result {
     drop(input);
     let (input, mut all) = (rank.slowly_filled(&own)?, out()?);
     rank.comm.all_gather_base(&mut all, &input)?;
-    Ok(assert_eq!(own.clone_dtoh(&all)?, rank.gathered(LEN)))
+    assert_eq!(own.clone_dtoh(&all)?, rank.gathered(LEN));
+    Ok(())
 }
 
 fn messages(rank: &Rank) -> Result {
@@ -133,7 +140,8 @@ fn independent(rank: &Rank) -> Result {
     let check = || {
         let mut data = own.clone_htod(&rank.values())?;
         rank.comm.all_reduce(&mut data, ReduceOp::Sum)?;
-        Result::Ok(assert_eq!(own.clone_dtoh(&data)?, rank.sums(LEN)))
+        assert_eq!(own.clone_dtoh(&data)?, rank.sums(LEN));
+        Result::Ok(())
     };
     // A first call connects and allocates, which may wait for the whole GPU.
     check()?;

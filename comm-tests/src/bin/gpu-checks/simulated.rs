@@ -2,17 +2,20 @@
 
 use comm_api::prelude::*;
 use comm_api::{Collective, ErrorKind, NcclCommunicator};
-use comm_tests::harness::simulator::{count, inject};
+use comm_tests::harness::simulator::{count, inject, own_calls};
 use cudarc::driver::{CudaStream, DevicePtr, result};
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::failures::{SHORT, apart, expect, hold};
+use crate::graphs::untracked_streams;
 use crate::{Check, LEN, Rank, Result, streams, values};
 
 pub const CHECKS: &[Check] = &[
     ("only-queued", only_queued),
     ("unchecked", only_queued),
+    ("steady-call", steady_call),
     ("coalesced", coalesced),
+    ("fp8", fp8),
     ("bounded-staging", bounded_staging),
     ("nothing-leaks", nothing_leaks),
     ("skipped-wait", skipped_wait),
@@ -27,7 +30,7 @@ pub const CHECKS: &[Check] = &[
 ];
 
 /// What the test that started this job asks for.
-fn wish() -> Result<String> {
+pub fn wish() -> Result<String> {
     Ok(std::env::var("COMM_TEST_WISH")?)
 }
 
@@ -54,7 +57,72 @@ fn only_queued(rank: &Rank) -> Result {
     comm.synchronize()?;
     assert_eq!(own.clone_dtoh(&data)?, rank.sums(LEN));
     assert_eq!(timed(), Some((1, 1)));
-    assert_eq!(count("in-progress") == 0, std::env::var_os("NCCL_COMM_BLOCKING").is_some());
+    assert_eq!(count("in-progress") > 0, std::env::var_os("NCCL_COMM_BLOCKING").is_some());
+    Ok(())
+}
+
+/// Prints what the calling thread asks of the driver and NCCL for a steady all-reduce, on the world and on a
+/// group, with and without cudarc's events. The calls are too few to fill the queue, and come after those that metrics time.
+fn steady_call(rank: &Rank) -> Result {
+    const CALLS: usize = 12;
+    let (group, [untracked, _]) = (rank.comm.duplicate()?, untracked_streams(rank)?);
+    let streams = [("tracked", rank.context()?.new_stream()?), ("untracked", untracked)];
+    for (comm, (kind, stream)) in
+        [&rank.comm, &group].into_iter().flat_map(|comm| streams.clone().map(|it| (comm, it)))
+    {
+        let (comm, mut data) = (comm.labeled(kind), stream.clone_htod(&rank.values())?);
+        let mut run =
+            |calls| (0..calls).try_for_each(|_| comm.all_reduce(&mut data, ReduceOp::Max));
+        // With the stream stopped, these make every event that the later ones need.
+        let key = hold(&stream)?;
+        run(17)?;
+        drop(key);
+        comm.synchronize()?;
+        let before = own_calls();
+        run(CALLS)?;
+        let made = own_calls().into_iter().filter_map(|(name, count)| {
+            let count = count - before.get(&name).unwrap_or(&0);
+            (count > 0).then(|| format!("{name} {}", count as f64 / CALLS as f64))
+        });
+        println!("each {kind} call makes: {}.", made.collect::<Vec<_>>().join(", "));
+        run(2 * CALLS)?;
+        comm.synchronize()?;
+        let metrics = comm.metrics();
+        let metric = metrics.get(kind, "all_reduce").ok_or("no metric")?;
+        assert_eq!((metric.calls, metric.bytes, metric.timed_calls), (53, 53 * 4000, 17 + 2));
+    }
+    assert_eq!(count("in-progress"), 0);
+    Ok(())
+}
+
+/// Prints which reductions of fp8 NCCL has run, of those that are right.
+fn fp8(rank: &Rank) -> Result {
+    use comm_api::{F8E4M3, F8E5M2};
+    let mut on_nccl = Vec::new();
+    let mut reduce = |name, mut data: Tensor, op| {
+        let before = count("ncclAllReduce");
+        data = data.to_device(rank.device())?;
+        rank.comm.all_reduce(&mut data, op)?;
+        on_nccl.extend((count("ncclAllReduce") > before).then(|| format!("{name} {op:?}")));
+        Result::Ok(data)
+    };
+    // 1, NaN, -448 and NaN on rank 0; 2, 448, -1 and NaN on rank 1.
+    let bits = [[0x38, 0x7f, 0xfe, 0x7f], [0x40, 0x7e, 0xb8, 0x7f]][rank.index];
+    for (op, right) in [
+        (ReduceOp::Max, [0x40, 0x7e, 0xb8]),
+        (ReduceOp::Min, [0x38, 0x7e, 0xfe]),
+        (ReduceOp::Sum, [0x44, 0x7f, 0xfe]),
+    ] {
+        let data = Tensor::from_vec(bits.map(F8E4M3::from_bits).into(), &[4])?;
+        let got = reduce("E4M3", data, op)?.to_vec::<F8E4M3>()?;
+        let got: Vec<_> =
+            got.iter().map(|it| if it.to_bits() == 0xff { 0x7f } else { it.to_bits() }).collect();
+        assert_eq!((&got[..3], got[3]), (&right[..], 0x7f));
+    }
+    // NCCL would turn this infinity into the greatest finite number.
+    let data = Tensor::from_vec(vec![F8E5M2::from_bits([0x7c, 0x3c][rank.index])], &[1])?;
+    assert_eq!(reduce("E5M2", data, ReduceOp::Max)?.to_vec::<F8E5M2>()?[0].to_bits(), 0x7c);
+    println!("NCCL ran {on_nccl:?}");
     Ok(())
 }
 
@@ -195,9 +263,11 @@ fn fault(rank: &Rank) -> Result {
 fn watchdog(rank: &Rank) -> Result {
     apart(rank, |comm, data| {
         inject("stall@1");
+        rank.comm.barrier()?;
         comm.labeled("grad").with_timeout(SHORT).all_reduce(data, ReduceOp::Sum)?;
-        data.to_vec::<i32>()?;
         let words = "all_reduce \"grad\" did not finish on the GPU within 1 s";
+        rank.context()?.default_stream().synchronize()?;
+        expect(data.to_vec::<i32>(), ErrorKind::Timeout, words);
         expect(comm.synchronize(), ErrorKind::Timeout, words);
         Ok(())
     })
@@ -228,7 +298,7 @@ fn abort(rank: &Rank) -> Result {
             comm.abort("enough");
             expect(waiter.join().unwrap(), ErrorKind::Backend, "enough");
         });
-        data.to_vec::<i32>()?;
+        expect(data.to_vec::<i32>(), ErrorKind::Backend, "enough");
         eventually(|| count("communicators") == 1);
         Ok(())
     })

@@ -1,11 +1,12 @@
 //! What a GPU's memory holds, and what allocating it costs. These look into the simulator.
 
+use comm_api::ErrorKind;
 use comm_api::compose::BufferInfo;
 use comm_api::prelude::*;
 use comm_tests::harness::simulator::{count, inject};
 use cudarc::driver::{CudaStream, DevicePtr, result};
 
-use crate::failures::{SHORT, apart, hold};
+use crate::failures::{SHORT, apart, expect, hold};
 use crate::{Check, LEN, Rank, Result};
 
 pub const CHECKS: &[Check] =
@@ -36,7 +37,8 @@ fn unchecked_bools(rank: &Rank) -> Result {
     drop(key);
     let expected: Vec<u8> = sent.iter().map(|&byte| u8::from(byte != 0)).collect();
     assert!(bytes(&stream, &tensor.as_cuda_view()?)? == expected);
-    Ok(assert!(bytes(&stream, &slice)? == expected))
+    assert!(bytes(&stream, &slice)? == expected);
+    Ok(())
 }
 
 /// The receive is aborted at its deadline, and leaves what was in NCCL's buffers.
@@ -53,7 +55,10 @@ fn aborted_bools(rank: &Rank) -> Result {
             assert_eq!(bytes(&stream, &bools)?, [1; LEN]);
         }
         rank.comm.barrier()?;
-        Ok(drop(key))
+        if key.map(drop).is_some() {
+            expect(comm.synchronize(), ErrorKind::PeerLost, "rank 1");
+        }
+        Ok(())
     })
 }
 
@@ -68,5 +73,6 @@ fn pool(rank: &Rank) -> Result {
     drop(key);
     assert_eq!(made.into_vec::<i32>()?, rank.values());
     stream.synchronize()?;
-    Ok(assert_eq!(count("unmapped-bytes"), 0))
+    assert_eq!(count("unmapped-bytes"), 0);
+    Ok(())
 }

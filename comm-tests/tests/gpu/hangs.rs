@@ -1,0 +1,96 @@
+//! Kernels, the driver and NCCL hanging, on one machine and with each host channel between machines.
+//! Failed work is never taken for a result, and every deadline holds.
+
+use comm_tests::harness::job::Job;
+
+use crate::{Route, passes};
+
+/// The jobs mostly sleep, so they run side by side.
+fn on_each_channel(check: &str, wishes: &[&str], judge: impl Fn(Route, &str, Job) + Sync) {
+    let routes = Route::ALL.iter().filter(|route| route.backend() == "nccl");
+    std::thread::scope(|scope| {
+        for (&route, &wish) in routes.flat_map(|route| wishes.iter().map(move |it| (route, it))) {
+            let (job, judge) = (route.checks(2, check).env("COMM_TEST_WISH", wish), &judge);
+            scope.spawn(move || judge(route, wish, job));
+        }
+    });
+}
+
+fn all_pass(check: &str, wishes: &[&str]) {
+    on_each_channel(check, wishes, |_, _, job| _ = passes(job));
+}
+
+/// The job fails, with an error from the read or else at the exit.
+fn has_no_result(wish: &str, job: Job, cause: &str) -> String {
+    let outcome = job.run();
+    let words = if wish == "read" { "holds no valid result" } else { "exiting with status 1" };
+    assert!(!outcome.assert_error(&[cause, words]).stdout.contains("read "), "{outcome}");
+    outcome.stdout
+}
+
+#[test]
+fn the_first_example_with_a_stalled_kernel_fails() {
+    on_each_channel("first-example", &["read", "unread"], |_, wish, job| {
+        has_no_result(wish, job, "all_reduce did not finish on the GPU within 1 s");
+    });
+}
+
+#[test]
+fn a_rank_whose_peer_aborted_while_its_stream_was_busy_fails() {
+    on_each_channel("peer-aborts", &["read", "unread"], |route, wish, job| {
+        let stdout = has_no_result(wish, job, "rank 0 aborted: enough");
+        assert!(route == Route::Nccl || stdout.contains("the peers had 1 s to hear"), "{stdout}");
+    });
+}
+
+#[test]
+fn no_tensor_that_a_peer_s_aborted_kernels_fed_can_be_read() {
+    all_pass("stale-results", &[""]);
+}
+
+#[test]
+fn a_failed_result_spoils_what_is_made_from_it() {
+    all_pass("spoiled-input", &[""]);
+}
+
+#[test]
+fn a_deadline_holds_while_the_driver_is_blocked() {
+    all_pass("blocked-driver", &[""]);
+}
+
+#[test]
+fn a_blocked_launch_ends_at_its_deadline_or_an_abort() {
+    all_pass("blocked-launch", &["deadline", "abort"]);
+}
+
+#[test]
+fn a_buffer_is_kept_until_nccl_can_no_longer_launch_on_it() {
+    on_each_channel("late-launch", &["1", "0"], |_, is_blocking, job| {
+        passes(job.env("NCCL_COMM_BLOCKING", is_blocking));
+    });
+}
+
+#[test]
+fn calls_never_fill_a_launch_queue_and_deadlines_hold_when_other_work_does() {
+    all_pass("full-queue", &["calls", "other work"]);
+}
+
+#[test]
+fn making_a_group_has_a_deadline() {
+    all_pass("stuck-split", &["split", "group"]);
+}
+
+#[test]
+fn start_up_has_a_deadline() {
+    // The first start is the trial on one rank.
+    for route in [Route::Nccl, Route::NcclAlone] {
+        let job = route.checks(1, "metrics").env("COMM_TIMEOUT", "1");
+        job.env("GPU_SIM_FAULT", "init-hangs@2").run().assert_error(&["init timed out after 1 s"]);
+    }
+}
+
+/// An abort that never returns is the other way to be there, and `faults` has that.
+#[test]
+fn no_exit_handler_runs_while_a_destroy_waits_inside_nccl() {
+    all_pass("early-exit", &[""]);
+}
