@@ -21,6 +21,7 @@ pub mod trials;
 pub mod workload;
 
 pub use checks::{eventually, expect_error, is_full, within};
+pub use commctl::commctl;
 pub use place::{Place, own_gpu};
 
 /// Whether this build links MPI or can load it.

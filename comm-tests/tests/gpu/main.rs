@@ -1,5 +1,6 @@
 //! The NCCL backend and GPU buffers, on the simulator.
 
+mod bundle;
 mod conformance;
 mod cost;
 mod faults;

@@ -25,6 +25,11 @@ fn a_coalesced_list_is_one_agreement_and_one_launch() {
 }
 
 #[test]
+fn a_call_is_timed_beside_raw_nccl() {
+    passes(Route::Nccl.checks(2, "host-time")).assert_prints("figure: host time");
+}
+
+#[test]
 fn staging_is_bounded() {
     for route in [Route::Local, Route::NcclAlone] {
         passes(route.checks(2, "bounded-staging"));

@@ -9,11 +9,13 @@
 //! `hangs`, `tensors` and `simulated` look into the simulator or inject faults. Those are run one by one.
 
 mod failures;
+mod for_torch;
 mod graphs;
 mod hangs;
 mod memory;
 mod messages;
 mod per_thread;
+mod raw_nccl;
 mod simulated;
 mod streams;
 mod tensors;
@@ -109,7 +111,7 @@ fn select(names: &[String], backend: BackendKind) -> Result<Vec<Check>> {
     if names.is_empty() {
         return Ok(usual);
     }
-    let on_hardware = [failures::CHECKS, graphs::ENDINGS];
+    let on_hardware = [failures::CHECKS, graphs::ENDINGS, raw_nccl::CHECKS, for_torch::CHECKS];
     let simulated = [hangs::CHECKS, simulated::CHECKS, tensors::CHECKS];
     let all = [usual, on_hardware.concat(), simulated.concat()].concat();
     let find = |name: &String| {

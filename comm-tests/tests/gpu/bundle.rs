@@ -1,0 +1,47 @@
+//! The `run` of the check bundle, on one simulated GPU, with this build's programs.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+
+use comm_tests::harness::commctl;
+use comm_tests::harness::job::{Job, Outcome};
+use comm_tests::harness::simulator::with_gpus;
+
+/// Runs it with a `conformance` that hangs, and is deaf to SIGTERM. Returns the archive's summary too.
+fn run(args: &str) -> (Outcome, String) {
+    let folder = tempfile::tempdir().unwrap();
+    let file = |name| folder.path().join(name);
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/gpu-check-run");
+    fs::copy(script, file("run")).unwrap();
+    fs::write(file("VERSION"), "test").unwrap();
+    fs::write(file("conformance"), "#!/bin/sh\ntrap '' TERM; exec sleep 1000").unwrap();
+    fs::set_permissions(file("conformance"), fs::Permissions::from_mode(0o755)).unwrap();
+    symlink(commctl(), file("commctl")).unwrap();
+    symlink(crate::CHECKS, file("gpu-checks")).unwrap();
+    let job = with_gpus(Job::shell(&format!("exec bash run --out results {args}")));
+    let job = job.env("CUDA_VISIBLE_DEVICES", "0").env("PYTHON", "false");
+    let outcome = job.current_dir(folder.path()).run();
+    let archived = Job::shell("tar -xOf results/results.tar.gz summary.txt");
+    (outcome, archived.current_dir(folder.path()).run().stdout)
+}
+
+#[test]
+fn chosen_steps_run_and_a_missing_torch_is_a_counted_skip() {
+    let (outcome, summary) = run("--quick torch per-thread");
+    outcome.assert_success().assert_prints(&summary);
+    let words = ["1 x Simulated GPU", "ok      per-thread", "1 steps passed, 0 failed, 1 skipped"];
+    assert!(words.iter().all(|it| summary.contains(it)), "{outcome}");
+    run("per-thred").0.assert_error(&["there is no step or option per-thred"]);
+}
+
+/// Without the limit, the hung step would outlast the job's.
+#[test]
+fn a_run_ends_in_time_though_a_step_hangs() {
+    let (outcome, summary) = run("--seconds 10 conformance bench");
+    outcome.assert_failure();
+    assert!(
+        summary.contains("no time conformance") && summary.contains("2 had no time"),
+        "{outcome}"
+    );
+}
