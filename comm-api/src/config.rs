@@ -6,8 +6,8 @@ use comm_core::base::{Settings, env_var};
 
 use crate::{BackendKind, Device, Result};
 
-/// Options for [`init_with`](crate::init_with) and [`launch_with`](crate::launch_with). What is set
-/// here overrides the `COMM_*` variables.
+/// Options for [`init_with`](crate::init_with), [`connect`](crate::connect) and
+/// [`launch_with`](crate::launch_with). What is set here overrides the `COMM_*` variables.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -26,6 +26,8 @@ pub struct Config {
     reproducible: Option<bool>,
     check: Option<bool>,
     sample_every: Option<u64>,
+    pub(crate) name: Option<String>,
+    pub(crate) allows_shared_gpus: bool,
 }
 
 impl Config {
@@ -71,6 +73,19 @@ impl Config {
     /// those it is the first 17, and then one in 17.
     pub fn sample_every(self, calls: u64) -> Self {
         Self { sample_every: Some(calls.max(1)), ..self }
+    }
+
+    /// Tells a world of [`connect`](crate::connect)'s from the others in its store. The default is `world`.
+    /// It has up to 64 ASCII letters, digits, `-`, `_` and `.`, and begins with a letter or digit.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Makes ranks that share a GPU fall back from NCCL, and not fail. For `commctl`, which names the
+    /// backend that it runs on.
+    #[doc(hidden)]
+    pub fn allow_shared_gpus(self) -> Self {
+        Self { allows_shared_gpus: true, ..self }
     }
 
     /// The backend that was asked for, here or in the environment.

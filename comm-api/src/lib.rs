@@ -5,9 +5,9 @@
 #![doc = include_str!("../examples/hello.rs")]
 //! ```
 //!
-//! [`init`] joins the job that a launcher started, and [`launch`] runs ranks as threads. [`parallel`] has
-//! the building blocks for training, [`compose`] has what they are built from, and [`jittor`] has Jittor's
-//! forms of the reductions.
+//! [`init`] joins the job that a launcher started, [`connect`] makes a world with no launcher, and
+//! [`launch`] runs ranks as threads. [`parallel`] has the building blocks for training, [`compose`] has what
+//! they are built from, and [`jittor`] has Jittor's forms of the reductions.
 
 // `init` asks `launcher` what started this process, meets the other ranks (at a `rendezvous`, if there is
 // no better way), and votes for a backend. `typed` has the communicators of one backend each.
@@ -17,6 +17,7 @@
 mod asynchronous;
 pub mod compose;
 mod config;
+mod connect;
 mod init;
 pub mod jittor;
 mod launch;
@@ -37,6 +38,7 @@ pub use comm_core::{
     wait_any, wait_some,
 };
 pub use config::Config;
+pub use connect::connect;
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use init::{Selection, init, init_with, selection};
@@ -47,6 +49,7 @@ pub use num_complex::Complex;
 #[cfg(feature = "serde")]
 pub use objects::{ObjectCommunicator, Objects};
 pub use reduce_with::ReduceWith;
+pub use rendezvous::{Rendezvous, Store};
 pub use typed::LocalCommunicator;
 #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
 pub use typed::MpiCommunicator;

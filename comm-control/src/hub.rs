@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use comm_core::Result;
 use comm_core::base::lock;
-use comm_core::process::{Owner, at_exit, spawn};
+use comm_core::process::{ExitHook, Owner, spawn};
 use comm_core::wait::{ExitReason, sleep_until};
 
 use super::router::Router;
@@ -37,8 +37,7 @@ impl Hub {
         let (rings, doorbell) = Default::default();
         let shared = Arc::new(Shared { router: Mutex::new(router), rings, doorbell });
         let (served, exiting) = (shared.clone(), Arc::downgrade(&shared));
-        spawn("control", move || served.serve())?;
-        at_exit(move |status| {
+        let hook = ExitHook::new(None, move |status| {
             let Some(shared) = exiting.upgrade() else { return };
             lock(&shared.router).end(&match status {
                 0 => ExitReason::orderly("it has exited"),
@@ -46,6 +45,10 @@ impl Hub {
             });
             sleep_until(Some(LINGER), || lock(&shared.router).mesh.is_flushed());
         });
+        spawn("control", move || {
+            served.serve();
+            drop(hook);
+        })?;
         Ok(Arc::new(Self { shared, owner: Owner::current() }))
     }
 

@@ -72,7 +72,7 @@ impl<'a> Meeting<'a> {
         let has_mpi = is(BackendKind::Mpi);
         let local_objection = survey.why_not_one_memory().filter(|_| !is(BackendKind::Local));
         #[cfg(feature = "nccl")]
-        let gpu = nccl::offer(&mut bootstrap, (forced, config.device), (rank, local_rank), wait)?;
+        let gpu = nccl::offer(&mut bootstrap, (forced, config), (rank, local_rank), wait)?;
         // The same round as on a rank that was built with NCCL.
         #[cfg(not(feature = "nccl"))]
         let gpu = bootstrap.all_gather(&NO_GPU).map(|_| not_built::<()>("`nccl`"))?;

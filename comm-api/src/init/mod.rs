@@ -42,7 +42,8 @@ static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
 ///
 /// Every rank must call it, and a process has one world for life. Dropping the handles does not end
 /// it: a second call returns the same world, even one that has failed or been aborted, or the same
-/// error. The peers see this rank leave when its process exits.
+/// error. The peers see this rank leave when its process exits. For a world that can be ended and made
+/// again, use [`connect`](crate::connect).
 ///
 /// A program that a rank starts inherits that rank's variables, so its own `init` fails within
 /// seconds, unless every rank has started one.

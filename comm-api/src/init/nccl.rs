@@ -11,7 +11,7 @@ use comm_nccl::Probe;
 use super::Bootstrap;
 use super::meeting::NO_GPU;
 use crate::rendezvous::AllGather;
-use crate::{BackendKind, Device, Error, Result};
+use crate::{BackendKind, Config, Device, Error, Result};
 
 /// What a rank gives as its identity if it has a GPU, but no NCCL that runs on it.
 const NO_NCCL: [u8; 16] = [0xff; 16];
@@ -19,12 +19,12 @@ const NO_NCCL: [u8; 16] = [0xff; 16];
 /// This rank's GPU, or why it has none for NCCL.
 pub(super) fn offer(
     bootstrap: &mut Bootstrap<'_>,
-    (forced, device): (Option<BackendKind>, Option<Device>),
+    (forced, config): (Option<BackendKind>, &Config),
     (rank, local_rank): (usize, usize),
     wait: &Wait<'_>,
 ) -> Result<std::result::Result<Probe, String>> {
     let open = |device| comm_nccl::open_gpu(device, local_rank).map_err(|error| error.to_string());
-    let gpu = match (forced.filter(|&kind| kind != BackendKind::Nccl), device) {
+    let gpu = match (forced.filter(|&kind| kind != BackendKind::Nccl), config.device) {
         // Opening a GPU takes seconds, and some of its memory.
         (Some(other), _) => Err(format!("it was not tried, as {other} was asked for")),
         (None, None) => open(None),
@@ -38,10 +38,14 @@ pub(super) fn offer(
     let (identities, _) = identities.as_chunks();
     let unable = identities.iter().position(|identity| [NO_GPU, NO_NCCL].contains(identity));
     if unable.is_none() {
-        // More ranks than GPUs is a mistake in the launch, which a fallback would turn into a slow job.
-        comm_nccl::check_distinct(identities)
-            .map_err(|error| error.with_note("or set COMM_BACKEND to mpi or local"))?;
-        offer = comm_nccl::objection_to_slices(identities).map_or(offer, Err);
+        offer = match comm_nccl::check_distinct(identities) {
+            Ok(()) => comm_nccl::objection_to_slices(identities).map_or(offer, Err),
+            Err(error) if config.allows_shared_gpus => {
+                return Ok(Err(format!("{error}; a program with the `nccl` feature fails here")));
+            }
+            // More ranks than GPUs is a mistake in the launch, which a fallback would turn into a slow job.
+            Err(error) => return Err(error.with_note("or set COMM_BACKEND to mpi or local")),
+        };
     }
     // One rank speaks for the job: the first that knows what is wrong with its NCCL, or else that has a GPU.
     let speaker = (identities.iter().position(|identity| *identity == NO_NCCL))

@@ -32,6 +32,7 @@ use mpi::ask_mpi;
 #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
 pub(crate) use mpi::load_mpi;
 use nesting::Nesting;
+pub(crate) use place::MAX_RANKS;
 use place::{AskMpi, Place};
 
 const PTY_HINT: &str = "in a shell from `srun --pty`, only this task runs the program; start it \

@@ -5,7 +5,7 @@ use comm_core::{Error, Result};
 use super::{Environment, Kind, slurm};
 
 /// The largest job. It bounds what start-up allocates for a size read from the environment.
-pub(super) const MAX_RANKS: usize = 1 << 17;
+pub(crate) const MAX_RANKS: usize = 1 << 17;
 
 /// Starts MPI, and returns the rank and the size that it gives, and what to do if they are wrong.
 pub(super) type AskMpi<'a> = &'a dyn Fn() -> Result<(usize, usize, String)>;

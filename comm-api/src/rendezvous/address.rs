@@ -1,7 +1,7 @@
-//! A host and port from the environment, and how to listen or connect there.
+//! A host and port, and how to listen or connect there.
 
 use std::fmt;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
@@ -34,9 +34,17 @@ impl Address {
         (is_name || unscoped.parse::<Ipv6Addr>().is_ok()).then(|| Self { host: host.into(), port })
     }
 
+    /// Reads `HOST:PORT`.
+    pub(super) fn parse(text: &str) -> Result<Self> {
+        let address =
+            text.rsplit_once(':').and_then(|(host, port)| Self::new(host, port.parse().ok()?));
+        address.ok_or_else(|| Error::invalid(format!("the address {text:?} is not HOST:PORT")))
+    }
+
     /// Listens on loopback alone if that is what the host says, and else on every interface: a
     /// machine's own name often resolves, on that machine, to an address that no other can reach.
-    pub(super) fn listen(&self) -> io::Result<Vec<TcpListener>> {
+    /// A port of 0 becomes the one that is picked.
+    pub(super) fn listen(&mut self) -> io::Result<Vec<TcpListener>> {
         let hosts: Vec<IpAddr> = match self.host.parse::<IpAddr>() {
             Ok(ip) if ip.is_loopback() => vec![ip],
             _ if self.host == "localhost" => {
@@ -49,7 +57,10 @@ impl Address {
         let mut failure = ErrorKind::AddrNotAvailable.into();
         for host in hosts {
             match TcpListener::bind((host, self.port)) {
-                Ok(listener) => listeners.push(listener),
+                Ok(listener) => {
+                    self.port = listener.local_addr()?.port();
+                    listeners.push(listener);
+                }
                 Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(error),
                 Err(error) => failure = error,
             }
@@ -63,8 +74,33 @@ impl Address {
         if listeners.is_empty() { Err(failure) } else { Ok(listeners) }
     }
 
-    /// Connects, sends `request` and reads an answer of `len` bytes, starting again after any failure.
-    /// A timeout names the ranks in `awaited`.
+    /// Returns a function that connects, sends the short `request` and reads an answer of `len` bytes, as
+    /// far as it can for now. After a failure it starts again.
+    pub(super) fn dialer(
+        &self,
+        request: &[u8],
+        len: usize,
+    ) -> impl FnMut() -> io::Result<Option<(Connection, Vec<u8>)>> {
+        let (mut pending, mut addresses) = (None, resolver(&self.host, self.port));
+        move || {
+            let mut connection = match pending.take() {
+                Some(connection) => connection,
+                None => {
+                    let mut stream = connect(&addresses()?)?;
+                    // It fits in the socket's buffer, and a failure shows in the read.
+                    _ = stream.write_all(request);
+                    Connection::new(stream)?
+                }
+            };
+            let Some(answer) = connection.take(len)? else {
+                pending = Some(connection);
+                return Ok(None);
+            };
+            Ok(Some((connection, answer)))
+        }
+    }
+
+    /// Runs a [`dialer`](Self::dialer) until it has the answer. A timeout names the ranks in `awaited`.
     pub(super) fn dial(
         &self,
         request: &[u8],
@@ -72,24 +108,7 @@ impl Address {
         awaited: &[usize],
         wait: Wait<'_>,
     ) -> Result<(Connection, Vec<u8>)> {
-        let (mut pending, mut failure) = (None, None);
-        let mut addresses = resolver(&self.host, self.port);
-        let mut attempt = || {
-            let mut connection = match pending.take() {
-                Some(connection) => connection,
-                None => {
-                    let mut connection = Connection::new(connect(&addresses()?)?)?;
-                    // A failure shows in the read.
-                    _ = connection.write(request, wait);
-                    connection
-                }
-            };
-            let Some(answer) = connection.take(len)? else {
-                pending = Some(connection);
-                return io::Result::Ok(None);
-            };
-            Ok(Some((connection, answer)))
-        };
+        let (mut attempt, mut failure) = (self.dialer(request, len), None);
         let poll = |failure: &mut Option<io::Error>| match attempt() {
             Err(cause) if Errno::from_io_error(&cause) == Some(Errno::MFILE) => {
                 let message = format!("cannot connect: {cause}; raise `ulimit -n`");
@@ -100,13 +119,22 @@ impl Address {
                 Ok(outcome.map_err(|cause| *failure = Some(cause)).ok().flatten())
             }
         };
-        poll_until(wait, &mut failure, poll, |_| awaited.to_vec()).map_err(|error| match failure {
-            _ if error.kind() != comm_core::ErrorKind::Timeout => error,
-            Some(cause) => {
-                error.with_note(format!("the last try to connect gave: {cause}")).with_source(cause)
+        poll_until(wait, &mut failure, poll, |_| awaited.to_vec()).map_err(|error| {
+            match error.kind() {
+                comm_core::ErrorKind::Timeout => timed_out(error, failure),
+                _ => error,
             }
-            None => error.with_note("something listens there, but does not answer"),
         })
+    }
+}
+
+/// Adds to a timeout how the last try to connect has ended.
+pub(super) fn timed_out(error: Error, failure: Option<io::Error>) -> Error {
+    match failure {
+        Some(cause) => {
+            error.with_note(format!("the last try to connect gave: {cause}")).with_source(cause)
+        }
+        None => error.with_note("something listens there, but does not answer"),
     }
 }
 

@@ -1,67 +1,102 @@
-//! The other ranks' side of the rendezvous.
+//! A connection to our server, or to torch's `TCPStore`.
 
-use std::time::Duration;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
-use comm_core::base::Settings;
-use comm_core::wait::Wait;
-use comm_core::{ErrorKind, Result};
+use comm_core::base::lock;
+use comm_core::process::Owner;
 
+use super::Store;
 use super::connection::Connection;
-use super::protocol::{self, ANSWER_BYTES, CLAIMED_TWICE, GATHERED, GIVE_UP, LOST, MISSING, PART};
-use super::{Address, AllGather, Claim};
+use super::protocol::{Dialect, MAX_VALUE_BYTES, NOT_READY, READY};
 
-/// How long the server gets to answer `GIVE_UP`.
-const GIVE_UP_TIMEOUT: Duration = Duration::from_secs(5);
+/// A wait polls this often, since one in the server would hold up the other threads' requests.
+const POLL: Duration = Duration::from_millis(50);
 
-pub(super) struct Client<'a> {
-    server: Connection,
-    claim: Claim,
-    wait: Wait<'a>,
+pub(super) struct Client {
+    stream: Mutex<TcpStream>,
+    dialect: Dialect,
+    owner: Owner,
 }
 
-impl<'a> Client<'a> {
-    /// Keeps trying, since rank 0 may not have started, nor its name be in DNS yet.
-    pub fn join(address: &Address, claim: Claim, wait: Wait<'a>) -> Result<Self> {
-        let hello = protocol::hello(claim);
-        let (server, answer) = address.dial(&hello, ANSWER_BYTES, &[0], wait)?;
-        protocol::check_answer(&answer, claim).map(|()| Self { server, claim, wait })
+impl Client {
+    /// For a connection whose greeting has been answered. The server has `timeout` for each later answer.
+    pub fn new(
+        greeted: Connection,
+        dialect: Dialect,
+        timeout: Option<Duration>,
+    ) -> io::Result<Self> {
+        let stream = greeted.into_blocking()?;
+        stream.set_read_timeout(timeout)?;
+        stream.set_write_timeout(timeout)?;
+        Ok(Self { stream: Mutex::new(stream), dialect, owner: Owner::current() })
     }
 
-    /// Reads from the server, which is to blame for any failure.
-    fn read(&mut self, len: usize) -> Result<Vec<u8>> {
-        self.server.read(len, self.wait).map_err(|error| match error.kind() {
-            ErrorKind::Timeout => error.with_ranks([0]),
-            _ => protocol::lost(0).with_source(error),
+    fn request<T>(
+        &self,
+        request: &[u8],
+        read: impl FnOnce(&TcpStream) -> io::Result<T>,
+    ) -> io::Result<T> {
+        self.owner.check().map_err(io::Error::other)?;
+        let stream = lock(&self.stream);
+        (&*stream).write_all(request).and_then(|()| read(&stream)).map_err(|cause| {
+            // A late answer would be taken for the next request's.
+            _ = stream.shutdown(Shutdown::Both);
+            match cause.kind() {
+                ErrorKind::WouldBlock => {
+                    io::Error::new(ErrorKind::TimedOut, "the server is silent")
+                }
+                ErrorKind::UnexpectedEof => io::Error::new(cause.kind(), "the server has closed"),
+                _ => cause,
+            }
+        })
+    }
+
+    fn has(&self, key: &str) -> io::Result<bool> {
+        self.request(&self.dialect.check(key), |stream| match array(stream)? {
+            [READY] => Ok(true),
+            [NOT_READY] => Ok(false),
+            _ => Err(not_a_store()),
+        })
+    }
+
+    fn get(&self, key: &str) -> io::Result<Vec<u8>> {
+        self.request(&self.dialect.get(key), |stream| {
+            let (len, mut value) = (u64::from_ne_bytes(array(stream)?), Vec::new());
+            if len > MAX_VALUE_BYTES as u64 {
+                return Err(not_a_store());
+            }
+            // It grows with the bytes that come, and not with their promised number.
+            let read = stream.take(len).read_to_end(&mut value)?;
+            (read as u64 == len).then_some(value).ok_or(ErrorKind::UnexpectedEof.into())
         })
     }
 }
 
-impl AllGather for Client<'_> {
-    fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
-        let Claim { rank, size, .. } = self.claim;
-        // If the server has failed and gone, its last message may still be there to read.
-        _ = self.server.write(&[&[PART], part].concat(), self.wait);
-        let tag = match self.read(1) {
-            Err(error) if error.kind() == ErrorKind::Timeout => {
-                _ = self.server.write(&[GIVE_UP], self.wait);
-                let brief = Settings { timeout: Some(GIVE_UP_TIMEOUT), ..Settings::default() };
-                self.server.read(1, Wait::new(&"init", rank, &brief)).map_err(|_| error)?
+fn array<const N: usize>(mut stream: &TcpStream) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    stream.read_exact(&mut bytes).map(|()| bytes)
+}
+
+pub(super) fn not_a_store() -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, "what answers there is not a rendezvous or a TCPStore")
+}
+
+impl Store for Client {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.request(&self.dialect.set(key, value), |_| Ok(()))
+    }
+
+    fn wait(&self, key: &str, timeout: Duration) -> io::Result<Option<Vec<u8>>> {
+        let start = Instant::now();
+        while !self.has(key)? {
+            match timeout.saturating_sub(start.elapsed()) {
+                Duration::ZERO => return Ok(None),
+                left => std::thread::sleep(left.min(POLL)),
             }
-            tag => tag?,
-        };
-        match tag[0] {
-            GATHERED => self.read(size * part.len()),
-            MISSING => {
-                let marks = self.read(size)?;
-                Err(protocol::missing((0..size).filter(|&rank| marks[rank] != 0).collect()))
-            }
-            tag @ (LOST | CLAIMED_TWICE) => {
-                let error = if tag == LOST { protocol::lost } else { protocol::claimed_twice };
-                let named = self.read(8)?;
-                let rank = (0..size).find(|&rank| named == (rank as u64).to_le_bytes());
-                Err(rank.map_or_else(protocol::not_our_server, error))
-            }
-            _ => Err(protocol::not_our_server()),
         }
+        self.get(key).map(Some)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use comm_core::wait::Wait;
 use comm_core::{Error, Result};
@@ -42,18 +43,20 @@ impl Connection {
         poll_until(wait, self, |this| this.take(len).map_err(broken), |_| Vec::new())
     }
 
-    pub fn write(&mut self, mut bytes: &[u8], wait: Wait<'_>) -> Result<()> {
-        let write = |stream: &mut TcpStream| {
-            while !bytes.is_empty() {
-                match stream.write(bytes) {
-                    Ok(written) => bytes = &bytes[written..],
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
-                    Err(error) => return Err(broken(error)),
-                }
-            }
-            Ok(Some(()))
-        };
-        poll_until(wait, &mut self.stream, write, |_| Vec::new())
+    /// Writes as much as there is room for.
+    pub fn write_some(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stream.write(bytes)
+    }
+
+    /// For a connection of which nothing has been read ahead.
+    pub fn into_blocking(self) -> io::Result<TcpStream> {
+        self.stream.set_nonblocking(false).map(|()| self.stream)
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
     }
 }
 

@@ -1,17 +1,25 @@
-//! How ranks on several machines find each other before any backend exists, when there is no MPI:
-//! through torchrun's [`Store`], or at a [`Server`] on rank 0, of which each other rank is a [`Client`].
+//! How ranks find each other before any backend exists, when they have neither MPI nor shared memory:
+//! through a [`Store`]. Only start-up's few small records travel this way.
 //!
-//! Only start-up's few small records travel this way. The reader knows every length beforehand, so
-//! no allocation depends on what the network sends.
+//! - `rounds` makes all-gathers of any store's `keys`, and tells all ranks of a `failure`.
+//! - `client` speaks the `protocol` of torch's `TCPStore`, and so does our `server`, with a `peer` for each
+//!   connection. `tcp_store` gives the two to users, and `master` to `init`.
+//! - `address`, `resolver`, `connection` and `polling` reach a server within a deadline.
 
 mod address;
 mod client;
 mod connection;
+mod failure;
+mod keys;
+mod master;
+mod peer;
 mod polling;
 mod protocol;
 mod resolver;
+mod rounds;
 mod server;
 mod store;
+mod tcp_store;
 #[cfg(test)]
 mod tests;
 
@@ -19,9 +27,14 @@ use comm_core::Result;
 use comm_core::wait::Wait;
 
 pub(crate) use address::Address;
-use client::Client;
-use server::Server;
-use store::Store;
+use keys::Keys;
+pub(crate) use master::{at_server, at_store};
+use rounds::Rounds;
+pub use store::Store;
+pub use tcp_store::Rendezvous;
+
+/// How the keys of rounds begin. The number is their version.
+const PREFIX: &str = "comm-api/2";
 
 /// The one operation that start-up needs.
 pub(crate) trait AllGather {
@@ -39,15 +52,13 @@ pub(crate) struct Claim {
 
 pub(crate) type Network<'a> = Box<dyn AllGather + 'a>;
 
-/// Starts the server on rank 0, and connects to it on the others.
-pub(crate) fn at_server<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Network<'a>> {
-    Ok(match claim.rank {
-        0 => Box::new(Server::open(at, claim, wait)?),
-        _ => Box::new(Client::join(at, claim, wait)?),
-    })
-}
-
-/// Connects to torchrun's store.
-pub(crate) fn at_store<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Network<'a>> {
-    Ok(Box::new(Store::join(at, claim, wait)?))
+/// Meets the other ranks of the world `name`. Also returns a number that no other world has.
+pub(crate) fn through<'a>(
+    store: impl Store + 'static,
+    name: &str,
+    place: (usize, usize),
+    wait: Wait<'a>,
+) -> Result<(Network<'a>, u64)> {
+    let (keys, name) = (Keys::new(store, None, wait)?, format!("{PREFIX}/world/{name}"));
+    Rounds::in_any_store(keys, &name, place).map(|(rounds, number)| (Box::new(rounds) as _, number))
 }

@@ -1,82 +1,68 @@
-//! The messages between a client and the server. Numbers are little-endian.
+//! The part of torch's `TCPStore` protocol that we use. Our own server speaks it too, so that there is
+//! one client.
 //!
-//! A client opens with a hello, and the server answers `MAGIC` and its verdict. In each round
-//! the client sends `PART` and its part, and the server answers all clients alike: `GATHERED` and
-//! every part, `MISSING` and a byte for each rank, or `LOST` or `CLAIMED_TWICE` and a rank. A client
-//! whose own deadline passes sends `GIVE_UP`, so that it too learns who is missing.
+//! A request is an opcode and its fields in host byte order, where a blob is a `u64` length and the bytes.
+//! torch 2.1 has no `VALIDATE`, so its other opcodes are one less; later releases have only added to them.
 
-use comm_core::base::RankList;
-use comm_core::{Error, ErrorKind, Result};
+/// `VALIDATION`. It must come first, and has no answer.
+pub const VALIDATE: u8 = 0;
+/// The key and the value. It has no answer.
+pub const SET: u8 = 1;
+/// A key that exists. The answer is its value.
+pub const GET: u8 = 3;
+/// The number of keys, which we keep to 1, and each key. The answer is `READY` or `NOT_READY`.
+pub const CHECK: u8 = 5;
 
-use super::Claim;
+pub const VALIDATION: [u8; 4] = 0x3C85_F7CEu32.to_ne_bytes();
+pub const ONE_KEY: [u8; 8] = 1u64.to_ne_bytes();
+pub const READY: u8 = 0;
+pub const NOT_READY: u8 = 1;
 
-/// Its last byte is the version of this protocol.
-pub const MAGIC: [u8; 8] = *b"commrdv2";
-/// `MAGIC`, then the job, the rank and the size, as `u64`s.
-pub const HELLO_BYTES: usize = 32;
-/// `MAGIC`, then one of the four verdicts below.
-pub const ANSWER_BYTES: usize = 9;
+/// The first is torch's limit too.
+pub const MAX_KEY_BYTES: usize = 8 << 10;
+pub const MAX_VALUE_BYTES: usize = 1 << 30;
 
-pub const ACCEPTED: u8 = 0;
-pub const OTHER_JOB: u8 = 1;
-pub const OTHER_SIZE: u8 = 2;
-pub const RANK_TAKEN: u8 = 3;
+/// Our server keeps the value of a key with this suffix aside. When the client's connection closes, the
+/// key without the suffix gets it, unless that has a value. An empty value cancels this.
+pub const WILL: &str = "/on-disconnect";
+/// A key that only our server has.
+pub const OURS: &str = "comm-api/rendezvous";
 
-pub const PART: u8 = b'P';
-pub const GIVE_UP: u8 = b'Q';
-pub const GATHERED: u8 = b'G';
-pub const MISSING: u8 = b'A';
-pub const LOST: u8 = b'L';
-pub const CLAIMED_TWICE: u8 = b'T';
-
-pub fn hello(claim: Claim) -> Vec<u8> {
-    let [job, rank, size] = [claim.job, claim.rank as u64, claim.size as u64].map(u64::to_le_bytes);
-    [MAGIC, job, rank, size].concat()
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    Current,
+    Torch2_1,
 }
 
-pub fn parse_hello(bytes: &[u8]) -> Option<Claim> {
-    let (&[MAGIC, job, rank, size], []) = bytes.as_chunks() else { return None };
-    let [job, rank, size] = [job, rank, size].map(u64::from_le_bytes);
-    let claim = Claim { job, rank: rank.try_into().ok()?, size: size.try_into().ok()? };
-    (claim.rank < claim.size).then_some(claim)
-}
+impl Dialect {
+    pub fn set(self, key: &str, value: &[u8]) -> Vec<u8> {
+        [&self.opcode(SET)[..], &blob(key.as_bytes()), &blob(value)].concat()
+    }
 
-/// The error that goes with `MISSING`.
-pub fn missing(ranks: Vec<usize>) -> Error {
-    let list = RankList(&ranks);
-    let cause = format!("{list} {} not arrived in time", list.agree("has", "have"));
-    Error::new(ErrorKind::Timeout, cause).with_ranks(ranks)
-}
+    pub fn get(self, key: &str) -> Vec<u8> {
+        [&self.opcode(GET)[..], &blob(key.as_bytes())].concat()
+    }
 
-/// The error that goes with `LOST`.
-pub fn lost(rank: usize) -> Error {
-    Error::new(ErrorKind::PeerLost, format!("rank {rank} came and then left")).with_ranks([rank])
-}
+    pub fn check(self, key: &str) -> Vec<u8> {
+        [&self.opcode(CHECK)[..], &ONE_KEY, &blob(key.as_bytes())].concat()
+    }
 
-/// The error that goes with `CLAIMED_TWICE`. Nothing tells which of the two belongs to this job.
-pub fn claimed_twice(rank: usize) -> Error {
-    let cause = format!(
-        "two processes claim to be rank {rank}; give each job its own MASTER_PORT or COMM_JOB_ID"
-    );
-    Error::launch(cause).with_ranks([rank])
-}
-
-/// Reads the server's answer to a client that made this claim. Fails unless it was accepted.
-pub fn check_answer(answer: &[u8], Claim { rank, size, .. }: Claim) -> Result<()> {
-    let why = match answer.strip_prefix(&MAGIC) {
-        Some([ACCEPTED]) => return Ok(()),
-        Some([OTHER_JOB]) => {
-            "it belongs to another job than rank 0, or is another program; give each job its own \
-             MASTER_PORT, and the programs of one job the same COMM_JOB_ID"
+    /// What opens a connection. The answer is `READY` from our server, and `NOT_READY` from torch's.
+    pub fn greeting(self) -> Vec<u8> {
+        if self == Self::Torch2_1 {
+            return self.check(OURS);
         }
-        Some([OTHER_SIZE]) => &format!("its world size of {size} is not rank 0's"),
-        Some([RANK_TAKEN]) => return Err(claimed_twice(rank)),
-        _ => return Err(not_our_server()),
-    };
-    Err(Error::launch(format!("a process that came as rank {rank} was turned away: {why}")))
+        // An old store reads `VALIDATE` as `SET`, and the next 8 bytes as a length. This key's length makes
+        // that 2^50, so it fails at once; a smaller one it might try to allocate.
+        let padding = self.set(&"-".repeat(1024), &[0]);
+        [&[VALIDATE][..], &VALIDATION, &padding, &self.check(OURS)].concat()
+    }
+
+    fn opcode(self, opcode: u8) -> [u8; 1] {
+        [opcode - u8::from(self == Self::Torch2_1)]
+    }
 }
 
-pub fn not_our_server() -> Error {
-    let cause = "what answers there is not this job's rank 0; check MASTER_ADDR and MASTER_PORT";
-    Error::launch(cause)
+fn blob(bytes: &[u8]) -> Vec<u8> {
+    [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
 }

@@ -11,6 +11,7 @@ use comm_core::base::Settings;
 use comm_core::{Error, ErrorKind};
 use proptest::prelude::*;
 
+use super::protocol::Dialect;
 use super::*;
 
 const PATIENT: Duration = Duration::from_secs(60);
@@ -197,12 +198,13 @@ fn an_absent_rank_0_is_named() {
 
 #[test]
 fn a_rank_that_leaves_is_reported_at_once() {
-    let address = private_address();
-    let ranks = [0, 1].map(|rank| start(at_server, &address, claim(rank, 3), 0, PATIENT));
-    let wait = Wait::new(&address, 2, &Settings::default());
-    at_server(&address, claim(2, 3), wait).unwrap().all_gather(&[7]).unwrap();
-    for rank in ranks {
-        assert_eq!(fails(rank, ErrorKind::PeerLost, "rank 2").ranks(), [2]);
+    for (join, address) in [(at_server as Join, private_address()), (at_store, stand_in_store())] {
+        let ranks = [0, 1].map(|rank| start(join, &address, claim(rank, 3), 0, PATIENT));
+        let wait = Wait::new(&address, 2, &Settings::default());
+        join(&address, claim(2, 3), wait).unwrap().all_gather(&[7]).unwrap();
+        for rank in ranks {
+            assert_eq!(fails(rank, ErrorKind::PeerLost, "rank 2").ranks(), [2]);
+        }
     }
 }
 
@@ -212,7 +214,11 @@ fn strays_and_other_jobs_are_turned_away_and_the_job_goes_on() {
     let server = start(at_server, &address, claim(0, 3), 5, PATIENT);
     let _silent: Vec<_> = (0..100).map(|_| connect(&address)).collect();
     connect(&address).write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
-    connect(&address).write_all(&protocol::hello(claim(3, 3))).unwrap();
+    let mut slow = connect(&address);
+    slow.write_all(
+        &[Dialect::Current.greeting(), Dialect::Current.set("a", b"b")].concat()[..1100],
+    )
+    .unwrap();
     let turned_away =
         |claim, why| fails(start(at_server, &address, claim, 0, PATIENT), ErrorKind::Launch, why);
     turned_away(Claim { job: 2, ..claim(1, 3) }, "another job");
@@ -254,6 +260,32 @@ fn restarted_workers_ignore_what_earlier_attempts_left_in_the_store() {
 }
 
 #[test]
+fn a_timeout_on_rank_0_says_who_was_turned_away() {
+    let address = private_address();
+    let ranks = [claim(0, 2), claim(1, 3)].map(|claim| start(at_server, &address, claim, 0, BRIEF));
+    for (rank, kind) in ranks.into_iter().zip([ErrorKind::Timeout, ErrorKind::Launch]) {
+        fails(rank, kind, "rank 1 was turned away: its world size of 3");
+    }
+}
+
+#[test]
+fn a_rendezvous_carries_any_value_to_our_server_and_to_torchs() {
+    let server = Rendezvous::listen("localhost:0").unwrap();
+    for address in [server.address(), stand_in_store().to_string()] {
+        let client = Rendezvous::connect(&address, PATIENT).unwrap();
+        assert_eq!(client.wait("key", Duration::ZERO).unwrap(), None);
+        for len in [0, 1, 20 << 20] {
+            let value = b"distinct!"[..].repeat(len / 9 + 1)[..len].to_vec();
+            client.set("key", &value).unwrap();
+            assert!(client.wait("key", Duration::MAX).unwrap() == Some(value));
+        }
+    }
+    let client = Rendezvous::connect(&server.address(), PATIENT).unwrap();
+    drop(server);
+    assert!(client.wait("key", PATIENT).is_err());
+}
+
+#[test]
 fn the_store_of_torch_2_1_serves_too() {
     let address = stand_in_store_of(true);
     all_met((0..3).map(|rank| start(at_store, &address, claim(rank, 3), 6, PATIENT)).collect(), 6);
@@ -270,12 +302,12 @@ fn a_store_that_takes_neither_set_of_opcodes_names_the_versions() {
     );
 }
 
-/// Bytes that often mean something in the two protocols.
+/// Bytes that often mean something in the protocol.
 fn noise() -> impl Strategy<Value = Vec<u8>> {
     let piece = prop_oneof![
         prop::collection::vec(any::<u8>(), 0..12),
-        prop::sample::select(b"\0\0\x01PQGALT".as_slice()).prop_map(|byte| vec![byte]),
-        prop::sample::select(&[8, 24, 1 << 40, u64::MAX])
+        prop::sample::select(b"\0\0\x01\x03\x05".as_slice()).prop_map(|byte| vec![byte]),
+        prop::sample::select(&[1, 8, 24, 1 << 40, u64::MAX])
             .prop_map(|len| len.to_ne_bytes().to_vec()),
     ];
     prop::collection::vec(piece, 0..6).prop_map(|pieces| pieces.concat())
@@ -294,7 +326,7 @@ proptest! {
     fn a_client_survives_any_server(through_store: bool, accepted: bool, rank in 0..3usize, bytes in noise()) {
         let (listener, address) = listen("127.0.0.1").unwrap();
         let (join, rank) = if through_store { (at_store as Join, rank) } else { (at_server as Join, rank.max(1)) };
-        let opening = if accepted && !through_store { &b"commrdv2\0"[..] } else { b"" };
+        let opening = if accepted { &b"\0"[..] } else { b"" };
         let client = start(join, &address, claim(rank, 3), 0, Duration::from_millis(30));
         babble(listener.accept().unwrap().0, &[opening, &bytes].concat());
         match client.join().unwrap() {
@@ -304,19 +336,17 @@ proptest! {
     }
 
     #[test]
-    fn the_server_survives_any_stray_connection(magic: bool, bytes in noise()) {
+    fn the_server_survives_any_stray_connection(greets: bool, bytes in noise()) {
         let address = private_address();
         let server = start(at_server, &address, claim(0, 2), 3, PATIENT);
-        babble(connect(&address), &[if magic { &b"commrdv2\xff"[..] } else { b"" }, &bytes].concat());
+        babble(connect(&address), &[if greets { Dialect::Current.greeting() } else { Vec::new() }, bytes].concat());
         all_met(vec![server, start(at_server, &address, claim(1, 2), 3, PATIENT)], 3);
     }
 
     #[test]
-    fn a_client_that_talks_nonsense_is_lost(bytes in noise()) {
-        let address = private_address();
-        let server = start(at_server, &address, claim(0, 3), 3, PATIENT);
-        babble(connect(&address), &[protocol::hello(claim(1, 3)), bytes].concat());
-        let error = server.join().unwrap().unwrap_err();
-        prop_assert!(matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout), "{error:?}");
+    fn a_failure_names_only_ranks_of_the_world(letter in "[MLTx]", ranks in prop::collection::vec(0..5u32, 0..3), rest in noise()) {
+        let bytes = [letter.as_bytes(), bytemuck::cast_slice(&ranks), &rest].concat();
+        let error = failure::Failure::decode(&bytes, 3).map(Error::from);
+        prop_assert!(error.is_none_or(|it| !it.ranks().is_empty() && it.ranks().iter().all(|&rank| rank < 3)));
     }
 }

@@ -73,10 +73,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         return crate::run::this_command_as_ranks(own);
     }
 
-    let comm = match args.device {
-        Some(gpu @ Device::Cuda(_)) => comm_api::init_with(Config::new().device(gpu))?,
-        _ => comm_api::init()?,
-    };
+    let config = Config::new().allow_shared_gpus();
+    let comm = comm_api::init_with(match args.device {
+        Some(gpu @ Device::Cuda(_)) => config.device(gpu),
+        _ => config,
+    })?;
     let device = match (args.device, comm.device()) {
         (Some(device), _) | (None, device @ Device::Cuda(_)) => device,
         _ => Device::Cuda(comm_core::gpu::ordinal_for(comm.local_rank())?),

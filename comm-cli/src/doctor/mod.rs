@@ -58,9 +58,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 }
 
 fn config() -> Config {
+    let config = Config::new().allow_shared_gpus();
     match env_var("COMM_TIMEOUT", "", |_| Some(())) {
-        Ok(None) => Config::new().timeout(DEFAULT_TIMEOUT),
-        _ => Config::new(),
+        Ok(None) => config.timeout(DEFAULT_TIMEOUT),
+        _ => config,
     }
 }
 

@@ -1,8 +1,10 @@
 //! Merges a directory of trace files into one job.
 
+use std::cmp::Reverse;
 use std::collections::btree_map::{BTreeMap, Entry};
+use std::ffi::OsString;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
@@ -23,12 +25,12 @@ impl Job {
         let entries = fs::read_dir(dir)
             .with_context(|| format!("cannot read the directory {}", dir.display()))?;
         let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
+        let (mut traces, mut problems) = (Vec::new(), Vec::from_iter(other_worlds(dir, &names)));
         names.retain(|name| {
             name.to_str().is_some_and(|name| name.ends_with(".jsonl") && !name.starts_with('.'))
         });
         names.sort();
 
-        let (mut traces, mut problems) = (Vec::new(), Vec::new());
         for name in names {
             let mut problem = |why| problems.push(format!("{}: {why}", name.display()));
             let bytes = fs::read(dir.join(&name)).map_err(Into::into);
@@ -39,7 +41,7 @@ impl Job {
         }
 
         // A rank that was killed wrote nothing, so its file may be left from an earlier job.
-        traces.sort_by_key(|(_, trace)| std::cmp::Reverse(trace.header.written_ns));
+        traces.sort_by_key(|(_, trace)| Reverse(trace.header.written_ns));
         let Some((_, newest)) = traces.first() else {
             problems.push("run the job with COMM_TRACE_DIR set to this directory".into());
             let why = super::printable(&problems.join("; "));
@@ -114,4 +116,18 @@ impl Job {
         all.sort_by_cached_key(|calls| calls.values().map(|call| call.start_ns).min());
         all
     }
+}
+
+/// Points to the folders of `connect`'s worlds and of restarts, newest first.
+fn other_worlds(dir: &Path, names: &[OsString]) -> Option<String> {
+    const SHOWN: usize = 5;
+    let has_traces = |path: &PathBuf| {
+        let mut files = fs::read_dir(path).into_iter().flatten().flatten();
+        files.any(|file| file.path().extension().is_some_and(|it| it == "jsonl"))
+    };
+    let mut folders: Vec<_> = names.iter().map(|name| dir.join(name)).filter(has_traces).collect();
+    folders.sort_by_cached_key(|path| Reverse(path.metadata().and_then(|it| it.modified()).ok()));
+    let mut shown: Vec<_> = folders.iter().take(SHOWN).map(|it| it.display().to_string()).collect();
+    shown.extend((folders.len() > SHOWN).then(|| format!("and {} more", folders.len() - SHOWN)));
+    (!shown.is_empty()).then(|| format!("other worlds have traces in {}", shown.join(", ")))
 }

@@ -1,11 +1,14 @@
 //! The start and the end of a job's first communicator.
 
+use std::fmt::Display;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Handle;
 use crate::backend::{Backend, gather_records};
 use crate::base::{Result, Settings, nonce};
+use crate::process::{ExitHook, at_exit_or_finalize};
 use crate::record::{Group, Writer};
 use crate::session::description;
 use crate::state::{Member, Shared};
@@ -18,14 +21,21 @@ const EXIT_DELAY: Duration = Duration::from_millis(100);
 impl Handle {
     /// Makes a job's world. Every rank calls it, and they compare their settings.
     ///
-    /// The caller must make the rank leave: with [`leave_at_exit`](Self::leave_at_exit), or through its `member`.
-    pub fn world(
+    /// The caller must make the rank leave: with [`leave_at_exit`](Self::leave_at_exit) or
+    /// [`leave_when_dropped`](Self::leave_when_dropped), or through its `member`.
+    pub fn world(backend: Box<dyn Backend>, local_rank: usize, settings: Settings) -> Result<Self> {
+        Self::world_of(&"init", backend, local_rank, settings)
+    }
+
+    /// As [`world`](Self::world), with errors that name `call`.
+    pub fn world_of(
+        call: &dyn Display,
         mut backend: Box<dyn Backend>,
         local_rank: usize,
         settings: Settings,
     ) -> Result<Self> {
         let (rank, size) = (backend.rank(), backend.size());
-        let wait = Wait::new(&"init", rank, &settings);
+        let wait = Wait::new(call, rank, &settings);
         compare_settings(&settings, &mut *backend, &wait).map_err(|error| wait.explain(error))?;
         let drawn = nonce().to_le_bytes();
         let draws =
@@ -48,12 +58,24 @@ impl Handle {
     /// Has this rank leave its job when the process exits, or when the program finalizes `library`.
     pub fn leave_at_exit(&self, library: Option<&'static str>) {
         let member = self.member();
-        crate::process::at_exit_or_finalize(library, move |status| {
-            member.leave(status == 0);
-            if status != 0 && member.has_lost_a_peer() {
-                std::thread::sleep(EXIT_DELAY);
-            }
-        });
+        at_exit_or_finalize(library, move |status| exit(&member, status));
+    }
+
+    /// As [`leave_at_exit`](Self::leave_at_exit), unless the rank's last communicator is dropped before.
+    pub fn leave_when_dropped(&self, library: Option<&'static str>) {
+        let member = Arc::downgrade(&self.shared.member);
+        // It is kept from then on, since its drop would write its trace a second time.
+        let leave = move |status| {
+            _ = member.upgrade().map(ManuallyDrop::new).inspect(|it| exit(it, status))
+        };
+        _ = self.shared.member.exit_hook.set(ExitHook::new(library, leave));
+    }
+}
+
+fn exit(member: &Member, status: i32) {
+    member.leave(status == 0);
+    if status != 0 && member.has_lost_a_peer() {
+        std::thread::sleep(EXIT_DELAY);
     }
 }
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use super::sys::{ExitHandler, exit_at_once, flush_streams, on_exit};
 use super::{Owner, spawn};
-use crate::base::lock;
+use crate::base::{lock, nonce};
 
 /// How long a hook may hold up an exit with a failure. A launcher ends the job only once it sees that exit.
 const FAILED_EXIT_LIMIT: Duration = Duration::from_secs(15);
@@ -22,10 +22,12 @@ struct Hook {
     owner: Owner,
     /// The library whose finalization runs it too.
     library: Option<&'static str>,
+    /// That of the [`ExitHook`] which can remove it.
+    id: Option<u64>,
     run: Box<dyn FnOnce(i32) + Send>,
 }
 
-/// One for each handler that the C library has. One that has run early leaves a gap.
+/// One for each handler that the C library has. One that has run early, or been removed, leaves a gap.
 static HOOKS: Mutex<Vec<Option<Hook>>> = Mutex::new(Vec::new());
 /// The generations of the last process to add a hook, and of one that is exiting. They spare a forked
 /// child the lock, which another of the parent's threads may have held.
@@ -40,10 +42,44 @@ pub fn at_exit(hook: impl FnOnce(i32) + Send + 'static) {
 
 /// As [`at_exit`], for something that needs a `library` which the program may [`finalize`] earlier.
 pub fn at_exit_or_finalize(library: Option<&'static str>, hook: impl FnOnce(i32) + Send + 'static) {
-    let owner = Owner::current();
-    lock(&HOOKS).push(Some(Hook { owner, library, run: Box::new(hook) }));
-    HOOKED.store(owner.generation, SeqCst);
-    if !on_exit::<Hook>() {
+    add(Hook { owner: Owner::current(), library, id: None, run: Box::new(hook) });
+}
+
+/// A hook that is removed when this is dropped.
+#[must_use]
+pub struct ExitHook(u64);
+
+impl ExitHook {
+    /// As [`at_exit_or_finalize`].
+    pub fn new(library: Option<&'static str>, hook: impl FnOnce(i32) + Send + 'static) -> Self {
+        let id = nonce();
+        add(Hook { owner: Owner::current(), library, id: Some(id), run: Box::new(hook) });
+        Self(id)
+    }
+}
+
+impl Drop for ExitHook {
+    fn drop(&mut self) {
+        let is_ours = |hook: &mut Hook| hook.id == Some(self.0) && hook.owner.is_current();
+        take(|hooks| hooks.iter_mut().find_map(|hook| hook.take_if(is_ours)));
+    }
+}
+
+/// The C library never gives a handler back, so a removable hook fills a gap if it can. The gap must be
+/// newer than every permanent hook, each of which marks the start of a library that this one may need.
+fn add(hook: Hook) {
+    let (mut hooks, generation) = (lock(&HOOKS), hook.owner.generation);
+    let is_removable = |known: &&Option<Hook>| known.as_ref().is_none_or(|it| it.id.is_some());
+    let mut newest = hooks.iter().rev().take_while(is_removable);
+    let gap = newest.position(Option::is_none).filter(|_| hook.id.is_some());
+    if let Some(from_end) = gap {
+        let index = hooks.len() - 1 - from_end;
+        hooks.remove(index);
+    }
+    hooks.push(Some(hook));
+    HOOKED.store(generation, SeqCst);
+    drop(hooks);
+    if gap.is_none() && !on_exit::<Hook>() {
         super::warn("cannot add an exit hook, so peers will take this rank's exit for a crash");
     }
 }
@@ -102,4 +138,30 @@ impl Hook {
 
 fn take(choose: impl FnOnce(&mut Vec<Option<Hook>>) -> Option<Hook>) -> Option<Hook> {
     (HOOKED.load(SeqCst) == Owner::current().generation).then(|| choose(&mut lock(&HOOKS)))?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn removed_hooks_give_their_handlers_back_and_the_order_is_kept() {
+        let (sender, ran) = channel();
+        let hook = |number| {
+            let sender = sender.clone();
+            ExitHook::new(Some("test"), move |_| sender.send(number).unwrap())
+        };
+        // Each is made before the oldest is dropped, as when a world replaces another.
+        let mut live = std::collections::VecDeque::from([hook(0), hook(1)]);
+        for number in 2..200 {
+            live.push_back(hook(number));
+            live.pop_front();
+        }
+        assert_eq!(lock(&HOOKS).len(), 3);
+        at_exit(|_| ());
+        live.push_back(hook(200));
+        assert_eq!(lock(&HOOKS).len(), 5);
+        finalize("test", 0);
+        assert_eq!(Vec::from_iter(ran.try_iter()), [200, 199, 198]);
+    }
 }

@@ -12,7 +12,7 @@ mod threads;
 mod warning;
 
 pub(crate) use callback::{Caller, called_back_by, calling_back, panics};
-pub use exit::{at_exit, at_exit_or_finalize, cut_exit_short, finalize, is_exiting};
+pub use exit::{ExitHook, at_exit, at_exit_or_finalize, cut_exit_short, finalize, is_exiting};
 pub use owner::Owner;
 pub(crate) use owner::ProcessArc;
 pub use threads::{spawn, spawn_periodic};

@@ -8,7 +8,7 @@ use super::progress::{self, ProgressThread, Served};
 use super::stalls::Stalls;
 use crate::backend::Monitor;
 use crate::base::{Error, ErrorKind, SpinLock, lock};
-use crate::process::{Owner, warn};
+use crate::process::{ExitHook, Owner, warn};
 use crate::record::{Recorder, Writer, trace_file};
 use crate::wait::ExitReason;
 
@@ -17,7 +17,7 @@ pub(super) trait Registered: Monitor + Served {}
 
 impl<T: Monitor + Served> Registered for T {}
 
-/// One rank of a job: a process, or a thread of `launch`.
+/// One rank of a job: a process, or a thread.
 pub struct Member {
     owner: Owner,
     writer: Writer,
@@ -32,6 +32,8 @@ pub struct Member {
     /// The first error that ended one of its communicators.
     failure: OnceLock<Error>,
     lost_a_peer: OnceLock<()>,
+    /// Set if the rank leaves when this is dropped.
+    pub(crate) exit_hook: OnceLock<ExitHook>,
 }
 
 impl Member {
@@ -48,6 +50,7 @@ impl Member {
             stalls: Mutex::new(Stalls::new()),
             failure: OnceLock::new(),
             lost_a_peer: OnceLock::new(),
+            exit_hook: OnceLock::new(),
         }
     }
 
@@ -110,6 +113,16 @@ impl Member {
             let message = format!("rank {rank} cannot write its trace in {dir:?}: {error}");
             drop(dir);
             warn(&message);
+        }
+    }
+}
+
+impl Drop for Member {
+    /// Each communicator tells its own peers. Short of a panic, nothing says yet how the program will end.
+    fn drop(&mut self) {
+        if self.exit_hook.get().is_some() && self.owner.is_current() {
+            self.unobserved.close();
+            self.write_trace("exit", std::thread::panicking().then_some(false));
         }
     }
 }

@@ -13,6 +13,8 @@ pub fn trials() -> Vec<Trial> {
         bench_checks_device_buffers_on_nccl_and_on_the_fallback,
         doctor_names_the_rank_whose_missing_nccl_made_all_fall_back,
         nccl_spans_two_machines_with_no_mpi,
+        with_one_gpu_bench_and_doctor_fall_back_and_say_so,
+        the_survivors_of_a_kill_connect_again_on_nccl,
     ]
 }
 
@@ -53,6 +55,31 @@ fn doctor_names_the_rank_whose_missing_nccl_made_all_fall_back() {
     let out = with_3_gpus(Job::shell(script).under(Launcher::Commctl, 3)).run();
     out.assert_success()
         .assert_prints_all(&["not usable: on rank 1, NCCL cannot be loaded", "local     in use"]);
+}
+
+fn with_one_gpu_bench_and_doctor_fall_back_and_say_so() {
+    let run = |job: Job| with_gpus(job).env("CUDA_VISIBLE_DEVICES", "0").run();
+    let bench = |args| Job::commctl(&format!("bench -n 2 --shape 1000 --iters 2 {args}"));
+    for (args, device) in [("", "cpu"), ("--device cuda", "cuda:0")] {
+        let out = run(bench(args));
+        out.assert_success().assert_prints(&format!("backend local, ranks 2, device {device}"));
+        assert_eq!(out.stdout.matches(" ok\n").count(), 9, "{out}");
+    }
+    let shared = "ranks 0-1 are on the same GPU";
+    run(bench("").env("COMM_BACKEND", "nccl")).assert_error(&[shared]);
+    run(Job::commctl("doctor")).assert_success().assert_prints("nccl      in use");
+    let out = run(Job::commctl("doctor").under(Launcher::Commctl, 2));
+    out.assert_success().assert_prints_all(&[&format!("not usable: {shared}"), "local     in use"]);
+    run(Job::command(crate::programs::HELLO).under(Launcher::Commctl, 2)).assert_error(&[shared]);
+}
+
+fn the_survivors_of_a_kill_connect_again_on_nccl() {
+    for host_channel in ["1", "0"] {
+        let job =
+            with_gpus(Job::command(env!("CARGO_BIN_EXE_recovery"))).env("COMM_BACKEND", "nccl");
+        let out = job.env("COMM_NCCL_HOST_CHANNEL", host_channel).run();
+        assert_eq!(out.assert_success().stdout.matches("the sum is right").count(), 3, "{out}");
+    }
 }
 
 fn nccl_spans_two_machines_with_no_mpi() -> Result<(), Skip> {

@@ -15,7 +15,9 @@ mod mpirun;
 mod network;
 mod programs;
 mod ranks;
+mod stores;
 mod variables;
+mod worlds;
 
 use std::process::{ExitCode, Termination};
 
@@ -36,7 +38,9 @@ fn main() -> ExitCode {
         libraries::trials(),
         mpirun::trials(),
         network::trials(),
+        stores::trials(),
         variables::trials(),
+        worlds::trials(),
     ];
     comm_tests::harness::trials::run(topics.into_iter().flatten())
 }

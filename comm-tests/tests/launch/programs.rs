@@ -36,6 +36,12 @@ pub fn main(name: &str) -> Result<()> {
             rustix::thread::set_thread_uid(Uid::from_raw(4321)).unwrap();
             comm_api::init().map(drop)
         }
+        "faulty-stores" => crate::stores::faulty_stores(),
+        "overlap" => crate::worlds::overlap(),
+        "cycles" => crate::worlds::cycles(),
+        "same-name" => crate::worlds::same_name(),
+        "exit-at-once" => crate::worlds::exit_at_once(),
+        "die-connecting" => crate::worlds::die_connecting(),
         _ => panic!("there is no program {name}"),
     }
 }

@@ -1,0 +1,89 @@
+//! `connect`: a world with no launcher, which ends when it is dropped.
+
+use comm_core::communicator::{Handle, Sealed};
+use comm_core::wait::Wait;
+
+use crate::init::{Bootstrap, Choice, Meeting};
+use crate::launcher::MAX_RANKS;
+use crate::{AnyCommunicator, Config, Error, Result, Store, rendezvous};
+
+const MAX_NAME_BYTES: usize = 64;
+
+/// Makes a world of the `size` ranks that call this with the same `store` and [name](Config::name). It needs
+/// no launcher and no environment variable, and picks the backend as [`init`](crate::init) does.
+///
+/// A process may have several worlds, and its threads may be ranks of one. A world ends when the last handle
+/// on it and on its groups is dropped, and the calls that were started on them have ended. Peers that still
+/// need this rank then get `PeerLost`. After a loss, the survivors drop their handles and connect again,
+/// with new ranks and a new name.
+///
+/// MPI starts only once in a process. So across machines with no NCCL, a process can connect once.
+///
+/// ```
+/// use comm_api::{Config, Rendezvous, prelude::*};
+///
+/// let store = Rendezvous::listen("127.0.0.1:0")?;
+/// let ranks = [0, 1, 2].map(|rank| {
+///     let store = store.clone(); // in another process, `Rendezvous::connect`
+///     std::thread::spawn(move || {
+///         let world = comm_api::connect(store, rank, 3, Config::new().name("trainers"))?;
+///         let mut sum = rank;
+///         world.all_reduce(&mut sum, ReduceOp::Sum).map(|()| sum)
+///     })
+/// });
+/// for rank in ranks {
+///     assert_eq!(rank.join().unwrap()?, 3);
+/// }
+/// # comm_api::Result::Ok(())
+/// ```
+///
+/// # Errors
+///
+/// As `init`. Also `InvalidArgument` for a wrong rank, size or name; `Launch` if the store fails or gives
+/// values that no rank has set; and `Timeout` if it hangs.
+pub fn connect(
+    store: impl Store + 'static,
+    rank: usize,
+    size: usize,
+    config: Config,
+) -> Result<AnyCommunicator> {
+    let name = config.name.as_deref().unwrap_or("world");
+    let (subject, mut settings) = (format!("connect {name:?}"), config.settings()?);
+    let wait = Wait::new(&subject, rank, &settings);
+    let meet = || {
+        check(name, rank, size)?;
+        let (network, number) = rendezvous::through(store, name, (rank, size), wait)?;
+        let meeting = Meeting::survey(Bootstrap::Network(network, wait), rank, "a store".into())?;
+        meeting.choose(&config, &settings, &wait).map(|choice| (choice, number))
+    };
+    let (Choice { backend, local_rank, selection }, number) =
+        meet().map_err(|error| wait.explain(error))?;
+    if rank == 0 {
+        tracing::info!(target: "comm", "{subject}: {selection}");
+    }
+    settings.trace_dir.iter_mut().for_each(|dir| dir.push(format!("{name}-{number:016x}")));
+    let handle = Handle::world_of(&subject, backend, local_rank, settings)?;
+    handle.leave_when_dropped(selection.library);
+    Ok(AnyCommunicator::from_handle(handle))
+}
+
+fn check(name: &str, rank: usize, size: usize) -> Result<()> {
+    // It becomes a part of keys and of a folder's name.
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    let cause = if !(1..=MAX_RANKS).contains(&size) {
+        format!("the size is {size}, but must be from 1 to {MAX_RANKS}")
+    } else if rank >= size {
+        format!("the rank must be less than the size, which is {size}")
+    } else if name.len() > MAX_NAME_BYTES
+        || !name.starts_with(char::is_alphanumeric)
+        || !name.chars().all(is_plain)
+    {
+        format!(
+            "a name is a letter or digit, and then up to {} of those, `-`, `_` and `.`",
+            MAX_NAME_BYTES - 1
+        )
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(cause))
+}

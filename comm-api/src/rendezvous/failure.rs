@@ -1,0 +1,58 @@
+//! Why a start has failed, as one rank tells the others through the store.
+
+use comm_core::base::RankList;
+use comm_core::{Error, ErrorKind};
+
+pub(super) enum Failure {
+    /// A deadline has passed without these ranks.
+    Missing(Vec<usize>),
+    Lost(usize),
+    /// Nothing tells which of the two belongs to this job.
+    ClaimedTwice(usize),
+}
+
+impl Failure {
+    /// A letter, and the ranks as little-endian `u32`s.
+    pub fn encode(&self) -> Vec<u8> {
+        let (letter, ranks) = match self {
+            Self::Missing(ranks) => (b'M', &ranks[..]),
+            Self::Lost(rank) => (b'L', std::slice::from_ref(rank)),
+            Self::ClaimedTwice(rank) => (b'T', std::slice::from_ref(rank)),
+        };
+        let ranks = ranks.iter().flat_map(|&rank| (rank as u32).to_le_bytes());
+        std::iter::once(letter).chain(ranks).collect()
+    }
+
+    pub fn decode(bytes: &[u8], size: usize) -> Option<Self> {
+        let (letter, ranks) = bytes.split_first()?;
+        let rank = |&word| Some(u32::from_le_bytes(word) as usize).filter(|&rank| rank < size);
+        let ranks: Vec<_> = ranks.as_chunks().0.iter().map(rank).collect::<Option<_>>()?;
+        match (letter, &ranks[..]) {
+            (b'M', [_, ..]) => Some(Self::Missing(ranks)),
+            (b'L', &[rank]) => Some(Self::Lost(rank)),
+            (b'T', &[rank]) => Some(Self::ClaimedTwice(rank)),
+            _ => None,
+        }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Missing(ranks) => {
+                let list = RankList(&ranks);
+                let cause = format!("{list} {} not arrived in time", list.agree("has", "have"));
+                Self::new(ErrorKind::Timeout, cause).with_ranks(ranks)
+            }
+            Failure::Lost(rank) => {
+                let cause = format!("rank {rank} came and then left");
+                Self::new(ErrorKind::PeerLost, cause).with_ranks([rank])
+            }
+            Failure::ClaimedTwice(rank) => Self::launch(format!(
+                "two processes claim to be rank {rank}; give each job its own MASTER_PORT or \
+                 COMM_JOB_ID, or with `connect` its own name"
+            ))
+            .with_ranks([rank]),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The store that comes with the library.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use comm_core::wait::sleep_until;
+use comm_core::{Error, ErrorKind, Result};
+
+use super::address::timed_out;
+use super::client::{Client, not_a_store};
+use super::protocol::{Dialect, MAX_KEY_BYTES, MAX_VALUE_BYTES, NOT_READY, READY};
+use super::server::{Server, Table};
+use super::{Address, Store};
+
+/// A [`Store`] at a TCP address. One process [listens](Self::listen), and the others
+/// [connect](Self::connect). Clones share the keys, or the connection.
+///
+/// It has no authentication, so use it on a network that you trust.
+///
+/// ```
+/// use std::time::Duration;
+/// use comm_api::{Rendezvous, Store};
+///
+/// let patience = Duration::from_secs(60);
+/// let server = Rendezvous::listen("127.0.0.1:0")?;
+/// let client = Rendezvous::connect(&server.address(), patience)?;
+/// client.set("epoch", b"7")?;
+/// assert_eq!(server.wait("epoch", patience)?.unwrap(), b"7");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Rendezvous {
+    store: Arc<dyn Store>,
+    address: Address,
+}
+
+impl Rendezvous {
+    /// Keeps keys in this process, and serves them at `HOST:PORT` until the last clone is dropped. That
+    /// drop waits up to 3 s for ranks that are still connecting.
+    ///
+    /// It listens on loopback if the host is `localhost` or a loopback address, and otherwise on every
+    /// interface. Port 0 picks a free one.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the address is malformed, and `Launch` if the port cannot be had.
+    pub fn listen(address: &str) -> Result<Self> {
+        let mut address = Address::parse(address)?;
+        let listeners = address.listen().map_err(|cause| {
+            Error::launch(format!("cannot listen at {address}: {cause}")).with_source(cause)
+        })?;
+        Ok(Self { store: Arc::new(Server::start(listeners, Table::default())?), address })
+    }
+
+    /// Connects to the rendezvous at `HOST:PORT`, or to a `TCPStore` of torch 2.2 or later. It keeps trying
+    /// for `timeout`, and the server then has as long for each answer.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the address is malformed or the timeout is zero, `Timeout` if nothing answers,
+    /// and `Launch` if something else does.
+    pub fn connect(address: &str, timeout: Duration) -> Result<Self> {
+        let (address, greeting) = (Address::parse(address)?, Dialect::Current.greeting());
+        if timeout.is_zero() {
+            return Err(Error::invalid("the timeout of a rendezvous must be above zero"));
+        }
+        let (mut attempt, mut outcome) = (address.dialer(&greeting, 1), Ok(None));
+        sleep_until(Some(timeout), || {
+            outcome = attempt();
+            matches!(outcome, Ok(Some(_)))
+        });
+        drop(attempt);
+        let client = match outcome {
+            Ok(Some((greeted, answer))) if matches!(answer[..], [READY | NOT_READY]) => {
+                Client::new(greeted, Dialect::Current, Some(timeout))
+            }
+            Ok(Some(_)) => Err(not_a_store()),
+            outcome => {
+                let seconds = timeout.as_secs_f64();
+                let cause = format!("the rendezvous at {address} has not answered in {seconds} s");
+                return Err(timed_out(Error::new(ErrorKind::Timeout, cause), outcome.err()));
+            }
+        };
+        let client = client.map_err(|cause| {
+            Error::launch(format!("cannot connect to {address}: {cause}")).with_source(cause)
+        })?;
+        Ok(Self { store: Arc::new(client), address })
+    }
+
+    /// `HOST:PORT`, with the port that was picked if it was 0.
+    pub fn address(&self) -> String {
+        self.address.to_string()
+    }
+}
+
+/// A key may have 8 KiB, and a value 1 GiB.
+impl Store for Rendezvous {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        check_len("key", key.len(), MAX_KEY_BYTES)?;
+        check_len("value", value.len(), MAX_VALUE_BYTES)?;
+        self.store.set(key, value)
+    }
+
+    fn wait(&self, key: &str, timeout: Duration) -> io::Result<Option<Vec<u8>>> {
+        check_len("key", key.len(), MAX_KEY_BYTES)?;
+        self.store.wait(key, timeout)
+    }
+}
+
+fn check_len(what: &str, len: usize, limit: usize) -> io::Result<()> {
+    let cause = || format!("a {what} has {len} bytes, over {limit}");
+    (len <= limit).then_some(()).ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, cause()))
+}
+
+impl fmt::Debug for Rendezvous {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the rendezvous at {}", self.address)
+    }
+}
