@@ -80,6 +80,12 @@ fn run(comm: &AnyCommunicator, arguments: &Arguments) -> Result<bool> {
     if speaks {
         let mode = if options.reproducible { ", reproducible" } else { "" };
         println!("conformance: {ranks} ranks on {}, buffers on {device}{mode}", comm.backend());
+        #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+        if let Some(library) =
+            comm_mpi::library().filter(|_| comm.backend() == comm_api::BackendKind::Mpi)
+        {
+            println!("library: {library}");
+        }
     }
     // One write, so that the lines of different ranks do not mix.
     let print = |failure: &Failure| _ = io::stderr().write_all(format!("{failure}\n").as_bytes());

@@ -99,6 +99,7 @@ fn the_header_agrees() {
     std::fs::write(folder.path().join("claims.c"), source + "return -1;\n}\n").unwrap();
     let mut compiler = Command::new("cc");
     compiler.args(["-shared", "-fPIC", "claims.c", "-o", "claims.so"]).current_dir(&folder);
+    compiler.arg("-I").arg(Path::new(&header).parent().unwrap());
     assert!(compiler.status().unwrap().success());
     // It is loaded into this process, where Open MPI's handles have the addresses that were claimed.
     // SAFETY: it has just been built, with one function of this type.
