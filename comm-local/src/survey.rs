@@ -6,7 +6,7 @@ use comm_core::base::{RankList, group_ranks, hash_bytes, mix, nonce};
 use comm_core::{Error, ErrorKind, Result};
 
 /// Changes whenever start-up's rounds do.
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 
 /// What every rank has said about where it runs.
 pub struct Survey {

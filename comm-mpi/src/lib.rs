@@ -13,6 +13,8 @@
 
 mod runtime;
 
-pub use runtime::{Family, LIBRARY, Library, Wanted, library, load, rank_and_size, world};
+pub use runtime::{
+    Family, LIBRARY, Library, Startable, Wanted, library, load, rank_and_size, world,
+};
 #[cfg(feature = "mpi")]
 pub use {mpi, runtime::wrap};

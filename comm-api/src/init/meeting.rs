@@ -29,7 +29,7 @@ pub(crate) struct Meeting<'a> {
     pub launcher: &'static str,
     /// The launcher's local rank, which overrides the survey's.
     pub(super) local_rank: Option<usize>,
-    /// Why the launcher's MPI is not the bootstrap.
+    /// Why MPI is not the bootstrap, under a launcher that could have started it.
     pub(super) mpi_objection: Option<String>,
 }
 
@@ -44,8 +44,7 @@ impl<'a> Meeting<'a> {
     /// Takes the survey, in one round of `bootstrap`. `channel` says where that is.
     pub fn survey(mut bootstrap: Bootstrap<'a>, rank: usize, channel: String) -> Result<Self> {
         let survey = Survey::take(rank, Some(0), |record| bootstrap.all_gather(record))?;
-        let mpi_objection = Some("no MPI launcher started this process; use mpirun".into());
-        Ok(Self { mpi_objection, ..Self::surveyed(bootstrap, rank, survey, channel) })
+        Ok(Self::surveyed(bootstrap, rank, survey, channel))
     }
 
     pub(super) fn surveyed(
@@ -59,12 +58,7 @@ impl<'a> Meeting<'a> {
     }
 
     /// Holds the vote, and connects the winner.
-    pub fn choose(
-        self,
-        config: &Config,
-        #[cfg_attr(not(feature = "nccl"), allow(unused_variables))] settings: &Settings,
-        wait: &Wait<'_>,
-    ) -> Result<Choice> {
+    pub fn choose(self, config: &Config, settings: &Settings, wait: &Wait<'_>) -> Result<Choice> {
         let Self { mut bootstrap, rank, survey, channel, launcher, mpi_objection, .. } = self;
         let (size, forced) = (survey.size(), config.forced_backend()?);
         let local_rank = self.local_rank.unwrap_or(survey.local_rank());
@@ -76,20 +70,38 @@ impl<'a> Meeting<'a> {
         // The same round as on a rank that was built with NCCL.
         #[cfg(not(feature = "nccl"))]
         let gpu = bootstrap.all_gather(&NO_GPU).map(|_| not_built::<()>("`nccl`"))?;
-        let objections = [gpu.as_ref().err().cloned(), mpi_objection, local_objection];
-        let (kind, objections) = vote::hold(&mut bootstrap, &Ballot { forced, objections })?;
+        let mut hold_vote = |is_mpi_needed| {
+            let offer = || mpi::offer_unlaunched(is_mpi_needed, mpi_objection.as_deref());
+            let mpi = (!has_mpi).then(offer).transpose();
+            let objections = [gpu.as_ref().err(), mpi.as_ref().err(), local_objection.as_ref()];
+            let ballot = Ballot { forced, objections: objections.map(Option::<&_>::cloned) };
+            vote::collect(&mut bootstrap, &ballot).map(|ballots| (ballots, mpi.ok().flatten()))
+        };
+        let (mut ballots, mut startable) = hold_vote(false)?;
+        if vote::needs_mpi(&ballots) {
+            (ballots, startable) = hold_vote(true)?;
+        }
+        let (kind, objections) = vote::count(&ballots)?;
 
         let (memory, machines) = (survey.memory_name("local", 0), survey.machines());
-        let library = mpi::LIBRARY.filter(|_| has_mpi && kind != BackendKind::Local);
+        let library =
+            mpi::LIBRARY.filter(|_| (has_mpi || startable.is_some()) && kind != BackendKind::Local);
         let selection =
             Selection { launcher, channel, backend: kind, objections, library, machines };
-        let backend = match (bootstrap, gpu) {
+        let backend = match (bootstrap, gpu, startable) {
             #[cfg(feature = "nccl")]
-            (bootstrap, Ok(gpu)) if kind == BackendKind::Nccl => {
+            (bootstrap, Ok(gpu), _) if kind == BackendKind::Nccl => {
                 let memory = selection.why_not(BackendKind::Local).is_none().then_some(memory);
                 nccl::connect(gpu, bootstrap, (rank, size), memory, settings, wait)?
             }
-            (Bootstrap::Backend(backend, _), _) if backend.kind() == kind => backend,
+            (mut bootstrap, _, Some(mpi)) => mpi.start(
+                rank,
+                &survey,
+                &mut |record| bootstrap.all_gather(record),
+                settings,
+                wait,
+            )?,
+            (Bootstrap::Backend(backend, _), ..) if backend.kind() == kind => backend,
             _ => comm_local::join(&memory, rank, size, wait)?,
         };
         Ok(Choice { backend, local_rank, selection })

@@ -152,6 +152,7 @@ fn meet(
         Meeting::survey(opened, rank, endpoint.to_string()).map_err(explain)?
     };
     mark_this_process(has_mpi);
+    let mpi_objection = mpi_objection.filter(|_| !launcher.origin.sets_rank());
     let (launcher, local_rank) = (launcher.name, launcher.place.local_rank);
     Meeting { launcher, local_rank, mpi_objection, ..meeting }.choose(config, settings, &wait)
 }

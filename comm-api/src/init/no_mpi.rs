@@ -19,3 +19,22 @@ pub(super) fn offer(
 ) -> Result<std::result::Result<(Box<dyn Backend>, Survey), String>> {
     Ok(not_built("`mpi-dynamic` or `mpi`"))
 }
+
+pub(super) enum Startable {}
+
+impl Startable {
+    pub fn start(
+        self,
+        _: usize,
+        _: &Survey,
+        _: &mut dyn FnMut(&[u8]) -> Result<Vec<u8>>,
+        _: &Settings,
+        _: &Wait<'_>,
+    ) -> Result<Box<dyn Backend>> {
+        match self {}
+    }
+}
+
+pub(super) fn offer_unlaunched(_: bool, _: Option<&str>) -> std::result::Result<Startable, String> {
+    not_built("`mpi-dynamic` or `mpi`")
+}

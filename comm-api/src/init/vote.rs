@@ -1,6 +1,6 @@
 //! The ranks' vote for the first backend that all of them can use.
 
-use comm_core::base::{RankList, contrast, group_ranks, peer_text};
+use comm_core::base::{RankList, contrast, group_ranks, hash_bytes, peer_text};
 use comm_core::{BackendKind, Error, ErrorKind, Result};
 
 use crate::rendezvous::AllGather;
@@ -39,20 +39,29 @@ impl Ballot {
     }
 }
 
-/// Returns the winner and the job's objections, or an error. Every rank gets the same.
-pub(super) fn hold(
-    ranks: &mut dyn AllGather,
-    ballot: &Ballot,
-) -> Result<(BackendKind, Objections)> {
+/// Every rank's ballot. Usually they are all the same, and then only their lengths and hashes travel.
+pub(super) fn collect(ranks: &mut dyn AllGather, ballot: &Ballot) -> Result<Vec<Ballot>> {
     let mut mine = ballot.encode();
-    let lengths = ranks.all_gather(&(mine.len() as u16).to_le_bytes())?;
-    let longest = lengths.as_chunks().0.iter().map(|&length| u16::from_le_bytes(length)).max();
+    let own = [&(mine.len() as u16).to_le_bytes()[..], &hash_bytes(&mine).to_le_bytes()].concat();
+    let summaries = ranks.all_gather(&own)?;
+    let summaries = || summaries.chunks_exact(own.len());
+    if summaries().all(|summary| summary == own) {
+        return Ok(summaries().map(|_| Ballot::decode(&mine)).collect());
+    }
+    let longest = summaries().map(|summary| u16::from_le_bytes([summary[0], summary[1]])).max();
     let longest = longest.map_or(0, usize::from).clamp(mine.len(), 4 * (MAX_REASON_BYTES + 1));
     mine.resize(longest, 0);
-    count(&ranks.all_gather(&mine)?.chunks(longest).map(Ballot::decode).collect::<Vec<_>>())
+    Ok(ranks.all_gather(&mine)?.chunks(longest).map(Ballot::decode).collect())
 }
 
-fn count(ballots: &[Ballot]) -> Result<(BackendKind, Objections)> {
+/// Whether the job will fail unless the ranks can start MPI themselves.
+pub(super) fn needs_mpi(ballots: &[Ballot]) -> bool {
+    let may_be_mpi = matches!(agreed_choice(ballots), Ok(None | Some(BackendKind::Mpi)));
+    may_be_mpi && count(ballots).is_err()
+}
+
+/// Returns the winner and the job's objections, or an error.
+pub(super) fn count(ballots: &[Ballot]) -> Result<(BackendKind, Objections)> {
     let forced = agreed_choice(ballots)?;
     let mut objections = Objections::default();
     let mut winner = None;
@@ -154,6 +163,16 @@ mod tests {
         );
     }
 
+    #[test]
+    fn mpi_is_needed_only_if_it_is_forced_or_nothing_else_can_serve() {
+        let needs = |forced, nccl, local| {
+            needs_mpi(&[ballot(forced, ["", "not tried", ""]), ballot(forced, [nccl, "", local])])
+        };
+        assert!(needs(None, "no GPU", "far away") && needs(Some(Mpi), "", ""));
+        assert!(!needs(None, "", "far away") && !needs(None, "no GPU", ""));
+        assert!(!needs(Some(Nccl), "no GPU", "far away"));
+    }
+
     /// Answers every round with noise of the right length.
     struct Noise(Vec<u8>);
 
@@ -170,7 +189,8 @@ mod tests {
             noise in prop::collection::vec(prop_oneof![Just(0), any::<u8>()], 1..40),
             own in "\\PC{0,1100}",
         ) {
-            let text = match hold(&mut Noise(noise), &ballot(None, [&own, "", &own])) {
+            let ballots = collect(&mut Noise(noise), &ballot(None, [&own, "", &own])).unwrap();
+            let text = match count(&ballots) {
                 Ok((_, objections)) => objections.into_iter().flatten().collect(),
                 Err(error) => error.to_string().replace("\n  ", ""),
             };

@@ -109,8 +109,4 @@ impl Transfers for Swap<'_> {
         let peers = [self.sent.and(Some(self.to)), self.received.and(Some(self.from))];
         peers.into_iter().flatten().map(|peer| (peer, Pending::Agreement)).collect()
     }
-
-    fn cancel(&mut self) -> bool {
-        true
-    }
 }

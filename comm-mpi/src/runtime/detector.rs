@@ -1,4 +1,5 @@
-//! The failure detector: it carries each `group`'s status messages over MPI.
+//! The failure detector: it carries each `group`'s status messages over MPI or, in a job with no
+//! launcher, over the control link.
 //!
 //! It runs when a wait stalls, when a group is made or dropped, and on the monitor thread.
 
@@ -15,6 +16,7 @@ use comm_core::{Error, Result};
 
 use super::ffi::{self, Address, Comm, OwnedRequest, Sum};
 use super::group::{Counters, Group, Outbox, Phase};
+use super::pmi::Supervisor;
 use super::status::{Status, StatusMessage};
 use super::tags::{BLOCK, STATUS_TAG, TagBlock, TagPool};
 
@@ -27,22 +29,27 @@ const DRAIN_ROUNDS: usize = 32;
 static DETECTORS: Mutex<Vec<Arc<FailureDetector>>> = Mutex::new(Vec::new());
 
 /// Starts a detector on a private communicator, and enters the group of all its ranks.
-pub(super) fn start(comm: Comm<'static>) -> Result<Membership> {
+pub(super) fn start(
+    comm: Comm<'static>,
+    supervisor: Option<&'static Supervisor>,
+) -> Result<Membership> {
     let ((rank, size), tags) = (comm.rank_and_size()?, TagPool::new(Comm::max_tag()?));
     let (groups, changed, activity, outbox, receiving, is_stopped) = Default::default();
     let state = State { tags, groups, changed, activity, outbox, receiving, is_stopped };
     let unmatched = Box::leak(Box::default());
-    let detector = Arc::new(FailureDetector { comm, unmatched, state: Mutex::new(state) });
+    let detector =
+        Arc::new(FailureDetector { comm, supervisor, unmatched, state: Mutex::new(state) });
     // In this order, or a message for the group could be read before it exists.
     let membership = Membership::new(&detector, 0, rank, (0..size).collect())?;
     lock(&DETECTORS).push(detector);
     Ok(membership)
 }
 
-/// Runs every detector once. Returns false once MPI can no longer be used.
+/// Runs every detector once. Returns false once none can run again.
 pub(super) fn poll_all() -> bool {
     let detectors = lock(&DETECTORS).clone();
-    detectors.iter().all(|detector| detector.poll(&mut lock(&detector.state)).is_ok())
+    let poll = |detector: &Arc<FailureDetector>| detector.poll(&mut lock(&detector.state)).is_ok();
+    detectors.iter().all(poll) || ffi::is_halted()
 }
 
 /// Runs the detectors until every rank has called this. Then it discards every message that was never
@@ -80,6 +87,8 @@ fn sum_on_all(
 /// Serves all the groups that share a private MPI communicator.
 pub(super) struct FailureDetector {
     pub comm: Comm<'static>,
+    /// Only for a copy of the world, in a job with no launcher.
+    pub supervisor: Option<&'static Supervisor>,
     /// Status messages sent, less those received.
     unmatched: &'static AtomicI64,
     state: Mutex<State>,
@@ -98,6 +107,18 @@ struct State {
     is_stopped: bool,
 }
 
+impl State {
+    /// Reads a message from MPI rank `source`.
+    fn read(&mut self, source: usize, bytes: &[u8]) {
+        if let Some(message) = StatusMessage::decode(bytes)
+            && let Some(group) = self.groups.get_mut(&message.group)
+        {
+            self.changed.push(message.group);
+            group.receive(source, message, &self.activity, &mut self.outbox);
+        }
+    }
+}
+
 impl FailureDetector {
     fn poll(&self, state: &mut State) -> Result<()> {
         if state.is_stopped {
@@ -107,6 +128,18 @@ impl FailureDetector {
         for id in std::mem::take(&mut state.changed) {
             self.advance_release(state, id);
         }
+        self.send(state)?;
+        ffi::test_abandoned();
+        Ok(())
+    }
+
+    fn send(&self, state: &mut State) -> Result<()> {
+        if let Some(supervisor) = self.supervisor {
+            state
+                .outbox
+                .retain(|(rank, message)| !supervisor.send_status(*rank, &message.encode()));
+            return Ok(());
+        }
         while let Some(&(rank, ref message)) = state.outbox.front() {
             let to = Address { comm: self.comm, rank, tag: STATUS_TAG, unmatched: self.unmatched };
             let mut request = OwnedRequest::new(message.encode());
@@ -114,24 +147,26 @@ impl FailureDetector {
             request.send(0..len, to)?;
             state.outbox.pop_front();
         }
-        ffi::test_abandoned();
         Ok(())
     }
 
     fn receive(&self, state: &mut State) -> Result<()> {
+        if let Some(supervisor) = self.supervisor {
+            // There is nothing to find, but MPI serves its peers only during a call.
+            if !state.groups.is_empty() {
+                self.comm.discard(Some(STATUS_TAG), self.unmatched);
+            }
+            return supervisor.receive_statuses(|rank, bytes| state.read(rank, bytes));
+        }
         // A probe looks before it makes progress, so it takes two to find what has just come.
         let probe = || self.comm.receive_unexpected(STATUS_TAG, self.unmatched).transpose();
         while let Some(message) = probe().or_else(probe).transpose()? {
             state.receiving.push(message);
         }
         for (rank, mut request) in std::mem::take(&mut state.receiving) {
-            if !request.test()? {
-                state.receiving.push((rank, request));
-            } else if let Some(message) = StatusMessage::decode(request.bytes())
-                && let Some(group) = state.groups.get_mut(&message.group)
-            {
-                state.changed.push(message.group);
-                group.receive(rank, message, &state.activity, &mut state.outbox);
+            match request.test()? {
+                true => state.read(rank, request.bytes()),
+                false => state.receiving.push((rank, request)),
             }
         }
         Ok(())
@@ -151,6 +186,7 @@ impl FailureDetector {
         if group.phase == Phase::Released {
             state.tags.free.push(group.tags);
             state.groups.remove(&id);
+            self.supervisor.filter(|_| state.groups.is_empty()).inspect(|it| it.retire());
         }
     }
 
@@ -216,6 +252,7 @@ impl Membership {
     }
 
     pub fn leave(&self, exit_reason: &ExitReason, is_culprit: bool) {
+        self.detector.supervisor.filter(|_| self.id == 0).inspect(|it| it.note_exit(exit_reason));
         self.update(|group, _, outbox| group.leave(exit_reason, is_culprit, outbox));
     }
 

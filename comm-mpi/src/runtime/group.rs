@@ -63,7 +63,7 @@ pub(super) struct Group {
     members: Vec<usize>,
     pub counters: Arc<Counters>,
     exit_reason: Option<ExitReason>,
-    /// The ranks that have sent a query.
+    /// The ranks that have sent a query, or been sent one.
     subscribers: HashSet<usize>,
     pub statuses: HashMap<usize, Status>,
     pub first_exit: Option<(usize, Status)>,
@@ -119,10 +119,12 @@ impl Group {
         outbox.push_back((self.members[peer], self.message(kind, self.status_for(peer, activity))));
     }
 
-    /// Asks for `peer`'s status. The one before is forgotten, unless it is final.
+    /// Asks for `peer`'s status. The one before is forgotten, unless it is final. The peer will
+    /// hear when this rank leaves, since its own query may come too late for a reply.
     pub fn query(&mut self, peer: usize, activity: &str, outbox: &mut Outbox) {
         if self.statuses.get(&peer).is_none_or(|status| status.exit_reason.is_none()) {
             self.statuses.remove(&peer);
+            self.subscribers.insert(peer);
             self.send_status(Kind::Query, peer, activity, outbox);
         }
     }

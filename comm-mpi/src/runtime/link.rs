@@ -11,7 +11,7 @@ use comm_core::base::limits::{MAX_HEAD_BYTES, MAX_SEGMENT_BYTES};
 use comm_core::{Error, Result};
 
 use super::detector::Membership;
-use super::ffi::{Address, BorrowedRequest, OwnedRequest, abort_with};
+use super::ffi::{Address, BorrowedRequest, OwnedRequest};
 use super::peers::Directory;
 use super::tags::Tag;
 
@@ -202,13 +202,9 @@ impl Link for MpiLink {
 
     fn release(&mut self, error: &Error) {
         self.inbox.0.cancel();
-        if !self
-            .remotes
-            .iter_mut()
-            .flat_map(|remote| &mut remote.segments)
-            .all(|segment| segment.0.cancel())
-        {
-            abort_with(error);
-        }
+        let segments = self.remotes.iter_mut().enumerate().flat_map(|(peer, remote)| {
+            remote.segments.iter_mut().map(move |segment| (peer, segment))
+        });
+        self.directory.release(segments, error);
     }
 }

@@ -4,6 +4,7 @@
 //!   for it. Messages have a `link` and a `presence`. `peers` and `machines` say where each rank is.
 //! - `detector` finds lost ranks and frees `tags`, with the `status` messages that `group` describes.
 //! - `search` chooses the library, `lifecycle` starts and ends it, and `ffi` makes every MPI call.
+//! - `pmi` takes the launcher's place in a job that has none.
 
 mod agreement;
 mod backend;
@@ -16,6 +17,7 @@ mod lifecycle;
 mod link;
 mod machines;
 mod peers;
+mod pmi;
 mod presence;
 mod progress;
 mod search;
@@ -32,11 +34,13 @@ use comm_local::Survey;
 
 pub use ffi::{Family, Library, library};
 pub use lifecycle::LIBRARY;
+pub use pmi::Startable;
 pub use search::{Wanted, load};
 
 use backend::Spanning;
 use ffi::Comm;
 use peers::Peers;
+use pmi::Supervisor;
 
 /// A backend, and the survey of its ranks' machines.
 type World = (Box<dyn Backend>, Survey);
@@ -59,7 +63,7 @@ pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<Wo
             format!("the launcher started {expected} ranks, but MPI counts {size}: {advice}");
         return Err(Error::new(ErrorKind::Launch, cause));
     }
-    connect(Comm::world(), settings, wait)
+    connect(Comm::world(), None, settings, wait)
 }
 
 /// The backend of a program's own communicator, all of whose ranks call this.
@@ -71,16 +75,21 @@ pub fn wrap(
 ) -> Result<World> {
     in_use()?;
     lifecycle::start(wait)?;
-    connect(Comm::of(communicator), settings, wait)
+    connect(Comm::of(communicator), None, settings, wait)
 }
 
 fn in_use() -> Result<&'static Library> {
     library().ok_or_else(|| Error::backend("no MPI library has been loaded"))
 }
 
-fn connect(parent: Comm, settings: &Settings, wait: &Wait<'_>) -> Result<World> {
+fn connect(
+    parent: Comm,
+    supervisor: Option<&'static Supervisor>,
+    settings: &Settings,
+    wait: &Wait<'_>,
+) -> Result<World> {
     let (rank, size) = parent.rank_and_size()?;
-    let membership = detector::start(parent.duplicate(wait)?)?;
+    let membership = detector::start(parent.duplicate(wait)?, supervisor)?;
     let mut flat = Spanning::new(Peers::everyone(membership, size), settings.chunk_limit);
     let survey = machines::survey(&mut flat, wait)?;
     let backend: Box<dyn Backend> = match machines::join(&survey, rank, wait)? {

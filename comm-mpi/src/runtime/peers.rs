@@ -6,12 +6,14 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use comm_core::Error;
 use comm_core::backend::{Backend, Monitor};
 use comm_core::wait::{ExitReason, MissingRank, sleep_until};
 use comm_local::Engine;
 
 use super::detector::{Membership, poll_all};
-use super::ffi::Address;
+use super::ffi::{self, Address, BorrowedRequest};
+use super::pmi::{consequence, supervisor};
 use super::status::Status;
 use super::tags::Tag;
 
@@ -94,6 +96,38 @@ impl Directory {
         if stalled >= QUERY_AFTER && !self.queried[peer].swap(true, Relaxed) {
             self.membership.query(&[peer]);
         }
+    }
+
+    /// Gets back the memory of the `requests` with these peers after `error`, or else ends the job.
+    pub fn release<'a>(
+        &self,
+        requests: impl Iterator<Item = (usize, &'a mut BorrowedRequest)>,
+        error: &Error,
+    ) {
+        let requests = requests.map(|(peer, request)| (self.addresses[peer].rank, request));
+        let supervisor = self.membership.detector.supervisor;
+        ffi::release(requests, error, |peers| {
+            supervisor.is_some_and(|it| it.halt_with(peers, error))
+        });
+    }
+
+    /// Why nothing more comes from `peer` over MPI, if that has ended in a job with no launcher.
+    pub fn cut_off(&self, peer: usize) -> Option<ExitReason> {
+        let culprits = supervisor()?.culprits();
+        let (first, reason) = culprits.first()?;
+        let rank = self.membership.detector.supervisor.map(|_| self.addresses[peer].rank);
+        let own = culprits.iter().find(|(culprit, _)| Some(*culprit) == rank);
+        Some(own.map_or_else(|| consequence(*first, reason), |(_, reason)| reason.clone()))
+    }
+
+    /// The ranks to blame if MPI has ended: the culprits among the peers, or else `awaited`.
+    fn blamed_for_halt(&self, awaited: usize) -> Vec<(usize, ExitReason)> {
+        let Some(reason) = self.cut_off(awaited) else { return Vec::new() };
+        let others = (0..self.addresses.len()).filter(|&peer| peer != self.rank);
+        let mut all: Vec<_> = others.filter_map(|it| Some((it, self.cut_off(it)?))).collect();
+        let hops = supervisor().and_then(|it| it.culprits().first()).map(|(_, first)| first.hops);
+        all.retain(|(_, reason)| Some(reason.hops) == hops);
+        if all.is_empty() { vec![(awaited, reason)] } else { all }
     }
 
     /// Says what the `awaited` ranks are doing. With `everyone`, it prefers ranks that have not entered
@@ -198,6 +232,8 @@ impl Peers {
             lost.retain(|(_, exit_reason)| exit_reason.hops == 0);
             lost.push(first);
         }
-        lost
+        let halted = pending.first().map_or_else(Vec::new, |&(peer, _)| self.blamed_for_halt(peer));
+        let is_nearer = |(_, new): &(_, ExitReason)| lost.iter().all(|(_, it)| new.hops < it.hops);
+        if halted.first().is_some_and(is_nearer) { halted } else { lost }
     }
 }

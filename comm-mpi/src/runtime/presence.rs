@@ -42,16 +42,19 @@ impl Presence for MpiPresence {
         let first = || {
             self.directory.membership.first_exit().filter(|(rank, _)| *rank == peer)?.1.exit_reason
         };
-        self.status(peer, Duration::MAX).and_then(|status| status.exit_reason).or_else(first)
+        let own = self.status(peer, Duration::MAX).and_then(|status| status.exit_reason);
+        own.or_else(first).or_else(|| self.directory.cut_off(peer))
     }
 
     fn lost(&self, peer: usize, stalled: Duration) -> Option<ExitReason> {
         if let Some((local, peer)) = self.nearby(peer) {
             return local.departure(peer);
         }
-        let Status { counts: theirs, exit_reason, .. } = self.status(peer, stalled)?;
-        let ours = self.directory.membership.counters.counts(peer);
-        exit_reason.filter(|_| theirs.sent <= ours.received && theirs.received <= ours.sent)
+        let drained = |Status { counts: theirs, exit_reason, .. }| {
+            let ours = self.directory.membership.counters.counts(peer);
+            exit_reason.filter(|_| theirs.sent <= ours.received && theirs.received <= ours.sent)
+        };
+        self.status(peer, stalled).and_then(drained).or_else(|| self.directory.cut_off(peer))
     }
 
     fn missing(&self, peers: &[usize]) -> Vec<MissingRank> {

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use comm_core::Result;
 use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
+use comm_core::{Error, Result};
 
-use super::ffi::abort_with;
 use super::peers::{Peers, Pending};
 
 /// In a group up to this size, a stall warning queries every rank. In a larger one that would open a
@@ -22,17 +21,15 @@ pub(super) trait Transfers {
     /// The unfinished ones, each with its peer.
     fn pending(&self) -> Vec<(usize, Pending)>;
 
-    /// Cancels what it can, and says whether MPI has let go of all borrowed memory.
-    fn cancel(&mut self) -> bool;
+    /// Has MPI let go of all borrowed memory after `error`.
+    fn release(&mut self, _peers: &Peers, _error: &Error) {}
 }
 
 /// Returns only once MPI has let go of all borrowed memory. If it will not, the job is aborted.
 pub(super) fn complete(peers: &mut Peers, mut all: impl Transfers, wait: &Wait) -> Result<()> {
     let (timeout, stalled) = (wait.timeout(), Duration::ZERO);
-    match wait.until(&mut Waiting { peers, transfers: &mut all, timeout, stalled }) {
-        Err(error) if !all.cancel() => abort_with(&wait.explain(error)),
-        outcome => outcome,
-    }
+    let outcome = wait.until(&mut Waiting { peers, transfers: &mut all, timeout, stalled });
+    outcome.inspect_err(|error| all.release(peers, &wait.explain(error.clone())))
 }
 
 struct Waiting<'a, T> {

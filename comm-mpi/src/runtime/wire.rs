@@ -1,9 +1,9 @@
 //! The schedules' [`Wire`]: shared memory to ranks on this machine, and MPI to the rest.
 
-use comm_core::Result;
 use comm_core::base::limits::MAX_SEGMENT_BYTES;
 use comm_core::schedule::Wire;
 use comm_core::wait::{Progress, Wait};
+use comm_core::{Error, Result};
 
 use super::agreement::AgreementBuffers;
 use super::ffi::BorrowedRequest;
@@ -119,8 +119,9 @@ impl Transfers for Flows<'_> {
         all.filter(|(_, done)| !done).map(|(peer, _)| (peer, Pending::Collective)).collect()
     }
 
-    fn cancel(&mut self) -> bool {
-        self.receives.iter_mut().all(|flow| flow.request.0.cancel())
-            && self.sends.iter_mut().all(|flow| flow.request.0.cancel())
+    fn release(&mut self, peers: &Peers, error: &Error) {
+        let receives = self.receives.iter_mut().map(|flow| (flow.peer, &mut flow.request));
+        let sends = self.sends.iter_mut().map(|flow| (flow.peer, &mut flow.request));
+        peers.release(receives.chain(sends), error);
     }
 }

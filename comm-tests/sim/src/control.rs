@@ -2,6 +2,7 @@
 //!
 //! | variable | meaning |
 //! |---|---|
+//! | `GPU_SIM_SOCKETS` | a folder for NCCL's sockets, for ranks in different network namespaces |
 //! | `GPU_SIM_DEVICES` | how many GPUs the machine has (8); `CUDA_VISIBLE_DEVICES` selects among them |
 //! | `GPU_SIM_MIG_SLICES` | how many of those are slices of one GPU (1) |
 //! | `GPU_SIM_CAPABILITY` | their compute capability (90) |

@@ -56,6 +56,7 @@ impl Job {
                 command.env_remove(name);
             }
         }
+        command.envs([("COMM_SOCKET_IFNAME", "lo"), ("UCX_NET_DEVICES", "lo")]);
         command.envs(launcher.environment().iter().copied());
         Self { command, streams: [None, None, None], limit: Duration::from_secs(120) }
     }

@@ -30,7 +30,6 @@ pub fn with_gpus(job: Job) -> Job {
     let paths = std::iter::once(folder()).chain(std::env::split_paths(&usual));
     job.env("LD_LIBRARY_PATH", std::env::join_paths(paths).expect("the paths have no colon"))
         .env("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
-        .env("COMM_SOCKET_IFNAME", "lo")
         // Each step of a long call allocates. By default glibc would have the pages faulted in anew.
         .env("MALLOC_MMAP_THRESHOLD_", (32 << 20).to_string())
         .env("MALLOC_TRIM_THRESHOLD_", (256 << 20).to_string())

@@ -153,7 +153,8 @@ fn forcing_mpi_under_srun_tries_it() -> Result<(), Skip> {
     };
     task(1).run().assert_success().assert_prints_all(&["local     in use", "COMM_BACKEND=mpi"]);
     task(1).vars("COMM_BACKEND=mpi").run().assert_success().assert_prints("mpi       in use");
-    task(2).vars("COMM_BACKEND=mpi").run().assert_error(&["MPI counts 1", "the launcher is srun"]);
+    let out = task(2).vars("COMM_BACKEND=mpi I_MPI_PMI_LIBRARY=libpmi2.so").run();
+    out.assert_error(&["MPI counts 1", "the launcher is srun"]);
     Ok(())
 }
 

@@ -16,6 +16,8 @@ mod network;
 mod programs;
 mod ranks;
 mod stores;
+#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+mod unlaunched;
 mod variables;
 mod worlds;
 
@@ -39,6 +41,8 @@ fn main() -> ExitCode {
         mpirun::trials(),
         network::trials(),
         stores::trials(),
+        #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+        unlaunched::trials(),
         variables::trials(),
         worlds::trials(),
     ];

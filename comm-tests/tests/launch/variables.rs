@@ -112,8 +112,8 @@ fn a_bad_variable_is_named() {
 }
 
 fn a_forced_backend_does_not_fall_back() {
-    let out = doctor("COMM_BACKEND=MPI").under(Launcher::Commctl, 2).run();
-    out.assert_error(&["the mpi backend was asked for, but cannot be used"]);
+    let out = doctor("COMM_BACKEND=NCCL").under(Launcher::Commctl, 2).run();
+    out.assert_error(&["the nccl backend was asked for, but cannot be used"]);
 }
 
 fn settings_that_differ_fail_on_every_rank() {

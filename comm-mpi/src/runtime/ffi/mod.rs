@@ -7,7 +7,9 @@
 mod abi;
 mod comm;
 mod deadline;
+mod environment;
 mod flush;
+mod halt;
 #[cfg(test)]
 mod headers;
 mod library;
@@ -28,12 +30,15 @@ use comm_core::{Error, Result};
 
 pub use comm::{Address, Comm};
 pub use deadline::abort_after;
+pub use environment::replace_variables;
+pub use halt::{halt, halt_on_error, halting_error, is_halted};
 pub use library::{Family, Library, adopt, already_loaded, inspect, library};
 pub use pid_namespace::prepare_for_pid_namespace;
-pub use process::{abort, abort_with, close, finalize, start};
-pub use request::{BorrowedRequest, OwnedRequest, Request, Sum, test_abandoned};
+pub use process::{Started, abort, close, exit_at_once, finalize, is_initialized, start};
+pub use request::{BorrowedRequest, OwnedRequest, Request, Sum, release, test_abandoned};
 
 use library::table;
+use process::abort_with;
 use table::{Handle, MAX_TEXT, Status, Table};
 
 enum Access {
@@ -80,6 +85,7 @@ fn call(name: &str, function: impl FnOnce(&Table) -> c_int) -> Result<()> {
             "MPI was initialized for one thread; other threads and started calls need \
              `mpi::initialize_with_threading(Threading::Multiple)`",
         )),
-        _ => check(name, inside_mpi(function)),
+        _ if is_halted() => Err(halt::refusal()),
+        _ => check(name, inside_mpi(function)).inspect_err(halt::note_error),
     }
 }

@@ -13,15 +13,10 @@ const DEFAULTS: [(&str, &str); 3] = [
 
 /// Sets those of the defaults that the user has not, if MPI is yet to start in such a namespace.
 pub fn prepare_for_pid_namespace() {
-    let mut initialized = 0;
-    // SAFETY: the call is allowed at any time, and the pointer is to a local.
-    unsafe { super::table().MPI_Initialized(&mut initialized) };
-    if initialized == 0 && is_own_pid_namespace() {
-        for (name, value) in DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()) {
-            // SAFETY: Rust's own readers are locked out. No C code may read the environment meanwhile,
-            // and `MPI_Init`, which follows and sets variables too, asks the same of the program.
-            unsafe { env::set_var(name, value) };
-        }
+    if !super::is_initialized() && is_own_pid_namespace() {
+        let unset = DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none());
+        let unset = unset.map(|(name, value)| (name.into(), value.into())).collect();
+        super::replace_variables(|_| false, unset);
     }
 }
 

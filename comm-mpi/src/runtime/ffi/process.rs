@@ -21,6 +21,14 @@ pub struct Started {
     pub multithreaded: bool,
 }
 
+/// Whether anything in this process has initialized MPI, even if it has since been finalized.
+pub fn is_initialized() -> bool {
+    let mut initialized = 0;
+    // SAFETY: the call is allowed at any time, and the pointer is to a local.
+    unsafe { table().MPI_Initialized(&mut initialized) };
+    initialized != 0
+}
+
 /// Initializes MPI unless the program has, and has `on_finalize` called as `MPI_Finalize` begins. It is
 /// called once, and blocks until every rank has called it.
 pub fn start(on_finalize: fn()) -> Result<Started> {
@@ -106,8 +114,14 @@ pub fn abort(status: i32) {
     }
 }
 
+/// Ends this process as a launcher would, and runs no exit handler.
+pub fn exit_at_once(status: i32) -> ! {
+    // SAFETY: it takes any status, and may be called at any time.
+    unsafe { libc::_exit(status) }
+}
+
 /// Ends the job because MPI may still touch memory that a call must give back.
-pub fn abort_with(message: &dyn std::fmt::Display) -> ! {
+pub(super) fn abort_with(message: &dyn std::fmt::Display) -> ! {
     let text = format!("comm: {message}; MPI cannot take back a transfer, so the job is aborted\n");
     _ = std::io::stderr().write_all(text.as_bytes());
     abort(1);

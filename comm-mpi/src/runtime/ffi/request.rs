@@ -12,9 +12,10 @@ use comm_core::base::lock;
 use comm_core::wait::{Awaited, Pace, Progress, sleep_until};
 use comm_core::{Error, Result};
 
-use super::{Address, Comm, Handle, Status, Table, abort_with, call, table};
+use super::{Address, Comm, Handle, Status, Table, abort_with, call, halt, is_halted, table};
 
-/// An operation in flight, or none. Dropping it leaves the operation running.
+/// An operation in flight, or none. Dropping it leaves the operation running. Once MPI is halted, it
+/// never ends.
 #[derive(Default)]
 pub struct Request {
     raw: Option<Handle>,
@@ -29,8 +30,10 @@ impl Request {
         function: impl FnOnce(&Table, *mut Handle) -> c_int,
     ) -> Result<Self> {
         let mut raw = table().constants.request_null;
-        call(name, |mpi| function(mpi, &mut raw))?;
-        Ok(Self { raw: Some(raw), ..Self::default() })
+        match call(name, |mpi| function(mpi, &mut raw)) {
+            Err(error) if !is_halted() => Err(error),
+            _ => Ok(Self { raw: Some(raw), ..Self::default() }),
+        }
     }
 
     /// # Safety
@@ -96,6 +99,9 @@ impl Request {
                 code => code,
             }
         });
+        if tested.is_err() && is_halted() {
+            return Ok(false);
+        }
         if let Some(unmatched) = self.unmatched.filter(|_| cancelled != 0) {
             unmatched.fetch_add(1, Relaxed);
         }
@@ -113,7 +119,8 @@ impl Request {
             self.is_cancelling = true;
             // SAFETY: the request is live.
             _ = call("MPI_Cancel", |mpi| unsafe { mpi.MPI_Cancel(raw) });
-            sleep_until(Some(Duration::from_millis(100)), || !matches!(self.test(), Ok(false)));
+            let is_settled = || is_halted() || !matches!(self.test(), Ok(false));
+            sleep_until(Some(Duration::from_millis(100)), is_settled);
         }
         self.has_ended()
     }
@@ -128,7 +135,10 @@ impl Request {
 /// For one of MPI's own collectives.
 impl Awaited for Request {
     fn poll(&mut self) -> Result<Progress> {
-        Ok(Progress::of(self.test()?, false))
+        match self.test()? {
+            false if is_halted() => Err(halt::refusal()),
+            is_done => Ok(Progress::of(is_done, false)),
+        }
     }
 
     fn pace(&self) -> Pace {
@@ -244,4 +254,25 @@ impl Drop for BorrowedRequest {
             abort_with(&"a call ended in the middle of a transfer");
         }
     }
+}
+
+/// Gets back the memory of `requests`, each of which comes with its peer, or else ends the job with
+/// `error`. For those that cannot be cancelled, `halt_with` says whether their peers have halted MPI.
+pub fn release<'a>(
+    requests: impl Iterator<Item = (usize, &'a mut BorrowedRequest)>,
+    error: &Error,
+    halt_with: impl FnOnce(&[usize]) -> bool,
+) {
+    let (mut peers, mut held) = (Vec::new(), Vec::new());
+    for (peer, BorrowedRequest(request)) in requests {
+        // A cancel may take long, and after one has failed they are all in vain.
+        if request.is_active() && !(held.is_empty() && request.cancel()) {
+            peers.push(peer);
+            held.push(request);
+        }
+    }
+    if !held.is_empty() && !(halt_with(&peers) && is_halted()) {
+        abort_with(error);
+    }
+    held.into_iter().for_each(|request| request.raw = None);
 }

@@ -51,7 +51,11 @@ impl Mesh {
 
     /// Meets the other ranks that were given `id`.
     pub fn join(self: &Arc<Self>, id: u64) -> Result<(), Aborted> {
-        let address = |rank| SocketAddr::from_abstract_name(format!("gpu-sim-{id:x}-{rank}"));
+        let name = |rank| format!("gpu-sim-{id:x}-{rank}");
+        let address = |rank| match std::env::var("GPU_SIM_SOCKETS") {
+            Ok(folder) => SocketAddr::from_pathname(format!("{folder}/{}", name(rank))),
+            Err(_) => SocketAddr::from_abstract_name(name(rank)),
+        };
         let listener = UnixListener::bind_addr(&address(self.rank).unwrap())
             .unwrap_or_else(|_| violation(format!("rank {} joined twice", self.rank)));
         listener.set_nonblocking(true).unwrap();
