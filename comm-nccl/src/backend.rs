@@ -14,7 +14,7 @@ use comm_core::{BackendKind, Device, Result};
 use crate::host_staging::HostStaging;
 use crate::library::{Nccl, ResultCode};
 use crate::messages::Messages;
-use crate::order::Slot;
+use crate::order::{Order, Slot};
 use crate::patterns::{self, Position};
 use crate::probe::{Probe, SHARING_ADVICE};
 use crate::watched::Watched;
@@ -69,16 +69,17 @@ pub fn connect(
     let reduces_fp8 = nccl.version >= sys::FP8_VERSION && gpu.capability()? >= 90;
     let has_fp8 = !gather_records(&mut *host.0, &[reduces_fp8.into()], wait)?.contains(&0);
     let position = Position { rank, size, newer: nccl.newer.is_some(), has_fp8 };
-    NcclBackend::start((nccl, gpu, id), position, host, (settings.check, true), wait)
+    NcclBackend::start((nccl, gpu, id), position, host, (settings.check, None), wait)
 }
 
 impl NcclBackend {
-    /// Joins the group that was given `id`, whose ranks have their host channel.
+    /// Joins the group that was given `id`, whose ranks have their host channel. Any group but a world is
+    /// given its world's order.
     fn start(
         (nccl, gpu, id): (&'static Nccl, &'static Gpu, [u8; 128]),
         position: Position,
         (host, is_control_link): (Box<dyn Backend>, bool),
-        (check, is_world): (bool, bool),
+        (check, order): (bool, Option<Arc<Order>>),
         wait: &Wait<'_>,
     ) -> Result<Box<dyn Backend>> {
         let (peers, place) = (host.monitor(), (id, position.rank, position.size));
@@ -91,7 +92,8 @@ impl NcclBackend {
                 _ => error,
             }
         })?;
-        let comm = Watched::new(gpu, raw, &*host, is_world)?;
+        let is_world = order.is_none();
+        let comm = Watched::new(gpu, raw, &*host, (order.unwrap_or_else(Order::new), is_world))?;
         let staging = is_control_link.then(|| HostStaging::new(comm.clone(), position)).transpose();
         let staging = staging.map_err(|error| comm.abort_with(error))?;
         Ok(Box::new(Self { nccl, comm, host, staging, position, check, is_world }))
@@ -105,7 +107,8 @@ impl NcclBackend {
     /// Waits for the place of a collective that every rank has entered. Unchecked ranks may not have, and
     /// must keep to one order by themselves.
     fn take_turn(&mut self, wait: &Wait<'_>) -> Result<Slot> {
-        let mut slot = if self.is_world && self.check { Slot::of_world() } else { Slot::propose() };
+        let order = &self.comm.order;
+        let mut slot = if self.is_world && self.check { order.of_world() } else { order.propose() };
         if !self.is_world && self.check && self.position.size > 1 {
             let own = slot.timestamp().map(u64::to_le_bytes);
             let all = gather_records(&mut *self.host, own.as_flattened(), wait)?;
@@ -212,8 +215,14 @@ impl Backend for NcclBackend {
         let (Some(rank), Some(host)) = (rank, host) else { return Ok(None) };
         let position = Position { rank, size: group.members.len(), ..self.position };
         let host = (host, self.staging.is_some());
-        Self::start((self.nccl, self.comm.gpu, id), position, host, (self.check, false), wait)
-            .map(Some)
+        Self::start(
+            (self.nccl, self.comm.gpu, id),
+            position,
+            host,
+            (self.check, Some(self.comm.order.clone())),
+            wait,
+        )
+        .map(Some)
     }
 
     fn synchronize(&mut self, wait: &Wait<'_>) -> Result<()> {

@@ -35,7 +35,7 @@ impl DeviceLink for Messages {
     }
 
     fn propose(&self, peer: usize) -> Box<dyn Place> {
-        Box::new(Message { comm: self.comm.clone(), peer, slot: Slot::propose() })
+        Box::new(Message { comm: self.comm.clone(), peer, slot: self.comm.order.propose() })
     }
 }
 

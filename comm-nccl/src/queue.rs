@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use comm_core::base::lock;
-use comm_core::gpu::{DeviceStream, Event};
+use comm_core::gpu::{DeviceStream, Event, WorkLog};
 use comm_core::wait::Wait;
 use comm_core::{Error, ErrorKind, Result};
 
@@ -52,19 +52,22 @@ impl Queue {
         lock(&self.0).len() >= MOST_CALLS
     }
 
-    /// Adds a call before its launch, which its deadline covers too.
-    pub fn push(&self, number: u64, wait: &Wait<'_>) {
+    /// Adds a call before its launch, which its deadline covers too. Returns its number in `log`.
+    pub fn push(&self, log: &WorkLog, wait: &Wait<'_>) -> u64 {
         let (timeout, subject) = (wait.timeout(), wait.subject().to_string());
-        let entry = Entry { number, end: None, since: watchdog::now(), timeout, subject };
-        lock(&self.0).push_back(entry);
+        let mut entries = lock(&self.0);
+        let number = log.issue();
+        entries.push_back(Entry { number, end: None, since: watchdog::now(), timeout, subject });
+        number
     }
 
-    /// The last call has been launched. One that was captured has no end, and is forgotten.
-    pub fn launched(&self, end: Option<End>) {
+    /// A call has been launched. One that was captured has no end, and is forgotten.
+    pub fn launched(&self, number: u64, end: Option<End>) {
         let mut entries = lock(&self.0);
-        match (end, entries.back_mut()) {
-            (Some(end), Some(entry)) => entry.end = Some(Arc::new(end)),
-            _ => drop(entries.pop_back()),
+        let Some(index) = entries.iter().rposition(|entry| entry.number == number) else { return };
+        match end {
+            Some(end) => entries[index].end = Some(Arc::new(end)),
+            None => drop(entries.remove(index)),
         }
     }
 

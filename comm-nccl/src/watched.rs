@@ -21,9 +21,10 @@ use comm_core::wait::{
 use comm_core::{BackendKind, Error, ErrorKind, Result};
 
 use crate::library::ResultCode;
+use crate::order::Order;
 use crate::queue::{End, Queue};
 use crate::raw::{Op, Raw};
-use crate::{exit, order, sys, watchdog};
+use crate::{exit, sys, watchdog};
 
 /// How long an announcement gets to cross a network, before the abort that it announces.
 const NOTICE: Duration = Duration::from_secs(1);
@@ -37,6 +38,7 @@ const HIDDEN_PEER_ADVICE: &str = "this rank sees one GPU, and NCCL must be able 
 pub struct Watched {
     pub gpu: &'static Gpu,
     pub log: Arc<WorkLog>,
+    pub order: Arc<Order>,
     this: Weak<Self>,
     raw: Raw,
     queue: Queue,
@@ -56,16 +58,15 @@ impl Watched {
         gpu: &'static Gpu,
         raw: Raw,
         host: &dyn Backend,
-        is_world: bool,
+        (order, is_world): (Arc<Order>, bool),
     ) -> Result<Arc<Self>> {
         let (queue, closing, is_captured) = Default::default();
         let comm = Arc::new_cyclic(|this: &Weak<Self>| {
             let updated = this.clone();
             Self {
                 gpu,
-                log: WorkLog::new(move || {
-                    _ = updated.upgrade().inspect(|comm| comm.look_after(|| comm.verify()))
-                }),
+                log: WorkLog::new(move || _ = updated.upgrade().inspect(|comm| comm.update())),
+                order,
                 this: this.clone(),
                 raw,
                 queue,
@@ -106,9 +107,9 @@ impl Watched {
             self.is_captured.store(true, SeqCst);
         }
         // An abort sets the failure and then looks at the queue, so one of the two sees the other.
-        self.queue.push(self.log.issue(), wait);
+        let number = self.queue.push(&self.log, wait);
         let end = self.check_usable().and_then(|()| self.launch(ops, stream, wait));
-        self.queue.launched(end.map_err(|error| self.abort_with(wait.explain(error)))?);
+        self.queue.launched(number, end.map_err(|error| self.abort_with(wait.explain(error)))?);
         self.check_usable()
     }
 
@@ -188,6 +189,11 @@ impl Watched {
         self.check_usable()
     }
 
+    /// For a tensor that is being read, which gets the error.
+    fn update(&self) {
+        _ = self.verify().map_err(|error| self.abort_with(error));
+    }
+
     /// The round of the thread that asks the driver and NCCL.
     pub fn poll(&self) {
         self.look_after(|| self.retire().and_then(|_| self.raw.check_background()));
@@ -223,7 +229,7 @@ impl Watched {
         if !self.log.fail(error) {
             return false;
         }
-        self.is_world.then(order::end_world);
+        self.is_world.then(|| self.order.end_world());
         let aborts_work = self.may_have_work();
         if aborts_work {
             exit::note_failure(&self.log);

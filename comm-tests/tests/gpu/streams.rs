@@ -30,6 +30,11 @@ fn a_call_is_timed_beside_raw_nccl() {
 }
 
 #[test]
+fn each_world_of_a_process_has_its_own_order() {
+    passes(Route::Nccl.checks(3, "worlds"));
+}
+
+#[test]
 fn staging_is_bounded() {
     for route in [Route::Local, Route::NcclAlone] {
         passes(route.checks(2, "bounded-staging"));

@@ -5,7 +5,7 @@
 //! ```
 //!
 //! A name is that of a check, or of a module's checks. With none it runs `streams`, `memory`, `messages`,
-//! `per-thread` and `graphs`, which hold on real GPUs too. So do `failures`, `raw_nccl` and `for_torch`;
+//! `per-thread` and `graphs`, which hold on real GPUs too. So do `failures`, `raw_nccl`, `for_torch` and `worlds`;
 //! `hangs`, `tensors` and `simulated` look into the simulator or inject faults. Those are run one by one.
 
 mod failures;
@@ -19,6 +19,7 @@ mod raw_nccl;
 mod simulated;
 mod streams;
 mod tensors;
+mod worlds;
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -111,7 +112,8 @@ fn select(names: &[String], backend: BackendKind) -> Result<Vec<Check>> {
     if names.is_empty() {
         return Ok(usual);
     }
-    let on_hardware = [failures::CHECKS, graphs::ENDINGS, raw_nccl::CHECKS, for_torch::CHECKS];
+    let on_hardware =
+        [failures::CHECKS, graphs::ENDINGS, raw_nccl::CHECKS, for_torch::CHECKS, worlds::CHECKS];
     let simulated = [hangs::CHECKS, simulated::CHECKS, tensors::CHECKS];
     let all = [usual, on_hardware.concat(), simulated.concat()].concat();
     let find = |name: &String| {

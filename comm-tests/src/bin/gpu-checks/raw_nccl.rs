@@ -77,17 +77,17 @@ struct Times {
     to_finish: f64,
 }
 
-/// Times raw NCCL, and then the library on each stream. They take turns, a batch at a time.
+/// Times raw NCCL, and then each communicator on its stream. They take turns, a batch at a time.
 fn measure<const N: usize>(
     rank: &Rank,
     raw: &Raw,
-    streams: [&Arc<CudaStream>; N],
+    ways: [(&AnyCommunicator, &Arc<CudaStream>); N],
     (len, calls, batches): (usize, usize, usize),
 ) -> Result<[Times; N]> {
     let mut samples = [(); N].map(|()| (Vec::new(), Vec::new()));
     // The first batch connects, and is not counted.
     for batch in 0..=batches {
-        for (index, stream) in streams.into_iter().enumerate() {
+        for (index, (comm, stream)) in ways.into_iter().enumerate() {
             let mut data = stream.clone_htod(&values(rank.index, len))?;
             stream.synchronize()?;
             rank.comm.barrier()?;
@@ -95,7 +95,7 @@ fn measure<const N: usize>(
             for _ in 0..calls {
                 match index {
                     0 => raw.all_reduce(stream, &mut data)?,
-                    _ => rank.comm.all_reduce(&mut data, ReduceOp::Max)?,
+                    _ => comm.all_reduce(&mut data, ReduceOp::Max)?,
                 }
             }
             let queued = start.elapsed();
@@ -113,13 +113,16 @@ fn measure<const N: usize>(
 
 fn host_time(rank: &Rank) -> Result {
     let (raw, [own, per_thread]) = (Raw::new(rank)?, untracked_streams(rank)?);
-    let times = measure(rank, &raw, [&own, &own, &per_thread], (2, 32, 7))?;
-    let [nccl, ours, on_per_thread] = times.map(|times| times.to_queue * 1e6);
+    let (world, group) = (&rank.comm, &rank.comm.duplicate()?);
+    let ways = [(world, &own), (world, &own), (world, &per_thread), (group, &own)];
+    let times = measure(rank, &raw, ways, (2, 32, 7))?;
+    let [nccl, ours, on_per_thread, on_group] = times.map(|times| times.to_queue * 1e6);
     if rank.index == 0 {
         println!(
-            "figure: host time of an 8 B all-reduce: raw NCCL {nccl:.1} us, ours {:+.1}, per-thread {:+.1}",
+            "figure: host time of an 8 B all-reduce: raw NCCL {nccl:.1} us, ours {:+.1}, per-thread {:+.1}, group {:+.1}",
             ours - nccl,
             on_per_thread - nccl,
+            on_group - nccl,
         );
     }
     raw.destroy()
@@ -128,7 +131,8 @@ fn host_time(rank: &Rank) -> Result {
 fn bandwidth(rank: &Rank) -> Result {
     let (raw, [own, _]) = (Raw::new(rank)?, untracked_streams(rank)?);
     for (mebibytes, calls) in [(1, 16), (32, 2)] {
-        let [nccl, ours] = measure(rank, &raw, [&own, &own], (mebibytes << 18, calls, 3))?;
+        let [nccl, ours] =
+            measure(rank, &raw, [(&rank.comm, &own); 2], (mebibytes << 18, calls, 3))?;
         if rank.index == 0 {
             println!(
                 "figure: bandwidth of a {mebibytes} MiB all-reduce: raw NCCL {:.2} GB/s, ours {:.1}% of that",
