@@ -14,7 +14,7 @@ use std::time::Duration;
 use comm_core::backend::{Backend, Monitor};
 use comm_core::base::RankList;
 use comm_core::gpu::{DeviceStream, Event, Gpu, WorkLog, device_count};
-use comm_core::process::{is_exiting, spawn, warn};
+use comm_core::process::{spawn, warn};
 use comm_core::wait::{
     Awaited, ExitReason, MissingRank, Pace, Progress, SHARED_DEADLINE, Wait, peer_lost, sleep_until,
 };
@@ -299,10 +299,6 @@ impl Monitor for Watched {
     }
 
     fn fail(&self, exit_reason: &ExitReason) {
-        // The core has an error for the program, unless that has ended.
-        if !exit_reason.is_orderly && !is_exiting() {
-            self.log.mark_seen();
-        }
         let kind = match exit_reason {
             _ if self.closing.load(SeqCst) && exit_reason.is_orderly => {
                 return self.host.fail(exit_reason);

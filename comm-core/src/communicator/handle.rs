@@ -41,7 +41,7 @@ impl Handle {
         intent: Intent,
         body: impl FnOnce(&mut Session<'_>) -> Result<T>,
     ) -> Result<T> {
-        self.run(None, intent, body)
+        self.run(None, intent, body).inspect_err(|error| self.shared.note_seen(error))
     }
 
     /// Runs a call in its turn. One that was started has a `ticket` already.

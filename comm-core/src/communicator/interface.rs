@@ -207,7 +207,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     fn abort(&self, reason: impl Display) {
         let (handle, rank) = (self.handle(), self.rank());
         let cause = handle.ending_on_panic(&"abort", || format!("rank {rank} aborted: {reason}"));
-        _ = handle.shared.get().map(|shared| shared.fail(Error::backend(cause).with_ranks([rank])));
+        let error = Error::backend(cause).with_ranks([rank]);
+        _ = handle.shared.get().map(|shared| shared.note_seen(&shared.fail(error)));
     }
 
     /// Returns once every rank has called it.

@@ -82,7 +82,8 @@ impl Handle {
         transfers: Result<&mut [Lent<'_>]>,
     ) -> Result<usize> {
         let mut outcome = Outcome::default();
-        self.transfer_erased(intent, transfers, &mut outcome)?;
+        self.transfer_erased(intent, transfers, &mut outcome)
+            .inspect_err(|error| self.shared.note_seen(error))?;
         Ok(outcome.source.unwrap_or(usize::MAX))
     }
 
@@ -126,7 +127,8 @@ impl Handle {
     pub(super) fn receive_tensor(&self, src: Option<usize>) -> Result<Received> {
         let (intent, mut outcome) =
             (self.message(Operation::RecvTensor, src, None), Outcome::default());
-        self.transfer_erased(&intent, Ok(&mut [Lent::RecvTensor(src)]), &mut outcome)?;
+        self.transfer_erased(&intent, Ok(&mut [Lent::RecvTensor(src)]), &mut outcome)
+            .inspect_err(|error| self.shared.note_seen(error))?;
         Ok(outcome.into_received())
     }
 
@@ -194,7 +196,8 @@ impl Handle {
             self.check_usable().and_then(|()| shared.check_intent(&intent, &self.options));
         let found = checked
             .and_then(|()| shared.probe(header, src, &wait))
-            .map_err(|error| wait.explain(error))?;
+            .map_err(|error| wait.explain(error))
+            .inspect_err(|error| shared.note_seen(error))?;
         Ok(found.map(|(src, layout)| MessageInfo {
             src,
             dtype: layout.dtype.dtype(),
@@ -332,8 +335,10 @@ impl Handle {
         let intent = Operation::Synchronize.intent();
         let subject = Subject(&intent, self.options.label.as_ref());
         let wait = self.shared.wait(&subject, &self.options);
-        self.check_usable().map_err(|error| wait.explain(error))?;
-        self.shared.synchronize_messages(&wait)?;
+        let usable = self.check_usable().map_err(|error| wait.explain(error));
+        usable
+            .and_then(|()| self.shared.synchronize_messages(&wait))
+            .inspect_err(|error| self.shared.note_seen(error))?;
         self.call(intent, |s| s.synchronize())
     }
 

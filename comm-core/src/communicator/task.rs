@@ -8,7 +8,7 @@ use std::task::Waker;
 
 use super::Handle;
 use crate::base::{Error, ErrorKind, Result, lock};
-use crate::gpu::{Handoff, Stream};
+use crate::gpu::{Handoff, Stream, WorkLog};
 use crate::message::{CallId, Endpoint};
 use crate::process::{Caller, ProcessArc, calling_back, is_exiting, panics};
 use crate::record::{Intent, Label, Operation, Subject, Tick};
@@ -34,6 +34,7 @@ pub(super) struct Task<B> {
     /// Set if it uses the per-thread default stream.
     handoff: OnceLock<Handoff>,
     unobserved: Arc<Unobserved>,
+    work_log: Option<Arc<WorkLog>>,
 }
 
 struct TaskState<B> {
@@ -68,6 +69,7 @@ impl<B> Task<B> {
             subject: (intent, handle.options.label.clone()),
             call: OnceLock::new(),
             handoff: OnceLock::new(),
+            work_log: shared.as_ref().ok().and_then(|shared| shared.work_log.clone()),
             unobserved: shared
                 .map_or_else(|_| Unobserved::with_no_rank(), |it| it.member.unobserved.clone()),
         })
@@ -163,6 +165,9 @@ impl<B> Task<B> {
         let mut outcome = lock(&self.state).outcome.take();
         if let Some(Err(error)) = outcome.as_ref().and(self.handoff.get()).map(Handoff::end) {
             outcome = outcome.map(|it| it.and_then(|buffers| Err((error, Some(buffers)))));
+        }
+        if let (Some(Err((error, _))), Some(log)) = (&outcome, &self.work_log) {
+            log.note_seen(error);
         }
         match outcome {
             Some(Err((error, buffers))) if self.is_message() => {

@@ -4,10 +4,11 @@
 //! the work that it queues, a tensor keeps the numbers, and a read looks them up.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::base::{Error, Result, lock};
+use crate::base::{Error, ErrorKind, Result, lock};
 
 /// One communicator's queued work, which finishes in the order of its numbers.
 pub struct WorkLog {
@@ -17,14 +18,20 @@ pub struct WorkLog {
     /// Locked while `failure` is set, and never advanced afterwards.
     finished: Mutex<u64>,
     failure: OnceLock<Error>,
-    update: Box<dyn Fn() + Send + Sync>,
+    update: AssertUnwindSafe<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl WorkLog {
     /// `update` asks the GPU and the peers, and calls `finish` or `fail` with what it learns.
     pub fn new(update: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
         let (issued, is_seen, finished, failure) = Default::default();
-        Arc::new(Self { issued, is_seen, finished, failure, update: Box::new(update) })
+        Arc::new(Self {
+            issued,
+            is_seen,
+            finished,
+            failure,
+            update: AssertUnwindSafe(Box::new(update)),
+        })
     }
 
     /// Numbers work that is about to be queued.
@@ -53,9 +60,12 @@ impl WorkLog {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// The program has been given the failure, or has caused it.
-    pub fn mark_seen(&self) {
-        self.is_seen.store(true, SeqCst);
+    /// The program is given `error`, or has caused it. If that is final, it knows of the failure.
+    #[cold]
+    pub(crate) fn note_seen(&self, error: &Error) {
+        if matches!(error.kind(), ErrorKind::Backend | ErrorKind::Timeout | ErrorKind::PeerLost) {
+            self.is_seen.store(true, SeqCst);
+        }
     }
 
     /// The failure, unless the program knows of it.
@@ -102,7 +112,7 @@ impl Dependencies {
     pub fn check(&self) -> Result<()> {
         let mut outcome = Ok(());
         lock(&self.0).retain(|(log, number)| {
-            let finished = log.has_finished(*number).inspect_err(|_| log.mark_seen());
+            let finished = log.has_finished(*number).inspect_err(|error| log.note_seen(error));
             !finished.map_err(|error| outcome = Err(error)).unwrap_or(false)
         });
         outcome
@@ -111,7 +121,7 @@ impl Dependencies {
     /// As `check`, with the latest news. Once the streams have run the work, a success is final.
     pub fn verify(&self) -> Result<()> {
         self.check()?;
-        self.list().iter().for_each(|(log, _)| (log.update)());
+        self.list().iter().for_each(|(log, _)| (log.update.0)());
         self.check()
     }
 

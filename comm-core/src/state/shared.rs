@@ -12,7 +12,7 @@ use crate::backend::{Backend, Monitor};
 use crate::base::limits::MAX_LABEL_BYTES;
 use crate::base::{Device, Error, Result, Settings, lock};
 use crate::buffer::Placement;
-use crate::gpu::IS_BUILT;
+use crate::gpu::{IS_BUILT, WorkLog};
 use crate::process::{Caller, ProcessArc, called_back_by, calling_back, try_warn};
 use crate::record::{Group, Intent, Options, Totals};
 use crate::wait::{ExitReason, Wait, WaitContext, locate, sleep_until};
@@ -27,6 +27,7 @@ pub(crate) struct Shared {
     pub settings: Settings,
     pub member: Arc<Member>,
     monitor: Arc<dyn Monitor>,
+    pub work_log: Option<Arc<WorkLog>>,
     pub queue: Queue<State>,
     pub mailbox: Mailbox,
     pub worker: Mutex<Worker>,
@@ -54,6 +55,7 @@ impl Shared {
             totals,
             member,
             monitor: backend.monitor(),
+            work_log: backend.work_log().cloned(),
             mailbox,
             worker: Mutex::default(),
             queue: Queue::new(State::new(backend)),
@@ -164,6 +166,12 @@ impl Shared {
         self.member.note_failure(&error);
         self.end(&error, &ExitReason::of(&error));
         error
+    }
+
+    /// The program is given `error`, so failed work on the GPU need not change its exit status.
+    #[cold]
+    pub fn note_seen(&self, error: &Error) {
+        self.work_log.iter().for_each(|log| log.note_seen(error));
     }
 
     /// As `fail`, for a call that a panic has left half made.

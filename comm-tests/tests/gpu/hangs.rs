@@ -36,6 +36,16 @@ fn the_first_example_with_a_stalled_kernel_fails() {
 }
 
 #[test]
+fn the_exit_status_is_the_program_s_own_only_if_it_was_given_the_error() {
+    let job = |call| Route::Nccl.checks(1, "told-by").env("COMM_TEST_WISH", call);
+    for call in ["barrier", "recv", "recv_tensor", "probe", "synchronize", "wait", "scope", "read"]
+    {
+        passes(job(call));
+    }
+    job("a dropped `Work`").run().assert_error(&["nothing waited for it", "exiting with status 1"]);
+}
+
+#[test]
 fn a_rank_whose_peer_aborted_while_its_stream_was_busy_fails() {
     on_each_channel("peer-aborts", &["read", "unread"], |route, wish, job| {
         let stdout = has_no_result(wish, job, "rank 0 aborted: enough");

@@ -13,6 +13,7 @@ use crate::{Check, LEN, Rank, Result, values};
 
 pub const CHECKS: &[Check] = &[
     ("first-example", first_example),
+    ("told-by", told_by),
     ("peer-aborts", peer_aborts),
     ("stale-results", stale_results),
     ("spoiled-input", spoiled_input),
@@ -36,6 +37,33 @@ fn first_example(rank: &Rank) -> Result {
     if wish()? == "read" {
         println!("read {}", grads.to_vec::<f32>()?[0]);
     }
+    Ok(())
+}
+
+/// A kernel stalls, and the program goes on to succeed. The wish is the one call that gets the error.
+fn told_by(rank: &Rank) -> Result {
+    let (comm, mut data) = (rank.comm.duplicate()?, rank.tensor(LEN, rank.device())?);
+    inject("stall@1");
+    comm.with_timeout(SHORT / 10).all_reduce(&mut data, ReduceOp::Sum)?;
+    rank.context()?.default_stream().synchronize()?;
+    let finished = || {
+        let work = comm.start_barrier();
+        comm_api::wait_any([&work]);
+        work
+    };
+    let dropped = finished();
+    let is_told = match wish()?.as_str() {
+        "barrier" => comm.barrier().is_err(),
+        "recv" => comm.recv(&mut 0u8, 0).is_err(),
+        "recv_tensor" => comm.recv_tensor(0).is_err(),
+        "probe" => comm.probe(None).is_err(),
+        "synchronize" => comm.synchronize().is_err(),
+        "wait" => finished().wait().is_err(),
+        "scope" => comm.scope(|scope| Ok(scope.start_barrier().is_done())).is_err(),
+        "read" => data.to_vec::<i32>().is_err(),
+        _ => dropped.is_done(),
+    };
+    assert!(is_told);
     Ok(())
 }
 
