@@ -45,9 +45,8 @@ fn coordinate(victim: u8) -> Result<()> {
     }
 
     store.wait("halfway", PATIENCE)?.ok_or("the workers are stuck")?;
-    let mut dead = workers.remove(victim.into());
-    dead.kill()?;
-    dead.wait()?;
+    workers[usize::from(victim)].kill()?;
+    workers.remove(victim.into()).wait()?;
     members.remove(victim.into());
     store.set("members/1", &members)?;
 

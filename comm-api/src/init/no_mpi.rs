@@ -27,7 +27,7 @@ impl Startable {
         self,
         _: usize,
         _: &Survey,
-        _: &mut dyn FnMut(&[u8]) -> Result<Vec<u8>>,
+        _: &mut impl FnMut(&[u8]) -> Result<Vec<u8>>,
         _: &Settings,
         _: &Wait<'_>,
     ) -> Result<Box<dyn Backend>> {

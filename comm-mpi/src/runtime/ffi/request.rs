@@ -271,7 +271,8 @@ pub fn release<'a>(
             held.push(request);
         }
     }
-    if !held.is_empty() && !(halt_with(&peers) && is_halted()) {
+    let is_free = held.is_empty() || halt_with(&peers) && is_halted();
+    if !is_free {
         abort_with(error);
     }
     held.into_iter().for_each(|request| request.raw = None);
