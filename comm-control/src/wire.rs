@@ -28,9 +28,10 @@ impl Wire for TcpWire<'_> {
         (outgoing, incoming)
     }
 
-    fn swap_agreement(&mut self, to: usize, len: usize, from: usize) -> Result<()> {
+    fn swap_agreement(&mut self, to: Option<usize>, len: usize, from: Option<usize>) -> Result<()> {
         let [outgoing, incoming] = &mut *self.agreement;
-        let (sends, receives) = (vec![(to, &outgoing[..len])], vec![(from, &mut incoming[..])]);
+        let sends = Vec::from_iter(to.zip(Some(&outgoing[..len])));
+        let receives = Vec::from_iter(from.zip(Some(&mut incoming[..])));
         self.wait.until(&mut Step { membership: self.membership, sends, receives, frame: None })
     }
 

@@ -38,7 +38,7 @@ mod state;
 pub mod wait;
 
 pub use base::{BackendKind, DType, Device, Element, Error, ErrorKind, Plain, ReduceOp, Result};
-pub use buffer::{Buffer, BufferInfo, BufferMut, Tensor, View, ViewMut};
+pub use buffer::{Buffer, BufferInfo, BufferMut, SharedBytes, Tensor, View, ViewMut};
 pub use communicator::{
     AnyCommunicator, Communicator, MessageInfo, Scope, Work, test_all, test_any, test_some,
     wait_all, wait_any, wait_some,

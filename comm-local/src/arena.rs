@@ -20,7 +20,7 @@ use crate::mapping::{GRANULE, Mapping};
 use crate::region::Geometry;
 
 /// Changes whenever the layout of the file does.
-const MAGIC: u64 = u64::from_be_bytes(*b"commshm3");
+const MAGIC: u64 = u64::from_be_bytes(*b"commshm4");
 const MAX_RANKS: usize = 1 << 16;
 
 // The header: these words, a bit for each CPU that some rank may run on, then a record for each rank.
@@ -33,11 +33,12 @@ const FIRST_RECORD_AT: usize = CPUS_AT + 8 * CPU_WORDS;
 
 // A record: the token of the rank's process, or 0 until it has joined; the offset of the first range
 // that has been given back to it, or 0; what the rank is stalled in; then, on a line of
-// its own, its doorbell for messages.
+// its own, its doorbell for messages and the control group that limits its CPU time, or 0.
 pub const FREED_AT: usize = 8;
 pub const ACTIVITY_AT: usize = 16;
 pub const ACTIVITY_BYTES: usize = 240;
 pub const BELL_AT: usize = ACTIVITY_AT + ACTIVITY_BYTES;
+pub const QUOTA_AT: usize = BELL_AT + 8;
 const RECORD_BYTES: usize = BELL_AT + 64;
 
 pub struct Arena {
@@ -127,6 +128,15 @@ impl Arena {
         }
         mapped.insert(offset, Arc::downgrade(&mapping));
         Ok(mapping)
+    }
+
+    /// The offset of `len` new bytes, which is a multiple of `len`. Half of the file is left to groups.
+    pub fn reserve_aligned(&self, len: u64) -> Option<u64> {
+        let end = |unused: u64| unused.checked_next_multiple_of(len)?.checked_add(len);
+        let fitting_end = |unused| end(unused).filter(|&end| end <= self.len / 2);
+        // It publishes nothing: the ranges need only differ.
+        let unused = self.header.u64(UNUSED_FROM_AT).fetch_update(Relaxed, Relaxed, fitting_end);
+        Some(end(unused.ok()?)? - len)
     }
 
     /// A mapping of the start of a range that no group has.

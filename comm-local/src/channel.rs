@@ -30,6 +30,8 @@ pub(crate) enum Traffic {
 }
 
 pub(crate) const MAX_BODY: usize = 32 << 10;
+/// Each buffer has a second, of this length. They lie together, so short frames touch few pages.
+pub(crate) const NARROW_BODY: usize = 2 << 10;
 const CELLS: u32 = 8;
 const HEAD_LEN_AT: usize = 4;
 const BODY_LEN_AT: usize = 8;
@@ -39,7 +41,7 @@ const RING_BYTES: usize = 2 * CACHE_LINE + CELLS as usize * CELL_BYTES;
 const BUFFERS: u32 = 2 * CELLS;
 
 pub(crate) const CHANNEL_BYTES: usize =
-    (2 * RING_BYTES + BUFFERS as usize * MAX_BODY).next_multiple_of(GRANULE);
+    (2 * RING_BYTES + BUFFERS as usize * (NARROW_BODY + MAX_BODY)).next_multiple_of(GRANULE);
 
 /// The offset of one queue.
 #[derive(Clone, Copy)]
@@ -67,7 +69,11 @@ fn fits_cell(head: usize, body: usize) -> bool {
 /// Where the head and the body are, for a frame in the cell at `at`. A peer may give any `buffer`.
 #[inline]
 fn places(at: usize, head: usize, body: usize, buffer: u32) -> (usize, usize) {
-    let buffer_at = 2 * RING_BYTES + (buffer % BUFFERS) as usize * MAX_BODY;
+    let (first, len) = match body <= NARROW_BODY {
+        true => (0, NARROW_BODY),
+        false => (BUFFERS as usize * NARROW_BODY, MAX_BODY),
+    };
+    let buffer_at = 2 * RING_BYTES + first + (buffer % BUFFERS) as usize * len;
     (at + FIELDS, if fits_cell(head, body) { at + FIELDS + head } else { buffer_at })
 }
 
@@ -80,6 +86,7 @@ pub(crate) struct Channel<M = Mapping> {
     consumer: Consumer<CELLS>,
     /// This rank's buffers, one for each cell known to be vacant. The one read last is at the back.
     spare: VecDeque<u32>,
+    mark: u32,
 }
 
 impl<M: Memory> Channel<M> {
@@ -89,7 +96,7 @@ impl<M: Memory> Channel<M> {
             [higher, !higher].map(|side| Ring(usize::from(side) * RING_BYTES));
         let spare = (0..CELLS).map(|buffer| buffer + u32::from(higher) * CELLS).collect();
         let (producer, consumer) = Default::default();
-        Self { memory, outgoing, incoming, producer, consumer, spare }
+        Self { memory, outgoing, incoming, producer, consumer, spare, mark: 0 }
     }
 
     /// The cell to fill next, if there is one; and then there is a spare buffer too.
@@ -124,6 +131,15 @@ impl<M: Memory> Channel<M> {
         memory.word(at + BUFFER_AT).set(buffer, Relaxed);
         self.producer.publish(memory.word(at));
         true
+    }
+
+    /// Has [`is_caught_up`](Self::is_caught_up) wait for the frames sent so far.
+    pub fn mark(&mut self) {
+        self.mark = self.producer.sent();
+    }
+
+    pub fn is_caught_up(&self) -> bool {
+        self.producer.has_delivered(self.mark, self.memory.word(self.outgoing.taken_at()))
     }
 
     /// Begins to fetch the cell that is read next.
@@ -209,7 +225,7 @@ mod tests {
         let (mut ends, mut random) = (pair(), 1u32);
         let (mut sent, mut received) = ([0usize; 2], [0usize; 2]);
         let frame =
-            |side: usize, number: usize| vec![(2 * number + side) as u8; number * 397 % 1500];
+            |side: usize, number: usize| vec![(2 * number + side) as u8; number * 397 % 3000];
         for step in 0..50_000 {
             random = random.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
             // The odds swing, so that each ring is now full and now empty.

@@ -7,18 +7,18 @@ use std::ops::Range;
 
 use comm_core::Result;
 use comm_core::backend::{Buffers, Call, Parts, Pattern, Verdict};
-use comm_core::kernel::{LEAST_STREAMED, copy, prefers_vectors, stream};
+use comm_core::kernel::{LEAST_STREAMED, copy, deliver, prefers_vectors, stream};
 use comm_core::kernel::{Operand, Reducer, Reduction};
 use comm_core::wait::Wait;
 
-use crate::region::CACHE_LINE;
+use crate::region::{CACHE_LINE, FAN_IN, round_bytes};
 use crate::slots::{Inbox, SlotArray, Step};
 
-/// The bytes that a rank offers in one round. With the buffer's own chunk and the peer's, it fits L2.
+/// The bytes that a rank offers in one round, where all its peers read the same ones.
 const CHUNK: usize = 128 << 10;
 
 /// Unless it is short, a one-way transfer takes at least this many rounds, so reading overlaps writing.
-const STAGES: usize = 8;
+const STAGES: usize = 4;
 const LEAST_STAGE: usize = 8 << 10;
 
 /// While all ranks' buffers together are this small, each rank reduces all of them: one round fewer
@@ -47,6 +47,20 @@ fn chunk_of(len: usize, index: usize, chunk: usize) -> Range<usize> {
 #[inline]
 fn take(out: &mut [u8], inbox: Inbox<'_>, rank: usize, at: usize) {
     copy(out, inbox.read(rank, at, out.len()));
+}
+
+/// As `take`, to a part of an output that the call has not read.
+#[inline]
+fn take_into(out: &mut [u8], part: Range<usize>, inbox: Inbox<'_>, rank: usize, at: usize) {
+    let (whole, from) = (out.len(), inbox.read(rank, at, part.len()));
+    deliver(&mut out[part], from, whole);
+}
+
+/// Likewise from this rank's own input.
+#[inline]
+fn keep(out: &mut [u8], part: Range<usize>, from: &[u8]) {
+    let whole = out.len();
+    deliver(&mut out[part], from, whole);
 }
 
 /// How a slot is cut into a cell for each rank. A rank's own comes first, then those of the ranks after
@@ -92,6 +106,11 @@ impl Cells {
 
 impl Collective<'_> {
     #[inline]
+    pub fn reborrow(&mut self) -> Collective<'_> {
+        Collective { slots: self.slots, reducer: self.reducer, ..*self }
+    }
+
+    #[inline]
     pub fn run(self, buffers: Buffers<'_>) -> Result<Verdict> {
         match self.call.pattern {
             Pattern::Barrier => self.slots.run(self.call.fingerprint, (1, 0), self.wait, |_| {}),
@@ -131,7 +150,14 @@ impl Collective<'_> {
     #[inline]
     fn reduce(self, reduction: Reduction, root: Option<usize>, data: Buffers) -> Result<Verdict> {
         let (whole, len) = (self.cells(0), data.output.len());
-        if len.saturating_mul(whole.size) > ONE_ROUND.min(self.call.chunk_limit) {
+        let most = match whole.size {
+            // Two ranks copy as many bytes either way.
+            2 if root.is_none() => 2 * CHUNK,
+            // Each would read a line of every other's.
+            size if size > FAN_IN => 0,
+            _ => ONE_ROUND,
+        };
+        if len.saturating_mul(whole.size) > most.min(self.call.chunk_limit) {
             return self.reduce_in_slices(reduction, root, data);
         }
         self.slots.run(self.call.fingerprint, (1, len), self.wait, |step| {
@@ -159,7 +185,7 @@ impl Collective<'_> {
     ) -> Result<Verdict> {
         let (rank, size, len) = (self.rank, self.size, data.output.len());
         let slice = len.div_ceil(size).next_multiple_of(CACHE_LINE);
-        let (rounds, chunk) = self.plan(slice, size, CHUNK);
+        let (rounds, chunk) = self.plan(slice, size, round_bytes(size));
         let window = |owner, index| {
             let window = Parts::Even(slice).window(owner, index * chunk, chunk);
             window.start.min(len)..window.end.min(len)
@@ -201,7 +227,7 @@ impl Collective<'_> {
     }
 
     fn reduce_scatter(self, reduction: Reduction, parts: Parts, data: Buffers) -> Result<Verdict> {
-        let (rounds, chunk) = self.plan(parts.longest(), self.size, CHUNK);
+        let (rounds, chunk) = self.plan(parts.longest(), self.size, round_bytes(self.size));
         let (cells, input) = (self.cells(chunk), data.input.unwrap_or_default());
         self.slots.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
             let window = |owner, index| &input[parts.window(owner, index * chunk, chunk)];
@@ -232,7 +258,7 @@ impl Collective<'_> {
             if self.rank == root {
                 stream(step.outbox, &data[chunk_of(len, step.index, chunk)], len >= LEAST_STREAMED);
             } else if let Some(before) = step.index.checked_sub(1) {
-                take(&mut data[chunk_of(len, before, chunk)], step.inbox, root, 0);
+                take_into(data, chunk_of(len, before, chunk), step.inbox, root, 0);
             }
         })
     }
@@ -247,13 +273,10 @@ impl Collective<'_> {
             {
                 let window = |owner| parts.window(owner, before * chunk, chunk);
                 if let Some(input) = data.input {
-                    copy(
-                        &mut data.output[window(rank)],
-                        &input[chunk_of(input.len(), before, chunk)],
-                    );
+                    keep(data.output, window(rank), &input[chunk_of(input.len(), before, chunk)]);
                 }
                 for peer in whole.peers() {
-                    take(&mut data.output[window(peer)], step.inbox, peer, 0);
+                    take_into(data.output, window(peer), step.inbox, peer, 0);
                 }
             }
             if root != Some(rank) && step.index < rounds {
@@ -268,16 +291,16 @@ impl Collective<'_> {
 
     fn scatter(self, root: usize, data: Buffers<'_>) -> Result<Verdict> {
         let (rank, len) = (self.rank, data.output.len());
-        let (rounds, chunk) = self.plan(len, self.size, CHUNK);
+        let (rounds, chunk) = self.plan(len, self.size, round_bytes(self.size));
         let (cells, input) = (self.cells(chunk), data.input.unwrap_or_default());
         self.slots.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
             let window =
                 |owner, index| &input[Parts::Even(len).window(owner, index * chunk, chunk)];
             if let Some(before) = step.index.checked_sub(1) {
-                let out = &mut data.output[chunk_of(len, before, chunk)];
+                let out = chunk_of(len, before, chunk);
                 match rank == root {
-                    true => copy(out, window(rank, before)),
-                    false => take(out, step.inbox, root, cells.at(root, rank)),
+                    true => keep(data.output, out, window(rank, before)),
+                    false => take_into(data.output, out, step.inbox, root, cells.at(root, rank)),
                 }
             }
             for peer in cells.peers().filter(|_| rank == root) {
@@ -294,15 +317,15 @@ impl Collective<'_> {
         longest: usize,
         data: Buffers,
     ) -> Result<Verdict> {
-        let (rounds, chunk) = self.plan(longest, self.size, CHUNK);
+        let (rounds, chunk) = self.plan(longest, self.size, round_bytes(self.size));
         let (rank, cells, input) = (self.rank, self.cells(chunk), data.input.unwrap_or_default());
         self.slots.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
             let sent = |to, index| &input[send.window(to, index * chunk, chunk)];
             if let Some(before) = step.index.checked_sub(1) {
                 let room = |from| recv.window(from, before * chunk, chunk);
-                copy(&mut data.output[room(rank)], sent(rank, before));
+                keep(data.output, room(rank), sent(rank, before));
                 for peer in cells.peers() {
-                    take(&mut data.output[room(peer)], step.inbox, peer, cells.at(peer, rank));
+                    take_into(data.output, room(peer), step.inbox, peer, cells.at(peer, rank));
                 }
             }
             cells.peers().for_each(|peer| cells.put(step.outbox, peer, sent(peer, step.index)));

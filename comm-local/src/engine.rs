@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use comm_core::backend::{Backend, Buffers, Call, Monitor, Subgroup, Transport, Verdict};
+use comm_core::backend::{
+    Allocator, Backend, Buffers, Call, Monitor, Subgroup, Transport, Verdict,
+};
 use comm_core::kernel::{Reducer, copy};
 use comm_core::wait::{ExitReason, Wait};
 use comm_core::{BackendKind, Error, Result};
@@ -11,17 +13,20 @@ use crate::Node;
 use crate::arena::header_len;
 use crate::channel::{Channel, MAX_BODY, Traffic};
 use crate::collectives::Collective;
+use crate::direct::{Access, Offer, Peers};
 use crate::link::ChannelLink;
+use crate::outer::Outer;
 use crate::region::Region;
 use crate::slots::SlotArray;
 
-/// The shared-memory backend. MPI uses it whole for a group on one machine, and its channels alone
-/// for one that spans several.
+/// The shared-memory backend. MPI uses it whole for a group on one machine, and for the steps on each machine
+/// of one that spans several.
 pub struct Engine {
     pub(crate) region: Arc<Region>,
     kind: BackendKind,
     slots: SlotArray,
     reducer: Reducer,
+    peers: Peers,
     /// By peer.
     channels: Vec<Option<Channel>>,
     has_given_link: bool,
@@ -52,6 +57,7 @@ impl Engine {
             kind: BackendKind::Local,
             slots: SlotArray::new(region.clone()),
             reducer: Reducer::default(),
+            peers: Peers::default(),
             channels: (0..size).map(|_| None).collect(),
             has_given_link: false,
             region,
@@ -61,6 +67,18 @@ impl Engine {
     /// Makes this engine, and those split from it, report `kind` as their backend.
     pub fn serving(self, kind: BackendKind) -> Self {
         Self { kind, ..self }
+    }
+
+    /// Makes this the part on one machine of a larger group.
+    pub fn within(mut self, outer: impl Outer + 'static) -> Self {
+        self.slots.outer = Some(Box::new(outer));
+        self
+    }
+
+    /// Runs a step of that group's collective, while its network `is_busy` or not.
+    pub fn step(&mut self, call: &Call, data: Buffers, is_busy: bool, wait: &Wait) -> Result<()> {
+        self.slots.is_overlapped = is_busy;
+        self.collective(call, data, wait)?.expect_done()
     }
 
     /// The machine's shared memory.
@@ -116,9 +134,30 @@ impl Backend for Engine {
     }
 
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
-        let Self { slots, reducer, region, .. } = self;
-        Collective { slots, reducer, size: region.geometry.size, rank: region.rank, call, wait }
-            .run(buffers)
+        let (Self { slots, reducer, region, peers, .. }, mut data) = (self, buffers);
+        let (size, rank) = (region.geometry.size, region.rank);
+        let mut collective = Collective { slots, reducer, size, rank, call, wait };
+        let mut is_first_try = true;
+        if let Some(offer) = Offer::new(region, call, &mut data) {
+            if collective.reborrow().run_direct((region, peers), &offer, &mut data)?
+                == Verdict::Done
+            {
+                return Ok(Verdict::Done);
+            }
+            is_first_try = false;
+        }
+        loop {
+            let verdict = collective.reborrow().run(Buffers { output: data.output, ..data })?;
+            let was_offered = || Access::was_offered(region, collective.slots.round());
+            if verdict == Verdict::Done || !(std::mem::take(&mut is_first_try) && was_offered()) {
+                return Ok(verdict);
+            }
+        }
+    }
+
+    fn allocator(&self) -> Option<Allocator> {
+        let heap = self.region.node.heap.clone()?;
+        Some(Box::new(move |len| heap.allocate(len)))
     }
 
     fn transport(&mut self) -> Result<Transport> {

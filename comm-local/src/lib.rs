@@ -7,11 +7,13 @@
 //! - `protocol`: who may touch which slot when, and how sleepers are woken. `model` runs the
 //!   code that uses it under loom.
 //! - `slots` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
+//!   `tree` ends a large group's rounds, and `quota` helps to decide how eagerly they are waited for.
+//! - `direct`: the same collectives with no copy, on buffers that peers can reach.
 //! - `channel` and `link`: a queue for each pair of ranks, and the frames of messages over them.
-//! - `engine`: the [`Backend`] that ties these together.
+//! - `engine`: the [`Backend`] that ties these together, alone or for an `outer` group.
 //!
-//! `unsafe` is confined to `mapping`, `liveness`, `join::credentials`,
-//! and the borrows of slots in `slots` and `channel`.
+//! `unsafe` is confined to `mapping`, `liveness`, `prefetch`, `join::credentials`, the borrows of slots in
+//! `slots` and `channel`, and those of peers' buffers in `direct`.
 
 #![deny(unsafe_code)]
 
@@ -19,6 +21,7 @@ mod arena;
 #[allow(unsafe_code)]
 mod channel;
 mod collectives;
+mod direct;
 mod engine;
 mod join;
 mod link;
@@ -30,17 +33,21 @@ mod mapping;
 #[allow(unsafe_code)]
 mod model;
 mod node;
+mod outer;
 #[allow(unsafe_code)]
 mod prefetch;
 mod protocol;
+mod quota;
 mod region;
 #[allow(unsafe_code)]
 mod slots;
 mod survey;
+mod tree;
 
 pub use engine::Engine;
 pub use join::ExitNotice;
 pub use node::Node;
+pub use outer::Outer;
 pub use protocol::MessageBell;
 pub use survey::Survey;
 

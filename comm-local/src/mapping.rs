@@ -73,6 +73,16 @@ impl Mapping {
     }
 
     #[inline]
+    pub fn address(&self) -> usize {
+        self.base.as_ptr().expose_provenance()
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
     fn pointer(&self, at: usize, len: usize) -> *mut u8 {
         assert!(at <= self.len && len <= self.len - at, "an offset is outside its mapping");
         self.base.as_ptr().wrapping_add(at)

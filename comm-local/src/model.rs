@@ -18,8 +18,9 @@ use loom::sync::{Condvar, Mutex};
 
 use crate::Node;
 use crate::channel::Channel;
+use crate::direct::Access;
 use crate::mapping::Memory;
-use crate::protocol::{MessageBell, Word};
+use crate::protocol::{MessageBell, Round, Word};
 use crate::region::Region;
 use crate::slots::SlotArray;
 
@@ -125,24 +126,33 @@ impl Memory for Model {
 }
 
 /// Runs `body` on each rank of a group, in every order with up to this many preemptions.
-#[expect(clippy::arc_with_non_send_sync, reason = "loom's threads are coroutines")]
 fn check(size: usize, preemptions: usize, body: fn(&Arc<Region<Model>>)) {
+    check_with_tree((size, size), preemptions, body);
+}
+
+#[expect(clippy::arc_with_non_send_sync, reason = "loom's threads are coroutines")]
+fn check_with_tree(
+    (size, fan_in): (usize, usize),
+    preemptions: usize,
+    body: fn(&Arc<Region<Model>>),
+) {
     let nodes: Vec<_> = Node::for_threads(size).unwrap().into_iter().map(Arc::new).collect();
     let mut model = loom::model::Builder::new();
     (model.preemption_bound, model.max_branches) = (Some(preemptions), 10_000);
     model.check(move || {
         let memory = Arc::new(Model {
             words: Pool::new(96, Futex::default),
-            longs: Pool::new(8, AtomicU64::default),
+            longs: Pool::new(16, AtomicU64::default),
             payloads: Pool::new(24, || UnsafeCell::new([0; LONGEST])),
         });
         let offset = nodes[0].reserve(size).unwrap();
         let attach = |(rank, node): (usize, &Arc<Node>)| {
             let (local_ranks, pace) = ((0..size).collect(), Pace::default());
-            Arc::new(
-                Region::over(memory.clone(), node.clone(), offset, local_ranks, rank, pace)
-                    .unwrap(),
-            )
+            let region =
+                Region::over(memory.clone(), node.clone(), offset, local_ranks, rank, pace);
+            let mut region = region.unwrap();
+            region.geometry.fan_in = fan_in;
+            Arc::new(region)
         };
         // Leaked by a failure, after which loom must not be called.
         let regions = ManuallyDrop::new(Vec::from_iter(nodes.iter().enumerate().map(attach)));
@@ -213,6 +223,15 @@ fn the_last_of_three_ranks_wakes_the_others() {
 }
 
 #[test]
+fn a_tree_of_two_levels_ends_each_round_and_gives_its_verdict() {
+    check_with_tree((3, 2), 1, |region| {
+        let mut slots = SlotArray::new(region.clone());
+        assert_eq!(call(&mut slots, region, region.rank as u64 % 2, 1).unwrap(), Verdict::Differ);
+        assert_eq!(call(&mut slots, region, 7, 2).unwrap(), Verdict::Done);
+    });
+}
+
+#[test]
 fn a_rank_that_leaves_after_a_call_is_not_lost_to_it() {
     check(2, 2, |region| {
         assert_eq!(call(&mut SlotArray::new(region.clone()), region, 1, 1).unwrap(), Verdict::Done);
@@ -227,6 +246,24 @@ fn a_rank_that_leaves_before_a_call_wakes_its_peer() {
         _ => {
             let error = call(&mut SlotArray::new(region.clone()), region, 1, 1).unwrap_err();
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[0][..]));
+        }
+    });
+}
+
+#[test]
+fn an_owner_that_revokes_has_its_buffer_to_itself() {
+    const BUFFER: usize = usize::MAX / 2;
+    check(2, 4, |region| {
+        let access = Access::offer(region, Round::default());
+        // SAFETY: this is what is checked: loom fails if the two borrows can race.
+        let write = || unsafe { region.memory.bytes_mut(BUFFER, 1).fill(1) };
+        if region.rank == 1 {
+            access.within(write);
+            return;
+        }
+        access.revoke();
+        if access.accessors().next().is_none() {
+            write();
         }
     });
 }

@@ -5,18 +5,22 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use comm_core::base::lock;
+use comm_core::wait::Pace;
 use comm_core::{Error, ErrorKind, Result};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::arena::{
-    ACTIVITY_AT, ACTIVITY_BYTES, Arena, BELL_AT, CPU_WORDS, CPUS_AT, FREED_AT, UNUSED_FROM_AT,
-    failed, record_at,
+    ACTIVITY_AT, ACTIVITY_BYTES, Arena, BELL_AT, CPU_WORDS, CPUS_AT, FREED_AT, QUOTA_AT,
+    UNUSED_FROM_AT, failed, record_at,
 };
+use crate::direct::Heap;
 use crate::liveness;
 use crate::mapping::{Mapping, Memory};
 use crate::protocol::MessageBell;
+use crate::quota::Quota;
 use crate::region::Geometry;
 
 // In a range that has been given back: the offset of the next, and the size of its group.
@@ -39,6 +43,9 @@ pub struct Node {
     _alive: Option<Mapping>,
     /// The offsets of the ranges that this rank may use again, by their groups' size.
     spare: Mutex<HashMap<usize, Vec<u64>>>,
+    /// A thread has none, since its peers can reach all its memory.
+    pub(crate) heap: Option<Arc<Heap>>,
+    quota: Option<Quota>,
 }
 
 impl Node {
@@ -59,7 +66,9 @@ impl Node {
     }
 
     fn enter(arena: Arc<Arena>, local_rank: usize, is_process: bool) -> Result<Self> {
-        let mut node = Self { arena, local_rank, _alive: None, spare: Mutex::default() };
+        let heap = is_process.then(|| Arc::new(Heap::new(arena.clone())));
+        let (spare, quota) = (Mutex::default(), Quota::of_this_process());
+        let mut node = Self { arena, local_rank, _alive: None, spare, heap, quota };
         let alive = if is_process { liveness::take(node.file(), local_rank) } else { Ok(None) };
         let is_held =
             alive.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock);
@@ -72,6 +81,8 @@ impl Node {
         for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| cpus.is_set(cpu)) {
             node.arena.header.u64(CPUS_AT + cpu / 64 * 8).fetch_or(1 << (cpu % 64), Relaxed);
         }
+        let group = quota.map_or(0, |quota| quota.group);
+        node.arena.header.set_u64(record_at(local_rank) + QUOTA_AT, group);
         // Pairs with `token`: whoever sees the rank joined sees the CPUs, and finds the lock held.
         node.arena.header.u64(record_at(local_rank)).store(node.arena.token, Release);
         Ok(node)
@@ -94,12 +105,20 @@ impl Node {
             && liveness::is_vacant(self.file(), local_rank)
     }
 
-    /// Whether the ranks outnumber the CPUs that they have between them, so that spinning only delays
-    /// the rank that is awaited.
-    pub(crate) fn is_oversubscribed(&self) -> bool {
-        let word = |index| self.arena.header.u64(CPUS_AT + 8 * index).load(Relaxed);
-        (0..CPU_WORDS).map(|index| word(index).count_ones() as usize).sum::<usize>()
-            < self.arena.size
+    /// Where ranks outnumber their CPUs, spinning only delays the one that is awaited. Where a quota is what
+    /// they lack, so does yielding, which uses it up.
+    pub(crate) fn pace(&self) -> Pace {
+        let word = |at| self.arena.header.u64(at).load(Relaxed);
+        let cpus: u32 = (0..CPU_WORDS).map(|index| word(CPUS_AT + 8 * index).count_ones()).sum();
+        let is_throttled = self.quota.is_some_and(|Quota { group, cpus: allowed }| {
+            let sharing =
+                (0..self.arena.size).filter(|&it| word(record_at(it) + QUOTA_AT) == group);
+            allowed < sharing.count().min(cpus as usize) as f64
+        });
+        Pace {
+            spins: if is_throttled || (cpus as usize) < self.arena.size { 0 } else { 500 },
+            patience: Duration::from_micros(if is_throttled { 20 } else { 1000 }),
+        }
     }
 
     #[inline]
@@ -158,6 +177,19 @@ impl Node {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn ranks_that_exceed_the_quota_which_they_share_sleep_soon() {
+        let patience = |groups: [u64; 2], cpus| {
+            let mut node = Node::for_threads(2).unwrap().remove(0);
+            node.arena.header.set_u64(CPUS_AT, 0b11);
+            (0..2).for_each(|it| node.arena.header.set_u64(record_at(it) + QUOTA_AT, groups[it]));
+            node.quota = Some(Quota { group: groups[0], cpus });
+            node.pace().patience
+        };
+        assert!(patience([1, 1], 1.5) < patience([1, 1], 2.0));
+        assert_eq!(patience([1, 3], 1.5), patience([1, 1], 2.0));
+    }
 
     #[test]
     fn a_foreign_file_or_another_size_is_refused() {

@@ -5,7 +5,7 @@
 //! and then reads what it needs. It fills that slot again two rounds later. By then it has seen every
 //! rank's sequence number for the round between, which each gave only after it had finished reading. So
 //! no closing barrier is needed, and a small collective is one cache line written and one read from
-//! each peer.
+//! each peer. In a large group, a `tree` spares the ranks those reads.
 //!
 //! Once all sequence numbers of a round are seen, everybody's other slot is free, not just one's own.
 //! Two ranks use that to trade payload areas at each reuse, so that each writes the lines that it has
@@ -146,6 +146,17 @@ impl Round {
         self.0 as usize % SLOTS
     }
 
+    #[inline]
+    pub fn number(self) -> u32 {
+        self.0
+    }
+
+    /// Tells this round from those near it. It is never 0.
+    #[inline]
+    pub fn mark(self) -> u32 {
+        self.0 | 1 << 31
+    }
+
     /// The rank in whose slot `writer`'s payload is in this round. Its sequence number is always in its
     /// own.
     #[inline]
@@ -194,6 +205,17 @@ impl<const CELLS: u32> Producer<CELLS> {
             }
         }
         (self.sent.wrapping_sub(self.known_taken) < CELLS).then_some((self.sent % CELLS) as usize)
+    }
+
+    /// How many cells have been sent.
+    pub fn sent(&self) -> u32 {
+        self.sent
+    }
+
+    /// Whether the receiver has finished with the first `count`.
+    pub fn has_delivered(&self, count: u32, taken: &impl Word) -> bool {
+        // Pairs with `Consumer::release`.
+        self.sent.wrapping_sub(taken.get(Acquire)) <= self.sent.wrapping_sub(count)
     }
 
     #[inline]

@@ -1,7 +1,8 @@
 //! One group's range of the shared file, and what each rank says there about itself.
 //!
-//! The range holds a status for each rank, a list of the ranks that have sent to it, then two slots for each rank, then two channels for each
-//! pair. Channels are mapped on first use, so memory grows with the pairs that really talk.
+//! The range holds a status for each rank, a list of the ranks that have sent to it, the nodes of the trees,
+//! two slots for each rank, and two channels for each pair. Channels are mapped on first use, so memory grows
+//! with the pairs that really talk.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -34,9 +35,25 @@ const SENDERS_AT: usize = 12;
 const LEFT_AT: usize = 16;
 const REASON_AT: usize = CACHE_LINE;
 const STATUS_BYTES: usize = 1024;
-const REASON_BYTES: usize = STATUS_BYTES - REASON_AT;
+const REASON_BYTES: usize = ACCESSING_AT - REASON_AT;
+
+// The words of `direct`. Those that change in every call are on a line that peers seldom read.
+pub(crate) const REVOKED_AT: usize = 24;
+pub(crate) const WITHDRAWN_AT: usize = 28;
+pub(crate) const ACCESSING_AT: usize = STATUS_BYTES - CACHE_LINE;
+pub(crate) const OFFERED_AT: usize = ACCESSING_AT + 4;
+pub(crate) const READING_AT: usize = ACCESSING_AT + 8;
 
 const PRESENT: u32 = 0;
+
+pub(crate) const FAN_IN: usize = 8;
+
+/// The bytes that a rank of a group of `size` offers in one round. With the buffer's own chunk and the peer's,
+/// the least fits L2. It grows so that each peer's share stays a page long, up to 256 ranks.
+#[inline]
+pub(crate) fn round_bytes(size: usize) -> usize {
+    (size * (4 << 10)).clamp(128 << 10, 1 << 20)
+}
 
 /// The layout of a group of some size.
 #[derive(Clone, Copy)]
@@ -44,14 +61,29 @@ pub(crate) struct Geometry {
     pub size: usize,
     /// The payload of one slot: at least a line for each rank.
     pub capacity: usize,
+    /// The children of a node of the `tree`, which only a larger group uses.
+    pub fan_in: usize,
+    nodes_at: usize,
     slots_at: usize,
 }
 
 impl Geometry {
     pub fn of(size: usize) -> Self {
-        let slots_at =
+        let nodes_at =
             (FIRST_STATUS_AT + size * (STATUS_BYTES + 4 * size)).next_multiple_of(2 * CACHE_LINE);
-        Self { size, capacity: (256 << 10).max(size * 2 * CACHE_LINE), slots_at }
+        let capacity = round_bytes(size).max(256 << 10).max(size * 2 * CACHE_LINE);
+        let slots_at = nodes_at + (size + 1) * SLOTS * 2 * CACHE_LINE;
+        Self { size, capacity, fan_in: FAN_IN, nodes_at, slots_at }
+    }
+
+    #[inline]
+    pub fn has_tree(self) -> bool {
+        self.size > self.fan_in
+    }
+
+    #[inline]
+    pub fn node_at(self, node: usize, slot: usize) -> usize {
+        self.nodes_at + (node * SLOTS + slot) * 2 * CACHE_LINE
     }
 
     /// Two lines apart, since CPUs fetch lines in pairs.
@@ -104,8 +136,7 @@ impl Region {
         rank: usize,
     ) -> Result<Self> {
         let memory = node.arena().map(offset, Geometry::of(local_ranks.len()).channels_at())?;
-        let spins = if node.is_oversubscribed() { 0 } else { 500 };
-        let pace = Pace { spins, patience: Duration::from_millis(1) };
+        let pace = node.pace();
         Self::over(memory, node, offset, local_ranks, rank, pace)
     }
 
@@ -137,6 +168,11 @@ impl<M: Memory> Region<M> {
     #[inline]
     fn status_at(rank: usize) -> usize {
         FIRST_STATUS_AT + rank * STATUS_BYTES
+    }
+
+    #[inline]
+    pub fn status_word(&self, rank: usize, field: usize) -> &M::Word {
+        self.memory.word(Self::status_at(rank) + field)
     }
 
     #[inline]

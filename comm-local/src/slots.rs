@@ -11,14 +11,31 @@ use comm_core::backend::{Fingerprint, Verdict};
 use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
 
 use crate::mapping::{Mapping, Memory};
+use crate::outer::{Outer, name};
 use crate::prefetch::prefetch;
 use crate::protocol::{Round, Word};
 use crate::region::Region;
+use crate::tree;
 
 const SHAPE_AT: usize = 4;
 const CALL_AT: usize = 8;
 
+#[inline(always)]
+pub(crate) fn write_fingerprint(memory: &impl Memory, header: usize, fingerprint: Fingerprint) {
+    memory.word(header + SHAPE_AT).set(fingerprint.shape, Relaxed);
+    memory.set_u64(header + CALL_AT, fingerprint.call);
+}
+
+#[inline(always)]
+pub(crate) fn read_fingerprint(memory: &impl Memory, header: usize) -> Fingerprint {
+    let shape = memory.word(header + SHAPE_AT).get(Relaxed);
+    Fingerprint { call: memory.get_u64(header + CALL_AT), shape }
+}
+
 pub(crate) struct SlotArray<M: Memory = Mapping> {
+    pub outer: Option<Box<dyn Outer>>,
+    /// Whether `outer` has transfers in flight, and so must make progress in every round.
+    pub is_overlapped: bool,
     region: Arc<Region<M>>,
     round: Round,
     /// Set from publishing a round until every peer's is seen. If that wait fails, no slot is safe to
@@ -64,7 +81,13 @@ impl<'a, M: Memory> Inbox<'a, M> {
 
 impl<M: Memory> SlotArray<M> {
     pub fn new(region: Arc<Region<M>>) -> Self {
-        Self { region, round: Round::default(), in_round: false }
+        Self { outer: None, is_overlapped: false, region, round: Round::default(), in_round: false }
+    }
+
+    /// The last that this rank has entered.
+    #[inline]
+    pub fn round(&self) -> Round {
+        self.round
     }
 
     /// Runs `rounds` rounds, at least one, each with `len` bytes in a slot, and calls `step` before,
@@ -97,18 +120,28 @@ impl<M: Memory> SlotArray<M> {
                 break;
             }
             // The sequence number publishes these.
-            region.memory.word(own + SHAPE_AT).set(fingerprint.shape, Relaxed);
-            region.memory.set_u64(own + CALL_AT, fingerprint.call);
+            write_fingerprint(&*region.memory, own, fingerprint);
             self.round.enter(region.memory.word(own));
 
-            let mut arrivals = Arrivals { region, round: self.round, next: 0, lost: 0 };
-            if arrivals.are_complete() {
+            let (round, outer, by_tree) = (self.round, self.outer.as_deref(), geometry.has_tree());
+            let mut arrivals = Arrivals {
+                region,
+                outer,
+                timeout: wait.timeout(),
+                is_overdue: false,
+                round,
+                by_tree,
+                next: 0,
+                lost: 0,
+            };
+            if if by_tree { tree::arrive(region, round) } else { arrivals.are_complete() } {
                 region.ring_all();
             } else {
                 self.in_round = true;
                 wait.until(&mut arrivals)?;
                 self.in_round = false;
             }
+            outer.filter(|_| self.is_overlapped).inspect(|outer| outer.make_progress());
             if index == 0 && !arrivals.agree_with(fingerprint) {
                 return Ok(Verdict::Differ);
             }
@@ -120,7 +153,12 @@ impl<M: Memory> SlotArray<M> {
 /// The wait for one round's sequence numbers.
 struct Arrivals<'a, M: Memory> {
     region: &'a Region<M>,
+    outer: Option<&'a dyn Outer>,
+    timeout: Option<Duration>,
+    is_overdue: bool,
     round: Round,
+    /// Whether to go by the tree's verdict. A rank that is about to sleep no longer does.
+    by_tree: bool,
     /// The first rank whose sequence number has not been seen.
     next: usize,
     /// How many ranks were lost at the last look. If another has left since, this rank must not sleep.
@@ -140,6 +178,9 @@ impl<M: Memory> Arrivals<'_, M> {
 
     #[inline(always)]
     fn are_complete(&mut self) -> bool {
+        if self.by_tree {
+            return tree::verdict(self.region, self.round).is_some();
+        }
         while self.next < self.region.geometry.size && self.has(self.next) {
             self.next += 1;
         }
@@ -148,12 +189,13 @@ impl<M: Memory> Arrivals<'_, M> {
 
     #[inline(always)]
     fn agree_with(&self, own: Fingerprint) -> bool {
-        let memory = &self.region.memory;
+        if self.by_tree {
+            return tree::verdict(self.region, self.round) == Some(true);
+        }
         let mut merged = own;
         for rank in (0..self.region.geometry.size).filter(|&rank| rank != self.region.rank) {
-            let shape = memory.word(self.slot_at(rank) + SHAPE_AT).get(Relaxed);
-            let call = memory.get_u64(self.slot_at(rank) + CALL_AT);
-            let Some(both) = merged.merge(Fingerprint { call, shape }) else { return false };
+            let theirs = read_fingerprint(&*self.region.memory, self.slot_at(rank));
+            let Some(both) = merged.merge(theirs) else { return false };
             merged = both;
         }
         true
@@ -172,13 +214,16 @@ impl<M: Memory> Awaited for Arrivals<'_, M> {
 
     #[inline]
     fn pace(&self) -> Pace {
-        self.region.pace
+        self.outer.map_or(self.region.pace, Outer::pace)
     }
 
-    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
+    fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
+        (self.by_tree, self.is_overdue) = (false, self.timeout.is_some_and(|it| stalled >= it));
+        self.outer.inspect(|outer| outer.make_progress());
         // A rank may publish and then leave, so look at its sequence number again after its exit reason.
         let left = self.late().filter_map(|rank| Some((rank, self.region.exit_reason(rank)?)));
-        let lost: Vec<_> = left.filter(|(rank, _)| !self.has(*rank)).collect();
+        let lost = left.filter(|(rank, _)| !self.has(*rank));
+        let lost: Vec<_> = lost.map(|(rank, reason)| (name(self.outer, rank), reason)).collect();
         self.lost = lost.len();
         lost
     }
@@ -193,6 +238,11 @@ impl<M: Memory> Awaited for Arrivals<'_, M> {
     }
 
     fn missing(&mut self) -> Vec<MissingRank> {
-        self.late().map(|rank| self.region.missing(rank)).collect()
+        match self.outer {
+            Some(outer) => {
+                outer.missing(self.late().map(|it| outer.rank(it)).collect(), self.is_overdue)
+            }
+            None => self.late().map(|rank| self.region.missing(rank)).collect(),
+        }
     }
 }

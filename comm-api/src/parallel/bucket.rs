@@ -1,9 +1,12 @@
 //! One flat bucket of gradients, and what each parameter's slot in it holds.
 
-use super::invalid;
 use super::packing::Parameter;
+use super::{allocate, invalid};
 use crate::compose::{BufferInfo, CopyRange, add_into, copy_ranges};
-use crate::{AnyCommunicator, Buffer, BufferMut, Communicator, ReduceOp, Result, Tensor, Work};
+use crate::{
+    AnyCommunicator, Buffer, BufferMut, Communicator, Element, Error, ReduceOp, Result, Tensor,
+    Work,
+};
 
 #[derive(Debug)]
 pub(super) struct Bucket {
@@ -35,14 +38,14 @@ pub(super) enum Holds {
 }
 
 impl Bucket {
-    pub fn new(members: &[&Parameter]) -> Result<Self> {
+    pub fn new(comm: &AnyCommunicator, members: &[&Parameter]) -> Result<Self> {
         let (mut slots, mut length) = (Vec::new(), 0);
         for member in members {
             let (name, info, offset) = (member.name.clone(), member.info()?, length);
             length += info.count();
             slots.push(Slot { name, info, offset, holds: Holds::Nothing });
         }
-        let flat = slots.first().map(|slot| slot.info.allocate(&[length])).transpose()?;
+        let flat = slots.first().map(|slot| allocate(comm, &slot.info, length)).transpose()?;
         Ok(Self { slots, flat, work: None, averaged: false })
     }
 
@@ -60,11 +63,7 @@ impl Bucket {
     ) -> Result<()> {
         let slot = &mut self.slots[slot];
         let Some(flat) = self.flat.as_mut().filter(|_| slot.holds != Holds::Pushed) else {
-            return Err(invalid(format!(
-                "{:?} already has its last gradient of this step: use `accumulate` for the earlier \
-                 ones, and end a step with `finish` or `discard`",
-                slot.name
-            )));
+            return Err(slot.already_pushed());
         };
         slot.check("the gradient", gradient)?;
         let range = CopyRange { to: slot.offset, from: 0, count: slot.info.count() };
@@ -76,17 +75,54 @@ impl Bucket {
         Ok(())
     }
 
+    /// The slot's elements, which then count as accumulated.
+    pub fn lend<T: Element>(&mut self, slot: usize) -> Result<&mut [T]> {
+        let slot = &mut self.slots[slot];
+        let Some(flat) = self.flat.as_mut().filter(|_| slot.holds != Holds::Pushed) else {
+            return Err(slot.already_pushed());
+        };
+        let all = flat.as_mut_slice().map_err(|error| slot.explain(error))?;
+        slot.holds = Holds::Accumulated;
+        Ok(&mut all[slot.offset..][..slot.info.count()])
+    }
+
+    /// Takes what has accumulated for the step's whole gradient.
+    pub fn seal(&mut self, slot: usize) -> Result<()> {
+        let slot = &mut self.slots[slot];
+        match slot.holds {
+            Holds::Accumulated => slot.holds = Holds::Pushed,
+            Holds::Pushed => return Err(slot.already_pushed()),
+            Holds::Nothing | Holds::Average => {
+                let name = &slot.name;
+                return Err(invalid(format!(
+                    "{name:?} has no gradient: write it to `gradient_mut`"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn averaged(&self, slot: usize) -> Result<(&Slot, &Tensor)> {
+        let slot = &self.slots[slot];
+        match self.flat.as_ref().filter(|_| slot.holds == Holds::Average) {
+            Some(flat) => Ok((slot, flat)),
+            None => Err(invalid(format!("{:?} has no average: call `finish` first", slot.name))),
+        }
+    }
+
+    pub fn average<T: Element>(&self, slot: usize) -> Result<&[T]> {
+        let (slot, flat) = self.averaged(slot)?;
+        let all = flat.as_slice().map_err(|error| slot.explain(error))?;
+        Ok(&all[slot.offset..][..slot.info.count()])
+    }
+
     pub fn read(
         &self,
         comm: &AnyCommunicator,
         slot: usize,
         out: &mut (impl BufferMut + ?Sized),
     ) -> Result<()> {
-        let slot = &self.slots[slot];
-        let Some(flat) = self.flat.as_ref().filter(|_| slot.holds == Holds::Average) else {
-            let name = &slot.name;
-            return Err(invalid(format!("{name:?} has no average: call `finish` first")));
-        };
+        let (slot, flat) = self.averaged(slot)?;
         slot.check("`out`", out)?;
         let range = CopyRange { to: 0, from: slot.offset, count: slot.info.count() };
         copy_ranges(Some(comm), out, flat, &[range])
@@ -118,6 +154,18 @@ impl Bucket {
 impl Slot {
     pub fn is_missing(&self) -> bool {
         matches!(self.holds, Holds::Nothing | Holds::Average)
+    }
+
+    fn already_pushed(&self) -> Error {
+        invalid(format!(
+            "{:?} already has its last gradient of this step: use `accumulate` for the earlier ones, \
+             and end a step with `finish` or `discard`",
+            self.name
+        ))
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        error.with_note(format_args!("it is the bucket of {:?}", self.name))
     }
 
     fn check(&self, role: &str, buffer: &(impl Buffer + ?Sized)) -> Result<()> {

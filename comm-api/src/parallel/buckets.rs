@@ -9,7 +9,7 @@ use super::bucket::{Bucket, Holds, Slot};
 use super::invalid;
 use super::packing::{Parameter, compare, pack};
 use crate::compose::refuse;
-use crate::{AnyCommunicator, Buffer, BufferMut, Communicator, Error, ErrorKind, Result};
+use crate::{AnyCommunicator, Buffer, BufferMut, Communicator, Element, Error, ErrorKind, Result};
 
 /// Averages a model's gradients over the ranks, as torch's DDP does.
 ///
@@ -66,7 +66,8 @@ impl GradientBuckets {
         let comm = comm.to_any();
         let refused = |error| refuse(&comm, "GradientBuckets::new", error);
         let plan = pack(parameters, bucket_bytes).map_err(refused)?;
-        let buckets: Result<Vec<_>> = plan.iter().map(|members| Bucket::new(members)).collect();
+        let buckets: Result<Vec<_>> =
+            plan.iter().map(|members| Bucket::new(&comm, members)).collect();
         let buckets = buckets.map_err(refused)?;
         compare(&comm, &plan)?;
 
@@ -84,11 +85,43 @@ impl GradientBuckets {
     pub fn push(&mut self, name: &str, gradient: &(impl Buffer + ?Sized)) -> Result<()> {
         let (index, slot) = self.place(name)?;
         self.buckets[index].store(&self.comm, slot, gradient, Holds::Pushed)?;
+        self.start_full_buckets();
+        Ok(())
+    }
+
+    /// The place of `name` in its bucket, so that a backward pass can write the gradient there with no
+    /// copy. It holds what this step has accumulated or written or, before that, any values. Fails unless the
+    /// bucket has `T`s in host memory.
+    ///
+    /// ```
+    /// # use comm_api::{parallel::{GradientBuckets, Parameter}, prelude::*};
+    /// # comm_api::launch(2, |comm| {
+    /// let mut buckets = GradientBuckets::new(&comm, &[Parameter::new("w", DType::F32, &[3])], 1024)?;
+    /// buckets.gradient_mut("w")?.fill(comm.rank() as f32);
+    /// buckets.push_in_place("w")?;
+    /// buckets.finish()?;
+    /// assert_eq!(buckets.average::<f32>("w")?, [0.5; 3]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "gradient_as_bucket_view")]
+    pub fn gradient_mut<T: Element>(&mut self, name: &str) -> Result<&mut [T]> {
+        let (index, slot) = self.place(name)?;
+        self.buckets[index].lend(slot)
+    }
+
+    /// As [`push`](Self::push), for a gradient that is in [its place](Self::gradient_mut) already.
+    pub fn push_in_place(&mut self, name: &str) -> Result<()> {
+        let (index, slot) = self.place(name)?;
+        self.buckets[index].seal(slot)?;
+        self.start_full_buckets();
+        Ok(())
+    }
+
+    fn start_full_buckets(&mut self) {
         while let Some(bucket) = self.buckets.get_mut(self.next).filter(|b| b.is_full()) {
             bucket.start(&self.comm);
             self.next += 1;
         }
-        Ok(())
     }
 
     /// Adds a micro-batch's gradient to the step's, and starts nothing: torch's `no_sync`. The sum
@@ -136,6 +169,12 @@ impl GradientBuckets {
     pub fn read(&self, name: &str, out: &mut (impl BufferMut + ?Sized)) -> Result<()> {
         let (index, slot) = self.place(name)?;
         self.buckets[index].read(&self.comm, slot, out)
+    }
+
+    /// As [`read`](Self::read), with no copy. Fails unless the bucket has `T`s in host memory.
+    pub fn average<T: Element>(&self, name: &str) -> Result<&[T]> {
+        let (index, slot) = self.place(name)?;
+        self.buckets[index].average(slot)
     }
 
     fn place(&self, name: &str) -> Result<(usize, usize)> {

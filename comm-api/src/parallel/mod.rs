@@ -26,7 +26,16 @@ pub use mesh::{Axis, Mesh};
 pub use packing::Parameter;
 pub use sharded::ShardedParameters;
 
-use crate::{Error, ErrorKind};
+use crate::compose::BufferInfo;
+use crate::{AnyCommunicator, Communicator, Error, ErrorKind, Result, Tensor};
+
+/// A flat tensor with the dtype and device of `like`, in the memory that `comm` moves fastest if that is there.
+fn allocate(comm: &AnyCommunicator, like: &BufferInfo, count: usize) -> Result<Tensor> {
+    match like.device() == comm.device() {
+        true => comm.alloc(like.dtype(), &[count]),
+        false => like.allocate(&[count]),
+    }
+}
 
 fn invalid(cause: String) -> Error {
     Error::new(ErrorKind::InvalidArgument, cause)

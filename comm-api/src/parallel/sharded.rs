@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::{even_part, invalid};
-use crate::compose::{BufferInfo, refuse};
-use crate::{AnyCommunicator, Buffer, Communicator, ReduceOp, Result, Tensor};
+use super::{allocate, even_part, invalid};
+use crate::compose::{BufferInfo, CopyRange, copy_ranges, refuse};
+use crate::{AnyCommunicator, Buffer, Communicator, Device, ReduceOp, Result, Tensor};
 
 /// This rank's shard of a flat buffer of parameters, as in ZeRO. A rank keeps optimizer state only
 /// for its shard, and holds the whole buffer only while it uses it.
@@ -61,6 +61,15 @@ impl ShardedParameters {
             let nothing = BufferInfo::of(&header).and_then(|info| info.allocate(&[0]));
             comm.all_to_all_split(&nothing.map_err(refused)?, &vec![0; ranks])?
         };
+        // Peers read it in every `gather`. If there is no room to move it, it serves where it is.
+        let moved = || {
+            let count = sizes[comm.rank()];
+            let mut moved = allocate(&comm, &BufferInfo::of(&shard)?, count)?;
+            let all = CopyRange { to: 0, from: 0, count };
+            copy_ranges(Some(&comm), &mut moved, &shard, &[all]).map(|()| moved)
+        };
+        let shard =
+            (shard.device() == Device::Cpu).then(moved).and_then(Result::ok).unwrap_or(shard);
         Ok(Self { comm, shard, sizes })
     }
 
@@ -91,7 +100,8 @@ impl ShardedParameters {
     }
 
     /// Reduces all ranks' `gradients` of the whole buffer, and returns those of this rank's shard.
-    /// Their dtype and device need not be the parameters'.
+    /// Their dtype and device need not be the parameters'. They move fastest from a tensor that
+    /// [`alloc`](Communicator::alloc) has given.
     pub fn reduce_scatter(
         &self,
         gradients: &(impl Buffer + ?Sized),

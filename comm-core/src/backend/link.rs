@@ -36,10 +36,13 @@ pub type Take<'a> = &'a mut dyn FnMut(usize, &[u8], &[u8]) -> Result<bool>;
 /// Carries frames to and from the other ranks, in order for each pair, and never mixed with a
 /// collective's traffic. No method waits, and any error is final.
 pub trait Link: Send {
-    /// They do not change, and `peer` has the same for this rank.
+    /// Only [`widen`](Self::widen) changes them. `peer` has the same for this rank, but for those of frames.
     fn limits(&self, peer: usize) -> Limits;
 
-    /// Sends a frame, or returns false if there is no room yet. `head` has at most
+    /// Says, once, that `peer` is being sent a message of several frames. A link may then allow longer ones.
+    fn widen(&mut self, _peer: usize) {}
+
+    /// Sends a frame, or returns false if there is no room yet. `head` is not empty, and has at most
     /// [`MAX_HEAD_BYTES`](crate::base::limits::MAX_HEAD_BYTES). The body `is_streamed` if it is part of
     /// so much that it should bypass the cache.
     fn try_send(
@@ -78,12 +81,27 @@ pub trait Link: Send {
         Err(Error::backend("this link has no segments"))
     }
 
-    /// Whether the segment to `peer`, or else the one from it, has ended.
+    /// Whether `peer` can read a long message where it is, and should.
+    fn can_lend(&self, _peer: usize, _bytes: &[u8]) -> bool {
+        false
+    }
+
+    /// As `try_send`, for a body of any length that is part of what it [can lend](Self::can_lend). If the
+    /// sender fails, the receiver may be shown bytes that have changed since.
+    ///
+    /// # Safety
+    ///
+    /// As for [`start_send`](Self::start_send).
+    unsafe fn try_lend(&mut self, _peer: usize, _head: &[u8], _body: &[u8]) -> Result<bool> {
+        Err(Error::backend("this link cannot lend"))
+    }
+
+    /// Whether the segment or the loans to `peer` have ended, or else the segment from it.
     fn test(&mut self, _peer: usize, _is_send: bool) -> Result<bool> {
         Ok(true)
     }
 
-    /// Lets go of all segments after `error`. If it cannot, it ends the job.
+    /// Lets go of all segments and loans after `error`. If it cannot, it ends the job.
     fn release(&mut self, _error: &Error) {}
 }
 

@@ -26,6 +26,7 @@ pub(crate) use staging::{is_one_window, stage};
 pub use subgroup::{Meeting, Subgroup};
 
 use crate::base::{BackendKind, Device, Error, Result};
+use crate::buffer::SharedBytes;
 use crate::gpu::{DeviceSpans, DeviceStream, WorkLog};
 use crate::wait::{ExitReason, Wait};
 
@@ -41,7 +42,7 @@ pub enum Verdict {
 
 impl Verdict {
     /// For an internal call, on which ranks can differ only if they are out of step.
-    fn expect_done(self) -> Result<()> {
+    pub fn expect_done(self) -> Result<()> {
         match self {
             Self::Done => Ok(()),
             Self::Differ => {
@@ -50,6 +51,9 @@ impl Verdict {
         }
     }
 }
+
+/// Gives this many zeros that the machine's other ranks can reach, if it can.
+pub type Allocator = Box<dyn Fn(usize) -> Option<Box<dyn SharedBytes>> + Send + Sync>;
 
 /// One rank's end of a group. Any error is final: the core makes no call after one.
 ///
@@ -80,6 +84,11 @@ pub trait Backend: Send {
 
     /// What carries the group's messages. It is asked for once.
     fn transport(&mut self) -> Result<Transport>;
+
+    /// What gives host memory that it moves faster than any other. It is asked for once.
+    fn allocator(&self) -> Option<Allocator> {
+        None
+    }
 
     /// Whether collectives open with the agreement round, which `Config::check` may turn off.
     fn checks(&self) -> bool {

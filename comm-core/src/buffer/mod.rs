@@ -21,6 +21,7 @@ pub use info::BufferInfo;
 pub(crate) use layout::{Layout, element_count};
 pub(crate) use memory::{Readable, Writable};
 pub(crate) use placement::Placement;
+pub use storage::SharedBytes;
 pub(crate) use storage::{Storage, zeroed};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};

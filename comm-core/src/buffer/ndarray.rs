@@ -1,9 +1,11 @@
 //! `ndarray` arrays as buffers, and tensors as arrays. An array that is not contiguous is copied, in logical order.
 
 use ndarray::{
-    ArrayBase, ArrayD, ArrayRef, ArrayViewD, ArrayViewMutD, Data, DataMut, Dimension, ShapeError,
+    ArrayBase, ArrayD, ArrayRef, ArrayView, ArrayViewD, ArrayViewMut, ArrayViewMutD, Axis, Data,
+    DataMut, Dimension, ShapeError,
 };
 
+use super::bytes::{as_elements, as_elements_mut};
 use super::storage::zeroed;
 use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Storage, Target, Tensor};
 use crate::base::{ElementType, Error, Plain, Result};
@@ -13,7 +15,37 @@ fn layout_of<T: Plain, D: Dimension>(array: &ArrayRef<T, D>) -> Result<Layout<'_
     Ok(Layout::new(ElementType::of::<T>(), array.len(), Some(array.shape())))
 }
 
+/// Two tiles of this many bytes fit in the first-level cache.
+const TILE_BYTES: usize = 16 << 10;
+
+/// Copies between arrays of one shape. If their rows run along different axes, it goes tile by tile, so
+/// that each cache line is fetched once.
+fn assign<T: Plain, D: Dimension>(mut to: ArrayViewMut<'_, T, D>, from: ArrayView<'_, T, D>) {
+    fn densest<T, D: Dimension>(array: &ArrayRef<T, D>) -> Option<Axis> {
+        let long = array.axes().filter(|axis| axis.len > 1);
+        long.min_by_key(|axis| axis.stride.unsigned_abs()).map(|axis| axis.axis)
+    }
+    let is_large = to.len() * size_of::<T>() > TILE_BYTES;
+    match to.axes().max_by_key(|axis| axis.len) {
+        Some(longest) if is_large && densest(&to) != densest(&from) => {
+            let (to, from) = (
+                to.split_at(longest.axis, longest.len / 2),
+                from.split_at(longest.axis, longest.len / 2),
+            );
+            assign(to.0, from.0);
+            assign(to.1, from.1);
+        }
+        _ => to.assign(&from),
+    }
+}
+
 fn pack<T: Plain, D: Dimension>(to: &mut [u8], array: &ArrayRef<T, D>) {
+    if let Some(Ok(to)) =
+        as_elements_mut(to).map(|to| ArrayViewMut::from_shape(array.raw_dim(), to))
+    {
+        return assign(to, array.view());
+    }
+    // Bools, and structs that the bytes are not aligned for.
     for (slot, element) in to.chunks_exact_mut(size_of::<T>()).zip(array) {
         slot.copy_from_slice(bytemuck::bytes_of(element));
     }
@@ -61,8 +93,13 @@ impl<T: Plain, D: Dimension> AsMut<[u8]> for Packed<'_, T, D> {
 
 impl<T: Plain, D: Dimension> Drop for Packed<'_, T, D> {
     fn drop(&mut self) {
-        let slots = bytemuck::cast_slice::<u64, u8>(&self.words).chunks_exact(size_of::<T>());
-        for (element, slot) in self.array.iter_mut().zip(slots) {
+        let bytes =
+            &bytemuck::cast_slice::<u64, u8>(&self.words)[..self.array.len() * size_of::<T>()];
+        let shape = self.array.raw_dim();
+        if let Some(Ok(from)) = as_elements(bytes).map(|from| ArrayView::from_shape(shape, from)) {
+            return assign(self.array.view_mut(), from);
+        }
+        for (element, slot) in self.array.iter_mut().zip(bytes.chunks_exact(size_of::<T>())) {
             BytesMut::new(std::slice::from_mut(element)).get().copy_from_slice(slot);
         }
     }
@@ -110,4 +147,40 @@ impl Tensor {
 
 fn shape_error(error: ShapeError) -> Error {
     Error::invalid(format!("ndarray refused the tensor's shape: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use ndarray::{Array3, s};
+
+    use super::*;
+
+    /// Of many tiles, with axes that are permuted, reversed and thinned out.
+    fn round_trip<T: Plain + PartialEq + std::fmt::Debug>(of: fn(usize) -> T) {
+        for axes in [[0, 1, 2], [2, 1, 0], [1, 2, 0], [0, 2, 1]] {
+            let mut array =
+                Array3::from_shape_fn((37, 70, 41), |(i, j, k)| of(i * 3001 + j * 43 + k));
+            let mut expected = array.clone();
+            let [mut view, mut right] = [&mut array, &mut expected]
+                .map(|it| it.slice_mut(s![..;-1, ..;2, 1..]).permuted_axes(axes));
+            let logical: Vec<T> = view.iter().copied().collect();
+            let bytes: &[u8] = bytemuck::cast_slice(&logical);
+            assert!(view.lend().unwrap().memory.bytes().host() == Some(bytes));
+
+            let reversed: Vec<T> = logical.iter().rev().copied().collect();
+            right.iter_mut().zip(&reversed).for_each(|(to, from)| *to = *from);
+            let mut lent = view.lend_mut().unwrap();
+            assert!(lent.memory.bytes().readable().host() == Some(bytes));
+            lent.memory.bytes().write(0, bytemuck::cast_slice(&reversed)).unwrap();
+            drop(lent);
+            assert!(array == expected, "{axes:?}");
+        }
+    }
+
+    #[test]
+    fn strided_arrays_are_packed_and_put_back_in_logical_order() {
+        round_trip(|at| at as u32);
+        round_trip(|at| [at as u8, (at >> 8) as u8, 3]);
+        round_trip(|at| at % 3 == 0);
+    }
 }

@@ -51,6 +51,12 @@ impl Structs {
         Some(Self { room: try_zeroed_vec(len).ok()?, alignment })
     }
 
+    fn copy_of(bytes: &[u8], alignment: usize) -> Storage {
+        let mut copy = Self { room: vec![0; bytes.len() + alignment], alignment };
+        copy.get_mut().copy_from_slice(bytes);
+        Storage(Box::new(copy))
+    }
+
     fn range(&self) -> Range<usize> {
         let start = self.room.as_ptr().addr().wrapping_neg() % self.alignment;
         start..start + self.room.len() - self.alignment
@@ -76,9 +82,34 @@ impl Elements for Structs {
     }
 
     fn duplicate(&self) -> Storage {
-        let mut copy = Self { room: vec![0; self.room.len()], ..*self };
-        copy.get_mut().copy_from_slice(self.bytes());
-        Storage(Box::new(copy))
+        Self::copy_of(self.bytes(), self.alignment)
+    }
+}
+
+/// Memory that a backend has allocated. It starts on a page.
+pub trait SharedBytes: Send + Sync {
+    /// Its bytes.
+    fn get(&self) -> &[u8];
+    /// Its bytes, to write.
+    fn get_mut(&mut self) -> &mut [u8];
+}
+
+/// It never holds bools, since peers write any bytes.
+impl Elements for Box<dyn SharedBytes> {
+    fn bytes(&self) -> &[u8] {
+        self.get()
+    }
+
+    fn bytes_mut(&mut self) -> BytesMut<'_> {
+        BytesMut::new(self.get_mut())
+    }
+
+    fn plain_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        Some(self.get_mut())
+    }
+
+    fn duplicate(&self) -> Storage {
+        Structs::copy_of(self.get(), align_of::<u128>())
     }
 }
 
@@ -94,6 +125,10 @@ pub(crate) fn zeroed<T: Plain>(count: usize) -> Result<Vec<T>> {
 impl Storage {
     pub fn new<T: Plain + Send + Sync>(elements: Vec<T>) -> Self {
         Self(Box::new(elements))
+    }
+
+    pub fn shared(bytes: Box<dyn SharedBytes>) -> Self {
+        Self(Box::new(bytes))
     }
 
     pub fn zeros(dtype: ElementType, count: usize) -> Result<Self> {

@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{
-    Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Storage, Target, element_count,
-    zeroed,
+    Buffer, BufferMut, BytesMut, Input, Layout, Output, SharedBytes, Source, Storage, Target,
+    element_count, zeroed,
 };
 use crate::base::{DType, Device, ElementType, Error, Plain, Result};
 use crate::gpu::{DeviceMemory, Gpu, Stream};
@@ -51,6 +51,19 @@ impl Tensor {
     pub(crate) fn zeroed(dtype: ElementType, shape: &[usize]) -> Result<Self> {
         let storage = Storage::zeros(dtype, element_count(dtype, shape)?)?;
         Ok(Self { dtype, shape: shape.to_vec(), memory: Memory::Host(storage) })
+    }
+
+    /// Zeros in the memory that `allocate` gives for their bytes or, failing that, on the heap.
+    pub(crate) fn zeroed_in(
+        dtype: ElementType,
+        shape: &[usize],
+        allocate: impl FnOnce(usize) -> Option<Box<dyn SharedBytes>>,
+    ) -> Result<Self> {
+        let len = element_count(dtype, shape)? * dtype.size();
+        let Some(bytes) = (dtype != DType::Bool).then(|| allocate(len)).flatten() else {
+            return Self::zeroed(dtype, shape);
+        };
+        Ok(Self { dtype, shape: shape.to_vec(), memory: Memory::Host(Storage::shared(bytes)) })
     }
 
     /// The same elements in another shape, with no copy, on any device. Fails unless `shape` has as many.
@@ -118,7 +131,8 @@ impl Tensor {
     }
 
     /// The elements. Fails unless they are `T`s. There is no copy if they are in host memory, except of
-    /// structs, `usize`s and `isize`s that a call returned, or what was given as another type.
+    /// structs, `usize`s and `isize`s that a call returned, what was given as another type, or what came
+    /// from [`alloc`](crate::Communicator::alloc).
     pub fn into_vec<T: Plain>(mut self) -> Result<Vec<T>> {
         match self.storage().and_then(Storage::vec_mut) {
             Some(elements) => Ok(std::mem::take(elements)),

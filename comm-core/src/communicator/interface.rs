@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::starts::Lists;
 use super::{Handle, MessageInfo, Scope, Snapshot, Work};
-use crate::base::{BackendKind, Device, Error, Plain, ReduceOp, Result};
+use crate::base::{BackendKind, DType, Device, Error, Plain, ReduceOp, Result};
 use crate::buffer::{Buffer, BufferMut, Tensor};
 use crate::gpu::Stream;
 use crate::message::Transfer;
@@ -857,6 +857,27 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     fn duplicate(&self) -> Result<Self> {
         let shared = self.handle().call(Operation::Duplicate.intent(), |s| s.duplicate())?;
         Ok(Self::from_handle(Handle::new(shared)))
+    }
+
+    /// Zeros on this communicator's [`device`](Self::device), in the memory that it moves fastest. No other
+    /// rank takes part.
+    ///
+    /// On the CPU, that is memory which the machine's other ranks can map. If every rank of a collective
+    /// passes such a tensor, or a slice of one, they work on it in place with no staging copy. Any mixture
+    /// with other buffers works too, and gives the same bits. It costs system calls, so keep the tensor
+    /// between steps. A clone is in ordinary memory.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let mut grads = comm.alloc(DType::F32, &[1 << 16])?;
+    /// grads.as_mut_slice::<f32>()?.fill(comm.rank() as f32);
+    /// comm.all_reduce(&mut grads, ReduceOp::Avg)?;
+    /// assert_eq!(grads.as_slice::<f32>()?[9], 0.5);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    fn alloc(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        self.handle().alloc(dtype, shape)
     }
 
     /// Waits for all of this rank's earlier calls, started or queued on a GPU. Peers need not call it.

@@ -6,6 +6,7 @@
 //! `copy`, `snapshot` and `refusal` serve the operations that `comm-api`
 //! composes out of calls.
 
+mod alloc;
 mod completion;
 mod copy;
 mod handle;

@@ -1,8 +1,8 @@
 //! Copies into and out of shared memory.
 //!
-//! They are left to `memcpy`, which turns to `rep movsb` above a few KiB. On AMD's Zen 5 that beats any
-//! loop, between near cores and far ones. On Zen 3 it runs at half speed when the two sides are aligned
-//! differently, as a heap buffer and a slot are, so AMD's CPUs before Zen 5 get a plain vector loop.
+//! They are left to `memcpy`, which turns to `rep movsb` above a few KiB. On most CPUs no loop beats that. On
+//! some, such as AMD's Zen 3, it runs at half speed when the two sides are aligned differently, as a heap buffer
+//! and a slot are. A process times that once, and uses a plain vector loop if it is clearly faster.
 
 /// Shorter copies are left to `memcpy`, which has no set-up to pay for.
 #[cfg(target_arch = "x86_64")]
@@ -38,14 +38,48 @@ fn copy_as<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
 #[cfg(target_arch = "x86_64")]
 #[inline]
 pub fn prefers_vectors() -> bool {
-    use std::arch::x86_64::__cpuid;
-    const ZEN_5: u32 = 26;
-    static ANSWER: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-        let (is_amd, signature) = (__cpuid(0).ebx.to_le_bytes() == *b"Auth", __cpuid(1).eax);
-        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-        is_amd && family < ZEN_5 && is_x86_feature_detected!("avx")
-    });
-    *ANSWER
+    use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+    // 0 until it is known. It is no `LazyLock`, which a `fork` in another thread could leave locked.
+    static ANSWER: AtomicU8 = AtomicU8::new(0);
+    if ANSWER.load(Relaxed) == 0 {
+        ANSWER.store(1 + u8::from(measure_vectors()), Relaxed);
+    }
+    ANSWER.load(Relaxed) == 2
+}
+
+/// Takes well under a millisecond. The least of several times is proof against an interruption.
+#[cfg(target_arch = "x86_64")]
+#[cold]
+fn measure_vectors() -> bool {
+    use std::hint::black_box;
+    const LEN: usize = 32 << 10;
+    let mut room = vec![1u8; 2 * LEN + 64];
+    let skip = room.as_ptr().addr().wrapping_neg() % 64;
+    let (to, from) = room[skip..].split_at_mut(LEN);
+    let mut time = |copy: &dyn Fn(&mut [u8], &[u8])| {
+        let once = |_| {
+            let start = std::time::Instant::now();
+            // The heap aligns to 16 bytes, and either side may be the heap's.
+            copy(black_box(&mut to[..LEN - 16]), black_box(&from[16..LEN]));
+            copy(black_box(&mut to[16..]), black_box(&from[..LEN - 16]));
+            start.elapsed()
+        };
+        (0..8).map(once).min().unwrap_or_default()
+    };
+    // SAFETY: the loop runs only if the CPU has AVX.
+    is_x86_feature_detected!("avx")
+        && 4 * time(&|to, from| unsafe { by_lines::<false>(to, from) })
+            < 3 * time(&|to, from| to.copy_from_slice(from))
+}
+
+/// Copies with stores that bypass the cache, where the CPU has them. Both have one length.
+pub(super) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx") {
+        // SAFETY: the CPU has AVX.
+        return unsafe { by_lines::<true>(to, from) };
+    }
+    to.copy_from_slice(from);
 }
 
 /// Whether vector stores beat `memcpy` here.
@@ -57,7 +91,7 @@ pub fn prefers_vectors() -> bool {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
 fn by_lines<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+    use std::arch::x86_64::{__m256i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_stream_si256};
 
     let head = to.as_ptr().align_offset(64).min(to.len());
     let ((to_head, to), (from_head, from)) = (to.split_at_mut(head), from.split_at(head));
@@ -71,6 +105,8 @@ fn by_lines<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
         unsafe {
             let [low, high] = from.as_ptr().cast::<[__m256i; 2]>().read_unaligned();
             if STREAMED {
+                // The CPU's own prefetcher stops at each page's end.
+                _mm_prefetch::<_MM_HINT_T1>(from.as_ptr().wrapping_add(4096).cast());
                 _mm256_stream_si256(to, low);
                 _mm256_stream_si256(to.add(1), high);
             } else {

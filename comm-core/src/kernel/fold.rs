@@ -9,6 +9,8 @@ use super::{Isa, Reduction};
 pub enum Operand<'a> {
     /// What the output holds before the fold.
     Output,
+    /// What the echo holds before the fold or, if there is none, the output.
+    Echo,
     /// Other memory, at least as long as the output.
     Bytes(&'a [u8]),
 }
@@ -59,15 +61,16 @@ impl Reducer {
         operands: impl IntoIterator<Item = Operand<'a>>,
     ) {
         let (len, out) = (out.len(), out.as_mut_ptr());
+        let echo = echo.map(|echo| echo[..len].as_mut_ptr());
         self.operands.clear();
         for operand in operands {
             self.operands.push(match operand {
                 Operand::Output => out.cast_const(),
+                Operand::Echo => echo.unwrap_or(out).cast_const(),
                 Operand::Bytes(bytes) => bytes[..len].as_ptr(),
             });
         }
         let Some((&first, rest)) = self.operands.split_first() else { return };
-        let echo = echo.map(|echo| echo[..len].as_mut_ptr());
         let (ranks, upcoming) = (reduction.ranks, self.upcoming.take());
         // SAFETY: every pointer was just cut to `len` bytes from a live borrow, those written are
         // exclusive, and an `Isa` exists only for instructions that this CPU has.
@@ -75,7 +78,7 @@ impl Reducer {
     }
 }
 
-/// One fold. Each pointer is valid for `len` bytes; an operand is `out` itself or apart from it.
+/// One fold. Each pointer is valid for `len` bytes; an operand is `out` or `echo` itself, or apart from both.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
     out: *mut u8,

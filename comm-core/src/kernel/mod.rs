@@ -3,11 +3,12 @@
 //! The fold takes its operands in order, holds narrower floats in f32 and rounds once, orders -0 below
 //! +0, and writes one NaN pattern. So its bits depend on neither the instruction set nor an
 //! element's place in the buffer. `fold` is the loop, `lanes` how elements are loaded and stored,
-//! `operators` how they combine, and `isa` which compiled copy runs. `copy` only moves bytes.
+//! `operators` how they combine, and `isa` which compiled copy runs. `copy` and `delivery` only move bytes.
 
 #![allow(unsafe_code)]
 
 mod copy;
+mod delivery;
 mod fold;
 mod identity;
 mod isa;
@@ -21,6 +22,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 pub use copy::{LEAST_STREAMED, copy, prefers_vectors, stream};
+pub use delivery::deliver;
 pub use fold::{Operand, Reducer};
 pub use isa::Isa;
 use lanes::{E4M3, E5M2};

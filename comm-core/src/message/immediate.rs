@@ -119,6 +119,10 @@ impl Endpoint {
         let (window, Some(bytes)) = (self.state.window, input.memory.bytes().host()) else {
             return Ok(Step::Refused);
         };
+        if start.sent.is_none() && self.lends(peer, bytes) {
+            return Ok(Step::Refused);
+        }
+        self.widen(peer, bytes.len());
         let (pair, total, at) = (self.state.pair(peer), bytes.len(), start.sent.unwrap_or(0));
         let mut step = Step::Blocked;
         if start.sent != Some(total) {
@@ -135,7 +139,7 @@ impl Endpoint {
                 }
                 None => return Ok(Step::Refused),
             };
-            let body = &bytes[at..][..pair.frame_len(total, total - at)];
+            let body = &bytes[at..][..pair.frame_len(total, total - at, is_one_way)];
             if !self.link.try_send(peer, head, body, is_one_way && total >= LEAST_STREAMED)? {
                 return Ok(Step::Blocked);
             } else if start.sent.replace(at + body.len()).is_none() {

@@ -8,7 +8,7 @@ use super::{Endpoint, Header};
 use crate::backend::envelope;
 use crate::base::{Error, ErrorKind, Result};
 use crate::buffer::{Layout, Placement, zeroed};
-use crate::kernel::copy;
+use crate::kernel::deliver;
 
 /// A long message that does not fit its receive is taken in all the same, so that its sender can go on, as
 /// long as all such come to no more than this.
@@ -365,7 +365,8 @@ impl State {
         if body.len() > self.left(target) {
             return Err(malformed(peer, "more than it announced"));
         }
-        copy(self.room(target, body.len())?, body);
+        let whole = if let Target::Request(id) = target { self.requests[id].total } else { 0 };
+        deliver(self.room(target, body.len())?, body, whole);
         self.filled(target, peer, body.len())
     }
 }

@@ -5,6 +5,7 @@ use super::endpoint::State;
 use super::frame::{Control, DATA_HEAD, HeadBytes, MORE_HEAD, Route};
 use super::pair::{Amount, Notice, Pair};
 use super::request::Stage;
+use crate::backend::Limits;
 use crate::base::limits::MAX_HEAD_BYTES;
 use crate::base::{Error, Result};
 use crate::kernel::LEAST_STREAMED;
@@ -24,6 +25,17 @@ impl Endpoint {
     pub fn is_due_for_check(&mut self, peer: usize, period: u64) -> bool {
         self.meet(peer);
         std::mem::replace(&mut self.state.pair(peer).checked, period) != period
+    }
+
+    /// Asks the link for longer frames to `peer`, the first time that `len` bytes need several.
+    #[inline(always)]
+    pub(super) fn widen(&mut self, peer: usize, len: usize) {
+        let pair = self.state.pair(peer);
+        if len > pair.limits.frame && !std::mem::replace(&mut pair.is_widened, true) {
+            self.link.widen(peer);
+            let Limits { frame, least_frame, .. } = self.link.limits(peer);
+            pair.limits = Limits { frame, least_frame, ..pair.limits };
+        }
     }
 
     pub(super) fn post_send(&mut self, id: usize, peer: usize) -> Result<()> {
@@ -60,6 +72,7 @@ impl Endpoint {
         {
             moved |= match has_segments {
                 true => self.send_segment(id, peer)?,
+                false if self.state.requests[id].is_lent => self.lend_frame(id, peer)?,
                 false => self.send_frame(id, peer, false)?,
             };
         }
@@ -80,7 +93,10 @@ impl Endpoint {
     /// Sends a header, with the first of the data if the message is eager.
     fn announce(&mut self, id: usize, peer: usize) -> Result<bool> {
         let (window, total) = (self.state.window, self.state.requests[id].total);
-        let is_short = total <= self.state.pair(peer).limits.eager;
+        let on_host = self.state.requests[id].input()?.memory.bytes().host();
+        let is_lent = on_host.is_some_and(|bytes| self.lends(peer, bytes));
+        self.state.requests[id].is_lent = is_lent;
+        let is_short = total <= self.state.pair(peer).limits.eager && !is_lent;
         // Credit may have come since this rank last had a reason to read.
         while is_short
             && !self.state.pair(peer).has_room(window, total).1
@@ -120,7 +136,7 @@ impl Endpoint {
         Ok(true)
     }
 
-    fn send_frame(&mut self, id: usize, peer: usize, is_eager: bool) -> Result<bool> {
+    pub(super) fn send_frame(&mut self, id: usize, peer: usize, is_eager: bool) -> Result<bool> {
         let head = if is_eager { &MORE_HEAD } else { &DATA_HEAD };
         let is_sent = self.send_data(id, peer, head, self.state.requests[id].left())?;
         if is_sent {
@@ -133,11 +149,11 @@ impl Endpoint {
     fn send_data(&mut self, id: usize, peer: usize, head: &[u8], left: usize) -> Result<bool> {
         let (total, call) = (self.state.requests[id].total, self.state.requests[id].call);
         let has_receives = self.state.calls[call].has_receives;
+        self.widen(peer, left);
         let pair = self.state.pair(peer);
-        let (len, is_streamed) = (
-            pair.frame_len(total, left),
-            pair.receives == 0 && !has_receives && total >= LEAST_STREAMED,
-        );
+        let is_one_way = pair.receives == 0 && !has_receives;
+        let (len, is_streamed) =
+            (pair.frame_len(total, left, is_one_way), is_one_way && total >= LEAST_STREAMED);
         if !self.link.try_send(peer, head, self.state.requests[id].segment(len)?, is_streamed)? {
             return Ok(false);
         }

@@ -62,6 +62,7 @@ impl Notice {
 
 pub(super) struct Pair {
     pub limits: Limits,
+    pub is_widened: bool,
     /// The unfinished requests.
     pub sends: usize,
     pub receives: usize,
@@ -119,15 +120,27 @@ impl Pair {
         let (control, queued) = (VecDeque::with_capacity(2), VecDeque::with_capacity(1));
         let out =
             Outbound { control, queued, unflushed: Vec::with_capacity(1), ..Outbound::default() };
-        Self { limits, sends, receives, is_active, moves, checked: u64::MAX, out, into }
+        Self {
+            limits,
+            is_widened: false,
+            sends,
+            receives,
+            is_active,
+            moves,
+            checked: u64::MAX,
+            out,
+            into,
+        }
     }
 
-    /// The length of the next frame's body. A message is cut into 8 frames or more, unless it is short.
+    /// The length of the next frame's body. Unless it is short, a message that goes one way is cut into 8
+    /// frames or more, so that reading overlaps writing. In an exchange both ranks are busy anyway.
     #[inline]
-    pub fn frame_len(&self, total: usize, left: usize) -> usize {
+    pub fn frame_len(&self, total: usize, left: usize, is_one_way: bool) -> usize {
         let Limits { frame, least_frame, .. } = self.limits;
         match total <= least_frame {
             true => left,
+            false if !is_one_way => frame.min(left),
             false => (total / 8).max(1).next_multiple_of(least_frame).min(frame).min(left),
         }
     }

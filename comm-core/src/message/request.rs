@@ -37,6 +37,8 @@ pub(super) struct Request {
     /// The call's request before this one.
     pub earlier: Option<usize>,
     pub is_send: bool,
+    /// Whether the receiver reads this send's own buffer.
+    pub is_lent: bool,
     /// `None` for a receive from any rank, until it has matched.
     pub peer: Option<usize>,
     pub stage: Stage,
@@ -57,7 +59,18 @@ impl Request {
         let (is_send, peer) = (lent.is_send(), lent.peer());
         let total = lent.layout().map_or(0, |layout| layout.bytes());
         let (stage, transfer) = (Stage::Queued, Some(transfer));
-        Self { call, earlier, is_send, peer, stage, transfer, moved: 0, total, bounce: None }
+        Self {
+            call,
+            earlier,
+            is_send,
+            is_lent: false,
+            peer,
+            stage,
+            transfer,
+            moved: 0,
+            total,
+            bounce: None,
+        }
     }
 
     pub fn lent(&self) -> Result<&Lent<'_>> {

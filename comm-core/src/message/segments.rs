@@ -1,9 +1,39 @@
 //! Data that has been cleared to send, on a link that moves it straight from buffer to buffer.
 
 use super::Endpoint;
+use super::frame::DATA_HEAD;
 use crate::base::Result;
 
+/// For a shorter message, waiting for its receive would cost more than a second copy.
+const LEAST_LENT: usize = 32 << 10;
+/// The most that one frame lends, and so the longest that its reader holds the endpoint's lock.
+const MOST_LENT: usize = 1 << 20;
+/// The end of a message that is lent goes as a copy, once the rest has been read. It shows the receiver that
+/// the sender had not failed, and taken its buffer back, by then.
+const COPIED_END: usize = 16;
+
 impl Endpoint {
+    /// Whether `peer` is to read a message from the sender's own buffer.
+    #[inline(always)]
+    pub(super) fn lends(&self, peer: usize, bytes: &[u8]) -> bool {
+        bytes.len() >= LEAST_LENT && self.link.can_lend(peer, bytes)
+    }
+
+    /// Advances the first of `peer`'s cleared sends, which is lent.
+    pub(super) fn lend_frame(&mut self, id: usize, peer: usize) -> Result<bool> {
+        let len = self.state.requests[id].left().saturating_sub(COPIED_END).min(MOST_LENT);
+        if len == 0 {
+            return Ok(self.link.test(peer, true)? && self.send_frame(id, peer, false)?);
+        }
+        // SAFETY: the bytes are the user's, and the request ends only above or after `release`.
+        let is_sent =
+            unsafe { self.link.try_lend(peer, &DATA_HEAD, self.state.requests[id].segment(len)?) }?;
+        if is_sent {
+            self.state.count_sent(id, peer, len);
+        }
+        Ok(is_sent)
+    }
+
     /// Advances the first of `peer`'s cleared sends.
     pub(super) fn send_segment(&mut self, id: usize, peer: usize) -> Result<bool> {
         if let Some(len) = self.state.pair(peer).out.segment {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Execution, Team};
+use super::{Execution, LocalCall, Team};
 use crate::base::{Error, Result};
 use crate::kernel::{Operand, Reduction};
 
@@ -28,23 +28,24 @@ fn span(boundaries: &[usize], first: usize, count: usize) -> [Range<usize>; 2] {
 }
 
 impl Team<'_> {
-    fn ahead(self, distance: usize) -> usize {
+    pub(super) fn ahead(self, distance: usize) -> usize {
         self.ranks[(self.me + distance) % self.ranks.len()]
     }
 
-    fn behind(self, distance: usize) -> usize {
+    pub(super) fn behind(self, distance: usize) -> usize {
         self.ahead(self.ranks.len() - distance)
     }
 }
 
 impl Execution<'_> {
     /// Leaves this rank's part of `partials` reduced over the team. The other parts are overwritten.
+    /// The calls run during the first step, which is the longest.
     pub(super) fn reduce_scatter_parts(
         &mut self,
         team: Team<'_>,
         partial: Reduction,
-        partials: &mut [u8],
-        boundaries: &[usize],
+        (partials, boundaries): (&mut [u8], &[usize]),
+        mut meanwhile: &mut [LocalCall<'_>],
     ) -> Result<()> {
         for (distance, count) in steps(team.ranks.len()) {
             let (to, from) = (team.ahead(distance), team.behind(distance));
@@ -53,13 +54,19 @@ impl Execution<'_> {
             let [first, second] = span(boundaries, team.me, count);
             let arriving = self.arriving.take(first.len() + second.len());
             let (head, tail) = arriving.split_at_mut(first.len());
-            self.wire.transfer(&sends, &mut [(from, &mut *head), (from, &mut *tail)])?;
+            let receives = &mut [(from, &mut *head), (from, &mut *tail)];
+            self.wire.transfer_during(&sends, receives, std::mem::take(&mut meanwhile))?;
             for (range, theirs) in [(first, head), (second, tail)] {
                 let operands = [Operand::Output, Operand::Bytes(theirs)];
                 self.reducer.fold(partial, &mut partials[range], None, operands);
             }
         }
-        Ok(())
+        // A team of one takes no step.
+        if meanwhile.is_empty() {
+            Ok(())
+        } else {
+            self.wire.transfer_during(&[], &mut [], meanwhile)
+        }
     }
 
     /// Fills in the other ranks' parts of `data`. Member `complete`, if any, already has them all.

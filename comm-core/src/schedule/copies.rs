@@ -2,7 +2,7 @@
 
 use super::all_to_all::BATCH;
 use super::{Execution, Scratch, Team, WINDOW, boundaries, even_parts, windows};
-use crate::backend::{Buffers, Parts};
+use crate::backend::{Buffers, Parts, Pattern};
 use crate::base::Result;
 
 /// Parts up to this long go to or from a root through a tree; longer ones go straight.
@@ -56,7 +56,12 @@ impl Execution<'_> {
             if let Some(rail) = topology.rail() {
                 self.all_gather_parts(rail, pieces, &topology.rail_parts(&ends), None)?;
             }
-            self.all_gather_parts(topology.local(), pieces, &topology.local_parts(&ends), None)?;
+            if topology.local().ranks.len() > 1 {
+                let boundaries = topology.local_parts(&ends);
+                let call =
+                    (Pattern::AllGather(Parts::Uneven(&boundaries)), Buffers::in_place(pieces));
+                self.wire.transfer_during(&[], &mut [], &mut [call])?;
+            }
             for (place, &rank) in topology.order.iter().enumerate() {
                 out[piece(rank)].copy_from_slice(&pieces[places.range(place)]);
             }

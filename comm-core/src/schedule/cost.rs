@@ -30,10 +30,10 @@ impl Wire for Counter {
         (&mut self.agreement.0, &self.agreement.1)
     }
 
-    fn swap_agreement(&mut self, to: usize, len: usize, _from: usize) -> Result<()> {
+    fn swap_agreement(&mut self, to: Option<usize>, len: usize, _: Option<usize>) -> Result<()> {
         self.agreement.1[..len].copy_from_slice(&self.agreement.0[..len]);
         self.steps += 1;
-        self.count(to, len);
+        to.inspect(|&to| self.count(to, len));
         Ok(())
     }
 
@@ -48,14 +48,28 @@ impl Wire for Counter {
         sends.iter().for_each(|(to, bytes)| self.count(*to, bytes.len()));
         Ok(())
     }
+
+    /// A local call is a step, unless it runs during one, and sends all but this rank's part.
+    fn transfer_during(
+        &mut self,
+        sends: &[(usize, &[u8])],
+        receives: &mut [(usize, &mut [u8])],
+        meanwhile: &mut [LocalCall<'_>],
+    ) -> Result<()> {
+        self.steps += meanwhile.len() * usize::from(sends.is_empty());
+        let whole = meanwhile.iter().map(|(_, data)| data.source().len()).sum::<usize>();
+        self.count(0, whole - whole / PER_MACHINE);
+        self.transfer(sends, receives)
+    }
 }
 
-/// Over the ranks of the root's machine: the most steps, the most bytes sent, and all bytes networked.
+/// Over the ranks of the first machine: the most steps, the most bytes sent, and all bytes networked.
 fn cost(operation: &str, len: usize) -> (usize, usize, usize) {
     let sum = Reduction::new(DType::F32, ReduceOp::Sum, RANKS).unwrap();
     let (part, parts) = (len / RANKS, Parts::Even(len / RANKS));
     let (pattern, input, out) = match operation {
         "all-reduce" => (Pattern::AllReduce(sum), None, len),
+        "reduce" => (Pattern::Reduce { reduction: sum, root: RANKS - 1 }, None, len),
         "reduce-scatter" => (Pattern::ReduceScatter(sum, parts), Some(len), part),
         "all-gather" => (Pattern::AllGather(parts), Some(part), len),
         "broadcast" => (Pattern::Broadcast { root: 0 }, None, len),
@@ -79,9 +93,13 @@ fn cost(operation: &str, len: usize) -> (usize, usize, usize) {
 fn a_thousand_ranks_take_logarithmic_steps_and_the_least_bytes() {
     const LOG: usize = RANKS.ilog2() as usize;
     println!("| operation | bytes | steps | sent by a rank | sent out of a machine |");
-    assert_eq!(cost("all-reduce", 8).0, LOG);
+    // The agreement passes through a machine's ranks twice, and only its first sends anything out.
+    const LOCAL: usize = PER_MACHINE.ilog2() as usize;
+    let (steps, _, networked) = cost("all-reduce", 8);
+    assert_eq!((steps, networked), (LOG + LOCAL, 16 * (LOG - LOCAL) + 8 * (RANKS - PER_MACHINE)));
     let operations = [
         ("all-reduce", 2),
+        ("reduce", 2),
         ("reduce-scatter", 1),
         ("all-gather", 1),
         ("broadcast", 2),
@@ -95,7 +113,7 @@ fn a_thousand_ranks_take_logarithmic_steps_and_the_least_bytes() {
             let (steps, sent, networked) = cost(operation, len);
             println!("| {operation} | {len} | {steps} | {sent} | {networked} |");
             if len <= 1 << 20 {
-                assert!(steps <= 3 * LOG, "{operation} of {len} takes {steps} steps");
+                assert!(steps <= 3 * LOG + LOCAL, "{operation} of {len} takes {steps} steps");
             } else {
                 assert!(networked <= buffers_networked * len + 2048, "{operation}: {networked}");
             }

@@ -1,9 +1,9 @@
 //! The collectives between machines, as sends and receives over any [`Wire`].
 //!
-//! Every call opens with the `agreement`, an all-gather in ⌈log₂ n⌉ steps that carries small calls
+//! Every call opens with the `agreement`, an all-gather in logarithmic steps that carries small calls
 //! whole. Larger ones go on with the patterns of `circulant` and `tree`, which take logarithmic steps
-//! and move the least bytes for any number of ranks. They run within each machine and then across
-//! machines (`topology`), so that each byte crosses the network as few times as it can.
+//! and move the least bytes for any number of ranks. They run across machines (`topology`), between calls of
+//! each machine's own engine, so that each byte crosses the network as few times as it can.
 
 mod agreement;
 mod all_to_all;
@@ -20,7 +20,7 @@ mod tree;
 use std::ops::Range;
 
 use crate::backend::{Buffers, Call, Parts, Pattern, Scratch, Verdict, boundaries};
-use crate::base::Result;
+use crate::base::{Error, Result};
 use crate::kernel::Reducer;
 
 pub use agreement::AGREEMENT_BYTES;
@@ -34,9 +34,9 @@ pub trait Wire {
     /// The wire's own buffers of [`AGREEMENT_BYTES`]: the message to send, and the one received.
     fn agreement_buffers(&mut self) -> (&mut [u8], &[u8]);
 
-    /// Sends `len` bytes of the first buffer, and receives a message of any length into the second.
+    /// Sends `len` bytes of the first buffer, receives a message of any length into the second, or both.
     /// Unlike `transfer`, it may be used before the peers are known to have entered the call.
-    fn swap_agreement(&mut self, to: usize, len: usize, from: usize) -> Result<()>;
+    fn swap_agreement(&mut self, to: Option<usize>, len: usize, from: Option<usize>) -> Result<()>;
 
     /// Makes all these transfers at once. Both ends give the same length; empty ones are skipped.
     fn transfer(
@@ -44,7 +44,24 @@ pub trait Wire {
         sends: &[(usize, &[u8])],
         receives: &mut [(usize, &mut [u8])],
     ) -> Result<()>;
+
+    /// As `transfer`, between machines, while this machine's ranks make these calls in order. A wire on which
+    /// each rank is a machine is given none.
+    fn transfer_during(
+        &mut self,
+        sends: &[(usize, &[u8])],
+        receives: &mut [(usize, &mut [u8])],
+        meanwhile: &mut [LocalCall<'_>],
+    ) -> Result<()> {
+        match meanwhile {
+            [] => self.transfer(sends, receives),
+            _ => Err(Error::backend("the ranks of this machine share no memory")),
+        }
+    }
 }
+
+/// A collective of the ranks on one machine, which count in their order in the group.
+pub type LocalCall<'a> = (Pattern<'a>, Buffers<'a>);
 
 /// Runs one rank's collectives, and keeps their scratch memory between calls.
 pub struct Scheduler {
@@ -53,7 +70,7 @@ pub struct Scheduler {
     offsets: agreement::InputOffsets,
     packed: Scratch,
     arriving: Scratch,
-    result: Scratch,
+    stages: reductions::Stages,
 }
 
 /// One collective on one rank.
@@ -70,13 +87,13 @@ struct Execution<'a> {
 impl Scheduler {
     /// For one rank of a group.
     pub fn new(topology: Topology) -> Self {
-        let (reducer, offsets, packed, arriving, result) = Default::default();
-        Self { topology, reducer, offsets, packed, arriving, result }
+        let (reducer, offsets, packed, arriving, stages) = Default::default();
+        Self { topology, reducer, offsets, packed, arriving, stages }
     }
 
     /// Agrees on `call` and runs it.
     pub fn run(&mut self, wire: &mut dyn Wire, call: &Call, data: Buffers) -> Result<Verdict> {
-        let Self { topology, reducer, offsets, packed, arriving, result } = self;
+        let Self { topology, reducer, offsets, packed, arriving, stages } = self;
         let (rank, size) = (topology.rank, topology.all.len());
         let mut run = Execution { wire, call, topology, reducer, arriving, rank, size };
         let offsets = offsets.of(&run, &data);
@@ -89,9 +106,9 @@ impl Scheduler {
         }
         match call.pattern {
             Pattern::Barrier => Ok(()),
-            Pattern::AllReduce(reduction) => run.reduce(reduction, None, data, packed, result),
+            Pattern::AllReduce(reduction) => run.reduce(reduction, None, data, (packed, stages)),
             Pattern::Reduce { reduction, root } => {
-                run.reduce(reduction, Some(root), data, packed, result)
+                run.reduce(reduction, Some(root), data, (packed, stages))
             }
             Pattern::ReduceScatter(reduction, parts) => {
                 run.reduce_scatter(reduction, parts, data, packed)

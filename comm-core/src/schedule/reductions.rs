@@ -7,78 +7,181 @@
 use std::ops::Range;
 
 use super::all_to_all::Places;
-use super::{Execution, Scratch, WINDOW, boundaries, even_parts, windows};
-use crate::backend::{Buffers, Parts};
-use crate::base::Result;
-use crate::kernel::Reduction;
+use super::{Execution, LocalCall, Scratch, Team, WINDOW, boundaries, even_parts, windows};
+use crate::backend::{Buffers, Parts, Pattern};
+use crate::base::{Error, Result};
+use crate::kernel::{Operand, Reduction};
+
+/// Two machines swap a part this short whole, which takes one step and not two for the same bytes.
+const SWAPPED_PART: usize = 256 << 10;
+
+/// A pipeline has three windows in the cache at once, so each has no more than this for a rank.
+const PIPELINED_SHARE: usize = 128 << 10;
+
+/// The memory of a reduction's windows.
+#[derive(Default)]
+pub(super) struct Stages {
+    /// This rank's part, reduced over its machine: of the window that is on the network, and of the next.
+    parts: [Scratch; 2],
+    /// Takes the place of the output on a rank that keeps its input.
+    result: Scratch,
+}
+
+fn scaled(boundaries: &[usize], size: usize) -> Vec<usize> {
+    boundaries.iter().map(|at| at * size).collect()
+}
 
 impl Execution<'_> {
-    /// All-reduce. With a `root`, the other ranks put the result in scratch memory and keep their input.
+    /// All-reduce, or reduce to `root`.
     pub(super) fn reduce(
         &mut self,
         reduction: Reduction,
         root: Option<usize>,
         data: Buffers<'_>,
-        packed: &mut Scratch,
-        result: &mut Scratch,
+        (packed, stages): (&mut Scratch, &mut Stages),
     ) -> Result<()> {
-        let keeps = root.is_none_or(|root| root == self.rank);
-        for window in windows(data.output.len(), self.call.piece(WINDOW, self.size) * self.size) {
-            let (input, out) = match (&mut data.output[window.clone()], keeps) {
-                (out, true) => (data.input.map(|input| &input[window]), out),
-                (own, false) => (Some(&*own), result.take(window.len())),
+        let (is_flat, is_alone) =
+            (self.topology.machines.len() == self.size, self.topology.local().ranks.len() == 1);
+        let window = if is_flat { WINDOW } else { WINDOW.min(self.size * PIPELINED_SHARE) };
+        let all = windows(data.output.len(), self.call.piece(window, self.size) * self.size);
+        if !(self.call.reproducible || is_alone) {
+            return self.reduce_by_levels((reduction, root), data, all, (packed, stages));
+        }
+        let (narrow, wide) = (reduction.dtype().size(), reduction.partial().dtype().size());
+        for window in all {
+            let (input, out) = match &mut data.output[window.clone()] {
+                out if root.is_none_or(|root| root == self.rank) => {
+                    (data.input.map(|input| &input[window]), out)
+                }
+                own => (Some(&*own), stages.result.take(window.len())),
             };
-            let window = Buffers { input, output: out };
-            match self.call.reproducible {
-                true => self.all_reduce_in_order(reduction, window, packed)?,
-                false => self.all_reduce_by_levels(reduction, window, packed)?,
+            if self.call.reproducible {
+                self.reduce_in_order(reduction, root, Buffers { input, output: out }, packed)?;
+                continue;
             }
+            let mut partials = (wide != narrow).then(|| packed.take(out.len() / narrow * wide));
+            match &mut partials {
+                Some(partials) => reduction.begin(partials, input.unwrap_or(out)),
+                None => _ = input.inspect(|input| out.copy_from_slice(input)),
+            }
+            self.reduce_across((reduction, root), out, partials, &mut [])?;
         }
         Ok(())
     }
 
-    fn all_reduce_by_levels(
+    /// A pipeline: while a window crosses the network, the machine reduces the next and shares out the last.
+    fn reduce_by_levels(
         &mut self,
-        reduction: Reduction,
+        (reduction, root): (Reduction, Option<usize>),
         data: Buffers<'_>,
-        packed: &mut Scratch,
+        all: impl Iterator<Item = Range<usize>>,
+        (packed, Stages { parts, result }): (&mut Scratch, &mut Stages),
     ) -> Result<()> {
-        let (topology, partial) = (self.topology, reduction.partial());
+        let (topology, partial, local) =
+            (self.topology, reduction.partial(), self.topology.local());
         let (narrow, wide) = (reduction.dtype().size(), partial.dtype().size());
-        let (local, rail, count) = (topology.local(), topology.rail(), data.output.len() / narrow);
-        let by_rail = even_parts(count, 1, topology.rails, local.ranks.len());
-        let own = Parts::Uneven(&by_rail).range(local.me);
-        let machines = topology.machines.len();
-        let by_machine: Vec<_> =
-            even_parts(own.len(), 1, machines, machines).iter().map(|at| own.start + at).collect();
-        let bytes =
-            |parts: &[usize], size: usize| parts.iter().map(|at| at * size).collect::<Vec<_>>();
-
-        let partials = if wide == narrow {
-            data.input.inspect(|input| data.output.copy_from_slice(input));
-            &mut *data.output
-        } else {
-            let partials = packed.take(count * wide);
-            reduction.begin(partials, data.source());
-            partials
-        };
-        self.reduce_scatter_parts(local, partial, partials, &bytes(&by_rail, wide))?;
-        if let Some(rail) = rail {
-            self.reduce_scatter_parts(rail, partial, partials, &bytes(&by_machine, wide))?;
-            let Range { start, end } = Parts::Uneven(&by_machine).range(rail.me);
-            reduction.divide(self.reducer, &mut partials[start * wide..end * wide]);
+        let by_rail =
+            |len: usize, size| even_parts(len / narrow, size, topology.rails, local.ranks.len());
+        let own = |boundaries: &[usize]| Parts::Uneven(boundaries).range(local.me);
+        let (mut last, mut current) = (0..0, 0..0);
+        for next in all.chain([0..0, 0..0]) {
+            let (next_parts, current_parts) =
+                (by_rail(next.len(), wide), by_rail(current.len(), narrow));
+            let (last_parts, windows) =
+                (by_rail(last.len(), narrow), [last, current.clone(), next.clone()]);
+            let [shared, out, in_place] =
+                data.output.get_disjoint_mut(windows).map_err(Error::backend)?;
+            let mut input = data.input.map_or(&*in_place, |input| &input[next.clone()]);
             if wide != narrow {
-                let total = &packed.take(count * wide)[start * wide..end * wide];
-                reduction.end(&mut data.output[start * narrow..end * narrow], total);
+                let widened = packed.take(input.len() / narrow * wide);
+                reduction.begin(widened, input);
+                input = widened;
             }
-            self.all_gather_parts(rail, data.output, &bytes(&by_machine, narrow), None)?;
+            let [reduced, reducing] = &mut *parts;
+            let reducing = Buffers::apart(reducing.take(own(&next_parts).len()), input);
+            let mut meanwhile = Vec::new();
+            if !next.is_empty() {
+                meanwhile
+                    .push((Pattern::ReduceScatter(partial, Parts::Uneven(&next_parts)), reducing));
+            }
+            if !shared.is_empty() && root.is_none() {
+                meanwhile.push((
+                    Pattern::AllGather(Parts::Uneven(&last_parts)),
+                    Buffers::in_place(shared),
+                ));
+            }
+
+            let keeps = root.is_none_or(|root| root == self.rank);
+            let out = if keeps { out } else { result.take(current.len()) };
+            let part = &mut out[own(&current_parts)];
+            let partials = reduced.take(part.len() / narrow * wide);
+            self.reduce_across((reduction, root), part, Some(partials), &mut meanwhile)?;
+            if let Some(Ok(root)) = root.map(|root| local.ranks.binary_search(&root)) {
+                self.pass_parts((local, root), out, &current_parts, false)?;
+            }
+            parts.swap(0, 1);
+            (last, current) = (current, next);
         }
-        self.all_gather_parts(local, data.output, &bytes(&by_rail, narrow), None)
+        Ok(())
     }
 
-    fn all_reduce_in_order(
+    /// Reduces `partials`, or else `out` itself, along this rank's rail, into `out` on `root`'s machine or on all.
+    fn reduce_across(
+        &mut self,
+        (reduction, root): (Reduction, Option<usize>),
+        out: &mut [u8],
+        mut partials: Option<&mut [u8]>,
+        meanwhile: &mut [LocalCall<'_>],
+    ) -> Result<()> {
+        let (topology, partial) = (self.topology, reduction.partial());
+        let Some(rail) = topology.rail().filter(|_| !out.is_empty()) else {
+            return self.wire.transfer_during(&[], &mut [], meanwhile);
+        };
+        let (narrow, wide, machines) =
+            (reduction.dtype().size(), partial.dtype().size(), rail.ranks.len());
+        let is_short = out.len() <= SWAPPED_PART.min(self.call.chunk_limit / 2);
+        if machines == 2 && is_short && wide == narrow && root.is_none() {
+            let (peer, theirs, own) =
+                (rail.ahead(1), self.arriving.take(out.len()), partials.as_deref());
+            self.wire.transfer_during(
+                &[(peer, own.unwrap_or(out))],
+                &mut [(peer, &mut *theirs)],
+                meanwhile,
+            )?;
+            let mut operands =
+                [own.map_or(Operand::Output, Operand::Bytes), Operand::Bytes(theirs)];
+            operands.rotate_left(rail.me);
+            self.reducer.fold(reduction, out, None, operands);
+            return Ok(());
+        }
+        let by_machine = even_parts(out.len() / narrow, 1, machines, machines);
+        let (wide_parts, narrow_parts) = (scaled(&by_machine, wide), scaled(&by_machine, narrow));
+        let [total, result] =
+            [&wide_parts, &narrow_parts].map(|it| Parts::Uneven(it).range(rail.me));
+        let sums = partials.as_deref_mut().unwrap_or(out);
+        self.reduce_scatter_parts(rail, partial, (sums, &wide_parts), meanwhile)?;
+        reduction.divide(self.reducer, &mut sums[total.clone()]);
+        partials.inspect(|partials| reduction.end(&mut out[result], &partials[total]));
+        self.collect((rail, root.map(|root| topology.machine_of(root))), out, &narrow_parts)
+    }
+
+    /// Brings the team's parts of `data` to its member `root`, or to all.
+    fn collect(
+        &mut self,
+        (team, root): (Team<'_>, Option<usize>),
+        data: &mut [u8],
+        boundaries: &[usize],
+    ) -> Result<()> {
+        match root {
+            Some(root) => self.pass_parts((team, root), data, boundaries, false),
+            None => self.all_gather_parts(team, data, boundaries, None),
+        }
+    }
+
+    fn reduce_in_order(
         &mut self,
         reduction: Reduction,
+        root: Option<usize>,
         data: Buffers<'_>,
         packed: &mut Scratch,
     ) -> Result<()> {
@@ -92,7 +195,7 @@ impl Execution<'_> {
             packed,
         )?;
         self.reducer.fold_packed(reduction, &mut data.output[parts.range(self.rank)], operands);
-        self.all_gather_parts(self.topology.everyone(), data.output, &slices, None)
+        self.collect((self.topology.everyone(), root), data.output, &slices)
     }
 
     /// Every rank's copy of this rank's part of `input`, in rank order.
@@ -145,14 +248,27 @@ impl Execution<'_> {
         for (place, &rank) in topology.order.iter().enumerate() {
             reduction.begin(&mut partials[places.range(place)], &input[piece(rank)]);
         }
-        self.reduce_scatter_parts(
-            topology.local(),
-            partial,
-            partials,
-            &topology.local_parts(&ends),
-        )?;
+        if topology.local().ranks.len() > 1 {
+            let boundaries = topology.local_parts(&ends);
+            let own = Parts::Uneven(&boundaries).range(topology.local().me);
+            let (pattern, sums) = (
+                Pattern::ReduceScatter(partial, Parts::Uneven(&boundaries)),
+                self.arriving.take(own.len()),
+            );
+            self.wire.transfer_during(
+                &[],
+                &mut [],
+                &mut [(pattern, Buffers::apart(sums, partials))],
+            )?;
+            partials[own].copy_from_slice(sums);
+        }
         if let Some(rail) = topology.rail() {
-            self.reduce_scatter_parts(rail, partial, partials, &topology.rail_parts(&ends))?;
+            self.reduce_scatter_parts(
+                rail,
+                partial,
+                (partials, &topology.rail_parts(&ends)),
+                &mut [],
+            )?;
         }
         self.pass_with_leader(partials, places, true)?;
         let total = &mut partials[places.range(topology.place())];

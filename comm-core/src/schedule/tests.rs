@@ -3,7 +3,7 @@
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use crate::backend::Fingerprint;
+use crate::backend::{Fingerprint, Gathered};
 use crate::base::{DType, ReduceOp};
 use crate::kernel::Reduction;
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -17,6 +17,8 @@ struct Threads {
     to: Vec<Sender<Message>>,
     from: Vec<Receiver<Message>>,
     agreement: (Vec<u8>, Vec<u8>),
+    /// The ranks on this machine, and this one's index among them.
+    local: (Vec<usize>, usize),
 }
 
 const DEADLOCK: Duration = Duration::from_secs(60);
@@ -40,10 +42,11 @@ impl Wire for Threads {
         (&mut self.agreement.0, &self.agreement.1)
     }
 
-    fn swap_agreement(&mut self, to: usize, len: usize, from: usize) -> Result<()> {
-        let (receipt, heard) = (self.post(to, &self.agreement.0[..len]), self.take(from));
+    fn swap_agreement(&mut self, to: Option<usize>, len: usize, from: Option<usize>) -> Result<()> {
+        let receipt = to.map(|to| self.post(to, &self.agreement.0[..len]));
+        let heard = from.map(|from| self.take(from)).unwrap_or_default();
         self.agreement.1[..heard.len()].copy_from_slice(&heard);
-        receipt.recv_timeout(DEADLOCK).unwrap();
+        receipt.inspect(|receipt| receipt.recv_timeout(DEADLOCK).unwrap());
         Ok(())
     }
 
@@ -60,12 +63,39 @@ impl Wire for Threads {
         receipts.iter().for_each(|receipt| receipt.recv_timeout(DEADLOCK).unwrap());
         Ok(())
     }
+
+    fn transfer_during(
+        &mut self,
+        sends: &[(usize, &[u8])],
+        receives: &mut [(usize, &mut [u8])],
+        meanwhile: &mut [LocalCall<'_>],
+    ) -> Result<()> {
+        let (ranks, rank) = &self.local;
+        for (pattern, data) in meanwhile {
+            let call = Gathered { pattern: *pattern, rank: *rank, size: ranks.len() };
+            let mut own = vec![0; call.share(*rank, data)];
+            call.offer(data, &mut own);
+            let receipts: Vec<_> = ranks.iter().map(|&to| self.post(to, &own)).collect();
+            let all: Vec<_> = ranks.iter().map(|&from| self.take(from)).collect();
+            call.finish(
+                |of| &all[of],
+                Buffers { output: data.output, ..*data },
+                &mut Reducer::default(),
+            );
+            receipts.iter().for_each(|receipt| receipt.recv_timeout(DEADLOCK).unwrap());
+        }
+        self.transfer(sends, receives)
+    }
 }
 
 fn on_each_rank(layout: &[usize], body: impl Fn(usize, &mut Scheduler, &mut Threads) + Sync) {
     let agreement = || (vec![0; AGREEMENT_BYTES], vec![0; AGREEMENT_BYTES]);
-    let wire = |_| Threads { to: Vec::new(), from: Vec::new(), agreement: agreement() };
-    let mut wires: Vec<Threads> = layout.iter().map(wire).collect();
+    let wire = |rank| {
+        let topology = Topology::new(layout, rank);
+        let local = (topology.local().ranks.to_vec(), topology.local().me);
+        Threads { to: Vec::new(), from: Vec::new(), agreement: agreement(), local }
+    };
+    let mut wires: Vec<Threads> = (0..layout.len()).map(wire).collect();
     for (from, to) in (0..layout.len()).flat_map(|from| (0..layout.len()).map(move |to| (from, to)))
     {
         let (sender, receiver) = channel();

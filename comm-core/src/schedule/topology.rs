@@ -4,7 +4,7 @@
 //! machine, and carries a `k`th of the data between them. Any further rank of a machine
 //! goes through a node leader: the rank there whose rail is its index modulo `k`.
 
-use super::Team;
+use super::{Team, boundaries};
 use crate::base::group_ranks;
 
 /// A group's ranks by machine, as one of them sees it.
@@ -18,6 +18,12 @@ pub struct Topology {
     pub(super) order: Vec<usize>,
     /// For each rail and then machine, where its ranks start in `order`; then the end.
     starts: Vec<usize>,
+    /// Every rank, by machine starting with this one and going round, then ascending.
+    pub(super) rotated: Vec<usize>,
+    /// Each rank's index in `rotated`.
+    pub(super) rotated_place: Vec<usize>,
+    /// Where each machine starts in `rotated`; then the end.
+    pub(super) rotated_starts: Vec<usize>,
     rail: Vec<usize>,
     machine: usize,
     index: usize,
@@ -38,8 +44,26 @@ impl Topology {
         }
         let (machine, index) = locate(&machines, rank);
         let rail = machines.iter().map(|ranks| ranks[index % rails]).collect();
+        let in_turn = || machines[machine..].iter().chain(&machines[..machine]);
+        let rotated: Vec<usize> = in_turn().flatten().copied().collect();
+        let (rotated_starts, mut rotated_place) =
+            (boundaries(in_turn().map(Vec::len)), rotated.clone());
+        rotated.iter().enumerate().for_each(|(place, &rank)| rotated_place[rank] = place);
         let all = (0..machine_of.len()).collect();
-        Self { rank, all, machines, rails, order, starts, rail, machine, index }
+        Self {
+            rank,
+            all,
+            machines,
+            rails,
+            order,
+            starts,
+            rotated,
+            rotated_place,
+            rotated_starts,
+            rail,
+            machine,
+            index,
+        }
     }
 
     pub(super) fn everyone(&self) -> Team<'_> {

@@ -8,7 +8,7 @@ use super::mailbox::Mailbox;
 use super::queue::{Queue, Ticket, Turn};
 use super::worker::Worker;
 use super::{Member, State};
-use crate::backend::{Backend, Monitor};
+use crate::backend::{Allocator, Backend, Monitor};
 use crate::base::limits::MAX_LABEL_BYTES;
 use crate::base::{Device, Error, Result, Settings, lock};
 use crate::buffer::Placement;
@@ -26,6 +26,7 @@ pub(crate) struct Shared {
     pub device: Device,
     pub settings: Settings,
     pub member: Arc<Member>,
+    pub allocator: Option<Allocator>,
     monitor: Arc<dyn Monitor>,
     pub work_log: Option<Arc<WorkLog>>,
     pub queue: Queue<State>,
@@ -54,6 +55,7 @@ impl Shared {
             settings,
             totals,
             member,
+            allocator: backend.allocator(),
             monitor: backend.monitor(),
             work_log: backend.work_log().cloned(),
             mailbox,

@@ -36,14 +36,15 @@ impl AgreementBuffers {
         (&mut self.outgoing.bytes()[PREFIX..], &self.incoming.bytes()[PREFIX..])
     }
 
-    pub fn swap(&mut self, to: usize, len: usize, from: usize) -> Swap<'_> {
+    pub fn swap(&mut self, to: Option<usize>, len: usize, from: Option<usize>) -> Swap<'_> {
         let len = PREFIX + len;
         self.outgoing.bytes()[..PREFIX].copy_from_slice(&(len as u64).to_le_bytes());
-        Swap { buffers: self, to, len, from, sent: Some(0), received: Some(0) }
+        let (sent, received) = (to.and(Some(0)), from.and(Some(0)));
+        Swap { buffers: self, to: to.unwrap_or(0), len, from: from.unwrap_or(0), sent, received }
     }
 }
 
-/// One step of the agreement: a send and a receive.
+/// One step of the agreement: a send, a receive, or both.
 pub(super) struct Swap<'a> {
     buffers: &'a mut AgreementBuffers,
     to: usize,

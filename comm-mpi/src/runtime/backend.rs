@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use comm_core::backend::{Backend, Buffers, Call, Monitor, Subgroup, Transport, Verdict};
+use comm_core::backend::{
+    Allocator, Backend, Buffers, Call, Monitor, Subgroup, Transport, Verdict,
+};
 use comm_core::schedule::{Scheduler, Topology};
 use comm_core::wait::Wait;
 use comm_core::{BackendKind, Error, Result};
@@ -13,6 +15,7 @@ use super::detector::Membership;
 use super::link::MpiLink;
 use super::peers::{Directory, Peers};
 use super::presence::MpiPresence;
+use super::progress::Machine;
 use super::tags::BLOCK;
 use super::wire::MpiWire;
 
@@ -34,12 +37,15 @@ impl Spanning {
 
     /// The same group, where `engine` joins the ranks on this machine, in rank order.
     pub fn laid_out(mut self, machine_of: Vec<usize>, engine: Option<Engine>) -> Self {
-        let here =
-            (0..machine_of.len()).filter(|&peer| machine_of[peer] == machine_of[self.peers.rank]);
+        let own = machine_of[self.peers.rank];
+        let here = (0..machine_of.len()).filter(|&peer| machine_of[peer] == own);
         let mut local = vec![None; machine_of.len()];
-        here.enumerate().for_each(|(index, peer)| local[peer] = Some(index));
+        here.clone().enumerate().for_each(|(index, peer)| local[peer] = Some(index));
         self.peers.directory.local = local.into();
-        self.peers.engine = engine;
+        self.peers.engine = engine.map(|engine| {
+            engine
+                .within(Machine { ranks: here.collect(), directory: self.peers.directory.clone() })
+        });
         self.scheduler = Scheduler::new(Topology::new(&machine_of, self.peers.rank));
         Self { machine_of, ..self }
     }
@@ -70,6 +76,10 @@ impl Backend for Spanning {
         peers.count_collective();
         let mut wire = MpiWire { peers, agreement, chunk_limit: call.chunk_limit, wait };
         scheduler.run(&mut wire, call, buffers).inspect(|_| self.peers.count_collective())
+    }
+
+    fn allocator(&self) -> Option<Allocator> {
+        self.peers.engine.as_ref()?.allocator()
     }
 
     fn transport(&mut self) -> Result<Transport> {

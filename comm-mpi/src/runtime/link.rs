@@ -194,13 +194,32 @@ impl Link for MpiLink {
         }
     }
 
+    fn widen(&mut self, peer: usize) {
+        self.nearby(peer).into_iter().for_each(|(local, peer)| local.widen(peer));
+    }
+
+    fn can_lend(&self, peer: usize, bytes: &[u8]) -> bool {
+        let nearby = self.local.as_ref().zip(self.directory.local[peer]);
+        nearby.is_some_and(|(local, peer)| local.can_lend(peer, bytes))
+    }
+
+    unsafe fn try_lend(&mut self, peer: usize, head: &[u8], body: &[u8]) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        self.nearby(peer)
+            .map_or(Ok(false), |(local, peer)| unsafe { local.try_lend(peer, head, body) })
+    }
+
     fn test(&mut self, peer: usize, is_send: bool) -> Result<bool> {
+        if let Some((local, peer)) = self.nearby(peer) {
+            return local.test(peer, is_send);
+        }
         let has_ended = self.remotes[peer].segments[usize::from(is_send)].0.test()?;
         has_ended.then(|| count(&self.directory.membership, peer, is_send));
         Ok(has_ended)
     }
 
     fn release(&mut self, error: &Error) {
+        self.local.iter_mut().for_each(|local| local.release(error));
         self.inbox.0.cancel();
         let segments = self.remotes.iter_mut().enumerate().flat_map(|(peer, remote)| {
             remote.segments.iter_mut().map(move |segment| (peer, segment))

@@ -4,15 +4,18 @@ use std::time::Duration;
 
 use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
 use comm_core::{Error, Result};
+use comm_local::Outer;
 
-use super::peers::{Peers, Pending};
+use super::detector::poll_all;
+use super::peers::{Directory, Peers, Pending};
 
 /// In a group up to this size, a stall warning queries every rank. In a larger one that would open a
 /// connection between all pairs, so only a timeout does.
 const SMALL_GROUP: usize = 64;
 
-/// MPI makes progress only while it is polled, and nothing wakes a sleeper.
-pub(super) const PACE: Pace = Pace { spins: 100, patience: Duration::from_millis(10) };
+/// MPI makes progress only while it is polled, and nothing wakes a sleeper. Over TCP a poll is a system call,
+/// so a few take as long as a message does.
+pub(super) const PACE: Pace = Pace { spins: 8, patience: Duration::from_millis(10) };
 
 /// Sends and receives that are in flight together.
 pub(super) trait Transfers {
@@ -56,7 +59,34 @@ impl<T: Transfers> Awaited for Waiting<'_, T> {
     fn missing(&mut self) -> Vec<MissingRank> {
         let ranks = self.transfers.pending().into_iter().map(|(rank, _)| rank).collect();
         let overdue = self.timeout.is_some_and(|timeout| self.stalled >= timeout);
-        let affordable = overdue || self.peers.addresses.len() <= SMALL_GROUP;
-        self.peers.missing(ranks, affordable)
+        missing(self.peers, ranks, overdue)
+    }
+}
+
+fn missing(directory: &Directory, awaited: Vec<usize>, is_overdue: bool) -> Vec<MissingRank> {
+    directory.missing(awaited, is_overdue || directory.addresses.len() <= SMALL_GROUP)
+}
+
+/// The group, as the engine of its `ranks` on this machine sees it.
+pub(super) struct Machine {
+    pub ranks: Vec<usize>,
+    pub directory: Directory,
+}
+
+impl Outer for Machine {
+    fn rank(&self, rank: usize) -> usize {
+        self.ranks[rank]
+    }
+
+    fn pace(&self) -> Pace {
+        PACE
+    }
+
+    fn make_progress(&self) {
+        poll_all();
+    }
+
+    fn missing(&self, awaited: Vec<usize>, is_overdue: bool) -> Vec<MissingRank> {
+        missing(&self.directory, awaited, is_overdue)
     }
 }

@@ -1,7 +1,8 @@
 //! The schedules' [`Wire`]: shared memory to ranks on this machine, and MPI to the rest.
 
+use comm_core::backend::{Buffers, Call, Fingerprint};
 use comm_core::base::limits::MAX_SEGMENT_BYTES;
-use comm_core::schedule::Wire;
+use comm_core::schedule::{LocalCall, Wire};
 use comm_core::wait::{Progress, Wait};
 use comm_core::{Error, Result};
 
@@ -23,7 +24,7 @@ impl Wire for MpiWire<'_> {
         self.agreement.bodies()
     }
 
-    fn swap_agreement(&mut self, to: usize, len: usize, from: usize) -> Result<()> {
+    fn swap_agreement(&mut self, to: Option<usize>, len: usize, from: Option<usize>) -> Result<()> {
         complete(self.peers, self.agreement.swap(to, len, from), self.wait)
     }
 
@@ -32,10 +33,35 @@ impl Wire for MpiWire<'_> {
         sends: &[(usize, &[u8])],
         receives: &mut [(usize, &mut [u8])],
     ) -> Result<()> {
+        self.transfer_during(sends, receives, &mut [])
+    }
+
+    fn transfer_during(
+        &mut self,
+        sends: &[(usize, &[u8])],
+        receives: &mut [(usize, &mut [u8])],
+        meanwhile: &mut [LocalCall<'_>],
+    ) -> Result<()> {
+        let is_overlapped = !sends.is_empty();
         let sends = sends.iter().map(|&(peer, rest)| Flow::new(peer, rest)).collect();
         let receives = receives.iter_mut().map(|(peer, rest)| Flow::new(*peer, &mut **rest));
         let segment = self.chunk_limit.min(MAX_SEGMENT_BYTES);
-        let flows = Flows { sends, receives: receives.collect(), segment, busy: Vec::new() };
+        let mut flows = Flows { sends, receives: receives.collect(), segment, busy: Vec::new() };
+        let mut run = |(pattern, data): &mut LocalCall<'_>| {
+            flows.poll(self.peers)?;
+            let engine =
+                self.peers.engine.as_mut().ok_or_else(|| Error::backend("there is no engine"))?;
+            let call = Call::internal(*pattern, Fingerprint::internal("a step", 0));
+            let (call, data) = (
+                Call { chunk_limit: self.chunk_limit, ..call },
+                Buffers { output: data.output, ..*data },
+            );
+            engine.step(&call, data, is_overlapped, self.wait)
+        };
+        if let Err(error) = meanwhile.iter_mut().try_for_each(&mut run) {
+            flows.release(self.peers, &self.wait.explain(error.clone()));
+            return Err(error);
+        }
         complete(self.peers, flows, self.wait)
     }
 }

@@ -7,7 +7,7 @@ use clap::Parser;
 use comm_api::prelude::*;
 use comm_api::{Config, Result};
 use comm_tests::harness::Place;
-use comm_tests::suite::{self, Failure, Options};
+use comm_tests::suite::{self, Failure, Options, Sharing};
 
 /// Checks every operation's results, on whichever backend the launcher gives.
 ///
@@ -32,6 +32,9 @@ struct Arguments {
     /// Where the buffers live: cpu, cuda (the communicator's GPU) or cuda:N
     #[arg(long, default_value = "cpu")]
     device: Place,
+    /// Which buffers come from `alloc`
+    #[arg(long, default_value = "ordinary")]
+    buffers: Sharing,
     /// Turn on reproducible mode, and require the bits of a left fold everywhere
     #[arg(long)]
     reproducible: bool,
@@ -61,6 +64,7 @@ fn run(comm: &AnyCommunicator, arguments: &Arguments) -> Result<bool> {
     let device = arguments.device.on(comm);
     let options = Options {
         device,
+        sharing: arguments.buffers,
         reproducible: arguments.reproducible,
         filters: arguments.filters.clone(),
         excludes: arguments.exclude.clone(),

@@ -136,6 +136,7 @@ impl Case {
     ) -> Result<()> {
         let (comm, rank, ranks) = cx.parts();
         let mut buffers = Buffers::new(&comm, operation, input, cx.device)?;
+        cx.share(&mut buffers, self.seed())?;
         let (out, output) = if matches!(self.mode, Mode::Blocking | Mode::Coalesced) {
             let output = match self.mode {
                 Mode::Coalesced => coalesce(cx, &comm, operation, &mut buffers)?,

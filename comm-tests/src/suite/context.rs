@@ -5,24 +5,49 @@
 use std::fmt::{Debug, Display};
 use std::panic::Location;
 
+use comm_api::compose::{CopyRange, copy_ranges};
 use comm_api::prelude::*;
 use comm_api::{Device, Element, ErrorKind, Result};
 
+use super::driver::Buffers;
 use super::grid::Tiles;
+use super::{Options, Sharing};
 use crate::reference::array::Array;
+use crate::reference::values::mix;
 use crate::reference::{Expected, Rounding};
 
 pub(super) struct Context {
     pub comm: AnyCommunicator,
     pub device: Device,
+    sharing: Sharing,
     pub rounding: Rounding,
     pub tiles: Tiles,
     failure: Option<String>,
 }
 
 impl Context {
-    pub fn new(comm: AnyCommunicator, device: Device, rounding: Rounding) -> Self {
-        Self { comm, device, rounding, tiles: Tiles::default(), failure: None }
+    pub fn new(comm: AnyCommunicator, options: &Options, rounding: Rounding) -> Self {
+        let Options { device, sharing, .. } = *options;
+        Self { comm, device, sharing, rounding, tiles: Tiles::default(), failure: None }
+    }
+
+    /// Moves those of a call's buffers that are to be shared into memory from `alloc`.
+    pub fn share(&self, buffers: &mut Buffers, seed: u64) -> Result<()> {
+        self.share_one(&mut buffers.input, seed)?;
+        self.share_one(&mut buffers.out, !seed)
+    }
+
+    pub fn share_one(&self, tensor: &mut Tensor, seed: u64) -> Result<()> {
+        let draw = mix(seed.wrapping_add(self.comm.rank() as u64));
+        let is_chosen = self.sharing == Sharing::Shared
+            || self.sharing == Sharing::Mixed && !draw.is_multiple_of(3);
+        if is_chosen && tensor.dtype() != DType::Struct {
+            let mut shared = self.comm.alloc(tensor.dtype(), tensor.shape())?;
+            let all = CopyRange { to: 0, from: 0, count: tensor.shape().iter().product() };
+            copy_ranges(Some(&self.comm), &mut shared, tensor, &[all])?;
+            *tensor = shared;
+        }
+        Ok(())
     }
 
     /// The communicator, this rank, and the number of ranks.

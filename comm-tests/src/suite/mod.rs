@@ -49,11 +49,25 @@ use case::{Case, Ranks};
 use cases::Cases;
 use context::Context;
 
+/// Which buffers of the messages, and of the cases that make one call, come from `alloc`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Sharing {
+    /// None.
+    #[default]
+    Ordinary,
+    /// All.
+    Shared,
+    /// About two in three, by case, rank and buffer.
+    Mixed,
+}
+
 /// Which cases to run, and how. Every rank must pass the same.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Where the buffers live.
     pub device: Device,
+    /// Which of them come from `alloc`.
+    pub sharing: Sharing,
     /// Whether the communicator is in reproducible mode, which fixes every bit of every result.
     pub reproducible: bool,
     /// Keep the cases whose name contains one of these, or all if there are none. `*` matches
@@ -114,7 +128,7 @@ pub fn run(
 ) -> Report {
     let world = comm.to_any();
     let rounding = Rounding::of(world.backend(), options.reproducible);
-    let mut context = Context::new(world.clone(), options.device, rounding);
+    let mut context = Context::new(world.clone(), options, rounding);
     let mut groups = HashMap::new();
     let cases = cases(world.size(), options);
     let mut report = Report::new(cases.len());

@@ -140,6 +140,7 @@ impl Refusal {
         let out = call.spoil_out.unwrap_or(|out| out)(out);
         let mut buffers =
             Buffers { input: input.to_tensor(cx.device)?, out: out.to_tensor(cx.device)? };
+        cx.share(&mut buffers, (input.count() + call.label.len() + mode as usize) as u64)?;
         let comm = comm.labeled(&call.label);
         let result = match mode {
             Mode::Blocking | Mode::Coalesced => {

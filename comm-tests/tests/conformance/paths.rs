@@ -50,18 +50,38 @@ impl Setup {
     fn conforms(self) {
         if is_full() {
             self.check("", None);
+            self.shares();
             return self.check("", Some(64));
         }
         self.check("--exclude=long/ --exclude=length/*started --exclude=length/*dropped", None);
-        // One machine's processes run the engine that threads do, so these need not try it all again.
-        if matches!((self.path, self.machines), (Path::Local | Path::Mpi, None)) {
-            return self.check("length/*blocking", Some(128));
+        // On one machine, MPI runs the local backend's engine, so it need not try it all again.
+        if (self.path, self.machines) == (Path::Mpi, None) {
+            return self.check("length/*blocking --buffers=mixed", Some(128));
         }
         // Small chunks send the grid's short buffers through the algorithms for long ones.
         let reductions = "grid/all_reduce/*blocking grid/reduce_scatter_base/*blocking";
         self.check(&format!("length/*blocking {reductions}"), Some(128));
         let shard = format!("{self:?}").bytes().map(usize::from).sum::<usize>() % 64;
         self.check(&format!("long/ --shard={shard}/64"), None);
+        self.shares();
+    }
+
+    /// Only between the processes of one machine does `alloc` change how data moves.
+    fn shares(self) {
+        if self.machines.is_some() {
+            self.check("length/all_reduce/*blocking --buffers=shared", Some(128));
+        }
+        if (self.path, self.machines) != (Path::Local, None) || self.ranks == 1 {
+            return;
+        }
+        let sample = "length/*blocking refuse/ forms/ /messages/ grid/*/f32/ grid/*/bf16/*blocking";
+        let both = ["shared", "mixed"];
+        for buffers in if is_full() { &both[..] } else { &both[self.ranks / 4..][..1] } {
+            let cases = if is_full() { "" } else { sample };
+            self.check(&format!("{cases} --buffers={buffers}"), Some(128));
+            let shard = if is_full() { "0/1" } else { &format!("{}/128", self.ranks) };
+            self.check(&format!("long/ /overlap/ --shard={shard} --buffers={buffers}"), None);
+        }
     }
 }
 
@@ -72,6 +92,15 @@ fn conforms(path: Path) {
 #[test]
 fn threads() {
     conforms(Path::Threads);
+}
+
+/// Past the sizes at which a group gets a tree, and narrow channels.
+#[test]
+fn many_ranks_on_one_machine() {
+    let sample = "refuse/*blocking grid/*/f32/*blocking /messages/ --shard=1/6";
+    Setup::new(Path::Local, 10).check(&format!("{sample} --buffers=mixed"), Some(128));
+    Setup::new(Path::Threads, 34)
+        .check("grid/all_reduce/f32/sum/*blocking grid/all_to_all/u8/", None);
 }
 
 #[test]

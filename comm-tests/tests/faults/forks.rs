@@ -27,7 +27,7 @@ pub const SCENARIOS: &[Scenario] = &[
         }),
 ];
 
-fn fork() -> i32 {
+pub fn fork() -> i32 {
     // SAFETY: the children here use only the allocator, which glibc keeps usable, and the library.
     unsafe { libc::fork() }
 }
@@ -39,7 +39,7 @@ fn raw_fork() -> i32 {
 }
 
 /// Runs `child` in a forked process that then exits, and waits for it.
-fn in_a_child(fork: fn() -> i32, child: impl FnOnce()) {
+pub fn in_a_child(fork: fn() -> i32, child: impl FnOnce()) {
     let Some(pid) = Pid::from_raw(fork()) else {
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child));
         std::process::exit(outcome.is_err().into());

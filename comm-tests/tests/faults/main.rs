@@ -22,6 +22,7 @@ mod props;
 mod reports;
 mod reuse;
 mod scenario;
+mod sharing;
 mod stragglers;
 mod unwinding;
 #[cfg(feature = "mpi")]
@@ -52,6 +53,7 @@ const TOPICS: &[(&str, &[Scenario])] = &[
     ("programs", programs::SCENARIOS),
     ("reports", reports::SCENARIOS),
     ("reuse", reuse::SCENARIOS),
+    ("sharing", sharing::SCENARIOS),
     ("stragglers", stragglers::SCENARIOS),
     ("unwinding", unwinding::SCENARIOS),
     #[cfg(feature = "mpi")]

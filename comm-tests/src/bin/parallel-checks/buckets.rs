@@ -10,6 +10,7 @@ pub const CHECKS: &[Check] = &[
     ("buckets/any_order", 1, any_order),
     ("buckets/start_early", 1, start_once_full_and_in_order),
     ("buckets/mixed", 1, mixed_dtypes_frozen_and_accumulated),
+    ("buckets/in_place", 1, gradients_are_written_and_read_in_their_buckets),
     ("buckets/missing", 1, a_missing_gradient_is_named_and_can_follow),
     ("buckets/discard", 1, a_step_can_be_discarded),
     ("buckets/misuse", 1, misuse_changes_nothing),
@@ -83,6 +84,36 @@ fn any_order(rank: &Rank) -> Result<()> {
         (0..3).try_for_each(|step| whole_step(rank, &mut buckets, step))?;
     }
     GradientBuckets::new(&rank.comm, &[], BUCKET_BYTES)?.finish()
+}
+
+fn gradients_are_written_and_read_in_their_buckets(rank: &Rank) -> Result<()> {
+    const LONG: usize = 50_000;
+    let parameters =
+        [("w", LONG), ("b", 3)].map(|(name, len)| Parameter::new(name, DType::F64, &[len]));
+    let mut buckets = GradientBuckets::new(&rank.comm, &parameters, usize::MAX)?;
+    let refused = |outcome: Result<()>, words| {
+        comm_tests::harness::expect_error(outcome, ErrorKind::InvalidArgument, &[words]);
+    };
+    for step in 0..2 {
+        refused(buckets.gradient_mut::<f32>("w").map(drop), "holds f64, not f32");
+        refused(buckets.push_in_place("w"), "has no gradient");
+        let own = (step + 2 * rank.index..).map(|value| value as f64);
+        buckets.gradient_mut("w")?.iter_mut().zip(own).for_each(|(to, value)| *to = value);
+        buckets.push_in_place("w")?;
+        refused(buckets.gradient_mut::<f64>("w").map(drop), "already has its last gradient");
+        refused(buckets.average::<f64>("w").map(drop), "has no average");
+        buckets.accumulate("b", &[1f64, 2.0, 3.0])?;
+        buckets.gradient_mut::<f64>("b")?[1] += 10.0;
+        buckets.push("b", &[100f64; 3])?;
+        buckets.finish()?;
+        // NCCL multiplies by a rounded 1/size.
+        let whole =
+            |name| buckets.average::<f64>(name).map(|all| all.iter().map(|it| it.round() as usize));
+        assert!(
+            whole("w")?.eq((step + rank.size - 1..).take(LONG)) && whole("b")?.eq([101, 112, 103])
+        );
+    }
+    Ok(())
 }
 
 fn start_once_full_and_in_order(rank: &Rank) -> Result<()> {

@@ -52,7 +52,8 @@ impl Context {
 
     /// This rank's [`payload`] of that number.
     fn message(&self, number: usize, len: usize) -> Result<Tensor> {
-        payload(self.comm.rank(), number, len).to_tensor(self.device)
+        let mut message = payload(self.comm.rank(), number, len).to_tensor(self.device)?;
+        self.share_one(&mut message, (number + len) as u64).map(|()| message)
     }
 
     fn room(&self, len: usize) -> Result<Tensor> {

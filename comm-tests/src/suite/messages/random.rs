@@ -253,7 +253,6 @@ impl Program {
 
 #[cfg(test)]
 mod tests {
-    use comm_api::Device;
 
     use super::*;
     use crate::reference::Rounding;
@@ -262,7 +261,7 @@ mod tests {
     #[test]
     fn programs_reach_every_ending_and_a_swap_in_a_real_history_is_found() {
         let run = |comm: AnyCommunicator| {
-            let mut cx = Context::new(comm, Device::Cpu, Rounding::Cpu);
+            let mut cx = Context::new(comm, &Default::default(), Rounding::Cpu);
             let (mut all, mut swaps) = (Vec::new(), 0);
             for seed in 0..6 * SEEDS {
                 let program = Program::draw(seed, 1);
