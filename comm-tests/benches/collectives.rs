@@ -16,13 +16,16 @@ const SIZES: [usize; 6] = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
 /// The iteration count that tells the other ranks to stop.
 const STOP: u64 = 0;
 
-fn cases() -> Vec<(Timed, DType, usize)> {
+/// Each with whether its buffers come from `alloc`.
+fn cases() -> Vec<(Timed, DType, bool, usize)> {
     let reductions = [Timed::AllReduce, Timed::ReduceScatter].into_iter().flat_map(|timed| {
         [DType::F16, DType::BF16, DType::F64, DType::I32].map(|dtype| (timed, dtype))
     });
     let f32s = Timed::COMMON.into_iter().chain([Timed::StartWait]).map(|timed| (timed, DType::F32));
-    f32s.chain(reductions)
-        .flat_map(|(timed, dtype)| SIZES.map(|size| (timed, dtype, size)))
+    let ordinary = f32s.chain(reductions).map(|(timed, dtype)| (timed, dtype, false));
+    ordinary
+        .chain(Timed::COMMON.map(|timed| (timed, DType::F32, true)))
+        .flat_map(|(timed, dtype, is_shared)| SIZES.map(|size| (timed, dtype, is_shared, size)))
         .collect()
 }
 
@@ -43,8 +46,9 @@ impl Rank {
         let workload = match self.current.take() {
             Some((current, workload)) if current == case => workload,
             _ => {
-                let (timed, dtype, bytes) = cases()[case];
-                Workload::new(&self.comm, timed, dtype, bytes)?
+                let (timed, dtype, is_shared, bytes) = cases()[case];
+                let workload = Workload::new(&self.comm, timed, dtype, bytes)?;
+                if is_shared { workload.shared()? } else { workload }
             }
         };
         let (_, workload) = self.current.insert((case, workload));
@@ -74,11 +78,12 @@ fn run(comm: AnyCommunicator) -> Result<()> {
         .measurement_time(Duration::from_millis(400))
         .nresamples(2000)
         .configure_from_args();
-    for (case, (timed, dtype, bytes)) in cases().into_iter().enumerate() {
+    for (case, (timed, dtype, is_shared, bytes)) in cases().into_iter().enumerate() {
         let mut group =
             criterion.benchmark_group(format!("{}x{}/{timed}", comm.backend(), comm.size()));
         group.sampling_mode(SamplingMode::Flat).throughput(Throughput::Bytes(bytes as u64));
-        group.bench_function(BenchmarkId::new(dtype.to_string(), bytes), |bencher| {
+        let name = format!("{dtype}{}", if is_shared { "-alloc" } else { "" });
+        group.bench_function(BenchmarkId::new(name, bytes), |bencher| {
             bencher.iter_custom(|iters| {
                 rank.run_case([case as u64, iters]).expect("the call succeeds").unwrap_or_default()
             });

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use crate::messages::Program;
 use crate::placement::Placement;
-use crate::setup::{Case, Programs};
+use crate::setup::{Case, Programs, Setup};
 use crate::standby::{Reading, Standby};
 
 /// Cases that lack readings in a placement get up to this many times the launches.
@@ -26,6 +26,8 @@ pub struct Figures {
     near: f64,
     quick: bool,
     pub has_gloo: bool,
+    /// The plain MPIs that there are.
+    pub mpis: Vec<Setup>,
 }
 
 fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
@@ -40,9 +42,11 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 }
 
 impl Figures {
-    pub fn new(quick: bool, has_gloo: bool) -> Self {
+    pub fn new(quick: bool, programs: &Programs) -> Self {
         let (rounds, wanted, near) = Default::default();
-        Self { rounds, wanted, near, quick, has_gloo }
+        let intel = programs.intel.as_ref().map(|_| Setup::IntelMpi);
+        let mpis = [Setup::OpenMpi, Setup::Mpich].into_iter().chain(intel).collect();
+        Self { rounds, wanted, near, quick, has_gloo: programs.python.is_some(), mpis }
     }
 
     /// The median over the rounds, or NaN if the case never ran wholly in `placement`.

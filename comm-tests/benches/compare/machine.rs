@@ -27,8 +27,13 @@ pub fn describe(programs: &Programs) -> String {
         );
         format!(", torch {version}")
     });
+    let intel = programs.intel.as_ref().map_or(String::new(), |(prefix, _)| {
+        let header = std::fs::read_to_string(prefix.join("include/mpi.h")).unwrap_or_default();
+        let version = header.lines().find_map(|line| line.strip_prefix("#define I_MPI_VERSION"));
+        format!(", Intel MPI {}", version.unwrap_or("?").trim().trim_matches('"'))
+    });
     format!(
-        "Measured on {} cores of an {} (family {}, model {}{}) with {} kernels; Open MPI {}, MPICH {}{torch}.\n",
+        "Measured on {} cores of an {} (family {}, model {}{}) with {} kernels; Open MPI {}, MPICH {}{intel}{torch}.\n",
         std::thread::available_parallelism().map_or(0, usize::from),
         field("model name"),
         field("cpu family"),

@@ -1,4 +1,4 @@
-//! Compares this library with plain Open MPI, plain MPICH, torch's Gloo and the memory's own limit, in
+//! Compares this library with plain Open MPI, MPICH and Intel MPI, torch's Gloo and the memory's own limit, in
 //! alternating rounds of one run. `scripts/compare` runs it.
 
 mod figures;
@@ -17,7 +17,7 @@ use clap::{Parser, ValueEnum};
 
 use figures::Figures;
 use sections::{Section, without_targets};
-use setup::Programs;
+use setup::{Programs, Setup};
 
 #[derive(Parser)]
 struct Options {
@@ -26,7 +26,7 @@ struct Options {
     /// How many times each setup is started, at least.
     #[arg(long, default_value_t = 7)]
     launches: usize,
-    /// Rewrite the tables in this page, and the plot beside it.
+    /// Rewrite the tables in this page, and the plots beside it, if all are measured.
     #[arg(long, conflicts_with = "quick")]
     write: Option<PathBuf>,
     /// One sample of small sizes: it shows that everything runs, and its figures mean nothing.
@@ -35,8 +35,13 @@ struct Options {
     /// A Python that has torch. Without one, Gloo is left out.
     #[arg(long, default_value = "python3")]
     python: PathBuf,
+    /// Where Intel MPI is installed. Without it, that is left out.
+    #[arg(long, value_name = "PREFIX")]
+    intel: Option<PathBuf>,
     #[arg(long, hide = true)]
     worker: bool,
+    #[arg(long, hide = true)]
+    shared: bool,
     #[arg(long, hide = true)]
     rsmpi_worker: bool,
     /// Cargo passes this.
@@ -56,12 +61,12 @@ fn splice(page: &str, name: &str, table: &str) -> String {
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let options = Options::parse();
     if options.worker {
-        return worker::run();
+        return worker::run(options.shared);
     } else if options.rsmpi_worker {
         return worker::run_rsmpi();
     }
-    let programs = Programs::prepare(options.python.clone());
-    let mut figures = Figures::new(options.quick, programs.python.is_some());
+    let programs = Programs::prepare(options.python.clone(), options.intel.clone());
+    let mut figures = Figures::new(options.quick, &programs);
     let chosen =
         if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
     chosen.iter().for_each(|section| drop(section.table(&figures)));
@@ -74,7 +79,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         tables.push((name, section.table(&figures)));
     }
     tables.iter().for_each(|(name, table)| println!("## {name}\n\n{table}"));
-    if let Some(path) = &options.write {
+    // The page names one machine for all its tables.
+    if let Some(path) = options.write.filter(|_| options.sections.is_empty()).as_ref() {
         let page = std::fs::read_to_string(path)?;
         std::fs::write(
             path,
@@ -82,8 +88,17 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 .iter()
                 .fold(page, |page, (name, table)| splice(&page, name, &without_targets(table))),
         )?;
-        if chosen.contains(&Section::OneMachine) {
-            plot::draw(&figures, &path.with_extension("svg"))?;
+        for (setup, name, caption) in [
+            (Setup::Ours, "any", "Speed over the fastest MPI: 2 ranks, any buffer"),
+            (Setup::OursShared, "alloc", "Speed over the fastest MPI: 2 ranks, buffers from alloc"),
+            (Setup::OursSpanning, "machines", "Speed over Open MPI: 2 machines of 2 ranks"),
+        ] {
+            plot::draw(
+                &figures,
+                setup,
+                caption,
+                &path.with_file_name(format!("speed-{name}.svg")),
+            )?;
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! The headline plot: each operation's lead over the faster MPI, by size.
+//! A plot of each operation's lead over MPI, by size.
 
 use std::path::Path;
 
@@ -7,6 +7,7 @@ use plotters::prelude::*;
 use crate::figures::Figures;
 use crate::placement::Placement::Near;
 use crate::sections::{OPERATIONS, SIZES, lead, size_name};
+use crate::setup::Setup;
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 5] = [
@@ -17,17 +18,19 @@ const COLOURS: [RGBColor; 5] = [
     RGBColor(230, 159, 0),
 ];
 
-pub(crate) fn draw(figures: &Figures, path: &Path) -> Result<(), Box<dyn std::error::Error>> {
-    let leads =
-        OPERATIONS.map(|(operation, ..)| SIZES.map(|bytes| lead(figures, Near, operation, bytes)));
+pub(crate) fn draw(
+    figures: &Figures,
+    ours: Setup,
+    caption: &str,
+    path: &Path,
+) -> Result<(), Box<dyn std::error::Error>> {
+    let leads = OPERATIONS
+        .map(|(operation, ..)| SIZES.map(|bytes| lead(figures, ours, Near, operation, bytes)));
     let top = leads.as_flattened().iter().copied().fold(1.0, f64::max).ceil() + 1.0;
     let area = SVGBackend::new(path, (800, 400)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
-        .caption(
-            "Speed over the faster of Open MPI and MPICH (2 ranks, one machine, f32)",
-            ("sans-serif", 20),
-        )
+        .caption(caption, ("sans-serif", 20))
         .margin(12)
         .x_label_area_size(28)
         .y_label_area_size(44)

@@ -10,23 +10,28 @@ use crate::messages::{MICRO_BATCHES, Program, STAGES};
 use crate::placement::Placement::{self, *};
 use crate::setup::Case;
 use crate::setup::Setup::{self, *};
+use crate::worker::PLAIN;
 
 const MIB: usize = 1 << 20;
 pub const SIZES: [usize; 6] = [8, 4 << 10, 64 << 10, MIB, 16 * MIB, 64 * MIB];
 
-/// Each operation's targets for the geometric mean and the worst size: on one machine, then over TCP.
-pub const OPERATIONS: [(&str, [f64; 2], [f64; 2]); 5] = [
-    ("all_reduce", [2.5, 1.3], [1.0, 0.8]),
-    ("reduce_scatter", [2.0, 1.1], [1.0, 0.8]),
-    ("all_gather", [1.2, 0.8], [0.85, 0.6]),
-    ("send_recv", [1.2, 0.8], [0.85, 0.6]),
-    ("broadcast", [1.2, 0.6], [0.75, 0.45]),
+/// Each operation's targets for the geometric mean and the worst size, on any CPU: on one machine, there with
+/// buffers from `alloc`, over TCP, and on two machines.
+pub const OPERATIONS: [(&str, [[f64; 2]; 4]); 5] = [
+    ("all_reduce", [[1.6, 1.05], [2.1, 1.2], [1.0, 0.8], [1.25, 0.9]]),
+    ("reduce_scatter", [[1.8, 1.2], [2.2, 1.3], [1.0, 0.8], [1.0, 0.8]]),
+    ("all_gather", [[1.15, 0.95], [1.3, 0.95], [0.85, 0.6], [0.85, 0.6]]),
+    ("send_recv", [[1.0, 0.85], [1.25, 1.0], [0.85, 0.6], [0.85, 0.6]]),
+    ("broadcast", [[1.0, 0.5], [1.3, 0.5], [0.75, 0.45], [0.75, 0.45]]),
 ];
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Section {
     OneMachine,
+    Shared,
     FarCores,
+    TwoMachines,
+    Conveniences,
     AllReduce,
     Tcp,
     Halves,
@@ -37,17 +42,29 @@ pub enum Section {
 }
 
 fn case(setup: Setup, operation: &'static str, bytes: usize) -> Case {
-    Case { setup, ranks: 2, operation, dtype: "f32", bytes }
+    let ranks = if matches!(setup, OursSpanning | OpenMpiSpanning) { 4 } else { 2 };
+    Case { setup, ranks, operation, dtype: "f32", bytes }
 }
 
-/// The time of the faster of the MPIs, over ours.
-pub fn lead(figures: &Figures, placement: Placement, operation: &'static str, bytes: usize) -> f64 {
+/// The time of the fastest MPI that is run as `ours` is, over ours.
+pub fn lead(
+    figures: &Figures,
+    ours: Setup,
+    placement: Placement,
+    operation: &'static str,
+    bytes: usize,
+) -> f64 {
+    let peers = match ours {
+        OursTcp => &[OpenMpiTcp],
+        OursSpanning => &[OpenMpiSpanning],
+        _ => &figures.mpis[..],
+    };
     let of = |setup| case(setup, operation, bytes);
-    least([OpenMpi, Mpich].map(|peer| figures.ratio(placement, of(peer), of(Ours))))
+    least(peers.iter().map(|&peer| figures.ratio(placement, of(peer), of(ours))))
 }
 
 /// Unlike `f64::min`, it is NaN if any figure is missing.
-fn least<const N: usize>(figures: [f64; N]) -> f64 {
+fn least(figures: impl IntoIterator<Item = f64>) -> f64 {
     figures.into_iter().fold(f64::MAX, |least, x| if x < least || x.is_nan() { x } else { least })
 }
 
@@ -96,21 +113,13 @@ impl Table {
 }
 
 /// A row of ratios for each operation, with our time beside each.
-fn ratios(
-    figures: &Figures,
-    ours: Setup,
-    placement: Placement,
-    ratio: impl Fn(&'static str, usize) -> f64,
-) -> Table {
+fn ratios(figures: &Figures, ours: Setup, placement: Placement) -> Table {
     let summaries = ["mean", "worst"].map(String::from);
-    let title = format!("ratio (our µs), round trip {:.0} ns", 1e9 * figures.round_trip(placement));
-    let mut table = Table::new(
-        &title.replace("NaN ns", "never seen"),
-        SIZES.map(size_name).into_iter().chain(summaries),
-    );
-    for (operation, one_machine, tcp) in OPERATIONS {
-        let [mean, worst] = if ours == OursTcp { tcp } else { one_machine };
-        let all = SIZES.map(|bytes| ratio(operation, bytes));
+    let mut table = Table::new("ratio (our µs)", SIZES.map(size_name).into_iter().chain(summaries));
+    let column = [Ours, OursShared, OursTcp, OursSpanning].iter().position(|&setup| setup == ours);
+    for (operation, targets) in OPERATIONS {
+        let [mean, worst] = targets[column.unwrap_or(0)];
+        let all = SIZES.map(|bytes| lead(figures, ours, placement, operation, bytes));
         let time = |bytes| micros(figures.get(placement, case(ours, operation, bytes)));
         let cells =
             SIZES.iter().zip(all).map(|(&bytes, ratio)| format!("{ratio:.2} ({})", time(bytes)));
@@ -187,32 +196,61 @@ impl Section {
             |other: Case| figures.ratio(Near, other, case(Ours, "all_reduce", other.bytes));
         let by_size = |title| Table::new(title, SIZES.map(size_name));
         let table = match self {
-            Self::OneMachine | Self::FarCores => {
-                let placement = if self == Self::FarCores { Far } else { Near };
-                ratios(figures, Ours, placement, |operation, bytes| {
-                    lead(figures, placement, operation, bytes)
-                })
+            Self::OneMachine => ratios(figures, Ours, Near),
+            Self::Shared => ratios(figures, OursShared, Near),
+            Self::FarCores => {
+                let (table, [near, far]) = (
+                    ratios(figures, Ours, Far).0,
+                    [Near, Far].map(|it| 1e9 * figures.round_trip(it)),
+                );
+                let trip = format!("A cache line's round trip between the cores took {near:.0} ns");
+                return match far.is_nan() || table.matches("none").count() == 8 * OPERATIONS.len() {
+                    true => format!("{trip}, and never twice that for a whole round.\n"),
+                    false => {
+                        format!("{trip}. While it took {far:.0} ns, on any buffer:\n\n{table}")
+                    }
+                };
             }
-            Self::Tcp => ratios(figures, OursTcp, Near, |operation, bytes| {
-                figures.ratio(
-                    Near,
-                    case(OpenMpiTcp, operation, bytes),
-                    case(OursTcp, operation, bytes),
-                )
-            }),
+            Self::TwoMachines => ratios(figures, OursSpanning, Near),
+            Self::Tcp => ratios(figures, OursTcp, Near),
+            Self::Conveniences => {
+                let sizes = &SIZES[2..5];
+                let mut table =
+                    Table::new("time over the plain calls'", sizes.iter().map(|&b| size_name(b)));
+                for (name, operation, target) in [
+                    ("a transposed `ndarray`, over copying it by hand", "transposed", Some(1.0)),
+                    ("some of its columns, likewise", "columns", Some(1.0)),
+                    ("`all_to_all_split_into`, over `all_to_all`", "split", Some(1.2)),
+                    ("a step of `push` and `read`, over all-reduce of a `Vec`", "buckets", None),
+                    ("a step in place, likewise", "buckets_in_place", None),
+                ] {
+                    let cell = |&bytes: &usize| {
+                        let ours = case(Ours, operation, bytes);
+                        let ratio = figures.ratio(Near, ours, Case { dtype: PLAIN, ..ours });
+                        target.map_or(format!("{ratio:.2}"), |target| at_most(ratio, target))
+                    };
+                    table.row(name, sizes.iter().map(cell));
+                }
+                table
+            }
             Self::AllReduce => {
                 let mut table = by_size("µs");
                 let rows = [
                     ("this library", Ours, "all_reduce"),
+                    ("this library, with `alloc`", OursShared, "all_reduce"),
                     ("Open MPI", OpenMpi, "all_reduce"),
                     ("MPICH", Mpich, "all_reduce"),
+                    ("Intel MPI", IntelMpi, "all_reduce"),
                     ("torch with Gloo", Gloo, "all_reduce"),
                     ("limit: a local `a += b`", Ours, "add"),
                     ("limit: a local copy", Ours, "copy"),
                 ];
-                for (name, who, operation) in
-                    rows.into_iter().filter(|row| figures.has_gloo || row.1 != Gloo)
-                {
+                let is_there = |who| match who {
+                    Gloo => figures.has_gloo,
+                    IntelMpi => figures.mpis.contains(&who),
+                    _ => true,
+                };
+                for (name, who, operation) in rows.into_iter().filter(|row| is_there(row.1)) {
                     table.row(name, SIZES.map(|bytes| micros(get(who, operation, bytes))));
                 }
                 if figures.has_gloo {

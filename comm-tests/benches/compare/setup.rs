@@ -14,6 +14,11 @@ use crate::standby::Standby;
 pub enum Setup {
     /// The MPI backend, as `mpirun` gives it.
     Ours,
+    /// The same, on buffers from `alloc`.
+    OursShared,
+    /// On two machines of two ranks, which `scripts/namespaces` makes.
+    OursSpanning,
+    OpenMpiSpanning,
     /// The local backend, under `commctl run`.
     OursLocal,
     /// `COMM_MPI_SHM=0`, over TCP on loopback.
@@ -24,6 +29,7 @@ pub enum Setup {
     Rsmpi,
     RsmpiTcp,
     Mpich,
+    IntelMpi,
     Gloo,
 }
 
@@ -64,6 +70,8 @@ impl Case {
 pub struct Programs {
     open_mpi: PathBuf,
     mpich: PathBuf,
+    /// Intel MPI's folder, and the program that is built with it.
+    pub intel: Option<(PathBuf, PathBuf)>,
     /// A Python that has torch.
     pub python: Option<PathBuf>,
 }
@@ -72,20 +80,28 @@ fn source(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/compare/peers").join(name)
 }
 
-fn compile(compiler: &str) -> PathBuf {
+fn compile(compiler: &str, options: &[String]) -> PathBuf {
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("plain-{compiler}"));
     let mut command = Command::new(compiler);
     command.args(["-O2", "-Wall", "-Werror", "-o"]).arg(&program).arg(source("plain_mpi.c"));
+    command.args(options);
     let built = command.status().is_ok_and(|status| status.success());
     assert!(built, "{compiler} failed; `scripts/test` installs both MPIs");
     program
 }
 
 impl Programs {
-    pub fn prepare(python: PathBuf) -> Self {
+    pub fn prepare(python: PathBuf, intel: Option<PathBuf>) -> Self {
         let import = Command::new(&python).args(["-c", "import torch"]).output();
         let python = import.is_ok_and(|output| output.status.success()).then_some(python);
-        Self { open_mpi: compile("mpicc.openmpi"), mpich: compile("mpicc.mpich"), python }
+        let intel = intel.map(|prefix| {
+            let options = ["-I@/include", "@/lib/libmpi.so.12", "-Wl,-rpath,@/lib"];
+            let program =
+                compile("cc", &options.map(|it| it.replace('@', &prefix.to_string_lossy())));
+            (prefix, program)
+        });
+        let [open_mpi, mpich] = ["mpicc.openmpi", "mpicc.mpich"].map(|it| compile(it, &[]));
+        Self { open_mpi, mpich, intel, python }
     }
 
     pub fn start(&self, setup: Setup, ranks: usize) -> Standby {
@@ -103,7 +119,23 @@ impl Programs {
                 .args(["-n", &ranks.to_string()])
                 .args([program])
         };
+        let spanning = |program: &Path| {
+            let mpirun = std::env::var_os("NAMESPACES_MPIRUN").expect("a run by `scripts/compare`");
+            Job::new(Launcher::Alone, 1, mpirun).args([program])
+        };
         let job = match setup {
+            OursShared => open_mpi(&ours, "vader").args(["--worker", "--shared"]),
+            OursSpanning => spanning(&ours).args(["--worker"]),
+            OpenMpiSpanning => spanning(&self.open_mpi),
+            IntelMpi => {
+                let (prefix, program) = self.intel.as_ref().expect("Intel MPI");
+                Job::new(Launcher::Alone, 1, prefix.join("bin/mpiexec"))
+                    .args(["-launcher", "fork", "-iface", "lo", "-n", &ranks.to_string()])
+                    .args([program])
+                    .env("I_MPI_ROOT", prefix)
+                    .env("I_MPI_FABRICS", "shm")
+                    .env("I_MPI_PIN_DOMAIN", "core")
+            }
             Ours => open_mpi(&ours, "vader").args(["--worker"]),
             OursLocal => Job::new(Launcher::Commctl, ranks, &ours).args(["--worker"]),
             OursTcp => open_mpi(&ours, "tcp").args(["--worker"]).env("COMM_MPI_SHM", "0"),

@@ -18,6 +18,7 @@ use clap::ValueEnum;
 use comm_api::Result;
 use comm_api::prelude::*;
 use comm_core::kernel::{Operand, Reducer, Reduction};
+use comm_tests::harness::conveniences::Convenience;
 use comm_tests::harness::workload::{Timed, Workload};
 
 use crate::figures::median;
@@ -25,6 +26,9 @@ use crate::messages::rsmpi::Rsmpi;
 use crate::messages::{self, Library, Program};
 use crate::placement::Probe;
 use crate::standby;
+
+/// In place of the dtype of a [`Convenience`], it asks for the plain calls.
+pub const PLAIN: &str = "plain";
 
 type Outcome = std::result::Result<(), Box<dyn std::error::Error>>;
 
@@ -40,12 +44,17 @@ struct Spec<'a> {
     samples: usize,
 }
 
-pub fn run() -> Outcome {
+pub fn run(is_shared: bool) -> Outcome {
     let world = comm_api::init()?;
     serve(&world, |Spec { operation, dtype, bytes, calls, samples }, time| {
+        if let Ok(convenience) = Convenience::from_str(operation, false) {
+            let mut sample = convenience.sampler(&world, bytes, dtype == PLAIN)?;
+            return Ok(median(time(samples, &mut |_| (0..calls).map(|_| sample()).sum())?));
+        }
         Ok(match (operation, Timed::from_str(operation, false)) {
             (_, Ok(timed)) => {
-                let mut workload = Workload::new(&world, timed, dtype.parse()?, bytes)?;
+                let workload = Workload::new(&world, timed, dtype.parse()?, bytes)?;
+                let mut workload = if is_shared { workload.shared()? } else { workload };
                 let times = time(samples, &mut |_| workload.sample(calls))?;
                 workload.check(calls)?;
                 median(times)

@@ -8,6 +8,7 @@
 pub mod bench;
 mod checks;
 mod commctl;
+pub mod conveniences;
 pub mod job;
 mod launcher;
 mod outcome;

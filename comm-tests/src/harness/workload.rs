@@ -123,6 +123,14 @@ impl Workload {
         })
     }
 
+    /// The same, on buffers from `alloc`.
+    pub fn shared(mut self) -> Result<Self> {
+        for tensor in self.buffers.iter_mut().flat_map(|(out, input)| [out, input]) {
+            *tensor = self.comm.alloc(tensor.dtype(), tensor.shape())?;
+        }
+        Ok(self)
+    }
+
     /// How many calls a sample can have.
     pub fn batch(&self) -> usize {
         self.buffers.len()
