@@ -15,6 +15,7 @@ use crate::reference::values::Values;
 
 pub(super) fn add(cases: &mut Cases) {
     cases.add_program("usage/host_buffers", AtLeast(1), host_buffers);
+    cases.add_program("usage/alloc", AtLeast(1), alloc);
     cases.add_program("usage/unshaped_meets_shaped", AtLeast(1), unshaped_meets_shaped);
     cases.add_program("usage/root_only_buffers", AtLeast(1), root_only_buffers);
     cases.add_program("usage/same_bits_each_time", AtLeast(1), same_bits_each_time);
@@ -25,6 +26,21 @@ pub(super) fn add(cases: &mut Cases) {
     cases.add_program("usage/receive_mismatches", Groups(2), receive_mismatches);
     cases.add_program("usage/no_such_peer", AtLeast(1), no_such_peer);
     cases.add_program("usage/impossible_shapes", AtLeast(1), impossible_shapes);
+}
+
+/// The second time, it most likely gets the memory that the first has filled.
+fn alloc(cx: &mut Context) -> Result<()> {
+    const LEN: usize = 5000;
+    let (comm, rank, ranks) = cx.parts();
+    for _ in 0..2 {
+        let mut data = comm.alloc(DType::I32, &[LEN])?;
+        cx.expect_eq(data.device(), comm.device());
+        cx.expect(&data, &[0i32; LEN])?;
+        let own = Tensor::from_vec(vec![rank as i32 + 1; LEN], &[LEN])?.to_device(comm.device())?;
+        comm.all_reduce_into(&mut data, &own, ReduceOp::Max)?;
+        cx.expect(&data, &[ranks as i32; LEN])?;
+    }
+    Ok(())
 }
 
 /// Every backend takes host memory, so these stay there whatever the device under test.

@@ -53,8 +53,11 @@ fn bench_checks_device_buffers_on_nccl_and_on_the_fallback() {
 fn doctor_names_the_rank_whose_missing_nccl_made_all_fall_back() {
     let script = "[ $RANK != 1 ] || export COMM_NCCL_LIB=/no/nccl.so; exec $COMMCTL doctor";
     let out = with_3_gpus(Job::shell(script).under(Launcher::Commctl, 3)).run();
-    out.assert_success()
-        .assert_prints_all(&["not usable: on rank 1, NCCL cannot be loaded", "local     in use"]);
+    out.assert_success().assert_prints_all(&[
+        "not usable: on rank 1, install NCCL",
+        "NCCL cannot be loaded: /no/nccl.so",
+        "local     in use",
+    ]);
 }
 
 fn with_one_gpu_bench_and_doctor_fall_back_and_say_so() {
