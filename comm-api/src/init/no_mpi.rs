@@ -11,12 +11,14 @@ use crate::Launcher;
 
 pub(super) const LIBRARY: Option<&str> = None;
 
+type Offer = std::result::Result<(Box<dyn Backend>, Survey), String>;
+
 pub(super) fn offer(
     _: &Launcher,
     _: Option<BackendKind>,
     _: &Settings,
     _: &Wait<'_>,
-) -> Result<std::result::Result<(Box<dyn Backend>, Survey), String>> {
+) -> Result<Offer> {
     Ok(not_built("`mpi-dynamic` or `mpi`"))
 }
 

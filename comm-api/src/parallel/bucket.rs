@@ -76,7 +76,7 @@ impl Bucket {
     }
 
     /// The slot's elements, which then count as accumulated.
-    pub fn lend<T: Element>(&mut self, slot: usize) -> Result<&mut [T]> {
+    pub fn elements_mut<T: Element>(&mut self, slot: usize) -> Result<&mut [T]> {
         let slot = &mut self.slots[slot];
         let Some(flat) = self.flat.as_mut().filter(|_| slot.holds != Holds::Pushed) else {
             return Err(slot.already_pushed());

@@ -106,7 +106,7 @@ impl GradientBuckets {
     #[doc(alias = "gradient_as_bucket_view")]
     pub fn gradient_mut<T: Element>(&mut self, name: &str) -> Result<&mut [T]> {
         let (index, slot) = self.place(name)?;
-        self.buckets[index].lend(slot)
+        self.buckets[index].elements_mut(slot)
     }
 
     /// As [`push`](Self::push), for a gradient that is in [its place](Self::gradient_mut) already.
