@@ -34,21 +34,20 @@ impl Failure {
             _ => None,
         }
     }
-}
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Missing(ranks) => {
+    /// It is no `From`: with a second of those for `Error`, programs could not infer what `launch` returns.
+    pub fn into_error(self) -> Error {
+        match self {
+            Self::Missing(ranks) => {
                 let list = RankList(&ranks);
                 let cause = format!("{list} {} not arrived in time", list.agree("has", "have"));
-                Self::new(ErrorKind::Timeout, cause).with_ranks(ranks)
+                Error::new(ErrorKind::Timeout, cause).with_ranks(ranks)
             }
-            Failure::Lost(rank) => {
+            Self::Lost(rank) => {
                 let cause = format!("rank {rank} came and then left");
-                Self::new(ErrorKind::PeerLost, cause).with_ranks([rank])
+                Error::new(ErrorKind::PeerLost, cause).with_ranks([rank])
             }
-            Failure::ClaimedTwice(rank) => Self::launch(format!(
+            Self::ClaimedTwice(rank) => Error::launch(format!(
                 "two processes claim to be rank {rank}; give each job its own MASTER_PORT or \
                  COMM_JOB_ID, or with `connect` its own name"
             ))

@@ -42,7 +42,7 @@ impl Request {
         };
         let sealed = outcome.map_err(|cause| {
             let failed = || Error::launch(format!("the store failed to {verb} {key}: {cause}"));
-            host.map_or_else(failed, |rank| Failure::Lost(rank).into()).with_source(cause)
+            host.map_or_else(failed, |rank| Failure::Lost(rank).into_error()).with_source(cause)
         })?;
         let unseal = |sealed: Vec<u8>| match sealed.split_last_chunk() {
             Some((value, sum)) if *sum == checksum(key, value) => Ok(value.to_vec()),

@@ -84,7 +84,7 @@ fn keys(
 fn host(at: &Address, claim: Claim) -> Result<Server> {
     let listeners = at.clone().listen().map_err(|cause| {
         if cause.kind() == io::ErrorKind::AddrInUse && fail_other_rank_0(at, claim).is_ok() {
-            return Failure::ClaimedTwice(0).into();
+            return Failure::ClaimedTwice(0).into_error();
         }
         let message = format!("cannot listen: {cause}; set MASTER_PORT to a free port");
         Error::launch(message).with_source(cause)

@@ -171,14 +171,15 @@ impl<'a> Rounds<'a> {
             }
         };
         self.has_failed = true;
-        Err(Failure::decode(&failure, size).map_or_else(|| not_ours(&failure_key), Error::from))
+        Err(Failure::decode(&failure, size)
+            .map_or_else(|| not_ours(&failure_key), Failure::into_error))
     }
 
     /// Tells the other ranks.
     fn fail(&mut self, failure: Failure) -> Error {
         self.keys.try_set(&self.failure_key(), &failure.encode());
         self.has_failed = true;
-        failure.into()
+        failure.into_error()
     }
 
     /// Leaves the session, and does not fail it.
