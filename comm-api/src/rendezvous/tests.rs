@@ -346,7 +346,7 @@ proptest! {
     #[test]
     fn a_failure_names_only_ranks_of_the_world(letter in "[MLTx]", ranks in prop::collection::vec(0..5u32, 0..3), rest in noise()) {
         let bytes = [letter.as_bytes(), bytemuck::cast_slice(&ranks), &rest].concat();
-        let error = failure::Failure::decode(&bytes, 3).map(Error::from);
+        let error = failure::Failure::decode(&bytes, 3).map(failure::Failure::into_error);
         prop_assert!(error.is_none_or(|it| !it.ranks().is_empty() && it.ranks().iter().all(|&rank| rank < 3)));
     }
 }
