@@ -97,7 +97,7 @@ fn connect_on(
     let (listener, _) = listening?;
     let (addresses, secret) = read_records(&records, size)?;
     let hub = Hub::start(Router::new(Mesh::new(listener, rank, addresses, secret, tuning)))?;
-    let world = Control::new(Membership::enter(hub.clone(), WORLD, rank, (0..size).collect())?);
+    let world = Control::new(Membership::world(hub.clone(), rank, size));
     // Exits spread along these connections, so they cannot wait for their first use.
     let peers = group::neighbours(rank, size);
     peers.iter().for_each(|&peer| hub.router().mesh.open(peer));

@@ -31,6 +31,11 @@ pub struct Membership {
 }
 
 impl Membership {
+    /// That of the group which the hub starts in.
+    pub fn world(hub: Arc<Hub>, rank: usize, size: usize) -> Arc<Self> {
+        Arc::new(Self { hub, id: super::WORLD, rank, size })
+    }
+
     /// `members` has each one's rank in the job.
     pub fn enter(hub: Arc<Hub>, id: u64, rank: usize, members: Vec<usize>) -> Result<Arc<Self>> {
         let (size, mut router) = (members.len(), hub.router());

@@ -31,8 +31,11 @@ pub struct Router {
 }
 
 impl Router {
+    /// It is in the world from the start, since a peer may send as soon as the hub's thread has let it connect.
     pub fn new(mesh: Mesh) -> Self {
-        let (groups, killed, ended_at, endings, refusals, dropped) = Default::default();
+        let world = Group::new(super::WORLD, mesh.rank(), (0..mesh.addresses.len()).collect());
+        let groups = HashMap::from([(super::WORLD, world)]);
+        let (killed, ended_at, endings, refusals, dropped) = Default::default();
         Self { mesh, groups, killed, ended_at, endings, refusals, dropped }
     }
 

@@ -73,6 +73,31 @@ fn gather(rank: &mut (impl Backend + ?Sized), timeout: Duration) -> Result<Vec<u
         .inspect_err(|error| rank.monitor().fail(&ExitReason::of(error)))
 }
 
+#[test]
+fn frames_that_come_while_a_rank_is_still_starting_are_kept() {
+    let (listener, late_record) = listen(LOOPBACK).unwrap();
+    let (sender, records) = std::sync::mpsc::channel();
+    thread::scope(|scope| {
+        let early = scope.spawn(move || {
+            let mut all_gather = |record: &[u8]| {
+                let both = [record, &late_record].concat();
+                sender.send(both.clone()).unwrap();
+                Ok(both)
+            };
+            let world = connect_on(Ok(LOOPBACK), TUNING, 0, 2, &mut all_gather, &within(LIMIT));
+            gather(&mut world.unwrap(), LIMIT).unwrap()
+        });
+        let (addresses, secret) = read_records(&records.recv().unwrap(), 2).unwrap();
+        let hub =
+            Hub::start(Router::new(Mesh::new(listener, 1, addresses, secret, TUNING))).unwrap();
+        hub.router().mesh.open(0);
+        thread::sleep(Duration::from_millis(300));
+        let mut late = Control::new(Membership::world(hub, 1, 2));
+        assert_eq!(gather(&mut late, LIMIT).unwrap(), [0, 1]);
+        assert_eq!(early.join().unwrap(), [0, 1]);
+    });
+}
+
 fn split(ranks: &mut [Control], id: u64, members: &[usize]) -> Vec<Box<dyn Backend>> {
     let groups = each(ranks, |rank| {
         let members = if members.contains(&rank.rank()) { members } else { &[] };
