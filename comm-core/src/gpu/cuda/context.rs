@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sys};
+use libloading::os::unix::Library;
 
 use super::capture::{Capture, relaxed};
 use super::pool::Pool;
@@ -43,13 +44,21 @@ fn unsupported(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Unsupported, cause)
 }
 
-fn load() -> Result<usize> {
+/// The library that cudarc calls. cudarc does not show it if another crate, such as candle, has it linked.
+pub(super) fn driver() -> Result<&'static Library> {
+    static DRIVER: OnceLock<Option<Library>> = OnceLock::new();
+    // A linked one comes first, and then the names in cudarc's order.
+    let names = [("libcuda.so.1", libc::RTLD_NOLOAD), ("libcuda.so", 0), ("libcuda.so.1", 0)];
     // SAFETY: this loads NVIDIA's driver, whose initialisers may run at any time.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(unsupported("libcuda.so.1 was not found: install NVIDIA's driver"));
-    }
-    // SAFETY: as above, and the symbols are not used.
-    let missing = |name: &&str| unsafe { sys::culib().get::<*const c_void>(*name) }.is_err();
+    let open = |(name, flags)| unsafe { Library::open(Some(name), libc::RTLD_LAZY | flags) }.ok();
+    let found = DRIVER.get_or_init(|| names.into_iter().find_map(open)).as_ref();
+    found.ok_or_else(|| unsupported("libcuda.so.1 was not found: install NVIDIA's driver"))
+}
+
+fn load() -> Result<usize> {
+    let driver = driver()?;
+    // SAFETY: the symbols are not used.
+    let missing = |name: &&str| unsafe { driver.get::<*const c_void>(*name) }.is_err();
     if let Some(name) = SYMBOLS.split_whitespace().find(missing) {
         return Err(unsupported(format!(
             "the CUDA driver has no {name}: install a driver for CUDA 11.4 or later"

@@ -207,8 +207,9 @@ impl Timer {
         }
         // cudarc may call the `_v2` of this function, which drivers before CUDA 12.8 lack.
         type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
-        // SAFETY: the driver is loaded, and this is the declaration in `cuda.h`.
-        let elapsed = unsafe { sys::culib().get::<Elapsed>("cuEventElapsedTime") };
+        let driver = super::context::driver()?;
+        // SAFETY: this is the declaration in `cuda.h`.
+        let elapsed = unsafe { driver.get::<Elapsed>("cuEventElapsedTime") };
         let (elapsed, mut millis) = (elapsed.map_err(Error::backend)?, 0.0);
         // SAFETY: both events are live, and `millis` is a place for the result.
         let code = relaxed(|| unsafe { elapsed(&mut millis, self.start.raw, end.raw) });
