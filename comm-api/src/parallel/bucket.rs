@@ -1,6 +1,7 @@
 //! One flat bucket of gradients, and what each parameter's slot in it holds.
 
 use super::packing::Parameter;
+use super::widening::{narrow, widen};
 use super::{allocate, invalid};
 use crate::compose::{BufferInfo, CopyRange, add_into, copy_ranges};
 use crate::{
@@ -21,7 +22,10 @@ pub(super) struct Bucket {
 #[derive(Debug)]
 pub(super) struct Slot {
     pub name: String,
+    /// In the bucket's dtype.
     info: BufferInfo,
+    /// In the parameter's, which may be narrower.
+    declared: BufferInfo,
     offset: usize,
     holds: Holds,
 }
@@ -41,9 +45,15 @@ impl Bucket {
     pub fn new(comm: &AnyCommunicator, members: &[&Parameter]) -> Result<Self> {
         let (mut slots, mut length) = (Vec::new(), 0);
         for member in members {
-            let (name, info, offset) = (member.name.clone(), member.info()?, length);
+            let (name, info, offset) = (member.name.clone(), member.bucket_info()?, length);
             length += info.count();
-            slots.push(Slot { name, info, offset, holds: Holds::Nothing });
+            slots.push(Slot {
+                name,
+                info,
+                declared: member.info()?,
+                offset,
+                holds: Holds::Nothing,
+            });
         }
         let flat = slots.first().map(|slot| allocate(comm, &slot.info, length)).transpose()?;
         Ok(Self { slots, flat, work: None, averaged: false })
@@ -65,13 +75,23 @@ impl Bucket {
         let Some(flat) = self.flat.as_mut().filter(|_| slot.holds != Holds::Pushed) else {
             return Err(slot.already_pushed());
         };
-        slot.check("the gradient", gradient)?;
-        let range = CopyRange { to: slot.offset, from: 0, count: slot.info.count() };
-        match slot.holds {
-            Holds::Accumulated => add_into(comm, flat, slot.offset, gradient),
-            _ => copy_ranges(Some(comm), flat, gradient, &[range]),
+        match slot.is_narrower("the gradient", gradient)? {
+            true => slot.take(comm, flat, &widen(comm, gradient)?),
+            false => slot.take(comm, flat, gradient),
         }?;
         slot.holds = holds;
+        Ok(())
+    }
+
+    /// Takes what each slot has accumulated, or else zeros, for the step's whole gradient.
+    pub fn seal_all(&mut self, comm: &AnyCommunicator) -> Result<()> {
+        let Some(flat) = self.flat.as_mut() else { return Ok(()) };
+        for slot in &mut self.slots {
+            if slot.is_missing() {
+                slot.take(comm, flat, &Tensor::zeros(slot.info.dtype(), slot.info.shape())?)?;
+            }
+            slot.holds = Holds::Pushed;
+        }
         Ok(())
     }
 
@@ -123,9 +143,12 @@ impl Bucket {
         out: &mut (impl BufferMut + ?Sized),
     ) -> Result<()> {
         let (slot, flat) = self.averaged(slot)?;
-        slot.check("`out`", out)?;
         let range = CopyRange { to: 0, from: slot.offset, count: slot.info.count() };
-        copy_ranges(Some(comm), out, flat, &[range])
+        if !slot.is_narrower("`out`", out)? {
+            return copy_ranges(Some(comm), out, flat, &[range]);
+        }
+        let rounded = narrow(comm, flat, range, slot.declared.dtype())?;
+        copy_ranges(Some(comm), out, &rounded, &[CopyRange { from: 0, ..range }])
     }
 
     pub fn close_step(&mut self, holds: Holds) {
@@ -168,10 +191,25 @@ impl Slot {
         error.with_note(format_args!("it is the bucket of {:?}", self.name))
     }
 
-    fn check(&self, role: &str, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
-        let (name, expected, found) = (&self.name, &self.info, BufferInfo::of(buffer)?);
-        if found.matches(expected) {
-            return Ok(());
+    /// Adds `gradient` to what has accumulated in `flat`, or else copies it there.
+    fn take(
+        &self,
+        comm: &AnyCommunicator,
+        flat: &mut Tensor,
+        gradient: &(impl Buffer + ?Sized),
+    ) -> Result<()> {
+        let range = CopyRange { to: self.offset, from: 0, count: self.info.count() };
+        match self.holds {
+            Holds::Accumulated => add_into(comm, flat, self.offset, gradient),
+            _ => copy_ranges(Some(comm), flat, gradient, &[range]),
+        }
+    }
+
+    /// Whether `buffer` has the parameter's dtype, and not the bucket's. Fails if it fits neither.
+    fn is_narrower(&self, role: &str, buffer: &(impl Buffer + ?Sized)) -> Result<bool> {
+        let (name, expected, found) = (&self.name, &self.declared, BufferInfo::of(buffer)?);
+        if found.matches(&self.info) || found.matches(expected) {
+            return Ok(found.dtype() != self.info.dtype());
         }
         Err(invalid(format!("{name:?} has {expected}, but {role} has {found}")))
     }

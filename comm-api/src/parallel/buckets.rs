@@ -117,6 +117,15 @@ impl GradientBuckets {
         Ok(())
     }
 
+    /// Pushes every parameter that has not been: with what it has accumulated, or else with zeros. It is
+    /// for parameters that went unused, and for a rank that has [no more data](super::Join).
+    #[doc(alias = "find_unused_parameters")]
+    pub fn push_rest(&mut self) -> Result<()> {
+        self.buckets.iter_mut().try_for_each(|bucket| bucket.seal_all(&self.comm))?;
+        self.start_full_buckets();
+        Ok(())
+    }
+
     fn start_full_buckets(&mut self) {
         while let Some(bucket) = self.buckets.get_mut(self.next).filter(|b| b.is_full()) {
             bucket.start(&self.comm);
@@ -125,7 +134,7 @@ impl GradientBuckets {
     }
 
     /// Adds a micro-batch's gradient to the step's, and starts nothing: torch's `no_sync`. The sum
-    /// is in the gradient's dtype. For a bucket on a device, it is staged through the host.
+    /// is in the bucket's dtype. For a bucket on a device, it is staged through the host.
     ///
     /// ```
     /// # use comm_api::{parallel::{GradientBuckets, Parameter}, prelude::*};
@@ -148,8 +157,8 @@ impl GradientBuckets {
     /// Ends the step: starts the buckets that are left, and waits for all. Every rank must call it.
     ///
     /// If a parameter got no gradient, that rank gets `InvalidArgument` and its peers `Mismatch`, and
-    /// both name it. The step is then still open: push what was missing (zeros, for a parameter that
-    /// went unused) and call this again on all ranks, or [`discard`](Self::discard) it on all.
+    /// both name it. The step is then still open: push what was missing, or
+    /// [`push_rest`](Self::push_rest), and call this again on all ranks, or [`discard`](Self::discard) it on all.
     pub fn finish(&mut self) -> Result<()> {
         self.complete()?;
         self.buckets.iter_mut().for_each(|bucket| bucket.close_step(Holds::Average));

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use super::{even_part, invalid};
 use crate::compose::refuse;
-use crate::{AnyCommunicator, Communicator, Error, ErrorKind, Result};
+use crate::{
+    AnyCommunicator, BufferMut, Communicator, Error, ErrorKind, Metrics, ReduceOp, Result,
+};
 
 /// The ranks of a communicator as a grid, with a communicator along each [`Axis`].
 ///
@@ -82,6 +84,42 @@ impl Mesh {
             let names: Vec<_> = self.axes.iter().map(|axis| &axis.name).collect();
             invalid(format!("the mesh has no axis {name:?}, only {names:?}"))
         })
+    }
+
+    /// Reduces `data` over the ranks that differ only along the axes called `along`, as for a loss or a
+    /// count of tokens. It is one all-reduce for each axis, so an `Avg` rounds once for each.
+    ///
+    /// ```
+    /// # use comm_api::{parallel::Mesh, prelude::*};
+    /// comm_api::launch(8, |world| {
+    ///     let mut tokens = 100u64; // the ranks of a tensor group have counted the same ones
+    ///     Mesh::megatron(&world, 2, 2, 2)?.all_reduce(&mut tokens, ReduceOp::Sum, &["dp", "pp"])?;
+    ///     Ok(assert_eq!(tokens, 400))
+    /// })?;
+    /// # comm_api::Result::Ok(())
+    /// ```
+    pub fn all_reduce(
+        &self,
+        data: &mut (impl BufferMut + ?Sized),
+        op: ReduceOp,
+        along: &[&str],
+    ) -> Result<()> {
+        let chosen = self.axes.iter().filter(|axis| along.contains(&&*axis.name));
+        let unknown = along.iter().find_map(|name| self.axis(name).err());
+        // A rank that has failed along one axis refuses the later ones, whose ranks would wait for it.
+        let step = |failed: Option<Error>, axis: &Axis| match failed {
+            None => axis.comm.all_reduce(data, op).err(),
+            Some(error) => {
+                _ = refuse(&axis.comm, "Mesh::all_reduce", error.clone());
+                Some(error)
+            }
+        };
+        chosen.fold(unknown, step).map_or(Ok(()), Err)
+    }
+
+    /// This rank's [`metrics`](Communicator::metrics), summed over all the axes' communicators.
+    pub fn metrics(&self) -> Metrics {
+        self.axes.iter().map(|axis| axis.comm.metrics()).sum()
     }
 
     /// A seed made from `base`. Two ranks get different seeds if they differ along any of the axes
@@ -163,6 +201,25 @@ impl Axis {
     /// The stage after this one, as a rank of [`comm`](Self::comm).
     pub fn next(&self) -> Option<usize> {
         Some(self.index() + 1).filter(|&next| next < self.size())
+    }
+
+    /// The rank of [`comm`](Self::comm) that is `offset` places on, where the axis wraps around: for
+    /// ring attention, interleaved pipelines and periodic grids.
+    ///
+    /// ```
+    /// # use comm_api::{parallel::Mesh, prelude::*};
+    /// let from_the_left = comm_api::launch(3, |world| {
+    ///     let mesh = Mesh::new(&world, &[("ring", 3)])?;
+    ///     let (ring, mut block) = (mesh.axis("ring")?, world.rank());
+    ///     ring.comm().send_recv_in_place(&mut block, ring.neighbor(-1), ring.neighbor(1))?;
+    ///     Ok(block)
+    /// })?;
+    /// assert_eq!(from_the_left, [2, 0, 1]);
+    /// # comm_api::Result::Ok(())
+    /// ```
+    #[doc(alias("MPI_Cart_shift", "neighbour"))]
+    pub fn neighbor(&self, offset: isize) -> usize {
+        (self.index() + offset.rem_euclid(self.size().cast_signed()).cast_unsigned()) % self.size()
     }
 
     /// This rank's even share of `total` layers, rows or columns. If they do not divide, the first

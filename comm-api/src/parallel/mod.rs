@@ -4,6 +4,7 @@
 //! |---|---|
 //! | data, pipeline and tensor groups | [`Mesh`] |
 //! | averaging gradients during the backward pass, as torch's DDP does | [`GradientBuckets`] |
+//! | ranks that run out of data at different steps | [`Join`] |
 //! | contrastive losses and batch statistics | [`SyncGather`] |
 //! | parameters and optimizer state that are split among ranks, as in ZeRO | [`ShardedParameters`] |
 //!
@@ -14,20 +15,34 @@
 mod bucket;
 mod buckets;
 mod gather;
+mod join;
 mod mesh;
 mod packing;
 mod sharded;
+mod widening;
 
 use std::ops::Range;
 
 pub use buckets::GradientBuckets;
 pub use gather::SyncGather;
+pub use join::{Join, Step};
 pub use mesh::{Axis, Mesh};
 pub use packing::Parameter;
 pub use sharded::ShardedParameters;
 
 use crate::compose::BufferInfo;
 use crate::{AnyCommunicator, Communicator, Error, ErrorKind, Result, Tensor};
+
+/// Each rank's even share of `total` things, in rank order. If they do not divide, the first ranks get
+/// one more. No other rank takes part.
+///
+/// ```
+/// comm_api::launch(3, |comm| Ok(assert_eq!(comm_api::parallel::shares(&comm, 8), [0..3, 3..6, 6..8])))?;
+/// # comm_api::Result::Ok(())
+/// ```
+pub fn shares(comm: &impl Communicator, total: usize) -> Vec<Range<usize>> {
+    (0..comm.size()).map(|rank| even_part(total, comm.size(), rank)).collect()
+}
 
 /// A flat tensor with the dtype and device of `like`, in the memory that `comm` moves fastest if that is there.
 fn allocate(comm: &AnyCommunicator, like: &BufferInfo, count: usize) -> Result<Tensor> {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::invalid;
+use super::widening::widens;
 use crate::compose::{BufferInfo, refuse};
 use crate::{AnyCommunicator, Communicator, DType, Device, Error, ErrorKind, Result};
 
@@ -12,6 +13,7 @@ use crate::{AnyCommunicator, Communicator, DType, Device, Error, ErrorKind, Resu
 pub struct Parameter {
     pub(super) name: String,
     dtype: DType,
+    bucket_dtype: DType,
     shape: Vec<usize>,
     device: Device,
     frozen: bool,
@@ -21,7 +23,28 @@ impl Parameter {
     /// A parameter whose gradient has this dtype and shape. Unless it is frozen, the dtype must be a
     /// float's.
     pub fn new(name: impl Into<String>, dtype: DType, shape: &[usize]) -> Self {
-        Self { name: name.into(), dtype, shape: shape.to_vec(), device: Device::Cpu, frozen: false }
+        let (name, shape) = (name.into(), shape.to_vec());
+        Self { name, dtype, bucket_dtype: dtype, shape, device: Device::Cpu, frozen: false }
+    }
+
+    /// The dtype of its bucket, in which gradients are accumulated and averaged. The default is its own;
+    /// a `bf16` or `f16` parameter may have `F32`. Its gradient may then be given, and its average read,
+    /// in either dtype. Conversions are made on the host.
+    ///
+    /// ```
+    /// # use comm_api::{bf16, parallel::{GradientBuckets, Parameter}, prelude::*};
+    /// # comm_api::launch(2, |comm| {
+    /// let weight = Parameter::new("w", DType::BF16, &[]).average_in(DType::F32);
+    /// let mut buckets = GradientBuckets::new(&comm, &[weight], 1024)?;
+    /// buckets.accumulate("w", &bf16::from_f32(256.0))?;
+    /// buckets.push("w", &bf16::ONE)?;
+    /// buckets.finish()?;
+    /// assert_eq!(buckets.average::<f32>("w")?, [257.0]); // which no bf16 can hold
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias("reduce_dtype", "grad_reduce_in_fp32"))]
+    pub fn average_in(self, bucket_dtype: DType) -> Self {
+        Self { bucket_dtype, ..self }
     }
 
     /// Where its bucket is kept, which is best where its gradient is. The default is the host.
@@ -34,8 +57,18 @@ impl Parameter {
         Self { frozen, ..self }
     }
 
+    /// What its gradient is.
     pub(super) fn info(&self) -> Result<BufferInfo> {
-        BufferInfo::new(self.dtype, &self.shape, self.device)
+        self.info_in(self.dtype)
+    }
+
+    /// What its place in a bucket is.
+    pub(super) fn bucket_info(&self) -> Result<BufferInfo> {
+        self.info_in(self.bucket_dtype)
+    }
+
+    fn info_in(&self, dtype: DType) -> Result<BufferInfo> {
+        BufferInfo::new(dtype, &self.shape, self.device)
             .map_err(|error| error.with_note(format_args!("it is that of {:?}", self.name)))
     }
 }
@@ -50,14 +83,22 @@ pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<
     // Each with its bytes. The one that was added to last is at the end.
     let mut buckets: Vec<(Vec<&Parameter>, usize)> = Vec::new();
     for parameter in parameters.iter().rev().filter(|parameter| !parameter.frozen) {
-        let Parameter { name, dtype, device, .. } = parameter;
+        let Parameter { name, dtype, bucket_dtype, device, .. } = parameter;
         if !dtype.is_float() {
             let cause = format!("{name:?} is {dtype}, which has no gradient: mark it as frozen");
             return Err(invalid(cause));
         }
-        let bytes = parameter.info()?.count() * dtype.size();
+        if dtype != bucket_dtype && !widens(*dtype, *bucket_dtype) {
+            return Err(invalid(format!(
+                "{name:?} is {dtype}, and cannot be averaged in {bucket_dtype}: only bf16 and f16 \
+                 can have another dtype, which is f32"
+            )));
+        }
+        let bytes = parameter.bucket_info()?.count() * bucket_dtype.size();
+        let fits =
+            |first: &Parameter| (first.bucket_dtype, first.device) == (*bucket_dtype, *device);
         let open = (buckets.iter())
-            .rposition(|(members, _)| (members[0].dtype, members[0].device) == (*dtype, *device))
+            .rposition(|(members, _)| fits(members[0]))
             .filter(|&at| buckets[at].1.checked_add(bytes).is_some_and(|sum| sum <= bucket_bytes));
         let (mut members, held) = open.map(|at| buckets.remove(at)).unwrap_or_default();
         members.push(parameter);
@@ -71,8 +112,10 @@ pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<
 pub(super) fn compare(comm: &AnyCommunicator, buckets: &[Vec<&Parameter>]) -> Result<()> {
     let mut own = String::new();
     for (index, members) in buckets.iter().enumerate() {
-        for Parameter { name, dtype, shape, .. } in members {
-            own += &format!("{name:?} ({dtype} {shape:?}) in bucket {index}\n");
+        for Parameter { name, dtype, bucket_dtype, shape, .. } in members {
+            let wider = (dtype != bucket_dtype).then(|| format!(" as {bucket_dtype}"));
+            let wider = wider.unwrap_or_default();
+            own += &format!("{name:?} ({dtype} {shape:?}){wider} in bucket {index}\n");
         }
     }
     own += "no more parameters";

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{allocate, even_part, invalid};
+use super::{allocate, even_part, invalid, shares};
 use crate::compose::{BufferInfo, CopyRange, copy_ranges, refuse};
 use crate::{AnyCommunicator, Buffer, Communicator, Device, ReduceOp, Result, Tensor};
 
@@ -54,13 +54,48 @@ impl ShardedParameters {
         let header = comm.broadcast_tensor(header, root)?;
 
         let (length, ranks) = (header.shape().first().copied().unwrap_or(0), comm.size());
-        let sizes: Vec<_> = (0..ranks).map(|rank| even_part(length, ranks, rank).len()).collect();
+        let sizes: Vec<_> = shares(&comm, length).iter().map(Range::len).collect();
         let (shard, _) = if comm.rank() == root {
             comm.all_to_all_split(whole, &sizes)?
         } else {
             let nothing = BufferInfo::of(&header).and_then(|info| info.allocate(&[0]));
             comm.all_to_all_split(&nothing.map_err(refused)?, &vec![0; ranks])?
         };
+        Ok(Self::holding(comm, shard, sizes))
+    }
+
+    /// Takes the whole buffer to be the ranks' one-dimensional pieces, in rank order, and shards it. The
+    /// pieces may have any lengths, 0 too, so a checkpoint resumes on any number of ranks. No rank holds
+    /// more than its piece and its shard.
+    ///
+    /// ```
+    /// # use comm_api::{parallel::ShardedParameters, prelude::*};
+    /// let saved_by_two: [&[f32]; 2] = [&[1.0, 2.0, 3.0], &[4.0, 5.0, 6.0]];
+    /// comm_api::launch(3, |comm| {
+    ///     let piece = saved_by_two.get(comm.rank()).copied().unwrap_or_default();
+    ///     let parameters = ShardedParameters::from_shard(&comm, piece)?;
+    ///     let expected = [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]][comm.rank()];
+    ///     Ok(assert_eq!(parameters.shard().as_slice::<f32>()?, expected))
+    /// })?;
+    /// # comm_api::Result::Ok(())
+    /// ```
+    pub fn from_shard(comm: &impl Communicator, piece: &(impl Buffer + ?Sized)) -> Result<Self> {
+        let comm = comm.to_any();
+        let refused = |error| refuse(&comm, "ShardedParameters::from_shard", error);
+        let count = flat(piece).map_err(refused)?.count();
+        let mut counts = vec![0usize; comm.size()];
+        comm.all_gather_base(&mut counts, &count)?;
+
+        let sum = |counts: &[usize]| counts.iter().copied().fold(0, usize::saturating_add);
+        let (start, shares) = (sum(&counts[..comm.rank()]), shares(&comm, sum(&counts)));
+        let end = start.saturating_add(count);
+        let overlap = |share: &Range<usize>| (share.start.max(start)..share.end.min(end)).len();
+        let sent: Vec<_> = shares.iter().map(overlap).collect();
+        let (shard, _) = comm.all_to_all_split(piece, &sent)?;
+        Ok(Self::holding(comm, shard, shares.iter().map(Range::len).collect()))
+    }
+
+    fn holding(comm: AnyCommunicator, shard: Tensor, sizes: Vec<usize>) -> Self {
         // Peers read it in every `gather`. If there is no room to move it, it serves where it is.
         let moved = || {
             let count = sizes[comm.rank()];
@@ -70,7 +105,7 @@ impl ShardedParameters {
         };
         let shard =
             (shard.device() == Device::Cpu).then(moved).and_then(Result::ok).unwrap_or(shard);
-        Ok(Self { comm, shard, sizes })
+        Self { comm, shard, sizes }
     }
 
     /// Where this rank's shard lies in the whole buffer.

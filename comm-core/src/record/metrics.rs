@@ -52,6 +52,25 @@ impl std::ops::Deref for Metrics {
     }
 }
 
+/// Adds up the metrics of several communicators, by label and operation.
+impl std::iter::Sum for Metrics {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        let mut all: Vec<_> = parts.flat_map(|part| part.0).collect();
+        all.sort_by(|a, b| (&a.label, a.operation).cmp(&(&b.label, b.operation)));
+        all.dedup_by(|next, sum| {
+            let same = (&next.label, next.operation) == (&sum.label, sum.operation);
+            if same {
+                sum.calls = sum.calls.saturating_add(next.calls);
+                sum.bytes = sum.bytes.saturating_add(next.bytes);
+                sum.timed_calls = sum.timed_calls.saturating_add(next.timed_calls);
+                sum.time = sum.time.saturating_add(next.time);
+            }
+            same
+        });
+        Self(all)
+    }
+}
+
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let label = |metric: &Metric| metric.label.escape_debug().to_string();

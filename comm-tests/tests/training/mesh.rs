@@ -89,3 +89,45 @@ fn bad_axes_fail_on_every_rank_with_the_numbers() {
         world.barrier()
     });
 }
+
+#[test]
+fn neighbours_wrap_around_by_any_offset() {
+    let found = on_threads(3, |world| {
+        let mesh = Mesh::new(&world, &[("ring", 3), ("alone", 1)])?;
+        assert_eq!(mesh.axis("alone")?.neighbor(-1), 0);
+        let ring = mesh.axis("ring")?;
+        Ok([-1, 0, 1, 5, isize::MIN, isize::MAX].map(|offset| ring.neighbor(offset)))
+    });
+    assert_eq!(found, [[2, 0, 1, 2, 1, 1], [0, 1, 2, 0, 2, 2], [1, 2, 0, 1, 0, 0]]);
+}
+
+#[test]
+fn values_and_metrics_are_summed_over_axes() {
+    on_threads(12, |world| {
+        let mesh = Mesh::megatron(&world, 3, 2, 2)?;
+        let mut ranks = 1u32 << world.rank();
+        mesh.all_reduce(&mut ranks, ReduceOp::Sum, &["dp", "pp", "dp"])?;
+        assert_eq!(ranks, 0b0101_0101_0101 << (world.rank() % 2));
+
+        mesh.axis("tp")?.comm().labeled("a").barrier()?;
+        let metrics = mesh.metrics();
+        let rows: Vec<_> = metrics.iter().map(|it| (it.operation, it.calls, it.bytes)).collect();
+        assert_eq!(rows, [("all_reduce", 2, 8), ("barrier", 1, 0)]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fault_along_one_axis_reaches_the_ranks_of_the_next() {
+    on_threads(4, |world| {
+        let mesh = Mesh::new(&world, &[("a", 2), ("b", 2)])?;
+        let mut values = vec![1u8; if world.rank() == 3 { 2 } else { 1 }];
+        let error = mesh.all_reduce(&mut values, ReduceOp::Sum, &["a", "b"]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+
+        let along: &[_] = if world.rank() == 0 { &["a", "b", "c"] } else { &["a", "b"] };
+        let error = mesh.all_reduce(&mut 1u8, ReduceOp::Sum, along).unwrap_err();
+        assert!(error.to_string().contains("no axis \"c\""), "{error}");
+        world.barrier()
+    });
+}

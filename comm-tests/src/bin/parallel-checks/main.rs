@@ -6,8 +6,10 @@
 
 mod buckets;
 mod gather;
+mod join;
 mod sharded;
 mod started;
+mod widening;
 
 use std::fmt::Debug;
 
@@ -78,7 +80,15 @@ fn main() -> Result<()> {
     let device = device.on(&world);
     let (index, size) = (world.rank(), world.size());
 
-    let checks = [started::CHECKS, buckets::CHECKS, gather::CHECKS, sharded::CHECKS].concat();
+    let checks = [
+        started::CHECKS,
+        buckets::CHECKS,
+        widening::CHECKS,
+        join::CHECKS,
+        gather::CHECKS,
+        sharded::CHECKS,
+    ]
+    .concat();
     let chosen = checks.into_iter().filter(|(name, ..)| name.contains(&filter));
     let (runnable, skipped): (Vec<_>, Vec<_>) = chosen.partition(|check| check.1 <= size);
     assert!(!runnable.is_empty(), "no check on {size} ranks matches {filter:?}");
