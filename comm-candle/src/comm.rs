@@ -1,0 +1,118 @@
+//! A communicator, paired with this rank's candle device.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use candle_core::{Device, Result};
+use comm_api::compose::refuse;
+use comm_api::{AnyCommunicator, Communicator};
+
+use crate::error::{Wrap, unwrap, wrap};
+
+/// Joins the job that a launcher started, as [`comm_api::init`] does, and opens this rank's device.
+pub fn init() -> Result<Comm> {
+    Comm::new(&comm_api::init().wrap()?)
+}
+
+/// One rank's end of a group, with [`Communicator`]'s calls on candle's tensors.
+///
+/// **Results** are new tensors on the input's device or, where there is no input, on [`device`](Self::device).
+///
+/// **Gradients** flow back through the calls that say so, and are those of the sum of all ranks' losses. Such a
+/// backward pass is collective: every rank must make it, with a graph that has the same calls. A backward pass
+/// that reaches any other call fails and names it.
+///
+/// **Errors** are as [`Communicator`]'s, and [`cause`](crate::cause) gives their kind.
+#[derive(Clone, Debug)]
+pub struct Comm {
+    raw: AnyCommunicator,
+    device: Device,
+}
+
+impl Comm {
+    /// Opens the candle device that is `comm`'s [own](Communicator::device): this rank's GPU on NCCL, and
+    /// else the CPU. candle takes each opening of a GPU for another device, so for further groups use
+    /// [`over`](Self::over).
+    pub fn new(comm: &impl Communicator) -> Result<Self> {
+        let device = match comm.device() {
+            comm_api::Device::Cuda(ordinal) if cfg!(feature = "cuda") => Device::new_cuda(ordinal)?,
+            _ => Device::Cpu,
+        };
+        Ok(Self::with_device(comm, &device))
+    }
+
+    /// `comm`, with a device that is open already.
+    pub fn with_device(comm: &impl Communicator, device: &Device) -> Self {
+        Self { raw: comm.to_any(), device: device.clone() }
+    }
+
+    /// Another group, such as an axis of a [`Mesh`](comm_api::parallel::Mesh), with this one's device.
+    pub fn over(&self, group: &impl Communicator) -> Self {
+        Self::with_device(group, &self.device)
+    }
+
+    /// Where this rank should keep its tensors.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The communicator underneath, for groups, metrics, and data that is no tensor.
+    pub fn raw(&self) -> &AnyCommunicator {
+        &self.raw
+    }
+
+    /// This rank's index, from 0 to `size() - 1`.
+    pub fn rank(&self) -> usize {
+        self.raw.rank()
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.raw.size()
+    }
+
+    /// This rank's even share of `total` rows or samples. If they do not divide, the first ranks get one more.
+    pub fn share(&self, total: usize) -> Range<usize> {
+        comm_api::parallel::shares(&self.raw, total).swap_remove(self.rank())
+    }
+
+    /// As [`Communicator::labeled`]. A call's backward pass has the call's label.
+    pub fn labeled(&self, label: &str) -> Self {
+        self.over(&self.raw.labeled(label))
+    }
+
+    /// As [`Communicator::tagged`].
+    pub fn tagged(&self, tag: u32) -> Self {
+        self.over(&self.raw.tagged(tag))
+    }
+
+    /// As [`Communicator::with_timeout`].
+    pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.over(&self.raw.with_timeout(timeout))
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&self) -> Result<()> {
+        self.raw.barrier().wrap()
+    }
+
+    /// Waits for this rank's calls, and fails if one has. NCCL's calls return once they are queued, and candle
+    /// does not know if they fail later, so call this before results leave the process.
+    pub fn synchronize(&self) -> Result<()> {
+        self.raw.synchronize().wrap()
+    }
+
+    /// The communicator whose calls are ordered with candle's kernels on `device`.
+    pub(crate) fn on(&self, device: &Device) -> AnyCommunicator {
+        match device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(device) => self.raw.on_stream(device.cuda_stream().into()),
+            _ => self.raw.clone(),
+        }
+    }
+
+    /// The `result` of what comes before a collective. If that has failed, the peers' collective fails too.
+    pub(crate) fn or_refuse<T>(&self, call: &str, result: Result<T>) -> Result<T> {
+        result.map_err(|error| wrap(refuse(&self.raw, call, unwrap(&error))))
+    }
+}

@@ -1,0 +1,58 @@
+//! Views of candle's CUDA storage. cudarc's own have no shape for the ranks to compare.
+//!
+//! Calls on them must be made on the device's stream, as `Comm::on` arranges.
+
+use candle_core::backend::BackendStorage;
+use candle_core::cuda::CudaStorageSlice;
+use candle_core::cuda::cudarc::driver::{DevicePtr, DevicePtrMut};
+use candle_core::{CudaStorage, Layout, Result};
+use comm_api::{Device, View, ViewMut};
+
+use crate::error::Wrap;
+use crate::storage::{comm_dtype, dtypes, no_such_storage, span};
+
+pub(crate) fn read<T>(
+    storage: &CudaStorage,
+    layout: &Layout,
+    call: impl FnOnce(&View<'_>) -> Result<T>,
+) -> Result<T> {
+    let (dtype, stream) = (comm_dtype(storage.dtype())?, storage.device.cuda_stream());
+    let device = Device::Cuda(stream.context().ordinal());
+    macro_rules! view {
+        ($($name:ident),*) => { match &storage.slice {
+            $(CudaStorageSlice::$name(all) => {
+                let elements = all.try_slice(span(layout)?).ok_or_else(no_such_storage)?;
+                // Dropping the guard tells cudarc that the stream has read them.
+                let (address, _guard) = elements.device_ptr(&stream);
+                // SAFETY: `elements` are the layout's, and are borrowed until `call` has queued its work
+                // on `stream`. cudarc orders later writes, and the freeing, after that stream.
+                let view = unsafe { View::from_raw_parts(address as _, dtype, layout.dims(), device) };
+                call(&view.wrap()?)
+            })*
+            _ => Err(no_such_storage()),
+        }};
+    }
+    dtypes!(view)
+}
+
+pub(crate) fn write<T>(
+    storage: &mut CudaStorage,
+    layout: &Layout,
+    call: impl FnOnce(&mut ViewMut<'_>) -> Result<T>,
+) -> Result<T> {
+    let (dtype, stream) = (comm_dtype(storage.dtype())?, storage.device.cuda_stream());
+    let device = Device::Cuda(stream.context().ordinal());
+    macro_rules! view {
+        ($($name:ident),*) => { match &mut storage.slice {
+            $(CudaStorageSlice::$name(all) => {
+                let mut elements = all.try_slice_mut(span(layout)?).ok_or_else(no_such_storage)?;
+                let (address, _guard) = elements.device_ptr_mut(&stream);
+                // SAFETY: as in `read`, and the borrow is exclusive.
+                let view = unsafe { ViewMut::from_raw_parts(address as _, dtype, layout.dims(), device) };
+                call(&mut view.wrap()?)
+            })*
+            _ => Err(no_such_storage()),
+        }};
+    }
+    dtypes!(view)
+}

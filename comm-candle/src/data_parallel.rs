@@ -1,0 +1,150 @@
+//! A copy of the model on each rank, with averaged gradients.
+
+use std::sync::PoisonError;
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Result, Tensor};
+use candle_nn::VarMap;
+use comm_api::parallel::{GradientBuckets, Parameter};
+use comm_api::{Communicator, ReduceOp};
+
+use crate::error::{Wrap, invalid};
+use crate::norm::{check_max_norm, own_squares, scale};
+use crate::storage::{Output, comm_device, comm_dtype, prepare, read};
+use crate::{Comm, Shard};
+
+/// How [`DataParallel`] packs gradients.
+#[derive(Clone, Copy, Debug)]
+pub struct Buckets {
+    /// The most in one all-reduce, but for a larger variable. The default is 25 MiB.
+    pub bytes: usize,
+    /// Whether bf16 and f16 gradients are averaged in f32, for twice the traffic. The default is no.
+    pub in_f32: bool,
+}
+
+impl Default for Buckets {
+    fn default() -> Self {
+        Self { bytes: 25 << 20, in_f32: false }
+    }
+}
+
+/// Keeps the ranks' copies of a model equal, as torch's DDP does. The [crate's example](crate) shows it.
+#[doc(alias("DistributedDataParallel", "DDP"))]
+#[derive(Debug)]
+pub struct DataParallel {
+    comm: Comm,
+    /// Those that can have a gradient, by name, each with its bucket's dtype.
+    variables: Vec<(String, Tensor, DType)>,
+    buckets: GradientBuckets,
+}
+
+impl DataParallel {
+    /// Overwrites every rank's variables with rank 0's. Call it once the model has made them all. If the ranks'
+    /// float variables differ in name, dtype or shape, it fails on all, and changes nothing.
+    pub fn new(comm: &Comm, variables: &VarMap) -> Result<Self> {
+        Self::with_buckets(comm, variables, Buckets::default())
+    }
+
+    /// As [`new`](Self::new), with other buckets.
+    pub fn with_buckets(comm: &Comm, variables: &VarMap, buckets: Buckets) -> Result<Self> {
+        let map = variables.data().lock().unwrap_or_else(PoisonError::into_inner).clone();
+        // The map's own order differs from process to process.
+        let mut all: Vec<_> = map.into_iter().map(|(name, var)| (name, var.into_inner())).collect();
+        all.sort_by(|a, b| a.0.cmp(&b.0));
+        let floats = all.iter().filter(|(_, tensor)| tensor.dtype().is_float());
+        let variables: Vec<_> = floats
+            .map(|(name, tensor)| match tensor.dtype() {
+                DType::BF16 | DType::F16 if buckets.in_f32 => {
+                    (name.clone(), tensor.clone(), DType::F32)
+                }
+                dtype => (name.clone(), tensor.clone(), dtype),
+            })
+            .collect();
+
+        let parameters = comm.or_refuse("DataParallel::new", parameters(&variables))?;
+        let ordered = comm.on(variables.first().map_or(comm.device(), |it| it.1.device()));
+        let buckets = GradientBuckets::new(&ordered, &parameters, buckets.bytes).wrap()?;
+        for (name, tensor) in &all {
+            comm.labeled(name).broadcast_in_place(tensor, 0)?;
+        }
+        Ok(Self { comm: comm.clone(), variables, buckets })
+    }
+
+    /// Replaces each variable's gradient with its mean over all ranks. A rank that has none counts as zeros, so
+    /// one with [no more data](comm_api::parallel::Join) passes `GradStore::default()`. A variable that has a
+    /// gradient on no rank gets none, and the optimizer leaves it alone.
+    pub fn average(&mut self, grads: &mut GradStore) -> Result<()> {
+        let used = self.variables.iter().map(|(name, tensor, _)| has_gradient(grads, name, tensor));
+        let mut used: Vec<_> = self.comm.or_refuse("DataParallel::average", used.collect())?;
+        self.comm.raw().all_reduce(&mut used, ReduceOp::BitOr).wrap()?;
+
+        if let Err(error) = self.push(grads) {
+            // The peers hear of it through the buckets that are left.
+            _ = self.buckets.discard();
+            return Err(error);
+        }
+        self.buckets.finish().inspect_err(|_| _ = self.buckets.discard()).wrap()?;
+
+        for ((name, tensor, dtype), _) in self.variables.iter().zip(used).filter(|it| it.1) {
+            // Its memory can then serve for the mean.
+            grads.remove(tensor);
+            let mut mean = Output::zeros(tensor.dims(), *dtype, tensor.device())?;
+            mean.write(|out| self.buckets.read(name, out).wrap())?;
+            grads.insert(tensor, mean.into_tensor().to_dtype(tensor.dtype())?);
+        }
+        Ok(())
+    }
+
+    /// Scales [averaged](Self::average) gradients down to an L2 norm of `max_norm` if theirs is larger, and returns
+    /// what it was. A NaN or an infinity is an error that names its variable, and no gradient changes. The ranks
+    /// have the same gradients, so all do the same with no communication.
+    pub fn clip_grad_norm(&self, grads: &mut GradStore, max_norm: f64) -> Result<f64> {
+        check_max_norm(max_norm)?;
+        let shards: Vec<_> = self.variables.iter().map(|it| Shard::split(&it.1)).collect();
+        let norm = own_squares(grads, &shards)?.sqrt();
+        if norm.is_finite() {
+            return scale(grads, shards.iter().map(Shard::tensor), norm, max_norm).map(|()| norm);
+        }
+        let is_finite = |shard| own_squares(grads, shard).is_ok_and(f64::is_finite);
+        let first = self.variables.iter().zip(shards.chunks(1)).find(|it| !is_finite(it.1));
+        let source = first.map(|((name, ..), _)| format!(", from that of {name:?}"));
+        Err(invalid(format!("the gradients' norm is {norm}{}", source.unwrap_or_default())))
+    }
+
+    /// Last first, as the buckets are ordered, so that each is averaged while the next is filled.
+    fn push(&mut self, grads: &GradStore) -> Result<()> {
+        for (name, tensor, dtype) in self.variables.iter().rev() {
+            let gradient = match grads.get(tensor) {
+                Some(gradient) => prepare(gradient)?.to_dtype(*dtype)?,
+                None => Tensor::zeros(tensor.shape(), *dtype, tensor.device())?,
+            };
+            read(&gradient, |view| self.buckets.push(name, view).wrap())?;
+        }
+        Ok(())
+    }
+}
+
+fn parameters(variables: &[(String, Tensor, DType)]) -> Result<Vec<Parameter>> {
+    let Some((first, like, _)) = variables.first() else {
+        return Err(invalid("the VarMap has no float variables: build the model first"));
+    };
+    let parameter = |(name, tensor, dtype): &(String, Tensor, DType)| {
+        if !tensor.device().same_device(like.device()) {
+            return Err(invalid(format!("{name:?} and {first:?} are on different devices")));
+        }
+        let device = comm_device(tensor.device())?;
+        Ok(Parameter::new(name, comm_dtype(*dtype)?, tensor.dims()).device(device))
+    };
+    variables.iter().map(parameter).collect()
+}
+
+fn has_gradient(grads: &GradStore, name: &str, variable: &Tensor) -> Result<bool> {
+    let Some(gradient) = grads.get(variable) else { return Ok(false) };
+    let describe = |it: &Tensor| format!("{:?} {:?} on {:?}", it.dtype(), it.dims(), it.device());
+    let same_layout = (gradient.dtype(), gradient.dims()) == (variable.dtype(), variable.dims());
+    if same_layout && gradient.device().same_device(variable.device()) {
+        return Ok(true);
+    }
+    let (expected, found) = (describe(variable), describe(gradient));
+    Err(invalid(format!("{name:?} is {expected}, but its gradient is {found}")))
+}

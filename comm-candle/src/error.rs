@@ -1,0 +1,54 @@
+//! Carries `comm-api`'s errors in candle's, so that `?` works in a model.
+
+use std::fmt::Display;
+use std::io;
+
+use candle_core::{Error, Result};
+use comm_api::ErrorKind;
+
+/// The [`comm_api::Error`] in one of candle's, with its kind and the ranks that it blames.
+///
+/// ```
+/// # use candle_core::{DType, Tensor};
+/// # use comm_candle::{Comm, ReduceOp, comm_api::{self, ErrorKind}};
+/// comm_api::launch(2, |world| {
+///     let comm = Comm::new(&world).unwrap();
+///     let uneven = Tensor::zeros(1 + comm.rank(), DType::F32, comm.device()).unwrap();
+///     let error = comm.all_reduce(&uneven, ReduceOp::Sum).unwrap_err();
+///     Ok(assert_eq!(comm_candle::cause(&error).unwrap().kind(), ErrorKind::Mismatch))
+/// })?;
+/// # comm_api::Result::Ok(())
+/// ```
+pub fn cause(error: &Error) -> Option<&comm_api::Error> {
+    match error {
+        Error::Io(error) => error.get_ref()?.downcast_ref(),
+        Error::Context { inner, .. }
+        | Error::WithPath { inner, .. }
+        | Error::WithBacktrace { inner, .. } => cause(inner),
+        _ => None,
+    }
+}
+
+/// `Io` is candle's one variant that keeps both an error's type and its text.
+pub(crate) fn wrap(error: comm_api::Error) -> Error {
+    Error::Io(io::Error::other(error))
+}
+
+pub(crate) fn unwrap(error: &Error) -> comm_api::Error {
+    let other = || comm_api::Error::new(ErrorKind::InvalidArgument, error);
+    cause(error).cloned().unwrap_or_else(other)
+}
+
+pub(crate) fn invalid(cause: impl Display) -> Error {
+    wrap(comm_api::Error::new(ErrorKind::InvalidArgument, cause))
+}
+
+pub(crate) trait Wrap<T> {
+    fn wrap(self) -> Result<T>;
+}
+
+impl<T> Wrap<T> for comm_api::Result<T> {
+    fn wrap(self) -> Result<T> {
+        self.map_err(wrap)
+    }
+}

@@ -1,0 +1,123 @@
+//! An embedding that is split by token, and the arg-max over its logits.
+
+use std::ops::Range;
+
+use candle_core::{D, DType, Module, Result, Tensor};
+use candle_nn::Linear;
+
+use super::linear::read;
+use super::partition::{Part, Partition};
+use crate::error::invalid;
+use crate::storage::to_f64;
+use crate::{Checkpoint, Comm, Shard};
+
+/// An embedding of which each rank has some tokens. Its `forward` takes the same ids on all ranks, and gives all
+/// the same vectors. It also serves as a language model's head, tied or not.
+#[derive(Clone, Debug)]
+pub struct VocabParallelEmbedding {
+    comm: Comm,
+    weight: Tensor,
+    partition: Partition,
+}
+
+impl VocabParallelEmbedding {
+    /// Takes the rows `tokens` of the embedding's weight.
+    pub fn new(comm: &Comm, weight: Tensor, tokens: Range<usize>) -> Result<Self> {
+        Self::of(comm.clone(), Ok(Part { weight, bias: None, range: tokens, total: None }))
+    }
+
+    /// Reads this rank's [`share`](Comm::share) of the rows of `NAME.weight`.
+    pub fn load(comm: &Comm, from: &Checkpoint, name: &str) -> Result<Self> {
+        let part = from.shape(&format!("{name}.weight")).and_then(|shape| {
+            match read(from, name, 0, comm.share(shape.first().copied().unwrap_or(0)))? {
+                Part { bias: Some(_), .. } => Err(invalid(format!("{name:?} has a bias"))),
+                part => Ok(part),
+            }
+        });
+        Self::of(comm.labeled(name), part)
+    }
+
+    fn of(comm: Comm, part: Result<Part>) -> Result<Self> {
+        let (partition, part) = Partition::agree(&comm, "VocabParallelEmbedding", part, 0, false)?;
+        Ok(Self { comm, weight: part.weight, partition })
+    }
+
+    /// This rank's weight.
+    pub fn shards(&self) -> Vec<Shard> {
+        vec![Shard::split(&self.weight)]
+    }
+
+    /// The logits of this rank's tokens, for a `hidden` that is the same on all ranks.
+    /// [`Comm::gather_from`] makes them whole.
+    pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        Linear::new(self.weight.clone(), None).forward(&self.comm.copy_to(hidden)?)
+    }
+
+    /// The ids, as u32, of the greatest of all ranks' [`logits`](Self::logits) along the last dimension. Only each
+    /// rank's best is sent. As in torch, the first of equals wins, and NaN is the greatest.
+    pub fn argmax(&self, logits: &Tensor) -> Result<Tensor> {
+        let own = self.comm.or_refuse("argmax", self.best(&logits.detach()))?;
+        let all = self.comm.all_gather_stack(&own)?.to_vec3::<f64>()?;
+        self.comm.synchronize()?;
+        let winner = |row: usize| {
+            let ranks = all.iter().map(|rows| (rows[row][0], rows[row][1]));
+            let best = ranks.reduce(|best, next| match best.0.is_nan() || best.0 >= next.0 {
+                true => best,
+                false => next,
+            });
+            best.map_or(0, |(_, id)| id as u32)
+        };
+        let ids = (0..own.dim(0)?).map(winner).collect();
+        Tensor::from_vec(ids, &logits.dims()[..logits.rank() - 1], logits.device())
+    }
+
+    /// Each row's greatest value and its id, in f64. candle's own arg-max passes over NaN.
+    fn best(&self, logits: &Tensor) -> Result<Tensor> {
+        let Range { start, end } = self.partition.own;
+        if logits.dims().last() != Some(&(end - start)) {
+            let shape = logits.dims();
+            return Err(invalid(format!(
+                "logits of shape {shape:?} are not of the tokens {start}..{end}"
+            )));
+        }
+        let rows = logits.reshape(((), end - start))?;
+        // A row's greatest, or NaN: 0 is added unless the row has one.
+        let is_nan = rows.ne(&rows)?;
+        let nans = is_nan.where_cond(&rows, &rows.zeros_like()?)?.sum_keepdim(D::Minus1)?;
+        let greatest = (rows.max_keepdim(D::Minus1)? + nans)?;
+
+        let wins = (rows.broadcast_eq(&greatest)? + is_nan)?;
+        let ids = Tensor::arange(start as u32, end as u32, rows.device())?;
+        let none = Tensor::new(u32::MAX, rows.device())?.broadcast_as(rows.shape())?;
+        let first =
+            wins.where_cond(&ids.broadcast_as(rows.shape())?, &none)?.min_keepdim(D::Minus1)?;
+        Tensor::cat(&[to_f64(&greatest)?, to_f64(&first)?], 1)
+    }
+
+    /// The vectors of this rank's tokens among `ids`, and zeros for the others.
+    fn own_vectors(&self, ids: &Tensor) -> Result<Tensor> {
+        let (Partition { own, total, .. }, device) = (&self.partition, self.weight.device());
+        if !ids.dtype().is_int() {
+            return Err(invalid(format!("token ids must be integers, not {:?}", ids.dtype())));
+        }
+        let (mut rows, mut is_own) = (Vec::new(), Vec::new());
+        for id in ids.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()? {
+            let Some(id) = usize::try_from(id).ok().filter(|id| id < total) else {
+                return Err(invalid(format!("token {id} is not in a vocabulary of {total}")));
+            };
+            rows.push(if own.contains(&id) { (id - own.start) as u32 } else { 0 });
+            is_own.push(u8::from(own.contains(&id)));
+        }
+        let vectors = self.weight.index_select(&Tensor::new(rows, device)?, 0)?;
+        let is_own = Tensor::new(is_own, device)?.unsqueeze(1)?.broadcast_as(vectors.shape())?;
+        let shape = [ids.dims(), &self.weight.dims()[1..]].concat();
+        is_own.where_cond(&vectors, &vectors.zeros_like()?)?.reshape(shape)
+    }
+}
+
+impl Module for VocabParallelEmbedding {
+    fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        let own = self.comm.or_refuse("VocabParallelEmbedding", self.own_vectors(ids))?;
+        self.comm.reduce_from(&own)
+    }
+}

@@ -1,0 +1,48 @@
+//! The ways into and out of a tensor-parallel region, outside which all ranks compute the same values.
+
+use candle_core::shape::Dim;
+use candle_core::{Result, Tensor};
+use comm_api::ReduceOp;
+
+use crate::Comm;
+use crate::storage::Output;
+
+/// Unlike the collectives', these gradients are of one loss, which every rank computes.
+impl Comm {
+    /// `input`, which is the same on all ranks, for each to use in its own way: Megatron's *f*. Its gradient is
+    /// the sum of the ranks'. Outside a graph it does nothing.
+    #[doc(alias = "copy_to_tensor_model_parallel_region")]
+    pub fn copy_to(&self, input: &Tensor) -> Result<Tensor> {
+        let comm = self.clone();
+        self.identity("copy_to", input, move |gradient| comm.all_reduce(gradient, ReduceOp::Sum))
+    }
+
+    /// The sum of the ranks' `input`: Megatron's *g*. Its gradient passes through unchanged.
+    #[doc(alias = "reduce_from_tensor_model_parallel_region")]
+    pub fn reduce_from(&self, input: &Tensor) -> Result<Tensor> {
+        let sum = self.reduced(input, ReduceOp::Sum)?;
+        sum.with_gradient("reduce_from", input, |gradient| Ok(gradient.clone()))
+    }
+
+    /// The ranks' `input`, concatenated along `dim`. Its gradient is this rank's slice.
+    #[doc(alias = "gather_from_tensor_model_parallel_region")]
+    pub fn gather_from(&self, input: &Tensor, dim: impl Dim) -> Result<Tensor> {
+        let (all, dim, sizes) = self.concatenated(input, dim)?;
+        let (start, length) = (sizes[..self.rank()].iter().sum(), sizes[self.rank()]);
+        all.with_gradient("gather_from", input, move |gradient| gradient.narrow(dim, start, length))
+    }
+
+    /// `input`, with `backward` applied to its gradient. A node of candle's graph owns its storage, so in a graph
+    /// this is a copy.
+    pub(crate) fn identity(
+        &self,
+        call: &'static str,
+        input: &Tensor,
+        backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        if !input.track_op() || self.size() == 1 {
+            return Ok(input.clone());
+        }
+        Output::copy_of(&self.on(input.device()), input)?.with_gradient(call, input, backward)
+    }
+}

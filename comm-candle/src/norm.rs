@@ -1,0 +1,114 @@
+//! The norm of a model's gradients, wherever its parameters are kept.
+
+use std::ops::Range;
+
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor};
+use comm_api::{Communicator, ErrorKind};
+
+use crate::Comm;
+use crate::error::{Wrap, invalid, wrap};
+use crate::storage::to_f64;
+
+/// What this rank holds of a parameter. Each [layer](crate::layers) lists its own.
+#[derive(Clone, Debug)]
+pub struct Shard {
+    tensor: Tensor,
+    /// The rows that count here, since no earlier rank has them. `None` is all.
+    counted: Option<Range<usize>>,
+}
+
+impl Shard {
+    /// Elements that no other rank holds.
+    pub fn split(tensor: &Tensor) -> Self {
+        Self { tensor: tensor.clone(), counted: None }
+    }
+
+    /// A parameter that every rank of `comm` holds whole, with the same gradient.
+    pub fn replicated(comm: &Comm, tensor: &Tensor) -> Self {
+        Self { tensor: tensor.clone(), counted: (comm.rank() > 0).then_some(0..0) }
+    }
+
+    pub(crate) fn counting(tensor: &Tensor, rows: Range<usize>) -> Self {
+        Self { tensor: tensor.clone(), counted: Some(rows) }
+    }
+
+    /// This rank's tensor.
+    pub fn tensor(&self) -> &Tensor {
+        &self.tensor
+    }
+}
+
+/// The L2 norm of the whole model's gradient, of which each rank of `comm` holds `shards`. It is summed in f64,
+/// and is the same on all ranks: NaN or infinite, if any rank's gradients are.
+pub fn grad_norm(comm: &Comm, grads: &GradStore, shards: &[Shard]) -> Result<f64> {
+    Ok(squares(comm, grads, shards)?.iter().sum::<f64>().sqrt())
+}
+
+/// Scales the gradients down to a [norm](grad_norm) of `max_norm` if theirs is larger, and returns what it was.
+/// If it is NaN or infinite, every rank gets an error that names the ranks at fault, and no gradient changes.
+pub fn clip_grad_norm(
+    comm: &Comm,
+    grads: &mut GradStore,
+    shards: &[Shard],
+    max_norm: f64,
+) -> Result<f64> {
+    comm.or_refuse("clip_grad_norm", check_max_norm(max_norm))?;
+    let squares = squares(comm, grads, shards)?;
+    let at_fault: Vec<_> = (0..comm.size()).filter(|&rank| !squares[rank].is_finite()).collect();
+    let norm = squares.iter().sum::<f64>().sqrt();
+    if !norm.is_finite() {
+        let cause = format!("the gradients' norm is {norm}, from those of ranks {at_fault:?}");
+        let error = comm_api::Error::new(ErrorKind::InvalidArgument, cause);
+        return Err(wrap(error.with_ranks(at_fault)));
+    }
+    scale(grads, shards.iter().map(Shard::tensor), norm, max_norm).map(|()| norm)
+}
+
+/// Each rank's sum of squares.
+fn squares(comm: &Comm, grads: &GradStore, shards: &[Shard]) -> Result<Vec<f64>> {
+    let own = comm.or_refuse("grad_norm", own_squares(grads, shards))?;
+    let mut all = vec![0.0; comm.size()];
+    comm.raw().all_gather_base(&mut all, &own).wrap().map(|()| all)
+}
+
+pub(crate) fn own_squares(grads: &GradStore, shards: &[Shard]) -> Result<f64> {
+    let mut sums = Vec::new();
+    for Shard { tensor, counted } in shards {
+        let Some(gradient) = grads.get(tensor).filter(|it| it.elem_count() > 0) else { continue };
+        let squares = to_f64(&gradient.detach())?.sqr()?;
+        let all = squares.sum_all()?;
+        sums.push(match counted {
+            None => all,
+            // Times 0, the rows that count elsewhere add nothing but a NaN that only this rank may have.
+            Some(rows) if rows.is_empty() => (all * 0.0)?,
+            Some(rows) => (squares.narrow(0, rows.start, rows.len())?.sum_all()? + (all * 0.0)?)?,
+        });
+    }
+    // Only now is there a wait for a GPU.
+    sums.iter().try_fold(0.0, |total, sum| Ok(total + sum.to_scalar::<f64>()?))
+}
+
+pub(crate) fn check_max_norm(max_norm: f64) -> Result<()> {
+    match max_norm >= 0.0 {
+        true => Ok(()),
+        false => Err(invalid(format!("max_norm is {max_norm}, not 0 or more"))),
+    }
+}
+
+pub(crate) fn scale<'a>(
+    grads: &mut GradStore,
+    parameters: impl Iterator<Item = &'a Tensor>,
+    norm: f64,
+    max_norm: f64,
+) -> Result<()> {
+    if norm <= max_norm {
+        return Ok(());
+    }
+    for parameter in parameters {
+        if let Some(gradient) = grads.get(parameter) {
+            grads.insert(parameter, (gradient.detach() * (max_norm / norm))?);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,235 @@
+//! Lends candle's memory to `comm-api` as buffers, and makes candle's tensors of its results.
+
+use std::cell::Cell;
+
+use candle_core::backend::BackendDevice;
+use candle_core::cpu_backend::CpuDevice;
+use candle_core::op::BackpropOp;
+use candle_core::{
+    CpuStorage, DType, Device, DeviceLocation, InplaceOp1, Layout, Result, Shape, Storage, Tensor,
+};
+use comm_api::compose::{BufferInfo, CopyRange, copy_ranges};
+use comm_api::{AnyCommunicator, View, ViewMut};
+
+use crate::error::{Wrap, invalid};
+
+/// Calls the macro `$with` on the dtypes that both libraries have, whose names are the same in both.
+macro_rules! dtypes {
+    ($with:ident) => {
+        $with!(U8, U32, I16, I32, I64, BF16, F16, F32, F64, F8E4M3)
+    };
+}
+pub(crate) use dtypes;
+
+pub(crate) fn comm_dtype(dtype: DType) -> Result<comm_api::DType> {
+    macro_rules! convert {
+        ($($name:ident),*) => { match dtype {
+            $(DType::$name => Ok(comm_api::DType::$name),)*
+            _ => Err(invalid(format!("{dtype:?} tensors cannot be sent: convert them first"))),
+        }};
+    }
+    dtypes!(convert)
+}
+
+fn candle_dtype(dtype: comm_api::DType) -> Result<DType> {
+    macro_rules! convert {
+        ($($name:ident),*) => { match dtype {
+            $(comm_api::DType::$name => Ok(DType::$name),)*
+            _ => Err(invalid(format!("a tensor of {dtype} has arrived, and candle has no such dtype"))),
+        }};
+    }
+    dtypes!(convert)
+}
+
+pub(crate) fn comm_device(device: &Device) -> Result<comm_api::Device> {
+    match device.location() {
+        DeviceLocation::Cpu => Ok(comm_api::Device::Cpu),
+        DeviceLocation::Cuda { gpu_id } if cfg!(feature = "cuda") => {
+            Ok(comm_api::Device::Cuda(gpu_id))
+        }
+        _ => Err(unsupported_device()),
+    }
+}
+
+pub(crate) fn unsupported_device() -> candle_core::Error {
+    invalid("a tensor must be on the CPU or, with comm-candle's feature `cuda`, on a CUDA device")
+}
+
+pub(crate) fn no_such_storage() -> candle_core::Error {
+    invalid("the tensor's storage does not hold its elements in a dtype that can be sent")
+}
+
+/// candle's own conversion of E4M3 to f64 recurses without end.
+pub(crate) fn to_f64(tensor: &Tensor) -> Result<Tensor> {
+    match tensor.dtype() {
+        DType::F8E4M3 => tensor.to_dtype(DType::F32)?.to_dtype(DType::F64),
+        _ => tensor.to_dtype(DType::F64),
+    }
+}
+
+/// `tensor` outside any graph, and copied if it is not contiguous. Fails if it cannot be a buffer.
+pub(crate) fn prepare(tensor: &Tensor) -> Result<Tensor> {
+    comm_dtype(tensor.dtype())?;
+    comm_device(tensor.device())?;
+    tensor.detach().contiguous()
+}
+
+/// Where a contiguous tensor's elements lie in its storage.
+pub(crate) fn span(layout: &Layout) -> Result<std::ops::Range<usize>> {
+    match layout.contiguous_offsets() {
+        // An empty slice of a tensor may start past the end of its storage.
+        _ if layout.shape().elem_count() == 0 => Ok(0..0),
+        Some((start, end)) => Ok(start..end),
+        None => Err(invalid("a tensor that is written in place must be contiguous")),
+    }
+}
+
+/// Gives `call` the elements of a tensor that [`prepare`] has returned.
+pub(crate) fn read<T>(tensor: &Tensor, call: impl FnOnce(&View<'_>) -> Result<T>) -> Result<T> {
+    let (storage, layout) = tensor.storage_and_layout();
+    macro_rules! view {
+        ($($name:ident),*) => { match &*storage {
+            $(Storage::Cpu(CpuStorage::$name(all)) => {
+                let elements = all.get(span(layout)?).ok_or_else(no_such_storage)?;
+                call(&View::new(elements, layout.dims()).wrap()?)
+            })*
+            #[cfg(feature = "cuda")]
+            Storage::Cuda(storage) => crate::cuda::read(storage, layout, call),
+            _ => Err(no_such_storage()),
+        }};
+    }
+    dtypes!(view)
+}
+
+fn write_host<T>(
+    storage: &mut CpuStorage,
+    layout: &Layout,
+    call: impl FnOnce(&mut ViewMut<'_>) -> Result<T>,
+) -> Result<T> {
+    macro_rules! view {
+        ($($name:ident),*) => { match storage {
+            $(CpuStorage::$name(all) => {
+                let elements = all.get_mut(span(layout)?).ok_or_else(no_such_storage)?;
+                call(&mut ViewMut::new(elements, layout.dims()).wrap()?)
+            })*
+            _ => Err(no_such_storage()),
+        }};
+    }
+    dtypes!(view)
+}
+
+/// Has `call` overwrite `tensor`. The outer error is one that kept `call` from being made.
+pub(crate) fn write(
+    tensor: &Tensor,
+    call: impl FnOnce(&mut ViewMut<'_>) -> Result<()>,
+) -> Result<Result<()>> {
+    comm_dtype(tensor.dtype())?;
+    comm_device(tensor.device())?;
+    let op = Overwrite { call: Cell::new(Some(call)), result: Cell::new(Ok(())) };
+    tensor.inplace_op1(&op)?;
+    Ok(op.result.into_inner())
+}
+
+/// An in-place op is candle's only way to lend a tensor's storage for writing.
+struct Overwrite<F> {
+    call: Cell<Option<F>>,
+    result: Cell<Result<()>>,
+}
+
+impl<F: FnOnce(&mut ViewMut<'_>) -> Result<()>> Overwrite<F> {
+    fn run(&self, view: &mut ViewMut<'_>) -> Result<()> {
+        self.result.set(self.call.take().map_or(Ok(()), |call| call(view)));
+        Ok(())
+    }
+}
+
+impl<F: FnOnce(&mut ViewMut<'_>) -> Result<()>> InplaceOp1 for Overwrite<F> {
+    fn name(&self) -> &'static str {
+        "a collective"
+    }
+
+    fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
+        write_host(storage, layout, |view| self.run(view))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, layout: &Layout) -> Result<()> {
+        crate::cuda::write(storage, layout, |view| self.run(view))
+    }
+}
+
+/// A copy that a started call can own: candle may overwrite a tensor while the call is in flight.
+pub(crate) fn snapshot(comm: &AnyCommunicator, tensor: &Tensor) -> Result<comm_api::Tensor> {
+    read(&prepare(tensor)?, |view| {
+        let mut copy = BufferInfo::of(view).and_then(|info| info.allocate(tensor.dims())).wrap()?;
+        copy_ranges(Some(comm), &mut copy, view, &[everything(tensor.dims())]).wrap()?;
+        Ok(copy)
+    })
+}
+
+fn everything(dims: &[usize]) -> CopyRange {
+    CopyRange { to: 0, from: 0, count: dims.iter().product() }
+}
+
+/// A result's memory, before it becomes a tensor.
+pub(crate) struct Output {
+    pub storage: Storage,
+    pub shape: Shape,
+}
+
+impl Output {
+    pub fn zeros(dims: &[usize], dtype: DType, device: &Device) -> Result<Self> {
+        // This rules out a size that overflows, which candle would not.
+        BufferInfo::new(comm_dtype(dtype)?, dims, comm_api::Device::Cpu).wrap()?;
+        let shape = Shape::from(dims);
+        let storage = match device {
+            Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?),
+            #[cfg(feature = "cuda")]
+            Device::Cuda(device) => Storage::Cuda(device.zeros_impl(&shape, dtype)?),
+            _ => return Err(unsupported_device()),
+        };
+        Ok(Self { storage, shape })
+    }
+
+    pub fn copy_of(comm: &AnyCommunicator, tensor: &Tensor) -> Result<Self> {
+        let (tensor, all) = (prepare(tensor)?, [everything(tensor.dims())]);
+        let mut copy = Self::zeros(tensor.dims(), tensor.dtype(), tensor.device())?;
+        copy.write(|out| read(&tensor, |view| copy_ranges(Some(comm), out, view, &all).wrap()))?;
+        Ok(copy)
+    }
+
+    /// Takes over a result that `comm` has allocated. candle cannot adopt a GPU's memory, so that is copied.
+    pub fn adopt(
+        comm: &AnyCommunicator,
+        result: comm_api::Tensor,
+        device: &Device,
+    ) -> Result<Self> {
+        let (dtype, dims) = (candle_dtype(result.dtype())?, result.shape().to_vec());
+        if device.is_cpu() {
+            macro_rules! take {
+                ($($name:ident),*) => { match dtype {
+                    $(DType::$name => CpuStorage::$name(result.into_vec().wrap()?),)*
+                    _ => return Err(no_such_storage()),
+                }};
+            }
+            return Ok(Self { storage: Storage::Cpu(dtypes!(take)), shape: dims.into() });
+        }
+        let mut output = Self::zeros(&dims, dtype, device)?;
+        output.write(|out| copy_ranges(Some(comm), out, &result, &[everything(&dims)]).wrap())?;
+        Ok(output)
+    }
+
+    pub fn write<T>(&mut self, call: impl FnOnce(&mut ViewMut<'_>) -> Result<T>) -> Result<T> {
+        let layout = Layout::contiguous(&self.shape);
+        match &mut self.storage {
+            Storage::Cpu(storage) => write_host(storage, &layout, call),
+            #[cfg(feature = "cuda")]
+            Storage::Cuda(storage) => crate::cuda::write(storage, &layout, call),
+            _ => Err(unsupported_device()),
+        }
+    }
+
+    pub fn into_tensor(self) -> Tensor {
+        Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false)
+    }
+}
