@@ -126,6 +126,24 @@ fn mpi_on_several_machines() {
     LAYOUTS.into_iter().for_each(Setup::conforms);
 }
 
+/// What a loaded MPI changes is the table of functions, so it need not try every size again.
+#[cfg(all(feature = "mpi-dynamic", not(feature = "mpi")))]
+mod loaded {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs an MPI launcher"]
+    fn alone() {
+        Setup::new(Path::MpiAlone, 3).conforms();
+    }
+
+    #[test]
+    #[ignore = "needs an MPI launcher"]
+    fn on_two_machines() {
+        LAYOUTS[0].conforms();
+    }
+}
+
 #[test]
 #[ignore = "needs 14 GiB of memory: run scripts/conformance --huge"]
 fn past_2_to_the_31() {

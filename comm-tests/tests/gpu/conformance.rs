@@ -1,7 +1,7 @@
 //! The conformance suite and the checks of `comm_api::parallel`, with buffers on the GPU.
 //!
-//! NCCL runs every case but the long messages on 1 to 4 ranks. Those, the other routes, and the runs with
-//! small chunks, are sampled unless `COMM_TEST_FULL=1`.
+//! NCCL runs every case but the long messages on 3 ranks. Those, other sizes and routes, and the runs with
+//! small chunks, are sampled unless `COMM_TEST_FULL=1`, as in scripts/conformance.
 
 use std::time::Duration;
 
@@ -38,18 +38,13 @@ fn on_ranks(route: Route, ranks: usize, every: usize) {
 }
 
 #[test]
-fn nccl_on_1_and_2_ranks() {
-    (1..=2).for_each(|ranks| on_ranks(Route::Nccl, ranks, 1));
-}
-
-#[test]
 fn nccl_on_3_ranks() {
     on_ranks(Route::Nccl, 3, 1);
 }
 
 #[test]
-fn nccl_on_4_ranks() {
-    on_ranks(Route::Nccl, 4, 1);
+fn nccl_on_other_sizes() {
+    [1, 2, 4].into_iter().for_each(|ranks| on_ranks(Route::Nccl, ranks, 4));
 }
 
 #[test]
