@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use comm_core::base::peer_text;
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
 
 use crate::protocol::Word;
 
@@ -136,7 +136,8 @@ impl Memory for Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        // It must be libc's, which MPIs hook to drop a network card's registration of these pages.
         // SAFETY: this is the range that `new` mapped, and every borrow of it has ended.
-        _ = unsafe { munmap(self.base.as_ptr().cast(), self.len) };
+        _ = unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
     }
 }

@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::io::Write;
+use std::io::{self, Write};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, Once};
 
 use comm_core::base::lock;
-use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::param::page_size;
 
 use crate::mapping::{Mapping, Memory};
@@ -136,14 +136,19 @@ pub(super) fn detach(pages: Range<usize>) {
     // SAFETY: the kernel picks the copy's address, and the move replaces only pages that nothing else in
     // this process is using, with the same bytes.
     let moved = unsafe {
-        mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE).and_then(|copy| {
+        let copy = mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE);
+        copy.map_err(io::Error::from).and_then(|copy| {
             at.copy_to_nonoverlapping(copy.cast(), len);
-            mm::mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, at.cast())
+            // Through libc, for the reason that `Mapping` unmaps through it.
+            match libc::mremap(copy, len, len, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, at) {
+                libc::MAP_FAILED => Err(io::Error::last_os_error()),
+                _ => Ok(()),
+            }
         })
     };
     if let Err(cause) = moved {
         let text = format!("comm: cannot take a buffer back from a stopped rank: {cause}\n");
-        _ = std::io::stderr().write_all(text.as_bytes());
+        _ = io::stderr().write_all(text.as_bytes());
         std::process::abort();
     }
     exports.insert(base, Export { len: pages.start - base, ..export });

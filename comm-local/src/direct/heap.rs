@@ -12,6 +12,7 @@ use comm_core::base::lock;
 use comm_core::process::Owner;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
 
 use super::exports::{Exported, Location};
 use crate::arena::Arena;
@@ -56,6 +57,10 @@ impl Heap {
     /// `len` zeros, unless a limit is in the way. The caller then has the ordinary heap.
     pub fn allocate(self: &Arc<Self>, len: usize) -> Option<Box<dyn SharedBytes>> {
         let pages = len.checked_next_multiple_of(page_size())? as u64;
+        // Peers map these pages in a call, where a shortage of addresses would end the communicator.
+        if getrlimit(Resource::As).current.is_some() {
+            return None;
+        }
         // The file would give any amount, until the kernel killed the process.
         let machine = rustix::system::sysinfo();
         if pages / u64::from(machine.mem_unit.max(1)) >= machine.totalram as u64 {

@@ -28,6 +28,8 @@ pub const SCENARIOS: &[Scenario] = &[
             setrlimit(Resource::Fsize, limit).unwrap();
             Config::new()
         }),
+    Scenario::new("alloc_works_under_an_address_space_limit", 3, reduce_with_few_addresses)
+        .on(&[Path::Local]),
     Scenario::new("a_rank_reopens_its_own_descriptors", 2, reopen_descriptors)
         .on(&[Path::Local, Path::Mpi]),
 ];
@@ -77,4 +79,19 @@ fn reopen_descriptors(rank: &Rank) -> Result<()> {
         std::thread::sleep(SETTLE * 2);
     }
     rank.barrier()
+}
+
+/// There is room for this rank's buffer, but not for its peers' too.
+fn reduce_with_few_addresses(rank: &Rank) -> Result<()> {
+    const BYTES: usize = 65 << 20;
+    let sizes = fs::read_to_string("/proc/self/statm").unwrap();
+    let pages: usize = sizes.split(' ').next().unwrap().parse().unwrap();
+    let current = Some((pages * rustix::param::page_size() + 3 * BYTES) as u64);
+    setrlimit(Resource::As, Rlimit { current, ..getrlimit(Resource::As) }).unwrap();
+
+    let mut data = rank.alloc(DType::U8, &[BYTES])?;
+    data.as_mut_slice::<u8>()?[BYTES - 1] = 1 << rank.rank();
+    rank.all_reduce(&mut data, ReduceOp::Sum)?;
+    assert_eq!(data.as_slice::<u8>()?[BYTES - 2..], [0, 7]);
+    Ok(())
 }
