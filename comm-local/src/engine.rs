@@ -75,9 +75,8 @@ impl Engine {
         self
     }
 
-    /// Runs a step of that group's collective, while its network `is_busy` or not.
-    pub fn step(&mut self, call: &Call, data: Buffers, is_busy: bool, wait: &Wait) -> Result<()> {
-        self.slots.is_overlapped = is_busy;
+    /// Runs a step of that group's collective.
+    pub fn step(&mut self, call: &Call, data: Buffers, wait: &Wait) -> Result<()> {
         self.collective(call, data, wait)?.expect_done()
     }
 

@@ -10,7 +10,7 @@ pub trait Outer: Send {
     /// How eagerly to wait. A peer is often held up by the network, for longer than is worth spinning.
     fn pace(&self) -> Pace;
 
-    /// Lets its network move, which otherwise it would not during a step.
+    /// Lets its network move, which otherwise it would not while a step is stalled.
     fn make_progress(&self);
 
     /// Who is to blame, since the `awaited` ranks may only be waiting for another machine.

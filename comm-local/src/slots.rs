@@ -34,8 +34,6 @@ pub(crate) fn read_fingerprint(memory: &impl Memory, header: usize) -> Fingerpri
 
 pub(crate) struct SlotArray<M: Memory = Mapping> {
     pub outer: Option<Box<dyn Outer>>,
-    /// Whether `outer` has transfers in flight, and so must make progress in every round.
-    pub is_overlapped: bool,
     region: Arc<Region<M>>,
     round: Round,
     /// Set from publishing a round until every peer's is seen. If that wait fails, no slot is safe to
@@ -81,7 +79,7 @@ impl<'a, M: Memory> Inbox<'a, M> {
 
 impl<M: Memory> SlotArray<M> {
     pub fn new(region: Arc<Region<M>>) -> Self {
-        Self { outer: None, is_overlapped: false, region, round: Round::default(), in_round: false }
+        Self { outer: None, region, round: Round::default(), in_round: false }
     }
 
     /// The last that this rank has entered.
@@ -141,7 +139,6 @@ impl<M: Memory> SlotArray<M> {
                 wait.until(&mut arrivals)?;
                 self.in_round = false;
             }
-            outer.filter(|_| self.is_overlapped).inspect(|outer| outer.make_progress());
             if index == 0 && !arrivals.agree_with(fingerprint) {
                 return Ok(Verdict::Differ);
             }

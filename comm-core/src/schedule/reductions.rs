@@ -13,10 +13,10 @@ use crate::base::{Error, Result};
 use crate::kernel::{Operand, Reduction};
 
 /// Two machines swap a part this short whole, which takes one step and not two for the same bytes.
-const SWAPPED_PART: usize = 256 << 10;
+const SWAPPED_PART: usize = 512 << 10;
 
 /// A pipeline has three windows in the cache at once, so each has no more than this for a rank.
-const PIPELINED_SHARE: usize = 128 << 10;
+const PIPELINED_SHARE: usize = 256 << 10;
 
 /// The memory of a reduction's windows.
 #[derive(Default)]

@@ -42,12 +42,12 @@ impl Wire for MpiWire<'_> {
         receives: &mut [(usize, &mut [u8])],
         meanwhile: &mut [LocalCall<'_>],
     ) -> Result<()> {
-        let is_overlapped = !sends.is_empty();
         let sends = sends.iter().map(|&(peer, rest)| Flow::new(peer, rest)).collect();
         let receives = receives.iter_mut().map(|(peer, rest)| Flow::new(*peer, &mut **rest));
         let segment = self.chunk_limit.min(MAX_SEGMENT_BYTES);
         let mut flows = Flows { sends, receives: receives.collect(), segment, busy: Vec::new() };
         let mut run = |(pattern, data): &mut LocalCall<'_>| {
+            // Only between steps: MPI may yield the core, which within one would hold up the whole machine.
             flows.poll(self.peers)?;
             let engine =
                 self.peers.engine.as_mut().ok_or_else(|| Error::backend("there is no engine"))?;
@@ -56,7 +56,7 @@ impl Wire for MpiWire<'_> {
                 Call { chunk_limit: self.chunk_limit, ..call },
                 Buffers { output: data.output, ..*data },
             );
-            engine.step(&call, data, is_overlapped, self.wait)
+            engine.step(&call, data, self.wait)
         };
         if let Err(error) = meanwhile.iter_mut().try_for_each(&mut run) {
             flows.release(self.peers, &self.wait.explain(error.clone()));
