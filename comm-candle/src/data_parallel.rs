@@ -78,12 +78,9 @@ impl DataParallel {
         let mut used: Vec<_> = self.comm.or_refuse("DataParallel::average", used.collect())?;
         self.comm.raw().all_reduce(&mut used, ReduceOp::BitOr).wrap()?;
 
-        if let Err(error) = self.push(grads) {
-            // The peers hear of it through the buckets that are left.
-            _ = self.buckets.discard();
-            return Err(error);
-        }
-        self.buckets.finish().inspect_err(|_| _ = self.buckets.discard()).wrap()?;
+        // If a push fails, `finish` tells the peers, and all ranks give the step up together.
+        let (pushed, finished) = (self.push(grads), self.buckets.finish().wrap());
+        pushed.and(finished).inspect_err(|_| _ = self.buckets.discard())?;
 
         for ((name, tensor, dtype), _) in self.variables.iter().zip(used).filter(|it| it.1) {
             // Its memory can then serve for the mean.
@@ -103,7 +100,7 @@ impl DataParallel {
         let shards: Vec<_> = self.variables.iter().map(|it| Shard::split(&it.1)).collect();
         let norm = own_squares(grads, &shards)?.sqrt();
         if norm.is_finite() {
-            return scale(grads, shards.iter().map(Shard::tensor), norm, max_norm).map(|()| norm);
+            return scale(grads, &shards, norm, max_norm).map(|()| norm);
         }
         let is_finite = |shard| own_squares(grads, shard).is_ok_and(f64::is_finite);
         let first = self.variables.iter().zip(shards.chunks(1)).find(|it| !is_finite(it.1));

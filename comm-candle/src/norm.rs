@@ -1,5 +1,6 @@
 //! The norm of a model's gradients, wherever its parameters are kept.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use candle_core::backprop::GradStore;
@@ -62,7 +63,7 @@ pub fn clip_grad_norm(
         let error = comm_api::Error::new(ErrorKind::InvalidArgument, cause);
         return Err(wrap(error.with_ranks(at_fault)));
     }
-    scale(grads, shards.iter().map(Shard::tensor), norm, max_norm).map(|()| norm)
+    scale(grads, shards, norm, max_norm).map(|()| norm)
 }
 
 /// Each rank's sum of squares.
@@ -74,7 +75,7 @@ fn squares(comm: &Comm, grads: &GradStore, shards: &[Shard]) -> Result<Vec<f64>>
 
 pub(crate) fn own_squares(grads: &GradStore, shards: &[Shard]) -> Result<f64> {
     let mut sums = Vec::new();
-    for Shard { tensor, counted } in shards {
+    for Shard { tensor, counted } in distinct(shards) {
         let Some(gradient) = grads.get(tensor).filter(|it| it.elem_count() > 0) else { continue };
         let squares = to_f64(&gradient.detach())?.sqr()?;
         let all = squares.sum_all()?;
@@ -96,16 +97,22 @@ pub(crate) fn check_max_norm(max_norm: f64) -> Result<()> {
     }
 }
 
-pub(crate) fn scale<'a>(
+/// A tied weight is listed by each layer that uses it, and has one gradient.
+fn distinct(shards: &[Shard]) -> impl Iterator<Item = &Shard> {
+    let mut seen = HashSet::new();
+    shards.iter().filter(move |shard| seen.insert(shard.tensor.id()))
+}
+
+pub(crate) fn scale(
     grads: &mut GradStore,
-    parameters: impl Iterator<Item = &'a Tensor>,
+    shards: &[Shard],
     norm: f64,
     max_norm: f64,
 ) -> Result<()> {
     if norm <= max_norm {
         return Ok(());
     }
-    for parameter in parameters {
+    for parameter in distinct(shards).map(Shard::tensor) {
         if let Some(gradient) = grads.get(parameter) {
             grads.insert(parameter, (gradient.detach() * (max_norm / norm))?);
         }

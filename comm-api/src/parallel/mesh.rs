@@ -87,7 +87,8 @@ impl Mesh {
     }
 
     /// Reduces `data` over the ranks that differ only along the axes called `along`, as for a loss or a
-    /// count of tokens. It is one all-reduce for each axis, so an `Avg` rounds once for each.
+    /// count of tokens. It is one all-reduce for each axis, so an `Avg` rounds once for each. Those ranks must
+    /// name the same axes: one that leaves an axis out keeps the ranks along it waiting.
     ///
     /// ```
     /// # use comm_api::{parallel::Mesh, prelude::*};

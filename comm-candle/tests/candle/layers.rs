@@ -83,7 +83,9 @@ fn a_model_of_all_the_layers_matches_one_process() {
 
         let elements = whole.iter().flat_map(|it| flat(expected.get(it).unwrap()));
         let norm = elements.map(|it| it * it).sum::<f64>().sqrt();
-        let shards = [embedding.shards(), q.shards(), kv.shards(), out.shards()].concat();
+        let shards =
+            [embedding.shards(), q.shards(), kv.shards(), out.shards(), embedding.shards()]
+                .concat();
         assert!((clip_grad_norm(comm, &mut found, &shards, 2.0 * norm)? - norm).abs() < 1e-11);
         compare(&found, 1.0)?;
         clip_grad_norm(comm, &mut found, &shards, norm / 4.0)?;

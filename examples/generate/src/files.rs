@@ -3,13 +3,17 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, io};
+use std::{env, io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde::{Deserialize, de::DeserializeOwned};
 use ureq::tls::{RootCerts, TlsConfig};
+
+/// How long the server may be silent.
+const PATIENCE: Duration = Duration::from_secs(300);
 
 pub struct Model {
     name: String,
@@ -84,7 +88,7 @@ fn absent(path: &Path) -> PathBuf {
 
 fn download(url: &str, path: &Path) -> Result<()> {
     let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
-    let patience = Some(Duration::from_secs(300));
+    let patience = Some(PATIENCE);
     let config = ureq::Agent::config_builder().tls_config(tls);
     let agent =
         config.timeout_connect(patience).timeout_recv_response(patience).build().new_agent();
@@ -115,7 +119,17 @@ fn download(url: &str, path: &Path) -> Result<()> {
     eprintln!("downloading {}{size}", path.display());
     let bar = length.map_or_else(ProgressBar::no_length, ProgressBar::new);
     bar.set_style(ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {eta} left")?);
-    io::copy(&mut bar.wrap_read(body.into_reader()), &mut File::create(&partial)?)?;
+    let (mut from, mut to) = (bar.wrap_read(body.into_reader()), File::create(&partial)?);
+    let (done, result) = mpsc::channel();
+    thread::spawn(move || done.send(io::copy(&mut from, &mut to)));
+    // ureq can limit only the whole body's time, and a large model may take hours.
+    loop {
+        let before = bar.position();
+        match result.recv_timeout(PATIENCE) {
+            Ok(copied) => break copied.map(drop)?,
+            Err(_) => ensure!(bar.position() > before, "nothing has come for {PATIENCE:?}"),
+        }
+    }
     bar.finish_and_clear();
     Ok(fs::rename(partial, path)?)
 }
