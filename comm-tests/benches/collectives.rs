@@ -1,4 +1,4 @@
-//! Criterion benchmarks of operation x size x dtype.
+//! Criterion benchmarks of operation x size x dtype, and of the conveniences.
 //!
 //! Run alone, this times two threads on the local backend, and then starts itself as two processes on
 //! each other backend that the build and the machine have. Under a launcher it joins that job. Rank 0
@@ -6,8 +6,10 @@
 
 use std::time::Duration;
 
+use clap::ValueEnum;
 use comm_api::prelude::*;
-use comm_api::{Launcher, Result};
+use comm_api::{Device, Launcher, Result};
+use comm_tests::harness::conveniences::Convenience;
 use comm_tests::harness::workload::{Timed, Workload};
 use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
 
@@ -16,51 +18,93 @@ const SIZES: [usize; 6] = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
 /// The iteration count that tells the other ranks to stop.
 const STOP: u64 = 0;
 
-/// Each with whether its buffers come from `alloc`.
-fn cases() -> Vec<(Timed, DType, bool, usize)> {
+#[derive(Clone, Copy)]
+enum Case {
+    Call { timed: Timed, dtype: DType, is_shared: bool },
+    Convenience { kind: Convenience, is_plain: bool },
+}
+
+/// Gives this rank's time for that many calls.
+type Timer = Box<dyn FnMut(usize) -> Result<Duration>>;
+
+impl Case {
+    fn group_and_name(self) -> (String, String) {
+        match self {
+            Self::Call { timed, dtype, is_shared } => {
+                (timed.to_string(), format!("{dtype}{}", if is_shared { "-alloc" } else { "" }))
+            }
+            Self::Convenience { kind, is_plain } => {
+                let group = kind.to_possible_value().expect("a name").get_name().to_owned();
+                (group, if is_plain { "plain" } else { "library" }.to_owned())
+            }
+        }
+    }
+
+    fn timer(self, comm: &AnyCommunicator, bytes: usize) -> Result<Timer> {
+        match self {
+            Self::Call { timed, dtype, is_shared } => {
+                let workload = Workload::new(comm, timed, dtype, bytes)?;
+                let mut workload = if is_shared { workload.shared()? } else { workload };
+                Ok(Box::new(move |mut left| {
+                    let (mut time, mut calls) = (Duration::ZERO, 0);
+                    while left > 0 {
+                        calls = left.min(workload.batch());
+                        time += workload.sample(calls)?;
+                        left -= calls;
+                    }
+                    workload.check(calls).map(|()| time)
+                }))
+            }
+            Self::Convenience { kind, is_plain } => {
+                let mut sample = kind.sampler(comm, bytes, is_plain)?;
+                Ok(Box::new(move |calls| (0..calls).map(|_| sample()).sum()))
+            }
+        }
+    }
+}
+
+/// Each with its bytes. The conveniences are for buffers on the CPU.
+fn cases(comm: &AnyCommunicator) -> Vec<(Case, usize)> {
     let reductions = [Timed::AllReduce, Timed::ReduceScatter].into_iter().flat_map(|timed| {
         [DType::F16, DType::BF16, DType::F64, DType::I32].map(|dtype| (timed, dtype))
     });
     let f32s = Timed::COMMON.into_iter().chain([Timed::StartWait]).map(|timed| (timed, DType::F32));
     let ordinary = f32s.chain(reductions).map(|(timed, dtype)| (timed, dtype, false));
-    ordinary
-        .chain(Timed::COMMON.map(|timed| (timed, DType::F32, true)))
-        .flat_map(|(timed, dtype, is_shared)| SIZES.map(|size| (timed, dtype, is_shared, size)))
-        .collect()
+    let calls = ordinary.chain(Timed::COMMON.map(|timed| (timed, DType::F32, true))).flat_map(
+        |(timed, dtype, is_shared)| {
+            SIZES.map(|size| (Case::Call { timed, dtype, is_shared }, size))
+        },
+    );
+    let conveniences = (Convenience::value_variants().iter())
+        .filter(|_| comm.device() == Device::Cpu)
+        .flat_map(|&kind| [false, true].map(|is_plain| Case::Convenience { kind, is_plain }))
+        .flat_map(|case| SIZES[2..5].iter().map(move |&size| (case, size)));
+    calls.chain(conveniences).collect()
 }
 
 /// One rank's side of the measurements.
 struct Rank {
     comm: AnyCommunicator,
-    current: Option<(usize, Workload)>,
+    current: Option<(usize, Timer)>,
 }
 
 impl Rank {
     /// Runs the case and count that rank 0 passes, and returns the slowest rank's time; or `None` if told to stop.
     fn run_case(&mut self, mut order: [u64; 2]) -> Result<Option<Duration>> {
         self.comm.broadcast(&mut order, 0)?;
-        let (case, mut left) = (order[0] as usize, order[1] as usize);
+        let [index, calls] = order.map(|it| it as usize);
         if order[1] == STOP {
             return Ok(None);
         }
-        let workload = match self.current.take() {
-            Some((current, workload)) if current == case => workload,
+        let timer = match self.current.take() {
+            Some((current, timer)) if current == index => timer,
             _ => {
-                let (timed, dtype, is_shared, bytes) = cases()[case];
-                let workload = Workload::new(&self.comm, timed, dtype, bytes)?;
-                if is_shared { workload.shared()? } else { workload }
+                let (case, bytes) = cases(&self.comm)[index];
+                case.timer(&self.comm, bytes)?
             }
         };
-        let (_, workload) = self.current.insert((case, workload));
-        let mut seconds = 0.0;
-        while left > 0 {
-            let calls = left.min(workload.batch());
-            seconds += workload.sample(calls)?.as_secs_f64();
-            left -= calls;
-            if left == 0 {
-                workload.check(calls)?;
-            }
-        }
+        let (_, timer) = self.current.insert((index, timer));
+        let mut seconds = timer(calls)?.as_secs_f64();
         self.comm.all_reduce(&mut seconds, ReduceOp::Max)?;
         Ok(Some(Duration::from_secs_f64(seconds)))
     }
@@ -78,14 +122,14 @@ fn run(comm: AnyCommunicator) -> Result<()> {
         .measurement_time(Duration::from_millis(400))
         .nresamples(2000)
         .configure_from_args();
-    for (case, (timed, dtype, is_shared, bytes)) in cases().into_iter().enumerate() {
+    for (index, (case, bytes)) in cases(&comm).into_iter().enumerate() {
+        let (group, name) = case.group_and_name();
         let mut group =
-            criterion.benchmark_group(format!("{}x{}/{timed}", comm.backend(), comm.size()));
+            criterion.benchmark_group(format!("{}x{}/{group}", comm.backend(), comm.size()));
         group.sampling_mode(SamplingMode::Flat).throughput(Throughput::Bytes(bytes as u64));
-        let name = format!("{dtype}{}", if is_shared { "-alloc" } else { "" });
         group.bench_function(BenchmarkId::new(name, bytes), |bencher| {
             bencher.iter_custom(|iters| {
-                rank.run_case([case as u64, iters]).expect("the call succeeds").unwrap_or_default()
+                rank.run_case([index as u64, iters]).expect("the call succeeds").unwrap_or_default()
             });
         });
     }
