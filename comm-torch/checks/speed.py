@@ -41,7 +41,7 @@ def compare(title: str, steps: list[Step], target: float, least_count: int = 2) 
     counts = [max(least_count, round(ROUND_SECONDS / seconds(step, 3))) for step in steps]
     rounds = [list(map(seconds, steps, counts)) for _ in range(ROUNDS)]
     theirs, ours = (statistics.median(times) for times in zip(*rounds, strict=True))
-    ratio = theirs / ours
+    ratio: float = theirs / ours
     if dist.get_rank() == 0:
         verdict = "ok" if ratio >= target else f"UNDER {target}"
         print(f"{title:>22} {theirs * 1e6:10.1f} {ours * 1e6:10.1f} {ratio:7.2f}  {verdict}")

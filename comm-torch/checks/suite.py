@@ -1,4 +1,4 @@
-"""Runs the `distributed_test` suite in torch's wheel on Gloo and on this backend, on 3 ranks.
+"""Runs the `distributed_test` suite in torch's wheel on Gloo and on this backend.
 
 It fails unless each test that passes on Gloo passes here too, or fails as `suite.toml` says.
 """
@@ -15,6 +15,7 @@ import tempfile
 import tomllib
 import unittest
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
@@ -23,12 +24,27 @@ import torch
 
 import comm_torch  # noqa: F401
 
+# The backend whose tests are picked, the size, and the names. A test runs in the first of these
+# that does not skip it. Only MPI gets the tests of all-to-all on the CPU, so they have no peer.
+PASSES = [("gloo", 3, ""), ("gloo", 4, ""), ("gloo", 8, ""), ("mpi", 8, "all_to_all")]
 
-def load(folder: str) -> tuple[ModuleType, Any]:
-    """The suite picks its tests by the backend's name when it is imported, so that is Gloo's."""
+SKIPPED, WRONG = "skipped", "WRONG"
+
+
+class Name(str):
+    """A backend's name for which the suite takes the branches that it has for Gloo."""
+
+    def __eq__(self, other: object) -> bool:
+        return other in (str(self), "gloo")
+
+    __hash__ = str.__hash__
+
+
+def load(folder: str, backend: str, size: int) -> tuple[ModuleType, Any]:
+    """The suite picks its tests when it is imported, by the backend's name and the size."""
     os.environ.update(
-        BACKEND="gloo",
-        WORLD_SIZE="3",
+        BACKEND=backend,
+        WORLD_SIZE=str(size),
         TEMP_DIR=folder,
         INIT_METHOD=f"file://{folder}/store",
         CUDA_VISIBLE_DEVICES="",
@@ -67,48 +83,65 @@ def output_to(log: IO[str]) -> Iterator[None]:
 
 def run(suite: Any, case: unittest.TestCase, backend: str) -> tuple[str, str]:
     """Whether it has passed, failed or been skipped, and what it printed."""
-    suite.BACKEND = os.environ["BACKEND"] = backend
+    suite.BACKEND, os.environ["BACKEND"] = Name(backend), backend
     result = unittest.TestResult()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with output_to(log):
             case.run(result)
         log.seek(0)
         faults = "".join(text for _, text in result.errors + result.failures)
-        return "failed" if faults else "skipped" if result.skipped else "passed", log.read() + faults
+        return (
+            "failed" if faults else "skipped" if result.skipped else "passed",
+            log.read() + faults,
+        )
+
+
+def judge(suite: Any, cases: Any, name: str, has_peer: bool) -> str:
+    if has_peer:
+        outcome, output = run(suite, cases(name), "gloo")
+        if outcome == "failed":
+            print(f"{name} fails on Gloo: {output.strip().splitlines()[-1]}")
+        if outcome != "passed":
+            return SKIPPED if outcome == "skipped" else "fail on Gloo"
+    listing = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+    listed = next((it for it in listing["difference"] if name in it["tests"]), None)
+    outcome, output = run(suite, cases(name), "comm")
+    if outcome == "skipped" and not has_peer:
+        return SKIPPED
+    if outcome == "passed" and not listed:
+        print(f"ok      {name}")
+        return "pass on both" if has_peer else "pass here and are not for Gloo"
+    if outcome == "failed" and listed and re.search(listed["output"], output):
+        print(f"listed  {name}: {listed['reason']}")
+        return "differ as listed"
+    print(f"{output}\n{WRONG}   {name} has {outcome}{', not as listed' if listed else ''}")
+    return WRONG
+
+
+def run_pass(backend: str, size: int, patterns: list[str], done: set[str]) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        suite, cases = load(folder, backend, size)
+        return {
+            name: judge(suite, cases, name, has_peer=backend == "gloo")
+            for name in unittest.defaultTestLoader.getTestCaseNames(cases)
+            if name not in done and all(re.search(it, name) for it in patterns)
+        }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="runs the tests whose names match")
     pattern = parser.parse_args().pattern
-    listing = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-    listed = {name: entry for entry in listing["difference"] for name in entry["tests"]}
-    counts: collections.Counter[str] = collections.Counter()
-    with tempfile.TemporaryDirectory() as folder:
-        suite, cases = load(folder)
-        for name in unittest.defaultTestLoader.getTestCaseNames(cases):
-            if not re.search(pattern, name):
-                continue
-            outcome, output = run(suite, cases(name), "gloo")
-            if outcome != "passed":
-                counts[f"{outcome} on Gloo"] += 1
-                if outcome == "failed":
-                    print(f"{name} fails on Gloo: {output.strip().splitlines()[-1]}")
-                continue
-            outcome, output = run(suite, cases(name), "comm")
-            entry = listed.get(name)
-            if outcome == "passed" and not entry:
-                counts["passed on both"] += 1
-                print(f"ok      {name}")
-            elif outcome == "failed" and entry and re.search(entry["output"], output):
-                counts["listed"] += 1
-                print(f"listed  {name}: {entry['reason']}")
-            else:
-                counts["WRONG"] += 1
-                print(f"{output}\nWRONG   {name} has {outcome}{', not as listed' * bool(entry)}")
-    summary = ", ".join(f"{count} {what}" for what, count in counts.most_common())
+    verdicts: dict[str, str] = {}
+    for backend, size, names in PASSES:
+        print(f"== {backend}'s tests on {size} ranks", flush=True)
+        done = {name for name, verdict in verdicts.items() if verdict != SKIPPED}
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            verdicts |= process.submit(run_pass, backend, size, [pattern, names], done).result()
+    counts = collections.Counter(verdicts.values())
+    summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     print(f"torch {torch.__version__}, {counts.total()} tests: {summary}")
-    sys.exit(counts["WRONG"] > 0 or not counts["passed on both"] + counts["listed"])
+    sys.exit(WRONG in counts or set(counts) <= {SKIPPED, "fail on Gloo"})
 
 
 if __name__ == "__main__":

@@ -311,7 +311,11 @@ def test_objects(rank):
 
 @on(SIZE)
 def test_the_short_forms_of_a_groups_methods(rank):
-    group, data, outs = dist.group.WORLD, torch.tensor([rank + 1]), list(torch.zeros(SIZE, 1).long())
+    group, data, outs = (
+        dist.group.WORLD,
+        torch.tensor([rank + 1]),
+        list(torch.zeros(SIZE, 1).long()),
+    )
     group.allgather(outs, data).wait()
     group.allreduce(data, dist.ReduceOp.MAX).wait()
     group.allreduce([data]).wait()

@@ -132,7 +132,9 @@ class Call:
         data = read(tensor) if root == self.rank else self.outputs.write(tensor)
         self._add("broadcast", data, root=root)
 
-    def all_gather(self, parts: Sequence[Any], tensor: Tensor | Sequence[Tensor], opts: Any) -> None:
+    def all_gather(
+        self, parts: Sequence[Any], tensor: Tensor | Sequence[Tensor], opts: Any
+    ) -> None:
         parts, tensor = self._parts(parts), only(tensor)
         if _is_worth_packing(parts):
             self._add("all_gather", self.outputs.unpack(parts), read(tensor))
@@ -171,7 +173,9 @@ class Call:
         for out, tensor in _pairs(outs, tensors):
             self.all_gather_single(out, tensor, opts)
 
-    def reduce_scatter(self, out: Tensor | Sequence[Tensor], parts: Sequence[Any], opts: Any) -> None:
+    def reduce_scatter(
+        self, out: Tensor | Sequence[Tensor], parts: Sequence[Any], opts: Any
+    ) -> None:
         out, parts, op = only(out), self._parts(parts), reduce_op(opts)
         _tensors.check_reducible(out)
         if _is_worth_packing(parts):

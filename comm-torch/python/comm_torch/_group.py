@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,7 @@ NAME = "comm"
 
 _UNSET = timedelta(0)
 
-Tensors = Tensor | Sequence[Tensor]
+Tensors: TypeAlias = Tensor | Sequence[Tensor]
 
 
 class ProcessGroup(dist.ProcessGroup):
@@ -40,7 +40,8 @@ class ProcessGroup(dist.ProcessGroup):
         native: _native.Group,
         parent_of_groups: _native.Group | None = None,
     ) -> None:
-        super().__init__(store, rank, size)
+        super().__init__(rank, size)
+        self._store = store
         self._place, self._native, self.parent_of_groups = (rank, size), native, parent_of_groups
         self._name, self._description = "", "undefined"
         self._receives: weakref.WeakSet[Started] = weakref.WeakSet()
@@ -62,7 +63,9 @@ class ProcessGroup(dist.ProcessGroup):
         except Exception as error:
             interruptible(native, native.refuse, name, str(error), timeout)
         is_started = getattr(opts, "asyncOp", True)
-        work = interruptible(native, native.collective, name, call.descriptions, timeout, is_started)
+        work = interruptible(
+            native, native.collective, name, call.descriptions, timeout, is_started
+        )
         if work is not None:
             return self._work(Started(native, work, call.outputs))
         call.outputs.finish()
@@ -219,7 +222,10 @@ class ProcessGroup(dist.ProcessGroup):
 
     _get_backend = get_backend
 
-    # torch's C++ code keeps these in a backend of its own kind, and this group has none.
+    # torch's own groups answer these from C++ state that this one lacks.
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
 
     def getBackendName(self) -> str:
         return NAME
