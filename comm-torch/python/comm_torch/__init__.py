@@ -2,7 +2,7 @@
 
 `_meeting` makes a `ProcessGroup` (`_group`), which turns torch's arguments into the library's
 (`_collectives`, `_sparse`, `_tensors`) and returns a `Work` (`_work`). `_completions` serves
-futures, and `_interrupt` serves Ctrl-C. `_native` is the Rust library.
+futures, `_interrupt` Ctrl-C, and `_dynamo` `torch.compile`. `_native` is the Rust library.
 """
 
 import torch.distributed as dist

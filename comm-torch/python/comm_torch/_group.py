@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import _native, _sparse
 from ._collectives import Call, only, reduce_op
+from ._dynamo import untraced
 from ._error import CommError
 from ._interrupt import interruptible
 from ._tensors import Outputs, read
@@ -23,6 +24,7 @@ _UNSET = timedelta(0)
 Tensors: TypeAlias = Tensor | Sequence[Tensor]
 
 
+@untraced
 class ProcessGroup(dist.ProcessGroup):
     """What `init_process_group` and `new_group` make for this backend.
 
@@ -199,15 +201,16 @@ class ProcessGroup(dist.ProcessGroup):
         self._native.set_timeout(timeout)
 
     def abort(self) -> None:
-        for native in filter(None, [self._native, self.parent_of_groups]):
-            native.abort("the program aborted the process group")
+        self._native.abort("the program aborted the process group")
         self.shutdown()
 
     def shutdown(self) -> None:
         for call in list(self._receives):
             call.native.cancel("the process group was destroyed before a message came")
-        for native in filter(None, [self._native, self.parent_of_groups]):
-            native.close()
+        self._native.close()
+        if self.parent_of_groups is not None:
+            self.parent_of_groups.close()
+            self.parent_of_groups = None
 
     @property
     def _device_types(self) -> list[torch.device]:

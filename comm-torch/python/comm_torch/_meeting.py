@@ -30,21 +30,35 @@ class Store:
         self._aborted = reason
 
 
+# MPI starts only once in a process. So a world on it leaves a communicator here, by its rank and
+# size, from which the next such world is made.
+_on_mpi: dict[tuple[int, int], _native.Group] = {}
+os.register_at_fork(after_in_child=_on_mpi.clear)
+
+
 def create(opts: Any, backend_options: object) -> ProcessGroup:
     """What torch calls for each new group, on its members alone."""
     _interrupt.watch()
     rank, size, timeout = opts.group_rank, opts.group_size, _timeout(opts.timeout)
-    # MPI starts only once, so groups come from the world where there is one.
     world = dist.group.WORLD
     if isinstance(world, ProcessGroup) and (parent := world.parent_of_groups):
         group = interruptible(parent, parent.group, opts.global_ranks_in_group, timeout)
         return ProcessGroup(opts.store, rank, size, group)
-    store = Store(opts.store)
-    group = interruptible(store, _native.Group.connect, store, rank, size, timeout)
     if world is not None:
-        return ProcessGroup(opts.store, rank, size, group)
+        return ProcessGroup(opts.store, rank, size, _connect(opts.store, rank, size, timeout))
+    if kept := _on_mpi.get((rank, size)):
+        group = interruptible(kept, kept.group, range(size), timeout)
+    else:
+        group = _connect(opts.store, rank, size, timeout)
+        if group.backend() == "mpi":
+            _on_mpi[rank, size] = interruptible(group, group.duplicate)
     # With a parent of their own, groups neither wait for the world's calls nor fail with it.
     return ProcessGroup(opts.store, rank, size, group, interruptible(group, group.duplicate))
+
+
+def _connect(through: dist.Store, rank: int, size: int, timeout: timedelta | None) -> _native.Group:
+    store = Store(through)
+    return interruptible(store, _native.Group.connect, store, rank, size, timeout)
 
 
 def _timeout(given: timedelta) -> timedelta | None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from . import _completions, _interrupt, _native
+from ._dynamo import untraced
 from ._error import CommError
 from ._tensors import Outputs
 
@@ -34,6 +35,7 @@ class Started:
         return sender
 
 
+@untraced
 class Work(dist.Work):
     """It is done when all of `calls` are, so at once if there are none."""
 
