@@ -4,10 +4,14 @@ It fails if a ratio is under the project's target.
 """
 
 import functools
+import importlib
+import multiprocessing
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -18,7 +22,8 @@ from torch.nn.parallel import DistributedDataParallel
 import comm_torch  # noqa: F401
 
 SIZES = [8 << shift for shift in range(24)]
-ROUNDS, ROUND_SECONDS = 7, 0.1
+ROUNDS, ROUND_SECONDS = 9, 0.1
+DDP_JOBS, DDP_STEPS = 21, 15
 
 Step = Callable[[], object]
 
@@ -34,17 +39,17 @@ def seconds(step: Step, count: int) -> float:
     return float(mean)
 
 
-def compare(title: str, steps: list[Step], target: float, least_count: int = 2) -> bool:
-    """Prints the medians of the rounds, for Gloo's step and ours, and says if ours is on target."""
-    for step in steps:
-        seconds(step, least_count)
-    counts = [max(least_count, round(ROUND_SECONDS / seconds(step, 3))) for step in steps]
-    rounds = [list(map(seconds, steps, counts)) for _ in range(ROUNDS)]
+def show(line: str) -> None:
+    if os.environ["RANK"] == "0":
+        print(line, flush=True)
+
+
+def judge(title: str, rounds: list[list[float]], target: float) -> bool:
+    """Prints the medians of Gloo's times and of ours, and says whether ours is on target."""
     theirs, ours = (statistics.median(times) for times in zip(*rounds, strict=True))
     ratio: float = theirs / ours
-    if dist.get_rank() == 0:
-        verdict = "ok" if ratio >= target else f"UNDER {target}"
-        print(f"{title:>22} {theirs * 1e6:10.1f} {ours * 1e6:10.1f} {ratio:7.2f}  {verdict}")
+    verdict = "ok" if ratio >= target else f"UNDER {target}"
+    show(f"{title:>22} {theirs * 1e6:10.1f} {ours * 1e6:10.1f} {ratio:7.2f}  {verdict}")
     return ratio >= target
 
 
@@ -56,33 +61,55 @@ def all_reduce(size: int, group: dist.ProcessGroup) -> Step:
     return functools.partial(dist.all_reduce, data.zero_(), group=group)
 
 
-def ddp(group: dist.ProcessGroup) -> Step:
-    layers = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8)))
-    model, inputs = DistributedDataParallel(layers, process_group=group), torch.randn(16, 1024)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+def all_reduce_rounds(size: int, groups: list[dist.ProcessGroup]) -> list[list[float]]:
+    steps = [all_reduce(size, group) for group in groups]
+    counts = [max(2, round(ROUND_SECONDS / seconds(step, 3))) for step in steps]
+    return [list(map(seconds, steps, counts)) for _ in range(ROUNDS)]
+
+
+def ddp_job(backend: str, number: int) -> float:
+    store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(f"{backend}-{number}", store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    model = DistributedDataParallel(nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8))))
+    inputs, optimizer = torch.randn(16, 1024), torch.optim.SGD(model.parameters(), lr=0.01)
 
     def step() -> None:
         optimizer.zero_grad()
         model(inputs).square().mean().backward()
         optimizer.step()
 
-    return step
+    seconds(step, 4)
+    taken = seconds(step, DDP_STEPS)
+    dist.destroy_process_group()
+    return taken
+
+
+def ddp_seconds(backend: str, number: int) -> float:
+    """Each job has new processes.
+
+    Of two models in one, only the later has its gradients at the end of the heap, where glibc
+    gives them back to the system after each step. That costs it a third of its time.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(ddp_job, backend, number).result()
 
 
 def main() -> None:
     torch.set_num_threads(1)
+    # Making an optimizer imports this, which would take each job seconds.
+    importlib.import_module("torch._dynamo")
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    cpu = next((it.split(": ")[1] for it in lines if it.startswith("model name")), "unknown")
+    show(f"{os.environ['WORLD_SIZE']} ranks, CPU {cpu}, torch {torch.__version__}")
+    show(f"{'':22} {'Gloo, us':>10} {'ours, us':>10} {'ratio':>7}")
+    rounds = [[ddp_seconds(name, job) for name in ("gloo", "comm")] for job in range(DDP_JOBS)]
+    verdicts = [judge("DDP step", rounds, 1.3)]
     dist.init_process_group("comm")
     groups = [dist.new_group(backend="gloo"), dist.group.WORLD]
-    if dist.get_rank() == 0:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        cpu = next((it.split(": ")[1] for it in lines if it.startswith("model name")), "unknown")
-        print(f"{dist.get_world_size()} ranks, CPU {cpu}, torch {torch.__version__}")
-        print(f"{'':22} {'Gloo, us':>10} {'ours, us':>10} {'ratio':>7}")
-    verdicts = []
     for size in SIZES:
-        steps = [all_reduce(size, group) for group in groups]
-        verdicts.append(compare(f"all_reduce {size} B", steps, 10 if size <= 64 << 10 else 3))
-    verdicts.append(compare("DDP step", [ddp(group) for group in groups], 1.3, least_count=10))
+        target = 10 if size <= 64 << 10 else 3
+        verdicts.append(judge(f"all_reduce {size} B", all_reduce_rounds(size, groups), target))
     dist.destroy_process_group()
     sys.exit(not all(verdicts))
 
