@@ -104,15 +104,16 @@ def judge(suite: Any, cases: Any, name: str, has_peer: bool) -> str:
         if outcome != "passed":
             return SKIPPED if outcome == "skipped" else "fail on Gloo"
     listing = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-    listed = next((it for it in listing["difference"] if name in it["tests"]), None)
+    listed = [entry for entry in listing["difference"] if name in entry["tests"]]
     outcome, output = run(suite, cases(name), "comm")
     if outcome == "skipped" and not has_peer:
         return SKIPPED
     if outcome == "passed" and not listed:
         print(f"ok      {name}")
         return "pass on both" if has_peer else "pass here and are not for Gloo"
-    if outcome == "failed" and listed and re.search(listed["output"], output):
-        print(f"listed  {name}: {listed['reason']}")
+    reasons = [entry["reason"] for entry in listed if re.search(entry["output"], output)]
+    if outcome == "failed" and reasons:
+        print(f"listed  {name}: {reasons[0]}")
         return "differ as listed"
     print(f"{output}\n{WRONG}   {name} has {outcome}{', not as listed' if listed else ''}")
     return WRONG
