@@ -81,6 +81,8 @@ struct State {
 impl ProgressThread {
     pub fn add(self: &Arc<Self>, served: Weak<dyn Served>) -> Result<()> {
         let (mut state, this) = (lock(&self.state), self.clone());
+        // A rank that keeps calling is never idle, where the dropped ones would go too.
+        state.served.retain(|weak| weak.strong_count() > 0);
         state.served.push(served);
         if state.thread.is_none() {
             let run = move || while catch_unwind(AssertUnwindSafe(|| this.run())).is_err() {};
@@ -197,5 +199,18 @@ pub(super) fn finish<S: Served + ?Sized>(served: &[Arc<S>]) {
             Round { has_moved: true, .. } => active = Instant::now(),
             _ => std::thread::sleep(Wait::back_off(active.elapsed())),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::Shared;
+
+    #[test]
+    fn a_busy_rank_keeps_nothing_of_the_communicators_that_it_has_dropped() {
+        let thread = Arc::new(ProgressThread::default());
+        (0..100).for_each(|_| thread.add(Weak::<Shared>::new()).unwrap());
+        assert!(lock(&thread.state).served.len() <= 1);
     }
 }
