@@ -44,7 +44,7 @@ pub trait Link: Send {
 
     /// Sends a frame, or returns false if there is no room yet. `head` is not empty, and has at most
     /// [`MAX_HEAD_BYTES`](crate::base::limits::MAX_HEAD_BYTES). The body `is_streamed` if it is part of
-    /// so much that it should bypass the cache.
+    /// so much that it may bypass the cache.
     fn try_send(
         &mut self,
         peer: usize,

@@ -8,28 +8,14 @@
 #[cfg(target_arch = "x86_64")]
 const LEAST_VECTOR: usize = 1 << 10;
 
-/// One-way transfers this long [`stream`].
-pub const LEAST_STREAMED: usize = 32 << 10;
-
 /// Copies `from` to the start of `to`.
 #[inline]
 pub fn copy(to: &mut [u8], from: &[u8]) {
-    copy_as::<false>(&mut to[..from.len()], from);
-}
-
-/// As [`copy`], but the vector loop goes past the cache if `streamed`. Its ordinary stores first fetch
-/// each line from the peer that has it, which costs as much as the peer's own read.
-#[inline]
-pub fn stream(to: &mut [u8], from: &[u8], streamed: bool) {
-    if streamed { copy_as::<true>(&mut to[..from.len()], from) } else { copy(to, from) }
-}
-
-#[inline]
-fn copy_as<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
+    let to = &mut to[..from.len()];
     #[cfg(target_arch = "x86_64")]
     if from.len() >= LEAST_VECTOR && prefers_vectors() {
         // SAFETY: that is true only of a CPU with AVX.
-        return unsafe { by_lines::<STREAMED>(to, from) };
+        return unsafe { by_lines::<false>(to, from) };
     }
     to.copy_from_slice(from);
 }

@@ -21,8 +21,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-pub use copy::{LEAST_STREAMED, copy, prefers_vectors, stream};
-pub use delivery::deliver;
+pub use copy::{copy, prefers_vectors};
+pub use delivery::{LEAST_STREAMED, deliver, stream};
 pub use fold::{Operand, Reducer};
 pub use isa::Isa;
 use lanes::{E4M3, E5M2};
