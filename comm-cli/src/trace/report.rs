@@ -30,7 +30,7 @@ pub fn lines(job: &Job) -> Vec<String> {
         Some(first.map_or_else(|| vec![verdict.into()], |calls| divergence(job, calls))),
         (!failures.is_empty()).then(|| [vec!["Failures:".into()], failures].concat()),
         Some([vec!["Last seen:".into()], by_rank(seen)].concat()),
-        Some(culprits(&blame).into_iter().chain([slowest(job, &all)]).collect()),
+        Some(culprits(job, &stuck, &blame).into_iter().chain([slowest(job, &all)]).collect()),
     ];
     paragraphs.into_iter().flatten().collect::<Vec<_>>().join(&String::new())
 }
@@ -62,9 +62,18 @@ fn last_seen(job: &Job, rank: usize, trace: &RankTrace, stuck: &Stuck<'_>) -> St
     format!("{how} {}{place} {written}", name_and_peers(call))
 }
 
-fn culprits(Blame { missing, deadlocked }: &Blame) -> Option<String> {
-    match (&missing[..], &deadlocked[..]) {
+fn culprits(job: &Job, stuck: &Stuck<'_>, blame: &Blame) -> Option<String> {
+    // Ranks that really wait for each other get out only by a timeout, or by being ended.
+    let left_behind = |rank: &usize| {
+        job.ranks.get(rank).is_some_and(|trace| trace.header.exit.as_deref() == Some("success"))
+            && stuck.get(rank).is_some_and(|(call, _)| call.started && !call.failed_with("Timeout"))
+    };
+    match (&blame.missing[..], &blame.deadlocked[..]) {
         ([], []) => None,
+        ([], ranks) if ranks.iter().all(left_behind) => Some(format!(
+            "Unmatched: {} exited with started messages that nothing matched.",
+            RankList(ranks)
+        )),
         ([], ranks) => Some(format!("Deadlock: {} wait for each other.", RankList(ranks))),
         (ranks, _) => Some(format!("Held up by {}: the waits lead there.", RankList(ranks))),
     }

@@ -15,6 +15,7 @@ pub fn trials() -> Vec<Trial> {
     comm_tests::trials![
         a_planted_hang_is_traced_to_its_rank_and_call,
         a_deadlock_names_its_ranks_and_not_the_bystanders,
+        receives_left_at_exit_are_no_deadlock,
         a_mismatch_is_shown_and_its_labels_stay_text,
         format_1_is_still_read,
         an_editors_changes_and_later_additions_make_no_difference,
@@ -63,6 +64,10 @@ pub fn faulty_rank(fault: &str) -> comm_api::Result<()> {
         ("hang", 2) => std::thread::sleep(Duration::from_secs(1000)),
         ("hang", 0) => half.labeled("grad/w1").all_reduce(&mut data, ReduceOp::Avg)?,
         ("deadlock", 1 | 3) => world.recv(&mut data, 4 - rank)?,
+        ("leftover", 1 | 3) => drop(world.start_recv(vec![0f32; 100], 4 - rank)),
+        ("awaited", 1 | 3) => {
+            assert!(half.start_recv(data, 1 - half.rank()).wait().is_err());
+        }
         ("mismatch", _) => {
             world.labeled(if rank == 3 { "b\x1b[2J\"" } else { "a" }).broadcast(&mut data, 0)?
         }
@@ -103,6 +108,16 @@ fn a_deadlock_names_its_ranks_and_not_the_bystanders() {
     trace(dir.path())
         .assert_success()
         .assert_prints_all(&["rank 1: in recv from rank 3", "Deadlock: ranks 1, 3 wait"]);
+}
+
+fn receives_left_at_exit_are_no_deadlock() {
+    let dir = tempdir().unwrap();
+    plant("leftover", dir.path()).assert_success();
+    trace(dir.path()).assert_success().assert_prints("Unmatched: ranks 1, 3 exited");
+
+    // Waiting for them is one, even if the program then exits with 0.
+    plant("awaited", dir.path()).assert_success();
+    trace(dir.path()).assert_success().assert_prints("Deadlock: ranks 1, 3 wait");
 }
 
 fn a_mismatch_is_shown_and_its_labels_stay_text() {
