@@ -73,6 +73,19 @@ fn constants(abi: Abi, find: Find<'_>) -> Result<Constants, &'static str> {
     })
 }
 
+/// Mends the constants of the library that calls itself `version`.
+///
+/// Up to 2021.18, Intel's `libmpi_abi` reports version 1 of the standard ABI, but has `MPI_ERRORS_RETURN` and
+/// `MPI_ERRORS_ABORT` the other way round.
+pub fn allow_for(version: &str, constants: &mut Constants) {
+    let update = version
+        .strip_prefix("Intel(R) MPI Library 2021.")
+        .and_then(|rest| rest.split(['.', ' ']).next()?.parse::<u32>().ok());
+    if !constants.has_int_handles && update.is_some_and(|update| update <= 18) {
+        constants.errors_return = Handle::of(0x142usize);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -103,6 +116,20 @@ mod tests {
             (classic, &["MPI_Comm_idup"], "no MPI_Comm_idup"),
         ] {
             assert!(tag_ub(version, absent).is_err_and(|error| error.contains(why)), "{why}");
+        }
+    }
+
+    #[test]
+    fn only_intels_standard_abi_has_another_errors_return() {
+        for (abi, version, expected) in [
+            (Abi::Standard, "Intel(R) MPI Library 2021.18.1 for Linux* OS", Handle::of(0x142usize)),
+            (Abi::Standard, "Intel(R) MPI Library 2021.17 for Linux* OS", Handle::of(0x142usize)),
+            (Abi::Standard, "MPICH Version: 5.0.2", Handle::of(0x143usize)),
+            (Abi::Mpich, "Intel(R) MPI Library 2021.18.1 for Linux* OS", Handle::of(0x5400_0001)),
+        ] {
+            let mut constants = constants(abi, &|_| None).unwrap();
+            allow_for(version, &mut constants);
+            assert_eq!(constants.errors_return.0, expected.0, "{version}");
         }
     }
 }

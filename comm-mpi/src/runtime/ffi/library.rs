@@ -57,12 +57,13 @@ pub(super) fn table() -> &'static Table {
     &IN_USE.get().expect("MPI is started only once there is a library").0
 }
 
-fn described(table: Table) -> (Table, Library) {
+fn described(mut table: Table) -> (Table, Library) {
     let (mut text, mut len) = (vec![0u8; MAX_TEXT + 1], 0);
     // SAFETY: the buffer has the length that MPI asks for, and the call is allowed at any time.
     unsafe { table.MPI_Get_library_version(text.as_mut_ptr().cast(), &mut len) };
     let first = text.split(|byte| b"\n,".contains(byte)).next().unwrap_or_default();
     let version = peer_text(first).split_whitespace().collect::<Vec<_>>().join(" ");
+    abi::allow_for(&version, &mut table.constants);
     let family = if version.contains("Open MPI") { Family::OpenMpi } else { Family::Mpich };
     let path = file_with(table.functions.MPI_Get_library_version);
     (table, Library { version, path, family })
