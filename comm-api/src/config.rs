@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use comm_core::base::{Settings, env_var};
 
-use crate::{BackendKind, Device, Result};
+use crate::{BackendKind, Device, Error, Result};
 
 /// Options for [`init_with`](crate::init_with), [`connect`](crate::connect) and
 /// [`launch_with`](crate::launch_with). What is set here overrides the `COMM_*` variables.
@@ -28,6 +28,7 @@ pub struct Config {
     sample_every: Option<u64>,
     pub(crate) name: Option<String>,
     pub(crate) allows_shared_gpus: bool,
+    pub(crate) follows_gloo: bool,
 }
 
 impl Config {
@@ -37,7 +38,7 @@ impl Config {
     }
 
     /// Uses this backend or fails, with no fallback. The default is `COMM_BACKEND`, or else the first
-    /// of NCCL, MPI and local that every rank can use.
+    /// of NCCL, MPI, local and UCX that every rank can use.
     pub fn backend(self, backend: BackendKind) -> Self {
         Self { backend: Some(backend), ..self }
     }
@@ -88,9 +89,19 @@ impl Config {
         Self { allows_shared_gpus: true, ..self }
     }
 
+    /// Lets `GLOO_SOCKET_IFNAME` choose the network interface, unless `COMM_SOCKET_IFNAME` does. It is for
+    /// programs that replace Gloo.
+    pub fn follow_gloo_interface(self) -> Self {
+        Self { follows_gloo: true, ..self }
+    }
+
     /// The backend that was asked for, here or in the environment.
     pub(crate) fn forced_backend(&self) -> Result<Option<BackendKind>> {
-        let from_env = || env_var("COMM_BACKEND", "nccl, mpi or local", |text| text.parse().ok());
+        let from_env =
+            || env_var("COMM_BACKEND", "nccl, mpi, local or ucx", |text| text.parse().ok());
+        if self.backend == Some(BackendKind::Custom) {
+            return Err(Error::invalid("only `connect_over` gives the custom backend"));
+        }
         self.backend.map_or_else(from_env, |backend| Ok(Some(backend)))
     }
 

@@ -1,11 +1,15 @@
-//! `connect`: a world with no launcher, which ends when it is dropped.
+//! `connect` and `connect_over`: worlds with no launcher, which end when they are dropped.
 
+use comm_core::backend::Backend;
+use comm_core::base::Settings;
 use comm_core::communicator::{Handle, Sealed};
 use comm_core::wait::Wait;
+use comm_engine::{Carrier, Forming, Identity};
 
 use crate::init::{Bootstrap, Choice, Meeting};
 use crate::launcher::MAX_RANKS;
-use crate::{AnyCommunicator, Config, Error, Result, Store, rendezvous};
+use crate::transport::Transport;
+use crate::{AnyCommunicator, BackendKind, Config, Error, Result, Store, rendezvous};
 
 const MAX_NAME_BYTES: usize = 64;
 
@@ -16,8 +20,6 @@ const MAX_NAME_BYTES: usize = 64;
 /// on it and on its groups is dropped, and the calls that were started on them have ended. Peers that still
 /// need this rank then get `PeerLost`. After a loss, the survivors drop their handles and connect again,
 /// with new ranks and a new name.
-///
-/// MPI starts only once in a process. So across machines with no NCCL, a process can connect once.
 ///
 /// ```
 /// use comm_api::{Config, Rendezvous, prelude::*};
@@ -48,7 +50,8 @@ pub fn connect(
     config: Config,
 ) -> Result<AnyCommunicator> {
     let name = config.name.as_deref().unwrap_or("world");
-    let (subject, mut settings) = (format!("connect {name:?}"), config.settings()?);
+    let subject = format!("connect {name:?}");
+    let settings = config.settings()?;
     let wait = Wait::new(&subject, rank, &settings);
     let meet = || {
         check(name, rank, size)?;
@@ -61,9 +64,70 @@ pub fn connect(
     if rank == 0 {
         tracing::info!(target: "comm", "{subject}: {selection}");
     }
-    settings.trace_dir.iter_mut().for_each(|dir| dir.push(format!("{name}-{number:016x}")));
+    open(&subject, backend, local_rank, with_own_traces(settings, name, number))
+}
+
+/// Makes a world of the `size` ranks that each call this with their end of one [`Transport`].
+///
+/// The result is an ordinary communicator, whose backend is [`BackendKind::Custom`]. Each rank counts as a
+/// machine of its own, so all data moves on the transport. The world ends as one from [`connect`] does, and
+/// the transport is dropped once it has taken this rank's last packets.
+///
+/// ```
+#[doc = include_str!("../examples/channels.rs")]
+/// ```
+///
+/// # Errors
+///
+/// `InvalidArgument` for a wrong rank, size or name, or if `config` asks for another backend; `Mismatch` if
+/// the ranks' settings differ; `PeerLost` if one is known to have gone; `Timeout` if some never come; and
+/// `Backend` if the transport fails.
+pub fn connect_over(
+    transport: impl Transport,
+    rank: usize,
+    size: usize,
+    config: Config,
+) -> Result<AnyCommunicator> {
+    let name = config.name.as_deref().unwrap_or("world");
+    let subject = "connect_over";
+    let settings = config.settings()?;
+    let wait = Wait::new(&subject, rank, &settings);
+    let meet = || {
+        check(name, rank, size)?;
+        // `COMM_BACKEND` is for jobs, and is not read.
+        if let Some(other) = config.backend.filter(|&kind| kind != BackendKind::Custom) {
+            return Err(Error::invalid(format!(
+                "the backend is the transport, and cannot be {other}"
+            )));
+        }
+        let identity = Identity { kind: BackendKind::Custom, rank, size };
+        let mut forming =
+            Forming::new(Carrier::Transport(Box::new(transport)), identity, &settings)?;
+        forming.meet(&wait)?;
+        let draws = forming.all_gather(&comm_core::base::nonce().to_le_bytes(), &wait)?;
+        let number = draws.first_chunk().map_or(0, |&of_rank_0| u64::from_le_bytes(of_rank_0));
+        Ok((forming.into_flat_backend(), number))
+    };
+    let (backend, number) = meet().map_err(|error| wait.explain(error))?;
+    open(subject, backend, 0, with_own_traces(settings, name, number))
+}
+
+/// Gives a world a folder of its own for its traces. No other world has its `number`.
+fn with_own_traces(mut settings: Settings, name: &str, number: u64) -> Settings {
+    if let Some(folder) = &mut settings.trace_dir {
+        folder.push(format!("{name}-{number:016x}"));
+    }
+    settings
+}
+
+fn open(
+    subject: &str,
+    backend: Box<dyn Backend>,
+    local_rank: usize,
+    settings: Settings,
+) -> Result<AnyCommunicator> {
     let handle = Handle::world_of(&subject, backend, local_rank, settings)?;
-    handle.leave_when_dropped(selection.library);
+    handle.leave_when_dropped();
     Ok(AnyCommunicator::from_handle(handle))
 }
 

@@ -1,12 +1,12 @@
 //! Collective communication for machine learning and HPC: one [`Communicator`] trait that runs on NCCL
-//! where there are GPUs, falls back to MPI, and needs neither on one machine.
+//! where there are GPUs, falls back to MPI or UCX, and needs neither on one machine.
 //!
 //! ```
 #![doc = include_str!("../examples/hello.rs")]
 //! ```
 //!
 //! [`init`] joins the job that a launcher started, [`connect`] makes a world with no launcher, and
-//! [`launch`] runs ranks as threads. [`parallel`] has the building blocks for training, [`compose`] has what
+//! [`launch`] runs ranks as threads. [`connect_over`] runs on a [`transport`] of your own. [`parallel`] has the building blocks for training, [`compose`] has what
 //! they are built from, and [`jittor`] has Jittor's forms of the reductions.
 
 // `init` asks `launcher` what started this process, meets the other ranks (at a `rendezvous`, if there is
@@ -27,6 +27,7 @@ mod objects;
 pub mod parallel;
 mod reduce_with;
 mod rendezvous;
+pub mod transport;
 mod typed;
 mod unwinding;
 
@@ -38,7 +39,7 @@ pub use comm_core::{
     wait_any, wait_some,
 };
 pub use config::Config;
-pub use connect::connect;
+pub use connect::{connect, connect_over};
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use init::{Selection, init, init_with, selection};
@@ -55,6 +56,8 @@ pub use typed::LocalCommunicator;
 pub use typed::MpiCommunicator;
 #[cfg(feature = "nccl")]
 pub use typed::NcclCommunicator;
+#[cfg(feature = "ucx")]
+pub use typed::UcxCommunicator;
 
 /// What most programs need: `use comm_api::prelude::*`.
 pub mod prelude {

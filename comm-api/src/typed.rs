@@ -55,6 +55,9 @@ communicators! {
     /// A communicator that is known to be on NCCL. Get one with `try_from`.
     #[cfg(feature = "nccl")]
     NcclCommunicator: Nccl,
+    /// A communicator that is known to be on UCX. Get one with `try_from`.
+    #[cfg(feature = "ucx")]
+    UcxCommunicator: Ucx,
 }
 
 #[cfg(feature = "mpi")]

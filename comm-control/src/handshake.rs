@@ -45,6 +45,11 @@ impl Identity {
         Self { rank, secret, nonces: 0 }
     }
 
+    /// From now on, a connection must prove that it knows this one.
+    pub fn replace_secret(&mut self, secret: Secret) {
+        self.secret = secret;
+    }
+
     fn mac(&self, step: u8, nonces: &[&[u8]], numbers: [u64; 2]) -> HMAC {
         let mut mac = HMAC::new(self.secret.0);
         mac.update([step]);
@@ -86,11 +91,13 @@ pub struct Dialer {
     expected: Option<HMAC>,
 }
 
-impl Dialer {
-    pub fn new() -> Self {
+impl Default for Dialer {
+    fn default() -> Self {
         Self { step: Step::EMPTY, expected: None }
     }
+}
 
+impl Dialer {
     /// Says whether `peer` has accepted this rank, and proved itself. A wrong proof is the error `ACCESS`.
     pub fn advance(
         &mut self,

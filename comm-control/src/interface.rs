@@ -1,41 +1,136 @@
 //! Picks the network interface that a rank listens on.
+//!
+//! A machine often has several, and only some reach the other machines. The one through which a rank has
+//! reached the store is known to work. A rank that has the store on its own machine learns nothing from
+//! that, so it takes the interface that leads to a rank which came from outside.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use comm_core::base::env_var;
 use comm_core::{Error, ErrorKind, Result};
 
+use super::AllGather;
+
 pub const ADVICE: &str =
     "COMM_SOCKET_IFNAME chooses the network interface, which all ranks must be able to reach";
 
-/// The first that is set holds.
-const VARIABLES: [&str; 2] = ["COMM_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];
+pub const IP_BYTES: usize = 16;
 
-pub fn choose() -> Result<IpAddr> {
-    let mut setting = None;
-    for name in VARIABLES.into_iter().rev() {
-        let filter = env_var(name, "a list of interfaces", |text| Some(text.to_owned()))?;
-        setting = filter.map(|filter| (name, filter)).or(setting);
-    }
-    let interfaces = if_addrs::get_if_addrs().map_err(|cause| {
-        Error::backend(format!("cannot list the network interfaces: {cause}")).with_source(cause)
-    })?;
-    let up = interfaces.iter().filter(|interface| interface.is_oper_up());
-    let up: Vec<_> = up.map(|interface| (&*interface.name, interface.ip())).collect();
-    pick(&up, setting.as_ref().map(|(name, filter)| (*name, &**filter)))
+/// What a rank that does not know its address tells the others.
+const UNKNOWN: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
+
+/// What a rank knows about the way to the others.
+#[derive(Clone, Debug, Default)]
+pub struct Preference {
+    /// This rank's own address on its connection to the store.
+    pub route: Option<IpAddr>,
+    /// Whether all ranks are in one network namespace, so that loopback will do.
+    pub is_one_machine: bool,
+    /// Whether `GLOO_SOCKET_IFNAME` counts, as it does in a torch program.
+    pub follows_gloo: bool,
 }
 
-/// The first of the interfaces that the variable in `setting` allows. Loopback is the last resort, and
-/// IPv4 comes before IPv6.
-fn pick(up: &[(&str, IpAddr)], setting: Option<(&str, &str)>) -> Result<IpAddr> {
-    let filter = setting.map_or("^docker", |(_, filter)| filter);
-    let allowed = up.iter().filter(|(name, _)| allows(filter, name));
-    let first = allowed.min_by_key(|(name, ip)| (*name == "lo" || ip.is_loopback(), ip.is_ipv6()));
-    first.map(|(_, ip)| *ip).ok_or_else(|| {
-        let Some((variable, filter)) = setting else {
+/// A network interface that is up, with one of its addresses.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Interface {
+    /// Such as `eth0`.
+    pub name: String,
+    /// The address.
+    pub ip: IpAddr,
+}
+
+/// A variable that chooses interfaces.
+struct Setting {
+    variable: &'static str,
+    /// In NCCL's syntax.
+    filter: String,
+}
+
+pub fn encode_ip(ip: IpAddr) -> [u8; IP_BYTES] {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
+pub fn decode_ip(bytes: [u8; IP_BYTES]) -> IpAddr {
+    Ipv6Addr::from(bytes).to_canonical()
+}
+
+/// Picks this rank's interface, in one round of `all_gather`. The outer error is that round's.
+pub fn agree(preference: &Preference, all_gather: AllGather<'_>) -> Result<Result<Interface>> {
+    let own = choose_alone(preference);
+    let known = own.as_ref().ok().and_then(Option::as_ref).map(|interface| interface.ip);
+    let all = all_gather(&encode_ip(known.unwrap_or(UNKNOWN)))?;
+    let others: Vec<IpAddr> = all.as_chunks().0.iter().copied().map(decode_ip).collect();
+    Ok(own.transpose().unwrap_or_else(|| choose_by(&others, preference)))
+}
+
+/// The interface that a variable names, or else the one that has led to the store on another machine.
+fn choose_alone(preference: &Preference) -> Result<Option<Interface>> {
+    let up = interfaces()?;
+    if let Some(setting) = setting(preference)? {
+        return pick(&up, Some(&setting)).map(Some);
+    }
+    let route = preference.route.map(|ip| ip.to_canonical()).filter(|ip| !ip.is_loopback());
+    Ok(up.into_iter().find(|interface| Some(interface.ip) == route))
+}
+
+/// The interface that leads to the first of `others` that is known.
+fn choose_by(others: &[IpAddr], preference: &Preference) -> Result<Interface> {
+    let up = interfaces()?;
+    let outside = others.iter().find(|ip| **ip != UNKNOWN && !ip.is_loopback());
+    let source = match outside {
+        Some(&ip) => source_address(ip),
+        None => preference.is_one_machine.then_some(Ipv4Addr::LOCALHOST.into()),
+    };
+    match up.iter().find(|interface| Some(interface.ip) == source) {
+        Some(interface) => Ok(interface.clone()),
+        None => pick(&up, None),
+    }
+}
+
+/// The address from which the kernel would send to `ip`. Nothing is sent.
+fn source_address(ip: IpAddr) -> Option<IpAddr> {
+    let any = if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { UNKNOWN };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect((ip, 1)).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
+/// The first of the variables that is set.
+fn setting(preference: &Preference) -> Result<Option<Setting>> {
+    let read = |variable, filter: fn(&str) -> String| {
+        env_var(variable, "a list of interfaces", |text| {
+            Some(Setting { variable, filter: filter(text) })
+        })
+    };
+    let ours = read("COMM_SOCKET_IFNAME", str::to_owned)?;
+    // Gloo takes whole names.
+    let gloo = read("GLOO_SOCKET_IFNAME", |names| format!("={names}"))?;
+    let nccl = read("NCCL_SOCKET_IFNAME", str::to_owned)?;
+    Ok(ours.or(gloo.filter(|_| preference.follows_gloo)).or(nccl))
+}
+
+fn interfaces() -> Result<Vec<Interface>> {
+    let all = if_addrs::get_if_addrs().map_err(|cause| {
+        Error::backend(format!("cannot list the network interfaces: {cause}")).with_source(cause)
+    })?;
+    let up = all.into_iter().filter(|interface| interface.is_oper_up());
+    Ok(up.map(|interface| Interface { ip: interface.ip(), name: interface.name }).collect())
+}
+
+/// The first of the interfaces that `setting` allows. Loopback is the last resort, and IPv4 comes before
+/// IPv6.
+fn pick(up: &[Interface], setting: Option<&Setting>) -> Result<Interface> {
+    let filter = setting.map_or("^docker", |setting| &setting.filter);
+    let allowed = up.iter().filter(|interface| allows(filter, &interface.name));
+    let first = allowed.min_by_key(|it| (it.name == "lo" || it.ip.is_loopback(), it.ip.is_ipv6()));
+    first.cloned().ok_or_else(|| {
+        let Some(Setting { variable, filter }) = setting else {
             return Error::new(ErrorKind::Launch, "no network interface is up").with_note(ADVICE);
         };
-        let up: Vec<_> = up.iter().map(|(name, ip)| format!("{name} {ip}")).collect();
+        let up: Vec<_> = up.iter().map(|Interface { name, ip }| format!("{name} {ip}")).collect();
         let up = up.join(", ");
         let cause =
             format!("{variable} is {filter:?}, which matches no interface that is up ({up})");
@@ -65,8 +160,9 @@ mod tests {
             ("eth1", "192.0.2.3"),
             ("ib0", "2001:db8::4"),
         ];
-        let up = up.map(|(name, ip)| (name, ip.parse().unwrap()));
-        let with = |filter| pick(&up, Some(("VAR", filter)));
+        let up = up.map(|(name, ip)| Interface { name: name.into(), ip: ip.parse().unwrap() });
+        let with =
+            |filter: &str| pick(&up, Some(&Setting { variable: "VAR", filter: filter.into() }));
         for (filter, index) in [
             ("lo", 0),
             ("docker", 1),
@@ -77,10 +173,10 @@ mod tests {
             ("^=docker0,eth10", 4),
             ("^d,e,i", 0),
         ] {
-            assert_eq!(with(filter).unwrap(), up[index].1, "{filter}");
+            assert_eq!(with(filter).unwrap(), up[index], "{filter}");
         }
-        assert_eq!(pick(&up, None).unwrap(), up[3].1);
-        assert_eq!(pick(&up[..2], None).unwrap(), up[0].1);
+        assert_eq!(pick(&up, None).unwrap(), up[3]);
+        assert_eq!(pick(&up[..2], None).unwrap(), up[0]);
         let error = with("=eth").unwrap_err().to_string();
         assert!(error.contains(r#"VAR is "=eth""#) && error.contains("eth1 192.0.2.3"), "{error}");
     }

@@ -1,59 +1,98 @@
-//! Carries a group's messages.
+//! The mesh as a [`Transport`], and the thread that serves its sockets.
+//!
+//! Any thread writes to the sockets itself. The link's thread sleeps on them, reads what comes, and wakes
+//! the engine. It also dials again, and finishes handshakes, whatever the program is doing.
 
-use std::sync::Arc;
+use std::io;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use comm_core::Result;
-use comm_core::backend::{Limits, Link, Take};
-use comm_core::base::limits::MAX_HEAD_BYTES;
+use comm_core::base::lock;
+use comm_core::process::spawn;
+use comm_engine::{Event, Transport};
 
-use super::frame::MAX_PAYLOAD_BYTES;
-use super::group::Traffic::Messages;
-use super::membership::Membership;
+use super::mesh::Mesh;
 
-const LIMITS: Limits =
-    Limits { eager: 64 << 10, frame: 128 << 10, least_frame: 64 << 10, segment: 0 };
-const _: () = assert!(MAX_HEAD_BYTES + LIMITS.frame <= MAX_PAYLOAD_BYTES);
+/// How often deadlines are checked, and failed dials are tried again.
+const TICK: Duration = Duration::from_millis(100);
 
-pub struct TcpLink {
-    pub membership: Arc<Membership>,
-    /// The rank whose turn it is, when any will do.
-    pub turn: usize,
+/// Dropping it closes the sockets, and its thread then ends.
+pub struct Link {
+    pub mesh: Arc<Mutex<Mesh>>,
+    waker: Arc<OnceLock<Waker>>,
 }
 
-impl Link for TcpLink {
-    fn limits(&self, _peer: usize) -> Limits {
-        LIMITS
+impl Link {
+    pub fn start(mesh: Mesh) -> Result<Self> {
+        let link = Self { mesh: Arc::new(Mutex::new(mesh)), waker: Arc::default() };
+        let mesh = link.mesh.clone();
+        let waker = link.waker.clone();
+        spawn("control", move || serve(&mesh, &waker))?;
+        Ok(link)
     }
+}
 
-    fn try_send(
-        &mut self,
-        peer: usize,
-        head: &[u8],
-        body: &[u8],
-        _is_streamed: bool,
-    ) -> Result<bool> {
-        self.membership.with(|group, mesh| group.try_send(mesh, peer, Messages, [head, body]))
-    }
-
-    fn is_flushed(&mut self, peer: usize) -> Result<bool> {
-        self.membership.with(|group, mesh| group.is_flushed(mesh, peer, Messages))
-    }
-
-    fn try_recv(&mut self, peer: Option<usize>, take: Take<'_>) -> Result<bool> {
-        let next = self.membership.with(|group, _| {
-            group.take(peer.or_else(|| group.next_sender(self.turn))?, Messages)
-        })?;
-        let Some(frame) = next else { return Ok(false) };
-        let (sender, (head, body)) = (frame.header.rank, frame.parts());
-        if peer.is_none() {
-            self.turn = sender + 1;
+fn serve(mesh: &Mutex<Mesh>, waker: &OnceLock<Waker>) {
+    let poller = lock(mesh).poller.clone();
+    let mut last_tick = Instant::now();
+    loop {
+        poller.sleep(TICK.saturating_sub(last_tick.elapsed()));
+        let mut mesh = lock(mesh);
+        if mesh.is_shut() {
+            return;
         }
-        // It may be slow, or use the link's other parts, so it runs without the lock.
-        let is_taken = take(sender, head, body)?;
-        self.membership.with(|group, mesh| match is_taken {
-            true => group.consume(mesh, &frame, Messages),
-            false => group.put_back(frame),
-        })?;
-        Ok(true)
+        let has_moved = mesh.poll();
+        if last_tick.elapsed() >= TICK {
+            mesh.tick();
+            last_tick = Instant::now();
+        }
+        let has_news = has_moved || !mesh.events.is_empty();
+        drop(mesh);
+        if has_news && let Some(waker) = waker.get() {
+            waker.wake_by_ref();
+        }
+    }
+}
+
+impl Transport for Link {
+    fn try_send(&mut self, peer: usize, packet: &[u8]) -> io::Result<bool> {
+        Ok(lock(&self.mesh).try_send(peer, packet))
+    }
+
+    fn try_recv(&mut self) -> io::Result<Option<Event>> {
+        let mut mesh = lock(&self.mesh);
+        // This may take a socket's readiness from the link's thread, which then wakes nobody.
+        if mesh.events.is_empty()
+            && mesh.poll()
+            && mesh.events.is_empty()
+            && let Some(waker) = self.waker.get()
+        {
+            waker.wake_by_ref();
+        }
+        Ok(mesh.events.pop_front())
+    }
+
+    fn is_flushed(&mut self, peer: usize) -> io::Result<bool> {
+        Ok(lock(&self.mesh).is_flushed(peer))
+    }
+
+    fn set_waker(&mut self, waker: Waker) -> bool {
+        self.waker.set(waker).is_ok()
+    }
+
+    fn address(&self, peer: usize) -> Option<String> {
+        Some(lock(&self.mesh).describe(peer))
+    }
+
+    fn why_closed(&self, peer: usize) -> Option<String> {
+        lock(&self.mesh).why_closed(peer)
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        lock(&self.mesh).shut();
     }
 }

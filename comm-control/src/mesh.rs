@@ -1,20 +1,21 @@
 //! A rank's connections, which are made on first use.
 //!
-//! Two ranks have one connection each way: a rank writes frames only where it has dialed, and dials back
+//! Two ranks have one connection each way: a rank writes packets only where it has dialed, and dials back
 //! whoever dials it. So two that dial at once have nothing to resolve. And a socket with data to send
 //! never has any to read, which at an exit would make the kernel reset it and discard that data.
 //!
-//! No frame is written until the receiver has ended the handshake. So once a peer has ended, all that it
+//! No packet is written until the receiver has ended the handshake. So once a peer has ended, all that it
 //! wrote has been read when its connection closes, or at once if there is none.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use comm_engine::Event;
 use rustix::io::Errno;
 
 use super::Tuning;
-use super::frame::{Decoder, Frame, Header, MAX_PAYLOAD_BYTES};
+use super::frame::{Decoder, prefix};
 use super::handshake::{Acceptor, Dialer, Identity, Secret};
 use super::socket::{Listener, Poller, Socket, Token};
 
@@ -24,40 +25,35 @@ pub const MAX_STRANGERS: usize = 128;
 /// How often to dial a rank that drops the handshake, as it does for a dialer that it takes for a stray.
 const MAX_DIALS: u32 = 30;
 
-/// How long a refusal is held back, for the news of why the rank has ended.
-const REFUSAL_GRACE: Duration = Duration::from_millis(200);
+/// A peer gets no more packets while this many bytes are waiting for the kernel to take them.
+const QUEUE_BYTES: usize = 256 << 10;
 
-pub enum Event {
-    Frame(Frame),
-    /// The rank's connection to this one has closed.
-    Closed,
-    Malformed,
-    /// The rank cannot be dialed, for this reason, and has no connection to this one.
-    Refused(String),
-    /// The rank's machine does not answer.
-    Silent,
-}
+/// When the connection to a peer fails, that from it gets this long to deliver what is on its way.
+const LAST_PACKETS: Duration = Duration::from_millis(300);
+
+const READ_BYTES: usize = 256 << 10;
 
 enum Outgoing {
-    /// To be dialed at the next tick. This rank may have lacked the means last time.
+    /// To be dialed at the next tick. The last attempt, if there was one, failed for this cause.
     Due(Option<Errno>),
-    Proving(Socket, Box<Dialer>, Instant),
+    Proving(Socket, Box<Dialer>),
     Open(Socket),
-    Failed(Errno, Instant),
-    /// The peer has ended.
-    Closed,
+    /// It has failed for this cause, and the peer has yet to be reported.
+    Failed(Errno),
+    /// The peer has been reported as closed, for this reason if one is known.
+    Closed(Option<String>),
 }
 
 struct Peer {
     outgoing: Outgoing,
-    dials: u32,
-    /// Frames that the kernel has yet to take.
+    first_dialed: Instant,
+    dropped_dials: u32,
+    /// Bytes that the kernel has yet to take.
     queue: VecDeque<u8>,
-    /// The bytes ever sent, and how many of them the kernel has taken.
-    sent: u64,
-    written: u64,
     /// The number of its connection to this rank, which may have closed since.
     incoming: Option<u64>,
+    /// When its connection last brought bytes, or that to it failed.
+    last_change: Instant,
 }
 
 /// An accepted connection that has yet to prove itself.
@@ -76,16 +72,16 @@ struct Incoming {
 pub struct Mesh {
     pub addresses: Vec<SocketAddr>,
     pub poller: Poller,
-    pub tuning: Tuning,
-    identity: Identity,
-    /// `None` once this rank has ended.
+    pub identity: Identity,
+    pub events: VecDeque<Event>,
+    tuning: Tuning,
+    /// `None` once the mesh has been shut.
     listener: Option<Listener>,
     peers: HashMap<usize, Peer>,
     accepted: u64,
     strangers: BTreeMap<u64, Stranger>,
     incoming: HashMap<u64, Incoming>,
     buffer: Vec<u8>,
-    events: VecDeque<(usize, Event)>,
 }
 
 impl Mesh {
@@ -99,159 +95,135 @@ impl Mesh {
         Self {
             addresses,
             poller: listener.poller().clone(),
-            tuning,
             identity: Identity::new(rank, secret),
+            events: VecDeque::new(),
+            tuning,
             listener: Some(listener),
             peers: HashMap::new(),
             accepted: 0,
             strangers: BTreeMap::new(),
             incoming: HashMap::new(),
-            buffer: vec![0; MAX_PAYLOAD_BYTES],
-            events: VecDeque::new(),
+            buffer: vec![0; READ_BYTES],
         }
     }
 
-    pub fn rank(&self) -> usize {
-        self.identity.rank
-    }
-
-    /// The ranks that this one has dialed, and that are not known to have ended.
-    pub fn dialed(&self) -> Vec<usize> {
-        let live = self.peers.iter().filter(|(_, peer)| !matches!(peer.outgoing, Outgoing::Closed));
-        live.map(|(&rank, _)| rank).collect()
-    }
-
     fn peer(&mut self, rank: usize) -> &mut Peer {
-        self.peers.entry(rank).or_insert_with(|| {
-            let (outgoing, queue) = (Outgoing::Due(None), VecDeque::new());
-            Peer { outgoing, dials: 0, queue, sent: 0, written: 0, incoming: None }
+        self.peers.entry(rank).or_insert_with(|| Peer {
+            outgoing: Outgoing::Due(None),
+            first_dialed: Instant::now(),
+            dropped_dials: 0,
+            queue: VecDeque::new(),
+            incoming: None,
+            last_change: Instant::now(),
         })
     }
 
+    #[cfg(test)]
+    pub fn dialed(&self) -> Vec<usize> {
+        std::collections::BTreeSet::from_iter(self.peers.keys().copied()).into_iter().collect()
+    }
+
     /// Dials `rank`, unless that has been done.
-    pub fn open(&mut self, rank: usize) {
-        if self.listener.is_some() && !self.peers.contains_key(&rank) {
+    fn open(&mut self, rank: usize) {
+        if !self.is_shut() && !self.peers.contains_key(&rank) {
             self.dial(rank);
         }
     }
 
-    /// Queues a frame, and returns what [`written`](Self::written) will be once it has gone, or `None`
-    /// if it never can.
-    pub fn send(&mut self, rank: usize, header: Header, payload: [&[u8]; 2]) -> Option<u64> {
+    /// Queues a packet, or returns false if there is no room. One for a rank that is gone is dropped.
+    pub fn try_send(&mut self, rank: usize, packet: &[u8]) -> bool {
         self.open(rank);
-        let peer = self.peers.get_mut(&rank).filter(|peer| !peer.is_unreachable());
-        let peer = peer.filter(|_| self.listener.is_some())?;
-        let was_empty = peer.queue.is_empty();
-        for part in [&header.encode(payload[0].len() + payload[1].len()), payload[0], payload[1]] {
-            peer.queue.extend(part);
-            peer.sent += part.len() as u64;
+        let peer = self.peer(rank);
+        if matches!(peer.outgoing, Outgoing::Failed(_) | Outgoing::Closed(_)) {
+            return true;
+        } else if peer.queue.len() >= QUEUE_BYTES {
+            return false;
         }
-        let end = peer.sent;
+        let was_empty = peer.queue.is_empty();
+        peer.queue.extend(prefix(packet));
+        peer.queue.extend(packet);
         if was_empty && let Err(cause) = peer.flush() {
             self.fail(rank, cause);
         }
-        Some(end)
+        true
     }
 
-    /// How many bytes for `rank` the kernel has ever taken.
-    pub fn written(&self, rank: usize) -> u64 {
-        self.peers.get(&rank).map_or(0, |peer| peer.written)
+    /// Whether the kernel has taken all that was sent to `rank`. While a failure has yet to be reported,
+    /// it has not.
+    pub fn is_flushed(&self, rank: usize) -> bool {
+        let is_flushed =
+            |peer: &Peer| peer.queue.is_empty() && !matches!(peer.outgoing, Outgoing::Failed(_));
+        self.peers.get(&rank).is_none_or(is_flushed)
     }
 
-    pub fn is_flushed(&self) -> bool {
-        self.peers.values().all(|peer| peer.queue.is_empty())
-    }
-
-    /// Whether frames from `rank` may be on their way.
-    pub fn hears(&self, rank: usize) -> bool {
-        let number = self.peers.get(&rank).and_then(|peer| peer.incoming);
-        number.is_some_and(|number| self.incoming.contains_key(&number))
-    }
-
-    /// Whether `rank` has connected to this one, and has since been reached or has ended.
-    pub fn has_joined(&self, rank: usize) -> bool {
-        self.peers.get(&rank).is_some_and(|peer| {
-            peer.incoming.is_some() && matches!(peer.outgoing, Outgoing::Open(_) | Outgoing::Closed)
-        })
-    }
-
-    /// Why `rank` cannot be dialed, if that has been so for a while.
-    pub fn refusal(&self, rank: usize) -> Option<String> {
-        let Outgoing::Failed(cause, since) = self.peers.get(&rank)?.outgoing else { return None };
-        let address = self.addresses[rank];
-        (since.elapsed() >= REFUSAL_GRACE).then(|| match cause {
-            Errno::ACCESS => format!("what listens at {address} is not part of this job"),
-            _ => format!("it has ended, or cannot be reached at {address}: {cause}"),
-        })
-    }
-
-    /// What follows "it is" for a rank that has not answered.
-    pub fn not_answering(&self, rank: usize) -> String {
+    /// Where `rank` listens, and what keeps this rank from dialing it.
+    pub fn describe(&self, rank: usize) -> String {
         let address = self.addresses[rank];
         match self.peers.get(&rank).map(|peer| &peer.outgoing) {
             Some(Outgoing::Due(Some(cause))) => {
-                format!("out of reach, as no socket can be opened here: {cause}")
+                format!("{address}, which cannot be dialed: {cause}")
             }
-            _ => format!("not answering at {address}"),
+            _ => address.to_string(),
         }
     }
 
-    /// `rank` has ended. What it has sent is still read, unless it `is_cut_off`.
-    pub fn close(&mut self, rank: usize, is_cut_off: bool) {
-        let peer = self.peer(rank);
-        (peer.outgoing, peer.queue) = (Outgoing::Closed, VecDeque::new());
-        if let Some(number) = peer.incoming.filter(|_| is_cut_off) {
-            self.incoming.remove(&number);
+    pub fn why_closed(&self, rank: usize) -> Option<String> {
+        match &self.peers.get(&rank)?.outgoing {
+            Outgoing::Closed(why) => why.clone(),
+            _ => None,
         }
     }
 
-    /// This rank has ended. Only what is queued is still sent.
-    pub fn stop(&mut self) {
+    /// Closes every socket.
+    pub fn shut(&mut self) {
         self.listener = None;
         self.strangers.clear();
-    }
-
-    /// Closes every connection.
-    pub fn disconnect(&mut self) {
         self.peers.clear();
         self.incoming.clear();
     }
 
-    pub fn next_event(&mut self) -> Option<(usize, Event)> {
-        self.events.pop_front()
+    pub fn is_shut(&self) -> bool {
+        self.listener.is_none()
     }
 
     /// Serves the sockets that are ready, and says whether there were any.
     pub fn poll(&mut self) -> bool {
-        let ready = self.poller.ready();
-        let serve = |token| match token {
-            Token::Listener => self.accept(),
-            Token::Dialed(rank) => {
-                self.advance(rank).unwrap_or_else(|cause| self.fail(rank, cause))
+        let mut were_any = false;
+        for token in self.poller.ready() {
+            were_any = true;
+            match token {
+                Token::Listener => self.accept(),
+                Token::Dialed(rank) => {
+                    if let Err(cause) = self.advance(rank) {
+                        self.fail(rank, cause);
+                    }
+                }
+                Token::Accepted(number) if self.strangers.contains_key(&number) => {
+                    self.admit(number);
+                }
+                Token::Accepted(number) => self.read(number),
             }
-            Token::Accepted(number) if self.strangers.contains_key(&number) => self.admit(number),
-            Token::Accepted(number) => self.read(number),
-        };
-        ready.map(serve).count() > 0
+        }
+        were_any
     }
 
     /// Does what is due with time.
     pub fn tick(&mut self) {
-        let Tuning { silence, handshake, .. } = self.tuning;
+        let Tuning { silence, handshake } = self.tuning;
         self.strangers.retain(|_, stranger| stranger.since.elapsed() < handshake);
         // The last try may have stopped early, or lacked a descriptor.
         self.accept();
-        for rank in self.dialed() {
-            match &self.peer(rank).outgoing {
+        for rank in self.peers.keys().copied().collect::<Vec<_>>() {
+            let peer = self.peer(rank);
+            match &peer.outgoing {
                 Outgoing::Due(_) => self.dial(rank),
-                Outgoing::Proving(socket, _, since)
-                    if since.elapsed() >= silence && !socket.is_connected() =>
+                Outgoing::Proving(socket, _)
+                    if peer.first_dialed.elapsed() >= silence && !socket.is_connected() =>
                 {
                     self.fail(rank, Errno::TIMEDOUT);
                 }
-                Outgoing::Failed(..) => {
-                    let refusal = self.refusal(rank).filter(|_| !self.hears(rank));
-                    self.events.extend(refusal.map(|cause| (rank, Event::Refused(cause))));
+                &Outgoing::Failed(cause) if peer.last_change.elapsed() >= LAST_PACKETS => {
+                    self.close(rank, Some(self.why_unreachable(rank, cause)));
                 }
                 _ => {}
             }
@@ -259,28 +231,22 @@ impl Mesh {
     }
 
     fn dial(&mut self, rank: usize) {
-        self.peer(rank).outgoing =
-            match self.poller.dial(self.addresses[rank], rank, self.tuning.silence) {
-                Ok(socket) => Outgoing::Proving(socket, Box::new(Dialer::new()), Instant::now()),
-                Err(
-                    cause @ (Errno::MFILE
-                    | Errno::NFILE
-                    | Errno::NOBUFS
-                    | Errno::NOMEM
-                    | Errno::NOSPC),
-                ) => Outgoing::Due(Some(cause)),
-                Err(cause) => Outgoing::Failed(cause, Instant::now()),
-            };
-        self.peer(rank).discard_if_unreachable();
+        match self.poller.dial(self.addresses[rank], rank, self.tuning.silence) {
+            Ok(socket) => self.peer(rank).outgoing = Outgoing::Proving(socket, Box::default()),
+            Err(cause) if is_shortage(cause) => {
+                self.peer(rank).outgoing = Outgoing::Due(Some(cause))
+            }
+            Err(cause) => self.fail(rank, cause),
+        }
     }
 
     /// Goes on with the handshake of the connection to `rank`, and then with its queue.
     fn advance(&mut self, rank: usize) -> rustix::io::Result<()> {
         let Some(peer) = self.peers.get_mut(&rank) else { return Ok(()) };
-        if let Outgoing::Proving(socket, dialer, _) = &mut peer.outgoing
+        if let Outgoing::Proving(socket, dialer) = &mut peer.outgoing
             && dialer.advance(socket, &mut self.identity, rank)?
-            && let Outgoing::Proving(socket, ..) =
-                std::mem::replace(&mut peer.outgoing, Outgoing::Closed)
+            && let Outgoing::Proving(socket, _) =
+                std::mem::replace(&mut peer.outgoing, Outgoing::Due(None))
         {
             peer.outgoing = Outgoing::Open(socket);
         }
@@ -290,21 +256,61 @@ impl Mesh {
         }
     }
 
-    /// The connection to `rank` has failed.
+    /// The connection to `rank`, or an attempt at one, has failed.
     fn fail(&mut self, rank: usize, cause: Errno) {
+        let silence = self.tuning.silence;
         let peer = self.peer(rank);
-        peer.dials += 1;
-        let was_dropped = matches!(
-            (&peer.outgoing, cause),
-            (Outgoing::Proving(..), Errno::PIPE | Errno::CONNRESET)
-        );
-        peer.outgoing = match was_dropped && peer.dials < MAX_DIALS {
-            true => Outgoing::Due(None),
-            false => Outgoing::Failed(cause, Instant::now()),
-        };
-        peer.discard_if_unreachable();
+        let was_open = matches!(peer.outgoing, Outgoing::Open(_));
         if is_silence(cause) {
-            self.events.push_back((rank, Event::Silent));
+            // A dial gives up within seconds on a link that is down. An open connection would outlast that.
+            if was_open || peer.first_dialed.elapsed() >= silence {
+                self.close_machine_of(rank);
+            } else {
+                peer.outgoing = Outgoing::Due(Some(cause));
+            }
+            return;
+        }
+        let was_dropped = !was_open && matches!(cause, Errno::PIPE | Errno::CONNRESET);
+        if was_dropped && peer.dropped_dials < MAX_DIALS {
+            peer.dropped_dials += 1;
+            peer.outgoing = Outgoing::Due(None);
+        } else {
+            peer.outgoing = Outgoing::Failed(cause);
+            peer.queue = VecDeque::new();
+            peer.last_change = Instant::now();
+        }
+    }
+
+    fn why_unreachable(&self, rank: usize, cause: Errno) -> String {
+        let address = self.addresses[rank];
+        match cause {
+            Errno::ACCESS => format!("what listens at {address} is not part of this job"),
+            _ => format!("it has ended, or cannot be reached at {address}: {cause}"),
+        }
+    }
+
+    /// Gives up on `rank`, and reports that.
+    fn close(&mut self, rank: usize, why: Option<String>) {
+        let peer = self.peer(rank);
+        if matches!(peer.outgoing, Outgoing::Closed(_)) {
+            return;
+        }
+        peer.outgoing = Outgoing::Closed(why);
+        peer.queue = VecDeque::new();
+        if let Some(number) = peer.incoming {
+            self.incoming.remove(&number);
+        }
+        self.events.push_back(Event::Closed { peer: rank });
+    }
+
+    /// Gives up on `rank`, whose machine does not answer, and on the others at its address.
+    fn close_machine_of(&mut self, rank: usize) {
+        let ip = self.addresses[rank].ip();
+        let is_elsewhere = ip != self.addresses[self.identity.rank].ip();
+        for other in 0..self.addresses.len() {
+            if other == rank || (is_elsewhere && self.addresses[other].ip() == ip) {
+                self.close(other, Some(format!("its machine, at {ip}, does not answer")));
+            }
         }
     }
 
@@ -327,14 +333,18 @@ impl Mesh {
     fn admit(&mut self, number: u64) {
         let Some(mut stranger) = self.strangers.remove(&number) else { return };
         let is_new =
-            |peer: &Peer| peer.incoming.is_none() && !matches!(peer.outgoing, Outgoing::Closed);
-        let is_expected =
-            |rank| rank < self.addresses.len() && self.peers.get(&rank).is_none_or(is_new);
+            |peer: &Peer| peer.incoming.is_none() && !matches!(peer.outgoing, Outgoing::Closed(_));
+        let is_expected = |rank| {
+            rank < self.addresses.len()
+                && rank != self.identity.rank
+                && self.peers.get(&rank).is_none_or(is_new)
+        };
         match stranger.acceptor.advance(&stranger.socket, &self.identity, is_expected) {
             Ok(None) => _ = self.strangers.insert(number, stranger),
             Ok(Some(rank)) => {
-                let (socket, decoder) = (stranger.socket, Decoder::default());
-                self.incoming.insert(number, Incoming { socket, rank, decoder });
+                let incoming =
+                    Incoming { socket: stranger.socket, rank, decoder: Decoder::default() };
+                self.incoming.insert(number, incoming);
                 self.open(rank);
                 self.peer(rank).incoming = Some(number);
             }
@@ -343,38 +353,39 @@ impl Mesh {
     }
 
     fn read(&mut self, number: u64) {
-        let Some(Incoming { socket, rank, decoder }) = self.incoming.get_mut(&number) else {
-            return;
-        };
-        let outcome = socket.read(&mut self.buffer);
-        let deliver = |frame| self.events.push_back((*rank, Event::Frame(frame)));
-        let ending = match outcome {
-            Ok(len) if decoder.feed(&self.buffer[..len], deliver) => return,
-            Ok(_) => Event::Malformed,
-            Err(cause) if is_silence(cause) => Event::Silent,
-            Err(_) => Event::Closed,
-        };
-        self.events.push_back((*rank, ending));
-        self.incoming.remove(&number);
+        let Some(incoming) = self.incoming.get_mut(&number) else { return };
+        let rank = incoming.rank;
+        match incoming.socket.read(&mut self.buffer) {
+            Ok(len) => {
+                let deliver = |bytes| self.events.push_back(Event::Packet { peer: rank, bytes });
+                if incoming.decoder.feed(&self.buffer[..len], deliver) {
+                    self.peer(rank).last_change = Instant::now();
+                } else {
+                    let why = "it sent a malformed frame: do all ranks run the same build?";
+                    self.close(rank, Some(why.to_owned()));
+                }
+            }
+            Err(Errno::PIPE) => self.close(rank, None),
+            Err(cause) if is_silence(cause) => self.close_machine_of(rank),
+            Err(cause) => self.close(rank, Some(format!("its connection has failed: {cause}"))),
+        }
     }
 }
 
 /// Whether TCP has given up on the other machine.
 fn is_silence(cause: Errno) -> bool {
-    matches!(cause, Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::HOSTDOWN | Errno::NETUNREACH)
+    matches!(
+        cause,
+        Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::HOSTDOWN | Errno::NETUNREACH | Errno::NETDOWN
+    )
+}
+
+/// Whether this process lacks the means to open a socket, for now.
+fn is_shortage(cause: Errno) -> bool {
+    matches!(cause, Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM | Errno::NOSPC)
 }
 
 impl Peer {
-    fn is_unreachable(&self) -> bool {
-        matches!(self.outgoing, Outgoing::Failed(..) | Outgoing::Closed)
-    }
-
-    fn discard_if_unreachable(&mut self) {
-        if self.is_unreachable() {
-            self.queue = VecDeque::new();
-        }
-    }
-
     /// Writes until the queue is empty, or the kernel takes no more.
     fn flush(&mut self) -> rustix::io::Result<()> {
         let Outgoing::Open(socket) = &self.outgoing else { return Ok(()) };
@@ -384,7 +395,6 @@ impl Peer {
                 break;
             }
             self.queue.drain(..len);
-            self.written += len as u64;
         }
         Ok(())
     }

@@ -2,18 +2,20 @@
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::sync::{Barrier, Mutex};
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 
+use comm_core::BackendKind;
 use comm_core::backend::{
-    Buffers, Call, Fingerprint, Link, Monitor, Pattern, Presence, Subgroup, Verdict, gather_records,
+    Backend, Buffers, Call, Fingerprint, Link as Frames, Pattern, Presence, Subgroup, Verdict,
+    gather_records,
 };
-use comm_core::base::Settings;
-use comm_core::wait::sleep_until;
+use comm_core::wait::{ExitReason, sleep_until};
+use comm_engine::{Event, MAX_PACKET_BYTES, Transport};
 use proptest::prelude::*;
 
-use super::frame::{Decoder, Frame, Header, Kind, MAX_PAYLOAD_BYTES};
-use super::group::{Group, WINDOW};
+use super::frame::{Decoder, prefix};
 use super::handshake::HELLO_BYTES;
 use super::mesh::MAX_STRANGERS;
 use super::*;
@@ -45,21 +47,54 @@ fn each<R: Send, T: Send>(
     })
 }
 
-fn try_job(ips: Vec<Result<IpAddr>>, tuning: Tuning) -> Vec<Result<Control>> {
-    let size = ips.len();
-    let (records, barrier) = (Mutex::new(vec![Vec::new(); size]), Barrier::new(size));
-    each(ips.into_iter().enumerate(), |(rank, ip)| {
-        let mut all_gather = |record: &[u8]| {
+/// One rank: its world on the engine, and its sockets.
+struct Control {
+    world: Box<dyn Backend>,
+    mesh: Arc<Mutex<Mesh>>,
+}
+
+impl Deref for Control {
+    type Target = dyn Backend;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.world
+    }
+}
+
+impl DerefMut for Control {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut *self.world
+    }
+}
+
+fn join(link: Link, rank: usize) -> Result<Control> {
+    let mesh = link.mesh.clone();
+    let size = lock(&mesh).addresses.len();
+    let identity = Identity { kind: BackendKind::Nccl, rank, size };
+    let forming = meet(link, identity, &Settings::default(), &within(LIMIT))?;
+    Ok(Control { world: forming.into_flat_backend(), mesh })
+}
+
+/// Each rank's link, and the records that they have swapped.
+fn try_links(ips: Vec<Result<IpAddr>>, tuning: Tuning) -> (Vec<Result<Link>>, Vec<u8>) {
+    let records = Mutex::new(vec![Vec::new(); ips.len()]);
+    let barrier = Barrier::new(ips.len());
+    let links = each(ips.into_iter().enumerate(), |(rank, ip)| {
+        open(ip, tuning, rank, &mut |record: &[u8]| {
             records.lock().unwrap()[rank] = record.to_vec();
             barrier.wait();
             Ok(records.lock().unwrap().concat())
-        };
-        connect_on(ip, tuning, rank, size, &mut all_gather, &within(LIMIT))
-    })
+        })
+    });
+    (links, records.into_inner().unwrap().concat())
+}
+
+fn links(size: usize, tuning: Tuning) -> Vec<Link> {
+    try_links(vec![Ok(LOOPBACK); size], tuning).0.into_iter().map(Result::unwrap).collect()
 }
 
 fn job_with(size: usize, tuning: Tuning) -> Vec<Control> {
-    try_job(vec![Ok(LOOPBACK); size], tuning).into_iter().map(Result::unwrap).collect()
+    each(links(size, tuning).into_iter().enumerate(), |(rank, link)| join(link, rank).unwrap())
 }
 
 fn job(size: usize) -> Vec<Control> {
@@ -67,35 +102,30 @@ fn job(size: usize) -> Vec<Control> {
 }
 
 /// A collective that tells the peers of its failure, as the core does.
-fn gather(rank: &mut (impl Backend + ?Sized), timeout: Duration) -> Result<Vec<u8>> {
-    let record = [rank.rank() as u8];
-    gather_records(rank, &record, &within(timeout))
-        .inspect_err(|error| rank.monitor().fail(&ExitReason::of(error)))
+fn gather(rank: &mut dyn Backend, timeout: Duration) -> Result<Vec<u8>> {
+    let outcome = gather_records(rank, &[rank.rank() as u8], &within(timeout));
+    if let Err(error) = &outcome {
+        rank.monitor().fail(&ExitReason::of(error));
+    }
+    outcome
+}
+
+fn next_event(link: &mut Link) -> Event {
+    let mut event = None;
+    eventually(|| {
+        event = link.try_recv().unwrap();
+        event.is_some()
+    });
+    event.unwrap()
 }
 
 #[test]
-fn frames_that_come_while_a_rank_is_still_starting_are_kept() {
-    let (listener, late_record) = listen(LOOPBACK).unwrap();
-    let (sender, records) = std::sync::mpsc::channel();
-    thread::scope(|scope| {
-        let early = scope.spawn(move || {
-            let mut all_gather = |record: &[u8]| {
-                let both = [record, &late_record].concat();
-                sender.send(both.clone()).unwrap();
-                Ok(both)
-            };
-            let world = connect_on(Ok(LOOPBACK), TUNING, 0, 2, &mut all_gather, &within(LIMIT));
-            gather(&mut world.unwrap(), LIMIT).unwrap()
-        });
-        let (addresses, secret) = read_records(&records.recv().unwrap(), 2).unwrap();
-        let hub =
-            Hub::start(Router::new(Mesh::new(listener, 1, addresses, secret, TUNING))).unwrap();
-        hub.router().mesh.open(0);
-        thread::sleep(Duration::from_millis(300));
-        let mut late = Control::new(Membership::world(hub, 1, 2));
-        assert_eq!(gather(&mut late, LIMIT).unwrap(), [0, 1]);
-        assert_eq!(early.join().unwrap(), [0, 1]);
+fn packets_that_come_while_a_rank_is_still_starting_are_kept() {
+    let gathered = each(links(2, TUNING).into_iter().enumerate(), |(rank, link)| {
+        thread::sleep(Duration::from_millis(300) * rank as u32);
+        gather(&mut *join(link, rank).unwrap(), LIMIT).unwrap()
     });
+    assert_eq!(gathered, [[0, 1], [0, 1]]);
 }
 
 fn split(ranks: &mut [Control], id: u64, members: &[usize]) -> Vec<Box<dyn Backend>> {
@@ -110,16 +140,14 @@ fn split(ranks: &mut [Control], id: u64, members: &[usize]) -> Vec<Box<dyn Backe
 
 /// Closes a rank's sockets with no word to its peers, as its death would.
 fn kill(rank: Control) {
-    let mut router = rank.membership.hub.router();
-    router.mesh.stop();
-    router.mesh.disconnect();
+    lock(&rank.mesh).shut();
 }
 
-fn send(link: &mut dyn Link, peer: usize, head: &[u8], body: &[u8]) {
+fn send(link: &mut dyn Frames, peer: usize, head: &[u8], body: &[u8]) {
     eventually(|| link.try_send(peer, head, body, false).unwrap());
 }
 
-fn recv(link: &mut dyn Link, peer: Option<usize>, takes: bool) -> (usize, Vec<u8>, Vec<u8>) {
+fn recv(link: &mut dyn Frames, peer: Option<usize>, takes: bool) -> (usize, Vec<u8>, Vec<u8>) {
     let mut frame = None;
     let mut take = |sender, head: &[u8], body: &[u8]| {
         frame = Some((sender, head.to_vec(), body.to_vec()));
@@ -139,13 +167,13 @@ fn collectives_of_any_size_give_the_right_bytes() {
     let record = |rank: usize, len| {
         (0..251).map(|at| at ^ rank as u8).cycle().take(len).collect::<Vec<u8>>()
     };
-    for (size, lens) in [(1, &[3][..]), (3, &[1, WINDOW as usize + 77]), (5, &[9, 100_001])] {
+    for (size, lens) in [(1, &[3][..]), (3, &[1, (5 << 20) + 77]), (5, &[9, 100_001])] {
         let mut ranks = job(size);
         for &len in lens {
             let records: Vec<_> = (0..size).map(|rank| record(rank, len)).collect();
             let all = each(&mut ranks, |rank| {
                 let own = &records[rank.rank()];
-                gather_records(rank, own, &within(LIMIT)).unwrap()
+                gather_records(&mut **rank, own, &within(LIMIT)).unwrap()
             });
             assert!(all.iter().all(|all| *all == records.concat()), "{size} ranks, {len} bytes");
         }
@@ -161,15 +189,14 @@ fn collectives_of_any_size_give_the_right_bytes() {
 #[test]
 fn a_rank_connects_to_its_neighbours_and_to_those_that_it_messages() {
     let mut ranks = job(16);
-    each(&mut ranks, |rank| gather(rank, LIMIT).unwrap());
+    each(&mut ranks, |rank| gather(&mut **rank, LIMIT).unwrap());
     // These two are no neighbours, and dial each other at once.
     each(ranks.iter_mut().step_by(5).take(2), |rank| {
         let (own, mut link) = (rank.rank(), rank.transport().unwrap().link);
         send(&mut *link, 5 - own, &[own as u8], &[]);
         assert_eq!(recv(&mut *link, None, true), (5 - own, vec![5 - own as u8], vec![]));
     });
-    let mut dialed = ranks[0].membership.hub.router().mesh.dialed();
-    dialed.sort();
+    let dialed = lock(&ranks[0].mesh).dialed();
     assert_eq!(dialed, [1, 2, 4, 5, 8, 12, 14, 15]);
 }
 
@@ -179,12 +206,13 @@ fn unread_messages_hold_up_only_their_own_sender_and_group() {
     let mut others = split(&mut ranks, 7, &[2, 0]);
     let mut links: Vec<_> = ranks.iter_mut().map(|rank| rank.transport().unwrap().link).collect();
     let body = vec![9; links[0].limits(2).frame];
-    let count = (WINDOW as usize / body.len()) as u8;
+    // With what each packet costs beside its body, one more would pass the window of 16 MiB.
+    let count = ((16 << 20) / body.len() - 1) as u8;
     (0..count).for_each(|index| send(&mut *links[0], 2, &[index], &body));
     eventually(|| links[0].is_flushed(2).unwrap());
     assert!(!links[0].try_send(2, &[], &body, false).unwrap());
 
-    assert_eq!(each(&mut ranks, |rank| gather(rank, LIMIT).unwrap())[2], [0, 1, 2]);
+    assert_eq!(each(&mut ranks, |rank| gather(&mut **rank, LIMIT).unwrap())[2], [0, 1, 2]);
     send(&mut *others[1].transport().unwrap().link, 0, b"head", b"body");
     assert_eq!(
         recv(&mut *others[0].transport().unwrap().link, None, true),
@@ -207,7 +235,7 @@ fn what_a_rank_has_flushed_outlives_it() {
     let (mut from, mut to) = (sender.transport().unwrap().link, receiver.link);
     // The receiver's thread cannot read, and the sender ends with data that it has not read.
     send(&mut *to, 0, b"unread", &[]);
-    let stopped = ranks[0].membership.hub.router();
+    let stopped = lock(&ranks[0].mesh);
     (0..8).for_each(|index| send(&mut *from, 1, &[index], &[index; 4000]));
     eventually(|| from.is_flushed(1).unwrap());
     kill(sender);
@@ -225,7 +253,7 @@ fn fails_beside_a_late_rank(fault: impl FnOnce(Control), words: &str) -> Vec<Con
     let mut ranks = job(16);
     fault(ranks.remove(5));
     let calling = ranks.iter_mut().filter(|rank| rank.rank() != 1);
-    for error in each(calling, |rank| gather(rank, LIMIT).unwrap_err()) {
+    for error in each(calling, |rank| gather(&mut **rank, LIMIT).unwrap_err()) {
         assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[5][..]), "{error}");
         assert!(error.to_string().contains(words), "{error}");
     }
@@ -235,28 +263,29 @@ fn fails_beside_a_late_rank(fault: impl FnOnce(Control), words: &str) -> Vec<Con
 #[test]
 fn every_survivor_names_a_killed_rank() {
     for rank in fails_beside_a_late_rank(kill, ExitReason::KILLED) {
-        eventually(|| rank.membership.killed() == Some(5));
+        eventually(|| rank.monitor().killed() == Some(5));
     }
 }
 
 #[test]
 fn every_survivor_hears_of_an_abort() {
     let reason = ExitReason { aborts_work: true, ..ExitReason::new("out of memory") };
-    for rank in fails_beside_a_late_rank(|rank| rank.membership.fail(&reason), "out of memory") {
-        eventually(|| rank.membership.aborted() == [(5, reason.clone())]);
-        assert_eq!(rank.membership.killed(), None);
+    for rank in fails_beside_a_late_rank(|rank| rank.monitor().fail(&reason), "out of memory") {
+        eventually(|| rank.monitor().aborted() == [(5, reason.clone())]);
+        assert_eq!(rank.monitor().killed(), None);
     }
 }
 
 #[test]
 fn ranks_that_leave_after_their_last_collective_fail_nobody() {
     let left = each(job(11), |mut rank| {
-        (0..20).for_each(|_| assert_eq!(gather(&mut rank, LIMIT).unwrap().len(), 11));
+        (0..20).for_each(|_| assert_eq!(gather(&mut *rank, LIMIT).unwrap().len(), 11));
         (rank.rank() == 0).then_some(rank)
     });
-    let stayer = left.into_iter().flatten().next().unwrap();
-    (1..11).for_each(|peer| _ = lost(&*stayer.membership, peer));
-    assert_eq!(stayer.membership.killed(), None);
+    let mut stayer = left.into_iter().flatten().next().unwrap();
+    let presence = stayer.transport().unwrap().presence;
+    (1..11).for_each(|peer| assert!(lost(&*presence, peer).is_orderly));
+    assert_eq!(stayer.monitor().killed(), None);
 }
 
 #[test]
@@ -268,38 +297,38 @@ fn a_dropped_group_is_forgotten_but_still_answers() {
     assert_eq!(lost(&*presence, 2), ExitReason::dropped());
     let error = gather(&mut *first[1], LIMIT).unwrap_err();
     assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[2][..]));
-    assert_eq!(ranks[0].membership.hub.router().groups.len(), 1);
-    each(&mut ranks, |rank| gather(rank, LIMIT).unwrap());
+    each(&mut ranks, |rank| gather(&mut **rank, LIMIT).unwrap());
 }
 
 #[test]
 fn a_timeout_names_the_late_rank_and_what_it_is_doing() {
-    for small_group in [0, 64] {
-        let mut ranks = job_with(9, Tuning { small_group, ..TUNING });
+    // The larger group holds a roll call.
+    for size in [9, 20] {
+        let mut ranks = job(size);
         let late = ranks.remove(4);
-        late.membership.report(Some("in recv from rank 2"));
-        let (first, others) = ranks.split_first_mut().unwrap();
-        let memberships: Vec<_> = others.iter().map(|rank| rank.membership.clone()).collect();
-        thread::scope(|scope| {
-            scope.spawn(|| each(others, |rank| gather(rank, LIMIT).unwrap_err()));
-            let has_entered = |group: &mut Group, _: &mut Mesh| group.status.collectives == 1;
-            memberships.iter().for_each(|rank| eventually(|| rank.with(has_entered).unwrap()));
-            let error = gather(first, Duration::from_millis(300)).unwrap_err();
-            drop(late);
+        late.monitor().report(Some("in recv from rank 2"));
+        for error in
+            each(&mut ranks, |rank| gather(&mut **rank, Duration::from_secs(2)).unwrap_err())
+        {
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, &[4][..]), "{error}");
             assert!(error.to_string().contains("(it is in recv from rank 2)"), "{error}");
-        });
+        }
     }
 }
 
 #[test]
 fn a_stopped_rank_is_late_and_not_lost() {
-    let mut ranks = job(2);
-    let stopped = ranks.remove(1);
-    let _router = stopped.membership.hub.router();
-    let error = gather(&mut ranks[0], Duration::from_millis(100)).unwrap_err();
-    assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, &[1][..]), "{error}");
-    assert!(error.to_string().contains("it is not answering at 127.0.0.1:"), "{error}");
+    for size in [2, 20] {
+        let mut ranks = job(size);
+        let stopped = ranks.remove(1);
+        let _sockets = lock(&stopped.mesh);
+        for error in
+            each(&mut ranks, |rank| gather(&mut **rank, Duration::from_secs(2)).unwrap_err())
+        {
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, &[1][..]), "{error}");
+            assert!(error.to_string().contains("it is not answering at 127.0.0.1:"), "{error}");
+        }
+    }
 }
 
 /// Rank 0's error in a job of 3, whose other ranks are said to be at `address`.
@@ -308,7 +337,7 @@ fn join_ranks_at(address: SocketAddr, tuning: Tuning) -> Error {
     let other =
         [&ip.to_ipv6_mapped().octets()[..], &address.port().to_le_bytes(), &[0; 32]].concat();
     let mut all_gather = |record: &[u8]| Ok([record, &other, &other].concat());
-    connect_on(Ok(LOOPBACK), tuning, 0, 3, &mut all_gather, &within(LIMIT)).err().unwrap()
+    join(open(Ok(LOOPBACK), tuning, 0, &mut all_gather).unwrap(), 0).err().unwrap()
 }
 
 #[test]
@@ -345,7 +374,8 @@ fn a_listener_that_does_not_know_the_secret_gets_no_frame() {
 #[test]
 fn a_rank_that_cannot_listen_leaves_nobody_waiting() {
     let ips = vec![Ok(LOOPBACK), Err(Error::invalid("no such interface")), Ok(LOOPBACK)];
-    let errors: Vec<_> = try_job(ips, TUNING).into_iter().map(|rank| rank.err().unwrap()).collect();
+    let errors: Vec<_> =
+        try_links(ips, TUNING).0.into_iter().map(|rank| rank.err().unwrap()).collect();
     assert_eq!((errors[0].ranks(), errors[2].ranks()), (&[1][..], &[1][..]));
     assert_eq!(errors[1].to_string(), "no such interface");
 }
@@ -353,7 +383,7 @@ fn a_rank_that_cannot_listen_leaves_nobody_waiting() {
 #[test]
 fn strays_are_dropped_and_harm_nothing() {
     let mut ranks = job_with(16, Tuning { handshake: Duration::from_secs(1), ..TUNING });
-    let address = ranks[0].membership.hub.router().mesh.addresses[0];
+    let address = lock(&ranks[0].mesh).addresses[0];
     let stray = |bytes: &[u8]| {
         let mut stream = TcpStream::connect(address).unwrap();
         stream.set_read_timeout(Some(LIMIT)).unwrap();
@@ -374,28 +404,39 @@ fn strays_are_dropped_and_harm_nothing() {
         assert!(matches!(ending, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)), "{ending:?}");
         assert!(got.len() <= 32, "it got more than the nonce");
     }
-    each(&mut ranks, |rank| gather(rank, LIMIT).unwrap());
+    each(&mut ranks, |rank| gather(&mut **rank, LIMIT).unwrap());
+}
+
+#[test]
+fn the_secret_in_the_store_lets_nobody_in_once_the_ranks_have_met() {
+    let (links, in_store) = try_links(vec![Ok(LOOPBACK); 16], TUNING);
+    let mut ranks =
+        each(links.into_iter().enumerate(), |(rank, link)| join(link.unwrap(), rank).unwrap());
+
+    // Rank 5 has not connected to rank 0, so nothing but the secret stands in the way of one that claims to be it.
+    let (addresses, secret) = read_records(&in_store).unwrap();
+    let mesh = Mesh::new(Listener::bind(LOOPBACK).unwrap(), 5, addresses, secret, TUNING);
+    let mut stranger = Link::start(mesh).unwrap();
+    assert!(stranger.try_send(0, b"nonsense").unwrap());
+    assert_eq!(next_event(&mut stranger), Event::Closed { peer: 0 });
+
+    send(&mut *ranks[5].transport().unwrap().link, 0, b"real", &[]);
+    assert_eq!(recv(&mut *ranks[0].transport().unwrap().link, None, true).1, b"real");
 }
 
 #[test]
 fn a_rank_that_sends_a_malformed_frame_is_lost() {
-    let header = Header { kind: Kind::Collective, group: WORLD, rank: 1, count: 0, code: 0 };
-    for (header, len) in [(header, MAX_PAYLOAD_BYTES + 1), (Header { rank: 2, ..header }, 0)] {
-        let ranks = job(2);
-        ranks[1].membership.hub.router().mesh.send(0, header, [&vec![0; len], &[]]);
-        assert!(lost(&*ranks[0].membership, 1).reason.contains("malformed frame"));
+    for (len, words) in [(MAX_PACKET_BYTES + 1, "malformed frame"), (9, "packets are malformed")] {
+        let mut ranks = job(2);
+        assert!(lock(&ranks[1].mesh).try_send(0, &vec![0xff; len]));
+        assert!(lost(&*ranks[0].transport().unwrap().presence, 1).reason.contains(words));
     }
 }
 
 /// Bytes that often begin with valid frames.
 fn stream() -> impl Strategy<Value = Vec<u8>> {
-    let word = || prop_oneof![4 => 0u64..4, 1 => any::<u64>(), 1 => Just(u64::MAX)];
     let bytes = || prop::collection::vec(any::<u8>(), 0..50);
-    let frame =
-        (0u64..8, [word(), word(), word(), word()], bytes()).prop_map(|(kind, words, payload)| {
-            let words = std::iter::once(kind << 32 | payload.len() as u64).chain(words);
-            words.flat_map(u64::to_le_bytes).chain(payload).collect::<Vec<u8>>()
-        });
+    let frame = bytes().prop_map(|packet| [&prefix(&packet)[..], &packet].concat());
     (prop::collection::vec(frame, 0..12), bytes())
         .prop_map(|(frames, rest)| [frames.concat(), rest].concat())
 }
@@ -404,23 +445,14 @@ proptest! {
     #![proptest_config(ProptestConfig { failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn any_bytes_give_the_same_frames_however_they_are_cut(bytes in stream(), piece in 1usize..100) {
+    fn any_bytes_give_the_same_packets_however_they_are_cut(bytes in stream(), piece in 1usize..100) {
         let decode = |piece| {
-            let (mut decoder, mut frames) = (Decoder::default(), Vec::new());
-            (bytes.chunks(piece).all(|bytes| decoder.feed(bytes, |frame| frames.push(frame))), frames)
+            let (mut decoder, mut packets) = (Decoder::default(), Vec::new());
+            (bytes.chunks(piece).all(|bytes| decoder.feed(bytes, |packet| packets.push(packet))), packets)
         };
-        let (is_valid, frames) = decode(usize::MAX);
-        prop_assert_eq!(&(is_valid, frames.clone()), &decode(piece));
-        let encode = |frame: &Frame| [&frame.header.encode(frame.payload.len()), frame.parts().0, frame.parts().1].concat();
-        prop_assert!(bytes.starts_with(&frames.iter().flat_map(encode).collect::<Vec<u8>>()));
-
-        // Nor do they lead a group to a rank that it does not have. A mesh that has stopped dials nobody.
-        let (listener, addresses) = (Listener::bind(LOOPBACK).unwrap(), vec![SocketAddr::new(LOOPBACK, 0); 3]);
-        let (mut mesh, mut group) = (Mesh::new(listener, 0, addresses, Secret([0; 32]), TUNING), Group::new(0, 0, vec![0, 1, 2]));
-        mesh.stop();
-        frames.into_iter().for_each(|frame| _ = group.receive(&mut mesh, 1, frame));
-        prop_assert!(group.exits.keys().all(|rank| [1, 2].contains(rank)));
-        prop_assert!(group.next_sender(0).is_none_or(|sender| sender == 1));
-        prop_assert!(group.status_of(1).is_none_or(|status| status.awaited < 3));
+        let (is_valid, packets) = decode(usize::MAX);
+        prop_assert_eq!(&(is_valid, packets.clone()), &decode(piece));
+        let encode = |packet: &Vec<u8>| [&prefix(packet)[..], packet].concat();
+        prop_assert!(bytes.starts_with(&packets.iter().flat_map(encode).collect::<Vec<u8>>()));
     }
 }

@@ -9,7 +9,6 @@ use comm_core::kernel::{Reducer, copy};
 use comm_core::wait::{ExitReason, Wait};
 use comm_core::{BackendKind, Error, Result};
 
-use crate::Node;
 use crate::arena::header_len;
 use crate::channel::{Channel, MAX_BODY, Traffic};
 use crate::collectives::Collective;
@@ -18,9 +17,10 @@ use crate::link::ChannelLink;
 use crate::outer::Outer;
 use crate::region::Region;
 use crate::slots::SlotArray;
+use crate::{Node, NodeBell};
 
-/// The shared-memory backend. MPI uses it whole for a group on one machine, and for the steps on each machine
-/// of one that spans several.
+/// The shared-memory backend. The other backends use it whole for a group on one machine, and for the
+/// steps on each machine of one that spans several.
 pub struct Engine {
     pub(crate) region: Arc<Region>,
     kind: BackendKind,
@@ -83,6 +83,11 @@ impl Engine {
     /// The machine's shared memory.
     pub fn node(&self) -> &Node {
         &self.region.node
+    }
+
+    /// The bell on which this rank sleeps until a message comes.
+    pub fn bell(&self) -> NodeBell {
+        NodeBell(self.region.node.clone())
     }
 
     /// Why `peer` will send and receive nothing more, if that is so.

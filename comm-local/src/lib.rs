@@ -1,4 +1,4 @@
-//! The shared-memory engine, which is the `local` backend and MPI's path within a machine.
+//! The shared-memory engine, which is the `local` backend and the other backends' path within a machine.
 //! Internal: programs depend on `comm-api`.
 //!
 //! - `arena`: one sparse memory file for all of a job's ranks on a machine. `node` is a rank's handle on it,
@@ -46,7 +46,7 @@ mod tree;
 
 pub use engine::Engine;
 pub use join::ExitNotice;
-pub use node::Node;
+pub use node::{Node, NodeBell};
 pub use outer::Outer;
 pub use protocol::MessageBell;
 pub use survey::Survey;
@@ -66,5 +66,5 @@ pub fn threads(size: usize) -> Result<Vec<Box<dyn Backend>>> {
 /// The backend of one of `size` processes on this machine. They find each other by `job`, which no
 /// other job of this user may have at the same time.
 pub fn join(job: &str, rank: usize, size: usize, wait: &Wait<'_>) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(Engine::whole(Node::join(job, rank, size, wait)?)?))
+    Ok(Box::new(Engine::whole(Node::join(job, rank, size, &[], wait)?)?))
 }

@@ -20,7 +20,7 @@ use crate::direct::Heap;
 use crate::liveness;
 use crate::mapping::{Mapping, Memory};
 use crate::protocol::MessageBell;
-use crate::quota::Quota;
+use crate::quota::{FRUGAL, Quota};
 use crate::region::Geometry;
 
 // In a range that has been given back: the offset of the next, and the size of its group.
@@ -46,6 +46,16 @@ pub struct Node {
     /// A thread has none, since its peers can reach all its memory.
     pub(crate) heap: Option<Arc<Heap>>,
     quota: Option<Quota>,
+}
+
+/// The bell that this machine's ranks ring when they send one rank a message.
+pub struct NodeBell(pub(crate) Arc<Node>);
+
+impl NodeBell {
+    /// The bell itself.
+    pub fn get(&self) -> MessageBell<'_> {
+        self.0.bell(self.0.local_rank)
+    }
 }
 
 impl Node {
@@ -115,10 +125,11 @@ impl Node {
                 (0..self.arena.size).filter(|&it| word(record_at(it) + QUOTA_AT) == group);
             allowed < sharing.count().min(cpus as usize) as f64
         });
-        Pace {
-            spins: if is_throttled || (cpus as usize) < self.arena.size { 0 } else { 500 },
-            patience: Duration::from_micros(if is_throttled { 20 } else { 1000 }),
+        if is_throttled {
+            return FRUGAL;
         }
+        let spins = if (cpus as usize) < self.arena.size { 0 } else { 500 };
+        Pace { spins, patience: Duration::from_millis(1) }
     }
 
     #[inline]

@@ -1,6 +1,8 @@
 //! What an engine needs of a group that spans machines, when it runs that group's steps on one of them.
 
-use comm_core::wait::{MissingRank, Pace};
+use std::time::Duration;
+
+use comm_core::wait::{ExitReason, MissingRank, Pace};
 
 /// The larger group.
 pub trait Outer: Send {
@@ -10,14 +12,27 @@ pub trait Outer: Send {
     /// How eagerly to wait. A peer is often held up by the network, for longer than is worth spinning.
     fn pace(&self) -> Pace;
 
-    /// Lets its network move, which otherwise it would not while a step is stalled.
-    fn make_progress(&self);
+    /// Who is to blame, if the step cannot end. It has waited for `stalled`, and `left` are the awaited
+    /// ranks that have left. This also lets the group's network move.
+    fn lost(&self, left: Vec<(usize, ExitReason)>, stalled: Duration) -> Vec<(usize, ExitReason)>;
 
-    /// Who is to blame, since the `awaited` ranks may only be waiting for another machine.
-    fn missing(&self, awaited: Vec<usize>, is_overdue: bool) -> Vec<MissingRank>;
+    /// Who is late, since the `awaited` ranks may only be waiting for another machine.
+    fn missing(&self, awaited: &[usize]) -> Vec<MissingRank>;
 }
 
 /// `rank`, as errors name it.
 pub(crate) fn name(outer: Option<&dyn Outer>, rank: usize) -> usize {
     outer.map_or(rank, |outer| outer.rank(rank))
+}
+
+/// The ranks that a wait has lost, given the awaited ones that have `left`.
+pub(crate) fn blame(
+    outer: Option<&dyn Outer>,
+    left: Vec<(usize, ExitReason)>,
+    stalled: Duration,
+) -> Vec<(usize, ExitReason)> {
+    match outer {
+        Some(outer) => outer.lost(left, stalled),
+        None => left,
+    }
 }

@@ -3,6 +3,12 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::Duration;
+
+use comm_core::wait::Pace;
+
+/// For ranks that could use more than their quota allows. Spinning and yielding would both use it up.
+pub(crate) const FRUGAL: Pace = Pace { spins: 0, patience: Duration::from_micros(20) };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Quota {

@@ -11,7 +11,7 @@ use comm_core::backend::{Fingerprint, Verdict};
 use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
 
 use crate::mapping::{Mapping, Memory};
-use crate::outer::{Outer, name};
+use crate::outer::{Outer, blame, name};
 use crate::prefetch::prefetch;
 use crate::protocol::{Round, Word};
 use crate::region::Region;
@@ -122,16 +122,7 @@ impl<M: Memory> SlotArray<M> {
             self.round.enter(region.memory.word(own));
 
             let (round, outer, by_tree) = (self.round, self.outer.as_deref(), geometry.has_tree());
-            let mut arrivals = Arrivals {
-                region,
-                outer,
-                timeout: wait.timeout(),
-                is_overdue: false,
-                round,
-                by_tree,
-                next: 0,
-                lost: 0,
-            };
+            let mut arrivals = Arrivals { region, outer, round, by_tree, next: 0, lost: 0 };
             if if by_tree { tree::arrive(region, round) } else { arrivals.are_complete() } {
                 region.ring_all();
             } else {
@@ -151,8 +142,6 @@ impl<M: Memory> SlotArray<M> {
 struct Arrivals<'a, M: Memory> {
     region: &'a Region<M>,
     outer: Option<&'a dyn Outer>,
-    timeout: Option<Duration>,
-    is_overdue: bool,
     round: Round,
     /// Whether to go by the tree's verdict. A rank that is about to sleep no longer does.
     by_tree: bool,
@@ -215,14 +204,13 @@ impl<M: Memory> Awaited for Arrivals<'_, M> {
     }
 
     fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
-        (self.by_tree, self.is_overdue) = (false, self.timeout.is_some_and(|it| stalled >= it));
-        self.outer.inspect(|outer| outer.make_progress());
+        self.by_tree = false;
         // A rank may publish and then leave, so look at its sequence number again after its exit reason.
         let left = self.late().filter_map(|rank| Some((rank, self.region.exit_reason(rank)?)));
         let lost = left.filter(|(rank, _)| !self.has(*rank));
         let lost: Vec<_> = lost.map(|(rank, reason)| (name(self.outer, rank), reason)).collect();
         self.lost = lost.len();
-        lost
+        blame(self.outer, lost, stalled)
     }
 
     fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
@@ -236,9 +224,7 @@ impl<M: Memory> Awaited for Arrivals<'_, M> {
 
     fn missing(&mut self) -> Vec<MissingRank> {
         match self.outer {
-            Some(outer) => {
-                outer.missing(self.late().map(|it| outer.rank(it)).collect(), self.is_overdue)
-            }
+            Some(outer) => outer.missing(&Vec::from_iter(self.late().map(|it| outer.rank(it)))),
             None => self.late().map(|rank| self.region.missing(rank)).collect(),
         }
     }

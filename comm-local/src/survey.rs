@@ -3,15 +3,23 @@
 use std::fs;
 
 use comm_core::base::{RankList, group_ranks, hash_bytes, mix, nonce};
+use comm_core::wait::{Pace, Wait};
 use comm_core::{Error, ErrorKind, Result};
 
+use crate::join::{Beacon, Expected};
+use crate::quota::{FRUGAL, Quota};
+use crate::{Engine, Node};
+
 /// Changes whenever start-up's rounds do.
-const VERSION: u64 = 3;
+const VERSION: u64 = 4;
 
 /// What every rank has said about where it runs.
 pub struct Survey {
     rank: usize,
     records: Vec<Record>,
+    quota: Option<Quota>,
+    /// Tells the ranks that wait to join this one's memory that it is still coming.
+    _beacon: Beacon,
 }
 
 struct Record {
@@ -22,7 +30,10 @@ struct Record {
     reach: u64,
     /// Equal for those of them that will: they also have the same partition.
     memory: u64,
+    /// Names its beacon, and the memory that it makes.
     nonce: u64,
+    /// The control group that limits its CPU time, or 0.
+    quota_group: u64,
 }
 
 impl Survey {
@@ -44,14 +55,23 @@ impl Survey {
         let user = rustix::process::geteuid().as_raw();
         let reach = hash_bytes(format!("{machine} {} {user}", network.display()).as_bytes());
 
-        let own = [VERSION, machine, reach, mix(reach, partition), nonce()];
+        let own_nonce = nonce();
+        let beacon = Beacon::light(own_nonce).map_err(|cause| {
+            Error::launch(format!("cannot open a socket for this machine's ranks: {cause}"))
+                .with_source(cause)
+        })?;
+        let quota = Quota::of_this_process();
+        let quota_group = quota.map_or(0, |quota| quota.group);
+
+        let own = [VERSION, machine, reach, mix(reach, partition), own_nonce, quota_group];
         let all = all_gather(own.map(u64::to_le_bytes).as_flattened())?;
-        let parse = |words: &[[u8; 8]; 5]| {
-            let [version, machine, reach, memory, nonce] = words.map(u64::from_le_bytes);
-            Record { version, machine, reach, memory, nonce }
+        let parse = |words: &[[u8; 8]; 6]| {
+            let [version, machine, reach, memory, nonce, quota_group] =
+                words.map(u64::from_le_bytes);
+            Record { version, machine, reach, memory, nonce, quota_group }
         };
         let records = all.as_chunks().0.as_chunks().0.iter().map(parse).collect();
-        let survey = Self { rank, records };
+        let survey = Self { rank, records, quota, _beacon: beacon };
         let foreign = survey.ranks_where(|record| record.version != VERSION);
         if !foreign.is_empty() {
             let cause = format!("another release of the library runs on {}", RankList(&foreign));
@@ -84,9 +104,31 @@ impl Survey {
         records.map(|(rank, record)| *leaders.entry(record.memory).or_insert(rank)).collect()
     }
 
-    /// A name that no other job has, for the memory that `leader` makes for a `backend`.
-    pub fn memory_name(&self, backend: &str, leader: usize) -> String {
-        format!("{backend}-{:016x}", self.records[leader].nonce)
+    /// Whether this rank is to share memory with any other.
+    pub fn shares_memory(&self) -> bool {
+        self.sharers().len() > 1
+    }
+
+    fn sharers(&self) -> Vec<usize> {
+        self.ranks_where(|record| record.memory == self.records[self.rank].memory)
+    }
+
+    /// Joins the ranks with which this one is to share memory, all of which call this once.
+    pub fn join(&self, wait: &Wait<'_>) -> Result<Engine> {
+        let expect = |rank: usize| Expected { world_rank: rank, beacon: self.records[rank].nonce };
+        let expected: Vec<Expected> = self.sharers().into_iter().map(expect).collect();
+        let index = expected.iter().take_while(|other| other.world_rank < self.rank).count();
+        let name = format!("survey-{:016x}", expected[0].beacon);
+        Engine::whole(Node::join(&name, index, expected.len(), &expected, wait)?)
+    }
+
+    /// How to wait, if the ranks under this one's CPU quota could use more time than it allows.
+    pub fn pace_under_quota(&self) -> Option<Pace> {
+        let own = &self.records[self.rank];
+        let is_alike = |it: &Record| it.machine == own.machine && it.quota_group == own.quota_group;
+        let sharing = self.ranks_where(is_alike).len();
+        let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count());
+        (self.quota?.cpus < sharing.min(cores as usize) as f64).then_some(FRUGAL)
     }
 
     /// Why the ranks cannot all join one shared memory.
@@ -96,7 +138,7 @@ impl Survey {
         (!distant.is_empty()).then(|| {
             format!(
                 "{ranks} {} not share rank 0's machine, network namespace and user; between \
-                 machines, use MPI or NCCL",
+                 machines, use NCCL, MPI or UCX",
                 ranks.agree("does", "do")
             )
         })

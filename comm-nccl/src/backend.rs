@@ -6,7 +6,7 @@ use comm_core::backend::{
     Backend, Buffers, Call, Monitor, Pattern, Subgroup, Timestamp, Transport, Verdict,
     gather_records,
 };
-use comm_core::base::{Settings, env_switch};
+use comm_core::base::Settings;
 use comm_core::gpu::{DeviceSpans, DeviceStream, Gpu, WorkLog};
 use comm_core::wait::{ExitReason, Wait};
 use comm_core::{BackendKind, Device, Result};
@@ -35,39 +35,27 @@ struct NcclBackend {
     is_world: bool,
 }
 
-/// How the ranks have met.
-pub enum Bootstrap<'a> {
-    /// In a backend, which becomes the host channel unless a rank has `COMM_NCCL_HOST_CHANNEL=0`.
-    Host(Box<dyn Backend>),
-    /// Only to gather records, so they make a control link.
-    AllGather(&'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>),
+/// What carries a group's agreements, the headers of its messages, and its host memory.
+pub struct HostChannel {
+    /// The group of the same ranks, on the host.
+    pub backend: Box<dyn Backend>,
+    /// Whether it runs on the control link, which is not made for long transfers.
+    pub is_control_link: bool,
 }
 
-/// Joins the group of `size` ranks that were given `id`.
+/// Joins the group of the ranks of `host`, which were all given `id`.
 pub fn connect(
     probe: &Probe,
     id: [u8; 128],
-    (rank, size): (usize, usize),
-    bootstrap: Bootstrap<'_>,
+    mut host: HostChannel,
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Box<dyn Backend>> {
     let (nccl, gpu) = (probe.nccl, probe.gpu);
-    let wanted = env_switch("COMM_NCCL_HOST_CHANNEL")?;
-    let mut host = match bootstrap {
-        Bootstrap::AllGather(all_gather) => {
-            (comm_control::connect(rank, size, all_gather, wait)?, true)
-        }
-        Bootstrap::Host(mut host) => {
-            let mut all_gather = |record: &[u8]| gather_records(&mut *host, record, wait);
-            match all_gather(&[wanted.into()])?.contains(&0) {
-                true => (comm_control::connect(rank, size, &mut all_gather, wait)?, true),
-                false => (host, false),
-            }
-        }
-    };
+    let rank = host.backend.rank();
+    let size = host.backend.size();
     let reduces_fp8 = nccl.version >= sys::FP8_VERSION && gpu.capability()? >= 90;
-    let has_fp8 = !gather_records(&mut *host.0, &[reduces_fp8.into()], wait)?.contains(&0);
+    let has_fp8 = !gather_records(&mut *host.backend, &[reduces_fp8.into()], wait)?.contains(&0);
     let position = Position { rank, size, newer: nccl.newer.is_some(), has_fp8 };
     NcclBackend::start((nccl, gpu, id), position, host, (settings.check, None), wait)
 }
@@ -78,10 +66,11 @@ impl NcclBackend {
     fn start(
         (nccl, gpu, id): (&'static Nccl, &'static Gpu, [u8; 128]),
         position: Position,
-        (host, is_control_link): (Box<dyn Backend>, bool),
+        host: HostChannel,
         (check, order): (bool, Option<Arc<Order>>),
         wait: &Wait<'_>,
     ) -> Result<Box<dyn Backend>> {
+        let HostChannel { backend: host, is_control_link } = host;
         let (peers, place) = (host.monitor(), (id, position.rank, position.size));
         let raw = start::join((nccl, gpu), place, &*peers, wait).map_err(|error| {
             // The peers that are still inside NCCL look only for this kind of exit.
@@ -214,7 +203,7 @@ impl Backend for NcclBackend {
         let id = group.gather(&mut *self.host, &own, wait)?.first_chunk().copied().unwrap_or(own);
         let (Some(rank), Some(host)) = (rank, host) else { return Ok(None) };
         let position = Position { rank, size: group.members.len(), ..self.position };
-        let host = (host, self.staging.is_some());
+        let host = HostChannel { backend: host, is_control_link: self.staging.is_some() };
         Self::start(
             (self.nccl, self.comm.gpu, id),
             position,

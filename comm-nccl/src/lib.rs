@@ -33,5 +33,5 @@ mod sys;
 mod watchdog;
 mod watched;
 
-pub use backend::{Bootstrap, connect};
+pub use backend::{HostChannel, connect};
 pub use probe::{Probe, check_distinct, objection_to_slices, open_gpu, path, probe, version};

@@ -2,16 +2,20 @@
 //!
 //! | folder | its job |
 //! |---|---|
-//! | [`suite`] | the conformance cases, which the `conformance` program runs |
+//! | [`suite`] | the conformance cases, which [`check_conformance`] and the `conformance` program run |
 //! | `reference` | a sequential model: describes a call as data, makes its inputs and predicts its result |
 //! | [`soak`] | random sequences of calls, for the seeded tests and the `soak` program |
+//! | [`simulation`] | those sequences on a seeded network that delays packets and loses ranks |
 //! | [`harness`] | starts jobs under launchers, with time limits, for tests and benchmarks |
 //! | `bin` | the programs that those jobs run |
 
 pub mod harness;
 mod reference;
+pub mod simulation;
 pub mod soak;
 pub mod suite;
+
+pub use suite::check_conformance;
 
 /// Compiles and runs the README's code.
 #[cfg(doctest)]

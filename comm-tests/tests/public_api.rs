@@ -22,9 +22,17 @@ fn sources(path: &Path) -> Vec<(PathBuf, String)> {
 #[test]
 fn parallel_uses_no_internal_crate_and_no_hidden_function() {
     let under = |folder| sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(folder));
-    let mut internal = ["comm_control", "comm_core", "comm_local", "comm_mpi", "comm_nccl"]
-        .map(String::from)
-        .to_vec();
+    let mut internal = [
+        "comm_control",
+        "comm_core",
+        "comm_engine",
+        "comm_local",
+        "comm_mpi",
+        "comm_nccl",
+        "comm_ucx",
+    ]
+    .map(String::from)
+    .to_vec();
     for (_, text) in [under("comm-core/src"), under("comm-api/src")].concat() {
         for item in text.split("#[doc(hidden)]").skip(1) {
             let head = item.split(['{', ';']).next().unwrap();

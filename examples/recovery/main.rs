@@ -1,20 +1,23 @@
 //! Four workers sum a series. One is killed halfway, and the others connect again and finish the sum.
 //!
 //! ```text
-//! recovery [VICTIM]     # needs no launcher; the victim is worker 0 to 3
+//! recovery [VICTIM]                        # on this machine; the victim is worker 0 to 3
+//! recovery VICTIM --listen HOST:PORT       # on two machines: this runs workers 0 and 1,
+//! recovery VICTIM --join HOST:PORT         # and this, on the other machine, workers 2 and 3
 //! ```
 //!
 //! The first process is the coordinator. It holds the store, so that any worker may die, and it alone says
 //! who is in each world: survivors that decided by themselves might not agree.
 
 use std::error::Error;
+use std::ops::Range;
 use std::process::Command;
 use std::time::Duration;
 
 use comm_api::prelude::*;
 use comm_api::{Config, ErrorKind, Rendezvous, Store};
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 const WORKERS: u8 = 4;
 const STEPS: u64 = 20;
@@ -23,35 +26,60 @@ const TERMS: u64 = 1000;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 fn main() -> Result<()> {
-    match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        [] => coordinate(0),
-        [victim] => coordinate(victim.parse()?),
-        [address, id, victim] => work(address, id.parse()?, id == victim),
-        _ => Err("usage: recovery [VICTIM]".into()),
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [] => coordinate("127.0.0.1:0", 0..WORKERS, 0),
+        [victim] => coordinate("127.0.0.1:0", 0..WORKERS, victim.parse()?),
+        [victim, "--listen", address] => coordinate(address, 0..WORKERS / 2, victim.parse()?),
+        [victim, "--join", address] => {
+            let store = Rendezvous::connect(address, PATIENCE)?;
+            supervise(&store, WORKERS / 2..WORKERS, victim.parse()?)?;
+            Ok(store.set("other machine/done", &[])?)
+        }
+        [victim, "--work", address, id] => work(address, id.parse()?, id == victim),
+        _ => Err("usage: recovery [VICTIM [--listen HOST:PORT | --join HOST:PORT]]".into()),
     }
 }
 
-fn coordinate(victim: u8) -> Result<()> {
+/// Holds the store, and runs the workers `own`.
+fn coordinate(address: &str, own: Range<u8>, victim: u8) -> Result<()> {
     if victim >= WORKERS {
         return Err(format!("there is no worker {victim}").into());
     }
-    let store = Rendezvous::listen("127.0.0.1:0")?;
+    let store = Rendezvous::listen(address)?;
     let mut members: Vec<u8> = (0..WORKERS).collect();
     store.set("members/0", &members)?;
+    std::thread::scope(|scope| {
+        let supervisor = scope.spawn(|| supervise(&store, own.clone(), victim));
+        let dead = store.wait("dead", PATIENCE)?.ok_or("no worker has died")?;
+        members.retain(|member| !dead.contains(member));
+        store.set("members/1", &members)?;
+        supervisor.join().expect("the supervisor has panicked")
+    })?;
+    if own.end < WORKERS {
+        store.wait("other machine/done", PATIENCE)?.ok_or("the other machine has failed")?;
+    }
+    Ok(())
+}
+
+/// Starts this machine's workers, kills the victim halfway if it is among them, and waits for the rest.
+fn supervise(store: &Rendezvous, ids: Range<u8>, victim: u8) -> Result<()> {
     let mut workers = Vec::new();
-    for id in &members {
-        let args = [store.address(), id.to_string(), victim.to_string()];
+    for id in ids.clone() {
+        let args = [victim.to_string(), "--work".into(), store.address(), id.to_string()];
         workers.push(Command::new(std::env::current_exe()?).args(args).spawn()?);
     }
-
-    store.wait("halfway", PATIENCE)?.ok_or("the workers are stuck")?;
-    workers[usize::from(victim)].kill()?;
-    workers.remove(victim.into()).wait()?;
-    members.remove(victim.into());
-    store.set("members/1", &members)?;
-
+    if ids.contains(&victim) {
+        store.wait("halfway", PATIENCE)?.ok_or("the workers are stuck")?;
+        let mut doomed = workers.remove((victim - ids.start).into());
+        doomed.kill()?;
+        doomed.wait()?;
+        store.set("dead", &[victim])?;
+    }
     for mut worker in workers {
-        worker.wait()?.success().then_some(()).ok_or("a survivor has failed")?;
+        if !worker.wait()?.success() {
+            return Err("a survivor has failed".into());
+        }
     }
     Ok(())
 }

@@ -1,8 +1,10 @@
 //! The connection over which the ranks vote, before they have a backend.
 
-use comm_core::Result;
+use std::net::IpAddr;
+
 use comm_core::backend::{Backend, gather_records};
 use comm_core::wait::Wait;
+use comm_core::{BackendKind, Result};
 
 use crate::Launcher;
 use crate::launcher::Endpoint;
@@ -15,6 +17,14 @@ pub(crate) enum Bootstrap<'a> {
 }
 
 impl<'a> Bootstrap<'a> {
+    /// The backend that it is, if it is one.
+    pub fn kind(&self) -> Option<BackendKind> {
+        match self {
+            Self::Backend(backend, _) => Some(backend.kind()),
+            Self::Network(..) => None,
+        }
+    }
+
     /// Opens the bootstrap of a job with no MPI. `network_wait` names the endpoint in its errors.
     pub fn open(
         endpoint: &Endpoint,
@@ -41,6 +51,13 @@ impl AllGather for Bootstrap<'_> {
         match self {
             Self::Backend(backend, wait) => gather_records(&mut **backend, part, wait),
             Self::Network(network, wait) => network.all_gather(part).map_err(|e| wait.explain(e)),
+        }
+    }
+
+    fn local_ip(&self) -> Option<IpAddr> {
+        match self {
+            Self::Backend(..) => None,
+            Self::Network(network, _) => network.local_ip(),
         }
     }
 }

@@ -8,15 +8,11 @@ use comm_core::wait::Wait;
 use comm_core::{BackendKind, Result};
 use comm_local::Survey;
 
-#[cfg(feature = "nccl")]
-use super::nccl;
+use super::gathering::Gathering;
 use super::vote::{self, Ballot};
-use super::{Bootstrap, Selection, mpi};
+use super::{Bootstrap, Selection, mpi, nccl, ucx};
 use crate::Config;
 use crate::rendezvous::AllGather;
-
-/// What a rank with no GPU gives as its GPU's identity.
-pub(super) const NO_GPU: [u8; 16] = [0; 16];
 
 /// Ranks that have met, and know which of them share a machine.
 pub(crate) struct Meeting<'a> {
@@ -29,7 +25,7 @@ pub(crate) struct Meeting<'a> {
     pub launcher: &'static str,
     /// The launcher's local rank, which overrides the survey's.
     pub(super) local_rank: Option<usize>,
-    /// Why MPI is not the bootstrap, under a launcher that could have started it.
+    /// Why MPI is not the bootstrap, if it is not.
     pub(super) mpi_objection: Option<String>,
 }
 
@@ -53,62 +49,46 @@ impl<'a> Meeting<'a> {
         survey: Survey,
         channel: String,
     ) -> Self {
-        let (launcher, local_rank, mpi_objection) = ("none", None, None);
-        Self { bootstrap, rank, survey, channel, launcher, local_rank, mpi_objection }
+        let no_launcher = "MPI serves only the world of an MPI launcher; between machines, use ucx";
+        let mpi_objection = Some(no_launcher.to_owned());
+        Self { bootstrap, rank, survey, channel, launcher: "none", local_rank: None, mpi_objection }
     }
 
     /// Holds the vote, and connects the winner.
     pub fn choose(self, config: &Config, settings: &Settings, wait: &Wait<'_>) -> Result<Choice> {
-        let Self { mut bootstrap, rank, survey, channel, launcher, mpi_objection, .. } = self;
-        let (size, forced) = (survey.size(), config.forced_backend()?);
+        let Self { bootstrap, rank, survey, channel, launcher, mpi_objection, .. } = self;
+        let forced = config.forced_backend()?;
         let local_rank = self.local_rank.unwrap_or(survey.local_rank());
-        let is = |kind| matches!(&bootstrap, Bootstrap::Backend(it, _) if it.kind() == kind);
-        let has_mpi = is(BackendKind::Mpi);
-        let local_objection = survey.why_not_one_memory().filter(|_| !is(BackendKind::Local));
-        #[cfg(feature = "nccl")]
-        let gpu = nccl::offer(&mut bootstrap, (forced, config), (rank, local_rank), wait)?;
-        // The same round as on a rank that was built with NCCL.
-        #[cfg(not(feature = "nccl"))]
-        let gpu = bootstrap.all_gather(&NO_GPU).map(|_| not_built::<()>("`nccl`"))?;
-        let mut hold_vote = |is_mpi_needed| {
-            let offer = || mpi::offer_unlaunched(is_mpi_needed, mpi_objection.as_deref());
-            let mpi = (!has_mpi).then(offer).transpose();
-            let objections = [gpu.as_ref().err(), mpi.as_ref().err(), local_objection.as_ref()];
-            let ballot = Ballot { forced, objections: objections.map(Option::<&_>::cloned) };
-            vote::collect(&mut bootstrap, &ballot).map(|ballots| (ballots, mpi.ok().flatten()))
-        };
-        let (mut ballots, mut startable) = hold_vote(false)?;
-        if vote::needs_mpi(&ballots) {
-            (ballots, startable) = hold_vote(true)?;
-        }
+        let has_mpi = bootstrap.kind() == Some(BackendKind::Mpi);
+        let has_local = bootstrap.kind() == Some(BackendKind::Local);
+        let local_objection = survey.why_not_one_memory().filter(|_| !has_local);
+        let machines = survey.machines();
+        let follows_gloo = config.follows_gloo;
+        let mut ranks = Gathering { bootstrap, survey, rank, local_rank, follows_gloo };
+
+        let gpu = nccl::offer(&mut ranks, config, wait)?;
+        let can_another_serve = gpu.do_all_have_one || has_mpi || local_objection.is_none();
+        let ucx = ucx::offer(forced.map_or(!can_another_serve, |kind| kind == BackendKind::Ucx));
+        let objections = [
+            gpu.own.as_ref().err().cloned(),
+            mpi_objection,
+            local_objection,
+            ucx.as_ref().err().cloned(),
+        ];
+        let ballots = vote::collect(&mut ranks.bootstrap, &Ballot { forced, objections })?;
         let (kind, objections) = vote::count(&ballots)?;
 
-        let (memory, machines) = (survey.memory_name("local", 0), survey.machines());
-        let library =
-            mpi::LIBRARY.filter(|_| (has_mpi || startable.is_some()) && kind != BackendKind::Local);
+        let backend = match (kind, gpu.own, ucx) {
+            (BackendKind::Nccl, Ok(gpu), _) => nccl::connect(gpu, ranks, settings, wait)?,
+            (BackendKind::Ucx, _, Ok(ucx)) => ucx::connect(ucx, ranks, settings, wait)?,
+            _ => match ranks.bootstrap {
+                Bootstrap::Backend(backend, _) if backend.kind() == kind => backend,
+                _ => Box::new(ranks.survey.join(wait)?),
+            },
+        };
+        let library = mpi::LIBRARY.filter(|_| has_mpi && kind != BackendKind::Local);
         let selection =
             Selection { launcher, channel, backend: kind, objections, library, machines };
-        let backend = match (bootstrap, gpu, startable) {
-            #[cfg(feature = "nccl")]
-            (bootstrap, Ok(gpu), _) if kind == BackendKind::Nccl => {
-                let memory = selection.why_not(BackendKind::Local).is_none().then_some(memory);
-                nccl::connect(gpu, bootstrap, (rank, size), memory, settings, wait)?
-            }
-            (mut bootstrap, _, Some(mpi)) => mpi.start(
-                rank,
-                &survey,
-                &mut |record| bootstrap.all_gather(record),
-                settings,
-                wait,
-            )?,
-            (Bootstrap::Backend(backend, _), ..) if backend.kind() == kind => backend,
-            _ => comm_local::join(&memory, rank, size, wait)?,
-        };
         Ok(Choice { backend, local_rank, selection })
     }
-}
-
-#[cfg(not(all(any(feature = "mpi", feature = "mpi-dynamic"), feature = "nccl")))]
-pub(super) fn not_built<T>(feature: &str) -> std::result::Result<T, String> {
-    Err(format!("this program was built without it; turn on the {feature} feature"))
 }

@@ -6,13 +6,17 @@
 //!    which may be the bootstrap itself. This step needs no launcher.
 //! 3. They compare their settings.
 
+mod absent;
 mod bootstrap;
+mod gathering;
 mod meeting;
 #[cfg_attr(not(any(feature = "mpi", feature = "mpi-dynamic")), path = "no_mpi.rs")]
 mod mpi;
-#[cfg(feature = "nccl")]
+#[cfg_attr(not(feature = "nccl"), path = "no_nccl.rs")]
 mod nccl;
 mod selection;
+#[cfg_attr(not(feature = "ucx"), path = "no_ucx.rs")]
+mod ucx;
 mod vote;
 
 use std::sync::OnceLock;
@@ -37,8 +41,8 @@ static WORLD_OWNER: OnceLock<Owner> = OnceLock::new();
 /// A failure is kept too: the peers have seen it, and MPI cannot be started twice.
 static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
 
-/// Joins the job that started this process, on the first of NCCL, MPI and the local backend that
-/// all its ranks can use. With no launcher, the world has one rank.
+/// Joins the job that started this process, on the first of NCCL, MPI, the local backend and UCX
+/// that all its ranks can use. With no launcher, the world has one rank.
 ///
 /// Every rank must call it, and a process has one world for life. Dropping the handles does not end
 /// it: a second call returns the same world, even one that has failed or been aborted, or the same
@@ -152,7 +156,6 @@ fn meet(
         Meeting::survey(opened, rank, endpoint.to_string()).map_err(explain)?
     };
     mark_this_process(has_mpi);
-    let mpi_objection = mpi_objection.filter(|_| !launcher.origin.sets_rank());
     let (launcher, local_rank) = (launcher.name, launcher.place.local_rank);
     Meeting { launcher, local_rank, mpi_objection, ..meeting }.choose(config, settings, &wait)
 }

@@ -5,8 +5,7 @@ use comm_core::base::Settings;
 use comm_core::wait::Wait;
 use comm_core::{BackendKind, Result};
 use comm_local::Survey;
-pub(super) use comm_mpi::Startable;
-use comm_mpi::{Family, Wanted};
+use comm_mpi::Family;
 
 use crate::launcher::{Kind, Launcher, MpiProtocol, load_mpi};
 
@@ -29,14 +28,11 @@ pub(super) fn offer(
     if let Some(parent) = launcher.parent.filter(|parent| parent.has_mpi) {
         return Ok(Err(format!("process {} has this rank's connection to {name}", parent.pid)));
     }
-    // Intel MPI reaches srun through this library, of which srun's variables show nothing.
-    let can_start_itself =
-        || std::env::var_os("I_MPI_PMI_LIBRARY").is_none() && comm_mpi::load(Wanted::Mpich).is_ok();
     let objection = match (launcher.origin, launcher.mpi) {
-        (origin, _) if origin.sets_rank() => format!("the job was started by {name}"),
-        (Kind::Srun, None) if !is_forced || can_start_itself() => {
-            srun_objection("MPI", "pmix` or `--mpi=pmi2")
+        (origin, _) if origin.sets_rank() => {
+            format!("the job was started by {name}; use mpirun or, between machines, ucx")
         }
+        (Kind::Srun, None) if !is_forced => srun_objection("MPI", "pmix` or `--mpi=pmi2"),
         (Kind::None, _) if !is_forced => "no MPI launcher started this process; use mpirun".into(),
         (origin, None) if !is_forced => {
             format!("{name} hide {}; unset them, or set COMM_BACKEND=mpi", origin.name())
@@ -47,23 +43,6 @@ pub(super) fn offer(
         }
     };
     Ok(Err(objection))
-}
-
-/// The library with which the ranks can start MPI themselves. It is loaded only if it `is_needed`.
-/// `launched` says why an MPI launcher's is not in use, if there is such a launcher.
-pub(super) fn offer_unlaunched(
-    is_needed: bool,
-    launched: Option<&str>,
-) -> std::result::Result<Startable, String> {
-    const NOT_NEEDED: &str = "with no MPI launcher, it starts only if no other backend can serve; use \
-                              mpirun, or set COMM_BACKEND=mpi";
-    if !is_needed {
-        return Err(launched.unwrap_or(NOT_NEEDED).into());
-    }
-    Startable::new().map_err(|why| match launched {
-        Some(launched) => format!("{launched}; and to start it with no launcher, {why}"),
-        None => format!("there is no MPI launcher, and {why}"),
-    })
 }
 
 fn load_and_start(

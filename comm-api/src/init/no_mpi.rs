@@ -6,7 +6,7 @@ use comm_core::wait::Wait;
 use comm_core::{BackendKind, Result};
 use comm_local::Survey;
 
-use super::meeting::not_built;
+use super::absent::not_built;
 use crate::Launcher;
 
 pub(super) const LIBRARY: Option<&str> = None;
@@ -20,23 +20,4 @@ pub(super) fn offer(
     _: &Wait<'_>,
 ) -> Result<Offer> {
     Ok(not_built("`mpi-dynamic` or `mpi`"))
-}
-
-pub(super) enum Startable {}
-
-impl Startable {
-    pub fn start(
-        self,
-        _: usize,
-        _: &Survey,
-        _: &mut impl FnMut(&[u8]) -> Result<Vec<u8>>,
-        _: &Settings,
-        _: &Wait<'_>,
-    ) -> Result<Box<dyn Backend>> {
-        match self {}
-    }
-}
-
-pub(super) fn offer_unlaunched(_: bool, _: Option<&str>) -> std::result::Result<Startable, String> {
-    not_built("`mpi-dynamic` or `mpi`")
 }

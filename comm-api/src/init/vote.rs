@@ -10,8 +10,11 @@ const MAX_REASON_BYTES: usize = 1024;
 /// How many different reasons are shown for one backend.
 const MAX_REASONS_SHOWN: usize = 3;
 
+/// The forced backend and each objection, with their NULs.
+const MAX_BALLOT_BYTES: usize = (1 + BackendKind::ALL.len()) * (MAX_REASON_BYTES + 1);
+
 /// For each of [`BackendKind::ALL`], why it cannot be used.
-pub(super) type Objections = [Option<String>; 3];
+pub(super) type Objections = [Option<String>; BackendKind::ALL.len()];
 
 pub(super) struct Ballot {
     pub forced: Option<BackendKind>,
@@ -49,15 +52,9 @@ pub(super) fn collect(ranks: &mut dyn AllGather, ballot: &Ballot) -> Result<Vec<
         return Ok(summaries().map(|_| Ballot::decode(&mine)).collect());
     }
     let longest = summaries().map(|summary| u16::from_le_bytes([summary[0], summary[1]])).max();
-    let longest = longest.map_or(0, usize::from).clamp(mine.len(), 4 * (MAX_REASON_BYTES + 1));
+    let longest = longest.map_or(0, usize::from).clamp(mine.len(), MAX_BALLOT_BYTES);
     mine.resize(longest, 0);
     Ok(ranks.all_gather(&mine)?.chunks(longest).map(Ballot::decode).collect())
-}
-
-/// Whether the job will fail unless the ranks can start MPI themselves.
-pub(super) fn needs_mpi(ballots: &[Ballot]) -> bool {
-    let may_be_mpi = matches!(agreed_choice(ballots), Ok(None | Some(BackendKind::Mpi)));
-    may_be_mpi && count(ballots).is_err()
 }
 
 /// Returns the winner and the job's objections, or an error.
@@ -117,13 +114,13 @@ fn summarize(reasons: &[(Vec<usize>, &str)], size: usize) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use BackendKind::{Local, Mpi, Nccl};
+    use BackendKind::{Local, Mpi, Nccl, Ucx};
     use proptest::prelude::*;
 
     use super::*;
 
     /// An empty objection is none. The ballot has been through its wire form.
-    fn ballot(forced: Option<BackendKind>, objections: [&str; 3]) -> Ballot {
+    fn ballot(forced: Option<BackendKind>, objections: [&str; 4]) -> Ballot {
         Ballot::decode(
             &Ballot { forced, objections: objections.map(|text| Some(text.into())) }.encode(),
         )
@@ -131,17 +128,20 @@ mod tests {
 
     #[test]
     fn one_rank_without_a_gpu_moves_all_to_the_next_backend() {
-        let mut ballots: Vec<_> = (0..3).map(|_| ballot(None, ["", "", ""])).collect();
+        let mut ballots: Vec<_> = (0..3).map(|_| ballot(None, [""; 4])).collect();
         assert_eq!(count(&ballots).unwrap().0, Nccl);
-        ballots[1] = ballot(None, ["no GPU", "", ""]);
-        assert_eq!(count(&ballots).unwrap(), (Mpi, [Some("on rank 1, no GPU".into()), None, None]));
+        ballots[1] = ballot(None, ["no GPU", "", "", ""]);
+        assert_eq!(
+            count(&ballots).unwrap(),
+            (Mpi, [Some("on rank 1, no GPU".into()), None, None, None])
+        );
     }
 
     #[test]
     fn a_forced_backend_wins_or_fails_but_never_falls_back() {
-        assert_eq!(count(&[ballot(Some(Local), ["", "", ""])]).unwrap().0, Local);
+        assert_eq!(count(&[ballot(Some(Local), [""; 4])]).unwrap().0, Local);
         let error =
-            count(&["", "no GPU"].map(|why| ballot(Some(Nccl), [why, "", ""]))).unwrap_err();
+            count(&["", "no GPU"].map(|why| ballot(Some(Nccl), [why, "", "", ""]))).unwrap_err();
         assert_eq!((error.kind(), error.ranks()), (ErrorKind::Unsupported, &[1][..]));
         assert!(error.to_string().ends_with("on rank 1, no GPU"), "{error}");
     }
@@ -149,28 +149,26 @@ mod tests {
     #[test]
     fn ranks_must_force_the_same_backend() {
         let error =
-            count(&[Some(Mpi), None, None].map(|forced| ballot(forced, ["", "", ""]))).unwrap_err();
+            count(&[Some(Mpi), None, None].map(|forced| ballot(forced, [""; 4]))).unwrap_err();
         assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[0][..]));
         assert!(error.to_string().ends_with("rank 0 has mpi, ranks 1-2 have none"), "{error}");
     }
 
     #[test]
     fn with_no_winner_every_reason_is_given() {
-        let error = count(&["", "c"].map(|local| ballot(None, ["a", "b", local]))).unwrap_err();
+        let error =
+            count(&["", "c"].map(|local| ballot(None, ["a", "b", local, "d"]))).unwrap_err();
         assert!(
-            error.to_string().ends_with("\n  nccl: a\n  mpi: b\n  local: on rank 1, c"),
+            error.to_string().ends_with("\n  nccl: a\n  mpi: b\n  local: on rank 1, c\n  ucx: d"),
             "{error}"
         );
     }
 
     #[test]
-    fn mpi_is_needed_only_if_it_is_forced_or_nothing_else_can_serve() {
-        let needs = |forced, nccl, local| {
-            needs_mpi(&[ballot(forced, ["", "not tried", ""]), ballot(forced, [nccl, "", local])])
-        };
-        assert!(needs(None, "no GPU", "far away") && needs(Some(Mpi), "", ""));
-        assert!(!needs(None, "", "far away") && !needs(None, "no GPU", ""));
-        assert!(!needs(Some(Nccl), "no GPU", "far away"));
+    fn ucx_serves_only_where_no_other_backend_can() {
+        let winner = |objections| count(&[ballot(None, objections)]).unwrap().0;
+        assert_eq!(winner(["no GPU", "no launcher", "", ""]), Local);
+        assert_eq!(winner(["no GPU", "no launcher", "far away", ""]), Ucx);
     }
 
     /// Answers every round with noise of the right length.
@@ -178,7 +176,7 @@ mod tests {
 
     impl AllGather for Noise {
         fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
-            assert!(part.len() <= 4 * (MAX_REASON_BYTES + 1));
+            assert!(part.len() <= MAX_BALLOT_BYTES);
             Ok(self.0.iter().copied().cycle().take(3 * part.len()).collect())
         }
     }
@@ -189,7 +187,7 @@ mod tests {
             noise in prop::collection::vec(prop_oneof![Just(0), any::<u8>()], 1..40),
             own in "\\PC{0,1100}",
         ) {
-            let ballots = collect(&mut Noise(noise), &ballot(None, [&own, "", &own])).unwrap();
+            let ballots = collect(&mut Noise(noise), &ballot(None, [&own, "", &own, ""])).unwrap();
             let text = match count(&ballots) {
                 Ok((_, objections)) => objections.into_iter().flatten().collect(),
                 Err(error) => error.to_string().replace("\n  ", ""),

@@ -15,7 +15,7 @@ pub(crate) fn load_mpi(kind: Kind) -> std::result::Result<Library, String> {
     let has_own = !matches!(kind, Kind::Srun | Kind::None);
     let starter = Nesting::new(&env, &ancestors).starter(kind).filter(|_| has_own);
     let program = starter.and_then(|it| std::fs::read_link(format!("/proc/{}/exe", it.pid)).ok());
-    comm_mpi::load(Wanted::Launcher { families: families(kind, &env), program })
+    comm_mpi::load(Wanted { families: families(kind, &env), program })
 }
 
 fn families(kind: Kind, env: &Environment) -> &'static [Family] {

@@ -1,7 +1,7 @@
 //! A connection to our server, or to torch's `TCPStore`.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::{IpAddr, Shutdown, TcpStream};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -19,6 +19,7 @@ pub(super) struct Client {
     stream: Mutex<TcpStream>,
     dialect: Dialect,
     owner: Owner,
+    local_ip: IpAddr,
 }
 
 impl Client {
@@ -31,7 +32,8 @@ impl Client {
         let stream = greeted.into_blocking()?;
         stream.set_read_timeout(timeout)?;
         stream.set_write_timeout(timeout)?;
-        Ok(Self { stream: Mutex::new(stream), dialect, owner: Owner::current() })
+        let local_ip = stream.local_addr()?.ip();
+        Ok(Self { stream: Mutex::new(stream), dialect, owner: Owner::current(), local_ip })
     }
 
     fn request<T>(
@@ -98,5 +100,9 @@ impl Store for Client {
             }
         }
         self.get(key).map(Some)
+    }
+
+    fn local_ip(&self) -> Option<IpAddr> {
+        Some(self.local_ip)
     }
 }

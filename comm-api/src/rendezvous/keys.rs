@@ -1,6 +1,7 @@
 //! Makes any store safe to use: its calls run on a thread of their own, under the caller's deadline, and
 //! each value carries a checksum of itself and its key.
 
+use std::net::IpAddr;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -76,14 +77,17 @@ pub(super) struct Keys<'a> {
     asked: Option<Instant>,
     /// Whether that call's caller has gone on without the answer.
     is_abandoned: bool,
+    /// See [`Store::local_ip`].
+    pub local_ip: Option<IpAddr>,
 }
 
 impl<'a> Keys<'a> {
     pub fn new(store: impl Store + 'static, host: Option<usize>, wait: Wait<'a>) -> Result<Self> {
+        let local_ip = store.local_ip();
         let ((requests, queue), (answer, answers)) = (channel::<Request>(), channel());
         let serve = move || queue.iter().for_each(|it| _ = answer.send(it.run(&store, host)));
         let thread = Some((requests, spawn("store", serve)?));
-        Ok(Self { wait, host, thread, answers, asked: None, is_abandoned: false })
+        Ok(Self { wait, host, thread, answers, asked: None, is_abandoned: false, local_ip })
     }
 
     pub fn set(&mut self, key: &str, value: &[u8]) -> Result<()> {

@@ -23,6 +23,8 @@ mod tcp_store;
 #[cfg(test)]
 mod tests;
 
+use std::net::IpAddr;
+
 use comm_core::Result;
 use comm_core::wait::Wait;
 
@@ -40,6 +42,12 @@ const PREFIX: &str = "comm-api/2";
 pub(crate) trait AllGather {
     /// Every rank's `part`, in rank order. All parts have one length, which is not 0.
     fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>>;
+
+    /// See [`Store::local_ip`].
+    #[cfg_attr(not(any(feature = "nccl", feature = "ucx")), allow(dead_code))]
+    fn local_ip(&self) -> Option<IpAddr> {
+        None
+    }
 }
 
 /// What a process says that it is.

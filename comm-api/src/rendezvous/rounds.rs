@@ -211,6 +211,10 @@ fn missing(keys: &mut Keys<'_>, round: &str, failure_key: &str, size: usize) -> 
 }
 
 impl AllGather for Rounds<'_> {
+    fn local_ip(&self) -> Option<std::net::IpAddr> {
+        self.keys.local_ip
+    }
+
     fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
         self.gather(part, &[])?.map_err(not_ours)
     }

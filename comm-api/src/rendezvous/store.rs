@@ -1,6 +1,7 @@
 //! The trait through which ranks meet.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,6 +46,13 @@ pub trait Store: Send + Sync {
     /// A value that is there must be returned however short the timeout is. `None` may come early, so a
     /// store that cannot wait may just look. `connect` asks again and again, for 1 to 50 ms each time.
     fn wait(&self, key: &str, timeout: Duration) -> io::Result<Option<Vec<u8>>>;
+
+    /// This process's own IP address on its connection to the store, if it has one. It must not block.
+    ///
+    /// On a machine with several networks, the ranks then talk on the one that reaches the store.
+    fn local_ip(&self) -> Option<IpAddr> {
+        None
+    }
 }
 
 macro_rules! through_pointers {
@@ -56,6 +64,10 @@ macro_rules! through_pointers {
 
             fn wait(&self, key: &str, timeout: Duration) -> io::Result<Option<Vec<u8>>> {
                 S::wait(self, key, timeout)
+            }
+
+            fn local_ip(&self) -> Option<IpAddr> {
+                S::local_ip(self)
             }
         }
     )*};

@@ -106,6 +106,10 @@ impl Store for Rendezvous {
         check_len("key", key.len(), MAX_KEY_BYTES)?;
         self.store.wait(key, timeout)
     }
+
+    fn local_ip(&self) -> Option<std::net::IpAddr> {
+        self.store.local_ip()
+    }
 }
 
 fn check_len(what: &str, len: usize, limit: usize) -> io::Result<()> {

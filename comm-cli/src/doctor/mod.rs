@@ -99,7 +99,7 @@ fn json(Report { system, launcher, world, machines, error }: &Report) -> String 
     let system = json!({
         "host": system.host, "cores": system.cores, "vector_instructions": system.vector_instructions,
         "mpi_version": system.mpi_version, "mpi_path": system.mpi_path,
-        "mpi_reason": system.mpi_reason, "nccl_version": system.nccl_version,
+        "mpi_reason": system.mpi_reason, "ucx": system.ucx, "nccl_version": system.nccl_version,
         "driver_version": system.driver_version, "gpus": system.gpus, "limits": limits,
     });
     let report = json!({

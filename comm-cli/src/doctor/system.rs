@@ -14,6 +14,8 @@ pub struct System {
     pub mpi_path: Option<String>,
     /// Why there is no MPI library.
     pub mpi_reason: Option<String>,
+    /// The UCX that the job uses, with its path.
+    pub ucx: Option<String>,
     pub nccl_version: Option<String>,
     pub driver_version: Option<String>,
     pub gpus: Vec<String>,
@@ -48,18 +50,16 @@ impl System {
         }
     }
 
-    /// The job's library, or else any. It is for after `init`, which must be free to choose.
+    /// The job's MPI, or else any, and its UCX. It is for after `init`, which must be free to choose.
     #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
     pub fn inspect_mpi(&mut self) {
         use comm_mpi::Family::{Mpich, OpenMpi};
 
-        match comm_mpi::load(comm_mpi::Wanted::Launcher {
-            families: &[Mpich, OpenMpi],
-            program: None,
-        }) {
+        match comm_mpi::load(comm_mpi::Wanted { families: &[Mpich, OpenMpi], program: None }) {
             Ok(it) => (self.mpi_version, self.mpi_path) = (Some(it.version), Some(it.path)),
             Err(why) => self.mpi_reason = Some(why),
         }
+        self.ucx = comm_ucx::loaded().map(ToString::to_string);
     }
 
     /// It opens every GPU, so it is for one rank to call, after all have opened their own.

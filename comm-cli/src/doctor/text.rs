@@ -32,6 +32,7 @@ pub(super) fn render(report: &Report) -> String {
     let system @ System { cores, vector_instructions, gpus, limits, .. } = &report.system;
     row("MPI", system.mpi_version.as_deref().unwrap_or("not loaded"));
     system.mpi_path.iter().chain(&system.mpi_reason).for_each(|line| row("", line));
+    row("UCX", system.ucx.as_deref().unwrap_or("not loaded"));
     row("NCCL", system.nccl_version.as_deref().unwrap_or("not loaded"));
     row("driver", system.driver_version.as_deref().unwrap_or("not loaded"));
     row("GPUs", &if gpus.is_empty() { "none seen".into() } else { gpus.join("\n") });

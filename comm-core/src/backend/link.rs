@@ -62,7 +62,8 @@ pub trait Link: Send {
     /// was one. A link may show another rank's frame when that has come first.
     fn try_recv(&mut self, peer: Option<usize>, take: Take<'_>) -> Result<bool>;
 
-    /// Begins to send a segment with no copy. A peer has one at a time each way.
+    /// Begins to send a segment with no copy. A peer has one at a time each way. A message that moves in
+    /// segments has been announced by a frame with no body.
     ///
     /// # Safety
     ///

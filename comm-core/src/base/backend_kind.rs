@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::{Error, Result, parse_name};
 
-/// The means by which a communicator moves data. Parses from `local`, `mpi` and `nccl`.
+/// The means by which a communicator moves data. Parses from `local`, `mpi`, `nccl` and `ucx`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BackendKind {
@@ -15,18 +15,24 @@ pub enum BackendKind {
     Mpi,
     /// NCCL, on GPUs.
     Nccl,
+    /// UCX between machines, and shared memory within each. It serves jobs that have no MPI launcher.
+    Ucx,
+    /// A transport of the user's own, given to `connect_over`.
+    Custom,
 }
 
 impl BackendKind {
-    /// In order of preference.
+    /// Those that ranks vote on, in order of preference.
     #[doc(hidden)]
-    pub const ALL: [Self; 3] = [Self::Nccl, Self::Mpi, Self::Local];
+    pub const ALL: [Self; 4] = [Self::Nccl, Self::Mpi, Self::Local, Self::Ucx];
 
     fn names(self) -> &'static [&'static str] {
         match self {
             Self::Local => &["local"],
             Self::Mpi => &["mpi"],
             Self::Nccl => &["nccl"],
+            Self::Ucx => &["ucx"],
+            Self::Custom => &["custom"],
         }
     }
 }

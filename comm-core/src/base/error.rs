@@ -111,11 +111,15 @@ impl Error {
         self.edit(|details| details.kind = kind)
     }
 
-    pub(crate) fn with_hops(self, hops: u8) -> Self {
+    /// Sets how many lost ranks lie between this error and the first fault.
+    #[doc(hidden)]
+    pub fn with_hops(self, hops: u8) -> Self {
         self.edit(|details| details.hops = hops)
     }
 
-    pub(crate) fn hops(&self) -> u8 {
+    /// See [`with_hops`](Self::with_hops).
+    #[doc(hidden)]
+    pub fn hops(&self) -> u8 {
         self.0.hops
     }
 

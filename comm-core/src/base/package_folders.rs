@@ -7,13 +7,26 @@ use std::path::{Path, PathBuf};
 
 /// The `lib` of each environment, the active one first. conda's libraries are there, and pip's MPIs.
 pub fn libraries() -> Vec<PathBuf> {
-    libraries_of(&prefixes(|name| std::env::var_os(name)))
+    libraries_of(&all_prefixes())
 }
 
 /// The folders that hold each environment's Python packages, such as `nvidia/nccl/lib`, the active
 /// environment's first.
 pub fn site_packages() -> Vec<PathBuf> {
-    site_packages_of(&prefixes(|name| std::env::var_os(name)))
+    site_packages_of(&all_prefixes())
+}
+
+fn all_prefixes() -> Vec<PathBuf> {
+    running_python().into_iter().chain(prefixes(|name| std::env::var_os(name))).collect()
+}
+
+/// The prefix of the Python that this process is, if it is one. Its environment need not be activated.
+fn running_python() -> Option<PathBuf> {
+    // Unlike the executable, the first argument has not followed a virtual environment's link.
+    let called = std::path::absolute(std::env::args_os().next()?).ok()?;
+    let is_python = called.file_name()?.as_encoded_bytes().starts_with(b"python");
+    let is_this_process = called.canonicalize().ok()? == std::env::current_exe().ok()?;
+    called.ancestors().nth(2).filter(|_| is_python && is_this_process).map(Into::into)
 }
 
 fn prefixes(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {

@@ -62,13 +62,13 @@ impl Handle {
     }
 
     /// As [`leave_at_exit`](Self::leave_at_exit), unless the rank's last communicator is dropped before.
-    pub fn leave_when_dropped(&self, library: Option<&'static str>) {
+    pub fn leave_when_dropped(&self) {
         let member = Arc::downgrade(&self.shared.member);
         // It is kept from then on, since its drop would write its trace a second time.
         let leave = move |status| {
             _ = member.upgrade().map(ManuallyDrop::new).inspect(|it| exit(it, status))
         };
-        _ = self.shared.member.exit_hook.set(ExitHook::new(library, leave));
+        _ = self.shared.member.exit_hook.set(ExitHook::new(None, leave));
     }
 }
 

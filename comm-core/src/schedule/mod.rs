@@ -38,6 +38,12 @@ pub trait Wire {
     /// Unlike `transfer`, it may be used before the peers are known to have entered the call.
     fn swap_agreement(&mut self, to: Option<usize>, len: usize, from: Option<usize>) -> Result<()>;
 
+    /// Says, before the agreement, that this call is too long for it to carry. So from now on a peer may
+    /// begin a transfer to this rank.
+    fn expect_transfers(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes all these transfers at once. Both ends give the same length; empty ones are skipped.
     fn transfer(
         &mut self,
@@ -97,6 +103,9 @@ impl Scheduler {
         let (rank, size) = (topology.rank, topology.all.len());
         let mut run = Execution { wire, call, topology, reducer, arriving, rank, size };
         let offsets = offsets.of(&run, &data);
+        if offsets.is_none() {
+            run.wire.expect_transfers()?;
+        }
         if run.agree(offsets, &data)? == Verdict::Differ {
             return Ok(Verdict::Differ);
         }

@@ -4,7 +4,15 @@ use super::{Awaited, ExitReason};
 use crate::base::{Error, ErrorKind, RankList, group_ranks};
 
 /// A `PeerLost` that names the ranks, and gives the reason that is nearest to the first fault.
-pub fn peer_lost(mut lost: Vec<(usize, ExitReason)>) -> Error {
+pub fn peer_lost(gone: Vec<(usize, ExitReason)>) -> Error {
+    let mut lost = Vec::new();
+    for (rank, reason) in gone {
+        if reason.culprits.is_empty() {
+            lost.push((rank, reason));
+        } else {
+            lost.extend(reason.culprits);
+        }
+    }
     lost.sort_by_key(|(rank, _)| *rank);
     lost.dedup_by_key(|(rank, _)| *rank);
     let ranks: Vec<usize> = lost.iter().map(|(rank, _)| *rank).collect();

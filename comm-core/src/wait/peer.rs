@@ -36,6 +36,8 @@ pub struct ExitReason {
     pub hops: u8,
     /// When it left or, if that is not known, when this rank heard.
     pub at: SystemTime,
+    /// The killed ranks that it has left because of, if this rank knows of any. Errors name those instead.
+    pub culprits: Vec<(usize, ExitReason)>,
 }
 
 impl PartialEq for ExitReason {
@@ -65,6 +67,7 @@ impl ExitReason {
             aborts_work: false,
             hops: 0,
             at: SystemTime::now(),
+            culprits: Vec::new(),
         }
     }
 
@@ -95,6 +98,7 @@ impl ExitReason {
             is_orderly: code & 8 != 0,
             hops: (code >> 8) as u8,
             at: SystemTime::now(),
+            culprits: Vec::new(),
         })
     }
 }

@@ -31,7 +31,7 @@ pub(crate) use lending::{Lending, Reference};
 pub(crate) use offer::{Offer, Peers};
 
 use crate::collectives::Collective;
-use crate::outer::{Outer, name};
+use crate::outer::{Outer, blame, name};
 use crate::region::Region;
 
 /// After a failure, a process that is still running gets this long to finish its round.
@@ -115,9 +115,9 @@ impl Awaited for Revoked<'_> {
         Ok(Progress::Blocked)
     }
 
-    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
+    fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
         let reason = |rank| Some((name(self.1, rank), self.0.region.exit_reason(rank)?));
-        self.0.revokers().filter_map(reason).collect()
+        blame(self.1, self.0.revokers().filter_map(reason).collect(), stalled)
     }
 
     fn missing(&mut self) -> Vec<MissingRank> {

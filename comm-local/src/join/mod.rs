@@ -5,6 +5,7 @@
 //! rank 0, and the start fails for all. Rank 0 reads from no other client, so a stray connection
 //! cannot hold it up.
 
+mod beacon;
 #[allow(unsafe_code)]
 mod credentials;
 mod exit_notice;
@@ -21,8 +22,23 @@ use rustix::io::Errno;
 use rustix::process::geteuid;
 
 use crate::Node;
+pub(crate) use beacon::Beacon;
 use credentials::is_same_user;
 pub use exit_notice::ExitNotice;
+
+/// After a stall this long, a rank looks at the others' beacons.
+const WATCH_AFTER: Duration = Duration::from_millis(20);
+
+/// A rank that has lost another keeps its own beacon lit for this long, so that the rest blame the same one.
+const LINGER: Duration = Duration::from_millis(150);
+
+/// What a survey has shown of a rank that is to join.
+#[derive(Clone, Copy)]
+pub(crate) struct Expected {
+    /// Its rank in the world, by which errors name it.
+    pub world_rank: usize,
+    pub beacon: u64,
+}
 
 fn failed(cause: Errno) -> Error {
     let advice = if cause == Errno::MFILE { "; raise `ulimit -n`" } else { "" };
@@ -32,13 +48,29 @@ fn failed(cause: Errno) -> Error {
 
 impl Node {
     /// Becomes `rank` of the `size` that share the memory of `job`, and waits until all have come.
-    pub fn join(job: &str, rank: usize, size: usize, wait: &Wait<'_>) -> Result<Self> {
+    /// `expected` has each of them if a survey has been taken, and is otherwise empty.
+    pub(crate) fn join(
+        job: &str,
+        rank: usize,
+        size: usize,
+        expected: &[Expected],
+        wait: &Wait<'_>,
+    ) -> Result<Self> {
         if rank >= size {
             return Err(Error::invalid(format!("there is no rank {rank} among {size}")));
         } else if size == 1 {
             return Self::create(1);
         }
-        let job = &LocalJob::new(job, size);
+        let outcome = Self::meet(&LocalJob::new(job, size, expected), rank, wait);
+        if expected.len() > 2 && outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::PeerLost)
+        {
+            std::thread::sleep(LINGER);
+        }
+        outcome
+    }
+
+    fn meet(job: &LocalJob<'_>, rank: usize, wait: &Wait<'_>) -> Result<Self> {
+        let size = job.size;
         let (node, listeners) = if rank == 0 {
             let listeners = job.listen()?;
             (Self::create(size)?, listeners)
@@ -57,16 +89,17 @@ impl Node {
 struct LocalJob<'a> {
     id: &'a str,
     size: usize,
+    expected: &'a [Expected],
     /// Where rank 0 listens. The first has the user's id, so that two users' jobs may have one name.
     /// The second is for ranks whose user namespaces give the same user different ids.
     names: [String; 2],
 }
 
 impl<'a> LocalJob<'a> {
-    fn new(id: &'a str, size: usize) -> Self {
+    fn new(id: &'a str, size: usize, expected: &'a [Expected]) -> Self {
         // Hashed, since an address holds only 107 bytes.
         let name = |user: String| format!("comm-{user}-{:016x}", hash_bytes(id.as_bytes()));
-        Self { id, size, names: [geteuid().as_raw().to_string(), "any".into()].map(name) }
+        Self { id, size, expected, names: [geteuid().as_raw().to_string(), "any".into()].map(name) }
     }
 
     fn listen(&self) -> Result<Vec<OwnedFd>> {
@@ -114,6 +147,21 @@ impl<'a> LocalJob<'a> {
         }
     }
 
+    /// What errors call `rank`.
+    fn name(&self, rank: usize) -> usize {
+        self.expected.get(rank).map_or(rank, |expected| expected.world_rank)
+    }
+
+    /// The ranks whose beacons have gone out, once a wait has `stalled` for long enough to look.
+    fn vanished(&self, stalled: Duration) -> Vec<(usize, ExitReason)> {
+        if stalled < WATCH_AFTER {
+            return Vec::new();
+        }
+        let reason = || exit_reason("it was killed, or has left during start-up".to_owned());
+        let gone = self.expected.iter().filter(|expected| Beacon::is_out(expected.beacon));
+        gone.map(|expected| (expected.world_rank, reason())).collect()
+    }
+
     /// A rank that the launcher has seen end.
     fn exited(&self) -> Option<(usize, ExitReason)> {
         exit_notice::read(self.id, self.size).map(|(rank, reason)| (rank, exit_reason(reason)))
@@ -152,7 +200,10 @@ impl Awaited for Arrivals<'_> {
         Ok(Progress::of((0..self.job.size).all(|rank| self.node.has_joined(rank)), false))
     }
 
-    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
+    fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
+        if !self.job.expected.is_empty() {
+            return self.job.vanished(stalled);
+        }
         if let Some(exited) = self.job.exited().filter(|(rank, _)| !self.node.has_joined(*rank)) {
             return vec![exited];
         }
@@ -168,7 +219,7 @@ impl Awaited for Arrivals<'_> {
 
     fn missing(&mut self) -> Vec<MissingRank> {
         let missing = (0..self.job.size).filter(|&rank| !self.node.has_joined(rank));
-        missing.map(|rank| MissingRank { rank, doing: None }).collect()
+        missing.map(|rank| MissingRank { rank: self.job.name(rank), doing: None }).collect()
     }
 }
 
@@ -199,11 +250,11 @@ impl Awaited for Client<'_> {
         Ok(Progress::of(self.file.is_some(), false))
     }
 
-    fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
-        self.job.exited().into_iter().collect()
+    fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
+        self.job.exited().into_iter().chain(self.job.vanished(stalled)).collect()
     }
 
     fn missing(&mut self) -> Vec<MissingRank> {
-        vec![MissingRank { rank: 0, doing: None }]
+        vec![MissingRank { rank: self.job.name(0), doing: None }]
     }
 }

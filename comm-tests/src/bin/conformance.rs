@@ -7,7 +7,7 @@ use clap::Parser;
 use comm_api::prelude::*;
 use comm_api::{Config, Result};
 use comm_tests::harness::Place;
-use comm_tests::suite::{self, Failure, Options, Sharing};
+use comm_tests::suite::{self, Options, Sharing};
 
 /// Checks every operation's results, on whichever backend the launcher gives.
 ///
@@ -90,16 +90,16 @@ fn run(comm: &AnyCommunicator, arguments: &Arguments) -> Result<bool> {
         {
             println!("library: {library}");
         }
+        #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+        if let Some(library) = comm_ucx::loaded() {
+            println!("library: {library}");
+        }
     }
-    // One write, so that the lines of different ranks do not mix.
-    let print = |failure: &Failure| _ = io::stderr().write_all(format!("{failure}\n").as_bytes());
-    let mut report = suite::run(comm, &options, print);
+    let report = suite::check_conformance(comm, &options)?;
     if report.stopped {
         eprintln!("{report}");
-        comm.abort("the conformance suite has stopped");
         return Ok(false);
     }
-    report.combine(comm)?;
     if speaks {
         println!("{report}");
     }

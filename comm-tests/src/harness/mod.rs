@@ -1,6 +1,7 @@
 //! Starts jobs for tests and benchmarks, and looks at them from outside.
 //!
-//! [`job`] starts a program under a launcher, with a time limit, on any [`path`]. [`process`] reads
+//! [`job`] starts a program under a launcher, with a time limit, on any [`path`]. [`machines`] makes
+//! hosts of network namespaces. [`process`] reads
 //! `/proc` about its ranks. [`trials`] declares tests that may be skipped.
 //! [`workload`] is an operation as the benchmarks time it, and [`bench`](mod@bench) checks `commctl bench`.
 //! `simulator`, with the `nccl` feature, gives a job simulated GPUs.
@@ -11,6 +12,7 @@ mod commctl;
 pub mod conveniences;
 pub mod job;
 mod launcher;
+pub mod machines;
 mod outcome;
 pub mod path;
 mod place;

@@ -17,12 +17,20 @@ pub enum Path {
     MpiAlone,
     /// MPI on what looks like several machines, of up to two ranks each.
     MpiMachines,
+    /// UCX over loopback, on such machines.
+    UcxMachines,
 }
 
 impl Path {
     /// Every path.
-    pub const ALL: &[Self] =
-        &[Self::Threads, Self::Local, Self::Mpi, Self::MpiAlone, Self::MpiMachines];
+    pub const ALL: &[Self] = &[
+        Self::Threads,
+        Self::Local,
+        Self::Mpi,
+        Self::MpiAlone,
+        Self::MpiMachines,
+        Self::UcxMachines,
+    ];
 
     /// The paths on which each rank is a process.
     pub const PROCESSES: &[Self] = Self::ALL.split_at(1).1;
@@ -35,6 +43,7 @@ impl Path {
             Self::Mpi => "mpi-shm",
             Self::MpiAlone => "mpi-alone",
             Self::MpiMachines => "mpi-machines",
+            Self::UcxMachines => "ucx-machines",
         }
     }
 
@@ -43,34 +52,47 @@ impl Path {
         Self::ALL.iter().copied().find(|path| path.name() == name)
     }
 
-    /// Whether it needs a build with MPI.
+    /// Whether it runs under an MPI launcher.
     pub fn is_mpi(self) -> bool {
+        matches!(self, Self::Mpi | Self::MpiAlone | Self::MpiMachines)
+    }
+
+    /// Whether it needs a build with MPI and UCX, and their libraries.
+    pub fn needs_a_library(self) -> bool {
         !matches!(self, Self::Threads | Self::Local)
     }
 
     /// The backend that serves it.
     pub fn backend(self) -> &'static str {
-        if self.is_mpi() { "mpi" } else { "local" }
+        match self {
+            Self::Threads | Self::Local => "local",
+            Self::Mpi | Self::MpiAlone | Self::MpiMachines => "mpi",
+            Self::UcxMachines => "ucx",
+        }
     }
 
     /// A job of `ranks` on this path.
     pub fn job(self, ranks: usize, program: impl AsRef<OsStr>) -> Job {
-        let mpi = || Job::new(Launcher::mpi(), ranks, &program).env("COMM_BACKEND", "mpi");
-        match self {
-            Self::Threads => Job::new(Launcher::Alone, 1, &program),
+        let job = match self {
+            Self::Threads => return Job::new(Launcher::Alone, 1, &program),
+            Self::Mpi | Self::MpiAlone | Self::MpiMachines => {
+                Job::new(Launcher::mpi(), ranks, &program)
+            }
             // The long grace lets survivors report what they saw, however busy the machine is.
-            Self::Local => Job::new(Launcher::Alone, 1, commctl())
+            Self::Local | Self::UcxMachines => Job::new(Launcher::Alone, 1, commctl())
                 .args(["run", "--grace", "600", "-n", &ranks.to_string(), "--"])
-                .args([program.as_ref()])
-                .env("COMM_BACKEND", "local"),
-            Self::Mpi => mpi(),
-            Self::MpiAlone => mpi().env("COMM_MPI_SHM", "0"),
-            Self::MpiMachines => {
+                .args([program.as_ref()]),
+        };
+        let job = job.env("COMM_BACKEND", self.backend());
+        match self {
+            Self::MpiAlone => job.env("COMM_MPI_SHM", "0"),
+            Self::MpiMachines | Self::UcxMachines => {
                 // Neighbours are apart, so that machines are not runs of ranks.
                 let machines = ranks.div_ceil(2).max(2);
                 let layout: Vec<_> = (0..ranks).map(|rank| (rank % machines).to_string()).collect();
-                mpi().env("COMM_MPI_MACHINES", layout.join(","))
+                job.env("COMM_MPI_MACHINES", layout.join(","))
             }
+            _ => job,
         }
     }
 }

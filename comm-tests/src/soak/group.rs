@@ -29,11 +29,17 @@ struct Message {
 }
 
 /// A started call, with what it should give.
-pub(super) struct Pending(Started, Expected, String);
+pub(super) struct Pending {
+    started: Started,
+    expected: Expected,
+    what: String,
+    /// The world's ranks of its communicator.
+    pub members: Vec<usize>,
+}
 
 impl Pending {
     pub fn check(self) -> Result<(), Fault> {
-        let Self(started, expected, what) = self;
+        let Self { started, expected, what, .. } = self;
         let (out, sizes) = started.wait()?;
         let output = driver::Output { array: Array::from_tensor(&out)?, sizes };
         expected.check(&output).map_err(|cause| Fault::Wrong(format!("started {what}: {cause}")))
@@ -93,18 +99,13 @@ impl Group {
         self.expected(&call).check(&output).map_err(wrong)
     }
 
-    /// Each rank drops the handle, waits at once, or leaves it for later.
-    pub fn start(&mut self, dice: &mut Dice, tally: &mut Tally) -> Result<Option<Pending>, Fault> {
+    pub fn start(&mut self, dice: &mut Dice, tally: &mut Tally) -> Result<Pending, Fault> {
         let call = self.draw(dice, tally, Operation::can_start)?;
         let comm = self.comm.labeled(&call.label);
         let started = driver::start(&comm, &call.operation, self.buffers(&call)?);
         tally.started += 1;
-        let pending = Pending(started, self.expected(&call), self.describe(&call));
-        match Dice::new(dice.roll() ^ self.comm.rank() as u64).below(5) {
-            0 => Ok(None),
-            1 => pending.check().map(|()| None),
-            _ => Ok(Some(pending)),
-        }
+        let members = self.comm.world_ranks().to_vec();
+        Ok(Pending { started, expected: self.expected(&call), what: self.describe(&call), members })
     }
 
     /// One rank's call differs from the others'. All must be refused, with their buffers unchanged.

@@ -117,65 +117,132 @@ impl Program {
 
     /// Runs this rank's part, of two or more, and adds it to `tally`. It leaves nothing pending on `world`.
     pub fn run(&self, world: &AnyCommunicator, tally: &mut Tally) -> Result<(), Fault> {
-        let mut dice = Dice::new(self.seed);
-        // The world, then this rank's group from each split, if it has joined one.
-        let mut groups = vec![Some(Group::new(world.clone(), self.longest))];
-        let mut pending: Vec<Pending> = Vec::new();
+        let mut run = Run::new(self, world, Handles::SomeAreDropped);
         // From a stream of their own, which is the same on every rank.
         let hazard_dice = &mut Dice::new(!self.seed);
         let hazard_steps = [(); 5].map(|()| hazard_dice.below(self.steps.max(1)));
         for step in 0..self.steps {
-            let locate = |fault| match fault {
-                Fault::Wrong(what) => Fault::Wrong(format!("{self:?}, step {step}: {what}")),
-                failed => failed,
-            };
-            take_step(&mut dice, &mut groups, &mut pending, tally).map_err(locate)?;
+            run.take_step(tally).map_err(|fault| self.locate(fault, step))?;
             for hazard in (0..hazard_steps.len()).filter(|&hazard| hazard_steps[hazard] == step) {
                 match hazard {
-                    0 => hazards::fork(&mut groups, &mut pending, tally),
+                    0 => hazards::fork(&mut run.groups, &mut run.pending, tally),
                     1 => hazards::panic_in_a_call(world, hazard_dice, tally),
                     2 => hazards::lack_threads(world, hazard_dice, tally),
                     3 => hazards::lack_descriptors(world, self.longest, hazard_dice, tally),
                     _ => hazards::consume_slowly(world, self.longest, hazard_dice, tally),
                 }
-                .map_err(locate)?;
+                .map_err(|fault| self.locate(fault, step))?;
             }
         }
-        pending.into_iter().try_for_each(Pending::check)?;
-        for group in groups.iter_mut().flatten() {
+        run.finish(tally)
+    }
+
+    /// As [`run`](Self::run), for a rank that shares its process with other jobs: it meets no hazard, and
+    /// waits for every call that it starts. A fault comes with the world's ranks of its communicator.
+    pub fn run_calls_alone(&self, world: &AnyCommunicator) -> Result<(), (Fault, Vec<usize>)> {
+        let mut run = Run::new(self, world, Handles::AllAreKept);
+        let tally = &mut Tally::default();
+        let step = |step| run.take_step(tally).map_err(|fault| self.locate(fault, step));
+        let outcome = (0..self.steps).try_for_each(step).and_then(|()| run.finish(tally));
+        outcome.map_err(|fault| {
+            // Peers may be waiting for this rank on these, and hold up the started calls.
+            for group in run.groups[1..].iter().flatten() {
+                group.comm.abort("its program has stopped");
+            }
+            for pending in run.pending {
+                _ = pending.check();
+            }
+            (fault, run.members)
+        })
+    }
+
+    fn locate(&self, fault: Fault, step: usize) -> Fault {
+        match fault {
+            Fault::Wrong(what) => Fault::Wrong(format!("{self:?}, step {step}: {what}")),
+            failed => failed,
+        }
+    }
+}
+
+/// What a run does with the handles of its started calls.
+#[derive(PartialEq)]
+enum Handles {
+    SomeAreDropped,
+    AllAreKept,
+}
+
+/// One rank's place in a program.
+struct Run {
+    dice: Dice,
+    /// The world, then this rank's group from each split, if it has joined one.
+    groups: Vec<Option<Group>>,
+    pending: Vec<Pending>,
+    handles: Handles,
+    /// The world's ranks of the communicator that it has used last.
+    members: Vec<usize>,
+}
+
+impl Run {
+    fn new(program: &Program, world: &AnyCommunicator, handles: Handles) -> Self {
+        Self {
+            dice: Dice::new(program.seed),
+            groups: vec![Some(Group::new(world.clone(), program.longest))],
+            pending: Vec::new(),
+            handles,
+            members: Vec::new(),
+        }
+    }
+
+    fn take_step(&mut self, tally: &mut Tally) -> Result<(), Fault> {
+        let action = self.dice.below(100);
+        let index = self.dice.below(self.groups.len());
+        let has_room = self.groups.len() <= MAX_SPLITS;
+        let members = self.groups[index].as_ref().map(|group| group.comm.world_ranks());
+        self.members = members.unwrap_or(&[0]).to_vec();
+        // Ranks outside a group skip its draws, so those come from a stream of their own.
+        let dice = &mut Dice::new(self.dice.roll() ^ self.members[0] as u64);
+        match (action, &mut self.groups[index]) {
+            (0..3, parent) if has_room => {
+                let child = parent.as_mut().map(|parent| parent.split(dice, tally)).transpose()?;
+                self.groups.push(child.flatten());
+            }
+            // Its children, its started calls and its unreceived messages outlive it.
+            (3..6, _) if index > 0 => drop(self.groups.remove(index)),
+            (_, None) => {}
+            (6..21, Some(group)) => {
+                // Each rank drops the handle, waits at once, or leaves it for later.
+                let started = group.start(dice, tally)?;
+                match Dice::new(dice.roll() ^ group.comm.rank() as u64).below(5) {
+                    0 if self.handles == Handles::SomeAreDropped => {}
+                    1 => started.check()?,
+                    _ => self.pending.push(started),
+                }
+            }
+            (21..28, Some(group)) => group.disagree(dice, tally)?,
+            (28..38, Some(group)) => group.post(dice, tally)?,
+            (_, Some(group)) => group.call(dice, tally)?,
+        }
+        if self.pending.len() > MAX_PENDING || (action % 8 == 0 && !self.pending.is_empty()) {
+            self.check_pending(dice.below(self.pending.len()))?;
+        }
+        Ok(())
+    }
+
+    fn check_pending(&mut self, index: usize) -> Result<(), Fault> {
+        let pending = self.pending.swap_remove(index);
+        self.members.clone_from(&pending.members);
+        pending.check()
+    }
+
+    fn finish(&mut self, tally: &mut Tally) -> Result<(), Fault> {
+        while !self.pending.is_empty() {
+            self.check_pending(0)?;
+        }
+        for group in self.groups.iter_mut().flatten() {
+            self.members = group.comm.world_ranks().to_vec();
             group.collect(tally)?;
             group.comm.synchronize()?;
         }
         Ok(())
     }
-}
-
-fn take_step(
-    dice: &mut Dice,
-    groups: &mut Vec<Option<Group>>,
-    pending: &mut Vec<Pending>,
-    tally: &mut Tally,
-) -> Result<(), Fault> {
-    // Ranks outside a group skip its draws, so those come from a stream of their own.
-    let (action, index, seed) = (dice.below(100), dice.below(groups.len()), dice.roll());
-    let has_room = groups.len() <= MAX_SPLITS;
-    let first_rank = groups[index].as_ref().map_or(0, |group| group.comm.world_ranks()[0]);
-    let dice = &mut Dice::new(seed ^ first_rank as u64);
-    match (action, &mut groups[index]) {
-        (0..3, parent) if has_room => {
-            let child = parent.as_mut().map(|parent| parent.split(dice, tally)).transpose()?;
-            groups.push(child.flatten());
-        }
-        // Its children, its started calls and its unreceived messages outlive it.
-        (3..6, _) if index > 0 => drop(groups.remove(index)),
-        (_, None) => {}
-        (6..21, Some(group)) => pending.extend(group.start(dice, tally)?),
-        (21..28, Some(group)) => group.disagree(dice, tally)?,
-        (28..38, Some(group)) => group.post(dice, tally)?,
-        (_, Some(group)) => group.call(dice, tally)?,
-    }
-    if pending.len() > MAX_PENDING || (action % 8 == 0 && !pending.is_empty()) {
-        pending.swap_remove(dice.below(pending.len())).check()?;
-    }
-    Ok(())
 }

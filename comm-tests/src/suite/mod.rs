@@ -37,6 +37,7 @@ mod results;
 mod usage;
 
 use std::collections::HashMap;
+use std::io::{self, Write};
 
 use comm_api::prelude::*;
 use comm_api::{Device, Result};
@@ -115,6 +116,41 @@ fn cases(ranks: usize, options: &Options) -> Vec<Case> {
 /// The names of the cases that `options` selects on `ranks` ranks.
 pub fn list(ranks: usize, options: &Options) -> Vec<String> {
     cases(ranks, options).into_iter().map(|case| case.name).collect()
+}
+
+/// Runs the conformance suite on any communicator, all of whose ranks call this with the same `options`.
+///
+/// Each rank prints its failures to stderr as it finds them, and all return the same verdict.
+///
+/// ```
+/// use comm_tests::suite::Options;
+///
+/// // `Options::default()` runs every case, which takes minutes.
+/// let options = Options { filters: vec!["torch/all_reduce".into()], ..Options::default() };
+/// comm_api::launch(2, |comm| {
+///     let report = comm_tests::check_conformance(&comm, &options)?;
+///     assert!(report.passed(), "{report}");
+///     comm_api::Result::Ok(())
+/// })?;
+/// # comm_api::Result::Ok(())
+/// ```
+///
+/// A rank that meets an error which its case did not expect may be out of step with the others. It aborts
+/// the communicator, and its report has [stopped](Report::stopped) and has not passed.
+///
+/// # Errors
+///
+/// Those of the last calls, in which the ranks combine their reports.
+pub fn check_conformance(comm: &impl Communicator, options: &Options) -> Result<Report> {
+    // One write, so that the lines of different ranks do not mix.
+    let print = |failure: &Failure| _ = io::stderr().write_all(format!("{failure}\n").as_bytes());
+    let mut report = run(comm, options, print);
+    if report.stopped {
+        comm.abort("the conformance suite has stopped");
+    } else {
+        report.combine(comm)?;
+    }
+    Ok(report)
 }
 
 /// Runs the suite on this rank, and tells `on_failure` of each failure as it is found.

@@ -4,3 +4,4 @@ mod command_line;
 mod paths;
 mod reproducible;
 mod sabotage;
+mod simulated;

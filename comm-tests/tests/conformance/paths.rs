@@ -126,6 +126,14 @@ fn mpi_on_several_machines() {
     LAYOUTS.into_iter().for_each(Setup::conforms);
 }
 
+#[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "needs UCX")]
+fn ucx_on_several_machines() {
+    for (ranks, machines) in [(3, "0,1,2"), (4, "0,0,1,1")] {
+        Setup { path: Path::UcxMachines, ranks, machines: Some(machines) }.conforms();
+    }
+}
+
 /// What a loaded MPI changes is the table of functions, so it need not try every size again.
 #[cfg(all(feature = "mpi-dynamic", not(feature = "mpi")))]
 mod loaded {

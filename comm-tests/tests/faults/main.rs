@@ -72,12 +72,12 @@ fn main() -> ExitCode {
         _ => {}
     }
     let trials = scenarios().flat_map(|(topic, scenario)| {
-        let built = scenario.paths.iter().filter(|path| HAS_MPI || !path.is_mpi());
+        let built = scenario.paths.iter().filter(|path| HAS_MPI || !path.needs_a_library());
         built.map(move |&path| {
             let name = format!("{}::{topic}::{}", path.name(), scenario.name);
-            // A build that loads MPI may be on a machine that has none.
+            // A build that loads its libraries may be on a machine that has none.
             Trial::ignorable_test(name, move || Ok(scenario.test(path)))
-                .with_ignored_flag(path.is_mpi() && !cfg!(feature = "mpi"))
+                .with_ignored_flag(path.needs_a_library() && !cfg!(feature = "mpi"))
         })
     });
     let mut arguments = Arguments::from_args();

@@ -9,17 +9,17 @@ use comm_tests::soak::{Shim, duplicate_and_drop};
 use crate::scenario::{Rank, Scenario, Stage, expect};
 
 /// Enough for 100 groups.
-const MAX_TAG: u32 = 300;
+const MAX_TAG: u32 = 1600;
 const SPANNING: &[Path] = &[Path::MpiAlone, Path::MpiMachines];
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("tags_are_reused_and_late_messages_stay_out", 3, |rank| cycle(rank, 1500))
         .on(SPANNING)
         .judged(with_few_tags),
-    // The ranks' tree has two levels from 18 ranks on.
+    // In so large a group, most ranks hear of a drop only by way of others.
     Scenario::new("tags_are_reused_on_18_ranks", 18, |rank| cycle(rank, 25))
         .on(&[Path::MpiAlone])
-        .judged(|stage| with_tags(stage, 45)),
+        .judged(|stage| with_tags(stage, 240)),
     Scenario::new("tags_run_out_only_with_live_groups", 2, hold_all_tags)
         .on(SPANNING)
         .judged(with_few_tags),

@@ -7,6 +7,8 @@ mod containers;
 mod doctor;
 #[cfg(feature = "nccl")]
 mod gpu;
+#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+mod hosts;
 mod identity;
 mod launchers;
 #[cfg(all(feature = "mpi-dynamic", not(feature = "mpi")))]
@@ -16,6 +18,8 @@ mod network;
 mod programs;
 mod ranks;
 mod stores;
+#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+mod ucx_programs;
 #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
 mod unlaunched;
 mod variables;
@@ -34,6 +38,8 @@ fn main() -> ExitCode {
         doctor::trials(),
         #[cfg(feature = "nccl")]
         gpu::trials(),
+        #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+        hosts::trials(),
         identity::trials(),
         launchers::trials(),
         #[cfg(all(feature = "mpi-dynamic", not(feature = "mpi")))]

@@ -23,7 +23,6 @@ pub fn main(name: &str) -> Result<()> {
     match name {
         "spawn-on-0" => spawn_hello(|rank| rank == 0),
         "spawn-on-all" => spawn_hello(|_| true),
-        "spawn-env" => comm_api::init().map(|_| _ = Command::new("env").status().unwrap()),
         "exec" => {
             comm_api::init()?.barrier()?;
             panic!("{}", Command::new(HELLO).exec())
@@ -38,7 +37,8 @@ pub fn main(name: &str) -> Result<()> {
             comm_api::init().map(drop)
         }
         "faulty-stores" => crate::stores::faulty_stores(),
-        "connect-on-mpi" => crate::worlds::connect_on_mpi(),
+        #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+        _ if name.starts_with("ucx-") => crate::ucx_programs::main(name),
         "overlap" => crate::worlds::overlap(),
         "cycles" => crate::worlds::cycles(),
         "same-name" => crate::worlds::same_name(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use comm_api::prelude::*;
-use comm_api::{BackendKind, Config, ErrorKind, Rendezvous, Result, Store};
+use comm_api::{Config, ErrorKind, Rendezvous, Result, Store};
 use comm_tests::harness::job::{Job, Launcher};
 use comm_tests::harness::trials::Trial;
 use comm_tests::harness::{eventually, expect_error};
@@ -164,20 +164,6 @@ fn an_exit_finishes_the_calls_of_a_world_that_is_still_held() {
 
 fn guest_store() -> Result<Rendezvous> {
     Rendezvous::connect(&std::env::var("STORE").unwrap(), PATIENCE)
-}
-
-pub fn connect_on_mpi() -> Result<()> {
-    let (store, rank) = (guest_store()?, std::env::var("GUEST").unwrap().parse().unwrap());
-    let connect =
-        |config: Config, name| comm_api::connect(store.clone(), rank, 3, config.name(name));
-    let on_mpi = || config().backend(BackendKind::Mpi);
-    let first = connect(on_mpi(), "first")?;
-    assert_eq!((first.backend(), sum(&first)?), (BackendKind::Mpi, 7));
-    drop(first);
-    expect_error(connect(on_mpi(), "second"), ErrorKind::Unsupported, &["only once in a process"]);
-    let third = connect(config(), "third")?;
-    assert_eq!((third.backend(), sum(&third)?), (BackendKind::Local, 7));
-    Ok(())
 }
 
 pub fn exit_at_once() -> Result<()> {

@@ -58,7 +58,7 @@ type Verdict = Result<(), Box<dyn std::error::Error>>;
 
 fn path(name: &str) -> Result<Path, String> {
     match Path::named(name).filter(|path| Path::PROCESSES.contains(path)) {
-        Some(path) if path.is_mpi() && !comm_tests::harness::HAS_MPI => {
+        Some(path) if path.needs_a_library() && !comm_tests::harness::HAS_MPI => {
             Err("this program was built without MPI".into())
         }
         path => path.ok_or_else(|| "there is no such path".into()),

@@ -1,0 +1,27 @@
+//! Stands in for `nccl.rs` in a program that is built without NCCL.
+
+use comm_core::backend::Backend;
+use comm_core::base::Settings;
+use comm_core::wait::Wait;
+
+use super::absent::not_built;
+use super::gathering::{Gathering, GpuOffer, NO_GPU};
+use crate::rendezvous::AllGather;
+use crate::{Config, Result};
+
+pub(super) enum Gpu {}
+
+/// It takes the same round as a rank that was built with NCCL.
+pub(super) fn offer(ranks: &mut Gathering<'_>, _: &Config, _: &Wait<'_>) -> Result<GpuOffer<Gpu>> {
+    ranks.bootstrap.all_gather(&NO_GPU)?;
+    Ok(GpuOffer { own: not_built("`nccl`"), do_all_have_one: false })
+}
+
+pub(super) fn connect(
+    gpu: Gpu,
+    _: Gathering<'_>,
+    _: &Settings,
+    _: &Wait<'_>,
+) -> Result<Box<dyn Backend>> {
+    match gpu {}
+}

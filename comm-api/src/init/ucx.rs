@@ -1,0 +1,33 @@
+//! Whether UCX can serve this job, and its world if so.
+
+use comm_core::backend::Backend;
+use comm_core::base::Settings;
+use comm_core::wait::Wait;
+use comm_core::{BackendKind, Result};
+
+use super::gathering::Gathering;
+use crate::rendezvous::AllGather;
+
+pub(super) type Ucx = &'static comm_ucx::Library;
+
+/// The library, or why there is none. It is loaded only if it `is_needed`.
+pub(super) fn offer(is_needed: bool) -> std::result::Result<Ucx, String> {
+    if !is_needed {
+        return Err(
+            "it is loaded only if no other backend can serve, or COMM_BACKEND is ucx".into()
+        );
+    }
+    comm_ucx::load()
+}
+
+pub(super) fn connect(
+    library: Ucx,
+    mut ranks: Gathering<'_>,
+    settings: &Settings,
+    wait: &Wait<'_>,
+) -> Result<Box<dyn Backend>> {
+    let identity = ranks.identity(BackendKind::Ucx);
+    let preference = ranks.interface_preference();
+    let all_gather = &mut |record: &[u8]| ranks.bootstrap.all_gather(record);
+    comm_ucx::connect(library, identity, &preference, all_gather, settings, wait)
+}

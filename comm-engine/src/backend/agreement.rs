@@ -1,0 +1,98 @@
+//! Carries the messages of the agreement, which opens every collective.
+//!
+//! They are copied, and use the library's own memory, since the peers may never come. The receiver does
+//! not know a message's length, so a prefix gives it.
+
+use comm_core::schedule::AGREEMENT_BYTES;
+use comm_core::wait::Progress;
+use comm_core::{Error, Result};
+
+use super::step::{Peers, Step};
+
+/// The length of the whole message, as a little-endian word.
+const PREFIX_BYTES: usize = 8;
+const CAPACITY: usize = PREFIX_BYTES + AGREEMENT_BYTES;
+
+pub struct AgreementBuffers {
+    outgoing: Vec<u8>,
+    incoming: Vec<u8>,
+}
+
+impl Default for AgreementBuffers {
+    fn default() -> Self {
+        Self { outgoing: vec![0; CAPACITY], incoming: vec![0; CAPACITY] }
+    }
+}
+
+impl AgreementBuffers {
+    /// The message to send, and the one received.
+    pub fn bodies(&mut self) -> (&mut [u8], &[u8]) {
+        (&mut self.outgoing[PREFIX_BYTES..], &self.incoming[PREFIX_BYTES..])
+    }
+
+    /// The step that sends the first `len` bytes of the message `to` one peer, and receives `from` another.
+    pub fn swap(&mut self, to: Option<usize>, len: usize, from: Option<usize>) -> Swap<'_> {
+        let len = PREFIX_BYTES + len;
+        self.outgoing[..PREFIX_BYTES].copy_from_slice(&(len as u64).to_le_bytes());
+        Swap { to, unsent: &self.outgoing[..len], from, room: &mut self.incoming, received: 0 }
+    }
+}
+
+pub struct Swap<'a> {
+    /// `None` once the message has gone.
+    to: Option<usize>,
+    unsent: &'a [u8],
+    /// `None` once the message has come.
+    from: Option<usize>,
+    room: &'a mut [u8],
+    received: usize,
+}
+
+impl Swap<'_> {
+    /// Returns whether anything has moved.
+    fn send(&mut self, peers: &mut Peers<'_, '_>, to: usize) -> Result<bool> {
+        let mut has_moved = false;
+        if !self.unsent.is_empty() {
+            let len = peers.push(to, self.unsent)?;
+            self.unsent = &self.unsent[len..];
+            has_moved = len > 0;
+        }
+        if self.unsent.is_empty() && peers.is_flushed(to)? {
+            self.to = None;
+            has_moved = true;
+        }
+        Ok(has_moved)
+    }
+
+    /// Returns whether anything has moved.
+    fn receive(&mut self, peers: &mut Peers<'_, '_>, from: usize) -> Result<bool> {
+        let len = peers.pull(from, &mut self.room[self.received..])?;
+        self.received += len;
+        let Some(prefix) = self.room[..self.received].first_chunk() else { return Ok(len > 0) };
+        let whole = u64::from_le_bytes(*prefix);
+        if !(self.received as u64..=CAPACITY as u64).contains(&whole) {
+            return Err(Error::backend(format!("rank {from} sent a malformed length")));
+        }
+        if whole == self.received as u64 {
+            self.from = None;
+        }
+        Ok(len > 0)
+    }
+}
+
+impl Step for Swap<'_> {
+    fn poll(&mut self, peers: &mut Peers<'_, '_>) -> Result<Progress> {
+        let mut has_moved = false;
+        if let Some(to) = self.to {
+            has_moved |= self.send(peers, to)?;
+        }
+        if let Some(from) = self.from {
+            has_moved |= self.receive(peers, from)?;
+        }
+        Ok(Progress::of(self.to.is_none() && self.from.is_none(), has_moved))
+    }
+
+    fn awaited(&self) -> Vec<usize> {
+        self.to.into_iter().chain(self.from).collect()
+    }
+}

@@ -1,0 +1,236 @@
+//! Carries a group's messages: through shared memory or over the network, by peer.
+//!
+//! Over the network a frame is one packet. On a fabric, the data of a long message goes in segments,
+//! straight between the user's buffers, once both ranks are known to be ready.
+
+use std::collections::BTreeMap;
+
+use comm_core::backend::{Limits, Link, Take};
+use comm_core::base::limits::MAX_SEGMENT_BYTES;
+use comm_core::{Error, Result};
+
+use super::directory::Directory;
+use crate::network::{MAX_BODY_BYTES, RequestId};
+use crate::protocol::{Frame, GroupView, Traffic};
+
+const EAGER_BYTES: usize = 64 << 10;
+
+pub struct GroupLink {
+    directory: Directory,
+    local: Option<Box<dyn Link>>,
+    /// For each rank of `local`, its rank in the group.
+    nearby_members: Vec<usize>,
+    /// Those for a peer on another machine.
+    limits: Limits,
+    /// By peer, the segments that the fabric has.
+    sends: BTreeMap<usize, RequestId>,
+    receives: BTreeMap<usize, RequestId>,
+    /// Whether a peer may have been cleared to send a segment.
+    may_have_cleared: bool,
+    // When a frame from any rank will do, the senders take turns.
+    is_local_first: bool,
+    next_sender: usize,
+}
+
+impl GroupLink {
+    pub fn new(
+        directory: Directory,
+        local: Option<Box<dyn Link>>,
+        chunk_limit: usize,
+    ) -> Result<Self> {
+        let eager = EAGER_BYTES.min(chunk_limit);
+        let limits = if directory.membership.with(|view| view.has_segments())? {
+            let segment = MAX_SEGMENT_BYTES.min(chunk_limit);
+            Limits { eager, frame: eager, least_frame: eager, segment }
+        } else {
+            let frame = MAX_BODY_BYTES.min(chunk_limit);
+            Limits { eager, frame, least_frame: eager, segment: 0 }
+        };
+        Ok(Self {
+            nearby_members: directory.nearby_members(),
+            directory,
+            local,
+            limits,
+            sends: BTreeMap::new(),
+            receives: BTreeMap::new(),
+            may_have_cleared: false,
+            is_local_first: false,
+            next_sender: 0,
+        })
+    }
+
+    /// The link in shared memory and `peer`'s rank there, if it is on this machine.
+    fn nearby(&self, peer: usize) -> Option<(&dyn Link, usize)> {
+        self.local.as_deref().zip(self.directory.nearby[peer])
+    }
+
+    fn nearby_mut(&mut self, peer: usize) -> Option<(&mut Box<dyn Link>, usize)> {
+        self.local.as_mut().zip(self.directory.nearby[peer])
+    }
+
+    fn recv_nearby(&mut self, local_rank: Option<usize>, take: Take<'_>) -> Result<bool> {
+        let Some(local) = &mut self.local else { return Ok(false) };
+        let members = &self.nearby_members;
+        local.try_recv(local_rank, &mut |sender, head, body| take(members[sender], head, body))
+    }
+
+    fn recv_distant(&mut self, peer: Option<usize>, take: Take<'_>) -> Result<bool> {
+        let membership = &self.directory.membership;
+        let oldest = |view: &mut GroupView<'_>| -> Option<(usize, Frame)> {
+            let sender = peer.or_else(|| view.next_sender(self.next_sender))?;
+            Some((sender, view.take_frame(sender, Traffic::Messages)?))
+        };
+        let found = membership.try_with(|view| {
+            loop {
+                let found = oldest(view);
+                if found.is_some() || !view.poll_data()? {
+                    return Ok(found);
+                }
+            }
+        })?;
+        let Some((sender, frame)) = found else { return Ok(false) };
+        if peer.is_none() {
+            self.next_sender = sender + 1;
+        }
+        self.may_have_cleared |= frame.body().is_empty();
+        // It may be slow, so it runs without the lock.
+        let is_taken = take(sender, frame.head(), frame.body())?;
+        membership.with(|view| {
+            if is_taken {
+                view.consume(sender, Traffic::Messages, frame);
+            } else {
+                view.put_back(sender, frame);
+            }
+        })?;
+        Ok(true)
+    }
+
+    /// Takes the requests of all the segments that the fabric has.
+    fn take_requests(&mut self) -> Vec<RequestId> {
+        let receives = std::mem::take(&mut self.receives).into_values();
+        receives.chain(std::mem::take(&mut self.sends).into_values()).collect()
+    }
+}
+
+impl Link for GroupLink {
+    fn limits(&self, peer: usize) -> Limits {
+        self.nearby(peer).map_or(self.limits, |(local, local_rank)| local.limits(local_rank))
+    }
+
+    fn widen(&mut self, peer: usize) {
+        if let Some((local, local_rank)) = self.nearby_mut(peer) {
+            local.widen(local_rank);
+        }
+    }
+
+    fn try_send(
+        &mut self,
+        peer: usize,
+        head: &[u8],
+        body: &[u8],
+        is_streamed: bool,
+    ) -> Result<bool> {
+        if let Some((local, local_rank)) = self.nearby_mut(peer) {
+            return local.try_send(local_rank, head, body, is_streamed);
+        }
+        let membership = &self.directory.membership;
+        membership.try_with(|view| view.try_send(peer, Traffic::Messages, [head, body]))
+    }
+
+    fn is_flushed(&mut self, peer: usize) -> Result<bool> {
+        if self.nearby(peer).is_some() {
+            return Ok(true);
+        }
+        self.directory.membership.try_with(|view| {
+            if view.is_flushed(peer)? {
+                return Ok(true);
+            }
+            view.poll_data()?;
+            view.is_flushed(peer)
+        })
+    }
+
+    fn try_recv(&mut self, peer: Option<usize>, take: Take<'_>) -> Result<bool> {
+        if let Some(peer) = peer {
+            return match self.directory.nearby[peer] {
+                Some(local_rank) => self.recv_nearby(Some(local_rank), take),
+                None => self.recv_distant(Some(peer), take),
+            };
+        }
+        self.is_local_first = !self.is_local_first;
+        if self.is_local_first {
+            Ok(self.recv_nearby(None, take)? || self.recv_distant(None, take)?)
+        } else {
+            Ok(self.recv_distant(None, take)? || self.recv_nearby(None, take)?)
+        }
+    }
+
+    unsafe fn start_send(&mut self, peer: usize, bytes: &[u8]) -> Result<()> {
+        let lane = self.directory.lane_to(peer, Traffic::Messages);
+        // SAFETY: the caller's promise.
+        let start = |view: &mut GroupView<'_>| unsafe { view.start_send(lane, bytes) };
+        self.sends.insert(peer, self.directory.membership.try_with(start)?);
+        Ok(())
+    }
+
+    unsafe fn start_recv(&mut self, peer: usize, room: &mut [u8]) -> Result<()> {
+        let lane = self.directory.lane_from(peer, Traffic::Messages);
+        // SAFETY: the caller's promise.
+        let start = |view: &mut GroupView<'_>| unsafe { view.start_recv(lane, room) };
+        self.receives.insert(peer, self.directory.membership.try_with(start)?);
+        Ok(())
+    }
+
+    fn can_lend(&self, peer: usize, bytes: &[u8]) -> bool {
+        self.nearby(peer).is_some_and(|(local, local_rank)| local.can_lend(local_rank, bytes))
+    }
+
+    unsafe fn try_lend(&mut self, peer: usize, head: &[u8], body: &[u8]) -> Result<bool> {
+        let Some((local, local_rank)) = self.nearby_mut(peer) else { return Ok(false) };
+        // SAFETY: the caller's promise.
+        unsafe { local.try_lend(local_rank, head, body) }
+    }
+
+    fn test(&mut self, peer: usize, is_send: bool) -> Result<bool> {
+        if let Some((local, local_rank)) = self.nearby_mut(peer) {
+            return local.test(local_rank, is_send);
+        }
+        let requests = if is_send { &mut self.sends } else { &mut self.receives };
+        let Some(&request) = requests.get(&peer) else { return Ok(true) };
+        self.directory.membership.try_with(|view| {
+            if !view.test(request)? {
+                return Ok(false);
+            }
+            requests.remove(&peer);
+            if is_send {
+                view.count_segment_sent(peer);
+            } else {
+                view.count_segment_received(peer);
+            }
+            Ok(true)
+        })
+    }
+
+    fn release(&mut self, error: &Error) {
+        if let Some(local) = &mut self.local {
+            local.release(error);
+        }
+        let requests = self.take_requests();
+        _ = self.directory.membership.with(|view| {
+            if self.may_have_cleared {
+                view.expect_segments(Traffic::Messages);
+            }
+            if !requests.is_empty() {
+                view.release(&requests, error);
+            }
+        });
+    }
+}
+
+impl Drop for GroupLink {
+    fn drop(&mut self) {
+        if !self.sends.is_empty() || !self.receives.is_empty() {
+            self.release(&Error::backend("a communicator was dropped in the middle of a transfer"));
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! The core's traits, for a group that spans machines. A group on one machine is just `comm-local`'s engine.
+//!
+//! - `membership` is a rank's handle on its group's state, and `directory` says how to reach each member.
+//! - A collective runs on a `wire`. Its `agreement` and its `flows` are each a `step` to wait for.
+//! - Messages have a `link`.
+//! - `observers` answer questions about the members.
+
+mod agreement;
+mod directory;
+#[allow(unsafe_code)]
+mod flows;
+#[allow(unsafe_code)]
+mod link;
+mod membership;
+mod observers;
+mod step;
+mod wire;
+
+use std::sync::Arc;
+
+use comm_core::backend::{
+    Allocator, Backend, Buffers, Call, Monitor, Subgroup, Transport, Verdict,
+};
+use comm_core::schedule::{Scheduler, Topology};
+use comm_core::wait::{ExitReason, Wait};
+use comm_core::{BackendKind, Error, Result};
+use comm_local::Engine;
+
+use crate::protocol::Roster;
+use agreement::AgreementBuffers;
+pub use directory::{Directory, Waiting};
+use link::GroupLink;
+pub use membership::Membership;
+use observers::{GroupMonitor, GroupPresence, WholeGroup};
+use step::Routes;
+use wire::GroupWire;
+
+/// One rank's end of a group that spans machines.
+pub struct Spanning {
+    kind: BackendKind,
+    routes: Routes,
+    /// For each member, a number that those on its machine share.
+    machine_of: Vec<usize>,
+    scheduler: Scheduler,
+    agreement: AgreementBuffers,
+    chunk_limit: usize,
+}
+
+/// What each member of a new group tells the others.
+struct Entry {
+    /// Its slot for the group.
+    slot: u64,
+    /// From the first member on each machine: the group's place in that machine's shared memory.
+    offset: u64,
+}
+
+impl Entry {
+    fn encode(&self) -> [[u8; 8]; 2] {
+        [self.slot, self.offset].map(u64::to_le_bytes)
+    }
+
+    fn decode_all(bytes: &[u8]) -> Vec<Self> {
+        let decode = |[slot, offset]: &[[u8; 8]; 2]| Self {
+            slot: u64::from_le_bytes(*slot),
+            offset: u64::from_le_bytes(*offset),
+        };
+        bytes.as_chunks().0.as_chunks().0.iter().map(decode).collect()
+    }
+}
+
+impl Spanning {
+    /// A group in which no two ranks share memory.
+    pub fn new(kind: BackendKind, directory: Directory, chunk_limit: usize) -> Self {
+        let machine_of: Vec<usize> = (0..directory.membership.size).collect();
+        Self {
+            kind,
+            scheduler: Scheduler::new(Topology::new(&machine_of, directory.membership.rank)),
+            routes: Routes { directory, engine: None },
+            machine_of,
+            agreement: AgreementBuffers::default(),
+            chunk_limit,
+        }
+    }
+
+    pub fn directory(&mut self) -> &mut Directory {
+        &mut self.routes.directory
+    }
+
+    /// Says which members share a machine. `engine` joins those on this one, in the order of their ranks.
+    pub fn lay_out(&mut self, machine_of: Vec<usize>, engine: Option<Engine>) {
+        let rank = self.rank();
+        if let Some(engine) = engine {
+            let is_nearby = |peer: &usize| machine_of[*peer] == machine_of[rank];
+            let nearby_members: Vec<usize> = (0..machine_of.len()).filter(is_nearby).collect();
+            let mut nearby = vec![None; machine_of.len()];
+            for (local_rank, &member) in nearby_members.iter().enumerate() {
+                nearby[member] = Some(local_rank);
+            }
+            self.routes.directory.nearby = nearby.into();
+            let directory = self.routes.directory.clone();
+            self.routes.engine = Some(engine.within(WholeGroup { directory, nearby_members }));
+        }
+        self.scheduler = Scheduler::new(Topology::new(&machine_of, rank));
+        self.machine_of = machine_of;
+    }
+
+    /// Enters a new group of some of this one's members, in which this one has `rank`.
+    fn enter(&self, group: &Subgroup<'_>, rank: usize) -> Result<Membership> {
+        let parent = &self.routes.directory.membership;
+        let members =
+            parent.with(|view| group.members.iter().map(|&it| view.world_rank(it)).collect())?;
+        Membership::enter(parent.hub.clone(), Roster { id: group.id, rank, members })
+    }
+
+    /// The backend of a new group that spans machines.
+    fn child(
+        &self,
+        members: &[usize],
+        membership: Membership,
+        entries: &[Entry],
+        engine: Option<Engine>,
+    ) -> Result<Self> {
+        let slot_count = membership.hub.with(|router| router.slot_count())?;
+        let checked_slot = |(entry, member): (&Entry, &usize)| {
+            let slot = u32::try_from(entry.slot).ok().filter(|&slot| slot < slot_count);
+            slot.ok_or_else(|| Error::backend(format!("rank {member} sent a malformed tag")))
+        };
+        let directory = Directory {
+            membership: Arc::new(membership),
+            slots: entries.iter().zip(members).map(checked_slot).collect::<Result<_>>()?,
+            nearby: vec![None; members.len()].into(),
+            waiting: self.routes.directory.waiting,
+        };
+        let mut child = Self::new(self.kind, directory, self.chunk_limit);
+        child.lay_out(members.iter().map(|&member| self.machine_of[member]).collect(), engine);
+        Ok(child)
+    }
+}
+
+impl Backend for Spanning {
+    fn kind(&self) -> BackendKind {
+        self.kind
+    }
+
+    fn rank(&self) -> usize {
+        self.routes.directory.membership.rank
+    }
+
+    fn size(&self) -> usize {
+        self.routes.directory.membership.size
+    }
+
+    fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
+        let Self { routes, agreement, scheduler, .. } = self;
+        routes.directory.membership.with(|view| view.enter_collective())?;
+        let mut wire = GroupWire { routes, agreement, chunk_limit: call.chunk_limit, wait };
+        let verdict = scheduler.run(&mut wire, call, buffers)?;
+        routes.directory.membership.with(|view| view.complete_collective())?;
+        Ok(verdict)
+    }
+
+    fn allocator(&self) -> Option<Allocator> {
+        self.routes.engine.as_ref()?.allocator()
+    }
+
+    fn transport(&mut self) -> Result<Transport> {
+        let Routes { directory, engine } = &mut self.routes;
+        let local = engine.as_mut().map(Engine::transport).transpose()?;
+        let (local_link, local_presence) = local.map(|it| (it.link, it.presence)).unzip();
+        let link = GroupLink::new(directory.clone(), local_link, self.chunk_limit)?;
+        let presence = GroupPresence { directory: directory.clone(), local: local_presence };
+        Ok(Transport { link: Box::new(link), presence: Arc::new(presence), device: None })
+    }
+
+    /// The members meet only after they have all entered the new group. So no packet comes before its
+    /// group, and a rank need not remember the groups that it has dropped to tell them from those to come.
+    fn split(&mut self, group: &Subgroup<'_>, wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
+        let members = group.members;
+        let nearby = self.routes.directory.nearby.clone();
+        let local_ranks: Vec<usize> = members.iter().filter_map(|&member| nearby[member]).collect();
+        let first_nearby = members.iter().position(|&member| nearby[member].is_some());
+        let rank = members.iter().position(|&member| member == self.rank());
+        let spans_machines = local_ranks.len() < members.len();
+
+        let membership = match rank {
+            Some(rank) if spans_machines => Some(self.enter(group, rank)?),
+            _ => None,
+        };
+        let offset = match &self.routes.engine {
+            Some(engine) if rank.is_some() && first_nearby == rank => {
+                engine.node().reserve(local_ranks.len())?
+            }
+            _ => 0,
+        };
+        let own = Entry { slot: membership.as_ref().map_or(0, |it| it.slot.into()), offset };
+        let entries = Entry::decode_all(&group.gather(self, own.encode().as_flattened(), wait)?);
+
+        let engine = match self.routes.engine.as_ref().zip(first_nearby) {
+            Some((engine, first)) => engine.subgroup(&local_ranks, entries[first].offset)?,
+            None => None,
+        };
+        Ok(match membership {
+            Some(membership) => Some(Box::new(self.child(members, membership, &entries, engine)?)),
+            None => engine.map(|engine| Box::new(engine.serving(self.kind)) as _),
+        })
+    }
+
+    fn monitor(&self) -> Arc<dyn Monitor> {
+        Arc::new(GroupMonitor {
+            membership: self.routes.directory.membership.clone(),
+            local: self.routes.engine.as_ref().map(Engine::monitor),
+            nearby_members: self.routes.directory.nearby_members(),
+        })
+    }
+}
+
+/// Its monitor may be kept for longer.
+impl Drop for Spanning {
+    fn drop(&mut self) {
+        self.routes.directory.membership.leave(&ExitReason::dropped());
+    }
+}

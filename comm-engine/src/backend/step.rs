@@ -1,0 +1,140 @@
+//! Drives one step of a collective to its end, under the call's deadline.
+
+use std::time::Duration;
+
+use comm_core::wait::{Awaited, MissingRank, Pace, Progress, Wait};
+use comm_core::{Error, Result};
+use comm_local::Engine;
+
+use super::directory::Directory;
+use crate::protocol::{GroupView, Loss, Traffic};
+
+/// Sends and receives that are under way together.
+pub trait Step {
+    fn poll(&mut self, peers: &mut Peers<'_, '_>) -> Result<Progress>;
+
+    /// The peers of those that are unfinished.
+    fn awaited(&self) -> Vec<usize>;
+}
+
+/// A collective's means to reach the other members.
+pub struct Routes {
+    pub directory: Directory,
+    /// The engine of the members on this machine, unless this rank is alone there.
+    pub engine: Option<Engine>,
+}
+
+/// [`Routes`], while the hub's lock is held.
+pub struct Peers<'a, 'b> {
+    pub directory: &'a Directory,
+    pub view: &'a mut GroupView<'b>,
+    engine: Option<&'a mut Engine>,
+}
+
+impl Routes {
+    /// Does what `step` can do without waiting.
+    pub fn poll(&mut self, step: &mut impl Step) -> Result<Progress> {
+        let directory = &self.directory;
+        directory.membership.try_with(|view| {
+            let mut peers = Peers { directory, view, engine: self.engine.as_mut() };
+            let progress = step.poll(&mut peers)?;
+            // Reading the network may take a system call, so it comes only when there is nothing else to do.
+            if progress == Progress::Blocked && peers.view.poll_data()? {
+                return step.poll(&mut peers);
+            }
+            Ok(progress)
+        })
+    }
+
+    pub fn complete(&mut self, step: &mut impl Step, wait: &Wait<'_>) -> Result<()> {
+        wait.until(&mut Unfinished { routes: self, step })
+    }
+}
+
+impl Peers<'_, '_> {
+    fn nearby(&mut self, peer: usize) -> Option<(&mut Engine, usize)> {
+        self.engine.as_deref_mut().zip(self.directory.nearby[peer])
+    }
+
+    /// Whether long transfers with `peer` move as segments, and not as a stream of copies.
+    pub fn takes_segments(&self, peer: usize) -> bool {
+        self.directory.nearby[peer].is_none() && self.view.has_segments()
+    }
+
+    /// Copies the start of `bytes` to `peer`, and returns how many went.
+    pub fn push(&mut self, peer: usize, bytes: &[u8]) -> Result<usize> {
+        if let Some((engine, local_rank)) = self.nearby(peer) {
+            return engine.push_bytes(local_rank, bytes);
+        }
+        let piece = &bytes[..bytes.len().min(self.view.piece_bytes())];
+        let is_sent = self.view.try_send(peer, Traffic::Collectives, [&[], piece])?;
+        Ok(if is_sent { piece.len() } else { 0 })
+    }
+
+    /// Copies what one `push` of `peer`'s sent into the start of `room`, if it has come. Returns its length.
+    pub fn pull(&mut self, peer: usize, room: &mut [u8]) -> Result<usize> {
+        if let Some((engine, local_rank)) = self.nearby(peer) {
+            return engine.pull_bytes(local_rank, room);
+        }
+        let Some(frame) = self.view.take_frame(peer, Traffic::Collectives) else { return Ok(0) };
+        let len = frame.body().len();
+        let too_long =
+            || Error::backend(format!("rank {peer} sent more than the ranks had agreed"));
+        room.get_mut(..len).ok_or_else(too_long)?.copy_from_slice(frame.body());
+        self.view.consume(peer, Traffic::Collectives, frame);
+        Ok(len)
+    }
+
+    /// Whether what was pushed to `peer` will arrive even if this rank does nothing more.
+    pub fn is_flushed(&mut self, peer: usize) -> Result<bool> {
+        Ok(self.directory.nearby[peer].is_some() || self.view.is_flushed(peer)?)
+    }
+}
+
+struct Unfinished<'a, S> {
+    routes: &'a mut Routes,
+    step: &'a mut S,
+}
+
+impl<S: Step> Awaited for Unfinished<'_, S> {
+    fn poll(&mut self) -> Result<Progress> {
+        self.routes.poll(self.step)
+    }
+
+    fn pace(&self) -> Pace {
+        self.routes.directory.waiting.pace
+    }
+
+    fn lost(&mut self, stalled: Duration) -> Vec<Loss> {
+        let Routes { directory, engine } = &*self.routes;
+        let mut distant = Vec::new();
+        let mut left_nearby = Vec::new();
+        for peer in self.step.awaited() {
+            match engine.as_ref().zip(directory.nearby[peer]) {
+                Some((engine, local_rank)) => {
+                    left_nearby.extend(engine.exit_reason(local_rank).map(|reason| (peer, reason)));
+                }
+                None => distant.push(peer),
+            }
+        }
+        directory.membership.lost_to_collective(&distant, left_nearby, stalled)
+    }
+
+    fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
+        // A collective's bytes in shared memory ring no bell.
+        let is_alone = self.routes.engine.is_none();
+        let is_woken = self.routes.directory.waiting.is_woken && is_alone;
+        let limit = if is_woken { limit } else { limit.min(Wait::back_off(stalled)) };
+        let hub = self.routes.directory.membership.hub.clone();
+        let mut progress = Ok(Progress::Blocked);
+        hub.sleep_unless(limit, &mut || {
+            progress = self.poll();
+            !matches!(progress, Ok(Progress::Blocked))
+        });
+        progress
+    }
+
+    fn missing(&mut self) -> Vec<MissingRank> {
+        self.routes.directory.membership.missing_from_collective(&self.step.awaited())
+    }
+}

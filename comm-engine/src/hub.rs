@@ -1,0 +1,170 @@
+//! A rank's router behind a lock, and the thread that polls it while the program is busy elsewhere.
+//!
+//! A thread that waits in a call polls the network itself. The hub's thread is there so that a busy rank
+//! still answers queries and passes on news, and so that a rank which has left still delivers what it sent.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use comm_core::base::lock;
+use comm_core::process::{ExitHook, Owner, spawn};
+use comm_core::wait::{ExitReason, Wait, sleep_until};
+use comm_core::{Error, Result};
+
+use crate::bell::Bell;
+use crate::protocol::Router;
+
+/// How often the hub's thread polls, if nothing wakes it.
+const TICK: Duration = Duration::from_millis(50);
+
+/// All a rank's groups in one world share it. Dropping it ends the rank, and waits for no peer.
+pub struct Hub {
+    shared: Arc<Shared>,
+    /// Whether a thread polls the router while the program is busy elsewhere.
+    pub has_thread: bool,
+}
+
+struct Shared {
+    router: Mutex<Router>,
+    /// The thread that holds the lock, or 0. A thread compares it only with itself, so it orders nothing.
+    holder: AtomicUsize,
+    bell: Arc<Bell>,
+    owner: Owner,
+    /// How long a rank that leaves in good order waits for peers to take what it has sent.
+    timeout: Option<Duration>,
+}
+
+impl Hub {
+    pub fn start(router: Router, bell: Arc<Bell>, timeout: Option<Duration>) -> Result<Self> {
+        let has_transport = router.network.has_transport();
+        let allows_thread = router.network.fabric().is_none_or(|it| it.allows_background_thread());
+        let shared = Arc::new(Shared {
+            router: Mutex::new(router),
+            holder: AtomicUsize::new(0),
+            bell,
+            owner: Owner::current(),
+            timeout,
+        });
+        // A world on MPI alone ends when MPI does, which has an exit hook of its own.
+        let hook = has_transport.then(|| shared.end_at_exit());
+        let mut has_thread = false;
+        if allows_thread {
+            let served = shared.clone();
+            let serve = move || {
+                served.serve();
+                drop(hook);
+            };
+            match spawn("engine", serve) {
+                Ok(thread) => has_thread = shared.bell.reader.set(thread.thread().clone()).is_ok(),
+                Err(error) if has_transport => return Err(error),
+                Err(error) => comm_core::process::warn(&format!(
+                    "other machines will hear from this rank only during its calls: {error}"
+                )),
+            }
+        }
+        Ok(Self { shared, has_thread })
+    }
+
+    /// Runs `action` under the lock, and then sends the status packets that it has queued.
+    pub fn with<T>(&self, action: impl FnOnce(&mut Router) -> T) -> Result<T> {
+        self.shared.with(action)
+    }
+
+    /// Reads all that has arrived.
+    pub fn poll(&self) {
+        _ = self.with(Router::poll);
+    }
+
+    pub fn bell(&self) -> &Bell {
+        &self.shared.bell
+    }
+
+    /// Sleeps until something may have arrived or `limit` has passed, unless `look` finds something.
+    pub fn sleep_unless(&self, limit: Duration, look: &mut dyn FnMut() -> bool) {
+        self.bell().sleep_unless(limit, || {
+            self.poll();
+            look()
+        });
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        _ = self.with(|router| router.end(&ExitReason::dropped(), self.shared.timeout));
+        self.bell().wake_reader();
+    }
+}
+
+/// A number that no other running thread has, and that is not 0.
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
+/// Clears [`Shared::holder`], even in a panic.
+struct Holding<'a>(&'a AtomicUsize);
+
+impl Drop for Holding<'_> {
+    fn drop(&mut self) {
+        self.0.store(0, Relaxed);
+    }
+}
+
+impl Shared {
+    fn with<T>(&self, action: impl FnOnce(&mut Router) -> T) -> Result<T> {
+        // In a forked child, a thread that was not forked may hold the lock for ever.
+        self.owner.check()?;
+        // Some MPIs call `exit` on a fatal error, which runs the exit hooks in the middle of their call.
+        if self.holder.load(Relaxed) == this_thread() {
+            return Err(Error::backend("the network has called back into its own world"));
+        }
+        let mut router = lock(&self.router);
+        self.holder.store(this_thread(), Relaxed);
+        let holding = Holding(&self.holder);
+        let outcome = action(&mut router);
+        router.send_status();
+        let has_news = router.take_news();
+        drop(holding);
+        drop(router);
+        if has_news {
+            self.bell.ring();
+        }
+        Ok(outcome)
+    }
+
+    /// Polls once, and says whether the rank has let go of its network.
+    fn poll_until_closed(&self) -> bool {
+        let poll = |router: &mut Router| {
+            router.poll();
+            router.is_closed()
+        };
+        self.with(poll).unwrap_or(true)
+    }
+
+    fn serve(&self) {
+        let mut ending_for = Duration::ZERO;
+        while !self.poll_until_closed() {
+            let mut pause = TICK;
+            if !self.with(|router| router.is_running()).unwrap_or(true) {
+                pause = Wait::back_off(ending_for);
+                ending_for += pause;
+            }
+            std::thread::park_timeout(pause);
+        }
+    }
+
+    fn end_at_exit(self: &Arc<Self>) -> ExitHook {
+        let shared = Arc::downgrade(self);
+        ExitHook::new(None, move |status| {
+            let Some(shared) = shared.upgrade() else { return };
+            let reason = match status {
+                0 => ExitReason::orderly("it has exited"),
+                _ => ExitReason::new(ExitReason::FAILED),
+            };
+            _ = shared.with(|router| router.end(&reason, shared.timeout));
+            sleep_until(None, || shared.poll_until_closed());
+        })
+    }
+}

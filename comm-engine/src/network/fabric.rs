@@ -1,0 +1,95 @@
+//! The trait for libraries that move tagged bytes straight between buffers, as MPI and UCX do.
+
+use comm_core::{Error, Result};
+
+/// Names a send or a receive, from its start until it has ended or been released.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RequestId(pub usize);
+
+/// A receive takes the oldest message from its peer that has the same tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tag {
+    /// A packet. The receiver finds it with [`Fabric::probe`].
+    Packet,
+    /// A piece of a long transfer. Both ends know its length beforehand.
+    Segment(SegmentTag),
+}
+
+/// Tells a segment from all the others that one rank may be sending to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SegmentTag {
+    /// The receiver's number for one kind of traffic in one group. It is below [`Fabric::lanes`].
+    pub lane: u32,
+    /// Counts the sender's segments in that lane. A fabric that may lose a message puts the low bits
+    /// in its tag, so that the next segment cannot take the lost one's place.
+    pub number: u32,
+}
+
+/// Moves tagged bytes between the ranks of one world. No method waits for a peer.
+///
+/// An error ends the world on this rank. A failure that concerns one peer is no error: that peer's
+/// requests stay unfinished, and [`take_broken`](Self::take_broken) reports it.
+pub trait Fabric: Send {
+    /// How many lanes its tags can tell apart.
+    fn lanes(&self) -> u32;
+
+    /// The best length for the body of a packet, when data is cut into several.
+    fn piece_bytes(&self) -> usize;
+
+    /// Fails if the calling thread may not use the fabric now. That does not end the world.
+    fn check_access(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether a thread of the library's own may use it, whatever the program's threads are doing.
+    fn allows_background_thread(&self) -> bool {
+        true
+    }
+
+    /// Makes progress. Returns the sender and the length of a packet that has no receive yet.
+    fn probe(&mut self) -> Result<Option<(usize, usize)>>;
+
+    /// Begins a send.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` must stay in place and unchanged until the request has ended or been released, or the
+    /// fabric has been closed.
+    unsafe fn start_send(&mut self, peer: usize, tag: Tag, bytes: &[u8]) -> Result<RequestId>;
+
+    /// Begins to send the last packet for `peer`. Once the request has ended, all that was sent to
+    /// `peer` will arrive even if the fabric is closed.
+    ///
+    /// # Safety
+    ///
+    /// As for [`start_send`](Self::start_send).
+    unsafe fn start_last_send(&mut self, peer: usize, bytes: &[u8]) -> Result<RequestId> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_send(peer, Tag::Packet, bytes) }
+    }
+
+    /// Begins to receive a message that fills `room`.
+    ///
+    /// # Safety
+    ///
+    /// `room` must stay in place and untouched, for as long as in [`start_send`](Self::start_send).
+    unsafe fn start_recv(&mut self, peer: usize, tag: Tag, room: &mut [u8]) -> Result<RequestId>;
+
+    /// Whether the request has ended well. If so, its id is no longer valid.
+    fn test(&mut self, request: RequestId) -> Result<bool>;
+
+    /// Ends these requests after `error`. When it returns, nothing touches their memory any more.
+    ///
+    /// To get there it may break connections, or end the process. It returns an error if it has had to
+    /// stop altogether.
+    fn release(&mut self, requests: &[RequestId], error: &Error) -> Result<()>;
+
+    /// A peer to which nothing can be sent any more, and why. Each is reported once.
+    fn take_broken(&mut self) -> Option<(usize, String)> {
+        None
+    }
+
+    /// Ends its use. `buffers` belong to the unfinished requests, and it keeps them for as long as those
+    /// may touch them.
+    fn close(self: Box<Self>, buffers: Vec<Vec<u8>>);
+}

@@ -1,0 +1,322 @@
+//! Moves packets between the ranks of a world. Ranks here are the world's.
+//!
+//! There are two kinds of packet. *Data* goes on the fabric if there is one, and is refused while there
+//! is no room. *Status* goes on the transport if there is one, and waits in an outbox for room. So each
+//! kind arrives in order, but one kind may overtake the other.
+//!
+//! Every packet begins with its number among those sent to that peer on that carrier. So a carrier that
+//! loses, repeats or reorders packets causes an error, and no wrong result.
+
+#[allow(unsafe_code)]
+mod fabric;
+#[allow(unsafe_code)]
+mod fabric_packets;
+mod pool;
+mod transport;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use comm_core::{Error, Result};
+
+pub use fabric::{Fabric, RequestId, SegmentTag, Tag};
+use fabric_packets::FabricPackets;
+use pool::Pool;
+pub use transport::{Event, MAX_PACKET_BYTES, Transport};
+
+/// The bytes of a packet's number, which come before what the protocol has put in it.
+pub const NUMBER_BYTES: usize = 4;
+
+/// The longest body of a data packet. The rest of [`MAX_PACKET_BYTES`] is for headers.
+pub const MAX_BODY_BYTES: usize = 128 << 10;
+
+/// Which of a network's two carriers a packet takes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Via {
+    Transport,
+    Fabric,
+}
+
+/// What has come from a peer.
+pub enum Arrival {
+    /// A packet, which still has its number.
+    Packet(Via, Vec<u8>),
+    /// A packet that is too short, too long or out of turn.
+    Garbled,
+    /// The transport has lost the peer, perhaps for a known reason.
+    Closed(Option<String>),
+    /// The fabric can no longer reach the peer, for this reason.
+    Broken(String),
+}
+
+/// The traffic with one peer on one carrier.
+#[derive(Default)]
+struct Counts {
+    sent: u32,
+    received: u32,
+    /// Whether this rank has sent the peer anything.
+    is_used: bool,
+    /// How many of the announcements it has been sent.
+    announcements: usize,
+}
+
+#[derive(Default)]
+pub struct Network {
+    size: usize,
+    transport: Option<Box<dyn Transport>>,
+    packets: Option<FabricPackets>,
+    /// By peer, and then by [`Via`].
+    counts: BTreeMap<usize, [Counts; 2]>,
+    /// By peer, the status packets for which there has been no room. No queue is empty.
+    outbox: BTreeMap<usize, VecDeque<Vec<u8>>>,
+    /// The status packets that every contact gets, oldest first.
+    announcements: Vec<Vec<u8>>,
+    pool: Pool,
+}
+
+impl Network {
+    pub fn new(size: usize) -> Self {
+        let mut network = Self::default();
+        network.size = size;
+        network
+    }
+
+    pub fn add_transport(&mut self, transport: Box<dyn Transport>) {
+        self.transport = Some(transport);
+    }
+
+    pub fn add_fabric(&mut self, fabric: Box<dyn Fabric>) {
+        self.packets = Some(FabricPackets::new(fabric));
+    }
+
+    pub fn has_transport(&self) -> bool {
+        self.transport.is_some()
+    }
+
+    pub fn fabric(&self) -> Option<&dyn Fabric> {
+        self.packets.as_ref().map(|packets| &*packets.fabric)
+    }
+
+    pub fn fabric_mut(&mut self) -> Result<&mut dyn Fabric> {
+        Ok(&mut *self.packets.as_mut().ok_or_else(closed)?.fabric)
+    }
+
+    pub fn data_via(&self) -> Via {
+        if self.packets.is_some() { Via::Fabric } else { Via::Transport }
+    }
+
+    pub fn status_via(&self) -> Via {
+        if self.transport.is_some() { Via::Transport } else { Via::Fabric }
+    }
+
+    /// Fails if the calling thread may not use the network now.
+    pub fn check_access(&self) -> Result<()> {
+        self.fabric().map_or(Ok(()), Fabric::check_access)
+    }
+
+    /// The peers that this rank has sent anything to on that carrier.
+    pub fn contacts(&self, via: Via) -> Vec<usize> {
+        let used = self.counts.iter().filter(|(_, counts)| counts[via as usize].is_used);
+        used.map(|(&peer, _)| peer).collect()
+    }
+
+    /// Makes `peer` a contact on the fabric, for a segment that goes to it or comes from it.
+    pub fn note_segment(&mut self, peer: usize) {
+        self.counts(peer, Via::Fabric).is_used = true;
+    }
+
+    fn counts(&mut self, peer: usize, via: Via) -> &mut Counts {
+        &mut self.counts.entry(peer).or_default()[via as usize]
+    }
+
+    /// Sends a header, a head and a body as one packet, or returns false if there is no room yet.
+    pub fn try_send_data(&mut self, peer: usize, parts: [&[u8]; 3]) -> Result<bool> {
+        self.try_send(peer, self.data_via(), parts)
+    }
+
+    fn try_send(&mut self, peer: usize, via: Via, parts: [&[u8]; 3]) -> Result<bool> {
+        let number = self.counts(peer, via).sent.to_le_bytes();
+        let parts = [&number, parts[0], parts[1], parts[2]];
+        if via == Via::Fabric {
+            let packets = self.packets.as_mut().ok_or_else(closed)?;
+            if !packets.has_room(peer, &mut self.pool)? {
+                return Ok(false);
+            }
+            packets.send(peer, self.pool.concatenate(&parts))?;
+        } else {
+            let packet = self.pool.concatenate(&parts);
+            let is_taken = self.ask_transport(|transport| transport.try_send(peer, &packet))?;
+            self.pool.give_back(packet);
+            if !is_taken {
+                return Ok(false);
+            }
+        }
+        let counts = self.counts(peer, via);
+        counts.sent = counts.sent.wrapping_add(1);
+        counts.is_used = true;
+        Ok(true)
+    }
+
+    /// Sends `peer` its last packet on the fabric. See [`Fabric::start_last_send`].
+    pub fn send_last(&mut self, peer: usize, packet: &[u8]) -> Result<()> {
+        let number = self.counts(peer, Via::Fabric).sent.to_le_bytes();
+        let buffer = self.pool.concatenate(&[&number, packet]);
+        self.packets.as_mut().ok_or_else(closed)?.send_last(peer, buffer)
+    }
+
+    /// Queues a status packet. [`flush_outbox`](Self::flush_outbox) sends it.
+    pub fn post(&mut self, peer: usize, packet: Vec<u8>) {
+        self.catch_up(peer);
+        self.outbox.entry(peer).or_default().push_back(packet);
+    }
+
+    /// Queues a status packet for every contact. A peer that becomes one later gets it too, before any
+    /// other status.
+    pub fn announce(&mut self, packet: Vec<u8>) {
+        self.announcements.push(packet);
+        for peer in self.contacts(self.status_via()) {
+            self.catch_up(peer);
+        }
+    }
+
+    /// Makes `peer` a contact, and queues the announcements that it has not been sent.
+    fn catch_up(&mut self, peer: usize) {
+        let all = self.announcements.len();
+        let counts = self.counts(peer, self.status_via());
+        counts.is_used = true;
+        let told = std::mem::replace(&mut counts.announcements, all);
+        for packet in &self.announcements[told..] {
+            self.outbox.entry(peer).or_default().push_back(packet.clone());
+        }
+    }
+
+    /// How many status packets are waiting for room to `peer`.
+    pub fn backlog(&self, peer: usize) -> usize {
+        self.outbox.get(&peer).map_or(0, VecDeque::len)
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    /// Sends the status packets for which there is room. Those for a peer that `is_gone` are dropped.
+    pub fn flush_outbox(&mut self, is_gone: impl Fn(usize) -> bool) -> Result<()> {
+        let via = self.status_via();
+        for (peer, mut queue) in std::mem::take(&mut self.outbox) {
+            if is_gone(peer) {
+                continue;
+            }
+            while let Some(packet) = queue.front() {
+                if !self.try_send(peer, via, [packet, &[], &[]])? {
+                    self.outbox.insert(peer, queue);
+                    break;
+                }
+                queue.pop_front();
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether what was sent to `peer` on that carrier will arrive even if this rank does nothing more.
+    pub fn is_flushed(&mut self, peer: usize, via: Via) -> Result<bool> {
+        match via {
+            Via::Transport => self.ask_transport(|transport| transport.is_flushed(peer)),
+            Via::Fabric => {
+                self.packets.as_mut().ok_or_else(closed)?.is_flushed(peer, &mut self.pool)
+            }
+        }
+    }
+
+    /// Frees the buffers of the packets that the fabric has sent.
+    pub fn finish_sends(&mut self) -> Result<()> {
+        self.packets.as_mut().map_or(Ok(()), |packets| packets.finish_all_sends(&mut self.pool))
+    }
+
+    /// The next thing to have come on that carrier, and the peer that it concerns.
+    pub fn try_recv(&mut self, via: Via) -> Result<Option<(usize, Arrival)>> {
+        let arrival = match via {
+            Via::Transport => self.recv_from_transport()?,
+            Via::Fabric => self.recv_from_fabric()?,
+        };
+        let Some((peer, arrival)) = arrival else { return Ok(None) };
+        if peer >= self.size {
+            let cause = format!("the network has named rank {peer}, in a world of {}", self.size);
+            return Err(Error::backend(cause));
+        }
+        if let Arrival::Packet(_, bytes) = &arrival {
+            let counts = self.counts(peer, via);
+            if !bytes.starts_with(&counts.received.to_le_bytes()) || bytes.len() > MAX_PACKET_BYTES
+            {
+                return Ok(Some((peer, Arrival::Garbled)));
+            }
+            counts.received = counts.received.wrapping_add(1);
+        }
+        Ok(Some((peer, arrival)))
+    }
+
+    fn recv_from_transport(&mut self) -> Result<Option<(usize, Arrival)>> {
+        self.ask_transport(|transport| {
+            Ok(transport.try_recv()?.map(|event| match event {
+                Event::Packet { peer, bytes } => (peer, Arrival::Packet(Via::Transport, bytes)),
+                Event::Closed { peer } => (peer, Arrival::Closed(transport.why_closed(peer))),
+            }))
+        })
+    }
+
+    fn recv_from_fabric(&mut self) -> Result<Option<(usize, Arrival)>> {
+        let packets = self.packets.as_mut().ok_or_else(closed)?;
+        if let Some((peer, bytes)) = packets.try_recv(&mut self.pool)? {
+            return Ok(Some((peer, Arrival::Packet(Via::Fabric, bytes))));
+        }
+        Ok(packets.fabric.take_broken().map(|(peer, why)| (peer, Arrival::Broken(why))))
+    }
+
+    /// Takes back the buffer of a packet that has been read.
+    pub fn recycle(&mut self, buffer: Vec<u8>) {
+        self.pool.give_back(buffer);
+    }
+
+    /// Where `peer` is, for an error's text.
+    pub fn address(&mut self, peer: usize) -> Option<String> {
+        self.ask_transport(|transport| Ok(transport.address(peer))).ok()?
+    }
+
+    /// Calls the transport, which is the user's code and may panic.
+    fn ask_transport<T>(
+        &mut self,
+        call: impl FnOnce(&mut dyn Transport) -> io::Result<T>,
+    ) -> Result<T> {
+        let transport = self.transport.as_deref_mut().ok_or_else(closed)?;
+        let outcome = catch_unwind(AssertUnwindSafe(|| call(transport)))
+            .map_err(|_| Error::backend("the transport has panicked"))?;
+        outcome.map_err(|cause| {
+            Error::backend(format!("the transport has failed: {cause}")).with_source(cause)
+        })
+    }
+
+    pub fn close_fabric(&mut self) {
+        if let Some(packets) = self.packets.take() {
+            packets.close();
+        }
+    }
+
+    /// Lets go of both carriers.
+    pub fn close(&mut self) {
+        self.close_fabric();
+        self.outbox.clear();
+        let transport = self.transport.take();
+        // There is no call left to tell of a panic.
+        _ = catch_unwind(AssertUnwindSafe(|| drop(transport)));
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+pub fn closed() -> Error {
+    Error::backend("this rank has left the world")
+}

@@ -1,0 +1,43 @@
+//! Buffers for packets, kept for the next packet of about the same length.
+
+use super::MAX_PACKET_BYTES;
+
+/// One class for each power of two up to the longest packet.
+const CLASSES: usize = MAX_PACKET_BYTES.next_power_of_two().ilog2() as usize + 1;
+const KEPT_IN_EACH_CLASS: usize = 4;
+
+/// A short packet never gets a long buffer, so a backlog of short packets takes little memory.
+#[derive(Default)]
+pub struct Pool {
+    spare: [Vec<Vec<u8>>; CLASSES],
+}
+
+impl Pool {
+    /// A buffer of `len` bytes, with any contents. `len` is at most that of the longest packet.
+    pub fn take(&mut self, len: usize) -> Vec<u8> {
+        let capacity = len.next_power_of_two();
+        let spare = self.spare[capacity.ilog2() as usize].pop();
+        let mut buffer = spare.unwrap_or_else(|| Vec::with_capacity(capacity));
+        buffer.resize(len, 0);
+        buffer
+    }
+
+    /// A buffer that holds `parts`, one after another.
+    pub fn concatenate(&mut self, parts: &[&[u8]]) -> Vec<u8> {
+        let mut buffer = self.take(parts.iter().map(|part| part.len()).sum());
+        buffer.clear();
+        for part in parts {
+            buffer.extend_from_slice(part);
+        }
+        buffer
+    }
+
+    pub fn give_back(&mut self, buffer: Vec<u8>) {
+        if buffer.capacity().is_power_of_two()
+            && let Some(class) = self.spare.get_mut(buffer.capacity().ilog2() as usize)
+            && class.len() < KEPT_IN_EACH_CLASS
+        {
+            class.push(buffer);
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! How a rank leaves its world without losing what it has sent.
+//!
+//! 1. It leaves each group, and sends a last packet to each of its contacts on the fabric.
+//! 2. Once those have arrived, and with them all its data, it tells its contacts on the transport.
+//! 3. Once the transport has passed that on, it closes both.
+//!
+//! So a peer that hears of the end has all the data that it will ever get from this rank.
+
+use std::time::{Duration, Instant};
+
+use comm_core::Result;
+use comm_core::wait::ExitReason;
+
+use super::packet::Packet;
+use super::router::{Router, WORLD};
+use crate::network::Via;
+
+/// How long a rank that has failed goes on trying to tell its peers.
+const LINGER_AFTER_FAILURE: Duration = Duration::from_secs(2);
+
+pub enum Stage {
+    Running,
+    /// Step 1 has been taken.
+    Delivering(Farewell),
+    /// Step 2 has been taken.
+    Announcing(Farewell),
+    Closed,
+}
+
+#[derive(Clone)]
+pub struct Farewell {
+    packet: Vec<u8>,
+    /// When the current step began.
+    since: Instant,
+    /// How long a step may wait for a peer that does not answer.
+    limit: Option<Duration>,
+}
+
+impl Farewell {
+    fn is_overdue(&self) -> bool {
+        self.limit.is_some_and(|limit| self.since.elapsed() >= limit)
+    }
+}
+
+impl Router {
+    /// Begins to leave the world, and [`poll`](Self::poll) does the rest. A rank that leaves in good
+    /// order gives its peers up to `timeout` to take what it has sent.
+    pub fn end(&mut self, reason: &ExitReason, timeout: Option<Duration>) {
+        if !matches!(self.stage, Stage::Running) {
+            return;
+        }
+        self.leave_all_groups(reason);
+        // How it left the group of all ranks says more than that it has ended.
+        let world = self.groups.get(&WORLD).and_then(|world| world.own_exit());
+        let earlier = world.map(|exit| &exit.reason).or(self.world_exit.as_ref());
+        let reason = earlier.filter(|earlier| !earlier.is_orderly).unwrap_or(reason);
+        let limit = if reason.is_orderly { timeout } else { Some(LINGER_AFTER_FAILURE) };
+        let packet = Packet::Ended(ExitReason { aborts_work: false, ..reason.clone() }).encode();
+
+        if self.check_usable().is_ok() && self.network.fabric().is_some() {
+            for peer in self.reachable_on(Via::Fabric) {
+                let sent = self.network.send_last(peer, &packet);
+                _ = self.guard(sent);
+            }
+        }
+        self.stage = Stage::Delivering(Farewell { packet, since: Instant::now(), limit });
+        self.poll();
+    }
+
+    /// Lets go of the network at once, and tells no peer.
+    pub fn close(&mut self) {
+        self.stage = Stage::Closed;
+        self.network.close();
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(self.stage, Stage::Running)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        matches!(self.stage, Stage::Closed)
+    }
+
+    pub(super) fn advance_ending(&mut self) {
+        if let Stage::Delivering(farewell) = &self.stage {
+            let farewell = farewell.clone();
+            let is_delivered = self.failure.is_some()
+                || self.network.fabric().is_none()
+                || self.is_flushed_on(Via::Fabric).unwrap_or(true);
+            if !is_delivered && !farewell.is_overdue() {
+                return;
+            }
+            for peer in self.network.contacts(Via::Transport) {
+                self.network.post(peer, farewell.packet.clone());
+            }
+            self.send_status();
+            self.stage = Stage::Announcing(Farewell { since: Instant::now(), ..farewell });
+        }
+        if let Stage::Announcing(farewell) = &self.stage
+            && (farewell.is_overdue() || self.is_flushed_on(Via::Transport).unwrap_or(true))
+        {
+            self.close();
+        }
+    }
+
+    /// The contacts on that carrier that may still take what is sent.
+    fn reachable_on(&self, via: Via) -> Vec<usize> {
+        let mut peers = self.network.contacts(via);
+        peers.retain(|&peer| !self.fates.is_gone(peer));
+        peers.retain(|&peer| via == Via::Transport || !self.fates.is_broken(peer));
+        peers
+    }
+
+    fn is_flushed_on(&mut self, via: Via) -> Result<bool> {
+        for peer in self.reachable_on(via) {
+            let has_backlog = via == self.network.status_via() && self.network.backlog(peer) > 0;
+            if has_backlog || !self.network.is_flushed(peer, via)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,122 @@
+//! What has become of the world's other ranks, whatever groups they are in.
+//!
+//! A rank that ends says so to each peer that it has sent anything. So a peer that has been heard from,
+//! and whose connection then closes without that word, was killed. Whoever finds that out tells all its
+//! contacts, and they do the same.
+//!
+//! A peer that was never heard from is another matter, since it may have ended well. It counts as having
+//! left in good order, unless the news of its death comes too.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use comm_core::wait::ExitReason;
+
+/// How long a closed or broken connection goes unreported, since the news of why may be on its way.
+const NEWS_WAIT: Duration = Duration::from_millis(300);
+
+/// Something that has happened to a peer, and when this rank heard of it.
+pub struct News {
+    pub reason: ExitReason,
+    pub heard_at: Instant,
+}
+
+impl News {
+    fn now(reason: ExitReason) -> Self {
+        Self { reason, heard_at: Instant::now() }
+    }
+}
+
+#[derive(Default)]
+pub struct Fates {
+    /// The peers from which a packet has come on the transport.
+    heard: BTreeSet<usize>,
+    /// The peers that have said that they have ended.
+    ended: BTreeMap<usize, News>,
+    /// The peers that have gone without a word.
+    killed: BTreeMap<usize, News>,
+    /// The peers that the transport has lost, or that have sent nonsense. Nothing more is sent to them.
+    closed: BTreeMap<usize, News>,
+    /// The peers that the fabric can no longer reach.
+    broken: BTreeMap<usize, News>,
+}
+
+impl Fates {
+    pub fn note_heard(&mut self, peer: usize) {
+        self.heard.insert(peer);
+    }
+
+    pub fn was_heard(&self, peer: usize) -> bool {
+        self.heard.contains(&peer)
+    }
+
+    pub fn note_ended(&mut self, peer: usize, reason: ExitReason) {
+        if !self.has_ended(peer) {
+            self.ended.insert(peer, News::now(reason));
+        }
+    }
+
+    /// Returns true if that is news.
+    pub fn note_killed(&mut self, peer: usize, reason: ExitReason) -> bool {
+        let is_news = !self.has_ended(peer);
+        if is_news {
+            self.killed.insert(peer, News::now(reason));
+        }
+        is_news
+    }
+
+    pub fn note_closed(&mut self, peer: usize, reason: ExitReason) {
+        self.closed.entry(peer).or_insert_with(|| News::now(reason));
+    }
+
+    /// Returns true if that is news.
+    pub fn note_broken(&mut self, peer: usize, reason: ExitReason) -> bool {
+        let is_news = !self.is_gone(peer) && !self.is_broken(peer);
+        if is_news {
+            self.broken.insert(peer, News::now(reason));
+        }
+        is_news
+    }
+
+    fn has_ended(&self, peer: usize) -> bool {
+        self.ended.contains_key(&peer) || self.killed.contains_key(&peer)
+    }
+
+    pub fn is_killed(&self, peer: usize) -> bool {
+        self.killed.contains_key(&peer)
+    }
+
+    pub fn is_closed(&self, peer: usize) -> bool {
+        self.closed.contains_key(&peer)
+    }
+
+    pub fn is_broken(&self, peer: usize) -> bool {
+        self.broken.contains_key(&peer)
+    }
+
+    /// Whether the peer has left the world, for any reason.
+    pub fn is_gone(&self, peer: usize) -> bool {
+        self.has_ended(peer) || self.is_closed(peer)
+    }
+
+    /// Whether the peer reads no more status packets. One that others have given up on may be alive.
+    pub fn is_deaf(&self, peer: usize) -> bool {
+        self.is_closed(peer) || self.ended.contains_key(&peer)
+    }
+
+    /// Whether the peer has left the world in good order, so that it wants no more data.
+    pub fn has_left_in_order(&self, peer: usize) -> bool {
+        self.is_gone(peer) && self.news(peer).is_some_and(|news| news.reason.is_orderly)
+    }
+
+    /// Why no more data will come from `peer`, if that is so.
+    pub fn news(&self, peer: usize) -> Option<&News> {
+        let certain = self.ended.get(&peer).or_else(|| self.killed.get(&peer));
+        let unexplained = self.broken.get(&peer).or_else(|| self.closed.get(&peer));
+        certain.or(unexplained.filter(|news| news.heard_at.elapsed() >= NEWS_WAIT))
+    }
+
+    pub fn killed(&self) -> impl Iterator<Item = (usize, &News)> {
+        self.killed.iter().map(|(&peer, news)| (peer, news))
+    }
+}

@@ -1,0 +1,308 @@
+//! What a rank knows of one group. Ranks here count within the group.
+//!
+//! **Queries.** A rank whose wait stalls queries the peers that it needs. They reply at once, and tell it
+//! again when they leave.
+//!
+//! **Exits.** A collective also needs the ranks that this one is not yet waiting for. So a rank that leaves
+//! tells its neighbours, and they pass that on if it is the earliest exit that they know of. When all the
+//! ranks leave, each sends O(log n) packets.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use comm_core::wait::ExitReason;
+
+use super::channel::{Channel, Frame};
+use super::packet::{Exit, Notice, RollCallId, Status, Tally, Traffic};
+use super::roll_call::RollCall;
+use super::roster::Roster;
+use crate::network::Network;
+
+/// A member that this rank has dealt with.
+pub struct Member {
+    /// By [`Traffic`].
+    channels: [Channel; 2],
+    /// Whether this rank has queried it, and so will be told when it leaves.
+    is_watched: bool,
+    /// Whether it must be told when this rank leaves.
+    is_watcher: bool,
+    /// Its reply to the last query.
+    pub status: Option<Status>,
+    pub frames_sent: u64,
+    pub frames_received: u64,
+    /// The segments of messages that have ended.
+    pub segments_sent: u64,
+    pub segments_received: u64,
+}
+
+impl Default for Member {
+    fn default() -> Self {
+        Self {
+            channels: [Traffic::Collectives, Traffic::Messages].map(Channel::new),
+            is_watched: false,
+            is_watcher: false,
+            status: None,
+            frames_sent: 0,
+            frames_received: 0,
+            segments_sent: 0,
+            segments_received: 0,
+        }
+    }
+}
+
+impl Member {
+    pub fn channel(&mut self, traffic: Traffic) -> &mut Channel {
+        &mut self.channels[traffic as usize]
+    }
+
+    fn tally(&self) -> Tally {
+        let sent = self.frames_sent + self.segments_sent;
+        Tally { sent, segments_received: self.segments_received }
+    }
+
+    /// Whether the messages that it counted in `theirs` have all ended on this side too.
+    pub fn has_caught_up_with(&self, theirs: Tally) -> bool {
+        theirs.sent <= self.frames_received + self.segments_received
+            && theirs.segments_received <= self.segments_sent
+    }
+}
+
+impl Exit {
+    /// The first count of collectives at which this rank is to blame. If it timed out in a collective,
+    /// it was waiting for a rank that is more to blame for that one.
+    pub fn blamed_from(&self) -> u64 {
+        self.collectives.saturating_add(self.reason.timed_out.into())
+    }
+}
+
+pub struct Group {
+    pub roster: Roster,
+    /// Twice the collectives that this rank has completed, and one more while it is in one.
+    pub collectives: u64,
+    /// By rank. This rank's own is here too, once it has left.
+    pub exits: BTreeMap<usize, Exit>,
+    /// The members whose frames of messages are waiting to be read.
+    pub senders: BTreeSet<usize>,
+    pub roll_call: Option<RollCall>,
+    /// This rank's slot for the group, which gives it its lanes.
+    pub slot: u32,
+    /// By [`Traffic`]: whether peers may have sent segments that this rank will never receive.
+    pub may_get_stray_segments: [bool; 2],
+    known: BTreeMap<usize, Member>,
+    /// Of the exits that the neighbours have been told, the least `blamed_from` and then hops.
+    earliest_spread: Option<(u64, u8)>,
+    has_spread_an_abort: bool,
+}
+
+impl Group {
+    pub fn new(roster: Roster, slot: u32) -> Self {
+        Self {
+            roster,
+            collectives: 0,
+            exits: BTreeMap::new(),
+            senders: BTreeSet::new(),
+            roll_call: None,
+            slot,
+            may_get_stray_segments: [false; 2],
+            known: BTreeMap::new(),
+            earliest_spread: None,
+            has_spread_an_abort: false,
+        }
+    }
+
+    pub fn member(&mut self, peer: usize) -> &mut Member {
+        self.known.entry(peer).or_default()
+    }
+
+    pub fn own_exit(&self) -> Option<&Exit> {
+        self.exits.get(&self.roster.rank)
+    }
+
+    /// Takes in data from `peer`. `None` means that the peer had no credit for it.
+    pub fn add_frame(&mut self, peer: usize, traffic: Traffic, frame: Frame) -> Option<()> {
+        if self.own_exit().is_some() {
+            return Some(());
+        }
+        if traffic == Traffic::Messages {
+            self.senders.insert(peer);
+            self.member(peer).frames_received += 1;
+        }
+        self.member(peer).channel(traffic).add_frame(frame)
+    }
+
+    /// The oldest data from `peer`.
+    pub fn take_frame(&mut self, peer: usize, traffic: Traffic) -> Option<Frame> {
+        let arrived = &mut self.known.get_mut(&peer)?.channel(traffic).arrived;
+        let frame = arrived.pop_front()?;
+        if traffic == Traffic::Messages && arrived.is_empty() {
+            self.senders.remove(&peer);
+        }
+        Some(frame)
+    }
+
+    /// Makes a message's frame the oldest from `peer` again.
+    pub fn put_back(&mut self, peer: usize, frame: Frame) {
+        self.senders.insert(peer);
+        self.member(peer).channel(Traffic::Messages).arrived.push_front(frame);
+    }
+
+    /// Asks for `peer`'s status, and forgets its last reply.
+    pub fn query(&mut self, network: &mut Network, peer: usize) {
+        let member = self.member(peer);
+        member.is_watched = true;
+        // Its own query may come too late for a reply.
+        member.is_watcher = true;
+        member.status = None;
+        self.roster.notify(network, peer, Notice::Query { rank: peer });
+    }
+
+    /// Makes sure that this rank is told when `peer` leaves.
+    pub fn watch(&mut self, network: &mut Network, peer: usize) {
+        if peer != self.roster.rank && !self.member(peer).is_watched {
+            self.query(network, peer);
+        }
+    }
+
+    /// Makes sure that every member is told directly when this rank leaves.
+    pub fn tell_everyone(&mut self) {
+        let own = self.roster.rank;
+        for peer in (0..self.roster.members.len()).filter(|&peer| peer != own) {
+            self.member(peer).is_watcher = true;
+        }
+    }
+
+    /// Begins a roll call about the current collective, unless a recent one will do.
+    pub fn call_the_roll(&mut self, network: &mut Network, activity: &str) {
+        if let Some(id) = RollCall::next_id(self.roll_call.as_ref(), self.collectives) {
+            self.join_roll_call(network, id, activity);
+        }
+    }
+
+    /// Takes part in the roll call `id`, and returns it, unless this rank knows of a later one.
+    fn join_roll_call(
+        &mut self,
+        network: &mut Network,
+        id: RollCallId,
+        activity: &str,
+    ) -> Option<&mut RollCall> {
+        if self.roll_call.as_ref().is_none_or(|latest| latest.id() < id) {
+            let own = self.status(activity);
+            self.roll_call = Some(RollCall::join(id, &own, &self.roster, network));
+        }
+        self.roll_call.as_mut().filter(|latest| latest.id() == id)
+    }
+
+    /// Reports the neighbours that have not passed the roll call on. One that has left need not have.
+    pub fn report_silent_neighbours(&mut self, network: &mut Network) {
+        let Some(roll_call) = &mut self.roll_call else { return };
+        for peer in roll_call.take_silent() {
+            if !self.exits.contains_key(&peer) {
+                roll_call.add_answer(peer, None, &self.roster, network);
+            }
+        }
+    }
+
+    fn status(&self, activity: &str) -> Status {
+        Status { collectives: self.collectives, activity: activity.to_owned() }
+    }
+
+    /// Reads a notice from `sender`. `activity` is this rank's. `None` means that the notice is malformed.
+    pub fn read(
+        &mut self,
+        network: &mut Network,
+        sender: usize,
+        notice: Notice,
+        activity: &str,
+    ) -> Option<()> {
+        let own = self.roster.rank;
+        match notice {
+            Notice::Left { rank, .. } | Notice::Absence { rank, .. }
+                if rank >= self.roster.members.len() =>
+            {
+                return None;
+            }
+            Notice::Query { .. } => {
+                self.member(sender).is_watcher = true;
+                if self.own_exit().is_some() {
+                    self.send_own_exit(network, sender);
+                } else {
+                    self.roster.notify(network, sender, Notice::Reply(self.status(activity)));
+                }
+            }
+            Notice::Reply(status) => self.member(sender).status = Some(status),
+            Notice::Left { rank, .. } if rank == own => {}
+            Notice::Left { rank, exit } => {
+                let tally = exit.tally.filter(|_| rank == sender);
+                if self.note_exit(rank, Exit { tally, ..exit }) {
+                    self.pass_on(network, rank, sender);
+                }
+            }
+            Notice::RollCall(id) => {
+                if let Some(roll_call) = self.join_roll_call(network, id, activity) {
+                    roll_call.note_heard(sender);
+                }
+            }
+            Notice::Absence { id, rank, status } => {
+                let status = if rank == own { Some(self.status(activity)) } else { status };
+                if self.join_roll_call(network, id, activity).is_some() {
+                    self.roll_call.as_mut()?.add_answer(rank, status, &self.roster, network);
+                }
+            }
+        }
+        Some(())
+    }
+
+    /// This rank takes no further part. Its first reason holds, but a later one may add that it aborts work.
+    pub fn leave(&mut self, network: &mut Network, reason: &ExitReason) {
+        if self.own_exit().is_some_and(|exit| exit.reason.aborts_work || !reason.aborts_work) {
+            return;
+        }
+        let exit = Exit { collectives: self.collectives, tally: None, reason: reason.clone() };
+        let mut told = BTreeSet::new();
+        if self.note_exit(self.roster.rank, exit) {
+            told.extend(self.roster.neighbours());
+        }
+        for (&peer, member) in &self.known {
+            if member.is_watcher || member.tally() != Tally::default() {
+                told.insert(peer);
+            }
+        }
+        for peer in told {
+            self.send_own_exit(network, peer);
+        }
+    }
+
+    fn send_own_exit(&self, network: &mut Network, peer: usize) {
+        let Some(exit) = self.own_exit() else { return };
+        let tally = self.known.get(&peer).map(Member::tally).unwrap_or_default();
+        let exit = Exit { tally: Some(tally), ..exit.clone() };
+        self.roster.notify(network, peer, Notice::Left { rank: self.roster.rank, exit });
+    }
+
+    /// Records an exit. Returns true if it would tell the neighbours more than the earlier ones have.
+    fn note_exit(&mut self, rank: usize, new: Exit) -> bool {
+        let tally = new.tally;
+        let aborts_work = new.reason.aborts_work;
+        let exit = self.exits.entry(rank).or_insert(new);
+        exit.tally = exit.tally.or(tally);
+        exit.reason.aborts_work |= aborts_work;
+
+        let order = (exit.blamed_from(), exit.reason.hops);
+        let is_earliest = self.earliest_spread.is_none_or(|earliest| order < earliest);
+        if is_earliest {
+            self.earliest_spread = Some(order);
+        }
+        let is_first_abort = aborts_work && !self.has_spread_an_abort;
+        self.has_spread_an_abort |= aborts_work;
+        is_earliest || is_first_abort
+    }
+
+    /// Tells the neighbours of `rank`'s exit, which this rank has heard of from `informant`.
+    fn pass_on(&self, network: &mut Network, rank: usize, informant: usize) {
+        let exit = Exit { tally: None, ..self.exits[&rank].clone() };
+        for peer in self.roster.neighbours() {
+            if peer != rank && peer != informant {
+                self.roster.notify(network, peer, Notice::Left { rank, exit: exit.clone() });
+            }
+        }
+    }
+}

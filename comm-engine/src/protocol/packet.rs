@@ -1,0 +1,297 @@
+//! What ranks send each other, and its encoding.
+//!
+//! A packet is one byte for its kind, then its fields in the order of their declaration, as little-endian
+//! 64-bit words, and then any text or data. Ranks inside a [`Notice`] count within its group.
+
+use comm_core::base::peer_text;
+use comm_core::wait::ExitReason;
+
+/// A longer activity or exit reason is cut.
+const MAX_TEXT_BYTES: usize = 4 << 10;
+
+/// The bytes of a data packet that come before its head.
+pub const DATA_HEADER_BYTES: usize = 1 + 4 * 8;
+
+/// A group's two kinds of data, which never mix.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Traffic {
+    Collectives,
+    Messages,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Packet {
+    /// The first packet to each neighbour, with the size of the sender's world.
+    Greeting { size: usize },
+    /// The sender has left the world, and all its data has been delivered.
+    Ended(ExitReason),
+    /// The world's rank `rank` has gone without a word.
+    Killed { rank: usize, reason: ExitReason },
+    /// The sender can no longer reach the receiver on the fabric.
+    Broken(ExitReason),
+    /// Data of a group. After the header come `head_len` bytes of head, and then the body.
+    Data(DataHeader),
+    /// The receiver of some data has consumed it, and so has room for `amount` more.
+    Credit { origin: Origin, traffic: Traffic, amount: u64 },
+    /// The status of a group.
+    Notice(Origin, Notice),
+}
+
+/// A group, and the sender's rank in it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Origin {
+    pub group: u64,
+    pub sender: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DataHeader {
+    pub origin: Origin,
+    pub traffic: Traffic,
+    pub head_len: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Notice {
+    /// Asks the receiver, which is `rank`, for its status now and for its exit when it leaves.
+    Query { rank: usize },
+    /// The answer of a rank that has not left.
+    Reply(Status),
+    /// `rank`, which need not be the sender, has left the group.
+    Left { rank: usize, exit: Exit },
+    /// Asks which ranks have not entered a collective.
+    RollCall(RollCallId),
+    /// An answer to a roll call, for `rank`. With no status, a neighbour has found that rank silent.
+    Absence { id: RollCallId, rank: usize, status: Option<Status> },
+}
+
+/// What a rank says of itself.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Status {
+    /// Twice the collectives that it has completed in the group, and one more while it is in one.
+    pub collectives: u64,
+    /// What it is stalled in, or empty.
+    pub activity: String,
+}
+
+/// How a rank has left a group.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Exit {
+    /// As in [`Status`].
+    pub collectives: u64,
+    /// Its messages with the receiver of this notice. It is known only if the rank sent that itself.
+    pub tally: Option<Tally>,
+    pub reason: ExitReason,
+}
+
+/// One rank's count of its messages with one peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Tally {
+    /// The frames and segments that it has sent.
+    pub sent: u64,
+    pub segments_received: u64,
+}
+
+/// A greater one replaces a lesser one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RollCallId {
+    pub number: u64,
+    /// A rank whose count of collectives is below this one is absent.
+    pub collectives: u64,
+}
+
+const GREETING: u8 = 1;
+const ENDED: u8 = 2;
+const KILLED: u8 = 3;
+const BROKEN: u8 = 4;
+const DATA: u8 = 5;
+const CREDIT: u8 = 6;
+const QUERY: u8 = 7;
+const REPLY: u8 = 8;
+const LEFT: u8 = 9;
+const ROLL_CALL: u8 = 10;
+const ABSENCE: u8 = 11;
+
+impl DataHeader {
+    /// The same bytes as [`Packet::encode`] gives, with no allocation.
+    pub fn encode(&self) -> [u8; DATA_HEADER_BYTES] {
+        let Self { origin, traffic, head_len } = *self;
+        let words = [origin.group, origin.sender as u64, traffic as u64, head_len as u64];
+        let mut bytes = [DATA; DATA_HEADER_BYTES];
+        bytes[1..].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
+        bytes
+    }
+}
+
+impl Packet {
+    pub fn encode(&self) -> Vec<u8> {
+        match self {
+            Self::Greeting { size } => Writer::new(GREETING).word(*size as u64).0,
+            Self::Ended(reason) => Writer::new(ENDED).reason(reason),
+            Self::Killed { rank, reason } => Writer::new(KILLED).word(*rank as u64).reason(reason),
+            Self::Broken(reason) => Writer::new(BROKEN).reason(reason),
+            Self::Data(header) => header.encode().to_vec(),
+            Self::Credit { origin, traffic, amount } => {
+                Writer::new(CREDIT).origin(*origin).word(*traffic as u64).word(*amount).0
+            }
+            Self::Notice(origin, notice) => notice.encode(*origin),
+        }
+    }
+
+    /// `None` means that the bytes are malformed.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (&kind, rest) = bytes.split_first()?;
+        let mut reader = Reader(rest);
+        Some(match kind {
+            GREETING => Self::Greeting { size: reader.index()? },
+            ENDED => Self::Ended(reader.reason()?),
+            KILLED => Self::Killed { rank: reader.index()?, reason: reader.reason()? },
+            BROKEN => Self::Broken(reader.reason()?),
+            DATA => {
+                let header = DataHeader {
+                    origin: reader.origin()?,
+                    traffic: reader.traffic()?,
+                    head_len: reader.index()?,
+                };
+                (header.head_len <= reader.0.len()).then_some(Self::Data(header))?
+            }
+            CREDIT => Self::Credit {
+                origin: reader.origin()?,
+                traffic: reader.traffic()?,
+                amount: reader.word()?,
+            },
+            _ => Self::Notice(reader.origin()?, Notice::decode(kind, reader)?),
+        })
+    }
+}
+
+impl Notice {
+    fn encode(&self, origin: Origin) -> Vec<u8> {
+        let begin = |kind| Writer::new(kind).origin(origin);
+        match self {
+            Self::Query { rank } => begin(QUERY).word(*rank as u64).0,
+            Self::Reply(status) => begin(REPLY).status(status),
+            Self::Left { rank, exit } => {
+                let writer = begin(LEFT).word(*rank as u64).word(exit.collectives);
+                let writer = match exit.tally {
+                    Some(tally) => writer.word(1).word(tally.sent).word(tally.segments_received),
+                    None => writer.word(0),
+                };
+                writer.reason(&exit.reason)
+            }
+            Self::RollCall(id) => begin(ROLL_CALL).roll_call(*id).0,
+            Self::Absence { id, rank, status } => {
+                let writer = begin(ABSENCE).roll_call(*id).word(*rank as u64);
+                match status {
+                    Some(status) => writer.word(1).status(status),
+                    None => writer.word(0).0,
+                }
+            }
+        }
+    }
+
+    fn decode(kind: u8, mut reader: Reader<'_>) -> Option<Self> {
+        Some(match kind {
+            QUERY => Self::Query { rank: reader.index()? },
+            REPLY => Self::Reply(reader.status()?),
+            LEFT => {
+                let rank = reader.index()?;
+                let collectives = reader.word()?;
+                let tally = if reader.flag()? {
+                    Some(Tally { sent: reader.word()?, segments_received: reader.word()? })
+                } else {
+                    None
+                };
+                Self::Left { rank, exit: Exit { collectives, tally, reason: reader.reason()? } }
+            }
+            ROLL_CALL => Self::RollCall(reader.roll_call()?),
+            ABSENCE => {
+                let id = reader.roll_call()?;
+                let rank = reader.index()?;
+                let status = if reader.flag()? { Some(reader.status()?) } else { None };
+                Self::Absence { id, rank, status }
+            }
+            _ => return None,
+        })
+    }
+}
+
+struct Writer(Vec<u8>);
+
+impl Writer {
+    fn new(kind: u8) -> Self {
+        Self(vec![kind])
+    }
+
+    fn word(mut self, word: u64) -> Self {
+        self.0.extend(word.to_le_bytes());
+        self
+    }
+
+    fn origin(self, origin: Origin) -> Self {
+        self.word(origin.group).word(origin.sender as u64)
+    }
+
+    fn roll_call(self, id: RollCallId) -> Self {
+        self.word(id.number).word(id.collectives)
+    }
+
+    fn status(self, status: &Status) -> Vec<u8> {
+        self.word(status.collectives).text(&status.activity)
+    }
+
+    fn reason(self, reason: &ExitReason) -> Vec<u8> {
+        self.word(reason.code().into()).text(&reason.reason)
+    }
+
+    /// A text runs to the end of its packet.
+    fn text(mut self, text: &str) -> Vec<u8> {
+        self.0.extend(text[..text.floor_char_boundary(MAX_TEXT_BYTES)].bytes());
+        self.0
+    }
+}
+
+/// The bytes that have not been read yet.
+struct Reader<'a>(&'a [u8]);
+
+impl Reader<'_> {
+    fn word(&mut self) -> Option<u64> {
+        let (word, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(u64::from_le_bytes(*word))
+    }
+
+    fn index(&mut self) -> Option<usize> {
+        self.word()?.try_into().ok()
+    }
+
+    fn flag(&mut self) -> Option<bool> {
+        [false, true].get(self.index()?).copied()
+    }
+
+    fn traffic(&mut self) -> Option<Traffic> {
+        [Traffic::Collectives, Traffic::Messages].get(self.index()?).copied()
+    }
+
+    fn origin(&mut self) -> Option<Origin> {
+        Some(Origin { group: self.word()?, sender: self.index()? })
+    }
+
+    fn roll_call(&mut self) -> Option<RollCallId> {
+        Some(RollCallId { number: self.word()?, collectives: self.word()? })
+    }
+
+    fn status(&mut self) -> Option<Status> {
+        Some(Status { collectives: self.word()?, activity: self.text()? })
+    }
+
+    fn reason(&mut self) -> Option<ExitReason> {
+        let code = self.word()?.try_into().ok()?;
+        let text = self.text()?;
+        ExitReason::from_code(code, || text)
+    }
+
+    fn text(&mut self) -> Option<String> {
+        (self.0.len() <= MAX_TEXT_BYTES).then(|| peer_text(self.0))
+    }
+}

@@ -1,0 +1,109 @@
+//! Finds the ranks that have not entered a collective, with no connection but those to neighbours.
+//!
+//! If every waiting rank asked every other, a large group would need n² connections. So one rank sends a
+//! roll call to its neighbours, and each rank passes it on once. Only the absent answer, and their answers
+//! spread in the same way.
+//!
+//! A rank that is stopped cannot answer. But its neighbours expect it to pass the roll call on to them,
+//! and they report it when it does not. If it was only slow, its own answer then replaces that report.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use super::packet::{Notice, RollCallId, Status};
+use super::roster::Roster;
+use crate::network::Network;
+
+/// How long a neighbour has to pass a roll call on.
+pub const SILENCE: Duration = Duration::from_millis(400);
+
+/// A roll call that is younger than this serves a rank that wants one.
+const FRESH: Duration = Duration::from_millis(500);
+
+/// Answers past this many are dropped, since each costs every rank a packet to each neighbour.
+const MAX_ANSWERS: usize = 64;
+
+/// The latest roll call that this rank has heard of.
+pub struct RollCall {
+    id: RollCallId,
+    heard_at: Instant,
+    /// When the last answer came, or else the roll call.
+    pub last_news: Instant,
+    /// The neighbours that have neither passed it on nor been reported.
+    unheard: BTreeSet<usize>,
+    /// By rank. `None` is for a rank that has been reported silent.
+    answers: BTreeMap<usize, Option<Status>>,
+}
+
+impl RollCall {
+    /// The id for a new roll call about the collective `collectives`, unless `latest` will do. Ranks
+    /// that begin one at the same time pick the same id, and so share it.
+    pub fn next_id(latest: Option<&Self>, collectives: u64) -> Option<RollCallId> {
+        let Some(latest) = latest else { return Some(RollCallId { number: 1, collectives }) };
+        let will_do = latest.heard_at.elapsed() < FRESH && latest.id.collectives >= collectives;
+        (!will_do).then(|| RollCallId { number: latest.id.number.saturating_add(1), collectives })
+    }
+
+    /// Passes a new roll call on, and answers it if this rank, whose status is `own`, is absent.
+    pub fn join(id: RollCallId, own: &Status, roster: &Roster, network: &mut Network) -> Self {
+        roster.notify_neighbours(network, &Notice::RollCall(id));
+        let now = Instant::now();
+        let mut roll_call = Self {
+            id,
+            heard_at: now,
+            last_news: now,
+            unheard: roster.neighbours().into_iter().collect(),
+            answers: BTreeMap::new(),
+        };
+        if own.collectives < id.collectives {
+            roll_call.add_answer(roster.rank, Some(own.clone()), roster, network);
+        }
+        roll_call
+    }
+
+    pub fn id(&self) -> RollCallId {
+        self.id
+    }
+
+    pub fn note_heard(&mut self, neighbour: usize) {
+        self.unheard.remove(&neighbour);
+    }
+
+    /// Records what is known of `rank`, and passes it on if it is news.
+    pub fn add_answer(
+        &mut self,
+        rank: usize,
+        status: Option<Status>,
+        roster: &Roster,
+        network: &mut Network,
+    ) {
+        let is_news = match self.answers.get(&rank) {
+            None => self.answers.len() < MAX_ANSWERS,
+            Some(known) => known.is_none() && status.is_some(),
+        };
+        if is_news {
+            self.answers.insert(rank, status.clone());
+            self.last_news = Instant::now();
+            roster.notify_neighbours(network, &Notice::Absence { id: self.id, rank, status });
+        }
+    }
+
+    /// The neighbours that have been silent for too long. Each is returned once.
+    pub fn take_silent(&mut self) -> BTreeSet<usize> {
+        if self.heard_at.elapsed() < SILENCE {
+            return BTreeSet::new();
+        }
+        std::mem::take(&mut self.unheard)
+    }
+
+    pub fn is_waiting_for_neighbours(&self) -> bool {
+        !self.unheard.is_empty()
+    }
+
+    /// The ranks that are silent, or whose count is below `collectives`.
+    pub fn absent(&self, collectives: u64) -> Vec<(usize, Option<Status>)> {
+        let mut absent = self.answers.clone();
+        absent.retain(|_, status| status.as_ref().is_none_or(|it| it.collectives < collectives));
+        absent.into_iter().collect()
+    }
+}

@@ -1,0 +1,47 @@
+//! Who is in a group, and how to send its members a notice.
+
+use std::collections::BTreeSet;
+
+use super::packet::{Notice, Origin, Packet};
+use crate::network::Network;
+
+/// The ranks that `rank` meets in a collective's agreement, if each is a machine. There are about
+/// 2 log₂ `size` of them, and all news spreads along these edges.
+pub fn neighbours(rank: usize, size: usize) -> Vec<usize> {
+    let mut ranks = BTreeSet::new();
+    for step in 0..size.next_power_of_two().ilog2() {
+        let distance = size.div_ceil(2 << step);
+        ranks.insert((rank + distance) % size);
+        ranks.insert((rank + size - distance) % size);
+    }
+    ranks.into_iter().collect()
+}
+
+pub struct Roster {
+    /// The same on all members. No other group of the world ever has it.
+    pub id: u64,
+    /// This rank, within the group.
+    pub rank: usize,
+    /// Each member's rank in the world.
+    pub members: Vec<usize>,
+}
+
+impl Roster {
+    pub fn origin(&self) -> Origin {
+        Origin { group: self.id, sender: self.rank }
+    }
+
+    pub fn neighbours(&self) -> Vec<usize> {
+        neighbours(self.rank, self.members.len())
+    }
+
+    pub fn notify(&self, network: &mut Network, peer: usize, notice: Notice) {
+        network.post(self.members[peer], Packet::Notice(self.origin(), notice).encode());
+    }
+
+    pub fn notify_neighbours(&self, network: &mut Network, notice: &Notice) {
+        for peer in self.neighbours() {
+            self.notify(network, peer, notice.clone());
+        }
+    }
+}

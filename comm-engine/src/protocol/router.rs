@@ -1,0 +1,331 @@
+//! A rank's state in one world. It reads what arrives, and delivers it. Ranks here are the world's.
+//!
+//! Every member enters a group before any sends to it. So a packet for an unknown group is for one that
+//! this rank has dropped.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use comm_core::base::limits::MAX_HEAD_BYTES;
+use comm_core::wait::ExitReason;
+use comm_core::{Error, Result};
+
+use super::channel::Frame;
+use super::ending::Stage;
+use super::fates::Fates;
+use super::group::Group;
+use super::packet::{DataHeader, Exit, Notice, Origin, Packet, Tally};
+use super::roster::{Roster, neighbours};
+use super::slots::{self, Slots};
+use crate::network::{Arrival, NUMBER_BYTES, Network, Via, closed};
+
+/// The id of the group of all ranks.
+pub const WORLD: u64 = 0;
+
+/// How many dropped groups a rank can still give its exit reason for. For older ones it says `dropped`.
+const REMEMBERED_GROUPS: usize = 256;
+
+/// The most arrivals that one poll reads from each carrier, so that the lock is soon free again.
+const ARRIVALS_IN_A_POLL: usize = 1024;
+
+/// A peer that has left this many status packets unread gets no answer to its questions.
+const MAX_BACKLOG: usize = 4096;
+
+const MALFORMED: &str = "its packets are malformed or out of order: do all ranks run the same \
+                         build, on a network that loses nothing?";
+
+pub struct Router {
+    pub rank: usize,
+    pub size: usize,
+    pub network: Network,
+    pub fates: Fates,
+    /// What this rank is stalled in, or empty.
+    pub activity: String,
+    /// The neighbours whose greeting has not come yet.
+    pub ungreeted: BTreeSet<usize>,
+    pub(super) groups: BTreeMap<u64, Group>,
+    pub(super) stage: Stage,
+    /// The error that has made the network unusable for data, if one has.
+    pub(super) failure: Option<Error>,
+    /// Why this rank has left the group of all ranks, once it has dropped that.
+    pub(super) world_exit: Option<ExitReason>,
+    slots: Slots,
+    /// This rank's exits from the groups that it has dropped, oldest first.
+    dropped: VecDeque<(u64, Exit)>,
+    /// The groups whose roll call is waiting for a neighbour.
+    roll_calls: BTreeSet<u64>,
+    /// Whether anything has arrived since sleepers were last woken.
+    has_news: bool,
+}
+
+impl Router {
+    /// Enters the group of all ranks, and greets the neighbours.
+    pub fn new(rank: usize, size: usize, network: Network) -> Result<Self> {
+        let mut router = Self {
+            rank,
+            size,
+            network,
+            fates: Fates::default(),
+            activity: String::new(),
+            ungreeted: neighbours(rank, size).into_iter().collect(),
+            groups: BTreeMap::new(),
+            stage: Stage::Running,
+            failure: None,
+            world_exit: None,
+            slots: Slots::default(),
+            dropped: VecDeque::new(),
+            roll_calls: BTreeSet::new(),
+            has_news: false,
+        };
+        router.enter(Roster { id: WORLD, rank, members: (0..size).collect() })?;
+        for peer in neighbours(rank, size) {
+            router.network.post(peer, Packet::Greeting { size }.encode());
+        }
+        Ok(router)
+    }
+
+    /// How many slots each rank has.
+    pub fn slot_count(&self) -> u32 {
+        slots::count(self.network.fabric().map_or(u32::MAX, |fabric| fabric.lanes()))
+    }
+
+    /// Enters a group, and returns this rank's slot for it.
+    pub fn enter(&mut self, roster: Roster) -> Result<u32> {
+        if self.groups.contains_key(&roster.id) {
+            return Err(Error::backend("two groups have the same id"));
+        }
+        let slot = self.slots.take(self.slot_count())?;
+        self.groups.insert(roster.id, Group::new(roster, slot));
+        Ok(slot)
+    }
+
+    /// Leaves a group, and forgets all of it but how.
+    pub fn drop_group(&mut self, id: u64) {
+        let Some(mut group) = self.groups.remove(&id) else { return };
+        group.leave(&mut self.network, &ExitReason::dropped());
+        if group.may_get_stray_segments == [false; 2] || self.network.fabric().is_none() {
+            self.slots.give_back(group.slot);
+        }
+        let Some(exit) = group.own_exit() else { return };
+        if id == WORLD {
+            self.world_exit = Some(exit.reason.clone());
+        }
+        if self.dropped.len() == REMEMBERED_GROUPS {
+            self.dropped.pop_front();
+        }
+        self.dropped.push_back((id, exit.clone()));
+    }
+
+    pub(super) fn leave_all_groups(&mut self, reason: &ExitReason) {
+        for group in self.groups.values_mut() {
+            group.leave(&mut self.network, reason);
+        }
+    }
+
+    /// Fails unless the calling thread can send and receive data now.
+    pub fn check_usable(&self) -> Result<()> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        if !matches!(self.stage, Stage::Running) {
+            return Err(closed());
+        }
+        self.network.check_access()
+    }
+
+    /// Passes on the outcome of a call of the network's. An error ends all this rank's groups.
+    pub fn guard<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        if let Err(error) = &outcome
+            && self.failure.is_none()
+        {
+            self.failure = Some(error.clone());
+            self.leave_all_groups(&ExitReason::of(error));
+            self.has_news = true;
+        }
+        outcome
+    }
+
+    pub fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_news)
+    }
+
+    /// Reads one arrival from the carrier of data. Returns whether there was one.
+    pub fn poll_data(&mut self) -> Result<bool> {
+        self.check_usable()?;
+        self.receive(self.network.data_via())
+    }
+
+    /// Does all that can be done without waiting. An error is left for the next call to find.
+    pub fn poll(&mut self) {
+        if matches!(self.stage, Stage::Closed) || self.network.check_access().is_err() {
+            return;
+        }
+        if self.network.has_transport() {
+            self.receive_all(Via::Transport);
+        }
+        if self.network.fabric().is_some() && self.failure.is_none() {
+            self.receive_all(Via::Fabric);
+            let finished = self.network.finish_sends();
+            _ = self.guard(finished);
+        }
+        self.roll_calls.retain(|id| {
+            let Some(group) = self.groups.get_mut(id) else { return false };
+            group.report_silent_neighbours(&mut self.network);
+            group.roll_call.as_ref().is_some_and(|it| it.is_waiting_for_neighbours())
+        });
+        self.send_status();
+        self.advance_ending();
+    }
+
+    /// Sends the status packets that are queued, as far as there is room and this thread may.
+    pub fn send_status(&mut self) {
+        if self.network.has_backlog() && self.network.check_access().is_ok() {
+            let flushed = self.network.flush_outbox(|peer| self.fates.is_deaf(peer));
+            _ = self.guard(flushed);
+        }
+    }
+
+    pub(super) fn note_roll_call(&mut self, id: u64) {
+        self.roll_calls.insert(id);
+    }
+
+    fn receive_all(&mut self, via: Via) {
+        for _ in 0..ARRIVALS_IN_A_POLL {
+            if !matches!(self.receive(via), Ok(true)) {
+                return;
+            }
+        }
+    }
+
+    fn receive(&mut self, via: Via) -> Result<bool> {
+        let arrival = self.network.try_recv(via);
+        let Some((peer, arrival)) = self.guard(arrival)? else { return Ok(false) };
+        if peer == self.rank {
+            return self.guard(Err(Error::backend("the network has named this rank as a peer")));
+        }
+        self.has_news = true;
+        // Packets on the fabric may still come after the transport has lost their sender.
+        if self.fates.is_closed(peer) && (via == Via::Transport || self.fates.is_killed(peer)) {
+            return Ok(true);
+        }
+        match arrival {
+            Arrival::Packet(via, bytes) => {
+                if via == Via::Transport {
+                    self.fates.note_heard(peer);
+                }
+                if self.read(peer, bytes).is_none() {
+                    self.give_up_on(peer, ExitReason::new(MALFORMED));
+                }
+            }
+            Arrival::Garbled => self.give_up_on(peer, ExitReason::new(MALFORMED)),
+            Arrival::Closed(why) => self.note_closed(peer, why),
+            Arrival::Broken(why) => {
+                let reason = ExitReason::new(why);
+                if self.fates.note_broken(peer, reason.clone()) {
+                    self.network.post(peer, Packet::Broken(reason).encode());
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn note_closed(&mut self, peer: usize, why: Option<String>) {
+        if self.fates.was_heard(peer) {
+            self.give_up_on(peer, ExitReason::new(why.as_deref().unwrap_or(ExitReason::KILLED)));
+        } else {
+            let why = why.as_deref().unwrap_or("it has ended");
+            self.fates.note_closed(peer, ExitReason::orderly(why));
+        }
+    }
+
+    /// This rank has seen for itself that `peer` is gone.
+    pub fn give_up_on(&mut self, peer: usize, reason: ExitReason) {
+        self.fates.note_closed(peer, reason.clone());
+        self.note_killed(peer, reason);
+    }
+
+    fn note_killed(&mut self, rank: usize, reason: ExitReason) {
+        // Peers close their connections to a rank that is ending, which is no sign of their death.
+        let is_running = matches!(self.stage, Stage::Running);
+        if self.fates.note_killed(rank, reason.clone()) && is_running {
+            // So each peer hears of a death before it hears that this rank has left because of it.
+            self.network.announce(Packet::Killed { rank, reason }.encode());
+        }
+    }
+
+    /// Reads a packet from `peer`. `None` means that it is malformed.
+    fn read(&mut self, peer: usize, bytes: Vec<u8>) -> Option<()> {
+        match Packet::decode(&bytes[NUMBER_BYTES..])? {
+            Packet::Data(header) => return self.read_data(peer, header, bytes),
+            Packet::Greeting { size } if size == self.size => _ = self.ungreeted.remove(&peer),
+            Packet::Greeting { size } => {
+                let why = format!("its world has {size} ranks, and this rank's has {}", self.size);
+                self.give_up_on(peer, ExitReason::new(why));
+            }
+            Packet::Ended(reason) => self.fates.note_ended(peer, reason),
+            Packet::Killed { rank, .. } if rank >= self.size => return None,
+            // A rank that has been given up on may be alive, and take the others for dead.
+            Packet::Killed { rank, .. } if rank == self.rank || self.fates.is_killed(peer) => {}
+            Packet::Killed { rank, reason } => self.note_killed(rank, reason),
+            Packet::Broken(reason) => _ = self.fates.note_broken(peer, reason),
+            Packet::Credit { origin, traffic, amount } => {
+                if let Some(group) = group_of(&mut self.groups, origin, peer)? {
+                    group.member(origin.sender).channel(traffic).add_credit(amount)?;
+                }
+            }
+            Packet::Notice(origin, notice) => self.read_notice(peer, origin, notice)?,
+        }
+        self.network.recycle(bytes);
+        Some(())
+    }
+
+    fn read_data(&mut self, peer: usize, header: DataHeader, bytes: Vec<u8>) -> Option<()> {
+        let DataHeader { origin, traffic, head_len } = header;
+        if head_len > MAX_HEAD_BYTES {
+            return None;
+        }
+        match group_of(&mut self.groups, origin, peer)? {
+            Some(group) => group.add_frame(origin.sender, traffic, Frame { bytes, head_len }),
+            None => Some(()),
+        }
+    }
+
+    fn read_notice(&mut self, peer: usize, origin: Origin, notice: Notice) -> Option<()> {
+        let is_question = !matches!(notice, Notice::Left { .. } | Notice::Reply(_));
+        if is_question && self.network.backlog(peer) >= MAX_BACKLOG {
+            return Some(());
+        }
+        let Some(group) = group_of(&mut self.groups, origin, peer)? else {
+            if let Notice::Query { rank } = notice {
+                self.answer_for_dropped_group(peer, Origin { sender: rank, ..origin });
+            }
+            return Some(());
+        };
+        if matches!(notice, Notice::RollCall(_) | Notice::Absence { .. }) {
+            self.roll_calls.insert(origin.group);
+        }
+        group.read(&mut self.network, origin.sender, notice, &self.activity)
+    }
+
+    /// Tells `peer` that this rank has left. A peer that it had sent messages has been told already,
+    /// with their count.
+    fn answer_for_dropped_group(&mut self, peer: usize, own: Origin) {
+        let remembered = self.dropped.iter().rev().find(|(id, _)| *id == own.group);
+        // With no count to give, this rank must not seem to have missed a collective that it completed.
+        let forgotten = Exit { collectives: u64::MAX, tally: None, reason: ExitReason::dropped() };
+        let exit = remembered.map_or(forgotten, |(_, exit)| exit.clone());
+        let exit = Exit { tally: Some(Tally::default()), ..exit };
+        let notice = Notice::Left { rank: own.sender, exit };
+        self.network.post(peer, Packet::Notice(own, notice).encode());
+    }
+}
+
+/// The group that a packet from `peer` is for, or `Some(None)` if this rank has dropped it. `None` means
+/// that `peer` is not the member that it says it is.
+fn group_of(
+    groups: &mut BTreeMap<u64, Group>,
+    origin: Origin,
+    peer: usize,
+) -> Option<Option<&mut Group>> {
+    let Some(group) = groups.get_mut(&origin.group) else { return Some(None) };
+    (group.roster.members.get(origin.sender) == Some(&peer)).then_some(Some(group))
+}

@@ -1,0 +1,257 @@
+//! The router as one group's calls use it, to move data. Ranks here count within the group.
+
+use comm_core::wait::{ExitReason, peer_lost};
+use comm_core::{Error, Result};
+
+use super::channel::Frame;
+use super::group::Group;
+use super::packet::{DataHeader, Packet, Traffic};
+use super::router::Router;
+use super::slots;
+use crate::network::{MAX_BODY_BYTES, Network, RequestId, SegmentTag, Tag};
+
+/// Where segments go to, or come from.
+#[derive(Clone, Copy)]
+pub struct Lane {
+    pub peer: usize,
+    /// The receiver's slot for the group.
+    pub slot: u32,
+    pub traffic: Traffic,
+}
+
+pub struct GroupView<'a> {
+    pub router: &'a mut Router,
+    id: u64,
+}
+
+impl Router {
+    /// `id` is that of a group which this rank has entered, and has not dropped.
+    pub fn view(&mut self, id: u64) -> GroupView<'_> {
+        GroupView { router: self, id }
+    }
+}
+
+impl GroupView<'_> {
+    pub(super) fn group(&self) -> &Group {
+        &self.router.groups[&self.id]
+    }
+
+    pub(super) fn group_and_network(&mut self) -> (&mut Group, &mut Network) {
+        let group = self.router.groups.get_mut(&self.id).expect("a group outlives its views");
+        (group, &mut self.router.network)
+    }
+
+    pub(super) fn group_mut(&mut self) -> &mut Group {
+        self.group_and_network().0
+    }
+
+    pub fn world_rank(&self, peer: usize) -> usize {
+        self.group().roster.members[peer]
+    }
+
+    /// Fails unless the calling thread can move this group's data now.
+    pub fn check_usable(&self) -> Result<()> {
+        self.router.check_usable().map_err(|error| {
+            // The network's error may have come from another group, whose ranks have other numbers.
+            let killed = self.killed();
+            if self.router.failure.is_some() && !killed.is_empty() {
+                peer_lost(killed)
+            } else {
+                error
+            }
+        })
+    }
+
+    /// Reads one arrival from the carrier of data, for whichever group. Returns whether there was one.
+    pub fn poll_data(&mut self) -> Result<bool> {
+        self.check_usable()?;
+        self.router.poll_data()
+    }
+
+    pub fn has_segments(&self) -> bool {
+        self.router.network.fabric().is_some()
+    }
+
+    /// The best length for the body of a packet, when data is cut into several.
+    pub fn piece_bytes(&self) -> usize {
+        self.router.network.fabric().map_or(MAX_BODY_BYTES, |fabric| fabric.piece_bytes())
+    }
+
+    pub fn enter_collective(&mut self) {
+        self.group_mut().collectives += 1;
+    }
+
+    pub fn complete_collective(&mut self) {
+        let group = self.group_mut();
+        group.collectives += 1;
+        group.may_get_stray_segments[Traffic::Collectives as usize] = false;
+    }
+
+    /// Notes that peers may send segments which this rank, if it fails, will never receive.
+    pub fn expect_segments(&mut self, traffic: Traffic) {
+        self.group_mut().may_get_stray_segments[traffic as usize] = true;
+    }
+
+    /// Sends a packet of data, or returns false if there is no room or credit for it yet.
+    ///
+    /// A program may end with a short message that nobody receives. So data for a rank that has left in
+    /// good order is dropped. Data for one that has failed is refused, and the wait then finds the cause.
+    pub fn try_send(&mut self, peer: usize, traffic: Traffic, frame: [&[u8]; 2]) -> Result<bool> {
+        self.check_usable()?;
+        let [head, body] = frame;
+        let to = self.world_rank(peer);
+        let fates = &self.router.fates;
+        let is_reachable = !fates.is_gone(to) && !fates.is_broken(to);
+        let is_unwanted = fates.has_left_in_order(to);
+
+        let (group, network) = self.group_and_network();
+        let header = DataHeader { origin: group.roster.origin(), traffic, head_len: head.len() };
+        let member = group.member(peer);
+        if !member.channel(traffic).has_credit_for(body) {
+            // The credit may be waiting to be read.
+            return self.poll_data().map(|_| false);
+        }
+        let outcome = if is_reachable {
+            network.try_send_data(to, [&header.encode(), head, body])
+        } else {
+            Ok(is_unwanted)
+        };
+        if matches!(outcome, Ok(true)) {
+            member.channel(traffic).count_sent(body);
+            member.frames_sent += u64::from(traffic == Traffic::Messages);
+        }
+        self.router.guard(outcome)
+    }
+
+    /// Whether the data sent to `peer` will arrive, as far as it is wanted, even if this rank does nothing more.
+    pub fn is_flushed(&mut self, peer: usize) -> Result<bool> {
+        self.check_usable()?;
+        let to = self.world_rank(peer);
+        let network = &mut self.router.network;
+        let outcome = network.is_flushed(to, network.data_via());
+        Ok(self.router.guard(outcome)? || self.router.fates.has_left_in_order(to))
+    }
+
+    /// The oldest data from `peer`. It must then be [consumed](Self::consume) or [put back](Self::put_back).
+    pub fn take_frame(&mut self, peer: usize, traffic: Traffic) -> Option<Frame> {
+        self.group_mut().take_frame(peer, traffic)
+    }
+
+    /// The first member from `start` on, and round again, whose frames of messages are waiting.
+    pub fn next_sender(&self, start: usize) -> Option<usize> {
+        let senders = &self.group().senders;
+        senders.range(start..).next().or(senders.first()).copied()
+    }
+
+    pub fn put_back(&mut self, peer: usize, frame: Frame) {
+        self.group_mut().put_back(peer, frame);
+    }
+
+    pub fn consume(&mut self, peer: usize, traffic: Traffic, frame: Frame) {
+        let (group, network) = self.group_and_network();
+        let channel = group.member(peer).channel(traffic);
+        channel.count_consumed(&frame);
+        network.recycle(frame.bytes);
+        if let Some(amount) = channel.take_due_credit() {
+            let credit = Packet::Credit { origin: group.roster.origin(), traffic, amount };
+            network.post(group.roster.members[peer], credit.encode());
+        }
+    }
+
+    /// Begins to send a segment.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` must stay in place and unchanged until the request has ended or been released.
+    pub unsafe fn start_send(&mut self, lane: Lane, bytes: &[u8]) -> Result<RequestId> {
+        self.check_usable()?;
+        let channel = self.group_mut().member(lane.peer).channel(lane.traffic);
+        let tag = next_tag(lane, &mut channel.next_segment_out);
+        let to = self.world_rank(lane.peer);
+        self.router.network.note_segment(to);
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { self.router.network.fabric_mut()?.start_send(to, tag, bytes) };
+        self.router.guard(outcome)
+    }
+
+    /// Begins to receive a segment.
+    ///
+    /// # Safety
+    ///
+    /// `room` must stay in place and untouched until the request has ended or been released.
+    pub unsafe fn start_recv(&mut self, lane: Lane, room: &mut [u8]) -> Result<RequestId> {
+        self.check_usable()?;
+        let channel = self.group_mut().member(lane.peer).channel(lane.traffic);
+        let tag = next_tag(lane, &mut channel.next_segment_in);
+        let from = self.world_rank(lane.peer);
+        self.router.network.note_segment(from);
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { self.router.network.fabric_mut()?.start_recv(from, tag, room) };
+        self.router.guard(outcome)
+    }
+
+    /// Whether a segment has ended.
+    pub fn test(&mut self, request: RequestId) -> Result<bool> {
+        self.check_usable()?;
+        let outcome = self.router.network.fabric_mut()?.test(request);
+        self.router.guard(outcome)
+    }
+
+    /// Counts a segment of a message that has gone to `peer`.
+    pub fn count_segment_sent(&mut self, peer: usize) {
+        self.group_mut().member(peer).segments_sent += 1;
+    }
+
+    /// Counts a segment of a message that has come from `peer`.
+    pub fn count_segment_received(&mut self, peer: usize) {
+        self.group_mut().member(peer).segments_received += 1;
+    }
+
+    /// Ends these segments after `error`. When it returns, nothing touches their memory any more.
+    pub fn release(&mut self, requests: &[RequestId], error: &Error) {
+        // The peers hear the cause before they see a connection break.
+        self.leave(&ExitReason::of(error));
+        self.router.send_status();
+        // A fabric that has been closed has let go of everything.
+        if let Ok(fabric) = self.router.network.fabric_mut() {
+            let outcome = fabric.release(requests, error);
+            _ = self.router.guard(outcome);
+        }
+    }
+
+    pub fn leave(&mut self, reason: &ExitReason) {
+        let (group, network) = self.group_and_network();
+        group.leave(network, reason);
+    }
+
+    /// See [`Group::tell_everyone`].
+    pub fn tell_everyone(&mut self) {
+        self.group_mut().tell_everyone();
+    }
+
+    /// See [`Group::watch`].
+    pub fn watch(&mut self, peer: usize) {
+        let (group, network) = self.group_and_network();
+        group.watch(network, peer);
+    }
+
+    /// See [`Group::query`].
+    pub fn query(&mut self, peer: usize) {
+        let (group, network) = self.group_and_network();
+        group.query(network, peer);
+    }
+
+    /// See [`Group::call_the_roll`].
+    pub fn call_the_roll(&mut self) {
+        let activity = self.router.activity.clone();
+        let (group, network) = self.group_and_network();
+        group.call_the_roll(network, &activity);
+        self.router.note_roll_call(self.id);
+    }
+}
+
+fn next_tag(lane: Lane, counter: &mut u32) -> Tag {
+    let number = *counter;
+    *counter = number.wrapping_add(1);
+    Tag::Segment(SegmentTag { lane: slots::lane(lane.slot, lane.traffic), number })
+}

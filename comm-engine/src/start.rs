@@ -1,0 +1,226 @@
+//! Joins a world: the ranks greet their neighbours, may add a fabric, and then find who shares a machine.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use comm_core::backend::{Backend, gather_records};
+use comm_core::base::{Settings, env_switch, env_var};
+use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
+use comm_core::{BackendKind, Error, ErrorKind, Result};
+use comm_local::Survey;
+
+use crate::backend::{Directory, Membership, Spanning, Waiting};
+use crate::bell::Bell;
+use crate::hub::Hub;
+use crate::network::{Fabric, Network, Transport};
+use crate::protocol::{Loss, Router};
+
+/// For a network that moves only while it is polled. Over TCP a poll is a system call, so a few of them
+/// take as long as a message does.
+const POLLING: Pace = Pace { spins: 8, patience: Duration::from_millis(10) };
+
+/// What a world starts on.
+pub enum Carrier {
+    /// It carries the status, and the data until a fabric is added.
+    Transport(Box<dyn Transport>),
+    /// It carries both.
+    Fabric(Box<dyn Fabric>),
+}
+
+/// Who a rank is.
+#[derive(Clone, Copy)]
+pub struct Identity {
+    /// The backend that the world's communicators report.
+    pub kind: BackendKind,
+    /// Its rank in the world.
+    pub rank: usize,
+    /// The size of the world.
+    pub size: usize,
+}
+
+/// Which ranks share memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sharing {
+    /// Those on one machine, as far as `COMM_MPI_SHM` and `COMM_MPI_MACHINES` allow.
+    ByMachine,
+    /// None.
+    Nothing,
+}
+
+/// A handle that keeps a world's network running, whether or not its groups have been dropped.
+#[derive(Clone)]
+pub struct World(Arc<Hub>);
+
+impl World {
+    /// Reads what has arrived, and answers it.
+    pub fn poll(&self) {
+        self.0.poll();
+    }
+
+    /// Lets go of the network at once, and tells no peer.
+    pub fn close(&self) {
+        _ = self.0.with(Router::close);
+    }
+}
+
+/// A world that is being formed, in which each rank still counts as a machine of its own.
+pub struct Forming {
+    flat: Spanning,
+    world: World,
+}
+
+impl Forming {
+    /// Starts this rank's end of a world. It must then [`meet`](Self::meet) the others.
+    pub fn new(carrier: Carrier, identity: Identity, settings: &Settings) -> Result<Self> {
+        let Identity { kind, rank, size } = identity;
+        let bell = Arc::new(Bell::default());
+        let mut network = Network::new(size);
+        let mut is_woken = false;
+        match carrier {
+            Carrier::Transport(mut transport) => {
+                is_woken = transport.set_waker(Waker::from(bell.clone()));
+                network.add_transport(transport);
+            }
+            Carrier::Fabric(fabric) => network.add_fabric(fabric),
+        }
+        let hub = Arc::new(Hub::start(Router::new(rank, size, network)?, bell, settings.timeout)?);
+        let directory = Directory {
+            membership: Arc::new(Membership::of_world(hub.clone(), rank, size)),
+            slots: vec![0; size].into(),
+            nearby: vec![None; size].into(),
+            waiting: Waiting { pace: if is_woken { Pace::default() } else { POLLING }, is_woken },
+        };
+        let flat = Spanning::new(kind, directory, settings.chunk_limit);
+        Ok(Self { flat, world: World(hub) })
+    }
+
+    /// Waits until this rank's neighbours have come.
+    pub fn meet(&self, wait: &Wait<'_>) -> Result<()> {
+        self.tell_peers(
+            wait.until(&mut Greetings { hub: &self.world.0, unheard: self.flat.size() }),
+        )
+    }
+
+    /// Passes on `outcome`. If it is an error, this rank leaves the world with that as its reason.
+    pub fn tell_peers<T>(&self, outcome: Result<T>) -> Result<T> {
+        if let Err(error) = &outcome {
+            self.flat.monitor().fail(&ExitReason::of(error));
+        }
+        outcome
+    }
+
+    /// Every rank's `record`, in rank order. All must have one length.
+    pub fn all_gather(&mut self, record: &[u8], wait: &Wait<'_>) -> Result<Vec<u8>> {
+        let records = gather_records(&mut self.flat, record, wait);
+        self.tell_peers(records)
+    }
+
+    /// Moves the world's data to `fabric`. Every rank must do so between the same two collectives.
+    pub fn add_fabric(&mut self, fabric: Box<dyn Fabric>) -> Result<()> {
+        self.flat.directory().waiting = Waiting { pace: POLLING, is_woken: false };
+        self.world.0.with(|router| router.network.add_fabric(fabric))
+    }
+
+    /// A handle that keeps the network running.
+    pub fn world(&self) -> World {
+        self.world.clone()
+    }
+
+    /// The world's backend, in which no ranks share memory.
+    pub fn into_flat_backend(self) -> Box<dyn Backend> {
+        Box::new(self.flat)
+    }
+
+    /// Joins the ranks that share memory. Returns the world's backend, and the survey of its machines.
+    pub fn into_backend(
+        mut self,
+        sharing: Sharing,
+        wait: &Wait<'_>,
+    ) -> Result<(Box<dyn Backend>, Survey)> {
+        let rank = self.flat.rank();
+        let partition = match sharing {
+            Sharing::ByMachine => self.tell_peers(partition(rank, self.flat.size()))?,
+            Sharing::Nothing => None,
+        };
+        let survey = Survey::take(rank, partition, |record| self.all_gather(record, wait));
+        let survey = self.tell_peers(survey)?;
+        let mut engine = None;
+        if survey.shares_memory() {
+            engine = Some(self.tell_peers(survey.join(wait).map_err(advise))?);
+        }
+
+        let waiting = &mut self.flat.directory().waiting;
+        if engine.is_some() {
+            waiting.pace = POLLING;
+        }
+        if let Some(frugal) = survey.pace_under_quota() {
+            waiting.pace = frugal;
+        }
+        match engine {
+            Some(engine) if engine.size() == self.flat.size() => {
+                Ok((Box::new(engine.serving(self.flat.kind())), survey))
+            }
+            engine => {
+                if let Some(engine) = &engine {
+                    _ = self.world.0.bell().shared.set(engine.bell());
+                }
+                self.flat.lay_out(survey.leaders(), engine);
+                Ok((Box::new(self.flat), survey))
+            }
+        }
+    }
+}
+
+/// What this rank gives [`Survey::take`], by `COMM_MPI_SHM` and `COMM_MPI_MACHINES`.
+fn partition(rank: usize, size: usize) -> Result<Option<u64>> {
+    let expected = format!("{size} machine numbers, one for each rank, such as 0,0,1,1");
+    let simulated = env_var("COMM_MPI_MACHINES", &expected, |text| {
+        let numbers = text.split(',').map(|number| number.trim().parse().ok());
+        let numbers: Vec<u32> = numbers.collect::<Option<_>>()?;
+        (numbers.len() == size).then(|| numbers[rank])
+    })?;
+    Ok(env_switch("COMM_MPI_SHM")?.then(|| simulated.map_or(u64::MAX, u64::from)))
+}
+
+fn advise(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Timeout | ErrorKind::PeerLost => error,
+        _ => error.with_note("COMM_MPI_SHM=0 does without shared memory"),
+    }
+}
+
+/// The wait for the neighbours' greetings.
+struct Greetings<'a> {
+    hub: &'a Hub,
+    /// How many had not come at the last poll.
+    unheard: usize,
+}
+
+impl Awaited for Greetings<'_> {
+    fn poll(&mut self) -> Result<Progress> {
+        let unheard = self.hub.with(|router| {
+            router.poll();
+            router.check_usable().map(|()| router.ungreeted.len())
+        })??;
+        let before = std::mem::replace(&mut self.unheard, unheard);
+        Ok(Progress::of(unheard == 0, unheard < before))
+    }
+
+    fn lost(&mut self, _stalled: Duration) -> Vec<Loss> {
+        let ask = |router: &mut Router| {
+            let loss = |&peer: &usize| Some((peer, router.fates.news(peer)?.reason.clone()));
+            router.ungreeted.iter().filter_map(loss).collect()
+        };
+        self.hub.with(ask).unwrap_or_default()
+    }
+
+    fn missing(&mut self) -> Vec<MissingRank> {
+        let ask = |router: &mut Router| {
+            let unheard = router.ungreeted.clone().into_iter();
+            let describe = |rank| MissingRank { rank, doing: Some(router.not_answering(rank)) };
+            unheard.map(describe).collect()
+        };
+        self.hub.with(ask).unwrap_or_default()
+    }
+}

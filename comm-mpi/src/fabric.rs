@@ -1,0 +1,174 @@
+//! A private MPI communicator, as a [`Fabric`] for the engine.
+
+use std::ffi::c_int;
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use comm_core::base::{mix, nonce};
+use comm_core::wait::sleep_until;
+use comm_core::{Error, Result};
+use comm_engine::{Fabric, RequestId, SegmentTag, Tag};
+use slab::Slab;
+
+use crate::ffi::{self, Address, Comm, Private, Request};
+use crate::marks::{self, MARK_BYTES};
+
+/// The tag of all packets. The lanes' tags follow it.
+const PACKET_TAG: c_int = 0;
+
+/// A lane's segments take these many tags in turn. So if MPI loses one, the next cannot take its place.
+const TAGS_IN_A_LANE: u32 = 8;
+
+/// Over TCP, Open MPI sends a message of 64 KiB only after a handshake, which doubles its time. Two
+/// shorter ones need none.
+const PIECE_BYTES: usize = 60 << 10;
+
+/// How long the requests of a failed call get to end, or to be cancelled.
+const RELEASE_WAIT: Duration = Duration::from_millis(100);
+
+/// Intel MPI's `MPI_Cancel` waits for a sender that has stopped. The job is ended after this long.
+const CANCEL_LIMIT: Duration = Duration::from_secs(2);
+
+struct Transfer {
+    request: Request,
+    /// A message that is too short to hold a mark travels padded, in here.
+    padded: Option<Box<[u8; MARK_BYTES]>>,
+    receive: Option<Receive>,
+}
+
+struct Receive {
+    peer: usize,
+    room: NonNull<[u8]>,
+    mark: u64,
+}
+
+// SAFETY: the room stands for a `&mut [u8]`, which the caller of `start_recv` has lent.
+unsafe impl Send for Receive {}
+
+pub struct MpiFabric {
+    comm: Private,
+    lanes: u32,
+    transfers: Slab<Transfer>,
+    /// That of the latest receive.
+    mark: u64,
+}
+
+impl MpiFabric {
+    pub fn new(comm: Private) -> Result<Self> {
+        let lanes = Comm::max_tag()?.unsigned_abs() / TAGS_IN_A_LANE;
+        Ok(Self { comm, lanes, transfers: Slab::new(), mark: nonce() })
+    }
+
+    fn address(&self, rank: usize, tag: Tag) -> Address {
+        let tag = match tag {
+            Tag::Packet => PACKET_TAG,
+            Tag::Segment(SegmentTag { lane, number }) => {
+                PACKET_TAG + 1 + (lane * TAGS_IN_A_LANE + number % TAGS_IN_A_LANE) as c_int
+            }
+        };
+        Address { comm: self.comm, rank, tag }
+    }
+}
+
+impl Fabric for MpiFabric {
+    fn lanes(&self) -> u32 {
+        self.lanes
+    }
+
+    fn piece_bytes(&self) -> usize {
+        PIECE_BYTES
+    }
+
+    fn check_access(&self) -> Result<()> {
+        ffi::check_access()
+    }
+
+    fn allows_background_thread(&self) -> bool {
+        ffi::is_open_to_any_thread()
+    }
+
+    fn probe(&mut self) -> Result<Option<(usize, usize)>> {
+        // Open MPI's probe looks before it makes progress, so what has just come takes another.
+        match self.comm.probe(Some(PACKET_TAG))? {
+            None => self.comm.probe(Some(PACKET_TAG)),
+            found => Ok(found),
+        }
+    }
+
+    unsafe fn start_send(&mut self, peer: usize, tag: Tag, bytes: &[u8]) -> Result<RequestId> {
+        let padded = (bytes.len() < MARK_BYTES).then(|| {
+            let mut padded = Box::new([0; MARK_BYTES]);
+            padded[..bytes.len()].copy_from_slice(bytes);
+            padded
+        });
+        let bytes = padded.as_deref().map_or(bytes, |padded| padded);
+        // SAFETY: the caller vouches for its bytes, and the padded ones stay with the request.
+        let request = unsafe { Request::send(bytes, self.address(peer, tag)) }?;
+        Ok(RequestId(self.transfers.insert(Transfer { request, padded, receive: None })))
+    }
+
+    unsafe fn start_recv(&mut self, peer: usize, tag: Tag, room: &mut [u8]) -> Result<RequestId> {
+        self.mark = mix(self.mark, 1);
+        let receive = Receive { peer, room: NonNull::from(&mut *room), mark: self.mark };
+        let mut padded = (room.len() < MARK_BYTES).then(|| Box::new([0; MARK_BYTES]));
+        let target = padded.as_deref_mut().map_or(room, |padded| padded);
+        marks::write(target, self.mark);
+        // SAFETY: the caller vouches for its room, and the padded one stays with the request.
+        let request = unsafe { Request::recv(target, self.address(peer, tag)) }?;
+        Ok(RequestId(self.transfers.insert(Transfer { request, padded, receive: Some(receive) })))
+    }
+
+    fn test(&mut self, id: RequestId) -> Result<bool> {
+        let transfer = &mut self.transfers[id.0];
+        if !transfer.request.test()? {
+            return Ok(false);
+        }
+        if let Some(Receive { peer, room, mark }) = &mut transfer.receive {
+            // SAFETY: the room is lent until this returns true, and MPI is done with it.
+            let room = unsafe { room.as_mut() };
+            let padded = transfer.padded.as_deref();
+            if !marks::are_all_replaced(padded.map_or(room, |padded| padded), *mark) {
+                return Err(Error::backend(format!(
+                    "MPI has reported a message from its rank {peer} that did not arrive whole: the \
+                     connection may have been reset"
+                )));
+            }
+            if let Some(padded) = padded {
+                room.copy_from_slice(&padded[..room.len()]);
+            }
+        }
+        self.transfers.remove(id.0);
+        Ok(true)
+    }
+
+    /// MPI can cancel only a receive that has not matched. For anything else, the job has to end.
+    fn release(&mut self, requests: &[RequestId], error: &Error) -> Result<()> {
+        let message = format!("{error}; MPI cannot take back a transfer, so the job is aborted");
+        let timer = ffi::abort_after(CANCEL_LIMIT, message.clone());
+        let mut held: Vec<Transfer> =
+            requests.iter().map(|id| self.transfers.remove(id.0)).collect();
+        for transfer in &mut held {
+            transfer.request.cancel();
+        }
+        let are_all_back = sleep_until(Some(RELEASE_WAIT), || {
+            held.retain_mut(|transfer| !transfer.request.has_ended());
+            held.is_empty()
+        });
+        drop(timer);
+        if !are_all_back {
+            ffi::abort_with(&message);
+        }
+        Ok(())
+    }
+
+    fn close(self: Box<Self>, buffers: Vec<Vec<u8>>) {
+        let mut requests = Vec::new();
+        let mut buffers = buffers;
+        for (_, transfer) in self.transfers {
+            requests.push(transfer.request);
+            // The bytes stay where they are.
+            buffers.extend(transfer.padded.map(|padded| (padded as Box<[u8]>).into_vec()));
+        }
+        ffi::abandon(requests, buffers);
+    }
+}

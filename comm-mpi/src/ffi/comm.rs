@@ -1,0 +1,126 @@
+//! The calls on a communicator.
+
+use std::ffi::c_int;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use comm_core::Result;
+use comm_core::wait::Wait;
+
+use super::{Handle, Request, Status, abandon, call, table};
+
+/// An MPI communicator that is live for `'a`.
+#[derive(Clone, Copy)]
+pub struct Comm<'a>(Handle, PhantomData<&'a ()>);
+
+/// A communicator that only this library uses. It is never freed, since freeing one is collective.
+#[derive(Clone, Copy)]
+pub struct Private {
+    pub(super) handle: Handle,
+    /// This rank's sends, less its receives. It is read only after a lock has ordered the changes.
+    unmatched: &'static AtomicI64,
+}
+
+/// The other end of a send or receive.
+#[derive(Clone, Copy)]
+pub struct Address {
+    pub comm: Private,
+    pub rank: usize,
+    pub tag: c_int,
+}
+
+impl<'a> Comm<'a> {
+    #[cfg(feature = "mpi")]
+    pub fn of(communicator: &'a mpi::topology::SimpleCommunicator) -> Self {
+        Self(Handle::of(mpi::raw::AsRaw::as_raw(communicator)), PhantomData)
+    }
+
+    pub fn rank_and_size(self) -> Result<(usize, usize)> {
+        let (mut rank, mut size) = (0, 0);
+        // SAFETY: the handle is live, and the pointers are to locals.
+        call("MPI_Comm_rank", |mpi| unsafe { mpi.MPI_Comm_rank(self.0, &mut rank) })?;
+        // SAFETY: as above.
+        call("MPI_Comm_size", |mpi| unsafe { mpi.MPI_Comm_size(self.0, &mut size) })?;
+        Ok((rank as usize, size as usize))
+    }
+
+    /// A private copy, whose errors are returned.
+    pub fn duplicate(self, wait: &Wait<'_>) -> Result<Private> {
+        // Leaked, since MPI may write it at any time until the request is done.
+        let copy: *mut Handle = Box::into_raw(Box::new(self.0));
+        // SAFETY: the handle is live, and `copy` is never freed.
+        let mut request = Request::start("MPI_Comm_idup", |mpi, raw| unsafe {
+            mpi.MPI_Comm_idup(self.0, copy, raw)
+        })?;
+        wait.until(&mut request)?;
+        // SAFETY: the request is done, so `copy` holds a live handle.
+        let (copy, handler) = (unsafe { *copy }, table().constants.errors_return);
+        // SAFETY: both handles are live.
+        call("MPI_Comm_set_errhandler", |mpi| unsafe {
+            mpi.MPI_Comm_set_errhandler(copy, handler)
+        })?;
+        Ok(Private { handle: copy, unmatched: Box::leak(Box::default()) })
+    }
+}
+
+impl Comm<'static> {
+    pub fn world() -> Self {
+        Self(table().constants.comm_world, PhantomData)
+    }
+
+    pub fn max_tag() -> Result<c_int> {
+        let (mut value, mut found) = (null_mut::<c_int>(), 0);
+        // SAFETY: the pointers are to locals, and for this key MPI stores a pointer to an int.
+        call("MPI_Comm_get_attr", |mpi| unsafe {
+            let key = mpi.constants.tag_ub;
+            mpi.MPI_Comm_get_attr(Self::world().0, key, (&raw mut value).cast(), &mut found)
+        })?;
+        // SAFETY: the int is MPI's own, and lives until it is finalized.
+        Ok(if found == 0 { 32767 } else { unsafe { *value } })
+    }
+}
+
+impl Private {
+    pub(super) fn add_unmatched(self, change: i64) {
+        self.unmatched.fetch_add(change, Relaxed);
+    }
+
+    /// This rank's sends, less its receives. Over all ranks, that is the number of messages in flight.
+    pub fn unmatched(self) -> i64 {
+        self.unmatched.load(Relaxed)
+    }
+
+    /// The sender and the length of a message that has no receive. With `None`, any tag will do.
+    pub fn probe(self, tag: Option<c_int>) -> Result<Option<(usize, usize)>> {
+        let mut is_found = 0;
+        let mut status = Status::default();
+        // SAFETY: the handle is live, and the pointers are to locals.
+        call("MPI_Iprobe", |mpi| unsafe {
+            let tag = tag.unwrap_or(mpi.constants.any_tag);
+            mpi.MPI_Iprobe(mpi.constants.any_source, tag, self.handle, &mut is_found, &mut status)
+        })?;
+        if is_found == 0 {
+            return Ok(None);
+        }
+        let mut len = 0;
+        // SAFETY: the probe has filled in the status.
+        call("MPI_Get_count", |mpi| unsafe {
+            mpi.MPI_Get_count(&status, mpi.constants.uint8, &mut len)
+        })?;
+        let sender = status.0[table().constants.source_index];
+        Ok(Some((sender as usize, len.max(0) as usize)))
+    }
+
+    /// Receives and drops the messages that have no receive.
+    pub fn discard_unexpected(self) {
+        while let Ok(Some((rank, len))) = self.probe(None) {
+            let mut room = vec![0; len];
+            let from = Address { comm: self, rank, tag: table().constants.any_tag };
+            // SAFETY: the room's bytes are on the heap, and `abandon` keeps them until the request has ended.
+            let Ok(request) = (unsafe { Request::recv(&mut room, from) }) else { return };
+            abandon(vec![request], vec![room]);
+        }
+    }
+}

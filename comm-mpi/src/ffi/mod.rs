@@ -1,0 +1,124 @@
+//! Every MPI call that this crate makes. They go through the `table` of the process's `library`, which
+//! is `linked`, or else loaded and has a known `abi`.
+//!
+//! One lock serialises the calls, none of which blocks while it is held. That needs no more than
+//! `MPI_THREAD_SERIALIZED`, and lets a call be refused once MPI has been finalized.
+
+mod abi;
+mod comm;
+mod deadline;
+mod environment;
+mod flush;
+#[cfg(test)]
+mod headers;
+mod library;
+#[cfg(feature = "mpi")]
+mod linked;
+mod pid_namespace;
+mod process;
+mod request;
+mod table;
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::sync::Mutex;
+use std::thread::ThreadId;
+
+use comm_core::base::{lock, peer_text};
+use comm_core::{Error, Result};
+
+pub use comm::{Address, Comm, Private};
+pub use deadline::abort_after;
+pub use library::{Family, Library, adopt, already_loaded, inspect, library};
+pub use pid_namespace::prepare_for_pid_namespace;
+pub use process::{Starter, abort, abort_with, close, finalize, start};
+pub use request::{Request, Sum, abandon, test_abandoned};
+
+use library::table;
+use table::{Handle, MAX_TEXT, Status, Table};
+
+enum Access {
+    Closed,
+    /// MPI's thread level does not allow more.
+    Only(ThreadId, Starter),
+    Open,
+}
+
+static ACCESS: Mutex<Access> = Mutex::new(Access::Closed);
+
+thread_local! {
+    static INSIDE_MPI: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is in one of our MPI calls, with the lock held. An exit hook can be, since some
+/// MPIs call `exit` on a fatal error and in `MPI_Abort`.
+pub fn is_inside_mpi() -> bool {
+    INSIDE_MPI.get()
+}
+
+fn check(name: &str, code: c_int) -> Result<()> {
+    if code == 0 {
+        return Ok(());
+    }
+    let (mut text, mut len) = (vec![0u8; MAX_TEXT + 1], 0);
+    // SAFETY: the buffer has the length that MPI asks for.
+    unsafe { table().MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
+    Err(Error::backend(format!("{name} failed: {}", peer_text(&text))))
+}
+
+fn inside_mpi(function: impl FnOnce(&Table) -> c_int) -> c_int {
+    INSIDE_MPI.set(true);
+    let code = function(table());
+    INSIDE_MPI.set(false);
+    code
+}
+
+impl Access {
+    fn check(&self) -> Result<()> {
+        match self {
+            Self::Closed => Err(Error::backend("MPI has been finalized")),
+            Self::Only(thread, starter) if *thread != std::thread::current().id() => {
+                Err(Error::backend(one_thread_advice(*starter)))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn one_thread_advice(starter: Starter) -> &'static str {
+    match starter {
+        Starter::Library => {
+            "this MPI allows only one thread, but other threads and started calls need \
+             MPI_THREAD_SERIALIZED; MVAPICH grants that with MV2_ENABLE_AFFINITY=0 (from version 3, \
+             MVP_ENABLE_AFFINITY=0), and another MPI must be built with support for threads"
+        }
+        Starter::Program if cfg!(feature = "mpi") => {
+            "MPI was initialized for one thread; other threads and started calls need \
+             `mpi::initialize_with_threading(Threading::Multiple)`"
+        }
+        Starter::Program => {
+            "this program has initialized MPI for one thread; other threads and started calls need \
+             `MPI_Init_thread` with MPI_THREAD_MULTIPLE, or `init` before any other use of MPI"
+        }
+    }
+}
+
+/// Fails unless MPI is up and this thread may call it now.
+pub fn check_access() -> Result<()> {
+    if is_inside_mpi() {
+        return Err(Error::backend("MPI is ending the process"));
+    }
+    lock(&ACCESS).check()
+}
+
+/// Whether a thread of ours may call MPI, whatever the program's threads are doing.
+pub fn is_open_to_any_thread() -> bool {
+    matches!(*lock(&ACCESS), Access::Open)
+}
+
+/// Makes one call, if MPI is up and this thread may.
+fn call(name: &str, function: impl FnOnce(&Table) -> c_int) -> Result<()> {
+    let access = lock(&ACCESS);
+    access.check()?;
+    check(name, inside_mpi(function))
+}

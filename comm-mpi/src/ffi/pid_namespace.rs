@@ -1,0 +1,32 @@
+//! Keeps MPI's own shared memory from failing where each rank has a PID namespace, and so all have
+//! the same process id. Open MPI then takes a peer's segment for its own and crashes, and UCX looks for
+//! that segment in its own `/proc/PID/fd`. Our shared memory carries the data either way.
+
+use std::{env, fs};
+
+/// Open MPI 4 and 5 prefer any other transport, and UCX opens its segments by name.
+const DEFAULTS: [(&str, &str); 3] = [
+    ("OMPI_MCA_btl_vader_exclusivity", "0"),
+    ("OMPI_MCA_btl_sm_exclusivity", "0"),
+    ("UCX_POSIX_USE_PROC_LINK", "n"),
+];
+
+/// Sets those of the defaults that the user has not, if MPI is yet to start in such a namespace.
+pub fn prepare_for_pid_namespace() {
+    if !super::process::is_initialized() && is_own_pid_namespace() {
+        let unset = DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none());
+        super::environment::add_variables(unset);
+    }
+}
+
+/// Whether the namespace may have been made for this rank, rather than for its launcher too.
+fn is_own_pid_namespace() -> bool {
+    let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+    // With an outer namespace's /proc, a process has an id in each.
+    let is_nested = |line: &str| line.starts_with("NSpid:") && line.split_whitespace().count() > 2;
+    let is_rank = |pair: &str| {
+        ["PMIX_RANK=", "PMI_RANK=", "PMI_ID="].iter().any(|name| pair.starts_with(name))
+    };
+    read("/proc/self/status").lines().any(is_nested)
+        || read("/proc/1/environ").split('\0').any(is_rank)
+}

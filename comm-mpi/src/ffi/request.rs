@@ -1,0 +1,174 @@
+//! Non-blocking operations, and the memory that they hold.
+
+use std::ffi::c_int;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use comm_core::base::lock;
+use comm_core::wait::{Awaited, Pace, Progress};
+use comm_core::{Error, Result};
+
+use super::{Address, Handle, Private, Status, Table, call, table};
+
+/// An operation in flight, or one that has ended. Dropping it leaves the operation running.
+pub struct Request {
+    raw: Option<Handle>,
+    /// The communicator, if this is a receive.
+    receiver: Option<Private>,
+    is_cancelling: bool,
+}
+
+fn count(bytes: &[u8]) -> Result<c_int> {
+    c_int::try_from(bytes.len()).map_err(|_| Error::backend("a segment is too long for MPI"))
+}
+
+impl Request {
+    pub(super) fn start(
+        name: &str,
+        function: impl FnOnce(&Table, *mut Handle) -> c_int,
+    ) -> Result<Self> {
+        let mut raw = table().constants.request_null;
+        call(name, |mpi| function(mpi, &mut raw))?;
+        Ok(Self { raw: Some(raw), receiver: None, is_cancelling: false })
+    }
+
+    /// # Safety
+    ///
+    /// `bytes` must stay in place and unchanged until the request has ended.
+    pub unsafe fn send(bytes: &[u8], to: Address) -> Result<Self> {
+        let Address { comm, rank, tag } = to;
+        let len = count(bytes)?;
+        let data = bytes.as_ptr().cast();
+        // SAFETY: the handle is live, and the caller vouches for the memory.
+        let request = Self::start("MPI_Isend", |mpi, raw| unsafe {
+            mpi.MPI_Isend(data, len, mpi.constants.uint8, rank as c_int, tag, comm.handle, raw)
+        })?;
+        comm.add_unmatched(1);
+        Ok(request)
+    }
+
+    /// # Safety
+    ///
+    /// `room` must stay in place and untouched until the request has ended.
+    pub unsafe fn recv(room: &mut [u8], from: Address) -> Result<Self> {
+        let Address { comm, rank, tag } = from;
+        let len = count(room)?;
+        let data = room.as_mut_ptr().cast();
+        // SAFETY: the handle is live, and the caller vouches for the memory.
+        let request = Self::start("MPI_Irecv", |mpi, raw| unsafe {
+            mpi.MPI_Irecv(data, len, mpi.constants.uint8, rank as c_int, tag, comm.handle, raw)
+        })?;
+        comm.add_unmatched(-1);
+        Ok(Self { receiver: Some(comm), ..request })
+    }
+
+    /// Makes progress, and says whether nothing is in flight any more.
+    pub fn test(&mut self) -> Result<bool> {
+        let Some(raw) = &mut self.raw else { return Ok(true) };
+        let mut is_done = 0;
+        let mut is_cancelled = 0;
+        let mut status = Status::default();
+        // SAFETY: the request is live, since it is forgotten below once MPI has freed it. The other
+        // pointers are to locals.
+        let tested = call("MPI_Test", |mpi| unsafe {
+            if !self.is_cancelling {
+                return mpi.MPI_Test(raw, &mut is_done, mpi.constants.status_ignore as *mut Status);
+            }
+            match mpi.MPI_Test(raw, &mut is_done, &mut status) {
+                0 if is_done != 0 => mpi.MPI_Test_cancelled(&status, &mut is_cancelled),
+                code => code,
+            }
+        });
+        if let Some(comm) = self.receiver.filter(|_| is_cancelled != 0) {
+            comm.add_unmatched(1);
+        }
+        if is_done != 0 || *raw == table().constants.request_null {
+            self.raw = None;
+        }
+        tested.map(|()| self.raw.is_none())
+    }
+
+    /// Asks MPI to end a receive early. It does so only if the receive has not matched.
+    pub fn cancel(&mut self) {
+        if self.receiver.is_some()
+            && let Some(raw) = &mut self.raw
+        {
+            self.is_cancelling = true;
+            // SAFETY: the request is live.
+            _ = call("MPI_Cancel", |mpi| unsafe { mpi.MPI_Cancel(raw) });
+        }
+    }
+
+    /// Makes progress, and says whether MPI is done with the memory, with an error or without.
+    pub fn has_ended(&mut self) -> bool {
+        _ = self.test();
+        self.raw.is_none()
+    }
+}
+
+/// For one of MPI's own collectives.
+impl Awaited for Request {
+    fn poll(&mut self) -> Result<Progress> {
+        Ok(Progress::of(self.test()?, false))
+    }
+
+    fn pace(&self) -> Pace {
+        Pace { spins: 0, patience: Duration::from_millis(10) }
+    }
+
+    fn stall(&self) -> String {
+        "not every rank of the MPI communicator has joined".to_owned()
+    }
+}
+
+/// A sum over a communicator's ranks, by MPI's own all-reduce.
+pub struct Sum {
+    request: Request,
+    /// The input and the output. Leaked, since a collective cannot be cancelled.
+    values: *mut [[i64; 2]; 2],
+}
+
+impl Sum {
+    pub fn start(comm: Private, own: [i64; 2]) -> Result<Self> {
+        let values = Box::into_raw(Box::new([own, [0; 2]]));
+        let input = values.cast::<[i64; 2]>();
+        // SAFETY: the handle is live, and both arrays are in `values`, which is never freed.
+        let request = Request::start("MPI_Iallreduce", |mpi, raw| unsafe {
+            let (output, dtype) = (input.add(1).cast(), mpi.constants.int64);
+            mpi.MPI_Iallreduce(input.cast(), output, 2, dtype, mpi.constants.sum, comm.handle, raw)
+        })?;
+        Ok(Self { request, values })
+    }
+
+    /// Makes progress, and gives the sum once it is known.
+    pub fn test(&mut self) -> Result<Option<[i64; 2]>> {
+        // SAFETY: MPI is done with the memory.
+        Ok(self.request.test()?.then(|| unsafe { (*self.values)[1] }))
+    }
+}
+
+/// Requests that nothing waits for any more, and the buffers that they use.
+struct Abandoned {
+    requests: Vec<Request>,
+    buffers: Vec<Vec<u8>>,
+}
+
+static ABANDONED: Mutex<Abandoned> =
+    Mutex::new(Abandoned { requests: Vec::new(), buffers: Vec::new() });
+
+/// Lets `requests` run to their end, and keeps `buffers` until they have.
+pub fn abandon(requests: Vec<Request>, buffers: Vec<Vec<u8>>) {
+    let mut abandoned = lock(&ABANDONED);
+    abandoned.requests.extend(requests);
+    abandoned.buffers.extend(buffers);
+}
+
+/// Says how many abandoned requests have not ended.
+pub fn test_abandoned() -> usize {
+    let mut abandoned = lock(&ABANDONED);
+    abandoned.requests.retain_mut(|request| !request.has_ended());
+    if abandoned.requests.is_empty() {
+        abandoned.buffers.clear();
+    }
+    abandoned.requests.len()
+}

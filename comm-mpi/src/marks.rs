@@ -1,0 +1,49 @@
+//! Shows whether a receive has really filled its buffer.
+//!
+//! MPI's word is not enough. When a connection is reset, MPICH can report a receive as complete, with the
+//! full count, though some or all of the data never came. A trailer would need a copy of the data, and a
+//! checksum a pass over it. So the receiver writes a random word at intervals in the buffer beforehand,
+//! and at its very end. Real data replaces them all, but for a chance of one in 2^64 at each.
+
+pub const MARK_BYTES: usize = 8;
+
+/// A stream that breaks loses its end. The other marks are for data that comes in pieces by several routes.
+const INTERVAL: usize = 16 << 10;
+
+/// Where the marks are in a buffer of `len` bytes, which is at least one mark long.
+fn offsets(len: usize) -> impl Iterator<Item = usize> {
+    let last = len - MARK_BYTES;
+    (0..last.saturating_sub(MARK_BYTES)).step_by(INTERVAL).chain([last])
+}
+
+pub fn write(room: &mut [u8], mark: u64) {
+    for at in offsets(room.len()) {
+        room[at..][..MARK_BYTES].copy_from_slice(&mark.to_ne_bytes());
+    }
+}
+
+pub fn are_all_replaced(room: &[u8], mark: u64) -> bool {
+    offsets(room.len()).all(|at| room[at..][..MARK_BYTES] != mark.to_ne_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_end_or_piece_shows() {
+        for len in [8, 9, 16, 17, INTERVAL + 8, INTERVAL + 17, 5 * INTERVAL] {
+            let is_whole_without = |missing: std::ops::Range<usize>| {
+                let mut room = vec![0; len];
+                write(&mut room, 0x0102_0304_0506_0708);
+                room[..missing.start].fill(9);
+                room[missing.end..].fill(9);
+                are_all_replaced(&room, 0x0102_0304_0506_0708)
+            };
+            assert!(is_whole_without(0..0), "{len}");
+            assert!(!is_whole_without(0..len), "{len}");
+            assert!(!is_whole_without(len - MARK_BYTES..len), "{len}");
+            assert!(len < 3 * INTERVAL || !is_whole_without(INTERVAL..2 * INTERVAL), "{len}");
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! A worker's connections, which are made on first use.
+//!
+//! UCX gives up on a dial within seconds if the link is down, and drops what was sent meanwhile. An open
+//! connection would outlast that. So a new connection first carries an empty greeting, and is dialed again
+//! until the peer has received one. Only then is it open for data. Once it fails after that, it is broken
+//! for good, since data may have been lost.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ptr::NonNull;
+use std::time::{Duration, Instant};
+
+use crate::worker::{Endpoint, Failure, Request, Until, Worker};
+
+/// How long a peer is dialed. It is a little more than the control link gives a silent machine.
+const DIAL_LIMIT: Duration = Duration::from_secs(35);
+
+/// The pause between two dials is a quarter of the time since the first, and at least this.
+const LEAST_PAUSE: Duration = Duration::from_millis(100);
+
+enum Connection {
+    /// The greeting is on its way.
+    Greeting {
+        endpoint: Endpoint,
+        greeting: Request,
+        first_dialed: Instant,
+    },
+    /// A dial has failed, and the next is due at `until`.
+    Pausing {
+        until: Instant,
+        first_dialed: Instant,
+    },
+    Open(Endpoint),
+    Broken,
+}
+
+pub struct Connections {
+    /// Each rank's, from its worker.
+    addresses: Vec<Vec<u8>>,
+    greeting_tag: u64,
+    by_peer: BTreeMap<usize, Connection>,
+    /// The peers that are being dialed.
+    dialing: Vec<usize>,
+    /// The peers whose connections have broken and have not been reported, each with the reason.
+    pub unreported: VecDeque<(usize, String)>,
+}
+
+impl Connections {
+    pub fn new(addresses: Vec<Vec<u8>>, greeting_tag: u64) -> Self {
+        Self {
+            addresses,
+            greeting_tag,
+            by_peer: BTreeMap::new(),
+            dialing: Vec::new(),
+            unreported: VecDeque::new(),
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        self.addresses.len()
+    }
+
+    /// The connection to `peer`, if it is open. It is dialed if that has never been done.
+    pub fn open(&mut self, worker: &mut Worker, peer: usize) -> Option<&Endpoint> {
+        if !self.by_peer.contains_key(&peer) {
+            let connection = self.dial(worker, peer, Instant::now());
+            self.by_peer.insert(peer, connection);
+            self.dialing.push(peer);
+        }
+        match self.by_peer.get(&peer)? {
+            Connection::Open(endpoint) => Some(endpoint),
+            _ => None,
+        }
+    }
+
+    fn dial(&mut self, worker: &mut Worker, peer: usize, first_dialed: Instant) -> Connection {
+        // SAFETY: the peer has sent this from its worker, over the control link.
+        let endpoint = match unsafe { worker.connect(&self.addresses[peer]) } {
+            Ok(endpoint) => endpoint,
+            Err(failure) => return self.after_failed_dial(worker, peer, failure, first_dialed),
+        };
+        let nothing = NonNull::from(&[][..]);
+        // SAFETY: there are no bytes.
+        match unsafe { worker.send(&endpoint, self.greeting_tag, nothing, Until::Matched) } {
+            Ok(Some(greeting)) => Connection::Greeting { endpoint, greeting, first_dialed },
+            Ok(None) => Connection::Open(endpoint),
+            Err(failure) => {
+                worker.close(endpoint);
+                self.after_failed_dial(worker, peer, failure, first_dialed)
+            }
+        }
+    }
+
+    fn after_failed_dial(
+        &mut self,
+        worker: &Worker,
+        peer: usize,
+        failure: Failure,
+        first_dialed: Instant,
+    ) -> Connection {
+        let elapsed = first_dialed.elapsed();
+        if elapsed < DIAL_LIMIT {
+            let until = Instant::now() + LEAST_PAUSE.max(elapsed / 4);
+            return Connection::Pausing { until, first_dialed };
+        }
+        let why = format!("UCX cannot connect the two ranks: {}", worker.describe(failure));
+        self.unreported.push_back((peer, why));
+        Connection::Broken
+    }
+
+    /// Goes on with the dials. Returns the peers whose connections have opened.
+    pub fn advance_dials(&mut self, worker: &mut Worker) -> Vec<usize> {
+        let mut opened = Vec::new();
+        for peer in std::mem::take(&mut self.dialing) {
+            let Some(before) = self.by_peer.remove(&peer) else { continue };
+            let after = self.advance_dial(worker, peer, before);
+            match after {
+                Connection::Greeting { .. } | Connection::Pausing { .. } => self.dialing.push(peer),
+                Connection::Open(_) => opened.push(peer),
+                Connection::Broken => {}
+            }
+            self.by_peer.insert(peer, after);
+        }
+        opened
+    }
+
+    fn advance_dial(&mut self, worker: &mut Worker, peer: usize, now: Connection) -> Connection {
+        match now {
+            Connection::Pausing { until, first_dialed } if until <= Instant::now() => {
+                self.dial(worker, peer, first_dialed)
+            }
+            Connection::Greeting { endpoint, greeting, first_dialed } => {
+                match worker.outcome(&greeting).or(endpoint.failure().map(Err)) {
+                    None => Connection::Greeting { endpoint, greeting, first_dialed },
+                    Some(Ok(())) => {
+                        worker.free(greeting);
+                        Connection::Open(endpoint)
+                    }
+                    Some(Err(failure)) => {
+                        worker.close(endpoint);
+                        worker.free(greeting);
+                        self.after_failed_dial(worker, peer, failure, first_dialed)
+                    }
+                }
+            }
+            unchanged => unchanged,
+        }
+    }
+
+    /// Breaks off the open connections on which UCX has reported a failure.
+    pub fn find_failures(&mut self, worker: &mut Worker) {
+        let failure_of = |(&peer, connection): (&usize, &Connection)| match connection {
+            Connection::Open(endpoint) => Some((peer, endpoint.failure()?)),
+            _ => None,
+        };
+        while let Some((peer, failure)) = self.by_peer.iter().find_map(failure_of) {
+            self.fail(worker, peer, failure);
+        }
+    }
+
+    /// As [`break_off`](Self::break_off), for a failure that UCX has reported.
+    pub fn fail(&mut self, worker: &mut Worker, peer: usize, failure: Failure) {
+        let why = format!("the connection on UCX has failed: {}", worker.describe(failure));
+        self.break_off(worker, peer, why);
+    }
+
+    /// Closes the connection to `peer` for good.
+    pub fn break_off(&mut self, worker: &mut Worker, peer: usize, why: String) {
+        match self.by_peer.insert(peer, Connection::Broken) {
+            Some(Connection::Broken) => return,
+            Some(connection) => close(worker, connection),
+            None => {}
+        }
+        self.unreported.push_back((peer, why));
+    }
+
+    pub fn close_all(&mut self, worker: &mut Worker) {
+        for connection in std::mem::take(&mut self.by_peer).into_values() {
+            close(worker, connection);
+        }
+    }
+}
+
+fn close(worker: &mut Worker, connection: Connection) {
+    match connection {
+        Connection::Greeting { endpoint, greeting, .. } => {
+            worker.close(endpoint);
+            worker.free(greeting);
+        }
+        Connection::Open(endpoint) => worker.close(endpoint),
+        Connection::Pausing { .. } | Connection::Broken => {}
+    }
+}

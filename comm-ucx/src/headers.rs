@@ -1,0 +1,71 @@
+//! Checks `sys` against a UCX's own header, for `scripts/ucx-abi`. Each declaration becomes an assertion in C.
+
+use std::process::Command;
+
+use crate::sys::{CONSTANTS, DECLARATIONS, LAYOUTS, ucs_status_t};
+
+fn in_c(rust: &str) -> String {
+    if let Some(pointee) = rust.strip_prefix("*mut ") {
+        return format!("{} *", in_c(pointee));
+    }
+    if let Some(pointee) = rust.strip_prefix("*const ") {
+        return format!("{} const *", in_c(pointee));
+    }
+    match rust {
+        "" => "void",
+        "usize" => "size_t",
+        "c_uint" => "unsigned",
+        _ => rust.strip_prefix("c_").unwrap_or(rust),
+    }
+    .to_owned()
+}
+
+fn claims() -> Vec<String> {
+    let same_type = |a: &str, b: &str| format!("__builtin_types_compatible_p({a}, {b})");
+    let mut claims = vec![
+        format!("sizeof(ucs_status_t) == {}", size_of::<ucs_status_t>()),
+        "sizeof(ucp_tag_t) == 8".to_owned(),
+        same_type("ucp_err_handler_cb_t", "void (*)(void *, ucp_ep_h, ucs_status_t)"),
+    ];
+    for (name, value) in CONSTANTS {
+        claims.push(format!("{name} == {value}"));
+    }
+    for (structure, fields) in LAYOUTS {
+        for (field, offset, size) in *fields {
+            claims.push(format!("offsetof({structure}, {field}) == {offset}"));
+            claims.push(format!("sizeof((({structure} *)0)->{field}) == {size}"));
+        }
+    }
+    // UCX fills this one in, so it must not have grown.
+    claims.push(format!(
+        "sizeof(ucp_tag_recv_info_t) == {}",
+        size_of::<crate::sys::ucp_tag_recv_info_t>()
+    ));
+    for (name, parameters, result) in DECLARATIONS {
+        let parameters: Vec<String> = parameters.iter().map(|rust| in_c(rust)).collect();
+        let declared = format!("{}({})", in_c(result), parameters.join(", "));
+        claims.push(same_type(&format!("__typeof__({name})"), &declared));
+    }
+    claims
+}
+
+#[test]
+#[ignore = "needs a UCX and its header: run scripts/ucx-abi"]
+fn the_header_agrees() {
+    let include = std::env::var("UCX_INCLUDE").expect("run scripts/ucx-abi");
+    let library = crate::load().unwrap();
+    let mut claims = claims();
+    let [major, minor, _] = library.version;
+    claims.push(format!("UCP_API_MAJOR == {major} && UCP_API_MINOR == {minor}"));
+
+    let mut source = "#include <stddef.h>\n#include <ucp/api/ucp.h>\n".to_owned();
+    for claim in &claims {
+        source += &format!("_Static_assert({claim}, {claim:?});\n");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("claims.c"), source).unwrap();
+    let mut compiler = Command::new("cc");
+    compiler.args(["-fsyntax-only", "-I", &include, "claims.c"]).current_dir(&folder);
+    assert!(compiler.status().unwrap().success(), "the header in {include} disagrees");
+    println!("{} claims hold for {library}", claims.len());
+}

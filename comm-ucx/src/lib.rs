@@ -1,0 +1,83 @@
+//! The UCX backend, for jobs that span machines with no MPI launcher. Internal: programs depend on
+//! `comm-api`.
+//!
+//! UCX only moves bytes for `comm-engine`. The ranks meet, and learn of failures, on the control link.
+//! Each world has a worker of its own, so a process may have several, and connect again after a loss.
+//!
+//! From the bottom up:
+//!
+//! - `sys` declares UCX's functions and types, and `headers` checks that against its header.
+//! - `search` finds a library, and `library` loads it. `signals` keeps it from the program's signals.
+//! - `settings` says how a worker is configured, and `worker` makes every call on one.
+//! - `connections` dials the peers, and `fabric` is a worker as the engine uses it.
+
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code)]
+mod connections;
+#[allow(unsafe_code)]
+mod fabric;
+#[cfg(test)]
+mod headers;
+#[allow(unsafe_code)]
+mod library;
+mod search;
+mod settings;
+#[allow(unsafe_code)]
+mod signals;
+#[allow(unsafe_code)]
+mod sys;
+mod tags;
+#[allow(unsafe_code)]
+mod worker;
+
+use comm_control::{AllGather, Preference};
+use comm_core::backend::Backend;
+use comm_core::base::Settings;
+use comm_core::wait::Wait;
+use comm_core::{Error, Result};
+use comm_engine::{Forming, Identity, Sharing};
+
+use fabric::UcxFabric;
+pub use library::Library;
+pub use search::{load, loaded};
+use worker::Worker;
+
+/// A worker's address is a few hundred bytes for each device.
+const MAX_ADDRESS_BYTES: usize = 1 << 16;
+
+/// Joins the ranks of a job, which have met where `all_gather` leads.
+pub fn connect(
+    library: &'static Library,
+    identity: Identity,
+    preference: &Preference,
+    all_gather: AllGather<'_>,
+    settings: &Settings,
+    wait: &Wait<'_>,
+) -> Result<Box<dyn Backend>> {
+    let (mut forming, interface) =
+        comm_control::connect(identity, preference, all_gather, settings, wait)?;
+    let worker = Worker::new(library, &settings::for_worker(library.version, &interface));
+    let worker = forming.tell_peers(worker.map_err(|error| {
+        error.with_note(format!("this is {library}, on the interface {}", interface.name))
+    }))?;
+    let own_address = forming.tell_peers(worker.address())?;
+    let addresses = swap_addresses(&mut forming, own_address, wait)?;
+    forming.add_fabric(Box::new(UcxFabric::new(worker, identity.rank, addresses)))?;
+    let (backend, _) = forming.into_backend(Sharing::ByMachine, wait)?;
+    Ok(backend)
+}
+
+/// Every rank's address. They differ in length, and UCX ignores what follows one.
+fn swap_addresses(
+    forming: &mut Forming,
+    mut own: Vec<u8>,
+    wait: &Wait<'_>,
+) -> Result<Vec<Vec<u8>>> {
+    let lengths = forming.all_gather(&(own.len() as u32).to_le_bytes(), wait)?;
+    let lengths = lengths.as_chunks().0.iter().map(|len| u32::from_le_bytes(*len) as usize);
+    let longest = lengths.max().filter(|len| (1..=MAX_ADDRESS_BYTES).contains(len));
+    let longest = longest.ok_or_else(|| Error::backend("a rank's UCX address is malformed"))?;
+    own.resize(longest, 0);
+    Ok(forming.all_gather(&own, wait)?.chunks(longest).map(<[u8]>::to_vec).collect())
+}

@@ -1,0 +1,88 @@
+//! Loads one `libucp`, and turns its status codes into words.
+
+use std::error::Error as _;
+use std::ffi::CStr;
+use std::fmt;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::path::Path;
+
+use comm_core::base::peer_text;
+use libloading::os::unix;
+
+use crate::signals;
+use crate::sys::{Functions, ucs_status_t};
+
+/// The oldest version that has all that is used, and whose declarations `sys` follows.
+pub(crate) const LEAST_VERSION: [u32; 3] = [1, 12, 0];
+
+/// A UCX library. It displays as its version and path.
+pub struct Library {
+    /// Its major, minor and release numbers.
+    pub version: [u32; 3],
+    /// The file, for people to read.
+    pub path: String,
+    pub(crate) functions: Functions,
+}
+
+impl fmt::Display for Library {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [major, minor, release] = self.version;
+        write!(f, "UCX {major}.{minor}.{release} ({})", self.path)
+    }
+}
+
+impl Library {
+    /// Loads `name`, or says why it cannot be used.
+    pub(crate) fn open(name: &Path) -> Result<Self, String> {
+        let library = dlopen(name)?;
+        // SAFETY: no other library has UCX's names. It is closed only if the functions are dropped too.
+        let functions = unsafe { Functions::find(&library) }.map_err(|missing| {
+            format!("{} has no {missing}, so it is no UCX 1.12 or later", name.display())
+        })?;
+        let mut version = [0; 3];
+        let [major, minor, release] = &mut version;
+        // SAFETY: the pointers are to locals, and the call is allowed at any time.
+        unsafe { (functions.ucp_get_version)(major, minor, release) };
+        let path = file_with(functions.ucp_get_version as *const ());
+        let opened = Self { version, path, functions };
+        if version < LEAST_VERSION {
+            return Err(format!("{opened} is too old"));
+        }
+        // It may start threads, so it is never closed.
+        _ = ManuallyDrop::new(library);
+        Ok(opened)
+    }
+
+    /// UCX's words for `status`.
+    pub(crate) fn describe(&self, status: ucs_status_t) -> String {
+        // SAFETY: for any status it gives a string that ends in a NUL.
+        peer_text(unsafe { CStr::from_ptr((self.functions.ucs_status_string)(status)) }.to_bytes())
+    }
+}
+
+fn dlopen(name: &Path) -> Result<libloading::Library, String> {
+    // SAFETY: loading runs the library's initializers, and it is one that the user has installed.
+    let open =
+        |name: &Path, flags| unsafe { unix::Library::open(Some(name), libc::RTLD_NOW | flags) };
+    // If the program has brought UCX in itself, the signal handlers are its own affair.
+    let was_loaded = open("libucs.so.0".as_ref(), libc::RTLD_NOLOAD).is_ok();
+    let saved = signals::Saved::now();
+    let library = open(name, libc::RTLD_LOCAL);
+    let library = library.map_err(|error| error.source().unwrap_or(&error).to_string())?.into();
+    if !was_loaded {
+        saved.restore(&library);
+    }
+    Ok(library)
+}
+
+/// The path of the library that has this address.
+fn file_with(address: *const ()) -> String {
+    let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: the pointer is to a local, which is valid as zeros and once it is filled in. Its name is
+    // then null, or a string that lives as long as the library.
+    unsafe {
+        libc::dladdr(address.cast(), info.as_mut_ptr());
+        let name = info.assume_init().dli_fname;
+        if name.is_null() { String::new() } else { peer_text(CStr::from_ptr(name).to_bytes()) }
+    }
+}

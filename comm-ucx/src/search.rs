@@ -1,0 +1,53 @@
+//! Finds a UCX, or says which to install.
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use comm_core::base::package_folders;
+
+use crate::Library;
+
+const VARIABLE: &str = "COMM_UCX_LIB";
+const NAME: &str = "libucp.so.0";
+
+static FOUND: OnceLock<Result<Library, String>> = OnceLock::new();
+
+/// The process's UCX, or why there is none and what to do.
+pub fn load() -> Result<&'static Library, String> {
+    FOUND.get_or_init(search).as_ref().map_err(String::clone)
+}
+
+/// The process's UCX, if one has been loaded.
+pub fn loaded() -> Option<&'static Library> {
+    FOUND.get()?.as_ref().ok()
+}
+
+fn search() -> Result<Library, String> {
+    if let Some(chosen) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
+        return Library::open(chosen.as_ref())
+            .map_err(|why| format!("{VARIABLE} must name UCX 1.12 or later, but {why}"));
+    }
+    // First, since the vote cuts a long reason short.
+    let mut reason = format!(
+        "install UCX 1.12 or later (the package libucx0, conda-forge's ucx, or `pip install \
+         libucx-cu12`), or set {VARIABLE} to its {NAME}"
+    );
+    for name in std::iter::once(NAME.into()).chain(packaged()) {
+        match Library::open(&name) {
+            Ok(library) => return Ok(library),
+            Err(why) => reason += &format!("; {why}"),
+        }
+    }
+    Err(reason)
+}
+
+/// The libraries that pip and conda have installed. pip's MPICH brings one of its own.
+fn packaged() -> impl Iterator<Item = PathBuf> {
+    let folders = std::iter::once_with(|| {
+        let wheels = package_folders::site_packages().into_iter().map(|it| it.join("libucx/lib"));
+        let libraries = package_folders::libraries();
+        let beside_mpich: Vec<PathBuf> = libraries.iter().map(|it| it.join("mpich")).collect();
+        wheels.chain(libraries).chain(beside_mpich)
+    });
+    folders.flatten().map(|folder| folder.join(NAME)).filter(|file| file.exists())
+}

@@ -1,0 +1,340 @@
+//! A UCX context with its one worker, and every call that is made on them.
+//!
+//! The worker is "serialized": any thread may call it, but only one at a time. `&mut self` sees to that.
+//! Its endpoints and requests are plain handles, which must be given only to the worker that made them.
+
+use std::ffi::{CString, c_void};
+use std::ptr::{NonNull, null, null_mut};
+use std::sync::atomic::AtomicI8;
+use std::sync::atomic::Ordering::Relaxed;
+
+use comm_core::{Error, Result};
+
+use crate::library::{LEAST_VERSION, Library};
+use crate::settings::Setting;
+use crate::sys::*;
+use crate::tags::SENDER_MASK;
+
+/// One call of `ucp_worker_progress` reads at most one buffer from each socket. This many are made in a row.
+const PROGRESS_ROUNDS: usize = 16;
+
+/// A status of UCX's that is an error.
+pub type Failure = ucs_status_t;
+
+pub struct Worker {
+    library: &'static Library,
+    context: ucp_context_h,
+    /// Null only while `new` is failing.
+    handle: ucp_worker_h,
+}
+
+// SAFETY: UCX lets any thread use a serialized worker and its context, one at a time.
+unsafe impl Send for Worker {}
+
+/// A connection to a peer. It must be given to [`Worker::close`].
+pub struct Endpoint {
+    handle: NonNull<c_void>,
+    /// Where the error handler leaves its status. It is freed once the endpoint has been closed.
+    status: NonNull<AtomicI8>,
+}
+
+// SAFETY: only the worker uses the handle, and the status is atomic.
+unsafe impl Send for Endpoint {}
+
+impl Endpoint {
+    /// Why the connection has failed, if it has.
+    pub fn failure(&self) -> Option<Failure> {
+        // SAFETY: it is freed only when `self` is consumed. It publishes nothing else.
+        Some(unsafe { self.status.as_ref() }.load(Relaxed)).filter(|&status| status != UCS_OK)
+    }
+}
+
+extern "C" fn note_failure(status_cell: *mut c_void, _: ucp_ep_h, status: ucs_status_t) {
+    // SAFETY: it is an `Endpoint`'s status, and UCX calls no handler of an endpoint that has been closed.
+    unsafe { &*status_cell.cast::<AtomicI8>() }.store(status, Relaxed);
+}
+
+/// An operation that UCX has begun. It must be given to [`Worker::free`].
+pub struct Request {
+    handle: NonNull<c_void>,
+    /// For a receive, the length that its message must have.
+    expected_len: Option<usize>,
+}
+
+// SAFETY: only the worker uses the handle.
+unsafe impl Send for Request {}
+
+/// When a send ends.
+#[derive(Clone, Copy)]
+pub enum Until {
+    /// Once its bytes may be reused.
+    Sent,
+    /// Once the peer has received it.
+    Matched,
+}
+
+/// Parameters that name host memory, so that UCX does not ask the GPU's driver.
+fn host_memory() -> ucp_request_param_t {
+    ucp_request_param_t {
+        op_attr_mask: UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+        memory_type: UCS_MEMORY_TYPE_HOST,
+        ..Default::default()
+    }
+}
+
+/// A request, or `None` if the operation has ended at once.
+fn started(pointer: ucs_status_ptr_t) -> std::result::Result<Option<NonNull<c_void>>, Failure> {
+    match ucs_status_t::try_from(pointer as isize) {
+        Ok(status @ UCS_ERR_LAST..UCS_OK) => Err(status),
+        _ => Ok(NonNull::new(pointer)),
+    }
+}
+
+impl Worker {
+    pub fn new(library: &'static Library, settings: &[Setting]) -> Result<Self> {
+        let mut worker =
+            Self { library, context: new_context(library, settings)?, handle: null_mut() };
+        let params = ucp_worker_params_t {
+            field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+            thread_mode: UCS_THREAD_MODE_SERIALIZED,
+            ..Default::default()
+        };
+        let mut handle = null_mut();
+        // SAFETY: the context is live, and the pointers are to locals.
+        let status =
+            unsafe { (library.functions.ucp_worker_create)(worker.context, &params, &mut handle) };
+        check(library, "ucp_worker_create", status)?;
+        worker.handle = handle;
+        Ok(worker)
+    }
+
+    fn ucp(&self) -> &'static Functions {
+        &self.library.functions
+    }
+
+    pub fn describe(&self, failure: Failure) -> String {
+        self.library.describe(failure)
+    }
+
+    /// What a peer needs to connect to this worker.
+    pub fn address(&self) -> Result<Vec<u8>> {
+        let mut address = null_mut();
+        let mut len = 0;
+        // SAFETY: the worker is live, and the pointers are to locals.
+        let status =
+            unsafe { (self.ucp().ucp_worker_get_address)(self.handle, &mut address, &mut len) };
+        check(self.library, "ucp_worker_get_address", status)?;
+        // SAFETY: UCX has given `len` bytes, which are copied before they are given back.
+        unsafe {
+            let bytes = std::slice::from_raw_parts(address.cast::<u8>(), len).to_vec();
+            (self.ucp().ucp_worker_release_address)(self.handle, address);
+            Ok(bytes)
+        }
+    }
+
+    /// Moves what can be moved without waiting. Returns whether anything has happened.
+    pub fn progress(&mut self) -> bool {
+        // SAFETY: the worker is live.
+        let is_busy = || unsafe { (self.ucp().ucp_worker_progress)(self.handle) } > 0;
+        is_busy()
+    }
+
+    /// Moves what can be moved, until nothing more happens.
+    pub fn progress_fully(&mut self) {
+        for _ in 0..PROGRESS_ROUNDS {
+            if !self.progress() {
+                return;
+            }
+        }
+    }
+
+    /// Begins to connect.
+    ///
+    /// # Safety
+    ///
+    /// `address` must begin with what a worker's [`address`](Self::address) gave.
+    pub unsafe fn connect(&mut self, address: &[u8]) -> std::result::Result<Endpoint, Failure> {
+        let status_cell = NonNull::from(Box::leak(Box::new(AtomicI8::new(UCS_OK))));
+        let params = ucp_ep_params_t {
+            field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+                | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+            address: address.as_ptr().cast(),
+            err_mode: UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: ucp_err_handler_t {
+                cb: Some(note_failure),
+                arg: status_cell.as_ptr().cast(),
+            },
+            ..Default::default()
+        };
+        let mut handle = null_mut();
+        // SAFETY: the worker is live, the caller vouches for the address, and the rest are locals.
+        let status = unsafe { (self.ucp().ucp_ep_create)(self.handle, &params, &mut handle) };
+        match NonNull::new(handle) {
+            Some(handle) if status == UCS_OK => Ok(Endpoint { handle, status: status_cell }),
+            _ => {
+                // SAFETY: it came from a box, and there is no endpoint whose handler could use it.
+                drop(unsafe { Box::from_raw(status_cell.as_ptr()) });
+                Err(status)
+            }
+        }
+    }
+
+    /// Closes a connection at once. Its sends then fail.
+    pub fn close(&mut self, endpoint: Endpoint) {
+        let params = ucp_request_param_t {
+            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
+            flags: UCP_EP_CLOSE_FLAG_FORCE,
+            ..Default::default()
+        };
+        // SAFETY: the endpoint is live, and is consumed here. The status came from a box, and from now on
+        // UCX does not call the handler.
+        let closing = unsafe {
+            let closing = (self.ucp().ucp_ep_close_nbx)(endpoint.handle.as_ptr(), &params);
+            drop(Box::from_raw(endpoint.status.as_ptr()));
+            closing
+        };
+        if let Ok(Some(handle)) = started(closing) {
+            self.free(Request { handle, expected_len: None });
+        }
+    }
+
+    /// Begins a send. It gives `None` if that has ended at once.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` must stay in place and unchanged until the request has ended or the worker is dropped.
+    pub unsafe fn send(
+        &mut self,
+        endpoint: &Endpoint,
+        tag: u64,
+        bytes: NonNull<[u8]>,
+        until: Until,
+    ) -> std::result::Result<Option<Request>, Failure> {
+        let send = match until {
+            Until::Sent => self.ucp().ucp_tag_send_nbx,
+            Until::Matched => self.ucp().ucp_tag_send_sync_nbx,
+        };
+        let data = bytes.as_ptr().cast();
+        // SAFETY: the endpoint is live, and the caller vouches for the memory.
+        let pointer =
+            unsafe { send(endpoint.handle.as_ptr(), data, bytes.len(), tag, &host_memory()) };
+        Ok(started(pointer)?.map(|handle| Request { handle, expected_len: None }))
+    }
+
+    /// Begins to receive a message that fills `room`.
+    ///
+    /// # Safety
+    ///
+    /// `room` must stay in place and untouched, for as long as in [`send`](Self::send).
+    pub unsafe fn recv(
+        &mut self,
+        tag: u64,
+        room: &mut [u8],
+    ) -> std::result::Result<Option<Request>, Failure> {
+        let mut params = host_memory();
+        // So there is always a request, which tells the message's length.
+        params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+        let len = room.len();
+        let data = room.as_mut_ptr().cast();
+        // SAFETY: the worker is live, and the caller vouches for the memory.
+        let pointer = unsafe {
+            (self.ucp().ucp_tag_recv_nbx)(self.handle, data, len, tag, u64::MAX, &params)
+        };
+        Ok(started(pointer)?.map(|handle| Request { handle, expected_len: Some(len) }))
+    }
+
+    /// The tag and the length of the oldest message that has no receive, and whose tag is `tag` under `mask`.
+    pub fn probe(&mut self, tag: u64, mask: u64) -> Option<(u64, usize)> {
+        let mut info = ucp_tag_recv_info_t::default();
+        // SAFETY: the worker is live, and the pointer is to a local. The message stays where it is.
+        let message =
+            unsafe { (self.ucp().ucp_tag_probe_nb)(self.handle, tag, mask, 0, &mut info) };
+        (!message.is_null()).then_some((info.sender_tag, info.length))
+    }
+
+    /// How the request has ended, if it has.
+    pub fn outcome(&mut self, request: &Request) -> Option<std::result::Result<(), Failure>> {
+        let handle = request.handle.as_ptr();
+        let mut info = ucp_tag_recv_info_t::default();
+        // SAFETY: the request is live, and only a receive's is asked for its length.
+        let status = unsafe {
+            match request.expected_len {
+                Some(_) => (self.ucp().ucp_tag_recv_request_test)(handle, &mut info),
+                None => (self.ucp().ucp_request_check_status)(handle),
+            }
+        };
+        match status {
+            UCS_INPROGRESS => None,
+            UCS_OK if request.expected_len.is_none_or(|len| len == info.length) => Some(Ok(())),
+            UCS_OK => Some(Err(UCS_ERR_MESSAGE_TRUNCATED)),
+            failure => Some(Err(failure)),
+        }
+    }
+
+    /// Ends a receive if it has not matched. Any other request goes on.
+    pub fn cancel(&mut self, request: &Request) {
+        if request.expected_len.is_some() {
+            // SAFETY: the worker and the request are live.
+            unsafe { (self.ucp().ucp_request_cancel)(self.handle, request.handle.as_ptr()) };
+        }
+    }
+
+    /// Forgets a request. If it has not ended, it goes on, and UCX still uses its memory.
+    pub fn free(&mut self, request: Request) {
+        // SAFETY: the request is live, and is consumed here.
+        unsafe { (self.ucp().ucp_request_free)(request.handle.as_ptr()) };
+    }
+}
+
+/// After this, UCX touches the memory of no request.
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // SAFETY: both are live, and are not used again.
+        unsafe {
+            if !self.handle.is_null() {
+                (self.ucp().ucp_worker_destroy)(self.handle);
+            }
+            (self.ucp().ucp_cleanup)(self.context);
+        }
+    }
+}
+
+fn check(library: &Library, call: &str, status: ucs_status_t) -> Result<()> {
+    if status == UCS_OK {
+        return Ok(());
+    }
+    Err(Error::backend(format!("{call} failed: {}", library.describe(status))))
+}
+
+fn new_context(library: &Library, settings: &[Setting]) -> Result<ucp_context_h> {
+    let ucp = &library.functions;
+    let mut config = null_mut();
+    // SAFETY: null is allowed for the prefix and the file, and the last pointer is to a local.
+    let status = unsafe { (ucp.ucp_config_read)(null(), null(), &mut config) };
+    check(library, "ucp_config_read", status)?;
+
+    let modify = |(name, value): &Setting| {
+        let text = |text: &str| CString::new(text).map_err(Error::invalid);
+        // SAFETY: the configuration is live, and UCX copies the strings.
+        let status =
+            unsafe { (ucp.ucp_config_modify)(config, text(name)?.as_ptr(), text(value)?.as_ptr()) };
+        check(library, &format!("setting UCX_{name} to {value}"), status)
+    };
+    let params = ucp_params_t {
+        field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_TAG_SENDER_MASK,
+        features: UCP_FEATURE_TAG,
+        tag_sender_mask: SENDER_MASK,
+        ..Default::default()
+    };
+    let mut context = null_mut();
+    let outcome = settings.iter().try_for_each(modify).and_then(|()| {
+        let [major, minor, _] = LEAST_VERSION;
+        // SAFETY: the configuration is live, and the other pointers are to locals.
+        let status = unsafe { (ucp.ucp_init_version)(major, minor, &params, config, &mut context) };
+        check(library, "ucp_init", status)
+    });
+    // SAFETY: it is live, and a context keeps no pointer into it.
+    unsafe { (ucp.ucp_config_release)(config) };
+    outcome.map(|()| context)
+}
