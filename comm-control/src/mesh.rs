@@ -125,13 +125,16 @@ impl Mesh {
 
     /// Dials `rank`, unless that has been done.
     fn open(&mut self, rank: usize) {
-        if !self.is_shut() && !self.peers.contains_key(&rank) {
+        if !self.peers.contains_key(&rank) {
             self.dial(rank);
         }
     }
 
     /// Queues a packet, or returns false if there is no room. One for a rank that is gone is dropped.
     pub fn try_send(&mut self, rank: usize, packet: &[u8]) -> bool {
+        if self.is_shut() {
+            return true;
+        }
         self.open(rank);
         let peer = self.peer(rank);
         if matches!(peer.outgoing, Outgoing::Failed(_) | Outgoing::Closed(_)) {

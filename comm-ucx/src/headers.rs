@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use crate::hooks::ENABLE_EVENTS_AT;
 use crate::sys::{CONSTANTS, DECLARATIONS, LAYOUTS, ucs_status_t};
 
 fn in_c(rust: &str) -> String {
@@ -25,6 +26,8 @@ fn claims() -> Vec<String> {
     let mut claims = vec![
         format!("sizeof(ucs_status_t) == {}", size_of::<ucs_status_t>()),
         "sizeof(ucp_tag_t) == 8".to_owned(),
+        format!("offsetof(ucm_global_config_t, enable_events) == {ENABLE_EVENTS_AT}"),
+        same_type("__typeof__(ucm_global_opts.enable_events)", "int"),
         same_type("ucp_err_handler_cb_t", "void (*)(void *, ucp_ep_h, ucs_status_t)"),
     ];
     for (name, value) in CONSTANTS {
@@ -58,7 +61,7 @@ fn the_header_agrees() {
     let [major, minor, _] = library.version;
     claims.push(format!("UCP_API_MAJOR == {major} && UCP_API_MINOR == {minor}"));
 
-    let mut source = "#include <stddef.h>\n#include <ucp/api/ucp.h>\n".to_owned();
+    let mut source = "#include <ucm/api/ucm.h>\n#include <ucp/api/ucp.h>\n".to_owned();
     for claim in &claims {
         source += &format!("_Static_assert({claim}, {claim:?});\n");
     }

@@ -7,7 +7,8 @@
 //! From the bottom up:
 //!
 //! - `sys` declares UCX's functions and types, and `headers` checks that against its header.
-//! - `search` finds a library, and `library` loads it. `signals` keeps it from the program's signals.
+//! - `search` finds a library, and `library` loads it. `signals` and `hooks` keep it from changing
+//!   the program.
 //! - `settings` says how a worker is configured, and `worker` makes every call on one.
 //! - `connections` dials the peers, and `fabric` is a worker as the engine uses it.
 
@@ -19,6 +20,8 @@ mod connections;
 mod fabric;
 #[cfg(test)]
 mod headers;
+#[allow(unsafe_code)]
+mod hooks;
 #[allow(unsafe_code)]
 mod library;
 mod search;

@@ -9,8 +9,8 @@ use std::path::Path;
 use comm_core::base::peer_text;
 use libloading::os::unix;
 
-use crate::signals;
 use crate::sys::{Functions, ucs_status_t};
+use crate::{hooks, signals};
 
 /// The oldest version that has all that is used, and whose declarations `sys` follows.
 pub(crate) const LEAST_VERSION: [u32; 3] = [1, 12, 0];
@@ -64,13 +64,20 @@ fn dlopen(name: &Path) -> Result<libloading::Library, String> {
     // SAFETY: loading runs the library's initializers, and it is one that the user has installed.
     let open =
         |name: &Path, flags| unsafe { unix::Library::open(Some(name), libc::RTLD_NOW | flags) };
-    // If the program has brought UCX in itself, the signal handlers are its own affair.
-    let was_loaded = open("libucs.so.0".as_ref(), libc::RTLD_NOLOAD).is_ok();
-    let saved = signals::Saved::now();
-    let library = open(name, libc::RTLD_LOCAL);
-    let library = library.map_err(|error| error.source().unwrap_or(&error).to_string())?.into();
-    if !was_loaded {
-        saved.restore(&library);
+    let load = || match open(name, libc::RTLD_LOCAL) {
+        Ok(library) => Ok(libloading::Library::from(library)),
+        Err(error) => Err(error.source().unwrap_or(&error).to_string()),
+    };
+    // If the program has brought UCX in itself, its signal handlers and hooks are the program's affair.
+    if open("libucs.so.0".as_ref(), libc::RTLD_NOLOAD).is_ok() {
+        return load();
+    }
+    let signals = signals::Saved::now();
+    let hooks = hooks::Disarmed::before_loading(name);
+    let library = load()?;
+    signals.restore(&library);
+    if let Some(hooks) = hooks {
+        hooks.after_loading();
     }
     Ok(library)
 }

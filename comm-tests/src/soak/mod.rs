@@ -20,6 +20,7 @@ use std::fmt;
 use comm_api::prelude::*;
 
 use crate::harness::job::Job;
+use crate::harness::path::Path;
 pub use draw::Dice;
 use group::{Group, Pending};
 pub use hazards::{PLANTED, with_panicking_subscriber};
@@ -109,10 +110,10 @@ impl fmt::Display for Fault {
 }
 
 impl Program {
-    /// Sets up a job to run programs. Over POSIX shared memory, MPICH opens files at any time, and so
-    /// fails where a rank has no descriptor left.
-    pub fn prepare(job: Job) -> Job {
-        job.env("UCX_TLS", "self,sysv")
+    /// Sets up a job on `path` to run programs. Over POSIX shared memory, MPICH opens files at any time,
+    /// and so fails where a rank has no descriptor left.
+    pub fn prepare(job: Job, path: Path) -> Job {
+        if path.is_mpi() { job.env("UCX_TLS", "self,sysv") } else { job }
     }
 
     /// Runs this rank's part, of two or more, and adds it to `tally`. It leaves nothing pending on `world`.

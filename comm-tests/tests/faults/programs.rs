@@ -14,11 +14,11 @@ pub const SCENARIOS: &[Scenario] = &[
 ];
 
 fn whole(stage: &Stage) {
-    Program::prepare(stage.job()).run().assert_success();
+    Program::prepare(stage.job(), stage.path).run().assert_success();
 }
 
 fn in_chunks(stage: &Stage) {
-    Program::prepare(stage.job()).env("COMM_CHUNK_BYTES", "256").run().assert_success();
+    Program::prepare(stage.job(), stage.path).env("COMM_CHUNK_BYTES", "256").run().assert_success();
 }
 
 fn run(rank: &Rank, longest: usize) -> Result<()> {

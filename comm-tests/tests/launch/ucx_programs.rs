@@ -1,6 +1,5 @@
 //! The rank programs of `unlaunched` and `hosts`.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::time::Duration;
 
@@ -36,8 +35,8 @@ fn unloaded() -> Result<()> {
     Ok(())
 }
 
-/// The standard signals' handlers, this thread's signal stack, the first instructions of the functions that
-/// UCX can hook, and the environment.
+/// The standard signals' handlers, this thread's signal stack, and the first instructions of the functions that
+/// UCX can hook.
 fn process_state() -> impl PartialEq + std::fmt::Debug {
     // SAFETY: both calls only read, into locals that are valid as zeros. Each function has 16 bytes of code.
     unsafe {
@@ -50,21 +49,18 @@ fn process_state() -> impl PartialEq + std::fmt::Debug {
         libc::sigaltstack(std::ptr::null(), &mut stack);
         let code = [c"mmap", c"munmap", c"madvise", c"brk", c"free"]
             .map(|name| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()).cast::<[u8; 16]>().read());
-        (
-            Vec::from_iter((1..32).map(handler)),
-            stack.ss_sp,
-            code,
-            BTreeMap::from_iter(std::env::vars_os()),
-        )
+        (Vec::from_iter((1..32).map(handler)), stack.ss_sp, code)
     }
 }
 
 fn footprint() -> Result<()> {
     let before = process_state();
+    let variables = Vec::from_iter(std::env::vars_os());
     let world = comm_api::init()?;
     world.all_reduce(&mut vec![1u8; 4 << 20], ReduceOp::Sum)?;
     assert_eq!(world.backend(), BackendKind::Ucx);
     assert_eq!(process_state(), before);
+    assert!(std::env::vars_os().eq(variables), "the environment has changed");
     Ok(())
 }
 

@@ -67,7 +67,8 @@ fn path(name: &str) -> Result<Path, String> {
 
 impl Options {
     fn job(&self, role: &str, folder: &std::path::Path, seed: u64) -> std::io::Result<Job> {
-        let job = Program::prepare(self.path.job(self.ranks.into(), std::env::current_exe()?));
+        let job =
+            Program::prepare(self.path.job(self.ranks.into(), std::env::current_exe()?), self.path);
         // Otherwise Open MPI's launcher waits a second before it kills a dead rank's peers.
         let job = job.env("OMPI_MCA_odls_base_sigkill_timeout", "0");
         // A hang shows as a timeout that names its cause.
