@@ -8,7 +8,7 @@ use comm_core::{BackendKind, Result};
 
 use crate::Launcher;
 use crate::launcher::Endpoint;
-use crate::rendezvous::{AllGather, Claim, Network, at_server, at_store};
+use crate::rendezvous::{AllGather, Network, at_server, at_store};
 
 pub(crate) enum Bootstrap<'a> {
     /// A backend that spans the job, and so may go on to serve it.
@@ -32,8 +32,7 @@ impl<'a> Bootstrap<'a> {
         wait: Wait<'a>,
         network_wait: Wait<'a>,
     ) -> Result<Self> {
-        let claim =
-            Claim { job: launcher.job, rank: launcher.place.rank, size: launcher.place.size };
+        let claim = launcher.claim();
         let network = match endpoint {
             Endpoint::SharedMemory(name) => {
                 let backend = comm_local::join(name, claim.rank, claim.size, &wait)?;

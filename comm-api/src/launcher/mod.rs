@@ -22,6 +22,7 @@ use std::collections::BTreeMap;
 use comm_core::{Error, Result};
 
 use crate::Config;
+use crate::rendezvous::Claim;
 use ancestry::Ancestor;
 pub(crate) use endpoint::Endpoint;
 use environment::Environment;
@@ -82,6 +83,11 @@ impl Launcher {
             None => ask_mpi(kind, rank, &config.settings()?),
         };
         Ok(Self { parent, ..Self::read(&nesting, &ask_mpi)? })
+    }
+
+    /// What this process says that it is, at the endpoint.
+    pub(crate) fn claim(&self) -> Claim {
+        Claim { job: self.job, rank: self.place.rank, size: self.place.size }
     }
 
     fn read(nesting: &Nesting<'_>, ask_mpi: AskMpi<'_>) -> Result<Self> {
