@@ -226,6 +226,10 @@ impl WaitContext for Shared {
         self.member.write_trace("stall", None);
         warned.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     }
+
+    fn write_trace(&self, reason: &str) {
+        self.member.write_trace(reason, None);
+    }
 }
 
 impl Monitor for Shared {

@@ -53,6 +53,7 @@ pub(crate) trait WaitContext {
     fn while_stalled(&self) -> Result<()>;
     /// Warns of a stall. A subscriber's panic goes on from here.
     fn warn(&self, message: &str);
+    fn write_trace(&self, reason: &str);
 }
 
 /// A stall, which is known to the peers from when `communicator` is set until the drop.
