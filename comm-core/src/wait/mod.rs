@@ -1,4 +1,4 @@
-//! All waiting: back-off, the stall warning, the deadline and abort.
+//! All waiting: back-off, the stall warning, the answer to a signal, the deadline and abort.
 //!
 //! A wait spins, then yields, then sleeps. Its clock starts when it stops spinning and restarts at
 //! any progress, so the fast path reads no clock and a long transfer is not mistaken for a stall.
@@ -12,7 +12,7 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use crate::base::{Error, Result, Settings};
-use crate::process::warn;
+use crate::process::{Listener, Request, warn};
 pub use awaited::{Awaited, Pace, Progress};
 use blame::blame;
 pub(crate) use blame::locate;
@@ -28,6 +28,9 @@ pub const LONGEST_GAP: Duration = Duration::from_secs(1);
 
 /// A stall this long is told to the peers, for their errors.
 const REPORT_AFTER: Duration = Duration::from_millis(10);
+
+/// A call that has stalled for this long answers signals.
+pub(crate) const LISTEN_AFTER: Duration = Duration::from_millis(100);
 
 /// A yield this slow gave a whole time slice to unrelated work.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
@@ -60,6 +63,8 @@ pub(crate) trait WaitContext {
 struct Stall<'a> {
     communicator: Option<&'a dyn WaitContext>,
     has_failed: bool,
+    /// Set once the stall has lasted for [`LISTEN_AFTER`].
+    listener: Option<Listener>,
 }
 
 impl Stall<'_> {
@@ -171,10 +176,22 @@ impl<'a> Wait<'a> {
                 }
             }
         }
-        let mut stall = Stall { communicator: None, has_failed: true };
-        let progress = self.sleep(awaited, start, &mut stall)?;
-        stall.has_failed = false;
-        Ok(progress)
+        let mut stall = Stall { communicator: None, has_failed: true, listener: None };
+        let outcome = self.sleep(awaited, start, &mut stall);
+        stall.has_failed = outcome.is_err();
+        // The same signal may have ended a peer, and so this wait, before it was noticed here.
+        if let (Err(error), Some(listener)) = (&outcome, &mut stall.listener) {
+            listener.answer(|request| self.answer(request, || error.to_string()));
+        }
+        outcome
+    }
+
+    /// Answers a signal. The trace comes first, since finding the `words` may take a query to the peers.
+    pub(crate) fn answer(&self, request: Request, words: impl FnOnce() -> String) {
+        if let Some(communicator) = self.communicator {
+            communicator.write_trace(request.trace_reason());
+        }
+        request.print(&words());
     }
 
     pub(crate) fn locate(&self, error: Error) -> Error {
@@ -189,7 +206,9 @@ impl<'a> Wait<'a> {
     /// The warning for a wait that has lasted this long.
     pub(crate) fn warning(&self, on: &mut dyn Awaited, after: Duration) -> String {
         let (subject, rank, cause) = (self.subject, self.rank, self.locate(blame(on)));
-        format!("{subject} has waited {} s on rank {rank}: {cause}", after.as_secs_f64())
+        // One division gives the nearest float, which prints with no stray digits.
+        let seconds = after.as_nanos() as f64 / 1e9;
+        format!("{subject} has waited {seconds} s on rank {rank}: {cause}")
     }
 
     fn sleep(
@@ -202,6 +221,11 @@ impl<'a> Wait<'a> {
         loop {
             let now = Instant::now();
             stalled += (now - std::mem::replace(&mut last, now)).min(LONGEST_GAP);
+            if stalled >= LISTEN_AFTER {
+                let listener = stall.listener.get_or_insert_with(Listener::new);
+                listener
+                    .answer(|request| self.answer(request, || self.warning(on, tenths(stalled))));
+            }
             let (lost, progress) = (on.lost(stalled), on.poll()?);
             if progress != Progress::Blocked {
                 return Ok(progress);
@@ -239,6 +263,11 @@ impl<'a> Wait<'a> {
             }
         }
     }
+}
+
+/// A time, rounded down to tenths of a second for people to read.
+pub(crate) fn tenths(time: Duration) -> Duration {
+    Duration::new(time.as_secs(), time.subsec_millis() / 100 * 100_000_000)
 }
 
 /// Polls `done` for at most `limit`, in a wait that belongs to no call. Returns its last answer.
