@@ -10,6 +10,7 @@ use super::Shared;
 use crate::backend::{DeviceLink, Presence, Transport};
 use crate::base::{Error, ErrorKind, Result, SpinLock};
 use crate::message::{Call, CallId, Departed, Endpoint, Lent};
+use crate::process::Listener;
 use crate::process::{called_back_by, panics};
 use crate::record::{Intent, Options, Tick};
 use crate::wait::{ExitReason, Pace, WaitContext, peer_lost, sleep_until};
@@ -26,6 +27,8 @@ pub(crate) struct Mailbox {
     device: Option<Arc<dyn DeviceLink>>,
     /// The started call that the peers have been told is stalled.
     pub(super) reported: Mutex<Option<CallId>>,
+    /// Set while a started call has stalled for long enough to answer signals.
+    pub(super) listener: Mutex<Option<Listener>>,
     /// For how many more of the progress thread's looks an idle thread is taken to be polling. Only a hint.
     pub(super) watched: AtomicU8,
     /// How many threads are handing calls that have ended to their tasks.
@@ -50,7 +53,17 @@ impl Mailbox {
         let locked =
             SpinLock::new(Locked { endpoint, is_attended: false, is_served: false, surveyed });
         let (reported, watched, finishing) = Default::default();
-        Self { locked, pace: presence.pace(), presence, device, reported, watched, finishing }
+        let listener = Mutex::default();
+        Self {
+            locked,
+            pace: presence.pace(),
+            presence,
+            device,
+            reported,
+            listener,
+            watched,
+            finishing,
+        }
     }
 }
 

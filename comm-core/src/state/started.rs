@@ -10,11 +10,11 @@ use super::progress::{Round, Served, Urgency};
 use crate::backend::Presence;
 use crate::base::{Error, Result, lock};
 use crate::message::{CallId, Endpoint, Stalled};
-use crate::process::try_warn;
+use crate::process::{Listener, try_warn};
 use crate::record::{Intent, Label, Options, Subject};
 use crate::wait::{
-    Awaited, LONGEST_GAP, MissingRank, Pace, Progress, SHARED_DEADLINE, Wait, WaitContext,
-    peer_lost,
+    Awaited, LISTEN_AFTER, LONGEST_GAP, MissingRank, Pace, Progress, SHARED_DEADLINE, Wait,
+    WaitContext, peer_lost, tenths,
 };
 
 /// The time between two surveys: at least, for each started call, and at most.
@@ -69,7 +69,10 @@ impl Shared {
         let (count, [least, each, most]) = (locked.endpoint.started(), SURVEY_PERIOD);
         if count == 0 || now - last < period {
             drop(locked);
-            (count == 0).then(|| self.report(None));
+            if count == 0 {
+                self.report(None);
+                self.answer_signals(None, Duration::ZERO);
+            }
             return Ok(());
         }
         locked.surveyed = (now, each.saturating_mul(count as u32).clamp(least, most));
@@ -77,6 +80,7 @@ impl Shared {
         let awaited = locked.endpoint.awaited(None);
         drop(locked);
         self.report(survey.stalled.as_ref());
+        self.answer_signals(survey.stalled.as_ref().map(|call| call.0), survey.longest);
         let mut departed = self.departed(&awaited, survey.longest)?;
         let is_nearly_due = survey.time_left.is_some_and(|left| left <= SHARED_DEADLINE);
         departed.retain(|_, reason| !(reason.timed_out && is_nearly_due));
@@ -118,6 +122,21 @@ impl Shared {
                 self.begin_stall(key, &Subject(intent, label.as_ref()))
             });
         }
+    }
+
+    /// Answers signals for the started call that is `stalled`, since no thread may be waiting for it.
+    fn answer_signals(&self, stalled: Option<CallId>, waited: Duration) {
+        let mut listener = lock(&self.mailbox.listener);
+        let Some(id) = stalled.filter(|_| waited >= LISTEN_AFTER) else {
+            *listener = None;
+            return;
+        };
+        listener.get_or_insert_with(Listener::new).answer(|request| {
+            let Some(call) = self.mailbox.locked.lock().endpoint.stalled(id) else { return };
+            self.about(&call, |wait, late| {
+                wait.answer(request, || wait.warning(late, tenths(waited)));
+            });
+        });
     }
 
     fn about<T>(&self, call: &Stalled, say: impl FnOnce(&Wait<'_>, &mut dyn Awaited) -> T) -> T {
