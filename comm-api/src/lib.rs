@@ -45,11 +45,13 @@ pub use half::{bf16, f16};
 pub use init::{Selection, init, init_with, selection};
 pub use launch::{launch, launch_with};
 #[doc(hidden)]
-pub use launcher::Launcher;
+pub use launcher::{Launcher, Machines, command_fingerprint};
 pub use num_complex::Complex;
 #[cfg(feature = "serde")]
 pub use objects::{ObjectCommunicator, Objects};
 pub use reduce_with::ReduceWith;
+#[doc(hidden)]
+pub use rendezvous::Address;
 pub use rendezvous::{Rendezvous, Store};
 pub use typed::LocalCommunicator;
 #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]

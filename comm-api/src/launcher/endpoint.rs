@@ -1,13 +1,17 @@
 //! Where a job's ranks can find each other without MPI.
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::{fmt, fs};
 
 use comm_core::base::{hash_bytes, mix, nonce};
 use comm_core::{Error, Result};
 
 use super::{Ancestor, Environment, Kind, Nesting, Place, ancestry, slurm};
-use crate::rendezvous::Address;
+use crate::rendezvous::{Address, Host};
 
+/// torchrun's default.
+const DEFAULT_PORT: u16 = 29500;
 /// Ports that a SLURM step picks from. They lie below Linux's ephemeral range.
 const SLURM_PORTS: std::ops::Range<u16> = 20000..29000;
 
@@ -17,7 +21,7 @@ pub(crate) enum Endpoint {
     SharedMemory(String),
     /// torchrun's store is at this address.
     Store(Address),
-    /// Rank 0 listens at this address.
+    /// A rank listens at this address: see [`host`].
     Server(Address),
 }
 
@@ -42,6 +46,8 @@ impl Endpoint {
         if place.size == 1 {
             Ok(Self::alone())
         } else if place.local_size == Some(place.size) || has_only_a_name {
+            // A launcher's own processes tell its jobs apart, so there the ranks' commands may differ.
+            let job = if kind.sets_rank() { job } else { job_id(nesting, kind, place.size) };
             memory_name(nesting, kind, job).map(Self::SharedMemory)
         } else {
             network_endpoint(kind, nesting.env, job)
@@ -49,27 +55,39 @@ impl Endpoint {
     }
 }
 
-/// A number that every rank of the job has and, as far as can be told, no other job.
-pub(super) fn job_id(nesting: &Nesting<'_>, kind: Kind, size: usize) -> u64 {
-    let env = nesting.env;
-    let id = |kind: Kind| env.fingerprint(kind.names().job.iter().copied().chain(["COMM_JOB_ID"]));
-    if kind != Kind::Variables {
-        return id(kind);
-    }
-    // An outer launcher's id is the job's only if it started all the ranks. Otherwise the job may
-    // span several launches, each with its own id.
-    let outer = nesting.present.iter().filter(|outer| !outer.sets_rank());
-    match outer.clone().find(|outer| env.number(outer.names().size) == Some(size)) {
-        Some(&outer) => id(outer),
-        None if outer.clone().any(|outer| !outer.gives_size()) => id(kind),
-        None => mix(id(kind), hash_bytes(program_name().as_bytes())),
-    }
+/// A hash of the id that the launcher or the user has given the job.
+fn job_id(nesting: &Nesting<'_>, kind: Kind, size: usize) -> u64 {
+    nesting.env.fingerprint(id_variables(nesting, kind, size))
 }
 
-/// Without its folder, which may differ between machines.
-fn program_name() -> String {
-    let path = std::env::current_exe().unwrap_or_default();
-    path.file_name().unwrap_or_default().to_string_lossy().trim_end_matches(" (deleted)").into()
+/// The variables that hold the job's id, if any does.
+fn id_variables(nesting: &Nesting<'_>, kind: Kind, size: usize) -> Vec<&'static str> {
+    // An outer launcher's id is the job's only if it started all the ranks. Otherwise the job may
+    // span several launches, each with its own id.
+    let has_started_all =
+        |outer: &&Kind| !outer.sets_rank() && nesting.env.number(outer.names().size) == Some(size);
+    let outer = nesting.present.iter().find(has_started_all).filter(|_| kind == Kind::Variables);
+    [outer.unwrap_or(&kind).names().job, &["COMM_JOB_ID"]].concat()
+}
+
+/// A number that every rank of the job has and, as far as can be told, no other job. Where no variable
+/// gives an id, this process's command stands in for it.
+pub(super) fn job_id_or_command(nesting: &Nesting<'_>, kind: Kind, size: usize) -> u64 {
+    if id_variables(nesting, kind, size).iter().any(|name| nesting.env.has(name)) {
+        return job_id(nesting, kind, size);
+    }
+    let program = std::env::current_exe().unwrap_or_default();
+    let program = program.to_string_lossy();
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    command_fingerprint(program.trim_end_matches(" (deleted)").as_ref(), &arguments)
+}
+
+/// A hash of a command. It leaves out the program's folder, which may differ between machines. It is public
+/// only for `commctl`.
+pub fn command_fingerprint(program: &Path, arguments: &[OsString]) -> u64 {
+    let name = program.file_name().unwrap_or_default();
+    let words = std::iter::once(name).chain(arguments.iter().map(OsString::as_os_str));
+    words.map(|word| hash_bytes(word.as_encoded_bytes())).fold(0, mix)
 }
 
 /// What tells the job from others on its machine, besides its id.
@@ -127,10 +145,57 @@ pub(super) fn shared_memory_hint(nesting: &Nesting<'_>, kind: Kind) -> String {
     match kind {
         Kind::Torchrun => format!("{network}; they must agree on {values}"),
         Kind::Variables if !values.is_empty() => {
-            format!("{network}; they must agree on {values}, and be one program or set COMM_JOB_ID")
+            format!(
+                "{network}; they must agree on {values}, and be one program with the same \
+                 arguments or set COMM_JOB_ID"
+            )
         }
         _ => network,
     }
+}
+
+/// Which rank listens at the endpoint. A SLURM step meets at its first host, where task 0 need not be, as in
+/// a heterogeneous job. So there it is that host's first task.
+pub(super) fn host(env: &Environment, origin: Kind, rank: usize) -> Host {
+    let first = env.get("SLURM_STEP_NODELIST").and_then(|list| slurm::first_host(list).ok());
+    let meets_there = origin == Kind::Srun && !env.has("MASTER_ADDR");
+    match (first.filter(|_| meets_there), env.get("SLURMD_NODENAME"), env.number("SLURM_LOCALID")) {
+        (Some(first), Some(own), Some(0)) if first == own => Host::Rank(rank),
+        (Some(_), Some(_), Some(_)) => Host::Other,
+        _ => Host::Rank(0),
+    }
+}
+
+/// The variables that name the job's first host and its port: Kubeflow's own, if it has set them.
+pub(super) fn master_variables(kind: Kind, env: &Environment) -> [&'static str; 2] {
+    let pick = |kubeflows, usual| {
+        if kind == Kind::Kubeflow && env.has(kubeflows) { kubeflows } else { usual }
+    };
+    [pick("PET_MASTER_ADDR", "MASTER_ADDR"), pick("PET_MASTER_PORT", "MASTER_PORT")]
+}
+
+/// The host at which the job meets, if the variables give one.
+pub(super) fn master_host(kind: Kind, env: &Environment) -> Result<Option<String>> {
+    let [name, _] = master_variables(kind, env);
+    match (env.get(name), env.get("SLURM_STEP_NODELIST")) {
+        (Some(host), _) => Ok(Some(host.to_owned())),
+        (None, Some(list)) if kind == Kind::Srun => {
+            slurm::first_host(list).map(Some).map_err(|why| env.invalid("SLURM_STEP_NODELIST", why))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// The port at which the job meets, if the variables or the launcher give one.
+pub(super) fn master_port(kind: Kind, env: &Environment, job: u64) -> Result<Option<u16>> {
+    let [_, name] = master_variables(kind, env);
+    Ok(match env.parse::<std::num::NonZeroU16>(name, "a port from 1 to 65535")? {
+        Some(port) => Some(port.get()),
+        None if kind == Kind::Srun => {
+            Some(SLURM_PORTS.start + (job % SLURM_PORTS.len() as u64) as u16)
+        }
+        None => (kind == Kind::Kubeflow).then_some(DEFAULT_PORT),
+    })
 }
 
 fn network_endpoint(kind: Kind, env: &Environment, job: u64) -> Result<Endpoint> {
@@ -140,20 +205,11 @@ fn network_endpoint(kind: Kind, env: &Environment, job: u64) -> Result<Endpoint>
              MASTER_PORT to rank 0's host and a free port, or start the job with `commctl run`"
         ))
     };
-    let host = match (env.get("MASTER_ADDR"), env.get("SLURM_STEP_NODELIST")) {
-        (Some(host), _) => host.to_owned(),
-        (None, Some(list)) if kind == Kind::Srun => {
-            slurm::first_host(list).map_err(|why| env.invalid("SLURM_STEP_NODELIST", why))?
-        }
-        _ => return Err(unset("MASTER_ADDR")),
-    };
-    let port = match env.parse::<std::num::NonZeroU16>("MASTER_PORT", "a port from 1 to 65535")? {
-        Some(port) => port.get(),
-        None if kind == Kind::Srun => SLURM_PORTS.start + (job % SLURM_PORTS.len() as u64) as u16,
-        None => return Err(unset("MASTER_PORT")),
-    };
+    let host = master_host(kind, env)?.ok_or_else(|| unset("MASTER_ADDR"))?;
+    let port = master_port(kind, env, job)?.ok_or_else(|| unset("MASTER_PORT"))?;
     let address = Address::new(&host, port).ok_or_else(|| {
-        env.invalid("MASTER_ADDR", "it must be a host name or an IP address, with no port")
+        let [name, _] = master_variables(kind, env);
+        env.invalid(name, "it must be a host name or an IP address, with no port")
     })?;
     let agent_store =
         env.get("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|v| v.eq_ignore_ascii_case("true"));

@@ -67,6 +67,7 @@ fn keys(env: &Environment, ancestors: &[Ancestor]) -> [String; 2] {
     let mpi =
         Kind::present(env).into_iter().filter(|kind| !kind.sets_rank()).map(of).fold(proxy, mix);
     let job = ["COMM_JOB_ID", "MASTER_ADDR", "MASTER_PORT"];
-    let rank = [of(Kind::Torchrun), env.fingerprint(job)].into_iter().fold(mpi, mix);
+    let rank =
+        [of(Kind::Torchrun), of(Kind::Kubeflow), env.fingerprint(job)].into_iter().fold(mpi, mix);
     [format!("rank-of-comm-{rank:016x}"), format!("mpi-of-comm-{mpi:016x}")]
 }

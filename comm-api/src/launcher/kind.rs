@@ -6,12 +6,14 @@ use super::environment::Environment;
 pub(crate) enum Kind {
     Torchrun,
     Commctl,
-    /// torchrun's variables, set by a script or an operator such as Kubeflow's.
+    /// torchrun's variables, set by a script or by an operator.
     Variables,
     OpenMpi,
     /// MPICH's `mpiexec`, and those of Intel MPI and MVAPICH.
     Hydra,
     Srun,
+    /// The `PET_*` variables, which Kubeflow sets in each pod for a torchrun there to read.
+    Kubeflow,
     /// A less common MPI launcher: a row of [`MINOR`].
     Minor(&'static Names),
     None,
@@ -113,7 +115,10 @@ impl Kind {
             minor,
             srun.then_some(Self::Srun),
         ];
-        let present: Vec<_> = each.into_iter().flatten().collect();
+        let mut present: Vec<_> = each.into_iter().flatten().collect();
+        if env.get("PET_NNODES").is_some_and(|pods| !matches!(pods, "1" | "1:1")) {
+            present.push(Self::Kubeflow);
+        }
         // A size with no rank is a mistake, unless another launcher gives the rank: batch scripts
         // that were written for torch export WORLD_SIZE.
         let lacks_rank = |kind: &Self| {
@@ -156,6 +161,7 @@ impl Kind {
                 ],
                 &["SLURM_JOB_ID", "SLURM_STEP_ID"],
             ),
+            Self::Kubeflow => names("Kubeflow", ["PET_NODE_RANK", "PET_NNODES", "", ""], &[]),
             Self::Minor(names) => *names,
             Self::None => names("none", torch, &[]),
         }
@@ -171,9 +177,9 @@ impl Kind {
         format!("{launcher} ({})", env.show([rank, size]))
     }
 
-    /// Whether its variables are `RANK` and `WORLD_SIZE`.
+    /// Whether its variables are torch's, such as `RANK` and `WORLD_SIZE`. No MPI hears from such a launcher.
     pub fn sets_rank(self) -> bool {
-        matches!(self, Self::Torchrun | Self::Commctl | Self::Variables)
+        matches!(self, Self::Torchrun | Self::Commctl | Self::Variables | Self::Kubeflow)
     }
 
     pub(super) fn is_minor(self) -> bool {
@@ -196,7 +202,8 @@ impl Kind {
             Self::OpenMpi => Some(MpiProtocol::Pmix),
             Self::Hydra => Some(MpiProtocol::Pmi),
             Self::Srun if env.has("PMIX_RANK") => Some(MpiProtocol::Pmix),
-            Self::Srun if env.has("PMI_RANK") => Some(MpiProtocol::Pmi),
+            // Cray's srun sets the rank too, for a PMI of its own that has no such connection.
+            Self::Srun if env.has("PMI_RANK") && env.has("PMI_FD") => Some(MpiProtocol::Pmi),
             Self::Minor(_) => Some(MpiProtocol::Native),
             _ => None,
         }

@@ -3,12 +3,14 @@
 //! `kind` has each launcher's variables, and `nesting` picks one of those that are present. From it
 //! come the rank's `place` and the `endpoint` where the ranks meet. If anything shows that there are
 //! several ranks, the result is their job, an error or a warning: never a silent world of one.
+//! `machines` reads the same variables for `commctl run`.
 
 mod ancestry;
 mod endpoint;
 mod environment;
 mod inheritance;
 mod kind;
+mod machines;
 #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
 mod mpi;
 mod nesting;
@@ -22,12 +24,14 @@ use std::collections::BTreeMap;
 use comm_core::{Error, Result};
 
 use crate::Config;
-use crate::rendezvous::Claim;
+use crate::rendezvous::{Claim, Host};
 use ancestry::Ancestor;
 pub(crate) use endpoint::Endpoint;
+pub use endpoint::command_fingerprint;
 use environment::Environment;
 pub(crate) use inheritance::{ParentRank, mark_this_process};
 pub(crate) use kind::{Kind, MpiProtocol};
+pub use machines::Machines;
 #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
 use mpi::ask_mpi;
 #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
@@ -38,6 +42,8 @@ use place::{AskMpi, Place};
 
 const PTY_HINT: &str = "in a shell from `srun --pty`, only this task runs the program; start it \
                         there with `srun --overlap` or `commctl run`";
+
+const FIRST_HOST_HINT: &str = "the first task on that host, which is usually rank 0, listens there";
 
 /// What started this process, according to its environment. It is public only for `commctl`.
 #[derive(Clone, Debug)]
@@ -52,6 +58,8 @@ pub struct Launcher {
     pub warning: Option<String>,
     /// The same on every rank, and where the launcher allows, different for every job.
     pub(crate) job: u64,
+    /// The rank that listens, if the endpoint is a server.
+    host: Host,
     pub(crate) mpi: Option<MpiProtocol>,
     /// The launcher that MPI would hear from: this one, or the one whose rank a wrapper script has copied.
     pub(crate) origin: Kind,
@@ -87,7 +95,7 @@ impl Launcher {
 
     /// What this process says that it is, at the endpoint.
     pub(crate) fn claim(&self) -> Claim {
-        Claim { job: self.job, rank: self.place.rank, size: self.place.size }
+        Claim { job: self.job, rank: self.place.rank, size: self.place.size, host: self.host }
     }
 
     fn read(nesting: &Nesting<'_>, ask_mpi: AskMpi<'_>) -> Result<Self> {
@@ -99,12 +107,14 @@ impl Launcher {
         // A minor launcher may belong to another MPI than ours, so a job that has RANK does not try MPI.
         let mpi = origin.mpi_protocol(env).filter(|_| !copied.is_some_and(Kind::is_minor));
 
-        let job = endpoint::job_id(nesting, kind, size);
+        let job = endpoint::job_id_or_command(nesting, kind, size);
         let mut endpoint = Endpoint::find(nesting, kind, &place, job);
         // Where a wrapper has named no endpoint, the ranks meet as they would without it.
         if let Some(outer) = copied.filter(|outer| endpoint.is_err() && !outer.is_minor()) {
             endpoint = Endpoint::find(nesting, outer, &Place::read(outer, env, ask_mpi)?, job);
         }
+
+        let host = endpoint::host(env, origin, rank);
 
         // Only the first task of `srun --pty` has the terminal. A depth above 0 means a shell in it.
         let is_pty = origin == Kind::Srun && env.has("SLURM_PTY_PORT") && rank == 0 && size > 1;
@@ -115,11 +125,13 @@ impl Launcher {
                  that launcher is another MPI's",
                 kind.describe(env)
             )),
+            _ if kind == Kind::Kubeflow => unused_pod_ranks(env),
             _ => (is_pty && nesting.depth(Kind::Srun) > 0).then(|| PTY_HINT.into()),
         };
         let hint = match &endpoint {
             _ if is_pty => Some(PTY_HINT.into()),
             Ok(Endpoint::SharedMemory(_)) => Some(endpoint::shared_memory_hint(nesting, kind)),
+            _ if host == Host::Other => Some(FIRST_HOST_HINT.into()),
             _ => None,
         };
 
@@ -127,11 +139,11 @@ impl Launcher {
         let mut read = vec![names.rank, names.size, names.local_rank, names.local_size];
         read.extend(names.job.iter().chain(&["COMM_JOB_ID"]));
         if !matches!(endpoint, Ok(Endpoint::SharedMemory(_))) {
-            read.extend(["MASTER_ADDR", "MASTER_PORT"]);
+            read.extend(endpoint::master_variables(kind, env));
             read.extend((origin == Kind::Srun).then_some("SLURM_STEP_NODELIST"));
         }
         let (name, variables, parent) = (kind.name(), env.values(&read), None);
-        Ok(Self { name, place, variables, warning, job, mpi, origin, endpoint, hint, parent })
+        Ok(Self { name, place, variables, warning, job, host, mpi, origin, endpoint, hint, parent })
     }
 
     fn alone(env: &Environment) -> Self {
@@ -151,8 +163,9 @@ impl Launcher {
             name: Kind::None.name(),
             place: Place { rank: 0, size: 1, local_rank: Some(0), local_size: Some(1) },
             variables: env.values(&["SLURM_NTASKS"]),
-            warning: batch.or(local),
+            warning: batch.or(local).or_else(|| unused_pod_ranks(env)),
             job: 0,
+            host: Host::Rank(0),
             mpi: None,
             origin: Kind::None,
             endpoint: Ok(Endpoint::alone()),
@@ -160,6 +173,15 @@ impl Launcher {
             parent: None,
         }
     }
+}
+
+/// The warning for a program that Kubeflow has started in place of a launcher of several ranks.
+fn unused_pod_ranks(env: &Environment) -> Option<String> {
+    let ranks = env.number("PET_NPROC_PER_NODE").filter(|&ranks| ranks > 1)?;
+    Some(format!(
+        "PET_NPROC_PER_NODE is {ranks}, but this process is its pod's only rank; start it with \
+         `commctl run`"
+    ))
 }
 
 #[cfg(not(any(feature = "mpi", feature = "mpi-dynamic")))]

@@ -48,7 +48,7 @@ impl<'a> Nesting<'a> {
         if other.has_several(self.env).is_some() && self.depth(other) <= self.depth(kind) {
             return Err(Error::launch(format!(
                 "{outer} started several ranks, but the variables of {inner} make this a world of \
-                 one; unset those to join the ranks, or keep them apart with `commctl run -n 1`"
+                 one; unset those to join the ranks, or keep them apart with `commctl run --nnodes 1 -n 1`"
             )));
         }
         Ok(Some(format!("this process is a world of one, from {inner}, inside a job of {outer}")))

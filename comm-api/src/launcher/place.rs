@@ -53,13 +53,14 @@ fn from_mpi(kind: Kind, env: &Environment, ask_mpi: AskMpi<'_>) -> Result<(usize
     Ok((rank, size))
 }
 
-fn from_variables(kind: Kind, env: &Environment) -> Result<(usize, usize)> {
+pub(super) fn from_variables(kind: Kind, env: &Environment) -> Result<(usize, usize)> {
     let names = kind.names();
     let number = |name, other| {
         let cause = format!("{other} is set but {name} is not; set both or neither");
         env.parse::<usize>(name, "a whole number")?.ok_or_else(|| Error::launch(cause))
     };
-    let (rank, size) = (number(names.rank, names.size)?, number(names.size, names.rank)?);
+    let size = number(names.size, names.rank)?;
+    let rank = number(names.rank, names.size)?;
     if !(1..=MAX_RANKS).contains(&size) {
         return Err(env.invalid(names.size, format!("it must be from 1 to {MAX_RANKS}")));
     }
@@ -74,8 +75,7 @@ fn local_size(kind: Kind, env: &Environment, size: usize) -> Result<Option<usize
     let name = kind.names().local_size;
     let local_size = match env.get(name) {
         Some(list) if kind == Kind::Srun => {
-            let node = env.parse::<usize>("SLURM_NODEID", "a whole number")?.unwrap_or(0);
-            slurm::tasks_on_node(list, node).map_err(|why| env.invalid(name, why))?
+            slurm::tasks_on_each_node(list).map_err(|why| env.invalid(name, why))?
         }
         _ => env.parse::<usize>(name, "a whole number")?,
     };

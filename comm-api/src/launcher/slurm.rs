@@ -1,57 +1,154 @@
 //! SLURM's compressed lists, read without `scontrol`, which containers seldom have.
 //!
-//! Only one entry of each is needed, so none is expanded. All of a list must still be well-formed.
+//! A list may stand for any number of hosts, so none is expanded. All of a list must still be well-formed.
+
+use std::ops::RangeInclusive;
 
 /// The longest name that DNS allows.
 const MAX_NAME: usize = 253;
 
 /// The first host of a list: `a01`, for `a[01-02],b`.
 pub(super) fn first_host(list: &str) -> Result<String, String> {
-    let mut in_brackets = false;
-    let separates = |c| {
-        in_brackets = c == '[' || (in_brackets && c != ']');
-        c == ',' && !in_brackets
-    };
-    let firsts = list.split(separates).map(|pattern| first_match(pattern.trim()));
+    let firsts = patterns(list).map(|pattern| Pattern::parse(pattern)?.first());
     Ok(firsts.collect::<Result<Vec<_>, _>>()?.swap_remove(0))
 }
 
-/// The name that has the first number of each of `pattern`'s brackets, with its zero padding.
-fn first_match(pattern: &str) -> Result<String, String> {
-    let (mut name, mut rest) = (String::new(), pattern);
-    while let Some((text, opened)) = rest.split_once('[') {
-        let ranges;
-        (ranges, rest) = opened.split_once(']').ok_or("a \"[\" is not closed")?;
-        for range in ranges.split(',') {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            if number(first)? > number(last)? {
-                return Err(format!("the range {range} runs backwards"));
-            }
+/// How many hosts of a list come before `host`, if it is among them.
+pub(super) fn position(list: &str, host: &str) -> Result<Option<usize>, String> {
+    let mut before = 0usize;
+    for pattern in patterns(list) {
+        let pattern = Pattern::parse(pattern)?;
+        if let Some(position) = pattern.position(host) {
+            return Ok(Some(before.saturating_add(position)));
         }
-        name += text;
-        name.extend(ranges.chars().take_while(char::is_ascii_digit));
+        before = before.saturating_add(pattern.count());
     }
-    name += rest;
-    match name.chars().find(|&c| !c.is_ascii_alphanumeric() && !"-_.".contains(c)) {
-        Some(odd) => Err(format!("{odd:?} cannot be part of a host name")),
-        None if name.is_empty() => Err("a host name is empty".into()),
-        None if name.len() > MAX_NAME => {
-            Err(format!("a host name is longer than {MAX_NAME} characters"))
+    Ok(None)
+}
+
+fn patterns(list: &str) -> impl Iterator<Item = &str> {
+    let mut in_brackets = false;
+    let separates = move |c| {
+        in_brackets = c == '[' || (in_brackets && c != ']');
+        c == ',' && !in_brackets
+    };
+    list.split(separates).map(str::trim)
+}
+
+/// One entry of a list, such as `rack[1-2]n[01-16,20].ib`. Its last brackets count fastest.
+struct Pattern<'a> {
+    brackets: Vec<Brackets<'a>>,
+    suffix: &'a str,
+}
+
+/// A pair of brackets, with the text before it.
+struct Brackets<'a> {
+    prefix: &'a str,
+    ranges: Vec<Range>,
+}
+
+struct Range {
+    numbers: RangeInclusive<usize>,
+    /// Shorter numbers are padded to this with zeros.
+    width: usize,
+}
+
+impl<'a> Pattern<'a> {
+    fn parse(mut text: &'a str) -> Result<Self, String> {
+        let mut brackets = Vec::new();
+        while let Some((prefix, opened)) = text.split_once('[') {
+            let (ranges, rest) = opened.split_once(']').ok_or("a \"[\" is not closed")?;
+            let ranges = ranges.split(',').map(Range::parse).collect::<Result<_, _>>()?;
+            brackets.push(Brackets { prefix, ranges });
+            text = rest;
         }
-        None => Ok(name),
+        Ok(Self { brackets, suffix: text })
+    }
+
+    fn count(&self) -> usize {
+        self.brackets.iter().map(Brackets::count).fold(1, usize::saturating_mul)
+    }
+
+    fn first(&self) -> Result<String, String> {
+        let mut name = String::new();
+        for Brackets { prefix, ranges } in &self.brackets {
+            name += prefix;
+            name += &ranges[0].show(*ranges[0].numbers.start());
+        }
+        name += self.suffix;
+        match name.chars().find(|&c| !c.is_ascii_alphanumeric() && !"-_.".contains(c)) {
+            Some(odd) => Err(format!("{odd:?} cannot be part of a host name")),
+            None if name.is_empty() => Err("a host name is empty".into()),
+            None if name.len() > MAX_NAME => {
+                Err(format!("a host name is longer than {MAX_NAME} characters"))
+            }
+            None => Ok(name),
+        }
+    }
+
+    fn position(&self, host: &str) -> Option<usize> {
+        let mut rest = host.strip_suffix(self.suffix)?;
+        let mut position = 0usize;
+        for brackets in &self.brackets {
+            let numbered = rest.strip_prefix(brackets.prefix)?;
+            rest = numbered.trim_start_matches(|c: char| c.is_ascii_digit());
+            let within = brackets.position(&numbered[..numbered.len() - rest.len()])?;
+            position = position.saturating_mul(brackets.count()).saturating_add(within);
+        }
+        rest.is_empty().then_some(position)
     }
 }
 
-/// The count for `node` in a list such as `3(x2),1`, which stands for 3, 3, 1.
-pub(super) fn tasks_on_node(list: &str, node: usize) -> Result<Option<usize>, String> {
-    let (mut found, mut listed) = (None, 0usize);
+impl Brackets<'_> {
+    fn count(&self) -> usize {
+        self.ranges.iter().map(Range::count).fold(0, usize::saturating_add)
+    }
+
+    fn position(&self, digits: &str) -> Option<usize> {
+        let number = digits.parse().ok()?;
+        let mut before = 0usize;
+        for range in &self.ranges {
+            if range.numbers.contains(&number) && range.show(number) == digits {
+                return Some(before.saturating_add(number - range.numbers.start()));
+            }
+            before = before.saturating_add(range.count());
+        }
+        None
+    }
+}
+
+impl Range {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let numbers = number(first)?..=number(last)?;
+        if numbers.is_empty() {
+            return Err(format!("the range {text} runs backwards"));
+        }
+        // No valid name is wider, and a width over 65,535 could not be formatted.
+        Ok(Self { numbers, width: first.len().min(MAX_NAME + 1) })
+    }
+
+    fn count(&self) -> usize {
+        (self.numbers.end() - self.numbers.start()).saturating_add(1)
+    }
+
+    fn show(&self, number: usize) -> String {
+        format!("{number:0width$}", width = self.width)
+    }
+}
+
+/// The count that every node has in a list such as `3(x2),3`, or `None` if they differ. In a heterogeneous
+/// job the list is not in the order of `SLURM_NODEID`, so that cannot pick this node's count.
+pub(super) fn tasks_on_each_node(list: &str) -> Result<Option<usize>, String> {
+    let mut counts = Vec::new();
     for item in list.split(',') {
         let repeated = item.strip_suffix(')').and_then(|item| item.split_once("(x"));
         let (count, nodes) = repeated.unwrap_or((item, "1"));
-        listed = listed.saturating_add(number(nodes)?);
-        found = found.or((node < listed).then_some(number(count)?));
+        number(nodes)?;
+        counts.push(number(count)?);
     }
-    Ok(found)
+    counts.dedup();
+    Ok((counts.len() == 1).then(|| counts[0]))
 }
 
 fn number(text: &str) -> Result<usize, String> {
@@ -98,11 +195,25 @@ mod tests {
     }
 
     #[test]
-    fn task_counts_repeat() {
-        let counts = [0, 1, 2, 3].map(|node| tasks_on_node("3(x2),1", node).unwrap());
-        assert_eq!(counts, [Some(3), Some(3), Some(1), None]);
-        assert_eq!(tasks_on_node("1(x99999999999),2", 99999999999), Ok(Some(2)));
-        assert!(tasks_on_node("1,3(x2", 0).unwrap_err().contains("not a number"));
+    fn a_host_is_found_without_expanding_the_list() {
+        for (list, host, expected) in [
+            ("beta,alpha", "alpha", Some(1)),
+            ("cpu[01-03,07],gpu[9-11]", "cpu07", Some(3)),
+            ("cpu[01-03,07],gpu[9-11]", "gpu10", Some(5)),
+            ("cpu[01-03,07],gpu[9-11]", "cpu1", None),
+            ("cpu[01-03,07],gpu[9-11]", "cpu011", None),
+            ("rack[0-1]_blade[2-4].ib", "rack1_blade3.ib", Some(4)),
+            ("a[0-999999999999],b", "b", Some(1_000_000_000_000)),
+        ] {
+            assert_eq!(position(list, host), Ok(expected), "{host} in {list}");
+        }
+    }
+
+    #[test]
+    fn a_task_count_is_known_only_if_all_nodes_have_it() {
+        assert_eq!(tasks_on_each_node("3(x99999999999),3"), Ok(Some(3)));
+        assert_eq!(tasks_on_each_node("3(x2),1"), Ok(None));
+        assert!(tasks_on_each_node("1,3(x2").unwrap_err().contains("not a number"));
     }
 
     proptest! {
@@ -110,9 +221,11 @@ mod tests {
         fn any_list_is_refused_or_bounded(list in r"([a,\[\]\-]|[0-9]{1,4}|\(x|\)|9{12}|\PC){0,12}") {
             if let Ok(host) = first_host(&list) {
                 prop_assert!((1..=MAX_NAME).contains(&host.len()));
+                prop_assert!(position(&list, &host).is_ok());
             }
-            let [first, second] = [0, 1].map(|node| tasks_on_node(&list, node));
-            prop_assert_eq!(first.err(), second.err());
+            if let Err(why) = tasks_on_each_node(&list) {
+                prop_assert!(why.contains("not a number"));
+            }
         }
     }
 }

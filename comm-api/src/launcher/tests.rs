@@ -57,7 +57,8 @@ fn srun_meets_at_its_first_host_on_a_port_of_the_steps_own() {
 #[test]
 fn srun_offers_mpi_only_with_a_process_manager_interface() {
     assert_eq!(read(SRUN).mpi, None);
-    let pmi = read(&format!("{SRUN} PMI_RANK=6 PMI_SIZE=7"));
+    assert_eq!(read(&format!("{SRUN} PMI_RANK=6 PMI_SIZE=7")).mpi, None);
+    let pmi = read(&format!("{SRUN} PMI_RANK=6 PMI_SIZE=7 PMI_FD=9"));
     assert_eq!((pmi.name, pmi.mpi), (Kind::Srun.name(), Some(MpiProtocol::Pmi)));
     assert_eq!(read(&format!("{SRUN} PMIX_RANK=6")).mpi, Some(MpiProtocol::Pmix));
 }

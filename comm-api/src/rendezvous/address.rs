@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use comm_core::wait::Wait;
+use comm_core::wait::{Wait, sleep_until};
 use comm_core::{Error, Result};
 use rustix::io::Errno;
 use rustix::net::sockopt::ipv6_v6only;
@@ -18,8 +18,12 @@ use super::resolver::resolver;
 /// the rest. It is under a second, since `Wait` treats a longer poll as a suspension of the process.
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(800);
 
+/// How long a server waits for its own name to resolve, before it listens on every interface.
+const OWN_LOOKUP: Duration = Duration::from_secs(2);
+
+/// A host and a port. It is public only for `commctl`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Address {
+pub struct Address {
     host: String,
     port: u16,
 }
@@ -41,22 +45,53 @@ impl Address {
         address.ok_or_else(|| Error::invalid(format!("the address {text:?} is not HOST:PORT")))
     }
 
-    /// Listens on loopback alone if that is what the host says, and else on every interface: a
-    /// machine's own name often resolves, on that machine, to an address that no other can reach.
-    /// A port of 0 becomes the one that is picked.
-    pub(super) fn listen(&mut self) -> io::Result<Vec<TcpListener>> {
-        let hosts: Vec<IpAddr> = match self.host.parse::<IpAddr>() {
-            Ok(ip) if ip.is_loopback() => vec![ip],
-            _ if self.host == "localhost" => {
-                vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]
+    /// Listens, without blocking, at the host's own addresses where it can, and otherwise on every
+    /// interface. A port of 0 becomes the one that is picked.
+    pub fn listen(&mut self) -> io::Result<Vec<TcpListener>> {
+        let own = self.own_addresses();
+        match self.listen_at(&own) {
+            // The name has not resolved, or the address is translated on its way to this machine.
+            Err(error)
+                if error.kind() == ErrorKind::AddrNotAvailable
+                    && !own.iter().any(|address| address.ip().is_loopback()) =>
+            {
+                let every = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
+                self.listen_at(&every.map(|ip| SocketAddr::new(ip, 0)))
             }
-            Ok(IpAddr::V4(_)) => vec![Ipv4Addr::UNSPECIFIED.into()],
-            _ => vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
-        };
+            outcome => outcome,
+        }
+    }
+
+    /// What the host stands for on this machine, or nothing if that does not tell where the others will
+    /// connect. A machine's own name often resolves, on that machine, to a loopback address.
+    fn own_addresses(&self) -> Vec<SocketAddr> {
+        if let Ok(ip) = self.host.parse::<IpAddr>() {
+            return vec![SocketAddr::new(ip, 0)];
+        }
+        if self.host == "localhost" {
+            return vec![(Ipv4Addr::LOCALHOST, 0).into(), (Ipv6Addr::LOCALHOST, 0).into()];
+        }
+        let mut resolve = resolver(&self.host, 0);
+        let mut addresses = Vec::new();
+        sleep_until(Some(OWN_LOOKUP), || {
+            addresses = resolve().unwrap_or_default();
+            !addresses.is_empty()
+        });
+        if addresses.iter().any(|address| address.ip().is_loopback()) {
+            addresses.clear();
+        }
+        addresses.sort_unstable();
+        addresses.dedup();
+        addresses
+    }
+
+    /// Listens at as many of `addresses` as this machine has.
+    fn listen_at(&mut self, addresses: &[SocketAddr]) -> io::Result<Vec<TcpListener>> {
         let mut listeners = Vec::new();
         let mut failure = ErrorKind::AddrNotAvailable.into();
-        for host in hosts {
-            match TcpListener::bind((host, self.port)) {
+        for &(mut address) in addresses {
+            address.set_port(self.port);
+            match TcpListener::bind(address) {
                 Ok(listener) => {
                     self.port = listener.local_addr()?.port();
                     listeners.push(listener);
@@ -66,12 +101,18 @@ impl Address {
             }
             // The IPv6 wildcard takes IPv4 as well, unless the kernel has no IPv6 or `bindv6only` is set.
             let is_dual_stack = |listener| ipv6_v6only(listener) != Ok(true);
-            if host.is_unspecified() && listeners.last().is_some_and(is_dual_stack) {
+            if address.ip().is_unspecified() && listeners.last().is_some_and(is_dual_stack) {
                 break;
             }
         }
         listeners.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
         if listeners.is_empty() { Err(failure) } else { Ok(listeners) }
+    }
+
+    /// Returns a function that tries once to connect, for under a second.
+    pub fn connector(&self) -> impl FnMut() -> io::Result<TcpStream> + use<> {
+        let mut addresses = resolver(&self.host, self.port);
+        move || connect(&addresses()?)
     }
 
     /// Returns a function that connects, sends the short `request` and reads an answer of `len` bytes, as
@@ -81,12 +122,13 @@ impl Address {
         request: &[u8],
         len: usize,
     ) -> impl FnMut() -> io::Result<Option<(Connection, Vec<u8>)>> {
-        let (mut pending, mut addresses) = (None, resolver(&self.host, self.port));
+        let mut pending = None;
+        let mut connect = self.connector();
         move || {
             let mut connection = match pending.take() {
                 Some(connection) => connection,
                 None => {
-                    let mut stream = connect(&addresses()?)?;
+                    let mut stream = connect()?;
                     // It fits in the socket's buffer, and a failure shows in the read.
                     _ = stream.write_all(request);
                     Connection::new(stream)?

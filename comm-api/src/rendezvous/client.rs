@@ -10,7 +10,8 @@ use comm_core::process::Owner;
 
 use super::Store;
 use super::connection::Connection;
-use super::protocol::{Dialect, MAX_VALUE_BYTES, NOT_READY, READY};
+use super::protocol::{Dialect, FULL, NOT_READY, OURS, READY};
+use super::table::full;
 
 /// A wait polls this often, since one in the server would hold up the other threads' requests.
 const POLL: Duration = Duration::from_millis(50);
@@ -67,8 +68,10 @@ impl Client {
     fn get(&self, key: &str) -> io::Result<Vec<u8>> {
         self.request(&self.dialect.get(key), |stream| {
             let (len, mut value) = (u64::from_ne_bytes(array(stream)?), Vec::new());
-            if len > MAX_VALUE_BYTES as u64 {
-                return Err(not_a_store());
+            let limit = Dialect::Ours.max_value_bytes();
+            if len > limit as u64 {
+                let cause = format!("the value has {len} bytes, over {limit}");
+                return Err(io::Error::new(ErrorKind::InvalidData, cause));
             }
             // It grows with the bytes that come, and not with their promised number.
             let read = stream.take(len).read_to_end(&mut value)?;
@@ -88,10 +91,19 @@ pub(super) fn not_a_store() -> io::Error {
 
 impl Store for Client {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.request(&self.dialect.set(key, value), |_| Ok(()))
+        self.dialect.check_lengths(key, value)?;
+        // `SET` has no answer, so that of a `CHECK` tells whether the server has kept the value.
+        let mut request = self.dialect.set(key, value);
+        request.extend(self.dialect.check(OURS));
+        match self.request(&request, |stream| array(stream))? {
+            [READY | NOT_READY] => Ok(()),
+            [FULL] => Err(full(value.len())),
+            _ => Err(not_a_store()),
+        }
     }
 
     fn wait(&self, key: &str, timeout: Duration) -> io::Result<Option<Vec<u8>>> {
+        self.dialect.check_lengths(key, &[])?;
         let start = Instant::now();
         while !self.has(key)? {
             match timeout.saturating_sub(start.elapsed()) {

@@ -6,7 +6,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use comm_core::base::{hash_bytes, mix};
+use comm_core::base::{hash_bytes, mix, nonce};
 use comm_core::process::spawn;
 use comm_core::wait::Wait;
 use comm_core::{Error, ErrorKind, Result};
@@ -14,7 +14,7 @@ use comm_core::{Error, ErrorKind, Result};
 use super::Store;
 use super::failure::Failure;
 use super::polling::poll_until;
-use super::protocol::WILL;
+use super::protocol::Will;
 
 /// The timeouts that a store is given. The shortest is not 0, which many take for no limit.
 const SHORTEST: Duration = Duration::from_millis(1);
@@ -70,6 +70,8 @@ pub(super) struct Keys<'a> {
     wait: Wait<'a>,
     /// The other rank whose process is the store, if one is.
     host: Option<usize>,
+    /// What tells this rank's will from the others'.
+    holder: u64,
     /// `None` only during the drop.
     thread: Option<(Sender<Request>, JoinHandle<()>)>,
     answers: Receiver<Result<Value>>,
@@ -87,7 +89,8 @@ impl<'a> Keys<'a> {
         let ((requests, queue), (answer, answers)) = (channel::<Request>(), channel());
         let serve = move || queue.iter().for_each(|it| _ = answer.send(it.run(&store, host)));
         let thread = Some((requests, spawn("store", serve)?));
-        Ok(Self { wait, host, thread, answers, asked: None, is_abandoned: false, local_ip })
+        let holder = nonce();
+        Ok(Self { wait, host, holder, thread, answers, asked: None, is_abandoned: false, local_ip })
     }
 
     pub fn set(&mut self, key: &str, value: &[u8]) -> Result<()> {
@@ -96,7 +99,12 @@ impl<'a> Keys<'a> {
 
     /// Has our own server set `key` if this rank's connection closes. To other stores it is one more key.
     pub fn set_will(&mut self, key: &str, value: &[u8]) -> Result<()> {
-        self.call(|| Request::Set(format!("{key}{WILL}"), seal(key, value))).map(drop)
+        let will = self.will(key);
+        self.call(|| Request::Set(will.clone(), seal(key, value))).map(drop)
+    }
+
+    fn will(&self, key: &str) -> String {
+        Will { key: key.into(), holder: self.holder }.encode()
     }
 
     pub fn get(&mut self, key: &str) -> Result<Value> {
@@ -137,7 +145,7 @@ impl<'a> Keys<'a> {
     }
 
     pub fn try_cancel_will(&mut self, key: &str) {
-        self.call_briefly(Request::Set(format!("{key}{WILL}"), Vec::new()));
+        self.call_briefly(Request::Set(self.will(key), Vec::new()));
     }
 
     /// As `get`, but `None` unless the store answers soon.

@@ -3,10 +3,12 @@
 //!
 //! - `rounds` makes all-gathers of any store's `keys`, and tells all ranks of a `failure`.
 //! - `client` speaks the `protocol` of torch's `TCPStore`, and so does our `server`, with a `peer` for each
-//!   connection. `tcp_store` gives the two to users, and `master` to `init`.
+//!   connection and a `table` that keeps to a `budget`. `tcp_store` gives the two to users, and `master` to
+//!   `init`.
 //! - `address`, `resolver`, `connection` and `polling` reach a server within a deadline.
 
 mod address;
+mod budget;
 mod client;
 mod connection;
 mod failure;
@@ -19,6 +21,7 @@ mod resolver;
 mod rounds;
 mod server;
 mod store;
+mod table;
 mod tcp_store;
 #[cfg(test)]
 mod tests;
@@ -28,7 +31,7 @@ use std::net::IpAddr;
 use comm_core::Result;
 use comm_core::wait::Wait;
 
-pub(crate) use address::Address;
+pub use address::Address;
 use keys::Keys;
 pub(crate) use master::{at_server, at_store};
 use rounds::Rounds;
@@ -56,6 +59,15 @@ pub(crate) struct Claim {
     pub job: u64,
     pub rank: usize,
     pub size: usize,
+    pub host: Host,
+}
+
+/// Which rank runs the server, in a job that needs one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Host {
+    Rank(usize),
+    /// Another than this one. The launcher does not say which.
+    Other,
 }
 
 pub(crate) type Network<'a> = Box<dyn AllGather + 'a>;

@@ -1,5 +1,6 @@
-//! The server's end of one connection. It never blocks, and holds only the bytes that have really come.
+//! The server's end of one connection. It never blocks, and holds no value that the table has no room for.
 
+use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
@@ -7,31 +8,55 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::connection::Connection;
 use super::protocol::{
-    CHECK, GET, MAX_KEY_BYTES, MAX_VALUE_BYTES, NOT_READY, ONE_KEY, READY, SET, VALIDATE,
-    VALIDATION, WILL,
+    CHECK, Dialect, FULL, GET, NOT_READY, ONE_KEY, PADDING_KEY, READY, SET, VALIDATE, VALIDATION,
+    Will,
 };
-use super::server::Table;
+use super::table::{Table, Value};
 
-/// How many of one client's requests are served before the others have their turn.
+/// How many of one client's requests, or pieces of a value, are served before the others have their turn.
 const TURN: usize = 16;
+/// How much of a value is read at a time.
+const PIECE_BYTES: usize = 64 << 10;
 
 pub(super) struct Peer {
     connection: Connection,
-    has_greeted: bool,
+    has_validated: bool,
+    /// Whether it has asked for a key through which ranks meet. Every real client does as it connects.
+    is_client: bool,
+    incoming: Option<Incoming>,
+    /// Whether a value has been discarded since the last `CHECK`.
+    has_overflowed: bool,
     /// The pieces of the answer that have yet to go, last first, and how much of the next has gone.
-    unsent: Vec<Arc<[u8]>>,
+    unsent: Vec<Arc<Value>>,
     sent: usize,
-    /// The keys to set when the connection closes, and their values.
-    wills: Vec<(Vec<u8>, Vec<u8>)>,
+    /// What to set when the connection closes.
+    wills: HashMap<Will, Arc<Value>>,
+}
+
+/// A `SET` whose value has not all come.
+struct Incoming {
+    key: String,
+    /// `None` if it is being discarded.
+    value: Option<Value>,
+    missing: usize,
 }
 
 impl Peer {
     pub fn new(connection: Connection) -> Self {
-        Self { connection, has_greeted: false, unsent: Vec::new(), sent: 0, wills: Vec::new() }
+        Self {
+            connection,
+            has_validated: false,
+            is_client: false,
+            incoming: None,
+            has_overflowed: false,
+            unsent: Vec::new(),
+            sent: 0,
+            wills: HashMap::new(),
+        }
     }
 
-    pub fn has_greeted(&self) -> bool {
-        self.has_greeted
+    pub fn is_client(&self) -> bool {
+        self.is_client
     }
 
     pub fn has_will(&self) -> bool {
@@ -45,51 +70,109 @@ impl Peer {
 
     /// Does what can be done without waiting. Returns false once the connection is to be closed.
     pub fn serve(&mut self, table: &Table) -> bool {
-        let served = (0..TURN).try_for_each(|_| self.flush().and_then(|()| self.answer(table)));
+        let served = (0..TURN).try_for_each(|_| self.step(table));
         let is_open = served.err().is_none_or(|error| error.kind() == ErrorKind::WouldBlock);
         if !is_open {
-            let due = self.wills.iter().filter(|(key, _)| table.get(key).is_none());
-            due.for_each(|(key, value)| table.set(key, value));
+            for (will, value) in self.wills.drain() {
+                if table.get(&will.key).is_none() {
+                    table.set(&will.key, value);
+                }
+                table.release(&will);
+            }
         }
         is_open
     }
 
+    fn step(&mut self, table: &Table) -> io::Result<()> {
+        self.flush()?;
+        if self.incoming.is_none() {
+            self.answer(table)?;
+        }
+        self.receive(table)
+    }
+
     fn flush(&mut self) -> io::Result<()> {
         while let Some(piece) = self.unsent.last() {
-            self.sent += self.connection.write_some(&piece[self.sent..])?;
-            if self.sent == piece.len() {
-                (_, self.sent) = (self.unsent.pop(), 0);
+            self.sent += self.connection.write_some(&piece.bytes[self.sent..])?;
+            if self.sent == piece.bytes.len() {
+                self.unsent.pop();
+                self.sent = 0;
             }
         }
         Ok(())
     }
 
-    /// Carries out one request. It is read from its start each time, until all of it has come.
+    /// Carries out one request, or begins a `SET`. It is read from its start each time, until it has come.
     fn answer(&mut self, table: &Table) -> io::Result<()> {
         let mut request = Request { connection: &mut self.connection, len: 0 };
-        match (request.array()?, self.has_greeted) {
-            ([VALIDATE], false) if request.array()? == VALIDATION => self.has_greeted = true,
+        match (request.array()?, self.has_validated) {
+            ([VALIDATE], false) if request.array()? == VALIDATION => self.has_validated = true,
             ([SET], true) => {
-                let (key, value) = (request.blob(MAX_KEY_BYTES)?, request.blob(MAX_VALUE_BYTES)?);
-                if let Some(key) = key.strip_suffix(WILL.as_bytes()) {
-                    self.wills.retain(|(known, _)| known != key);
-                    self.wills.extend((!value.is_empty()).then(|| (key.into(), value)));
-                } else {
-                    table.set(&key, &value);
+                let key = request.key()?;
+                let missing = request.length(Dialect::Ours.max_value_bytes())?;
+                let mut value = None;
+                if key.as_bytes() != PADDING_KEY {
+                    value = table.allocate(&key, missing).ok();
+                    // Cancelling a will takes no room.
+                    let is_cancellation = missing == 0 && Will::parse(&key).is_some();
+                    self.has_overflowed |= value.is_none() && !is_cancellation;
                 }
+                self.incoming = Some(Incoming { key, value, missing });
             }
             ([CHECK], true) if request.array()? == ONE_KEY => {
-                let value = table.get(&request.blob(MAX_KEY_BYTES)?);
-                self.unsent = vec![[value.map_or(NOT_READY, |_| READY)].into()];
+                let key = request.key()?;
+                self.is_client |= table.is_for_ranks(&key);
+                let answer = if std::mem::take(&mut self.has_overflowed) {
+                    FULL
+                } else if table.get(&key).is_some() {
+                    READY
+                } else {
+                    NOT_READY
+                };
+                self.unsent = vec![Value::uncharged(&[answer])];
             }
             ([GET], true) => {
-                let value = table.get(&request.blob(MAX_KEY_BYTES)?).ok_or(ErrorKind::NotFound)?;
-                let len = (value.len() as u64).to_ne_bytes();
-                self.unsent = vec![value, len.into()];
+                let value = table.get(&request.key()?).ok_or(ErrorKind::NotFound)?;
+                let len = (value.bytes.len() as u64).to_ne_bytes();
+                self.unsent = vec![value, Value::uncharged(&len)];
             }
             _ => return Err(ErrorKind::InvalidData.into()),
         }
         request.connection.take(request.len).map(drop)
+    }
+
+    /// Reads a piece of the incoming value, if there is one, and stores the value once it is whole.
+    fn receive(&mut self, table: &Table) -> io::Result<()> {
+        let Some(incoming) = &mut self.incoming else { return Ok(()) };
+        let len = incoming.missing.min(PIECE_BYTES);
+        let piece = self.connection.take(len)?.ok_or(ErrorKind::WouldBlock)?;
+        incoming.missing -= len;
+        if let Some(value) = &mut incoming.value {
+            value.bytes.extend(piece);
+        }
+        if let Some(whole) = self.incoming.take_if(|incoming| incoming.missing == 0) {
+            self.store(&whole.key, whole.value.map(Arc::new), table);
+        }
+        Ok(())
+    }
+
+    fn store(&mut self, key: &str, value: Option<Arc<Value>>, table: &Table) {
+        match (Will::parse(key), value) {
+            (None, Some(value)) => table.set(key, value),
+            (None, None) => {}
+            (Some(will), Some(value)) if !value.bytes.is_empty() => {
+                // The server may close any other connection without a word.
+                if self.is_client {
+                    table.hold(&will);
+                    self.wills.insert(will, value);
+                }
+            }
+            (Some(will), _) => {
+                if self.wills.remove(&will).is_some() {
+                    table.release(&will);
+                }
+            }
+        }
     }
 }
 
@@ -109,10 +192,13 @@ impl Request<'_> {
         self.bytes(N)?.try_into().map_err(io::Error::other)
     }
 
-    fn blob(&mut self, limit: usize) -> io::Result<Vec<u8>> {
-        match usize::try_from(u64::from_ne_bytes(self.array()?)) {
-            Ok(len) if len <= limit => self.bytes(len).map(Vec::from),
-            _ => Err(ErrorKind::InvalidData.into()),
-        }
+    fn length(&mut self, limit: usize) -> io::Result<usize> {
+        let len = usize::try_from(u64::from_ne_bytes(self.array()?));
+        len.ok().filter(|&len| len <= limit).ok_or(ErrorKind::InvalidData.into())
+    }
+
+    fn key(&mut self) -> io::Result<String> {
+        let len = self.length(Dialect::Ours.max_key_bytes())?;
+        String::from_utf8(self.bytes(len)?.into()).map_err(io::Error::other)
     }
 }

@@ -4,6 +4,8 @@
 //! A request is an opcode and its fields in host byte order, where a blob is a `u64` length and the bytes.
 //! torch 2.1 has no `VALIDATE`, so its other opcodes are one less; later releases have only added to them.
 
+use std::io;
+
 /// `VALIDATION`. It must come first, and has no answer.
 pub const VALIDATE: u8 = 0;
 /// The key and the value. It has no answer.
@@ -17,45 +19,90 @@ pub const VALIDATION: [u8; 4] = 0x3C85_F7CEu32.to_ne_bytes();
 pub const ONE_KEY: [u8; 8] = 1u64.to_ne_bytes();
 pub const READY: u8 = 0;
 pub const NOT_READY: u8 = 1;
+/// What our server answers to the first `CHECK` after a value that it had no room for.
+pub const FULL: u8 = 2;
 
-/// The first is torch's limit too.
-pub const MAX_KEY_BYTES: usize = 8 << 10;
-pub const MAX_VALUE_BYTES: usize = 1 << 30;
-
-/// Our server keeps the value of a key with this suffix aside. When the client's connection closes, the
-/// key without the suffix gets it, unless that has a value. An empty value cancels this.
-pub const WILL: &str = "/on-disconnect";
 /// A key that only our server has.
 pub const OURS: &str = "comm-api/rendezvous";
+/// The key that a greeting sets, and that our server does not keep.
+pub const PADDING_KEY: &[u8] = &[b'-'; 1024];
+
+/// A value that our server keeps aside. When the client's connection closes, `key` gets it, unless that
+/// has a value. An empty value cancels a will. To any other store, a will is one more key.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Will {
+    pub key: String,
+    /// Tells apart the wills of ranks that share a connection.
+    pub holder: u64,
+}
+
+impl Will {
+    const INFIX: &str = "/on-disconnect/";
+
+    /// The key under which it is set.
+    pub fn encode(&self) -> String {
+        format!("{}{}{:016x}", self.key, Self::INFIX, self.holder)
+    }
+
+    pub fn parse(encoded: &str) -> Option<Self> {
+        let (key, holder) = encoded.rsplit_once(Self::INFIX)?;
+        let holder = u64::from_str_radix(holder, 16).ok()?;
+        key.starts_with(super::PREFIX).then(|| Self { key: key.into(), holder })
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
-    Current,
+    Ours,
+    /// torch 2.2 and later.
+    Torch,
     Torch2_1,
 }
 
 impl Dialect {
+    /// Which server has given this answer to a [`greeting`] with `VALIDATE`.
+    pub fn of(answer: &[u8]) -> Option<Self> {
+        match answer {
+            [READY, READY | NOT_READY] => Some(Self::Ours),
+            [NOT_READY, READY | NOT_READY] => Some(Self::Torch),
+            _ => None,
+        }
+    }
+
+    /// torch's own clients put this before each key, so Python sees only the keys that have it.
+    fn key_prefix(self) -> &'static str {
+        if self == Self::Ours { "" } else { "/" }
+    }
+
+    pub fn max_key_bytes(self) -> usize {
+        (8 << 10) - self.key_prefix().len()
+    }
+
+    /// torch's server closes the connection at a longer value.
+    pub const fn max_value_bytes(self) -> usize {
+        if matches!(self, Self::Ours) { 64 << 20 } else { 8 << 20 }
+    }
+
+    pub fn check_lengths(self, key: &str, value: &[u8]) -> io::Result<()> {
+        check_len("key", key.len(), self.max_key_bytes())?;
+        check_len("value", value.len(), self.max_value_bytes())
+    }
+
     pub fn set(self, key: &str, value: &[u8]) -> Vec<u8> {
-        [&self.opcode(SET)[..], &blob(key.as_bytes()), &blob(value)].concat()
+        let len = (value.len() as u64).to_ne_bytes();
+        [&self.opcode(SET)[..], &self.key(key), &len, value].concat()
     }
 
     pub fn get(self, key: &str) -> Vec<u8> {
-        [&self.opcode(GET)[..], &blob(key.as_bytes())].concat()
+        [&self.opcode(GET)[..], &self.key(key)].concat()
     }
 
     pub fn check(self, key: &str) -> Vec<u8> {
-        [&self.opcode(CHECK)[..], &ONE_KEY, &blob(key.as_bytes())].concat()
+        [&self.opcode(CHECK)[..], &ONE_KEY, &self.key(key)].concat()
     }
 
-    /// What opens a connection. The answer is `READY` from our server, and `NOT_READY` from torch's.
-    pub fn greeting(self) -> Vec<u8> {
-        if self == Self::Torch2_1 {
-            return self.check(OURS);
-        }
-        // An old store reads `VALIDATE` as `SET`, and the next 8 bytes as a length. This key's length makes
-        // that 2^50, so it fails at once; a smaller one it might try to allocate.
-        let padding = self.set(&"-".repeat(1024), &[0]);
-        [&[VALIDATE][..], &VALIDATION, &padding, &self.check(OURS)].concat()
+    fn key(self, key: &str) -> Vec<u8> {
+        blob([self.key_prefix(), key].concat().as_bytes())
     }
 
     fn opcode(self, opcode: u8) -> [u8; 1] {
@@ -63,6 +110,27 @@ impl Dialect {
     }
 }
 
+/// The length of the answer to a [`greeting`].
+pub const GREETING_ANSWER_BYTES: usize = 2;
+
+/// What opens a connection to any server but torch 2.1's. It checks [`OURS`] and then `rank_key`, by which
+/// our server tells a real client from a stray connection.
+pub fn greeting(rank_key: &str) -> Vec<u8> {
+    // An old store reads `VALIDATE` as `SET`, and the next 8 bytes as a length. The padding's length makes
+    // that 2^50, so it fails at once; a smaller one it might try to allocate.
+    let padding = [&[SET][..], &blob(PADDING_KEY), &blob(&[0])].concat();
+    let checks = [OURS, rank_key].map(|key| Dialect::Ours.check(key)).concat();
+    [&[VALIDATE][..], &VALIDATION, &padding, &checks].concat()
+}
+
 fn blob(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
+}
+
+fn check_len(what: &str, len: usize, limit: usize) -> io::Result<()> {
+    if len > limit {
+        let cause = format!("a {what} has {len} bytes, over {limit}");
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+    }
+    Ok(())
 }

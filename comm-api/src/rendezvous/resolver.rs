@@ -12,7 +12,11 @@ const REFRESH: Duration = Duration::from_millis(250);
 type Answer = Result<Vec<SocketAddr>, Arc<io::Error>>;
 
 /// Returns a function that gives the latest answer.
-pub(super) fn resolver(host: &str, port: u16) -> impl FnMut() -> io::Result<Vec<SocketAddr>> {
+pub(super) fn resolver(
+    host: &str,
+    port: u16,
+) -> impl FnMut() -> io::Result<Vec<SocketAddr>> + use<> {
+    let host = host.to_owned();
     let silence = io::Error::new(ErrorKind::TimedOut, "the name server has not answered");
     let (mut latest, mut due, mut lookup) = (Err(Arc::new(silence)), Instant::now(), None);
     move || {
@@ -20,7 +24,7 @@ pub(super) fn resolver(host: &str, port: u16) -> impl FnMut() -> io::Result<Vec<
             return Ok(vec![(ip, port).into()]);
         }
         if Instant::now() >= due
-            && let Ok(answer) = lookup.get_or_insert_with(|| start_lookup(host, port)).try_recv()
+            && let Ok(answer) = lookup.get_or_insert_with(|| start_lookup(&host, port)).try_recv()
         {
             (latest, due, lookup) = (answer, Instant::now() + REFRESH, None);
         }

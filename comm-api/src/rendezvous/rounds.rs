@@ -5,6 +5,7 @@
 //! | `NAME` | the number that rank 0 has drawn for its session, and the world's size |
 //! | `NAME/SESSION/ROUND/RANK` | a rank's part |
 //! | `NAME/SESSION/ROUND/all` | all parts, from rank 0, so that the store serves a linear number of requests |
+//! | `NAME/SESSION/ROUND/all-N` | the rest of them, if they are more than one value holds |
 //! | `NAME/SESSION/failure` | a [`Failure`], which ends every wait |
 //!
 //! Keys outlive their world, as when torchrun restarts its workers, so a rank may at first read an earlier
@@ -20,6 +21,9 @@ use super::keys::{Keys, not_ours};
 
 /// A rank that looks for the missing ones stops after this many, if another has already reported them.
 const SCAN: usize = 64;
+
+/// The most that one value holds of a round's result. It is well within every store's limit.
+const PIECE_BYTES: usize = 1 << 20;
 
 pub(crate) struct Rounds<'a> {
     keys: Keys<'a>,
@@ -37,6 +41,26 @@ type Unchanged<'a> = (&'a str, Option<&'a [u8]>);
 
 pub(super) fn failure_key(session: &str) -> String {
     format!("{session}/failure")
+}
+
+/// The inverse of [`failure_key`].
+pub(super) fn session_of(failure_key: &str) -> Option<&str> {
+    failure_key.strip_suffix("/failure")
+}
+
+/// The `NAME` of `NAME/SESSION`.
+pub(super) fn name_of(session: &str) -> &str {
+    session.rsplit_once('/').map_or(session, |(name, _)| name)
+}
+
+/// Whether this value of a `NAME` points to `session`.
+pub(super) fn publishes(value: &[u8], session: &str) -> bool {
+    let number = value.first_chunk().map(|&bytes| u64::from_le_bytes(bytes));
+    number.is_some_and(|number| session == session_key(name_of(session), number))
+}
+
+fn session_key(name: &str, number: u64) -> String {
+    format!("{name}/{number:016x}")
 }
 
 impl<'a> Rounds<'a> {
@@ -64,7 +88,7 @@ impl<'a> Rounds<'a> {
         place @ (rank, size): (usize, usize),
     ) -> Result<(Self, u64)> {
         let mut rounds = Self::new(keys, place);
-        let session = |number| format!("{name}/{number:016x}");
+        let session = |number| session_key(name, number);
         if rank == 0 {
             let number = nonce();
             let published = [number, size as u64].map(u64::to_le_bytes).concat();
@@ -127,11 +151,19 @@ impl<'a> Rounds<'a> {
         unchanged: &[Unchanged<'k>],
     ) -> Result<std::result::Result<Vec<u8>, &'k str>> {
         self.keys.set(&self.key(self.rank), part)?;
-        let (mut all, keys, len) = match self.rank {
-            0 => (part.to_vec(), (1..self.size).map(|rank| self.key(rank)).collect(), part.len()),
-            _ => (Vec::new(), vec![self.key("all")], self.size * part.len()),
-        };
-        for key in keys {
+        let total = self.size * part.len();
+        let mut all = Vec::new();
+        // The keys to read, each with the length of its value.
+        let mut expected = Vec::new();
+        if self.rank == 0 {
+            all.extend(part);
+            expected.extend((1..self.size).map(|rank| (self.key(rank), part.len())));
+        } else {
+            for (index, start) in (0..total).step_by(PIECE_BYTES).enumerate() {
+                expected.push((self.piece_key(index), PIECE_BYTES.min(total - start)));
+            }
+        }
+        for (key, len) in expected {
             match self.await_value(&key, unchanged)? {
                 Ok(value) if value.len() == len => all.extend(value),
                 Ok(_) => return Err(not_ours(&key)),
@@ -139,7 +171,9 @@ impl<'a> Rounds<'a> {
             }
         }
         if self.rank == 0 {
-            self.keys.set(&self.key("all"), &all)?;
+            for (index, piece) in all.chunks(PIECE_BYTES).enumerate() {
+                self.keys.set(&self.piece_key(index), piece)?;
+            }
         }
         self.round += 1;
         Ok(Ok(all))
@@ -191,6 +225,10 @@ impl<'a> Rounds<'a> {
 
     fn key(&self, name: impl std::fmt::Display) -> String {
         format!("{}/{}/{name}", self.session.as_deref().unwrap_or_default(), self.round)
+    }
+
+    fn piece_key(&self, index: usize) -> String {
+        if index == 0 { self.key("all") } else { self.key(format_args!("all-{index}")) }
     }
 
     fn failure_key(&self) -> String {

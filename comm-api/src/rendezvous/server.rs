@@ -1,16 +1,14 @@
 //! A store that lives in this process, and the thread that serves it to others.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::TcpListener;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use comm_core::Result;
-use comm_core::base::lock;
 use comm_core::process::{Owner, spawn};
 use comm_core::wait::sleep_until;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -20,11 +18,12 @@ use rustix::net::{Shutdown, shutdown};
 use super::Store;
 use super::connection::Connection;
 use super::peer::Peer;
-use super::protocol::{OURS, WILL};
+use super::protocol::{Dialect, Will};
+use super::table::Table;
 
-/// How many connections may be held that have not greeted. Beyond it the oldest is closed, and if that
-/// was a slow rank it connects again.
-const MAX_PENDING: usize = 64;
+/// How many connections may be held that have not shown themselves to be clients. Beyond it the oldest is
+/// closed, and if that was a slow rank it connects again.
+const MAX_STRAYS: usize = 64;
 /// How long the server outlives its drop, for ranks that have yet to read how their start has ended.
 const LINGER: Duration = Duration::from_secs(3);
 /// The longest sleep of the thread, and its pause while it can accept no connection.
@@ -37,25 +36,6 @@ pub(super) struct Server {
     owner: Owner,
 }
 
-/// The keys and their values.
-#[derive(Default)]
-pub(super) struct Table {
-    values: Mutex<HashMap<Vec<u8>, Arc<[u8]>>>,
-    changed: Condvar,
-}
-
-impl Table {
-    pub fn get(&self, key: &[u8]) -> Option<Arc<[u8]>> {
-        lock(&self.values).get(key).cloned()
-    }
-
-    pub fn set(&self, key: &[u8], value: &[u8]) {
-        lock(&self.values).insert(key.into(), value.into());
-        self.changed.notify_all();
-    }
-}
-
-#[derive(Default)]
 struct Shared {
     table: Table,
     listeners: Vec<TcpListener>,
@@ -68,8 +48,13 @@ struct Shared {
 impl Server {
     /// Serves `table`, which may hold keys that the first client must find.
     pub fn start(listeners: Vec<TcpListener>, table: Table) -> Result<Self> {
-        table.set(OURS.as_bytes(), &[]);
-        let shared = Arc::new(Shared { table, listeners, ..Shared::default() });
+        let shared = Arc::new(Shared {
+            table,
+            listeners,
+            starting: AtomicUsize::new(0),
+            is_out_of_descriptors: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
+        });
         let served = shared.clone();
         let thread = Some(spawn("rendezvous", move || served.serve())?);
         Ok(Self { shared, thread, owner: Owner::current() })
@@ -88,9 +73,9 @@ impl Shared {
             let mut is_ready = is_ready.into_iter();
             peers.retain_mut(|peer| is_ready.next() == Some(false) || peer.serve(&self.table));
 
-            let pending = peers.iter().filter(|peer| !peer.has_greeted()).count();
-            let excess = pending.saturating_sub(MAX_PENDING);
-            peers.extract_if(.., |peer| !peer.has_greeted()).take(excess).for_each(drop);
+            let strays = peers.iter().filter(|peer| !peer.is_client()).count();
+            let excess = strays.saturating_sub(MAX_STRAYS);
+            peers.extract_if(.., |peer| !peer.is_client()).take(excess).for_each(drop);
             self.starting.store(peers.iter().filter(|peer| peer.has_will()).count(), SeqCst);
             self.accept(&mut peers);
         }
@@ -98,7 +83,7 @@ impl Shared {
 
     fn accept(&self, peers: &mut Vec<Peer>) {
         for listener in &self.listeners {
-            for accepted in listener.incoming().take(MAX_PENDING) {
+            for accepted in listener.incoming().take(MAX_STRAYS) {
                 match accepted.and_then(Connection::new) {
                     Ok(connection) => peers.push(Peer::new(connection)),
                     Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
@@ -116,18 +101,25 @@ impl Shared {
 impl Store for Server {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         self.owner.check().map_err(io::Error::other)?;
-        // This process has no connection to lose.
-        if !key.ends_with(WILL) {
-            self.shared.table.set(key.as_bytes(), value);
+        Dialect::Ours.check_lengths(key, value)?;
+        let table = &self.shared.table;
+        // This process has no connection to lose, so its wills only say which sessions it is in.
+        match Will::parse(key) {
+            Some(will) if value.is_empty() => table.release(&will),
+            Some(will) => table.hold(&will),
+            None => {
+                let mut stored = table.allocate(key, value.len())?;
+                stored.bytes.extend_from_slice(value);
+                table.set(key, Arc::new(stored));
+            }
         }
         Ok(())
     }
 
     fn wait(&self, key: &str, timeout: Duration) -> io::Result<Option<Vec<u8>>> {
         self.owner.check().map_err(io::Error::other)?;
-        let (Table { values, changed }, key) = (&self.shared.table, key.as_bytes());
-        let waited = changed.wait_timeout_while(lock(values), timeout, |it| !it.contains_key(key));
-        let value = waited.unwrap_or_else(PoisonError::into_inner).0.get(key).map(|it| it.to_vec());
+        Dialect::Ours.check_lengths(key, &[])?;
+        let value = self.shared.table.wait(key, timeout).map(|value| value.bytes.clone());
         if value.is_none() && self.shared.is_out_of_descriptors.swap(false, SeqCst) {
             let advice = "the rendezvous needs one for each rank, so raise `ulimit -n`";
             return Err(io::Error::other(format!("{}; {advice}", Errno::MFILE)));

@@ -9,9 +9,13 @@ use comm_core::{Error, ErrorKind, Result};
 
 use super::address::timed_out;
 use super::client::{Client, not_a_store};
-use super::protocol::{Dialect, MAX_KEY_BYTES, MAX_VALUE_BYTES, NOT_READY, READY};
-use super::server::{Server, Table};
-use super::{Address, Store};
+use super::protocol::{Dialect, GREETING_ANSWER_BYTES, greeting};
+use super::server::Server;
+use super::table::{Limits, Table};
+use super::{Address, PREFIX, Store};
+
+/// The memory for a program's own keys, and again for those of the worlds that are connecting.
+const TABLE_BYTES: usize = 256 << 20;
 
 /// A [`Store`] at a TCP address. One process [listens](Self::listen), and the others
 /// [connect](Self::connect). Clones share the keys, or the connection.
@@ -39,7 +43,8 @@ impl Rendezvous {
     /// Keeps keys in this process, and serves them at `HOST:PORT` until the last clone is dropped. That
     /// drop waits up to 3 s for ranks that are still connecting.
     ///
-    /// It listens on loopback if the host is `localhost` or a loopback address, and otherwise on every
+    /// It listens only at the addresses that the host stands for. If the host is a name other than
+    /// `localhost` that resolves to loopback here, or if no interface has its address, it listens on every
     /// interface. Port 0 picks a free one.
     ///
     /// # Errors
@@ -50,32 +55,40 @@ impl Rendezvous {
         let listeners = address.listen().map_err(|cause| {
             Error::launch(format!("cannot listen at {address}: {cause}")).with_source(cause)
         })?;
-        Ok(Self { store: Arc::new(Server::start(listeners, Table::default())?), address })
+        let limits = Limits {
+            rank_prefix: PREFIX.into(),
+            rank_bytes: TABLE_BYTES,
+            other_bytes: TABLE_BYTES,
+        };
+        Ok(Self { store: Arc::new(Server::start(listeners, Table::new(limits))?), address })
     }
 
     /// Connects to the rendezvous at `HOST:PORT`, or to a `TCPStore` of torch 2.2 or later. It keeps trying
-    /// for `timeout`, and the server then has as long for each answer.
+    /// for `timeout`, and the server then has as long for each answer. On a `TCPStore`, keys are shared
+    /// with Python's `set` and `get`.
     ///
     /// # Errors
     ///
     /// `InvalidArgument` if the address is malformed or the timeout is zero, `Timeout` if nothing answers,
     /// and `Launch` if something else does.
     pub fn connect(address: &str, timeout: Duration) -> Result<Self> {
-        let (address, greeting) = (Address::parse(address)?, Dialect::Current.greeting());
+        let address = Address::parse(address)?;
         if timeout.is_zero() {
             return Err(Error::invalid("the timeout of a rendezvous must be above zero"));
         }
-        let (mut attempt, mut outcome) = (address.dialer(&greeting, 1), Ok(None));
+        let greeting = greeting(PREFIX);
+        let mut attempt = address.dialer(&greeting, GREETING_ANSWER_BYTES);
+        let mut outcome = Ok(None);
         sleep_until(Some(timeout), || {
             outcome = attempt();
             matches!(outcome, Ok(Some(_)))
         });
         drop(attempt);
         let client = match outcome {
-            Ok(Some((greeted, answer))) if matches!(answer[..], [READY | NOT_READY]) => {
-                Client::new(greeted, Dialect::Current, Some(timeout))
-            }
-            Ok(Some(_)) => Err(not_a_store()),
+            Ok(Some((greeted, answer))) => match Dialect::of(&answer) {
+                Some(dialect) => Client::new(greeted, dialect, Some(timeout)),
+                None => Err(not_a_store()),
+            },
             outcome => {
                 let seconds = timeout.as_secs_f64();
                 let cause = format!("the rendezvous at {address} has not answered in {seconds} s");
@@ -94,27 +107,21 @@ impl Rendezvous {
     }
 }
 
-/// A key may have 8 KiB, and a value 1 GiB.
+/// A key may have 8 KiB and a value 64 MiB, and the server holds 256 MiB in all. On a `TCPStore`, a key has
+/// one byte less and a value 8 MiB. Past a limit, `set` fails and changes nothing. An empty value frees a
+/// key's memory.
 impl Store for Rendezvous {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
-        check_len("key", key.len(), MAX_KEY_BYTES)?;
-        check_len("value", value.len(), MAX_VALUE_BYTES)?;
         self.store.set(key, value)
     }
 
     fn wait(&self, key: &str, timeout: Duration) -> io::Result<Option<Vec<u8>>> {
-        check_len("key", key.len(), MAX_KEY_BYTES)?;
         self.store.wait(key, timeout)
     }
 
     fn local_ip(&self) -> Option<std::net::IpAddr> {
         self.store.local_ip()
     }
-}
-
-fn check_len(what: &str, len: usize, limit: usize) -> io::Result<()> {
-    let cause = || format!("a {what} has {len} bytes, over {limit}");
-    (len <= limit).then_some(()).ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, cause()))
 }
 
 impl fmt::Debug for Rendezvous {

@@ -11,7 +11,7 @@ use comm_core::base::Settings;
 use comm_core::{Error, ErrorKind};
 use proptest::prelude::*;
 
-use super::protocol::Dialect;
+use super::protocol::{Dialect, greeting};
 use super::*;
 
 const PATIENT: Duration = Duration::from_secs(60);
@@ -32,7 +32,7 @@ fn private_address() -> Address {
 }
 
 fn claim(rank: usize, size: usize) -> Claim {
-    Claim { job: 1, rank, size }
+    Claim { job: 1, rank, size, host: Host::Rank(0) }
 }
 
 /// A rank that takes part in two rounds, and returns the second, of `tag` and its rank.
@@ -111,6 +111,7 @@ fn stand_in_store_of(is_old: bool) -> Address {
             match (opcode, value) {
                 (1, _) => {
                     let value = blob(stream)?;
+                    assert!(value.len() <= 8 << 20, "torch refuses longer values");
                     keys.lock().unwrap().insert(key, value);
                 }
                 (3, Some(value)) => {
@@ -215,10 +216,7 @@ fn strays_and_other_jobs_are_turned_away_and_the_job_goes_on() {
     let _silent: Vec<_> = (0..100).map(|_| connect(&address)).collect();
     connect(&address).write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
     let mut slow = connect(&address);
-    slow.write_all(
-        &[Dialect::Current.greeting(), Dialect::Current.set("a", b"b")].concat()[..1100],
-    )
-    .unwrap();
+    slow.write_all(&[greeting("a"), Dialect::Ours.set("a", b"b")].concat()[..1100]).unwrap();
     let turned_away =
         |claim, why| fails(start(at_server, &address, claim, 0, PATIENT), ErrorKind::Launch, why);
     turned_away(Claim { job: 2, ..claim(1, 3) }, "another job");
@@ -271,10 +269,12 @@ fn a_timeout_on_rank_0_says_who_was_turned_away() {
 #[test]
 fn a_rendezvous_carries_any_value_to_our_server_and_to_torchs() {
     let server = Rendezvous::listen("localhost:0").unwrap();
-    for address in [server.address(), stand_in_store().to_string()] {
+    for (address, longest) in
+        [(server.address(), 20 << 20), (stand_in_store().to_string(), 8 << 20)]
+    {
         let client = Rendezvous::connect(&address, PATIENT).unwrap();
         assert_eq!(client.wait("key", Duration::ZERO).unwrap(), None);
-        for len in [0, 1, 20 << 20] {
+        for len in [0, 1, longest] {
             let value = b"distinct!"[..].repeat(len / 9 + 1)[..len].to_vec();
             client.set("key", &value).unwrap();
             assert!(client.wait("key", Duration::MAX).unwrap() == Some(value));
@@ -283,6 +283,40 @@ fn a_rendezvous_carries_any_value_to_our_server_and_to_torchs() {
     let client = Rendezvous::connect(&server.address(), PATIENT).unwrap();
     drop(server);
     assert!(client.wait("key", PATIENT).is_err());
+}
+
+#[test]
+fn keys_and_limits_on_torchs_store_are_torchs_own() {
+    let address = stand_in_store();
+    let client = Rendezvous::connect(&address.to_string(), PATIENT).unwrap();
+    // This is what Python's `store.set("epoch", "7")` sends.
+    let set = [&[1][..], &6usize.to_ne_bytes(), b"/epoch", &1usize.to_ne_bytes(), b"7"].concat();
+    let mut python = connect(&address);
+    python.write_all(&[&[0][..], &protocol::VALIDATION, &set].concat()).unwrap();
+    assert_eq!(client.wait("epoch", 5 * BRIEF).unwrap(), Some(b"7".to_vec()));
+
+    let error = client.set("long", &vec![0; (8 << 20) + 1]).unwrap_err();
+    assert_eq!(error.to_string(), "a value has 8388609 bytes, over 8388608");
+    let error = client.set(&"k".repeat(8192), &[]).unwrap_err();
+    assert_eq!(error.to_string(), "a key has 8192 bytes, over 8191");
+    client.set(&"k".repeat(8191), &[]).unwrap();
+}
+
+#[test]
+fn the_parts_of_a_round_may_add_up_to_more_than_torchs_limit() {
+    let address = stand_in_store();
+    let part = |rank: usize| vec![rank as u8 + 1; 3 << 20];
+    thread::scope(|scope| {
+        for rank in 0..3 {
+            let address = &address;
+            scope.spawn(move || {
+                let settings = Settings { timeout: Some(10 * BRIEF), ..Settings::default() };
+                let wait = Wait::new(address, rank, &settings);
+                let mut network = at_store(address, claim(rank, 3), wait).unwrap();
+                assert!(network.all_gather(&part(rank)).unwrap() == [0, 1, 2].map(part).concat());
+            });
+        }
+    });
 }
 
 #[test]
@@ -326,7 +360,7 @@ proptest! {
     fn a_client_survives_any_server(through_store: bool, accepted: bool, rank in 0..3usize, bytes in noise()) {
         let (listener, address) = listen("127.0.0.1").unwrap();
         let (join, rank) = if through_store { (at_store as Join, rank) } else { (at_server as Join, rank.max(1)) };
-        let opening = if accepted { &b"\0"[..] } else { b"" };
+        let opening = if accepted { &b"\0\0"[..] } else { b"" };
         let client = start(join, &address, claim(rank, 3), 0, Duration::from_millis(30));
         babble(listener.accept().unwrap().0, &[opening, &bytes].concat());
         match client.join().unwrap() {
@@ -339,7 +373,7 @@ proptest! {
     fn the_server_survives_any_stray_connection(greets: bool, bytes in noise()) {
         let address = private_address();
         let server = start(at_server, &address, claim(0, 2), 3, PATIENT);
-        babble(connect(&address), &[if greets { Dialect::Current.greeting() } else { Vec::new() }, bytes].concat());
+        babble(connect(&address), &[if greets { greeting("a") } else { Vec::new() }, bytes].concat());
         all_met(vec![server, start(at_server, &address, claim(1, 2), 3, PATIENT)], 3);
     }
 

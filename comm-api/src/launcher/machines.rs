@@ -1,0 +1,82 @@
+//! The machines that a scheduler has given a job, for a `commctl run` that it has started on each.
+
+use comm_core::Result;
+
+use super::place::from_variables;
+use super::{Environment, Kind, Nesting, ParentRank, ancestry, endpoint, slurm};
+
+/// It is public only for `commctl`.
+#[derive(Clone, Debug)]
+pub struct Machines {
+    /// How many copies of this process the scheduler has started.
+    pub count: usize,
+    /// How many machines they are on.
+    pub nodes: usize,
+    /// Which copy this is, as the scheduler counts.
+    pub index: usize,
+    /// The host of copy 0, if the variables give it.
+    pub host: Option<String>,
+    /// Which copy this is, if the one at `host` is to be copy 0.
+    pub index_from_host: usize,
+    /// A port for the job at that host.
+    pub port: Option<u16>,
+    /// The scheduler's id for the job. It is the same for all jobs of a scheduler that has none.
+    pub job: u64,
+}
+
+impl Machines {
+    /// Returns `None` unless srun or Kubeflow has started this process, with no other launcher and no rank
+    /// in between.
+    ///
+    /// # Errors
+    /// `Launch`, naming the variable, if one is malformed or missing.
+    pub fn detect() -> Result<Option<Self>> {
+        let env = Environment::of_this_process();
+        let ancestors = ancestry::ancestors();
+        let mut nesting = Nesting::new(&env, &ancestors);
+        // A `RANK` with no `GROUP_RANK` is not a launcher's. A script has copied it, or it counts pods.
+        let is_launcher = |kind: &Kind| kind.names().rank != "RANK" || env.has("GROUP_RANK");
+        nesting.present.retain(is_launcher);
+        let kind = match nesting.innermost() {
+            // In a shell from `srun --pty`, the other tasks do not run this command.
+            Some(Kind::Srun) if !env.has("SLURM_PTY_PORT") => Kind::Srun,
+            Some(Kind::Kubeflow) => Kind::Kubeflow,
+            _ => return Ok(None),
+        };
+        if ParentRank::find(&env, &ancestors).is_some() {
+            return Ok(None);
+        }
+        Self::read(kind, &env).map(Some)
+    }
+
+    fn read(kind: Kind, env: &Environment) -> Result<Self> {
+        let (index, count) = from_variables(kind, env)?;
+        let job = env.fingerprint(kind.names().job.iter().copied());
+        let mut machines = Self {
+            count,
+            nodes: count,
+            index,
+            host: endpoint::master_host(kind, env)?,
+            index_from_host: index,
+            port: endpoint::master_port(kind, env, job)?,
+            job,
+        };
+        if kind == Kind::Srun {
+            machines.nodes = env.parse("SLURM_STEP_NUM_NODES", "a whole number")?.unwrap_or(count);
+            if machines.nodes == count && !env.has("MASTER_ADDR") {
+                machines.index_from_host = position_in_step(env)?.unwrap_or(index);
+            }
+        }
+        Ok(machines)
+    }
+}
+
+/// Where this node is in the step's list of hosts. In a heterogeneous job that is not `SLURM_NODEID`.
+fn position_in_step(env: &Environment) -> Result<Option<usize>> {
+    match (env.get("SLURM_STEP_NODELIST"), env.get("SLURMD_NODENAME")) {
+        (Some(list), Some(node)) => {
+            slurm::position(list, node).map_err(|why| env.invalid("SLURM_STEP_NODELIST", why))
+        }
+        _ => Ok(None),
+    }
+}

@@ -1,0 +1,42 @@
+//! A limit on the memory that a server holds for its clients.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub(super) struct Budget {
+    limit: usize,
+    /// It guards no other data, so its accesses need no ordering.
+    used: Arc<AtomicUsize>,
+}
+
+/// A part of a [`Budget`], which goes back to it when this is dropped.
+pub(super) struct Charge {
+    bytes: usize,
+    used: Arc<AtomicUsize>,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, used: Arc::default() }
+    }
+
+    /// Returns `None` if there is no room for `bytes`.
+    pub fn charge(&self, bytes: usize) -> Option<Charge> {
+        let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= self.limit);
+        self.used.fetch_update(Relaxed, Relaxed, add).ok()?;
+        Some(Charge { bytes, used: self.used.clone() })
+    }
+
+    /// For something that is about to replace a larger charge.
+    pub fn charge_anyway(&self, bytes: usize) -> Charge {
+        self.used.fetch_add(bytes, Relaxed);
+        Charge { bytes, used: self.used.clone() }
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.used.fetch_sub(self.bytes, Relaxed);
+    }
+}
