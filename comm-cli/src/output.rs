@@ -50,6 +50,18 @@ pub fn describe(error: &Error) -> String {
     error.chain().take(own + 1).map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
+/// Escapes whatever a terminal would act on, or would not show.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '"' | '\'' | '\\' => shown.push(character),
+            _ => shown.extend(character.escape_debug()),
+        }
+    }
+    shown
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

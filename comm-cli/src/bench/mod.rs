@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use comm_api::prelude::*;
-use comm_api::{Config, Device, Launcher};
+use comm_api::{BackendKind, Config, Device, Launcher};
 
 use crate::output::print;
 use benchmark::Benchmark;
@@ -48,6 +48,9 @@ pub struct Args {
     /// Where the buffers are: cpu, cuda (each rank's own GPU) or cuda:N
     #[arg(long, default_value = "cpu", value_parser = device)]
     device: DeviceChoice,
+    /// Use this backend or fail, as with COMM_BACKEND [default: the first that all ranks can use]
+    #[arg(long, value_name = "NAME")]
+    backend: Option<BackendKind>,
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
@@ -64,16 +67,16 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let launcher = Launcher::detect(&Config::new())?;
     let ranks = args.ranks.map_or(launcher.place.size, usize::from);
     let rows = rows(args, ranks)?;
-    if let Some(own) = args.ranks.filter(|_| ranks != launcher.place.size) {
-        let (name, size) = (launcher.name, launcher.place.size);
-        ensure!(
-            size == 1,
-            "-n is {own}, but {name} started {size} ranks; leave -n out to join them"
-        );
+    if let Some(own) = args.ranks
+        && crate::run::needs_own_ranks(own, &launcher)?
+    {
         return crate::run::this_command_as_ranks(own);
     }
 
-    let config = Config::new().allow_shared_gpus();
+    let mut config = Config::new().allow_shared_gpus();
+    if let Some(backend) = args.backend {
+        config = config.backend(backend);
+    }
     let comm = comm_api::init_with(match args.device {
         Some(gpu @ Device::Cuda(_)) => config.device(gpu),
         _ => config,

@@ -22,6 +22,9 @@ const HOST_BYTES: usize = 64;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Start this many ranks [default: join the launcher's job]
+    #[arg(short = 'n', long, value_name = "N", value_parser = crate::run::rank_count())]
+    ranks: Option<u16>,
     /// Print one JSON object instead of text
     #[arg(long)]
     json: bool,
@@ -40,7 +43,13 @@ struct Report {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let (launcher, system) = (Launcher::detect(&config()).ok(), System::inspect());
+    let launcher = Launcher::detect(&config()).ok();
+    if let (Some(ranks), Some(launcher)) = (args.ranks, &launcher)
+        && crate::run::needs_own_ranks(ranks, launcher)?
+    {
+        return crate::run::this_command_as_ranks(ranks);
+    }
+    let system = System::inspect();
     let mut report = Report { system, launcher, world: None, machines: Vec::new(), error: None };
     let world = comm_api::init_with(config());
     let outcome = world.clone().map_err(Into::into).and_then(|world| examine(&world, &mut report));

@@ -9,7 +9,7 @@ use super::process::is_ignored;
 /// Forwarded, and the job ends.
 pub const TERMINATING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 /// Forwarded, and the job goes on.
-const OTHERS: [Signal; 4] = [Signal::USR1, Signal::USR2, Signal::TSTP, Signal::CONT];
+const OTHERS: [Signal; 5] = [Signal::USR1, Signal::USR2, Signal::URG, Signal::TSTP, Signal::CONT];
 
 /// Handles those and `SIGCHLD`. Under `nohup`, `SIGHUP` stays ignored.
 pub fn handle() -> Result<Signals> {

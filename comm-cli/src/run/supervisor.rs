@@ -1,4 +1,5 @@
-//! The ranks' parent process: forwards signals, stops the rest when one fails, and starts all again.
+//! The ranks' parent process: forwards signals, stops the rest when one fails, and starts all again,
+//! in step with the other machines if there is a [`Cluster`].
 //!
 //! After a failure the others get the grace period to report what they saw and write their
 //! traces, then `SIGTERM`, the grace period again, and `SIGKILL`. The main thread never writes, so
@@ -14,14 +15,17 @@ use anyhow::{Context, Result};
 use comm_core::base::RankList;
 use comm_local::ExitNotice;
 use rustix::process::{Pid, Signal, getpgid, setsid};
+use signal_hook::low_level::signal_name;
 
 use super::children::{self, Exit, signal_code};
+use super::cluster::{self, Cluster, Failure};
 use super::environment::Attempt;
+use super::layout::Layout;
 use super::process::as_rank;
 use super::relay::Relays;
 use super::signals::{self, TERMINATING};
 use super::{Args, spawn_thread, with_limit};
-use crate::output::describe;
+use crate::output::{describe, printable};
 
 /// How long the last output may still take, after a signal that comes once the ranks have ended.
 const LAST_OUTPUT: Duration = Duration::from_secs(1);
@@ -32,6 +36,8 @@ enum Event {
     Signal(Signal),
     /// The front process, which the user started, has been killed.
     FrontKilled,
+    /// It is time to poll the cluster.
+    Tick,
     /// All output has been passed on, or some of it could not be.
     OutputEnded {
         lost: bool,
@@ -39,14 +45,16 @@ enum Event {
 }
 
 /// Owns the job's processes. Dropping it kills whatever is left of them.
-pub struct Supervisor {
+pub struct Supervisor<'a> {
+    args: &'a Args,
+    layout: &'a Layout,
+    cluster: Option<Cluster>,
     attempt: State,
     relays: Relays,
     events: Receiver<Event>,
     sender: Sender<Event>,
-    grace: Duration,
-    /// Whether the user has sent a signal that ends the job.
-    is_signalled: bool,
+    /// Whether something has happened after which the job is not restarted, such as a user's signal.
+    is_final: bool,
 }
 
 /// What has become of one attempt's ranks.
@@ -65,9 +73,14 @@ struct State {
     stopping: Option<(Signal, HashSet<Pid>)>,
 }
 
-impl Supervisor {
+impl<'a> Supervisor<'a> {
     /// The `front` process writes a byte when it is ready, and then one for each signal it gets.
-    pub fn new(args: &Args, mut front: PipeReader) -> Result<Self> {
+    pub fn new(
+        args: &'a Args,
+        layout: &'a Layout,
+        cluster: Option<Cluster>,
+        mut front: PipeReader,
+    ) -> Result<Self> {
         // Whatever kills the front's whole process group must leave us to clean up.
         setsid().context("cannot start a session")?;
         children::adopt_orphans();
@@ -84,18 +97,27 @@ impl Supervisor {
             }
             to.send(Event::FrontKilled)
         })?;
-        let (grace, relays) = (args.grace, Relays::new()?);
-        Ok(Self { attempt: State::default(), relays, events, sender, grace, is_signalled: false })
+        let relays = Relays::new()?;
+        let attempt = State::default();
+        Ok(Self { args, layout, cluster, attempt, relays, events, sender, is_final: false })
     }
 
     /// Runs the job, and returns its exit status. Call it from the main thread, whose end kills
     /// the ranks.
-    pub fn run(mut self, args: &Args) -> u8 {
-        let mut restarts = 0;
-        while self.run_attempt(args, restarts) && restarts < args.max_restarts && self.may_restart()
-        {
-            restarts += 1;
-            self.relays.complain(format!("restart {restarts} of {}", args.max_restarts));
+    pub fn run(mut self) -> u8 {
+        let max_restarts = self.args.max_restarts;
+        let mut next = 0;
+        while let Some(attempt) = self.prepare(next) {
+            if attempt.number > 0 {
+                self.relays.complain(format!("restart {} of {max_restarts}", attempt.number));
+            }
+            self.run_attempt(&attempt);
+            let has_failed = self.attempt.failure.is_some();
+            if !has_failed || self.is_final || attempt.number >= max_restarts || !self.may_restart()
+            {
+                break;
+            }
+            next = attempt.number + 1;
         }
         if children::exist() {
             let left =
@@ -106,21 +128,79 @@ impl Supervisor {
         self.attempt.failure.unwrap_or(lost.into())
     }
 
-    /// Starts the ranks, and leaves none running. Returns whether they failed of their own accord.
-    fn run_attempt(&mut self, args: &Args, number: u32) -> bool {
-        let attempt = Attempt::new(args, number);
-        let job = (args.nnodes == 1).then(|| (attempt.job_id.clone(), args.ranks.into()));
+    /// Meets the other machines if there is a cluster, which may be at a later attempt than `number`. Returns
+    /// `None` if the job is to end.
+    fn prepare(&mut self, number: u32) -> Option<Attempt<'a>> {
+        let Some(cluster) = &mut self.cluster else {
+            return Some(Attempt::new(self.args, self.layout, number, None));
+        };
+        let mut meeting = cluster.meet(number);
+        loop {
+            match meeting.poll(cluster) {
+                Ok(Some(start)) => {
+                    let job_id = Some(start.job_id);
+                    return Some(Attempt::new(self.args, self.layout, start.attempt, job_id));
+                }
+                Ok(None) => {}
+                Err(failure) => {
+                    self.relays.complain(printable(&failure.cause));
+                    self.attempt.failure = Some(failure.status);
+                    return None;
+                }
+            }
+            if let Some(warning) = meeting.warning(cluster) {
+                self.relays.complain(printable(&warning));
+            }
+            match self.events.recv_timeout(cluster::TICK) {
+                Ok(Event::Signal(signal)) if TERMINATING.contains(&signal) => {
+                    self.relays.complain(printable(&meeting.absence(cluster)));
+                    self.attempt.failure = None;
+                    self.note_signal(signal);
+                    return None;
+                }
+                Ok(Event::Signal(Signal::URG)) => {
+                    self.relays.complain(printable(&meeting.absence(cluster)));
+                }
+                Ok(Event::FrontKilled) => std::process::exit(1),
+                _ => {}
+            }
+        }
+    }
+
+    /// Starts the ranks, and leaves none running. In a cluster, it also waits to hear that all have succeeded.
+    fn run_attempt(&mut self, attempt: &Attempt<'_>) {
+        let job = (self.layout.machines == 1).then(|| (attempt.job_id.clone(), self.layout.ranks));
         self.attempt = State { job, ..State::default() };
-        let started = args.own_ranks().try_for_each(|rank| self.start(rank, attempt.command(rank)));
-        match &started {
+        match self.layout.own_ranks().try_for_each(|rank| self.start(rank, attempt.command(rank))) {
             Ok(()) => self.watch(),
             Err(error) => {
-                self.attempt.failure.get_or_insert(1);
-                self.relays.complain(describe(error));
+                let cause = describe(&error);
+                self.relays.complain(cause.clone());
+                let status = self.attempt.failure.unwrap_or(1);
+                self.fail(Failure { cause, status, is_final: true });
             }
         }
         self.kill_all();
-        started.is_ok() && self.attempt.failure.is_some() && !self.is_signalled
+        if self.attempt.failure.is_none() {
+            self.await_other_machines();
+        }
+    }
+
+    /// Returns once their ranks have succeeded too, or the attempt has failed.
+    fn await_other_machines(&mut self) {
+        let Some(cluster) = &mut self.cluster else { return };
+        cluster.report_success();
+        while self.attempt.failure.is_none()
+            && self.cluster.as_ref().is_some_and(|cluster| !cluster.has_succeeded())
+        {
+            match self.next_event(None) {
+                Some(Event::Signal(signal)) if TERMINATING.contains(&signal) => {
+                    self.note_signal(signal)
+                }
+                Some(Event::FrontKilled) => std::process::exit(1),
+                _ => self.poll_cluster(),
+            }
+        }
     }
 
     /// Pauses, for as long as the job is suspended too. Returns false if it is to end.
@@ -128,14 +208,45 @@ impl Supervisor {
         let mut deadline = Some(Instant::now() + RESTART_DELAY);
         while let Some(event) = self.next_event(deadline) {
             match event {
-                Event::Signal(signal) if TERMINATING.contains(&signal) => return false,
+                Event::Signal(signal) if TERMINATING.contains(&signal) => self.note_signal(signal),
                 Event::Signal(Signal::TSTP) => deadline = None,
                 Event::Signal(Signal::CONT) => deadline = Some(Instant::now()),
                 Event::FrontKilled => std::process::exit(1),
-                _ => {}
+                _ => self.poll_cluster(),
+            }
+            if self.is_final {
+                return false;
             }
         }
         true
+    }
+
+    /// Notes a failure on this machine. The other machines hear of the first, and of one that ends the job.
+    fn fail(&mut self, failure: Failure) {
+        let is_news = self.attempt.failure.is_none() || (failure.is_final && !self.is_final);
+        self.attempt.failure.get_or_insert(failure.status);
+        self.is_final |= failure.is_final;
+        if let Some(cluster) = self.cluster.as_mut().filter(|_| is_news) {
+            cluster.report_failure(failure);
+        }
+    }
+
+    /// Notes a signal that ends the job.
+    fn note_signal(&mut self, signal: Signal) {
+        let cause = format!("commctl got {}", signal_name(signal.as_raw()).unwrap_or("a signal"));
+        self.fail(Failure { cause, status: signal_code(signal.as_raw()), is_final: true });
+    }
+
+    /// Notes the failures on other machines, and prints those that change what happens here.
+    fn poll_cluster(&mut self) {
+        let Some(cluster) = &mut self.cluster else { return };
+        for failure in cluster.poll() {
+            if self.attempt.failure.is_none() || (failure.is_final && !self.is_final) {
+                self.relays.complain(printable(&failure.cause));
+            }
+            self.attempt.failure.get_or_insert(failure.status);
+            self.is_final |= failure.is_final;
+        }
     }
 
     fn start(&mut self, rank: usize, mut command: Command) -> Result<()> {
@@ -160,8 +271,7 @@ impl Supervisor {
             match self.next_event(deadline) {
                 Some(Event::Signal(Signal::CHILD)) => self.reap(),
                 Some(Event::Signal(signal)) if TERMINATING.contains(&signal) => {
-                    self.attempt.failure.get_or_insert(signal_code(signal.as_raw()));
-                    self.is_signalled = true;
+                    self.note_signal(signal);
                     if self.attempt.stopping.replace((signal, HashSet::new())).is_none() {
                         deadline = None;
                     }
@@ -169,6 +279,13 @@ impl Supervisor {
                 // The kernel discards SIGTSTP in a group with no parent in its session.
                 Some(Event::Signal(Signal::TSTP)) => self.signal_ranks(Signal::STOP),
                 Some(Event::Signal(signal)) => self.signal_ranks(signal),
+                Some(Event::Tick) => {
+                    self.poll_cluster();
+                    // No rank has ended, so there is no new process to stop.
+                    if deadline.is_some() {
+                        continue;
+                    }
+                }
                 None if self.attempt.stopping.is_none() => {
                     let mut left: Vec<_> = self.attempt.running.values().copied().collect();
                     left.sort_unstable();
@@ -184,7 +301,7 @@ impl Supervisor {
             }
             self.ask_to_stop();
             if self.attempt.failure.is_some() {
-                deadline = deadline.or(Instant::now().checked_add(self.grace));
+                deadline = deadline.or(Instant::now().checked_add(self.args.grace));
             }
         }
     }
@@ -193,6 +310,9 @@ impl Supervisor {
     fn next_event(&self, deadline: Option<Instant>) -> Option<Event> {
         let left =
             deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+        if self.cluster.is_some() && left > cluster::TICK {
+            return Some(self.events.recv_timeout(cluster::TICK).unwrap_or(Event::Tick));
+        }
         self.events.recv_timeout(left).ok()
     }
 
@@ -201,8 +321,9 @@ impl Supervisor {
             let Some(rank) = self.attempt.running.remove(&pid) else { continue };
             self.attempt.first_exit.get_or_insert((rank, exit));
             if exit.code() != 0 && self.attempt.stopping.is_none() {
-                self.relays.complain(format!("rank {rank} {exit}"));
-                self.attempt.failure.get_or_insert(exit.code());
+                let cause = format!("rank {rank} {exit}");
+                self.relays.complain(cause.clone());
+                self.fail(Failure { cause, status: exit.code(), is_final: false });
             }
         }
         self.post_exit_notice();
@@ -251,6 +372,7 @@ impl Supervisor {
     /// Waits until the output has been passed on, or the user gives up on it. Returns whether any
     /// was lost.
     fn finish_output(&mut self) -> bool {
+        self.cluster = None;
         let sender = self.sender.clone();
         self.relays.finish(move |lost| _ = sender.send(Event::OutputEnded { lost }));
         let mut deadline = None;
@@ -268,7 +390,7 @@ impl Supervisor {
     }
 }
 
-impl Drop for Supervisor {
+impl Drop for Supervisor<'_> {
     fn drop(&mut self) {
         self.kill_all();
     }

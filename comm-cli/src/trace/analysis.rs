@@ -20,11 +20,16 @@ pub fn first_divergence<'a, 'job>(
             || !calls.values().any(|call| call.succeeded() || call.outdated)
     };
     let is_symptom = |calls: &Matched<'_>| {
-        let mut waits =
-            calls.values().filter(|call| call.is_stuck()).flat_map(|call| awaited(call, calls));
+        // The calls that name no rank all wait for the same ones, so the first stands for them.
+        let (unnamed, named): (Vec<&Call>, Vec<&Call>) = calls
+            .values()
+            .filter(|call| call.is_stuck())
+            .partition(|call| call.error_ranks.is_empty());
+        let mut waits = unnamed.iter().take(1).chain(&named).flat_map(|call| awaited(call, calls));
         waits.any(|peer| stuck.contains_key(&peer) && !calls.contains_key(&peer))
     };
-    let in_cycle = |calls: &Matched<'_>| calls.keys().any(|rank| deadlocked.contains(rank));
+    let in_cycle =
+        |calls: &Matched<'_>| calls.keys().any(|rank| deadlocked.binary_search(rank).is_ok());
     let is_passed = |calls: &Matched<'_>| {
         calls.iter().any(|(rank, call)| {
             call.started
@@ -41,7 +46,7 @@ pub fn first_divergence<'a, 'job>(
 pub struct Blame {
     /// Others waited for these ranks, which waited for nobody.
     pub missing: Vec<usize>,
-    /// If none was missing, the ranks that waited for each other.
+    /// If none was missing, the ranks that waited for each other, in order.
     pub deadlocked: Vec<usize>,
 }
 

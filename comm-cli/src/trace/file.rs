@@ -3,15 +3,18 @@
 //! Users keep these files, so every version that was ever released must stay readable here.
 
 use std::collections::BTreeMap;
+use std::io::{BufRead, Read};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 const FORMAT: &str = "comm-trace";
 const NEWEST_VERSION: u64 = 1;
 /// A damaged header must not make us list billions of ranks.
 const MAX_RANKS: usize = 1 << 20;
+/// The longest line of the largest job lists its 131,072 ranks, in under 1 MiB.
+const MAX_LINE_BYTES: usize = 8 << 20;
 
 #[derive(Deserialize)]
 pub struct Header {
@@ -28,9 +31,10 @@ pub struct Header {
 }
 
 impl Header {
-    /// Whether the rank may have gone on after writing this. It rewrites its file when it exits.
+    /// Whether the rank may have gone on after writing this. It rewrites its file when it exits, and
+    /// an interrupt ends it.
     pub fn is_stale(&self) -> bool {
-        self.reason != "exit"
+        !matches!(self.reason.as_str(), "exit" | "interrupt")
     }
 }
 
@@ -96,18 +100,78 @@ impl Call {
 }
 
 #[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
+struct Group {
+    id: String,
+    ranks: Vec<usize>,
+}
+
 enum Record {
-    Header {},
-    Group {
-        id: String,
-        ranks: Vec<usize>,
-    },
+    Header,
+    Group(Group),
     Call(Box<Call>),
-    End {},
+    End,
     /// A kind of line that a later release has added.
-    #[serde(other)]
     Unknown,
+}
+
+impl Record {
+    /// Reads the line once for its type, and again for its fields. As a tagged enum, serde would first copy
+    /// every value in it, at up to 32 times its size.
+    fn parse(line: &[u8]) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Tag {
+            r#type: String,
+        }
+        Ok(match serde_json::from_slice::<Tag>(line)?.r#type.as_str() {
+            "header" => Self::Header,
+            "group" => Self::Group(serde_json::from_slice(line)?),
+            "call" => Self::Call(serde_json::from_slice(line)?),
+            "end" => Self::End,
+            _ => Self::Unknown,
+        })
+    }
+}
+
+/// The lines of a file that are not blank.
+struct Lines<R> {
+    file: R,
+    /// That of the line that was read last, from 1.
+    number: usize,
+}
+
+impl<R: BufRead> Lines<R> {
+    /// Reads no further than the limit, even if the line goes on.
+    fn next(&mut self) -> Result<Option<Vec<u8>>> {
+        loop {
+            self.number += 1;
+            let mut line = Vec::new();
+            if (&mut self.file).take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut line)? == 0 {
+                return Ok(None);
+            }
+            if line.len() > MAX_LINE_BYTES {
+                let limit = MAX_LINE_BYTES >> 20;
+                bail!("line {} is longer than the limit of {limit} MiB", self.number);
+            }
+            if !line.trim_ascii().is_empty() {
+                return Ok(Some(line));
+            }
+        }
+    }
+}
+
+/// The lines that could not be used.
+#[derive(Default)]
+struct Skipped {
+    count: usize,
+    /// The number of the first, and why.
+    first: Option<(usize, String)>,
+}
+
+impl Skipped {
+    fn add(&mut self, number: usize, why: impl ToString) {
+        self.count += 1;
+        self.first.get_or_insert_with(|| (number, why.to_string()));
+    }
 }
 
 pub struct RankTrace {
@@ -119,43 +183,63 @@ pub struct RankTrace {
 }
 
 /// Uses as much of the file as it can, and tells `problem` about the rest.
-pub fn parse(bytes: &[u8], mut problem: impl FnMut(String)) -> Result<RankTrace> {
-    ensure!(
-        !bytes.starts_with(b"\xff\xfe") && !bytes.starts_with(b"\xfe\xff"),
-        "it is UTF-16; save it as UTF-8"
-    );
-    let lines = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes).split(|&byte| byte == b'\n');
-    let mut lines = lines.zip(1..).filter(|(line, _)| !line.trim_ascii().is_empty()).peekable();
-    let header = header(lines.next().context("it is empty")?.0)?;
+pub fn parse(mut file: impl BufRead, mut problem: impl FnMut(String)) -> Result<RankTrace> {
+    match file.fill_buf()? {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("it is UTF-16; save it as UTF-8"),
+        [0xef, 0xbb, 0xbf, ..] => file.consume(3),
+        _ => {}
+    }
+    let mut lines = Lines { file, number: 0 };
+    let header = header(&lines.next()?.context("it is empty")?)?;
 
     let mut groups = BTreeMap::<String, Arc<[usize]>>::new();
-    let (mut calls, mut ended, mut unread) = (Vec::new(), false, Vec::new());
+    let mut calls = Vec::new();
+    let mut skipped = Skipped::default();
     let mut unknown = 0;
-    while let Some((line, number)) = lines.next() {
-        match serde_json::from_slice(line) {
-            Ok(Record::Group { id, ranks }) if ranks.iter().all(|&rank| rank < header.size) => {
-                groups.insert(id, ranks.into());
+    let mut ended = false;
+    // A line that breaks off is where the file was cut, unless another follows it.
+    let mut broken = None;
+    loop {
+        let line = match lines.next() {
+            Ok(Some(line)) => line,
+            Ok(None) => break,
+            Err(error) => {
+                problem(format!("{error}; the rest of the file is not used"));
+                ended = false;
+                break;
             }
-            Ok(Record::Group { .. }) => unread.push((number, "a rank is outside the job".into())),
+        };
+        if let Some((number, error)) = broken.take() {
+            skipped.add(number, error);
+        }
+        let number = lines.number;
+        match Record::parse(line.trim_ascii_end()) {
+            Ok(Record::Group(Group { id, ranks })) => {
+                if ranks.iter().all(|&rank| rank < header.size) {
+                    groups.insert(id, ranks.into());
+                } else {
+                    skipped.add(number, "a rank is outside the job");
+                }
+            }
             Ok(Record::Call(mut call)) => match groups.get(&call.group) {
                 Some(members) => {
                     call.members = members.clone();
                     calls.push(*call);
                 }
-                None => unread.push((number, "its group is unknown".into())),
+                None => skipped.add(number, "its group is unknown"),
             },
-            Ok(Record::Header {}) => {
+            Ok(Record::Header) => {
                 problem(format!("another trace begins at line {number}; give each its own file"));
                 break;
             }
-            Ok(Record::End {}) => ended = true,
+            Ok(Record::End) => ended = true,
             Ok(Record::Unknown) => unknown += 1,
-            Err(error) if error.is_eof() && lines.peek().is_none() => {}
-            Err(error) => unread.push((number, error.to_string())),
+            Err(error) if error.is_eof() => broken = Some((number, error)),
+            Err(error) => skipped.add(number, error),
         }
     }
-    if let Some((first, why)) = unread.first() {
-        problem(format!("skipped {} of its lines, first line {first}: {why}", unread.len()));
+    if let Some((first, why)) = &skipped.first {
+        problem(format!("skipped {} of its lines, first line {first}: {why}", skipped.count));
     }
     if unknown > 0 {
         problem(format!(
@@ -165,19 +249,24 @@ pub fn parse(bytes: &[u8], mut problem: impl FnMut(String)) -> Result<RankTrace>
     if !ended {
         problem(format!("it is cut off; calls read before the cut: {}", calls.len()));
     }
-    Ok(RankTrace { header, calls, whole: ended && unread.is_empty() })
+    Ok(RankTrace { header, calls, whole: ended && skipped.count == 0 })
 }
 
 fn header(line: &[u8]) -> Result<Header> {
     const NOT_OURS: &str = "its first line is not a whole trace header";
-    let fields: serde_json::Value = serde_json::from_slice(line).context(NOT_OURS)?;
-    ensure!(fields["format"] == FORMAT, NOT_OURS);
-    let version = &fields["version"];
+    /// What every version's header has.
+    #[derive(Deserialize)]
+    struct Format {
+        format: String,
+        version: serde_json::Number,
+    }
+    let Format { format, version } = serde_json::from_slice(line).context(NOT_OURS)?;
+    ensure!(format == FORMAT, NOT_OURS);
     ensure!(
         matches!(version.as_u64(), Some(1..=NEWEST_VERSION)),
         "it is in format {version}, and this commctl reads up to {NEWEST_VERSION}"
     );
-    let header = Header::deserialize(fields).context("its header is damaged")?;
+    let header: Header = serde_json::from_slice(line).context("its header is damaged")?;
     let Header { rank, size, .. } = header;
     ensure!(rank < size && size <= MAX_RANKS, "its header claims rank {rank} of {size}");
     Ok(header)

@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::OsString;
-use std::fs;
+use std::fs::{self, File};
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::file::{self, Call, RankTrace};
 
@@ -33,8 +34,7 @@ impl Job {
 
         for name in names {
             let mut problem = |why| problems.push(format!("{}: {why}", name.display()));
-            let bytes = fs::read(dir.join(&name)).map_err(Into::into);
-            match bytes.and_then(|bytes| file::parse(&bytes, &mut problem)) {
+            match open(&dir.join(&name)).and_then(|file| file::parse(file, &mut problem)) {
                 Ok(trace) => traces.push((name, trace)),
                 Err(error) => problem(format!("not used: {error:#}")),
             }
@@ -44,7 +44,7 @@ impl Job {
         traces.sort_by_key(|(_, trace)| Reverse(trace.header.written_ns));
         let Some((_, newest)) = traces.first() else {
             problems.push("run the job with COMM_TRACE_DIR set to this directory".into());
-            let why = super::printable(&problems.join("; "));
+            let why = problems.join("; ");
             bail!("{} has no usable rank-N.jsonl: {why}", dir.display());
         };
         let (job, size) = (newest.header.job.clone(), newest.header.size);
@@ -74,13 +74,24 @@ impl Job {
                 latest.insert(call.group.clone(), call.clone());
             }
         }
+        let mut latest_of_rank = BTreeMap::<usize, Vec<&Call>>::new();
+        for done in latest.values() {
+            for rank in done.members.iter().filter(|rank| self.ranks.contains_key(rank)) {
+                latest_of_rank.entry(*rank).or_default().push(done);
+            }
+        }
         for (rank, RankTrace { header, calls, .. }) in &mut self.ranks {
-            let is_later = |done: &Call| {
-                done.members.contains(rank)
-                    && done.end_ns > Some(header.written_ns)
-                    && !calls.iter().any(|call| call.group == done.group && call.seq >= done.seq)
+            let mut entered = BTreeMap::new();
+            for call in calls.iter() {
+                let highest = entered.entry(&call.group).or_insert(call.seq);
+                *highest = call.seq.max(*highest);
+            }
+            let is_later = |done: &&Call| {
+                done.end_ns > Some(header.written_ns)
+                    && entered.get(&done.group).is_none_or(|highest| *highest < done.seq)
             };
-            let went_on = header.is_stale() && latest.values().any(is_later);
+            let went_on = header.is_stale()
+                && latest_of_rank.get(rank).is_some_and(|it| it.iter().any(is_later));
             for call in calls.iter_mut().filter(|call| call.end_ns.is_none()) {
                 let reached = latest.get(&call.group).and_then(|done| done.seq);
                 call.outdated = went_on || (call.seq.is_some() && reached >= call.seq);
@@ -92,7 +103,7 @@ impl Job {
     pub fn is_complete(&self) -> bool {
         let is_final = |trace: &&RankTrace| {
             trace.whole
-                && !trace.header.is_stale()
+                && trace.header.reason == "exit"
                 && trace.calls.iter().all(|call| call.end_ns.is_some())
         };
         self.ranks.values().filter(is_final).count() == self.size
@@ -116,6 +127,12 @@ impl Job {
         all.sort_by_cached_key(|calls| calls.values().map(|call| call.start_ns).min());
         all
     }
+}
+
+/// Reading a pipe or a device might never end.
+fn open(path: &Path) -> Result<BufReader<File>> {
+    ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
+    Ok(BufReader::new(File::open(path)?))
 }
 
 /// Points to the folders of `connect`'s worlds and of restarts, newest first.

@@ -10,7 +10,9 @@ mod timeline;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+
+use crate::output::{describe, print, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,20 +24,19 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let job = job::Job::read(&args.dir)?;
-    if let Some(path) = &args.timeline {
-        let written = std::fs::write(path, timeline::events(&job).to_string());
-        written.with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    for line in report::lines(&job) {
-        crate::output::print(printable(&line))?;
-    }
+    // An error may quote a file's name or contents.
+    explain(args).map_err(|error| anyhow!(printable(&describe(&error))))?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Escapes whatever a terminal would act on, or would not show.
-fn printable(text: &str) -> String {
-    let escaped =
-        |c: char| if "\"'\\".contains(c) { c.to_string() } else { c.escape_debug().to_string() };
-    text.chars().map(escaped).collect()
+fn explain(args: &Args) -> Result<()> {
+    let job = job::Job::read(&args.dir)?;
+    if let Some(path) = &args.timeline {
+        let written = std::fs::write(path, timeline::json(&job));
+        written.with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    for line in report::lines(&job) {
+        print(printable(&line))?;
+    }
+    Ok(())
 }

@@ -7,7 +7,20 @@ use serde_json::{Value, json};
 
 use super::job::Job;
 
-pub fn events(job: &Job) -> Value {
+/// The timeline as text. JSON allows some control characters as they are, but a terminal would act on them.
+pub fn json(job: &Job) -> String {
+    let mut text = String::new();
+    for character in events(job).to_string().chars() {
+        if character.is_control() {
+            text += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            text.push(character);
+        }
+    }
+    text
+}
+
+fn events(job: &Job) -> Value {
     let starts = job.ranks.values().flat_map(|trace| &trace.calls).map(|call| call.start_ns);
     // Times since 1970 would lose their nanoseconds in a double.
     let origin = starts.min().unwrap_or(0);

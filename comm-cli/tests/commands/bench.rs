@@ -11,6 +11,7 @@ pub fn trials() -> Vec<Trial> {
         the_sweep_rounds_up_to_equal_parts,
         it_takes_nccl_tests_spellings,
         under_a_launcher_it_joins_the_job,
+        a_backend_can_be_forced,
         bad_arguments_are_named,
     ]
 }
@@ -65,6 +66,16 @@ fn under_a_launcher_it_joins_the_job() {
         |args| Job::commctl("run -n 2").arg(commctl()).args(["bench", "--shape=6", args]).run();
     nested("--op=p2p").assert_success().assert_prints_all(&["ranks 2"]);
     nested("-n3").assert_error(&["-n is 3, but commctl run started 2 ranks"]);
+}
+
+fn a_backend_can_be_forced() {
+    let bench = |backend: &str| {
+        let job = Job::commctl("bench -n 2 --shape 6 --iters 1 --backend").arg(backend);
+        job.env("COMM_BACKEND", "mpi").run()
+    };
+    bench("Local").assert_success().assert_prints("backend local, ranks 2");
+    bench("nccl").assert_error(&["the nccl backend was asked for"]);
+    bench("gloo").assert_error(&["--backend", "expected one of"]);
 }
 
 fn bad_arguments_are_named() {

@@ -2,10 +2,12 @@
 
 mod bench;
 mod cleanup;
+mod machines;
 mod output;
 mod restarts;
 mod run;
 mod trace;
+mod trace_limits;
 mod verdict;
 
 use std::process::{ExitCode, Termination};
@@ -15,10 +17,12 @@ use comm_tests::harness::trials::{self, Trial};
 const TOPICS: &[fn() -> Vec<Trial>] = &[
     bench::trials,
     cleanup::trials,
+    machines::trials,
     output::trials,
     restarts::trials,
     run::trials,
     trace::trials,
+    trace_limits::trials,
     verdict::trials,
 ];
 

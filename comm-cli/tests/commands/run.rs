@@ -70,14 +70,15 @@ fn each_job_has_its_own_id() {
 
 fn each_machine_starts_its_own_ranks_of_one_job() {
     let show = "echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $GROUP_RANK $GROUP_WORLD_SIZE \
-                $MASTER_ADDR $MASTER_PORT $COMM_JOB_ID";
+                $MASTER_ADDR $MASTER_PORT";
     let options = "--nproc_per_node 2 --nnodes 3 --node_rank 2 --master_addr localhost --prefix";
     assert_eq!(
         sorted(&script(options, show).run().assert_success().stdout),
-        ["[4] 4 0 6 2 2 3 localhost 29500 sh-29500", "[5] 5 1 6 2 2 3 localhost 29500 sh-29500"]
+        ["[4] 4 0 6 2 2 3 localhost 29500", "[5] 5 1 6 2 2 3 localhost 29500"]
     );
     let options = "-n 1 --nnodes 2 --node-rank 1 --master-addr localhost --master-port 7";
-    let out = script(options, &format!("{show}; exit 3")).env("COMM_JOB_ID", "mine").run();
+    let out =
+        script(options, &format!("{show} $COMM_JOB_ID; exit 3")).env("COMM_JOB_ID", "mine").run();
     assert_eq!(out.assert_error(&["rank 1 exited"]).stdout, "1 0 2 1 1 2 localhost 7 mine\n");
 
     let port = TcpListener::bind("127.0.0.20:0").unwrap().local_addr().unwrap().port();
@@ -196,7 +197,7 @@ fn bad_arguments_are_named() {
         ("--nnodes 2", "needs --master-addr"),
         ("--node-rank 1", "must be below --nnodes 1"),
         ("--master-port 0", "--master-port"),
-        ("--nnodes 2 --master-addr localhost --max-restarts 1", "for one machine"),
+        ("--nnodes 2 --master-addr localhost:1 --max-restarts 1", "not a host name"),
     ] {
         Job::commctl(&format!("run -n 2 {args} true")).run().assert_error(&[expected]);
     }

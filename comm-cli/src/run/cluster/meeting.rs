@@ -1,0 +1,244 @@
+//! The machines' meeting before an attempt. A `commctl` that has been started afresh can take a lost one's
+//! place in it.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::net::{TcpListener, TcpStream};
+use std::time::{Duration, Instant};
+
+use comm_core::wait::LONGEST_GAP;
+use rustix::io::Errno;
+
+use super::super::environment::random_id;
+use super::link::{Hello, Link, Message};
+use super::{Cluster, Failure, Start};
+
+/// How many connections machine 0 holds that have not said who they are. Beyond it the oldest is closed, and
+/// if that was a machine it connects again.
+const MAX_STRAYS: usize = 64;
+/// How many absent machines an error names.
+const MAX_NAMED: usize = 16;
+/// How much longer than machine 0 the others wait, so that they hear from it who is absent.
+const VERDICT_DELAY: Duration = Duration::from_secs(5);
+/// How long machine 0 tries to get its port. Processes of its last `commctl` may still be ending.
+const PORT_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Meeting {
+    role: Role,
+    /// How long it has lasted, less any time for which this process was suspended.
+    waited: Duration,
+    polled: Instant,
+    has_warned: bool,
+}
+
+enum Role {
+    Host(Host),
+    Guest(Guest),
+}
+
+/// Machine 0's part. Those that have arrived are in the cluster's `links`.
+#[derive(Default)]
+struct Host {
+    listeners: Vec<TcpListener>,
+    /// Oldest first.
+    strays: VecDeque<Link>,
+}
+
+/// Any other machine's part.
+struct Guest {
+    connect: Box<dyn FnMut() -> io::Result<TcpStream>>,
+    /// How long the meeting had lasted when machine 0 accepted this machine, if it has.
+    welcomed: Option<Duration>,
+    last_error: Option<io::Error>,
+}
+
+impl Meeting {
+    pub(super) fn new(cluster: &Cluster) -> Self {
+        let role = if cluster.is_first() {
+            Role::Host(Host::default())
+        } else {
+            let connect = Box::new(cluster.address.connector());
+            Role::Guest(Guest { connect, welcomed: None, last_error: None })
+        };
+        Self { role, waited: Duration::ZERO, polled: Instant::now(), has_warned: false }
+    }
+
+    /// Returns the attempt once all machines have come.
+    pub fn poll(&mut self, cluster: &mut Cluster) -> Result<Option<Start>, Failure> {
+        self.waited += self.polled.elapsed().min(LONGEST_GAP);
+        self.polled = Instant::now();
+        let (start, overtime) = match &mut self.role {
+            Role::Host(host) => (host.poll(cluster, self.waited), Duration::ZERO),
+            Role::Guest(guest) => {
+                let start = guest.poll(cluster, self.waited);
+                (start, guest.welcomed.map_or(Duration::ZERO, |at| at + VERDICT_DELAY))
+            }
+        };
+        let limit = cluster.timeout.map(|timeout| timeout.saturating_add(overtime));
+        let outcome = match start {
+            Ok(None) if limit.is_some_and(|limit| self.waited >= limit) => {
+                Err(Failure::fatal(self.absence(cluster)))
+            }
+            outcome => outcome,
+        };
+        if let (Err(failure), true) = (&outcome, cluster.is_first()) {
+            cluster.tell_all(&Message::Failed(failure.clone()));
+        }
+        outcome
+    }
+
+    /// Says who is absent, once, when the meeting has lasted long.
+    pub fn warning(&mut self, cluster: &Cluster) -> Option<String> {
+        let is_due =
+            !self.has_warned && cluster.warn_after.is_some_and(|after| self.waited >= after);
+        self.has_warned |= is_due;
+        is_due.then(|| self.absence(cluster))
+    }
+
+    /// Who has not come, and for how long.
+    pub fn absence(&self, cluster: &Cluster) -> String {
+        let verb = if cluster.own.attempt == 0 { "arrived" } else { "come back" };
+        let place = format!("{verb} after {} s", self.waited.as_secs());
+        let address = &cluster.address;
+        match &self.role {
+            Role::Host(_) => {
+                let absent: Vec<_> =
+                    (1..cluster.machines).filter(|it| !cluster.links.contains_key(it)).collect();
+                let mut names: Vec<_> =
+                    absent.iter().take(MAX_NAMED).map(|&machine| cluster.name(machine)).collect();
+                if absent.len() > MAX_NAMED {
+                    names.push(format!("and {} more", absent.len() - MAX_NAMED));
+                }
+                let has = if absent.len() == 1 { "has" } else { "have" };
+                format!("{} {has} not {place}; the machines meet at {address}", names.join(", "))
+            }
+            Role::Guest(Guest { welcomed: Some(_), .. }) => {
+                format!("{} says that other machines have not {place}", cluster.name(0))
+            }
+            Role::Guest(Guest { last_error, .. }) => {
+                let why = last_error.as_ref().map_or("no answer".into(), ToString::to_string);
+                format!("{} has not {place}; connecting to {address} gave: {why}", cluster.name(0))
+            }
+        }
+    }
+}
+
+impl Host {
+    fn poll(&mut self, cluster: &mut Cluster, waited: Duration) -> Result<Option<Start>, Failure> {
+        let address = cluster.address.clone();
+        let cannot = |what: &str, error: io::Error, advice: &str| {
+            Failure::fatal(format!("machine 0 cannot {what} at {address}: {error}; {advice}"))
+        };
+        if self.listeners.is_empty() {
+            match cluster.address.listen() {
+                Ok(listeners) => self.listeners = listeners,
+                Err(error) if error.kind() == ErrorKind::AddrInUse && waited < PORT_PATIENCE => {}
+                Err(error) => return Err(cannot("listen", error, "give a free --master-port")),
+            }
+        }
+        let advice = "it needs a descriptor for each machine, so raise `ulimit -n`";
+        self.accept().map_err(|error| cannot("accept connections", error, advice))?;
+
+        // One that has arrived and gone again may yet come back, unless it has said that the job is over.
+        let mut verdict = None;
+        cluster.links.retain(|_, link| match link.receive() {
+            Ok(Some(Message::Failed(failure))) => {
+                verdict = Some(failure);
+                false
+            }
+            news => news.is_ok(),
+        });
+        if let Some(failure) = verdict {
+            return Err(failure);
+        }
+        for mut link in std::mem::take(&mut self.strays) {
+            match link.receive() {
+                Ok(None) => self.strays.push_back(link),
+                Ok(Some(Message::Hello(hello))) => admit(cluster, hello, link),
+                _ => {}
+            }
+        }
+        self.strays.drain(..self.strays.len().saturating_sub(MAX_STRAYS));
+
+        if cluster.links.len() + 1 < cluster.machines {
+            return Ok(None);
+        }
+        self.listeners.clear();
+        let start = Start { attempt: cluster.own.attempt, job_id: random_id() };
+        cluster.tell_all(&Message::Start(start.clone()));
+        Ok(Some(start))
+    }
+
+    /// Fails only if there are no descriptors left.
+    fn accept(&mut self) -> io::Result<()> {
+        for listener in &self.listeners {
+            for accepted in listener.incoming().take(MAX_STRAYS) {
+                match accepted.and_then(Link::new) {
+                    Ok(link) => self.strays.push_back(link),
+                    Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
+                        return Err(error);
+                    }
+                    Err(_) => break,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Counts a machine as arrived, or tells it why it is turned away.
+fn admit(cluster: &mut Cluster, hello: Hello, mut link: Link) {
+    let Hello { machine, options, .. } = &hello;
+    let why = if hello.job != cluster.own.job {
+        "it belongs to another job, or its command differs; give each job its own --master-port, and \
+         set one COMM_JOB_ID for machines whose commands differ on purpose"
+            .to_owned()
+    } else if *options != cluster.own.options || !(1..cluster.machines).contains(machine) {
+        format!("it has `{options}`, but machine 0 has `{}`", cluster.own.options)
+    } else if cluster.links.contains_key(machine) {
+        format!("{} has that --node-rank already", cluster.name(*machine))
+    } else {
+        link.send(&Message::Welcome { host: cluster.own.host.clone() });
+        cluster.own.attempt = cluster.own.attempt.max(hello.attempt);
+        cluster.links.insert(hello.machine, link);
+        cluster.hosts.insert(hello.machine, hello.host);
+        return;
+    };
+    link.send(&Message::Failed(Failure::fatal(format!(
+        "machine {machine} was turned away: {why}"
+    ))));
+}
+
+impl Guest {
+    /// Keeps trying, since the last attempt's rank 0 may still hold the port.
+    fn poll(&mut self, cluster: &mut Cluster, waited: Duration) -> Result<Option<Start>, Failure> {
+        loop {
+            match self.next_message(cluster) {
+                Ok(Some(Message::Start(start))) => return Ok(Some(start)),
+                Ok(Some(Message::Failed(failure))) => return Err(failure),
+                Ok(Some(Message::Welcome { host })) => {
+                    self.welcomed = Some(waited);
+                    cluster.hosts.insert(0, host);
+                }
+                Ok(_) => return Ok(None),
+                Err(error) => {
+                    cluster.links.clear();
+                    self.welcomed = None;
+                    self.last_error = Some(error);
+                    return Ok(None);
+                }
+            }
+        }
+    }
+
+    fn next_message(&mut self, cluster: &mut Cluster) -> io::Result<Option<Message>> {
+        if let Some(link) = cluster.links.get_mut(&0) {
+            return link.receive();
+        }
+        let mut link = Link::new((self.connect)()?)?;
+        link.send(&Message::Hello(cluster.own.clone()));
+        cluster.links.insert(0, link);
+        self.last_error = None;
+        Ok(None)
+    }
+}

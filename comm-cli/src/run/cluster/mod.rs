@@ -1,0 +1,173 @@
+//! Keeps the machines of a job that may be restarted in step. It never waits: the supervisor polls it.
+//!
+//! Before each attempt, the machines hold a `meeting` at the job's port on machine 0. Once all have come,
+//! machine 0 stops listening, so that rank 0 can have the port, and gives the attempt a new id. Each other
+//! machine keeps its `link` to machine 0 for the attempt. A failure, or the loss of a link, goes to machine 0
+//! and from there to all. The job has succeeded only when machine 0 says that every machine's ranks have.
+
+mod link;
+mod meeting;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use comm_api::Address;
+use comm_core::base::Settings;
+
+use super::Args;
+use super::layout::{Layout, MASTER_PORT};
+pub use link::{Failure, Start};
+use link::{Hello, Link, Message};
+pub use meeting::Meeting;
+
+/// How often the supervisor polls.
+pub const TICK: Duration = Duration::from_millis(50);
+
+pub struct Cluster {
+    address: Address,
+    /// What this machine says of itself.
+    own: Hello,
+    machines: usize,
+    /// How long a meeting may last, and when it is warned about.
+    timeout: Option<Duration>,
+    warn_after: Option<Duration>,
+    /// The host name of each machine that this one has heard from.
+    hosts: BTreeMap<usize, String>,
+    /// This attempt's links, by machine: on machine 0 to each of the others, and on those to machine 0.
+    links: BTreeMap<usize, Link>,
+    /// The machines whose ranks are known to have succeeded in this attempt.
+    succeeded: BTreeSet<usize>,
+    has_succeeded: bool,
+    has_told_of_failure: bool,
+}
+
+impl Cluster {
+    /// Returns `None` for a job whose machines have nothing to agree on.
+    pub fn new(args: &Args, layout: &Layout) -> Result<Option<Self>> {
+        let Layout { machines, machine, ranks, .. } = *layout;
+        if machines == 1 || args.max_restarts == 0 {
+            return Ok(None);
+        }
+        let address = Address::new(layout.host.trim(), layout.port.unwrap_or(MASTER_PORT));
+        let address = address.with_context(|| {
+            format!("--master-addr {:?} is not a host name or an IP address", layout.host)
+        })?;
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let own = Hello {
+            job: layout.shared_id.clone(),
+            options: format!("-n {ranks} --nnodes {machines} --max-restarts {}", args.max_restarts),
+            machine,
+            host: host.clone(),
+            attempt: 0,
+        };
+        let settings = Settings::from_env()?;
+        // Another machine's ranks may take two grace periods longer to end than ours.
+        let stopping = args.grace.saturating_mul(2);
+        Ok(Some(Self {
+            address,
+            own,
+            machines,
+            timeout: settings.timeout.map(|timeout| timeout.saturating_add(stopping)),
+            warn_after: settings.warn_after,
+            hosts: BTreeMap::from([(machine, host)]),
+            links: BTreeMap::new(),
+            succeeded: BTreeSet::new(),
+            has_succeeded: false,
+            has_told_of_failure: false,
+        }))
+    }
+
+    /// Leaves the last attempt, and begins the meeting for the one with this number or a later one.
+    pub fn meet(&mut self, attempt: u32) -> Meeting {
+        self.own.attempt = attempt;
+        self.links.clear();
+        self.succeeded.clear();
+        self.has_told_of_failure = false;
+        Meeting::new(self)
+    }
+
+    /// Tells the other machines of a failure on this one.
+    pub fn report_failure(&mut self, mut failure: Failure) {
+        failure.cause = format!("on {}, {}", self.name(self.own.machine), failure.cause);
+        self.tell_all(&Message::Failed(failure));
+    }
+
+    /// Notes that this machine's ranks have all succeeded.
+    pub fn report_success(&mut self) {
+        self.succeeded.insert(self.own.machine);
+        if !self.is_first() {
+            self.tell_all(&Message::Succeeded);
+        }
+    }
+
+    /// Whether every machine's ranks have succeeded, as of the last poll.
+    pub fn has_succeeded(&self) -> bool {
+        self.has_succeeded
+    }
+
+    /// Reads the other machines' news, and returns the failures among it.
+    pub fn poll(&mut self) -> Vec<Failure> {
+        let mut failures = Vec::new();
+        for (machine, mut link) in std::mem::take(&mut self.links) {
+            match self.read(machine, &mut link, &mut failures) {
+                Ok(()) => _ = self.links.insert(machine, link),
+                // A machine whose ranks have succeeded is missed only if a further meeting needs it.
+                Err(_) if self.succeeded.contains(&machine) => {}
+                Err(error) => {
+                    let cause = format!("lost {}: {error}", self.name(machine));
+                    failures.push(Failure { cause, status: 1, is_final: false });
+                }
+            }
+        }
+        if self.is_first() {
+            // The others need only the first failure, and one that ends the job.
+            let news = failures.iter().find(|failure| failure.is_final).or(failures.first());
+            if let Some(failure) = news.filter(|it| it.is_final || !self.has_told_of_failure) {
+                self.tell_all(&Message::Failed(failure.clone()));
+            } else if self.succeeded.len() == self.machines && !self.has_told_of_failure {
+                self.has_succeeded = true;
+                self.tell_all(&Message::Succeeded);
+            }
+        }
+        failures
+    }
+
+    fn read(
+        &mut self,
+        machine: usize,
+        link: &mut Link,
+        failures: &mut Vec<Failure>,
+    ) -> std::io::Result<()> {
+        while let Some(message) = link.receive()? {
+            match message {
+                Message::Failed(failure) => failures.push(failure),
+                Message::Succeeded => {
+                    self.succeeded.insert(machine);
+                    self.has_succeeded = !self.is_first();
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn tell_all(&mut self, message: &Message) {
+        self.has_told_of_failure |= matches!(message, Message::Failed(_));
+        for link in self.links.values_mut() {
+            link.send(message);
+        }
+    }
+
+    fn is_first(&self) -> bool {
+        self.own.machine == 0
+    }
+
+    /// A machine's number and, if it is known, its host.
+    fn name(&self, machine: usize) -> String {
+        match self.hosts.get(&machine) {
+            Some(host) => format!("machine {machine} ({host})"),
+            None => format!("machine {machine}"),
+        }
+    }
+}

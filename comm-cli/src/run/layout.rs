@@ -1,0 +1,139 @@
+//! The job's machines and this one's ranks, from the flags or else from the scheduler's variables.
+
+use std::ops::Range;
+use std::path::Path;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use comm_api::{Machines, command_fingerprint};
+use comm_core::base::{env_var, mix};
+
+use super::{Args, MAX_RANKS};
+
+/// torchrun's default.
+pub const MASTER_PORT: u16 = 29500;
+
+pub struct Layout {
+    /// How many ranks each machine has.
+    pub ranks: usize,
+    pub machines: usize,
+    /// This machine's number.
+    pub machine: usize,
+    /// The host of machine 0.
+    pub host: String,
+    pub port: Option<u16>,
+    /// The id that each machine's `commctl` comes to by itself.
+    pub shared_id: String,
+}
+
+impl Layout {
+    pub fn new(args: &Args) -> Result<Self> {
+        let ranks = args.ranks.map_or_else(ranks_from_kubeflow, Ok)?.into();
+        let scheduled = scheduled(args, ranks)?;
+        let scheduled = scheduled.as_ref();
+        let given_host = args.master_addr.clone().filter(|host| !host.trim().is_empty());
+
+        let machines = args.nnodes.map(usize::from).or(scheduled.map(|it| it.count)).unwrap_or(1);
+        let machine = match (args.node_rank, scheduled) {
+            (Some(given), _) => given.into(),
+            (None, Some(scheduled)) if given_host.is_some() => scheduled.index,
+            (None, Some(scheduled)) => scheduled.index_from_host,
+            (None, None) => 0,
+        };
+        ensure!(
+            machine < machines,
+            "--node-rank is {machine}, but must be below --nnodes {machines}"
+        );
+
+        let host = given_host.or_else(|| scheduled?.host.clone());
+        ensure!(
+            machines == 1 || host.is_some(),
+            "--nnodes {machines} needs --master-addr, the host of --node-rank 0"
+        );
+        let port = args.master_port.or_else(|| scheduled?.port);
+        let shared_id = shared_id(args, scheduled.map_or(0, |it| it.job));
+        let host = host.unwrap_or_else(|| "127.0.0.1".into());
+        Ok(Self { ranks, machines, machine, host, port, shared_id })
+    }
+
+    /// The ranks of the job that run on this machine.
+    pub fn own_ranks(&self) -> Range<usize> {
+        let first = self.machine * self.ranks;
+        first..first + self.ranks
+    }
+}
+
+/// The machines that a scheduler has started this command on, unless the flags describe another job.
+fn scheduled(args: &Args, ranks: usize) -> Result<Option<Machines>> {
+    if args.nnodes == Some(1) {
+        return Ok(None);
+    }
+    let mut detected = Machines::detect();
+    if args.nnodes.is_some() && args.node_rank.is_some() && args.master_addr.is_some() {
+        // Only the scheduler's id is of use then, to tell this run from another of the same command.
+        detected = Ok(detected.ok().flatten().map(|it| Machines { port: None, ..it }));
+    }
+    let Some(machines) = detected?.filter(|machines| machines.count > 1) else {
+        return Ok(None);
+    };
+    if let Some(given) = args.nnodes {
+        return Ok((usize::from(given) == machines.count).then_some(machines));
+    }
+    let Machines { count, nodes, .. } = machines;
+    if count == nodes {
+        return Ok(Some(machines));
+    }
+    // This is the way to run a task alone, and `init` warns of the job around it.
+    ensure!(
+        ranks == 1,
+        "srun has started {count} tasks on {nodes} {}, but one job needs one commctl on each; add \
+         --ntasks-per-node=1 to srun, or pass --nnodes 1 to make each task a job of its own",
+        if nodes == 1 { "node" } else { "nodes" }
+    );
+    Ok(None)
+}
+
+/// Runs that differ in their program, its arguments or the scheduler's `job` have different ids.
+fn shared_id(args: &Args, job: u64) -> String {
+    variable("COMM_JOB_ID").unwrap_or_else(|| {
+        let command = command_fingerprint(Path::new(&args.command[0]), &args.command[1..]);
+        format!("{:016x}", mix(command, job))
+    })
+}
+
+/// A variable's value, unless it is unset or blank.
+pub fn variable(name: &str) -> Option<String> {
+    Some(env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// The cores that the affinity mask and the control group's quota allow.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Reads `PET_NPROC_PER_NODE`, whose words mean what they do to torchrun.
+fn ranks_from_kubeflow() -> Result<u16> {
+    let expected = format!("a number from 1 to {MAX_RANKS}, `auto`, `cpu` or `gpu`");
+    let ranks = env_var("PET_NPROC_PER_NODE", &expected, |text| match text {
+        "auto" if gpus() > 0 => Some(gpus()),
+        "auto" | "cpu" => Some(cores()),
+        "gpu" => Some(gpus()),
+        _ => text.parse().ok().filter(|ranks| (1..=MAX_RANKS.into()).contains(ranks)),
+    });
+    let ranks = ranks?.context("-n is needed, to say how many ranks this machine has")?;
+    ensure!(ranks > 0, "PET_NPROC_PER_NODE is \"gpu\", but this machine has no GPU");
+    Ok(ranks.min(MAX_RANKS.into()) as u16)
+}
+
+/// Counts the GPUs' device files, since this process must not start the driver's threads before it forks.
+fn gpus() -> usize {
+    let is_gpu = |file: &fs::DirEntry| {
+        let name = file.file_name();
+        let number = name.to_str().and_then(|name| name.strip_prefix("nvidia"));
+        number.is_some_and(|number| number.parse::<u32>().is_ok())
+    };
+    let present = fs::read_dir("/dev").into_iter().flatten().flatten().filter(is_gpu).count();
+    let Ok(visible) = env::var("CUDA_VISIBLE_DEVICES") else { return present };
+    let is_valid = |entry: &&str| !entry.is_empty() && !entry.starts_with('-');
+    present.min(visible.split(',').map(str::trim).take_while(is_valid).count())
+}
