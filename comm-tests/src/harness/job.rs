@@ -28,6 +28,7 @@ const NOT_INHERITED: &[&str] = &[
     "MV2_COMM_",
     "PALS_",
     "ALPS_",
+    "PET_",
     "TORCHELASTIC_",
     "MASTER_",
     "RANK",

@@ -9,6 +9,7 @@ pub fn trials() -> Vec<Trial> {
     comm_tests::trials![
         alone_it_explains_every_backend,
         under_a_launcher_one_rank_reports_for_all,
+        it_starts_ranks_of_its_own,
         a_failed_start_is_reported_with_the_rest,
     ]
 }
@@ -43,6 +44,13 @@ fn under_a_launcher_one_rank_reports_for_all() {
         "passed on 3 ranks",
     ]);
     assert_eq!(out.stdout.matches("launcher ").count(), 1);
+}
+
+fn it_starts_ranks_of_its_own() {
+    let out = Job::commctl("doctor -n 3").run();
+    out.assert_success().assert_prints_all(&["commctl run (rank 0 of 3)", "passed on 3 ranks"]);
+    let out = Job::commctl("doctor -n 3").under(Launcher::Commctl, 2).run();
+    out.assert_error(&["-n is 3, but commctl run started 2 ranks"]);
 }
 
 fn a_failed_start_is_reported_with_the_rest() {

@@ -12,6 +12,7 @@ use crate::ranks::{all_succeed, doctor, hello, job_id, master, start};
 pub fn trials() -> Vec<Trial> {
     comm_tests::trials![
         two_programs_on_one_port_stay_apart,
+        two_runs_with_different_arguments_stay_apart,
         two_programs_with_one_job_id_are_one_job,
         two_slurm_steps_on_one_port_stay_apart,
         a_step_for_each_rank_is_still_one_job,
@@ -42,12 +43,25 @@ fn two_programs_on_one_port_stay_apart() {
     stay_apart(doctor(&variables(0)), hello(&variables(1)), doctor(&variables(1)));
 }
 
+/// MPICH's launcher gives a job no id, and here there is no MPI to meet through.
+fn two_runs_with_different_arguments_stay_apart() {
+    let mut places = vec!["WORLD_SIZE=2 RANK"];
+    if !cfg!(feature = "mpi") {
+        places.push("COMM_MPI_LIB=/no/libmpi.so PMI_SIZE=2 PMI_RANK");
+    }
+    for place in places {
+        let master = master("127.0.0.57");
+        let run = |rank, argument: &str| hello(&format!("{master} {place}={rank}")).arg(argument);
+        stay_apart(run(0, "1"), run(1, "1000"), run(1, "1"));
+    }
+}
+
 fn two_programs_with_one_job_id_are_one_job() {
     let job = format!("WORLD_SIZE=2 {} {}", master("127.0.0.8"), job_id("two-programs"));
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let other = folder.path().join("other");
     std::fs::hard_link(HELLO, &other).unwrap();
-    let ranks = [hello("RANK=0"), Job::command(other).vars("RANK=1")];
+    let ranks = [hello("RANK=0"), Job::command(other).arg("--worker").vars("RANK=1")];
     all_succeed(ranks.map(|rank| rank.vars(&job).spawn()).into()).assert_prints("rank 0 of 2");
 }
 

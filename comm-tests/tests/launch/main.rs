@@ -10,6 +10,7 @@ mod gpu;
 #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
 mod hosts;
 mod identity;
+mod interrupts;
 mod launchers;
 #[cfg(all(feature = "mpi-dynamic", not(feature = "mpi")))]
 mod libraries;
@@ -17,6 +18,9 @@ mod mpirun;
 mod network;
 mod programs;
 mod ranks;
+mod rendezvous;
+mod restarts;
+mod schedulers;
 mod stores;
 #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
 mod ucx_programs;
@@ -41,11 +45,15 @@ fn main() -> ExitCode {
         #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
         hosts::trials(),
         identity::trials(),
+        interrupts::trials(),
         launchers::trials(),
         #[cfg(all(feature = "mpi-dynamic", not(feature = "mpi")))]
         libraries::trials(),
         mpirun::trials(),
         network::trials(),
+        rendezvous::trials(),
+        restarts::trials(),
+        schedulers::trials(),
         stores::trials(),
         #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
         unlaunched::trials(),

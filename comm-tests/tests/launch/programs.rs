@@ -44,6 +44,16 @@ pub fn main(name: &str) -> Result<()> {
         "same-name" => crate::worlds::same_name(),
         "exit-at-once" => crate::worlds::exit_at_once(),
         "die-connecting" => crate::worlds::die_connecting(),
+        "hang" => crate::interrupts::hang(),
+        "own-handler" => crate::interrupts::own_handler(),
+        "chained-handler" => crate::interrupts::chained_handler(),
+        "stuck-report" => crate::interrupts::stuck_report(),
+        "listen" => crate::rendezvous::listen(),
+        "fill" => crate::rendezvous::fill(),
+        "many-worlds" => crate::rendezvous::many_worlds(),
+        "many-keys" => crate::rendezvous::many_keys(),
+        "spawn-alone" => crate::schedulers::spawn_alone(),
+        "train" => crate::restarts::train(),
         _ => panic!("there is no program {name}"),
     }
 }
