@@ -60,7 +60,7 @@ fn serve(comm: &AnyCommunicator) -> Result<usize> {
     let mut served = 0;
     loop {
         let request = idle.recv_tensor(0)?;
-        if request.is_empty() {
+        if request.shape() == [0] {
             return Ok(served);
         }
         comm.send(&request, 0)?;

@@ -47,9 +47,12 @@ impl ParentRank {
     }
 }
 
-/// Lets the programs that this process starts find it.
+/// Notes that this process has become a rank, so that the programs that it starts can find it.
 pub(crate) fn mark_this_process(uses_mpi: bool) {
     static MARK: OnceLock<Option<OwnedFd>> = OnceLock::new();
+    if uses_mpi {
+        comm_core::process::linger_on_signals();
+    }
     // Read afresh, since MPI may have added variables.
     let env = Environment::of_this_process();
     if !Kind::present(&env).is_empty() {

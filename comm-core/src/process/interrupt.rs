@@ -1,7 +1,7 @@
 //! Lets a call that has stalled say what it waits for, when a signal ends the process or asks.
 //!
 //! The library handles a signal only while some call holds a [`Listener`], and only if the signal has its
-//! default action. At any other time the process is as the program made it.
+//! default action. At any other time the process is as the program made it, unless it is to [`linger_on_signals`].
 //!
 //! - `SIGINT` and `SIGTERM` are put off until each listener has reported, or has been dropped. The last one
 //!   sends the signal again, so the process ends as it would have. A timer kills it if one is stuck.
@@ -24,6 +24,9 @@ const SIGNALS: [c_int; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGURG];
 /// How long the reports may put off the end of the process.
 const REPORT_LIMIT: Duration = Duration::from_secs(3);
 
+/// How long a rank of an MPI launcher outlives its signal. Open MPI kills it after a second in any case.
+const LINGER: Duration = Duration::from_millis(500);
+
 /// The generation of a process in the high half, and its number of listeners in the low half. A forked
 /// child has another generation, and so counts none of its parent's.
 static LISTENERS: AtomicU64 = AtomicU64::new(0);
@@ -31,6 +34,28 @@ static LISTENERS: AtomicU64 = AtomicU64::new(0);
 static FATAL: AtomicI32 = AtomicI32::new(0);
 /// How many times `SIGURG` has come.
 static QUESTIONS: AtomicU64 = AtomicU64::new(0);
+/// The generation of the process that lingers, if one does.
+static LINGERING: AtomicU64 = AtomicU64::new(0);
+
+/// For a rank of an MPI launcher, which kills all ranks once one has died. This one then dies a moment after
+/// its signal, so that the others can report. That must hold while it is not waiting too, so it keeps the
+/// handler of `SIGTERM`. It does not keep that of `SIGINT`, which Python and others install only over the default.
+pub fn linger_on_signals() {
+    LINGERING.store(Owner::current().generation, SeqCst);
+    install(libc::SIGTERM);
+}
+
+fn lingers() -> bool {
+    LINGERING.load(SeqCst) == Owner::current().generation
+}
+
+/// A signal handler may call it.
+fn die(signal: c_int) {
+    if lingers() {
+        std::thread::sleep(LINGER);
+    }
+    die_of(signal);
+}
 
 /// This process's part of a value of `LISTENERS`.
 fn count_in(word: u64) -> u64 {
@@ -49,16 +74,20 @@ extern "C" fn handler(signal: c_int) {
     }
     let is_first = FATAL.compare_exchange(0, signal, SeqCst, SeqCst).is_ok();
     if count_in(LISTENERS.load(SeqCst)) == 0 || (is_first && !kill_after(REPORT_LIMIT)) {
-        die_of(signal);
+        die(signal);
     }
 }
 
-fn install() {
+fn install(signal: c_int) {
+    // The first process of a container dies of no such signal, so it has nothing to put off.
+    if signal == libc::SIGURG || std::process::id() != 1 {
+        handle_if_default(signal, handler);
+    }
+}
+
+fn install_all() {
     for signal in SIGNALS {
-        // The first process of a container does not die of these signals, and must not start to.
-        if signal == libc::SIGURG || std::process::id() != 1 {
-            handle_if_default(signal, handler);
-        }
+        install(signal);
     }
 }
 
@@ -105,11 +134,11 @@ impl Listener {
         let add = |word| Some(owner.generation << 32 | (count_in(word) + 1));
         let (Ok(before) | Err(before)) = LISTENERS.fetch_update(SeqCst, SeqCst, add);
         // A signal that was ending the parent at the fork is not this process's.
-        if before >> 32 != owner.generation {
+        if before != 0 && before >> 32 != owner.generation {
             FATAL.store(0, SeqCst);
         }
         if count_in(before) == 0 {
-            install();
+            install_all();
         }
         Self { owner, answered, is_counted: true }
     }
@@ -135,13 +164,15 @@ impl Listener {
             return;
         }
         for signal in SIGNALS {
-            restore_default(signal, handler);
+            if signal != libc::SIGTERM || !lingers() {
+                restore_default(signal, handler);
+            }
         }
         match FATAL.load(SeqCst) {
             // Another call has stalled meanwhile, and may have found the handler still in place.
-            0 if count_in(LISTENERS.load(SeqCst)) > 0 => install(),
+            0 if count_in(LISTENERS.load(SeqCst)) > 0 => install_all(),
             0 => {}
-            signal => die_of(signal),
+            signal => die(signal),
         }
     }
 }

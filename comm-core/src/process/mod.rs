@@ -17,6 +17,7 @@ mod warning;
 
 pub(crate) use callback::{Caller, called_back_by, calling_back, panics};
 pub use exit::{ExitHook, at_exit, at_exit_or_finalize, cut_exit_short, finalize, is_exiting};
+pub use interrupt::linger_on_signals;
 pub(crate) use interrupt::{Listener, Request};
 pub use owner::Owner;
 pub(crate) use owner::ProcessArc;

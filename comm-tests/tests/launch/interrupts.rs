@@ -8,13 +8,13 @@ use std::{fs, thread};
 
 use comm_api::Result;
 use comm_api::prelude::*;
-use comm_tests::harness::eventually;
 use comm_tests::harness::job::{Job, Launcher, Running};
-use comm_tests::harness::trials::{Skip, Trial};
+use comm_tests::harness::trials::{Skip, Trial, need};
+use comm_tests::harness::{HAS_MPI, eventually, within};
 use rustix::process::Signal;
 
 use crate::programs::program;
-use crate::ranks::{hello, job_id, master, start};
+use crate::ranks::{all_succeed, hello, job_id, master, start};
 
 pub fn trials() -> Vec<Trial> {
     comm_tests::trials![
@@ -39,13 +39,17 @@ fn catches(pid: &str, signal: Signal) -> bool {
 /// Waits until the process is in a call that has stalled.
 fn await_stall(pid: &str) {
     let limit = Duration::from_secs(20);
-    let stalled = comm_tests::harness::within(limit, || catches(pid, Signal::URG).then_some(()));
+    let stalled = within(limit, || catches(pid, Signal::URG).then_some(()));
     assert!(stalled.is_some(), "process {pid} does not listen for signals");
 }
 
 /// Starts [`hang`] on four ranks, and returns once three of them wait.
-fn hung_job(launcher: Launcher, dir: &tempfile::TempDir) -> Running {
-    let job = program("hang").env("COMM_TRACE_DIR", dir.path()).under(launcher, 4).spawn();
+fn hung_job(launcher: Launcher, variables: &str, dir: &tempfile::TempDir) -> Running {
+    let job = program("hang")
+        .vars(variables)
+        .env("COMM_TRACE_DIR", dir.path())
+        .under(launcher, 4)
+        .spawn();
     for pid in job.lines(3) {
         await_stall(&pid);
     }
@@ -64,7 +68,7 @@ pub fn hang() -> Result<()> {
         world.send(&1u8, 1)?;
         return world.send(&2u8, 2);
     }
-    // The ranks' earlier calls may have stalled too, so the test learns of this one only now.
+    // An earlier call may have stalled too, so the test looks for this one only from now on.
     println!("{}", std::process::id());
     match world.rank() {
         0 => pair.labeled("step").barrier(),
@@ -92,7 +96,7 @@ fn assert_reports(stderr: &str, cause: &str) {
 fn each_waiting_rank_reports_and_writes_its_trace() {
     for (signal, name) in [(Signal::INT, "SIGINT"), (Signal::TERM, "SIGTERM")] {
         let dir = tempfile::tempdir().unwrap();
-        let job = hung_job(Launcher::Commctl, &dir);
+        let job = hung_job(Launcher::Commctl, "", &dir);
         job.signal(signal);
         let out = job.wait();
         assert_eq!(out.code(), Some(128 + signal.as_raw()), "{out}");
@@ -103,13 +107,15 @@ fn each_waiting_rank_reports_and_writes_its_trace() {
     }
 }
 
+/// Once one rank has died, the launcher kills the rest. Between machines, a report needs an answer from that rank.
 fn ranks_under_mpirun_report_too() -> std::result::Result<(), Skip> {
+    need(HAS_MPI, "this build has no MPI")?;
     let dir = tempfile::tempdir().unwrap();
-    let job = hung_job(Launcher::mpi().installed()?, &dir);
-    // Once one rank has died, a launcher kills the rest, so only the first is sure to report.
+    let job = hung_job(Launcher::mpi().installed()?, "COMM_MPI_SHM=0", &dir);
     job.signal(Signal::TERM);
-    job.wait().assert_prints("comm: interrupted by SIGTERM: ");
-    Job::commctl("trace").arg(dir.path()).run().assert_prints("Held up by rank 3");
+    assert_reports(&job.wait().stderr, "interrupted by SIGTERM");
+    let trace = Job::commctl("trace").arg(dir.path()).run();
+    trace.assert_prints_all(&["3 of 4 ranks", "Held up by rank 3"]);
     Ok(())
 }
 
@@ -126,7 +132,7 @@ fn a_rank_that_waits_in_init_reports_and_dies_of_the_signal() {
 
 fn a_running_job_can_be_asked_and_goes_on() {
     let dir = tempfile::tempdir().unwrap();
-    let job = hung_job(Launcher::Commctl, &dir);
+    let job = hung_job(Launcher::Commctl, "", &dir);
     for times in [1, 2] {
         job.signal(Signal::URG);
         let answers = || job.stderr().matches("comm: asked by SIGURG").count();
@@ -210,7 +216,7 @@ fn an_ignored_signal_stays_ignored() {
     ranks[0].signal(Signal::TERM);
     thread::sleep(Duration::from_millis(300));
     ranks.push(rank(1).spawn());
-    crate::ranks::all_succeed(ranks);
+    all_succeed(ranks);
 }
 
 fn a_rank_that_cannot_report_still_dies() {
