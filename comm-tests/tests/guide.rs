@@ -44,7 +44,9 @@ fn job_can_fail_on_one_rank() -> Result<()> {
 
 #[test]
 fn a_failure_under_a_launcher_fails_that_test_alone() {
-    for launcher in [Launcher::Commctl, Launcher::mpi()] {
+    // Only a build that links MPI is sure to have its launcher.
+    let mpirun = cfg!(feature = "mpi").then(Launcher::mpi);
+    for launcher in [Launcher::Commctl].into_iter().chain(mpirun) {
         let tests = || {
             let job = Job::command(std::env::current_exe().unwrap());
             job.args(["job_", "--test-threads=1"]).vars("COMM_TIMEOUT=30").under(launcher, 3)

@@ -95,7 +95,7 @@ impl Store for Client {
         // `SET` has no answer, so that of a `CHECK` tells whether the server has kept the value.
         let mut request = self.dialect.set(key, value);
         request.extend(self.dialect.check(OURS));
-        match self.request(&request, |stream| array(stream))? {
+        match self.request(&request, array)? {
             [READY | NOT_READY] => Ok(()),
             [FULL] => Err(full(value.len())),
             _ => Err(not_a_store()),

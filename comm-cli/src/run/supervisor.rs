@@ -195,7 +195,7 @@ impl<'a> Supervisor<'a> {
         {
             match self.next_event(None) {
                 Some(Event::Signal(signal)) if TERMINATING.contains(&signal) => {
-                    self.note_signal(signal)
+                    self.note_signal(signal);
                 }
                 Some(Event::FrontKilled) => std::process::exit(1),
                 _ => self.poll_cluster(),

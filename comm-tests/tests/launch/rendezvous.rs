@@ -152,7 +152,11 @@ pub fn fill() -> Result<()> {
 }
 
 fn a_thousand_worlds_leave_it_no_larger() {
-    program("many-worlds").vars("MALLOC_ARENA_MAX=1").run().assert_success();
+    // glibc's caches of freed memory would take thousands of worlds to fill.
+    program("many-worlds")
+        .vars("MALLOC_ARENA_MAX=1 GLIBC_TUNABLES=glibc.malloc.tcache_count=0")
+        .run()
+        .assert_success();
 }
 
 pub fn many_worlds() -> Result<()> {
