@@ -39,14 +39,8 @@ fn a_small_dev_shm_and_no_network_are_enough() -> Result<(), Skip> {
 
 fn ranks_on_two_machines_are_told_what_they_need() -> Result<(), Skip> {
     let master = master("127.0.0.5");
-    let links_mpich = cfg!(feature = "mpi") && Launcher::mpi() == Launcher::Mpich;
-    need(!links_mpich, "this build can always fall back to MPI")?;
-    let variables = |rank| format!("RANK={rank} WORLD_SIZE=2 COMM_MPI_LIB=/no/libmpi.so {master}");
-    let advice = match (cfg!(feature = "mpi"), cfg!(feature = "mpi-dynamic")) {
-        (true, _) => "needs MPICH",
-        (_, true) => "COMM_MPI_LIB cannot be used",
-        _ => "turn on the `mpi-dynamic` or `mpi` feature",
-    };
+    let variables = |rank| format!("RANK={rank} WORLD_SIZE=2 COMM_UCX_LIB=/no/libucp.so {master}");
+    let advice = if HAS_MPI { "COMM_UCX_LIB must name UCX" } else { "turn on the `ucx`" };
     for job in [doctor(&variables(0)), doctor_elsewhere(&variables(1))?].map(Job::spawn) {
         let apart = "rank 1 does not share rank 0's machine";
         job.wait().assert_error(&["no backend can serve", apart, advice]);

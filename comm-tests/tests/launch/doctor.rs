@@ -20,11 +20,12 @@ fn alone_it_explains_every_backend() {
         (&report["launcher"]["name"], &report["backend"]),
         (&json!("none"), &json!("local"))
     );
-    let [nccl, mpi, local] = &report["backends"].as_array().unwrap()[..] else {
+    let [nccl, mpi, local, ucx] = &report["backends"].as_array().unwrap()[..] else {
         panic!("{report}")
     };
     assert_eq!(*local, json!({"name": "local", "usable": true, "reason": null}));
     assert_eq!((&nccl["usable"], &mpi["usable"]), (&json!(false), &json!(false)));
+    assert_eq!((&ucx["name"], &ucx["usable"]), (&json!("ucx"), &json!(false)));
     let fix = if HAS_MPI { "use mpirun" } else { "`mpi` feature" };
     assert!(mpi["reason"].as_str().unwrap().contains(fix), "{mpi}");
     let [version, path, reason] =

@@ -19,6 +19,7 @@ mod network;
 mod programs;
 mod ranks;
 mod rendezvous;
+#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
 mod restarts;
 mod schedulers;
 mod stores;
@@ -52,6 +53,7 @@ fn main() -> ExitCode {
         mpirun::trials(),
         network::trials(),
         rendezvous::trials(),
+        #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
         restarts::trials(),
         schedulers::trials(),
         stores::trials(),

@@ -53,6 +53,7 @@ pub fn main(name: &str) -> Result<()> {
         "many-worlds" => crate::rendezvous::many_worlds(),
         "many-keys" => crate::rendezvous::many_keys(),
         "spawn-alone" => crate::schedulers::spawn_alone(),
+        #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
         "train" => crate::restarts::train(),
         _ => panic!("there is no program {name}"),
     }

@@ -4,11 +4,12 @@ use std::fs;
 
 use comm_api::Result;
 use comm_api::prelude::*;
-use comm_tests::harness::job::{Job, Launcher};
-use comm_tests::harness::trials::{Skip, Trial, need, need_program};
+use comm_tests::harness::job::Job;
+use comm_tests::harness::trials::{Skip, Trial, need_program};
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::programs::program;
+use crate::unlaunched::need_ucx;
 
 pub fn trials() -> Vec<Trial> {
     comm_tests::trials![a_job_that_is_killed_three_times_ends_with_the_right_result]
@@ -19,10 +20,9 @@ const STEPS: u64 = 40;
 /// The rank that dies in each attempt but the last, and the step at which it does.
 const KILLS: [(usize, u64); 3] = [(3, 7), (0, 19), (2, 33)];
 
-/// Makes the machines `m0` and `m1`, and runs its arguments under `commctl run` on each. The machines share
-/// a kernel, so UCX is told not to pass data through its memory.
+/// Makes the machines `m0` and `m1`, and runs its arguments under `commctl run` on each.
 const TWO_MACHINES: &str = r#"
-    unset COMM_SOCKET_IFNAME UCX_NET_DEVICES; export UCX_TLS=self,tcp
+    unset COMM_SOCKET_IFNAME UCX_NET_DEVICES
     mount -t tmpfs none /run; ip netns add m0; ip netns add m1
     ip -n m0 link add wire type veth peer name wire netns m1
     for node in 0 1; do
@@ -46,9 +46,7 @@ fn contribution(state: u64, step: u64, rank: usize) -> u64 {
 
 fn a_job_that_is_killed_three_times_ends_with_the_right_result() -> std::result::Result<(), Skip> {
     need_program("ip")?;
-    need(cfg!(feature = "mpi-dynamic"), "it needs the `mpi-dynamic` feature to span machines")?;
-    need(!cfg!(feature = "mpi"), "a linked MPI decides what can span machines")?;
-    Launcher::Mpich.installed()?;
+    need_ucx()?;
     let folder = tempfile::tempdir().unwrap();
     let job = program("train").current_dir(folder.path()).vars("COMM_TIMEOUT=60");
     let out = job.inside(Job::shell(TWO_MACHINES).arg("sh")).unshared("--net --mount")?.run();
@@ -58,8 +56,9 @@ fn a_job_that_is_killed_three_times_ends_with_the_right_result() -> std::result:
     for step in 0..STEPS {
         expected = (0..RANKS).map(|rank| contribution(expected, step, rank)).sum();
     }
-    let result = format!("attempt 3 on 2 machines went from step 33 to {expected}\n");
-    assert_eq!(out.stdout, result.repeat(RANKS), "{out}");
+    let result = format!("attempt 3 on 2 machines went from step 33 to {expected}");
+    let results: Vec<_> = out.stdout.lines().filter(|line| line.starts_with("attempt")).collect();
+    assert_eq!(results, [&result; RANKS], "{out}");
     assert_eq!(out.stderr.matches("restart 3 of 3").count(), 2, "{out}");
     Ok(())
 }

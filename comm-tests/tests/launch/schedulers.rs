@@ -15,7 +15,7 @@ pub fn trials() -> Vec<Trial> {
         a_pod_that_cannot_join_fails,
         a_rank_can_still_run_a_program_alone,
         task_0_of_a_heterogeneous_job_need_not_be_on_the_first_host,
-        #[cfg(feature = "mpi-dynamic")]
+        #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
         crays_srun_is_not_taken_for_pmi,
     ]
 }
@@ -80,13 +80,9 @@ fn task_0_of_a_heterogeneous_job_need_not_be_on_the_first_host() {
     all_succeed(tasks).assert_prints_all(&["the rendezvous at 127.0.0.51:", "passed on 4 ranks"]);
 }
 
-#[cfg(feature = "mpi-dynamic")]
+#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
 fn crays_srun_is_not_taken_for_pmi() -> Result<(), comm_tests::harness::trials::Skip> {
-    use comm_tests::harness::job::Launcher;
-    use comm_tests::harness::trials::need;
-
-    need(!cfg!(feature = "mpi"), "a linked MPI decides what can span machines")?;
-    Launcher::Mpich.installed()?;
+    crate::unlaunched::need_ucx()?;
     let step = format!(
         "SLURM_JOB_ID={} SLURM_STEP_ID=3 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=1(x2) \
          PMI_SIZE=2 {}",
