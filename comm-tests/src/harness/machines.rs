@@ -1,5 +1,6 @@
 //! Machines made of network namespaces, which veth pairs join to a bridge. Making them needs root.
 
+use std::path::Path;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -107,11 +108,19 @@ impl Machines {
     }
 
     /// A shell script that stands in for ssh. Its arguments are a machine's address and a command.
-    pub fn remote_shell(&self) -> String {
+    ///
+    /// The command sees a boot id from a file in `folder`, or MPI's UCX would take the launcher's machine
+    /// for its own, and reach it through shared memory.
+    pub fn remote_shell(&self, folder: &Path) -> String {
+        let prefix = &self.prefix;
+        let folder = folder.display();
         format!(
-            "#!/bin/sh\nmachine={}$((${{1##*.}} - 1))\nshift\n\
-             exec ip netns exec $machine unshare --uts sh -ec \"hostname $machine; $*\"\n",
-            self.prefix
+            "#!/bin/sh
+            machine={prefix}$((${{1##*.}} - 1))
+            shift
+            cp /proc/sys/kernel/random/uuid {folder}/$machine
+            own=\"hostname $machine; mount --bind {folder}/$machine /proc/sys/kernel/random/boot_id\"
+            exec ip netns exec $machine unshare --uts sh -ec \"$own; $*\"\n"
         )
     }
 

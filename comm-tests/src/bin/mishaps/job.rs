@@ -31,7 +31,8 @@ pub struct Record {
 pub fn run(trial: &Trial, machines: &Machines, arguments: &Arguments) -> Record {
     let beside = || std::env::current_exe().unwrap().with_file_name("until-failure");
     let program = arguments.program.clone().unwrap_or_else(beside);
-    let rank = || Job::command(&program).args(trial.arguments.split_whitespace());
+    let ucx = arguments.ucx.clone().unwrap_or_default();
+    let rank = || Job::command(&program).args(trial.arguments.split_whitespace()).env("COMM_UCX_LIB", &ucx);
     let folder = tempfile::tempdir().unwrap();
     let mut processes = match &arguments.launcher {
         Some(launcher) => vec![under_mpi(launcher, rank(), trial, machines, folder.path())],
@@ -89,7 +90,7 @@ fn under_mpi(
     folder: &Path,
 ) -> Running {
     let shell = folder.join("remote-shell");
-    std::fs::write(&shell, machines.remote_shell()).unwrap();
+    std::fs::write(&shell, machines.remote_shell(folder)).unwrap();
     std::fs::set_permissions(&shell, std::fs::Permissions::from_mode(0o700)).unwrap();
     let shell = shell.display();
     let each = trial.ranks / 2;
@@ -101,9 +102,7 @@ fn under_mpi(
         format!("-launcher rsh -launcher-exec {shell} -iface {WIRE} -hosts {hosts}")
     };
     let options = format!("{options} -n {}", trial.ranks);
-    // The machines share a kernel, through whose memory UCX would bypass the network.
-    let launcher =
-        Job::command(launcher).args(options.split_whitespace()).env("UCX_TLS", "self,tcp");
+    let launcher = Job::command(launcher).args(options.split_whitespace());
     machines.on(0, job.inside(launcher)).spawn()
 }
 

@@ -29,6 +29,9 @@ struct Arguments {
     /// Start the ranks with this MPI launcher, and not by their variables
     #[arg(long, value_name = "PROGRAM")]
     launcher: Option<PathBuf>,
+    /// The UCX to load, if not the one that the library finds
+    #[arg(long, value_name = "LIBRARY")]
+    ucx: Option<PathBuf>,
     /// Inflict only this
     #[arg(long)]
     only: Option<Mishap>,
