@@ -28,4 +28,4 @@
 //! ```
 
 pub use comm_core::BufferInfo;
-pub use comm_core::communicator::{CopyRange, add_into, copy_ranges, refuse};
+pub use comm_core::communicator::{CopyRange, add_into, copy_ranges, next_serial, refuse};

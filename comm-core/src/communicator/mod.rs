@@ -3,7 +3,7 @@
 //! `interface` has the trait. Each method gives its buffers to a `handle`, which waits for a collective's
 //! turn and then runs a session, or hands `messages` to the mailbox. A started call is one of the `starts`
 //! of a `scope`: a `task`, for which the user holds a `work`; `completion` waits for several. `world` makes a job's first handle.
-//! `copy`, `snapshot` and `refusal` serve the operations that `comm-api`
+//! `copy`, `snapshot`, `serial` and `refusal` serve the operations that `comm-api`
 //! composes out of calls.
 
 mod alloc;
@@ -16,6 +16,7 @@ mod messages;
 mod refusal;
 #[allow(unsafe_code)]
 mod scope;
+mod serial;
 mod snapshot;
 mod starts;
 #[allow(unsafe_code)]
@@ -30,5 +31,6 @@ pub use interface::{AnyCommunicator, Communicator, Sealed};
 pub use messages::MessageInfo;
 pub use refusal::refuse;
 pub use scope::Scope;
+pub use serial::next_serial;
 pub use snapshot::Snapshot;
 pub use work::Work;

@@ -1,6 +1,7 @@
 //! What all clones of a communicator share, and how a communicator ends.
 
 use std::fmt::Display;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -34,6 +35,8 @@ pub(crate) struct Shared {
     pub worker: Mutex<Worker>,
     /// The index of its metrics in the member's recorder.
     pub totals: usize,
+    /// The number that `next_serial` gives next.
+    pub serials: AtomicU64,
     failure: OnceLock<Error>,
     /// Set once the peers have been told of `failure`.
     announced: OnceLock<()>,
@@ -54,6 +57,7 @@ impl Shared {
             device: Some(backend.device()).filter(|&d| d != Device::Cpu).unwrap_or(settings.device),
             settings,
             totals,
+            serials: AtomicU64::new(0),
             member,
             allocator: backend.allocator(),
             monitor: backend.monitor(),
