@@ -143,7 +143,8 @@ impl ShardedParameters {
         op: ReduceOp,
     ) -> Result<Tensor> {
         let refused = |error| refuse(&self.comm, "ShardedParameters::reduce_scatter", error);
-        let (given, length) = (flat(gradients).map_err(refused)?.count(), self.sizes.iter().sum());
+        let given = flat(gradients).map_err(refused)?.count();
+        let length: usize = self.sizes.iter().sum();
         if given != length {
             let cause = format!("there are {given} gradients for {length} parameters");
             return Err(refused(invalid(cause)));

@@ -153,6 +153,15 @@ impl Display for Details {
     }
 }
 
+/// Lets `?` work in a function that returns candle's result. `comm_candle::cause` gives the error back.
+#[cfg(feature = "candle")]
+impl From<Error> for candle_core::Error {
+    fn from(error: Error) -> Self {
+        // `Io` is candle's one variant that keeps both an error's type and its text.
+        Self::Io(std::io::Error::other(error))
+    }
+}
+
 // `main` prints a returned error with `Debug`, so that must read well too.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
