@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::VarMap;
 use comm_candle::ReduceOp::Sum;
 use comm_candle::comm_api::Communicator;
-use comm_candle::{Comm, DataParallel};
+use comm_candle::{Checkpoints, Comm, DataParallel, ShardedAdamW};
 
 /// Rank `rank`'s matrix has two rows for each of `ranks`, and two columns.
 fn values(rank: usize, ranks: usize) -> Vec<f32> {
@@ -72,6 +72,21 @@ fn main() -> Result<()> {
         let sums = (mean * ranks as f64)?.round()?.to_dtype(DType::F32)?;
         check(comm, &sums.to_device(comm.device())?, &total)?;
     }
+
+    // A step needs candle's kernels, but moving the gradients and the state does not.
+    let mut sharded = ShardedAdamW::new(comm, &variables, Default::default())?;
+    let mut grads = GradStore::default();
+    grads.insert(&weight, matrix()?);
+    sharded.accumulate(&grads)?;
+    sharded.discard();
+    let scratch = tempfile::tempdir()?;
+    let mut folder = scratch.path().to_string_lossy().into_owned().into_bytes();
+    comm.raw().broadcast_vec(&mut folder, 0)?;
+    let mut checkpoints = Checkpoints::new(String::from_utf8(folder)?);
+    checkpoints.save(&sharded, &())?;
+    comm.all_reduce_in_place(&weight, Sum)?;
+    checkpoints.load::<()>(&mut sharded)?;
+    check(comm, &weight, &values(0, ranks))?;
     println!("CUDA tensors pass on rank {rank} of {}", comm.raw().backend());
     Ok(())
 }

@@ -4,7 +4,9 @@ use std::sync::Mutex;
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Result, Shape, Storage, Tensor};
 
+use crate::Comm;
 use crate::error::invalid;
+use crate::pairing::ForwardCall;
 use crate::storage::{Output, no_such_storage};
 
 impl Output {
@@ -19,6 +21,25 @@ impl Output {
             true => input.apply_op1(Node { call, output: Mutex::new(Some(self)), backward }),
             false => Ok(self.into_tensor()),
         }
+    }
+
+    /// As `with_gradient`, for a `backward` that is a collective on `comm`.
+    pub fn with_collective_gradient(
+        self,
+        comm: &Comm,
+        call: &'static str,
+        input: &Tensor,
+        backward: impl Fn(&Comm, &Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        if !input.track_op() {
+            return Ok(self.into_tensor());
+        }
+        let forward = ForwardCall::new(comm, call)?;
+        let comm = comm.clone();
+        self.with_gradient(call, input, move |gradient| {
+            forward.check_pairing(&comm)?;
+            backward(&comm, gradient)
+        })
     }
 
     /// As `with_gradient`, for a call that has none. To detach the result would make a wrong one in silence.

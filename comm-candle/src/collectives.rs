@@ -15,11 +15,13 @@ impl Comm {
     /// The reduction of all ranks' `input`. `Sum` and `Avg` have a gradient, which is the same all-reduce.
     /// Where all ranks compute one and the same loss, use [`reduce_from`](Self::reduce_from).
     pub fn all_reduce(&self, input: &Tensor, op: ReduceOp) -> Result<Tensor> {
-        let (output, comm) = (self.reduced(input, op)?, self.clone());
-        match is_linear(op) {
-            true => output.with_gradient("all_reduce", input, move |g| comm.all_reduce(g, op)),
-            false => output.without_gradient("an all_reduce other than Sum or Avg", input),
+        let output = self.reduced(input, op)?;
+        if !is_linear(op) {
+            return output.without_gradient("an all_reduce other than Sum or Avg", input);
         }
+        output.with_collective_gradient(self, "all_reduce", input, move |comm, gradient| {
+            comm.all_reduce(gradient, op)
+        })
     }
 
     /// Overwrites a contiguous `data` with the reduction of all ranks'. As with `Var::set`, every tensor that
@@ -34,9 +36,7 @@ impl Comm {
     pub fn all_reduce_coalesced(&self, inputs: &[Tensor], op: ReduceOp) -> Result<Vec<Tensor>> {
         let copies = inputs.iter().map(|input| snapshot(&self.on(input.device()), input));
         let mut copies: Vec<_> = self.or_refuse("coalesce", copies.collect())?;
-        self.raw()
-            .coalesce(copies.iter_mut().map(|data| Collective::all_reduce(data, op)))
-            .wrap()?;
+        self.raw().coalesce(copies.iter_mut().map(|data| Collective::all_reduce(data, op)))?;
         let adopt = |(sum, input): (_, &Tensor)| {
             self.adopt(sum, input)?.without_gradient("all_reduce_coalesced", input)
         };
@@ -67,7 +67,7 @@ impl Comm {
         let own = tensor.filter(|_| self.rank() == root);
         let comm = self.on(own.map_or(self.device(), Tensor::device));
         let copy = self.or_refuse("broadcast", own.map(|own| snapshot(&comm, own)).transpose())?;
-        let result = comm.broadcast_tensor(copy, root).wrap()?;
+        let result = comm.broadcast_tensor(copy, root)?;
         match own {
             Some(own) => self.adopt(result, own)?.without_gradient("broadcast", own),
             None => self.received(result),
@@ -93,20 +93,23 @@ impl Comm {
         dim: impl Dim,
     ) -> Result<(Tensor, Vec<usize>)> {
         let (output, dim, sizes) = self.concatenated(input, dim)?;
-        let (comm, cuts) = (self.clone(), sizes.clone());
-        let backward = move |g: &Tensor| comm.reduce_scatter_split(g, dim, &cuts, ReduceOp::Sum);
-        Ok((output.with_gradient("all_gather", input, backward)?, sizes))
+        let cuts = sizes.clone();
+        let backward = move |comm: &Comm, gradient: &Tensor| {
+            comm.reduce_scatter_split(gradient, dim, &cuts, ReduceOp::Sum)
+        };
+        Ok((output.with_collective_gradient(self, "all_gather", input, backward)?, sizes))
     }
 
     /// Every rank's `input`, which have one shape, stacked along a new first dimension. It takes one round
     /// less than [`all_gather`](Self::all_gather), and has a gradient too.
     pub fn all_gather_stack(&self, input: &Tensor) -> Result<Tensor> {
-        let (dims, comm) = ([&[self.size()], input.dims()].concat(), self.clone());
-        let backward = move |g: &Tensor| comm.reduce_scatter(g, 0, ReduceOp::Sum)?.squeeze(0);
+        let dims = [&[self.size()], input.dims()].concat();
         self.filling("all_gather", input, &dims, |comm, out, input| {
             comm.all_gather_base(out, input)
         })?
-        .with_gradient("all_gather", input, backward)
+        .with_collective_gradient(self, "all_gather_stack", input, |comm, gradient| {
+            comm.reduce_scatter(gradient, 0, ReduceOp::Sum)?.squeeze(0)
+        })
     }
 
     /// This rank's [`share`](Self::share) along `dim` of the reduction of all ranks' `input`. `Sum` and `Avg`
@@ -148,8 +151,7 @@ impl Comm {
         if !is_linear(op) {
             return output.without_gradient("a reduce_scatter other than Sum or Avg", input);
         }
-        let comm = self.clone();
-        output.with_gradient(CALL, input, move |gradient| match op {
+        output.with_collective_gradient(self, CALL, input, move |comm, gradient| match op {
             ReduceOp::Avg => comm.all_gather(gradient, dim)? / comm.size() as f64,
             _ => comm.all_gather(gradient, dim),
         })
@@ -158,12 +160,13 @@ impl Comm {
     /// Cuts `input` into equal parts along its first dimension. Part `j` of rank `i` becomes part `i` of rank
     /// `j`'s result. Its gradient is the same all-to-all.
     pub fn all_to_all(&self, input: &Tensor) -> Result<Tensor> {
-        let (dims, ranks, comm) = (input.dims(), self.size(), self.clone());
+        let dims = input.dims();
+        let ranks = self.size();
         let uneven =
             || invalid(format!("the rows of shape {dims:?} do not divide among {ranks} ranks"));
         self.or_refuse("all_to_all", self.equal_rows(input).ok_or_else(uneven))?;
         self.filling("all_to_all", input, dims, |comm, out, input| comm.all_to_all(out, input))?
-            .with_gradient("all_to_all", input, move |gradient| comm.all_to_all(gradient))
+            .with_collective_gradient(self, "all_to_all", input, Comm::all_to_all)
     }
 
     /// Sends the next `sizes[j]` rows of `input` to each rank `j`, as a mixture of experts does. Returns the rows
@@ -176,9 +179,10 @@ impl Comm {
         const CALL: &str = "all_to_all_split";
         let (rows, sizes) =
             self.reading(CALL, input, |comm, all| comm.all_to_all_split(all, sizes))?;
-        let (comm, back) = (self.clone(), sizes.clone());
-        let backward = move |gradient: &Tensor| Ok(comm.all_to_all_split(gradient, &back)?.0);
-        Ok((self.adopt(rows, input)?.with_gradient(CALL, input, backward)?, sizes))
+        let back = sizes.clone();
+        let backward =
+            move |comm: &Comm, gradient: &Tensor| Ok(comm.all_to_all_split(gradient, &back)?.0);
+        Ok((self.adopt(rows, input)?.with_collective_gradient(self, CALL, input, backward)?, sizes))
     }
 
     /// As [`all_gather`](Self::all_gather), but only `root` gets the result, and it has no gradient.
@@ -193,7 +197,7 @@ impl Comm {
     pub fn scatter(&self, input: Option<&Tensor>, dim: impl Dim, root: usize) -> Result<Tensor> {
         if self.rank() != root {
             let piece = self.on(self.device()).scatter_split(&[0u8; 0], 0, &[], root);
-            return self.received(piece.wrap()?);
+            return self.received(piece?);
         }
         let input = input.ok_or_else(|| invalid("the root has no tensor"));
         let input = self.or_refuse("scatter", input)?;
@@ -267,7 +271,7 @@ impl Comm {
     ) -> Result<Output> {
         let comm = self.on(input.device());
         let mut output = self.or_refuse(name, Output::copy_of(&comm, input))?;
-        self.or_refuse(name, output.write(|data| Ok(call(&comm, data))))?.wrap()?;
+        self.or_refuse(name, output.write(|data| Ok(call(&comm, data))))??;
         Ok(output)
     }
 

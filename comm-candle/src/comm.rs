@@ -1,17 +1,18 @@
 //! A communicator, paired with this rank's candle device.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use candle_core::{Device, Result};
 use comm_api::compose::refuse;
 use comm_api::{AnyCommunicator, Communicator};
 
-use crate::error::{Wrap, unwrap, wrap};
+use crate::error::{Wrap, invalid, unwrap};
 
 /// Joins the job that a launcher started, as [`comm_api::init`] does, and opens this rank's device.
 pub fn init() -> Result<Comm> {
-    Comm::new(&comm_api::init().wrap()?)
+    Comm::new(&comm_api::init()?)
 }
 
 /// One rank's end of a group, with [`Communicator`]'s calls on candle's tensors.
@@ -19,14 +20,16 @@ pub fn init() -> Result<Comm> {
 /// **Results** are new tensors on the input's device or, where there is no input, on [`device`](Self::device).
 ///
 /// **Gradients** flow back through the calls that say so, and are those of the sum of all ranks' losses. Such a
-/// backward pass is collective: every rank must make it, with a graph that has the same calls. A backward pass
-/// that reaches any other call fails and names it.
+/// backward pass is collective: every rank must make it, with a graph that has the same calls in the same
+/// places, or it fails with `Mismatch`. A backward pass that reaches any other call fails and names it.
 ///
 /// **Errors** are as [`Communicator`]'s, and [`cause`](crate::cause) gives their kind.
 #[derive(Clone, Debug)]
 pub struct Comm {
     raw: AnyCommunicator,
     device: Device,
+    /// What [`labeled`](Self::labeled) was given, for the errors of a backward pass.
+    pub(crate) label: Option<Arc<str>>,
 }
 
 impl Comm {
@@ -43,7 +46,7 @@ impl Comm {
 
     /// `comm`, with a device that is open already.
     pub fn with_device(comm: &impl Communicator, device: &Device) -> Self {
-        Self { raw: comm.to_any(), device: device.clone() }
+        Self { raw: comm.to_any(), device: device.clone(), label: None }
     }
 
     /// Another group, such as an axis of a [`Mesh`](comm_api::parallel::Mesh), with this one's device.
@@ -78,17 +81,17 @@ impl Comm {
 
     /// As [`Communicator::labeled`]. A call's backward pass has the call's label.
     pub fn labeled(&self, label: &str) -> Self {
-        self.over(&self.raw.labeled(label))
+        Self { raw: self.raw.labeled(label), label: Some(label.into()), ..self.clone() }
     }
 
     /// As [`Communicator::tagged`].
     pub fn tagged(&self, tag: u32) -> Self {
-        self.over(&self.raw.tagged(tag))
+        Self { raw: self.raw.tagged(tag), ..self.clone() }
     }
 
     /// As [`Communicator::with_timeout`].
     pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
-        self.over(&self.raw.with_timeout(timeout))
+        Self { raw: self.raw.with_timeout(timeout), ..self.clone() }
     }
 
     /// Returns once every rank has called it.
@@ -113,6 +116,32 @@ impl Comm {
 
     /// The `result` of what comes before a collective. If that has failed, the peers' collective fails too.
     pub(crate) fn or_refuse<T>(&self, call: &str, result: Result<T>) -> Result<T> {
-        result.map_err(|error| wrap(refuse(&self.raw, call, unwrap(&error))))
+        result.map_err(|error| refuse(&self.raw, call, unwrap(&error)).into())
+    }
+
+    /// The `result` of work that each rank does by itself. If it has failed on any rank, it fails on all.
+    pub(crate) fn together<T>(&self, call: &str, result: Result<T>) -> Result<T> {
+        let comm = self.labeled(call);
+        let value = comm.or_refuse(call, result)?;
+        comm.barrier()?;
+        Ok(value)
+    }
+
+    /// Fails on all ranks, with the first difference, unless all have the same `lines`.
+    pub(crate) fn agree(&self, call: &str, lines: &[String]) -> Result<()> {
+        let own = lines.join("\n");
+        let mut first = own.clone().into_bytes();
+        self.raw.labeled(call).broadcast_vec(&mut first, 0)?;
+        let first = String::from_utf8_lossy(&first);
+
+        let own_lines = own.lines().chain(["nothing more"]);
+        let first_lines = first.lines().chain(["nothing more"]);
+        let checked = match own_lines.zip(first_lines).find(|(own, first)| own != first) {
+            None => Ok(()),
+            Some((own, first)) => {
+                Err(invalid(format!("rank {} has {own}, where rank 0 has {first}", self.rank())))
+            }
+        };
+        self.together(call, checked)
     }
 }

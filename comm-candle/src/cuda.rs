@@ -8,7 +8,6 @@ use candle_core::cuda::cudarc::driver::{DevicePtr, DevicePtrMut};
 use candle_core::{CudaStorage, Layout, Result};
 use comm_api::{Device, View, ViewMut};
 
-use crate::error::Wrap;
 use crate::storage::{comm_dtype, dtypes, no_such_storage, span};
 
 pub(crate) fn read<T>(
@@ -27,7 +26,7 @@ pub(crate) fn read<T>(
                 // SAFETY: `elements` are the layout's, and are borrowed until `call` has queued its work
                 // on `stream`. cudarc orders later writes, and the freeing, after that stream.
                 let view = unsafe { View::from_raw_parts(address as _, dtype, layout.dims(), device) };
-                call(&view.wrap()?)
+                call(&view?)
             })*
             _ => Err(no_such_storage()),
         }};
@@ -49,7 +48,7 @@ pub(crate) fn write<T>(
                 let (address, _guard) = elements.device_ptr_mut(&stream);
                 // SAFETY: as in `read`, and the borrow is exclusive.
                 let view = unsafe { ViewMut::from_raw_parts(address as _, dtype, layout.dims(), device) };
-                call(&mut view.wrap()?)
+                call(&mut view?)
             })*
             _ => Err(no_such_storage()),
         }};

@@ -1,7 +1,5 @@
 //! A copy of the model on each rank, with averaged gradients.
 
-use std::sync::PoisonError;
-
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Result, Tensor};
 use candle_nn::VarMap;
@@ -11,6 +9,7 @@ use comm_api::{Communicator, ReduceOp};
 use crate::error::{Wrap, invalid};
 use crate::norm::{check_max_norm, own_squares, scale};
 use crate::storage::{Output, comm_device, comm_dtype, prepare, read};
+use crate::variables::{Variables, has_gradient};
 use crate::{Comm, Shard};
 
 /// How [`DataParallel`] packs gradients.
@@ -33,6 +32,7 @@ impl Default for Buckets {
 #[derive(Debug)]
 pub struct DataParallel {
     comm: Comm,
+    model: Variables,
     /// Those that can have a gradient, by name, each with its bucket's dtype.
     variables: Vec<(String, Tensor, DType)>,
     buckets: GradientBuckets,
@@ -47,10 +47,8 @@ impl DataParallel {
 
     /// As [`new`](Self::new), with other buckets.
     pub fn with_buckets(comm: &Comm, variables: &VarMap, buckets: Buckets) -> Result<Self> {
-        let map = variables.data().lock().unwrap_or_else(PoisonError::into_inner).clone();
-        // The map's own order differs from process to process.
-        let mut all: Vec<_> = map.into_iter().map(|(name, var)| (name, var.into_inner())).collect();
-        all.sort_by(|a, b| a.0.cmp(&b.0));
+        let model = Variables::of(variables);
+        let all = model.sorted();
         let floats = all.iter().filter(|(_, tensor)| tensor.dtype().is_float());
         let variables: Vec<_> = floats
             .map(|(name, tensor)| match tensor.dtype() {
@@ -63,20 +61,23 @@ impl DataParallel {
 
         let parameters = comm.or_refuse("DataParallel::new", parameters(&variables))?;
         let ordered = comm.on(variables.first().map_or(comm.device(), |it| it.1.device()));
-        let buckets = GradientBuckets::new(&ordered, &parameters, buckets.bytes).wrap()?;
-        for (name, tensor) in &all {
+        let buckets = GradientBuckets::new(&ordered, &parameters, buckets.bytes)?;
+        for (name, tensor) in all {
             comm.labeled(name).broadcast_in_place(tensor, 0)?;
         }
-        Ok(Self { comm: comm.clone(), variables, buckets })
+        Ok(Self { comm: comm.clone(), model, variables, buckets })
     }
 
     /// Replaces each variable's gradient with its mean over all ranks. A rank that has none counts as zeros, so
     /// one with [no more data](comm_api::parallel::Join) passes `GradStore::default()`. A variable that has a
     /// gradient on no rank gets none, and the optimizer leaves it alone.
+    ///
+    /// It fails on all ranks if the `VarMap` has gained or replaced a variable since [`new`](Self::new).
     pub fn average(&mut self, grads: &mut GradStore) -> Result<()> {
+        self.comm.or_refuse("DataParallel::average", self.model.check_unchanged())?;
         let used = self.variables.iter().map(|(name, tensor, _)| has_gradient(grads, name, tensor));
         let mut used: Vec<_> = self.comm.or_refuse("DataParallel::average", used.collect())?;
-        self.comm.raw().all_reduce(&mut used, ReduceOp::BitOr).wrap()?;
+        self.comm.raw().all_reduce(&mut used, ReduceOp::BitOr)?;
 
         // If a push fails, `finish` tells the peers, and all ranks give the step up together.
         let (pushed, finished) = (self.push(grads), self.buckets.finish().wrap());
@@ -133,15 +134,4 @@ fn parameters(variables: &[(String, Tensor, DType)]) -> Result<Vec<Parameter>> {
         Ok(Parameter::new(name, comm_dtype(*dtype)?, tensor.dims()).device(device))
     };
     variables.iter().map(parameter).collect()
-}
-
-fn has_gradient(grads: &GradStore, name: &str, variable: &Tensor) -> Result<bool> {
-    let Some(gradient) = grads.get(variable) else { return Ok(false) };
-    let describe = |it: &Tensor| format!("{:?} {:?} on {:?}", it.dtype(), it.dims(), it.device());
-    let same_layout = (gradient.dtype(), gradient.dims()) == (variable.dtype(), variable.dims());
-    if same_layout && gradient.device().same_device(variable.device()) {
-        return Ok(true);
-    }
-    let (expected, found) = (describe(variable), describe(gradient));
-    Err(invalid(format!("{name:?} is {expected}, but its gradient is {found}")))
 }

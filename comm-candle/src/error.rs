@@ -1,7 +1,7 @@
-//! Carries `comm-api`'s errors in candle's, so that `?` works in a model.
+//! Makes this crate's errors, and finds `comm-api`'s errors in candle's.
 
 use std::fmt::Display;
-use std::io;
+use std::path::Path;
 
 use candle_core::{Error, Result};
 use comm_api::ErrorKind;
@@ -29,26 +29,27 @@ pub fn cause(error: &Error) -> Option<&comm_api::Error> {
     }
 }
 
-/// `Io` is candle's one variant that keeps both an error's type and its text.
-pub(crate) fn wrap(error: comm_api::Error) -> Error {
-    Error::Io(io::Error::other(error))
-}
-
 pub(crate) fn unwrap(error: &Error) -> comm_api::Error {
     let other = || comm_api::Error::new(ErrorKind::InvalidArgument, error);
     cause(error).cloned().unwrap_or_else(other)
 }
 
 pub(crate) fn invalid(cause: impl Display) -> Error {
-    wrap(comm_api::Error::new(ErrorKind::InvalidArgument, cause))
+    comm_api::Error::new(ErrorKind::InvalidArgument, cause).into()
 }
 
+/// An error that names the file or folder at fault.
+pub(crate) fn at(path: &Path, cause: impl Display) -> Error {
+    invalid(format!("{}: {cause}", path.display()))
+}
+
+/// Converts a result that is passed on whole, where `?` does not apply.
 pub(crate) trait Wrap<T> {
     fn wrap(self) -> Result<T>;
 }
 
 impl<T> Wrap<T> for comm_api::Result<T> {
     fn wrap(self) -> Result<T> {
-        self.map_err(wrap)
+        self.map_err(Error::from)
     }
 }

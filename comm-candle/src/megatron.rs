@@ -13,8 +13,7 @@ impl Comm {
     /// the sum of the ranks'. Outside a graph it does nothing.
     #[doc(alias = "copy_to_tensor_model_parallel_region")]
     pub fn copy_to(&self, input: &Tensor) -> Result<Tensor> {
-        let comm = self.clone();
-        self.identity("copy_to", input, move |gradient| comm.all_reduce(gradient, ReduceOp::Sum))
+        self.identity("copy_to", input, |comm, gradient| comm.all_reduce(gradient, ReduceOp::Sum))
     }
 
     /// The sum of the ranks' `input`: Megatron's *g*. Its gradient passes through unchanged.
@@ -32,17 +31,18 @@ impl Comm {
         all.with_gradient("gather_from", input, move |gradient| gradient.narrow(dim, start, length))
     }
 
-    /// `input`, with `backward` applied to its gradient. A node of candle's graph owns its storage, so in a graph
+    /// `input`, with the collective `backward` applied to its gradient. A node of candle's graph owns its storage, so in a graph
     /// this is a copy.
     pub(crate) fn identity(
         &self,
         call: &'static str,
         input: &Tensor,
-        backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+        backward: impl Fn(&Comm, &Tensor) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Tensor> {
         if !input.track_op() || self.size() == 1 {
             return Ok(input.clone());
         }
-        Output::copy_of(&self.on(input.device()), input)?.with_gradient(call, input, backward)
+        Output::copy_of(&self.on(input.device()), input)?
+            .with_collective_gradient(self, call, input, backward)
     }
 }

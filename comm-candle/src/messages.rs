@@ -18,12 +18,12 @@ impl Comm {
 
     /// Receives `src`'s next message with this [tag](Self::tagged).
     pub fn recv(&self, src: usize) -> Result<Tensor> {
-        self.received(self.on(self.device()).recv_tensor(src).wrap()?)
+        self.received(self.on(self.device()).recv_tensor(src)?)
     }
 
     /// Receives the earliest message from any rank, and returns its sender too.
     pub fn recv_any(&self) -> Result<(Tensor, usize)> {
-        let (tensor, sender) = self.on(self.device()).recv_tensor_any().wrap()?;
+        let (tensor, sender) = self.on(self.device()).recv_tensor_any()?;
         Ok((self.received(tensor)?, sender))
     }
 

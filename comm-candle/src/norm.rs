@@ -8,7 +8,7 @@ use candle_core::{Result, Tensor};
 use comm_api::{Communicator, ErrorKind};
 
 use crate::Comm;
-use crate::error::{Wrap, invalid, wrap};
+use crate::error::{Wrap, invalid};
 use crate::storage::to_f64;
 
 /// What this rank holds of a parameter. Each [layer](crate::layers) lists its own.
@@ -61,7 +61,7 @@ pub fn clip_grad_norm(
     if !norm.is_finite() {
         let cause = format!("the gradients' norm is {norm}, from those of ranks {at_fault:?}");
         let error = comm_api::Error::new(ErrorKind::InvalidArgument, cause);
-        return Err(wrap(error.with_ranks(at_fault)));
+        return Err(error.with_ranks(at_fault).into());
     }
     scale(grads, shards, norm, max_norm).map(|()| norm)
 }

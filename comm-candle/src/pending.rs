@@ -1,17 +1,19 @@
 //! Started calls.
 
 use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
 use candle_core::{Result, Tensor};
 use comm_api::{Communicator, ReduceOp, Work};
 
 use crate::Comm;
-use crate::error::Wrap;
 use crate::storage::{Output, snapshot};
 
-type Finish<T> = Box<dyn FnOnce(comm_api::Tensor) -> Result<T> + Send>;
+type Finish<T> = Box<dyn Fn(comm_api::Tensor) -> Result<T> + Send>;
 
-/// A call that runs in the background. Dropping it cancels nothing.
+/// A call that runs in the background. It is a future on any executor, and dropping it does what dropping a
+/// [`Work`] does.
 #[must_use = "errors come from `wait`"]
 pub struct Pending<T> {
     work: Work<comm_api::Tensor>,
@@ -21,14 +23,14 @@ pub struct Pending<T> {
 impl<T> Pending<T> {
     pub(crate) fn new(
         work: Work<comm_api::Tensor>,
-        finish: impl FnOnce(comm_api::Tensor) -> Result<T> + Send + 'static,
+        finish: impl Fn(comm_api::Tensor) -> Result<T> + Send + 'static,
     ) -> Self {
         Self { work, finish: Box::new(finish) }
     }
 
     /// Waits for the call, and returns its result.
     pub fn wait(self) -> Result<T> {
-        (self.finish)(self.work.wait().wrap()?)
+        (self.finish)(self.work.wait()?)
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
@@ -40,6 +42,15 @@ impl<T> Pending<T> {
     pub fn cancel(self) -> std::result::Result<(), Self> {
         let Self { work, finish } = self;
         work.cancel().map(drop).map_err(|work| Self { work, finish })
+    }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        let result = ready!(Pin::new(&mut self.work).poll(context))?;
+        Poll::Ready((self.finish)(result))
     }
 }
 

@@ -11,6 +11,7 @@ use candle_core::{
 use comm_api::compose::{BufferInfo, CopyRange, copy_ranges};
 use comm_api::{AnyCommunicator, View, ViewMut};
 
+use crate::Comm;
 use crate::error::{Wrap, invalid};
 
 /// Calls the macro `$with` on the dtypes that both libraries have, whose names are the same in both.
@@ -19,6 +20,7 @@ macro_rules! dtypes {
         $with!(U8, U32, I16, I32, I64, BF16, F16, F32, F64, F8E4M3)
     };
 }
+#[cfg(feature = "cuda")]
 pub(crate) use dtypes;
 
 pub(crate) fn comm_dtype(dtype: DType) -> Result<comm_api::DType> {
@@ -67,6 +69,11 @@ pub(crate) fn to_f64(tensor: &Tensor) -> Result<Tensor> {
     }
 }
 
+/// The dtype in which to sum many values of the float `dtype`.
+pub(crate) fn at_least_f32(dtype: DType) -> DType {
+    if dtype == DType::F64 { DType::F64 } else { DType::F32 }
+}
+
 /// `tensor` outside any graph, and copied if it is not contiguous. Fails if it cannot be a buffer.
 pub(crate) fn prepare(tensor: &Tensor) -> Result<Tensor> {
     comm_dtype(tensor.dtype())?;
@@ -91,7 +98,7 @@ pub(crate) fn read<T>(tensor: &Tensor, call: impl FnOnce(&View<'_>) -> Result<T>
         ($($name:ident),*) => { match &*storage {
             $(Storage::Cpu(CpuStorage::$name(all)) => {
                 let elements = all.get(span(layout)?).ok_or_else(no_such_storage)?;
-                call(&View::new(elements, layout.dims()).wrap()?)
+                call(&View::new(elements, layout.dims())?)
             })*
             #[cfg(feature = "cuda")]
             Storage::Cuda(storage) => crate::cuda::read(storage, layout, call),
@@ -110,7 +117,7 @@ fn write_host<T>(
         ($($name:ident),*) => { match storage {
             $(CpuStorage::$name(all) => {
                 let elements = all.get_mut(span(layout)?).ok_or_else(no_such_storage)?;
-                call(&mut ViewMut::new(elements, layout.dims()).wrap()?)
+                call(&mut ViewMut::new(elements, layout.dims())?)
             })*
             _ => Err(no_such_storage()),
         }};
@@ -161,10 +168,19 @@ impl<F: FnOnce(&mut ViewMut<'_>) -> Result<()>> InplaceOp1 for Overwrite<F> {
 /// A copy that a started call can own: candle may overwrite a tensor while the call is in flight.
 pub(crate) fn snapshot(comm: &AnyCommunicator, tensor: &Tensor) -> Result<comm_api::Tensor> {
     read(&prepare(tensor)?, |view| {
-        let mut copy = BufferInfo::of(view).and_then(|info| info.allocate(tensor.dims())).wrap()?;
-        copy_ranges(Some(comm), &mut copy, view, &[everything(tensor.dims())]).wrap()?;
+        let mut copy = BufferInfo::of(view).and_then(|info| info.allocate(tensor.dims()))?;
+        copy_ranges(Some(comm), &mut copy, view, &[everything(tensor.dims())])?;
         Ok(copy)
     })
+}
+
+/// Copies `ranges` of elements from `input` into a contiguous `out`. Between GPU tensors it is queued on their
+/// stream, and does not pass through the host.
+pub(crate) fn copy(comm: &Comm, out: &Tensor, input: &Tensor, ranges: &[CopyRange]) -> Result<()> {
+    let device = if out.device().is_cpu() { input.device() } else { out.device() };
+    let comm = comm.on(device);
+    let input = prepare(input)?;
+    write(out, |out| read(&input, |view| copy_ranges(Some(&comm), out, view, ranges).wrap()))?
 }
 
 fn everything(dims: &[usize]) -> CopyRange {
@@ -180,7 +196,7 @@ pub(crate) struct Output {
 impl Output {
     pub fn zeros(dims: &[usize], dtype: DType, device: &Device) -> Result<Self> {
         // This rules out a size that overflows, which candle would not.
-        BufferInfo::new(comm_dtype(dtype)?, dims, comm_api::Device::Cpu).wrap()?;
+        BufferInfo::new(comm_dtype(dtype)?, dims, comm_api::Device::Cpu)?;
         let shape = Shape::from(dims);
         let storage = match device {
             Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?),
@@ -192,8 +208,13 @@ impl Output {
     }
 
     pub fn copy_of(comm: &AnyCommunicator, tensor: &Tensor) -> Result<Self> {
-        let (tensor, all) = (prepare(tensor)?, [everything(tensor.dims())]);
-        let mut copy = Self::zeros(tensor.dims(), tensor.dtype(), tensor.device())?;
+        Self::copy_to(comm, tensor, tensor.device())
+    }
+
+    pub fn copy_to(comm: &AnyCommunicator, tensor: &Tensor, device: &Device) -> Result<Self> {
+        let tensor = prepare(tensor)?;
+        let all = [everything(tensor.dims())];
+        let mut copy = Self::zeros(tensor.dims(), tensor.dtype(), device)?;
         copy.write(|out| read(&tensor, |view| copy_ranges(Some(comm), out, view, &all).wrap()))?;
         Ok(copy)
     }
@@ -208,7 +229,7 @@ impl Output {
         if device.is_cpu() {
             macro_rules! take {
                 ($($name:ident),*) => { match dtype {
-                    $(DType::$name => CpuStorage::$name(result.into_vec().wrap()?),)*
+                    $(DType::$name => CpuStorage::$name(result.into_vec()?),)*
                     _ => return Err(no_such_storage()),
                 }};
             }
@@ -227,6 +248,17 @@ impl Output {
             Storage::Cuda(storage) => crate::cuda::write(storage, &layout, call),
             _ => Err(unsupported_device()),
         }
+    }
+
+    /// The bytes of a result on the CPU.
+    pub fn bytes(&mut self) -> Result<&mut [u8]> {
+        macro_rules! bytes {
+            ($($name:ident),*) => { match &mut self.storage {
+                $(Storage::Cpu(CpuStorage::$name(all)) => Ok(bytemuck::cast_slice_mut(all)),)*
+                _ => Err(no_such_storage()),
+            }};
+        }
+        dtypes!(bytes)
     }
 
     pub fn into_tensor(self) -> Tensor {

@@ -1,48 +1,54 @@
-//! A data-parallel job that is killed, and restarted by `commctl run --max-restarts`, ends with the weights of
-//! one that was not. This program is both the test and the job.
+//! A job whose ranks are killed during its saves, and which `commctl run --max-restarts` starts again, ends with
+//! the weights of one that ran through. This program is both the test and the job.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
 
-use candle_core::{DType, Device, Module, Result, Shape, Tensor, safetensors};
-use candle_nn::{Optimizer, SGD, VarBuilder, VarMap, linear, loss::mse};
-use comm_candle::DataParallel;
+use candle_core::{DType, Device, Module, Result, Shape, Tensor};
+use candle_nn::{ParamsAdamW, VarBuilder, VarMap, linear, loss::mse};
+use comm_candle::{Checkpoints, Sampler, ShardedAdamW};
 use rustix::process::{Signal, getpid, kill_process};
 
-const STEPS: u32 = 20;
+const KILLS: u32 = 9;
+const STEPS: u64 = 20;
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = env::args().collect();
-    if let [_, word, folder, kills @ ..] = &arguments[..]
+    if let [_, word, folder, kills] = &arguments[..]
         && word == "train"
     {
-        let attempt: usize = env::var("TORCHELASTIC_RESTART_COUNT").unwrap().parse()?;
-        return train(folder.as_ref(), kills.get(attempt).map(String::as_str));
+        return train(folder.as_ref(), kills.parse()?);
     }
-    let (whole, log) = job(&[])?;
-    assert_eq!(log, "from step 0\n");
-    // Each is RANK:STEP.
-    let (restarted, log) = job(&["1:7", "0:14"])?;
-    assert_eq!(log, "from step 0\nfrom step 6\nfrom step 12\n");
-    assert_eq!(restarted, whole);
-    println!("a job that was killed twice has ended with the same weights");
+    let (whole, starts) = job(0)?;
+    assert_eq!(starts, [0]);
+    let (restarted, starts) = job(KILLS)?;
+    assert_eq!(starts.len(), 1 + KILLS as usize);
+    // Each attempt has one whole save before the one in which it is killed.
+    assert!(starts.is_sorted_by(|earlier, later| earlier < later), "{starts:?}");
+    assert!(restarted == whole);
+    println!("a job that started from the steps {starts:?} has ended with the same weights");
     Ok(())
 }
 
-/// The last checkpoint's bytes, and what the job printed.
-fn job(kills: &[&str]) -> Result<(Vec<u8>, String)> {
+/// The exported file's bytes, and the step from which each attempt started.
+fn job(kills: u32) -> Result<(Vec<u8>, Vec<u64>)> {
     let folder = tempfile::tempdir()?;
     let output = Command::new("timeout")
         .arg("120")
         .arg(env::var_os("COMMCTL").unwrap_or("commctl".into()))
-        .args(["run", "-n", "3", "--max-restarts", "2", "--"])
+        .args(["run", "-n", "3", "--max-restarts", &kills.to_string(), "--"])
         .args([env::current_exe()?.as_path(), "train".as_ref(), folder.path()])
-        .args(kills)
+        .arg(kills.to_string())
         .output()?;
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Ok((fs::read(folder.path().join("checkpoint"))?, String::from_utf8(output.stdout)?))
+    assert_eq!(fs::read_dir(folder.path())?.count(), 2, "only two saves should be left");
+    let model = folder.path().join("model.safetensors");
+    Checkpoints::new(folder.path()).export(&model)?;
+    let starts =
+        String::from_utf8(output.stdout)?.lines().map(|line| line.parse().unwrap()).collect();
+    Ok((fs::read(model)?, starts))
 }
 
 fn values(seed: usize, shape: impl Into<Shape>) -> Result<Tensor> {
@@ -51,44 +57,48 @@ fn values(seed: usize, shape: impl Into<Shape>) -> Result<Tensor> {
     Tensor::from_iter((0..shape.elem_count()).map(value), &Device::Cpu)?.reshape(shape)
 }
 
-fn train(folder: &Path, kill: Option<&str>) -> Result<()> {
-    let (comm, mut variables) = (comm_candle::init()?, VarMap::new());
+fn train(folder: &Path, kills: u32) -> Result<()> {
+    let attempt: u32 = env::var("TORCHELASTIC_RESTART_COUNT").unwrap().parse()?;
+    let comm = comm_candle::init()?;
+    let variables = VarMap::new();
     let builder = VarBuilder::from_varmap(&variables, DType::F32, comm.device());
-    let (first, second) = (linear(4, 8, builder.pp("1"))?, linear(8, 2, builder.pp("2"))?);
-    let named: HashMap<_, _> = variables.data().lock().unwrap().clone();
-
-    // The other ranks keep candle's random weights, until they get rank 0's.
-    let (checkpoint, mut step) = (folder.join("checkpoint"), None);
-    if comm.rank() == 0 && checkpoint.exists() {
-        variables.load(&checkpoint)?;
-        step = safetensors::load(&checkpoint, &Device::Cpu)?.remove("step");
-    } else if comm.rank() == 0 {
-        named.values().try_for_each(|it| it.set(&values(it.elem_count(), it.shape())?))?;
-        step = Some(Tensor::new(0u32, &Device::Cpu)?);
+    let first = linear(4, 8, builder.pp("1"))?;
+    let second = linear(8, 2, builder.pp("2"))?;
+    for variable in variables.all_vars() {
+        variable.set(&values(variable.elem_count(), variable.shape())?)?;
     }
-    let start = comm.broadcast(step.as_ref(), 0)?.to_scalar::<u32>()?;
+    let data = values(0, (33, 4))?;
+    let mut optimizer = ShardedAdamW::new(&comm, &variables, ParamsAdamW::default())?;
+    let mut sampler = Sampler::new(&comm, 33, 7, 0)?;
+    let mut checkpoints = Checkpoints::new(folder);
+    if let Some(position) = checkpoints.load(&mut optimizer)? {
+        sampler.resume(position)?;
+    }
     if comm.rank() == 0 {
-        println!("from step {start}");
+        println!("{}", optimizer.steps());
     }
-    let mut parallel = DataParallel::new(&comm, &variables)?;
-    let mut optimizer = SGD::new(variables.all_vars(), 0.05)?;
 
-    for step in start..STEPS {
-        let x = values(step as usize * comm.size() + comm.rank(), (5, 4))?;
+    let mut last_save: Option<Duration> = None;
+    while optimizer.steps() < STEPS {
+        let batch = sampler.next_batch();
+        let rows = Tensor::from_iter(batch.examples.iter().map(|&row| row as u32), &Device::Cpu)?;
+        let x = data.index_select(&rows, 0)?;
         let prediction = second.forward(&first.forward(&x)?.tanh()?)?;
-        let mut grads = mse(&prediction, &x.narrow(1, 0, 2)?)?.backward()?;
-        if kill == Some(&format!("{}:{step}", comm.rank())) {
-            kill_process(getpid(), Signal::KILL).unwrap();
-        }
-        parallel.average(&mut grads)?;
-        optimizer.step(&grads)?;
+        optimizer.backward_step(&(mse(&prediction, &x.narrow(1, 0, 2)?)? * batch.weight)?)?;
 
-        if comm.rank() == 0 && ((step + 1) % 3 == 0 || step + 1 == STEPS) {
-            let mut saved: HashMap<_, _> =
-                named.iter().map(|(name, it)| (&**name, it.as_tensor().clone())).collect();
-            saved.insert("step", Tensor::new(step + 1, &Device::Cpu)?);
-            safetensors::save(&saved, folder.join("next"))?;
-            fs::rename(folder.join("next"), &checkpoint)?;
+        // Each attempt loses another rank, a little further into its second save.
+        let is_victim = attempt < kills && attempt as usize % comm.size() == comm.rank();
+        let killer = last_save.filter(|_| is_victim).map(|duration| {
+            thread::spawn(move || {
+                thread::sleep(duration * attempt / kills);
+                kill_process(getpid(), Signal::KILL).unwrap();
+            })
+        });
+        let start = Instant::now();
+        checkpoints.save(&optimizer, &sampler.position())?;
+        last_save = Some(start.elapsed());
+        if let Some(killer) = killer {
+            killer.join().unwrap();
         }
     }
     Ok(())

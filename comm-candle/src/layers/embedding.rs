@@ -1,14 +1,15 @@
-//! An embedding that is split by token, and the arg-max over its logits.
+//! An embedding that is split by token, and the arg-max and cross-entropy over its logits.
 
 use std::ops::Range;
 
 use candle_core::{D, DType, Module, Result, Tensor};
 use candle_nn::Linear;
+use comm_api::ReduceOp;
 
 use super::linear::read;
 use super::partition::{Part, Partition};
 use crate::error::invalid;
-use crate::storage::to_f64;
+use crate::storage::{at_least_f32, to_f64};
 use crate::{Checkpoint, Comm, Shard};
 
 /// An embedding of which each rank has some tokens. Its `forward` takes the same ids on all ranks, and gives all
@@ -74,13 +75,7 @@ impl VocabParallelEmbedding {
     /// Each row's greatest value and its id, in f64. candle's own arg-max passes over NaN.
     fn best(&self, logits: &Tensor) -> Result<Tensor> {
         let Range { start, end } = self.partition.own;
-        if logits.dims().last() != Some(&(end - start)) {
-            let shape = logits.dims();
-            return Err(invalid(format!(
-                "logits of shape {shape:?} are not of the tokens {start}..{end}"
-            )));
-        }
-        let rows = logits.reshape(((), end - start))?;
+        let rows = self.rows(logits)?;
         // A row's greatest, or NaN: 0 is added unless the row has one.
         let is_nan = rows.ne(&rows)?;
         let nans = is_nan.where_cond(&rows, &rows.zeros_like()?)?.sum_keepdim(D::Minus1)?;
@@ -94,13 +89,62 @@ impl VocabParallelEmbedding {
         Tensor::cat(&[to_f64(&greatest)?, to_f64(&first)?], 1)
     }
 
-    /// The vectors of this rank's tokens among `ids`, and zeros for the others.
-    fn own_vectors(&self, ids: &Tensor) -> Result<Tensor> {
-        let (Partition { own, total, .. }, device) = (&self.partition, self.weight.device());
+    /// The cross-entropy of each of `targets`, in their shape, from this rank's [`logits`](Self::logits). The
+    /// targets and the result are the same on all ranks. Take its `mean_all`, or weigh it to leave tokens out.
+    ///
+    /// Only three numbers for each target are sent, so no rank holds the whole vocabulary's logits. The result is
+    /// f32, or f64 for f64 logits.
+    #[doc(alias = "vocab_parallel_cross_entropy")]
+    pub fn cross_entropy(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        const CALL: &str = "cross_entropy";
+        let rows = self.comm.or_refuse(CALL, self.rows_for(logits, targets))?;
+        // Any shift gives the same loss and gradient. This one keeps the exponentials finite.
+        let greatest = self.comm.or_refuse(CALL, rows.detach().max_keepdim(1))?;
+        let greatest = self.comm.all_reduce(&greatest, ReduceOp::Max)?;
+
+        let own_terms = || {
+            let shifted = rows.broadcast_sub(&greatest)?;
+            let places = self.places(targets)?;
+            let picked = shifted.gather(&places.rows.unsqueeze(1)?, 1)?.squeeze(1)?;
+            let picked = places.is_own.where_cond(&picked, &picked.zeros_like()?)?;
+            Tensor::stack(&[shifted.exp()?.sum(1)?, picked], 0)
+        };
+        let terms = self.comm.reduce_from(&self.comm.or_refuse(CALL, own_terms())?)?;
+        (terms.get(0)?.log()? - terms.get(1)?)?.reshape(targets.shape())
+    }
+
+    /// `logits` as a matrix with one row for each of `targets`, in at least f32.
+    fn rows_for(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        let rows = self.rows(logits)?;
+        if &logits.dims()[..logits.rank() - 1] != targets.dims() {
+            return Err(invalid(format!(
+                "logits of shape {:?} do not fit targets of shape {:?}",
+                logits.dims(),
+                targets.dims()
+            )));
+        }
+        rows.to_dtype(at_least_f32(rows.dtype()))
+    }
+
+    /// `logits` as a matrix with one column for each of this rank's tokens.
+    fn rows(&self, logits: &Tensor) -> Result<Tensor> {
+        let Range { start, end } = self.partition.own;
+        if logits.dims().last() != Some(&(end - start)) {
+            let shape = logits.dims();
+            return Err(invalid(format!(
+                "logits of shape {shape:?} are not of the tokens {start}..{end}"
+            )));
+        }
+        logits.reshape(((), end - start))
+    }
+
+    fn places(&self, ids: &Tensor) -> Result<Places> {
+        let Partition { own, total, .. } = &self.partition;
         if !ids.dtype().is_int() {
             return Err(invalid(format!("token ids must be integers, not {:?}", ids.dtype())));
         }
-        let (mut rows, mut is_own) = (Vec::new(), Vec::new());
+        let mut rows = Vec::new();
+        let mut is_own = Vec::new();
         for id in ids.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()? {
             let Some(id) = usize::try_from(id).ok().filter(|id| id < total) else {
                 return Err(invalid(format!("token {id} is not in a vocabulary of {total}")));
@@ -108,11 +152,25 @@ impl VocabParallelEmbedding {
             rows.push(if own.contains(&id) { (id - own.start) as u32 } else { 0 });
             is_own.push(u8::from(own.contains(&id)));
         }
-        let vectors = self.weight.index_select(&Tensor::new(rows, device)?, 0)?;
-        let is_own = Tensor::new(is_own, device)?.unsqueeze(1)?.broadcast_as(vectors.shape())?;
+        let device = self.weight.device();
+        Ok(Places { rows: Tensor::new(rows, device)?, is_own: Tensor::new(is_own, device)? })
+    }
+
+    /// The vectors of this rank's tokens among `ids`, and zeros for the others.
+    fn own_vectors(&self, ids: &Tensor) -> Result<Tensor> {
+        let places = self.places(ids)?;
+        let vectors = self.weight.index_select(&places.rows, 0)?;
+        let is_own = places.is_own.unsqueeze(1)?.broadcast_as(vectors.shape())?;
         let shape = [ids.dims(), &self.weight.dims()[1..]].concat();
         is_own.where_cond(&vectors, &vectors.zeros_like()?)?.reshape(shape)
     }
+}
+
+/// Where a flat list of tokens lies in this rank's weight.
+struct Places {
+    /// Each token's row, or 0 for a token that another rank has.
+    rows: Tensor,
+    is_own: Tensor,
 }
 
 impl Module for VocabParallelEmbedding {

@@ -51,8 +51,8 @@ impl ColumnParallelLinear {
 
     /// `parameter`, whose gradient gains what other ranks have for the same rows.
     fn shared(&self, parameter: &Tensor) -> Result<Tensor> {
-        let (comm, Partition { own, total, .. }) = (self.comm.clone(), self.partition.clone());
-        self.comm.identity("ColumnParallelLinear", parameter, move |gradient| {
+        let Partition { own, total, .. } = self.partition.clone();
+        self.comm.identity("ColumnParallelLinear", parameter, move |comm, gradient| {
             let whole = gradient.pad_with_zeros(0, own.start, total - own.end);
             let whole = comm.or_refuse("ColumnParallelLinear", whole)?;
             comm.all_reduce(&whole, ReduceOp::Sum)?.narrow(0, own.start, own.len())

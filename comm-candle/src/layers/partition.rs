@@ -6,7 +6,7 @@ use candle_core::{Result, Tensor};
 use comm_api::Communicator;
 
 use crate::Comm;
-use crate::error::{Wrap, invalid};
+use crate::error::invalid;
 
 #[derive(Clone, Debug)]
 pub(super) struct Partition {
@@ -61,7 +61,7 @@ impl Partition {
         let part = comm.or_refuse(layer, part.and_then(|part| part.check(dim)))?;
         let own = [part.range.start, part.range.end, part.total.unwrap_or(0)];
         let mut all = vec![0; 3 * comm.size()];
-        comm.raw().all_gather_base(&mut all, &own).wrap()?;
+        comm.raw().all_gather_base(&mut all, &own)?;
 
         let ranges: Vec<_> = all.chunks(3).map(|it| it[0]..it[1]).collect();
         let total = all.iter().copied().max().unwrap_or(0);

@@ -145,3 +145,25 @@ fn one_ranks_bad_argument_fails_on_all_at_once() {
         Ok(())
     });
 }
+
+#[test]
+fn the_librarys_errors_pass_through_a_question_mark() {
+    on_ranks(&[2], |comm| {
+        let uneven = || -> Result<()> {
+            comm.raw().all_reduce(&mut vec![0f32; 1 + comm.rank()], Sum)?;
+            Ok(())
+        };
+        assert_fails(uneven(), ErrorKind::Mismatch, "all_reduce");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_started_call_can_be_awaited() {
+    on_ranks(&[3], |comm| {
+        let own = Tensor::new(&[1 + comm.rank() as u32], comm.device())?;
+        let sum = pollster::block_on(async { comm.start_all_reduce(&own, Sum)?.await })?;
+        assert_eq!(sum.to_vec1::<u32>()?, [6]);
+        Ok(())
+    });
+}

@@ -1,16 +1,16 @@
 //! Data-parallel training, against one process that sees every batch.
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Module, Result, Tensor};
-use candle_nn::{AdamW, Init, Linear, Optimizer, VarMap};
+use candle_core::{DType, Device, Module, Result, Tensor, Var};
+use candle_nn::{AdamW, Init, Linear, Optimizer, ParamsAdamW, VarMap};
 use comm_candle::comm_api::{Communicator, ErrorKind, parallel::Join};
-use comm_candle::{Buckets, DataParallel};
+use comm_candle::{Buckets, DataParallel, ShardedAdamW};
 
 use crate::gradients::loss;
 use crate::{assert_close, assert_fails, assert_last_refused, flat, is_last, on_ranks, values};
 
 /// The variables, and their tensors in the order given.
-fn variables(
+pub fn variables(
     seed: usize,
     dtype: DType,
     shapes: &[(&str, &[usize])],
@@ -23,11 +23,11 @@ fn variables(
     Ok((map, tensors))
 }
 
-const MODEL: [(&str, &[usize]); 4] =
+pub const MODEL: [(&str, &[usize]); 4] =
     [("w", &[3, 4]), ("b", &[3]), ("rare", &[3]), ("unused", &[2])];
 
 /// Only rank 1's batches use `rare`.
-fn batch_loss(model: &[Tensor], rank: usize, step: usize) -> Result<Tensor> {
+pub fn batch_loss(model: &[Tensor], rank: usize, step: usize) -> Result<Tensor> {
     let layer = Linear::new(model[0].clone(), Some(model[1].clone()));
     let output = layer.forward(&values(100 + 10 * step + rank, (2, 4))?)?;
     loss(&if rank == 1 { output.broadcast_mul(&model[2])? } else { output }, rank)
@@ -118,6 +118,24 @@ fn faults_reach_every_rank_and_lose_nothing() {
         assert_fails(parallel.clip_grad_norm(&mut grads, 1.0), invalid, "NaN, from that of \"w\"");
         assert_fails(parallel.clip_grad_norm(&mut grads, f64::NAN), invalid, "max_norm is NaN");
         assert_eq!(flat(grads.get(&model[0]).unwrap()), [1.0, 50.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_variable_that_is_added_or_replaced_later_is_an_error() {
+    on_ranks(&[3], |comm| {
+        for name in ["late", "w"] {
+            let (map, _) = variables(0, DType::F64, &MODEL)?;
+            let mut parallel = DataParallel::new(comm, &map)?;
+            let mut sharded = ShardedAdamW::new(comm, &map, ParamsAdamW::default())?;
+            if is_last(comm) {
+                map.data().lock().unwrap().insert(name.into(), Var::from_tensor(&values(0, 2)?)?);
+            }
+            let expected = format!("{name:?} was put in the VarMap after `new`");
+            assert_last_refused(comm, parallel.average(&mut GradStore::default()), &expected);
+            assert_last_refused(comm, sharded.accumulate(&GradStore::default()), &expected);
+        }
         Ok(())
     });
 }

@@ -5,7 +5,7 @@ use comm_candle::Comm;
 use comm_candle::ReduceOp::{Avg, Max, Sum};
 use comm_candle::comm_api::{ErrorKind, parallel::shares};
 
-use crate::{assert_close, assert_fails, on_ranks, values};
+use crate::{assert_close, assert_fails, flat, is_last, on_ranks, values};
 
 /// A loss that differs by `seed`, and whose gradient depends on every element of `output`.
 pub fn loss(output: &Tensor, seed: usize) -> Result<Tensor> {
@@ -167,6 +167,57 @@ fn a_call_with_no_gradient_fails_a_backward_pass() {
                 "has no gradient",
             );
         }
+        Ok(())
+    });
+}
+
+/// The loss is `a + b`, but `b + a` on the last rank if `is_swapped`. Returns the gradients of the two inputs.
+fn two_terms(
+    comm: &Comm,
+    is_swapped: bool,
+    call: impl Fn(&str, &Tensor) -> Result<Tensor>,
+) -> Result<[Vec<f64>; 2]> {
+    let x = Var::from_tensor(&values(1, 6)?)?;
+    let y = Var::from_tensor(&values(2, 6)?)?;
+    let a = call("a", &x)?.sum_all()?;
+    let b = (call("b", &y)?.sum_all()? * 100.0)?;
+    let loss = if is_swapped && is_last(comm) { b + a } else { a + b };
+    let grads = loss?.backward()?;
+    Ok([x, y].map(|input| flat(grads.get(&input).unwrap())))
+}
+
+#[test]
+fn backward_passes_in_different_orders_are_a_mismatch() {
+    type Call = fn(&Comm, &Tensor) -> Result<Tensor>;
+    let calls: [(&str, Call); 7] = [
+        ("all_gather", |comm, x| comm.all_gather(x, 0)),
+        ("all_gather_stack", Comm::all_gather_stack),
+        ("all_reduce", |comm, x| comm.all_reduce(x, Sum)),
+        ("reduce_scatter", |comm, x| comm.reduce_scatter(x, 0, Sum)),
+        ("all_to_all", Comm::all_to_all),
+        ("all_to_all_split", |comm, x| {
+            Ok(comm.all_to_all_split(x, &vec![6 / comm.size(); comm.size()])?.0)
+        }),
+        ("copy_to", Comm::copy_to),
+    ];
+    for (name, call) in calls {
+        on_ranks(&[2, 3], |comm| {
+            // Each call has a `Comm` of its own, so the numbers must come from the communicator.
+            let unlabeled = |_: &str, x: &Tensor| call(&Comm::new(comm.raw())?, x);
+            let last = comm.size() - 1;
+            let both =
+                format!("that of call 2, {name}, and rank {last} in that of call 1, {name}.");
+            assert_fails(two_terms(comm, true, unlabeled), ErrorKind::Mismatch, &both);
+
+            let labeled = |label: &str, x: &Tensor| call(&comm.labeled(label), x);
+            let first = format!("call 3, {name} \"a\"");
+            assert_fails(two_terms(comm, true, labeled), ErrorKind::Mismatch, &first);
+            Ok(())
+        });
+    }
+    on_ranks(&[2], |comm| {
+        let found = two_terms(comm, false, |_, x| comm.all_gather(x, 0))?;
+        assert_eq!(found, [[2.0; 6], [200.0; 6]]);
         Ok(())
     });
 }

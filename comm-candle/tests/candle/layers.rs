@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use candle_core::backprop::GradStore;
-use candle_core::{Device, Module, Result, Tensor, Var};
-use candle_nn::{Embedding, Linear};
+use candle_core::{DType, Device, Module, Result, Tensor, Var};
+use candle_nn::{Embedding, Linear, loss::cross_entropy};
 use comm_candle::comm_api::ErrorKind;
 use comm_candle::layers::{ColumnParallelLinear, Heads, RowParallelLinear, VocabParallelEmbedding};
 use comm_candle::{Shard, clip_grad_norm, grad_norm};
@@ -157,6 +157,37 @@ fn parts_that_do_not_fit_fail_on_every_rank() {
             let ids = Tensor::new(&[if is_last(comm) { id } else { 0 }], &Device::Cpu)?;
             assert_last_refused(comm, embedding.forward(&ids), "not in a vocabulary of 6");
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn cross_entropy_matches_one_process() {
+    on_ranks(&[1, 2, 3], |comm| {
+        let tokens = comm.share(11);
+        let head =
+            VocabParallelEmbedding::new(comm, values(0, (tokens.len(), 4))?, tokens.clone())?;
+        let targets = Tensor::new(&[[3u32, 10, 0], [7, 4, 5]], &Device::Cpu)?;
+        // Without a shift, the exponentials of the second kind would overflow.
+        for offset in [0.0, 800.0] {
+            let whole = variable(&values(1, (2, 3, 11))?.affine(5.0, offset)?)?;
+            let expected = cross_entropy(&whole.flatten_to(1)?, &targets.flatten_all()?)?;
+            let own = variable(&cut(&whole, 2, &tokens)?)?;
+            let losses = head.cross_entropy(&own, &targets)?;
+            assert_eq!(losses.dims(), targets.dims());
+            let found = losses.mean_all()?;
+            assert_close(&found, &expected);
+            let expected = cut(expected.backward()?.get(&whole).unwrap(), 2, &tokens)?;
+            assert_close(found.backward()?.get(&own).unwrap(), &expected);
+        }
+
+        let logits = values(1, (2, 3, tokens.len()))?;
+        let halved = head.cross_entropy(&logits.to_dtype(DType::BF16)?, &targets)?;
+        assert_eq!(halved.dtype(), DType::F32);
+        let given = if is_last(comm) { (&targets + 1.0)? } else { targets.clone() };
+        assert_last_refused(comm, head.cross_entropy(&logits, &given), "token 11 is not in");
+        let given = if is_last(comm) { targets.t()? } else { targets };
+        assert_last_refused(comm, head.cross_entropy(&logits, &given), "do not fit targets");
         Ok(())
     });
 }

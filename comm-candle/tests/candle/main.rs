@@ -1,10 +1,14 @@
 //! `comm-candle` against one process, with ranks as threads.
 
+mod adamw;
 mod checkpoint;
+mod checkpoints;
 mod collectives;
 mod data_parallel;
 mod gradients;
 mod layers;
+mod pipeline;
+mod sampler;
 
 use std::error::Error;
 use std::fmt::Debug;

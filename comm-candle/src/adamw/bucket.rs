@@ -1,0 +1,145 @@
+//! Moves the gradients and weights of several variables in one collective.
+//!
+//! A bucket is a matrix with one row for each rank. Row `r` has rank `r`'s share of each of the bucket's variables,
+//! padded to the longest share of that variable. So a reduce-scatter gives a rank its shares of the gradients, and
+//! an all-gather of the rows gives it all the weights. The matrix exists only during those calls.
+
+use std::collections::HashMap;
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Result, Tensor};
+use comm_api::ReduceOp;
+use comm_api::compose::CopyRange;
+use comm_api::parallel::shares;
+
+use super::Parameter;
+use crate::Comm;
+use crate::storage::copy;
+
+/// The most elements in a bucket, unless one variable has more.
+const CAPACITY: usize = 1 << 20;
+
+/// It has at least one member, and all have one dtype.
+#[derive(Debug, Default)]
+pub(super) struct Bucket {
+    members: Vec<Member>,
+    /// The length of a row.
+    width: usize,
+}
+
+#[derive(Debug)]
+struct Member {
+    /// The variable's index among the parameters.
+    index: usize,
+    /// Where its shares start in the rows.
+    column: usize,
+}
+
+impl Bucket {
+    /// Packs the parameters that `is_included` accepts, given their index. It must answer alike on all ranks.
+    pub fn pack(
+        comm: &Comm,
+        parameters: &[Parameter],
+        is_included: impl Fn(usize) -> bool,
+    ) -> Vec<Self> {
+        let mut buckets = Vec::<Self>::new();
+        let mut latest = HashMap::<DType, usize>::new();
+        for (index, parameter) in parameters.iter().enumerate() {
+            let width = parameter.variable.elem_count().div_ceil(comm.size());
+            if width == 0 || !is_included(index) {
+                continue;
+            }
+            let dtype = parameter.variable.dtype();
+            let has_room = |&at: &usize| (buckets[at].width + width) * comm.size() <= CAPACITY;
+            if !latest.get(&dtype).is_some_and(has_room) {
+                latest.insert(dtype, buckets.len());
+                buckets.push(Self::default());
+            }
+            let bucket = &mut buckets[latest[&dtype]];
+            bucket.members.push(Member { index, column: bucket.width });
+            bucket.width += width;
+        }
+        buckets
+    }
+
+    /// Adds this rank's shares of the ranks' mean gradients to the parameters' sums.
+    pub fn reduce(
+        &self,
+        comm: &Comm,
+        parameters: &mut [Parameter],
+        grads: &GradStore,
+    ) -> Result<()> {
+        let matrix = self.gradients(comm, parameters, grads);
+        let matrix = comm.or_refuse("ShardedAdamW::accumulate", matrix)?;
+        let row = comm.reduce_scatter(&matrix, 0, ReduceOp::Avg)?;
+        for member in &self.members {
+            let parameter = &mut parameters[member.index];
+            let Some(state) = &mut parameter.state else { continue };
+            let mean = row.narrow(0, member.column, parameter.own.len())?;
+            state.gradient = Some(match state.gradient.take() {
+                Some(sum) => (sum + mean)?,
+                None => mean,
+            });
+        }
+        Ok(())
+    }
+
+    /// This rank's gradients as a flat matrix, with zeros for those that it lacks.
+    fn gradients(
+        &self,
+        comm: &Comm,
+        parameters: &[Parameter],
+        grads: &GradStore,
+    ) -> Result<Tensor> {
+        let first = &parameters[self.members[0].index];
+        let dtype = first.state_dtype();
+        let matrix = Tensor::zeros(comm.size() * self.width, dtype, first.variable.device())?;
+        for member in &self.members {
+            if let Some(gradient) = grads.get(&parameters[member.index].variable) {
+                let ranges = self.ranges_into_matrix(comm, member, gradient);
+                copy(comm, &matrix, &gradient.detach().to_dtype(dtype)?, &ranges)?;
+            }
+        }
+        Ok(matrix)
+    }
+
+    /// Overwrites the variables with the ranks' new shares. `update` gives this rank's, or `None` if it is empty.
+    pub fn gather(
+        &self,
+        comm: &Comm,
+        parameters: &mut [Parameter],
+        mut update: impl FnMut(&mut Parameter) -> Result<Option<Tensor>>,
+    ) -> Result<()> {
+        let mut own_row = || {
+            let first = &parameters[self.members[0].index].variable;
+            let row = Tensor::zeros(self.width, first.dtype(), first.device())?;
+            for member in &self.members {
+                if let Some(share) = update(&mut parameters[member.index])? {
+                    let all = CopyRange { to: member.column, from: 0, count: share.elem_count() };
+                    copy(comm, &row, &share, &[all])?;
+                }
+            }
+            Ok(row)
+        };
+        let matrix = comm.all_gather_stack(&comm.or_refuse("ShardedAdamW::step", own_row())?)?;
+        for member in &self.members {
+            let variable = &parameters[member.index].variable;
+            let mut ranges = self.ranges_into_matrix(comm, member, variable);
+            for range in &mut ranges {
+                std::mem::swap(&mut range.to, &mut range.from);
+            }
+            copy(comm, variable, &matrix, &ranges)?;
+        }
+        Ok(())
+    }
+
+    /// The copies that put each rank's share of `whole` in that rank's row.
+    fn ranges_into_matrix(&self, comm: &Comm, member: &Member, whole: &Tensor) -> Vec<CopyRange> {
+        let mut ranges = Vec::new();
+        for (rank, share) in shares(comm.raw(), whole.elem_count()).into_iter().enumerate() {
+            let to = rank * self.width + member.column;
+            ranges.push(CopyRange { to, from: share.start, count: share.len() });
+        }
+        ranges
+    }
+}

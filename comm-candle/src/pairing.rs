@@ -1,0 +1,47 @@
+//! Checks that all ranks are in the backward pass of the same forward call.
+//!
+//! candle orders a backward pass by walking the graph. So if one rank's loss is `a + b` and another's is `b + a`,
+//! their backward collectives come in different orders, and those of one shape would exchange the wrong
+//! gradients. Each forward call therefore takes a number, which the ranks compare before its backward collective.
+
+use candle_core::Result;
+use comm_api::compose::next_serial;
+use comm_api::{Communicator, Error, ErrorKind};
+
+use crate::Comm;
+
+/// The room for a call's description. A longer one is cut, after its number.
+const BYTES: usize = 128;
+
+/// A forward call's number, name and label, as text that is padded with spaces.
+pub(crate) struct ForwardCall([u8; BYTES]);
+
+impl ForwardCall {
+    pub fn new(comm: &Comm, call: &str) -> Result<Self> {
+        let mut text = format!("call {}, {call}", next_serial(comm.raw())? + 1);
+        if let Some(label) = &comm.label {
+            text += &format!(" {label:?}");
+        }
+        let length = text.floor_char_boundary(BYTES);
+        let mut bytes = [b' '; BYTES];
+        bytes[..length].copy_from_slice(&text.as_bytes()[..length]);
+        Ok(Self(bytes))
+    }
+
+    /// The descriptions are in host memory, so on NCCL this does not wait for the GPU.
+    pub fn check_pairing(&self, comm: &Comm) -> Result<()> {
+        let mut all = vec![0u8; BYTES * comm.size()];
+        comm.raw().labeled("backward pass").all_gather_base(&mut all, &self.0)?;
+        let of = |rank: usize| all[rank * BYTES..][..BYTES].trim_ascii_end();
+        let differing: Vec<_> = (1..comm.size()).filter(|&rank| of(rank) != of(0)).collect();
+        let Some(&other) = differing.first() else { return Ok(()) };
+        let cause = format!(
+            "the ranks are in the backward passes of different forward calls: rank 0 in that of {}, and rank \
+             {other} in that of {}. candle follows the graph's order, so combine the results of these calls in \
+             the same order on every rank",
+            String::from_utf8_lossy(of(0)),
+            String::from_utf8_lossy(of(other)),
+        );
+        Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(differing).into())
+    }
+}

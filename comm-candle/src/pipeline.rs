@@ -1,0 +1,183 @@
+//! Runs micro-batches through stages on consecutive ranks, on a 1F1B schedule.
+//!
+//! A stage first runs one forward pass for each stage after it, and then alternates a forward and a backward pass.
+//! Its sends are started calls, so two neighbours that send to each other at once do not wait for each other.
+
+use std::collections::VecDeque;
+
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor, Var};
+use comm_api::{Communicator, ReduceOp};
+
+use crate::error::invalid;
+use crate::storage::to_f64;
+use crate::{Comm, Pending};
+
+/// A model whose stages are on consecutive ranks. A stage holds the activations of at most as many micro-batches as
+/// there are stages from it to the last. Shapes and dtypes come with the messages, and may differ in each.
+///
+/// ```
+/// # use candle_core::{DType, Module, Tensor};
+/// # use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap, loss::mse};
+/// # let comm = comm_candle::init()?;
+/// # let variables = VarMap::new();
+/// # let layers = candle_nn::linear(2, 2, VarBuilder::from_varmap(&variables, DType::F32, comm.device()))?;
+/// # let mut optimizer = AdamW::new_lr(variables.all_vars(), 0.1)?;
+/// # let inputs = vec![Tensor::ones((3, 2), DType::F32, comm.device())?; 4];
+/// # let targets = inputs.clone();
+/// let pipeline = comm_candle::Pipeline::new(&comm)?;
+/// let pass = pipeline.forward_backward(inputs.len(), |index, received| {
+///     let output = layers.forward(received.unwrap_or(&inputs[index]))?;
+///     if pipeline.is_last() { mse(&output, &targets[index]) } else { Ok(output) }
+/// })?;
+/// optimizer.step(&pass.grads)?;
+/// # candle_core::Result::Ok(())
+/// ```
+#[doc(alias = "1F1B")]
+#[derive(Debug)]
+pub struct Pipeline {
+    comm: Comm,
+}
+
+/// What [`Pipeline::forward_backward`] returns.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Pass {
+    /// The mean of the micro-batches' losses. Every stage has it.
+    pub loss: f64,
+    /// The gradients of that mean, for this stage's variables.
+    pub grads: GradStore,
+}
+
+/// A micro-batch between its forward and its backward pass.
+struct InFlight {
+    /// What the stage before has sent, as a variable.
+    input: Option<Tensor>,
+    output: Tensor,
+    /// The send of `output` to the next stage.
+    send: Option<Pending<()>>,
+}
+
+impl Pipeline {
+    /// Makes rank `i` of `comm` stage `i`. Every rank must call it. The pipeline has a communicator of its own, so
+    /// its messages do not meet the program's.
+    pub fn new(comm: &Comm) -> Result<Self> {
+        Ok(Self { comm: comm.over(&comm.raw().duplicate()?) })
+    }
+
+    /// Whether this stage reads the data.
+    pub fn is_first(&self) -> bool {
+        self.comm.rank() == 0
+    }
+
+    /// Whether this stage computes the loss.
+    pub fn is_last(&self) -> bool {
+        self.comm.rank() + 1 == self.comm.size()
+    }
+
+    /// Runs `micro_batches` forward and backward through all stages. `stage` gets a micro-batch's index, and the
+    /// output of the stage before, if there is one. It returns its own output, or on the last stage a scalar loss.
+    ///
+    /// If a stage fails, all others fail with `PeerLost` and its reason. The pipeline has then ended, and the
+    /// communicator that it was made from can make another.
+    pub fn forward_backward(
+        &self,
+        micro_batches: usize,
+        stage: impl FnMut(usize, Option<&Tensor>) -> Result<Tensor>,
+    ) -> Result<Pass> {
+        self.comm
+            .agree("Pipeline::forward_backward", &[format!("{micro_batches} micro-batches")])?;
+        if micro_batches == 0 {
+            return Err(invalid("a pipeline needs at least one micro-batch"));
+        }
+        let pass = self.run(micro_batches, stage);
+        if let Err(error) = &pass {
+            self.comm.raw().abort(error);
+        }
+        pass
+    }
+
+    fn run(
+        &self,
+        micro_batches: usize,
+        mut stage: impl FnMut(usize, Option<&Tensor>) -> Result<Tensor>,
+    ) -> Result<Pass> {
+        let warm_up = (self.comm.size() - 1 - self.comm.rank()).min(micro_batches);
+        let mut in_flight = VecDeque::new();
+        let mut grads = GradStore::default();
+        let mut losses = Vec::new();
+        let mut gradient_send: Option<Pending<()>> = None;
+
+        for tick in 0..micro_batches.saturating_add(warm_up) {
+            if tick < micro_batches {
+                in_flight.push_back(self.forward(tick, &mut stage)?);
+            }
+            if tick < warm_up {
+                continue;
+            }
+            let Some(oldest) = in_flight.pop_front() else { break };
+            let objective = if self.is_last() {
+                losses.push(oldest.output.detach());
+                (&oldest.output / micro_batches as f64)?
+            } else {
+                let gradient = self.comm.recv(self.comm.rank() + 1)?;
+                oldest.send.map(Pending::wait).transpose()?;
+                // candle's backward pass starts only from a scalar. This one gives the output that gradient.
+                (&oldest.output * gradient.to_device(oldest.output.device())?)?.sum_all()?
+            };
+            let mut own = variable_gradients(&objective)?;
+            if let Some(input) = &oldest.input {
+                let gradient = own.remove(input).map_or_else(|| input.zeros_like(), Ok)?;
+                gradient_send.take().map(Pending::wait).transpose()?;
+                gradient_send = Some(self.comm.start_send(&gradient, self.comm.rank() - 1)?);
+            }
+            grads.extend(own)?;
+        }
+        gradient_send.map(Pending::wait).transpose()?;
+
+        let mut loss = 0.0;
+        for term in losses {
+            loss += to_f64(&term)?.to_scalar::<f64>()? / micro_batches as f64;
+        }
+        // Unlike a broadcast, this waits for every stage, so none applies a pass that another has failed.
+        self.comm.raw().all_reduce(&mut loss, ReduceOp::Sum)?;
+        Ok(Pass { loss, grads })
+    }
+
+    fn forward(
+        &self,
+        index: usize,
+        stage: &mut impl FnMut(usize, Option<&Tensor>) -> Result<Tensor>,
+    ) -> Result<InFlight> {
+        let input = match self.comm.rank().checked_sub(1) {
+            Some(previous) => Some(Var::from_tensor(&self.comm.recv(previous)?)?.into_inner()),
+            None => None,
+        };
+        let output = stage(index, input.as_ref())?;
+        if !self.is_last() {
+            let send = self.comm.start_send(&output, self.comm.rank() + 1)?;
+            return Ok(InFlight { input, output, send: Some(send) });
+        }
+        if output.rank() != 0 || !output.dtype().is_float() {
+            return Err(invalid(format!(
+                "the last stage must return a scalar loss, not {:?} {:?}",
+                output.dtype(),
+                output.dims()
+            )));
+        }
+        Ok(InFlight { input, output, send: None })
+    }
+}
+
+/// The gradients of `objective`'s variables, outside any graph. candle's own store also has gradients for constants,
+/// and its tensors keep the activations alive.
+fn variable_gradients(objective: &Tensor) -> Result<GradStore> {
+    let mut all = objective.backward()?;
+    let mut kept = GradStore::default();
+    for variable in objective.sorted_nodes().into_iter().filter(|node| node.is_variable()) {
+        if let Some(gradient) = all.remove(variable) {
+            kept.insert(variable, gradient.detach());
+        }
+    }
+    Ok(kept)
+}
