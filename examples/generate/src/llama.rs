@@ -1,19 +1,22 @@
 //! A Llama whose heads, hidden features and vocabulary are split among the ranks. Each block makes two
 //! all-reduces.
 
+use std::ops::Range;
+
 use candle_core::{Device, Module, Result, Tensor};
 use candle_nn::kv_cache::KvCache;
 use candle_nn::{RmsNorm, ops::softmax_last_dim, rotary_emb::rope};
+use comm_candle::Comm;
 use comm_candle::layers::{ColumnParallelLinear, Heads, RowParallelLinear, VocabParallelEmbedding};
-use comm_candle::{Checkpoint, Comm};
-
-use crate::config::Config;
+use pretrained::{Config, Weights};
 
 pub struct Llama {
     embedding: VocabParallelEmbedding,
     blocks: Vec<Block>,
     norm: RmsNorm,
     head: VocabParallelEmbedding,
+    /// The tokens whose logits this rank computes.
+    own_tokens: Range<usize>,
     heads: Heads,
     frequencies: Tensor,
     position: usize,
@@ -40,15 +43,18 @@ struct Positions {
 }
 
 impl Llama {
-    pub fn load(comm: &Comm, from: &Checkpoint, config: &Config, heads: Heads) -> Result<Self> {
+    pub fn load(comm: &Comm, weights: &Weights, config: &Config, heads: Heads) -> Result<Self> {
+        let from = &weights.checkpoint;
         let norm = |name: &str| {
             from.get(&format!("{name}.weight")).map(|it| RmsNorm::new(it, config.rms_norm_eps))
         };
-        let embedding = VocabParallelEmbedding::load(comm, from, "model.embed_tokens")?;
-        let head = match config.tie_word_embeddings {
-            true => embedding.clone(),
-            false => VocabParallelEmbedding::load(comm, from, "lm_head")?,
+        let embedding = VocabParallelEmbedding::load(comm, from, weights.embedding)?;
+        let head = if weights.head == weights.embedding {
+            embedding.clone()
+        } else {
+            VocabParallelEmbedding::load(comm, from, weights.head)?
         };
+        let own_tokens = comm.share(from.shape(&format!("{}.weight", weights.head))?[0]);
         let block = |index: usize| {
             let name = |part: &str| format!("model.layers.{index}.{part}");
             let column = |part, range| ColumnParallelLinear::load(comm, from, &name(part), range);
@@ -70,11 +76,12 @@ impl Llama {
         let blocks = (0..config.num_hidden_layers).map(block).collect::<Result<_>>()?;
         let frequencies = Tensor::new(&config.frequencies[..], comm.device())?;
         let norm = norm("model.norm")?;
-        Ok(Self { embedding, blocks, norm, head, heads, frequencies, position: 0 })
+        Ok(Self { embedding, blocks, norm, head, own_tokens, heads, frequencies, position: 0 })
     }
 
-    /// Takes the text's next `tokens`, and returns the likeliest one to follow them, on every rank.
-    pub fn next_token(&mut self, tokens: &[u32]) -> Result<u32> {
+    /// Returns the likeliest token to follow `text`, on every rank. Each call's text extends the one before.
+    pub fn next_token(&mut self, text: &[u32], repetition_penalty: f64) -> Result<u32> {
+        let tokens = &text[self.position..];
         let device = self.frequencies.device();
         let positions = self.positions(tokens.len(), device)?;
         let mut x = self.embedding.forward(&Tensor::new(tokens, device)?)?;
@@ -84,7 +91,23 @@ impl Llama {
         }
         self.position += tokens.len();
         let last = self.norm.forward(&x.narrow(0, tokens.len() - 1, 1)?)?;
-        self.head.argmax(&self.head.logits(&last)?)?.get(0)?.to_scalar()
+        let mut logits = self.head.logits(&last)?;
+        if repetition_penalty != 1.0 {
+            logits = self.penalize(&logits, text, repetition_penalty)?;
+        }
+        self.head.argmax(&logits)?.get(0)?.to_scalar()
+    }
+
+    /// Lowers this rank's `logits` of the tokens that are in `text`.
+    fn penalize(&self, logits: &Tensor, text: &[u32], penalty: f64) -> Result<Tensor> {
+        let mut is_seen = vec![0u8; self.own_tokens.len()];
+        for token in text.iter().map(|&token| token as usize) {
+            if self.own_tokens.contains(&token) {
+                is_seen[token - self.own_tokens.start] = 1;
+            }
+        }
+        let lowered = logits.lt(0.0)?.where_cond(&(logits * penalty)?, &(logits / penalty)?)?;
+        Tensor::from_vec(is_seen, logits.shape(), logits.device())?.where_cond(&lowered, logits)
     }
 
     fn positions(&self, count: usize, device: &Device) -> Result<Positions> {

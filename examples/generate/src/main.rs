@@ -1,23 +1,20 @@
 //! Greedy, tensor-parallel generation with a Llama-family model, in f32. `scripts/generate` runs it.
 
-mod config;
-mod files;
+mod decoding;
 mod llama;
 
 use std::fs;
-use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use candle_core::DType;
+use anyhow::{Result, ensure};
 use clap::Parser;
-use comm_candle::comm_api::{Communicator, Error, ErrorKind, compose::refuse};
-use comm_candle::{Checkpoint, Comm};
-use tokenizers::Tokenizer;
+use comm_candle::Comm;
+use comm_candle::comm_api::Communicator;
+use comm_candle::layers::Heads;
+use pretrained::{Config, Model, Tokenizer, Weights, in_turn};
 
-use crate::config::Config;
-use crate::files::Model;
+use crate::decoding::Decoding;
 use crate::llama::Llama;
 
 #[derive(Parser)]
@@ -35,47 +32,49 @@ struct Arguments {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    let result = comm_candle::init().map_err(Into::into).and_then(|comm| run(&comm, &arguments));
-    match result {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(error) if error.is::<PeerFailed>() => {}
-        Err(error) => eprintln!("error: {error:#}"),
-    }
-    ExitCode::FAILURE
+    pretrained::run(|comm| generate(comm, &arguments))
 }
 
-fn run(comm: &Comm, arguments: &Arguments) -> Result<()> {
+fn generate(comm: &Comm, arguments: &Arguments) -> Result<()> {
     // The configuration comes first, so that a model that cannot run is not downloaded.
     let model = in_turn(comm, || Model::find(&arguments.model))?;
     let config = in_turn(comm, || Config::read(&model))?;
-    let heads = in_turn(comm, || config.heads(comm))?;
-    let (tokenizer, mut input) = in_turn(comm, || match comm.rank() {
-        0 => encode(&model.file("tokenizer.json")?, arguments, &config).map(Some),
+    let decoding = in_turn(comm, || Decoding::read(&model, &config))?;
+    let heads = in_turn(comm, || {
+        Ok(Heads::new(
+            comm,
+            config.num_attention_heads,
+            config.key_value_heads(),
+            config.head_dim(),
+        )?)
+    })?;
+    let (tokenizer, tokens) = in_turn(comm, || match comm.rank() {
+        0 => encode(&model, &config, arguments).map(Some),
         _ => Ok(None),
     })?
     .unzip();
-    let input = input.get_or_insert_default();
-    comm.raw().broadcast_vec(input, 0)?;
-    let checkpoint =
-        in_turn(comm, || Ok(Checkpoint::open(&model.weights()?, DType::F32, comm.device())?))?;
-    let mut llama = Llama::load(comm, &checkpoint, &config, heads)?;
+    let mut tokens = tokens.unwrap_or_default();
+    comm.raw().broadcast_vec(&mut tokens, 0)?;
+    let weights = in_turn(comm, || Weights::open(&model, &config, comm.device()))?;
+    let mut llama = Llama::load(comm, &weights, &config, heads)?;
 
-    let (prompt, mut tokens, mut first_at) = (input.len(), input.clone(), None);
+    let prompt = tokens.len();
+    let mut first_at = None;
     while tokens.len() - prompt < arguments.tokens {
-        let next = llama.next_token(input)?;
+        let next = llama.next_token(&tokens, decoding.repetition_penalty)?;
         first_at.get_or_insert_with(Instant::now);
         tokens.push(next);
-        *input = vec![next];
-        if config.end_tokens.contains(&next) {
+        if decoding.end_tokens.contains(&next) {
             break;
         }
     }
-    let (count, seconds) = (tokens.len() - prompt, first_at.map(|at| at.elapsed().as_secs_f64()));
+    let count = tokens.len() - prompt;
+    let seconds = first_at.map(|at| at.elapsed().as_secs_f64());
 
     let mut peaks = vec![0u64; comm.size()];
     comm.raw().all_gather_base(&mut peaks, &peak_mib().unwrap_or(0))?;
     if let Some(tokenizer) = tokenizer {
-        println!("{}", tokenizer.decode(&tokens[prompt..], true).map_err(|error| anyhow!(error))?);
+        println!("{}", tokenizer.continuation(&tokens, prompt)?);
         if let Some(seconds) = seconds.filter(|_| count > 1) {
             let speed = (count - 1) as f64 / seconds;
             eprintln!(
@@ -86,48 +85,18 @@ fn run(comm: &Comm, arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-fn encode(path: &Path, arguments: &Arguments, config: &Config) -> Result<(Tokenizer, Vec<u32>)> {
-    let explain = |error| anyhow!("{}: {error}", path.display());
-    let mut tokenizer = Tokenizer::from_file(path).map_err(explain)?;
-    tokenizer.with_padding(None).with_truncation(None).map_err(explain)?;
-    let ids = tokenizer.encode(&*arguments.prompt, true).map_err(explain)?.get_ids().to_vec();
+fn encode(model: &Model, config: &Config, arguments: &Arguments) -> Result<(Tokenizer, Vec<u32>)> {
+    let tokenizer = Tokenizer::read(model, config)?;
+    let ids = tokenizer.encode_prompt(&arguments.prompt)?;
     ensure!(!ids.is_empty(), "the prompt has no tokens");
-    let (length, wanted, limit) = (ids.len(), arguments.tokens, config.longest_text());
     ensure!(
-        length.saturating_add(wanted) <= limit,
-        "a prompt of {length} tokens and {wanted} more exceed this model's {limit}"
+        ids.len().saturating_add(arguments.tokens) <= config.longest_text(),
+        "a prompt of {} tokens and {} more exceed this model's {}",
+        ids.len(),
+        arguments.tokens,
+        config.longest_text()
     );
     Ok((tokenizer, ids))
-}
-
-/// Another rank has failed, and prints why.
-#[derive(Debug)]
-struct PeerFailed;
-
-impl std::fmt::Display for PeerFailed {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("another rank has failed")
-    }
-}
-
-/// Runs `step` on each machine's first rank, and then on the others. So a file is downloaded once for each
-/// machine, and a fault is reported once.
-fn in_turn<T>(comm: &Comm, step: impl Fn() -> Result<T>) -> Result<T> {
-    let patient = comm.raw().with_timeout(None).with_warn_after(None);
-    let mut result = None;
-    for first in [true, false] {
-        if first == (patient.local_rank() == 0) {
-            let tell = |error: &anyhow::Error| {
-                _ = refuse(&patient, "generate", Error::new(ErrorKind::InvalidArgument, error));
-            };
-            result = Some(step().inspect_err(tell)?);
-        }
-        match patient.barrier() {
-            Err(error) if error.kind() == ErrorKind::Mismatch => return Err(anyhow!(PeerFailed)),
-            other => other?,
-        }
-    }
-    result.context("no turn was this rank's")
 }
 
 /// The most memory that this process has had resident.
