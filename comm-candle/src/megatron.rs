@@ -31,8 +31,8 @@ impl Comm {
         all.with_gradient("gather_from", input, move |gradient| gradient.narrow(dim, start, length))
     }
 
-    /// `input`, with the collective `backward` applied to its gradient. A node of candle's graph owns its storage, so in a graph
-    /// this is a copy.
+    /// `input`, with the collective `backward` applied to its gradient. A node of candle's graph owns its
+    /// storage, so in a graph this is a copy.
     pub(crate) fn identity(
         &self,
         call: &'static str,

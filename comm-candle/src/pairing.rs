@@ -37,8 +37,8 @@ impl ForwardCall {
         let Some(&other) = differing.first() else { return Ok(()) };
         let cause = format!(
             "the ranks are in the backward passes of different forward calls: rank 0 in that of {}, and rank \
-             {other} in that of {}. candle follows the graph's order, so combine the results of these calls in \
-             the same order on every rank",
+             {other} in that of {}. candle follows the graph's order, so every rank must track the same \
+             inputs, and combine the results of these calls in the same order",
             String::from_utf8_lossy(of(0)),
             String::from_utf8_lossy(of(other)),
         );
