@@ -104,8 +104,7 @@ pub fn connect_over(
         let mut forming =
             Forming::new(Carrier::Transport(Box::new(transport)), identity, &settings)?;
         forming.meet(&wait)?;
-        let draws = forming.all_gather(&comm_core::base::nonce().to_le_bytes(), &wait)?;
-        let number = draws.first_chunk().map_or(0, |&of_rank_0| u64::from_le_bytes(of_rank_0));
+        let number = forming.draw_nonce(&wait)?;
         Ok((forming.into_flat_backend(), number))
     };
     let (backend, number) = meet().map_err(|error| wait.explain(error))?;

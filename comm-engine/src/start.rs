@@ -5,7 +5,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use comm_core::backend::{Backend, gather_records};
-use comm_core::base::{Settings, env_switch, env_var};
+use comm_core::base::{Settings, env_switch, env_var, nonce};
 use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
 use comm_core::{BackendKind, Error, ErrorKind, Result};
 use comm_local::Survey;
@@ -114,6 +114,12 @@ impl Forming {
     pub fn all_gather(&mut self, record: &[u8], wait: &Wait<'_>) -> Result<Vec<u8>> {
         let records = gather_records(&mut self.flat, record, wait);
         self.tell_peers(records)
+    }
+
+    /// A random number that is the same on all ranks.
+    pub fn draw_nonce(&mut self, wait: &Wait<'_>) -> Result<u64> {
+        let all = self.all_gather(&nonce().to_le_bytes(), wait)?;
+        Ok(all.first_chunk().map_or(0, |&of_rank_0| u64::from_le_bytes(of_rank_0)))
     }
 
     /// Moves the world's data to `fabric`. Every rank must do so between the same two collectives.

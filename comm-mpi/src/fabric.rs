@@ -88,11 +88,7 @@ impl Fabric for MpiFabric {
     }
 
     fn probe(&mut self) -> Result<Option<(usize, usize)>> {
-        // Open MPI's probe looks before it makes progress, so what has just come takes another.
-        match self.comm.probe(Some(PACKET_TAG))? {
-            None => self.comm.probe(Some(PACKET_TAG)),
-            found => Ok(found),
-        }
+        self.comm.probe(Some(PACKET_TAG))
     }
 
     unsafe fn start_send(&mut self, peer: usize, tag: Tag, bytes: &[u8]) -> Result<RequestId> {

@@ -173,6 +173,13 @@ impl Connections {
         self.unreported.push_back((peer, why));
     }
 
+    /// Gives up on `peer`, unless its connection is open.
+    pub fn stop_dialing(&mut self, worker: &mut Worker, peer: usize) {
+        if !matches!(self.by_peer.get(&peer), Some(Connection::Open(_))) {
+            self.break_off(worker, peer, "it has gone".to_owned());
+        }
+    }
+
     pub fn close_all(&mut self, worker: &mut Worker) {
         for connection in std::mem::take(&mut self.by_peer).into_values() {
             close(worker, connection);

@@ -13,11 +13,11 @@ use std::time::Duration;
 
 use comm_core::wait::sleep_until;
 use comm_core::{Error, Result};
-use comm_engine::{Fabric, RequestId, Tag};
+use comm_engine::{Fabric, MAX_PACKET_BYTES, RequestId, Tag};
 use slab::Slab;
 
 use crate::connections::Connections;
-use crate::tags;
+use crate::tags::{self, SENDER_MASK, Tags};
 use crate::worker::{Failure, Request, Until, Worker};
 
 /// All of an agreement's message fits in one packet.
@@ -57,6 +57,7 @@ pub struct UcxFabric {
     /// `None` once it has been destroyed.
     worker: Option<Worker>,
     rank: usize,
+    tags: Tags,
     connections: Connections,
     transfers: Slab<Transfer>,
     /// By peer, the sends that are queued, oldest first.
@@ -69,12 +70,13 @@ fn destroyed() -> Error {
 }
 
 impl UcxFabric {
-    pub fn new(worker: Worker, rank: usize, addresses: Vec<Vec<u8>>) -> Self {
+    pub fn new(worker: Worker, rank: usize, tags: Tags, addresses: Vec<Vec<u8>>) -> Self {
         Self {
             worker: Some(worker),
             rank,
+            tags,
             // The engine sends no empty packet, so one can serve as the greeting.
-            connections: Connections::new(addresses, tags::encode(rank, Tag::Packet)),
+            connections: Connections::new(addresses, tags.encode(rank, Tag::Packet)),
             transfers: Slab::new(),
             queues: BTreeMap::new(),
             idle_probes: 0,
@@ -91,7 +93,8 @@ impl UcxFabric {
         bytes: &[u8],
         until: Until,
     ) -> Result<RequestId> {
-        let outgoing = Outgoing { bytes: bytes.into(), tag: tags::encode(self.rank, tag), until };
+        let outgoing =
+            Outgoing { bytes: bytes.into(), tag: self.tags.encode(self.rank, tag), until };
         let id =
             RequestId(self.transfers.insert(Transfer { peer, state: State::Queued(outgoing) }));
         self.queues.entry(peer).or_default().push_back(id);
@@ -126,8 +129,9 @@ impl UcxFabric {
     /// The sender and length of a packet that has come. It answers the greetings that come before it.
     fn find_packet(&mut self) -> Result<Option<(usize, usize)>> {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
-        while let Some((tag, len)) = worker.probe(tags::ANY_PACKET, tags::PACKET_MASK) {
+        while let Some((tag, len)) = worker.probe(self.tags.packet, !SENDER_MASK) {
             let peer = tags::sender(tag);
+            // The engine refuses a sender that does not exist.
             if len > 0 || peer >= self.connections.size() {
                 return Ok(Some((peer, len)));
             }
@@ -137,7 +141,7 @@ impl UcxFabric {
                 Ok(None) => {}
                 Err(failure) => return Err(Error::backend(worker.describe(failure))),
             }
-            // A receive belongs to no connection. This rank hears of a failure only on one of its own.
+            // This rank dials back, since it hears of a failure only on a connection of its own.
             self.connections.open(worker, peer);
         }
         Ok(None)
@@ -180,6 +184,8 @@ impl UcxFabric {
 
     /// After this, UCX touches the memory of no transfer.
     fn destroy_worker(&mut self) {
+        // It is declared first, so that it outlives the worker.
+        let mut scratch = Vec::new();
         let Some(mut worker) = self.worker.take() else { return };
         self.connections.close_all(&mut worker);
         for (_, transfer) in &self.transfers {
@@ -188,6 +194,17 @@ impl UcxFabric {
             }
         }
         worker.progress_fully();
+        // UCX would warn of each packet that was never received.
+        while let Some((tag, len)) = worker.probe(self.tags.packet, !SENDER_MASK)
+            && len <= MAX_PACKET_BYTES
+        {
+            scratch.resize(MAX_PACKET_BYTES, 0);
+            // SAFETY: the scratch space stays in place until the worker has been dropped, and is never read.
+            match unsafe { worker.recv(tag, &mut scratch[..len]) } {
+                Ok(Some(request)) => worker.free(request),
+                _ => break,
+            }
+        }
         for (_, transfer) in &mut self.transfers {
             if let State::Active(request) = std::mem::replace(&mut transfer.state, State::Failed) {
                 worker.free(request);
@@ -250,7 +267,7 @@ impl Fabric for UcxFabric {
     unsafe fn start_recv(&mut self, peer: usize, tag: Tag, room: &mut [u8]) -> Result<RequestId> {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
         // SAFETY: the caller's promise.
-        let started = unsafe { worker.recv(tags::encode(peer, tag), room) };
+        let started = unsafe { worker.recv(self.tags.encode(peer, tag), room) };
         let state = state_after(started, worker, &mut self.connections, peer);
         Ok(RequestId(self.transfers.insert(Transfer { peer, state })))
     }
@@ -288,6 +305,12 @@ impl Fabric for UcxFabric {
         let cause =
             format!("this rank has closed all its connections, because a call failed: {error}");
         Err(Error::new(error.kind(), cause).with_hops(error.hops()).with_source(error.clone()))
+    }
+
+    fn stop_dialing(&mut self, peer: usize) {
+        if let Some(worker) = &mut self.worker {
+            self.connections.stop_dialing(worker, peer);
+        }
     }
 
     fn take_broken(&mut self) -> Option<(usize, String)> {

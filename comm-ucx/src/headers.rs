@@ -59,6 +59,10 @@ fn the_header_agrees() {
     let library = crate::load().unwrap();
     let mut claims = claims();
     let [major, minor, _] = library.version;
+    if library.version < [1, 13, 0] {
+        let is_newer = |claim: &String| claim.contains("memh") || claim.contains("MEMH");
+        claims.retain(|claim| !is_newer(claim));
+    }
     claims.push(format!("UCP_API_MAJOR == {major} && UCP_API_MINOR == {minor}"));
 
     let mut source = "#include <ucm/api/ucm.h>\n#include <ucp/api/ucp.h>\n".to_owned();

@@ -16,8 +16,13 @@ use libloading::os::unix;
 /// Where `enable_events` is in `ucm_global_opts`. `scripts/ucx-abi` checks it.
 pub const ENABLE_EVENTS_AT: usize = 4;
 
-/// With one of these, the user decides about the hooks.
+/// A user who turns one of these on wants the hooks.
 const VARIABLES: [&str; 2] = ["UCX_MEM_EVENTS", "UCX_RCACHE_ENABLE"];
+
+fn is_turned_on(name: &str) -> bool {
+    let is_on = |value: String| ["y", "yes", "on", "1", "try"].contains(&&*value.to_lowercase());
+    std::env::var(name).is_ok_and(is_on)
+}
 
 /// A `libucm` whose hooks are off.
 pub struct Disarmed {
@@ -26,9 +31,9 @@ pub struct Disarmed {
 }
 
 impl Disarmed {
-    /// Initializes the `libucm` that lies beside `libucp`, unless there is none or the user decides.
+    /// Initializes the `libucm` that lies beside `libucp`, unless there is none or the user wants hooks.
     pub fn before_loading(libucp: &Path) -> Option<Self> {
-        if VARIABLES.iter().any(|name| std::env::var_os(name).is_some()) {
+        if VARIABLES.into_iter().any(is_turned_on) {
             return None;
         }
         let libucm = libucp.with_file_name("libucm.so.0");
@@ -46,7 +51,7 @@ impl Disarmed {
         }
     }
 
-    /// Turns the hooks off again, since loading `libucs` has replaced the options.
+    /// Turns the hooks off again, since from version 1.13 loading `libucs` replaces the options.
     pub fn after_loading(self) {
         // SAFETY: the library is still loaded, and no thread of UCX's is running yet.
         unsafe { self.enable_events.write(0) };

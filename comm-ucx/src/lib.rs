@@ -10,7 +10,7 @@
 //! - `search` finds a library, and `library` loads it. `signals` and `hooks` keep it from changing
 //!   the program.
 //! - `settings` says how a worker is configured, and `worker` makes every call on one.
-//! - `connections` dials the peers, and `fabric` is a worker as the engine uses it.
+//! - `connections` dials the peers, `tags` tells messages apart, and `fabric` is a worker as the engine uses it.
 
 #![deny(unsafe_code)]
 
@@ -44,6 +44,7 @@ use comm_engine::{Forming, Identity, Sharing};
 use fabric::UcxFabric;
 pub use library::Library;
 pub use search::{load, loaded};
+use tags::Tags;
 use worker::Worker;
 
 /// A worker's address is a few hundred bytes for each device.
@@ -60,13 +61,14 @@ pub fn connect(
 ) -> Result<Box<dyn Backend>> {
     let (mut forming, interface) =
         comm_control::connect(identity, preference, all_gather, settings, wait)?;
-    let worker = Worker::new(library, &settings::for_worker(library.version, &interface));
+    let worker = Worker::new(library, &settings::Settings::new(library.version, &interface));
     let worker = forming.tell_peers(worker.map_err(|error| {
         error.with_note(format!("this is {library}, on the interface {}", interface.name))
     }))?;
     let own_address = forming.tell_peers(worker.address())?;
     let addresses = swap_addresses(&mut forming, own_address, wait)?;
-    forming.add_fabric(Box::new(UcxFabric::new(worker, identity.rank, addresses)))?;
+    let tags = Tags::new(forming.draw_nonce(wait)?);
+    forming.add_fabric(Box::new(UcxFabric::new(worker, identity.rank, tags, addresses)))?;
     let (backend, _) = forming.into_backend(Sharing::ByMachine, wait)?;
     Ok(backend)
 }

@@ -1,22 +1,109 @@
 //! How a worker is configured. A `UCX_*` variable that the user has set wins over each of these.
 
+use std::ops::Range;
 use std::path::Path;
 
 use comm_control::Interface;
+use comm_engine::MAX_PACKET_BYTES;
 
 /// A name without `UCX_`, and its value.
 pub type Setting = (String, String);
 
-struct Settings {
+/// Over TCP, a message of this length or more waits for its receive. So a rank holds little that it has not
+/// asked for, and a packet needs no handshake.
+const RENDEZVOUS_BYTES: usize = 256 << 10;
+
+/// The longest packet goes in one piece of this length.
+const TCP_SEGMENT_BYTES: usize = 160 << 10;
+const _: () = assert!(MAX_PACKET_BYTES < TCP_SEGMENT_BYTES && MAX_PACKET_BYTES < RENDEZVOUS_BYTES);
+
+/// With no cache of registered memory, these versions crash when they abort a rendezvous whose memory
+/// they have registered themselves.
+const CRASH_WITH_NO_CACHE: Range<[u32; 3]> = [1, 16, 0]..[1, 22, 0];
+
+pub struct Settings {
+    /// What UCX is told.
+    pub chosen: Vec<Setting>,
+    /// The worker must register each buffer of this length or more itself.
+    pub least_registered: Option<usize>,
     version: [u32; 3],
-    chosen: Vec<Setting>,
 }
 
 fn is_set_by_user(name: &str) -> bool {
     std::env::var_os(format!("UCX_{name}")).is_some()
 }
 
+fn is_tcp_set_by_user(name: &str) -> bool {
+    is_set_by_user(name) || is_set_by_user(&format!("TCP_{name}"))
+}
+
+/// Whether the user's choice of transports, if there is one, has TCP.
+fn allows_tcp() -> bool {
+    let Ok(list) = std::env::var("UCX_TLS") else { return true };
+    let has_tcp = |names: &str| names.split(',').any(|name| name == "tcp" || name == "all");
+    match list.strip_prefix('^') {
+        Some(excluded) => !has_tcp(excluded),
+        None => has_tcp(&list),
+    }
+}
+
 impl Settings {
+    /// For a UCX of this `version`, whose TCP is to use `interface`.
+    pub fn new(version: [u32; 3], interface: &Interface) -> Self {
+        let mut settings = Self { chosen: Vec::new(), least_registered: None, version };
+        let rdma_ports = rdma_ports(Path::new("/sys/class/infiniband"));
+
+        // UCX connects only ranks that cannot share memory, and moves only host memory. Its own shared
+        // memory would fail between containers on one host.
+        settings.set("TLS", "^sm,cuda,rocm");
+        // Left to itself, UCX would also use interfaces that reach no peer, such as Docker's bridge.
+        let devices = [std::slice::from_ref(&interface.name), &rdma_ports].concat().join(",");
+        settings.set("NET_DEVICES", &devices);
+        // Those two lists name transports and ports that a machine may not have.
+        settings.set("WARN_INVALID_CONFIG", "n");
+        // A cache of registered memory needs hooks in the program's `munmap` and `free`.
+        if version >= [1, 13, 0] {
+            settings.set("RCACHE_ENABLE", "n");
+        }
+        // With no cache these would register all memory under one key, which a failed call cannot revoke.
+        if version < [1, 15, 0] && !rdma_ports.is_empty() {
+            settings.set("REG_METHODS", "direct");
+        }
+
+        settings.set("RNDV_THRESH", &RENDEZVOUS_BYTES.to_string());
+        if CRASH_WITH_NO_CACHE.contains(&version) {
+            let least = if is_set_by_user("RNDV_THRESH") { 1 } else { RENDEZVOUS_BYTES };
+            settings.least_registered = Some(least);
+        }
+        // UCX warns of settings for a transport that it does not use.
+        if allows_tcp() {
+            settings.configure_tcp(interface);
+        }
+        settings
+    }
+
+    fn configure_tcp(&mut self, interface: &Interface) {
+        // A connect that blocks would keep no deadline.
+        self.set_tcp("CONN_NB", "y");
+        // The control link finds a machine that has gone silent, and names all its ranks.
+        self.set_tcp("KEEPIDLE", "inf");
+        if interface.ip.is_ipv6() {
+            self.set_tcp("AF_PRIO", "inet6,inet");
+        }
+        if self.version >= [1, 16, 0] {
+            self.set_tcp("BRIDGE_ENABLE", "y");
+        }
+        // With this on, a sender writes to the receive's address, even once that receive has been given up.
+        self.set_tcp("PUT_ENABLE", "n");
+        // UCX refuses to receive shorter segments than it sends, so these go together.
+        let sizes = ["TX_SEG_SIZE", "RX_SEG_SIZE"];
+        if !sizes.into_iter().any(is_tcp_set_by_user) {
+            for name in sizes {
+                self.set_tcp(name, &TCP_SEGMENT_BYTES.to_string());
+            }
+        }
+    }
+
     fn set(&mut self, name: &str, value: &str) {
         if !is_set_by_user(name) {
             self.chosen.push((name.to_owned(), value.to_owned()));
@@ -25,59 +112,10 @@ impl Settings {
 
     /// Sets something of the TCP transport's. Before 1.17, the API takes its name without the prefix.
     fn set_tcp(&mut self, name: &str, value: &str) {
-        let prefixed = format!("TCP_{name}");
-        if !is_set_by_user(name) && !is_set_by_user(&prefixed) {
-            let name = if self.version >= [1, 17, 0] { &prefixed } else { name };
-            self.chosen.push((name.to_owned(), value.to_owned()));
+        if !is_tcp_set_by_user(name) {
+            let prefix = if self.version >= [1, 17, 0] { "TCP_" } else { "" };
+            self.chosen.push((format!("{prefix}{name}"), value.to_owned()));
         }
-    }
-}
-
-/// The settings for a UCX of this `version`, whose TCP is to use `interface`.
-pub fn for_worker(version: [u32; 3], interface: &Interface) -> Vec<Setting> {
-    let mut settings = Settings { version, chosen: Vec::new() };
-    let rdma_ports = rdma_ports(Path::new("/sys/class/infiniband"));
-
-    // UCX connects only ranks that cannot share memory, and moves only host memory. Its own shared memory
-    // would fail between containers on one host.
-    settings.set("TLS", "^sm,cuda,rocm");
-    // Left to itself, UCX would also use interfaces that reach no peer, such as Docker's bridge.
-    let devices = [std::slice::from_ref(&interface.name), &rdma_ports].concat().join(",");
-    settings.set("NET_DEVICES", &devices);
-    // Those two lists name transports and ports that a machine may not have.
-    settings.set("WARN_INVALID_CONFIG", "n");
-    // A cache of registered memory needs hooks in the program's `munmap` and `free`.
-    settings.set("RCACHE_ENABLE", "n");
-
-    if settings.has_tcp() {
-        // A connect that blocks would keep no deadline.
-        settings.set_tcp("CONN_NB", "y");
-        // The control link finds a machine that has gone silent, and names all its ranks.
-        settings.set_tcp("KEEPIDLE", "inf");
-        if interface.ip.is_ipv6() {
-            settings.set_tcp("AF_PRIO", "inet6,inet");
-        }
-        if version >= [1, 16, 0] {
-            settings.set_tcp("BRIDGE_ENABLE", "y");
-        }
-        // With this on, a peer names an address in this process, and UCX writes there unchecked.
-        settings.set_tcp("PUT_ENABLE", "n");
-        settings.set_tcp("TX_SEG_SIZE", "160k");
-        settings.set_tcp("RX_SEG_SIZE", "160k");
-    }
-    if rdma_ports.is_empty() {
-        settings.set("RNDV_THRESH", "256k");
-    }
-    settings.chosen
-}
-
-impl Settings {
-    /// UCX warns of settings for a transport that it does not use.
-    fn has_tcp(&self) -> bool {
-        let Ok(list) = std::env::var("UCX_TLS") else { return true };
-        let is_excluding = list.starts_with('^');
-        is_excluding
-            != list.trim_start_matches('^').split(',').any(|it| ["tcp", "all"].contains(&it))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The part of `ucp/api/ucp.h` that is used, as of UCX 1.12. `scripts/ucx-abi` checks it.
 //!
-//! UCX reads only those fields of a structure that its mask names. So a later version may have more.
+//! UCX reads only those fields of a structure that its mask names. So a later version may have more,
+//! and 1.12 may lack `memh`, which it is never given.
 
 #![allow(non_camel_case_types)]
 
@@ -15,6 +16,7 @@ pub type ucp_tag_t = u64;
 pub type ucp_context_h = *mut c_void;
 pub type ucp_worker_h = *mut c_void;
 pub type ucp_ep_h = *mut c_void;
+pub type ucp_mem_h = *mut c_void;
 pub type ucp_tag_message_h = *mut c_void;
 pub type ucp_config_t = c_void;
 pub type ucp_address_t = c_void;
@@ -47,7 +49,16 @@ constants! {
     UCP_EP_CLOSE_FLAG_FORCE: u32 = 1 << 0;
     UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4;
     UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6;
+    UCP_OP_ATTR_FIELD_MEMH: u32 = 1 << 8;
     UCP_OP_ATTR_FLAG_NO_IMM_CMPL: u32 = 1 << 16;
+    UCP_MEM_MAP_PARAM_FIELD_ADDRESS: u64 = 1 << 0;
+    UCP_MEM_MAP_PARAM_FIELD_LENGTH: u64 = 1 << 1;
+    UCP_MEM_MAP_PARAM_FIELD_PROT: u64 = 1 << 3;
+    UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE: u64 = 1 << 4;
+    UCP_MEM_MAP_PROT_LOCAL_READ: c_uint = 1 << 0;
+    UCP_MEM_MAP_PROT_LOCAL_WRITE: c_uint = 1 << 1;
+    UCP_MEM_MAP_PROT_REMOTE_READ: c_uint = 1 << 8;
+    UCP_MEM_MAP_PROT_REMOTE_WRITE: c_uint = 1 << 9;
 }
 
 /// A structure's name, and each field's name, offset and size.
@@ -131,6 +142,16 @@ structures! {
         reply_buffer: usize = 0,
         memory_type: c_int = 0,
         recv_info: usize = 0,
+        memh: ucp_mem_h = null_mut(),
+    }
+
+    struct ucp_mem_map_params_t {
+        field_mask: u64 = 0,
+        address: *mut c_void = null_mut(),
+        length: usize = 0,
+        flags: c_uint = 0,
+        prot: c_uint = 0,
+        memory_type: c_int = 0,
     }
 
     struct ucp_tag_recv_info_t {
@@ -185,6 +206,10 @@ functions! {
         context: *mut ucp_context_h
     ) -> ucs_status_t;
     fn ucp_cleanup(context: ucp_context_h);
+    fn ucp_mem_map(
+        context: ucp_context_h, params: *const ucp_mem_map_params_t, memory: *mut ucp_mem_h
+    ) -> ucs_status_t;
+    fn ucp_mem_unmap(context: ucp_context_h, memory: ucp_mem_h) -> ucs_status_t;
 
     fn ucp_worker_create(
         context: ucp_context_h, params: *const ucp_worker_params_t, worker: *mut ucp_worker_h

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use comm_core::{Error, Result};
 
 use crate::library::{LEAST_VERSION, Library};
-use crate::settings::Setting;
+use crate::settings::{Setting, Settings};
 use crate::sys::*;
 use crate::tags::SENDER_MASK;
 
@@ -26,6 +26,10 @@ pub struct Worker {
     context: ucp_context_h,
     /// Null only while `new` is failing.
     handle: ucp_worker_h,
+    /// See [`Settings::least_registered`].
+    least_registered: Option<usize>,
+    /// The registrations of requests that were freed unfinished. They last as long as the worker.
+    leftovers: Vec<NonNull<c_void>>,
 }
 
 // SAFETY: UCX lets any thread use a serialized worker and its context, one at a time.
@@ -59,6 +63,8 @@ pub struct Request {
     handle: NonNull<c_void>,
     /// For a receive, the length that its message must have.
     expected_len: Option<usize>,
+    /// The registration of its memory, if the worker has made one.
+    registration: Option<NonNull<c_void>>,
 }
 
 // SAFETY: only the worker uses the handle.
@@ -74,12 +80,17 @@ pub enum Until {
 }
 
 /// Parameters that name host memory, so that UCX does not ask the GPU's driver.
-fn host_memory() -> ucp_request_param_t {
-    ucp_request_param_t {
+fn host_memory(registration: Option<NonNull<c_void>>) -> ucp_request_param_t {
+    let mut params = ucp_request_param_t {
         op_attr_mask: UCP_OP_ATTR_FIELD_MEMORY_TYPE,
         memory_type: UCS_MEMORY_TYPE_HOST,
         ..Default::default()
+    };
+    if let Some(registration) = registration {
+        params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+        params.memh = registration.as_ptr();
     }
+    params
 }
 
 /// A request, or `None` if the operation has ended at once.
@@ -91,9 +102,14 @@ fn started(pointer: ucs_status_ptr_t) -> std::result::Result<Option<NonNull<c_vo
 }
 
 impl Worker {
-    pub fn new(library: &'static Library, settings: &[Setting]) -> Result<Self> {
-        let mut worker =
-            Self { library, context: new_context(library, settings)?, handle: null_mut() };
+    pub fn new(library: &'static Library, settings: &Settings) -> Result<Self> {
+        let mut worker = Self {
+            library,
+            context: new_context(library, &settings.chosen)?,
+            handle: null_mut(),
+            least_registered: settings.least_registered,
+            leftovers: Vec::new(),
+        };
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
@@ -135,11 +151,10 @@ impl Worker {
     /// Moves what can be moved without waiting. Returns whether anything has happened.
     pub fn progress(&mut self) -> bool {
         // SAFETY: the worker is live.
-        let is_busy = || unsafe { (self.ucp().ucp_worker_progress)(self.handle) } > 0;
-        is_busy()
+        unsafe { (self.ucp().ucp_worker_progress)(self.handle) > 0 }
     }
 
-    /// Moves what can be moved, until nothing more happens.
+    /// Makes progress several times, unless nothing more happens.
     pub fn progress_fully(&mut self) {
         for _ in 0..PROGRESS_ROUNDS {
             if !self.progress() {
@@ -195,7 +210,7 @@ impl Worker {
             closing
         };
         if let Ok(Some(handle)) = started(closing) {
-            self.free(Request { handle, expected_len: None });
+            self.free(Request { handle, expected_len: None, registration: None });
         }
     }
 
@@ -215,11 +230,14 @@ impl Worker {
             Until::Sent => self.ucp().ucp_tag_send_nbx,
             Until::Matched => self.ucp().ucp_tag_send_sync_nbx,
         };
+        let access = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_REMOTE_READ;
+        // SAFETY: the caller's promise.
+        let registration = unsafe { self.register(bytes, access) }?;
+        let params = host_memory(registration);
         let data = bytes.as_ptr().cast();
         // SAFETY: the endpoint is live, and the caller vouches for the memory.
-        let pointer =
-            unsafe { send(endpoint.handle.as_ptr(), data, bytes.len(), tag, &host_memory()) };
-        Ok(started(pointer)?.map(|handle| Request { handle, expected_len: None }))
+        let pointer = unsafe { send(endpoint.handle.as_ptr(), data, bytes.len(), tag, &params) };
+        self.request(pointer, None, registration)
     }
 
     /// Begins to receive a message that fills `room`.
@@ -232,16 +250,76 @@ impl Worker {
         tag: u64,
         room: &mut [u8],
     ) -> std::result::Result<Option<Request>, Failure> {
-        let mut params = host_memory();
+        let room = NonNull::from(room);
+        let access = UCP_MEM_MAP_PROT_LOCAL_READ
+            | UCP_MEM_MAP_PROT_LOCAL_WRITE
+            | UCP_MEM_MAP_PROT_REMOTE_WRITE;
+        // SAFETY: the caller's promise.
+        let registration = unsafe { self.register(room, access) }?;
+        let mut params = host_memory(registration);
         // So there is always a request, which tells the message's length.
         params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
         let len = room.len();
-        let data = room.as_mut_ptr().cast();
+        let data = room.as_ptr().cast();
         // SAFETY: the worker is live, and the caller vouches for the memory.
         let pointer = unsafe {
             (self.ucp().ucp_tag_recv_nbx)(self.handle, data, len, tag, u64::MAX, &params)
         };
-        Ok(started(pointer)?.map(|handle| Request { handle, expected_len: Some(len) }))
+        self.request(pointer, Some(len), registration)
+    }
+
+    /// Registers memory that is long enough to need it.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` must stay in place for as long as the request that is given the registration may use them.
+    unsafe fn register(
+        &mut self,
+        bytes: NonNull<[u8]>,
+        access: u32,
+    ) -> std::result::Result<Option<NonNull<c_void>>, Failure> {
+        if self.least_registered.is_none_or(|least| bytes.len() < least) {
+            return Ok(None);
+        }
+        let params = ucp_mem_map_params_t {
+            field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                | UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                | UCP_MEM_MAP_PARAM_FIELD_PROT
+                | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+            address: bytes.as_ptr().cast(),
+            length: bytes.len(),
+            prot: access,
+            memory_type: UCS_MEMORY_TYPE_HOST,
+            ..Default::default()
+        };
+        let mut registration = null_mut();
+        // SAFETY: the context is live, the caller vouches for the memory, and the rest are locals.
+        match unsafe { (self.ucp().ucp_mem_map)(self.context, &params, &mut registration) } {
+            UCS_OK => Ok(NonNull::new(registration)),
+            failure => Err(failure),
+        }
+    }
+
+    fn unregister(&mut self, registration: NonNull<c_void>) {
+        // SAFETY: it is this context's, and each caller has seen the end of the request that used it.
+        unsafe { (self.ucp().ucp_mem_unmap)(self.context, registration.as_ptr()) };
+    }
+
+    /// The request that a send or a receive has returned as `pointer`.
+    fn request(
+        &mut self,
+        pointer: ucs_status_ptr_t,
+        expected_len: Option<usize>,
+        registration: Option<NonNull<c_void>>,
+    ) -> std::result::Result<Option<Request>, Failure> {
+        let outcome = started(pointer);
+        if let Ok(Some(handle)) = outcome {
+            return Ok(Some(Request { handle, expected_len, registration }));
+        }
+        if let Some(registration) = registration {
+            self.unregister(registration);
+        }
+        outcome.map(|_| None)
     }
 
     /// The tag and the length of the oldest message that has no receive, and whose tag is `tag` under `mask`.
@@ -282,6 +360,13 @@ impl Worker {
 
     /// Forgets a request. If it has not ended, it goes on, and UCX still uses its memory.
     pub fn free(&mut self, request: Request) {
+        if let Some(registration) = request.registration {
+            if self.outcome(&request).is_some() {
+                self.unregister(registration);
+            } else {
+                self.leftovers.push(registration);
+            }
+        }
         // SAFETY: the request is live, and is consumed here.
         unsafe { (self.ucp().ucp_request_free)(request.handle.as_ptr()) };
     }
@@ -290,13 +375,15 @@ impl Worker {
 /// After this, UCX touches the memory of no request.
 impl Drop for Worker {
     fn drop(&mut self) {
-        // SAFETY: both are live, and are not used again.
-        unsafe {
-            if !self.handle.is_null() {
-                (self.ucp().ucp_worker_destroy)(self.handle);
-            }
-            (self.ucp().ucp_cleanup)(self.context);
+        if !self.handle.is_null() {
+            // SAFETY: it is live, and is not used again.
+            unsafe { (self.ucp().ucp_worker_destroy)(self.handle) };
         }
+        for registration in std::mem::take(&mut self.leftovers) {
+            self.unregister(registration);
+        }
+        // SAFETY: as for the worker.
+        unsafe { (self.ucp().ucp_cleanup)(self.context) };
     }
 }
 

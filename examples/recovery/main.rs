@@ -71,7 +71,7 @@ fn supervise(store: &Rendezvous, ids: Range<u8>, victim: u8) -> Result<()> {
     }
     if ids.contains(&victim) {
         store.wait("halfway", PATIENCE)?.ok_or("the workers are stuck")?;
-        let mut doomed = workers.remove((victim - ids.start).into());
+        let mut doomed = workers.remove(usize::from(victim - ids.start));
         doomed.kill()?;
         doomed.wait()?;
         store.set("dead", &[victim])?;

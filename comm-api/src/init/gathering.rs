@@ -7,6 +7,7 @@ use super::Bootstrap;
 /// What a rank with no GPU gives as its GPU's identity.
 pub(super) const NO_GPU: [u8; 16] = [0; 16];
 
+#[cfg_attr(not(feature = "nccl"), allow(dead_code, reason = "each backend uses some of it"))]
 pub(super) struct Gathering<'a> {
     pub bootstrap: Bootstrap<'a>,
     pub survey: Survey,

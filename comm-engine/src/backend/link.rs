@@ -158,11 +158,13 @@ impl Link for GroupLink {
             };
         }
         self.is_local_first = !self.is_local_first;
-        if self.is_local_first {
-            Ok(self.recv_nearby(None, take)? || self.recv_distant(None, take)?)
-        } else {
-            Ok(self.recv_distant(None, take)? || self.recv_nearby(None, take)?)
+        if self.is_local_first && self.recv_nearby(None, take)? {
+            return Ok(true);
         }
+        if self.recv_distant(None, take)? {
+            return Ok(true);
+        }
+        Ok(!self.is_local_first && self.recv_nearby(None, take)?)
     }
 
     unsafe fn start_send(&mut self, peer: usize, bytes: &[u8]) -> Result<()> {

@@ -84,6 +84,9 @@ pub trait Fabric: Send {
     /// stop altogether.
     fn release(&mut self, requests: &[RequestId], error: &Error) -> Result<()>;
 
+    /// Says that `peer` has gone, so that no connection to it need be made any more.
+    fn stop_dialing(&mut self, _peer: usize) {}
+
     /// A peer to which nothing can be sent any more, and why. Each is reported once.
     fn take_broken(&mut self) -> Option<(usize, String)> {
         None

@@ -295,15 +295,11 @@ impl Network {
         })
     }
 
-    pub fn close_fabric(&mut self) {
+    /// Lets go of both carriers.
+    pub fn close(&mut self) {
         if let Some(packets) = self.packets.take() {
             packets.close();
         }
-    }
-
-    /// Lets go of both carriers.
-    pub fn close(&mut self) {
-        self.close_fabric();
         self.outbox.clear();
         let transport = self.transport.take();
         // There is no call left to tell of a panic.

@@ -189,9 +189,13 @@ impl Router {
     }
 
     fn receive_all(&mut self, via: Via) {
+        // Open MPI's probe looks before it makes progress, so what has just come takes a second look.
+        let mut is_second_look = via == Via::Transport;
         for _ in 0..ARRIVALS_IN_A_POLL {
-            if !matches!(self.receive(via), Ok(true)) {
-                return;
+            match self.receive(via) {
+                Ok(true) => {}
+                Ok(false) if !is_second_look => is_second_look = true,
+                _ => return,
             }
         }
     }
@@ -229,6 +233,9 @@ impl Router {
     }
 
     fn note_closed(&mut self, peer: usize, why: Option<String>) {
+        if let Ok(fabric) = self.network.fabric_mut() {
+            fabric.stop_dialing(peer);
+        }
         if self.fates.was_heard(peer) {
             self.give_up_on(peer, ExitReason::new(why.as_deref().unwrap_or(ExitReason::KILLED)));
         } else {

@@ -22,6 +22,8 @@ mod table;
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::ThreadId;
 
 use comm_core::base::{lock, peer_text};
@@ -45,6 +47,16 @@ enum Access {
 }
 
 static ACCESS: Mutex<Access> = Mutex::new(Access::Closed);
+
+/// Whether `ACCESS` is `Open`. It spares the lock where only a hint is needed: each call looks again.
+static IS_OPEN: AtomicBool = AtomicBool::new(false);
+
+/// Returns the access from before.
+fn set_access(new: Access) -> Access {
+    let mut access = lock(&ACCESS);
+    IS_OPEN.store(matches!(new, Access::Open), Relaxed);
+    std::mem::replace(&mut access, new)
+}
 
 thread_local! {
     static INSIDE_MPI: Cell<bool> = const { Cell::new(false) };
@@ -108,12 +120,12 @@ pub fn check_access() -> Result<()> {
     if is_inside_mpi() {
         return Err(Error::backend("MPI is ending the process"));
     }
-    lock(&ACCESS).check()
+    if is_open_to_any_thread() { Ok(()) } else { lock(&ACCESS).check() }
 }
 
 /// Whether a thread of ours may call MPI, whatever the program's threads are doing.
 pub fn is_open_to_any_thread() -> bool {
-    matches!(*lock(&ACCESS), Access::Open)
+    IS_OPEN.load(Relaxed)
 }
 
 /// Makes one call, if MPI is up and this thread may.

@@ -5,10 +5,9 @@ use std::io::Write;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use comm_core::base::lock;
 use comm_core::{Error, ErrorKind, Result};
 
-use super::{ACCESS, Access, Handle, abort_after, check, inside_mpi, table};
+use super::{Access, Handle, abort_after, check, inside_mpi, set_access, table};
 
 /// `MPI_Abort` waits for the launcher or calls `exit`, and either can hang.
 const ABORT_WAIT: Duration = Duration::from_secs(10);
@@ -86,17 +85,14 @@ pub fn start(on_finalize: fn()) -> Result<Starter> {
         Starter::Library => constants.thread_serialized,
         Starter::Program => constants.thread_multiple,
     };
-    *lock(&ACCESS) = if level >= needed {
-        Access::Open
-    } else {
-        Access::Only(std::thread::current().id(), starter)
-    };
+    let this_thread = std::thread::current().id();
+    set_access(if level >= needed { Access::Open } else { Access::Only(this_thread, starter) });
     Ok(starter)
 }
 
 /// Refuses all calls from now on. Returns whether they were allowed until now.
 pub fn close() -> bool {
-    !matches!(std::mem::replace(&mut *lock(&ACCESS), Access::Closed), Access::Closed)
+    !matches!(set_access(Access::Closed), Access::Closed)
 }
 
 pub fn finalize() {

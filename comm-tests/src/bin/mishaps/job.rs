@@ -32,7 +32,9 @@ pub fn run(trial: &Trial, machines: &Machines, arguments: &Arguments) -> Record 
     let beside = || std::env::current_exe().unwrap().with_file_name("until-failure");
     let program = arguments.program.clone().unwrap_or_else(beside);
     let ucx = arguments.ucx.clone().unwrap_or_default();
-    let rank = || Job::command(&program).args(trial.arguments.split_whitespace()).env("COMM_UCX_LIB", &ucx);
+    let rank = || {
+        Job::command(&program).args(trial.arguments.split_whitespace()).env("COMM_UCX_LIB", &ucx)
+    };
     let folder = tempfile::tempdir().unwrap();
     let mut processes = match &arguments.launcher {
         Some(launcher) => vec![under_mpi(launcher, rank(), trial, machines, folder.path())],
