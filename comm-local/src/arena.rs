@@ -6,7 +6,9 @@
 //! offset.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -20,7 +22,7 @@ use crate::mapping::{GRANULE, Mapping};
 use crate::region::Geometry;
 
 /// Changes whenever the layout of the file does.
-const MAGIC: u64 = u64::from_be_bytes(*b"commshm4");
+const MAGIC: u64 = u64::from_be_bytes(*b"commshm5");
 const MAX_RANKS: usize = 1 << 16;
 
 // The header: these words, a bit for each CPU that some rank may run on, then a record for each rank.
@@ -33,16 +35,19 @@ const FIRST_RECORD_AT: usize = CPUS_AT + 8 * CPU_WORDS;
 
 // A record: the token of the rank's process, or 0 until it has joined; the offset of the first range
 // that has been given back to it, or 0; what the rank is stalled in; then, on a line of
-// its own, its doorbell for messages and the control group that limits its CPU time, or 0.
+// its own, its doorbell for messages and the control group that limits its CPU time, or 0; then
+// what `remains` needs to know of its heap.
 pub const FREED_AT: usize = 8;
 pub const ACTIVITY_AT: usize = 16;
 pub const ACTIVITY_BYTES: usize = 240;
 pub const BELL_AT: usize = ACTIVITY_AT + ACTIVITY_BYTES;
 pub const QUOTA_AT: usize = BELL_AT + 8;
-const RECORD_BYTES: usize = BELL_AT + 64;
+pub const HEAP_AT: usize = BELL_AT + 64;
+pub const HEAP_WORDS: usize = 48;
+const RECORD_BYTES: usize = HEAP_AT + 8 * HEAP_WORDS;
 
 pub struct Arena {
-    pub file: OwnedFd,
+    pub file: File,
     len: u64,
     pub size: usize,
     /// Tells this process's ranks from the others, even across PID namespaces. It is never 0.
@@ -114,7 +119,14 @@ impl Arena {
         let len =
             rustix::fs::fstat(&file).map_err(|error| failed("measure", error))?.st_size as u64;
         let header = map_within(file.as_fd(), len, 0, header_len(size))?;
-        Ok(Self { file, len, size, token: nonce() | 1, header, mapped: Mutex::default() })
+        Ok(Self {
+            file: file.into(),
+            len,
+            size,
+            token: nonce() | 1,
+            header,
+            mapped: Mutex::default(),
+        })
     }
 
     pub fn map(&self, offset: u64, len: usize) -> Result<Arc<Mapping>> {
@@ -122,12 +134,17 @@ impl Arena {
         if let Some(mapping) = mapped.get(&offset).and_then(Weak::upgrade) {
             return Ok(mapping);
         }
-        let mapping = Arc::new(map_within(self.file.as_fd(), self.len, offset, len)?);
+        let mapping = Arc::new(self.map_apart(offset, len)?);
         if mapped.len() == mapped.capacity() {
             mapped.retain(|_, mapping| mapping.strong_count() > 0);
         }
         mapped.insert(offset, Arc::downgrade(&mapping));
         Ok(mapping)
+    }
+
+    /// A mapping that nothing else in this process shares.
+    pub fn map_apart(&self, offset: u64, len: usize) -> Result<Mapping> {
+        map_within(self.file.as_fd(), self.len, offset, len)
     }
 
     /// The offset of `len` new bytes, which is a multiple of `len`. Half of the file is left to groups.
@@ -141,13 +158,31 @@ impl Arena {
 
     /// A mapping of the start of a range that no group has.
     pub fn peek(&self, offset: u64) -> Result<Mapping> {
-        map_within(self.file.as_fd(), self.len, offset, GRANULE)
+        self.map_apart(offset, GRANULE)
     }
 
     /// Frees a range's pages, after which it reads as zeros.
     pub fn clear(&self, offset: u64, len: u64) -> Result<()> {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         rustix::fs::fallocate(&self.file, punch, offset, len).map_err(|error| failed("free", error))
+    }
+
+    /// Writes zeros over a range of whole pages, where the kernel cannot [`clear`](Self::clear) it. A page that
+    /// reads as zeros is left alone, so that a hole stays one.
+    pub fn overwrite(&self, offset: u64, len: usize) -> std::io::Result<()> {
+        const PIECE: usize = 4096;
+        let mut read = vec![0; GRANULE];
+        for start in (0..len).step_by(GRANULE) {
+            let read = &mut read[..GRANULE.min(len - start)];
+            let start = offset + start as u64;
+            self.file.read_exact_at(read, start)?;
+            for (piece, at) in read.chunks(PIECE).zip((start..).step_by(PIECE)) {
+                if piece != [0; PIECE] {
+                    self.file.write_all_at(&[0; PIECE], at)?;
+                }
+            }
+        }
+        Ok(())
     }
 }
 

@@ -4,6 +4,7 @@
 //! - `arena`: one sparse memory file for all of a job's ranks on a machine. `node` is a rank's handle on it,
 //!   `join` hands it to other processes, and `survey` tells which ones it can reach.
 //! - `region`: one group's share of that file, laid out as statuses, slots and channels.
+//! - `remains`: frees the rest of the file, while a tensor keeps it open after its world has ended.
 //! - `protocol`: who may touch which slot when, and how sleepers are woken. `model` runs the
 //!   code that uses it under loom.
 //! - `slots` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
@@ -39,6 +40,7 @@ mod prefetch;
 mod protocol;
 mod quota;
 mod region;
+mod remains;
 #[allow(unsafe_code)]
 mod slots;
 mod survey;

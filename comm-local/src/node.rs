@@ -17,11 +17,11 @@ use crate::arena::{
     UNUSED_FROM_AT, failed, record_at,
 };
 use crate::direct::Heap;
-use crate::liveness;
 use crate::mapping::{Mapping, Memory};
 use crate::protocol::MessageBell;
 use crate::quota::{FRUGAL, Quota};
 use crate::region::Geometry;
+use crate::{liveness, remains};
 
 // In a range that has been given back: the offset of the next, and the size of its group.
 const NEXT_AT: usize = 0;
@@ -40,7 +40,7 @@ pub struct Node {
     /// This rank's index among the job's ranks on this machine.
     pub(crate) local_rank: usize,
     /// Holds the `liveness` lock. A thread takes none, since its peers die with it.
-    _alive: Option<Mapping>,
+    alive: Option<Mapping>,
     /// The offsets of the ranges that this rank may use again, by their groups' size.
     spare: Mutex<HashMap<usize, Vec<u64>>>,
     /// A thread has none, since its peers can reach all its memory.
@@ -76,9 +76,9 @@ impl Node {
     }
 
     fn enter(arena: Arc<Arena>, local_rank: usize, is_process: bool) -> Result<Self> {
-        let heap = is_process.then(|| Arc::new(Heap::new(arena.clone())));
+        let heap = is_process.then(|| Arc::new(Heap::new(arena.clone(), local_rank)));
         let (spare, quota) = (Mutex::default(), Quota::of_this_process());
-        let mut node = Self { arena, local_rank, _alive: None, spare, heap, quota };
+        let mut node = Self { arena, local_rank, alive: None, spare, heap, quota };
         let alive = if is_process { liveness::take(node.file(), local_rank) } else { Ok(None) };
         let is_held =
             alive.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock);
@@ -86,7 +86,7 @@ impl Node {
             let cause = format!("two processes claim to be rank {local_rank} on this machine");
             return Err(Error::new(ErrorKind::Launch, cause));
         }
-        node._alive = alive.map_err(|error| failed("lock", error))?;
+        node.alive = alive.map_err(|error| failed("lock", error))?;
         let cpus = sched_getaffinity(None).unwrap_or_default();
         for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| cpus.is_set(cpu)) {
             node.arena.header.u64(CPUS_AT + cpu / 64 * 8).fetch_or(1 << (cpu % 64), Relaxed);
@@ -95,6 +95,9 @@ impl Node {
         node.arena.header.set_u64(record_at(local_rank) + QUOTA_AT, group);
         // Pairs with `token`: whoever sees the rank joined sees the CPUs, and finds the lock held.
         node.arena.header.u64(record_at(local_rank)).store(node.arena.token, Release);
+        if is_process {
+            remains::free_all();
+        }
         Ok(node)
     }
 
@@ -164,15 +167,25 @@ impl Node {
     }
 
     /// Gives a range that every rank has left back to the rank that reserved it. One that cannot be
-    /// cleared is not used again.
+    /// zeroed is not used again.
     pub(crate) fn recycle(&self, offset: u64, geometry: Geometry, local_rank: usize) {
         let cleared = self.arena.clear(offset, geometry.span());
+        let cleared = cleared.or_else(|_| self.overwrite(offset, geometry));
         let Ok(range) = cleared.and_then(|()| self.arena.peek(offset)) else { return };
         range.set_u64(SIZE_AT, geometry.size as u64);
         _ = self.freed(local_rank).fetch_update(Release, Relaxed, |next| {
             range.set_u64(NEXT_AT, next);
             Some(offset)
         });
+    }
+
+    /// Zeroes a group's range where holes cannot be punched, as on gVisor. Its pages stay, for the next group.
+    fn overwrite(&self, offset: u64, geometry: Geometry) -> Result<()> {
+        let memory = self.arena.map_apart(offset, geometry.channels_at())?;
+        for (at, len) in geometry.used_parts(&memory) {
+            self.arena.overwrite(offset + at, len).map_err(|error| failed("zero", error))?;
+        }
+        Ok(())
     }
 
     /// The head of a list that is linked through the first words of its ranges.
@@ -182,6 +195,17 @@ impl Node {
 
     pub(crate) fn arena(&self) -> &Arena {
         &self.arena
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        // The lock goes first. Of two ranks that leave together, at least one then finds the other gone.
+        if self.alive.take().is_some() {
+            self.heap = None;
+            remains::add(&self.arena);
+            remains::free_all();
+        }
     }
 }
 

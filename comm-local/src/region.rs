@@ -1,8 +1,8 @@
 //! One group's range of the shared file, and what each rank says there about itself.
 //!
-//! The range holds a status for each rank, a list of the ranks that have sent to it, the nodes of the trees,
-//! two slots for each rank, and two channels for each pair. Channels are mapped on first use, so memory grows
-//! with the pairs that really talk.
+//! The range holds a status for each rank, a list of the ranks that have sent to it, a mark for each open channel,
+//! the nodes of the trees, two slots for each rank, and two channels for each pair. Channels are mapped on first
+//! use, so memory grows with the pairs that really talk.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -70,7 +70,7 @@ pub(crate) struct Geometry {
 impl Geometry {
     pub fn of(size: usize) -> Self {
         let nodes_at =
-            (FIRST_STATUS_AT + size * (STATUS_BYTES + 4 * size)).next_multiple_of(2 * CACHE_LINE);
+            (FIRST_STATUS_AT + size * (STATUS_BYTES + 8 * size)).next_multiple_of(2 * CACHE_LINE);
         let capacity = round_bytes(size).max(256 << 10).max(size * 2 * CACHE_LINE);
         let slots_at = nodes_at + (size + 1) * SLOTS * 2 * CACHE_LINE;
         Self { size, capacity, fan_in: FAN_IN, nodes_at, slots_at }
@@ -101,7 +101,31 @@ impl Geometry {
         }
     }
 
-    fn channels_at(self) -> usize {
+    /// The word that is set once either rank has opened a channel. A pair's two lie across the diagonal of a matrix.
+    fn mark_at(self, low: usize, high: usize, traffic: Traffic) -> usize {
+        let index = match traffic {
+            Traffic::Messages => low * self.size + high,
+            Traffic::Collectives => high * self.size + low,
+        };
+        FIRST_STATUS_AT + self.size * (STATUS_BYTES + 4 * self.size) + 4 * index
+    }
+
+    /// The offset and the length of each part that may have been written, in the range that `memory` begins.
+    pub fn used_parts(self, memory: &Mapping) -> Vec<(u64, usize)> {
+        let mut parts = vec![(0, self.channels_at())];
+        for high in 0..self.size {
+            for low in 0..high {
+                for traffic in [Traffic::Messages, Traffic::Collectives] {
+                    if memory.word(self.mark_at(low, high, traffic)).load(Relaxed) != 0 {
+                        parts.push((self.channel_at(low, high, traffic as usize), CHANNEL_BYTES));
+                    }
+                }
+            }
+        }
+        parts
+    }
+
+    pub fn channels_at(self) -> usize {
         self.slot_at(self.size, 0).next_multiple_of(GRANULE)
     }
 
@@ -142,6 +166,8 @@ impl Region {
 
     pub fn open_channel(&self, peer: usize, traffic: Traffic) -> Result<Channel> {
         let (low, high) = (self.rank.min(peer), self.rank.max(peer));
+        // The count of ranks that have dropped the region publishes it.
+        self.memory.word(self.geometry.mark_at(low, high, traffic)).store(1, Relaxed);
         let at = self.offset.saturating_add(self.geometry.channel_at(low, high, traffic as usize));
         Ok(Channel::new(self.node.arena().map(at, CHANNEL_BYTES)?, self.rank > peer))
     }

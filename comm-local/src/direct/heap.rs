@@ -1,11 +1,9 @@
 //! The memory of `alloc`: pages of the shared file, which a rank takes a segment at a time.
 //!
-//! A rank maps each of its allocations by itself, and its peers map whole segments. Segments double, so a
-//! peer needs few mappings.
+//! A rank and its peers map whole segments. Segments double, so any number of tensors need few mappings.
 
-use std::collections::BTreeMap;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use comm_core::SharedBytes;
 use comm_core::base::lock;
@@ -14,44 +12,33 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
-use super::exports::{Exported, Location};
+use super::exports::{Exported, Location, MappedSegment};
+use super::vacancies::Vacancies;
 use crate::arena::Arena;
+use crate::mapping::Mapping;
+use crate::remains;
 
 const LEAST_SEGMENT: u64 = 16 << 20;
 
 /// One rank's.
 pub(crate) struct Heap {
-    arena: Arc<Arena>,
+    /// They are dropped before the arena, whose file they need.
     segments: Mutex<Vec<Segment>>,
+    /// Keeps peers from freeing the segments, from when there is one.
+    alive: OnceLock<Option<Mapping>>,
+    arena: Arc<Arena>,
+    local_rank: usize,
 }
 
 /// Its length is a power of two, and its offset a multiple of that.
 struct Segment {
-    order: u8,
-    /// The lengths of its free ranges, by offset in the file. No two touch.
-    vacant: BTreeMap<u64, u64>,
-}
-
-impl Segment {
-    fn take(&mut self, len: u64) -> Option<u64> {
-        let (&offset, &room) = self.vacant.iter().find(|(_, room)| **room >= len)?;
-        self.vacant.remove(&offset);
-        self.vacant.extend((room > len).then_some((offset + len, room - len)));
-        Some(offset)
-    }
-
-    fn give_back(&mut self, offset: u64, len: u64) {
-        let len = len + self.vacant.remove(&(offset + len)).unwrap_or(0);
-        match self.vacant.range_mut(..offset).next_back() {
-            Some((before, room)) if before + *room == offset => *room += len,
-            _ => _ = self.vacant.insert(offset, len),
-        }
-    }
+    mapped: Arc<MappedSegment>,
+    vacancies: Vacancies,
 }
 
 impl Heap {
-    pub fn new(arena: Arc<Arena>) -> Self {
-        Self { arena, segments: Mutex::default() }
+    pub fn new(arena: Arc<Arena>, local_rank: usize) -> Self {
+        Self { segments: Mutex::default(), alive: OnceLock::new(), arena, local_rank }
     }
 
     /// `len` zeros, unless a limit is in the way. The caller then has the ordinary heap.
@@ -66,28 +53,51 @@ impl Heap {
         if pages / u64::from(machine.mem_unit.max(1)) >= machine.totalram as u64 {
             return None;
         }
-        let (segment, location) = self.take(pages)?;
-        let (heap, owner) = (self.clone(), Owner::current());
-        let mut allocation = Allocation { heap, owner, segment, location, pages, bytes: None };
+        let (segment, at) = self.take(pages)?;
+        let mapped = lock(&self.segments)[segment].mapped.clone();
+        let offset = mapped.location.offset + at;
         // Now, so that a shortage is no `SIGBUS` later.
-        fallocate(&self.arena.file, FallocateFlags::KEEP_SIZE, location.offset, pages).ok()?;
-        let file = self.arena.file.as_fd();
-        allocation.bytes = Some(Exported::map(file, self.arena.token, location, len).ok()?);
-        Some(Box::new(allocation))
+        if fallocate(&self.arena.file, FallocateFlags::KEEP_SIZE, offset, pages).is_err() {
+            lock(&self.segments)[segment].vacancies.give_back(at, pages);
+            return None;
+        }
+        let bytes = Some(Exported::new(mapped, at as usize, len));
+        let heap = self.clone();
+        Some(Box::new(Allocation {
+            heap,
+            owner: Owner::current(),
+            segment,
+            at,
+            offset,
+            pages,
+            bytes,
+        }))
     }
 
-    fn take(&self, len: u64) -> Option<(usize, Location)> {
+    /// Finds room for `len` bytes. Returns the index of a segment, and a place within it.
+    fn take(&self, len: u64) -> Option<(usize, u64)> {
         let mut segments = lock(&self.segments);
-        let take = |(index, segment): (usize, &mut Segment)| {
-            Some((index, Location { offset: segment.take(len)?, order: segment.order }))
-        };
-        segments.iter_mut().enumerate().find_map(take).or_else(|| {
-            let held: u64 = segments.iter().map(|segment| 1 << segment.order).sum();
-            let size = len.max(held).max(LEAST_SEGMENT).checked_next_power_of_two()?;
-            let vacant = [(self.arena.reserve_aligned(size)?, size)].into();
-            segments.push(Segment { order: size.ilog2() as u8, vacant });
-            segments.iter_mut().enumerate().next_back().and_then(take)
-        })
+        for (index, segment) in segments.iter_mut().enumerate() {
+            if let Some(at) = segment.vacancies.take(len) {
+                return Some((index, at));
+            }
+        }
+        let held: u64 = segments.iter().map(|segment| 1 << segment.mapped.location.order).sum();
+        let size = len.max(held).max(LEAST_SEGMENT).checked_next_power_of_two()?;
+        let index = segments.len();
+        segments.push(self.new_segment(index, size)?);
+        Some((index, segments[index].vacancies.take(len)?))
+    }
+
+    fn new_segment(&self, index: usize, size: u64) -> Option<Segment> {
+        let arena = &*self.arena;
+        let offset = arena.reserve_aligned(size)?;
+        let mapping = arena.map_apart(offset, usize::try_from(size).ok()?).ok()?;
+        self.alive.get_or_init(|| remains::hold_heap(arena, self.local_rank));
+        remains::list_segment(arena, self.local_rank, index, &(offset..offset + size));
+        let location = Location { offset, order: size.ilog2() as u8 };
+        let mapped = MappedSegment::new(mapping, arena.file.as_fd(), arena.token, location);
+        Some(Segment { mapped: Arc::new(mapped), vacancies: Vacancies::new(size) })
     }
 }
 
@@ -95,8 +105,11 @@ struct Allocation {
     heap: Arc<Heap>,
     owner: Owner,
     segment: usize,
-    location: Location,
+    /// Where it is in that segment, and in the file.
+    at: u64,
+    offset: u64,
     pages: u64,
+    /// `None` only while it is being dropped.
     bytes: Option<Exported>,
 }
 
@@ -114,14 +127,17 @@ impl SharedBytes for Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // In a forked child the pages are still the parent's.
+        // In a forked child the pages and the heap's lock are still the parent's.
         if !self.owner.is_current() {
-            return std::mem::forget(self.bytes.take());
+            return std::mem::forget((self.bytes.take(), self.heap.clone()));
         }
         // A stopped peer may yet write to the offsets of detached pages, so those are never used again.
         let is_whole = self.bytes.take().is_none_or(|bytes| bytes.is_whole());
-        if self.heap.arena.clear(self.location.offset, self.pages).is_ok() && is_whole {
-            lock(&self.heap.segments)[self.segment].give_back(self.location.offset, self.pages);
+        let arena = &self.heap.arena;
+        let is_zeroed = arena.clear(self.offset, self.pages).is_ok()
+            || arena.overwrite(self.offset, self.pages as usize).is_ok();
+        if is_zeroed && is_whole {
+            lock(&self.heap.segments)[self.segment].vacancies.give_back(self.at, self.pages);
         }
     }
 }
@@ -132,7 +148,7 @@ mod tests {
     use super::*;
 
     fn heap() -> Arc<Heap> {
-        Arc::new(Heap::new(Arc::new(Arena::create(2).unwrap())))
+        Arc::new(Heap::new(Arc::new(Arena::create(2).unwrap()), 0))
     }
 
     fn offset(heap: &Heap, bytes: &[u8]) -> Option<u64> {
@@ -155,9 +171,8 @@ mod tests {
             }
         }
         drop(live);
-        let segments = lock(&heap.segments);
-        let rooms = segments.iter().flat_map(|segment| segment.vacant.values());
-        assert_eq!(Vec::from_iter(rooms), [&LEAST_SEGMENT]);
+        assert_eq!(heap.take(LEAST_SEGMENT), Some((0, 0)));
+        assert_eq!(lock(&heap.segments).len(), 1);
     }
 
     #[test]

@@ -4,7 +4,8 @@
 //! `exports`. A rank whose buffers can be reached opens a call with an `offer` in place of its first chunk,
 //! under a fingerprint of its own. If all ranks have offered, they run `collectives` on each other's memory,
 //! in rounds, as `access` allows. If only some have, the fingerprints differ, and all start again on the slots.
-//! `lending` does the like for a message, and `span` finds a peer's bytes for both.
+//! `lending` does the like for a message, and `span` finds a peer's bytes for both. The heap keeps its
+//! free ranges in `vacancies`.
 
 mod access;
 #[allow(unsafe_code)]
@@ -17,6 +18,7 @@ mod lending;
 mod offer;
 #[allow(unsafe_code)]
 mod span;
+mod vacancies;
 
 use std::time::Duration;
 

@@ -11,6 +11,7 @@ mod departures;
 mod endings;
 mod footprint;
 mod forks;
+mod heap;
 mod isolation;
 mod limits;
 mod losses;
@@ -45,6 +46,7 @@ const TOPICS: &[(&str, &[Scenario])] = &[
     ("endings", endings::SCENARIOS),
     ("footprint", footprint::SCENARIOS),
     ("forks", forks::SCENARIOS),
+    ("heap", heap::SCENARIOS),
     ("isolation", isolation::SCENARIOS),
     ("limits", limits::SCENARIOS),
     ("losses", losses::SCENARIOS),
