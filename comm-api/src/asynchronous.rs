@@ -6,13 +6,39 @@ use async_trait::async_trait;
 
 use crate::{Communicator, Error, ErrorKind, ReduceOp, Result, Tensor};
 
+/// The "Cancel safety" section of each kind of call.
+macro_rules! cancel_safety {
+    (receive) => {
+        cancel_safety!("If the future is dropped, no message is lost: the next receive takes it.")
+    };
+    (send) => {
+        cancel_safety!(
+            "If the future is dropped, the message is still sent, so do not send it again. A failure that nobody \
+             sees fails the job."
+        )
+    };
+    (collective) => {
+        cancel_safety!(
+            "If the future is dropped, the call goes on and its result is lost. A failure that nobody sees fails \
+             the job."
+        )
+    };
+    ($rule:literal) => {
+        concat!(
+            "\n# Cancel safety\n\n",
+            $rule,
+            " To keep the call across a `select!`, [await `&mut future`](AsyncCommunicator#cancel-safety)."
+        )
+    };
+}
+
 /// The started calls of [`Communicator`], on [`Tensor`]s, as a trait that a service can hold behind
 /// `dyn` and implement itself, with `#[async_trait]`, for a mock or a wrapper. It needs no particular
 /// executor.
 ///
 /// Every `Communicator` implements it. There a call takes its place in the order when it is made, not
-/// when its future is first polled, and dropping the future cancels nothing. So `join!`, `select!`
-/// and timeouts cannot put the ranks out of step. Buffers come back in argument order.
+/// when its future is first polled, and a send or a collective goes on if its future is dropped. So `join!`,
+/// `select!` and timeouts cannot put the ranks out of step. Buffers come back in argument order.
 ///
 /// In your own implementation, a provided method that you leave out fails with `Unsupported`.
 ///
@@ -31,6 +57,27 @@ use crate::{Communicator, Error, ErrorKind, ReduceOp, Result, Tensor};
 /// assert_eq!(means, [0.5, 0.5]);
 /// # comm_api::Result::Ok(())
 /// ```
+///
+/// # Cancel safety
+///
+/// The rules are those of [`Work`](crate::Work#cancel-safety). A dropped receive loses no message, so a timeout
+/// can go around one. A dropped collective loses its result, so keep its future across a `select!`:
+///
+/// ```
+/// # use comm_api::{AsyncCommunicator, prelude::*};
+/// # use std::time::Duration;
+/// # comm_api::launch(2, |comm| {
+/// # tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
+/// let mut future = comm.all_reduce_async(Tensor::from_vec(vec![1u32], &[])?, ReduceOp::Sum);
+/// let sum = loop {
+///     tokio::select! {
+///         sum = &mut future => break sum?,
+///         () = tokio::time::sleep(Duration::from_secs(1)) => println!("still waiting"),
+///     }
+/// };
+/// assert_eq!(sum.as_slice::<u32>()?, [2]);
+/// # comm_api::Result::Ok(()) }) }).unwrap();
+/// ```
 #[async_trait]
 pub trait AsyncCommunicator: Send + Sync {
     /// As [`Communicator::rank`]. The name differs so that both traits can be in scope.
@@ -40,21 +87,27 @@ pub trait AsyncCommunicator: Send + Sync {
     fn group_size(&self) -> usize;
 
     /// As [`Communicator::barrier`].
+    #[doc = cancel_safety!(collective)]
     async fn barrier_async(&self) -> Result<()>;
 
     /// As [`Communicator::all_reduce`].
+    #[doc = cancel_safety!(collective)]
     async fn all_reduce_async(&self, data: Tensor, op: ReduceOp) -> Result<Tensor>;
 
     /// As [`Communicator::broadcast`].
+    #[doc = cancel_safety!(collective)]
     async fn broadcast_async(&self, data: Tensor, root: usize) -> Result<Tensor>;
 
     /// As [`Communicator::broadcast_tensor`].
+    #[doc = cancel_safety!(collective)]
     async fn broadcast_tensor_async(&self, tensor: Option<Tensor>, root: usize) -> Result<Tensor>;
 
     /// As [`Communicator::all_gather_base`].
+    #[doc = cancel_safety!(collective)]
     async fn all_gather_base_async(&self, out: Tensor, input: Tensor) -> Result<(Tensor, Tensor)>;
 
     /// As [`Communicator::reduce_scatter_base`].
+    #[doc = cancel_safety!(collective)]
     async fn reduce_scatter_base_async(
         &self,
         out: Tensor,
@@ -63,15 +116,19 @@ pub trait AsyncCommunicator: Send + Sync {
     ) -> Result<(Tensor, Tensor)>;
 
     /// As [`Communicator::send`].
+    #[doc = cancel_safety!(send)]
     async fn send_async(&self, input: Tensor, dst: usize) -> Result<Tensor>;
 
     /// As [`Communicator::recv`].
+    #[doc = cancel_safety!(receive)]
     async fn recv_async(&self, out: Tensor, src: usize) -> Result<Tensor>;
 
     /// As [`Communicator::recv_tensor`].
+    #[doc = cancel_safety!(receive)]
     async fn recv_tensor_async(&self, src: usize) -> Result<Tensor>;
 
     /// As [`Communicator::start_all_reduce_into`].
+    #[doc = cancel_safety!(collective)]
     async fn all_reduce_into_async(
         &self,
         out: Tensor,
@@ -82,26 +139,31 @@ pub trait AsyncCommunicator: Send + Sync {
     }
 
     /// As [`Communicator::start_reduce`].
+    #[doc = cancel_safety!(collective)]
     async fn reduce_async(&self, data: Tensor, op: ReduceOp, root: usize) -> Result<Tensor> {
         unsupported("reduce_async", (data, op, root))
     }
 
     /// As [`Communicator::start_scan`].
+    #[doc = cancel_safety!(collective)]
     async fn scan_async(&self, data: Tensor, op: ReduceOp) -> Result<Tensor> {
         unsupported("scan_async", (data, op))
     }
 
     /// As [`Communicator::start_exclusive_scan`].
+    #[doc = cancel_safety!(collective)]
     async fn exclusive_scan_async(&self, data: Tensor, op: ReduceOp) -> Result<Tensor> {
         unsupported("exclusive_scan_async", (data, op))
     }
 
     /// As [`Communicator::start_all_gather_in_place`].
+    #[doc = cancel_safety!(collective)]
     async fn all_gather_in_place_async(&self, data: Tensor) -> Result<Tensor> {
         unsupported("all_gather_in_place_async", data)
     }
 
     /// As [`Communicator::start_gather`].
+    #[doc = cancel_safety!(collective)]
     async fn gather_async(
         &self,
         out: Tensor,
@@ -112,6 +174,7 @@ pub trait AsyncCommunicator: Send + Sync {
     }
 
     /// As [`Communicator::start_scatter`].
+    #[doc = cancel_safety!(collective)]
     async fn scatter_async(
         &self,
         out: Tensor,
@@ -122,16 +185,19 @@ pub trait AsyncCommunicator: Send + Sync {
     }
 
     /// As [`Communicator::start_all_to_all`].
+    #[doc = cancel_safety!(collective)]
     async fn all_to_all_async(&self, out: Tensor, input: Tensor) -> Result<(Tensor, Tensor)> {
         unsupported("all_to_all_async", (out, input))
     }
 
     /// As [`Communicator::start_all_gather_cat`].
+    #[doc = cancel_safety!(collective)]
     async fn all_gather_cat_async(&self, input: Tensor, dim: usize) -> Result<(Joined, Tensor)> {
         unsupported("all_gather_cat_async", (input, dim))
     }
 
     /// As [`Communicator::start_gather_cat`].
+    #[doc = cancel_safety!(collective)]
     async fn gather_cat_async(
         &self,
         input: Tensor,
@@ -142,6 +208,7 @@ pub trait AsyncCommunicator: Send + Sync {
     }
 
     /// As [`Communicator::start_scatter_split`].
+    #[doc = cancel_safety!(collective)]
     async fn scatter_split_async(
         &self,
         input: Tensor,
@@ -153,6 +220,7 @@ pub trait AsyncCommunicator: Send + Sync {
     }
 
     /// As [`Communicator::start_reduce_scatter_split`].
+    #[doc = cancel_safety!(collective)]
     async fn reduce_scatter_split_async(
         &self,
         input: Tensor,
@@ -164,6 +232,7 @@ pub trait AsyncCommunicator: Send + Sync {
     }
 
     /// As [`Communicator::start_all_to_all_split`].
+    #[doc = cancel_safety!(collective)]
     async fn all_to_all_split_async(
         &self,
         input: Tensor,
@@ -173,6 +242,7 @@ pub trait AsyncCommunicator: Send + Sync {
     }
 
     /// As [`Communicator::start_all_to_all_split_into`].
+    #[doc = cancel_safety!(collective)]
     async fn all_to_all_split_into_async(
         &self,
         out: Tensor,

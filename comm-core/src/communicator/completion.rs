@@ -26,11 +26,16 @@ use crate::state::Shared;
 pub fn wait_any<'a, B: Send + 'a, S: 'a>(
     works: impl IntoIterator<Item = &'a Work<B, S>>,
 ) -> Option<usize> {
-    let tasks: Vec<_> = works.into_iter().map(|work| &work.0).collect();
+    let tasks: Vec<_> = works.into_iter().map(|work| &work.0.task).collect();
     let finished_at = |task: &ProcessArc<Task<B>>| task.get().map_or(Some(0), Task::finished_at);
     let first = || {
         tasks.iter().enumerate().filter_map(|(index, task)| Some((finished_at(task)?, index))).min()
     };
+    if tasks.iter().all(|task| task.get().is_ok_and(|task| task.check_can_end().is_err())) {
+        for task in &tasks {
+            task.end_if_held_up();
+        }
+    }
     while !tasks.is_empty() && first().is_none() {
         let mut communicators: Vec<_> =
             tasks.iter().filter_map(|task| task.communicator()).collect();

@@ -48,6 +48,8 @@ impl Communicator for AnyCommunicator {}
 /// **Messages** match by sender and tag, in the order sent, against receives in the order made. None waits
 /// for another message, or for a collective.
 ///
+/// **Cancel safety.** Every `start_*` call gives a [`Work`], which [says what dropping it does](Work#cancel-safety).
+///
 /// **Errors.** A collective first has the ranks compare operation, label, dtype, length, shape,
 /// reduce op and root. If they differ, all get `Mismatch`; a rank whose own arguments are wrong gets
 /// `InvalidArgument`. No buffer has changed then, and the communicator still works. After `Timeout`,
@@ -1361,7 +1363,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().unscoped().start_send(input, dst)
     }
 
-    /// Starts a [`recv`](Self::recv). It moves by itself, and holds up no other call.
+    /// Starts a [`recv`](Self::recv). It moves by itself, and holds up no other call. If its [`Work`] is dropped, the
+    /// message is left for the next receive.
     ///
     /// ```
     /// # use comm_api::prelude::*;

@@ -4,7 +4,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Handle;
-use super::task::Task;
+use super::claim::Reread;
+use super::task::{Ending, Task};
 use crate::base::{DType, Error, Result};
 use crate::buffer::{Input, Output, Tensor};
 use crate::message::{Call, Finish, HeadStart, Header, Lent, Outcome, Owned, handoff, volume};
@@ -48,7 +49,7 @@ impl Received {
 }
 
 impl Outcome {
-    fn into_received(self) -> Received {
+    pub(super) fn into_received(self) -> Received {
         Received {
             source: self.source.unwrap_or(usize::MAX),
             tensor: self.tensor.map(Owned::into_inner),
@@ -125,11 +126,15 @@ impl Handle {
     }
 
     pub(super) fn receive_tensor(&self, src: Option<usize>) -> Result<Received> {
-        let (intent, mut outcome) =
-            (self.message(Operation::RecvTensor, src, None), Outcome::default());
-        self.transfer_erased(&intent, Ok(&mut [Lent::RecvTensor(src)]), &mut outcome)
+        let intent = self.message(Operation::RecvTensor, src, None);
+        Ok(self.receive_with_no_buffer(&intent, Lent::RecvTensor(src))?.into_received())
+    }
+
+    pub(super) fn receive_with_no_buffer(&self, intent: &Intent, receive: Lent) -> Result<Outcome> {
+        let mut outcome = Outcome::default();
+        self.transfer_erased(intent, Ok(&mut [receive]), &mut outcome)
             .inspect_err(|error| self.shared.note_seen(error))?;
-        Ok(outcome.into_received())
+        Ok(outcome)
     }
 
     fn transfer_erased(
@@ -206,6 +211,7 @@ impl Handle {
     }
 
     /// Starts the transfers that `lend` makes of `buffers`. The call's result is what `result` makes of both.
+    /// With `reread`, its receives can give their messages back.
     ///
     /// # Safety
     ///
@@ -216,15 +222,18 @@ impl Handle {
         buffers: B,
         lend: impl for<'b> FnOnce(&'b mut B) -> Result<Vec<Lent<'b>>>,
         result: fn(B, Received) -> R,
+        reread: Option<Reread<R>>,
     ) -> ProcessArc<Task<R>> {
         let (task, subject) =
-            (Task::new(self, intent), Subject(&intent, self.options.label.as_ref()));
+            (Task::new(self, intent, reread), Subject(&intent, self.options.label.as_ref()));
         let (shared, rank) = (&self.shared, self.shared.rank);
         // A receive of a tensor was given no buffer to hand back.
         let recover = move |it: R| Some(it).filter(|_| intent.operation != Operation::RecvTensor);
         let refuse = |error: Error, buffers| {
             let buffers = recover(result(buffers, Outcome::default().into_received()));
-            task.finish(Err((error.in_call(&subject, rank), buffers)));
+            let ending = Ending::new(Err((error.in_call(&subject, rank), buffers)));
+            let only_receives = matches!(intent.operation, Operation::Recv | Operation::RecvTensor);
+            task.finish(if only_receives { ending } else { ending.failing_the_job(self) });
         };
         if let Err(error) = self.check_usable() {
             refuse(error, buffers);
@@ -237,11 +246,12 @@ impl Handle {
                 Err(error) => Err((error, owned.into_inner())),
             }
         });
-        let (mut owned, call) = match prepared {
+        let (mut owned, mut call) = match prepared {
             Ok((owned, Some(call))) => (owned, call),
             Ok((owned, None)) => {
                 self.end_started(record, &intent, volume(owned.get()), (None, false));
-                task.finish(Ok(result(owned.into_inner(), Outcome::default().into_received())));
+                let buffers = result(owned.into_inner(), Outcome::default().into_received());
+                task.finish(Ending::new(Ok(buffers)));
                 return task;
             }
             Err((error, buffers)) => {
@@ -251,6 +261,7 @@ impl Handle {
                 return task;
             }
         };
+        call.keeps_receipts = reread.is_some();
         let (handle, finished, moved) = (self.clone(), task.arc.clone(), volume(owned.get()));
         task.set_handoff(handoff(&self.options, owned.get()));
         let transfers = owned.transfers();
@@ -260,12 +271,16 @@ impl Handle {
             let (is_withdrawn, moved) = (outcome.is_withdrawn, outcome.volume(moved));
             handle.note_labels(&outcome, &subject);
             handle.end_started(record, &intent, moved, (error.as_ref(), outcome.is_cancelled));
+            let has_failed_send = outcome.has_failed_send;
+            let receipts = std::mem::take(&mut outcome.receipts);
             let buffers = result(owned.into_inner(), outcome.into_received());
-            match error {
-                None => finished.finish(Ok(buffers)),
-                Some(error) if is_withdrawn => finished.finish_withdrawn(error, buffers),
-                Some(error) => finished.finish(Err((error, recover(buffers)))),
-            }
+            let outcome = match error {
+                None => Ok(buffers),
+                Some(error) if is_withdrawn => Err((error, Some(buffers))),
+                Some(error) => Err((error, recover(buffers))),
+            };
+            let ending = Ending { outcome, failure: None, is_withdrawn, receipts };
+            finished.finish(if has_failed_send { ending.failing_the_job(&handle) } else { ending });
         });
         // SAFETY: the caller's promise. The closure holds nothing that lasts only for `'a` once the task has ended.
         let finish =

@@ -2,17 +2,19 @@
 //!
 //! `interface` has the trait. Each method gives its buffers to a `handle`, which waits for a collective's
 //! turn and then runs a session, or hands `messages` to the mailbox. A started call is one of the `starts`
-//! of a `scope`: a `task`, for which the user holds a `work`; `completion` waits for several. `world` makes a job's first handle.
-//! `copy`, `snapshot`, `serial` and `refusal` serve the operations that `comm-api`
-//! composes out of calls.
+//! of a `scope`: a `task`, for which the user holds a `work`; `completion` waits for several, and `claim` says
+//! what dropping one does. `world` makes a job's first handle. `copy`, `snapshot`, `opaque`, `serial` and
+//! `refusal` serve the operations that `comm-api` composes out of calls.
 
 mod alloc;
+mod claim;
 mod completion;
 mod copy;
 mod handle;
 mod interface;
 #[allow(unsafe_code)]
 mod messages;
+mod opaque;
 mod refusal;
 #[allow(unsafe_code)]
 mod scope;
@@ -29,6 +31,7 @@ pub use copy::{CopyRange, add_into, copy_ranges};
 pub use handle::Handle;
 pub use interface::{AnyCommunicator, Communicator, Sealed};
 pub use messages::MessageInfo;
+pub use opaque::{Opaque, recv_opaque, send_opaque};
 pub use refusal::refuse;
 pub use scope::Scope;
 pub use serial::next_serial;

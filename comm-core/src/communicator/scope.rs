@@ -6,6 +6,7 @@ use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex};
 
+use super::claim::{Claim, Reread};
 use super::messages::Received;
 use super::task::Task;
 use super::{Communicator, Handle, Work};
@@ -13,7 +14,7 @@ use crate::base::{Error, Result, lock};
 use crate::gpu::Stream;
 use crate::message::Lent;
 use crate::process::{Owner, ProcessArc, panics};
-use crate::record::Intent;
+use crate::record::{Intent, Operation};
 use crate::session::Session;
 
 /// Starts calls whose buffers need only outlive a [`scope`](Communicator::scope). Each `start_*` is as the
@@ -55,6 +56,9 @@ impl<B: Send> Joined for Task<B> {
     }
 
     fn release(&self) -> Option<Error> {
+        if self.gives_back() && self.has_succeeded() {
+            self.disown();
+        }
         (!Task::is_spent(self)).then(|| self.take().err()).flatten().map(|(error, _)| error)
     }
 }
@@ -140,16 +144,21 @@ impl<'scope> Scope<'scope, '_> {
         self.keep(unsafe { self.handle.start(streams, intent, slot, body) })
     }
 
+    /// `reread` finds the buffers of the receives in the result. It is `None` if there are only sends.
     pub(super) fn start_transfers<B: Send + 'scope, R: Send + 'scope>(
         &self,
         intent: Intent,
         buffers: B,
         lend: impl for<'b> FnOnce(&'b mut B) -> Result<Vec<Lent<'b>>>,
         result: fn(B, Received) -> R,
+        reread: Option<Reread<R>>,
     ) -> Scoped<'scope, R> {
         let intent = Intent { is_started: true, ..intent };
+        // In a scope the caller has the message, unless it came as a new tensor.
+        let reread =
+            reread.filter(|_| self.calls.is_none() || intent.operation == Operation::RecvTensor);
         // SAFETY: as in `start_with`.
-        self.keep(unsafe { self.handle.start_transfers(intent, buffers, lend, result) })
+        self.keep(unsafe { self.handle.start_transfers(intent, buffers, lend, result, reread) })
     }
 
     /// Sees that `task` ends, and gives up its buffers, within `'scope`.
@@ -167,7 +176,7 @@ impl<'scope> Scope<'scope, '_> {
                 unsafe { std::mem::transmute::<Arc<dyn Joined + 'scope>, Arc<dyn Joined>>(call) };
             calls.push((task.owner, call));
         }
-        Work(task, PhantomData)
+        Work(Claim { task, is_open: self.calls.is_none(), was_polled: false }, PhantomData)
     }
 }
 

@@ -21,6 +21,7 @@ impl<'scope> Scope<'scope, '_> {
             input,
             |input| Ok(vec![Lent::send(input, dst)?]),
             |input, _| input,
+            None,
         )
     }
 
@@ -31,7 +32,13 @@ impl<'scope> Scope<'scope, '_> {
         src: usize,
     ) -> Scoped<'scope, B> {
         let intent = self.handle.message(Operation::Recv, Some(src), None);
-        self.start_transfers(intent, out, |out| Ok(vec![Lent::recv(out, Some(src))?]), |out, _| out)
+        self.start_transfers(
+            intent,
+            out,
+            |out| Ok(vec![Lent::recv(out, Some(src))?]),
+            |out, _| out,
+            Some(|out, _| B::lend(out)),
+        )
     }
 
     /// As [`Communicator::start_recv_any`].
@@ -45,6 +52,7 @@ impl<'scope> Scope<'scope, '_> {
             out,
             |out| Ok(vec![Lent::recv(out, None)?]),
             |out, got| (out, got.source),
+            Some(|(out, _), _| B::lend(out)),
         )
     }
 
@@ -56,6 +64,7 @@ impl<'scope> Scope<'scope, '_> {
             (),
             |()| Ok(vec![Lent::RecvTensor(Some(src))]),
             |(), got| got.tensor(),
+            Some(|tensor, _| tensor.lend()),
         )
     }
 
@@ -67,6 +76,7 @@ impl<'scope> Scope<'scope, '_> {
             (),
             |()| Ok(vec![Lent::RecvTensor(None)]),
             |(), got| got.with_source(),
+            Some(|(tensor, _), _| tensor.lend()),
         )
     }
 
@@ -87,6 +97,7 @@ impl<'scope> Scope<'scope, '_> {
             (out, input),
             |(out, input)| Ok(vec![Lent::send(input, dst)?, Lent::recv(out, Some(src))?]),
             |buffers, _| buffers,
+            Some(|(out, _), _| O::lend(out)),
         )
     }
 
@@ -108,6 +119,7 @@ impl<'scope> Scope<'scope, '_> {
                 receives.chain(sends.iter().map(|(input, dst)| Lent::send(input, *dst))).collect()
             },
             |buffers, _| buffers,
+            Some(|(receives, _), position| O::lend(&receives[position].0)),
         )
     }
 
@@ -312,7 +324,10 @@ impl<'scope> Scope<'scope, '_> {
         list: impl FnOnce(&mut B) -> Vec<Collective<'_>> + Send + 'scope,
     ) -> Scoped<'scope, B> {
         let intent = Operation::Coalesce.intent();
-        self.start(&[], intent, buffers, |s, buffers| s.coalesce(list(buffers)))
+        self.start(&[], intent, buffers, |s, buffers| {
+            let list = s.make_list(|| list(buffers))?;
+            s.coalesce(list)
+        })
     }
 
     /// As [`Communicator::start_all_gather_cat`].

@@ -1,24 +1,53 @@
 //! A started call, between the thread that finishes it and the one that takes its result.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::AssertUnwindSafe;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 use std::task::Waker;
 
 use super::Handle;
+use super::claim::Reread;
 use crate::base::{Error, ErrorKind, Result, lock};
-use crate::gpu::{Handoff, Stream, WorkLog};
-use crate::message::{CallId, Endpoint};
-use crate::process::{Caller, ProcessArc, calling_back, is_exiting, panics};
+use crate::gpu::{Handoff, Stream};
+use crate::message::{CallId, Endpoint, Receipt};
+use crate::process::{
+    Callback, Caller, ProcessArc, calling_back, is_exiting, panics, unless_it_panics, warn,
+};
 use crate::record::{Intent, Label, Operation, Subject, Tick};
 use crate::session::Session;
-use crate::state::{Shared, StartedCall, Unobserved, Urgency, nothing_from_self};
+use crate::state::{
+    Failure, Shared, StartedCall, Ticket, Unobserved, Urgency, Witness, nothing_from_self,
+};
 
 /// The buffers, if the call has any to give back, and how it ended.
 type Outcome<B> = std::result::Result<B, (Error, Option<B>)>;
 
-type Body<B> = Box<dyn FnOnce() -> Outcome<B> + Send>;
+type Body<B> = Box<dyn FnOnce() -> Ending<B> + Send>;
+
+/// All that a call leaves for its task.
+pub(super) struct Ending<B> {
+    pub outcome: Outcome<B>,
+    /// Set if the error fails the job, unless the program comes to know of it.
+    pub failure: Option<Arc<Failure>>,
+    /// Whether it is a receive that has ended without matching.
+    pub is_withdrawn: bool,
+    pub receipts: Vec<Receipt>,
+}
+
+impl<B> Ending<B> {
+    pub fn new(outcome: Outcome<B>) -> Self {
+        Self { outcome, failure: None, is_withdrawn: false, receipts: Vec::new() }
+    }
+
+    /// Has the error, if there is one, fail the job unless the program comes to know of it.
+    pub fn failing_the_job(mut self, handle: &Handle) -> Self {
+        if let (Err((error, _)), Ok(shared)) = (&self.outcome, handle.shared.get()) {
+            self.failure = Some(shared.note_unseen(error));
+        }
+        self
+    }
+}
 
 pub(super) struct Task<B> {
     state: Mutex<TaskState<B>>,
@@ -31,18 +60,23 @@ pub(super) struct Task<B> {
     subject: (Intent, Option<Label>),
     /// Set if it is a send or receive.
     call: OnceLock<CallId>,
+    /// Set if it is a collective that waits for its turn.
+    ticket: OnceLock<Ticket>,
     /// Set if it uses the per-thread default stream.
     handoff: OnceLock<Handoff>,
-    unobserved: Arc<Unobserved>,
-    work_log: Option<Arc<WorkLog>>,
+    /// Set if it has receives that give their messages back when nobody takes the result.
+    pub reread: Option<Reread<B>>,
+    /// These two are `None` in a forked child.
+    unobserved: Option<Arc<Unobserved>>,
+    witness: Option<Arc<Witness>>,
 }
 
 struct TaskState<B> {
     /// A collective's. Run by whichever takes it first: the worker, or a thread in `wait`.
     body: Option<Body<B>>,
-    outcome: Option<Outcome<B>>,
-    /// Whether it is a receive that has ended without matching.
-    is_withdrawn: bool,
+    ending: Option<Ending<B>>,
+    /// Whether nobody will take the result, so that its messages are to be given back.
+    is_disowned: bool,
     waker: Option<Waker>,
     /// Whether a thread is blocked on `finished`.
     sleeper: bool,
@@ -51,27 +85,31 @@ struct TaskState<B> {
 impl<B: Send> StartedCall for Task<B> {
     fn run(&self) {
         let body = lock(&self.state).body.take();
-        body.into_iter().for_each(|body| self.finish(body()));
+        if let Some(body) = body {
+            self.finish(body());
+        }
     }
 }
 
 impl<B> Task<B> {
-    pub fn new(handle: &Handle, intent: Intent) -> ProcessArc<Self> {
-        let (body, outcome, is_withdrawn, waker, sleeper) = Default::default();
-        let shared = handle.shared.get();
+    pub fn new(handle: &Handle, intent: Intent, reread: Option<Reread<B>>) -> ProcessArc<Self> {
+        let shared = handle.shared.get().ok();
+        let state =
+            TaskState { body: None, ending: None, is_disowned: false, waker: None, sleeper: false };
         ProcessArc::new(Self {
-            state: Mutex::new(TaskState { body, outcome, is_withdrawn, waker, sleeper }),
+            state: Mutex::new(state),
             finished: Condvar::new(),
             finished_at: AtomicU64::new(0),
             communicator: AssertUnwindSafe(
-                shared.as_ref().map_or(Weak::new(), |_| Arc::downgrade(&handle.shared.arc)),
+                shared.map_or(Weak::new(), |_| Arc::downgrade(&handle.shared.arc)),
             ),
             subject: (intent, handle.options.label.clone()),
             call: OnceLock::new(),
+            ticket: OnceLock::new(),
             handoff: OnceLock::new(),
-            work_log: shared.as_ref().ok().and_then(|shared| shared.work_log.clone()),
-            unobserved: shared
-                .map_or_else(|_| Unobserved::with_no_rank(), |it| it.member.unobserved.clone()),
+            reread,
+            unobserved: shared.map(|shared| shared.member.unobserved.clone()),
+            witness: shared.map(|shared| shared.witness.clone()),
         })
     }
 
@@ -90,11 +128,23 @@ impl<B> Task<B> {
         self.call.get().is_some()
     }
 
+    pub fn message_id(&self) -> Option<CallId> {
+        self.call.get().copied()
+    }
+
+    pub fn is_collective(&self) -> bool {
+        self.ticket.get().is_some()
+    }
+
+    pub fn gives_back(&self) -> bool {
+        self.reread.is_some()
+    }
+
     pub fn communicator(&self) -> Option<Arc<Shared>> {
         self.communicator.upgrade()
     }
 
-    fn subject(&self) -> Subject<'_> {
+    pub fn subject(&self) -> Subject<'_> {
         Subject(&self.subject.0, self.subject.1.as_ref())
     }
 
@@ -117,14 +167,15 @@ impl<B> Task<B> {
         self.is_done()
     }
 
-    pub fn finish_withdrawn(&self, error: Error, buffers: B) {
-        lock(&self.state).is_withdrawn = true;
-        self.finish(Err((error, Some(buffers))));
-    }
-
-    pub fn finish(&self, outcome: Outcome<B>) {
+    pub fn finish(&self, ending: Ending<B>) {
         let mut state = lock(&self.state);
-        state.outcome = Some(outcome);
+        if state.is_disowned {
+            drop(state);
+            self.give_back(ending);
+            state = lock(&self.state);
+        } else {
+            state.ending = Some(ending);
+        }
         self.finished_at.store(Tick::now().count().max(1), Release);
         let (waker, sleeper) = (state.waker.take(), state.sleeper);
         drop(state);
@@ -134,6 +185,17 @@ impl<B> Task<B> {
         if let Some(waker) = waker {
             wake(waker, &self.communicator);
         }
+    }
+
+    /// Notes that nobody will take the result, and returns it if the call has ended. If not, `finish` sees to it.
+    pub fn mark_disowned(&self) -> Option<Ending<B>> {
+        let mut state = lock(&self.state);
+        state.is_disowned = true;
+        state.ending.take()
+    }
+
+    pub fn take_waker(&self) -> Option<Waker> {
+        lock(&self.state).waker.take()
     }
 
     /// Has `waker` woken at the end, unless that has come. Says whether it has.
@@ -152,7 +214,7 @@ impl<B> Task<B> {
     }
 
     /// Waits until another thread has finished it.
-    fn sleep(&self) {
+    pub fn sleep(&self) {
         let mut state = lock(&self.state);
         while !self.is_done() {
             state.sleeper = true;
@@ -162,12 +224,16 @@ impl<B> Task<B> {
 
     /// The result of a call that has ended.
     pub fn take(&self) -> Outcome<B> {
-        let mut outcome = lock(&self.state).outcome.take();
+        let ending = lock(&self.state).ending.take();
+        if let Some(Ending { failure: Some(failure), .. }) = &ending {
+            failure.note_taken();
+        }
+        let mut outcome = ending.map(|ending| ending.outcome);
         if let Some(Err(error)) = outcome.as_ref().and(self.handoff.get()).map(Handoff::end) {
             outcome = outcome.map(|it| it.and_then(|buffers| Err((error, Some(buffers)))));
         }
-        if let (Some(Err((error, _))), Some(log)) = (&outcome, &self.work_log) {
-            log.note_seen(error);
+        if let (Some(Err((error, _))), Some(witness)) = (&outcome, &self.witness) {
+            witness.note_seen(error);
         }
         match outcome {
             Some(Err((error, buffers))) if self.is_message() => {
@@ -183,7 +249,30 @@ impl<B> Task<B> {
 
     /// Whether its result has been taken.
     pub fn is_spent(&self) -> bool {
-        self.is_done() && lock(&self.state).outcome.is_none()
+        self.is_done() && lock(&self.state).ending.is_none()
+    }
+
+    /// Whether it has a result that nobody has taken, and that is no error.
+    pub fn has_succeeded(&self) -> bool {
+        lock(&self.state).ending.as_ref().is_some_and(|ending| ending.outcome.is_ok())
+    }
+
+    /// No thread will take the buffers, so any may free them.
+    pub fn abandon_buffers(&self) {
+        if let Some(handoff) = self.handoff.get() {
+            handoff.abandon();
+        }
+    }
+
+    /// Drops a result that nobody has taken, and warns if it is an error.
+    pub fn discard(&self, ending: Ending<B>) {
+        self.abandon_buffers();
+        let Err((error, _)) = ending.outcome else { return };
+        match &self.unobserved {
+            Some(unobserved) => unobserved.add(error),
+            // A forked child has no exit hook to give a late warning.
+            None => warn(&Unobserved::describe(&error)),
+        }
     }
 
     /// Ends its receives that have not matched.
@@ -211,13 +300,30 @@ impl<B> Task<B> {
                 .unwrap_or(true)
                 .then(|| self.sleep())?;
         }
-        let mut state = lock(&self.state);
-        let is_withdrawn = state.is_withdrawn;
-        state.outcome.take_if(|_| is_withdrawn)?.err()?.1
+        let ending = lock(&self.state).ending.take_if(|ending| ending.is_withdrawn)?;
+        ending.outcome.err()?.1
     }
 }
 
 impl<B: Send> Task<B> {
+    /// Fails if this thread is in the middle of an earlier collective, so that it would wait for this one for ever.
+    pub fn check_can_end(&self) -> Result<()> {
+        match (self.ticket.get(), self.communicator()) {
+            (Some(&ticket), Some(shared)) => shared.check_can_wait_for(ticket),
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends the communicator, and with it this collective, unless the collective [can end](Self::check_can_end).
+    pub fn end_if_held_up(&self) {
+        if let Err(error) = self.check_can_end()
+            && let Some(shared) = self.communicator()
+        {
+            shared.fail(error.in_call(&self.subject(), shared.rank));
+            self.run();
+        }
+    }
+
     pub fn wait(&self) {
         if let Some((id, shared)) = self.pending_message() {
             let subject = self.subject();
@@ -233,6 +339,7 @@ impl<B: Send> Task<B> {
             _ = Shared::drive(&[&shared], (&subject, None), true, &|| self.is_done());
         }
         if !self.is_done() {
+            self.end_if_held_up();
             self.run();
             self.sleep();
         }
@@ -244,7 +351,7 @@ fn wake(waker: Waker, communicator: &Weak<Shared>) {
     if is_exiting() {
         return std::mem::forget(waker);
     }
-    let caller = Caller { communicator: communicator.as_ptr().addr(), in_call: false };
+    let caller = Caller { communicator: communicator.as_ptr().addr(), callback: Callback::Waker };
     if calling_back(caller, || panics(|| waker.wake())) {
         communicator
             .upgrade()
@@ -255,9 +362,8 @@ fn wake(waker: Waker, communicator: &Weak<Shared>) {
 impl<B> Drop for Task<B> {
     fn drop(&mut self) {
         let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
-        state.outcome.as_ref().and(self.handoff.get()).inspect(|handoff| handoff.abandon());
-        if let Some(Err((error, _))) = state.outcome.take() {
-            self.unobserved.add(error);
+        if let Some(ending) = state.ending.take() {
+            self.discard(ending);
         }
     }
 }
@@ -275,29 +381,31 @@ impl Handle {
         mut slot: Option<B>,
         body: impl FnOnce(&mut Session<'_>, &mut Option<B>) -> Result<()> + Send + 'a,
     ) -> ProcessArc<Task<B>> {
-        let (task, handle) = (Task::new(self, intent), self.clone());
+        let (task, handle) = (Task::new(self, intent, None), self.clone());
         let streams = streams.iter().chain([&self.options.stream]).flatten();
         let handoff = self.shared.get().ok().and_then(|_| Handoff::begin(streams));
         let runs_here = handoff.is_none();
         handoff.iter().for_each(|handoff| task.set_handoff(handoff.clone()));
         let set_body = |ticket| {
-            let call: Box<dyn FnOnce() -> Outcome<B> + Send + 'a> = Box::new(move || {
+            let call: Box<dyn FnOnce() -> Ending<B> + Send + 'a> = Box::new(move || {
                 let run = || handle.run(ticket, intent, |session| body(session, &mut slot));
                 let run = || match &handoff {
                     Some(handoff) => handoff.run(run),
                     None => run(),
                 };
                 let subject = Subject(&intent, handle.options.label.as_ref());
-                let panicked = |_| Err(handle.shared.fail_by_panic(&subject));
-                match (catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(panicked), slot) {
+                let panicked = || Err(handle.shared.fail_by_panic(&subject));
+                let outcome = match (unless_it_panics(run).unwrap_or_else(panicked), slot) {
                     (Ok(()), Some(result)) => Ok(result),
                     (Ok(()), None) => Err((Error::backend("the call left no result"), None)),
                     (Err(error), buffers) => Err((error, buffers)),
-                }
+                };
+                // While `handle` still keeps the rank in its job, so that an exit waits for this.
+                Ending::new(outcome).failing_the_job(&handle)
             });
             // SAFETY: the body has been used up when the task ends, which the caller promises is within `'a`.
             let call = unsafe {
-                std::mem::transmute::<Box<dyn FnOnce() -> Outcome<B> + Send + 'a>, Body<B>>(call)
+                std::mem::transmute::<Box<dyn FnOnce() -> Ending<B> + Send + 'a>, Body<B>>(call)
             };
             lock(&task.state).body = Some(call);
         };
@@ -310,6 +418,7 @@ impl Handle {
         // The ticket is taken under the lock, so that the worker gets calls in ticket order.
         let mut worker = lock(&shared.worker);
         let ticket = shared.queue.ticket();
+        _ = task.ticket.set(ticket);
         set_body(Some(ticket));
         let call: Arc<dyn StartedCall + 'a> = task.arc.clone();
         // SAFETY: the worker may hold the task for longer than `'a`, but by then there is no `B` in it.

@@ -5,15 +5,12 @@ use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use super::claim::Claim;
 use super::task::Task;
 use crate::base::{Error, Result};
-use crate::process::ProcessArc;
 
 /// A call that is running in the background. It owns the call's buffers, and hands them back from
 /// [`wait`](Work::wait) or `.await`, on any executor.
-///
-/// Dropping or forgetting it cancels nothing: the call still runs, even if this rank exits first. If
-/// a dropped one fails, a warning says so.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -49,10 +46,35 @@ use crate::process::ProcessArc;
 ///
 /// For borrowed buffers there is [`scope`](crate::Communicator::scope). The second parameter keeps a scope's
 /// work within it.
-pub struct Work<B, Scope = &'static ()>(
-    pub(super) ProcessArc<Task<B>>,
-    pub(super) PhantomData<fn() -> Scope>,
-);
+///
+/// # Cancel safety
+///
+/// - **Dropping a receive loses no message.** If it has not matched, it is withdrawn. If it has, the message goes
+///   back to the front of its line, for the next receive. [`detach`](Self::detach) lets it take the message instead.
+/// - **A send or a collective goes on**, even if this rank exits first. If it fails and the program never learns
+///   of that, the exit status is 1, or `launch` returns the error.
+/// - **A collective's result is lost** with its `Work`. A process warns of the first that had been polled.
+/// - The receives and the sends of a `start_send_recv` or a `start_exchange` each follow their rule.
+/// - In a scope, a call whose `Work` is dropped goes on, and the scope waits for it.
+///
+/// To keep a call across a `select!` or a timeout, await `&mut work`:
+///
+/// ```
+/// # use comm_api::prelude::*;
+/// # use std::time::Duration;
+/// # comm_api::launch(2, |comm| {
+/// # tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
+/// let mut work = comm.start_all_reduce(1u32, ReduceOp::Sum);
+/// let sum = loop {
+///     tokio::select! {
+///         sum = &mut work => break sum?,
+///         () = tokio::time::sleep(Duration::from_secs(1)) => println!("still waiting"),
+///     }
+/// };
+/// assert_eq!(sum, 2);
+/// # comm_api::Result::Ok(()) }) }).unwrap();
+/// ```
+pub struct Work<B, Scope = &'static ()>(pub(super) Claim<B>, pub(super) PhantomData<fn() -> Scope>);
 
 impl<B: Send, S> Work<B, S> {
     /// Blocks until the call is done, and returns its buffers in argument order.
@@ -62,15 +84,16 @@ impl<B: Send, S> Work<B, S> {
 
     /// As [`wait`](Self::wait), but an error comes with the buffers that the call was given, if any.
     /// After `InvalidArgument` or `Mismatch` they are unchanged.
-    pub fn wait_or_recover(self) -> std::result::Result<B, (Error, Option<B>)> {
-        let task = self.0.get().map_err(|error| (error, None))?;
+    pub fn wait_or_recover(mut self) -> std::result::Result<B, (Error, Option<B>)> {
+        self.0.is_open = false;
+        let task = self.0.task.get().map_err(|error| (error, None))?;
         task.wait();
         task.take()
     }
 
     /// Whether the call has ended, well or not, so that `wait` would not block.
     pub fn is_done(&self) -> bool {
-        self.0.get().map_or(true, Task::test)
+        self.0.task.get().map_or(true, Task::test)
     }
 
     /// Withdraws a receive that has not matched a message, and hands back its buffer untouched. If it is too
@@ -86,8 +109,27 @@ impl<B: Send, S> Work<B, S> {
     /// }
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
-    pub fn cancel(self) -> std::result::Result<B, Self> {
-        self.0.get().ok().and_then(Task::cancel).ok_or(self)
+    pub fn cancel(mut self) -> std::result::Result<B, Self> {
+        let Some(buffer) = self.0.task.get().ok().and_then(Task::cancel) else { return Err(self) };
+        self.0.is_open = false;
+        Ok(buffer)
+    }
+
+    /// Lets the call go on with no handle. Unlike a dropped receive, a detached one takes its message. That is of use
+    /// where the buffer is a raw view of memory that the program reads by itself, or to skip a message.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(1, |comm| {
+    /// comm.start_recv(0u8, 0).detach();
+    /// comm.send(&1u8, 0)?;
+    /// comm.send(&2u8, 0)?;
+    /// assert_eq!(comm.start_recv(0u8, 0).wait()?, 2);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias = "MPI_Request_free")]
+    pub fn detach(mut self) {
+        self.0.is_open = false;
     }
 }
 
@@ -95,16 +137,22 @@ impl<B, S> Future for Work<B, S> {
     type Output = Result<B>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
-        let task = self.0.get()?;
-        match task.test() || task.wake_later(context.waker()) {
-            true => Poll::Ready(task.take().map_err(|(error, _)| error)),
-            false => Poll::Pending,
+        let claim = &mut self.get_mut().0;
+        let task = claim.task.get()?;
+        if task.test() || task.wake_later(context.waker()) {
+            claim.is_open = false;
+            Poll::Ready(task.take().map_err(|(error, _)| error))
+        } else {
+            claim.was_polled = true;
+            Poll::Pending
         }
     }
 }
 
 impl<B, S> fmt::Debug for Work<B, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Work").field("done", &self.0.get().map_or(true, Task::is_done)).finish()
+        f.debug_struct("Work")
+            .field("done", &self.0.task.get().map_or(true, Task::is_done))
+            .finish()
     }
 }

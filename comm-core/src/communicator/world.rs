@@ -58,11 +58,13 @@ impl Handle {
     /// Has this rank leave its job when the process exits, or when the program finalizes `library`.
     pub fn leave_at_exit(&self, library: Option<&'static str>) {
         let member = self.member();
+        member.unseen.decide_the_status();
         at_exit_or_finalize(library, move |status| exit(&member, status));
     }
 
     /// As [`leave_at_exit`](Self::leave_at_exit), unless the rank's last communicator is dropped before.
     pub fn leave_when_dropped(&self) {
+        self.shared.member.unseen.decide_the_status();
         let member = Arc::downgrade(&self.shared.member);
         // It is kept from then on, since its drop would write its trace a second time.
         let leave = move |status| {

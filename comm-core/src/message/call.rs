@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::frame::Header;
-use super::{HeadStart, Lent, Owned};
+use super::{HeadStart, Lent, Owned, Receipt};
 use crate::backend::DeviceLink;
 use crate::base::{Error, Result};
 use crate::buffer::{Placement, Tensor};
@@ -33,6 +33,12 @@ pub(crate) struct Outcome {
     pub is_cancelled: bool,
     /// Whether a message had another label than the call.
     pub labels_differ: bool,
+    /// Whether one of its sends has failed, so that a message is lost.
+    pub has_failed_send: bool,
+    /// The length of an opaque message that was over its receive's limit.
+    pub discarded: Option<usize>,
+    /// One for each message that it has matched, if the call `keeps_receipts`.
+    pub receipts: Vec<Receipt>,
 }
 
 pub(crate) struct Call {
@@ -45,7 +51,10 @@ pub(crate) struct Call {
     /// Whether its messages may go from GPU to GPU.
     pub(super) may_go_direct: bool,
     pub head_start: HeadStart,
+    /// Whether it may have to give its messages back.
+    pub keeps_receipts: bool,
     pub(super) has_receives: bool,
+    pub(super) has_sends: bool,
     /// Passes once no stream is using its buffers.
     ready: Option<Ready>,
     /// The last of its requests, each of which has the one before.
@@ -91,7 +100,9 @@ impl Call {
             placement,
             may_go_direct,
             head_start: HeadStart::default(),
+            keeps_receipts: false,
             has_receives: !transfers.iter().all(Lent::is_send),
+            has_sends: transfers.iter().any(Lent::is_send),
             ready,
             last,
             unfinished,

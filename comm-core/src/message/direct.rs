@@ -42,6 +42,9 @@ impl State {
         is_ready: bool,
     ) -> Result<bool> {
         let request = &self.requests[id];
+        if request.sink.is_some() {
+            return Ok(false);
+        }
         let own =
             self.calls[request.call].direct(self.device.as_deref(), request.lent()?.on_device());
         let (Route::Direct { is_whole: theirs }, Some(own), Some(device)) =

@@ -118,17 +118,19 @@ impl Endpoint {
         for at in 0..transfers.len() {
             // SAFETY: the caller's promise, and `at` is in range. A request lets go before its call ends.
             let transfer = unsafe { Borrowed::new(transfers.cast::<Lent>().add(at)) };
-            posted = posted.and_then(|()| self.add(index, transfer));
+            posted = posted.and_then(|()| self.add(index, at, transfer));
         }
         if let Err(error) = &posted {
-            self.state.calls[index].outcome.error.get_or_insert(error.clone());
+            let call = &mut self.state.calls[index];
+            call.outcome.error.get_or_insert(error.clone());
+            call.outcome.has_failed_send |= call.has_sends;
         }
         self.state.count_down(index);
         (id, posted)
     }
 
-    fn add(&mut self, call: usize, transfer: Borrowed) -> Result<()> {
-        let request = Request::new(call, self.state.calls[call].last, transfer);
+    fn add(&mut self, call: usize, position: usize, transfer: Borrowed) -> Result<()> {
+        let request = Request::new(call, position, self.state.calls[call].last, transfer);
         let (peer, is_send) = (request.peer, request.is_send);
         let id = self.state.requests.insert(request);
         self.state.calls[call].last = Some(id);
@@ -360,7 +362,10 @@ impl State {
     }
 
     pub fn fail(&mut self, id: usize, error: Error) {
-        self.calls[self.requests[id].call].outcome.error.get_or_insert(error);
+        let request = &self.requests[id];
+        let outcome = &mut self.calls[request.call].outcome;
+        outcome.error.get_or_insert(error);
+        outcome.has_failed_send |= request.is_send;
         self.complete(id);
     }
 

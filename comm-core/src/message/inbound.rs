@@ -3,10 +3,10 @@
 use super::endpoint::State;
 use super::frame::{Control, Frame, Route};
 use super::pair::{Pair, Target};
-use super::request::{Data, Stage, Unexpected, writable};
-use super::{Endpoint, Header};
+use super::request::{Arrival, Data, Stage, Unexpected, writable};
+use super::{Endpoint, Header, Lent, OpaqueByte};
 use crate::backend::envelope;
-use crate::base::{Error, ErrorKind, Result};
+use crate::base::{ElementType, Error, ErrorKind, Result};
 use crate::buffer::{Layout, Placement, zeroed};
 use crate::kernel::deliver;
 
@@ -16,6 +16,8 @@ const MOST_REFUSED_BYTES: usize = 256 << 20;
 
 /// How many frames one look at the link reads.
 const FRAMES_AT_A_TIME: usize = 4096;
+
+const WAITS: &str = "the message waits for the next receive";
 
 fn malformed(peer: usize, what: &str) -> Error {
     Error::backend(format!("rank {peer} sent {what}")).with_ranks([peer])
@@ -64,6 +66,15 @@ impl Endpoint {
             .transpose()
     }
 
+    /// The sender and tag of each of the user's messages that no receive has taken. It is for an endpoint that
+    /// is about to end.
+    pub fn unreceived(&mut self) -> impl Iterator<Item = (usize, u32)> {
+        // With no receive the senders get no credit, so their windows end this loop. An error ends it too.
+        while self.is_idle() && self.check_usable().is_ok() && self.read(None).unwrap_or(false) {}
+        let messages = self.state.matching.messages();
+        messages.filter_map(|(tag, source)| Some((source, u32::try_from(tag).ok()?)))
+    }
+
     /// Whether this rank has sent itself `count` messages that no receive has taken.
     pub fn has_own_messages(&self, header: Header, count: usize) -> bool {
         self.state.matching.line(header.tag, self.state.rank).take(count).count() == count
@@ -106,7 +117,9 @@ impl State {
         route: Route,
         envelope: &[u8],
     ) -> Result<Option<Target>> {
-        let (receive, refused_by) = self.find_receive((peer, header, envelope));
+        let place = self.matching.next_place();
+        let (receive, refused_by) =
+            self.find_receive(Arrival { source: peer, header, envelope, place });
         let total = match receive {
             Some(id) => self.requests[id].total,
             None => envelope::decode(envelope)
@@ -133,9 +146,19 @@ impl State {
         }
         let data = if is_eager { Data::Host(zeroed(total)?, 0) } else { Data::WithSender };
         let envelope = if receive.is_none() { envelope.to_vec() } else { Vec::new() };
-        let message =
-            Unexpected { source: peer, header, envelope, route, number, total, data, refused_by };
-        let message = self.keep(message, receive);
+        let message = self.unexpected.insert(Unexpected {
+            source: peer,
+            header,
+            envelope,
+            place,
+            route,
+            number,
+            total,
+            data,
+            refused_by,
+            is_returned: false,
+        });
+        self.assign(message, receive);
         // At once, so that the clear-to-send goes in this poll.
         if let Some(id) = receive.filter(|_| !is_eager)
             && self.deliver(id, message)?
@@ -148,12 +171,9 @@ impl State {
     }
 
     /// The earliest receive that a new message fits, and the last call that it has not. Earlier ones fail.
-    pub(super) fn find_receive(
-        &mut self,
-        message: (usize, Header, &[u8]),
-    ) -> (Option<usize>, Option<u64>) {
+    pub(super) fn find_receive(&mut self, message: Arrival<'_>) -> (Option<usize>, Option<u64>) {
         let mut refused_by = None;
-        while let Some(id) = self.matching.receive_for(message.1.tag, message.0) {
+        while let Some(id) = self.matching.receive_for(message.header.tag, message.source) {
             if self.try_match(id, message, &mut refused_by) {
                 return (Some(id), refused_by);
             }
@@ -163,21 +183,17 @@ impl State {
     }
 
     /// Keeps a message for the receive that has matched it, or else in its line.
-    pub(super) fn keep(&mut self, message: Unexpected, receive: Option<usize>) -> usize {
-        let (tag, source, is_refused) =
-            (message.header.tag, message.source, message.refused_by.is_some());
-        let index = self.unexpected.insert(message);
-        match receive {
-            Some(id) => {
-                self.requests[id].stage = Stage::Matched(index);
-                self.deferred.push(id);
-            }
-            None => self.matching.add_message(tag, source, index),
+    pub(super) fn assign(&mut self, index: usize, receive: Option<usize>) {
+        if let Some(id) = receive {
+            self.requests[id].stage = Stage::Matched(index);
+            self.deferred.push(id);
+            return;
         }
-        if is_refused && receive.is_none() {
+        let Unexpected { source, header, place, refused_by, .. } = self.unexpected[index];
+        self.matching.add_message((header.tag, source, place), index);
+        if refused_by.is_some() {
             self.take_in(index);
         }
-        index
     }
 
     pub(super) fn post_receive(&mut self, id: usize) -> Result<()> {
@@ -186,10 +202,11 @@ impl State {
             self.requests[id].stage = Stage::Posted(self.matching.add_receive(tag, source, id));
             return Ok(());
         };
-        let Unexpected { source, header, mut refused_by, ref mut envelope, .. } =
+        let Unexpected { source, header, place, mut refused_by, ref mut envelope, .. } =
             self.unexpected[index];
         let envelope = std::mem::take(envelope);
-        let fits = self.try_match(id, (source, header, &envelope), &mut refused_by);
+        let message = Arrival { source, header, envelope: &envelope, place };
+        let fits = self.try_match(id, message, &mut refused_by);
         (self.unexpected[index].envelope, self.unexpected[index].refused_by) =
             (envelope, refused_by);
         if fits {
@@ -206,13 +223,9 @@ impl State {
 
     /// Takes a receive out of its line for this message, and says whether that fits. If not, the receive has
     /// its error, and is to be deferred.
-    fn try_match(
-        &mut self,
-        id: usize,
-        message: (usize, Header, &[u8]),
-        refused_by: &mut Option<u64>,
-    ) -> bool {
-        let ((peer, header, envelope), request) = (message, &mut self.requests[id]);
+    fn try_match(&mut self, id: usize, message: Arrival<'_>, refused_by: &mut Option<u64>) -> bool {
+        let Arrival { source: peer, header, envelope, .. } = message;
+        let request = &mut self.requests[id];
         if let Stage::Posted(key) = std::mem::replace(&mut request.stage, Stage::Moving) {
             self.matching.remove_receive(key);
         }
@@ -227,6 +240,9 @@ impl State {
         if let Some(Ok(())) = fit {
             call.outcome.source = Some(peer);
             call.outcome.labels_differ |= header.labels_differ(call.header);
+            if call.keeps_receipts {
+                self.add_receipt(id, message);
+            }
             return true;
         }
         call.outcome.error = call.outcome.error.take().or(fit.and_then(Result::err));
@@ -235,8 +251,11 @@ impl State {
     }
 
     fn fit(&mut self, id: usize, peer: usize, envelope: &[u8]) -> Result<()> {
-        const WAITS: &str = "the message waits for the next receive";
-        match self.requests[id].lent()?.layout() {
+        let lent = self.requests[id].lent()?;
+        if let Lent::RecvOpaque { limit, .. } = *lent {
+            return self.fit_opaque(id, peer, &envelope::decode(envelope)?, limit);
+        }
+        match lent.layout() {
             Some(layout) if envelope::matches(envelope, layout).is_some() => Ok(()),
             Some(layout) => {
                 let sent = envelope::decode(envelope)?;
@@ -252,6 +271,22 @@ impl State {
                 self.receive_into(id, tensor.map_err(|error| error.with_note(WAITS))?)
             }
         }
+    }
+
+    fn fit_opaque(&mut self, id: usize, peer: usize, sent: &Layout, limit: usize) -> Result<()> {
+        if sent.dtype != ElementType::of::<OpaqueByte>() {
+            let cause = format!("rank {peer} sent {sent}; {WAITS}");
+            return Err(Error::new(ErrorKind::Mismatch, cause).with_ranks([peer]));
+        }
+        if sent.bytes() <= limit {
+            let tensor = envelope::allocate(sent.dtype, sent.dims(), &Placement::Host);
+            return self.receive_into(id, tensor.map_err(|error| error.with_note(WAITS))?);
+        }
+        let request = &mut self.requests[id];
+        request.total = sent.bytes();
+        request.sink = Some(Vec::new());
+        self.calls[request.call].outcome.discarded = Some(sent.bytes());
+        Ok(())
     }
 
     /// Asks for the data of a message that did not fit, if there is room for it.
@@ -276,8 +311,9 @@ impl State {
     /// Gives a receive the message that it has matched, or asks the sender for it. Returns false if that
     /// must wait.
     pub(super) fn deliver(&mut self, id: usize, index: usize) -> Result<bool> {
-        let Unexpected { source, route, number, total, .. } = self.unexpected[index];
+        let Unexpected { source, route, number, total, is_returned, .. } = self.unexpected[index];
         let is_ready = self.is_ready(id)?;
+        let discards = self.requests[id].sink.is_some();
         match &self.unexpected[index].data {
             Data::WithSender => {
                 match (self.propose(id, (source, number), route, is_ready)?, is_ready) {
@@ -289,21 +325,23 @@ impl State {
                     }
                 }
             }
+            Data::WithDroppedReceive => return Ok(false),
             Data::Host(_, filled) if !is_ready || *filled < total => return Ok(false),
             Data::Host(bytes, _) => {
-                if total > 0 {
+                if total > 0 && !discards {
                     writable(&mut self.requests[id].transfer)?.write(0, bytes)?;
                 }
                 self.refused_bytes -= if route == Route::Eager { 0 } else { total };
                 self.complete(id);
             }
+            Data::Device(..) if discards => self.complete(id),
             Data::Device(..) => match self.copy_from_self(id, index, is_ready)? {
                 true => self.complete(id),
                 false => return Ok(false),
             },
         }
         self.unexpected.remove(index);
-        if source != self.rank {
+        if source != self.rank && !is_returned {
             self.free(source, if route == Route::Eager { total } else { 0 });
         }
         Ok(true)

@@ -32,9 +32,10 @@ fn first(queue: &BTreeMap<Key, usize>, tag: Tag, source: usize) -> Option<(Key, 
 }
 
 impl Matching {
-    fn key(&mut self, tag: Tag, source: usize) -> Key {
+    /// A place behind all that have been given out.
+    pub fn next_place(&mut self) -> u64 {
         self.added += 1;
-        (tag, source, self.added)
+        self.added
     }
 
     /// A tree keeps its root once it has had one.
@@ -44,7 +45,7 @@ impl Matching {
     }
 
     pub fn add_receive(&mut self, tag: Tag, source: Option<usize>, id: usize) -> Key {
-        let key = self.key(tag, source.unwrap_or(ANY));
+        let key = (tag, source.unwrap_or(ANY), self.next_place());
         self.wildcards += usize::from(source.is_none());
         self.receives.insert(key, id);
         key
@@ -67,10 +68,10 @@ impl Matching {
         first(&self.receives, tag, source).map_or(0, |((.., place), _)| place)
     }
 
-    pub fn add_message(&mut self, tag: Tag, source: usize, id: usize) {
-        let key = self.key(tag, source);
+    pub fn add_message(&mut self, key: Key, id: usize) {
+        let (tag, source, place) = key;
         self.messages.insert(key, id);
-        self.arrivals.insert((tag, key.2, source));
+        self.arrivals.insert((tag, place, source));
     }
 
     pub fn remove_message(&mut self, key: Key) {

@@ -9,9 +9,9 @@
 //! An `endpoint` is one rank's state for one communicator, and never waits. It is given a `call` of
 //! `transfer`s, keeps a `request` for each and a `pair` for each peer, and moves `frame`s in `outbound`
 //! and `inbound`, by the rules of `matching`. `segments` and `direct` are the routes with no copy,
-//! `own` is that from a rank to itself, `immediate` that of a lone blocking call, and
-//! `stall` says
-//! what a call is waiting for. Requests point into their callers' buffers, through `borrowed`.
+//! `own` is that from a rank to itself, and `immediate` that of a lone blocking call. `stall` says what a
+//! call is waiting for, and `returns` gives back the messages of a receive whose handle is dropped. Requests
+//! point into their callers' buffers, through `borrowed`.
 
 #[allow(unsafe_code)]
 mod borrowed;
@@ -27,6 +27,7 @@ mod outbound;
 mod own;
 mod pair;
 mod request;
+mod returns;
 #[allow(unsafe_code)]
 mod segments;
 mod stall;
@@ -40,6 +41,7 @@ pub(crate) use call::{Call, CallId, Finish, Outcome};
 pub(crate) use endpoint::Endpoint;
 pub(crate) use frame::Header;
 pub(crate) use immediate::HeadStart;
+pub(crate) use returns::Receipt;
 pub(crate) use stall::{Departed, Stalled};
-pub use transfer::Transfer;
 pub(crate) use transfer::{Lent, handoff, volume};
+pub use transfer::{OpaqueByte, Transfer};

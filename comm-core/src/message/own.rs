@@ -2,14 +2,14 @@
 
 use super::endpoint::State;
 use super::frame::Route;
-use super::request::{Data, Unexpected, writable};
+use super::request::{Arrival, Data, Unexpected, writable};
 use crate::backend::envelope;
 use crate::base::{Result, Settings};
 use crate::buffer::{Buffer, Input, Readable, Tensor, zeroed};
 use crate::gpu::{CallBuffers, Dependencies, DeviceBuffer, DeviceMemory, Rows, Stream};
 use crate::wait::Wait;
 
-fn copy_of(input: &Input<'_>, given: Option<&Stream>) -> Result<Data> {
+pub(super) fn copy_of(input: &Input<'_>, given: Option<&Stream>) -> Result<Data> {
     Ok(match input.memory.bytes() {
         Readable::Host(bytes) => {
             let mut copy = zeroed(bytes.len())?;
@@ -31,14 +31,25 @@ impl State {
         let (input, total, call) = (request.input()?, request.total, &self.calls[request.call]);
         let mut envelope = vec![0; envelope::encoded_len(&input.layout)];
         envelope::encode(&input.layout, input.on_device().is_some(), &mut envelope);
-        let (header, route, number) = (call.header, Route::Eager, 0);
+        let header = call.header;
         match copy_of(input, call.options.stream.as_ref()) {
             Ok(data) => {
-                let (receive, refused_by) = self.find_receive((source, header, &envelope));
-                self.keep(
-                    Unexpected { source, header, envelope, route, number, total, data, refused_by },
-                    receive,
-                );
+                let place = self.matching.next_place();
+                let (receive, refused_by) =
+                    self.find_receive(Arrival { source, header, envelope: &envelope, place });
+                let index = self.unexpected.insert(Unexpected {
+                    source,
+                    header,
+                    envelope,
+                    place,
+                    route: Route::Eager,
+                    number: 0,
+                    total,
+                    data,
+                    refused_by,
+                    is_returned: false,
+                });
+                self.assign(index, receive);
                 self.complete(id);
             }
             Err(error) => self.fail(id, error),

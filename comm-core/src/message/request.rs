@@ -34,6 +34,8 @@ pub(super) enum Stage {
 
 pub(super) struct Request {
     pub call: usize,
+    /// Its position among the call's transfers.
+    pub position: usize,
     /// The call's request before this one.
     pub earlier: Option<usize>,
     pub is_send: bool,
@@ -47,6 +49,8 @@ pub(super) struct Request {
     pub moved: usize,
     pub total: usize,
     bounce: Option<Box<Bounce>>,
+    /// Set if the receive discards its message. Each piece goes here, over the one before.
+    pub sink: Option<Vec<u8>>,
 }
 
 fn no_buffer() -> Error {
@@ -54,13 +58,14 @@ fn no_buffer() -> Error {
 }
 
 impl Request {
-    pub fn new(call: usize, earlier: Option<usize>, transfer: Borrowed) -> Self {
+    pub fn new(call: usize, position: usize, earlier: Option<usize>, transfer: Borrowed) -> Self {
         let lent = transfer.get();
         let (is_send, peer) = (lent.is_send(), lent.peer());
         let total = lent.layout().map_or(0, |layout| layout.bytes());
         let (stage, transfer) = (Stage::Queued, Some(transfer));
         Self {
             call,
+            position,
             earlier,
             is_send,
             is_lent: false,
@@ -70,6 +75,7 @@ impl Request {
             moved: 0,
             total,
             bounce: None,
+            sink: None,
         }
     }
 
@@ -108,6 +114,10 @@ impl Request {
     /// Room for the next `len` bytes of a receive. It stays in place until `filled`.
     #[inline]
     pub fn room(&mut self, len: usize) -> Result<&mut [u8]> {
+        if let Some(sink) = &mut self.sink {
+            sink.resize(len, 0);
+            return Ok(sink);
+        }
         match writable(&mut self.transfer)? {
             _ if len == 0 => Ok(&mut []),
             Writable::Host(bytes) => Ok(&mut bytes[self.moved..][..len]),
@@ -120,6 +130,9 @@ impl Request {
     #[inline]
     pub fn filled(&mut self, len: usize) -> Result<()> {
         self.moved += len;
+        if self.sink.is_some() {
+            return Ok(());
+        }
         match (&mut self.bounce, writable(&mut self.transfer)?) {
             (Some(bounce), Writable::Device(to)) => bounce.filled(to.gpu(), to.span(), len),
             _ => Ok(()),
@@ -133,34 +146,51 @@ pub(super) fn writable(transfer: &mut Option<Borrowed>) -> Result<Writable<'_>> 
     transfer.as_mut().and_then(Borrowed::writable).ok_or_else(no_buffer)
 }
 
+/// What decides which receive a message goes to.
+#[derive(Clone, Copy)]
+pub(super) struct Arrival<'a> {
+    pub source: usize,
+    pub header: Header,
+    pub envelope: &'a [u8],
+    /// Its place in the order in which messages have reached this rank.
+    pub place: u64,
+}
+
 /// A message that no receive has taken.
 pub(super) struct Unexpected {
     pub source: usize,
     pub header: Header,
     /// Empty if a receive had matched it as it came.
     pub envelope: Vec<u8>,
+    /// As in its [`Arrival`].
+    pub place: u64,
     pub route: Route,
     pub number: u64,
     pub total: usize,
     pub data: Data,
     /// The serial number of the last call that it did not fit. It fits none of that call's later receives.
     pub refused_by: Option<u64>,
+    /// Whether a dropped receive has given it back. It then has no share of its sender's window.
+    pub is_returned: bool,
 }
 
 pub(super) enum Data {
     WithSender,
+    /// The data is in a dropped receive's buffer, or on its way there.
+    WithDroppedReceive,
     /// With the number of bytes that have come.
     Host(Vec<u8>, usize),
-    /// This rank's own, with the end of the copy that makes it.
+    /// On this rank's GPU, with the end of the copy that makes it.
     Device(Tensor, Event),
 }
 
 impl Unexpected {
+    /// False if a receive that has matched it still needs the sender. A dropped receive watches the sender itself.
     pub fn is_here(&self) -> bool {
         match self.data {
             Data::WithSender => false,
             Data::Host(_, filled) => filled == self.total,
-            Data::Device(..) => true,
+            Data::WithDroppedReceive | Data::Device(..) => true,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! An endpoint whose peers send anything: it never panics, holds no more than its windows, and ends every call.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -101,6 +101,8 @@ enum Step {
     /// A started call with this tag.
     Post(u32, Vec<Posted>),
     Withdraw(Index),
+    /// Its handle is dropped. Its messages return with no data, so later receives wait for them until the end.
+    Disown(Index),
     Probe(Option<usize>, u32),
     Poll,
     /// Reads all that has come, as a collective does.
@@ -132,6 +134,7 @@ struct Rank {
     endpoint: Endpoint,
     inbox: Inbox,
     calls: Vec<CallId>,
+    disowned: BTreeSet<CallId>,
     departed: Departed,
     ended: Arc<AtomicUsize>,
 }
@@ -141,7 +144,14 @@ impl Rank {
         let (inbox, calls, departed, ended): (Inbox, _, _, _) = Default::default();
         let link = Box::new(MockLink { inbox: inbox.clone(), segment });
         let transport = Transport { link, presence: Arc::new(Unasked), device: None };
-        Self { endpoint: Endpoint::new((0, RANKS), transport), inbox, calls, departed, ended }
+        Self {
+            endpoint: Endpoint::new((0, RANKS), transport),
+            inbox,
+            calls,
+            disowned: BTreeSet::new(),
+            departed,
+            ended,
+        }
     }
 
     fn post(&mut self, tag: u32, list: Vec<Posted>) -> Result<()> {
@@ -155,7 +165,8 @@ impl Rank {
         let list = Vec::from_iter(list.into_iter().map(|posted| (posted, vec![0; 5000])));
         let mut owned = Owned::new(list, |list| list.iter_mut().map(lend).collect()).unwrap();
         let terms = (&intent(tag), &Options::default());
-        let call = Call::new(terms, owned.get(), Placement::Host, false).unwrap();
+        let mut call = Call::new(terms, owned.get(), Placement::Host, false).unwrap();
+        call.keeps_receipts = true;
         let (transfers, ended) = (owned.transfers(), self.ended.clone());
         let finish = Box::new(move |_| {
             drop(owned);
@@ -174,7 +185,14 @@ impl Rank {
                 lock(&self.inbox).extend(vec![(peer, head, vec![1; body]); times]);
             }
             Step::Post(tag, list) => self.post(tag, list)?,
-            Step::Withdraw(_) if self.calls.is_empty() => {}
+            Step::Withdraw(_) | Step::Disown(_) if self.calls.is_empty() => {}
+            Step::Disown(index) => {
+                // A handle is dropped only once.
+                let id = *index.get(&self.calls);
+                if self.disowned.insert(id) {
+                    endpoint.disown(id)?;
+                }
+            }
             Step::Withdraw(index) => endpoint.withdraw(*index.get(&self.calls), None),
             Step::Probe(src, tag) => _ = endpoint.probe(src, Header::new(&intent(tag), None))?,
             Step::Poll => _ = endpoint.poll()?,
@@ -198,7 +216,12 @@ impl Rank {
 
     /// The messages from `peer` that no receive has taken, and their eager bytes.
     fn held(&self, peer: usize) -> [usize; 2] {
-        let all = self.endpoint.state.unexpected.iter().filter(|(_, it)| it.source == peer);
+        let all = self
+            .endpoint
+            .state
+            .unexpected
+            .iter()
+            .filter(|(_, it)| it.source == peer && !it.is_returned);
         all.fold([0; 2], |[messages, bytes], (_, message)| match &message.data {
             Data::Host(data, _) if message.route == Route::Eager => {
                 [messages + 1, bytes + data.len()]
@@ -274,6 +297,7 @@ fn step() -> impl Strategy<Value = Step> {
         12 => (senders, frames, times).prop_map(|(peer, (head, body), times)| Step::Frame { peer, head, body, times }),
         8 => (0..2u32, prop::collection::vec(posted, 1..3)).prop_map(|(tag, list)| Step::Post(tag, list)),
         2 => any::<Index>().prop_map(Step::Withdraw),
+        3 => any::<Index>().prop_map(Step::Disown),
         1 => (source(), 0..2u32).prop_map(|(src, tag)| Step::Probe(src, tag)),
         4 => Just(Step::Poll),
         4 => Just(Step::Drain),

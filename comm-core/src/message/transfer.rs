@@ -36,7 +36,15 @@ pub(crate) enum Lent<'a> {
     Send(Input<'a>, usize),
     Recv(Output<'a>, Option<usize>),
     RecvTensor(Option<usize>),
+    /// As `RecvTensor`, for a message of [`OpaqueByte`]s only. It discards one that is longer than `limit`.
+    RecvOpaque {
+        src: usize,
+        limit: usize,
+    },
 }
+
+/// A byte of a message that only the library reads. It is a struct, so ordinary bytes are not taken for it.
+pub type OpaqueByte = [u8; 1];
 
 impl<'a> Lent<'a> {
     #[inline]
@@ -54,6 +62,7 @@ impl<'a> Lent<'a> {
         match *self {
             Self::Send(_, dst) => Some(dst),
             Self::Recv(_, src) | Self::RecvTensor(src) => src,
+            Self::RecvOpaque { src, .. } => Some(src),
         }
     }
 
@@ -67,7 +76,7 @@ impl<'a> Lent<'a> {
         match self {
             Self::Send(input, _) => Some(&input.layout),
             Self::Recv(output, _) => Some(&output.layout),
-            Self::RecvTensor(_) => None,
+            Self::RecvTensor(_) | Self::RecvOpaque { .. } => None,
         }
     }
 
@@ -76,7 +85,7 @@ impl<'a> Lent<'a> {
         match self {
             Self::Send(input, _) => input.on_device(),
             Self::Recv(output, _) => output.on_device(),
-            Self::RecvTensor(_) => None,
+            Self::RecvTensor(_) | Self::RecvOpaque { .. } => None,
         }
     }
 }
@@ -95,7 +104,7 @@ pub(crate) fn volume(transfers: &[Lent<'_>]) -> Volume {
         match transfer {
             Lent::Send(input, _) => sent = sent.saturating_add(input.layout.bytes()),
             Lent::Recv(output, _) => received = received.saturating_add(output.layout.bytes()),
-            Lent::RecvTensor(_) => {}
+            Lent::RecvTensor(_) | Lent::RecvOpaque { .. } => {}
         }
     }
     let first = transfers.iter().find(|it| it.is_send()).or(transfers.first());

@@ -1,5 +1,5 @@
-//! Notes that a thread is running the user's code on a communicator's behalf: a waker, or a subscriber.
-//! A call that this code makes could wait for that very thread.
+//! Notes that a thread is running the user's code on a communicator's behalf: a waker, a subscriber or
+//! a closure. A call that this code makes could wait for that very thread.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,8 +13,30 @@ thread_local! {
 pub(crate) struct Caller {
     /// The communicator's address.
     pub communicator: usize,
-    /// Whether the thread is in the middle of one of its calls, rather than between two started ones.
-    pub in_call: bool,
+    pub callback: Callback,
+}
+
+/// The kinds of the user's code that the library runs.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Callback {
+    Waker,
+    Subscriber,
+    CoalescedList,
+}
+
+impl Callback {
+    /// Whether it runs in the middle of a call, rather than between two started ones.
+    pub fn is_in_call(self) -> bool {
+        self != Self::Waker
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Waker => "a waker",
+            Self::Subscriber => "a tracing subscriber",
+            Self::CoalescedList => "the closure of `start_coalesce`",
+        }
+    }
 }
 
 /// Runs `callback`, which may run the user's code.
@@ -34,7 +56,19 @@ pub(crate) fn called_back_by() -> Option<Caller> {
     CALLER.get()
 }
 
-/// Runs `action`, and says whether it panicked. The payload is leaked, since dropping it could panic again.
+/// Runs `action`, and says whether it panicked.
 pub(crate) fn panics(action: impl FnOnce()) -> bool {
-    catch_unwind(AssertUnwindSafe(action)).map_err(std::mem::forget).is_err()
+    unless_it_panics(action).is_none()
+}
+
+/// Runs `action`, and returns `None` if it panics. It never unwinds, even if the panic's payload panics when it
+/// is dropped. That second payload is leaked, since it could do the same.
+pub(crate) fn unless_it_panics<T>(action: impl FnOnce() -> T) -> Option<T> {
+    match catch_unwind(AssertUnwindSafe(action)) {
+        Ok(value) => Some(value),
+        Err(payload) => {
+            std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
+            None
+        }
+    }
 }

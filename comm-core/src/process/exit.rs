@@ -2,17 +2,17 @@
 //!
 //! Hooks run newest first, which is the reverse of start-up: a rank finishes its calls and tells its
 //! peers, and then each backend ends its library. They run no code of the user's, whose thread-locals
-//! are gone by then, and one that panics does not stop the rest.
+//! are gone by then, and one that panics does not stop the rest. After the last one, a failure that the
+//! program has not seen turns a status of 0 into 1.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use super::sys::{ExitHandler, exit_at_once, flush_streams, on_exit};
-use super::{Owner, spawn};
+use super::{Owner, panics, spawn, warn};
 use crate::base::{lock, nonce};
 
 /// How long a hook may hold up an exit with a failure. A launcher ends the job only once it sees that exit.
@@ -33,6 +33,15 @@ static HOOKS: Mutex<Vec<Option<Hook>>> = Mutex::new(Vec::new());
 /// child the lock, which another of the parent's threads may have held.
 static HOOKED: AtomicU64 = AtomicU64::new(0);
 static EXITING: AtomicU64 = AtomicU64::new(0);
+
+/// Gives the reason, if there is one, why the process must not exit with 0.
+static LAST_CHECK: OnceLock<fn() -> Option<String>> = OnceLock::new();
+
+/// Has an exit with status 0 run `check` after the hooks, and end with status 1 if that gives a reason. The ranks
+/// have left their jobs in good order by then, so their peers lose nothing. Only the first `check` is kept.
+pub(crate) fn check_before_success(check: fn() -> Option<String>) {
+    _ = LAST_CHECK.set(check);
+}
 
 /// Runs `hook` with the exit status when this process exits, before the exit handlers of the libraries
 /// that have been started so far. A forked child does not run it.
@@ -80,7 +89,7 @@ fn add(hook: Hook) {
     HOOKED.store(generation, SeqCst);
     drop(hooks);
     if gap.is_none() && !on_exit::<Hook>() {
-        super::warn("cannot add an exit hook, so peers will take this rank's exit for a crash");
+        warn("cannot add an exit hook, so peers will take this rank's exit for a crash");
     }
 }
 
@@ -113,7 +122,23 @@ pub fn is_exiting() -> bool {
 impl ExitHandler for Hook {
     fn run(status: i32) {
         EXITING.store(Owner::current().generation, SeqCst);
-        let Some(hook) = take(|hooks| hooks.pop().flatten()) else { return };
+        if let Some(hook) = take(|hooks| hooks.pop().flatten()) {
+            hook.call_at_exit(status);
+        }
+        let was_last =
+            HOOKED.load(SeqCst) == Owner::current().generation && lock(&HOOKS).is_empty();
+        if status == 0
+            && was_last
+            && let Some(reason) = LAST_CHECK.get().and_then(|check| check())
+        {
+            warn(&format!("exiting with status 1, as {reason}"));
+            cut_exit_short(1);
+        }
+    }
+}
+
+impl Hook {
+    fn call_at_exit(self, status: i32) {
         let (_running, finished) = channel::<()>();
         // The failure may be inside a library that the hook needs, with its locks held.
         if status != 0 {
@@ -123,14 +148,12 @@ impl ExitHandler for Hook {
                 }
             });
         }
-        hook.call(status);
+        self.call(status);
     }
-}
 
-impl Hook {
     fn call(self, status: i32) {
         match self.owner.is_current() {
-            true => _ = catch_unwind(AssertUnwindSafe(|| (self.run)(status))),
+            true => _ = panics(|| (self.run)(status)),
             false => std::mem::forget(self),
         }
     }

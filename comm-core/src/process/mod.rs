@@ -15,7 +15,10 @@ mod sys;
 mod threads;
 mod warning;
 
-pub(crate) use callback::{Caller, called_back_by, calling_back, panics};
+pub(crate) use callback::{
+    Callback, Caller, called_back_by, calling_back, panics, unless_it_panics,
+};
+pub(crate) use exit::check_before_success;
 pub use exit::{ExitHook, at_exit, at_exit_or_finalize, cut_exit_short, finalize, is_exiting};
 pub use interrupt::linger_on_signals;
 pub(crate) use interrupt::{Listener, Request};

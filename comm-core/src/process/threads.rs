@@ -1,10 +1,9 @@
 //! Starts every thread of the library's own.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
-use super::Owner;
+use super::{Owner, unless_it_panics};
 use crate::base::{Error, Result};
 
 /// Starts the thread `comm-NAME`, which ends when `body` returns.
@@ -30,7 +29,7 @@ pub fn spawn_periodic(
 ) -> Result<()> {
     let rounds = move || {
         std::thread::sleep(period);
-        while catch_unwind(AssertUnwindSafe(&mut round)).unwrap_or(true) {
+        while unless_it_panics(&mut round).unwrap_or(true) {
             std::thread::sleep(period);
         }
     };

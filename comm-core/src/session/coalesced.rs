@@ -13,7 +13,9 @@ use crate::base::{Error, ReduceOp, Result, mix};
 use crate::buffer::{Buffer, BufferMut, Input, Output};
 use crate::gpu::uncapturable;
 use crate::kernel::Reducer;
+use crate::process::Callback;
 use crate::record::{Intent, Operation, Signature, Volume};
+use crate::wait::WaitContext;
 
 /// The most that all ranks together give to one shared all-gather. Beyond it, sharing out the
 /// arithmetic is worth a round.
@@ -153,6 +155,12 @@ fn in_entry(index: usize) -> impl Fn(Error) -> Error {
 }
 
 impl Session<'_> {
+    /// Runs the closure of `start_coalesce`. A call that it makes on this communicator ends that.
+    pub fn make_list<T>(&self, list: impl FnOnce() -> T) -> Result<T> {
+        let list = self.shared.calling_back(Callback::CoalescedList, list);
+        self.shared.check_usable().map(|()| list)
+    }
+
     pub fn coalesce(&mut self, mut list: Vec<Collective<'_>>) -> Result<()> {
         let check = |(index, collective)| self.entry(collective).map_err(in_entry(index));
         let mut entries = list.iter_mut().enumerate().map(check).collect::<Result<Vec<_>>>()?;

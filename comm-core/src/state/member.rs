@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use super::Unobserved;
 use super::progress::{self, ProgressThread, Served};
 use super::stalls::Stalls;
+use super::unreceived::Unreceived;
+use super::unseen::Unseen;
 use crate::backend::Monitor;
 use crate::base::{Error, ErrorKind, SpinLock, lock};
 use crate::process::{ExitHook, Owner, warn};
@@ -13,9 +15,10 @@ use crate::record::{Recorder, Writer, trace_file};
 use crate::wait::ExitReason;
 
 /// The member's view of a communicator.
-pub(super) trait Registered: Monitor + Served {}
-
-impl<T: Monitor + Served> Registered for T {}
+pub(super) trait Registered: Monitor + Served {
+    /// Adds the messages that it holds to the member's count.
+    fn note_unreceived(&self);
+}
 
 /// One rank of a job: a process, or a thread.
 pub struct Member {
@@ -24,6 +27,8 @@ pub struct Member {
     pub(crate) local_rank: usize,
     pub(crate) recorder: SpinLock<Recorder>,
     pub(crate) unobserved: Arc<Unobserved>,
+    pub(crate) unseen: Unseen,
+    pub(super) unreceived: Mutex<Unreceived>,
     /// Locked while the trace is written, so that two threads do not write one file.
     trace_dir: Option<Mutex<PathBuf>>,
     communicators: Mutex<Vec<Weak<dyn Registered>>>,
@@ -44,6 +49,8 @@ impl Member {
             local_rank,
             recorder: SpinLock::default(),
             unobserved: Arc::default(),
+            unseen: Unseen::default(),
+            unreceived: Mutex::default(),
             trace_dir: trace_dir.map(Mutex::new),
             communicators: Mutex::default(),
             progress: Arc::default(),
@@ -65,6 +72,11 @@ impl Member {
         if error.kind() == ErrorKind::PeerLost {
             _ = self.lost_a_peer.set(());
         }
+    }
+
+    /// False in a forked child.
+    pub(super) fn is_in_this_process(&self) -> bool {
+        self.owner.is_current()
     }
 
     /// Whether any call has failed with `PeerLost`, so that this rank's failure may be a consequence.
@@ -92,15 +104,31 @@ impl Member {
         if success {
             progress::finish(&live);
             live.iter().for_each(|communicator| communicator.finish());
+            for communicator in &live {
+                communicator.note_unreceived();
+            }
+            self.warn_of_unreceived();
         }
         self.unobserved.close();
-        self.write_trace("exit", Some(success));
+        self.write_trace("exit", Some(success && self.unseen_failure().is_none()));
         let reason = if success {
             ExitReason::orderly("it has exited")
         } else {
             ExitReason::new(ExitReason::FAILED)
         };
         live.iter().for_each(|communicator| communicator.fail(&reason));
+    }
+
+    /// The first started send or collective that has failed with nothing to tell the program so.
+    pub fn unseen_failure(&self) -> Option<Error> {
+        self.unseen.first()
+    }
+
+    fn warn_of_unreceived(&self) {
+        let unreceived = std::mem::take(&mut *lock(&self.unreceived));
+        if let Some(warning) = unreceived.warning(self.writer.rank) {
+            warn(&warning);
+        }
     }
 
     /// Writes the flight recorder, if a directory was given. At an exit, `success` says how it went.
@@ -121,6 +149,7 @@ impl Drop for Member {
     /// Each communicator tells its own peers. Short of a panic, nothing says yet how the program will end.
     fn drop(&mut self) {
         if self.exit_hook.get().is_some() && self.owner.is_current() {
+            self.warn_of_unreceived();
             self.unobserved.close();
             self.write_trace("exit", std::thread::panicking().then_some(false));
         }

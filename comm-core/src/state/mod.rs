@@ -4,7 +4,7 @@
 //! its `worker` runs the started ones. Its `mailbox` has the messages, `blocking` and `started`.
 //! A rank's communicators have one `member`, which ends them all when
 //! the rank leaves, has the `progress` thread, tells peers of its `stalls`, and warns of `unobserved`
-//! failures.
+//! failures and `unreceived` messages. A failure that stays `unseen` fails the job.
 
 #[allow(unsafe_code)]
 mod blocking;
@@ -17,6 +17,8 @@ mod stalls;
 mod started;
 mod turn;
 mod unobserved;
+mod unreceived;
+mod unseen;
 mod worker;
 
 pub(crate) use blocking::nothing_from_self;
@@ -26,4 +28,5 @@ pub(crate) use queue::Ticket;
 pub(crate) use shared::Shared;
 pub(crate) use turn::State;
 pub(crate) use unobserved::Unobserved;
+pub(crate) use unseen::{Failure, Witness};
 pub(crate) use worker::StartedCall;

@@ -4,7 +4,6 @@
 //! keeps calling, it only looks once a tick, and no call or peer wakes it. After a tick with no call it
 //! takes over, and sleeps on the rank's doorbell.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
@@ -13,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use crate::backend::Presence;
 use crate::base::{Result, lock};
-use crate::process::spawn;
+use crate::process::{panics, spawn};
 use crate::wait::Wait;
 
 /// A tick is the shortest at first, and doubles for as long as the program keeps calling.
@@ -85,7 +84,7 @@ impl ProgressThread {
         state.served.retain(|weak| weak.strong_count() > 0);
         state.served.push(served);
         if state.thread.is_none() {
-            let run = move || while catch_unwind(AssertUnwindSafe(|| this.run())).is_err() {};
+            let run = move || while panics(|| this.run()) {};
             state.thread = Some(spawn("progress", run)?.thread().clone());
         }
         Ok(())

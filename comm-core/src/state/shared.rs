@@ -6,15 +6,16 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::mailbox::Mailbox;
+use super::member::Registered;
 use super::queue::{Queue, Ticket, Turn};
 use super::worker::Worker;
-use super::{Member, State};
+use super::{Failure, Member, State, Witness};
 use crate::backend::{Allocator, Backend, Monitor};
 use crate::base::limits::MAX_LABEL_BYTES;
 use crate::base::{Device, Error, Result, Settings, lock};
 use crate::buffer::Placement;
-use crate::gpu::{IS_BUILT, WorkLog};
-use crate::process::{Caller, ProcessArc, called_back_by, calling_back, try_warn};
+use crate::gpu::IS_BUILT;
+use crate::process::{Callback, Caller, ProcessArc, called_back_by, calling_back, try_warn};
 use crate::record::{Group, Intent, Options, Totals};
 use crate::wait::{ExitReason, Wait, WaitContext, locate, sleep_until};
 
@@ -29,7 +30,7 @@ pub(crate) struct Shared {
     pub member: Arc<Member>,
     pub allocator: Option<Allocator>,
     monitor: Arc<dyn Monitor>,
-    pub work_log: Option<Arc<WorkLog>>,
+    pub witness: Arc<Witness>,
     pub queue: Queue<State>,
     pub mailbox: Mailbox,
     pub worker: Mutex<Worker>,
@@ -51,9 +52,11 @@ impl Shared {
     ) -> Result<ProcessArc<Self>> {
         let mailbox = Mailbox::new((backend.rank(), backend.size()), backend.transport()?);
         let totals = member.recorder.lock().open_totals();
+        let group = Arc::new(group);
+        let witness = member.unseen.witness(group.clone(), backend.work_log().cloned());
         let shared = ProcessArc::new(Self {
             rank: backend.rank(),
-            group: Arc::new(group),
+            group,
             device: Some(backend.device()).filter(|&d| d != Device::Cpu).unwrap_or(settings.device),
             settings,
             totals,
@@ -61,7 +64,7 @@ impl Shared {
             member,
             allocator: backend.allocator(),
             monitor: backend.monitor(),
-            work_log: backend.work_log().cloned(),
+            witness,
             mailbox,
             worker: Mutex::default(),
             queue: Queue::new(State::new(backend)),
@@ -147,13 +150,24 @@ impl Shared {
         else {
             return Ok(());
         };
-        if !caller.in_call && self.queue.has_reached(next) {
+        if !caller.callback.is_in_call() && self.queue.has_reached(next) {
             return Ok(());
         }
-        let who = if caller.in_call { "a tracing subscriber" } else { "a waker" };
-        let cause =
-            format!("{who} is waiting for a call, on the thread that must run an earlier one");
-        Err(Error::backend(cause).with_note("wait from another thread, or use a `start_*` call"))
+        Err(held_up_by(caller.callback))
+    }
+
+    /// Fails if this thread is in the middle of a call that the started call with `ticket` comes after.
+    pub fn check_can_wait_for(&self, ticket: Ticket) -> Result<()> {
+        match called_back_by() {
+            Some(Caller { communicator, callback })
+                if communicator == self.address()
+                    && callback.is_in_call()
+                    && !self.queue.has_reached(ticket.following()) =>
+            {
+                Err(held_up_by(callback))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn address(&self) -> usize {
@@ -162,7 +176,12 @@ impl Shared {
 
     /// Runs the user's subscriber in the middle of a call.
     pub fn logging<T>(&self, log: impl FnOnce() -> T) -> T {
-        calling_back(Caller { communicator: self.address(), in_call: true }, log)
+        self.calling_back(Callback::Subscriber, log)
+    }
+
+    /// Runs `action`, which runs the user's code.
+    pub fn calling_back<T>(&self, callback: Callback, action: impl FnOnce() -> T) -> T {
+        calling_back(Caller { communicator: self.address(), callback }, action)
     }
 
     /// Makes every call from now on fail, here and on the peers that need this rank.
@@ -174,10 +193,19 @@ impl Shared {
         error
     }
 
-    /// The program is given `error`, so failed work on the GPU need not change its exit status.
+    /// The program is given `error`, so the failure need not change its exit status.
     #[cold]
     pub fn note_seen(&self, error: &Error) {
-        self.work_log.iter().for_each(|log| log.note_seen(error));
+        // A forked child has no status to keep, and must take none of its parent's locks.
+        if self.member.is_in_this_process() {
+            self.witness.note_seen(error);
+        }
+    }
+
+    /// A started send or collective has failed. That fails the job, unless the program comes to know of it.
+    #[cold]
+    pub fn note_unseen(&self, error: &Error) -> Arc<Failure> {
+        self.member.unseen.add(self.witness.clone(), error.clone())
     }
 
     /// As `fail`, for a call that a panic has left half made.
@@ -194,6 +222,13 @@ impl Shared {
             self.mailbox.presence.ring();
         }
     }
+}
+
+#[cold]
+fn held_up_by(callback: Callback) -> Error {
+    let who = callback.name();
+    let cause = format!("{who} is waiting for a call, on the thread that must run an earlier one");
+    Error::backend(cause).with_note("wait from another thread, or use a `start_*` call")
 }
 
 #[cold]
@@ -276,8 +311,15 @@ impl Monitor for Shared {
     }
 }
 
+impl Registered for Shared {
+    fn note_unreceived(&self) {
+        self.count_unreceived();
+    }
+}
+
 impl Drop for Shared {
     fn drop(&mut self) {
+        self.count_unreceived();
         self.member.recorder.lock().close_totals(self.totals);
     }
 }

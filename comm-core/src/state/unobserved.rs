@@ -23,9 +23,9 @@ struct Failures {
 }
 
 impl Unobserved {
-    /// For a forked child, which has no exit hook to give a late warning.
-    pub fn with_no_rank() -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Failures { has_left: true, ..Failures::default() })))
+    /// The words for one failure.
+    pub fn describe(error: &Error) -> String {
+        format!("a started call failed, and nothing waited for it: {error}")
     }
 
     pub fn add(self: &Arc<Self>, error: Error) {
@@ -70,9 +70,7 @@ impl Unobserved {
         drop(failures);
         match (first, count) {
             (None, _) => {}
-            (Some(error), 1) => {
-                warn(&format!("a started call failed, and nothing waited for it: {error}"))
-            }
+            (Some(error), 1) => warn(&Self::describe(&error)),
             (Some(error), _) => warn(&format!(
                 "{count} started calls failed, and nothing waited for them; the first: {error}"
             )),

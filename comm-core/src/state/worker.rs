@@ -1,13 +1,12 @@
 //! The thread that runs a communicator's started calls.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
 
 use super::Ticket;
 use crate::base::{Error, Result};
-use crate::process::spawn;
+use crate::process::{panics, spawn};
 
 pub(crate) trait StartedCall: Send + Sync {
     fn run(&self);
@@ -37,9 +36,7 @@ impl Worker {
             None => {
                 let (calls, queue) = channel();
                 // After a panic the calls behind must still run, to fail.
-                let run = |call: Arc<dyn StartedCall>| {
-                    _ = catch_unwind(AssertUnwindSafe(move || call.run()))
-                };
+                let run = |call: Arc<dyn StartedCall>| _ = panics(move || call.run());
                 self.thread
                     .insert((calls, spawn("worker", move || queue.into_iter().for_each(run))?))
             }

@@ -147,13 +147,35 @@ fn exchange_parts(comm: &impl Communicator, out: &Tensor, input: &Tensor) -> Res
 /// The output buffer of a started call, and the sizes that an uneven one returned.
 pub type Finished = (Tensor, Vec<usize>);
 
-/// An operation in flight. Dropping it drops the library's handles.
+/// An operation in flight. If it is dropped, the operation still runs.
 pub struct Started(Box<dyn FnOnce() -> Result<Finished> + Send>);
 
 impl Started {
     /// Waits for it.
     pub fn wait(self) -> Result<Finished> {
         self.0()
+    }
+}
+
+/// A receive that takes its message even if it is dropped, so that the ranks stay in step.
+struct Receive(Option<Work<Tensor>>);
+
+impl Receive {
+    fn started(work: Work<Tensor>) -> Started {
+        let mut receive = Self(Some(work));
+        Started(Box::new(move || Ok((receive.wait()?, Vec::new()))))
+    }
+
+    fn wait(&mut self) -> Result<Tensor> {
+        self.0.take().expect("one wait").wait()
+    }
+}
+
+impl Drop for Receive {
+    fn drop(&mut self) {
+        if let Some(work) = self.0.take() {
+            work.detach();
+        }
     }
 }
 
@@ -223,9 +245,9 @@ pub fn start(comm: &impl Communicator, operation: &Operation, buffers: Buffers) 
         Operation::Send | Operation::RecvTensor => {
             let receive = match rank.checked_sub(1) {
                 Some(src) if *operation == Operation::Send => {
-                    then(comm.start_recv(out, src), |o| o)
+                    Receive::started(comm.start_recv(out, src))
                 }
-                Some(src) => then(comm.start_recv_tensor(src), |out| out),
+                Some(src) => Receive::started(comm.start_recv_tensor(src)),
                 None => Started(Box::new(|| Ok((out, Vec::new())))),
             };
             let send = (rank + 1 < comm.size()).then(|| comm.start_send(input, rank + 1));

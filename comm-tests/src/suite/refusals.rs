@@ -89,7 +89,7 @@ pub(super) fn add(cases: &mut Cases) {
 }
 
 impl Refusal {
-    /// The library warns of an error that nothing waited for, so only one case drops its handle.
+    /// No case drops its handle, since an error that nothing waits for would fail the job.
     pub fn modes(&self) -> &'static [Mode] {
         use Operation::*;
         let is_started = self.operation.is_tried_in_every_mode()
@@ -99,12 +99,11 @@ impl Refusal {
             && self.dtype == DType::I32
             && self.culprit != Culprit::All
             && self.defect.name != "operation";
-        match self.operation {
-            AllReduce(_) if self.defect.name == "label" => Mode::ALL,
-            _ if is_listed && is_started => &[Mode::Blocking, Mode::Started, Mode::Coalesced],
-            _ if is_listed => &[Mode::Blocking, Mode::Coalesced],
-            _ if is_started => &[Mode::Blocking, Mode::Started],
-            _ => &[Mode::Blocking],
+        match (is_started, is_listed) {
+            (true, true) => &[Mode::Blocking, Mode::Started, Mode::Coalesced],
+            (false, true) => &[Mode::Blocking, Mode::Coalesced],
+            (true, false) => &[Mode::Blocking, Mode::Started],
+            (false, false) => &[Mode::Blocking],
         }
     }
 
@@ -151,10 +150,6 @@ impl Refusal {
                 cx.expect_array(&buffers.input, input)?;
                 cx.expect_array(&buffers.out, out)?;
                 result.map(drop)
-            }
-            Mode::Dropped if rank == ranks - 1 => {
-                drop(driver::start(&comm, &call.operation, buffers));
-                return cx.expect_usable();
             }
             _ => driver::start(&comm, &call.operation, buffers).wait().map(drop),
         };

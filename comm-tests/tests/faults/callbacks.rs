@@ -9,12 +9,14 @@ use std::time::Duration;
 use comm_api::ErrorKind::{Backend, PeerLost};
 use comm_api::prelude::*;
 use comm_api::{Result, Transfer};
+use comm_tests::harness::path::Path;
 use tracing::subscriber::with_default;
 use tracing::{Level, Metadata, Subscriber};
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::layer::{Layer, SubscriberExt};
 
-use crate::props::assert_further_calls_fail;
+use crate::marks::eventually;
+use crate::props::{SETTLE, assert_further_calls_fail};
 use crate::scenario::{Rank, Scenario, Stage, expect};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -39,6 +41,17 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("a_subscriber_calls_in_a_span", 2, |rank| {
         call_in_a_subscriber(rank, Level::TRACE)
     }),
+    Scenario::new("a_list_s_closure_calls", 2, |rank| call_in_a_list(rank, |comm| comm.barrier())),
+    Scenario::new("a_list_s_closure_waits_for_a_later_call", 2, |rank| {
+        call_in_a_list(rank, |comm| {
+            let work = comm.start_barrier();
+            // The worker takes the call, if this is not the worker.
+            std::thread::sleep(SETTLE);
+            comm_api::wait_any([&work]);
+            work.wait()
+        })
+    }),
+    Scenario::new("a_panic_s_payload_panics", 1, panic_with_a_bomb).on(&[Path::Threads]),
 ];
 
 fn warn_early(stage: &Stage) {
@@ -162,5 +175,38 @@ fn call_in_a_subscriber(rank: &Rank, level: Level) -> Result<()> {
         expect(with_default(subscriber, || comm.barrier()), Backend, &[], &words);
     }
     rank.meet("over");
+    Ok(())
+}
+
+/// The closure of `start_coalesce` runs in its call's turn, so no later call can have one.
+fn call_in_a_list(rank: &Rank, call: fn(&AnyCommunicator) -> Result<()>) -> Result<()> {
+    let comm = rank.duplicate()?.with_timeout(None);
+    let words = ["the closure of `start_coalesce` is waiting"];
+    if rank.rank() == 0 {
+        let inner = comm.clone();
+        let work = comm.start_coalesce((), move |()| {
+            expect(call(&inner), Backend, &[], &words);
+            Vec::new()
+        });
+        expect(work.wait(), Backend, &[], &words);
+    } else {
+        expect(comm.recv(&mut 0u8, 0), PeerLost, &[0], &words);
+    }
+    rank.barrier()
+}
+
+fn panic_with_a_bomb(rank: &Rank) -> Result<()> {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            std::panic::panic_any(Bomb);
+        }
+    }
+    let first = rank.start_coalesce((), |()| std::panic::panic_any(Bomb));
+    let second = rank.start_barrier();
+    eventually(|| second.is_done().then_some(())).expect("the worker goes on");
+    assert!(first.is_done());
+    expect(first.wait(), Backend, &[], &["a panic interrupted it"]);
+    expect(second.wait(), Backend, &[], &["a panic interrupted it"]);
     Ok(())
 }

@@ -35,16 +35,16 @@ pub const SCENARIOS: &[Scenario] = &[
             assert_eq!([end(0), end(1)], ["PeerLost".into(), serde_json::Value::Null], "{outcome}");
         }),
     Scenario::new("a_cycle_of_unmatched_receives_ends_at_exit", 3, |rank| {
-        leave_unmatched(rank, |comm, _| drop(comm.start_recv(0u8, (comm.rank() + 1) % 3)))
+        leave_unmatched(rank, |comm, _| comm.start_recv(0u8, (comm.rank() + 1) % 3).detach())
     })
     .judged(only_the_unmatched_fail),
     Scenario::new("receives_from_any_rank_end_at_exit", 3, |rank| {
-        leave_unmatched(rank, |comm, _| drop(comm.start_recv_any(0u8)))
+        leave_unmatched(rank, |comm, _| comm.start_recv_any(0u8).detach())
     })
     .judged(only_the_unmatched_fail),
     Scenario::new("receives_on_two_communicators_end_at_exit", 3, |rank| {
         leave_unmatched(rank, |comm, twin| {
-            drop([comm, twin, twin][comm.rank()].start_recv(0u8, (comm.rank() + 1) % 3));
+            [comm, twin, twin][comm.rank()].start_recv(0u8, (comm.rank() + 1) % 3).detach();
         })
     })
     .judged(only_the_unmatched_fail),
@@ -56,9 +56,9 @@ fn leave_half_matched(rank: &Rank) -> Result<()> {
     if rank.rank() == 0 {
         rank.marks.wait("leaving");
         sleep(SETTLE);
-        drop(comm.start_send_recv(0u8, 1, long, 1));
+        comm.start_send_recv(0u8, 1, long, 1).detach();
     } else {
-        drop(comm.start_recv(long, 0));
+        comm.start_recv(long, 0).detach();
         rank.marks.set("leaving");
     }
     Ok(())
@@ -166,7 +166,8 @@ fn leave_unmatched(rank: &Rank, post: fn(&AnyCommunicator, &AnyCommunicator)) ->
             assert!(comm.recv_tensor(peer)?.as_slice::<u8>()? == long(peer));
             comm.send(&long(own), peer)?;
         } else {
-            drop((comm.start_send(long(own), peer), comm.start_recv(long(own), peer)));
+            drop(comm.start_send(long(own), peer));
+            comm.start_recv(long(own), peer).detach();
         }
     }
     rank.marks.set(format!("leaving.{own}"));

@@ -15,15 +15,13 @@ pub const SCENARIOS: &[Scenario] = &[
     }),
     Scenario::new("groups_are_dropped_in_opposite_orders", 2, drop_in_opposite_orders),
     Scenario::new("a_group_is_dropped_after_the_peer_has_gone", 2, drop_after_the_peer),
-    Scenario::new("a_dropped_receive_writes_no_freed_memory", 2, |rank| abandon(rank, drop)),
+    Scenario::new("a_detached_receive_writes_no_freed_memory", 2, |rank| {
+        abandon(rank, Work::detach)
+    }),
     Scenario::new("a_forgotten_receive_writes_no_freed_memory", 2, |rank| {
         abandon(rank, std::mem::forget)
     }),
     Scenario::new("a_leaver_s_sends_are_delivered", 3, send_and_leave),
-    Scenario::new("unreceived_messages_go_quietly", 2, leave_unreceived).judged(|stage| {
-        let outcome = stage.job().run();
-        assert_eq!(outcome.assert_success().stdout.clone() + &outcome.stderr, "");
-    }),
     Scenario::new("started_work_is_finished_at_exit", 2, only_rank_0_looks),
     Scenario::new("started_work_outlasts_a_warning_at_exit", 2, stall_at_exit)
         .on(Path::PROCESSES)
@@ -147,15 +145,6 @@ pub fn send_and_leave(rank: &Rank) -> Result<()> {
     leave(rank)
 }
 
-/// MPICH on UCX prints a warning for each message that it still holds when it is finalized.
-fn leave_unreceived(rank: &Rank) -> Result<()> {
-    let group = rank.duplicate()?;
-    for comm in [&group, rank] {
-        comm.send(&[1u8; 100], 1 - rank.rank())?;
-    }
-    rank.barrier()
-}
-
 /// Rows `[i, i, i]` are dealt to the ranks, and their running sums reduced. Rank 1 has returned from
 /// its program before rank 0 makes its first call.
 pub fn only_rank_0_looks(rank: &Rank) -> Result<()> {
@@ -191,7 +180,7 @@ const UNSEEN: usize = 100_000;
 
 fn fail_at_exit(rank: &Rank) -> Result<()> {
     if rank.rank() == 0 {
-        (0..UNSEEN).for_each(|_| drop(rank.start_recv([0u8], 1)));
+        (0..UNSEEN).for_each(|_| rank.start_recv([0u8], 1).detach());
         return leave(rank);
     }
     rank.marks.wait("leaving.0");

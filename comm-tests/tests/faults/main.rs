@@ -8,6 +8,7 @@ mod backlogs;
 mod callbacks;
 mod deadlines;
 mod departures;
+mod dropped;
 mod endings;
 mod footprint;
 mod forks;
@@ -43,6 +44,7 @@ const TOPICS: &[(&str, &[Scenario])] = &[
     ("callbacks", callbacks::SCENARIOS),
     ("deadlines", deadlines::SCENARIOS),
     ("departures", departures::SCENARIOS),
+    ("dropped", dropped::SCENARIOS),
     ("endings", endings::SCENARIOS),
     ("footprint", footprint::SCENARIOS),
     ("forks", forks::SCENARIOS),

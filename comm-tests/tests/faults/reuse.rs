@@ -28,8 +28,9 @@ pub const SCENARIOS: &[Scenario] = &[
 fn with_tags(stage: &Stage, max_tag: u32) {
     let outcome = Shim::MaxTag(max_tag).preload(stage.job(), &stage.marks.0).run();
     outcome.assert_success();
-    // MPICH complains of any message that is left when it is finalized.
-    assert_eq!((&*outcome.stdout, &*outcome.stderr), ("", ""));
+    // MPICH complains of any message that is left when it is finalized. Our own warning is due.
+    assert_eq!(outcome.stdout, "");
+    assert!(outcome.stderr.lines().all(|line| line.contains("never received")), "{outcome}");
 }
 
 fn with_few_tags(stage: &Stage) {

@@ -64,9 +64,10 @@ fn dropped_and_forgotten_calls_still_run(rank: &Rank) -> Result<()> {
         drop(comm.start_all_reduce(own()?, ReduceOp::Min));
         std::mem::forget(comm.start_broadcast(own()?, 0));
         drop(comm.start_recv(own()?, last));
+        comm.start_recv(own()?, last).detach();
         std::mem::forget(comm.start_recv_tensor(last));
         rank.world.barrier()?;
-        // The two abandoned receives take the first two messages.
+        // The dropped receive takes nothing, and the other two take the first two messages.
         rank.assert_holds(&comm.recv_tensor(last)?, &[9u32], &[]);
         return Ok(());
     }

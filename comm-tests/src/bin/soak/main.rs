@@ -75,11 +75,13 @@ impl Options {
         Ok(job.args([role]).args([folder]).args([seed.to_string()]).env("COMM_TIMEOUT", "60"))
     }
 
-    /// Runs a job that must succeed, warn of nothing but planted stalls, and leave nothing.
+    /// Runs a job that must succeed, warn of nothing but planted stalls and unreceived messages, and leave nothing.
     fn run_long(&self, job: Job, folder: &std::path::Path) -> Verdict {
         // With a fixed threshold glibc gives freed memory back, where it would keep megabytes per thread.
         let outcome = job.env("MALLOC_MMAP_THRESHOLD_", "131072").run();
-        let is_warning = |line: &str| line.contains("comm: ") && !line.contains(PLANTED);
+        let is_warning = |line: &str| {
+            line.contains("comm: ") && !line.contains(PLANTED) && !line.contains("never received")
+        };
         if outcome.code() != Some(0) || outcome.stderr.lines().any(is_warning) {
             return Err(outcome.to_string().into());
         }

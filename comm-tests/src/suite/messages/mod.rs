@@ -1,5 +1,6 @@
-//! Sends and receives: their overlap, their matching and their scopes, and random programs of all three.
+//! Sends and receives: their overlap, their matching, their scopes and their dropped handles, and random programs.
 
+mod dropped;
 mod matching;
 mod model;
 mod overlap;
@@ -23,6 +24,7 @@ pub(super) fn add(cases: &mut Cases) {
     overlap::add(cases);
     matching::add(cases);
     scopes::add(cases);
+    dropped::add(cases);
     random::add(cases);
 }
 

@@ -1,0 +1,44 @@
+//! Messages of bytes that only the library reads, whose receiver has a limit on their length.
+
+use super::Communicator;
+use crate::base::Result;
+use crate::buffer::Tensor;
+use crate::message::{Lent, OpaqueByte};
+use crate::record::Operation;
+
+/// A message that [`recv_opaque`] has taken.
+pub struct Opaque {
+    len: usize,
+    kept: Option<Tensor>,
+}
+
+impl Opaque {
+    /// The length that was sent.
+    pub fn sent_len(&self) -> usize {
+        self.len
+    }
+
+    /// The bytes, unless they were over the limit.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        let bytes: &[OpaqueByte] = self.kept.as_ref()?.as_slice().ok()?;
+        Some(bytes.as_flattened())
+    }
+}
+
+/// Sends `bytes` as one message.
+pub fn send_opaque(comm: &impl Communicator, bytes: &[u8], dst: usize) -> Result<()> {
+    comm.send(bytemuck::cast_slice::<u8, OpaqueByte>(bytes), dst)
+}
+
+/// Receives what [`send_opaque`] has sent. A message of over `limit` bytes is discarded as it comes, so it takes no
+/// memory and its sender goes on. Any other kind of message is a `Mismatch`, and waits.
+pub fn recv_opaque(comm: &impl Communicator, src: usize, limit: usize) -> Result<Opaque> {
+    let handle = comm.handle();
+    let intent = handle.message(Operation::Recv, Some(src), None);
+    let outcome = handle.receive_with_no_buffer(&intent, Lent::RecvOpaque { src, limit })?;
+    if let Some(len) = outcome.discarded {
+        return Ok(Opaque { len, kept: None });
+    }
+    let tensor = outcome.into_received().tensor();
+    Ok(Opaque { len: tensor.layout().bytes(), kept: Some(tensor) })
+}
