@@ -1,7 +1,7 @@
 //! Runs ranks as threads of this process.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::mpsc;
+use std::sync::{OnceLock, mpsc};
 
 use comm_core::backend::Backend;
 use comm_core::communicator::{Handle, Sealed};
@@ -12,7 +12,8 @@ use crate::{AnyCommunicator, BackendKind, Config, Error, ErrorKind};
 /// rank order.
 ///
 /// If ranks fail, it returns the first failure, not the `PeerLost` that it caused in the others. If one
-/// panics, the panic goes on here once the rest have ended.
+/// panics, the panic goes on here once the rest have ended. A started send or collective that has failed with nothing
+/// waiting for it is a failure too.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -45,6 +46,7 @@ pub fn launch_with<T: Send, E: From<Error> + Send>(
     let (settings, backends) = (config.settings()?, comm_local::threads(ranks)?);
     // The outcomes arrive in the order in which the ranks ended.
     let (sender, outcomes) = mpsc::channel();
+    let unseen = OnceLock::new();
     let run_rank = |backend: Box<dyn Backend>| {
         let rank = backend.rank();
         let world = Handle::world(backend, rank, settings.clone());
@@ -54,7 +56,12 @@ pub fn launch_with<T: Send, E: From<Error> + Send>(
             (world.as_ref().ok().map(Handle::member), matches!(outcome, Ok(Ok(_))));
         let lost_a_peer = member.as_ref().is_none_or(|member| member.has_lost_a_peer());
         _ = sender.send((rank, outcome, lost_a_peer));
-        member.inspect(|member| member.leave(success));
+        if let Some(member) = member {
+            member.leave(success);
+            if let Some(error) = member.unseen_failure() {
+                _ = unseen.set(error);
+            }
+        }
     };
     let spawned = std::thread::scope(|scope| {
         backends.into_iter().try_for_each(|backend| {
@@ -79,5 +86,6 @@ pub fn launch_with<T: Send, E: From<Error> + Send>(
         }
     }
     results.sort_by_key(|(rank, _)| *rank);
+    let failure = failure.or_else(|| unseen.into_inner().map(E::from));
     failure.map_or_else(|| Ok(results.into_iter().map(|(_, value)| value).collect()), Err)
 }
