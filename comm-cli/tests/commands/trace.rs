@@ -64,7 +64,7 @@ pub fn faulty_rank(fault: &str) -> comm_api::Result<()> {
         ("hang", 2) => std::thread::sleep(Duration::from_secs(1000)),
         ("hang", 0) => half.labeled("grad/w1").all_reduce(&mut data, ReduceOp::Avg)?,
         ("deadlock", 1 | 3) => world.recv(&mut data, 4 - rank)?,
-        ("leftover", 1 | 3) => drop(world.start_recv(vec![0f32; 100], 4 - rank)),
+        ("leftover", 1 | 3) => world.start_recv(vec![0f32; 100], 4 - rank).detach(),
         ("awaited", 1 | 3) => {
             assert!(half.start_recv(data, 1 - half.rank()).wait().is_err());
         }
