@@ -12,8 +12,8 @@ use crate::storage::{Output, snapshot};
 
 type Finish<T> = Box<dyn Fn(comm_api::Tensor) -> Result<T> + Send>;
 
-/// A call that runs in the background. It is a future on any executor, and dropping it does what dropping a
-/// [`Work`] does.
+/// A call that runs in the background. It is a future on any executor. Dropping it is as dropping a [`Work`]:
+/// a receive gives its message back, and any other call goes on.
 #[must_use = "errors come from `wait`"]
 pub struct Pending<T> {
     work: Work<comm_api::Tensor>,

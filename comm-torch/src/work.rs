@@ -22,6 +22,8 @@ pub trait Pending: Send {
     fn poll(&mut self, waker: &Waker) -> Poll<Outcome>;
     /// Gives the call back unless it is a receive that has not matched.
     fn cancel(self: Box<Self>) -> Option<Box<dyn Pending>>;
+    /// Lets the call go on. A receive then still fills its tensor, which a drop would stop.
+    fn detach(self: Box<Self>);
 }
 
 pub fn pending<B: Send + 'static>(work: comm_api::Work<B>) -> Box<dyn Pending> {
@@ -52,6 +54,10 @@ impl<B: Send + 'static, F: Fn(B) -> Outcome + Send + 'static> Pending for (comm_
     fn cancel(self: Box<Self>) -> Option<Box<dyn Pending>> {
         let (work, outcome) = *self;
         work.cancel().err().map(|work| pending_with(work, outcome))
+    }
+
+    fn detach(self: Box<Self>) {
+        self.0.detach();
     }
 }
 
@@ -125,6 +131,7 @@ impl Drop for Work {
                 release.wake();
             }
         }
+        call.detach();
     }
 }
 

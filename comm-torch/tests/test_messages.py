@@ -27,6 +27,23 @@ def test_a_ring_of_long_messages(rank):
     assert torch.equal(outs[:, 1], values(after + 10, 2 * count)[::2])
 
 
+@on(2)
+def test_a_receive_whose_work_is_dropped_still_takes_its_message(rank):
+    early, late, last = torch.zeros(3, 6, dtype=torch.int64)
+    if rank == 0:
+        dist.irecv(early, 1)
+    dist.barrier()
+    if rank == 1:
+        for number in range(3):
+            dist.send(values(number), 0)
+        return
+    work = dist.irecv(late, 1)
+    dist.recv(last, 1)
+    del work
+    for number, out in enumerate([early, late, last]):
+        assert torch.equal(out, values(number))
+
+
 @on(3)
 def test_tags_and_any_source(rank):
     if rank:
