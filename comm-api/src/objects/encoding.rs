@@ -1,4 +1,4 @@
-//! An object's bytes, which are CBOR, and the header that goes ahead of them.
+//! An object's bytes, which are CBOR.
 
 use std::io;
 
@@ -6,31 +6,11 @@ use ciborium::{de, ser};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::checked::{Checked, MAX_DEPTH};
 use crate::{Error, Result};
-
-/// How deeply an object from a peer may nest.
-const MAX_DEPTH: usize = 128;
 
 /// The most of a decoder's message that an error shows. It may quote a string of any length.
 const QUOTED_CHARS: usize = 200;
-
-/// 1 if the bytes say why there is no object, else 0; then their length, little-endian. It travels as
-/// one element of an odd size, so that ordinary data is a `Mismatch` and is not taken for it.
-pub type Header = [u8; 9];
-
-pub fn header(is_refusal: bool, len: usize) -> Header {
-    let mut header = [is_refusal.into(); 9];
-    header[1..].copy_from_slice(&(len as u64).to_le_bytes());
-    header
-}
-
-pub fn is_refusal(header: &Header) -> bool {
-    header[0] != 0
-}
-
-pub fn len(&[_, len @ ..]: &Header) -> usize {
-    usize::try_from(u64::from_le_bytes(len)).unwrap_or(usize::MAX)
-}
 
 /// Stops the encoder at the limit, rather than after it has used up the memory.
 struct Bounded {
@@ -55,7 +35,7 @@ impl io::Write for Bounded {
 
 pub fn encode(object: &(impl Serialize + ?Sized), limit: usize) -> Result<Vec<u8>> {
     let mut writer = Bounded { bytes: Vec::new(), limit };
-    let cause = match ciborium::into_writer(object, &mut writer) {
+    let cause = match ciborium::into_writer(&Checked::new(object), &mut writer) {
         Ok(()) => return Ok(writer.bytes),
         Err(ser::Error::Io(error)) => error.to_string(),
         Err(ser::Error::Value(cause)) => cause,
@@ -135,6 +115,49 @@ mod tests {
         }
         let error = decode::<Tree>(&b"\xa1\x64List\x81".repeat(100_000)).unwrap_err();
         assert!(error.contains("nested more than 128"), "{error}");
+    }
+
+    #[test]
+    fn the_sender_refuses_exactly_what_is_too_deep_for_the_receiver() {
+        #[derive(Debug, PartialEq, Serialize, Deserialize)]
+        enum Chain {
+            End,
+            Newtype(Box<Chain>),
+            Tuple(u8, Box<Chain>),
+            Struct { next: Option<Box<Chain>> },
+            List(Vec<Chain>),
+            Map(BTreeMap<u8, Chain>),
+        }
+        let links: [fn(Chain) -> Chain; 5] = [
+            |next| Chain::Newtype(next.into()),
+            |next| Chain::Tuple(1, next.into()),
+            |next| Chain::Struct { next: Some(next.into()) },
+            |next| Chain::List(vec![next]),
+            |next| Chain::Map([(1, next)].into()),
+        ];
+        for link in links {
+            let mut chain = Chain::End;
+            while let Ok(bytes) = encode(&chain, usize::MAX) {
+                assert_eq!(decode(&bytes).as_ref(), Ok(&chain));
+                chain = link(chain);
+            }
+            let mut unchecked = Vec::new();
+            ciborium::into_writer(&chain, &mut unchecked).unwrap();
+            assert!(decode::<Chain>(&unchecked).unwrap_err().contains("nested more than 128"));
+        }
+    }
+
+    #[test]
+    fn options_and_newtypes_are_checked_though_they_are_not_written() {
+        #[derive(Serialize)]
+        struct Link(Option<Box<Link>>);
+        #[derive(Serialize)]
+        struct Unit;
+        let refusal = |result: Result<Vec<u8>>| result.unwrap_err().to_string();
+        let chain = |len| (0..len).fold(Link(None), |next, _| Link(Some(next.into())));
+        assert!(refusal(encode(&chain(1000), 100)).contains("more than 512 options and newtypes"));
+        assert!(refusal(encode(&chain(1), 100)).contains("would arrive as `None`"));
+        assert!(refusal(encode(&Some(Unit), 100)).contains("would arrive as `None`"));
     }
 
     #[test]

@@ -1,5 +1,7 @@
-//! Moves any value that serde can serialize. `transport` makes the calls, and `encoding` the bytes.
+//! Moves any value that serde can serialize. `transport` makes the calls, and `encoding` the bytes, of an
+//! object that is `checked` as it is written.
 
+mod checked;
 mod encoding;
 mod transport;
 
@@ -42,12 +44,13 @@ impl<S: Source> Objects for S {}
 /// **Limits.** An object may take 256 MiB when serialized, or [another size](Self::with_object_limit),
 /// and nest 128 deep. A rank checks a peer's size before it allocates for it.
 ///
-/// **Errors.** A rank whose object cannot be serialized or is over the limit gets `InvalidArgument`,
+/// **Errors.** A rank whose object cannot be serialized or is over a limit gets `InvalidArgument`,
 /// and the ranks that wait for it get `Mismatch`. So does a rank, alone, that is given an object which
 /// is not of the type that it asks for; that object is gone. The communicator still works.
 ///
-/// **Format.** Objects travel as CBOR. As in JSON, `Some(x)` is written as `x`. So `Some(None)` and
-/// `Some(())` arrive as `None`, and a type that is nothing but an `Option` of itself cannot be used.
+/// **Format.** Objects travel as CBOR, which writes `Some(x)` as `x`. So an object that holds `Some(None)`,
+/// `Some(())` or any other `Some` of a null cannot be serialized: it would arrive with `None` there. For the same
+/// reason, a type that is nothing but an `Option` of itself cannot be used.
 pub trait Objects: Source {
     /// This communicator, with a limit of `bytes` for each object that this rank gives or gets.
     ///
@@ -126,8 +129,8 @@ pub trait Objects: Source {
         self.objects().call("scatter_object").scatter(objects, root)
     }
 
-    /// Sends `object` to `dst`, which takes it with [`recv_object`](Self::recv_object). It is several
-    /// messages and, like a `send`, may wait for its receive.
+    /// Sends `object` to `dst`, which takes it with [`recv_object`](Self::recv_object). It is one
+    /// message and, like a `send`, may wait for its receive.
     ///
     /// ```
     /// # use comm_api::prelude::*;

@@ -1,23 +1,33 @@
-//! The calls that move objects. Headers go first, and the bytes then go into buffers of the lengths that
-//! those gave, so a rank never allocates for a size that it has not checked.
+//! The calls that move objects. A rank never allocates for a size that it has not checked.
+//!
+//! In a collective the lengths go first. A sent object is one message, so that any number of threads can receive.
+//! Its last byte says whether the rest is an object, or the reason why there is none.
 
 use std::fmt::Display;
 
+use comm_core::communicator::{recv_opaque, send_opaque};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::ObjectCommunicator;
-use super::encoding::{self, Header, header};
+use super::encoding;
 use crate::compose::refuse;
 use crate::unwinding::aborting_on_panic;
-use crate::{AnyCommunicator, Communicator, Error, ErrorKind, Result, Transfer};
+use crate::{AnyCommunicator, Communicator, Error, ErrorKind, Result};
 
-/// A sent object is cut into messages of this length, so that a receiver can discard one that is over
-/// its limit without holding it, and without leaving the sender waiting.
-const PIECE_BYTES: usize = 1 << 20;
+/// The last byte of a message.
+const OBJECT: u8 = 0;
+const REFUSAL: u8 = 1;
 
 /// The most that a sender says about why it has no object.
 const REFUSAL_BYTES: usize = 1024;
+
+/// An object's length, little-endian. It travels as a struct, so ordinary data is a `Mismatch`.
+type Header = [u8; 8];
+
+fn header(len: usize) -> Header {
+    (len as u64).to_le_bytes()
+}
 
 pub struct Call {
     comm: AnyCommunicator,
@@ -46,7 +56,7 @@ impl Call {
             let object = object.ok_or_else(|| Error::invalid("the root passed `None`"));
             bytes = self.or_refuse(object.and_then(|object| self.encode(object)))?;
         }
-        let mut header = [header(false, bytes.len())];
+        let mut header = [header(bytes.len())];
         self.comm.broadcast(&mut header, root)?;
         if !is_root {
             bytes = self.or_refuse(self.checked_len(&header[0], root).and_then(zeroed))?;
@@ -62,29 +72,23 @@ impl Call {
         let (is_root, size) = (self.comm.rank() == root, self.comm.size());
         let bytes = self.or_refuse(self.encode(object))?;
         let mut headers = vec![Header::default(); if is_root { size } else { 0 }];
-        self.comm.gather(&mut headers, &[header(false, bytes.len())], root)?;
+        self.comm.gather(&mut headers, &[header(bytes.len())], root)?;
         let total = self.or_refuse(self.checked_lens(&headers))?.into_iter();
         let mut all = self.or_refuse(zeroed(total.fold(0, usize::saturating_add)))?;
         let mut sizes = vec![0; size];
         sizes[root] = bytes.len();
-        let (lens, mut rest) =
-            (self.comm.all_to_all_split_into(&mut all, &bytes, &sizes)?, &all[..]);
-        let next = |(from, len)| self.decode(rest.split_off(..len).unwrap_or_default(), from);
-        is_root.then(|| lens.into_iter().enumerate().map(next).collect()).transpose()
+        let lens = self.comm.all_to_all_split_into(&mut all, &bytes, &sizes)?;
+        is_root.then(|| self.decode_each(&all, &lens)).transpose()
     }
 
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, object: &T) -> Result<Vec<T>> {
-        let (rank, size) = (self.comm.rank(), self.comm.size());
         let bytes = self.or_refuse(self.encode(object))?;
-        let mut headers = vec![header(false, bytes.len()); size];
+        let mut headers = vec![header(bytes.len()); self.comm.size()];
         self.comm.all_gather_in_place(&mut headers)?;
-        let lens = self.or_refuse(self.checked_lens(&headers))?;
-        let longest = lens.iter().copied().fold(bytes.len(), usize::max);
-        let mut all = self.or_refuse(zeroed(longest.saturating_mul(size)))?;
-        all[rank * longest..][..bytes.len()].copy_from_slice(&bytes);
-        self.comm.all_gather_in_place(&mut all)?;
-        let each = |(from, len)| self.decode(&all[from * longest..][..len], from);
-        lens.into_iter().enumerate().map(each).collect()
+        self.or_refuse(self.checked_lens(&headers))?;
+        let (all, lens) = self.comm.all_gather_cat(&bytes, 0)?;
+        drop(bytes);
+        self.decode_each(all.as_slice()?, &lens)
     }
 
     pub fn scatter<T: Serialize + DeserializeOwned>(
@@ -105,7 +109,7 @@ impl Call {
                 all.extend(bytes);
             }
         }
-        let headers: Vec<_> = sizes.iter().map(|&len| header(false, len)).collect();
+        let headers: Vec<_> = sizes.iter().map(|&len| header(len)).collect();
         let mut own = [Header::default()];
         self.comm.scatter(&mut own, &headers, root)?;
         let mut bytes = self.or_refuse(self.checked_len(&own[0], root).and_then(zeroed))?;
@@ -115,46 +119,33 @@ impl Call {
 
     /// If there is no object to send, the receiver is sent the reason in its place.
     pub fn send(&self, object: &(impl Serialize + ?Sized), dst: usize) -> Result<()> {
-        let (bytes, refusal) = match self.encode(object) {
+        let (mut bytes, refusal) = match self.encode(object) {
             Ok(bytes) => (bytes, None),
             Err(error) => (encoding::printable(&error.to_string()).into_bytes(), Some(error)),
         };
-        let header = [header(refusal.is_some(), bytes.len())];
-        let pieces = bytes.chunks(PIECE_BYTES).map(|piece| Transfer::send(piece, dst));
-        let sent = self.comm.exchange([Transfer::send(&header, dst)].into_iter().chain(pieces));
+        bytes.reserve_exact(1);
+        bytes.push(if refusal.is_some() { REFUSAL } else { OBJECT });
+        let sent = send_opaque(&self.comm, &bytes, dst);
         refusal.map_or(sent, |error| Err(self.error(error.kind(), error)))
     }
 
     pub fn recv<T: DeserializeOwned>(&self, src: usize) -> Result<T> {
-        let mut header = [Header::default()];
-        self.comm.recv(&mut header, src).map_err(|error| match error.kind() {
-            ErrorKind::Mismatch => error.with_note("it is not an object"),
-            _ => error,
-        })?;
-        let [header] = header;
-        let (len, is_refusal) = (encoding::len(&header), encoding::is_refusal(&header));
-        let allowed = if is_refusal && len <= REFUSAL_BYTES {
-            Ok(len)
-        } else {
-            self.checked_len(&header, src)
-        };
-        let mut bytes = match allowed.and_then(zeroed) {
-            Ok(bytes) => bytes,
-            Err(error) => {
-                let mut piece = vec![0u8; len.min(PIECE_BYTES)];
-                for start in (0..len).step_by(PIECE_BYTES) {
-                    self.comm.recv(&mut piece[..PIECE_BYTES.min(len - start)], src)?;
-                }
-                return Err(self.error(error.kind(), error).with_ranks([src]));
-            }
-        };
-        bytes.chunks_mut(PIECE_BYTES).try_for_each(|piece| self.comm.recv(piece, src))?;
-        if is_refusal {
-            let cause = encoding::printable(&String::from_utf8_lossy(&bytes));
-            let cause = format!("rank {src} has invalid arguments: {cause}");
+        let longest = self.limit.max(REFUSAL_BYTES).saturating_add(1);
+        let message =
+            recv_opaque(&self.comm, src, longest).map_err(|error| match error.kind() {
+                ErrorKind::Mismatch => error.with_note("it is not an object"),
+                _ => error,
+            })?;
+        let parts = message.bytes().and_then(<[u8]>::split_last);
+        if let Some((&REFUSAL, reason)) = parts {
+            let reason = encoding::printable(&String::from_utf8_lossy(reason));
+            let cause = format!("rank {src} has invalid arguments: {reason}");
             return Err(self.error(ErrorKind::Mismatch, cause).with_ranks([src]));
         }
-        self.decode(&bytes, src)
+        if let Err(error) = self.checked_len(&header(message.sent_len().saturating_sub(1)), src) {
+            return Err(self.error(error.kind(), error).with_ranks([src]));
+        }
+        self.decode(parts.map_or(&[], |(_, bytes)| bytes), src)
     }
 
     fn encode(&self, object: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
@@ -170,8 +161,18 @@ impl Call {
         })
     }
 
+    /// `bytes` has every rank's object, each with its length in `lens`.
+    fn decode_each<T: DeserializeOwned>(&self, mut bytes: &[u8], lens: &[usize]) -> Result<Vec<T>> {
+        let mut objects = Vec::with_capacity(lens.len());
+        for (from, &len) in lens.iter().enumerate() {
+            objects.push(self.decode(bytes.split_off(..len).unwrap_or_default(), from)?);
+        }
+        Ok(objects)
+    }
+
     fn checked_len(&self, header: &Header, from: usize) -> Result<usize> {
-        let (len, limit) = (encoding::len(header), self.limit);
+        let len = usize::try_from(u64::from_le_bytes(*header)).unwrap_or(usize::MAX);
+        let limit = self.limit;
         if len <= limit {
             return Ok(len);
         }

@@ -17,6 +17,7 @@ pub(super) fn add(cases: &mut Cases) {
     cases.add_program("usage/objects/messages", Groups(2), messages);
     cases.add_program("refuse/objects/collectives", AtLeast(2), refused_collectives);
     cases.add_program("refuse/objects/messages", Groups(2), refused_messages);
+    cases.add_program("refuse/objects/lossy", AtLeast(1), lossy_options);
     cases.add_program("refuse/objects/any_bytes", Groups(2), any_bytes);
 }
 
@@ -57,7 +58,7 @@ fn collectives(cx: &mut Context) -> Result<()> {
     Ok(())
 }
 
-/// A long object is several messages.
+/// The long object is eager on some paths, and not on others.
 fn messages(cx: &mut Context) -> Result<()> {
     let (comm, rank, _) = cx.parts();
     let long = "0123456789é".repeat(90_000);
@@ -138,19 +139,28 @@ fn refused_messages(cx: &mut Context) -> Result<()> {
     Ok(())
 }
 
-/// Rank 0 writes the headers and the bytes itself.
+/// CBOR would write each of the refused ones as it writes `None`.
+fn lossy_options(cx: &mut Context) -> Result<()> {
+    let (comm, _, ranks) = cx.parts();
+    let words = ["would arrive as `None`"];
+    cx.expect_error(comm.all_gather_object(&Some(None::<u8>)), InvalidArgument, &words);
+    cx.expect_error(comm.all_gather_object(&vec![(1, Some(()))]), InvalidArgument, &words);
+    let whole = (Some(Some(1u8)), None::<Option<u8>>, Some(vec![None::<u8>]));
+    cx.expect_eq(comm.all_gather_object(&whole)?, vec![whole; ranks]);
+    Ok(())
+}
+
+/// Rank 0 writes the messages and the header itself.
 fn any_bytes(cx: &mut Context) -> Result<()> {
     let (comm, rank, _) = cx.parts();
-    let header = |flag: u8, len: u64| -> [[u8; 9]; 1] {
-        [std::array::from_fn(|at| if at == 0 { flag } else { len.to_le_bytes()[at - 1] })]
-    };
     let noise = (0..8).map(|seed| (0..=5 * seed).map(|at| mix(seed << 8 | at) as u8).collect());
     // A report whose parent is a report, and so on.
     let nested: Vec<u8> = b"\xa1\x66parent".repeat(500);
     for (index, bytes) in noise.chain([nested]).enumerate() {
         if rank == 0 {
-            comm.send(&header(u8::from(index % 4 == 3), bytes.len() as u64), 1)?;
-            comm.send(&bytes, 1)?;
+            let is_refusal = u8::from(index % 4 == 3);
+            let message = Vec::from_iter(bytes.into_iter().chain([is_refusal]).map(|byte| [byte]));
+            comm.send(&message, 1)?;
         } else {
             let word = if index == 8 { "nested more than 128" } else { "rank 0" };
             cx.expect_error(comm.recv_object::<Report>(0), Mismatch, &[word]);
@@ -158,7 +168,7 @@ fn any_bytes(cx: &mut Context) -> Result<()> {
     }
     let words = ["over the limit of 268435456 bytes"];
     if rank == 0 {
-        comm.broadcast(&mut header(0, u64::MAX), 0)?;
+        comm.broadcast(&mut [u64::MAX.to_le_bytes()], 0)?;
         cx.expect_error(comm.broadcast(&mut [0u8; 0], 0), Mismatch, &words);
     } else {
         cx.expect_error(comm.broadcast_object::<Report>(None, 0), InvalidArgument, &words);

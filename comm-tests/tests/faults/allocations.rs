@@ -58,6 +58,12 @@ fn allocations_in(action: impl FnOnce() -> Result<()>) -> Result<usize> {
     action().map(|()| ALLOCATIONS.get() - before)
 }
 
+/// All the bytes that this thread allocates in `action`, whether or not it frees them.
+pub fn bytes_allocated_in(action: impl FnOnce() -> Result<()>) -> Result<usize> {
+    let before = BYTES.get();
+    action().map(|()| BYTES.get() - before)
+}
+
 fn not_by_the_length(rank: &Rank) -> Result<()> {
     const LEN: usize = 12 << 20;
     // A rank's first call allocates its flight recorder.

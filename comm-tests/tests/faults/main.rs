@@ -18,6 +18,7 @@ mod limits;
 mod losses;
 mod marks;
 mod mpi_exits;
+mod objects;
 mod pending;
 mod programs;
 mod props;
@@ -53,6 +54,7 @@ const TOPICS: &[(&str, &[Scenario])] = &[
     ("limits", limits::SCENARIOS),
     ("losses", losses::SCENARIOS),
     ("mpi_exits", mpi_exits::SCENARIOS),
+    ("objects", objects::SCENARIOS),
     ("pending", pending::SCENARIOS),
     ("programs", programs::SCENARIOS),
     ("reports", reports::SCENARIOS),
