@@ -62,6 +62,16 @@ pub use typed::NcclCommunicator;
 pub use typed::UcxCommunicator;
 
 /// What most programs need: `use comm_api::prelude::*`.
+///
+/// `mpi::traits` also has a `Communicator`, a `Buffer` and a `BufferMut`. A program that imports both with `*`
+/// says which it means, and keeps the methods of both. For `Communicator`:
+///
+/// ```text
+/// use comm_api::Communicator;
+/// use comm_api::prelude::*;
+/// use mpi::traits::Communicator as _;
+/// use mpi::traits::*;
+/// ```
 pub mod prelude {
     // These come with no name, which could clash with one from another glob import.
     #[cfg(feature = "serde")]

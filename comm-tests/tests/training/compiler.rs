@@ -1,36 +1,63 @@
 //! What the compiler makes of buffers: its message for a type that is not one, and what it infers.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use comm_api::prelude::*;
 
 use crate::on_threads;
 
-/// The errors in a function with `body`. It is only checked, against the library that cargo has just built.
-fn errors_in(body: &str) -> Vec<String> {
+/// The newest build of the library `name`.
+fn library(built: &Path, name: &str) -> PathBuf {
+    let files = fs::read_dir(built).unwrap().map(|entry| entry.unwrap().path());
+    let builds = files.filter(|path| {
+        let file = path.file_name().unwrap().to_string_lossy();
+        file.starts_with(&format!("lib{name}-")) && file.ends_with(".rlib")
+    });
+    builds.max_by_key(|path| path.metadata().unwrap().modified().unwrap()).unwrap()
+}
+
+/// What the compiler says of `program`. It is only checked, against the `libraries` that cargo has just built.
+fn check(program: &str, libraries: &[&str]) -> String {
     let test = std::env::current_exe().unwrap();
     let built = test.parent().unwrap();
-    let libraries =
-        fs::read_dir(built).unwrap().map(|entry| entry.unwrap().path()).filter(|path| {
-            let name = path.file_name().unwrap().to_string_lossy();
-            name.starts_with("libcomm_api-") && name.ends_with(".rlib")
-        });
-    let newest = libraries.max_by_key(|path| path.metadata().unwrap().modified().unwrap()).unwrap();
-
     let folder = tempfile::tempdir().unwrap();
     let source = folder.path().join("program.rs");
-    let head = "use comm_api::prelude::*; pub fn program(comm: AnyCommunicator)";
-    fs::write(&source, format!("{head} {{\n{body}\n}}")).unwrap();
+    fs::write(&source, program).unwrap();
+    let import = |name: &&str| format!("--extern={name}={}", library(built, name).display());
     let output = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()))
         .args(["--edition=2024", "--crate-type=lib", "--emit=metadata", "--color=never"])
-        .arg(format!("--extern=comm_api={}", newest.display()))
+        .args(libraries.iter().map(import))
         .arg(format!("-Ldependency={}", built.display()))
         .arg(format!("--out-dir={}", folder.path().display()))
         .arg(source)
         .output()
         .unwrap();
-    String::from_utf8_lossy(&output.stderr).split("error[").skip(1).map(str::to_owned).collect()
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+/// The errors in a function with `body`.
+fn errors_in(body: &str) -> Vec<String> {
+    let head = "use comm_api::prelude::*; pub fn program(comm: AnyCommunicator)";
+    let messages = check(&format!("{head} {{\n{body}\n}}"), &["comm_api"]);
+    messages.split("error[").skip(1).map(str::to_owned).collect()
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn the_documented_imports_work_beside_rsmpi_s() {
+    let page = include_str!("../../../docs/from-mpi.md");
+    let mut blocks = page.split("```rust").skip(1).filter_map(|rest| rest.split("```").next());
+    let imports = blocks.find(|block| block.contains("mpi::traits::*")).expect("the imports");
+    let program = "
+        pub fn both(ours: &impl Communicator, theirs: &mpi::topology::SimpleCommunicator) {
+            ours.all_reduce(&mut theirs.rank(), ReduceOp::Sum).unwrap();
+            theirs.process_at_rank(0).send(&ours.rank());
+        }";
+    assert_eq!(check(&format!("{imports}{program}"), &["comm_api", "mpi"]), "");
+    let globs = "use comm_api::prelude::*; use mpi::traits::*;";
+    assert!(check(&format!("{globs}{program}"), &["comm_api", "mpi"]).contains("is ambiguous"));
 }
 
 #[test]
