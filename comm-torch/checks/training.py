@@ -1,6 +1,6 @@
 """Trains with each kind of parallelism, on Gloo and on this backend, and compares the losses.
 
-Under torchrun: `training.py [--transport local|mpi] [KIND...]`.
+Under torchrun: `training.py [--transport local|ucx] [KIND...]`.
 """
 
 import argparse

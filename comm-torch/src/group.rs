@@ -67,7 +67,7 @@ impl Group {
         size: usize,
         timeout: Option<Duration>,
     ) -> PyResult<Self> {
-        let config = Config::new().name("torch").device(Device::Cpu);
+        let config = Config::new().name("torch").device(Device::Cpu).follow_gloo_interface();
         let config = timeout.into_iter().fold(config, Config::timeout);
         let world = py.detach(|| comm_api::connect(Store(store), rank, size, config));
         world.map(Self::new).map_err(|error| to_python(py, &error))

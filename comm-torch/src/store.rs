@@ -1,6 +1,7 @@
 //! The store through which ranks meet, which is Python's `_meeting.Store`.
 
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -26,5 +27,9 @@ impl comm_api::Store for Store {
     /// It only looks: torch's own `wait` logs each timeout, and reports it as any other error.
     fn wait(&self, key: &str, _: Duration) -> io::Result<Option<Vec<u8>>> {
         self.call(|store| store.call_method1("get", (key,))?.extract())
+    }
+
+    fn local_ip(&self) -> Option<IpAddr> {
+        self.call(|store| store.getattr("local_ip")?.extract()).ok().flatten()
     }
 }

@@ -41,10 +41,10 @@ def test_a_group_of_another_backend_than_the_worlds(world):
     run(3, body, backend=world)
 
 
-@pytest.mark.parametrize("transport", ["local", "mpi"])
+@pytest.mark.parametrize("transport", ["local", "ucx"])
 @on(3, backend=None)
 def test_one_world_after_another_leaves_nothing(rank, store, transport):
-    os.environ.update(COMM_BACKEND=transport, COMM_SOCKET_IFNAME="lo", UCX_TLS="self,sysv")
+    os.environ.update(COMM_BACKEND=transport, COMM_MPI_SHM="0")
     counts = []
     for _ in range(4):
         dist.init_process_group("comm", store=store, rank=rank, world_size=3)
@@ -53,9 +53,6 @@ def test_one_world_after_another_leaves_nothing(rank, store, transport):
         dist.destroy_process_group()
         counts.append(len(os.listdir("/proc/self/fd")))
     assert counts[-1] == counts[0]
-    # A forked rank has no exit handler to wait for the others, as MPI needs.
-    store.set(f"done {rank}", "")
-    store.wait([f"done {it}" for it in range(3)])
 
 
 class Rows(torch.utils.data.Dataset):

@@ -70,6 +70,9 @@ impl Settings {
             settings.set("REG_METHODS", "direct");
         }
 
+        // UCX 1.12 would take a late acknowledgement to a closed endpoint for a pointer to freed memory.
+        settings.set("PROTO_INDIRECT_ID", "on");
+
         settings.set("RNDV_THRESH", &RENDEZVOUS_BYTES.to_string());
         if CRASH_WITH_NO_CACHE.contains(&version) {
             let least = if is_set_by_user("RNDV_THRESH") { 1 } else { RENDEZVOUS_BYTES };

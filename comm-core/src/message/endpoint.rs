@@ -296,6 +296,17 @@ impl Endpoint {
     }
 }
 
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // A long message that did not fit its receive may still be on its way.
+        let awaits_data = |pair: &Pair| !pair.into.cleared.is_empty();
+        if self.state.pairs.iter().flatten().any(|pair| awaits_data(pair)) {
+            let error = Error::backend("a communicator was dropped in the middle of a transfer");
+            self.link.release(&error);
+        }
+    }
+}
+
 impl State {
     /// The pair of a peer that has been [met](Endpoint::meet).
     #[inline]

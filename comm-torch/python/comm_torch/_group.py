@@ -52,7 +52,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def transport(self) -> str:
-        """The library's backend that moves the data: `local` or `mpi`."""
+        """The library's backend that moves the data: `local` or `ucx`."""
         return self._native.backend()
 
     def _run(self, add: Callable[..., None], opts: Any, *arguments: Any) -> Work:

@@ -1,6 +1,8 @@
 """How the ranks of a new process group meet."""
 
 import os
+import socket
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +19,7 @@ class Store:
     def __init__(self, store: dist.Store) -> None:
         self._store = store
         self._aborted: str | None = None
+        self.local_ip = _own_address_towards(store)
 
     def set(self, key: str, value: bytes) -> None:
         self._store.set(key, value)
@@ -30,10 +33,19 @@ class Store:
         self._aborted = reason
 
 
-# MPI starts only once in a process. So a world on it leaves a communicator here, by its rank and
-# size, from which the next such world is made.
-_on_mpi: dict[tuple[int, int], _native.Group] = {}
-os.register_at_fork(after_in_child=_on_mpi.clear)
+def _own_address_towards(store: dist.Store) -> str | None:
+    """The address from which this machine reaches the store, if that is a `TCPStore`."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if not isinstance(store, dist.TCPStore):
+        return None
+    routes = socket.getaddrinfo(store.host, store.port, type=socket.SOCK_DGRAM)
+    for family, kind, _, _, address in routes:
+        # Connecting a UDP socket picks a route, and sends nothing.
+        with suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    return None
 
 
 def create(opts: Any, backend_options: object) -> ProcessGroup:
@@ -44,14 +56,9 @@ def create(opts: Any, backend_options: object) -> ProcessGroup:
     if isinstance(world, ProcessGroup) and (parent := world.parent_of_groups):
         group = interruptible(parent, parent.group, opts.global_ranks_in_group, timeout)
         return ProcessGroup(opts.store, rank, size, group)
+    group = _connect(opts.store, rank, size, timeout)
     if world is not None:
-        return ProcessGroup(opts.store, rank, size, _connect(opts.store, rank, size, timeout))
-    if kept := _on_mpi.get((rank, size)):
-        group = interruptible(kept, kept.group, range(size), timeout)
-    else:
-        group = _connect(opts.store, rank, size, timeout)
-        if group.backend() == "mpi":
-            _on_mpi[rank, size] = interruptible(group, group.duplicate)
+        return ProcessGroup(opts.store, rank, size, group)
     # With a parent of their own, groups neither wait for the world's calls nor fail with it.
     return ProcessGroup(opts.store, rank, size, group, interruptible(group, group.duplicate))
 
