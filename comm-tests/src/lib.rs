@@ -21,3 +21,8 @@ pub use suite::check_conformance;
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
+
+/// Compiles the code of the page on transports.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/transports.md")]
+struct Transports;

@@ -223,7 +223,9 @@ impl Run {
             (28..38, Some(group)) => group.post(dice, tally)?,
             (_, Some(group)) => group.call(dice, tally)?,
         }
-        if self.pending.len() > MAX_PENDING || (action.is_multiple_of(8) && !self.pending.is_empty()) {
+        if self.pending.len() > MAX_PENDING
+            || (action.is_multiple_of(8) && !self.pending.is_empty())
+        {
             self.check_pending(dice.below(self.pending.len()))?;
         }
         Ok(())

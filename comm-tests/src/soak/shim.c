@@ -59,6 +59,40 @@ int MPI_Irecv(void *room, int len, MPI_Datatype type, int from, int tag, MPI_Com
 }
 #endif
 
+#ifdef ONE_THREAD
+int MPI_Init_thread(int *argc, char ***argv, int wanted, int *granted) {
+    require(wanted < MPI_THREAD_MULTIPLE, "a rank has asked for more threads than it needs");
+    FORWARD(MPI_Init_thread, argc, argv, MPI_THREAD_SINGLE, granted);
+}
+#endif
+
+#ifdef LOSES_DATA
+int MPI_Irecv(void *room, int len, MPI_Datatype type, int from, int tag, MPI_Comm comm,
+              MPI_Request *request) {
+    FORWARD(MPI_Irecv, len < 16 << 10 ? room : malloc(len), len, type, from, tag, comm, request);
+}
+#endif
+
+#ifdef CANCEL_BLOCKS
+int MPI_Isend(const void *data, int len, MPI_Datatype type, int to, int tag, MPI_Comm comm,
+              MPI_Request *request) {
+    while (len >= 1 << 20) pause();
+    FORWARD(MPI_Isend, data, len, type, to, tag, comm, request);
+}
+
+int MPI_Cancel(MPI_Request *request) {
+    for (;;) pause();
+}
+#endif
+
+#ifdef NO_ANY_SOURCE
+int MPI_Irecv(void *room, int len, MPI_Datatype type, int from, int tag, MPI_Comm comm,
+              MPI_Request *request) {
+    require(from != MPI_ANY_SOURCE, "a receive has named no sender");
+    FORWARD(MPI_Irecv, room, len, type, from, tag, comm, request);
+}
+#endif
+
 #ifdef WATCH_FORKS
 static pid_t parent;
 static MPI_Comm_delete_attr_function *on_finalize;

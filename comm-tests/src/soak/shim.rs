@@ -17,6 +17,14 @@ pub enum Shim {
     StopInLongReceive,
     /// A forked child ends with status 99 if it uses MPI, and its `MPI_Finalize` only runs callbacks.
     WatchForks,
+    /// It grants only `MPI_THREAD_SINGLE`, and ends a rank that asks for `MPI_THREAD_MULTIPLE`.
+    OneThread,
+    /// A receive of 16 KiB or more succeeds, but its data goes elsewhere.
+    LosesData,
+    /// A rank stops where it would post a send of 1 MiB or more, and `MPI_Cancel` never returns.
+    CancelBlocks,
+    /// A receive from any rank ends the rank.
+    NoAnySource,
 }
 
 impl Shim {
@@ -30,6 +38,10 @@ impl Shim {
             Self::TestExits(file) => format!("-DTEST_EXITS={file:?}"),
             Self::StopInLongReceive => "-DSTOP_IN_LONG_RECEIVE".to_owned(),
             Self::WatchForks => "-DWATCH_FORKS".to_owned(),
+            Self::OneThread => "-DONE_THREAD".to_owned(),
+            Self::LosesData => "-DLOSES_DATA".to_owned(),
+            Self::CancelBlocks => "-DCANCEL_BLOCKS".to_owned(),
+            Self::NoAnySource => "-DNO_ANY_SOURCE".to_owned(),
         };
         // The launcher loads it too, so it must not bring MPI along.
         let compiler = Job::command(Launcher::mpicc());

@@ -18,6 +18,7 @@ mod limits;
 mod losses;
 mod marks;
 mod mpi_exits;
+mod mpi_habits;
 mod objects;
 mod pending;
 mod programs;
@@ -54,6 +55,7 @@ const TOPICS: &[(&str, &[Scenario])] = &[
     ("limits", limits::SCENARIOS),
     ("losses", losses::SCENARIOS),
     ("mpi_exits", mpi_exits::SCENARIOS),
+    ("mpi_habits", mpi_habits::SCENARIOS),
     ("objects", objects::SCENARIOS),
     ("pending", pending::SCENARIOS),
     ("programs", programs::SCENARIOS),

@@ -87,12 +87,7 @@ fn a_missing_or_wrong_mpi_is_the_reason_to_fall_back() -> Result<(), Skip> {
         let fallback = [reason, why, "local     in use", "passed on 3 ranks"];
         job().run().assert_success().assert_prints_all(&fallback);
         let forced = job().env("COMM_BACKEND", "mpi").run();
-        if launcher == open_mpi {
-            // The ranks start MPICH themselves.
-            forced.assert_success().assert_prints_all(&["MPICH Version", "mpi       in use"]);
-        } else {
-            forced.assert_error(&["mpi backend was asked for", why]);
-        }
+        forced.assert_error(&["mpi backend was asked for", why]);
     }
     Ok(())
 }
