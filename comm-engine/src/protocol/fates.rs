@@ -5,7 +5,7 @@
 //! contacts, and they do the same.
 //!
 //! A peer that was never heard from is another matter, since it may have ended well. It counts as having
-//! left in good order, unless the news of its death comes too.
+//! left in good order, unless it owed this rank a greeting, or the news of its death comes too.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};

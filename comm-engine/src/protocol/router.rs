@@ -238,8 +238,13 @@ impl Router {
         }
         if self.fates.was_heard(peer) {
             self.give_up_on(peer, ExitReason::new(why.as_deref().unwrap_or(ExitReason::KILLED)));
+            return;
+        }
+        let why = why.as_deref().unwrap_or("it has ended");
+        // A neighbour cannot have ended well, since its greeting comes before all else.
+        if self.ungreeted.contains(&peer) {
+            self.give_up_on(peer, ExitReason::new(why));
         } else {
-            let why = why.as_deref().unwrap_or("it has ended");
             self.fates.note_closed(peer, ExitReason::orderly(why));
         }
     }

@@ -48,10 +48,9 @@ impl Pending {
 
 /// The error of a call that should be refused. One that ends the communicator is passed on.
 fn refusal<T>(outcome: comm_api::Result<T>) -> Result<Option<Error>, Error> {
+    let fatal = [ErrorKind::PeerLost, ErrorKind::Timeout, ErrorKind::Backend];
     match outcome {
-        Err(error) if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout) => {
-            Err(error)
-        }
+        Err(error) if fatal.contains(&error.kind()) => Err(error),
         outcome => Ok(outcome.err()),
     }
 }

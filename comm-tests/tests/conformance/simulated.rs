@@ -8,7 +8,7 @@ use comm_api::transport::{Event, Transport};
 use comm_api::{BackendKind, Config, ErrorKind};
 use comm_tests::harness::job::Job;
 use comm_tests::harness::{eventually, expect_error, is_full};
-use comm_tests::simulation::{Habits, Network, Port, on_each_rank};
+use comm_tests::simulation::{Habits, Mishap, Network, Port, Run, on_each_rank};
 use comm_tests::suite::Options;
 
 fn simulate(args: &str) {
@@ -19,6 +19,15 @@ fn simulate(args: &str) {
 #[test]
 fn random_programs_give_the_right_values_or_blame_the_right_rank() {
     simulate("runs 100");
+}
+
+#[test]
+fn a_rank_that_dies_before_its_greetings_is_blamed() {
+    for seed in [1451, 1503, 2407, 3501, 3597] {
+        let run = Run::draw(seed);
+        assert!(run.plot.is_some_and(|plot| plot.after <= 2), "{run:?}");
+        assert_eq!(run.check(), Ok(Some(Mishap::Kill)));
+    }
 }
 
 #[test]
