@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use comm_core::backend::{Backend, gather_records};
 use comm_core::base::{Settings, env_switch, env_var, nonce};
-use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
+use comm_core::wait::{
+    Awaited, ExitReason, MissingRank, Pace, Progress, Wait, peer_lost, sleep_until,
+};
 use comm_core::{BackendKind, Error, ErrorKind, Result};
 use comm_local::Survey;
 
@@ -19,6 +21,9 @@ use crate::protocol::{Loss, Router};
 /// For a network that moves only while it is polled. Over TCP a poll is a system call, so a few of them
 /// take as long as a message does.
 const POLLING: Pace = Pace { spins: 8, patience: Duration::from_millis(10) };
+
+/// How long the network gets to say why a rank on this machine has gone. MPI never reports a kill.
+const CAUSE_LIMIT: Duration = Duration::from_secs(2);
 
 /// What a world starts on.
 pub enum Carrier {
@@ -153,7 +158,8 @@ impl Forming {
         let survey = self.tell_peers(survey)?;
         let mut engine = None;
         if survey.shares_memory() {
-            engine = Some(self.tell_peers(survey.join(wait).map_err(advise))?);
+            let joined = survey.join(wait).map_err(|error| self.explain_join(error, wait));
+            engine = Some(self.tell_peers(joined)?);
         }
 
         let waiting = &mut self.flat.directory().waiting;
@@ -176,6 +182,27 @@ impl Forming {
             }
         }
     }
+
+    /// Improves an error from joining this machine's shared memory.
+    fn explain_join(&mut self, error: Error, wait: &Wait<'_>) -> Error {
+        match error.kind() {
+            ErrorKind::Timeout => error,
+            ErrorKind::PeerLost => self.find_first_loss(error, wait),
+            _ => error.with_note("COMM_MPI_SHM=0 does without shared memory"),
+        }
+    }
+
+    /// The ranks that `error` names may have left only because of another. The network knows which.
+    fn find_first_loss(&mut self, error: Error, wait: &Wait<'_>) -> Error {
+        let membership = &self.flat.directory().membership;
+        let start = Instant::now();
+        let mut lost = Vec::new();
+        sleep_until(Some(CAUSE_LIMIT), || {
+            lost = membership.lost_to_collective(error.ranks(), Vec::new(), start.elapsed());
+            !lost.is_empty()
+        });
+        if lost.is_empty() { error } else { wait.explain(peer_lost(lost)) }
+    }
 }
 
 /// What this rank gives [`Survey::take`], by `COMM_MPI_SHM` and `COMM_MPI_MACHINES`.
@@ -187,13 +214,6 @@ fn partition(rank: usize, size: usize) -> Result<Option<u64>> {
         (numbers.len() == size).then(|| numbers[rank])
     })?;
     Ok(env_switch("COMM_MPI_SHM")?.then(|| simulated.map_or(u64::MAX, u64::from)))
-}
-
-fn advise(error: Error) -> Error {
-    match error.kind() {
-        ErrorKind::Timeout | ErrorKind::PeerLost => error,
-        _ => error.with_note("COMM_MPI_SHM=0 does without shared memory"),
-    }
 }
 
 /// The wait for the neighbours' greetings.

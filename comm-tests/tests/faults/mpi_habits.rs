@@ -83,7 +83,7 @@ fn swap_a_byte_late(rank: &Rank) -> Result<()> {
         sleep(SETTLE);
     }
     let mut theirs = [9u8];
-    rank.send_recv(&[rank.rank() as u8], peer, &mut theirs, peer)?;
+    rank.send_recv(&mut theirs, peer, &[rank.rank() as u8], peer)?;
     assert_eq!(theirs, [peer as u8]);
     Ok(())
 }

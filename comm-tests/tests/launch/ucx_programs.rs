@@ -72,7 +72,8 @@ fn join_with_a_death() -> Result<()> {
         die_on_joining();
     }
     let lost = comm_api::connect(store, rank, number("SIZE"), Config::new().timeout(PATIENCE));
-    assert_eq!(expect_error(lost, ErrorKind::PeerLost, &[]).ranks(), [victim]);
+    let error = expect_error(lost, ErrorKind::PeerLost, &[]);
+    assert_eq!(error.ranks(), [victim], "{error}");
     Ok(())
 }
 
