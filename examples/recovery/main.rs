@@ -71,13 +71,11 @@ fn supervise(store: &Rendezvous, ids: Range<u8>, victim: u8) -> Result<()> {
     }
     if ids.contains(&victim) {
         store.wait("halfway", PATIENCE)?.ok_or("the workers are stuck")?;
-        let mut doomed = workers.remove(usize::from(victim - ids.start));
-        doomed.kill()?;
-        doomed.wait()?;
+        workers[usize::from(victim - ids.start)].kill()?;
         store.set("dead", &[victim])?;
     }
-    for mut worker in workers {
-        if !worker.wait()?.success() {
+    for (id, mut worker) in ids.zip(workers) {
+        if !worker.wait()?.success() && id != victim {
             return Err("a survivor has failed".into());
         }
     }
