@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,14 @@ def test_a_group_of_another_backend_than_the_worlds(world):
     run(3, body, backend=world)
 
 
+def thread_names():
+    names = set()
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            names.add((task / "comm").read_text().strip())
+    return names
+
+
 @pytest.mark.parametrize("transport", ["local", "ucx"])
 @on(3, backend=None)
 def test_one_world_after_another_leaves_nothing(rank, store, transport):
@@ -51,6 +60,9 @@ def test_one_world_after_another_leaves_nothing(rank, store, transport):
         assert dist.group.WORLD.transport == transport
         assert ranks_of() == ranks_of(dist.new_group()) == [0, 1, 2]
         dist.destroy_process_group()
+        # A world on a network says goodbye in the background. The job has a time limit.
+        while {"comm-engine", "comm-control"} & thread_names():
+            time.sleep(0.01)
         counts.append(len(os.listdir("/proc/self/fd")))
     assert counts[-1] == counts[0]
 
