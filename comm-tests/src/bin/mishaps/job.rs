@@ -101,7 +101,8 @@ fn under_mpi(
     let options = if version.contains("open-mpi.org") {
         format!("--allow-run-as-root --bind-to none --host {hosts} --mca plm_rsh_agent {shell}")
     } else {
-        format!("-launcher rsh -launcher-exec {shell} -iface {WIRE} -hosts {hosts}")
+        // Intel's launcher ignores the counts in the list of hosts.
+        format!("-launcher rsh -launcher-exec {shell} -iface {WIRE} -hosts {hosts} -ppn {each}")
     };
     let options = format!("{options} -n {}", trial.ranks);
     let launcher = Job::command(launcher).args(options.split_whitespace());
