@@ -277,6 +277,29 @@ fn every_survivor_hears_of_an_abort() {
 }
 
 #[test]
+fn facts_reach_every_rank_in_order_even_when_its_neighbours_have_let_go() {
+    let mut ranks = job(11);
+    let monitors: Vec<_> = ranks.iter().map(|rank| rank.monitor()).collect();
+    monitors[5].fail(&ExitReason::new("enough"));
+    monitors[5].share(&[3, 1]);
+    monitors[5].share(&[1, 2]);
+    for monitor in &monitors {
+        eventually(|| monitor.facts() == [3, 1, 2]);
+    }
+    assert!(!monitors[0].has_let_go(5));
+
+    // Ranks 0 and 4 are not neighbours.
+    let [first, second] = [0, 4].map(|rank| monitors[rank].clone());
+    drop(monitors);
+    ranks.retain(|rank| [0, 4].contains(&rank.rank()));
+    second.share(&[7]);
+    for peer in 1..11 {
+        eventually(|| first.has_let_go(peer) == (peer != 4));
+    }
+    eventually(|| first.facts() == [3, 1, 2, 7]);
+}
+
+#[test]
 fn ranks_that_leave_after_their_last_collective_fail_nobody() {
     let left = each(job(11), |mut rank| {
         (0..20).for_each(|_| assert_eq!(gather(&mut *rank, LIMIT).unwrap().len(), 11));

@@ -1,8 +1,8 @@
 //! One group's range of the shared file, and what each rank says there about itself.
 //!
 //! The range holds a status for each rank, a list of the ranks that have sent to it, a mark for each open channel,
-//! the nodes of the trees, two slots for each rank, and two channels for each pair. Channels are mapped on first
-//! use, so memory grows with the pairs that really talk.
+//! the nodes of the trees, two slots and a list of facts for each rank, and two channels for each pair. Channels
+//! are mapped on first use, so memory grows with the pairs that really talk.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -33,6 +33,10 @@ const ATTACHED_AT: usize = 8;
 const SENDERS_AT: usize = 12;
 /// When it left, in milliseconds since 1970.
 const LEFT_AT: usize = 16;
+/// How many facts it has shared.
+const FACT_COUNT_AT: usize = 32;
+/// Whether it has dropped the region.
+const LET_GO_AT: usize = 36;
 const REASON_AT: usize = CACHE_LINE;
 const STATUS_BYTES: usize = 1024;
 const REASON_BYTES: usize = ACCESSING_AT - REASON_AT;
@@ -45,6 +49,9 @@ pub(crate) const OFFERED_AT: usize = ACCESSING_AT + 4;
 pub(crate) const READING_AT: usize = ACCESSING_AT + 8;
 
 const PRESENT: u32 = 0;
+
+/// The most facts that a rank can share. Their pages are touched only after a failure on a GPU.
+const MOST_FACTS: usize = 4096;
 
 pub(crate) const FAN_IN: usize = 8;
 
@@ -125,8 +132,12 @@ impl Geometry {
         parts
     }
 
+    fn fact_at(self, rank: usize, index: usize) -> usize {
+        self.slot_at(self.size, 0) + (rank * MOST_FACTS + index) * size_of::<u64>()
+    }
+
     pub fn channels_at(self) -> usize {
-        self.slot_at(self.size, 0).next_multiple_of(GRANULE)
+        self.fact_at(self.size, 0).next_multiple_of(GRANULE)
     }
 
     fn channel_at(self, low: usize, high: usize, traffic: usize) -> u64 {
@@ -289,6 +300,36 @@ impl Monitor for Region {
         reasons.filter(|(_, reason)| reason.aborts_work).collect()
     }
 
+    /// Only one thread at a time may share.
+    fn share(&self, facts: &[u64]) {
+        let published = self.status_word(self.rank, FACT_COUNT_AT);
+        let mut count = published.get(Relaxed) as usize;
+        for &fact in facts.iter().take(MOST_FACTS.saturating_sub(count)) {
+            self.memory.set_u64(self.geometry.fact_at(self.rank, count), fact);
+            count += 1;
+        }
+        // Pairs with `facts`.
+        published.set(count as u32, Release);
+    }
+
+    fn facts(&self) -> Vec<u64> {
+        let mut facts = Vec::new();
+        for rank in 0..self.geometry.size {
+            // Pairs with `share`.
+            let count = self.status_word(rank, FACT_COUNT_AT).get(Acquire) as usize;
+            for index in 0..count.min(MOST_FACTS) {
+                facts.push(self.memory.get_u64(self.geometry.fact_at(rank, index)));
+            }
+        }
+        facts
+    }
+
+    fn has_let_go(&self, peer: usize) -> bool {
+        // Pairs with the drop.
+        self.status_word(peer, LET_GO_AT).get(Acquire) != 0
+            || self.node.is_dead(self.local_ranks[peer])
+    }
+
     fn fail(&self, exit_reason: &ExitReason) {
         self.leave(exit_reason);
     }
@@ -297,6 +338,8 @@ impl Monitor for Region {
 impl<M: Memory> Drop for Region<M> {
     fn drop(&mut self) {
         self.leave(&ExitReason::dropped());
+        // Pairs with `has_let_go`.
+        self.status_word(self.rank, LET_GO_AT).set(1, Release);
         if self.memory.word(RELEASED_AT).increment() as usize == self.geometry.size {
             self.node.recycle(self.offset, self.geometry, self.local_ranks[0]);
         }

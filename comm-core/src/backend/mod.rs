@@ -145,6 +145,22 @@ pub trait Monitor: Send + Sync {
         Vec::new()
     }
 
+    /// Adds to the group's facts, which are words that mean nothing to the backend. This works after
+    /// [`fail`](Self::fail) too. A backend may lose all facts from some point on, but none before it.
+    fn share(&self, _facts: &[u64]) {}
+
+    /// The facts that are known to have been shared, this rank's among them, perhaps more than once. Each
+    /// comes with all those that its rank had shared before it.
+    fn facts(&self) -> Vec<u64> {
+        Vec::new()
+    }
+
+    /// Whether `peer` is known to have ended, or to have dropped all its parts of the group, its monitor
+    /// included. Asking makes sure that this rank will hear of that, and of the peer's facts.
+    fn has_let_go(&self, _peer: usize) -> bool {
+        false
+    }
+
     /// This rank is leaving with success. Waits for the work that it has queued on a GPU, within that
     /// work's deadlines, so that the `fail` that follows loses none.
     fn finish(&self) {}

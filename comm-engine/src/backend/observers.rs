@@ -44,6 +44,19 @@ impl Monitor for GroupMonitor {
         aborted
     }
 
+    /// Facts take the network even to the members on this machine, so that they have one order.
+    fn share(&self, facts: &[u64]) {
+        _ = self.membership.with(|view| view.share(facts));
+    }
+
+    fn facts(&self) -> Vec<u64> {
+        self.membership.with(|view| view.facts()).unwrap_or_default()
+    }
+
+    fn has_let_go(&self, peer: usize) -> bool {
+        self.membership.with(|view| view.has_let_go(peer)).unwrap_or(false)
+    }
+
     fn fail(&self, reason: &ExitReason) {
         self.membership.leave(reason);
         if let Some(local) = &self.local {

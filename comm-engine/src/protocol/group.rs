@@ -6,6 +6,9 @@
 //! **Exits.** A collective also needs the ranks that this one is not yet waiting for. So a rank that leaves
 //! tells its neighbours, and they pass that on if it is the earliest exit that they know of. When all the
 //! ranks leave, each sends O(log n) packets.
+//!
+//! **Facts.** A rank passes each fact that is new to it on to its neighbours and its watchers, in the order
+//! in which it learned them. It goes on doing so after it has left, until it drops the group.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,6 +20,9 @@ use super::roll_call::RollCall;
 use super::roster::Roster;
 use crate::network::Network;
 
+/// The most facts in one packet.
+const FACTS_IN_A_PACKET: usize = 512;
+
 /// A member that this rank has dealt with.
 pub struct Member {
     /// By [`Traffic`].
@@ -25,6 +31,8 @@ pub struct Member {
     is_watched: bool,
     /// Whether it must be told when this rank leaves.
     is_watcher: bool,
+    /// Whether it has said that it has dropped the group.
+    pub has_let_go: bool,
     /// Its reply to the last query.
     pub status: Option<Status>,
     pub frames_sent: u64,
@@ -40,6 +48,7 @@ impl Default for Member {
             channels: [Traffic::Collectives, Traffic::Messages].map(Channel::new),
             is_watched: false,
             is_watcher: false,
+            has_let_go: false,
             status: None,
             frames_sent: 0,
             frames_received: 0,
@@ -87,6 +96,9 @@ pub struct Group {
     pub slot: u32,
     /// By [`Traffic`]: whether peers may have sent segments that this rank will never receive.
     pub may_get_stray_segments: [bool; 2],
+    /// In the order in which this rank learned them.
+    pub facts: Vec<u64>,
+    distinct_facts: BTreeSet<u64>,
     known: BTreeMap<usize, Member>,
     /// Of the exits that the neighbours have been told, the least `blamed_from` and then hops.
     earliest_spread: Option<(u64, u8)>,
@@ -103,6 +115,8 @@ impl Group {
             roll_call: None,
             slot,
             may_get_stray_segments: [false; 2],
+            facts: Vec::new(),
+            distinct_facts: BTreeSet::new(),
             known: BTreeMap::new(),
             earliest_spread: None,
             has_spread_an_abort: false,
@@ -149,10 +163,48 @@ impl Group {
     pub fn query(&mut self, network: &mut Network, peer: usize) {
         let member = self.member(peer);
         member.is_watched = true;
-        // Its own query may come too late for a reply.
-        member.is_watcher = true;
         member.status = None;
         self.roster.notify(network, peer, Notice::Query { rank: peer });
+        // Its own query may come too late for a reply.
+        self.add_watcher(network, peer);
+    }
+
+    /// A new watcher is first told the facts so far, so that it hears them all in order.
+    fn add_watcher(&mut self, network: &mut Network, peer: usize) {
+        if !std::mem::replace(&mut self.member(peer).is_watcher, true) {
+            self.send_facts(network, peer, &self.facts);
+        }
+    }
+
+    fn send_facts(&self, network: &mut Network, peer: usize, facts: &[u64]) {
+        for part in facts.chunks(FACTS_IN_A_PACKET) {
+            self.roster.notify(network, peer, Notice::Facts(part.to_vec()));
+        }
+    }
+
+    fn watchers(&self) -> impl Iterator<Item = usize> {
+        self.known.iter().filter(|(_, member)| member.is_watcher).map(|(&peer, _)| peer)
+    }
+
+    /// Learns these facts, and passes on those that are new.
+    pub fn add_facts(&mut self, network: &mut Network, facts: &[u64]) {
+        let known = self.facts.len();
+        for &fact in facts {
+            if self.distinct_facts.insert(fact) {
+                self.facts.push(fact);
+            }
+        }
+        let told: BTreeSet<usize> = self.watchers().chain(self.roster.neighbours()).collect();
+        for peer in told {
+            self.send_facts(network, peer, &self.facts[known..]);
+        }
+    }
+
+    /// Tells the watchers that this rank is dropping the group.
+    pub fn let_go(&self, network: &mut Network) {
+        for peer in self.watchers() {
+            self.roster.notify(network, peer, Notice::LetGo);
+        }
     }
 
     /// Makes sure that this rank is told when `peer` leaves.
@@ -163,10 +215,10 @@ impl Group {
     }
 
     /// Makes sure that every member is told directly when this rank leaves.
-    pub fn tell_everyone(&mut self) {
+    pub fn tell_everyone(&mut self, network: &mut Network) {
         let own = self.roster.rank;
         for peer in (0..self.roster.members.len()).filter(|&peer| peer != own) {
-            self.member(peer).is_watcher = true;
+            self.add_watcher(network, peer);
         }
     }
 
@@ -221,13 +273,15 @@ impl Group {
                 return None;
             }
             Notice::Query { .. } => {
-                self.member(sender).is_watcher = true;
                 if self.own_exit().is_some() {
                     self.send_own_exit(network, sender);
                 } else {
                     self.roster.notify(network, sender, Notice::Reply(self.status(activity)));
                 }
+                self.add_watcher(network, sender);
             }
+            Notice::Facts(facts) => self.add_facts(network, &facts),
+            Notice::LetGo => self.member(sender).has_let_go = true,
             Notice::Reply(status) => self.member(sender).status = Some(status),
             Notice::Left { rank, .. } if rank == own => {}
             Notice::Left { rank, exit } => {

@@ -63,6 +63,10 @@ pub enum Notice {
     RollCall(RollCallId),
     /// An answer to a roll call, for `rank`. With no status, a neighbour has found that rank silent.
     Absence { id: RollCallId, rank: usize, status: Option<Status> },
+    /// Facts of the group that the receiver may not know yet.
+    Facts(Vec<u64>),
+    /// The sender has dropped the group, and so will share and pass on no more facts.
+    LetGo,
 }
 
 /// What a rank says of itself.
@@ -111,6 +115,8 @@ const REPLY: u8 = 8;
 const LEFT: u8 = 9;
 const ROLL_CALL: u8 = 10;
 const ABSENCE: u8 = 11;
+const FACTS: u8 = 12;
+const LET_GO: u8 = 13;
 
 impl DataHeader {
     /// The same bytes as [`Packet::encode`] gives, with no allocation.
@@ -179,6 +185,8 @@ impl Notice {
                 };
                 writer.reason(&exit.reason)
             }
+            Self::Facts(facts) => facts.iter().copied().fold(begin(FACTS), Writer::word).0,
+            Self::LetGo => begin(LET_GO).0,
             Self::RollCall(id) => begin(ROLL_CALL).roll_call(*id).0,
             Self::Absence { id, rank, status } => {
                 let writer = begin(ABSENCE).roll_call(*id).word(*rank as u64);
@@ -204,6 +212,8 @@ impl Notice {
                 };
                 Self::Left { rank, exit: Exit { collectives, tally, reason: reader.reason()? } }
             }
+            FACTS => Self::Facts(std::iter::from_fn(|| reader.word()).collect()),
+            LET_GO => Self::LetGo,
             ROLL_CALL => Self::RollCall(reader.roll_call()?),
             ABSENCE => {
                 let id = reader.roll_call()?;

@@ -102,6 +102,7 @@ impl Router {
     pub fn drop_group(&mut self, id: u64) {
         let Some(mut group) = self.groups.remove(&id) else { return };
         group.leave(&mut self.network, &ExitReason::dropped());
+        group.let_go(&mut self.network);
         if group.may_get_stray_segments == [false; 2] || self.network.fabric().is_none() {
             self.slots.give_back(group.slot);
         }
@@ -302,7 +303,10 @@ impl Router {
     }
 
     fn read_notice(&mut self, peer: usize, origin: Origin, notice: Notice) -> Option<()> {
-        let is_question = !matches!(notice, Notice::Left { .. } | Notice::Reply(_));
+        let is_question = !matches!(
+            notice,
+            Notice::Left { .. } | Notice::Reply(_) | Notice::Facts(_) | Notice::LetGo
+        );
         if is_question && self.network.backlog(peer) >= MAX_BACKLOG {
             return Some(());
         }
@@ -328,6 +332,7 @@ impl Router {
         let exit = Exit { tally: Some(Tally::default()), ..exit };
         let notice = Notice::Left { rank: own.sender, exit };
         self.network.post(peer, Packet::Notice(own, notice).encode());
+        self.network.post(peer, Packet::Notice(own, Notice::LetGo).encode());
     }
 }
 

@@ -116,7 +116,7 @@ fn word() -> impl Strategy<Value = u64> {
 }
 
 fn packet() -> impl Strategy<Value = Packet> {
-    (0..11, [word(), word(), word(), word(), word()], "[a-z]{0,20}").prop_map(
+    (0..13, [word(), word(), word(), word(), word()], "[a-z]{0,20}").prop_map(
         |(kind, words, text)| {
             let [group, sender, a, b, c] = words;
             let origin = Origin { group: group % 3, sender: sender as usize };
@@ -137,6 +137,8 @@ fn packet() -> impl Strategy<Value = Packet> {
                 7 => Notice::Reply(status),
                 8 => Notice::Left { rank, exit: Exit { collectives: b, tally, reason } },
                 9 => Notice::RollCall(id),
+                10 => Notice::Facts(vec![a, b, c]),
+                11 => Notice::LetGo,
                 _ => Notice::Absence { id, rank, status: (c % 2 == 0).then_some(status) },
             };
             Packet::Notice(origin, notice)

@@ -226,7 +226,24 @@ impl GroupView<'_> {
 
     /// See [`Group::tell_everyone`].
     pub fn tell_everyone(&mut self) {
-        self.group_mut().tell_everyone();
+        let (group, network) = self.group_and_network();
+        group.tell_everyone(network);
+    }
+
+    /// See [`Group::add_facts`].
+    pub fn share(&mut self, facts: &[u64]) {
+        let (group, network) = self.group_and_network();
+        group.add_facts(network, facts);
+    }
+
+    pub fn facts(&self) -> Vec<u64> {
+        self.group().facts.clone()
+    }
+
+    /// Whether `peer` has dropped the group or left the world. From now on it is watched.
+    pub fn has_let_go(&mut self, peer: usize) -> bool {
+        self.watch(peer);
+        self.group_mut().member(peer).has_let_go || self.router.fates.is_gone(self.world_rank(peer))
     }
 
     /// See [`Group::watch`].
