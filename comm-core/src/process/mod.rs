@@ -24,6 +24,7 @@ pub use interrupt::linger_on_signals;
 pub(crate) use interrupt::{Listener, Request};
 pub use owner::Owner;
 pub(crate) use owner::ProcessArc;
-pub use threads::{spawn, spawn_periodic};
+pub use sys::exit_at_once;
+pub use threads::{spawn, spawn_periodic, spawn_with_stack};
 pub(crate) use warning::try_warn;
 pub use warning::warn;

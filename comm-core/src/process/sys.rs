@@ -80,7 +80,7 @@ pub(super) fn on_exit<H: ExitHandler>() -> bool {
 }
 
 /// Ends the process, and runs no further handler.
-pub(super) fn exit_at_once(status: c_int) -> ! {
+pub fn exit_at_once(status: c_int) -> ! {
     // SAFETY: it takes any status, and may be called at any time.
     unsafe { libc::_exit(status) }
 }

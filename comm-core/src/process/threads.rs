@@ -11,9 +11,26 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
+    start(Builder::new(), name, body)
+}
+
+/// As [`spawn`], with a stack of this many bytes.
+pub fn spawn_with_stack<T: Send + 'static>(
+    name: &str,
+    stack_bytes: usize,
+    body: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    start(Builder::new().stack_size(stack_bytes), name, body)
+}
+
+fn start<T: Send + 'static>(
+    builder: Builder,
+    name: &str,
+    body: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
     // The first call pins this library against `dlclose`, which would unmap the thread's code.
     Owner::current();
-    Builder::new().name(format!("comm-{name}")).spawn(body).map_err(|cause| {
+    builder.name(format!("comm-{name}")).spawn(body).map_err(|cause| {
         Error::backend(format!("cannot start the thread comm-{name}: {cause}"))
             .with_note("raise the limit on threads (`ulimit -u`, or the container's pids limit)")
             .with_source(cause)
