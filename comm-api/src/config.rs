@@ -23,6 +23,7 @@ pub struct Config {
     pub(crate) backend: Option<BackendKind>,
     pub(crate) device: Option<Device>,
     timeout: Option<Option<Duration>>,
+    gpu_grace: Option<Option<Duration>>,
     reproducible: Option<bool>,
     check: Option<bool>,
     sample_every: Option<u64>,
@@ -53,6 +54,16 @@ impl Config {
     /// `COMM_TIMEOUT`, or else 10 minutes.
     pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         Self { timeout: Some(timeout.into()), ..self }
+    }
+
+    /// How long the program has to make a call, and get the error, once NCCL's work on a cudarc buffer or
+    /// a view has failed. Such a buffer cannot refuse a read, so its stream stays blocked until then. After
+    /// this time the process prints the error and ends with status 1. It also ends if a peer does not
+    /// answer within twice this time. With `None` it waits for ever.
+    ///
+    /// The default is `COMM_GPU_GRACE`, or else 30 seconds. Give all ranks the same.
+    pub fn gpu_grace(self, grace: impl Into<Option<Duration>>) -> Self {
+        Self { gpu_grace: Some(grace.into()), ..self }
     }
 
     /// Makes every reduction a left fold in rank order, so that its bits are the same on every backend,
@@ -109,6 +120,7 @@ impl Config {
         let defaults = Settings::from_env()?;
         Ok(Settings {
             timeout: self.timeout.unwrap_or(defaults.timeout),
+            gpu_grace: self.gpu_grace.unwrap_or(defaults.gpu_grace),
             reproducible: self.reproducible.unwrap_or(defaults.reproducible),
             check: self.check.unwrap_or(defaults.check),
             sample_every: self.sample_every.unwrap_or(defaults.sample_every),

@@ -1,12 +1,13 @@
 //! One rank's end of an NCCL group.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use comm_core::backend::{
     Backend, Buffers, Call, Monitor, Pattern, Subgroup, Timestamp, Transport, Verdict,
     gather_records,
 };
-use comm_core::base::Settings;
+use comm_core::base::{Settings, hash_bytes};
 use comm_core::gpu::{DeviceSpans, DeviceStream, Gpu, WorkLog};
 use comm_core::wait::{ExitReason, Wait};
 use comm_core::{BackendKind, Device, Result};
@@ -17,8 +18,8 @@ use crate::messages::Messages;
 use crate::order::{Order, Slot};
 use crate::patterns::{self, Position};
 use crate::probe::{Probe, SHARING_ADVICE};
-use crate::watched::Watched;
-use crate::{start, sys};
+use crate::watched::{Group, Watched};
+use crate::{consent, start, sys};
 
 /// The longest part of a collective on host memory that goes over the control link, and not over NCCL.
 const CONTROL_BYTES: usize = 64 << 10;
@@ -32,7 +33,17 @@ struct NcclBackend {
     staging: Option<HostStaging>,
     position: Position,
     check: bool,
-    is_world: bool,
+}
+
+/// What a group is started with, besides its ranks.
+struct Origin {
+    nccl: &'static Nccl,
+    gpu: &'static Gpu,
+    id: [u8; 128],
+    check: bool,
+    grace: Option<Duration>,
+    /// Any group but a world is given its world's order.
+    order: Option<Arc<Order>>,
 }
 
 /// What carries a group's agreements, the headers of its messages, and its host memory.
@@ -57,19 +68,20 @@ pub fn connect(
     let reduces_fp8 = nccl.version >= sys::FP8_VERSION && gpu.capability()? >= 90;
     let has_fp8 = !gather_records(&mut *host.backend, &[reduces_fp8.into()], wait)?.contains(&0);
     let position = Position { rank, size, newer: nccl.newer.is_some(), has_fp8 };
-    NcclBackend::start((nccl, gpu, id), position, host, (settings.check, None), wait)
+    let origin =
+        Origin { nccl, gpu, id, check: settings.check, grace: settings.gpu_grace, order: None };
+    NcclBackend::start(origin, position, host, wait)
 }
 
 impl NcclBackend {
-    /// Joins the group that was given `id`, whose ranks have their host channel. Any group but a world is
-    /// given its world's order.
+    /// Joins a group whose ranks have their host channel.
     fn start(
-        (nccl, gpu, id): (&'static Nccl, &'static Gpu, [u8; 128]),
+        origin: Origin,
         position: Position,
         host: HostChannel,
-        (check, order): (bool, Option<Arc<Order>>),
         wait: &Wait<'_>,
     ) -> Result<Box<dyn Backend>> {
+        let Origin { nccl, gpu, id, check, grace, order } = origin;
         let HostChannel { backend: host, is_control_link } = host;
         let (peers, place) = (host.monitor(), (id, position.rank, position.size));
         let raw = start::join((nccl, gpu), place, &*peers, wait).map_err(|error| {
@@ -81,11 +93,17 @@ impl NcclBackend {
                 _ => error,
             }
         })?;
-        let is_world = order.is_none();
-        let comm = Watched::new(gpu, raw, &*host, (order.unwrap_or_else(Order::new), is_world))?;
+        let group = Group {
+            id: hash_bytes(&id) >> consent::TAG_BITS,
+            rank: position.rank,
+            size: position.size,
+            is_world: order.is_none(),
+            grace,
+        };
+        let comm = Watched::new(gpu, raw, peers, order.unwrap_or_else(Order::new), group)?;
         let staging = is_control_link.then(|| HostStaging::new(comm.clone(), position)).transpose();
         let staging = staging.map_err(|error| comm.abort_with(error))?;
-        Ok(Box::new(Self { nccl, comm, host, staging, position, check, is_world }))
+        Ok(Box::new(Self { nccl, comm, host, staging, position, check }))
     }
 
     /// The agreement round alone.
@@ -97,8 +115,9 @@ impl NcclBackend {
     /// must keep to one order by themselves.
     fn take_turn(&mut self, wait: &Wait<'_>) -> Result<Slot> {
         let order = &self.comm.order;
-        let mut slot = if self.is_world && self.check { order.of_world() } else { order.propose() };
-        if !self.is_world && self.check && self.position.size > 1 {
+        let is_world = self.comm.group.is_world;
+        let mut slot = if is_world && self.check { order.of_world() } else { order.propose() };
+        if !is_world && self.check && self.position.size > 1 {
             let own = slot.timestamp().map(u64::to_le_bytes);
             let all = gather_records(&mut *self.host, own.as_flattened(), wait)?;
             let proposals = all
@@ -204,14 +223,15 @@ impl Backend for NcclBackend {
         let (Some(rank), Some(host)) = (rank, host) else { return Ok(None) };
         let position = Position { rank, size: group.members.len(), ..self.position };
         let host = HostChannel { backend: host, is_control_link: self.staging.is_some() };
-        Self::start(
-            (self.nccl, self.comm.gpu, id),
-            position,
-            host,
-            (self.check, Some(self.comm.order.clone())),
-            wait,
-        )
-        .map(Some)
+        let origin = Origin {
+            nccl: self.nccl,
+            gpu: self.comm.gpu,
+            id,
+            check: self.check,
+            grace: self.comm.group.grace,
+            order: Some(self.comm.order.clone()),
+        };
+        Self::start(origin, position, host, wait).map(Some)
     }
 
     fn synchronize(&mut self, wait: &Wait<'_>) -> Result<()> {

@@ -1,34 +1,23 @@
 //! The hook that ends every communicator when the process exits.
 
-use std::sync::{Arc, Mutex, Once};
+use std::sync::Once;
 use std::time::Duration;
 
 use comm_core::Error;
 use comm_core::backend::Monitor;
-use comm_core::base::lock;
-use comm_core::gpu::WorkLog;
+use comm_core::gpu::Untold;
 use comm_core::process::{at_exit, cut_exit_short, warn};
 use comm_core::wait::{ExitReason, sleep_until};
 
-use crate::{start, watchdog};
+use crate::{retired, start, watchdog};
 
 /// How long the endings are waited for. A destroy may wait for a peer that goes on working.
 const GRACE: Duration = Duration::from_secs(2);
-
-/// The logs of the communicators that have failed with work queued, which may have been dropped since.
-static FAILED: Mutex<Vec<Arc<WorkLog>>> = Mutex::new(Vec::new());
 
 /// To be called once NCCL has started, so that the hook runs before the handlers of NCCL and CUDA.
 pub fn hook() {
     static HOOKED: Once = Once::new();
     HOOKED.call_once(|| at_exit(end_all));
-}
-
-/// Makes the exit status 1, unless the program sees this log's failure by then.
-pub fn note_failure(log: &Arc<WorkLog>) {
-    let mut failed = lock(&FAILED);
-    failed.retain(|log| log.unseen().is_some());
-    failed.push(log.clone());
 }
 
 /// Covers the communicators that were dropped with work still queued, too.
@@ -40,12 +29,12 @@ fn end_all(status: i32) {
             _ => _ = comm.abort_with(Error::backend(ExitReason::FAILED)),
         }
     }
-    let have_ended = sleep_until(Some(GRACE), || comms.iter().all(|comm| comm.has_ended()));
-    let unseen = lock(&FAILED).iter().find_map(|log| log.unseen().cloned());
-    if let (0, Some(error)) = (status, unseen) {
-        warn(&format!(
-            "exiting with status 1, as work failed on the GPU and no call said so: {error}"
-        ));
+    let have_ended = sleep_until(Some(GRACE), || {
+        retired::destroy_all() && comms.iter().all(|comm| comm.has_ended())
+    });
+    let untold = Untold::lock().first();
+    if let (0, Some(error)) = (status, untold) {
+        warn(&format!("exiting with status 1, as no call has said that {error}"));
         cut_exit_short(1);
     } else if !have_ended || start::is_under_way() {
         // The handlers of NCCL and CUDA would free what a thread inside them is using.

@@ -5,7 +5,9 @@
 //! - `sys` declares NCCL's C interface. `library` loads it and turns its codes into errors, and `raw`
 //!   makes the calls on a communicator. `unsafe` is confined to these three.
 //! - `start` makes a communicator within a deadline, and `watched` is one with deadlines. The `watchdog`
-//!   enforces those on its `queue` of work, and `exit` ends it with the process.
+//!   enforces those on its `queue` of work, and `exit` ends it with the process. A dropped one may be
+//!   `retired` for a while first.
+//! - `consent` holds an abort back until no rank could take its stale data for a result.
 //! - `order` has every rank queue its work in one order.
 //! - `patterns` says which of NCCL's calls make up each collective.
 //! - `host_staging` carries host memory over NCCL, for groups whose host channel is the control link.
@@ -15,6 +17,7 @@
 #![deny(unsafe_code)]
 
 mod backend;
+mod consent;
 mod exit;
 mod host_staging;
 #[allow(unsafe_code)]
@@ -26,6 +29,7 @@ mod probe;
 mod queue;
 #[allow(unsafe_code)]
 mod raw;
+mod retired;
 mod search;
 mod start;
 #[allow(unsafe_code)]

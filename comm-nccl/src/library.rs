@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use comm_core::{Error, ErrorKind, Result};
 use libloading::Library;
 
-use crate::sys::{self, Code, Functions, NewerFunctions};
+use crate::sys::{self, Code, Functions, NewerFunctions, Revoke};
 
 pub struct Nccl {
     pub functions: Functions,
     pub newer: Option<NewerFunctions>,
+    pub revoke: Option<Revoke>,
     pub version: c_int,
     pub path: PathBuf,
 }
@@ -55,8 +56,10 @@ impl Nccl {
         }
         let newer = (version >= sys::NEWER_VERSION).then(|| NewerFunctions::find(library));
         let newer = newer.transpose().map_err(lacks)?;
+        let revoke = (version >= sys::REVOKE_VERSION).then(|| Revoke::find(library));
+        let revoke = revoke.transpose().map_err(lacks)?;
         let functions = Functions::find(library).map_err(lacks)?;
-        Ok(Self { functions, newer, version, path: name.into() })
+        Ok(Self { functions, newer, revoke, version, path: name.into() })
     }
 
     pub fn is_same_library(&self, other: &Self) -> bool {

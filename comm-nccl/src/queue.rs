@@ -3,6 +3,7 @@
 //! Its lock is never held during a call to the driver, since the watchdog needs it.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -17,11 +18,17 @@ use crate::watchdog;
 /// calls to the driver. A call adds a handful.
 const MOST_CALLS: usize = 128;
 
+/// Counts the launches of all communicators. It publishes nothing else.
+static LAUNCHES: AtomicU64 = AtomicU64::new(0);
+
 #[derive(Default)]
 pub struct Queue(Mutex<VecDeque<Entry>>);
 
 struct Entry {
     number: u64,
+    /// The count of launches when this one began, and when it ended. Another thread's may overlap it.
+    began: u64,
+    ended: Option<u64>,
     /// `None` during the launch.
     end: Option<Arc<End>>,
     /// When it was queued or, if later, when the call before it was seen to finish.
@@ -57,7 +64,9 @@ impl Queue {
         let (timeout, subject) = (wait.timeout(), wait.subject().to_string());
         let mut entries = lock(&self.0);
         let number = log.issue();
-        entries.push_back(Entry { number, end: None, since: watchdog::now(), timeout, subject });
+        let began = LAUNCHES.fetch_add(1, SeqCst) + 1;
+        let since = watchdog::now();
+        entries.push_back(Entry { number, began, ended: None, end: None, since, timeout, subject });
         number
     }
 
@@ -65,10 +74,17 @@ impl Queue {
     pub fn launched(&self, number: u64, end: Option<End>) {
         let mut entries = lock(&self.0);
         let Some(index) = entries.iter().rposition(|entry| entry.number == number) else { return };
+        entries[index].ended = Some(LAUNCHES.load(SeqCst));
         match end {
             Some(end) => entries[index].end = Some(Arc::new(end)),
             None => drop(entries.remove(index)),
         }
+    }
+
+    /// Whether any of its calls may be on a stream behind one of `other`'s.
+    pub fn may_follow(&self, other: &Self) -> bool {
+        let Some(first) = lock(&other.0).front().map(|entry| entry.began) else { return false };
+        lock(&self.0).iter().any(|entry| entry.ended.is_none_or(|ended| ended >= first))
     }
 
     /// Asks the driver for the last call that has ended, along with all before it.

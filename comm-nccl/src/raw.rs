@@ -220,13 +220,28 @@ impl Raw {
         if self.has_ended.swap(true, SeqCst) {
             return;
         }
-        sleep_until(Some(BLOCKED_AFTER), || self.try_turn().is_some());
-        // SAFETY: the communicator is live, and no call on it begins from now on. One that has blocked ends at
-        // the flag that the abort sets first, while the abort waits for the kernels and NCCL's threads. NCCL
-        // does not promise that order, but has no other way to end such a call.
+        let is_blocked = !sleep_until(Some(BLOCKED_AFTER), || self.try_turn().is_some());
+        if let Some(revoke) = self.nccl.revoke.as_ref().filter(|_| is_blocked) {
+            // SAFETY: the communicator is live, and this is NCCL's way to end another thread's call on it.
+            // It frees nothing.
+            unsafe { (revoke.ncclCommRevoke)(self.comm, 0) };
+            drop(lock(&self.turn));
+        }
+        // SAFETY: the communicator is live, and no call on it begins from now on. If NCCL cannot revoke, a
+        // call that has blocked ends at the flag that the abort sets first, while the abort waits for the
+        // kernels and NCCL's threads. NCCL does not promise that order, but has no other way to end the call.
         unsafe { (self.nccl.functions.ncclCommAbort)(self.comm) };
         drop(lock(&self.turn));
         self.is_gone.store(true, SeqCst);
+    }
+
+    pub fn destroys_on_its_own_thread(&self) -> bool {
+        sys::DESTROYS_ON_A_THREAD.contains(&self.nccl.version)
+    }
+
+    /// Whether a destroy or an abort has begun.
+    pub fn is_ending(&self) -> bool {
+        self.has_ended.load(SeqCst)
     }
 
     /// Whether it has been destroyed or aborted, and no thread is inside NCCL for it.

@@ -10,14 +10,17 @@ use std::time::Duration;
 use comm_core::backend::Monitor;
 use comm_core::base::Settings;
 use comm_core::gpu::{DeviceMemory, Gpu};
-use comm_core::process::spawn;
+use comm_core::process::spawn_with_stack;
 use comm_core::wait::{Awaited, ExitReason, Progress, Wait};
 use comm_core::{Error, Result};
 
-use crate::exit;
 use crate::library::Nccl;
 use crate::raw::{Arithmetic, Op, Raw};
 use crate::sys;
+use crate::{exit, retired};
+
+/// NCCL's search of the machine's topology recurses deeply. This is what its `init.cc` calls safe.
+const STACK_BYTES: usize = 8 << 20;
 
 /// How many threads are in a start. It publishes nothing else.
 static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
@@ -33,6 +36,7 @@ pub fn join(
     peers: &dyn Monitor,
     wait: &Wait<'_>,
 ) -> Result<Raw> {
+    retired::destroy_all();
     let init = move || gpu.bind().and_then(|()| Raw::init(nccl, id, rank, size));
     let raw = in_background(init, |raw| raw.abort(), Some(peers), wait);
     exit::hook();
@@ -52,10 +56,11 @@ pub fn trial(nccl: &'static Nccl, gpu: &'static Gpu, wait: &Wait<'_>) -> Result<
         let unlimited = Settings { timeout: None, warn_after: None, ..Settings::default() };
         let ran = raw.launch(&[op], &stream).and_then(|_| raw.wait_until_ready());
         let ran = ran.and_then(|()| stream.drain(&Wait::new(&"init", 0, &unlimited)));
-        if ran.is_ok() {
-            raw.destroy()
-        } else {
-            raw.abort()
+        // Where NCCL would forget its network plugin, this communicator lasts as long as the process.
+        if ran.is_err() {
+            raw.abort();
+        } else if !sys::FORGETS_PLUGIN.contains(&nccl.version) {
+            raw.destroy();
         }
         ran
     };
@@ -71,7 +76,7 @@ fn in_background<T: Send + 'static>(
 ) -> Result<T> {
     let (sender, receiver) = sync_channel(0);
     UNDER_WAY.fetch_add(1, SeqCst);
-    let thread = spawn("nccl-start", move || {
+    let thread = spawn_with_stack("nccl-start", STACK_BYTES, move || {
         if let Err(unwanted) = sender.send(job()) {
             _ = unwanted.0.map(discard);
         }

@@ -12,6 +12,7 @@ use comm_core::base::lock;
 use comm_core::process::spawn_periodic;
 use comm_core::wait::LONGEST_GAP;
 
+use crate::consent::PENDING;
 use crate::watched::Watched;
 
 pub const ROUND: Duration = Duration::from_millis(50);
@@ -42,7 +43,10 @@ fn start() -> Result<()> {
     spawn_periodic("nccl-watchdog", ROUND, move || {
         let gap = std::mem::replace(&mut last, Instant::now()).elapsed().min(LONGEST_GAP);
         CLOCK.fetch_add(gap.as_micros() as u64, Relaxed);
-        comms().iter().for_each(|comm| comm.inspect());
+        for comm in comms() {
+            comm.inspect();
+        }
+        lock(&PENDING).advance();
         true
     })?;
     spawn_periodic("nccl-poll", ROUND, || {

@@ -4,77 +4,93 @@
 //! deadline the communicator is aborted, which also ends a launch that has blocked. Aborting and destroying
 //! can themselves hang, so each runs on a thread of its own.
 //!
-//! An aborted kernel stops waiting, but goes on to feed its peers. So a rank announces an abort before it
-//! makes it, and work has a result only if no abort has been announced once it has ended.
+//! An aborted kernel stops waiting, but goes on to feed its peers and the work behind it. So a failure first
+//! spreads to the communicators with later work, and the abort waits for the ranks' [`consent`]. Work that
+//! is seen to end before its communicator has failed on this rank therefore has its result.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use comm_core::backend::{Backend, Monitor};
-use comm_core::base::RankList;
-use comm_core::gpu::{DeviceStream, Event, Gpu, WorkLog, device_count};
+use comm_core::backend::Monitor;
+use comm_core::base::{RankList, lock};
+use comm_core::gpu::{DeviceStream, Event, Gpu, Untold, WorkLog, device_count};
 use comm_core::process::{spawn, warn};
 use comm_core::wait::{
     Awaited, ExitReason, MissingRank, Pace, Progress, SHARED_DEADLINE, Wait, peer_lost, sleep_until,
 };
-use comm_core::{BackendKind, Error, ErrorKind, Result};
+use comm_core::{Error, ErrorKind, Result};
 
+use crate::consent::{self, PENDING};
 use crate::library::ResultCode;
 use crate::order::Order;
 use crate::queue::{End, Queue};
 use crate::raw::{Op, Raw};
-use crate::{exit, sys, watchdog};
+use crate::{retired, sys, watchdog};
 
-/// How long an announcement gets to cross a network, before the abort that it announces.
-const NOTICE: Duration = Duration::from_secs(1);
+/// After this long, a call says why it is still waiting for an abort.
+const SLOW_ABORT: Duration = Duration::from_secs(10);
 
 /// How long after a deadline the watchdog stops waiting for the driver to say whether the work has ended.
 const QUERY_LIMIT: Duration = Duration::from_millis(500);
 
+const PEER_FAILED: &str = "a peer's work on the GPU has failed";
+
 const HIDDEN_PEER_ADVICE: &str = "this rank sees one GPU, and NCCL must be able to open its peers' too: \
     with `srun --gpus-per-task`, add `--gpu-bind=none`";
+
+/// What a communicator knows of its group.
+#[derive(Clone, Copy)]
+pub struct Group {
+    /// The same on all its ranks, and on no other group.
+    pub id: u64,
+    pub rank: usize,
+    pub size: usize,
+    pub is_world: bool,
+    /// See `Config::gpu_grace`.
+    pub grace: Option<Duration>,
+}
 
 pub struct Watched {
     pub gpu: &'static Gpu,
     pub log: Arc<WorkLog>,
     pub order: Arc<Order>,
+    pub group: Group,
+    pub host: Arc<dyn Monitor>,
     this: Weak<Self>,
-    raw: Raw,
+    raw: Arc<Raw>,
     queue: Queue,
-    host: Arc<dyn Monitor>,
-    /// Whether an announcement reaches every peer at once.
-    shares_memory: bool,
-    is_world: bool,
     /// These publish nothing else, and are read too seldom for a weaker ordering to matter.
     closing: AtomicBool,
     /// Set once a CUDA graph has captured a call. From then on a replay may be running unseen, and NCCL's
     /// destroy and abort return only when that graph has been destroyed.
     is_captured: AtomicBool,
+    /// Set once this rank has joined the peers in consenting to an abort, or has consented.
+    is_answering: AtomicBool,
 }
 
 impl Watched {
     pub fn new(
         gpu: &'static Gpu,
         raw: Raw,
-        host: &dyn Backend,
-        (order, is_world): (Arc<Order>, bool),
+        host: Arc<dyn Monitor>,
+        order: Arc<Order>,
+        group: Group,
     ) -> Result<Arc<Self>> {
-        let (queue, closing, is_captured) = Default::default();
         let comm = Arc::new_cyclic(|this: &Weak<Self>| {
             let updated = this.clone();
             Self {
                 gpu,
                 log: WorkLog::new(move || _ = updated.upgrade().inspect(|comm| comm.update())),
                 order,
+                group,
+                host,
                 this: this.clone(),
-                raw,
-                queue,
-                host: host.monitor(),
-                shares_memory: host.kind() == BackendKind::Local,
-                is_world,
-                closing,
-                is_captured,
+                raw: Arc::new(raw),
+                queue: Queue::default(),
+                closing: AtomicBool::new(false),
+                is_captured: AtomicBool::new(false),
+                is_answering: AtomicBool::new(false),
             }
         });
         watchdog::watch(&comm).map_err(|error| comm.abort_with(error))?;
@@ -125,7 +141,7 @@ impl Watched {
         if !self.raw.launch(ops, stream).map_err(advise)? {
             self.until(wait, &[], || self.raw.is_ready().map_err(advise)).map_err(|error| {
                 let error = self.abort_with(wait.explain(error));
-                if !sleep_until(Some(10 * NOTICE), || self.has_ended()) {
+                if !sleep_until(Some(SLOW_ABORT), || self.has_ended()) {
                     warn(&format!(
                         "waiting for NCCL's abort, as it may still use the buffers: {error}"
                     ));
@@ -160,8 +176,7 @@ impl Watched {
     /// Fails if a peer has been killed, or has aborted its work.
     fn check_peers(&self) -> Result<()> {
         let mut lost = self.host.aborted();
-        // As in a `Wait`: ranks that time out together all say so.
-        if self.queue.deadline().is_some_and(|at| at <= watchdog::now() + SHARED_DEADLINE) {
+        if self.shares_deadline() {
             lost.retain(|(_, exit_reason)| !exit_reason.timed_out);
         }
         lost.extend(self.host.killed().map(|rank| (rank, ExitReason::new(ExitReason::KILLED))));
@@ -203,6 +218,33 @@ impl Watched {
     pub fn inspect(&self) {
         let time = watchdog::now().saturating_sub(QUERY_LIMIT);
         self.look_after(|| self.queue.check_deadline(time).and_then(|()| self.check_peers()));
+        if !self.is_answering.load(SeqCst) && !self.host.facts().is_empty() {
+            self.answer();
+        }
+    }
+
+    /// A peer wants to abort its work, and needs this rank's consent even if this one has none.
+    fn answer(&self) {
+        let mut lost = self.host.aborted();
+        if self.shares_deadline() && lost.iter().any(|(_, exit_reason)| exit_reason.timed_out) {
+            return;
+        }
+        lost.retain(|(rank, _)| *rank != self.group.rank);
+        let error = self.lose(lost).err();
+        let error = error.unwrap_or_else(|| Error::new(ErrorKind::PeerLost, PEER_FAILED));
+        self.look_after(|| Err(error.clone()));
+        self.abort_with(error);
+        // Under the lock, since another thread may be the one that fails it, and may find work.
+        let _pending = lock(&PENDING);
+        if !self.is_answering.swap(true, SeqCst) {
+            consent::give_for_good(self);
+        }
+    }
+
+    /// As in a `Wait`: ranks that time out together all say so.
+    fn shares_deadline(&self) -> bool {
+        self.check_usable().is_ok()
+            && self.queue.deadline().is_some_and(|at| at <= watchdog::now() + SHARED_DEADLINE)
     }
 
     /// Aborts if `check` fails. No call is there to return the error to, so it warns as well.
@@ -218,7 +260,7 @@ impl Watched {
         }
     }
 
-    /// Tells the peers, and stops all work. Returns the first failure.
+    /// Fails all work and tells the peers. The kernels are stopped once they consent. Returns the first failure.
     pub fn abort_with(&self, error: Error) -> Error {
         self.abort(&error, &ExitReason::of(&error));
         self.check_usable().err().unwrap_or(error)
@@ -226,24 +268,85 @@ impl Watched {
 
     /// Says whether this is the first failure.
     fn abort(&self, error: &Error, exit_reason: &ExitReason) -> bool {
+        let mut pending = lock(&PENDING);
+        let mut untold = Untold::lock();
         if !self.log.fail(error) {
             return false;
         }
-        self.is_world.then(|| self.order.end_world());
-        let aborts_work = self.may_have_work();
-        if aborts_work {
-            exit::note_failure(&self.log);
+        let Some(this) = self.this.upgrade().filter(|_| self.may_have_work()) else {
+            drop(untold);
+            self.leave(exit_reason);
+            self.abort_in_background();
+            return true;
+        };
+        untold.add(&self.log);
+        let later = this.clone().fail_later_work(error, &mut untold);
+        drop(untold);
+
+        self.leave(&ExitReason { aborts_work: true, ..exit_reason.clone() });
+        let reason = ExitReason { aborts_work: true, ..ExitReason::of(&follow_on(error)) };
+        for comm in &later {
+            comm.leave(&reason);
         }
-        self.host.fail(&ExitReason { aborts_work, ..exit_reason.clone() });
-        self.in_background(move |comm| {
-            if aborts_work && !comm.shares_memory {
-                std::thread::sleep(NOTICE);
-            }
-            _ = comm.gpu.bind();
-            comm.raw.abort();
-            comm.queue.remove(u64::MAX);
-        });
+        for comm in std::iter::once(this).chain(later) {
+            comm.is_answering.store(true, SeqCst);
+            pending.add(comm);
+        }
+        pending.advance();
         true
+    }
+
+    /// Fails the communicators whose work may read what this one's writes, and so on. Returns those.
+    fn fail_later_work(self: Arc<Self>, cause: &Error, untold: &mut Untold) -> Vec<Arc<Self>> {
+        let comms = watchdog::comms();
+        let error = follow_on(cause);
+        let mut failed = Vec::new();
+        let mut sources = vec![self];
+        while let Some(source) = sources.pop() {
+            for comm in &comms {
+                if comm.may_follow(&source) && comm.log.fail(&error) {
+                    untold.add(&comm.log);
+                    sources.push(comm.clone());
+                    failed.push(comm.clone());
+                }
+            }
+        }
+        failed
+    }
+
+    /// Whether it may have work behind `other`'s. A graph's replay may be anywhere in that order.
+    fn may_follow(&self, other: &Self) -> bool {
+        // A call is under way until its work is in the queue, so this is asked first.
+        self.log.has_call_under_way()
+            || (self.is_captured.load(SeqCst) && !self.has_ended())
+            || (other.is_captured.load(SeqCst) && !self.is_idle())
+            || self.queue.may_follow(&other.queue)
+    }
+
+    fn leave(&self, exit_reason: &ExitReason) {
+        if self.group.is_world {
+            self.order.end_world();
+        }
+        self.host.fail(exit_reason);
+    }
+
+    /// Stops the kernels. If there are any, the ranks must have consented.
+    pub fn abort_in_background(&self) {
+        self.in_background(|comm| comm.gpu.beside_captures(|| comm.abort_now()));
+        // Sparing the captures takes a call to the driver, which may be blocked until this very abort.
+        self.in_background(|comm| {
+            if !sleep_until(Some(QUERY_LIMIT), || comm.raw.is_ending()) {
+                _ = comm.gpu.bind();
+                comm.abort_now();
+            }
+        });
+    }
+
+    fn abort_now(&self) {
+        self.raw.abort();
+        if self.has_ended() {
+            self.queue.remove(u64::MAX);
+        }
     }
 
     /// Lets the queued work finish, and then frees the communicator. It does not wait for that.
@@ -252,10 +355,14 @@ impl Watched {
             return;
         }
         self.in_background(|comm| {
-            if comm.wait_until_idle().is_ok() {
-                _ = comm.gpu.bind();
-                comm.raw.destroy();
+            if comm.wait_until_idle().is_err() {
+                return;
             }
+            // A graph that is still replayed needs this rank to go on watching it.
+            if comm.raw.destroys_on_its_own_thread() && !comm.is_captured.load(SeqCst) {
+                return retired::add(comm.gpu, comm.raw.clone());
+            }
+            comm.gpu.beside_captures(|| comm.raw.destroy());
         });
     }
 
@@ -277,6 +384,14 @@ impl Watched {
     pub fn has_ended(&self) -> bool {
         self.raw.is_gone()
     }
+}
+
+/// The error of a communicator whose work is queued behind work that has failed with `cause`. It names no
+/// ranks, since those are another group's.
+fn follow_on(cause: &Error) -> Error {
+    let words =
+        format!("its work was queued behind another communicator's, which has failed: {cause}");
+    Error::new(cause.kind(), words).with_hops(cause.hops()).with_source(cause.clone())
 }
 
 /// With device cgroups, NCCL's first connection fails to open a GPU that the rank cannot see.

@@ -6,10 +6,12 @@
 //! | `reference` | a sequential model: describes a call as data, makes its inputs and predicts its result |
 //! | [`soak`] | random sequences of calls, for the seeded tests and the `soak` program |
 //! | [`simulation`] | those sequences on a seeded network that delays packets and loses ranks |
+//! | [`mesh_plan`] | seeded faults of GPU work on a mesh |
 //! | [`harness`] | starts jobs under launchers, with time limits, for tests and benchmarks |
 //! | `bin` | the programs that those jobs run |
 
 pub mod harness;
+pub mod mesh_plan;
 mod reference;
 pub mod simulation;
 pub mod soak;

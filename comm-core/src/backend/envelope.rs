@@ -91,6 +91,16 @@ pub(crate) fn allocate(dtype: ElementType, shape: &[usize], place: &Placement) -
     place.allocate(dtype, shape)
 }
 
+/// As [`allocate`], for a collective's output. See [`Placement::allocate_in_order`].
+pub(crate) fn allocate_in_order(
+    dtype: ElementType,
+    shape: &[usize],
+    place: &Placement,
+) -> Result<Tensor> {
+    check_negotiated(dtype, crate::buffer::element_count(dtype, shape)?)?;
+    place.allocate_in_order(dtype, shape)
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

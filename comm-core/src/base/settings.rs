@@ -12,6 +12,8 @@ pub struct Settings {
     pub timeout: Option<Duration>,
     /// How long a wait lasts before a warning.
     pub warn_after: Option<Duration>,
+    /// How long failed GPU work may block a stream before the process ends.
+    pub gpu_grace: Option<Duration>,
     /// Whether every reduction is the left fold in rank order.
     pub reproducible: bool,
     /// Whether calls open with an agreement round, on a backend that can do without one.
@@ -33,6 +35,7 @@ impl Default for Settings {
         Self {
             timeout: Some(Duration::from_secs(600)),
             warn_after: Some(Duration::from_secs(60)),
+            gpu_grace: Some(Duration::from_secs(30)),
             reproducible: false,
             check: true,
             sample_every: 1,
@@ -46,8 +49,8 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// The defaults, as changed by `COMM_TIMEOUT`, `COMM_WARN_AFTER`, `COMM_CHUNK_BYTES` and
-    /// `COMM_TRACE_DIR`.
+    /// The defaults, as changed by `COMM_TIMEOUT`, `COMM_WARN_AFTER`, `COMM_GPU_GRACE`,
+    /// `COMM_CHUNK_BYTES` and `COMM_TRACE_DIR`.
     pub fn from_env() -> Result<Self> {
         let default = Self::default();
         let duration = |name| env_var(name, "a number of seconds above 0, or `none`", seconds);
@@ -60,6 +63,7 @@ impl Settings {
         Ok(Self {
             timeout: duration("COMM_TIMEOUT")?.unwrap_or(default.timeout),
             warn_after: duration("COMM_WARN_AFTER")?.unwrap_or(default.warn_after),
+            gpu_grace: duration("COMM_GPU_GRACE")?.unwrap_or(default.gpu_grace),
             chunk_limit: chunk.unwrap_or(default.chunk_limit),
             trace_dir,
             ..default

@@ -43,9 +43,10 @@ writable!(CudaSlice<T>, CudaViewMut<'_, T>);
 impl Tensor {
     /// The elements, for kernels to read. Fails unless they are `T`s on a GPU. Work on the view's own
     /// stream, and work that cudarc orders, sees what calls have written. It fails if one of those has
-    /// failed by now, but does not wait for them.
+    /// failed by now, but does not wait for them. If one fails later, its stream stays blocked until a call
+    /// has returned the error, as for any cudarc buffer.
     pub fn as_cuda_view<T: Plain>(&self) -> Result<CudaView<'_, T>> {
-        self.device_memory().map_or(Ok(()), DeviceMemory::verify)?;
+        self.device_memory().map_or(Ok(()), DeviceMemory::expose)?;
         let view = self.device_memory().filter(|_| self.dtype == ElementType::of::<T>());
         view.and_then(DeviceMemory::view)
             .ok_or_else(|| access_error::<T>(self.dtype, self.device()))
@@ -53,7 +54,7 @@ impl Tensor {
 
     /// As [`as_cuda_view`](Self::as_cuda_view), for kernels to write.
     pub fn as_cuda_view_mut<T: Plain>(&mut self) -> Result<CudaViewMut<'_, T>> {
-        self.device_memory().map_or(Ok(()), DeviceMemory::verify)?;
+        self.device_memory().map_or(Ok(()), DeviceMemory::expose)?;
         let (dtype, device) = (self.dtype, self.device());
         let view = match &mut self.memory {
             Memory::Device(memory) if dtype == ElementType::of::<T>() => {

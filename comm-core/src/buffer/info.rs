@@ -70,7 +70,9 @@ impl BufferInfo {
     pub fn allocate(&self, shape: &[usize]) -> Result<Tensor> {
         element_count(self.layout.dtype, shape)?;
         match self.device {
-            Device::Cuda(ordinal) => Placement::Ordinal(ordinal).allocate(self.layout.dtype, shape),
+            Device::Cuda(ordinal) => {
+                Placement::Ordinal(ordinal).allocate_in_order(self.layout.dtype, shape)
+            }
             Device::Cpu => Tensor::zeroed(self.layout.dtype, shape),
         }
     }

@@ -31,6 +31,16 @@ impl Placement {
         Ok(Tensor::on_device(dtype, shape, memory))
     }
 
+    /// As `allocate`, for a tensor that is first used as a call's buffer, and so in the order of its stream.
+    /// It can have the memory of one whose free is still queued there.
+    pub fn allocate_in_order(&self, dtype: ElementType, shape: &[usize]) -> Result<Tensor> {
+        let Some(stream) = self.stream()?.filter(|_| dtype != DType::Bool) else {
+            return self.allocate(dtype, shape);
+        };
+        let len = shape.iter().product::<usize>() * dtype.size();
+        Ok(Tensor::on_device(dtype, shape, DeviceMemory::in_order(&stream, len)?))
+    }
+
     pub fn stream(&self) -> Result<Option<DeviceStream>> {
         let ordinal = match self {
             Self::Host => None,

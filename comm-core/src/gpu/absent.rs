@@ -23,6 +23,10 @@ pub(crate) fn run_started<T>(_: &[DeviceStream], call: impl FnOnce() -> T) -> T 
     call()
 }
 
+pub(crate) fn is_in_started_call() -> bool {
+    false
+}
+
 impl Gpu {
     pub fn get(ordinal: usize) -> Result<&'static Self> {
         let cause = format!("cuda:{ordinal} needs comm-api's `cuda` feature");
@@ -93,6 +97,7 @@ types! {
     }
     DeviceMemory {
         [] new(stream: &DeviceStream, usize) -> Result<Self>;
+        [] in_order(stream: &DeviceStream, usize) -> Result<Self>;
         [] copy_of(from: &DeviceBuffer, Option<&DeviceStream>) -> Result<Self>;
         [] gpu(self: &Self) -> &'static Gpu;
         [] span(self: &Self) -> Span<'_>;

@@ -1,6 +1,6 @@
 //! Which stream a call uses, and how its buffers are ordered with that stream.
 
-use super::{Dependencies, DeviceBuffer, DeviceStream, Event, Handoff, Stream};
+use super::{Dependencies, DeviceBuffer, DeviceStream, Event, Handoff, Stream, Untold};
 use crate::base::{Error, Result};
 use crate::wait::Wait;
 
@@ -87,6 +87,12 @@ impl<'a> CallBuffers<'a> {
 
     /// Makes `stream` wait for the buffers' earlier uses. Fails if one of those is known to have.
     pub fn acquire(&self, stream: &DeviceStream) -> Result<()> {
+        // A tensor's bytes may be on their way into a buffer that keeps no dependencies.
+        if self.buffers.iter().any(|buffer| buffer.dependencies().is_none()) {
+            for dependencies in self.dependencies() {
+                dependencies.expose();
+            }
+        }
         self.dependencies().try_for_each(Dependencies::check)?;
         self.proxies(stream).each(DeviceStream::follow_thread)?;
         self.buffers.iter().try_for_each(|buffer| buffer.acquire(stream, self.given.as_ref()))
@@ -122,8 +128,10 @@ pub(crate) struct Ready {
 
 impl Ready {
     pub fn has_passed(&self) -> Result<bool> {
-        let has_passed = self.event.has_passed()?;
-        has_passed.then(|| self.dependencies.verify()).transpose().map(|_| has_passed)
+        if !self.event.has_passed()? {
+            return self.dependencies.check().and(Untold::check_streams()).map(|()| false);
+        }
+        self.dependencies.verify().map(|()| true)
     }
 
     pub fn wait(self, wait: &Wait<'_>) -> Result<()> {

@@ -4,7 +4,8 @@
 //! (`call_buffers`). Then either the backend queues the call on it, and the buffers' later users are made
 //! to wait for that; or the host waits for it and stages the bytes through pinned memory, in windows for
 //! a collective (`backend::staging`) and through a `bounce` buffer for a message. The per-thread default
-//! stream needs a `handoff` to reach other threads. A `work_log` keeps failed work from being read as a result.
+//! stream needs a `handoff` to reach other threads. A `work_log` keeps failed work from being read as a result,
+//! and `untold` has the failures that the program has yet to be told of.
 //!
 //! `cuda` makes every call to the driver. Without the feature, `absent` takes its place. `unsafe` is
 //! allowed in those two, `span` and `user_stream`.
@@ -18,6 +19,7 @@ mod driver;
 mod handoff;
 #[allow(unsafe_code)]
 mod span;
+mod untold;
 #[allow(unsafe_code)]
 mod user_stream;
 mod work_log;
@@ -28,6 +30,7 @@ pub use driver::*;
 pub(crate) use handoff::Handoff;
 pub(crate) use span::Rows;
 pub use span::{DeviceSpans, Span};
+pub use untold::Untold;
 pub use user_stream::Stream;
 pub use work_log::WorkLog;
-pub(crate) use work_log::{CAPTURED, Dependencies};
+pub(crate) use work_log::{CAPTURED, Dependencies, FailedWork, Teller};

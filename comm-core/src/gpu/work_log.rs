@@ -2,36 +2,101 @@
 //!
 //! An aborted kernel ends like any other, so a stream cannot tell a result from stale data. A backend numbers
 //! the work that it queues, a tensor keeps the numbers, and a read looks them up.
+//!
+//! Any other buffer can be read without asking. Work that writes one is *exposed*, and so is work whose
+//! tensor has been lent to the program's kernels. If that fails, the backend leaves its stream blocked while
+//! the failure is [`Untold`].
 
+use std::error::Error as _;
 use std::fmt;
 use std::panic::AssertUnwindSafe;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst, fence};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use super::Untold;
 use crate::base::{Error, ErrorKind, Result, lock};
 
 /// One communicator's queued work, which finishes in the order of its numbers.
+///
+/// A call changes an atomic here and then looks for a failure. A failure is set before its backend reads
+/// them. With `SeqCst`, one of the two sees the other.
 pub struct WorkLog {
-    /// The two atomics publish nothing else.
     issued: AtomicU64,
+    /// The latest work that is exposed.
+    exposed: AtomicU64,
+    /// How many calls are [`Queuing`] work, and how many of those the program is blocked in.
+    calls: AtomicUsize,
+    blocking_calls: AtomicUsize,
     is_seen: AtomicBool,
     /// Locked while `failure` is set, and never advanced afterwards.
     finished: Mutex<u64>,
     failure: OnceLock<Error>,
     update: AssertUnwindSafe<Box<dyn Fn() + Send + Sync>>,
+    tracer: OnceLock<AssertUnwindSafe<Box<dyn Fn() + Send + Sync>>>,
 }
 
 impl WorkLog {
     /// `update` asks the GPU and the peers, and calls `finish` or `fail` with what it learns.
     pub fn new(update: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
-        let (issued, is_seen, finished, failure) = Default::default();
         Arc::new(Self {
-            issued,
-            is_seen,
-            finished,
-            failure,
+            issued: AtomicU64::new(0),
+            exposed: AtomicU64::new(0),
+            calls: AtomicUsize::new(0),
+            blocking_calls: AtomicUsize::new(0),
+            is_seen: AtomicBool::new(false),
+            finished: Mutex::new(0),
+            failure: OnceLock::new(),
             update: AssertUnwindSafe(Box::new(update)),
+            tracer: OnceLock::new(),
         })
+    }
+
+    /// Says how to [write the trace](Self::write_trace).
+    pub(crate) fn set_tracer(&self, tracer: impl Fn() + Send + Sync + 'static) {
+        _ = self.tracer.set(AssertUnwindSafe(Box::new(tracer)));
+    }
+
+    /// Writes the rank's flight recorder, for a backend that ends the process with no exit hooks.
+    pub fn write_trace(&self) {
+        if let Some(tracer) = self.tracer.get() {
+            (tracer.0)();
+        }
+    }
+
+    /// Begins a call that will queue work, before it looks at its buffers. Fails if it could pass on stale
+    /// data that the program does not know of.
+    pub(crate) fn begin(&self, teller: Teller) -> Result<Queuing<'_>> {
+        self.calls.fetch_add(1, SeqCst);
+        if teller == Teller::ThisCall {
+            self.blocking_calls.fetch_add(1, SeqCst);
+        }
+        let queuing = Queuing { log: self, teller };
+        // A backend that has failed has the better words for that.
+        if self.failure.get().is_none() {
+            Untold::check()?;
+        }
+        Ok(queuing)
+    }
+
+    /// Whether a call may be about to queue work on buffers that it has already checked.
+    pub fn has_call_under_way(&self) -> bool {
+        self.calls.load(SeqCst) > 0
+    }
+
+    pub(super) fn has_blocking_call(&self) -> bool {
+        self.blocking_calls.load(SeqCst) > 0
+    }
+
+    /// The work with this number writes memory that can be read without asking. The caller must look for a
+    /// failure afterwards.
+    pub fn expose(&self, number: u64) {
+        self.exposed.fetch_max(number, SeqCst);
+        // Pairs with the fence in `fail`.
+        fence(SeqCst);
+    }
+
+    pub(super) fn is_exposed(&self) -> bool {
+        self.exposed.load(SeqCst) > *lock(&self.finished)
     }
 
     /// Numbers work that is about to be queued.
@@ -52,7 +117,10 @@ impl WorkLog {
     /// All other work has none. It must be called before that is aborted. Says whether it is the first failure.
     pub fn fail(&self, error: &Error) -> bool {
         let _finished = lock(&self.finished);
-        self.failure.set(error.clone()).is_ok()
+        let is_first = self.failure.set(error.clone()).is_ok();
+        // Pairs with the fences in `expose` and `Queuing`.
+        fence(SeqCst);
+        is_first
     }
 
     /// The first failure, if there has been one.
@@ -64,24 +132,115 @@ impl WorkLog {
     #[cold]
     pub(crate) fn note_seen(&self, error: &Error) {
         if matches!(error.kind(), ErrorKind::Backend | ErrorKind::Timeout | ErrorKind::PeerLost) {
-            self.is_seen.store(true, SeqCst);
+            self.mark_seen();
         }
     }
 
-    /// The failure, unless the program knows of it.
-    pub fn unseen(&self) -> Option<&Error> {
-        self.failure.get().filter(|_| !self.is_seen.load(SeqCst))
+    fn mark_seen(&self) {
+        self.set_seen();
+        // Its release forgets the failures that count as told now.
+        drop(Untold::lock());
+    }
+
+    pub(super) fn set_seen(&self) {
+        self.is_seen.store(true, SeqCst);
+    }
+
+    /// Whether the program knows of the failure.
+    pub(crate) fn is_seen(&self) -> bool {
+        self.is_seen.load(SeqCst)
+    }
+
+    /// The failure, for a call on another communicator to return.
+    pub(super) fn attributed_failure(self: &Arc<Self>) -> Option<Error> {
+        self.failure_as("earlier work on the GPU has failed")
+    }
+
+    fn failure_as(self: &Arc<Self>, what: &str) -> Option<Error> {
+        let failure = self.failure.get()?;
+        let error = Error::new(failure.kind(), format!("{what}: {failure}"))
+            .with_hops(failure.hops())
+            .with_ranks(failure.ranks().iter().copied());
+        Some(error.with_source(FailedWork { log: self.clone(), failure: failure.clone() }))
     }
 
     /// Whether the work has its result by now. It is an error if it never will.
-    fn has_finished(&self, number: u64) -> Result<bool> {
+    fn has_finished(self: &Arc<Self>, number: u64) -> Result<bool> {
         let finished = lock(&self.finished);
-        let Some(failure) = self.failure.get().filter(|_| number > *finished) else {
-            return Ok(number <= *finished);
-        };
-        let cause = format!("a tensor holds no valid result: {failure}");
-        let error = Error::new(failure.kind(), cause).with_hops(failure.hops());
-        Err(error.with_ranks(failure.ranks().iter().copied()).with_source(failure.clone()))
+        if number <= *finished {
+            return Ok(true);
+        }
+        self.failure_as("a tensor holds no valid result").map_or(Ok(false), Err)
+    }
+}
+
+/// What gives the program the error of a call.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Teller {
+    /// The program is blocked in it.
+    ThisCall,
+    /// A later `wait`, or the like.
+    LaterCall,
+}
+
+/// A call that is queuing work.
+pub(crate) struct Queuing<'a> {
+    log: &'a WorkLog,
+    teller: Teller,
+}
+
+impl Queuing<'_> {
+    /// Fails if the backend may have relied on this call to return an error.
+    pub fn end(self) -> Result<()> {
+        let log = self.log;
+        drop(self);
+        // Pairs with the fence in `WorkLog::fail`.
+        fence(SeqCst);
+        log.check()
+    }
+}
+
+impl Drop for Queuing<'_> {
+    fn drop(&mut self) {
+        if self.teller == Teller::ThisCall {
+            self.log.blocking_calls.fetch_sub(1, SeqCst);
+        }
+        self.log.calls.fetch_sub(1, SeqCst);
+    }
+}
+
+/// The source of an error that tells of a log's failure, whichever call returns it.
+pub(crate) struct FailedWork {
+    log: Arc<WorkLog>,
+    failure: Error,
+}
+
+impl FailedWork {
+    /// The program is given `error`.
+    pub fn note_seen(error: &Error) {
+        for source in std::iter::successors(error.source(), |&source| source.source()) {
+            if let Some(Self { log, .. }) = source.downcast_ref() {
+                log.mark_seen();
+            }
+        }
+    }
+}
+
+impl fmt::Debug for FailedWork {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.failure, f)
+    }
+}
+
+impl fmt::Display for FailedWork {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.failure, f)
+    }
+}
+
+impl std::error::Error for FailedWork {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.failure.source()
     }
 }
 
@@ -108,13 +267,26 @@ impl Dependencies {
         }
     }
 
+    /// The bytes are about to reach memory that can be read without asking. The caller must `check` next.
+    pub fn expose(&self) {
+        for (log, number) in lock(&self.0).iter() {
+            log.expose(*number);
+        }
+    }
+
     /// Fails if any of the work is known to have failed.
     pub fn check(&self) -> Result<()> {
         let mut outcome = Ok(());
         lock(&self.0).retain(|(log, number)| {
-            let finished = log.has_finished(*number).inspect_err(|error| log.note_seen(error));
-            !finished.map_err(|error| outcome = Err(error)).unwrap_or(false)
+            !log.has_finished(*number).map_err(|error| outcome = Err(error)).unwrap_or(false)
         });
+        // This may be a thread of the library's, whose error reaches the program only later. That is soon
+        // enough for the exit status, but not for a stream that has to stay blocked.
+        if let Err(error) = &outcome
+            && !Untold::lock().is_exposed()
+        {
+            FailedWork::note_seen(error);
+        }
         outcome
     }
 
@@ -152,11 +324,11 @@ mod tests {
         assert!(log.fail(&Error::backend("enough")) && !log.fail(&Error::backend("more")));
         log.finish(2).unwrap_err();
         early.verify().unwrap();
-        assert!(log.unseen().is_some());
+        assert!(!log.is_seen());
         for spoiled in [&late, &copy, &late] {
             let error = spoiled.verify().unwrap_err();
             assert_eq!(error.to_string(), "a tensor holds no valid result: enough");
         }
-        assert!(log.unseen().is_none());
+        assert!(log.is_seen());
     }
 }

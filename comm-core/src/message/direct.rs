@@ -13,7 +13,7 @@ use super::request::{Stage, writable};
 use crate::backend::{DeviceLink, Enqueue, Place, Presence, Timestamp};
 use crate::base::limits::MAX_SEGMENT_BYTES;
 use crate::base::{Device, Error, Result, Settings, lock};
-use crate::gpu::{CallBuffers, DeviceMemory, Gpu, WorkLog};
+use crate::gpu::{CallBuffers, DeviceMemory, Gpu, Teller, WorkLog};
 use crate::record::{Options, Subject};
 use crate::wait::Wait;
 
@@ -160,15 +160,17 @@ impl Launch<'_> {
             let on_gpu = CallBuffers::new(self.options.stream.as_ref(), [buffer])?;
             on_gpu.refuse_capture("a message that was started before the capture")?;
             let stream = on_gpu.stream()?;
+            let queuing = self.log.begin(Teller::LaterCall)?;
             on_gpu.acquire(&stream)?;
             let queued = pieces.try_for_each(|piece| {
                 (self.enqueue)(is_send, buffer.span().slice(piece), &stream, self.wait)
             });
-            buffer
-                .dependencies()
-                .filter(|_| !is_send)
-                .inspect(|it| it.add(self.log, self.log.issued()));
-            return queued.and(on_gpu.release_received(&stream));
+            match buffer.dependencies() {
+                _ if is_send => {}
+                Some(dependencies) => dependencies.add(self.log, self.log.issued()),
+                None => self.log.expose(self.log.issued()),
+            }
+            return queued.and(on_gpu.release_received(&stream)).and(queuing.end());
         }
         let Device::Cuda(ordinal) = self.device else {
             return Err(Error::backend("there is no GPU"));

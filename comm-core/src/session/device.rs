@@ -3,6 +3,8 @@
 //! Ranks may keep one call's buffers in different kinds of memory. The route that a rank takes is part
 //! of its fingerprint, so they find that out in the agreement round, and then all of them stage.
 
+use std::sync::Arc;
+
 use super::{Session, description};
 use crate::backend::{
     Backend, Buffers, Call, Fingerprint, Operands, Verdict, is_one_window, stage,
@@ -10,7 +12,8 @@ use crate::backend::{
 use crate::base::{Error, Result, mix};
 use crate::buffer::Readable;
 use crate::gpu::{
-    CAPTURED, CallBuffers, DeviceBuffer, DeviceSpans, DeviceStream, Span, Timer, uncapturable,
+    CAPTURED, CallBuffers, DeviceBuffer, DeviceSpans, DeviceStream, Span, Teller, Timer, WorkLog,
+    is_in_started_call, uncapturable,
 };
 use crate::record::Signature;
 use crate::wait::Wait;
@@ -39,6 +42,17 @@ fn span(buffer: Readable<'_>) -> Option<Span<'_>> {
 fn spans<'a>(operands: &'a Operands<'_>) -> Option<DeviceSpans<'a>> {
     let input = operands.input.map_or(Some(None), |input| span(input).map(Some))?;
     Some(DeviceSpans { input, output: span(operands.output.readable())? })
+}
+
+/// The work with this number in `log` writes the output.
+fn note_written(operands: &Operands<'_>, log: &Arc<WorkLog>, number: u64) {
+    let Some(output) = operands.output.readable().device() else { return };
+    let Some(dependencies) = output.dependencies() else { return log.expose(number) };
+    dependencies.add(log, number);
+    let input = operands.input.and_then(Readable::device);
+    if let Some(sources) = input.and_then(DeviceBuffer::dependencies) {
+        dependencies.inherit(sources);
+    }
 }
 
 impl Session<'_> {
@@ -108,9 +122,9 @@ impl Session<'_> {
     }
 
     /// Queues collectives that have one fingerprint, after one agreement round.
-    pub(super) fn queue_collectives<'c, 'o>(
+    pub(super) fn queue_collectives<'c>(
         &mut self,
-        calls: &[(Call<'c>, &'o Operands<'_>)],
+        calls: &[(Call<'c>, &Operands<'_>)],
     ) -> Result<Verdict> {
         let on_gpu = self.on_gpu(calls.iter().flat_map(|(_, operands)| operands.on_device()))?;
         let stream = on_gpu.stream()?;
@@ -121,19 +135,23 @@ impl Session<'_> {
         let queued: Option<Vec<_>> = queued.collect();
         let queued =
             queued.ok_or_else(|| Error::backend("a queued call has a buffer on the host"))?;
-        let earlier = self.state.backend.work_log().map(|log| log.issued());
+        let log = self.state.backend.work_log().cloned();
+        let log = log.ok_or_else(|| Error::backend("a backend that queues work keeps no log"))?;
+        let teller = if is_in_started_call() { Teller::LaterCall } else { Teller::ThisCall };
+        let queuing = log.begin(teller)?;
+        let earlier = log.issued();
         let outcome = self.queue(&on_gpu, &stream, |backend, wait| {
             backend.collective_on_device(&queued, &stream, wait)
         });
         // A call that failed in its agreement has queued nothing, and its outputs stay valid.
-        let log = self.state.backend.work_log().filter(|log| Some(log.issued()) != earlier);
-        for (_, operands) in calls.iter().filter(|(call, _)| call.pattern.writes(self.rank)) {
-            let of = |buffer: Readable<'o>| buffer.device().and_then(DeviceBuffer::dependencies);
-            let (Some(log), Some(output)) = (log, of(operands.output.readable())) else { continue };
-            output.add(log, if stream.is_capturing() { CAPTURED } else { log.issued() });
-            operands.input.and_then(of).inspect(|input| output.inherit(input));
+        if log.issued() != earlier {
+            let number = if stream.is_capturing() { CAPTURED } else { log.issued() };
+            for (_, operands) in calls.iter().filter(|(call, _)| call.pattern.writes(self.rank)) {
+                note_written(operands, &log, number);
+            }
         }
-        outcome
+        let ended = queuing.end();
+        outcome.and_then(|verdict| ended.map(|()| verdict))
     }
 
     fn stage(&mut self, call: &Call<'_>, operands: &mut Operands<'_>) -> Result<Verdict> {

@@ -17,7 +17,7 @@ impl Session<'_> {
             } else {
                 Placement::Host
             };
-            let mut tensor = envelope::allocate(layout.dtype, layout.dims(), &place)?;
+            let mut tensor = envelope::allocate_in_order(layout.dtype, layout.dims(), &place)?;
             self.deliver(tensor.lend_mut()?, root)?;
             return Ok(tensor);
         }

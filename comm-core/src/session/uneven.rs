@@ -51,7 +51,7 @@ impl AlongDim {
 
     /// A tensor with room for all of `sizes`, which may have come from peers.
     fn allocate(&self, layout: &Layout<'_>, sizes: &[usize], place: &Placement) -> Result<Tensor> {
-        envelope::allocate(layout.dtype, &self.shape_with(total(sizes)), place)
+        envelope::allocate_in_order(layout.dtype, &self.shape_with(total(sizes)), place)
     }
 
     fn shape_with(&self, rows: usize) -> Vec<usize> {
@@ -198,7 +198,7 @@ impl Session<'_> {
             }
             None => Placement::Host,
         };
-        let mut piece = envelope::allocate(layout.dtype, layout.dims(), &place)?;
+        let mut piece = envelope::allocate_in_order(layout.dtype, layout.dims(), &place)?;
         let packed = packed.as_ref().map(Tensor::lend).transpose()?;
         let source = packed.as_ref().or(input.as_ref()).map(|input| input.memory.bytes());
         let recv = self.only(root, layout.bytes());

@@ -54,6 +54,14 @@ impl Shared {
         let totals = member.recorder.lock().open_totals();
         let group = Arc::new(group);
         let witness = member.unseen.witness(group.clone(), backend.work_log().cloned());
+        if let Some(log) = backend.work_log() {
+            let member = Arc::downgrade(&member);
+            log.set_tracer(move || {
+                if let Some(member) = member.upgrade() {
+                    member.write_trace("exit", Some(false));
+                }
+            });
+        }
         let shared = ProcessArc::new(Self {
             rank: backend.rank(),
             group,

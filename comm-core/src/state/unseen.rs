@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 
 use super::Unobserved;
 use crate::base::{Error, ErrorKind, lock};
-use crate::gpu::WorkLog;
+use crate::gpu::{FailedWork, WorkLog};
 use crate::process::{Owner, check_before_success};
 use crate::record::Group;
 
@@ -114,6 +114,7 @@ impl Witness {
             log.note_seen(error);
         }
         if ends_the_communicator(error) {
+            FailedWork::note_seen(error);
             self.knows_of_the_end.store(true, SeqCst);
             lock(&self.known_losses).extend(self.lost_in(error));
         }
@@ -127,7 +128,7 @@ impl Witness {
 
     fn knows_the_cause_of(&self, error: &Error) -> bool {
         // A read of a tensor tells only the log.
-        let is_known = |log: &Arc<WorkLog>| log.check().is_err() && log.unseen().is_none();
+        let is_known = |log: &Arc<WorkLog>| log.check().is_err() && log.is_seen();
         let known_losses = lock(&self.known_losses);
         self.knows_of_the_end.load(SeqCst)
             || self.work_log.as_ref().is_some_and(is_known)

@@ -65,7 +65,9 @@ fn the_header_agrees() {
     let header = std::fs::read_to_string(real("include/nccl.h")).unwrap();
     let mut claims = Vec::new();
     let newer = if version(&header) >= NEWER_VERSION { NewerFunctions::DECLARATIONS } else { &[] };
-    for (name, parameters, out) in [Version::DECLARATIONS, Functions::DECLARATIONS, newer].concat()
+    let revoke = if version(&header) >= REVOKE_VERSION { Revoke::DECLARATIONS } else { &[] };
+    for (name, parameters, out) in
+        [Version::DECLARATIONS, Functions::DECLARATIONS, newer, revoke].concat()
     {
         let (names, types): (Vec<_>, Vec<_>) =
             parameters.iter().map(|(n, t)| (*n, in_c(t))).unzip();

@@ -7,6 +7,7 @@
 mod abi;
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ops::{Range, RangeInclusive};
 
 use libloading::Library;
 
@@ -68,6 +69,13 @@ pub const FP8_VERSION: c_int = 22403;
 pub const MIG_VERSION: c_int = 23007;
 /// The first with everything in [`NewerFunctions`]: 2.28.3.
 pub const NEWER_VERSION: c_int = 22803;
+/// The first with `ncclCommRevoke`: 2.28.7.
+pub const REVOKE_VERSION: c_int = 22807;
+/// These unload a network plugin with the last communicator that uses it, and forget its name. Later
+/// communicators then fall back to sockets.
+pub const FORGETS_PLUGIN: RangeInclusive<c_int> = 22803..=22907;
+/// These destroy a communicator on a thread of their own.
+pub const DESTROYS_ON_A_THREAD: Range<c_int> = 22203..22803;
 
 /// Each row gives the name in `nccl.h`, for the ABI check.
 macro_rules! constants {
@@ -181,6 +189,10 @@ functions! {
             recvbuff: *mut c_void, count: usize, datatype: DataType, peer: c_int,
             comm: *mut Comm, stream: Stream
         ) -> Code;
+    }
+
+    struct Revoke {
+        fn ncclCommRevoke(comm: *mut Comm, revokeFlags: c_int) -> Code;
     }
 
     struct NewerFunctions {

@@ -9,6 +9,7 @@
 //! | `GPU_SIM_DRIVER_VERSION` | the newest CUDA that the driver supports (12040) |
 //! | `GPU_SIM_NCCL_VERSION` | the version code that NCCL reports and behaves as (23207) |
 //! | `GPU_SIM_NCCL_CUDA` | the major CUDA version that NCCL was built for (12) |
+//! | `GPU_SIM_POOL_BYTES` | the most that one memory pool can map (2 GiB) |
 //! | `GPU_SIM_FAULT` | faults to arm at start, as for [`gpuSimInject`], separated by commas |
 //!
 //! A fault is `POINT@N`, which fires the Nth time from now that the point is passed, or `POINT`,
@@ -111,8 +112,9 @@ pub unsafe extern "C" fn gpuSimInject(fault: *const c_char) {
 }
 
 /// How often a point has been passed, `ncclInProgress` returned (`in-progress`), a driver call been held up by
-/// another (`blocked-calls`) or by its stream (`full-queues`), or a path connected (`connections`); or the present
-/// value of `device-bytes`, `pinned-bytes`, `unmapped-bytes`, `events`, `streams`, `graphs` or `communicators`.
+/// another (`blocked-calls`) or by its stream (`full-queues`), a path connected (`connections`), or a
+/// communicator started on the network plugin (`on-plugin`); or the present value of `pool-bytes`,
+/// `device-bytes`, `pinned-bytes`, `unmapped-bytes`, `events`, `streams`, `graphs` or `communicators`.
 ///
 /// # Safety
 /// `name` is a C string.

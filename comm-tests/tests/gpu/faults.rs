@@ -72,7 +72,8 @@ fn a_peer_that_is_killed_after_the_agreement_is_lost() {
 
 #[test]
 fn work_that_waits_for_a_busy_peer_ends_at_a_deadline_an_abort_or_its_death() {
-    passes(Route::Nccl.checks(2, "busy-peer-deadline busy-peer-abort"));
+    passes(Route::Nccl.checks(2, "busy-peer-deadline"));
+    passes(Route::Nccl.checks(2, "busy-peer-abort"));
     for route in BOTH {
         let outcome = route.checks(2, "busy-peer-killed").run();
         outcome.assert_failure().assert_prints("GPU checks passed on rank 0");

@@ -6,31 +6,30 @@ use comm_tests::harness::job::Job;
 use crate::{Route, passes};
 
 /// The jobs mostly sleep, so they run side by side.
-fn on_each_channel(check: &str, wishes: &[&str], judge: impl Fn(Route, &str, Job) + Sync) {
+fn on_each_channel(check: &str, wishes: &[&str], judge: impl Fn(&str, Job) + Sync) {
     let routes = Route::ALL.iter().filter(|route| route.backend() == "nccl");
     std::thread::scope(|scope| {
         for (&route, &wish) in routes.flat_map(|route| wishes.iter().map(move |it| (route, it))) {
             let (job, judge) = (route.checks(2, check).env("COMM_TEST_WISH", wish), &judge);
-            scope.spawn(move || judge(route, wish, job));
+            scope.spawn(move || judge(wish, job));
         }
     });
 }
 
 fn all_pass(check: &str, wishes: &[&str]) {
-    on_each_channel(check, wishes, |_, _, job| _ = passes(job));
+    on_each_channel(check, wishes, |_, job| _ = passes(job));
 }
 
 /// The job fails, with an error from the read or else at the exit.
-fn has_no_result(wish: &str, job: Job, cause: &str) -> String {
+fn has_no_result(wish: &str, job: Job, cause: &str) {
     let outcome = job.run();
     let words = if wish == "read" { "holds no valid result" } else { "exiting with status 1" };
     assert!(!outcome.assert_error(&[cause, words]).stdout.contains("read "), "{outcome}");
-    outcome.stdout
 }
 
 #[test]
 fn the_first_example_with_a_stalled_kernel_fails() {
-    on_each_channel("first-example", &["read", "unread"], |_, wish, job| {
+    on_each_channel("first-example", &["read", "unread"], |wish, job| {
         has_no_result(wish, job, "all_reduce did not finish on the GPU within 1 s");
     });
 }
@@ -47,9 +46,8 @@ fn the_exit_status_is_the_program_s_own_only_if_it_was_given_the_error() {
 
 #[test]
 fn a_rank_whose_peer_aborted_while_its_stream_was_busy_fails() {
-    on_each_channel("peer-aborts", &["read", "unread"], |route, wish, job| {
-        let stdout = has_no_result(wish, job, "rank 0 aborted: enough");
-        assert!(route == Route::Nccl || stdout.contains("the peers had 1 s to hear"), "{stdout}");
+    on_each_channel("peer-aborts", &["read", "unread"], |wish, job| {
+        has_no_result(wish, job, "rank 0 aborted: enough");
     });
 }
 
@@ -64,6 +62,36 @@ fn a_failed_result_spoils_what_is_made_from_it() {
 }
 
 #[test]
+fn a_program_that_reads_failed_work_by_itself_is_ended_first() {
+    on_each_channel("reads-by-itself", &["slice", "message", "view", "copy", "group"], |_, job| {
+        let traces = tempfile::tempdir().unwrap();
+        let outcome = job.env("COMM_GPU_GRACE", "0.5").env("COMM_TRACE_DIR", traces.path()).run();
+        outcome.assert_error(&["exiting with status 1", "did not finish on the GPU within 1 s"]);
+        assert!(traces.path().read_dir().unwrap().next().is_some(), "{outcome}");
+        assert!(outcome.code() == Some(1) && !outcome.stdout.contains("read "), "{outcome}");
+    });
+}
+
+#[test]
+fn a_stream_stays_blocked_until_any_call_on_the_gpu_has_given_the_error() {
+    all_pass("told-elsewhere", &["queued", "staged", "read"]);
+}
+
+#[test]
+fn a_failure_spares_earlier_work_and_idle_groups() {
+    all_pass("earlier-work-survives", &[""]);
+}
+
+#[test]
+fn a_rank_ends_itself_rather_than_abort_beside_a_silent_peer() {
+    on_each_channel("silent-peer", &[""], |_, job| {
+        let outcome = job.env("COMM_GPU_GRACE", "0.5").run();
+        outcome.assert_error(&["rank 1 of its communicator has not answered in 1 s"]);
+        assert!(!outcome.stdout.contains("the kernel was aborted"), "{outcome}");
+    });
+}
+
+#[test]
 fn a_deadline_holds_while_the_driver_is_blocked() {
     all_pass("blocked-driver", &[""]);
 }
@@ -71,11 +99,14 @@ fn a_deadline_holds_while_the_driver_is_blocked() {
 #[test]
 fn a_blocked_launch_ends_at_its_deadline_or_an_abort() {
     all_pass("blocked-launch", &["deadline", "abort"]);
+    // This NCCL has no `ncclCommRevoke`.
+    let job = Route::Nccl.checks(2, "blocked-launch").env("COMM_TEST_WISH", "deadline");
+    passes(job.env("GPU_SIM_NCCL_VERSION", "22803"));
 }
 
 #[test]
 fn a_buffer_is_kept_until_nccl_can_no_longer_launch_on_it() {
-    on_each_channel("late-launch", &["1", "0"], |_, is_blocking, job| {
+    on_each_channel("late-launch", &["1", "0"], |is_blocking, job| {
         passes(job.env("NCCL_COMM_BLOCKING", is_blocking));
     });
 }

@@ -5,6 +5,8 @@ mod conformance;
 mod cost;
 mod faults;
 mod hangs;
+mod machines;
+mod resources;
 mod selection;
 mod streams;
 

@@ -11,6 +11,11 @@ fn order_and_mixed_memory_on_every_route() {
 }
 
 #[test]
+fn no_order_of_launches_deadlocks_a_gpu_that_runs_one_kernel_at_a_time() {
+    passes(Route::Nccl.checks(3, "messages").env("NCCL_LAUNCH_ORDER_IMPLICIT", "1"));
+}
+
+#[test]
 fn nccl_calls_are_only_queued() {
     passes(Route::Nccl.checks(2, "only-queued"));
     passes(Route::Nccl.checks(2, "only-queued").env("NCCL_COMM_BLOCKING", "0"));

@@ -1,6 +1,6 @@
 //! Loads the driver without a panic, and holds what the process keeps for each GPU.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -8,8 +8,9 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sy
 use libloading::os::unix::Library;
 
 use super::capture::{Capture, relaxed};
+use super::ordering::QueuedCopy;
 use super::pool::Pool;
-use super::{DeviceStream, Event, Pinned, RawStream};
+use super::{DeviceStream, RawStream};
 use crate::base::{Device, Error, ErrorKind, Result, lock};
 use crate::gpu::Span;
 
@@ -106,8 +107,8 @@ pub struct Gpu {
     /// Spare events: plain ones, then those that keep time.
     pub(super) events: [Mutex<Vec<CudaEvent>>; 2],
     pub(super) pinned: Mutex<Vec<&'static mut [u8]>>,
-    /// Streams with copies queued on them, and the blocks that those use.
-    pub(super) copying: Mutex<Vec<(Event, DeviceStream, Option<Pinned>)>>,
+    /// The copies that are queued on each stream, oldest first.
+    pub(super) copying: Mutex<BTreeMap<usize, VecDeque<QueuedCopy>>>,
     /// Made at the first allocation.
     pub(super) pool: Mutex<Option<Pool>>,
 }
@@ -183,6 +184,13 @@ impl Gpu {
     /// Makes this the calling thread's GPU.
     pub fn bind(&self) -> Result<()> {
         self.context.bind_to_thread().doing("select the GPU")
+    }
+
+    /// Runs a library's `call`, which synchronizes or frees on this GPU, so that it spoils no thread's capture.
+    pub fn beside_captures(&self, call: impl FnOnce()) {
+        // The library reports a GPU that has failed.
+        _ = self.bind();
+        relaxed(call);
     }
 
     /// A stream that does not wait for the default stream.

@@ -2,14 +2,16 @@
 
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
 
-use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DriverError, result, sys};
+use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DevicePtrMut, DriverError, result, sys};
 
 use super::capture::relaxed;
 use super::context::Doing;
-use super::{BoxedBuffer, DeviceBuffer, DeviceStream, Gpu, RawStream};
+use super::{BoxedBuffer, DeviceBuffer, DeviceStream, Event, Gpu, RawStream, is_in_started_call};
 use crate::base::{Error, Plain, Result};
-use crate::gpu::{Dependencies, Rows, Span};
+use crate::gpu::{Dependencies, FailedWork, Rows, Span, Untold};
+use crate::wait::Wait;
 
 impl DeviceStream {
     /// Queues a copy to the start of `to`, unless that is where the bytes are.
@@ -74,15 +76,39 @@ pub struct DeviceMemory {
 impl DeviceMemory {
     /// `len` bytes of any content, for `home` and for [`Gpu::upload`] to use at once.
     pub fn new(home: &DeviceStream, len: usize) -> Result<Self> {
-        let (gpu, home) = (home.gpu, home.for_tensors().refreshed()?);
+        let home = home.for_tensors().refreshed()?;
+        let copies = home.gpu.stream(home.gpu.copies.clone());
+        let memory = Self::allocate(home, len, &copies)?;
+        memory.home.follow(&copies)?;
+        Ok(memory)
+    }
+
+    /// As `new`, for use only after the work that is on `home` now. So it can be memory whose free is still
+    /// queued there, and a host that is far ahead of the GPU needs no more than one that is not.
+    pub(crate) fn in_order(home: &DeviceStream, len: usize) -> Result<Self> {
+        let home = home.for_tensors().refreshed()?;
+        let mut memory = Self::allocate(home.clone(), len, &home)?;
+        // This records the event that cudarc makes other streams wait for.
+        drop(memory.slice.device_ptr_mut(&home.inner));
+        Ok(memory)
+    }
+
+    /// Allocates in the order of `stream`.
+    fn allocate(home: DeviceStream, len: usize, stream: &DeviceStream) -> Result<Self> {
+        const FULL: DriverError = DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        let gpu = home.gpu;
         home.refuse_capture("the allocation of a tensor")?;
-        let allocated = gpu.allocate(len);
-        if allocated == Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) {
+        let mut allocated = gpu.allocate(len, stream);
+        if allocated == Err(FULL) {
+            // Frees that are queued may make room.
+            drain(&home, &Dependencies::default())?;
+            allocated = gpu.allocate(len, stream);
+        }
+        if allocated == Err(FULL) {
             let device = gpu.device();
             return Err(Error::invalid(format!("{device} has not enough memory for {len} bytes")));
         }
         let address = allocated.doing("allocate")?;
-        home.follow(&gpu.stream(gpu.copies.clone()))?;
         // SAFETY: the allocation is ours to give, and any bytes are valid `u8`s.
         let adopt = || unsafe { home.inner.upgrade_device_ptr(address, len) };
         // cudarc panics there if the GPU has failed since the calls above.
@@ -118,9 +144,10 @@ impl DeviceMemory {
         Ok(buffer)
     }
 
-    /// Fails if work that the bytes come from has failed by now.
-    pub(crate) fn verify(&self) -> Result<()> {
-        self.dependencies.verify()
+    /// For bytes that the program's own kernels will use. Fails if work that they come from has by now.
+    pub(crate) fn expose(&self) -> Result<()> {
+        self.dependencies.expose();
+        self.dependencies.verify().map_err(given_to_the_program)
     }
 
     /// The elements, which the caller knows to be `T`s.
@@ -141,7 +168,7 @@ impl DeviceMemory {
             .into_iter()
             .chain([&home])
             .try_for_each(|it| it.refuse_capture("a copy of a buffer"))?;
-        let mut copy = Self::new(&home, from.span.len())?;
+        let mut copy = Self::in_order(&home, from.span.len())?;
         from.dependencies.inspect(|sources| copy.dependencies.inherit(sources));
         let to = copy.lend_mut()?;
         home.follow_thread().and_then(|()| to.acquire(&home, given))?;
@@ -155,11 +182,35 @@ impl DeviceMemory {
     pub(crate) fn download(&self, to: &mut [u8]) -> Result<()> {
         let buffer = self.lend()?;
         buffer.own_stream(None).refuse_capture("a copy to the host")?;
-        self.dependencies.check()?;
-        relaxed(|| self.home.inner.synchronize()).doing("run the work on a stream")?;
-        self.verify()?;
+        drain(&self.home, &self.dependencies)
+            .and_then(|()| self.dependencies.verify())
+            .map_err(given_to_the_program)?;
         self.gpu().download(to, buffer.span)
     }
+}
+
+/// Waits for `stream` outside any call, since what NCCL has queued has deadlines of its own. It polls,
+/// because failed work may not end before the program has its error.
+fn drain(stream: &DeviceStream, dependencies: &Dependencies) -> Result<()> {
+    let end = stream.mark()?;
+    let start = Instant::now();
+    while !end.has_passed()? {
+        dependencies.verify()?;
+        Untold::check_streams()?;
+        if start.elapsed() < Event::PACE.patience {
+            std::thread::yield_now();
+        } else {
+            std::thread::sleep(Wait::back_off(start.elapsed()));
+        }
+    }
+    Ok(())
+}
+
+fn given_to_the_program(error: Error) -> Error {
+    if !is_in_started_call() {
+        FailedWork::note_seen(&error);
+    }
+    error
 }
 
 impl Drop for DeviceMemory {

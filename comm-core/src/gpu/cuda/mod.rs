@@ -15,7 +15,7 @@ pub use context::{Gpu, device_count, driver_version, ordinal_for};
 pub use memory::DeviceMemory;
 pub use ordering::{DeviceStream, Event};
 pub(crate) use ordering::{RawStream, Timer};
-pub(crate) use per_thread::run_started;
+pub(crate) use per_thread::{is_in_started_call, run_started};
 pub(crate) use pinned::Pinned;
 
 /// Whether this build can use a GPU.

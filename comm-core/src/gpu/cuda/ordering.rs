@@ -12,6 +12,7 @@ use super::context::Doing;
 use super::per_thread::{is_in_started_call, is_per_thread, stand_in};
 use super::{Gpu, Pinned};
 use crate::base::{Error, Result, lock};
+use crate::gpu::Untold;
 use crate::wait::{Awaited, Pace, Progress, Wait};
 
 pub(crate) type RawStream = Arc<CudaStream>;
@@ -68,10 +69,19 @@ impl DeviceStream {
 
     /// As `keep_until_idle`, with a `block` that the work uses. If that fails, the block is never reused.
     pub(super) fn keep(&self, block: Option<Pinned>) -> Result<()> {
-        let (mut copying, block) = (lock(&self.gpu.copying), ManuallyDrop::new(block));
-        copying.retain(|(done, ..)| !done.has_passed().unwrap_or(false));
-        let done = self.mark()?;
-        copying.push((done, self.clone(), ManuallyDrop::into_inner(block)));
+        let block = ManuallyDrop::new(block);
+        let mut copying = lock(&self.gpu.copying);
+        // One stream's copies end in order, so only the oldest is asked about.
+        copying.retain(|_, copies| {
+            while copies.front().is_some_and(|copy| copy.end.has_passed().unwrap_or(false)) {
+                copies.pop_front();
+            }
+            !copies.is_empty()
+        });
+        let end = self.mark()?;
+        let copy =
+            QueuedCopy { end, _stream: self.clone(), _block: ManuallyDrop::into_inner(block) };
+        copying.entry(self.raw().addr()).or_default().push_back(copy);
         Ok(())
     }
 
@@ -130,6 +140,14 @@ impl DeviceStream {
     }
 }
 
+/// What is kept until a copy has ended.
+#[derive(Debug)]
+pub(super) struct QueuedCopy {
+    end: Event,
+    _stream: DeviceStream,
+    _block: Option<Pinned>,
+}
+
 /// A point in a stream.
 #[derive(Debug)]
 pub struct Event {
@@ -166,7 +184,10 @@ impl Event {
 
 impl Awaited for Event {
     fn poll(&mut self) -> Result<Progress> {
-        Ok(Progress::of(self.has_passed()?, false))
+        if self.has_passed()? {
+            return Ok(Progress::Done);
+        }
+        Untold::check_streams().map(|()| Progress::Blocked)
     }
 
     fn pace(&self) -> Pace {

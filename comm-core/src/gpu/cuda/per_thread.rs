@@ -38,7 +38,7 @@ pub(crate) fn run_started<T>(proxies: &[DeviceStream], call: impl FnOnce() -> T)
     call()
 }
 
-pub(super) fn is_in_started_call() -> bool {
+pub(crate) fn is_in_started_call() -> bool {
     STARTER.try_with(|starter| starter.borrow().is_some()).unwrap_or(false)
 }
 

@@ -2,13 +2,14 @@
 //!
 //! CUDA's default pool may make an allocation wait for the work that precedes an earlier free, which can be
 //! a collective that is stuck. It also unmaps its spare memory at every synchronize. This one does neither.
+//! It reuses memory once its free has ended, and at once on the stream that has queued the free.
 
 use std::ffi::c_int;
 
 use cudarc::driver::{DriverError, result, sys};
 
-use super::Gpu;
 use super::capture::relaxed;
+use super::{DeviceStream, Gpu};
 use crate::base::lock;
 
 #[derive(Clone, Copy, Debug)]
@@ -53,8 +54,8 @@ impl Pool {
 }
 
 impl Gpu {
-    /// Allocates at least one byte in the order of the `copies` stream. The context must be current.
-    pub(super) fn allocate(&self, len: usize) -> Result<u64, DriverError> {
+    /// Allocates at least one byte in the order of `stream`. The context must be current.
+    pub(super) fn allocate(&self, len: usize, stream: &DeviceStream) -> Result<u64, DriverError> {
         relaxed(|| {
             if !self.context.has_async_alloc() {
                 // SAFETY: the memory is not read here.
@@ -64,8 +65,8 @@ impl Gpu {
             let pool = known.map_or_else(|| Pool::new(self.context.ordinal()), Ok)?;
             *known = Some(pool);
             drop(known);
-            // SAFETY: the pool and the stream last as long as the process.
-            unsafe { result::mem_pool::alloc_async(pool.0, len.max(1), self.copies.cu_stream()) }
+            // SAFETY: the pool lasts as long as the process, and the stream is live.
+            unsafe { result::mem_pool::alloc_async(pool.0, len.max(1), stream.inner.cu_stream()) }
         })
     }
 }

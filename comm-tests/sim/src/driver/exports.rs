@@ -353,6 +353,7 @@ exports! {
     // Like the real one, this waits for all queued work, and so hangs behind a stuck collective.
     fn cuMemFreeHost(address: u64) {
         contention::wait_for_all_work();
+        synchronize_device(None);
         gpu().memory.free(address);
         Ok(())
     }

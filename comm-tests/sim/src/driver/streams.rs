@@ -213,6 +213,17 @@ impl Gpu {
         Mark { moment: Moment { stream, tick: *issued }, clock: clock.clone() }
     }
 
+    /// The end of every stream of a device, or of all devices.
+    pub fn ends(&self, device: Option<usize>) -> Vec<Mark> {
+        let wanted = |&stream: &usize| device.is_none_or(|device| self.device_of(stream) == device);
+        (0..self.streams.len()).filter(wanted).map(|stream| self.end_of(stream)).collect()
+    }
+
+    /// Whether work that is queued on `stream` now is certain to come after `mark`.
+    pub fn follows(&self, stream: usize, mark: &Mark) -> bool {
+        self.streams[stream].clock.covers(mark.moment)
+    }
+
     fn reached(&self, moment: Moment) -> bool {
         self.streams[moment.stream].done >= moment.tick
     }
@@ -247,10 +258,7 @@ pub fn synchronize(mark: &Mark) {
 
 /// Waits for every stream of a device, or of all devices.
 pub fn synchronize_device(device: Option<usize>) {
-    let gpu = gpu();
-    let wanted = |&stream: &usize| device.is_none_or(|device| gpu.device_of(stream) == device);
-    let ends: Vec<_> = (0..gpu.streams.len()).filter(wanted).map(|s| gpu.end_of(s)).collect();
-    drop(gpu);
+    let ends = gpu().ends(device);
     ends.iter().for_each(synchronize);
 }
 

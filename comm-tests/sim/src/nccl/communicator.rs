@@ -5,14 +5,17 @@ use std::ffi::CString;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::group::Path;
 use super::mesh::{Aborted, Lane, Mesh};
+use super::plugin::Plugin;
 use super::{Code, IN_PROGRESS, INVALID_USAGE, SUCCESS, SYSTEM_ERROR, VERSION};
 use crate::control::{add, fires, violation};
 use crate::driver::streams::{Mark, gpu};
 use crate::driver::{VISIBLE, bus, contention};
+
+const PROXY_STOPS: Duration = Duration::from_secs(1);
 
 pub struct Communicator {
     pub mesh: Arc<Mesh>,
@@ -24,6 +27,10 @@ pub struct Communicator {
     pub last_kernel: Mutex<Option<Mark>>,
     /// Each launch that a graph holds has a clone.
     pub graphs: Arc<()>,
+    /// Each launch that is under way has a clone.
+    pub launches: Arc<()>,
+    /// It is dropped when the communicator is freed.
+    plugin: Mutex<Option<Plugin>>,
     /// The peers that have been used before, each with the purpose.
     pub connected: Mutex<HashSet<(usize, Path)>>,
     id: u64,
@@ -71,6 +78,8 @@ impl Communicator {
             status: AtomicI32::new(SUCCESS),
             last_kernel: Mutex::default(),
             graphs: Arc::default(),
+            launches: Arc::default(),
+            plugin: Mutex::new(Plugin::load()),
             connected: Mutex::default(),
             id,
             background: Mutex::default(),
@@ -128,6 +137,10 @@ impl Communicator {
         while Arc::strong_count(&self.graphs) > 1 {
             std::thread::sleep(Duration::from_millis(1));
         }
+        self.wait_for_kernels();
+    }
+
+    fn wait_for_kernels(&self) {
         let last = self.last_kernel.lock().unwrap().clone();
         while last.as_ref().is_some_and(|mark| !gpu().peek(mark)) {
             std::thread::sleep(Duration::from_millis(1));
@@ -147,10 +160,40 @@ fn forget(handle: usize) {
 
 /// Waits for the communicator's kernels, then for its other ranks, and then for all the GPU's work.
 fn free(communicator: &Communicator) {
+    spoil_captures();
     communicator.drain();
     communicator.mesh.close();
+    spoil_captures();
     contention::wait_for_all_work();
+    communicator.plugin.lock().unwrap().take();
     add("communicators", -1);
+}
+
+/// What a synchronize or a free does. From 2.22.3 to 2.27.7, a thread of NCCL's own makes those calls.
+fn spoil_captures() {
+    let spoil = || _ = gpu().captures.check_mode();
+    if (22203..22803).contains(&*VERSION) {
+        std::thread::spawn(spoil).join().unwrap();
+    } else {
+        spoil();
+    }
+}
+
+/// Stops the work, and frees nothing. It clears the abort flag when it is done.
+pub fn revoke(handle: usize) {
+    if *VERSION < 22807 {
+        violation(format!("ncclCommRevoke does not exist in NCCL {}", *VERSION));
+    }
+    let communicator = find(handle);
+    communicator.mesh.abort();
+    spoil_captures();
+    communicator.wait_for_kernels();
+    // NCCL joins its proxy thread here, which gives a blocked launch the time to see the flag.
+    let start = Instant::now();
+    while Arc::strong_count(&communicator.launches) > 1 && start.elapsed() < PROXY_STOPS {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    communicator.mesh.resume();
 }
 
 pub fn destroy(handle: usize) -> Result<(), Code> {
@@ -165,6 +208,10 @@ pub fn abort(handle: usize) {
     forget(handle);
     if fires("abort-hangs") {
         hang();
+    }
+    // Older versions have no better way to end a launch, so there it is let pass.
+    if *VERSION >= 22807 && communicator.blocking && Arc::strong_count(&communicator.launches) > 1 {
+        violation("an abort frees a communicator under another thread's launch");
     }
     communicator.mesh.abort();
     let background = communicator.background.lock().unwrap().take();

@@ -46,6 +46,28 @@ fn injected(name: &'static str) -> Result<(), Code> {
     }
 }
 
+/// A start may need as much stack as `init.cc` calls safe. The main thread's grows by itself.
+fn check_stack() {
+    unsafe extern "C" {
+        safe fn pthread_self() -> usize;
+        fn pthread_getattr_np(thread: usize, attributes: &mut [usize; 16]) -> c_int;
+        fn pthread_attr_getstacksize(attributes: &[usize; 16], size: &mut usize) -> c_int;
+        fn pthread_attr_destroy(attributes: &mut [usize; 16]) -> c_int;
+        safe fn gettid() -> c_int;
+    }
+    let mut attributes = [0; 16];
+    let mut size = 0;
+    // SAFETY: the array is larger than a `pthread_attr_t`, which the first call makes in it.
+    unsafe {
+        assert_eq!(pthread_getattr_np(pthread_self(), &mut attributes), 0);
+        pthread_attr_getstacksize(&attributes, &mut size);
+        pthread_attr_destroy(&mut attributes);
+    }
+    if size < 8 << 20 && gettid() as u32 != std::process::id() {
+        violation(format!("a communicator is started on a stack of only {size} bytes"));
+    }
+}
+
 /// A thread's stay in NCCL. An exit would run the library's destructors under it.
 struct Inside;
 
@@ -95,6 +117,7 @@ exports! {
     fn ncclCommInitRankConfig(
         out: Out<usize>, size: c_int, id: UniqueId, rank: c_int, config: Option<&Config>
     ) {
+        check_stack();
         let device = crate::driver::current().map_err(|_| UNHANDLED_CUDA_ERROR)?;
         if setting("GPU_SIM_NCCL_CUDA", 12) > *DRIVER_VERSION / 1000 {
             let cause = "Cuda failure 'CUDA driver version is insufficient for CUDA runtime version'";
@@ -116,6 +139,13 @@ exports! {
     fn ncclCommDestroy(handle: usize) { communicator::destroy(handle) }
     fn ncclCommAbort(handle: usize) {
         communicator::abort(handle);
+        Ok(())
+    }
+    fn ncclCommRevoke(handle: usize, flags: c_int) {
+        if flags != 0 {
+            return Err(INVALID_ARGUMENT);
+        }
+        communicator::revoke(handle);
         Ok(())
     }
     fn ncclGroupStart() {

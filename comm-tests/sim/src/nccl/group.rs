@@ -3,7 +3,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use super::Code;
@@ -11,7 +11,7 @@ use super::communicator::Communicator;
 use super::kernel::{self, Call, Kind};
 use super::mesh::Lane;
 use super::{INVALID_USAGE, UNHANDLED_CUDA_ERROR, communicator::fail};
-use crate::control::{add as count, fires, violation};
+use crate::control::{add as count, fires, setting, violation};
 use crate::driver::streams::{Mark, gpu};
 use crate::driver::{capture, contention};
 
@@ -64,6 +64,7 @@ pub fn end() -> Result<(), Code> {
     calls.retain(|call| call.count > 0 || call.is_transfer());
     let Some((communicator, stream)) = target.filter(|_| !calls.is_empty()) else { return Ok(()) };
     communicator.perform(move |communicator| {
+        let _launching = communicator.launches.clone();
         connect(communicator, &calls)?;
         let held = (communicator.clone(), communicator.graphs.clone());
         let work = move |stream| {
@@ -84,7 +85,8 @@ pub enum Path {
     Ring,
 }
 
-/// The first use of a path makes the host wait until the other end has made its call too.
+/// The first use of a path makes the host wait for the GPU's work, and until the other end has made its
+/// call too.
 fn connect(communicator: &Communicator, calls: &[Call]) -> Result<(), Code> {
     let mesh = &communicator.mesh;
     let all = |path| (0..mesh.size).map(|peer| (peer, path)).collect();
@@ -111,6 +113,7 @@ fn connect(communicator: &Communicator, calls: &[Call]) -> Result<(), Code> {
     } else if fires("connect-hangs") {
         mesh.stall();
     }
+    contention::wait_for_all_work();
     new.iter().for_each(|&(peer, lane, _)| mesh.send(peer, lane, &[]));
     new.iter().try_for_each(|&(peer, _, lane)| mesh.receive(peer, lane).map(drop))?;
     if fires("slow-connect") {
@@ -119,9 +122,11 @@ fn connect(communicator: &Communicator, calls: &[Call]) -> Result<(), Code> {
     Ok(())
 }
 
-/// The last kernel on each device, of any communicator. The next begins only when it has ended, as with
-/// `CUDA_DEVICE_MAX_CONNECTIONS=1`.
+/// The last kernel on each device, of any communicator. With `NCCL_LAUNCH_ORDER_IMPLICIT=1` the next begins
+/// only when it has ended. Without that, only their streams order the kernels of different communicators.
 static LAST_KERNELS: Mutex<BTreeMap<usize, Mark>> = Mutex::new(BTreeMap::new());
+static KEEPS_LAUNCH_ORDER: LazyLock<bool> =
+    LazyLock::new(|| setting("NCCL_LAUNCH_ORDER_IMPLICIT", 0) == 1);
 
 fn launch(communicator: &Arc<Communicator>, stream: usize, calls: Vec<Call>) {
     let (rank, size) = (communicator.mesh.rank, communicator.mesh.size);
@@ -134,10 +139,12 @@ fn launch(communicator: &Arc<Communicator>, stream: usize, calls: Vec<Call>) {
         (communicator.last_kernel.lock().unwrap(), LAST_KERNELS.lock().unwrap());
     let (mut gpu, device) = (gpu(), communicator.device);
     last.iter().for_each(|mark| gpu.wait(stream, mark));
-    last_of_all.get(&device).inspect(|mark| gpu.delay(stream, mark));
+    if let Some(mark) = last_of_all.get(&device).filter(|_| *KEEPS_LAUNCH_ORDER) {
+        gpu.delay(stream, mark);
+    }
     let communicator = communicator.clone();
     let mark = gpu.launch((calls[0].name, stream), &accesses, &outputs_in_place, move |regions| {
-        contention::run_kernel(|| kernel::run(&communicator, &calls, &regions));
+        kernel::run(&communicator, &calls, &regions);
     });
     last_of_all.insert(device, last.insert(mark).clone());
 }

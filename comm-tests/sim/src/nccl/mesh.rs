@@ -153,6 +153,11 @@ impl Mesh {
         self.changed.notify_all();
     }
 
+    /// Undoes `abort`.
+    pub fn resume(&self) {
+        self.state.lock().unwrap().aborted = false;
+    }
+
     /// Leaves, and waits until the others have too, as NCCL's proxy thread may for those of its machine.
     pub fn close(&self) {
         let state = self.state.lock().unwrap();

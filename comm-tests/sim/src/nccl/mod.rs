@@ -6,6 +6,7 @@ mod exports;
 mod group;
 mod kernel;
 mod mesh;
+mod plugin;
 
 use std::sync::LazyLock;
 

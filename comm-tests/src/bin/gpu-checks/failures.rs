@@ -1,11 +1,11 @@
 //! Checks of failures that need nothing of the simulator's, and so hold on real GPUs. Two ranks play them.
 
 use std::ffi::c_void;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
 use comm_api::prelude::*;
-use comm_api::{Error, ErrorKind};
+use comm_api::{Device, Error, ErrorKind};
 use cudarc::driver::{CudaStream, result};
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -23,17 +23,48 @@ pub const CHECKS: &[Check] = &[
 
 pub const SHORT: Duration = Duration::from_secs(1);
 
-/// Stops `stream` here until the result is dropped.
+/// The longest that a stream is held. Many calls wait for all of a GPU's work, and one of those could
+/// otherwise keep a check from ever letting go.
+const LONGEST_HOLD: Duration = Duration::from_secs(10);
+
+/// Stops `stream` here until the result is dropped. If that takes too long, the process fails.
 pub fn hold(stream: &CudaStream) -> Result<Sender<()>> {
     extern "C" fn wait(gate: *mut c_void) {
         // SAFETY: this is the box that was leaked below, and the function runs once.
-        _ = unsafe { Box::from_raw(gate.cast::<Receiver<()>>()) }.recv();
+        let gate = unsafe { Box::from_raw(gate.cast::<Receiver<()>>()) };
+        if gate.recv_timeout(LONGEST_HOLD) == Err(RecvTimeoutError::Timeout) {
+            eprintln!("a stream has been held for too long: a call is waiting for it");
+            // An exit handler would call CUDA, which a host function may not.
+            comm_core::process::exit_at_once(1);
+        }
     }
     let (key, gate) = channel();
     let gate = Box::into_raw(Box::<Receiver<()>>::new(gate)).cast();
     // SAFETY: the stream is live, and the function does not use CUDA.
     unsafe { result::stream::launch_host_function(stream.cu_stream(), wait, gate) }?;
     Ok(key)
+}
+
+/// Makes NCCL's connections for short calls of each kind, and for messages between neighbours. A first use
+/// may wait for all the GPU's work, so it must come before a stream is held.
+pub fn connect(comm: &AnyCommunicator, device: Device) -> Result {
+    let before = (comm.rank() + comm.size() - 1) % comm.size();
+    let after = (comm.rank() + 1) % comm.size();
+    let input = Tensor::from_vec(vec![0i32], &[1])?.to_device(device)?;
+    let mut data = input.clone();
+    comm.all_reduce(&mut data, ReduceOp::Max)?;
+    comm.broadcast(&mut data, 0)?;
+    comm.all_gather_cat(&input, 0)?;
+    comm.send_recv(&mut data, before, &input, after)?;
+    comm.send_recv(&mut data, after, &input, before)?;
+    Ok(comm.synchronize()?)
+}
+
+/// A duplicate of the world, [connected](connect).
+pub fn connected_group(rank: &Rank) -> Result<AnyCommunicator> {
+    let group = rank.comm.duplicate()?;
+    connect(&group, rank.device())?;
+    Ok(group)
 }
 
 #[track_caller]
@@ -43,7 +74,7 @@ pub fn expect<T>(outcome: comm_api::Result<T>, kind: ErrorKind, words: &str) -> 
 
 /// Stays until the peer has made its checks too, since a launcher ends a job when one rank ends badly.
 pub fn apart(rank: &Rank, play: impl FnOnce(&AnyCommunicator, &mut Tensor) -> Result) -> Result {
-    let (comm, mut data) = (rank.comm.duplicate()?, rank.tensor(LEN, rank.device())?);
+    let (comm, mut data) = (connected_group(rank)?, rank.tensor(LEN, rank.device())?);
     comm.all_reduce(&mut data, ReduceOp::Sum)?;
     comm.synchronize()?;
     play(&comm, &mut data)?;
@@ -141,7 +172,8 @@ fn both_send(rank: &Rank) -> Result {
 
 /// The sender's stream gets to the send only after `main` has returned and its group is dropped.
 fn exit_with_a_send_queued(rank: &Rank) -> Result {
-    let groups = [rank.comm.clone(), rank.comm.duplicate()?];
+    connect(&rank.comm, rank.device())?;
+    let groups = [rank.comm.clone(), connected_group(rank)?];
     if rank.index == 1 {
         let received = groups.each_ref().map(|group| group.recv_tensor(0));
         return received.into_iter().try_for_each(|tensor| {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use comm_api::prelude::*;
 use comm_api::{BackendKind, Collective, ErrorKind};
+use comm_tests::harness::eventually;
 use cudarc::driver::{CudaGraph, CudaSlice, CudaStream, sys};
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -30,7 +31,7 @@ pub const ENDINGS: &[Check] = &[
 ];
 
 /// Fails if `body` has spoiled the capture.
-fn capture(stream: &Arc<CudaStream>, body: impl FnOnce() -> Result) -> Result<CudaGraph> {
+pub fn capture(stream: &Arc<CudaStream>, body: impl FnOnce() -> Result) -> Result<CudaGraph> {
     stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
     let made = body();
     let graph = stream.end_capture(sys::CUgraphInstantiate_flags(0));
@@ -229,19 +230,15 @@ fn deadline(rank: &Rank) -> Result {
         }
         comm.with_timeout(SHORT * (1 + 9 * rank.index as u32))
             .all_reduce(&mut data, ReduceOp::Sum)?;
-        if rank.index == 0 {
-            expect(comm.synchronize(), ErrorKind::Timeout, "did not finish on the GPU");
-            stream.synchronize()?;
-        }
-        rank.comm.barrier()?;
-        if key.map(drop).is_some() {
-            expect(comm.synchronize(), ErrorKind::PeerLost, "did not finish on the GPU");
-        }
+        let kind = if rank.index == 0 { ErrorKind::Timeout } else { ErrorKind::PeerLost };
+        expect(comm.synchronize(), kind, "did not finish on the GPU");
+        drop(key);
+        stream.synchronize()?;
         Ok(())
     })
 }
 
-/// Rank 0's replay would wait for ever, and no call is there to notice.
+/// Rank 0's replay would wait for ever.
 fn peer_killed(rank: &Rank) -> Result {
     let (graph, data) = one_all_reduce(rank, &rank.comm)?;
     rank.comm.barrier()?;
@@ -249,8 +246,10 @@ fn peer_killed(rank: &Rank) -> Result {
         kill_process(getpid(), Signal::KILL)?;
     }
     graph.launch()?;
+    // The library does not see a replay, so this has nothing to wait for until the news has come.
+    let error = eventually("the news", || rank.comm.synchronize().err());
+    expect::<()>(Err(error), ErrorKind::PeerLost, "rank 1");
     data.stream().synchronize()?;
-    expect(rank.comm.synchronize(), ErrorKind::PeerLost, "rank 1");
     Ok(())
 }
 

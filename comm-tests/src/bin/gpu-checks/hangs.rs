@@ -1,13 +1,13 @@
 //! Checks that make a kernel, the driver or NCCL hang on the simulator. Two ranks play them.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use comm_api::ErrorKind;
 use comm_api::prelude::*;
 use comm_tests::harness::eventually;
 use comm_tests::harness::simulator::{count, inject};
 
-use crate::failures::{SHORT, apart, expect, hold};
+use crate::failures::{SHORT, apart, connected_group, expect, hold};
 use crate::simulated::wish;
 use crate::{Check, LEN, Rank, Result, values};
 
@@ -71,15 +71,13 @@ fn told_by(rank: &Rank) -> Result {
 /// whether rank 1 reads the result.
 fn peer_aborts(rank: &Rank) -> Result {
     let (stream, mut data) = (rank.context()?.new_stream()?, rank.tensor(LEN, rank.device())?);
-    let comm = rank.comm.duplicate()?.on_stream(stream.clone().into());
+    let comm = connected_group(rank)?.on_stream(stream.clone().into());
     let key = (rank.index == 1).then(|| hold(&stream)).transpose()?;
     comm.all_reduce(&mut data, ReduceOp::Sum)?;
     rank.comm.barrier()?;
     if rank.index == 0 {
-        let start = Instant::now();
         comm.abort("enough");
         eventually("the abort", || (count("ncclCommAbort") > 0).then_some(()));
-        println!("the peers had {} s to hear", start.elapsed().as_secs().min(1));
     }
     rank.comm.barrier()?;
     drop(key);
@@ -130,8 +128,8 @@ fn stale_results(rank: &Rank) -> Result {
 
 /// What is made from a result that then fails has failed too, and no other communicator takes it.
 fn spoiled_input(rank: &Rank) -> Result {
-    let [first, second, third] = [(); 3].map(|()| rank.comm.duplicate());
-    let (first, second, third) = (first?, second?, third?);
+    let [first, second, third, fourth] = [(); 4].map(|()| connected_group(rank));
+    let (first, second, third, fourth) = (first?, second?, third?, fourth?);
     let [mut data, mut next] = [(); 2].map(|()| rank.tensor(LEN, rank.device()).expect("room"));
     inject("stall@1");
     first.with_timeout(None).all_reduce(&mut data, ReduceOp::Sum)?;
@@ -140,24 +138,23 @@ fn spoiled_input(rank: &Rank) -> Result {
     copy.as_cuda_view_mut::<i32>()?;
     rank.comm.barrier()?;
     first.abort("enough");
-    second.synchronize()?;
+    assert!(second.synchronize().is_err_and(|error| error.to_string().contains("enough")));
     let spoiled = |outcome: comm_api::Result<()>| {
         let error = outcome.expect_err("a failed result was used").to_string();
         assert!(error.contains(SPOILED), "{error}");
     };
     [&data, &next, &copy].into_iter().for_each(|it| spoiled(it.to_vec::<i32>().map(drop)));
-    spoiled(second.all_reduce(&mut data, ReduceOp::Sum));
-    spoiled(third.all_reduce(&mut data, ReduceOp::BitOr));
+    spoiled(third.all_reduce(&mut data, ReduceOp::Sum));
+    spoiled(fourth.all_reduce(&mut data, ReduceOp::BitOr));
     Ok(rank.comm.barrier()?)
 }
 
 /// The first communicator's abort waits in the driver for the second's kernel, and blocks every query.
 fn blocked_driver(rank: &Rank) -> Result {
-    let (first, second) = (rank.comm.duplicate()?, rank.comm.duplicate()?);
-    let [mut a, mut b] = [(); 2].map(|()| rank.tensor(LEN, rank.device()).expect("room"));
+    let (first, second) = (connected_group(rank)?, connected_group(rank)?);
+    let mut data = rank.tensor(LEN, rank.device())?;
     inject("stall");
-    first.with_timeout(None).all_reduce(&mut a, ReduceOp::Sum)?;
-    second.with_timeout(3 * SHORT).all_reduce(&mut b, ReduceOp::Sum)?;
+    second.with_timeout(3 * SHORT).all_reduce(&mut data, ReduceOp::Sum)?;
     rank.comm.barrier()?;
     first.abort("enough");
     expect(second.synchronize(), ErrorKind::Timeout, "did not finish on the GPU within 3 s");
@@ -165,9 +162,10 @@ fn blocked_driver(rank: &Rank) -> Result {
     Ok(rank.comm.barrier()?)
 }
 
-/// A longer call needs a new connection, for which the launch waits. The wish is what ends that.
+/// A first call needs a connection, for which the launch waits. The wish is what ends that.
 fn blocked_launch(rank: &Rank) -> Result {
     apart(rank, |comm, _| {
+        let comm = comm.duplicate()?;
         let (mut data, connections) = (rank.tensor(64 * LEN, rank.device())?, count("connections"));
         rank.comm.barrier()?;
         inject("connect-hangs");
@@ -201,15 +199,17 @@ fn late_launch(rank: &Rank) -> Result {
 
 /// More work than a stream can take follows a stalled kernel. The wish is whether that is `calls`.
 fn full_queue(rank: &Rank) -> Result {
-    let (comm, stream) = (rank.comm.duplicate()?, rank.context()?.new_stream()?);
-    let (mut data, are_calls) = (stream.clone_htod(&rank.values())?, wish()? == "calls");
+    let stream = rank.context()?.new_stream()?;
+    let comm = rank.comm.duplicate()?.on_stream(stream.clone().into());
+    let (mut data, are_calls) = (rank.tensor(LEN, rank.device())?, wish()? == "calls");
+    let mut other = stream.alloc_zeros::<i32>(LEN)?;
     rank.comm.barrier()?;
     inject("stall@1");
     comm.with_timeout(SHORT).all_reduce(&mut data, ReduceOp::Max)?;
     let outcome = if are_calls {
         (0..2000).try_for_each(|_| comm.all_reduce(&mut data, ReduceOp::Max))
     } else {
-        (0..2000).try_for_each(|_| stream.memset_zeros(&mut data))?;
+        (0..2000).try_for_each(|_| stream.memset_zeros(&mut other))?;
         comm.synchronize()
     };
     let error = outcome.expect_err("the stall went unnoticed").to_string();

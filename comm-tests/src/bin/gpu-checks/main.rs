@@ -6,17 +6,20 @@
 //!
 //! A name is that of a check, or of a module's checks. With none it runs `streams`, `memory`, `messages`,
 //! `per-thread` and `graphs`, which hold on real GPUs too. So do `failures`, `raw_nccl`, `for_torch` and `worlds`;
-//! `hangs`, `tensors` and `simulated` look into the simulator or inject faults. Those are run one by one.
+//! the other modules look into the simulator or inject faults. Those are run one by one.
 
 mod failures;
 mod for_torch;
 mod graphs;
 mod hangs;
 mod memory;
+mod mesh;
 mod messages;
 mod per_thread;
 mod raw_nccl;
+mod resources;
 mod simulated;
+mod stale;
 mod streams;
 mod tensors;
 mod worlds;
@@ -38,6 +41,11 @@ const LEAST_RANKS: &[(&str, usize)] = &[
     ("exchange-with-a-late-peer", 3),
     ("graph-on-one-rank-only", 2),
 ];
+
+/// These hold a stream, so they run first, and in this order. The destroy of a group that an earlier check
+/// has dropped would wait for that stream, and would block the driver meanwhile.
+const HOLDING: &[&str] =
+    &["messages-behind-queued-work", "per-thread-independent", "graph-beside-queued-work"];
 
 struct Rank {
     comm: AnyCommunicator,
@@ -114,7 +122,14 @@ fn select(names: &[String], backend: BackendKind) -> Result<Vec<Check>> {
     }
     let on_hardware =
         [failures::CHECKS, graphs::ENDINGS, raw_nccl::CHECKS, for_torch::CHECKS, worlds::CHECKS];
-    let simulated = [hangs::CHECKS, simulated::CHECKS, tensors::CHECKS];
+    let simulated = [
+        hangs::CHECKS,
+        mesh::CHECKS,
+        resources::CHECKS,
+        simulated::CHECKS,
+        stale::CHECKS,
+        tensors::CHECKS,
+    ];
     let all = [usual, on_hardware.concat(), simulated.concat()].concat();
     let find = |name: &String| {
         let module = modules.iter().find(|module| module.0 == name).map(|module| module.1.to_vec());
@@ -141,6 +156,9 @@ fn main() -> Result {
             println!("skipped {name}: it needs {least} ranks");
         }
     }
+    checks.sort_by_key(|check| {
+        HOLDING.iter().position(|name| *name == check.0).unwrap_or(HOLDING.len())
+    });
     for (name, check) in &checks {
         check(&rank).map_err(|error| format!("{name} failed on rank {}: {error}", rank.index))?;
     }

@@ -6,7 +6,7 @@ use comm_tests::harness::simulator::{count, inject, own_calls};
 use cudarc::driver::{CudaStream, DevicePtr, result};
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::failures::{SHORT, apart, expect, hold};
+use crate::failures::{SHORT, apart, connect, connected_group, expect, hold};
 use crate::graphs::untracked_streams;
 use crate::{Check, LEN, Rank, Result, streams, values};
 
@@ -43,15 +43,18 @@ fn eventually(holds: impl FnMut() -> bool) {
 fn only_queued(rank: &Rank) -> Result {
     let (context, (before, after)) = (rank.context()?, rank.neighbours());
     let (own, side) = (context.new_stream()?, context.new_stream()?);
-    let comm = NcclCommunicator::try_from(rank.comm.on_stream(side.clone().into()))?;
+    let comm =
+        NcclCommunicator::try_from(rank.comm.labeled("held").on_stream(side.clone().into()))?;
     let (mut data, mut out) = (own.clone_htod(&rank.values())?, side.alloc_zeros::<i32>(LEN)?);
     let copies = || ["HtoD", "DtoH", "DtoD"].map(|way| count(&format!("cuMemcpy{way}Async_v2")));
+    connect(&rank.comm, rank.device())?;
+    let reductions = count("ncclAllReduce");
     let (key, copied) = (hold(&side)?, copies());
     comm.all_reduce(&mut data, ReduceOp::Sum)?;
     own.synchronize()?;
     comm.send_recv(&mut out, before, &data, after)?;
-    assert_eq!((copies(), count("ncclAllReduce")), (copied, 1));
-    let timed = || comm.metrics().get("", "all_reduce").map(|m| (m.calls, m.timed_calls));
+    assert_eq!((copies(), count("ncclAllReduce")), (copied, reductions + 1));
+    let timed = || comm.metrics().get("held", "all_reduce").map(|m| (m.calls, m.timed_calls));
     assert_eq!(timed(), Some((1, 0)));
     drop(key);
     comm.synchronize()?;
@@ -65,7 +68,8 @@ fn only_queued(rank: &Rank) -> Result {
 /// group, with and without cudarc's events. The calls are too few to fill the queue, and come after those that metrics time.
 fn steady_call(rank: &Rank) -> Result {
     const CALLS: usize = 12;
-    let (group, [untracked, _]) = (rank.comm.duplicate()?, untracked_streams(rank)?);
+    connect(&rank.comm, rank.device())?;
+    let (group, [untracked, _]) = (connected_group(rank)?, untracked_streams(rank)?);
     let streams = [("tracked", rank.context()?.new_stream()?), ("untracked", untracked)];
     for (comm, (kind, stream)) in
         [&rank.comm, &group].into_iter().flat_map(|comm| streams.clone().map(|it| (comm, it)))
@@ -207,9 +211,11 @@ fn out_of_memory(rank: &Rank) -> Result {
     let given = (rank.index == 0).then(|| rank.tensor(LEN, rank.device())).transpose()?;
     let kind = if rank.index == 0 { ErrorKind::Mismatch } else { ErrorKind::InvalidArgument };
     if rank.index == 1 {
-        inject("cuMemAllocFromPoolAsync@1");
+        inject("cuMemAllocFromPoolAsync");
     }
     expect(rank.comm.broadcast_tensor(given.clone(), 0), kind, "not enough memory for 4000 bytes");
+    // An allocation is tried twice, so one more failure does no harm.
+    inject("cuMemAllocFromPoolAsync@1");
     assert_eq!(rank.comm.broadcast_tensor(given, 0)?.to_vec::<i32>()?, values(0, LEN));
     Ok(())
 }
@@ -217,7 +223,7 @@ fn out_of_memory(rank: &Rank) -> Result {
 /// The backend's own memory runs out after the agreement, which is final, and must not pass for a refusal.
 fn staging_out_of_memory(rank: &Rank) -> Result {
     apart(rank, |comm, _| {
-        inject("cuMemAllocFromPoolAsync@1");
+        inject("cuMemAllocFromPoolAsync");
         // Too long for the control link.
         let outcome = comm.all_reduce(&mut values(0, 64 * LEN), ReduceOp::Sum);
         expect(outcome, ErrorKind::Backend, "not enough memory");

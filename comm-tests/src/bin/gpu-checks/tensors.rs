@@ -6,7 +6,7 @@ use comm_api::prelude::*;
 use comm_tests::harness::simulator::{count, inject};
 use cudarc::driver::{CudaStream, DevicePtr, result};
 
-use crate::failures::{SHORT, apart, expect, hold};
+use crate::failures::{SHORT, apart, connect, expect, hold};
 use crate::{Check, LEN, Rank, Result};
 
 pub const CHECKS: &[Check] =
@@ -24,6 +24,7 @@ fn bytes(stream: &CudaStream, bools: &impl DevicePtr<bool>) -> Result<Vec<u8>> {
 fn unchecked_bools(rank: &Rank) -> Result {
     let (stream, len) = (rank.context()?.new_stream()?, 600 * LEN + 1);
     let sent: Vec<u8> = (0..len).map(|at| (at % 251) as u8).collect();
+    connect(&rank.comm, rank.device())?;
     if rank.index == 0 {
         let mut sent = stream.clone_htod(&sent)?;
         return Ok((0..2).try_for_each(|_| rank.comm.broadcast(&mut sent, 0))?);

@@ -1,0 +1,279 @@
+//! Decides when failed work may be aborted.
+//!
+//! An aborted kernel ends like any other, and feeds stale data to its peers and to the work behind it.
+//! That work feeds its own peers in turn. So a rank aborts only once every rank that the data could reach is
+//! *ready*: it has failed all its work that is concerned, and its program cannot read that work's output
+//! without an error. No clock takes part in that decision.
+//!
+//! No rank knows all the groups that are concerned, so the ranks share [`Fact`]s in each failed group, and
+//! pass on what they learn in one group to their others. This is Finn's wave algorithm:
+//!
+//! 1. A rank shares that each of its failed groups is concerned. Only then does it say that it is ready.
+//! 2. A group is ready once each member has said so, or is dead, or has let go of the group.
+//! 3. Facts keep their order. So whoever knows that a group is ready also knows of every group that its
+//!    members' failures have spread to.
+//! 4. Once all the groups that are known to be concerned are ready, there can be no others, and the rank
+//!    aborts.
+//!
+//! A rank that dies passes nothing on, so the others may never hear of a group that only it linked them to.
+//! No stale data can reach that group any more either. So a rank that waits only for other groups begins a
+//! new *wave* after a while, in which everyone starts again from their own groups.
+//!
+//! If all that takes too long, the rank ends its process instead. A killed kernel feeds nobody.
+
+use std::collections::HashSet;
+use std::io::Write;
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Duration;
+
+use comm_core::Error;
+use comm_core::gpu::Untold;
+use comm_core::process::{exit_at_once, is_exiting};
+
+use crate::watchdog;
+use crate::watched::Watched;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Fact {
+    /// Work of the group with this id has failed.
+    Concerned(u64),
+    /// All members of the group with this id are ready.
+    GroupReady(u64),
+    /// This member of the group in which the fact is shared is ready.
+    MemberReady(usize),
+    /// The same, in every wave. The member has no work in the group that is still to be aborted.
+    MemberDone(usize),
+}
+
+/// A word has the fact's kind in its lowest two bits, and then its wave. So a group's id must leave this
+/// many of its highest bits clear.
+pub const TAG_BITS: u32 = 2 + u8::BITS;
+
+/// How long the first wave gets. Each later one gets twice as long, so that slow news catches up.
+const FIRST_WAVE: Duration = Duration::from_secs(1);
+
+impl Fact {
+    fn encode(self, wave: u8) -> u64 {
+        let (kind, value) = match self {
+            Self::Concerned(id) => (0, id),
+            Self::GroupReady(id) => (1, id),
+            Self::MemberReady(rank) => (2, rank as u64),
+            Self::MemberDone(rank) => (3, rank as u64),
+        };
+        value << TAG_BITS | u64::from(wave) << 2 | kind
+    }
+
+    fn decode(word: u64) -> Self {
+        let value = word >> TAG_BITS;
+        match word & 3 {
+            0 => Self::Concerned(value),
+            1 => Self::GroupReady(value),
+            2 => Self::MemberReady(value as usize),
+            _ => Self::MemberDone(value as usize),
+        }
+    }
+}
+
+fn wave_of(word: u64) -> u8 {
+    (word >> 2) as u8
+}
+
+/// The facts about groups that this process knows in one wave, in the order in which it learned them.
+#[derive(Default)]
+struct Knowledge {
+    wave: u8,
+    in_order: Vec<Fact>,
+    distinct: HashSet<Fact>,
+}
+
+impl Knowledge {
+    fn learn(&mut self, fact: Fact) {
+        if self.distinct.insert(fact) {
+            self.in_order.push(fact);
+        }
+    }
+
+    fn is_complete(&self) -> bool {
+        self.in_order.iter().all(|fact| match *fact {
+            Fact::Concerned(id) => self.distinct.contains(&Fact::GroupReady(id)),
+            _ => true,
+        })
+    }
+}
+
+/// A communicator whose work has failed, and has yet to be aborted.
+struct Failed {
+    comm: Arc<Watched>,
+    /// By the watchdog's clock.
+    since: Duration,
+    /// The latest wave that any member has begun.
+    latest_wave: u8,
+    /// How much of the knowledge this rank has shared in the group.
+    shared: usize,
+    /// Whether this rank has said, in this wave, that it is ready.
+    has_said_ready: bool,
+    /// A member that is not known to be ready.
+    awaited: Option<usize>,
+}
+
+impl Failed {
+    fn listen(&mut self, knowledge: &mut Knowledge) {
+        let Watched { host, group, .. } = &*self.comm;
+        let mut ready = HashSet::new();
+        for word in host.facts() {
+            self.latest_wave = self.latest_wave.max(wave_of(word));
+            match Fact::decode(word) {
+                Fact::MemberDone(rank) => _ = ready.insert(rank),
+                _ if wave_of(word) != knowledge.wave => {}
+                Fact::MemberReady(rank) => _ = ready.insert(rank),
+                fact => knowledge.learn(fact),
+            }
+        }
+        // Each rank begins with its successor, since a question about a peer may take a new connection.
+        let mut peers = (1..group.size).map(|step| (group.rank + step) % group.size);
+        self.awaited = peers.find(|peer| !ready.contains(peer) && !host.has_let_go(*peer));
+        if self.awaited.is_none() && self.has_said_ready {
+            knowledge.learn(Fact::GroupReady(group.id));
+        }
+    }
+
+    fn tell(&mut self, knowledge: &Knowledge, is_ready: bool) {
+        let mut news = knowledge.in_order[self.shared..].to_vec();
+        self.shared = knowledge.in_order.len();
+        if is_ready && !self.has_said_ready {
+            self.has_said_ready = true;
+            news.push(Fact::MemberReady(self.comm.group.rank));
+        }
+        if !news.is_empty() {
+            let words: Vec<u64> =
+                news.into_iter().map(|fact| fact.encode(knowledge.wave)).collect();
+            self.comm.host.share(&words);
+        }
+    }
+
+    /// This many periods of grace, if they have passed.
+    fn overdue(&self, periods: u32) -> Option<Duration> {
+        let limit = self.comm.group.grace?.checked_mul(periods)?;
+        (watchdog::now().saturating_sub(self.since) > limit).then_some(limit)
+    }
+}
+
+/// All of a process's failed communicators, which are aborted together.
+#[derive(Default)]
+pub struct Pending {
+    failed: Vec<Failed>,
+    knowledge: Knowledge,
+    /// When this rank's part in the wave began, by the watchdog's clock.
+    wave_began: Duration,
+}
+
+/// A failure holds this lock until it has spread, so that the rank does not say too early that it is ready.
+pub static PENDING: LazyLock<Mutex<Pending>> = LazyLock::new(Mutex::default);
+
+impl Pending {
+    pub fn add(&mut self, comm: Arc<Watched>) {
+        self.knowledge.learn(Fact::Concerned(comm.group.id));
+        let since = watchdog::now();
+        self.wave_began = since;
+        self.failed.push(Failed {
+            comm,
+            since,
+            latest_wave: 0,
+            shared: 0,
+            has_said_ready: false,
+            awaited: None,
+        });
+    }
+
+    /// Does all that can be done without waiting.
+    pub fn advance(&mut self) {
+        if self.failed.is_empty() {
+            return;
+        }
+        // A program that is exiting reads nothing more.
+        let untold = Untold::lock().blocking_streams().filter(|_| !is_exiting());
+        for failed in &mut self.failed {
+            failed.tell(&self.knowledge, untold.is_none());
+            failed.listen(&mut self.knowledge);
+        }
+        for failed in &mut self.failed {
+            failed.tell(&self.knowledge, untold.is_none());
+        }
+        if self.knowledge.is_complete() {
+            for failed in std::mem::take(self).failed {
+                give_for_good(&failed.comm);
+                failed.comm.abort_in_background();
+            }
+            return;
+        }
+        if !is_exiting() {
+            self.end_process_if_overdue(untold);
+        }
+        let wave = self.next_wave();
+        if wave > self.knowledge.wave {
+            self.begin_wave(wave);
+        }
+    }
+
+    /// The wave that this rank should be in now.
+    fn next_wave(&self) -> u8 {
+        let wave = self.knowledge.wave;
+        let limit = FIRST_WAVE.saturating_mul(2u32.saturating_pow(wave.into()));
+        let is_stuck = watchdog::now().saturating_sub(self.wave_began) > limit
+            && self.failed.iter().all(|failed| failed.has_said_ready && failed.awaited.is_none());
+        let own = if is_stuck { wave.saturating_add(1) } else { wave };
+        self.failed.iter().map(|failed| failed.latest_wave).fold(own, u8::max)
+    }
+
+    fn begin_wave(&mut self, wave: u8) {
+        self.knowledge = Knowledge { wave, ..Knowledge::default() };
+        self.wave_began = watchdog::now();
+        for failed in &mut self.failed {
+            self.knowledge.learn(Fact::Concerned(failed.comm.group.id));
+            failed.shared = 0;
+            failed.has_said_ready = false;
+        }
+    }
+
+    fn end_process_if_overdue(&self, untold: Option<Error>) {
+        let unready = self.failed.iter().rfind(|failed| !failed.has_said_ready);
+        if let Some((error, limit)) = untold.zip(unready.and_then(|failed| failed.overdue(1))) {
+            self.end_process(&format!(
+                "no call has returned this error within {} s, and the program may be waiting to read \
+                 stale data: {error}",
+                limit.as_secs_f64()
+            ));
+        }
+        // A peer may take its whole grace, and the news then has as long again.
+        let Some(latest) = self.failed.last() else { return };
+        let Some(limit) = latest.overdue(2) else { return };
+        let silent = self.failed.iter().find(|failed| failed.awaited.is_some()).unwrap_or(latest);
+        let who = match silent.awaited {
+            Some(rank) => format!("rank {rank} of its communicator"),
+            None => "a rank of another group".to_owned(),
+        };
+        if let Err(error) = silent.comm.check_usable() {
+            self.end_process(&format!(
+                "failed work cannot be aborted, since {who} has not answered in {} s: {error}",
+                limit.as_secs_f64()
+            ));
+        }
+    }
+
+    /// No exit hook runs, as those would let the peers abort while this rank's threads can still read.
+    fn end_process(&self, cause: &str) -> ! {
+        // A subscriber might not write in time.
+        let message = format!("comm: error: exiting with status 1, as {cause}\n");
+        _ = std::io::stderr().write_all(message.as_bytes());
+        for failed in &self.failed {
+            failed.comm.log.write_trace();
+        }
+        exit_at_once(1)
+    }
+}
+
+/// Consents in every wave, for a communicator that has failed with no work queued, or that has the ranks'
+/// consent itself.
+pub fn give_for_good(comm: &Watched) {
+    comm.host.share(&[Fact::MemberDone(comm.group.rank).encode(0)]);
+}
