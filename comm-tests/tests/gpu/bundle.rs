@@ -37,11 +37,15 @@ fn chosen_steps_run_and_a_missing_torch_is_a_counted_skip() {
 
 /// Without the limit, the hung step would outlast the job's.
 #[test]
-fn a_run_ends_in_time_though_a_step_hangs() {
-    let (outcome, summary) = run("--seconds 10 conformance bench");
+fn a_step_that_hangs_leaves_the_next_its_turn() {
+    let (outcome, summary) = run("--seconds 20 conformance torch");
     outcome.assert_failure();
-    assert!(
-        summary.contains("no time conformance") && summary.contains("2 had no time"),
-        "{outcome}"
-    );
+    let words = ["no time conformance", "skipped torch", "1 had no time"];
+    assert!(words.iter().all(|it| summary.contains(it)), "{outcome}");
+}
+
+#[test]
+fn a_check_that_waits_for_a_stream_which_it_holds_fails_and_does_not_hang() {
+    let outcome = crate::Route::Nccl.checks(2, "endless-hold").run();
+    outcome.assert_error(&["a stream has been held for too long"]);
 }
