@@ -1,6 +1,8 @@
 //! Queues the sends and receives that have matched on the host.
 
+use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use comm_core::backend::{DeviceLink, Launch, Place, Timestamp};
 use comm_core::gpu::WorkLog;
@@ -53,10 +55,19 @@ impl Place for Message {
     fn commit(self: Box<Self>, agreed: Timestamp, launch: Launch) -> Result<()> {
         let Self { comm, peer, mut slot } = *self;
         slot.commit(agreed);
+        comm.owed_messages.fetch_add(1, SeqCst);
         slot.run_when_due(Box::new(move || {
+            let is_owed = Cell::new(true);
             launch(&|is_send, span, stream, wait| {
+                if span.is_empty() {
+                    return comm.verify();
+                }
                 let op = if is_send { Op::Send(span, peer) } else { Op::Recv(span, peer) };
-                if span.is_empty() { comm.verify() } else { comm.queue(&[op], stream, wait) }
+                comm.queue(&[op], stream, wait)?;
+                if is_owed.replace(false) {
+                    comm.owed_messages.fetch_sub(1, SeqCst);
+                }
+                Ok(())
             })
         }))
     }

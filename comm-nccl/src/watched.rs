@@ -8,7 +8,7 @@
 //! spreads to the communicators with later work, and the abort waits for the ranks' [`consent`]. Work that
 //! is seen to end before its communicator has failed on this rank therefore has its result.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -57,6 +57,9 @@ pub struct Watched {
     pub order: Arc<Order>,
     pub group: Group,
     pub host: Arc<dyn Monitor>,
+    /// How many messages have an agreed place and have not been queued. Their peers' kernels may be waiting.
+    /// It publishes nothing else.
+    pub owed_messages: AtomicUsize,
     this: Weak<Self>,
     raw: Arc<Raw>,
     queue: Queue,
@@ -85,6 +88,7 @@ impl Watched {
                 order,
                 group,
                 host,
+                owed_messages: AtomicUsize::new(0),
                 this: this.clone(),
                 raw: Arc::new(raw),
                 queue: Queue::default(),
@@ -275,7 +279,8 @@ impl Watched {
         }
         let Some(this) = self.this.upgrade().filter(|_| self.may_have_work()) else {
             drop(untold);
-            self.leave(exit_reason);
+            let aborts_work = self.owed_messages.load(SeqCst) > 0;
+            self.leave(&ExitReason { aborts_work, ..exit_reason.clone() });
             self.abort_in_background();
             return true;
         };
