@@ -187,7 +187,10 @@ impl Watched {
         self.lose(lost)
     }
 
-    fn lose(&self, lost: Vec<(usize, ExitReason)>) -> Result<()> {
+    fn lose(&self, mut lost: Vec<(usize, ExitReason)>) -> Result<()> {
+        // A rank that has only followed another is not to blame.
+        let fewest_hops = lost.iter().map(|(_, reason)| reason.hops).min();
+        lost.retain(|(_, reason)| Some(reason.hops) == fewest_hops);
         if lost.is_empty() {
             return Ok(());
         }

@@ -1,6 +1,7 @@
 //! Four ranks on two machines, whose host channel is the control link. The simulator's NCCL does not use
 //! their network, so cutting that delays the ranks' news while stale data travels at once.
 
+use std::io::{Write, stderr};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -16,7 +17,8 @@ use crate::CHECKS;
 const LIMIT: Duration = Duration::from_secs(120);
 
 fn two_machines() -> Option<Machines> {
-    Machines::new(2).inspect_err(|skip| println!("skipped: {}", skip.0)).ok()
+    // The test runner would hide what `eprintln!` writes in a test that passes.
+    Machines::new(2).inspect_err(|skip| _ = writeln!(stderr(), "SKIPPED: {}", skip.0)).ok()
 }
 
 /// With no launcher, which would end the others when one rank fails.
