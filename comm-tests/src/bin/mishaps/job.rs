@@ -30,7 +30,7 @@ pub struct Record {
 
 pub fn run(trial: &Trial, machines: &Machines, arguments: &Arguments) -> Record {
     let beside = || std::env::current_exe().unwrap().with_file_name("until-failure");
-    let program = arguments.program.clone().unwrap_or_else(beside);
+    let program = arguments.program.clone().unwrap_or_else(beside).canonicalize().unwrap();
     let ucx = arguments.ucx.clone().unwrap_or_default();
     let rank = || {
         Job::command(&program).args(trial.arguments.split_whitespace()).env("COMM_UCX_LIB", &ucx)
@@ -106,7 +106,8 @@ fn under_mpi(
     };
     let options = format!("{options} -n {}", trial.ranks);
     let launcher = Job::command(launcher).args(options.split_whitespace());
-    machines.on(0, job.inside(launcher)).spawn()
+    // Intel MPI leaves a file in the working folder for each rank that it aborts.
+    machines.on(0, job.inside(launcher)).current_dir(folder).spawn()
 }
 
 struct Rank {
