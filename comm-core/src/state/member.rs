@@ -102,6 +102,7 @@ impl Member {
         }
         let live: Vec<_> = lock(&self.communicators).iter().filter_map(Weak::upgrade).collect();
         if success {
+            self.unobserved.begin_leaving();
             progress::finish(&live);
             live.iter().for_each(|communicator| communicator.finish());
             for communicator in &live {

@@ -18,6 +18,8 @@ pub(crate) struct Unobserved(Mutex<Failures>);
 struct Failures {
     first: Option<Error>,
     count: u64,
+    /// The rank is finishing its started calls, and will give the warning when it has.
+    is_leaving: bool,
     /// The rank has left, so its process may end before a later warning is due.
     has_left: bool,
 }
@@ -51,16 +53,24 @@ impl Unobserved {
         for _ in 0..MOST_PERIODS {
             let before = self.count();
             std::thread::sleep(QUIET);
-            if self.count() == before {
+            if self.count() == before && !lock(&self.0).is_leaving {
                 break;
             }
         }
         self.flush();
     }
 
+    /// Keeps the failures from now until [`close`](Self::close) for one warning, even if they pause.
+    pub fn begin_leaving(&self) {
+        lock(&self.0).is_leaving = true;
+    }
+
     /// Gives any warning that is due, as the rank leaves.
     pub fn close(&self) {
-        lock(&self.0).has_left = true;
+        let mut failures = lock(&self.0);
+        failures.is_leaving = false;
+        failures.has_left = true;
+        drop(failures);
         self.flush();
     }
 
