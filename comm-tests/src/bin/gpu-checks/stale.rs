@@ -100,6 +100,8 @@ fn silent_peer(rank: &Rank) -> Result {
     comm.with_timeout(timeout).all_reduce(&mut data, ReduceOp::Sum)?;
     if rank.index == 1 {
         kill_process(getpid(), Signal::STOP)?;
+        // Open MPI continues a stopped rank just before it ends the job.
+        kill_process(getpid(), Signal::KILL)?;
     }
     expect(comm.synchronize(), ErrorKind::Timeout, "did not finish on the GPU");
     rank.context()?.default_stream().synchronize()?;
