@@ -7,6 +7,7 @@ use comm_core::schedule::AGREEMENT_BYTES;
 use comm_core::wait::Progress;
 use comm_core::{Error, Result};
 
+use super::directory::Directory;
 use super::step::{Peers, Step};
 
 /// The length of the whole message, as a little-endian word.
@@ -94,5 +95,9 @@ impl Step for Swap<'_> {
 
     fn awaited(&self) -> Vec<usize> {
         self.to.into_iter().chain(self.from).collect()
+    }
+
+    fn needs_network(&self, directory: &Directory) -> bool {
+        self.to.into_iter().chain(self.from).any(|peer| directory.nearby[peer].is_none())
     }
 }

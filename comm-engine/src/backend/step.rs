@@ -15,6 +15,11 @@ pub trait Step {
 
     /// The peers of those that are unfinished.
     fn awaited(&self) -> Vec<usize>;
+
+    /// False if all those peers are known to be on this machine.
+    fn needs_network(&self, _directory: &Directory) -> bool {
+        true
+    }
 }
 
 /// A collective's means to reach the other members.
@@ -39,7 +44,8 @@ impl Routes {
             let mut peers = Peers { directory, view, engine: self.engine.as_mut() };
             let progress = step.poll(&mut peers)?;
             // Reading the network may take a system call, so it comes only when there is nothing else to do.
-            if progress == Progress::Blocked && peers.view.poll_data()? {
+            let is_idle = progress == Progress::Blocked;
+            if is_idle && step.needs_network(directory) && peers.view.poll_data()? {
                 return step.poll(&mut peers);
             }
             Ok(progress)
