@@ -13,13 +13,14 @@ use crate::{AnyCommunicator, BackendKind, Config, Error, Result, Store, rendezvo
 
 const MAX_NAME_BYTES: usize = 64;
 
-/// Makes a world of the `size` ranks that call this with the same `store` and [name](Config::name). It needs
-/// no launcher and no environment variable, and picks the backend as [`init`](crate::init) does.
+/// Makes a world of the `size` ranks that call this with the same `store` and [name](Config::name).
+/// It needs no launcher and no environment variable, and picks the backend as [`init`](crate::init)
+/// does.
 ///
-/// A process may have several worlds, and its threads may be ranks of one. A world ends when the last handle
-/// on it and on its groups is dropped, and the calls that were started on them have ended. Peers that still
-/// need this rank then get `PeerLost`. After a loss, the survivors drop their handles and connect again,
-/// with new ranks and a new name.
+/// A process may have several worlds, and its threads may be ranks of one. A world ends when the
+/// last handle on it and on its groups is dropped, and the calls that were started on them have
+/// ended. Peers that still need this rank then get `PeerLost`. After a loss, the survivors drop
+/// their handles and connect again, with new ranks and a new name.
 ///
 /// ```
 /// use comm_api::{Config, Rendezvous, prelude::*};
@@ -41,8 +42,8 @@ const MAX_NAME_BYTES: usize = 64;
 ///
 /// # Errors
 ///
-/// As `init`. Also `InvalidArgument` for a wrong rank, size or name; `Launch` if the store fails or gives
-/// values that no rank has set; and `Timeout` if it hangs.
+/// As `init`. Also `InvalidArgument` for a wrong rank, size or name; `Launch` if the store fails or
+/// gives values that no rank has set; and `Timeout` if it hangs.
 pub fn connect(
     store: impl Store + 'static,
     rank: usize,
@@ -56,7 +57,7 @@ pub fn connect(
     let meet = || {
         check(name, rank, size)?;
         let (network, number) = rendezvous::through(store, name, (rank, size), wait)?;
-        let meeting = Meeting::survey(Bootstrap::Network(network, wait), rank, "a store".into())?;
+        let meeting = Meeting::new(Bootstrap::Network(network, wait), rank, "a store".into())?;
         meeting.choose(&config, &settings, &wait).map(|choice| (choice, number))
     };
     let (Choice { backend, local_rank, selection }, number) =
@@ -69,9 +70,9 @@ pub fn connect(
 
 /// Makes a world of the `size` ranks that each call this with their end of one [`Transport`].
 ///
-/// The result is an ordinary communicator, whose backend is [`BackendKind::Custom`]. Each rank counts as a
-/// machine of its own, so all data moves on the transport. The world ends as one from [`connect`] does, and
-/// the transport is dropped once it has taken this rank's last packets.
+/// The result is an ordinary communicator, whose backend is [`BackendKind::Custom`]. Each rank
+/// counts as a machine of its own, so all data moves on the transport. The world ends as one from
+/// [`connect`] does, and the transport is dropped once it has taken this rank's last packets.
 ///
 /// ```
 #[doc = include_str!("../examples/channels.rs")]
@@ -79,9 +80,9 @@ pub fn connect(
 ///
 /// # Errors
 ///
-/// `InvalidArgument` for a wrong rank, size or name, or if `config` asks for another backend; `Mismatch` if
-/// the ranks' settings differ; `PeerLost` if one is known to have gone; `Timeout` if some never come; and
-/// `Backend` if the transport fails.
+/// `InvalidArgument` for a wrong rank, size or name, or if `config` asks for another backend;
+/// `Mismatch` if the ranks' settings differ; `PeerLost` if one is known to have gone; `Timeout` if
+/// some never come; and `Backend` if the transport fails.
 pub fn connect_over(
     transport: impl Transport,
     rank: usize,

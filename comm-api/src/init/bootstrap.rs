@@ -10,14 +10,17 @@ use crate::Launcher;
 use crate::launcher::Endpoint;
 use crate::rendezvous::{AllGather, Network, at_server, at_store};
 
+/// A connection between all ranks that can do one thing, an all-gather of small records.
 pub(crate) enum Bootstrap<'a> {
-    /// A backend that spans the job, and so may go on to serve it.
+    /// The ranks met through MPI or shared memory. If that backend wins the vote, it is kept and
+    /// serves the job.
     Backend(Box<dyn Backend>, Wait<'a>),
+    /// The ranks met at a store, or at rank 0's rendezvous server.
     Network(Network<'a>, Wait<'a>),
 }
 
 impl<'a> Bootstrap<'a> {
-    /// The backend that it is, if it is one.
+    /// The kind of backend through which the ranks met, or `None` if they met over the network.
     pub fn kind(&self) -> Option<BackendKind> {
         match self {
             Self::Backend(backend, _) => Some(backend.kind()),
@@ -25,7 +28,8 @@ impl<'a> Bootstrap<'a> {
         }
     }
 
-    /// Opens the bootstrap of a job with no MPI. `network_wait` names the endpoint in its errors.
+    /// Opens the bootstrap of a job that does not use MPI. Shared memory waits with `wait`. The
+    /// network waits with `network_wait`, whose errors also name the endpoint.
     pub fn open(
         endpoint: &Endpoint,
         launcher: &Launcher,
@@ -41,7 +45,8 @@ impl<'a> Bootstrap<'a> {
             Endpoint::Store(address) => at_store(address, claim, network_wait),
             Endpoint::Server(address) => at_server(address, claim, network_wait),
         };
-        Ok(Self::Network(network.map_err(|error| network_wait.explain(error))?, network_wait))
+        let network = network.map_err(|error| network_wait.explain(error))?;
+        Ok(Self::Network(network, network_wait))
     }
 }
 

@@ -1,37 +1,40 @@
-//! What each backend is given at its start: the ranks that have met, and what they know of each other.
+//! What a backend is given when it starts: the ranks that have met, and what they know of each
+//! other.
 
 use comm_local::Survey;
 
-use super::Bootstrap;
+use super::bootstrap::Bootstrap;
 
-/// What a rank with no GPU gives as its GPU's identity.
+/// A rank that has no GPU sends this in place of its GPU's UUID.
 pub(super) const NO_GPU: [u8; 16] = [0; 16];
 
+/// The ranks that have met, as one of them sees it.
 #[cfg_attr(not(feature = "nccl"), allow(dead_code, reason = "each backend uses some of it"))]
 pub(super) struct Gathering<'a> {
     pub bootstrap: Bootstrap<'a>,
     pub survey: Survey,
     pub rank: usize,
     pub local_rank: usize,
-    /// Whether `GLOO_SOCKET_IFNAME` counts.
+    /// True if `GLOO_SOCKET_IFNAME` may choose the network interface.
     pub follows_gloo: bool,
 }
 
-/// What the round about GPUs has found.
+/// The result of the all-gather in which the ranks tell each other about their GPUs.
 pub(super) struct GpuOffer<Gpu> {
-    /// This rank's GPU, or why it has none for NCCL.
+    /// This rank's GPU, or the reason why this rank cannot use NCCL.
     pub own: Result<Gpu, String>,
-    /// Whether every rank has one. It is the same on all.
+    /// True if every rank has a GPU that NCCL can use. All ranks get the same answer.
     pub do_all_have_one: bool,
 }
 
 #[cfg(any(feature = "nccl", feature = "ucx"))]
 impl Gathering<'_> {
+    /// This rank's place in a world whose backend is `kind`.
     pub fn identity(&self, kind: comm_core::BackendKind) -> comm_engine::Identity {
         comm_engine::Identity { kind, rank: self.rank, size: self.survey.size() }
     }
 
-    /// What decides the control link's network interface.
+    /// The facts from which the control link picks its network interface.
     pub fn interface_preference(&self) -> comm_control::Preference {
         comm_control::Preference {
             route: crate::rendezvous::AllGather::local_ip(&self.bootstrap),

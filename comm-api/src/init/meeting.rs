@@ -1,6 +1,6 @@
 //! From an open bootstrap to a backend: the survey, the vote, and the winner's start.
 //!
-//! It needs no launcher, and a process may hold any number of meetings.
+//! Both `init` and `connect` hold a meeting, and a process may hold any number of them.
 
 use comm_core::backend::Backend;
 use comm_core::base::Settings;
@@ -8,24 +8,30 @@ use comm_core::wait::Wait;
 use comm_core::{BackendKind, Result};
 use comm_local::Survey;
 
+use super::bootstrap::Bootstrap;
 use super::gathering::Gathering;
+use super::selection::Selection;
 use super::vote::{self, Ballot};
-use super::{Bootstrap, Selection, mpi, nccl, ucx};
+use super::{mpi, nccl, ucx};
 use crate::Config;
 use crate::rendezvous::AllGather;
+
+/// The objection to MPI in a world that `connect` makes.
+const NO_MPI_LAUNCHER: &str =
+    "MPI serves only the world of an MPI launcher; between machines, use ucx";
 
 /// Ranks that have met, and know which of them share a machine.
 pub(crate) struct Meeting<'a> {
     pub(super) bootstrap: Bootstrap<'a>,
     pub(super) rank: usize,
     pub(super) survey: Survey,
-    /// Where they have met, for people to read.
+    /// Where the ranks met, in words for a log.
     pub(super) channel: String,
-    /// What started them, likewise.
+    /// The name of the launcher that started the ranks.
     pub launcher: &'static str,
     /// The launcher's local rank, which overrides the survey's.
     pub(super) local_rank: Option<usize>,
-    /// Why MPI is not the bootstrap, if it is not.
+    /// The reason why MPI cannot serve this job, or `None` if the ranks met through MPI.
     pub(super) mpi_objection: Option<String>,
 }
 
@@ -37,20 +43,21 @@ pub(crate) struct Choice {
 }
 
 impl<'a> Meeting<'a> {
-    /// Takes the survey, in one round of `bootstrap`. `channel` says where that is.
-    pub fn survey(mut bootstrap: Bootstrap<'a>, rank: usize, channel: String) -> Result<Self> {
+    /// Takes the survey of machines, in one all-gather over `bootstrap`. `channel` describes the
+    /// bootstrap for logs.
+    pub fn new(mut bootstrap: Bootstrap<'a>, rank: usize, channel: String) -> Result<Self> {
         let survey = Survey::take(rank, Some(0), |record| bootstrap.all_gather(record))?;
-        Ok(Self::surveyed(bootstrap, rank, survey, channel))
+        Ok(Self::with_survey(bootstrap, rank, survey, channel))
     }
 
-    pub(super) fn surveyed(
+    /// As [`Self::new`], for ranks that have already taken the survey.
+    pub(super) fn with_survey(
         bootstrap: Bootstrap<'a>,
         rank: usize,
         survey: Survey,
         channel: String,
     ) -> Self {
-        let no_launcher = "MPI serves only the world of an MPI launcher; between machines, use ucx";
-        let mpi_objection = Some(no_launcher.to_owned());
+        let mpi_objection = Some(NO_MPI_LAUNCHER.to_owned());
         Self { bootstrap, rank, survey, channel, launcher: "none", local_rank: None, mpi_objection }
     }
 
@@ -59,16 +66,22 @@ impl<'a> Meeting<'a> {
         let Self { bootstrap, rank, survey, channel, launcher, mpi_objection, .. } = self;
         let forced = config.forced_backend()?;
         let local_rank = self.local_rank.unwrap_or(survey.local_rank());
-        let has_mpi = bootstrap.kind() == Some(BackendKind::Mpi);
-        let has_local = bootstrap.kind() == Some(BackendKind::Local);
-        let local_objection = survey.why_not_one_memory().filter(|_| !has_local);
+        let met_through_mpi = bootstrap.kind() == Some(BackendKind::Mpi);
+        let met_in_shared_memory = bootstrap.kind() == Some(BackendKind::Local);
+        let local_objection = if met_in_shared_memory { None } else { survey.why_not_one_memory() };
         let machines = survey.machines();
         let follows_gloo = config.follows_gloo;
         let mut ranks = Gathering { bootstrap, survey, rank, local_rank, follows_gloo };
 
         let gpu = nccl::offer(&mut ranks, config, wait)?;
-        let can_another_serve = gpu.do_all_have_one || has_mpi || local_objection.is_none();
-        let ucx = ucx::offer(forced.map_or(!can_another_serve, |kind| kind == BackendKind::Ucx));
+        // UCX comes last in the vote, so it is loaded only if it could win.
+        let needs_ucx = match forced {
+            Some(kind) => kind == BackendKind::Ucx,
+            None => !gpu.do_all_have_one && !met_through_mpi && local_objection.is_some(),
+        };
+        let ucx = if needs_ucx { ucx::load() } else { ucx::leave_unloaded() };
+
+        // These are in the order of `BackendKind::ALL`.
         let objections = [
             gpu.own.as_ref().err().cloned(),
             mpi_objection,
@@ -81,12 +94,14 @@ impl<'a> Meeting<'a> {
         let backend = match (kind, gpu.own, ucx) {
             (BackendKind::Nccl, Ok(gpu), _) => nccl::connect(gpu, ranks, settings, wait)?,
             (BackendKind::Ucx, _, Ok(ucx)) => ucx::connect(ucx, ranks, settings, wait)?,
+            // MPI or the local backend has won. The bootstrap may already be that backend.
             _ => match ranks.bootstrap {
                 Bootstrap::Backend(backend, _) if backend.kind() == kind => backend,
                 _ => Box::new(ranks.survey.join(wait)?),
             },
         };
-        let library = mpi::LIBRARY.filter(|_| has_mpi && kind != BackendKind::Local);
+        let uses_mpi = met_through_mpi && kind != BackendKind::Local;
+        let library = if uses_mpi { mpi::LIBRARY } else { None };
         let selection =
             Selection { launcher, channel, backend: kind, objections, library, machines };
         Ok(Choice { backend, local_rank, selection })

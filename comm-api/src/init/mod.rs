@@ -2,8 +2,8 @@
 //!
 //! 1. The ranks open a `bootstrap`: MPI, else shared memory if they are known to be on one machine,
 //!    else torchrun's store, else rank 0's rendezvous.
-//! 2. In a `meeting` over it they survey their machines, `vote` for a backend, and connect the winner,
-//!    which may be the bootstrap itself. This step needs no launcher.
+//! 2. In a `meeting` over it they survey their machines, `vote` for a backend, and connect the
+//!    winner, which may be the bootstrap itself. This step needs no launcher.
 //! 3. They compare their settings.
 
 mod absent;
@@ -34,11 +34,14 @@ pub(crate) use bootstrap::Bootstrap;
 pub(crate) use meeting::{Choice, Meeting};
 pub use selection::Selection;
 
-/// How long a program that a rank has started waits for the other ranks to start theirs.
+/// A program that a rank has started inherits the rank's variables. If it calls `init`, it waits
+/// only this long for the other ranks' children, which probably do not exist.
 const CHILD_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The process that first called `init`. A forked child must not use its parent's world.
 static WORLD_OWNER: OnceLock<Owner> = OnceLock::new();
-/// A failure is kept too: the peers have seen it, and MPI cannot be started twice.
+/// The result of the first `init`. A failure is kept too, because the peers have seen it and MPI
+/// cannot be started twice.
 static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
 
 /// Joins the job that started this process, on the first of NCCL, MPI, the local backend and UCX
@@ -46,8 +49,8 @@ static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
 ///
 /// Every rank must call it, and a process has one world for life. Dropping the handles does not end
 /// it: a second call returns the same world, even one that has failed or been aborted, or the same
-/// error. The peers see this rank leave when its process exits. For a world that can be ended and made
-/// again, use [`connect`](crate::connect).
+/// error. The peers see this rank leave when its process exits. For a world that can be ended and
+/// made again, use [`connect`](crate::connect).
 ///
 /// A program that a rank starts inherits that rank's variables, so its own `init` fails within
 /// seconds, unless every rank has started one.
@@ -65,8 +68,8 @@ static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
 /// # Errors
 ///
 /// `Launch` if a variable is wrong, two processes claim one rank or no backend can serve;
-/// `Unsupported` if a forced backend cannot; `Mismatch` if the ranks' settings differ; `PeerLost` if
-/// one is known to have ended; and `Timeout` if some never come.
+/// `Unsupported` if a forced backend cannot; `Mismatch` if the ranks' settings differ; `PeerLost`
+/// if one is known to have ended; and `Timeout` if some never come.
 pub fn init() -> Result<AnyCommunicator> {
     init_with(Config::new())
 }
@@ -74,8 +77,10 @@ pub fn init() -> Result<AnyCommunicator> {
 /// As [`init`], with settings. Only the process's first call reads its `config`.
 pub fn init_with(config: Config) -> Result<AnyCommunicator> {
     WORLD_OWNER.get_or_init(Owner::current).check()?;
-    let (world, _) = WORLD.get_or_init(|| start(&config)).as_ref().map_err(Error::clone)?;
-    Ok(world.clone())
+    match WORLD.get_or_init(|| start(&config)) {
+        Ok((world, _)) => Ok(world.clone()),
+        Err(error) => Err(error.clone()),
+    }
 }
 
 /// How [`init`] chose the backend, once it has succeeded.
@@ -90,12 +95,16 @@ pub fn init_with(config: Config) -> Result<AnyCommunicator> {
 /// # comm_api::Result::Ok(())
 /// ```
 pub fn selection() -> Option<&'static Selection> {
-    WORLD.get()?.as_ref().ok().map(|(_, selection)| selection)
+    let (_, selection) = WORLD.get()?.as_ref().ok()?;
+    Some(selection)
 }
 
+/// Does the work of the first `init`.
 fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
     let launcher = Launcher::detect(config)?;
-    launcher.warning.iter().for_each(|warning| warn(warning));
+    if let Some(warning) = &launcher.warning {
+        warn(warning);
+    }
     let settings = config.settings()?;
     let wait = Wait::new(&"init", launcher.place.rank, &settings);
     let Choice { backend, local_rank, selection } = meet(&launcher, config, &settings, wait)
@@ -108,15 +117,17 @@ fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
     Ok((AnyCommunicator::from_handle(handle), selection))
 }
 
-/// Explains a failure in a program that a rank has started. Its timeout is no late peer's fault: the
-/// ranks that it waited for have joined its parent's world.
+/// If a rank started this program, adds that to the error.
+///
+/// A timeout then becomes a `Launch` error. No peer is late: the ranks that this program waited for
+/// have already joined its parent's world.
 fn blame_parent(launcher: &Launcher, error: Error) -> Error {
-    match launcher.parent {
-        Some(parent) if error.kind() == ErrorKind::Timeout && parent.has_rank => {
-            Error::launch(parent.describe(launcher.place.rank)).with_source(error)
-        }
-        Some(parent) => error.with_note(parent.describe(launcher.place.rank)),
-        None => error,
+    let Some(parent) = launcher.parent else { return error };
+    let description = parent.describe(launcher.place.rank);
+    if parent.has_rank && error.kind() == ErrorKind::Timeout {
+        Error::launch(description).with_source(error)
+    } else {
+        error.with_note(description)
     }
 }
 
@@ -127,35 +138,61 @@ fn meet(
     settings: &Settings,
     wait: Wait<'_>,
 ) -> Result<Choice> {
-    let (rank, forced) = (launcher.place.rank, config.forced_backend()?);
-    let mpi = mpi::offer(launcher, forced, settings, &wait)?;
-    let (has_mpi, mpi_objection) = (mpi.is_ok(), mpi.as_ref().err().cloned());
-    let explain = |error: Error| {
-        let needs_hint = error.kind() == ErrorKind::Timeout && launcher.parent.is_none();
-        let error = launcher.hint.iter().filter(|_| needs_hint).fold(error, Error::with_note);
-        match (&mpi_objection, launcher.mpi) {
-            (Some(why), Some(_)) => error.with_note(format!(
-                "the launcher is {}, but MPI is not used because {why}",
-                launcher.origin.name()
-            )),
-            _ => error,
+    let rank = launcher.place.rank;
+    let forced = config.forced_backend()?;
+    // These two are declared here because the bootstrap borrows them.
+    let subject;
+    let limited_settings;
+
+    let mut meeting = match mpi::offer(launcher, forced, settings, &wait)? {
+        Ok((world, survey)) => {
+            let bootstrap = Bootstrap::Backend(world, wait);
+            let meeting = Meeting::with_survey(bootstrap, rank, survey, "MPI".into());
+            Meeting { mpi_objection: None, ..meeting }
+        }
+        Err(mpi_objection) => {
+            let explain = |error| add_launch_advice(error, launcher, &mpi_objection);
+            let endpoint = launcher.endpoint.clone().map_err(explain)?;
+            subject = format!("init through {endpoint}");
+            limited_settings = bootstrap_settings(launcher, settings);
+            let wait = Wait::new(&"init", rank, &limited_settings);
+            let network_wait = Wait::new(&subject, rank, &limited_settings);
+            let bootstrap =
+                Bootstrap::open(&endpoint, launcher, wait, network_wait).map_err(explain)?;
+            let meeting = Meeting::new(bootstrap, rank, endpoint.to_string()).map_err(explain)?;
+            Meeting { mpi_objection: Some(mpi_objection), ..meeting }
         }
     };
-    let subject;
-    let meeting = if let Ok((world, survey)) = mpi {
-        Meeting::surveyed(Bootstrap::Backend(world, wait), rank, survey, "MPI".into())
-    } else {
-        let endpoint = launcher.endpoint.clone().map_err(explain)?;
-        subject = format!("init through {endpoint}");
-        let limit = launcher.parent.filter(|parent| parent.has_rank).map(|_| CHILD_TIMEOUT);
-        let timeout = settings.timeout.into_iter().chain(limit).min();
-        let limited = &Settings { timeout, ..settings.clone() };
-        let (wait, network_wait) =
-            (Wait::new(&"init", rank, limited), Wait::new(&subject, rank, limited));
-        let opened = Bootstrap::open(&endpoint, launcher, wait, network_wait).map_err(explain)?;
-        Meeting::survey(opened, rank, endpoint.to_string()).map_err(explain)?
-    };
+    let has_mpi = meeting.mpi_objection.is_none();
     mark_this_process(has_mpi);
-    let (launcher, local_rank) = (launcher.name, launcher.place.local_rank);
-    Meeting { launcher, local_rank, mpi_objection, ..meeting }.choose(config, settings, &wait)
+    meeting.launcher = launcher.name;
+    meeting.local_rank = launcher.place.local_rank;
+    meeting.choose(config, settings, &wait)
+}
+
+/// The settings with which to open the bootstrap. A rank's child has at most [`CHILD_TIMEOUT`].
+fn bootstrap_settings(launcher: &Launcher, settings: &Settings) -> Settings {
+    let mut limited = settings.clone();
+    if launcher.parent.is_some_and(|parent| parent.has_rank) {
+        let timeout = settings.timeout.unwrap_or(CHILD_TIMEOUT);
+        limited.timeout = Some(timeout.min(CHILD_TIMEOUT));
+    }
+    limited
+}
+
+/// Adds what is known about the launcher to the error of ranks that could not meet without MPI.
+fn add_launch_advice(mut error: Error, launcher: &Launcher, mpi_objection: &str) -> Error {
+    if error.kind() == ErrorKind::Timeout
+        && launcher.parent.is_none()
+        && let Some(hint) = &launcher.hint
+    {
+        error = error.with_note(hint);
+    }
+    if launcher.mpi.is_some() {
+        let name = launcher.origin.name();
+        error = error.with_note(format!(
+            "the launcher is {name}, but MPI is not used because {mpi_objection}"
+        ));
+    }
+    error
 }

@@ -9,14 +9,17 @@ use comm_mpi::Family;
 
 use crate::launcher::{Kind, Launcher, MpiProtocol, load_mpi};
 
-/// The name under which a world waits for the program to finalize MPI.
+/// Identifies MPI to the core, which must end this world before the program finalizes MPI.
 pub(super) const LIBRARY: Option<&str> = Some(comm_mpi::LIBRARY);
 
-/// MPI's world and the survey of its machines, or why there is none.
+/// MPI's world and the survey of its machines, or the reason why MPI cannot serve.
 type Offer = std::result::Result<(Box<dyn Backend>, Survey), String>;
 
-/// Under an MPI launcher this starts MPI whatever is `forced`: the ranks cannot yet know that all
-/// force the same, and one that stayed out would leave the rest in `MPI_Init`.
+/// Starts MPI if the launcher supports it, or if the user has forced it.
+///
+/// Under an MPI launcher, MPI is started even if another backend is `forced`. The ranks do not yet
+/// know whether all of them force the same backend, and a rank that skipped `MPI_Init` would leave
+/// the others waiting in it.
 pub(super) fn offer(
     launcher: &Launcher,
     forced: Option<BackendKind>,
@@ -25,32 +28,45 @@ pub(super) fn offer(
 ) -> Result<Offer> {
     let name = launcher.name;
     let is_forced = forced == Some(BackendKind::Mpi);
-    if let Some(parent) = launcher.parent.filter(|parent| parent.has_mpi) {
+    if let Some(parent) = launcher.parent
+        && parent.has_mpi
+    {
         return Ok(Err(format!("process {} has this rank's connection to {name}", parent.pid)));
     }
-    let objection = match (launcher.origin, launcher.mpi) {
-        (origin, _) if origin.sets_rank() => {
-            format!("the job was started by {name}; use mpirun or, between machines, ucx")
-        }
-        (Kind::Srun, None) if !is_forced => srun_objection("MPI", "pmix` or `--mpi=pmi2"),
-        (Kind::None, _) if !is_forced => "no MPI launcher started this process; use mpirun".into(),
-        (origin, None) if !is_forced => {
-            format!("{name} hide {}; unset them, or set COMM_BACKEND=mpi", origin.name())
-        }
-        (origin, _) => {
-            let world = load_and_start(launcher, is_forced, settings, wait);
-            return world.map_err(|e| e.with_note(format!("the launcher is {}", origin.name())));
-        }
-    };
-    Ok(Err(objection))
+    if launcher.origin.sets_rank() {
+        return Ok(Err(format!(
+            "the job was started by {name}; use mpirun or, between machines, ucx"
+        )));
+    }
+    if !is_forced && let Some(objection) = why_mpi_is_not_set_up(launcher) {
+        return Ok(Err(objection));
+    }
+    load_and_start(launcher, forced, settings, wait)
+        .map_err(|error| error.with_note(format!("the launcher is {}", launcher.origin.name())))
 }
 
+/// Returns an objection if the launcher has given MPI no way to find the other ranks.
+fn why_mpi_is_not_set_up(launcher: &Launcher) -> Option<String> {
+    match (launcher.origin, launcher.mpi) {
+        (Kind::None, _) => Some("no MPI launcher started this process; use mpirun".into()),
+        (_, Some(_)) => None,
+        (Kind::Srun, None) => Some(srun_objection("MPI", "pmix` or `--mpi=pmi2")),
+        (origin, None) => Some(format!(
+            "{} hide {}; unset them, or set COMM_BACKEND=mpi",
+            launcher.name,
+            origin.name()
+        )),
+    }
+}
+
+/// Loads the MPI library and starts it, unless it does not suit the launcher.
 fn load_and_start(
     launcher: &Launcher,
-    is_forced: bool,
+    forced: Option<BackendKind>,
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Offer> {
+    let is_forced = forced == Some(BackendKind::Mpi);
     let library = match load_mpi(launcher.origin) {
         Ok(library) => library,
         Err(why) => return Ok(Err(why)),
@@ -59,15 +75,21 @@ fn load_and_start(
         Family::OpenMpi => (MpiProtocol::Pmix, "pmix"),
         Family::Mpich => (MpiProtocol::Pmi, "pmi2"),
     };
-    // Under srun, an MPI that is not offered its own protocol may abort the process. But MPICH
-    // can be built for PMIx and Open MPI for PMI-2, which their versions do not show.
+    // Under srun, an MPI library may abort the process if it is not offered its usual protocol, so
+    // we do not try. The user can still force it: MPICH can be built for PMIx and Open MPI for
+    // PMI-2, and their version strings do not show that.
     if launcher.origin == Kind::Srun && launcher.mpi != Some(native) && !is_forced {
         return Ok(Err(srun_objection(&library.version, flag)));
     }
-    // A library that nobody has asked for may turn out not to understand the launcher.
+    // A library that was found at run time may not understand this launcher. Each process then
+    // believes that it is the only rank.
     let size = launcher.place.size;
-    if !cfg!(feature = "mpi") && !is_forced && comm_mpi::rank_and_size(wait)?.1 == 1 && size > 1 {
-        return Ok(Err(format!("MPI counts 1 rank of {size}: {}", library.advice())));
+    let is_linked = cfg!(feature = "mpi");
+    if !is_linked && !is_forced {
+        let (_, size_in_mpi) = comm_mpi::rank_and_size(wait)?;
+        if size_in_mpi == 1 && size > 1 {
+            return Ok(Err(format!("MPI counts 1 rank of {size}: {}", library.advice())));
+        }
     }
     comm_mpi::world(size, settings, wait).map(Ok)
 }

@@ -9,86 +9,109 @@ use comm_core::wait::Wait;
 use comm_engine::Sharing;
 use comm_nccl::{HostChannel, Probe};
 
-use super::Bootstrap;
+use super::bootstrap::Bootstrap;
 use super::gathering::{Gathering, GpuOffer, NO_GPU};
 use crate::rendezvous::AllGather;
 use crate::{BackendKind, Config, Device, Error, Result};
 
-/// What a rank gives as its identity if it has a GPU, but no NCCL that runs on it.
+/// A rank sends this in place of its GPU's UUID if it has a GPU, but no NCCL that runs on it.
 const NO_NCCL: [u8; 16] = [0xff; 16];
 
 /// The length of an `ncclUniqueId`.
 const ID_BYTES: usize = 128;
 
-/// Opens this rank's GPU, and finds out in one round whether the others have theirs.
+/// Opens this rank's GPU, and finds out in one all-gather whether the other ranks have theirs.
 pub(super) fn offer(
     ranks: &mut Gathering<'_>,
     config: &Config,
     wait: &Wait<'_>,
 ) -> Result<GpuOffer<Probe>> {
-    let Gathering { bootstrap, rank, local_rank, .. } = ranks;
     let forced = config.forced_backend()?;
-    let open = |device| comm_nccl::open_gpu(device, *local_rank).map_err(|error| error.to_string());
-    let gpu = match (forced.filter(|&kind| kind != BackendKind::Nccl), config.device) {
-        // Opening a GPU takes seconds, and some of its memory.
-        (Some(other), _) => Err(format!("it was not tried, as {other} was asked for")),
-        (None, None) => open(None),
-        (None, Some(Device::Cuda(ordinal))) => open(Some(ordinal)),
-        (None, Some(device)) => Err(format!("`Config::device` is {device}")),
-    };
-    let probe = |gpu| comm_nccl::probe(gpu, wait).map_err(|error| error.to_string());
-    let mut offer = gpu.clone().and_then(probe);
-    let none = if gpu.is_ok() { NO_NCCL } else { NO_GPU };
-    let identities = bootstrap.all_gather(&offer.as_ref().map_or(none, |probe| probe.identity))?;
+    let (own_identity, mut own) = probe_own_gpu(forced, config.device, ranks.local_rank, wait);
+    let identities = ranks.bootstrap.all_gather(&own_identity)?;
     let (identities, _) = identities.as_chunks();
-    let unable = identities.iter().position(|identity| [NO_GPU, NO_NCCL].contains(identity));
-    if unable.is_none() {
-        offer = match comm_nccl::check_distinct(identities) {
-            Ok(()) => comm_nccl::objection_to_slices(identities).map_or(offer, Err),
-            Err(error) if config.allows_shared_gpus => {
+
+    let unable_rank = identities.iter().position(|identity| [NO_GPU, NO_NCCL].contains(identity));
+    if unable_rank.is_none() {
+        if let Err(error) = comm_nccl::check_distinct(identities) {
+            if config.allows_shared_gpus {
                 let why = format!("{error}; a program with the `nccl` feature fails here");
                 return Ok(GpuOffer { own: Err(why), do_all_have_one: false });
             }
-            // More ranks than GPUs is a mistake in the launch, which a fallback would turn into a slow job.
-            Err(error) => return Err(error.with_note("or set COMM_BACKEND to mpi or local")),
-        };
+            // More ranks than GPUs is a mistake in the launch. Falling back would hide it, and make
+            // the job slow.
+            return Err(error.with_note("or set COMM_BACKEND to mpi or local"));
+        }
+        if let Some(objection) = comm_nccl::objection_to_slices(identities) {
+            own = Err(objection);
+        }
     }
-    // One rank speaks for the job: the first that knows what is wrong with its NCCL, or else that has a GPU.
-    let speaker = (identities.iter().position(|identity| *identity == NO_NCCL))
-        .or_else(|| identities.iter().position(|identity| *identity != NO_GPU));
-    let why = offer.as_ref().err().cloned();
-    let why = why
-        .or(unable.map(|rank| format!("rank {rank} has no GPU for it; `commctl doctor` says why")));
-    if let Some(why) = why.filter(|_| forced.is_none() && speaker == Some(*rank)) {
-        static WARNED: Once = Once::new();
-        WARNED.call_once(|| {
-            warn(&format!(
-                "NCCL cannot be used, so GPU buffers will be staged through the CPU: {why}"
-            ));
-        });
+
+    if forced.is_none() && rank_that_warns(identities) == Some(ranks.rank) {
+        if let Err(why) = &own {
+            warn_of_fallback(why);
+        } else if let Some(rank) = unable_rank {
+            warn_of_fallback(&format!("rank {rank} has no GPU for it; `commctl doctor` says why"));
+        }
     }
-    Ok(GpuOffer { do_all_have_one: unable.is_none() && offer.is_ok(), own: offer })
+    Ok(GpuOffer { do_all_have_one: unable_rank.is_none() && own.is_ok(), own })
 }
 
+/// Opens this rank's GPU and tries NCCL on it. Returns the identity to send to the other ranks, and
+/// either the probe or the reason why this rank cannot use NCCL.
+fn probe_own_gpu(
+    forced: Option<BackendKind>,
+    device: Option<Device>,
+    local_rank: usize,
+    wait: &Wait<'_>,
+) -> ([u8; 16], std::result::Result<Probe, String>) {
+    // Opening a GPU takes seconds and some of its memory, so it is not done in vain.
+    if let Some(other) = forced
+        && other != BackendKind::Nccl
+    {
+        return (NO_GPU, Err(format!("it was not tried, as {other} was asked for")));
+    }
+    let ordinal = match device {
+        None => None,
+        Some(Device::Cuda(ordinal)) => Some(ordinal),
+        Some(device) => return (NO_GPU, Err(format!("`Config::device` is {device}"))),
+    };
+    let gpu = match comm_nccl::open_gpu(ordinal, local_rank) {
+        Ok(gpu) => gpu,
+        Err(error) => return (NO_GPU, Err(error.to_string())),
+    };
+    match comm_nccl::probe(gpu, wait) {
+        Ok(probe) => (probe.identity, Ok(probe)),
+        Err(error) => (NO_NCCL, Err(error.to_string())),
+    }
+}
+
+/// Picks the one rank that warns if the job falls back from NCCL. That is the first rank whose NCCL
+/// is at fault, since it knows the cause, or else the first rank with a GPU. A job with no GPUs
+/// gets no warning.
+fn rank_that_warns(identities: &[[u8; 16]]) -> Option<usize> {
+    let first_without_nccl = identities.iter().position(|identity| *identity == NO_NCCL);
+    let first_with_gpu = identities.iter().position(|identity| *identity != NO_GPU);
+    first_without_nccl.or(first_with_gpu)
+}
+
+/// Warns, once in the life of the process, that GPUs are present but NCCL is not used.
+fn warn_of_fallback(why: &str) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        warn(&format!("NCCL cannot be used, so GPU buffers will be staged through the CPU: {why}"));
+    });
+}
+
+/// Connects the ranks through NCCL, which has won the vote.
 pub(super) fn connect(
     probe: Probe,
     mut ranks: Gathering<'_>,
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Box<dyn Backend>> {
-    // Each rank takes part in the round even if it has failed, so that the others do not wait for it.
-    let made = if ranks.rank == 0 { probe.unique_id() } else { Ok([0; ID_BYTES]) };
-    let allows_host_channel = env_switch("COMM_NCCL_HOST_CHANNEL");
-    let mut record = made.clone().unwrap_or([0; ID_BYTES]).to_vec();
-    record.push(allows_host_channel.clone().unwrap_or(true).into());
-    let records = ranks.bootstrap.all_gather(&record)?;
-    made.and(allows_host_channel)?;
-
-    let id = records.first_chunk().copied().filter(|id| *id != [0; ID_BYTES]).ok_or_else(|| {
-        Error::backend("NCCL failed on rank 0, which has the cause").with_ranks([0])
-    })?;
-    let is_link_forced = records.chunks(record.len()).any(|record| record[ID_BYTES] == 0);
-    let host = if is_link_forced {
+    let terms = exchange_terms(&probe, &mut ranks)?;
+    let host = if terms.is_control_link_forced {
         control_link(ranks, Sharing::Nothing, settings, wait)?
     } else if let Bootstrap::Backend(backend, _) = ranks.bootstrap {
         HostChannel { backend, is_control_link: false }
@@ -97,9 +120,42 @@ pub(super) fn connect(
     } else {
         control_link(ranks, Sharing::ByMachine, settings, wait)?
     };
-    comm_nccl::connect(&probe, id, host, settings, wait)
+    comm_nccl::connect(&probe, terms.unique_id, host, settings, wait)
 }
 
+/// What all ranks must agree on before they start NCCL.
+struct Terms {
+    /// The `ncclUniqueId` that rank 0 has made.
+    unique_id: [u8; ID_BYTES],
+    /// True if some rank has turned `COMM_NCCL_HOST_CHANNEL` off. The control link is then the host
+    /// channel, in place of MPI or shared memory.
+    is_control_link_forced: bool,
+}
+
+/// Agrees on the terms in one all-gather. A rank's record is an id, which is all zeros except on
+/// rank 0, and then one byte for its `COMM_NCCL_HOST_CHANNEL`.
+fn exchange_terms(probe: &Probe, ranks: &mut Gathering<'_>) -> Result<Terms> {
+    const NO_ID: [u8; ID_BYTES] = [0; ID_BYTES];
+    let own_id = if ranks.rank == 0 { probe.unique_id() } else { Ok(NO_ID) };
+    let allows_host_channel = env_switch("COMM_NCCL_HOST_CHANNEL");
+
+    // A rank reports its own errors only after the all-gather, so that the others do not wait for
+    // it.
+    let mut record = own_id.clone().unwrap_or(NO_ID).to_vec();
+    record.push(allows_host_channel.clone().unwrap_or(true).into());
+    let records = ranks.bootstrap.all_gather(&record)?;
+    own_id?;
+    allows_host_channel?;
+
+    let unique_id = records.first_chunk().copied().unwrap_or(NO_ID);
+    if unique_id == NO_ID {
+        return Err(Error::backend("NCCL failed on rank 0, which has the cause").with_ranks([0]));
+    }
+    let is_control_link_forced = records.chunks(record.len()).any(|record| record[ID_BYTES] == 0);
+    Ok(Terms { unique_id, is_control_link_forced })
+}
+
+/// Connects the control link, and makes it NCCL's host channel.
 fn control_link(
     mut ranks: Gathering<'_>,
     sharing: Sharing,

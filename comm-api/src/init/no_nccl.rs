@@ -11,7 +11,8 @@ use crate::{Config, Result};
 
 pub(super) enum Gpu {}
 
-/// It takes the same round as a rank that was built with NCCL.
+/// Tells the others that this rank has no GPU. Ranks that were built with NCCL expect this
+/// all-gather.
 pub(super) fn offer(ranks: &mut Gathering<'_>, _: &Config, _: &Wait<'_>) -> Result<GpuOffer<Gpu>> {
     ranks.bootstrap.all_gather(&NO_GPU)?;
     Ok(GpuOffer { own: not_built("`nccl`"), do_all_have_one: false })

@@ -10,8 +10,12 @@ use super::gathering::Gathering;
 
 pub(super) enum Ucx {}
 
-pub(super) fn offer(_is_needed: bool) -> std::result::Result<Ucx, String> {
+pub(super) fn load() -> std::result::Result<Ucx, String> {
     not_built("`ucx`")
+}
+
+pub(super) fn leave_unloaded() -> std::result::Result<Ucx, String> {
+    load()
 }
 
 pub(super) fn connect(

@@ -12,12 +12,13 @@ use super::vote::Objections;
 #[derive(Clone, Debug)]
 pub struct Selection {
     pub(super) launcher: &'static str,
-    /// Where the ranks met to vote, for people to read.
+    /// Where the ranks met to vote, in words for `commctl doctor`.
     #[doc(hidden)]
     pub channel: String,
     pub(super) backend: BackendKind,
     pub(super) objections: Objections,
-    /// The library that the world needs, and that the program may finalize.
+    /// The name of MPI, if the world runs on it. The program may finalize MPI itself, and the world
+    /// must end first.
     pub(crate) library: Option<&'static str>,
     /// The ranks on each machine, for `commctl doctor`.
     #[doc(hidden)]
@@ -27,15 +28,19 @@ pub struct Selection {
 impl Selection {
     /// Why `backend` could not serve this job, and what to do about it. `None` if it could.
     pub fn why_not(&self, backend: BackendKind) -> Option<&str> {
-        self.objections[BackendKind::ALL.iter().position(|&kind| kind == backend)?].as_deref()
+        let index = BackendKind::ALL.iter().position(|&kind| kind == backend)?;
+        self.objections[index].as_deref()
     }
 }
 
 impl fmt::Display for Selection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "using {} (launcher: {})", self.backend, self.launcher)?;
-        let mut refused =
-            BackendKind::ALL.into_iter().filter_map(|kind| Some((kind, self.why_not(kind)?)));
-        refused.try_for_each(|(kind, why)| write!(f, "\n  not {kind}: {why}"))
+        for kind in BackendKind::ALL {
+            if let Some(why) = self.why_not(kind) {
+                write!(f, "\n  not {kind}: {why}")?;
+            }
+        }
+        Ok(())
     }
 }

@@ -10,16 +10,17 @@ use crate::rendezvous::AllGather;
 
 pub(super) type Ucx = &'static comm_ucx::Library;
 
-/// The library, or why there is none. It is loaded only if it `is_needed`.
-pub(super) fn offer(is_needed: bool) -> std::result::Result<Ucx, String> {
-    if !is_needed {
-        return Err(
-            "it is loaded only if no other backend can serve, or COMM_BACKEND is ucx".into()
-        );
-    }
+/// Loads the UCX library, or says why it cannot be loaded.
+pub(super) fn load() -> std::result::Result<Ucx, String> {
     comm_ucx::load()
 }
 
+/// Returns this rank's objection to UCX in a job that another backend will serve.
+pub(super) fn leave_unloaded() -> std::result::Result<Ucx, String> {
+    Err("it is loaded only if no other backend can serve, or COMM_BACKEND is ucx".into())
+}
+
+/// Connects the ranks through UCX, which has won the vote.
 pub(super) fn connect(
     library: Ucx,
     mut ranks: Gathering<'_>,

@@ -5,31 +5,37 @@ use comm_core::{BackendKind, Error, ErrorKind, Result};
 
 use crate::rendezvous::AllGather;
 
-/// A longer reason is cut.
+/// An objection is cut to this length before it is sent.
 const MAX_REASON_BYTES: usize = 1024;
 /// How many different reasons are shown for one backend.
 const MAX_REASONS_SHOWN: usize = 3;
 
-/// The forced backend and each objection, with their NULs.
+/// The most that a ballot can take: one text for the forced backend and one for each objection,
+/// each ended by a NUL.
 const MAX_BALLOT_BYTES: usize = (1 + BackendKind::ALL.len()) * (MAX_REASON_BYTES + 1);
 
-/// For each of [`BackendKind::ALL`], why it cannot be used.
+/// For each backend in [`BackendKind::ALL`], the reason why it cannot be used, or `None` if it can.
 pub(super) type Objections = [Option<String>; BackendKind::ALL.len()];
 
+/// One rank's vote.
 pub(super) struct Ballot {
     pub forced: Option<BackendKind>,
     pub objections: Objections,
 }
 
 impl Ballot {
-    /// The forced backend and the objections, as texts that each end in a NUL.
+    /// Writes the forced backend and then the objections, as texts that each end in a NUL. An empty
+    /// text stands for `None`.
     fn encode(&self) -> Vec<u8> {
         let forced = self.forced.map(|kind| kind.to_string());
-        let field = |text: &Option<String>| {
-            let text = text.as_deref().unwrap_or_default();
-            text[..text.floor_char_boundary(MAX_REASON_BYTES)].replace('\0', " ") + "\0"
-        };
-        std::iter::once(&forced).chain(&self.objections).map(field).collect::<String>().into_bytes()
+        let mut encoded = String::new();
+        for field in std::iter::once(&forced).chain(&self.objections) {
+            let text = field.as_deref().unwrap_or_default();
+            let cut = &text[..text.floor_char_boundary(MAX_REASON_BYTES)];
+            encoded += &cut.replace('\0', " ");
+            encoded.push('\0');
+        }
+        encoded.into_bytes()
     }
 
     fn decode(bytes: &[u8]) -> Self {
@@ -42,39 +48,49 @@ impl Ballot {
     }
 }
 
-/// Every rank's ballot. Usually they are all the same, and then only their lengths and hashes travel.
+/// Gathers every rank's ballot.
+///
+/// The ranks first exchange only the length and hash of their ballots. Usually these are all the
+/// same, and the ballots themselves need not travel.
 pub(super) fn collect(ranks: &mut dyn AllGather, ballot: &Ballot) -> Result<Vec<Ballot>> {
-    let mut mine = ballot.encode();
-    let own = [&(mine.len() as u16).to_le_bytes()[..], &hash_bytes(&mine).to_le_bytes()].concat();
-    let summaries = ranks.all_gather(&own)?;
-    let summaries = || summaries.chunks_exact(own.len());
-    if summaries().all(|summary| summary == own) {
-        return Ok(summaries().map(|_| Ballot::decode(&mine)).collect());
+    let mut encoded = ballot.encode();
+    let mut own_summary = (encoded.len() as u16).to_le_bytes().to_vec();
+    own_summary.extend(hash_bytes(&encoded).to_le_bytes());
+    let gathered = ranks.all_gather(&own_summary)?;
+    let summaries: Vec<&[u8]> = gathered.chunks_exact(own_summary.len()).collect();
+    if summaries.iter().all(|summary| *summary == own_summary) {
+        return Ok(summaries.iter().map(|_| Ballot::decode(&encoded)).collect());
     }
-    let longest = summaries().map(|summary| u16::from_le_bytes([summary[0], summary[1]])).max();
-    let longest = longest.map_or(0, usize::from).clamp(mine.len(), MAX_BALLOT_BYTES);
-    mine.resize(longest, 0);
-    Ok(ranks.all_gather(&mine)?.chunks(longest).map(Ballot::decode).collect())
+
+    // An all-gather needs parts of one length, so each ballot is padded to the longest.
+    let mut longest = encoded.len();
+    for summary in summaries {
+        let length = usize::from(u16::from_le_bytes([summary[0], summary[1]]));
+        longest = longest.max(length.min(MAX_BALLOT_BYTES));
+    }
+    encoded.resize(longest, 0);
+    let gathered = ranks.all_gather(&encoded)?;
+    Ok(gathered.chunks(longest).map(Ballot::decode).collect())
 }
 
-/// Returns the winner and the job's objections, or an error.
+/// Returns the winning backend, and all ranks' objections to each backend. The winner is the forced
+/// backend, or else the first to which no rank objects.
 pub(super) fn count(ballots: &[Ballot]) -> Result<(BackendKind, Objections)> {
     let forced = agreed_choice(ballots)?;
     let mut objections = Objections::default();
     let mut winner = None;
     for (index, kind) in BackendKind::ALL.into_iter().enumerate() {
-        let each = ballots.iter().map(|ballot| ballot.objections[index].as_deref()).enumerate();
-        let reasons = group_ranks(each.filter_map(|(rank, why)| Some((rank, why?))));
+        let reasons = reasons_against(index, ballots);
         objections[index] = summarize(&reasons, ballots.len());
-        match &objections[index] {
-            Some(why) if forced == Some(kind) => {
+        if let Some(why) = &objections[index] {
+            if forced == Some(kind) {
                 let cause = format!("the {kind} backend was asked for, but cannot be used: {why}");
                 let mut ranks: Vec<_> = reasons.into_iter().flat_map(|(ranks, _)| ranks).collect();
                 ranks.sort_unstable();
                 return Err(Error::new(ErrorKind::Unsupported, cause).with_ranks(ranks));
             }
-            None if forced.is_none_or(|forced| forced == kind) => winner = winner.or(Some(kind)),
-            _ => {}
+        } else if winner.is_none() && forced.is_none_or(|forced| forced == kind) {
+            winner = Some(kind);
         }
     }
     let Some(winner) = winner else {
@@ -87,8 +103,23 @@ pub(super) fn count(ballots: &[Ballot]) -> Result<(BackendKind, Objections)> {
     Ok((winner, objections))
 }
 
+/// Returns each different objection to the backend at `index`, with the ranks that have raised it.
+fn reasons_against(index: usize, ballots: &[Ballot]) -> Vec<(Vec<usize>, &str)> {
+    let mut objections = Vec::new();
+    for (rank, ballot) in ballots.iter().enumerate() {
+        if let Some(why) = &ballot.objections[index] {
+            objections.push((rank, why.as_str()));
+        }
+    }
+    group_ranks(objections)
+}
+
+/// Returns the backend that the ranks have forced, if any. It is an error if they differ.
 fn agreed_choice(ballots: &[Ballot]) -> Result<Option<BackendKind>> {
-    let name = |ballot: &Ballot| ballot.forced.map_or("none".into(), |kind| kind.to_string());
+    let name = |ballot: &Ballot| match ballot.forced {
+        Some(kind) => kind.to_string(),
+        None => "none".to_owned(),
+    };
     let groups = group_ranks(ballots.iter().map(name).enumerate());
     if groups.len() <= 1 {
         return Ok(ballots.first().and_then(|ballot| ballot.forced));
@@ -98,18 +129,25 @@ fn agreed_choice(ballots: &[Ballot]) -> Result<Option<BackendKind>> {
     Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(odd))
 }
 
+/// Words the objections to one backend as one text. Ranks are named unless all `size` of them have
+/// the same objection.
 fn summarize(reasons: &[(Vec<usize>, &str)], size: usize) -> Option<String> {
+    if reasons.is_empty() {
+        return None;
+    }
     if let [(ranks, why)] = reasons
         && ranks.len() == size
     {
         return Some((*why).into());
     }
-    let shown = reasons.iter().take(MAX_REASONS_SHOWN);
-    let mut each: Vec<_> = shown.map(|(on, why)| format!("on {}, {why}", RankList(on))).collect();
-    if reasons.len() > MAX_REASONS_SHOWN {
-        each.push("and other reasons on other ranks".into());
+    let mut parts = Vec::new();
+    for (ranks, why) in reasons.iter().take(MAX_REASONS_SHOWN) {
+        parts.push(format!("on {}, {why}", RankList(ranks)));
     }
-    (!each.is_empty()).then(|| each.join("; "))
+    if reasons.len() > MAX_REASONS_SHOWN {
+        parts.push("and other reasons on other ranks".into());
+    }
+    Some(parts.join("; "))
 }
 
 #[cfg(test)]
