@@ -1,11 +1,17 @@
-//! The round that opens every collective, and that is all of a small one.
+//! The round that opens every collective. A small collective needs nothing more.
 //!
-//! It is an all-gather whose steps depend only on the layout: up a binomial tree to each machine's first
-//! rank, circulant among those, and down the trees again. So only one rank of a machine uses the network.
-//! Each message is a header, which merges the fingerprints received so far, and then the inputs of the sender
-//! and of the ranks that follow it. A small call is finished from those inputs, folded in rank order.
+//! The round is an all-gather whose steps depend only on which ranks share a machine:
 //!
-//! The header, little-endian: the fingerprint's call (8 bytes) and shape (4), then 1 if they differ (4).
+//! 1. On each machine, the inputs go up a binomial tree to the machine's first rank.
+//! 2. Those first ranks exchange them in the `circulant` pattern. No other rank uses the network.
+//! 3. The inputs of all ranks come down the trees again.
+//!
+//! Each message is a header and then inputs. The header merges the fingerprints that the sender has
+//! seen so far. The inputs are those of the sender and of the ranks that follow it. A small call is
+//! then finished locally from all inputs, in rank order. A large call sends headers only.
+//!
+//! The header is little-endian. It has the fingerprint's call (8 bytes) and shape (4 bytes), and
+//! then a flag (4 bytes) that is 1 if two fingerprints have differed.
 
 use std::ops::Range;
 
@@ -21,6 +27,7 @@ const SMALL_CALL_BYTES: usize = 128 << 10;
 /// The length of the longest agreement message.
 pub const AGREEMENT_BYTES: usize = HEADER + SMALL_CALL_BYTES;
 
+/// Writes a header. `merged` is `None` if two fingerprints have differed.
 fn encode(merged: Option<Fingerprint>) -> [u8; HEADER] {
     let mut header = [0; HEADER];
     header[..12].copy_from_slice(&merged.unwrap_or_default().to_bytes());
@@ -28,17 +35,23 @@ fn encode(merged: Option<Fingerprint>) -> [u8; HEADER] {
     header
 }
 
+/// Reads a header. Returns `None` if its sender has seen two fingerprints differ.
 fn decode(message: &[u8]) -> Option<Fingerprint> {
     let (fingerprint, rest) = message.split_first_chunk()?;
-    rest.starts_with(&[0; 4]).then(|| Fingerprint::from_bytes(*fingerprint))
+    if !rest.starts_with(&[0; 4]) {
+        return None;
+    }
+    Some(Fingerprint::from_bytes(*fingerprint))
 }
 
-/// Where each rank's input is once all have been gathered, in the topology's `rotated` order.
+/// The offset of each rank's input among the gathered inputs, in the topology's `rotated` order. A
+/// last entry gives the total length.
 #[derive(Default)]
 pub(super) struct InputOffsets(Vec<usize>);
 
 impl InputOffsets {
-    /// Those of this call, if it is small. Ranks whose fingerprints agree get the same answer.
+    /// Computes the offsets for this call, or returns `None` if the call is too large to travel
+    /// inside the agreement. Ranks whose fingerprints agree get the same answer.
     pub fn of(&mut self, run: &Execution<'_>, data: &Buffers<'_>) -> Option<&Self> {
         let mut total = 0usize;
         self.0.clear();
@@ -47,84 +60,136 @@ impl InputOffsets {
             total = total.saturating_add(run.gathered().share(rank, data));
             self.0.push(total);
         }
-        let uneven = matches!(run.call.pattern, Pattern::AllToAll { send: Parts::Uneven(_), .. });
-        (!uneven && total <= SMALL_CALL_BYTES.min(run.call.chunk_limit)).then_some(self)
+        let is_uneven =
+            matches!(run.call.pattern, Pattern::AllToAll { send: Parts::Uneven(_), .. });
+        let is_small = total <= SMALL_CALL_BYTES.min(run.call.chunk_limit);
+        if is_small && !is_uneven { Some(self) } else { None }
     }
 }
 
+/// The message that one step of the agreement sends: the first `len` bytes of the gathered inputs.
+struct Outgoing {
+    to: usize,
+    len: usize,
+}
+
+/// The message that one step of the agreement receives. Its inputs fill the range `into` of the
+/// gathered inputs.
+struct Incoming {
+    from: usize,
+    into: Range<usize>,
+}
 impl<'a> Execution<'a> {
     #[inline]
     fn gathered(&self) -> Gathered<'a> {
         Gathered { pattern: self.call.pattern, rank: self.rank, size: self.size }
     }
 
+    /// Runs the agreement. With `offsets`, it also gathers all inputs into the wire's buffer.
     pub(super) fn agree(
         &mut self,
         offsets: Option<&InputOffsets>,
         data: &Buffers<'_>,
     ) -> Result<Verdict> {
-        let (topology, size) = (self.topology, self.size);
+        let topology = self.topology;
+        // This machine's ranks come first in the rotated order, so `me` is also this rank's place
+        // there.
         let Team { ranks: here, me } = topology.local();
-        let start_of = |place: usize| offsets.map_or(0, |offsets| offsets.0[place]);
-        // On the way up, a rank's message starts with its own input.
-        let up_to = |place: usize| start_of(place) - start_of(me);
-        self.gathered()
-            .offer(data, &mut self.wire.agreement_buffers().0[HEADER..][..up_to(me + 1)]);
+        // Without offsets no inputs travel, so every range below is empty.
+        let start_of = |place: usize| match offsets {
+            Some(offsets) => offsets.0[place],
+            None => 0,
+        };
+        let total = start_of(self.size);
+        // On the way up, a rank's buffer starts with its own input, so offsets count from there.
+        let relative_start = |place: usize| start_of(place) - start_of(me);
+        let subtree_end = |root: usize, span: usize| relative_start(here.len().min(root + span));
 
+        let call = self.gathered();
+        let (buffer, _) = self.wire.agreement_buffers();
+        call.offer(data, &mut buffer[HEADER..][..relative_start(me + 1)]);
         let mut merged = Some(self.call.fingerprint);
-        let subtree =
+
+        // In a binomial tree, the children are 1, 2, 4 and so on places ahead, within the subtree's
+        // span.
+        let own_span =
             if me == 0 { here.len().next_power_of_two() } else { 1 << me.trailing_zeros() };
-        let end_of_subtree = |root: usize, span: usize| up_to(here.len().min(root + span));
-        let children =
-            (0..subtree.ilog2()).map(|level| 1 << level).filter(|span| me + span < here.len());
-        for span in children.clone() {
-            let added = up_to(me + span)..end_of_subtree(me + span, span);
-            self.swap(&mut merged, None, Some((here[me + span], added)))?;
+        let child_spans =
+            (0..own_span.ilog2()).map(|level| 1 << level).filter(|span| me + span < here.len());
+
+        // Collect the children's subtrees.
+        for span in child_spans.clone() {
+            let child = me + span;
+            let incoming = Incoming {
+                from: here[child],
+                into: relative_start(child)..subtree_end(child, span),
+            };
+            self.exchange(&mut merged, None, Some(incoming))?;
         }
+
+        // Get everyone's inputs: from the parent, or on a machine's first rank from the other
+        // machines.
         if me > 0 {
-            let (parent, all) = (here[me - subtree], 0..start_of(size));
-            self.swap(
-                &mut merged,
-                Some((parent, end_of_subtree(me, subtree))),
-                Some((parent, all)),
-            )?;
-        } else if let Some(leaders) = topology.rail() {
-            let machines_end = |count: usize| start_of(topology.rotated_starts[count]);
-            for (distance, count) in circulant::steps(leaders.ranks.len()).rev() {
-                let added = machines_end(distance)..machines_end(distance + count);
-                let (to, from) = (leaders.behind(distance), leaders.ahead(distance));
-                self.swap(&mut merged, Some((to, machines_end(count))), Some((from, added)))?;
+            let parent = here[me - own_span];
+            let outgoing = Outgoing { to: parent, len: subtree_end(me, own_span) };
+            let incoming = Incoming { from: parent, into: 0..total };
+            self.exchange(&mut merged, Some(outgoing), Some(incoming))?;
+        } else if let Some(first_ranks) = topology.rail() {
+            let machine_start = |machine: usize| start_of(topology.rotated_starts[machine]);
+            for (distance, count) in circulant::steps(first_ranks.ranks.len()).rev() {
+                let outgoing =
+                    Outgoing { to: first_ranks.behind(distance), len: machine_start(count) };
+                let into = machine_start(distance)..machine_start(distance + count);
+                let incoming = Incoming { from: first_ranks.ahead(distance), into };
+                self.exchange(&mut merged, Some(outgoing), Some(incoming))?;
             }
         }
-        for span in children.rev() {
-            self.swap(&mut merged, Some((here[me + span], start_of(size))), None)?;
+
+        // Pass them down to the children.
+        for span in child_spans.rev() {
+            self.exchange(&mut merged, Some(Outgoing { to: here[me + span], len: total }), None)?;
         }
         Ok(if merged.is_some() { Verdict::Done } else { Verdict::Differ })
     }
 
-    /// Sends a peer that many bytes of the inputs gathered so far, and fills a range of them from another.
+    /// Takes one step of the agreement, and merges the received fingerprint into `merged`. That
+    /// becomes `None` once two fingerprints differ, and from then on only headers are sent.
     #[inline]
-    fn swap(
+    fn exchange(
         &mut self,
         merged: &mut Option<Fingerprint>,
-        send: Option<(usize, usize)>,
-        receive: Option<(usize, Range<usize>)>,
+        outgoing: Option<Outgoing>,
+        incoming: Option<Incoming>,
     ) -> Result<()> {
-        self.wire.agreement_buffers().0[..HEADER].copy_from_slice(&encode(*merged));
-        let ((to, len), (from, added)) = (send.unzip(), receive.unzip());
-        self.wire.swap_agreement(to, HEADER + merged.and(len).unwrap_or(0), from)?;
-        if let Some(added) = added {
+        let (gathered, _) = self.wire.agreement_buffers();
+        gathered[..HEADER].copy_from_slice(&encode(*merged));
+        let input_len = match &outgoing {
+            Some(outgoing) if merged.is_some() => outgoing.len,
+            _ => 0,
+        };
+        let to = outgoing.map(|outgoing| outgoing.to);
+        let from = incoming.as_ref().map(|incoming| incoming.from);
+        self.wire.swap_agreement(to, HEADER + input_len, from)?;
+
+        if let Some(Incoming { into, .. }) = incoming {
             let (gathered, received) = self.wire.agreement_buffers();
-            *merged = merged.zip(decode(received)).and_then(|(ours, theirs)| ours.merge(theirs));
-            gathered[HEADER..][added.clone()].copy_from_slice(&received[HEADER..][..added.len()]);
+            *merged = match (*merged, decode(received)) {
+                (Some(ours), Some(theirs)) => ours.merge(theirs),
+                _ => None,
+            };
+            let inputs = &received[HEADER..][..into.len()];
+            gathered[HEADER..][into].copy_from_slice(inputs);
         }
         Ok(())
     }
 
+    /// Computes a small call's output from the inputs that the agreement has gathered.
     pub(super) fn finish_small(&mut self, offsets: &InputOffsets, data: Buffers<'_>) {
-        let (places, call) = (&self.topology.rotated_place, self.gathered());
-        let all = &self.wire.agreement_buffers().0[HEADER..];
-        let input = |of: usize| &all[Parts::Uneven(&offsets.0).range(places[of])];
-        call.finish(input, data, self.reducer);
+        let call = self.gathered();
+        let places = &self.topology.rotated_place;
+        let (buffer, _) = self.wire.agreement_buffers();
+        let inputs = &buffer[HEADER..];
+        let input_of = |rank: usize| &inputs[Parts::Uneven(&offsets.0).range(places[rank])];
+        call.finish(input_of, data, self.reducer);
     }
 }

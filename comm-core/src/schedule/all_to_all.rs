@@ -1,4 +1,5 @@
-//! All-to-all: Bruck's ⌈log₂ n⌉ steps for small parts, and straight to each peer for large ones.
+//! All-to-all. Small parts take the ⌈log₂ n⌉ steps of Bruck's algorithm, and large ones go straight
+//! to each peer.
 
 use std::ops::Range;
 
@@ -6,17 +7,19 @@ use super::{Execution, WINDOW};
 use crate::backend::{Buffers, Parts};
 use crate::base::Result;
 
-/// The most peers with transfers in flight when a rank must reach them all.
+/// A rank that must exchange data with every peer has transfers in flight with at most this many at
+/// a time.
 pub(super) const BATCH: usize = 8;
 
 /// Parts up to this long are worth forwarding through other ranks.
 const FORWARDED_PART: usize = 2 << 10;
 
-/// Where each rank's part is in a buffer. Parts are in rank order, and do not overlap.
+/// Gives the range of a rank's part within a buffer. Parts are in rank order, and do not overlap.
 pub(super) type Places<'a> = &'a dyn Fn(usize) -> Range<usize>;
 
 impl Execution<'_> {
-    /// `longest` is the same on every rank, and no part on any is longer.
+    /// Sends each rank its part of the input, and receives its part of the output. `longest` is the
+    /// length of the longest part on any rank.
     pub(super) fn all_to_all(
         &mut self,
         data: Buffers,
@@ -24,48 +27,67 @@ impl Execution<'_> {
         recv: Places,
         longest: usize,
     ) -> Result<()> {
-        let (rank, size) = (self.rank, self.size);
-        if size > 3 && longest <= FORWARDED_PART.min(self.call.chunk_limit).min(WINDOW / size) {
+        let rank = self.rank;
+        let size = self.size;
+        let forwarding_limit = FORWARDED_PART.min(self.call.chunk_limit).min(WINDOW / size);
+        if size > 3 && longest <= forwarding_limit {
             return self.bruck(data, send, recv, longest);
         }
-        let (input, out) = (data.input.unwrap_or_default(), data.output);
-        out[recv(rank)].copy_from_slice(&input[send(rank)]);
-        let (mut receives, mut rest) = (Vec::with_capacity(size), out);
+        let input = data.input.unwrap_or_default();
+        data.output[recv(rank)].copy_from_slice(&input[send(rank)]);
+
+        // Cut the output into one slice for each sender, from the last to the first.
+        let mut receives = Vec::with_capacity(size);
+        let mut uncut = data.output;
         for from in (0..size).rev() {
-            let (before, part) = rest[..recv(from).end].split_at_mut(recv(from).start);
+            let range = recv(from);
+            let (before, part) = uncut[..range.end].split_at_mut(range.start);
             receives.push((from, part));
-            rest = before;
+            uncut = before;
         }
-        // At distance `d` a rank sends to the one `d` ahead, and receives from the one `d` behind.
+
+        // Order both lists by distance. At distance `d` a rank sends to the rank `d` ahead of it,
+        // and receives from the rank `d` behind it. Distance 0 was the copy above.
         receives.rotate_left(size - 1 - rank);
-        let sends: Vec<_> =
-            (rank + 1..size).chain(0..rank).map(|to| (to, &input[send(to)])).collect();
-        let mut batches = sends.chunks(BATCH).zip(receives[1..].chunks_mut(BATCH));
-        batches.try_for_each(|(sends, receives)| self.wire.transfer(sends, receives))
+        let receives = &mut receives[1..];
+        let ranks_ahead = (rank + 1..size).chain(0..rank);
+        let sends: Vec<_> = ranks_ahead.map(|to| (to, &input[send(to)])).collect();
+        for (sends, receives) in sends.chunks(BATCH).zip(receives.chunks_mut(BATCH)) {
+            self.wire.transfer(sends, receives)?;
+        }
+        Ok(())
     }
 
-    /// Cell `d` holds a part that must travel `d` ranks ahead, which it does one bit of `d` at a time.
+    /// Bruck's algorithm. Each rank has `size` cells of `longest` bytes, and cell `d` holds a part
+    /// that must travel `d` ranks ahead. In step `k`, every cell whose number has bit `k` set moves
+    /// 2^k ranks ahead.
     fn bruck(&mut self, data: Buffers, send: Places, recv: Places, longest: usize) -> Result<()> {
-        let (input, out) = (data.input.unwrap_or_default(), data.output);
-        let (rank, size, cell) = (self.rank, self.size, Parts::Even(longest));
+        let input = data.input.unwrap_or_default();
+        let out = data.output;
+        let rank = self.rank;
+        let size = self.size;
+        let cell = Parts::Even(longest);
         let (cells, transit) = self.arriving.take(2 * size * longest).split_at_mut(size * longest);
         for distance in 0..size {
             let part = &input[send((rank + distance) % size)];
             cells[cell.range(distance)][..part.len()].copy_from_slice(part);
         }
-        for hop in (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
-            let moving = (0..size).filter(|distance| distance & hop != 0).enumerate();
+        for bit in 0..size.next_power_of_two().ilog2() {
+            let hop = 1 << bit;
+            let moving = (0..size).filter(|distance| distance & hop != 0);
             let len = moving.clone().count() * longest;
             let (leaving, coming) = transit[..2 * len].split_at_mut(len);
-            for (at, distance) in moving.clone() {
-                leaving[cell.range(at)].copy_from_slice(&cells[cell.range(distance)]);
+            for (index, distance) in moving.clone().enumerate() {
+                leaving[cell.range(index)].copy_from_slice(&cells[cell.range(distance)]);
             }
-            let (to, from) = ((rank + hop) % size, (rank + size - hop) % size);
+            let to = (rank + hop) % size;
+            let from = (rank + size - hop) % size;
             self.wire.transfer(&[(to, leaving)], &mut [(from, &mut *coming)])?;
-            for (at, distance) in moving {
-                cells[cell.range(distance)].copy_from_slice(&coming[cell.range(at)]);
+            for (index, distance) in moving.enumerate() {
+                cells[cell.range(distance)].copy_from_slice(&coming[cell.range(index)]);
             }
         }
+        // Cell `d` now holds the part from the rank `d` behind this one.
         for distance in 0..size {
             let part = &mut out[recv((rank + size - distance) % size)];
             part.copy_from_slice(&cells[cell.range(distance)][..part.len()]);

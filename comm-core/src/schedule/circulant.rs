@@ -1,7 +1,9 @@
-//! Reduce-scatter and all-gather in ⌈log₂ n⌉ steps, in which each rank sends n - 1 parts, for any n.
+//! Reduce-scatter and all-gather in ⌈log₂ n⌉ steps, in which each rank sends n - 1 parts, for any
+//! n.
 //!
-//! The distances are n halved again and again, rounding up: J. L. Träff's circulant pattern. Parts are
-//! given by `n + 1` boundaries in one buffer, and may be uneven or empty.
+//! This is J. L. Träff's circulant pattern. The distance to the peers starts at n / 2 and halves in
+//! each step, rounding up. Parts are given by `n + 1` boundaries in one buffer, and may be uneven
+//! or empty.
 
 use std::ops::Range;
 
@@ -13,42 +15,49 @@ use crate::kernel::{Operand, Reduction};
 /// An all-gather takes the same steps backwards.
 pub(super) fn steps(size: usize) -> impl DoubleEndedIterator<Item = (usize, usize)> {
     (0..size.next_power_of_two().ilog2()).map(move |step| {
-        let (before, after) = (size.div_ceil(1 << step), size.div_ceil(2 << step));
+        let before = size.div_ceil(1 << step);
+        let after = size.div_ceil(2 << step);
         (after, before - after)
     })
 }
 
-/// The bytes of `count` parts from `first`: two ranges, since the parts may wrap around.
+/// The byte ranges of `count` consecutive parts, starting with part `first`. There are two ranges,
+/// because the parts may wrap around the end of the buffer. An unused range is `0..0`.
 fn span(boundaries: &[usize], first: usize, count: usize) -> [Range<usize>; 2] {
     let size = boundaries.len() - 1;
-    let (first, end) = (first % size, first % size + count);
-    [(first, end.min(size)), (0, end.saturating_sub(size))]
-        .map(|(from, to)| boundaries[from]..boundaries[to])
-        .map(|range| if range.is_empty() { 0..0 } else { range })
+    let first = first % size;
+    let end = first + count;
+    let before_wrap = boundaries[first]..boundaries[end.min(size)];
+    let after_wrap = boundaries[0]..boundaries[end.saturating_sub(size)];
+    [before_wrap, after_wrap].map(|range| if range.is_empty() { 0..0 } else { range })
 }
 
 impl Team<'_> {
+    /// The rank that is `distance` places after this one in the team, going round.
     pub(super) fn ahead(self, distance: usize) -> usize {
         self.ranks[(self.me + distance) % self.ranks.len()]
     }
 
+    /// The rank that is `distance` places before this one in the team, going round.
     pub(super) fn behind(self, distance: usize) -> usize {
         self.ahead(self.ranks.len() - distance)
     }
 }
 
 impl Execution<'_> {
-    /// Leaves this rank's part of `partials` reduced over the team. The other parts are overwritten.
-    /// The calls run during the first step, which is the longest.
+    /// Reduces this rank's part of `partials` over the team, in place. The other parts are
+    /// overwritten. The calls in `meanwhile` overlap with the first step, which is the longest.
     pub(super) fn reduce_scatter_parts(
         &mut self,
         team: Team<'_>,
         partial: Reduction,
-        (partials, boundaries): (&mut [u8], &[usize]),
+        partials: &mut [u8],
+        boundaries: &[usize],
         mut meanwhile: &mut [LocalCall<'_>],
     ) -> Result<()> {
         for (distance, count) in steps(team.ranks.len()) {
-            let (to, from) = (team.ahead(distance), team.behind(distance));
+            let to = team.ahead(distance);
+            let from = team.behind(distance);
             let sends =
                 span(boundaries, team.me + distance, count).map(|range| (to, &partials[range]));
             let [first, second] = span(boundaries, team.me, count);
@@ -61,15 +70,15 @@ impl Execution<'_> {
                 self.reducer.fold(partial, &mut partials[range], None, operands);
             }
         }
-        // A team of one takes no step.
-        if meanwhile.is_empty() {
-            Ok(())
-        } else {
-            self.wire.transfer_during(&[], &mut [], meanwhile)
+        // A team of one rank has taken no step, so the local calls have not run yet.
+        if !meanwhile.is_empty() {
+            self.wire.transfer_during(&[], &mut [], meanwhile)?;
         }
+        Ok(())
     }
 
-    /// Fills in the other ranks' parts of `data`. Member `complete`, if any, already has them all.
+    /// Fills in the other members' parts of `data`. If `complete` is given, the member with that
+    /// index already has all parts, and is sent nothing.
     pub(super) fn all_gather_parts(
         &mut self,
         team: Team<'_>,
@@ -79,12 +88,19 @@ impl Execution<'_> {
     ) -> Result<()> {
         let needs = |rank| complete.is_none_or(|member| team.ranks[member] != rank);
         for (distance, count) in steps(team.ranks.len()).rev() {
-            let (to, from) = (team.behind(distance), team.ahead(distance));
-            let [a, b] = span(boundaries, team.me, if needs(to) { count } else { 0 });
-            let [c, d] =
-                span(boundaries, team.me + distance, if needs(self.rank) { count } else { 0 });
-            let [a, b, c, d] = data.get_disjoint_mut([a, b, c, d]).map_err(Error::backend)?;
-            self.wire.transfer(&[(to, a), (to, b)], &mut [(from, c), (from, d)])?;
+            let to = team.behind(distance);
+            let from = team.ahead(distance);
+            let send_count = if needs(to) { count } else { 0 };
+            let recv_count = if needs(self.rank) { count } else { 0 };
+            let [send, send_wrapped] = span(boundaries, team.me, send_count);
+            let [recv, recv_wrapped] = span(boundaries, team.me + distance, recv_count);
+            let [send, send_wrapped, recv, recv_wrapped] = data
+                .get_disjoint_mut([send, send_wrapped, recv, recv_wrapped])
+                .map_err(Error::backend)?;
+            self.wire.transfer(
+                &[(to, send), (to, send_wrapped)],
+                &mut [(from, recv), (from, recv_wrapped)],
+            )?;
         }
         Ok(())
     }

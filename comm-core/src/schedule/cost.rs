@@ -1,5 +1,5 @@
-//! Counts the steps and bytes of the real schedules for 1,024 ranks. Run with `--nocapture`, it prints
-//! the table in `docs/performance.md`.
+//! Counts the steps and bytes of the real schedules for 1,024 ranks. Run with `--nocapture`, it
+//! prints the table in `docs/performance.md`.
 
 use super::*;
 use crate::backend::Fingerprint;
@@ -33,7 +33,9 @@ impl Wire for Counter {
     fn swap_agreement(&mut self, to: Option<usize>, len: usize, _: Option<usize>) -> Result<()> {
         self.agreement.1[..len].copy_from_slice(&self.agreement.0[..len]);
         self.steps += 1;
-        to.inspect(|&to| self.count(to, len));
+        if let Some(to) = to {
+            self.count(to, len);
+        }
         Ok(())
     }
 
@@ -45,11 +47,14 @@ impl Wire for Counter {
         let moved =
             sends.iter().any(|s| !s.1.is_empty()) || receives.iter().any(|r| !r.1.is_empty());
         self.steps += usize::from(moved);
-        sends.iter().for_each(|(to, bytes)| self.count(*to, bytes.len()));
+        for (to, bytes) in sends {
+            self.count(*to, bytes.len());
+        }
         Ok(())
     }
 
-    /// A local call is a step, unless it runs during one, and sends all but this rank's part.
+    /// A call within the machine counts as a step, unless it overlaps with a transfer. It sends all
+    /// of its buffer except this rank's part.
     fn transfer_during(
         &mut self,
         sends: &[(usize, &[u8])],
@@ -63,10 +68,12 @@ impl Wire for Counter {
     }
 }
 
-/// Over the ranks of the first machine: the most steps, the most bytes sent, and all bytes networked.
+/// Runs `operation` on each rank of the first machine. Returns the most steps that a rank takes,
+/// the most bytes that a rank sends, and the total bytes that leave the machine.
 fn cost(operation: &str, len: usize) -> (usize, usize, usize) {
     let sum = Reduction::new(DType::F32, ReduceOp::Sum, RANKS).unwrap();
-    let (part, parts) = (len / RANKS, Parts::Even(len / RANKS));
+    let part = len / RANKS;
+    let parts = Parts::Even(part);
     let (pattern, input, out) = match operation {
         "all-reduce" => (Pattern::AllReduce(sum), None, len),
         "reduce" => (Pattern::Reduce { reduction: sum, root: RANKS - 1 }, None, len),
@@ -76,8 +83,12 @@ fn cost(operation: &str, len: usize) -> (usize, usize, usize) {
         _ => (Pattern::AllToAll { send: parts, recv: parts, longest: part }, Some(len), len),
     };
     let layout: Vec<usize> = (0..RANKS).map(|rank| rank / PER_MACHINE).collect();
-    let (mut source, mut target) = (Scratch::default(), Scratch::default());
-    (0..PER_MACHINE).fold((0, 0, 0), |(steps, sent, networked), rank| {
+    let mut source = Scratch::default();
+    let mut target = Scratch::default();
+    let mut steps = 0;
+    let mut sent = 0;
+    let mut networked = 0;
+    for rank in 0..PER_MACHINE {
         let agreement = (vec![0; AGREEMENT_BYTES], vec![0; AGREEMENT_BYTES]);
         let mut wire = Counter { steps: 0, sent: 0, networked: 0, agreement };
         let buffers =
@@ -85,8 +96,11 @@ fn cost(operation: &str, len: usize) -> (usize, usize, usize) {
         let call = Call::internal(pattern, Fingerprint::default());
         let verdict = Scheduler::new(Topology::new(&layout, rank)).run(&mut wire, &call, buffers);
         assert_eq!(verdict.unwrap(), Verdict::Done);
-        (steps.max(wire.steps), sent.max(wire.sent), networked + wire.networked)
-    })
+        steps = steps.max(wire.steps);
+        sent = sent.max(wire.sent);
+        networked += wire.networked;
+    }
+    (steps, sent, networked)
 }
 
 #[test]

@@ -1,9 +1,12 @@
 //! The collectives between machines, as sends and receives over any [`Wire`].
 //!
-//! Every call opens with the `agreement`, an all-gather in logarithmic steps that carries small calls
-//! whole. Larger ones go on with the patterns of `circulant` and `tree`, which take logarithmic steps
-//! and move the least bytes for any number of ranks. They run across machines (`topology`), between calls of
-//! each machine's own engine, so that each byte crosses the network as few times as it can.
+//! Every call opens with the `agreement`, an all-gather in logarithmic steps. A small call's data
+//! travels inside it. Larger calls go on with the patterns in `circulant` and `tree`, which also
+//! take logarithmic steps and move the least possible bytes for any number of ranks.
+//!
+//! Those patterns run between machines, along the rails that `topology` describes. Before and after
+//! them, each machine's ranks work together in shared memory, so that each byte crosses the network
+//! as few times as it can.
 
 mod agreement;
 mod all_to_all;
@@ -31,42 +34,47 @@ const WINDOW: usize = 2 << 20;
 
 /// Ordered, reliable transfers between the ranks of a group.
 pub trait Wire {
-    /// The wire's own buffers of [`AGREEMENT_BYTES`]: the message to send, and the one received.
+    /// Returns the wire's two buffers for the agreement: the message to send, and the message
+    /// received. Each has [`AGREEMENT_BYTES`].
     fn agreement_buffers(&mut self) -> (&mut [u8], &[u8]);
 
-    /// Sends `len` bytes of the first buffer, receives a message of any length into the second, or both.
-    /// Unlike `transfer`, it may be used before the peers are known to have entered the call.
+    /// Sends the first `len` bytes of the outgoing buffer `to` one peer, and receives a message of
+    /// any length `from` another. Either may be absent. Unlike `transfer`, this may be used before
+    /// the peers are known to have entered the call.
     fn swap_agreement(&mut self, to: Option<usize>, len: usize, from: Option<usize>) -> Result<()>;
 
-    /// Says, before the agreement, that this call is too long for it to carry. So from now on a peer may
-    /// begin a transfer to this rank.
+    /// Called before the agreement of a call that is too large to travel inside it. From then on, a
+    /// peer may begin a transfer to this rank.
     fn expect_transfers(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Makes all these transfers at once. Both ends give the same length; empty ones are skipped.
+    /// Makes all these transfers at once, each with the peer that it names. Sender and receiver
+    /// give the same length. Empty transfers are skipped.
     fn transfer(
         &mut self,
         sends: &[(usize, &[u8])],
         receives: &mut [(usize, &mut [u8])],
     ) -> Result<()>;
 
-    /// As `transfer`, between machines, while this machine's ranks make these calls in order. A wire on which
-    /// each rank is a machine is given none.
+    /// As `transfer`, but the ranks of this machine also make the calls in `meanwhile`, in order,
+    /// while the transfers are in flight. If each rank is a machine of its own, `meanwhile` is
+    /// always empty.
     fn transfer_during(
         &mut self,
         sends: &[(usize, &[u8])],
         receives: &mut [(usize, &mut [u8])],
         meanwhile: &mut [LocalCall<'_>],
     ) -> Result<()> {
-        match meanwhile {
-            [] => self.transfer(sends, receives),
-            _ => Err(Error::backend("the ranks of this machine share no memory")),
+        if !meanwhile.is_empty() {
+            return Err(Error::backend("the ranks of this machine share no memory"));
         }
+        self.transfer(sends, receives)
     }
 }
 
-/// A collective of the ranks on one machine, which count in their order in the group.
+/// A collective among the group's ranks on one machine. They are numbered from 0, in the order of
+/// their ranks in the group.
 pub type LocalCall<'a> = (Pattern<'a>, Buffers<'a>);
 
 /// Runs one rank's collectives, and keeps their scratch memory between calls.
@@ -74,7 +82,9 @@ pub struct Scheduler {
     topology: Topology,
     reducer: Reducer,
     offsets: agreement::InputOffsets,
+    /// Holds parts that are packed or widened before they are sent.
     packed: Scratch,
+    /// Holds received operands until they are reduced.
     arriving: Scratch,
     stages: reductions::Stages,
 }
@@ -91,16 +101,23 @@ struct Execution<'a> {
 }
 
 impl Scheduler {
-    /// For one rank of a group.
+    /// Makes the scheduler of the rank that `topology` belongs to.
     pub fn new(topology: Topology) -> Self {
-        let (reducer, offsets, packed, arriving, stages) = Default::default();
-        Self { topology, reducer, offsets, packed, arriving, stages }
+        Self {
+            topology,
+            reducer: Reducer::default(),
+            offsets: agreement::InputOffsets::default(),
+            packed: Scratch::default(),
+            arriving: Scratch::default(),
+            stages: reductions::Stages::default(),
+        }
     }
 
     /// Agrees on `call` and runs it.
     pub fn run(&mut self, wire: &mut dyn Wire, call: &Call, data: Buffers) -> Result<Verdict> {
         let Self { topology, reducer, offsets, packed, arriving, stages } = self;
-        let (rank, size) = (topology.rank, topology.all.len());
+        let rank = topology.rank;
+        let size = topology.all.len();
         let mut run = Execution { wire, call, topology, reducer, arriving, rank, size };
         let offsets = offsets.of(&run, &data);
         if offsets.is_none() {
@@ -114,26 +131,40 @@ impl Scheduler {
             return Ok(Verdict::Done);
         }
         match call.pattern {
-            Pattern::Barrier => Ok(()),
-            Pattern::AllReduce(reduction) => run.reduce(reduction, None, data, (packed, stages)),
+            Pattern::Barrier => {}
+            Pattern::AllReduce(reduction) => run.reduce(reduction, None, data, packed, stages)?,
             Pattern::Reduce { reduction, root } => {
-                run.reduce(reduction, Some(root), data, (packed, stages))
+                run.reduce(reduction, Some(root), data, packed, stages)?
             }
             Pattern::ReduceScatter(reduction, parts) => {
-                run.reduce_scatter(reduction, parts, data, packed)
+                run.reduce_scatter(reduction, parts, data, packed)?
             }
-            Pattern::Broadcast { root } => run.broadcast(root, data.output),
-            Pattern::AllGather(parts) => run.all_gather(parts, data, packed),
-            Pattern::Gather { root } => run.gather(root, data, packed),
-            Pattern::Scatter { root } => run.scatter(root, data, packed),
+            Pattern::Broadcast { root } => run.broadcast(root, data.output)?,
+            Pattern::AllGather(parts) => run.all_gather(parts, data, packed)?,
+            Pattern::Gather { root } => run.gather(root, data, packed)?,
+            Pattern::Scatter { root } => run.scatter(root, data, packed)?,
             Pattern::AllToAll { send, recv, longest } => {
-                run.all_to_all(data, &|to| send.range(to), &|from| recv.range(from), longest)
+                run.all_to_all(data, &|to| send.range(to), &|from| recv.range(from), longest)?;
             }
         }
-        .map(|()| Verdict::Done)
+        Ok(Verdict::Done)
     }
 }
 
+impl Execution<'_> {
+    fn send(&mut self, peer: usize, bytes: &[u8]) -> Result<()> {
+        self.wire.transfer(&[(peer, bytes)], &mut [])
+    }
+
+    fn recv(&mut self, peer: usize, room: &mut [u8]) -> Result<()> {
+        self.wire.transfer(&[], &mut [(peer, room)])
+    }
+
+    /// Runs a collective among this machine's ranks, in shared memory.
+    fn run_on_this_machine(&mut self, pattern: Pattern<'_>, data: Buffers<'_>) -> Result<()> {
+        self.wire.transfer_during(&[], &mut [], &mut [(pattern, data)])
+    }
+}
 /// The ranks that run one phase of a collective, and this rank's index among them.
 #[derive(Clone, Copy)]
 struct Team<'a> {
@@ -141,17 +172,16 @@ struct Team<'a> {
     me: usize,
 }
 
-/// The boundaries of `parts` parts of `count` elements of `size` bytes. Only the first `filled` parts
-/// get any, and they differ by one element at most.
-fn even_parts(count: usize, size: usize, filled: usize, parts: usize) -> Vec<usize> {
-    let (each, extra) = (count / filled, count % filled);
-    (0..=parts)
-        .map(|part| part.min(filled))
-        .map(|part| (part * each + part.min(extra)) * size)
-        .collect()
+/// Divides `count` elements of `element_size` bytes into `parts` parts, and returns the boundaries
+/// in bytes. Only the first `filled` parts get elements, and their counts differ by at most one.
+fn even_parts(count: usize, element_size: usize, filled: usize, parts: usize) -> Vec<usize> {
+    let each = count / filled;
+    let extra = count % filled;
+    let start_of = |part: usize| (part * each + part.min(extra)) * element_size;
+    (0..=parts).map(|part| start_of(part.min(filled))).collect()
 }
 
-/// `len` bytes cut into windows of `piece`.
+/// Cuts `len` bytes into consecutive ranges of `piece` bytes. The last may be shorter.
 fn windows(len: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
     (0..len).step_by(piece).map(move |skip| Parts::Even(len).window(0, skip, piece))
 }

@@ -1,183 +1,249 @@
 //! Large reductions, a window at a time.
 //!
-//! Each element is reduced on one rank and then copied, so all ranks get the same bits, and the order
-//! of operands depends only on the layout and the length. Narrower floats travel as f32 until they are
-//! final. In reproducible mode the inputs themselves go to that rank, which folds them in rank order.
+//! Each element is reduced on one rank and then copied to the others. So all ranks get the same
+//! bits, and the order of the operands depends only on the layout and the length.
+//!
+//! Floats narrower than f32 are *widened* to f32, and travel as such until their reduction is
+//! complete. In reproducible mode nothing is reduced on the way: all inputs go to the rank that
+//! owns the element, which folds them in rank order.
 
 use std::ops::Range;
 
 use super::all_to_all::Places;
+use super::tree::Direction;
 use super::{Execution, LocalCall, Scratch, Team, WINDOW, boundaries, even_parts, windows};
 use crate::backend::{Buffers, Parts, Pattern};
 use crate::base::{Error, Result};
 use crate::kernel::{Operand, Reduction};
 
-/// Two machines swap a part this short whole, which takes one step and not two for the same bytes.
+/// With exactly two machines, a part up to this long is swapped whole, and both reduce it. That
+/// moves the same bytes as a reduce-scatter and an all-gather, in one step instead of two.
 const SWAPPED_PART: usize = 512 << 10;
 
-/// A pipeline has three windows in the cache at once, so each has no more than this for a rank.
+/// The most bytes that a pipelined window has for each rank. It is small because three windows must
+/// fit in the cache at once.
 const PIPELINED_SHARE: usize = 256 << 10;
 
-/// The memory of a reduction's windows.
+/// The scratch memory of a reduction's pipeline.
 #[derive(Default)]
 pub(super) struct Stages {
-    /// This rank's part, reduced over its machine: of the window that is on the network, and of the next.
+    /// This rank's part of two windows, each reduced over its machine. The first is crossing the
+    /// network, and the second comes next.
     parts: [Scratch; 2],
-    /// Takes the place of the output on a rank that keeps its input.
+    /// Receives the result on a rank other than the root, whose buffer must keep its input.
     result: Scratch,
 }
 
+/// Turns boundaries in elements into boundaries in bytes, for elements of `size` bytes.
 fn scaled(boundaries: &[usize], size: usize) -> Vec<usize> {
     boundaries.iter().map(|at| at * size).collect()
 }
 
 impl Execution<'_> {
-    /// All-reduce, or reduce to `root`.
+    /// Reduces `data` over all ranks. The result goes to `root`, or to every rank if that is
+    /// `None`.
     pub(super) fn reduce(
         &mut self,
         reduction: Reduction,
         root: Option<usize>,
         data: Buffers<'_>,
-        (packed, stages): (&mut Scratch, &mut Stages),
+        packed: &mut Scratch,
+        stages: &mut Stages,
     ) -> Result<()> {
-        let (is_flat, is_alone) =
-            (self.topology.machines.len() == self.size, self.topology.local().ranks.len() == 1);
-        let window = if is_flat { WINDOW } else { WINDOW.min(self.size * PIPELINED_SHARE) };
-        let all = windows(data.output.len(), self.call.piece(window, self.size) * self.size);
-        if !(self.call.reproducible || is_alone) {
-            return self.reduce_by_levels((reduction, root), data, all, (packed, stages));
+        let is_alone_on_machine = self.topology.local().ranks.len() == 1;
+        if !self.call.reproducible && !is_alone_on_machine {
+            return self.reduce_by_levels(reduction, root, data, packed, stages);
         }
-        let (narrow, wide) = (reduction.dtype().size(), reduction.partial().dtype().size());
-        for window in all {
-            let (input, out) = match &mut data.output[window.clone()] {
-                out if root.is_none_or(|root| root == self.rank) => {
-                    (data.input.map(|input| &input[window]), out)
-                }
-                own => (Some(&*own), stages.result.take(window.len())),
+        let element_size = reduction.dtype().size();
+        let partial_size = reduction.partial().dtype().size();
+        let gets_result = root.is_none_or(|root| root == self.rank);
+        for window in self.reduction_windows(data.output.len()) {
+            let own = &mut data.output[window.clone()];
+            let buffers = if gets_result {
+                Buffers { input: data.input.map(|input| &input[window]), output: own }
+            } else {
+                Buffers::apart(stages.result.take(window.len()), own)
             };
+
             if self.call.reproducible {
-                self.reduce_in_order(reduction, root, Buffers { input, output: out }, packed)?;
-                continue;
+                self.reduce_in_order(reduction, root, buffers, packed)?;
+            } else if partial_size != element_size {
+                let partials = packed.take(buffers.output.len() / element_size * partial_size);
+                reduction.begin(partials, buffers.source());
+                self.reduce_across(reduction, root, buffers.output, Some(partials), &mut [])?;
+            } else {
+                if let Some(input) = buffers.input {
+                    buffers.output.copy_from_slice(input);
+                }
+                self.reduce_across(reduction, root, buffers.output, None, &mut [])?;
             }
-            let mut partials = (wide != narrow).then(|| packed.take(out.len() / narrow * wide));
-            match &mut partials {
-                Some(partials) => reduction.begin(partials, input.unwrap_or(out)),
-                None => _ = input.inspect(|input| out.copy_from_slice(input)),
-            }
-            self.reduce_across((reduction, root), out, partials, &mut [])?;
         }
         Ok(())
     }
 
-    /// A pipeline: while a window crosses the network, the machine reduces the next and shares out the last.
+    /// Cuts a buffer of `len` bytes into the windows that are reduced one at a time.
+    fn reduction_windows(&self, len: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let has_one_rank_per_machine = self.topology.machines.len() == self.size;
+        let limit =
+            if has_one_rank_per_machine { WINDOW } else { WINDOW.min(self.size * PIPELINED_SHARE) };
+        windows(len, self.call.piece(limit, self.size) * self.size)
+    }
+
+    /// Reduces within machines and between them, as a pipeline of three stages.
+    ///
+    /// In each pass, the `current` window is reduced between machines. Meanwhile, each machine
+    /// reduce-scatters the `next` window among its ranks, and all-gathers the `previous` one.
     fn reduce_by_levels(
         &mut self,
-        (reduction, root): (Reduction, Option<usize>),
+        reduction: Reduction,
+        root: Option<usize>,
         data: Buffers<'_>,
-        all: impl Iterator<Item = Range<usize>>,
-        (packed, Stages { parts, result }): (&mut Scratch, &mut Stages),
+        packed: &mut Scratch,
+        stages: &mut Stages,
     ) -> Result<()> {
-        let (topology, partial, local) =
-            (self.topology, reduction.partial(), self.topology.local());
-        let (narrow, wide) = (reduction.dtype().size(), partial.dtype().size());
-        let by_rail =
-            |len: usize, size| even_parts(len / narrow, size, topology.rails, local.ranks.len());
-        let own = |boundaries: &[usize]| Parts::Uneven(boundaries).range(local.me);
-        let (mut last, mut current) = (0..0, 0..0);
-        for next in all.chain([0..0, 0..0]) {
-            let (next_parts, current_parts) =
-                (by_rail(next.len(), wide), by_rail(current.len(), narrow));
-            let (last_parts, windows) =
-                (by_rail(last.len(), narrow), [last, current.clone(), next.clone()]);
-            let [shared, out, in_place] =
-                data.output.get_disjoint_mut(windows).map_err(Error::backend)?;
-            let mut input = data.input.map_or(&*in_place, |input| &input[next.clone()]);
-            if wide != narrow {
-                let widened = packed.take(input.len() / narrow * wide);
-                reduction.begin(widened, input);
-                input = widened;
+        let topology = self.topology;
+        let local = topology.local();
+        let partial = reduction.partial();
+        let element_size = reduction.dtype().size();
+        let partial_size = partial.dtype().size();
+        let gets_result = root.is_none_or(|root| root == self.rank);
+        let local_root = root.and_then(|root| local.ranks.binary_search(&root).ok());
+        // Each rail carries one part of a window.
+        let rail_parts = |window: &Range<usize>, size| {
+            even_parts(window.len() / element_size, size, topology.rails, local.ranks.len())
+        };
+        let own_part = |boundaries: &[usize]| Parts::Uneven(boundaries).range(local.me);
+
+        let mut previous = 0..0;
+        let mut current = 0..0;
+        // Two empty windows at the end drain the pipeline.
+        for next in self.reduction_windows(data.output.len()).chain([0..0, 0..0]) {
+            let previous_parts = rail_parts(&previous, element_size);
+            let current_parts = rail_parts(&current, element_size);
+            let next_parts = rail_parts(&next, partial_size);
+            let [previous_bytes, current_bytes, next_bytes] = data
+                .output
+                .get_disjoint_mut([previous, current.clone(), next.clone()])
+                .map_err(Error::backend)?;
+            let [current_partials, next_partials] = &mut stages.parts;
+
+            let mut next_input = match data.input {
+                Some(input) => &input[next.clone()],
+                None => &*next_bytes,
+            };
+            if partial_size != element_size {
+                let widened = packed.take(next_input.len() / element_size * partial_size);
+                reduction.begin(widened, next_input);
+                next_input = widened;
             }
-            let [reduced, reducing] = &mut *parts;
-            let reducing = Buffers::apart(reducing.take(own(&next_parts).len()), input);
+            let next_partials = next_partials.take(own_part(&next_parts).len());
             let mut meanwhile = Vec::new();
             if !next.is_empty() {
-                meanwhile
-                    .push((Pattern::ReduceScatter(partial, Parts::Uneven(&next_parts)), reducing));
+                let pattern = Pattern::ReduceScatter(partial, Parts::Uneven(&next_parts));
+                meanwhile.push((pattern, Buffers::apart(next_partials, next_input)));
             }
-            if !shared.is_empty() && root.is_none() {
-                meanwhile.push((
-                    Pattern::AllGather(Parts::Uneven(&last_parts)),
-                    Buffers::in_place(shared),
-                ));
+            if !previous_bytes.is_empty() && root.is_none() {
+                let pattern = Pattern::AllGather(Parts::Uneven(&previous_parts));
+                meanwhile.push((pattern, Buffers::in_place(previous_bytes)));
             }
 
-            let keeps = root.is_none_or(|root| root == self.rank);
-            let out = if keeps { out } else { result.take(current.len()) };
-            let part = &mut out[own(&current_parts)];
-            let partials = reduced.take(part.len() / narrow * wide);
-            self.reduce_across((reduction, root), part, Some(partials), &mut meanwhile)?;
-            if let Some(Ok(root)) = root.map(|root| local.ranks.binary_search(&root)) {
-                self.pass_parts((local, root), out, &current_parts, false)?;
+            let out = if gets_result { current_bytes } else { stages.result.take(current.len()) };
+            let part = &mut out[own_part(&current_parts)];
+            let partials = current_partials.take(part.len() / element_size * partial_size);
+            self.reduce_across(reduction, root, part, Some(partials), &mut meanwhile)?;
+            if let Some(local_root) = local_root {
+                self.gather_parts(local, local_root, out, &current_parts)?;
             }
-            parts.swap(0, 1);
-            (last, current) = (current, next);
+
+            stages.parts.swap(0, 1);
+            previous = current;
+            current = next;
         }
         Ok(())
     }
 
-    /// Reduces `partials`, or else `out` itself, along this rank's rail, into `out` on `root`'s machine or on all.
+    /// Reduces along this rank's rail, while this machine makes the calls in `meanwhile`.
+    ///
+    /// The operand is `partials` if that is given, and otherwise `out` itself. The result goes into
+    /// `out` on `root`'s machine, or on every machine if `root` is `None`.
     fn reduce_across(
         &mut self,
-        (reduction, root): (Reduction, Option<usize>),
+        reduction: Reduction,
+        root: Option<usize>,
         out: &mut [u8],
         mut partials: Option<&mut [u8]>,
         meanwhile: &mut [LocalCall<'_>],
     ) -> Result<()> {
-        let (topology, partial) = (self.topology, reduction.partial());
-        let Some(rail) = topology.rail().filter(|_| !out.is_empty()) else {
-            return self.wire.transfer_during(&[], &mut [], meanwhile);
+        let topology = self.topology;
+        let rail = match topology.rail() {
+            Some(rail) if !out.is_empty() => rail,
+            _ => return self.wire.transfer_during(&[], &mut [], meanwhile),
         };
-        let (narrow, wide, machines) =
-            (reduction.dtype().size(), partial.dtype().size(), rail.ranks.len());
+        let machines = rail.ranks.len();
+        let partial = reduction.partial();
+        let element_size = reduction.dtype().size();
+        let partial_size = partial.dtype().size();
         let is_short = out.len() <= SWAPPED_PART.min(self.call.chunk_limit / 2);
-        if machines == 2 && is_short && wide == narrow && root.is_none() {
-            let (peer, theirs, own) =
-                (rail.ahead(1), self.arriving.take(out.len()), partials.as_deref());
-            self.wire.transfer_during(
-                &[(peer, own.unwrap_or(out))],
-                &mut [(peer, &mut *theirs)],
-                meanwhile,
-            )?;
-            let mut operands =
-                [own.map_or(Operand::Output, Operand::Bytes), Operand::Bytes(theirs)];
-            operands.rotate_left(rail.me);
-            self.reducer.fold(reduction, out, None, operands);
-            return Ok(());
+        if machines == 2 && is_short && partial_size == element_size && root.is_none() {
+            return self.swap_and_fold(reduction, rail, out, partials.as_deref(), meanwhile);
         }
-        let by_machine = even_parts(out.len() / narrow, 1, machines, machines);
-        let (wide_parts, narrow_parts) = (scaled(&by_machine, wide), scaled(&by_machine, narrow));
-        let [total, result] =
-            [&wide_parts, &narrow_parts].map(|it| Parts::Uneven(it).range(rail.me));
-        let sums = partials.as_deref_mut().unwrap_or(out);
-        self.reduce_scatter_parts(rail, partial, (sums, &wide_parts), meanwhile)?;
-        reduction.divide(self.reducer, &mut sums[total.clone()]);
-        partials.inspect(|partials| reduction.end(&mut out[result], &partials[total]));
-        self.collect((rail, root.map(|root| topology.machine_of(root))), out, &narrow_parts)
+
+        let by_machine = even_parts(out.len() / element_size, 1, machines, machines);
+        let partial_parts = scaled(&by_machine, partial_size);
+        let out_parts = scaled(&by_machine, element_size);
+        let own_partials = Parts::Uneven(&partial_parts).range(rail.me);
+        let own_out = Parts::Uneven(&out_parts).range(rail.me);
+
+        let operand = partials.as_deref_mut().unwrap_or(out);
+        self.reduce_scatter_parts(rail, partial, operand, &partial_parts, meanwhile)?;
+        reduction.divide(self.reducer, &mut operand[own_partials.clone()]);
+        if let Some(partials) = partials {
+            reduction.end(&mut out[own_out], &partials[own_partials]);
+        }
+        let root_machine = root.map(|root| topology.machine_of(root));
+        self.collect(rail, root_machine, out, &out_parts)
     }
 
-    /// Brings the team's parts of `data` to its member `root`, or to all.
+    /// An all-reduce on a `rail` of two ranks: they swap their operands, and both fold them into
+    /// `out`. This rank's operand is `own` if that is given, and otherwise `out` itself.
+    fn swap_and_fold(
+        &mut self,
+        reduction: Reduction,
+        rail: Team<'_>,
+        out: &mut [u8],
+        own: Option<&[u8]>,
+        meanwhile: &mut [LocalCall<'_>],
+    ) -> Result<()> {
+        let peer = rail.ahead(1);
+        let theirs = self.arriving.take(out.len());
+        let sent = own.unwrap_or(out);
+        self.wire.transfer_during(&[(peer, sent)], &mut [(peer, &mut *theirs)], meanwhile)?;
+
+        let own = own.map_or(Operand::Output, Operand::Bytes);
+        let theirs = Operand::Bytes(theirs);
+        // Both ranks fold in the same order, so that they get the same bits.
+        let operands = if rail.me == 0 { [own, theirs] } else { [theirs, own] };
+        self.reducer.fold(reduction, out, None, operands);
+        Ok(())
+    }
+
+    /// Gathers the team's parts of `data` on its member `root`, or on every member if that is
+    /// `None`.
     fn collect(
         &mut self,
-        (team, root): (Team<'_>, Option<usize>),
+        team: Team<'_>,
+        root: Option<usize>,
         data: &mut [u8],
         boundaries: &[usize],
     ) -> Result<()> {
         match root {
-            Some(root) => self.pass_parts((team, root), data, boundaries, false),
+            Some(root) => self.gather_parts(team, root, data, boundaries),
             None => self.all_gather_parts(team, data, boundaries, None),
         }
     }
 
+    /// The reproducible reduction of one window. Each rank gathers all operands of one slice, and
+    /// folds them in rank order.
     fn reduce_in_order(
         &mut self,
         reduction: Reduction,
@@ -195,10 +261,10 @@ impl Execution<'_> {
             packed,
         )?;
         self.reducer.fold_packed(reduction, &mut data.output[parts.range(self.rank)], operands);
-        self.collect((self.topology.everyone(), root), data.output, &slices)
+        self.collect(self.topology.everyone(), root, data.output, &slices)
     }
 
-    /// Every rank's copy of this rank's part of `input`, in rank order.
+    /// Gathers this rank's `part` of every rank's `input`, and returns them packed in rank order.
     fn gather_operands<'s>(
         &mut self,
         input: &[u8],
@@ -213,6 +279,7 @@ impl Execution<'_> {
         Ok(operands)
     }
 
+    /// Gives each rank its part of the reduced input, a window at a time.
     pub(super) fn reduce_scatter(
         &mut self,
         reduction: Reduction,
@@ -220,7 +287,8 @@ impl Execution<'_> {
         data: Buffers<'_>,
         packed: &mut Scratch,
     ) -> Result<()> {
-        let (input, len) = (data.input.unwrap_or_default(), data.output.len());
+        let input = data.input.unwrap_or_default();
+        let len = data.output.len();
         for window in windows(parts.longest(), self.call.piece(WINDOW, self.size)) {
             let piece = |rank| parts.window(rank, window.start, window.len());
             let out = &mut data.output[window.start.min(len)..window.end.min(len)];
@@ -228,49 +296,51 @@ impl Execution<'_> {
                 let operands = self.gather_operands(input, &piece, window.len(), packed)?;
                 self.reducer.fold_packed(reduction, out, operands);
             } else {
-                self.reduce_scatter_by_levels(reduction, out, (input, &piece), packed)?;
+                self.reduce_scatter_by_levels(reduction, out, input, &piece, packed)?;
             }
         }
         Ok(())
     }
 
+    /// Reduce-scatters one window: first within each machine, and then along the rails. `piece`
+    /// gives the range of each rank's piece in `input`.
     fn reduce_scatter_by_levels(
         &mut self,
         reduction: Reduction,
         out: &mut [u8],
-        (input, piece): (&[u8], Places),
+        input: &[u8],
+        piece: Places,
         packed: &mut Scratch,
     ) -> Result<()> {
-        let (topology, partial) = (self.topology, reduction.partial());
+        let topology = self.topology;
+        let partial = reduction.partial();
+        // The pieces are widened, and packed in the topology's `order`.
         let growth = partial.dtype().size() / reduction.dtype().size();
         let ends = boundaries(topology.order.iter().map(|&rank| piece(rank).len() * growth));
-        let (places, partials) = (Parts::Uneven(&ends), packed.take(ends[self.size]));
+        let places = Parts::Uneven(&ends);
+        let partials = packed.take(ends[self.size]);
         for (place, &rank) in topology.order.iter().enumerate() {
             reduction.begin(&mut partials[places.range(place)], &input[piece(rank)]);
         }
         if topology.local().ranks.len() > 1 {
             let boundaries = topology.local_parts(&ends);
             let own = Parts::Uneven(&boundaries).range(topology.local().me);
-            let (pattern, sums) = (
-                Pattern::ReduceScatter(partial, Parts::Uneven(&boundaries)),
-                self.arriving.take(own.len()),
-            );
-            self.wire.transfer_during(
-                &[],
-                &mut [],
-                &mut [(pattern, Buffers::apart(sums, partials))],
-            )?;
+            let pattern = Pattern::ReduceScatter(partial, Parts::Uneven(&boundaries));
+            let sums = self.arriving.take(own.len());
+            let local_call = (pattern, Buffers::apart(sums, partials));
+            self.wire.transfer_during(&[], &mut [], &mut [local_call])?;
             partials[own].copy_from_slice(sums);
         }
         if let Some(rail) = topology.rail() {
             self.reduce_scatter_parts(
                 rail,
                 partial,
-                (partials, &topology.rail_parts(&ends)),
+                partials,
+                &topology.rail_parts(&ends),
                 &mut [],
             )?;
         }
-        self.pass_with_leader(partials, places, true)?;
+        self.pass_with_leader(partials, places, Direction::Scatter)?;
         let total = &mut partials[places.range(topology.place())];
         reduction.divide(self.reducer, total);
         reduction.end(out, total);

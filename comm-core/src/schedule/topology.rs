@@ -1,8 +1,10 @@
 //! Which ranks share a machine, and the teams that follow from it.
 //!
-//! With `k` ranks on the smallest machine there are `k` rails. Rail `i` is the `i`th rank of every
-//! machine, and carries a `k`th of the data between them. Any further rank of a machine
-//! goes through a node leader: the rank there whose rail is its index modulo `k`.
+//! If the smallest machine has `k` ranks, there are `k` *rails*. Rail `i` is the team made of the
+//! `i`th rank of every machine, and it carries a `k`th of the data between machines.
+//!
+//! A larger machine also has ranks that are on no rail. Each of those sends and receives through
+//! its *node leader*: the rank of that machine on rail `i mod k`, where `i` is its own index there.
 
 use super::{Team, boundaries};
 use crate::base::group_ranks;
@@ -10,32 +12,43 @@ use crate::base::group_ranks;
 /// A group's ranks by machine, as one of them sees it.
 pub struct Topology {
     pub(super) rank: usize,
+    /// The ranks `0..size`.
     pub(super) all: Vec<usize>,
     /// The ranks on each machine, ascending. Machines are in the order of their lowest ranks.
     pub(super) machines: Vec<Vec<usize>>,
+    /// The number of rails.
     pub(super) rails: usize,
-    /// Every rank, by rail, then by machine, then ascending. Each team's parts are contiguous in it.
+    /// All ranks, sorted by rail, then by machine, then by rank. A rank on no rail counts with its
+    /// node leader's. When parts are packed in this order, each rail's parts are contiguous.
     pub(super) order: Vec<usize>,
-    /// For each rail and then machine, where its ranks start in `order`; then the end.
+    /// The index in `order` of each rank that is on a rail. The ranks that it leads follow it. The
+    /// last entry is the length of `order`.
     starts: Vec<usize>,
-    /// Every rank, by machine starting with this one and going round, then ascending.
+    /// All ranks, machine by machine. This rank's machine comes first, and the others follow
+    /// cyclically.
     pub(super) rotated: Vec<usize>,
     /// Each rank's index in `rotated`.
     pub(super) rotated_place: Vec<usize>,
-    /// Where each machine starts in `rotated`; then the end.
+    /// The index in `rotated` of each machine's first rank. The last entry is the length of
+    /// `rotated`.
     pub(super) rotated_starts: Vec<usize>,
+    /// The ranks of this rank's rail, or of its node leader's.
     rail: Vec<usize>,
+    /// The index of this rank's machine in `machines`.
     machine: usize,
+    /// This rank's index among its machine's ranks.
     index: usize,
 }
 
 impl Topology {
-    /// `machine_of` has, for each rank, any number that only the ranks of its machine have.
+    /// Builds the topology that `rank` sees. Two ranks share a machine if their entries in
+    /// `machine_of` are equal.
     pub fn new(machine_of: &[usize], rank: usize) -> Self {
         let groups = group_ranks(machine_of.iter().enumerate());
         let machines: Vec<_> = groups.into_iter().map(|(ranks, _)| ranks).collect();
         let rails = machines.iter().map(Vec::len).min().unwrap_or(1);
-        let (mut order, mut starts) = (Vec::new(), vec![0]);
+        let mut order = Vec::new();
+        let mut starts = vec![0];
         for rail in 0..rails {
             for ranks in &machines {
                 order.extend(ranks.iter().skip(rail).step_by(rails));
@@ -46,9 +59,11 @@ impl Topology {
         let rail = machines.iter().map(|ranks| ranks[index % rails]).collect();
         let in_turn = || machines[machine..].iter().chain(&machines[..machine]);
         let rotated: Vec<usize> = in_turn().flatten().copied().collect();
-        let (rotated_starts, mut rotated_place) =
-            (boundaries(in_turn().map(Vec::len)), rotated.clone());
-        rotated.iter().enumerate().for_each(|(place, &rank)| rotated_place[rank] = place);
+        let rotated_starts = boundaries(in_turn().map(Vec::len));
+        let mut rotated_place = vec![0; rotated.len()];
+        for (place, &rank) in rotated.iter().enumerate() {
+            rotated_place[rank] = place;
+        }
         let all = (0..machine_of.len()).collect();
         Self {
             rank,
@@ -85,20 +100,24 @@ impl Topology {
         locate(&self.machines, rank).0
     }
 
-    /// Given the `boundaries` of parts in `order`, those of the local team's parts: a whole rail's for
-    /// each rank that is in one.
+    /// Takes the `boundaries` of all ranks' parts, packed in `order`, and returns the boundaries
+    /// for a collective within this machine. There, a rank that is on a rail gets the parts of its
+    /// whole rail, and any other rank gets nothing.
     pub(super) fn local_parts(&self, boundaries: &[usize]) -> Vec<usize> {
         let start = |index: usize| self.starts[index.min(self.rails) * self.machines.len()];
         (0..=self.local().ranks.len()).map(|index| boundaries[start(index)]).collect()
     }
 
-    /// Likewise for this rank's rail: each member's own part, and those of the ranks that it leads.
+    /// Takes the `boundaries` of all ranks' parts, packed in `order`, and returns the boundaries
+    /// for a collective along this rank's rail. There, a rank gets its own part and those of the
+    /// ranks that it leads.
     pub(super) fn rail_parts(&self, boundaries: &[usize]) -> Vec<usize> {
         let first = self.index % self.rails * self.machines.len();
         self.starts[first..=first + self.machines.len()].iter().map(|&at| boundaries[at]).collect()
     }
 
-    /// The places in `order` of this rank's node leader, and then of the ranks that it leads.
+    /// A range of `order` that starts with this rank's node leader, and goes on with the ranks that
+    /// it leads. A rank on a rail is its own leader.
     pub(super) fn leader_places(&self) -> std::ops::Range<usize> {
         let at = self.index % self.rails * self.machines.len() + self.machine;
         self.starts[at]..self.starts[at + 1]
@@ -110,8 +129,12 @@ impl Topology {
     }
 }
 
-/// `rank`'s machine, and its index there.
+/// Returns the index of `rank`'s machine, and `rank`'s index among that machine's ranks.
 fn locate(machines: &[Vec<usize>], rank: usize) -> (usize, usize) {
-    let place = |machine: usize| Some((machine, machines[machine].binary_search(&rank).ok()?));
-    (0..machines.len()).find_map(place).unwrap_or((0, 0))
+    for (machine, ranks) in machines.iter().enumerate() {
+        if let Ok(index) = ranks.binary_search(&rank) {
+            return (machine, index);
+        }
+    }
+    (0, 0)
 }

@@ -1,49 +1,92 @@
-//! Scatter and gather in ⌈log₂ n⌉ steps: a rank that holds a range of parts sends half of it on.
+//! Scatter and gather in ⌈log₂ n⌉ steps. In a scatter, a rank that holds a range of parts sends
+//! half of them to another rank, and both go on in the same way. A gather takes those steps
+//! backwards.
 
 use std::ops::Range;
 
 use super::{Execution, Team};
 use crate::base::Result;
 
-/// This rank's transfers in a scatter, in order: the peer, the bytes, and whether this rank sends.
-fn edges(team: Team<'_>, root: usize, boundaries: &[usize]) -> Vec<(usize, Range<usize>, bool)> {
-    let (mut held, mut holder, mut edges) = (0..team.ranks.len(), root, Vec::new());
+/// Which way parts move between one rank and several.
+#[derive(Clone, Copy)]
+pub(super) enum Direction {
+    /// From the one rank to the others.
+    Scatter,
+    /// From the others to the one rank.
+    Gather,
+}
+
+/// One of this rank's edges in the tree.
+struct Edge {
+    peer: usize,
+    /// The bytes that cross the edge.
+    bytes: Range<usize>,
+    /// True if the peer is this rank's child, and false if it is its parent.
+    leads_to_child: bool,
+}
+
+/// Returns this rank's edges, in the order in which a scatter from the member `root` uses them.
+fn edges(team: Team<'_>, root: usize, boundaries: &[usize]) -> Vec<Edge> {
+    let mut edges = Vec::new();
+    // `held` is a range of members that includes this rank, and `holder` has their parts.
+    let mut held = 0..team.ranks.len();
+    let mut holder = root;
     while held.len() > 1 {
         let middle = held.start + held.len() / 2;
-        let (low, high) = (held.start..middle, middle..held.end);
+        let low = held.start..middle;
+        let high = middle..held.end;
         let (kept, given) = if holder < middle { (low, high) } else { (high, low) };
-        let (taker, bytes) = (given.start, boundaries[given.start]..boundaries[given.end]);
+        let taker = given.start;
+        let bytes = boundaries[given.start]..boundaries[given.end];
         if team.me == holder {
-            edges.push((team.ranks[taker], bytes, true));
+            edges.push(Edge { peer: team.ranks[taker], bytes, leads_to_child: true });
         } else if team.me == taker {
-            edges.push((team.ranks[holder], bytes, false));
+            edges.push(Edge { peer: team.ranks[holder], bytes, leads_to_child: false });
         }
-        (held, holder) = if kept.contains(&team.me) { (kept, holder) } else { (given, taker) };
+        if kept.contains(&team.me) {
+            held = kept;
+        } else {
+            held = given;
+            holder = taker;
+        }
     }
     edges
 }
 
 impl Execution<'_> {
-    /// Scatters the parts of `data` from the team's member `root` (`outward`), or gathers them there.
-    pub(super) fn pass_parts(
+    /// Gives each member of the team its part of `data`, from the member `root`.
+    pub(super) fn scatter_parts(
         &mut self,
-        (team, root): (Team<'_>, usize),
+        team: Team<'_>,
+        root: usize,
         data: &mut [u8],
         boundaries: &[usize],
-        outward: bool,
     ) -> Result<()> {
-        let mut edges = edges(team, root, boundaries);
-        if !outward {
-            edges.reverse();
+        for edge in edges(team, root, boundaries) {
+            if edge.leads_to_child {
+                self.send(edge.peer, &data[edge.bytes])?;
+            } else {
+                self.recv(edge.peer, &mut data[edge.bytes])?;
+            }
         }
-        let pass = |(peer, bytes, sends)| self.pass(peer, &mut data[bytes], sends == outward);
-        edges.into_iter().try_for_each(pass)
+        Ok(())
     }
 
-    pub(super) fn pass(&mut self, peer: usize, bytes: &mut [u8], outgoing: bool) -> Result<()> {
-        match outgoing {
-            true => self.wire.transfer(&[(peer, bytes)], &mut []),
-            false => self.wire.transfer(&[], &mut [(peer, bytes)]),
+    /// Gathers each member's part of `data` on the member `root`.
+    pub(super) fn gather_parts(
+        &mut self,
+        team: Team<'_>,
+        root: usize,
+        data: &mut [u8],
+        boundaries: &[usize],
+    ) -> Result<()> {
+        for edge in edges(team, root, boundaries).into_iter().rev() {
+            if edge.leads_to_child {
+                self.recv(edge.peer, &mut data[edge.bytes])?;
+            } else {
+                self.send(edge.peer, &data[edge.bytes])?;
+            }
         }
+        Ok(())
     }
 }
