@@ -1,4 +1,4 @@
-//! The backends' public names. Nothing in this crate decides by them.
+//! The backends' public names. This crate only reports them, and treats all backends alike.
 
 use std::fmt;
 use std::str::FromStr;
@@ -15,14 +15,15 @@ pub enum BackendKind {
     Mpi,
     /// NCCL, on GPUs.
     Nccl,
-    /// UCX between machines, and shared memory within each. It serves jobs that have no MPI launcher.
+    /// UCX between machines, and shared memory within each. It serves jobs that have no MPI
+    /// launcher.
     Ucx,
     /// A transport of the user's own, given to `connect_over`.
     Custom,
 }
 
 impl BackendKind {
-    /// Those that ranks vote on, in order of preference.
+    /// The backends that ranks vote on, in order of preference.
     #[doc(hidden)]
     pub const ALL: [Self; 4] = [Self::Nccl, Self::Mpi, Self::Local, Self::Ucx];
 

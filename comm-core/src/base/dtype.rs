@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use super::{Error, Plain, Result, parse_name};
 
-/// A Rust type that has a [`DType`] of its own, and so can be reduced. `usize` and `isize` have those
-/// of `u64` and `i64`. The trait is sealed.
+/// A Rust type that has a [`DType`] of its own, and so can be reduced. `usize` and `isize` have
+/// those of `u64` and `i64`. The trait is sealed.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` has no dtype of its own",
     note = "the elements are `bool`, integers of up to 64 bits, `f32`, `f64`, and comm_api's `f16`, `bf16`, `F8E4M3`, `F8E5M2` and `Complex`"
@@ -22,6 +22,8 @@ pub trait Element:
 /// Seals [`Element`].
 pub trait Listed {}
 
+/// Defines [`DType`], the [`Element`] impls and two helper macros from one table. A row is a
+/// variant, its Rust type, perhaps a second Rust type of the same layout, and its names.
 macro_rules! dtypes {
     ($($variant:ident $type:ty $(| $twin:ty)?: $($name:literal)+,)*) => {
         /// The type of a buffer's elements.
@@ -34,13 +36,13 @@ macro_rules! dtypes {
             $variant,)*
             /// Any other [`Plain`] type. Only a buffer knows its size: see
             /// [`Tensor::element_size`](crate::Tensor::element_size).
-            // It has no field for the size because programs may cast a `DType` with `as`.
-            // Its number leaves room for more rows, and fits the 5 bits that a fingerprint gives it.
+            // The variant has no field for the size, because programs may cast a `DType` with `as`.
+            // The number 30 leaves room for more dtypes, and fits the 5 bits of a fingerprint.
             Struct = 30,
         }
 
         impl DType {
-            /// All but `Struct`.
+            /// Every dtype except `Struct`.
             #[doc(hidden)]
             pub const ALL: &[DType] = &[$(Self::$variant),*];
 
@@ -53,12 +55,12 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => align_of::<$type>(),)* Self::Struct => 1 }
             }
 
-            /// The name that is shown, then the others.
+            /// The names that this dtype parses from. It displays as the first.
             const fn names(self) -> &'static [&'static str] {
                 match self { $(Self::$variant => &[$($name),+],)* Self::Struct => &["struct"] }
             }
 
-            /// That of `T`. An optimised build folds the comparisons to a constant.
+            /// The dtype of `T`. An optimised build folds the comparisons to a constant.
             #[inline]
             pub(super) fn of<T: Plain>() -> Self {
                 let id = TypeId::of::<T>();
@@ -69,7 +71,8 @@ macro_rules! dtypes {
             }
         }
 
-        /// Evaluates an expression in which a given name is the dtype's `Element`, or another for `Struct`.
+        /// Evaluates `$body` with `$element` defined as the Rust type of `$dtype`. For `Struct`,
+        /// which has no such type, it evaluates `$otherwise`.
         macro_rules! with_element {
             ($dtype:expr, $element:ident => $body:expr, _ => $otherwise:expr) => {
                 match $dtype {
@@ -102,7 +105,8 @@ macro_rules! dtypes {
     };
 }
 
-// A new row goes last, so that `as` gives the others the numbers that it did.
+// Add a new dtype at the end. Programs may cast a `DType` with `as`, so the others must keep their
+// numbers.
 dtypes! {
     F16 half::f16: "f16" "float16" "half",
     BF16 half::bf16: "bf16" "bfloat16",
@@ -124,7 +128,7 @@ dtypes! {
 }
 
 impl DType {
-    /// Whether it is a float, or a pair of them.
+    /// Returns true for floats and for complex numbers.
     pub const fn is_float(self) -> bool {
         use DType::*;
         matches!(self, F8E4M3 | F8E5M2 | F16 | BF16 | F32 | F64) || self.is_complex()

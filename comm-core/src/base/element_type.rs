@@ -1,4 +1,5 @@
-//! What a buffer can hold, structs included: [`Plain`] at compile time and [`ElementType`] at run time.
+//! What a buffer can hold, structs included: [`Plain`] at compile time and [`ElementType`] at run
+//! time.
 
 use std::fmt;
 
@@ -8,8 +9,8 @@ use super::{DType, Error, Result};
 
 /// A type that a buffer can hold: an [`Element`](super::Element), or any other [`bytemuck::Pod`].
 ///
-/// The others, of dtype [`DType::Struct`], can be moved but not reduced with a `ReduceOp`. Ranks compare
-/// only their size. The trait is sealed: derive `Pod` to get it.
+/// The others, of dtype [`DType::Struct`], can be moved but not reduced with a `ReduceOp`. Ranks
+/// compare only their size. The trait is sealed: derive `Pod` to get it.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -46,8 +47,9 @@ impl<T: PodOrBool> Plain for T {}
 /// Seals [`Plain`]. These types have no padding, and any bits are valid except in a `bool`.
 pub trait PodOrBool: NoUninit + Zeroable {}
 
-// One impl for `Pod`s and one for `bool` would overlap, since bytemuck could make `bool` a `Pod`.
-// Paired with the type of their bits they cannot: a `Pod`'s is itself, and `bool`'s is `u8`.
+// Separate impls for `T: Pod` and for `bool` would overlap, since bytemuck could one day make
+// `bool` a `Pod`. So the impls are on the pair of a type and its `Bits`. For a `Pod` that pair is
+// `(T, T)`, and for `bool` it is `(bool, u8)`, which can never be the same.
 impl<T: NoUninit + Zeroable + CheckedBitPattern> PodOrBool for T where (T, T::Bits): WithBits {}
 
 pub trait WithBits {}
@@ -62,7 +64,7 @@ pub struct ElementType {
 }
 
 impl ElementType {
-    /// That of `T`.
+    /// The element type of `T`.
     #[inline]
     pub fn of<T: Plain>() -> Self {
         let size = const {
@@ -73,7 +75,8 @@ impl ElementType {
         Self { dtype: DType::of::<T>(), size }
     }
 
-    /// That of a dtype which the user gave with no Rust type.
+    /// The element type of a dtype that the user has named without a Rust type. Fails for `Struct`,
+    /// whose size is then unknown.
     pub fn named(dtype: DType) -> Result<Self> {
         if dtype == DType::Struct {
             return Err(Error::invalid(
@@ -83,16 +86,17 @@ impl ElementType {
         Ok(dtype.into())
     }
 
-    /// Its form on a wire: the dtype's index, and the size.
+    /// The form in which ranks send an element type: the dtype's number, and the size.
     #[inline]
     pub fn to_wire(self) -> (u8, u32) {
         (self.dtype as u8, self.size)
     }
 
-    /// The inverse of [`to_wire`](Self::to_wire), for values that may be anything.
+    /// The inverse of [`to_wire`](Self::to_wire). Returns `None` for values that no element type
+    /// has.
     pub fn from_wire(index: u8, size: u32) -> Option<Self> {
         if index == DType::Struct as u8 {
-            return (size > 0).then_some(Self { dtype: DType::Struct, size });
+            return if size > 0 { Some(Self { dtype: DType::Struct, size }) } else { None };
         }
         let mut known = DType::ALL.iter().map(|&dtype| Self::from(dtype));
         known.find(|known| known.to_wire() == (index, size))

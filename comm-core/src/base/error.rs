@@ -12,7 +12,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// This rank's own arguments are wrong. No buffer has changed, and the communicator still works.
+    /// This rank's own arguments are wrong. No buffer has changed, and the communicator still
+    /// works.
     InvalidArgument,
     /// The ranks' calls differ. No buffer has changed, and the communicator still works.
     Mismatch,
@@ -47,7 +48,7 @@ struct Details {
     deadline: Option<Duration>,
     /// For a `PeerLost`, how many lost ranks lie between this one and the first fault.
     hops: u8,
-    /// It is never changed, so a panic cannot leave it inconsistent.
+    /// The underlying error. It is never changed, so a panic cannot leave it inconsistent.
     source: Option<Arc<AssertUnwindSafe<Source>>>,
 }
 
@@ -65,11 +66,19 @@ impl Error {
         &self.0.ranks
     }
 
-    /// An error with this message, for your own operations or implementation of `AsyncCommunicator`.
+    /// An error with this message, for your own operations or implementation of
+    /// `AsyncCommunicator`.
     #[cold]
     pub fn new(kind: ErrorKind, cause: impl Display) -> Self {
-        let (cause, (ranks, call, deadline, hops, source)) = (cause.to_string(), <_>::default());
-        Self(Arc::new(Details { kind, ranks, cause, call, deadline, hops, source }))
+        Self(Arc::new(Details {
+            kind,
+            ranks: Vec::new(),
+            cause: cause.to_string(),
+            call: None,
+            deadline: None,
+            hops: 0,
+            source: None,
+        }))
     }
 
     #[doc(hidden)]
@@ -117,7 +126,7 @@ impl Error {
         self.edit(|details| details.hops = hops)
     }
 
-    /// See [`with_hops`](Self::with_hops).
+    /// How many lost ranks lie between this error and the first fault.
     #[doc(hidden)]
     pub fn hops(&self) -> u8 {
         self.0.hops
@@ -127,9 +136,13 @@ impl Error {
         self.edit(|details| details.deadline = Some(deadline))
     }
 
-    /// Names the call that failed, unless one is named already.
+    /// Records which call failed and on which rank, unless the error already says so.
     pub(crate) fn in_call(self, call: &dyn Display, rank: usize) -> Self {
-        self.edit(|details| _ = details.call.get_or_insert_with(|| (call.to_string(), rank)))
+        self.edit(|details| {
+            if details.call.is_none() {
+                details.call = Some((call.to_string(), rank));
+            }
+        })
     }
 
     fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
@@ -147,13 +160,18 @@ impl std::error::Error for Details {
 impl Display for Details {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some((call, rank)) = &self.call else { return f.write_str(&self.cause) };
-        let late = self.deadline.map(|limit| format!("timed out after {} s ", limit.as_secs_f64()));
-        // In one piece: stderr has no buffer, and ranks tend to fail at the same moment.
-        f.write_str(&format!("{call} {}on rank {rank}: {}", late.unwrap_or_default(), self.cause))
+        let timed_out = match self.deadline {
+            Some(limit) => format!("timed out after {} s ", limit.as_secs_f64()),
+            None => String::new(),
+        };
+        // The text is written in one piece. Stderr has no buffer and ranks tend to fail at the same
+        // moment, so pieces would interleave.
+        f.write_str(&format!("{call} {timed_out}on rank {rank}: {}", self.cause))
     }
 }
 
-/// Lets `?` work in a function that returns candle's result. `comm_candle::cause` gives the error back.
+/// Lets `?` work in a function that returns candle's result. `comm_candle::cause` gives the error
+/// back.
 #[cfg(feature = "candle")]
 impl From<Error> for candle_core::Error {
     fn from(error: Error) -> Self {

@@ -2,8 +2,9 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-/// Adds a word to a hash, with SplitMix64's finaliser. It is one-to-one in each argument, so calls
-/// that differ in a single word never collide; and unlike `std`'s hashers it is the same in every build.
+/// Adds a word to a hash, with SplitMix64's finaliser. Unlike `std`'s hashers, it gives the same
+/// result in every build. It is one-to-one in each argument, so two sequences that differ in a
+/// single word never collide.
 #[inline]
 pub fn mix(hash: u64, word: u64) -> u64 {
     let x = (hash ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
@@ -19,8 +20,12 @@ pub(crate) fn hash_words(words: &[usize]) -> u64 {
 
 /// A hash of `bytes` and of their length.
 pub fn hash_bytes(bytes: &[u8]) -> u64 {
-    let word = |chunk: &[u8]| chunk.iter().fold(0, |word, &byte| word << 8 | u64::from(byte));
-    bytes.chunks(8).map(word).fold(mix(0, bytes.len() as u64), mix)
+    let mut hash = mix(0, bytes.len() as u64);
+    for chunk in bytes.chunks(8) {
+        let word = chunk.iter().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        hash = mix(hash, word);
+    }
+    hash
 }
 
 /// A number that no other call, in any process, is likely to give.

@@ -12,7 +12,7 @@ pub const MAX_NEGOTIATED_BYTES: usize = 1 << 40;
 /// The longest encoded dtype and shape, which opens every point-to-point message.
 pub const MAX_ENVELOPE_BYTES: usize = 16 + 8 * MAX_DIMS;
 
-/// The longest head of a frame: a word, and an envelope.
+/// The longest head of a message's frame, which is one word and then an envelope.
 pub const MAX_HEAD_BYTES: usize = 8 + MAX_ENVELOPE_BYTES;
 
 /// The longest piece of a point-to-point message that a backend may ask for at once.

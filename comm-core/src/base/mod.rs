@@ -28,4 +28,4 @@ pub use settings::{Settings, env_switch, env_var};
 pub use sync::lock;
 pub(crate) use sync::{SpinGuard, SpinLock};
 use text::parse_name;
-pub use text::peer_text;
+pub use text::{c_type_name, peer_text};

@@ -1,11 +1,12 @@
-//! Where pip and conda put shared libraries, which the system's loader does not search. It is worked
-//! out from the environment, without running Python.
+//! Finds the folders in which pip and conda put shared libraries, since the system's loader does
+//! not search them. They are worked out from environment variables, without running Python.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-/// The `lib` of each environment, the active one first. conda's libraries are there, and pip's MPIs.
+/// The `lib` folder of each Python environment, the active one first. conda installs its libraries
+/// there, and pip its MPIs.
 pub fn libraries() -> Vec<PathBuf> {
     libraries_of(&all_prefixes())
 }
@@ -20,33 +21,55 @@ fn all_prefixes() -> Vec<PathBuf> {
     running_python().into_iter().chain(prefixes(|name| std::env::var_os(name))).collect()
 }
 
-/// The prefix of the Python that this process is, if it is one. Its environment need not be activated.
+/// If this process is a Python interpreter, returns the prefix of its environment, which need not
+/// be activated.
 fn running_python() -> Option<PathBuf> {
-    // Unlike the executable, the first argument has not followed a virtual environment's link.
+    // In a virtual environment, `python` is a link. The first argument names the link, while
+    // `current_exe` names its target outside the environment.
     let called = std::path::absolute(std::env::args_os().next()?).ok()?;
     let is_python = called.file_name()?.as_encoded_bytes().starts_with(b"python");
     let is_this_process = called.canonicalize().ok()? == std::env::current_exe().ok()?;
-    called.ancestors().nth(2).filter(|_| is_python && is_this_process).map(Into::into)
+    if is_python && is_this_process { prefix_of(&called) } else { None }
 }
 
+/// Turns `PREFIX/bin/python` into `PREFIX`.
+fn prefix_of(python: &Path) -> Option<PathBuf> {
+    Some(python.parent()?.parent()?.to_owned())
+}
+
+/// The prefixes of the Python environments that the variables point to, the active one first.
 fn prefixes(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
     let path = |name| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let mut prefixes: Vec<_> = [path("VIRTUAL_ENV"), path("CONDA_PREFIX")].into();
-    // No library is loaded from wherever the process happens to be.
-    let searched = variable("PATH").unwrap_or_default();
-    for folder in std::env::split_paths(&searched).filter(|folder| folder.is_absolute()) {
-        for python in ["python3", "python"].map(|name| folder.join(name)) {
-            // A virtual environment's is a link to another prefix's, and both may have packages.
-            let Ok(target) = python.canonicalize() else { continue };
-            prefixes.extend([python, target].map(|file| file.ancestors().nth(2).map(Into::into)));
+    let mut prefixes = Vec::new();
+    prefixes.extend(path("VIRTUAL_ENV"));
+    prefixes.extend(path("CONDA_PREFIX"));
+
+    for folder in std::env::split_paths(&variable("PATH").unwrap_or_default()) {
+        // A relative entry could load a library from whatever folder the process runs in.
+        if !folder.is_absolute() {
+            continue;
+        }
+        for name in ["python3", "python"] {
+            // A virtual environment's Python is a link to another prefix, and both may have
+            // packages.
+            let python = folder.join(name);
+            if let Ok(target) = python.canonicalize() {
+                prefixes.extend(prefix_of(&python));
+                prefixes.extend(prefix_of(&target));
+            }
         }
     }
-    prefixes.push(path("PYTHONUSERBASE").or_else(|| Some(path("HOME")?.join(".local"))));
-    // The pip of a distribution's own Python installs there.
-    if prefixes.contains(&Some("/usr".into())) {
-        prefixes.push(Some("/usr/local".into()));
+
+    if let Some(user_base) = path("PYTHONUSERBASE") {
+        prefixes.push(user_base);
+    } else if let Some(home) = path("HOME") {
+        prefixes.push(home.join(".local"));
     }
-    prefixes.into_iter().flatten().collect()
+    // With a distribution's own Python in /usr, pip installs under /usr/local.
+    if prefixes.contains(&"/usr".into()) {
+        prefixes.push("/usr/local".into());
+    }
+    prefixes
 }
 
 fn libraries_of(prefixes: &[PathBuf]) -> Vec<PathBuf> {
@@ -54,21 +77,29 @@ fn libraries_of(prefixes: &[PathBuf]) -> Vec<PathBuf> {
 }
 
 fn site_packages_of(prefixes: &[PathBuf]) -> Vec<PathBuf> {
-    let libraries = prefixes.iter().flat_map(|prefix| ["lib", "lib64"].map(|lib| prefix.join(lib)));
-    let pythons = libraries.flat_map(|lib| pythons_in(&lib));
-    distinct_folders(pythons.flat_map(|at| ["site-packages", "dist-packages"].map(|s| at.join(s))))
+    let mut folders = Vec::new();
+    for prefix in prefixes {
+        for lib in ["lib", "lib64"] {
+            for python in pythons_in(&prefix.join(lib)) {
+                folders.push(python.join("site-packages"));
+                folders.push(python.join("dist-packages"));
+            }
+        }
+    }
+    distinct_folders(folders.into_iter())
 }
 
-/// The entries with names such as `python3.12`, the newest first.
+/// The entries of `lib` with names such as `python3.12`, the newest version first.
 fn pythons_in(lib: &Path) -> Vec<PathBuf> {
-    let names = lib.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let mut names: Vec<_> =
-        names.filter(|name| name.as_encoded_bytes().starts_with(b"python3")).collect();
+    let Ok(entries) = lib.read_dir() else { return Vec::new() };
+    let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
+    names.retain(|name| name.as_encoded_bytes().starts_with(b"python3"));
+    // Sorting by length first puts 3.9 before 3.10.
     names.sort_by_key(|name| (name.len(), name.clone()));
     names.iter().rev().map(|name| lib.join(name)).collect()
 }
 
-/// Those that exist, each once and with its links resolved.
+/// Returns the `folders` that exist, with their links resolved and without repeats.
 fn distinct_folders(folders: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
     let mut seen = HashSet::new();
     let existing = folders.filter_map(|folder| folder.canonicalize().ok());

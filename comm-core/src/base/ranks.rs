@@ -8,7 +8,7 @@ use std::fmt::{self, Display};
 pub struct RankList<'a>(pub &'a [usize]);
 
 impl RankList<'_> {
-    /// The verb or pronoun that goes with this many ranks.
+    /// Picks the word that agrees with this many ranks, as in `agree("has", "have")`.
     pub fn agree<'w>(self, one: &'w str, many: &'w str) -> &'w str {
         if self.0.len() == 1 { one } else { many }
     }
@@ -27,28 +27,41 @@ impl Display for RankList<'_> {
     }
 }
 
-/// Pairs of the ranks that share a value, and that value, ordered by lowest rank.
+/// Groups ranks by their value. Returns each value with the sorted ranks that have it, in the order
+/// of each group's lowest rank.
 pub fn group_ranks<T: Ord>(values: impl IntoIterator<Item = (usize, T)>) -> Vec<(Vec<usize>, T)> {
     let mut ranks = BTreeMap::<T, Vec<usize>>::new();
-    values.into_iter().for_each(|(rank, value)| ranks.entry(value).or_default().push(rank));
-    ranks.values_mut().for_each(|ranks| ranks.sort_unstable());
-    let mut groups: Vec<_> = ranks.into_iter().map(|(value, ranks)| (ranks, value)).collect();
+    for (rank, value) in values {
+        ranks.entry(value).or_default().push(rank);
+    }
+    let mut groups = Vec::new();
+    for (value, mut ranks) in ranks {
+        ranks.sort_unstable();
+        groups.push((ranks, value));
+    }
     groups.sort();
     groups
 }
 
-/// Formats [groups](group_ranks) as `ranks 0-2 have f32, rank 3 has bf16`. Also returns the ranks outside
-/// the largest group, which among equals is the lowest rank's.
+/// Describes [groups](group_ranks) that disagree, as in `ranks 0-2 have f32, rank 3 has bf16`.
+///
+/// Also returns the ranks to blame, which are all those outside the largest group. If groups tie
+/// for the largest, the one with the lowest rank counts.
 pub fn contrast(groups: &[(Vec<usize>, String)]) -> (String, Vec<usize>) {
-    let each = groups.iter().map(|(ranks, value)| {
-        format!("{} {} {value}", RankList(ranks), RankList(ranks).agree("has", "have"))
-    });
-    // `max_by_key` takes the last of equals.
-    let common = groups.iter().rev().max_by_key(|(ranks, _)| ranks.len());
-    let others = groups.iter().filter(|&group| Some(group) != common);
-    let mut odd: Vec<usize> = others.flat_map(|(ranks, _)| ranks).copied().collect();
-    odd.sort_unstable();
-    (each.collect::<Vec<_>>().join(", "), odd)
+    // `max_by_key` takes the last of equals, so the search goes backwards.
+    let largest = groups.iter().rev().max_by_key(|(ranks, _)| ranks.len());
+    let mut clauses = Vec::new();
+    let mut blamed = Vec::new();
+    for group in groups {
+        let (ranks, value) = group;
+        let list = RankList(ranks);
+        clauses.push(format!("{list} {} {value}", list.agree("has", "have")));
+        if Some(group) != largest {
+            blamed.extend(ranks);
+        }
+    }
+    blamed.sort_unstable();
+    (clauses.join(", "), blamed)
 }
 
 #[cfg(test)]

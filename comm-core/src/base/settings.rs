@@ -20,9 +20,11 @@ pub struct Settings {
     pub check: bool,
     /// Metrics time one call in this many, for each label and operation.
     pub sample_every: u64,
-    /// The same for calls that are queued on a GPU, once the first have been timed.
+    /// Metrics time one call in this many among those that are queued on a GPU, after the first
+    /// few.
     pub sample_queued_every: u64,
-    /// A cap on chunks, for tests. A multiple of 64, or `usize::MAX`.
+    /// The longest chunk that a transfer is cut into, which tests lower. It is a multiple of 64.
+    /// The default is `usize::MAX`, which limits nothing.
     pub chunk_limit: usize,
     /// The GPU that was asked for, if one was.
     pub device: Device,
@@ -39,7 +41,7 @@ impl Default for Settings {
             reproducible: false,
             check: true,
             sample_every: 1,
-            // A prime, so that it does not keep meeting the same call of a loop.
+            // With a prime, the samples do not keep landing on the same call of a loop.
             sample_queued_every: 17,
             chunk_limit: usize::MAX,
             device: Device::Cpu,
@@ -55,9 +57,10 @@ impl Settings {
         let default = Self::default();
         let duration = |name| env_var(name, "a number of seconds above 0, or `none`", seconds);
         let chunk = env_var("COMM_CHUNK_BYTES", "a number of bytes, 64 or more", |text| {
-            text.parse::<usize>().ok().filter(|&bytes| bytes >= 64).map(|bytes| bytes / 64 * 64)
+            let bytes: usize = text.parse().ok()?;
+            if bytes >= 64 { Some(bytes / 64 * 64) } else { None }
         })?;
-        // Resolved now, since the program may change its directory.
+        // The path is made absolute now, since the program may change its working directory.
         let trace_dir = std::env::var_os("COMM_TRACE_DIR").filter(|dir| !dir.is_empty());
         let trace_dir = trace_dir.map(|dir| std::path::absolute(&dir).unwrap_or(dir.into()));
         Ok(Self {
@@ -71,26 +74,34 @@ impl Settings {
     }
 }
 
+/// Parses a time limit. Returns `Some(None)` for the word `none`, and `None` if the text is
+/// invalid.
 fn seconds(text: &str) -> Option<Option<Duration>> {
     if text.eq_ignore_ascii_case("none") {
         return Some(None);
     }
-    Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|d| !d.is_zero()).map(Some)
+    let duration = Duration::try_from_secs_f64(text.parse().ok()?).ok()?;
+    if duration.is_zero() { None } else { Some(Some(duration)) }
 }
 
-/// Parses the variable `name`, trimmed. It is `None` if unset or blank, and an error that says what
-/// was `expected` if `parse` refuses it.
+/// Reads the environment variable `name`, trims it and parses it. Returns `None` if it is unset or
+/// blank. If `parse` refuses it, the error says what was `expected`.
 pub fn env_var<T>(
     name: &str,
     expected: &str,
     parse: impl FnOnce(&str) -> Option<T>,
 ) -> Result<Option<T>> {
     let value = std::env::var_os(name).unwrap_or_default();
-    match value.to_string_lossy().trim() {
-        "" => Ok(None),
-        text => parse(text).map(Some).ok_or_else(|| {
-            Error::new(ErrorKind::Launch, format!("{name} is {text:?}: expected {expected}"))
-        }),
+    let value = value.to_string_lossy();
+    let text = value.trim();
+    if text.is_empty() {
+        return Ok(None);
+    }
+    match parse(text) {
+        Some(parsed) => Ok(Some(parsed)),
+        None => {
+            Err(Error::new(ErrorKind::Launch, format!("{name} is {text:?}: expected {expected}")))
+        }
     }
 }
 

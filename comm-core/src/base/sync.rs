@@ -6,14 +6,15 @@ use std::time::Duration;
 use spin::mutex::SpinMutex;
 pub(crate) use spin::mutex::SpinMutexGuard as SpinGuard;
 
-/// Locks `mutex`, poisoned or not: one thread's panic must not become another's.
+/// Locks `mutex` even if it is poisoned, so that one thread's panic does not make another thread
+/// panic.
 #[inline]
 pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A lock that every call takes, and that is seldom contended. It wakes no waiter, so it costs one
-/// atomic instruction where a `Mutex` costs two.
+/// A lock for state that every call touches, but that threads seldom compete for. Unlocking wakes
+/// nobody, so it costs one atomic instruction where a `Mutex` costs two.
 #[derive(Default)]
 pub(crate) struct SpinLock<T>(SpinMutex<T>);
 
@@ -36,15 +37,20 @@ impl<T> SpinLock<T> {
         self.0.is_locked()
     }
 
-    /// It ends up sleeping, since the holder may be waiting for this thread's core.
+    /// Waits for the lock. After a short spin it sleeps between attempts, since the holder may be
+    /// waiting for this thread's core.
     #[cold]
     fn contend(&self) -> SpinGuard<'_, T> {
-        let mut spins = 0..200;
+        let mut spins_left = 200;
         loop {
-            match (self.0.try_lock(), spins.next()) {
-                (Some(guard), _) => return guard,
-                (None, Some(_)) => std::hint::spin_loop(),
-                (None, None) => std::thread::sleep(Duration::from_micros(20)),
+            if let Some(guard) = self.0.try_lock() {
+                return guard;
+            }
+            if spins_left > 0 {
+                spins_left -= 1;
+                std::hint::spin_loop();
+            } else {
+                std::thread::sleep(Duration::from_micros(20));
             }
         }
     }

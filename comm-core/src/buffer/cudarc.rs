@@ -7,7 +7,7 @@ use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DeviceSlice};
 use super::tensor::{Memory, access_error, unshare};
 use super::{Buffer, BufferMut, Input, Layout, Output, Source, Tensor};
 use crate::base::{ElementType, Plain, Result};
-use crate::gpu::{DeviceBuffer, DeviceMemory, Stream};
+use crate::gpu::{DeviceBuffer, Stream};
 
 macro_rules! readable {
     ($($type:ty),*) => {$(
@@ -41,21 +41,30 @@ readable!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
 writable!(CudaSlice<T>, CudaViewMut<'_, T>);
 
 impl Tensor {
-    /// The elements, for kernels to read. Fails unless they are `T`s on a GPU. Work on the view's own
-    /// stream, and work that cudarc orders, sees what calls have written. It fails if one of those has
-    /// failed by now, but does not wait for them. If one fails later, its stream stays blocked until a call
-    /// has returned the error, as for any cudarc buffer.
+    /// Returns a view of the elements for kernels to read. Fails unless they are `T`s on a GPU.
+    ///
+    /// Work on the view's own stream, and work that cudarc orders, sees what earlier calls have
+    /// written. This method does not wait for those calls, but fails if one has already failed. If
+    /// one fails later, its stream stays blocked until a call has returned the error, as for any
+    /// cudarc buffer.
     pub fn as_cuda_view<T: Plain>(&self) -> Result<CudaView<'_, T>> {
-        self.device_memory().map_or(Ok(()), DeviceMemory::expose)?;
-        let view = self.device_memory().filter(|_| self.dtype == ElementType::of::<T>());
-        view.and_then(DeviceMemory::view)
-            .ok_or_else(|| access_error::<T>(self.dtype, self.device()))
+        let mut view = None;
+        if let Some(memory) = self.device_memory() {
+            memory.expose()?;
+            if self.dtype == ElementType::of::<T>() {
+                view = memory.view();
+            }
+        }
+        view.ok_or_else(|| access_error::<T>(self.dtype, self.device()))
     }
 
     /// As [`as_cuda_view`](Self::as_cuda_view), for kernels to write.
     pub fn as_cuda_view_mut<T: Plain>(&mut self) -> Result<CudaViewMut<'_, T>> {
-        self.device_memory().map_or(Ok(()), DeviceMemory::expose)?;
-        let (dtype, device) = (self.dtype, self.device());
+        if let Some(memory) = self.device_memory() {
+            memory.expose()?;
+        }
+        let dtype = self.dtype;
+        let device = self.device();
         let view = match &mut self.memory {
             Memory::Device(memory) if dtype == ElementType::of::<T>() => {
                 unshare(memory)?.view_mut()

@@ -5,7 +5,8 @@ use std::fmt;
 use super::{Buffer, Layout, Placement, Tensor, element_count};
 use crate::base::{DType, Device, ElementType, Result};
 
-/// What a [`Buffer`] holds, and where. It displays as in the library's errors: `6 f32 of shape [2, 3]`.
+/// What a [`Buffer`] holds, and where. It displays as in the library's errors:
+/// `6 f32 of shape [2, 3]`.
 ///
 /// ```
 /// # use comm_api::{Device, compose::BufferInfo, prelude::*};
@@ -22,14 +23,14 @@ pub struct BufferInfo {
 }
 
 impl BufferInfo {
-    /// That of `buffer`. Fails if a call could not read it.
+    /// Describes `buffer`. Fails if a call could not read it.
     pub fn of(buffer: &(impl Buffer + ?Sized)) -> Result<Self> {
         let input = buffer.lend()?;
         let device = input.on_device().map_or(Device::Cpu, |buffer| buffer.gpu().device());
         Ok(Self { layout: input.layout.to_static(), device })
     }
 
-    /// That of a tensor with this dtype and shape. Fails if there can be none.
+    /// Describes a tensor with this dtype and shape. Fails if no such tensor can exist.
     pub fn new(dtype: DType, shape: &[usize], device: Device) -> Result<Self> {
         let dtype = ElementType::named(dtype)?;
         let count = element_count(dtype, shape)?;
@@ -41,7 +42,7 @@ impl BufferInfo {
         self.layout.dtype.dtype()
     }
 
-    /// The bytes in one element, which for a struct the dtype does not tell.
+    /// The size of one element, in bytes. Unlike [`DType::size`], this is right for a struct too.
     pub fn element_size(&self) -> usize {
         self.layout.dtype.size()
     }
@@ -61,12 +62,14 @@ impl BufferInfo {
         self.device
     }
 
-    /// Whether a call would take one buffer for the other, on whatever devices they are.
+    /// Returns true if a call would accept the two buffers as matching. Their devices are not
+    /// compared.
     pub fn matches(&self, other: &Self) -> bool {
         self.layout.matches(&other.layout)
     }
 
-    /// A tensor with this dtype and device, for the caller to overwrite: on a GPU it is not cleared.
+    /// Allocates a tensor of `shape` with this dtype and device. On a GPU it is not cleared, so the
+    /// caller must overwrite it.
     pub fn allocate(&self, shape: &[usize]) -> Result<Tensor> {
         element_count(self.layout.dtype, shape)?;
         match self.device {

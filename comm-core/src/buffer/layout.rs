@@ -11,11 +11,14 @@ use crate::base::{ElementType, Error, Result};
 pub struct Layout<'a> {
     pub dtype: ElementType,
     pub count: usize,
-    /// `None` matches any shape of the same count.
+    /// The shape, or `None` for a buffer such as a slice, which matches any shape of the same
+    /// count.
     pub shape: Option<Cow<'a, [usize]>>,
 }
 
-/// The number of elements in `shape`. Any product of its dimensions, in bytes, then fits an `isize`.
+/// Returns the number of elements in `shape`. It fails unless the size in bytes fits an `isize`
+/// even with the zero dimensions left out, so that callers can multiply any of the dimensions
+/// without overflow.
 pub(crate) fn element_count(dtype: impl Into<ElementType>, shape: &[usize]) -> Result<usize> {
     let dtype = dtype.into();
     if shape.len() > MAX_DIMS {
@@ -32,12 +35,13 @@ pub(crate) fn element_count(dtype: impl Into<ElementType>, shape: &[usize]) -> R
 impl<'a> Layout<'a> {
     /// Checks that `shape` has `count` elements.
     pub fn check_shape(dtype: ElementType, count: usize, shape: &[usize]) -> Result<()> {
-        match element_count(dtype, shape)? {
-            needed if needed == count => Ok(()),
-            needed => Err(Error::invalid(format!(
+        let needed = element_count(dtype, shape)?;
+        if needed != count {
+            return Err(Error::invalid(format!(
                 "shape {shape:?} has {needed} elements, but the buffer has {count}"
-            ))),
+            )));
         }
+        Ok(())
     }
 
     #[inline]
@@ -60,24 +64,25 @@ impl<'a> Layout<'a> {
         self.shape.as_deref().unwrap_or(std::slice::from_ref(&self.count))
     }
 
-    /// Whether a call would take one for the other.
+    /// Returns true if the dtypes and counts are equal, and so are the shapes if both have one.
     #[inline]
     pub fn matches(&self, other: &Layout<'_>) -> bool {
         let shapes_differ = matches!((&self.shape, &other.shape), (Some(a), Some(b)) if a != b);
         self.dtype == other.dtype && self.count == other.count && !shapes_differ
     }
 
-    /// Whether this holds `ranks` of `part`: concatenated along the first dimension, or stacked.
+    /// Returns true if this layout holds exactly `ranks` copies of `part`, either concatenated
+    /// along the first dimension or stacked along a new one.
     #[inline]
     pub fn holds(&self, ranks: usize, part: &Layout<'_>) -> bool {
         let shapes_fit = match (self.shape.as_deref(), part.shape.as_deref()) {
             (Some([]), _) => false,
             (Some([first, rest @ ..]), Some(part)) => {
-                let stacked = *first == ranks && rest == part;
-                stacked
-                    || part.split_first().is_some_and(|(rows, inner)| {
-                        rows.checked_mul(ranks) == Some(*first) && inner == rest
-                    })
+                let is_stacked = *first == ranks && rest == part;
+                let is_concatenated = part.split_first().is_some_and(|(rows, inner)| {
+                    rows.checked_mul(ranks) == Some(*first) && inner == rest
+                });
+                is_stacked || is_concatenated
             }
             _ => true,
         };
@@ -88,7 +93,10 @@ impl<'a> Layout<'a> {
 impl fmt::Display for Layout<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.count, self.dtype)?;
-        self.shape.as_ref().map_or(Ok(()), |shape| write!(f, " of shape {shape:?}"))
+        if let Some(shape) = &self.shape {
+            write!(f, " of shape {shape:?}")?;
+        }
+        Ok(())
     }
 }
 

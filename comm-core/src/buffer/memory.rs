@@ -42,7 +42,7 @@ impl<'a> Readable<'a> {
         if let Self::Device(buffer) = self { Some(buffer) } else { None }
     }
 
-    /// Fills `to` from `at`. No stream may be writing there.
+    /// Copies the bytes that start at offset `at` into `to`. No stream may be writing them.
     pub fn read(self, at: usize, to: &mut [u8]) -> Result<()> {
         let range = at..at + to.len();
         match self {
@@ -70,8 +70,10 @@ impl Writable<'_> {
         }
     }
 
-    /// Copies to the first of each pair of `rows` from the second. Within one GPU the copy is only queued,
-    /// and the stream is returned.
+    /// Copies rows out of `from`. Each pair in `rows` is the target rows and then the source rows.
+    ///
+    /// If both buffers are on one GPU, the copy is only queued, and its stream is returned.
+    /// Otherwise the copy is complete when this returns.
     pub fn copy_rows(
         &mut self,
         from: Readable<'_>,
@@ -82,26 +84,41 @@ impl Writable<'_> {
         let each_row =
             rows.iter().flat_map(|(to, from)| (0..from.count).map(|at| (to.row(at), from.row(at))));
         if let (Some(to), Some(from)) = (self.host(), from.host()) {
-            each_row.for_each(|(target, source)| to[target].copy_from_slice(&from[source]));
+            for (target, source) in each_row {
+                to[target].copy_from_slice(&from[source]);
+            }
             return Ok(None);
         }
-        let both = [self.readable(), from].into_iter().filter_map(Readable::device);
-        let on_gpu = CallBuffers::new(given, both)?;
-        // Its callers copy to and from buffers of their own, which would not outlive a graph.
+
+        let device_buffers = [self.readable(), from].into_iter().filter_map(Readable::device);
+        let on_gpu = CallBuffers::new(given, device_buffers)?;
+        // Callers copy to and from temporary buffers, which would be gone when a CUDA graph is
+        // replayed.
         on_gpu.refuse_capture("a copy between buffers")?;
         if let ([target, source], Ok(stream)) = (&on_gpu.buffers[..], on_gpu.stream()) {
             on_gpu.acquire(&stream)?;
-            target.dependencies().zip(source.dependencies()).inspect(|(to, from)| to.inherit(from));
-            let copy = |&(a, b)| stream.copy_rows((target.span(), a), (source.span(), b));
-            let copied = rows.iter().try_for_each(copy).and(on_gpu.release(&stream));
-            return stream.keep_until_idle().and(copied).map(|()| Some(stream));
+            if let (Some(to), Some(from)) = (target.dependencies(), source.dependencies()) {
+                to.inherit(from);
+            }
+            let copied = rows.iter().try_for_each(|&(target_rows, source_rows)| {
+                stream.copy_rows((target.span(), target_rows), (source.span(), source_rows))
+            });
+            // The buffers must be released even if a copy has failed.
+            let released = on_gpu.release(&stream);
+            stream.keep_until_idle()?;
+            copied?;
+            released?;
+            return Ok(Some(stream));
         }
+
         on_gpu.wait_until_idle(wait)?;
         drop(on_gpu);
-        self.copy_through_host(from, each_row).map(|()| None)
+        self.copy_through_host(from, each_row)?;
+        Ok(None)
     }
 
-    /// Copies each pair of a target and a source range, a piece at a time. No stream may be using either.
+    /// Copies out of `from` through a small buffer in host memory. Each of `ranges` is a target
+    /// range and then a source range. No stream may be using either.
     pub fn copy_through_host(
         &mut self,
         from: Readable<'_>,
@@ -118,7 +135,7 @@ impl Writable<'_> {
         Ok(())
     }
 
-    /// Writes `from` at `at`. No stream may be using that memory.
+    /// Copies `from` to the offset `at`. No stream may be using that memory.
     pub fn write(&mut self, at: usize, from: &[u8]) -> Result<()> {
         let range = at..at + from.len();
         match self {

@@ -45,11 +45,12 @@ use crate::gpu::{BoxedBuffer, DeviceBuffer, Stream};
     note = "for text, pass its bytes; `ndarray` arrays need the feature `ndarray`, and cudarc's slices `cuda`"
 )]
 pub trait Buffer {
-    // Sealed, since no other crate can name or make an `Input`.
+    // This method seals the trait, since no other crate can name or make an `Input`.
     #[doc(hidden)]
     fn lend(&self) -> Result<Input<'_>>;
 
-    // Its own stream on a GPU, which the thread that starts a call looks at before another borrows it.
+    // The buffer's own stream, if it is on a GPU. A started call reads this on the caller's thread,
+    // before a worker thread borrows the buffer.
     #[doc(hidden)]
     fn stream_for_calls(&self) -> Option<Stream> {
         None
@@ -129,7 +130,8 @@ impl<'a> Input<'a> {
 }
 
 impl<'a> Output<'a> {
-    /// GPU memory that safe code can read.
+    /// Wraps GPU memory that safe code can later read as elements. The buffer is told its dtype, so
+    /// that it can keep bools valid.
     fn typed(layout: Layout<'a>, mut buffer: BoxedBuffer<'a>) -> Self {
         buffer.set_dtype(layout.dtype);
         Self { layout, memory: Target::Device(buffer) }

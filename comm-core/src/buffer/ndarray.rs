@@ -1,4 +1,5 @@
-//! `ndarray` arrays as buffers, and tensors as arrays. An array that is not contiguous is copied, in logical order.
+//! `ndarray` arrays as buffers, and tensors as arrays. An array that is not contiguous is copied,
+//! in logical order.
 
 use ndarray::{
     ArrayBase, ArrayD, ArrayRef, ArrayView, ArrayViewD, ArrayViewMut, ArrayViewMutD, Axis, Data,
@@ -18,9 +19,10 @@ fn layout_of<T: Plain, D: Dimension>(array: &ArrayRef<T, D>) -> Result<Layout<'_
 /// Two tiles of this many bytes fit in the first-level cache.
 const TILE_BYTES: usize = 16 << 10;
 
-/// Copies between arrays of one shape. If their rows run along different axes, it goes tile by tile, so
-/// that each cache line is fetched once.
+/// Copies `from` into `to`, which has the same shape. If the two are laid out along different axes,
+/// they are halved until the pieces fit in the cache, so that each cache line is fetched once.
 fn assign<T: Plain, D: Dimension>(mut to: ArrayViewMut<'_, T, D>, from: ArrayView<'_, T, D>) {
+    /// The axis along which elements are closest together in memory.
     fn densest<T, D: Dimension>(array: &ArrayRef<T, D>) -> Option<Axis> {
         let long = array.axes().filter(|axis| axis.len > 1);
         long.min_by_key(|axis| axis.stride.unsigned_abs()).map(|axis| axis.axis)
@@ -28,24 +30,25 @@ fn assign<T: Plain, D: Dimension>(mut to: ArrayViewMut<'_, T, D>, from: ArrayVie
     let is_large = to.len() * size_of::<T>() > TILE_BYTES;
     match to.axes().max_by_key(|axis| axis.len) {
         Some(longest) if is_large && densest(&to) != densest(&from) => {
-            let (to, from) = (
-                to.split_at(longest.axis, longest.len / 2),
-                from.split_at(longest.axis, longest.len / 2),
-            );
-            assign(to.0, from.0);
-            assign(to.1, from.1);
+            let (to_first, to_second) = to.split_at(longest.axis, longest.len / 2);
+            let (from_first, from_second) = from.split_at(longest.axis, longest.len / 2);
+            assign(to_first, from_first);
+            assign(to_second, from_second);
         }
         _ => to.assign(&from),
     }
 }
 
+/// Copies the elements of `array` into `to`, in logical order.
 fn pack<T: Plain, D: Dimension>(to: &mut [u8], array: &ArrayRef<T, D>) {
-    if let Some(Ok(to)) =
-        as_elements_mut(to).map(|to| ArrayViewMut::from_shape(array.raw_dim(), to))
+    if let Some(elements) = as_elements_mut(to)
+        && let Ok(view) = ArrayViewMut::from_shape(array.raw_dim(), elements)
     {
-        return assign(to, array.view());
+        assign(view, array.view());
+        return;
     }
-    // Bools, and structs that the bytes are not aligned for.
+    // The bytes cannot be seen as bools, or as structs that they are not aligned for. Those are
+    // copied one by one.
     for (slot, element) in to.chunks_exact_mut(size_of::<T>()).zip(array) {
         slot.copy_from_slice(bytemuck::bytes_of(element));
     }
@@ -79,7 +82,7 @@ impl<T: Plain, D: Dimension> BufferMut for ArrayRef<T, D> {
     }
 }
 
-/// A copy of `array`'s bytes, aligned for any element, that goes back to it when dropped.
+/// A contiguous copy of `array` for a call to write. Dropping it copies the elements back.
 struct Packed<'a, T: Plain, D: Dimension> {
     words: Vec<u64>,
     array: &'a mut ArrayRef<T, D>,
@@ -96,8 +99,11 @@ impl<T: Plain, D: Dimension> Drop for Packed<'_, T, D> {
         let bytes =
             &bytemuck::cast_slice::<u64, u8>(&self.words)[..self.array.len() * size_of::<T>()];
         let shape = self.array.raw_dim();
-        if let Some(Ok(from)) = as_elements(bytes).map(|from| ArrayView::from_shape(shape, from)) {
-            return assign(self.array.view_mut(), from);
+        if let Some(elements) = as_elements(bytes)
+            && let Ok(view) = ArrayView::from_shape(shape, elements)
+        {
+            assign(self.array.view_mut(), view);
+            return;
         }
         for (element, slot) in self.array.iter_mut().zip(bytes.chunks_exact(size_of::<T>())) {
             BytesMut::new(std::slice::from_mut(element)).get().copy_from_slice(slot);
@@ -134,12 +140,13 @@ impl Tensor {
         ArrayViewD::from_shape(self.shape(), self.as_slice()?).map_err(shape_error)
     }
 
-    /// As [`as_array`](Self::as_array), to write.
+    /// The mutable form of [`as_array`](Self::as_array).
     pub fn as_array_mut<T: Plain>(&mut self) -> Result<ArrayViewMutD<'_, T>> {
         ArrayViewMutD::from_shape(self.shape().to_vec(), self.as_mut_slice()?).map_err(shape_error)
     }
 
-    /// An array that owns the elements, which it gets from any device as [`into_vec`](Self::into_vec) does.
+    /// Turns the tensor into an owned array. As with [`into_vec`](Self::into_vec), it may be on any
+    /// device.
     pub fn into_array<T: Plain>(self) -> Result<ArrayD<T>> {
         ArrayD::from_shape_vec(self.shape().to_vec(), self.into_vec()?).map_err(shape_error)
     }

@@ -4,11 +4,12 @@ use super::Tensor;
 use crate::base::{DType, ElementType, Result};
 use crate::gpu::{DeviceMemory, DeviceStream, Gpu, Stream, ordinal_for};
 
-/// Nothing is loaded or checked until a tensor is allocated.
+/// Where to allocate a tensor. CUDA is not loaded, and the GPU is not checked, until a tensor is
+/// allocated.
 #[derive(Clone)]
 pub(crate) enum Placement {
     Host,
-    /// On this stream's GPU, to be used and freed in its order.
+    /// On this stream's GPU. The tensor is used and freed in the order of that stream.
     Stream(Stream),
     /// On the GPU with this ordinal.
     Ordinal(usize),
@@ -21,7 +22,8 @@ impl Placement {
         Self::Stream(Stream(stream.for_tensors().to_raw()))
     }
 
-    /// A tensor of any valid elements, whose size has been checked.
+    /// Allocates a tensor whose elements are valid but otherwise unspecified. The caller has
+    /// checked that the size of `shape` does not overflow.
     pub fn allocate(&self, dtype: ElementType, shape: &[usize]) -> Result<Tensor> {
         let Some(stream) = self.stream()? else { return Tensor::zeroed(dtype, shape) };
         let memory = DeviceMemory::new(&stream, shape.iter().product::<usize>() * dtype.size())?;
@@ -31,23 +33,28 @@ impl Placement {
         Ok(Tensor::on_device(dtype, shape, memory))
     }
 
-    /// As `allocate`, for a tensor that is first used as a call's buffer, and so in the order of its stream.
-    /// It can have the memory of one whose free is still queued there.
+    /// As `allocate`, for a tensor whose first use is on the placement's own stream. Such a tensor
+    /// can reuse the memory of one whose free is still queued on that stream.
     pub fn allocate_in_order(&self, dtype: ElementType, shape: &[usize]) -> Result<Tensor> {
-        let Some(stream) = self.stream()?.filter(|_| dtype != DType::Bool) else {
-            return self.allocate(dtype, shape);
+        let stream = match self.stream()? {
+            Some(stream) if dtype != DType::Bool => stream,
+            _ => return self.allocate(dtype, shape),
         };
         let len = shape.iter().product::<usize>() * dtype.size();
         Ok(Tensor::on_device(dtype, shape, DeviceMemory::in_order(&stream, len)?))
     }
 
+    /// The stream on which to allocate, or `None` for host memory.
     pub fn stream(&self) -> Result<Option<DeviceStream>> {
         let ordinal = match self {
-            Self::Host => None,
-            Self::Stream(stream) => return stream.checked().map(Some),
-            Self::Ordinal(ordinal) => Some(*ordinal),
-            Self::LocalRank(rank) => ordinal_for(*rank).ok(),
+            Self::Host => return Ok(None),
+            Self::Stream(stream) => return Ok(Some(stream.checked()?)),
+            Self::Ordinal(ordinal) => *ordinal,
+            Self::LocalRank(rank) => match ordinal_for(*rank) {
+                Ok(ordinal) => ordinal,
+                Err(_) => return Ok(None),
+            },
         };
-        ordinal.map(|ordinal| Gpu::get(ordinal).map(Gpu::default_stream)).transpose()
+        Ok(Some(Gpu::get(ordinal)?.default_stream()))
     }
 }

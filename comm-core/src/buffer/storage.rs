@@ -10,6 +10,7 @@ use crate::base::{DType, ElementType, Error, Plain, Result, with_element};
 
 pub(crate) struct Storage(Box<dyn Elements>);
 
+/// The memory behind a [`Storage`].
 trait Elements: Any + Send + Sync {
     fn bytes(&self) -> &[u8];
     fn bytes_mut(&mut self) -> BytesMut<'_>;
@@ -35,14 +36,16 @@ impl<T: Plain + Send + Sync> Elements for Vec<T> {
     }
 }
 
-/// Structs of which only the size is known. They start at an address that suits any type of that size.
+/// Structs of which only the size is known. They start at an address that suits any type of that
+/// size.
 struct Structs {
     room: Vec<u8>,
     alignment: usize,
 }
 
 impl Structs {
-    /// A type's alignment divides its size. One above a page is not worth the room.
+    /// A type's alignment divides its size, so the largest power of two that divides the size suits
+    /// any type. It is capped at a page, since the padding would otherwise waste too much memory.
     const MAX_ALIGNMENT: usize = 4096;
 
     fn zeros(size: usize, count: usize) -> Option<Self> {
@@ -57,6 +60,7 @@ impl Structs {
         Storage(Box::new(copy))
     }
 
+    /// The aligned part of `room` that holds the structs.
     fn range(&self) -> Range<usize> {
         let start = self.room.as_ptr().addr().wrapping_neg() % self.alignment;
         start..start + self.room.len() - self.alignment
@@ -88,13 +92,13 @@ impl Elements for Structs {
 
 /// Memory that a backend has allocated. It starts on a page.
 pub trait SharedBytes: Send + Sync {
-    /// Its bytes.
+    /// The memory's bytes.
     fn get(&self) -> &[u8];
-    /// Its bytes, to write.
+    /// The memory's bytes, for writing.
     fn get_mut(&mut self) -> &mut [u8];
 }
 
-/// It never holds bools, since peers write any bytes.
+/// Shared memory is never used for bools, since a peer could write any byte into it.
 impl Elements for Box<dyn SharedBytes> {
     fn bytes(&self) -> &[u8] {
         self.get()
@@ -148,14 +152,16 @@ impl Storage {
         self.0.bytes_mut()
     }
 
-    /// The bytes, unless they are bools. Unlike a `BytesMut`, they come back in registers.
+    /// Returns the bytes, or `None` if they are bools. This is faster than `bytes_mut`, because the
+    /// result fits in registers.
     #[inline]
     pub fn plain_bytes_mut(&mut self) -> Option<&mut [u8]> {
         self.0.plain_bytes_mut()
     }
 
-    /// The elements, which the caller knows to have the [`ElementType`] of `T`, unless they are
-    /// misaligned. They may have been stored as another type: `u64` for `usize`, or any struct.
+    /// Returns the elements as `T`s, or `None` if they are not aligned for `T`. The caller has
+    /// checked that they have the [`ElementType`] of `T`. They may still have been stored as
+    /// another Rust type, such as `u64` for `usize`.
     pub fn get<T: Plain>(&self) -> Option<&[T]> {
         let same = (&*self.0 as &dyn Any).downcast_ref::<Vec<T>>().map(Vec::as_slice);
         same.or_else(|| as_elements(self.bytes()))

@@ -30,7 +30,8 @@ pub struct Tensor {
 #[derive(Clone)]
 pub(super) enum Memory {
     Host(Storage),
-    /// Clones share it until one is written, because a copy on a GPU can fail and `clone` cannot.
+    /// GPU memory is shared between clones until one of them is written, because a copy on a GPU
+    /// can fail and `clone` cannot.
     Device(Arc<DeviceMemory>),
 }
 
@@ -53,20 +54,21 @@ impl Tensor {
         Ok(Self { dtype, shape: shape.to_vec(), memory: Memory::Host(storage) })
     }
 
-    /// Zeros in the memory that `allocate` gives for their bytes or, failing that, on the heap.
+    /// Makes a tensor of zeros in shared memory from `allocate`, which is given a length in bytes.
+    /// It uses the heap if `allocate` returns `None`, and for bools.
     pub(crate) fn zeroed_in(
         dtype: ElementType,
         shape: &[usize],
         allocate: impl FnOnce(usize) -> Option<Box<dyn SharedBytes>>,
     ) -> Result<Self> {
         let len = element_count(dtype, shape)? * dtype.size();
-        let Some(bytes) = (dtype != DType::Bool).then(|| allocate(len)).flatten() else {
-            return Self::zeroed(dtype, shape);
-        };
+        let shared = if dtype == DType::Bool { None } else { allocate(len) };
+        let Some(bytes) = shared else { return Self::zeroed(dtype, shape) };
         Ok(Self { dtype, shape: shape.to_vec(), memory: Memory::Host(Storage::shared(bytes)) })
     }
 
-    /// The same elements in another shape, with no copy, on any device. Fails unless `shape` has as many.
+    /// The same elements in another shape, with no copy, on any device. Fails unless `shape` has as
+    /// many.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -101,7 +103,8 @@ impl Tensor {
         self.device_memory().map_or(Device::Cpu, |memory| memory.gpu().device())
     }
 
-    /// The elements. Fails unless they are `T`s in host memory. Structs are known only by their size.
+    /// The elements. Fails unless they are `T`s in host memory. Structs are known only by their
+    /// size.
     pub fn as_slice<T: Plain>(&self) -> Result<&[T]> {
         match &self.memory {
             Memory::Host(storage) if self.holds::<T>() => storage.get().ok_or_else(misaligned::<T>),
@@ -114,8 +117,8 @@ impl Tensor {
         self.storage_of::<T>()?.get_mut().ok_or_else(misaligned::<T>)
     }
 
-    /// A copy of the elements in host memory. Fails unless they are `T`s. From a GPU, it waits for the
-    /// work that is queued on them, and fails if that has.
+    /// Copies the elements into a `Vec`. Fails unless they are `T`s. On a GPU it first waits for
+    /// the work that is queued on them, and fails if that work has failed.
     pub fn to_vec<T: Plain>(&self) -> Result<Vec<T>> {
         if !self.holds::<T>() {
             return Err(access_error::<T>(self.dtype, self.device()));
@@ -130,9 +133,11 @@ impl Tensor {
         Ok(elements)
     }
 
-    /// The elements. Fails unless they are `T`s. There is no copy if they are in host memory, except of
-    /// structs, `usize`s and `isize`s that a call returned, what was given as another type, or what came
-    /// from [`alloc`](crate::Communicator::alloc).
+    /// Turns the tensor into a `Vec`. Fails unless the elements are `T`s.
+    ///
+    /// There is no copy if the tensor already holds a `Vec<T>`. It does not if it is on a GPU, came
+    /// from [`alloc`](crate::Communicator::alloc), or was made from another Rust type. A tensor of
+    /// structs, `usize`s or `isize`s that a call has returned is copied too.
     pub fn into_vec<T: Plain>(mut self) -> Result<Vec<T>> {
         match self.storage().and_then(Storage::vec_mut) {
             Some(elements) => Ok(std::mem::take(elements)),
@@ -147,7 +152,8 @@ impl Tensor {
         }
         match (&self.memory, device) {
             (Memory::Host(storage), Device::Cuda(ordinal)) => {
-                let (gpu, bytes) = (Gpu::get(ordinal)?, storage.bytes());
+                let gpu = Gpu::get(ordinal)?;
+                let bytes = storage.bytes();
                 let memory = DeviceMemory::new(&gpu.default_stream(), bytes.len())?;
                 gpu.upload(memory.span(), bytes)?;
                 Ok(Self::on_device(self.dtype, &self.shape, memory))
@@ -178,9 +184,14 @@ impl Tensor {
         self.dtype == ElementType::of::<T>()
     }
 
+    /// Returns the storage. Fails unless the elements are `T`s in host memory.
     fn storage_of<T: Plain>(&mut self) -> Result<&mut Storage> {
-        let (dtype, device, holds) = (self.dtype, self.device(), self.holds::<T>());
-        self.storage().filter(|_| holds).ok_or_else(|| access_error::<T>(dtype, device))
+        let dtype = self.dtype;
+        let device = self.device();
+        match self.storage() {
+            Some(storage) if dtype == ElementType::of::<T>() => Ok(storage),
+            _ => Err(access_error::<T>(dtype, device)),
+        }
     }
 
     /// The bytes, if they are in host memory and any bits are valid for the dtype.
@@ -208,6 +219,8 @@ impl Tensor {
     }
 }
 
+/// Returns `memory` for writing. If a clone of the tensor shares it, it is first replaced with a
+/// copy.
 pub(super) fn unshare(memory: &mut Arc<DeviceMemory>) -> Result<&mut DeviceMemory> {
     if Arc::get_mut(memory).is_none() {
         let copy = memory.lend().and_then(|shared| DeviceMemory::copy_of(&shared, None))?;
@@ -216,14 +229,15 @@ pub(super) fn unshare(memory: &mut Arc<DeviceMemory>) -> Result<&mut DeviceMemor
     Arc::get_mut(memory).ok_or_else(|| Error::backend("a new tensor is already shared"))
 }
 
-/// Why the elements of a tensor of `dtype` on `device` are not the `T`s that were asked for.
+/// The error for a request for `T`s in host memory, from a tensor that has `dtype` and is on
+/// `device`.
 pub(super) fn access_error<T: Plain>(dtype: ElementType, device: Device) -> Error {
-    Error::invalid(match ElementType::of::<T>() {
-        wanted if wanted == dtype => {
-            format!("the tensor is on {device}: copy it with `to_device` first")
-        }
-        wanted => format!("the tensor holds {dtype}, not {wanted}"),
-    })
+    let wanted = ElementType::of::<T>();
+    if wanted == dtype {
+        Error::invalid(format!("the tensor is on {device}: copy it with `to_device` first"))
+    } else {
+        Error::invalid(format!("the tensor holds {dtype}, not {wanted}"))
+    }
 }
 
 fn misaligned<T>() -> Error {

@@ -6,20 +6,21 @@ use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Target, 
 use crate::base::{DType, Device, ElementType, Error, Plain, Result};
 use crate::gpu::{BoxedBuffer, DeviceBuffer, Gpu};
 
-/// Contiguous elements that belong to someone else. Making one vouches for the pointer.
+/// A pointer to contiguous elements that someone else owns. Whoever makes one promises that the
+/// pointer is valid.
 #[derive(Clone, Debug)]
-struct Region {
+struct RawView {
     data: *mut u8,
     layout: Layout<'static>,
     gpu: Option<&'static Gpu>,
 }
 
-// SAFETY: a `Region` stands for a shared or exclusive borrow of plain bytes.
-unsafe impl Send for Region {}
-// SAFETY: as above; and writing takes `&mut ViewMut`.
-unsafe impl Sync for Region {}
+// SAFETY: a `RawView` stands for a shared or exclusive borrow of plain bytes.
+unsafe impl Send for RawView {}
+// SAFETY: it stands for a borrow of plain bytes, and writing through it takes a `&mut ViewMut`.
+unsafe impl Sync for RawView {}
 
-impl Region {
+impl RawView {
     fn new(data: *mut u8, dtype: ElementType, shape: &[usize], device: Device) -> Result<Self> {
         let count = element_count(dtype, shape)?;
         let gpu = match device {
@@ -64,23 +65,26 @@ impl Region {
 /// # comm_api::Result::Ok(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct View<'a>(Region, PhantomData<&'a [u8]>);
+pub struct View<'a>(RawView, PhantomData<&'a [u8]>);
 
 /// A [`View`] that a call can write.
 #[derive(Debug)]
-pub struct ViewMut<'a>(Region, PhantomData<&'a mut [u8]>);
+pub struct ViewMut<'a>(RawView, PhantomData<&'a mut [u8]>);
 
 impl<'a> View<'a> {
     /// Fails unless `shape` has as many elements as the slice.
     pub fn new<T: Plain>(elements: &'a [T], shape: &[usize]) -> Result<Self> {
-        let (data, dtype) = (elements.as_ptr().cast_mut().cast(), ElementType::of::<T>());
+        let data = elements.as_ptr().cast_mut().cast();
+        let dtype = ElementType::of::<T>();
         Layout::check_shape(dtype, elements.len(), shape)?;
-        Ok(Self(Region::new(data, dtype, shape, Device::Cpu)?, PhantomData))
+        Ok(Self(RawView::new(data, dtype, shape, Device::Cpu)?, PhantomData))
     }
 
-    /// Views another framework's memory. Fails if `data` is null or misaligned, or `dtype` is `Struct`.
+    /// Views another framework's memory. Fails if `data` is null or misaligned, or `dtype` is
+    /// `Struct`.
     ///
-    /// On a GPU, calls take it to be used on the stream of their handle, or else the default stream.
+    /// On a GPU, a call assumes that the memory is used on its communicator's stream, or on the
+    /// default stream if the communicator has none.
     ///
     /// # Safety
     ///
@@ -93,7 +97,7 @@ impl<'a> View<'a> {
         device: Device,
     ) -> Result<Self> {
         Ok(Self(
-            Region::new(data.cast_mut(), ElementType::named(dtype)?, shape, device)?,
+            RawView::new(data.cast_mut(), ElementType::named(dtype)?, shape, device)?,
             PhantomData,
         ))
     }
@@ -102,12 +106,14 @@ impl<'a> View<'a> {
 impl<'a> ViewMut<'a> {
     /// Fails unless `shape` has as many elements as the slice.
     pub fn new<T: Plain>(elements: &'a mut [T], shape: &[usize]) -> Result<Self> {
-        let (data, dtype) = (elements.as_mut_ptr().cast(), ElementType::of::<T>());
+        let data = elements.as_mut_ptr().cast();
+        let dtype = ElementType::of::<T>();
         Layout::check_shape(dtype, elements.len(), shape)?;
-        Ok(Self(Region::new(data, dtype, shape, Device::Cpu)?, PhantomData))
+        Ok(Self(RawView::new(data, dtype, shape, Device::Cpu)?, PhantomData))
     }
 
-    /// Views another framework's memory. Fails if `data` is null or misaligned, or `dtype` is `Struct`.
+    /// Views another framework's memory. Fails if `data` is null or misaligned, or `dtype` is
+    /// `Struct`.
     ///
     /// # Safety
     ///
@@ -118,7 +124,7 @@ impl<'a> ViewMut<'a> {
         shape: &[usize],
         device: Device,
     ) -> Result<Self> {
-        Ok(Self(Region::new(data, ElementType::named(dtype)?, shape, device)?, PhantomData))
+        Ok(Self(RawView::new(data, ElementType::named(dtype)?, shape, device)?, PhantomData))
     }
 }
 

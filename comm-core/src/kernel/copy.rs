@@ -1,8 +1,9 @@
 //! Copies into and out of shared memory.
 //!
-//! They are left to `memcpy`, which turns to `rep movsb` above a few KiB. On most CPUs no loop beats that. On
-//! some, such as AMD's Zen 3, it runs at half speed when the two sides are aligned differently, as a heap buffer
-//! and a slot are. A process times that once, and uses a plain vector loop if it is clearly faster.
+//! Most copies use `memcpy`, which switches to `rep movsb` above a few KiB. On most CPUs nothing is
+//! faster. But on some, such as AMD's Zen 3, it runs at half speed when source and target are
+//! aligned differently, as a heap buffer and a slot in shared memory are. So each process times
+//! both once, and uses a plain vector loop if that is clearly faster.
 
 /// Shorter copies are left to `memcpy`, which has no set-up to pay for.
 #[cfg(target_arch = "x86_64")]
@@ -14,51 +15,60 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
     let to = &mut to[..from.len()];
     #[cfg(target_arch = "x86_64")]
     if from.len() >= LEAST_VECTOR && prefers_vectors() {
-        // SAFETY: that is true only of a CPU with AVX.
+        // SAFETY: `prefers_vectors` returns true only on a CPU that has AVX.
         return unsafe { by_lines::<false>(to, from) };
     }
     to.copy_from_slice(from);
 }
 
-/// Whether vector stores beat `memcpy` here. If not, a fold does not write shared memory itself either.
+/// Returns true if vector stores beat `memcpy` on this CPU. Only then does a fold write its result
+/// straight into shared memory.
 #[cfg(target_arch = "x86_64")]
 #[inline]
 pub fn prefers_vectors() -> bool {
     use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-    // 0 until it is known. It is no `LazyLock`, which a `fork` in another thread could leave locked.
-    static ANSWER: AtomicU8 = AtomicU8::new(0);
-    if ANSWER.load(Relaxed) == 0 {
-        ANSWER.store(1 + u8::from(measure_vectors()), Relaxed);
+    const UNKNOWN: u8 = 0;
+    const NO: u8 = 1;
+    const YES: u8 = 2;
+    // This is not a `LazyLock`, because a `fork` in another thread could leave that locked.
+    static ANSWER: AtomicU8 = AtomicU8::new(UNKNOWN);
+    if ANSWER.load(Relaxed) == UNKNOWN {
+        ANSWER.store(if measure_vectors() { YES } else { NO }, Relaxed);
     }
-    ANSWER.load(Relaxed) == 2
+    ANSWER.load(Relaxed) == YES
 }
 
-/// Takes well under a millisecond. The least of several times is proof against an interruption.
+/// Times the vector loop against `memcpy`, in well under a millisecond. Each gets the best of
+/// several runs, in case the thread is interrupted.
 #[cfg(target_arch = "x86_64")]
 #[cold]
 fn measure_vectors() -> bool {
     use std::hint::black_box;
     const LEN: usize = 32 << 10;
+    if !is_x86_feature_detected!("avx") {
+        return false;
+    }
     let mut room = vec![1u8; 2 * LEN + 64];
     let skip = room.as_ptr().addr().wrapping_neg() % 64;
     let (to, from) = room[skip..].split_at_mut(LEN);
     let mut time = |copy: &dyn Fn(&mut [u8], &[u8])| {
         let once = |_| {
             let start = std::time::Instant::now();
-            // The heap aligns to 16 bytes, and either side may be the heap's.
+            // A heap buffer is aligned only to 16 bytes, and it may be the source or the target.
             copy(black_box(&mut to[..LEN - 16]), black_box(&from[16..LEN]));
             copy(black_box(&mut to[16..]), black_box(&from[..LEN - 16]));
             start.elapsed()
         };
         (0..8).map(once).min().unwrap_or_default()
     };
-    // SAFETY: the loop runs only if the CPU has AVX.
-    is_x86_feature_detected!("avx")
-        && 4 * time(&|to, from| unsafe { by_lines::<false>(to, from) })
-            < 3 * time(&|to, from| to.copy_from_slice(from))
+    // SAFETY: the CPU has AVX, as checked above.
+    let vector_time = time(&|to, from| unsafe { by_lines::<false>(to, from) });
+    let memcpy_time = time(&|to, from| to.copy_from_slice(from));
+    4 * vector_time < 3 * memcpy_time
 }
 
-/// Copies with stores that bypass the cache, where the CPU has them. Both have one length.
+/// Copies with stores that bypass the cache, if the CPU has them. `to` and `from` have the same
+/// length.
 pub(super) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") {
@@ -74,20 +84,22 @@ pub fn prefers_vectors() -> bool {
     false
 }
 
+/// Copies one cache line at a time with AVX. If `STREAMED`, the stores bypass the cache.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
 fn by_lines<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
     use std::arch::x86_64::{__m256i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_stream_si256};
 
     let head = to.as_ptr().align_offset(64).min(to.len());
-    let ((to_head, to), (from_head, from)) = (to.split_at_mut(head), from.split_at(head));
-    let ((to_lines, to_tail), (from_lines, from_tail)) =
-        (to.as_chunks_mut::<64>(), from.as_chunks::<64>());
+    let (to_head, to) = to.split_at_mut(head);
+    let (from_head, from) = from.split_at(head);
+    let (to_lines, to_tail) = to.as_chunks_mut::<64>();
+    let (from_lines, from_tail) = from.as_chunks::<64>();
     to_head.copy_from_slice(from_head);
     for (to, from) in to_lines.iter_mut().zip(from_lines) {
         let to = to.as_mut_ptr().cast::<__m256i>();
-        // SAFETY: each line is two vectors long, and `to` is aligned to 64 bytes. Nothing touches the
-        // streamed lines before the fence below.
+        // SAFETY: each line is two vectors long, and `to` is aligned to 64 bytes. Nothing touches
+        // the streamed lines before the fence below.
         unsafe {
             let [low, high] = from.as_ptr().cast::<[__m256i; 2]>().read_unaligned();
             if STREAMED {
@@ -96,14 +108,15 @@ fn by_lines<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
                 _mm256_stream_si256(to, low);
                 _mm256_stream_si256(to.add(1), high);
             } else {
-                // Volatile, or the compiler turns the loop back into `memcpy`.
+                // Without `volatile`, the compiler turns this loop back into a `memcpy`.
                 to.write_volatile(low);
                 to.add(1).write_volatile(high);
             }
         }
     }
     if STREAMED {
-        // Streamed stores are not ordered by the release of a sequence number.
+        // A release store does not order streamed stores, so a peer could see the sequence number
+        // before the data.
         _mm_sfence();
     }
     to_tail.copy_from_slice(from_tail);

@@ -1,8 +1,12 @@
-//! Copies that may bypass the cache: to an output that is too long for it, or one way to a peer.
+//! Copies that may bypass the cache: into an output that is too long to stay in it, or to a peer
+//! that sends nothing back.
 //!
-//! Such stores need not fetch each line first, from main memory or from the peer's cache, which can double the
-//! speed. But they are slower on some CPUs, on pages that the kernel has just cleared, and to a peer that shares
-//! a cache with this core. So a thread keeps timing a little of its work each way, and does the rest in the faster.
+//! A store that bypasses the cache does not first fetch the line from main memory or from the
+//! peer's cache, which can double the speed. But such stores are slower on some CPUs, on pages that
+//! the kernel has just cleared, and if the peer shares a cache with this core.
+//!
+//! So each thread works in cycles of 32 MiB. It times the first 512 KiB through the cache and the
+//! next 512 KiB past it, and copies the rest of the cycle in the faster way.
 
 use std::cell::Cell;
 use std::thread::LocalKey;
@@ -12,77 +16,111 @@ use super::copy::{copy, copy_past_cache, prefers_vectors};
 
 /// One-way transfers this long may [`stream`].
 pub const LEAST_STREAMED: usize = 32 << 10;
-/// An output this long is taken to be in main memory.
+/// An output of at least this length is assumed not to be in the cache.
 const LEAST_UNCACHED: usize = 8 << 20;
-/// How much is timed each way, and how often.
+/// How many bytes are timed by each route, at the start of a cycle.
 const PROBE: usize = 512 << 10;
+/// How many bytes are copied before the routes are timed again.
 const CYCLE: usize = 32 << 20;
 
+/// The way that a copy's stores take.
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    ThroughCache,
+    PastCache,
+}
+
+/// One thread's measurements in the current cycle.
 #[derive(Clone, Copy)]
 struct Trial {
     /// The bytes copied in this cycle.
     done: usize,
-    /// Through the cache, and past it.
-    times: [Duration; 2],
-    /// How many times faster the second must be, to be chosen.
+    through_cache: Duration,
+    past_cache: Duration,
+    /// How many times faster a copy past the cache must be, to be chosen.
     margin: u32,
 }
 
 thread_local! {
     static OUTPUTS: Cell<Trial> = const { Cell::new(Trial::new(1)) };
-    /// The writer times only the bytes' way to main memory, and the peer must still fetch them from there.
+    /// The margin is 2 because the writer times only its stores, and the peer must then fetch the
+    /// bytes from main memory.
     static PEERS: Cell<Trial> = const { Cell::new(Trial::new(2)) };
 }
 
 impl Trial {
     const fn new(margin: u32) -> Self {
-        Self { done: 0, times: [Duration::ZERO; 2], margin }
+        Self { done: 0, through_cache: Duration::ZERO, past_cache: Duration::ZERO, margin }
     }
 
-    /// `way` copies, past the cache if it is told to, and gives its time if it is told to.
-    fn copy(&mut self, mut len: usize, mut way: impl FnMut(usize, bool, bool) -> Duration) {
-        while len > 0 {
-            let probe = Some(self.done / PROBE).filter(|&probe| probe < 2);
-            let piece = len.min(probe.map_or(CYCLE, |probe| (probe + 1) * PROBE) - self.done);
-            match probe {
-                Some(probe) => self.times[probe] += way(piece, probe == 1, true),
-                None => _ = way(piece, self.times[1] * self.margin < self.times[0], false),
-            }
-            (len, self.done) = (len - piece, self.done + piece);
-            if self.done == CYCLE {
-                *self = Self::new(self.margin);
-            }
+    /// Plans the next piece of a copy that has `remaining` bytes left. Returns its length and
+    /// route.
+    fn next_piece(&self, remaining: usize) -> (usize, Route) {
+        let (phase_end, route) = if self.done < PROBE {
+            (PROBE, Route::ThroughCache)
+        } else if self.done < 2 * PROBE {
+            (2 * PROBE, Route::PastCache)
+        } else if self.past_cache * self.margin < self.through_cache {
+            (CYCLE, Route::PastCache)
+        } else {
+            (CYCLE, Route::ThroughCache)
+        };
+        (remaining.min(phase_end - self.done), route)
+    }
+
+    /// Returns true if the next piece must be timed.
+    fn is_probing(&self) -> bool {
+        self.done < 2 * PROBE
+    }
+
+    /// Records that a piece of `len` bytes was copied by `route`. `time` is zero if it was not
+    /// timed.
+    fn record(&mut self, len: usize, route: Route, time: Duration) {
+        match route {
+            Route::ThroughCache => self.through_cache += time,
+            Route::PastCache => self.past_cache += time,
+        }
+        self.done += len;
+        if self.done == CYCLE {
+            *self = Self::new(self.margin);
         }
     }
 }
 
-/// Copies `from` to the start of `to`, which is part of an output of `whole` bytes that the call only writes.
+/// Copies `from` to the start of `to`, which is part of an output of `whole` bytes that the call
+/// only writes.
 #[inline]
 pub fn deliver(to: &mut [u8], from: &[u8], whole: usize) {
     if whole < LEAST_UNCACHED { copy(to, from) } else { copy_on_trial(&OUTPUTS, to, from) }
 }
 
-/// Copies `from` to the start of `to`, which a peer will read. If `streamed`, that may be past the cache, but
-/// not where `memcpy` beats vector stores.
+/// Copies `from` to the start of `to`, which a peer will read. If `may_bypass_cache`, the copy may
+/// go past the cache, except on a CPU where `memcpy` beats vector stores.
 #[inline]
-pub fn stream(to: &mut [u8], from: &[u8], streamed: bool) {
-    if streamed && prefers_vectors() { copy_on_trial(&PEERS, to, from) } else { copy(to, from) }
+pub fn stream(to: &mut [u8], from: &[u8], may_bypass_cache: bool) {
+    if may_bypass_cache && prefers_vectors() {
+        copy_on_trial(&PEERS, to, from)
+    } else {
+        copy(to, from)
+    }
 }
 
+/// Copies `from` to the start of `to`, by the routes that this thread's trial in `kept` chooses.
 #[inline(never)]
 fn copy_on_trial(kept: &'static LocalKey<Cell<Trial>>, to: &mut [u8], from: &[u8]) {
-    let (mut trial, mut at) = (kept.get(), 0);
-    trial.copy(from.len(), |len, is_past_cache, is_timed| {
-        let (to, from, start) =
-            (&mut to[at..][..len], &from[at..][..len], is_timed.then(Instant::now));
-        at += len;
-        if is_past_cache {
-            copy_past_cache(to, from)
-        } else {
-            copy(to, from)
+    let mut trial = kept.get();
+    let mut at = 0;
+    while at < from.len() {
+        let (len, route) = trial.next_piece(from.len() - at);
+        let piece = at..at + len;
+        let start = if trial.is_probing() { Some(Instant::now()) } else { None };
+        match route {
+            Route::ThroughCache => copy(&mut to[piece.clone()], &from[piece]),
+            Route::PastCache => copy_past_cache(&mut to[piece.clone()], &from[piece]),
         }
-        start.map(|start| start.elapsed()).unwrap_or_default()
-    });
+        trial.record(len, route, start.map_or(Duration::ZERO, |start| start.elapsed()));
+        at += len;
+    }
     kept.set(trial);
 }
 
@@ -100,11 +138,16 @@ mod tests {
             let mut trial = Trial::new(margin);
             for (costs, chosen) in cycles {
                 let mut bytes = [0; 2];
-                for len in [PROBE / 3, CYCLE / 2, CYCLE / 2 - PROBE / 3] {
-                    trial.copy(len, |len, is_past_cache, _| {
+                for mut remaining in [PROBE / 3, CYCLE / 2, CYCLE / 2 - PROBE / 3] {
+                    while remaining > 0 {
+                        let (len, route) = trial.next_piece(remaining);
+                        let is_past_cache = route == Route::PastCache;
                         bytes[usize::from(is_past_cache == chosen)] += len;
-                        Duration::from_nanos(len as u64 * costs[usize::from(is_past_cache)])
-                    });
+                        let cost =
+                            if trial.is_probing() { costs[usize::from(is_past_cache)] } else { 0 };
+                        trial.record(len, route, Duration::from_nanos(len as u64 * cost));
+                        remaining -= len;
+                    }
                 }
                 assert_eq!(bytes, [PROBE, CYCLE - PROBE]);
             }

@@ -1,4 +1,4 @@
-//! The fold's loop, and its safe front.
+//! The loop that folds buffers element by element, and [`Reducer`], its safe interface.
 
 use super::lanes::Lanes;
 use super::operators::Operator;
@@ -9,7 +9,8 @@ use super::{Isa, Reduction};
 pub enum Operand<'a> {
     /// What the output holds before the fold.
     Output,
-    /// What the echo holds before the fold or, if there is none, the output.
+    /// What the echo, a fold's second output, holds before the fold. With no echo, this is the same
+    /// as `Output`.
     Echo,
     /// Other memory, at least as long as the output.
     Bytes(&'a [u8]),
@@ -23,7 +24,8 @@ pub struct Reducer {
     upcoming: Option<*const u8>,
 }
 
-// SAFETY: `operands` are followed only within the `fold` call that stored them, and `upcoming` never.
+// SAFETY: the pointers in `operands` are dereferenced only within the `fold` call that stored them.
+// `upcoming` is only prefetched, never dereferenced.
 unsafe impl Send for Reducer {}
 
 impl Default for Reducer {
@@ -38,11 +40,11 @@ impl Reducer {
         Self { isa, operands: Vec::new(), upcoming: None }
     }
 
-    /// Has the next fold also fetch the start of `bytes` into the cache, as much as it folds. That
-    /// hides the wait for main memory, and only costs time if they are cached already.
+    /// Makes the next fold prefetch from `bytes` as it goes, as many bytes as it folds. That hides
+    /// the wait for main memory, but is wasted work if they are already in the cache.
     #[inline]
     pub fn fetch_meanwhile(&mut self, bytes: &[u8]) {
-        self.upcoming = (!bytes.is_empty()).then_some(bytes.as_ptr());
+        self.upcoming = if bytes.is_empty() { None } else { Some(bytes.as_ptr()) };
     }
 
     /// Folds the operands that lie one after another in `all`, each as long as `out`.
@@ -51,7 +53,8 @@ impl Reducer {
         self.fold(reduction, out, None, operands);
     }
 
-    /// Writes the left fold of `operands` to `out` and, in the same pass, to the start of `echo`.
+    /// Writes the left fold of `operands` to `out`. If `echo` is given, the same pass also writes
+    /// the result to its start.
     #[inline(always)]
     pub fn fold<'a>(
         &mut self,
@@ -60,7 +63,8 @@ impl Reducer {
         echo: Option<&mut [u8]>,
         operands: impl IntoIterator<Item = Operand<'a>>,
     ) {
-        let (len, out) = (out.len(), out.as_mut_ptr());
+        let len = out.len();
+        let out = out.as_mut_ptr();
         let echo = echo.map(|echo| echo[..len].as_mut_ptr());
         self.operands.clear();
         for operand in operands {
@@ -71,14 +75,23 @@ impl Reducer {
             });
         }
         let Some((&first, rest)) = self.operands.split_first() else { return };
-        let (ranks, upcoming) = (reduction.ranks, self.upcoming.take());
+        let job = Job {
+            out,
+            echo,
+            first,
+            rest,
+            len,
+            ranks: reduction.ranks,
+            upcoming: self.upcoming.take(),
+        };
         // SAFETY: every pointer was just cut to `len` bytes from a live borrow, those written are
         // exclusive, and an `Isa` exists only for instructions that this CPU has.
-        unsafe { self.isa.kernel(reduction)(&Job { out, echo, first, rest, len, ranks, upcoming }) }
+        unsafe { self.isa.kernel(reduction)(&job) }
     }
 }
 
-/// One fold. Each pointer is valid for `len` bytes; an operand is `out` or `echo` itself, or apart from both.
+/// The arguments of one fold. Each pointer is valid for `len` bytes. An operand is either exactly
+/// `out` or `echo`, or overlaps neither.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
     out: *mut u8,
@@ -87,7 +100,7 @@ pub(super) struct Job<'a> {
     rest: &'a [*const u8],
     len: usize,
     ranks: usize,
-    /// Only a hint, which need not be valid.
+    /// Memory to prefetch. The pointer is never dereferenced, so it need not be valid.
     upcoming: Option<*const u8>,
 }
 
@@ -104,14 +117,15 @@ fn prefetch(_line: *const u8) {
 ///
 /// # Safety
 ///
-/// `job` must be as its type says, and the CPU must have the instructions that `L` uses.
+/// `job`'s pointers must be valid as [`Job`] describes, and the CPU must have the instructions that
+/// `L` uses.
 #[inline(always)]
 pub(super) unsafe fn run<L, O, const N: usize>(job: &Job<'_>)
 where
     L: Lanes<N>,
     O: Operator<L::Held>,
 {
-    // A copy, or the compiler would reload each field after each store.
+    // Without this copy, the compiler would reload each field after each store.
     let job = *job;
     let size = size_of::<L::Stored>();
     let blocks_end = job.len - job.len % (N * size);
@@ -143,10 +157,13 @@ where
         at += N * size;
     }
     while at + size <= job.len {
-        // SAFETY: as above, for one element.
+        // SAFETY: `at + size <= len`, and all operands are read before the element is written.
         unsafe {
             let load = |from: *const u8| L::load(from.add(at).cast::<L::Stored>().read_unaligned());
-            let held = job.rest.iter().fold(load(job.first), |held, &p| O::apply(held, load(p)));
+            let mut held = load(job.first);
+            for &operand in job.rest {
+                held = O::apply(held, load(operand));
+            }
             let stored = L::store(O::finish(held, job.ranks));
             job.out.add(at).cast::<L::Stored>().write_unaligned(stored);
             if let Some(echo) = job.echo {

@@ -32,6 +32,8 @@ impl Reduction {
         }
     }
 
+    /// Fills `out` with the identity, for a type with these values for one and for its two
+    /// extremes.
     fn fill<T: bytemuck::NoUninit>(self, out: &mut [u8], one: T, least: T, greatest: T) {
         let value = match self.op {
             ReduceOp::Sum | ReduceOp::Avg | ReduceOp::BitOr | ReduceOp::BitXor => {
@@ -43,6 +45,8 @@ impl Reduction {
             ReduceOp::Min => greatest,
         };
         let bytes = bytemuck::bytes_of(&value);
-        out.chunks_exact_mut(bytes.len()).for_each(|element| element.copy_from_slice(bytes));
+        for element in out.chunks_exact_mut(bytes.len()) {
+            element.copy_from_slice(bytes);
+        }
     }
 }

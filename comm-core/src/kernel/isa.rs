@@ -59,13 +59,15 @@ impl fmt::Display for Isa {
     }
 }
 
-/// The same loop, compiled with one set of instructions.
-trait Target {
+/// An instruction set, for which the fold's loop is compiled.
+trait InstructionSet {
+    /// How this instruction set converts f16.
     type Half: Lanes<32, Held = f32>;
 
     /// # Safety
     ///
-    /// As for [`run`].
+    /// `job`'s pointers must be valid as [`Job`] describes, and the CPU must have this instruction
+    /// set.
     unsafe fn fold<L: Lanes<N>, O: Operator<L::Held>, const N: usize>(job: &Job<'_>);
 }
 
@@ -73,7 +75,7 @@ macro_rules! target {
     ($name:ident, $half:ty $(, $features:literal)?) => {
         struct $name;
 
-        impl Target for $name {
+        impl InstructionSet for $name {
             type Half = $half;
 
             $(#[target_feature(enable = $features)])?
@@ -91,9 +93,10 @@ target!(Avx2, HalfX86<false>, "avx2,f16c");
 #[cfg(target_arch = "x86_64")]
 target!(Avx512, HalfX86<true>, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
 
-/// The one dispatch on dtype and operator. The block lengths are measured: with longer ones the
-/// compiler stops vectorising, which the `kernels` benchmark shows at once.
-fn select<T: Target>(reduction: Reduction) -> Kernel {
+/// Returns the kernel for a dtype and an operator. The numbers are the elements in a block, found
+/// by measuring: with longer blocks the compiler stops vectorising, which the `kernels` benchmark
+/// shows at once.
+fn select<T: InstructionSet>(reduction: Reduction) -> Kernel {
     use ReduceOp::*;
     match (reduction.dtype, reduction.op) {
         (DType::Bool, Sum | Avg | Max | BitOr) => T::fold::<Bool, Or, 32>,
@@ -115,7 +118,7 @@ fn select<T: Target>(reduction: Reduction) -> Kernel {
         (DType::I16, op) => arithmetic::<T, Native<i16>, 32>(op),
         (DType::I32, op) => arithmetic::<T, Native<i32>, 32>(op),
         (DType::I64, op) => arithmetic::<T, Native<i64>, 16>(op),
-        // No `Reduction` is of structs.
+        // `Reduction::new` refuses structs, so that case never occurs.
         (DType::U8 | DType::Struct, op) => arithmetic::<T, Native<u8>, 32>(op),
         (DType::U16, op) => arithmetic::<T, Native<u16>, 32>(op),
         (DType::U32, op) => arithmetic::<T, Native<u32>, 32>(op),
@@ -123,7 +126,8 @@ fn select<T: Target>(reduction: Reduction) -> Kernel {
     }
 }
 
-fn arithmetic<T: Target, L: Lanes<N>, const N: usize>(op: ReduceOp) -> Kernel
+/// Returns the kernel for an arithmetic operator on the lanes `L`.
+fn arithmetic<T: InstructionSet, L: Lanes<N>, const N: usize>(op: ReduceOp) -> Kernel
 where
     Add: Operator<L::Held>,
     Mul: Operator<L::Held>,

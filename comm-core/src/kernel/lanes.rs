@@ -4,9 +4,10 @@ use std::marker::PhantomData;
 
 use super::operators::Accumulator;
 
-/// Converts between stored and held values, singly or `N` at a time.
+/// Converts between a dtype as it is *stored* in memory and the type in which a fold *holds* it in
+/// registers, one element or `N` at a time.
 pub(super) trait Lanes<const N: usize> {
-    /// Valid for any bits.
+    /// The type in memory. Any bits must be a valid value of it.
     type Stored: bytemuck::Pod;
     type Held: Accumulator;
 
@@ -34,7 +35,8 @@ pub(super) trait Lanes<const N: usize> {
     }
 }
 
-/// `array::map`, but sure to be inlined into the caller and so compiled with its instructions.
+/// Does what `array::map` does, but is always inlined. So it is compiled with the caller's vector
+/// instructions.
 #[inline(always)]
 fn convert<A: Copy, B: Copy, const N: usize>(from: [A; N], each: impl Fn(A) -> B) -> [B; N] {
     let mut to = [each(from[0]); N];
@@ -62,7 +64,7 @@ impl<T: Accumulator + bytemuck::Pod, const N: usize> Lanes<N> for Native<T> {
     }
 }
 
-/// Bools, of which a peer may send any byte.
+/// Bools. A peer may send any byte for one, so each is loaded as 0 or 1.
 pub(super) struct Bool;
 
 impl<const N: usize> Lanes<N> for Bool {
@@ -106,7 +108,8 @@ impl Lanes<32> for Bf16 {
         (Self::round(held) >> 16) as u16
     }
 
-    // Taking the two halves of each 32-bit word apart needs no shuffle.
+    // The even elements go into the first 16 lanes, and the odd ones into the rest. Splitting each
+    // 32-bit word like that needs no shuffle instruction.
     #[inline(always)]
     unsafe fn load_block(from: *const u8) -> [f32; 32] {
         // SAFETY: the caller vouches for these 64 bytes.
@@ -129,7 +132,8 @@ impl Lanes<32> for Bf16 {
 /// f16, converted with integer and f32 arithmetic that any vector unit has.
 pub(super) struct Half;
 
-/// The difference between the exponent biases of f32 and f16, in place in an f32.
+/// The difference between the exponent biases of f32 and f16, shifted to where an f32 has its
+/// exponent.
 const REBIAS: u32 = (127 - 15) << 23;
 
 impl Lanes<32> for Half {
@@ -151,7 +155,8 @@ impl Lanes<32> for Half {
         let magnitude = held.abs();
         let bits = magnitude.to_bits();
         let normal = bits.wrapping_sub(REBIAS).wrapping_add(0xfff + ((bits >> 13) & 1)) >> 13;
-        // At 0.5 an f32's last bit is worth an f16 subnormal's, so the addition does the rounding.
+        // The last bit of the f32 0.5 has the same value as the least f16 subnormal. So adding 0.5
+        // rounds the magnitude to a whole number of those.
         let subnormal = (magnitude + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
         let finite = if magnitude < 1.0 / (1 << 14) as f32 { subnormal } else { normal };
         let signed = finite.min(0x7c00) | ((held.to_bits() >> 16) & 0x8000);
@@ -162,29 +167,36 @@ impl Lanes<32> for Half {
 /// fp8 with this many bits of fraction. It rounds and overflows as torch's conversions do.
 pub(super) struct Float8<const FRACTION: u32>;
 
-/// Has no infinity, and saturates at 448.
+/// The fp8 format with 3 bits of fraction. It has no infinity, and saturates at 448.
 pub(super) type E4M3 = Float8<3>;
-/// The upper half of an f16, which overflows to infinity.
+/// The fp8 format with 2 bits of fraction. It is the upper half of an f16, and overflows to
+/// infinity.
 pub(super) type E5M2 = Float8<2>;
 
 impl<const FRACTION: u32> Float8<FRACTION> {
     const HAS_INFINITY: bool = FRACTION == 2;
-    /// The greatest magnitude that is not NaN, and the NaN that is written.
+    /// The bits of the greatest magnitude that is not NaN.
     const GREATEST: u32 = if Self::HAS_INFINITY { 0x7c } else { 0x7e };
+    /// The bits that are written for every NaN.
     const NAN: u32 = if Self::HAS_INFINITY { 0x7e } else { 0x7f };
     /// The bits of an f32's fraction that do not fit.
     const DROPPED: u32 = 23 - FRACTION;
-    /// The difference between the exponent biases, in place in an f32.
+    /// The difference between the exponent biases of f32 and this format, shifted to where an f32
+    /// has its exponent.
     const REBIAS: u32 = (128 - (1 << (6 - FRACTION))) << 23;
     const LEAST_NORMAL: f32 = f32::from_bits(Self::REBIAS + (1 << 23));
     const LEAST_SUBNORMAL: f32 = Self::LEAST_NORMAL / (1 << FRACTION) as f32;
 
     pub(super) fn widen(to: &mut [f32], from: &[u8]) {
-        to.iter_mut().zip(from).for_each(|(to, &from)| *to = Self::load(from));
+        for (to, &from) in to.iter_mut().zip(from) {
+            *to = Self::load(from);
+        }
     }
 
     pub(super) fn narrow(to: &mut [u8], from: &[f32]) {
-        to.iter_mut().zip(from).for_each(|(to, &from)| *to = Self::store(from));
+        for (to, &from) in to.iter_mut().zip(from) {
+            *to = Self::store(from);
+        }
     }
 }
 
@@ -211,7 +223,8 @@ impl<const FRACTION: u32> Lanes<32> for Float8<FRACTION> {
         let bits = magnitude.to_bits();
         let to_even = (1 << (Self::DROPPED - 1)) - 1 + ((bits >> Self::DROPPED) & 1);
         let normal = bits.wrapping_sub(Self::REBIAS).wrapping_add(to_even) >> Self::DROPPED;
-        // At `base` an f32's last bit is worth a subnormal's, so the addition does the rounding.
+        // The last bit of `base` has the same value as this format's least subnormal. So adding
+        // `base` rounds the magnitude to a whole number of those.
         let base = Self::LEAST_SUBNORMAL * (1 << 23) as f32;
         let subnormal = (magnitude + base).to_bits().wrapping_sub(base.to_bits());
         let finite = if magnitude < Self::LEAST_NORMAL { subnormal } else { normal };

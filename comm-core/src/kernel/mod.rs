@@ -1,9 +1,12 @@
 //! The CPU's arithmetic: one left fold, for every dtype and operator.
 //!
-//! The fold takes its operands in order, holds narrower floats in f32 and rounds once, orders -0 below
-//! +0, and writes one NaN pattern. So its bits depend on neither the instruction set nor an
-//! element's place in the buffer. `fold` is the loop, `lanes` how elements are loaded and stored,
-//! `operators` how they combine, and `isa` which compiled copy runs. `copy` and `delivery` only move bytes.
+//! The result's bits depend on neither the instruction set nor an element's place in the buffer. To
+//! that end the fold takes its operands in order, holds narrower floats in f32 and rounds once,
+//! orders -0 below +0, and writes every NaN as the same bits.
+//!
+//! - `fold` is the loop, and `isa` chooses which compiled copy of it runs.
+//! - `lanes` loads and stores elements, and `operators` combines them.
+//! - `copy` and `delivery` only move bytes.
 
 #![allow(unsafe_code)]
 
@@ -29,7 +32,7 @@ use lanes::{E4M3, E5M2};
 
 use crate::base::{DType, ElementType, Error, ReduceOp, Result};
 
-/// An operator and a dtype that go together, over a number of ranks.
+/// An operator, a dtype for which it is defined, and the number of ranks that `Avg` divides by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reduction {
     dtype: DType,
@@ -69,7 +72,9 @@ impl Reduction {
         self.op
     }
 
-    /// The reduction that combines partial results: it neither divides, nor rounds to fewer than 32 bits.
+    /// The reduction to use on partial results. `Avg` becomes `Sum`, since only the total is
+    /// divided. Floats narrower than f32 are added and multiplied as f32, so that they are rounded
+    /// only once.
     pub fn partial(self) -> Self {
         let rounds = matches!(self.op, ReduceOp::Sum | ReduceOp::Prod | ReduceOp::Avg);
         let widens = rounds && self.dtype.is_float() && self.dtype.size() < 4;
@@ -96,7 +101,8 @@ impl Reduction {
         }
     }
 
-    /// Divides, in place, a [partial](Self::partial) result that covers every rank, if this is `Avg`.
+    /// If this is `Avg`, divides a [partial](Self::partial) result in place. That result must
+    /// already cover every rank.
     pub fn divide(self, reducer: &mut Reducer, partial: &mut [u8]) {
         if self.op == ReduceOp::Avg {
             let wide = Self { dtype: self.partial().dtype, ..self };

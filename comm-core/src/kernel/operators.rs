@@ -79,7 +79,8 @@ macro_rules! integers {
     )*};
 }
 
-// A double holds any quotient of 32-bit integers closely enough to truncate, and it vectorises.
+// Integers of up to 32 bits are divided as f64. That is precise enough to truncate to the exact
+// quotient, and unlike integer division it vectorises.
 integers!(i8 f64, i16 f64, i32 f64, u8 f64, u16 f64, u32 f64, i64 i64, u64 u64);
 
 operators! { u8:
@@ -88,7 +89,8 @@ operators! { u8:
     Xor |a, b| a ^ b;
 }
 
-// Equal floats differ at most in the sign of zero, so merging their bits puts -0 below +0.
+// Two floats that compare equal can differ only in the sign of zero. So for a tie, `Least` ORs
+// their bits and gets -0, and `Greatest` ANDs them and gets +0.
 macro_rules! floats {
     ($($type:ident $nan:literal),*) => {$(
         impl Accumulator for $type {
@@ -99,7 +101,8 @@ macro_rules! floats {
 
             #[inline(always)]
             fn canonical(self) -> Self {
-                // Chosen as bits: the compiler may take one float NaN for another.
+                // The choice is made between integers, because the compiler is free to replace one
+                // float NaN with another.
                 $type::from_bits(if self.is_nan() { $nan } else { self.to_bits() })
             }
         }

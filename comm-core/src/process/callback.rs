@@ -1,5 +1,6 @@
-//! Notes that a thread is running the user's code on a communicator's behalf: a waker, a subscriber or
-//! a closure. A call that this code makes could wait for that very thread.
+//! Records that a thread is running the user's code for a communicator: a waker, a tracing
+//! subscriber or a closure. If that code made a call on the same communicator, it could wait for
+//! its own thread for ever, so such calls check here first.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -25,7 +26,8 @@ pub(crate) enum Callback {
 }
 
 impl Callback {
-    /// Whether it runs in the middle of a call, rather than between two started ones.
+    /// Returns true if this code runs in the middle of a call. A waker runs between two started
+    /// calls.
     pub fn is_in_call(self) -> bool {
         self != Self::Waker
     }
@@ -39,7 +41,8 @@ impl Callback {
     }
 }
 
-/// Runs `callback`, which may run the user's code.
+/// Runs `callback`, which may run the user's code. Meanwhile, [`called_back_by`] returns `caller`
+/// on this thread.
 pub(crate) fn calling_back<T>(caller: Caller, callback: impl FnOnce() -> T) -> T {
     struct Restore(Option<Caller>);
     impl Drop for Restore {
@@ -51,7 +54,7 @@ pub(crate) fn calling_back<T>(caller: Caller, callback: impl FnOnce() -> T) -> T
     callback()
 }
 
-/// The innermost [`calling_back`] on this thread.
+/// Returns the caller of the innermost [`calling_back`] on this thread, if there is one.
 pub(crate) fn called_back_by() -> Option<Caller> {
     CALLER.get()
 }
@@ -61,12 +64,13 @@ pub(crate) fn panics(action: impl FnOnce()) -> bool {
     unless_it_panics(action).is_none()
 }
 
-/// Runs `action`, and returns `None` if it panics. It never unwinds, even if the panic's payload panics when it
-/// is dropped. That second payload is leaked, since it could do the same.
+/// Runs `action`, and returns `None` if it panics. This never unwinds.
 pub(crate) fn unless_it_panics<T>(action: impl FnOnce() -> T) -> Option<T> {
     match catch_unwind(AssertUnwindSafe(action)) {
         Ok(value) => Some(value),
         Err(payload) => {
+            // Dropping the payload may panic too. That second payload is leaked, since it could do
+            // the same.
             std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
             None
         }

@@ -1,9 +1,9 @@
 //! The one list of what happens when the process exits.
 //!
-//! Hooks run newest first, which is the reverse of start-up: a rank finishes its calls and tells its
-//! peers, and then each backend ends its library. They run no code of the user's, whose thread-locals
-//! are gone by then, and one that panics does not stop the rest. After the last one, a failure that the
-//! program has not seen turns a status of 0 into 1.
+//! Hooks run newest first, which is the reverse of start-up: a rank finishes its calls and tells
+//! its peers, and then each backend ends its library. They run no code of the user's, whose
+//! thread-locals are gone by then, and one that panics does not stop the rest. After the last one,
+//! a failure that the program has not seen turns a status of 0 into 1.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,41 +15,47 @@ use super::sys::{ExitHandler, exit_at_once, flush_streams, on_exit};
 use super::{Owner, panics, spawn, warn};
 use crate::base::{lock, nonce};
 
-/// How long a hook may hold up an exit with a failure. A launcher ends the job only once it sees that exit.
+/// How long a hook may hold up an exit with a failure. A launcher ends the job only once it sees
+/// that exit.
 const FAILED_EXIT_LIMIT: Duration = Duration::from_secs(15);
 
 struct Hook {
     owner: Owner,
-    /// The library whose finalization runs it too.
+    /// The hook also runs if the program finalizes this library before it exits.
     library: Option<&'static str>,
-    /// That of the [`ExitHook`] which can remove it.
+    /// The id of the [`ExitHook`] that can remove this hook, or `None` if the hook is permanent.
     id: Option<u64>,
     run: Box<dyn FnOnce(i32) + Send>,
 }
 
-/// One for each handler that the C library has. One that has run early, or been removed, leaves a gap.
+/// The hooks, oldest first. There is one entry for each exit handler registered with the C library.
+/// A hook that has run early or been removed leaves `None`, a gap.
 static HOOKS: Mutex<Vec<Option<Hook>>> = Mutex::new(Vec::new());
-/// The generations of the last process to add a hook, and of one that is exiting. They spare a forked
-/// child the lock, which another of the parent's threads may have held.
+/// The [generation](Owner) of the last process that added a hook. A forked child sees that it is
+/// not its own, and so never takes the lock on `HOOKS`, which another of the parent's threads may
+/// have held.
 static HOOKED: AtomicU64 = AtomicU64::new(0);
+/// The generation of the process whose exit hooks have begun.
 static EXITING: AtomicU64 = AtomicU64::new(0);
 
 /// Gives the reason, if there is one, why the process must not exit with 0.
 static LAST_CHECK: OnceLock<fn() -> Option<String>> = OnceLock::new();
 
-/// Has an exit with status 0 run `check` after the hooks, and end with status 1 if that gives a reason. The ranks
-/// have left their jobs in good order by then, so their peers lose nothing. Only the first `check` is kept.
+/// Makes an exit with status 0 run `check` after the hooks. If `check` returns a reason, the
+/// process prints it and ends with status 1. The rank has left its job in good order by then, so
+/// its peers are not affected. Only the first `check` is kept.
 pub(crate) fn check_before_success(check: fn() -> Option<String>) {
     _ = LAST_CHECK.set(check);
 }
 
-/// Runs `hook` with the exit status when this process exits, before the exit handlers of the libraries
-/// that have been started so far. A forked child does not run it.
+/// Runs `hook` with the exit status when this process exits, before the exit handlers of the
+/// libraries that have been started so far. A forked child does not run it.
 pub fn at_exit(hook: impl FnOnce(i32) + Send + 'static) {
     at_exit_or_finalize(None, hook);
 }
 
-/// As [`at_exit`], for something that needs a `library` which the program may [`finalize`] earlier.
+/// As [`at_exit`], for a hook that needs `library`. If the program finalizes that library before it
+/// exits, [`finalize`] runs the hook then.
 pub fn at_exit_or_finalize(library: Option<&'static str>, hook: impl FnOnce(i32) + Send + 'static) {
     add(Hook { owner: Owner::current(), library, id: None, run: Box::new(hook) });
 }
@@ -59,7 +65,7 @@ pub fn at_exit_or_finalize(library: Option<&'static str>, hook: impl FnOnce(i32)
 pub struct ExitHook(u64);
 
 impl ExitHook {
-    /// As [`at_exit_or_finalize`].
+    /// Adds a hook as [`at_exit_or_finalize`] does.
     pub fn new(library: Option<&'static str>, hook: impl FnOnce(i32) + Send + 'static) -> Self {
         let id = nonce();
         add(Hook { owner: Owner::current(), library, id: Some(id), run: Box::new(hook) });
@@ -74,23 +80,34 @@ impl Drop for ExitHook {
     }
 }
 
-/// The C library never gives a handler back, so a removable hook fills a gap if it can. The gap must be
-/// newer than every permanent hook, each of which marks the start of a library that this one may need.
+/// Adds `hook` as the newest.
 fn add(hook: Hook) {
-    let (mut hooks, generation) = (lock(&HOOKS), hook.owner.generation);
-    let is_removable = |known: &&Option<Hook>| known.as_ref().is_none_or(|it| it.id.is_some());
-    let mut newest = hooks.iter().rev().take_while(is_removable);
-    let gap = newest.position(Option::is_none).filter(|_| hook.id.is_some());
-    if let Some(from_end) = gap {
-        let index = hooks.len() - 1 - from_end;
+    let mut hooks = lock(&HOOKS);
+    // The C library cannot remove a handler. So a removable hook takes over the handler of a gap if
+    // it can, or else a program that keeps making worlds would pile them up.
+    let gap = if hook.id.is_some() { reusable_gap(&hooks) } else { None };
+    if let Some(index) = gap {
         hooks.remove(index);
     }
+    HOOKED.store(hook.owner.generation, SeqCst);
     hooks.push(Some(hook));
-    HOOKED.store(generation, SeqCst);
     drop(hooks);
     if gap.is_none() && !on_exit::<Hook>() {
         warn("cannot add an exit hook, so peers will take this rank's exit for a crash");
     }
+}
+
+/// Returns the index of the newest gap, unless a permanent hook is newer. A permanent hook marks
+/// the start of a library, and a later hook must run before that library's own exit handlers.
+fn reusable_gap(hooks: &[Option<Hook>]) -> Option<usize> {
+    for (index, hook) in hooks.iter().enumerate().rev() {
+        match hook {
+            None => return Some(index),
+            Some(hook) if hook.id.is_none() => return None,
+            Some(_) => {}
+        }
+    }
+    None
 }
 
 /// Runs the hooks that need `library`, as for an exit with `status`.
@@ -103,8 +120,9 @@ pub fn finalize(library: &'static str, status: i32) {
     }
 }
 
-/// For a hook: runs the remaining hooks as for an exit with `status`, and ends the process with that. The
-/// remaining handlers of the program and of other libraries do not run.
+/// Changes the status of an exit that is under way. It runs the remaining hooks with `status`, and
+/// then ends the process. The remaining exit handlers of the program and of other libraries do not
+/// run.
 pub fn cut_exit_short(status: i32) -> ! {
     flush_streams();
     while !lock(&HOOKS).is_empty() {
@@ -118,7 +136,8 @@ pub fn is_exiting() -> bool {
     EXITING.load(SeqCst) == Owner::current().generation
 }
 
-/// Each handler runs one hook, so the program's own handlers keep their places between them.
+/// Each of the C library's handlers runs one hook. So exit handlers that the program registered in
+/// between keep their place in the order.
 impl ExitHandler for Hook {
     fn run(status: i32) {
         EXITING.store(Owner::current().generation, SeqCst);
@@ -138,9 +157,11 @@ impl ExitHandler for Hook {
 }
 
 impl Hook {
+    /// Runs the hook. After a failure it gets only [`FAILED_EXIT_LIMIT`], because the failure may
+    /// have happened inside a library that the hook needs, with that library's locks held.
     fn call_at_exit(self, status: i32) {
+        // Dropping `_running` at the end of this function stops the timer.
         let (_running, finished) = channel::<()>();
-        // The failure may be inside a library that the hook needs, with its locks held.
         if status != 0 {
             _ = spawn("exit-timer", move || {
                 if finished.recv_timeout(FAILED_EXIT_LIMIT) == Err(RecvTimeoutError::Timeout) {
@@ -152,15 +173,22 @@ impl Hook {
     }
 
     fn call(self, status: i32) {
-        match self.owner.is_current() {
-            true => _ = panics(|| (self.run)(status)),
-            false => std::mem::forget(self),
+        if self.owner.is_current() {
+            // A hook that panics must not stop the others.
+            _ = panics(|| (self.run)(status));
+        } else {
+            // A forked child must neither run its parent's hook nor drop what that holds.
+            std::mem::forget(self);
         }
     }
 }
 
+/// Lets `choose` take a hook out of the list, unless this process has never added one.
 fn take(choose: impl FnOnce(&mut Vec<Option<Hook>>) -> Option<Hook>) -> Option<Hook> {
-    (HOOKED.load(SeqCst) == Owner::current().generation).then(|| choose(&mut lock(&HOOKS)))?
+    if HOOKED.load(SeqCst) != Owner::current().generation {
+        return None;
+    }
+    choose(&mut lock(&HOOKS))
 }
 
 #[cfg(test)]

@@ -1,14 +1,17 @@
 //! Lets a call that has stalled say what it waits for, when a signal ends the process or asks.
 //!
-//! The library handles a signal only while some call holds a [`Listener`], and only if the signal has its
-//! default action. At any other time the process is as the program made it, unless it is to [`linger_on_signals`].
+//! The library handles a signal only while some call holds a [`Listener`], and only if the program
+//! has left that signal at its default action. The one exception is [`linger_on_signals`].
 //!
-//! - `SIGINT` and `SIGTERM` are put off until each listener has reported, or has been dropped. The last one
-//!   sends the signal again, so the process ends as it would have. A timer kills it if one is stuck.
-//! - `SIGURG` only asks. Its default action is to do nothing, so it is harmless to a rank that is not waiting.
+//! - `SIGINT` and `SIGTERM` are put off until each listener has reported, or has been dropped. The
+//!   last one sends the signal again, so the process ends as it would have. A timer kills it if one
+//!   is stuck.
+//! - `SIGURG` only asks. Its default action is to do nothing, so it is harmless to a rank that is
+//!   not waiting.
 //!
-//! There is no lock here, so the handler and a forked child are safe. All accesses are `SeqCst`: the handler
-//! sets `FATAL` and then reads `LISTENERS`, the last listener does the reverse, and so one sees the other.
+//! There is no lock here, so the handler and a forked child are safe. All accesses are `SeqCst`:
+//! the handler sets `FATAL` and then reads `LISTENERS`, the last listener does the reverse, and so
+//! one sees the other.
 
 use std::ffi::c_int;
 use std::io::Write;
@@ -24,22 +27,27 @@ const SIGNALS: [c_int; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGURG];
 /// How long the reports may put off the end of the process.
 const REPORT_LIMIT: Duration = Duration::from_secs(3);
 
-/// How long a rank of an MPI launcher outlives its signal. Open MPI kills it after a second in any case.
+/// How long a rank of an MPI launcher lives on after a fatal signal. Open MPI kills it after a
+/// second in any case.
 const LINGER: Duration = Duration::from_millis(500);
 
-/// The generation of a process in the high half, and its number of listeners in the low half. A forked
-/// child has another generation, and so counts none of its parent's.
+/// The number of listeners in the low 32 bits, and the [generation](Owner) of the process that they
+/// belong to in the high 32. A forked child has another generation, so it does not count its
+/// parent's listeners.
 static LISTENERS: AtomicU64 = AtomicU64::new(0);
 /// The signal that is ending the process, or 0.
 static FATAL: AtomicI32 = AtomicI32::new(0);
 /// How many times `SIGURG` has come.
 static QUESTIONS: AtomicU64 = AtomicU64::new(0);
-/// The generation of the process that lingers, if one does.
+/// The generation of the process that has called [`linger_on_signals`], or 0.
 static LINGERING: AtomicU64 = AtomicU64::new(0);
 
-/// For a rank of an MPI launcher, which kills all ranks once one has died. This one then dies a moment after
-/// its signal, so that the others can report. That must hold while it is not waiting too, so it keeps the
-/// handler of `SIGTERM`. It does not keep that of `SIGINT`, which Python and others install only over the default.
+/// Makes this process wait a moment before it dies of a signal. An MPI launcher kills all ranks as
+/// soon as one has died, and the delay lets the others report first.
+///
+/// The delay is needed even while this rank is not waiting in a call, so the handler of `SIGTERM`
+/// stays installed. The handler of `SIGINT` does not, because Python and others install theirs only
+/// over the default.
 pub fn linger_on_signals() {
     LINGERING.store(Owner::current().generation, SeqCst);
     install(libc::SIGTERM);
@@ -49,7 +57,7 @@ fn lingers() -> bool {
     LINGERING.load(SeqCst) == Owner::current().generation
 }
 
-/// A signal handler may call it.
+/// Ends the process with `signal`. This is safe to call in a signal handler.
 fn die(signal: c_int) {
     if lingers() {
         std::thread::sleep(LINGER);
@@ -57,14 +65,14 @@ fn die(signal: c_int) {
     die_of(signal);
 }
 
-/// This process's part of a value of `LISTENERS`.
+/// Returns the number of this process's listeners, given a value of [`LISTENERS`].
 fn count_in(word: u64) -> u64 {
     if word >> 32 == Owner::current().generation { word & u64::from(u32::MAX) } else { 0 }
 }
 
 extern "C" fn handler(signal: c_int) {
-    // A handler that the program has installed since may call the one that it found. The signal is then
-    // the program's.
+    // If the program has since installed a handler of its own, that one may have called this one.
+    // The signal is then the program's to deal with.
     if !is_handled_by(signal, handler) {
         return;
     }
@@ -73,13 +81,17 @@ extern "C" fn handler(signal: c_int) {
         return;
     }
     let is_first = FATAL.compare_exchange(0, signal, SeqCst, SeqCst).is_ok();
-    if count_in(LISTENERS.load(SeqCst)) == 0 || (is_first && !kill_after(REPORT_LIMIT)) {
+    if count_in(LISTENERS.load(SeqCst)) == 0 {
+        die(signal);
+    } else if is_first && !kill_after(REPORT_LIMIT) {
+        // Without the timer, a stuck listener could keep the process alive for ever.
         die(signal);
     }
 }
 
 fn install(signal: c_int) {
-    // The first process of a container dies of no such signal, so it has nothing to put off.
+    // The kernel does not let `SIGINT` or `SIGTERM` kill the first process of a container by
+    // default, so there is no death to put off.
     if signal == libc::SIGURG || std::process::id() != 1 {
         handle_if_default(signal, handler);
     }
@@ -93,12 +105,14 @@ fn install_all() {
 
 /// A signal that a listener has yet to answer.
 #[derive(Clone, Copy)]
-pub(crate) enum Request {
+pub(crate) enum Interrupt {
+    /// `SIGINT` or `SIGTERM`, which will end the process.
     Fatal(c_int),
+    /// `SIGURG`, which only asks what the call is waiting for.
     Question,
 }
 
-impl Request {
+impl Interrupt {
     /// The `reason` of the trace that answers it.
     pub fn trace_reason(self) -> &'static str {
         match self {
@@ -107,7 +121,8 @@ impl Request {
         }
     }
 
-    /// Prints the answer. It does not go through `tracing`, whose subscriber may hold it back for too long.
+    /// Prints the answer. It does not go through `tracing`, whose subscriber may hold it back for
+    /// too long.
     pub fn print(self, answer: &str) {
         let cause = match self {
             Self::Fatal(libc::SIGINT) => "interrupted by SIGINT",
@@ -118,12 +133,14 @@ impl Request {
     }
 }
 
-/// A stalled call's promise to [`answer`](Self::answer) several times a second.
+/// A stalled call holds one of these, and must call [`answer`](Self::answer) several times a
+/// second.
 pub(crate) struct Listener {
     owner: Owner,
-    /// The value of `QUESTIONS` that it has answered.
+    /// The value of [`QUESTIONS`] when this listener last answered.
     answered: u64,
-    /// False once it no longer puts off the end of the process.
+    /// True while this listener is counted in [`LISTENERS`], and so puts off the end of the
+    /// process.
     is_counted: bool,
 }
 
@@ -133,7 +150,7 @@ impl Listener {
         let answered = QUESTIONS.load(SeqCst);
         let add = |word| Some(owner.generation << 32 | (count_in(word) + 1));
         let (Ok(before) | Err(before)) = LISTENERS.fetch_update(SeqCst, SeqCst, add);
-        // A signal that was ending the parent at the fork is not this process's.
+        // In a forked child, forget any signal that was ending the parent at the time of the fork.
         if before != 0 && before >> 32 != owner.generation {
             FATAL.store(0, SeqCst);
         }
@@ -144,18 +161,20 @@ impl Listener {
     }
 
     /// Calls `report` if a signal has come. After a fatal one, the process may end in here.
-    pub fn answer(&mut self, report: impl FnOnce(Request)) {
+    pub fn answer(&mut self, report: impl FnOnce(Interrupt)) {
         let signal = FATAL.load(SeqCst);
         let questions = QUESTIONS.load(SeqCst);
         if signal != 0 && self.is_counted {
-            report(Request::Fatal(signal));
+            report(Interrupt::Fatal(signal));
             self.leave();
         } else if questions != self.answered {
             self.answered = questions;
-            report(Request::Question);
+            report(Interrupt::Question);
         }
     }
 
+    /// Stops listening. The last listener removes the handlers, and ends the process if a fatal
+    /// signal has come.
     fn leave(&mut self) {
         if !std::mem::take(&mut self.is_counted) || !self.owner.is_current() {
             return;
@@ -169,7 +188,8 @@ impl Listener {
             }
         }
         match FATAL.load(SeqCst) {
-            // Another call has stalled meanwhile, and may have found the handler still in place.
+            // Another call has stalled meanwhile, and the handlers that it relies on have just been
+            // removed.
             0 if count_in(LISTENERS.load(SeqCst)) > 0 => install_all(),
             0 => {}
             signal => die(signal),

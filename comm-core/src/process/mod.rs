@@ -21,7 +21,7 @@ pub(crate) use callback::{
 pub(crate) use exit::check_before_success;
 pub use exit::{ExitHook, at_exit, at_exit_or_finalize, cut_exit_short, finalize, is_exiting};
 pub use interrupt::linger_on_signals;
-pub(crate) use interrupt::{Listener, Request};
+pub(crate) use interrupt::{Interrupt, Listener};
 pub use owner::Owner;
 pub(crate) use owner::ProcessArc;
 pub use sys::exit_at_once;

@@ -8,11 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::sys::cleared_on_fork;
 use crate::base::{Error, ErrorKind, Result};
 
-/// The process that made something. Process ids would not do: they repeat across PID namespaces, and
-/// reading one is a system call.
+/// Identifies the process that made something, by its *generation*: a number that is never 0, and
+/// that differs from those of all its ancestors. Process ids would not do, because they repeat
+/// across PID namespaces and reading one is a system call.
 #[derive(Clone, Copy, Debug)]
 pub struct Owner {
-    /// The running process's generation, or 0 until it has asked for one.
+    /// A word that holds the running process's generation. A fork resets it to 0.
     running: &'static AtomicU64,
     pub(super) generation: u64,
 }
@@ -20,7 +21,7 @@ pub struct Owner {
 impl Owner {
     /// This process.
     pub fn current() -> Self {
-        // A child inherits the count, so its generation is none of its ancestors'.
+        // A forked child inherits this counter, so it never gets the generation of an ancestor.
         static GENERATIONS: AtomicU64 = AtomicU64::new(1);
         let running = cleared_on_fork();
         if running.load(Relaxed) == 0 {
@@ -49,8 +50,8 @@ fn forked() -> Error {
     Error::new(ErrorKind::Unsupported, cause)
 }
 
-/// An `Arc` that a forked child leaks, since dropping the value there would speak for the parent or
-/// wait for a lock whose holder was not forked.
+/// An `Arc` whose value is never dropped in a forked child. Dropping it there could tell the peers
+/// that the parent has left, or wait for a lock held by a thread that was not forked.
 pub(crate) struct ProcessArc<T> {
     pub arc: Arc<T>,
     pub owner: Owner,
@@ -74,7 +75,8 @@ impl<T> Clone for ProcessArc<T> {
     }
 }
 
-/// For the parts that never change, which a child may read.
+/// This skips the check for a forked child. Use it only for the parts of the value that never
+/// change.
 impl<T> Deref for ProcessArc<T> {
     type Target = T;
 

@@ -5,11 +5,13 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-/// Null until first use. It is no `OnceLock`, which a `fork` in another thread could leave locked.
+/// Points to the word of [`cleared_on_fork`], or is null before its first use. This is not a
+/// `OnceLock`, because a `fork` in another thread could leave that locked.
 static WORD: AtomicPtr<AtomicU64> = AtomicPtr::new(null_mut());
 
-/// A word that reads 0 in a forked child, whatever the parent stored. The kernel clears it where it
-/// can, which covers a raw `clone` too, and a `fork` handler does elsewhere.
+/// Returns a word that reads 0 in a forked child, whatever the parent has stored in it. Where
+/// possible the kernel clears it, which also covers a raw `clone`. A `fork` handler clears it in
+/// any case.
 pub(super) fn cleared_on_fork() -> &'static AtomicU64 {
     static UNMAPPED: AtomicU64 = AtomicU64::new(0);
     extern "C" fn clear() {
@@ -17,7 +19,8 @@ pub(super) fn cleared_on_fork() -> &'static AtomicU64 {
     }
     if WORD.load(Relaxed).is_null() {
         let word = wiped_page().unwrap_or((&raw const UNMAPPED).cast_mut());
-        // Nothing has been written there, so there is nothing to publish. A loser's page stays unused.
+        // The word is still 0, so relaxed ordering is enough. If another thread wins the race, this
+        // thread's page stays unused.
         if WORD.compare_exchange(null_mut(), word, Relaxed, Relaxed).is_ok() {
             // SAFETY: the handler only stores to an atomic, which is allowed in a forked child.
             unsafe { libc::pthread_atfork(None, None, Some(clear)) };
@@ -28,20 +31,24 @@ pub(super) fn cleared_on_fork() -> &'static AtomicU64 {
     unsafe { &*WORD.load(Relaxed) }
 }
 
+/// Maps a page that the kernel fills with zeros in a forked child.
 fn wiped_page() -> Option<*mut AtomicU64> {
-    let (len, access) = (size_of::<AtomicU64>(), libc::PROT_READ | libc::PROT_WRITE);
-    // SAFETY: the kernel picks the address, and the advice is for that page alone.
-    unsafe {
-        let page = libc::mmap(null_mut(), len, access, libc::MAP_PRIVATE | libc::MAP_ANON, -1, 0);
-        (page != libc::MAP_FAILED).then(|| {
-            libc::madvise(page, len, libc::MADV_WIPEONFORK);
-            page.cast()
-        })
+    let len = size_of::<AtomicU64>();
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: the kernel picks the address, so no existing memory is affected.
+    let page =
+        unsafe { libc::mmap(null_mut(), len, access, libc::MAP_PRIVATE | libc::MAP_ANON, -1, 0) };
+    if page == libc::MAP_FAILED {
+        return None;
     }
+    // SAFETY: the advice applies only to the page that was just mapped.
+    unsafe { libc::madvise(page, len, libc::MADV_WIPEONFORK) };
+    Some(page.cast())
 }
 
-/// Keeps `dlclose` from unmapping this code, which exit hooks and threads go on to run. In a program's
-/// own executable there is nothing to do, and `dlopen` finds nothing.
+/// If this code is in a shared library, keeps `dlclose` from unmapping it, since exit hooks and
+/// threads will still run it. In the program's own executable, `dlopen` finds nothing and there is
+/// nothing to do.
 fn stay_loaded() {
     // SAFETY: `Dl_info` holds only pointers, for which zeros are valid. `RTLD_NOLOAD` loads nothing
     // and so runs no initialiser, and the name is the loader's own.
@@ -56,7 +63,8 @@ fn stay_loaded() {
     }
 }
 
-/// Has `H` called with the status at exit, before the handlers that are registered so far.
+/// Registers `H` to be called with the status at exit, before all handlers registered so far.
+/// Returns false if that fails.
 #[cfg(target_env = "gnu")]
 pub(super) fn on_exit<H: ExitHandler>() -> bool {
     unsafe extern "C" {

@@ -37,8 +37,9 @@ fn start<T: Send + 'static>(
     })
 }
 
-/// Starts a thread that runs `round` every `period` until that returns false. It goes on while the
-/// exit hooks run, since they may wait for what it does, and it outlives a panic in a round.
+/// Starts a thread that runs `round` every `period`, until `round` returns false. A panic in a
+/// round does not stop the thread. It also keeps running during the exit hooks, which may wait for
+/// its work.
 pub fn spawn_periodic(
     name: &str,
     period: Duration,

@@ -9,17 +9,23 @@ use super::is_exiting;
 
 /// Warns through `tracing` or, if no subscriber takes the warning, on stderr. It never unwinds.
 pub fn warn(message: &str) {
-    _ = try_warn(message).map_err(std::mem::forget);
+    if let Err(panic) = try_warn(message) {
+        // Dropping the payload could panic again.
+        std::mem::forget(panic);
+    }
 }
 
 /// As [`warn`], but returns the subscriber's panic.
 pub(crate) fn try_warn(message: &str) -> std::thread::Result<()> {
-    let taken = catch_unwind(|| {
-        let takes = !is_exiting() && tracing::event_enabled!(target: "comm", Level::WARN);
-        takes.then(|| tracing::warn!(target: "comm", "{message}"))
+    let was_logged = catch_unwind(|| {
+        let has_subscriber = !is_exiting() && tracing::event_enabled!(target: "comm", Level::WARN);
+        if has_subscriber {
+            tracing::warn!(target: "comm", "{message}");
+        }
+        has_subscriber
     });
-    if !matches!(taken, Ok(Some(()))) {
+    if !matches!(was_logged, Ok(true)) {
         _ = std::io::stderr().write_all(format!("comm: warning: {message}\n").as_bytes());
     }
-    taken.map(drop)
+    was_logged.map(drop)
 }

@@ -1,21 +1,24 @@
 //! A clock that is cheap enough to read twice in a call that takes 100 ns.
 //!
-//! It is the CPU's time-stamp counter where that ticks steadily, and the system's monotonic clock
-//! elsewhere. Ticks become time only when someone looks, at the rate seen since the first tick.
+//! The clock is the CPU's time-stamp counter if that ticks at a steady rate, and otherwise the
+//! system's monotonic clock. Ticks are converted to time only when a trace or the metrics are read,
+//! at the average rate since the first tick.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
 
+/// The moment of the first tick. `counter` is `None` if the CPU's counter is not used.
 struct Origin {
     counter: Option<u64>,
     instant: Instant,
 }
 
 static ORIGIN: LazyLock<Origin> = LazyLock::new(|| {
-    let counter = counter_is_steady().then(counter);
+    let counter = if counter_is_steady() { Some(counter()) } else { None };
     Origin { counter, instant: Instant::now() }
 });
 
+/// Returns true if the CPU reports an invariant time-stamp counter.
 #[cfg(target_arch = "x86_64")]
 fn counter_is_steady() -> bool {
     use std::arch::x86_64::__cpuid;
@@ -74,7 +77,7 @@ impl Tick {
     }
 }
 
-/// Converts ticks, as of the moment when it was made.
+/// Converts ticks to time, at the rate measured when this value was made.
 pub(crate) struct Scale {
     now: Tick,
     unix_now: Duration,

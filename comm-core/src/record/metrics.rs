@@ -1,6 +1,6 @@
 //! Calls, bytes and time, by label and operation.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,8 @@ use super::{Label, Operation};
 use crate::base::Settings;
 use crate::gpu::Timer;
 
-/// A program that puts a step number in its labels must not run out of memory for it.
+/// The most labels that get totals of their own. Without a limit, a program that puts a step number
+/// in its labels would run out of memory.
 const MAX_LABELS: usize = 10_000;
 const OTHER_LABELS: &str = "(other labels)";
 
@@ -55,19 +56,19 @@ impl std::ops::Deref for Metrics {
 /// Adds up the metrics of several communicators, by label and operation.
 impl std::iter::Sum for Metrics {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        let mut all: Vec<_> = parts.flat_map(|part| part.0).collect();
-        all.sort_by(|a, b| (&a.label, a.operation).cmp(&(&b.label, b.operation)));
-        all.dedup_by(|next, sum| {
-            let same = (&next.label, next.operation) == (&sum.label, sum.operation);
-            if same {
-                sum.calls = sum.calls.saturating_add(next.calls);
-                sum.bytes = sum.bytes.saturating_add(next.bytes);
-                sum.timed_calls = sum.timed_calls.saturating_add(next.timed_calls);
-                sum.time = sum.time.saturating_add(next.time);
+        let mut sums = BTreeMap::<(String, &str), Metric>::new();
+        for metric in parts.flat_map(|part| part.0) {
+            let key = (metric.label.clone(), metric.operation);
+            if let Some(sum) = sums.get_mut(&key) {
+                sum.calls = sum.calls.saturating_add(metric.calls);
+                sum.bytes = sum.bytes.saturating_add(metric.bytes);
+                sum.timed_calls = sum.timed_calls.saturating_add(metric.timed_calls);
+                sum.time = sum.time.saturating_add(metric.time);
+            } else {
+                sums.insert(key, metric);
             }
-            same
-        });
-        Self(all)
+        }
+        Self(sums.into_values().collect())
     }
 }
 
@@ -94,28 +95,36 @@ struct Counts {
     timed_calls: u64,
     time: Tick,
     gpu_time: Duration,
-    /// The calls to let pass before the next that is timed.
+    /// How many more calls go untimed before the next one is timed.
     untimed: u64,
 }
 
+/// One label's counts, indexed by operation.
 type Row = [Counts; Operation::ALL.len()];
 
+/// A call that is being timed on a GPU.
+struct QueuedCall {
+    label: Option<Label>,
+    operation: Operation,
+    timer: Timer,
+}
 /// The running totals.
 #[derive(Default)]
 pub(crate) struct Totals {
     unlabeled: Row,
     labeled: HashMap<u64, (Arc<str>, Box<Row>)>,
     /// Timed calls that the GPU had not finished when last asked, oldest first.
-    queued: std::collections::VecDeque<(Option<Label>, Operation, Timer)>,
+    queued: VecDeque<QueuedCall>,
 }
 
 impl Totals {
-    /// Whether the next such call is one of those that are timed.
+    /// Returns true if the next call with this label and operation is to be timed.
     pub fn is_due(&mut self, label: Option<&Label>, operation: Operation) -> bool {
         self.row(label)[operation as usize].untimed == 0
     }
 
-    /// As `add`, for a call that was due and that is still on a stream.
+    /// Counts a call that is still queued on a GPU's stream. Its time is added later, when `timer`
+    /// has it.
     pub fn add_queued(
         &mut self,
         label: Option<&Label>,
@@ -124,26 +133,36 @@ impl Totals {
         timer: Timer,
         settings: &Settings,
     ) {
-        let (counts, seldom) =
-            (&mut self.row(label)[operation as usize], settings.sample_queued_every);
-        counts.untimed = if counts.calls + 1 < seldom { settings.sample_every } else { seldom };
+        let counts = &mut self.row(label)[operation as usize];
+        // The first calls are sampled as any others are, and later ones less often.
+        let is_among_first = counts.calls + 1 < settings.sample_queued_every;
+        counts.untimed =
+            if is_among_first { settings.sample_every } else { settings.sample_queued_every };
         self.add(label, operation, bytes, Tick::default(), settings.sample_every);
         self.collect();
-        self.queued.push_back((label.cloned(), operation, timer));
+        self.queued.push_back(QueuedCall { label: label.cloned(), operation, timer });
     }
 
-    /// Adds the times of the calls that have finished. One on a GPU that has failed has none.
+    /// Adds the times of the queued calls that the GPU has finished.
     fn collect(&mut self) {
-        while let Some(time) = self.queued.front().and_then(|(.., timer)| timer.read().transpose())
-        {
-            if let (Some((label, operation, _)), Ok(time)) = (self.queued.pop_front(), time) {
-                let counts = &mut self.row(label.as_ref())[operation as usize];
-                counts.timed_calls += 1;
-                counts.gpu_time += time;
+        while let Some(call) = self.queued.pop_front() {
+            match call.timer.read() {
+                Ok(Some(time)) => {
+                    let counts = &mut self.row(call.label.as_ref())[call.operation as usize];
+                    counts.timed_calls += 1;
+                    counts.gpu_time += time;
+                }
+                Ok(None) => {
+                    self.queued.push_front(call);
+                    return;
+                }
+                // The GPU has failed, so this call has no time.
+                Err(_) => {}
             }
         }
     }
 
+    /// Counts a call that has succeeded. Its `time` is added for one call in `sample_every`.
     #[inline(always)]
     pub fn add(
         &mut self,
@@ -172,11 +191,15 @@ impl Totals {
         }
     }
 
+    /// Returns the counts of `label`. Past [`MAX_LABELS`], all new labels share one row.
     fn labeled_row(&mut self, label: &Label) -> &mut Row {
         let fits = self.labeled.len() < MAX_LABELS || self.labeled.contains_key(&label.hash);
-        let text = || if fits { label.text.clone() } else { OTHER_LABELS.into() };
         let key = if fits { label.hash } else { 0 };
-        &mut self.labeled.entry(key).or_insert_with(|| (text(), Box::default())).1
+        let (_, row) = self.labeled.entry(key).or_insert_with(|| {
+            let text = if fits { label.text.clone() } else { OTHER_LABELS.into() };
+            (text, Box::default())
+        });
+        row
     }
 
     pub fn read(&mut self) -> Metrics {
@@ -185,15 +208,18 @@ impl Totals {
         let labeled = self.labeled.values().map(|(label, row)| (&**label, &**row));
         let mut metrics = Vec::new();
         for (label, row) in labeled.chain([("", &self.unlabeled)]) {
-            let used = Operation::ALL.iter().zip(row).filter(|(_, counts)| counts.calls > 0);
-            metrics.extend(used.map(|(operation, counts)| Metric {
-                label: label.to_owned(),
-                operation: operation.name(),
-                calls: counts.calls,
-                bytes: counts.bytes,
-                timed_calls: counts.timed_calls,
-                time: scale.duration(counts.time) + counts.gpu_time,
-            }));
+            for (operation, counts) in Operation::ALL.iter().zip(row) {
+                if counts.calls > 0 {
+                    metrics.push(Metric {
+                        label: label.to_owned(),
+                        operation: operation.name(),
+                        calls: counts.calls,
+                        bytes: counts.bytes,
+                        timed_calls: counts.timed_calls,
+                        time: scale.duration(counts.time) + counts.gpu_time,
+                    });
+                }
+            }
         }
         metrics.sort_by(|a, b| (&a.label, a.operation).cmp(&(&b.label, b.operation)));
         Metrics(metrics)

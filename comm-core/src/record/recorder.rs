@@ -8,7 +8,8 @@ use crate::base::{BackendKind, ElementType, Error, ErrorKind};
 
 /// How many calls a rank remembers.
 const CAPACITY: usize = 256;
-/// How many failed calls it keeps beyond those. Running ones are always kept.
+/// How many failed calls are kept after they have left the ring. Calls that are still running are
+/// always kept.
 const KEPT_FAILURES: usize = 64;
 
 /// A communicator's identity, which all its ranks share.
@@ -28,19 +29,41 @@ pub(crate) struct Volume {
     pub bytes: usize,
 }
 
+/// One call in the flight recorder.
 #[derive(Clone)]
 pub(super) struct Entry {
+    /// Counts all of this rank's calls from 0.
     number: u64,
     pub group: Arc<Group>,
-    /// Counts the group's collectives from 0; `None` for other calls.
+    /// Counts the group's collectives from 0. It is `None` for other calls.
     pub sequence: Option<u64>,
     pub intent: Intent,
     pub label: Option<Arc<str>>,
     pub volume: Volume,
     pub start: Tick,
+    /// `None` while the call is running.
     pub end: Option<Tick>,
     pub error: Option<Error>,
     pub is_cancelled: bool,
+}
+
+impl Entry {
+    /// Fills a place in the ring that no call has used yet. It looks like a call that has
+    /// succeeded, so it is simply overwritten.
+    fn unused(group: Arc<Group>, now: Tick) -> Self {
+        Self {
+            number: 0,
+            group,
+            sequence: None,
+            intent: Intent::default(),
+            label: None,
+            volume: Volume::default(),
+            start: now,
+            end: Some(now),
+            error: None,
+            is_cancelled: false,
+        }
+    }
 }
 
 /// The calls that have left the ring, by number: those that are running, and some that have failed.
@@ -52,11 +75,14 @@ struct Kept {
 
 #[derive(Default)]
 pub(crate) struct Recorder {
+    /// The ring. Call `n` is at index `n % CAPACITY`.
     entries: Vec<Entry>,
     kept: Kept,
     begun: u64,
-    /// Each live communicator's metrics. They are here so that a call's end takes one lock and not two.
+    /// Each live communicator's metrics. They are here so that a call's end takes one lock and not
+    /// two.
     totals: Vec<Totals>,
+    /// The indices of `totals` that can be reused.
     vacant: Vec<usize>,
 }
 
@@ -71,24 +97,10 @@ impl Recorder {
         label: Option<&Label>,
         start: Tick,
     ) -> u64 {
-        let (number, label) = (self.begun, label.map(|label| &label.text));
+        let number = self.begun;
         self.begun += 1;
         if self.entries.is_empty() {
-            let (number, sequence, intent, label, volume, error, is_cancelled) = Default::default();
-            let (group, end) = (group.clone(), Some(start));
-            let blank = Entry {
-                number,
-                group,
-                sequence,
-                intent,
-                label,
-                volume,
-                start,
-                end,
-                error,
-                is_cancelled,
-            };
-            self.entries = vec![blank; CAPACITY];
+            self.entries = vec![Entry::unused(group.clone(), start); CAPACITY];
         }
         let entry = &mut self.entries[number as usize % CAPACITY];
         if entry.end.is_none() || entry.error.is_some() {
@@ -98,12 +110,17 @@ impl Recorder {
         if !Arc::ptr_eq(&entry.group, group) {
             entry.group = group.clone();
         }
+        let label = label.map(|label| &label.text);
         if entry.label.as_ref().map(Arc::as_ptr) != label.map(Arc::as_ptr) {
             entry.label = label.cloned();
         }
-        (entry.number, entry.sequence, entry.intent) = (number, sequence, *intent);
-        (entry.volume, entry.start, entry.end, entry.is_cancelled) =
-            (Volume::default(), start, None, false);
+        entry.number = number;
+        entry.sequence = sequence;
+        entry.intent = *intent;
+        entry.volume = Volume::default();
+        entry.start = start;
+        entry.end = None;
+        entry.is_cancelled = false;
         number
     }
 
@@ -112,19 +129,24 @@ impl Recorder {
     pub fn end(&mut self, number: u64, volume: Volume, end: Tick, error: Option<&Error>) {
         let entry = &mut self.entries[number as usize % CAPACITY];
         if entry.number == number && error.is_none() {
-            (entry.volume, entry.end) = (volume, Some(end));
+            entry.volume = volume;
+            entry.end = Some(end);
         } else {
             self.end_rarely(number, volume, end, error);
         }
     }
 
-    /// For a call that has failed, or has left the ring.
+    /// The slow path of [`Self::end`], for a call that has failed or has already left the ring.
     #[cold]
     fn end_rarely(&mut self, number: u64, volume: Volume, end: Tick, error: Option<&Error>) {
         let entry = &mut self.entries[number as usize % CAPACITY];
         if entry.number == number {
-            (entry.volume, entry.end, entry.error) = (volume, Some(end), error.cloned());
-        } else if let (Some(entry), Some(_)) = (self.kept.running.remove(&number), error) {
+            entry.volume = volume;
+            entry.end = Some(end);
+            entry.error = error.cloned();
+        } else if let Some(entry) = self.kept.running.remove(&number)
+            && error.is_some()
+        {
             self.kept.keep(&mut Entry { volume, end: Some(end), error: error.cloned(), ..entry });
         }
     }
@@ -133,15 +155,18 @@ impl Recorder {
     pub fn cancel(&mut self, number: u64, end: Tick) {
         self.end(number, Volume::default(), end, None);
         let entry = &mut self.entries[number as usize % CAPACITY];
-        entry.is_cancelled |= entry.number == number;
+        if entry.number == number {
+            entry.is_cancelled = true;
+        }
     }
 
-    /// The number of a new communicator's totals.
+    /// Makes empty totals for a new communicator, and returns their index.
     pub fn open_totals(&mut self) -> usize {
-        self.vacant.pop().unwrap_or_else(|| {
-            self.totals.push(Totals::default());
-            self.totals.len() - 1
-        })
+        if let Some(index) = self.vacant.pop() {
+            return index;
+        }
+        self.totals.push(Totals::default());
+        self.totals.len() - 1
     }
 
     #[inline]
@@ -154,7 +179,7 @@ impl Recorder {
         self.vacant.push(number);
     }
 
-    /// Oldest first.
+    /// All remembered calls, oldest first.
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
         let (newer, older) = self.entries.split_at(self.begun as usize % CAPACITY);
         let unused = CAPACITY.saturating_sub(self.begun as usize);
@@ -166,20 +191,29 @@ impl Recorder {
 }
 
 impl Kept {
-    /// Keeps a call that is leaving the ring, and takes its error. Past the limit, it evicts the newest
-    /// recoverable error or, if there is none, the newest fatal one.
+    /// Keeps a running or failed call that is about to be overwritten in the ring, and clears the
+    /// error of its place there.
     #[cold]
     fn keep(&mut self, entry: &mut Entry) {
-        use ErrorKind::{InvalidArgument, Mismatch, Unsupported};
         let kept = if entry.end.is_none() { &mut self.running } else { &mut self.failed };
         kept.insert(entry.number, entry.clone());
         entry.error = None;
-        let rank = |entry: &Entry| {
+        if self.failed.len() > KEPT_FAILURES {
+            self.forget_a_failure();
+        }
+    }
+
+    /// Forgets the failure that says least about why a job ended: the newest error that the
+    /// communicator survived or, if there is none, the newest of all.
+    fn forget_a_failure(&mut self) {
+        use ErrorKind::{InvalidArgument, Mismatch, Unsupported};
+        let is_recoverable = |entry: &&Entry| {
             let kind = entry.error.as_ref().map(Error::kind);
-            (matches!(kind, Some(InvalidArgument | Mismatch | Unsupported)), entry.number)
+            matches!(kind, Some(InvalidArgument | Mismatch | Unsupported))
         };
-        let least =
-            (self.failed.len() > KEPT_FAILURES).then(|| self.failed.values().map(rank).max());
-        least.flatten().inspect(|(_, number)| _ = self.failed.remove(number));
+        match self.failed.values().rfind(is_recoverable).map(|entry| entry.number) {
+            Some(number) => drop(self.failed.remove(&number)),
+            None => drop(self.failed.pop_last()),
+        }
     }
 }

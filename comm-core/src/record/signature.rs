@@ -9,7 +9,8 @@ use crate::buffer::Layout;
 
 macro_rules! operations {
     ($($variant:ident $name:literal,)*) => {
-        /// What the user called. Forms that may meet on different ranks are one operation.
+        /// What the user called. Methods that may be matched with each other on different ranks,
+        /// such as the blocking and started forms, are one operation.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         pub(crate) enum Operation {
             #[default]
@@ -83,7 +84,10 @@ pub(crate) struct Label {
 
 impl Label {
     pub fn new(text: &str) -> Option<Self> {
-        (!text.is_empty()).then(|| Self { text: text.into(), hash: hash_bytes(text.as_bytes()) })
+        if text.is_empty() {
+            return None;
+        }
+        Some(Self { text: text.into(), hash: hash_bytes(text.as_bytes()) })
     }
 }
 
@@ -96,7 +100,7 @@ pub(crate) struct Intent {
     pub src: Option<usize>,
     pub dst: Option<usize>,
     pub tag: u32,
-    /// Whether it is a started message, which the rank may have gone past.
+    /// True for a started send or receive. The rank is not necessarily waiting in such a call.
     pub is_started: bool,
 }
 
@@ -117,17 +121,23 @@ pub(crate) struct Subject<'a>(pub &'a Intent, pub Option<&'a Label>);
 
 impl fmt::Display for Subject<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0.operation.name())?;
-        if let Some(label) = self.1 {
+        let Self(intent, label) = *self;
+        f.write_str(intent.operation.name())?;
+        if let Some(label) = label {
             write!(f, " {:?}", label.text)?;
         }
-        match (self.0.src, self.0.operation) {
-            (Some(src), _) => write!(f, " from rank {src}")?,
-            (None, Operation::Recv | Operation::RecvTensor) => f.write_str(" from any rank")?,
-            (None, _) => {}
+        if let Some(src) = intent.src {
+            write!(f, " from rank {src}")?;
+        } else if matches!(intent.operation, Operation::Recv | Operation::RecvTensor) {
+            f.write_str(" from any rank")?;
         }
-        self.0.dst.map_or(Ok(()), |dst| write!(f, " to rank {dst}"))?;
-        if self.0.tag == 0 { Ok(()) } else { write!(f, " with tag {}", self.0.tag) }
+        if let Some(dst) = intent.dst {
+            write!(f, " to rank {dst}")?;
+        }
+        if intent.tag != 0 {
+            write!(f, " with tag {}", intent.tag)?;
+        }
+        Ok(())
     }
 }
 
@@ -151,9 +161,11 @@ impl<'a> Signature<'a> {
         Self { dtype: Some(layout.dtype), count: Some(layout.count), shape, ..Self::default() }
     }
 
+    /// Hashes everything about a call that the ranks must agree on.
     #[inline(always)]
     pub fn fingerprint(&self, intent: &Intent, label: Option<&Label>) -> Fingerprint {
-        // Roots and dimensions have been checked, so they fit their fields.
+        // The small arguments are packed into one word, with 0 for an absent one. Roots and
+        // dimensions have been checked, so they fit their bits.
         let field = |value: Option<usize>| value.map_or(0, |value| value as u64 + 1);
         let small = intent.operation as u64
             | field(intent.op.map(|op| op as usize)) << 6
@@ -161,13 +173,18 @@ impl<'a> Signature<'a> {
             | field(self.dim) << 16
             | u64::from(self.step) << 24
             | field(intent.root) << 32;
-        let mut call = mix(mix(label.map_or(0, |label| label.hash), small), field(self.count));
-        if let Some(structs) = self.dtype.filter(|&dtype| dtype == DType::Struct) {
-            call = mix(call, structs.size() as u64);
+        let label_hash = label.map_or(0, |label| label.hash);
+        let mut call = mix(mix(label_hash, small), field(self.count));
+        if let Some(dtype) = self.dtype
+            && dtype == DType::Struct
+        {
+            call = mix(call, dtype.size() as u64);
         }
         if let Some(sizes) = self.sizes {
             call = mix(call, hash_words(sizes));
         }
-        Fingerprint { call, shape: self.shape.map_or(0, |shape| (hash_words(shape) as u32).max(1)) }
+        // A shape's hash is never 0, which stands for a buffer with no shape.
+        let shape = self.shape.map_or(0, |shape| (hash_words(shape) as u32).max(1));
+        Fingerprint { call, shape }
     }
 }

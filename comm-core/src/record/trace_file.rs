@@ -13,22 +13,29 @@ use crate::base::Error;
 
 /// The rank that writes a trace.
 pub(crate) struct Writer {
-    /// Random, and the same on every rank. It tells this job's traces from an earlier one's.
+    /// A random number that all ranks of the job share. It tells this job's traces from those of an
+    /// earlier job.
     pub job: u64,
     pub rank: usize,
     pub size: usize,
 }
 
+/// Writes `text` as the trace of `rank` in `dir`.
 pub(crate) fn write(dir: &Path, rank: usize, text: &str) -> std::io::Result<()> {
     std::fs::create_dir_all(dir)?;
-    // Renamed into place, so that being killed now does not lose an earlier trace.
+    // The text goes to a draft that is then renamed, so that a kill in the middle leaves any
+    // earlier trace whole.
     let draft = dir.join(format!(".rank-{rank}.{}", std::process::id()));
-    std::fs::write(&draft, text)
-        .and_then(|()| std::fs::rename(&draft, dir.join(format!("rank-{rank}.jsonl"))))
-        .inspect_err(|_| _ = std::fs::remove_file(&draft))
+    let trace = dir.join(format!("rank-{rank}.jsonl"));
+    let outcome = std::fs::write(&draft, text).and_then(|()| std::fs::rename(&draft, trace));
+    if outcome.is_err() {
+        _ = std::fs::remove_file(&draft);
+    }
+    outcome
 }
 
-/// `success` is known at an exit, and `error` is the first that ended a communicator.
+/// Returns the first line of a trace. `success` is `None` unless the rank is exiting. `error` is
+/// the first error that ended one of its communicators.
 pub(crate) fn header(
     writer: &Writer,
     reason: &str,
@@ -38,29 +45,30 @@ pub(crate) fn header(
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
     JsonLine::new("header")
         .text("format", Some("comm-trace"))
-        .number("version", Some(1))
+        .json("version", Some(1))
         .text("job", Some(format!("{:016x}", writer.job)))
-        .number("rank", Some(writer.rank))
-        .number("size", Some(writer.size))
+        .json("rank", Some(writer.rank))
+        .json("size", Some(writer.size))
         .text("host", Some(host.trim()))
-        .number("pid", Some(std::process::id()))
+        .json("pid", Some(std::process::id()))
         .text("reason", Some(reason))
         .text("exit", success.map(|success| if success { "success" } else { "failure" }))
         .text("error", error)
-        .number("written_ns", Some(Scale::now().unix_nanos(Tick::now())))
+        .json("written_ns", Some(Scale::now().unix_nanos(Tick::now())))
         .finish()
 }
 
-/// All that follows the header.
+/// Returns the lines of a trace that follow the header.
 pub(crate) fn calls(recorder: &Recorder) -> String {
-    let (mut text, scale) = (String::new(), Scale::now());
+    let scale = Scale::now();
+    let mut text = String::new();
     let mut groups = std::collections::HashSet::new();
     for entry in recorder.entries() {
         if groups.insert(entry.group.id) {
             text += &JsonLine::new("group")
                 .text("id", Some(format!("{:016x}", entry.group.id)))
                 .text("backend", Some(entry.group.backend))
-                .number("ranks", Some(format!("{:?}", entry.group.world_ranks)))
+                .json("ranks", Some(format!("{:?}", entry.group.world_ranks)))
                 .finish();
         }
         text += &call(entry, &scale);
@@ -72,24 +80,24 @@ fn call(entry: &Entry, scale: &Scale) -> String {
     let error = entry.error.as_ref();
     JsonLine::new("call")
         .text("group", Some(format!("{:016x}", entry.group.id)))
-        .number("seq", entry.sequence)
+        .json("seq", entry.sequence)
         .text("operation", Some(entry.intent.operation.name()))
         .text("label", entry.label.as_ref())
         .text("dtype", entry.volume.elements.map(|(dtype, _)| dtype))
-        .number("count", entry.volume.elements.map(|(_, count)| count))
-        .number("bytes", entry.end.map(|_| entry.volume.bytes))
+        .json("count", entry.volume.elements.map(|(_, count)| count))
+        .json("bytes", entry.end.map(|_| entry.volume.bytes))
         .text("op", entry.intent.op)
-        .number("root", entry.intent.root)
-        .number("src", entry.intent.src)
-        .number("dst", entry.intent.dst)
-        .number("tag", Some(entry.intent.tag).filter(|&tag| tag != 0))
-        .number("started", entry.intent.is_started.then_some(true))
-        .number("cancelled", entry.is_cancelled.then_some(true))
-        .number("start_ns", Some(scale.unix_nanos(entry.start)))
-        .number("end_ns", entry.end.map(|end| scale.unix_nanos(end)))
+        .json("root", entry.intent.root)
+        .json("src", entry.intent.src)
+        .json("dst", entry.intent.dst)
+        .json("tag", Some(entry.intent.tag).filter(|&tag| tag != 0))
+        .json("started", entry.intent.is_started.then_some(true))
+        .json("cancelled", entry.is_cancelled.then_some(true))
+        .json("start_ns", Some(scale.unix_nanos(entry.start)))
+        .json("end_ns", entry.end.map(|end| scale.unix_nanos(end)))
         .text("error_kind", error.map(|error| format!("{:?}", error.kind())))
         .text("error", error)
-        .number("error_ranks", error.map(|error| format!("{:?}", error.ranks())))
+        .json("error_ranks", error.map(|error| format!("{:?}", error.ranks())))
         .finish()
 }
 
@@ -101,8 +109,8 @@ impl JsonLine {
         Self(format!("{{\"type\":\"{kind}\""))
     }
 
-    /// A number, or a list of them.
-    fn number(mut self, key: &str, value: Option<impl Display>) -> Self {
+    /// Adds a field whose value is already valid JSON, such as a number or a list.
+    fn json(mut self, key: &str, value: Option<impl Display>) -> Self {
         if let Some(value) = value {
             _ = write!(self.0, ",\"{key}\":{value}");
         }
@@ -110,7 +118,7 @@ impl JsonLine {
     }
 
     fn text(self, key: &str, value: Option<impl Display>) -> Self {
-        self.number(key, value.map(|value| quoted(&value.to_string())))
+        self.json(key, value.map(|value| quoted(&value.to_string())))
     }
 
     fn finish(self) -> String {
@@ -118,6 +126,7 @@ impl JsonLine {
     }
 }
 
+/// Returns `text` as a JSON string.
 fn quoted(text: &str) -> String {
     let mut json = String::from('"');
     for character in text.chars() {

@@ -3,6 +3,12 @@
 use super::{Awaited, ExitReason};
 use crate::base::{Error, ErrorKind, RankList, group_ranks};
 
+/// Keeps only the losses that are nearest to the first fault. A rank that has left only because it
+/// lost another rank is not to blame.
+pub fn retain_fewest_hops(lost: &mut Vec<(usize, ExitReason)>) {
+    let fewest_hops = lost.iter().map(|(_, reason)| reason.hops).min();
+    lost.retain(|(_, reason)| Some(reason.hops) == fewest_hops);
+}
 /// A `PeerLost` that names the ranks, and gives the reason that is nearest to the first fault.
 pub fn peer_lost(gone: Vec<(usize, ExitReason)>) -> Error {
     let mut lost = Vec::new();

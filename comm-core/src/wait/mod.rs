@@ -12,11 +12,11 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use crate::base::{Error, Result, Settings};
-use crate::process::{Listener, Request, warn};
+use crate::process::{Interrupt, Listener, warn};
 pub use awaited::{Awaited, Pace, Progress};
 use blame::blame;
 pub(crate) use blame::locate;
-pub use blame::peer_lost;
+pub use blame::{peer_lost, retain_fewest_hops};
 pub use peer::{ExitReason, MissingRank};
 
 /// The longest sleep, and so the longest that a lost peer or an abort goes unnoticed.
@@ -35,8 +35,8 @@ pub(crate) const LISTEN_AFTER: Duration = Duration::from_millis(100);
 /// A yield this slow gave a whole time slice to unrelated work.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
 
-/// Ranks in a deadlock reach their deadlines nearly together. One that is this close to its own waits
-/// for it, so that all report `Timeout`, and not `PeerLost` for the first to time out.
+/// Ranks in a deadlock reach their deadlines nearly together. One that is this close to its own
+/// waits for it, so that all report `Timeout`, and not `PeerLost` for the first to time out.
 pub const SHARED_DEADLINE: Duration = Duration::from_millis(750);
 
 thread_local! {
@@ -123,8 +123,8 @@ impl<'a> Wait<'a> {
         self.timeout
     }
 
-    /// How long to sleep when nothing will wake the sleeper: it adds an eighth to a short wait at most
-    /// and a 32nd to a long one, and an idle rank polls 25 times a second.
+    /// How long to sleep when nothing will wake the sleeper: it adds an eighth to a short wait at
+    /// most and a 32nd to a long one, and an idle rank polls 25 times a second.
     pub fn back_off(stalled: Duration) -> Duration {
         let short = (stalled / 8).clamp(Duration::from_micros(20), Duration::from_millis(10));
         (stalled / 32).clamp(short, Duration::from_millis(40))
@@ -186,8 +186,9 @@ impl<'a> Wait<'a> {
         outcome
     }
 
-    /// Answers a signal. The trace comes first, since finding the `words` may take a query to the peers.
-    pub(crate) fn answer(&self, request: Request, words: impl FnOnce() -> String) {
+    /// Answers a signal. The trace comes first, since finding the `words` may take a query to the
+    /// peers.
+    pub(crate) fn answer(&self, request: Interrupt, words: impl FnOnce() -> String) {
         if let Some(communicator) = self.communicator {
             communicator.write_trace(request.trace_reason());
         }
