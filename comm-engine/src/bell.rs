@@ -9,25 +9,28 @@ use std::time::Duration;
 
 use comm_local::{MessageBell, NodeBell};
 
+/// Wakes a rank's sleeping threads when something may have arrived.
 #[derive(Default)]
 pub struct Bell {
-    /// The bell in this machine's shared memory, if the rank has any. All a rank's groups must have one
-    /// bell, and the ranks on this machine ring that one.
+    /// The bell in this machine's shared memory, if the rank shares memory with others. The ranks
+    /// on this machine ring that bell, so the network must ring the same one.
     pub shared: OnceLock<NodeBell>,
-    /// The words of the bell that serves otherwise.
+    /// `armed` and `rung` make up a private bell, which is used if there is no shared one.
     armed: AtomicU32,
     rung: AtomicU32,
     /// How many of the program's threads are asleep. Each reads the network when it wakes.
     sleepers: AtomicUsize,
-    /// The thread that reads the network when none of those is there to.
+    /// The hub's thread, which reads the network when none of the program's threads is waiting for
+    /// it.
     pub reader: OnceLock<Thread>,
 }
 
 impl Bell {
     fn current(&self) -> MessageBell<'_> {
-        self.shared
-            .get()
-            .map_or(MessageBell { armed: &self.armed, rung: &self.rung }, NodeBell::get)
+        match self.shared.get() {
+            Some(shared) => shared.get(),
+            None => MessageBell { armed: &self.armed, rung: &self.rung },
+        }
     }
 
     /// Sleeps until the bell rings or `limit` has passed, unless `look` finds something.
@@ -53,7 +56,8 @@ impl Wake for Bell {
         self.wake_by_ref();
     }
 
-    /// The count of sleepers is only a hint. If it misleads, the reader finds the news at its next tick.
+    /// Wakes the sleeping threads, or the hub's thread if there are none. The count may be out of
+    /// date, but then the hub's thread still reads the news at its next tick.
     fn wake_by_ref(self: &Arc<Self>) {
         if self.sleepers.load(SeqCst) == 0 {
             self.wake_reader();

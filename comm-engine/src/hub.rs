@@ -1,7 +1,8 @@
 //! A rank's router behind a lock, and the thread that polls it while the program is busy elsewhere.
 //!
-//! A thread that waits in a call polls the network itself. The hub's thread is there so that a busy rank
-//! still answers queries and passes on news, and so that a rank which has left still delivers what it sent.
+//! A thread that waits in a call polls the network itself. The hub's thread is there so that a busy
+//! rank still answers queries and passes on news, and so that a rank which has left still delivers
+//! what it sent.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,16 +20,19 @@ use crate::protocol::Router;
 /// How often the hub's thread polls, if nothing wakes it.
 const TICK: Duration = Duration::from_millis(50);
 
-/// All a rank's groups in one world share it. Dropping it ends the rank, and waits for no peer.
+/// The router that all of a rank's groups in one world share. Dropping the hub makes the rank leave
+/// the world, but does not wait for any peer.
 pub struct Hub {
-    shared: Arc<Shared>,
+    state: Arc<HubState>,
     /// Whether a thread polls the router while the program is busy elsewhere.
     pub has_thread: bool,
 }
 
-struct Shared {
+/// The part of a [`Hub`] that its thread and its exit hook also use.
+struct HubState {
     router: Mutex<Router>,
-    /// The thread that holds the lock, or 0. A thread compares it only with itself, so it orders nothing.
+    /// The [`this_thread`] number of the thread that has locked `router`, or 0. A thread only ever
+    /// checks for its own number, so relaxed ordering is enough.
     holder: AtomicUsize,
     bell: Arc<Bell>,
     owner: Owner,
@@ -37,10 +41,11 @@ struct Shared {
 }
 
 impl Hub {
+    /// Takes over `router`, and starts the hub's thread if the network allows one.
     pub fn start(router: Router, bell: Arc<Bell>, timeout: Option<Duration>) -> Result<Self> {
         let has_transport = router.network.has_transport();
         let allows_thread = router.network.fabric().is_none_or(|it| it.allows_background_thread());
-        let shared = Arc::new(Shared {
+        let state = Arc::new(HubState {
             router: Mutex::new(router),
             holder: AtomicUsize::new(0),
             bell,
@@ -48,28 +53,28 @@ impl Hub {
             timeout,
         });
         // A world on MPI alone ends when MPI does, which has an exit hook of its own.
-        let hook = has_transport.then(|| shared.end_at_exit());
+        let hook = if has_transport { Some(state.end_at_exit()) } else { None };
         let mut has_thread = false;
         if allows_thread {
-            let served = shared.clone();
+            let served = state.clone();
             let serve = move || {
                 served.serve();
                 drop(hook);
             };
             match spawn("engine", serve) {
-                Ok(thread) => has_thread = shared.bell.reader.set(thread.thread().clone()).is_ok(),
+                Ok(thread) => has_thread = state.bell.reader.set(thread.thread().clone()).is_ok(),
                 Err(error) if has_transport => return Err(error),
                 Err(error) => comm_core::process::warn(&format!(
                     "other machines will hear from this rank only during its calls: {error}"
                 )),
             }
         }
-        Ok(Self { shared, has_thread })
+        Ok(Self { state, has_thread })
     }
 
     /// Runs `action` under the lock, and then sends the status packets that it has queued.
     pub fn with<T>(&self, action: impl FnOnce(&mut Router) -> T) -> Result<T> {
-        self.shared.with(action)
+        self.state.with(action)
     }
 
     /// Reads all that has arrived.
@@ -78,10 +83,11 @@ impl Hub {
     }
 
     pub fn bell(&self) -> &Bell {
-        &self.shared.bell
+        &self.state.bell
     }
 
-    /// Sleeps until something may have arrived or `limit` has passed, unless `look` finds something.
+    /// Sleeps until something may have arrived or `limit` has passed, unless `look` finds
+    /// something.
     pub fn sleep_unless(&self, limit: Duration, look: &mut dyn FnMut() -> bool) {
         self.bell().sleep_unless(limit, || {
             self.poll();
@@ -92,18 +98,19 @@ impl Hub {
 
 impl Drop for Hub {
     fn drop(&mut self) {
-        _ = self.with(|router| router.end(&ExitReason::dropped(), self.shared.timeout));
+        _ = self.with(|router| router.end(&ExitReason::dropped(), self.state.timeout));
         self.bell().wake_reader();
     }
 }
 
-/// A number that no other running thread has, and that is not 0.
+/// Identifies the calling thread by the address of a thread-local variable. That is never 0, and no
+/// other running thread has it.
 fn this_thread() -> usize {
     thread_local!(static MARK: u8 = const { 0 });
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
-/// Clears [`Shared::holder`], even in a panic.
+/// Clears [`HubState::holder`], even in a panic.
 struct Holding<'a>(&'a AtomicUsize);
 
 impl Drop for Holding<'_> {
@@ -112,11 +119,12 @@ impl Drop for Holding<'_> {
     }
 }
 
-impl Shared {
+impl HubState {
     fn with<T>(&self, action: impl FnOnce(&mut Router) -> T) -> Result<T> {
         // In a forked child, a thread that was not forked may hold the lock for ever.
         self.owner.check()?;
-        // Some MPIs call `exit` on a fatal error, which runs the exit hooks in the middle of their call.
+        // Some MPIs call `exit` on a fatal error, which runs the exit hooks in the middle of their
+        // call.
         if self.holder.load(Relaxed) == this_thread() {
             return Err(Error::backend("the network has called back into its own world"));
         }
@@ -134,8 +142,8 @@ impl Shared {
         Ok(outcome)
     }
 
-    /// Polls once, and says whether the rank has let go of its network.
-    fn poll_until_closed(&self) -> bool {
+    /// Polls once, and returns true if the rank has closed its network.
+    fn poll_and_check_closed(&self) -> bool {
         let poll = |router: &mut Router| {
             router.poll();
             router.is_closed()
@@ -143,9 +151,11 @@ impl Shared {
         self.with(poll).unwrap_or(true)
     }
 
+    /// The body of the hub's thread. It polls at every tick, and more often while the rank is
+    /// leaving.
     fn serve(&self) {
         let mut ending_for = Duration::ZERO;
-        while !self.poll_until_closed() {
+        while !self.poll_and_check_closed() {
             let mut pause = TICK;
             if !self.with(|router| router.is_running()).unwrap_or(true) {
                 pause = Wait::back_off(ending_for);
@@ -155,16 +165,18 @@ impl Shared {
         }
     }
 
+    /// Returns an exit hook that makes the rank leave the world, and waits until its last packets
+    /// have gone.
     fn end_at_exit(self: &Arc<Self>) -> ExitHook {
-        let shared = Arc::downgrade(self);
+        let state = Arc::downgrade(self);
         ExitHook::new(None, move |status| {
-            let Some(shared) = shared.upgrade() else { return };
+            let Some(state) = state.upgrade() else { return };
             let reason = match status {
                 0 => ExitReason::orderly("it has exited"),
                 _ => ExitReason::new(ExitReason::FAILED),
             };
-            _ = shared.with(|router| router.end(&reason, shared.timeout));
-            sleep_until(None, || shared.poll_until_closed());
+            _ = state.with(|router| router.end(&reason, state.timeout));
+            sleep_until(None, || state.poll_and_check_closed());
         })
     }
 }

@@ -1,4 +1,5 @@
-//! Joins a world: the ranks greet their neighbours, may add a fabric, and then find who shares a machine.
+//! Joins a world: the ranks greet their neighbours, may add a fabric, and then find who shares a
+//! machine.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -18,18 +19,18 @@ use crate::hub::Hub;
 use crate::network::{Fabric, Network, Transport};
 use crate::protocol::{Loss, Router};
 
-/// For a network that moves only while it is polled. Over TCP a poll is a system call, so a few of them
-/// take as long as a message does.
+/// The pace of waiting on a network that moves only while it is polled. It spins very little,
+/// because over TCP each poll is a system call.
 const POLLING: Pace = Pace { spins: 8, patience: Duration::from_millis(10) };
 
 /// How long the network gets to say why a rank on this machine has gone. MPI never reports a kill.
 const CAUSE_LIMIT: Duration = Duration::from_secs(2);
 
-/// What a world starts on.
+/// The network on which a world starts.
 pub enum Carrier {
-    /// It carries the status, and the data until a fabric is added.
+    /// A transport carries the status packets. It carries the data too, until a fabric is added.
     Transport(Box<dyn Transport>),
-    /// It carries both.
+    /// A fabric carries both status and data.
     Fabric(Box<dyn Fabric>),
 }
 
@@ -47,9 +48,10 @@ pub struct Identity {
 /// Which ranks share memory.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sharing {
-    /// Those on one machine, as far as `COMM_MPI_SHM` and `COMM_MPI_MACHINES` allow.
+    /// The ranks on one machine share memory, as far as `COMM_MPI_SHM` and `COMM_MPI_MACHINES`
+    /// allow.
     ByMachine,
-    /// None.
+    /// No two ranks share memory.
     Nothing,
 }
 
@@ -102,12 +104,12 @@ impl Forming {
 
     /// Waits until this rank's neighbours have come.
     pub fn meet(&self, wait: &Wait<'_>) -> Result<()> {
-        self.tell_peers(
-            wait.until(&mut Greetings { hub: &self.world.0, unheard: self.flat.size() }),
-        )
+        let mut greetings = Greetings { hub: &self.world.0, unheard: self.flat.size() };
+        self.tell_peers(wait.until(&mut greetings))
     }
 
-    /// Passes on `outcome`. If it is an error, this rank leaves the world with that as its reason.
+    /// Returns `outcome`. If it is an error, this rank first leaves the world with that as its
+    /// reason, so that its peers do not wait for it.
     pub fn tell_peers<T>(&self, outcome: Result<T>) -> Result<T> {
         if let Err(error) = &outcome {
             self.flat.monitor().fail(&ExitReason::of(error));
@@ -143,7 +145,8 @@ impl Forming {
         Box::new(self.flat)
     }
 
-    /// Joins the ranks that share memory. Returns the world's backend, and the survey of its machines.
+    /// Joins the ranks that share memory. Returns the world's backend, and the survey of its
+    /// machines.
     pub fn into_backend(
         mut self,
         sharing: Sharing,
@@ -192,7 +195,8 @@ impl Forming {
         }
     }
 
-    /// The ranks that `error` names may have left only because of another. The network knows which.
+    /// Asks the network which rank was lost first. The ranks that `error` names may have left only
+    /// because of that one.
     fn find_first_loss(&mut self, error: Error, wait: &Wait<'_>) -> Error {
         let membership = &self.flat.directory().membership;
         let start = Instant::now();
@@ -205,21 +209,31 @@ impl Forming {
     }
 }
 
-/// What this rank gives [`Survey::take`], by `COMM_MPI_SHM` and `COMM_MPI_MACHINES`.
+/// Returns this rank's partition for [`Survey::take`]. Ranks of one machine share memory only if
+/// their partitions are equal. `COMM_MPI_MACHINES` can give them different ones, and with
+/// `COMM_MPI_SHM=0` a rank has none.
 fn partition(rank: usize, size: usize) -> Result<Option<u64>> {
+    /// The partition of every rank if `COMM_MPI_MACHINES` is not set. That variable cannot give it.
+    const WHOLE_MACHINE: u64 = u64::MAX;
+
     let expected = format!("{size} machine numbers, one for each rank, such as 0,0,1,1");
-    let simulated = env_var("COMM_MPI_MACHINES", &expected, |text| {
-        let numbers = text.split(',').map(|number| number.trim().parse().ok());
-        let numbers: Vec<u32> = numbers.collect::<Option<_>>()?;
-        (numbers.len() == size).then(|| numbers[rank])
+    let simulated_machine = env_var("COMM_MPI_MACHINES", &expected, |text| {
+        let mut numbers: Vec<u32> = Vec::new();
+        for number in text.split(',') {
+            numbers.push(number.trim().parse().ok()?);
+        }
+        if numbers.len() == size { Some(numbers[rank]) } else { None }
     })?;
-    Ok(env_switch("COMM_MPI_SHM")?.then(|| simulated.map_or(u64::MAX, u64::from)))
+    if !env_switch("COMM_MPI_SHM")? {
+        return Ok(None);
+    }
+    Ok(Some(simulated_machine.map_or(WHOLE_MACHINE, u64::from)))
 }
 
 /// The wait for the neighbours' greetings.
 struct Greetings<'a> {
     hub: &'a Hub,
-    /// How many had not come at the last poll.
+    /// How many greetings were still missing at the last poll.
     unheard: usize,
 }
 

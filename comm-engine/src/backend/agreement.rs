@@ -1,7 +1,8 @@
 //! Carries the messages of the agreement, which opens every collective.
 //!
-//! They are copied, and use the library's own memory, since the peers may never come. The receiver does
-//! not know a message's length, so a prefix gives it.
+//! These messages are copied through the library's own memory and never the user's, because the
+//! peers may never enter the call. The receiver does not know a message's length, so a prefix gives
+//! it.
 
 use comm_core::schedule::AGREEMENT_BYTES;
 use comm_core::wait::Progress;
@@ -10,10 +11,11 @@ use comm_core::{Error, Result};
 use super::directory::Directory;
 use super::step::{Peers, Step};
 
-/// The length of the whole message, as a little-endian word.
+/// The prefix is a little-endian word that holds the length of the whole message, prefix included.
 const PREFIX_BYTES: usize = 8;
 const CAPACITY: usize = PREFIX_BYTES + AGREEMENT_BYTES;
 
+/// A group's two buffers for the agreement, each with room for the prefix.
 pub struct AgreementBuffers {
     outgoing: Vec<u8>,
     incoming: Vec<u8>,
@@ -26,12 +28,13 @@ impl Default for AgreementBuffers {
 }
 
 impl AgreementBuffers {
-    /// The message to send, and the one received.
+    /// Returns the message to send and the message received, without their prefixes.
     pub fn bodies(&mut self) -> (&mut [u8], &[u8]) {
         (&mut self.outgoing[PREFIX_BYTES..], &self.incoming[PREFIX_BYTES..])
     }
 
-    /// The step that sends the first `len` bytes of the message `to` one peer, and receives `from` another.
+    /// Returns a step that sends the first `len` bytes of the outgoing message `to` one peer, and
+    /// receives a message `from` another.
     pub fn swap(&mut self, to: Option<usize>, len: usize, from: Option<usize>) -> Swap<'_> {
         let len = PREFIX_BYTES + len;
         self.outgoing[..PREFIX_BYTES].copy_from_slice(&(len as u64).to_le_bytes());
@@ -39,18 +42,19 @@ impl AgreementBuffers {
     }
 }
 
+/// One send and one receive of the agreement, under way together.
 pub struct Swap<'a> {
-    /// `None` once the message has gone.
+    /// The peer to send to, or `None` once the message has been sent.
     to: Option<usize>,
     unsent: &'a [u8],
-    /// `None` once the message has come.
+    /// The peer to receive from, or `None` once the whole message has arrived.
     from: Option<usize>,
     room: &'a mut [u8],
     received: usize,
 }
 
 impl Swap<'_> {
-    /// Returns whether anything has moved.
+    /// Sends as much of the message as there is room for. Returns true if it made progress.
     fn send(&mut self, peers: &mut Peers<'_, '_>, to: usize) -> Result<bool> {
         let mut has_moved = false;
         if !self.unsent.is_empty() {
@@ -65,7 +69,7 @@ impl Swap<'_> {
         Ok(has_moved)
     }
 
-    /// Returns whether anything has moved.
+    /// Receives as much of the message as has arrived. Returns true if it made progress.
     fn receive(&mut self, peers: &mut Peers<'_, '_>, from: usize) -> Result<bool> {
         let len = peers.pull(from, &mut self.room[self.received..])?;
         self.received += len;

@@ -1,4 +1,5 @@
-//! How to reach each member of a group. It never changes, and the group's collectives and messages share it.
+//! How to reach each member of a group. It never changes, and the group's collectives and messages
+//! share it.
 
 use std::sync::Arc;
 
@@ -11,14 +12,17 @@ use crate::protocol::{Lane, Traffic};
 #[derive(Clone, Copy)]
 pub struct Waiting {
     pub pace: Pace,
-    /// Whether the network wakes a sleeper. If not, a sleeper must poll.
+    /// True if the network wakes a sleeping thread when a packet arrives. Otherwise the thread must
+    /// keep waking up to poll.
     pub is_woken: bool,
 }
 
+/// How to reach each member of a group.
 #[derive(Clone)]
 pub struct Directory {
     pub membership: Arc<Membership>,
-    /// Each member's slot for the group.
+    /// The slot that each member has taken for the group. A segment is tagged with its receiver's
+    /// slot.
     pub slots: Arc<[u32]>,
     /// For each member that shares memory with this rank, its rank in that memory.
     pub nearby: Arc<[Option<usize>]>,
@@ -26,10 +30,12 @@ pub struct Directory {
 }
 
 impl Directory {
+    /// The lane for the segments that this rank sends to `peer`.
     pub fn lane_to(&self, peer: usize, traffic: Traffic) -> Lane {
         Lane { peer, slot: self.slots[peer], traffic }
     }
 
+    /// The lane for the segments that this rank receives from `peer`.
     pub fn lane_from(&self, peer: usize, traffic: Traffic) -> Lane {
         Lane { peer, slot: self.membership.slot, traffic }
     }

@@ -1,7 +1,7 @@
 //! The sends and receives of a collective that every rank has entered.
 //!
-//! On a fabric they move as segments, straight between the buffers. Through shared memory or a transport
-//! they are copied piece by piece.
+//! On a fabric they move as segments, straight between the buffers. Through shared memory or a
+//! transport they are copied piece by piece.
 
 use comm_core::wait::Progress;
 use comm_core::{Error, Result};
@@ -26,7 +26,7 @@ impl<B: AsRef<[u8]>> Flow<B> {
         Self { peer, is_done: rest.as_ref().is_empty(), rest, request: None }
     }
 
-    /// Sees whether the segment that the fabric has is finished. Returns whether it is.
+    /// Tests the segment that was given to the fabric, and returns true if it has ended.
     fn finish_segment(&mut self, peers: &mut Peers<'_, '_>, request: RequestId) -> Result<bool> {
         let has_ended = peers.view.test(request)?;
         if has_ended {
@@ -38,7 +38,8 @@ impl<B: AsRef<[u8]>> Flow<B> {
 }
 
 impl Flow<&[u8]> {
-    /// Returns whether anything has moved.
+    /// Moves the send forward by at most `segment` bytes, without waiting. Returns true if it made
+    /// progress.
     fn advance(&mut self, peers: &mut Peers<'_, '_>, segment: usize) -> Result<bool> {
         if let Some(request) = self.request {
             return self.finish_segment(peers, request);
@@ -63,7 +64,7 @@ impl Flow<&[u8]> {
 }
 
 impl Flow<&mut [u8]> {
-    /// Returns whether anything has moved.
+    /// Moves the receive forward without waiting. Returns true if it made progress.
     fn advance(&mut self, peers: &mut Peers<'_, '_>, segment: usize) -> Result<bool> {
         if let Some(request) = self.request {
             return self.finish_segment(peers, request);
@@ -76,19 +77,21 @@ impl Flow<&mut [u8]> {
         }
         let room = self.rest.split_off_mut(..segment.min(self.rest.len())).unwrap_or_default();
         let lane = peers.directory.lane_from(self.peer, Traffic::Collectives);
-        // SAFETY: `Flows` borrows the room, which is no longer part of `rest`, and its drop releases the
-        // request.
+        // SAFETY: `Flows` borrows the room, which is no longer part of `rest`, and its drop
+        // releases the request.
         self.request = Some(unsafe { peers.view.start_recv(lane, room) }?);
         Ok(true)
     }
 }
 
-/// It gets the buffers back from the fabric before it is gone, even in a panic.
+/// The sends and receives of one step of a schedule. Dropping it takes the buffers back from the
+/// fabric, even during a panic.
 pub struct Flows<'a> {
     membership: &'a Membership,
     sends: Vec<Flow<&'a [u8]>>,
     receives: Vec<Flow<&'a mut [u8]>>,
-    /// The longest segment. Each one that ends shows that a long transfer has not stalled.
+    /// The length of the longest segment. A long transfer is cut into segments so that the wait
+    /// sees progress, and does not time out.
     segment: usize,
     /// Scratch space for `advance_each`.
     busy: Vec<usize>,
@@ -106,7 +109,8 @@ impl<'a> Flows<'a> {
         Self { membership, sends, receives: receives.collect(), segment, busy: Vec::new() }
     }
 
-    /// Has the fabric let go of the buffers after `error`.
+    /// Makes the fabric give back the buffers of all unfinished segments, because the call has
+    /// failed with `error`.
     pub fn release(&mut self, error: impl FnOnce() -> Error) {
         let receives = self.receives.iter_mut().filter_map(|flow| flow.request.take());
         let sends = self.sends.iter_mut().filter_map(|flow| flow.request.take());
@@ -123,8 +127,8 @@ impl Drop for Flows<'_> {
     }
 }
 
-/// Advances the first unfinished flow of each peer. So one peer's flows stay in order, and those of
-/// different peers overlap.
+/// Advances the first unfinished flow of each peer. That keeps one peer's flows in order, and lets
+/// those of different peers overlap. `busy` is scratch space for the peers that still have one.
 fn advance_each<B>(
     flows: &mut [Flow<B>],
     busy: &mut Vec<usize>,

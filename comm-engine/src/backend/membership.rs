@@ -1,7 +1,8 @@
-//! A rank's handle on one group, with the questions about peers that may have to wait for an answer.
+//! A rank's handle on one group. It also asks the peers what they are doing, and may wait briefly
+//! for their answers.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use comm_core::Result;
 use comm_core::wait::{ExitReason, MissingRank, sleep_until};
@@ -12,20 +13,22 @@ use crate::protocol::{GroupView, Loss, Roster, SILENCE, WORLD};
 /// After a stall this long, a rank asks the peers that it waits for to tell it if they leave.
 pub const WATCH_AFTER: Duration = Duration::from_millis(50);
 
-/// How long an error waits for the replies to its queries.
+/// How long a call that has timed out waits for its peers to say what they are doing.
 const REPLY_WAIT: Duration = Duration::from_millis(500);
 
-/// Up to this size, a stalled collective queries every rank, and has its answer as soon as all have
-/// replied. A larger group holds a roll call, which needs no further connection but takes longer.
+/// In a group up to this size, a stalled collective queries every rank to find the late ones. A
+/// larger group holds a roll call instead, which is slower but opens no new connections.
 const SMALL_GROUP: usize = 16;
 
-/// A roll call gets this much longer for each doubling of the group, since its news takes one more hop.
+/// A roll call gets this much longer for each doubling of the group, since its news takes one more
+/// hop.
 const ROLL_CALL_HOP: Duration = Duration::from_millis(60);
 
 /// The longest wait for a roll call whose answers keep coming.
 const ROLL_CALL_LIMIT: Duration = Duration::from_secs(10);
 
-/// Dropping it leaves the group, and forgets it. Ranks count within the group.
+/// This rank's membership of one group. Dropping it leaves the group, and frees its state. Ranks
+/// here count within the group.
 pub struct Membership {
     pub hub: Arc<Hub>,
     pub rank: usize,
@@ -36,11 +39,13 @@ pub struct Membership {
 }
 
 impl Membership {
-    /// That of the group which a router starts in. Every rank has the first slot for it.
+    /// The membership of the group of all ranks. A router enters that group when it is made, so it
+    /// has slot 0 on every rank.
     pub fn of_world(hub: Arc<Hub>, rank: usize, size: usize) -> Self {
         Self { hub, rank, size, slot: 0, id: WORLD }
     }
 
+    /// Enters the new group that `roster` describes.
     pub fn enter(hub: Arc<Hub>, roster: Roster) -> Result<Self> {
         let Roster { id, rank, .. } = roster;
         let size = roster.members.len();
@@ -58,8 +63,12 @@ impl Membership {
         self.with(action)?
     }
 
-    /// The ranks to blame if the current collective cannot end. It has waited for `stalled`, and for
-    /// `awaited` on other machines. `nearby` are the awaited ranks on this one that have left.
+    /// Returns the ranks to blame if the current collective can no longer end, or none if it still
+    /// may.
+    ///
+    /// The collective has been `stalled` for this long. `awaited` are the ranks on other machines
+    /// that it waits for. `nearby` are the ranks on this machine that it waits for and that have
+    /// left.
     pub fn lost_to_collective(
         &self,
         awaited: &[usize],
@@ -73,21 +82,27 @@ impl Membership {
                     view.watch(peer);
                 }
             }
-            let weigh = |(peer, reason): Loss| Some((peer, view.weigh_nearby(peer, reason)?));
-            let nearby = nearby.into_iter().filter_map(weigh).collect();
-            view.lost_to_collective(awaited, nearby, stalled)
+            let mut lost_nearby = Vec::new();
+            for (peer, reason) in nearby {
+                if let Some(reason) = view.weigh_nearby(peer, reason) {
+                    lost_nearby.push((peer, reason));
+                }
+            }
+            view.lost_to_collective(awaited, lost_nearby, stalled)
         };
         self.with(ask).unwrap_or_default()
     }
 
-    /// The ranks that have not entered the current collective, or else the `awaited` ones. Those may
-    /// only be waiting for others.
+    /// Returns the ranks to name in a timeout: those that have not entered the current collective.
+    /// If all have entered, it returns the `awaited` ranks, although those may only be waiting for
+    /// others.
     pub fn missing_from_collective(&self, awaited: &[usize]) -> Vec<MissingRank> {
         let late =
             if self.size <= SMALL_GROUP { self.query_everyone() } else { self.call_the_roll() };
         if late.is_empty() { self.missing(awaited) } else { late }
     }
 
+    /// Finds the ranks that are late for the current collective by asking each of them.
     fn query_everyone(&self) -> Vec<MissingRank> {
         let mut peers: Vec<usize> = (0..self.size).filter(|&peer| peer != self.rank).collect();
         self.query(&peers);
@@ -98,18 +113,20 @@ impl Membership {
         self.with(describe_the_late).unwrap_or_default()
     }
 
+    /// Finds the ranks that are late for the current collective by a roll call. That is over once
+    /// no answer has come for a while.
     fn call_the_roll(&self) -> Vec<MissingRank> {
         _ = self.with(|view| view.call_the_roll());
         let quiet = SILENCE + ROLL_CALL_HOP * self.size.ilog2();
         let is_over = |view: &mut GroupView<'_>| {
             view.router.poll();
-            view.roll_call_news().as_ref().map(Instant::elapsed).is_none_or(|ago| ago >= quiet)
+            view.roll_call_news().is_none_or(|last_news| last_news.elapsed() >= quiet)
         };
         sleep_until(Some(ROLL_CALL_LIMIT), || self.with(is_over).unwrap_or(true));
         self.with(|view| view.absent()).unwrap_or_default()
     }
 
-    /// What these ranks are doing.
+    /// Asks `peers` what they are doing, and returns their answers for a timeout's message.
     pub fn missing(&self, peers: &[usize]) -> Vec<MissingRank> {
         let others: Vec<usize> = peers.iter().copied().filter(|&peer| peer != self.rank).collect();
         self.query(&others);
@@ -138,11 +155,11 @@ impl Membership {
         sleep_until(Some(REPLY_WAIT), || self.with(have_answered).unwrap_or(true));
     }
 
-    /// This rank takes no further part.
+    /// Leaves the group for `reason`, and tells the peers that need to know.
     pub fn leave(&self, reason: &ExitReason) {
-        // Ranks with no thread of their own pass news on only during their calls. So the rank that is at
-        // fault tells everyone itself. Exits, timeouts and losses can strike all ranks at once, and
-        // would then take n² packets.
+        // Without a background thread, ranks pass news on only during their calls, so a rank that
+        // is at fault tells every member itself. It does not do so for an orderly exit, a timeout
+        // or a lost peer. Those can happen on all ranks at once, which would take n² packets.
         let is_at_fault = !reason.is_orderly && !reason.timed_out && reason.hops == 0;
         _ = self.with(|view| {
             if is_at_fault && !self.hub.has_thread {

@@ -1,6 +1,8 @@
-//! The core's traits, for a group that spans machines. A group on one machine is just `comm-local`'s engine.
+//! Implements the core's traits for a group that spans machines. A group within one machine uses
+//! `comm-local`'s engine directly.
 //!
-//! - `membership` is a rank's handle on its group's state, and `directory` says how to reach each member.
+//! - `membership` is a rank's handle on its group's state, and `directory` says how to reach each
+//!   member.
 //! - A collective runs on a `wire`. Its `agreement` and its `flows` are each a `step` to wait for.
 //! - Messages have a `link`.
 //! - `observers` answer questions about the members.
@@ -50,7 +52,8 @@ pub struct Spanning {
 struct Entry {
     /// Its slot for the group.
     slot: u64,
-    /// From the first member on each machine: the group's place in that machine's shared memory.
+    /// The group's offset in this machine's shared memory. Only the first member on each machine
+    /// fills it in.
     offset: u64,
 }
 
@@ -69,7 +72,8 @@ impl Entry {
 }
 
 impl Spanning {
-    /// A group in which no two ranks share memory.
+    /// Makes the backend of a group in which no two ranks share memory. [`Self::lay_out`] can
+    /// change that.
     pub fn new(kind: BackendKind, directory: Directory, chunk_limit: usize) -> Self {
         let machine_of: Vec<usize> = (0..directory.membership.size).collect();
         Self {
@@ -86,7 +90,8 @@ impl Spanning {
         &mut self.routes.directory
     }
 
-    /// Says which members share a machine. `engine` joins those on this one, in the order of their ranks.
+    /// Records which members share a machine: those whose entries in `machine_of` are equal.
+    /// `engine` connects the members on this machine, in the order of their ranks.
     pub fn lay_out(&mut self, machine_of: Vec<usize>, engine: Option<Engine>) {
         let rank = self.rank();
         if let Some(engine) = engine {
@@ -104,7 +109,7 @@ impl Spanning {
         self.machine_of = machine_of;
     }
 
-    /// Enters a new group of some of this one's members, in which this one has `rank`.
+    /// Enters `group`, a new subgroup in which this rank has the number `rank`.
     fn enter(&self, group: &Subgroup<'_>, rank: usize) -> Result<Membership> {
         let parent = &self.routes.directory.membership;
         let members =
@@ -112,7 +117,8 @@ impl Spanning {
         Membership::enter(parent.hub.clone(), Roster { id: group.id, rank, members })
     }
 
-    /// The backend of a new group that spans machines.
+    /// Makes the backend of a new subgroup that spans machines. `entries` has what each of its
+    /// `members` has sent.
     fn child(
         &self,
         members: &[usize],
@@ -121,13 +127,16 @@ impl Spanning {
         engine: Option<Engine>,
     ) -> Result<Self> {
         let slot_count = membership.hub.with(|router| router.slot_count())?;
-        let checked_slot = |(entry, member): (&Entry, &usize)| {
-            let slot = u32::try_from(entry.slot).ok().filter(|&slot| slot < slot_count);
-            slot.ok_or_else(|| Error::backend(format!("rank {member} sent a malformed tag")))
-        };
+        let mut slots = Vec::with_capacity(members.len());
+        for (entry, member) in entries.iter().zip(members) {
+            if entry.slot >= u64::from(slot_count) {
+                return Err(Error::backend(format!("rank {member} sent a malformed tag")));
+            }
+            slots.push(entry.slot as u32);
+        }
         let directory = Directory {
             membership: Arc::new(membership),
-            slots: entries.iter().zip(members).map(checked_slot).collect::<Result<_>>()?,
+            slots: slots.into(),
             nearby: vec![None; members.len()].into(),
             waiting: self.routes.directory.waiting,
         };
@@ -172,8 +181,9 @@ impl Backend for Spanning {
         Ok(Transport { link: Box::new(link), presence: Arc::new(presence), device: None })
     }
 
-    /// The members meet only after they have all entered the new group. So no packet comes before its
-    /// group, and a rank need not remember the groups that it has dropped to tell them from those to come.
+    /// Each member enters the new group before the members exchange their entries. So no packet can
+    /// arrive for a group that this rank has not entered yet, and a packet for an unknown group
+    /// must be for one that it has dropped.
     fn split(&mut self, group: &Subgroup<'_>, wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
         let members = group.members;
         let nearby = self.routes.directory.nearby.clone();
@@ -186,23 +196,28 @@ impl Backend for Spanning {
             Some(rank) if spans_machines => Some(self.enter(group, rank)?),
             _ => None,
         };
+        // The first member on each machine reserves the group's shared memory there.
+        let is_first_on_machine = rank.is_some() && first_nearby == rank;
         let offset = match &self.routes.engine {
-            Some(engine) if rank.is_some() && first_nearby == rank => {
-                engine.node().reserve(local_ranks.len())?
-            }
+            Some(engine) if is_first_on_machine => engine.node().reserve(local_ranks.len())?,
             _ => 0,
         };
         let own = Entry { slot: membership.as_ref().map_or(0, |it| it.slot.into()), offset };
         let entries = Entry::decode_all(&group.gather(self, own.encode().as_flattened(), wait)?);
 
-        let engine = match self.routes.engine.as_ref().zip(first_nearby) {
-            Some((engine, first)) => engine.subgroup(&local_ranks, entries[first].offset)?,
-            None => None,
+        let engine = match (&self.routes.engine, first_nearby) {
+            (Some(engine), Some(first)) => engine.subgroup(&local_ranks, entries[first].offset)?,
+            _ => None,
         };
-        Ok(match membership {
-            Some(membership) => Some(Box::new(self.child(members, membership, &entries, engine)?)),
-            None => engine.map(|engine| Box::new(engine.serving(self.kind)) as _),
-        })
+
+        if let Some(membership) = membership {
+            Ok(Some(Box::new(self.child(members, membership, &entries, engine)?)))
+        } else if let Some(engine) = engine {
+            // All members are on this machine, so shared memory is enough.
+            Ok(Some(Box::new(engine.serving(self.kind))))
+        } else {
+            Ok(None)
+        }
     }
 
     fn monitor(&self) -> Arc<dyn Monitor> {
@@ -214,7 +229,8 @@ impl Backend for Spanning {
     }
 }
 
-/// Its monitor may be kept for longer.
+/// The rank leaves the group here, and not only when the `Membership` is dropped, because a monitor
+/// may keep that alive for longer.
 impl Drop for Spanning {
     fn drop(&mut self) {
         self.routes.directory.membership.leave(&ExitReason::dropped());

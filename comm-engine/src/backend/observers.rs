@@ -11,7 +11,8 @@ use super::directory::Directory;
 use super::membership::{Membership, WATCH_AFTER};
 use crate::protocol::{GroupView, Loss};
 
-/// Tells the members on other machines and, through `local`, those on this one.
+/// Reports this rank's activity and failure to the group: over the network, and through `local` to
+/// the members on this machine.
 pub struct GroupMonitor {
     pub membership: Arc<Membership>,
     pub local: Option<Arc<dyn Monitor>>,
@@ -30,11 +31,15 @@ impl Monitor for GroupMonitor {
 
     fn killed(&self) -> Option<usize> {
         let killed = self.membership.with(|view| view.killed()).unwrap_or_default();
-        let nearby = || Some(self.nearby_members[self.local.as_ref()?.killed()?]);
-        killed.first().map(|(rank, _)| *rank).or_else(nearby)
+        if let Some((rank, _)) = killed.first() {
+            return Some(*rank);
+        }
+        let local_rank = self.local.as_ref()?.killed()?;
+        Some(self.nearby_members[local_rank])
     }
 
-    /// The answer decides whether a result is valid, so news that has already come must count.
+    /// This polls the network first. The caller uses the answer to decide whether a result is
+    /// valid, so it must include all news that has arrived.
     fn aborted(&self) -> Vec<Loss> {
         self.membership.hub.poll();
         let mut aborted = self.membership.with(|view| view.aborted()).unwrap_or_default();
@@ -44,7 +49,8 @@ impl Monitor for GroupMonitor {
         aborted
     }
 
-    /// Facts take the network even to the members on this machine, so that they have one order.
+    /// Facts go over the network even to the members on this machine. With a single route, every
+    /// rank learns them in order.
     fn share(&self, facts: &[u64]) {
         _ = self.membership.with(|view| view.share(facts));
     }
@@ -72,25 +78,27 @@ pub struct GroupPresence {
 }
 
 impl GroupPresence {
-    /// Why `peer` has left: by shared memory if it is nearby, and otherwise by `ask_network`.
+    /// Returns why `peer` has left, or `None` if it has not. Shared memory answers for a peer on
+    /// this machine, and `ask_network` for any other.
     fn why_gone(
         &self,
         peer: usize,
         ask_network: impl FnOnce(&mut GroupView<'_>) -> Option<ExitReason>,
     ) -> Option<ExitReason> {
-        let membership = &self.directory.membership;
-        let nearby = match self.local.as_ref().zip(self.directory.nearby[peer]) {
-            Some((local, local_rank)) => Some(local.departure(local_rank)?),
-            None => None,
-        };
+        let mut nearby_reason = None;
+        if let Some(local) = &self.local
+            && let Some(local_rank) = self.directory.nearby[peer]
+        {
+            nearby_reason = Some(local.departure(local_rank)?);
+        }
         let ask = |view: &mut GroupView<'_>| {
-            let reason = match nearby {
-                Some(reason) => view.weigh_nearby(peer, reason),
-                None => ask_network(view),
+            let reason = match nearby_reason {
+                Some(reason) => view.weigh_nearby(peer, reason)?,
+                None => ask_network(view)?,
             };
-            Some(view.with_culprits(peer, reason?))
+            Some(view.with_culprits(peer, reason))
         };
-        membership.with(ask).ok()?
+        self.directory.membership.with(ask).ok()?
     }
 }
 
@@ -132,7 +140,8 @@ impl Presence for GroupPresence {
     }
 }
 
-/// The group, as the shared-memory engine of its members on this machine sees it.
+/// Lets this machine's shared-memory engine ask about the whole group, so that its errors can blame
+/// ranks on other machines.
 pub struct WholeGroup {
     pub directory: Directory,
     /// For each rank of that engine, its rank in the group.

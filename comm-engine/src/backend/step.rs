@@ -11,12 +11,14 @@ use crate::protocol::{GroupView, Loss, Traffic};
 
 /// Sends and receives that are under way together.
 pub trait Step {
+    /// Moves whatever can be moved without waiting.
     fn poll(&mut self, peers: &mut Peers<'_, '_>) -> Result<Progress>;
 
-    /// The peers of those that are unfinished.
+    /// The peers with which a send or a receive is still unfinished.
     fn awaited(&self) -> Vec<usize>;
 
-    /// False if all those peers are known to be on this machine.
+    /// Returns false if every awaited peer is on this machine, so that polling the network would be
+    /// wasted.
     fn needs_network(&self, _directory: &Directory) -> bool {
         true
     }
@@ -43,7 +45,8 @@ impl Routes {
         directory.membership.try_with(|view| {
             let mut peers = Peers { directory, view, engine: self.engine.as_mut() };
             let progress = step.poll(&mut peers)?;
-            // Reading the network may take a system call, so it comes only when there is nothing else to do.
+            // Reading the network may take a system call, so it comes only when there is nothing
+            // else to do.
             let is_idle = progress == Progress::Blocked;
             if is_idle && step.needs_network(directory) && peers.view.poll_data()? {
                 return step.poll(&mut peers);
@@ -52,12 +55,14 @@ impl Routes {
         })
     }
 
+    /// Waits until `step` has ended.
     pub fn complete(&mut self, step: &mut impl Step, wait: &Wait<'_>) -> Result<()> {
         wait.until(&mut Unfinished { routes: self, step })
     }
 }
 
 impl Peers<'_, '_> {
+    /// If `peer` is on this machine, returns the shared-memory engine and `peer`'s rank in it.
     fn nearby(&mut self, peer: usize) -> Option<(&mut Engine, usize)> {
         self.engine.as_deref_mut().zip(self.directory.nearby[peer])
     }
@@ -77,16 +82,18 @@ impl Peers<'_, '_> {
         Ok(if is_sent { piece.len() } else { 0 })
     }
 
-    /// Copies what one `push` of `peer`'s sent into the start of `room`, if it has come. Returns its length.
+    /// Copies the next piece that `peer` has pushed into the start of `room`. Returns its length,
+    /// or 0 if none has arrived.
     pub fn pull(&mut self, peer: usize, room: &mut [u8]) -> Result<usize> {
         if let Some((engine, local_rank)) = self.nearby(peer) {
             return engine.pull_bytes(local_rank, room);
         }
         let Some(frame) = self.view.take_frame(peer, Traffic::Collectives) else { return Ok(0) };
         let len = frame.body().len();
-        let too_long =
-            || Error::backend(format!("rank {peer} sent more than the ranks had agreed"));
-        room.get_mut(..len).ok_or_else(too_long)?.copy_from_slice(frame.body());
+        if len > room.len() {
+            return Err(Error::backend(format!("rank {peer} sent more than the ranks had agreed")));
+        }
+        room[..len].copy_from_slice(frame.body());
         self.view.consume(peer, Traffic::Collectives, frame);
         Ok(len)
     }
@@ -97,6 +104,7 @@ impl Peers<'_, '_> {
     }
 }
 
+/// A step, in the form that [`Wait`] can wait for.
 struct Unfinished<'a, S> {
     routes: &'a mut Routes,
     step: &'a mut S,
@@ -116,18 +124,20 @@ impl<S: Step> Awaited for Unfinished<'_, S> {
         let mut distant = Vec::new();
         let mut left_nearby = Vec::new();
         for peer in self.step.awaited() {
-            match engine.as_ref().zip(directory.nearby[peer]) {
-                Some((engine, local_rank)) => {
-                    left_nearby.extend(engine.exit_reason(local_rank).map(|reason| (peer, reason)));
-                }
-                None => distant.push(peer),
+            let (Some(engine), Some(local_rank)) = (engine, directory.nearby[peer]) else {
+                distant.push(peer);
+                continue;
+            };
+            if let Some(reason) = engine.exit_reason(local_rank) {
+                left_nearby.push((peer, reason));
             }
         }
         directory.membership.lost_to_collective(&distant, left_nearby, stalled)
     }
 
     fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
-        // A collective's bytes in shared memory ring no bell.
+        // Nothing wakes this thread when a collective's bytes arrive through shared memory. So a
+        // rank that shares its machine sleeps only briefly.
         let is_alone = self.routes.engine.is_none();
         let is_woken = self.routes.directory.waiting.is_woken && is_alone;
         let limit = if is_woken { limit } else { limit.min(Wait::back_off(stalled)) };

@@ -19,10 +19,13 @@ pub struct GroupWire<'a> {
 }
 
 impl GroupWire<'_> {
+    /// Makes the calls in `meanwhile` on this machine while `flows` are in flight, and then waits
+    /// for `flows`.
     fn overlap(&mut self, flows: &mut Flows<'_>, meanwhile: &mut [LocalCall<'_>]) -> Result<()> {
         for (pattern, data) in meanwhile {
-            // Only between these calls: MPI may yield the core, which within one would hold up the
-            // whole machine.
+            // The network is polled between the local calls, never during one. MPI may yield the
+            // core when it is polled, and during a call that would hold up every rank of the
+            // machine.
             self.routes.poll(flows)?;
             let no_engine = || Error::backend("the ranks of this machine share no memory");
             let engine = self.routes.engine.as_mut().ok_or_else(no_engine)?;

@@ -6,7 +6,8 @@ use comm_core::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RequestId(pub usize);
 
-/// A receive takes the oldest message from its peer that has the same tag.
+/// The tag of a message on a fabric. A receive takes the oldest message from its peer that has the
+/// same tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tag {
     /// A packet. The receiver finds it with [`Fabric::probe`].
@@ -15,13 +16,13 @@ pub enum Tag {
     Segment(SegmentTag),
 }
 
-/// Tells a segment from all the others that one rank may be sending to another.
+/// Distinguishes a segment from all others that are in flight between the same two ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SegmentTag {
     /// The receiver's number for one kind of traffic in one group. It is below [`Fabric::lanes`].
     pub lane: u32,
-    /// Counts the sender's segments in that lane. A fabric that may lose a message puts the low bits
-    /// in its tag, so that the next segment cannot take the lost one's place.
+    /// Counts the sender's segments in that lane. A fabric that may lose a message puts the low
+    /// bits in its tag, so that the next segment cannot take the lost one's place.
     pub number: u32,
 }
 
@@ -33,15 +34,17 @@ pub trait Fabric: Send {
     /// How many lanes its tags can tell apart.
     fn lanes(&self) -> u32;
 
-    /// The best length for the body of a packet, when data is cut into several.
+    /// The best length for the body of a packet, when data must be cut into several packets.
     fn piece_bytes(&self) -> usize;
 
-    /// Fails if the calling thread may not use the fabric now. That does not end the world.
+    /// Fails if the calling thread may not use the fabric now. Unlike other errors, this one does
+    /// not end the world.
     fn check_access(&self) -> Result<()> {
         Ok(())
     }
 
-    /// Whether a thread of the library's own may use it, whatever the program's threads are doing.
+    /// True if the library's background thread may use the fabric, whatever the program's threads
+    /// are doing.
     fn allows_background_thread(&self) -> bool {
         true
     }
@@ -53,8 +56,8 @@ pub trait Fabric: Send {
     ///
     /// # Safety
     ///
-    /// `bytes` must stay in place and unchanged until the request has ended or been released, or the
-    /// fabric has been closed.
+    /// `bytes` must stay in place and unchanged until the request has ended or been released, or
+    /// the fabric has been closed.
     unsafe fn start_send(&mut self, peer: usize, tag: Tag, bytes: &[u8]) -> Result<RequestId>;
 
     /// Begins to send the last packet for `peer`. Once the request has ended, all that was sent to
@@ -64,7 +67,8 @@ pub trait Fabric: Send {
     ///
     /// As for [`start_send`](Self::start_send).
     unsafe fn start_last_send(&mut self, peer: usize, bytes: &[u8]) -> Result<RequestId> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `bytes` in place and unchanged, which is what `start_send`
+        // requires.
         unsafe { self.start_send(peer, Tag::Packet, bytes) }
     }
 
@@ -78,21 +82,23 @@ pub trait Fabric: Send {
     /// Whether the request has ended well. If so, its id is no longer valid.
     fn test(&mut self, request: RequestId) -> Result<bool>;
 
-    /// Ends these requests after `error`. When it returns, nothing touches their memory any more.
+    /// Abandons these requests, because their call has failed with `error`. When this returns, the
+    /// fabric no longer touches their memory.
     ///
-    /// To get there it may break connections, or end the process. It returns an error if it has had to
-    /// stop altogether.
+    /// To achieve that, the fabric may break connections or even end the process. It returns an
+    /// error if it has had to shut itself down.
     fn release(&mut self, requests: &[RequestId], error: &Error) -> Result<()>;
 
-    /// Says that `peer` has gone, so that no connection to it need be made any more.
+    /// Tells the fabric that `peer` has gone, so that it can stop trying to connect to it.
     fn stop_dialing(&mut self, _peer: usize) {}
 
-    /// A peer to which nothing can be sent any more, and why. Each is reported once.
+    /// Returns a peer whose connection has broken for good, and the reason. Each such peer is
+    /// returned once.
     fn take_broken(&mut self) -> Option<(usize, String)> {
         None
     }
 
-    /// Ends its use. `buffers` belong to the unfinished requests, and it keeps them for as long as those
-    /// may touch them.
+    /// Shuts the fabric down. `buffers` belong to unfinished requests, and the fabric must keep
+    /// them alive for as long as those may touch them.
     fn close(self: Box<Self>, buffers: Vec<Vec<u8>>);
 }

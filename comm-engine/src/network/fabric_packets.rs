@@ -1,8 +1,8 @@
 //! Carries packets on a [`Fabric`], in buffers that it owns.
 //!
-//! A receive is posted only for a packet that a probe has found, and names its sender. So a sender that
-//! stops in the middle of a packet holds up no other, and no receive ever has to be cancelled. It also
-//! avoids a fault of MPICH 5.0, in which a late receive from any rank never ends.
+//! A receive is posted only for a packet that a probe has found, and names its sender. So a sender
+//! that stops in the middle of a packet holds up no other, and no receive ever has to be cancelled.
+//! It also avoids a fault of MPICH 5.0, in which a late receive from any rank never ends.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -14,20 +14,22 @@ use super::{Fabric, MAX_PACKET_BYTES, RequestId, Tag};
 /// How many packets to one peer may be unfinished.
 const SENDS_IN_FLIGHT: usize = 8;
 
-/// A request, and the buffer that the fabric is using for it. Nothing else touches the buffer meanwhile.
+/// A request, and the buffer that the fabric is using for it. Nothing else touches the buffer
+/// meanwhile.
 struct InFlight {
     request: RequestId,
     buffer: Vec<u8>,
 }
 
-/// It must be [closed](Self::close), and not just dropped.
+/// Sends and receives packets on a fabric. It must be [closed](Self::close) and not just dropped,
+/// because the fabric may still be using its buffers.
 pub struct FabricPackets {
     pub fabric: Box<dyn Fabric>,
-    /// By peer, oldest first.
+    /// The unfinished sends to each peer, oldest first.
     sends: BTreeMap<usize, VecDeque<InFlight>>,
     /// The peers that may have an unfinished send.
     sending_to: Vec<usize>,
-    /// Each with its sender, oldest first.
+    /// The unfinished receives and their senders, oldest first.
     receives: VecDeque<(usize, InFlight)>,
 }
 
@@ -45,15 +47,17 @@ impl FabricPackets {
     }
 
     pub fn send(&mut self, peer: usize, buffer: Vec<u8>) -> Result<()> {
-        // SAFETY: the buffer's bytes are on the heap, and stay in `sends` until the request has ended.
+        // SAFETY: the buffer's bytes are on the heap, and stay in `sends` until the request has
+        // ended.
         let request = unsafe { self.fabric.start_send(peer, Tag::Packet, &buffer) }?;
         self.keep(peer, InFlight { request, buffer });
         Ok(())
     }
 
-    /// See [`Fabric::start_last_send`].
+    /// Sends the last packet for `peer`. See [`Fabric::start_last_send`].
     pub fn send_last(&mut self, peer: usize, buffer: Vec<u8>) -> Result<()> {
-        // SAFETY: as in `send`.
+        // SAFETY: the buffer's bytes are on the heap, and stay in `sends` until the request has
+        // ended.
         let request = unsafe { self.fabric.start_last_send(peer, &buffer) }?;
         self.keep(peer, InFlight { request, buffer });
         Ok(())
@@ -100,13 +104,15 @@ impl FabricPackets {
             return Err(Error::backend(cause));
         }
         let mut buffer = pool.take(len);
-        // SAFETY: the buffer's bytes are on the heap, and stay in `receives` until the request has ended.
+        // SAFETY: the buffer's bytes are on the heap, and stay in `receives` until the request has
+        // ended.
         let request = unsafe { self.fabric.start_recv(peer, Tag::Packet, &mut buffer) }?;
         self.receives.push_back((peer, InFlight { request, buffer }));
         self.take_received()
     }
 
-    /// A packet that has arrived whole, and that is the oldest from its sender.
+    /// Returns a packet whose receive has ended, with its sender. It never overtakes an earlier
+    /// packet from the same sender.
     fn take_received(&mut self) -> Result<Option<(usize, Vec<u8>)>> {
         for index in 0..self.receives.len() {
             let (peer, receive) = &self.receives[index];

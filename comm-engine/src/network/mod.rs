@@ -1,11 +1,11 @@
 //! Moves packets between the ranks of a world. Ranks here are the world's.
 //!
-//! There are two kinds of packet. *Data* goes on the fabric if there is one, and is refused while there
-//! is no room. *Status* goes on the transport if there is one, and waits in an outbox for room. So each
-//! kind arrives in order, but one kind may overtake the other.
+//! There are two kinds of packet. *Data* goes on the fabric if there is one, and is refused while
+//! there is no room. *Status* goes on the transport if there is one, and waits in an outbox for
+//! room. So each kind arrives in order, but one kind may overtake the other.
 //!
-//! Every packet begins with its number among those sent to that peer on that carrier. So a carrier that
-//! loses, repeats or reorders packets causes an error, and no wrong result.
+//! Every packet begins with its number among those sent to that peer on that carrier. So a carrier
+//! that loses, repeats or reorders packets causes an error, and no wrong result.
 
 #[allow(unsafe_code)]
 mod fabric;
@@ -57,16 +57,18 @@ struct Counts {
     received: u32,
     /// Whether this rank has sent the peer anything.
     is_used: bool,
-    /// How many of the announcements it has been sent.
+    /// How many of the network's `announcements` have been queued for the peer.
     announcements: usize,
 }
 
+/// A rank's transport, its fabric, or both. A peer to which this rank has sent anything is called a
+/// *contact*.
 #[derive(Default)]
 pub struct Network {
     size: usize,
     transport: Option<Box<dyn Transport>>,
     packets: Option<FabricPackets>,
-    /// By peer, and then by [`Via`].
+    /// The packet counts for each peer, indexed by [`Via`].
     counts: BTreeMap<usize, [Counts; 2]>,
     /// By peer, the status packets for which there has been no room. No queue is empty.
     outbox: BTreeMap<usize, VecDeque<Vec<u8>>>,
@@ -112,7 +114,10 @@ impl Network {
 
     /// Fails if the calling thread may not use the network now.
     pub fn check_access(&self) -> Result<()> {
-        self.fabric().map_or(Ok(()), Fabric::check_access)
+        match self.fabric() {
+            Some(fabric) => fabric.check_access(),
+            None => Ok(()),
+        }
     }
 
     /// The peers that this rank has sent anything to on that carrier.
@@ -121,7 +126,7 @@ impl Network {
         used.map(|(&peer, _)| peer).collect()
     }
 
-    /// Makes `peer` a contact on the fabric, for a segment that goes to it or comes from it.
+    /// Records `peer` as a contact on the fabric, because a segment goes to it or comes from it.
     pub fn note_segment(&mut self, peer: usize) {
         self.counts(peer, Via::Fabric).is_used = true;
     }
@@ -135,6 +140,7 @@ impl Network {
         self.try_send(peer, self.data_via(), parts)
     }
 
+    /// Sends `parts` as one numbered packet, or returns false if there is no room yet.
     fn try_send(&mut self, peer: usize, via: Via, parts: [&[u8]; 3]) -> Result<bool> {
         let number = self.counts(peer, via).sent.to_le_bytes();
         let parts = [&number, parts[0], parts[1], parts[2]];
@@ -171,8 +177,8 @@ impl Network {
         self.outbox.entry(peer).or_default().push_back(packet);
     }
 
-    /// Queues a status packet for every contact. A peer that becomes one later gets it too, before any
-    /// other status.
+    /// Queues a status packet for every contact. A peer that becomes a contact later also gets the
+    /// packet, before any other status.
     pub fn announce(&mut self, packet: Vec<u8>) {
         self.announcements.push(packet);
         for peer in self.contacts(self.status_via()) {
@@ -200,7 +206,8 @@ impl Network {
         !self.outbox.is_empty()
     }
 
-    /// Sends the status packets for which there is room. Those for a peer that `is_gone` are dropped.
+    /// Sends the status packets for which there is room. Those for a peer that `is_gone` are
+    /// dropped.
     pub fn flush_outbox(&mut self, is_gone: impl Fn(usize) -> bool) -> Result<()> {
         let via = self.status_via();
         for (peer, mut queue) in std::mem::take(&mut self.outbox) {
@@ -218,7 +225,8 @@ impl Network {
         Ok(())
     }
 
-    /// Whether what was sent to `peer` on that carrier will arrive even if this rank does nothing more.
+    /// Whether what was sent to `peer` on that carrier will arrive even if this rank does nothing
+    /// more.
     pub fn is_flushed(&mut self, peer: usize, via: Via) -> Result<bool> {
         match via {
             Via::Transport => self.ask_transport(|transport| transport.is_flushed(peer)),
@@ -230,10 +238,14 @@ impl Network {
 
     /// Frees the buffers of the packets that the fabric has sent.
     pub fn finish_sends(&mut self) -> Result<()> {
-        self.packets.as_mut().map_or(Ok(()), |packets| packets.finish_all_sends(&mut self.pool))
+        match &mut self.packets {
+            Some(packets) => packets.finish_all_sends(&mut self.pool),
+            None => Ok(()),
+        }
     }
 
-    /// The next thing to have come on that carrier, and the peer that it concerns.
+    /// Returns the next arrival on the carrier `via`, and the peer that it concerns. It also checks
+    /// each packet's number.
     pub fn try_recv(&mut self, via: Via) -> Result<Option<(usize, Arrival)>> {
         let arrival = match via {
             Via::Transport => self.recv_from_transport()?,
@@ -302,7 +314,8 @@ impl Network {
         }
         self.outbox.clear();
         let transport = self.transport.take();
-        // There is no call left to tell of a panic.
+        // The transport's `Drop` is the user's code. If it panics, there is no call left that could
+        // report it.
         _ = catch_unwind(AssertUnwindSafe(|| drop(transport)));
     }
 }
@@ -313,6 +326,7 @@ impl Drop for Network {
     }
 }
 
+/// The error for any use of a network that has been closed.
 pub fn closed() -> Error {
     Error::backend("this rank has left the world")
 }

@@ -1,12 +1,13 @@
-//! Buffers for packets, kept for the next packet of about the same length.
+//! A pool of buffers for packets, so that most packets need no allocation.
 
 use super::MAX_PACKET_BYTES;
 
-/// One class for each power of two up to the longest packet.
+/// Buffers are sorted into classes by capacity, one for each power of two up to the longest packet.
 const CLASSES: usize = MAX_PACKET_BYTES.next_power_of_two().ilog2() as usize + 1;
 const KEPT_IN_EACH_CLASS: usize = 4;
 
-/// A short packet never gets a long buffer, so a backlog of short packets takes little memory.
+/// Spare buffers, by class. A short packet never gets a long buffer, so a backlog of short packets
+/// takes little memory.
 #[derive(Default)]
 pub struct Pool {
     spare: [Vec<Vec<u8>>; CLASSES],

@@ -1,45 +1,49 @@
-//! Decides which ranks a stalled call has lost, and what the late ones are doing. Ranks here count within
-//! the group.
+//! Decides which ranks a stalled call has lost, and what the late ones are doing. Ranks here count
+//! within the group.
 //!
-//! One failure soon causes others, since a rank that has lost a peer leaves in turn. The aim is that every
-//! survivor names the first. So whatever happens after a member has been killed is blamed on that kill,
-//! and otherwise the exit with the fewest hops from the first fault is named.
+//! One failure soon causes others, since a rank that has lost a peer leaves in turn. Every survivor
+//! should name the first failure. So once a member has been killed, every later exit is blamed on
+//! that kill. If none was killed, the exits with the fewest hops from the first fault are blamed.
 
 use std::time::{Duration, Instant};
 
-use comm_core::wait::{ExitReason, MissingRank};
+use comm_core::wait::{ExitReason, MissingRank, retain_fewest_hops};
 
 use super::Loss;
 use super::packet::Status;
 use super::view::GroupView;
 
-/// The ranks of a machine are lost together, but the news of each comes by itself. This much time lets it
-/// all come, and with it the last data of a killed rank.
+/// How long to wait after the news of a kill before reporting it. The ranks of a machine often die
+/// together, and this lets the news of all of them arrive, along with their last data.
 const KILL_SETTLES: Duration = Duration::from_millis(20);
 
-/// A killed rank may have done its part of a collective first. The other ranks' parts are then on their
-/// way, and they get this long to arrive.
+/// A killed rank may have done its part of a collective first. The other ranks' parts are then on
+/// their way, and they get this long to arrive.
 const REST_OF_COLLECTIVE: Duration = Duration::from_millis(500);
 
 /// How long the messages that a rank sent before it failed get to arrive.
 const LAST_MESSAGES: Duration = Duration::from_millis(200);
 
-/// Shared memory shows at once that a rank has lost a peer. The news of which one gets this long to come.
+/// Shared memory shows at once that a rank has left because it lost a peer, but not which peer. The
+/// network gets this long to say which.
 const CAUSE_FOLLOWS: Duration = Duration::from_millis(200);
 
+/// The time since the exit that `reason` describes.
 fn age(reason: &ExitReason) -> Duration {
     // If the clock has been set back, waiting for it would be a hang.
     reason.at.elapsed().unwrap_or(Duration::MAX)
 }
 
 impl GroupView<'_> {
-    /// The members that have gone without a word.
+    /// The members that were killed: they have gone without saying that they were leaving.
     pub fn killed(&self) -> Vec<Loss> {
         let group = self.group();
         let mut killed = Vec::new();
         for (world_rank, news) in self.router.fates.killed() {
             let rank = group.roster.members.iter().position(|&member| member == world_rank);
-            if let Some(rank) = rank.filter(|rank| !group.exits.contains_key(rank)) {
+            if let Some(rank) = rank
+                && !group.exits.contains_key(&rank)
+            {
                 killed.push((rank, news.reason.clone()));
             }
         }
@@ -52,38 +56,54 @@ impl GroupView<'_> {
         aborted.map(|(&rank, exit)| (rank, exit.reason.clone())).collect()
     }
 
-    /// Why `peer` has left the group, or else why it is out of reach. Its data may still be on its way.
+    /// Returns why `peer` has left the group or become unreachable, or `None` if it is still there.
+    /// Data that it sent may still be on its way.
     pub fn departure(&self, peer: usize) -> Option<ExitReason> {
-        let exit = self.group().exits.get(&peer).map(|exit| &exit.reason);
-        let news = self.router.fates.news(self.world_rank(peer));
-        exit.or(news.map(|news| &news.reason)).cloned()
+        if let Some(exit) = self.group().exits.get(&peer) {
+            return Some(exit.reason.clone());
+        }
+        let news = self.router.fates.news(self.world_rank(peer))?;
+        Some(news.reason.clone())
     }
 
-    /// Takes in what shared memory shows of `peer`. Returns that, unless it is too early to tell the cause.
+    /// Handles the exit of `peer`, a rank on this machine, which shared memory has shown. Returns
+    /// `reason`, or `None` if `peer` left because of another rank and the network may yet say
+    /// which.
     pub fn weigh_nearby(&mut self, peer: usize, reason: ExitReason) -> Option<ExitReason> {
         if reason == ExitReason::new(ExitReason::KILLED) {
-            // So the other ranks hear of the death before they hear that this one has left because of it.
+            // Announce the death now. Other machines then hear of it before they hear that this
+            // rank has left because of it.
             self.router.give_up_on(self.world_rank(peer), reason.clone());
         }
         let cause_may_follow = reason.hops > 0
             && age(&reason) < CAUSE_FOLLOWS
             && !self.group().exits.contains_key(&peer)
             && self.killed().is_empty();
-        (!cause_may_follow).then_some(reason)
+        if cause_may_follow { None } else { Some(reason) }
     }
 
-    /// As [`departure`](Self::departure), once no more frames or segments of messages will come from `peer`.
+    /// As [`departure`](Self::departure), but returns `None` while messages from `peer` may still
+    /// arrive.
     pub fn drained(&mut self, peer: usize) -> Option<ExitReason> {
         let reason = self.departure(peer)?;
-        if let Some(news) = self.router.fates.news(self.world_rank(peer)) {
-            return (news.heard_at.elapsed() >= KILL_SETTLES).then_some(reason);
-        }
-        let tally = self.group().exits.get(&peer)?.tally;
-        let is_complete = tally
-            .is_some_and(|it| self.group_mut().member(peer).has_caught_up_with(it))
-            && self.is_flushed(peer).unwrap_or(true);
-        let is_given_up = !reason.is_orderly && age(&reason) >= LAST_MESSAGES;
-        (is_complete || is_given_up).then_some(reason)
+        let is_drained = if let Some(news) = self.router.fates.news(self.world_rank(peer)) {
+            // The peer has left the whole world.
+            news.heard_at.elapsed() >= KILL_SETTLES
+        } else {
+            let is_given_up = !reason.is_orderly && age(&reason) >= LAST_MESSAGES;
+            self.has_finished_messages_with(peer) || is_given_up
+        };
+        if is_drained { Some(reason) } else { None }
+    }
+
+    /// Returns true if `peer` has left the group, and every message that it counted has ended here
+    /// too.
+    fn has_finished_messages_with(&mut self, peer: usize) -> bool {
+        let Some(tally) = self.group().exits.get(&peer).and_then(|exit| exit.tally) else {
+            return false;
+        };
+        self.group_mut().member(peer).has_caught_up_with(tally)
+            && self.is_flushed(peer).unwrap_or(true)
     }
 
     /// Adds the killed members to the `reason` of `peer`, if it has left because of them.
@@ -104,8 +124,9 @@ impl GroupView<'_> {
 
     /// The ranks to blame if the current collective cannot end, or none if it still may.
     ///
-    /// It has waited for `stalled`. `awaited` are the ranks on other machines that it is waiting for, and
-    /// `lost` those on this machine that have left without doing their part.
+    /// The collective has been `stalled` for this long. `awaited` are the ranks on other machines
+    /// that it is waiting for. `lost` are the ranks on this machine that have left without doing
+    /// their part.
     pub fn lost_to_collective(
         &self,
         awaited: &[usize],
@@ -113,21 +134,28 @@ impl GroupView<'_> {
         stalled: Duration,
     ) -> Vec<Loss> {
         let group = self.group();
+        // An awaited rank is lost if it has left before the end of this collective, or left the
+        // world.
         for &peer in awaited {
             let has_quit =
-                group.exits.get(&peer).is_some_and(|it| it.collectives <= group.collectives);
+                group.exits.get(&peer).is_some_and(|exit| exit.collectives <= group.collectives);
             let news = self.router.fates.news(self.world_rank(peer));
             let is_gone = news.is_some_and(|news| news.heard_at.elapsed() >= KILL_SETTLES);
-            if has_quit || is_gone {
-                lost.extend(self.departure(peer).map(|reason| (peer, reason)));
+            if (has_quit || is_gone)
+                && let Some(reason) = self.departure(peer)
+            {
+                lost.push((peer, reason));
             }
         }
+        // So is any other member that will never do its part, although this rank does not wait for
+        // it yet.
         for (&rank, exit) in &group.exits {
             if rank != group.roster.rank && exit.blamed_from() <= group.collectives {
                 lost.push((rank, exit.reason.clone()));
             }
         }
 
+        // A kill takes the blame, unless some rank had already left for a reason of its own.
         let killed = self.killed();
         if !killed.is_empty() {
             let is_settled = killed.iter().any(|(_, reason)| age(reason) >= KILL_SETTLES);
@@ -140,8 +168,7 @@ impl GroupView<'_> {
                 return killed;
             }
         }
-        let fewest_hops = lost.iter().map(|(_, reason)| reason.hops).min();
-        lost.retain(|(_, reason)| Some(reason.hops) == fewest_hops);
+        retain_fewest_hops(&mut lost);
         lost
     }
 
@@ -150,12 +177,16 @@ impl GroupView<'_> {
         self.group_mut().member(peer).status.is_some() || self.departure(peer).is_some()
     }
 
-    /// Whether `peer` is not known, by its exit or its answer, to have entered the current collective.
+    /// Returns true unless `peer`'s exit or its last answer shows that it has entered the current
+    /// collective.
     pub fn is_late(&mut self, peer: usize) -> bool {
         let group = self.group_mut();
         let at_exit = group.exits.get(&peer).map(|exit| exit.collectives);
-        let count = at_exit.or(group.member(peer).status.as_ref().map(|it| it.collectives));
-        count.is_none_or(|count| count < group.collectives)
+        let in_answer = group.member(peer).status.as_ref().map(|status| status.collectives);
+        match at_exit.or(in_answer) {
+            Some(count) => count < group.collectives,
+            None => true,
+        }
     }
 
     /// What `peer` is doing, by its answer to the last query.
@@ -172,11 +203,12 @@ impl GroupView<'_> {
     /// The ranks that the roll call has found absent from the current collective.
     pub fn absent(&mut self) -> Vec<MissingRank> {
         let group = self.group();
-        let absent = group.roll_call.as_ref().map(|it| it.absent(group.collectives));
-        let absent = absent.into_iter().flatten();
-        absent.map(|(rank, status)| self.describe_by(rank, status)).collect()
+        let Some(roll_call) = &group.roll_call else { return Vec::new() };
+        let absent = roll_call.absent(group.collectives);
+        absent.into_iter().map(|(rank, status)| self.describe_by(rank, status)).collect()
     }
 
+    /// Says what `rank` is doing. `status` is its answer, if it has given one.
     fn describe_by(&mut self, rank: usize, status: Option<Status>) -> MissingRank {
         let doing = match (self.departure(rank), status) {
             (Some(departure), _) => format!("gone: {}", departure.reason),
@@ -188,7 +220,7 @@ impl GroupView<'_> {
 }
 
 impl super::Router {
-    /// What follows "it is" for a rank of the world that has not answered.
+    /// Describes a rank that has not answered, in words that complete "it is ...".
     pub fn not_answering(&mut self, world_rank: usize) -> String {
         match self.network.address(world_rank) {
             Some(address) => format!("not answering at {address}"),

@@ -1,18 +1,21 @@
-//! One kind of a group's data with one peer: the packets that have come, and the credit each way.
+//! The data of one kind that a group exchanges with one peer: the packets that have arrived, and
+//! the credit in each direction.
 //!
-//! A rank takes in every packet at once, so that no group holds up another. Credit is what bounds the
-//! memory: a sender may be ahead of what its receiver has consumed by one window, and no more.
+//! A rank takes in every packet at once, so that no group holds up another. Credit is what bounds
+//! the memory: a sender may be ahead of what its receiver has consumed by one window, and no more.
 
 use std::collections::VecDeque;
 
-use super::packet::{DATA_HEADER_BYTES, Traffic};
+use super::packet::{Checked, DATA_HEADER_BYTES, Malformed, Traffic};
 use crate::network::NUMBER_BYTES;
 
-/// What a packet costs beside its body, so that empty ones are bounded too.
+/// Each packet uses this much credit on top of its body's length, so that the number of empty
+/// packets is bounded too.
 const PACKET_COST: u64 = 64;
 
 impl Traffic {
-    /// That of messages is more than the core sends unasked. So a short send never waits for this credit.
+    /// How much credit a sender starts with. For messages this is more than the core's own limit on
+    /// eager data, so a short send never has to wait for credit here.
     fn window(self) -> u64 {
         match self {
             Self::Collectives => 4 << 20,
@@ -38,13 +41,14 @@ impl Frame {
     }
 }
 
+/// The credit that a packet with this `body` uses.
 fn cost(body: &[u8]) -> u64 {
     PACKET_COST + body.len() as u64
 }
 
 pub struct Channel {
     window: u64,
-    /// Oldest first.
+    /// The packets that have arrived and have not been consumed, oldest first.
     pub arrived: VecDeque<Frame>,
     /// The cost of the packets that have come, and for which no credit has been returned.
     owed: u64,
@@ -78,23 +82,28 @@ impl Channel {
         self.outstanding += cost(body);
     }
 
-    /// `None` means that the peer has returned more than it was sent.
-    pub fn add_credit(&mut self, amount: u64) -> Option<()> {
-        self.outstanding = self.outstanding.checked_sub(amount)?;
-        Some(())
+    /// Takes back credit that the peer has returned. Fails if that is more than this rank has used.
+    pub fn add_credit(&mut self, amount: u64) -> Checked<()> {
+        self.outstanding = self.outstanding.checked_sub(amount).ok_or(Malformed)?;
+        Ok(())
     }
 
-    /// `None` means that the peer had no credit for it.
-    pub fn add_frame(&mut self, frame: Frame) -> Option<()> {
+    /// Queues a packet that has arrived. Fails if the peer had no credit for it.
+    pub fn add_frame(&mut self, frame: Frame) -> Checked<()> {
         self.owed += cost(frame.body());
-        (self.owed <= self.window).then(|| self.arrived.push_back(frame))
+        if self.owed > self.window {
+            return Err(Malformed);
+        }
+        self.arrived.push_back(frame);
+        Ok(())
     }
 
     pub fn count_consumed(&mut self, frame: &Frame) {
         self.consumed += cost(frame.body());
     }
 
-    /// The credit to return, once that is enough to be worth a packet.
+    /// Returns the credit to send back to the peer, or `None` while it is too little to be worth a
+    /// packet.
     pub fn take_due_credit(&mut self) -> Option<u64> {
         if self.consumed < self.window / 8 {
             return None;

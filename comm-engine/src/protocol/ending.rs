@@ -18,15 +18,17 @@ use crate::network::Via;
 /// How long a rank that has failed goes on trying to tell its peers.
 const LINGER_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
+/// How far a rank has got in leaving its world.
 pub enum Stage {
     Running,
-    /// Step 1 has been taken.
+    /// The last packets on the fabric have been sent, and the rank waits for them to arrive.
     Delivering(Farewell),
-    /// Step 2 has been taken.
+    /// The contacts on the transport have been told, and the rank waits for the transport to flush.
     Announcing(Farewell),
     Closed,
 }
 
+/// The packet that says that this rank has ended, and the time limit for delivering it.
 #[derive(Clone)]
 pub struct Farewell {
     packet: Vec<u8>,
@@ -43,17 +45,21 @@ impl Farewell {
 }
 
 impl Router {
-    /// Begins to leave the world, and [`poll`](Self::poll) does the rest. A rank that leaves in good
-    /// order gives its peers up to `timeout` to take what it has sent.
+    /// Begins to leave the world, and [`poll`](Self::poll) does the rest. A rank that leaves in
+    /// good order gives its peers up to `timeout` to take what it has sent.
     pub fn end(&mut self, reason: &ExitReason, timeout: Option<Duration>) {
         if !matches!(self.stage, Stage::Running) {
             return;
         }
         self.leave_all_groups(reason);
-        // How it left the group of all ranks says more than that it has ended.
+        // If the rank has already left the group of all ranks with a failure, that is the real
+        // reason.
         let world = self.groups.get(&WORLD).and_then(|world| world.own_exit());
         let earlier = world.map(|exit| &exit.reason).or(self.world_exit.as_ref());
-        let reason = earlier.filter(|earlier| !earlier.is_orderly).unwrap_or(reason);
+        let reason = match earlier {
+            Some(earlier) if !earlier.is_orderly => earlier,
+            _ => reason,
+        };
         let limit = if reason.is_orderly { timeout } else { Some(LINGER_AFTER_FAILURE) };
         let packet = Packet::Ended(ExitReason { aborts_work: false, ..reason.clone() }).encode();
 
@@ -81,6 +87,7 @@ impl Router {
         matches!(self.stage, Stage::Closed)
     }
 
+    /// Moves on to the next [`Stage`], if the current one is complete or has run out of time.
     pub(super) fn advance_ending(&mut self) {
         if let Stage::Delivering(farewell) = &self.stage {
             let farewell = farewell.clone();
@@ -111,6 +118,8 @@ impl Router {
         peers
     }
 
+    /// Returns true if all that was sent on the carrier `via` will arrive without any more work by
+    /// this rank.
     fn is_flushed_on(&mut self, via: Via) -> Result<bool> {
         for peer in self.reachable_on(via) {
             let has_backlog = via == self.network.status_via() && self.network.backlog(peer) > 0;

@@ -1,11 +1,12 @@
 //! What has become of the world's other ranks, whatever groups they are in.
 //!
-//! A rank that ends says so to each peer that it has sent anything. So a peer that has been heard from,
-//! and whose connection then closes without that word, was killed. Whoever finds that out tells all its
-//! contacts, and they do the same.
+//! A rank that ends says so to each peer that it has sent anything. So a peer that has been heard
+//! from, and whose connection then closes without that word, was killed. Whoever finds that out
+//! tells all its contacts, and they do the same.
 //!
-//! A peer that was never heard from is another matter, since it may have ended well. It counts as having
-//! left in good order, unless it owed this rank a greeting, or the news of its death comes too.
+//! If the connection closes to a peer that was never heard from, that peer may have ended well,
+//! since it owed this rank no notice. It counts as having left in good order, unless it owed this
+//! rank a greeting or another rank reports its death.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -35,7 +36,8 @@ pub struct Fates {
     ended: BTreeMap<usize, News>,
     /// The peers that have gone without a word.
     killed: BTreeMap<usize, News>,
-    /// The peers that the transport has lost, or that have sent nonsense. Nothing more is sent to them.
+    /// The peers that the transport has lost, or that have sent nonsense. Nothing more is sent to
+    /// them.
     closed: BTreeMap<usize, News>,
     /// The peers that the fabric can no longer reach.
     broken: BTreeMap<usize, News>,
@@ -56,7 +58,7 @@ impl Fates {
         }
     }
 
-    /// Returns true if that is news.
+    /// Records that `peer` was killed. Returns false if it was already known to have ended.
     pub fn note_killed(&mut self, peer: usize, reason: ExitReason) -> bool {
         let is_news = !self.has_ended(peer);
         if is_news {
@@ -69,7 +71,8 @@ impl Fates {
         self.closed.entry(peer).or_insert_with(|| News::now(reason));
     }
 
-    /// Returns true if that is news.
+    /// Records that the fabric cannot reach `peer`. Returns false if it was already known to be
+    /// gone or unreachable.
     pub fn note_broken(&mut self, peer: usize, reason: ExitReason) -> bool {
         let is_news = !self.is_gone(peer) && !self.is_broken(peer);
         if is_news {
@@ -99,7 +102,8 @@ impl Fates {
         self.has_ended(peer) || self.is_closed(peer)
     }
 
-    /// Whether the peer reads no more status packets. One that others have given up on may be alive.
+    /// Returns true if there is no point in sending `peer` status packets. This is false for a peer
+    /// that only other ranks have reported killed, since it may still be alive.
     pub fn is_deaf(&self, peer: usize) -> bool {
         self.is_closed(peer) || self.ended.contains_key(&peer)
     }
@@ -109,11 +113,14 @@ impl Fates {
         self.is_gone(peer) && self.news(peer).is_some_and(|news| news.reason.is_orderly)
     }
 
-    /// Why no more data will come from `peer`, if that is so.
+    /// Returns the reason why no more data will come from `peer`, or `None` if more may come.
     pub fn news(&self, peer: usize) -> Option<&News> {
-        let certain = self.ended.get(&peer).or_else(|| self.killed.get(&peer));
-        let unexplained = self.broken.get(&peer).or_else(|| self.closed.get(&peer));
-        certain.or(unexplained.filter(|news| news.heard_at.elapsed() >= NEWS_WAIT))
+        if let Some(certain) = self.ended.get(&peer).or_else(|| self.killed.get(&peer)) {
+            return Some(certain);
+        }
+        // A lost connection is reported only after a better explanation has had time to arrive.
+        let unexplained = self.broken.get(&peer).or_else(|| self.closed.get(&peer))?;
+        if unexplained.heard_at.elapsed() >= NEWS_WAIT { Some(unexplained) } else { None }
     }
 
     pub fn killed(&self) -> impl Iterator<Item = (usize, &News)> {

@@ -1,21 +1,23 @@
 //! What a rank knows of one group. Ranks here count within the group.
 //!
-//! **Queries.** A rank whose wait stalls queries the peers that it needs. They reply at once, and tell it
-//! again when they leave.
+//! **Queries.** A rank whose wait stalls queries the peers that it needs. They reply at once, and
+//! tell it again when they leave.
 //!
-//! **Exits.** A collective also needs the ranks that this one is not yet waiting for. So a rank that leaves
-//! tells its neighbours, and they pass that on if it is the earliest exit that they know of. When all the
-//! ranks leave, each sends O(log n) packets.
+//! **Exits.** A collective also needs the ranks that this one is not yet waiting for. So a rank
+//! that leaves tells its neighbours, and they pass that on if it is the earliest exit that they
+//! know of. When all the ranks leave, each sends O(log n) packets.
 //!
-//! **Facts.** A rank passes each fact that is new to it on to its neighbours and its watchers, in the order
-//! in which it learned them. It goes on doing so after it has left, until it drops the group.
+//! **Facts.** A fact is a number that one rank wants the whole group to learn; the NCCL backend
+//! uses them to agree on an abort. A rank passes each new fact on to its neighbours and its
+//! watchers, in the order in which it learned them. It goes on doing so after it has left, until it
+//! drops the group.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use comm_core::wait::ExitReason;
 
 use super::channel::{Channel, Frame};
-use super::packet::{Exit, Notice, RollCallId, Status, Tally, Traffic};
+use super::packet::{Checked, Exit, Malformed, Notice, RollCallId, Status, Tally, Traffic};
 use super::roll_call::RollCall;
 use super::roster::Roster;
 use crate::network::Network;
@@ -23,26 +25,26 @@ use crate::network::Network;
 /// The most facts in one packet.
 const FACTS_IN_A_PACKET: usize = 512;
 
-/// A member that this rank has dealt with.
-pub struct Member {
-    /// By [`Traffic`].
+/// What this rank knows of another member, once they have exchanged anything.
+pub struct PeerState {
+    /// One channel for each kind of [`Traffic`].
     channels: [Channel; 2],
-    /// Whether this rank has queried it, and so will be told when it leaves.
+    /// True if this rank has queried the peer. The peer will then tell this rank when it leaves.
     is_watched: bool,
-    /// Whether it must be told when this rank leaves.
+    /// True if the peer must be told when this rank leaves.
     is_watcher: bool,
-    /// Whether it has said that it has dropped the group.
+    /// True if the peer has said that it has dropped the group.
     pub has_let_go: bool,
-    /// Its reply to the last query.
+    /// The peer's reply to the last query.
     pub status: Option<Status>,
     pub frames_sent: u64,
     pub frames_received: u64,
-    /// The segments of messages that have ended.
+    /// How many segments of messages have been completely sent to the peer.
     pub segments_sent: u64,
     pub segments_received: u64,
 }
 
-impl Default for Member {
+impl Default for PeerState {
     fn default() -> Self {
         Self {
             channels: [Traffic::Collectives, Traffic::Messages].map(Channel::new),
@@ -58,7 +60,7 @@ impl Default for Member {
     }
 }
 
-impl Member {
+impl PeerState {
     pub fn channel(&mut self, traffic: Traffic) -> &mut Channel {
         &mut self.channels[traffic as usize]
     }
@@ -68,7 +70,8 @@ impl Member {
         Tally { sent, segments_received: self.segments_received }
     }
 
-    /// Whether the messages that it counted in `theirs` have all ended on this side too.
+    /// Returns true if all frames and segments that the peer has counted in `theirs` have ended on
+    /// this side too.
     pub fn has_caught_up_with(&self, theirs: Tally) -> bool {
         theirs.sent <= self.frames_received + self.segments_received
             && theirs.segments_received <= self.segments_sent
@@ -76,8 +79,9 @@ impl Member {
 }
 
 impl Exit {
-    /// The first count of collectives at which this rank is to blame. If it timed out in a collective,
-    /// it was waiting for a rank that is more to blame for that one.
+    /// The lowest [count of collectives](Group::collectives) at which a peer may blame the rank
+    /// that has left. A rank that timed out is not blamed for the collective that it timed out in,
+    /// because the rank that it waited for is the cause.
     pub fn blamed_from(&self) -> u64 {
         self.collectives.saturating_add(self.reason.timed_out.into())
     }
@@ -85,22 +89,26 @@ impl Exit {
 
 pub struct Group {
     pub roster: Roster,
-    /// Twice the collectives that this rank has completed, and one more while it is in one.
+    /// A count that goes up by one when this rank enters a collective, and by one more when it
+    /// completes it.
     pub collectives: u64,
-    /// By rank. This rank's own is here too, once it has left.
+    /// The exits of the members that have left, by rank. This rank's own is here too, once it has
+    /// left.
     pub exits: BTreeMap<usize, Exit>,
     /// The members whose frames of messages are waiting to be read.
     pub senders: BTreeSet<usize>,
     pub roll_call: Option<RollCall>,
     /// This rank's slot for the group, which gives it its lanes.
     pub slot: u32,
-    /// By [`Traffic`]: whether peers may have sent segments that this rank will never receive.
+    /// For each kind of [`Traffic`], true if peers may have sent segments that this rank will never
+    /// receive. The slot must not be reused then.
     pub may_get_stray_segments: [bool; 2],
-    /// In the order in which this rank learned them.
+    /// The group's facts, in the order in which this rank learned them.
     pub facts: Vec<u64>,
     distinct_facts: BTreeSet<u64>,
-    known: BTreeMap<usize, Member>,
-    /// Of the exits that the neighbours have been told, the least `blamed_from` and then hops.
+    known: BTreeMap<usize, PeerState>,
+    /// The earliest exit that this rank has passed on to its neighbours, as its `blamed_from` and
+    /// its hops. Later exits are not passed on.
     earliest_spread: Option<(u64, u8)>,
     has_spread_an_abort: bool,
 }
@@ -123,7 +131,7 @@ impl Group {
         }
     }
 
-    pub fn member(&mut self, peer: usize) -> &mut Member {
+    pub fn member(&mut self, peer: usize) -> &mut PeerState {
         self.known.entry(peer).or_default()
     }
 
@@ -131,10 +139,11 @@ impl Group {
         self.exits.get(&self.roster.rank)
     }
 
-    /// Takes in data from `peer`. `None` means that the peer had no credit for it.
-    pub fn add_frame(&mut self, peer: usize, traffic: Traffic, frame: Frame) -> Option<()> {
+    /// Queues a data packet from `peer`, or drops it if this rank has left. Fails if the peer had
+    /// no credit for it.
+    pub fn add_frame(&mut self, peer: usize, traffic: Traffic, frame: Frame) -> Checked<()> {
         if self.own_exit().is_some() {
-            return Some(());
+            return Ok(());
         }
         if traffic == Traffic::Messages {
             self.senders.insert(peer);
@@ -143,7 +152,7 @@ impl Group {
         self.member(peer).channel(traffic).add_frame(frame)
     }
 
-    /// The oldest data from `peer`.
+    /// Removes and returns the oldest data packet from `peer`.
     pub fn take_frame(&mut self, peer: usize, traffic: Traffic) -> Option<Frame> {
         let arrived = &mut self.known.get_mut(&peer)?.channel(traffic).arrived;
         let frame = arrived.pop_front()?;
@@ -153,7 +162,7 @@ impl Group {
         Some(frame)
     }
 
-    /// Makes a message's frame the oldest from `peer` again.
+    /// Undoes [`take_frame`](Self::take_frame) for a message's frame.
     pub fn put_back(&mut self, peer: usize, frame: Frame) {
         self.senders.insert(peer);
         self.member(peer).channel(Traffic::Messages).arrived.push_front(frame);
@@ -165,13 +174,16 @@ impl Group {
         member.is_watched = true;
         member.status = None;
         self.roster.notify(network, peer, Notice::Query { rank: peer });
-        // Its own query may come too late for a reply.
+        // If the peer queries this rank later, this rank may have ended by then. So it is told of
+        // this rank's exit in any case.
         self.add_watcher(network, peer);
     }
 
-    /// A new watcher is first told the facts so far, so that it hears them all in order.
+    /// Makes `peer` a watcher, which is told of new facts and of this rank's exit. It is first sent
+    /// the facts so far, so that it learns all of them in order.
     fn add_watcher(&mut self, network: &mut Network, peer: usize) {
-        if !std::mem::replace(&mut self.member(peer).is_watcher, true) {
+        if !self.member(peer).is_watcher {
+            self.member(peer).is_watcher = true;
             self.send_facts(network, peer, &self.facts);
         }
     }
@@ -243,7 +255,8 @@ impl Group {
         self.roll_call.as_mut().filter(|latest| latest.id() == id)
     }
 
-    /// Reports the neighbours that have not passed the roll call on. One that has left need not have.
+    /// Reports as absent the neighbours that have not passed the roll call on, except those that
+    /// are known to have left.
     pub fn report_silent_neighbours(&mut self, network: &mut Network) {
         let Some(roll_call) = &mut self.roll_call else { return };
         for peer in roll_call.take_silent() {
@@ -257,20 +270,20 @@ impl Group {
         Status { collectives: self.collectives, activity: activity.to_owned() }
     }
 
-    /// Reads a notice from `sender`. `activity` is this rank's. `None` means that the notice is malformed.
+    /// Acts on a notice from `sender`. `activity` is what this rank is stalled in, for its replies.
     pub fn read(
         &mut self,
         network: &mut Network,
         sender: usize,
         notice: Notice,
         activity: &str,
-    ) -> Option<()> {
+    ) -> Checked<()> {
         let own = self.roster.rank;
         match notice {
             Notice::Left { rank, .. } | Notice::Absence { rank, .. }
                 if rank >= self.roster.members.len() =>
             {
-                return None;
+                return Err(Malformed);
             }
             Notice::Query { .. } => {
                 if self.own_exit().is_some() {
@@ -285,7 +298,9 @@ impl Group {
             Notice::Reply(status) => self.member(sender).status = Some(status),
             Notice::Left { rank, .. } if rank == own => {}
             Notice::Left { rank, exit } => {
-                let tally = exit.tally.filter(|_| rank == sender);
+                // A tally counts the messages between two ranks, so it means nothing at second
+                // hand.
+                let tally = if rank == sender { exit.tally } else { None };
                 if self.note_exit(rank, Exit { tally, ..exit }) {
                     self.pass_on(network, rank, sender);
                 }
@@ -297,15 +312,20 @@ impl Group {
             }
             Notice::Absence { id, rank, status } => {
                 let status = if rank == own { Some(self.status(activity)) } else { status };
-                if self.join_roll_call(network, id, activity).is_some() {
-                    self.roll_call.as_mut()?.add_answer(rank, status, &self.roster, network);
+                let is_latest = self.join_roll_call(network, id, activity).is_some();
+                if is_latest && let Some(roll_call) = &mut self.roll_call {
+                    roll_call.add_answer(rank, status, &self.roster, network);
                 }
             }
         }
-        Some(())
+        Ok(())
     }
 
-    /// This rank takes no further part. Its first reason holds, but a later one may add that it aborts work.
+    /// Leaves the group, and tells the neighbours, the watchers and every peer with which this rank
+    /// has exchanged messages.
+    ///
+    /// If the rank has already left, its first reason stands. A second call can only add that it
+    /// aborts work on a GPU.
     pub fn leave(&mut self, network: &mut Network, reason: &ExitReason) {
         if self.own_exit().is_some_and(|exit| exit.reason.aborts_work || !reason.aborts_work) {
             return;
@@ -325,14 +345,16 @@ impl Group {
         }
     }
 
+    /// Tells `peer` that this rank has left, with the count of their messages.
     fn send_own_exit(&self, network: &mut Network, peer: usize) {
         let Some(exit) = self.own_exit() else { return };
-        let tally = self.known.get(&peer).map(Member::tally).unwrap_or_default();
+        let tally = self.known.get(&peer).map(PeerState::tally).unwrap_or_default();
         let exit = Exit { tally: Some(tally), ..exit.clone() };
         self.roster.notify(network, peer, Notice::Left { rank: self.roster.rank, exit });
     }
 
-    /// Records an exit. Returns true if it would tell the neighbours more than the earlier ones have.
+    /// Records the exit of `rank`. Returns true if it must be passed on to the neighbours, because
+    /// it is the earliest exit so far or the first that aborts work.
     fn note_exit(&mut self, rank: usize, new: Exit) -> bool {
         let tally = new.tally;
         let aborts_work = new.reason.aborts_work;

@@ -1,7 +1,8 @@
 //! What ranks send each other, and its encoding.
 //!
-//! A packet is one byte for its kind, then its fields in the order of their declaration, as little-endian
-//! 64-bit words, and then any text or data. Ranks inside a [`Notice`] count within its group.
+//! A packet is one byte for its kind, then its fields in the order of their declaration, as
+//! little-endian 64-bit words, and then any text or data. Ranks inside a [`Notice`] count within
+//! its group.
 
 use comm_core::base::peer_text;
 use comm_core::wait::ExitReason;
@@ -12,6 +13,11 @@ const MAX_TEXT_BYTES: usize = 4 << 10;
 /// The bytes of a data packet that come before its head.
 pub const DATA_HEADER_BYTES: usize = 1 + 4 * 8;
 
+/// A peer has sent something that breaks the protocol.
+#[derive(Debug)]
+pub struct Malformed;
+/// The result of acting on something that a peer has sent.
+pub type Checked<T> = Result<T, Malformed>;
 /// A group's two kinds of data, which never mix.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Traffic {
@@ -25,7 +31,7 @@ pub enum Packet {
     Greeting { size: usize },
     /// The sender has left the world, and all its data has been delivered.
     Ended(ExitReason),
-    /// The world's rank `rank` has gone without a word.
+    /// The rank `rank` of the world has gone without saying that it was leaving.
     Killed { rank: usize, reason: ExitReason },
     /// The sender can no longer reach the receiver on the fabric.
     Broken(ExitReason),
@@ -61,7 +67,8 @@ pub enum Notice {
     Left { rank: usize, exit: Exit },
     /// Asks which ranks have not entered a collective.
     RollCall(RollCallId),
-    /// An answer to a roll call, for `rank`. With no status, a neighbour has found that rank silent.
+    /// An answer to a roll call, which says that `rank` is absent. `status` is `None` if the answer
+    /// comes from a neighbour that has found `rank` silent.
     Absence { id: RollCallId, rank: usize, status: Option<Status> },
     /// Facts of the group that the receiver may not know yet.
     Facts(Vec<u64>),
@@ -72,18 +79,20 @@ pub enum Notice {
 /// What a rank says of itself.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Status {
-    /// Twice the collectives that it has completed in the group, and one more while it is in one.
+    /// A count that goes up by one when the rank enters a collective, and by one more when it
+    /// completes it.
     pub collectives: u64,
-    /// What it is stalled in, or empty.
+    /// The call that the rank is stalled in, or an empty text.
     pub activity: String,
 }
 
 /// How a rank has left a group.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Exit {
-    /// As in [`Status`].
+    /// The rank's [count of collectives](Status::collectives) when it left.
     pub collectives: u64,
-    /// Its messages with the receiver of this notice. It is known only if the rank sent that itself.
+    /// The count of the rank's messages with the receiver of this notice. It is `None` in a notice
+    /// that another rank has passed on.
     pub tally: Option<Tally>,
     pub reason: ExitReason,
 }
@@ -96,7 +105,7 @@ pub struct Tally {
     pub segments_received: u64,
 }
 
-/// A greater one replaces a lesser one.
+/// Identifies a roll call. A rank takes part only in the one with the greatest id that it knows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RollCallId {
     pub number: u64,
@@ -132,19 +141,19 @@ impl DataHeader {
 impl Packet {
     pub fn encode(&self) -> Vec<u8> {
         match self {
-            Self::Greeting { size } => Writer::new(GREETING).word(*size as u64).0,
+            Self::Greeting { size } => Writer::new(GREETING).word(*size as u64).finish(),
             Self::Ended(reason) => Writer::new(ENDED).reason(reason),
             Self::Killed { rank, reason } => Writer::new(KILLED).word(*rank as u64).reason(reason),
             Self::Broken(reason) => Writer::new(BROKEN).reason(reason),
             Self::Data(header) => header.encode().to_vec(),
             Self::Credit { origin, traffic, amount } => {
-                Writer::new(CREDIT).origin(*origin).word(*traffic as u64).word(*amount).0
+                Writer::new(CREDIT).origin(*origin).word(*traffic as u64).word(*amount).finish()
             }
             Self::Notice(origin, notice) => notice.encode(*origin),
         }
     }
 
-    /// `None` means that the bytes are malformed.
+    /// Reads a packet, or returns `None` if the bytes are malformed.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (&kind, rest) = bytes.split_first()?;
         let mut reader = Reader(rest);
@@ -159,7 +168,10 @@ impl Packet {
                     traffic: reader.traffic()?,
                     head_len: reader.index()?,
                 };
-                (header.head_len <= reader.0.len()).then_some(Self::Data(header))?
+                if header.head_len > reader.0.len() {
+                    return None;
+                }
+                Self::Data(header)
             }
             CREDIT => Self::Credit {
                 origin: reader.origin()?,
@@ -175,7 +187,7 @@ impl Notice {
     fn encode(&self, origin: Origin) -> Vec<u8> {
         let begin = |kind| Writer::new(kind).origin(origin);
         match self {
-            Self::Query { rank } => begin(QUERY).word(*rank as u64).0,
+            Self::Query { rank } => begin(QUERY).word(*rank as u64).finish(),
             Self::Reply(status) => begin(REPLY).status(status),
             Self::Left { rank, exit } => {
                 let writer = begin(LEFT).word(*rank as u64).word(exit.collectives);
@@ -185,14 +197,20 @@ impl Notice {
                 };
                 writer.reason(&exit.reason)
             }
-            Self::Facts(facts) => facts.iter().copied().fold(begin(FACTS), Writer::word).0,
-            Self::LetGo => begin(LET_GO).0,
-            Self::RollCall(id) => begin(ROLL_CALL).roll_call(*id).0,
+            Self::Facts(facts) => {
+                let mut writer = begin(FACTS);
+                for &fact in facts {
+                    writer = writer.word(fact);
+                }
+                writer.finish()
+            }
+            Self::LetGo => begin(LET_GO).finish(),
+            Self::RollCall(id) => begin(ROLL_CALL).roll_call(*id).finish(),
             Self::Absence { id, rank, status } => {
                 let writer = begin(ABSENCE).roll_call(*id).word(*rank as u64);
                 match status {
                     Some(status) => writer.word(1).status(status),
-                    None => writer.word(0).0,
+                    None => writer.word(0).finish(),
                 }
             }
         }
@@ -226,6 +244,7 @@ impl Notice {
     }
 }
 
+/// Builds a packet. The methods that write a text also finish the packet.
 struct Writer(Vec<u8>);
 
 impl Writer {
@@ -238,6 +257,9 @@ impl Writer {
         self
     }
 
+    fn finish(self) -> Vec<u8> {
+        self.0
+    }
     fn origin(self, origin: Origin) -> Self {
         self.word(origin.group).word(origin.sender as u64)
     }
@@ -254,7 +276,7 @@ impl Writer {
         self.word(reason.code().into()).text(&reason.reason)
     }
 
-    /// A text runs to the end of its packet.
+    /// Writes `text` as the last field. It needs no length, since it runs to the end of the packet.
     fn text(mut self, text: &str) -> Vec<u8> {
         self.0.extend(text[..text.floor_char_boundary(MAX_TEXT_BYTES)].bytes());
         self.0
@@ -276,7 +298,11 @@ impl Reader<'_> {
     }
 
     fn flag(&mut self) -> Option<bool> {
-        [false, true].get(self.index()?).copied()
+        match self.word()? {
+            0 => Some(false),
+            1 => Some(true),
+            _ => None,
+        }
     }
 
     fn traffic(&mut self) -> Option<Traffic> {
@@ -302,6 +328,9 @@ impl Reader<'_> {
     }
 
     fn text(&mut self) -> Option<String> {
-        (self.0.len() <= MAX_TEXT_BYTES).then(|| peer_text(self.0))
+        if self.0.len() > MAX_TEXT_BYTES {
+            return None;
+        }
+        Some(peer_text(self.0))
     }
 }

@@ -1,11 +1,12 @@
 //! Finds the ranks that have not entered a collective, with no connection but those to neighbours.
 //!
-//! If every waiting rank asked every other, a large group would need n² connections. So one rank sends a
-//! roll call to its neighbours, and each rank passes it on once. Only the absent answer, and their answers
-//! spread in the same way.
+//! If every waiting rank asked every other, a large group would need n² connections. So one rank
+//! sends a roll call to its neighbours, and each rank passes it on once. Only the absent answer,
+//! and their answers spread in the same way.
 //!
-//! A rank that is stopped cannot answer. But its neighbours expect it to pass the roll call on to them,
-//! and they report it when it does not. If it was only slow, its own answer then replaces that report.
+//! A rank that is stopped cannot answer. But its neighbours expect it to pass the roll call on to
+//! them, and they report it when it does not. If it was only slow, its own answer then replaces
+//! that report.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ use crate::network::Network;
 /// How long a neighbour has to pass a roll call on.
 pub const SILENCE: Duration = Duration::from_millis(400);
 
-/// A roll call that is younger than this serves a rank that wants one.
+/// A rank that wants a roll call reuses the latest one if it is younger than this.
 const FRESH: Duration = Duration::from_millis(500);
 
 /// Answers past this many are dropped, since each costs every rank a packet to each neighbour.
@@ -27,21 +28,27 @@ const MAX_ANSWERS: usize = 64;
 pub struct RollCall {
     id: RollCallId,
     heard_at: Instant,
-    /// When the last answer came, or else the roll call.
+    /// When the last answer arrived. Until one does, this is when the roll call itself arrived.
     pub last_news: Instant,
-    /// The neighbours that have neither passed it on nor been reported.
+    /// The neighbours that have not passed the roll call on to this rank, and have not yet been
+    /// reported silent.
     unheard: BTreeSet<usize>,
-    /// By rank. `None` is for a rank that has been reported silent.
+    /// The status of each absent rank. It is `None` for a rank that a neighbour has reported
+    /// silent.
     answers: BTreeMap<usize, Option<Status>>,
 }
 
 impl RollCall {
-    /// The id for a new roll call about the collective `collectives`, unless `latest` will do. Ranks
-    /// that begin one at the same time pick the same id, and so share it.
+    /// Returns the id for a new roll call about the collective with the count `collectives`, or
+    /// `None` if `latest` can be reused. Ranks that begin a roll call at the same time pick the
+    /// same id, and so share it.
     pub fn next_id(latest: Option<&Self>, collectives: u64) -> Option<RollCallId> {
         let Some(latest) = latest else { return Some(RollCallId { number: 1, collectives }) };
         let will_do = latest.heard_at.elapsed() < FRESH && latest.id.collectives >= collectives;
-        (!will_do).then(|| RollCallId { number: latest.id.number.saturating_add(1), collectives })
+        if will_do {
+            return None;
+        }
+        Some(RollCallId { number: latest.id.number.saturating_add(1), collectives })
     }
 
     /// Passes a new roll call on, and answers it if this rank, whose status is `own`, is absent.

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use super::packet::{Notice, Origin, Packet};
 use crate::network::Network;
 
-/// The ranks that `rank` meets in a collective's agreement, if each is a machine. There are about
-/// 2 log₂ `size` of them, and all news spreads along these edges.
+/// Returns the neighbours of `rank`, about 2 log₂ `size` ranks to which it passes all news. They
+/// are its peers in the agreement of a group with one rank on each machine, so they are usually
+/// connected already.
 pub fn neighbours(rank: usize, size: usize) -> Vec<usize> {
     let mut ranks = BTreeSet::new();
     for step in 0..size.next_power_of_two().ilog2() {
@@ -18,7 +19,7 @@ pub fn neighbours(rank: usize, size: usize) -> Vec<usize> {
 }
 
 pub struct Roster {
-    /// The same on all members. No other group of the world ever has it.
+    /// The group's id. It is the same on all members, and no other group of the world ever has it.
     pub id: u64,
     /// This rank, within the group.
     pub rank: usize,

@@ -1,7 +1,7 @@
 //! A rank's state in one world. It reads what arrives, and delivers it. Ranks here are the world's.
 //!
-//! Every member enters a group before any sends to it. So a packet for an unknown group is for one that
-//! this rank has dropped.
+//! Every member enters a group before any sends to it. So a packet for an unknown group is for one
+//! that this rank has dropped.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -13,7 +13,7 @@ use super::channel::Frame;
 use super::ending::Stage;
 use super::fates::Fates;
 use super::group::Group;
-use super::packet::{DataHeader, Exit, Notice, Origin, Packet, Tally};
+use super::packet::{Checked, DataHeader, Exit, Malformed, Notice, Origin, Packet, Tally};
 use super::roster::{Roster, neighbours};
 use super::slots::{self, Slots};
 use crate::network::{Arrival, NUMBER_BYTES, Network, Via, closed};
@@ -21,7 +21,8 @@ use crate::network::{Arrival, NUMBER_BYTES, Network, Via, closed};
 /// The id of the group of all ranks.
 pub const WORLD: u64 = 0;
 
-/// How many dropped groups a rank can still give its exit reason for. For older ones it says `dropped`.
+/// How many dropped groups a rank can still give its exit reason for. For older ones it says
+/// `dropped`.
 const REMEMBERED_GROUPS: usize = 256;
 
 /// The most arrivals that one poll reads from each carrier, so that the lock is soon free again.
@@ -38,7 +39,7 @@ pub struct Router {
     pub size: usize,
     pub network: Network,
     pub fates: Fates,
-    /// What this rank is stalled in, or empty.
+    /// The call that this rank is stalled in, or an empty text.
     pub activity: String,
     /// The neighbours whose greeting has not come yet.
     pub ungreeted: BTreeSet<usize>,
@@ -46,7 +47,7 @@ pub struct Router {
     pub(super) stage: Stage,
     /// The error that has made the network unusable for data, if one has.
     pub(super) failure: Option<Error>,
-    /// Why this rank has left the group of all ranks, once it has dropped that.
+    /// Why this rank has left the group of all ranks. It is set when that group is dropped.
     pub(super) world_exit: Option<ExitReason>,
     slots: Slots,
     /// This rank's exits from the groups that it has dropped, oldest first.
@@ -98,7 +99,8 @@ impl Router {
         Ok(slot)
     }
 
-    /// Leaves a group, and forgets all of it but how.
+    /// Leaves a group and frees its state. Only this rank's exit is remembered, for peers that ask
+    /// later.
     pub fn drop_group(&mut self, id: u64) {
         let Some(mut group) = self.groups.remove(&id) else { return };
         group.leave(&mut self.network, &ExitReason::dropped());
@@ -133,7 +135,8 @@ impl Router {
         self.network.check_access()
     }
 
-    /// Passes on the outcome of a call of the network's. An error ends all this rank's groups.
+    /// Returns `outcome`, the result of a call to the network. If it is the first error, this rank
+    /// also leaves all its groups.
     pub fn guard<T>(&mut self, outcome: Result<T>) -> Result<T> {
         if let Err(error) = &outcome
             && self.failure.is_none()
@@ -145,17 +148,20 @@ impl Router {
         outcome
     }
 
+    /// Returns true if anything has arrived since the last call, so that sleeping threads must be
+    /// woken.
     pub fn take_news(&mut self) -> bool {
         std::mem::take(&mut self.has_news)
     }
 
-    /// Reads one arrival from the carrier of data. Returns whether there was one.
+    /// Handles one arrival on the carrier that moves data. Returns false if there was none.
     pub fn poll_data(&mut self) -> Result<bool> {
         self.check_usable()?;
         self.receive(self.network.data_via())
     }
 
-    /// Does all that can be done without waiting. An error is left for the next call to find.
+    /// Reads what has arrived and sends what is queued, without waiting. If the network fails, the
+    /// error is kept for the next call to return.
     pub fn poll(&mut self) {
         if matches!(self.stage, Stage::Closed) || self.network.check_access().is_err() {
             return;
@@ -189,18 +195,22 @@ impl Router {
         self.roll_calls.insert(id);
     }
 
+    /// Handles the arrivals on one carrier, until there are no more or the limit for one poll is
+    /// reached.
     fn receive_all(&mut self, via: Via) {
-        // Open MPI's probe looks before it makes progress, so what has just come takes a second look.
-        let mut is_second_look = via == Via::Transport;
+        // Open MPI's probe checks for a message before it makes progress. So a fabric is asked
+        // twice before it counts as empty.
+        let mut may_ask_again = via == Via::Fabric;
         for _ in 0..ARRIVALS_IN_A_POLL {
             match self.receive(via) {
                 Ok(true) => {}
-                Ok(false) if !is_second_look => is_second_look = true,
-                _ => return,
+                Ok(false) if may_ask_again => may_ask_again = false,
+                Ok(false) | Err(_) => return,
             }
         }
     }
 
+    /// Handles one arrival on the carrier `via`. Returns false if there was none.
     fn receive(&mut self, via: Via) -> Result<bool> {
         let arrival = self.network.try_recv(via);
         let Some((peer, arrival)) = self.guard(arrival)? else { return Ok(false) };
@@ -208,7 +218,8 @@ impl Router {
             return self.guard(Err(Error::backend("the network has named this rank as a peer")));
         }
         self.has_news = true;
-        // Packets on the fabric may still come after the transport has lost their sender.
+        // Ignore a peer that the transport has lost. If it ended well, though, its last packets on
+        // the fabric may still be arriving, and those count.
         if self.fates.is_closed(peer) && (via == Via::Transport || self.fates.is_killed(peer)) {
             return Ok(true);
         }
@@ -217,7 +228,7 @@ impl Router {
                 if via == Via::Transport {
                     self.fates.note_heard(peer);
                 }
-                if self.read(peer, bytes).is_none() {
+                if self.read(peer, bytes).is_err() {
                     self.give_up_on(peer, ExitReason::new(MALFORMED));
                 }
             }
@@ -233,6 +244,8 @@ impl Router {
         Ok(true)
     }
 
+    /// Handles the news that the transport has lost `peer`. `why` is the transport's reason, if it
+    /// has one.
     fn note_closed(&mut self, peer: usize, why: Option<String>) {
         if let Ok(fabric) = self.network.fabric_mut() {
             fabric.stop_dialing(peer);
@@ -242,7 +255,8 @@ impl Router {
             return;
         }
         let why = why.as_deref().unwrap_or("it has ended");
-        // A neighbour cannot have ended well, since its greeting comes before all else.
+        // A neighbour sends its greeting before anything else. If that never came, the neighbour
+        // has not ended well.
         if self.ungreeted.contains(&peer) {
             self.give_up_on(peer, ExitReason::new(why));
         } else {
@@ -250,36 +264,45 @@ impl Router {
         }
     }
 
-    /// This rank has seen for itself that `peer` is gone.
+    /// Treats `peer` as killed, because this rank has itself seen it die or break the protocol.
     pub fn give_up_on(&mut self, peer: usize, reason: ExitReason) {
         self.fates.note_closed(peer, reason.clone());
         self.note_killed(peer, reason);
     }
 
+    /// Records that `rank` was killed, and tells this rank's contacts if that is news.
     fn note_killed(&mut self, rank: usize, reason: ExitReason) {
-        // Peers close their connections to a rank that is ending, which is no sign of their death.
+        // While this rank is leaving, its peers close their connections to it. That does not mean
+        // that they have died, so it is not announced.
         let is_running = matches!(self.stage, Stage::Running);
         if self.fates.note_killed(rank, reason.clone()) && is_running {
-            // So each peer hears of a death before it hears that this rank has left because of it.
+            // An announcement goes ahead of any later status. So each peer hears of the death
+            // before it hears that this rank has left because of it.
             self.network.announce(Packet::Killed { rank, reason }.encode());
         }
     }
 
-    /// Reads a packet from `peer`. `None` means that it is malformed.
-    fn read(&mut self, peer: usize, bytes: Vec<u8>) -> Option<()> {
-        match Packet::decode(&bytes[NUMBER_BYTES..])? {
+    /// Decodes a packet from `peer`, and acts on it.
+    fn read(&mut self, peer: usize, bytes: Vec<u8>) -> Checked<()> {
+        match Packet::decode(&bytes[NUMBER_BYTES..]).ok_or(Malformed)? {
             Packet::Data(header) => return self.read_data(peer, header, bytes),
-            Packet::Greeting { size } if size == self.size => _ = self.ungreeted.remove(&peer),
+            Packet::Greeting { size } if size == self.size => {
+                self.ungreeted.remove(&peer);
+            }
             Packet::Greeting { size } => {
                 let why = format!("its world has {size} ranks, and this rank's has {}", self.size);
                 self.give_up_on(peer, ExitReason::new(why));
             }
             Packet::Ended(reason) => self.fates.note_ended(peer, reason),
-            Packet::Killed { rank, .. } if rank >= self.size => return None,
-            // A rank that has been given up on may be alive, and take the others for dead.
+            Packet::Killed { rank, .. } if rank >= self.size => return Err(Malformed),
+            // Two reports are ignored: that this rank is dead, and any from a peer that was itself
+            // reported killed. Such a peer may be alive but cut off, and believe that all others
+            // have died.
             Packet::Killed { rank, .. } if rank == self.rank || self.fates.is_killed(peer) => {}
             Packet::Killed { rank, reason } => self.note_killed(rank, reason),
-            Packet::Broken(reason) => _ = self.fates.note_broken(peer, reason),
+            Packet::Broken(reason) => {
+                self.fates.note_broken(peer, reason);
+            }
             Packet::Credit { origin, traffic, amount } => {
                 if let Some(group) = group_of(&mut self.groups, origin, peer)? {
                     group.member(origin.sender).channel(traffic).add_credit(amount)?;
@@ -288,33 +311,33 @@ impl Router {
             Packet::Notice(origin, notice) => self.read_notice(peer, origin, notice)?,
         }
         self.network.recycle(bytes);
-        Some(())
+        Ok(())
     }
 
-    fn read_data(&mut self, peer: usize, header: DataHeader, bytes: Vec<u8>) -> Option<()> {
+    fn read_data(&mut self, peer: usize, header: DataHeader, bytes: Vec<u8>) -> Checked<()> {
         let DataHeader { origin, traffic, head_len } = header;
         if head_len > MAX_HEAD_BYTES {
-            return None;
+            return Err(Malformed);
         }
         match group_of(&mut self.groups, origin, peer)? {
             Some(group) => group.add_frame(origin.sender, traffic, Frame { bytes, head_len }),
-            None => Some(()),
+            None => Ok(()),
         }
     }
 
-    fn read_notice(&mut self, peer: usize, origin: Origin, notice: Notice) -> Option<()> {
+    fn read_notice(&mut self, peer: usize, origin: Origin, notice: Notice) -> Checked<()> {
         let is_question = !matches!(
             notice,
             Notice::Left { .. } | Notice::Reply(_) | Notice::Facts(_) | Notice::LetGo
         );
         if is_question && self.network.backlog(peer) >= MAX_BACKLOG {
-            return Some(());
+            return Ok(());
         }
         let Some(group) = group_of(&mut self.groups, origin, peer)? else {
             if let Notice::Query { rank } = notice {
                 self.answer_for_dropped_group(peer, Origin { sender: rank, ..origin });
             }
-            return Some(());
+            return Ok(());
         };
         if matches!(notice, Notice::RollCall(_) | Notice::Absence { .. }) {
             self.roll_calls.insert(origin.group);
@@ -322,11 +345,12 @@ impl Router {
         group.read(&mut self.network, origin.sender, notice, &self.activity)
     }
 
-    /// Tells `peer` that this rank has left. A peer that it had sent messages has been told already,
-    /// with their count.
+    /// Answers `peer`'s query about a group that this rank has dropped. The tally is empty, because
+    /// any peer with which it had exchanged messages got the real one when this rank left.
     fn answer_for_dropped_group(&mut self, peer: usize, own: Origin) {
         let remembered = self.dropped.iter().rev().find(|(id, _)| *id == own.group);
-        // With no count to give, this rank must not seem to have missed a collective that it completed.
+        // If the exit is no longer remembered, claim the highest count. This rank must not be
+        // blamed for a collective that it has completed.
         let forgotten = Exit { collectives: u64::MAX, tally: None, reason: ExitReason::dropped() };
         let exit = remembered.map_or(forgotten, |(_, exit)| exit.clone());
         let exit = Exit { tally: Some(Tally::default()), ..exit };
@@ -336,13 +360,16 @@ impl Router {
     }
 }
 
-/// The group that a packet from `peer` is for, or `Some(None)` if this rank has dropped it. `None` means
-/// that `peer` is not the member that it says it is.
+/// Returns the group that a packet from `peer` is for, or `None` if this rank has dropped it. Fails
+/// if `peer` is not the member that the packet names as its sender.
 fn group_of(
     groups: &mut BTreeMap<u64, Group>,
     origin: Origin,
     peer: usize,
-) -> Option<Option<&mut Group>> {
-    let Some(group) = groups.get_mut(&origin.group) else { return Some(None) };
-    (group.roster.members.get(origin.sender) == Some(&peer)).then_some(Some(group))
+) -> Checked<Option<&mut Group>> {
+    let Some(group) = groups.get_mut(&origin.group) else { return Ok(None) };
+    if group.roster.members.get(origin.sender) != Some(&peer) {
+        return Err(Malformed);
+    }
+    Ok(Some(group))
 }

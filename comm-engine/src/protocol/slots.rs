@@ -1,10 +1,10 @@
 //! The numbers that keep the segments of a rank's groups apart.
 //!
-//! A rank takes a slot for each group, and tells the other members. A slot has one lane for each kind of
-//! traffic, and a segment carries its receiver's lane in its tag.
+//! A rank takes a slot for each group, and tells the other members. A slot has one lane for each
+//! kind of traffic, and a segment carries its receiver's lane in its tag.
 //!
-//! A slot is used again once its group has been dropped, unless a peer may have sent a segment that was
-//! never received. That happens only when a long transfer fails.
+//! A slot is used again once its group has been dropped, unless a peer may have sent a segment that
+//! was never received. That happens only when a long transfer fails.
 
 use comm_core::{Error, Result};
 
@@ -23,7 +23,7 @@ pub fn count(lanes: u32) -> u32 {
 
 #[derive(Default)]
 pub struct Slots {
-    /// The first that has never been taken.
+    /// The lowest slot that has never been taken.
     next: u32,
     free: Vec<u32>,
 }

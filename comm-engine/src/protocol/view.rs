@@ -19,13 +19,14 @@ pub struct Lane {
     pub traffic: Traffic,
 }
 
+/// The router, narrowed to one group.
 pub struct GroupView<'a> {
     pub router: &'a mut Router,
     id: u64,
 }
 
 impl Router {
-    /// `id` is that of a group which this rank has entered, and has not dropped.
+    /// Returns a view of the group `id`, which this rank must have entered and not dropped.
     pub fn view(&mut self, id: u64) -> GroupView<'_> {
         GroupView { router: self, id }
     }
@@ -52,7 +53,8 @@ impl GroupView<'_> {
     /// Fails unless the calling thread can move this group's data now.
     pub fn check_usable(&self) -> Result<()> {
         self.router.check_usable().map_err(|error| {
-            // The network's error may have come from another group, whose ranks have other numbers.
+            // The network's error may name ranks by another group's numbers. If members were
+            // killed, name those instead.
             let killed = self.killed();
             if self.router.failure.is_some() && !killed.is_empty() {
                 peer_lost(killed)
@@ -62,7 +64,8 @@ impl GroupView<'_> {
         })
     }
 
-    /// Reads one arrival from the carrier of data, for whichever group. Returns whether there was one.
+    /// Handles one arrival on the carrier that moves data, whichever group it is for. Returns false
+    /// if there was none.
     pub fn poll_data(&mut self) -> Result<bool> {
         self.check_usable()?;
         self.router.poll_data()
@@ -94,8 +97,9 @@ impl GroupView<'_> {
 
     /// Sends a packet of data, or returns false if there is no room or credit for it yet.
     ///
-    /// A program may end with a short message that nobody receives. So data for a rank that has left in
-    /// good order is dropped. Data for one that has failed is refused, and the wait then finds the cause.
+    /// A program may end with a short message that nobody receives. So data for a rank that has
+    /// left in good order is dropped. Data for one that has failed is refused, and the wait then
+    /// finds the cause.
     pub fn try_send(&mut self, peer: usize, traffic: Traffic, frame: [&[u8]; 2]) -> Result<bool> {
         self.check_usable()?;
         let [head, body] = frame;
@@ -123,7 +127,8 @@ impl GroupView<'_> {
         self.router.guard(outcome)
     }
 
-    /// Whether the data sent to `peer` will arrive, as far as it is wanted, even if this rank does nothing more.
+    /// Returns true if the data sent to `peer` will arrive without any more work by this rank, or
+    /// if `peer` has left and does not want it.
     pub fn is_flushed(&mut self, peer: usize) -> Result<bool> {
         self.check_usable()?;
         let to = self.world_rank(peer);
@@ -132,12 +137,14 @@ impl GroupView<'_> {
         Ok(self.router.guard(outcome)? || self.router.fates.has_left_in_order(to))
     }
 
-    /// The oldest data from `peer`. It must then be [consumed](Self::consume) or [put back](Self::put_back).
+    /// The oldest data from `peer`. It must then be [consumed](Self::consume) or [put
+    /// back](Self::put_back).
     pub fn take_frame(&mut self, peer: usize, traffic: Traffic) -> Option<Frame> {
         self.group_mut().take_frame(peer, traffic)
     }
 
-    /// The first member from `start` on, and round again, whose frames of messages are waiting.
+    /// Returns a member whose message frames are waiting to be read. The search begins at rank
+    /// `start`, and wraps around.
     pub fn next_sender(&self, start: usize) -> Option<usize> {
         let senders = &self.group().senders;
         senders.range(start..).next().or(senders.first()).copied()
@@ -147,6 +154,7 @@ impl GroupView<'_> {
         self.group_mut().put_back(peer, frame);
     }
 
+    /// Frees a frame that has been read, and returns credit to `peer` when enough is due.
     pub fn consume(&mut self, peer: usize, traffic: Traffic, frame: Frame) {
         let (group, network) = self.group_and_network();
         let channel = group.member(peer).channel(traffic);
@@ -169,7 +177,8 @@ impl GroupView<'_> {
         let tag = next_tag(lane, &mut channel.next_segment_out);
         let to = self.world_rank(lane.peer);
         self.router.network.note_segment(to);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `bytes` in place and unchanged for as long as the fabric needs
+        // them.
         let outcome = unsafe { self.router.network.fabric_mut()?.start_send(to, tag, bytes) };
         self.router.guard(outcome)
     }
@@ -185,7 +194,8 @@ impl GroupView<'_> {
         let tag = next_tag(lane, &mut channel.next_segment_in);
         let from = self.world_rank(lane.peer);
         self.router.network.note_segment(from);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `room` in place and untouched for as long as the fabric needs
+        // it.
         let outcome = unsafe { self.router.network.fabric_mut()?.start_recv(from, tag, room) };
         self.router.guard(outcome)
     }
@@ -207,9 +217,10 @@ impl GroupView<'_> {
         self.group_mut().member(peer).segments_received += 1;
     }
 
-    /// Ends these segments after `error`. When it returns, nothing touches their memory any more.
+    /// Leaves the group because of `error`, and abandons these segments. When this returns, the
+    /// fabric no longer touches their memory.
     pub fn release(&mut self, requests: &[RequestId], error: &Error) {
-        // The peers hear the cause before they see a connection break.
+        // Releasing may break connections, so the peers are told the cause first.
         self.leave(&ExitReason::of(error));
         self.router.send_status();
         // A fabric that has been closed has let go of everything.
@@ -224,13 +235,13 @@ impl GroupView<'_> {
         group.leave(network, reason);
     }
 
-    /// See [`Group::tell_everyone`].
+    /// Makes sure that every member is told directly when this rank leaves.
     pub fn tell_everyone(&mut self) {
         let (group, network) = self.group_and_network();
         group.tell_everyone(network);
     }
 
-    /// See [`Group::add_facts`].
+    /// Adds `facts` to the group's, and passes on those that are new.
     pub fn share(&mut self, facts: &[u64]) {
         let (group, network) = self.group_and_network();
         group.add_facts(network, facts);
@@ -246,19 +257,19 @@ impl GroupView<'_> {
         self.group_mut().member(peer).has_let_go || self.router.fates.is_gone(self.world_rank(peer))
     }
 
-    /// See [`Group::watch`].
+    /// Makes sure that this rank is told when `peer` leaves.
     pub fn watch(&mut self, peer: usize) {
         let (group, network) = self.group_and_network();
         group.watch(network, peer);
     }
 
-    /// See [`Group::query`].
+    /// Asks `peer` for its status, and forgets its last reply.
     pub fn query(&mut self, peer: usize) {
         let (group, network) = self.group_and_network();
         group.query(network, peer);
     }
 
-    /// See [`Group::call_the_roll`].
+    /// Begins a roll call about the current collective, unless a recent one can be reused.
     pub fn call_the_roll(&mut self) {
         let activity = self.router.activity.clone();
         let (group, network) = self.group_and_network();
@@ -267,6 +278,7 @@ impl GroupView<'_> {
     }
 }
 
+/// Returns the tag for the next segment in `lane`, and advances the lane's `counter`.
 fn next_tag(lane: Lane, counter: &mut u32) -> Tag {
     let number = *counter;
     *counter = number.wrapping_add(1);
