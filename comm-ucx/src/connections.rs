@@ -1,17 +1,18 @@
 //! A worker's connections, which are made on first use.
 //!
-//! UCX gives up on a dial within seconds if the link is down, and drops what was sent meanwhile. An open
-//! connection would outlast that. So a new connection first carries an empty greeting, and is dialed again
-//! until the peer has received one. Only then is it open for data. Once it fails after that, it is broken
-//! for good, since data may have been lost.
+//! UCX gives up on a dial within seconds if the link is down, and drops what was sent meanwhile. An
+//! open connection would outlast that. So a new connection first carries an empty greeting, and is
+//! dialed again until the peer has received one. Only then is it open for data. Once it fails after
+//! that, it is broken for good, since data may have been lost.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use crate::worker::{Endpoint, Failure, Request, Until, Worker};
+use crate::worker::{Endpoint, Failure, Operation, Until, Worker};
 
-/// How long a peer is dialed. It is a little more than the control link gives a silent machine.
+/// How long a rank keeps trying to connect to a peer. This is a little longer than the control link
+/// waits for a silent machine.
 const DIAL_LIMIT: Duration = Duration::from_secs(35);
 
 /// The pause between two dials is a quarter of the time since the first, and at least this.
@@ -21,7 +22,7 @@ enum Connection {
     /// The greeting is on its way.
     Greeting {
         endpoint: Endpoint,
-        greeting: Request,
+        greeting: Operation,
         first_dialed: Instant,
     },
     /// A dial has failed, and the next is due at `until`.
@@ -34,7 +35,7 @@ enum Connection {
 }
 
 pub struct Connections {
-    /// Each rank's, from its worker.
+    /// The address of each rank's worker.
     addresses: Vec<Vec<u8>>,
     greeting_tag: u64,
     by_peer: BTreeMap<usize, Connection>,
@@ -59,7 +60,7 @@ impl Connections {
         self.addresses.len()
     }
 
-    /// The connection to `peer`, if it is open. It is dialed if that has never been done.
+    /// Returns the connection to `peer` if it is open. The first call for a peer starts to dial it.
     pub fn open(&mut self, worker: &mut Worker, peer: usize) -> Option<&Endpoint> {
         if !self.by_peer.contains_key(&peer) {
             let connection = self.dial(worker, peer, Instant::now());
@@ -72,14 +73,15 @@ impl Connections {
         }
     }
 
+    /// Makes one attempt to connect to `peer`, and sends it the greeting.
     fn dial(&mut self, worker: &mut Worker, peer: usize, first_dialed: Instant) -> Connection {
-        // SAFETY: the peer has sent this from its worker, over the control link.
+        // SAFETY: the address came from the peer's worker, over the control link.
         let endpoint = match unsafe { worker.connect(&self.addresses[peer]) } {
             Ok(endpoint) => endpoint,
             Err(failure) => return self.after_failed_dial(worker, peer, failure, first_dialed),
         };
         let nothing = NonNull::from(&[][..]);
-        // SAFETY: there are no bytes.
+        // SAFETY: the message is empty, so there is no memory to keep alive.
         match unsafe { worker.send(&endpoint, self.greeting_tag, nothing, Until::Matched) } {
             Ok(Some(greeting)) => Connection::Greeting { endpoint, greeting, first_dialed },
             Ok(None) => Connection::Open(endpoint),
@@ -90,6 +92,7 @@ impl Connections {
         }
     }
 
+    /// Schedules the next attempt to connect to `peer`, or gives up if [`DIAL_LIMIT`] has passed.
     fn after_failed_dial(
         &mut self,
         worker: &Worker,
@@ -107,7 +110,8 @@ impl Connections {
         Connection::Broken
     }
 
-    /// Goes on with the dials. Returns the peers whose connections have opened.
+    /// Advances every connection that is not open yet. Returns the peers whose connections have now
+    /// opened.
     pub fn advance_dials(&mut self, worker: &mut Worker) -> Vec<usize> {
         let mut opened = Vec::new();
         for peer in std::mem::take(&mut self.dialing) {
@@ -123,8 +127,13 @@ impl Connections {
         opened
     }
 
-    fn advance_dial(&mut self, worker: &mut Worker, peer: usize, now: Connection) -> Connection {
-        match now {
+    fn advance_dial(
+        &mut self,
+        worker: &mut Worker,
+        peer: usize,
+        connection: Connection,
+    ) -> Connection {
+        match connection {
             Connection::Pausing { until, first_dialed } if until <= Instant::now() => {
                 self.dial(worker, peer, first_dialed)
             }

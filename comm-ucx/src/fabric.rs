@@ -1,7 +1,7 @@
 //! A UCX worker, as a [`Fabric`] for the engine.
 //!
-//! A call that fails must get its buffers back from UCX before it returns. There are three ways, and each
-//! is tried only if the one before has left something:
+//! A call that fails must get its buffers back from UCX before it returns. There are three ways,
+//! and each is tried only if the one before has left something:
 //!
 //! 1. Cancel the receives that have not matched, and give the rest a moment to end.
 //! 2. Close the connections to their peers. This rank's other groups then lose those peers too.
@@ -18,28 +18,30 @@ use slab::Slab;
 
 use crate::connections::Connections;
 use crate::tags::{self, SENDER_MASK, Tags};
-use crate::worker::{Failure, Request, Until, Worker};
+use crate::worker::{Failure, Operation, Until, Worker};
 
-/// All of an agreement's message fits in one packet.
+/// The length of the pieces into which data is cut. The inputs of a whole agreement fit in one.
 const PIECE_BYTES: usize = 128 << 10;
 
-/// How long each of the first two ways gets.
+/// How long a failed call waits for its buffers after it has cancelled its receives, and again
+/// after it has closed connections.
 const RELEASE_WAIT: Duration = Duration::from_millis(50);
 
 /// Looking at every connection for a failure takes time, so only one idle probe in this many does.
 const PROBES_BETWEEN_CHECKS: u32 = 8;
 
+/// A send or a receive that the engine has started.
 struct Transfer {
     peer: usize,
-    state: State,
+    state: TransferState,
 }
 
-enum State {
+enum TransferState {
     /// A send that waits for its connection to open.
     Queued(Outgoing),
-    Active(Request),
+    Active(Operation),
     Done,
-    /// It will never end well, and UCX is done with its memory.
+    /// The transfer has failed, and UCX no longer uses its memory.
     Failed,
 }
 
@@ -54,7 +56,7 @@ struct Outgoing {
 unsafe impl Send for Outgoing {}
 
 pub struct UcxFabric {
-    /// `None` once it has been destroyed.
+    /// The worker, or `None` once it has been destroyed.
     worker: Option<Worker>,
     rank: usize,
     tags: Tags,
@@ -83,6 +85,8 @@ impl UcxFabric {
         }
     }
 
+    /// Queues a send, and starts it at once if the connection to `peer` is open.
+    ///
     /// # Safety
     ///
     /// As for [`Fabric::start_send`].
@@ -95,8 +99,9 @@ impl UcxFabric {
     ) -> Result<RequestId> {
         let outgoing =
             Outgoing { bytes: bytes.into(), tag: self.tags.encode(self.rank, tag), until };
-        let id =
-            RequestId(self.transfers.insert(Transfer { peer, state: State::Queued(outgoing) }));
+        let id = RequestId(
+            self.transfers.insert(Transfer { peer, state: TransferState::Queued(outgoing) }),
+        );
         self.queues.entry(peer).or_default().push_back(id);
         self.send_queued(peer)?;
         Ok(id)
@@ -110,8 +115,9 @@ impl UcxFabric {
             && let Some(id) = queue.pop_front()
         {
             let state = &mut self.transfers[id.0].state;
-            let State::Queued(Outgoing { bytes, tag, until }) = *state else { continue };
-            // SAFETY: the caller of `queue` has lent the bytes until the transfer ends or is released.
+            let TransferState::Queued(Outgoing { bytes, tag, until }) = *state else { continue };
+            // SAFETY: the caller of `queue` has lent the bytes until the transfer ends or is
+            // released.
             let started = unsafe { worker.send(endpoint, tag, bytes, until) };
             *state = state_after(started, worker, &mut self.connections, peer);
         }
@@ -126,7 +132,8 @@ impl UcxFabric {
         Ok(())
     }
 
-    /// The sender and length of a packet that has come. It answers the greetings that come before it.
+    /// Returns the sender and the length of the next packet that has arrived. Any greetings ahead
+    /// of it are received and answered.
     fn find_packet(&mut self) -> Result<Option<(usize, usize)>> {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
         while let Some((tag, len)) = worker.probe(self.tags.packet, !SENDER_MASK) {
@@ -135,27 +142,28 @@ impl UcxFabric {
             if len > 0 || peer >= self.connections.size() {
                 return Ok(Some((peer, len)));
             }
-            // SAFETY: there is no room to keep.
+            // SAFETY: the buffer is empty, so there is no memory to keep alive.
             match unsafe { worker.recv(tag, &mut []) } {
                 Ok(Some(request)) => worker.free(request),
                 Ok(None) => {}
                 Err(failure) => return Err(Error::backend(worker.describe(failure))),
             }
-            // This rank dials back, since it hears of a failure only on a connection of its own.
+            // UCX reports a peer's failure only on a connection that this rank has opened, so it
+            // dials back.
             self.connections.open(worker, peer);
         }
         Ok(None)
     }
 
-    /// Sees whether an active transfer has ended.
-    fn update(&mut self, id: RequestId) -> Result<&State> {
+    /// Asks UCX whether the transfer has ended, and returns its new state.
+    fn update(&mut self, id: RequestId) -> Result<&TransferState> {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
         let Transfer { peer, state } = &mut self.transfers[id.0];
-        if let State::Active(request) = state
+        if let TransferState::Active(request) = state
             && let Some(outcome) = worker.outcome(request)
         {
             let ended = state_after(outcome.map(|()| None), worker, &mut self.connections, *peer);
-            if let State::Active(request) = std::mem::replace(state, ended) {
+            if let TransferState::Active(request) = std::mem::replace(state, ended) {
                 worker.free(request);
             }
         }
@@ -167,65 +175,74 @@ impl UcxFabric {
         sleep_until(Some(RELEASE_WAIT), || {
             let Some(worker) = &mut self.worker else { return true };
             worker.progress_fully();
-            // A cancelled receive is no fault of its connection's, so this does not go through `update`.
-            held.retain(|id| match &self.transfers[id.0].state {
-                State::Active(request) if worker.outcome(request).is_none() => true,
-                _ => {
-                    if let State::Active(request) = self.transfers.remove(id.0).state {
-                        worker.free(request);
-                    }
-                    false
+            // This does not use `update`, which would take a cancelled receive for a broken
+            // connection.
+            held.retain(|id| {
+                let is_active = match &self.transfers[id.0].state {
+                    TransferState::Active(request) => worker.outcome(request).is_none(),
+                    _ => false,
+                };
+                if !is_active
+                    && let TransferState::Active(request) = self.transfers.remove(id.0).state
+                {
+                    worker.free(request);
                 }
+                is_active
             });
             held.is_empty()
         });
         held
     }
 
-    /// After this, UCX touches the memory of no transfer.
+    /// Closes all connections and destroys the worker. Afterwards UCX no longer touches any
+    /// transfer's memory.
     fn destroy_worker(&mut self) {
-        // It is declared first, so that it outlives the worker.
+        // This buffer is declared before the worker, so that it is dropped after it.
         let mut scratch = Vec::new();
         let Some(mut worker) = self.worker.take() else { return };
         self.connections.close_all(&mut worker);
         for (_, transfer) in &self.transfers {
-            if let State::Active(request) = &transfer.state {
+            if let TransferState::Active(request) = &transfer.state {
                 worker.cancel(request);
             }
         }
         worker.progress_fully();
-        // UCX would warn of each packet that was never received.
+        // Receive the packets that are still waiting. Otherwise UCX would print a warning for each.
         while let Some((tag, len)) = worker.probe(self.tags.packet, !SENDER_MASK)
             && len <= MAX_PACKET_BYTES
         {
             scratch.resize(MAX_PACKET_BYTES, 0);
-            // SAFETY: the scratch space stays in place until the worker has been dropped, and is never read.
+            // SAFETY: the scratch space stays in place until the worker has been dropped, and is
+            // never read.
             match unsafe { worker.recv(tag, &mut scratch[..len]) } {
                 Ok(Some(request)) => worker.free(request),
                 _ => break,
             }
         }
         for (_, transfer) in &mut self.transfers {
-            if let State::Active(request) = std::mem::replace(&mut transfer.state, State::Failed) {
+            if let TransferState::Active(request) =
+                std::mem::replace(&mut transfer.state, TransferState::Failed)
+            {
                 worker.free(request);
             }
         }
     }
 }
 
-/// The state of a transfer with `peer`, by what UCX has said of it. A failure breaks the connection.
+/// Turns UCX's report on a transfer with `peer` into the transfer's state. A failure also breaks
+/// the connection.
 fn state_after(
-    outcome: std::result::Result<Option<Request>, Failure>,
+    outcome: std::result::Result<Option<Operation>, Failure>,
     worker: &mut Worker,
     connections: &mut Connections,
     peer: usize,
-) -> State {
+) -> TransferState {
     match outcome {
-        Ok(Some(request)) => State::Active(request),
-        Ok(None) => State::Done,
+        Ok(Some(request)) => TransferState::Active(request),
+        Ok(None) => TransferState::Done,
         Err(failure) => {
             connections.fail(worker, peer, failure);
-            State::Failed
+            TransferState::Failed
         }
     }
 }
@@ -254,26 +271,27 @@ impl Fabric for UcxFabric {
     }
 
     unsafe fn start_send(&mut self, peer: usize, tag: Tag, bytes: &[u8]) -> Result<RequestId> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `bytes` in place and unchanged until the request ends.
         unsafe { self.queue(peer, tag, bytes, Until::Sent) }
     }
 
-    /// A connection delivers in order, so once this has been matched, all before it has arrived.
+    /// This send ends only when the peer has received it. A connection delivers in order, so all
+    /// earlier sends have then arrived too.
     unsafe fn start_last_send(&mut self, peer: usize, bytes: &[u8]) -> Result<RequestId> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `bytes` in place and unchanged until the request ends.
         unsafe { self.queue(peer, Tag::Packet, bytes, Until::Matched) }
     }
 
     unsafe fn start_recv(&mut self, peer: usize, tag: Tag, room: &mut [u8]) -> Result<RequestId> {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `room` in place and untouched until the request ends.
         let started = unsafe { worker.recv(self.tags.encode(peer, tag), room) };
         let state = state_after(started, worker, &mut self.connections, peer);
         Ok(RequestId(self.transfers.insert(Transfer { peer, state })))
     }
 
     fn test(&mut self, id: RequestId) -> Result<bool> {
-        let is_done = matches!(self.update(id)?, State::Done);
+        let is_done = matches!(self.update(id)?, TransferState::Done);
         if is_done {
             self.transfers.remove(id.0);
         }
@@ -285,9 +303,11 @@ impl Fabric for UcxFabric {
         for id in requests {
             let Transfer { peer, state } = &self.transfers[id.0];
             match state {
-                State::Queued(_) => self.queues.entry(*peer).or_default().retain(|it| it != id),
-                State::Active(request) => worker.cancel(request),
-                State::Done | State::Failed => {}
+                TransferState::Queued(_) => {
+                    self.queues.entry(*peer).or_default().retain(|it| it != id)
+                }
+                TransferState::Active(request) => worker.cancel(request),
+                TransferState::Done | TransferState::Failed => {}
             }
         }
         let held = self.wait_for(requests.to_vec());

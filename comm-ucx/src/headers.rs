@@ -1,26 +1,23 @@
-//! Checks `sys` against a UCX's own header, for `scripts/ucx-abi`. Each declaration becomes an assertion in C.
+//! Checks `sys` against a UCX's own header, for `scripts/ucx-abi`. Each declaration becomes an
+//! assertion in C.
 
 use std::process::Command;
+
+use comm_core::base::c_type_name;
 
 use crate::hooks::ENABLE_EVENTS_AT;
 use crate::sys::{CONSTANTS, DECLARATIONS, LAYOUTS, ucs_status_t};
 
 fn in_c(rust: &str) -> String {
-    if let Some(pointee) = rust.strip_prefix("*mut ") {
-        return format!("{} *", in_c(pointee));
-    }
-    if let Some(pointee) = rust.strip_prefix("*const ") {
-        return format!("{} const *", in_c(pointee));
-    }
-    match rust {
-        "" => "void",
-        "usize" => "size_t",
-        "c_uint" => "unsigned",
-        _ => rust.strip_prefix("c_").unwrap_or(rust),
-    }
-    .to_owned()
+    c_type_name(rust, &|name| match name {
+        "" => "void".into(),
+        "usize" => "size_t".into(),
+        "c_uint" => "unsigned".into(),
+        _ => name.strip_prefix("c_").unwrap_or(name).into(),
+    })
 }
 
+/// C expressions that are all true if our declarations match the header.
 fn claims() -> Vec<String> {
     let same_type = |a: &str, b: &str| format!("__builtin_types_compatible_p({a}, {b})");
     let mut claims = vec![
@@ -39,7 +36,7 @@ fn claims() -> Vec<String> {
             claims.push(format!("sizeof((({structure} *)0)->{field}) == {size}"));
         }
     }
-    // UCX fills this one in, so it must not have grown.
+    // UCX writes this whole structure, so the header's must be no larger than ours.
     claims.push(format!(
         "sizeof(ucp_tag_recv_info_t) == {}",
         size_of::<crate::sys::ucp_tag_recv_info_t>()

@@ -1,12 +1,12 @@
 //! Keeps UCX from hooking the program's memory functions.
 //!
-//! As it is loaded, UCX rewrites the first instructions of `mmap`, `munmap`, `madvise` and others in the C
-//! library. That can crash a thread which is running one of them just then. UCX offers only a variable to
-//! prevent it, and a library must not change the environment.
+//! As it is loaded, UCX rewrites the first instructions of `mmap`, `munmap`, `madvise` and others
+//! in the C library. That can crash a thread which is running one of them just then. UCX offers
+//! only a variable to prevent it, and a library must not change the environment.
 //!
-//! The hooks are in `libucm`, which installs them once, when `libucs` first initializes it. So `libucm` is
-//! loaded first, and initialized with its hooks turned off. They serve only UCX's cache of registered
-//! memory, which `settings` turns off too.
+//! The hooks are in `libucm`, which installs them once, when `libucs` first initializes it. So
+//! `libucm` is loaded first, and initialized with its hooks turned off. They serve only UCX's cache
+//! of registered memory, which `settings` turns off too.
 
 use std::ffi::{c_int, c_void};
 use std::path::Path;
@@ -16,7 +16,7 @@ use libloading::os::unix;
 /// Where `enable_events` is in `ucm_global_opts`. `scripts/ucx-abi` checks it.
 pub const ENABLE_EVENTS_AT: usize = 4;
 
-/// A user who turns one of these on wants the hooks.
+/// If the user has turned on one of these variables, UCX's hooks are left as they are.
 const VARIABLES: [&str; 2] = ["UCX_MEM_EVENTS", "UCX_RCACHE_ENABLE"];
 
 fn is_turned_on(name: &str) -> bool {
@@ -31,14 +31,16 @@ pub struct Disarmed {
 }
 
 impl Disarmed {
-    /// Initializes the `libucm` that lies beside `libucp`, unless there is none or the user wants hooks.
+    /// Initializes the `libucm` that lies beside `libucp`, unless there is none or the user wants
+    /// hooks.
     pub fn before_loading(libucp: &Path) -> Option<Self> {
         if VARIABLES.into_iter().any(is_turned_on) {
             return None;
         }
         let libucm = libucp.with_file_name("libucm.so.0");
-        // SAFETY: it is a part of the UCX that is about to be loaded. In every version from 1.12 the options
-        // have an `int` at this offset, and the function takes either nothing or a pointer that may be null.
+        // SAFETY: `libucm` belongs to the UCX that is about to be loaded. In every version from
+        // 1.12, its options have an `int` at this offset, and `ucm_library_init` takes either
+        // nothing or a pointer that may be null.
         unsafe {
             let library = unix::Library::open(Some(&libucm), libc::RTLD_LAZY).ok()?;
             let options = *library.get::<*mut u8>("ucm_global_opts").ok()?;

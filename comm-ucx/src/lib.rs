@@ -1,8 +1,9 @@
 //! The UCX backend, for jobs that span machines with no MPI launcher. Internal: programs depend on
 //! `comm-api`.
 //!
-//! UCX only moves bytes for `comm-engine`. The ranks meet, and learn of failures, on the control link.
-//! Each world has a worker of its own, so a process may have several, and connect again after a loss.
+//! UCX only moves bytes for `comm-engine`. The ranks meet, and learn of failures, on the control
+//! link. Each world has a worker of its own, so a process may have several, and connect again after
+//! a loss.
 //!
 //! From the bottom up:
 //!
@@ -10,7 +11,8 @@
 //! - `search` finds a library, and `library` loads it. `signals` and `hooks` keep it from changing
 //!   the program.
 //! - `settings` says how a worker is configured, and `worker` makes every call on one.
-//! - `connections` dials the peers, `tags` tells messages apart, and `fabric` is a worker as the engine uses it.
+//! - `connections` dials the peers, `tags` tells messages apart, and `fabric` is a worker as the
+//!   engine uses it.
 
 #![deny(unsafe_code)]
 
@@ -47,10 +49,10 @@ pub use search::{load, loaded};
 use tags::Tags;
 use worker::Worker;
 
-/// A worker's address is a few hundred bytes for each device.
+/// A longer address is taken to be malformed. A real one has a few hundred bytes for each device.
 const MAX_ADDRESS_BYTES: usize = 1 << 16;
 
-/// Joins the ranks of a job, which have met where `all_gather` leads.
+/// Connects the ranks of a job through UCX. They find each other with `all_gather`.
 pub fn connect(
     library: &'static Library,
     identity: Identity,
@@ -61,10 +63,11 @@ pub fn connect(
 ) -> Result<Box<dyn Backend>> {
     let (mut forming, interface) =
         comm_control::connect(identity, preference, all_gather, settings, wait)?;
-    let worker = Worker::new(library, &settings::Settings::new(library.version, &interface));
-    let worker = forming.tell_peers(worker.map_err(|error| {
+    let worker_settings = settings::WorkerSettings::new(library.version, &interface);
+    let worker = Worker::new(library, &worker_settings).map_err(|error| {
         error.with_note(format!("this is {library}, on the interface {}", interface.name))
-    }))?;
+    });
+    let worker = forming.tell_peers(worker)?;
     let own_address = forming.tell_peers(worker.address())?;
     let addresses = swap_addresses(&mut forming, own_address, wait)?;
     let tags = Tags::new(forming.draw_nonce(wait)?);
@@ -73,7 +76,8 @@ pub fn connect(
     Ok(backend)
 }
 
-/// Every rank's address. They differ in length, and UCX ignores what follows one.
+/// Gathers the address of every rank's worker. Addresses differ in length, so all are padded to the
+/// longest. UCX ignores the padding.
 fn swap_addresses(
     forming: &mut Forming,
     mut own: Vec<u8>,
@@ -81,8 +85,10 @@ fn swap_addresses(
 ) -> Result<Vec<Vec<u8>>> {
     let lengths = forming.all_gather(&(own.len() as u32).to_le_bytes(), wait)?;
     let lengths = lengths.as_chunks().0.iter().map(|len| u32::from_le_bytes(*len) as usize);
-    let longest = lengths.max().filter(|len| (1..=MAX_ADDRESS_BYTES).contains(len));
-    let longest = longest.ok_or_else(|| Error::backend("a rank's UCX address is malformed"))?;
+    let longest = lengths.max().unwrap_or(0);
+    if !(1..=MAX_ADDRESS_BYTES).contains(&longest) {
+        return Err(Error::backend("a rank's UCX address is malformed"));
+    }
     own.resize(longest, 0);
     Ok(forming.all_gather(&own, wait)?.chunks(longest).map(<[u8]>::to_vec).collect())
 }

@@ -12,7 +12,7 @@ use libloading::os::unix;
 use crate::sys::{Functions, ucs_status_t};
 use crate::{hooks, signals};
 
-/// The oldest version that has all that is used, and whose declarations `sys` follows.
+/// The oldest supported version. The declarations in `sys` follow its header.
 pub(crate) const LEAST_VERSION: [u32; 3] = [1, 12, 0];
 
 /// A UCX library. It displays as its version and path.
@@ -35,7 +35,8 @@ impl Library {
     /// Loads `name`, or says why it cannot be used.
     pub(crate) fn open(name: &Path) -> Result<Self, String> {
         let library = dlopen(name)?;
-        // SAFETY: no other library has UCX's names. It is closed only if the functions are dropped too.
+        // SAFETY: a library that has all these names is UCX. It is closed only on the error paths
+        // below, which drop the functions too.
         let functions = unsafe { Functions::find(&library) }.map_err(|missing| {
             format!("{} has no {missing}, so it is no UCX 1.12 or later", name.display())
         })?;
@@ -48,7 +49,7 @@ impl Library {
         if version < LEAST_VERSION {
             return Err(format!("{opened} is too old"));
         }
-        // It may start threads, so it is never closed.
+        // UCX may start threads of its own, so the library is never closed.
         _ = ManuallyDrop::new(library);
         Ok(opened)
     }
@@ -60,6 +61,7 @@ impl Library {
     }
 }
 
+/// Loads `libucp`, and keeps it from changing the program's signal handlers and memory functions.
 fn dlopen(name: &Path) -> Result<libloading::Library, String> {
     // SAFETY: loading runs the library's initializers, and it is one that the user has installed.
     let open =
@@ -68,7 +70,7 @@ fn dlopen(name: &Path) -> Result<libloading::Library, String> {
         Ok(library) => Ok(libloading::Library::from(library)),
         Err(error) => Err(error.source().unwrap_or(&error).to_string()),
     };
-    // If the program has brought UCX in itself, its signal handlers and hooks are the program's affair.
+    // If the program has already loaded UCX itself, leave its signal handlers and hooks alone.
     if open("libucs.so.0".as_ref(), libc::RTLD_NOLOAD).is_ok() {
         return load();
     }
@@ -82,11 +84,11 @@ fn dlopen(name: &Path) -> Result<libloading::Library, String> {
     Ok(library)
 }
 
-/// The path of the library that has this address.
+/// The path of the loaded library that contains `address`.
 fn file_with(address: *const ()) -> String {
     let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
-    // SAFETY: the pointer is to a local, which is valid as zeros and once it is filled in. Its name is
-    // then null, or a string that lives as long as the library.
+    // SAFETY: the pointer is to a local, which is valid as zeros and once it is filled in. Its name
+    // is then null, or a string that lives as long as the library.
     unsafe {
         libc::dladdr(address.cast(), info.as_mut_ptr());
         let name = info.assume_init().dli_fname;

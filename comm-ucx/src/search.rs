@@ -27,7 +27,7 @@ fn search() -> Result<Library, String> {
         return Library::open(chosen.as_ref())
             .map_err(|why| format!("{VARIABLE} must name UCX 1.12 or later, but {why}"));
     }
-    // First, since the vote cuts a long reason short.
+    // The advice comes first, because the vote cuts off the end of a long reason.
     let mut reason = format!(
         "install UCX 1.12 or later (the package libucx0, conda-forge's ucx, or `pip install \
          libucx-cu12`), or set {VARIABLE} to its {NAME}"
@@ -43,11 +43,18 @@ fn search() -> Result<Library, String> {
 
 /// The libraries that pip and conda have installed. pip's MPICH brings one of its own.
 fn packaged() -> impl Iterator<Item = PathBuf> {
-    let folders = std::iter::once_with(|| {
-        let wheels = package_folders::site_packages().into_iter().map(|it| it.join("libucx/lib"));
-        let libraries = package_folders::libraries();
-        let beside_mpich: Vec<PathBuf> = libraries.iter().map(|it| it.join("mpich")).collect();
-        wheels.chain(libraries).chain(beside_mpich)
-    });
-    folders.flatten().map(|folder| folder.join(NAME)).filter(|file| file.exists())
+    // The folders are listed only if the system's own UCX cannot be loaded.
+    let folders = std::iter::once_with(package_library_folders).flatten();
+    folders.map(|folder| folder.join(NAME)).filter(|file| file.exists())
+}
+
+fn package_library_folders() -> Vec<PathBuf> {
+    let mut folders = Vec::new();
+    for site_packages in package_folders::site_packages() {
+        folders.push(site_packages.join("libucx/lib"));
+    }
+    let libraries = package_folders::libraries();
+    folders.extend(libraries.iter().cloned());
+    folders.extend(libraries.iter().map(|folder| folder.join("mpich")));
+    folders
 }

@@ -9,22 +9,23 @@ use comm_engine::MAX_PACKET_BYTES;
 /// A name without `UCX_`, and its value.
 pub type Setting = (String, String);
 
-/// Over TCP, a message of this length or more waits for its receive. So a rank holds little that it has not
-/// asked for, and a packet needs no handshake.
+/// Over TCP, a message of this length or more waits for its receive. So a rank holds little that it
+/// has not asked for, and a packet needs no handshake.
 const RENDEZVOUS_BYTES: usize = 256 << 10;
 
-/// The longest packet goes in one piece of this length.
+/// The length of UCX's TCP segments. The longest packet fits in one.
 const TCP_SEGMENT_BYTES: usize = 160 << 10;
 const _: () = assert!(MAX_PACKET_BYTES < TCP_SEGMENT_BYTES && MAX_PACKET_BYTES < RENDEZVOUS_BYTES);
 
-/// With no cache of registered memory, these versions crash when they abort a rendezvous whose memory
-/// they have registered themselves.
+/// With no cache of registered memory, these versions crash when they abort a rendezvous whose
+/// memory they have registered themselves.
 const CRASH_WITH_NO_CACHE: Range<[u32; 3]> = [1, 16, 0]..[1, 22, 0];
 
-pub struct Settings {
-    /// What UCX is told.
+pub struct WorkerSettings {
+    /// The settings to give UCX.
     pub chosen: Vec<Setting>,
-    /// The worker must register each buffer of this length or more itself.
+    /// If set, the worker must itself register each buffer of at least this length. See
+    /// [`CRASH_WITH_NO_CACHE`].
     pub least_registered: Option<usize>,
     version: [u32; 3],
 }
@@ -47,30 +48,34 @@ fn allows_tcp() -> bool {
     }
 }
 
-impl Settings {
-    /// For a UCX of this `version`, whose TCP is to use `interface`.
+impl WorkerSettings {
+    /// Chooses the settings for a UCX of this `version`, whose TCP transport is to use `interface`.
     pub fn new(version: [u32; 3], interface: &Interface) -> Self {
         let mut settings = Self { chosen: Vec::new(), least_registered: None, version };
         let rdma_ports = rdma_ports(Path::new("/sys/class/infiniband"));
 
-        // UCX connects only ranks that cannot share memory, and moves only host memory. Its own shared
-        // memory would fail between containers on one host.
+        // UCX connects only ranks that cannot share memory, and moves only host memory. Its own
+        // shared memory would fail between containers on one host.
         settings.set("TLS", "^sm,cuda,rocm");
-        // Left to itself, UCX would also use interfaces that reach no peer, such as Docker's bridge.
+        // Left to itself, UCX would also use interfaces that reach no peer, such as Docker's
+        // bridge.
         let devices = [std::slice::from_ref(&interface.name), &rdma_ports].concat().join(",");
         settings.set("NET_DEVICES", &devices);
-        // Those two lists name transports and ports that a machine may not have.
+        // `TLS` and `NET_DEVICES` name transports and ports that this machine may not have, which
+        // is no cause for a warning.
         settings.set("WARN_INVALID_CONFIG", "n");
         // A cache of registered memory needs hooks in the program's `munmap` and `free`.
         if version >= [1, 13, 0] {
             settings.set("RCACHE_ENABLE", "n");
         }
-        // With no cache these would register all memory under one key, which a failed call cannot revoke.
+        // Without that cache, old versions would register all memory under one key. A failed call
+        // could then not revoke a peer's access to its buffer.
         if version < [1, 15, 0] && !rdma_ports.is_empty() {
             settings.set("REG_METHODS", "direct");
         }
 
-        // UCX 1.12 would take a late acknowledgement to a closed endpoint for a pointer to freed memory.
+        // UCX 1.12 would take a late acknowledgement to a closed endpoint for a pointer to freed
+        // memory.
         settings.set("PROTO_INDIRECT_ID", "on");
 
         settings.set("RNDV_THRESH", &RENDEZVOUS_BYTES.to_string());
@@ -86,9 +91,10 @@ impl Settings {
     }
 
     fn configure_tcp(&mut self, interface: &Interface) {
-        // A connect that blocks would keep no deadline.
+        // A blocking connect would ignore the call's deadline.
         self.set_tcp("CONN_NB", "y");
-        // The control link finds a machine that has gone silent, and names all its ranks.
+        // Keep-alives are turned off, because the control link already finds a machine that has
+        // gone silent, and names all its ranks.
         self.set_tcp("KEEPIDLE", "inf");
         if interface.ip.is_ipv6() {
             self.set_tcp("AF_PRIO", "inet6,inet");
@@ -96,9 +102,11 @@ impl Settings {
         if self.version >= [1, 16, 0] {
             self.set_tcp("BRIDGE_ENABLE", "y");
         }
-        // With this on, a sender writes to the receive's address, even once that receive has been given up.
+        // With `PUT` enabled, a sender writes straight to the receive's address, even after the
+        // receiver has given that buffer back.
         self.set_tcp("PUT_ENABLE", "n");
-        // UCX refuses to receive shorter segments than it sends, so these go together.
+        // UCX refuses a receive size below the send size. So if the user has set either, both are
+        // left alone.
         let sizes = ["TX_SEG_SIZE", "RX_SEG_SIZE"];
         if !sizes.into_iter().any(is_tcp_set_by_user) {
             for name in sizes {
@@ -113,7 +121,8 @@ impl Settings {
         }
     }
 
-    /// Sets something of the TCP transport's. Before 1.17, the API takes its name without the prefix.
+    /// Sets an option of the TCP transport. Before 1.17, UCX's API takes its name without the
+    /// `TCP_` prefix.
     fn set_tcp(&mut self, name: &str, value: &str) {
         if !is_tcp_set_by_user(name) {
             let prefix = if self.version >= [1, 17, 0] { "TCP_" } else { "" };

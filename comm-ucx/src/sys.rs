@@ -1,7 +1,7 @@
 //! The part of `ucp/api/ucp.h` that is used, as of UCX 1.12. `scripts/ucx-abi` checks it.
 //!
-//! UCX reads only those fields of a structure that its mask names. So a later version may have more,
-//! and 1.12 may lack `memh`, which it is never given.
+//! UCX reads only those fields of a structure that its mask names. So it does no harm that later
+//! versions have more fields, or that 1.12 lacks `memh`, which is never set for that version.
 
 #![allow(non_camel_case_types)]
 
@@ -175,7 +175,8 @@ macro_rules! functions {
             ///
             /// # Safety
             ///
-            /// `library` must be UCX's `libucp`, and must not be closed while the functions are used.
+            /// `library` must be UCX's `libucp`, and must not be closed while the functions are
+            /// used.
             pub unsafe fn find(library: &libloading::Library) -> Result<Self, &'static str> {
                 Ok(Self {$(
                     // SAFETY: in UCX the name has this type.

@@ -1,8 +1,10 @@
 //! UCX's 64-bit tags. A receive belongs to no endpoint, so a tag also names its sender.
 //!
-//! The low 24 bits are the sender's rank, and the top bit marks a segment. Between them, a segment has its
-//! lane, and a packet has a number that is the world's own. UCX does not check which worker it has reached
-//! at an address, so that number keeps a rank from greeting a later world that has been given the same port.
+//! The low 24 bits are the sender's rank, and the top bit is set for a segment. The bits between
+//! hold a segment's lane, or for a packet a random number that identifies the world.
+//!
+//! That number is needed because UCX does not check which worker it has reached at an address.
+//! Without it, a rank could greet a later world that has been given the same port.
 
 use comm_engine::Tag;
 
@@ -18,12 +20,13 @@ pub struct Tags {
 }
 
 impl Tags {
-    /// `nonce` is random, and the same on all ranks.
+    /// Makes a world's tags from `nonce`, a random number that all its ranks share.
     pub fn new(nonce: u64) -> Self {
         Self { packet: nonce & !(SEGMENT | SENDER_MASK) }
     }
 
-    /// UCX loses no message without breaking its connection for good, so segments need no number.
+    /// Returns UCX's tag for a message from `sender`. It leaves out a segment's number, since UCX
+    /// never loses a message without breaking the connection for good.
     pub fn encode(self, sender: usize, tag: Tag) -> u64 {
         let kind = match tag {
             Tag::Packet => self.packet,

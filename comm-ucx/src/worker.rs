@@ -1,7 +1,8 @@
 //! A UCX context with its one worker, and every call that is made on them.
 //!
-//! The worker is "serialized": any thread may call it, but only one at a time. `&mut self` sees to that.
-//! Its endpoints and requests are plain handles, which must be given only to the worker that made them.
+//! The worker is "serialized": any thread may call it, but only one at a time. `&mut self` sees to
+//! that. Its endpoints and requests are plain handles, which must be given only to the worker that
+//! made them.
 
 use std::ffi::{CString, c_void};
 use std::ptr::{NonNull, null, null_mut};
@@ -11,11 +12,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use comm_core::{Error, Result};
 
 use crate::library::{LEAST_VERSION, Library};
-use crate::settings::{Setting, Settings};
+use crate::settings::{Setting, WorkerSettings};
 use crate::sys::*;
 use crate::tags::SENDER_MASK;
 
-/// One call of `ucp_worker_progress` reads at most one buffer from each socket. This many are made in a row.
+/// How many times [`Worker::progress_fully`] calls `ucp_worker_progress`, which reads at most one
+/// buffer from each socket.
 const PROGRESS_ROUNDS: usize = 16;
 
 /// A status of UCX's that is an error.
@@ -24,9 +26,9 @@ pub type Failure = ucs_status_t;
 pub struct Worker {
     library: &'static Library,
     context: ucp_context_h,
-    /// Null only while `new` is failing.
+    /// The worker's handle. It is null only if `new` has failed to create the worker.
     handle: ucp_worker_h,
-    /// See [`Settings::least_registered`].
+    /// See [`WorkerSettings::least_registered`].
     least_registered: Option<usize>,
     /// The registrations of requests that were freed unfinished. They last as long as the worker.
     leftovers: Vec<NonNull<c_void>>,
@@ -48,18 +50,22 @@ unsafe impl Send for Endpoint {}
 impl Endpoint {
     /// Why the connection has failed, if it has.
     pub fn failure(&self) -> Option<Failure> {
-        // SAFETY: it is freed only when `self` is consumed. It publishes nothing else.
-        Some(unsafe { self.status.as_ref() }.load(Relaxed)).filter(|&status| status != UCS_OK)
+        // SAFETY: the status is freed only when the endpoint is closed, which consumes `self`. No
+        // other data depends on it, so a relaxed load is enough.
+        let status = unsafe { self.status.as_ref() }.load(Relaxed);
+        if status == UCS_OK { None } else { Some(status) }
     }
 }
 
+/// The error handler of every endpoint. It stores the status for [`Endpoint::failure`].
 extern "C" fn note_failure(status_cell: *mut c_void, _: ucp_ep_h, status: ucs_status_t) {
-    // SAFETY: it is an `Endpoint`'s status, and UCX calls no handler of an endpoint that has been closed.
+    // SAFETY: `status_cell` points to an `Endpoint`'s status. That is freed when the endpoint is
+    // closed, and UCX calls no handler after that.
     unsafe { &*status_cell.cast::<AtomicI8>() }.store(status, Relaxed);
 }
 
 /// An operation that UCX has begun. It must be given to [`Worker::free`].
-pub struct Request {
+pub struct Operation {
     handle: NonNull<c_void>,
     /// For a receive, the length that its message must have.
     expected_len: Option<usize>,
@@ -68,7 +74,7 @@ pub struct Request {
 }
 
 // SAFETY: only the worker uses the handle.
-unsafe impl Send for Request {}
+unsafe impl Send for Operation {}
 
 /// When a send ends.
 #[derive(Clone, Copy)]
@@ -93,7 +99,8 @@ fn host_memory(registration: Option<NonNull<c_void>>) -> ucp_request_param_t {
     params
 }
 
-/// A request, or `None` if the operation has ended at once.
+/// Decodes the pointer that UCX returns for an operation: a request's handle, `None` if the
+/// operation has already ended, or an error.
 fn started(pointer: ucs_status_ptr_t) -> std::result::Result<Option<NonNull<c_void>>, Failure> {
     match ucs_status_t::try_from(pointer as isize) {
         Ok(status @ UCS_ERR_LAST..UCS_OK) => Err(status),
@@ -102,7 +109,7 @@ fn started(pointer: ucs_status_ptr_t) -> std::result::Result<Option<NonNull<c_vo
 }
 
 impl Worker {
-    pub fn new(library: &'static Library, settings: &Settings) -> Result<Self> {
+    pub fn new(library: &'static Library, settings: &WorkerSettings) -> Result<Self> {
         let mut worker = Self {
             library,
             context: new_context(library, &settings.chosen)?,
@@ -154,7 +161,8 @@ impl Worker {
         unsafe { (self.ucp().ucp_worker_progress)(self.handle) > 0 }
     }
 
-    /// Makes progress several times, unless nothing more happens.
+    /// Calls [`progress`](Self::progress) until nothing more happens, but at most
+    /// [`PROGRESS_ROUNDS`] times.
     pub fn progress_fully(&mut self) {
         for _ in 0..PROGRESS_ROUNDS {
             if !self.progress() {
@@ -188,7 +196,8 @@ impl Worker {
         match NonNull::new(handle) {
             Some(handle) if status == UCS_OK => Ok(Endpoint { handle, status: status_cell }),
             _ => {
-                // SAFETY: it came from a box, and there is no endpoint whose handler could use it.
+                // SAFETY: `status_cell` came from a box, and there is no endpoint whose handler
+                // could use it.
                 drop(unsafe { Box::from_raw(status_cell.as_ptr()) });
                 Err(status)
             }
@@ -202,15 +211,15 @@ impl Worker {
             flags: UCP_EP_CLOSE_FLAG_FORCE,
             ..Default::default()
         };
-        // SAFETY: the endpoint is live, and is consumed here. The status came from a box, and from now on
-        // UCX does not call the handler.
+        // SAFETY: the endpoint is live, and is consumed here. The status came from a box, and from
+        // now on UCX does not call the handler.
         let closing = unsafe {
             let closing = (self.ucp().ucp_ep_close_nbx)(endpoint.handle.as_ptr(), &params);
             drop(Box::from_raw(endpoint.status.as_ptr()));
             closing
         };
         if let Ok(Some(handle)) = started(closing) {
-            self.free(Request { handle, expected_len: None, registration: None });
+            self.free(Operation { handle, expected_len: None, registration: None });
         }
     }
 
@@ -218,20 +227,21 @@ impl Worker {
     ///
     /// # Safety
     ///
-    /// `bytes` must stay in place and unchanged until the request has ended or the worker is dropped.
+    /// `bytes` must stay in place and unchanged until the request has ended or the worker is
+    /// dropped.
     pub unsafe fn send(
         &mut self,
         endpoint: &Endpoint,
         tag: u64,
         bytes: NonNull<[u8]>,
         until: Until,
-    ) -> std::result::Result<Option<Request>, Failure> {
+    ) -> std::result::Result<Option<Operation>, Failure> {
         let send = match until {
             Until::Sent => self.ucp().ucp_tag_send_nbx,
             Until::Matched => self.ucp().ucp_tag_send_sync_nbx,
         };
         let access = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_REMOTE_READ;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `bytes` in place until the request ends.
         let registration = unsafe { self.register(bytes, access) }?;
         let params = host_memory(registration);
         let data = bytes.as_ptr().cast();
@@ -249,15 +259,16 @@ impl Worker {
         &mut self,
         tag: u64,
         room: &mut [u8],
-    ) -> std::result::Result<Option<Request>, Failure> {
+    ) -> std::result::Result<Option<Operation>, Failure> {
         let room = NonNull::from(room);
         let access = UCP_MEM_MAP_PROT_LOCAL_READ
             | UCP_MEM_MAP_PROT_LOCAL_WRITE
             | UCP_MEM_MAP_PROT_REMOTE_WRITE;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `room` in place until the request ends.
         let registration = unsafe { self.register(room, access) }?;
         let mut params = host_memory(registration);
-        // So there is always a request, which tells the message's length.
+        // This flag makes UCX return a request even if the message is already here. Only a request
+        // tells the message's length.
         params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
         let len = room.len();
         let data = room.as_ptr().cast();
@@ -268,11 +279,12 @@ impl Worker {
         self.request(pointer, Some(len), registration)
     }
 
-    /// Registers memory that is long enough to need it.
+    /// Registers `bytes` with UCX, if this version needs that for a buffer of their length.
     ///
     /// # Safety
     ///
-    /// `bytes` must stay in place for as long as the request that is given the registration may use them.
+    /// `bytes` must stay in place for as long as the request that is given the registration may use
+    /// them.
     unsafe fn register(
         &mut self,
         bytes: NonNull<[u8]>,
@@ -301,20 +313,22 @@ impl Worker {
     }
 
     fn unregister(&mut self, registration: NonNull<c_void>) {
-        // SAFETY: it is this context's, and each caller has seen the end of the request that used it.
+        // SAFETY: the registration belongs to this context, and every caller has seen the end of
+        // the request that used it.
         unsafe { (self.ucp().ucp_mem_unmap)(self.context, registration.as_ptr()) };
     }
 
-    /// The request that a send or a receive has returned as `pointer`.
+    /// Wraps the `pointer` that a send or a receive has returned. If the operation has already
+    /// ended or failed, its memory is unregistered.
     fn request(
         &mut self,
         pointer: ucs_status_ptr_t,
         expected_len: Option<usize>,
         registration: Option<NonNull<c_void>>,
-    ) -> std::result::Result<Option<Request>, Failure> {
+    ) -> std::result::Result<Option<Operation>, Failure> {
         let outcome = started(pointer);
         if let Ok(Some(handle)) = outcome {
-            return Ok(Some(Request { handle, expected_len, registration }));
+            return Ok(Some(Operation { handle, expected_len, registration }));
         }
         if let Some(registration) = registration {
             self.unregister(registration);
@@ -322,17 +336,18 @@ impl Worker {
         outcome.map(|_| None)
     }
 
-    /// The tag and the length of the oldest message that has no receive, and whose tag is `tag` under `mask`.
+    /// Looks for the oldest unreceived message whose tag equals `tag` in the bits of `mask`.
+    /// Returns its tag and its length.
     pub fn probe(&mut self, tag: u64, mask: u64) -> Option<(u64, usize)> {
         let mut info = ucp_tag_recv_info_t::default();
         // SAFETY: the worker is live, and the pointer is to a local. The message stays where it is.
         let message =
             unsafe { (self.ucp().ucp_tag_probe_nb)(self.handle, tag, mask, 0, &mut info) };
-        (!message.is_null()).then_some((info.sender_tag, info.length))
+        if message.is_null() { None } else { Some((info.sender_tag, info.length)) }
     }
 
     /// How the request has ended, if it has.
-    pub fn outcome(&mut self, request: &Request) -> Option<std::result::Result<(), Failure>> {
+    pub fn outcome(&mut self, request: &Operation) -> Option<std::result::Result<(), Failure>> {
         let handle = request.handle.as_ptr();
         let mut info = ucp_tag_recv_info_t::default();
         // SAFETY: the request is live, and only a receive's is asked for its length.
@@ -351,7 +366,7 @@ impl Worker {
     }
 
     /// Ends a receive if it has not matched. Any other request goes on.
-    pub fn cancel(&mut self, request: &Request) {
+    pub fn cancel(&mut self, request: &Operation) {
         if request.expected_len.is_some() {
             // SAFETY: the worker and the request are live.
             unsafe { (self.ucp().ucp_request_cancel)(self.handle, request.handle.as_ptr()) };
@@ -359,7 +374,7 @@ impl Worker {
     }
 
     /// Forgets a request. If it has not ended, it goes on, and UCX still uses its memory.
-    pub fn free(&mut self, request: Request) {
+    pub fn free(&mut self, request: Operation) {
         if let Some(registration) = request.registration {
             if self.outcome(&request).is_some() {
                 self.unregister(registration);
@@ -372,17 +387,17 @@ impl Worker {
     }
 }
 
-/// After this, UCX touches the memory of no request.
+/// Once the worker is dropped, UCX no longer touches the memory of any request.
 impl Drop for Worker {
     fn drop(&mut self) {
         if !self.handle.is_null() {
-            // SAFETY: it is live, and is not used again.
+            // SAFETY: the worker is live, and is not used again.
             unsafe { (self.ucp().ucp_worker_destroy)(self.handle) };
         }
         for registration in std::mem::take(&mut self.leftovers) {
             self.unregister(registration);
         }
-        // SAFETY: as for the worker.
+        // SAFETY: the context is live, and is not used again.
         unsafe { (self.ucp().ucp_cleanup)(self.context) };
     }
 }
@@ -401,27 +416,42 @@ fn new_context(library: &Library, settings: &[Setting]) -> Result<ucp_context_h>
     let status = unsafe { (ucp.ucp_config_read)(null(), null(), &mut config) };
     check(library, "ucp_config_read", status)?;
 
-    let modify = |(name, value): &Setting| {
-        let text = |text: &str| CString::new(text).map_err(Error::invalid);
+    // SAFETY: `config` is the live configuration that was just read.
+    let context = unsafe { configure_and_init(library, config, settings) };
+    // SAFETY: the configuration is live, and a context keeps no pointer into it.
+    unsafe { (ucp.ucp_config_release)(config) };
+    context
+}
+
+/// Applies `settings` to `config`, and makes a context from it.
+///
+/// # Safety
+///
+/// `config` must be a live configuration from `ucp_config_read`.
+unsafe fn configure_and_init(
+    library: &Library,
+    config: *mut ucp_config_t,
+    settings: &[Setting],
+) -> Result<ucp_context_h> {
+    let ucp = &library.functions;
+    for (name, value) in settings {
+        let c_name = CString::new(name.as_str()).map_err(Error::invalid)?;
+        let c_value = CString::new(value.as_str()).map_err(Error::invalid)?;
         // SAFETY: the configuration is live, and UCX copies the strings.
-        let status =
-            unsafe { (ucp.ucp_config_modify)(config, text(name)?.as_ptr(), text(value)?.as_ptr()) };
-        check(library, &format!("setting UCX_{name} to {value}"), status)
-    };
+        let status = unsafe { (ucp.ucp_config_modify)(config, c_name.as_ptr(), c_value.as_ptr()) };
+        check(library, &format!("setting UCX_{name} to {value}"), status)?;
+    }
+
     let params = ucp_params_t {
         field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_TAG_SENDER_MASK,
         features: UCP_FEATURE_TAG,
         tag_sender_mask: SENDER_MASK,
         ..Default::default()
     };
+    let [major, minor, _] = LEAST_VERSION;
     let mut context = null_mut();
-    let outcome = settings.iter().try_for_each(modify).and_then(|()| {
-        let [major, minor, _] = LEAST_VERSION;
-        // SAFETY: the configuration is live, and the other pointers are to locals.
-        let status = unsafe { (ucp.ucp_init_version)(major, minor, &params, config, &mut context) };
-        check(library, "ucp_init", status)
-    });
-    // SAFETY: it is live, and a context keeps no pointer into it.
-    unsafe { (ucp.ucp_config_release)(config) };
-    outcome.map(|()| context)
+    // SAFETY: the configuration is live, and the other pointers are to locals.
+    let status = unsafe { (ucp.ucp_init_version)(major, minor, &params, config, &mut context) };
+    check(library, "ucp_init", status)?;
+    Ok(context)
 }

@@ -1,28 +1,27 @@
-//! Checks the table of a loaded library against that library's own header, for `scripts/mpi-abi`. Each
-//! function and constant becomes a claim in C.
+//! Checks the table of a loaded library against that library's own header, for `scripts/mpi-abi`.
+//! Each function and constant becomes a claim in C.
 
 use std::fmt::Write;
 use std::path::Path;
 use std::process::Command;
 
+use comm_core::base::c_type_name;
+
 use super::table::{Constants, Functions, Handle, MAX_TEXT, Status};
 
 fn in_c(rust: &str) -> String {
-    if let Some(pointee) = rust.strip_prefix("*mut ") {
-        return format!("{} *", in_c(pointee));
-    }
-    if let Some(pointee) = rust.strip_prefix("*const ") {
-        return format!("{} const *", in_c(pointee));
-    }
-    match rust {
+    c_type_name(rust, &|name| match name {
         "CopyFunction" => "MPI_Comm_copy_attr_function".into(),
         "DeleteFunction" => "MPI_Comm_delete_attr_function".into(),
-        _ => rust.strip_prefix("c_").map_or_else(|| format!("MPI_{rust}"), Into::into),
-    }
+        _ if name.starts_with("c_") => name["c_".len()..].into(),
+        _ => format!("MPI_{name}"),
+    })
 }
 
+/// C expressions that are all true if our declarations and `constants` match the header.
 fn claims(constants: Constants) -> Vec<String> {
-    // In full, so that a new constant cannot go unchecked.
+    // The pattern names every field, so that a new constant does not compile until it is checked
+    // here.
     let Constants {
         has_int_handles,
         comm_world,
@@ -86,7 +85,8 @@ fn claims(constants: Constants) -> Vec<String> {
 #[ignore = "needs an MPI and its header: run scripts/mpi-abi"]
 fn the_header_agrees() {
     let variable = |name| std::env::var(name).expect("run scripts/mpi-abi");
-    let (file, header) = (variable("COMM_MPI_LIB"), variable("MPI_HEADER"));
+    let file = variable("COMM_MPI_LIB");
+    let header = variable("MPI_HEADER");
     let library = super::adopt(Path::new(&file)).unwrap();
     let claims = claims(super::table().constants);
 
@@ -101,7 +101,8 @@ fn the_header_agrees() {
     compiler.args(["-shared", "-fPIC", "claims.c", "-o", "claims.so"]).current_dir(&folder);
     compiler.arg("-I").arg(Path::new(&header).parent().unwrap());
     assert!(compiler.status().unwrap().success());
-    // It is loaded into this process, where Open MPI's handles have the addresses that were claimed.
+    // It is loaded into this process, where Open MPI's handles have the addresses that were
+    // claimed.
     // SAFETY: it has just been built, with one function of this type.
     let first_false = unsafe {
         let built = libloading::Library::new(folder.path().join("claims.so")).unwrap();
