@@ -1,9 +1,9 @@
 //! The memory file that a job's ranks on one machine share.
 //!
-//! The file is a `memfd`, so it has no name and goes with the last process. It is huge but sparse:
-//! every group takes a range, pages cost memory only once touched, and the last rank to leave a group
-//! gives back both the pages and the range. So a split passes no descriptor, and needs no set-up but an
-//! offset.
+//! The file is a `memfd`, so it has no name and disappears with the last process that has it open.
+//! It is huge but sparse: a page costs memory only once it is touched. Every group takes a range of
+//! it, and the last rank to leave a group gives back both the pages and the range. So to split a
+//! group, the ranks need only agree on an offset.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -25,23 +25,27 @@ use crate::region::Geometry;
 const MAGIC: u64 = u64::from_be_bytes(*b"commshm5");
 const MAX_RANKS: usize = 1 << 16;
 
-// The header: these words, a bit for each CPU that some rank may run on, then a record for each rank.
+// The file's header has these words, and then a record for each rank.
 pub const MAGIC_AT: usize = 0;
 const RANKS_AT: usize = 8;
+/// The offset from which the file has never been used.
 pub const UNUSED_FROM_AT: usize = 16;
+/// A bit for each CPU on which some rank may run.
 pub const CPUS_AT: usize = 64;
 pub const CPU_WORDS: usize = CpuSet::MAX_CPU / 64;
 const FIRST_RECORD_AT: usize = CPUS_AT + 8 * CPU_WORDS;
 
-// A record: the token of the rank's process, or 0 until it has joined; the offset of the first range
-// that has been given back to it, or 0; what the rank is stalled in; then, on a line of
-// its own, its doorbell for messages and the control group that limits its CPU time, or 0; then
-// what `remains` needs to know of its heap.
+// A rank's record starts with the token of its process, which is 0 until the rank has joined.
+/// The offset of the first range that has been given back to the rank, or 0.
 pub const FREED_AT: usize = 8;
+/// The text of the call that the rank is stalled in.
 pub const ACTIVITY_AT: usize = 16;
 pub const ACTIVITY_BYTES: usize = 240;
+/// The rank's bell for messages, which starts a new cache line.
 pub const BELL_AT: usize = ACTIVITY_AT + ACTIVITY_BYTES;
+/// The control group that limits the rank's CPU time, or 0.
 pub const QUOTA_AT: usize = BELL_AT + 8;
+/// The list of the segments of the rank's heap, which `remains` keeps.
 pub const HEAP_AT: usize = BELL_AT + 64;
 pub const HEAP_WORDS: usize = 48;
 const RECORD_BYTES: usize = HEAP_AT + 8 * HEAP_WORDS;
@@ -50,10 +54,11 @@ pub struct Arena {
     pub file: File,
     len: u64,
     pub size: usize,
-    /// Tells this process's ranks from the others, even across PID namespaces. It is never 0.
+    /// A random number that identifies this process, even across PID namespaces. It is never 0.
     pub token: u64,
     pub header: Mapping,
-    /// By offset, so that the threads of one process share their mappings.
+    /// The ranges that this process has mapped, by offset, so that its threads share one mapping of
+    /// each.
     mapped: Mutex<HashMap<u64, Weak<Mapping>>>,
 }
 
@@ -72,6 +77,7 @@ pub fn header_len(size: usize) -> usize {
 }
 
 impl Arena {
+    /// Makes a new file for `size` ranks.
     pub fn create(size: usize) -> Result<Self> {
         if !(1..=MAX_RANKS).contains(&size) {
             let cause = format!("a machine takes 1 to {MAX_RANKS} ranks, not {size}");
@@ -106,13 +112,16 @@ impl Arena {
         }
         let arena = Self::of_file(file, size)?;
         let word = |at| arena.header.u64(at).load(Relaxed);
-        match (word(MAGIC_AT), word(RANKS_AT)) {
-            (MAGIC, theirs) if theirs == size as u64 => Ok(arena),
-            (MAGIC, theirs) => {
-                refuse(format!("rank 0 counts {theirs} ranks on this machine, this rank {size}"))
-            }
-            _ => refuse("rank 0 runs another version of the library".to_owned()),
+        if word(MAGIC_AT) != MAGIC {
+            return refuse("rank 0 runs another version of the library".to_owned());
         }
+        let theirs = word(RANKS_AT);
+        if theirs != size as u64 {
+            return refuse(format!(
+                "rank 0 counts {theirs} ranks on this machine, this rank {size}"
+            ));
+        }
+        Ok(arena)
     }
 
     fn of_file(file: OwnedFd, size: usize) -> Result<Self> {
@@ -129,12 +138,14 @@ impl Arena {
         })
     }
 
+    /// Maps a range of the file, or returns this process's existing mapping of it.
     pub fn map(&self, offset: u64, len: usize) -> Result<Arc<Mapping>> {
         let mut mapped = lock(&self.mapped);
         if let Some(mapping) = mapped.get(&offset).and_then(Weak::upgrade) {
             return Ok(mapping);
         }
         let mapping = Arc::new(self.map_apart(offset, len)?);
+        // Dead entries are removed only when the table would otherwise grow.
         if mapped.len() == mapped.capacity() {
             mapped.retain(|_, mapping| mapping.strong_count() > 0);
         }
@@ -147,16 +158,19 @@ impl Arena {
         map_within(self.file.as_fd(), self.len, offset, len)
     }
 
-    /// The offset of `len` new bytes, which is a multiple of `len`. Half of the file is left to groups.
+    /// Reserves `len` unused bytes at an offset that is a multiple of `len`, and returns that
+    /// offset. It returns `None` past the middle of the file, since the second half is left for
+    /// groups.
     pub fn reserve_aligned(&self, len: u64) -> Option<u64> {
         let end = |unused: u64| unused.checked_next_multiple_of(len)?.checked_add(len);
         let fitting_end = |unused| end(unused).filter(|&end| end <= self.len / 2);
-        // It publishes nothing: the ranges need only differ.
+        // Relaxed ordering is enough, since all that matters is that no two ranks get the same
+        // range.
         let unused = self.header.u64(UNUSED_FROM_AT).fetch_update(Relaxed, Relaxed, fitting_end);
         Some(end(unused.ok()?)? - len)
     }
 
-    /// A mapping of the start of a range that no group has.
+    /// Maps the start of a range that no group is using.
     pub fn peek(&self, offset: u64) -> Result<Mapping> {
         self.map_apart(offset, GRANULE)
     }
@@ -167,8 +181,8 @@ impl Arena {
         rustix::fs::fallocate(&self.file, punch, offset, len).map_err(|error| failed("free", error))
     }
 
-    /// Writes zeros over a range of whole pages, where the kernel cannot [`clear`](Self::clear) it. A page that
-    /// reads as zeros is left alone, so that a hole stays one.
+    /// Writes zeros over a range of whole pages, for a kernel that cannot [`clear`](Self::clear)
+    /// it. A page that already reads as zeros is not written, so that it takes no memory.
     pub fn overwrite(&self, offset: u64, len: usize) -> std::io::Result<()> {
         const PIECE: usize = 4096;
         let mut read = vec![0; GRANULE];

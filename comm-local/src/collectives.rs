@@ -1,4 +1,8 @@
-//! Each collective as a pipeline of rounds: in a step, a rank reads one chunk and offers the next.
+//! Runs each collective as a pipeline of rounds over the slots.
+//!
+//! The data is cut into chunks. In step `i`, a rank reads the chunks `i - 1` that its peers have
+//! published, and writes its own chunk `i`. A chunk past the end of the data is empty, so the first
+//! and last steps need few special cases.
 //!
 //! A window past the end of a part is empty, so the first and last steps need few special cases.
 //! Reductions fold in rank order, so they are always reproducible.
@@ -12,24 +16,25 @@ use comm_core::kernel::{Operand, Reducer, Reduction};
 use comm_core::wait::Wait;
 
 use crate::region::{CACHE_LINE, FAN_IN, round_bytes};
-use crate::slots::{Inbox, SlotArray, Step};
+use crate::slots::{Inbox, Plan, SlotArray, SlotStep};
 
-/// The bytes that a rank offers in one round, where all its peers read the same ones.
+/// The length of a chunk that all of a rank's peers read.
 const CHUNK: usize = 128 << 10;
 
-/// Unless it is short, a one-way transfer takes at least this many rounds, so reading overlaps writing.
+/// Unless it is short, a one-way transfer takes at least this many rounds, so reading overlaps
+/// writing.
 const STAGES: usize = 4;
 const LEAST_STAGE: usize = 8 << 10;
 
-/// While all ranks' buffers together are this small, each rank reduces all of them: one round fewer
-/// is worth more than sharing out the arithmetic.
+/// If all ranks' buffers together are no longer than this, each rank reduces all of them. That
+/// saves a round, which matters more than sharing out the arithmetic.
 const ONE_ROUND: usize = 32 << 10;
 
 /// An input this long is taken to be in main memory rather than in a cache.
 const UNCACHED: usize = 8 << 20;
 
 /// One collective on one rank.
-pub(crate) struct Collective<'a> {
+pub(crate) struct SlotCall<'a> {
     pub slots: &'a mut SlotArray,
     pub reducer: &'a mut Reducer,
     pub size: usize,
@@ -44,27 +49,32 @@ fn chunk_of(len: usize, index: usize, chunk: usize) -> Range<usize> {
     Parts::Even(len).window(0, index * chunk, chunk)
 }
 
+/// Fills `out` from the offset `at` in `rank`'s slot.
 #[inline]
 fn take(out: &mut [u8], inbox: Inbox<'_>, rank: usize, at: usize) {
     copy(out, inbox.read(rank, at, out.len()));
 }
 
-/// As `take`, to a part of an output that the call has not read.
+/// Fills `out[part]` from the offset `at` in `rank`'s slot. The call only writes `out`, so the copy
+/// may bypass the cache.
 #[inline]
 fn take_into(out: &mut [u8], part: Range<usize>, inbox: Inbox<'_>, rank: usize, at: usize) {
-    let (whole, from) = (out.len(), inbox.read(rank, at, part.len()));
+    let whole = out.len();
+    let from = inbox.read(rank, at, part.len());
     deliver(&mut out[part], from, whole);
 }
 
-/// Likewise from this rank's own input.
+/// Fills `out[part]` from this rank's own input. The call only writes `out`, so the copy may bypass
+/// the cache.
 #[inline]
 fn keep(out: &mut [u8], part: Range<usize>, from: &[u8]) {
     let whole = out.len();
     deliver(&mut out[part], from, whole);
 }
 
-/// How a slot is cut into a cell for each rank. A rank's own comes first, then those of the ranks after
-/// it, so that two ranks read and write the same cell.
+/// Cuts each slot into one cell of `len` bytes for each reader. The writer's own cell comes first,
+/// and then those of the ranks after it. So in a group of two, both ranks read and write the same
+/// offset.
 #[derive(Clone, Copy)]
 struct Cells {
     rank: usize,
@@ -73,6 +83,7 @@ struct Cells {
 }
 
 impl Cells {
+    /// The offset of the cell for `reader` in `writer`'s slot.
     #[inline]
     fn at(self, writer: usize, reader: usize) -> usize {
         self.len * if reader >= writer { reader - writer } else { reader + self.size - writer }
@@ -84,6 +95,7 @@ impl Cells {
         (self.rank + 1..self.size).chain(0..self.rank)
     }
 
+    /// Copies `bytes` into this rank's cell for `peer`.
     #[inline]
     fn put(self, outbox: &mut [u8], peer: usize, bytes: &[u8]) {
         copy(&mut outbox[self.at(self.rank, peer)..], bytes);
@@ -97,23 +109,28 @@ impl Cells {
         inbox: Inbox<'a>,
         len: usize,
     ) -> impl Iterator<Item = Operand<'a>> {
-        (0..self.size).map(move |writer| match writer == self.rank {
-            true => own,
-            false => Operand::Bytes(inbox.read(writer, self.at(writer, self.rank), len)),
+        (0..self.size).map(move |writer| {
+            if writer == self.rank {
+                own
+            } else {
+                Operand::Bytes(inbox.read(writer, self.at(writer, self.rank), len))
+            }
         })
     }
 }
 
-impl Collective<'_> {
+impl SlotCall<'_> {
     #[inline]
-    pub fn reborrow(&mut self) -> Collective<'_> {
-        Collective { slots: self.slots, reducer: self.reducer, ..*self }
+    pub fn reborrow(&mut self) -> SlotCall<'_> {
+        SlotCall { slots: self.slots, reducer: self.reducer, ..*self }
     }
 
     #[inline]
     pub fn run(self, buffers: Buffers<'_>) -> Result<Verdict> {
         match self.call.pattern {
-            Pattern::Barrier => self.slots.run(self.call.fingerprint, (1, 0), self.wait, |_| {}),
+            Pattern::Barrier => {
+                self.slots.run(self.call.fingerprint, Plan::one_round(0), self.wait, |_| {})
+            }
             Pattern::AllReduce(reduction) => self.reduce(reduction, None, buffers),
             Pattern::Reduce { reduction, root } => self.reduce(reduction, Some(root), buffers),
             Pattern::Broadcast { root } => self.broadcast(root, buffers.output),
@@ -131,9 +148,10 @@ impl Collective<'_> {
         }
     }
 
-    /// The rounds, and the bytes in each, for parts up to `longest` when `ways` share a slot.
+    /// Cuts parts of up to `longest` bytes into chunks, such that `ways` chunks together have about
+    /// `wanted` bytes. Returns the number of chunks in a part, and their length.
     #[inline]
-    fn plan(&self, longest: usize, ways: usize, wanted: usize) -> (usize, usize) {
+    fn cut_into_chunks(&self, longest: usize, ways: usize, wanted: usize) -> (usize, usize) {
         if longest.saturating_mul(ways) <= wanted.min(self.call.chunk_limit) {
             return (1, longest);
         }
@@ -149,18 +167,22 @@ impl Collective<'_> {
     /// All-reduce, or reduce to `root`.
     #[inline]
     fn reduce(self, reduction: Reduction, root: Option<usize>, data: Buffers) -> Result<Verdict> {
-        let (whole, len) = (self.cells(0), data.output.len());
-        let most = match whole.size {
-            // Two ranks copy as many bytes either way.
-            2 if root.is_none() => 2 * CHUNK,
-            // Each would read a line of every other's.
-            size if size > FAN_IN => 0,
-            _ => ONE_ROUND,
+        let len = data.output.len();
+        let one_round_limit = if self.size == 2 && root.is_none() {
+            // Two ranks copy the same number of bytes whether or not they reduce in slices.
+            2 * CHUNK
+        } else if self.size > FAN_IN {
+            // In a large group, it costs too much for each rank to read every other rank's slot.
+            0
+        } else {
+            ONE_ROUND
         };
-        if len.saturating_mul(whole.size) > most.min(self.call.chunk_limit) {
+        if len.saturating_mul(self.size) > one_round_limit.min(self.call.chunk_limit) {
             return self.reduce_in_slices(reduction, root, data);
         }
-        self.slots.run(self.call.fingerprint, (1, len), self.wait, |step| {
+        // Cells of length 0 all start at offset 0, so every peer reads the whole slot.
+        let whole = self.cells(0);
+        self.slots.run(self.call.fingerprint, Plan::one_round(len), self.wait, |step| {
             if step.index == 0 {
                 copy(step.outbox, data.source());
             } else if root.is_none_or(|root| root == whole.rank) {
@@ -175,51 +197,60 @@ impl Collective<'_> {
         })
     }
 
-    /// Each rank reduces one slice of the buffer. Its slot offers each peer a chunk of that peer's
-    /// slice and, in its own cell, the result for the chunk before.
+    /// A long reduction, in which each rank reduces one slice of the buffer.
+    ///
+    /// In step `i`, a rank reduces chunk `i - 1` of its own slice into its own cell, and collects
+    /// the peers' results for chunk `i - 2`. It also gives each peer chunk `i` of that peer's
+    /// slice.
     fn reduce_in_slices(
         self,
         reduction: Reduction,
         root: Option<usize>,
         data: Buffers,
     ) -> Result<Verdict> {
-        let (rank, size, len) = (self.rank, self.size, data.output.len());
+        let Self { rank, size, .. } = self;
+        let len = data.output.len();
         let slice = len.div_ceil(size).next_multiple_of(CACHE_LINE);
-        let (rounds, chunk) = self.plan(slice, size, round_bytes(size));
+        let (chunks, chunk) = self.cut_into_chunks(slice, size, round_bytes(size));
         let window = |owner, index| {
             let window = Parts::Even(slice).window(owner, index * chunk, chunk);
             window.start.min(len)..window.end.min(len)
         };
-        let (cells, keeps) = (self.cells(chunk), root.is_none_or(|root| root == rank));
-        self.slots.run(self.call.fingerprint, (rounds + 1, size * chunk), self.wait, |step| {
-            let Step { index, inbox, outbox } = step;
-            if let Some(own) = index.checked_sub(1).map(|before| window(rank, before)) {
-                let result = &mut outbox[..own.len()];
+        let cells = self.cells(chunk);
+        let gets_result = root.is_none_or(|root| root == rank);
+        let rounds = Plan { rounds: chunks + 1, slot_bytes: size * chunk };
+        self.slots.run(self.call.fingerprint, rounds, self.wait, |step| {
+            let SlotStep { index, inbox, outbox } = step;
+            if index >= 1 {
+                let own = window(rank, index - 1);
+                let own_cell = &mut outbox[..own.len()];
                 if len >= UNCACHED {
                     self.reducer.fetch_meanwhile(&data.source()[window(rank, index)]);
                 }
-                if keeps {
-                    let input =
-                        data.input.map_or(Operand::Output, |i| Operand::Bytes(&i[own.clone()]));
+                if gets_result {
+                    let input = match data.input {
+                        Some(input) => Operand::Bytes(&input[own.clone()]),
+                        None => Operand::Output,
+                    };
                     let operands = cells.operands(input, inbox, own.len());
-                    let (out, mut shared) =
-                        (&mut data.output[own], root.is_none().then_some(result));
-                    self.reducer.fold(
-                        reduction,
-                        out,
-                        shared.take_if(|_| prefers_vectors()),
-                        operands,
-                    );
-                    shared.into_iter().for_each(|result| copy(result, out));
+                    let out = &mut data.output[own];
+                    // In an all-reduce the peers need the result too. The fold writes it into the
+                    // cell itself, unless `memcpy` is faster on this CPU.
+                    let is_echoed = root.is_none() && prefers_vectors();
+                    let echo = if is_echoed { Some(&mut *own_cell) } else { None };
+                    self.reducer.fold(reduction, out, echo, operands);
+                    if root.is_none() && !is_echoed {
+                        copy(own_cell, out);
+                    }
                 } else {
-                    let operands =
-                        cells.operands(Operand::Bytes(&data.source()[own]), inbox, result.len());
-                    self.reducer.fold(reduction, result, None, operands);
+                    let input = Operand::Bytes(&data.source()[own]);
+                    let operands = cells.operands(input, inbox, own_cell.len());
+                    self.reducer.fold(reduction, own_cell, None, operands);
                 }
             }
             for peer in cells.peers() {
-                if let Some(reduced) = index.checked_sub(2).filter(|_| keeps) {
-                    take(&mut data.output[window(peer, reduced)], inbox, peer, 0);
+                if index >= 2 && gets_result {
+                    take(&mut data.output[window(peer, index - 2)], inbox, peer, 0);
                 }
                 cells.put(outbox, peer, &data.source()[window(peer, index)]);
             }
@@ -227,9 +258,12 @@ impl Collective<'_> {
     }
 
     fn reduce_scatter(self, reduction: Reduction, parts: Parts, data: Buffers) -> Result<Verdict> {
-        let (rounds, chunk) = self.plan(parts.longest(), self.size, round_bytes(self.size));
-        let (cells, input) = (self.cells(chunk), data.input.unwrap_or_default());
-        self.slots.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
+        let (rounds, chunk) =
+            self.cut_into_chunks(parts.longest(), self.size, round_bytes(self.size));
+        let cells = self.cells(chunk);
+        let input = data.input.unwrap_or_default();
+        let plan = Plan { rounds, slot_bytes: cells.size * chunk };
+        self.slots.run(self.call.fingerprint, plan, self.wait, |step| {
             let window = |owner, index| &input[parts.window(owner, index * chunk, chunk)];
             if let Some(before) = step.index.checked_sub(1) {
                 let out = chunk_of(data.output.len(), before, chunk);
@@ -244,17 +278,19 @@ impl Collective<'_> {
                 self.reducer.fold(reduction, &mut data.output[out], None, operands);
             }
             if step.index < rounds {
-                cells
-                    .peers()
-                    .for_each(|peer| cells.put(step.outbox, peer, window(peer, step.index)));
+                for peer in cells.peers() {
+                    cells.put(step.outbox, peer, window(peer, step.index));
+                }
             }
         })
     }
 
     fn broadcast(self, root: usize, data: &mut [u8]) -> Result<Verdict> {
         let len = data.len();
-        let (rounds, chunk) = self.plan(len, 1, (len / STAGES).clamp(LEAST_STAGE, CHUNK));
-        self.slots.run(self.call.fingerprint, (rounds, chunk), self.wait, |step| {
+        let (rounds, chunk) =
+            self.cut_into_chunks(len, 1, (len / STAGES).clamp(LEAST_STAGE, CHUNK));
+        let plan = Plan { rounds, slot_bytes: chunk };
+        self.slots.run(self.call.fingerprint, plan, self.wait, |step| {
             if self.rank == root {
                 stream(step.outbox, &data[chunk_of(len, step.index, chunk)], len >= LEAST_STREAMED);
             } else if let Some(before) = step.index.checked_sub(1) {
@@ -265,9 +301,12 @@ impl Collective<'_> {
 
     /// All-gather, or gather to `root`.
     fn gather(self, parts: Parts<'_>, root: Option<usize>, data: Buffers<'_>) -> Result<Verdict> {
-        let (rank, whole, longest) = (self.rank, self.cells(0), parts.longest());
-        let (rounds, chunk) = self.plan(longest, 1, CHUNK);
-        self.slots.run(self.call.fingerprint, (rounds, chunk), self.wait, |step| {
+        let rank = self.rank;
+        let whole = self.cells(0);
+        let longest = parts.longest();
+        let (rounds, chunk) = self.cut_into_chunks(longest, 1, CHUNK);
+        let plan = Plan { rounds, slot_bytes: chunk };
+        self.slots.run(self.call.fingerprint, plan, self.wait, |step| {
             if let Some(before) = step.index.checked_sub(1)
                 && root.is_none_or(|root| root == rank)
             {
@@ -290,22 +329,28 @@ impl Collective<'_> {
     }
 
     fn scatter(self, root: usize, data: Buffers<'_>) -> Result<Verdict> {
-        let (rank, len) = (self.rank, data.output.len());
-        let (rounds, chunk) = self.plan(len, self.size, round_bytes(self.size));
-        let (cells, input) = (self.cells(chunk), data.input.unwrap_or_default());
-        self.slots.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
+        let rank = self.rank;
+        let len = data.output.len();
+        let (rounds, chunk) = self.cut_into_chunks(len, self.size, round_bytes(self.size));
+        let cells = self.cells(chunk);
+        let input = data.input.unwrap_or_default();
+        let plan = Plan { rounds, slot_bytes: cells.size * chunk };
+        self.slots.run(self.call.fingerprint, plan, self.wait, |step| {
             let window =
                 |owner, index| &input[Parts::Even(len).window(owner, index * chunk, chunk)];
             if let Some(before) = step.index.checked_sub(1) {
                 let out = chunk_of(len, before, chunk);
-                match rank == root {
-                    true => keep(data.output, out, window(rank, before)),
-                    false => take_into(data.output, out, step.inbox, root, cells.at(root, rank)),
+                if rank == root {
+                    keep(data.output, out, window(rank, before));
+                } else {
+                    take_into(data.output, out, step.inbox, root, cells.at(root, rank));
                 }
             }
-            for peer in cells.peers().filter(|_| rank == root) {
-                let cell = &mut step.outbox[cells.at(root, peer)..];
-                stream(cell, window(peer, step.index), len >= LEAST_STREAMED);
+            if rank == root {
+                for peer in cells.peers() {
+                    let cell = &mut step.outbox[cells.at(root, peer)..];
+                    stream(cell, window(peer, step.index), len >= LEAST_STREAMED);
+                }
             }
         })
     }
@@ -317,9 +362,12 @@ impl Collective<'_> {
         longest: usize,
         data: Buffers,
     ) -> Result<Verdict> {
-        let (rounds, chunk) = self.plan(longest, self.size, round_bytes(self.size));
-        let (rank, cells, input) = (self.rank, self.cells(chunk), data.input.unwrap_or_default());
-        self.slots.run(self.call.fingerprint, (rounds, cells.size * chunk), self.wait, |step| {
+        let (rounds, chunk) = self.cut_into_chunks(longest, self.size, round_bytes(self.size));
+        let rank = self.rank;
+        let cells = self.cells(chunk);
+        let input = data.input.unwrap_or_default();
+        let plan = Plan { rounds, slot_bytes: cells.size * chunk };
+        self.slots.run(self.call.fingerprint, plan, self.wait, |step| {
             let sent = |to, index| &input[send.window(to, index * chunk, chunk)];
             if let Some(before) = step.index.checked_sub(1) {
                 let room = |from| recv.window(from, before * chunk, chunk);
@@ -328,7 +376,9 @@ impl Collective<'_> {
                     take_into(data.output, room(peer), step.inbox, peer, cells.at(peer, rank));
                 }
             }
-            cells.peers().for_each(|peer| cells.put(step.outbox, peer, sent(peer, step.index)));
+            for peer in cells.peers() {
+                cells.put(step.outbox, peer, sent(peer, step.index));
+            }
         })
     }
 }

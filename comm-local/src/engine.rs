@@ -11,23 +11,23 @@ use comm_core::{BackendKind, Error, Result};
 
 use crate::arena::header_len;
 use crate::channel::{Channel, MAX_BODY, Traffic};
-use crate::collectives::Collective;
-use crate::direct::{Access, Offer, Peers};
+use crate::collectives::SlotCall;
+use crate::direct::{Access, Offer, PeerBuffers};
 use crate::link::ChannelLink;
 use crate::outer::Outer;
 use crate::region::Region;
 use crate::slots::SlotArray;
 use crate::{Node, NodeBell};
 
-/// The shared-memory backend. The other backends use it whole for a group on one machine, and for the
-/// steps on each machine of one that spans several.
+/// The shared-memory backend. The other backends use it too: alone for a group within one machine,
+/// and for the steps within each machine of a group that spans several.
 pub struct Engine {
     pub(crate) region: Arc<Region>,
     kind: BackendKind,
     slots: SlotArray,
     reducer: Reducer,
-    peers: Peers,
-    /// By peer.
+    peers: PeerBuffers,
+    /// The collectives' channel to each peer, which is opened on first use.
     channels: Vec<Option<Channel>>,
     has_given_link: bool,
 }
@@ -35,13 +35,15 @@ pub struct Engine {
 impl Engine {
     /// The group of all the node's ranks.
     pub fn whole(node: Node) -> Result<Self> {
-        let (size, rank) = (node.arena().size, node.local_rank);
+        let size = node.arena().size;
+        let rank = node.local_rank;
         let offset = header_len(size) as u64;
         Ok(Self::new(Region::attach(Arc::new(node), offset, (0..size).collect(), rank)?))
     }
 
-    /// A new group of some of this one's `members`, at an `offset` that the first of them has
-    /// [reserved](Node::reserve). It is `None` if this rank is not among them.
+    /// Makes the engine of a new group of `members`, or returns `None` if this rank is not one of
+    /// them. The group's memory is at `offset`, which its first member has
+    /// [reserved](Node::reserve).
     pub fn subgroup(&self, members: &[usize], offset: u64) -> Result<Option<Self>> {
         let Some(rank) = members.iter().position(|&member| member == self.region.rank) else {
             return Ok(None);
@@ -52,12 +54,13 @@ impl Engine {
     }
 
     fn new(region: Region) -> Self {
-        let (size, region) = (region.geometry.size, Arc::new(region));
+        let size = region.geometry.size;
+        let region = Arc::new(region);
         Self {
             kind: BackendKind::Local,
             slots: SlotArray::new(region.clone()),
             reducer: Reducer::default(),
-            peers: Peers::default(),
+            peers: PeerBuffers::default(),
             channels: (0..size).map(|_| None).collect(),
             has_given_link: false,
             region,
@@ -69,13 +72,14 @@ impl Engine {
         Self { kind, ..self }
     }
 
-    /// Makes this the part on one machine of a larger group.
+    /// Makes this engine serve one machine of `outer`, a group that spans several.
     pub fn within(mut self, outer: impl Outer + 'static) -> Self {
         self.slots.outer = Some(Box::new(outer));
         self
     }
 
-    /// Runs a step of that group's collective.
+    /// Runs one step of a collective of the [outer](Self::within) group, whose ranks have already
+    /// agreed on the call.
     pub fn step(&mut self, call: &Call, data: Buffers, wait: &Wait) -> Result<()> {
         self.collective(call, data, wait)?.expect_done()
     }
@@ -90,7 +94,7 @@ impl Engine {
         NodeBell(self.region.node.clone())
     }
 
-    /// Why `peer` will send and receive nothing more, if that is so.
+    /// Returns why `peer` has left, or `None` if it has not.
     pub fn exit_reason(&self, peer: usize) -> Option<ExitReason> {
         self.region.exit_reason(peer)
     }
@@ -138,24 +142,30 @@ impl Backend for Engine {
     }
 
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
-        let (Self { slots, reducer, region, peers, .. }, mut data) = (self, buffers);
-        let (size, rank) = (region.geometry.size, region.rank);
-        let mut collective = Collective { slots, reducer, size, rank, call, wait };
-        let mut is_first_try = true;
+        let Self { slots, reducer, region, peers, .. } = self;
+        let mut data = buffers;
+        let mut collective =
+            SlotCall { slots, reducer, size: region.geometry.size, rank: region.rank, call, wait };
+
+        // An offer has a fingerprint of its own. So if only some ranks offer their buffers, the
+        // first attempt ends in a disagreement on all, and they try again on the slots.
+        let mut is_second_attempt = false;
         if let Some(offer) = Offer::new(region, call, &mut data) {
-            if collective.reborrow().run_direct((region, peers), &offer, &mut data)?
-                == Verdict::Done
+            if collective.reborrow().run_direct(region, peers, &offer, &mut data)? == Verdict::Done
             {
                 return Ok(Verdict::Done);
             }
-            is_first_try = false;
+            is_second_attempt = true;
         }
         loop {
             let verdict = collective.reborrow().run(Buffers { output: data.output, ..data })?;
-            let was_offered = || Access::was_offered(region, collective.slots.round());
-            if verdict == Verdict::Done || !(std::mem::take(&mut is_first_try) && was_offered()) {
+            let must_try_again = verdict == Verdict::Differ
+                && !is_second_attempt
+                && Access::was_offered(region, collective.slots.round());
+            if !must_try_again {
                 return Ok(verdict);
             }
+            is_second_attempt = true;
         }
     }
 
@@ -178,9 +188,10 @@ impl Backend for Engine {
         let offset = if leads { self.node().reserve(group.members.len())? } else { 0 };
         let offsets = group.gather(self, &offset.to_ne_bytes(), wait)?;
         let Some(&offset) = offsets.first_chunk() else { return Ok(None) };
-        Ok(self
-            .subgroup(group.members, u64::from_ne_bytes(offset))?
-            .map(|engine| Box::new(engine) as _))
+        match self.subgroup(group.members, u64::from_ne_bytes(offset))? {
+            Some(engine) => Ok(Some(Box::new(engine))),
+            None => Ok(None),
+        }
     }
 
     fn monitor(&self) -> Arc<dyn Monitor> {

@@ -1,20 +1,21 @@
-//! The shared-memory engine, which is the `local` backend and the other backends' path within a machine.
-//! Internal: programs depend on `comm-api`.
+//! The shared-memory engine, which is the `local` backend and the other backends' path within a
+//! machine. Internal: programs depend on `comm-api`.
 //!
-//! - `arena`: one sparse memory file for all of a job's ranks on a machine. `node` is a rank's handle on it,
-//!   `join` hands it to other processes, and `survey` tells which ones it can reach.
+//! - `arena`: one sparse memory file for all of a job's ranks on a machine. `node` is a rank's
+//!   handle on it, `join` hands it to other processes, and `survey` tells which ones it can reach.
 //! - `region`: one group's share of that file, laid out as statuses, slots and channels.
 //! - `remains`: frees the rest of the file, while a tensor keeps it open after its world has ended.
 //! - `protocol`: who may touch which slot when, and how sleepers are woken. `model` runs the
 //!   code that uses it under loom.
 //! - `slots` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
-//!   `tree` ends a large group's rounds, and `quota` helps to decide how eagerly they are waited for.
+//!   `tree` ends a large group's rounds, and `quota` helps to decide how eagerly they are waited
+//!   for.
 //! - `direct`: the same collectives with no copy, on buffers that peers can reach.
 //! - `channel` and `link`: a queue for each pair of ranks, and the frames of messages over them.
 //! - `engine`: the [`Backend`] that ties these together, alone or for an `outer` group.
 //!
-//! `unsafe` is confined to `mapping`, `liveness`, `prefetch`, `join::credentials`, the borrows of slots in
-//! `slots` and `channel`, and those of peers' buffers in `direct`.
+//! `unsafe` is confined to `mapping`, `liveness`, `prefetch`, `join::credentials`, the borrows of
+//! slots in `slots` and `channel`, and those of peers' buffers in `direct`.
 
 #![deny(unsafe_code)]
 
@@ -59,10 +60,11 @@ use comm_core::wait::Wait;
 
 /// The backends of `size` ranks that will be threads of this process, in rank order.
 pub fn threads(size: usize) -> Result<Vec<Box<dyn Backend>>> {
-    Node::for_threads(size)?
-        .into_iter()
-        .map(|node| Ok(Box::new(Engine::whole(node)?) as _))
-        .collect()
+    let mut backends: Vec<Box<dyn Backend>> = Vec::new();
+    for node in Node::for_threads(size)? {
+        backends.push(Box::new(Engine::whole(node)?));
+    }
+    Ok(backends)
 }
 
 /// The backend of one of `size` processes on this machine. They find each other by `job`, which no

@@ -1,5 +1,5 @@
-//! The frames of messages, each through its pair's channel. One whose body is lent has no head there: its
-//! body is the reference, and then the head.
+//! The frames of messages, each through its pair's channel. One whose body is lent has no head
+//! there: its body is the reference, and then the head.
 
 use std::hint::black_box;
 use std::sync::Arc;
@@ -18,8 +18,9 @@ use crate::region::Region;
 const EAGER_BYTES: usize = 1 << 20;
 const LEAST_FRAME: usize = 4 << 10;
 
-/// Long frames make a channel take 16 times the memory. So in a group of over `ALL_WIDE` ranks, a rank sends
-/// them only to the first peers that need them: enough for a stencil's neighbours, a ring and a pipeline.
+/// Long frames make a channel take 16 times the memory. So in a group of over `ALL_WIDE` ranks, a
+/// rank sends them only to the first peers that need them: enough for a stencil's neighbours, a
+/// ring and a pipeline.
 const ALL_WIDE: usize = 32;
 const MOST_WIDE: usize = 8;
 
@@ -68,7 +69,7 @@ impl ChannelLink {
                 return take(peer, head, body);
             }
             let (reference, head) = body.split_at(body.len().min(size_of::<Reference>()));
-            let taken = lending.read((region, peer), reference, |body| take(peer, head, body))?;
+            let taken = lending.read(region, peer, reference, |body| take(peer, head, body))?;
             is_withdrawn = taken.is_none();
             Ok(taken == Some(true))
         })?;
@@ -126,7 +127,8 @@ impl Link for ChannelLink {
             self.region.announce_to(peer);
         }
         if is_sent {
-            // In an exchange the peer's frame may be there already, and can travel while the ring's fence waits.
+            // In an exchange the peer's frame may be there already, and can travel while the ring's
+            // fence waits.
             self.channel(peer)?.0.prefetch_incoming();
             self.ring(peer);
             self.channel(peer)?.0.prefetch_outgoing((head.len(), body.len()));

@@ -1,10 +1,11 @@
 //! Tells whether a peer's process is alive, with no thread and no socket.
 //!
-//! Each process holds a lock on one byte of the shared file. The kernel drops it when the process ends,
-//! however it ends; a stopped process keeps it; and it is seen across PID namespaces.
+//! Each process holds a lock on one byte of the shared file. The kernel drops it when the process
+//! ends, however it ends; a stopped process keeps it; and it is seen across PID namespaces.
 //!
-//! The lock belongs to an open file description that only one mapping refers to, and that mapping is not
-//! copied by `fork`. So no child keeps a dead rank alive, and no `close` makes a live one seem dead.
+//! The lock belongs to an open file description, and the only reference to that is a mapping which
+//! `fork` does not copy. So a child cannot keep a dead rank's lock alive, and closing a descriptor
+//! cannot release a live rank's lock.
 
 use std::fs::File;
 use std::io;
@@ -12,6 +13,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use crate::mapping::Mapping;
 
+/// Runs the `fcntl` `command` for a write lock on the byte at the offset `local_rank`.
 fn fcntl_lock(
     file: BorrowedFd<'_>,
     command: libc::c_int,
@@ -19,8 +21,10 @@ fn fcntl_lock(
 ) -> io::Result<libc::flock> {
     // SAFETY: `flock` holds only integers, for which zeros are valid.
     let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-    (lock.l_type, lock.l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
-    (lock.l_start, lock.l_len) = (local_rank as _, 1);
+    lock.l_type = libc::F_WRLCK as _;
+    lock.l_whence = libc::SEEK_SET as _;
+    lock.l_start = local_rank as _;
+    lock.l_len = 1;
     // SAFETY: all commands that reach here take a pointer to one `flock`, and do not keep it.
     match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
         -1 => Err(io::Error::last_os_error()),
@@ -28,19 +32,25 @@ fn fcntl_lock(
     }
 }
 
-/// Takes the lock of `local_rank`, or fails if another process has it. The lock lasts as long as the
-/// mapping that is returned or, if there is none, until the file is closed.
+/// Takes the lock of `local_rank`, or fails if another process has it. The lock lasts as long as
+/// the mapping that is returned or, if there is none, until the file is closed.
 pub(crate) fn take(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<Option<Mapping>> {
-    let mapped = || {
-        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-        let own = File::options().read(true).write(true).open(path)?;
-        fcntl_lock(own.as_fd(), libc::F_OFD_SETLK, local_rank)?;
-        Mapping::new(own.as_fd(), 0, 1)?.hidden_from_children()
-    };
-    // Without `/proc`, a record lock, which the process drops if it closes any descriptor of the file.
-    mapped().map(Some).or_else(|_| fcntl_lock(file, libc::F_SETLK, local_rank).map(|_| None))
+    if let Ok(mapping) = take_through_mapping(file, local_rank) {
+        return Ok(Some(mapping));
+    }
+    // Without `/proc`, fall back on a record lock. The process loses that if it closes any
+    // descriptor of the file.
+    fcntl_lock(file, libc::F_SETLK, local_rank)?;
+    Ok(None)
 }
 
+fn take_through_mapping(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<Mapping> {
+    // Opening the file again gives a description that no other process shares.
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let own = File::options().read(true).write(true).open(path)?;
+    fcntl_lock(own.as_fd(), libc::F_OFD_SETLK, local_rank)?;
+    Mapping::new(own.as_fd(), 0, 1)?.hidden_from_children()
+}
 /// Whether it is certain that no other process holds `local_rank`.
 pub(crate) fn is_vacant(file: BorrowedFd<'_>, local_rank: usize) -> bool {
     fcntl_lock(file, libc::F_GETLK, local_rank)

@@ -13,13 +13,13 @@ use crate::protocol::Word;
 /// Mappings start and end on multiples of this, the largest page size that Linux commonly uses.
 pub(crate) const GRANULE: usize = 64 << 10;
 
-/// Shared memory, which starts as zeros. Each offset is used either as an atomic or as bytes. It is a
-/// trait so that loom can stand in for it.
+/// Shared memory, which starts as zeros. Each offset is used either as an atomic or as bytes. It is
+/// a trait so that loom can stand in for it.
 pub(crate) trait Memory {
     type Word: Word;
 
     fn word(&self, at: usize) -> &Self::Word;
-    /// Relaxed, as is `set_u64`.
+    /// Loads 64 bits with relaxed ordering. `set_u64` is relaxed too.
     fn get_u64(&self, at: usize) -> u64;
     fn set_u64(&self, at: usize, value: u64);
 
@@ -34,7 +34,8 @@ pub(crate) trait Memory {
     #[expect(clippy::mut_from_ref, reason = "the protocol, not the borrow, makes it exclusive")]
     unsafe fn bytes_mut(&self, at: usize, len: usize) -> &mut [u8];
 
-    /// Writes text for peers' error messages, cut to `len` bytes. A reader may see it torn.
+    /// Writes a text for peers to quote in their errors, cut to `len` bytes. A peer that reads it
+    /// meanwhile may see a mix of the old text and the new.
     fn write_text(&self, at: usize, len: usize, text: &str) {
         let mut bytes = text.bytes().take(text.floor_char_boundary(len));
         for word in (at..at + len).step_by(8) {
@@ -59,11 +60,12 @@ pub(crate) struct Mapping {
 
 // SAFETY: the memory belongs to no thread, and safe methods reach it only through atomics.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: safe methods reach the memory only through atomics.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// The file must be sealed against shrinking, or a peer could turn a read into a `SIGBUS`.
+    /// Maps `len` bytes of `file` from `offset`. The file must be sealed against shrinking, or a
+    /// peer could turn a read into a `SIGBUS`.
     pub fn new(file: BorrowedFd<'_>, offset: u64, len: usize) -> std::io::Result<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
@@ -107,7 +109,8 @@ impl Memory for Mapping {
 
     #[inline]
     fn word(&self, at: usize) -> &AtomicU32 {
-        // SAFETY: as for `u64`.
+        // SAFETY: the word is in bounds, aligned by the mask, and mapped for as long as `self`
+        // lives.
         unsafe { AtomicU32::from_ptr(self.pointer(at & !3, 4).cast()) }
     }
 
@@ -136,7 +139,8 @@ impl Memory for Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // It must be libc's, which MPIs hook to drop a network card's registration of these pages.
+        // This must go through libc, whose `munmap` MPIs hook in order to drop a network card's
+        // registration of these pages.
         // SAFETY: this is the range that `new` mapped, and every borrow of it has ended.
         _ = unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
     }

@@ -1,6 +1,6 @@
-//! The slot array, the region and the channel under loom, which tries their interleavings and weak-memory
-//! outcomes. Only the memory is a stand-in. A race on a payload is a causality violation, and a lost
-//! wake-up is a deadlock, since sleeps here have no time limit.
+//! The slot array, the region and the channel under loom, which tries their interleavings and
+//! weak-memory outcomes. Only the memory is a stand-in. A race on a payload is a causality
+//! violation, and a lost wake-up is a deadlock, since sleeps here have no time limit.
 
 use std::collections::HashMap;
 use std::mem::ManuallyDrop;
@@ -66,7 +66,8 @@ impl Word for Futex {
     }
 }
 
-/// Loom's objects must exist before its threads do, so each offset is given one of these on first use.
+/// Loom's objects must exist before its threads do, so each offset is given one of these on first
+/// use.
 struct Pool<T> {
     cells: Vec<T>,
     by_offset: std::sync::Mutex<HashMap<usize, usize>>,
@@ -191,12 +192,17 @@ fn call(
     let (wait, byte) =
         (Wait::new(&"a call", region.rank, &settings), |index, rank| (10 * index + rank) as u8);
     // Too long to share the header's line, so that two ranks trade their payload areas.
-    slots.run(Fingerprint { call, shape: 0 }, (rounds, 64), &wait, |step| {
-        for peer in (0..region.geometry.size).filter(|_| step.index > 0) {
-            assert_eq!(step.inbox.read(peer, 63, 1), [byte(step.index - 1, peer)]);
-        }
-        step.outbox.fill(byte(step.index, region.rank));
-    })
+    slots.run(
+        Fingerprint { call, shape: 0 },
+        crate::slots::Plan { rounds, slot_bytes: 64 },
+        &wait,
+        |step| {
+            for peer in (0..region.geometry.size).filter(|_| step.index > 0) {
+                assert_eq!(step.inbox.read(peer, 63, 1), [byte(step.index - 1, peer)]);
+            }
+            step.outbox.fill(byte(step.index, region.rank));
+        },
+    )
 }
 
 #[test]
@@ -270,7 +276,8 @@ fn an_owner_that_revokes_has_its_buffer_to_itself() {
 
 #[test]
 fn a_channel_that_fills_up_loses_nothing() {
-    // One more than its cells, each too long for a cell, so that buffers are handed back and used again.
+    // One more than its cells, each too long for a cell, so that buffers are handed back and used
+    // again.
     const FRAMES: u8 = 9;
     check(2, 1, |region| {
         let mut channel = Channel::new(region.memory.clone(), region.rank == 1);
@@ -326,7 +333,8 @@ fn two_threads_on_one_bell_both_wake() {
 #[should_panic(expected = "Causality violation")]
 fn the_model_catches_a_slot_that_is_refilled_too_soon() {
     check(2, 2, |region| {
-        // A second slot array starts again at the first round's slot, which the peer may be reading.
+        // A second slot array starts again at the first round's slot, which the peer may be
+        // reading.
         (0..2).for_each(|_| _ = call(&mut SlotArray::new(region.clone()), region, 1, 1));
     });
 }

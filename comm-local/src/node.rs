@@ -1,4 +1,5 @@
-//! Each rank's record in its machine's shared memory: whether it is alive, and what it is stalled in.
+//! Each rank's record in its machine's shared memory: whether it is alive, and what it is stalled
+//! in.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -23,12 +24,13 @@ use crate::quota::{FRUGAL, Quota};
 use crate::region::Geometry;
 use crate::{liveness, remains};
 
-// In a range that has been given back: the offset of the next, and the size of its group.
+// A range that has been given back starts with two words: the offset of the next such range, and
+// the size of the group that used it.
 const NEXT_AT: usize = 0;
 const SIZE_AT: usize = 8;
 
-/// One rank's handle on its machine's shared memory. It cannot be cloned, since two engines that took
-/// themselves for one rank would write the same slots:
+/// One rank's handle on its machine's shared memory. It cannot be cloned, since two engines that
+/// acted as the same rank would write the same slots:
 ///
 /// ```compile_fail,E0599
 /// # fn f(node: comm_local::Node) {
@@ -39,15 +41,21 @@ pub struct Node {
     arena: Arc<Arena>,
     /// This rank's index among the job's ranks on this machine.
     pub(crate) local_rank: usize,
-    /// Holds the `liveness` lock. A thread takes none, since its peers die with it.
+    /// Holds this rank's `liveness` lock. A thread takes no lock, since its peers die with it.
     alive: Option<Mapping>,
     /// The offsets of the ranges that this rank may use again, by their groups' size.
     spare: Mutex<HashMap<usize, Vec<u64>>>,
-    /// A thread has none, since its peers can reach all its memory.
+    /// The heap for `alloc`. A thread has none, since its peers can reach all its memory.
     pub(crate) heap: Option<Arc<Heap>>,
     quota: Option<Quota>,
 }
 
+/// What the ranks that share a file are.
+#[derive(Clone, Copy, PartialEq)]
+enum Ranks {
+    Threads,
+    Processes,
+}
 /// The bell that this machine's ranks ring when they send one rank a message.
 pub struct NodeBell(pub(crate) Arc<Node>);
 
@@ -59,27 +67,32 @@ impl NodeBell {
 }
 
 impl Node {
-    /// One for each of `size` threads.
+    /// Makes a new file, and a node for each of `size` threads.
     pub(crate) fn for_threads(size: usize) -> Result<Vec<Self>> {
         let arena = Arc::new(Arena::create(size)?);
-        (0..size).map(|local_rank| Self::enter(arena.clone(), local_rank, false)).collect()
+        (0..size).map(|local_rank| Self::enter(arena.clone(), local_rank, Ranks::Threads)).collect()
     }
 
     /// Makes the file, and joins it as the first rank.
     pub(crate) fn create(size: usize) -> Result<Self> {
-        Self::enter(Arc::new(Arena::create(size)?), 0, true)
+        Self::enter(Arc::new(Arena::create(size)?), 0, Ranks::Processes)
     }
 
     /// Joins the file that the first rank has made.
     pub(crate) fn open(file: OwnedFd, local_rank: usize, size: usize) -> Result<Self> {
-        Self::enter(Arc::new(Arena::open(file, size)?), local_rank, true)
+        Self::enter(Arc::new(Arena::open(file, size)?), local_rank, Ranks::Processes)
     }
 
-    fn enter(arena: Arc<Arena>, local_rank: usize, is_process: bool) -> Result<Self> {
-        let heap = is_process.then(|| Arc::new(Heap::new(arena.clone(), local_rank)));
-        let (spare, quota) = (Mutex::default(), Quota::of_this_process());
-        let mut node = Self { arena, local_rank, alive: None, spare, heap, quota };
-        let alive = if is_process { liveness::take(node.file(), local_rank) } else { Ok(None) };
+    /// Joins `arena` as `local_rank`, and publishes that in the rank's record.
+    fn enter(arena: Arc<Arena>, local_rank: usize, ranks: Ranks) -> Result<Self> {
+        let quota = Quota::of_this_process();
+        let mut node =
+            Self { arena, local_rank, alive: None, spare: Mutex::default(), heap: None, quota };
+        let mut alive = Ok(None);
+        if ranks == Ranks::Processes {
+            node.heap = Some(Arc::new(Heap::new(node.arena.clone(), local_rank)));
+            alive = liveness::take(node.file(), local_rank);
+        }
         let is_held =
             alive.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock);
         if is_held || node.has_joined(local_rank) {
@@ -87,15 +100,17 @@ impl Node {
             return Err(Error::new(ErrorKind::Launch, cause));
         }
         node.alive = alive.map_err(|error| failed("lock", error))?;
+
         let cpus = sched_getaffinity(None).unwrap_or_default();
         for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| cpus.is_set(cpu)) {
             node.arena.header.u64(CPUS_AT + cpu / 64 * 8).fetch_or(1 << (cpu % 64), Relaxed);
         }
         let group = quota.map_or(0, |quota| quota.group);
         node.arena.header.set_u64(record_at(local_rank) + QUOTA_AT, group);
-        // Pairs with `token`: whoever sees the rank joined sees the CPUs, and finds the lock held.
+        // Pairs with the load in `token`. A peer that sees this rank as joined also sees its CPUs,
+        // and finds its lock held.
         node.arena.header.u64(record_at(local_rank)).store(node.arena.token, Release);
-        if is_process {
+        if ranks == Ranks::Processes {
             remains::free_all();
         }
         Ok(node)
@@ -113,13 +128,15 @@ impl Node {
         self.token(local_rank) != 0
     }
 
+    /// Returns true if `local_rank` has joined from another process, and that process has since
+    /// ended.
     pub(crate) fn is_dead(&self, local_rank: usize) -> bool {
-        ![0, self.arena.token].contains(&self.token(local_rank))
-            && liveness::is_vacant(self.file(), local_rank)
+        let token = self.token(local_rank);
+        token != 0 && token != self.arena.token && liveness::is_vacant(self.file(), local_rank)
     }
 
-    /// Where ranks outnumber their CPUs, spinning only delays the one that is awaited. Where a quota is what
-    /// they lack, so does yielding, which uses it up.
+    /// Chooses how eagerly to wait. If there are more ranks than CPUs, spinning only delays the
+    /// awaited rank. If a CPU quota is the limit, so does yielding, because it uses the quota up.
     pub(crate) fn pace(&self) -> Pace {
         let word = |at| self.arena.header.u64(at).load(Relaxed);
         let cpus: u32 = (0..CPU_WORDS).map(|index| word(CPUS_AT + 8 * index).count_ones()).sum();
@@ -150,7 +167,8 @@ impl Node {
         self.arena.header.read_text(record_at(local_rank) + ACTIVITY_AT, ACTIVITY_BYTES)
     }
 
-    /// The offset of a range of zeros for a group of `size` ranks, of which this rank will be the first.
+    /// Reserves a range of zeros for a new group of `size` ranks, and returns its offset. This rank
+    /// must be the group's first, since the range is later given back to that rank.
     pub fn reserve(&self, size: usize) -> Result<u64> {
         let mut spare = lock(&self.spare);
         // Pairs with `recycle`. Taking the whole list at once leaves no room for an ABA race.
@@ -158,16 +176,19 @@ impl Node {
         while offset != 0 {
             let range = self.arena.peek(offset)?;
             let [next, size] = [NEXT_AT, SIZE_AT].map(|at| range.u64(at).swap(0, Relaxed));
-            spare.entry(size as usize).or_default().push(std::mem::replace(&mut offset, next));
+            spare.entry(size as usize).or_default().push(offset);
+            offset = next;
         }
-        // It publishes nothing: the ranges need only differ.
-        let unused =
-            || self.arena.header.u64(UNUSED_FROM_AT).fetch_add(Geometry::of(size).span(), Relaxed);
-        Ok(spare.get_mut(&size).and_then(Vec::pop).unwrap_or_else(unused))
+        if let Some(offset) = spare.get_mut(&size).and_then(Vec::pop) {
+            return Ok(offset);
+        }
+        // Relaxed ordering is enough, since all that matters is that no two ranks get the same
+        // range.
+        Ok(self.arena.header.u64(UNUSED_FROM_AT).fetch_add(Geometry::of(size).span(), Relaxed))
     }
 
-    /// Gives a range that every rank has left back to the rank that reserved it. One that cannot be
-    /// zeroed is not used again.
+    /// Zeroes a range that every rank has left, and gives it back to `local_rank`, which reserved
+    /// it. A range that cannot be zeroed is never used again.
     pub(crate) fn recycle(&self, offset: u64, geometry: Geometry, local_rank: usize) {
         let cleared = self.arena.clear(offset, geometry.span());
         let cleared = cleared.or_else(|_| self.overwrite(offset, geometry));
@@ -179,7 +200,8 @@ impl Node {
         });
     }
 
-    /// Zeroes a group's range where holes cannot be punched, as on gVisor. Its pages stay, for the next group.
+    /// Zeroes a group's range on a kernel that cannot punch holes in the file, such as gVisor. The
+    /// pages stay allocated for the next group.
     fn overwrite(&self, offset: u64, geometry: Geometry) -> Result<()> {
         let memory = self.arena.map_apart(offset, geometry.channels_at())?;
         for (at, len) in geometry.used_parts(&memory) {
@@ -188,7 +210,8 @@ impl Node {
         Ok(())
     }
 
-    /// The head of a list that is linked through the first words of its ranges.
+    /// The head of the list of ranges that have been given back to `local_rank`. Each range holds
+    /// the offset of the next.
     fn freed(&self, local_rank: usize) -> &AtomicU64 {
         self.arena.header.u64(record_at(local_rank) + FREED_AT)
     }
@@ -200,7 +223,8 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        // The lock goes first. Of two ranks that leave together, at least one then finds the other gone.
+        // The lock is released before this rank looks for others. So of two ranks that leave
+        // together, at least one finds the other gone.
         if self.alive.take().is_some() {
             self.heap = None;
             remains::add(&self.arena);

@@ -1,26 +1,30 @@
-//! What an engine needs of a group that spans machines, when it runs that group's steps on one of them.
+//! What an engine needs of a group that spans machines, when it runs that group's steps on one of
+//! them.
 
 use std::time::Duration;
 
 use comm_core::wait::{ExitReason, MissingRank, Pace};
 
-/// The larger group.
+/// A group that spans machines, of which an engine serves one machine.
 pub trait Outer: Send {
-    /// What the engine's `rank` is called there.
+    /// Translates a rank of the engine into a rank of this group.
     fn rank(&self, rank: usize) -> usize;
 
-    /// How eagerly to wait. A peer is often held up by the network, for longer than is worth spinning.
+    /// How eagerly to wait. A peer is often held up by the network, for longer than is worth
+    /// spinning.
     fn pace(&self) -> Pace;
 
-    /// Who is to blame, if the step cannot end. It has waited for `stalled`, and `left` are the awaited
-    /// ranks that have left. This also lets the group's network move.
+    /// Returns the ranks to blame if the step can no longer end. It has been `stalled` for this
+    /// long, and `left` are the awaited ranks that have left. This also polls the group's network.
     fn lost(&self, left: Vec<(usize, ExitReason)>, stalled: Duration) -> Vec<(usize, ExitReason)>;
 
-    /// Who is late, since the `awaited` ranks may only be waiting for another machine.
+    /// Returns the ranks to name in a timeout. They need not be the `awaited` ones, which may only
+    /// be waiting for another machine.
     fn missing(&self, awaited: &[usize]) -> Vec<MissingRank>;
 }
 
-/// `rank`, as errors name it.
+/// The number by which errors name the engine's `rank`: its rank in the outer group, if there is
+/// one.
 pub(crate) fn name(outer: Option<&dyn Outer>, rank: usize) -> usize {
     outer.map_or(rank, |outer| outer.rank(rank))
 }

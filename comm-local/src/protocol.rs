@@ -1,25 +1,27 @@
 //! The shared-memory protocol. It is generic over its atomics, so that loom checks this very code.
 //!
-//! **Collectives** run in rounds. Each rank has two slots and uses them in turn. In a round it fills
-//! its slot, marks it with the round's number, waits until every rank's slot has that sequence number,
-//! and then reads what it needs. It fills that slot again two rounds later. By then it has seen every
-//! rank's sequence number for the round between, which each gave only after it had finished reading. So
-//! no closing barrier is needed, and a small collective is one cache line written and one read from
-//! each peer. In a large group, a `tree` spares the ranks those reads.
+//! **Collectives** run in rounds. Each rank has two slots and uses them in turn. In a round it
+//! fills its slot, marks it with the round's number, waits until every rank's slot has that
+//! sequence number, and then reads what it needs. It fills that slot again two rounds later. By
+//! then it has seen every rank's sequence number for the round between, which each gave only after
+//! it had finished reading. So no closing barrier is needed, and a small collective is one cache
+//! line written and one read from each peer. In a large group, a `tree` spares the ranks those
+//! reads.
 //!
-//! Once all sequence numbers of a round are seen, everybody's other slot is free, not just one's own.
-//! Two ranks use that to trade payload areas at each reuse, so that each writes the lines that it has
-//! just read and still has in its cache. That halves the traffic between their cores.
+//! Once all sequence numbers of a round are seen, everybody's other slot is free, not just one's
+//! own. Two ranks use that to trade payload areas at each reuse, so that each writes the lines that
+//! it has just read and still has in its cache. That halves the traffic between their cores.
 //!
-//! **Messages** use a ring of cells for each ordered pair. The sender fills a cell and marks it with
-//! its count of cells sent; the receiver reads it and raises its count of cells taken, which the sender
-//! looks at only when the ring seems full.
+//! **Messages** use a ring of cells for each ordered pair. The sender fills a cell and marks it
+//! with its count of cells sent; the receiver reads it and raises its count of cells taken, which
+//! the sender looks at only when the ring seems full.
 //!
-//! **Sleep.** A rank that has waited long arms its doorbell, a futex, looks once more, and sleeps. A
-//! rank that has stored something then rings the doorbell if it is armed. A fence on each side makes
-//! sure that the sleeper sees the store or the other sees the doorbell armed. In a round, only a rank
-//! that finds it complete straight after publishing rings; by the same fences, the last to publish is
-//! such a rank. Rounds have a doorbell for each rank of each group, and messages one for each rank.
+//! **Sleep.** A rank that has waited long arms its doorbell, a futex, looks once more, and sleeps.
+//! A rank that has stored something then rings the doorbell if it is armed. A fence on each side
+//! makes sure that the sleeper sees the store or the other sees the doorbell armed. In a round,
+//! only a rank that finds it complete straight after publishing rings; by the same fences, the last
+//! to publish is such a rank. Rounds have a doorbell for each rank of each group, and messages one
+//! for each rank.
 //!
 //! Counts wrap, and are compared only for equality or by difference.
 
@@ -34,7 +36,8 @@ pub trait Word {
     fn get(&self, order: Ordering) -> u32;
     fn set(&self, value: u32, order: Ordering);
     fn swap(&self, value: u32) -> u32;
-    /// Returns the new value. It orders what each caller did before with what the later ones do after.
+    /// Adds 1, and returns the new value. What a caller did before it is visible to every later
+    /// caller.
     fn increment(&self) -> u32;
     fn fence();
     /// Sleeps if the word is `value`, until woken or for `limit`.
@@ -77,20 +80,19 @@ impl Word for AtomicU32 {
     }
 }
 
-/// Where one rank sleeps. It is 1 while the rank may be asleep.
+/// The word on which one rank sleeps during a round. It is 1 while the rank may be asleep.
 pub(crate) struct Doorbell<'a, W>(pub &'a W);
 
 impl<W: Word> Doorbell<'_, W> {
-    /// Sleeps unless `look` finds something, and returns what it found.
-    pub fn sleep_unless<T>(&self, limit: Duration, look: impl FnOnce() -> Option<T>) -> Option<T> {
+    /// Arms the doorbell and calls `look`. If that returns false, sleeps until the doorbell rings
+    /// or `limit` has passed.
+    pub fn sleep_unless(&self, limit: Duration, look: impl FnOnce() -> bool) {
         self.0.swap(1);
         W::fence();
-        let found = look();
-        if found.is_none() {
+        if !look() {
             self.0.sleep(1, limit);
         }
         self.0.swap(0);
-        found
     }
 
     /// Wakes the rank if it sleeps. A fence must come between the caller's store and this.
@@ -102,18 +104,21 @@ impl<W: Word> Doorbell<'_, W> {
     }
 }
 
-/// Where all of a rank's threads sleep for messages, in whichever group.
+/// The bell on which all of a rank's threads sleep while they wait for messages, in any group.
 pub struct MessageBell<'a, W = AtomicU32> {
-    /// 1 while any may be asleep. Only a ringer clears it, since a sleeper cannot know of the others.
+    /// This is 1 while any thread may be asleep. Only a ringer clears it, since a thread that wakes
+    /// cannot know whether others still sleep.
     pub armed: &'a W,
-    /// Counts the rings, and is what they sleep on.
+    /// The number of rings so far. The threads sleep on this word.
     pub rung: &'a W,
 }
 
 impl<W: Word> MessageBell<'_, W> {
-    /// Sleeps unless `look` finds something.
+    /// Arms the bell and calls `look`. If that returns false, sleeps until the bell rings or
+    /// `limit` has passed.
     pub fn sleep_unless(&self, limit: Duration, look: impl FnOnce() -> bool) {
-        // Pairs with the increment: a ring that is counted here has cleared `armed` before it is set below.
+        // Pairs with the increment in `ring`. A ring that this load has counted cleared `armed`
+        // earlier, so it cannot undo the store below.
         let rung = self.rung.get(Acquire);
         self.armed.swap(1);
         W::fence();
@@ -122,7 +127,7 @@ impl<W: Word> MessageBell<'_, W> {
         }
     }
 
-    /// Wakes the sleepers. Its fence comes after the caller's store.
+    /// Wakes the sleeping threads. Call it after the store that they are waiting for.
     #[inline]
     pub fn ring(&self) {
         W::fence();
@@ -140,7 +145,8 @@ pub(crate) const SLOTS: usize = 2;
 pub(crate) struct Round(u32);
 
 impl Round {
-    /// The slot of the round last entered: peers' may be read once [`has`](Self::has) holds for all.
+    /// The slot that this round uses. Peers' slots may be read once [`has`](Self::has) is true for
+    /// all of them.
     #[inline]
     pub fn slot(self) -> usize {
         self.0 as usize % SLOTS
@@ -151,14 +157,14 @@ impl Round {
         self.0
     }
 
-    /// Tells this round from those near it. It is never 0.
+    /// A number that identifies this round among recent ones, and that is never 0.
     #[inline]
     pub fn mark(self) -> u32 {
         self.0 | 1 << 31
     }
 
-    /// The rank in whose slot `writer`'s payload is in this round. Its sequence number is always in its
-    /// own.
+    /// Returns the rank whose slot holds `writer`'s payload in this round. That is `writer` itself,
+    /// except in a group of two, whose ranks trade payload areas.
     #[inline]
     pub fn home(self, writer: usize, size: usize) -> usize {
         if size == 2 { writer ^ (self.0 as usize / SLOTS % 2) } else { writer }
@@ -170,15 +176,18 @@ impl Round {
         Self(self.0.wrapping_add(1))
     }
 
-    /// Enters the next round by publishing its number in `own`, its slot in the [next](Self::next) round.
+    /// Enters the next round, by publishing its number in `own`. That is the sequence word of this
+    /// rank's slot for that round.
     #[inline]
     pub fn enter<W: Word>(&mut self, own: &W) {
         *self = self.next();
-        // Pairs with `has`: it publishes the slot, and the end of this rank's reads of the last round.
+        // Pairs with `has`: it publishes the slot, and the end of this rank's reads of the last
+        // round.
         own.set(self.0, Release);
         W::fence();
     }
 
+    /// Returns true if a peer's `sequence` word shows that the peer has entered this round.
     #[inline]
     pub fn has(self, sequence: &impl Word) -> bool {
         sequence.get(Acquire) == self.0
@@ -193,8 +202,9 @@ pub(crate) struct Producer<const CELLS: u32> {
 }
 
 impl<const CELLS: u32> Producer<CELLS> {
-    /// The cell that may be filled, unless the ring is full. It tells `freed` of each cell that it newly
-    /// finds taken.
+    /// Returns the cell that may be filled next, or `None` if the ring is full. `taken` is the
+    /// receiver's count. `freed` is called with each cell that the receiver is newly found to have
+    /// taken.
     #[inline]
     pub fn vacant(&mut self, taken: &impl Word, mut freed: impl FnMut(usize)) -> Option<usize> {
         if self.sent.wrapping_sub(self.known_taken) >= CELLS {
@@ -204,7 +214,8 @@ impl<const CELLS: u32> Producer<CELLS> {
                 self.known_taken = self.known_taken.wrapping_add(1);
             }
         }
-        (self.sent.wrapping_sub(self.known_taken) < CELLS).then_some((self.sent % CELLS) as usize)
+        let has_room = self.sent.wrapping_sub(self.known_taken) < CELLS;
+        if has_room { Some((self.sent % CELLS) as usize) } else { None }
     }
 
     /// How many cells have been sent.
@@ -212,7 +223,7 @@ impl<const CELLS: u32> Producer<CELLS> {
         self.sent
     }
 
-    /// Whether the receiver has finished with the first `count`.
+    /// Returns true if the receiver has finished with the first `count` cells that were sent.
     pub fn has_delivered(&self, count: u32, taken: &impl Word) -> bool {
         // Pairs with `Consumer::release`.
         self.sent.wrapping_sub(taken.get(Acquire)) <= self.sent.wrapping_sub(count)

@@ -7,42 +7,59 @@ use std::time::Duration;
 
 use comm_core::wait::Pace;
 
-/// For ranks that could use more than their quota allows. Spinning and yielding would both use it up.
+/// The pace for ranks that could use more CPU time than their quota allows. It goes to sleep almost
+/// at once, since spinning and yielding would both use the quota up.
 pub(crate) const FRUGAL: Pace = Pace { spins: 0, patience: Duration::from_micros(20) };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Quota {
-    /// The same for all processes that share it, and never 0.
+    /// Identifies the control group. It is never 0.
     pub group: u64,
+    /// The CPU time that the group may use, as a number of CPUs.
     pub cpus: f64,
 }
 
 impl Quota {
-    /// The tightest that this process is under.
+    /// The tightest quota that applies to this process, if there is any.
     pub fn of_this_process() -> Option<Self> {
         Self::under(Path::new("/sys/fs/cgroup"), &fs::read_to_string("/proc/self/cgroup").ok()?)
     }
 
-    /// A container may see its own group at the `root`, under a path that does not exist there.
+    /// Finds the tightest quota of the groups in `memberships`, which is the text of
+    /// `/proc/self/cgroup`, and of their ancestors. `root` is where control groups are mounted.
     fn under(root: &Path, memberships: &str) -> Option<Self> {
-        let groups = memberships.lines().filter_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-            let has_cpu =
-                controllers.is_empty() || controllers.split(',').any(|name| name == "cpu");
-            has_cpu
-                .then(|| Path::new(path).ancestors().map(move |it| root.join(controllers).join(it)))
-        });
-        groups.flatten().filter_map(|it| Self::of(&it)).min_by(|a, b| a.cpus.total_cmp(&b.cpus))
+        let mut quotas = Vec::new();
+        for line in memberships.lines() {
+            // A line is `ID:CONTROLLERS:/PATH`. Version 2 of control groups lists no controllers.
+            let Some((_, rest)) = line.split_once(':') else { continue };
+            let Some((controllers, path)) = rest.split_once(":/") else { continue };
+            if controllers.is_empty() || controllers.split(',').any(|name| name == "cpu") {
+                // In a container the path may not exist, and the container's own group is then the
+                // root.
+                for group in Path::new(path).ancestors() {
+                    quotas.extend(Self::of(&root.join(controllers).join(group)));
+                }
+            }
+        }
+        quotas.into_iter().min_by(|a, b| a.cpus.total_cmp(&b.cpus))
     }
 
-    /// With no limit, the second version of control groups says `max`, and the first -1.
+    /// Reads the quota of the control group in the folder `group`. Returns `None` if it has no
+    /// limit.
     fn of(group: &Path) -> Option<Self> {
         let read = |name| fs::read_to_string(group.join(name)).ok();
-        let text = read("cpu.max")
-            .or_else(|| Some(read("cpu.cfs_quota_us")? + " " + &read("cpu.cfs_period_us")?))?;
-        let mut numbers = text.split_whitespace().map(|word| word.parse::<u64>().ok());
-        let cpus = numbers.next()?? as f64 / numbers.next()?? as f64;
-        Some(Self { group: group.metadata().ok()?.ino() << 1 | 1, cpus })
+        let text = match read("cpu.max") {
+            Some(text) => text,
+            None => format!("{} {}", read("cpu.cfs_quota_us")?, read("cpu.cfs_period_us")?),
+        };
+        // With no limit the first word is `max` or -1, and neither parses.
+        let mut words = text.split_whitespace();
+        let allowed: u64 = words.next()?.parse().ok()?;
+        let period: u64 = words.next()?.parse().ok()?;
+        Some(Self {
+            group: group.metadata().ok()?.ino() << 1 | 1,
+            cpus: allowed as f64 / period as f64,
+        })
     }
 }
 

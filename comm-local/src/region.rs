@@ -1,8 +1,15 @@
 //! One group's range of the shared file, and what each rank says there about itself.
 //!
-//! The range holds a status for each rank, a list of the ranks that have sent to it, a mark for each open channel,
-//! the nodes of the trees, two slots and a list of facts for each rank, and two channels for each pair. Channels
-//! are mapped on first use, so memory grows with the pairs that really talk.
+//! The range holds, in this order:
+//!
+//! - a status for each rank;
+//! - for each rank, a list of the ranks that have sent it messages;
+//! - a mark for each channel that has been opened;
+//! - the nodes of the two combining trees;
+//! - two slots for each rank;
+//! - a list of facts for each rank;
+//! - two channels for each pair of ranks. They are mapped on first use, so only the pairs that talk
+//!   take memory.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -20,28 +27,34 @@ use crate::protocol::{Doorbell, Round, SLOTS, Word};
 /// Slots and cells begin with a header this long: one cache line.
 pub(crate) const CACHE_LINE: usize = 64;
 
-/// The header's own fields take this much, and a payload that fits in the rest shares its line.
+/// The fields of a header take this many bytes. A payload that fits in the rest of the line is
+/// stored there.
 pub(crate) const FIELDS: usize = 16;
 
 /// The count of ranks that have dropped the region.
 const RELEASED_AT: usize = 0;
 
-// A status: the rank's doorbell, its state, whether it has attached and the length of its list, then its reason for leaving.
 const FIRST_STATUS_AT: usize = 2 * CACHE_LINE;
+
+// The fields of a rank's status. The first word is the rank's doorbell.
+/// [`PRESENT`], or the code of the rank's exit reason.
 const STATE_AT: usize = 4;
+/// 1 once the rank has attached to the region.
 const ATTACHED_AT: usize = 8;
+/// The length of the rank's list of senders.
 const SENDERS_AT: usize = 12;
-/// When it left, in milliseconds since 1970.
+/// When the rank left, in milliseconds since 1970.
 const LEFT_AT: usize = 16;
-/// How many facts it has shared.
+/// How many facts the rank has shared.
 const FACT_COUNT_AT: usize = 32;
-/// Whether it has dropped the region.
+/// 1 once the rank has dropped the region.
 const LET_GO_AT: usize = 36;
 const REASON_AT: usize = CACHE_LINE;
 const STATUS_BYTES: usize = 1024;
 const REASON_BYTES: usize = ACCESSING_AT - REASON_AT;
 
-// The words of `direct`. Those that change in every call are on a line that peers seldom read.
+// The fields that `direct` uses. Those that change in every call are on the status's last line,
+// which peers seldom read.
 pub(crate) const REVOKED_AT: usize = 24;
 pub(crate) const WITHDRAWN_AT: usize = 28;
 pub(crate) const ACCESSING_AT: usize = STATUS_BYTES - CACHE_LINE;
@@ -55,8 +68,9 @@ const MOST_FACTS: usize = 4096;
 
 pub(crate) const FAN_IN: usize = 8;
 
-/// The bytes that a rank of a group of `size` offers in one round. With the buffer's own chunk and the peer's,
-/// the least fits L2. It grows so that each peer's share stays a page long, up to 256 ranks.
+/// How many bytes a rank offers in one round, in a group of `size` ranks. The minimum is chosen so
+/// that a round's data fits in the L2 cache. In larger groups it grows, so that each peer's share
+/// is still a page long, up to 256 ranks.
 #[inline]
 pub(crate) fn round_bytes(size: usize) -> usize {
     (size * (4 << 10)).clamp(128 << 10, 1 << 20)
@@ -68,7 +82,8 @@ pub(crate) struct Geometry {
     pub size: usize,
     /// The payload of one slot: at least a line for each rank.
     pub capacity: usize,
-    /// The children of a node of the `tree`, which only a larger group uses.
+    /// How many children a node of the `tree` has. Only a group with more ranks than this uses the
+    /// tree.
     pub fan_in: usize,
     nodes_at: usize,
     slots_at: usize,
@@ -93,7 +108,8 @@ impl Geometry {
         self.nodes_at + (node * SLOTS + slot) * 2 * CACHE_LINE
     }
 
-    /// Two lines apart, since CPUs fetch lines in pairs.
+    /// The offset of one of `rank`'s slots. Its payload starts two cache lines after its header,
+    /// since CPUs fetch lines in pairs.
     #[inline]
     pub fn slot_at(self, rank: usize, slot: usize) -> usize {
         self.slots_at + (rank * SLOTS + slot) * (2 * CACHE_LINE + self.capacity)
@@ -102,13 +118,15 @@ impl Geometry {
     /// Where `writer`'s payload of `len` bytes is in `round`.
     #[inline]
     pub fn payload_at(self, writer: usize, round: Round, len: usize) -> usize {
-        match len <= CACHE_LINE - FIELDS {
-            true => self.slot_at(writer, round.slot()) + FIELDS,
-            false => self.slot_at(round.home(writer, self.size), round.slot()) + 2 * CACHE_LINE,
+        if len <= CACHE_LINE - FIELDS {
+            self.slot_at(writer, round.slot()) + FIELDS
+        } else {
+            self.slot_at(round.home(writer, self.size), round.slot()) + 2 * CACHE_LINE
         }
     }
 
-    /// The word that is set once either rank has opened a channel. A pair's two lie across the diagonal of a matrix.
+    /// The offset of the word that is set once either rank of a pair has opened a channel. The
+    /// words form a square matrix, with messages above the diagonal and collectives below it.
     fn mark_at(self, low: usize, high: usize, traffic: Traffic) -> usize {
         let index = match traffic {
             Traffic::Messages => low * self.size + high,
@@ -117,7 +135,8 @@ impl Geometry {
         FIRST_STATUS_AT + self.size * (STATUS_BYTES + 4 * self.size) + 4 * index
     }
 
-    /// The offset and the length of each part that may have been written, in the range that `memory` begins.
+    /// Returns the offset and the length of each part of the range that may have been written.
+    /// `memory` maps the start of the range.
     pub fn used_parts(self, memory: &Mapping) -> Vec<(u64, usize)> {
         let mut parts = vec![(0, self.channels_at())];
         for high in 0..self.size {
@@ -176,8 +195,10 @@ impl Region {
     }
 
     pub fn open_channel(&self, peer: usize, traffic: Traffic) -> Result<Channel> {
-        let (low, high) = (self.rank.min(peer), self.rank.max(peer));
-        // The count of ranks that have dropped the region publishes it.
+        let low = self.rank.min(peer);
+        let high = self.rank.max(peer);
+        // Only the last rank to drop the region reads this mark, and the count at `RELEASED_AT`
+        // orders that read.
         self.memory.word(self.geometry.mark_at(low, high, traffic)).store(1, Relaxed);
         let at = self.offset.saturating_add(self.geometry.channel_at(low, high, traffic as usize));
         Ok(Channel::new(self.node.arena().map(at, CHANNEL_BYTES)?, self.rank > peer))
@@ -185,7 +206,8 @@ impl Region {
 }
 
 impl<M: Memory> Region<M> {
-    /// Fails if this rank has attached already: two owners of one rank's slots would race.
+    /// Attaches this rank to the region in `memory`. Fails if it has attached before, since two
+    /// owners of one rank's slots would race.
     pub fn over(
         memory: Arc<M>,
         node: Arc<Node>,
@@ -219,25 +241,33 @@ impl<M: Memory> Region<M> {
 
     #[inline]
     pub fn ring_all(&self) {
-        (0..self.geometry.size).for_each(|rank| self.doorbell(rank).ring());
+        for rank in 0..self.geometry.size {
+            self.doorbell(rank).ring();
+        }
     }
 
-    /// An entry of `rank`'s list: one more than a rank that has sent to it, or 0.
+    /// Returns an entry of `rank`'s list of senders. It holds a sender's rank plus 1, or 0 if it is
+    /// unused.
     #[inline]
     fn sender_entry(&self, rank: usize, index: usize) -> Option<&M::Word> {
         let size = self.geometry.size;
-        (index < size).then(|| self.memory.word(Self::status_at(size) + 4 * (rank * size + index)))
+        if index >= size {
+            return None;
+        }
+        Some(self.memory.word(Self::status_at(size) + 4 * (rank * size + index)))
     }
 
-    /// Adds this rank to `peer`'s list, which it does once. The entry publishes nothing else.
+    /// Adds this rank to `peer`'s list of senders. Call it only once for each peer. No other data
+    /// depends on the entry, so its ordering is relaxed.
     pub fn announce_to(&self, peer: usize) {
         let index =
             self.memory.word(Self::status_at(peer) + SENDERS_AT).increment().wrapping_sub(1);
-        self.sender_entry(peer, index as usize)
-            .inspect(|entry| entry.set(self.rank as u32 + 1, Relaxed));
+        if let Some(entry) = self.sender_entry(peer, index as usize) {
+            entry.set(self.rank as u32 + 1, Relaxed);
+        }
     }
 
-    /// A rank of this one's list, if it has that many.
+    /// Returns the sender at `index` in this rank's list, or `None` if the list is not that long.
     #[inline]
     pub fn sender(&self, index: usize) -> Option<usize> {
         let entry = self.sender_entry(self.rank, index)?.get(Relaxed) as usize;
@@ -249,17 +279,22 @@ impl<M: Memory> Region<M> {
         self.memory.word(Self::status_at(rank) + STATE_AT).get(Acquire) != PRESENT
     }
 
-    /// Why `rank` will store nothing more, if that is so. All that it did store is visible after this.
+    /// Returns why `rank` has left or died, or `None` if it has not. Once this gives a reason,
+    /// everything that `rank` has stored is visible.
     pub fn exit_reason(&self, rank: usize) -> Option<ExitReason> {
-        let (status, dead) = (Self::status_at(rank), self.node.is_dead(self.local_ranks[rank]));
+        let status = Self::status_at(rank);
+        // A rank stores its reason before it ends, so its state must be read after its death is
+        // seen.
+        let is_dead = self.node.is_dead(self.local_ranks[rank]);
         // Pairs with `leave`.
         let state = self.memory.word(status + STATE_AT).get(Acquire);
-        let reason = || self.memory.read_text(status + REASON_AT, REASON_BYTES);
-        let at =
-            || UNIX_EPOCH.checked_add(Duration::from_millis(self.memory.get_u64(status + LEFT_AT)));
-        ExitReason::from_code(state, reason)
-            .map(|reason| ExitReason { at: at().unwrap_or(reason.at), ..reason })
-            .or_else(|| dead.then(|| ExitReason::new(ExitReason::KILLED)))
+        let read_text = || self.memory.read_text(status + REASON_AT, REASON_BYTES);
+        if let Some(mut reason) = ExitReason::from_code(state, read_text) {
+            let since_epoch = Duration::from_millis(self.memory.get_u64(status + LEFT_AT));
+            reason.at = UNIX_EPOCH.checked_add(since_epoch).unwrap_or(reason.at);
+            return Some(reason);
+        }
+        if is_dead { Some(ExitReason::new(ExitReason::KILLED)) } else { None }
     }
 
     /// Tells the peers that this rank will store nothing more. Only the first reason counts.
@@ -274,7 +309,9 @@ impl<M: Memory> Region<M> {
             state.set(exit_reason.code(), Release);
             M::Word::fence();
             self.ring_all();
-            self.local_ranks.iter().for_each(|&rank| self.node.bell(rank).ring());
+            for &local_rank in &self.local_ranks {
+                self.node.bell(local_rank).ring();
+            }
         }
     }
 
@@ -300,7 +337,7 @@ impl Monitor for Region {
         reasons.filter(|(_, reason)| reason.aborts_work).collect()
     }
 
-    /// Only one thread at a time may share.
+    /// Only one thread of a rank may call this at a time.
     fn share(&self, facts: &[u64]) {
         let published = self.status_word(self.rank, FACT_COUNT_AT);
         let mut count = published.get(Relaxed) as usize;

@@ -1,11 +1,13 @@
 //! Frees what is left of a world that has ended, while a tensor from `alloc` keeps its file open.
 //!
-//! A rank that is killed frees nothing, and the file has its pages until the last process closes it. So each heap
-//! lists its segments in its rank's record, and holds a [`liveness`] lock for as long as it has any. Once no rank is
-//! left in the world, everything is freed but the segments of the heaps that still live. It is not done earlier,
-//! because a rank that is in a call may still be reading a dead peer's buffer.
+//! A rank that is killed frees nothing, and its pages stay in the file until the last process
+//! closes it. So each heap lists its segments in its rank's record, and holds a [`liveness`] lock
+//! while it has any. Once every rank has left the world, all of the file is freed except the
+//! segments of heaps that still hold their lock. It cannot be done earlier, because a rank in a
+//! call may still be reading a dead peer's buffer.
 //!
-//! A process looks each time that it leaves or joins a world, so it also finds the ranks that ended after it left.
+//! A process checks each time that it leaves or joins a world, so it also notices ranks that ended
+//! after it had left.
 
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -22,20 +24,25 @@ use crate::mapping::Mapping;
 /// The files of the worlds that this process has left. Only tensors keep them open.
 static LEFT: Mutex<Vec<Weak<Arena>>> = Mutex::new(Vec::new());
 
-/// The first word of a heap's list is 1 if its lock can be trusted. Each later one is a segment's offset plus the
-/// logarithm of its length, or 0. Segments double, so the list cannot fill up.
+/// The bits of a word in a heap's list that hold the logarithm of a segment's length. The other
+/// bits hold its offset.
 const ORDER_BITS: u64 = 63;
 
+/// Returns a word of the list of `local_rank`'s heap. Word 0 is 1 if the heap has taken its lock.
+/// Each later word describes a segment, or is 0. Segments double in length, so the list cannot fill
+/// up.
 fn word(arena: &Arena, local_rank: usize, index: usize) -> &AtomicU64 {
     arena.header.u64(record_at(local_rank) + HEAP_AT + 8 * index)
 }
 
-/// The bytes after those of the ranks' own locks are their heaps'.
+/// The byte of the file that `local_rank`'s heap locks. These bytes follow those that the ranks
+/// themselves lock.
 fn lock_of_heap(arena: &Arena, local_rank: usize) -> usize {
     arena.size + local_rank
 }
 
-/// Tells the peers that a heap lives, until the result is dropped. With `None`, they never take it for dead.
+/// Takes the lock that shows that a heap is alive, until the result is dropped. If that fails, it
+/// returns `None`, and peers never treat the heap as dead.
 pub(crate) fn hold_heap(arena: &Arena, local_rank: usize) -> Option<Mapping> {
     let held = liveness::take(arena.file.as_fd(), lock_of_heap(arena, local_rank)).ok()??;
     word(arena, local_rank, 0).store(1, SeqCst);
@@ -48,11 +55,12 @@ pub(crate) fn list_segment(arena: &Arena, local_rank: usize, index: usize, segme
     word(arena, local_rank, 1 + index).store(segment.start | u64::from(order), SeqCst);
 }
 
-/// This process has left the world that `arena` served.
+/// Records that this process has left the world that `arena` served.
 pub(crate) fn add(arena: &Arc<Arena>) {
     lock(&LEFT).push(Arc::downgrade(arena));
 }
 
+/// Frees what can be freed of each world that this process has left.
 pub(crate) fn free_all() {
     let mut left = lock(&LEFT);
     left.retain(|arena| arena.strong_count() > 0);
@@ -63,6 +71,7 @@ pub(crate) fn free_all() {
     }
 }
 
+/// If every rank has left `arena`, frees all of it except the live heaps' segments.
 fn free(arena: &Arena) {
     let has_left = |local_rank| {
         let has_joined = arena.header.u64(record_at(local_rank)).load(SeqCst) != 0;
@@ -78,7 +87,8 @@ fn free(arena: &Arena) {
     let mut start = header_len(arena.size) as u64;
     for segment in kept {
         if start < segment.start {
-            // Where holes cannot be punched, `alloc` gives ordinary memory, so no tensor keeps the file.
+            // A failure does no harm. On a kernel that cannot punch holes, `alloc` uses ordinary
+            // memory, so no tensor keeps the file open.
             _ = arena.clear(start, segment.start - start);
         }
         start = segment.end;

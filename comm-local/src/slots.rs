@@ -32,19 +32,34 @@ pub(crate) fn read_fingerprint(memory: &impl Memory, header: usize) -> Fingerpri
     Fingerprint { call: memory.get_u64(header + CALL_AT), shape }
 }
 
+/// The shape of a call: how many rounds it takes, and how much of a slot each one fills.
+#[derive(Clone, Copy)]
+pub(crate) struct Plan {
+    pub rounds: usize,
+    pub slot_bytes: usize,
+}
+
+impl Plan {
+    #[inline]
+    pub fn one_round(slot_bytes: usize) -> Self {
+        Self { rounds: 1, slot_bytes }
+    }
+}
+
+/// One rank's view of its group's slots.
 pub(crate) struct SlotArray<M: Memory = Mapping> {
     pub outer: Option<Box<dyn Outer>>,
     region: Arc<Region<M>>,
     round: Round,
-    /// Set from publishing a round until every peer's is seen. If that wait fails, no slot is safe to
-    /// use again.
+    /// True from when this rank publishes a round until it has seen every peer's. If that wait
+    /// fails, this stays true, and no slot is safe to use again.
     in_round: bool,
 }
 
 /// What a rank does between two rounds: it reads the one before, and fills its slot for the next.
-pub(crate) struct Step<'a, M: Memory = Mapping> {
-    /// The number of the next round in this call. Nothing may be read at 0; at the last, `outbox` is
-    /// never published.
+pub(crate) struct SlotStep<'a, M: Memory = Mapping> {
+    /// The number of the next round in this call. In step 0 the inbox holds nothing to read. In the
+    /// last step the outbox is never published.
     pub index: usize,
     pub inbox: Inbox<'a, M>,
     pub outbox: &'a mut [u8],
@@ -70,8 +85,9 @@ impl<'a, M: Memory> Inbox<'a, M> {
     #[inline]
     pub fn read(self, rank: usize, at: usize, len: usize) -> &'a [u8] {
         let start = self.region.geometry.payload_at(rank, self.round, self.len);
-        // SAFETY: this rank has seen every sequence number of the slot's round, and no rank fills the
-        // slot again before this one's next sequence number, which comes after the `Step` has ended.
+        // SAFETY: this rank has seen every sequence number of the slot's round, and no rank fills
+        // the slot again before this one's next sequence number, which comes after the `SlotStep`
+        // has ended.
         let slot = unsafe { self.region.memory.bytes(start, self.len) };
         &slot[at..at + len]
     }
@@ -82,48 +98,55 @@ impl<M: Memory> SlotArray<M> {
         Self { outer: None, region, round: Round::default(), in_round: false }
     }
 
-    /// The last that this rank has entered.
+    /// The last round that this rank has entered.
     #[inline]
     pub fn round(&self) -> Round {
         self.round
     }
 
-    /// Runs `rounds` rounds, at least one, each with `len` bytes in a slot, and calls `step` before,
-    /// between and after them. If the fingerprints differ, it stops before step 1.
+    /// Runs the rounds of `plan`, at least one, and calls `step` before, between and after them. If
+    /// the ranks' fingerprints differ, it stops after the first round, before step 1.
     #[inline]
     pub fn run(
         &mut self,
         fingerprint: Fingerprint,
-        (rounds, len): (usize, usize),
+        plan: Plan,
         wait: &Wait<'_>,
-        mut step: impl FnMut(Step<'_, M>),
+        mut step: impl FnMut(SlotStep<'_, M>),
     ) -> Result<Verdict> {
         let region = &*self.region;
+        let len = plan.slot_bytes;
         assert!(!self.in_round && len <= region.geometry.capacity, "the slots are misused");
-        let rounds = rounds.max(1);
+        let rounds = plan.rounds.max(1);
         for index in 0.. {
-            let (geometry, next) = (region.geometry, self.round.next());
+            let geometry = region.geometry;
+            let next = self.round.next();
             let own = geometry.slot_at(region.rank, next.slot());
             if index == rounds {
-                // No peer polls it before its own next call, so that of this rank need not wait for the line.
+                // Take the header's cache line now, for the next call. No peer polls it before its
+                // own next call.
                 prefetch::<true>(region.memory.word(own));
             }
-            // SAFETY: this rank has seen every sequence number of the last round, so all have finished
-            // with this slot, and none reads it again before the sequence number below.
+            // SAFETY: this rank has seen every sequence number of the last round, so all have
+            // finished with this slot, and none reads it again before the sequence number below.
             let outbox = unsafe {
                 region.memory.bytes_mut(geometry.payload_at(region.rank, next, len), len)
             };
-            step(Step { index, inbox: Inbox { region, round: self.round, len }, outbox });
+            step(SlotStep { index, inbox: Inbox { region, round: self.round, len }, outbox });
             if index == rounds {
                 break;
             }
-            // The sequence number publishes these.
+            // The release store in `enter` publishes the payload and the fingerprint.
             write_fingerprint(&*region.memory, own, fingerprint);
             self.round.enter(region.memory.word(own));
 
-            let (round, outer, by_tree) = (self.round, self.outer.as_deref(), geometry.has_tree());
+            let round = self.round;
+            let by_tree = geometry.has_tree();
+            let outer = self.outer.as_deref();
             let mut arrivals = Arrivals { region, outer, round, by_tree, next: 0, lost: 0 };
-            if if by_tree { tree::arrive(region, round) } else { arrivals.are_complete() } {
+            let is_last_to_arrive =
+                if by_tree { tree::arrive(region, round) } else { arrivals.are_complete() };
+            if is_last_to_arrive {
                 region.ring_all();
             } else {
                 self.in_round = true;
@@ -143,11 +166,13 @@ struct Arrivals<'a, M: Memory> {
     region: &'a Region<M>,
     outer: Option<&'a dyn Outer>,
     round: Round,
-    /// Whether to go by the tree's verdict. A rank that is about to sleep no longer does.
+    /// True while this rank relies on the tree's verdict. Before it sleeps, it turns to the slots'
+    /// own sequence numbers.
     by_tree: bool,
     /// The first rank whose sequence number has not been seen.
     next: usize,
-    /// How many ranks were lost at the last look. If another has left since, this rank must not sleep.
+    /// How many ranks were lost at the last look. If another has left since, this rank must not
+    /// sleep.
     lost: usize,
 }
 
@@ -173,6 +198,7 @@ impl<M: Memory> Arrivals<'_, M> {
         self.next == self.region.geometry.size
     }
 
+    /// Returns true if the fingerprints of all ranks in this round agree with `own`.
     #[inline(always)]
     fn agree_with(&self, own: Fingerprint) -> bool {
         if self.by_tree {
@@ -205,10 +231,16 @@ impl<M: Memory> Awaited for Arrivals<'_, M> {
 
     fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
         self.by_tree = false;
-        // A rank may publish and then leave, so look at its sequence number again after its exit reason.
-        let left = self.late().filter_map(|rank| Some((rank, self.region.exit_reason(rank)?)));
-        let lost = left.filter(|(rank, _)| !self.has(*rank));
-        let lost: Vec<_> = lost.map(|(rank, reason)| (name(self.outer, rank), reason)).collect();
+        let mut lost = Vec::new();
+        for rank in self.late() {
+            // A rank may publish and then leave, so its sequence number is checked again after its
+            // exit reason.
+            if let Some(reason) = self.region.exit_reason(rank)
+                && !self.has(rank)
+            {
+                lost.push((name(self.outer, rank), reason));
+            }
+        }
         self.lost = lost.len();
         blame(self.outer, lost, stalled)
     }
@@ -217,7 +249,7 @@ impl<M: Memory> Awaited for Arrivals<'_, M> {
         let region = self.region;
         region.doorbell(region.rank).sleep_unless(limit, || {
             let left = self.late().filter(|&rank| region.has_left(rank)).count();
-            (left > self.lost || self.are_complete()).then_some(())
+            left > self.lost || self.are_complete()
         });
         self.poll()
     }

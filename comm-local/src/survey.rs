@@ -1,4 +1,4 @@
-//! The one survey of which ranks are on the same machine, and which of those can share memory.
+//! Finds out which ranks are on the same machine, and which of those can share memory.
 
 use std::fs;
 
@@ -10,7 +10,7 @@ use crate::join::{Beacon, Expected};
 use crate::quota::{FRUGAL, Quota};
 use crate::{Engine, Node};
 
-/// Changes whenever start-up's rounds do.
+/// The version of the start-up protocol. Change it whenever the rounds of start-up change.
 const VERSION: u64 = 4;
 
 /// What every rank has said about where it runs.
@@ -18,27 +18,29 @@ pub struct Survey {
     rank: usize,
     records: Vec<Record>,
     quota: Option<Quota>,
-    /// Tells the ranks that wait to join this one's memory that it is still coming.
+    /// Shows the ranks that are waiting for this one to join their memory that it is still alive.
     _beacon: Beacon,
 }
 
+/// What one rank says about where it runs. Each field but the first is a hash or a random number.
 struct Record {
     version: u64,
     /// Equal for processes on one machine.
     machine: u64,
-    /// Equal for those of them that can [`join`](crate::join) each other.
+    /// Equal for processes that can [`join`](crate::join) each other: same machine, network
+    /// namespace and user.
     reach: u64,
-    /// Equal for those of them that will: they also have the same partition.
+    /// Equal for processes that will share memory: same `reach`, and same partition.
     memory: u64,
-    /// Names its beacon, and the memory that it makes.
+    /// The name of the rank's beacon, and of the shared memory that it makes.
     nonce: u64,
     /// The control group that limits its CPU time, or 0.
     quota_group: u64,
 }
 
 impl Survey {
-    /// Takes one round of `all_gather`. Ranks will share memory only if they give the same
-    /// `partition`, and one that gives `None` shares with no other.
+    /// Takes the survey, in one round of `all_gather`. Ranks will share memory only if they give
+    /// the same `partition`. A rank that gives `None` shares with no other.
     pub fn take(
         rank: usize,
         partition: Option<u64>,
@@ -50,7 +52,8 @@ impl Survey {
         // Without /proc there is no telling who else is here.
         let partition = partition.filter(|_| boot.is_ok()).unwrap_or_else(nonce);
         let machine = hash_bytes(&[host.unwrap_or_default(), boot.unwrap_or_default()].concat());
-        // Ranks meet at an abstract socket, which belongs to a network namespace and admits one user.
+        // Ranks meet at an abstract socket, which belongs to a network namespace and admits one
+        // user.
         let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
         let user = rustix::process::geteuid().as_raw();
         let reach = hash_bytes(format!("{machine} {} {user}", network.display()).as_bytes());
@@ -100,8 +103,11 @@ impl Survey {
     /// For each rank, the lowest rank with which it is to share memory.
     pub fn leaders(&self) -> Vec<usize> {
         let mut leaders = std::collections::HashMap::new();
-        let records = self.records.iter().enumerate();
-        records.map(|(rank, record)| *leaders.entry(record.memory).or_insert(rank)).collect()
+        let mut leader_of_rank = Vec::new();
+        for (rank, record) in self.records.iter().enumerate() {
+            leader_of_rank.push(*leaders.entry(record.memory).or_insert(rank));
+        }
+        leader_of_rank
     }
 
     /// Whether this rank is to share memory with any other.
@@ -122,26 +128,29 @@ impl Survey {
         Engine::whole(Node::join(&name, index, expected.len(), &expected, wait)?)
     }
 
-    /// How to wait, if the ranks under this one's CPU quota could use more time than it allows.
+    /// Returns a slower pace of waiting if the ranks under this rank's CPU quota could use more
+    /// time than it allows.
     pub fn pace_under_quota(&self) -> Option<Pace> {
         let own = &self.records[self.rank];
         let is_alike = |it: &Record| it.machine == own.machine && it.quota_group == own.quota_group;
         let sharing = self.ranks_where(is_alike).len();
         let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count());
-        (self.quota?.cpus < sharing.min(cores as usize) as f64).then_some(FRUGAL)
+        let usable_cpus = sharing.min(cores as usize) as f64;
+        if self.quota?.cpus < usable_cpus { Some(FRUGAL) } else { None }
     }
 
     /// Why the ranks cannot all join one shared memory.
     pub fn why_not_one_memory(&self) -> Option<String> {
         let distant = self.ranks_where(|record| record.reach != self.records[0].reach);
+        if distant.is_empty() {
+            return None;
+        }
         let ranks = RankList(&distant);
-        (!distant.is_empty()).then(|| {
-            format!(
-                "{ranks} {} not share rank 0's machine, network namespace and user; between \
-                 machines, use NCCL, MPI or UCX",
-                ranks.agree("does", "do")
-            )
-        })
+        Some(format!(
+            "{ranks} {} not share rank 0's machine, network namespace and user; between machines, \
+             use NCCL, MPI or UCX",
+            ranks.agree("does", "do")
+        ))
     }
 
     fn ranks_where(&self, holds: impl Fn(&Record) -> bool) -> Vec<usize> {

@@ -1,63 +1,90 @@
-//! How the ranks of a large group learn that a round is complete, without each reading every other's slot.
+//! How the ranks of a large group learn that a round is complete, without each reading every
+//! other's slot.
 //!
-//! A rank that has published counts itself at its node of a combining tree. The last of a node's children
-//! merges their fingerprints and goes on to the node above, and the last at the root publishes the round with
-//! its verdict. So no rank waits on the way, and all poll one line.
+//! A rank that has published counts itself at its node of a combining tree. The last of a node's
+//! children merges their fingerprints and goes on to the node above, and the last at the root
+//! publishes the round with its verdict. So no rank waits on the way, and all poll one line.
 //!
-//! It only saves work. A rank may be stopped on its way up, so one that has to sleep reads the slots' own
-//! sequence numbers. Like the slots, there are two trees that take turns, so a late climber is never lapped.
+//! The tree is only an optimisation. A rank may be stopped on its way up, so a rank that has to
+//! sleep reads the slots' own sequence numbers instead. As with the slots, two trees take turns, so
+//! a slow rank never meets the next round's counts.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use comm_core::backend::Fingerprint;
 
 use crate::mapping::Memory;
 use crate::protocol::{Round, Word};
 use crate::region::Region;
 use crate::slots::{read_fingerprint, write_fingerprint};
 
-// A node: its count, a fingerprint as in a slot, and whether those below it differ. The first is no part of
-// the tree: in place of a count, it has the round that is complete.
+// A node has the layout of a slot's header, with a count of arrivals in place of the sequence
+// number. Node 0 is not part of the tree: it holds the verdict, and the number of the round that is
+// complete. The levels follow from the bottom up.
+
+/// The offset in a node of a word that is 1 if the fingerprints below it differ.
 const DIFFER_AT: usize = 16;
 
-/// Counts this rank, which has published `round`. Returns whether that has completed it.
+/// Counts this rank, which has published `round`. Returns true if it was the last, so that the
+/// round is complete.
 pub(crate) fn arrive<M: Memory>(region: &Region<M>, round: Round) -> bool {
-    let (memory, geometry) = (&*region.memory, region.geometry);
+    let memory = &*region.memory;
+    let geometry = region.geometry;
     let node_at = |node| geometry.node_at(node, round.slot());
-    let (mut index, mut width, mut first_node, mut first_child) =
-        (region.rank, geometry.size, 1, None);
+    // The climb is at position `index` of a level with `width` entries. The bottom level is the
+    // ranks' slots. On any other, `level_start` is its first node.
+    let mut index = region.rank;
+    let mut width = geometry.size;
+    let mut level_start: Option<usize> = None;
+    let mut parents_start = 1;
     loop {
         let parent = index / geometry.fan_in;
         let children = parent * geometry.fan_in..width.min((parent + 1) * geometry.fan_in);
-        let count = memory.word(node_at(first_node + parent));
-        // It orders what each child has published before what the last one reads and publishes.
+        let count = memory.word(node_at(parents_start + parent));
+        // The increment makes what each child has published visible to the last one.
         if count.increment() as usize != children.len() {
             return false;
         }
         count.set(0, Relaxed);
-        let of = |child| match first_child.map(|first: usize| node_at(first + child)) {
+
+        let fingerprint_of = |child| match level_start {
             None => Some(read_fingerprint(memory, geometry.slot_at(child, round.slot()))),
-            Some(at) => (memory.word(at + DIFFER_AT).get(Relaxed) == 0)
-                .then(|| read_fingerprint(memory, at)),
+            Some(start) => read_node(memory, node_at(start + child)),
         };
-        let merged = children.map(of).reduce(|a, b| a?.merge(b?)).flatten();
+        let merged = children.map(fingerprint_of).reduce(|a, b| a?.merge(b?)).flatten();
+
         width = width.div_ceil(geometry.fan_in);
-        let at = node_at(if width == 1 { 0 } else { first_node + parent });
+        let is_root = width == 1;
+        let at = node_at(if is_root { 0 } else { parents_start + parent });
         write_fingerprint(memory, at, merged.unwrap_or_default());
         memory.word(at + DIFFER_AT).set(merged.is_none().into(), Relaxed);
-        if width == 1 {
-            // Pairs with `verdict`, and the fence with a sleeper's.
+        if is_root {
+            // The store pairs with the load in `verdict`, and the fence with a sleeper's.
             memory.word(at).set(round.number(), Release);
             M::Word::fence();
             return true;
         }
-        (index, first_child, first_node) = (parent, Some(first_node), first_node + width);
+        index = parent;
+        level_start = Some(parents_start);
+        parents_start += width;
     }
 }
 
-/// Whether the ranks' fingerprints agree, once the tree has found `round` complete.
+/// Returns the merged fingerprint of the node at `at`, or `None` if those below it differ.
+fn read_node(memory: &impl Memory, at: usize) -> Option<Fingerprint> {
+    let differ = memory.word(at + DIFFER_AT).get(Relaxed) != 0;
+    if differ { None } else { Some(read_fingerprint(memory, at)) }
+}
+
+/// Returns whether the ranks' fingerprints agree, or `None` if the tree has not yet found `round`
+/// complete.
 #[inline]
 pub(crate) fn verdict<M: Memory>(region: &Region<M>, round: Round) -> Option<bool> {
     let at = region.geometry.node_at(0, round.slot());
-    round.has(region.memory.word(at)).then(|| region.memory.word(at + DIFFER_AT).get(Relaxed) == 0)
+    if !round.has(region.memory.word(at)) {
+        return None;
+    }
+    Some(region.memory.word(at + DIFFER_AT).get(Relaxed) == 0)
 }
 
 #[cfg(test)]
@@ -67,8 +94,6 @@ mod tests {
     use std::collections::HashSet;
     use std::sync::Arc;
     use std::sync::atomic::AtomicU32;
-
-    use comm_core::backend::Fingerprint;
 
     use super::*;
     use crate::Node;

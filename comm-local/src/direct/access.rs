@@ -1,10 +1,15 @@
 //! When a rank may touch its peers' buffers.
 //!
-//! A call may fail on one rank while a peer is stopped in the middle of it, and the program then has its
-//! buffers back. So a rank raises a flag while it works on others' memory, and one that fails marks the call
-//! as revoked. Each does that, fences, and looks at the other's word: either the worker sees the mark and
-//! touches nothing, or the owner sees the flag. The owner then waits for it to fall, or takes the pages away.
-//! The worker looks again afterwards, and does not go on if what it has read may have been changed.
+//! A call may fail on one rank while a peer is stopped in the middle of using that rank's buffers.
+//! The program must still get its buffers back. So there are two words for each rank:
+//!
+//! - A rank raises its *flag* while it works on other ranks' memory.
+//! - A rank whose call fails marks the call as *revoked*.
+//!
+//! Each writes its own word, fences, and then reads the other's. So either the worker sees the mark
+//! and touches nothing, or the owner sees the flag. The owner then waits for the flag to fall, or
+//! takes the pages away. The worker checks for the mark again afterwards, since what it has read
+//! may have changed.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -12,7 +17,8 @@ use crate::mapping::{Mapping, Memory};
 use crate::protocol::{Round, Word};
 use crate::region::{ACCESSING_AT, OFFERED_AT, REVOKED_AT, Region};
 
-/// One rank's part in one call, which is known by its first round.
+/// One rank's right to touch its peers' buffers during one call. The call is identified by the mark
+/// of its first round.
 pub(crate) struct Access<'a, M: Memory = Mapping> {
     pub region: &'a Region<M>,
     call: u32,
@@ -27,20 +33,23 @@ impl<M: Memory> Clone for Access<'_, M> {
 }
 
 impl<'a, M: Memory> Access<'a, M> {
-    /// Notes that this rank offers its buffers in `round`, whose sequence number publishes the note.
+    /// Records that this rank offers its buffers in `round`. Peers see the record once they see
+    /// this rank's sequence number for that round.
     pub fn offer(region: &'a Region<M>, round: Round) -> Self {
         region.status_word(region.rank, OFFERED_AT).set(round.mark(), Relaxed);
         Self { region, call: round.mark() }
     }
 
-    /// Whether any rank has offered in `round`, which has ended in a disagreement. If so, none offers again
-    /// before this rank's next round, so all get the same answer.
+    /// Returns true if any rank offered its buffers in `round`, which has ended in a disagreement.
+    /// All ranks get the same answer, because after such a round no rank offers again until this
+    /// one has entered its next round.
     #[cold]
     pub fn was_offered(region: &'a Region<M>, round: Round) -> bool {
         Self { region, call: round.mark() }.ranks_with(OFFERED_AT).next().is_some()
     }
 
-    /// Runs `work` unless the call has been revoked. Returns whether it ran, and wholly before any revocation.
+    /// Runs `work` unless the call has been revoked. Returns true if it ran, and had finished
+    /// before any rank revoked the call.
     #[inline]
     pub fn within(self, work: impl FnOnce()) -> bool {
         let flag = Flag(self.region.status_word(self.region.rank, ACCESSING_AT));
@@ -50,22 +59,26 @@ impl<'a, M: Memory> Access<'a, M> {
             M::Word::fence();
             self.revokers().next().is_none()
         };
-        is_intact() && {
-            work();
-            is_intact()
+        if !is_intact() {
+            return false;
         }
+        work();
+        is_intact()
     }
 
-    /// After this, only the [`accessors`](Self::accessors) can touch this rank's buffers.
+    /// Marks the call as revoked. Afterwards only the current [`accessors`](Self::accessors) can
+    /// still touch this rank's buffers.
     pub fn revoke(self) {
         self.region.status_word(self.region.rank, REVOKED_AT).set(self.call, Relaxed);
         M::Word::fence();
     }
 
+    /// The ranks that have revoked this call.
     pub fn revokers(self) -> impl Iterator<Item = usize> {
         self.ranks_with(REVOKED_AT)
     }
 
+    /// The ranks that are working on other ranks' buffers in this call.
     pub fn accessors(self) -> impl Iterator<Item = usize> {
         self.ranks_with(ACCESSING_AT)
     }
@@ -79,7 +92,8 @@ impl<'a, M: Memory> Access<'a, M> {
     }
 }
 
-/// Falls even in a panic, or an owner would wait for ever.
+/// A raised flag, which is lowered when this is dropped. That must happen in a panic too, or a
+/// buffer's owner would wait for ever.
 pub(super) struct Flag<'a, W: Word>(pub &'a W);
 
 impl<W: Word> Drop for Flag<'_, W> {

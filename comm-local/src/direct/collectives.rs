@@ -1,5 +1,7 @@
-//! Each collective, on the ranks' own buffers. In a round, no bytes that one rank writes are touched by
-//! another. Reductions fold in rank order, so they give the slots' bits.
+//! Runs each collective directly on the ranks' own buffers.
+//!
+//! Within a round, the bytes that one rank writes are touched by no other rank. Reductions fold in
+//! rank order, so they give the same bits as they do through the slots.
 
 use std::ops::Range;
 
@@ -8,33 +10,41 @@ use comm_core::backend::{Call, Parts, Pattern};
 use comm_core::kernel::{Operand, Reducer, Reduction, copy, deliver};
 use rustix::param::page_size;
 
-use super::offer::{Peers, Spans};
+use super::offer::{PeerBuffers, Spans};
 use super::span::{Span, malformed};
 use crate::region::CACHE_LINE;
 
-/// The most that a rank moves in a round, so that a long call shows progress and notices a lost rank.
+/// The most that a rank moves in a round, so that a long call shows progress and notices a lost
+/// rank.
 const ROUND_BYTES: usize = 16 << 20;
 
-/// A result for more than one peer is made this much at a time, and so copied from the cache.
+/// A result that must be copied to several peers is computed in blocks of this length, so that each
+/// block is still in the cache when it is copied.
 const BLOCK: usize = 16 << 10;
 
 /// One rank's share of a call.
-pub(super) struct Work<'a> {
+pub(super) struct DirectCall<'a> {
     pattern: Pattern<'a>,
     rank: usize,
     spans: &'a [Spans],
-    /// The bytes at each end that are left out, since peers may not write there.
+    /// How many bytes at each end of the buffer are left to the slots, because they share a page
+    /// with other data that peers must not write.
     edge: usize,
-    /// The bytes of each part that a round takes, and the length of the longest.
+    /// How many bytes of each part one round handles.
     piece: usize,
+    /// The length of the longest part.
     longest: usize,
 }
 
-impl<'a> Work<'a> {
+impl<'a> DirectCall<'a> {
     /// Fails unless each peer's buffers have the lengths that the pattern implies.
-    pub fn new(call: &Call<'a>, rank: usize, peers: &'a Peers) -> Result<Self> {
-        let (spans, pattern, size) = (&peers.spans[..], call.pattern, peers.spans.len());
-        let (given, got) = (spans[rank].source.len, spans[rank].target.len);
+    pub fn new(call: &Call<'a>, rank: usize, peers: &'a PeerBuffers) -> Result<Self> {
+        let spans = &peers.spans[..];
+        let size = spans.len();
+        let pattern = call.pattern;
+        let given = spans[rank].source.len;
+        let got = spans[rank].target.len;
+        // The lengths that rank `of` must have offered for reading and for writing.
         let lengths = |of: usize| match pattern {
             Pattern::AllReduce(_) => (got, got),
             Pattern::Reduce { root, .. } => (got, if of == root { got } else { 0 }),
@@ -53,9 +63,11 @@ impl<'a> Work<'a> {
         if let Some(odd) = (0..size).find(|&of| of != rank && !(fits(of) && 2 * edge <= got)) {
             return Err(malformed(odd));
         }
+        // `ways` is the number of parts that one rank works on in a round.
         let (longest, ways) = match pattern {
             Pattern::AllReduce(_) | Pattern::Reduce { .. } => {
-                ((got - 2 * edge).div_ceil(size).next_multiple_of(CACHE_LINE), size)
+                let slice = (got - 2 * edge).div_ceil(size).next_multiple_of(CACHE_LINE);
+                (slice, size)
             }
             Pattern::Broadcast { .. } | Pattern::Scatter { .. } | Pattern::Barrier => {
                 (got - 2 * edge, 1)
@@ -82,7 +94,8 @@ impl<'a> Work<'a> {
         Parts::Even(len).window(0, index * self.piece, self.piece)
     }
 
-    /// Likewise of `owner`'s slice of all that is between the edges.
+    /// The part of `owner`'s slice that round `index` takes. The slices divide the buffer between
+    /// its edges.
     fn slice(&self, owner: usize, index: usize) -> Range<usize> {
         let end = self.spans[self.rank].target.len - self.edge;
         let window = Parts::Even(self.longest).window(owner, index * self.piece, self.piece);
@@ -94,86 +107,131 @@ impl<'a> Work<'a> {
         (self.rank..self.spans.len()).chain(0..self.rank)
     }
 
+    /// Does this rank's share of round `index`.
+    ///
     /// # Safety
     ///
-    /// All ranks' buffers are lent to the call, and no rank is in another round.
+    /// All ranks' buffers must be lent to the call, and no rank may be in another round.
     pub unsafe fn run(&self, index: usize, reducer: &mut Reducer) {
-        let (rank, spans, own) = (self.rank, self.spans, self.spans[self.rank]);
-        // SAFETY: sources are only read, and only this rank writes its target. In place, its own part is
-        // where it belongs already, and that is all that peers read.
-        let pull = |to: Range<usize>, source: Span, from: usize| unsafe {
-            if own.target.address + to.start != source.address + from && !to.is_empty() {
-                deliver(
-                    own.target.get_mut(to.clone()),
-                    source.get(from..from + to.len()),
-                    own.target.len,
-                );
-            }
-        };
-        let pull_parts = |parts: Parts<'_>| {
-            for of in self.ranks() {
-                let skip = index * self.piece;
-                pull(parts.window(of, skip, self.piece), spans[of].source, skip);
-            }
-        };
-        match self.pattern {
-            Pattern::AllReduce(reduction) => {
-                let (slice, next) = (self.slice(rank, index), (rank + 1) % spans.len());
-                let step = if spans.len() == 2 { self.piece } else { BLOCK };
-                for block in slice.clone().step_by(step).map(|at| at..slice.end.min(at + step)) {
-                    // SAFETY: only this rank touches its slice of any rank's buffers.
-                    unsafe {
-                        self.fold(reducer, reduction, block.clone(), (rank, Some(next)));
-                        for peer in self.ranks().skip(2) {
-                            let to = spans[peer].target.get_mut(block.clone());
-                            copy(to, own.target.get(block.clone()));
-                        }
-                    }
+        let Self { rank, spans, .. } = *self;
+        let own = spans[rank];
+        // SAFETY: the caller has met the conditions of this function, which are also those of each
+        // function that is called here. Only this rank touches its slice of any rank's buffers. A
+        // reduce-scatter is never in place, so its target is apart from all sources.
+        unsafe {
+            match self.pattern {
+                Pattern::AllReduce(reduction) => self.all_reduce(reducer, reduction, index),
+                Pattern::Reduce { reduction, root } => {
+                    self.fold(reducer, reduction, self.slice(rank, index), root, None);
                 }
-            }
-            // SAFETY: as above.
-            Pattern::Reduce { reduction, root } => unsafe {
-                self.fold(reducer, reduction, self.slice(rank, index), (root, None));
-            },
-            Pattern::ReduceScatter(reduction, parts) => {
-                let from = parts.window(rank, index * self.piece, self.piece);
-                // SAFETY: as in `pull`; this pattern is never in place.
-                unsafe {
+                Pattern::ReduceScatter(reduction, parts) => {
+                    let from = parts.window(rank, index * self.piece, self.piece);
                     let out = own.target.get_mut(self.window(own.target.len, index));
                     let operands =
                         spans.iter().map(|of| Operand::Bytes(of.source.get(from.clone())));
                     reducer.fold(reduction, out, None, operands);
                 }
-            }
-            // The root would otherwise be idle, so it writes an nth of each copy.
-            Pattern::Broadcast { root } => {
-                let Range { start, end } = self.slice(0, index);
-                let split = start + (end - start) / spans.len() / CACHE_LINE * CACHE_LINE;
-                if rank != root {
-                    return pull(split..end, spans[root].source, split);
+                Pattern::Broadcast { root } => self.broadcast(root, index),
+                Pattern::AllGather(parts) | Pattern::AllToAll { recv: parts, .. } => {
+                    self.pull_parts(parts, index)
                 }
-                for peer in self.ranks().skip(1) {
-                    // SAFETY: the peer touches only what comes after `split`.
-                    unsafe {
-                        deliver(
-                            spans[peer].target.get_mut(start..split),
-                            own.source.get(start..split),
-                            own.source.len,
-                        )
-                    };
+                Pattern::Gather { root } if root == rank => {
+                    self.pull_parts(Parts::Even(own.source.len), index)
                 }
+                Pattern::Scatter { root } => {
+                    let to = self.window(own.target.len, index);
+                    let from = rank * own.target.len + to.start;
+                    self.pull(to, spans[root].source, from);
+                }
+                Pattern::Gather { .. } | Pattern::Barrier => {}
             }
-            Pattern::AllGather(parts) | Pattern::AllToAll { recv: parts, .. } => pull_parts(parts),
-            Pattern::Gather { root } if root == rank => pull_parts(Parts::Even(own.source.len)),
-            Pattern::Scatter { root } => {
-                let to = self.window(own.target.len, index);
-                pull(to.clone(), spans[root].source, rank * own.target.len + to.start);
-            }
-            Pattern::Gather { .. } | Pattern::Barrier => {}
         }
     }
 
-    /// Folds `range` of every source into that of one rank's target, or of two.
+    /// Fills the range `to` of this rank's target from `source`, starting at the offset `from`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::run`].
+    #[inline]
+    unsafe fn pull(&self, to: Range<usize>, source: Span, from: usize) {
+        let target = self.spans[self.rank].target;
+        let is_already_there = target.address + to.start == source.address + from;
+        if is_already_there || to.is_empty() {
+            return;
+        }
+        let from = from..from + to.len();
+        // SAFETY: sources are only read, and only this rank writes this range of its target. In a
+        // call that is in place, peers read only this rank's own part, which was skipped above.
+        unsafe { deliver(target.get_mut(to), source.get(from), target.len) };
+    }
+
+    /// Copies round `index` of every rank's source into that rank's part of this rank's target.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::run`].
+    #[inline]
+    unsafe fn pull_parts(&self, parts: Parts<'_>, index: usize) {
+        let skip = index * self.piece;
+        for of in self.ranks() {
+            // SAFETY: the caller has met the same conditions.
+            unsafe { self.pull(parts.window(of, skip, self.piece), self.spans[of].source, skip) };
+        }
+    }
+
+    /// Reduces round `index` of this rank's slice, and writes the result to every rank.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::run`].
+    #[inline]
+    unsafe fn all_reduce(&self, reducer: &mut Reducer, reduction: Reduction, index: usize) {
+        let Self { rank, spans, .. } = *self;
+        let slice = self.slice(rank, index);
+        let next_rank = (rank + 1) % spans.len();
+        let block_len = if spans.len() == 2 { self.piece } else { BLOCK };
+        for start in slice.clone().step_by(block_len) {
+            let block = start..slice.end.min(start + block_len);
+            // SAFETY: only this rank touches its slice of any rank's buffers.
+            unsafe {
+                // The fold writes two targets, and the others get copies.
+                self.fold(reducer, reduction, block.clone(), rank, Some(next_rank));
+                for peer in self.ranks().skip(2) {
+                    copy(
+                        spans[peer].target.get_mut(block.clone()),
+                        spans[rank].target.get(block.clone()),
+                    );
+                }
+            }
+        }
+    }
+
+    /// Copies round `index` of `root`'s buffer. The root would otherwise be idle, so it writes the
+    /// first `1 / size` of each peer's copy, and each peer pulls the rest.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::run`].
+    #[inline]
+    unsafe fn broadcast(&self, root: usize, index: usize) {
+        let source = self.spans[root].source;
+        let Range { start, end } = self.slice(0, index);
+        let split = start + (end - start) / self.spans.len() / CACHE_LINE * CACHE_LINE;
+        if self.rank != root {
+            // SAFETY: the root writes only what comes before `split`.
+            unsafe { self.pull(split..end, source, split) };
+            return;
+        }
+        for peer in self.ranks().skip(1) {
+            let target = self.spans[peer].target;
+            // SAFETY: the peer touches only what comes after `split`.
+            unsafe { deliver(target.get_mut(start..split), source.get(start..split), source.len) };
+        }
+    }
+
+    /// Folds `range` of every rank's source into the same range of rank `out`'s target, and of rank
+    /// `echo`'s if that is given.
     ///
     /// # Safety
     ///
@@ -184,15 +242,20 @@ impl<'a> Work<'a> {
         reducer: &mut Reducer,
         reduction: Reduction,
         range: Range<usize>,
-        (out, echo): (usize, Option<usize>),
+        out: usize,
+        echo: Option<usize>,
     ) {
-        // SAFETY: the caller's promise; and a source that is also written is not borrowed a second time.
+        // SAFETY: the caller promises that nothing else touches `range`. A source that is also one
+        // of the two targets is passed as `Output` or `Echo`, so it is not borrowed twice.
         unsafe {
             let operands = self.spans.iter().enumerate().map(|(of, Spans { source, target })| {
-                match source.address == target.address {
-                    true if of == out => Operand::Output,
-                    true if Some(of) == echo => Operand::Echo,
-                    _ => Operand::Bytes(source.get(range.clone())),
+                let is_in_place = source.address == target.address;
+                if is_in_place && of == out {
+                    Operand::Output
+                } else if is_in_place && Some(of) == echo {
+                    Operand::Echo
+                } else {
+                    Operand::Bytes(source.get(range.clone()))
                 }
             });
             let target = |of: usize| self.spans[of].target.get_mut(range.clone());

@@ -1,6 +1,7 @@
 //! The ranges of this process's memory that other processes can map, by address.
 //!
-//! A forked child gets a private view of them, so that its writes reach no rank.
+//! In a forked child these ranges are mapped again as private memory, so that the child's writes
+//! reach no rank.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -24,36 +25,41 @@ const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 type Ranges = BTreeMap<usize, Export>;
 
 struct Exports {
-    /// The tensors, for a call to find.
+    /// The tensors from `alloc`. A call looks its buffers up here.
     tensors: Ranges,
-    /// The segments that they lie in, for a forked child to map anew.
+    /// The heap segments that hold those tensors. A forked child maps these again.
     segments: Ranges,
 }
 
-/// Neither list has the pages that have been detached.
+/// This process's exports. Pages that have been [detached](detach) are in neither list.
 static EXPORTS: Mutex<Exports> =
     Mutex::new(Exports { tensors: Ranges::new(), segments: Ranges::new() });
-/// Spares the lock to a process that has never exported anything. Whoever has a buffer has seen it set.
+/// False until the process exports something, so that until then calls need not take the lock.
+/// Relaxed ordering is enough: a thread that has an exported buffer got it after the store.
 static IS_USED: AtomicBool = AtomicBool::new(false);
 
-/// A place in the shared file, within a segment of `1 << order` bytes that starts at a multiple of that.
+/// A place in the shared file, within a segment of `1 << order` bytes that starts at a multiple of
+/// that.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Location {
     pub offset: u64,
     pub order: u8,
 }
 
-/// It starts on a page, and no other has any of its last page.
+/// One exported range. It starts at the beginning of a page, and shares its last page with no other
+/// range.
 #[derive(Clone, Copy)]
 struct Export {
     len: usize,
-    /// The arena's token and file, which is open for as long as the export lasts.
+    /// The token of the arena that the range belongs to.
     token: u64,
+    /// The arena's file, which stays open for as long as the export lasts.
     file: RawFd,
     location: Location,
 }
 
 impl Export {
+    /// The same range without its first `len` bytes.
     fn skipping(self, len: usize) -> Self {
         let location = Location { offset: self.location.offset + len as u64, ..self.location };
         Self { len: self.len - len, location, ..self }
@@ -69,7 +75,7 @@ fn cut_out(ranges: &mut Ranges, pages: &Range<usize>) {
     }
 }
 
-/// Takes out the pieces of a range that is no longer in use.
+/// Removes a range that is no longer in use. Detached pages may have split it into several entries.
 fn remove(ranges: &mut Ranges, start: usize, len: usize) {
     ranges.extract_if(start..start + len, |_, _| true).for_each(drop);
 }
@@ -83,10 +89,12 @@ pub(super) struct MappedSegment {
 }
 
 impl MappedSegment {
-    /// `mapping` has `file` from `location`. The caller keeps the file open.
+    /// Lists `mapping`, which maps `file` from `location`. The caller must keep the file open while
+    /// the segment lives.
     pub fn new(mapping: Mapping, file: BorrowedFd<'_>, token: u64, location: Location) -> Self {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the child's handler only makes system calls and unlocks a futex. `Owner` keeps it loaded.
+        // SAFETY: the child's handler only makes system calls and unlocks a futex. `Owner` keeps it
+        // loaded.
         HANDLERS.call_once(|| unsafe {
             libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
         });
@@ -108,7 +116,7 @@ impl Drop for MappedSegment {
     }
 }
 
-/// A tensor's bytes, which are listed.
+/// A tensor's bytes in a segment. They are listed among the exports until this is dropped.
 pub(super) struct Exported {
     segment: Arc<MappedSegment>,
     at: usize,
@@ -116,7 +124,8 @@ pub(super) struct Exported {
 }
 
 impl Exported {
-    /// `at` is the start of a page. The caller gives the pages to nothing else.
+    /// Exports `len` bytes at the offset `at` in `segment`. `at` must be the start of a page, and
+    /// the caller must not use these pages for anything else.
     pub fn new(segment: Arc<MappedSegment>, at: usize, len: usize) -> Self {
         let export = Export { len, ..segment.export().skipping(at) };
         let exported = Self { segment, at, len };
@@ -130,13 +139,15 @@ impl Exported {
 
     #[inline]
     pub fn get(&self) -> &[u8] {
-        // SAFETY: peers write only bytes that a call has borrowed exclusively, and only during that call.
+        // SAFETY: peers write only bytes that a call has borrowed exclusively, and only during that
+        // call.
         unsafe { self.segment.mapping.bytes(self.at, self.len) }
     }
 
     #[inline]
     pub fn get_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above. A peer that reads after a call has failed discards what it has read.
+        // SAFETY: peers touch these bytes only during a call that has borrowed them. A peer that
+        // still reads after the call has failed discards what it has read.
         unsafe { self.segment.mapping.bytes_mut(self.at, self.len) }
     }
 
@@ -150,8 +161,9 @@ impl Drop for Exported {
     fn drop(&mut self) {
         remove(&mut lock(&EXPORTS).tensors, self.address(), self.len);
         let start = with_exposed_provenance_mut(self.address());
-        // This frees any detached pages. It must be libc's, which MPI and UCX hook to drop a network card's
-        // registration: the next tensor at this address has other pages.
+        // This frees any detached pages. It must go through libc, whose `madvise` MPI and UCX hook
+        // in order to drop a network card's registration. The next tensor at this address will have
+        // other pages.
         // SAFETY: the pages are this tensor's alone, and every borrow of them has ended.
         unsafe { libc::madvise(start, self.len, libc::MADV_DONTNEED) };
     }
@@ -160,47 +172,39 @@ impl Drop for Exported {
 /// Where some bytes are in the shared file.
 pub(super) struct Found {
     pub location: Location,
-    /// The pages that hold no other bytes of the program's, by address.
+    /// The addresses of the pages that hold only these bytes, and no other data of the program's.
     pub own_pages: Range<usize>,
 }
 
-/// `None` unless `bytes` are in the file of the arena with this `token`.
+/// Finds `bytes` in the file of the arena with this `token`. Returns `None` if they are not all in
+/// one tensor from `alloc`.
 #[inline]
 pub(super) fn find(token: u64, bytes: &[u8]) -> Option<Found> {
     if !IS_USED.load(Relaxed) || bytes.is_empty() {
         return None;
     }
-    let (start, page) = (bytes.as_ptr().addr(), page_size());
+    let start = bytes.as_ptr().addr();
+    let end = start + bytes.len();
     let (&base, &export) = lock(&EXPORTS).tensors.range(..=start).next_back()?;
-    let (end, last) = (start + bytes.len(), base + export.len);
-    (export.token == token && end <= last).then(|| Found {
+    let tensor_end = base + export.len;
+    if export.token != token || end > tensor_end {
+        return None;
+    }
+    // The rest of a tensor's last page holds nothing, so that page counts as the tensor's own.
+    let page = page_size();
+    let own_end = if end == tensor_end { end.next_multiple_of(page) } else { end / page * page };
+    Some(Found {
         location: export.skipping(start - base).location,
-        own_pages: start.next_multiple_of(page)..if end == last {
-            end.next_multiple_of(page)
-        } else {
-            end / page * page
-        },
+        own_pages: start.next_multiple_of(page)..own_end,
     })
 }
 
-/// Replaces some `own_pages`, which the caller has borrowed exclusively, with a private copy.
+/// Replaces `pages` with a private copy, so that a peer which is stopped in the middle of a call
+/// can no longer write to them. They are some [`Found::own_pages`], which the caller has borrowed
+/// exclusively.
 pub(super) fn detach(pages: Range<usize>) {
     let mut exports = lock(&EXPORTS);
-    let (at, len) = (with_exposed_provenance_mut::<u8>(pages.start), pages.len());
-    // SAFETY: the kernel picks the copy's address, and the move replaces only pages that nothing else in
-    // this process is using, with the same bytes.
-    let moved = unsafe {
-        let copy = mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE);
-        copy.map_err(io::Error::from).and_then(|copy| {
-            at.copy_to_nonoverlapping(copy.cast(), len);
-            // Through libc, for the reason that `Mapping` unmaps through it.
-            match libc::mremap(copy, len, len, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, at) {
-                libc::MAP_FAILED => Err(io::Error::last_os_error()),
-                _ => Ok(()),
-            }
-        })
-    };
-    if let Err(cause) = moved {
+    if let Err(cause) = make_private(&pages) {
         let text = format!("comm: cannot take a buffer back from a stopped rank: {cause}\n");
         _ = io::stderr().write_all(text.as_bytes());
         std::process::abort();
@@ -209,8 +213,24 @@ pub(super) fn detach(pages: Range<usize>) {
     cut_out(&mut exports.segments, &pages);
 }
 
+/// Copies `pages` into new private memory, and moves that to their address.
+fn make_private(pages: &Range<usize>) -> io::Result<()> {
+    let at = with_exposed_provenance_mut::<u8>(pages.start);
+    let len = pages.len();
+    // SAFETY: the kernel picks the copy's address. The move replaces only pages that nothing else
+    // in this process is using, and it leaves the same bytes there.
+    let moved = unsafe {
+        let copy = mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE)?;
+        at.copy_to_nonoverlapping(copy.cast(), len);
+        // This must go through libc, so that MPI's and UCX's hooks see that the pages change.
+        libc::mremap(copy, len, len, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, at)
+    };
+    if moved == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
 thread_local! {
-    /// The lock, which a thread holds across its `fork`.
+    /// The lock on [`EXPORTS`]. A thread holds it across its `fork`, so that the child sees
+    /// consistent lists.
     static HELD: Cell<Option<MutexGuard<'static, Exports>>> = const { Cell::new(None) };
 }
 
@@ -222,11 +242,12 @@ extern "C" fn in_parent() {
     _ = HELD.try_with(Cell::take);
 }
 
+/// Maps every segment again as private memory. If that fails, the segment is made read-only.
 extern "C" fn in_child() {
     let Ok(Some(mut exports)) = HELD.try_with(Cell::take) else { return };
     for (&base, export) in exports.segments.iter().filter(|(_, export)| export.len > 0) {
-        let (at, flags) =
-            (base as *mut _, MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE);
+        let at = base as *mut _;
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: the range is a mapping of this very part of the file, which is open.
         unsafe {
             let file = BorrowedFd::borrow_raw(export.file);

@@ -1,6 +1,7 @@
 //! The memory of `alloc`: pages of the shared file, which a rank takes a segment at a time.
 //!
-//! A rank and its peers map whole segments. Segments double, so any number of tensors need few mappings.
+//! A rank and its peers map whole segments. Each new segment is at least as large as all earlier
+//! ones together, so any number of tensors need only a few mappings.
 
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -20,17 +21,18 @@ use crate::remains;
 
 const LEAST_SEGMENT: u64 = 16 << 20;
 
-/// One rank's.
+/// One rank's heap.
 pub(crate) struct Heap {
-    /// They are dropped before the arena, whose file they need.
+    /// The segments need the arena's file, so this field comes first and is dropped first.
     segments: Mutex<Vec<Segment>>,
-    /// Keeps peers from freeing the segments, from when there is one.
+    /// The lock that tells peers not to free this heap's segments. It is taken with the first
+    /// segment.
     alive: OnceLock<Option<Mapping>>,
     arena: Arc<Arena>,
     local_rank: usize,
 }
 
-/// Its length is a power of two, and its offset a multiple of that.
+/// A piece of the shared file. Its length is a power of two, and its offset is a multiple of that.
 struct Segment {
     mapped: Arc<MappedSegment>,
     vacancies: Vacancies,
@@ -41,24 +43,26 @@ impl Heap {
         Self { segments: Mutex::default(), alive: OnceLock::new(), arena, local_rank }
     }
 
-    /// `len` zeros, unless a limit is in the way. The caller then has the ordinary heap.
+    /// Allocates `len` bytes of zeros. Returns `None` if some limit prevents it, and the caller
+    /// then uses ordinary memory.
     pub fn allocate(self: &Arc<Self>, len: usize) -> Option<Box<dyn SharedBytes>> {
-        let pages = len.checked_next_multiple_of(page_size())? as u64;
-        // Peers map these pages in a call, where a shortage of addresses would end the communicator.
+        let padded_len = len.checked_next_multiple_of(page_size())? as u64;
+        // Under a limit on address space, a peer could fail to map these pages during a call, which
+        // would end the communicator.
         if getrlimit(Resource::As).current.is_some() {
             return None;
         }
-        // The file would give any amount, until the kernel killed the process.
+        // The sparse file would grant any amount, and the kernel would later kill the process.
         let machine = rustix::system::sysinfo();
-        if pages / u64::from(machine.mem_unit.max(1)) >= machine.totalram as u64 {
+        if padded_len / u64::from(machine.mem_unit.max(1)) >= machine.totalram as u64 {
             return None;
         }
-        let (segment, at) = self.take(pages)?;
+        let (segment, at) = self.take(padded_len)?;
         let mapped = lock(&self.segments)[segment].mapped.clone();
         let offset = mapped.location.offset + at;
-        // Now, so that a shortage is no `SIGBUS` later.
-        if fallocate(&self.arena.file, FallocateFlags::KEEP_SIZE, offset, pages).is_err() {
-            lock(&self.segments)[segment].vacancies.give_back(at, pages);
+        // The pages are allocated now, so that a shortage is not a `SIGBUS` later.
+        if fallocate(&self.arena.file, FallocateFlags::KEEP_SIZE, offset, padded_len).is_err() {
+            lock(&self.segments)[segment].vacancies.give_back(at, padded_len);
             return None;
         }
         let bytes = Some(Exported::new(mapped, at as usize, len));
@@ -69,7 +73,7 @@ impl Heap {
             segment,
             at,
             offset,
-            pages,
+            padded_len,
             bytes,
         }))
     }
@@ -105,10 +109,12 @@ struct Allocation {
     heap: Arc<Heap>,
     owner: Owner,
     segment: usize,
-    /// Where it is in that segment, and in the file.
+    /// The allocation's offset in that segment.
     at: u64,
+    /// The allocation's offset in the file.
     offset: u64,
-    pages: u64,
+    /// The allocation's length in bytes, rounded up to whole pages.
+    padded_len: u64,
     /// `None` only while it is being dropped.
     bytes: Option<Exported>,
 }
@@ -131,13 +137,14 @@ impl Drop for Allocation {
         if !self.owner.is_current() {
             return std::mem::forget((self.bytes.take(), self.heap.clone()));
         }
-        // A stopped peer may yet write to the offsets of detached pages, so those are never used again.
+        // If pages were detached, a stopped peer may still write to their old place in the
+        // file. That range is never used again.
         let is_whole = self.bytes.take().is_none_or(|bytes| bytes.is_whole());
         let arena = &self.heap.arena;
-        let is_zeroed = arena.clear(self.offset, self.pages).is_ok()
-            || arena.overwrite(self.offset, self.pages as usize).is_ok();
+        let is_zeroed = arena.clear(self.offset, self.padded_len).is_ok()
+            || arena.overwrite(self.offset, self.padded_len as usize).is_ok();
         if is_zeroed && is_whole {
-            lock(&self.heap.segments)[self.segment].vacancies.give_back(self.at, self.pages);
+            lock(&self.heap.segments)[self.segment].vacancies.give_back(self.at, self.padded_len);
         }
     }
 }

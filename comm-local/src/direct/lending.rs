@@ -1,8 +1,10 @@
-//! A message's data that the receiver reads where it is. The frame says only where that is.
+//! Lends a message's data to its receiver, which then reads it in place. The frame carries only the
+//! data's location.
 //!
-//! The core sends a message's end as a copy, once the rest has been read, so a receive cannot succeed on bytes
-//! that a failed sender has since changed. A thread's bytes may also be freed then, so threads keep to the
-//! protocol of `access`, with words of their own.
+//! A sender whose call fails may change the data while the receiver is reading it. That is harmless
+//! between processes: the core sends the last bytes as a copy after the rest have been read, so the
+//! receive cannot succeed. But a thread may also free the data. So threads follow the protocol of
+//! `access`, with words of their own.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
@@ -12,21 +14,22 @@ use comm_core::wait::sleep_until;
 
 use super::access::Flag;
 use super::exports::{Location, find};
-use super::span::{Segments, Span, malformed};
+use super::span::{PeerSegments, Span, malformed};
 use crate::region::{READING_AT, Region, WITHDRAWN_AT};
 
-/// The place, the length and the segment's order.
+/// Where lent data is: its offset or address, its length, and the order of its segment.
 pub(crate) type Reference = [[u8; 8]; 3];
 
-/// One link's loans, both ways.
+/// The state of one link's loans, in both directions.
 #[derive(Default)]
 pub(crate) struct Lending {
-    segments: Segments,
+    segments: PeerSegments,
     has_lent: bool,
 }
 
 impl Lending {
-    /// `None` if peers cannot reach `bytes`.
+    /// Returns a reference through which a peer can read `bytes`, or `None` if peers cannot reach
+    /// them.
     pub fn refer(region: &Region, bytes: &[u8]) -> Option<Reference> {
         let at = match region.node.heap {
             Some(_) => find(region.node.arena().token, bytes)?.location,
@@ -39,11 +42,13 @@ impl Lending {
         self.has_lent = true;
     }
 
-    /// Shows `take` the bytes that `peer` has lent, unless it has withdrawn them.
+    /// Calls `take` with the bytes that `peer` has lent. Returns `None` if `peer` has withdrawn
+    /// them.
     #[inline(never)]
     pub fn read<T>(
         &mut self,
-        (region, peer): (&Region, usize),
+        region: &Region,
+        peer: usize,
         reference: &[u8],
         take: impl FnOnce(&[u8]) -> Result<T>,
     ) -> Result<Option<T>> {
@@ -59,13 +64,17 @@ impl Lending {
         flag.0.store(peer as u32 + 1, Relaxed);
         // Pairs with the fence in `withdraw`.
         fence(SeqCst);
-        let is_lent = region.status_word(peer, WITHDRAWN_AT).load(Relaxed) == 0;
-        // SAFETY: a thread leaves them alone until the frame is taken or the flag has fallen. A process's stay
-        // mapped, and if it changes them the receive fails.
-        is_lent.then(|| take(unsafe { span.get(0..span.len) })).transpose()
+        if region.status_word(peer, WITHDRAWN_AT).load(Relaxed) != 0 {
+            return Ok(None);
+        }
+        // SAFETY: a thread leaves its bytes alone until the frame has been taken or the flag has
+        // fallen. A process's bytes stay mapped here, and if it changes them the receive fails.
+        let bytes = unsafe { span.get(0..span.len) };
+        take(bytes).map(Some)
     }
 
-    /// Ends all of this rank's loans, for good.
+    /// Ends all of this rank's loans for good. A thread also waits until no peer is reading its
+    /// memory.
     pub fn withdraw(&self, region: &Region) {
         if !self.has_lent {
             return;
@@ -75,8 +84,9 @@ impl Lending {
         // Pairs with the drop of a `Flag`.
         let is_reading =
             |peer| region.status_word(peer, READING_AT).load(Acquire) == region.rank as u32 + 1;
-        sleep_until(None, || {
-            region.node.heap.is_some() || !(0..region.geometry.size).any(is_reading)
-        });
+        let is_thread = region.node.heap.is_none();
+        if is_thread {
+            sleep_until(None, || !(0..region.geometry.size).any(is_reading));
+        }
     }
 }

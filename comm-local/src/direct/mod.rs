@@ -1,11 +1,16 @@
 //! Collectives with no staging copy: ranks read and write each other's buffers.
 //!
-//! Threads can reach any buffer, and processes those from the `heap`, which they find by address in
-//! `exports`. A rank whose buffers can be reached opens a call with an `offer` in place of its first chunk,
-//! under a fingerprint of its own. If all ranks have offered, they run `collectives` on each other's memory,
-//! in rounds, as `access` allows. If only some have, the fingerprints differ, and all start again on the slots.
-//! `lending` does the like for a message, and `span` finds a peer's bytes for both. The heap keeps its
-//! free ranges in `vacancies`.
+//! Threads can reach any buffer. Processes can reach only tensors from `alloc`, which lie in a
+//! `heap` in the shared file and are listed in `exports`.
+//!
+//! 1. A rank whose buffers can be reached opens the call with an `offer` instead of its first
+//!    chunk, and with a different fingerprint.
+//! 2. If all ranks have offered, they run the `collectives` on each other's memory, in rounds.
+//!    `access` says when that is safe.
+//! 3. If only some have offered, the fingerprints differ, and all ranks start again on the slots.
+//!
+//! `lending` does the same for a message, and `span` maps a peer's bytes for both. `vacancies`
+//! keeps the heap's free ranges.
 
 mod access;
 #[allow(unsafe_code)]
@@ -30,21 +35,23 @@ use comm_core::wait::{Awaited, ExitReason, MissingRank, Progress, sleep_until};
 pub(crate) use access::Access;
 pub(crate) use heap::Heap;
 pub(crate) use lending::{Lending, Reference};
-pub(crate) use offer::{Offer, Peers};
+pub(crate) use offer::{Offer, PeerBuffers};
 
-use crate::collectives::Collective;
+use crate::collectives::SlotCall;
 use crate::outer::{Outer, blame, name};
 use crate::region::Region;
+use crate::slots::Plan;
 
 /// After a failure, a process that is still running gets this long to finish its round.
 const ROUND_WAIT: Duration = Duration::from_millis(200);
 
-impl Collective<'_> {
+impl SlotCall<'_> {
     /// Runs the call on the ranks' own buffers, if all have offered theirs and agree.
     #[inline(never)]
     pub fn run_direct(
         mut self,
-        (region, peers): (&Region, &mut Peers),
+        region: &Region,
+        peers: &mut PeerBuffers,
         offer: &Offer,
         data: &mut Buffers<'_>,
     ) -> Result<Verdict> {
@@ -53,29 +60,30 @@ impl Collective<'_> {
         let mut guard = Revoke { access, written: Some(offer.written_pages.clone()) };
         let fingerprint = Fingerprint { call: mix(call.fingerprint.call, 1), ..call.fingerprint };
         let mut mapped = Ok(());
-        let verdict =
-            self.slots.run(fingerprint, (1, offer.record_len()), wait, |step| {
-                match step.index {
-                    0 => offer.encode(step.outbox),
-                    _ => mapped = peers.map(region, offer, step.inbox),
-                }
-            })?;
+        let plan = Plan::one_round(offer.record_len());
+        let verdict = self.slots.run(fingerprint, plan, wait, |step| {
+            if step.index == 0 {
+                offer.encode(step.outbox);
+            } else {
+                mapped = peers.map(region, offer, step.inbox);
+            }
+        })?;
         if verdict == Verdict::Differ {
             guard.written = None;
             return Ok(verdict);
         }
         mapped?;
 
-        let work = collectives::Work::new(call, region.rank, peers)?;
+        let work = collectives::DirectCall::new(call, region.rank, peers)?;
         for index in 0..work.rounds() {
-            // SAFETY: every rank has lent its buffers until it has seen the round below or has revoked them,
-            // and no rank publishes that round before its own work has ended.
+            // SAFETY: every rank has lent its buffers until it has seen the round below or has
+            // revoked them, and no rank publishes that round before its own work has ended.
             #[allow(unsafe_code)]
             let is_intact = access.within(|| unsafe { work.run(index, self.reducer) });
             if !is_intact {
-                wait.until(&mut Revoked(access, self.slots.outer.as_deref()))?;
+                wait.until(&mut Revoked { access, outer: self.slots.outer.as_deref() })?;
             }
-            _ = self.slots.run(fingerprint, (1, 0), wait, |_| {})?;
+            _ = self.slots.run(fingerprint, Plan::one_round(0), wait, |_| {})?;
         }
         guard.written = None;
         for edge in work.edges() {
@@ -90,7 +98,7 @@ impl Collective<'_> {
 /// Takes this rank's buffers back from its peers, if its call fails or panics.
 struct Revoke<'a> {
     access: Access<'a>,
-    /// The pages that other processes may write. `None` once nothing is lent.
+    /// The pages that other processes may write, or `None` once the buffers are no longer lent.
     written: Option<std::ops::Range<usize>>,
 }
 
@@ -101,16 +109,23 @@ impl Drop for Revoke<'_> {
         let Access { region, .. } = self.access;
         let is_alive = |rank: usize| !region.node.is_dead(region.local_ranks[rank]);
         let is_free = || !self.access.accessors().any(is_alive);
-        // A thread cannot be stopped alone, and waits for nothing in the middle of a round.
-        let limit = region.node.heap.is_some().then_some(ROUND_WAIT);
-        if (limit.is_none() || !written.is_empty()) && !sleep_until(limit, is_free) {
+        let is_thread = region.node.heap.is_none();
+        if is_thread {
+            // A thread cannot be stopped on its own, and never waits within a round, so this ends
+            // soon.
+            sleep_until(None, is_free);
+        } else if !written.is_empty() && !sleep_until(Some(ROUND_WAIT), is_free) {
             exports::detach(written);
         }
     }
 }
 
-/// The wait to hear why peers have revoked their buffers, which they say next. It always fails.
-struct Revoked<'a>(Access<'a>, Option<&'a dyn Outer>);
+/// Waits for the peers that have revoked their buffers to publish why. The wait always ends in an
+/// error.
+struct Revoked<'a> {
+    access: Access<'a>,
+    outer: Option<&'a dyn Outer>,
+}
 
 impl Awaited for Revoked<'_> {
     fn poll(&mut self) -> Result<Progress> {
@@ -118,13 +133,13 @@ impl Awaited for Revoked<'_> {
     }
 
     fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
-        let reason = |rank| Some((name(self.1, rank), self.0.region.exit_reason(rank)?));
-        blame(self.1, self.0.revokers().filter_map(reason).collect(), stalled)
+        let reason = |rank| Some((name(self.outer, rank), self.access.region.exit_reason(rank)?));
+        blame(self.outer, self.access.revokers().filter_map(reason).collect(), stalled)
     }
 
     fn missing(&mut self) -> Vec<MissingRank> {
         let missing =
-            |rank| MissingRank { rank: name(self.1, rank), ..self.0.region.missing(rank) };
-        self.0.revokers().map(missing).collect()
+            |rank| MissingRank { rank: name(self.outer, rank), ..self.access.region.missing(rank) };
+        self.access.revokers().map(missing).collect()
     }
 }

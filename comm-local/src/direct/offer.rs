@@ -1,8 +1,9 @@
 //! What a rank tells its peers of its buffers, and how they find them.
 //!
-//! The record is in words: for the bytes that peers read and then for those that they write, the place, the
-//! length and the segment's order; then, in an uneven all-to-all, where each rank's part starts. A thread
-//! gives addresses, and a process offsets in the shared file.
+//! An offer is a list of 64-bit words. The first three describe the bytes that peers may read:
+//! their location, their length, and the order of their segment. The next three describe the bytes
+//! that peers may write. In an uneven all-to-all, the start of each rank's part follows. A location
+//! is an address for a thread, and an offset in the shared file for a process.
 
 use std::ops::Range;
 
@@ -11,18 +12,20 @@ use comm_core::backend::{Buffers, Call, Parts, Pattern};
 use rustix::param::page_size;
 
 use super::exports::{Location, find};
-use super::span::{Segments, Span, malformed};
+use super::span::{PeerSegments, Span, malformed};
 use crate::region::Region;
 use crate::slots::Inbox;
 
-/// In a shorter call, the round that ends it would cost more than the copy saves.
+/// The shortest call that is offered. In a shorter one, the extra round at the end would cost more
+/// than the saved copy.
 const LEAST_BYTES: usize = 16 << 10;
 
-/// A buffer that shares its first or last page is offered only if it has this many, since those are staged.
+/// A *ragged* buffer shares its first or last page with other data, so those two pages must go
+/// through the slots. That pays only if it has at least this many pages.
 const LEAST_RAGGED_PAGES: usize = 16;
 
 const WORDS: usize = 6;
-/// In the word of the order: the buffer shares a page with other data, so peers must not write its ends.
+/// This bit is set in the last word if the written buffer is ragged.
 const RAGGED: u64 = 1 << 8;
 
 /// What one rank gives to a call, and where its result goes.
@@ -32,6 +35,61 @@ pub(super) struct Spans {
     pub target: Span,
 }
 
+/// Where a rank's buffers are, as its offer tells the peers.
+struct Placement {
+    source: Location,
+    target: Location,
+    /// The addresses of the pages that peers may write.
+    written_pages: Range<usize>,
+    is_ragged: bool,
+}
+
+/// What peers do with one rank's buffers.
+#[derive(Clone, Copy)]
+struct Usage {
+    is_read: bool,
+    is_written: bool,
+}
+
+impl Usage {
+    fn of(pattern: Pattern<'_>, rank: usize) -> Self {
+        match pattern {
+            Pattern::AllReduce(_) => Self { is_read: true, is_written: true },
+            Pattern::Reduce { root, .. } => Self { is_read: true, is_written: rank == root },
+            Pattern::Broadcast { root } => Self { is_read: rank == root, is_written: rank != root },
+            Pattern::Gather { root } => Self { is_read: rank != root, is_written: false },
+            _ => Self { is_read: true, is_written: false },
+        }
+    }
+}
+
+/// Finds a process's buffers in the shared file. Returns `None` if they cannot be offered.
+fn find_shared(token: u64, source: &[u8], target: &[u8], usage: Usage) -> Option<Placement> {
+    let found_source = find(token, source);
+    let found_target = find(token, target);
+    let needs_source = usage.is_read && !source.is_empty();
+    if found_source.is_none() && (needs_source || found_target.is_none()) {
+        return None;
+    }
+    let mut written_pages = 0..0;
+    let mut is_ragged = false;
+    if usage.is_written {
+        written_pages = found_target.as_ref()?.own_pages.clone();
+        let all = target.as_ptr_range();
+        is_ragged = written_pages.start > all.start.addr() || written_pages.end < all.end.addr();
+        if is_ragged && target.len() < LEAST_RAGGED_PAGES * page_size() {
+            return None;
+        }
+    }
+    Some(Placement {
+        source: found_source.map(|found| found.location).unwrap_or_default(),
+        target: found_target.map(|found| found.location).unwrap_or_default(),
+        written_pages,
+        is_ragged,
+    })
+}
+
+/// One rank's offer of its buffers for one call.
 pub(crate) struct Offer<'a> {
     pattern: Pattern<'a>,
     size: usize,
@@ -42,67 +100,56 @@ pub(crate) struct Offer<'a> {
 }
 
 impl<'a> Offer<'a> {
-    /// `None` if the call is short, or if peers cannot reach the buffers.
+    /// Makes an offer of `data`. Returns `None` if the call is short, or if peers cannot reach the
+    /// buffers.
     #[inline(always)]
     pub fn new(region: &Region, call: &Call<'a>, data: &mut Buffers<'_>) -> Option<Self> {
         let longest = data.output.len().max(data.source().len());
         let is_long = longest >= LEAST_BYTES.min(call.chunk_limit) && region.geometry.size > 1;
-        is_long.then(|| Self::of_long(region, call.pattern, data))?
+        if is_long { Self::of_long(region, call.pattern, data) } else { None }
     }
 
     #[inline(never)]
     fn of_long(region: &Region, pattern: Pattern<'a>, data: &mut Buffers<'_>) -> Option<Self> {
-        let (rank, token) = (region.rank, region.node.arena().token);
+        let usage = Usage::of(pattern, region.rank);
+        // If the call is in place, this part of the output is its input.
         let in_place = match pattern {
-            Pattern::AllGather(parts) => parts.range(rank),
+            Pattern::AllGather(parts) => parts.range(region.rank),
             _ => 0..data.output.len(),
         };
-        let (is_read, is_written) = match pattern {
-            Pattern::AllReduce(_) => (true, true),
-            Pattern::Reduce { root, .. } => (true, rank == root),
-            Pattern::Broadcast { root } => (rank == root, rank != root),
-            Pattern::Gather { root } => (rank != root, false),
-            _ => (true, false),
-        };
-        let (mut locations, mut written_pages, mut ragged) = (None, 0..0, 0);
+        let mut in_file = None;
         if region.node.heap.is_some() {
             let source = data.input.unwrap_or_else(|| &data.output[in_place.clone()]);
-            let (read, written) = (find(token, source), find(token, data.output));
-            if read.is_none() && (written.is_none() || is_read && !source.is_empty()) {
-                return None;
-            } else if is_written {
-                written_pages = written.as_ref()?.own_pages.clone();
-                let all = data.output.as_ptr_range();
-                let is_ragged =
-                    written_pages.start > all.start.addr() || written_pages.end < all.end.addr();
-                if is_ragged && data.output.len() < LEAST_RAGGED_PAGES * page_size() {
-                    return None;
-                }
-                ragged = if is_ragged { RAGGED } else { 0 };
-            }
-            locations =
-                Some([read, written].map(|it| it.map(|it| it.location).unwrap_or_default()));
+            in_file = Some(find_shared(region.node.arena().token, source, data.output, usage)?);
         }
+
         // Nothing uses `data` again until the peers have finished.
         let target = Span::of(&raw mut *data.output);
-        let source = data.input.map(|input| Span::of(input));
-        let source = source.or_else(|| target.part(in_place.start, in_place.len()))?;
-        let [read, written] = locations.unwrap_or([source, target].map(Span::location));
+        let source = match data.input {
+            Some(input) => Span::of(input),
+            None => target.part(in_place.start, in_place.len())?,
+        };
+        // A thread gives plain addresses.
+        let placement = in_file.unwrap_or(Placement {
+            source: source.location(),
+            target: target.location(),
+            written_pages: 0..0,
+            is_ragged: false,
+        });
         let words = [
-            [read.offset, if is_read { source.len as u64 } else { 0 }, read.order.into()],
-            [
-                written.offset,
-                if is_written { target.len as u64 } else { 0 },
-                u64::from(written.order) | ragged,
-            ],
+            placement.source.offset,
+            if usage.is_read { source.len as u64 } else { 0 },
+            placement.source.order.into(),
+            placement.target.offset,
+            if usage.is_written { target.len as u64 } else { 0 },
+            u64::from(placement.target.order) | if placement.is_ragged { RAGGED } else { 0 },
         ];
-        let (size, own) = (region.geometry.size, Spans { source, target });
         Some(Self {
             pattern,
-            size,
-            own,
-            words: std::array::from_fn(|at| words[at / 3][at % 3]),
-            written_pages,
+            size: region.geometry.size,
+            own: Spans { source, target },
+            words,
+            written_pages: placement.written_pages,
         })
     }
 
@@ -119,26 +166,25 @@ impl<'a> Offer<'a> {
 
     pub(super) fn encode(&self, record: &mut [u8]) {
         let words = self.words.into_iter().chain(self.uneven_starts().iter().map(|&at| at as u64));
-        record
-            .as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(words)
-            .for_each(|(to, word)| *to = word.to_ne_bytes());
+        let (places, _) = record.as_chunks_mut();
+        for (place, word) in places.iter_mut().zip(words) {
+            *place = word.to_ne_bytes();
+        }
     }
 }
 
 /// The buffers of the current call, and the peers' segments that a group has mapped.
 #[derive(Default)]
-pub(crate) struct Peers {
-    /// By rank. In an all-to-all, a source is only the part for this rank.
+pub(crate) struct PeerBuffers {
+    /// Every rank's buffers. In an all-to-all, a source is only the part that is meant for this
+    /// rank.
     pub(super) spans: Vec<Spans>,
     pub(super) is_ragged: bool,
-    segments: Segments,
+    segments: PeerSegments,
 }
 
-impl Peers {
-    /// Reads the ranks' offers.
+impl PeerBuffers {
+    /// Reads every rank's offer from `inbox`, and maps the buffers that they name.
     pub(super) fn map(&mut self, region: &Region, offer: &Offer, inbox: Inbox<'_>) -> Result<()> {
         self.spans.clear();
         self.is_ragged = false;
@@ -150,9 +196,10 @@ impl Peers {
                 let location = Location { offset: word(first), order: word(first + 2) as u8 };
                 self.segments.reach(region, rank, location, word(first + 1) as usize)
             };
-            let mut spans = match rank == region.rank {
-                true => offer.own,
-                false => Spans { source: span(0)?, target: span(3)? },
+            let mut spans = if rank == region.rank {
+                offer.own
+            } else {
+                Spans { source: span(0)?, target: span(3)? }
             };
             if let Pattern::AllToAll { send, recv, .. } = offer.pattern {
                 let start = match send {

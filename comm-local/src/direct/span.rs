@@ -10,6 +10,8 @@ use super::exports::Location;
 use crate::mapping::Mapping;
 use crate::region::Region;
 
+/// A range of addresses in this process. It borrows nothing, so only `unsafe` methods give its
+/// bytes.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Span {
     pub address: usize,
@@ -21,14 +23,17 @@ impl Span {
         Self { address: bytes.cast::<u8>().expose_provenance(), len: bytes.len() }
     }
 
-    /// How a thread tells another where it is.
+    /// The location that a thread gives for this span, which is simply its address.
     pub fn location(self) -> Location {
         Location { offset: self.address as u64, order: 0 }
     }
 
-    /// `None` if it does not fit.
+    /// Returns `len` bytes of the span, after the first `skip`. Returns `None` if they do not fit.
     pub fn part(self, skip: usize, len: usize) -> Option<Self> {
-        (skip.checked_add(len)? <= self.len).then(|| Self { address: self.address + skip, len })
+        if skip.checked_add(len)? > self.len {
+            return None;
+        }
+        Some(Self { address: self.address + skip, len })
     }
 
     /// # Safety
@@ -36,35 +41,40 @@ impl Span {
     /// The span has been lent, and no rank writes `range` while the borrow lasts.
     #[inline]
     pub unsafe fn get<'a>(self, range: Range<usize>) -> &'a [u8] {
-        // SAFETY: the caller's promise, and `start` has checked the bounds.
+        // SAFETY: the caller promises that no rank writes the range, and `start` checks its bounds.
         unsafe { std::slice::from_raw_parts(self.start(&range), range.len()) }
     }
 
     /// # Safety
     ///
-    /// The span has been lent to be written, and nothing else touches `range` while the borrow lasts.
+    /// The span has been lent to be written, and nothing else touches `range` while the borrow
+    /// lasts.
     #[inline]
     pub unsafe fn get_mut<'a>(self, range: Range<usize>) -> &'a mut [u8] {
-        // SAFETY: as above.
+        // SAFETY: the caller promises that nothing else touches the range, and `start` checks its
+        // bounds.
         unsafe { std::slice::from_raw_parts_mut(self.start(&range), range.len()) }
     }
 
     #[inline]
     fn start(self, range: &Range<usize>) -> *mut u8 {
         assert!(range.end <= self.len, "a range is outside its buffer");
-        match range.is_empty() {
-            true => std::ptr::dangling_mut(),
-            false => with_exposed_provenance_mut(self.address + range.start),
+        if range.is_empty() {
+            std::ptr::dangling_mut()
+        } else {
+            with_exposed_provenance_mut(self.address + range.start)
         }
     }
 }
 
-/// The peers' heap segments that have been mapped: by rank, each with its offset.
+/// For each peer, the segments of its heap that this rank has mapped, each with its offset in the
+/// file.
 #[derive(Default)]
-pub(super) struct Segments(Vec<Vec<(u64, Arc<Mapping>)>>);
+pub(super) struct PeerSegments(Vec<Vec<(u64, Arc<Mapping>)>>);
 
-impl Segments {
-    /// Finds the `len` bytes that `rank` has said are `at` some place. They stay mapped while this lives.
+impl PeerSegments {
+    /// Returns the span of the `len` bytes that `rank` has offered `at` some location, and maps
+    /// their segment if necessary. It stays mapped until `self` is dropped.
     pub fn reach(
         &mut self,
         region: &Region,
@@ -77,7 +87,8 @@ impl Segments {
         }
         self.0.resize_with(region.geometry.size, Vec::new);
         let size = 1usize.checked_shl(at.order.into()).ok_or_else(|| malformed(rank))?;
-        let (start, known) = (at.offset & !(size as u64 - 1), &mut self.0[rank]);
+        let start = at.offset & !(size as u64 - 1);
+        let known = &mut self.0[rank];
         let index = match known.iter().position(|(offset, _)| *offset == start) {
             Some(index) => index,
             None => {
@@ -85,7 +96,8 @@ impl Segments {
                 known.len() - 1
             }
         };
-        let segment = Span { address: known[index].1.address(), len: known[index].1.len() };
+        let (_, mapping) = &known[index];
+        let segment = Span { address: mapping.address(), len: mapping.len() };
         segment.part((at.offset - start) as usize, len).ok_or_else(|| malformed(rank))
     }
 }

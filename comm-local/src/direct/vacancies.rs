@@ -25,6 +25,7 @@ impl Vacancies {
         Some(start)
     }
 
+    /// Frees a range, and merges it with the free ranges that it touches.
     pub fn give_back(&mut self, mut start: u64, len: u64) {
         let mut end = start + len;
         if let Some(&room) = self.by_start.get(&end) {

@@ -1,12 +1,12 @@
 //! Shows that a rank is alive before it has joined any shared memory.
 //!
-//! A beacon is a name in the network namespace, which the kernel frees when the process ends.
+//! A beacon is a socket with an abstract name, which the kernel frees when the process ends.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::{io, net};
 
-/// It is lit until it is dropped.
+/// A rank's beacon, which stays lit until this is dropped.
 pub(crate) struct Beacon {
     _socket: UnixDatagram,
 }
@@ -22,7 +22,7 @@ impl Beacon {
         Ok(Self { _socket: socket })
     }
 
-    /// Whether it is certain that nobody has the beacon `nonce`.
+    /// Returns true if it is certain that no process holds the beacon `nonce`.
     pub fn is_out(nonce: u64) -> bool {
         let reach = || UnixDatagram::unbound()?.connect_addr(&address(nonce)?);
         reach().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)

@@ -2,11 +2,15 @@
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
-/// The kernel gives the peer's user as this process's user namespace numbers it. rustix's wrapper
-/// will not do: it cannot hold the process id 0 of a peer in another PID namespace.
+/// Returns true if the peer of `connection` runs as this process's user. The kernel translates the
+/// peer's user id into this process's user namespace.
+///
+/// This calls libc because rustix's wrapper cannot represent the process id 0, which a peer in
+/// another PID namespace has.
 pub fn is_same_user(connection: &OwnedFd) -> bool {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let (socket, mut len) = (connection.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    let socket = connection.as_raw_fd();
+    let mut len = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: the call writes at most `len` bytes to `peer`, which holds only integers.
     let code = unsafe {
         libc::getsockopt(

@@ -1,9 +1,9 @@
 //! Brings the processes of one machine to one shared file.
 //!
-//! Rank 0 listens on a `socket`, and sends the file to each client that runs as the same user. Clients
-//! check rank 0's user too. A process that cannot take its rank, as when another has it, says so to
-//! rank 0, and the start fails for all. Rank 0 reads from no other client, so a stray connection
-//! cannot hold it up.
+//! Rank 0 listens on a `socket`, and sends the file to each client that runs as the same user.
+//! Clients check rank 0's user too. A process that cannot take its rank, as when another has it,
+//! says so to rank 0, and the start fails for all. Rank 0 reads from no other client, so a stray
+//! connection cannot hold it up.
 
 mod beacon;
 #[allow(unsafe_code)]
@@ -25,11 +25,13 @@ use crate::Node;
 pub(crate) use beacon::Beacon;
 use credentials::is_same_user;
 pub use exit_notice::ExitNotice;
+use socket::Intent;
 
 /// After a stall this long, a rank looks at the others' beacons.
 const WATCH_AFTER: Duration = Duration::from_millis(20);
 
-/// A rank that has lost another keeps its own beacon lit for this long, so that the rest blame the same one.
+/// A rank that has lost another keeps its own beacon lit for this long. The remaining ranks then
+/// blame the same rank, and not this one.
 const LINGER: Duration = Duration::from_millis(150);
 
 /// What a survey has shown of a rank that is to join.
@@ -47,8 +49,8 @@ fn failed(cause: Errno) -> Error {
 }
 
 impl Node {
-    /// Becomes `rank` of the `size` that share the memory of `job`, and waits until all have come.
-    /// `expected` has each of them if a survey has been taken, and is otherwise empty.
+    /// Joins the shared memory of `job` as `rank`, and waits until all `size` ranks have joined. If
+    /// a survey has been taken, `expected` describes each of them. Otherwise it is empty.
     pub(crate) fn join(
         job: &str,
         rank: usize,
@@ -71,16 +73,24 @@ impl Node {
 
     fn meet(job: &LocalJob<'_>, rank: usize, wait: &Wait<'_>) -> Result<Self> {
         let size = job.size;
-        let (node, listeners) = if rank == 0 {
-            let listeners = job.listen()?;
-            (Self::create(size)?, listeners)
+        let mut listeners = Vec::new();
+        let node = if rank == 0 {
+            listeners = job.listen()?;
+            Self::create(size)?
         } else {
-            let node = job.fetch_file(wait).and_then(|file| Self::open(file, rank, size));
-            (node.inspect_err(|error| job.tell_rank_0(rank, error))?, Vec::new())
+            match job.fetch_file(wait).and_then(|file| Self::open(file, rank, size)) {
+                Ok(node) => node,
+                Err(error) => {
+                    job.tell_rank_0(rank, &error);
+                    return Err(error);
+                }
+            }
         };
-        // The others watch rank 0, and quote what it has reported.
-        wait.until(&mut Arrivals { job, node: &node, listeners })
-            .inspect_err(|error| node.report(&error.to_string()))?;
+        if let Err(error) = wait.until(&mut Arrivals { job, node: &node, listeners }) {
+            // The ranks that are watching this one will quote this in their own errors.
+            node.report(&error.to_string());
+            return Err(error);
+        }
         Ok(node)
     }
 }
@@ -90,25 +100,28 @@ struct LocalJob<'a> {
     id: &'a str,
     size: usize,
     expected: &'a [Expected],
-    /// Where rank 0 listens. The first has the user's id, so that two users' jobs may have one name.
-    /// The second is for ranks whose user namespaces give the same user different ids.
+    /// The two names at which rank 0 listens. The first includes the user's id, so that two users
+    /// can run jobs with the same id. The second serves ranks whose user namespaces give the same
+    /// user different ids.
     names: [String; 2],
 }
 
 impl<'a> LocalJob<'a> {
     fn new(id: &'a str, size: usize, expected: &'a [Expected]) -> Self {
-        // Hashed, since an address holds only 107 bytes.
+        // The job's id is hashed, because a socket's address holds only 107 bytes.
         let name = |user: String| format!("comm-{user}-{:016x}", hash_bytes(id.as_bytes()));
         Self { id, size, expected, names: [geteuid().as_raw().to_string(), "any".into()].map(name) }
     }
 
+    /// Listens at each of the job's names that is free. Fails if another process of this user holds
+    /// one.
     fn listen(&self) -> Result<Vec<OwnedFd>> {
         let mut listeners = Vec::new();
         for name in &self.names {
             match socket::listen(name) {
                 Ok(listener) => listeners.push(listener),
                 Err(Errno::ADDRINUSE) => {
-                    let holder = socket::connect(name, true).map_err(failed)?;
+                    let holder = socket::connect(name, Intent::SendText).map_err(failed)?;
                     if let Some(other) = holder.filter(is_same_user) {
                         let cause = "two processes claim to be rank 0 on this machine; give each \
                                      job its own COMM_JOB_ID or MASTER_PORT";
@@ -125,29 +138,33 @@ impl<'a> LocalJob<'a> {
         Ok(listeners)
     }
 
+    /// Connects to rank 0, and waits until it has sent the shared file.
     fn fetch_file(&self, wait: &Wait<'_>) -> Result<OwnedFd> {
         let mut client = Client { job: self, connection: None, file: None, met_other_user: false };
-        wait.until(&mut client).map_err(|error| match client.met_other_user {
-            true => {
-                error.with_note("a rank 0 that waits under this job's name runs as another user")
+        if let Err(mut error) = wait.until(&mut client) {
+            if client.met_other_user {
+                error = error
+                    .with_note("a rank 0 that waits under this job's name runs as another user");
             }
-            false => error,
-        })?;
+            return Err(error);
+        }
         client.file.ok_or_else(|| failed(Errno::BADF))
     }
 
-    /// Rank 0 has its own deadline, and learns of lost ranks by itself.
+    /// Tells rank 0 that `rank` cannot join because of `error`. Timeouts and lost ranks are not
+    /// passed on, since rank 0 finds those by itself.
     fn tell_rank_0(&self, rank: usize, error: &Error) {
         if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost) {
             return;
         }
-        let connect = |name: &String| socket::connect(name, true).ok()?.filter(is_same_user);
+        let connect =
+            |name: &String| socket::connect(name, Intent::SendText).ok()?.filter(is_same_user);
         if let Some(connection) = self.names.iter().find_map(connect) {
             socket::send_text(&connection, &format!("rank {rank} cannot join: {error}"));
         }
     }
 
-    /// What errors call `rank`.
+    /// The number by which errors name the local `rank`: its rank in the world, if that is known.
     fn name(&self, rank: usize) -> usize {
         self.expected.get(rank).map_or(rank, |expected| expected.world_rank)
     }
@@ -168,7 +185,8 @@ impl<'a> LocalJob<'a> {
     }
 }
 
-/// It is marked as a timeout, since the rank may have left only because another never came.
+/// The exit reason of a rank that left during start-up. It is marked as a timeout, since the rank
+/// may have left only because another never came.
 fn exit_reason(reason: String) -> ExitReason {
     ExitReason { timed_out: true, ..ExitReason::new(reason) }
 }
@@ -183,13 +201,16 @@ struct Arrivals<'a> {
 impl Awaited for Arrivals<'_> {
     fn poll(&mut self) -> Result<Progress> {
         for listener in &self.listeners {
-            // Bounded, and never counted as progress, so that strays cannot put off the deadline.
+            // The loop is bounded and never counts as progress, so that stray connections cannot
+            // put off the deadline.
             for _ in 0..self.job.size {
                 match socket::accept(listener).map_err(failed)? {
                     None => break,
                     Some((connection, _)) if !is_same_user(&connection) => {}
-                    Some((connection, false)) => socket::send_file(&connection, self.node.file()),
-                    Some((connection, true)) => {
+                    Some((connection, Intent::Receive)) => {
+                        socket::send_file(&connection, self.node.file())
+                    }
+                    Some((connection, Intent::SendText)) => {
                         let cause = socket::receive_text(connection);
                         let cause = cause.as_deref().unwrap_or("a rank cannot join");
                         return Err(Error::new(ErrorKind::Launch, cause));
@@ -235,7 +256,7 @@ impl Awaited for Client<'_> {
     fn poll(&mut self) -> Result<Progress> {
         for name in &self.job.names {
             if self.connection.is_none()
-                && let Some(connection) = socket::connect(name, false).map_err(failed)?
+                && let Some(connection) = socket::connect(name, Intent::Receive).map_err(failed)?
             {
                 self.connection = Some(connection).filter(is_same_user);
                 self.met_other_user = self.connection.is_none();

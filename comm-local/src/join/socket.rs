@@ -17,6 +17,15 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const TEXT_SENDER: &str = "comm-text-";
 const MAX_TEXT_BYTES: usize = 512;
 
+/// What a client connects for.
+#[derive(Clone, Copy)]
+pub enum Intent {
+    /// It waits for the listener to send something.
+    Receive,
+    /// It has a text for the listener. It shows that by giving its own socket a name that begins
+    /// with [`TEXT_SENDER`].
+    SendText,
+}
 fn open(name: Option<&str>) -> Result<OwnedFd> {
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
     if let Some(name) = name {
@@ -30,10 +39,12 @@ pub fn listen(name: &str) -> Result<OwnedFd> {
     net::listen(&socket, -1).map(|()| socket)
 }
 
-/// `None` if nothing takes the connection yet. A client that `has_text` to send gives its own socket
-/// a name, by which the listener knows to wait for it.
-pub fn connect(name: &str, has_text: bool) -> Result<Option<OwnedFd>> {
-    let socket = open(has_text.then(|| format!("{TEXT_SENDER}{:016x}", nonce())).as_deref())?;
+/// Connects to the socket `name`. Returns `None` if nothing accepts connections there yet.
+pub fn connect(name: &str, intent: Intent) -> Result<Option<OwnedFd>> {
+    let socket = match intent {
+        Intent::Receive => open(None)?,
+        Intent::SendText => open(Some(&format!("{TEXT_SENDER}{:016x}", nonce())))?,
+    };
     match net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?) {
         Ok(()) => Ok(Some(socket)),
         Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::NOENT | Errno::INTR) => Ok(None),
@@ -41,44 +52,49 @@ pub fn connect(name: &str, has_text: bool) -> Result<Option<OwnedFd>> {
     }
 }
 
-/// A waiting connection, and whether its client has text to send.
-pub fn accept(listener: &OwnedFd) -> Result<Option<(OwnedFd, bool)>> {
+/// Accepts a connection if one is waiting, and returns it with its client's intent.
+pub fn accept(listener: &OwnedFd) -> Result<Option<(OwnedFd, Intent)>> {
     match net::acceptfrom_with(listener, FLAGS) {
         Ok((connection, from)) => {
             let from = from.and_then(|address| SocketAddrUnix::try_from(address).ok());
             let name = from.as_ref().and_then(SocketAddrUnix::abstract_name).unwrap_or_default();
-            Ok(Some((connection, name.starts_with(TEXT_SENDER.as_bytes()))))
+            let has_text = name.starts_with(TEXT_SENDER.as_bytes());
+            Ok(Some((connection, if has_text { Intent::SendText } else { Intent::Receive })))
         }
         Err(Errno::AGAIN | Errno::CONNABORTED | Errno::INTR) => Ok(None),
         Err(cause) => Err(cause),
     }
 }
 
-/// A reader that gets nothing does without, so a failure here needs no handling.
+/// Sends `text`. A failure is ignored, since the reader can do without the text.
 pub fn send_text(connection: &OwnedFd, text: &str) {
     _ = net::send(connection, text.as_bytes(), SendFlags::NOSIGNAL);
 }
 
 /// Waits briefly for what [`send_text`] has sent.
 pub fn receive_text(connection: OwnedFd) -> Option<String> {
-    let (mut stream, mut bytes) = (UnixStream::from(connection), [0; MAX_TEXT_BYTES]);
+    let mut stream = UnixStream::from(connection);
+    let mut bytes = [0; MAX_TEXT_BYTES];
     stream.set_nonblocking(false).ok()?;
     stream.set_read_timeout(Some(Duration::from_millis(500))).ok()?;
     let len = stream.read(&mut bytes).ok().filter(|&len| len > 0)?;
     Some(peer_text(&bytes[..len]))
 }
 
-/// A client that gets nothing connects again, so a failure here needs no handling.
+/// Sends `file`. A failure is ignored, since a client that gets no file connects again.
 pub fn send_file(connection: &OwnedFd, file: BorrowedFd<'_>) {
-    let (files, mut space) = ([file], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let files = [file];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
     _ = net::sendmsg(connection, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL);
 }
 
-/// `None` if the connection has ended with no file, and `AGAIN` if one may still come.
+/// Receives the file that [`send_file`] has sent. Returns `None` if the connection has ended
+/// without one, and the error `AGAIN` if one may still come.
 pub fn receive_file(connection: &OwnedFd) -> Result<Option<OwnedFd>> {
-    let (mut byte, mut space) = ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut byte = [0];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let data = &mut [IoSliceMut::new(&mut byte)];
     match net::recvmsg(connection, data, &mut control, RecvFlags::CMSG_CLOEXEC) {
