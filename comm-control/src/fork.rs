@@ -1,4 +1,5 @@
-//! Closes the link's sockets in a forked child, which would keep them open after its parent's death.
+//! Closes the link's sockets in a forked child. Otherwise the child would keep them open after its
+//! parent has died, and the peers would not notice the death.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Once;
@@ -7,12 +8,13 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use comm_core::process::Owner;
 
-/// A bit for each descriptor to close, up to Linux's default limit. The handler can take no lock.
+/// One bit for each descriptor that a child must close, up to Linux's default limit. These are
+/// atomics because a fork handler cannot take a lock.
 static MARKED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 /// How many words of `MARKED` have ever been used.
 static WORDS: AtomicUsize = AtomicUsize::new(0);
 
-/// A descriptor that a forked child does not have.
+/// A descriptor that is closed in a forked child.
 pub struct Uninherited {
     /// `None` only during the drop.
     fd: Option<OwnedFd>,
@@ -22,7 +24,7 @@ pub struct Uninherited {
 impl Uninherited {
     pub fn new(fd: OwnedFd) -> Self {
         static HANDLER: Once = Once::new();
-        // This also keeps `dlclose` from unmapping the handler.
+        // `Owner::current` also keeps `dlclose` from unmapping the handler.
         let owner = Owner::current();
         // SAFETY: the handler only uses atomics and `close`, which are allowed in a forked child.
         HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_all)) });
@@ -34,28 +36,36 @@ impl Uninherited {
         Self { fd: Some(fd), owner }
     }
 
-    /// The descriptor, unless this is a forked child.
+    /// Returns the descriptor, or `BADF` in a forked child.
     pub fn get(&self) -> rustix::io::Result<BorrowedFd<'_>> {
-        let fd = self.fd.as_ref().filter(|_| self.owner.is_current());
-        fd.map(AsFd::as_fd).ok_or(rustix::io::Errno::BADF)
+        match &self.fd {
+            Some(fd) if self.owner.is_current() => Ok(fd.as_fd()),
+            _ => Err(rustix::io::Errno::BADF),
+        }
     }
 }
 
 impl Drop for Uninherited {
     fn drop(&mut self) {
-        // In a child the number may be another file's by now.
-        let Ok(number) = self.get().map(|fd| fd.as_raw_fd() as usize) else {
-            return std::mem::forget(self.fd.take());
+        let Ok(fd) = self.get() else {
+            // A forked child has already closed it, and the number may be another file's by now.
+            std::mem::forget(self.fd.take());
+            return;
         };
-        MARKED.get(number / 64).inspect(|word| _ = word.fetch_and(!(1 << (number % 64)), SeqCst));
+        let number = fd.as_raw_fd() as usize;
+        if let Some(word) = MARKED.get(number / 64) {
+            word.fetch_and(!(1 << (number % 64)), SeqCst);
+        }
     }
 }
 
+/// The fork handler, which runs in the child.
 extern "C" fn close_all() {
     for (index, word) in MARKED.iter().enumerate().take(WORDS.load(SeqCst)) {
         let bits = word.swap(0, SeqCst);
         for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-            // SAFETY: the descriptor is an `Uninherited`'s, which neither uses nor closes it in a child.
+            // SAFETY: the descriptor is an `Uninherited`'s, which neither uses nor closes it in a
+            // child.
             unsafe { libc::close((index * 64 + bit) as libc::c_int) };
         }
     }

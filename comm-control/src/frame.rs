@@ -1,4 +1,5 @@
-//! What a connection carries after its handshake: packets, each after its length in 4 little-endian bytes.
+//! The framing of a connection after its handshake. Each packet is preceded by its length, in 4
+//! little-endian bytes.
 
 use comm_engine::MAX_PACKET_BYTES;
 
@@ -12,7 +13,7 @@ pub fn prefix(packet: &[u8]) -> [u8; PREFIX_BYTES] {
 #[derive(Default)]
 pub struct Decoder {
     prefix: Vec<u8>,
-    /// What has come of the packet that `prefix` announces.
+    /// The bytes of the current packet that have arrived so far.
     partial: Vec<u8>,
 }
 
@@ -37,7 +38,8 @@ impl Decoder {
     }
 }
 
-/// Moves bytes from the front of `source` to `room`, until that has `len` or there are no more.
+/// Moves bytes from the front of `source` to the end of `room`, until `room` has `len` bytes or
+/// `source` is empty.
 fn fill(room: &mut Vec<u8>, len: usize, source: &mut &[u8]) {
     let missing = len - room.len();
     let (taken, rest) = source.split_at(source.len().min(missing));

@@ -13,9 +13,13 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::socket::Socket;
 
+// The number of each step goes into its HMAC, so that one step's value is useless in another.
+const NONCE: u8 = 1;
+const DIALER_PROOF: u8 = 2;
+const ACCEPTOR_PROOF: u8 = 3;
 type Digest = [u8; 32];
 
-/// Step 2: a nonce, a little-endian rank, and a proof.
+/// The length of the dialer's message: a nonce, a little-endian rank, and a proof.
 pub const HELLO_BYTES: usize = 32 + 8 + 32;
 
 pub struct Secret(pub [u8; Self::BYTES]);
@@ -25,7 +29,7 @@ impl Secret {
 
     pub fn draw() -> Result<Self> {
         let mut bytes = [0; Self::BYTES];
-        // So few bytes always come whole.
+        // `getrandom` never returns fewer bytes than asked for when they are this few.
         retry_on_intr(|| getrandom(&mut bytes[..], GetRandomFlags::empty())).map_err(|cause| {
             Error::backend(format!("cannot draw a random secret: {cause}")).with_source(cause)
         })?;
@@ -34,18 +38,18 @@ impl Secret {
 }
 
 /// What a rank needs for its side of any handshake.
-pub struct Identity {
+pub struct Credentials {
     pub rank: usize,
     secret: Secret,
     nonces: u64,
 }
 
-impl Identity {
+impl Credentials {
     pub fn new(rank: usize, secret: Secret) -> Self {
         Self { rank, secret, nonces: 0 }
     }
 
-    /// From now on, a connection must prove that it knows this one.
+    /// Makes later handshakes use `secret`. Connections that are already open stay open.
     pub fn replace_secret(&mut self, secret: Secret) {
         self.secret = secret;
     }
@@ -53,56 +57,61 @@ impl Identity {
     fn mac(&self, step: u8, nonces: &[&[u8]], numbers: [u64; 2]) -> HMAC {
         let mut mac = HMAC::new(self.secret.0);
         mac.update([step]);
-        nonces.iter().for_each(|nonce| mac.update(nonce));
+        for nonce in nonces {
+            mac.update(nonce);
+        }
         mac.update(numbers.map(u64::to_le_bytes).as_flattened());
         mac
     }
 
-    /// It never repeats in the job, and nobody outside the job can foresee it.
+    /// Returns a nonce that never repeats in the job, and that nobody outside the job can predict.
     fn nonce(&mut self) -> Digest {
         self.nonces += 1;
-        self.mac(1, &[], [self.rank as u64, self.nonces]).finalize()
+        self.mac(NONCE, &[], [self.rank as u64, self.nonces]).finalize()
     }
 }
 
-/// The bytes of one step that have come so far.
-struct Step<const LEN: usize> {
+/// The part of a handshake message of `LEN` bytes that has arrived so far.
+struct PartialMessage<const LEN: usize> {
     bytes: [u8; LEN],
     filled: usize,
 }
 
-impl<const LEN: usize> Step<LEN> {
+impl<const LEN: usize> PartialMessage<LEN> {
     const EMPTY: Self = Self { bytes: [0; LEN], filled: 0 };
 
-    /// Reads no further than the step's end, and gives its bytes once, when they are whole.
+    /// Reads what has arrived, but never past the end of the message. Returns the message once it
+    /// is whole, and then starts on the next.
     fn read(&mut self, socket: &Socket) -> rustix::io::Result<Option<[u8; LEN]>> {
-        self.filled = match socket.read(&mut self.bytes[self.filled..])? {
-            0 => return Ok(None),
-            len => (self.filled + len) % LEN,
-        };
-        Ok((self.filled == 0).then_some(self.bytes))
+        self.filled += socket.read(&mut self.bytes[self.filled..])?;
+        if self.filled < LEN {
+            return Ok(None);
+        }
+        self.filled = 0;
+        Ok(Some(self.bytes))
     }
 }
 
 /// The side that dialed.
 pub struct Dialer {
-    step: Step<32>,
+    step: PartialMessage<32>,
     /// The proof to expect, once this side has sent its own.
     expected: Option<HMAC>,
 }
 
 impl Default for Dialer {
     fn default() -> Self {
-        Self { step: Step::EMPTY, expected: None }
+        Self { step: PartialMessage::EMPTY, expected: None }
     }
 }
 
 impl Dialer {
-    /// Says whether `peer` has accepted this rank, and proved itself. A wrong proof is the error `ACCESS`.
+    /// Continues the handshake. Returns true once `peer` has accepted this rank and proved itself.
+    /// A wrong proof gives the error `ACCESS`.
     pub fn advance(
         &mut self,
         socket: &Socket,
-        own: &mut Identity,
+        own: &mut Credentials,
         peer: usize,
     ) -> rustix::io::Result<bool> {
         while let Some(theirs) = self.step.read(socket)? {
@@ -113,10 +122,11 @@ impl Dialer {
                     Err(Errno::ACCESS)
                 };
             }
-            let (ours, ranks) = (own.nonce(), [own.rank as u64, peer as u64]);
-            let proof = own.mac(2, &[&theirs, &ours], ranks).finalize();
+            let ours = own.nonce();
+            let ranks = [own.rank as u64, peer as u64];
+            let proof = own.mac(DIALER_PROOF, &[&theirs, &ours], ranks).finalize();
             socket.write_whole(&[&ours[..], &ranks[0].to_le_bytes(), &proof].concat())?;
-            self.expected = Some(own.mac(3, &[&theirs, &ours], ranks));
+            self.expected = Some(own.mac(ACCEPTOR_PROOF, &[&theirs, &ours], ranks));
         }
         Ok(false)
     }
@@ -125,28 +135,34 @@ impl Dialer {
 /// The side that accepted.
 pub struct Acceptor {
     nonce: Digest,
-    hello: Step<HELLO_BYTES>,
+    hello: PartialMessage<HELLO_BYTES>,
 }
 
 impl Acceptor {
-    pub fn begin(socket: &Socket, own: &mut Identity) -> rustix::io::Result<Self> {
+    pub fn begin(socket: &Socket, own: &mut Credentials) -> rustix::io::Result<Self> {
         let nonce = own.nonce();
-        socket.write_whole(&nonce).map(|()| Self { nonce, hello: Step::EMPTY })
+        socket.write_whole(&nonce)?;
+        Ok(Self { nonce, hello: PartialMessage::EMPTY })
     }
 
-    /// Gives the rank that dialed, once it has proved itself, if it `is_expected`.
+    /// Continues the handshake. Returns the dialer's rank once it has proved itself. A wrong proof,
+    /// or a rank for which `is_expected` returns false, gives the error `ACCESS`.
     pub fn advance(
         &mut self,
         socket: &Socket,
-        own: &Identity,
+        own: &Credentials,
         is_expected: impl FnOnce(usize) -> bool,
     ) -> rustix::io::Result<Option<usize>> {
         let Some(hello) = self.hello.read(socket)? else { return Ok(None) };
         let peer = u64::from_le_bytes(std::array::from_fn(|at| hello[32 + at]));
         let mac = |step| own.mac(step, &[&self.nonce, &hello[..32]], [peer, own.rank as u64]);
-        let is_proved = hello.last_chunk().is_some_and(|proof| mac(2).finalize_verify(proof));
-        let peer = usize::try_from(peer).ok().filter(|&peer| is_proved && is_expected(peer));
-        let peer = peer.ok_or(Errno::ACCESS)?;
-        socket.write_whole(&mac(3).finalize()).map(|()| Some(peer))
+        let is_proved =
+            hello.last_chunk().is_some_and(|proof| mac(DIALER_PROOF).finalize_verify(proof));
+        let peer = usize::try_from(peer).map_err(|_| Errno::ACCESS)?;
+        if !is_proved || !is_expected(peer) {
+            return Err(Errno::ACCESS);
+        }
+        socket.write_whole(&mac(ACCEPTOR_PROOF).finalize())?;
+        Ok(Some(peer))
     }
 }

@@ -1,8 +1,8 @@
 //! Picks the network interface that a rank listens on.
 //!
-//! A machine often has several, and only some reach the other machines. The one through which a rank has
-//! reached the store is known to work. A rank that has the store on its own machine learns nothing from
-//! that, so it takes the interface that leads to a rank which came from outside.
+//! A machine often has several interfaces, and only some of them reach the other machines. The one
+//! through which a rank has reached the store is known to work. A rank on the store's own machine
+//! has used loopback, so it takes the interface that leads to one of the other ranks.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
@@ -57,16 +57,27 @@ pub fn decode_ip(bytes: [u8; IP_BYTES]) -> IpAddr {
     Ipv6Addr::from(bytes).to_canonical()
 }
 
-/// Picks this rank's interface, in one round of `all_gather`. The outer error is that round's.
+/// Picks this rank's interface, in one round of `all_gather`.
+///
+/// The outer error means that the round failed. The inner one means that this rank has no usable
+/// interface, which the caller must still tell the other ranks.
 pub fn agree(preference: &Preference, all_gather: AllGather<'_>) -> Result<Result<Interface>> {
     let own = choose_alone(preference);
-    let known = own.as_ref().ok().and_then(Option::as_ref).map(|interface| interface.ip);
-    let all = all_gather(&encode_ip(known.unwrap_or(UNKNOWN)))?;
+    let own_ip = match &own {
+        Ok(Some(interface)) => interface.ip,
+        _ => UNKNOWN,
+    };
+    let all = all_gather(&encode_ip(own_ip))?;
     let others: Vec<IpAddr> = all.as_chunks().0.iter().copied().map(decode_ip).collect();
-    Ok(own.transpose().unwrap_or_else(|| choose_by(&others, preference)))
+    Ok(match own {
+        Ok(Some(interface)) => Ok(interface),
+        Ok(None) => choose_by(&others, preference),
+        Err(error) => Err(error),
+    })
 }
 
-/// The interface that a variable names, or else the one that has led to the store on another machine.
+/// Returns the interface that a variable names, or else the one through which this rank has reached
+/// a store on another machine. Returns `None` if there is neither.
 fn choose_alone(preference: &Preference) -> Result<Option<Interface>> {
     let up = interfaces()?;
     if let Some(setting) = setting(preference)? {
@@ -76,13 +87,15 @@ fn choose_alone(preference: &Preference) -> Result<Option<Interface>> {
     Ok(up.into_iter().find(|interface| Some(interface.ip) == route))
 }
 
-/// The interface that leads to the first of `others` that is known.
+/// Returns the interface that leads to the first usable address among `others`, the addresses that
+/// the other ranks have chosen.
 fn choose_by(others: &[IpAddr], preference: &Preference) -> Result<Interface> {
     let up = interfaces()?;
     let outside = others.iter().find(|ip| **ip != UNKNOWN && !ip.is_loopback());
     let source = match outside {
         Some(&ip) => source_address(ip),
-        None => preference.is_one_machine.then_some(Ipv4Addr::LOCALHOST.into()),
+        None if preference.is_one_machine => Some(Ipv4Addr::LOCALHOST.into()),
+        None => None,
     };
     match up.iter().find(|interface| Some(interface.ip) == source) {
         Some(interface) => Ok(interface.clone()),
@@ -98,7 +111,7 @@ fn source_address(ip: IpAddr) -> Option<IpAddr> {
     Some(socket.local_addr().ok()?.ip())
 }
 
-/// The first of the variables that is set.
+/// Reads the first variable that is set, of ours, Gloo's and NCCL's.
 fn setting(preference: &Preference) -> Result<Option<Setting>> {
     let read = |variable, filter: fn(&str) -> String| {
         env_var(variable, "a list of interfaces", |text| {
@@ -109,7 +122,7 @@ fn setting(preference: &Preference) -> Result<Option<Setting>> {
     // Gloo takes whole names.
     let gloo = read("GLOO_SOCKET_IFNAME", |names| format!("={names}"))?;
     let nccl = read("NCCL_SOCKET_IFNAME", str::to_owned)?;
-    Ok(ours.or(gloo.filter(|_| preference.follows_gloo)).or(nccl))
+    if preference.follows_gloo { Ok(ours.or(gloo).or(nccl)) } else { Ok(ours.or(nccl)) }
 }
 
 fn interfaces() -> Result<Vec<Interface>> {
@@ -120,30 +133,35 @@ fn interfaces() -> Result<Vec<Interface>> {
     Ok(up.map(|interface| Interface { ip: interface.ip(), name: interface.name }).collect())
 }
 
-/// The first of the interfaces that `setting` allows. Loopback is the last resort, and IPv4 comes before
-/// IPv6.
+/// The first of the interfaces that `setting` allows. Loopback is the last resort, and IPv4 comes
+/// before IPv6.
 fn pick(up: &[Interface], setting: Option<&Setting>) -> Result<Interface> {
     let filter = setting.map_or("^docker", |setting| &setting.filter);
     let allowed = up.iter().filter(|interface| allows(filter, &interface.name));
     let first = allowed.min_by_key(|it| (it.name == "lo" || it.ip.is_loopback(), it.ip.is_ipv6()));
-    first.cloned().ok_or_else(|| {
-        let Some(Setting { variable, filter }) = setting else {
-            return Error::new(ErrorKind::Launch, "no network interface is up").with_note(ADVICE);
-        };
-        let up: Vec<_> = up.iter().map(|Interface { name, ip }| format!("{name} {ip}")).collect();
-        let up = up.join(", ");
-        let cause =
-            format!("{variable} is {filter:?}, which matches no interface that is up ({up})");
-        Error::new(ErrorKind::Launch, cause)
-    })
+    if let Some(first) = first {
+        return Ok(first.clone());
+    }
+    let Some(Setting { variable, filter }) = setting else {
+        return Err(Error::new(ErrorKind::Launch, "no network interface is up").with_note(ADVICE));
+    };
+    let up: Vec<_> = up.iter().map(|Interface { name, ip }| format!("{name} {ip}")).collect();
+    let up = up.join(", ");
+    let cause = format!("{variable} is {filter:?}, which matches no interface that is up ({up})");
+    Err(Error::new(ErrorKind::Launch, cause))
 }
 
-/// NCCL's syntax: prefixes with commas between, after `^` to exclude them, and `=` for whole names.
+/// Returns true if `filter` allows the interface `name`. As in NCCL, a filter is a list of prefixes
+/// with commas between. A leading `^` excludes them, and then a `=` makes them whole names.
 fn allows(filter: &str, name: &str) -> bool {
-    let (excludes, list) = filter.strip_prefix('^').map_or((false, filter), |list| (true, list));
-    let (is_exact, list) = list.strip_prefix('=').map_or((false, list), |list| (true, list));
+    let excludes = filter.starts_with('^');
+    let list = filter.strip_prefix('^').unwrap_or(filter);
+    let is_exact = list.starts_with('=');
+    let list = list.strip_prefix('=').unwrap_or(list);
     let mut entries = list.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-    excludes != entries.any(|entry| if is_exact { name == entry } else { name.starts_with(entry) })
+    let is_listed =
+        entries.any(|entry| if is_exact { name == entry } else { name.starts_with(entry) });
+    if excludes { !is_listed } else { is_listed }
 }
 
 #[cfg(test)]

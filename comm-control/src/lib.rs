@@ -4,8 +4,10 @@
 //! From the bottom up:
 //!
 //! - `interface` picks the address to listen on.
-//! - `socket` makes the system calls, and `fork` keeps the sockets from children. It has the only `unsafe`.
-//! - `handshake` proves that a connection is the job's, and `frame` cuts what it then carries into packets.
+//! - `socket` makes the system calls, and `fork` keeps the sockets from children. It has the only
+//!   `unsafe`.
+//! - `handshake` proves that a connection is the job's, and `frame` cuts what it then carries into
+//!   packets.
 //! - `mesh` keeps a rank's connections, and `link` has the thread that serves them.
 
 #![deny(unsafe_code)]
@@ -36,16 +38,19 @@ use link::Link;
 use mesh::Mesh;
 use socket::Listener;
 
-/// Gives every rank's record, in rank order. All have one length.
+/// An all-gather: it takes this rank's record, and returns all ranks' records in rank order. All
+/// must have the same length.
 pub type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
-/// A rank's address, its port, and random bytes. Rank 0's are the link's first secret.
+/// The length of a rank's record: its address, its port, and random bytes. Rank 0's random bytes
+/// become the link's first secret.
 const RECORD_BYTES: usize = IP_BYTES + 2 + Secret::BYTES;
 
 /// The thresholds that tests lower.
 #[derive(Clone, Copy)]
 struct Tuning {
-    /// How long a machine may leave TCP itself unanswered. A stopped process's kernel still answers.
+    /// How long another machine may fail to answer at the level of TCP. A stopped process does not
+    /// count, since its kernel still answers.
     silence: Duration,
     /// How long an accepted connection has to prove itself.
     handshake: Duration,
@@ -70,7 +75,8 @@ pub fn connect(
     Ok((meet(link, identity, settings, wait)?, interface?))
 }
 
-/// Listens on `ip`, and learns where the other ranks do.
+/// Listens on `ip`, and learns where the other ranks listen. If `ip` is an error, this rank still
+/// takes part in the all-gather, with a record of zeros, so that the others do not wait for it.
 fn open(
     ip: Result<IpAddr>,
     tuning: Tuning,
@@ -84,14 +90,16 @@ fn open(
     Link::start(Mesh::new(listener, rank, addresses, secret, tuning))
 }
 
+/// Starts the engine on `link`, waits for the neighbours, and agrees on a new secret.
 fn meet(link: Link, identity: Identity, settings: &Settings, wait: &Wait<'_>) -> Result<Forming> {
     let mesh = link.mesh.clone();
     let mut forming = Forming::new(Carrier::Transport(Box::new(link)), identity, settings)?;
     forming.meet(wait).map_err(|error| error.with_note(interface::ADVICE))?;
 
-    // The first secret has passed through a store, where any process may still read it. So the ranks
-    // replace it with one that only the link has carried. Both rounds use only the connections to
-    // neighbours, which are open by now, and the second keeps a rank from dialing one that has yet to change.
+    // The first secret has passed through a store, where any process may still read it. So the
+    // ranks replace it with one that only the link has carried. Both all-gathers use only the
+    // connections to neighbours, which are open by now. The second is a barrier, so that no rank
+    // dials a peer that still has the old secret.
     let drawn = forming.tell_peers(Secret::draw())?;
     let all = forming.all_gather(&drawn.0, wait)?;
     let of_rank_0 = all.first_chunk().ok_or_else(malformed)?;
@@ -112,6 +120,8 @@ fn listen(ip: IpAddr) -> Result<(Listener, [u8; RECORD_BYTES])> {
     Ok((listener, record))
 }
 
+/// Returns every rank's address, and rank 0's secret. A port of 0 means that the rank could not
+/// listen.
 fn read_records(records: &[u8]) -> Result<(Vec<SocketAddr>, Secret)> {
     let address = |record: &[u8; RECORD_BYTES]| {
         let ip = decode_ip(std::array::from_fn(|at| record[at]));

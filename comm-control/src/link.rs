@@ -1,7 +1,7 @@
 //! The mesh as a [`Transport`], and the thread that serves its sockets.
 //!
-//! Any thread writes to the sockets itself. The link's thread sleeps on them, reads what comes, and wakes
-//! the engine. It also dials again, and finishes handshakes, whatever the program is doing.
+//! Any thread writes to the sockets itself. The link's thread sleeps on them, reads what comes, and
+//! wakes the engine. It also dials again, and finishes handshakes, whatever the program is doing.
 
 use std::io;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -18,7 +18,8 @@ use super::mesh::Mesh;
 /// How often deadlines are checked, and failed dials are tried again.
 const TICK: Duration = Duration::from_millis(100);
 
-/// Dropping it closes the sockets, and its thread then ends.
+/// A rank's end of the control link. Dropping it closes the sockets, and the link's thread then
+/// ends.
 pub struct Link {
     pub mesh: Arc<Mutex<Mesh>>,
     waker: Arc<OnceLock<Waker>>,
@@ -34,6 +35,7 @@ impl Link {
     }
 }
 
+/// The body of the link's thread.
 fn serve(mesh: &Mutex<Mesh>, waker: &OnceLock<Waker>) {
     let poller = lock(mesh).poller.clone();
     let mut last_tick = Instant::now();
@@ -63,13 +65,17 @@ impl Transport for Link {
 
     fn try_recv(&mut self) -> io::Result<Option<Event>> {
         let mut mesh = lock(&self.mesh);
-        // This may take a socket's readiness from the link's thread, which then wakes nobody.
-        if mesh.events.is_empty()
-            && mesh.poll()
-            && mesh.events.is_empty()
-            && let Some(waker) = self.waker.get()
-        {
-            waker.wake_by_ref();
+        if mesh.events.is_empty() {
+            // Polling here can consume an event, such as room to write, for which the link's thread
+            // would have woken a sleeper. If it gives no packet to return, this thread must do the
+            // waking.
+            let has_moved = mesh.poll();
+            if has_moved
+                && mesh.events.is_empty()
+                && let Some(waker) = self.waker.get()
+            {
+                waker.wake_by_ref();
+            }
         }
         Ok(mesh.events.pop_front())
     }

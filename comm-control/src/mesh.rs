@@ -1,11 +1,13 @@
 //! A rank's connections, which are made on first use.
 //!
-//! Two ranks have one connection each way: a rank writes packets only where it has dialed, and dials back
-//! whoever dials it. So two that dial at once have nothing to resolve. And a socket with data to send
-//! never has any to read, which at an exit would make the kernel reset it and discard that data.
+//! Two ranks have one connection in each direction. A rank writes packets only to a connection that
+//! it has dialed, and it dials back any rank that dials it. This has two benefits. Two ranks that
+//! dial at the same time have no conflict to resolve. And a socket that sends data never has unread
+//! data, which at an exit would make the kernel reset the connection and discard what was sent.
 //!
-//! No packet is written until the receiver has ended the handshake. So once a peer has ended, all that it
-//! wrote has been read when its connection closes, or at once if there is none.
+//! No packet is written until the receiver has completed the handshake. So when a peer has ended,
+//! all its packets have been read once its connection closes. If it has no connection to this rank,
+//! it has sent none.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
@@ -16,29 +18,34 @@ use rustix::io::Errno;
 
 use super::Tuning;
 use super::frame::{Decoder, prefix};
-use super::handshake::{Acceptor, Dialer, Identity, Secret};
+use super::handshake::{Acceptor, Credentials, Dialer, Secret};
 use super::socket::{Listener, Poller, Socket, Token};
 
-/// With more connections that have yet to prove themselves, the oldest is dropped.
+/// The most accepted connections that may be waiting to prove themselves. Beyond this the oldest is
+/// dropped.
 pub const MAX_STRANGERS: usize = 128;
 
-/// How often to dial a rank that drops the handshake, as it does for a dialer that it takes for a stray.
+/// How many times to dial a rank that drops the connection during the handshake. A rank does that
+/// when it has too many strangers, or the handshake takes too long.
 const MAX_DIALS: u32 = 30;
 
 /// A peer gets no more packets while this many bytes are waiting for the kernel to take them.
 const QUEUE_BYTES: usize = 256 << 10;
 
-/// When the connection to a peer fails, that from it gets this long to deliver what is on its way.
+/// When the connection to a peer fails, the connection from that peer gets this long to deliver its
+/// last packets.
 const LAST_PACKETS: Duration = Duration::from_millis(300);
 
 const READ_BYTES: usize = 256 << 10;
 
+/// The state of this rank's connection to a peer.
 enum Outgoing {
-    /// To be dialed at the next tick. The last attempt, if there was one, failed for this cause.
+    /// The peer will be dialed at the next tick. This holds the cause if the last attempt failed.
     Due(Option<Errno>),
+    /// The handshake is under way.
     Proving(Socket, Box<Dialer>),
     Open(Socket),
-    /// It has failed for this cause, and the peer has yet to be reported.
+    /// The connection has failed for this cause, and the peer has not yet been reported as closed.
     Failed(Errno),
     /// The peer has been reported as closed, for this reason if one is known.
     Closed(Option<String>),
@@ -50,9 +57,9 @@ struct Peer {
     dropped_dials: u32,
     /// Bytes that the kernel has yet to take.
     queue: VecDeque<u8>,
-    /// The number of its connection to this rank, which may have closed since.
+    /// The number of the peer's connection to this rank, which may have closed since.
     incoming: Option<u64>,
-    /// When its connection last brought bytes, or that to it failed.
+    /// When the peer last sent bytes, or when the connection to it failed.
     last_change: Instant,
 }
 
@@ -69,15 +76,17 @@ struct Incoming {
     decoder: Decoder,
 }
 
+/// All of one rank's sockets.
 pub struct Mesh {
     pub addresses: Vec<SocketAddr>,
     pub poller: Poller,
-    pub identity: Identity,
+    pub identity: Credentials,
     pub events: VecDeque<Event>,
     tuning: Tuning,
     /// `None` once the mesh has been shut.
     listener: Option<Listener>,
     peers: HashMap<usize, Peer>,
+    /// How many connections have been accepted. Each is known by its number in this count.
     accepted: u64,
     strangers: BTreeMap<u64, Stranger>,
     incoming: HashMap<u64, Incoming>,
@@ -95,7 +104,7 @@ impl Mesh {
         Self {
             addresses,
             poller: listener.poller().clone(),
-            identity: Identity::new(rank, secret),
+            identity: Credentials::new(rank, secret),
             events: VecDeque::new(),
             tuning,
             listener: Some(listener),
@@ -130,7 +139,8 @@ impl Mesh {
         }
     }
 
-    /// Queues a packet, or returns false if there is no room. One for a rank that is gone is dropped.
+    /// Queues a packet, or returns false if there is no room. One for a rank that is gone is
+    /// dropped.
     pub fn try_send(&mut self, rank: usize, packet: &[u8]) -> bool {
         if self.is_shut() {
             return true;
@@ -151,15 +161,15 @@ impl Mesh {
         true
     }
 
-    /// Whether the kernel has taken all that was sent to `rank`. While a failure has yet to be reported,
-    /// it has not.
+    /// Returns true if the kernel has taken all that was sent to `rank`. It returns false from the
+    /// moment when the connection fails until that has been reported.
     pub fn is_flushed(&self, rank: usize) -> bool {
         let is_flushed =
             |peer: &Peer| peer.queue.is_empty() && !matches!(peer.outgoing, Outgoing::Failed(_));
         self.peers.get(&rank).is_none_or(is_flushed)
     }
 
-    /// Where `rank` listens, and what keeps this rank from dialing it.
+    /// Describes where `rank` listens and, if the last dial failed, why.
     pub fn describe(&self, rank: usize) -> String {
         let address = self.addresses[rank];
         match self.peers.get(&rank).map(|peer| &peer.outgoing) {
@@ -210,11 +220,12 @@ impl Mesh {
         were_any
     }
 
-    /// Does what is due with time.
+    /// Does the work that depends on time: it drops slow strangers, dials again, and reports failed
+    /// connections.
     pub fn tick(&mut self) {
         let Tuning { silence, handshake } = self.tuning;
         self.strangers.retain(|_, stranger| stranger.since.elapsed() < handshake);
-        // The last try may have stopped early, or lacked a descriptor.
+        // An earlier `accept` may have stopped at its limit, or for lack of a descriptor.
         self.accept();
         for rank in self.peers.keys().copied().collect::<Vec<_>>() {
             let peer = self.peer(rank);
@@ -243,29 +254,38 @@ impl Mesh {
         }
     }
 
-    /// Goes on with the handshake of the connection to `rank`, and then with its queue.
+    /// Continues the handshake of the connection to `rank`, and then writes its queue.
     fn advance(&mut self, rank: usize) -> rustix::io::Result<()> {
         let Some(peer) = self.peers.get_mut(&rank) else { return Ok(()) };
-        if let Outgoing::Proving(socket, dialer) = &mut peer.outgoing
-            && dialer.advance(socket, &mut self.identity, rank)?
+        let has_proved = match &mut peer.outgoing {
+            Outgoing::Proving(socket, dialer) => {
+                dialer.advance(socket, &mut self.identity, rank)?
+            }
+            _ => false,
+        };
+        if has_proved
             && let Outgoing::Proving(socket, _) =
                 std::mem::replace(&mut peer.outgoing, Outgoing::Due(None))
         {
             peer.outgoing = Outgoing::Open(socket);
         }
-        match &peer.outgoing {
-            Outgoing::Open(socket) if socket.read(&mut [0])? > 0 => Err(Errno::PROTO),
-            _ => peer.flush(),
+        // A peer never writes to this connection. Reading only shows whether it has closed.
+        if let Outgoing::Open(socket) = &peer.outgoing
+            && socket.read(&mut [0])? > 0
+        {
+            return Err(Errno::PROTO);
         }
+        peer.flush()
     }
 
-    /// The connection to `rank`, or an attempt at one, has failed.
+    /// Handles a failure of the connection to `rank`, or of an attempt to make one.
     fn fail(&mut self, rank: usize, cause: Errno) {
         let silence = self.tuning.silence;
         let peer = self.peer(rank);
         let was_open = matches!(peer.outgoing, Outgoing::Open(_));
         if is_silence(cause) {
-            // A dial gives up within seconds on a link that is down. An open connection would outlast that.
+            // On a network that is down, a dial fails within seconds, while an open connection
+            // lasts for the whole `silence`. So dials are repeated until that time has passed.
             if was_open || peer.first_dialed.elapsed() >= silence {
                 self.close_machine_of(rank);
             } else {
@@ -317,7 +337,8 @@ impl Mesh {
         }
     }
 
-    /// It takes only so many at a time, so that a flood of connections holds up nothing else.
+    /// Accepts the connections that are waiting. It takes only a limited number at a time, so that
+    /// a flood of them cannot hold up other work.
     fn accept(&mut self) {
         let Some(listener) = &self.listener else { return };
         for _ in 0..MAX_STRANGERS / 2 {
@@ -343,7 +364,9 @@ impl Mesh {
                 && self.peers.get(&rank).is_none_or(is_new)
         };
         match stranger.acceptor.advance(&stranger.socket, &self.identity, is_expected) {
-            Ok(None) => _ = self.strangers.insert(number, stranger),
+            Ok(None) => {
+                self.strangers.insert(number, stranger);
+            }
             Ok(Some(rank)) => {
                 let incoming =
                     Incoming { socket: stranger.socket, rank, decoder: Decoder::default() };
@@ -355,6 +378,7 @@ impl Mesh {
         }
     }
 
+    /// Reads from the accepted connection `number`, and queues the packets that are complete.
     fn read(&mut self, number: u64) {
         let Some(incoming) = self.incoming.get_mut(&number) else { return };
         let rank = incoming.rank;

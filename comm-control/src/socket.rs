@@ -20,11 +20,12 @@ const PROBES: u32 = 5;
 /// Which socket is ready.
 #[derive(Clone, Copy)]
 pub enum Token {
-    /// Reported once for each new connection.
+    /// The listening socket. It is reported once for each new connection.
     Listener,
     /// The connection to this rank. It is reported once for each change.
     Dialed(usize),
-    /// The accepted connection with this number. It is reported for as long as there is something to read.
+    /// The accepted connection with this number. It is reported for as long as there is something
+    /// to read.
     Accepted(u64),
 }
 
@@ -40,6 +41,7 @@ impl Poller {
         );
     }
 
+    /// Returns the sockets that are ready now, without waiting.
     pub fn ready(&self) -> impl Iterator<Item = Token> + use<> {
         let mut events =
             [epoll::Event { flags: EventFlags::empty(), data: EventData::new_u64(0) }; 64];
@@ -51,6 +53,8 @@ impl Poller {
         })
     }
 
+    /// Adds a socket to the poller. Its token is stored as one word: an even number for a dialed
+    /// connection, and an odd one for an accepted connection.
     fn watch(&self, fd: Uninherited, token: Token) -> Result<Socket> {
         let (word, flags) = match token {
             Token::Listener => (u64::MAX, EventFlags::ET),
@@ -77,9 +81,11 @@ fn open(ip: IpAddr) -> Result<Uninherited> {
     net::socket_with(family, SocketType::STREAM, FLAGS, None).map(Uninherited::new)
 }
 
-/// Has the kernel fail a connection that is idle, once the other machine has kept `silence`.
+/// Turns on keep-alive probes, so that an idle connection fails once the other machine has not
+/// answered for `silence`.
 fn configure(fd: &Uninherited, silence: Duration) -> Result<()> {
-    let (fd, interval) = (fd.get()?, (silence / (PROBES + 1)).max(Duration::from_secs(1)));
+    let fd = fd.get()?;
+    let interval = (silence / (PROBES + 1)).max(Duration::from_secs(1));
     sockopt::set_tcp_nodelay(fd, true)?;
     sockopt::set_tcp_keepidle(fd, interval)?;
     sockopt::set_tcp_keepintvl(fd, interval)?;
@@ -95,8 +101,8 @@ pub struct Listener {
 impl Listener {
     /// Listens on a port that the kernel picks, with a new poller.
     pub fn bind(ip: IpAddr) -> Result<Self> {
-        let (poller, fd) =
-            (Poller(Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)), open(ip)?);
+        let poller = Poller(Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?));
+        let fd = open(ip)?;
         net::bind(fd.get()?, &SocketAddr::new(ip, 0))?;
         net::listen(fd.get()?, i32::MAX)?;
         let port = SocketAddr::try_from(net::getsockname(fd.get()?)?)?.port();
@@ -147,7 +153,8 @@ impl Socket {
     }
 }
 
-/// Closing would not do: a child that has yet to `exec` has a copy of the descriptor.
+/// Shuts the connection down. Closing the descriptor would not be enough, because a child process
+/// has a copy of it until it calls `exec`.
 impl Drop for Socket {
     fn drop(&mut self) {
         if let Ok(fd) = self.fd.get() {
