@@ -38,8 +38,8 @@ impl Config {
         Self::default()
     }
 
-    /// Uses this backend or fails, with no fallback. The default is `COMM_BACKEND`, or else the first
-    /// of NCCL, MPI, local and UCX that every rank can use.
+    /// Uses this backend or fails, with no fallback. The default is `COMM_BACKEND`, or else the
+    /// first of NCCL, MPI, local and UCX that every rank can use.
     pub fn backend(self, backend: BackendKind) -> Self {
         Self { backend: Some(backend), ..self }
     }
@@ -56,18 +56,19 @@ impl Config {
         Self { timeout: Some(timeout.into()), ..self }
     }
 
-    /// How long the program has to make a call, and get the error, once NCCL's work on a cudarc buffer or
-    /// a view has failed. Such a buffer cannot refuse a read, so its stream stays blocked until then. After
-    /// this time the process prints the error and ends with status 1. It also ends if a peer does not
-    /// answer within twice this time. With `None` it waits for ever.
+    /// How long the program has to make a call, and get the error, once NCCL's work on a cudarc
+    /// buffer or a view has failed. Such a buffer cannot refuse a read, so its stream stays blocked
+    /// until then. After this time the process prints the error and ends with status 1. It also
+    /// ends if a peer does not answer within twice this time. With `None` it waits for ever.
     ///
     /// The default is `COMM_GPU_GRACE`, or else 30 seconds. Give all ranks the same.
     pub fn gpu_grace(self, grace: impl Into<Option<Duration>>) -> Self {
         Self { gpu_grace: Some(grace.into()), ..self }
     }
 
-    /// Makes every reduction a left fold in rank order, so that its bits are the same on every backend,
-    /// layout and buffer length. It is off by default, and slower between machines and on NCCL.
+    /// Makes every reduction a left fold in rank order, so that its bits are the same on every
+    /// backend, layout and buffer length. It is off by default, and slower between machines and on
+    /// NCCL.
     pub fn reproducible(self, reproducible: bool) -> Self {
         Self { reproducible: Some(reproducible), ..self }
     }
@@ -78,44 +79,47 @@ impl Config {
         Self { check: Some(check), ..self }
     }
 
-    /// Makes [`metrics`](crate::Communicator::metrics) time only the first of every `calls` calls of
-    /// each label and operation. Calls and bytes are always counted. The least is 1.
+    /// Makes [`metrics`](crate::Communicator::metrics) time only the first of every `calls` calls
+    /// of each label and operation. Calls and bytes are always counted. The least is 1.
     ///
-    /// By default all calls are timed, except those that NCCL queues, where timing costs microseconds: of
-    /// those it is the first 17, and then one in 17.
+    /// By default every call is timed, except the calls that NCCL queues, where timing costs
+    /// microseconds. Of those, the first 17 are timed and then one in 17.
     pub fn sample_every(self, calls: u64) -> Self {
         Self { sample_every: Some(calls.max(1)), ..self }
     }
 
-    /// Tells a world of [`connect`](crate::connect)'s from the others in its store. The default is `world`.
-    /// It has up to 64 ASCII letters, digits, `-`, `_` and `.`, and begins with a letter or digit.
+    /// The name of a world that [`connect`](crate::connect) makes, which tells it from the others
+    /// in its store. The default is `world`. A name has up to 64 ASCII letters, digits, `-`, `_`
+    /// and `.`, and begins with a letter or digit.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// Makes ranks that share a GPU fall back from NCCL, and not fail. For `commctl`, which names the
-    /// backend that it runs on.
+    /// Makes ranks that share a GPU fall back from NCCL instead of failing. `commctl` uses this,
+    /// since it prints which backend it runs on.
     #[doc(hidden)]
     pub fn allow_shared_gpus(self) -> Self {
         Self { allows_shared_gpus: true, ..self }
     }
 
-    /// Lets `GLOO_SOCKET_IFNAME` choose the network interface, unless `COMM_SOCKET_IFNAME` does. It is for
-    /// programs that replace Gloo.
+    /// Lets `GLOO_SOCKET_IFNAME` choose the network interface, unless `COMM_SOCKET_IFNAME` does. It
+    /// is for programs that replace Gloo.
     pub fn follow_gloo_interface(self) -> Self {
         Self { follows_gloo: true, ..self }
     }
 
     /// The backend that was asked for, here or in the environment.
     pub(crate) fn forced_backend(&self) -> Result<Option<BackendKind>> {
-        let from_env =
-            || env_var("COMM_BACKEND", "nccl, mpi, local or ucx", |text| text.parse().ok());
-        if self.backend == Some(BackendKind::Custom) {
-            return Err(Error::invalid("only `connect_over` gives the custom backend"));
+        match self.backend {
+            Some(BackendKind::Custom) => {
+                Err(Error::invalid("only `connect_over` gives the custom backend"))
+            }
+            Some(backend) => Ok(Some(backend)),
+            None => env_var("COMM_BACKEND", "nccl, mpi, local or ucx", |text| text.parse().ok()),
         }
-        self.backend.map_or_else(from_env, |backend| Ok(Some(backend)))
     }
 
+    /// The settings from the environment, overridden by those that are set here.
     pub(crate) fn settings(&self) -> Result<Settings> {
         let defaults = Settings::from_env()?;
         Ok(Settings {

@@ -8,6 +8,7 @@ use comm_engine::{Carrier, Forming, Identity};
 
 use crate::init::{Bootstrap, Choice, Meeting};
 use crate::launcher::MAX_RANKS;
+use crate::rendezvous::Seat;
 use crate::transport::Transport;
 use crate::{AnyCommunicator, BackendKind, Config, Error, Result, Store, rendezvous};
 
@@ -56,7 +57,7 @@ pub fn connect(
     let wait = Wait::new(&subject, rank, &settings);
     let meet = || {
         check(name, rank, size)?;
-        let (network, number) = rendezvous::through(store, name, (rank, size), wait)?;
+        let (network, number) = rendezvous::through(store, name, Seat { rank, size }, wait)?;
         let meeting = Meeting::new(Bootstrap::Network(network, wait), rank, "a store".into())?;
         meeting.choose(&config, &settings, &wait).map(|choice| (choice, number))
     };
@@ -95,8 +96,10 @@ pub fn connect_over(
     let wait = Wait::new(&subject, rank, &settings);
     let meet = || {
         check(name, rank, size)?;
-        // `COMM_BACKEND` is for jobs, and is not read.
-        if let Some(other) = config.backend.filter(|&kind| kind != BackendKind::Custom) {
+        // `COMM_BACKEND` chooses the backend of a launched job, so it is not read here.
+        if let Some(other) = config.backend
+            && other != BackendKind::Custom
+        {
             return Err(Error::invalid(format!(
                 "the backend is the transport, and cannot be {other}"
             )));
@@ -112,7 +115,7 @@ pub fn connect_over(
     open(subject, backend, 0, with_own_traces(settings, name, number))
 }
 
-/// Gives a world a folder of its own for its traces. No other world has its `number`.
+/// Gives a world its own folder for traces, named after its `name` and its unique `number`.
 fn with_own_traces(mut settings: Settings, name: &str, number: u64) -> Settings {
     if let Some(folder) = &mut settings.trace_dir {
         folder.push(format!("{name}-{number:016x}"));
@@ -120,6 +123,7 @@ fn with_own_traces(mut settings: Settings, name: &str, number: u64) -> Settings 
     settings
 }
 
+/// Wraps a backend as a world that ends when its last handle is dropped.
 fn open(
     subject: &str,
     backend: Box<dyn Backend>,
@@ -131,23 +135,28 @@ fn open(
     Ok(AnyCommunicator::from_handle(handle))
 }
 
+/// Checks the arguments of `connect` and `connect_over`.
 fn check(name: &str, rank: usize, size: usize) -> Result<()> {
-    // It becomes a part of keys and of a folder's name.
+    if !(1..=MAX_RANKS).contains(&size) {
+        return Err(Error::invalid(format!(
+            "the size is {size}, but must be from 1 to {MAX_RANKS}"
+        )));
+    }
+    if rank >= size {
+        return Err(Error::invalid(format!(
+            "the rank must be less than the size, which is {size}"
+        )));
+    }
+    // The name becomes part of the store's keys and of a folder's name.
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    let cause = if !(1..=MAX_RANKS).contains(&size) {
-        format!("the size is {size}, but must be from 1 to {MAX_RANKS}")
-    } else if rank >= size {
-        format!("the rank must be less than the size, which is {size}")
-    } else if name.len() > MAX_NAME_BYTES
-        || !name.starts_with(char::is_alphanumeric)
-        || !name.chars().all(is_plain)
-    {
-        format!(
+    let is_valid = name.len() <= MAX_NAME_BYTES
+        && name.starts_with(char::is_alphanumeric)
+        && name.chars().all(is_plain);
+    if !is_valid {
+        return Err(Error::invalid(format!(
             "a name is a letter or digit, and then up to {} of those, `-`, `_` and `.`",
             MAX_NAME_BYTES - 1
-        )
-    } else {
-        return Ok(());
-    };
-    Err(Error::invalid(cause))
+        )));
+    }
+    Ok(())
 }

@@ -56,8 +56,8 @@ pub fn reduce(
     Tensor::zeros(result.dtype(), result.shape())?.into_device(result.device())
 }
 
-/// Jittor's `x.mpi_broadcast(root)`: a copy of the root's `input`. The other ranks' inputs give only
-/// the dtype and shape, which must match.
+/// Jittor's `x.mpi_broadcast(root)`: a copy of the root's `input`. The other ranks' inputs give
+/// only the dtype and shape, which must match.
 ///
 /// ```
 /// # use comm_api::{jittor, prelude::*};
@@ -78,7 +78,8 @@ pub fn broadcast(
     data.copy
 }
 
-/// Runs `collective` on a copy of `input`. A mean of integers travels as their sum.
+/// Runs `collective` on a copy of `input`, and returns that copy. For `Avg` of integers, the ranks
+/// compute the sum, and each then divides it as a float.
 fn reduction(
     comm: &impl Communicator,
     input: &(impl Buffer + ?Sized),
@@ -87,7 +88,8 @@ fn reduction(
 ) -> Result<Tensor> {
     let mut data = Snapshot::of(comm, input);
     let dtype = data.copy.as_ref().ok().map(Tensor::dtype);
-    let Some(divide) = dtype.filter(|_| op == ReduceOp::Avg).and_then(float_division) else {
+    let division = if op == ReduceOp::Avg { dtype.and_then(float_division) } else { None };
+    let Some(divide) = division else {
         collective(&mut data, op)?;
         return data.copy;
     };
@@ -97,7 +99,8 @@ fn reduction(
     divide(&sum.into_device(Device::Cpu)?, comm.size())?.into_device(device)
 }
 
-/// For an integer dtype, what turns a sum over some ranks into their mean.
+/// For an integer `dtype`, returns a function that divides a sum by a number of ranks, and gives
+/// floats.
 fn float_division(dtype: DType) -> Option<fn(&Tensor, usize) -> Result<Tensor>> {
     Some(match dtype {
         DType::I8 => |sum, n| map(sum, |x: i8| f32::from(x) / n as f32),

@@ -1,16 +1,18 @@
-//! Collective communication for machine learning and HPC: one [`Communicator`] trait that runs on NCCL
-//! where there are GPUs, falls back to MPI or UCX, and needs neither on one machine.
+//! Collective communication for machine learning and HPC: one [`Communicator`] trait that runs on
+//! NCCL where there are GPUs, falls back to MPI or UCX, and needs neither on one machine.
 //!
 //! ```
 #![doc = include_str!("../examples/hello.rs")]
 //! ```
 //!
 //! [`init`] joins the job that a launcher started, [`connect`] makes a world with no launcher, and
-//! [`launch`] runs ranks as threads. [`connect_over`] runs on a [`transport`] of your own. [`parallel`] has the building blocks for training, [`compose`] has what
-//! they are built from, and [`jittor`] has Jittor's forms of the reductions.
+//! [`launch`] runs ranks as threads. [`connect_over`] runs on a [`transport`] of your own.
+//! [`parallel`] has the building blocks for training, [`compose`] has what they are built from, and
+//! [`jittor`] has Jittor's forms of the reductions.
 
-// `init` asks `launcher` what started this process, meets the other ranks (at a `rendezvous`, if there is
-// no better way), and votes for a backend. `typed` has the communicators of one backend each.
+// `init` asks `launcher` what started this process, meets the other ranks (at a `rendezvous`, if
+// there is no better way), and votes for a backend. `typed` has the communicators of one backend
+// each.
 
 #![forbid(unsafe_code)]
 
@@ -63,8 +65,8 @@ pub use typed::UcxCommunicator;
 
 /// What most programs need: `use comm_api::prelude::*`.
 ///
-/// `mpi::traits` also has a `Communicator`, a `Buffer` and a `BufferMut`. A program that imports both with `*`
-/// says which it means, and keeps the methods of both. For `Communicator`:
+/// `mpi::traits` also has a `Communicator`, a `Buffer` and a `BufferMut`. A program that imports
+/// both with `*` says which it means, and keeps the methods of both. For `Communicator`:
 ///
 /// ```text
 /// use comm_api::Communicator;
@@ -73,7 +75,8 @@ pub use typed::UcxCommunicator;
 /// use mpi::traits::*;
 /// ```
 pub mod prelude {
-    // These come with no name, which could clash with one from another glob import.
+    // These traits are imported without their names, so that they cannot clash with another glob
+    // import.
     #[cfg(feature = "serde")]
     pub use crate::Objects as _;
     pub use crate::ReduceWith as _;

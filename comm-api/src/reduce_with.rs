@@ -9,17 +9,19 @@ use crate::compose::{BufferInfo, CopyRange, copy_ranges, refuse};
 use crate::unwinding::aborting_on_panic;
 use crate::{BufferMut, Communicator, Error, ErrorKind, Plain, Result};
 
-/// While all ranks' buffers together are this small, one round is worth more than sharing out the work.
+/// While all ranks' buffers together are this small, one round is worth more than sharing out the
+/// work.
 const ONE_ROUND_BYTES: usize = 4 << 10;
 
 const WINDOW_BYTES: usize = 1 << 20;
 
-/// Reductions by a function of yours, on elements of any [`Plain`] type. Every [`Communicator`] has them.
+/// Reductions by a function of yours, on elements of any [`Plain`] type. Every [`Communicator`] has
+/// them.
 ///
-/// The result is the left fold in rank order, `f(f(x0, x1), x2)`, element by element. So `f` need be
-/// neither commutative nor associative. It must be the same on every rank, and depend only on its
-/// arguments, because any rank may fold any element. It runs on the CPU, on a copy of `data`; if it
-/// panics, the communicator is aborted.
+/// The result is the left fold in rank order, `f(f(x0, x1), x2)`, element by element. So `f` need
+/// be neither commutative nor associative. It must be the same on every rank, and depend only on
+/// its arguments, because any rank may fold any element. It runs on the CPU, on a copy of `data`;
+/// if it panics, the communicator is aborted.
 ///
 /// Ranks compare the operation, the root, the type and the number of elements, but not shapes.
 pub trait ReduceWith: Communicator {
@@ -61,7 +63,8 @@ pub trait ReduceWith: Communicator {
         Fold { comm: self, form: Form::Reduce { root }, f }.run(data)
     }
 
-    /// Replaces `data` on each rank with the fold of that of the ranks before it, and its own.
+    /// Replaces `data` on each rank with the fold of the `data` of ranks 0 up to and including that
+    /// rank.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -79,8 +82,9 @@ pub trait ReduceWith: Communicator {
         Fold { comm: self, form: Form::Scan, f }.run(data)
     }
 
-    /// Replaces `data` on each rank with the fold of that of the ranks before it. Rank 0 has none, and
-    /// gets `empty` in every element; that takes no part in the other ranks' results.
+    /// Replaces `data` on each rank with the fold of the `data` of all lower ranks. Rank 0 has no
+    /// lower rank, and gets `empty` in every element. `empty` plays no part in the other ranks'
+    /// results.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -110,16 +114,24 @@ enum Form<T> {
     ExclusiveScan { empty: T },
 }
 
+/// The names of the operations, in the order of [`Form::index`].
 const NAMES: [&str; 4] = ["all_reduce_with", "reduce_with", "scan_with", "exclusive_scan_with"];
 
 impl<T> Form<T> {
-    /// Its index in `NAMES`, and its root or 0.
-    fn describe(&self) -> (usize, usize) {
+    fn index(&self) -> usize {
+        match self {
+            Self::AllReduce => 0,
+            Self::Reduce { .. } => 1,
+            Self::Scan => 2,
+            Self::ExclusiveScan { .. } => 3,
+        }
+    }
+
+    /// The root of a reduce, and 0 for the other forms.
+    fn root(&self) -> usize {
         match *self {
-            Self::AllReduce => (0, 0),
-            Self::Reduce { root } => (1, root),
-            Self::Scan => (2, 0),
-            Self::ExclusiveScan { .. } => (3, 0),
+            Self::Reduce { root } => root,
+            _ => 0,
         }
     }
 }
@@ -137,91 +149,131 @@ fn zeroed<T: Plain>(count: usize) -> Result<Vec<T>> {
 
 impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
     fn run(mut self, data: &mut (impl BufferMut + ?Sized)) -> Result<()> {
-        let (comm, (index, root)) = (self.comm, self.form.describe());
-        let (rank, size) = (comm.rank(), comm.size());
-        let refused = |error| refuse(comm, NAMES[index], error);
-        let mut values = self.read(data, root).map_err(refused)?;
+        let comm = self.comm;
+        let size = comm.size();
+        let name = NAMES[self.form.index()];
+        let refused = |error| refuse(comm, name, error);
+
+        // Everything that can fail on this rank alone comes before the first collective.
+        let mut values = self.read(data).map_err(refused)?;
         let count = values.len();
         let is_short = size_of_val(&values[..]).saturating_mul(size) <= ONE_ROUND_BYTES;
         let slice = (WINDOW_BYTES / size / size_of::<T>()).min(count.div_ceil(size)).max(1);
         let room = size * if is_short { count } else { slice };
-        let (mut all, mut padded) =
-            (zeroed(room).map_err(refused)?, zeroed(room).map_err(refused)?);
-        self.agree([index, root, count])?;
+        let mut operands = zeroed(room).map_err(refused)?;
+        let mut padded = zeroed(room).map_err(refused)?;
+        self.agree(count)?;
 
         if is_short {
-            comm.all_gather_base(&mut all, &values)?;
-            self.fold(&mut all, count, count);
-            let result = match self.form {
-                Form::AllReduce | Form::Reduce { .. } => size - 1,
-                Form::Scan | Form::ExclusiveScan { .. } => rank,
-            };
-            values.copy_from_slice(&all[result * count..][..count]);
+            self.fold_whole(&mut values, &mut operands)?;
         } else {
             for window in values.chunks_mut(room) {
-                let slice = window.len().div_ceil(size);
-                let (all, padded) = (&mut all[..size * slice], &mut padded[..size * slice]);
-                padded[..window.len()].copy_from_slice(window);
-                comm.all_to_all(all, padded)?;
-                self.fold(all, slice, window.len().saturating_sub(rank * slice).min(slice));
-                let total = &all[(size - 1) * slice..];
-                match self.form {
-                    Form::AllReduce => comm.all_gather_base(padded, total)?,
-                    Form::Reduce { root } => comm.gather(padded, total, root)?,
-                    Form::Scan | Form::ExclusiveScan { .. } => comm.all_to_all(padded, all)?,
-                }
-                window.copy_from_slice(&padded[..window.len()]);
+                self.fold_window(window, &mut operands, &mut padded)?;
             }
         }
+
         match self.form {
-            Form::Reduce { root } if rank != root => return Ok(()),
-            Form::ExclusiveScan { empty } if rank == 0 => values.fill(empty),
+            Form::Reduce { root } if comm.rank() != root => return Ok(()),
+            Form::ExclusiveScan { empty } if comm.rank() == 0 => values.fill(empty),
             _ => {}
         }
         copy_ranges(Some(&comm.to_any()), data, &values, &[CopyRange { to: 0, from: 0, count }])
     }
 
+    /// Gathers every rank's `values` into `operands`, folds them, and leaves this rank's result in
+    /// `values`.
+    fn fold_whole(&mut self, values: &mut [T], operands: &mut [T]) -> Result<()> {
+        let count = values.len();
+        self.comm.all_gather_base(operands, &*values)?;
+        self.fold(operands, count, count);
+        let result = match self.form {
+            Form::AllReduce | Form::Reduce { .. } => self.comm.size() - 1,
+            Form::Scan | Form::ExclusiveScan { .. } => self.comm.rank(),
+        };
+        values.copy_from_slice(&operands[result * count..][..count]);
+        Ok(())
+    }
+
+    /// Replaces one `window` of the values with its result. Each rank folds one slice of it.
+    /// `operands` and `padded` are scratch space.
+    fn fold_window(
+        &mut self,
+        window: &mut [T],
+        operands: &mut [T],
+        padded: &mut [T],
+    ) -> Result<()> {
+        let comm = self.comm;
+        let size = comm.size();
+        let slice = window.len().div_ceil(size);
+        let operands = &mut operands[..size * slice];
+        let padded = &mut padded[..size * slice];
+        padded[..window.len()].copy_from_slice(window);
+        comm.all_to_all(operands, padded)?;
+
+        let own_count = window.len().saturating_sub(comm.rank() * slice).min(slice);
+        self.fold(operands, slice, own_count);
+        let total = &operands[(size - 1) * slice..];
+        match self.form {
+            Form::AllReduce => comm.all_gather_base(padded, total)?,
+            Form::Reduce { root } => comm.gather(padded, total, root)?,
+            Form::Scan | Form::ExclusiveScan { .. } => comm.all_to_all(padded, operands)?,
+        }
+        window.copy_from_slice(&padded[..window.len()]);
+        Ok(())
+    }
+
     /// Checks the arguments, and copies `data` to the host.
-    fn read(&self, data: &(impl BufferMut + ?Sized), root: usize) -> Result<Vec<T>> {
-        let (info, wanted) = (BufferInfo::of(data)?, ElementType::of::<T>());
+    fn read(&self, data: &(impl BufferMut + ?Sized)) -> Result<Vec<T>> {
+        let info = BufferInfo::of(data)?;
+        let wanted = ElementType::of::<T>();
+        let root = self.form.root();
         let last = self.comm.size() - 1;
         if root > last {
             let cause = format!("root {root} is out of range: the ranks are 0 to {last}");
             return Err(Error::invalid(cause));
-        } else if (info.dtype(), info.element_size()) != (wanted.dtype(), wanted.size()) {
+        }
+        if info.dtype() != wanted.dtype() || info.element_size() != wanted.size() {
             let cause = format!("`data` has {info}, but the function takes {wanted}");
             return Err(Error::invalid(cause));
         }
         let mut values = zeroed(info.count())?;
         let all = CopyRange { to: 0, from: 0, count: info.count() };
-        copy_ranges(Some(&self.comm.to_any()), &mut values, data, &[all]).map(|()| values)
+        copy_ranges(Some(&self.comm.to_any()), &mut values, data, &[all])?;
+        Ok(values)
     }
 
-    /// Compares the form's index, the root and the count, which the calls that follow would not all show.
-    fn agree(&self, own: [usize; 3]) -> Result<()> {
+    /// Checks that all ranks have the same operation, root and `count`. The collectives that follow
+    /// would not notice every difference in these.
+    fn agree(&self, count: usize) -> Result<()> {
+        const FIELDS: [&str; 3] = ["operation", "root", "length"];
+        let own = [self.form.index(), self.form.root(), count];
         let mut all = vec![own; self.comm.size()];
         self.comm.all_gather_in_place(&mut all)?;
-        let Some(field) = (0..3).find(|&at| all.iter().any(|other| other[at] != own[at])) else {
-            return Ok(());
-        };
-        let show = |call: &[usize; 3]| match NAMES.get(call[0]).filter(|_| field == 0) {
-            Some(name) => (*name).to_owned(),
-            None => call[field].to_string(),
+        let differs = |&field: &usize| all.iter().any(|other| other[field] != own[field]);
+        let Some(field) = (0..FIELDS.len()).find(differs) else { return Ok(()) };
+
+        let show = |call: &[usize; 3]| match NAMES.get(call[field]) {
+            Some(name) if FIELDS[field] == "operation" => (*name).to_owned(),
+            _ => call[field].to_string(),
         };
         let (who_has_what, odd) = contrast(&group_ranks(all.iter().map(show).enumerate()));
-        let (name, rank, field) =
-            (NAMES[own[0]], self.comm.rank(), ["operation", "root", "length"][field]);
-        let cause = format!("{name} on rank {rank}: ranks disagree on {field}: {who_has_what}");
+        let name = NAMES[self.form.index()];
+        let rank = self.comm.rank();
+        let cause =
+            format!("{name} on rank {rank}: ranks disagree on {}: {who_has_what}", FIELDS[field]);
         Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(odd))
     }
 
-    /// `all` has `stride` elements from each rank, of which the first `count` are not padding. Replaces
-    /// each rank's with its prefix, so that the last is the total unless the scan is exclusive.
+    /// Replaces each rank's row of `all` with the fold of the rows up to it, so that the last row
+    /// holds the total. In an exclusive scan, a row gets the fold of the rows before it instead. A
+    /// row has `stride` elements, of which only the first `count` are folded.
     fn fold(&mut self, all: &mut [T], stride: usize, count: usize) {
         let is_exclusive = matches!(self.form, Form::ExclusiveScan { .. });
-        let (size, f) = (self.comm.size(), &mut self.f);
+        let size = self.comm.size();
+        let rows = if is_exclusive { size - 1 } else { size };
+        let f = &mut self.f;
         aborting_on_panic(self.comm, "the function of a reduction", || {
-            for rank in 1..size - usize::from(is_exclusive) {
+            for rank in 1..rows {
                 let (before, own) = all[(rank - 1) * stride..].split_at_mut(stride);
                 for (before, own) in before.iter().zip(&mut own[..count]) {
                     *own = f(*before, *own);

@@ -30,9 +30,13 @@ macro_rules! communicators {
                 type Error = Error;
 
                 fn try_from(any: AnyCommunicator) -> Result<Self> {
-                    let (kind, expected) = (any.backend(), BackendKind::$kind);
-                    let wrong = || Error::invalid(format!("the communicator is on {kind}, not {expected}"));
-                    (kind == expected).then(|| Self(any.handle().clone())).ok_or_else(wrong)
+                    let kind = any.backend();
+                    let expected = BackendKind::$kind;
+                    if kind != expected {
+                        let cause = format!("the communicator is on {kind}, not {expected}");
+                        return Err(Error::invalid(cause));
+                    }
+                    Ok(Self(any.handle().clone()))
                 }
             }
 
@@ -48,8 +52,8 @@ macro_rules! communicators {
 communicators! {
     /// A communicator that is known to be on the local backend. Get one with `try_from`.
     LocalCommunicator: Local,
-    /// A communicator that is known to be on MPI. Get one with `try_from` or, with the `mpi` feature,
-    /// `wrap`.
+    /// A communicator that is known to be on MPI. Get one with `try_from` or, with the `mpi`
+    /// feature, `wrap`.
     #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
     MpiCommunicator: Mpi,
     /// A communicator that is known to be on NCCL. Get one with `try_from`.
@@ -62,8 +66,8 @@ communicators! {
 
 #[cfg(feature = "mpi")]
 impl MpiCommunicator {
-    /// Makes a communicator of the ranks of one of the `mpi` crate's (version 0.8). All of them must
-    /// call this. It works on a private copy, so its traffic never meets the program's own.
+    /// Makes a communicator of the ranks of one of the `mpi` crate's (version 0.8). All of them
+    /// must call this. It works on a private copy, so its traffic never meets the program's own.
     ///
     /// The program initialized MPI, so the program finalizes it. Across machines, started calls and
     /// calls from other threads need `Threading::Multiple`.

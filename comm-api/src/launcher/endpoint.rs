@@ -7,7 +7,12 @@ use std::{fmt, fs};
 use comm_core::base::{hash_bytes, mix, nonce};
 use comm_core::{Error, Result};
 
-use super::{Ancestor, Environment, Kind, Nesting, Place, ancestry, slurm};
+use super::ancestry::{self, Ancestor};
+use super::environment::Environment;
+use super::kind::Kind;
+use super::nesting::Nesting;
+use super::place::Place;
+use super::slurm;
 use crate::rendezvous::{Address, Host};
 
 /// torchrun's default.
@@ -36,17 +41,21 @@ impl fmt::Display for Endpoint {
 }
 
 impl Endpoint {
-    /// The name is random: process ids repeat across containers that may share a network namespace.
+    /// The endpoint of a world of one. Its name is random, because process ids repeat across
+    /// containers that may share a network namespace.
     pub(super) fn alone() -> Self {
         Self::SharedMemory(format!("alone-{:016x}", nonce()))
     }
 
+    /// Finds where the ranks of a job from the launcher `kind` can meet.
     pub(super) fn find(nesting: &Nesting<'_>, kind: Kind, place: &Place, job: u64) -> Result<Self> {
+        // `COMM_JOB_ID` with no `MASTER_ADDR` means that all ranks are on this machine.
         let has_only_a_name = kind == Kind::Commctl && !nesting.env.has("MASTER_ADDR");
         if place.size == 1 {
             Ok(Self::alone())
         } else if place.local_size == Some(place.size) || has_only_a_name {
-            // A launcher's own processes tell its jobs apart, so there the ranks' commands may differ.
+            // Under an MPI launcher or srun, the ranks may run different commands, so the command
+            // must not be part of the name. The launcher itself tells its jobs apart.
             let job = if kind.sets_rank() { job } else { job_id(nesting, kind, place.size) };
             memory_name(nesting, kind, job).map(Self::SharedMemory)
         } else {
@@ -60,18 +69,23 @@ fn job_id(nesting: &Nesting<'_>, kind: Kind, size: usize) -> u64 {
     nesting.env.fingerprint(id_variables(nesting, kind, size))
 }
 
-/// The variables that hold the job's id, if any does.
+/// The names of the variables that may hold the job's id.
 fn id_variables(nesting: &Nesting<'_>, kind: Kind, size: usize) -> Vec<&'static str> {
-    // An outer launcher's id is the job's only if it started all the ranks. Otherwise the job may
-    // span several launches, each with its own id.
+    // Plain `RANK` and `WORLD_SIZE` come with no id, but an outer launcher may have one. It counts
+    // only if that launcher started all the ranks. Otherwise the job may span several launches,
+    // each with its own id.
     let has_started_all =
-        |outer: &&Kind| !outer.sets_rank() && nesting.env.number(outer.names().size) == Some(size);
-    let outer = nesting.present.iter().find(has_started_all).filter(|_| kind == Kind::Variables);
-    [outer.unwrap_or(&kind).names().job, &["COMM_JOB_ID"]].concat()
+        |outer: &Kind| !outer.sets_rank() && nesting.env.number(outer.names().size) == Some(size);
+    let mut source = kind;
+    if kind == Kind::Variables {
+        source = nesting.present.iter().copied().find(has_started_all).unwrap_or(kind);
+    }
+    [source.names().job, &["COMM_JOB_ID"]].concat()
 }
 
-/// A number that every rank of the job has and, as far as can be told, no other job. Where no variable
-/// gives an id, this process's command stands in for it.
+/// Returns a number that identifies the job: all its ranks get the same, and other jobs get others
+/// as far as that can be told. If no variable gives an id, a hash of this process's command is
+/// used.
 pub(super) fn job_id_or_command(nesting: &Nesting<'_>, kind: Kind, size: usize) -> u64 {
     if id_variables(nesting, kind, size).iter().any(|name| nesting.env.has(name)) {
         return job_id(nesting, kind, size);
@@ -82,21 +96,23 @@ pub(super) fn job_id_or_command(nesting: &Nesting<'_>, kind: Kind, size: usize) 
     command_fingerprint(program.trim_end_matches(" (deleted)").as_ref(), &arguments)
 }
 
-/// A hash of a command. It leaves out the program's folder, which may differ between machines. It is public
-/// only for `commctl`.
+/// A hash of a command. It leaves out the program's folder, which may differ between machines. It
+/// is public only for `commctl`.
 pub fn command_fingerprint(program: &Path, arguments: &[OsString]) -> u64 {
     let name = program.file_name().unwrap_or_default();
     let words = std::iter::once(name).chain(arguments.iter().map(OsString::as_os_str));
     words.map(|word| hash_bytes(word.as_encoded_bytes())).fold(0, mix)
 }
 
-/// What tells the job from others on its machine, besides its id.
+/// The variables that tell the job from others on its machine, in addition to its id.
 fn local_variables(kind: Kind) -> &'static [&'static str] {
     match kind {
-        // A static torchrun's id is "none", but its agent holds the port.
+        // With a static rendezvous, torchrun's id is always "none". But only one agent can hold the
+        // port.
         Kind::Torchrun => &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"],
         Kind::Variables => &["MASTER_ADDR", "MASTER_PORT"],
-        // Open MPI 4's namespace has only 16 bits of its own, but the directory has mpirun's pid.
+        // Open MPI 4's namespace has only 16 bits that vary, but this folder's name includes
+        // mpirun's pid.
         Kind::OpenMpi => &["PMIX_SERVER_TMPDIR"],
         Kind::Srun => &["SLURM_CLUSTER_NAME"],
         _ => &[],
@@ -114,30 +130,40 @@ fn memory_name(nesting: &Nesting<'_>, kind: Kind, job: u64) -> Result<String> {
         (Kind::Minor(names), None) if !names.job.iter().any(|name| env.has(name)) => None,
         _ => Some(env.fingerprint(local_variables(kind).iter().copied())),
     };
-    let cause =
-        "nothing tells this job from others on the machine; set COMM_JOB_ID to a name of its own";
-    Ok(format!("{job:016x}{:016x}", detail.ok_or_else(|| Error::launch(cause))?))
-}
-
-/// Hydra gives a job no id, but one proxy process starts all its ranks on a machine. Where a PID
-/// namespace hides that process, the ranks still share its socket to `mpiexec`.
-fn hydra_proxy_id(nesting: &Nesting<'_>) -> Option<u64> {
-    let pid = |proxy: &Ancestor| u64::from(proxy.pid);
-    let socket = || {
-        let descriptor = nesting.env.number("HYDI_CONTROL_FD")?;
-        let target = fs::read_link(format!("/proc/self/fd/{descriptor}")).ok()?;
-        Some(hash_bytes(target.to_str()?.strip_prefix("socket:")?.as_bytes()))
+    let Some(detail) = detail else {
+        let cause = "nothing tells this job from others on the machine; set COMM_JOB_ID to a name of its own";
+        return Err(Error::launch(cause));
     };
-    let named = ancestry::hydra_proxy(nesting.ancestors).map(pid);
-    named.or_else(socket).or_else(|| nesting.starter(Kind::Hydra).map(pid))
+    Ok(format!("{job:016x}{detail:016x}"))
 }
 
-/// What ranks must have in common to find each other's shared memory, with this rank's values.
+/// Identifies a job of Hydra's on this machine. Hydra gives it no id, but one proxy process starts
+/// all its ranks here.
+fn hydra_proxy_id(nesting: &Nesting<'_>) -> Option<u64> {
+    if let Some(proxy) = ancestry::hydra_proxy(nesting.ancestors) {
+        return Some(proxy.pid.into());
+    }
+    // A PID namespace may hide the proxy. The ranks have still inherited its socket to `mpiexec`.
+    if let Some(socket) = hydra_socket_id(nesting.env) {
+        return Some(socket);
+    }
+    Some(nesting.starter(Kind::Hydra)?.pid.into())
+}
+
+fn hydra_socket_id(env: &Environment) -> Option<u64> {
+    let descriptor = env.number("HYDI_CONTROL_FD")?;
+    let target = fs::read_link(format!("/proc/self/fd/{descriptor}")).ok()?;
+    Some(hash_bytes(target.to_str()?.strip_prefix("socket:")?.as_bytes()))
+}
+
+/// A hint for a timeout in shared memory. It says what the ranks must have in common to find each
+/// other, and gives this rank's values.
 pub(super) fn shared_memory_hint(nesting: &Nesting<'_>, kind: Kind) -> String {
     let own = fs::read_link("/proc/self/ns/net").unwrap_or("an unknown one".into());
-    let own = match nesting.starter(kind).is_some_and(Ancestor::is_in_other_network) {
-        true => format!("a network namespace of its own, {}, not its launcher's", own.display()),
-        false => own.display().to_string(),
+    let own = if nesting.starter(kind).is_some_and(Ancestor::is_in_other_network) {
+        format!("a network namespace of its own, {}, not its launcher's", own.display())
+    } else {
+        own.display().to_string()
     };
     let network =
         format!("ranks on one machine must share a network namespace, and this rank has {own}");
@@ -154,16 +180,21 @@ pub(super) fn shared_memory_hint(nesting: &Nesting<'_>, kind: Kind) -> String {
     }
 }
 
-/// Which rank listens at the endpoint. A SLURM step meets at its first host, where task 0 need not be, as in
-/// a heterogeneous job. So there it is that host's first task.
+/// Returns which rank listens at the endpoint. That is rank 0, except in a SLURM step with no
+/// `MASTER_ADDR`. Such a step meets at its first host, so that host's first task listens. In a
+/// heterogeneous job this need not be task 0.
 pub(super) fn host(env: &Environment, origin: Kind, rank: usize) -> Host {
-    let first = env.get("SLURM_STEP_NODELIST").and_then(|list| slurm::first_host(list).ok());
-    let meets_there = origin == Kind::Srun && !env.has("MASTER_ADDR");
-    match (first.filter(|_| meets_there), env.get("SLURMD_NODENAME"), env.number("SLURM_LOCALID")) {
-        (Some(first), Some(own), Some(0)) if first == own => Host::Rank(rank),
-        (Some(_), Some(_), Some(_)) => Host::Other,
-        _ => Host::Rank(0),
+    if origin == Kind::Srun
+        && !env.has("MASTER_ADDR")
+        && let Some(list) = env.get("SLURM_STEP_NODELIST")
+        && let Ok(first_host) = slurm::first_host(list)
+        && let Some(own_host) = env.get("SLURMD_NODENAME")
+        && let Some(local_rank) = env.number("SLURM_LOCALID")
+    {
+        let is_first_task = own_host == first_host && local_rank == 0;
+        return if is_first_task { Host::Rank(rank) } else { Host::Other };
     }
+    Host::Rank(0)
 }
 
 /// The variables that name the job's first host and its port: Kubeflow's own, if it has set them.
@@ -194,7 +225,8 @@ pub(super) fn master_port(kind: Kind, env: &Environment, job: u64) -> Result<Opt
         None if kind == Kind::Srun => {
             Some(SLURM_PORTS.start + (job % SLURM_PORTS.len() as u64) as u16)
         }
-        None => (kind == Kind::Kubeflow).then_some(DEFAULT_PORT),
+        None if kind == Kind::Kubeflow => Some(DEFAULT_PORT),
+        None => None,
     })
 }
 

@@ -32,10 +32,11 @@ impl Environment {
 
     /// The variable's value, if it is set. An error says what was `expected`.
     pub fn parse<T: FromStr>(&self, name: &str, expected: &str) -> Result<Option<T>> {
-        let parse = |text: &str| {
-            text.parse().map_err(|_| self.invalid(name, format!("expected {expected}")))
-        };
-        self.get(name).map(parse).transpose()
+        let Some(text) = self.get(name) else { return Ok(None) };
+        match text.parse() {
+            Ok(value) => Ok(Some(value)),
+            Err(_) => Err(self.invalid(name, format!("expected {expected}"))),
+        }
     }
 
     /// The variable's value, if that is a whole number.
@@ -43,14 +44,14 @@ impl Environment {
         self.get(name)?.parse().ok()
     }
 
-    /// Those of `names` that are set, as `A=1 B=2`.
+    /// Shows the variables among `names` that are set, as `A=1 B=2`.
     pub fn show<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> String {
         let pairs =
             names.into_iter().filter_map(|name| Some(format!("{name}={}", self.get(name)?)));
         pairs.collect::<Vec<_>>().join(" ")
     }
 
-    /// Those of `names` that are set, with their values.
+    /// Returns the variables among `names` that are set, with their values.
     pub fn values(&self, names: &[&'static str]) -> BTreeMap<&'static str, String> {
         names.iter().filter_map(|&name| Some((name, self.get(name)?.to_owned()))).collect()
     }
@@ -70,10 +71,14 @@ impl Environment {
 
 impl<N: AsRef<str>, V: AsRef<str>> FromIterator<(N, V)> for Environment {
     fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
-        let entry = |(name, value): (N, V)| {
-            let (name, value) = (name.as_ref(), value.as_ref().trim());
-            (!name.is_empty() && !value.is_empty()).then(|| (name.into(), value.into()))
-        };
-        Self(pairs.into_iter().filter_map(entry).collect())
+        let mut variables = BTreeMap::new();
+        for (name, value) in pairs {
+            let name = name.as_ref();
+            let value = value.as_ref().trim();
+            if !name.is_empty() && !value.is_empty() {
+                variables.insert(name.to_owned(), value.to_owned());
+            }
+        }
+        Self(variables)
     }
 }

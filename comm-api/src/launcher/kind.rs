@@ -24,11 +24,12 @@ pub(crate) enum Kind {
 pub(crate) enum MpiProtocol {
     Pmi,
     Pmix,
-    /// Whichever the launcher's own MPI speaks.
+    /// The protocol of the MPI that comes with the launcher, whatever that is.
     Native,
 }
 
-/// The names of a launcher, and of the variables that place a rank. One that it does not set is empty.
+/// A launcher's name, and the names of the variables in which it gives a rank its place. A name is
+/// empty if the launcher has no such variable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Names {
     pub launcher: &'static str,
@@ -36,7 +37,7 @@ pub(crate) struct Names {
     pub size: &'static str,
     pub local_rank: &'static str,
     pub local_size: &'static str,
-    /// Together these tell the job from every other on its machine.
+    /// The variables that together tell the job from every other on its machine.
     pub job: &'static [&'static str],
 }
 
@@ -48,8 +49,9 @@ const fn names(
     Names { launcher, rank, size, local_rank, local_size, job }
 }
 
-/// MPI launchers that need nothing but their variables' names. The first whose rank is set counts,
-/// since the last two rows are protocols that the others use too. Where there is no size, MPI gives it.
+/// The less common MPI launchers, which need nothing but the names of their variables. The first
+/// row whose rank variable is set is used, so the last two rows must stay last: they are protocols
+/// that the others use too. If a row has no size variable, MPI is asked for the size.
 static MINOR: [Names; 7] = [
     names("PALS's mpiexec", ["PALS_RANKID", "", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"], &[]),
     names("aprun", ["ALPS_APP_PE", "", "", ""], &[]),
@@ -88,7 +90,8 @@ impl Names {
 }
 
 impl Kind {
-    /// The launchers whose variables are present, in their usual order from the inside out.
+    /// The launchers whose variables are present, in their usual order from the innermost to the
+    /// outermost.
     pub(super) fn present(env: &Environment) -> Vec<Self> {
         // `commctl run` removes an outer torchrun's variables, so any that are here are newer.
         let torch = if env.has("TORCHELASTIC_RUN_ID") {
@@ -100,34 +103,47 @@ impl Kind {
         };
         // A batch script has SLURM_PROCID and SLURM_NTASKS too, but it is not a step.
         let step = env.get("SLURM_STEP_ID").and_then(|id| id.parse::<u32>().ok());
-        let srun = step.is_some_and(|id| id < FIRST_SPECIAL_STEP) && env.has("SLURM_PROCID");
+        let has_srun = step.is_some_and(|id| id < FIRST_SPECIAL_STEP) && env.has("SLURM_PROCID");
         // `srun --mpi=pmi2` sets PMI_RANK as well, but none of Hydra's own variables.
-        let hydra = env.has("PMI_RANK") && (!srun || env.has("MPI_LOCALRANKID"));
-        let open_mpi = env.has("OMPI_COMM_WORLD_RANK");
+        let has_hydra = env.has("PMI_RANK") && (!has_srun || env.has("MPI_LOCALRANKID"));
+        let has_open_mpi = env.has("OMPI_COMM_WORLD_RANK");
         // An Open MPI that starts with no launcher sets PMIx's variables for itself.
         let is_singleton = env.get("OMPI_MCA_ess") == Some("singleton");
-        let minor = MINOR.iter().find(|names| env.has(names.rank));
-        let minor = minor.filter(|_| !(open_mpi || hydra || is_singleton)).map(Self::Minor);
-        let each = [
-            env.has("RANK").then_some(torch),
-            open_mpi.then_some(Self::OpenMpi),
-            hydra.then_some(Self::Hydra),
-            minor,
-            srun.then_some(Self::Srun),
-        ];
-        let mut present: Vec<_> = each.into_iter().flatten().collect();
+
+        let mut present = Vec::new();
+        if env.has("RANK") {
+            present.push(torch);
+        }
+        if has_open_mpi {
+            present.push(Self::OpenMpi);
+        }
+        if has_hydra {
+            present.push(Self::Hydra);
+        }
+        if !has_open_mpi
+            && !has_hydra
+            && !is_singleton
+            && let Some(names) = MINOR.iter().find(|names| env.has(names.rank))
+        {
+            present.push(Self::Minor(names));
+        }
+        if has_srun {
+            present.push(Self::Srun);
+        }
         if env.get("PET_NNODES").is_some_and(|pods| !matches!(pods, "1" | "1:1")) {
             present.push(Self::Kubeflow);
         }
-        // A size with no rank is a mistake, unless another launcher gives the rank: batch scripts
-        // that were written for torch export WORLD_SIZE.
-        let lacks_rank = |kind: &Self| {
+        if !present.is_empty() {
+            return present;
+        }
+
+        // No launcher gives a rank. A size on its own is then a mistake, so its launcher counts as
+        // present and the missing rank is reported. Beside another launcher it is harmless: batch
+        // scripts that were written for torch export WORLD_SIZE.
+        let has_only_a_size = |kind: &Self| {
             env.has(kind.names().size) && (kind.sets_rank() || kind.has_several(env) == Some(true))
         };
-        match present.is_empty() {
-            true => [torch, Self::OpenMpi, Self::Hydra].into_iter().filter(lacks_rank).collect(),
-            false => present,
-        }
+        [torch, Self::OpenMpi, Self::Hydra].into_iter().filter(has_only_a_size).collect()
     }
 
     pub(super) fn names(self) -> Names {
@@ -171,13 +187,14 @@ impl Kind {
         self.names().launcher
     }
 
-    /// Its name, with the rank and size that it gives.
+    /// The launcher's name, with the rank and size that it gives, for an error's text.
     pub(super) fn describe(self, env: &Environment) -> String {
         let Names { launcher, rank, size, .. } = self.names();
         format!("{launcher} ({})", env.show([rank, size]))
     }
 
-    /// Whether its variables are torch's, such as `RANK` and `WORLD_SIZE`. No MPI hears from such a launcher.
+    /// Returns true for the launchers that follow torch's conventions, such as `RANK` and
+    /// `WORLD_SIZE`. They tell MPI nothing about the job.
     pub fn sets_rank(self) -> bool {
         matches!(self, Self::Torchrun | Self::Commctl | Self::Variables | Self::Kubeflow)
     }
@@ -190,11 +207,15 @@ impl Kind {
         !self.names().size.is_empty()
     }
 
-    /// Whether it started more than one rank, if its variables tell.
+    /// Returns whether this launcher started more than one rank, or `None` if its variables do not
+    /// tell.
     pub(super) fn has_several(self, env: &Environment) -> Option<bool> {
         let Names { rank, size, local_size, .. } = self.names();
+        if let Some(size) = env.number(size) {
+            return Some(size > 1);
+        }
         let shows_others = env.number(rank) > Some(0) || env.number(local_size) > Some(1);
-        env.number(size).map(|size| size > 1).or(shows_others.then_some(true))
+        if shows_others { Some(true) } else { None }
     }
 
     pub(super) fn mpi_protocol(self, env: &Environment) -> Option<MpiProtocol> {
@@ -202,7 +223,7 @@ impl Kind {
             Self::OpenMpi => Some(MpiProtocol::Pmix),
             Self::Hydra => Some(MpiProtocol::Pmi),
             Self::Srun if env.has("PMIX_RANK") => Some(MpiProtocol::Pmix),
-            // Cray's srun sets the rank too, for a PMI of its own that has no such connection.
+            // Cray's srun sets PMI_RANK too, but for a PMI of its own that does not use PMI_FD.
             Self::Srun if env.has("PMI_RANK") && env.has("PMI_FD") => Some(MpiProtocol::Pmi),
             Self::Minor(_) => Some(MpiProtocol::Native),
             _ => None,

@@ -2,10 +2,15 @@
 
 use comm_core::Result;
 
+use super::environment::Environment;
+use super::inheritance::ParentRank;
+use super::kind::Kind;
+use super::nesting::Nesting;
 use super::place::from_variables;
-use super::{Environment, Kind, Nesting, ParentRank, ancestry, endpoint, slurm};
+use super::{ancestry, endpoint, slurm};
 
-/// It is public only for `commctl`.
+/// The copies of this process that a scheduler has started, usually one on each machine. This is
+/// public only for `commctl`.
 #[derive(Clone, Debug)]
 pub struct Machines {
     /// How many copies of this process the scheduler has started.
@@ -16,7 +21,7 @@ pub struct Machines {
     pub index: usize,
     /// The host of copy 0, if the variables give it.
     pub host: Option<String>,
-    /// Which copy this is, if the one at `host` is to be copy 0.
+    /// This copy's index when the copies are counted so that the one on `host` is copy 0.
     pub index_from_host: usize,
     /// A port for the job at that host.
     pub port: Option<u16>,
@@ -25,8 +30,8 @@ pub struct Machines {
 }
 
 impl Machines {
-    /// Returns `None` unless srun or Kubeflow has started this process, with no other launcher and no rank
-    /// in between.
+    /// Returns `None` unless srun or Kubeflow has started this process, with no other launcher and
+    /// no rank in between.
     ///
     /// # Errors
     /// `Launch`, naming the variable, if one is malformed or missing.
@@ -34,7 +39,8 @@ impl Machines {
         let env = Environment::of_this_process();
         let ancestors = ancestry::ancestors();
         let mut nesting = Nesting::new(&env, &ancestors);
-        // A `RANK` with no `GROUP_RANK` is not a launcher's. A script has copied it, or it counts pods.
+        // A real launcher that sets `RANK` also sets `GROUP_RANK`. Without that, a script has
+        // copied the rank, or it counts pods.
         let is_launcher = |kind: &Kind| kind.names().rank != "RANK" || env.has("GROUP_RANK");
         nesting.present.retain(is_launcher);
         let kind = match nesting.innermost() {
@@ -71,7 +77,8 @@ impl Machines {
     }
 }
 
-/// Where this node is in the step's list of hosts. In a heterogeneous job that is not `SLURM_NODEID`.
+/// Where this node is in the step's list of hosts. In a heterogeneous job that is not
+/// `SLURM_NODEID`.
 fn position_in_step(env: &Environment) -> Result<Option<usize>> {
     match (env.get("SLURM_STEP_NODELIST"), env.get("SLURMD_NODENAME")) {
         (Some(list), Some(node)) => {

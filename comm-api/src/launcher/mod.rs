@@ -1,8 +1,8 @@
 //! Finds the launcher that started this process, and this rank's place in its job.
 //!
 //! `kind` has each launcher's variables, and `nesting` picks one of those that are present. From it
-//! come the rank's `place` and the `endpoint` where the ranks meet. If anything shows that there are
-//! several ranks, the result is their job, an error or a warning: never a silent world of one.
+//! come the rank's `place` and the `endpoint` where the ranks meet. If anything shows that there
+//! are several ranks, the result is their job, an error or a warning: never a silent world of one.
 //! `machines` reads the same variables for `commctl run`.
 
 mod ancestry;
@@ -25,7 +25,6 @@ use comm_core::{Error, Result};
 
 use crate::Config;
 use crate::rendezvous::{Claim, Host};
-use ancestry::Ancestor;
 pub(crate) use endpoint::Endpoint;
 pub use endpoint::command_fingerprint;
 use environment::Environment;
@@ -56,12 +55,14 @@ pub struct Launcher {
     pub variables: BTreeMap<&'static str, String>,
     /// What looks unintended about the launch, such as a batch job that never called `srun`.
     pub warning: Option<String>,
-    /// The same on every rank, and where the launcher allows, different for every job.
+    /// Identifies the job. It is the same on every rank and, as far as the launcher allows,
+    /// different for every job.
     pub(crate) job: u64,
     /// The rank that listens, if the endpoint is a server.
     host: Host,
     pub(crate) mpi: Option<MpiProtocol>,
-    /// The launcher that MPI would hear from: this one, or the one whose rank a wrapper script has copied.
+    /// The launcher that MPI would talk to. It is this launcher, unless a wrapper script has copied
+    /// another one's rank into `RANK`.
     pub(crate) origin: Kind,
     /// How the ranks can meet without MPI, or why they cannot.
     pub(crate) endpoint: Result<Endpoint>,
@@ -71,8 +72,9 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    /// Reads the innermost launcher's variables. It opens no connection and waits for nobody, unless
-    /// the launcher leaves the job's size to MPI, which it then starts with the deadline of `config`.
+    /// Reads the innermost launcher's variables. It opens no connection and waits for nobody,
+    /// unless the launcher leaves the job's size to MPI, which it then starts with the deadline of
+    /// `config`.
     ///
     /// # Errors
     /// `Launch`, naming the variable, if one is malformed or missing.
@@ -86,66 +88,93 @@ impl Launcher {
         let parent = ParentRank::find(&env, &ancestors);
         let kind = nesting.innermost().unwrap_or(Kind::None);
         let rank = env.number(kind.names().rank).unwrap_or(0);
-        let ask_mpi = || match parent.filter(|parent| parent.has_mpi) {
-            Some(parent) => Err(Error::launch(parent.describe(rank))),
-            None => ask_mpi(kind, rank, &config.settings()?),
+        let ask_mpi = || match parent {
+            Some(parent) if parent.has_mpi => Err(Error::launch(parent.describe(rank))),
+            _ => ask_mpi(kind, rank, &config.settings()?),
         };
         Ok(Self { parent, ..Self::read(&nesting, &ask_mpi)? })
     }
 
-    /// What this process says that it is, at the endpoint.
+    /// The place in its job that this process claims at the endpoint.
     pub(crate) fn claim(&self) -> Claim {
         Claim { job: self.job, rank: self.place.rank, size: self.place.size, host: self.host }
     }
 
+    /// Works out the launcher and this rank's place from the variables in `nesting`.
     fn read(nesting: &Nesting<'_>, ask_mpi: AskMpi<'_>) -> Result<Self> {
         let env = nesting.env;
         let Some(kind) = nesting.innermost() else { return Ok(Self::alone(env)) };
-        let place @ Place { rank, size, .. } = Place::read(kind, env, ask_mpi)?;
-        let copied = nesting.copied(rank, size).filter(|_| kind == Kind::Variables);
+        let place = Place::read(kind, env, ask_mpi)?;
+        let Place { rank, size, .. } = place;
+
+        // A wrapper script may have copied an outer launcher's rank into `RANK`.
+        let copied = if kind == Kind::Variables { nesting.copied(rank, size) } else { None };
         let origin = copied.unwrap_or(kind);
-        // A minor launcher may belong to another MPI than ours, so a job that has RANK does not try MPI.
-        let mpi = origin.mpi_protocol(env).filter(|_| !copied.is_some_and(Kind::is_minor));
+        // A minor launcher may belong to another MPI than ours, so such a wrapped job does not try
+        // MPI.
+        let mpi = if copied.is_some_and(Kind::is_minor) { None } else { origin.mpi_protocol(env) };
 
         let job = endpoint::job_id_or_command(nesting, kind, size);
         let mut endpoint = Endpoint::find(nesting, kind, &place, job);
-        // Where a wrapper has named no endpoint, the ranks meet as they would without it.
-        if let Some(outer) = copied.filter(|outer| endpoint.is_err() && !outer.is_minor()) {
+        // If the wrapper has named no endpoint, the ranks meet as they would without it.
+        if endpoint.is_err()
+            && let Some(outer) = copied
+            && !outer.is_minor()
+        {
             endpoint = Endpoint::find(nesting, outer, &Place::read(outer, env, ask_mpi)?, job);
         }
-
         let host = endpoint::host(env, origin, rank);
+        let is_in_shared_memory = matches!(endpoint, Ok(Endpoint::SharedMemory(_)));
 
-        // Only the first task of `srun --pty` has the terminal. A depth above 0 means a shell in it.
+        // Under `srun --pty` only the first task has the terminal, so the others never run what is
+        // typed there.
         let is_pty = origin == Kind::Srun && env.has("SLURM_PTY_PORT") && rank == 0 && size > 1;
-        let warning = match size {
-            1 if kind.gives_size() => nesting.check_world_of_one(kind)?,
-            1 => Some(format!(
-                "MPI counts one rank under {}, so this is a world of one; if more were started, \
-                 that launcher is another MPI's",
-                kind.describe(env)
-            )),
-            _ if kind == Kind::Kubeflow => unused_pod_ranks(env),
-            _ => (is_pty && nesting.depth(Kind::Srun) > 0).then(|| PTY_HINT.into()),
+        let warning = if size == 1 {
+            warning_for_world_of_one(nesting, kind)?
+        } else if kind == Kind::Kubeflow {
+            unused_pod_ranks(env)
+        } else if is_pty && nesting.depth(Kind::Srun) > 0 {
+            Some(PTY_HINT.into())
+        } else {
+            None
         };
-        let hint = match &endpoint {
-            _ if is_pty => Some(PTY_HINT.into()),
-            Ok(Endpoint::SharedMemory(_)) => Some(endpoint::shared_memory_hint(nesting, kind)),
-            _ if host == Host::Other => Some(FIRST_HOST_HINT.into()),
-            _ => None,
+        let hint = if is_pty {
+            Some(PTY_HINT.into())
+        } else if is_in_shared_memory {
+            Some(endpoint::shared_memory_hint(nesting, kind))
+        } else if host == Host::Other {
+            Some(FIRST_HOST_HINT.into())
+        } else {
+            None
         };
 
         let names = kind.names();
-        let mut read = vec![names.rank, names.size, names.local_rank, names.local_size];
-        read.extend(names.job.iter().chain(&["COMM_JOB_ID"]));
-        if !matches!(endpoint, Ok(Endpoint::SharedMemory(_))) {
-            read.extend(endpoint::master_variables(kind, env));
-            read.extend((origin == Kind::Srun).then_some("SLURM_STEP_NODELIST"));
+        let mut used =
+            vec![names.rank, names.size, names.local_rank, names.local_size, "COMM_JOB_ID"];
+        used.extend(names.job);
+        if !is_in_shared_memory {
+            used.extend(endpoint::master_variables(kind, env));
+            if origin == Kind::Srun {
+                used.push("SLURM_STEP_NODELIST");
+            }
         }
-        let (name, variables, parent) = (kind.name(), env.values(&read), None);
-        Ok(Self { name, place, variables, warning, job, host, mpi, origin, endpoint, hint, parent })
+        Ok(Self {
+            name: kind.name(),
+            place,
+            variables: env.values(&used),
+            warning,
+            job,
+            host,
+            mpi,
+            origin,
+            endpoint,
+            hint,
+            parent: None,
+        })
     }
 
+    /// The result for a process that no launcher has started. It warns if variables suggest that
+    /// the user meant to start several ranks.
     fn alone(env: &Environment) -> Self {
         let several = |name| env.number(name).filter(|&count| count > 1);
         let batch = several("SLURM_NTASKS").map(|tasks| {
@@ -175,6 +204,18 @@ impl Launcher {
     }
 }
 
+/// The warning for a world of one from the launcher `kind`, if the user may have meant a larger
+/// one.
+fn warning_for_world_of_one(nesting: &Nesting<'_>, kind: Kind) -> Result<Option<String>> {
+    if kind.gives_size() {
+        return nesting.check_world_of_one(kind);
+    }
+    Ok(Some(format!(
+        "MPI counts one rank under {}, so this is a world of one; if more were started, that \
+         launcher is another MPI's",
+        kind.describe(nesting.env)
+    )))
+}
 /// The warning for a program that Kubeflow has started in place of a launcher of several ranks.
 fn unused_pod_ranks(env: &Environment) -> Option<String> {
     let ranks = env.number("PET_NPROC_PER_NODE").filter(|&ranks| ranks > 1)?;
@@ -185,7 +226,7 @@ fn unused_pod_ranks(env: &Environment) -> Option<String> {
 }
 
 #[cfg(not(any(feature = "mpi", feature = "mpi-dynamic")))]
-fn ask_mpi(_: Kind, _rank: usize, _: &comm_core::base::Settings) -> Result<(usize, usize, String)> {
+fn ask_mpi(_: Kind, _rank: usize, _: &comm_core::base::Settings) -> Result<place::MpiAnswer> {
     let cause = "only MPI can tell the size of this job, and this program was built without it; \
                  turn on the `mpi-dynamic` or `mpi` feature, or set RANK, WORLD_SIZE, MASTER_ADDR \
                  and MASTER_PORT";

@@ -2,12 +2,15 @@
 
 use comm_core::{Error, Result};
 
-use super::{Ancestor, Environment, Kind};
+use super::ancestry::Ancestor;
+use super::environment::Environment;
+use super::kind::Kind;
 
 pub(super) struct Nesting<'a> {
     pub env: &'a Environment,
     pub ancestors: &'a [Ancestor],
-    /// In their usual order from the inside out.
+    /// The launchers whose variables are present, in their usual order from the innermost to the
+    /// outermost.
     pub present: Vec<Kind>,
 }
 
@@ -16,7 +19,8 @@ impl<'a> Nesting<'a> {
         Self { env, ancestors, present: Kind::present(env) }
     }
 
-    /// Of launchers at the same depth, the first is taken.
+    /// The launcher that is nearest to this process in the process tree. In a tie, the first of
+    /// `present` wins.
     pub fn innermost(&self) -> Option<Kind> {
         self.distinct().min_by_key(|&kind| self.depth(kind))
     }
@@ -33,18 +37,20 @@ impl<'a> Nesting<'a> {
             let has_size = !outer.gives_size() || self.env.number(names.size) == Some(size);
             !outer.sets_rank() && self.env.number(names.rank) == Some(rank) && has_size
         };
-        // One that is known to serve MPI comes first.
+        // If several match, prefer a well-known launcher, and then one that has set up MPI.
         let preference = |outer: &Kind| (outer.is_minor(), outer.mpi_protocol(self.env).is_none());
         self.present.iter().copied().filter(is_copied).min_by_key(preference)
     }
 
-    /// Checks a world of one from `kind` inside a job that may be larger. It gives a warning if the
-    /// process tree shows that `kind` was started within that job, and otherwise an error.
+    /// Checks whether a world of one from `kind` lies inside another launcher's job of several
+    /// ranks. If the process tree shows that `kind` was started within that job, this returns a
+    /// warning. Otherwise the variables of `kind` are probably left over by mistake, and it fails.
     pub fn check_world_of_one(&self, kind: Kind) -> Result<Option<String>> {
         let others = self.distinct().filter(|&other| other != kind);
         let larger = others.filter(|other| other.has_several(self.env) != Some(false));
         let Some(other) = larger.min_by_key(|&other| self.depth(other)) else { return Ok(None) };
-        let (inner, outer) = (kind.describe(self.env), other.describe(self.env));
+        let inner = kind.describe(self.env);
+        let outer = other.describe(self.env);
         if other.has_several(self.env).is_some() && self.depth(other) <= self.depth(kind) {
             return Err(Error::launch(format!(
                 "{outer} started several ranks, but the variables of {inner} make this a world of \
@@ -54,28 +60,36 @@ impl<'a> Nesting<'a> {
         Ok(Some(format!("this process is a world of one, from {inner}, inside a job of {outer}")))
     }
 
-    /// The launchers that are present, less one whose variables only repeat another's rank. srun sets
-    /// those of PMIx and PALS, and so do wrapper scripts.
+    /// The launchers that are present, without a minor one whose variables only repeat another's
+    /// rank. srun sets the variables of PMIx and PALS, for example, and so do wrapper scripts.
     fn distinct(&self) -> impl Iterator<Item = Kind> {
-        let env = self.env;
-        let repeats = move |minor: Kind, major: Kind| {
-            let (its, theirs) = (minor.names(), major.names());
-            let is_same = env.get(its.rank) == env.get(theirs.rank)
-                && (!minor.gives_size() || env.get(its.size) == env.get(theirs.size));
-            let is_set_with_it = major == Kind::Srun && self.depth(major) <= self.depth(minor);
-            !major.is_minor() && is_same && (major.has_several(env) == Some(true) || is_set_with_it)
-        };
         // prterun and Hydra start their daemons with srun, whose rank may equal theirs by chance.
-        let starts_own_ranks = env.has("PRTE_LAUNCHED") || env.has("MPI_LOCALRANKID");
-        self.present.iter().copied().filter(move |&kind| {
-            !kind.is_minor()
-                || starts_own_ranks
-                || !self.present.iter().any(|&major| repeats(kind, major))
-        })
+        let minor_starts_own_ranks =
+            self.env.has("PRTE_LAUNCHED") || self.env.has("MPI_LOCALRANKID");
+        let is_repeat = move |kind: Kind| {
+            kind.is_minor()
+                && !minor_starts_own_ranks
+                && self.present.iter().any(|&major| self.repeats(kind, major))
+        };
+        self.present.iter().copied().filter(move |&kind| !is_repeat(kind))
     }
 
-    /// How many processes, such as wrapper scripts, stand between the launcher `kind` and this one:
-    /// the ancestors that share this rank's variables from it.
+    /// Returns true if the variables of `minor` say nothing more than those of `major`.
+    fn repeats(&self, minor: Kind, major: Kind) -> bool {
+        let env = self.env;
+        let has_same_rank = env.get(minor.names().rank) == env.get(major.names().rank);
+        let has_same_size =
+            !minor.gives_size() || env.get(minor.names().size) == env.get(major.names().size);
+        if major.is_minor() || !has_same_rank || !has_same_size {
+            return false;
+        }
+        let is_set_by_srun = major == Kind::Srun && self.depth(major) <= self.depth(minor);
+        major.has_several(env) == Some(true) || is_set_by_srun
+    }
+
+    /// Counts the processes, such as wrapper scripts, that stand between the launcher `kind` and
+    /// this one. Those are the ancestors that have the same values as this process for that
+    /// launcher's variables.
     pub fn depth(&self, kind: Kind) -> usize {
         let shares = |ancestor: &&Ancestor| {
             kind.names()

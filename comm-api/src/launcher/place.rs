@@ -2,13 +2,23 @@
 
 use comm_core::{Error, Result};
 
-use super::{Environment, Kind, slurm};
+use super::environment::Environment;
+use super::kind::Kind;
+use super::slurm;
 
 /// The largest job. It bounds what start-up allocates for a size read from the environment.
 pub(crate) const MAX_RANKS: usize = 1 << 17;
 
-/// Starts MPI, and returns the rank and the size that it gives, and what to do if they are wrong.
-pub(super) type AskMpi<'a> = &'a dyn Fn() -> Result<(usize, usize, String)>;
+/// What MPI says about this rank.
+pub(super) struct MpiAnswer {
+    pub rank: usize,
+    pub size: usize,
+    /// What to tell the user if the answer turns out to be wrong.
+    pub advice: String,
+}
+
+/// A function that starts MPI, and asks it for this rank's place.
+pub(super) type AskMpi<'a> = &'a dyn Fn() -> Result<MpiAnswer>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Place {
@@ -40,10 +50,11 @@ fn size_name(kind: Kind) -> &'static str {
     if kind.gives_size() { kind.names().size } else { "MPI's size" }
 }
 
-/// An MPI that does not understand the launcher reports rank 0 of 1, and no error.
+/// Gets the rank and the size from MPI. An MPI that does not understand the launcher reports rank 0
+/// of 1 with no error, so that answer is checked against the launcher's variables.
 fn from_mpi(kind: Kind, env: &Environment, ask_mpi: AskMpi<'_>) -> Result<(usize, usize)> {
     let launcher = kind.describe(env);
-    let (rank, size, advice) =
+    let MpiAnswer { rank, size, advice } =
         ask_mpi().map_err(|error| error.with_note(format!("the launcher is {launcher}")))?;
     if size == 1 && kind.has_several(env) == Some(true) {
         return Err(Error::launch(format!(
@@ -53,6 +64,7 @@ fn from_mpi(kind: Kind, env: &Environment, ask_mpi: AskMpi<'_>) -> Result<(usize
     Ok((rank, size))
 }
 
+/// Reads the rank and the size from the variables of `kind`.
 pub(super) fn from_variables(kind: Kind, env: &Environment) -> Result<(usize, usize)> {
     let names = kind.names();
     let number = |name, other| {

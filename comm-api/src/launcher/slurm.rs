@@ -1,6 +1,7 @@
 //! SLURM's compressed lists, read without `scontrol`, which containers seldom have.
 //!
-//! A list may stand for any number of hosts, so none is expanded. All of a list must still be well-formed.
+//! A short list may stand for a huge number of hosts, so lists are never expanded. The whole list
+//! is still checked for errors.
 
 use std::ops::RangeInclusive;
 
@@ -26,6 +27,7 @@ pub(super) fn position(list: &str, host: &str) -> Result<Option<usize>, String> 
     Ok(None)
 }
 
+/// Splits a list at the commas that are not inside brackets.
 fn patterns(list: &str) -> impl Iterator<Item = &str> {
     let mut in_brackets = false;
     let separates = move |c| {
@@ -35,7 +37,8 @@ fn patterns(list: &str) -> impl Iterator<Item = &str> {
     list.split(separates).map(str::trim)
 }
 
-/// One entry of a list, such as `rack[1-2]n[01-16,20].ib`. Its last brackets count fastest.
+/// One entry of a list, such as `rack[1-2]n[01-16,20].ib`. When its hosts are counted, the number
+/// in the last brackets changes fastest.
 struct Pattern<'a> {
     brackets: Vec<Brackets<'a>>,
     suffix: &'a str,
@@ -44,10 +47,10 @@ struct Pattern<'a> {
 /// A pair of brackets, with the text before it.
 struct Brackets<'a> {
     prefix: &'a str,
-    ranges: Vec<Range>,
+    ranges: Vec<NumberRange>,
 }
 
-struct Range {
+struct NumberRange {
     numbers: RangeInclusive<usize>,
     /// Shorter numbers are padded to this with zeros.
     width: usize,
@@ -58,7 +61,7 @@ impl<'a> Pattern<'a> {
         let mut brackets = Vec::new();
         while let Some((prefix, opened)) = text.split_once('[') {
             let (ranges, rest) = opened.split_once(']').ok_or("a \"[\" is not closed")?;
-            let ranges = ranges.split(',').map(Range::parse).collect::<Result<_, _>>()?;
+            let ranges = ranges.split(',').map(NumberRange::parse).collect::<Result<_, _>>()?;
             brackets.push(Brackets { prefix, ranges });
             text = rest;
         }
@@ -86,6 +89,7 @@ impl<'a> Pattern<'a> {
         }
     }
 
+    /// How many of this pattern's hosts come before `host`, if it is among them.
     fn position(&self, host: &str) -> Option<usize> {
         let mut rest = host.strip_suffix(self.suffix)?;
         let mut position = 0usize;
@@ -101,7 +105,7 @@ impl<'a> Pattern<'a> {
 
 impl Brackets<'_> {
     fn count(&self) -> usize {
-        self.ranges.iter().map(Range::count).fold(0, usize::saturating_add)
+        self.ranges.iter().map(NumberRange::count).fold(0, usize::saturating_add)
     }
 
     fn position(&self, digits: &str) -> Option<usize> {
@@ -117,7 +121,7 @@ impl Brackets<'_> {
     }
 }
 
-impl Range {
+impl NumberRange {
     fn parse(text: &str) -> Result<Self, String> {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         let numbers = number(first)?..=number(last)?;
@@ -137,8 +141,9 @@ impl Range {
     }
 }
 
-/// The count that every node has in a list such as `3(x2),3`, or `None` if they differ. In a heterogeneous
-/// job the list is not in the order of `SLURM_NODEID`, so that cannot pick this node's count.
+/// Reads a list of task counts such as `3(x2),3`. Returns the count if every node has the same, and
+/// otherwise `None`. It cannot just pick this node's entry, because in a heterogeneous job the list
+/// is not in the order of `SLURM_NODEID`.
 pub(super) fn tasks_on_each_node(list: &str) -> Result<Option<usize>, String> {
     let mut counts = Vec::new();
     for item in list.split(',') {
@@ -148,12 +153,15 @@ pub(super) fn tasks_on_each_node(list: &str) -> Result<Option<usize>, String> {
         counts.push(number(count)?);
     }
     counts.dedup();
-    Ok((counts.len() == 1).then(|| counts[0]))
+    Ok(if counts.len() == 1 { Some(counts[0]) } else { None })
 }
 
 fn number(text: &str) -> Result<usize, String> {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_digit());
-    text.parse().ok().filter(|_| is_plain).ok_or_else(|| format!("{text:?} is not a number"))
+    match text.parse() {
+        Ok(number) if is_plain => Ok(number),
+        _ => Err(format!("{text:?} is not a number")),
+    }
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use proptest::prelude::*;
 
+use super::ancestry::Ancestor;
 use super::place::MAX_RANKS;
 use super::*;
 use crate::ErrorKind;
@@ -22,7 +23,9 @@ fn env(pairs: &str) -> Environment {
 
 /// As if MPI gave rank 2 of 3.
 fn read_under(env: &Environment, ancestors: &[Ancestor]) -> Result<Launcher> {
-    Launcher::read(&Nesting::new(env, ancestors), &|| Ok((2, 3, "an MPI".into())))
+    Launcher::read(&Nesting::new(env, ancestors), &|| {
+        Ok(place::MpiAnswer { rank: 2, size: 3, advice: "an MPI".into() })
+    })
 }
 
 fn parent(pid: u32, pairs: &str) -> [Ancestor; 1] {

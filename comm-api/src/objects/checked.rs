@@ -1,4 +1,5 @@
-//! Serializes an object unchanged, but stops at anything that the receiver could not read back as it was.
+//! Serializes an object unchanged, but stops at anything that the receiver could not read back as
+//! it was.
 //!
 //! The checks run as the object is written, so a deep one is refused before it overflows the stack.
 
@@ -7,19 +8,22 @@ use serde::ser::{self, Error as _, Serialize, Serializer};
 /// How deeply lists, maps, structs and enums may nest. The decoder counts them in the same way.
 pub const MAX_DEPTH: usize = 128;
 
-/// How many `Some`s and newtypes a value may lie within. CBOR does not write those, but they use the stack.
+/// How many `Some`s and newtypes a value may lie within. CBOR does not write those, but they use
+/// the stack.
 const MAX_WRAPPERS: usize = 4 * MAX_DEPTH;
 
-/// What a value lies within.
+/// How deeply a value is nested in its object.
 #[derive(Clone, Copy, Default)]
 struct Nesting {
     depth: usize,
     wrappers: usize,
-    /// Whether the value's bytes are all that is written for a `Some`.
+    /// True if the value is directly inside a `Some`, apart from any newtypes. CBOR then writes
+    /// only the value.
     is_in_some: bool,
 }
 
 impl Nesting {
+    /// The nesting inside a collection that adds this many `levels`. Fails past [`MAX_DEPTH`].
     fn inside<E: ser::Error>(self, levels: usize) -> Result<Self, E> {
         let depth = self.depth + levels;
         if depth > MAX_DEPTH {
@@ -28,6 +32,7 @@ impl Nesting {
         Ok(Self { depth, is_in_some: false, ..self })
     }
 
+    /// The nesting inside a `Some` or a newtype. Fails past [`MAX_WRAPPERS`].
     fn wrapped<E: ser::Error>(self) -> Result<Self, E> {
         if self.wrappers == MAX_WRAPPERS {
             let cause = format!("it is nested in more than {MAX_WRAPPERS} options and newtypes");
@@ -60,7 +65,8 @@ impl<T: Serialize> Serialize for Checked<T> {
 }
 
 impl<S: Serializer> Checked<S> {
-    /// CBOR writes `Some(x)` as `x`, and both `None` and `()` as null.
+    /// Fails if a null is about to be written inside a `Some`. CBOR writes `Some(x)` as `x`, and
+    /// both `None` and `()` as null, so the receiver would read `None`.
     fn check_null(&self) -> Result<(), S::Error> {
         if self.nesting.is_in_some {
             return Err(S::Error::custom(
@@ -79,7 +85,8 @@ macro_rules! scalars {
     )*};
 }
 
-/// Each method opens a collection that is so many levels deeper.
+/// Defines the methods that open a collection. The last number of each row is how many levels of
+/// nesting CBOR uses for it.
 macro_rules! collections {
     ($($method:ident($($argument:ident: $type:ty),*) -> $open:ident, $levels:literal;)*) => {$(
         type $open = Checked<S::$open>;

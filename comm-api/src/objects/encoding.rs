@@ -43,7 +43,8 @@ pub fn encode(object: &(impl Serialize + ?Sized), limit: usize) -> Result<Vec<u8
     Err(Error::invalid(format!("the object cannot be serialized: {cause}")))
 }
 
-/// The object in `bytes`, which may be anything, or why there is none.
+/// Decodes an object from `bytes`, which come from a peer and may be anything. The error says why
+/// they are no `T`.
 pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> std::result::Result<T, String> {
     match de::from_reader_with_recursion_limit(&mut bytes, MAX_DEPTH) {
         Ok(object) if bytes.is_empty() => Ok(object),
@@ -57,7 +58,7 @@ pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> std::result::Result<T, S
     }
 }
 
-/// The start of a text that a peer had a part in.
+/// Shortens a text that may come from a peer, and replaces its control characters.
 pub fn printable(text: &str) -> String {
     text.chars().take(QUOTED_CHARS).map(|c| if c.is_control() { '?' } else { c }).collect()
 }

@@ -1,5 +1,5 @@
-//! Moves any value that serde can serialize. `transport` makes the calls, and `encoding` the bytes, of an
-//! object that is `checked` as it is written.
+//! Moves any value that serde can serialize. `transport` makes the calls, `encoding` turns an
+//! object into bytes, and `checked` refuses an object that could not be read back.
 
 mod checked;
 mod encoding;
@@ -39,18 +39,22 @@ impl Source for ObjectCommunicator {
 impl<S: Source> Objects for S {}
 
 /// Moves any value that serde can serialize, such as a configuration or a report. Every
-/// [`Communicator`] has these, with the `serde` feature. For numbers in bulk, buffers are far faster.
+/// [`Communicator`] has these, with the `serde` feature. For numbers in bulk, buffers are far
+/// faster.
 ///
-/// **Limits.** An object may take 256 MiB when serialized, or [another size](Self::with_object_limit),
-/// and nest 128 deep. A rank checks a peer's size before it allocates for it.
+/// **Limits.** An object may take 256 MiB when serialized, or [another
+/// size](Self::with_object_limit), and nest 128 deep. A rank checks a peer's size before it
+/// allocates for it.
 ///
 /// **Errors.** A rank whose object cannot be serialized or is over a limit gets `InvalidArgument`,
-/// and the ranks that wait for it get `Mismatch`. So does a rank, alone, that is given an object which
-/// is not of the type that it asks for; that object is gone. The communicator still works.
+/// and the ranks that wait for it get `Mismatch`. A rank that receives an object of another type
+/// than it asked for also gets `Mismatch`, and that object is lost. The communicator still works in
+/// both cases.
 ///
-/// **Format.** Objects travel as CBOR, which writes `Some(x)` as `x`. So an object that holds `Some(None)`,
-/// `Some(())` or any other `Some` of a null cannot be serialized: it would arrive with `None` there. For the same
-/// reason, a type that is nothing but an `Option` of itself cannot be used.
+/// **Format.** Objects travel as CBOR, which writes `Some(x)` as `x`. So an object that holds
+/// `Some(None)`, `Some(())` or any other `Some` of a null cannot be serialized: it would arrive
+/// with `None` there. For the same reason, a type that is nothing but an `Option` of itself cannot
+/// be used.
 pub trait Objects: Source {
     /// This communicator, with a limit of `bytes` for each object that this rank gives or gets.
     ///
@@ -111,8 +115,8 @@ pub trait Objects: Source {
         self.objects().call("all_gather_object").all_gather(object)
     }
 
-    /// Returns this rank's entry of `root`'s `objects`, which has one for each rank. What other ranks
-    /// pass is ignored.
+    /// Returns this rank's entry of `root`'s `objects`, which has one for each rank. What other
+    /// ranks pass is ignored.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -146,8 +150,8 @@ pub trait Objects: Source {
         self.objects().call("send_object").send(object, dst)
     }
 
-    /// Receives the next object from `src`. If its next message is not an object, the call fails with
-    /// `Mismatch`, and the message waits for the next receive.
+    /// Receives the next object from `src`. If its next message is not an object, the call fails
+    /// with `Mismatch`, and the message waits for the next receive.
     ///
     /// ```
     /// # use comm_api::prelude::*;

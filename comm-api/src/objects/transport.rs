@@ -1,7 +1,8 @@
 //! The calls that move objects. A rank never allocates for a size that it has not checked.
 //!
-//! In a collective the lengths go first. A sent object is one message, so that any number of threads can receive.
-//! Its last byte says whether the rest is an object, or the reason why there is none.
+//! In a collective the lengths go first. A sent object is one message, so that any number of
+//! threads can receive. Its last byte says whether the rest is an object, or the reason why there
+//! is none.
 
 use std::fmt::Display;
 
@@ -22,22 +23,23 @@ const REFUSAL: u8 = 1;
 /// The most that a sender says about why it has no object.
 const REFUSAL_BYTES: usize = 1024;
 
-/// An object's length, little-endian. It travels as a struct, so ordinary data is a `Mismatch`.
+/// An object's length, in little-endian bytes. It travels as a struct, so that a peer which sends
+/// ordinary numbers instead causes a `Mismatch`.
 type Header = [u8; 8];
 
 fn header(len: usize) -> Header {
     (len as u64).to_le_bytes()
 }
 
-pub struct Call {
+pub struct ObjectCall {
     comm: AnyCommunicator,
     limit: usize,
     name: &'static str,
 }
 
 impl ObjectCommunicator {
-    pub(super) fn call(self, name: &'static str) -> Call {
-        Call { comm: self.comm, limit: self.limit, name }
+    pub(super) fn call(self, name: &'static str) -> ObjectCall {
+        ObjectCall { comm: self.comm, limit: self.limit, name }
     }
 }
 
@@ -46,12 +48,13 @@ fn zeroed(len: usize) -> Result<Vec<u8>> {
         .map_err(|()| Error::invalid(format!("there is not enough memory for {len} bytes")))
 }
 
-impl Call {
+impl ObjectCall {
     pub fn broadcast<T>(&self, object: Option<&T>, root: usize) -> Result<T>
     where
         T: Serialize + DeserializeOwned,
     {
-        let (is_root, mut bytes) = (self.comm.rank() == root, Vec::new());
+        let is_root = self.comm.rank() == root;
+        let mut bytes = Vec::new();
         if is_root {
             let object = object.ok_or_else(|| Error::invalid("the root passed `None`"));
             bytes = self.or_refuse(object.and_then(|object| self.encode(object)))?;
@@ -69,16 +72,19 @@ impl Call {
     where
         T: Serialize + DeserializeOwned,
     {
-        let (is_root, size) = (self.comm.rank() == root, self.comm.size());
+        let is_root = self.comm.rank() == root;
+        let size = self.comm.size();
         let bytes = self.or_refuse(self.encode(object))?;
         let mut headers = vec![Header::default(); if is_root { size } else { 0 }];
         self.comm.gather(&mut headers, &[header(bytes.len())], root)?;
-        let total = self.or_refuse(self.checked_lens(&headers))?.into_iter();
-        let mut all = self.or_refuse(zeroed(total.fold(0, usize::saturating_add)))?;
+        let lens = self.or_refuse(self.checked_lens(&headers))?;
+        let total = lens.into_iter().fold(0, usize::saturating_add);
+        let mut all = self.or_refuse(zeroed(total))?;
+        // An uneven gather is an all-to-all in which each rank sends only to the root.
         let mut sizes = vec![0; size];
         sizes[root] = bytes.len();
         let lens = self.comm.all_to_all_split_into(&mut all, &bytes, &sizes)?;
-        is_root.then(|| self.decode_each(&all, &lens)).transpose()
+        if is_root { self.decode_each(&all, &lens).map(Some) } else { Ok(None) }
     }
 
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, object: &T) -> Result<Vec<T>> {
@@ -97,7 +103,8 @@ impl Call {
         root: usize,
     ) -> Result<T> {
         let size = self.comm.size();
-        let (mut all, mut sizes) = (Vec::new(), vec![0; size]);
+        let mut all = Vec::new();
+        let mut sizes = vec![0; size];
         if self.comm.rank() == root {
             if objects.len() != size {
                 let cause = format!("there are {} objects for {size} ranks", objects.len());
@@ -117,16 +124,23 @@ impl Call {
         self.decode(&bytes, root)
     }
 
-    /// If there is no object to send, the receiver is sent the reason in its place.
+    /// Sends `object`. If it cannot be encoded, the receiver is sent the reason instead.
     pub fn send(&self, object: &(impl Serialize + ?Sized), dst: usize) -> Result<()> {
-        let (mut bytes, refusal) = match self.encode(object) {
-            Ok(bytes) => (bytes, None),
-            Err(error) => (encoding::printable(&error.to_string()).into_bytes(), Some(error)),
-        };
-        bytes.reserve_exact(1);
-        bytes.push(if refusal.is_some() { REFUSAL } else { OBJECT });
-        let sent = send_opaque(&self.comm, &bytes, dst);
-        refusal.map_or(sent, |error| Err(self.error(error.kind(), error)))
+        match self.encode(object) {
+            Ok(mut bytes) => {
+                bytes.reserve_exact(1);
+                bytes.push(OBJECT);
+                send_opaque(&self.comm, &bytes, dst)
+            }
+            Err(error) => {
+                let mut bytes = encoding::printable(&error.to_string()).into_bytes();
+                bytes.push(REFUSAL);
+                // The caller needs the reason why encoding failed, more than any failure of this
+                // send.
+                _ = send_opaque(&self.comm, &bytes, dst);
+                Err(self.error(error.kind(), error))
+            }
+        }
     }
 
     pub fn recv<T: DeserializeOwned>(&self, src: usize) -> Result<T> {
@@ -161,7 +175,8 @@ impl Call {
         })
     }
 
-    /// `bytes` has every rank's object, each with its length in `lens`.
+    /// Decodes every rank's object from `bytes`, in which they lie one after another with the
+    /// lengths `lens`.
     fn decode_each<T: DeserializeOwned>(&self, mut bytes: &[u8], lens: &[usize]) -> Result<Vec<T>> {
         let mut objects = Vec::with_capacity(lens.len());
         for (from, &len) in lens.iter().enumerate() {
@@ -185,7 +200,8 @@ impl Call {
         headers.iter().enumerate().map(|(from, header)| self.checked_len(header, from)).collect()
     }
 
-    /// An error takes the place of this rank's next collective, so that the peers fail at once too.
+    /// Returns `result`. If it is an error, this rank also refuses its next collective with it, so
+    /// that the peers fail at once too.
     fn or_refuse<T>(&self, result: Result<T>) -> Result<T> {
         result.map_err(|error| refuse(&self.comm, self.name, error))
     }

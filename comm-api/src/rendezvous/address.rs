@@ -12,10 +12,11 @@ use rustix::net::sockopt::ipv6_v6only;
 
 use super::connection::Connection;
 use super::polling::poll_until;
-use super::resolver::resolver;
+use super::resolver::Resolver;
 
-/// One attempt's limit, divided among the host's addresses so that one that drops packets does not hide
-/// the rest. It is under a second, since `Wait` treats a longer poll as a suspension of the process.
+/// The time limit of one attempt to connect. It is divided among the host's addresses, so that one
+/// which drops packets does not hide the rest. It must be under a second, since `Wait` takes a
+/// longer poll to mean that the process was suspended.
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(800);
 
 /// How long a server waits for its own name to resolve, before it listens on every interface.
@@ -29,13 +30,15 @@ pub struct Address {
 }
 
 impl Address {
-    /// `host` is a name or an IP address, which may be in brackets.
+    /// Returns `None` unless `host` is a valid name or an IP address. An IPv6 address may be in
+    /// brackets.
     pub fn new(host: &str, port: u16) -> Option<Self> {
         let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
         let unscoped = host.split_once('%').map_or(host, |(address, _interface)| address);
         let is_name = !host.is_empty()
             && host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-        (is_name || unscoped.parse::<Ipv6Addr>().is_ok()).then(|| Self { host: host.into(), port })
+        let is_valid = is_name || unscoped.parse::<Ipv6Addr>().is_ok();
+        if is_valid { Some(Self { host: host.into(), port }) } else { None }
     }
 
     /// Reads `HOST:PORT`.
@@ -62,8 +65,8 @@ impl Address {
         }
     }
 
-    /// What the host stands for on this machine, or nothing if that does not tell where the others will
-    /// connect. A machine's own name often resolves, on that machine, to a loopback address.
+    /// The addresses that the host resolves to on this machine. The list is empty if they do not
+    /// show where other machines will connect, as when a machine's own name resolves to loopback.
     fn own_addresses(&self) -> Vec<SocketAddr> {
         if let Ok(ip) = self.host.parse::<IpAddr>() {
             return vec![SocketAddr::new(ip, 0)];
@@ -71,10 +74,10 @@ impl Address {
         if self.host == "localhost" {
             return vec![(Ipv4Addr::LOCALHOST, 0).into(), (Ipv6Addr::LOCALHOST, 0).into()];
         }
-        let mut resolve = resolver(&self.host, 0);
+        let mut resolver = Resolver::new(&self.host, 0);
         let mut addresses = Vec::new();
         sleep_until(Some(OWN_LOOKUP), || {
-            addresses = resolve().unwrap_or_default();
+            addresses = resolver.latest().unwrap_or_default();
             !addresses.is_empty()
         });
         if addresses.iter().any(|address| address.ip().is_loopback()) {
@@ -99,24 +102,28 @@ impl Address {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(error),
                 Err(error) => failure = error,
             }
-            // The IPv6 wildcard takes IPv4 as well, unless the kernel has no IPv6 or `bindv6only` is set.
+            // The IPv6 wildcard takes IPv4 as well, unless the kernel has no IPv6 or `bindv6only`
+            // is set.
             let is_dual_stack = |listener| ipv6_v6only(listener) != Ok(true);
             if address.ip().is_unspecified() && listeners.last().is_some_and(is_dual_stack) {
                 break;
             }
         }
-        listeners.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
+        for listener in &listeners {
+            listener.set_nonblocking(true)?;
+        }
         if listeners.is_empty() { Err(failure) } else { Ok(listeners) }
     }
 
     /// Returns a function that tries once to connect, for under a second.
     pub fn connector(&self) -> impl FnMut() -> io::Result<TcpStream> + use<> {
-        let mut addresses = resolver(&self.host, self.port);
-        move || connect(&addresses()?)
+        let mut resolver = Resolver::new(&self.host, self.port);
+        move || connect(&resolver.latest()?)
     }
 
-    /// Returns a function that connects, sends the short `request` and reads an answer of `len` bytes, as
-    /// far as it can for now. After a failure it starts again.
+    /// Returns a function that connects, sends the short `request`, and reads an answer of `len`
+    /// bytes. Each call goes as far as it can without waiting, and returns `None` if the answer is
+    /// not complete yet. After an error, the next call starts again with a new connection.
     pub(super) fn dialer(
         &self,
         request: &[u8],
@@ -129,7 +136,8 @@ impl Address {
                 Some(connection) => connection,
                 None => {
                     let mut stream = connect()?;
-                    // It fits in the socket's buffer, and a failure shows in the read.
+                    // The request fits in the socket's buffer, so this does not block. A failure
+                    // will show in the read.
                     _ = stream.write_all(request);
                     Connection::new(stream)?
                 }
@@ -142,7 +150,8 @@ impl Address {
         }
     }
 
-    /// Runs a [`dialer`](Self::dialer) until it has the answer. A timeout names the ranks in `awaited`.
+    /// Runs a [`dialer`](Self::dialer) until it has the answer. A timeout names the ranks in
+    /// `awaited`.
     pub(super) fn dial(
         &self,
         request: &[u8],
@@ -150,23 +159,28 @@ impl Address {
         awaited: &[usize],
         wait: Wait<'_>,
     ) -> Result<(Connection, Vec<u8>)> {
-        let (mut attempt, mut failure) = (self.dialer(request, len), None);
-        let poll = |failure: &mut Option<io::Error>| match attempt() {
+        let mut attempt = self.dialer(request, len);
+        let mut last_failure = None;
+        let poll = |last_failure: &mut Option<io::Error>| match attempt() {
+            Ok(answer) => {
+                *last_failure = None;
+                Ok(answer)
+            }
             Err(cause) if Errno::from_io_error(&cause) == Some(Errno::MFILE) => {
                 let message = format!("cannot connect: {cause}; raise `ulimit -n`");
                 Err(Error::launch(message).with_source(cause))
             }
-            outcome => {
-                *failure = None;
-                Ok(outcome.map_err(|cause| *failure = Some(cause)).ok().flatten())
+            Err(cause) => {
+                *last_failure = Some(cause);
+                Ok(None)
             }
         };
-        poll_until(wait, &mut failure, poll, |_| awaited.to_vec()).map_err(|error| {
-            match error.kind() {
-                comm_core::ErrorKind::Timeout => timed_out(error, failure),
-                _ => error,
+        match poll_until(wait, &mut last_failure, poll, |_| awaited.to_vec()) {
+            Err(error) if error.kind() == comm_core::ErrorKind::Timeout => {
+                Err(timed_out(error, last_failure))
             }
-        })
+            outcome => outcome,
+        }
     }
 }
 

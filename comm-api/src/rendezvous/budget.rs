@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub(super) struct Budget {
     limit: usize,
-    /// It guards no other data, so its accesses need no ordering.
+    /// The bytes that are charged now. No other data depends on this count, so relaxed ordering is
+    /// enough.
     used: Arc<AtomicUsize>,
 }
 
@@ -28,7 +29,8 @@ impl Budget {
         Some(Charge { bytes, used: self.used.clone() })
     }
 
-    /// For something that is about to replace a larger charge.
+    /// Charges `bytes` even if that exceeds the limit. Use it only for a value that is about to
+    /// replace a larger one.
     pub fn charge_anyway(&self, bytes: usize) -> Charge {
         self.used.fetch_add(bytes, Relaxed);
         Charge { bytes, used: self.used.clone() }

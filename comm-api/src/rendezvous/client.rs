@@ -13,7 +13,8 @@ use super::connection::Connection;
 use super::protocol::{Dialect, FULL, NOT_READY, OURS, READY};
 use super::table::full;
 
-/// A wait polls this often, since one in the server would hold up the other threads' requests.
+/// How often `wait` asks whether its key exists. It does not wait in the server, because that would
+/// hold up other threads' requests on the same connection.
 const POLL: Duration = Duration::from_millis(50);
 
 pub(super) struct Client {
@@ -24,7 +25,8 @@ pub(super) struct Client {
 }
 
 impl Client {
-    /// For a connection whose greeting has been answered. The server has `timeout` for each later answer.
+    /// Wraps a connection whose greeting has been answered. The server gets `timeout` for each
+    /// later answer.
     pub fn new(
         greeted: Connection,
         dialect: Dialect,
@@ -37,6 +39,7 @@ impl Client {
         Ok(Self { stream: Mutex::new(stream), dialect, owner: Owner::current(), local_ip })
     }
 
+    /// Sends `request`, and reads its answer with `read`.
     fn request<T>(
         &self,
         request: &[u8],
@@ -45,7 +48,8 @@ impl Client {
         self.owner.check().map_err(io::Error::other)?;
         let stream = lock(&self.stream);
         (&*stream).write_all(request).and_then(|()| read(&stream)).map_err(|cause| {
-            // A late answer would be taken for the next request's.
+            // The connection cannot be used again, since a late answer would be taken for the next
+            // request's.
             _ = stream.shutdown(Shutdown::Both);
             match cause.kind() {
                 ErrorKind::WouldBlock => {
@@ -67,15 +71,17 @@ impl Client {
 
     fn get(&self, key: &str) -> io::Result<Vec<u8>> {
         self.request(&self.dialect.get(key), |stream| {
-            let (len, mut value) = (u64::from_ne_bytes(array(stream)?), Vec::new());
+            let len = u64::from_ne_bytes(array(stream)?);
             let limit = Dialect::Ours.max_value_bytes();
             if len > limit as u64 {
                 let cause = format!("the value has {len} bytes, over {limit}");
                 return Err(io::Error::new(ErrorKind::InvalidData, cause));
             }
-            // It grows with the bytes that come, and not with their promised number.
+            // The buffer grows only as bytes arrive, so a false length cannot make it allocate
+            // much.
+            let mut value = Vec::new();
             let read = stream.take(len).read_to_end(&mut value)?;
-            (read as u64 == len).then_some(value).ok_or(ErrorKind::UnexpectedEof.into())
+            if read as u64 == len { Ok(value) } else { Err(ErrorKind::UnexpectedEof.into()) }
         })
     }
 }
@@ -92,7 +98,8 @@ pub(super) fn not_a_store() -> io::Error {
 impl Store for Client {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         self.dialect.check_lengths(key, value)?;
-        // `SET` has no answer, so that of a `CHECK` tells whether the server has kept the value.
+        // `SET` has no answer. So a `CHECK` follows it, whose answer tells whether the server has
+        // kept the value.
         let mut request = self.dialect.set(key, value);
         request.extend(self.dialect.check(OURS));
         match self.request(&request, array)? {

@@ -22,11 +22,12 @@ impl Connection {
         Ok(Self { stream, received: Vec::new() })
     }
 
-    /// The next `len` bytes, if they have all come. They stay until they are taken.
+    /// Returns the next `len` bytes without consuming them, or `None` if they have not all arrived.
     pub fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
         let missing = len.saturating_sub(self.received.len());
         match (&self.stream).take(missing as u64).read_to_end(&mut self.received) {
-            Ok(_) => self.received.get(..len).map(Some).ok_or(ErrorKind::UnexpectedEof.into()),
+            Ok(_) if self.received.len() < len => Err(ErrorKind::UnexpectedEof.into()),
+            Ok(_) => Ok(Some(&self.received[..len])),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
             Err(error) => Err(error),
         }
@@ -34,8 +35,10 @@ impl Connection {
 
     /// Takes the next `len` bytes, if they have all come.
     pub fn take(&mut self, len: usize) -> io::Result<Option<Vec<u8>>> {
-        let ready = self.peek(len)?.is_some();
-        Ok(ready.then(|| self.received.drain(..len).collect()))
+        if self.peek(len)?.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(self.received.drain(..len).collect()))
     }
 
     /// Waits for the next `len` bytes.
@@ -48,7 +51,7 @@ impl Connection {
         self.stream.write(bytes)
     }
 
-    /// For a connection of which nothing has been read ahead.
+    /// Turns this into a blocking stream. Any bytes that were peeked at and not taken are lost.
     pub fn into_blocking(self) -> io::Result<TcpStream> {
         self.stream.set_nonblocking(false).map(|()| self.stream)
     }

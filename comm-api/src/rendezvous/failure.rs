@@ -7,12 +7,12 @@ pub(super) enum Failure {
     /// A deadline has passed without these ranks.
     Missing(Vec<usize>),
     Lost(usize),
-    /// Nothing tells which of the two belongs to this job.
+    /// Two processes claim this rank, and nothing tells which of them belongs to the job.
     ClaimedTwice(usize),
 }
 
 impl Failure {
-    /// A letter, and the ranks as little-endian `u32`s.
+    /// Encodes the failure as a letter for its kind, followed by its ranks as little-endian `u32`s.
     pub fn encode(&self) -> Vec<u8> {
         let (letter, ranks) = match self {
             Self::Missing(ranks) => (b'M', &ranks[..]),
@@ -35,7 +35,8 @@ impl Failure {
         }
     }
 
-    /// It is no `From`: with a second of those for `Error`, programs could not infer what `launch` returns.
+    /// This is not a `From` impl, because with a second of those for `Error`, programs could no
+    /// longer infer the error type of `launch`.
     pub fn into_error(self) -> Error {
         match self {
             Self::Missing(ranks) => {

@@ -1,5 +1,5 @@
-//! Makes any store safe to use: its calls run on a thread of their own, under the caller's deadline, and
-//! each value carries a checksum of itself and its key.
+//! Makes any store safe to use: its calls run on a thread of their own, under the caller's
+//! deadline, and each value carries a checksum of itself and its key.
 
 use std::net::IpAddr;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
@@ -16,40 +16,58 @@ use super::failure::Failure;
 use super::polling::poll_until;
 use super::protocol::Will;
 
-/// The timeouts that a store is given. The shortest is not 0, which many take for no limit.
+/// The shortest timeout that a store is given. It is not 0, which many stores take to mean no
+/// limit.
 const SHORTEST: Duration = Duration::from_millis(1);
+/// The longest timeout that a store is given, so that a wait stays responsive.
 const LONGEST: Duration = Duration::from_millis(50);
 /// How often a wait looks at the keys other than its first.
 const LOOK_AROUND: Duration = Duration::from_millis(200);
-/// How long a call may take that only explains a failure, or tells of one.
+/// The time limit for a call that only explains a failure, or tells other ranks of one.
 const BRIEF: Duration = Duration::from_secs(1);
 
-type Value = Option<Vec<u8>>;
+/// A key's value, or `None` if it has none.
+type Found = Option<Vec<u8>>;
 
-enum Request {
+/// A key to watch, and the value that it is known to have. Any other value counts as a change.
+#[derive(Clone, Copy)]
+pub(super) struct Watched<'a> {
+    pub key: &'a str,
+    pub known: Option<&'a [u8]>,
+}
+
+/// A call that the store's thread makes.
+enum StoreCall {
     Set(String, Vec<u8>),
     Wait(String, Duration),
 }
 
-impl Request {
+impl StoreCall {
     fn set(key: &str, value: &[u8]) -> Self {
         Self::Set(key.into(), seal(key, value))
     }
 
-    fn run(self, store: &dyn Store, host: Option<usize>) -> Result<Value> {
+    /// Makes the call, and checks the checksum of any value that it returns. If the store lives in
+    /// the process of the rank `host`, a failure means that that rank is lost.
+    fn run(self, store: &dyn Store, host: Option<usize>) -> Result<Found> {
         let (verb, key, outcome) = match &self {
             Self::Set(key, value) => ("set", key, store.set(key, value).map(|()| None)),
             Self::Wait(key, timeout) => ("read", key, store.wait(key, *timeout)),
         };
-        let sealed = outcome.map_err(|cause| {
-            let failed = || Error::launch(format!("the store failed to {verb} {key}: {cause}"));
-            host.map_or_else(failed, |rank| Failure::Lost(rank).into_error()).with_source(cause)
-        })?;
-        let unseal = |sealed: Vec<u8>| match sealed.split_last_chunk() {
-            Some((value, sum)) if *sum == checksum(key, value) => Ok(value.to_vec()),
-            _ => Err(not_ours(key)),
-        };
-        sealed.map(unseal).transpose()
+        match outcome {
+            Ok(None) => Ok(None),
+            Ok(Some(sealed)) => match sealed.split_last_chunk() {
+                Some((value, sum)) if *sum == checksum(key, value) => Ok(Some(value.to_vec())),
+                _ => Err(not_ours(key)),
+            },
+            Err(cause) => {
+                let error = match host {
+                    Some(rank) => Failure::Lost(rank).into_error(),
+                    None => Error::launch(format!("the store failed to {verb} {key}: {cause}")),
+                };
+                Err(error.with_source(cause))
+            }
+        }
     }
 }
 
@@ -57,7 +75,7 @@ fn checksum(key: &str, value: &[u8]) -> [u8; 8] {
     mix(hash_bytes(key.as_bytes()), hash_bytes(value)).to_le_bytes()
 }
 
-/// A value as the store holds it.
+/// Appends the checksum to `value`, which gives the bytes that the store holds.
 pub(super) fn seal(key: &str, value: &[u8]) -> Vec<u8> {
     [value, &checksum(key, value)].concat()
 }
@@ -66,6 +84,7 @@ pub(super) fn not_ours(key: &str) -> Error {
     Error::launch(format!("the store gave a value for {key} that no rank of this world has set"))
 }
 
+/// A store, and the thread that calls it. At most one call is outstanding at a time.
 pub(super) struct Keys<'a> {
     wait: Wait<'a>,
     /// The other rank whose process is the store, if one is.
@@ -73,64 +92,79 @@ pub(super) struct Keys<'a> {
     /// What tells this rank's will from the others'.
     holder: u64,
     /// `None` only during the drop.
-    thread: Option<(Sender<Request>, JoinHandle<()>)>,
-    answers: Receiver<Result<Value>>,
-    /// When the store was called, until it has answered.
+    thread: Option<(Sender<StoreCall>, JoinHandle<()>)>,
+    answers: Receiver<Result<Found>>,
+    /// When the outstanding call began, or `None` if there is none.
     asked: Option<Instant>,
-    /// Whether that call's caller has gone on without the answer.
+    /// True if nobody wants the answer of the outstanding call any more.
     is_abandoned: bool,
-    /// See [`Store::local_ip`].
+    /// This process's address on its connection to the store. See [`Store::local_ip`].
     pub local_ip: Option<IpAddr>,
 }
 
 impl<'a> Keys<'a> {
     pub fn new(store: impl Store + 'static, host: Option<usize>, wait: Wait<'a>) -> Result<Self> {
         let local_ip = store.local_ip();
-        let ((requests, queue), (answer, answers)) = (channel::<Request>(), channel());
-        let serve = move || queue.iter().for_each(|it| _ = answer.send(it.run(&store, host)));
+        let (requests, queue) = channel::<StoreCall>();
+        let (answer, answers) = channel();
+        let serve = move || {
+            for request in queue {
+                _ = answer.send(request.run(&store, host));
+            }
+        };
         let thread = Some((requests, spawn("store", serve)?));
         let holder = nonce();
         Ok(Self { wait, host, holder, thread, answers, asked: None, is_abandoned: false, local_ip })
     }
 
     pub fn set(&mut self, key: &str, value: &[u8]) -> Result<()> {
-        self.call(|| Request::set(key, value)).map(drop)
+        self.call(|| StoreCall::set(key, value)).map(drop)
     }
 
-    /// Has our own server set `key` if this rank's connection closes. To other stores it is one more key.
+    /// Leaves a [`Will`]: our own server will set `key` to `value` if this rank's connection
+    /// closes. Other stores just keep it as one more key.
     pub fn set_will(&mut self, key: &str, value: &[u8]) -> Result<()> {
         let will = self.will(key);
-        self.call(|| Request::Set(will.clone(), seal(key, value))).map(drop)
+        self.call(|| StoreCall::Set(will.clone(), seal(key, value))).map(drop)
     }
 
     fn will(&self, key: &str) -> String {
         Will { key: key.into(), holder: self.holder }.encode()
     }
 
-    pub fn get(&mut self, key: &str) -> Result<Value> {
-        self.call(|| Request::Wait(key.into(), SHORTEST))
+    pub fn get(&mut self, key: &str) -> Result<Found> {
+        self.call(|| StoreCall::Wait(key.into(), SHORTEST))
     }
 
-    /// Waits until one of the keys has a value other than the one that is given with it, and returns its
-    /// index and that value. The first is the one that is expected.
+    /// Waits until one of the `watched` keys changes, and returns its index and its new value.
+    ///
+    /// The first key is the one that is expected to change, and is polled all the time. The others
+    /// are checked every [`LOOK_AROUND`]. For a warning or a timeout, `missing` finds the ranks to
+    /// name.
     pub fn watch(
         &mut self,
-        watched: &[(&str, Option<&[u8]>)],
+        watched: &[Watched<'_>],
         missing: impl Fn(&mut Self) -> Vec<usize>,
     ) -> Result<(usize, Vec<u8>)> {
-        let (start, mut looked, mut index) = (Instant::now(), Instant::now(), 0);
+        let start = Instant::now();
+        let mut last_look = Instant::now();
+        let mut index = 0;
         let poll = |keys: &mut Self| loop {
-            let (key, known) = watched[index];
+            let Watched { key, known } = watched[index];
             let longest = if index == 0 { LONGEST } else { SHORTEST };
             let timeout = (start.elapsed() / 8).clamp(SHORTEST, longest);
-            let Some(value) = keys.poll(|| Request::Wait(key.into(), timeout))? else {
+            let Some(found) = keys.poll(|| StoreCall::Wait(key.into(), timeout))? else {
+                // The store has not answered yet. The next poll waits for the same key.
                 return Ok(None);
             };
-            if let Some(value) = value.filter(|value| Some(&value[..]) != known) {
+            if let Some(value) = found
+                && Some(&value[..]) != known
+            {
                 return Ok(Some((index, value)));
             }
-            if index > 0 || looked.elapsed() >= LOOK_AROUND {
-                (index, looked) = ((index + 1) % watched.len(), Instant::now());
+            if index > 0 || last_look.elapsed() >= LOOK_AROUND {
+                index = (index + 1) % watched.len();
+                last_look = Instant::now();
             }
             if index == 0 {
                 return Ok(None);
@@ -139,21 +173,21 @@ impl<'a> Keys<'a> {
         self.until(poll, missing)
     }
 
-    /// As `set`, but it gives up soon, and in silence.
+    /// As `set`, but gives up after [`BRIEF`], and ignores any failure.
     pub fn try_set(&mut self, key: &str, value: &[u8]) {
-        self.call_briefly(Request::set(key, value));
+        self.call_briefly(StoreCall::set(key, value));
     }
 
     pub fn try_cancel_will(&mut self, key: &str) {
-        self.call_briefly(Request::Set(self.will(key), Vec::new()));
+        self.call_briefly(StoreCall::Set(self.will(key), Vec::new()));
     }
 
-    /// As `get`, but `None` unless the store answers soon.
-    pub fn try_get(&mut self, key: &str) -> Option<Value> {
-        self.call_briefly(Request::Wait(key.into(), SHORTEST))
+    /// As `get`, but returns `None` if the store fails or does not answer within [`BRIEF`].
+    pub fn try_get(&mut self, key: &str) -> Option<Found> {
+        self.call_briefly(StoreCall::Wait(key.into(), SHORTEST))
     }
 
-    fn call(&mut self, request: impl Fn() -> Request) -> Result<Value> {
+    fn call(&mut self, request: impl Fn() -> StoreCall) -> Result<Found> {
         self.until(|keys| keys.poll(&request), |_| Vec::new())
     }
 
@@ -162,47 +196,57 @@ impl<'a> Keys<'a> {
         poll: impl FnMut(&mut Self) -> Result<Option<T>>,
         missing: impl Fn(&mut Self) -> Vec<usize>,
     ) -> Result<T> {
-        // While the store is silent, nothing is known of the other ranks.
-        let missing = |keys: &mut Self| match keys.settle() {
-            true => missing(keys),
-            false => keys.host.into_iter().collect(),
+        // If the store does not answer, nothing is known of the other ranks, and only its host can
+        // be blamed.
+        let missing = |keys: &mut Self| {
+            if keys.settle() { missing(keys) } else { keys.host.into_iter().collect() }
         };
-        poll_until(self.wait, self, poll, missing).map_err(|error| {
-            match error.kind() == ErrorKind::Timeout && !self.settle() {
-                true => error.with_note("a call to the store has not returned"),
-                false => error,
+        match poll_until(self.wait, self, poll, missing) {
+            Err(error) if error.kind() == ErrorKind::Timeout && !self.settle() => {
+                Err(error.with_note("a call to the store has not returned"))
             }
-        })
+            outcome => outcome,
+        }
     }
 
-    /// Makes the request, unless that has been done, and waits a little for its answer.
-    fn poll(&mut self, request: impl FnOnce() -> Request) -> Result<Option<Value>> {
+    /// Starts the call, unless one is outstanding, and waits a little for the answer. Returns
+    /// `None` if no answer has come, or if it belongs to an abandoned call.
+    fn poll(&mut self, request: impl FnOnce() -> StoreCall) -> Result<Option<Found>> {
         if self.asked.is_none() {
             self.ask(request());
         }
-        let is_wanted = !self.is_abandoned;
-        Ok(self.answer(LONGEST)?.filter(|_| is_wanted))
+        let answer = self.answer(LONGEST)?;
+        Ok(if self.is_abandoned { None } else { answer })
     }
 
-    fn call_briefly(&mut self, request: Request) -> Option<Value> {
-        self.settle().then(|| self.ask(request))?;
+    fn call_briefly(&mut self, request: StoreCall) -> Option<Found> {
+        if !self.settle() {
+            return None;
+        }
+        self.ask(request);
         self.is_abandoned = true;
         self.answer(BRIEF).ok()?
     }
 
-    /// Discards the answer that is due. Returns false if it does not come soon.
+    /// Waits briefly for the outstanding call, if there is one, and discards its answer. Returns
+    /// true if no call is outstanding afterwards.
     fn settle(&mut self) -> bool {
-        self.asked.map(|asked| self.answer(BRIEF.saturating_sub(asked.elapsed())));
+        if let Some(asked) = self.asked {
+            _ = self.answer(BRIEF.saturating_sub(asked.elapsed()));
+        }
         self.asked.is_none()
     }
 
-    fn ask(&mut self, request: Request) {
-        // If the thread has ended, the answer says so.
-        self.thread.as_ref().map(|(requests, _)| requests.send(request));
-        (self.asked, self.is_abandoned) = (Some(Instant::now()), false);
+    fn ask(&mut self, request: StoreCall) {
+        if let Some((requests, _)) = &self.thread {
+            // If the thread has ended, `answer` will report that.
+            _ = requests.send(request);
+        }
+        self.asked = Some(Instant::now());
+        self.is_abandoned = false;
     }
 
-    fn answer(&mut self, limit: Duration) -> Result<Option<Value>> {
+    fn answer(&mut self, limit: Duration) -> Result<Option<Found>> {
         let answer = match self.answers.recv_timeout(limit) {
             Ok(answer) => answer,
             Err(RecvTimeoutError::Timeout) => return Ok(None),
@@ -214,9 +258,12 @@ impl<'a> Keys<'a> {
 }
 
 impl Drop for Keys<'_> {
-    /// The thread drops the store. Rank 0's server must have closed by the time that `init` returns.
+    /// Waits for the thread, which drops the store, so that rank 0's server has closed when `init`
+    /// returns. A thread that is stuck in a call is left behind.
     fn drop(&mut self) {
-        if let Some((requests, thread)) = self.settle().then(|| self.thread.take()).flatten() {
+        if self.settle()
+            && let Some((requests, thread)) = self.thread.take()
+        {
             drop(requests);
             _ = thread.join();
         }

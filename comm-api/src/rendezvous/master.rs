@@ -1,4 +1,5 @@
-//! The store at `MASTER_ADDR:MASTER_PORT`: one that a rank runs for this start, or that of torchrun's agent.
+//! The store at `MASTER_ADDR:MASTER_PORT`: one that a rank runs for this start, or that of
+//! torchrun's agent.
 
 use std::io;
 use std::sync::Arc;
@@ -14,72 +15,92 @@ use super::connection::Connection;
 use super::failure::Failure;
 use super::keys::{Keys, seal};
 use super::protocol::{Dialect, GREETING_ANSWER_BYTES, NOT_READY, OURS, READY, greeting};
-use super::rounds::{Rounds, failure_key};
+use super::rounds::Rounds;
 use super::server::Server;
+use super::session::failure_key;
 use super::table::{Limits, Table, Value};
 use super::{Address, Claim, Host, Network, PREFIX};
 
-/// Where the last process to be turned away says why. That may explain why a rank is missing.
+/// The key under which a process that has been turned away says why. That may explain why a rank is
+/// missing.
 const REFUSAL: &str = "comm-api/refusal";
 
-/// The server's memory for the job's own keys is a fixed part, and a part for each rank. All of a start's
-/// rounds together take a few KiB a rank.
+/// The server has this much memory for the job's own keys, plus [`RANK_BYTES`] for each rank. All
+/// rounds of a start together take a few KiB for each rank.
 const JOB_BYTES: usize = 16 << 20;
 const RANK_BYTES: usize = 64 << 10;
-/// Its memory for the keys of everyone who does not know the job's id.
+/// The server's memory for the keys of all clients that do not know the job's id.
 const STRANGER_BYTES: usize = 64 << 10;
 
 /// Starts the server on the rank that is its host, and connects to it on the others.
 pub(crate) fn at_server<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Network<'a>> {
-    let meet = |keys| Rounds::in_new_store(keys, &session(claim), (claim.rank, claim.size));
+    let meet = |keys| Rounds::in_new_store(keys, &session(claim), claim.seat());
     if claim.host != Host::Rank(claim.rank) {
         return Ok(Box::new(meet(visit(at, claim, wait)?)?));
     }
     let server = Arc::new(host(at, claim)?);
-    let rounds = meet(Keys::new(server.clone(), None, wait)?).map_err(|error| {
-        let refusal = || Keys::new(server, None, wait).ok()?.try_get(REFUSAL)?;
-        let refusal = (error.kind() == ErrorKind::Timeout).then(refusal).flatten();
-        refusal.iter().fold(error, |error, text| error.with_note(peer_text(text)))
-    })?;
-    Ok(Box::new(rounds))
+    match meet(Keys::new(server.clone(), None, wait)?) {
+        Ok(rounds) => Ok(Box::new(rounds)),
+        Err(error) if error.kind() == ErrorKind::Timeout => match last_refusal(server, wait) {
+            Some(refusal) => Err(error.with_note(peer_text(&refusal))),
+            None => Err(error),
+        },
+        Err(error) => Err(error),
+    }
+}
+
+/// What the last process that was turned away has said, if there was one.
+fn last_refusal(server: Arc<Server>, wait: Wait<'_>) -> Option<Vec<u8>> {
+    Keys::new(server, None, wait).ok()?.try_get(REFUSAL)?
 }
 
 /// Connects to torchrun's store.
 pub(crate) fn at_store<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Network<'a>> {
-    // These fail with `PeerLost` if the store closes the connection, as an old one does at `VALIDATE`.
-    let greet = || {
-        let (mut connection, _) = at.dial(&greeting(PREFIX), 0, &[], wait)?;
-        match Dialect::of(&connection.read(GREETING_ANSWER_BYTES, wait)?) {
-            Some(dialect) => keys(connection, dialect, None, wait),
-            None => Err(Error::launch(not_a_store())),
-        }
-    };
-    let greet_old = || {
-        let (mut connection, _) = at.dial(&Dialect::Torch2_1.check(OURS), 0, &[], wait)?;
-        match connection.read(1, wait)?[..] {
-            [READY | NOT_READY] => keys(connection, Dialect::Torch2_1, None, wait),
-            _ => Err(Error::launch(not_a_store())),
-        }
-    };
+    // A greeting fails with `PeerLost` if the store closes the connection, as torch 2.1's does at
+    // `VALIDATE`.
     let has_closed = |error: &Error| error.kind() == ErrorKind::PeerLost;
-    let keys = greet().or_else(|error| if has_closed(&error) { greet_old() } else { Err(error) });
-    let keys = keys.map_err(|error| match has_closed(&error) {
-        true => error
-            .with_kind(ErrorKind::Launch)
-            .with_note("it must be the store of torch 2.1 or later"),
-        false => error,
-    })?;
-    // The agents of one job may count restarts differently, so the name cannot tell the attempts apart.
+    let mut greeted = greet_store(at, wait);
+    if greeted.as_ref().is_err_and(has_closed) {
+        greeted = greet_store_of_torch_2_1(at, wait);
+    }
+    let keys = match greeted {
+        Err(error) if has_closed(&error) => {
+            let error = error.with_kind(ErrorKind::Launch);
+            return Err(error.with_note("it must be the store of torch 2.1 or later"));
+        }
+        greeted => greeted?,
+    };
+    // The name leaves out the count of restarts, because the agents of one job may count them
+    // differently.
     let name = format!("{PREFIX}/init");
-    Ok(Box::new(Rounds::in_any_store(keys, &name, (claim.rank, claim.size))?.0))
+    let (rounds, _) = Rounds::in_any_store(keys, &name, claim.seat())?;
+    Ok(Box::new(rounds))
 }
 
-/// Only a process that has the job's id can find its keys.
+fn greet_store<'a>(at: &Address, wait: Wait<'a>) -> Result<Keys<'a>> {
+    let (mut connection, _) = at.dial(&greeting(PREFIX), 0, &[], wait)?;
+    match Dialect::of(&connection.read(GREETING_ANSWER_BYTES, wait)?) {
+        Some(dialect) => keys(connection, dialect, None, wait),
+        None => Err(Error::launch(not_a_store())),
+    }
+}
+
+fn greet_store_of_torch_2_1<'a>(at: &Address, wait: Wait<'a>) -> Result<Keys<'a>> {
+    let (mut connection, _) = at.dial(&Dialect::Torch2_1.check(OURS), 0, &[], wait)?;
+    match connection.read(1, wait)?[..] {
+        [READY | NOT_READY] => keys(connection, Dialect::Torch2_1, None, wait),
+        _ => Err(Error::launch(not_a_store())),
+    }
+}
+
+/// The prefix of the job's keys. It contains the job's id, so only a process that knows the id can
+/// find them.
 fn session(claim: Claim) -> String {
     format!("{PREFIX}/job/{:016x}", claim.job)
 }
 
-/// A key that the server has from its start.
+/// A key that contains the job's size. The server sets it at its start, so a client can check its
+/// own size against it.
 fn size_key(claim: Claim) -> String {
     format!("{}/size/{}", session(claim), claim.size)
 }
@@ -95,6 +116,7 @@ fn keys(
     Keys::new(client, host, wait)
 }
 
+/// Starts the job's server in this process.
 fn host(at: &Address, claim: Claim) -> Result<Server> {
     let listeners = at.clone().listen().map_err(|cause| {
         if cause.kind() == io::ErrorKind::AddrInUse && fail_other_host(at, claim).is_ok() {
@@ -115,7 +137,8 @@ fn host(at: &Address, claim: Claim) -> Result<Server> {
     Server::start(listeners, table)
 }
 
-/// Keeps trying, since the host may not have started, nor its name be in DNS yet. Fails unless it is this job's.
+/// Connects to the job's server. It keeps trying, since the host may not have started yet, or its
+/// name may not be in DNS yet. It fails if the server belongs to another job or has another size.
 fn visit<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Keys<'a>> {
     let host = match claim.host {
         Host::Rank(rank) => Some(rank),
@@ -129,9 +152,10 @@ fn visit<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Keys<'a>> {
         return Err(Error::launch(cause));
     }
     let mut keys = keys(greeted, Dialect::Ours, host, wait)?;
-    let why = if keys.get(&size_key(claim))?.is_some() {
+    if keys.get(&size_key(claim))?.is_some() {
         return Ok(keys);
-    } else if keys.get(&session(claim))?.is_some() {
+    }
+    let why = if keys.get(&session(claim))?.is_some() {
         &format!("its world size of {} is not rank 0's", claim.size)
     } else {
         "it belongs to another job than rank 0, or is another program or has other arguments; give \
@@ -142,7 +166,8 @@ fn visit<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Keys<'a>> {
     Err(Error::launch(cause))
 }
 
-/// Succeeds if the port is held by a rank of this job. That fails too: the ranks there may be ours.
+/// Makes the start fail at the server that already holds the port, since ranks that were meant for
+/// this process may have gone there. Returns an error if that server is not this job's.
 fn fail_other_host(at: &Address, claim: Claim) -> Result<()> {
     let brief = Settings { timeout: Some(Duration::from_secs(2)), ..Settings::default() };
     let mut keys = visit(at, claim, Wait::new(&"init", claim.rank, &brief))?;

@@ -1,10 +1,11 @@
-//! How ranks find each other before any backend exists, when they have neither MPI nor shared memory:
-//! through a [`Store`]. Only start-up's few small records travel this way.
+//! How ranks find each other before any backend exists, when they have neither MPI nor shared
+//! memory: through a [`Store`]. Only start-up's few small records travel this way.
 //!
-//! - `rounds` makes all-gathers of any store's `keys`, and tells all ranks of a `failure`.
-//! - `client` speaks the `protocol` of torch's `TCPStore`, and so does our `server`, with a `peer` for each
-//!   connection and a `table` that keeps to a `budget`. `tcp_store` gives the two to users, and `master` to
-//!   `init`.
+//! - `rounds` builds all-gathers on the `keys` of any store, and tells all ranks of a `failure`.
+//!   `session` has the names of those keys.
+//! - `client` speaks the `protocol` of torch's `TCPStore`, and so does our `server`. The server has
+//!   a `peer` for each connection, and a `table` of values that stays within a `budget`.
+//! - `tcp_store` offers that client and server to users, and `master` uses them for `init`.
 //! - `address`, `resolver`, `connection` and `polling` reach a server within a deadline.
 
 mod address;
@@ -20,6 +21,7 @@ mod protocol;
 mod resolver;
 mod rounds;
 mod server;
+mod session;
 mod store;
 mod table;
 mod tcp_store;
@@ -46,14 +48,14 @@ pub(crate) trait AllGather {
     /// Every rank's `part`, in rank order. All parts have one length, which is not 0.
     fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>>;
 
-    /// See [`Store::local_ip`].
+    /// This process's address on its connection to the other ranks. See [`Store::local_ip`].
     #[cfg_attr(not(any(feature = "nccl", feature = "ucx")), allow(dead_code))]
     fn local_ip(&self) -> Option<IpAddr> {
         None
     }
 }
 
-/// What a process says that it is.
+/// The place in a job that a process claims.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Claim {
     pub job: u64,
@@ -62,11 +64,23 @@ pub(crate) struct Claim {
     pub host: Host,
 }
 
+impl Claim {
+    fn seat(self) -> Seat {
+        Seat { rank: self.rank, size: self.size }
+    }
+}
+
+/// A rank, and the size of its world.
+#[derive(Clone, Copy)]
+pub(crate) struct Seat {
+    pub rank: usize,
+    pub size: usize,
+}
 /// Which rank runs the server, in a job that needs one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Host {
     Rank(usize),
-    /// Another than this one. The launcher does not say which.
+    /// Some other rank than this one. The launcher does not say which.
     Other,
 }
 
@@ -76,9 +90,10 @@ pub(crate) type Network<'a> = Box<dyn AllGather + 'a>;
 pub(crate) fn through<'a>(
     store: impl Store + 'static,
     name: &str,
-    place: (usize, usize),
+    seat: Seat,
     wait: Wait<'a>,
 ) -> Result<(Network<'a>, u64)> {
-    let (keys, name) = (Keys::new(store, None, wait)?, format!("{PREFIX}/world/{name}"));
-    Rounds::in_any_store(keys, &name, place).map(|(rounds, number)| (Box::new(rounds) as _, number))
+    let keys = Keys::new(store, None, wait)?;
+    let (rounds, number) = Rounds::in_any_store(keys, &format!("{PREFIX}/world/{name}"), seat)?;
+    Ok((Box::new(rounds), number))
 }

@@ -1,4 +1,5 @@
-//! The server's end of one connection. It never blocks, and holds no value that the table has no room for.
+//! The server's end of one connection. It never blocks, and holds no value that the table has no
+//! room for.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
@@ -13,7 +14,8 @@ use super::protocol::{
 };
 use super::table::{Table, Value};
 
-/// How many of one client's requests, or pieces of a value, are served before the others have their turn.
+/// How many of one client's requests, or pieces of a value, are served before the others have their
+/// turn.
 const TURN: usize = 16;
 /// How much of a value is read at a time.
 const PIECE_BYTES: usize = 64 << 10;
@@ -21,13 +23,15 @@ const PIECE_BYTES: usize = 64 << 10;
 pub(super) struct Peer {
     connection: Connection,
     has_validated: bool,
-    /// Whether it has asked for a key through which ranks meet. Every real client does as it connects.
+    /// True once the peer has asked for a key through which ranks meet. Every real client does so
+    /// as it connects, so a peer that has not is a stray.
     is_client: bool,
     incoming: Option<Incoming>,
     /// Whether a value has been discarded since the last `CHECK`.
     has_overflowed: bool,
-    /// The pieces of the answer that have yet to go, last first, and how much of the next has gone.
+    /// The pieces of the answer that have not been sent yet, in reverse order.
     unsent: Vec<Arc<Value>>,
+    /// How many bytes of the next piece have been sent.
     sent: usize,
     /// What to set when the connection closes.
     wills: HashMap<Will, Arc<Value>>,
@@ -36,7 +40,7 @@ pub(super) struct Peer {
 /// A `SET` whose value has not all come.
 struct Incoming {
     key: String,
-    /// `None` if it is being discarded.
+    /// The part of the value that has arrived, or `None` if the value is being discarded.
     value: Option<Value>,
     missing: usize,
 }
@@ -68,19 +72,30 @@ impl Peer {
         PollFd::new(&self.connection, events)
     }
 
-    /// Does what can be done without waiting. Returns false once the connection is to be closed.
+    /// Serves the peer's requests as far as possible without waiting. Returns false once the
+    /// connection is to be closed.
     pub fn serve(&mut self, table: &Table) -> bool {
-        let served = (0..TURN).try_for_each(|_| self.step(table));
-        let is_open = served.err().is_none_or(|error| error.kind() == ErrorKind::WouldBlock);
-        if !is_open {
-            for (will, value) in self.wills.drain() {
-                if table.get(&will.key).is_none() {
-                    table.set(&will.key, value);
+        for _ in 0..TURN {
+            match self.step(table) {
+                Ok(()) => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(_) => {
+                    self.execute_wills(table);
+                    return false;
                 }
-                table.release(&will);
             }
         }
-        is_open
+        true
+    }
+
+    /// Sets the key of each of the peer's wills, unless that key already has a value.
+    fn execute_wills(&mut self, table: &Table) {
+        for (will, value) in self.wills.drain() {
+            if table.get(&will.key).is_none() {
+                table.set(&will.key, value);
+            }
+            table.release(&will);
+        }
     }
 
     fn step(&mut self, table: &Table) -> io::Result<()> {
@@ -102,9 +117,10 @@ impl Peer {
         Ok(())
     }
 
-    /// Carries out one request, or begins a `SET`. It is read from its start each time, until it has come.
+    /// Carries out one request, or begins a `SET`. If the request has not all arrived, this fails
+    /// with `WouldBlock`, and the next call parses it again from its start.
     fn answer(&mut self, table: &Table) -> io::Result<()> {
-        let mut request = Request { connection: &mut self.connection, len: 0 };
+        let mut request = RequestReader { connection: &mut self.connection, len: 0 };
         match (request.array()?, self.has_validated) {
             ([VALIDATE], false) if request.array()? == VALIDATION => self.has_validated = true,
             ([SET], true) => {
@@ -156,12 +172,15 @@ impl Peer {
         Ok(())
     }
 
+    /// Stores a value that has arrived whole, or records or cancels a will. `value` is `None` if it
+    /// was discarded.
     fn store(&mut self, key: &str, value: Option<Arc<Value>>, table: &Table) {
         match (Will::parse(key), value) {
             (None, Some(value)) => table.set(key, value),
             (None, None) => {}
             (Some(will), Some(value)) if !value.bytes.is_empty() => {
-                // The server may close any other connection without a word.
+                // Only a client may leave a will, because the server drops stray connections
+                // without executing theirs.
                 if self.is_client {
                     table.hold(&will);
                     self.wills.insert(will, value);
@@ -176,13 +195,14 @@ impl Peer {
     }
 }
 
-/// The fields of a request. One that has not all come is `WouldBlock`.
-struct Request<'a> {
+/// Reads the fields of a request without consuming them. A field that has not all arrived gives
+/// `WouldBlock`.
+struct RequestReader<'a> {
     connection: &'a mut Connection,
     len: usize,
 }
 
-impl Request<'_> {
+impl RequestReader<'_> {
     fn bytes(&mut self, len: usize) -> io::Result<&[u8]> {
         self.len += len;
         Ok(&self.connection.peek(self.len)?.ok_or(ErrorKind::WouldBlock)?[self.len - len..])

@@ -1,18 +1,20 @@
-//! The part of torch's `TCPStore` protocol that we use. Our own server speaks it too, so that there is
-//! one client.
+//! The part of torch's `TCPStore` protocol that we use. Our own server speaks it too, so that there
+//! is one client.
 //!
-//! A request is an opcode and its fields in host byte order, where a blob is a `u64` length and the bytes.
-//! torch 2.1 has no `VALIDATE`, so its other opcodes are one less; later releases have only added to them.
+//! A request is an opcode and its fields in host byte order, where a blob is a `u64` length and the
+//! bytes. torch 2.1 has no `VALIDATE`, so its other opcodes are one less; later releases have only
+//! added to them.
 
 use std::io;
 
-/// `VALIDATION`. It must come first, and has no answer.
+/// Opens a connection, and is followed by [`VALIDATION`]. It has no answer.
 pub const VALIDATE: u8 = 0;
-/// The key and the value. It has no answer.
+/// Sets a key. It is followed by the key and the value, and has no answer.
 pub const SET: u8 = 1;
-/// A key that exists. The answer is its value.
+/// Reads a key, which must exist. The answer is its value.
 pub const GET: u8 = 3;
-/// The number of keys, which we keep to 1, and each key. The answer is `READY` or `NOT_READY`.
+/// Asks whether keys exist. It is followed by their number, which for us is always 1, and the keys.
+/// The answer is [`READY`] or [`NOT_READY`].
 pub const CHECK: u8 = 5;
 
 pub const VALIDATION: [u8; 4] = 0x3C85_F7CEu32.to_ne_bytes();
@@ -27,8 +29,9 @@ pub const OURS: &str = "comm-api/rendezvous";
 /// The key that a greeting sets, and that our server does not keep.
 pub const PADDING_KEY: &[u8] = &[b'-'; 1024];
 
-/// A value that our server keeps aside. When the client's connection closes, `key` gets it, unless that
-/// has a value. An empty value cancels a will. To any other store, a will is one more key.
+/// A value that our server stores under `key` when the client's connection closes, unless `key`
+/// already has a value. Setting an empty value cancels a will. Any other store treats a will as
+/// just one more key.
 #[derive(PartialEq, Eq, Hash)]
 pub struct Will {
     pub key: String,
@@ -39,7 +42,7 @@ pub struct Will {
 impl Will {
     const INFIX: &str = "/on-disconnect/";
 
-    /// The key under which it is set.
+    /// The key that a client sets in order to leave this will.
     pub fn encode(&self) -> String {
         format!("{}{}{:016x}", self.key, Self::INFIX, self.holder)
     }
@@ -47,10 +50,11 @@ impl Will {
     pub fn parse(encoded: &str) -> Option<Self> {
         let (key, holder) = encoded.rsplit_once(Self::INFIX)?;
         let holder = u64::from_str_radix(holder, 16).ok()?;
-        key.starts_with(super::PREFIX).then(|| Self { key: key.into(), holder })
+        if key.starts_with(super::PREFIX) { Some(Self { key: key.into(), holder }) } else { None }
     }
 }
 
+/// The kinds of server, which speak slightly different forms of the protocol.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
     Ours,
@@ -78,7 +82,8 @@ impl Dialect {
         (8 << 10) - self.key_prefix().len()
     }
 
-    /// torch's server closes the connection at a longer value.
+    /// The longest value that the server accepts. torch's server closes the connection on a longer
+    /// one.
     pub const fn max_value_bytes(self) -> usize {
         if matches!(self, Self::Ours) { 64 << 20 } else { 8 << 20 }
     }
@@ -106,18 +111,19 @@ impl Dialect {
     }
 
     fn opcode(self, opcode: u8) -> [u8; 1] {
-        [opcode - u8::from(self == Self::Torch2_1)]
+        if self == Self::Torch2_1 { [opcode - 1] } else { [opcode] }
     }
 }
 
 /// The length of the answer to a [`greeting`].
 pub const GREETING_ANSWER_BYTES: usize = 2;
 
-/// What opens a connection to any server but torch 2.1's. It checks [`OURS`] and then `rank_key`, by which
-/// our server tells a real client from a stray connection.
+/// The first bytes to send to any server except torch 2.1's. They check [`OURS`], which shows whose
+/// server it is, and then `rank_key`, which shows our server that this is a real client.
 pub fn greeting(rank_key: &str) -> Vec<u8> {
-    // An old store reads `VALIDATE` as `SET`, and the next 8 bytes as a length. The padding's length makes
-    // that 2^50, so it fails at once; a smaller one it might try to allocate.
+    // torch 2.1 reads `VALIDATE` as `SET`, and the next 8 bytes as a key's length. The padding is
+    // chosen so that this length is 2^50, which makes it fail at once. It might try to allocate a
+    // smaller one.
     let padding = [&[SET][..], &blob(PADDING_KEY), &blob(&[0])].concat();
     let checks = [OURS, rank_key].map(|key| Dialect::Ours.check(key)).concat();
     [&[VALIDATE][..], &VALIDATION, &padding, &checks].concat()

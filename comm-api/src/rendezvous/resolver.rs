@@ -11,32 +11,54 @@ const REFRESH: Duration = Duration::from_millis(250);
 
 type Answer = Result<Vec<SocketAddr>, Arc<io::Error>>;
 
-/// Returns a function that gives the latest answer.
-pub(super) fn resolver(
-    host: &str,
+/// Keeps looking up one host, on a thread of its own.
+pub(super) struct Resolver {
+    host: String,
     port: u16,
-) -> impl FnMut() -> io::Result<Vec<SocketAddr>> + use<> {
-    let host = host.to_owned();
-    let silence = io::Error::new(ErrorKind::TimedOut, "the name server has not answered");
-    let (mut latest, mut due, mut lookup) = (Err(Arc::new(silence)), Instant::now(), None);
-    move || {
-        if let Ok(ip) = host.parse::<IpAddr>() {
-            return Ok(vec![(ip, port).into()]);
+    latest: Answer,
+    /// When the next lookup may begin.
+    due: Instant,
+    /// Receives the answer of the lookup that is under way, if there is one.
+    lookup: Option<Receiver<Answer>>,
+}
+
+impl Resolver {
+    pub fn new(host: &str, port: u16) -> Self {
+        let silence = io::Error::new(ErrorKind::TimedOut, "the name server has not answered");
+        Self {
+            host: host.to_owned(),
+            port,
+            latest: Err(Arc::new(silence)),
+            due: Instant::now(),
+            lookup: None,
         }
-        if Instant::now() >= due
-            && let Ok(answer) = lookup.get_or_insert_with(|| start_lookup(&host, port)).try_recv()
-        {
-            (latest, due, lookup) = (answer, Instant::now() + REFRESH, None);
+    }
+
+    /// Returns the latest answer without waiting, and begins a new lookup if one is due.
+    pub fn latest(&mut self) -> io::Result<Vec<SocketAddr>> {
+        if let Ok(ip) = self.host.parse::<IpAddr>() {
+            return Ok(vec![(ip, self.port).into()]);
         }
-        latest.clone().map_err(io::Error::other)
+        if Instant::now() >= self.due {
+            let lookup = self.lookup.get_or_insert_with(|| start_lookup(&self.host, self.port));
+            if let Ok(answer) = lookup.try_recv() {
+                self.latest = answer;
+                self.due = Instant::now() + REFRESH;
+                self.lookup = None;
+            }
+        }
+        self.latest.clone().map_err(io::Error::other)
     }
 }
 
 fn start_lookup(host: &str, port: u16) -> Receiver<Answer> {
-    let (name, (sender, receiver)) = ((host.to_owned(), port), channel());
-    let look_up =
-        move || _ = sender.send(name.to_socket_addrs().map(Vec::from_iter).map_err(Arc::new));
-    // With no thread to be had, a late answer is better than none.
+    let name = (host.to_owned(), port);
+    let (sender, receiver) = channel();
+    let look_up = move || {
+        let answer = name.to_socket_addrs().map(Vec::from_iter).map_err(Arc::new);
+        _ = sender.send(answer);
+    };
+    // If no thread can be started, a lookup that blocks is better than none.
     if comm_core::process::spawn("resolver", look_up.clone()).is_err() {
         look_up();
     }

@@ -8,18 +8,20 @@
 //! | `NAME/SESSION/ROUND/all-N` | the rest of them, if they are more than one value holds |
 //! | `NAME/SESSION/failure` | a [`Failure`], which ends every wait |
 //!
-//! Keys outlive their world, as when torchrun restarts its workers, so a rank may at first read an earlier
-//! session's number. It knows the live one because round 0's result holds the nonce that it sent. That
-//! round also shows a rank that is claimed twice.
+//! Keys outlive their world, as when torchrun restarts its workers. So a rank may at first read the
+//! number of an earlier session. To tell, every rank sends a nonce in round 0, and checks that the
+//! result contains it. That round also shows if two processes claim one rank.
 
 use comm_core::base::nonce;
 use comm_core::{Error, ErrorKind, Result};
 
-use super::AllGather;
 use super::failure::Failure;
-use super::keys::{Keys, not_ours};
+use super::keys::{Keys, Watched, not_ours};
+use super::session::{failure_key, session_key};
+use super::{AllGather, Seat};
 
-/// A rank that looks for the missing ones stops after this many, if another has already reported them.
+/// While a rank looks for the missing ranks, it checks this often whether another has already
+/// reported them.
 const SCAN: usize = 64;
 
 /// The most that one value holds of a round's result. It is well within every store's limit.
@@ -32,128 +34,123 @@ pub(crate) struct Rounds<'a> {
     /// `NAME/SESSION`, while this rank takes part in one.
     session: Option<String>,
     round: usize,
-    /// Whether the session's failure is in the store.
+    /// True once the session's failure is in the store.
     has_failed: bool,
 }
 
-/// A key, and the value that it must keep for the session to go on.
-type Unchanged<'a> = (&'a str, Option<&'a [u8]>);
-
-pub(super) fn failure_key(session: &str) -> String {
-    format!("{session}/failure")
-}
-
-/// The inverse of [`failure_key`].
-pub(super) fn session_of(failure_key: &str) -> Option<&str> {
-    failure_key.strip_suffix("/failure")
-}
-
-/// The `NAME` of `NAME/SESSION`.
-pub(super) fn name_of(session: &str) -> &str {
-    session.rsplit_once('/').map_or(session, |(name, _)| name)
-}
-
-/// Whether this value of a `NAME` points to `session`.
-pub(super) fn publishes(value: &[u8], session: &str) -> bool {
-    let number = value.first_chunk().map(|&bytes| u64::from_le_bytes(bytes));
-    number.is_some_and(|number| session == session_key(name_of(session), number))
-}
-
-fn session_key(name: &str, number: u64) -> String {
-    format!("{name}/{number:016x}")
+/// The result of waiting for a value while some other keys must keep theirs.
+enum Outcome<'k> {
+    Value(Vec<u8>),
+    /// This one of the other keys has changed.
+    Changed(&'k str),
 }
 
 impl<'a> Rounds<'a> {
-    fn new(keys: Keys<'a>, (rank, size): (usize, usize)) -> Self {
-        Self { keys, rank, size, session: None, round: 0, has_failed: false }
+    fn new(keys: Keys<'a>, seat: Seat) -> Self {
+        Self { keys, rank: seat.rank, size: seat.size, session: None, round: 0, has_failed: false }
     }
 
     /// Meets the other ranks in a store that was made for this one `session`.
-    pub(super) fn in_new_store(
-        keys: Keys<'a>,
-        session: &str,
-        place: (usize, usize),
-    ) -> Result<Self> {
-        let mut rounds = Self::new(keys, place);
-        match rounds.enter(session.into(), None)? {
-            true => Ok(rounds),
-            false => Err(rounds.fail(Failure::ClaimedTwice(place.0))),
+    pub(super) fn in_new_store(keys: Keys<'a>, session: &str, seat: Seat) -> Result<Self> {
+        let mut rounds = Self::new(keys, seat);
+        if !rounds.enter(session.into(), None)? {
+            return Err(rounds.fail(Failure::ClaimedTwice(seat.rank)));
         }
+        Ok(rounds)
     }
 
-    /// Meets the other ranks under `name`, whatever the store holds. Returns the session's number too.
-    pub(super) fn in_any_store(
-        keys: Keys<'a>,
-        name: &str,
-        place @ (rank, size): (usize, usize),
-    ) -> Result<(Self, u64)> {
-        let mut rounds = Self::new(keys, place);
-        let session = |number| session_key(name, number);
-        if rank == 0 {
-            let number = nonce();
-            let published = [number, size as u64].map(u64::to_le_bytes).concat();
-            rounds.keys.set(name, &published)?;
-            return match rounds.enter(session(number), Some((name, Some(&published))))? {
-                true => Ok((rounds, number)),
-                false => Err(rounds.fail(Failure::ClaimedTwice(0))),
-            };
+    /// Meets the other ranks under `name`, in a store that may hold the keys of earlier sessions.
+    /// Also returns the session's number.
+    pub(super) fn in_any_store(keys: Keys<'a>, name: &str, seat: Seat) -> Result<(Self, u64)> {
+        let mut rounds = Self::new(keys, seat);
+        let number =
+            if seat.rank == 0 { rounds.open_session(name)? } else { rounds.find_session(name)? };
+        Ok((rounds, number))
+    }
+
+    /// On rank 0: publishes a new session under `name`, enters it, and returns its number.
+    fn open_session(&mut self, name: &str) -> Result<u64> {
+        let number = nonce();
+        let published = [number, self.size as u64].map(u64::to_le_bytes).concat();
+        self.keys.set(name, &published)?;
+        let publication = Watched { key: name, known: Some(&published) };
+        if !self.enter(session_key(name, number), Some(publication))? {
+            return Err(self.fail(Failure::ClaimedTwice(0)));
         }
-        let (mut known, mut found) = (None::<Vec<u8>>, None::<String>);
+        Ok(number)
+    }
+
+    /// On any other rank: tries each session that is published under `name` until one accepts this
+    /// rank, and returns its number.
+    fn find_session(&mut self, name: &str) -> Result<u64> {
+        let Self { rank, size, .. } = *self;
+        let mut last_tried: Option<Vec<u8>> = None;
+        let mut why_refused: Option<String> = None;
         loop {
-            let watched = rounds.keys.watch(&[(name, known.as_deref())], |_| vec![0]);
-            let (_, published) = watched.map_err(|e| found.iter().fold(e, Error::with_note))?;
+            let watched = Watched { key: name, known: last_tried.as_deref() };
+            let published = match (self.keys.watch(&[watched], |_| vec![0]), why_refused) {
+                (Ok((_, published)), _) => published,
+                (Err(error), Some(why)) => return Err(error.with_note(why)),
+                (Err(error), None) => return Err(error),
+            };
             let (&[number, its_size], []) = published.as_chunks() else {
                 return Err(not_ours(name));
             };
-            let [number, its_size] = [number, its_size].map(u64::from_le_bytes);
+            let number = u64::from_le_bytes(number);
+            let its_size = u64::from_le_bytes(its_size);
+
+            let session = session_key(name, number);
+            let publication = Watched { key: name, known: Some(&published) };
             if its_size != size as u64 {
-                found = Some(format!(
+                why_refused = Some(format!(
                     "the last rank 0 under this name had a world size of {its_size}, not {size}"
                 ));
-            } else if rounds.is_open(&session(number))?
-                && rounds.enter(session(number), Some((name, Some(&published))))?
-            {
-                return Ok((rounds, number));
+            } else if self.is_open(&session)? && self.enter(session, Some(publication))? {
+                return Ok(number);
             } else {
-                rounds.withdraw();
-                found = Some(format!(
+                self.withdraw();
+                why_refused = Some(format!(
                     "the keys under this name are an earlier world's, or another process is rank {rank}"
                 ));
             }
-            known = Some(published);
+            last_tried = Some(published);
         }
     }
 
-    /// Whether a session has neither formed nor failed.
+    /// Returns true if `session` has neither formed nor failed.
     fn is_open(&mut self, session: &str) -> Result<bool> {
         let has_formed = self.keys.get(&format!("{session}/0/all"))?.is_some();
         Ok(!has_formed && self.keys.get(&failure_key(session))?.is_none())
     }
 
-    /// Takes round 0. Returns false if the session has formed without this process, or `published` has
-    /// changed.
-    fn enter(&mut self, session: String, published: Option<Unchanged<'_>>) -> Result<bool> {
+    /// Takes round 0 of `session`. Returns false if the session has formed without this process, or
+    /// if `publication` has changed because a newer session has replaced it.
+    fn enter(&mut self, session: String, publication: Option<Watched<'_>>) -> Result<bool> {
         self.keys.set_will(&failure_key(&session), &Failure::Lost(self.rank).encode())?;
-        (self.session, self.round) = (Some(session), 0);
-        let (key, own) = (self.key(self.rank), nonce().to_le_bytes());
-        let unchanged: Vec<_> = published.into_iter().chain([(&*key, Some(&own[..]))]).collect();
-        match self.gather(&own, &unchanged)? {
-            Ok(all) => Ok(all.as_chunks().0[self.rank] == own),
-            Err(changed) if changed == key => Err(self.fail(Failure::ClaimedTwice(self.rank))),
-            Err(_) => Ok(false),
+        self.session = Some(session);
+        self.round = 0;
+
+        let own_key = self.key(self.rank);
+        let own_nonce = nonce().to_le_bytes();
+        let mut unchanged = Vec::from_iter(publication);
+        unchanged.push(Watched { key: &own_key, known: Some(&own_nonce) });
+        match self.gather(&own_nonce, &unchanged)? {
+            Outcome::Value(all) => Ok(all.as_chunks().0[self.rank] == own_nonce),
+            Outcome::Changed(key) if key == own_key => {
+                Err(self.fail(Failure::ClaimedTwice(self.rank)))
+            }
+            Outcome::Changed(_) => Ok(false),
         }
     }
 
-    /// Every rank's part, or else the key of `unchanged` that has changed.
-    fn gather<'k>(
-        &mut self,
-        part: &[u8],
-        unchanged: &[Unchanged<'k>],
-    ) -> Result<std::result::Result<Vec<u8>, &'k str>> {
+    /// Takes one round, and returns every rank's part. It stops early if one of the `unchanged`
+    /// keys changes.
+    fn gather<'k>(&mut self, part: &[u8], unchanged: &[Watched<'k>]) -> Result<Outcome<'k>> {
         self.keys.set(&self.key(self.rank), part)?;
         let total = self.size * part.len();
         let mut all = Vec::new();
-        // The keys to read, each with the length of its value.
+        // Rank 0 reads every rank's part, and the others read the pieces of its result. This lists
+        // the keys to read, each with the length of its value.
         let mut expected = Vec::new();
         if self.rank == 0 {
             all.extend(part);
@@ -165,9 +162,9 @@ impl<'a> Rounds<'a> {
         }
         for (key, len) in expected {
             match self.await_value(&key, unchanged)? {
-                Ok(value) if value.len() == len => all.extend(value),
-                Ok(_) => return Err(not_ours(&key)),
-                changed => return Ok(changed),
+                Outcome::Value(value) if value.len() == len => all.extend(value),
+                Outcome::Value(_) => return Err(not_ours(&key)),
+                changed @ Outcome::Changed(_) => return Ok(changed),
             }
         }
         if self.rank == 0 {
@@ -176,57 +173,79 @@ impl<'a> Rounds<'a> {
             }
         }
         self.round += 1;
-        Ok(Ok(all))
+        Ok(Outcome::Value(all))
     }
 
-    fn await_value<'k>(
-        &mut self,
-        key: &str,
-        unchanged: &[Unchanged<'k>],
-    ) -> Result<std::result::Result<Vec<u8>, &'k str>> {
-        let (failure_key, round, size) = (self.failure_key(), self.key(""), self.size);
-        let watched = [&[(key, None), (&failure_key, None)], unchanged].concat();
-        let missing = |keys: &mut Keys<'_>| missing(keys, &round, &failure_key, size);
-        let failure = match self.keys.watch(&watched, |keys| missing(keys).unwrap_or_default()) {
-            Ok((0, value)) => return Ok(Ok(value)),
-            // A rank that has had the last result leaves, and this one may not have read it yet.
-            Ok((1, failure)) => match self.keys.get(key)? {
-                Some(value) => return Ok(Ok(value)),
-                None => failure,
+    /// Waits until `key` has a value, one of the `unchanged` keys changes, or the session fails.
+    fn await_value<'k>(&mut self, key: &str, unchanged: &[Watched<'k>]) -> Result<Outcome<'k>> {
+        const VALUE: usize = 0;
+        const FAILURE: usize = 1;
+        let failure_key = self.failure_key();
+        let mut watched =
+            vec![Watched { key, known: None }, Watched { key: &failure_key, known: None }];
+        let first_unchanged = watched.len();
+        watched.extend(unchanged);
+
+        let round = self.key("");
+        let size = self.size;
+        let missing =
+            |keys: &mut Keys<'_>| missing(keys, &round, &failure_key, size).unwrap_or_default();
+        match self.keys.watch(&watched, missing) {
+            Ok((VALUE, value)) => Ok(Outcome::Value(value)),
+            // A rank that has had the last round's result leaves, which looks like a failure. So
+            // the value counts if it is there.
+            Ok((FAILURE, failure)) => match self.keys.get(key)? {
+                Some(value) => Ok(Outcome::Value(value)),
+                None => Err(self.adopt_failure(&failure)),
             },
-            Ok((index, _)) => return Ok(Err(unchanged[index - 2].0)),
-            Err(error) if error.kind() != ErrorKind::Timeout => return Err(error),
-            Err(error) if error.ranks().is_empty() => {
-                self.keys.try_get(&failure_key).flatten().ok_or(error)?
-            }
-            Err(error) => {
-                self.fail(Failure::Missing(error.ranks().into()));
-                return Err(error);
-            }
-        };
-        self.has_failed = true;
-        Err(Failure::decode(&failure, size)
-            .map_or_else(|| not_ours(&failure_key), Failure::into_error))
+            Ok((index, _)) => Ok(Outcome::Changed(unchanged[index - first_unchanged].key)),
+            Err(error) if error.kind() == ErrorKind::Timeout => Err(self.handle_timeout(error)),
+            Err(error) => Err(error),
+        }
     }
 
-    /// Tells the other ranks.
+    /// Tells the other ranks who is missing. If this rank could not find that out, another may
+    /// already have said it.
+    fn handle_timeout(&mut self, error: Error) -> Error {
+        if !error.ranks().is_empty() {
+            self.fail(Failure::Missing(error.ranks().into()));
+            return error;
+        }
+        match self.keys.try_get(&self.failure_key()) {
+            Some(Some(failure)) => self.adopt_failure(&failure),
+            _ => error,
+        }
+    }
+
+    /// Returns the error for a failure that another rank has stored.
+    fn adopt_failure(&mut self, encoded: &[u8]) -> Error {
+        self.has_failed = true;
+        match Failure::decode(encoded, self.size) {
+            Some(failure) => failure.into_error(),
+            None => not_ours(&self.failure_key()),
+        }
+    }
+
+    /// Stores `failure` for the other ranks to find, and returns it as an error.
     fn fail(&mut self, failure: Failure) -> Error {
         self.keys.try_set(&self.failure_key(), &failure.encode());
         self.has_failed = true;
         failure.into_error()
     }
 
-    /// Leaves the session, and does not fail it.
+    /// Leaves the session without making it fail.
     fn withdraw(&mut self) {
         if let Some(session) = self.session.take() {
             self.keys.try_cancel_will(&failure_key(&session));
         }
     }
 
+    /// The key `name` of the current round.
     fn key(&self, name: impl std::fmt::Display) -> String {
         format!("{}/{}/{name}", self.session.as_deref().unwrap_or_default(), self.round)
     }
 
+    /// The key of one piece of the current round's result.
     fn piece_key(&self, index: usize) -> String {
         if index == 0 { self.key("all") } else { self.key(format_args!("all-{index}")) }
     }
@@ -236,14 +255,18 @@ impl<'a> Rounds<'a> {
     }
 }
 
-/// Who has set no part under `round`. If all have, it is rank 0 that has not concatenated them.
+/// Returns the ranks that have set no part under the prefix `round`. If all have, rank 0 is to
+/// blame, for not publishing the result. Returns `None` if the store does not answer, or a failure
+/// has been stored meanwhile.
 fn missing(keys: &mut Keys<'_>, round: &str, failure_key: &str, size: usize) -> Option<Vec<usize>> {
     let mut missing = Vec::new();
     for rank in 0..size {
         if rank % SCAN == SCAN - 1 && keys.try_get(failure_key)?.is_some() {
             return None;
         }
-        missing.extend(keys.try_get(&format!("{round}{rank}"))?.is_none().then_some(rank));
+        if keys.try_get(&format!("{round}{rank}"))?.is_none() {
+            missing.push(rank);
+        }
     }
     Some(if missing.is_empty() { vec![0] } else { missing })
 }
@@ -254,12 +277,15 @@ impl AllGather for Rounds<'_> {
     }
 
     fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
-        self.gather(part, &[])?.map_err(not_ours)
+        match self.gather(part, &[])? {
+            Outcome::Value(all) => Ok(all),
+            Outcome::Changed(key) => Err(not_ours(key)),
+        }
     }
 }
 
 impl Drop for Rounds<'_> {
-    /// A rank that still waits for this one learns that it has gone.
+    /// Stores a failure, so that a rank which still waits for this one learns that it has gone.
     fn drop(&mut self) {
         if self.session.is_some() && !self.has_failed {
             self.fail(Failure::Lost(self.rank));

@@ -21,22 +21,22 @@ use super::peer::Peer;
 use super::protocol::{Dialect, Will};
 use super::table::Table;
 
-/// How many connections may be held that have not shown themselves to be clients. Beyond it the oldest is
-/// closed, and if that was a slow rank it connects again.
+/// How many connections may be held that have not shown themselves to be clients. Beyond it the
+/// oldest is closed, and if that was a slow rank it connects again.
 const MAX_STRAYS: usize = 64;
-/// How long the server outlives its drop, for ranks that have yet to read how their start has ended.
+/// How long dropping the server waits for ranks that have yet to read how their start has ended.
 const LINGER: Duration = Duration::from_secs(3);
 /// The longest sleep of the thread, and its pause while it can accept no connection.
 const TICK: Duration = Duration::from_millis(100);
 
 pub(super) struct Server {
-    shared: Arc<Shared>,
+    state: Arc<ServerState>,
     /// `None` only during the drop.
     thread: Option<JoinHandle<()>>,
     owner: Owner,
 }
 
-struct Shared {
+struct ServerState {
     table: Table,
     listeners: Vec<TcpListener>,
     /// How many clients have a will, and so are in the middle of a start.
@@ -48,22 +48,22 @@ struct Shared {
 impl Server {
     /// Serves `table`, which may hold keys that the first client must find.
     pub fn start(listeners: Vec<TcpListener>, table: Table) -> Result<Self> {
-        let shared = Arc::new(Shared {
+        let state = Arc::new(ServerState {
             table,
             listeners,
             starting: AtomicUsize::new(0),
             is_out_of_descriptors: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
         });
-        let served = shared.clone();
+        let served = state.clone();
         let thread = Some(spawn("rendezvous", move || served.serve())?);
-        Ok(Self { shared, thread, owner: Owner::current() })
+        Ok(Self { state, thread, owner: Owner::current() })
     }
 }
 
-impl Shared {
+impl ServerState {
     fn serve(&self) {
-        // Oldest first.
+        // The peers are in the order in which they connected.
         let mut peers: Vec<Peer> = Vec::new();
         while !self.is_closed.load(SeqCst) {
             let listeners = self.listeners.iter().map(|it| PollFd::new(it, PollFlags::IN));
@@ -71,7 +71,9 @@ impl Shared {
             _ = poll(&mut polled, Timespec::try_from(TICK).ok().as_ref());
             let is_ready: Vec<_> = polled.iter().map(|fd| !fd.revents().is_empty()).collect();
             let mut is_ready = is_ready.into_iter();
-            peers.retain_mut(|peer| is_ready.next() == Some(false) || peer.serve(&self.table));
+            peers.retain_mut(|peer| {
+                if is_ready.next() == Some(true) { peer.serve(&self.table) } else { true }
+            });
 
             let strays = peers.iter().filter(|peer| !peer.is_client()).count();
             let excess = strays.saturating_sub(MAX_STRAYS);
@@ -90,7 +92,7 @@ impl Shared {
                         self.is_out_of_descriptors.store(true, SeqCst);
                         return std::thread::sleep(TICK);
                     }
-                    // There is none waiting, or one that was reset as it waited.
+                    // No connection is waiting, or the one that was has been reset.
                     Err(_) => break,
                 }
             }
@@ -102,7 +104,7 @@ impl Store for Server {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         self.owner.check().map_err(io::Error::other)?;
         Dialect::Ours.check_lengths(key, value)?;
-        let table = &self.shared.table;
+        let table = &self.state.table;
         // This process has no connection to lose, so its wills only say which sessions it is in.
         match Will::parse(key) {
             Some(will) if value.is_empty() => table.release(&will),
@@ -119,8 +121,8 @@ impl Store for Server {
     fn wait(&self, key: &str, timeout: Duration) -> io::Result<Option<Vec<u8>>> {
         self.owner.check().map_err(io::Error::other)?;
         Dialect::Ours.check_lengths(key, &[])?;
-        let value = self.shared.table.wait(key, timeout).map(|value| value.bytes.clone());
-        if value.is_none() && self.shared.is_out_of_descriptors.swap(false, SeqCst) {
+        let value = self.state.table.wait(key, timeout).map(|value| value.bytes.clone());
+        if value.is_none() && self.state.is_out_of_descriptors.swap(false, SeqCst) {
             let advice = "the rendezvous needs one for each rank, so raise `ulimit -n`";
             return Err(io::Error::other(format!("{}; {advice}", Errno::MFILE)));
         }
@@ -133,12 +135,17 @@ impl Drop for Server {
         let thread = self.thread.take();
         // A forked child shares the sockets, and has no thread.
         if !self.owner.is_current() {
-            return std::mem::forget(thread);
+            std::mem::forget(thread);
+            return;
         }
-        sleep_until(Some(LINGER), || self.shared.starting.load(SeqCst) == 0);
-        self.shared.is_closed.store(true, SeqCst);
-        // This wakes the thread.
-        self.shared.listeners.iter().for_each(|listener| _ = shutdown(listener, Shutdown::Both));
-        thread.map(JoinHandle::join);
+        sleep_until(Some(LINGER), || self.state.starting.load(SeqCst) == 0);
+        self.state.is_closed.store(true, SeqCst);
+        // Shutting a listener down wakes the thread from its poll.
+        for listener in &self.state.listeners {
+            _ = shutdown(listener, Shutdown::Both);
+        }
+        if let Some(thread) = thread {
+            _ = thread.join();
+        }
     }
 }

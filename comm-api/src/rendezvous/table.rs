@@ -1,8 +1,10 @@
 //! A server's keys and values, within its limits on memory.
 //!
-//! The keys through which ranks meet have a budget of their own, so that no other client can crowd them
-//! out. A session is in use while some rank has a will in it. The table keeps the last few that are not,
-//! since they explain a late rank's failure, and deletes the rest.
+//! The keys through which ranks meet have a budget of their own, so that no other client can crowd
+//! them out.
+//!
+//! A session is in use while some rank has a will in it. The table keeps the last few sessions that
+//! have ended, since they explain a late rank's failure, and deletes the rest.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::io::{self, ErrorKind};
@@ -13,7 +15,7 @@ use comm_core::base::lock;
 
 use super::budget::{Budget, Charge};
 use super::protocol::{OURS, Will};
-use super::rounds::{name_of, publishes, session_of};
+use super::session::{name_of, publishes, session_of};
 
 /// About what a key costs besides its own bytes and its value's.
 const ENTRY_BYTES: usize = 256;
@@ -21,7 +23,7 @@ const ENTRY_BYTES: usize = 256;
 const KEPT_SESSIONS: usize = 16;
 
 pub(super) struct Limits {
-    /// How the keys begin through which ranks meet.
+    /// The prefix of the keys through which ranks meet.
     pub rank_prefix: String,
     /// The memory for those keys and their values.
     pub rank_bytes: usize,
@@ -29,14 +31,15 @@ pub(super) struct Limits {
     pub other_bytes: usize,
 }
 
-/// A value counts against its budget for as long as the table, or an answer that is being sent, holds it.
+/// A value counts against its budget for as long as the table, or an answer that is being sent,
+/// holds it.
 pub(super) struct Value {
     pub bytes: Vec<u8>,
     _charge: Option<Charge>,
 }
 
 impl Value {
-    /// For a few bytes that are the server's own.
+    /// Makes a value that no budget pays for. Use it only for a few bytes of the server's own.
     pub fn uncharged(bytes: &[u8]) -> Arc<Self> {
         Arc::new(Self { bytes: bytes.into(), _charge: None })
     }
@@ -79,7 +82,8 @@ impl Table {
     /// An empty value with room for `len` bytes, unless the budget of `key` has too little left.
     pub fn allocate(&self, key: &str, len: usize) -> io::Result<Value> {
         let budget = if self.is_for_ranks(key) { &self.for_ranks } else { &self.for_others };
-        // An empty value in place of another only frees memory, so a full table must take it.
+        // Replacing a value with an empty one only frees memory, so even a full table must accept
+        // it.
         if len == 0 && self.has_bytes(key) {
             let charge = budget.charge_anyway(ENTRY_BYTES + key.len());
             return Ok(Value { bytes: Vec::new(), _charge: Some(charge) });
@@ -114,7 +118,7 @@ impl Table {
         }
     }
 
-    /// Notes that it has left.
+    /// Notes that a rank has left the session that its `will` is for.
     pub fn release(&self, will: &Will) {
         if let Some(session) = session_of(&will.key) {
             lock(&self.contents).release(session, will.holder);
@@ -131,7 +135,8 @@ impl Contents {
         }
         self.holders.remove(session);
         self.ended.push_back(session.into());
-        // A late rank may have entered the oldest one since. It then ends a second time.
+        // A late rank may have entered the oldest session again. It is then kept, and ends a second
+        // time later.
         if self.ended.len() > KEPT_SESSIONS
             && let Some(oldest) = self.ended.pop_front()
             && !self.holders.contains_key(&oldest)
@@ -141,7 +146,8 @@ impl Contents {
     }
 
     fn delete(&mut self, session: &str) {
-        // `0` is the character after `/`.
+        // This range has all keys that begin with `SESSION/`, because `0` is the character after
+        // `/`.
         let keys = format!("{session}/")..format!("{session}0");
         self.values.extract_if(keys, |_, _| true).for_each(drop);
         let name = name_of(session);

@@ -14,7 +14,8 @@ use super::server::Server;
 use super::table::{Limits, Table};
 use super::{Address, PREFIX, Store};
 
-/// The memory for a program's own keys, and again for those of the worlds that are connecting.
+/// The server's memory for a program's own keys. It has as much again for the keys of worlds that
+/// are connecting.
 const TABLE_BYTES: usize = 256 << 20;
 
 /// A [`Store`] at a TCP address. One process [listens](Self::listen), and the others
@@ -40,12 +41,12 @@ pub struct Rendezvous {
 }
 
 impl Rendezvous {
-    /// Keeps keys in this process, and serves them at `HOST:PORT` until the last clone is dropped. That
-    /// drop waits up to 3 s for ranks that are still connecting.
+    /// Keeps keys in this process, and serves them at `HOST:PORT` until the last clone is dropped.
+    /// That drop waits up to 3 s for ranks that are still connecting.
     ///
     /// It listens only at the addresses that the host stands for. If the host is a name other than
-    /// `localhost` that resolves to loopback here, or if no interface has its address, it listens on every
-    /// interface. Port 0 picks a free one.
+    /// `localhost` that resolves to loopback here, or if no interface has its address, it listens
+    /// on every interface. Port 0 picks a free one.
     ///
     /// # Errors
     ///
@@ -63,14 +64,14 @@ impl Rendezvous {
         Ok(Self { store: Arc::new(Server::start(listeners, Table::new(limits))?), address })
     }
 
-    /// Connects to the rendezvous at `HOST:PORT`, or to a `TCPStore` of torch 2.2 or later. It keeps trying
-    /// for `timeout`, and the server then has as long for each answer. On a `TCPStore`, keys are shared
-    /// with Python's `set` and `get`.
+    /// Connects to the rendezvous at `HOST:PORT`, or to a `TCPStore` of torch 2.2 or later. It
+    /// keeps trying for `timeout`, and the server then has as long for each answer. On a
+    /// `TCPStore`, keys are shared with Python's `set` and `get`.
     ///
     /// # Errors
     ///
-    /// `InvalidArgument` if the address is malformed or the timeout is zero, `Timeout` if nothing answers,
-    /// and `Launch` if something else does.
+    /// `InvalidArgument` if the address is malformed or the timeout is zero, `Timeout` if nothing
+    /// answers, and `Launch` if something else does.
     pub fn connect(address: &str, timeout: Duration) -> Result<Self> {
         let address = Address::parse(address)?;
         if timeout.is_zero() {
@@ -107,9 +108,9 @@ impl Rendezvous {
     }
 }
 
-/// A key may have 8 KiB and a value 64 MiB, and the server holds 256 MiB in all. On a `TCPStore`, a key has
-/// one byte less and a value 8 MiB. Past a limit, `set` fails and changes nothing. An empty value frees a
-/// key's memory.
+/// A key may have 8 KiB and a value 64 MiB, and the server holds 256 MiB in all. On a `TCPStore`, a
+/// key has one byte less and a value 8 MiB. Past a limit, `set` fails and changes nothing. An empty
+/// value frees a key's memory.
 impl Store for Rendezvous {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         self.store.set(key, value)
