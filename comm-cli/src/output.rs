@@ -8,17 +8,18 @@ use anyhow::{Context, Error, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr, write};
 
-/// Writes all of `bytes`, with no other thread's bytes among them.
+/// Writes all of `bytes` to standard output, with no other thread's bytes among them.
 pub fn to_stdout(bytes: &[u8]) -> Result<()> {
     write_all(io::stdout().lock(), bytes).context("cannot write to stdout")
 }
 
-/// As [`to_stdout`].
+/// Writes all of `bytes` to standard error, with no other thread's bytes among them.
 pub fn to_stderr(bytes: &[u8]) -> Result<()> {
     write_all(io::stderr().lock(), bytes).context("cannot write to stderr")
 }
 
-/// Unlike std's, it waits for a stream that another program has made non-blocking.
+/// Writes all of `bytes`. Unlike std's `write_all`, this also works on a stream that another
+/// program has made non-blocking.
 fn write_all(to: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match retry_on_intr(|| write(&to, bytes)) {
@@ -44,7 +45,8 @@ pub fn complain(message: impl Display) {
     let _ = to_stderr(format!("commctl: {message}\n").as_bytes());
 }
 
-/// An error and its causes. The library's errors quote their own causes, so the list ends at one.
+/// Shows an error with its causes. The list stops at the first error of the library's, since those
+/// already quote their own causes.
 pub fn describe(error: &Error) -> String {
     let own = error.chain().take_while(|cause| !cause.is::<comm_api::Error>()).count();
     error.chain().take(own + 1).map(ToString::to_string).collect::<Vec<_>>().join(": ")

@@ -20,7 +20,7 @@ pub struct Benchmark<'a> {
     pub seed: u64,
 }
 
-/// The same on every rank, except for `wrong_element`.
+/// One row's result. It is the same on every rank, except for `wrong_element`.
 #[derive(serde::Serialize)]
 pub struct Measurement {
     pub op: Operation,
@@ -37,14 +37,24 @@ pub struct Measurement {
     pub wrong_element: Option<String>,
 }
 
+/// The buffers of a call whose result has been checked.
+struct CheckedCall {
+    out: Tensor,
+    input: Tensor,
+    /// Describes the first wrong element of `out`, if there is one.
+    wrong_element: Option<String>,
+}
 impl Benchmark<'_> {
     pub fn run<T: Value>(self) -> Result<Measurement> {
         let Self { comm, op, iters, .. } = self;
         // Checked calls come before and after the timed ones, with different values, so that
         // whatever the timed calls leave behind in the library cannot pass for a right result.
-        let (mut out, input, before) = self.checked_call::<T>(self.seed)?;
+        let CheckedCall { mut out, input, wrong_element: wrong_before } =
+            self.checked_call::<T>(self.seed)?;
         let mut repeat = |times| {
-            (0..times).try_for_each(|_| op.call(comm, &mut out, &input))?;
+            for _ in 0..times {
+                op.call(comm, &mut out, &input)?;
+            }
             comm.synchronize()
         };
         repeat(self.warmup)?;
@@ -54,9 +64,8 @@ impl Benchmark<'_> {
         let mut seconds = start.elapsed().as_secs_f64() / f64::from(iters);
         comm.all_reduce(&mut seconds, ReduceOp::Max)?;
         drop((out, input));
-        let (.., after) = self.checked_call::<T>(self.seed + 1)?;
-
-        let wrong_element = before.or(after);
+        let wrong_after = self.checked_call::<T>(self.seed + 1)?.wrong_element;
+        let wrong_element = wrong_before.or(wrong_after);
         let mut right = vec![false; comm.size()];
         comm.all_gather_base(&mut right, &[wrong_element.is_none()])?;
         let bytes = self.shape.count * T::DTYPE.size();
@@ -77,8 +86,8 @@ impl Benchmark<'_> {
         })
     }
 
-    /// Calls the operation on fresh buffers. Returns them, and what is wrong with the output.
-    fn checked_call<T: Value>(&self, seed: u64) -> Result<(Tensor, Tensor, Option<String>)> {
+    /// Calls the operation once on fresh buffers, and checks its output.
+    fn checked_call<T: Value>(&self, seed: u64) -> Result<CheckedCall> {
         let Self { comm, op, device, .. } = *self;
         let contents = op.contents(self.shape.count, comm.rank(), comm.size());
         let summed =
@@ -91,10 +100,9 @@ impl Benchmark<'_> {
         };
         op.call(comm, &mut out, &input)?;
         comm.synchronize()?;
-        let copy = (device != Device::Cpu).then(|| out.to_device(Device::Cpu)).transpose()?;
-        let wrong =
-            values.first_wrong(copy.as_ref().unwrap_or(&out).as_slice::<T>()?, &contents.expected);
-        Ok((out, input, wrong))
+        let on_host = if device == Device::Cpu { &out } else { &out.to_device(Device::Cpu)? };
+        let wrong_element = values.first_wrong(on_host.as_slice::<T>()?, &contents.expected);
+        Ok(CheckedCall { out, input, wrong_element })
     }
 }
 

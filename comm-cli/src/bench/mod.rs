@@ -56,11 +56,20 @@ pub struct Args {
     json: bool,
 }
 
-/// `None` is each rank's own GPU.
-type DeviceChoice = Option<Device>;
+/// Where the buffers are.
+#[derive(Clone, Copy)]
+enum DeviceChoice {
+    /// Each rank uses its own GPU.
+    OwnGpu,
+    Given(Device),
+}
 
 fn device(text: &str) -> comm_api::Result<DeviceChoice> {
-    (!text.trim().eq_ignore_ascii_case("cuda")).then(|| text.parse()).transpose()
+    if text.trim().eq_ignore_ascii_case("cuda") {
+        Ok(DeviceChoice::OwnGpu)
+    } else {
+        Ok(DeviceChoice::Given(text.parse()?))
+    }
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
@@ -77,13 +86,14 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     if let Some(backend) = args.backend {
         config = config.backend(backend);
     }
-    let comm = comm_api::init_with(match args.device {
-        Some(gpu @ Device::Cuda(_)) => config.device(gpu),
-        _ => config,
-    })?;
-    let device = match (args.device, comm.device()) {
-        (Some(device), _) | (None, device @ Device::Cuda(_)) => device,
-        _ => Device::Cuda(comm_core::gpu::ordinal_for(comm.local_rank())?),
+    if let DeviceChoice::Given(gpu @ Device::Cuda(_)) = args.device {
+        config = config.device(gpu);
+    }
+    let comm = comm_api::init_with(config)?;
+    let device = match args.device {
+        DeviceChoice::Given(device) => device,
+        DeviceChoice::OwnGpu if comm.device() != Device::Cpu => comm.device(),
+        DeviceChoice::OwnGpu => Device::Cuda(comm_core::gpu::ordinal_for(comm.local_rank())?),
     };
     let results = table::measure(args, &comm, device, &rows)?;
     if args.json && comm.rank() == 0 {
@@ -96,7 +106,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         });
         print(format_args!("{report:#}"))?;
     }
-    // A rank that fails has its launcher end the others, so rank 0 must have printed by then.
+    // When a rank exits with a failure, its launcher ends the others. So no rank may exit before
+    // rank 0 has printed.
     comm.barrier()?;
     match results.iter().filter(|result| !result.wrong_ranks.is_empty()).count() {
         0 => Ok(ExitCode::SUCCESS),
@@ -104,12 +115,13 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     }
 }
 
-/// What to time. Every rank comes to the same list, or the same error.
+/// Lists the operations and shapes to time. Every rank comes to the same list, or the same error.
 fn rows(args: &Args, ranks: usize) -> Result<Vec<(Operation, Shape)>> {
     let Args { dtype, shape, .. } = args;
     let named = [&args.operations[..], &args.op].concat();
     let ops = if named.is_empty() { Operation::value_variants() } else { &named };
-    let (sizes, mut rows) = (args.sweep.sizes()?, Vec::new());
+    let sizes = args.sweep.sizes()?;
+    let mut rows = Vec::new();
     for &op in ops {
         let parts = if op.is_sharded() { ranks } else { 1 };
         let Some(shape) = shape else {
@@ -131,9 +143,11 @@ fn rows(args: &Args, ranks: usize) -> Result<Vec<(Operation, Shape)>> {
     Ok(rows)
 }
 
-/// Runs a checked f32 all-reduce on the communicator's own device. Returns the ranks that got it wrong.
+/// Runs a checked f32 all-reduce on the communicator's own device. Returns the ranks that got it
+/// wrong.
 pub fn wrong_ranks_of_all_reduce(comm: &AnyCommunicator, count: usize) -> Result<Vec<usize>> {
-    let (op, shape) = (Operation::AllReduce, &Shape::flat(count));
+    let op = Operation::AllReduce;
+    let shape = &Shape::flat(count);
     let benchmark =
         Benchmark { comm, device: comm.device(), op, shape, warmup: 0, iters: 1, seed: 0 };
     Ok(values::dispatch(DType::F32, benchmark)?.wrong_ranks)

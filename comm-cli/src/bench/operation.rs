@@ -70,7 +70,8 @@ impl Operation {
         let shard = |origin, index| Segment { origin, start: index * part, len: part };
         let from_each = |index| (0..ranks).map(|from| shard(Origin::Rank(from), index)).collect();
         let on_root = |segments| if rank == ROOT { segments } else { Vec::new() };
-        let (own, roots) = (Origin::Rank(rank), Origin::Rank(ROOT));
+        let own = Origin::Rank(rank);
+        let roots = Origin::Rank(ROOT);
         let in_place = |after| Contents {
             input: Vec::new(),
             in_place: Some(whole(own)),

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 const DEFAULT: [usize; 6] = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
-/// A longer table is a typing error.
+/// The most sizes in a sweep. More than this must come from a typing error.
 const MAX_SIZES: usize = 10_000;
 
 #[derive(clap::Args, Default, PartialEq)]
@@ -23,7 +23,8 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    /// In bytes. With none of the options, it is a few sizes over the whole range.
+    /// The sizes to time, in bytes. With none of the options, these are a few sizes over the whole
+    /// range.
     pub fn sizes(&self) -> Result<Vec<usize>> {
         if *self == Self::default() {
             return Ok(DEFAULT.into());
@@ -52,8 +53,8 @@ fn bytes(text: &str) -> Result<usize> {
     let units = [('K', 10), ('M', 20), ('G', 30)];
     let (number, shift) = units.into_iter().find_map(with_unit).unwrap_or((text, 0));
     let number = number.parse::<f64>().ok().filter(|&number| number >= 0.0);
-    let bytes =
-        number.context("write a number of bytes, or one with K, M or G")? * f64::from(1 << shift);
+    let number = number.context("write a number of bytes, or one with K, M or G")?;
+    let bytes = number * f64::from(1 << shift);
     ensure!(bytes < (isize::MAX / 2) as f64, "it overflows the address space");
     Ok(bytes as usize)
 }

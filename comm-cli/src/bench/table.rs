@@ -29,7 +29,9 @@ pub fn measure(
         if shown { bar.suspend(|| print(line)) } else { Ok(()) }
     };
 
-    let (backend, ranks, dtype) = (comm.backend(), comm.size(), args.dtype);
+    let backend = comm.backend();
+    let ranks = comm.size();
+    let dtype = args.dtype;
     show(format!("backend {backend}, ranks {ranks}, device {device}, dtype {dtype}\n"))?;
     show(format!(
         "{:<14} {:>11} {:>11} {:>6} {:>12} {:>13} {:>13}  check",

@@ -12,9 +12,11 @@ use super::benchmark::{Benchmark, Measurement};
 /// Values repeat with this period, so that filling and checking run at the speed of a copy. It is
 /// prime, so that a misplaced chunk or shard does not land on its own values.
 const PERIOD: usize = 8191;
-/// At most this many ranks add to one element of a sum; the rest give 0. Which ones varies by element.
+/// At most this many ranks contribute to one element of a sum, and the rest give 0. Which ranks
+/// contribute varies from element to element.
 const MAX_ADDENDS: usize = 8;
 
+/// Whose sequence of values a segment comes from.
 #[derive(Clone, Copy)]
 pub enum Origin {
     Rank(usize),
@@ -89,8 +91,9 @@ impl Values {
             Tensor::zeros(T::DTYPE, &[segments.iter().map(|segment| segment.len).sum()])?;
         let mut rest = tensor.as_mut_slice::<T>()?;
         for segment in segments {
-            let (period, elements) = (self.period(segment), rest.split_off_mut(..segment.len));
-            for chunk in elements.unwrap_or_default().chunks_mut(PERIOD) {
+            let period = self.period(segment);
+            let elements = rest.split_off_mut(..segment.len).unwrap_or_default();
+            for chunk in elements.chunks_mut(PERIOD) {
                 chunk.copy_from_slice(&period[..chunk.len()]);
             }
         }
@@ -105,8 +108,9 @@ impl Values {
             for chunk in elements[index..index + segment.len].chunks(PERIOD) {
                 if *chunk != period[..chunk.len()] {
                     let at = chunk.iter().zip(&period).position(|(found, right)| found != right)?;
-                    let (index, found, right) = (index + at, chunk[at], period[at]);
-                    return Some(format!("element {index} is {found:?}, not {right:?}"));
+                    let found = chunk[at];
+                    let right = period[at];
+                    return Some(format!("element {} is {found:?}, not {right:?}", index + at));
                 }
                 index += chunk.len();
             }
@@ -114,6 +118,7 @@ impl Values {
         None
     }
 
+    /// The first values of `segment`, up to one period. The rest of it repeats them.
     fn period<T: Value>(self, segment: &Segment) -> Vec<T> {
         let addends = self.ranks.min(MAX_ADDENDS).min(T::EXACT as usize);
         let bound = if self.summed { T::EXACT / addends as u64 } else { T::EXACT };

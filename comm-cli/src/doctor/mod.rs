@@ -15,7 +15,8 @@ use serde_json::json;
 
 use system::System;
 
-/// Whoever runs `doctor` is watching, and should not wait the library's ten minutes.
+/// The timeout unless `COMM_TIMEOUT` is set. Someone is watching `doctor`, and should not wait for
+/// the library's ten minutes.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 /// Linux's limit on a host name.
 const HOST_BYTES: usize = 64;
@@ -30,7 +31,7 @@ pub struct Args {
     json: bool,
 }
 
-/// As much as the job got through.
+/// What `doctor` has found. If the job failed to start, some of it is missing.
 struct Report {
     system: System,
     launcher: Option<Launcher>,
@@ -52,7 +53,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let system = System::inspect();
     let mut report = Report { system, launcher, world: None, machines: Vec::new(), error: None };
     let world = comm_api::init_with(config());
-    let outcome = world.clone().map_err(Into::into).and_then(|world| examine(&world, &mut report));
+    let outcome = match &world {
+        Ok(world) => examine(world, &mut report),
+        Err(error) => Err(error.clone().into()),
+    };
     report.error = outcome.as_ref().err().map(crate::output::describe);
     if report.launcher.as_ref().is_none_or(|launcher| launcher.place.rank == 0) {
         #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
@@ -61,8 +65,11 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         report.system.inspect_gpus();
         crate::output::print(if args.json { json(&report) } else { text::render(&report) })?;
     }
-    // A rank that fails has its launcher end the others, so rank 0 must have printed by then.
-    _ = world.and_then(|world| world.barrier());
+    // When a rank exits with a failure, its launcher ends the others. So no rank may exit before
+    // rank 0 has printed.
+    if let Ok(world) = world {
+        _ = world.barrier();
+    }
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
@@ -74,7 +81,8 @@ fn config() -> Config {
     }
 }
 
-/// Fills in as much of the report as the job gets through.
+/// Adds the backend and the machines to `report`, and checks a collective. What was added stays
+/// there if a later step fails.
 fn examine(world: &AnyCommunicator, report: &mut Report) -> Result<()> {
     let selection = comm_api::selection().context("init has kept no selection")?;
     report.world = Some((world.backend(), selection));
@@ -86,7 +94,7 @@ fn examine(world: &AnyCommunicator, report: &mut Report) -> Result<()> {
         let host = peer_text(&names[ranks[0] * HOST_BYTES..][..HOST_BYTES]);
         report.machines.push((host, ranks));
     }
-    // Large enough to take the chunked path.
+    // This many elements are enough to take the path for long buffers.
     let wrong = crate::bench::wrong_ranks_of_all_reduce(world, 1 << 17)?;
     ensure!(wrong.is_empty(), "all_reduce gave a wrong result on {}", RankList(&wrong));
     Ok(())
@@ -99,12 +107,16 @@ fn json(Report { system, launcher, world, machines, error }: &Report) -> String 
             "variables": it.variables, "warning": it.warning,
         })
     });
-    let backends = world.iter().flat_map(|(_, selection)| {
-        let reasons = BackendKind::ALL.map(|kind| (kind.to_string(), selection.why_not(kind)));
-        reasons.map(|(name, why)| json!({"name": name, "usable": why.is_none(), "reason": why}))
-    });
+    let mut backends = Vec::new();
+    if let Some((_, selection)) = world {
+        for kind in BackendKind::ALL {
+            let why = selection.why_not(kind);
+            backends
+                .push(json!({"name": kind.to_string(), "usable": why.is_none(), "reason": why}));
+        }
+    }
     let machines = machines.iter().map(|(host, ranks)| json!({"host": host, "ranks": ranks}));
-    let limits = BTreeMap::from_iter(system.limits.map(|(key, _, limit)| (key, limit)));
+    let limits = BTreeMap::from_iter(system.limits.iter().map(|limit| (limit.key, limit.value)));
     let system = json!({
         "host": system.host, "cores": system.cores, "vector_instructions": system.vector_instructions,
         "mpi_version": system.mpi_version, "mpi_path": system.mpi_path,
@@ -115,7 +127,7 @@ fn json(Report { system, launcher, world, machines, error }: &Report) -> String 
         "version": env!("CARGO_PKG_VERSION"), "system": system, "launcher": launcher, "error": error,
         "channel": world.map(|(_, selection)| &selection.channel),
         "backend": world.map(|(backend, _)| backend.to_string()),
-        "backends": Vec::from_iter(backends), "machines": Vec::from_iter(machines),
+        "backends": backends, "machines": Vec::from_iter(machines),
     });
     format!("{report:#}")
 }

@@ -19,50 +19,73 @@ pub struct System {
     pub nccl_version: Option<String>,
     pub driver_version: Option<String>,
     pub gpus: Vec<String>,
-    /// Each limit's key in JSON, its name in text, and its value: in bytes, but for `open_files`.
-    /// `None` is no limit, or none that can be read.
-    pub limits: [(&'static str, &'static str, Option<u64>); 6],
+    /// The limits that a job may run into.
+    pub limits: Vec<Limit>,
 }
 
+/// One of the system's limits.
+pub struct Limit {
+    /// Its key in the JSON report.
+    pub key: &'static str,
+    /// Its name in the text report.
+    pub name: &'static str,
+    /// It counts bytes, except for `open_files`. `None` means that there is no limit, or that it
+    /// cannot be read.
+    pub value: Option<u64>,
+}
+
+fn limits() -> Vec<Limit> {
+    let limit = |key, name, value| Limit { key, name, value };
+    let dev_shm = rustix::fs::statvfs("/dev/shm").ok().map(|fs| fs.f_bavail * fs.f_frsize);
+    vec![
+        // MPI and NCCL keep their shared memory in /dev/shm. The local backend does not.
+        limit("dev_shm_free", "free in /dev/shm", dev_shm),
+        limit("memory", "memory", memory_limit()),
+        limit("address_space", "address space", getrlimit(Resource::As).current),
+        // This also bounds the size of the shared-memory file.
+        limit("file_size", "file size", getrlimit(Resource::Fsize).current),
+        limit("locked_memory", "locked memory", getrlimit(Resource::Memlock).current),
+        limit("open_files", "open files", getrlimit(Resource::Nofile).current),
+    ]
+}
+
+/// The control group's limit on memory, which shared memory counts against too.
+fn memory_limit() -> Option<u64> {
+    let read = |path| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok();
+    let bytes = read("/sys/fs/cgroup/memory.max")
+        .or_else(|| read("/sys/fs/cgroup/memory/memory.limit_in_bytes"))?;
+    // Version 1 of control groups writes "no limit" as a number near 2^63.
+    if bytes < 1 << 62 { Some(bytes) } else { None }
+}
 impl System {
     pub fn inspect() -> Self {
-        let memory = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
-            .iter()
-            .find_map(|path| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok());
-        let dev_shm = rustix::fs::statvfs("/dev/shm").ok().map(|fs| fs.f_bavail * fs.f_frsize);
         Self {
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             cores: std::thread::available_parallelism().map_or(1, Into::into),
             vector_instructions: comm_core::kernel::Isa::best().to_string(),
-            limits: [
-                // MPI and NCCL keep their shared memory there. The local backend does not.
-                ("dev_shm_free", "free in /dev/shm", dev_shm),
-                // The control group's, which shared memory counts against. The first version of
-                // control groups writes "no limit" as a number near 2^63.
-                ("memory", "memory", memory.filter(|&bytes| bytes < 1 << 62)),
-                ("address_space", "address space", getrlimit(Resource::As).current),
-                // It bounds the size of a shared-memory segment too.
-                ("file_size", "file size", getrlimit(Resource::Fsize).current),
-                ("locked_memory", "locked memory", getrlimit(Resource::Memlock).current),
-                ("open_files", "open files", getrlimit(Resource::Nofile).current),
-            ],
+            limits: limits(),
             ..Self::default()
         }
     }
 
-    /// The job's MPI, or else any, and its UCX. It is for after `init`, which must be free to choose.
+    /// Adds the job's MPI, or else any MPI that can be loaded, and the job's UCX. Call it after
+    /// `init`, since a process can load only one MPI and `init` must be free to choose.
     #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
     pub fn inspect_mpi(&mut self) {
         use comm_mpi::Family::{Mpich, OpenMpi};
 
         match comm_mpi::load(comm_mpi::Wanted { families: &[Mpich, OpenMpi], program: None }) {
-            Ok(it) => (self.mpi_version, self.mpi_path) = (Some(it.version), Some(it.path)),
+            Ok(library) => {
+                self.mpi_version = Some(library.version);
+                self.mpi_path = Some(library.path);
+            }
             Err(why) => self.mpi_reason = Some(why),
         }
         self.ucx = comm_ucx::loaded().map(ToString::to_string);
     }
 
-    /// It opens every GPU, so it is for one rank to call, after all have opened their own.
+    /// Adds NCCL, the driver and the GPUs. This opens every GPU, so only one rank should call it,
+    /// after all ranks have opened their own.
     #[cfg(feature = "nccl")]
     pub fn inspect_gpus(&mut self) {
         use comm_core::gpu::{Gpu, device_count, driver_version};

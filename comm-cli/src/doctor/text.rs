@@ -4,7 +4,8 @@ use comm_api::{BackendKind, Launcher};
 use comm_core::base::RankList;
 use indicatif::HumanBytes;
 
-use super::{Report, System};
+use super::Report;
+use super::system::{Limit, System};
 
 pub(super) fn render(report: &Report) -> String {
     let mut lines = Vec::new();
@@ -18,7 +19,9 @@ pub(super) fn render(report: &Report) -> String {
         for (name, value) in variables {
             row("", &format!("{name}={}", value.escape_debug()));
         }
-        warning.iter().for_each(|warning| row("warning", warning));
+        if let Some(warning) = warning {
+            row("warning", warning);
+        }
     }
     if let Some((in_use, selection)) = report.world {
         row("channel", &selection.channel);
@@ -31,23 +34,32 @@ pub(super) fn render(report: &Report) -> String {
 
     let system @ System { cores, vector_instructions, gpus, limits, .. } = &report.system;
     row("MPI", system.mpi_version.as_deref().unwrap_or("not loaded"));
-    system.mpi_path.iter().chain(&system.mpi_reason).for_each(|line| row("", line));
+    for line in [&system.mpi_path, &system.mpi_reason].into_iter().flatten() {
+        row("", line);
+    }
     row("UCX", system.ucx.as_deref().unwrap_or("not loaded"));
     row("NCCL", system.nccl_version.as_deref().unwrap_or("not loaded"));
     row("driver", system.driver_version.as_deref().unwrap_or("not loaded"));
     row("GPUs", &if gpus.is_empty() { "none seen".into() } else { gpus.join("\n") });
     row("CPU", &format!("cores: {cores}; vector instructions: {vector_instructions}"));
-    let limits = limits.iter().filter_map(|&(key, name, limit)| match key {
-        "open_files" => Some(format!("{name}: {}", limit?)),
-        _ => Some(format!("{name}: {}", HumanBytes(limit?))),
-    });
-    row("limits", &limits.collect::<Vec<_>>().join("; "));
+    let mut shown_limits = Vec::new();
+    for &Limit { key, name, value } in limits {
+        match value {
+            Some(count) if key == "open_files" => shown_limits.push(format!("{name}: {count}")),
+            Some(bytes) => shown_limits.push(format!("{name}: {}", HumanBytes(bytes))),
+            None => {}
+        }
+    }
+    row("limits", &shown_limits.join("; "));
 
     for (host, ranks) in &report.machines {
         row("machine", &format!("{host}: {}", RankList(ranks)));
     }
     let ranks: usize = report.machines.iter().map(|(_, ranks)| ranks.len()).sum();
     let passed = format!("all_reduce passed on {ranks} rank{}", if ranks == 1 { "" } else { "s" });
-    row("check", &report.error.as_ref().map_or(passed, |error| format!("FAILED: {error}")));
+    match &report.error {
+        Some(error) => row("check", &format!("FAILED: {error}")),
+        None => row("check", &passed),
+    }
     lines.join("\n")
 }

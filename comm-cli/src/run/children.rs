@@ -21,7 +21,10 @@ pub struct Exit(pub WaitStatus);
 impl Exit {
     /// The status that a shell would report.
     pub fn code(self) -> u8 {
-        self.0.terminating_signal().map_or(self.0.exit_status().unwrap_or(1) as u8, signal_code)
+        match self.0.terminating_signal() {
+            Some(signal) => signal_code(signal),
+            None => self.0.exit_status().unwrap_or(1) as u8,
+        }
     }
 }
 
@@ -32,10 +35,12 @@ pub fn signal_code(signal: i32) -> u8 {
 
 impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.terminating_signal().map(|signal| signal_name(signal).ok_or(signal)) {
-            Some(Ok(name)) => write!(f, "was killed by {name}"),
-            Some(Err(signal)) => write!(f, "was killed by signal {signal}"),
-            None => write!(f, "exited with status {}", self.code()),
+        let Some(signal) = self.0.terminating_signal() else {
+            return write!(f, "exited with status {}", self.code());
+        };
+        match signal_name(signal) {
+            Some(name) => write!(f, "was killed by {name}"),
+            None => write!(f, "was killed by signal {signal}"),
         }
     }
 }
@@ -62,12 +67,13 @@ pub fn signal(child: Pid, signal: Signal) {
     _ = kill_process_group(child, signal).or_else(|_| kill_process(child, signal));
 }
 
-/// Kills and reaps all descendants that we may signal. `known` children need no `/proc`.
+/// Kills and reaps all descendants that this process may signal. The `known` children are killed
+/// even if `/proc` does not show them.
 pub fn kill_all(known: &[Pid]) {
     let mut children = known.to_vec();
     loop {
         children.extend(list());
-        // A child that has left its own group is not reached through it.
+        // Each child is also killed by itself, in case it has left its own process group.
         children.retain(|&child| {
             let _ = kill_process_group(child, Signal::KILL);
             kill_process(child, Signal::KILL).is_ok()
@@ -83,23 +89,46 @@ pub fn kill_all(known: &[Pid]) {
 
 /// The children that `/proc` shows, adopted ones included.
 pub fn list() -> Vec<Pid> {
-    // The /proc may be that of an outer PID namespace, where processes have other ids.
-    let Some((_, own)) = exist().then(|| ids(Path::new("/proc/self"))).flatten() else {
+    if !exist() {
         return Vec::new();
-    };
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let children = entries.filter_map(|entry| ids(&entry.path())).filter(|it| it.0 == own[0]);
-    children.filter_map(|(_, ids)| Pid::from_raw(*ids.get(own.len() - 1)?)).collect()
+    }
+    let Some(own) = ProcessIds::read(Path::new("/proc/self")) else { return Vec::new() };
+    let Ok(entries) = fs::read_dir("/proc") else { return Vec::new() };
+    // `/proc` may belong to an outer PID namespace, where processes have other ids. A child is
+    // recognised by its parent's id there, but must be signalled by its id in our own namespace.
+    let own_level = own.by_namespace.len() - 1;
+    let mut children = Vec::new();
+    for entry in entries.flatten() {
+        if let Some(other) = ProcessIds::read(&entry.path())
+            && other.parent == own.by_namespace[0]
+            && let Some(&id) = other.by_namespace.get(own_level)
+        {
+            children.extend(Pid::from_raw(id));
+        }
+    }
+    children
 }
 
-/// A process's parent, and its own id in each PID namespace from that of `/proc` inward.
-fn ids(process: &Path) -> Option<(i32, Vec<i32>)> {
-    let status = fs::read(process.join("status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let field = |name| {
-        let line = status.lines().find_map(|line| line.strip_prefix(name))?;
-        let ids = line.split_whitespace().map(|id| id.parse().ok()).collect::<Option<Vec<_>>>();
-        ids.filter(|ids| !ids.is_empty())
-    };
-    Some((field("PPid:")?[0], field("NSpid:").or_else(|| field("Pid:"))?))
+/// What `/proc/PID/status` says about a process's ids.
+struct ProcessIds {
+    /// The parent's id, in the PID namespace of `/proc`.
+    parent: i32,
+    /// The process's own id in each PID namespace, from that of `/proc` inward. It is never empty.
+    by_namespace: Vec<i32>,
+}
+
+impl ProcessIds {
+    fn read(process: &Path) -> Option<Self> {
+        let status = fs::read(process.join("status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let field = |name| {
+            let line = status.lines().find_map(|line| line.strip_prefix(name))?;
+            let ids: Vec<i32> =
+                line.split_whitespace().map(|id| id.parse().ok()).collect::<Option<_>>()?;
+            if ids.is_empty() { None } else { Some(ids) }
+        };
+        let parent = field("PPid:")?[0];
+        let by_namespace = field("NSpid:").or_else(|| field("Pid:"))?;
+        Some(Self { parent, by_namespace })
+    }
 }

@@ -1,4 +1,5 @@
-//! The variables that each rank is started with: torchrun's, the job's id, and its share of the cores.
+//! The variables that each rank is started with: torchrun's, the job's id, and its share of the
+//! cores.
 
 use std::env;
 use std::net::{Ipv4Addr, TcpListener};
@@ -22,7 +23,8 @@ pub struct Attempt<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    /// `agreed_id` is the one that the machines have chosen for this attempt, if they have met.
+    /// Prepares the attempt with this `number`. `agreed_id` is the job id that the machines have
+    /// chosen for it, if they have held a meeting.
     pub fn new(args: &'a Args, layout: &'a Layout, number: u32, agreed_id: Option<String>) -> Self {
         let is_alone = layout.machines == 1;
         let job_id = match agreed_id {
@@ -35,11 +37,13 @@ impl<'a> Attempt<'a> {
         Self { args, layout, number, job_id, port: port.unwrap_or(MASTER_PORT), threads }
     }
 
+    /// The command that starts `rank`, with all its variables.
     pub fn command(&self, rank: usize) -> Command {
         let Self { args, layout, number, .. } = *self;
         let mut command = Command::new(&args.command[0]);
         command.args(&args.command[1..]);
-        // An enclosing torchrun's variables would pass this job off as that one.
+        // If this runs inside a torchrun, its variables would make the ranks think that they belong
+        // to that job.
         for (name, _) in env::vars_os() {
             if name.as_encoded_bytes().starts_with(b"TORCHELASTIC_") {
                 command.env_remove(name);
@@ -66,7 +70,9 @@ impl<'a> Attempt<'a> {
             }
         }
         // The traces that say why the job was restarted must not be overwritten.
-        if let Some(dir) = env::var_os("COMM_TRACE_DIR").filter(|dir| number > 0 && !dir.is_empty())
+        if number > 0
+            && let Some(dir) = env::var_os("COMM_TRACE_DIR")
+            && !dir.is_empty()
         {
             command.env("COMM_TRACE_DIR", Path::new(&dir).join(format!("restart-{number}")));
         }
@@ -84,8 +90,8 @@ pub fn random_id() -> String {
     format!("{:016x}{:016x}", nonce(), nonce())
 }
 
-/// The port is for other programs, such as torch. Ours open none on one machine, so a sandbox with no
-/// loopback is not an error.
+/// Finds a free port for `MASTER_PORT`. On one machine only other libraries use it, such as torch,
+/// so a sandbox with no loopback is not an error.
 fn free_port() -> Option<u16> {
     Some(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?.local_addr().ok()?.port())
 }

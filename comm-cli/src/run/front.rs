@@ -1,4 +1,5 @@
-//! The front process: the one that the user started. It passes signals to the supervisor, and waits for it.
+//! The front process: the one that the user started. It passes signals to the supervisor, and waits
+//! for it.
 //!
 //! `commctl run` is two processes, so that either can end the job when the other is killed
 //! outright. The supervisor learns of our death when the pipe that carries the signals closes.
@@ -13,13 +14,15 @@ use super::children::{self, Exit};
 use super::signals;
 use crate::output::complain;
 
-/// Returns the job's exit status. `adopts` says whether the supervisor's orphans become ours.
+/// Forwards signals through `pipe` until the supervisor ends, and returns the job's exit status. If
+/// `adopts` is true, the supervisor's orphans become this process's children, and are killed.
 pub fn wait(supervisor: Pid, mut pipe: PipeWriter, adopts: bool) -> Result<u8> {
     let mut signals = signals::handle()?;
-    // Until now a signal would have killed us, so no rank starts before this byte. A write
-    // fails only if the supervisor has ended, which SIGCHLD will report.
+    // The supervisor starts no rank before this byte, because until now a signal would have killed
+    // this process. The write fails only if the supervisor has ended, which SIGCHLD will report.
     let _ = pipe.write_all(&[0]);
-    // The supervisor may have ended before there was a handler.
+    // The loop starts with a SIGCHLD of its own, in case the supervisor ended before there was a
+    // handler.
     for signal in once(Signal::CHILD.as_raw()).chain(signals.forever()) {
         if signal != Signal::CHILD.as_raw() {
             let _ = pipe.write_all(&[signal as u8]);

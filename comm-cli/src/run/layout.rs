@@ -22,13 +22,16 @@ pub struct Layout {
     /// The host of machine 0.
     pub host: String,
     pub port: Option<u16>,
-    /// The id that each machine's `commctl` comes to by itself.
+    /// A job id that every machine's `commctl` can work out by itself, without meeting the others.
     pub shared_id: String,
 }
 
 impl Layout {
     pub fn new(args: &Args) -> Result<Self> {
-        let ranks = args.ranks.map_or_else(ranks_from_kubeflow, Ok)?.into();
+        let ranks = match args.ranks {
+            Some(ranks) => usize::from(ranks),
+            None => usize::from(ranks_from_kubeflow()?),
+        };
         let scheduled = scheduled(args, ranks)?;
         let scheduled = scheduled.as_ref();
         let given_host = args.master_addr.clone().filter(|host| !host.trim().is_empty());
@@ -63,27 +66,30 @@ impl Layout {
     }
 }
 
-/// The machines that a scheduler has started this command on, unless the flags describe another job.
+/// The machines that a scheduler has started this command on, unless the flags describe another
+/// job.
 fn scheduled(args: &Args, ranks: usize) -> Result<Option<Machines>> {
     if args.nnodes == Some(1) {
         return Ok(None);
     }
     let mut detected = Machines::detect();
     if args.nnodes.is_some() && args.node_rank.is_some() && args.master_addr.is_some() {
-        // Only the scheduler's id is of use then, to tell this run from another of the same command.
+        // The flags say everything, so errors in the scheduler's variables do not matter. Its id is
+        // still used, to tell this run from another of the same command.
         detected = Ok(detected.ok().flatten().map(|it| Machines { port: None, ..it }));
     }
     let Some(machines) = detected?.filter(|machines| machines.count > 1) else {
         return Ok(None);
     };
     if let Some(given) = args.nnodes {
-        return Ok((usize::from(given) == machines.count).then_some(machines));
+        return Ok(if usize::from(given) == machines.count { Some(machines) } else { None });
     }
     let Machines { count, nodes, .. } = machines;
     if count == nodes {
         return Ok(Some(machines));
     }
-    // This is the way to run a task alone, and `init` warns of the job around it.
+    // With several tasks on a node, `-n 1` is how a user runs each task as a job of its own. `init`
+    // warns of the larger job around it.
     ensure!(
         ranks == 1,
         "srun has started {count} tasks on {nodes} {}, but one job needs one commctl on each; add \
@@ -93,7 +99,7 @@ fn scheduled(args: &Args, ranks: usize) -> Result<Option<Machines>> {
     Ok(None)
 }
 
-/// Runs that differ in their program, its arguments or the scheduler's `job` have different ids.
+/// Returns `COMM_JOB_ID`, or else a hash of the program, its arguments and the scheduler's `job`.
 fn shared_id(args: &Args, job: u64) -> String {
     variable("COMM_JOB_ID").unwrap_or_else(|| {
         let command = command_fingerprint(Path::new(&args.command[0]), &args.command[1..]);
@@ -125,7 +131,8 @@ fn ranks_from_kubeflow() -> Result<u16> {
     Ok(ranks.min(MAX_RANKS.into()) as u16)
 }
 
-/// Counts the GPUs' device files, since this process must not start the driver's threads before it forks.
+/// Counts the visible GPUs by their device files. It does not ask the driver, because that would
+/// start threads, and this process has yet to fork.
 fn gpus() -> usize {
     let is_gpu = |file: &fs::DirEntry| {
         let name = file.file_name();

@@ -74,7 +74,8 @@ fn seconds(text: &str) -> Result<Duration> {
 pub fn main(args: &Args) -> Result<ExitCode> {
     let layout = Layout::new(args)?;
     let cluster = Cluster::new(args, &layout)?;
-    // A shell may have left us children, as with `> >(tee log)`. Their orphans are not the job's.
+    // A shell may have left this process children, as with `> >(tee log)`. In that case it adopts
+    // no orphans, since it could not tell theirs from the job's.
     let adopts = !children::exist() && children::adopt_orphans();
     let (reader, writer) = io::pipe().map_err(with_limit)?;
     let code = match process::fork().map_err(with_limit).context("cannot start a process")? {
@@ -107,7 +108,8 @@ fn with_limit(error: io::Error) -> Error {
     }
 }
 
-/// Whether a command with this `-n` must start its own ranks, and not join the job of its `launcher`.
+/// Returns true if a command with this `-n` must start its own ranks, and false if it joins the job
+/// of its `launcher`. Fails if the launcher has started a different number of ranks.
 pub fn needs_own_ranks(ranks: u16, launcher: &Launcher) -> Result<bool> {
     let size = launcher.place.size;
     if usize::from(ranks) == size {

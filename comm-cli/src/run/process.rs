@@ -9,12 +9,13 @@ use std::process::Command;
 
 use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal, setsid};
 
-/// Splits this process, which must have started no thread. Only the parent is given an id.
+/// Forks this process, which must not have started any thread. Returns the child's id in the
+/// parent, and `None` in the child.
 pub fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: all zeros is an empty signal set, and no handler is installed. `commctl run` has one
     // thread here, so the child finds no lock held.
     let pid = unsafe {
-        // We may have inherited SIGCHLD ignored, which loses exit statuses, or blocked.
+        // SIGCHLD may have been inherited as ignored, which loses exit statuses, or as blocked.
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
         let mut set: libc::sigset_t = std::mem::zeroed();
         libc::sigaddset(&mut set, libc::SIGCHLD);
@@ -26,8 +27,9 @@ pub fn fork() -> io::Result<Option<Pid>> {
 
 /// Has the kernel kill the child when the calling thread ends, and makes the child lead a session.
 ///
-/// So one signal reaches the child and what it starts, and the terminal's signals reach it only
-/// through us. Unlike a background process group, a session may still read the terminal.
+/// In a session of its own, the child and everything that it starts can be signalled together, and
+/// the terminal's signals reach it only through `commctl`. Unlike a background process group, a
+/// session may still read the terminal.
 pub fn as_rank(command: &mut Command) -> &mut Command {
     let parent = getpid();
     let prepare = move || {

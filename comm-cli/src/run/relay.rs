@@ -26,7 +26,8 @@ pub struct Relays {
     threads: Vec<JoinHandle<()>>,
     /// Work that may block on a reader, which one thread does in order.
     tasks: Sender<Box<dyn FnOnce() + Send>>,
-    /// Closed when the job has ended.
+    /// The writing end of a pipe that is closed when the job has ended. The relays watch its other
+    /// end, `ended`.
     running: Option<PipeWriter>,
     ended: Arc<PipeReader>,
 }
@@ -35,7 +36,11 @@ impl Relays {
     pub fn new() -> Result<Self> {
         let (ended, running) = io::pipe().map_err(with_limit)?;
         let (tasks, queue) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
-        spawn_thread(move || queue.iter().for_each(|task| task()))?;
+        spawn_thread(move || {
+            for task in queue {
+                task();
+            }
+        })?;
         Ok(Self { threads: Vec::new(), tasks, running: Some(running), ended: ended.into() })
     }
 
@@ -84,7 +89,8 @@ impl Read for Source {
         let mut both = [self.pipe.as_fd(), self.ended.as_fd()]
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         poll(&mut both, None)?;
-        // The pipe is looked at first, so its last bytes may have come just after that look.
+        // `poll` checks the rank's pipe before the other one, so the last bytes may have arrived in
+        // between. Check again.
         if both[0].revents().is_empty() {
             poll(&mut both[..1], Some(&Default::default()))?;
         }
@@ -92,6 +98,7 @@ impl Read for Source {
     }
 }
 
+/// Copies lines from a rank's pipe to `to`, each with the rank in front, until the pipe ends.
 fn relay(rank: usize, from: &mut Source, to: Sink) -> Result<()> {
     let mut from = BufReader::new(from);
     let mut line = format!("[{rank}] ").into_bytes();

@@ -1,5 +1,5 @@
-//! The ranks' parent process: forwards signals, stops the rest when one fails, and starts all again,
-//! in step with the other machines if there is a [`Cluster`].
+//! The ranks' parent process: forwards signals, stops the rest when one fails, and starts all
+//! again, in step with the other machines if there is a [`Cluster`].
 //!
 //! After a failure the others get the grace period to report what they saw and write their
 //! traces, then `SIGTERM`, the grace period again, and `SIGKILL`. The main thread never writes, so
@@ -29,7 +29,8 @@ use crate::output::{describe, printable};
 
 /// How long the last output may still take, after a signal that comes once the ranks have ended.
 const LAST_OUTPUT: Duration = Duration::from_secs(1);
-/// The pause before a restart. A scheduler that signals every process may reach the ranks before us.
+/// The pause before a restart. A scheduler that signals every process may reach the ranks before
+/// us.
 const RESTART_DELAY: Duration = Duration::from_millis(100);
 
 enum Event {
@@ -49,23 +50,25 @@ pub struct Supervisor<'a> {
     args: &'a Args,
     layout: &'a Layout,
     cluster: Option<Cluster>,
-    attempt: State,
+    attempt: AttemptStatus,
     relays: Relays,
     events: Receiver<Event>,
     sender: Sender<Event>,
-    /// Whether something has happened after which the job is not restarted, such as a user's signal.
+    /// Whether something has happened after which the job is not restarted, such as a user's
+    /// signal.
     is_final: bool,
 }
 
 /// What has become of one attempt's ranks.
 #[derive(Default)]
-struct State {
+struct AttemptStatus {
     /// The rank of each process that has not been reaped.
     running: HashMap<Pid, usize>,
     /// The id and size of a job on one machine, until its exit notice has been posted.
     job: Option<(String, usize)>,
     notice: Option<ExitNotice>,
-    /// The first rank to end. No world can form without it, so later ones add nothing to the notice.
+    /// The first rank to end, which the exit notice names. No world can form without it, so later
+    /// exits need no notice.
     first_exit: Option<(usize, Exit)>,
     /// The status of the first failure.
     failure: Option<u8>,
@@ -74,31 +77,36 @@ struct State {
 }
 
 impl<'a> Supervisor<'a> {
-    /// The `front` process writes a byte when it is ready, and then one for each signal it gets.
+    /// Sets the supervisor up. `front` is the pipe from the front process, which writes one byte
+    /// when it is ready, and then one for each signal that it gets.
     pub fn new(
         args: &'a Args,
         layout: &'a Layout,
         cluster: Option<Cluster>,
         mut front: PipeReader,
     ) -> Result<Self> {
-        // Whatever kills the front's whole process group must leave us to clean up.
+        // In a session of its own, this process survives a kill of the front's whole process group,
+        // and can clean up.
         setsid().context("cannot start a session")?;
         children::adopt_orphans();
         front.read_exact(&mut [0]).context("ended before any rank had started")?;
         let (sender, events) = mpsc::channel();
-        let send =
-            |to: &Sender<_>, raw| Signal::from_named_raw(raw).map(|it| to.send(Event::Signal(it)));
-        let (mut signals, to) = (signals::handle()?, sender.clone());
-        spawn_thread(move || signals.forever().for_each(|raw| _ = send(&to, raw)))?;
-        let to = sender.clone();
+        let mut signals = signals::handle()?;
+        let own_signals = sender.clone();
+        spawn_thread(move || {
+            for raw in signals.forever() {
+                send_signal(&own_signals, raw);
+            }
+        })?;
+        let front_signals = sender.clone();
         spawn_thread(move || {
             for raw in BufReader::new(front).bytes().map_while(Result::ok) {
-                send(&to, raw.into());
+                send_signal(&front_signals, raw.into());
             }
-            to.send(Event::FrontKilled)
+            _ = front_signals.send(Event::FrontKilled);
         })?;
         let relays = Relays::new()?;
-        let attempt = State::default();
+        let attempt = AttemptStatus::default();
         Ok(Self { args, layout, cluster, attempt, relays, events, sender, is_final: false })
     }
 
@@ -128,8 +136,8 @@ impl<'a> Supervisor<'a> {
         self.attempt.failure.unwrap_or(lost.into())
     }
 
-    /// Meets the other machines if there is a cluster, which may be at a later attempt than `number`. Returns
-    /// `None` if the job is to end.
+    /// Prepares the attempt with this `number`. In a cluster it first meets the other machines,
+    /// which may be at a later attempt already. Returns `None` if the job is to end instead.
     fn prepare(&mut self, number: u32) -> Option<Attempt<'a>> {
         let Some(cluster) = &mut self.cluster else {
             return Some(Attempt::new(self.args, self.layout, number, None));
@@ -167,11 +175,14 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// Starts the ranks, and leaves none running. In a cluster, it also waits to hear that all have succeeded.
+    /// Runs one attempt: starts the ranks, watches them, and kills whatever is left. In a cluster,
+    /// it then waits to hear whether the other machines have succeeded.
     fn run_attempt(&mut self, attempt: &Attempt<'_>) {
-        let job = (self.layout.machines == 1).then(|| (attempt.job_id.clone(), self.layout.ranks));
-        self.attempt = State { job, ..State::default() };
-        match self.layout.own_ranks().try_for_each(|rank| self.start(rank, attempt.command(rank))) {
+        self.attempt = AttemptStatus::default();
+        if self.layout.machines == 1 {
+            self.attempt.job = Some((attempt.job_id.clone(), self.layout.ranks));
+        }
+        match self.start_ranks(attempt) {
             Ok(()) => self.watch(),
             Err(error) => {
                 let cause = describe(&error);
@@ -186,7 +197,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// Returns once their ranks have succeeded too, or the attempt has failed.
+    /// Waits until the other machines' ranks have succeeded too, or the attempt has failed.
     fn await_other_machines(&mut self) {
         let Some(cluster) = &mut self.cluster else { return };
         cluster.report_success();
@@ -203,7 +214,8 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// Pauses, for as long as the job is suspended too. Returns false if it is to end.
+    /// Pauses before a restart, and for as long as the job is suspended. Returns false if a signal
+    /// or another machine has ended the job meanwhile.
     fn may_restart(&mut self) -> bool {
         let mut deadline = Some(Instant::now() + RESTART_DELAY);
         while let Some(event) = self.next_event(deadline) {
@@ -221,12 +233,13 @@ impl<'a> Supervisor<'a> {
         true
     }
 
-    /// Notes a failure on this machine. The other machines hear of the first, and of one that ends the job.
+    /// Notes a failure on this machine. The other machines hear of the first, and of one that ends
+    /// the job.
     fn fail(&mut self, failure: Failure) {
         let is_news = self.attempt.failure.is_none() || (failure.is_final && !self.is_final);
         self.attempt.failure.get_or_insert(failure.status);
         self.is_final |= failure.is_final;
-        if let Some(cluster) = self.cluster.as_mut().filter(|_| is_news) {
+        if is_news && let Some(cluster) = &mut self.cluster {
             cluster.report_failure(failure);
         }
     }
@@ -249,6 +262,12 @@ impl<'a> Supervisor<'a> {
         }
     }
 
+    fn start_ranks(&mut self, attempt: &Attempt<'_>) -> Result<()> {
+        for rank in self.layout.own_ranks() {
+            self.start(rank, attempt.command(rank))?;
+        }
+        Ok(())
+    }
     fn start(&mut self, rank: usize, mut command: Command) -> Result<()> {
         let child = as_rank(&mut command).spawn().map_err(|error| {
             // The shell's codes for "not found" and "cannot execute".
@@ -261,10 +280,12 @@ impl<'a> Supervisor<'a> {
         self.relays.attach(rank, child)
     }
 
-    /// Returns when whatever is left of the job is to be killed.
+    /// Watches the ranks until they have all ended, or their grace has run out. The caller then
+    /// kills whatever is left.
     fn watch(&mut self) {
         let mut deadline = None;
-        // A wrapper script may die of the signal at once. What it started still gets its grace.
+        // While the job is stopping, this also waits for orphans. A wrapper script may die of the
+        // signal at once, and the program that it started must still get its grace.
         while !self.attempt.running.is_empty()
             || (self.attempt.stopping.is_some() && children::exist())
         {
@@ -276,7 +297,8 @@ impl<'a> Supervisor<'a> {
                         deadline = None;
                     }
                 }
-                // The kernel discards SIGTSTP in a group with no parent in its session.
+                // The ranks get SIGSTOP instead, because the kernel discards SIGTSTP in a process
+                // group with no parent in its session.
                 Some(Event::Signal(Signal::TSTP)) => self.signal_ranks(Signal::STOP),
                 Some(Event::Signal(signal)) => self.signal_ranks(signal),
                 Some(Event::Tick) => {
@@ -290,8 +312,8 @@ impl<'a> Supervisor<'a> {
                     let mut left: Vec<_> = self.attempt.running.values().copied().collect();
                     left.sort_unstable();
                     self.relays.complain(format!("stopping {}, still running", RankList(&left)));
-                    (self.attempt.stopping, deadline) =
-                        (Some((Signal::TERM, HashSet::new())), None);
+                    self.attempt.stopping = Some((Signal::TERM, HashSet::new()));
+                    deadline = None;
                 }
                 Some(Event::FrontKilled) => {
                     self.kill_all();
@@ -306,7 +328,8 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// `None` once the deadline has passed and every earlier event has been seen.
+    /// Waits for the next event. Returns `None` once the deadline has passed and every earlier
+    /// event has been seen.
     fn next_event(&self, deadline: Option<Instant>) -> Option<Event> {
         let left =
             deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
@@ -329,22 +352,25 @@ impl<'a> Supervisor<'a> {
         self.post_exit_notice();
     }
 
-    /// Tells the ranks that wait in `init` that another has ended, so that they need not wait for their
-    /// deadline. It holds back while a wrapper script may have left that rank's program in the
-    /// background, which would be a child of ours that is not among the running ranks.
+    /// Tells the ranks that are waiting in `init` that another has ended, so that they need not
+    /// wait for their deadline.
     fn post_exit_notice(&mut self) {
-        let Some((rank, exit)) =
-            self.attempt.first_exit.filter(|_| !self.attempt.running.is_empty())
-        else {
+        let Some((rank, exit)) = self.attempt.first_exit else { return };
+        let Some((job, size)) = &self.attempt.job else { return };
+        if self.attempt.running.is_empty() {
             return;
-        };
-        let running = &self.attempt.running;
-        let no_orphans = || children::list().iter().all(|child| running.contains_key(child));
-        if let Some((job, size)) = self.attempt.job.take_if(|_| no_orphans()) {
-            let reason = format!("it {exit} before it joined this world");
-            // If this fails, the ranks still have their deadline.
-            self.attempt.notice = ExitNotice::post(&job, size, rank, &reason).ok();
         }
+        // A child that is not a rank is an orphan. A wrapper script may have left the rank's
+        // program running in the background, and that may still join.
+        let has_orphans =
+            children::list().iter().any(|child| !self.attempt.running.contains_key(child));
+        if has_orphans {
+            return;
+        }
+        let reason = format!("it {exit} before it joined this world");
+        // If this fails, the ranks still have their deadline.
+        self.attempt.notice = ExitNotice::post(job, *size, rank, &reason).ok();
+        self.attempt.job = None;
     }
 
     /// Sends the signal that ends the job, once, to each rank's process group. An orphan in another
@@ -352,8 +378,8 @@ impl<'a> Supervisor<'a> {
     fn ask_to_stop(&mut self) {
         let Some((signal, sent)) = &mut self.attempt.stopping else { return };
         for child in self.attempt.running.keys().copied().chain(children::list()) {
-            if !getpgid(Some(child)).is_ok_and(|group| sent.contains(&group)) && sent.insert(child)
-            {
+            let has_group_had_it = getpgid(Some(child)).is_ok_and(|group| sent.contains(&group));
+            if !has_group_had_it && sent.insert(child) {
                 children::signal(child, *signal);
                 // A stopped process handles nothing until it is continued.
                 children::signal(child, Signal::CONT);
@@ -362,7 +388,9 @@ impl<'a> Supervisor<'a> {
     }
 
     fn signal_ranks(&self, signal: Signal) {
-        self.attempt.running.keys().for_each(|&rank| children::signal(rank, signal));
+        for &pid in self.attempt.running.keys() {
+            children::signal(pid, signal);
+        }
     }
 
     fn kill_all(&mut self) {
@@ -390,6 +418,11 @@ impl<'a> Supervisor<'a> {
     }
 }
 
+fn send_signal(events: &Sender<Event>, raw: i32) {
+    if let Some(signal) = Signal::from_named_raw(raw) {
+        _ = events.send(Event::Signal(signal));
+    }
+}
 impl Drop for Supervisor<'_> {
     fn drop(&mut self) {
         self.kill_all();

@@ -8,48 +8,69 @@ use super::job::Matched;
 /// For each rank, the first call in which it was stuck and the ranks that it waited for.
 pub type Stuck<'job> = BTreeMap<usize, (&'job Call, Vec<usize>)>;
 
-/// The first call that failed on some rank, or that no rank finished. A wait for a rank that was
-/// itself stuck elsewhere is only a symptom, and is passed over even if it began earlier.
+/// Returns the call at which the job first went wrong: the earliest that failed on some rank, or
+/// that no rank finished.
+///
+/// Two kinds of call are chosen only if there is no other. One is a wait for a rank that was itself
+/// stuck elsewhere, which is only a symptom. The other is a started message whose rank went on to
+/// get stuck in a blocking call.
 pub fn first_divergence<'a, 'job>(
     all: &'a [Matched<'job>],
     stuck: &Stuck<'job>,
     deadlocked: &[usize],
 ) -> Option<&'a Matched<'job>> {
-    let diverged = |calls: &&Matched<'_>| {
-        calls.values().any(|call| call.error_kind.is_some())
-            || !calls.values().any(|call| call.succeeded() || call.outdated)
-    };
-    let is_symptom = |calls: &Matched<'_>| {
-        // The calls that name no rank all wait for the same ones, so the first stands for them.
-        let (unnamed, named): (Vec<&Call>, Vec<&Call>) = calls
-            .values()
-            .filter(|call| call.is_stuck())
-            .partition(|call| call.error_ranks.is_empty());
-        let mut waits = unnamed.iter().take(1).chain(&named).flat_map(|call| awaited(call, calls));
-        waits.any(|peer| stuck.contains_key(&peer) && !calls.contains_key(&peer))
-    };
-    let in_cycle =
+    let is_in_deadlock =
         |calls: &Matched<'_>| calls.keys().any(|rank| deadlocked.binary_search(rank).is_ok());
-    let is_passed = |calls: &Matched<'_>| {
-        calls.iter().any(|(rank, call)| {
-            call.started
-                && call.is_stuck()
-                && stuck.get(rank).is_some_and(|(first, _)| !first.started)
-        })
-    };
-    all.iter()
-        .filter(diverged)
-        .min_by_key(|calls| (is_passed(calls), is_symptom(calls) && !in_cycle(calls)))
+    // `all` is in order of time, and `min_by_key` takes the first of equals.
+    all.iter().filter(|calls| has_diverged(calls)).min_by_key(|calls| {
+        let is_only_a_symptom = waits_for_stuck_rank(calls, stuck) && !is_in_deadlock(calls);
+        (was_left_behind(calls, stuck), is_only_a_symptom)
+    })
+}
+
+/// Returns true if the call failed on some rank, or no rank finished it.
+fn has_diverged(calls: &Matched<'_>) -> bool {
+    let has_failed = calls.values().any(|call| call.error_kind.is_some());
+    let has_finished = calls.values().any(|call| call.succeeded() || call.outdated);
+    has_failed || !has_finished
+}
+
+/// Returns true if the call waits for a rank that is stuck in a different call.
+fn waits_for_stuck_rank(calls: &Matched<'_>, stuck: &Stuck<'_>) -> bool {
+    let is_stuck_elsewhere = |peer: &usize| stuck.contains_key(peer) && !calls.contains_key(peer);
+    // The records that name no rank all wait for the same ranks, so only the first is checked.
+    let mut has_checked_unnamed = false;
+    for call in calls.values().filter(|call| call.is_stuck()) {
+        if call.error_ranks.is_empty() {
+            if has_checked_unnamed {
+                continue;
+            }
+            has_checked_unnamed = true;
+        }
+        if awaited(call, calls).iter().any(is_stuck_elsewhere) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Returns true if the call is a started message, and its rank got stuck in a blocking call.
+fn was_left_behind(calls: &Matched<'_>, stuck: &Stuck<'_>) -> bool {
+    calls.iter().any(|(rank, call)| {
+        let is_stuck_in_blocking_call = stuck.get(rank).is_some_and(|(first, _)| !first.started);
+        call.started && call.is_stuck() && is_stuck_in_blocking_call
+    })
 }
 
 /// Who is to blame for the waits that never ended.
 pub struct Blame {
-    /// Others waited for these ranks, which waited for nobody.
+    /// The ranks that others waited for, and that did not wait for anyone themselves.
     pub missing: Vec<usize>,
     /// If none was missing, the ranks that waited for each other, in order.
     pub deadlocked: Vec<usize>,
 }
 
+/// Finds the call in which each rank is stuck, if it is in one.
 pub fn stuck_calls<'job>(all: &[Matched<'job>]) -> Stuck<'job> {
     let mut stuck = BTreeMap::new();
     // A rank is stuck in a started message only if it is in no other call.
@@ -63,6 +84,8 @@ pub fn stuck_calls<'job>(all: &[Matched<'job>]) -> Stuck<'job> {
     stuck
 }
 
+/// The ranks of the world that `call` was waiting for. `calls` has all ranks' records of the same
+/// call.
 fn awaited(call: &Call, calls: &Matched<'_>) -> Vec<usize> {
     if !call.error_ranks.is_empty() {
         call.error_ranks.iter().filter_map(|&rank| call.in_world(rank)).collect()
@@ -93,9 +116,11 @@ pub fn blame(stuck: &Stuck<'_>) -> Blame {
     if !missing.is_empty() {
         return Blame { missing, deadlocked: Vec::new() };
     }
-    // Leave out the ranks that only wait on the cycle, and for which nobody waits.
+    // No rank is missing, so the waits form a cycle. Remove the ranks for which nobody waits, until
+    // only the cycle is left.
     loop {
-        let (before, needed) = (waits.len(), waited_for(&waits));
+        let before = waits.len();
+        let needed = waited_for(&waits);
         waits.retain(|rank, _| needed.contains(rank));
         if waits.len() == before {
             return Blame { missing, deadlocked: waits.into_keys().collect() };

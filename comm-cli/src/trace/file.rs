@@ -31,8 +31,8 @@ pub struct Header {
 }
 
 impl Header {
-    /// Whether the rank may have gone on after writing this. It rewrites its file when it exits, and
-    /// an interrupt ends it.
+    /// Returns true if the rank may have gone on after it wrote this file. That is so unless it
+    /// wrote the file as it exited, or as a signal ended it.
     pub fn is_stale(&self) -> bool {
         !matches!(self.reason.as_str(), "exit" | "interrupt")
     }
@@ -56,7 +56,7 @@ pub struct Call {
     pub src: Option<usize>,
     pub dst: Option<usize>,
     pub tag: Option<u32>,
-    /// Whether it is a started message, which its rank may have gone past.
+    /// True for a started send or receive. The rank is not necessarily waiting in such a call.
     #[serde(default)]
     pub started: bool,
     pub start_ns: u64,
@@ -65,7 +65,8 @@ pub struct Call {
     pub error: Option<String>,
     #[serde(default)]
     pub error_ranks: Vec<usize>,
-    /// Whether it was running when its file was written, and other files show that it has ended.
+    /// True if the call was running when its file was written, but other files show that it has
+    /// ended since.
     #[serde(skip)]
     pub outdated: bool,
 }
@@ -79,7 +80,7 @@ impl Call {
         self.error_kind.as_deref() == Some(kind)
     }
 
-    /// Whether it waited for others and they never came.
+    /// Returns true if the call waited for ranks that never came.
     pub fn is_stuck(&self) -> bool {
         (self.end_ns.is_none() && !self.outdated)
             || self.failed_with("Timeout")
@@ -115,8 +116,8 @@ enum Record {
 }
 
 impl Record {
-    /// Reads the line once for its type, and again for its fields. As a tagged enum, serde would first copy
-    /// every value in it, at up to 32 times its size.
+    /// Parses a line twice: once for its type, and again for its fields. With a tagged enum, serde
+    /// would first copy every value in the line, which can take 32 times its size.
     fn parse(line: &[u8]) -> serde_json::Result<Self> {
         #[derive(Deserialize)]
         struct Tag {
@@ -135,12 +136,13 @@ impl Record {
 /// The lines of a file that are not blank.
 struct Lines<R> {
     file: R,
-    /// That of the line that was read last, from 1.
+    /// The number of the line that was read last, counting from 1.
     number: usize,
 }
 
 impl<R: BufRead> Lines<R> {
-    /// Reads no further than the limit, even if the line goes on.
+    /// Returns the next line that is not blank. A line over the limit is an error, and the rest of
+    /// it is not read.
     fn next(&mut self) -> Result<Option<Vec<u8>>> {
         loop {
             self.number += 1;
@@ -163,7 +165,7 @@ impl<R: BufRead> Lines<R> {
 #[derive(Default)]
 struct Skipped {
     count: usize,
-    /// The number of the first, and why.
+    /// The number of the first skipped line, and why it was skipped.
     first: Option<(usize, String)>,
 }
 
@@ -182,7 +184,8 @@ pub struct RankTrace {
     pub whole: bool,
 }
 
-/// Uses as much of the file as it can, and tells `problem` about the rest.
+/// Parses as much of a trace file as can be used. It calls `problem` with a description of each
+/// part that cannot.
 pub fn parse(mut file: impl BufRead, mut problem: impl FnMut(String)) -> Result<RankTrace> {
     match file.fill_buf()? {
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("it is UTF-16; save it as UTF-8"),
@@ -197,7 +200,8 @@ pub fn parse(mut file: impl BufRead, mut problem: impl FnMut(String)) -> Result<
     let mut skipped = Skipped::default();
     let mut unknown = 0;
     let mut ended = false;
-    // A line that breaks off is where the file was cut, unless another follows it.
+    // A line that ends in the middle of its JSON is probably where the file was cut off. It counts
+    // as damaged only if another line follows it.
     let mut broken = None;
     loop {
         let line = match lines.next() {

@@ -26,7 +26,8 @@ impl Job {
         let entries = fs::read_dir(dir)
             .with_context(|| format!("cannot read the directory {}", dir.display()))?;
         let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
-        let (mut traces, mut problems) = (Vec::new(), Vec::from_iter(other_worlds(dir, &names)));
+        let mut traces = Vec::new();
+        let mut problems = Vec::from_iter(other_worlds(dir, &names));
         names.retain(|name| {
             name.to_str().is_some_and(|name| name.ends_with(".jsonl") && !name.starts_with('.'))
         });
@@ -47,11 +48,13 @@ impl Job {
             let why = problems.join("; ");
             bail!("{} has no usable rank-N.jsonl: {why}", dir.display());
         };
-        let (job, size) = (newest.header.job.clone(), newest.header.size);
+        let job = newest.header.job.clone();
+        let size = newest.header.size;
         let mut ranks = BTreeMap::new();
         for (name, trace) in traces {
-            let (name, rank) = (name.display(), trace.header.rank);
-            if (&trace.header.job, trace.header.size) != (&job, size) {
+            let name = name.display();
+            let rank = trace.header.rank;
+            if trace.header.job != job || trace.header.size != size {
                 problems.push(format!("{name}: not used: it is from an earlier job"));
             } else if let Entry::Vacant(slot) = ranks.entry(rank) {
                 slot.insert(trace);
@@ -64,39 +67,38 @@ impl Job {
         Ok(job)
     }
 
-    /// Finds the unfinished calls that must have ended after their file was written. A collective
-    /// that succeeded on any rank was entered by all its members, so all got past their earlier calls.
+    /// Marks the unfinished calls that must have ended after their file was written.
+    ///
+    /// A collective that has succeeded on any rank was entered by all members of its group. So all
+    /// of them had got past their earlier calls.
     fn mark_outdated_calls(&mut self) {
-        let mut latest = BTreeMap::new();
-        let calls = self.ranks.values().flat_map(|trace| &trace.calls);
-        for call in calls.filter(|call| call.seq.is_some() && call.succeeded()) {
-            if latest.get(&call.group).is_none_or(|known: &Call| known.seq < call.seq) {
-                latest.insert(call.group.clone(), call.clone());
-            }
-        }
+        let latest = self.latest_successes();
         let mut latest_of_rank = BTreeMap::<usize, Vec<&Call>>::new();
         for done in latest.values() {
             for rank in done.members.iter().filter(|rank| self.ranks.contains_key(rank)) {
                 latest_of_rank.entry(*rank).or_default().push(done);
             }
         }
-        for (rank, RankTrace { header, calls, .. }) in &mut self.ranks {
-            let mut entered = BTreeMap::new();
-            for call in calls.iter() {
-                let highest = entered.entry(&call.group).or_insert(call.seq);
-                *highest = call.seq.max(*highest);
-            }
-            let is_later = |done: &&Call| {
-                done.end_ns > Some(header.written_ns)
-                    && entered.get(&done.group).is_none_or(|highest| *highest < done.seq)
-            };
-            let went_on = header.is_stale()
-                && latest_of_rank.get(rank).is_some_and(|it| it.iter().any(is_later));
-            for call in calls.iter_mut().filter(|call| call.end_ns.is_none()) {
+        for (rank, trace) in &mut self.ranks {
+            let successes = latest_of_rank.get(rank).map(Vec::as_slice).unwrap_or_default();
+            let went_on = has_gone_on(trace, successes);
+            for call in trace.calls.iter_mut().filter(|call| call.end_ns.is_none()) {
                 let reached = latest.get(&call.group).and_then(|done| done.seq);
                 call.outdated = went_on || (call.seq.is_some() && reached >= call.seq);
             }
         }
+    }
+
+    /// For each group, the latest collective that has succeeded on any rank.
+    fn latest_successes(&self) -> BTreeMap<String, Call> {
+        let mut latest = BTreeMap::<String, Call>::new();
+        for call in self.ranks.values().flat_map(|trace| &trace.calls) {
+            let is_later = latest.get(&call.group).is_none_or(|known| known.seq < call.seq);
+            if call.seq.is_some() && call.succeeded() && is_later {
+                latest.insert(call.group.clone(), call.clone());
+            }
+        }
+        latest
     }
 
     /// Whether every rank has a whole trace that it wrote at exit, with no call still running.
@@ -117,7 +119,7 @@ impl Job {
             for call in &trace.calls {
                 match call.seq {
                     Some(seq) => {
-                        _ = collectives.entry((&call.group, seq)).or_default().insert(rank, call)
+                        collectives.entry((&call.group, seq)).or_default().insert(rank, call);
                     }
                     None => all.push(Matched::from([(rank, call)])),
                 }
@@ -129,13 +131,33 @@ impl Job {
     }
 }
 
-/// Reading a pipe or a device might never end.
+/// Returns true if the rank must have gone on after writing `trace`. That is so if one of the
+/// `successes` of its groups ended later, and the trace does not show the rank entering it.
+fn has_gone_on(trace: &RankTrace, successes: &[&Call]) -> bool {
+    if !trace.header.is_stale() {
+        return false;
+    }
+    let mut last_entered = BTreeMap::new();
+    for call in &trace.calls {
+        let highest = last_entered.entry(&call.group).or_insert(call.seq);
+        *highest = call.seq.max(*highest);
+    }
+    successes.iter().any(|done| {
+        let was_not_entered =
+            last_entered.get(&done.group).is_none_or(|highest| *highest < done.seq);
+        was_not_entered && done.end_ns > Some(trace.header.written_ns)
+    })
+}
+
+/// Opens a regular file. Anything else is refused, since reading a pipe or a device might never
+/// end.
 fn open(path: &Path) -> Result<BufReader<File>> {
     ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
     Ok(BufReader::new(File::open(path)?))
 }
 
-/// Points to the folders of `connect`'s worlds and of restarts, newest first.
+/// Returns a note that lists the subfolders of `dir` that hold traces, newest first. Worlds from
+/// `connect` and restarts write theirs there.
 fn other_worlds(dir: &Path, names: &[OsString]) -> Option<String> {
     const SHOWN: usize = 5;
     let has_traces = |path: &PathBuf| {
@@ -145,6 +167,11 @@ fn other_worlds(dir: &Path, names: &[OsString]) -> Option<String> {
     let mut folders: Vec<_> = names.iter().map(|name| dir.join(name)).filter(has_traces).collect();
     folders.sort_by_cached_key(|path| Reverse(path.metadata().and_then(|it| it.modified()).ok()));
     let mut shown: Vec<_> = folders.iter().take(SHOWN).map(|it| it.display().to_string()).collect();
-    shown.extend((folders.len() > SHOWN).then(|| format!("and {} more", folders.len() - SHOWN)));
-    (!shown.is_empty()).then(|| format!("other worlds have traces in {}", shown.join(", ")))
+    if shown.is_empty() {
+        return None;
+    }
+    if folders.len() > SHOWN {
+        shown.push(format!("and {} more", folders.len() - SHOWN));
+    }
+    Some(format!("other worlds have traces in {}", shown.join(", ")))
 }

@@ -9,7 +9,8 @@ use super::file::{Call, RankTrace};
 use super::job::{Job, Matched};
 use super::slowest::{self, Lateness};
 
-/// Each rank words its error differently, and a job may have thousands.
+/// The most errors that the report lists. Each rank words its error differently, and a job may have
+/// thousands.
 const MAX_ERRORS: usize = 10;
 
 /// The report, as paragraphs with an empty line between them.
@@ -19,20 +20,25 @@ pub fn lines(job: &Job) -> Vec<String> {
     let blame = analysis::blame(&stuck);
     let first = analysis::first_divergence(&all, &stuck, &blame.deadlocked);
     let failures = failures(job, first);
-    let verdict = match (failures.is_empty(), job.is_complete()) {
-        (false, _) => "The job failed, but not in a recorded call.",
-        (true, true) => "No divergence: every recorded call succeeded.",
-        (true, false) => "Inconclusive: no recorded call failed, but the traces are incomplete.",
-    };
+
+    let mut paragraphs = vec![files(job)];
+    paragraphs.push(match first {
+        Some(calls) => divergence(job, calls),
+        None if !failures.is_empty() => vec!["The job failed, but not in a recorded call.".into()],
+        None if job.is_complete() => vec!["No divergence: every recorded call succeeded.".into()],
+        None => {
+            vec!["Inconclusive: no recorded call failed, but the traces are incomplete.".into()]
+        }
+    });
+    if !failures.is_empty() {
+        paragraphs.push([vec!["Failures:".into()], failures].concat());
+    }
     let seen = job.ranks.iter().map(|(&rank, trace)| (rank, last_seen(job, rank, trace, &stuck)));
-    let paragraphs = [
-        Some(files(job)),
-        Some(first.map_or_else(|| vec![verdict.into()], |calls| divergence(job, calls))),
-        (!failures.is_empty()).then(|| [vec!["Failures:".into()], failures].concat()),
-        Some([vec!["Last seen:".into()], by_rank(seen)].concat()),
-        Some(culprits(job, &stuck, &blame).into_iter().chain([slowest(job, &all)]).collect()),
-    ];
-    paragraphs.into_iter().flatten().collect::<Vec<_>>().join(&String::new())
+    paragraphs.push([vec!["Last seen:".into()], by_rank(seen)].concat());
+    let mut conclusion = Vec::from_iter(culprits(job, &stuck, &blame));
+    conclusion.push(slowest(job, &all));
+    paragraphs.push(conclusion);
+    paragraphs.join(&String::new())
 }
 
 /// Which ranks have traces, and what is wrong with them.
@@ -50,6 +56,7 @@ fn files(job: &Job) -> Vec<String> {
     lines
 }
 
+/// Says which call `rank` was in, or had last made, when it wrote its trace.
 fn last_seen(job: &Job, rank: usize, trace: &RankTrace, stuck: &Stuck<'_>) -> String {
     let written = format!("(written on {})", trace.header.reason);
     let (call, how) = match (stuck.get(&rank), trace.calls.last()) {
@@ -62,8 +69,10 @@ fn last_seen(job: &Job, rank: usize, trace: &RankTrace, stuck: &Stuck<'_>) -> St
     format!("{how} {}{place} {written}", name_and_peers(call))
 }
 
+/// Names the ranks that held the job up, or that were deadlocked, if there are any.
 fn culprits(job: &Job, stuck: &Stuck<'_>, blame: &Blame) -> Option<String> {
-    // Ranks that really wait for each other get out only by a timeout, or by being ended.
+    // A rank in a real deadlock gets out only by a timeout, or by being ended. One that exited well
+    // has merely left a started message unmatched.
     let left_behind = |rank: &usize| {
         job.ranks.get(rank).is_some_and(|trace| trace.header.exit.as_deref() == Some("success"))
             && stuck.get(rank).is_some_and(|(call, _)| call.started && !call.failed_with("Timeout"))
@@ -88,12 +97,15 @@ fn slowest(job: &Job, all: &[Matched<'_>]) -> String {
     format!("Slowest: rank {rank}, last into {share} and {late:.1?} late in all.")
 }
 
+/// Describes the first call that went wrong, and what each rank of its group did there.
 fn divergence(job: &Job, calls: &Matched<'_>) -> Vec<String> {
     let Some(any) = calls.values().next() else { return Vec::new() };
     let place = place(job, any).unwrap_or_else(|| "a point-to-point call".into());
     let mut lines = vec![format!("First divergence: {place}")];
     let mut states: Vec<_> = calls.iter().map(|(&rank, call)| (rank, describe(call))).collect();
-    for &rank in any.members.iter().filter(|rank| any.seq.is_some() && !calls.contains_key(rank)) {
+    // Every member should have a record of a collective, but a message concerns only its own rank.
+    let expected = if any.seq.is_some() { &any.members[..] } else { &[] };
+    for &rank in expected.iter().filter(|rank| !calls.contains_key(rank)) {
         let later = |call: &Call| call.group == any.group && call.seq > any.seq;
         let state = match job.ranks.get(&rank) {
             None => "no trace",
@@ -119,14 +131,20 @@ fn failures(job: &Job, first: Option<&Matched<'_>>) -> Vec<String> {
     let is_failure = |exit: &String| exit != "success";
     let failed = job.ranks.iter().filter(|(_, it)| it.header.exit.as_ref().is_some_and(is_failure));
     let mut lines = by_rank(failed.map(|(&rank, _)| (rank, "exited with a failure".into())));
-    let errors = by_rank(job.ranks.iter().filter_map(|(rank, trace)| {
-        let error = trace.header.error.as_ref()?;
+    let mut unexplained = Vec::new();
+    for (&rank, trace) in &job.ranks {
+        let Some(error) = &trace.header.error else { continue };
+        let has_this_error = |call: &Call| call.error.as_ref() == Some(error);
         // A lost peer is only a consequence, and "Last seen" shows the call that it ended.
-        let lost_peer = trace.calls.iter().filter(|call| call.failed_with("PeerLost"));
-        let mut explained = lost_peer.chain(first.and_then(|calls| calls.get(rank).copied()));
-        let is_new = !explained.any(|call| call.error.as_ref() == Some(error));
-        is_new.then(|| (*rank, format!("a communicator ended: {error}")))
-    }));
+        let is_lost_peer =
+            trace.calls.iter().any(|call| call.failed_with("PeerLost") && has_this_error(call));
+        let is_in_first =
+            first.and_then(|calls| calls.get(&rank)).is_some_and(|call| has_this_error(call));
+        if !is_lost_peer && !is_in_first {
+            unexplained.push((rank, format!("a communicator ended: {error}")));
+        }
+    }
+    let errors = by_rank(unexplained);
     let more = errors.len().saturating_sub(MAX_ERRORS);
     lines.extend(errors.into_iter().take(MAX_ERRORS));
     if more > 0 {
@@ -139,7 +157,7 @@ fn is_world(job: &Job, call: &Call) -> bool {
     call.members.len() == job.size && call.group.bytes().all(|digit| digit == b'0')
 }
 
-/// Which collective of which group this is.
+/// Says which collective of which group `call` is. Returns `None` for a message.
 fn place(job: &Job, call: &Call) -> Option<String> {
     let mut members = call.members.to_vec();
     members.sort_unstable();
@@ -152,10 +170,13 @@ fn place(job: &Job, call: &Call) -> Option<String> {
 }
 
 fn name_and_peers(call: &Call) -> String {
-    let peers = [("from", call.src), ("to", call.dst), ("with root at", call.root)];
-    let peer =
-        |(word, rank): (_, Option<_>)| Some(format!(" {word} rank {}", call.in_world(rank?)?));
-    call.name() + &peers.into_iter().filter_map(peer).collect::<String>()
+    let mut text = call.name();
+    for (word, peer) in [("from", call.src), ("to", call.dst), ("with root at", call.root)] {
+        if let Some(rank) = peer.and_then(|peer| call.in_world(peer)) {
+            text += &format!(" {word} rank {rank}");
+        }
+    }
+    text
 }
 
 fn describe(call: &Call) -> String {

@@ -7,7 +7,8 @@ use super::job::{Job, Matched};
 
 #[derive(Clone, Copy, Default)]
 pub struct Lateness {
-    /// How long after the first rank it entered, summed over its collectives.
+    /// How much later than the first rank this rank entered each collective, summed over all of
+    /// them.
     pub nanos: u64,
     pub times_last: usize,
     pub collectives: usize,
@@ -18,15 +19,17 @@ pub fn find(job: &Job, all: &[Matched<'_>]) -> Option<(usize, Lateness)> {
     let mut ranks = BTreeMap::<usize, Lateness>::new();
     let succeeded = |calls: &Matched<'_>| calls.values().all(|call| call.succeeded());
     for calls in all.iter().filter(|calls| calls.len() > 1 && succeeded(calls)) {
-        // Two machines' clocks may differ by more than any wait. But ranks leave a collective at
-        // about the same moment, so there we count back from the end.
+        // Two machines' clocks may differ by more than any wait. But all ranks leave a collective
+        // at about the same moment, so between machines each arrival is measured back from that
+        // rank's end.
         let hosts: BTreeSet<_> = calls.keys().map(|rank| &job.ranks[rank].header.host).collect();
         let arrival = |call: &Call| {
             let zero = if hosts.len() == 1 { None } else { call.end_ns };
             i128::from(call.start_ns) - i128::from(zero.unwrap_or(0))
         };
         let arrivals = || calls.values().map(|call| arrival(call));
-        let (first, last) = (arrivals().min()?, arrivals().max()?);
+        let first = arrivals().min()?;
+        let last = arrivals().max()?;
         for (&rank, call) in calls {
             let late = ranks.entry(rank).or_default();
             late.nanos =

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use super::job::Job;
 
-/// The timeline as text. JSON allows some control characters as they are, but a terminal would act on them.
+/// Returns the timeline as JSON text. All control characters are escaped, even those that JSON
+/// allows, because a terminal would act on them.
 pub fn json(job: &Job) -> String {
     let mut text = String::new();
     for character in events(job).to_string().chars() {
@@ -22,14 +23,16 @@ pub fn json(job: &Job) -> String {
 
 fn events(job: &Job) -> Value {
     let starts = job.ranks.values().flat_map(|trace| &trace.calls).map(|call| call.start_ns);
-    // Times since 1970 would lose their nanoseconds in a double.
+    // Times count from the first call, because times since 1970 would lose their nanoseconds in a
+    // double.
     let origin = starts.min().unwrap_or(0);
     let micros = |nanos: u64| nanos as f64 / 1e3;
     let mut events = Vec::new();
     // Perfetto wants ids that are not 0, and thread ids that no process or other thread has.
     let mut next_tid = job.size;
     for (rank, trace) in &job.ranks {
-        let (pid, name) = (rank + 1, format!("rank {rank} on {}", trace.header.host));
+        let pid = rank + 1;
+        let name = format!("rank {rank} on {}", trace.header.host);
         events.push(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}));
         let mut threads = BTreeMap::new();
         for call in &trace.calls {

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 /// A longer line is not from a `commctl`.
 const MAX_LINE_BYTES: usize = 16 << 10;
 
-/// The kernel probes an idle connection this often, and closes it after [`SILENCE`] with no answer. That is
-/// how a machine that has lost power or its network is noticed.
+/// The kernel probes an idle connection this often, and closes it after [`SILENCE`] with no answer.
+/// That is how a machine that has lost power or its network is noticed.
 const PROBE_PERIOD: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(60);
 
@@ -49,7 +49,7 @@ pub struct Start {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Failure {
-    /// For people to read. It names the machine.
+    /// What has happened and on which machine, in words for the user.
     pub cause: String,
     /// The exit status for a machine with no failure of its own.
     pub status: u8,
@@ -63,7 +63,7 @@ impl Failure {
     }
 }
 
-/// It never blocks.
+/// One end of a connection between two machines. No method blocks.
 pub struct Link {
     stream: TcpStream,
     received: Vec<u8>,
@@ -80,8 +80,8 @@ impl Link {
         Ok(Self { stream, received: Vec::new() })
     }
 
-    /// A link carries a few short messages in all, so they fit in the socket's buffer. A failure shows in
-    /// the next [`receive`](Self::receive).
+    /// Sends a message. A link carries only a few short ones, so they always fit in the socket's
+    /// buffer. A failure shows in the next [`receive`](Self::receive).
     pub fn send(&mut self, message: &Message) {
         let mut line = serde_json::to_vec(message).unwrap_or_default();
         line.push(b'\n');

@@ -1,5 +1,5 @@
-//! The machines' meeting before an attempt. A `commctl` that has been started afresh can take a lost one's
-//! place in it.
+//! The machines' meeting before an attempt. A `commctl` that has been started afresh can take a
+//! lost one's place in it.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -13,8 +13,8 @@ use super::super::environment::random_id;
 use super::link::{Hello, Link, Message};
 use super::{Cluster, Failure, Start};
 
-/// How many connections machine 0 holds that have not said who they are. Beyond it the oldest is closed, and
-/// if that was a machine it connects again.
+/// How many connections machine 0 holds that have not said who they are. Beyond it the oldest is
+/// closed, and if that was a machine it connects again.
 const MAX_STRAYS: usize = 64;
 /// How many absent machines an error names.
 const MAX_NAMED: usize = 16;
@@ -25,7 +25,7 @@ const PORT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Meeting {
     role: Role,
-    /// How long it has lasted, less any time for which this process was suspended.
+    /// How long the meeting has lasted, without any time for which this process was suspended.
     waited: Duration,
     polled: Instant,
     has_warned: bool,
@@ -36,11 +36,11 @@ enum Role {
     Guest(Guest),
 }
 
-/// Machine 0's part. Those that have arrived are in the cluster's `links`.
+/// Machine 0's part in a meeting. The machines that have arrived are in the cluster's `links`.
 #[derive(Default)]
 struct Host {
     listeners: Vec<TcpListener>,
-    /// Oldest first.
+    /// The connections that have not yet said who they are, oldest first.
     strays: VecDeque<Link>,
 }
 
@@ -67,35 +67,41 @@ impl Meeting {
     pub fn poll(&mut self, cluster: &mut Cluster) -> Result<Option<Start>, Failure> {
         self.waited += self.polled.elapsed().min(LONGEST_GAP);
         self.polled = Instant::now();
-        let (start, overtime) = match &mut self.role {
-            Role::Host(host) => (host.poll(cluster, self.waited), Duration::ZERO),
-            Role::Guest(guest) => {
-                let start = guest.poll(cluster, self.waited);
-                (start, guest.welcomed.map_or(Duration::ZERO, |at| at + VERDICT_DELAY))
-            }
+        let mut outcome = match &mut self.role {
+            Role::Host(host) => host.poll(cluster, self.waited),
+            Role::Guest(guest) => guest.poll(cluster, self.waited),
         };
-        let limit = cluster.timeout.map(|timeout| timeout.saturating_add(overtime));
-        let outcome = match start {
-            Ok(None) if limit.is_some_and(|limit| self.waited >= limit) => {
-                Err(Failure::fatal(self.absence(cluster)))
-            }
-            outcome => outcome,
-        };
-        if let (Err(failure), true) = (&outcome, cluster.is_first()) {
+        if matches!(outcome, Ok(None)) && self.is_overdue(cluster) {
+            outcome = Err(Failure::fatal(self.absence(cluster)));
+        }
+        if let Err(failure) = &outcome
+            && cluster.is_first()
+        {
             cluster.tell_all(&Message::Failed(failure.clone()));
         }
         outcome
     }
 
+    fn is_overdue(&self, cluster: &Cluster) -> bool {
+        let Some(timeout) = cluster.timeout else { return false };
+        // A machine that has been welcomed waits longer than machine 0, so that it hears from it
+        // who is absent.
+        let overtime = match &self.role {
+            Role::Guest(Guest { welcomed: Some(at), .. }) => *at + VERDICT_DELAY,
+            _ => Duration::ZERO,
+        };
+        self.waited >= timeout.saturating_add(overtime)
+    }
     /// Says who is absent, once, when the meeting has lasted long.
     pub fn warning(&mut self, cluster: &Cluster) -> Option<String> {
-        let is_due =
-            !self.has_warned && cluster.warn_after.is_some_and(|after| self.waited >= after);
-        self.has_warned |= is_due;
-        is_due.then(|| self.absence(cluster))
+        if self.has_warned || self.waited < cluster.warn_after? {
+            return None;
+        }
+        self.has_warned = true;
+        Some(self.absence(cluster))
     }
 
-    /// Who has not come, and for how long.
+    /// Says which machines have not come, and how long they have been waited for.
     pub fn absence(&self, cluster: &Cluster) -> String {
         let verb = if cluster.own.attempt == 0 { "arrived" } else { "come back" };
         let place = format!("{verb} after {} s", self.waited.as_secs());
@@ -139,7 +145,8 @@ impl Host {
         let advice = "it needs a descriptor for each machine, so raise `ulimit -n`";
         self.accept().map_err(|error| cannot("accept connections", error, advice))?;
 
-        // One that has arrived and gone again may yet come back, unless it has said that the job is over.
+        // A machine whose link closes may still come back, so it only counts as absent again. But
+        // if it has reported a failure, the job is over.
         let mut verdict = None;
         cluster.links.retain(|_, link| match link.receive() {
             Ok(Some(Message::Failed(failure))) => {
@@ -169,7 +176,7 @@ impl Host {
         Ok(Some(start))
     }
 
-    /// Fails only if there are no descriptors left.
+    /// Accepts the waiting connections as strays. Fails only if there are no descriptors left.
     fn accept(&mut self) -> io::Result<()> {
         for listener in &self.listeners {
             for accepted in listener.incoming().take(MAX_STRAYS) {
@@ -188,29 +195,35 @@ impl Host {
 
 /// Counts a machine as arrived, or tells it why it is turned away.
 fn admit(cluster: &mut Cluster, hello: Hello, mut link: Link) {
-    let Hello { machine, options, .. } = &hello;
-    let why = if hello.job != cluster.own.job {
-        "it belongs to another job, or its command differs; give each job its own --master-port, and \
-         set one COMM_JOB_ID for machines whose commands differ on purpose"
-            .to_owned()
-    } else if *options != cluster.own.options || !(1..cluster.machines).contains(machine) {
-        format!("it has `{options}`, but machine 0 has `{}`", cluster.own.options)
-    } else if cluster.links.contains_key(machine) {
-        format!("{} has that --node-rank already", cluster.name(*machine))
-    } else {
-        link.send(&Message::Welcome { host: cluster.own.host.clone() });
-        cluster.own.attempt = cluster.own.attempt.max(hello.attempt);
-        cluster.links.insert(hello.machine, link);
-        cluster.hosts.insert(hello.machine, hello.host);
+    if let Some(why) = why_refused(cluster, &hello) {
+        let cause = format!("machine {} was turned away: {why}", hello.machine);
+        link.send(&Message::Failed(Failure::fatal(cause)));
         return;
-    };
-    link.send(&Message::Failed(Failure::fatal(format!(
-        "machine {machine} was turned away: {why}"
-    ))));
+    }
+    link.send(&Message::Welcome { host: cluster.own.host.clone() });
+    cluster.own.attempt = cluster.own.attempt.max(hello.attempt);
+    cluster.links.insert(hello.machine, link);
+    cluster.hosts.insert(hello.machine, hello.host);
+}
+
+fn why_refused(cluster: &Cluster, hello: &Hello) -> Option<String> {
+    let Hello { machine, options, .. } = hello;
+    if hello.job != cluster.own.job {
+        let why = "it belongs to another job, or its command differs; give each job its own \
+                   --master-port, and set one COMM_JOB_ID for machines whose commands differ on purpose";
+        Some(why.to_owned())
+    } else if *options != cluster.own.options || !(1..cluster.machines).contains(machine) {
+        Some(format!("it has `{options}`, but machine 0 has `{}`", cluster.own.options))
+    } else if cluster.links.contains_key(machine) {
+        Some(format!("{} has that --node-rank already", cluster.name(*machine)))
+    } else {
+        None
+    }
 }
 
 impl Guest {
-    /// Keeps trying, since the last attempt's rank 0 may still hold the port.
+    /// Reads machine 0's messages, and returns the attempt once it has started one. After an error
+    /// it connects again at the next poll, since the last attempt's rank 0 may still hold the port.
     fn poll(&mut self, cluster: &mut Cluster, waited: Duration) -> Result<Option<Start>, Failure> {
         loop {
             match self.next_message(cluster) {

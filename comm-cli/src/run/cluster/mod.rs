@@ -1,9 +1,11 @@
-//! Keeps the machines of a job that may be restarted in step. It never waits: the supervisor polls it.
+//! Keeps the machines of a job in step, so that all restart together. Nothing here waits: the
+//! supervisor polls it.
 //!
-//! Before each attempt, the machines hold a `meeting` at the job's port on machine 0. Once all have come,
-//! machine 0 stops listening, so that rank 0 can have the port, and gives the attempt a new id. Each other
-//! machine keeps its `link` to machine 0 for the attempt. A failure, or the loss of a link, goes to machine 0
-//! and from there to all. The job has succeeded only when machine 0 says that every machine's ranks have.
+//! Before each attempt, the machines hold a `meeting` at the job's port on machine 0. Once all have
+//! come, machine 0 stops listening, so that rank 0 can have the port, and gives the attempt a new
+//! id. Each other machine keeps its `link` to machine 0 for the attempt. A failure, or the loss of
+//! a link, goes to machine 0 and from there to all. The job has succeeded only when machine 0 says
+//! that every machine's ranks have.
 
 mod link;
 mod meeting;
@@ -34,7 +36,8 @@ pub struct Cluster {
     warn_after: Option<Duration>,
     /// The host name of each machine that this one has heard from.
     hosts: BTreeMap<usize, String>,
-    /// This attempt's links, by machine: on machine 0 to each of the others, and on those to machine 0.
+    /// This attempt's links, by machine: on machine 0 to each of the others, and on those to
+    /// machine 0.
     links: BTreeMap<usize, Link>,
     /// The machines whose ranks are known to have succeeded in this attempt.
     succeeded: BTreeSet<usize>,
@@ -111,8 +114,11 @@ impl Cluster {
         let mut failures = Vec::new();
         for (machine, mut link) in std::mem::take(&mut self.links) {
             match self.read(machine, &mut link, &mut failures) {
-                Ok(()) => _ = self.links.insert(machine, link),
-                // A machine whose ranks have succeeded is missed only if a further meeting needs it.
+                Ok(()) => {
+                    self.links.insert(machine, link);
+                }
+                // Losing a machine whose ranks have succeeded is no failure. If another attempt is
+                // needed, the next meeting will miss it.
                 Err(_) if self.succeeded.contains(&machine) => {}
                 Err(error) => {
                     let cause = format!("lost {}: {error}", self.name(machine));
@@ -121,9 +127,11 @@ impl Cluster {
             }
         }
         if self.is_first() {
-            // The others need only the first failure, and one that ends the job.
+            // Machine 0 passes on only the first failure, and any that ends the job.
             let news = failures.iter().find(|failure| failure.is_final).or(failures.first());
-            if let Some(failure) = news.filter(|it| it.is_final || !self.has_told_of_failure) {
+            if let Some(failure) = news
+                && (failure.is_final || !self.has_told_of_failure)
+            {
                 self.tell_all(&Message::Failed(failure.clone()));
             } else if self.succeeded.len() == self.machines && !self.has_told_of_failure {
                 self.has_succeeded = true;
