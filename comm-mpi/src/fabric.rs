@@ -16,11 +16,12 @@ use crate::marks::{self, MARK_BYTES};
 /// The tag of all packets. The lanes' tags follow it.
 const PACKET_TAG: c_int = 0;
 
-/// A lane's segments take these many tags in turn. So if MPI loses one, the next cannot take its place.
+/// The segments of one lane cycle through this many tags. So if MPI loses a segment, the next one
+/// cannot be received in its place.
 const TAGS_IN_A_LANE: u32 = 8;
 
-/// Over TCP, Open MPI sends a message of 64 KiB only after a handshake, which doubles its time. Two
-/// shorter ones need none.
+/// The length of the pieces into which data is cut. Over TCP, Open MPI needs a handshake for a
+/// message of 64 KiB or more, which doubles its time.
 const PIECE_BYTES: usize = 60 << 10;
 
 /// How long the requests of a failed call get to end, or to be cancelled.
@@ -29,9 +30,10 @@ const RELEASE_WAIT: Duration = Duration::from_millis(100);
 /// Intel MPI's `MPI_Cancel` waits for a sender that has stopped. The job is ended after this long.
 const CANCEL_LIMIT: Duration = Duration::from_secs(2);
 
-struct Transfer {
+struct MpiTransfer {
     request: Request,
-    /// A message that is too short to hold a mark travels padded, in here.
+    /// A message that is too short to hold a mark travels in this buffer instead, padded with
+    /// zeros.
     padded: Option<Box<[u8; MARK_BYTES]>>,
     receive: Option<Receive>,
 }
@@ -48,8 +50,8 @@ unsafe impl Send for Receive {}
 pub struct MpiFabric {
     comm: Private,
     lanes: u32,
-    transfers: Slab<Transfer>,
-    /// That of the latest receive.
+    transfers: Slab<MpiTransfer>,
+    /// The mark that was written into the buffer of the latest receive.
     mark: u64,
 }
 
@@ -92,26 +94,35 @@ impl Fabric for MpiFabric {
     }
 
     unsafe fn start_send(&mut self, peer: usize, tag: Tag, bytes: &[u8]) -> Result<RequestId> {
-        let padded = (bytes.len() < MARK_BYTES).then(|| {
-            let mut padded = Box::new([0; MARK_BYTES]);
+        let mut padded = None;
+        let mut bytes = bytes;
+        if bytes.len() < MARK_BYTES {
+            let padded = padded.insert(Box::new([0; MARK_BYTES]));
             padded[..bytes.len()].copy_from_slice(bytes);
-            padded
-        });
-        let bytes = padded.as_deref().map_or(bytes, |padded| padded);
+            bytes = &padded[..];
+        }
         // SAFETY: the caller vouches for its bytes, and the padded ones stay with the request.
         let request = unsafe { Request::send(bytes, self.address(peer, tag)) }?;
-        Ok(RequestId(self.transfers.insert(Transfer { request, padded, receive: None })))
+        Ok(RequestId(self.transfers.insert(MpiTransfer { request, padded, receive: None })))
     }
 
     unsafe fn start_recv(&mut self, peer: usize, tag: Tag, room: &mut [u8]) -> Result<RequestId> {
         self.mark = mix(self.mark, 1);
         let receive = Receive { peer, room: NonNull::from(&mut *room), mark: self.mark };
-        let mut padded = (room.len() < MARK_BYTES).then(|| Box::new([0; MARK_BYTES]));
-        let target = padded.as_deref_mut().map_or(room, |padded| padded);
+        let mut padded = None;
+        let target = if room.len() < MARK_BYTES {
+            &mut padded.insert(Box::new([0; MARK_BYTES]))[..]
+        } else {
+            room
+        };
         marks::write(target, self.mark);
         // SAFETY: the caller vouches for its room, and the padded one stays with the request.
         let request = unsafe { Request::recv(target, self.address(peer, tag)) }?;
-        Ok(RequestId(self.transfers.insert(Transfer { request, padded, receive: Some(receive) })))
+        Ok(RequestId(self.transfers.insert(MpiTransfer {
+            request,
+            padded,
+            receive: Some(receive),
+        })))
     }
 
     fn test(&mut self, id: RequestId) -> Result<bool> {
@@ -137,11 +148,12 @@ impl Fabric for MpiFabric {
         Ok(true)
     }
 
-    /// MPI can cancel only a receive that has not matched. For anything else, the job has to end.
+    /// MPI can cancel only a receive that has not matched yet. If any other request does not end
+    /// soon, the job is aborted.
     fn release(&mut self, requests: &[RequestId], error: &Error) -> Result<()> {
         let message = format!("{error}; MPI cannot take back a transfer, so the job is aborted");
         let timer = ffi::abort_after(CANCEL_LIMIT, message.clone());
-        let mut held: Vec<Transfer> =
+        let mut held: Vec<MpiTransfer> =
             requests.iter().map(|id| self.transfers.remove(id.0)).collect();
         for transfer in &mut held {
             transfer.request.cancel();
@@ -162,7 +174,7 @@ impl Fabric for MpiFabric {
         let mut buffers = buffers;
         for (_, transfer) in self.transfers {
             requests.push(transfer.request);
-            // The bytes stay where they are.
+            // Turning the box into a `Vec` does not move the bytes, which MPI may still be using.
             buffers.extend(transfer.padded.map(|padded| (padded as Box<[u8]>).into_vec()));
         }
         ffi::abandon(requests, buffers);

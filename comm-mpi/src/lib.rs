@@ -1,8 +1,9 @@
 //! The MPI backend, for jobs under an MPI launcher. Internal: programs depend on `comm-api`.
 //!
 //! MPI only moves bytes for `comm-engine`, with non-blocking sends and receives on one private
-//! communicator. Its own reductions return wrong answers (saturated `u8` sums, signed `unsigned long`
-//! minima, NaN by order), its blocking collectives can have no deadline, and its non-blocking ones are slow.
+//! communicator. Its own reductions return wrong answers (saturated `u8` sums, signed
+//! `unsigned long` minima, NaN by order), its blocking collectives can have no deadline, and its
+//! non-blocking ones are slow.
 //!
 //! - `search` chooses the library, unless the feature `mpi` links one. `ffi` makes every MPI call.
 //! - `fabric` is MPI as the engine uses it, and `marks` shows that a receive has really happened.
@@ -37,8 +38,8 @@ pub use search::{Wanted, load};
 /// A backend, and the survey of its ranks' machines.
 type World = (Box<dyn Backend>, Survey);
 
-/// This process's place in MPI's world, after [`load`]. It initializes MPI unless the program has, and
-/// then finalizes it at exit.
+/// Returns this process's rank and size in `MPI_COMM_WORLD`. Call [`load`] first. Unless the
+/// program has initialized MPI, this does so, and MPI is then finalized at exit.
 pub fn rank_and_size(wait: &Wait<'_>) -> Result<(usize, usize)> {
     in_use()?;
     ffi::prepare_for_pid_namespace();
@@ -46,7 +47,8 @@ pub fn rank_and_size(wait: &Wait<'_>) -> Result<(usize, usize)> {
     Comm::world().rank_and_size()
 }
 
-/// The backend of all ranks that the MPI launcher started, of which it said there are `expected`.
+/// Makes the backend of all ranks that the MPI launcher has started. Fails unless MPI counts as
+/// many as the launcher does, which is `expected`.
 pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<World> {
     let (_, size) = rank_and_size(wait)?;
     if size != expected {

@@ -1,8 +1,11 @@
 //! Starts MPI, and ends it.
 //!
-//! Finalizing waits for every rank, and not finalizing makes MPICH kill the others and report success.
-//! So an exit hook finalizes after a success and aborts the job after a failure, and nothing is done on
-//! drop. If the program initialized MPI, it finalizes too, and the same shutdown runs as that begins.
+//! `MPI_Finalize` waits for every rank, so a rank that has failed must not call it. But if a rank
+//! exits without it, MPICH kills the others and reports success. So an exit hook finalizes after a
+//! success, and aborts the job after a failure. Nothing is done on drop.
+//!
+//! If the program has initialized MPI, the program finalizes it too. Our shutdown then runs when
+//! its `MPI_Finalize` begins.
 
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
@@ -17,15 +20,16 @@ use crate::{ffi, worlds};
 /// `MPI_Init` can take seconds, so it gets this long whatever the deadline for calls.
 const LEAST_START_LIMIT: Duration = Duration::from_secs(30);
 
-/// Lets every rank stop polling before any finalizes. Over UCX's TCP, MPICH flushes each connection and then
-/// answers no more, so a rank that was still polling would answer that flush and wait for ever on its own.
+/// A pause that lets every rank stop polling before any rank finalizes. Over UCX's TCP, MPICH
+/// flushes each connection when it finalizes, and then answers no more. A rank that was still
+/// polling would answer that flush, and then wait for ever for an answer to its own.
 const FINALIZE_PAUSE: Duration = Duration::from_millis(50);
 
 /// The process that has started MPI, or tried to. Its forked children must leave MPI alone.
 static OWNER: OnceLock<Owner> = OnceLock::new();
 static STARTED: Mutex<bool> = Mutex::new(false);
 
-/// The name under which hooks wait for the program to finalize MPI.
+/// Identifies MPI in the exit hooks that must also run if the program finalizes it.
 pub const LIBRARY: &str = "MPI";
 
 /// Starts MPI under its launcher, unless it is running.
@@ -35,13 +39,15 @@ pub fn start(wait: &Wait<'_>) -> Result<()> {
     if *started {
         return Ok(());
     }
-    let timer = wait.timeout().map(|timeout| {
+    let mut timer = None;
+    if let Some(timeout) = wait.timeout() {
         let limit = timeout.max(LEAST_START_LIMIT);
         let cause = format!("MPI_Init has not returned in {limit:?}: does every rank call `init`?");
-        ffi::abort_after(limit, wait.explain(Error::new(ErrorKind::Timeout, cause)).to_string())
-    });
-    if let Some(Err(error)) = &timer {
-        warn(&format!("MPI_Init has no deadline: {error}"));
+        let error = wait.explain(Error::new(ErrorKind::Timeout, cause));
+        match ffi::abort_after(limit, error.to_string()) {
+            Ok(started) => timer = Some(started),
+            Err(error) => warn(&format!("MPI_Init has no deadline: {error}")),
+        }
     }
     let starter = ffi::start(finalizing)?;
     drop(timer);
@@ -52,8 +58,9 @@ pub fn start(wait: &Wait<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The exit hook of a process in which this library has initialized MPI.
 fn exiting(status: i32) {
-    // MPI itself has called `exit`.
+    // If MPI itself has called `exit`, it must not be called again.
     if ffi::is_inside_mpi() {
         return;
     }
@@ -66,11 +73,13 @@ fn exiting(status: i32) {
     }
 }
 
+/// Runs when `MPI_Finalize` begins, whoever has called it.
 fn finalizing() {
     if !OWNER.get().is_some_and(|owner| owner.is_current()) {
         return;
     }
-    // The `mpi` crate finalizes as a panic unwinds, and would wait there for ranks that wait for this one.
+    // The `mpi` crate finalizes as a panic unwinds, and would wait there for ranks that wait for
+    // this one.
     if std::thread::panicking() {
         ffi::abort(101);
     }

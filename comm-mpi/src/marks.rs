@@ -1,13 +1,15 @@
 //! Shows whether a receive has really filled its buffer.
 //!
-//! MPI's word is not enough. When a connection is reset, MPICH can report a receive as complete, with the
-//! full count, though some or all of the data never came. A trailer would need a copy of the data, and a
-//! checksum a pass over it. So the receiver writes a random word at intervals in the buffer beforehand,
-//! and at its very end. Real data replaces them all, but for a chance of one in 2^64 at each.
+//! MPI's word is not enough. When a connection is reset, MPICH can report a receive as complete,
+//! with the full count, though some or all of the data never came. A trailer would need a copy of
+//! the data, and a checksum a pass over it. So the receiver writes a random word at intervals in
+//! the buffer beforehand, and at its very end. Real data replaces them all, but for a chance of one
+//! in 2^64 at each.
 
 pub const MARK_BYTES: usize = 8;
 
-/// A stream that breaks loses its end. The other marks are for data that comes in pieces by several routes.
+/// The distance between marks. A broken stream loses its end, which the last mark catches. The
+/// other marks catch data that arrives in pieces by several routes.
 const INTERVAL: usize = 16 << 10;
 
 /// Where the marks are in a buffer of `len` bytes, which is at least one mark long.

@@ -12,14 +12,16 @@ const VARIABLE: &str = "COMM_MPI_LIB";
 /// The library that a job's launcher needs.
 #[derive(Clone, Debug)]
 pub struct Wanted {
-    /// Those that may understand the launcher, the likeliest first.
+    /// The families that may understand the launcher, the likeliest first.
     pub families: &'static [Family],
     /// The launcher's executable, if it may have been installed together with its library.
     pub program: Option<PathBuf>,
 }
 
 impl Family {
-    /// Never `libmpi.so`, which may be either family's. So may the last, until it has been opened.
+    /// The file names under which this family's library may be installed. Plain `libmpi.so` is left
+    /// out, since it could be either family's. So could `libmpi_abi`, which is checked once it is
+    /// open.
     fn sonames(self) -> &'static [&'static str] {
         match self {
             Self::Mpich => &["libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.1"],
@@ -43,19 +45,24 @@ impl Family {
 }
 
 impl Library {
-    /// What to do if it does not understand the launcher, and so counts one rank.
+    /// What to tell the user if this library does not understand the launcher, and so counts one
+    /// rank.
     pub fn advice(&self) -> String {
-        match cfg!(feature = "mpi") {
-            true => format!(
+        if cfg!(feature = "mpi") {
+            format!(
                 "this program was built against {self}, so start it with that MPI's own launcher"
-            ),
-            false => format!("{self} is not the launcher's own library; set {VARIABLE} to that"),
+            )
+        } else {
+            format!("{self} is not the launcher's own library; set {VARIABLE} to that")
         }
     }
 }
 
-/// Gives the process a library without initializing MPI, or says why there is none and what to do. A
-/// process has one for life. A linked one is tried under any launcher.
+/// Loads the MPI library that is `wanted`, without initializing it. The error says why there is
+/// none, and what to do.
+///
+/// A process keeps its first library for life. A linked library is always used, whatever the
+/// launcher.
 pub fn load(wanted: Wanted) -> Result<Library, String> {
     static LOADING: Mutex<()> = Mutex::new(());
     let _alone = lock(&LOADING);
@@ -69,7 +76,7 @@ pub fn load(wanted: Wanted) -> Result<Library, String> {
     }
 }
 
-/// The name of the first library that will do.
+/// Finds the first library that belongs to one of `families`, and returns the name to load it by.
 fn find(families: &[Family], launcher: Option<&Path>) -> Result<PathBuf, String> {
     let fits = |name: &Path| check(ffi::inspect(name)?, families).map(|_| name.to_owned());
     if let Some(name) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
@@ -84,6 +91,8 @@ fn find(families: &[Family], launcher: Option<&Path>) -> Result<PathBuf, String>
         let files = folders.into_iter().flat_map(|at| sonames().map(move |name| at.join(name)));
         files.filter(|file| file.exists())
     };
+    // The search goes beside the launcher, then through the system's loader, and then in Python's
+    // folders.
     let candidates = files_in(launcher.map(folders_beside).unwrap_or_default())
         .chain(sonames().map(PathBuf::from))
         .chain(std::iter::once_with(package_folders::libraries).flat_map(files_in));
@@ -94,23 +103,24 @@ fn find(families: &[Family], launcher: Option<&Path>) -> Result<PathBuf, String>
         match fits(&name) {
             Ok(name) => return Ok(name),
             Err(why) if is_absent(&why) => {}
-            Err(why) => _ = refusal.get_or_insert(format!(" but {} ({why})", name.display())),
+            Err(why) => {
+                refusal.get_or_insert(format!(" but {} ({why})", name.display()));
+            }
         }
     }
-    let (refusal, packages) = (refusal.unwrap_or_default(), either(families, Family::packages));
+    let refusal = refusal.unwrap_or_default();
+    let packages = either(families, Family::packages);
     Err(format!(
         "no library for this job was found{refusal}; install {packages}, or set {VARIABLE} to its path"
     ))
 }
 
 fn check(library: Library, families: &[Family]) -> Result<Library, String> {
-    match families.contains(&library.family) {
-        true => Ok(library),
-        false => Err(format!(
-            "{library}, but this job needs {} or an MPI derived from it",
-            either(families, Family::name)
-        )),
+    if families.contains(&library.family) {
+        return Ok(library);
     }
+    let needed = either(families, Family::name);
+    Err(format!("{library}, but this job needs {needed} or an MPI derived from it"))
 }
 
 fn either(families: &[Family], text: fn(Family) -> &'static str) -> String {

@@ -1,5 +1,5 @@
-//! The engine's worlds on MPI. Each runs until MPI is finalized, even once its communicators have been
-//! dropped: MPI tells nobody that a rank has gone, so the rank itself must go on answering.
+//! The engine's worlds on MPI. Each runs until MPI is finalized, even once its communicators have
+//! been dropped: MPI tells nobody that a rank has gone, so the rank itself must go on answering.
 
 use std::sync::Mutex;
 
@@ -12,42 +12,82 @@ use crate::ffi::{self, Private, Sum};
 /// At exit, how often the ranks look for messages that are still on their way.
 const DRAIN_ROUNDS: usize = 32;
 
-static RUNNING: Mutex<Vec<(World, Private)>> = Mutex::new(Vec::new());
+/// A world, and the private communicator that it runs on.
+struct Running {
+    world: World,
+    comm: Private,
+}
 
+static RUNNING: Mutex<Vec<Running>> = Mutex::new(Vec::new());
+
+/// Keeps `world` running on `comm` until [`stop_all`].
 pub fn keep(world: World, comm: Private) {
-    lock(&RUNNING).push((world, comm));
+    lock(&RUNNING).push(Running { world, comm });
 }
 
 /// Runs the worlds until every rank has called this. Then it discards every message that was never
 /// received, since MPI may complain of those when it is finalized, or wait for them.
 pub fn stop_all() {
-    let (worlds, mut comms): (Vec<World>, Vec<Private>) = lock(&RUNNING).drain(..).unzip();
-    let barriers = comms.iter().map(|&comm| Sum::start(comm, [0; 2]).ok()).collect();
-    finish_sums(barriers, &worlds);
-    for world in &worlds {
+    let running = std::mem::take(&mut *lock(&RUNNING));
+
+    // A sum of zeros serves as a barrier. Until all ranks reach it, this one must go on answering.
+    let barriers = running.iter().filter_map(|it| PendingSum::start(it.comm, [0; 2])).collect();
+    finish_sums(barriers, || {
+        for Running { world, .. } in &running {
+            world.poll();
+        }
+    });
+    for Running { world, .. } in &running {
         world.close();
     }
 
+    let mut undrained: Vec<Private> = running.iter().map(|it| it.comm).collect();
     for _ in 0..DRAIN_ROUNDS {
-        let count_leftovers = |&comm: &Private| {
-            comm.discard_unexpected();
-            Sum::start(comm, [comm.unmatched(), ffi::test_abandoned() as i64]).ok()
-        };
-        let mut leftovers =
-            finish_sums(comms.iter().map(count_leftovers).collect(), &[]).into_iter();
-        comms.retain(|_| leftovers.next().flatten().is_some_and(|left| left != [0; 2]));
+        undrained = drain_once(&undrained);
     }
 }
 
-/// Waits for `sums`, asleep and with no deadline, and polls `worlds` meanwhile. A sum is `None` if MPI
-/// has failed.
-fn finish_sums(mut sums: Vec<Option<Sum>>, worlds: &[World]) -> Vec<Option<[i64; 2]>> {
-    let result = |sum: &mut Option<Sum>| sum.as_mut().map(Sum::test);
+/// Discards the messages that have arrived on each of `comms`. Returns the communicators on which
+/// some rank still has a message or a request in flight.
+fn drain_once(comms: &[Private]) -> Vec<Private> {
+    let mut sums = Vec::new();
+    for &comm in comms {
+        comm.discard_unexpected();
+        let in_flight = [comm.unmatched(), ffi::test_abandoned() as i64];
+        sums.extend(PendingSum::start(comm, in_flight));
+    }
+    let mut totals = finish_sums(sums, || {});
+    totals.retain(|(_, in_flight)| *in_flight != [0; 2]);
+    totals.into_iter().map(|(comm, _)| comm).collect()
+}
+
+/// A sum over the ranks of `comm` that has not ended yet.
+struct PendingSum {
+    comm: Private,
+    sum: Sum,
+}
+
+impl PendingSum {
+    /// Returns `None` if MPI fails.
+    fn start(comm: Private, own: [i64; 2]) -> Option<Self> {
+        Some(Self { comm, sum: Sum::start(comm, own).ok()? })
+    }
+}
+
+/// Waits for the `pending` sums with no deadline, and calls `meanwhile` between sleeps. Returns
+/// each total with its communicator, in the order of `pending`. A sum on which MPI fails is left
+/// out.
+fn finish_sums(mut pending: Vec<PendingSum>, meanwhile: impl Fn()) -> Vec<(Private, [i64; 2])> {
     sleep_until(None, || {
-        for world in worlds {
-            world.poll();
-        }
-        !sums.iter_mut().any(|sum| matches!(result(sum), Some(Ok(None))))
+        meanwhile();
+        let is_unfinished = |it: &mut PendingSum| matches!(it.sum.test(), Ok(None));
+        !pending.iter_mut().any(is_unfinished)
     });
-    sums.iter_mut().map(|sum| result(sum)?.ok()?).collect()
+    let mut totals = Vec::new();
+    for PendingSum { comm, mut sum } in pending {
+        if let Ok(Some(total)) = sum.test() {
+            totals.push((comm, total));
+        }
+    }
+    totals
 }

@@ -23,17 +23,19 @@ pub type Find<'a> = &'a dyn Fn(&str) -> Option<usize>;
 pub unsafe fn table(find: Find<'_>) -> Result<Table, String> {
     let lacks = |symbol| format!("it has no {symbol}");
     let functions = Functions::find(find).map_err(lacks)?;
-    let (mut major, mut minor) = (-1, -1);
+    let mut major = -1;
+    let mut minor = -1;
     if let Some(address) = find("MPI_Abi_get_version") {
         type GetVersion = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
-        // SAFETY: that is its type, and it may be called at any time. Under another ABI it gives -1.
+        // SAFETY: that is its type, and it may be called at any time. Under another ABI it gives
+        // -1.
         unsafe { std::mem::transmute::<usize, GetVersion>(address)(&mut major, &mut minor) };
     }
     let abi = match major {
         1 => Abi::Standard,
         2.. => return Err(format!("it has version {major} of the standard ABI, not version 1")),
         _ if find("ompi_mpi_comm_world").is_some() => Abi::OpenMpi,
-        // It is `MPI_DUP_FN` there, so every library with this ABI exports it.
+        // In MPICH's ABI this symbol is `MPI_DUP_FN`, so every library with that ABI exports it.
         _ if find("MPIR_Dup_fn").is_some() => Abi::Mpich,
         _ => {
             return Err(
@@ -46,7 +48,9 @@ pub unsafe fn table(find: Find<'_>) -> Result<Table, String> {
     Ok(Table { functions, constants: constants(abi, find).map_err(lacks)? })
 }
 
-/// Each row has a value for each [`Abi`]. Open MPI's handles are the addresses of symbols.
+/// Returns the constants of `abi`, or the name of a symbol that is missing. Each row below has the
+/// values for MPICH, Open MPI and the standard ABI, in that order. Open MPI's handles are the
+/// addresses of symbols.
 fn constants(abi: Abi, find: Find<'_>) -> Result<Constants, &'static str> {
     let handle = |mpich: c_int, open_mpi: &'static str, standard: usize| match abi {
         Abi::Mpich => Ok(Handle::of(mpich)),
@@ -73,10 +77,10 @@ fn constants(abi: Abi, find: Find<'_>) -> Result<Constants, &'static str> {
     })
 }
 
-/// Mends the constants of the library that calls itself `version`.
+/// Corrects `constants` for a known fault of the library whose version string is `version`.
 ///
-/// Up to 2021.18, Intel's `libmpi_abi` reports version 1 of the standard ABI, but has `MPI_ERRORS_RETURN` and
-/// `MPI_ERRORS_ABORT` the other way round.
+/// Up to 2021.18, Intel's `libmpi_abi` reports version 1 of the standard ABI, but has
+/// `MPI_ERRORS_RETURN` and `MPI_ERRORS_ABORT` the other way round.
 pub fn allow_for(version: &str, constants: &mut Constants) {
     let update = version
         .strip_prefix("Intel(R) MPI Library 2021.")
@@ -95,7 +99,8 @@ mod tests {
         0
     }
 
-    /// `MPI_TAG_UB` of a library with this `MPI_Abi_get_version`, and no symbol that starts as `absent`.
+    /// `MPI_TAG_UB` of a library with this `MPI_Abi_get_version`, and no symbol that starts as
+    /// `absent`.
     fn tag_ub(version: *const (), absent: &[&str]) -> Result<c_int, String> {
         let is_absent = |name: &str| absent.iter().any(|start| name.starts_with(start));
         // SAFETY: of the functions, only `version` is called.

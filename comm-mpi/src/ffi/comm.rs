@@ -19,7 +19,8 @@ pub struct Comm<'a>(Handle, PhantomData<&'a ()>);
 #[derive(Clone, Copy)]
 pub struct Private {
     pub(super) handle: Handle,
-    /// This rank's sends, less its receives. It is read only after a lock has ordered the changes.
+    /// The number of this rank's sends, minus that of its receives. It is read only after a lock
+    /// has ordered the changes, so relaxed ordering is enough.
     unmatched: &'static AtomicI64,
 }
 
@@ -38,17 +39,19 @@ impl<'a> Comm<'a> {
     }
 
     pub fn rank_and_size(self) -> Result<(usize, usize)> {
-        let (mut rank, mut size) = (0, 0);
+        let mut rank = 0;
+        let mut size = 0;
         // SAFETY: the handle is live, and the pointers are to locals.
         call("MPI_Comm_rank", |mpi| unsafe { mpi.MPI_Comm_rank(self.0, &mut rank) })?;
-        // SAFETY: as above.
+        // SAFETY: the handle is live, and the pointer is to a local.
         call("MPI_Comm_size", |mpi| unsafe { mpi.MPI_Comm_size(self.0, &mut size) })?;
         Ok((rank as usize, size as usize))
     }
 
-    /// A private copy, whose errors are returned.
+    /// Makes a private copy of the communicator, on which MPI returns errors instead of aborting.
     pub fn duplicate(self, wait: &Wait<'_>) -> Result<Private> {
-        // Leaked, since MPI may write it at any time until the request is done.
+        // The handle is leaked, because MPI may write it at any time until the request is done,
+        // even after a timeout.
         let copy: *mut Handle = Box::into_raw(Box::new(self.0));
         // SAFETY: the handle is live, and `copy` is never freed.
         let mut request = Request::start("MPI_Comm_idup", |mpi, raw| unsafe {
@@ -56,7 +59,8 @@ impl<'a> Comm<'a> {
         })?;
         wait.until(&mut request)?;
         // SAFETY: the request is done, so `copy` holds a live handle.
-        let (copy, handler) = (unsafe { *copy }, table().constants.errors_return);
+        let copy = unsafe { *copy };
+        let handler = table().constants.errors_return;
         // SAFETY: both handles are live.
         call("MPI_Comm_set_errhandler", |mpi| unsafe {
             mpi.MPI_Comm_set_errhandler(copy, handler)
@@ -71,7 +75,8 @@ impl Comm<'static> {
     }
 
     pub fn max_tag() -> Result<c_int> {
-        let (mut value, mut found) = (null_mut::<c_int>(), 0);
+        let mut value = null_mut::<c_int>();
+        let mut found = 0;
         // SAFETY: the pointers are to locals, and for this key MPI stores a pointer to an int.
         call("MPI_Comm_get_attr", |mpi| unsafe {
             let key = mpi.constants.tag_ub;
@@ -87,12 +92,14 @@ impl Private {
         self.unmatched.fetch_add(change, Relaxed);
     }
 
-    /// This rank's sends, less its receives. Over all ranks, that is the number of messages in flight.
+    /// This rank's sends, less its receives. Over all ranks, that is the number of messages in
+    /// flight.
     pub fn unmatched(self) -> i64 {
         self.unmatched.load(Relaxed)
     }
 
-    /// The sender and the length of a message that has no receive. With `None`, any tag will do.
+    /// Returns the sender and the length of a message with this `tag` that has no receive yet. If
+    /// `tag` is `None`, any tag matches.
     pub fn probe(self, tag: Option<c_int>) -> Result<Option<(usize, usize)>> {
         let mut is_found = 0;
         let mut status = Status::default();
@@ -118,7 +125,8 @@ impl Private {
         while let Ok(Some((rank, len))) = self.probe(None) {
             let mut room = vec![0; len];
             let from = Address { comm: self, rank, tag: table().constants.any_tag };
-            // SAFETY: the room's bytes are on the heap, and `abandon` keeps them until the request has ended.
+            // SAFETY: the room's bytes are on the heap, and `abandon` keeps them until the request
+            // has ended.
             let Ok(request) = (unsafe { Request::recv(&mut room, from) }) else { return };
             abandon(vec![request], vec![room]);
         }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use comm_core::Result;
 use comm_core::process::spawn;
 
-/// Prints `message` and aborts the process after `limit`, unless the result has been dropped by then.
+/// Prints `message` and aborts the process after `limit`, unless the result has been dropped by
+/// then.
 pub fn abort_after(limit: Duration, message: String) -> Result<Sender<()>> {
     let (running, ended) = channel();
     let watch = move || {
@@ -16,5 +17,6 @@ pub fn abort_after(limit: Duration, message: String) -> Result<Sender<()>> {
             std::process::abort();
         }
     };
-    spawn("mpi-timer", watch).map(|_| running)
+    spawn("mpi-timer", watch)?;
+    Ok(running)
 }

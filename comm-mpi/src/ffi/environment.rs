@@ -1,7 +1,9 @@
-//! Changes the environment, which is the only way to give `MPI_Init` settings, while other threads run.
+//! Adds environment variables safely while other threads run. Variables are the only way to give
+//! `MPI_Init` settings.
 //!
-//! `setenv` may free the array that another thread is reading. So this builds a new array and swaps the
-//! pointer, and never frees either. A change that another thread makes at that moment may be lost.
+//! `setenv` may free the array that another thread is reading. So this builds a new array and swaps
+//! the pointer, and never frees either. A change that another thread makes at that moment may be
+//! lost.
 
 use std::ffi::{CString, c_char};
 use std::os::unix::ffi::OsStrExt;
@@ -13,14 +15,15 @@ unsafe extern "C" {
     static mut environ: *mut *mut c_char;
 }
 
-/// Adds variables that are not set.
+/// Adds the `new` variables, which must not be set already.
 pub fn add_variables<'a>(new: impl Iterator<Item = (&'a str, &'a str)>) {
     let all = std::env::vars_os().chain(new.map(|(name, value)| (name.into(), value.into())));
     let entries = all.filter_map(|(name, value)| {
         CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()).ok()
     });
     let array: Vec<_> = entries.map(CString::into_raw).chain([null_mut()]).collect();
-    // SAFETY: the array ends in null, and it and its strings last for ever. A reader loads the pointer in
-    // one piece, and finds a whole array behind either value: `Release` orders the writes before it.
+    // SAFETY: the array ends in null, and it and its strings last for ever. A reader loads the
+    // pointer in one piece, and finds a whole array behind either value: `Release` orders the
+    // writes before it.
     unsafe { AtomicPtr::from_ptr(&raw mut environ) }.store(array.leak().as_mut_ptr(), Release);
 }

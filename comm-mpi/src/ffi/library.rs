@@ -14,7 +14,8 @@ use libloading::os::unix;
 use super::abi;
 use super::table::{MAX_TEXT, Table};
 
-/// Every MPI defines it, and a preloaded profiler, which has the other names, does not.
+/// A symbol that identifies a real MPI library. A preloaded profiler defines the `MPI_` names too,
+/// but not this one.
 const MARK: &str = "PMPI_Init_thread";
 
 static IN_USE: OnceLock<(Table, Library)> = OnceLock::new();
@@ -31,7 +32,7 @@ pub enum Family {
 /// An MPI library. It displays as its version and path.
 #[derive(Clone, Debug)]
 pub struct Library {
-    /// Its name and version, in its own words.
+    /// The name and version that the library reports.
     pub version: String,
     /// The file, for people to read.
     pub path: String,
@@ -57,8 +58,11 @@ pub(super) fn table() -> &'static Table {
     &IN_USE.get().expect("MPI is started only once there is a library").0
 }
 
+/// Asks the library behind `table` for its version and its path, and corrects the table for that
+/// version.
 fn described(mut table: Table) -> (Table, Library) {
-    let (mut text, mut len) = (vec![0u8; MAX_TEXT + 1], 0);
+    let mut text = vec![0u8; MAX_TEXT + 1];
+    let mut len = 0;
     // SAFETY: the buffer has the length that MPI asks for, and the call is allowed at any time.
     unsafe { table.MPI_Get_library_version(text.as_mut_ptr().cast(), &mut len) };
     let first = text.split(|byte| b"\n,".contains(byte)).next().unwrap_or_default();
@@ -72,8 +76,8 @@ fn described(mut table: Table) -> (Table, Library) {
 /// The path of the library that has this address.
 fn file_with(address: usize) -> String {
     let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
-    // SAFETY: the pointer is to a local, which is valid as zeros and once it is filled in. Its name is
-    // then null, or a string that lives as long as the library.
+    // SAFETY: the pointer is to a local, which is valid as zeros and once it is filled in. Its name
+    // is then null, or a string that lives as long as the library.
     unsafe {
         libc::dladdr(address as *const _, info.as_mut_ptr());
         let name = info.assume_init().dli_fname;
@@ -81,19 +85,22 @@ fn file_with(address: usize) -> String {
     }
 }
 
-/// A shared library, which is never closed: MPI's dependencies start threads and set signal handlers.
+/// A shared library, which is never closed: MPI's dependencies start threads and set signal
+/// handlers.
 struct Opened(ManuallyDrop<unix::Library>);
 
 impl Opened {
     fn new(name: &OsStr, flags: libc::c_int) -> Result<Self, String> {
-        // SAFETY: loading runs the library's initializers, and it is one that the user has installed.
+        // SAFETY: loading runs the library's initializers, and it is one that the user has
+        // installed.
         match unsafe { unix::Library::open(Some(name), RTLD_NOW | flags) } {
             Ok(library) => Ok(Self(ManuallyDrop::new(library))),
             Err(error) => Err(error.source().unwrap_or(&error).to_string()),
         }
     }
 
-    /// The program, with what it links or preloads, and what has been loaded for all to use.
+    /// The global symbols: those of the program, of the libraries that it links or preloads, and of
+    /// any that were loaded with `RTLD_GLOBAL`.
     fn global() -> Self {
         Self(ManuallyDrop::new(unix::Library::this()))
     }
@@ -110,28 +117,32 @@ impl Opened {
     }
 }
 
-/// The file of the MPI that other code has brought into this process: for all to use, or else for
-/// itself under one of these names.
+/// Returns the path of an MPI that other code has already loaded into this process, either globally
+/// or privately under one of `sonames`.
 pub fn already_loaded<'a>(mut sonames: impl Iterator<Item = &'a str>) -> Option<String> {
     let private = |name: &str| Opened::new(name.as_ref(), RTLD_NOLOAD).ok()?.find(MARK);
     Opened::global().find(MARK).or_else(|| sonames.find_map(private)).map(file_with)
 }
 
-/// Opens a library to see what it is. It stays private, and so harms no other MPI.
+/// Opens a library to find out what it is. Its symbols stay private, so it cannot interfere with
+/// another MPI.
 pub fn inspect(name: &Path) -> Result<Library, String> {
     let opened = Opened::new(name.as_ref(), RTLD_LOCAL)?;
     let (_, library) = opened.mpi().map_err(|why| format!("{}: {why}", name.display()))?;
-    match Opened::global().find(MARK).filter(|&other| Some(other) != opened.find(MARK)) {
-        Some(other) => Err(format!("{library}: this process has another, {}", file_with(other))),
-        None => Ok(library),
+    if let Some(other) = Opened::global().find(MARK)
+        && Some(other) != opened.find(MARK)
+    {
+        return Err(format!("{library}: this process has another, {}", file_with(other)));
     }
+    Ok(library)
 }
 
-/// Makes a library that has been inspected the process's, unless that already has one.
+/// Makes an [inspected](inspect) library this process's MPI, unless the process already has one.
 pub fn adopt(name: &Path) -> Result<&'static Library, String> {
     // Open MPI's plugins need its symbols to be global.
     Opened::new(name.as_ref(), RTLD_GLOBAL)?;
-    // As in a linked program, the first definition of each counts, which may be a profiler's.
+    // Symbols are looked up globally, so that a preloaded profiler's definitions win, as they do in
+    // a linked program.
     let found = Opened::global().mpi()?;
     Ok(&IN_USE.get_or_init(|| found).1)
 }

@@ -1,5 +1,5 @@
-//! Every MPI call that this crate makes. They go through the `table` of the process's `library`, which
-//! is `linked`, or else loaded and has a known `abi`.
+//! Every MPI call that this crate makes. The calls go through the `table` of the process's
+//! `library`. That library is either `linked`, or loaded at run time with a known `abi`.
 //!
 //! One lock serialises the calls, none of which blocks while it is held. That needs no more than
 //! `MPI_THREAD_SERIALIZED`, and lets a call be refused once MPI has been finalized.
@@ -39,19 +39,21 @@ pub use request::{Request, Sum, abandon, test_abandoned};
 use library::table;
 use table::{Handle, MAX_TEXT, Status, Table};
 
+/// Which threads may call MPI.
 enum Access {
     Closed,
-    /// MPI's thread level does not allow more.
+    /// MPI's thread level allows only this one thread to call it.
     Only(ThreadId, Starter),
     Open,
 }
 
 static ACCESS: Mutex<Access> = Mutex::new(Access::Closed);
 
-/// Whether `ACCESS` is `Open`. It spares the lock where only a hint is needed: each call looks again.
+/// True if [`ACCESS`] is `Open`. It lets a caller that needs only a hint skip the lock. Every real
+/// call checks again under the lock.
 static IS_OPEN: AtomicBool = AtomicBool::new(false);
 
-/// Returns the access from before.
+/// Replaces the access, and returns what it was before.
 fn set_access(new: Access) -> Access {
     let mut access = lock(&ACCESS);
     IS_OPEN.store(matches!(new, Access::Open), Relaxed);
@@ -62,8 +64,8 @@ thread_local! {
     static INSIDE_MPI: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether this thread is in one of our MPI calls, with the lock held. An exit hook can be, since some
-/// MPIs call `exit` on a fatal error and in `MPI_Abort`.
+/// Returns true if this thread is inside one of our MPI calls, and so holds the lock. That can be
+/// so in an exit hook, since some MPIs call `exit` on a fatal error and in `MPI_Abort`.
 pub fn is_inside_mpi() -> bool {
     INSIDE_MPI.get()
 }
@@ -72,7 +74,8 @@ fn check(name: &str, code: c_int) -> Result<()> {
     if code == 0 {
         return Ok(());
     }
-    let (mut text, mut len) = (vec![0u8; MAX_TEXT + 1], 0);
+    let mut text = vec![0u8; MAX_TEXT + 1];
+    let mut len = 0;
     // SAFETY: the buffer has the length that MPI asks for.
     unsafe { table().MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
     Err(Error::backend(format!("{name} failed: {}", peer_text(&text))))

@@ -1,17 +1,21 @@
-//! Keeps MPI's own shared memory from failing where each rank has a PID namespace, and so all have
-//! the same process id. Open MPI then takes a peer's segment for its own and crashes, and UCX looks for
-//! that segment in its own `/proc/PID/fd`. Our shared memory carries the data either way.
+//! Keeps MPI's own shared memory from failing when each rank has its own PID namespace.
+//!
+//! All ranks then have the same process id. Open MPI takes a peer's segment for its own and
+//! crashes, and UCX looks for that segment in its own `/proc/PID/fd`. Turning those features off
+//! costs nothing, since our own shared memory carries the data within a machine.
 
 use std::{env, fs};
 
-/// Open MPI 4 and 5 prefer any other transport, and UCX opens its segments by name.
+/// With these settings, Open MPI 4 and 5 prefer any other transport to shared memory, and UCX opens
+/// its segments by name.
 const DEFAULTS: [(&str, &str); 3] = [
     ("OMPI_MCA_btl_vader_exclusivity", "0"),
     ("OMPI_MCA_btl_sm_exclusivity", "0"),
     ("UCX_POSIX_USE_PROC_LINK", "n"),
 ];
 
-/// Sets those of the defaults that the user has not, if MPI is yet to start in such a namespace.
+/// If this rank has its own PID namespace and MPI has not started yet, sets each of the
+/// [`DEFAULTS`] that the user has not set.
 pub fn prepare_for_pid_namespace() {
     if !super::process::is_initialized() && is_own_pid_namespace() {
         let unset = DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none());

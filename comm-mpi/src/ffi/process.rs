@@ -27,11 +27,48 @@ pub fn is_initialized() -> bool {
     initialized != 0
 }
 
-/// Initializes MPI unless the program has, and has `on_finalize` called as `MPI_Finalize` begins. It is
-/// called once, and blocks until every rank has called it.
+/// Initializes MPI unless the program already has, and has `on_finalize` called when `MPI_Finalize`
+/// begins. Call it only once. It blocks until every rank has called it.
 pub fn start(on_finalize: fn()) -> Result<Starter> {
+    let mpi = table();
+    let mut finalized = 0;
+    // SAFETY: the call is allowed at any time, and the pointer is to a local.
+    check("MPI_Finalized", unsafe { mpi.MPI_Finalized(&mut finalized) })?;
+    if finalized != 0 {
+        return Err(Error::new(ErrorKind::Launch, "MPI has been finalized, and cannot restart"));
+    }
+
+    let starter = if is_initialized() { Starter::Program } else { Starter::Library };
+    let mut level = 0;
+    if starter == Starter::Library {
+        // If asked for a higher level, Open MPI would pass over a UCX that was built without
+        // threads, and use TCP.
+        let wanted = mpi.constants.thread_serialized;
+        // SAFETY: MPI has not been initialized, it allows null arguments, and `level` is a local.
+        let code = unsafe { mpi.MPI_Init_thread(null_mut(), null_mut(), wanted, &mut level) };
+        check("MPI_Init_thread", code)?;
+    }
+    // SAFETY: MPI has been initialized, and the pointer is to a local.
+    check("MPI_Query_thread", unsafe { mpi.MPI_Query_thread(&mut level) })?;
+    call_at_finalize(on_finalize)?;
+
+    // Our lock serialises our own calls, but not those of a program that uses MPI itself.
+    let needed = match starter {
+        Starter::Library => mpi.constants.thread_serialized,
+        Starter::Program => mpi.constants.thread_multiple,
+    };
+    let this_thread = std::thread::current().id();
+    set_access(if level >= needed { Access::Open } else { Access::Only(this_thread, starter) });
+    Ok(starter)
+}
+
+/// Has `hook` called when `MPI_Finalize` begins. MPI must have been initialized.
+///
+/// The hook is stored as an attribute of `MPI_COMM_SELF`. The standard says that `MPI_Finalize`
+/// deletes those before it does anything else.
+fn call_at_finalize(hook: fn()) -> Result<()> {
     extern "C" fn deleted<Comm>(_: Comm, _: c_int, hook: *mut c_void, _: *mut c_void) -> c_int {
-        // SAFETY: the attribute's value is the `fn()` that `start` set.
+        // SAFETY: the attribute's value is the `fn()` that is set below.
         let hook = unsafe { std::mem::transmute::<*mut c_void, fn()>(hook) };
         _ = std::panic::catch_unwind(hook);
         0
@@ -44,50 +81,24 @@ pub fn start(on_finalize: fn()) -> Result<Starter> {
         _: *mut c_void,
         flag: *mut c_int,
     ) -> c_int {
-        // SAFETY: MPI passes a place for the answer, which is that duplicates do not get the hook.
+        // SAFETY: MPI passes a place for the answer. A 0 says that duplicates do not get the hook.
         unsafe { flag.write(0) };
         0
     }
 
-    let (mpi, constants) = (table(), table().constants);
-    let (copied, deleted) = match constants.has_int_handles {
-        true => (copied::<c_int> as *mut c_void, deleted::<c_int> as *mut c_void),
-        false => (copied::<Handle> as *mut c_void, deleted::<Handle> as *mut c_void),
+    let mpi = table();
+    let (copied, deleted) = if mpi.constants.has_int_handles {
+        (copied::<c_int> as *mut c_void, deleted::<c_int> as *mut c_void)
+    } else {
+        (copied::<Handle> as *mut c_void, deleted::<Handle> as *mut c_void)
     };
-    let (mut initialized, mut finalized, mut level, mut key) = (0, 0, 0, 0);
-    // SAFETY: every pointer is to a local, or null where MPI allows it; the first two calls are allowed
-    // at any time and the rest follow initialization.
-    unsafe {
-        check("MPI_Finalized", mpi.MPI_Finalized(&mut finalized))?;
-        check("MPI_Initialized", mpi.MPI_Initialized(&mut initialized))?;
-        if finalized != 0 {
-            return Err(Error::new(
-                ErrorKind::Launch,
-                "MPI has been finalized, and cannot restart",
-            ));
-        } else if initialized == 0 {
-            // Asked for more, Open MPI would pass over a UCX that was built without threads, and use TCP.
-            let wanted = constants.thread_serialized;
-            check(
-                "MPI_Init_thread",
-                mpi.MPI_Init_thread(null_mut(), null_mut(), wanted, &mut level),
-            )?;
-        }
-        check("MPI_Query_thread", mpi.MPI_Query_thread(&mut level))?;
-        let created = mpi.MPI_Comm_create_keyval(copied, deleted, &mut key, null_mut());
-        check("MPI_Comm_create_keyval", created)?;
-        let hook = on_finalize as *mut c_void;
-        check("MPI_Comm_set_attr", mpi.MPI_Comm_set_attr(constants.comm_self, key, hook))?;
-    }
-    let starter = if initialized == 0 { Starter::Library } else { Starter::Program };
-    // The lock does not keep a worker's calls apart from those of a program that uses MPI itself.
-    let needed = match starter {
-        Starter::Library => constants.thread_serialized,
-        Starter::Program => constants.thread_multiple,
-    };
-    let this_thread = std::thread::current().id();
-    set_access(if level >= needed { Access::Open } else { Access::Only(this_thread, starter) });
-    Ok(starter)
+    let mut key = 0;
+    // SAFETY: both functions have the types that this ABI expects, and `key` is a local.
+    let code = unsafe { mpi.MPI_Comm_create_keyval(copied, deleted, &mut key, null_mut()) };
+    check("MPI_Comm_create_keyval", code)?;
+    // SAFETY: the communicator and the key are live, and MPI only stores the value.
+    let code = unsafe { mpi.MPI_Comm_set_attr(mpi.constants.comm_self, key, hook as *mut c_void) };
+    check("MPI_Comm_set_attr", code)
 }
 
 /// Refuses all calls from now on. Returns whether they were allowed until now.

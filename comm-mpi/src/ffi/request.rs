@@ -62,7 +62,7 @@ impl Request {
         Ok(Self { receiver: Some(comm), ..request })
     }
 
-    /// Makes progress, and says whether nothing is in flight any more.
+    /// Makes progress, and returns true if the operation has ended.
     pub fn test(&mut self) -> Result<bool> {
         let Some(raw) = &mut self.raw else { return Ok(true) };
         let mut is_done = 0;
@@ -79,13 +79,17 @@ impl Request {
                 code => code,
             }
         });
-        if let Some(comm) = self.receiver.filter(|_| is_cancelled != 0) {
+        // A cancelled receive has matched nothing, so it no longer counts.
+        if is_cancelled != 0
+            && let Some(comm) = self.receiver
+        {
             comm.add_unmatched(1);
         }
         if is_done != 0 || *raw == table().constants.request_null {
             self.raw = None;
         }
-        tested.map(|()| self.raw.is_none())
+        tested?;
+        Ok(self.raw.is_none())
     }
 
     /// Asks MPI to end a receive early. It does so only if the receive has not matched.
@@ -99,14 +103,15 @@ impl Request {
         }
     }
 
-    /// Makes progress, and says whether MPI is done with the memory, with an error or without.
+    /// Makes progress, and returns true if MPI no longer uses the memory. Unlike `test`, it ignores
+    /// errors.
     pub fn has_ended(&mut self) -> bool {
         _ = self.test();
         self.raw.is_none()
     }
 }
 
-/// For one of MPI's own collectives.
+/// This lets a [`Wait`](comm_core::wait::Wait) wait for one of MPI's own collectives.
 impl Awaited for Request {
     fn poll(&mut self) -> Result<Progress> {
         Ok(Progress::of(self.test()?, false))
@@ -134,7 +139,8 @@ impl Sum {
         let input = values.cast::<[i64; 2]>();
         // SAFETY: the handle is live, and both arrays are in `values`, which is never freed.
         let request = Request::start("MPI_Iallreduce", |mpi, raw| unsafe {
-            let (output, dtype) = (input.add(1).cast(), mpi.constants.int64);
+            let output = input.add(1).cast();
+            let dtype = mpi.constants.int64;
             mpi.MPI_Iallreduce(input.cast(), output, 2, dtype, mpi.constants.sum, comm.handle, raw)
         })?;
         Ok(Self { request, values })
@@ -142,8 +148,11 @@ impl Sum {
 
     /// Makes progress, and gives the sum once it is known.
     pub fn test(&mut self) -> Result<Option<[i64; 2]>> {
-        // SAFETY: MPI is done with the memory.
-        Ok(self.request.test()?.then(|| unsafe { (*self.values)[1] }))
+        if !self.request.test()? {
+            return Ok(None);
+        }
+        // SAFETY: the request has ended, so MPI no longer writes the output.
+        Ok(Some(unsafe { (*self.values)[1] }))
     }
 }
 
@@ -163,7 +172,7 @@ pub fn abandon(requests: Vec<Request>, buffers: Vec<Vec<u8>>) {
     abandoned.buffers.extend(buffers);
 }
 
-/// Says how many abandoned requests have not ended.
+/// Makes progress on the abandoned requests, and returns how many have not ended.
 pub fn test_abandoned() -> usize {
     let mut abandoned = lock(&ABANDONED);
     abandoned.requests.retain_mut(|request| !request.has_ended());

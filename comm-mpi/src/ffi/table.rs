@@ -7,8 +7,8 @@ use std::mem::{transmute, transmute_copy};
 /// Room for any library's version or error string.
 pub const MAX_TEXT: usize = 8192;
 
-/// A handle of any kind: a pointer or, in MPICH's ABI, an `int` in its first bytes. So MPI can write
-/// either through a pointer to one.
+/// A handle of any kind: a pointer or, in MPICH's ABI, an `int` in its first bytes. So MPI can
+/// write either through a pointer to one.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Handle(pub usize);
@@ -55,7 +55,7 @@ pub struct Table {
     pub constants: Constants,
 }
 
-/// An argument as it is passed where handles are `int`s.
+/// Converts an argument to the form that it has in an ABI whose handles are `int`s.
 trait Argument {
     type Narrow;
 
