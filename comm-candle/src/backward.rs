@@ -10,16 +10,18 @@ use crate::pairing::ForwardCall;
 use crate::storage::{Output, no_such_storage};
 
 impl Output {
-    /// The tensor that `call` has made of `input`. `backward` takes its gradient to `input`'s.
+    /// Turns this result of `call` into a tensor in `input`'s graph. `backward` maps the result's
+    /// gradient to `input`'s gradient.
     pub fn with_gradient(
         self,
         call: &'static str,
         input: &Tensor,
         backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Tensor> {
-        match input.track_op() {
-            true => input.apply_op1(Node { call, output: Mutex::new(Some(self)), backward }),
-            false => Ok(self.into_tensor()),
+        if input.track_op() {
+            input.apply_op1(Node { call, output: Mutex::new(Some(self)), backward })
+        } else {
+            Ok(self.into_tensor())
         }
     }
 
@@ -42,7 +44,8 @@ impl Output {
         })
     }
 
-    /// As `with_gradient`, for a call that has none. To detach the result would make a wrong one in silence.
+    /// As `with_gradient`, for a call that has no gradient. A backward pass through it fails,
+    /// because detaching the result would silently give wrong gradients.
     pub fn without_gradient(self, call: &'static str, input: &Tensor) -> Result<Tensor> {
         self.with_gradient(call, input, move |_| {
             Err(invalid(format!("{call} has no gradient: detach its input")))
@@ -50,7 +53,8 @@ impl Output {
     }
 }
 
-/// An op whose forward pass has been made, and only hands its output over.
+/// A node of candle's graph whose output has already been computed. Its forward pass only hands
+/// that output over.
 struct Node<F> {
     call: &'static str,
     output: Mutex<Option<Output>>,

@@ -11,12 +11,12 @@ use crate::error::{at, invalid};
 use crate::storage::{Output, to_f64};
 use crate::tensor_file::Reader;
 
-/// A model's safetensors files. Only the elements that are asked for are read, and no file is mapped, so a
-/// rank's memory holds only its own shards.
+/// A model's safetensors files. Only the elements that are asked for are read, and no file is
+/// mapped, so a rank's memory holds only its own shards.
 #[derive(Debug)]
 pub struct Checkpoint {
     files: Vec<Reader>,
-    /// Each with the index of its file.
+    /// Each tensor's description by name, with the index of its file.
     tensors: HashMap<String, (usize, TensorInfo)>,
     dtype: DType,
     device: Device,
@@ -25,7 +25,8 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Reads the headers of `paths`. Tensors will be converted to `dtype`, and put on `device`.
     pub fn open(paths: &[impl AsRef<Path>], dtype: DType, device: &Device) -> Result<Self> {
-        let (mut files, mut tensors) = (Vec::<Reader>::new(), HashMap::new());
+        let mut files = Vec::<Reader>::new();
+        let mut tensors = HashMap::new();
         for path in paths.iter().map(AsRef::as_ref) {
             let opened = Reader::open(path)?;
             for (name, info) in opened.header.tensors() {
@@ -45,7 +46,8 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
-    /// Forgets the tensors whose names `keep` rejects, such as biases that a model's configuration does not use.
+    /// Forgets the tensors whose names `keep` rejects, such as biases that a model's configuration
+    /// does not use.
     pub fn retain(&mut self, mut keep: impl FnMut(&str) -> bool) {
         self.tensors.retain(|name, _| keep(name));
     }
@@ -71,7 +73,8 @@ impl Checkpoint {
             )));
         }
         let product = |dims: &[usize]| dims.iter().copied().fold(1, usize::saturating_mul);
-        let (blocks, row) = (product(&whole[..dim]), product(&whole[dim + 1..]));
+        let blocks = product(&whole[..dim]);
+        let row = product(&whole[dim + 1..]);
         let mut shape = whole.to_vec();
         shape[dim] = range.len();
         let elements = |rows: usize| rows.saturating_mul(row);
@@ -84,7 +87,8 @@ impl Checkpoint {
         )
     }
 
-    /// Reads the elements `range` of each of `blocks` blocks, which have `pitch` elements.
+    /// Reads a tensor of `shape`. The stored tensor is seen as `blocks` blocks of `pitch` elements,
+    /// and the elements `range` of each block are read.
     fn read(
         &self,
         name: &str,
@@ -98,6 +102,7 @@ impl Checkpoint {
         let stored = DType::try_from(info.dtype).map_err(explain)?;
         let mut output = Output::zeros(shape, stored, &Device::Cpu).map_err(explain)?;
         let bytes = output.bytes()?;
+        // Whole blocks lie next to each other in the file, so they take a single read.
         let length = if range.len() == pitch { bytes.len() } else { bytes.len() / blocks.max(1) };
         for (block, bytes) in bytes.chunks_mut(length.max(1)).enumerate() {
             file.read(name, (block * pitch + range.start) * stored.size_in_bytes(), bytes)?;

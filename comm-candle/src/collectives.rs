@@ -12,8 +12,9 @@ use crate::error::{Wrap, invalid};
 use crate::storage::{Output, prepare, read, snapshot, write};
 
 impl Comm {
-    /// The reduction of all ranks' `input`. `Sum` and `Avg` have a gradient, which is the same all-reduce.
-    /// Where all ranks compute one and the same loss, use [`reduce_from`](Self::reduce_from).
+    /// The reduction of all ranks' `input`. `Sum` and `Avg` have a gradient, which is the same
+    /// all-reduce. Where all ranks compute one and the same loss, use
+    /// [`reduce_from`](Self::reduce_from).
     pub fn all_reduce(&self, input: &Tensor, op: ReduceOp) -> Result<Tensor> {
         let output = self.reduced(input, op)?;
         if !is_linear(op) {
@@ -24,8 +25,8 @@ impl Comm {
         })
     }
 
-    /// Overwrites a contiguous `data` with the reduction of all ranks'. As with `Var::set`, every tensor that
-    /// shares its storage sees that, and the graph does not.
+    /// Overwrites a contiguous `data` with the reduction of all ranks'. As with `Var::set`, every
+    /// tensor that shares its storage sees that, and the graph does not.
     pub fn all_reduce_in_place(&self, data: &Tensor, op: ReduceOp) -> Result<()> {
         let call = |view: &mut ViewMut<'_>| self.on(data.device()).all_reduce(view, op).wrap();
         self.or_refuse("all_reduce", write(data, call))?
@@ -37,16 +38,20 @@ impl Comm {
         let copies = inputs.iter().map(|input| snapshot(&self.on(input.device()), input));
         let mut copies: Vec<_> = self.or_refuse("coalesce", copies.collect())?;
         self.raw().coalesce(copies.iter_mut().map(|data| Collective::all_reduce(data, op)))?;
-        let adopt = |(sum, input): (_, &Tensor)| {
-            self.adopt(sum, input)?.without_gradient("all_reduce_coalesced", input)
-        };
-        copies.into_iter().zip(inputs).map(adopt).collect()
+        let mut results = Vec::new();
+        for (sum, input) in copies.into_iter().zip(inputs) {
+            results.push(self.adopt(sum, input)?.without_gradient("all_reduce_coalesced", input)?);
+        }
+        Ok(results)
     }
 
     /// The reduction of all ranks' `input` on `root`, and `None` on the others.
     pub fn reduce(&self, input: &Tensor, op: ReduceOp, root: usize) -> Result<Option<Tensor>> {
         let output = self.on_a_copy("reduce", input, |comm, data| comm.reduce(data, op, root))?;
-        (self.rank() == root).then(|| output.without_gradient("reduce", input)).transpose()
+        if self.rank() != root {
+            return Ok(None);
+        }
+        output.without_gradient("reduce", input).map(Some)
     }
 
     /// The reduction of this rank's `input` and those of the ranks before it.
@@ -61,10 +66,10 @@ impl Comm {
             .without_gradient("exclusive_scan", input)
     }
 
-    /// `root`'s tensor on every rank. The others need not know its shape or dtype, and what they pass is
-    /// ignored. Theirs is outside any graph.
+    /// Returns `root`'s tensor on every rank. The other ranks need not know its shape or dtype, and
+    /// what they pass is ignored. Their result is outside any graph.
     pub fn broadcast(&self, tensor: Option<&Tensor>, root: usize) -> Result<Tensor> {
-        let own = tensor.filter(|_| self.rank() == root);
+        let own = if self.rank() == root { tensor } else { None };
         let comm = self.on(own.map_or(self.device(), Tensor::device));
         let copy = self.or_refuse("broadcast", own.map(|own| snapshot(&comm, own)).transpose())?;
         let result = comm.broadcast_tensor(copy, root)?;
@@ -74,14 +79,16 @@ impl Comm {
         }
     }
 
-    /// Overwrites a contiguous `data` with `root`'s, as [`all_reduce_in_place`](Self::all_reduce_in_place) does.
+    /// Overwrites a contiguous `data` with `root`'s, as
+    /// [`all_reduce_in_place`](Self::all_reduce_in_place) does.
     pub fn broadcast_in_place(&self, data: &Tensor, root: usize) -> Result<()> {
         let call = |view: &mut ViewMut<'_>| self.on(data.device()).broadcast(view, root).wrap();
         self.or_refuse("broadcast", write(data, call))?
     }
 
-    /// Every rank's `input`, concatenated along `dim`, where lengths may differ or be 0. Its gradient is a
-    /// reduce-scatter. Where all ranks compute one and the same loss, use [`gather_from`](Self::gather_from).
+    /// Every rank's `input`, concatenated along `dim`, where lengths may differ or be 0. Its
+    /// gradient is a reduce-scatter. Where all ranks compute one and the same loss, use
+    /// [`gather_from`](Self::gather_from).
     pub fn all_gather(&self, input: &Tensor, dim: impl Dim) -> Result<Tensor> {
         self.all_gather_with_sizes(input, dim).map(|(all, _)| all)
     }
@@ -100,8 +107,8 @@ impl Comm {
         Ok((output.with_collective_gradient(self, "all_gather", input, backward)?, sizes))
     }
 
-    /// Every rank's `input`, which have one shape, stacked along a new first dimension. It takes one round
-    /// less than [`all_gather`](Self::all_gather), and has a gradient too.
+    /// Every rank's `input`, which have one shape, stacked along a new first dimension. It takes
+    /// one round less than [`all_gather`](Self::all_gather), and has a gradient too.
     pub fn all_gather_stack(&self, input: &Tensor) -> Result<Tensor> {
         let dims = [&[self.size()], input.dims()].concat();
         self.filling("all_gather", input, &dims, |comm, out, input| {
@@ -112,8 +119,8 @@ impl Comm {
         })
     }
 
-    /// This rank's [`share`](Self::share) along `dim` of the reduction of all ranks' `input`. `Sum` and `Avg`
-    /// have a gradient, which is an all-gather.
+    /// This rank's [`share`](Self::share) along `dim` of the reduction of all ranks' `input`. `Sum`
+    /// and `Avg` have a gradient, which is an all-gather.
     pub fn reduce_scatter(&self, input: &Tensor, dim: impl Dim, op: ReduceOp) -> Result<Tensor> {
         let dim = self.dim("reduce_scatter", input, dim)?;
         let sizes: Vec<_> = shares(self.raw(), input.dims()[dim]).iter().map(Range::len).collect();
@@ -130,23 +137,20 @@ impl Comm {
     ) -> Result<Tensor> {
         const CALL: &str = "reduce_scatter";
         let dim = self.dim(CALL, input, dim)?;
-        let output = match self
-            .equal_rows(input)
-            .filter(|&rows| dim == 0 && sizes == vec![rows; self.size()])
+        let equal_rows = self.equal_rows(input);
+        let output = if dim == 0
+            && let Some(rows) = equal_rows
+            && sizes == vec![rows; self.size()]
         {
-            // The result's shape is known, so it can be written to candle's own memory.
-            Some(rows) => {
-                let dims = [&[rows], &input.dims()[1..]].concat();
-                self.filling(CALL, input, &dims, |comm, out, all| {
-                    comm.reduce_scatter_base(out, all, op)
-                })?
-            }
-            None => {
-                let piece = self.reading(CALL, input, |comm, all| {
-                    comm.reduce_scatter_split(all, dim, sizes, op)
-                })?;
-                self.adopt(piece, input)?
-            }
+            // The result's shape is known, so it can be written straight to candle's own memory.
+            let dims = [&[rows], &input.dims()[1..]].concat();
+            self.filling(CALL, input, &dims, |comm, out, all| {
+                comm.reduce_scatter_base(out, all, op)
+            })?
+        } else {
+            let piece = self
+                .reading(CALL, input, |comm, all| comm.reduce_scatter_split(all, dim, sizes, op))?;
+            self.adopt(piece, input)?
         };
         if !is_linear(op) {
             return output.without_gradient("a reduce_scatter other than Sum or Avg", input);
@@ -157,8 +161,8 @@ impl Comm {
         })
     }
 
-    /// Cuts `input` into equal parts along its first dimension. Part `j` of rank `i` becomes part `i` of rank
-    /// `j`'s result. Its gradient is the same all-to-all.
+    /// Cuts `input` into equal parts along its first dimension. Part `j` of rank `i` becomes part
+    /// `i` of rank `j`'s result. Its gradient is the same all-to-all.
     pub fn all_to_all(&self, input: &Tensor) -> Result<Tensor> {
         let dims = input.dims();
         let ranks = self.size();
@@ -169,8 +173,9 @@ impl Comm {
             .with_collective_gradient(self, "all_to_all", input, Comm::all_to_all)
     }
 
-    /// Sends the next `sizes[j]` rows of `input` to each rank `j`, as a mixture of experts does. Returns the rows
-    /// received, in rank order, and how many came from each rank. Its gradient goes back the same way.
+    /// Sends the next `sizes[j]` rows of `input` to each rank `j`, as a mixture of experts does.
+    /// Returns the rows received, in rank order, and how many came from each rank. Its gradient
+    /// goes back the same way.
     pub fn all_to_all_split(
         &self,
         input: &Tensor,
@@ -185,15 +190,17 @@ impl Comm {
         Ok((self.adopt(rows, input)?.with_collective_gradient(self, CALL, input, backward)?, sizes))
     }
 
-    /// As [`all_gather`](Self::all_gather), but only `root` gets the result, and it has no gradient.
+    /// As [`all_gather`](Self::all_gather), but only `root` gets the result, and it has no
+    /// gradient.
     pub fn gather(&self, input: &Tensor, dim: impl Dim, root: usize) -> Result<Option<Tensor>> {
         let dim = self.dim("gather", input, dim)?;
         let all = self.reading("gather", input, |comm, own| comm.gather_cat(own, dim, root))?;
-        all.map(|(all, _)| self.adopt(all, input)?.without_gradient("gather", input)).transpose()
+        let Some((all, _)) = all else { return Ok(None) };
+        self.adopt(all, input)?.without_gradient("gather", input).map(Some)
     }
 
-    /// This rank's [`share`](Self::share) along `dim` of `root`'s `input`. The others need not know its shape or
-    /// dtype, and what they pass is ignored. Their result is outside any graph.
+    /// This rank's [`share`](Self::share) along `dim` of `root`'s `input`. The others need not know
+    /// its shape or dtype, and what they pass is ignored. Their result is outside any graph.
     pub fn scatter(&self, input: Option<&Tensor>, dim: impl Dim, root: usize) -> Result<Tensor> {
         if self.rank() != root {
             let piece = self.on(self.device()).scatter_split(&[0u8; 0], 0, &[], root);
@@ -214,6 +221,8 @@ impl Comm {
         })
     }
 
+    /// All-gathers `input` along `dim`. Returns the result, the index of `dim`, and each rank's
+    /// length.
     pub(crate) fn concatenated(
         &self,
         input: &Tensor,
@@ -229,13 +238,14 @@ impl Comm {
         self.or_refuse(call, dim.to_index(input.shape(), call))
     }
 
-    /// Each rank's rows, if `input`'s divide among them.
+    /// The number of `input`'s rows for each rank, or `None` if they do not divide evenly.
     fn equal_rows(&self, input: &Tensor) -> Option<usize> {
         let rows = input.dims().first().filter(|rows| rows.is_multiple_of(self.size()))?;
         Some(rows / self.size())
     }
 
-    /// Makes a collective that reads `input`.
+    /// Makes the collective `call` on a view of `input`. If there can be no such view, the
+    /// collective is refused, so that the peers fail too.
     fn reading<T>(
         &self,
         name: &str,
@@ -259,7 +269,9 @@ impl Comm {
             self.or_refuse(name, Output::zeros(dims, input.dtype(), input.device()))?;
         let made =
             output.write(|out| Ok(self.reading(name, input, |comm, view| call(comm, out, view))));
-        self.or_refuse(name, made)?.map(|()| output)
+        // The outer error kept the collective from being made, and the inner one is its own.
+        self.or_refuse(name, made)??;
+        Ok(output)
     }
 
     /// Makes a collective that works in place, on a copy of `input`.
@@ -279,7 +291,7 @@ impl Comm {
         Output::adopt(&self.on(input.device()), result, input.device())
     }
 
-    /// A result of a call that had no input.
+    /// Turns the result of a call that had no input into a tensor on this rank's device.
     pub(crate) fn received(&self, result: comm_api::Tensor) -> Result<Tensor> {
         Output::adopt(&self.on(self.device()), result, self.device()).map(Output::into_tensor)
     }

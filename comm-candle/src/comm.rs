@@ -17,11 +17,13 @@ pub fn init() -> Result<Comm> {
 
 /// One rank's end of a group, with [`Communicator`]'s calls on candle's tensors.
 ///
-/// **Results** are new tensors on the input's device or, where there is no input, on [`device`](Self::device).
+/// **Results** are new tensors on the input's device or, where there is no input, on
+/// [`device`](Self::device).
 ///
-/// **Gradients** flow back through the calls that say so, and are those of the sum of all ranks' losses. Such a
-/// backward pass is collective: every rank must make it, with a graph that has the same calls in the same
-/// places, or it fails with `Mismatch`. A backward pass that reaches any other call fails and names it.
+/// **Gradients** flow back through the calls that say so, and are those of the sum of all ranks'
+/// losses. Such a backward pass is collective: every rank must make it, with a graph that has the
+/// same calls in the same places, or it fails with `Mismatch`. A backward pass that reaches any
+/// other call fails and names it.
 ///
 /// **Errors** are as [`Communicator`]'s, and [`cause`](crate::cause) gives their kind.
 #[derive(Clone, Debug)]
@@ -33,9 +35,11 @@ pub struct Comm {
 }
 
 impl Comm {
-    /// Opens the candle device that is `comm`'s [own](Communicator::device): this rank's GPU on NCCL, and
-    /// else the CPU. candle takes each opening of a GPU for another device, so for further groups use
-    /// [`over`](Self::over).
+    /// Pairs `comm` with a newly opened candle device for its [own device](Communicator::device).
+    /// That is this rank's GPU on NCCL, and otherwise the CPU.
+    ///
+    /// candle treats each opening of a GPU as a different device, so use [`over`](Self::over) for
+    /// further groups.
     pub fn new(comm: &impl Communicator) -> Result<Self> {
         let device = match comm.device() {
             comm_api::Device::Cuda(ordinal) if cfg!(feature = "cuda") => Device::new_cuda(ordinal)?,
@@ -44,12 +48,13 @@ impl Comm {
         Ok(Self::with_device(comm, &device))
     }
 
-    /// `comm`, with a device that is open already.
+    /// Pairs `comm` with a device that is already open.
     pub fn with_device(comm: &impl Communicator, device: &Device) -> Self {
         Self { raw: comm.to_any(), device: device.clone(), label: None }
     }
 
-    /// Another group, such as an axis of a [`Mesh`](comm_api::parallel::Mesh), with this one's device.
+    /// Another group, such as an axis of a [`Mesh`](comm_api::parallel::Mesh), with this one's
+    /// device.
     pub fn over(&self, group: &impl Communicator) -> Self {
         Self::with_device(group, &self.device)
     }
@@ -74,7 +79,8 @@ impl Comm {
         self.raw.size()
     }
 
-    /// This rank's even share of `total` rows or samples. If they do not divide, the first ranks get one more.
+    /// This rank's even share of `total` rows or samples. If they do not divide, the first ranks
+    /// get one more.
     pub fn share(&self, total: usize) -> Range<usize> {
         comm_api::parallel::shares(&self.raw, total).swap_remove(self.rank())
     }
@@ -99,8 +105,8 @@ impl Comm {
         self.raw.barrier().wrap()
     }
 
-    /// Waits for this rank's calls, and fails if one has. NCCL's calls return once they are queued, and candle
-    /// does not know if they fail later, so call this before results leave the process.
+    /// Waits for this rank's calls, and fails if one has. NCCL's calls return once they are queued,
+    /// and candle does not know if they fail later, so call this before results leave the process.
     pub fn synchronize(&self) -> Result<()> {
         self.raw.synchronize().wrap()
     }
@@ -114,12 +120,14 @@ impl Comm {
         }
     }
 
-    /// The `result` of what comes before a collective. If that has failed, the peers' collective fails too.
+    /// Returns `result`, which comes from preparing a collective. If it is an error, this rank also
+    /// refuses the collective, so that the peers fail too.
     pub(crate) fn or_refuse<T>(&self, call: &str, result: Result<T>) -> Result<T> {
         result.map_err(|error| refuse(&self.raw, call, unwrap(&error)).into())
     }
 
-    /// The `result` of work that each rank does by itself. If it has failed on any rank, it fails on all.
+    /// Returns `result`, which comes from work that each rank does by itself. If that work has
+    /// failed on any rank, this fails on all.
     pub(crate) fn together<T>(&self, call: &str, result: Result<T>) -> Result<T> {
         let comm = self.labeled(call);
         let value = comm.or_refuse(call, result)?;

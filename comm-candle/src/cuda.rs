@@ -15,7 +15,8 @@ pub(crate) fn read<T>(
     layout: &Layout,
     call: impl FnOnce(&View<'_>) -> Result<T>,
 ) -> Result<T> {
-    let (dtype, stream) = (comm_dtype(storage.dtype())?, storage.device.cuda_stream());
+    let dtype = comm_dtype(storage.dtype())?;
+    let stream = storage.device.cuda_stream();
     let device = Device::Cuda(stream.context().ordinal());
     macro_rules! view {
         ($($name:ident),*) => { match &storage.slice {
@@ -23,8 +24,8 @@ pub(crate) fn read<T>(
                 let elements = all.try_slice(span(layout)?).ok_or_else(no_such_storage)?;
                 // Dropping the guard tells cudarc that the stream has read them.
                 let (address, _guard) = elements.device_ptr(&stream);
-                // SAFETY: `elements` are the layout's, and are borrowed until `call` has queued its work
-                // on `stream`. cudarc orders later writes, and the freeing, after that stream.
+                // SAFETY: `elements` are the layout's, and are borrowed until `call` has queued its
+                // work on `stream`. cudarc orders later writes, and the freeing, after that stream.
                 let view = unsafe { View::from_raw_parts(address as _, dtype, layout.dims(), device) };
                 call(&view?)
             })*
@@ -39,14 +40,17 @@ pub(crate) fn write<T>(
     layout: &Layout,
     call: impl FnOnce(&mut ViewMut<'_>) -> Result<T>,
 ) -> Result<T> {
-    let (dtype, stream) = (comm_dtype(storage.dtype())?, storage.device.cuda_stream());
+    let dtype = comm_dtype(storage.dtype())?;
+    let stream = storage.device.cuda_stream();
     let device = Device::Cuda(stream.context().ordinal());
     macro_rules! view {
         ($($name:ident),*) => { match &mut storage.slice {
             $(CudaStorageSlice::$name(all) => {
                 let mut elements = all.try_slice_mut(span(layout)?).ok_or_else(no_such_storage)?;
                 let (address, _guard) = elements.device_ptr_mut(&stream);
-                // SAFETY: as in `read`, and the borrow is exclusive.
+                // SAFETY: `elements` are the layout's, and are borrowed exclusively until `call`
+                // has queued its work on `stream`. cudarc orders later uses, and the freeing, after
+                // that stream.
                 let view = unsafe { ViewMut::from_raw_parts(address as _, dtype, layout.dims(), device) };
                 call(&mut view?)
             })*

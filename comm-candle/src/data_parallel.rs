@@ -15,9 +15,11 @@ use crate::{Comm, Shard};
 /// How [`DataParallel`] packs gradients.
 #[derive(Clone, Copy, Debug)]
 pub struct Buckets {
-    /// The most in one all-reduce, but for a larger variable. The default is 25 MiB.
+    /// The most bytes in one all-reduce. A variable that is larger gets one of its own. The default
+    /// is 25 MiB.
     pub bytes: usize,
-    /// Whether bf16 and f16 gradients are averaged in f32, for twice the traffic. The default is no.
+    /// Whether bf16 and f16 gradients are averaged in f32, for twice the traffic. The default is
+    /// no.
     pub in_f32: bool,
 }
 
@@ -27,20 +29,30 @@ impl Default for Buckets {
     }
 }
 
-/// Keeps the ranks' copies of a model equal, as torch's DDP does. The [crate's example](crate) shows it.
+/// Keeps the ranks' copies of a model equal, as torch's DDP does. The [crate's example](crate)
+/// shows it.
 #[doc(alias("DistributedDataParallel", "DDP"))]
 #[derive(Debug)]
 pub struct DataParallel {
     comm: Comm,
     model: Variables,
-    /// Those that can have a gradient, by name, each with its bucket's dtype.
-    variables: Vec<(String, Tensor, DType)>,
+    /// The float variables, sorted by name.
+    variables: Vec<Averaged>,
     buckets: GradientBuckets,
 }
 
+/// A variable whose gradient is averaged.
+#[derive(Debug)]
+struct Averaged {
+    name: String,
+    tensor: Tensor,
+    /// The dtype in which its gradient travels.
+    dtype: DType,
+}
 impl DataParallel {
-    /// Overwrites every rank's variables with rank 0's. Call it once the model has made them all. If the ranks'
-    /// float variables differ in name, dtype or shape, it fails on all, and changes nothing.
+    /// Overwrites every rank's variables with rank 0's. Call it once the model has made them all.
+    /// If the ranks' float variables differ in name, dtype or shape, it fails on all, and changes
+    /// nothing.
     pub fn new(comm: &Comm, variables: &VarMap) -> Result<Self> {
         Self::with_buckets(comm, variables, Buckets::default())
     }
@@ -49,18 +61,18 @@ impl DataParallel {
     pub fn with_buckets(comm: &Comm, variables: &VarMap, buckets: Buckets) -> Result<Self> {
         let model = Variables::of(variables);
         let all = model.sorted();
-        let floats = all.iter().filter(|(_, tensor)| tensor.dtype().is_float());
-        let variables: Vec<_> = floats
-            .map(|(name, tensor)| match tensor.dtype() {
-                DType::BF16 | DType::F16 if buckets.in_f32 => {
-                    (name.clone(), tensor.clone(), DType::F32)
-                }
-                dtype => (name.clone(), tensor.clone(), dtype),
-            })
-            .collect();
+        let mut variables = Vec::new();
+        for (name, tensor) in all.iter().filter(|(_, tensor)| tensor.dtype().is_float()) {
+            let dtype = match tensor.dtype() {
+                DType::BF16 | DType::F16 if buckets.in_f32 => DType::F32,
+                dtype => dtype,
+            };
+            variables.push(Averaged { name: name.clone(), tensor: tensor.clone(), dtype });
+        }
 
         let parameters = comm.or_refuse("DataParallel::new", parameters(&variables))?;
-        let ordered = comm.on(variables.first().map_or(comm.device(), |it| it.1.device()));
+        let ordered =
+            comm.on(variables.first().map_or(comm.device(), |first| first.tensor.device()));
         let buckets = GradientBuckets::new(&ordered, &parameters, buckets.bytes)?;
         for (name, tensor) in all {
             comm.labeled(name).broadcast_in_place(tensor, 0)?;
@@ -68,23 +80,31 @@ impl DataParallel {
         Ok(Self { comm: comm.clone(), model, variables, buckets })
     }
 
-    /// Replaces each variable's gradient with its mean over all ranks. A rank that has none counts as zeros, so
-    /// one with [no more data](comm_api::parallel::Join) passes `GradStore::default()`. A variable that has a
-    /// gradient on no rank gets none, and the optimizer leaves it alone.
+    /// Replaces each variable's gradient with its mean over all ranks. A rank that has none counts
+    /// as zeros, so one with [no more data](comm_api::parallel::Join) passes
+    /// `GradStore::default()`. A variable that has a gradient on no rank gets none, and the
+    /// optimizer leaves it alone.
     ///
-    /// It fails on all ranks if the `VarMap` has gained or replaced a variable since [`new`](Self::new).
+    /// It fails on all ranks if the `VarMap` has gained or replaced a variable since
+    /// [`new`](Self::new).
     pub fn average(&mut self, grads: &mut GradStore) -> Result<()> {
         self.comm.or_refuse("DataParallel::average", self.model.check_unchanged())?;
-        let used = self.variables.iter().map(|(name, tensor, _)| has_gradient(grads, name, tensor));
+        let used = self.variables.iter().map(|it| has_gradient(grads, &it.name, &it.tensor));
         let mut used: Vec<_> = self.comm.or_refuse("DataParallel::average", used.collect())?;
         self.comm.raw().all_reduce(&mut used, ReduceOp::BitOr)?;
 
         // If a push fails, `finish` tells the peers, and all ranks give the step up together.
-        let (pushed, finished) = (self.push(grads), self.buckets.finish().wrap());
-        pushed.and(finished).inspect_err(|_| _ = self.buckets.discard())?;
-
-        for ((name, tensor, dtype), _) in self.variables.iter().zip(used).filter(|it| it.1) {
-            // Its memory can then serve for the mean.
+        let pushed = self.push(grads);
+        let finished = self.buckets.finish().wrap();
+        if let Err(error) = pushed.and(finished) {
+            _ = self.buckets.discard();
+            return Err(error);
+        }
+        for (Averaged { name, tensor, dtype }, is_used) in self.variables.iter().zip(used) {
+            if !is_used {
+                continue;
+            }
+            // Dropping the old gradient first lets the mean reuse its memory.
             grads.remove(tensor);
             let mut mean = Output::zeros(tensor.dims(), *dtype, tensor.device())?;
             mean.write(|out| self.buckets.read(name, out).wrap())?;
@@ -93,25 +113,30 @@ impl DataParallel {
         Ok(())
     }
 
-    /// Scales [averaged](Self::average) gradients down to an L2 norm of `max_norm` if theirs is larger, and returns
-    /// what it was. A NaN or an infinity is an error that names its variable, and no gradient changes. The ranks
-    /// have the same gradients, so all do the same with no communication.
+    /// Scales [averaged](Self::average) gradients down to an L2 norm of `max_norm` if theirs is
+    /// larger, and returns what it was. A NaN or an infinity is an error that names its variable,
+    /// and no gradient changes. The ranks have the same gradients, so all do the same with no
+    /// communication.
     pub fn clip_grad_norm(&self, grads: &mut GradStore, max_norm: f64) -> Result<f64> {
         check_max_norm(max_norm)?;
-        let shards: Vec<_> = self.variables.iter().map(|it| Shard::split(&it.1)).collect();
+        let shards: Vec<_> = self.variables.iter().map(|it| Shard::split(&it.tensor)).collect();
         let norm = own_squares(grads, &shards)?.sqrt();
         if norm.is_finite() {
-            return scale(grads, &shards, norm, max_norm).map(|()| norm);
+            scale(grads, &shards, norm, max_norm)?;
+            return Ok(norm);
         }
+        let mut cause = format!("the gradients' norm is {norm}");
         let is_finite = |shard| own_squares(grads, shard).is_ok_and(f64::is_finite);
-        let first = self.variables.iter().zip(shards.chunks(1)).find(|it| !is_finite(it.1));
-        let source = first.map(|((name, ..), _)| format!(", from that of {name:?}"));
-        Err(invalid(format!("the gradients' norm is {norm}{}", source.unwrap_or_default())))
+        if let Some(index) = shards.chunks(1).position(|shard| !is_finite(shard)) {
+            cause += &format!(", from that of {:?}", self.variables[index].name);
+        }
+        Err(invalid(cause))
     }
 
-    /// Last first, as the buckets are ordered, so that each is averaged while the next is filled.
+    /// Copies every gradient into its bucket. It goes from the last variable to the first, which is
+    /// the order of the buckets, so each bucket is averaged while the next is filled.
     fn push(&mut self, grads: &GradStore) -> Result<()> {
-        for (name, tensor, dtype) in self.variables.iter().rev() {
+        for Averaged { name, tensor, dtype } in self.variables.iter().rev() {
             let gradient = match grads.get(tensor) {
                 Some(gradient) => prepare(gradient)?.to_dtype(*dtype)?,
                 None => Tensor::zeros(tensor.shape(), *dtype, tensor.device())?,
@@ -122,16 +147,19 @@ impl DataParallel {
     }
 }
 
-fn parameters(variables: &[(String, Tensor, DType)]) -> Result<Vec<Parameter>> {
-    let Some((first, like, _)) = variables.first() else {
+/// Describes the variables to [`GradientBuckets`]. Fails unless there are some, and all are on one
+/// device.
+fn parameters(variables: &[Averaged]) -> Result<Vec<Parameter>> {
+    let Some(first) = variables.first() else {
         return Err(invalid("the VarMap has no float variables: build the model first"));
     };
-    let parameter = |(name, tensor, dtype): &(String, Tensor, DType)| {
-        if !tensor.device().same_device(like.device()) {
-            return Err(invalid(format!("{name:?} and {first:?} are on different devices")));
+    let mut parameters = Vec::new();
+    for Averaged { name, tensor, dtype } in variables {
+        if !tensor.device().same_device(first.tensor.device()) {
+            return Err(invalid(format!("{name:?} and {:?} are on different devices", first.name)));
         }
         let device = comm_device(tensor.device())?;
-        Ok(Parameter::new(name, comm_dtype(*dtype)?, tensor.dims()).device(device))
-    };
-    variables.iter().map(parameter).collect()
+        parameters.push(Parameter::new(name, comm_dtype(*dtype)?, tensor.dims()).device(device));
+    }
+    Ok(parameters)
 }

@@ -29,6 +29,7 @@ pub fn cause(error: &Error) -> Option<&comm_api::Error> {
     }
 }
 
+/// The library's error inside `error`, or else a new `InvalidArgument` with its text.
 pub(crate) fn unwrap(error: &Error) -> comm_api::Error {
     let other = || comm_api::Error::new(ErrorKind::InvalidArgument, error);
     cause(error).cloned().unwrap_or_else(other)
@@ -43,7 +44,7 @@ pub(crate) fn at(path: &Path, cause: impl Display) -> Error {
     invalid(format!("{}: {cause}", path.display()))
 }
 
-/// Converts a result that is passed on whole, where `?` does not apply.
+/// Converts one of `comm-api`'s results into one of candle's, where `?` cannot be used.
 pub(crate) trait Wrap<T> {
     fn wrap(self) -> Result<T>;
 }

@@ -1,4 +1,5 @@
-//! The ways into and out of a tensor-parallel region, outside which all ranks compute the same values.
+//! The ways into and out of a tensor-parallel region, outside which all ranks compute the same
+//! values.
 
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
@@ -7,10 +8,12 @@ use comm_api::ReduceOp;
 use crate::Comm;
 use crate::storage::Output;
 
-/// Unlike the collectives', these gradients are of one loss, which every rank computes.
+/// The gradients of these calls assume that every rank computes the same loss. Those of the plain
+/// collectives are for the sum of all ranks' losses.
 impl Comm {
-    /// `input`, which is the same on all ranks, for each to use in its own way: Megatron's *f*. Its gradient is
-    /// the sum of the ranks'. Outside a graph it does nothing.
+    /// Returns `input`, which is the same on all ranks, for each rank to use in its own way. This
+    /// is Megatron's *f*. Its gradient is the sum of all ranks' gradients. Outside a graph it does
+    /// nothing.
     #[doc(alias = "copy_to_tensor_model_parallel_region")]
     pub fn copy_to(&self, input: &Tensor) -> Result<Tensor> {
         self.identity("copy_to", input, |comm, gradient| comm.all_reduce(gradient, ReduceOp::Sum))
@@ -27,12 +30,13 @@ impl Comm {
     #[doc(alias = "gather_from_tensor_model_parallel_region")]
     pub fn gather_from(&self, input: &Tensor, dim: impl Dim) -> Result<Tensor> {
         let (all, dim, sizes) = self.concatenated(input, dim)?;
-        let (start, length) = (sizes[..self.rank()].iter().sum(), sizes[self.rank()]);
+        let start = sizes[..self.rank()].iter().sum();
+        let length = sizes[self.rank()];
         all.with_gradient("gather_from", input, move |gradient| gradient.narrow(dim, start, length))
     }
 
-    /// `input`, with the collective `backward` applied to its gradient. A node of candle's graph owns its
-    /// storage, so in a graph this is a copy.
+    /// `input`, with the collective `backward` applied to its gradient. A node of candle's graph
+    /// owns its storage, so in a graph this is a copy.
     pub(crate) fn identity(
         &self,
         call: &'static str,

@@ -7,8 +7,8 @@ use crate::Comm;
 use crate::error::Wrap;
 use crate::storage::{Output, prepare, read, write};
 
-/// A message carries its dtype and shape. What arrives is outside any graph: a pipeline sends its gradients
-/// back itself.
+/// A message carries its dtype and shape. What arrives is outside any graph: a pipeline sends its
+/// gradients back itself.
 impl Comm {
     /// Sends `input` to `dst`. It may wait for the receive, so two ranks that both send first use
     /// [`start_send`](Self::start_send) or [`send_recv`](Self::send_recv).
@@ -27,14 +27,16 @@ impl Comm {
         Ok((self.received(tensor)?, sender))
     }
 
-    /// Overwrites a contiguous `out` with `src`'s next message. One that does not match waits for the next receive.
+    /// Overwrites a contiguous `out` with `src`'s next message. One that does not match waits for
+    /// the next receive.
     pub fn recv_in_place(&self, out: &Tensor, src: usize) -> Result<()> {
         write(out, |view| self.on(out.device()).recv(view, src).wrap())?
     }
 
     /// Receives a tensor of `input`'s dtype and shape from `src`, while it sends `input` to `dst`.
     pub fn send_recv(&self, src: usize, input: &Tensor, dst: usize) -> Result<Tensor> {
-        let (comm, sent) = (self.on(input.device()), prepare(input)?);
+        let comm = self.on(input.device());
+        let sent = prepare(input)?;
         let mut output = Output::zeros(input.dims(), input.dtype(), input.device())?;
         output.write(|out| read(&sent, |view| comm.send_recv(out, src, view, dst).wrap()))?;
         output.without_gradient("send_recv", input)

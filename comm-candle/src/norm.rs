@@ -8,14 +8,15 @@ use candle_core::{Result, Tensor};
 use comm_api::{Communicator, ErrorKind};
 
 use crate::Comm;
-use crate::error::{Wrap, invalid};
+use crate::error::invalid;
 use crate::storage::to_f64;
 
 /// What this rank holds of a parameter. Each [layer](crate::layers) lists its own.
 #[derive(Clone, Debug)]
 pub struct Shard {
     tensor: Tensor,
-    /// The rows that count here, since no earlier rank has them. `None` is all.
+    /// The rows that this rank counts in the norm, because no earlier rank has them. `None` means
+    /// all rows.
     counted: Option<Range<usize>>,
 }
 
@@ -27,7 +28,9 @@ impl Shard {
 
     /// A parameter that every rank of `comm` holds whole, with the same gradient.
     pub fn replicated(comm: &Comm, tensor: &Tensor) -> Self {
-        Self { tensor: tensor.clone(), counted: (comm.rank() > 0).then_some(0..0) }
+        // Only rank 0 counts it.
+        let counted = if comm.rank() == 0 { None } else { Some(0..0) };
+        Self { tensor: tensor.clone(), counted }
     }
 
     pub(crate) fn counting(tensor: &Tensor, rows: Range<usize>) -> Self {
@@ -40,14 +43,15 @@ impl Shard {
     }
 }
 
-/// The L2 norm of the whole model's gradient, of which each rank of `comm` holds `shards`. It is summed in f64,
-/// and is the same on all ranks: NaN or infinite, if any rank's gradients are.
+/// The L2 norm of the whole model's gradient, of which each rank of `comm` holds `shards`. It is
+/// summed in f64, and is the same on all ranks: NaN or infinite, if any rank's gradients are.
 pub fn grad_norm(comm: &Comm, grads: &GradStore, shards: &[Shard]) -> Result<f64> {
     Ok(squares(comm, grads, shards)?.iter().sum::<f64>().sqrt())
 }
 
-/// Scales the gradients down to a [norm](grad_norm) of `max_norm` if theirs is larger, and returns what it was.
-/// If it is NaN or infinite, every rank gets an error that names the ranks at fault, and no gradient changes.
+/// Scales the gradients down to a [norm](grad_norm) of `max_norm` if theirs is larger, and returns
+/// what it was. If it is NaN or infinite, every rank gets an error that names the ranks at fault,
+/// and no gradient changes.
 pub fn clip_grad_norm(
     comm: &Comm,
     grads: &mut GradStore,
@@ -63,16 +67,19 @@ pub fn clip_grad_norm(
         let error = comm_api::Error::new(ErrorKind::InvalidArgument, cause);
         return Err(error.with_ranks(at_fault).into());
     }
-    scale(grads, shards, norm, max_norm).map(|()| norm)
+    scale(grads, shards, norm, max_norm)?;
+    Ok(norm)
 }
 
 /// Each rank's sum of squares.
 fn squares(comm: &Comm, grads: &GradStore, shards: &[Shard]) -> Result<Vec<f64>> {
     let own = comm.or_refuse("grad_norm", own_squares(grads, shards))?;
     let mut all = vec![0.0; comm.size()];
-    comm.raw().all_gather_base(&mut all, &own).wrap().map(|()| all)
+    comm.raw().all_gather_base(&mut all, &own)?;
+    Ok(all)
 }
 
+/// The sum of the squares of the gradients that this rank counts.
 pub(crate) fn own_squares(grads: &GradStore, shards: &[Shard]) -> Result<f64> {
     let mut sums = Vec::new();
     for Shard { tensor, counted } in distinct(shards) {
@@ -81,28 +88,32 @@ pub(crate) fn own_squares(grads: &GradStore, shards: &[Shard]) -> Result<f64> {
         let all = squares.sum_all()?;
         sums.push(match counted {
             None => all,
-            // Times 0, the rows that count elsewhere add nothing but a NaN that only this rank may have.
+            // The rows that another rank counts are added times 0. That changes nothing, unless
+            // they hold a NaN that only this rank has.
             Some(rows) if rows.is_empty() => (all * 0.0)?,
             Some(rows) => (squares.narrow(0, rows.start, rows.len())?.sum_all()? + (all * 0.0)?)?,
         });
     }
-    // Only now is there a wait for a GPU.
+    // The sums are read only at the end, since reading one waits for the GPU.
     sums.iter().try_fold(0.0, |total, sum| Ok(total + sum.to_scalar::<f64>()?))
 }
 
 pub(crate) fn check_max_norm(max_norm: f64) -> Result<()> {
-    match max_norm >= 0.0 {
-        true => Ok(()),
-        false => Err(invalid(format!("max_norm is {max_norm}, not 0 or more"))),
+    if max_norm >= 0.0 {
+        Ok(())
+    } else {
+        Err(invalid(format!("max_norm is {max_norm}, not 0 or more")))
     }
 }
 
-/// A tied weight is listed by each layer that uses it, and has one gradient.
+/// The shards without repeats. A tied weight is listed by each layer that uses it, but has only one
+/// gradient.
 fn distinct(shards: &[Shard]) -> impl Iterator<Item = &Shard> {
     let mut seen = HashSet::new();
     shards.iter().filter(move |shard| seen.insert(shard.tensor.id()))
 }
 
+/// Scales the gradients down from `norm` to `max_norm`, if `norm` is larger.
 pub(crate) fn scale(
     grads: &mut GradStore,
     shards: &[Shard],

@@ -1,8 +1,9 @@
 //! Checks that all ranks are in the backward pass of the same forward call.
 //!
-//! candle orders a backward pass by walking the graph. So if one rank's loss is `a + b` and another's is `b + a`,
-//! their backward collectives come in different orders, and those of one shape would exchange the wrong
-//! gradients. Each forward call therefore takes a number, which the ranks compare before its backward collective.
+//! candle orders a backward pass by walking the graph. So if one rank's loss is `a + b` and
+//! another's is `b + a`, their backward collectives come in different orders, and those of one
+//! shape would exchange the wrong gradients. Each forward call therefore takes a number, which the
+//! ranks compare before its backward collective.
 
 use candle_core::Result;
 use comm_api::compose::next_serial;
@@ -28,7 +29,8 @@ impl ForwardCall {
         Ok(Self(bytes))
     }
 
-    /// The descriptions are in host memory, so on NCCL this does not wait for the GPU.
+    /// Fails unless every rank is in the backward pass of this same call. The descriptions are in
+    /// host memory, so on NCCL this does not wait for the GPU.
     pub fn check_pairing(&self, comm: &Comm) -> Result<()> {
         let mut all = vec![0u8; BYTES * comm.size()];
         comm.raw().labeled("backward pass").all_gather_base(&mut all, &self.0)?;

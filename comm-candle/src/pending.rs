@@ -12,8 +12,8 @@ use crate::storage::{Output, snapshot};
 
 type Finish<T> = Box<dyn Fn(comm_api::Tensor) -> Result<T> + Send>;
 
-/// A call that runs in the background. It is a future on any executor. Dropping it is as dropping a [`Work`]:
-/// a receive gives its message back, and any other call goes on.
+/// A call that runs in the background. It is a future on any executor. Dropping it is as dropping a
+/// [`Work`]: a receive gives its message back, and any other call goes on.
 #[must_use = "errors come from `wait`"]
 pub struct Pending<T> {
     work: Work<comm_api::Tensor>,
@@ -38,7 +38,8 @@ impl<T> Pending<T> {
         self.work.is_done()
     }
 
-    /// As [`Work::cancel`]: withdraws a receive that has matched no message, or else gives the call back.
+    /// As [`Work::cancel`]: withdraws a receive that has matched no message, or else gives the call
+    /// back.
     pub fn cancel(self) -> std::result::Result<(), Self> {
         let Self { work, finish } = self;
         work.cancel().map(drop).map_err(|work| Self { work, finish })
@@ -64,7 +65,8 @@ impl<T> fmt::Debug for Pending<T> {
 impl Comm {
     /// Starts an [`all_reduce`](Self::all_reduce), which has no gradient.
     pub fn start_all_reduce(&self, input: &Tensor, op: ReduceOp) -> Result<Pending<Tensor>> {
-        let (comm, input) = (self.on(input.device()), input.clone());
+        let comm = self.on(input.device());
+        let input = input.clone();
         let copy = self.or_refuse("all_reduce", snapshot(&comm, &input))?;
         Ok(Pending::new(comm.start_all_reduce(copy, op), move |sum| {
             Output::adopt(&comm, sum, input.device())?.without_gradient("start_all_reduce", &input)

@@ -1,7 +1,8 @@
 //! Runs micro-batches through stages on consecutive ranks, on a 1F1B schedule.
 //!
-//! A stage first runs one forward pass for each stage after it, and then alternates a forward and a backward pass.
-//! Its sends are started calls, so two neighbours that send to each other at once do not wait for each other.
+//! A stage first runs one forward pass for each stage after it, and then alternates a forward and a
+//! backward pass. Its sends are started calls, so two neighbours that send to each other at once do
+//! not wait for each other.
 
 use std::collections::VecDeque;
 
@@ -13,8 +14,9 @@ use crate::error::invalid;
 use crate::storage::to_f64;
 use crate::{Comm, Pending};
 
-/// A model whose stages are on consecutive ranks. A stage holds the activations of at most as many micro-batches as
-/// there are stages from it to the last. Shapes and dtypes come with the messages, and may differ in each.
+/// A model whose stages are on consecutive ranks. A stage holds the activations of at most as many
+/// micro-batches as there are stages from it to the last. Shapes and dtypes come with the messages,
+/// and may differ in each.
 ///
 /// ```
 /// # use candle_core::{DType, Module, Tensor};
@@ -59,8 +61,8 @@ struct InFlight {
 }
 
 impl Pipeline {
-    /// Makes rank `i` of `comm` stage `i`. Every rank must call it. The pipeline has a communicator of its own, so
-    /// its messages do not meet the program's.
+    /// Makes rank `i` of `comm` stage `i`. Every rank must call it. The pipeline has a communicator
+    /// of its own, so its messages do not meet the program's.
     pub fn new(comm: &Comm) -> Result<Self> {
         Ok(Self { comm: comm.over(&comm.raw().duplicate()?) })
     }
@@ -75,11 +77,12 @@ impl Pipeline {
         self.comm.rank() + 1 == self.comm.size()
     }
 
-    /// Runs `micro_batches` forward and backward through all stages. `stage` gets a micro-batch's index, and the
-    /// output of the stage before, if there is one. It returns its own output, or on the last stage a scalar loss.
+    /// Runs `micro_batches` forward and backward through all stages. `stage` gets a micro-batch's
+    /// index, and the output of the stage before, if there is one. It returns its own output, or on
+    /// the last stage a scalar loss.
     ///
-    /// If a stage fails, all others fail with `PeerLost` and its reason. The pipeline has then ended, and the
-    /// communicator that it was made from can make another.
+    /// If a stage fails, all others fail with `PeerLost` and its reason. The pipeline has then
+    /// ended, and the communicator that it was made from can make another.
     pub fn forward_backward(
         &self,
         micro_batches: usize,
@@ -121,25 +124,30 @@ impl Pipeline {
                 (&oldest.output / micro_batches as f64)?
             } else {
                 let gradient = self.comm.recv(self.comm.rank() + 1)?;
-                oldest.send.map(Pending::wait).transpose()?;
-                // candle's backward pass starts only from a scalar. This one gives the output that gradient.
+                wait_for(oldest.send)?;
+                // candle's backward pass can start only from a scalar. The derivative of this
+                // scalar with respect to the output is the received gradient.
                 (&oldest.output * gradient.to_device(oldest.output.device())?)?.sum_all()?
             };
             let mut own = variable_gradients(&objective)?;
             if let Some(input) = &oldest.input {
-                let gradient = own.remove(input).map_or_else(|| input.zeros_like(), Ok)?;
-                gradient_send.take().map(Pending::wait).transpose()?;
+                let gradient = match own.remove(input) {
+                    Some(gradient) => gradient,
+                    None => input.zeros_like()?,
+                };
+                wait_for(gradient_send.take())?;
                 gradient_send = Some(self.comm.start_send(&gradient, self.comm.rank() - 1)?);
             }
             grads.extend(own)?;
         }
-        gradient_send.map(Pending::wait).transpose()?;
+        wait_for(gradient_send)?;
 
         let mut loss = 0.0;
         for term in losses {
             loss += to_f64(&term)?.to_scalar::<f64>()? / micro_batches as f64;
         }
-        // Unlike a broadcast, this waits for every stage, so none applies a pass that another has failed.
+        // Only the last stage has a loss, but this is an all-reduce and not a broadcast. It waits
+        // for every stage, so no stage applies a pass that another has failed.
         self.comm.raw().all_reduce(&mut loss, ReduceOp::Sum)?;
         Ok(Pass { loss, grads })
     }
@@ -169,8 +177,14 @@ impl Pipeline {
     }
 }
 
-/// The gradients of `objective`'s variables, outside any graph. candle's own store also has gradients for constants,
-/// and its tensors keep the activations alive.
+fn wait_for(send: Option<Pending<()>>) -> Result<()> {
+    match send {
+        Some(send) => send.wait(),
+        None => Ok(()),
+    }
+}
+/// The gradients of `objective`'s variables, outside any graph. candle's own store also has
+/// gradients for constants, and its tensors keep the activations alive.
 fn variable_gradients(objective: &Tensor) -> Result<GradStore> {
     let mut all = objective.backward()?;
     let mut kept = GradStore::default();

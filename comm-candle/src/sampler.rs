@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use crate::Comm;
 use crate::error::invalid;
 
-/// Gives each rank its share of each batch. An epoch has every example exactly once, on exactly one rank, in an
-/// order that depends only on the seed and the epoch. So a batch is the same on any number of ranks.
+/// Gives each rank its share of each batch. An epoch has every example exactly once, on exactly one
+/// rank, in an order that depends only on the seed and the epoch. So a batch is the same on any
+/// number of ranks.
 ///
 /// ```
 /// # let comm = comm_candle::init()?;
@@ -45,14 +46,14 @@ pub struct Batch {
     pub examples: Vec<usize>,
     /// The number of examples on all ranks.
     pub total: usize,
-    /// The factor for this rank's mean loss, so that the average over the ranks is the whole batch's mean. It is 1
-    /// if the ranks have equal shares.
+    /// The factor for this rank's mean loss, so that the average over the ranks is the whole
+    /// batch's mean. It is 1 if the ranks have equal shares.
     pub weight: f64,
 }
 
 impl Sampler {
-    /// Batches have `batch_size` of the `examples` on all ranks together, and an epoch's last one has what is left.
-    /// It fails on all ranks unless they pass the same numbers.
+    /// Batches have `batch_size` of the `examples` on all ranks together, and an epoch's last one
+    /// has what is left. It fails on all ranks unless they pass the same numbers.
     pub fn new(comm: &Comm, examples: usize, batch_size: usize, seed: u64) -> Result<Self> {
         let numbers = format!("{examples} examples in batches of {batch_size}, with seed {seed}");
         comm.agree("Sampler::new", std::slice::from_ref(&numbers))?;
@@ -90,8 +91,9 @@ impl Sampler {
         self.position
     }
 
-    /// Goes on from `position`, which may be from another number of ranks or another batch size. It fails if the
-    /// seed or the number of examples was another, since some examples would then be repeated and some left out.
+    /// Goes on from `position`, which may be from another number of ranks or another batch size. It
+    /// fails if the seed or the number of examples was another, since some examples would then be
+    /// repeated and some left out.
     pub fn resume(&mut self, position: Position) -> Result<()> {
         let Position { examples, seed, .. } = self.position;
         if position.examples != examples || position.seed != seed || position.taken >= examples {
@@ -105,10 +107,11 @@ impl Sampler {
     }
 }
 
-/// The example at `place` in the order that `key` selects. Saved positions depend on it, so it must not change.
+/// The example at `place` in the order that `key` selects. Saved positions depend on it, so it must
+/// not change.
 ///
-/// A Feistel network permutes the numbers of some even number of bits, with no table. Applying it until the result
-/// is below `count` permutes those that are.
+/// A Feistel network permutes all numbers of some even number of bits, and needs no table. Applying
+/// it again and again until the result is below `count` gives a permutation of `0..count`.
 fn shuffled(place: usize, count: usize, key: u64) -> usize {
     // With fewer bits, eight rounds would favour some orders.
     let half_bits = (count.ilog2() / 2 + 1).max(4);
@@ -126,7 +129,8 @@ fn shuffled(place: usize, count: usize, key: u64) -> usize {
     }
 }
 
-/// Spreads each bit of `value` over all bits of the result. The shifts and factors are MurmurHash3's.
+/// Spreads each bit of `value` over all bits of the result. The shifts and factors are
+/// MurmurHash3's.
 fn mix(mut value: u64) -> u64 {
     for factor in [0xff51_afd7_ed55_8ccd, 0xc4ce_b9fe_1a85_ec53] {
         value = (value ^ (value >> 33)).wrapping_mul(factor);

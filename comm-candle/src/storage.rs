@@ -14,7 +14,8 @@ use comm_api::{AnyCommunicator, View, ViewMut};
 use crate::Comm;
 use crate::error::{Wrap, invalid};
 
-/// Calls the macro `$with` on the dtypes that both libraries have, whose names are the same in both.
+/// Calls the macro `$with` on the dtypes that both libraries have, whose names are the same in
+/// both.
 macro_rules! dtypes {
     ($with:ident) => {
         $with!(U8, U32, I16, I32, I64, BF16, F16, F32, F64, F8E4M3)
@@ -61,7 +62,8 @@ pub(crate) fn no_such_storage() -> candle_core::Error {
     invalid("the tensor's storage does not hold its elements in a dtype that can be sent")
 }
 
-/// candle's own conversion of E4M3 to f64 recurses without end.
+/// Converts `tensor` to f64. E4M3 goes through f32, because candle's direct conversion recurses
+/// without end.
 pub(crate) fn to_f64(tensor: &Tensor) -> Result<Tensor> {
     match tensor.dtype() {
         DType::F8E4M3 => tensor.to_dtype(DType::F32)?.to_dtype(DType::F64),
@@ -74,7 +76,8 @@ pub(crate) fn at_least_f32(dtype: DType) -> DType {
     if dtype == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
-/// `tensor` outside any graph, and copied if it is not contiguous. Fails if it cannot be a buffer.
+/// Returns `tensor` detached from its graph, and copied if it is not contiguous. Fails if its dtype
+/// or device cannot be sent.
 pub(crate) fn prepare(tensor: &Tensor) -> Result<Tensor> {
     comm_dtype(tensor.dtype())?;
     comm_device(tensor.device())?;
@@ -125,7 +128,8 @@ fn write_host<T>(
     dtypes!(view)
 }
 
-/// Has `call` overwrite `tensor`. The outer error is one that kept `call` from being made.
+/// Lets `call` overwrite `tensor`. The outer error means that `call` could not be made, and the
+/// inner one is `call`'s own.
 pub(crate) fn write(
     tensor: &Tensor,
     call: impl FnOnce(&mut ViewMut<'_>) -> Result<()>,
@@ -145,7 +149,9 @@ struct Overwrite<F> {
 
 impl<F: FnOnce(&mut ViewMut<'_>) -> Result<()>> Overwrite<F> {
     fn run(&self, view: &mut ViewMut<'_>) -> Result<()> {
-        self.result.set(self.call.take().map_or(Ok(()), |call| call(view)));
+        if let Some(call) = self.call.take() {
+            self.result.set(call(view));
+        }
         Ok(())
     }
 }
@@ -174,8 +180,8 @@ pub(crate) fn snapshot(comm: &AnyCommunicator, tensor: &Tensor) -> Result<comm_a
     })
 }
 
-/// Copies `ranges` of elements from `input` into a contiguous `out`. Between GPU tensors it is queued on their
-/// stream, and does not pass through the host.
+/// Copies `ranges` of elements from `input` into a contiguous `out`. Between GPU tensors it is
+/// queued on their stream, and does not pass through the host.
 pub(crate) fn copy(comm: &Comm, out: &Tensor, input: &Tensor, ranges: &[CopyRange]) -> Result<()> {
     let device = if out.device().is_cpu() { input.device() } else { out.device() };
     let comm = comm.on(device);
@@ -219,13 +225,15 @@ impl Output {
         Ok(copy)
     }
 
-    /// Takes over a result that `comm` has allocated. candle cannot adopt a GPU's memory, so that is copied.
+    /// Takes over a result that `comm` has allocated. candle cannot adopt a GPU's memory, so that
+    /// is copied.
     pub fn adopt(
         comm: &AnyCommunicator,
         result: comm_api::Tensor,
         device: &Device,
     ) -> Result<Self> {
-        let (dtype, dims) = (candle_dtype(result.dtype())?, result.shape().to_vec());
+        let dtype = candle_dtype(result.dtype())?;
+        let dims = result.shape().to_vec();
         if device.is_cpu() {
             macro_rules! take {
                 ($($name:ident),*) => { match dtype {

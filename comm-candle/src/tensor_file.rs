@@ -64,7 +64,7 @@ impl Reader {
     }
 }
 
-/// What tells a whole file from one that is cut, damaged or another.
+/// A file's length and checksum, which show whether it has been cut, damaged or replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Digest {
     pub bytes: u64,
@@ -117,7 +117,8 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    /// The tensors are aligned if `entries` has those of the widest dtypes first.
+    /// Creates the file, and writes its header. For the tensors to be aligned, `entries` must list
+    /// the widest dtypes first.
     pub fn create(path: &Path, entries: impl IntoIterator<Item = Entry>) -> Result<Self> {
         let mut tensors = Vec::new();
         let mut end = 0;

@@ -1,8 +1,9 @@
 //! Moves the gradients and weights of several variables in one collective.
 //!
-//! A bucket is a matrix with one row for each rank. Row `r` has rank `r`'s share of each of the bucket's variables,
-//! padded to the longest share of that variable. So a reduce-scatter gives a rank its shares of the gradients, and
-//! an all-gather of the rows gives it all the weights. The matrix exists only during those calls.
+//! A bucket is a matrix with one row for each rank. Row `r` has rank `r`'s share of each of the
+//! bucket's variables, padded to the longest share of that variable. So a reduce-scatter gives a
+//! rank its shares of the gradients, and an all-gather of the rows gives it all the weights. The
+//! matrix exists only during those calls.
 
 use std::collections::HashMap;
 
@@ -12,14 +13,14 @@ use comm_api::ReduceOp;
 use comm_api::compose::CopyRange;
 use comm_api::parallel::shares;
 
-use super::Parameter;
+use super::parameter::Parameter;
 use crate::Comm;
 use crate::storage::copy;
 
 /// The most elements in a bucket, unless one variable has more.
 const CAPACITY: usize = 1 << 20;
 
-/// It has at least one member, and all have one dtype.
+/// Some variables that travel together. There is at least one, and all have the same dtype.
 #[derive(Debug, Default)]
 pub(super) struct Bucket {
     members: Vec<Member>,
@@ -36,7 +37,8 @@ struct Member {
 }
 
 impl Bucket {
-    /// Packs the parameters that `is_included` accepts, given their index. It must answer alike on all ranks.
+    /// Packs into buckets the parameters whose index `is_included` accepts. That function must give
+    /// the same answers on all ranks.
     pub fn pack(
         comm: &Comm,
         parameters: &[Parameter],
@@ -103,7 +105,8 @@ impl Bucket {
         Ok(matrix)
     }
 
-    /// Overwrites the variables with the ranks' new shares. `update` gives this rank's, or `None` if it is empty.
+    /// Overwrites the variables with all ranks' new shares. `update` computes this rank's share of
+    /// a parameter, or returns `None` if that share is empty.
     pub fn gather(
         &self,
         comm: &Comm,

@@ -1,7 +1,8 @@
 //! AdamW whose gradients and state are split among the ranks.
 //!
-//! Every rank holds the whole model, and is in charge of an even share of each variable's elements. `parameter`
-//! has the state and the arithmetic of a share, and `bucket` moves shares between the ranks.
+//! Every rank holds the whole model, and is in charge of an even share of each variable's elements.
+//! `parameter` has the state and the arithmetic of a share, and `bucket` moves shares between the
+//! ranks.
 
 mod bucket;
 mod parameter;
@@ -20,10 +21,10 @@ use crate::error::invalid;
 use crate::norm::check_max_norm;
 use crate::variables::{Variables, has_gradient};
 
-/// Data parallelism with AdamW, where each rank keeps only its share of the summed gradients and of the moments, as
-/// in ZeRO's second stage. It takes the place of both [`DataParallel`](crate::DataParallel) and candle's `AdamW`,
-/// and gives the same weights. For bf16 and f16 variables, the gradients, moments and a master copy of the weights
-/// are f32.
+/// Data parallelism with AdamW, where each rank keeps only its share of the summed gradients and of
+/// the moments, as in ZeRO's second stage. It takes the place of both
+/// [`DataParallel`](crate::DataParallel) and candle's `AdamW`, and gives the same weights. For bf16
+/// and f16 variables, the gradients, moments and a master copy of the weights are f32.
 ///
 /// ```
 /// # use candle_core::{DType, Module, Tensor};
@@ -46,7 +47,7 @@ use crate::variables::{Variables, has_gradient};
 pub struct ShardedAdamW {
     pub(crate) comm: Comm,
     variables: Variables,
-    /// One for each variable, trained or not, by name.
+    /// One entry for each variable, trained or not, sorted by name.
     pub(crate) parameters: Vec<Parameter>,
     groups: Vec<ParamsAdamW>,
     pub(crate) steps: u64,
@@ -55,14 +56,15 @@ pub struct ShardedAdamW {
 }
 
 impl ShardedAdamW {
-    /// Trains every float variable with `params`. It overwrites all ranks' variables with rank 0's, so call it once
-    /// the model has made them all. If they differ in name, dtype or shape, it fails on all and changes nothing.
+    /// Trains every float variable with `params`. It overwrites all ranks' variables with rank 0's,
+    /// so call it once the model has made them all. If they differ in name, dtype or shape, it
+    /// fails on all and changes nothing.
     pub fn new(comm: &Comm, variables: &VarMap, params: ParamsAdamW) -> Result<Self> {
         Self::with_groups(comm, variables, vec![params], |_| Some(0))
     }
 
-    /// As [`new`](Self::new), where `group_of` takes a float variable's name to its index in `groups`. A variable
-    /// for which it gives `None` is frozen, and has no state.
+    /// As [`new`](Self::new), with several groups of settings. `group_of` maps a float variable's
+    /// name to an index in `groups`. If it returns `None`, the variable is frozen and has no state.
     pub fn with_groups(
         comm: &Comm,
         variables: &VarMap,
@@ -81,16 +83,17 @@ impl ShardedAdamW {
         Ok(Self { comm: comm.clone(), variables, parameters, groups, steps: 0, is_torn: false })
     }
 
-    /// Averages `grads` over the ranks, and adds this rank's share to the gradients of the next [`step`](Self::step).
-    /// All ranks must call it equally often. A gradient that a rank lacks counts as zeros, so a rank with no data
-    /// passes `GradStore::default()`. A gradient that does not fit its variable is an error on all ranks that changes
-    /// nothing. A later failure discards the earlier batches' gradients too.
+    /// Averages `grads` over the ranks, and adds this rank's share to the gradients of the next
+    /// [`step`](Self::step). All ranks must call it equally often. A gradient that a rank lacks
+    /// counts as zeros, so a rank with no data passes `GradStore::default()`. A gradient that does
+    /// not fit its variable is an error on all ranks that changes nothing. A later failure discards
+    /// the earlier batches' gradients too.
     pub fn accumulate(&mut self, grads: &GradStore) -> Result<()> {
         let mut used = self.comm.or_refuse("ShardedAdamW::accumulate", self.used(grads))?;
         self.comm.raw().all_reduce(&mut used, ReduceOp::BitOr)?;
         for bucket in Bucket::pack(&self.comm, &self.parameters, |index| used[index]) {
             if let Err(error) = bucket.reduce(&self.comm, &mut self.parameters, grads) {
-                // The sums would have this batch for only some of the variables.
+                // Otherwise the sums would include this batch for only some of the variables.
                 self.discard();
                 return Err(error);
             }
@@ -106,8 +109,8 @@ impl ShardedAdamW {
         self.parameters.iter().map(is_used).collect()
     }
 
-    /// The L2 norm of the accumulated gradients, summed in f64. It is the same on all ranks, and may be NaN or
-    /// infinite. Every rank must call it.
+    /// The L2 norm of the accumulated gradients, summed in f64. It is the same on all ranks, and
+    /// may be NaN or infinite. Every rank must call it.
     pub fn grad_norm(&self) -> Result<f64> {
         Ok(self.squares()?.iter().sum::<f64>().sqrt())
     }
@@ -121,9 +124,10 @@ impl ShardedAdamW {
         Ok(sums)
     }
 
-    /// Scales the accumulated gradients down to a [norm](Self::grad_norm) of `max_norm` if theirs is larger, and
-    /// returns what it was. A NaN or an infinity is an error on every rank that names its variable, and nothing
-    /// changes. To skip such a step, call [`discard`](Self::discard).
+    /// Scales the accumulated gradients down to a [norm](Self::grad_norm) of `max_norm` if theirs
+    /// is larger, and returns what it was. A NaN or an infinity is an error on every rank that
+    /// names its variable, and nothing changes. To skip such a step, call
+    /// [`discard`](Self::discard).
     pub fn clip_grad_norm(&mut self, max_norm: f64) -> Result<f64> {
         self.comm.or_refuse("ShardedAdamW::clip_grad_norm", check_max_norm(max_norm))?;
         let squares = self.squares()?;
@@ -141,8 +145,8 @@ impl ShardedAdamW {
         Ok(norm)
     }
 
-    /// Multiplies the accumulated gradients by `factor`, as for a loss scale or a norm that spans a pipeline's
-    /// stages. Every rank must pass the same factor, but none waits for another.
+    /// Multiplies the accumulated gradients by `factor`, as for a loss scale or a norm that spans a
+    /// pipeline's stages. Every rank must pass the same factor, but none waits for another.
     pub fn scale_grads(&mut self, factor: f64) -> Result<()> {
         for state in self.parameters.iter_mut().filter_map(|it| it.state.as_mut()) {
             if let Some(gradient) = &mut state.gradient {
@@ -159,8 +163,8 @@ impl ShardedAdamW {
         }
     }
 
-    /// Applies the accumulated gradients and forgets them. Every rank then has the same new weights. A variable that
-    /// has had a gradient on no rank is left alone.
+    /// Applies the accumulated gradients and forgets them. Every rank then has the same new
+    /// weights. A variable that has had a gradient on no rank is left alone.
     pub fn step(&mut self) -> Result<()> {
         let ready = self.check_whole().and_then(|()| check_groups(&self.groups));
         self.comm.together("ShardedAdamW::step", ready)?;
@@ -176,7 +180,8 @@ impl ShardedAdamW {
         Ok(())
     }
 
-    /// Runs `loss`'s backward pass, and then [`accumulate`](Self::accumulate) and [`step`](Self::step).
+    /// Runs `loss`'s backward pass, and then [`accumulate`](Self::accumulate) and
+    /// [`step`](Self::step).
     pub fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
         let grads = self.comm.or_refuse("ShardedAdamW::backward_step", loss.backward())?;
         self.accumulate(&grads)?;
@@ -189,7 +194,7 @@ impl ShardedAdamW {
         self.steps
     }
 
-    /// Each group's settings, for a schedule to change alike on all ranks.
+    /// Each group's settings, for a schedule to change. All ranks must make the same changes.
     pub fn groups_mut(&mut self) -> &mut [ParamsAdamW] {
         &mut self.groups
     }
@@ -201,6 +206,7 @@ impl ShardedAdamW {
         }
     }
 
+    /// Fails if a step or a load has been left half done, or if the model has changed.
     pub(crate) fn check_whole(&self) -> Result<()> {
         if self.is_torn {
             return Err(invalid("an earlier step or load has failed halfway: load a checkpoint"));
@@ -209,6 +215,7 @@ impl ShardedAdamW {
     }
 }
 
+/// Makes a parameter of each variable. `groups` is the number of groups.
 fn parameters(
     comm: &Comm,
     variables: &Variables,
@@ -224,11 +231,14 @@ fn parameters(
             return Err(invalid(format!("{name:?} and {:?} are on different devices", first.name)));
         }
         let group = if variable.dtype().is_float() { group_of(name) } else { None };
-        if let Some(group) = group.filter(|&group| group >= groups) {
+        if let Some(group) = group
+            && group >= groups
+        {
             return Err(invalid(format!("{name:?} is in group {group}, but there are {groups}")));
         }
-        // A tied weight may have several names, and is updated under the first.
-        let group = group.filter(|_| trained.insert(variable.id()));
+        // A tied weight may have several names, and is updated only under the first.
+        let is_trained_here = group.is_some() && trained.insert(variable.id());
+        let group = if is_trained_here { group } else { None };
         parameters.push(Parameter::new(comm, name, variable, group)?);
     }
     if trained.is_empty() {

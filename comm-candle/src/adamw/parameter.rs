@@ -15,12 +15,13 @@ pub(crate) struct Parameter {
     /// This rank's share of the variable's elements.
     pub own: Range<usize>,
     /// `None` if the variable is not trained.
-    pub state: Option<State>,
+    pub state: Option<AdamWState>,
 }
 
-/// Each tensor is flat, has an element for each of [`Parameter::own`], and is f32 or f64.
+/// AdamW's state for this rank's share of a variable. Each tensor is flat, has one element for each
+/// of [`Parameter::own`], and is f32 or f64.
 #[derive(Debug)]
-pub(crate) struct State {
+pub(crate) struct AdamWState {
     pub group: usize,
     pub first_moment: Tensor,
     pub second_moment: Tensor,
@@ -38,12 +39,12 @@ impl Parameter {
         let zeros = || Tensor::zeros(own.len(), dtype, variable.device());
         let state = match group {
             None => None,
-            Some(group) => Some(State {
+            Some(group) => Some(AdamWState {
                 group,
                 first_moment: zeros()?,
                 second_moment: zeros()?,
-                // The first update fills it from the weights.
-                master: (dtype != variable.dtype()).then(zeros).transpose()?,
+                // The first update fills the master copy from the weights.
+                master: if dtype == variable.dtype() { None } else { Some(zeros()?) },
                 gradient: None,
             }),
         };
@@ -63,27 +64,31 @@ impl Parameter {
         self.state.as_ref()?.gradient.as_ref()
     }
 
-    /// The sum of the squares of this rank's share of the gradient, as an f64 on the variable's device.
+    /// The sum of the squares of this rank's share of the gradient, as an f64 on the variable's
+    /// device.
     pub fn squares(&self) -> Result<Tensor> {
-        match self.gradient().filter(|_| !self.own.is_empty()) {
-            Some(gradient) => to_f64(gradient)?.sqr()?.sum_all(),
-            None => Tensor::zeros((), DType::F64, self.variable.device()),
+        match self.gradient() {
+            Some(gradient) if !self.own.is_empty() => to_f64(gradient)?.sqr()?.sum_all(),
+            _ => Tensor::zeros((), DType::F64, self.variable.device()),
         }
     }
 
-    /// Takes the gradient into the state as step number `step`, counted from 1. Returns this rank's share of the
-    /// new weights, unless there was no gradient or the share is empty. The variable itself does not change.
+    /// Applies AdamW's update number `step`, counted from 1, to the state, and consumes the
+    /// gradient. Returns this rank's share of the new weights, or `None` if there was no gradient
+    /// or the share is empty. The variable itself does not change.
     pub fn update(&mut self, groups: &[ParamsAdamW], step: u64) -> Result<Option<Tensor>> {
         let rounded = self.weights(&self.own)?;
         let Some(state) = &mut self.state else { return Ok(None) };
-        let Some(gradient) = state.gradient.take().filter(|_| !self.own.is_empty()) else {
+        let Some(gradient) = state.gradient.take() else { return Ok(None) };
+        if self.own.is_empty() {
             return Ok(None);
-        };
+        }
         let ParamsAdamW { lr, beta1, beta2, eps, weight_decay } = groups[state.group];
 
         let weights = match &state.master {
             None => rounded,
-            // Where the program has set the variable since the last step, its value replaces the master's.
+            // Where the program has set the variable since the last step, its value replaces the
+            // master's.
             Some(master) => {
                 let is_current = master.to_dtype(rounded.dtype())?.eq(&rounded)?;
                 is_current.where_cond(master, &rounded.to_dtype(master.dtype())?)?

@@ -1,8 +1,9 @@
 //! The saves in a folder, and how one appears or disappears in a single step.
 //!
-//! The saves are the folders `save-1`, `save-2` and so on. Each is written as a draft, `save-N.TOKEN.partial`, and
-//! renamed once all of it is on the disk. An old one becomes a draft again before its files are deleted. So
-//! whatever has a save's name is whole, and whatever is left by a killed job is a draft.
+//! The saves are the folders `save-1`, `save-2` and so on. Each is written as a draft,
+//! `save-N.TOKEN.partial`, and renamed once all of it is on the disk. An old one becomes a draft
+//! again before its files are deleted. So whatever has a save's name is whole, and whatever is left
+//! by a killed job is a draft.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -61,7 +62,7 @@ impl Folder {
         fs::read(&path).map_err(|error| at(&path, error))
     }
 
-    /// Makes `draft`, whose ranks have all written their files, the save `number`.
+    /// Turns `draft` into the save `number`. Every rank must have written its file there.
     pub fn commit(&self, draft: &Path, number: u64, index: &Index) -> Result<()> {
         for (rank, digest) in index.files.iter().enumerate() {
             digest.check_length(&file_path(draft, rank)).map_err(|error| {
@@ -94,7 +95,8 @@ impl Folder {
     }
 }
 
-/// Only a name that [`Folder::save`] gives has a number, so that a user's copy such as `save-007` is left alone.
+/// The number of the save called `name`. It must be exactly a name that [`Folder::save`] gives, so
+/// that a user's copy such as `save-007` is left alone.
 fn save_number(name: &str) -> Option<u64> {
     let digits = name.strip_prefix("save-")?;
     digits.parse().ok().filter(|number: &u64| *number > 0 && number.to_string() == digits)
@@ -108,14 +110,15 @@ fn draft_number(name: &str) -> Option<u64> {
 fn final_name(name: &str) -> Option<&str> {
     let (name, token) = name.strip_suffix(".partial")?.rsplit_once('.')?;
     let is_token = token.len() == 16 && token.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_token.then_some(name)
+    if is_token { Some(name) } else { None }
 }
 
 fn draft_of(path: &Path, token: u64) -> PathBuf {
     path.with_added_extension(format!("{token:016x}.partial"))
 }
 
-/// Has `write` fill a draft, and renames that to `path`. Drafts of `path` that killed jobs have left are deleted.
+/// Has `write` fill a draft, and renames that to `path`. Drafts of `path` that killed jobs have
+/// left are deleted.
 pub(super) fn replace_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let path = std::path::absolute(path).map_err(|error| at(path, error))?;
     let (Some(parent), Some(own_name)) = (path.parent(), path.file_name()) else {
@@ -125,7 +128,7 @@ pub(super) fn replace_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>)
     let replaced = write(&draft).and_then(|()| rename(&draft, &path));
     for name in Folder(parent.to_owned()).names().unwrap_or_default() {
         if final_name(&name).is_some_and(|name| own_name == name) {
-            // One that stays costs only room.
+            // A draft that cannot be deleted only wastes space.
             _ = fs::remove_file(parent.join(name));
         }
     }
@@ -136,7 +139,10 @@ pub(super) fn replace_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>)
 fn rename(from: &Path, to: &Path) -> Result<()> {
     let renamed = || {
         fs::rename(from, to)?;
-        std::path::absolute(to)?.parent().map_or(Ok(()), sync_folder)
+        match std::path::absolute(to)?.parent() {
+            Some(folder) => sync_folder(folder),
+            None => Ok(()),
+        }
     };
     renamed().map_err(|error| at(to, error))
 }

@@ -1,8 +1,9 @@
-//! Format 1 of a save: a folder with `index.json` and one safetensors file for each rank that saved.
+//! Format 1 of a save: a folder with `index.json` and one safetensors file for each rank that
+//! saved.
 //!
-//! A variable's elements, in row-major order, are cut into one share for each file. The shares are even, and the
-//! first ones have one more element if they do not divide. File `r` has share `r` of each of the variable's
-//! [parts](Part), as a flat tensor called `PART/NAME`.
+//! A variable's elements, in row-major order, are cut into one share for each file. The shares are
+//! even, and the first ones have one more element if they do not divide. File `r` has share `r` of
+//! each of the variable's [parts](Part), as a flat tensor called `PART/NAME`.
 //!
 //! Users keep saves, so every later version must read this format.
 
@@ -28,17 +29,17 @@ pub(super) struct Index {
     /// What the program has saved with the model.
     pub extra: Value,
     pub files: Vec<Digest>,
-    /// They are sorted by name.
+    /// The model's variables, sorted by name.
     pub variables: Vec<Variable>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Variable {
     pub name: String,
-    /// Its name in safetensors.
+    /// The dtype, as safetensors names it.
     dtype: safetensors::Dtype,
     pub shape: Vec<usize>,
-    /// Whether it has the optimizer's parts.
+    /// True if the save also has the optimizer's state for this variable.
     trained: bool,
 }
 
@@ -70,7 +71,8 @@ impl Index {
             return Err(at(&path, "it lists no files"));
         }
         for Variable { name, shape, .. } in &index.variables {
-            // The start is the widest element's size, so that no count of bytes overflows later.
+            // The product starts at 8, the size of the widest element, so that no count of bytes
+            // can overflow later.
             if shape.iter().try_fold(8usize, |bytes, &length| bytes.checked_mul(length)).is_none() {
                 return Err(at(&path, format!("{name:?} has the impossible shape {shape:?}")));
             }
@@ -119,7 +121,8 @@ impl Variable {
         Ok(if part == Part::Weight { dtype } else { at_least_f32(dtype) })
     }
 
-    /// The elements that file `file` of `files` has. The format fixes this, however ranks share work out.
+    /// The elements that are stored in file number `file`, out of `files`. This is part of the
+    /// format, and must not change if ranks come to share work differently.
     pub fn share(&self, file: usize, files: usize) -> Range<usize> {
         let start = |file: usize| file * (self.count() / files) + file.min(self.count() % files);
         start(file)..start(file + 1)

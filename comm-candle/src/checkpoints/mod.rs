@@ -1,7 +1,8 @@
 //! Saves a training run, and resumes it on any number of ranks.
 //!
-//! `index` defines the format, `shares` reads and writes the tensors, and `folder` makes a save whole or absent.
-//! This file orders the ranks. Each stage of a save or a load ends with all ranks learning whether all succeeded.
+//! `index` defines the format, `shares` reads and writes the tensors, and `folder` makes a save
+//! whole or absent. This file orders the ranks. Each stage of a save or a load ends with all ranks
+//! learning whether all succeeded.
 
 mod folder;
 mod index;
@@ -26,8 +27,12 @@ use crate::{Comm, ShardedAdamW};
 const SAVE: &str = "Checkpoints::save";
 const LOAD: &str = "Checkpoints::load";
 
-/// A folder of saves of one training run, which all its ranks can reach. A save has the weights, the optimizer's
-/// state and step, and a value of the program's own. It is whole or absent, whenever a rank is killed.
+/// What rank 0 broadcasts in place of a save's number if there is no save. Saves count from 1.
+const NO_SAVE: u64 = 0;
+
+/// A folder of saves of one training run, which all its ranks can reach. A save has the weights,
+/// the optimizer's state and step, and a value of the program's own. It is whole or absent,
+/// whenever a rank is killed.
 ///
 /// ```
 /// # use candle_core::DType;
@@ -65,16 +70,19 @@ impl Checkpoints {
         Self { folder: Folder(folder.into()), keep: 2, latest: None }
     }
 
-    /// How many saves to keep, at least 1. Older ones are deleted once a new one is whole. The default is 2.
+    /// How many saves to keep, at least 1. Older ones are deleted once a new one is whole. The
+    /// default is 2.
     #[must_use]
     pub fn keep(self, saves: usize) -> Self {
         Self { keep: saves.max(1), ..self }
     }
 
-    /// Has each rank write its share of `optimizer`'s variables and state, with rank 0's `extra`, which is small.
-    /// Call it between steps. It fails on all ranks if it fails on any, and the earlier saves stay.
+    /// Saves `optimizer`'s variables and state, of which each rank writes its share. Rank 0's
+    /// `extra`, a small value of the program's, is saved too. Call it between steps. If it fails on
+    /// any rank it fails on all, and the earlier saves stay.
     ///
-    /// It refuses a folder whose latest save this run has neither loaded nor written, since that is another run's.
+    /// It refuses a folder whose latest save this run has neither loaded nor written, since that is
+    /// another run's.
     pub fn save<T>(&mut self, optimizer: &ShardedAdamW, extra: &T) -> Result<()>
     where
         T: Serialize + DeserializeOwned,
@@ -87,8 +95,9 @@ impl Checkpoints {
 
         let draft = self.folder.draft(number, token);
         if let Err(error) = self.write(optimizer, &draft, number, extra) {
-            // A full disk gets its room back. No other rank may do this, since it can fail while rank 0 is still
-            // making the draft a save. What cannot be deleted now goes with the next save.
+            // Delete the draft, so that a full disk gets its space back. Only rank 0 may do this,
+            // since another rank can fail while rank 0 is still committing the draft. Whatever is
+            // left is deleted by the next save.
             if comm.rank() == 0 {
                 _ = fs::remove_dir_all(&draft);
             }
@@ -98,7 +107,7 @@ impl Checkpoints {
         on_rank_0(comm, SAVE, || self.folder.prune(self.keep))
     }
 
-    /// Returns `extra` as JSON.
+    /// Checks that a save can be made now, and returns `extra` as JSON.
     fn check_savable<T>(&self, optimizer: &ShardedAdamW, extra: &T) -> Result<Value>
     where
         T: Serialize + DeserializeOwned,
@@ -116,7 +125,8 @@ impl Checkpoints {
             let cause = "it is another run's: load it first, or save to another folder";
             return Err(at(&self.folder.save(found), cause));
         }
-        // JSON has no NaN, for one. It is better to learn that now than when the run must resume.
+        // Some values, such as NaN, do not survive JSON. It is better to find that out now than
+        // when the run must resume.
         let unfit = |error| invalid(format!("the extra value cannot be kept as JSON: {error}"));
         let json = serde_json::to_value(extra).map_err(unfit)?;
         T::deserialize(&json).map_err(unfit)?;
@@ -148,15 +158,16 @@ impl Checkpoints {
         on_rank_0(comm, SAVE, || self.folder.commit(draft, number, &index))
     }
 
-    /// Overwrites `optimizer`'s variables, state and step with the latest save's, and returns its extra value. If
-    /// there is no save, it returns `None`. The groups' settings, such as the learning rate, stay the program's.
+    /// Overwrites `optimizer`'s variables, state and step with the latest save's, and returns its
+    /// extra value. If there is no save, it returns `None`. The groups' settings, such as the
+    /// learning rate, stay the program's.
     ///
-    /// If a file is missing, cut, damaged or from another save, or the model differs, it fails on all ranks and
-    /// changes nothing. It never goes back to an earlier save by itself: move the latest away for that.
+    /// If a file is missing, cut, damaged or from another save, or the model differs, it fails on
+    /// all ranks and changes nothing. It never goes back to an earlier save by itself: move the
+    /// latest away for that.
     pub fn load<T: DeserializeOwned>(&mut self, optimizer: &mut ShardedAdamW) -> Result<Option<T>> {
         let comm = &optimizer.comm.labeled(LOAD);
-        // No save has the number 0.
-        let mut number = 0;
+        let mut number = NO_SAVE;
         let mut bytes = Vec::new();
         on_rank_0(comm, LOAD, || {
             if let Some(latest) = self.folder.latest()? {
@@ -166,7 +177,7 @@ impl Checkpoints {
             Ok(())
         })?;
         comm.raw().broadcast(&mut number, 0)?;
-        if number == 0 {
+        if number == NO_SAVE {
             return Ok(None);
         }
         comm.raw().broadcast_vec(&mut bytes, 0)?;
@@ -184,7 +195,7 @@ impl Checkpoints {
         optimizer.is_torn = true;
         optimizer.discard();
         comm.together(LOAD, files.load(comm, &optimizer.parameters))?;
-        // Unlike a gather, these broadcasts need no memory.
+        // Each rank broadcasts its share into place. Unlike a gather, that needs no extra memory.
         for parameter in &optimizer.parameters {
             let shares = comm_api::parallel::shares(comm.raw(), parameter.variable.elem_count());
             for (rank, share) in shares.iter().enumerate().filter(|(_, share)| !share.is_empty()) {
@@ -197,8 +208,9 @@ impl Checkpoints {
         Ok(Some(extra))
     }
 
-    /// Writes the latest save's weights to `path` as one ordinary safetensors file, with the variables' names, shapes
-    /// and dtypes. The file appears only once it is whole. Call it on one rank, or in a program with no model.
+    /// Writes the latest save's weights to `path` as one ordinary safetensors file, with the
+    /// variables' names, shapes and dtypes. The file appears only once it is whole. Call it on one
+    /// rank, or in a program with no model.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let number = self.folder.latest()?.ok_or_else(|| at(&self.folder.0, "it has no save"))?;
@@ -211,7 +223,7 @@ impl Checkpoints {
     }
 }
 
-/// Has rank 0 do `work`, whose failure is every rank's.
+/// Runs `work` on rank 0 only. If it fails, every rank gets an error.
 fn on_rank_0(comm: &Comm, call: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
     comm.together(call, if comm.rank() == 0 { work() } else { Ok(()) })
 }

@@ -15,7 +15,7 @@ use crate::error::at;
 use crate::storage::{Output, copy};
 use crate::tensor_file::{Digest, Entry, Reader, Writer};
 
-/// The most elements that are on their way at once.
+/// The most elements that are held in a temporary buffer at once.
 const CHUNK: usize = 1 << 18;
 
 fn chunks(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
@@ -60,7 +60,7 @@ impl<'a> Files<'a> {
         Self { folder, index, open: HashMap::new() }
     }
 
-    /// Reads the files `range` through, and fails unless they are as they were saved.
+    /// Reads the files whose numbers are in `range`, and fails unless their checksums are right.
     pub fn check(&self, range: Range<usize>) -> Result<()> {
         for file in range {
             self.index.files[file].check(&file_path(self.folder, file))?;
@@ -68,7 +68,8 @@ impl<'a> Files<'a> {
         Ok(())
     }
 
-    /// Overwrites this rank's shares of the weights and of the state. The index must fit `parameters`.
+    /// Overwrites this rank's shares of the weights and of the state. The index must fit
+    /// `parameters`.
     pub fn load(&mut self, comm: &Comm, parameters: &[Parameter]) -> Result<()> {
         for (parameter, variable) in parameters.iter().zip(&self.index.variables) {
             for (part, tensor) in Part::all_of(parameter)? {
@@ -105,7 +106,8 @@ impl<'a> Files<'a> {
         Ok(())
     }
 
-    /// Gives `take` the elements `wanted` of a variable's `part`, in order, from whichever files have them.
+    /// Gives `take` the elements `wanted` of a variable's `part`, in order, from whichever files
+    /// have them.
     fn read(
         &mut self,
         variable: &Variable,

@@ -7,13 +7,14 @@ use candle_nn::Linear;
 use comm_api::ReduceOp;
 
 use super::linear::read;
-use super::partition::{Part, Partition};
+use super::partition::{Part, Partition, Split};
 use crate::error::invalid;
 use crate::storage::{at_least_f32, to_f64};
 use crate::{Checkpoint, Comm, Shard};
 
-/// An embedding of which each rank has some tokens. Its `forward` takes the same ids on all ranks, and gives all
-/// the same vectors. It also serves as a language model's head, tied or not.
+/// An embedding whose tokens are split among the ranks. Its `forward` takes the same ids on every
+/// rank, and returns the same vectors on every rank. It can also serve as a language model's head,
+/// tied or not.
 #[derive(Clone, Debug)]
 pub struct VocabParallelEmbedding {
     comm: Comm,
@@ -39,7 +40,8 @@ impl VocabParallelEmbedding {
     }
 
     fn of(comm: Comm, part: Result<Part>) -> Result<Self> {
-        let (partition, part) = Partition::agree(&comm, "VocabParallelEmbedding", part, 0, false)?;
+        let (partition, part) =
+            Partition::agree(&comm, "VocabParallelEmbedding", part, Split::Rows)?;
         Ok(Self { comm, weight: part.weight, partition })
     }
 
@@ -54,19 +56,24 @@ impl VocabParallelEmbedding {
         Linear::new(self.weight.clone(), None).forward(&self.comm.copy_to(hidden)?)
     }
 
-    /// The ids, as u32, of the greatest of all ranks' [`logits`](Self::logits) along the last dimension. Only each
-    /// rank's best is sent. As in torch, the first of equals wins, and NaN is the greatest.
+    /// The ids, as u32, of the greatest of all ranks' [`logits`](Self::logits) along the last
+    /// dimension. Only each rank's best is sent. As in torch, the first of equals wins, and NaN is
+    /// the greatest.
     pub fn argmax(&self, logits: &Tensor) -> Result<Tensor> {
         let own = self.comm.or_refuse("argmax", self.best(&logits.detach()))?;
         let all = self.comm.all_gather_stack(&own)?.to_vec3::<f64>()?;
         self.comm.synchronize()?;
+        // For each rank and row, `all` has the greatest value and its id.
         let winner = |row: usize| {
-            let ranks = all.iter().map(|rows| (rows[row][0], rows[row][1]));
-            let best = ranks.reduce(|best, next| match best.0.is_nan() || best.0 >= next.0 {
-                true => best,
-                false => next,
-            });
-            best.map_or(0, |(_, id)| id as u32)
+            let mut best = &all[0][row];
+            for of_rank in &all[1..] {
+                let next = &of_rank[row];
+                let stays_best = best[0].is_nan() || best[0] >= next[0];
+                if !stays_best {
+                    best = next;
+                }
+            }
+            best[1] as u32
         };
         let ids = (0..own.dim(0)?).map(winner).collect();
         Tensor::from_vec(ids, &logits.dims()[..logits.rank() - 1], logits.device())
@@ -76,7 +83,7 @@ impl VocabParallelEmbedding {
     fn best(&self, logits: &Tensor) -> Result<Tensor> {
         let Range { start, end } = self.partition.own;
         let rows = self.rows(logits)?;
-        // A row's greatest, or NaN: 0 is added unless the row has one.
+        // `nans` is NaN for a row that has one, and otherwise 0. Adding it makes NaN the greatest.
         let is_nan = rows.ne(&rows)?;
         let nans = is_nan.where_cond(&rows, &rows.zeros_like()?)?.sum_keepdim(D::Minus1)?;
         let greatest = (rows.max_keepdim(D::Minus1)? + nans)?;
@@ -89,16 +96,18 @@ impl VocabParallelEmbedding {
         Tensor::cat(&[to_f64(&greatest)?, to_f64(&first)?], 1)
     }
 
-    /// The cross-entropy of each of `targets`, in their shape, from this rank's [`logits`](Self::logits). The
-    /// targets and the result are the same on all ranks. Take its `mean_all`, or weigh it to leave tokens out.
+    /// The cross-entropy of each of `targets`, in their shape, from this rank's
+    /// [`logits`](Self::logits). The targets and the result are the same on all ranks. Take its
+    /// `mean_all`, or weigh it to leave tokens out.
     ///
-    /// Only three numbers for each target are sent, so no rank holds the whole vocabulary's logits. The result is
-    /// f32, or f64 for f64 logits.
+    /// Only three numbers for each target are sent, so no rank holds the whole vocabulary's logits.
+    /// The result is f32, or f64 for f64 logits.
     #[doc(alias = "vocab_parallel_cross_entropy")]
     pub fn cross_entropy(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
         const CALL: &str = "cross_entropy";
         let rows = self.comm.or_refuse(CALL, self.rows_for(logits, targets))?;
-        // Any shift gives the same loss and gradient. This one keeps the exponentials finite.
+        // Subtracting any value from a row leaves the loss and the gradient unchanged. Subtracting
+        // the greatest keeps the exponentials finite.
         let greatest = self.comm.or_refuse(CALL, rows.detach().max_keepdim(1))?;
         let greatest = self.comm.all_reduce(&greatest, ReduceOp::Max)?;
 
@@ -138,6 +147,7 @@ impl VocabParallelEmbedding {
         logits.reshape(((), end - start))
     }
 
+    /// Finds which of `ids` are this rank's tokens, and their rows in its weight.
     fn places(&self, ids: &Tensor) -> Result<Places> {
         let Partition { own, total, .. } = &self.partition;
         if !ids.dtype().is_int() {

@@ -6,14 +6,15 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::Linear;
 use comm_api::ReduceOp;
 
-use super::partition::{Part, Partition};
+use super::partition::{Part, Partition, Split};
 use crate::{Checkpoint, Comm, Shard};
 
-/// A linear layer of which each rank has some output features. Its input is the same on all ranks, and its output
-/// is this rank's features. Only its backward pass communicates.
+/// A linear layer of which each rank has some output features. Its input is the same on all ranks,
+/// and its output is this rank's features. Only its backward pass communicates.
 ///
-/// Neighbouring ranks may hold the same features, as they do a [shared key-value head](super::Heads). The
-/// gradient of those weights is summed over them, so their copies stay equal.
+/// Neighbouring ranks may hold the same features, as they do a [shared key-value
+/// head](super::Heads). The gradient of those weights is summed over them, so their copies stay
+/// equal.
 #[derive(Clone, Debug)]
 pub struct ColumnParallelLinear {
     comm: Comm,
@@ -38,7 +39,8 @@ impl ColumnParallelLinear {
     }
 
     fn of(comm: Comm, part: Result<Part>) -> Result<Self> {
-        let (partition, part) = Partition::agree(&comm, "ColumnParallelLinear", part, 0, true)?;
+        let (partition, part) =
+            Partition::agree(&comm, "ColumnParallelLinear", part, Split::OverlappingRows)?;
         Ok(Self { comm, own: Linear::new(part.weight, part.bias), partition })
     }
 
@@ -49,7 +51,8 @@ impl ColumnParallelLinear {
         tensors.map(|tensor| Shard::counting(tensor, counted.clone())).collect()
     }
 
-    /// `parameter`, whose gradient gains what other ranks have for the same rows.
+    /// Returns `parameter`, joined to the graph so that its gradient is summed with other ranks'
+    /// gradients for the same rows.
     fn shared(&self, parameter: &Tensor) -> Result<Tensor> {
         let Partition { own, total, .. } = self.partition.clone();
         self.comm.identity("ColumnParallelLinear", parameter, move |comm, gradient| {
@@ -71,8 +74,8 @@ impl Module for ColumnParallelLinear {
     }
 }
 
-/// A linear layer of which each rank has some input features. Its input is this rank's features, as a
-/// [`ColumnParallelLinear`] gives them, and an all-reduce makes its output the same on all ranks.
+/// A linear layer of which each rank has some input features. Its input is this rank's features, as
+/// a [`ColumnParallelLinear`] gives them, and an all-reduce makes its output the same on all ranks.
 #[derive(Clone, Debug)]
 pub struct RowParallelLinear {
     comm: Comm,
@@ -97,7 +100,7 @@ impl RowParallelLinear {
     }
 
     fn of(comm: Comm, part: Result<Part>) -> Result<Self> {
-        let (_, part) = Partition::agree(&comm, "RowParallelLinear", part, 1, false)?;
+        let (_, part) = Partition::agree(&comm, "RowParallelLinear", part, Split::Columns)?;
         Ok(Self { comm, own: Linear::new(part.weight, None), bias: part.bias })
     }
 
@@ -112,22 +115,25 @@ impl Module for RowParallelLinear {
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let partial = self.comm.or_refuse("RowParallelLinear", self.own.forward(input))?;
         let sum = self.comm.reduce_from(&partial)?;
-        self.bias.iter().try_fold(sum, |sum, bias| sum.broadcast_add(bias))
+        match &self.bias {
+            Some(bias) => sum.broadcast_add(bias),
+            None => Ok(sum),
+        }
     }
 }
 
-/// The part `range` along `dim` of a layer's weight, and the bias of its rows.
+/// Reads the part `range` along `dim` of a layer's weight, and the bias for the rows that it has.
 pub(super) fn read(from: &Checkpoint, name: &str, dim: usize, range: Range<usize>) -> Result<Part> {
-    let (weight, bias) = (format!("{name}.weight"), format!("{name}.bias"));
-    let bias = from.contains(&bias).then(|| match dim {
-        0 => from.narrow(&bias, 0, range.clone()),
-        _ => from.get(&bias),
-    });
-    let total = from.shape(&weight)?.get(dim).copied();
-    Ok(Part {
-        weight: from.narrow(&weight, dim, range.clone())?,
-        bias: bias.transpose()?,
-        range,
-        total,
-    })
+    let weight_name = format!("{name}.weight");
+    let bias_name = format!("{name}.bias");
+    let total = from.shape(&weight_name)?.get(dim).copied();
+    let weight = from.narrow(&weight_name, dim, range.clone())?;
+    let bias = if !from.contains(&bias_name) {
+        None
+    } else if dim == 0 {
+        Some(from.narrow(&bias_name, 0, range.clone())?)
+    } else {
+        Some(from.get(&bias_name)?)
+    };
+    Ok(Part { weight, bias, range, total })
 }

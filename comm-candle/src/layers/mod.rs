@@ -1,8 +1,9 @@
 //! Layers whose weights are split among the ranks, as in Megatron.
 //!
-//! Every rank must make each layer, and they check that their parts cover it. A layer's `load` reads this rank's
-//! part from a [`Checkpoint`](crate::Checkpoint), and labels its calls with its name. Its `new` takes the part as
-//! tensors, which for training are `Var`s'.
+//! Every rank must make each layer, and the ranks then check that their parts cover it. A layer's
+//! `load` reads this rank's part from a [`Checkpoint`](crate::Checkpoint), and labels the layer's
+//! calls with its name. Its `new` takes the part as tensors, which must come from `Var`s if the
+//! layer is to be trained.
 //!
 //! ```
 //! use candle_core::{Module, Result, Tensor};

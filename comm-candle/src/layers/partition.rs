@@ -8,13 +8,23 @@ use comm_api::Communicator;
 use crate::Comm;
 use crate::error::invalid;
 
+/// How a weight is split among the ranks.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Split {
+    Rows,
+    /// By rows, of which neighbouring ranks may both hold some.
+    OverlappingRows,
+    Columns,
+}
+
+/// This rank's rows or columns, and how they relate to the other ranks'.
 #[derive(Clone, Debug)]
 pub(super) struct Partition {
     pub own: Range<usize>,
     pub total: usize,
-    /// How many of the first of `own` the rank before holds too.
+    /// How many rows at the start of `own` are also held by the previous rank.
     pub repeated: usize,
-    /// Whether any two ranks hold the same.
+    /// True if any row is held by two ranks.
     pub overlaps: bool,
 }
 
@@ -23,14 +33,15 @@ pub(super) struct Part {
     pub weight: Tensor,
     pub bias: Option<Tensor>,
     pub range: Range<usize>,
-    /// The whole's length, where a checkpoint tells it.
+    /// The length of the whole weight along the split dimension, if a checkpoint has given it.
     pub total: Option<usize>,
 }
 
 impl Part {
-    /// `dim` is the weight's dimension that is split.
+    /// Checks that the weight and the bias fit the range. `dim` is the dimension that is split.
     fn check(self, dim: usize) -> Result<Self> {
-        let (weight, range) = (self.weight.dims(), &self.range);
+        let weight = self.weight.dims();
+        let range = &self.range;
         if range.is_empty() {
             return Err(invalid(format!("its part {range:?} is empty: use fewer ranks")));
         }
@@ -40,12 +51,15 @@ impl Part {
                 "the part {range:?} needs a matrix with {length} along dim {dim}, not shape {weight:?}"
             )));
         }
-        match self.bias.as_ref().map(Tensor::dims).filter(|bias| *bias != &weight[..1]) {
-            Some(bias) => Err(invalid(format!(
+        if let Some(bias) = &self.bias
+            && bias.dims() != &weight[..1]
+        {
+            let bias = bias.dims();
+            return Err(invalid(format!(
                 "a bias of shape {bias:?} does not fit a weight of {weight:?}"
-            ))),
-            None => Ok(self),
+            )));
         }
+        Ok(self)
     }
 }
 
@@ -55,9 +69,10 @@ impl Partition {
         comm: &Comm,
         layer: &str,
         part: Result<Part>,
-        dim: usize,
-        may_overlap: bool,
+        split: Split,
     ) -> Result<(Self, Part)> {
+        let dim = if split == Split::Columns { 1 } else { 0 };
+        let may_overlap = split == Split::OverlappingRows;
         let part = comm.or_refuse(layer, part.and_then(|part| part.check(dim)))?;
         let own = [part.range.start, part.range.end, part.total.unwrap_or(0)];
         let mut all = vec![0; 3 * comm.size()];
@@ -69,7 +84,7 @@ impl Partition {
         let overlaps = pairs().any(|(a, b)| b.start < a.end);
         let in_order = pairs().all(|(a, b)| (a.start..=a.end).contains(&b.start) && a.end <= b.end);
         let covered = ranges[0].start == 0 && ranges[comm.size() - 1].end == total;
-        if !in_order || !covered || overlaps && !may_overlap {
+        if !in_order || !covered || (overlaps && !may_overlap) {
             let once = if may_overlap { "" } else { " once" };
             return Err(invalid(format!(
                 "the ranks' parts {ranges:?} of a {layer} do not cover 0..{total}{once}, in order"
