@@ -28,4 +28,6 @@
 //! ```
 
 pub use comm_core::BufferInfo;
-pub use comm_core::communicator::{CopyRange, add_into, copy_ranges, next_serial, refuse};
+pub use comm_core::communicator::{
+    CopyRange, add_into, convert_range, copy_ranges, next_serial, refuse,
+};

@@ -1,19 +1,22 @@
 //! Runs ranks as threads of this process.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{OnceLock, mpsc};
+use std::sync::{Mutex, OnceLock};
 
 use comm_core::backend::Backend;
+use comm_core::base::{Settings, lock};
 use comm_core::communicator::{Handle, Sealed};
+#[cfg(feature = "nccl")]
+use comm_nccl::ThreadWorld;
 
 use crate::{AnyCommunicator, BackendKind, Config, Error, ErrorKind};
 
-/// Runs `body` on `ranks` threads, each with its end of one communicator, and returns their results
-/// in rank order.
+/// Runs `body` on `ranks` threads, each with its end of one communicator, and returns their results in
+/// rank order.
 ///
-/// If ranks fail, it returns the first failure, not the `PeerLost` that it caused in the others. If
-/// one panics, the panic goes on here once the rest have ended. A started send or collective that
-/// has failed with nothing waiting for it is a failure too.
+/// If ranks fail, it returns the first failure, not the `PeerLost` that it caused in the others. If one
+/// panics, the panic goes on here once the rest have ended. A started send or collective that has failed with nothing
+/// waiting for it is a failure too.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -33,96 +36,167 @@ pub fn launch<T: Send, E: From<Error> + Send>(
 }
 
 /// As [`launch`], with options.
+///
+/// With [`Config::backend`] set to NCCL, rank `r` gets the GPU `cuda:r`, so that one process can drive all its
+/// GPUs. That needs the `nccl` feature. There is no fallback, and `COMM_BACKEND` is not read.
+///
+/// ```no_run
+/// # use comm_api::{BackendKind, Config, prelude::*};
+/// comm_api::launch_with(Config::new().backend(BackendKind::Nccl), 4, |comm| {
+///     let mut data = Tensor::from_vec(vec![1f32; 8], &[8])?.to_device(comm.device())?;
+///     comm.all_reduce(&mut data, ReduceOp::Sum)?;
+///     data.to_vec::<f32>()
+/// })?;
+/// # comm_api::Result::Ok(())
+/// ```
 pub fn launch_with<T: Send, E: From<Error> + Send>(
     config: Config,
     ranks: usize,
     body: impl Fn(AnyCommunicator) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, E> {
-    // `COMM_BACKEND` chooses the backend of a job of processes, so it is not read here.
-    if let Some(other) = config.backend
-        && other != BackendKind::Local
-    {
-        let cause = format!("`launch` runs threads on the local backend; for {other}, use `init`");
-        return Err(Error::new(ErrorKind::Unsupported, cause).into());
-    }
     let settings = config.settings()?;
     let backends = comm_local::threads(ranks)?;
+    let gpus = prepare_gpus(&config, ranks, &settings)?;
+    let launch = Launch { settings, gpus, endings: Mutex::default(), unseen: OnceLock::new() };
 
-    let (sender, endings) = mpsc::channel();
-    let unseen_failure = OnceLock::new();
-    let run_rank = |backend: Box<dyn Backend>| {
-        let rank = backend.rank();
-        let world = Handle::world(backend, rank, settings.clone());
-        let run_body = || body(AnyCommunicator::from_handle(world.clone()?));
-        let outcome = catch_unwind(AssertUnwindSafe(run_body));
-        let has_succeeded = matches!(outcome, Ok(Ok(_)));
-        let member = world.as_ref().ok().map(Handle::member);
-        let lost_a_peer = member.as_ref().is_none_or(|member| member.has_lost_a_peer());
-        // The ending is sent before the rank leaves, so it arrives ahead of the failures that it
-        // causes.
-        _ = sender.send(Ending { rank, outcome, lost_a_peer });
-        if let Some(member) = member {
-            member.leave(has_succeeded);
-            if let Some(error) = member.unseen_failure() {
-                _ = unseen_failure.set(error);
-            }
-        }
-    };
-    run_on_threads(backends, &run_rank).map_err(|cause| {
-        Error::launch(format!("cannot start a rank: {cause}")).with_source(cause)
-    })?;
-
-    let results = results_or_first_failure(endings.try_iter().collect())?;
-    match unseen_failure.into_inner() {
-        Some(error) => Err(error.into()),
-        None => Ok(results),
-    }
-}
-
-/// How one rank's `body` ended.
-struct Ending<T, E> {
-    rank: usize,
-    /// What `body` returned, or its panic.
-    outcome: std::thread::Result<Result<T, E>>,
-    /// True if the rank had lost a peer, so that its failure is probably the result of another's.
-    lost_a_peer: bool,
-}
-
-/// Calls `run_rank` with each backend on a thread of its own, and waits for them all.
-fn run_on_threads(
-    backends: Vec<Box<dyn Backend>>,
-    run_rank: &(impl Fn(Box<dyn Backend>) + Sync),
-) -> std::io::Result<()> {
-    std::thread::scope(|scope| {
+    let spawned = std::thread::scope(|scope| -> std::io::Result<()> {
         for backend in backends {
             let thread = std::thread::Builder::new().name(format!("rank {}", backend.rank()));
-            thread.spawn_scoped(scope, move || run_rank(backend))?;
+            thread.spawn_scoped(scope, || launch.run_rank(backend, &body))?;
         }
         Ok(())
-    })
+    });
+    if let Err(cause) = spawned {
+        return Err(Error::launch(format!("cannot start a rank: {cause}"))
+            .with_source(cause)
+            .into());
+    }
+    launch.into_results()
 }
 
-/// Returns the ranks' values in rank order, or the failure that caused the others. If a rank
-/// panicked, the panic goes on here. `endings` is in the order in which the ranks ended.
-fn results_or_first_failure<T, E>(mut endings: Vec<Ending<T, E>>) -> Result<Vec<T>, E> {
-    // The sort is stable. It puts the ranks that failed on their own before those that lost a peer.
-    endings.sort_by_key(|ending| ending.lost_a_peer);
-    let mut results = Vec::new();
-    let mut failure = None;
-    for Ending { rank, outcome, lost_a_peer } in endings {
-        match outcome {
-            Ok(Ok(value)) => results.push((rank, value)),
-            Ok(Err(error)) => {
-                failure.get_or_insert(error);
-            }
-            // This rank probably unwrapped a `PeerLost`. Its panic must not hide the cause.
-            Err(_) if lost_a_peer && failure.is_some() => {}
-            Err(panic) => resume_unwind(panic),
+/// The GPUs for the ranks, if `config` asks for NCCL.
+fn prepare_gpus(
+    config: &Config,
+    ranks: usize,
+    settings: &Settings,
+) -> Result<Option<ThreadWorld>, Error> {
+    match (config.backend, config.device) {
+        (None | Some(BackendKind::Local), _) => Ok(None),
+        (Some(BackendKind::Nccl), None) => ThreadWorld::prepare(ranks, settings).map(Some),
+        (Some(BackendKind::Nccl), Some(device)) => Err(Error::invalid(format!(
+            "`Config::device` is {device}, but `launch_with` on NCCL gives each rank a GPU of its own: \
+             choose those with CUDA_VISIBLE_DEVICES"
+        ))),
+        (Some(other), _) => {
+            let cause = format!(
+                "`launch` runs threads on the local backend or NCCL; for {other}, use `init`"
+            );
+            Err(Error::new(ErrorKind::Unsupported, cause))
         }
     }
-    if let Some(error) = failure {
-        return Err(error);
+}
+
+/// What the threads of one launch share.
+struct Launch<T, E> {
+    settings: Settings,
+    gpus: Option<ThreadWorld>,
+    /// In the order in which the ranks ended.
+    endings: Mutex<Vec<Ending<T, E>>>,
+    /// The first failure that no call has returned.
+    unseen: OnceLock<Error>,
+}
+
+/// How one rank's body ended.
+struct Ending<T, E> {
+    rank: usize,
+    /// The outer error is a panic.
+    outcome: std::thread::Result<Result<T, E>>,
+    /// If so, its failure may be only a consequence of another rank's.
+    has_lost_a_peer: bool,
+}
+
+impl<T, E: From<Error>> Launch<T, E> {
+    fn join(&self, local: Box<dyn Backend>) -> Result<Handle, Error> {
+        let rank = local.rank();
+        let backend = match &self.gpus {
+            Some(gpus) => gpus.join(local, &self.settings)?,
+            None => local,
+        };
+        Handle::world(backend, rank, self.settings.clone())
     }
-    results.sort_by_key(|(rank, _)| *rank);
-    Ok(results.into_iter().map(|(_, value)| value).collect())
+
+    fn run_rank(&self, local: Box<dyn Backend>, body: impl Fn(AnyCommunicator) -> Result<T, E>) {
+        let rank = local.rank();
+        let world = match self.join(local) {
+            Ok(world) => world,
+            Err(error) => {
+                let has_lost_a_peer = error.kind() == ErrorKind::PeerLost;
+                lock(&self.endings).push(Ending {
+                    rank,
+                    outcome: Ok(Err(error.into())),
+                    has_lost_a_peer,
+                });
+                return;
+            }
+        };
+        let member = world.member();
+        let outcome =
+            catch_unwind(AssertUnwindSafe(|| body(AnyCommunicator::from_handle(world.clone()))));
+        let is_success = matches!(outcome, Ok(Ok(_)));
+        lock(&self.endings).push(Ending {
+            rank,
+            outcome,
+            has_lost_a_peer: member.has_lost_a_peer(),
+        });
+
+        member.leave(is_success);
+        let failed_on_gpu = self.gpus.as_ref().and_then(|gpus| gpus.take_untold_failure(rank));
+        if let Some(error) = member.unseen_failure().or(failed_on_gpu) {
+            _ = self.unseen.set(error);
+        }
+    }
+
+    /// The ranks' results in rank order, or else the failure that caused the others.
+    fn into_results(self) -> Result<Vec<T>, E> {
+        let mut endings = std::mem::take(&mut *lock(&self.endings));
+        endings.sort_by_key(|ending| ending.has_lost_a_peer);
+        let mut results = Vec::new();
+        let mut failure = None;
+        for ending in endings {
+            match ending.outcome {
+                Ok(Ok(value)) => results.push((ending.rank, value)),
+                Ok(Err(error)) => failure = failure.or(Some(error)),
+                // A rank that unwraps a `PeerLost` panics, and that must not hide the cause.
+                Err(_) if ending.has_lost_a_peer && failure.is_some() => {}
+                Err(panic) => resume_unwind(panic),
+            }
+        }
+        if let Some(error) = failure {
+            return Err(error);
+        }
+        if let Some(error) = self.unseen.into_inner() {
+            return Err(error.into());
+        }
+        results.sort_by_key(|(rank, _)| *rank);
+        Ok(results.into_iter().map(|(_, value)| value).collect())
+    }
+}
+
+/// Stands in for NCCL's in a program that is built without it.
+#[cfg(not(feature = "nccl"))]
+enum ThreadWorld {}
+
+#[cfg(not(feature = "nccl"))]
+impl ThreadWorld {
+    fn prepare(_: usize, _: &Settings) -> Result<Self, Error> {
+        Err(Error::new(ErrorKind::Unsupported, "NCCL needs comm-api's `nccl` feature"))
+    }
+
+    fn join(&self, _: Box<dyn Backend>, _: &Settings) -> Result<Box<dyn Backend>, Error> {
+        match *self {}
+    }
+
+    fn take_untold_failure(&self, _: usize) -> Option<Error> {
+        match *self {}
+    }
 }

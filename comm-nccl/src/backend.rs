@@ -4,24 +4,28 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use comm_core::backend::{
-    Backend, Buffers, Call, Monitor, Pattern, Subgroup, Timestamp, Transport, Verdict,
-    gather_records,
+    Backend, Buffers, Call, DeviceCall, DeviceSupport, Monitor, Pattern, Subgroup, Timestamp,
+    Transport, Verdict, gather_records,
 };
 use comm_core::base::{Settings, hash_bytes};
 use comm_core::gpu::{DeviceSpans, DeviceStream, Gpu, WorkLog};
 use comm_core::wait::{ExitReason, Wait};
 use comm_core::{BackendKind, Device, Result};
 
+use crate::abilities::Abilities;
 use crate::host_staging::HostStaging;
 use crate::library::{Nccl, ResultCode};
 use crate::messages::Messages;
 use crate::order::{Order, Slot};
-use crate::patterns::{self, Position};
+use crate::patterns::Position;
 use crate::probe::{Probe, SHARING_ADVICE};
+use crate::queuer::Queuer;
+use crate::start::Invitation;
 use crate::watched::{Group, Watched};
-use crate::{consent, start, sys};
+use crate::{consent, route, start, sys};
 
-/// The longest part of a collective on host memory that goes over the control link, and not over NCCL.
+/// A collective on host memory uses the control link only if no rank's part is longer than this. A longer one
+/// goes over NCCL.
 const CONTROL_BYTES: usize = 64 << 10;
 
 struct NcclBackend {
@@ -35,14 +39,14 @@ struct NcclBackend {
     check: bool,
 }
 
-/// What a group is started with, besides its ranks.
+/// What a new group takes over from its parent, or a world from the job's settings.
 struct Origin {
     nccl: &'static Nccl,
     gpu: &'static Gpu,
-    id: [u8; 128],
+    abilities: Abilities,
     check: bool,
     grace: Option<Duration>,
-    /// Any group but a world is given its world's order.
+    /// The world's order of launches, or `None` if the new group is the world.
     order: Option<Arc<Order>>,
 }
 
@@ -62,29 +66,32 @@ pub fn connect(
     settings: &Settings,
     wait: &Wait<'_>,
 ) -> Result<Box<dyn Backend>> {
-    let (nccl, gpu) = (probe.nccl, probe.gpu);
-    let rank = host.backend.rank();
-    let size = host.backend.size();
-    let reduces_fp8 = nccl.version >= sys::FP8_VERSION && gpu.capability()? >= 90;
-    let has_fp8 = !gather_records(&mut *host.backend, &[reduces_fp8.into()], wait)?.contains(&0);
-    let position = Position { rank, size, newer: nccl.newer.is_some(), has_fp8 };
-    let origin =
-        Origin { nccl, gpu, id, check: settings.check, grace: settings.gpu_grace, order: None };
-    NcclBackend::start(origin, position, host, wait)
+    let Probe { nccl, gpu, .. } = *probe;
+    let origin = Origin {
+        nccl,
+        gpu,
+        abilities: Abilities::agree(nccl, gpu, &mut *host.backend, wait)?,
+        check: settings.check,
+        grace: settings.gpu_grace,
+        order: None,
+    };
+    NcclBackend::start(origin, id, host, wait)
 }
 
 impl NcclBackend {
-    /// Joins a group whose ranks have their host channel.
+    /// Joins the group of the ranks of `host`, which were all given `id`.
     fn start(
         origin: Origin,
-        position: Position,
+        id: [u8; 128],
         host: HostChannel,
         wait: &Wait<'_>,
     ) -> Result<Box<dyn Backend>> {
-        let Origin { nccl, gpu, id, check, grace, order } = origin;
+        let Origin { nccl, gpu, abilities, check, grace, order } = origin;
         let HostChannel { backend: host, is_control_link } = host;
-        let (peers, place) = (host.monitor(), (id, position.rank, position.size));
-        let raw = start::join((nccl, gpu), place, &*peers, wait).map_err(|error| {
+        let position = Position { rank: host.rank(), size: host.size(), abilities };
+        let peers = host.monitor();
+        let invitation = Invitation { nccl, gpu, id, rank: position.rank, size: position.size };
+        let raw = start::join(invitation, &*peers, wait).map_err(|error| {
             // The peers that are still inside NCCL look only for this kind of exit.
             peers.fail(&ExitReason { aborts_work: true, ..ExitReason::of(&error) });
             match ResultCode::of(&error) {
@@ -101,38 +108,42 @@ impl NcclBackend {
             grace,
         };
         let comm = Watched::new(gpu, raw, peers, order.unwrap_or_else(Order::new), group)?;
-        let staging = is_control_link.then(|| HostStaging::new(comm.clone(), position)).transpose();
-        let staging = staging.map_err(|error| comm.abort_with(error))?;
+        let mut staging = None;
+        if is_control_link {
+            let made = HostStaging::new(comm.clone(), position);
+            staging = Some(made.map_err(|error| comm.abort_with(error))?);
+        }
         Ok(Box::new(Self { nccl, comm, host, staging, position, check }))
     }
 
-    /// The agreement round alone.
+    /// Compares the ranks' fingerprints of `call`, and moves no data.
     fn agree(&mut self, call: &Call<'_>, wait: &Wait<'_>) -> Result<Verdict> {
         self.host.collective(&Call { pattern: Pattern::Barrier, ..*call }, Buffers::default(), wait)
     }
 
-    /// Waits for the place of a collective that every rank has entered. Unchecked ranks may not have, and
-    /// must keep to one order by themselves.
+    /// Waits for a collective's place in the order of launches. With checks on, every rank has entered it by
+    /// now. With checks off the ranks do not agree on a place, and the program must keep to one order itself.
     fn take_turn(&mut self, wait: &Wait<'_>) -> Result<Slot> {
         let order = &self.comm.order;
         let is_world = self.comm.group.is_world;
         let mut slot = if is_world && self.check { order.of_world() } else { order.propose() };
         if !is_world && self.check && self.position.size > 1 {
-            let own = slot.timestamp().map(u64::to_le_bytes);
-            let all = gather_records(&mut *self.host, own.as_flattened(), wait)?;
-            let proposals = all
-                .as_chunks::<8>()
-                .0
-                .as_chunks()
-                .0
-                .iter()
-                .map(|words| words.map(u64::from_le_bytes));
-            slot.commit(proposals.fold(Timestamp::default(), Timestamp::max));
+            slot.commit(self.latest_proposal(slot.timestamp(), wait)?);
         }
         if !slot.is_due() {
             self.comm.until(wait, &[], || Ok(slot.is_due()))?;
         }
         Ok(slot)
+    }
+
+    /// The latest of the timestamps that the ranks propose.
+    fn latest_proposal(&mut self, own: Timestamp, wait: &Wait<'_>) -> Result<Timestamp> {
+        let records =
+            gather_records(&mut *self.host, own.map(u64::to_le_bytes).as_flattened(), wait)?;
+        let (words, _) = records.as_chunks::<8>();
+        let (proposals, _) = words.as_chunks::<3>();
+        let proposals = proposals.iter().map(|proposal| proposal.map(u64::from_le_bytes));
+        Ok(proposals.fold(own, Timestamp::max))
     }
 }
 
@@ -166,20 +177,23 @@ impl Backend for NcclBackend {
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
         self.comm.check_usable()?;
         let is_long = longest_part(call.pattern, &buffers) > CONTROL_BYTES.min(call.chunk_limit);
-        if !(self.staging.is_some() && is_long) {
+        if self.staging.is_none() || !is_long {
             return self.host.collective(call, buffers, wait);
-        } else if self.agree(call, wait)? == Verdict::Differ {
+        }
+        if self.agree(call, wait)? == Verdict::Differ {
             return Ok(Verdict::Differ);
         }
         let _turn = self.take_turn(wait)?;
-        self.staging
-            .as_mut()
-            .map_or(Ok(Verdict::Done), |staging| staging.collective(call, buffers, wait))
+        let staging = self.staging.as_mut().expect("it was there above");
+        staging.collective(call, buffers, wait)
     }
 
     fn transport(&mut self) -> Result<Transport> {
-        let (comm, carries_host_memory) = (self.comm.clone(), self.staging.is_some());
-        let device = Arc::new(Messages { comm, is_checked: self.check, carries_host_memory });
+        let device = Arc::new(Messages {
+            comm: self.comm.clone(),
+            is_checked: self.check,
+            carries_host_memory: self.staging.is_some(),
+        });
         Ok(Transport { device: Some(device), ..self.host.transport()? })
     }
 
@@ -187,51 +201,49 @@ impl Backend for NcclBackend {
         self.check
     }
 
-    fn supports(&self, call: &Call<'_>) -> bool {
-        patterns::is_supported(call, self.position)
+    fn device_support(&self, call: &DeviceCall<'_>) -> DeviceSupport {
+        route::support(call, self.position)
     }
 
     fn collective_on_device(
         &mut self,
-        calls: &[(Call<'_>, DeviceSpans<'_>)],
+        calls: &[(DeviceCall<'_>, DeviceSpans<'_>)],
         stream: &DeviceStream,
         wait: &Wait<'_>,
     ) -> Result<Verdict> {
         self.comm.check_usable()?;
         let Some((first, _)) = calls.first() else { return Ok(Verdict::Done) };
-        if self.check && self.position.size > 1 && self.agree(first, wait)? == Verdict::Differ {
+        let has_to_agree = self.check && self.position.size > 1;
+        if has_to_agree && self.agree(&first.call, wait)? == Verdict::Differ {
             return Ok(Verdict::Differ);
         }
-        let mut ops = Vec::new();
-        for (call, buffers) in calls {
-            ops.extend(patterns::ops(call.pattern, *buffers, self.position)?);
-        }
         let _turn = self.take_turn(wait)?;
-        self.comm.queue(&ops, stream, wait).map(|()| Verdict::Done)
+        Queuer { comm: &self.comm, position: self.position, stream, wait }.queue_all(calls)?;
+        Ok(Verdict::Done)
     }
 
     fn work_log(&self) -> Option<&Arc<WorkLog>> {
         Some(&self.comm.log)
     }
 
-    /// It does without `ncclCommSplit`, which would still be using the parent if it had to be left behind.
+    /// The new group starts from an id of its own. `ncclCommSplit` would be quicker, but if it hung and had to
+    /// be left behind, it would go on using the parent.
     fn split(&mut self, group: &Subgroup<'_>, wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
         let host = self.host.split(group, wait)?;
-        let rank = group.members.iter().position(|&member| member == self.position.rank);
-        let own = if rank == Some(0) { self.nccl.unique_id()? } else { [0; 128] };
-        let id = group.gather(&mut *self.host, &own, wait)?.first_chunk().copied().unwrap_or(own);
-        let (Some(rank), Some(host)) = (rank, host) else { return Ok(None) };
-        let position = Position { rank, size: group.members.len(), ..self.position };
+        let is_first_member = group.members.first() == Some(&self.position.rank);
+        let own = if is_first_member { self.nccl.unique_id()? } else { [0; 128] };
+        let ids = group.gather(&mut *self.host, &own, wait)?;
+        let (Some(&id), Some(host)) = (ids.first_chunk(), host) else { return Ok(None) };
         let host = HostChannel { backend: host, is_control_link: self.staging.is_some() };
         let origin = Origin {
             nccl: self.nccl,
             gpu: self.comm.gpu,
-            id,
+            abilities: self.position.abilities,
             check: self.check,
             grace: self.comm.group.grace,
             order: Some(self.comm.order.clone()),
         };
-        Self::start(origin, position, host, wait).map(Some)
+        Self::start(origin, id, host, wait).map(Some)
     }
 
     fn synchronize(&mut self, wait: &Wait<'_>) -> Result<()> {

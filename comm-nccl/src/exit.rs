@@ -20,13 +20,14 @@ pub fn hook() {
     HOOKED.call_once(|| at_exit(end_all));
 }
 
-/// Covers the communicators that were dropped with work still queued, too.
+/// Ends every communicator, including those that were dropped with work still queued.
 fn end_all(status: i32) {
     let comms = watchdog::comms();
     for comm in &comms {
-        match status {
-            0 => comm.finish(),
-            _ => _ = comm.abort_with(Error::backend(ExitReason::FAILED)),
+        if status == 0 {
+            comm.finish();
+        } else {
+            comm.abort_with(Error::backend(ExitReason::FAILED));
         }
     }
     let have_ended = sleep_until(Some(GRACE), || {

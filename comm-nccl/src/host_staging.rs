@@ -4,13 +4,13 @@
 use std::sync::Arc;
 
 use comm_core::Result;
-use comm_core::backend::{Buffers, Call, Parts, Pattern, Scratch, Verdict, in_windows};
-use comm_core::gpu::{DeviceMemory, DeviceSpans, DeviceStream, Span};
+use comm_core::backend::{Buffers, Call, Parts, Pattern, Scratch, Stager, Verdict};
+use comm_core::gpu::{DeviceMemory, DeviceSpans, DeviceStream};
 use comm_core::kernel::{Reducer, Reduction};
 use comm_core::wait::Wait;
 
+use crate::op::Launch;
 use crate::patterns::{self, Position};
-use crate::raw::Op;
 use crate::watched::Watched;
 
 /// Up to this many bytes from all ranks together, a reduction takes one round and not two.
@@ -19,119 +19,148 @@ const ONE_ROUND_BYTES: usize = 1 << 20;
 pub struct HostStaging {
     comm: Arc<Watched>,
     position: Position,
+    /// The other ranks, which a timeout blames.
     others: Vec<usize>,
     stream: DeviceStream,
-    /// The send buffer and the receive buffer. They grow to the longest so far.
-    scratch: [DeviceMemory; 2],
+    /// NCCL's buffers. Each grows to the longest so far.
+    outgoing: DeviceMemory,
+    incoming: DeviceMemory,
     reducer: Reducer,
+}
+
+/// The host memory of one of NCCL's calls. NCCL's buffers may be longer than those of the host, so that their
+/// parts are even. What lies past the host's end is padding, with any content.
+struct Relayed<'a> {
+    input: &'a [u8],
+    padded_input_len: usize,
+    output: &'a mut [u8],
+    padded_output_len: usize,
+}
+
+impl<'a> Relayed<'a> {
+    fn unpadded(output: &'a mut [u8], input: &'a [u8]) -> Self {
+        Self { padded_input_len: input.len(), input, padded_output_len: output.len(), output }
+    }
+}
+
+/// Makes sure that `memory` has at least `len` bytes.
+fn reserve(memory: &mut DeviceMemory, len: usize, stream: &DeviceStream) -> Result<()> {
+    if memory.span().len() < len {
+        *memory = DeviceMemory::new(stream, len.next_power_of_two())?;
+    }
+    Ok(())
 }
 
 impl HostStaging {
     pub fn new(comm: Arc<Watched>, position: Position) -> Result<Self> {
         let stream = comm.gpu.new_stream()?;
-        let scratch = [DeviceMemory::new(&stream, 4096)?, DeviceMemory::new(&stream, 4096)?];
-        let others = (0..position.size).filter(|&rank| rank != position.rank).collect();
-        Ok(Self { comm, position, others, stream, scratch, reducer: Reducer::default() })
-    }
-
-    /// Runs the `ops` that are made for scratch buffers of these lengths, and waits for them. `given`
-    /// and `got` may be shorter than those.
-    fn carry(
-        &mut self,
-        (given, given_len): (&[u8], usize),
-        (got, got_len): (&mut [u8], usize),
-        wait: &Wait<'_>,
-        ops: impl for<'a> FnOnce(Span<'a>, Span<'a>) -> Result<Vec<Op<'a>>>,
-    ) -> Result<()> {
-        let lens = [given_len, got_len];
-        for (memory, len) in self.scratch.iter_mut().zip(lens) {
-            if memory.span().len() < len {
-                *memory = DeviceMemory::new(&self.stream, len.next_power_of_two())?;
-            }
-        }
-        let [from, to] = [0, 1].map(|side| self.scratch[side].span().slice(0..lens[side]));
-        let (ops, suspects) = (ops(to, from)?, &self.others);
-        if ops.is_empty() {
-            return Ok(());
-        }
-        self.comm.gpu.upload(from, given)?;
-        self.comm.queue(&ops, &self.stream, wait)?;
-        // This call has its place in the order, so nothing is queued behind it.
-        self.comm.until(wait, suspects, || Ok(self.comm.is_idle()))?;
-        self.comm.gpu.download(got, to)
-    }
-
-    /// Runs a pattern that does no arithmetic.
-    fn relay(
-        &mut self,
-        pattern: Pattern<'_>,
-        given: (&[u8], usize),
-        got: (&mut [u8], usize),
-        wait: &Wait<'_>,
-    ) -> Result<()> {
-        let position = self.position;
-        self.carry(given, got, wait, |output, input| {
-            patterns::ops(pattern, DeviceSpans { input: Some(input), output }, position)
+        Ok(Self {
+            others: (0..position.size).filter(|&rank| rank != position.rank).collect(),
+            outgoing: DeviceMemory::new(&stream, 4096)?,
+            incoming: DeviceMemory::new(&stream, 4096)?,
+            reducer: Reducer::default(),
+            comm,
+            position,
+            stream,
         })
     }
 
     /// Runs a collective that the ranks have agreed on, in its place in the order.
     pub fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
-        let place = (self.position.rank, self.position.size, self.comm.gpu);
-        in_windows(call, buffers, place, &mut |call, buffers| {
-            self.window(call, buffers, wait).map(|()| Verdict::Done)
+        let Position { rank, size, .. } = self.position;
+        let stager = Stager { rank, size, gpu: Some(self.comm.gpu) };
+        stager.run_on_host(call, buffers, &mut |call, buffers| {
+            self.window(call, buffers, wait)?;
+            Ok(Verdict::Done)
         })
     }
 
     fn window(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<()> {
-        let Position { rank, size, .. } = self.position;
-        let Buffers { input, output } = buffers;
-        let (input, len) = (input.unwrap_or_default(), output.len());
+        let input = buffers.input.unwrap_or_default();
+        let output = buffers.output;
         match call.pattern {
-            Pattern::Broadcast { root } if rank == root => {
-                self.relay(call.pattern, (output, len), (&mut [], len), wait)
+            Pattern::Broadcast { root } if self.position.rank == root => {
+                // The root's output is the same as its input, so it is not brought back.
+                let relayed = Relayed {
+                    padded_output_len: output.len(),
+                    ..Relayed::unpadded(&mut [], output)
+                };
+                self.relay(call.pattern, relayed, wait)
             }
-            // A `Reduce` is in place on a copy, which only the root keeps.
+            // A window is a copy, and only the root of a `Reduce` keeps it.
             Pattern::AllReduce(reduction) | Pattern::Reduce { reduction, .. } => {
-                let mut room = Scratch::default();
-                if len * size <= ONE_ROUND_BYTES.min(call.chunk_limit) {
-                    let (all, pattern) =
-                        (room.take(len * size), Pattern::AllGather(Parts::Even(len)));
-                    self.relay(pattern, (output, len), (all, len * size), wait)?;
-                    self.reducer.fold_packed(reduction, output, all);
-                    return Ok(());
-                }
-                // Padded to even parts, which NCCL moves fastest.
-                let longest = len.div_ceil(size).next_multiple_of(reduction.dtype().size().max(8));
-                let (own, parts) = (room.take(longest), Parts::Even(longest));
-                self.reduce_scatter(reduction, parts, (output, longest * size), own, wait)?;
-                self.relay(
-                    Pattern::AllGather(parts),
-                    (own, longest),
-                    (output, longest * size),
-                    wait,
-                )
+                self.all_reduce(reduction, output, call.chunk_limit, wait)
             }
             Pattern::ReduceScatter(reduction, parts) => {
-                self.reduce_scatter(reduction, parts, (input, input.len()), output, wait)
+                self.reduce_scatter(reduction, parts, Buffers::apart(output, input), wait)
             }
-            pattern => self.relay(pattern, (input, input.len()), (output, len), wait),
+            pattern => self.relay(pattern, Relayed::unpadded(output, input), wait),
         }
     }
 
+    fn all_reduce(
+        &mut self,
+        reduction: Reduction,
+        data: &mut [u8],
+        chunk_limit: usize,
+        wait: &Wait<'_>,
+    ) -> Result<()> {
+        let size = self.position.size;
+        let mut scratch = Scratch::default();
+        if data.len() * size <= ONE_ROUND_BYTES.min(chunk_limit) {
+            let all = scratch.take(data.len() * size);
+            let pattern = Pattern::AllGather(Parts::Even(data.len()));
+            self.relay(pattern, Relayed::unpadded(all, data), wait)?;
+            self.reducer.fold_packed(reduction, data, all);
+            return Ok(());
+        }
+        // The buffer is padded to even parts, which NCCL moves fastest.
+        let part = data.len().div_ceil(size).next_multiple_of(reduction.dtype().size().max(8));
+        let own = scratch.take(part);
+        self.reduce_scatter(reduction, Parts::Even(part), Buffers::apart(own, data), wait)?;
+        let relayed = Relayed { padded_output_len: part * size, ..Relayed::unpadded(data, own) };
+        self.relay(Pattern::AllGather(Parts::Even(part)), relayed, wait)
+    }
+
+    /// The input may end before the last of `parts` does.
     fn reduce_scatter(
         &mut self,
         reduction: Reduction,
-        send: Parts<'_>,
-        given: (&[u8], usize),
-        own: &mut [u8],
+        parts: Parts<'_>,
+        buffers: Buffers<'_>,
         wait: &Wait<'_>,
     ) -> Result<()> {
-        let (mut room, len) = (Scratch::default(), own.len() * self.position.size);
-        let all = room.take(len);
-        let (recv, longest) = (Parts::Even(own.len()), send.longest());
-        self.relay(Pattern::AllToAll { send, recv, longest }, given, (all, len), wait)?;
-        self.reducer.fold_packed(reduction, own, all);
+        let size = self.position.size;
+        let own_len = buffers.output.len();
+        let mut scratch = Scratch::default();
+        let all = scratch.take(own_len * size);
+        let pattern =
+            Pattern::AllToAll { send: parts, recv: Parts::Even(own_len), longest: parts.longest() };
+        let padded_input_len = parts.range(size - 1).end;
+        self.relay(
+            pattern,
+            Relayed { padded_input_len, ..Relayed::unpadded(all, buffers.source()) },
+            wait,
+        )?;
+        self.reducer.fold_packed(reduction, buffers.output, all);
         Ok(())
+    }
+
+    /// Runs a pattern that does no arithmetic, and waits for it.
+    fn relay(&mut self, pattern: Pattern<'_>, relayed: Relayed<'_>, wait: &Wait<'_>) -> Result<()> {
+        reserve(&mut self.outgoing, relayed.padded_input_len, &self.stream)?;
+        reserve(&mut self.incoming, relayed.padded_output_len, &self.stream)?;
+        let from = self.outgoing.span().slice(0..relayed.padded_input_len);
+        let to = self.incoming.span().slice(0..relayed.padded_output_len);
+        let ops =
+            patterns::ops(pattern, DeviceSpans { input: Some(from), output: to }, self.position)?;
+        if ops.is_empty() {
+            return Ok(());
+        }
+        self.comm.gpu.upload(from, relayed.input)?;
+        self.comm.queue(&[Launch::Group(ops)], &self.stream, wait)?;
+        // This call still holds its place in the order, so nothing is queued behind it.
+        self.comm.until(wait, &self.others, || Ok(self.comm.is_idle()))?;
+        self.comm.gpu.download(relayed.output, to)
     }
 }

@@ -31,8 +31,20 @@ impl ResultCode {
 
 /// A version code as major, minor and patch. Up to 2.8 the minor had one digit.
 pub fn version_parts(code: c_int) -> (u32, u32, u32) {
-    let (code, major) = (code as u32, if code < 10_000 { 1000 } else { 10_000 });
-    (code / major, code % major / 100, code % 100)
+    let code = code as u32;
+    let major_unit = if code < 10_000 { 1000 } else { 10_000 };
+    (code / major_unit, code % major_unit / 100, code % 100)
+}
+
+/// # Safety
+///
+/// `string` is null, or a C string.
+unsafe fn text(string: *const c_char) -> String {
+    if string.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().trim().to_owned()
 }
 
 impl Nccl {
@@ -66,25 +78,22 @@ impl Nccl {
         std::ptr::fn_addr_eq(self.functions.ncclGetUniqueId, other.functions.ncclGetUniqueId)
     }
 
-    /// `IN_PROGRESS` is no failure: the caller goes on to poll, as it must after `SUCCESS` too.
+    /// Turns the result code of the function `what` into an error. `IN_PROGRESS` is not an error.
     pub fn check(&self, what: &str, code: Code) -> Result<()> {
         if code == sys::SUCCESS || code == sys::IN_PROGRESS {
             return Ok(());
         }
-        let text = |text: *const c_char| match text.is_null() {
-            true => String::new(),
-            // SAFETY: NCCL's strings end with a zero, and are never freed.
-            false => unsafe { CStr::from_ptr(text) }.to_string_lossy().trim().to_owned(),
-        };
-        // SAFETY: the first takes any code, and the second ignores its communicator.
+        // SAFETY: the first function takes any code, and the second ignores its communicator. Their strings
+        // end with a zero, and are never freed.
         let (name, detail) = unsafe {
+            let name = (self.functions.ncclGetErrorString)(code);
             let detail = (self.functions.ncclGetLastError)(std::ptr::null_mut());
-            (text((self.functions.ncclGetErrorString)(code)), text(detail))
+            (text(name), text(detail))
         };
         let kind = if code == sys::REMOTE_ERROR { ErrorKind::PeerLost } else { ErrorKind::Backend };
         let error = Error::new(kind, format!("NCCL failed in {what}: {name}"))
             .with_source(ResultCode(code));
-        // The process has one such text, which no success clears.
+        // NCCL keeps one last error for the whole process and never clears it, so it may be an old one.
         let note = format!("NCCL's last warning, which may be another call's: {detail}");
         Err(if detail.is_empty() { error } else { error.with_note(note) })
     }

@@ -8,8 +8,8 @@ use comm_core::backend::{DeviceLink, Launch, Place, Timestamp};
 use comm_core::gpu::WorkLog;
 use comm_core::{Device, Result};
 
+use crate::op::Op;
 use crate::order::Slot;
-use crate::raw::Op;
 use crate::watched::Watched;
 
 pub struct Messages {
@@ -62,8 +62,12 @@ impl Place for Message {
                 if span.is_empty() {
                     return comm.verify();
                 }
-                let op = if is_send { Op::Send(span, peer) } else { Op::Recv(span, peer) };
-                comm.queue(&[op], stream, wait)?;
+                let op = if is_send {
+                    Op::Send { from: span, peer }
+                } else {
+                    Op::Recv { to: span, peer }
+                };
+                comm.queue(&[crate::op::Launch::Group(vec![op])], stream, wait)?;
                 if is_owed.replace(false) {
                     comm.owed_messages.fetch_sub(1, SeqCst);
                 }

@@ -1,28 +1,25 @@
 //! Which of NCCL's calls make up each collective. What only moves data goes as bytes.
 
-use comm_core::backend::{Call, Parts, Pattern};
+use comm_core::backend::{Parts, Pattern};
 use comm_core::gpu::{DeviceSpans, Span};
 use comm_core::kernel::Reduction;
 use comm_core::{DType, Error, ReduceOp, Result};
 
-use crate::raw::{Arithmetic, Op};
+use crate::abilities::Abilities;
+use crate::op::{Arithmetic, Op};
 use crate::sys;
 
-/// A rank's place in its group, and what NCCL can do there.
+/// A rank's place in its group, and what the ranks can do.
 #[derive(Clone, Copy)]
 pub struct Position {
     pub rank: usize,
     pub size: usize,
-    /// Whether it has gather, scatter and all-to-all.
-    pub newer: bool,
-    /// Whether it reduces fp8 on every rank of the job.
-    pub has_fp8: bool,
+    pub abilities: Abilities,
 }
 
 /// How NCCL computes `reduction`, if it can.
-fn arithmetic(reduction: Reduction, position: Position) -> Option<Arithmetic> {
+pub fn arithmetic(reduction: Reduction, position: Position) -> Option<Arithmetic> {
     use ReduceOp::*;
-    let Position { size, has_fp8, .. } = position;
     // A complex sum or mean is that of each part.
     let dtype = match reduction.dtype() {
         dtype if dtype.is_complex() && reduction.op() == Prod => return None,
@@ -30,9 +27,10 @@ fn arithmetic(reduction: Reduction, position: Position) -> Option<Arithmetic> {
         DType::ComplexF64 => DType::F64,
         dtype => dtype,
     };
-    let kind = match dtype {
-        // NCCL rounds to fp8 at every hop, and makes E5M2's infinities finite. So only these are right.
-        DType::F8E4M3 if has_fp8 && matches!(reduction.op(), Min | Max) => sys::FLOAT8_E4M3,
+    // NCCL rounds to fp8 at every hop, and makes E5M2's infinities finite. So only these are right.
+    let is_exact_in_fp8 = position.abilities.reduces_fp8 && matches!(reduction.op(), Min | Max);
+    let nccl_type = match dtype {
+        DType::F8E4M3 if is_exact_in_fp8 => sys::FLOAT8_E4M3,
         DType::F16 => sys::FLOAT16,
         DType::BF16 => sys::BFLOAT16,
         DType::F32 => sys::FLOAT32,
@@ -48,26 +46,13 @@ fn arithmetic(reduction: Reduction, position: Position) -> Option<Arithmetic> {
     let op = match (reduction.op(), dtype) {
         (Sum | BitOr, DType::Bool) | (Max, _) => sys::MAX,
         (Prod | BitAnd, DType::Bool) | (Min, _) => sys::MIN,
-        // Before 2.29.7, a one-rank average can drop the tail.
-        (Avg, _) if size > 1 => sys::AVG,
+        (Avg, _) if position.size > 1 => sys::AVG,
+        // Before 2.29.7, NCCL's average on one rank can drop the tail. A sum is the same there.
         (Sum | Avg, _) => sys::SUM,
         (Prod, _) => sys::PROD,
         _ => return None,
     };
-    Some(Arithmetic(kind, dtype.size(), op))
-}
-
-/// Whether NCCL gives the result that `call` asks for. Integers are exact in any order.
-pub fn is_supported(call: &Call<'_>, position: Position) -> bool {
-    match call.pattern {
-        Pattern::AllReduce(reduction)
-        | Pattern::Reduce { reduction, .. }
-        | Pattern::ReduceScatter(reduction, _) => {
-            arithmetic(reduction, position).is_some()
-                && !(call.reproducible && reduction.dtype().is_float())
-        }
-        _ => true,
-    }
+    Some(Arithmetic { dtype: nccl_type, width: dtype.size(), op })
 }
 
 /// The calls of one group. Both ends know which parts are empty, and leave them out.
@@ -76,60 +61,104 @@ pub fn ops<'a>(
     buffers: DeviceSpans<'a>,
     position: Position,
 ) -> Result<Vec<Op<'a>>> {
-    let Position { rank, size, newer, .. } = position;
-    let (to, from) = (buffers.output, buffers.input.unwrap_or(buffers.output));
+    let Position { rank, size, abilities } = position;
+    let to = buffers.output;
+    let from = buffers.source();
     if to.is_empty() && from.is_empty() {
         return Ok(Vec::new());
     }
-    let how = |reduction| {
+    let arithmetic_of = |reduction| {
         arithmetic(reduction, position).ok_or_else(|| Error::backend("NCCL has no such reduction"))
     };
-    let each = |whole: Span<'a>, parts: Parts<'_>, op: &dyn Fn(Span<'a>, usize) -> Op<'a>| {
-        let parts = (0..size).map(|peer| (whole.slice(parts.range(peer)), peer));
-        parts.filter(|(part, _)| !part.is_empty()).map(|(part, peer)| op(part, peer)).collect()
-    };
-    Ok(match pattern {
-        Pattern::Barrier => Vec::new(),
-        Pattern::AllReduce(reduction) => vec![Op::AllReduce(to, from, how(reduction)?)],
-        Pattern::Reduce { reduction, root } => vec![Op::Reduce(to, from, how(reduction)?, root)],
-        Pattern::Broadcast { root } => vec![Op::Broadcast(to, from, root)],
+    let mut ops = Vec::new();
+    match pattern {
+        Pattern::Barrier => {}
+        Pattern::AllReduce(reduction) => {
+            ops.push(Op::AllReduce { to, from, arithmetic: arithmetic_of(reduction)? });
+        }
+        Pattern::Reduce { reduction, root } => {
+            ops.push(Op::Reduce { to, from, arithmetic: arithmetic_of(reduction)?, root });
+        }
+        Pattern::Broadcast { root } => ops.push(Op::Broadcast { to, from, root }),
         Pattern::AllGather(parts) => {
             let own = buffers.input.unwrap_or_else(|| to.slice(parts.range(rank)));
-            match is_even(parts) {
-                true => vec![Op::AllGather(to, own)],
-                false => each(to, parts, &|part, root| {
-                    Op::Broadcast(part, if root == rank { own } else { part }, root)
-                }),
+            if is_even(parts) {
+                ops.push(Op::AllGather { to, from: own });
+            } else {
+                for (root, part) in filled_parts(to, parts, size) {
+                    let from = if root == rank { own } else { part };
+                    ops.push(Op::Broadcast { to: part, from, root });
+                }
             }
         }
         Pattern::ReduceScatter(reduction, parts) => {
-            let how = how(reduction)?;
-            match is_even(parts) {
-                true => vec![Op::ReduceScatter(to, from, how)],
-                false => each(from, parts, &|part, root| Op::Reduce(to, part, how, root)),
+            let arithmetic = arithmetic_of(reduction)?;
+            if is_even(parts) {
+                ops.push(Op::ReduceScatter { to, from, arithmetic });
+            } else {
+                for (root, part) in filled_parts(from, parts, size) {
+                    ops.push(Op::Reduce { to, from: part, arithmetic, root });
+                }
             }
         }
-        Pattern::Gather { root } if newer => vec![Op::Gather(to, from, root)],
-        Pattern::Gather { root } if rank != root => vec![Op::Send(from, root)],
+        Pattern::Gather { root } if abilities.has_newer_calls => {
+            ops.push(Op::Gather { to, from, root });
+        }
         Pattern::Gather { root } => {
-            [vec![Op::Send(from, root)], each(to, Parts::Even(from.len()), &Op::Recv)].concat()
+            ops.push(Op::Send { from, peer: root });
+            if rank == root {
+                ops.extend(receives(to, Parts::Even(from.len()), size));
+            }
         }
-        Pattern::Scatter { root } if newer => vec![Op::Scatter(to, from, root)],
-        Pattern::Scatter { root } if rank != root => vec![Op::Recv(to, root)],
+        Pattern::Scatter { root } if abilities.has_newer_calls => {
+            ops.push(Op::Scatter { to, from, root });
+        }
         Pattern::Scatter { root } => {
-            [each(from, Parts::Even(to.len()), &Op::Send), vec![Op::Recv(to, root)]].concat()
+            if rank == root {
+                ops.extend(sends(from, Parts::Even(to.len()), size));
+            }
+            ops.push(Op::Recv { to, peer: root });
         }
-        // Parts that are only even on this rank say nothing of the others'.
-        Pattern::AllToAll { send: Parts::Even(_), recv: Parts::Even(_), .. } if newer => {
-            vec![Op::AllToAll(to, from)]
+        // `Parts::Uneven` may happen to be even on this rank and not on the others, so it never takes this arm.
+        Pattern::AllToAll { send: Parts::Even(_), recv: Parts::Even(_), .. }
+            if abilities.has_newer_calls =>
+        {
+            ops.push(Op::AllToAll { to, from });
         }
         Pattern::AllToAll { send, recv, .. } => {
-            [each(from, send, &Op::Send), each(to, recv, &Op::Recv)].concat()
+            ops.extend(sends(from, send, size));
+            ops.extend(receives(to, recv, size));
         }
-    })
+    }
+    Ok(ops)
 }
 
-fn is_even(parts: Parts<'_>) -> bool {
+/// Each rank whose part of `whole` is not empty, with that part.
+fn filled_parts<'a>(
+    whole: Span<'a>,
+    parts: Parts<'_>,
+    size: usize,
+) -> impl Iterator<Item = (usize, Span<'a>)> {
+    let all = (0..size).map(move |rank| (rank, whole.slice(parts.range(rank))));
+    all.filter(|(_, part)| !part.is_empty())
+}
+
+/// Sends each rank its part of `whole`.
+fn sends<'a>(whole: Span<'a>, parts: Parts<'_>, size: usize) -> impl Iterator<Item = Op<'a>> {
+    filled_parts(whole, parts, size).map(|(peer, from)| Op::Send { from, peer })
+}
+
+/// Receives each rank's part of `whole` from that rank.
+pub fn receives<'a>(
+    whole: Span<'a>,
+    parts: Parts<'_>,
+    size: usize,
+) -> impl Iterator<Item = Op<'a>> {
+    filled_parts(whole, parts, size).map(|(peer, to)| Op::Recv { to, peer })
+}
+
+/// Whether all parts have one length.
+pub fn is_even(parts: Parts<'_>) -> bool {
     match parts {
         Parts::Even(_) => true,
         Parts::Uneven(offsets) => offsets.windows(2).all(|ends| ends[1] - ends[0] == offsets[1]),

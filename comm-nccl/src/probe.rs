@@ -1,6 +1,7 @@
 //! Finds out whether this rank can use NCCL, and on which GPU, without contacting any other.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use comm_core::base::{RankList, hash_bytes, mix};
@@ -37,15 +38,21 @@ pub fn probe(gpu: &'static Gpu, wait: &Wait<'_>) -> Result<Probe> {
     }
     let nccl = search::find(gpu, wait)?;
     // NCCL takes ranks that differ in this variable to be on different machines.
-    let posed = std::env::var_os("NCCL_HOSTID").map(|id| hash_bytes(id.as_encoded_bytes()));
-    let slice = mix(hash_bytes(&gpu.uuid()?), posed.unwrap_or(0));
-    let read = |name| std::fs::read(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
-    let machine =
-        posed.unwrap_or_else(|| hash_bytes(&[read("hostname"), read("random/boot_id")].concat()));
-    let card = gpu.pci_address()?.into_iter().fold(machine, |hash, part| mix(hash, part as u64));
-    let to_nccl = if nccl.version < sys::MIG_VERSION { card } else { slice };
-    let identity = (u128::from(to_nccl) << 64 | u128::from(slice)).to_le_bytes();
+    let host_id = std::env::var_os("NCCL_HOSTID").map(|id| hash_bytes(id.as_encoded_bytes()));
+    let slice = mix(hash_bytes(&gpu.uuid()?), host_id.unwrap_or(0));
+    let mut card = host_id.unwrap_or_else(machine_hash);
+    for part in gpu.pci_address()? {
+        card = mix(card, part as u64);
+    }
+    let seen_by_nccl = if nccl.version < sys::MIG_VERSION { card } else { slice };
+    let identity = (u128::from(seen_by_nccl) << 64 | u128::from(slice)).to_le_bytes();
     Ok(Probe { nccl, gpu, identity })
+}
+
+/// Tells machines apart as NCCL does.
+fn machine_hash() -> u64 {
+    let read = |name| std::fs::read(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
+    hash_bytes(&[read("hostname"), read("random/boot_id")].concat())
 }
 
 impl Probe {
@@ -55,24 +62,31 @@ impl Probe {
     }
 }
 
-/// The first ranks that have the same `half` of their identities.
-fn sharing(identities: &[[u8; 16]], half: usize) -> Option<Vec<usize>> {
-    let (of, mut first) = (|rank: usize| &identities[rank][8 * half..][..8], HashMap::new());
-    let shared = (0..identities.len()).find(|&rank| first.insert(of(rank), rank).is_some())?;
-    Some((0..identities.len()).filter(|&rank| of(rank) == of(shared)).collect())
+/// The half of an identity that is a hash of the GPU or MIG slice.
+const SLICE: Range<usize> = 0..8;
+
+/// The half that is a hash of what NCCL tells GPUs apart by.
+const SEEN_BY_NCCL: Range<usize> = 8..16;
+
+/// If several ranks have the same `half` of their identities, returns the first such set of ranks.
+fn sharing(identities: &[[u8; 16]], half: Range<usize>) -> Option<Vec<usize>> {
+    let halves: Vec<&[u8]> = identities.iter().map(|identity| &identity[half.clone()]).collect();
+    let mut seen = HashSet::new();
+    let shared = halves.iter().find(|&half| !seen.insert(half))?;
+    Some((0..halves.len()).filter(|&rank| halves[rank] == *shared).collect())
 }
 
 /// Fails, naming them, if two of the ranks with these [identities](Probe::identity) are on one GPU.
 pub fn check_distinct(identities: &[[u8; 16]]) -> Result<()> {
-    let Some(ranks) = sharing(identities, 0) else { return Ok(()) };
+    let Some(ranks) = sharing(identities, SLICE) else { return Ok(()) };
     let cause = format!("{} are on the same GPU", RankList(&ranks));
     Err(Error::new(ErrorKind::Unsupported, cause).with_note(SHARING_ADVICE).with_ranks(ranks))
 }
 
 /// Why NCCL would refuse ranks that are [distinct](check_distinct), if it would.
 pub fn objection_to_slices(identities: &[[u8; 16]]) -> Option<String> {
-    let (ranks, (major, minor, patch)) =
-        (sharing(identities, 1)?, library::version_parts(sys::MIG_VERSION));
+    let ranks = sharing(identities, SEEN_BY_NCCL)?;
+    let (major, minor, patch) = library::version_parts(sys::MIG_VERSION);
     Some(format!(
         "{} are on MIG slices of one GPU, which NCCL before {major}.{minor}.{patch} takes for the same GPU",
         RankList(&ranks)

@@ -14,11 +14,11 @@ use comm_core::{Error, ErrorKind, Result};
 
 use crate::watchdog;
 
-/// A stream takes about a thousand launches and events. Then a launch blocks, and holds up other threads'
-/// calls to the driver. A call adds a handful.
+/// The most calls that a communicator has on the GPU. Each puts a handful of launches and events on its
+/// stream. At about a thousand of those the next launch blocks, and holds up other threads' calls to the driver.
 const MOST_CALLS: usize = 128;
 
-/// Counts the launches of all communicators. It publishes nothing else.
+/// Counts the launches of all communicators. No other memory depends on its ordering.
 static LAUNCHES: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Default)]
@@ -26,10 +26,11 @@ pub struct Queue(Mutex<VecDeque<Entry>>);
 
 struct Entry {
     number: u64,
-    /// The count of launches when this one began, and when it ended. Another thread's may overlap it.
+    /// The value of [`LAUNCHES`] when this launch began.
     began: u64,
+    /// Its value when the launch had been made. Another thread's launch may have begun in between.
     ended: Option<u64>,
-    /// `None` during the launch.
+    /// The point on the stream that follows the call, or `None` while it is being launched.
     end: Option<Arc<End>>,
     /// When it was queued or, if later, when the call before it was seen to finish.
     since: Duration,
@@ -40,7 +41,7 @@ struct Entry {
 /// The point on its stream that follows a call.
 pub struct End {
     event: Event,
-    /// cudarc stops ordering a context's buffers when its last stream is dropped.
+    /// It is kept alive, because cudarc stops ordering a context's buffers when its last stream is dropped.
     stream: DeviceStream,
 }
 
@@ -61,16 +62,22 @@ impl Queue {
 
     /// Adds a call before its launch, which its deadline covers too. Returns its number in `log`.
     pub fn push(&self, log: &WorkLog, wait: &Wait<'_>) -> u64 {
-        let (timeout, subject) = (wait.timeout(), wait.subject().to_string());
+        let subject = wait.subject().to_string();
         let mut entries = lock(&self.0);
         let number = log.issue();
-        let began = LAUNCHES.fetch_add(1, SeqCst) + 1;
-        let since = watchdog::now();
-        entries.push_back(Entry { number, began, ended: None, end: None, since, timeout, subject });
+        entries.push_back(Entry {
+            number,
+            began: LAUNCHES.fetch_add(1, SeqCst) + 1,
+            ended: None,
+            end: None,
+            since: watchdog::now(),
+            timeout: wait.timeout(),
+            subject,
+        });
         number
     }
 
-    /// A call has been launched. One that was captured has no end, and is forgotten.
+    /// Notes that a call has been launched. A call that a graph has captured has no `end`, and is forgotten.
     pub fn launched(&self, number: u64, end: Option<End>) {
         let mut entries = lock(&self.0);
         let Some(index) = entries.iter().rposition(|entry| entry.number == number) else { return };
@@ -87,30 +94,36 @@ impl Queue {
         lock(&self.0).iter().any(|entry| entry.ended.is_none_or(|ended| ended >= first))
     }
 
-    /// Asks the driver for the last call that has ended, along with all before it.
+    /// Up to `most` of the first calls, as far as they have been launched, each with its number.
+    fn ends(&self, most: usize) -> Vec<(u64, Arc<End>)> {
+        let entries = lock(&self.0);
+        entries
+            .iter()
+            .take(most)
+            .map_while(|entry| Some((entry.number, entry.end.clone()?)))
+            .collect()
+    }
+
+    /// Asks the driver which calls have ended. Returns the number of the last one that has ended along with
+    /// all before it.
     pub fn last_ended(&self) -> Result<Option<u64>> {
-        let launched = |most| -> Vec<_> {
-            let entries = lock(&self.0);
-            entries.iter().take(most).map_while(|it| Some((it.number, it.end.clone()?))).collect()
-        };
-        let Some((first, end)) = launched(1).pop() else { return Ok(None) };
+        let Some((first, end)) = self.ends(1).pop() else { return Ok(None) };
         if !end.event.has_passed()? {
             return Ok(None);
         }
-        let (mut last, mut outcome) = (first, Ok(()));
-        let mut later = launched(usize::MAX);
+        let mut last = first;
+        let mut later = self.ends(usize::MAX);
         later.retain(|(number, _)| *number > first);
-        // One stream's events pass in order, so a few queries find how many have.
-        for run in later.chunk_by(|(_, a), (_, b)| a.stream.raw() == b.stream.raw()) {
-            let passed = run.partition_point(|(_, end)| {
-                end.event.has_passed().map_err(|error| outcome = Err(error)).unwrap_or(false)
-            });
-            last = run[..passed].last().map_or(last, |(number, _)| *number);
-            if passed < run.len() {
+        for on_one_stream in later.chunk_by(|(_, a), (_, b)| a.stream.raw() == b.stream.raw()) {
+            let passed = count_passed(on_one_stream)?;
+            if passed > 0 {
+                last = on_one_stream[passed - 1].0;
+            }
+            if passed < on_one_stream.len() {
                 break;
             }
         }
-        outcome.map(|()| Some(last))
+        Ok(Some(last))
     }
 
     /// Forgets the calls up to `number`. That may destroy their streams.
@@ -118,7 +131,9 @@ impl Queue {
         let mut entries = lock(&self.0);
         let count = entries.partition_point(|entry| entry.number <= number);
         let removed: Vec<_> = entries.drain(..count).collect();
-        if let Some(next) = entries.front_mut().filter(|_| count > 0) {
+        if count > 0
+            && let Some(next) = entries.front_mut()
+        {
             next.since = watchdog::now();
         }
         drop(entries);
@@ -148,14 +163,29 @@ impl Queue {
         Err(Error::new(ErrorKind::Timeout, cause))
     }
 
-    /// What the first call is.
+    /// The first call's name, for errors.
     pub fn subject(&self) -> Option<String> {
         lock(&self.0).front().map(|entry| entry.subject.clone())
     }
 }
 
+/// How many of these calls on one stream have ended. They end in order, so a binary search finds that out.
+fn count_passed(ends: &[(u64, Arc<End>)]) -> Result<usize> {
+    let mut passed = 0;
+    let mut unfinished = ends.len();
+    while passed < unfinished {
+        let middle = passed.midpoint(unfinished);
+        if ends[middle].1.event.has_passed()? {
+            passed = middle + 1;
+        } else {
+            unfinished = middle;
+        }
+    }
+    Ok(passed)
+}
+
 impl Entry {
-    /// The clock may have been a round behind at `since`.
+    /// When the call is overdue. The watchdog's clock may have been a round behind at `since`, so that is added.
     fn deadline(&self) -> Option<Duration> {
         (self.since + watchdog::ROUND).checked_add(self.timeout?)
     }

@@ -12,7 +12,8 @@ use comm_core::wait::sleep_until;
 use comm_core::{Error, Result};
 
 use crate::library::Nccl;
-use crate::sys::{self, Code, DataType, RedOp, UINT8};
+use crate::op::{Arithmetic, Op};
+use crate::sys::{self, Code, UINT8};
 
 /// A launch that takes this long is waiting for a peer or the driver, and only an abort will end it.
 const BLOCKED_AFTER: Duration = Duration::from_millis(500);
@@ -25,9 +26,9 @@ pub struct Raw {
     size: usize,
     /// Held during each call.
     turn: Mutex<()>,
-    /// Set by the thread that ends it. Each call looks here once it has its turn.
+    /// Set when a destroy or an abort begins. Each call checks it once it has its turn.
     has_ended: AtomicBool,
-    /// Set once that thread is done.
+    /// Set once the destroy or the abort has returned.
     is_gone: AtomicBool,
 }
 
@@ -36,28 +37,9 @@ unsafe impl Send for Raw {}
 // SAFETY: threads take turns with it, except as `abort` says.
 unsafe impl Sync for Raw {}
 
-/// How NCCL reduces: the type, its size in bytes, and the operator.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Arithmetic(pub DataType, pub usize, pub RedOp);
-
-/// One of NCCL's calls. Where there are two buffers, the output comes first. A buffer that only the
-/// root uses may be empty elsewhere.
-#[derive(Clone, Copy)]
-pub enum Op<'a> {
-    AllReduce(Span<'a>, Span<'a>, Arithmetic),
-    Reduce(Span<'a>, Span<'a>, Arithmetic, usize),
-    ReduceScatter(Span<'a>, Span<'a>, Arithmetic),
-    Broadcast(Span<'a>, Span<'a>, usize),
-    AllGather(Span<'a>, Span<'a>),
-    AllToAll(Span<'a>, Span<'a>),
-    Gather(Span<'a>, Span<'a>, usize),
-    Scatter(Span<'a>, Span<'a>, usize),
-    Send(Span<'a>, usize),
-    Recv(Span<'a>, usize),
-}
-
+/// A rank or a size, as NCCL takes it.
 fn int(value: usize) -> c_int {
-    // NCCL refuses a negative rank or size.
+    // One that does not fit becomes negative, which NCCL refuses.
     c_int::try_from(value).unwrap_or(c_int::MIN)
 }
 
@@ -69,7 +51,8 @@ fn start(span: Span<'_>, len: usize) -> *mut c_void {
 impl Raw {
     /// Joins a group, on the calling thread's GPU. It waits for the other ranks, with no deadline.
     pub fn init(nccl: &'static Nccl, id: [u8; 128], rank: usize, size: usize) -> Result<Self> {
-        let (mut comm, mut config) = (null_mut(), sys::Config::BLOCKING);
+        let mut comm = null_mut();
+        let mut config = sys::Config::BLOCKING;
         let init = nccl.functions.ncclCommInitRankConfig;
         // SAFETY: NCCL reads `config` and writes `comm` before it returns.
         let code = unsafe { init(&mut comm, int(size), sys::UniqueId(id), int(rank), &mut config) };
@@ -77,17 +60,29 @@ impl Raw {
         if comm.is_null() {
             return Err(Error::backend("NCCL made no communicator"));
         }
-        let (turn, has_ended, is_gone) = Default::default();
-        let raw = Self { nccl, comm, rank, size, turn, has_ended, is_gone };
-        raw.wait_until_ready().inspect_err(|_| raw.abort()).map(|()| raw)
+        let raw = Self {
+            nccl,
+            comm,
+            rank,
+            size,
+            turn: Mutex::default(),
+            has_ended: AtomicBool::new(false),
+            is_gone: AtomicBool::new(false),
+        };
+        if let Err(error) = raw.wait_until_ready() {
+            raw.abort();
+            return Err(error);
+        }
+        Ok(raw)
     }
 
+    /// Waits for this thread's turn. Fails if the communicator has been ended.
     fn enter(&self) -> Result<MutexGuard<'_, ()>> {
         let turn = lock(&self.turn);
-        match self.has_ended.load(SeqCst) {
-            true => Err(Error::backend("this rank has left the job")),
-            false => Ok(turn),
+        if self.has_ended.load(SeqCst) {
+            return Err(Error::backend("this rank has left the job"));
         }
+        Ok(turn)
     }
 
     fn try_turn(&self) -> Option<MutexGuard<'_, ()>> {
@@ -113,38 +108,48 @@ impl Raw {
 
     /// Fails if one of NCCL's threads has. It does not wait for a call that is under way.
     pub fn check_background(&self) -> Result<()> {
-        let turn = self.try_turn().filter(|_| !self.has_ended.load(SeqCst));
-        turn.map_or(Ok(()), |turn| self.status(turn).map(drop))
+        match self.try_turn() {
+            Some(turn) if !self.has_ended.load(SeqCst) => self.status(turn).map(drop),
+            _ => Ok(()),
+        }
     }
 
+    /// Whether NCCL has finished its last call. Fails if that call, or one of NCCL's threads, has failed.
     fn status(&self, _turn: MutexGuard<'_, ()>) -> Result<bool> {
         let mut status = sys::SUCCESS;
         // SAFETY: the communicator is live, and `status` is a place for the result.
         let code = unsafe { (self.nccl.functions.ncclCommGetAsyncError)(self.comm, &mut status) };
         self.nccl.check("ncclCommGetAsyncError", code)?;
-        self.nccl.check("the background", status).map(|()| status == sys::SUCCESS)
+        self.is_done("the background", status)
+    }
+
+    /// True for success and false for `IN_PROGRESS`. Any other code is an error of `function`.
+    fn is_done(&self, function: &str, code: Code) -> Result<bool> {
+        self.nccl.check(function, code)?;
+        Ok(code == sys::SUCCESS)
     }
 
     /// Queues `ops` on `stream` as one group, and says whether they are on it. With `NCCL_COMM_BLOCKING=0`
     /// they may only be once the communicator [is ready](Self::is_ready).
     pub fn launch(&self, ops: &[Op<'_>], stream: &DeviceStream) -> Result<bool> {
-        let (_turn, Nccl { functions, .. }) = (self.enter()?, self.nccl);
-        let check = |name, code| self.nccl.check(name, code).map(|()| code == sys::SUCCESS);
-        let add = |op: &Op<'_>| {
-            self.add(*op, sys::Stream(stream.raw())).and_then(|(name, code)| check(name, code))
-        };
+        let _turn = self.enter()?;
         if let [op] = ops {
-            return add(op);
+            return self.call(*op, stream);
         }
         // SAFETY: it takes no arguments, and the group is ended below whatever happens.
-        check("ncclGroupStart", unsafe { (functions.ncclGroupStart)() })?;
-        let added = ops.iter().try_for_each(|op| add(op).map(drop));
+        let started = unsafe { (self.nccl.functions.ncclGroupStart)() };
+        self.nccl.check("ncclGroupStart", started)?;
+        let added = ops.iter().try_for_each(|op| self.call(*op, stream).map(drop));
         // SAFETY: this thread has started a group.
-        added.and(check("ncclGroupEnd", unsafe { (functions.ncclGroupEnd)() }))
+        let ended = unsafe { (self.nccl.functions.ncclGroupEnd)() };
+        added?;
+        self.is_done("ncclGroupEnd", ended)
     }
 
-    fn add(&self, op: Op<'_>, stream: sys::Stream) -> Result<(&'static str, Code)> {
+    /// Makes one of NCCL's calls, and says whether it is done. The caller has the turn.
+    fn call(&self, op: Op<'_>, stream: &DeviceStream) -> Result<bool> {
         let Self { nccl: Nccl { functions, newer, .. }, comm, rank, size, .. } = *self;
+        let stream = sys::Stream(stream.raw());
         let newer = || newer.as_ref().ok_or_else(|| Error::backend("this NCCL is too old"));
         let on_root = |root: usize, len: usize| if root == rank { len } else { 0 };
         macro_rules! call {
@@ -152,53 +157,63 @@ impl Raw {
                 let function = $table.$name;
                 // SAFETY: the communicator and stream are live. `start` checks that each span has
                 // the bytes that NCCL will touch, and spans outlast the work queued on them.
-                (stringify!($name), unsafe { function($($argument,)* comm, stream) })
+                let code = unsafe { function($($argument,)* comm, stream) };
+                self.is_done(stringify!($name), code)
             }};
         }
-        Ok(match op {
-            Op::AllReduce(to, from, Arithmetic(kind, width, op)) => {
-                let (from, to, len) = (start(from, to.len()), start(to, 0), to.len());
-                call!(functions, ncclAllReduce(from, to, len / width, kind, op))
-            }
-            Op::Reduce(to, from, Arithmetic(kind, width, op), root) => {
-                let len = from.len();
-                let (from, to) = (start(from, len), start(to, on_root(root, len)));
-                call!(functions, ncclReduce(from, to, len / width, kind, op, int(root)))
-            }
-            Op::ReduceScatter(to, from, Arithmetic(kind, width, op)) => {
-                let (from, to, len) = (start(from, to.len() * size), start(to, 0), to.len());
-                call!(functions, ncclReduceScatter(from, to, len / width, kind, op))
-            }
-            Op::Broadcast(to, from, root) => {
+        match op {
+            Op::AllReduce { to, from, arithmetic: Arithmetic { dtype, width, op } } => {
                 let len = to.len();
-                let (from, to) = (start(from, on_root(root, len)), start(to, len));
-                call!(functions, ncclBroadcast(from, to, len, UINT8, int(root)))
+                call!(
+                    functions,
+                    ncclAllReduce(start(from, len), start(to, len), len / width, dtype, op)
+                )
             }
-            Op::AllGather(to, from) => {
+            Op::Reduce { to, from, arithmetic: Arithmetic { dtype, width, op }, root } => {
+                let len = from.len();
+                let to = start(to, on_root(root, len));
+                call!(
+                    functions,
+                    ncclReduce(start(from, len), to, len / width, dtype, op, int(root))
+                )
+            }
+            Op::ReduceScatter { to, from, arithmetic: Arithmetic { dtype, width, op } } => {
+                let len = to.len();
+                let from = start(from, len * size);
+                call!(functions, ncclReduceScatter(from, start(to, len), len / width, dtype, op))
+            }
+            Op::Broadcast { to, from, root } => {
+                let len = to.len();
+                let from = start(from, on_root(root, len));
+                call!(functions, ncclBroadcast(from, start(to, len), len, UINT8, int(root)))
+            }
+            Op::AllGather { to, from } => {
                 let len = from.len();
                 call!(functions, ncclAllGather(start(from, len), start(to, len * size), len, UINT8))
             }
-            Op::AllToAll(to, from) => {
+            Op::AllToAll { to, from } => {
                 let len = to.len();
                 call!(newer()?, ncclAlltoAll(start(from, len), start(to, len), len / size, UINT8))
             }
-            Op::Gather(to, from, root) => {
+            Op::Gather { to, from, root } => {
                 let len = from.len();
-                let (from, to) = (start(from, len), start(to, on_root(root, len * size)));
-                call!(newer()?, ncclGather(from, to, len, UINT8, int(root)))
+                let to = start(to, on_root(root, len * size));
+                call!(newer()?, ncclGather(start(from, len), to, len, UINT8, int(root)))
             }
-            Op::Scatter(to, from, root) => {
+            Op::Scatter { to, from, root } => {
                 let len = to.len();
-                let (from, to) = (start(from, on_root(root, len * size)), start(to, len));
-                call!(newer()?, ncclScatter(from, to, len, UINT8, int(root)))
+                let from = start(from, on_root(root, len * size));
+                call!(newer()?, ncclScatter(from, start(to, len), len, UINT8, int(root)))
             }
-            Op::Send(from, peer) => {
-                call!(functions, ncclSend(start(from, 0), from.len(), UINT8, int(peer)))
+            Op::Send { from, peer } => {
+                let len = from.len();
+                call!(functions, ncclSend(start(from, len), len, UINT8, int(peer)))
             }
-            Op::Recv(to, peer) => {
-                call!(functions, ncclRecv(start(to, 0), to.len(), UINT8, int(peer)))
+            Op::Recv { to, peer } => {
+                let len = to.len();
+                call!(functions, ncclRecv(start(to, len), len, UINT8, int(peer)))
             }
-        })
+        }
     }
 
     /// Flushes what has been sent, and frees the communicator. It may wait for the other ranks of this
@@ -221,15 +236,16 @@ impl Raw {
             return;
         }
         let is_blocked = !sleep_until(Some(BLOCKED_AFTER), || self.try_turn().is_some());
-        if let Some(revoke) = self.nccl.revoke.as_ref().filter(|_| is_blocked) {
+        if is_blocked && let Some(revoke) = &self.nccl.revoke {
             // SAFETY: the communicator is live, and this is NCCL's way to end another thread's call on it.
             // It frees nothing.
             unsafe { (revoke.ncclCommRevoke)(self.comm, 0) };
             drop(lock(&self.turn));
         }
-        // SAFETY: the communicator is live, and no call on it begins from now on. If NCCL cannot revoke, a
-        // call that has blocked ends at the flag that the abort sets first, while the abort waits for the
-        // kernels and NCCL's threads. NCCL does not promise that order, but has no other way to end the call.
+        // SAFETY: the communicator is live, and no call on it begins from now on. If this NCCL cannot revoke,
+        // another thread may still be blocked in a call. The abort first sets a flag that ends that call,
+        // and frees the communicator only after it has waited for the kernels and NCCL's threads. NCCL does
+        // not promise that the call has returned by then, but offers no other way to end it.
         unsafe { (self.nccl.functions.ncclCommAbort)(self.comm) };
         drop(lock(&self.turn));
         self.is_gone.store(true, SeqCst);

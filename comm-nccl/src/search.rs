@@ -16,8 +16,8 @@ const NAME: &str = "libnccl.so.2";
 
 static FOUND: OnceLock<Result<&Nccl>> = OnceLock::new();
 
-/// The library that the user names. Or else the loader's, which is any that the process has already, and
-/// then pip's and conda's.
+/// The libraries to try, in order. If the user names one, it is the only one. Otherwise the loader's comes
+/// first, since the process may have loaded it already, and then pip's and conda's.
 fn candidates() -> Vec<PathBuf> {
     if let Some(chosen) = std::env::var_os("COMM_NCCL_LIB").filter(|name| !name.is_empty()) {
         return vec![chosen.into()];
@@ -31,7 +31,8 @@ fn candidates() -> Vec<PathBuf> {
 /// The process's NCCL: the first that passes a trial on `gpu`. The error has each one's fault.
 pub fn find(gpu: &'static Gpu, wait: &Wait<'_>) -> Result<&'static Nccl> {
     let search = || {
-        let (mut faults, mut tried) = (Vec::new(), Vec::<&Nccl>::new());
+        let mut faults = Vec::new();
+        let mut tried: Vec<&Nccl> = Vec::new();
         for path in candidates() {
             let nccl: &Nccl = match Nccl::open(&path) {
                 Ok(nccl) if tried.iter().any(|other| other.is_same_library(&nccl)) => continue,
@@ -42,14 +43,14 @@ pub fn find(gpu: &'static Gpu, wait: &Wait<'_>) -> Result<&'static Nccl> {
                 }
             };
             let Err(error) = start::trial(nccl, gpu, wait) else { return Ok(nccl) };
-            // The next would only take another deadline, and the peers have stopped waiting.
+            // The peers have stopped waiting by now, so there is no point in trying another library.
             if error.kind() == ErrorKind::Timeout {
                 return Err(error);
             }
             faults.push(format!("{} cannot run: {error}", path.display()));
             tried.push(nccl);
         }
-        // First, since the vote cuts a long reason short.
+        // The advice comes before the faults, because the vote cuts a long reason short.
         let advice = format!(
             "install NCCL 2.19.3 or later (for this driver, `pip install {}`), or set COMM_NCCL_LIB to its {NAME}",
             package(gpu)
@@ -59,7 +60,7 @@ pub fn find(gpu: &'static Gpu, wait: &Wait<'_>) -> Result<&'static Nccl> {
     FOUND.get_or_init(search).clone()
 }
 
-/// The NCCL that is in use, or else the first that loads. It needs no GPU.
+/// Calls `at` with the NCCL that is in use, or else with the first that loads. It needs no GPU.
 pub fn look<T>(at: impl Fn(&Nccl) -> T) -> Option<T> {
     match FOUND.get() {
         Some(Ok(nccl)) => Some(at(nccl)),

@@ -4,40 +4,51 @@
 //! thread of its own, which is left behind if it does not return in time.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SendError, sync_channel};
 use std::time::Duration;
 
 use comm_core::backend::Monitor;
 use comm_core::base::Settings;
-use comm_core::gpu::{DeviceMemory, Gpu};
+use comm_core::gpu::{DeviceMemory, DeviceStream, Gpu, Span};
 use comm_core::process::spawn_with_stack;
 use comm_core::wait::{Awaited, ExitReason, Progress, Wait};
 use comm_core::{Error, Result};
 
 use crate::library::Nccl;
-use crate::raw::{Arithmetic, Op, Raw};
+use crate::op::{Arithmetic, Op};
+use crate::raw::Raw;
 use crate::sys;
 use crate::{exit, retired};
 
 /// NCCL's search of the machine's topology recurses deeply. This is what its `init.cc` calls safe.
 const STACK_BYTES: usize = 8 << 20;
 
-/// How many threads are in a start. It publishes nothing else.
+/// How many threads are starting a communicator. No other memory depends on its ordering.
 static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 
 pub fn is_under_way() -> bool {
     UNDER_WAY.load(SeqCst) > 0
 }
 
-/// Joins the group of `size` ranks that were given `id`. `peers` tells of those that will never come.
-pub fn join(
-    (nccl, gpu): (&'static Nccl, &'static Gpu),
-    (id, rank, size): ([u8; 128], usize, usize),
-    peers: &dyn Monitor,
-    wait: &Wait<'_>,
-) -> Result<Raw> {
+/// What one rank needs to join a communicator.
+#[derive(Clone, Copy)]
+pub struct Invitation {
+    pub nccl: &'static Nccl,
+    pub gpu: &'static Gpu,
+    /// The same on all ranks.
+    pub id: [u8; 128],
+    pub rank: usize,
+    pub size: usize,
+}
+
+/// Joins a communicator. `peers` tells of the ranks that will never come.
+pub fn join(invitation: Invitation, peers: &dyn Monitor, wait: &Wait<'_>) -> Result<Raw> {
     retired::destroy_all();
-    let init = move || gpu.bind().and_then(|()| Raw::init(nccl, id, rank, size));
+    let Invitation { nccl, gpu, id, rank, size } = invitation;
+    let init = move || {
+        gpu.bind()?;
+        Raw::init(nccl, id, rank, size)
+    };
     let raw = in_background(init, |raw| raw.abort(), Some(peers), wait);
     exit::hook();
     raw
@@ -51,11 +62,7 @@ pub fn trial(nccl: &'static Nccl, gpu: &'static Gpu, wait: &Wait<'_>) -> Result<
         let memory = DeviceMemory::new(&stream, 16)?;
         gpu.upload(memory.span(), &[0; 16])?;
         let raw = Raw::init(nccl, nccl.unique_id()?, 0, 1)?;
-        // On one rank, only an average is more than a copy.
-        let op = Op::Reduce(memory.span(), memory.span(), Arithmetic(sys::FLOAT32, 4, sys::AVG), 0);
-        let unlimited = Settings { timeout: None, warn_after: None, ..Settings::default() };
-        let ran = raw.launch(&[op], &stream).and_then(|_| raw.wait_until_ready());
-        let ran = ran.and_then(|()| stream.drain(&Wait::new(&"init", 0, &unlimited)));
+        let ran = run_an_average(&raw, memory.span(), &stream);
         // Where NCCL would forget its network plugin, this communicator lasts as long as the process.
         if ran.is_err() {
             raw.abort();
@@ -67,7 +74,18 @@ pub fn trial(nccl: &'static Nccl, gpu: &'static Gpu, wait: &Wait<'_>) -> Result<
     in_background(run, drop, None, wait)
 }
 
-/// Waits for `job`. What it makes too late goes to `discard`.
+/// On one rank, an average is the only call for which NCCL runs a kernel.
+fn run_an_average(raw: &Raw, data: Span<'_>, stream: &DeviceStream) -> Result<()> {
+    let arithmetic = Arithmetic { dtype: sys::FLOAT32, width: 4, op: sys::AVG };
+    raw.launch(&[Op::Reduce { to: data, from: data, arithmetic, root: 0 }], stream)?;
+    raw.wait_until_ready()?;
+    // The thread that waits for the trial has the deadline.
+    let unlimited = Settings { timeout: None, warn_after: None, ..Settings::default() };
+    stream.drain(&Wait::new(&"init", 0, &unlimited))
+}
+
+/// Runs `job` on a thread of its own, and waits for it. If the wait fails first, whatever the job makes later
+/// goes to `discard`.
 fn in_background<T: Send + 'static>(
     job: impl FnOnce() -> Result<T> + Send + 'static,
     discard: fn(T),
@@ -77,14 +95,21 @@ fn in_background<T: Send + 'static>(
     let (sender, receiver) = sync_channel(0);
     UNDER_WAY.fetch_add(1, SeqCst);
     let thread = spawn_with_stack("nccl-start", STACK_BYTES, move || {
-        if let Err(unwanted) = sender.send(job()) {
-            _ = unwanted.0.map(discard);
+        if let Err(SendError(Ok(unwanted))) = sender.send(job()) {
+            discard(unwanted);
         }
         UNDER_WAY.fetch_sub(1, SeqCst);
     });
-    let thread = thread.inspect_err(|_| _ = UNDER_WAY.fetch_sub(1, SeqCst))?;
+    if thread.is_err() {
+        UNDER_WAY.fetch_sub(1, SeqCst);
+    }
+    let thread = thread?;
     let mut started = Started { receiver, outcome: None, peers };
-    wait.until(&mut started).inspect_err(|_| exit::hook())?;
+    if let Err(error) = wait.until(&mut started) {
+        // The thread is still inside NCCL, which the exit must know.
+        exit::hook();
+        return Err(error);
+    }
     _ = thread.join();
     started
         .outcome

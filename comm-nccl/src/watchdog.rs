@@ -18,7 +18,7 @@ use crate::watched::Watched;
 pub const ROUND: Duration = Duration::from_millis(50);
 
 static WATCHED: Mutex<Vec<Weak<Watched>>> = Mutex::new(Vec::new());
-/// In microseconds. It publishes nothing else.
+/// What [`now`] returns, in microseconds. No other memory depends on its ordering.
 static CLOCK: AtomicU64 = AtomicU64::new(0);
 
 /// A clock that moves once a round, and that leaves out the time for which the process was suspended.
@@ -26,6 +26,7 @@ pub fn now() -> Duration {
     Duration::from_micros(CLOCK.load(Relaxed))
 }
 
+/// All the process's communicators that are still alive.
 pub fn comms() -> Vec<Arc<Watched>> {
     let mut comms = lock(&WATCHED);
     comms.retain(|comm| comm.strong_count() > 0);
@@ -50,7 +51,9 @@ fn start() -> Result<()> {
         true
     })?;
     spawn_periodic("nccl-poll", ROUND, || {
-        comms().iter().for_each(|comm| comm.poll());
+        for comm in comms() {
+            comm.poll();
+        }
         true
     })
 }

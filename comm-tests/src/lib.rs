@@ -17,6 +17,8 @@ pub mod simulation;
 pub mod soak;
 pub mod suite;
 
+pub use reference::array::Array;
+pub use reference::values::Values;
 pub use suite::check_conformance;
 
 /// Compiles and runs the README's code.

@@ -1,9 +1,8 @@
 //! One flat bucket of gradients, and what each parameter's slot in it holds.
 
 use super::packing::Parameter;
-use super::widening::{narrow, widen};
 use super::{allocate, invalid};
-use crate::compose::{BufferInfo, CopyRange, add_into, copy_ranges};
+use crate::compose::{BufferInfo, CopyRange, add_into, convert_range, copy_ranges};
 use crate::{
     AnyCommunicator, Buffer, BufferMut, Communicator, Element, Error, ReduceOp, Result, Tensor,
     Work,
@@ -75,10 +74,11 @@ impl Bucket {
         let Some(flat) = self.flat.as_mut().filter(|_| slot.holds != Holds::Pushed) else {
             return Err(slot.already_pushed());
         };
-        match slot.is_narrower("the gradient", gradient)? {
-            true => slot.take(comm, flat, &widen(comm, gradient)?),
-            false => slot.take(comm, flat, gradient),
-        }?;
+        if slot.is_narrower("the gradient", gradient)? {
+            slot.take_widened(comm, flat, gradient)?;
+        } else {
+            slot.take(comm, flat, gradient)?;
+        }
         slot.holds = holds;
         Ok(())
     }
@@ -144,16 +144,22 @@ impl Bucket {
     ) -> Result<()> {
         let (slot, flat) = self.averaged(slot)?;
         let range = CopyRange { to: 0, from: slot.offset, count: slot.info.count() };
-        if !slot.is_narrower("`out`", out)? {
-            return copy_ranges(Some(comm), out, flat, &[range]);
+        if slot.is_narrower("`out`", out)? {
+            convert_range(comm, out, flat, range)
+        } else {
+            copy_ranges(Some(comm), out, flat, &[range])
         }
-        let rounded = narrow(comm, flat, range, slot.declared.dtype())?;
-        copy_ranges(Some(comm), out, &rounded, &[CopyRange { from: 0, ..range }])
     }
 
     pub fn close_step(&mut self, holds: Holds) {
         self.averaged = false;
-        self.slots.iter_mut().for_each(|slot| slot.holds = holds);
+        self.mark_all(holds);
+    }
+
+    fn mark_all(&mut self, holds: Holds) {
+        for slot in &mut self.slots {
+            slot.holds = holds;
+        }
     }
 
     pub fn start(&mut self, comm: &AnyCommunicator) {
@@ -164,13 +170,18 @@ impl Bucket {
 
     pub fn wait(&mut self) -> Result<()> {
         let Some(work) = self.work.take() else { return Ok(()) };
-        let flat = work.wait_or_recover().map_err(|(error, flat)| {
-            self.flat = flat;
-            error
-        })?;
-        (self.flat, self.averaged) = (Some(flat), true);
-        self.slots.iter_mut().for_each(|slot| slot.holds = Holds::Pushed);
-        Ok(())
+        match work.wait_or_recover() {
+            Ok(flat) => {
+                self.flat = Some(flat);
+                self.averaged = true;
+                self.mark_all(Holds::Pushed);
+                Ok(())
+            }
+            Err((error, flat)) => {
+                self.flat = flat;
+                Err(error)
+            }
+        }
     }
 }
 
@@ -203,6 +214,27 @@ impl Slot {
             Holds::Accumulated => add_into(comm, flat, self.offset, gradient),
             _ => copy_ranges(Some(comm), flat, gradient, &[range]),
         }
+    }
+
+    /// As `take`, for a 16-bit gradient and a bucket of f32.
+    fn take_widened(
+        &self,
+        comm: &AnyCommunicator,
+        flat: &mut Tensor,
+        gradient: &(impl Buffer + ?Sized),
+    ) -> Result<()> {
+        let count = self.info.count();
+        if self.holds != Holds::Accumulated {
+            return convert_range(
+                comm,
+                flat,
+                gradient,
+                CopyRange { to: self.offset, from: 0, count },
+            );
+        }
+        let mut wide = self.info.allocate(&[count])?;
+        convert_range(comm, &mut wide, gradient, CopyRange { to: 0, from: 0, count })?;
+        add_into(comm, flat, self.offset, &wide)
     }
 
     /// Whether `buffer` has the parameter's dtype, and not the bucket's. Fails if it fits neither.

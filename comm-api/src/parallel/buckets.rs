@@ -134,7 +134,7 @@ impl GradientBuckets {
     }
 
     /// Adds a micro-batch's gradient to the step's, and starts nothing: torch's `no_sync`. The sum
-    /// is in the bucket's dtype. For a bucket on a device, it is staged through the host.
+    /// is in the bucket's dtype.
     ///
     /// ```
     /// # use comm_api::{parallel::{GradientBuckets, Parameter}, prelude::*};

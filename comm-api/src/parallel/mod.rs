@@ -19,7 +19,6 @@ mod join;
 mod mesh;
 mod packing;
 mod sharded;
-mod widening;
 
 use std::ops::Range;
 

@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use super::invalid;
-use super::widening::widens;
 use crate::compose::{BufferInfo, refuse};
 use crate::{AnyCommunicator, Communicator, DType, Device, Error, ErrorKind, Result};
 
@@ -29,7 +28,7 @@ impl Parameter {
 
     /// The dtype of its bucket, in which gradients are accumulated and averaged. The default is its own;
     /// a `bf16` or `f16` parameter may have `F32`. Its gradient may then be given, and its average read,
-    /// in either dtype. Conversions are made on the host.
+    /// in either dtype.
     ///
     /// ```
     /// # use comm_api::{bf16, parallel::{GradientBuckets, Parameter}, prelude::*};
@@ -88,7 +87,8 @@ pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<
             let cause = format!("{name:?} is {dtype}, which has no gradient: mark it as frozen");
             return Err(invalid(cause));
         }
-        if dtype != bucket_dtype && !widens(*dtype, *bucket_dtype) {
+        let widens = matches!((dtype, bucket_dtype), (DType::BF16 | DType::F16, DType::F32));
+        if dtype != bucket_dtype && !widens {
             return Err(invalid(format!(
                 "{name:?} is {dtype}, and cannot be averaged in {bucket_dtype}: only bf16 and f16 \
                  can have another dtype, which is f32"

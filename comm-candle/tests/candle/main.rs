@@ -9,6 +9,8 @@ mod gradients;
 mod layers;
 mod pipeline;
 mod sampler;
+#[path = "../../examples/cuda_check/training.rs"]
+mod training;
 
 use std::error::Error;
 use std::fmt::Debug;
@@ -86,4 +88,9 @@ fn the_readme_and_the_manual_show_the_examples_lines() {
             assert!(lines.any(|line| line == shown), "the example has no {shown:?}");
         }
     }
+}
+
+#[test]
+fn the_gpu_check_s_training_passes_on_the_cpu() {
+    on_ranks(&[3], training::check);
 }

@@ -1,6 +1,7 @@
 //! What a backend implements. It gets checked calls, and never checks arguments again.
 
 mod call;
+mod device_call;
 pub(crate) mod envelope;
 mod fingerprint;
 mod gathered;
@@ -14,6 +15,7 @@ mod subgroup;
 use std::sync::Arc;
 
 pub use call::{Buffers, Call, Parts, Pattern, boundaries};
+pub use device_call::{DeviceCall, DeviceSupport};
 pub use fingerprint::Fingerprint;
 pub(crate) use gathered::Gathered;
 pub use link::{
@@ -21,8 +23,7 @@ pub use link::{
 };
 pub(crate) use operands::Operands;
 pub use scratch::Scratch;
-pub use staging::in_windows;
-pub(crate) use staging::{is_one_window, stage};
+pub use staging::Stager;
 pub use subgroup::{Meeting, Subgroup};
 
 use crate::base::{BackendKind, Device, Error, Result};
@@ -97,15 +98,15 @@ pub trait Backend: Send {
 
     /// Whether the backend can run `call` on the memory of its [`device`](Self::device). If not, the
     /// core stages it through host memory. It must give the same answer on every rank.
-    fn supports(&self, _call: &Call<'_>) -> bool {
-        false
+    fn device_support(&self, _call: &DeviceCall<'_>) -> DeviceSupport {
+        DeviceSupport::None
     }
 
-    /// As [`collective`](Self::collective), for calls that it [`supports`](Self::supports). They have
+    /// As [`collective`](Self::collective), for calls that it [supports](Self::device_support). They have
     /// one fingerprint, and take one agreement round. It returns once all are queued on `stream`.
     fn collective_on_device(
         &mut self,
-        _calls: &[(Call<'_>, DeviceSpans<'_>)],
+        _calls: &[(DeviceCall<'_>, DeviceSpans<'_>)],
         _stream: &DeviceStream,
         _wait: &Wait<'_>,
     ) -> Result<Verdict> {

@@ -96,18 +96,12 @@ impl Writable<'_> {
         // replayed.
         on_gpu.refuse_capture("a copy between buffers")?;
         if let ([target, source], Ok(stream)) = (&on_gpu.buffers[..], on_gpu.stream()) {
-            on_gpu.acquire(&stream)?;
-            if let (Some(to), Some(from)) = (target.dependencies(), source.dependencies()) {
-                to.inherit(from);
-            }
-            let copied = rows.iter().try_for_each(|&(target_rows, source_rows)| {
-                stream.copy_rows((target.span(), target_rows), (source.span(), source_rows))
-            });
-            // The buffers must be released even if a copy has failed.
-            let released = on_gpu.release(&stream);
-            stream.keep_until_idle()?;
-            copied?;
-            released?;
+            on_gpu.queue_local(&stream, || {
+                for &(written, read) in rows {
+                    stream.copy_rows((target.span(), written), (source.span(), read))?;
+                }
+                Ok(())
+            })?;
             return Ok(Some(stream));
         }
 

@@ -1,10 +1,9 @@
-//! Copies and adds ranges of any buffers, on the host or a GPU.
+//! Copies ranges of any buffers, on the host or a GPU.
 
 use super::{AnyCommunicator, Sealed};
-use crate::base::{Error, ReduceOp, Result, Settings};
-use crate::buffer::{Buffer, BufferMut, Layout, Tensor};
+use crate::base::{Error, Result, Settings};
+use crate::buffer::{Buffer, BufferMut, Layout};
 use crate::gpu::Rows;
-use crate::kernel::{Operand, Reducer, Reduction};
 use crate::wait::Wait;
 
 /// Consecutive elements for [`copy_ranges`] to move.
@@ -16,6 +15,15 @@ pub struct CopyRange {
     pub from: usize,
     /// How many there are.
     pub count: usize,
+}
+
+impl CopyRange {
+    /// Whether it lies within both buffers.
+    pub(super) fn fits(self, out: &Layout<'_>, input: &Layout<'_>) -> bool {
+        let ends_by =
+            |start: usize, end| start.checked_add(self.count).is_some_and(|own| own <= end);
+        ends_by(self.to, out.count) && ends_by(self.from, input.count)
+    }
 }
 
 /// Copies `ranges` of `input` into `out`, in order. Both are seen as flat, and may be on any devices.
@@ -54,55 +62,13 @@ pub fn copy_ranges(
     target.copy_rows(source, &rows, given, &wait).map(drop)
 }
 
-/// Adds all of `input` to the elements of `sums` from `at`, as [`ReduceOp::Sum`] would. The sum is
-/// made on the host, wherever they are; otherwise it is as [`copy_ranges`].
-///
-/// ```
-/// # use comm_api::{compose::add_into, prelude::*};
-/// comm_api::launch(1, |comm| {
-///     let mut sums = Tensor::from_vec(vec![1f32, 2.0, 3.0], &[3])?;
-///     add_into(&comm, &mut sums, 1, &[10f32, 20.0])?;
-///     assert_eq!(sums.as_slice::<f32>()?, [1.0, 12.0, 23.0]);
-///     comm_api::Result::Ok(())
-/// })?;
-/// # comm_api::Result::Ok(())
-/// ```
-pub fn add_into(
-    comm: &AnyCommunicator,
-    sums: &mut Tensor,
-    at: usize,
-    input: &(impl Buffer + ?Sized),
+/// Fails unless the dtypes are the same and every range fits.
+pub(super) fn check_ranges(
+    out: &Layout<'_>,
+    input: &Layout<'_>,
+    ranges: &[CopyRange],
 ) -> Result<()> {
-    let terms = input.lend()?;
-    let (dtype, count, comm) = (terms.layout.dtype, terms.layout.count, Some(comm));
-    let range = CopyRange { to: at, from: 0, count };
-    check_ranges(&sums.layout(), &terms.layout, &[range])?;
-    let sum = Reduction::new(dtype, ReduceOp::Sum, 2)?;
-    let add = |sums: &mut [u8], terms: &[u8]| {
-        let operands = [Operand::Output, Operand::Bytes(terms)];
-        Reducer::default().fold(sum, &mut sums[..terms.len()], None, operands);
-    };
-    if let (Some(sums), Some(terms)) = (sums.plain_bytes_mut(), terms.memory.bytes().host()) {
-        add(&mut sums[at * dtype.size()..], terms);
-        return Ok(());
-    }
-    let mut both = Tensor::zeroed(dtype, &[2, count])?;
-    copy_ranges(comm, &mut both, sums, &[CopyRange { to: 0, from: at, count }])?;
-    copy_ranges(comm, &mut both, input, &[CopyRange { to: count, ..range }])?;
-    if let Some(bytes) = both.lend_mut()?.memory.bytes().host() {
-        let (sums, terms) = bytes.split_at_mut(bytes.len() / 2);
-        add(sums, terms);
-    }
-    copy_ranges(comm, sums, &both, &[range])
-}
-
-fn check_ranges(out: &Layout<'_>, input: &Layout<'_>, ranges: &[CopyRange]) -> Result<()> {
-    let fits =
-        |start: usize, count, whole| start.checked_add(count).is_some_and(|end| end <= whole);
-    let inside = |range: &CopyRange| {
-        fits(range.to, range.count, out.count) && fits(range.from, range.count, input.count)
-    };
-    if out.dtype == input.dtype && ranges.iter().all(inside) {
+    if out.dtype == input.dtype && ranges.iter().all(|range| range.fits(out, input)) {
         return Ok(());
     }
     Err(Error::invalid(format!("a copy from {input} does not fit {out}")))

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use super::{Dependencies, Rows, Span};
+use super::{Dependencies, KernelCall, Rows, Span};
 use crate::base::{Device, ElementType, Error, ErrorKind, Result};
 use crate::wait::Wait;
 
@@ -61,6 +61,10 @@ types! {
         [] upload(self: &Self, Span, &[u8]) -> Result<()>;
         [] download(self: &Self, &mut [u8], Span) -> Result<()>;
         [] clear(self: &Self, Span) -> Result<()>;
+        [] kernels(self: &Self) -> Result<&'static Kernels>;
+    }
+    Kernels {
+        [] launch(self: &Self, KernelCall, &DeviceStream) -> Result<()>;
     }
     DeviceStream {
         [] new(stream: &RawStream) -> Result<Self>;
@@ -83,6 +87,7 @@ types! {
         [] keep_until_idle(self: &Self) -> Result<()>;
     }
     Event {
+        [] device(self: &Self) -> Device;
         [] has_passed(self: &Self) -> Result<bool>;
         [] wait(self: Self, &Wait) -> Result<()>;
     }

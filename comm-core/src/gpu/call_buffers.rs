@@ -110,6 +110,25 @@ impl<'a> CallBuffers<'a> {
         each.fold(Ok(()), Result::and).and(self.release(stream))
     }
 
+    /// Runs `queue`, which queues work on `stream` that writes the first buffer from the second, in order with
+    /// their other uses. No communicator takes part in that work.
+    pub fn queue_local(
+        &self,
+        stream: &DeviceStream,
+        queue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.acquire(stream)?;
+        if let [target, source] = &self.buffers[..]
+            && let (Some(written), Some(read)) = (target.dependencies(), source.dependencies())
+        {
+            written.inherit(read);
+        }
+        // Some work may be queued even if this fails, so the rest is done in any case.
+        let queued = queue();
+        let released = self.release(stream);
+        stream.keep_until_idle().and(queued).and(released)
+    }
+
     /// Waits until no stream is using the buffers, so that the host can copy them at any time.
     pub fn wait_until_idle(&self, wait: &Wait<'_>) -> Result<()> {
         let Some(stream) = self.first_stream().filter(|_| !self.buffers.is_empty()) else {
@@ -129,7 +148,9 @@ pub(crate) struct Ready {
 impl Ready {
     pub fn has_passed(&self) -> Result<bool> {
         if !self.event.has_passed()? {
-            return self.dependencies.check().and(Untold::check_streams()).map(|()| false);
+            self.dependencies.check()?;
+            Untold::check_streams(self.event.device())?;
+            return Ok(false);
         }
         self.dependencies.verify().map(|()| true)
     }

@@ -7,6 +7,8 @@
 //! stream needs a `handoff` to reach other threads. A `work_log` keeps failed work from being read as a result,
 //! and `untold` has the failures that the program has yet to be told of.
 //!
+//! A `kernel_call` asks for the library's own arithmetic on a GPU.
+//!
 //! `cuda` makes every call to the driver. Without the feature, `absent` takes its place. `unsafe` is
 //! allowed in those two, `span` and `user_stream`.
 
@@ -17,6 +19,7 @@ mod call_buffers;
 #[cfg_attr(not(feature = "cuda"), path = "absent.rs")]
 mod driver;
 mod handoff;
+mod kernel_call;
 #[allow(unsafe_code)]
 mod span;
 mod untold;
@@ -28,6 +31,7 @@ pub(crate) use bounce::Bounce;
 pub(crate) use call_buffers::{CallBuffers, Ready, uncapturable};
 pub use driver::*;
 pub(crate) use handoff::Handoff;
+pub use kernel_call::KernelCall;
 pub(crate) use span::Rows;
 pub use span::{DeviceSpans, Span};
 pub use untold::Untold;

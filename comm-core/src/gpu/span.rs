@@ -51,6 +51,13 @@ pub struct DeviceSpans<'a> {
     pub output: Span<'a>,
 }
 
+impl<'a> DeviceSpans<'a> {
+    /// The input or, in place, the output.
+    pub fn source(self) -> Span<'a> {
+        self.input.unwrap_or(self.output)
+    }
+}
+
 /// `count` runs of `len` bytes, each `pitch` bytes after the last, from `start`.
 #[derive(Clone, Copy)]
 pub(crate) struct Rows {

@@ -1,14 +1,16 @@
 //! The failures of queued work that the program has not been told of.
 //!
 //! One fault fails several communicators, since later work may read what earlier work wrote. The program
-//! is told once: an error from any of them counts for all that have failed by then. Until then no new work
-//! is queued on any communicator, as it could pass stale data on.
+//! is told once: an error from any communicator on a GPU counts for all that have failed there by then. Until
+//! then no new work is queued on that GPU, as it could pass stale data on.
+//!
+//! Each GPU is told separately, because the threads of one process may be different ranks.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::WorkLog;
-use crate::base::{Error, Result, lock};
+use crate::base::{Device, Error, Result, lock};
 
 static LOGS: Mutex<Vec<Arc<WorkLog>>> = Mutex::new(Vec::new());
 
@@ -16,7 +18,7 @@ static LOGS: Mutex<Vec<Arc<WorkLog>>> = Mutex::new(Vec::new());
 /// itself and then looks here, so one of the two sees the other.
 static MAY_HAVE_LOGS: AtomicBool = AtomicBool::new(false);
 
-/// The lock on those failures. All that are added under one lock are told together.
+/// The lock on those failures. All of a GPU's that are added under one lock are told together.
 pub struct Untold(MutexGuard<'static, Vec<Arc<WorkLog>>>);
 
 impl Untold {
@@ -31,45 +33,73 @@ impl Untold {
         MAY_HAVE_LOGS.store(true, SeqCst);
     }
 
-    /// The first failure.
+    /// The first failure on any GPU.
     pub fn first(&self) -> Option<Error> {
         self.0.first()?.attributed_failure()
     }
 
-    /// The first failure, if the failed work must keep its streams blocked. It must while it writes a buffer
-    /// that cannot refuse a read, unless a blocking call is sure to return the error first.
+    /// The first failure on `device`, which the caller must give to the program.
+    pub fn tell(device: Device) -> Option<Error> {
+        let untold = Self::lock();
+        let log = untold.on(device).next()?;
+        log.set_seen();
+        log.attributed_failure()
+    }
+
+    /// A failure whose work must keep its streams blocked, on any GPU.
     pub fn blocking_streams(&self) -> Option<Error> {
-        let is_being_told = self.0.iter().any(|log| log.has_blocking_call());
-        self.first().filter(|_| self.is_exposed() && !is_being_told)
+        self.0.iter().find_map(|log| self.blocking_streams_of(log.device()))
     }
 
-    pub(super) fn is_exposed(&self) -> bool {
-        self.0.iter().any(|log| log.is_exposed())
+    /// The first failure on `device`, if the failed work must keep its streams blocked. It must while it
+    /// writes a buffer that cannot refuse a read, unless a blocking call is sure to return the error first.
+    fn blocking_streams_of(&self, device: Device) -> Option<Error> {
+        let is_being_told = self.on(device).any(|log| log.has_blocking_call());
+        if is_being_told || !self.is_exposed(device) {
+            return None;
+        }
+        self.first_on(device)
     }
 
-    /// Fails if there is such a failure.
-    pub(super) fn check() -> Result<()> {
+    fn on(&self, device: Device) -> impl Iterator<Item = &Arc<WorkLog>> {
+        self.0.iter().filter(move |log| log.device() == device)
+    }
+
+    fn first_on(&self, device: Device) -> Option<Error> {
+        self.on(device).next()?.attributed_failure()
+    }
+
+    /// Whether failed work on `device` writes a buffer that cannot refuse a read.
+    pub(super) fn is_exposed(&self, device: Device) -> bool {
+        self.on(device).any(|log| log.is_exposed())
+    }
+
+    /// Fails if there is an untold failure on `device`.
+    pub(super) fn check(device: Device) -> Result<()> {
         if !MAY_HAVE_LOGS.load(SeqCst) {
             return Ok(());
         }
-        Self::lock().first().map_or(Ok(()), Err)
+        Self::lock().first_on(device).map_or(Ok(()), Err)
     }
 
-    /// For a wait on a stream: fails if it may last until the program has been told.
-    pub(super) fn check_streams() -> Result<()> {
+    /// Fails if a wait for a stream of `device` might last until the program has been told.
+    pub(super) fn check_streams(device: Device) -> Result<()> {
         if !MAY_HAVE_LOGS.load(SeqCst) {
             return Ok(());
         }
-        Self::lock().blocking_streams().map_or(Ok(()), Err)
+        Self::lock().blocking_streams_of(device).map_or(Ok(()), Err)
     }
 }
 
 impl Drop for Untold {
+    /// Forgets all failures on each GPU where the program has seen one.
     fn drop(&mut self) {
-        if self.0.iter().any(|log| log.is_seen()) {
-            for log in self.0.drain(..) {
-                log.set_seen();
-            }
+        let seen = self.0.iter().filter(|log| log.is_seen());
+        let told: Vec<Device> = seen.map(|log| log.device()).collect();
+        for log in self.0.extract_if(.., |log| told.contains(&log.device())) {
+            log.set_seen();
+        }
+        if self.0.is_empty() {
             MAY_HAVE_LOGS.store(false, SeqCst);
         }
     }

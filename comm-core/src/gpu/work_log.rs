@@ -14,13 +14,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst, fe
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Untold;
-use crate::base::{Error, ErrorKind, Result, lock};
+use crate::base::{Device, Error, ErrorKind, Result, lock};
 
 /// One communicator's queued work, which finishes in the order of its numbers.
 ///
 /// A call changes an atomic here and then looks for a failure. A failure is set before its backend reads
 /// them. With `SeqCst`, one of the two sees the other.
 pub struct WorkLog {
+    device: Device,
     issued: AtomicU64,
     /// The latest work that is exposed.
     exposed: AtomicU64,
@@ -37,8 +38,9 @@ pub struct WorkLog {
 
 impl WorkLog {
     /// `update` asks the GPU and the peers, and calls `finish` or `fail` with what it learns.
-    pub fn new(update: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+    pub fn new(device: Device, update: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
         Arc::new(Self {
+            device,
             issued: AtomicU64::new(0),
             exposed: AtomicU64::new(0),
             calls: AtomicUsize::new(0),
@@ -49,6 +51,11 @@ impl WorkLog {
             update: AssertUnwindSafe(Box::new(update)),
             tracer: OnceLock::new(),
         })
+    }
+
+    /// The GPU that runs the work.
+    pub(super) fn device(&self) -> Device {
+        self.device
     }
 
     /// Says how to [write the trace](Self::write_trace).
@@ -73,7 +80,7 @@ impl WorkLog {
         let queuing = Queuing { log: self, teller };
         // A backend that has failed has the better words for that.
         if self.failure.get().is_none() {
-            Untold::check()?;
+            Untold::check(self.device)?;
         }
         Ok(queuing)
     }
@@ -276,18 +283,22 @@ impl Dependencies {
 
     /// Fails if any of the work is known to have failed.
     pub fn check(&self) -> Result<()> {
-        let mut outcome = Ok(());
-        lock(&self.0).retain(|(log, number)| {
-            !log.has_finished(*number).map_err(|error| outcome = Err(error)).unwrap_or(false)
+        let mut failed = None;
+        lock(&self.0).retain(|(log, number)| match log.has_finished(*number) {
+            Ok(has_finished) => !has_finished,
+            Err(error) => {
+                failed = Some((log.device, error));
+                true
+            }
         });
+        let Some((device, error)) = failed else { return Ok(()) };
         // This may be a thread of the library's, whose error reaches the program only later. That is soon
         // enough for the exit status, but not for a stream that has to stay blocked.
-        if let Err(error) = &outcome
-            && !Untold::lock().is_exposed()
-        {
-            FailedWork::note_seen(error);
+        let is_exposed = Untold::lock().is_exposed(device);
+        if !is_exposed {
+            FailedWork::note_seen(&error);
         }
-        outcome
+        Err(error)
     }
 
     /// As `check`, with the latest news. Once the streams have run the work, a success is final.
@@ -314,7 +325,8 @@ mod tests {
 
     #[test]
     fn only_work_that_finished_before_the_failure_has_a_result() {
-        let (log, [early, late, copy]) = (WorkLog::new(|| ()), <[Dependencies; 3]>::default());
+        let log = WorkLog::new(Device::Cuda(0), || ());
+        let [early, late, copy] = <[Dependencies; 3]>::default();
         early.add(&log, log.issue());
         late.add(&log, log.issue());
         copy.inherit(&late);

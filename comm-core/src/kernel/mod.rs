@@ -32,6 +32,15 @@ use lanes::{E4M3, E5M2};
 
 use crate::base::{DType, ElementType, Error, ReduceOp, Result};
 
+/// Whose elements a rank's result of a scan covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prefix {
+    /// Those of the ranks before it, and its own.
+    Inclusive,
+    /// Those of the ranks before it.
+    Exclusive,
+}
+
 /// An operator, a dtype for which it is defined, and the number of ranks that `Avg` divides by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reduction {
@@ -70,6 +79,11 @@ impl Reduction {
     /// The operator.
     pub fn op(self) -> ReduceOp {
         self.op
+    }
+
+    /// The number of ranks, which `Avg` divides by.
+    pub fn ranks(self) -> usize {
+        self.ranks
     }
 
     /// The reduction to use on partial results. `Avg` becomes `Sum`, since only the total is

@@ -206,7 +206,11 @@ impl Session<'_> {
             if total <= self.batch_bytes() { Route::Batched(total) } else { Route::Alone }
         } else {
             let call = self.call(round.pattern, Fingerprint::default());
-            if self.can_queue(&call, &round.operands)? { Route::Queued } else { Route::Alone }
+            if self.can_queue(&call.into(), &round.operands)? {
+                Route::Queued
+            } else {
+                Route::Alone
+            }
         };
         Ok(Entry { intent, round, route })
     }
@@ -243,7 +247,9 @@ impl Session<'_> {
         let fingerprint = self.fingerprint_of(entries);
         let queued = entries.iter().filter(|entry| entry.route == Route::Queued);
         let queued: Vec<_> = queued
-            .map(|entry| (self.call(entry.round.pattern, fingerprint), &entry.round.operands))
+            .map(|entry| {
+                (self.call(entry.round.pattern, fingerprint).into(), &entry.round.operands)
+            })
             .collect();
         let mut has_agreed = !queued.is_empty();
         if has_agreed && self.queue_collectives(&queued)? == Verdict::Differ {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{Session, description};
 use crate::backend::{
-    Backend, Buffers, Call, Fingerprint, Operands, Verdict, is_one_window, stage,
+    Backend, Call, DeviceCall, DeviceSupport, Fingerprint, Operands, Stager, Verdict,
 };
 use crate::base::{Error, Result, mix};
 use crate::buffer::Readable;
@@ -21,13 +21,16 @@ use crate::wait::Wait;
 /// How a rank runs a collective, if not whole and on host memory.
 #[derive(Clone, Copy)]
 enum Route {
+    /// The backend queues it on the GPU.
     Queued = 1,
+    /// It is staged through host memory, and is too long to go in one piece.
     InWindows,
-    /// Marks a call that is `Queued`, or a list of them, once more.
+    /// It is queued on a stream that is capturing a graph. This mark comes on top of `Queued`.
     Captured,
 }
 
 impl Route {
+    /// The call, with a fingerprint that agrees only with those of ranks that take this route too.
     fn mark<'a>(self, call: &Call<'a>) -> Call<'a> {
         let Fingerprint { call: digest, shape } = call.fingerprint;
         Call { fingerprint: Fingerprint { call: mix(digest, self as u64), shape }, ..*call }
@@ -40,11 +43,14 @@ fn span(buffer: Readable<'_>) -> Option<Span<'_>> {
 }
 
 fn spans<'a>(operands: &'a Operands<'_>) -> Option<DeviceSpans<'a>> {
-    let input = operands.input.map_or(Some(None), |input| span(input).map(Some))?;
+    let input = match operands.input {
+        Some(input) => Some(span(input)?),
+        None => None,
+    };
     Some(DeviceSpans { input, output: span(operands.output.readable())? })
 }
 
-/// The work with this number in `log` writes the output.
+/// Notes that the work with this number in `log` writes the output.
 fn note_written(operands: &Operands<'_>, log: &Arc<WorkLog>, number: u64) {
     let Some(output) = operands.output.readable().device() else { return };
     let Some(dependencies) = output.dependencies() else { return log.expose(number) };
@@ -76,17 +82,23 @@ impl Session<'_> {
         action: impl FnOnce(&mut dyn Backend, &Wait<'_>) -> Result<T>,
     ) -> Result<T> {
         on_gpu.acquire(stream)?;
-        let (label, operation) = (self.options.label.as_ref(), self.intent.operation);
-        if !self.is_captured
-            && self.timer.is_none()
-            && self.shared.with_totals(|t| t.is_due(label, operation))
-        {
+        if !self.is_captured && self.timer.is_none() && self.is_due_to_be_timed() {
             self.timer = Some(Timer::start(stream)?);
         }
         let outcome = self.backend(action);
-        let stopped = self.timer.as_mut().map_or(Ok(()), |timer| timer.stop(stream));
-        let released = on_gpu.release_received(stream).and(stopped);
-        outcome.and_then(|value| released.map(|()| value))
+        let stopped = match &mut self.timer {
+            Some(timer) => timer.stop(stream),
+            None => Ok(()),
+        };
+        let released = on_gpu.release_received(stream);
+        let value = outcome?;
+        released.and(stopped)?;
+        Ok(value)
+    }
+
+    fn is_due_to_be_timed(&self) -> bool {
+        let label = self.options.label.as_ref();
+        self.shared.with_totals(|totals| totals.is_due(label, self.intent.operation))
     }
 
     /// One round of a collective that has a buffer on a GPU.
@@ -95,81 +107,116 @@ impl Session<'_> {
         call: &Call<'_>,
         operands: &mut Operands<'_>,
     ) -> Result<Verdict> {
-        match self.can_queue(call, operands)? {
-            true => self.queue_collectives(&[(Route::Queued.mark(call), operands)]),
-            false => self.stage(call, operands),
+        match self.try_to_queue(DeviceCall::from(*call), operands)? {
+            Some(verdict) => Ok(verdict),
+            None => self.stage(call, operands),
         }
     }
 
-    /// Whether the backend can run a collective that has a buffer on a GPU where it is. It must, if the
-    /// stream is capturing.
-    pub(super) fn can_queue(&mut self, call: &Call<'_>, operands: &Operands<'_>) -> Result<bool> {
+    /// Agrees on one collective and queues it, or returns `None` if the backend cannot queue it.
+    pub(super) fn try_to_queue(
+        &mut self,
+        mut queued: DeviceCall<'_>,
+        operands: &Operands<'_>,
+    ) -> Result<Option<Verdict>> {
+        if !self.can_queue(&queued, operands)? {
+            return Ok(None);
+        }
+        queued.call = Route::Queued.mark(&queued.call);
+        self.queue_collectives(&[(queued, operands)]).map(Some)
+    }
+
+    /// Whether the backend can queue a collective that has a buffer on a GPU. On a stream that is capturing
+    /// a graph, a call that cannot be queued and captured is an error.
+    pub(super) fn can_queue(
+        &mut self,
+        call: &DeviceCall<'_>,
+        operands: &Operands<'_>,
+    ) -> Result<bool> {
         let stream = self.on_gpu(operands.on_device())?.stream()?;
-        let obstacle = if !self.is_reachable(&stream) {
-            Some("a call on a GPU that this communicator does not reach with NCCL")
-        } else if !self.state.backend.supports(call) {
-            Some("a reduction that NCCL does not compute, or not reproducibly,")
-        } else {
-            spans(operands).is_none().then_some("a call with a buffer in host memory")
-        };
+        let is_reachable = self.is_reachable(&stream);
+        let support = self.state.backend.device_support(call);
+        let is_all_on_gpu = spans(operands).is_some();
         if !stream.is_capturing() {
-            return Ok(obstacle.is_none());
+            return Ok(is_reachable && support != DeviceSupport::None && is_all_on_gpu);
         }
         self.is_captured = true;
-        let bools = operands.on_device().any(DeviceBuffer::gets_bools);
-        let obstacle = obstacle.or(bools.then_some("a call that writes bools"));
-        obstacle.map_or(Ok(true), |what| Err(uncapturable(what)))
+        let writes_bools = operands.on_device().any(DeviceBuffer::gets_bools);
+        let obstacle = if !is_reachable {
+            "a call on a GPU that this communicator does not reach with NCCL"
+        } else if call.scan.is_some() {
+            "a scan"
+        } else if support != DeviceSupport::Full {
+            "a reduction that NCCL does not compute, or not reproducibly,"
+        } else if !is_all_on_gpu {
+            "a call with a buffer in host memory"
+        } else if writes_bools && stream.gpu().kernels().is_err() {
+            "a call that writes bools, on a GPU where the library's kernels do not work,"
+        } else {
+            return Ok(true);
+        };
+        Err(uncapturable(obstacle))
     }
 
     /// Queues collectives that have one fingerprint, after one agreement round.
-    pub(super) fn queue_collectives<'c>(
+    pub(super) fn queue_collectives(
         &mut self,
-        calls: &[(Call<'c>, &Operands<'_>)],
+        calls: &[(DeviceCall<'_>, &Operands<'_>)],
     ) -> Result<Verdict> {
         let on_gpu = self.on_gpu(calls.iter().flat_map(|(_, operands)| operands.on_device()))?;
         let stream = on_gpu.stream()?;
-        let mark = |call: &Call<'c>| {
-            if stream.is_capturing() { Route::Captured.mark(call) } else { *call }
+        let mut for_backend = Vec::with_capacity(calls.len());
+        for &(mut queued, operands) in calls {
+            if stream.is_capturing() {
+                queued.call = Route::Captured.mark(&queued.call);
+            }
+            let Some(spans) = spans(operands) else {
+                return Err(Error::backend("a queued call has a buffer on the host"));
+            };
+            for_backend.push((queued, spans));
+        }
+        let Some(log) = self.state.backend.work_log().cloned() else {
+            return Err(Error::backend("a backend that queues work keeps no log"));
         };
-        let queued = calls.iter().map(|(call, operands)| Some((mark(call), spans(operands)?)));
-        let queued: Option<Vec<_>> = queued.collect();
-        let queued =
-            queued.ok_or_else(|| Error::backend("a queued call has a buffer on the host"))?;
-        let log = self.state.backend.work_log().cloned();
-        let log = log.ok_or_else(|| Error::backend("a backend that queues work keeps no log"))?;
         let teller = if is_in_started_call() { Teller::LaterCall } else { Teller::ThisCall };
         let queuing = log.begin(teller)?;
         let earlier = log.issued();
         let outcome = self.queue(&on_gpu, &stream, |backend, wait| {
-            backend.collective_on_device(&queued, &stream, wait)
+            backend.collective_on_device(&for_backend, &stream, wait)
         });
         // A call that failed in its agreement has queued nothing, and its outputs stay valid.
         if log.issued() != earlier {
             let number = if stream.is_capturing() { CAPTURED } else { log.issued() };
-            for (_, operands) in calls.iter().filter(|(call, _)| call.pattern.writes(self.rank)) {
-                note_written(operands, &log, number);
+            for (queued, operands) in calls {
+                if queued.call.pattern.writes(self.rank) {
+                    note_written(operands, &log, number);
+                }
             }
         }
         let ended = queuing.end();
-        outcome.and_then(|verdict| ended.map(|()| verdict))
+        let verdict = outcome?;
+        ended?;
+        Ok(verdict)
     }
 
+    /// Runs a collective through host memory, once the streams have finished with its buffers.
     fn stage(&mut self, call: &Call<'_>, operands: &mut Operands<'_>) -> Result<Verdict> {
         let on_gpu = self.on_gpu(operands.on_device())?;
         on_gpu.wait_until_idle(self.wait)?;
-        let (rank, size, gpu) =
-            (self.rank, self.size, on_gpu.buffers.first().map(|buffer| buffer.gpu()));
+        let gpu = on_gpu.buffers.first().map(|buffer| buffer.gpu());
+        let stager = Stager { rank: self.rank, size: self.size, gpu };
         drop(on_gpu);
-        let whole = is_one_window(call, operands, rank, size);
-        let call = if whole { *call } else { Route::InWindows.mark(call) };
+        let is_whole = stager.is_one_window(call, operands);
+        let call = if is_whole { *call } else { Route::InWindows.mark(call) };
         self.backend(|backend, wait| {
-            let mut run =
-                |call: &Call<'_>, buffers: Buffers<'_>| backend.collective(call, buffers, wait);
-            stage(&call, operands, (rank, size, gpu), &mut run)
+            stager.run(&call, operands, &mut |window, buffers| {
+                backend.collective(window, buffers, wait)
+            })
         })
     }
 
-    /// Follows a round whose fingerprints differed: with `Mismatch`, unless only the routes did.
+    /// Follows a round whose fingerprints differed. If only the ranks' routes did, they all stage the call.
+    /// Otherwise it fails with `Mismatch`.
     #[cold]
     pub(super) fn reconcile(
         &mut self,
@@ -177,11 +224,23 @@ impl Session<'_> {
         call: &Call<'_>,
         operands: &mut Operands<'_>,
     ) -> Result<()> {
+        let records = self.check_alike(signature)?;
+        match self.stage(call, operands)? {
+            Verdict::Done => Ok(()),
+            Verdict::Differ => Err(description::mismatch(&records)),
+        }
+    }
+
+    /// Follows a round whose fingerprints differed. Fails with `Mismatch` unless the ranks describe their
+    /// calls alike, and otherwise returns those descriptions.
+    #[cold]
+    pub(super) fn check_alike(&mut self, signature: &Signature<'_>) -> Result<Vec<u8>> {
         let records = self.descriptions(signature, None)?;
         self.timer = None;
-        match description::are_alike(&records) && self.stage(call, operands)? == Verdict::Done {
-            true => Ok(()),
-            false => Err(description::mismatch(&records)),
+        if description::are_alike(&records) {
+            Ok(records)
+        } else {
+            Err(description::mismatch(&records))
         }
     }
 }

@@ -15,7 +15,8 @@ mod split;
 mod uneven;
 
 pub use coalesced::Collective;
-pub(crate) use scan::Prefix;
+
+pub(crate) use crate::kernel::Prefix;
 
 use crate::backend::{
     Backend, Buffers, Call, Fingerprint, Operands, Pattern, Verdict, gather_records,

@@ -1,30 +1,27 @@
-//! Prefix reductions. The CPU folds them in rank order on every backend, so the bits are always the same.
+//! Prefix reductions. They are left folds in rank order on every backend, so the bits are always the same.
+//!
+//! A backend that queues work on a GPU may scan a buffer there. Otherwise the CPU does it, as follows.
 //!
 //! A short buffer is all-gathered. A long one goes a window at a time: an all-to-all brings each rank one
 //! slice of every rank's window, it works out all the prefixes of that slice, and a second all-to-all
 //! takes them back. So a rank sends twice its buffer, and holds two windows, however many ranks there are.
 
+use std::ops::Range;
+
 use super::Session;
-use crate::backend::{Buffers, Fingerprint, Parts, Pattern, Scratch};
+use crate::backend::{
+    Buffers, DeviceCall, Fingerprint, Operands, Parts, Pattern, Scratch, Verdict,
+};
 use crate::base::{ReduceOp, Result};
 use crate::buffer::{Output, Writable};
-use crate::gpu::Pinned;
-use crate::kernel::{Operand, Reducer, Reduction};
-use crate::record::Signature;
+use crate::gpu::{DeviceBuffer, Pinned};
+use crate::kernel::{Operand, Prefix, Reducer, Reduction};
+use crate::record::{Signature, Volume};
 
 /// While all ranks' buffers together are this small, one round is worth more than sharing out the work.
 const ONE_ROUND_BYTES: usize = 32 << 10;
 
 const WINDOW_BYTES: usize = 1 << 20;
-
-/// Whose elements a rank's result covers.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Prefix {
-    /// Those of the ranks before it, and its own.
-    Inclusive,
-    /// Those of the ranks before it.
-    Exclusive,
-}
 
 struct Scan<'a> {
     signature: Signature<'a>,
@@ -33,28 +30,35 @@ struct Scan<'a> {
     reducer: Reducer,
     /// One stretch of every rank's buffer, in rank order.
     all: Scratch,
-    /// The partial result so far, and room for another.
-    partials: [Scratch; 2],
+    /// The partial result of the ranks so far.
+    total: Scratch,
+    /// Room for another partial result.
+    spare: Scratch,
 }
 
 impl Scan<'_> {
     /// Replaces each of the first `ranks` stretches of `len` bytes in `all` with that rank's result.
     fn fold(&mut self, ranks: usize, len: usize) -> Result<()> {
-        let Self { reduction, prefix, reducer, all, partials: [total, next], .. } = self;
-        let (partial, all) = (reduction.partial(), all.take(ranks * len));
-        let wide = len / reduction.dtype().size() * partial.dtype().size();
-        let (total, next) = (total.take(wide), next.take(wide));
-        for (before, stretch) in all.chunks_exact_mut(len.max(1)).enumerate() {
-            reduction.begin(next, stretch);
-            let operands = [Operand::Output, Operand::Bytes(next)];
-            reducer.fold(partial, total, None, operands.into_iter().skip(usize::from(before == 0)));
+        let reduction = self.reduction;
+        let partial = reduction.partial();
+        let partial_len = len / reduction.dtype().size() * partial.dtype().size();
+        let all = self.all.take(ranks * len);
+        let total = self.total.take(partial_len);
+        let spare = self.spare.take(partial_len);
+        for (rank, stretch) in all.chunks_exact_mut(len.max(1)).enumerate() {
+            reduction.begin(spare, stretch);
+            if rank == 0 {
+                self.reducer.fold(partial, total, None, [Operand::Bytes(spare)]);
+            } else {
+                self.reducer.fold(partial, total, None, [Operand::Output, Operand::Bytes(spare)]);
+            }
             // `Avg` divides by the number of ranks so far.
-            let so_far = Reduction::new(reduction.dtype(), reduction.op(), before + 1)?;
-            next.copy_from_slice(total);
-            so_far.divide(reducer, next);
-            so_far.end(stretch, next);
+            let so_far = Reduction::new(reduction.dtype(), reduction.op(), rank + 1)?;
+            spare.copy_from_slice(total);
+            so_far.divide(&mut self.reducer, spare);
+            so_far.end(stretch, spare);
         }
-        if *prefix == Prefix::Exclusive {
+        if self.prefix == Prefix::Exclusive {
             all.copy_within(..(ranks - 1) * len, len);
             reduction.fill_with_identity(&mut all[..len]);
         }
@@ -62,53 +66,105 @@ impl Scan<'_> {
     }
 }
 
+/// Cuts `len` bytes into windows of `step`. An empty buffer has one, since the ranks must still agree.
+fn windows(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len.max(1)).step_by(step).map(move |start| start..len.min(start + step))
+}
+
 impl Session<'_> {
     pub fn scan(&mut self, mut data: Output<'_>, op: ReduceOp, prefix: Prefix) -> Result<()> {
-        let (reduction, len) = (self.checks().reduction(&data.layout, op)?, data.layout.bytes());
-        let (signature, (reducer, all, partials)) = (Signature::of(&data.layout), <_>::default());
-        let mut scan = Scan { signature, reduction, prefix, reducer, all, partials };
-        let step = self.call(Pattern::Barrier, Fingerprint::default()).piece(WINDOW_BYTES, 1);
-        let mut windows = (0..len.max(1)).step_by(step).map(|start| start..len.min(start + step));
-        let outcome = match data.memory.bytes() {
-            Writable::Host(bytes) => {
-                windows.try_for_each(|window| self.scan_window(&mut scan, &mut bytes[window]))
-            }
-            Writable::Device(buffer) => {
-                self.on_gpu([buffer])?.wait_until_idle(self.wait)?;
-                let (gpu, span) = (buffer.gpu(), buffer.span());
-                let mut pinned = Pinned::new(gpu, len.clamp(1, step))?;
-                windows.try_for_each(|window| {
-                    let (host, span) = (&mut pinned.bytes()[..window.len()], span.slice(window));
-                    gpu.download(host, span)?;
-                    self.scan_window(&mut scan, host)?;
-                    gpu.upload(span, host)
-                })
-            }
+        let mut scan = Scan {
+            signature: Signature::of(&data.layout),
+            reduction: self.checks().reduction(&data.layout, op)?,
+            prefix,
+            reducer: Reducer::default(),
+            all: Scratch::default(),
+            total: Scratch::default(),
+            spare: Scratch::default(),
         };
-        self.volume.bytes = len;
+        let outcome = match data.memory.bytes() {
+            Writable::Host(bytes) => self.scan_host_memory(&mut scan, bytes),
+            Writable::Device(buffer) => self.scan_device_memory(&mut scan, buffer),
+        };
+        // Each round has counted only its own bytes.
+        self.volume.bytes = data.layout.bytes();
         outcome
     }
 
-    fn scan_window(&mut self, scan: &mut Scan<'_>, data: &mut [u8]) -> Result<()> {
-        let (rank, size, len, signature) = (self.rank, self.size, data.len(), scan.signature);
-        if len * size <= ONE_ROUND_BYTES.min(self.shared.settings.chunk_limit) {
-            let buffers = Buffers::apart(scan.all.take(len * size), data);
-            self.round(signature, Pattern::AllGather(Parts::Even(len)), buffers)?;
-            scan.fold(rank + 1, len)?;
-            data.copy_from_slice(&scan.all.take(len * size)[Parts::Even(len).range(rank)]);
-            return Ok(());
+    fn scan_window_bytes(&self) -> usize {
+        self.call(Pattern::Barrier, Fingerprint::default()).piece(WINDOW_BYTES, 1)
+    }
+
+    fn scan_host_memory(&mut self, scan: &mut Scan<'_>, bytes: &mut [u8]) -> Result<()> {
+        for window in windows(bytes.len(), self.scan_window_bytes()) {
+            self.scan_window(scan, &mut bytes[window])?;
         }
-        let longest = len.div_ceil(size).next_multiple_of(scan.reduction.dtype().size());
-        let offsets: Vec<usize> = (0..=size).map(|slice| len.min(slice * longest)).collect();
+        Ok(())
+    }
+
+    fn scan_device_memory(&mut self, scan: &mut Scan<'_>, buffer: &DeviceBuffer<'_>) -> Result<()> {
+        let signature = scan.signature;
+        let fingerprint = signature.fingerprint(self.intent, self.options.label.as_ref());
+        let call = self.call(Pattern::AllReduce(scan.reduction), fingerprint);
+        let operands = Operands::in_place(Writable::Device(buffer));
+        self.volume =
+            Volume { elements: signature.dtype.zip(signature.count), bytes: operands.bytes() };
+        match self.try_to_queue(DeviceCall { call, scan: Some(scan.prefix) }, &operands)? {
+            Some(Verdict::Done) => return Ok(()),
+            // A peer that scans on the CPU repeats its first round after this check, and so meets the first
+            // round below.
+            Some(Verdict::Differ) => _ = self.check_alike(&signature)?,
+            None => {}
+        }
+
+        self.on_gpu([buffer])?.wait_until_idle(self.wait)?;
+        let gpu = buffer.gpu();
+        let len = buffer.span().len();
+        let step = self.scan_window_bytes();
+        let mut pinned = Pinned::new(gpu, len.clamp(1, step))?;
+        for window in windows(len, step) {
+            let on_host = &mut pinned.bytes()[..window.len()];
+            let on_gpu = buffer.span().slice(window);
+            gpu.download(on_host, on_gpu)?;
+            self.scan_window(scan, on_host)?;
+            gpu.upload(on_gpu, on_host)?;
+        }
+        Ok(())
+    }
+
+    fn scan_window(&mut self, scan: &mut Scan<'_>, data: &mut [u8]) -> Result<()> {
+        if data.len() * self.size <= ONE_ROUND_BYTES.min(self.shared.settings.chunk_limit) {
+            self.scan_in_one_round(scan, data)
+        } else {
+            self.scan_in_slices(scan, data)
+        }
+    }
+
+    fn scan_in_one_round(&mut self, scan: &mut Scan<'_>, data: &mut [u8]) -> Result<()> {
+        let len = data.len();
+        let parts = Parts::Even(len);
+        let buffers = Buffers::apart(scan.all.take(len * self.size), data);
+        self.round(scan.signature, Pattern::AllGather(parts), buffers)?;
+        scan.fold(self.rank + 1, len)?;
+        data.copy_from_slice(&scan.all.take(len * self.size)[parts.range(self.rank)]);
+        Ok(())
+    }
+
+    fn scan_in_slices(&mut self, scan: &mut Scan<'_>, data: &mut [u8]) -> Result<()> {
+        let size = self.size;
+        let longest = data.len().div_ceil(size).next_multiple_of(scan.reduction.dtype().size());
+        let offsets: Vec<usize> = (0..=size).map(|slice| data.len().min(slice * longest)).collect();
         let slices = Parts::Uneven(&offsets);
-        let own = slices.range(rank).len();
+        let own = slices.range(self.rank).len();
         let pattern = Pattern::AllToAll { send: slices, recv: Parts::Even(own), longest };
-        self.round(signature, pattern, Buffers::apart(scan.all.take(own * size), data))?;
+        self.round(scan.signature, pattern, Buffers::apart(scan.all.take(own * size), data))?;
+
         scan.fold(size, own)?;
-        // These parts are equal only on this rank.
+
+        // These parts are equal only on this rank, so they do not count as even.
         let equal: Vec<usize> = (0..=size).map(|part| part * own).collect();
         let pattern = Pattern::AllToAll { send: Parts::Uneven(&equal), recv: slices, longest };
         let buffers = Buffers::apart(data, scan.all.take(own * size));
-        self.round(Signature { step: 1, ..signature }, pattern, buffers)
+        self.round(Signature { step: 1, ..scan.signature }, pattern, buffers)
     }
 }

@@ -22,7 +22,6 @@ use comm_tests::harness::conveniences::Convenience;
 use comm_tests::harness::workload::{Timed, Workload};
 
 use crate::figures::median;
-use crate::messages::rsmpi::Rsmpi;
 use crate::messages::{self, Library, Program};
 use crate::placement::Probe;
 use crate::standby;
@@ -74,9 +73,16 @@ pub fn run(is_shared: bool) -> Outcome {
 }
 
 /// Plain MPI's side of the programs that pass messages.
+#[cfg(feature = "mpi")]
 pub fn run_rsmpi() -> Outcome {
     let universe = comm_mpi::mpi::initialize().ok_or("MPI has already started")?;
-    serve(&Rsmpi(universe.world()), |spec, _| panic!("no program is called {}", spec.operation))
+    let library = messages::rsmpi::Rsmpi(universe.world());
+    serve(&library, |spec, _| panic!("no program is called {}", spec.operation))
+}
+
+#[cfg(not(feature = "mpi"))]
+pub fn run_rsmpi() -> Outcome {
+    Err("plain MPI's programs need the `mpi` feature".into())
 }
 
 /// Follows the protocol. `measure` takes the cases that are not [`Program`]s.

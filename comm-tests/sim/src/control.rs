@@ -6,6 +6,7 @@
 //! | `GPU_SIM_DEVICES` | how many GPUs the machine has (8); `CUDA_VISIBLE_DEVICES` selects among them |
 //! | `GPU_SIM_MIG_SLICES` | how many of those are slices of one GPU (1) |
 //! | `GPU_SIM_CAPABILITY` | their compute capability (90) |
+//! | `GPU_SIM_NVSWITCH` | 1 if they are connected to a switch that can reduce (0) |
 //! | `GPU_SIM_DRIVER_VERSION` | the newest CUDA that the driver supports (12040) |
 //! | `GPU_SIM_NCCL_VERSION` | the version code that NCCL reports and behaves as (23207) |
 //! | `GPU_SIM_NCCL_CUDA` | the major CUDA version that NCCL was built for (12) |
@@ -27,6 +28,7 @@
 //! | `connect-hangs` | a first connection waits until its communicator is aborted |
 //! | `slow-connect` | a first connection takes 4 s, and then its launch goes on whatever has happened |
 //! | `hidden-peer` | a first connection fails, as when a device cgroup hides the peer's GPU |
+//! | `wrong-kernel` | one of the library's own kernels gets one bit wrong |
 //! | `no-pools` | the device has no stream-ordered allocator |
 
 use std::cell::RefCell;
@@ -112,8 +114,9 @@ pub unsafe extern "C" fn gpuSimInject(fault: *const c_char) {
 }
 
 /// How often a point has been passed, `ncclInProgress` returned (`in-progress`), a driver call been held up by
-/// another (`blocked-calls`) or by its stream (`full-queues`), a path connected (`connections`), or a
-/// communicator started on the network plugin (`on-plugin`); or the present value of `pool-bytes`,
+/// another (`blocked-calls`) or by its stream (`full-queues`), a path connected (`connections`), NCCL's
+/// own average used (`averages`), or a communicator started on the network plugin (`on-plugin`);
+/// or the present value of `pool-bytes`,
 /// `device-bytes`, `pinned-bytes`, `unmapped-bytes`, `events`, `streams`, `graphs` or `communicators`.
 ///
 /// # Safety

@@ -49,3 +49,21 @@ fn a_check_that_waits_for_a_stream_which_it_holds_fails_and_does_not_hang() {
     let outcome = crate::Route::Nccl.checks(2, "endless-hold").run();
     outcome.assert_error(&["a stream has been held for too long"]);
 }
+
+#[test]
+fn the_probes_find_the_simulator_s_guesses() {
+    let (outcome, summary) = run("probes");
+    outcome.assert_success();
+    for answer in [
+        "a free of pinned memory: waits, and blocks other threads",
+        "NCCL's first connection: waits",
+        "NCCL's destroy: waits",
+        "another communicator's earlier one: true",
+        "a held stream takes, of 5000: 102",
+        "a synchronize, a pool's allocation, a pinned allocation, NCCL's destroy",
+        "a strided copy takes an odd pitch: false",
+        "a kernel whose peer has aborted: ends with a wrong result",
+    ] {
+        assert!(summary.contains(answer), "{answer}: {outcome}");
+    }
+}

@@ -5,10 +5,12 @@ mod conformance;
 mod cost;
 mod faults;
 mod hangs;
+mod kernels;
 mod machines;
 mod resources;
 mod selection;
 mod streams;
+mod threads;
 
 use std::time::Duration;
 

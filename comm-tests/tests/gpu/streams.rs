@@ -42,7 +42,8 @@ fn each_world_of_a_process_has_its_own_order() {
 #[test]
 fn staging_is_bounded() {
     for route in [Route::Local, Route::NcclAlone] {
-        passes(route.checks(2, "bounded-staging"));
+        // With no kernels, NCCL's ranks stage the reduction too.
+        passes(route.checks(2, "bounded-staging").env("GPU_SIM_FAULT", "cuModuleLoadData"));
     }
 }
 
@@ -82,8 +83,10 @@ fn a_rank_may_leave_with_a_live_graph() {
 
 #[test]
 fn bools_are_0_or_1_whatever_nccl_writes() {
-    passes(Route::Nccl.checks(2, "unchecked-bools"));
-    passes(Route::Nccl.checks(2, "aborted-bools"));
+    for fault in ["", "cuModuleLoadData"] {
+        passes(Route::Nccl.checks(2, "unchecked-bools").env("GPU_SIM_FAULT", fault));
+        passes(Route::Nccl.checks(2, "aborted-bools").env("GPU_SIM_FAULT", fault));
+    }
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! Keeps bools on a GPU at 0 or 1. cudarc copies them into a `Vec<bool>` in safe code, and what NCCL writes
 //! can be any byte: with checks off, or when it is aborted.
 //!
-//! The library has no kernels, so the bytes pass through a host function. The host does not wait for it.
+//! A kernel does that. Where the kernels cannot be used, the bytes pass through a host function instead. The
+//! caller waits for neither.
 
 use std::ffi::c_void;
 
@@ -10,8 +11,9 @@ use cudarc::driver::{DriverError, result};
 
 use super::context::Doing;
 use super::{DeviceStream, Pinned};
-use crate::base::Result;
-use crate::gpu::Span;
+use crate::base::{DType, ReduceOp, Result};
+use crate::gpu::{KernelCall, Span};
+use crate::kernel::Reduction;
 
 const PIECE_BYTES: usize = 256 << 10;
 
@@ -21,18 +23,38 @@ const PIECE_BYTES: usize = 256 << 10;
 unsafe extern "C" fn normalise(piece: *mut c_void) {
     // SAFETY: the caller's promise.
     let bytes = unsafe { std::slice::from_raw_parts_mut(piece.cast::<u8>(), PIECE_BYTES) };
-    bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+    for byte in bytes {
+        *byte = u8::from(*byte != 0);
+    }
 }
 
 impl DeviceStream {
-    /// Queues what sets each byte that is not 0 to 1 or, failing that, all of them to 0.
+    /// Queues work that sets each byte that is not 0 to 1. If that fails, it tries to set them all to 0.
     pub(super) fn normalise_bools(&self, bools: Span<'_>) -> Result<()> {
+        let queued = match self.gpu.kernels() {
+            Ok(kernels) => {
+                // A fold of one operand only loads it and stores it.
+                let reduction = Reduction::new(DType::Bool, ReduceOp::BitOr, 1)?;
+                kernels.launch(KernelCall::fold_packed(reduction, bools, bools), self)
+            }
+            Err(_) => self.normalise_on_the_host(bools),
+        };
+        if queued.is_err() {
+            let stream = self.inner.cu_stream();
+            // SAFETY: the span outlasts the work that is queued on it.
+            _ = unsafe { result::memset_d8_async(bools.address(), 0, bools.len(), stream) };
+        }
+        queued
+    }
+
+    fn normalise_on_the_host(&self, bools: Span<'_>) -> Result<()> {
+        self.gpu.bind()?;
+        let mut block = Pinned::new(self.gpu, PIECE_BYTES)?;
+        let piece = block.bytes().as_mut_ptr();
         let stream = self.inner.cu_stream();
-        let block = self.gpu.bind().and_then(|()| Pinned::new(self.gpu, PIECE_BYTES));
-        let queued = block.and_then(|mut block| {
-            let piece = block.bytes().as_mut_ptr();
-            let pass = |at: usize| {
-                let part = bools.slice(at..bools.len().min(at + PIECE_BYTES));
+        let queue_pieces = || -> std::result::Result<(), DriverError> {
+            for start in (0..bools.len()).step_by(PIECE_BYTES) {
+                let part = bools.slice(start..bools.len().min(start + PIECE_BYTES));
                 // SAFETY: the span outlasts the work that is queued on it, and the block is kept below
                 // until then. Only this stream uses it meanwhile, a step at a time.
                 unsafe {
@@ -42,14 +64,11 @@ impl DeviceStream {
                     cuMemcpyHtoDAsync_v2(part.address(), piece.cast(), part.len(), stream)
                         .result()?;
                 }
-                Ok::<_, DriverError>(())
-            };
-            let passed = (0..bools.len()).step_by(PIECE_BYTES).try_for_each(pass);
-            self.keep(Some(block)).and(passed.doing("set bools to 0 or 1"))
-        });
-        queued.inspect_err(|_| {
-            // SAFETY: the span outlasts the work that is queued on it.
-            _ = unsafe { result::memset_d8_async(bools.address(), 0, bools.len(), stream) };
-        })
+            }
+            Ok(())
+        };
+        let queued = queue_pieces();
+        self.keep(Some(block))?;
+        queued.doing("set bools to 0 or 1")
     }
 }

@@ -1,7 +1,7 @@
 //! Loads the driver without a panic, and holds what the process keeps for each GPU.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sys};
@@ -10,7 +10,7 @@ use libloading::os::unix::Library;
 use super::capture::{Capture, relaxed};
 use super::ordering::QueuedCopy;
 use super::pool::Pool;
-use super::{DeviceStream, RawStream};
+use super::{DeviceStream, Kernels, RawStream};
 use crate::base::{Device, Error, ErrorKind, Result, lock};
 use crate::gpu::Span;
 
@@ -22,7 +22,8 @@ const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventElapsedTime cuMemAlloc_v2 \
     cuMemFree_v2 cuMemPoolCreate cuMemPoolSetAttribute cuMemAllocFromPoolAsync cuMemFreeAsync \
     cuMemHostAlloc cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 \
-    cuMemcpy2DAsync_v2 cuMemsetD8Async cuLaunchHostFunc cuThreadExchangeStreamCaptureMode";
+    cuMemcpy2DAsync_v2 cuMemsetD8Async cuLaunchHostFunc cuThreadExchangeStreamCaptureMode \
+    cuModuleLoadData cuModuleGetFunction cuLaunchKernel";
 
 type DriverResult<T> = std::result::Result<T, DriverError>;
 
@@ -111,6 +112,8 @@ pub struct Gpu {
     pub(super) copying: Mutex<BTreeMap<usize, VecDeque<QueuedCopy>>>,
     /// Made at the first allocation.
     pub(super) pool: Mutex<Option<Pool>>,
+    /// Loaded at their first use.
+    pub(super) kernels: OnceLock<Result<Kernels>>,
 }
 
 impl Gpu {
@@ -142,8 +145,16 @@ impl Gpu {
             context.enable_event_tracking();
             copies?
         };
-        let (default, (events, pinned, copying, pool)) = (context.default_stream(), <_>::default());
-        Ok(Self { context, default, copies, events, pinned, copying, pool })
+        Ok(Self {
+            default: context.default_stream(),
+            context,
+            copies,
+            events: Default::default(),
+            pinned: Mutex::default(),
+            copying: Mutex::default(),
+            pool: Mutex::default(),
+            kernels: OnceLock::new(),
+        })
     }
 
     /// Which GPU this is.
@@ -168,6 +179,23 @@ impl Gpu {
     pub fn capability(&self) -> Result<u32> {
         let (major, minor) = self.context.compute_capability().doing("describe the GPU")?;
         Ok((10 * major + minor) as u32)
+    }
+
+    /// Whether it is connected to an NVSwitch that can reduce data, by the test that NCCL uses.
+    pub fn has_reducing_switch(&self) -> bool {
+        // `CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED`. cudarc's enum lacks it when built for CUDA 11.
+        const MULTICAST_SUPPORTED: c_int = 132;
+        type GetAttribute = unsafe extern "C" fn(*mut c_int, c_int, sys::CUdevice) -> c_int;
+        let Ok(driver) = driver() else { return false };
+        let mut value = 0;
+        // SAFETY: this is the declaration in `cuda.h`, and `value` is a place for the result. A driver that
+        // does not know the attribute fails, and leaves it at 0.
+        unsafe {
+            if let Ok(get) = driver.get::<GetAttribute>("cuDeviceGetAttribute") {
+                get(&mut value, MULTICAST_SUPPORTED, self.context.cu_device());
+            }
+        }
+        value != 0
     }
 
     /// Its PCI domain, bus and device, which the MIG instances of one GPU share.

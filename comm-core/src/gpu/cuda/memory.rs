@@ -95,20 +95,8 @@ impl DeviceMemory {
 
     /// Allocates in the order of `stream`.
     fn allocate(home: DeviceStream, len: usize, stream: &DeviceStream) -> Result<Self> {
-        const FULL: DriverError = DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY);
-        let gpu = home.gpu;
         home.refuse_capture("the allocation of a tensor")?;
-        let mut allocated = gpu.allocate(len, stream);
-        if allocated == Err(FULL) {
-            // Frees that are queued may make room.
-            drain(&home, &Dependencies::default())?;
-            allocated = gpu.allocate(len, stream);
-        }
-        if allocated == Err(FULL) {
-            let device = gpu.device();
-            return Err(Error::invalid(format!("{device} has not enough memory for {len} bytes")));
-        }
-        let address = allocated.doing("allocate")?;
+        let address = allocate_or_wait(len, stream, &home)?;
         // SAFETY: the allocation is ours to give, and any bytes are valid `u8`s.
         let adopt = || unsafe { home.inner.upgrade_device_ptr(address, len) };
         // cudarc panics there if the GPU has failed since the calls above.
@@ -189,6 +177,27 @@ impl DeviceMemory {
     }
 }
 
+/// Allocates in the order of `stream`. If the GPU is full, waits for the frees that are queued on `home`, and
+/// tries once more.
+pub(super) fn allocate_or_wait(
+    len: usize,
+    stream: &DeviceStream,
+    home: &DeviceStream,
+) -> Result<u64> {
+    const FULL: DriverError = DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    let gpu = home.gpu;
+    let mut allocated = gpu.allocate(len, stream);
+    if allocated == Err(FULL) {
+        drain(home, &Dependencies::default())?;
+        allocated = gpu.allocate(len, stream);
+    }
+    if allocated == Err(FULL) {
+        let device = gpu.device();
+        return Err(Error::invalid(format!("{device} has not enough memory for {len} bytes")));
+    }
+    allocated.doing("allocate")
+}
+
 /// Waits for `stream` outside any call, since what NCCL has queued has deadlines of its own. It polls,
 /// because failed work may not end before the program has its error.
 fn drain(stream: &DeviceStream, dependencies: &Dependencies) -> Result<()> {
@@ -196,7 +205,7 @@ fn drain(stream: &DeviceStream, dependencies: &Dependencies) -> Result<()> {
     let start = Instant::now();
     while !end.has_passed()? {
         dependencies.verify()?;
-        Untold::check_streams()?;
+        Untold::check_streams(end.device())?;
         if start.elapsed() < Event::PACE.patience {
             std::thread::yield_now();
         } else {

@@ -11,7 +11,7 @@ use super::capture::{Capture, relaxed};
 use super::context::Doing;
 use super::per_thread::{is_in_started_call, is_per_thread, stand_in};
 use super::{Gpu, Pinned};
-use crate::base::{Error, Result, lock};
+use crate::base::{Device, Error, Result, lock};
 use crate::gpu::Untold;
 use crate::wait::{Awaited, Pace, Progress, Wait};
 
@@ -171,6 +171,10 @@ impl Event {
         wait.until(&mut self)
     }
 
+    pub(crate) fn device(&self) -> Device {
+        self.gpu.device()
+    }
+
     /// Whether the stream has got here. Fails if the GPU has.
     pub fn has_passed(&self) -> Result<bool> {
         self.gpu.bind()?;
@@ -187,7 +191,7 @@ impl Awaited for Event {
         if self.has_passed()? {
             return Ok(Progress::Done);
         }
-        Untold::check_streams().map(|()| Progress::Blocked)
+        Untold::check_streams(self.device()).map(|()| Progress::Blocked)
     }
 
     fn pace(&self) -> Pace {

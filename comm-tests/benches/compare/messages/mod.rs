@@ -2,6 +2,7 @@
 //! only its calls, so that nothing else differs.
 
 mod ours;
+#[cfg(feature = "mpi")]
 pub mod rsmpi;
 mod solver;
 #[path = "../../../../examples/hpc/stencil.rs"]

@@ -8,10 +8,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::capture::{self, submit};
+use super::kernels::{Function, Grid, Module, load_module};
 use super::memory::{Access, is_device};
 use super::streams::{Event, Mark, gpu, synchronize, synchronize_device};
 use super::*;
-use crate::control::{add, fires, violation};
+use crate::control::{add, fires, setting, violation};
 
 type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
@@ -22,6 +23,7 @@ const PCI_DOMAIN_ID: c_int = 50;
 const CAPABILITY_MAJOR: c_int = 75;
 const CAPABILITY_MINOR: c_int = 76;
 const MEMORY_POOLS_SUPPORTED: c_int = 115;
+const MULTICAST_SUPPORTED: c_int = 132;
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
 
@@ -38,6 +40,7 @@ const UNSAFE_IN_CAPTURE: &[&str] = &[
     "cuMemFree_v2",
     "cuMemHostAlloc",
     "cuMemPoolCreate",
+    "cuModuleLoadData",
     "cuStreamSynchronize",
 ];
 
@@ -70,7 +73,9 @@ fn put<T>(out: Out<T>, value: T) -> Result<(), Code> {
 }
 
 fn call(name: &'static str, body: impl FnOnce() -> Result<(), Code>) -> Code {
-    contention::enter(name);
+    if let Ok(device) = current() {
+        contention::enter(name, device);
+    }
     if fires(name) {
         return if name.contains("Alloc") { OUT_OF_MEMORY } else { LAUNCH_FAILED };
     }
@@ -158,6 +163,7 @@ exports! {
             CAPABILITY_MAJOR => put(out, *CAPABILITY / 10),
             CAPABILITY_MINOR => put(out, *CAPABILITY % 10),
             MEMORY_POOLS_SUPPORTED => put(out, c_int::from(!fires("no-pools"))),
+            MULTICAST_SUPPORTED => put(out, setting("GPU_SIM_NVSWITCH", 0)),
             _ => Err(NOT_SUPPORTED),
         }
     }
@@ -225,6 +231,28 @@ exports! {
         submit(stream(handle)?, move |stream| {
             gpu().launch(("a host function", stream), &[], &[], move |_| function(data));
         })
+    }
+
+    fn cuModuleLoadData(out: Out<&Module>, image: *const c_char) {
+        // SAFETY: the caller passes PTX, which is a C string.
+        put(out, load_module(unsafe { CStr::from_ptr(image) }, current()?)?)
+    }
+    fn cuModuleGetFunction(out: Out<&Function>, module: &Module, name: *const c_char) {
+        // SAFETY: the caller passes a C string.
+        put(out, module.function(unsafe { CStr::from_ptr(name) })?)
+    }
+    fn cuLaunchKernel(
+        function: &Function, blocks: c_uint, grid_y: c_uint, grid_z: c_uint,
+        threads: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
+        handle: usize, parameters: &*const u8, extra: usize
+    ) {
+        let is_flat = [grid_y, grid_z, block_y, block_z] == [1; 4] && shared_bytes == 0 && extra == 0;
+        if !is_flat || blocks == 0 || !(1..=1024).contains(&threads) {
+            return Err(INVALID_VALUE);
+        }
+        current()?;
+        // SAFETY: each of the simulator's kernels has one parameter, which the caller has passed.
+        unsafe { function.launch(Grid { blocks, threads }, *parameters, stream(handle)?) }
     }
 
     fn cuStreamBeginCapture_v2(handle: usize, mode: c_uint) {
@@ -352,7 +380,7 @@ exports! {
     }
     // Like the real one, this waits for all queued work, and so hangs behind a stuck collective.
     fn cuMemFreeHost(address: u64) {
-        contention::wait_for_all_work();
+        contention::wait_for_all_work(current()?);
         synchronize_device(None);
         gpu().memory.free(address);
         Ok(())

@@ -4,6 +4,7 @@ pub mod capture;
 mod clock;
 pub mod contention;
 mod exports;
+mod kernels;
 pub mod memory;
 mod pools;
 pub mod streams;

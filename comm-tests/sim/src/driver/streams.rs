@@ -24,6 +24,12 @@ pub struct Mark {
     clock: Clock,
 }
 
+impl Mark {
+    pub fn stream(&self) -> usize {
+        self.moment.stream
+    }
+}
+
 pub struct Event {
     pub device: usize,
     pub timed: bool,

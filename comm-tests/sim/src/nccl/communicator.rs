@@ -164,7 +164,7 @@ fn free(communicator: &Communicator) {
     communicator.drain();
     communicator.mesh.close();
     spoil_captures();
-    contention::wait_for_all_work();
+    contention::wait_for_all_work(communicator.device);
     communicator.plugin.lock().unwrap().take();
     add("communicators", -1);
 }

@@ -197,6 +197,9 @@ fn enqueue(
             return Err(fail(UNHANDLED_CUDA_ERROR, cause.into()));
         }
         let op = Op::from_code(op).ok_or_else(|| invalid("reduction operation", op))?;
+        if op == Op::Avg && size > 1 {
+            add("averages", 1);
+        }
         let peer =
             Some(peer as usize).filter(|&p| p < size).ok_or_else(|| invalid("rank", peer))?;
         let call = Call { name, kind, input, output, count, element, op, peer };

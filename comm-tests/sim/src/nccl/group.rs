@@ -113,7 +113,7 @@ fn connect(communicator: &Communicator, calls: &[Call]) -> Result<(), Code> {
     } else if fires("connect-hangs") {
         mesh.stall();
     }
-    contention::wait_for_all_work();
+    contention::wait_for_all_work(communicator.device);
     new.iter().for_each(|&(peer, lane, _)| mesh.send(peer, lane, &[]));
     new.iter().try_for_each(|&(peer, _, lane)| mesh.receive(peer, lane).map(drop))?;
     if fires("slow-connect") {
@@ -133,7 +133,7 @@ fn launch(communicator: &Arc<Communicator>, stream: usize, calls: Vec<Call>) {
     let accesses: Vec<_> = calls.iter().flat_map(|call| call.accesses(rank, size)).collect();
     let in_place = (0..calls.len()).filter(|&at| calls[at].is_in_place(rank));
     let outputs_in_place: Vec<_> = in_place.map(|at| 2 * at + 1).collect();
-    contention::enter("a launch");
+    contention::enter("a launch", communicator.device);
     contention::wait_for_room(stream);
     let (mut last, mut last_of_all) =
         (communicator.last_kernel.lock().unwrap(), LAST_KERNELS.lock().unwrap());

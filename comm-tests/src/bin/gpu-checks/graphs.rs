@@ -15,6 +15,7 @@ use crate::{Check, LEN, Rank, Result, values};
 /// These need NCCL.
 pub const CHECKS: &[Check] = &[
     ("graph-replays", replays),
+    ("graph-of-bools", bools),
     ("graph-of-tracked-buffers", tracked_buffers),
     ("graph-beside-queued-work", beside_queued_work),
     ("graph-on-one-rank-only", on_one_rank_only),
@@ -94,6 +95,17 @@ fn replays(rank: &Rank) -> Result {
     Ok(())
 }
 
+fn bools(rank: &Rank) -> Result {
+    let [stream, _] = untracked_streams(rank)?;
+    let own = [false, rank.index == 0, true];
+    let mut data = stream.clone_htod(&own)?;
+    rank.comm.all_reduce(&mut data, ReduceOp::Max)?;
+    stream.memcpy_htod(&own, &mut data)?;
+    capture(&stream, || Ok(rank.comm.all_reduce(&mut data, ReduceOp::Max)?))?.launch()?;
+    assert_eq!(stream.clone_dtoh(&data)?, [false, true, true]);
+    Ok(())
+}
+
 /// cudarc's events for these were recorded before the capture, so no captured work may wait for them.
 fn tracked_buffers(rank: &Rank) -> Result {
     let context = rank.context()?;
@@ -166,8 +178,7 @@ fn refusals(rank: &Rank) -> Result {
     for (stream, is_per_thread) in untracked_streams(rank)?.into_iter().zip([false, true]) {
         let comm = rank.comm.on_stream(stream.clone().into());
         let (input, mut data) = (stream.clone_htod(&rank.values())?, stream.alloc_zeros(LEN)?);
-        let (mut bools, mut tensor) =
-            (stream.alloc_zeros::<bool>(LEN)?, rank.tensor(LEN, rank.device())?);
+        let mut tensor = rank.tensor(LEN, rank.device())?;
         let graph = capture(&stream, || {
             let refused = |outcome, what| {
                 let error = expect(outcome, ErrorKind::InvalidArgument, "a CUDA graph");
@@ -178,7 +189,6 @@ fn refusals(rank: &Rank) -> Result {
                 comm.scope(|scope| scope.start_send(&input, after).wait().map(drop)),
                 "a message",
             );
-            refused(comm.scan(&mut data, ReduceOp::Sum), "staged through host memory");
             refused(comm.all_gather_cat(&input, 0).map(drop), "the allocation of a tensor");
             refused(
                 comm_api::jittor::all_reduce(&comm, &tensor, ReduceOp::Sum).map(drop),
@@ -187,7 +197,7 @@ fn refusals(rank: &Rank) -> Result {
             if comm.backend() == BackendKind::Nccl {
                 refused(comm.all_reduce(&mut data, ReduceOp::BitOr), "NCCL does not compute");
                 refused(comm.all_reduce_into(&mut data, &[0; LEN], ReduceOp::Sum), "host memory");
-                refused(comm.broadcast(&mut bools, 0), "writes bools");
+                refused(comm.scan(&mut data, ReduceOp::Sum), "a scan");
                 let mut host = [0u8];
                 let list =
                     [Collective::broadcast(&mut data, 0), Collective::broadcast(&mut host, 0)];

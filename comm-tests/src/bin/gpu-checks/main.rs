@@ -5,23 +5,27 @@
 //! ```
 //!
 //! A name is that of a check, or of a module's checks. With none it runs `streams`, `memory`, `messages`,
-//! `per-thread` and `graphs`, which hold on real GPUs too. So do `failures`, `raw_nccl`, `for_torch` and `worlds`;
-//! the other modules look into the simulator or inject faults. Those are run one by one.
+//! `per-thread` and `graphs`, which hold on real GPUs too. So do the `CHECKS` of `failures`, `kernels`,
+//! `probes`, `raw_nccl`, `for_torch`, `threads` and `worlds`. The rest look into the simulator or inject faults.
+//! All of those are run one by one.
 
 mod failures;
 mod for_torch;
 mod graphs;
 mod hangs;
+mod kernels;
 mod memory;
 mod mesh;
 mod messages;
 mod per_thread;
+mod probes;
 mod raw_nccl;
 mod resources;
 mod simulated;
 mod stale;
 mod streams;
 mod tensors;
+mod threads;
 mod worlds;
 
 use std::ffi::c_void;
@@ -120,15 +124,25 @@ fn select(names: &[String], backend: BackendKind) -> Result<Vec<Check>> {
     if names.is_empty() {
         return Ok(usual);
     }
-    let on_hardware =
-        [failures::CHECKS, graphs::ENDINGS, raw_nccl::CHECKS, for_torch::CHECKS, worlds::CHECKS];
+    let on_hardware = [
+        failures::CHECKS,
+        graphs::ENDINGS,
+        kernels::CHECKS,
+        probes::CHECKS,
+        raw_nccl::CHECKS,
+        for_torch::CHECKS,
+        threads::CHECKS,
+        worlds::CHECKS,
+    ];
     let simulated = [
         hangs::CHECKS,
+        kernels::SIMULATED,
         mesh::CHECKS,
         resources::CHECKS,
         simulated::CHECKS,
         stale::CHECKS,
         tensors::CHECKS,
+        threads::SIMULATED,
     ];
     let all = [usual, on_hardware.concat(), simulated.concat()].concat();
     let find = |name: &String| {
@@ -139,19 +153,9 @@ fn select(names: &[String], backend: BackendKind) -> Result<Vec<Check>> {
     Ok(names.iter().map(find).collect::<std::result::Result<Vec<_>, _>>()?.concat())
 }
 
-fn main() -> Result {
-    let names: Vec<String> = std::env::args().skip(1).collect();
-    let comm = comm_api::init_with(
-        Config::new().check(!names.iter().any(|name| name.starts_with("unchecked"))),
-    )?;
-    let Device::Cuda(ordinal) = comm_tests::harness::own_gpu(&comm) else { unreachable!() };
-    let rank = Rank { index: comm.rank(), size: comm.size(), ordinal, comm };
-    if rank.index == 0 {
-        comm_api::selection()
-            .inspect(|selection| println!("{selection}\nmet at {}", selection.channel));
-    }
-    let mut checks = select(&names, rank.comm.backend())?;
-    for (name, least) in LEAST_RANKS.iter().filter(|(_, least)| rank.size < *least) {
+/// Leaves out the checks that need more `ranks`, and puts those that hold a stream first.
+fn in_running_order(mut checks: Vec<Check>, ranks: usize) -> Vec<Check> {
+    for (name, least) in LEAST_RANKS.iter().filter(|(_, least)| ranks < *least) {
         for _ in checks.extract_if(.., |check| check.0 == *name) {
             println!("skipped {name}: it needs {least} ranks");
         }
@@ -159,6 +163,21 @@ fn main() -> Result {
     checks.sort_by_key(|check| {
         HOLDING.iter().position(|name| *name == check.0).unwrap_or(HOLDING.len())
     });
+    checks
+}
+
+fn main() -> Result {
+    let names: Vec<String> = std::env::args().skip(1).collect();
+    let is_named = |start| names.iter().any(|name| name.starts_with(start));
+    let config = Config::new().check(!is_named("unchecked")).reproducible(is_named("reproducible"));
+    let comm = comm_api::init_with(config)?;
+    let Device::Cuda(ordinal) = comm_tests::harness::own_gpu(&comm) else { unreachable!() };
+    let rank = Rank { index: comm.rank(), size: comm.size(), ordinal, comm };
+    if rank.index == 0 {
+        comm_api::selection()
+            .inspect(|selection| println!("{selection}\nmet at {}", selection.channel));
+    }
+    let checks = in_running_order(select(&names, rank.comm.backend())?, rank.size);
     for (name, check) in &checks {
         check(&rank).map_err(|error| format!("{name} failed on rank {}: {error}", rank.index))?;
     }

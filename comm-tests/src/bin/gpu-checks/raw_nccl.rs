@@ -26,18 +26,24 @@ type AllReduce = unsafe extern "C" fn(u64, u64, usize, c_int, c_int, Comm, *mut 
 const INT32: c_int = 2;
 const MAX: c_int = 2;
 
-struct Raw {
+/// A communicator of NCCL's own.
+pub struct Raw {
     library: Library,
     comm: Comm,
     all_reduce: AllReduce,
 }
+
+// SAFETY: any thread may use a communicator, and the checks take turns with it.
+unsafe impl Send for Raw {}
+// SAFETY: as above.
+unsafe impl Sync for Raw {}
 
 fn succeeded(code: c_int) -> Result {
     if code == 0 { Ok(()) } else { Err(format!("raw NCCL returned {code}").into()) }
 }
 
 impl Raw {
-    fn new(rank: &Rank) -> Result<Self> {
+    pub fn new(rank: &Rank) -> Result<Self> {
         let path = comm_nccl::path().ok_or("there is no NCCL")?;
         let (mut id, mut comm) = (Id([0; 128]), null_mut());
         // SAFETY: `init` has loaded this library already, and the declarations are those of `nccl.h`.
@@ -55,17 +61,26 @@ impl Raw {
         }
     }
 
-    fn all_reduce(&self, stream: &CudaStream, data: &mut CudaSlice<i32>) -> Result {
+    /// Takes the maximum.
+    pub fn all_reduce(&self, stream: &CudaStream, data: &mut CudaSlice<i32>) -> Result {
         let (count, (at, _use)) = (data.len(), data.device_ptr_mut(stream));
         let on = stream.cu_stream().cast();
         // SAFETY: the buffer has these elements, and is used and freed in this stream's order.
         succeeded(unsafe { (self.all_reduce)(at, at, count, INT32, MAX, self.comm, on) })
     }
 
-    fn destroy(self) -> Result {
-        // SAFETY: as declared in `nccl.h`, and this is the communicator's last use.
+    pub fn destroy(self) -> Result {
+        self.end("ncclCommDestroy")
+    }
+
+    pub fn abort(self) -> Result {
+        self.end("ncclCommAbort")
+    }
+
+    fn end(self, function: &str) -> Result {
+        // SAFETY: both callers' functions are declared so in `nccl.h`, and this is the communicator's last use.
         succeeded(unsafe {
-            self.library.get::<unsafe extern "C" fn(Comm) -> c_int>("ncclCommDestroy")?(self.comm)
+            self.library.get::<unsafe extern "C" fn(Comm) -> c_int>(function)?(self.comm)
         })
     }
 }

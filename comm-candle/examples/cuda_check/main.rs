@@ -1,5 +1,8 @@
 //! Checks each way in which CUDA tensors reach the library, with a GPU for each rank:
 //! `commctl run -n 3 -- cuda_check`. It launches none of candle's kernels, so the simulator can run it too.
+//! With `--train` it goes on to take a few training steps, which do need them.
+
+mod training;
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, Var};
@@ -87,6 +90,9 @@ fn main() -> Result<()> {
     comm.all_reduce_in_place(&weight, Sum)?;
     checkpoints.load::<()>(&mut sharded)?;
     check(comm, &weight, &values(0, ranks))?;
+    if std::env::args().any(|argument| argument == "--train") {
+        training::check(comm)?;
+    }
     println!("CUDA tensors pass on rank {rank} of {}", comm.raw().backend());
     Ok(())
 }

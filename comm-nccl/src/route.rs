@@ -1,0 +1,91 @@
+//! Decides who does a collective's arithmetic: NCCL, the library's kernels, or both.
+//!
+//! The decision depends only on what the ranks have agreed on, so they all make the same one.
+
+use comm_core::backend::{DeviceCall, DeviceSupport, Pattern};
+use comm_core::gpu::DeviceSpans;
+use comm_core::kernel::Reduction;
+use comm_core::{DType, ReduceOp};
+
+use crate::patterns::{self, Position};
+
+/// A shorter average is left to NCCL, since the launch of a kernel would cost more than a switch saves.
+const LEAST_SPLIT_AVERAGE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Route {
+    /// NCCL does all of it.
+    Nccl,
+    /// NCCL only moves the operands, and a kernel folds them.
+    Fold,
+    /// A float average, which NCCL sums and a kernel then divides. An NVSwitch can do that sum, but not
+    /// NCCL's own average.
+    SumThenDivide(Reduction),
+    /// The same for f16, whose sum could overflow. A kernel divides the operands first.
+    DivideThenSum(Reduction),
+}
+
+fn reduction_of(pattern: Pattern<'_>) -> Option<Reduction> {
+    match pattern {
+        Pattern::AllReduce(reduction)
+        | Pattern::Reduce { reduction, .. }
+        | Pattern::ReduceScatter(reduction, _) => Some(reduction),
+        _ => None,
+    }
+}
+
+/// Whether NCCL's own arithmetic does not give the result that is asked for. Integers are exact in any order.
+fn needs_fold(queued: &DeviceCall<'_>, position: Position) -> bool {
+    let Some(reduction) = reduction_of(queued.call.pattern) else { return false };
+    queued.scan.is_some()
+        || patterns::arithmetic(reduction, position).is_none()
+        || queued.call.reproducible && reduction.dtype().is_float()
+}
+
+pub fn support(queued: &DeviceCall<'_>, position: Position) -> DeviceSupport {
+    if !needs_fold(queued, position) {
+        DeviceSupport::Full
+    } else if position.abilities.has_kernels {
+        DeviceSupport::Uncaptured
+    } else {
+        DeviceSupport::None
+    }
+}
+
+impl Route {
+    /// The route of a call that has [`support`].
+    pub fn of(
+        queued: &DeviceCall<'_>,
+        buffers: DeviceSpans<'_>,
+        position: Position,
+        is_captured: bool,
+    ) -> Self {
+        if needs_fold(queued, position) {
+            return Self::Fold;
+        }
+        let call = &queued.call;
+        // NCCL uses a switch for these two patterns only, and only with more than two ranks.
+        let (reduction, is_scattered) = match call.pattern {
+            Pattern::AllReduce(reduction) => (reduction, false),
+            Pattern::ReduceScatter(reduction, parts) if patterns::is_even(parts) => {
+                (reduction, true)
+            }
+            _ => return Self::Nccl,
+        };
+        let abilities = position.abilities;
+        let can_use_switch =
+            abilities.has_reducing_switch && abilities.has_kernels && position.size > 2;
+        let is_float_average = reduction.op() == ReduceOp::Avg && reduction.dtype().is_float();
+        let is_long = buffers.source().len() >= LEAST_SPLIT_AVERAGE_BYTES.min(call.chunk_limit);
+        if !(can_use_switch && is_float_average && is_long) {
+            Self::Nccl
+        } else if reduction.dtype() != DType::F16 {
+            Self::SumThenDivide(reduction)
+        } else if is_scattered && is_captured {
+            // The input is not ours to write, and a graph can have no scratch memory.
+            Self::Nccl
+        } else {
+            Self::DivideThenSum(reduction)
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! A communicator's two endings: an abort after a failure, and otherwise a destroy.
+//!
+//! Either can hang, so each runs on a thread of its own.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use comm_core::backend::Monitor;
+use comm_core::process::spawn;
+use comm_core::wait::{ExitReason, sleep_until};
+use comm_core::{Error, ErrorKind, Result};
+
+use super::{QUERY_LIMIT, Watched};
+use crate::retired;
+
+impl Watched {
+    /// Stops the kernels. If there are any, the ranks must have consented.
+    pub fn abort_in_background(&self) {
+        self.in_background(|comm| comm.gpu.beside_captures(|| comm.abort_now()));
+        // That thread first calls the driver, so as to spoil no graph capture. But the driver may be blocked
+        // until this very abort, so a second thread takes over if the first does not get there.
+        self.in_background(|comm| {
+            if !sleep_until(Some(QUERY_LIMIT), || comm.raw.is_ending()) {
+                _ = comm.gpu.bind();
+                comm.abort_now();
+            }
+        });
+    }
+
+    fn abort_now(&self) {
+        self.raw.abort();
+        if self.has_ended() {
+            self.queue.remove(u64::MAX);
+        }
+    }
+
+    /// Lets the queued work finish, and then frees the communicator. It does not wait for that.
+    pub fn close(&self) {
+        if self.closing.swap(true, SeqCst) || self.check_usable().is_err() {
+            return;
+        }
+        self.in_background(|comm| {
+            if comm.wait_until_idle().is_err() {
+                return;
+            }
+            // A graph that is still replayed needs this rank to go on watching it.
+            if comm.raw.destroys_on_its_own_thread() && !comm.is_captured.load(SeqCst) {
+                return retired::add(comm.gpu, comm.raw.clone());
+            }
+            comm.gpu.beside_captures(|| comm.raw.destroy());
+        });
+    }
+
+    /// Waits until the queued work has finished or failed.
+    fn wait_until_idle(&self) -> Result<()> {
+        sleep_until(None, || {
+            self.poll();
+            self.is_idle() || self.check_usable().is_err()
+        });
+        self.check_usable()
+    }
+
+    /// Runs `end` on a thread of its own.
+    fn in_background(&self, end: impl FnOnce(&Self) + Send + 'static) {
+        let Some(comm) = self.this.upgrade() else { return };
+        // With no thread to be had, the communicator lasts until the process ends.
+        _ = spawn("nccl-end", move || end(&comm));
+    }
+
+    /// Whether NCCL has freed the communicator.
+    pub fn has_ended(&self) -> bool {
+        self.raw.is_gone()
+    }
+}
+
+impl Monitor for Watched {
+    fn report(&self, activity: Option<&str>) {
+        self.host.report(activity);
+    }
+
+    fn finish(&self) {
+        self.close();
+        _ = self.wait_until_idle();
+        self.host.finish();
+    }
+
+    fn fail(&self, exit_reason: &ExitReason) {
+        if exit_reason.is_orderly && self.closing.load(SeqCst) {
+            return self.host.fail(exit_reason);
+        }
+        let kind = if exit_reason.timed_out {
+            ErrorKind::Timeout
+        } else if exit_reason.hops > 0 {
+            ErrorKind::PeerLost
+        } else {
+            ErrorKind::Backend
+        };
+        self.abort(&Error::new(kind, &exit_reason.reason), exit_reason);
+    }
+}

@@ -1,0 +1,197 @@
+//! How a communicator's work is found to have failed, and how that failure spreads.
+//!
+//! An aborted kernel stops waiting, but goes on to feed its peers and the work behind it. So a failure first
+//! spreads to the communicators with later work, and the abort waits for the ranks' [`consent`]. Work that
+//! is seen to end before its communicator has failed on this rank therefore has its result.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use comm_core::base::lock;
+use comm_core::gpu::Untold;
+use comm_core::process::warn;
+use comm_core::wait::{ExitReason, SHARED_DEADLINE, peer_lost};
+use comm_core::{Error, ErrorKind, Result};
+
+use super::{QUERY_LIMIT, Watched};
+use crate::consent::{self, PENDING};
+use crate::watchdog;
+
+impl Watched {
+    /// Asks the driver and NCCL how the work stands. The watchdog's polling thread calls this in each round.
+    pub fn poll(&self) {
+        self.abort_if_fails(|| {
+            self.retire()?;
+            self.raw.check_background()
+        });
+    }
+
+    /// Checks the deadline and the peers, with no call that could block in the driver. The watchdog's other
+    /// thread calls this in each round.
+    pub fn inspect(&self) {
+        // The work may have ended in time, and the polling thread gets a while to find that out.
+        let time = watchdog::now().saturating_sub(QUERY_LIMIT);
+        self.abort_if_fails(|| {
+            self.queue.check_deadline(time)?;
+            self.check_peers()
+        });
+        if !self.is_answering.load(SeqCst) && !self.host.facts().is_empty() {
+            self.answer();
+        }
+    }
+
+    /// Aborts the work if `check` fails. No call is there to return the error to, so it warns as well.
+    fn abort_if_fails(&self, check: impl FnOnce() -> Result<()>) {
+        if !self.may_have_work() || self.check_usable().is_err() {
+            return;
+        }
+        let Err(error) = check() else { return };
+        let is_first_failure = self.abort(&error, &ExitReason::of(&error));
+        if is_first_failure {
+            let device = self.gpu.device();
+            warn(&format!("aborting NCCL on {device}, so results are invalid: {error}"));
+        }
+    }
+
+    /// Fails if a peer has been killed, or has aborted its work.
+    pub(super) fn check_peers(&self) -> Result<()> {
+        let mut lost = self.host.aborted();
+        if self.is_about_to_time_out() {
+            lost.retain(|(_, exit_reason)| !exit_reason.timed_out);
+        }
+        if let Some(rank) = self.host.killed() {
+            lost.push((rank, ExitReason::new(ExitReason::KILLED)));
+        }
+        self.check_losses(lost)
+    }
+
+    /// Whether this rank's own deadline is near. If so it ignores its peers' timeouts, so that ranks which
+    /// time out together all report a timeout.
+    fn is_about_to_time_out(&self) -> bool {
+        self.check_usable().is_ok()
+            && self.queue.deadline().is_some_and(|at| at <= watchdog::now() + SHARED_DEADLINE)
+    }
+
+    /// Fails with `PeerLost` if any ranks are `lost`.
+    pub(super) fn check_losses(&self, mut lost: Vec<(usize, ExitReason)>) -> Result<()> {
+        // A rank that has only followed another is not to blame.
+        let fewest_hops = lost.iter().map(|(_, reason)| reason.hops).min();
+        lost.retain(|(_, reason)| Some(reason.hops) == fewest_hops);
+        if lost.is_empty() {
+            return Ok(());
+        }
+        // If this rank has failed too, it may be the cause, so its own error comes first.
+        self.check_usable()?;
+        let error = peer_lost(lost);
+        Err(match self.queue.subject() {
+            Some(work) => error.with_note(format!("{work} has no valid result")),
+            None if self.may_have_work() => {
+                error.with_note("a CUDA graph's replay has no valid result")
+            }
+            None => error,
+        })
+    }
+
+    /// Answers a peer that wants to abort its work. It needs this rank's consent, even if this rank has no work.
+    fn answer(&self) {
+        let mut lost = self.host.aborted();
+        let has_a_peer_timed_out = lost.iter().any(|(_, exit_reason)| exit_reason.timed_out);
+        if has_a_peer_timed_out && self.is_about_to_time_out() {
+            return;
+        }
+        lost.retain(|(rank, _)| *rank != self.group.rank);
+        let error = match self.check_losses(lost) {
+            Err(error) => error,
+            Ok(()) => Error::new(ErrorKind::PeerLost, "a peer's work on the GPU has failed"),
+        };
+        self.abort_if_fails(|| Err(error.clone()));
+        self.abort_with(error);
+        // Another thread may be failing this communicator too, and may have found work to abort. It holds this
+        // lock until it has set `is_answering`.
+        let _pending = lock(&PENDING);
+        if !self.is_answering.swap(true, SeqCst) {
+            consent::give_for_good(self);
+        }
+    }
+
+    /// Fails all work and tells the peers. The kernels are stopped once they consent. Returns the first failure.
+    pub fn abort_with(&self, error: Error) -> Error {
+        self.abort(&error, &ExitReason::of(&error));
+        self.check_usable().err().unwrap_or(error)
+    }
+
+    /// As `abort_with`, where the peers are given `exit_reason`. Returns true if this is the first failure.
+    pub(super) fn abort(&self, error: &Error, exit_reason: &ExitReason) -> bool {
+        let mut pending = lock(&PENDING);
+        let mut untold = Untold::lock();
+        if !self.log.fail(error) {
+            return false;
+        }
+        let Some(this) = self.this.upgrade().filter(|_| self.may_have_work()) else {
+            // No kernel is running, so the abort needs nobody's consent.
+            drop(untold);
+            let aborts_work = self.owed_messages.load(SeqCst) > 0;
+            self.leave(&ExitReason { aborts_work, ..exit_reason.clone() });
+            self.abort_in_background();
+            return true;
+        };
+        untold.add(&self.log);
+        let later = this.clone().fail_later_work(error, &mut untold);
+        drop(untold);
+
+        self.leave(&ExitReason { aborts_work: true, ..exit_reason.clone() });
+        let reason = ExitReason { aborts_work: true, ..ExitReason::of(&follow_on(error)) };
+        for comm in &later {
+            comm.leave(&reason);
+        }
+        for comm in std::iter::once(this).chain(later) {
+            comm.is_answering.store(true, SeqCst);
+            pending.add(comm);
+        }
+        pending.advance();
+        true
+    }
+
+    /// Fails the communicators whose work may read what this one's writes, and so on. Returns those.
+    fn fail_later_work(self: Arc<Self>, cause: &Error, untold: &mut Untold) -> Vec<Arc<Self>> {
+        let comms = watchdog::comms();
+        let error = follow_on(cause);
+        let mut failed = Vec::new();
+        let mut sources = vec![self];
+        while let Some(source) = sources.pop() {
+            for comm in &comms {
+                if comm.may_follow(&source) && comm.log.fail(&error) {
+                    untold.add(&comm.log);
+                    sources.push(comm.clone());
+                    failed.push(comm.clone());
+                }
+            }
+        }
+        failed
+    }
+
+    /// Whether it may have work behind `other`'s. A graph's replay may be anywhere in that order.
+    fn may_follow(&self, other: &Self) -> bool {
+        // A call counts as under way until its work is in the queue. Asking in this order misses none.
+        self.log.has_call_under_way()
+            || (self.is_captured.load(SeqCst) && !self.has_ended())
+            || (other.is_captured.load(SeqCst) && !self.is_idle())
+            || self.queue.may_follow(&other.queue)
+    }
+
+    /// Tells the peers that this rank takes no further part.
+    fn leave(&self, exit_reason: &ExitReason) {
+        if self.group.is_world {
+            self.order.end_world();
+        }
+        self.host.fail(exit_reason);
+    }
+}
+
+/// The error of a communicator whose work is queued behind work that has failed with `cause`. It names no
+/// ranks, since those are another group's.
+fn follow_on(cause: &Error) -> Error {
+    let words =
+        format!("its work was queued behind another communicator's, which has failed: {cause}");
+    Error::new(cause.kind(), words).with_hops(cause.hops()).with_source(cause.clone())
+}

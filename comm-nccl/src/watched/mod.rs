@@ -1,0 +1,279 @@
+//! A communicator with deadlines.
+//!
+//! NCCL has no timeout, and a peer that dies on the same machine raises no error. So a wait polls, and at a
+//! deadline the communicator is aborted, which also ends a launch that has blocked.
+//!
+//! This file queues work and waits for it. `failure` finds out that the work has failed, and spreads that
+//! failure. `ending` aborts or destroys the communicator.
+
+mod ending;
+mod failure;
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use comm_core::backend::Monitor;
+use comm_core::base::RankList;
+use comm_core::gpu::{DeviceStream, Event, Gpu, WorkLog, device_count};
+use comm_core::process::warn;
+use comm_core::wait::{Awaited, MissingRank, Pace, Progress, Wait, sleep_until};
+use comm_core::{Error, Result};
+
+use crate::library::ResultCode;
+use crate::op::{Launch, Op};
+use crate::order::Order;
+use crate::queue::{End, Queue};
+use crate::raw::Raw;
+use crate::{sys, watchdog};
+
+/// After this long, a call says why it is still waiting for an abort.
+const SLOW_ABORT: Duration = Duration::from_secs(10);
+
+/// How long the driver gets to answer a query before it is taken to be blocked.
+const QUERY_LIMIT: Duration = Duration::from_millis(500);
+
+const HIDDEN_PEER_ADVICE: &str = "this rank sees one GPU, and NCCL must be able to open its peers' too: \
+    with `srun --gpus-per-task`, add `--gpu-bind=none`";
+
+/// What a communicator knows of its group.
+#[derive(Clone, Copy)]
+pub struct Group {
+    /// The same on all its ranks, and on no other group.
+    pub id: u64,
+    pub rank: usize,
+    pub size: usize,
+    pub is_world: bool,
+    /// See `Config::gpu_grace`.
+    pub grace: Option<Duration>,
+}
+
+/// A communicator, with the work that it has queued. No other memory depends on the ordering of its atomics.
+pub struct Watched {
+    pub gpu: &'static Gpu,
+    pub log: Arc<WorkLog>,
+    pub order: Arc<Order>,
+    pub group: Group,
+    /// The host channel's monitor, through which the ranks tell each other of failures.
+    pub host: Arc<dyn Monitor>,
+    /// How many messages have an agreed place and have not been queued. Their peers' kernels may be waiting.
+    pub owed_messages: AtomicUsize,
+    this: Weak<Self>,
+    raw: Arc<Raw>,
+    queue: Queue,
+    /// Set once the communicator has been dropped, or the rank is leaving.
+    closing: AtomicBool,
+    /// Set once a CUDA graph has captured a call. From then on a replay may be running unseen, and NCCL's
+    /// destroy and abort return only when that graph has been destroyed.
+    is_captured: AtomicBool,
+    /// Set once this rank has joined the peers in consenting to an abort, or has consented.
+    is_answering: AtomicBool,
+}
+
+impl Watched {
+    pub fn new(
+        gpu: &'static Gpu,
+        raw: Raw,
+        host: Arc<dyn Monitor>,
+        order: Arc<Order>,
+        group: Group,
+    ) -> Result<Arc<Self>> {
+        let comm = Arc::new_cyclic(|this: &Weak<Self>| {
+            let updated = this.clone();
+            let update = move || {
+                if let Some(comm) = updated.upgrade() {
+                    comm.update();
+                }
+            };
+            Self {
+                gpu,
+                log: WorkLog::new(gpu.device(), update),
+                order,
+                group,
+                host,
+                owed_messages: AtomicUsize::new(0),
+                this: this.clone(),
+                raw: Arc::new(raw),
+                queue: Queue::default(),
+                closing: AtomicBool::new(false),
+                is_captured: AtomicBool::new(false),
+                is_answering: AtomicBool::new(false),
+            }
+        });
+        watchdog::watch(&comm).map_err(|error| comm.abort_with(error))?;
+        Ok(comm)
+    }
+
+    pub fn check_usable(&self) -> Result<()> {
+        self.log.check()
+    }
+
+    /// Waits until `done`. A timeout blames `suspects`, if there are any.
+    pub fn until(
+        &self,
+        wait: &Wait<'_>,
+        suspects: &[usize],
+        done: impl FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        wait.until(&mut Polled { comm: self, suspects, done })
+    }
+
+    /// Queues `launches` as one piece of work, and leaves it to the watchdog. The caller has its place in the
+    /// order of launches.
+    pub fn queue(
+        &self,
+        launches: &[Launch<'_>],
+        stream: &DeviceStream,
+        wait: &Wait<'_>,
+    ) -> Result<()> {
+        if launches.iter().all(Launch::is_empty) {
+            return self.check_usable();
+        }
+        if self.queue.is_full() {
+            self.until(wait, &[], || Ok(!self.queue.is_full()))?;
+        }
+        if stream.is_capturing() {
+            self.is_captured.store(true, SeqCst);
+        }
+        // This adds the work and then looks for a failure. An abort sets the failure and then looks at the
+        // queue. So one of the two sees the other.
+        let number = self.queue.push(&self.log, wait);
+        match self.launch_all(launches, stream, wait) {
+            Ok(end) => self.queue.launched(number, end),
+            Err(error) => return Err(self.abort_with(wait.explain(error))),
+        }
+        self.check_usable()
+    }
+
+    /// Returns the point on the stream that follows the launches, unless a graph has captured them.
+    fn launch_all(
+        &self,
+        launches: &[Launch<'_>],
+        stream: &DeviceStream,
+        wait: &Wait<'_>,
+    ) -> Result<Option<End>> {
+        for launch in launches {
+            self.check_usable()?;
+            match launch {
+                Launch::Group(ops) if ops.is_empty() => {}
+                Launch::Group(ops) => self.launch_group(ops, stream, wait)?,
+                Launch::Kernel(call) => self.gpu.kernels()?.launch(*call, stream)?,
+                Launch::Copy { to, from } => stream.copy(*to, *from)?,
+            }
+        }
+        if stream.is_capturing() { Ok(None) } else { End::of(stream).map(Some) }
+    }
+
+    /// The first use of a path between two ranks waits for both. Once this has returned, even with an error,
+    /// NCCL queues nothing more for these `ops`.
+    fn launch_group(&self, ops: &[Op<'_>], stream: &DeviceStream, wait: &Wait<'_>) -> Result<()> {
+        self.gpu.bind()?;
+        let is_queued = self.raw.launch(ops, stream).map_err(advise)?;
+        if is_queued {
+            return Ok(());
+        }
+        // The communicator is non-blocking, so a thread of NCCL's is making the launch.
+        let Err(error) = self.until(wait, &[], || self.raw.is_ready().map_err(advise)) else {
+            return Ok(());
+        };
+        let error = self.abort_with(wait.explain(error));
+        if !sleep_until(Some(SLOW_ABORT), || self.has_ended()) {
+            warn(&format!("waiting for NCCL's abort, as it may still use the buffers: {error}"));
+            sleep_until(None, || self.has_ended());
+        }
+        Err(error)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    fn may_have_work(&self) -> bool {
+        !self.is_idle() || self.is_captured.load(SeqCst)
+    }
+
+    /// Forgets the queued work that has its result, and says whether there was any. Fails if the rest is
+    /// overdue, or if the communicator has failed.
+    fn retire(&self) -> Result<bool> {
+        self.check_usable()?;
+        let asked = watchdog::now();
+        let Some(number) = self.queue.last_ended()? else {
+            self.queue.check_deadline(asked)?;
+            return Ok(false);
+        };
+        // The work may have ended only because a peer has aborted its side.
+        self.check_losses(self.host.aborted())?;
+        self.log.finish(number)?;
+        self.queue.remove(number);
+        Ok(true)
+    }
+
+    /// Fails if any work that has ended lacks its result. That includes work which `retire` has yet to reach,
+    /// because earlier work on another stream is still running.
+    pub fn verify(&self) -> Result<()> {
+        self.retire()?;
+        if self.may_have_work() {
+            self.check_losses(self.host.aborted())?;
+        }
+        self.check_usable()
+    }
+
+    /// Brings the log up to date, for a tensor that is being read. That read gets any error from the log.
+    fn update(&self) {
+        if let Err(error) = self.verify() {
+            self.abort_with(error);
+        }
+    }
+}
+
+/// With device cgroups, NCCL's first connection fails to open a GPU that the rank cannot see.
+fn advise(error: Error) -> Error {
+    match (ResultCode::of(&error), device_count()) {
+        (Some(sys::UNHANDLED_CUDA_ERROR), Ok(1)) => error.with_note(HIDDEN_PEER_ADVICE),
+        _ => error,
+    }
+}
+
+/// A wait for a condition, which looks after the communicator's work meanwhile.
+struct Polled<'a, F> {
+    comm: &'a Watched,
+    suspects: &'a [usize],
+    done: F,
+}
+
+impl<F: FnMut() -> Result<bool>> Awaited for Polled<'_, F> {
+    fn poll(&mut self) -> Result<Progress> {
+        let has_moved = self.comm.retire();
+        let outcome = has_moved.and_then(|has_moved| Ok(Progress::of((self.done)()?, has_moved)));
+        // An abort also empties the queue, which could pass for success. So its error comes first.
+        self.comm.check_usable()?;
+        outcome
+    }
+
+    fn pace(&self) -> Pace {
+        Event::PACE
+    }
+
+    fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
+        self.comm.check_peers()?;
+        std::thread::sleep(Wait::back_off(stalled).min(limit));
+        Ok(Progress::Blocked)
+    }
+
+    fn missing(&mut self) -> Vec<MissingRank> {
+        match *self.suspects {
+            [rank] => vec![MissingRank { rank, doing: None }],
+            _ => Vec::new(),
+        }
+    }
+
+    fn stall(&self) -> String {
+        match (self.suspects, self.comm.queue.subject()) {
+            ([], Some(first)) => format!("{first} has not finished on the GPU"),
+            ([], None) => "an earlier call has not been queued on the GPU".to_owned(),
+            (ranks, _) => {
+                format!("one of {} has not arrived, and NCCL does not tell which", RankList(ranks))
+            }
+        }
+    }
+}
