@@ -11,7 +11,27 @@ pub struct Fingerprint {
     pub shape: u32,
 }
 
+/// A way to run a call that works only if every rank takes it. All are listed here, so that no two of them
+/// change a fingerprint alike.
+#[derive(Clone, Copy, Debug)]
+pub enum Mark {
+    /// The ranks read and write each other's buffers, in shared memory.
+    Direct,
+    /// The backend queues the call on the GPU.
+    Queued,
+    /// It is queued on a stream that is capturing a graph.
+    Captured,
+    /// It is staged through host memory, and is too long to go in one piece.
+    InWindows,
+}
+
 impl Fingerprint {
+    /// A fingerprint that agrees only with those that have the same `mark`.
+    #[inline]
+    pub fn marked(self, mark: Mark) -> Self {
+        Self { call: mix(self.call, mark as u64), ..self }
+    }
+
     /// The fingerprint of an internal call with this purpose and length.
     pub fn internal(purpose: &str, len: usize) -> Self {
         Self { call: mix(hash_bytes(purpose.as_bytes()), len as u64), shape: 0 }

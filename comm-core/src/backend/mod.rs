@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 pub use call::{Buffers, Call, Parts, Pattern, boundaries};
 pub use device_call::{DeviceCall, DeviceSupport};
-pub use fingerprint::Fingerprint;
+pub use fingerprint::{Fingerprint, Mark};
 pub(crate) use gathered::Gathered;
 pub use link::{
     DeviceLink, Enqueue, Launch, Limits, Link, Place, Presence, Take, Timestamp, Transport,

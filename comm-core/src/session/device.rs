@@ -6,10 +6,8 @@
 use std::sync::Arc;
 
 use super::{Session, description};
-use crate::backend::{
-    Backend, Call, DeviceCall, DeviceSupport, Fingerprint, Operands, Stager, Verdict,
-};
-use crate::base::{Error, Result, mix};
+use crate::backend::{Backend, Call, DeviceCall, DeviceSupport, Mark, Operands, Stager, Verdict};
+use crate::base::{Error, Result};
 use crate::buffer::Readable;
 use crate::gpu::{
     CAPTURED, CallBuffers, DeviceBuffer, DeviceSpans, DeviceStream, Span, Teller, Timer, WorkLog,
@@ -18,23 +16,8 @@ use crate::gpu::{
 use crate::record::Signature;
 use crate::wait::Wait;
 
-/// How a rank runs a collective, if not whole and on host memory.
-#[derive(Clone, Copy)]
-enum Route {
-    /// The backend queues it on the GPU.
-    Queued = 1,
-    /// It is staged through host memory, and is too long to go in one piece.
-    InWindows,
-    /// It is queued on a stream that is capturing a graph. This mark comes on top of `Queued`.
-    Captured,
-}
-
-impl Route {
-    /// The call, with a fingerprint that agrees only with those of ranks that take this route too.
-    fn mark<'a>(self, call: &Call<'a>) -> Call<'a> {
-        let Fingerprint { call: digest, shape } = call.fingerprint;
-        Call { fingerprint: Fingerprint { call: mix(digest, self as u64), shape }, ..*call }
-    }
+fn marked<'a>(call: &Call<'a>, mark: Mark) -> Call<'a> {
+    Call { fingerprint: call.fingerprint.marked(mark), ..*call }
 }
 
 /// The buffer as a span. An empty host buffer, such as the root's on another rank, counts as one.
@@ -122,7 +105,7 @@ impl Session<'_> {
         if !self.can_queue(&queued, operands)? {
             return Ok(None);
         }
-        queued.call = Route::Queued.mark(&queued.call);
+        queued.call = marked(&queued.call, Mark::Queued);
         self.queue_collectives(&[(queued, operands)]).map(Some)
     }
 
@@ -168,7 +151,7 @@ impl Session<'_> {
         let mut for_backend = Vec::with_capacity(calls.len());
         for &(mut queued, operands) in calls {
             if stream.is_capturing() {
-                queued.call = Route::Captured.mark(&queued.call);
+                queued.call = marked(&queued.call, Mark::Captured);
             }
             let Some(spans) = spans(operands) else {
                 return Err(Error::backend("a queued call has a buffer on the host"));
@@ -207,7 +190,7 @@ impl Session<'_> {
         let stager = Stager { rank: self.rank, size: self.size, gpu };
         drop(on_gpu);
         let is_whole = stager.is_one_window(call, operands);
-        let call = if is_whole { *call } else { Route::InWindows.mark(call) };
+        let call = if is_whole { *call } else { marked(call, Mark::InWindows) };
         self.backend(|backend, wait| {
             stager.run(&call, operands, &mut |window, buffers| {
                 backend.collective(window, buffers, wait)

@@ -28,8 +28,7 @@ mod vacancies;
 use std::time::Duration;
 
 use comm_core::Result;
-use comm_core::backend::{Buffers, Fingerprint, Verdict};
-use comm_core::base::mix;
+use comm_core::backend::{Buffers, Mark, Verdict};
 use comm_core::wait::{Awaited, ExitReason, MissingRank, Progress, sleep_until};
 
 pub(crate) use access::Access;
@@ -58,7 +57,7 @@ impl SlotCall<'_> {
         let Self { call, wait, .. } = self;
         let access = Access::offer(region, self.slots.round().next());
         let mut guard = Revoke { access, written: Some(offer.written_pages.clone()) };
-        let fingerprint = Fingerprint { call: mix(call.fingerprint.call, 1), ..call.fingerprint };
+        let fingerprint = call.fingerprint.marked(Mark::Direct);
         let mut mapped = Ok(());
         let plan = Plan::one_round(offer.record_len());
         let verdict = self.slots.run(fingerprint, plan, wait, |step| {

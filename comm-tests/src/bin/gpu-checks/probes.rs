@@ -56,7 +56,8 @@ fn beside_a_held_stream(rank: &Rank, call: impl FnOnce() -> Result + Send) -> Re
         });
         let verdict = if ends_soon(&caller) {
             "does not wait"
-        } else if ends_soon(&scope.spawn(|| event.is_complete())) {
+        } else if ends_soon(&scope.spawn(|| context.bind_to_thread().map(|()| event.is_complete())))
+        {
             "waits"
         } else {
             "waits, and blocks other threads"
