@@ -41,7 +41,7 @@ enum Fact {
     GroupReady(u64),
     /// This member of the group in which the fact is shared is ready.
     MemberReady(usize),
-    /// The same, in every wave. The member has no work in the group that is still to be aborted.
+    /// This member is ready in every wave, because it has no work in the group that is still to be aborted.
     MemberDone(usize),
 }
 
@@ -93,6 +93,7 @@ impl Knowledge {
         }
     }
 
+    /// Whether every group that is known to be concerned is ready.
     fn is_complete(&self) -> bool {
         self.in_order.iter().all(|fact| match *fact {
             Fact::Concerned(id) => self.distinct.contains(&Fact::GroupReady(id)),
@@ -117,6 +118,7 @@ struct Failed {
 }
 
 impl Failed {
+    /// Learns what the group's members have shared, and finds out whether they are all ready.
     fn listen(&mut self, knowledge: &mut Knowledge) {
         let Watched { host, group, .. } = &*self.comm;
         let mut ready = HashSet::new();
@@ -129,7 +131,8 @@ impl Failed {
                 fact => knowledge.learn(fact),
             }
         }
-        // Each rank begins with its successor, since a question about a peer may take a new connection.
+        // Asking about a peer may open a connection to it. Each rank begins with its successor, so that they
+        // do not all connect to rank 0.
         let mut peers = (1..group.size).map(|step| (group.rank + step) % group.size);
         self.awaited = peers.find(|peer| !ready.contains(peer) && !host.has_let_go(*peer));
         if self.awaited.is_none() && self.has_said_ready {
@@ -137,6 +140,7 @@ impl Failed {
         }
     }
 
+    /// Shares what this rank has learned since the last time, and that it `is_ready` if that is news.
     fn tell(&mut self, knowledge: &Knowledge, is_ready: bool) {
         let mut news = knowledge.in_order[self.shared..].to_vec();
         self.shared = knowledge.in_order.len();
@@ -151,7 +155,7 @@ impl Failed {
         }
     }
 
-    /// This many periods of grace, if they have passed.
+    /// If this many periods of grace have passed since the failure, returns their length.
     fn overdue(&self, periods: u32) -> Option<Duration> {
         let limit = self.comm.group.grace?.checked_mul(periods)?;
         (watchdog::now().saturating_sub(self.since) > limit).then_some(limit)
@@ -185,7 +189,7 @@ impl Pending {
         });
     }
 
-    /// Does all that can be done without waiting.
+    /// Swaps facts with the peers, and aborts the failed work if they have all consented. It never waits.
     pub fn advance(&mut self) {
         if self.failed.is_empty() {
             return;
@@ -244,7 +248,7 @@ impl Pending {
                 limit.as_secs_f64()
             ));
         }
-        // A peer may take its whole grace, and the news then has as long again.
+        // A peer may take its whole grace before it is ready, so the limit for an answer is two periods.
         let Some(latest) = self.failed.last() else { return };
         let Some(limit) = latest.overdue(2) else { return };
         let silent = self.failed.iter().find(|failed| failed.awaited.is_some()).unwrap_or(latest);
@@ -262,7 +266,7 @@ impl Pending {
 
     /// No exit hook runs, as those would let the peers abort while this rank's threads can still read.
     fn end_process(&self, cause: &str) -> ! {
-        // A subscriber might not write in time.
+        // This goes straight to stderr, because a `tracing` subscriber might not write before the exit.
         let message = format!("comm: error: exiting with status 1, as {cause}\n");
         _ = std::io::stderr().write_all(message.as_bytes());
         for failed in &self.failed {
@@ -272,8 +276,8 @@ impl Pending {
     }
 }
 
-/// Consents in every wave, for a communicator that has failed with no work queued, or that has the ranks'
-/// consent itself.
+/// Tells the peers that this rank consents in every wave. That holds once the communicator has failed with no
+/// work queued, or once this rank is aborting its own.
 pub fn give_for_good(comm: &Watched) {
     comm.host.share(&[Fact::MemberDone(comm.group.rank).encode(0)]);
 }

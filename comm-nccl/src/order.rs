@@ -21,38 +21,50 @@ use comm_core::process::spawn;
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// A timestamp, and the proposal that tells its call from the others.
-type Key = (Timestamp, Timestamp);
+/// What the waiting calls are sorted by.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    /// The earliest timestamp that the call can still have: its proposal, or the agreed one.
+    timestamp: Timestamp,
+    /// This rank's proposal, which tells the call from all others.
+    proposal: Timestamp,
+}
 
+/// The calls that are waiting for their turns.
 #[derive(Default)]
-struct State {
+struct Line {
     /// The latest count that has been proposed or agreed here.
     clock: u64,
-    /// How many of the world's collectives have taken their places, and how many have been queued.
+    /// How many of the world's collectives have taken their places. It is the present epoch.
     entered: u64,
+    /// How many of those have been queued.
     queued: u64,
-    /// The waiting calls, by the earliest timestamp that each can still have. A message has its launch here.
+    /// A message has its launch here. A collective has `None`, since its own thread launches it.
     waiting: BTreeMap<Key, Option<(Job, Slot)>>,
     has_thread: bool,
     is_dropped: bool,
 }
 
-impl State {
+impl Line {
+    /// The first call, unless it must wait for the world's collective that begins its epoch.
     fn due(&self) -> Option<Key> {
-        let (&key @ ([epoch, count, _], _), _) = self.waiting.first_key_value()?;
-        (count == 0 || epoch <= self.queued).then_some(key)
+        let (&key, _) = self.waiting.first_key_value()?;
+        let [epoch, count, _] = key.timestamp;
+        let begins_epoch = count == 0;
+        if begins_epoch || epoch <= self.queued { Some(key) } else { None }
     }
 }
 
 #[derive(Default)]
 struct Shared {
-    state: Mutex<State>,
+    state: Mutex<Line>,
     /// Signalled when a launch may have become due.
     changed: Condvar,
 }
 
 impl Shared {
-    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    /// Changes the line, and wakes the thread for messages if it may have work now.
+    fn change<T>(&self, change: impl FnOnce(&mut Line) -> T) -> T {
         let mut state = lock(&self.state);
         let value = change(&mut state);
         if state.is_dropped || matches!(state.waiting.first_key_value(), Some((_, Some(_)))) {
@@ -61,7 +73,7 @@ impl Shared {
         value
     }
 
-    /// Launches each message alone: NCCL runs a group's sends and receives in an order of its own.
+    /// The body of the thread that launches messages, each in its turn.
     fn launch_messages(&self) {
         let mut state = lock(&self.state);
         while !state.is_dropped {
@@ -81,6 +93,7 @@ impl Shared {
 /// One rank's view of the order. Dropping it ends its thread.
 pub struct Order {
     shared: Arc<Shared>,
+    /// A random number, which ends this rank's timestamps and so tells them from other ranks'.
     own: u64,
 }
 
@@ -89,7 +102,7 @@ impl Order {
         Arc::new(Self { shared: Arc::default(), own: nonce() })
     }
 
-    /// For the world's next collective, which all its ranks have entered.
+    /// The place of the world's next collective, which all its ranks have entered.
     pub fn of_world(&self) -> Slot {
         self.enter(|state| {
             state.entered += 1;
@@ -97,6 +110,7 @@ impl Order {
         })
     }
 
+    /// Proposes a place after all that this rank knows of.
     pub fn propose(&self) -> Slot {
         self.enter(|state| {
             state.clock = state.clock.saturating_add(1);
@@ -104,11 +118,12 @@ impl Order {
         })
     }
 
-    fn enter(&self, next: impl FnOnce(&mut State) -> Timestamp) -> Slot {
+    fn enter(&self, next: impl FnOnce(&mut Line) -> Timestamp) -> Slot {
         let mut state = lock(&self.shared.state);
         let timestamp = next(&mut state);
-        state.waiting.insert((timestamp, timestamp), None);
-        Slot { order: self.shared.clone(), key: (timestamp, timestamp) }
+        let key = Key { timestamp, proposal: timestamp };
+        state.waiting.insert(key, None);
+        Slot { order: self.shared.clone(), key }
     }
 
     /// The world has failed, so nothing waits for its collectives any more.
@@ -131,14 +146,14 @@ pub struct Slot {
 
 impl Slot {
     pub fn timestamp(&self) -> Timestamp {
-        self.key.0
+        self.key.timestamp
     }
 
     /// Replaces the proposal with the `agreed` timestamp.
     pub fn commit(&mut self, agreed: Timestamp) {
         self.order.change(|state| {
             state.waiting.remove(&self.key);
-            self.key.0 = self.key.0.max(agreed);
+            self.key.timestamp = self.key.timestamp.max(agreed);
             state.waiting.insert(self.key, None);
             state.clock = state.clock.max(agreed[1]);
         });
@@ -169,7 +184,7 @@ impl Drop for Slot {
     fn drop(&mut self) {
         self.order.change(|state| {
             state.waiting.remove(&self.key);
-            if let [epoch, 0, _] = self.key.1 {
+            if let [epoch, 0, _] = self.key.proposal {
                 state.queued = state.queued.max(epoch);
             }
         });

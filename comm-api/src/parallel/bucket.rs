@@ -21,9 +21,9 @@ pub(super) struct Bucket {
 #[derive(Debug)]
 pub(super) struct Slot {
     pub name: String,
-    /// In the bucket's dtype.
+    /// The gradient as the bucket holds it.
     info: BufferInfo,
-    /// In the parameter's, which may be narrower.
+    /// The gradient in the parameter's own dtype, which may be narrower than the bucket's.
     declared: BufferInfo,
     offset: usize,
     holds: Holds,
@@ -42,12 +42,14 @@ pub(super) enum Holds {
 
 impl Bucket {
     pub fn new(comm: &AnyCommunicator, members: &[&Parameter]) -> Result<Self> {
-        let (mut slots, mut length) = (Vec::new(), 0);
+        let mut slots = Vec::new();
+        let mut length = 0;
         for member in members {
-            let (name, info, offset) = (member.name.clone(), member.bucket_info()?, length);
+            let info = member.bucket_info()?;
+            let offset = length;
             length += info.count();
             slots.push(Slot {
-                name,
+                name: member.name.clone(),
                 info,
                 declared: member.info()?,
                 offset,
@@ -59,7 +61,7 @@ impl Bucket {
     }
 
     pub fn is_full(&self) -> bool {
-        // Gradients mostly come in the order of the slots, so this stops at once.
+        // Gradients mostly come in the order of the slots, so a missing one is found soonest from the end.
         self.slots.iter().rev().all(|slot| slot.holds == Holds::Pushed)
     }
 
@@ -83,7 +85,7 @@ impl Bucket {
         Ok(())
     }
 
-    /// Takes what each slot has accumulated, or else zeros, for the step's whole gradient.
+    /// Makes every slot final for this step. A slot that has accumulated nothing gets zeros.
     pub fn seal_all(&mut self, comm: &AnyCommunicator) -> Result<()> {
         let Some(flat) = self.flat.as_mut() else { return Ok(()) };
         for slot in &mut self.slots {
@@ -106,7 +108,7 @@ impl Bucket {
         Ok(&mut all[slot.offset..][..slot.info.count()])
     }
 
-    /// Takes what has accumulated for the step's whole gradient.
+    /// Makes what the slot has accumulated its final gradient for this step.
     pub fn seal(&mut self, slot: usize) -> Result<()> {
         let slot = &mut self.slots[slot];
         match slot.holds {
@@ -239,7 +241,8 @@ impl Slot {
 
     /// Whether `buffer` has the parameter's dtype, and not the bucket's. Fails if it fits neither.
     fn is_narrower(&self, role: &str, buffer: &(impl Buffer + ?Sized)) -> Result<bool> {
-        let (name, expected, found) = (&self.name, &self.declared, BufferInfo::of(buffer)?);
+        let Self { name, declared: expected, .. } = self;
+        let found = BufferInfo::of(buffer)?;
         if found.matches(&self.info) || found.matches(expected) {
             return Ok(found.dtype() != self.info.dtype());
         }

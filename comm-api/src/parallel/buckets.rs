@@ -73,8 +73,9 @@ impl GradientBuckets {
 
         let mut places: HashMap<_, _> = parameters.iter().map(|p| (p.name.clone(), None)).collect();
         for (index, bucket) in buckets.iter().enumerate() {
-            let place = |(at, slot): (usize, &Slot)| (slot.name.clone(), Some((index, at)));
-            places.extend(bucket.slots.iter().enumerate().map(place));
+            for (at, slot) in bucket.slots.iter().enumerate() {
+                places.insert(slot.name.clone(), Some((index, at)));
+            }
         }
         Ok(Self { comm, buckets, places, next: 0 })
     }
@@ -121,7 +122,9 @@ impl GradientBuckets {
     /// for parameters that went unused, and for a rank that has [no more data](super::Join).
     #[doc(alias = "find_unused_parameters")]
     pub fn push_rest(&mut self) -> Result<()> {
-        self.buckets.iter_mut().try_for_each(|bucket| bucket.seal_all(&self.comm))?;
+        for bucket in &mut self.buckets {
+            bucket.seal_all(&self.comm)?;
+        }
         self.start_full_buckets();
         Ok(())
     }
@@ -161,7 +164,9 @@ impl GradientBuckets {
     /// [`push_rest`](Self::push_rest), and call this again on all ranks, or [`discard`](Self::discard) it on all.
     pub fn finish(&mut self) -> Result<()> {
         self.complete()?;
-        self.buckets.iter_mut().for_each(|bucket| bucket.close_step(Holds::Average));
+        for bucket in &mut self.buckets {
+            bucket.close_step(Holds::Average);
+        }
         Ok(())
     }
 
@@ -169,7 +174,9 @@ impl GradientBuckets {
     pub fn discard(&mut self) -> Result<()> {
         let incomplete = [ErrorKind::InvalidArgument, ErrorKind::Mismatch];
         let failure = self.complete().err().filter(|error| !incomplete.contains(&error.kind()));
-        self.buckets.iter_mut().for_each(|bucket| bucket.close_step(Holds::Nothing));
+        for bucket in &mut self.buckets {
+            bucket.close_step(Holds::Nothing);
+        }
         failure.map_or(Ok(()), Err)
     }
 

@@ -82,12 +82,15 @@ impl SyncGather {
     pub fn forward(&self, input: &(impl Buffer + ?Sized)) -> Result<(Tensor, Vec<usize>)> {
         let Some(comm) = self.group_for("forward") else {
             let sizes = vec![self.info(input)?.shape()[self.dim]];
-            return Ok((self.piece(input, &sizes, (0, 1))?, sizes));
+            return Ok((self.piece(input, &sizes, 0, 1)?, sizes));
         };
-        let gathered = match self.equal_sizes {
-            true if self.dim == 0 => self.gather_equal_rows(&comm, input),
-            true => comm.all_gather_cat(input, self.dim).and_then(|all| self.check_equal(all)),
-            false => comm.all_gather_cat(input, self.dim),
+        let gathered = if !self.equal_sizes {
+            comm.all_gather_cat(input, self.dim)
+        } else if self.dim == 0 {
+            self.gather_equal_rows(&comm, input)
+        } else {
+            comm.all_gather_cat(input, self.dim)
+                .and_then(|(all, sizes)| self.check_equal(all, sizes))
         };
         gathered.map_err(|error| self.explain(error, input))
     }
@@ -96,9 +99,9 @@ impl SyncGather {
     /// it, and returns the gradient of this rank's input.
     pub fn backward(&self, gradient: &(impl Buffer + ?Sized), sizes: &[usize]) -> Result<Tensor> {
         let result = match self.group_for("backward") {
-            None => self.piece(gradient, sizes, (0, 1)),
+            None => self.piece(gradient, sizes, 0, 1),
             Some(comm) if !self.sum_gradients => {
-                self.piece(gradient, sizes, (comm.rank(), comm.size()))
+                self.piece(gradient, sizes, comm.rank(), comm.size())
             }
             Some(comm) => comm.reduce_scatter_split(gradient, self.dim, sizes, ReduceOp::Sum),
         };
@@ -113,7 +116,8 @@ impl SyncGather {
     /// Describes a buffer, which must have the dimension.
     fn info(&self, buffer: &(impl Buffer + ?Sized)) -> Result<BufferInfo> {
         let info = BufferInfo::of(buffer)?;
-        let (dim, shape) = (self.dim, info.shape());
+        let dim = self.dim;
+        let shape = info.shape();
         if dim >= shape.len() {
             return Err(invalid(format!("dim {dim} is out of range for shape {shape:?}")));
         }
@@ -137,7 +141,7 @@ impl SyncGather {
         Ok((all, sizes))
     }
 
-    fn check_equal(&self, (all, sizes): (Tensor, Vec<usize>)) -> Result<(Tensor, Vec<usize>)> {
+    fn check_equal(&self, all: Tensor, sizes: Vec<usize>) -> Result<(Tensor, Vec<usize>)> {
         let odd: Vec<_> = (0..sizes.len()).filter(|&rank| sizes[rank] != sizes[0]).collect();
         if odd.is_empty() {
             return Ok((all, sizes));
@@ -151,7 +155,8 @@ impl SyncGather {
         &self,
         whole: &(impl Buffer + ?Sized),
         sizes: &[usize],
-        (rank, ranks): (usize, usize),
+        rank: usize,
+        ranks: usize,
     ) -> Result<Tensor> {
         let info = self.info(whole)?;
         let mut shape = info.shape().to_vec();
@@ -165,7 +170,8 @@ impl SyncGather {
         }
         shape[self.dim] = sizes[rank];
         let row: usize = shape[self.dim + 1..].iter().product();
-        let (before, count) = (sizes[..rank].iter().sum::<usize>(), sizes[rank] * row);
+        let before: usize = sizes[..rank].iter().sum();
+        let count = sizes[rank] * row;
         let blocks = if count == 0 { 0 } else { shape[..self.dim].iter().product() };
         let range =
             |block| CopyRange { to: block * count, from: (block * length + before) * row, count };
@@ -178,7 +184,8 @@ impl SyncGather {
     /// Adds what only this rank knows to an error that already has its rank and label.
     fn explain(&self, error: Error, buffer: &(impl Buffer + ?Sized)) -> Error {
         let Ok(info) = BufferInfo::of(buffer) else { return error };
-        let (shape, dim) = (info.shape(), self.dim);
+        let shape = info.shape();
+        let dim = self.dim;
         error.with_note(format_args!("this rank has shape {shape:?}, and gathers along dim {dim}"))
     }
 }

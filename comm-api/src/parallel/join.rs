@@ -63,15 +63,15 @@ impl<T> Step<T> {
 impl<I: Iterator> Join<I> {
     /// Steps through this rank's `batches`. Every rank must run the loop to its end.
     pub fn new(comm: &impl Communicator, batches: impl IntoIterator<IntoIter = I>) -> Self {
-        let (comm, batches) = (comm.to_any().labeled("join"), batches.into_iter().fuse());
-        Self { comm, batches, quorum: 1, ended: false }
+        let comm = comm.to_any().labeled("join");
+        Self { comm, batches: batches.into_iter().fuse(), quorum: 1, ended: false }
     }
 
     /// Ends the loop on all ranks as soon as one has run out, so that every step has a batch. It is for models
     /// whose forward pass communicates. The other ranks drop the batch that they had just drawn.
     #[doc(alias = "throw_on_early_termination")]
     pub fn until_first_ends(self) -> Self {
-        // The label has the ranks compare this choice.
+        // Ranks compare their labels, so one that has not made this choice gets a `Mismatch`.
         Self { quorum: self.comm.size(), comm: self.comm.labeled("join/first"), ..self }
     }
 }
@@ -85,10 +85,15 @@ impl<I: Iterator> Iterator for Join<I> {
         }
         let batch = self.batches.next();
         let mut active = usize::from(batch.is_some());
-        let counted = self.comm.all_reduce(&mut active, ReduceOp::Sum);
-        self.ended = counted.is_err() || active < self.quorum;
-        let step = || Step { batch, active, ranks: self.comm.size() };
-        counted.map(|()| (!self.ended).then(step)).transpose()
+        if let Err(error) = self.comm.all_reduce(&mut active, ReduceOp::Sum) {
+            self.ended = true;
+            return Some(Err(error));
+        }
+        if active < self.quorum {
+            self.ended = true;
+            return None;
+        }
+        Some(Ok(Step { batch, active, ranks: self.comm.size() }))
     }
 }
 

@@ -43,11 +43,13 @@ pub fn shares(comm: &impl Communicator, total: usize) -> Vec<Range<usize>> {
     (0..comm.size()).map(|rank| even_part(total, comm.size(), rank)).collect()
 }
 
-/// A flat tensor with the dtype and device of `like`, in the memory that `comm` moves fastest if that is there.
+/// A flat tensor with the dtype and device of `like`. On `comm`'s own device, it is in the memory that `comm`
+/// moves fastest.
 fn allocate(comm: &AnyCommunicator, like: &BufferInfo, count: usize) -> Result<Tensor> {
-    match like.device() == comm.device() {
-        true => comm.alloc(like.dtype(), &[count]),
-        false => like.allocate(&[count]),
+    if like.device() == comm.device() {
+        comm.alloc(like.dtype(), &[count])
+    } else {
+        like.allocate(&[count])
     }
 }
 

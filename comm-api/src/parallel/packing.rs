@@ -22,8 +22,14 @@ impl Parameter {
     /// A parameter whose gradient has this dtype and shape. Unless it is frozen, the dtype must be a
     /// float's.
     pub fn new(name: impl Into<String>, dtype: DType, shape: &[usize]) -> Self {
-        let (name, shape) = (name.into(), shape.to_vec());
-        Self { name, dtype, bucket_dtype: dtype, shape, device: Device::Cpu, frozen: false }
+        Self {
+            name: name.into(),
+            dtype,
+            bucket_dtype: dtype,
+            shape: shape.to_vec(),
+            device: Device::Cpu,
+            frozen: false,
+        }
     }
 
     /// The dtype of its bucket, in which gradients are accumulated and averaged. The default is its own;
@@ -56,12 +62,12 @@ impl Parameter {
         Self { frozen, ..self }
     }
 
-    /// What its gradient is.
+    /// The dtype, shape and device of its gradient.
     pub(super) fn info(&self) -> Result<BufferInfo> {
         self.info_in(self.dtype)
     }
 
-    /// What its place in a bucket is.
+    /// The same for its place in a bucket, whose dtype may be wider.
     pub(super) fn bucket_info(&self) -> Result<BufferInfo> {
         self.info_in(self.bucket_dtype)
     }
@@ -79,7 +85,7 @@ pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<
     if let Some(twin) = parameters.iter().find(|parameter| !names.insert(&parameter.name)) {
         return Err(invalid(format!("two parameters are called {:?}", twin.name)));
     }
-    // Each with its bytes. The one that was added to last is at the end.
+    // Each bucket's members and bytes. A bucket moves to the end whenever it gains a member.
     let mut buckets: Vec<(Vec<&Parameter>, usize)> = Vec::new();
     for parameter in parameters.iter().rev().filter(|parameter| !parameter.frozen) {
         let Parameter { name, dtype, bucket_dtype, device, .. } = parameter;

@@ -53,13 +53,13 @@ impl ShardedParameters {
         let header = (comm.rank() == root).then(header).transpose().map_err(refused)?;
         let header = comm.broadcast_tensor(header, root)?;
 
-        let (length, ranks) = (header.shape().first().copied().unwrap_or(0), comm.size());
+        let length = header.shape().first().copied().unwrap_or(0);
         let sizes: Vec<_> = shares(&comm, length).iter().map(Range::len).collect();
         let (shard, _) = if comm.rank() == root {
             comm.all_to_all_split(whole, &sizes)?
         } else {
             let nothing = BufferInfo::of(&header).and_then(|info| info.allocate(&[0]));
-            comm.all_to_all_split(&nothing.map_err(refused)?, &vec![0; ranks])?
+            comm.all_to_all_split(&nothing.map_err(refused)?, &vec![0; comm.size()])?
         };
         Ok(Self::holding(comm, shard, sizes))
     }
@@ -87,7 +87,8 @@ impl ShardedParameters {
         comm.all_gather_base(&mut counts, &count)?;
 
         let sum = |counts: &[usize]| counts.iter().copied().fold(0, usize::saturating_add);
-        let (start, shares) = (sum(&counts[..comm.rank()]), shares(&comm, sum(&counts)));
+        let shares = shares(&comm, sum(&counts));
+        let start = sum(&counts[..comm.rank()]);
         let end = start.saturating_add(count);
         let overlap = |share: &Range<usize>| (share.start.max(start)..share.end.min(end)).len();
         let sent: Vec<_> = shares.iter().map(overlap).collect();
@@ -95,16 +96,13 @@ impl ShardedParameters {
         Ok(Self::holding(comm, shard, shares.iter().map(Range::len).collect()))
     }
 
-    fn holding(comm: AnyCommunicator, shard: Tensor, sizes: Vec<usize>) -> Self {
-        // Peers read it in every `gather`. If there is no room to move it, it serves where it is.
-        let moved = || {
-            let count = sizes[comm.rank()];
-            let mut moved = allocate(&comm, &BufferInfo::of(&shard)?, count)?;
-            let all = CopyRange { to: 0, from: 0, count };
-            copy_ranges(Some(&comm), &mut moved, &shard, &[all]).map(|()| moved)
-        };
-        let shard =
-            (shard.device() == Device::Cpu).then(moved).and_then(Result::ok).unwrap_or(shard);
+    fn holding(comm: AnyCommunicator, mut shard: Tensor, sizes: Vec<usize>) -> Self {
+        // Every `gather` is faster if the shard is in shared memory. With no room there, it stays where it is.
+        if shard.device() == Device::Cpu
+            && let Ok(shared) = copy_to_shared_memory(&comm, &shard)
+        {
+            shard = shared;
+        }
         Self { comm, shard, sizes }
     }
 
@@ -125,7 +123,8 @@ impl ShardedParameters {
 
     /// Returns the whole buffer on every rank, on the shard's device.
     pub fn gather(&self) -> Result<Tensor> {
-        let (shape, expected) = (self.shard.shape(), [self.sizes[self.comm.rank()]]);
+        let shape = self.shard.shape();
+        let expected = [self.sizes[self.comm.rank()]];
         if shape != expected {
             let cause = format!("the shard has shape {shape:?}, but must keep {expected:?}");
             let error = invalid(cause);
@@ -153,6 +152,19 @@ impl ShardedParameters {
     }
 }
 
+fn copy_to_shared_memory(comm: &AnyCommunicator, shard: &Tensor) -> Result<Tensor> {
+    let info = BufferInfo::of(shard)?;
+    let mut copy = allocate(comm, &info, info.count())?;
+    copy_ranges(
+        Some(comm),
+        &mut copy,
+        shard,
+        &[CopyRange { to: 0, from: 0, count: info.count() }],
+    )?;
+    Ok(copy)
+}
+
+/// Describes a buffer, which must have one dimension.
 fn flat(buffer: &(impl Buffer + ?Sized)) -> Result<BufferInfo> {
     let info = BufferInfo::of(buffer)?;
     match info.shape() {

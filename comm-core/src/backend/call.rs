@@ -98,11 +98,14 @@ pub enum Parts<'a> {
 
 /// The offsets of [`Parts::Uneven`], for parts with these lengths.
 pub fn boundaries(lengths: impl Iterator<Item = usize>) -> Vec<usize> {
-    let ends = lengths.scan(0, |end, len| {
-        *end += len;
-        Some(*end)
-    });
-    std::iter::once(0).chain(ends).collect()
+    let mut end = 0;
+    let mut offsets = Vec::with_capacity(lengths.size_hint().0 + 1);
+    offsets.push(end);
+    for len in lengths {
+        end += len;
+        offsets.push(end);
+    }
+    offsets
 }
 
 impl Parts<'_> {

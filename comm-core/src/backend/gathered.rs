@@ -20,8 +20,8 @@ impl Gathered<'_> {
     pub fn share(self, of: usize, data: &Buffers<'_>) -> usize {
         let len = data.source().len();
         match self.pattern {
-            Pattern::Broadcast { root } => len * usize::from(of == root),
-            Pattern::Scatter { root } => data.output.len() * self.size * usize::from(of == root),
+            Pattern::Broadcast { root } | Pattern::Scatter { root } if of != root => 0,
+            Pattern::Scatter { .. } => data.output.len() * self.size,
             Pattern::AllGather(parts) => parts.range(of).len(),
             Pattern::ReduceScatter(_, parts) => len - parts.range(of).len(),
             _ => len,
@@ -54,8 +54,10 @@ impl Gathered<'_> {
         data: Buffers<'i>,
         reducer: &mut Reducer,
     ) {
-        let (Self { pattern, rank, size }, out) = (self, data.output);
+        let Self { pattern, rank, size } = self;
+        let out = data.output;
         let whole = (0..size).map(|of| Operand::Bytes(input(of)));
+        // Fills `parts` of the output. Each comes from one rank's share, or from this rank's part of it.
         let assemble = |parts: Parts<'_>, from: Option<Parts<'_>>, out: &mut [u8]| {
             for of in 0..size {
                 let share = from.map_or(input(of), |from| &input(of)[from.range(rank)]);
@@ -68,6 +70,7 @@ impl Gathered<'_> {
                 reducer.fold(reduction, out, None, whole)
             }
             Pattern::ReduceScatter(reduction, parts) => {
+                // A share lacks its own rank's part, so in an earlier rank's share this part comes sooner.
                 let start = parts.range(rank).start;
                 let part = |of: usize| match of.cmp(&rank) {
                     Ordering::Less => &input(of)[start - parts.range(of).len()..],

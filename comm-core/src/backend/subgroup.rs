@@ -13,7 +13,7 @@ pub struct Subgroup<'a> {
     pub members: &'a [usize],
     /// The same on all members, and that of no other group of the job.
     pub id: u64,
-    /// How the members meet if only they are in the call. With `None`, every rank is.
+    /// How the members meet, if only they make the call. `None` means that every rank of the parent makes it.
     pub meeting: Option<Meeting<'a>>,
 }
 
@@ -28,7 +28,8 @@ impl Subgroup<'_> {
         if let Some(meeting) = self.meeting {
             return meeting(record);
         }
-        let (all, len) = (gather_records(backend, record, wait)?, record.len());
+        let all = gather_records(backend, record, wait)?;
+        let len = record.len();
         Ok(self.members.iter().flat_map(|member| &all[member * len..][..len]).copied().collect())
     }
 }

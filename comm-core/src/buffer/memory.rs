@@ -98,7 +98,7 @@ impl Writable<'_> {
         if let ([target, source], Ok(stream)) = (&on_gpu.buffers[..], on_gpu.stream()) {
             on_gpu.queue_local(&stream, || {
                 for &(written, read) in rows {
-                    stream.copy_rows((target.span(), written), (source.span(), read))?;
+                    stream.copy_rows(target.span(), written, source.span(), read)?;
                 }
                 Ok(())
             })?;

@@ -83,7 +83,7 @@ types! {
         [] lead_all_threads(self: &Self) -> Result<()>;
         [] mark(self: &Self) -> Result<Event>;
         [] drain(self: &Self, &Wait) -> Result<()>;
-        [] copy_rows(self: &Self, (Span, Rows), (Span, Rows)) -> Result<()>;
+        [] copy_rows(self: &Self, Span, Rows, Span, Rows) -> Result<()>;
         [] keep_until_idle(self: &Self) -> Result<()>;
     }
     Event {

@@ -1,6 +1,6 @@
-//! A message's passage between a GPU and a backend that moves host memory segment by segment.
+//! Moves a message between a GPU and a backend that carries host memory, through a pinned buffer.
 //!
-//! A copy costs microseconds however short, so it takes many segments at a time.
+//! Even a short copy to or from a GPU takes microseconds, so one copy serves many of the backend's frames.
 
 use std::ops::Range;
 
@@ -32,7 +32,7 @@ impl Bounce {
         self.block.as_mut().map(Pinned::bytes).unwrap_or_default()
     }
 
-    /// Reads `len` bytes from `at`, which never goes back.
+    /// Returns `len` bytes of `from`, starting at `at`. No call may start earlier than the one before it.
     pub fn read(&mut self, gpu: &'static Gpu, from: Span, at: usize, len: usize) -> Result<&[u8]> {
         if at + len > self.held.end {
             let room = self.restart(gpu, from.len(), at, len)?;
@@ -43,7 +43,7 @@ impl Bounce {
         Ok(&self.block()[skip..skip + len])
     }
 
-    /// Room for the next `len` bytes.
+    /// Returns room for the next `len` bytes of `to`.
     pub fn room(&mut self, gpu: &'static Gpu, to: Span, len: usize) -> Result<&mut [u8]> {
         if self.held.len() + len > self.block().len() {
             self.flush(gpu, to)?;
@@ -53,7 +53,7 @@ impl Bounce {
         Ok(&mut self.block()[skip..skip + len])
     }
 
-    /// Marks that room as filled.
+    /// Notes that the last [`room`](Self::room) has been filled. After the message's last bytes, uploads the rest.
     pub fn filled(&mut self, gpu: &'static Gpu, to: Span, len: usize) -> Result<()> {
         self.held.end += len;
         if self.held.end == to.len() {

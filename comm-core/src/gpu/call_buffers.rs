@@ -14,7 +14,7 @@ pub(crate) struct CallBuffers<'a> {
     pub buffers: Vec<DeviceBuffer<'a>>,
     /// The stream that was given to `on_stream`, if one was.
     given: Option<DeviceStream>,
-    /// That of raw views, if there are any and no stream was given.
+    /// The default stream, if there are raw views and no stream was given. A raw view has none of its own.
     default: Option<DeviceStream>,
 }
 
@@ -47,12 +47,12 @@ impl<'a> CallBuffers<'a> {
         self.streams().find(DeviceStream::is_capturing).or_else(|| self.streams().next())
     }
 
-    /// Fails unless what is queued on each stream will run. `what` needs that.
+    /// Fails if any of the streams is affected by a graph capture. The error says that `what` cannot be captured.
     pub fn refuse_capture(&self, what: &str) -> Result<()> {
-        self.first_stream()
-            .into_iter()
-            .chain(self.streams())
-            .try_for_each(|it| it.refuse_capture(what))
+        for stream in self.first_stream().into_iter().chain(self.streams()) {
+            stream.refuse_capture(what)?;
+        }
+        Ok(())
     }
 
     /// The stream of the call. Fails unless it and the buffers are all on one GPU.
@@ -79,15 +79,18 @@ impl<'a> CallBuffers<'a> {
 
     /// The point on `stream` from which the host may use the buffers.
     pub fn ready(&self, stream: &DeviceStream) -> Result<Ready> {
-        let (event, dependencies) =
-            (self.acquire(stream).and_then(|()| stream.mark())?, Dependencies::default());
-        self.dependencies().for_each(|own| dependencies.inherit(own));
+        self.acquire(stream)?;
+        let event = stream.mark()?;
+        let dependencies = Dependencies::default();
+        for own in self.dependencies() {
+            dependencies.inherit(own);
+        }
         Ok(Ready { event, dependencies })
     }
 
-    /// Makes `stream` wait for the buffers' earlier uses. Fails if one of those is known to have.
+    /// Makes `stream` wait for the buffers' earlier uses. Fails if one of those uses is known to have failed.
     pub fn acquire(&self, stream: &DeviceStream) -> Result<()> {
-        // A tensor's bytes may be on their way into a buffer that keeps no dependencies.
+        // The call may copy a tensor's bytes into a buffer that keeps no dependencies, and so cannot refuse a read.
         if self.buffers.iter().any(|buffer| buffer.dependencies().is_none()) {
             for dependencies in self.dependencies() {
                 dependencies.expose();
@@ -104,10 +107,14 @@ impl<'a> CallBuffers<'a> {
         self.proxies(stream).each(DeviceStream::lead_thread)
     }
 
-    /// As `release`, after work of the backend's.
+    /// As `release`, after the backend has written the buffers. It first sets any bools to 0 or 1.
     pub fn release_received(&self, stream: &DeviceStream) -> Result<()> {
-        let each = self.buffers.iter().map(|buffer| buffer.make_valid(stream));
-        each.fold(Ok(()), Result::and).and(self.release(stream))
+        // Every step is tried, even after one has failed.
+        let mut outcome = Ok(());
+        for buffer in &self.buffers {
+            outcome = outcome.and(buffer.make_valid(stream));
+        }
+        outcome.and(self.release(stream))
     }
 
     /// Runs `queue`, which queues work on `stream` that writes the first buffer from the second, in order with

@@ -3,7 +3,7 @@
 use super::{DeviceBuffer, DeviceStream, Stream, run_started};
 use crate::base::Result;
 
-/// The proxies that stand in for that stream. Most calls have none.
+/// The proxies that stand in for the caller's per-thread default stream. Most calls have none.
 #[derive(Clone, Default)]
 pub(crate) struct Handoff(Vec<DeviceStream>);
 
@@ -16,14 +16,15 @@ impl Handoff {
         for stream in streams.filter_map(|stream| stream.checked().ok()) {
             if stream.is_capturing() {
                 return None;
-            } else if handoff.lacks(&stream) && stream.follow_thread().is_ok() {
+            }
+            if handoff.lacks(&stream) && stream.follow_thread().is_ok() {
                 handoff.0.push(stream);
             }
         }
         Some(handoff)
     }
 
-    /// That of a send or receive, whose streams have waited for this thread's already.
+    /// The handoff of a send or a receive. Its streams have waited for this thread's already.
     #[inline]
     pub fn of<'a>(
         given: Option<&Stream>,
@@ -47,6 +48,7 @@ impl Handoff {
         handoff
     }
 
+    /// Whether `stream` is a proxy that this handoff does not have yet.
     fn lacks(&self, stream: &DeviceStream) -> bool {
         stream.is_proxy() && self.0.iter().all(|known| known.raw() != stream.raw())
     }
@@ -64,12 +66,13 @@ impl Handoff {
         run_started(&self.0, call)
     }
 
-    /// The call has ended, and this thread gets its buffers.
+    /// Makes this thread's stream wait for the call, which has ended. This thread gets its buffers.
     pub fn end(&self) -> Result<()> {
         self.each(DeviceStream::lead_this_thread)
     }
 
-    /// The call has ended, and no thread will take its buffers. Any thread may free them.
+    /// Makes every thread's stream wait for the call, which has ended. No thread takes its buffers, so any may
+    /// free them.
     pub fn abandon(&self) {
         // A GPU that fails here runs no more work.
         _ = self.each(DeviceStream::lead_all_threads);

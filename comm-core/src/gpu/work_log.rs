@@ -25,11 +25,13 @@ pub struct WorkLog {
     issued: AtomicU64,
     /// The latest work that is exposed.
     exposed: AtomicU64,
-    /// How many calls are [`Queuing`] work, and how many of those the program is blocked in.
+    /// How many calls are [`Queuing`] work.
     calls: AtomicUsize,
+    /// How many of those calls the program is blocked in.
     blocking_calls: AtomicUsize,
     is_seen: AtomicBool,
-    /// Locked while `failure` is set, and never advanced afterwards.
+    /// The number of the latest work that has its result. `fail` holds this lock while it sets `failure`, and
+    /// the number never grows after that.
     finished: Mutex<u64>,
     failure: OnceLock<Error>,
     update: AssertUnwindSafe<Box<dyn Fn() + Send + Sync>>,
@@ -78,7 +80,7 @@ impl WorkLog {
             self.blocking_calls.fetch_add(1, SeqCst);
         }
         let queuing = Queuing { log: self, teller };
-        // A backend that has failed has the better words for that.
+        // If this communicator has failed itself, the backend will return a more precise error.
         if self.failure.get().is_none() {
             Untold::check(self.device)?;
         }
@@ -94,7 +96,7 @@ impl WorkLog {
         self.blocking_calls.load(SeqCst) > 0
     }
 
-    /// The work with this number writes memory that can be read without asking. The caller must look for a
+    /// Notes that the work with this number writes memory that can be read without asking. The caller must look for a
     /// failure afterwards.
     pub fn expose(&self, number: u64) {
         self.exposed.fetch_max(number, SeqCst);
@@ -115,13 +117,16 @@ impl WorkLog {
         self.issued.load(SeqCst)
     }
 
-    /// The work up to `number` has its results, unless a failure has come first.
+    /// Notes that the work up to `number` has its results. Fails instead if the log has failed.
     pub fn finish(&self, number: u64) -> Result<()> {
         let mut finished = lock(&self.finished);
-        self.check().map(|()| *finished = number.max(*finished))
+        self.check()?;
+        *finished = number.max(*finished);
+        Ok(())
     }
 
-    /// All other work has none. It must be called before that is aborted. Says whether it is the first failure.
+    /// Notes that all unfinished work has failed. The backend must call this before it aborts that work. Returns
+    /// true if this is the first failure.
     pub fn fail(&self, error: &Error) -> bool {
         let _finished = lock(&self.finished);
         let is_first = self.failure.set(error.clone()).is_ok();
@@ -135,7 +140,8 @@ impl WorkLog {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// The program is given `error`, or has caused it. If that is final, it knows of the failure.
+    /// Notes that the program is given `error`. If the error is of a kind that ends a communicator, the program
+    /// now knows of the failure.
     #[cold]
     pub(crate) fn note_seen(&self, error: &Error) {
         if matches!(error.kind(), ErrorKind::Backend | ErrorKind::Timeout | ErrorKind::PeerLost) {
@@ -145,7 +151,7 @@ impl WorkLog {
 
     fn mark_seen(&self) {
         self.set_seen();
-        // Its release forgets the failures that count as told now.
+        // Dropping this lock is what forgets the failures that now count as told.
         drop(Untold::lock());
     }
 
@@ -181,12 +187,12 @@ impl WorkLog {
     }
 }
 
-/// What gives the program the error of a call.
+/// Which call gives the program the error, if the call that is queuing work fails.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Teller {
-    /// The program is blocked in it.
+    /// The same call, in which the program is blocked.
     ThisCall,
-    /// A later `wait`, or the like.
+    /// A later one, such as the `wait` for a started call.
     LaterCall,
 }
 
@@ -197,7 +203,8 @@ pub(crate) struct Queuing<'a> {
 }
 
 impl Queuing<'_> {
-    /// Fails if the backend may have relied on this call to return an error.
+    /// Ends the call, and fails if the log has. The backend may have let a stream go on because it counted on this
+    /// call to return that error.
     pub fn end(self) -> Result<()> {
         let log = self.log;
         drop(self);
@@ -223,7 +230,7 @@ pub(crate) struct FailedWork {
 }
 
 impl FailedWork {
-    /// The program is given `error`.
+    /// Notes that the program is given `error`, and so knows of any failed work that caused it.
     pub fn note_seen(error: &Error) {
         for source in std::iter::successors(error.source(), |&source| source.source()) {
             if let Some(Self { log, .. }) = source.downcast_ref() {
@@ -267,14 +274,15 @@ impl Dependencies {
         }
     }
 
-    /// These bytes are made from `other`'s.
+    /// Adds `other`'s dependencies, because these bytes are made from those.
     pub fn inherit(&self, other: &Self) {
-        if !std::ptr::eq(self, other) {
-            other.list().iter().for_each(|(log, number)| self.add(log, *number));
+        for (log, number) in other.list() {
+            self.add(&log, number);
         }
     }
 
-    /// The bytes are about to reach memory that can be read without asking. The caller must `check` next.
+    /// Marks all the work as exposed, because the bytes are about to reach memory that can be read without asking.
+    /// The caller must `check` next.
     pub fn expose(&self) {
         for (log, number) in lock(&self.0).iter() {
             log.expose(*number);
@@ -292,8 +300,8 @@ impl Dependencies {
             }
         });
         let Some((device, error)) = failed else { return Ok(()) };
-        // This may be a thread of the library's, whose error reaches the program only later. That is soon
-        // enough for the exit status, but not for a stream that has to stay blocked.
+        // The caller may be one of the library's threads, whose error reaches the program only later. So the
+        // failure counts as seen only if no stream has to stay blocked until the program knows.
         let is_exposed = Untold::lock().is_exposed(device);
         if !is_exposed {
             FailedWork::note_seen(&error);
@@ -304,7 +312,9 @@ impl Dependencies {
     /// As `check`, with the latest news. Once the streams have run the work, a success is final.
     pub fn verify(&self) -> Result<()> {
         self.check()?;
-        self.list().iter().for_each(|(log, _)| (log.update.0)());
+        for (log, _) in self.list() {
+            (log.update.0)();
+        }
         self.check()
     }
 

@@ -139,7 +139,7 @@ impl fmt::Debug for Collective<'_> {
 #[derive(Clone, Copy, PartialEq)]
 enum Route {
     Queued,
-    /// In an all-gather with others, to which all ranks together give this many bytes for it.
+    /// The entry shares an all-gather with others. The number is its bytes in that, from all ranks together.
     Batched(usize),
     Alone,
 }
@@ -150,8 +150,8 @@ struct Entry<'a> {
     route: Route,
 }
 
-fn in_entry(index: usize) -> impl Fn(Error) -> Error {
-    move |error| error.with_note(format!("this is entry {index} of the list"))
+fn in_entry(index: usize, error: Error) -> Error {
+    error.with_note(format!("this is entry {index} of the list"))
 }
 
 impl Session<'_> {
@@ -162,30 +162,41 @@ impl Session<'_> {
     }
 
     pub fn coalesce(&mut self, mut list: Vec<Collective<'_>>) -> Result<()> {
-        let check = |(index, collective)| self.entry(collective).map_err(in_entry(index));
-        let mut entries = list.iter_mut().enumerate().map(check).collect::<Result<Vec<_>>>()?;
-        let unqueued = entries.iter().position(|entry| entry.route != Route::Queued);
-        if let (true, Some(index)) = (self.is_captured, unqueued) {
-            return Err(in_entry(index)(uncapturable(
-                "a list with an entry that NCCL does not run",
-            )));
+        let mut entries = Vec::with_capacity(list.len());
+        for (index, collective) in list.iter_mut().enumerate() {
+            entries.push(self.entry(collective).map_err(|error| in_entry(index, error))?);
+        }
+        if self.is_captured
+            && let Some(index) = entries.iter().position(|entry| entry.route != Route::Queued)
+        {
+            return Err(in_entry(
+                index,
+                uncapturable("a list with an entry that NCCL does not run"),
+            ));
         }
         let bytes = entries.iter().map(|entry| entry.round.operands.bytes()).sum();
         let volume = Volume { elements: None, bytes };
         self.volume = volume;
         if self.run_together(&mut entries)? == Verdict::Differ {
             self.compare_entries(&entries)?;
-            entries.iter_mut().for_each(|entry| entry.route = Route::Alone);
+            for entry in &mut entries {
+                entry.route = Route::Alone;
+            }
         }
         let mut rest = entries.into_iter().filter(|entry| entry.route == Route::Alone);
         let outcome = rest.try_for_each(|entry| self.run(entry.round));
+        // Each entry that ran alone has set the volume to its own.
         self.volume = volume;
         outcome
     }
 
+    /// Checks one collective of a list, and chooses its route.
     fn entry<'c>(&mut self, collective: &'c mut Collective<'_>) -> Result<Entry<'c>> {
-        let (intent, checks) = (collective.intent, self.checks());
-        intent.root.map_or(Ok(()), |root| self.shared.check_rank("root", root))?;
+        let intent = collective.intent;
+        if let Some(root) = intent.root {
+            self.shared.check_rank("root", root)?;
+        }
+        let checks = self.checks();
         let mut round = match collective.arguments.as_mut().map_err(|error| error.clone())? {
             Arguments::AllReduce(data, op) => checks.all_reduce(data, *op),
             Arguments::AllReduceInto(out, input, op) => checks.all_reduce_into(out, input, *op),
@@ -256,22 +267,9 @@ impl Session<'_> {
             return Ok(Verdict::Differ);
         }
 
-        let (mut batches, mut room) = (Vec::<Vec<_>>::new(), 0);
-        for Entry { round, route, .. } in entries {
-            let (Route::Batched(total), Some(data)) = (*route, round.operands.host()) else {
-                continue;
-            };
-            let item = (self.gathered(round.pattern), data);
-            match batches.last_mut().filter(|_| total <= room) {
-                Some(batch) => batch.push(item),
-                None => {
-                    batches.push(vec![item]);
-                    room = self.batch_bytes();
-                }
-            }
-            room -= total;
-        }
+        let mut batches = self.batches(entries);
         if batches.is_empty() && !has_agreed {
+            // An empty batch is only the agreement.
             batches.push(Vec::new());
         }
         for batch in batches {
@@ -285,6 +283,31 @@ impl Session<'_> {
         Ok(Verdict::Done)
     }
 
+    /// Groups the entries that share all-gathers, in order, into batches that each fit in one.
+    fn batches<'e>(
+        &self,
+        entries: &'e mut [Entry<'_>],
+    ) -> Vec<Vec<(Gathered<'static>, Buffers<'e>)>> {
+        let mut batches: Vec<Vec<_>> = Vec::new();
+        let mut room = 0;
+        for Entry { round, route, .. } in entries {
+            let (Route::Batched(total), Some(data)) = (*route, round.operands.host()) else {
+                continue;
+            };
+            let item = (self.gathered(round.pattern), data);
+            match batches.last_mut() {
+                Some(batch) if total <= room => batch.push(item),
+                _ => {
+                    batches.push(vec![item]);
+                    room = self.batch_bytes();
+                }
+            }
+            room -= total;
+        }
+        batches
+    }
+
+    /// Runs a batch's entries in one all-gather. Each rank's part of that has its input for every entry.
     fn run_batch(
         &mut self,
         batch: Vec<(Gathered<'_>, Buffers<'_>)>,
@@ -307,9 +330,12 @@ impl Session<'_> {
             return Ok(Verdict::Differ);
         }
         // From here on, `offsets` and `ends` bound each rank's share of one entry.
-        let (mut reducer, mut ends) = (Reducer::default(), offsets.clone());
+        let mut ends = offsets.clone();
+        let mut reducer = Reducer::default();
         for (entry, data) in batch {
-            (0..self.size).for_each(|of| ends[of] += entry.share(of, &data));
+            for (rank, end) in ends[..self.size].iter_mut().enumerate() {
+                *end += entry.share(rank, &data);
+            }
             entry.finish(|of| &all[offsets[of]..ends[of]], data, &mut reducer);
             offsets.copy_from_slice(&ends);
         }
@@ -329,7 +355,7 @@ impl Session<'_> {
         for (index, entry) in entries.iter().enumerate() {
             let records = self.descriptions_of(&entry.intent, &entry.round.signature, None)?;
             if !description::are_alike(&records) {
-                return Err(in_entry(index)(description::mismatch(&records)));
+                return Err(in_entry(index, description::mismatch(&records)));
             }
         }
         Ok(())

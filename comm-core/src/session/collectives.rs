@@ -105,13 +105,20 @@ impl<'a> Round<'a> {
     #[inline(always)]
     fn alike(pattern: Pattern<'static>, out: &'a mut Output, input: &'a Input) -> Result<Self> {
         if !out.layout.matches(&input.layout) {
-            let (out, input) = (&out.layout, &input.layout);
-            return Err(Error::invalid(format!("`out` has {out}, but `input` has {input}")));
+            let cause = format!("`out` has {}, but `input` has {}", out.layout, input.layout);
+            return Err(Error::invalid(cause));
         }
         let shaped = if input.layout.shape.is_some() { &input.layout } else { &out.layout };
         let operands = Operands::apart(out.memory.bytes(), input.memory.bytes());
         Ok(Self { signature: Signature::of(shaped), pattern, operands })
     }
+}
+
+/// Which of a call's two buffers has a part for each rank.
+#[derive(Clone, Copy)]
+enum Whole {
+    Out,
+    Input,
 }
 
 /// Turns one rank's arguments into a [`Round`]. A root is known to be in range.
@@ -145,7 +152,7 @@ impl Checks {
 
     #[inline(always)]
     pub fn all_gather<'a>(self, out: &'a mut Output, input: &'a Input) -> Result<Round<'a>> {
-        self.check_holds(("out", &out.layout), ("input", &input.layout))?;
+        self.check_holds(Whole::Out, &out.layout, &input.layout)?;
         let pattern = Pattern::AllGather(Parts::Even(input.layout.bytes()));
         let operands = Operands::apart(out.memory.bytes(), input.memory.bytes());
         Ok(Round { signature: Signature::of(&input.layout), pattern, operands })
@@ -154,9 +161,12 @@ impl Checks {
     #[inline(always)]
     pub fn all_gather_in_place<'a>(self, data: &'a mut Output<'_>) -> Result<Round<'a>> {
         let part = self.equal_part("data", &data.layout)?;
-        let (dtype, count) = (Some(part.dtype), Some(part.count));
         Ok(Round {
-            signature: Signature { dtype, count, ..Signature::default() },
+            signature: Signature {
+                dtype: Some(part.dtype),
+                count: Some(part.count),
+                ..Signature::default()
+            },
             pattern: Pattern::AllGather(Parts::Even(part.bytes())),
             operands: Operands::in_place(data.memory.bytes()),
         })
@@ -169,7 +179,7 @@ impl Checks {
         input: &'a Input<'_>,
         op: ReduceOp,
     ) -> Result<Round<'a>> {
-        self.check_holds(("input", &input.layout), ("out", &out.layout))?;
+        self.check_holds(Whole::Input, &input.layout, &out.layout)?;
         let parts = Parts::Even(out.layout.bytes());
         let pattern = Pattern::ReduceScatter(self.reduction(&out.layout, op)?, parts);
         let operands = Operands::apart(out.memory.bytes(), input.memory.bytes());
@@ -187,10 +197,11 @@ impl Checks {
         let mut whole = Writable::Host(&mut []);
         if self.rank == root {
             let out = out.as_mut().map_err(|error| error.clone())?;
-            self.check_holds(("out", &out.layout), ("input", &input.layout))?;
+            self.check_holds(Whole::Out, &out.layout, &input.layout)?;
             whole = out.memory.bytes();
         }
-        let (signature, pattern) = (Signature::of(&input.layout), Pattern::Gather { root });
+        let signature = Signature::of(&input.layout);
+        let pattern = Pattern::Gather { root };
         Ok(Round { signature, pattern, operands: Operands::apart(whole, input.memory.bytes()) })
     }
 
@@ -205,10 +216,11 @@ impl Checks {
         let mut whole = Readable::Host(&[]);
         if self.rank == root {
             let input = input.as_ref().map_err(Error::clone)?;
-            self.check_holds(("input", &input.layout), ("out", &out.layout))?;
+            self.check_holds(Whole::Input, &input.layout, &out.layout)?;
             whole = input.memory.bytes();
         }
-        let (signature, pattern) = (Signature::of(&out.layout), Pattern::Scatter { root });
+        let signature = Signature::of(&out.layout);
+        let pattern = Pattern::Scatter { root };
         Ok(Round { signature, pattern, operands: Operands::apart(out.memory.bytes(), whole) })
     }
 
@@ -224,12 +236,17 @@ impl Checks {
         Reduction::new(layout.dtype, op, self.size)
     }
 
+    /// Fails unless `whole` is made of one `part` for each rank.
     #[inline(always)]
-    fn check_holds(self, whole: (&str, &Layout<'_>), part: (&str, &Layout<'_>)) -> Result<()> {
-        let ((whole_name, whole), (part_name, part), size) = (whole, part, self.size);
+    fn check_holds(self, which: Whole, whole: &Layout<'_>, part: &Layout<'_>) -> Result<()> {
+        let size = self.size;
         if whole.holds(size, part) {
             return Ok(());
         }
+        let (whole_name, part_name) = match which {
+            Whole::Out => ("out", "input"),
+            Whole::Input => ("input", "out"),
+        };
         Err(Error::invalid(format!(
             "`{whole_name}` has {whole}, but must have {} {}: {size} times `{part_name}` ({part}), \
              stacked or concatenated along the first dimension",

@@ -12,16 +12,17 @@ impl Session<'_> {
         Ok(Placement::on(&self.on_gpu([buffer])?.stream()?))
     }
 
-    /// Copies to the first of each pair of `rows` from the second.
+    /// Copies rows of `from` to rows of `to`. Each pair in `rows` has the target first. `synchronize` will wait
+    /// for a copy that is only queued.
     pub(super) fn copy_rows(
         &mut self,
         to: &mut Output<'_>,
         from: &Input<'_>,
         rows: &[(Rows, Rows)],
     ) -> Result<()> {
-        let (mut to, from, given) =
-            (to.memory.bytes(), from.memory.bytes(), self.options.stream.as_ref());
-        if let Some(stream) = to.copy_rows(from, rows, given, self.wait)? {
+        let given = self.options.stream.as_ref();
+        let queued_on = to.memory.bytes().copy_rows(from.memory.bytes(), rows, given, self.wait)?;
+        if let Some(stream) = queued_on {
             self.state.copies.retain(|copy| !copy.has_passed().unwrap_or(false));
             self.state.copies.push(stream.mark()?);
         }

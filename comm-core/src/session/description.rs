@@ -1,7 +1,7 @@
 //! Says how ranks differ, once their fingerprints have shown that they do.
 //!
-//! Each rank describes its call as a fixed-size record of text fields, so a peer's bytes can be read
-//! with nothing to trust: no length, no count and no enum.
+//! Each rank describes its call as a fixed-size record of text fields. A record has no length, count or enum
+//! that a reader must trust, so any bytes from a peer are safe to read.
 
 use crate::base::{Error, ErrorKind, RankList, contrast, group_ranks, hash_bytes, peer_text};
 use crate::record::{Intent, Label, Signature};
@@ -9,8 +9,8 @@ use crate::record::{Intent, Label, Signature};
 /// Longer values are cut, and told apart by a hash.
 const FIELD_BYTES: usize = 256;
 
-/// The fields of a call. If there is a refusal (the first) or the operations differ, the rest are not
-/// reported.
+/// The names of a call's fields. The first, unnamed field is a refusal. If a rank has refused, or the operations
+/// differ, the other fields are not reported.
 const CALL_FIELDS: [&str; 11] = [
     "",
     "operation",
@@ -101,7 +101,8 @@ pub(crate) fn compare(
     names: &[&str],
     fields: std::ops::Range<usize>,
 ) -> Option<Error> {
-    let (mut cause, mut odd) = (String::new(), Vec::new());
+    let mut cause = String::new();
+    let mut odd = Vec::new();
     for field in fields {
         let groups = column(records, names.len(), field);
         if groups.len() < 2 {
@@ -112,7 +113,10 @@ pub(crate) fn compare(
         cause += &format!("{}: {who_has_what}", names[field]);
         odd.extend(outliers);
     }
-    (!cause.is_empty()).then(|| Error::new(ErrorKind::Mismatch, cause).with_ranks(sorted(odd)))
+    if cause.is_empty() {
+        return None;
+    }
+    Some(Error::new(ErrorKind::Mismatch, cause).with_ranks(sorted(odd)))
 }
 
 /// The distinct, non-empty values of one field, each with the ranks that have it.

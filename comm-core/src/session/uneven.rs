@@ -13,7 +13,7 @@ use crate::record::Signature;
 /// A shape seen from one dimension: `outer` blocks, each of some rows of `row_bytes`.
 struct AlongDim {
     dim: usize,
-    /// With 0 at `dim`: what the ranks have in common.
+    /// The shape with 0 at `dim`, which is what the ranks' shapes have in common.
     shape: Vec<usize>,
     rows: usize,
     outer: usize,
@@ -32,16 +32,23 @@ impl AlongDim {
     }
 
     fn signature(&self, layout: &Layout<'_>, step: u8) -> Signature<'_> {
-        let (dtype, shape, dim) = (Some(layout.dtype), Some(&self.shape[..]), Some(self.dim));
-        Signature { dtype, shape, dim, step, ..Signature::default() }
+        Signature {
+            dtype: Some(layout.dtype),
+            shape: Some(&self.shape),
+            dim: Some(self.dim),
+            step,
+            ..Signature::default()
+        }
     }
 
     fn check_sizes(&self, sizes: &[usize], ranks: usize) -> Result<()> {
-        let (given, rows, dim) = (sizes.len(), self.rows, self.dim);
+        let Self { rows, dim, .. } = *self;
+        let given = sizes.len();
         let sum: u128 = sizes.iter().map(|&size| size as u128).sum();
         if given != ranks {
             return Err(Error::invalid(format!("there are {given} sizes for {ranks} ranks")));
-        } else if sum != rows as u128 {
+        }
+        if sum != rows as u128 {
             let cause =
                 format!("the sizes add up to {sum}, but `input` has {rows} along dim {dim}");
             return Err(Error::invalid(cause));
@@ -66,7 +73,7 @@ impl AlongDim {
         envelope::check_negotiated(DType::U8, bytes).map(|()| bytes)
     }
 
-    /// Checks that `out` has rows like those of `input`, whose first dimension this is.
+    /// Checks that `out` and `input` differ at most in their first dimension.
     fn check_rows_of(&self, out: &Layout<'_>, input: &Layout<'_>) -> Result<()> {
         let shapes = out.shape.as_deref().zip(input.shape.as_deref());
         if out.dtype == input.dtype
@@ -79,7 +86,7 @@ impl AlongDim {
         )))
     }
 
-    /// The byte offsets of the ranks' parts, once a tensor of their sum is known to exist.
+    /// The byte offsets of the ranks' parts. They cannot overflow once a tensor of all the parts exists.
     fn offsets(&self, sizes: &[usize]) -> Vec<usize> {
         boundaries(sizes.iter().map(|size| self.outer * self.row_bytes * size))
     }
@@ -89,16 +96,22 @@ impl AlongDim {
         self.outer > 1 && self.row_bytes > 0
     }
 
-    /// Each rank's part, unless it is empty: in the whole tensor, and when packed by rank.
+    /// For each rank whose part is not empty, where that part is in the whole tensor, and then where it is
+    /// when the parts are packed one after another.
     fn parts(&self, sizes: &[usize]) -> Vec<(Rows, Rows)> {
-        let (pitch, count) = (self.row_bytes * sizes.iter().sum::<usize>(), self.outer);
-        let lens = sizes.iter().map(|size| size * self.row_bytes).filter(|&len| len > 0);
-        let parts = lens.scan(0, |before, len| {
-            let start = std::mem::replace(before, *before + len);
-            let packed = Rows { start: start * count, pitch: len, len, count };
-            Some((Rows { start, pitch, len, count }, packed))
-        });
-        parts.collect()
+        let pitch = self.row_bytes * sizes.iter().sum::<usize>();
+        let count = self.outer;
+        let mut parts = Vec::new();
+        let mut start = 0;
+        for size in sizes {
+            let len = size * self.row_bytes;
+            if len > 0 {
+                let packed = Rows { start: start * count, pitch: len, len, count };
+                parts.push((Rows { start, pitch, len, count }, packed));
+            }
+            start += len;
+        }
+        parts
     }
 }
 
@@ -142,8 +155,8 @@ impl Session<'_> {
         let axis = AlongDim::new(&input.layout, dim)?;
         let sizes = self.gather_sizes(&axis, &input)?;
         let signature = Signature { sizes: Some(&sizes), ..axis.signature(&input.layout, 1) };
-        let (send, longest) =
-            (self.only(root, input.layout.bytes()), axis.part_bytes(most(&sizes))?);
+        let send = self.only(root, input.layout.bytes());
+        let longest = axis.part_bytes(most(&sizes))?;
         let gather = |session: &mut Self, out: Writable<'_>, recv: Parts<'_>| {
             let pattern = Pattern::AllToAll { send: Parts::Uneven(&send), recv, longest };
             session.round(signature, pattern, Operands::apart(out, input.memory.bytes()))
@@ -167,7 +180,9 @@ impl Session<'_> {
     ) -> Result<Tensor> {
         const RECORD: usize = 8 + MAX_ENVELOPE_BYTES;
         let input = (self.rank == root).then_some(input).transpose()?;
-        let (mut records, mut send, mut packed) = (Vec::new(), self.only(root, 0), None);
+        let mut records = Vec::new();
+        let mut send = self.only(root, 0);
+        let mut packed = None;
         if let Some(input) = &input {
             let axis = AlongDim::new(&input.layout, dim)?;
             axis.check_sizes(sizes, self.size)?;
@@ -179,7 +194,8 @@ impl Session<'_> {
                 record[..8].copy_from_slice(&longest);
                 envelope::encode(&piece, input.on_device().is_some(), &mut record[8..]);
             }
-            (send, packed) = (axis.offsets(sizes), self.pack(&axis, input, sizes)?);
+            send = axis.offsets(sizes);
+            packed = self.pack(&axis, input, sizes)?;
         }
         let mut record = [0; RECORD];
         let buffers = Buffers::apart(&mut record, &records);
@@ -225,7 +241,8 @@ impl Session<'_> {
         sizes: &[usize],
         op: ReduceOp,
     ) -> Result<Tensor> {
-        let (layout, axis) = (&input.layout, AlongDim::new(&input.layout, dim)?);
+        let layout = &input.layout;
+        let axis = AlongDim::new(layout, dim)?;
         axis.check_sizes(sizes, self.size)?;
         let reduction = self.checks().reduction(layout, op)?;
         let place = self.placement_like(&input)?;
@@ -249,7 +266,7 @@ impl Session<'_> {
         let incoming = self.swap_sizes(&axis, &input, sizes)?;
         let mut out =
             axis.allocate(&input.layout, &incoming.sizes, &self.placement_like(&input)?)?;
-        self.swap_rows(&axis, (out.lend_mut()?.memory.bytes(), &incoming), (&input, sizes))?;
+        self.swap_rows(&axis, out.lend_mut()?.memory.bytes(), &incoming, &input, sizes)?;
         Ok((out, incoming.sizes))
     }
 
@@ -265,12 +282,13 @@ impl Session<'_> {
         let rows = total(&incoming.sizes);
         let filled = rows.saturating_mul(axis.row_bytes);
         if filled > out.layout.bytes() {
-            let (room, sizes) = (out.layout.bytes() / axis.row_bytes, &incoming.sizes);
+            let room = out.layout.bytes() / axis.row_bytes;
+            let sizes = &incoming.sizes;
             let cause =
                 format!("`out` has room for {room} rows, but the ranks send {rows}: {sizes:?}");
             return Err(Error::invalid(cause));
         }
-        self.swap_rows(&axis, (out.memory.bytes(), &incoming), (&input, sizes))?;
+        self.swap_rows(&axis, out.memory.bytes(), &incoming, &input, sizes)?;
         self.volume.bytes = filled.max(input.layout.bytes());
         Ok(incoming.sizes)
     }
@@ -298,8 +316,10 @@ impl Session<'_> {
     ) -> Result<Tensor> {
         let place = self.placement_like(input)?;
         let allocate = || axis.allocate(&input.layout, sizes, &place);
-        let (mut whole, mut packed) = (allocate()?, axis.interleaves().then(allocate).transpose()?);
-        let (out, offsets) = (packed.as_mut().unwrap_or(&mut whole), axis.offsets(sizes));
+        let mut whole = allocate()?;
+        let mut packed = if axis.interleaves() { Some(allocate()?) } else { None };
+        let out = packed.as_mut().unwrap_or(&mut whole);
+        let offsets = axis.offsets(sizes);
         gather(self, out.lend_mut()?.memory.bytes(), Parts::Uneven(&offsets))?;
         if let Some(packed) = &packed {
             self.copy_rows(&mut whole.lend_mut()?, &packed.lend()?, &axis.parts(sizes))?;
@@ -307,7 +327,7 @@ impl Session<'_> {
         Ok(whole)
     }
 
-    /// A copy of `input` with the ranks' parts one after another, unless it has them so already.
+    /// A copy of `input` with the ranks' parts one after another, or `None` if they are in that order already.
     fn pack(&mut self, axis: &AlongDim, input: &Input, sizes: &[usize]) -> Result<Option<Tensor>> {
         if !axis.interleaves() {
             return Ok(None);
@@ -318,6 +338,7 @@ impl Session<'_> {
         Ok(Some(packed))
     }
 
+    /// The first round of an uneven all-to-all, in which each rank learns how many rows it will get.
     fn swap_sizes(&mut self, axis: &AlongDim, input: &Input, sizes: &[usize]) -> Result<Incoming> {
         axis.check_sizes(sizes, self.size)?;
         // Each peer is sent its row count and this rank's longest part, which sets the number of chunks.
@@ -335,15 +356,18 @@ impl Session<'_> {
         })
     }
 
-    /// `out` has room for all that is incoming.
+    /// Sends each rank its `sizes` rows of `input`. `out` must have room for all the `incoming` rows.
     fn swap_rows(
         &mut self,
         axis: &AlongDim,
-        (out, incoming): (Writable<'_>, &Incoming),
-        (input, sizes): (&Input<'_>, &[usize]),
+        out: Writable<'_>,
+        incoming: &Incoming,
+        input: &Input<'_>,
+        sizes: &[usize],
     ) -> Result<()> {
         let longest = axis.part_bytes(incoming.most)?;
-        let (send, recv) = (axis.offsets(sizes), axis.offsets(&incoming.sizes));
+        let send = axis.offsets(sizes);
+        let recv = axis.offsets(&incoming.sizes);
         self.round(
             Signature { sizes: Some(&[incoming.most]), ..axis.signature(&input.layout, 1) },
             Pattern::AllToAll { send: Parts::Uneven(&send), recv: Parts::Uneven(&recv), longest },

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use comm_core::base::lock;
 use comm_core::gpu::Untold;
 use comm_core::process::warn;
-use comm_core::wait::{ExitReason, SHARED_DEADLINE, peer_lost};
+use comm_core::wait::{ExitReason, SHARED_DEADLINE, peer_lost, retain_fewest_hops};
 use comm_core::{Error, ErrorKind, Result};
 
 use super::{QUERY_LIMIT, Watched};
@@ -74,9 +74,7 @@ impl Watched {
 
     /// Fails with `PeerLost` if any ranks are `lost`.
     pub(super) fn check_losses(&self, mut lost: Vec<(usize, ExitReason)>) -> Result<()> {
-        // A rank that has only followed another is not to blame.
-        let fewest_hops = lost.iter().map(|(_, reason)| reason.hops).min();
-        lost.retain(|(_, reason)| Some(reason.hops) == fewest_hops);
+        retain_fewest_hops(&mut lost);
         if lost.is_empty() {
             return Ok(());
         }

@@ -16,8 +16,8 @@ pub(crate) struct DeviceBuffer<'a> {
     pub(super) span: Span<'a>,
     /// The stream that orders the buffer's other uses, and its free. A raw view has none.
     home: Option<DeviceStream>,
-    /// Where cudarc notes the buffer's last use of this kind, for other streams to wait for.
-    /// It comes with the buffer's `CudaContext`.
+    /// The event in which cudarc notes the buffer's last read or write, whichever this loan is for, and the
+    /// buffer's `CudaContext`. Other streams wait for that event.
     last_use: Option<(sys::CUevent, *const CudaContext)>,
     /// Whether cudarc has made `home` wait for that use, as it does for a writer.
     follows_last_use: bool,
@@ -31,17 +31,22 @@ struct Streams {
     home: DeviceStream,
     /// The buffer's context, if that tracks its uses with events which a call can use.
     tracker: Option<*const CudaContext>,
-    /// Takes the waits for those events instead of `home`, where they would spoil a capture.
+    /// cudarc makes a stream wait for those events. If `home` is capturing, that would spoil the capture, so this
+    /// stream waits instead.
     spare: Option<DeviceStream>,
 }
 
 impl Streams {
     fn of(stream: &Arc<CudaStream>) -> Result<Self> {
-        let (home, context) = (DeviceStream::new(stream)?, stream.context());
-        let tracks = context.is_managing_stream_synchronization();
-        let spare = (tracks && home.capture != Capture::None).then(|| home.gpu.new_stream());
-        let tracker = (tracks && spare.is_none()).then_some(Arc::as_ptr(context));
-        Ok(Self { home, tracker, spare: spare.transpose()? })
+        let home = DeviceStream::new(stream)?;
+        let context = stream.context();
+        if !context.is_managing_stream_synchronization() {
+            Ok(Self { home, tracker: None, spare: None })
+        } else if home.capture == Capture::None {
+            Ok(Self { home, tracker: Some(Arc::as_ptr(context)), spare: None })
+        } else {
+            Ok(Self { spare: Some(home.gpu.new_stream()?), home, tracker: None })
+        }
     }
 
     fn waiter(&self) -> &CudaStream {
@@ -88,8 +93,9 @@ impl<'a> DeviceBuffer<'a> {
         Ok(buffer)
     }
 
-    /// By now cudarc has made the waiter wait for the uses that it tracks on other streams. Its guard
-    /// would note this use at once, and there; `release` does that when and where it is right.
+    /// Makes a buffer from the address and the guard that cudarc has given. The guard would record this use when
+    /// it is dropped, which is before the call is queued, and on the wrong stream. So its event is taken out, and
+    /// `release` records it.
     fn tracked(streams: &Streams, len: usize, buffer: (u64, SyncOnDrop<'_>)) -> Result<Box<Self>> {
         let (address, mut guard) = buffer;
         let last_use = match &mut guard {
@@ -124,7 +130,8 @@ impl<'a> DeviceBuffer<'a> {
         self.home.is_some()
     }
 
-    /// The buffer's own stream, unless `stream` is capturing and that is not. No event may join the two.
+    /// The buffer's own stream, or `None` if only one of it and `stream` is capturing. CUDA allows no event
+    /// between such streams.
     fn ordered_with(
         &self,
         stream: &DeviceStream,
@@ -133,7 +140,7 @@ impl<'a> DeviceBuffer<'a> {
         Some(self.own_stream(given)).filter(|home| home.is_capturing() == stream.is_capturing())
     }
 
-    /// Says what safe code will read in this output.
+    /// Notes the dtype with which safe code will read this output.
     pub fn set_dtype(&mut self, dtype: ElementType) {
         self.gets_bools = dtype == DType::Bool && !self.span.is_empty();
     }
@@ -142,7 +149,7 @@ impl<'a> DeviceBuffer<'a> {
         self.gets_bools
     }
 
-    /// Follows a backend's writes on `stream`, which may be of any bytes.
+    /// Makes the elements valid after a backend has written any bytes to them on `stream`. Only bools need that.
     pub fn make_valid(&self, stream: &DeviceStream) -> Result<()> {
         if self.gets_bools { stream.normalise_bools(self.span) } else { Ok(()) }
     }
@@ -164,9 +171,12 @@ impl<'a> DeviceBuffer<'a> {
             }
             result::event::record(event, stream.inner.cu_stream()).doing("record an event")?;
         }
-        // The event is enough, and leaves the buffer's own stream free to overlap with the call, as
-        // long as cudarc waits for it, which it does while the buffer's `CudaContext` has a stream.
-        let waits = [stream.inner.context(), &self.gpu.context].map(|c| Arc::as_ptr(c) == context);
-        if waits.contains(&true) { Ok(()) } else { home.follow(stream) }
+        // cudarc makes the buffer's next use wait for the event, but only while the buffer's `CudaContext` has
+        // a stream. That is certain for the two contexts below. Then the buffer's own stream need not wait, and
+        // can overlap with the call.
+        let is_event_enough = [stream.inner.context(), &self.gpu.context]
+            .into_iter()
+            .any(|kept| Arc::as_ptr(kept) == context);
+        if is_event_enough { Ok(()) } else { home.follow(stream) }
     }
 }

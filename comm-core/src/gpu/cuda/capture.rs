@@ -39,7 +39,7 @@ impl DeviceStream {
         self.capture == Capture::Active
     }
 
-    /// Fails unless what is queued here will run. `what` needs that.
+    /// Fails if this stream is affected by a graph capture. The error says that `what` cannot be captured.
     pub(crate) fn refuse_capture(&self, what: &str) -> Result<()> {
         match self.capture {
             Capture::None => Ok(()),

@@ -46,10 +46,11 @@ fn unsupported(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Unsupported, cause)
 }
 
-/// The library that cudarc calls. cudarc does not show it if another crate, such as candle, has it linked.
+/// Opens the driver library that cudarc calls. cudarc has a handle of its own, but not when another crate, such as
+/// candle, makes it link the driver.
 pub(super) fn driver() -> Result<&'static Library> {
     static DRIVER: OnceLock<Option<Library>> = OnceLock::new();
-    // A linked one comes first, and then the names in cudarc's order.
+    // A driver that is linked into the program comes first. The other names are in the order that cudarc tries.
     let names = [("libcuda.so.1", libc::RTLD_NOLOAD), ("libcuda.so", 0), ("libcuda.so.1", 0)];
     // SAFETY: this loads NVIDIA's driver, whose initialisers may run at any time.
     let open = |(name, flags)| unsafe { Library::open(Some(name), libc::RTLD_LAZY | flags) }.ok();
@@ -67,12 +68,12 @@ fn load() -> Result<usize> {
         )));
     }
     let count = result::init().and_then(|()| result::device::get_count());
-    match count.doing("find a GPU").map_err(|error| error.with_kind(ErrorKind::Unsupported)) {
-        Ok(count @ 1..) => Ok(count as usize),
-        Ok(_) => Err(unsupported("CUDA finds no GPU")),
-        Err(error) => Err(error),
-    }
-    .map_err(|error| error.with_note("check nvidia-smi and CUDA_VISIBLE_DEVICES"))
+    let error = match count.doing("find a GPU") {
+        Ok(count @ 1..) => return Ok(count as usize),
+        Ok(_) => unsupported("CUDA finds no GPU"),
+        Err(error) => error.with_kind(ErrorKind::Unsupported),
+    };
+    Err(error.with_note("check nvidia-smi and CUDA_VISIBLE_DEVICES"))
 }
 
 /// How many GPUs this process can see: at least one, or else an error that says why not.
@@ -81,8 +82,8 @@ pub fn device_count() -> Result<usize> {
     COUNT.get_or_init(load).clone()
 }
 
-/// The GPU of the rank with this index on its machine. A scheduler may show each rank only its own, so
-/// too few is no error.
+/// The GPU of the rank with this index on its machine. A scheduler may show each rank only its own GPU, so
+/// the index wraps around if there are fewer GPUs than ranks.
 pub fn ordinal_for(local_rank: usize) -> Result<usize> {
     Ok(local_rank % device_count()?)
 }

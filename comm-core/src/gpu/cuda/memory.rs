@@ -16,7 +16,8 @@ use crate::wait::Wait;
 impl DeviceStream {
     /// Queues a copy to the start of `to`, unless that is where the bytes are.
     pub fn copy(&self, to: Span<'_>, from: Span<'_>) -> Result<()> {
-        let (to, len) = (to.slice(0..from.len()).address(), from.len());
+        let len = from.len();
+        let to = to.slice(0..len).address();
         if len == 0 || to == from.address() {
             return Ok(());
         }
@@ -27,12 +28,18 @@ impl DeviceStream {
     }
 
     /// Queues a copy between rows of the same length and number, of which there is at least one.
-    pub(crate) fn copy_rows(&self, to: (Span<'_>, Rows), from: (Span<'_>, Rows)) -> Result<()> {
-        let copy_row = |at| self.copy(to.0.slice(to.1.row(at)), from.0.slice(from.1.row(at)));
-        if from.1.count == 1 {
+    pub(crate) fn copy_rows(
+        &self,
+        to: Span<'_>,
+        to_rows: Rows,
+        from: Span<'_>,
+        from_rows: Rows,
+    ) -> Result<()> {
+        let copy_row = |row| self.copy(to.slice(to_rows.row(row)), from.slice(from_rows.row(row)));
+        if from_rows.count == 1 {
             return copy_row(0);
         }
-        let extent = |(span, rows): (Span<'_>, Rows)| {
+        let extent = |span: Span<'_>, rows: Rows| {
             span.slice(rows.start..rows.row(rows.count - 1).end).address()
         };
         let plan = sys::CUDA_MEMCPY2D {
@@ -40,24 +47,24 @@ impl DeviceStream {
             srcY: 0,
             srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
             srcHost: std::ptr::null(),
-            srcDevice: extent(from),
+            srcDevice: extent(from, from_rows),
             srcArray: std::ptr::null_mut(),
-            srcPitch: from.1.pitch,
+            srcPitch: from_rows.pitch,
             dstXInBytes: 0,
             dstY: 0,
             dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
             dstHost: std::ptr::null_mut(),
-            dstDevice: extent(to),
+            dstDevice: extent(to, to_rows),
             dstArray: std::ptr::null_mut(),
-            dstPitch: to.1.pitch,
-            WidthInBytes: from.1.len,
-            Height: from.1.count,
+            dstPitch: to_rows.pitch,
+            WidthInBytes: from_rows.len,
+            Height: from_rows.count,
         };
         self.gpu.bind()?;
         // SAFETY: as in `copy`; `extent` has checked that every row is within its span.
         match unsafe { sys::cuMemcpy2DAsync_v2(&plan, self.inner.cu_stream()) } {
             // The driver may refuse a pitch that is huge, or that it did not choose itself.
-            sys::CUresult::CUDA_ERROR_INVALID_VALUE => (0..from.1.count).try_for_each(copy_row),
+            sys::CUresult::CUDA_ERROR_INVALID_VALUE => (0..from_rows.count).try_for_each(copy_row),
             code => code.result().doing("copy on the GPU"),
         }
     }
@@ -83,8 +90,8 @@ impl DeviceMemory {
         Ok(memory)
     }
 
-    /// As `new`, for use only after the work that is on `home` now. So it can be memory whose free is still
-    /// queued there, and a host that is far ahead of the GPU needs no more than one that is not.
+    /// As `new`, but the bytes may be used only after the work that is on `home` now. So the pool can reuse
+    /// memory whose free is still queued there, and a host that runs far ahead of the GPU needs no extra memory.
     pub(crate) fn in_order(home: &DeviceStream, len: usize) -> Result<Self> {
         let home = home.for_tensors().refreshed()?;
         let mut memory = Self::allocate(home.clone(), len, &home)?;
@@ -102,8 +109,8 @@ impl DeviceMemory {
         // cudarc panics there if the GPU has failed since the calls above.
         let slice = catch_unwind(AssertUnwindSafe(adopt))
             .map_err(|_| Error::backend("CUDA failed to make an event"))?;
-        let (slice, dependencies) = (ManuallyDrop::new(slice), Dependencies::default());
-        Ok(Self { slice, address, len, home, dependencies })
+        let slice = ManuallyDrop::new(slice);
+        Ok(Self { slice, address, len, home, dependencies: Dependencies::default() })
     }
 
     /// All the bytes, for work on the stream that they were made for.
@@ -132,7 +139,7 @@ impl DeviceMemory {
         Ok(buffer)
     }
 
-    /// For bytes that the program's own kernels will use. Fails if work that they come from has by now.
+    /// Notes that the program's own kernels will use the bytes. Fails if the work that they come from has failed.
     pub(crate) fn expose(&self) -> Result<()> {
         self.dependencies.expose();
         self.dependencies.verify().map_err(given_to_the_program)
@@ -152,14 +159,16 @@ impl DeviceMemory {
     /// A copy that is queued on the buffer's own stream, which for a raw view is the one `given`.
     pub(crate) fn copy_of(from: &DeviceBuffer<'_>, given: Option<&DeviceStream>) -> Result<Self> {
         let home = from.own_stream(given);
-        given
-            .into_iter()
-            .chain([&home])
-            .try_for_each(|it| it.refuse_capture("a copy of a buffer"))?;
+        for stream in given.into_iter().chain([&home]) {
+            stream.refuse_capture("a copy of a buffer")?;
+        }
         let mut copy = Self::in_order(&home, from.span.len())?;
-        from.dependencies.inspect(|sources| copy.dependencies.inherit(sources));
+        if let Some(sources) = from.dependencies {
+            copy.dependencies.inherit(sources);
+        }
         let to = copy.lend_mut()?;
-        home.follow_thread().and_then(|()| to.acquire(&home, given))?;
+        home.follow_thread()?;
+        to.acquire(&home, given)?;
         home.copy(to.span, from.span)?;
         to.release(&home, given).and(from.release(&home, given)).and(home.lead_thread())?;
         Ok(copy)
@@ -215,6 +224,7 @@ fn drain(stream: &DeviceStream, dependencies: &Dependencies) -> Result<()> {
     Ok(())
 }
 
+/// Notes that `error` reaches the program now, unless this thread is running a started call.
 fn given_to_the_program(error: Error) -> Error {
     if !is_in_started_call() {
         FailedWork::note_seen(&error);

@@ -34,13 +34,14 @@ impl DeviceStream {
             let cause = format!("a buffer or stream is not in the primary context of {device}");
             return Err(Error::invalid(cause).with_note("use `CudaContext::new`"));
         }
-        match is_per_thread(stream) {
-            true => stand_in(gpu, stream),
-            false => gpu.stream(stream.clone()).refreshed(),
+        if is_per_thread(stream) {
+            stand_in(gpu, stream)
+        } else {
+            gpu.stream(stream.clone()).refreshed()
         }
     }
 
-    /// This stream, knowing whether it is capturing now.
+    /// Asks the driver again whether this stream is capturing a graph.
     pub(crate) fn refreshed(self) -> Result<Self> {
         let stream = Self { capture: Capture::of(&self.inner)?, ..self };
         if stream.is_capturing() && is_in_started_call() {
@@ -55,8 +56,8 @@ impl DeviceStream {
         self.inner.clone()
     }
 
-    /// The stream for a tensor that is made on this one. Any thread may use and drop a tensor, and only the
-    /// default stream is in order with each one's own.
+    /// The stream that a tensor belongs to if it is made on this one. For a thread's own stream that is the
+    /// default stream. Any thread may use a tensor, and only the default stream is ordered with every thread's.
     pub(crate) fn for_tensors(&self) -> Self {
         if self.is_proxy { self.gpu.default_stream() } else { self.clone() }
     }
@@ -164,7 +165,7 @@ unsafe impl Send for Event {}
 unsafe impl Sync for Event {}
 
 impl Event {
-    /// How to poll for a GPU, which wakes no sleeper: most waits are shorter than any sleep.
+    /// How to wait for a GPU. Nothing wakes a sleeping thread and most waits are short, so it polls for a while.
     pub const PACE: Pace = Pace { spins: 16, patience: Duration::from_micros(500) };
 
     pub(crate) fn wait(mut self, wait: &Wait<'_>) -> Result<()> {
@@ -175,7 +176,7 @@ impl Event {
         self.gpu.device()
     }
 
-    /// Whether the stream has got here. Fails if the GPU has.
+    /// Whether the stream has reached this point. An error means that the GPU has failed.
     pub fn has_passed(&self) -> Result<bool> {
         self.gpu.bind()?;
         // SAFETY: `owner` keeps the event alive.
@@ -221,7 +222,8 @@ impl Timer {
     }
 
     pub fn stop(&mut self, stream: &DeviceStream) -> Result<()> {
-        stream.record(true).map(|end| self.end = Some(end))
+        self.end = Some(stream.record(true)?);
+        Ok(())
     }
 
     /// The time from start to stop, or `None` while the work is still queued.
@@ -235,7 +237,8 @@ impl Timer {
         let driver = super::context::driver()?;
         // SAFETY: this is the declaration in `cuda.h`.
         let elapsed = unsafe { driver.get::<Elapsed>("cuEventElapsedTime") };
-        let (elapsed, mut millis) = (elapsed.map_err(Error::backend)?, 0.0);
+        let elapsed = elapsed.map_err(Error::backend)?;
+        let mut millis = 0.0;
         // SAFETY: both events are live, and `millis` is a place for the result.
         let code = relaxed(|| unsafe { elapsed(&mut millis, self.start.raw, end.raw) });
         code.result().doing("time a call")?;

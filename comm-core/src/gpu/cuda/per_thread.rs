@@ -10,7 +10,7 @@ use cudarc::driver::CudaStream;
 
 use super::capture::Capture;
 use super::{DeviceStream, Gpu};
-use crate::base::{Error, Result};
+use crate::base::Result;
 
 /// `CU_STREAM_PER_THREAD`.
 const HANDLE: usize = 2;
@@ -26,7 +26,8 @@ pub(super) fn is_per_thread(stream: &CudaStream) -> bool {
     stream.cu_stream().addr() == HANDLE
 }
 
-/// Runs a call that was started, with these `proxies`, on streams that were not capturing.
+/// Runs a started call on this thread. During it, the per-thread default stream means the `proxies` of the thread
+/// that started it.
 pub(crate) fn run_started<T>(proxies: &[DeviceStream], call: impl FnOnce() -> T) -> T {
     struct Restore(Option<Vec<DeviceStream>>);
     impl Drop for Restore {
@@ -51,15 +52,17 @@ pub(super) fn stand_in(gpu: &'static Gpu, stream: &Arc<CudaStream>) -> Result<De
         let proxy = STARTER.with_borrow(|starter| starter.as_deref().and_then(find));
         return proxy.unwrap_or_else(|| gpu.default_stream()).refreshed();
     }
-    let own = OWN.try_with(|own| {
+    let find_or_make = |own: &RefCell<Vec<DeviceStream>>| -> Result<DeviceStream> {
         let mut own = own.borrow_mut();
-        find(&own).map(Ok).unwrap_or_else(|| {
-            let proxy = DeviceStream { is_proxy: true, ..gpu.new_stream()? };
-            own.push(proxy.clone());
-            Ok::<_, Error>(proxy)
-        })
-    });
-    let Ok(proxy) = own else { return gpu.default_stream().refreshed() };
+        if let Some(proxy) = find(&own) {
+            return Ok(proxy);
+        }
+        let proxy = DeviceStream { is_proxy: true, ..gpu.new_stream()? };
+        own.push(proxy.clone());
+        Ok(proxy)
+    };
+    // A thread that is ending has lost its proxies.
+    let Ok(proxy) = OWN.try_with(find_or_make) else { return gpu.default_stream().refreshed() };
     // The proxy joins a capture when it first waits for the thread's stream.
     Ok(DeviceStream { capture: Capture::of(stream)?, ..proxy? })
 }
@@ -67,7 +70,7 @@ pub(super) fn stand_in(gpu: &'static Gpu, stream: &Arc<CudaStream>) -> Result<De
 impl DeviceStream {
     /// What stands in for `stream`, if that is the per-thread default stream and can be used.
     pub(crate) fn proxy_of(stream: &Arc<CudaStream>) -> Option<Self> {
-        is_per_thread(stream).then(|| Self::new(stream).ok())?
+        if is_per_thread(stream) { Self::new(stream).ok() } else { None }
     }
 
     /// Whether it stands in for some thread's default stream.
@@ -89,7 +92,7 @@ impl DeviceStream {
         if self.is_own_proxy() { self.follow(&self.per_thread()) } else { Ok(()) }
     }
 
-    /// The reverse of `follow_thread`.
+    /// If this is the calling thread's proxy, makes that thread's stream wait for it.
     pub(crate) fn lead_thread(&self) -> Result<()> {
         if self.is_own_proxy() { self.lead_this_thread() } else { Ok(()) }
     }

@@ -40,7 +40,8 @@ impl Pool {
             ordinal: ordinal as c_int,
             zeros: [0; 72],
         };
-        let (mut adds_waits, mut kept): (c_int, u64) = (0, u64::MAX);
+        let mut adds_waits: c_int = 0;
+        let mut kept = u64::MAX;
         // SAFETY: the properties and the two values have the types that `cuda.h` gives them.
         unsafe {
             let pool = result::mem_pool::create((&raw const properties).cast())?;
