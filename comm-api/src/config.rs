@@ -24,6 +24,7 @@ pub struct Config {
     pub(crate) device: Option<Device>,
     timeout: Option<Option<Duration>>,
     gpu_grace: Option<Option<Duration>>,
+    linger: Duration,
     reproducible: Option<bool>,
     check: Option<bool>,
     sample_every: Option<u64>,
@@ -64,6 +65,14 @@ impl Config {
     /// The default is `COMM_GPU_GRACE`, or else 30 seconds. Give all ranks the same.
     pub fn gpu_grace(self, grace: impl Into<Option<Duration>>) -> Self {
         Self { gpu_grace: Some(grace.into()), ..self }
+    }
+
+    /// How long dropping the last handle of a world from [`connect`](crate::connect) may wait for
+    /// other machines to take what this rank has sent. By default it does not wait: a thread
+    /// delivers the rest, and an exit waits for that thread. Set it in a process that may end by
+    /// `_exit`, which runs no exit handlers.
+    pub fn linger(self, limit: Duration) -> Self {
+        Self { linger: limit, ..self }
     }
 
     /// Makes every reduction a left fold in rank order, so that its bits are the same on every
@@ -125,6 +134,7 @@ impl Config {
         Ok(Settings {
             timeout: self.timeout.unwrap_or(defaults.timeout),
             gpu_grace: self.gpu_grace.unwrap_or(defaults.gpu_grace),
+            linger: self.linger,
             reproducible: self.reproducible.unwrap_or(defaults.reproducible),
             check: self.check.unwrap_or(defaults.check),
             sample_every: self.sample_every.unwrap_or(defaults.sample_every),

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use comm_core::base::lock;
+use comm_core::base::{Settings, lock};
 use comm_core::process::{ExitHook, Owner, spawn};
 use comm_core::wait::{ExitReason, Wait, sleep_until};
 use comm_core::{Error, Result};
@@ -21,11 +21,12 @@ use crate::protocol::Router;
 const TICK: Duration = Duration::from_millis(50);
 
 /// The router that all of a rank's groups in one world share. Dropping the hub makes the rank leave
-/// the world, but does not wait for any peer.
+/// the world, and waits for its peers no longer than [`Settings::linger`].
 pub struct Hub {
     state: Arc<HubState>,
     /// Whether a thread polls the router while the program is busy elsewhere.
     pub has_thread: bool,
+    linger: Duration,
 }
 
 /// The part of a [`Hub`] that its thread and its exit hook also use.
@@ -42,7 +43,7 @@ struct HubState {
 
 impl Hub {
     /// Takes over `router`, and starts the hub's thread if the network allows one.
-    pub fn start(router: Router, bell: Arc<Bell>, timeout: Option<Duration>) -> Result<Self> {
+    pub fn start(router: Router, bell: Arc<Bell>, settings: &Settings) -> Result<Self> {
         let has_transport = router.network.has_transport();
         let allows_thread = router.network.fabric().is_none_or(|it| it.allows_background_thread());
         let state = Arc::new(HubState {
@@ -50,7 +51,7 @@ impl Hub {
             holder: AtomicUsize::new(0),
             bell,
             owner: Owner::current(),
-            timeout,
+            timeout: settings.timeout,
         });
         // A world on MPI alone ends when MPI does, which has an exit hook of its own.
         let hook = if has_transport { Some(state.end_at_exit()) } else { None };
@@ -69,7 +70,7 @@ impl Hub {
                 )),
             }
         }
-        Ok(Self { state, has_thread })
+        Ok(Self { state, has_thread, linger: settings.linger })
     }
 
     /// Runs `action` under the lock, and then sends the status packets that it has queued.
@@ -99,6 +100,9 @@ impl Hub {
 impl Drop for Hub {
     fn drop(&mut self) {
         _ = self.with(|router| router.end(&ExitReason::dropped(), self.state.timeout));
+        if !self.linger.is_zero() {
+            sleep_until(Some(self.linger), || self.state.poll_and_check_closed());
+        }
         self.bell().wake_reader();
     }
 }

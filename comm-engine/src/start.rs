@@ -91,7 +91,7 @@ impl Forming {
             }
             Carrier::Fabric(fabric) => network.add_fabric(fabric),
         }
-        let hub = Arc::new(Hub::start(Router::new(rank, size, network)?, bell, settings.timeout)?);
+        let hub = Arc::new(Hub::start(Router::new(rank, size, network)?, bell, settings)?);
         let directory = Directory {
             membership: Arc::new(Membership::of_world(hub.clone(), rank, size)),
             slots: vec![0; size].into(),

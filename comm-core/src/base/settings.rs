@@ -14,6 +14,8 @@ pub struct Settings {
     pub warn_after: Option<Duration>,
     /// How long failed GPU work may block a stream before the process ends.
     pub gpu_grace: Option<Duration>,
+    /// How long the drop of a world waits for its last packets to be delivered.
+    pub linger: Duration,
     /// Whether every reduction is the left fold in rank order.
     pub reproducible: bool,
     /// Whether calls open with an agreement round, on a backend that can do without one.
@@ -38,6 +40,7 @@ impl Default for Settings {
             timeout: Some(Duration::from_secs(600)),
             warn_after: Some(Duration::from_secs(60)),
             gpu_grace: Some(Duration::from_secs(30)),
+            linger: Duration::ZERO,
             reproducible: false,
             check: true,
             sample_every: 1,
