@@ -106,9 +106,7 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", default=list(KINDS), help=", ".join(KINDS))
     arguments = parser.parse_args()
     dist.init_process_group("comm")
-    world = dist.group.WORLD
-    assert isinstance(world, comm_torch.ProcessGroup)
-    assert world.transport == arguments.transport, world.transport
+    assert comm_torch.transport() == arguments.transport, comm_torch.transport()
     for kind in arguments.kinds:
         compare(kind)
     dist.destroy_process_group()

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use comm_api::{Error, ErrorKind};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 pyo3::import_exception!(comm_torch._error, CommError);
@@ -11,15 +12,26 @@ pub fn invalid(cause: impl Display) -> Error {
     Error::new(ErrorKind::InvalidArgument, cause)
 }
 
-/// A `CommError`, or the `KeyboardInterrupt` for whose sake the call was aborted.
-pub fn to_python(py: Python<'_>, error: &Error) -> PyErr {
-    py.check_signals().err().unwrap_or_else(|| {
-        let kind = format!("{:?}", error.kind());
-        CommError::new_err((error.to_string(), kind, error.ranks().to_vec()))
-    })
+/// A bad argument that is found before the call is made. Python adds the call's name, and tells the peers.
+pub fn bad_argument(cause: impl Display) -> PyErr {
+    PyValueError::new_err(cause.to_string())
 }
 
-/// `rank`, unless it is negative. The library checks the other end of the range.
-pub fn rank(role: &str, rank: i64) -> comm_api::Result<usize> {
-    usize::try_from(rank).map_err(|_| invalid(format!("the {role} is {rank}, which is no rank")))
+/// A `CommError`, or a `KeyboardInterrupt` if Ctrl-C is what aborted the call.
+pub fn to_python(py: Python<'_>, error: &Error) -> PyErr {
+    if let Err(interrupt) = py.check_signals() {
+        return interrupt;
+    }
+    let kind = format!("{:?}", error.kind());
+    let mut text = error.to_string();
+    if error.kind() == ErrorKind::Timeout {
+        text += "; to wait longer, give a timeout to init_process_group or new_group";
+    }
+    CommError::new_err((text, kind, error.ranks().to_vec()))
+}
+
+/// Returns `rank`, unless it is negative. The library checks the other end of the range.
+pub fn check_rank(role: &str, rank: i64) -> PyResult<usize> {
+    usize::try_from(rank)
+        .map_err(|_| bad_argument(format!("the {role} is {rank}, which is no rank")))
 }

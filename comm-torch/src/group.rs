@@ -1,6 +1,6 @@
 //! A communicator, for Python. Each call that may wait releases the GIL.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use comm_api::compose::refuse;
@@ -8,52 +8,47 @@ use comm_api::prelude::*;
 use comm_api::{Config, Device, Result};
 use pyo3::prelude::*;
 
-use crate::collective::{Call, Description};
-use crate::error::{invalid, rank, to_python};
-use crate::memory::{Borrowed, Memory};
+use crate::error::{check_rank, invalid, to_python};
+use crate::memory::{Allocation, Borrowed, Memory};
+use crate::plan::Plan;
 use crate::store::Store;
-use crate::work::{Pending, Work, pending, pending_with};
+use crate::work::{Work, lock, pending, pending_with};
 
-/// The lock is taken only with the GIL, and never across a wait, so a forked child finds it free.
+/// How long `close` waits for other machines to take this rank's last data. A forked rank ends by `os._exit`
+/// soon after, which would cut short a delivery in the background.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// Each is a world of its own, so that the failure of one does nothing to another.
 #[pyclass(frozen, module = "comm_torch._native")]
-pub struct Group(Mutex<Option<AnyCommunicator>>);
+pub struct Group {
+    /// `None` once it is closed. The lock is taken only with the GIL, and never across a wait, so a forked child
+    /// finds it free.
+    comm: Mutex<Option<AnyCommunicator>>,
+}
 
 impl Group {
-    fn new(comm: AnyCommunicator) -> Self {
-        Self(Mutex::new(Some(comm)))
+    fn comm(&self, py: Python<'_>) -> PyResult<AnyCommunicator> {
+        let comm = lock(&self.comm).clone();
+        comm.ok_or_else(|| to_python(py, &invalid("this process group has been destroyed")))
     }
 
-    fn slot(&self) -> MutexGuard<'_, Option<AnyCommunicator>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// A handle with this deadline, or else with the group's.
-    fn comm(&self, timeout: Option<Duration>) -> Result<AnyCommunicator> {
-        let slot = self.slot();
-        let comm = slot.as_ref().ok_or_else(|| invalid("this process group has been destroyed"))?;
-        Ok(timeout.map_or_else(|| comm.clone(), |timeout| comm.with_timeout(timeout)))
-    }
-
-    fn detached<T: Send>(
+    /// Makes `call` with this deadline, or else with the group's.
+    fn without_gil<T: Send>(
         &self,
         py: Python<'_>,
         timeout: Option<Duration>,
         call: impl FnOnce(&AnyCommunicator) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let outcome = self.comm(timeout).and_then(|comm| py.detach(move || call(&comm)));
-        outcome.map_err(|error| to_python(py, &error))
+        let mut comm = self.comm(py)?;
+        if let Some(timeout) = timeout {
+            comm = comm.with_timeout(timeout);
+        }
+        py.detach(move || call(&comm)).map_err(|error| to_python(py, &error))
     }
 
-    fn start_message(
-        &self,
-        py: Python<'_>,
-        tag: i32,
-        start: impl FnOnce(AnyCommunicator, &mut Borrowed) -> Result<Box<dyn Pending>>,
-    ) -> PyResult<Work> {
-        let mut borrowed = Borrowed::default();
-        let tagged = self.comm(None).map(|comm| comm.tagged(tag.cast_unsigned()));
-        let started = tagged.and_then(|comm| start(comm, &mut borrowed));
-        started.map(|it| Work::new(it, borrowed)).map_err(|error| to_python(py, &error))
+    /// In torch, a message has no deadline until somebody waits for it. Python keeps that one.
+    fn for_message(&self, py: Python<'_>, tag: i32) -> PyResult<AnyCommunicator> {
+        Ok(self.comm(py)?.with_timeout(None).tagged(tag.cast_unsigned()))
     }
 }
 
@@ -67,50 +62,62 @@ impl Group {
         size: usize,
         timeout: Option<Duration>,
     ) -> PyResult<Self> {
-        let config = Config::new().name("torch").device(Device::Cpu).follow_gloo_interface();
-        let config = timeout.into_iter().fold(config, Config::timeout);
-        let world = py.detach(|| comm_api::connect(Store(store), rank, size, config));
-        world.map(Self::new).map_err(|error| to_python(py, &error))
+        let config = Config::new()
+            .name("torch")
+            .device(Device::Cpu)
+            .follow_gloo_interface()
+            .timeout(timeout)
+            .linger(LINGER);
+        match py.detach(|| comm_api::connect(Store(store), rank, size, config)) {
+            Ok(comm) => Ok(Self { comm: Mutex::new(Some(comm)) }),
+            Err(error) => Err(to_python(py, &error)),
+        }
     }
 
-    fn duplicate(&self, py: Python<'_>) -> PyResult<Self> {
-        self.detached(py, None, AnyCommunicator::duplicate).map(Self::new)
-    }
-
-    fn group(
-        &self,
-        py: Python<'_>,
-        ranks: Vec<usize>,
-        timeout: Option<Duration>,
-    ) -> PyResult<Self> {
-        self.detached(py, timeout, |comm| comm.group(&ranks)).map(Self::new)
-    }
-
-    fn backend(&self, py: Python<'_>) -> PyResult<String> {
-        self.detached(py, None, |comm| Ok(comm.backend().to_string()))
+    fn transport(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(self.comm(py)?.backend().to_string())
     }
 
     fn set_timeout(&self, timeout: Duration) {
-        self.slot().iter_mut().for_each(|comm| *comm = comm.with_timeout(timeout));
+        if let Some(comm) = &mut *lock(&self.comm) {
+            *comm = comm.with_timeout(timeout);
+        }
     }
 
-    /// Runs a collective, or starts it and returns its work.
-    fn collective(
+    fn allocate(&self, py: Python<'_>, bytes: usize) -> PyResult<Allocation> {
+        let words = bytes.div_ceil(size_of::<u64>());
+        self.without_gil(py, None, |comm| Allocation::new(comm.alloc(DType::U64, &[words])?))
+    }
+
+    /// Makes the plan's call, whose name in torch is `name`.
+    fn run(
         &self,
         py: Python<'_>,
         name: &str,
-        descriptions: Vec<Description>,
+        plan: &Bound<'_, Plan>,
         timeout: Option<Duration>,
-        is_started: bool,
-    ) -> PyResult<Option<Work>> {
-        let mut borrowed = Borrowed::default();
-        let call = Call::new(descriptions, &mut borrowed);
-        let started = self.detached(py, timeout, |comm| match call {
-            Ok(call) if is_started => Ok(Some(call.start(comm))),
-            Ok(call) => call.run(comm).map(|()| None),
+    ) -> PyResult<()> {
+        let (call, _borrowed) = plan.borrow_mut().take();
+        self.without_gil(py, timeout, |comm| match call {
+            Ok(call) => call.run(comm),
+            Err(error) => Err(refuse(comm, name, error)),
+        })
+    }
+
+    /// As `run`, in the background.
+    fn start(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        plan: &Bound<'_, Plan>,
+        timeout: Option<Duration>,
+    ) -> PyResult<Work> {
+        let (call, borrowed) = plan.borrow_mut().take();
+        let started = self.without_gil(py, timeout, |comm| match call {
+            Ok(call) => Ok(call.start(comm)),
             Err(error) => Err(refuse(comm, name, error)),
         })?;
-        Ok(started.map(|it| Work::new(it, borrowed)))
+        Ok(Work::new(started, borrowed))
     }
 
     /// Fails in the place of a collective, and tells the ranks that are making it why.
@@ -121,33 +128,41 @@ impl Group {
         cause: &str,
         timeout: Option<Duration>,
     ) -> PyResult<()> {
-        self.detached(py, timeout, |comm| Err(refuse(comm, name, invalid(cause))))
+        self.without_gil(py, timeout, |comm| Err(refuse(comm, name, invalid(cause))))
     }
 
     fn send(&self, py: Python<'_>, input: Memory, dst: i64, tag: i32) -> PyResult<Work> {
-        self.start_message(py, tag, |comm, borrowed| {
-            Ok(pending(comm.start_send(borrowed.input(Some(input))?, rank("destination", dst)?)))
-        })
+        let comm = self.for_message(py, tag)?;
+        let mut borrowed = Borrowed::default();
+        let input = borrowed.input(Some(input))?;
+        let started = pending(comm.start_send(input, check_rank("destination", dst)?));
+        Ok(Work::new(started, borrowed))
     }
 
     fn recv(&self, py: Python<'_>, out: Memory, src: Option<i64>, tag: i32) -> PyResult<Work> {
-        self.start_message(py, tag, |comm, borrowed| {
-            let out = borrowed.output(Some(out))?;
-            Ok(match src.map(|src| rank("source", src)).transpose()? {
-                Some(src) => pending_with(comm.start_recv(out, src), move |_| Ok(Some(src))),
-                None => pending_with(comm.start_recv_any(out), |(_, src)| Ok(Some(src))),
-            })
-        })
+        let comm = self.for_message(py, tag)?;
+        let mut borrowed = Borrowed::default();
+        let out = borrowed.output(Some(out))?;
+        let started = match src {
+            Some(src) => {
+                let src = check_rank("source", src)?;
+                pending_with(comm.start_recv(out, src), move |_| Ok(Some(src)))
+            }
+            None => pending_with(comm.start_recv_any(out), |(_, src)| Ok(Some(src))),
+        };
+        Ok(Work::new(started, borrowed))
     }
 
     fn abort(&self, py: Python<'_>, reason: &str) {
-        let comm = self.slot().clone();
-        py.detach(move || comm.into_iter().for_each(|comm| comm.abort(reason)));
+        let comm = lock(&self.comm).clone();
+        if let Some(comm) = comm {
+            py.detach(move || comm.abort(reason));
+        }
     }
 
-    /// Leaves the group, once the calls that were started on it have ended.
+    /// Leaves the group. If calls that were started on it are still running, the last of them does that.
     fn close(&self, py: Python<'_>) {
-        let comm = self.slot().take();
+        let comm = lock(&self.comm).take();
         py.detach(move || drop(comm));
     }
 }
@@ -156,6 +171,6 @@ impl Drop for Group {
     /// A group that was never closed lasts until the process exits, when the library can tell the peers and
     /// the trace whether the program has failed. Python drops it before that.
     fn drop(&mut self) {
-        std::mem::forget(self.slot().take());
+        std::mem::forget(lock(&self.comm).take());
     }
 }

@@ -1,20 +1,28 @@
 //! `comm_torch._native`: `comm-api` for the Python package, which holds all that knows of torch.
 //!
-//! A `group` runs the `collective`s and messages that Python describes, on the `memory` of its tensors. A
-//! started one is a `work`. Ranks meet through torch's `store`.
+//! Python turns one call of torch's into a `plan`: a list of the library's collectives, on the `memory` of the
+//! tensors. A `group` runs plans and messages. A started one is a `work`, and `completions` tells Python's threads
+//! of its end. Ranks meet through torch's `store`.
 
-mod collective;
+mod completions;
 mod error;
 mod group;
 #[allow(unsafe_code)]
 mod memory;
+mod plan;
 mod store;
 mod work;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
+    use crate::completions::Completions;
+    #[pymodule_export]
     use crate::group::Group;
     #[pymodule_export]
-    use crate::work::{Completions, Work};
+    use crate::memory::Allocation;
+    #[pymodule_export]
+    use crate::plan::Plan;
+    #[pymodule_export]
+    use crate::work::Work;
 }

@@ -10,6 +10,9 @@ import time
 from datetime import timedelta
 
 import pytest
+
+# Each rank that makes an optimizer would take seconds to import this.
+import torch._dynamo  # noqa: F401
 import torch.distributed as dist
 
 import comm_torch

@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import mmap
 import time
 import warnings
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -81,6 +83,27 @@ def reduce_scatter_of_one_tensor(rank, lay, **how):
     return dist.reduce_scatter(data, [data] * SIZE, **how), data, total(LONG)
 
 
+def reduce_scatter_into_view_of_input(rank, lay, **how):
+    """The output is every other element of a long tensor, whose first half is another's part."""
+    both = lay(torch.zeros(2 * LONG, 2))
+    parts = [lay(values(rank, LONG, it)) for it in RANKS]
+    other = (rank + 1) % SIZE
+    parts[other] = both[:LONG].copy_(parts[other])
+    out = both[::2]
+    return dist.reduce_scatter(out, parts, **how), out, total(LONG, rank)
+
+
+def all_reduce_of_one_tensor_twice(rank, lay, **how):
+    data = lay(values(rank, 5))
+    return dist.all_reduce_coalesced([data, data], **how), data, total(5)
+
+
+def all_gather_into_one_tensor(rank, lay, **how):
+    out = lay(torch.zeros(LONG, 2))
+    work = dist.all_gather([out] * SIZE, lay(values(rank, LONG)), **how)
+    return work, out, values(SIZE - 1, LONG)
+
+
 def reduce_scatter_single(rank, lay, **how):
     out = lay(torch.zeros(2, 2))
     work = dist.reduce_scatter_single(out, lay(values(rank, 6)), **how)
@@ -122,12 +145,16 @@ def all_to_all_single(rank, lay, **how):
     return work, out, torch.cat([values(it, 6).chunk(SIZE)[rank] for it in RANKS])
 
 
-def all_to_all_split(rank, lay, **how):
+def all_to_all_split(rank, lay, sizes=list, **how):
     sent, expected = [2 * rank + it for it in RANKS], [2 * it + rank for it in RANKS]
     data = lay(torch.cat([values(rank, sent[it], it) for it in RANKS]))
     out = lay(torch.zeros(sum(expected), 2))
-    work = dist.all_to_all_single(out, data, expected, sent, **how)
+    work = dist.all_to_all_single(out, data, sizes(expected), sizes(sent), **how)
     return work, out, torch.cat([values(it, expected[it], rank) for it in RANKS])
+
+
+def all_to_all_split_by_numpy(rank, lay, **how):
+    return all_to_all_split(rank, lay, numpy.array, **how)
 
 
 def all_reduce_coalesced(rank, lay, **how):
@@ -141,8 +168,8 @@ def all_gather_coalesced(rank, lay, **how):
     return work, outs, [[values(it, rows) for rows in (3, LONG)] for it in RANKS]
 
 
-def managed(case, device, rank, lay, async_op):
-    with _coalescing_manager(device=device, async_ops=async_op) as manager:
+def managed(case, rank, lay, async_op):
+    with _coalescing_manager(async_ops=async_op) as manager:
         made = [case(rank, lay)[1:] for _ in range(2)]
     return manager.works[0] if async_op else None, *map(list, zip(*made, strict=True))
 
@@ -155,14 +182,14 @@ CASES = {
         *(reduce_scatter_of_one_tensor, reduce_scatter_single, reduce_scatter_into_input),
         *(gather, scatter, all_to_all, all_to_all_single, all_to_all_split),
         *(all_reduce_coalesced, all_gather_coalesced),
-        *([gather_single] if hasattr(dist, "gather_single") else []),
+        *(gather_single, reduce_scatter_into_view_of_input, all_reduce_of_one_tensor_twice),
+        *(all_gather_into_one_tensor, all_to_all_split_by_numpy),
     )
 }
 for case, (name, rows) in itertools.product([all_gather, reduce_scatter], LISTS.items()):
     CASES[f"{case.__name__}-{name}"] = functools.partial(case, rows=rows)
 for case in (all_reduce, all_gather_single, reduce_scatter_single):
-    for device in (None, torch.device("cpu")):
-        CASES[f"managed-{case.__name__}-{device}"] = functools.partial(managed, case, device)
+    CASES[f"managed-{case.__name__}"] = functools.partial(managed, case)
 
 
 def poll(work):
@@ -223,14 +250,16 @@ def test_tensors_whose_memory_is_not_their_values(rank):
     negated = torch.tensor([complex(0, rank + 1)]).conj().imag
     lazy = functional.all_reduce(torch.tensor([rank + 1.0]), "sum", dist.group.WORLD)
     expanded, out = torch.tensor(rank + 1.0).expand(2), torch.zeros(6)
-    dist.all_reduce(negated)
+    negations = torch.zeros(3)
+    dist.all_gather_single(negations, negated)
     dist.all_reduce(lazy)
     dist.all_gather_single(out, expanded)
-    assert (negated.item(), lazy.item(), out.tolist()) == (-6, 18, [1, 1, 2, 2, 3, 3])
+    assert negations.tolist() == [-1, -2, -3]
+    assert (lazy.item(), out.tolist()) == (18, [1, 1, 2, 2, 3, 3])
 
 
 @on(SIZE)
-def test_autograd_does_not_see_a_call(rank):
+def test_autograd_does_not_see_an_all_reduce(rank):
     weight = values(rank, 3).t().requires_grad_()
     version = weight._version
     dist.all_reduce(weight)
@@ -239,6 +268,40 @@ def test_autograd_does_not_see_a_call(rank):
     dist.all_reduce(inferred, async_op=True).wait()
     assert torch.equal(weight, total(3).t()) and torch.equal(inferred, total(3).t())
     assert (weight._version, weight.grad_fn) == (version, None)
+
+
+@on(SIZE)
+def test_autograd_notices_a_gather_into_a_tensor_that_it_has_saved(rank):
+    gathers = [
+        lambda saved: dist.all_gather_single(saved, torch.ones(2)),
+        lambda saved: dist.all_gather(list(saved.chunk(SIZE)), torch.ones(2)),
+    ]
+    for gather_into in gathers:
+        saved = torch.zeros(2 * SIZE)
+        loss = (torch.ones(2 * SIZE, requires_grad=True) * saved).sum()
+        gather_into(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@on(SIZE)
+def test_inputs_may_be_mapped_read_only(rank, tmp_path):
+    warnings.filterwarnings("ignore", "The given buffer is not writable")
+    path = tmp_path / str(rank)
+    path.write_bytes(bytes([1, 0, 2, 0]) * LONG_PART_BYTES)
+    with path.open() as file:
+        mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    for dtype in (torch.bool, torch.uint8):
+        mapped = torch.frombuffer(mapping, dtype=dtype)
+        expected = mapped.view(torch.uint8) != 0
+        outs = torch.zeros(SIZE, len(mapped), dtype=dtype)
+        data = mapped if rank == 1 else outs[0].clone()
+        dist.broadcast(data, 1)
+        assert torch.equal(data.view(torch.uint8) != 0, expected)
+        dist.all_gather_single(outs, mapped)
+        assert torch.equal(outs[2].view(torch.uint8) != 0, expected)
+        dist.reduce_scatter(outs[0].zero_(), [mapped] * SIZE, dist.ReduceOp.MAX)
+        assert torch.equal(outs[0].view(torch.uint8) != 0, expected)
 
 
 @on(SIZE)
@@ -256,35 +319,6 @@ def test_contiguous_tensors_are_not_copied(rank):
 
     # The one is this rank's own part of the list.
     assert copies(torch.clone) == 1 < copies(strided)
-
-
-@on(SIZE)
-def test_a_dropped_work_still_fills_its_output_and_keeps_its_input(rank):
-    time.sleep(0.2 * (rank == 2))
-    out = strided(torch.zeros(SIZE * LONG, 2))
-    dist.all_gather_single(out, values(rank, LONG), async_op=True)
-    plain = torch.zeros(SIZE * LONG, 2)
-    dist.all_gather_single(plain, values(rank, LONG), async_op=True)
-    reused = [torch.zeros(LONG, 2) for _ in range(8)]
-    dist.barrier(async_op=True).get_future().wait()
-    expected = torch.cat([values(it, LONG) for it in RANKS])
-    assert torch.equal(plain, expected) and not any(it.any() for it in reused)
-    while not torch.equal(out, expected):
-        time.sleep(0.01)
-
-
-@on(SIZE)
-def test_callbacks_may_make_calls_and_wait_for_other_futures(rank):
-    other = dist.new_group()
-    time.sleep(0.2 * (rank == 2))
-    first = dist.all_reduce(values(rank, 2), async_op=True).get_future()
-    second = dist.all_reduce(values(rank, 2, 1), async_op=True).get_future()
-
-    def again(done):
-        data = done.value()[0] + second.wait()[0]
-        return dist.all_reduce(data, group=other, async_op=True).get_future().wait()[0]
-
-    assert torch.equal(first.then(again).wait(), SIZE * (total(2) + total(2, 1)))
 
 
 @on(SIZE)
@@ -318,6 +352,7 @@ def test_the_short_forms_of_a_groups_methods(rank):
     )
     group.allgather(outs, data).wait()
     group.allreduce(data, dist.ReduceOp.MAX).wait()
+    group.allreduce(data, op=dist.ReduceOp.MIN).wait()
     group.allreduce([data]).wait()
     assert data.item() == 9
     group.broadcast(data.add_(rank), 2).wait()

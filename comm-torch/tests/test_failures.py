@@ -11,7 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import fails, on
-from torch._subclasses import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -31,7 +30,9 @@ def test_ranks_that_disagree(rank):
     work = dist.all_reduce(data, async_op=True)
     with pytest.raises(RuntimeError, match="rank 2 has i32"):
         work.get_future().wait()
-    assert not work.is_success() and work.exception().kind == "Mismatch"
+    with fails("Mismatch", "rank 2 has i32"):
+        work.wait()
+    assert work.is_completed() and not work.is_success() and work.exception().kind == "Mismatch"
     assert data.tolist() == [1] * 4
     with fails("Mismatch", r"rank 0 has \[4\].*rank 2 has \[5\]"):
         dist.all_reduce(torch.ones(4 + rank // 2).to_sparse())
@@ -48,29 +49,15 @@ def test_an_all_to_all_that_gets_less_than_it_expects(rank):
     assert_usable()
 
 
-def on_gpu():
-    with FakeTensorMode():
-        return torch.empty(4, device="cuda:0")
-
-
-def overlapping():
-    data = torch.ones(4)
-    return dist.group.WORLD.allreduce_coalesced([data[:3], data[2:]])
-
-
 def premultiplied():
     dist.all_reduce(torch.ones(4), dist._make_nccl_premul_sum(2.0))
 
 
 REFUSED = {
-    "on cuda:0, .* only CPU tensors; use .*nccl": lambda: dist.all_reduce(on_gpu()),
-    "on meta": lambda: dist.broadcast(torch.ones(4, device="meta"), 0),
-    "layout is torch.sparse_coo": lambda: dist.broadcast(torch.ones(4).to_sparse(), 0),
     "only be summed": lambda: dist.all_reduce(torch.ones(4).to_sparse(), dist.ReduceOp.MAX),
     "PREMUL_SUM is not supported": premultiplied,
     "moved, but not reduced": lambda: dist.all_reduce(torch.empty(4, dtype=torch.float8_e5m2fnuz)),
     "is expanded": lambda: dist.all_reduce(torch.ones(1).expand(4)),
-    "shares memory": overlapping,
     "2 tensors, for 3 ranks": lambda: dist.all_gather([torch.ones(1)] * 2, torch.ones(1)),
     "was given 2": lambda: dist.group.WORLD.allreduce([torch.ones(4), torch.ones(4)]),
     "the root is -1": lambda: dist.group.WORLD.broadcast(torch.ones(4), -1),
@@ -83,14 +70,14 @@ def test_a_refusal_reaches_every_rank(rank):
     for cause, call in REFUSED.items():
         with fails("InvalidArgument" if rank == 1 else "Mismatch", cause):
             call() if rank == 1 else dist.all_reduce(torch.ones(4))
-    with fails("InvalidArgument", f"send on rank {rank}: a tensor is on cuda:0"):
-        dist.isend(on_gpu(), (rank + 1) % 3)
+    with fails("InvalidArgument", f"send on rank {rank}: .* was given 2"):
+        dist.group.WORLD.send([torch.ones(1), torch.ones(1)], (rank + 1) % 3, 0)
     with fails("InvalidArgument", "the source is -2"):
         dist.group.WORLD.recv([torch.ones(1)], -2, 0)
     assert_usable()
 
 
-@pytest.mark.parametrize("setting", ["group", "later", "call"])
+@pytest.mark.parametrize("setting", ["group", "later", "call", "method"])
 @on(3)
 def test_a_timeout_names_the_late_rank_and_ends_only_its_group(rank, setting):
     short = timedelta(seconds=1)
@@ -100,7 +87,21 @@ def test_a_timeout_names_the_late_rank_and_ends_only_its_group(rank, setting):
         group.set_timeout(short)
     if rank != 1:
         with fails("Timeout", "barrier timed out after 1 s .* rank 1 has not arrived"):
-            dist.barrier(group, timeout=short if setting == "call" else None)
+            if setting == "method":
+                group.barrier(short).wait()
+            else:
+                dist.barrier(group, timeout=short if setting == "call" else None)
+    assert_usable()
+
+
+@on(3)
+def test_a_group_that_cannot_form_does_not_stop_the_next(rank):
+    if rank != 2:
+        with fails("Timeout", "rank 2 has not arrived"):
+            dist.new_group([0, 1, 2], timeout=timedelta(seconds=0.5))
+        data = torch.tensor(rank + 1)
+        dist.all_reduce(data, group=dist.new_group([0, 1]))
+        assert data == 3
     assert_usable()
 
 

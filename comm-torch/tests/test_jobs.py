@@ -1,11 +1,15 @@
 """How jobs and groups start and end."""
 
+import gc
 import json
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -13,6 +17,8 @@ import torch
 import torch.distributed as dist
 from ranks import LIMIT, fails, on, run
 from torch.utils.data import DataLoader
+
+import comm_torch
 
 
 def ranks_of(group=None):
@@ -26,7 +32,8 @@ def test_groups(rank):
     lists = [[0, 2, 4], [1, 2], [3], [0, 1, 2, 3, 4]]
     for ranks, group in [(ranks, dist.new_group(ranks, group_desc="some")) for ranks in lists]:
         if rank in ranks:
-            assert (ranks_of(group), group.name(), group.group_desc) == (ranks, "comm", "some")
+            assert ranks_of(group) == ranks
+            assert (dist.get_backend(group), group.group_desc) == ("comm", "some")
             dist.destroy_process_group(group)
     own = list(range(rank % 2, 5, 2))
     assert ranks_of(dist.new_group(own, use_local_synchronization=True)) == own
@@ -40,6 +47,70 @@ def test_a_group_of_another_backend_than_the_worlds(world):
         assert ranks_of() == [0, 1, 2]
 
     run(3, body, backend=world)
+
+
+@pytest.mark.skipif(
+    torch.__version__ < "2.16.0.dev", reason="this torch splits only groups on GPUs"
+)
+@on(3)
+def test_a_split_group(rank):
+    group = dist.split_group(split_ranks=[[0, 2]], timeout=timedelta(seconds=0.5))
+    if rank != 1:
+        assert ranks_of(group) == [0, 2]
+    if rank == 0:
+        with fails("Timeout", "after 0.5 s"):
+            dist.barrier(group)
+    assert ranks_of() == [0, 1, 2]
+
+
+@on(3, backend="cpu:comm,cuda:gloo")
+def test_a_world_with_another_backend_for_gpus(rank):
+    """NCCL does not start with no GPU, so Gloo stands in for it."""
+    for group in (None, dist.new_group([0, 1, 2])):
+        gc.collect()
+        assert dist.get_backend_impl(group, torch.device("cuda")).name() == "gloo"
+        assert comm_torch.transport(group) == "local"
+        assert ranks_of(group) == [0, 1, 2]
+        dist.barrier(group)
+
+
+@on(3, backend=None)
+def test_many_groups_between_machines_beside_gloo(rank, store):
+    os.environ.update(COMM_BACKEND="ucx", COMM_MPI_SHM="0")
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=3)
+    lists = [[0, 1], [1, 2], [0, 2], [0, 1, 2]] * 3
+    groups = [dist.new_group(ranks, backend="comm") for ranks in lists]
+    for ranks, group in zip(lists, groups, strict=True):
+        if rank in ranks:
+            assert (comm_torch.transport(group), ranks_of(group)) == ("ucx", ranks)
+        assert ranks_of() == [0, 1, 2]
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("ending", ["destroy", "return"])
+@on(2, backend=None)
+def test_a_forked_rank_delivers_its_last_messages(rank, store, ending):
+    """It ends by `os._exit`, as every forked `multiprocessing.Process` does."""
+    os.environ.update(COMM_BACKEND="ucx", COMM_MPI_SHM="0")
+    dist.init_process_group("comm", store=store, rank=rank, world_size=2)
+    peer = torch.tensor(os.getpid())
+    dist.broadcast(peer, 1)
+    if rank == 0:
+        # A stopped peer takes nothing, so the messages are still here when their sends return.
+        os.kill(peer.item(), signal.SIGSTOP)
+        threading.Timer(0.3, os.kill, [peer.item(), signal.SIGCONT]).start()
+        for number in range(50):
+            dist.send(torch.full([1024], number), 1)
+        if ending == "destroy":
+            dist.destroy_process_group()
+            os._exit(0)
+        return
+    out = torch.zeros(1024, dtype=torch.int64)
+    for number in range(50):
+        dist.recv(out, 0)
+        assert out.eq(number).all()
+    with fails("PeerLost", "dropped"):
+        dist.barrier()
 
 
 def thread_names():
@@ -57,10 +128,10 @@ def test_one_world_after_another_leaves_nothing(rank, store, transport):
     counts = []
     for _ in range(4):
         dist.init_process_group("comm", store=store, rank=rank, world_size=3)
-        assert dist.group.WORLD.transport == transport
+        assert comm_torch.transport() == transport
         assert ranks_of() == ranks_of(dist.new_group()) == [0, 1, 2]
         dist.destroy_process_group()
-        # A world on a network says goodbye in the background. The job has a time limit.
+        # A world's threads end in the background. The job has a time limit.
         while {"comm-engine", "comm-control"} & thread_names():
             time.sleep(0.01)
         counts.append(len(os.listdir("/proc/self/fd")))

@@ -1,7 +1,9 @@
 """Sends and receives."""
 
+import time
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import fails, on
@@ -80,6 +82,41 @@ def test_a_wait_that_times_out_leaves_the_receive_posted(rank):
         return dist.send(values(1), 0)
     assert torch.equal(future.wait()[0], values(1))
     assert work.wait(timedelta(seconds=5)) and work.is_success() and work.source_rank() == 1
+
+
+@on(2)
+def test_a_messages_time_begins_with_its_wait(rank):
+    group = dist.new_group()
+    group.set_timeout(timedelta(seconds=0.3))
+    long, short = values(rank, 1 << 19), values(rank)
+    if rank == 0:
+        sending = dist.isend(long, 1, group)
+        assert dist.irecv(short, 1, group).wait(timedelta(seconds=20))
+        assert sending.wait(timedelta(seconds=20))
+    else:
+        time.sleep(0.8)
+        works = [dist.isend(short, 0, group), dist.irecv(long, 0, group)]
+        assert all(work.wait(timedelta(seconds=20)) for work in works)
+    assert torch.equal(long, values(0, 1 << 19)) and torch.equal(short, values(1))
+
+
+@on(2)
+def test_a_wait_for_a_message_ends_at_the_groups_timeout(rank):
+    groups = [dist.new_group() for _ in range(3)]
+    for group in groups:
+        group.set_timeout(timedelta(seconds=0.1))
+    if rank == 0:
+        with fails("Timeout", "recv from rank 1 with tag 7 timed out after 0.1 s") as caught:
+            dist.recv(values(0), 1, groups[0], tag=7)
+        assert caught.value.ranks == [1]
+        with fails("Timeout", "rank 1 has not received it"):
+            dist.send(values(0, 1 << 19), 1, groups[1])
+        with pytest.raises(RuntimeError, match="no rank has sent it"):
+            dist.irecv(values(0), group=groups[2]).get_future().wait()
+    dist.barrier()
+    if rank == 1:
+        with fails("PeerLost", "rank 1 has not sent it"):
+            dist.barrier(groups[0], timeout=timedelta(seconds=20))
 
 
 @on(2)

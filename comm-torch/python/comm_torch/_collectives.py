@@ -1,23 +1,19 @@
 """torch's collectives, as lists of the library's.
 
-Each method of `Call` adds one, or raises `ValueError`. Tensors are passed flat, so that ranks may
-differ in shape where they agree in count, as they may with Gloo.
+Each public method of `Call` adds one to its plan, or raises `ValueError`. None changes the
+program's tensors. Tensors are passed flat, so that ranks may differ in shape where they agree in
+count, as they may with Gloo.
 """
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _tensors
-from ._tensors import Memory, Outputs, pack, read
-
-# The operation, output, input, reduce op and root; and for an uneven all-to-all, the counts to
-# send and to receive.
-Description: TypeAlias = tuple[
-    str, Memory | None, Memory | None, str | None, int, tuple[list[int], list[int]] | None
-]
+from . import _native, _tensors
+from ._tensors import Memory, Outputs, memory, pack, readable
 
 # A list with parts this long is worth a call for each part, which needs no packed copy.
 LONG_PART_BYTES = 256 << 10
@@ -29,24 +25,15 @@ _OPS = {
 
 
 def reduce_op(opts: Any) -> str:
-    """The op in torch's options, or the one that is given in their place."""
-    op = getattr(opts, "reduceOp", opts)
-    if op is None:
-        return "sum"
-    op = getattr(op, "op", op)
-    if (name := _OPS.get(int(op))) is None:
+    op = opts.reduceOp.op
+    name = _OPS.get(int(op))
+    if name is None:
         raise ValueError(f"the reduce op {op.name} is not supported")
     return name
 
 
-def _root(opts: Any) -> int:
-    return int(getattr(opts, "rootRank", opts or 0))
-
-
-def only(tensors: Tensor | Sequence[Tensor]) -> Tensor:
-    """torch passes a tensor in a list of one."""
-    if isinstance(tensors, Tensor):
-        return tensors
+def only(tensors: Sequence[Any]) -> Any:
+    """torch passes a tensor, or a list of them, in a list of one."""
     if len(tensors) != 1:
         raise ValueError(f"it takes one tensor on each rank, and was given {len(tensors)}")
     return tensors[0]
@@ -67,83 +54,119 @@ def _is_worth_packing(parts: Sequence[Tensor]) -> bool:
 
 
 def _check_own_part(part: Tensor, tensor: Tensor) -> None:
-    _tensors.check(part)
-    _tensors.check(tensor)
-    if (part.numel(), part.dtype) != (tensor.numel(), tensor.dtype):
+    if part.numel() != tensor.numel() or part.dtype != tensor.dtype:
         raise ValueError(
             f"this rank's tensor has {tensor.numel()} of {tensor.dtype}, "
             f"but its place in the list has {part.numel()} of {part.dtype}"
         )
 
 
+def prepare(add: Callable[..., None], rank: int, size: int, arguments: Sequence[Any]) -> "Call":
+    """The call that `add`, a method of `Call`, makes of the arguments. It is ready to run."""
+    call = Call(rank, size, Outputs())
+    add(call, *arguments)
+    if call.plan.has_overlap():
+        # Outputs then go through copies. Where two of them overlap, the later wins.
+        call = Call(rank, size, Outputs(stages_all=True))
+        add(call, *arguments)
+    for target, source in call.first_copies:
+        if source.untyped_storage() is target.untyped_storage():
+            source = pack([source])
+        _tensors.copy(target, source.view(target.shape))
+    if call.changed:
+        torch.autograd.graph.increment_version(call.changed)
+    return call
+
+
 class Call:
-    __slots__ = ("descriptions", "outputs", "rank", "size")
+    __slots__ = ("changed", "first_copies", "outputs", "plan", "rank", "size")
 
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-        self.descriptions: list[Description] = []
-        self.outputs = Outputs()
+    def __init__(self, rank: int, size: int, outputs: Outputs) -> None:
+        self.rank = rank
+        self.size = size
+        self.outputs = outputs
+        self.plan = _native.Plan()
+        # The target and the source of each copy that must come before the call.
+        self.first_copies: list[tuple[Tensor, Tensor]] = []
+        # The outputs whose version counters Gloo would raise, so that autograd notices the change.
+        self.changed: list[Tensor] = []
 
-    def _add(
-        self,
-        operation: str,
-        out: Memory | None,
-        input: Memory | None = None,
-        op: str | None = None,
-        root: int = 0,
-    ) -> None:
-        self.descriptions.append((operation, out, input, op, root, None))
-
-    def _parts(self, parts: Sequence[Any]) -> Sequence[Tensor]:
-        """A tensor for each rank, which torch may pass in a list of one."""
-        if len(parts) == 1 and not isinstance(parts[0], Tensor):
-            parts = parts[0]
+    def _parts(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         if len(parts) != self.size:
             raise ValueError(f"a list has {len(parts)} tensors, for {self.size} ranks")
         return parts
 
-    def _even_parts(self, parts: Sequence[Any]) -> Sequence[Tensor]:
-        parts = self._parts(parts)
-        if not _is_even(parts):
+    def _even_parts(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not _is_even(self._parts(parts)):
             raise ValueError(f"the list's tensors differ in count: {[it.numel() for it in parts]}")
         return parts
 
-    def barrier(self, opts: Any) -> None:
-        self._add("barrier", None)
+    def _lend(self, tensor: Tensor) -> Memory:
+        """An input that the library takes in a buffer to write, as at the root of a broadcast.
 
-    def all_reduce(self, tensor: Tensor | Sequence[Tensor], opts: Any) -> None:
-        tensor = only(tensor)
+        It leaves such a buffer alone, except that it rewrites bools as 0 and 1.
+        """
+        if self.outputs.stages_all or tensor.dtype is torch.bool:
+            return memory(pack([tensor]))
+        return memory(readable(tensor))
+
+    def _start_from(self, out: Tensor, source: Tensor) -> Memory:
+        """An output that must hold `source` when the call begins."""
+        _check_own_part(out, source)
+        written = self.outputs.write(out)
+        source = readable(source)
+        if source.data_ptr() != written.data_ptr():
+            self.first_copies.append((written, source.detach()))
+        return memory(written)
+
+    def barrier(self, opts: Any) -> None:
+        self.plan.barrier()
+
+    def all_reduce(self, tensors: Sequence[Tensor], opts: Any) -> None:
+        tensor = only(tensors)
+        op = reduce_op(opts)
         _tensors.check_reducible(tensor)
-        self._add("all_reduce", self.outputs.update(tensor), None, reduce_op(opts))
+        self.plan.all_reduce(memory(self.outputs.update(tensor)), op)
+        if op == "avg":
+            self.changed.append(tensor)
 
     def all_reduce_coalesced(self, tensors: Sequence[Tensor], opts: Any) -> None:
         for tensor in tensors:
-            self.all_reduce(tensor, opts)
+            self.all_reduce([tensor], opts)
+        self.changed += tensors
 
-    def reduce(self, tensor: Tensor | Sequence[Tensor], opts: Any) -> None:
-        tensor, op = only(tensor), reduce_op(getattr(opts, "reduceOp", None))
+    def reduce(self, tensors: Sequence[Tensor], opts: Any) -> None:
+        tensor = only(tensors)
+        op = reduce_op(opts)
         _tensors.check_reducible(tensor)
-        self._add("reduce", self.outputs.update(tensor), None, op, _root(opts))
+        self.plan.reduce(memory(self.outputs.update(tensor)), op, opts.rootRank)
+        if op == "avg" and opts.rootRank == self.rank:
+            self.changed.append(tensor)
 
-    def broadcast(self, tensor: Tensor | Sequence[Tensor], opts: Any) -> None:
-        tensor, root = only(tensor), _root(opts)
-        if root == self.rank:
+    def broadcast(self, tensors: Sequence[Tensor], opts: Any) -> None:
+        tensor = only(tensors)
+        if opts.rootRank == self.rank:
             self.outputs.tensors.append(tensor)
-        data = read(tensor) if root == self.rank else self.outputs.write(tensor)
-        self._add("broadcast", data, root=root)
+            data = self._lend(tensor)
+        else:
+            data = memory(self.outputs.write(tensor))
+        self.plan.broadcast(data, opts.rootRank)
 
     def all_gather(
-        self, parts: Sequence[Any], tensor: Tensor | Sequence[Tensor], opts: Any
+        self, lists: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor], opts: Any
     ) -> None:
-        parts, tensor = self._parts(parts), only(tensor)
+        parts = self._parts(only(lists))
+        tensor = only(tensors)
+        self.changed += parts
         if _is_worth_packing(parts):
-            self._add("all_gather", self.outputs.unpack(parts), read(tensor))
+            self.plan.all_gather(memory(self.outputs.unpack(parts)), memory(readable(tensor)))
             return
-        own = parts[self.rank]
-        _check_own_part(own, tensor)
-        _tensors.copy(own, tensor.detach().reshape(own.shape))
         for root, part in enumerate(parts):
-            self.broadcast(part, root)
+            if root == self.rank:
+                data = self._start_from(part, tensor)
+            else:
+                data = memory(self.outputs.write(part))
+            self.plan.broadcast(data, root)
 
     def all_gather_coalesced(
         self, lists: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor], opts: Any
@@ -151,52 +174,55 @@ class Call:
         if [len(outs) for outs in lists] != [len(tensors)] * self.size:
             raise ValueError(f"it needs {self.size} lists of {len(tensors)} outputs each")
         for index, tensor in enumerate(tensors):
-            self.all_gather([outs[index] for outs in lists], tensor, opts)
+            self.all_gather([[outs[index] for outs in lists]], [tensor], opts)
         self.outputs.tensors = [out for outs in lists for out in outs]
 
     def all_gather_single(self, out: Tensor, tensor: Tensor, opts: Any) -> None:
-        input = read(tensor)
-        _tensors.check(out)
-        part = _tensors.size_in_bytes(input)
-        if (
-            _tensors.is_direct(out)
-            and (out.dtype, out.nbytes) == (tensor.dtype, part * self.size)
-            and input[1] == out.data_ptr() + part * self.rank
-        ):
-            self._add("all_gather_in_place", self.outputs.write(out))
+        self._all_gather_into(out, tensor)
+        if opts.asyncOp and out.dim() and len(out) % self.size == 0:
+            # Gloo's future has each rank's part.
+            self.outputs.tensors = list(out.detach().chunk(self.size))
+
+    def _all_gather_into(self, out: Tensor, tensor: Tensor) -> None:
+        whole = self.outputs.write(out)
+        part = readable(tensor)
+        self.changed.append(out)
+        is_in_place = (
+            whole.dtype == part.dtype
+            and whole.nbytes == part.nbytes * self.size
+            and part.data_ptr() == whole.data_ptr() + part.nbytes * self.rank
+        )
+        if is_in_place:
+            self.plan.all_gather_in_place(memory(whole))
         else:
-            self._add("all_gather", self.outputs.write(out, input), input)
+            self.plan.all_gather(memory(whole), memory(part))
 
     def all_gather_single_coalesced(
         self, outs: Sequence[Tensor], tensors: Sequence[Tensor], opts: Any
     ) -> None:
         for out, tensor in _pairs(outs, tensors):
-            self.all_gather_single(out, tensor, opts)
+            self._all_gather_into(out, tensor)
 
     def reduce_scatter(
-        self, out: Tensor | Sequence[Tensor], parts: Sequence[Any], opts: Any
+        self, outs: Sequence[Tensor], lists: Sequence[Sequence[Tensor]], opts: Any
     ) -> None:
-        out, parts, op = only(out), self._parts(parts), reduce_op(opts)
+        out = only(outs)
+        parts = self._parts(only(lists))
+        op = reduce_op(opts)
         _tensors.check_reducible(out)
+        self.changed.append(out)
         if _is_worth_packing(parts):
-            self._add("reduce_scatter", self.outputs.write(out), pack(parts), op)
+            self.plan.reduce_scatter(memory(self.outputs.write(out)), memory(pack(parts)), op)
             return
-        own = parts[self.rank]
-        _check_own_part(own, out)
-        # The library takes each as a buffer to write, so no two may be the same.
-        data, taken = [], {out.data_ptr()} if _tensors.is_direct(out) else set()
         for root, part in enumerate(parts):
-            memory = None if root == self.rank else read(part)
-            data.append(pack([part]) if memory and memory[1] in taken else memory)
-            taken.add(memory and memory[1])
-        _tensors.copy(out, own.detach().reshape(out.shape))
-        for root, memory in enumerate(data):
-            self._add("reduce", memory or self.outputs.update(out), None, op, root)
+            data = self._start_from(out, part) if root == self.rank else self._lend(part)
+            self.plan.reduce(data, op, root)
 
     def reduce_scatter_single(self, out: Tensor, tensor: Tensor, opts: Any) -> None:
         _tensors.check_reducible(tensor)
-        input = read(tensor)
-        self._add("reduce_scatter", self.outputs.write(out, input), input, reduce_op(opts))
+        self.changed.append(out)
+        whole = memory(readable(tensor))
+        self.plan.reduce_scatter(memory(self.outputs.write(out)), whole, reduce_op(opts))
 
     def reduce_scatter_single_coalesced(
         self, outs: Sequence[Tensor], tensors: Sequence[Tensor], opts: Any
@@ -204,26 +230,35 @@ class Call:
         for out, tensor in _pairs(outs, tensors):
             self.reduce_scatter_single(out, tensor, opts)
 
-    def gather(self, parts: Sequence[Any], tensor: Tensor | Sequence[Tensor], opts: Any) -> None:
-        root = _root(opts)
-        out = self.outputs.unpack(self._even_parts(parts)) if root == self.rank else None
-        self._add("gather", out, read(only(tensor)), root=root)
+    def gather(
+        self, lists: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor], opts: Any
+    ) -> None:
+        whole = None
+        if opts.rootRank == self.rank:
+            parts = self._even_parts(only(lists))
+            whole = memory(self.outputs.unpack(parts))
+            self.changed += parts
+        self.plan.gather(whole, memory(readable(only(tensors))), opts.rootRank)
 
     def gather_single(self, out: Tensor, tensor: Tensor, opts: Any) -> None:
-        root, input = _root(opts), read(tensor)
-        whole = self.outputs.write(out, input) if root == self.rank else None
-        self._add("gather", whole, input, root=root)
+        whole = None
+        if opts.rootRank == self.rank:
+            whole = memory(self.outputs.write(out))
+            self.changed.append(out)
+        self.plan.gather(whole, memory(readable(tensor)), opts.rootRank)
 
-    def scatter(self, out: Tensor | Sequence[Tensor], parts: Sequence[Any], opts: Any) -> None:
-        root = _root(opts)
-        input = pack(self._even_parts(parts)) if root == self.rank else None
-        self._add("scatter", self.outputs.write(only(out)), input, root=root)
+    def scatter(self, outs: Sequence[Tensor], lists: Sequence[Sequence[Tensor]], opts: Any) -> None:
+        whole = None
+        if opts.rootRank == self.rank:
+            whole = memory(pack(self._even_parts(only(lists))))
+        self.plan.scatter(memory(self.outputs.write(only(outs))), whole, opts.rootRank)
 
     def all_to_all(self, outs: Sequence[Tensor], parts: Sequence[Tensor], opts: Any) -> None:
-        outs, parts = self._parts(outs), self._parts(parts)
-        sent, expected = ([_tensors.count(it, it.numel()) for it in its] for its in (parts, outs))
-        out = self.outputs.unpack(outs)
-        self.descriptions.append(("all_to_all", out, pack(parts), None, 0, (sent, expected)))
+        sent = [_tensors.count(part, part.numel()) for part in self._parts(parts)]
+        expected = [_tensors.count(out, out.numel()) for out in self._parts(outs)]
+        self.changed += outs
+        whole = memory(self.outputs.unpack(outs))
+        self.plan.all_to_all_uneven(whole, memory(pack(parts)), sent, expected)
 
     def all_to_all_single(
         self,
@@ -233,14 +268,17 @@ class Call:
         rows: Sequence[int],
         opts: Any,
     ) -> None:
-        input, counts = read(tensor), None
-        if rows or out_rows:
-            counts = self._counts("input", tensor, rows), self._counts("output", out, out_rows)
-        whole = self.outputs.write(out, input)
-        self.descriptions.append(("all_to_all", whole, input, None, 0, counts))
+        input = memory(readable(tensor))
+        whole = memory(self.outputs.write(out))
+        if not rows and not out_rows:
+            self.plan.all_to_all(whole, input)
+            return
+        sent = self._counts("input", tensor, rows)
+        expected = self._counts("output", out, out_rows)
+        self.plan.all_to_all_uneven(whole, input, sent, expected)
 
     def _counts(self, role: str, tensor: Tensor, rows: Sequence[int]) -> list[int]:
-        """The counts of the parts with these numbers of rows, or with none, of equal parts."""
+        """The counts of the parts with these numbers of rows. With no numbers, parts are equal."""
         length = tensor.shape[0] if tensor.dim() else 1
         rows = rows or [length // self.size] * self.size
         if len(rows) != self.size or min(rows) < 0 or sum(rows) != length:

@@ -26,12 +26,17 @@ class _Pool:
         self.queue = _native.Completions()
         self.actions: dict[int, Callable[[], None]] = {}
         self.numbers = itertools.count(_STOP + 1)
-        self.receiving, self.turn = threading.Lock(), threading.Lock()
+        self.is_stopped = False
+        # The thread that waits for the next number holds this.
+        self.receiving = threading.Lock()
+        # The thread that runs an action holds this, unless it has overtaken another.
+        self.turn = threading.Lock()
+        # The first `add` takes this, and never gives it back.
         self.started = threading.Lock()
 
     def add(self, work: _native.Work, action: Callable[[], None]) -> None:
-        # One acts while the other receives.
         if self.started.acquire(blocking=False):
+            # One acts while the other receives.
             self.add_thread()
             self.add_thread()
         number = next(self.numbers)
@@ -42,28 +47,60 @@ class _Pool:
         _Thread(target=self.serve, name="comm-futures", daemon=True).start()
 
     def serve(self) -> None:
-        has_turn = True
-        while has_turn:
+        while True:
             with self.receiving:
-                if (number := self.queue.get()) == _STOP:
+                number = self.queue.get()
+                if number == _STOP:
                     self.queue.put(_STOP)
                     return
                 has_turn = self.turn.acquire(timeout=_OVERTAKE_AFTER)
+            if not has_turn:
+                # A new thread takes this one's place.
+                self.add_thread()
+                self.actions.pop(number)()
+                return
             try:
-                if not has_turn:
-                    self.add_thread()
                 self.actions.pop(number)()
             finally:
-                if has_turn:
-                    self.turn.release()
+                self.turn.release()
 
 
 _pool = _Pool()
 
 
-def at_end(work: _native.Work, action: Callable[[], None]) -> None:
-    """Runs `action`, which must not raise, once `work` has ended or another thread waits for it."""
-    _pool.add(work, action)
+class Action:
+    """Runs `function`, which must not raise, once `work` has ended or another thread waits for it.
+
+    A work may have only one action.
+    """
+
+    __slots__ = ("_pool", "_unfinished")
+
+    def __init__(self, work: _native.Work, function: Callable[[], None]) -> None:
+        self._pool = _pool
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+
+        def run() -> None:
+            try:
+                function()
+            finally:
+                self._unfinished.release()
+
+        _pool.add(work, run)
+
+    def is_due(self) -> bool:
+        """True if it has not run yet, and this thread may wait for that.
+
+        Another action may not, since it could be ahead in line.
+        """
+        can_run = self._pool is _pool and not _pool.is_stopped
+        return self._unfinished.locked() and can_run and not is_in_action()
+
+    def join(self) -> None:
+        if self.is_due():
+            with self._unfinished:
+                pass
 
 
 def is_in_action() -> bool:
@@ -73,6 +110,7 @@ def is_in_action() -> bool:
 @atexit.register
 def _stop() -> None:
     """A thread that is still inside torch when Python ends would abort the process."""
+    _pool.is_stopped = True
     _pool.queue.put(_STOP)
     for thread in threading.enumerate():
         if isinstance(thread, _Thread):

@@ -1,15 +1,16 @@
-"""How the ranks of a new process group meet."""
+"""How the ranks of a new process group meet, and how a forked rank leaves it."""
 
+import multiprocessing
+import multiprocessing.util
 import os
 import socket
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from multiprocessing.context import SpawnProcess
 
 import torch.distributed as dist
 
-from . import _interrupt, _native
-from ._group import ProcessGroup
+from . import _deadlines, _interrupt, _native
 from ._interrupt import interruptible
 
 
@@ -48,27 +49,27 @@ def _own_address_towards(store: dist.Store) -> str | None:
     return None
 
 
-def create(opts: Any, backend_options: object) -> ProcessGroup:
-    """What torch calls for each new group, on its members alone."""
+def connect(through: dist.Store, rank: int, size: int, timeout: timedelta | None) -> _native.Group:
     _interrupt.watch()
-    rank, size, timeout = opts.group_rank, opts.group_size, _timeout(opts.timeout)
-    world = dist.group.WORLD
-    if isinstance(world, ProcessGroup) and (parent := world.parent_of_groups):
-        group = interruptible(parent, parent.group, opts.global_ranks_in_group, timeout)
-        return ProcessGroup(opts.store, rank, size, group)
-    group = _connect(opts.store, rank, size, timeout)
-    if world is not None:
-        return ProcessGroup(opts.store, rank, size, group)
-    # With a parent of their own, groups neither wait for the world's calls nor fail with it.
-    return ProcessGroup(opts.store, rank, size, group, interruptible(group, group.duplicate))
-
-
-def _connect(through: dist.Store, rank: int, size: int, timeout: timedelta | None) -> _native.Group:
+    _deadlines.serve()
     store = Store(through)
-    return interruptible(store, _native.Group.connect, store, rank, size, timeout)
+    group = interruptible(store, _native.Group.connect, store, rank, size, timeout)
+    process = multiprocessing.current_process()
+    if multiprocessing.parent_process() is not None and not isinstance(process, SpawnProcess):
+        # A forked process ends by `os._exit`, which skips the library's exit handlers.
+        multiprocessing.util.Finalize(None, group.close, exitpriority=0)
+    return group
 
 
-def _timeout(given: timedelta) -> timedelta | None:
-    """torch always gives one, so `COMM_TIMEOUT` takes the place of its default."""
-    is_default = given == dist.constants.default_pg_timeout
-    return None if is_default and os.environ.get("COMM_TIMEOUT") else given
+def effective_timeout(given: timedelta) -> timedelta | None:
+    """torch always gives a timeout, so `COMM_TIMEOUT` takes the place of its default."""
+    setting = os.environ.get("COMM_TIMEOUT", "").strip()
+    if given != dist.constants.default_pg_timeout or not setting:
+        return given
+    if setting.lower() == "none":
+        return None
+    try:
+        return timedelta(seconds=float(setting))
+    except (ValueError, OverflowError):
+        # The library reads the variable too, and says what is wrong with it.
+        return given

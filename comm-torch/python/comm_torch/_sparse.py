@@ -1,33 +1,46 @@
 """The sum of sparse tensors, which DDP needs for sparse embeddings."""
 
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ._error import CommError
 
+# It fills a list with every rank's tensor.
+AllGather: TypeAlias = Callable[[list[Tensor], Tensor], None]
 
-def all_reduce(group: dist.ProcessGroup, tensor: Tensor) -> None:
+
+def all_reduce(tensor: Tensor, rank: int, size: int, all_gather: AllGather) -> None:
     """Every rank gathers all entries, and adds them up in rank order."""
+
+    def gather(own: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        parts = [own.new_empty(shape) for shape in shapes]
+        all_gather(parts, own)
+        return parts
+
     own = tensor.detach().coalesce()
-    indices, values = own.indices(), own.values()
+    indices = own.indices()
+    values = own.values()
+    # A form is the number of entries, the number of sparse dimensions, and the shape.
     form = torch.tensor([len(values), own.sparse_dim(), *own.shape], device="cpu")
-    forms = [it.tolist() for it in _gather(group, form, [form.shape] * group.size())]
-    if differing := [rank for rank, it in enumerate(forms) if it[1:] != forms[0][1:]]:
-        found = "; ".join(
-            f"rank {rank} has {forms[rank][2:]}, {forms[rank][1]} of them sparse"
-            for rank in (0, differing[0])
-        )
-        cause = f"all_reduce on rank {group.rank()}: ranks disagree on dimensions: {found}"
-        raise CommError(cause, "Mismatch", differing)
-    indices = torch.cat(_gather(group, indices, [(len(indices), it[0]) for it in forms]), dim=1)
-    values = torch.cat(_gather(group, values, [(it[0], *values.shape[1:]) for it in forms]))
+    forms = [it.tolist() for it in gather(form, [form.shape] * size)]
+    _check_dimensions(rank, forms)
+    lengths = [it[0] for it in forms]
+    indices = torch.cat(gather(indices, [(len(indices), length) for length in lengths]), dim=1)
+    values = torch.cat(gather(values, [(length, *values.shape[1:]) for length in lengths]))
     total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True)
     with torch.no_grad():
         tensor.copy_(total.coalesce())
 
 
-def _gather(group: dist.ProcessGroup, own: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
-    parts = [own.new_empty(shape) for shape in shapes]
-    group.allgather([parts], [own]).wait()
-    return parts
+def _check_dimensions(rank: int, forms: list[list[int]]) -> None:
+    differing = [peer for peer, form in enumerate(forms) if form[1:] != forms[0][1:]]
+    if differing:
+        found = "; ".join(
+            f"rank {peer} has {forms[peer][2:]}, {forms[peer][1]} of them sparse"
+            for peer in (0, differing[0])
+        )
+        cause = f"all_reduce on rank {rank}: ranks disagree on dimensions: {found}"
+        raise CommError(cause, "Mismatch", differing)
