@@ -14,11 +14,10 @@ use crate::plan::Plan;
 use crate::store::Store;
 use crate::work::{Work, lock, pending, pending_with};
 
-/// How long `close` waits for other machines to take this rank's last data. A forked rank ends by `os._exit`
+/// How long the last `close` in a world waits for other machines to take this rank's last data. A forked rank ends by `os._exit`
 /// soon after, which would cut short a delivery in the background.
 const LINGER: Duration = Duration::from_secs(5);
 
-/// Each is a world of its own, so that the failure of one does nothing to another.
 #[pyclass(frozen, module = "comm_torch._native")]
 pub struct Group {
     /// `None` once it is closed. The lock is taken only with the GIL, and never across a wait, so a forked child
@@ -27,6 +26,10 @@ pub struct Group {
 }
 
 impl Group {
+    fn new(comm: AnyCommunicator) -> Self {
+        Self { comm: Mutex::new(Some(comm)) }
+    }
+
     fn comm(&self, py: Python<'_>) -> PyResult<AnyCommunicator> {
         let comm = lock(&self.comm).clone();
         comm.ok_or_else(|| to_python(py, &invalid("this process group has been destroyed")))
@@ -69,9 +72,23 @@ impl Group {
             .timeout(timeout)
             .linger(LINGER);
         match py.detach(|| comm_api::connect(Store(store), rank, size, config)) {
-            Ok(comm) => Ok(Self { comm: Mutex::new(Some(comm)) }),
+            Ok(comm) => Ok(Self::new(comm)),
             Err(error) => Err(to_python(py, &error)),
         }
+    }
+
+    fn duplicate(&self, py: Python<'_>) -> PyResult<Self> {
+        self.without_gil(py, None, AnyCommunicator::duplicate).map(Self::new)
+    }
+
+    /// A group of these ranks, with this timeout or with none. Only they call it.
+    fn subgroup(
+        &self,
+        py: Python<'_>,
+        ranks: Vec<usize>,
+        timeout: Option<Duration>,
+    ) -> PyResult<Self> {
+        self.without_gil(py, None, |comm| comm.with_timeout(timeout).group(&ranks)).map(Self::new)
     }
 
     fn transport(&self, py: Python<'_>) -> PyResult<String> {

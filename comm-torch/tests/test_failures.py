@@ -96,13 +96,30 @@ def test_a_timeout_names_the_late_rank_and_ends_only_its_group(rank, setting):
 
 @on(3)
 def test_a_group_that_cannot_form_does_not_stop_the_next(rank):
-    if rank != 2:
-        with fails("Timeout", "rank 2 has not arrived"):
-            dist.new_group([0, 1, 2], timeout=timedelta(seconds=0.5))
-        data = torch.tensor(rank + 1)
-        dist.all_reduce(data, group=dist.new_group([0, 1]))
-        assert data == 3
+    short = timedelta(seconds=0.3)
+    # Rank 2 makes a group of its own instead, which keeps torch's names for groups in step.
+    if rank == 2:
+        dist.new_group([2])
+    else:
+        with fails("Timeout", "timed out after 0.3 s"):
+            dist.new_group([0, 1, 2], timeout=short)
+    dist.barrier()
+    for ranks in ([0, 1], [1, 2], [0, 1, 2]):
+        group = dist.new_group(ranks)
+        if rank in ranks:
+            data = torch.tensor(rank)
+            dist.all_reduce(data, group=group)
+            assert data == sum(ranks)
     assert_usable()
+
+
+@on(2)
+def test_a_timeout_says_which_call_of_another_group_the_late_rank_is_in(rank):
+    group = dist.new_group()
+    if rank == 0:
+        with fails("Timeout", r"rank 1 has not arrived \(it is in all_reduce"):
+            dist.barrier(group, timeout=timedelta(seconds=1))
+    dist.all_reduce(torch.ones(1))
 
 
 @on(2, backend=None)

@@ -39,7 +39,9 @@ def _create(opts: Any, backend_options: object) -> Backend:
     """torch calls this for each new group, on its members alone."""
     _gaps.let_backends_allocate_buckets()
     timeout = _meeting.effective_timeout(opts.timeout)
-    return Backend(opts.store, opts.group_rank, opts.group_size, timeout)
+    # The list is empty for the world.
+    world_ranks = opts.global_ranks_in_group or range(opts.group_size)
+    return Backend(opts.store, opts.group_rank, world_ranks, timeout)
 
 
 _gaps.forward_what_torch_does_not()

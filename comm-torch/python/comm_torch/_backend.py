@@ -49,12 +49,24 @@ class Backend(_gaps.BackendBase):
     supports_time_estimate = False
     supports_window = False
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta | None) -> None:
-        super().__init__(rank, size)
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        world_ranks: Sequence[int],
+        timeout: timedelta | None,
+    ) -> None:
+        """`world_ranks` has each member's rank in the world."""
+        super().__init__(rank, len(world_ranks))
         self._rank = rank
-        self._size = size
+        self._size = len(world_ranks)
+        self._world_ranks = world_ranks
         self._timeout = timeout
-        self._native = _meeting.connect(store, rank, size, timeout)
+        self._is_world = not dist.is_initialized()
+        if self._is_world:
+            self._native = _meeting.open_world(store, rank, self._size, timeout)
+        else:
+            self._native = _meeting.open_group(store, rank, world_ranks, timeout)
         # The started collectives that still have copies to make, or a future to end.
         self._watched: set[Collective] = set()
         self._receives: weakref.WeakSet[Message] = weakref.WeakSet()
@@ -235,7 +247,8 @@ class Backend(_gaps.BackendBase):
         # torch gives every backend of the new group the same store.
         store = dist.PrefixStore(f"{NAME}/", store)
         timeout = _meeting.effective_timeout(_gaps.timeout_of(options))
-        return Backend(store, ranks.index(self._rank), len(ranks), timeout)
+        world_ranks = [self._world_ranks[rank] for rank in ranks]
+        return Backend(store, ranks.index(self._rank), world_ranks, timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
@@ -249,4 +262,6 @@ class Backend(_gaps.BackendBase):
         for message in list(self._receives):
             message.native.cancel("the process group was destroyed before a message came")
         self._native.close()
+        if self._is_world:
+            _meeting.close_parent()
         _open.discard(self)

@@ -8,6 +8,7 @@ import atexit
 import itertools
 import os
 import threading
+import traceback
 from collections.abc import Callable
 
 from . import _native
@@ -69,7 +70,7 @@ _pool = _Pool()
 
 
 class Action:
-    """Runs `function`, which must not raise, once `work` has ended or another thread waits for it.
+    """Runs `function` once `work` has ended or another thread waits for it.
 
     A work may have only one action.
     """
@@ -84,6 +85,9 @@ class Action:
         def run() -> None:
             try:
                 function()
+            except Exception:
+                # The thread is still needed. A warning that the program makes an error ends here.
+                traceback.print_exc()
             finally:
                 self._unfinished.release()
 

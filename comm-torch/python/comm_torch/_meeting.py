@@ -4,6 +4,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.context import SpawnProcess
@@ -11,6 +12,7 @@ from multiprocessing.context import SpawnProcess
 import torch.distributed as dist
 
 from . import _deadlines, _interrupt, _native
+from ._error import CommError
 from ._interrupt import interruptible
 
 
@@ -49,14 +51,57 @@ def _own_address_towards(store: dist.Store) -> str | None:
     return None
 
 
-def connect(through: dist.Store, rank: int, size: int, timeout: timedelta | None) -> _native.Group:
+# A duplicate of the world, from which other groups are made. They then share the world's
+# connections and trace, and an error can say which of their calls a late rank is in. As it is not
+# the world itself, they neither wait for the world's calls nor fail with it.
+_parent: _native.Group | None = None
+
+
+def open_world(store: dist.Store, rank: int, size: int, timeout: timedelta | None) -> _native.Group:
+    global _parent
+    world = _connect(store, rank, size, timeout)
+    _parent = _closed_at_exit(interruptible(world, world.duplicate))
+    return world
+
+
+def open_group(
+    store: dist.Store, rank: int, world_ranks: Sequence[int], timeout: timedelta | None
+) -> _native.Group:
+    """Makes a group from the parent or, if any member lacks that, connects it through the store.
+
+    A failure ends the parent on this rank. The other members of a later group then lose this rank
+    from their parents, and so they all go to the store.
+    """
+    parent = _parent
+    if parent is not None:
+        try:
+            return _closed_at_exit(interruptible(parent, parent.subgroup, world_ranks, timeout))
+        except CommError as error:
+            close_parent()
+            if error.kind == "Timeout":
+                raise
+    return _connect(store, rank, len(world_ranks), timeout)
+
+
+def close_parent() -> None:
+    global _parent
+    parent = _parent
+    _parent = None
+    if parent is not None:
+        parent.close()
+
+
+def _connect(through: dist.Store, rank: int, size: int, timeout: timedelta | None) -> _native.Group:
     _interrupt.watch()
     _deadlines.serve()
     store = Store(through)
-    group = interruptible(store, _native.Group.connect, store, rank, size, timeout)
+    return _closed_at_exit(interruptible(store, _native.Group.connect, store, rank, size, timeout))
+
+
+def _closed_at_exit(group: _native.Group) -> _native.Group:
+    """A forked `Process` ends by `os._exit`, which skips the library's exit handlers."""
     process = multiprocessing.current_process()
     if multiprocessing.parent_process() is not None and not isinstance(process, SpawnProcess):
-        # A forked process ends by `os._exit`, which skips the library's exit handlers.
         multiprocessing.util.Finalize(None, group.close, exitpriority=0)
     return group
 

@@ -105,9 +105,10 @@ class Started:
         if promise is not None:
             _interrupt.end(self._interruption)
             self._settle(promise, error)
-        elif error is not None and self.work is not None and self.work() is None:
-            warnings.warn(f"a call whose work was dropped has failed: {error}", stacklevel=1)
         self.after_watching()
+        is_dropped = promise is None and self.work is not None and self.work() is None
+        if error is not None and is_dropped:
+            warnings.warn(f"a call whose work was dropped has failed: {error}", stacklevel=1)
 
     def _error(self) -> Exception | None:
         try:
