@@ -6,6 +6,8 @@ use num_complex::Complex;
 
 use super::Reduction;
 use super::fold::{Job, run};
+#[cfg(target_arch = "aarch64")]
+use super::lanes::HalfNeon;
 #[cfg(target_arch = "x86_64")]
 use super::lanes::HalfX86;
 use super::lanes::{Bf16, Bool, E4M3, E5M2, Half, Lanes, Native};
@@ -38,6 +40,10 @@ impl Isa {
             {
                 sets.push(Self { name: "AVX-512", select: select::<Avx512> });
             }
+        }
+        #[cfg(target_arch = "aarch64")]
+        if std::arch::is_aarch64_feature_detected!("neon") {
+            sets.push(Self { name: "NEON", select: select::<Neon> });
         }
         sets
     }
@@ -88,6 +94,8 @@ macro_rules! target {
 }
 
 target!(Portable, Half);
+#[cfg(target_arch = "aarch64")]
+target!(Neon, HalfNeon, "neon");
 #[cfg(target_arch = "x86_64")]
 target!(Avx2, HalfX86<false>, "avx2,f16c");
 #[cfg(target_arch = "x86_64")]

@@ -284,3 +284,43 @@ impl<const WIDE: bool> Lanes<32> for HalfX86<WIDE> {
         }
     }
 }
+
+/// f16, converted by NEON's instructions.
+#[cfg(target_arch = "aarch64")]
+pub(super) struct HalfNeon;
+
+#[cfg(target_arch = "aarch64")]
+impl Lanes<32> for HalfNeon {
+    type Stored = u16;
+    type Held = f32;
+
+    #[inline(always)]
+    fn load(stored: u16) -> f32 {
+        Half::load(stored)
+    }
+
+    #[inline(always)]
+    fn store(held: f32) -> u16 {
+        Half::store(held)
+    }
+
+    #[inline(always)]
+    unsafe fn load_block(from: *const u8) -> [f32; 32] {
+        use std::arch::aarch64::{float16x4_t, vcvt_f32_f16};
+        // SAFETY: the caller vouches for these 64 bytes, and for the instructions.
+        unsafe {
+            let halves = from.cast::<[float16x4_t; 8]>().read_unaligned();
+            bytemuck::must_cast(convert(halves, |four| vcvt_f32_f16(four)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_block(held: [f32; 32]) -> [u16; 32] {
+        use std::arch::aarch64::{float32x4_t, vcvt_f16_f32, vreinterpret_u16_f16};
+        let floats: [float32x4_t; 8] = bytemuck::must_cast(convert(held, f32::canonical));
+        // SAFETY: the caller vouches for the instructions. They round to the nearest, ties to even,
+        // since Rust never changes the rounding mode.
+        let halves = convert(floats, |four| unsafe { vreinterpret_u16_f16(vcvt_f16_f32(four)) });
+        bytemuck::must_cast(halves)
+    }
+}
