@@ -44,7 +44,8 @@ const MAX_NAME_BYTES: usize = 64;
 /// # Errors
 ///
 /// As `init`. Also `InvalidArgument` for a wrong rank, size or name; `Launch` if the store fails or
-/// gives values that no rank has set; and `Timeout` if it hangs.
+/// gives values that no rank has set; `Timeout` if it hangs; and `Unsupported` for several ranks on
+/// a system other than Linux.
 pub fn connect(
     store: impl Store + 'static,
     rank: usize,
@@ -57,6 +58,9 @@ pub fn connect(
     let wait = Wait::new(&subject, rank, &settings);
     let meet = || {
         check(name, rank, size)?;
+        if size > 1 {
+            crate::os::require_processes(format_args!("the size is {size}"))?;
+        }
         let (network, number) = rendezvous::through(store, name, Seat { rank, size }, wait)?;
         let meeting = Meeting::new(Bootstrap::Network(network, wait), rank, "a store".into())?;
         meeting.choose(&config, &settings, &wait).map(|choice| (choice, number))

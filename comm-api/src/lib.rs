@@ -9,6 +9,9 @@
 //! [`launch`] runs ranks as threads. [`connect_over`] runs on a [`transport`] of your own.
 //! [`parallel`] has the building blocks for training, [`compose`] has what they are built from, and
 //! [`jittor`] has Jittor's forms of the reductions.
+//!
+//! On macOS and Windows, [`init`] gives a world of one, and [`launch`] and [`connect_over`] work as
+//! on Linux. Every feature but `mpi` builds there.
 
 // `init` asks `launcher` what started this process, meets the other ranks (at a `rendezvous`, if
 // there is no better way), and votes for a backend. `typed` has the communicators of one backend
@@ -26,6 +29,7 @@ mod launch;
 mod launcher;
 #[cfg(feature = "serde")]
 mod objects;
+mod os;
 pub mod parallel;
 mod reduce_with;
 mod rendezvous;

@@ -1,12 +1,13 @@
 //! The queues of frames between two ranks, one each way.
 //!
-//! Each has the count of cells taken, then a ring of cells. A cell's header is its sequence number, the
-//! lengths of the frame's head and body, and the number of a buffer (4 bytes each). The head follows,
-//! and so does a body that fits; a longer one is in the buffer.
+//! Each has the count of cells taken, then a ring of cells. A cell's header is its sequence number,
+//! the lengths of the frame's head and body, and the number of a buffer (4 bytes each). The head
+//! follows, and so does a body that fits; a longer one is in the buffer.
 //!
-//! The two queues share their buffers. A frame hands its buffer to the receiver, which hands one back
-//! with the cell, in a word beside the count. It keeps the one that it has just read for its own next
-//! frame, since writing lines that are in its cache already costs no traffic between the cores.
+//! The two queues share their buffers. A frame hands its buffer to the receiver, which hands one
+//! back with the cell, in a word beside the count. It keeps the one that it has just read for its
+//! own next frame, since writing lines that are in its cache already costs no traffic between the
+//! cores.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -121,8 +122,8 @@ impl<M: Memory> Channel<M> {
         };
         let (memory, at) = (&*self.memory, self.outgoing.cell_at(cell));
         let (head_at, body_at) = places(at, head, body, buffer);
-        // SAFETY: the cell is vacant and the buffer is this rank's, until the sequence number below;
-        // and the head ends before the body starts.
+        // SAFETY: the cell is vacant and the buffer is this rank's, until the sequence number
+        // below; and the head ends before the body starts.
         let frame = unsafe { (memory.bytes_mut(head_at, head), memory.bytes_mut(body_at, body)) };
         fill(frame.0, frame.1);
         // The sequence number publishes these.
@@ -148,8 +149,9 @@ impl<M: Memory> Channel<M> {
         prefetch::<false>(self.memory.word(self.incoming.cell_at(self.consumer.cell())));
     }
 
-    /// Begins to take ownership of the cell that is filled next, for a frame of these lengths. The peer is not
-    /// polling it yet, so in an exchange that frame is published with no wait for its lines.
+    /// Begins to take ownership of the cell that is filled next, for a frame of these lengths. The
+    /// peer is not polling it yet, so in an exchange that frame is published with no wait for its
+    /// lines.
     #[inline(always)]
     pub fn prefetch_outgoing(&mut self, (head, body): (usize, usize)) {
         let Some(at) = self.vacant().map(|cell| self.outgoing.cell_at(cell)) else { return };
@@ -159,8 +161,8 @@ impl<M: Memory> Channel<M> {
         }
     }
 
-    /// Shows the next frame's head and body to `take`, and returns whether that took it; or `None` if there is
-    /// none yet.
+    /// Shows the next frame's head and body to `take`, and returns whether that took it; or `None`
+    /// if there is none yet.
     #[inline(always)]
     pub fn try_recv(
         &mut self,
@@ -178,7 +180,8 @@ impl<M: Memory> Channel<M> {
             return Err(Error::backend("a peer wrote a malformed frame to shared memory"));
         }
         let (head_at, body_at) = places(at, head, body, buffer);
-        // SAFETY: the cell is published, so it and its buffer are this rank's until the release below.
+        // SAFETY: the cell is published, so it and its buffer are this rank's until the release
+        // below.
         let frame = unsafe { (memory.bytes(head_at, head), memory.bytes(body_at, body)) };
         if !take(frame.0, frame.1)? {
             return Ok(Some(false));
@@ -201,7 +204,7 @@ mod tests {
     use crate::Node;
 
     fn pair() -> [Channel; 2] {
-        let node = Node::create(1).unwrap();
+        let node = Node::for_threads(1).unwrap().remove(0);
         let memory = node.arena().map(node.reserve(2).unwrap(), CHANNEL_BYTES).unwrap();
         [false, true].map(|higher| Channel::new(memory.clone(), higher))
     }

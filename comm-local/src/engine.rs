@@ -9,10 +9,10 @@ use comm_core::kernel::{Reducer, copy};
 use comm_core::wait::{ExitReason, Wait};
 use comm_core::{BackendKind, Error, Result};
 
-use crate::arena::header_len;
 use crate::channel::{Channel, MAX_BODY, Traffic};
 use crate::collectives::SlotCall;
 use crate::direct::{Access, Offer, PeerBuffers};
+use crate::header::header_len;
 use crate::link::ChannelLink;
 use crate::outer::Outer;
 use crate::region::Region;
@@ -170,8 +170,7 @@ impl Backend for Engine {
     }
 
     fn allocator(&self) -> Option<Allocator> {
-        let heap = self.region.node.heap.clone()?;
-        Some(Box::new(move |len| heap.allocate(len)))
+        self.region.node.process.as_ref()?.allocator()
     }
 
     fn transport(&mut self) -> Result<Transport> {

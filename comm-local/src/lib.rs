@@ -1,10 +1,13 @@
 //! The shared-memory engine, which is the `local` backend and the other backends' path within a
 //! machine. Internal: programs depend on `comm-api`.
 //!
-//! - `arena`: one sparse memory file for all of a job's ranks on a machine. `node` is a rank's
-//!   handle on it, `join` hands it to other processes, and `survey` tells which ones it can reach.
-//! - `region`: one group's share of that file, laid out as statuses, slots and channels.
-//! - `remains`: frees the rest of the file, while a tensor keeps it open after its world has ended.
+//! - `os`: the *arena*, which is the memory of all a job's ranks on one machine, and all else that
+//!   depends on the operating system. `mapping` gives access to that memory, and `location` names a
+//!   place in it.
+//! - `header`: the start of the arena, with a record for each rank. `node` is a rank's handle on
+//!   it.
+//! - `survey`: finds out which ranks can share an arena.
+//! - `region`: one group's share of the arena, laid out as statuses, slots and channels.
 //! - `protocol`: who may touch which slot when, and how sleepers are woken. `model` runs the
 //!   code that uses it under loom.
 //! - `slots` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
@@ -14,42 +17,44 @@
 //! - `channel` and `link`: a queue for each pair of ranks, and the frames of messages over them.
 //! - `engine`: the [`Backend`] that ties these together, alone or for an `outer` group.
 //!
-//! `unsafe` is confined to `mapping`, `liveness`, `prefetch`, `join::credentials`, the borrows of
-//! slots in `slots` and `channel`, and those of peers' buffers in `direct`.
+//! `unsafe` is confined to `mapping`, `prefetch`, a few files of `os`, the borrows of slots in
+//! `slots` and `channel`, and those of peers' buffers in `direct`.
 
 #![deny(unsafe_code)]
+#![cfg_attr(
+    any(not(target_os = "linux"), comm_portable),
+    allow(dead_code, reason = "some of the layout serves only processes")
+)]
 
-mod arena;
 #[allow(unsafe_code)]
 mod channel;
 mod collectives;
 mod direct;
 mod engine;
-mod join;
+mod header;
 mod link;
-#[allow(unsafe_code)]
-mod liveness;
+mod location;
 #[allow(unsafe_code)]
 mod mapping;
 #[cfg(test)]
 #[allow(unsafe_code)]
 mod model;
 mod node;
+mod os;
 mod outer;
 #[allow(unsafe_code)]
 mod prefetch;
 mod protocol;
 mod quota;
 mod region;
-mod remains;
 #[allow(unsafe_code)]
 mod slots;
 mod survey;
 mod tree;
 
 pub use engine::Engine;
-pub use join::ExitNotice;
 pub use node::{Node, NodeBell};
+pub use os::ExitNotice;
 pub use outer::Outer;
 pub use protocol::MessageBell;
 pub use survey::Survey;
@@ -70,5 +75,5 @@ pub fn threads(size: usize) -> Result<Vec<Box<dyn Backend>>> {
 /// The backend of one of `size` processes on this machine. They find each other by `job`, which no
 /// other job of this user may have at the same time.
 pub fn join(job: &str, rank: usize, size: usize, wait: &Wait<'_>) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(Engine::whole(Node::join(job, rank, size, &[], wait)?)?))
+    Ok(Box::new(Engine::whole(os::join(job, rank, size, &[], wait)?)?))
 }

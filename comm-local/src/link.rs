@@ -138,7 +138,7 @@ impl Link for ChannelLink {
 
     /// A thread's messages stay eager where they can be, since any of its buffers would do.
     fn can_lend(&self, _peer: usize, bytes: &[u8]) -> bool {
-        (self.region.node.heap.is_some() || bytes.len() > EAGER_BYTES)
+        (!self.region.node.is_thread() || bytes.len() > EAGER_BYTES)
             && Lending::refer(&self.region, bytes).is_some()
     }
 

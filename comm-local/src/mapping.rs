@@ -1,13 +1,11 @@
-//! A mapped piece of the shared file, seen as atomics and as bytes.
+//! A piece of the ranks' shared memory, seen as atomics and as bytes.
 
-use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use comm_core::base::peer_text;
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
 
+use crate::os::Pages;
 use crate::protocol::Word;
 
 /// Mappings start and end on multiples of this, the largest page size that Linux commonly uses.
@@ -53,54 +51,40 @@ pub(crate) trait Memory {
     }
 }
 
-pub(crate) struct Mapping {
-    base: NonNull<u8>,
-    len: usize,
-}
-
-// SAFETY: the memory belongs to no thread, and safe methods reach it only through atomics.
-unsafe impl Send for Mapping {}
-// SAFETY: safe methods reach the memory only through atomics.
-unsafe impl Sync for Mapping {}
+/// Shared memory, as this process has mapped it. Its safe methods reach it only through atomics.
+pub(crate) struct Mapping(Pages);
 
 impl Mapping {
-    /// Maps `len` bytes of `file` from `offset`. The file must be sealed against shrinking, or a
-    /// peer could turn a read into a `SIGBUS`.
-    pub fn new(file: BorrowedFd<'_>, offset: u64, len: usize) -> std::io::Result<Self> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the address, so no existing memory is replaced.
-        let base =
-            unsafe { mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, file, offset) }?;
-        Ok(Self { base: NonNull::new(base.cast()).ok_or(std::io::ErrorKind::OutOfMemory)?, len })
+    /// Wraps `pages`.
+    pub fn new(pages: Pages) -> Self {
+        Self(pages)
+    }
+
+    #[inline]
+    fn base(&self) -> *mut u8 {
+        self.0.memory().as_ptr().cast()
     }
 
     #[inline]
     pub fn address(&self) -> usize {
-        self.base.as_ptr().expose_provenance()
+        self.base().expose_provenance()
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.len
+        self.0.memory().len()
     }
 
     #[inline]
     fn pointer(&self, at: usize, len: usize) -> *mut u8 {
-        assert!(at <= self.len && len <= self.len - at, "an offset is outside its mapping");
-        self.base.as_ptr().wrapping_add(at)
+        assert!(at <= self.len() && len <= self.len() - at, "an offset is outside its mapping");
+        self.base().wrapping_add(at)
     }
 
     #[inline]
     pub fn u64(&self, at: usize) -> &AtomicU64 {
         // SAFETY: it is in bounds, aligned by the mask, and mapped for as long as `self` lives.
         unsafe { AtomicU64::from_ptr(self.pointer(at & !7, 8).cast()) }
-    }
-
-    /// Leaves the mapping out of forked children, which never drop it.
-    pub fn hidden_from_children(self) -> std::io::Result<Self> {
-        // SAFETY: the range is this mapping, and the advice changes nothing in this process.
-        unsafe { madvise(self.base.as_ptr().cast(), self.len, Advice::LinuxDontFork) }?;
-        Ok(self)
     }
 }
 
@@ -134,14 +118,5 @@ impl Memory for Mapping {
     unsafe fn bytes_mut(&self, at: usize, len: usize) -> &mut [u8] {
         // SAFETY: they are in bounds and initialised, and the caller rules out everyone else.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(at, len), len) }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // This must go through libc, whose `munmap` MPIs hook in order to drop a network card's
-        // registration of these pages.
-        // SAFETY: this is the range that `new` mapped, and every borrow of it has ended.
-        _ = unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
     }
 }

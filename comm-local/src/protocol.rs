@@ -29,7 +29,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use rustix::thread::futex;
+use crate::os::futex;
 
 /// A 32-bit atomic that can be slept on.
 pub trait Word {
@@ -71,12 +71,11 @@ impl Word for AtomicU32 {
     }
 
     fn sleep(&self, value: u32, limit: Duration) {
-        // Whatever ends the sleep, the caller looks again.
-        _ = futex::wait(self, futex::Flags::empty(), value, limit.try_into().ok().as_ref());
+        futex::sleep(self, value, limit);
     }
 
     fn wake(&self) {
-        _ = futex::wake(self, futex::Flags::empty(), i32::MAX as u32);
+        futex::wake(self);
     }
 }
 
@@ -259,5 +258,30 @@ impl<const CELLS: u32> Consumer<CELLS> {
     pub fn release(&mut self, taken: &impl Word) {
         self.taken = self.taken.wrapping_add(1);
         taken.set(self.taken, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each sleep is far longer than any test may take, so one lost wake-up would hang this.
+    #[test]
+    fn two_threads_that_take_turns_lose_no_wake_up() {
+        let turn = AtomicU32::new(0);
+        let play = |first: u32| {
+            for own in (first..4000).step_by(2) {
+                while turn.get(Acquire) != own {
+                    turn.sleep(own.wrapping_sub(1), Duration::from_secs(86_400));
+                }
+                turn.increment();
+                turn.wake();
+            }
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| play(1));
+            play(0);
+        });
+        assert_eq!(turn.get(Acquire), 4000);
     }
 }

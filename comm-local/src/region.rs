@@ -1,4 +1,4 @@
-//! One group's range of the shared file, and what each rank says there about itself.
+//! One group's range of the shared memory, and what each rank says there about itself.
 //!
 //! The range holds, in this order:
 //!
@@ -19,9 +19,9 @@ use comm_core::backend::Monitor;
 use comm_core::wait::{ExitReason, MissingRank, Pace};
 use comm_core::{Error, Result};
 
-use crate::Node;
 use crate::channel::{CHANNEL_BYTES, Channel, Traffic};
 use crate::mapping::{GRANULE, Mapping, Memory};
+use crate::node::Node;
 use crate::protocol::{Doorbell, Round, SLOTS, Word};
 
 /// Slots and cells begin with a header this long: one cache line.
@@ -378,7 +378,7 @@ impl<M: Memory> Drop for Region<M> {
         // Pairs with `has_let_go`.
         self.status_word(self.rank, LET_GO_AT).set(1, Release);
         if self.memory.word(RELEASED_AT).increment() as usize == self.geometry.size {
-            self.node.recycle(self.offset, self.geometry, self.local_ranks[0]);
+            self.node.arena().recycle(self.offset, self.geometry, self.local_ranks[0]);
         }
     }
 }

@@ -1,14 +1,12 @@
 //! Finds out which ranks are on the same machine, and which of those can share memory.
 
-use std::fs;
-
-use comm_core::base::{RankList, group_ranks, hash_bytes, mix, nonce};
+use comm_core::base::{RankList, group_ranks, mix, nonce};
 use comm_core::wait::{Pace, Wait};
 use comm_core::{Error, ErrorKind, Result};
 
-use crate::join::{Beacon, Expected};
+use crate::engine::Engine;
+use crate::os::{self, Beacon, Expected, Whereabouts};
 use crate::quota::{FRUGAL, Quota};
-use crate::{Engine, Node};
 
 /// The version of the start-up protocol. Change it whenever the rounds of start-up change.
 const VERSION: u64 = 4;
@@ -46,24 +44,19 @@ impl Survey {
         partition: Option<u64>,
         all_gather: impl FnOnce(&[u8]) -> Result<Vec<u8>>,
     ) -> Result<Self> {
-        // Containers may share a boot id but not a host name, and cloned machines the reverse.
-        let [host, boot] =
-            ["hostname", "random/boot_id"].map(|name| fs::read(format!("/proc/sys/kernel/{name}")));
-        // Without /proc there is no telling who else is here.
-        let partition = partition.filter(|_| boot.is_ok()).unwrap_or_else(nonce);
-        let machine = hash_bytes(&[host.unwrap_or_default(), boot.unwrap_or_default()].concat());
-        // Ranks meet at an abstract socket, which belongs to a network namespace and admits one
-        // user.
-        let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
-        let user = rustix::process::geteuid().as_raw();
-        let reach = hash_bytes(format!("{machine} {} {user}", network.display()).as_bytes());
+        let Whereabouts { machine, reach, is_certain } = os::whereabouts();
+        // A rank that cannot tell who else is on its machine shares with no other.
+        let partition = match partition {
+            Some(partition) if is_certain => partition,
+            _ => nonce(),
+        };
 
         let own_nonce = nonce();
         let beacon = Beacon::light(own_nonce).map_err(|cause| {
             Error::launch(format!("cannot open a socket for this machine's ranks: {cause}"))
                 .with_source(cause)
         })?;
-        let quota = Quota::of_this_process();
+        let quota = os::own_quota();
         let quota_group = quota.map_or(0, |quota| quota.group);
 
         let own = [VERSION, machine, reach, mix(reach, partition), own_nonce, quota_group];
@@ -125,7 +118,7 @@ impl Survey {
         let expected: Vec<Expected> = self.sharers().into_iter().map(expect).collect();
         let index = expected.iter().take_while(|other| other.world_rank < self.rank).count();
         let name = format!("survey-{:016x}", expected[0].beacon);
-        Engine::whole(Node::join(&name, index, expected.len(), &expected, wait)?)
+        Engine::whole(os::join(&name, index, expected.len(), &expected, wait)?)
     }
 
     /// Returns a slower pace of waiting if the ranks under this rank's CPU quota could use more
@@ -134,8 +127,8 @@ impl Survey {
         let own = &self.records[self.rank];
         let is_alike = |it: &Record| it.machine == own.machine && it.quota_group == own.quota_group;
         let sharing = self.ranks_where(is_alike).len();
-        let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count());
-        let usable_cpus = sharing.min(cores as usize) as f64;
+        let cores = os::allowed_cpus().len().max(1);
+        let usable_cpus = sharing.min(cores) as f64;
         if self.quota?.cpus < usable_cpus { Some(FRUGAL) } else { None }
     }
 

@@ -9,7 +9,7 @@ use super::bootstrap::Bootstrap;
 pub(super) const NO_GPU: [u8; 16] = [0; 16];
 
 /// The ranks that have met, as one of them sees it.
-#[cfg_attr(not(feature = "nccl"), allow(dead_code, reason = "each backend uses some of it"))]
+#[cfg_attr(not(has_nccl), allow(dead_code, reason = "each backend uses some of it"))]
 pub(super) struct Gathering<'a> {
     pub bootstrap: Bootstrap<'a>,
     pub survey: Survey,
@@ -27,7 +27,7 @@ pub(super) struct GpuOffer<Gpu> {
     pub do_all_have_one: bool,
 }
 
-#[cfg(any(feature = "nccl", feature = "ucx"))]
+#[cfg(any(has_nccl, has_ucx))]
 impl Gathering<'_> {
     /// This rank's place in a world whose backend is `kind`.
     pub fn identity(&self, kind: comm_core::BackendKind) -> comm_engine::Identity {

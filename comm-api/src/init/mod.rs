@@ -10,12 +10,12 @@ mod absent;
 mod bootstrap;
 mod gathering;
 mod meeting;
-#[cfg_attr(not(any(feature = "mpi", feature = "mpi-dynamic")), path = "no_mpi.rs")]
+#[cfg_attr(not(has_mpi), path = "no_mpi.rs")]
 mod mpi;
-#[cfg_attr(not(feature = "nccl"), path = "no_nccl.rs")]
+#[cfg_attr(not(has_nccl), path = "no_nccl.rs")]
 mod nccl;
 mod selection;
-#[cfg_attr(not(feature = "ucx"), path = "no_ucx.rs")]
+#[cfg_attr(not(has_ucx), path = "no_ucx.rs")]
 mod ucx;
 mod vote;
 
@@ -68,8 +68,9 @@ static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
 /// # Errors
 ///
 /// `Launch` if a variable is wrong, two processes claim one rank or no backend can serve;
-/// `Unsupported` if a forced backend cannot; `Mismatch` if the ranks' settings differ; `PeerLost`
-/// if one is known to have ended; and `Timeout` if some never come.
+/// `Unsupported` if a forced backend cannot, or if a launcher has started several ranks on a system
+/// other than Linux; `Mismatch` if the ranks' settings differ; `PeerLost` if one is known to have
+/// ended; and `Timeout` if some never come.
 pub fn init() -> Result<AnyCommunicator> {
     init_with(Config::new())
 }
@@ -102,6 +103,13 @@ pub fn selection() -> Option<&'static Selection> {
 /// Does the work of the first `init`.
 fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
     let launcher = Launcher::detect(config)?;
+    let size = launcher.place.size;
+    if size > 1 {
+        crate::os::require_processes(format_args!(
+            "the job from {} has {size} ranks",
+            launcher.name
+        ))?;
+    }
     if let Some(warning) = &launcher.warning {
         warn(warning);
     }

@@ -3,10 +3,8 @@
 //! A launcher's variables are inherited by everything below it, so the variables alone cannot
 //! say which of two launchers is inside the other. The process tree can.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-
 use super::environment::Environment;
+use crate::os;
 
 /// Far deeper than any real chain of launchers and wrappers.
 const MAX_DEPTH: usize = 64;
@@ -25,11 +23,7 @@ pub(super) struct Ancestor {
 impl Ancestor {
     /// Returns true if this ancestor is known to be in another network namespace than this process.
     pub fn is_in_other_network(&self) -> bool {
-        // Each namespace has its own inode for `net/unix`. Unlike `ns/net`, any user may look at
-        // it.
-        let inode =
-            |process: &str| Some(fs::metadata(format!("/proc/{process}/net/unix")).ok()?.ino());
-        match (inode("self"), inode(&self.pid.to_string())) {
+        match (os::network_namespace("self"), os::network_namespace(&self.pid.to_string())) {
             (Some(own), Some(its)) => own != its,
             _ => false,
         }
@@ -45,7 +39,7 @@ pub(super) fn ancestors() -> Vec<Ancestor> {
         && pid != 0
         && ancestors.len() < MAX_DEPTH
     {
-        let block = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        let block = os::read_about(&pid.to_string(), "environ").unwrap_or_default();
         let name = status(&pid.to_string(), "Name:").unwrap_or_default();
         ancestors.push(Ancestor { pid, name, environment: Environment::from_block(&block) });
         next = parent_of(&pid.to_string());
@@ -60,7 +54,7 @@ pub(super) fn hydra_proxy(ancestors: &[Ancestor]) -> Option<&Ancestor> {
 
 /// Reads one field of `/proc/PROCESS/status`.
 fn status(process: &str, field: &str) -> Option<String> {
-    let status = fs::read(format!("/proc/{process}/status")).ok()?;
+    let status = os::read_about(process, "status")?;
     String::from_utf8_lossy(&status)
         .lines()
         .find_map(|line| Some(line.strip_prefix(field)?.trim().into()))

@@ -1,19 +1,14 @@
 //! Notices a process that has inherited its launcher's variables from a rank that is still running.
 //!
-//! A rank that has joined its job holds a *mark*: an empty memory file whose name is a hash of its
-//! variables. `init` looks for that name among the open files of its ancestors. The file closes at
-//! `exec` and at exit, and a wrapper script never has one.
-
-use std::fs;
-use std::os::fd::OwnedFd;
-use std::sync::OnceLock;
+//! A rank that has joined its job holds a [mark](os::set_mark) whose name is a hash of its
+//! variables. `init` looks for that mark on its ancestors. A wrapper script never has one.
 
 use comm_core::base::mix;
-use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::ancestry::{self, Ancestor};
 use super::environment::Environment;
 use super::kind::Kind;
+use crate::os;
 
 /// An ancestor that has called `init` with this process's variables.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +25,7 @@ impl ParentRank {
     pub(super) fn find(env: &Environment, ancestors: &[Ancestor]) -> Option<Self> {
         let names = MarkNames::of(env, ancestors);
         for &Ancestor { pid, .. } in ancestors {
-            for mark in marks_of(pid) {
+            for mark in os::marks_of(pid) {
                 let has_rank = mark.contains(&names.rank);
                 let has_mpi = mark.contains(&names.mpi);
                 if has_rank || has_mpi {
@@ -51,22 +46,8 @@ impl ParentRank {
     }
 }
 
-/// The names of the memory files that the process `pid` has open.
-fn marks_of(pid: u32) -> Vec<String> {
-    let Ok(entries) = fs::read_dir(format!("/proc/{pid}/fd")) else { return Vec::new() };
-    let mut names = Vec::new();
-    for entry in entries.flatten() {
-        if let Ok(target) = fs::read_link(entry.path())
-            && let Some(name) = target.to_string_lossy().strip_prefix("/memfd:")
-        {
-            names.push(name.to_owned());
-        }
-    }
-    names
-}
 /// Notes that this process has become a rank, so that the programs that it starts can find it.
 pub(crate) fn mark_this_process(uses_mpi: bool) {
-    static MARK: OnceLock<Option<OwnedFd>> = OnceLock::new();
     if uses_mpi {
         comm_core::process::linger_on_signals();
     }
@@ -76,7 +57,7 @@ pub(crate) fn mark_this_process(uses_mpi: bool) {
         let MarkNames { rank, mpi } = MarkNames::of(&env, &ancestry::ancestors());
         let name = if uses_mpi { format!("{rank} {mpi}") } else { rank };
         // If the mark cannot be made, a child that calls `init` still fails, only later.
-        MARK.get_or_init(|| memfd_create(name, MemfdFlags::CLOEXEC).ok());
+        os::set_mark(&name);
     }
 }
 

@@ -11,7 +11,7 @@ mod environment;
 mod inheritance;
 mod kind;
 mod machines;
-#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+#[cfg(has_mpi)]
 mod mpi;
 mod nesting;
 mod place;
@@ -31,9 +31,9 @@ use environment::Environment;
 pub(crate) use inheritance::{ParentRank, mark_this_process};
 pub(crate) use kind::{Kind, MpiProtocol};
 pub use machines::Machines;
-#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+#[cfg(has_mpi)]
 use mpi::ask_mpi;
-#[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
+#[cfg(has_mpi)]
 pub(crate) use mpi::load_mpi;
 use nesting::Nesting;
 pub(crate) use place::MAX_RANKS;
@@ -225,8 +225,9 @@ fn unused_pod_ranks(env: &Environment) -> Option<String> {
     ))
 }
 
-#[cfg(not(any(feature = "mpi", feature = "mpi-dynamic")))]
-fn ask_mpi(_: Kind, _rank: usize, _: &comm_core::base::Settings) -> Result<place::MpiAnswer> {
+#[cfg(not(has_mpi))]
+fn ask_mpi(kind: Kind, _rank: usize, _: &comm_core::base::Settings) -> Result<place::MpiAnswer> {
+    crate::os::require_processes(format_args!("{} may have started several ranks", kind.name()))?;
     let cause = "only MPI can tell the size of this job, and this program was built without it; \
                  turn on the `mpi-dynamic` or `mpi` feature, or set RANK, WORLD_SIZE, MASTER_ADDR \
                  and MASTER_PORT";

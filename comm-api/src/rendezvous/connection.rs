@@ -2,7 +2,6 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
-use std::os::fd::{AsFd, BorrowedFd};
 
 use comm_core::wait::Wait;
 use comm_core::{Error, Result};
@@ -51,15 +50,13 @@ impl Connection {
         self.stream.write(bytes)
     }
 
+    /// The socket, for polling.
+    pub fn socket(&self) -> &TcpStream {
+        &self.stream
+    }
     /// Turns this into a blocking stream. Any bytes that were peeked at and not taken are lost.
     pub fn into_blocking(self) -> io::Result<TcpStream> {
         self.stream.set_nonblocking(false).map(|()| self.stream)
-    }
-}
-
-impl AsFd for Connection {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.stream.as_fd()
     }
 }
 

@@ -8,7 +8,6 @@ use std::time::Duration;
 use comm_core::base::{Settings, peer_text};
 use comm_core::wait::Wait;
 use comm_core::{Error, ErrorKind, Result};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::client::{Client, not_a_store};
 use super::connection::Connection;
@@ -125,7 +124,7 @@ fn host(at: &Address, claim: Claim) -> Result<Server> {
         let message = format!("cannot listen: {cause}; set MASTER_PORT to a free port");
         Error::launch(message).with_source(cause)
     })?;
-    allow_descriptors(claim.size);
+    crate::os::allow_descriptors(claim.size);
     let table = Table::new(Limits {
         rank_prefix: session(claim),
         rank_bytes: JOB_BYTES + claim.size * RANK_BYTES,
@@ -172,13 +171,4 @@ fn fail_other_host(at: &Address, claim: Claim) -> Result<()> {
     let brief = Settings { timeout: Some(Duration::from_secs(2)), ..Settings::default() };
     let mut keys = visit(at, claim, Wait::new(&"init", claim.rank, &brief))?;
     keys.set(&failure_key(&session(claim)), &Failure::ClaimedTwice(claim.rank).encode())
-}
-
-/// Raises the soft limit on open files, often 1024, if this many clients might reach it.
-fn allow_descriptors(clients: usize) {
-    let limit = getrlimit(Resource::Nofile);
-    if limit.current.is_some_and(|current| current / 2 < clients as u64) {
-        // If this fails, `accept` does too, and that error says what to do.
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-    }
 }

@@ -49,7 +49,7 @@ pub(crate) trait AllGather {
     fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>>;
 
     /// This process's address on its connection to the other ranks. See [`Store::local_ip`].
-    #[cfg_attr(not(any(feature = "nccl", feature = "ucx")), allow(dead_code))]
+    #[cfg_attr(not(any(has_nccl, has_ucx)), allow(dead_code))]
     fn local_ip(&self) -> Option<IpAddr> {
         None
     }

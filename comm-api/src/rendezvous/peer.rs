@@ -69,7 +69,7 @@ impl Peer {
 
     pub fn poll_fd(&self) -> PollFd<'_> {
         let events = if self.unsent.is_empty() { PollFlags::IN } else { PollFlags::OUT };
-        PollFd::new(&self.connection, events)
+        PollFd::new(self.connection.socket(), events)
     }
 
     /// Serves the peer's requests as far as possible without waiting. Returns false once the

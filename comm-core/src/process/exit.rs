@@ -11,7 +11,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
-use super::sys::{ExitHandler, exit_at_once, flush_streams, on_exit};
+use super::os::{ExitHandler, exit_at_once, flush_streams, on_exit};
 use super::{Owner, panics, spawn, warn};
 use crate::base::{lock, nonce};
 

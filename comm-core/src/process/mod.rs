@@ -1,17 +1,13 @@
-//! The one owner of what belongs to the whole process: its identity across `fork` (`owner`), the
-//! library's `threads`, the user's code that they run (`callback`), `warning`s, the signals that
-//! `interrupt` a wait, and the `exit`.
+//! Everything that belongs to the whole process: its identity across `fork` (`owner`), the
+//! library's `threads`, the user's code that they run (`callback`), `warning`s and the `exit`.
 //!
-//! `sys` and `signal_sys` have the C library's calls, and all of this module's `unsafe`.
+//! `os` has what differs between operating systems, such as the signals that interrupt a wait.
 
 mod callback;
 mod exit;
-mod interrupt;
+#[allow(unsafe_code)]
+mod os;
 mod owner;
-#[allow(unsafe_code)]
-mod signal_sys;
-#[allow(unsafe_code)]
-mod sys;
 mod threads;
 mod warning;
 
@@ -20,11 +16,12 @@ pub(crate) use callback::{
 };
 pub(crate) use exit::check_before_success;
 pub use exit::{ExitHook, at_exit, at_exit_or_finalize, cut_exit_short, finalize, is_exiting};
-pub use interrupt::linger_on_signals;
-pub(crate) use interrupt::{Interrupt, Listener};
+#[cfg(feature = "cuda")]
+pub(crate) use os::open_cuda_driver;
+pub(crate) use os::{Interrupt, Listener, host_name};
+pub use os::{exit_at_once, linger_on_signals};
 pub use owner::Owner;
 pub(crate) use owner::ProcessArc;
-pub use sys::exit_at_once;
 pub use threads::{spawn, spawn_periodic, spawn_with_stack};
 pub(crate) use warning::try_warn;
 pub use warning::warn;

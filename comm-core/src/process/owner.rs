@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::sys::cleared_on_fork;
+use super::os::cleared_on_fork;
 use crate::base::{Error, ErrorKind, Result};
 
 /// Identifies the process that made something, by its *generation*: a number that is never 0, and

@@ -10,6 +10,7 @@ use std::path::Path;
 use super::clock::{Scale, Tick};
 use super::recorder::{Entry, Recorder};
 use crate::base::Error;
+use crate::process::host_name;
 
 /// The rank that writes a trace.
 pub(crate) struct Writer {
@@ -42,14 +43,13 @@ pub(crate) fn header(
     success: Option<bool>,
     error: Option<&Error>,
 ) -> String {
-    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
     JsonLine::new("header")
         .text("format", Some("comm-trace"))
         .json("version", Some(1))
         .text("job", Some(format!("{:016x}", writer.job)))
         .json("rank", Some(writer.rank))
         .json("size", Some(writer.size))
-        .text("host", Some(host.trim()))
+        .text("host", Some(host_name()))
         .json("pid", Some(std::process::id()))
         .text("reason", Some(reason))
         .text("exit", success.map(|success| if success { "success" } else { "failure" }))

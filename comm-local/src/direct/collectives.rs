@@ -8,10 +8,10 @@ use std::ops::Range;
 use comm_core::Result;
 use comm_core::backend::{Call, Parts, Pattern};
 use comm_core::kernel::{Operand, Reducer, Reduction, copy, deliver};
-use rustix::param::page_size;
 
 use super::offer::{PeerBuffers, Spans};
 use super::span::{Span, malformed};
+use crate::os::page_size;
 use crate::region::CACHE_LINE;
 
 /// The most that a rank moves in a round, so that a long call shows progress and notices a lost

@@ -13,8 +13,8 @@ use comm_core::Result;
 use comm_core::wait::sleep_until;
 
 use super::access::Flag;
-use super::exports::{Location, find};
 use super::span::{PeerSegments, Span, malformed};
+use crate::location::Location;
 use crate::region::{READING_AT, Region, WITHDRAWN_AT};
 
 /// Where lent data is: its offset or address, its length, and the order of its segment.
@@ -31,8 +31,8 @@ impl Lending {
     /// Returns a reference through which a peer can read `bytes`, or `None` if peers cannot reach
     /// them.
     pub fn refer(region: &Region, bytes: &[u8]) -> Option<Reference> {
-        let at = match region.node.heap {
-            Some(_) => find(region.node.arena().token, bytes)?.location,
+        let at = match &region.node.process {
+            Some(process) => process.find(bytes)?.location,
             None => Span::of(bytes).location(),
         };
         Some([at.offset, bytes.len() as u64, at.order.into()].map(u64::to_ne_bytes))
@@ -84,8 +84,7 @@ impl Lending {
         // Pairs with the drop of a `Flag`.
         let is_reading =
             |peer| region.status_word(peer, READING_AT).load(Acquire) == region.rank as u32 + 1;
-        let is_thread = region.node.heap.is_none();
-        if is_thread {
+        if region.node.is_thread() {
             sleep_until(None, || !(0..region.geometry.size).any(is_reading));
         }
     }

@@ -1,7 +1,7 @@
 //! Collectives with no staging copy: ranks read and write each other's buffers.
 //!
-//! Threads can reach any buffer. Processes can reach only tensors from `alloc`, which lie in a
-//! `heap` in the shared file and are listed in `exports`.
+//! Threads can reach any buffer. Processes can reach only tensors from `alloc`, which lie in the
+//! shared file.
 //!
 //! 1. A rank whose buffers can be reached opens the call with an `offer` instead of its first
 //!    chunk, and with a different fingerprint.
@@ -9,21 +9,16 @@
 //!    `access` says when that is safe.
 //! 3. If only some have offered, the fingerprints differ, and all ranks start again on the slots.
 //!
-//! `lending` does the same for a message, and `span` maps a peer's bytes for both. `vacancies`
-//! keeps the heap's free ranges.
+//! `lending` does the same for a message, and `span` maps a peer's bytes for both.
 
 mod access;
 #[allow(unsafe_code)]
 mod collectives;
 #[allow(unsafe_code)]
-mod exports;
-mod heap;
-#[allow(unsafe_code)]
 mod lending;
 mod offer;
 #[allow(unsafe_code)]
 mod span;
-mod vacancies;
 
 use std::time::Duration;
 
@@ -32,7 +27,6 @@ use comm_core::backend::{Buffers, Mark, Verdict};
 use comm_core::wait::{Awaited, ExitReason, MissingRank, Progress, sleep_until};
 
 pub(crate) use access::Access;
-pub(crate) use heap::Heap;
 pub(crate) use lending::{Lending, Reference};
 pub(crate) use offer::{Offer, PeerBuffers};
 
@@ -108,13 +102,14 @@ impl Drop for Revoke<'_> {
         let Access { region, .. } = self.access;
         let is_alive = |rank: usize| !region.node.is_dead(region.local_ranks[rank]);
         let is_free = || !self.access.accessors().any(is_alive);
-        let is_thread = region.node.heap.is_none();
-        if is_thread {
+        let Some(process) = &region.node.process else {
             // A thread cannot be stopped on its own, and never waits within a round, so this ends
             // soon.
             sleep_until(None, is_free);
-        } else if !written.is_empty() && !sleep_until(Some(ROUND_WAIT), is_free) {
-            exports::detach(written);
+            return;
+        };
+        if !written.is_empty() && !sleep_until(Some(ROUND_WAIT), is_free) {
+            process.detach(written);
         }
     }
 }

@@ -9,10 +9,10 @@ use std::ops::Range;
 
 use comm_core::Result;
 use comm_core::backend::{Buffers, Call, Parts, Pattern};
-use rustix::param::page_size;
 
-use super::exports::{Location, find};
 use super::span::{PeerSegments, Span, malformed};
+use crate::location::Location;
+use crate::os::{Process, page_size};
 use crate::region::Region;
 use crate::slots::Inbox;
 
@@ -64,9 +64,9 @@ impl Usage {
 }
 
 /// Finds a process's buffers in the shared file. Returns `None` if they cannot be offered.
-fn find_shared(token: u64, source: &[u8], target: &[u8], usage: Usage) -> Option<Placement> {
-    let found_source = find(token, source);
-    let found_target = find(token, target);
+fn find_shared(process: &Process, source: &[u8], target: &[u8], usage: Usage) -> Option<Placement> {
+    let found_source = process.find(source);
+    let found_target = process.find(target);
     let needs_source = usage.is_read && !source.is_empty();
     if found_source.is_none() && (needs_source || found_target.is_none()) {
         return None;
@@ -118,9 +118,9 @@ impl<'a> Offer<'a> {
             _ => 0..data.output.len(),
         };
         let mut in_file = None;
-        if region.node.heap.is_some() {
+        if let Some(process) = &region.node.process {
             let source = data.input.unwrap_or_else(|| &data.output[in_place.clone()]);
-            in_file = Some(find_shared(region.node.arena().token, source, data.output, usage)?);
+            in_file = Some(find_shared(process, source, data.output, usage)?);
         }
 
         // Nothing uses `data` again until the peers have finished.

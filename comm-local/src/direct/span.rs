@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use comm_core::{Error, Result};
 
-use super::exports::Location;
+use crate::location::Location;
 use crate::mapping::Mapping;
 use crate::region::Region;
 
@@ -82,7 +82,7 @@ impl PeerSegments {
         at: Location,
         len: usize,
     ) -> Result<Span> {
-        if len == 0 || region.node.heap.is_none() {
+        if len == 0 || region.node.is_thread() {
             return Ok(Span { address: at.offset as usize, len });
         }
         self.0.resize_with(region.geometry.size, Vec::new);

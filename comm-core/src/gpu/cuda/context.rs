@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sys};
-use libloading::os::unix::Library;
+use libloading::Library;
 
 use super::capture::{Capture, relaxed};
 use super::ordering::QueuedCopy;
@@ -49,13 +49,8 @@ fn unsupported(cause: impl std::fmt::Display) -> Error {
 /// Opens the driver library that cudarc calls. cudarc has a handle of its own, but not when another crate, such as
 /// candle, makes it link the driver.
 pub(super) fn driver() -> Result<&'static Library> {
-    static DRIVER: OnceLock<Option<Library>> = OnceLock::new();
-    // A driver that is linked into the program comes first. The other names are in the order that cudarc tries.
-    let names = [("libcuda.so.1", libc::RTLD_NOLOAD), ("libcuda.so", 0), ("libcuda.so.1", 0)];
-    // SAFETY: this loads NVIDIA's driver, whose initialisers may run at any time.
-    let open = |(name, flags)| unsafe { Library::open(Some(name), libc::RTLD_LAZY | flags) }.ok();
-    let found = DRIVER.get_or_init(|| names.into_iter().find_map(open)).as_ref();
-    found.ok_or_else(|| unsupported("libcuda.so.1 was not found: install NVIDIA's driver"))
+    static DRIVER: OnceLock<std::result::Result<Library, &str>> = OnceLock::new();
+    DRIVER.get_or_init(crate::process::open_cuda_driver).as_ref().map_err(unsupported)
 }
 
 fn load() -> Result<usize> {
@@ -215,7 +210,8 @@ impl Gpu {
         self.context.bind_to_thread().doing("select the GPU")
     }
 
-    /// Runs a library's `call`, which synchronizes or frees on this GPU, so that it spoils no thread's capture.
+    /// Runs a library's `call`, which synchronizes or frees on this GPU, so that it spoils no
+    /// thread's capture.
     pub fn beside_captures(&self, call: impl FnOnce()) {
         // The library reports a GPU that has failed.
         _ = self.bind();

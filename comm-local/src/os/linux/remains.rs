@@ -17,9 +17,10 @@ use std::sync::{Arc, Mutex, Weak};
 
 use comm_core::base::lock;
 
-use crate::arena::{Arena, HEAP_AT, HEAP_WORDS, UNUSED_FROM_AT, header_len, record_at};
-use crate::liveness;
-use crate::mapping::Mapping;
+use super::arena::Arena;
+use super::liveness;
+use super::pages::Pages;
+use crate::header::{HEAP_AT, HEAP_WORDS, UNUSED_FROM_AT, header_len, record_at};
 
 /// The files of the worlds that this process has left. Only tensors keep them open.
 static LEFT: Mutex<Vec<Weak<Arena>>> = Mutex::new(Vec::new());
@@ -43,7 +44,7 @@ fn lock_of_heap(arena: &Arena, local_rank: usize) -> usize {
 
 /// Takes the lock that shows that a heap is alive, until the result is dropped. If that fails, it
 /// returns `None`, and peers never treat the heap as dead.
-pub(crate) fn hold_heap(arena: &Arena, local_rank: usize) -> Option<Mapping> {
+pub(crate) fn hold_heap(arena: &Arena, local_rank: usize) -> Option<Pages> {
     let held = liveness::take(arena.file.as_fd(), lock_of_heap(arena, local_rank)).ok()??;
     word(arena, local_rank, 0).store(1, SeqCst);
     Some(held)

@@ -19,8 +19,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::time::Duration;
 
-use super::Owner;
-use super::signal_sys::{die_of, handle_if_default, is_handled_by, kill_after, restore_default};
+use super::signals::{die_of, handle_if_default, is_handled_by, kill_after, restore_default};
+use crate::process::Owner;
 
 const SIGNALS: [c_int; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGURG];
 

@@ -13,11 +13,12 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
-use super::exports::{Exported, Location, MappedSegment};
+use super::arena::Arena;
+use super::exports::{Exported, MappedSegment};
+use super::pages::Pages;
+use super::remains;
 use super::vacancies::Vacancies;
-use crate::arena::Arena;
-use crate::mapping::Mapping;
-use crate::remains;
+use crate::location::Location;
 
 const LEAST_SEGMENT: u64 = 16 << 20;
 
@@ -27,7 +28,7 @@ pub(crate) struct Heap {
     segments: Mutex<Vec<Segment>>,
     /// The lock that tells peers not to free this heap's segments. It is taken with the first
     /// segment.
-    alive: OnceLock<Option<Mapping>>,
+    alive: OnceLock<Option<Pages>>,
     arena: Arc<Arena>,
     local_rank: usize,
 }

@@ -17,6 +17,7 @@ use comm_core::base::lock;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::param::page_size;
 
+use crate::location::{Found, Location};
 use crate::mapping::{Mapping, Memory};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -37,14 +38,6 @@ static EXPORTS: Mutex<Exports> =
 /// False until the process exports something, so that until then calls need not take the lock.
 /// Relaxed ordering is enough: a thread that has an exported buffer got it after the store.
 static IS_USED: AtomicBool = AtomicBool::new(false);
-
-/// A place in the shared file, within a segment of `1 << order` bytes that starts at a multiple of
-/// that.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Location {
-    pub offset: u64,
-    pub order: u8,
-}
 
 /// One exported range. It starts at the beginning of a page, and shares its last page with no other
 /// range.
@@ -167,13 +160,6 @@ impl Drop for Exported {
         // SAFETY: the pages are this tensor's alone, and every borrow of them has ended.
         unsafe { libc::madvise(start, self.len, libc::MADV_DONTNEED) };
     }
-}
-
-/// Where some bytes are in the shared file.
-pub(super) struct Found {
-    pub location: Location,
-    /// The addresses of the pages that hold only these bytes, and no other data of the program's.
-    pub own_pages: Range<usize>,
 }
 
 /// Finds `bytes` in the file of the arena with this `token`. Returns `None` if they are not all in

@@ -1,6 +1,6 @@
 //! The C library's hooks for `fork`, `exit` and `dlclose`.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
@@ -12,7 +12,7 @@ static WORD: AtomicPtr<AtomicU64> = AtomicPtr::new(null_mut());
 /// Returns a word that reads 0 in a forked child, whatever the parent has stored in it. Where
 /// possible the kernel clears it, which also covers a raw `clone`. A `fork` handler clears it in
 /// any case.
-pub(super) fn cleared_on_fork() -> &'static AtomicU64 {
+pub(crate) fn cleared_on_fork() -> &'static AtomicU64 {
     static UNMAPPED: AtomicU64 = AtomicU64::new(0);
     extern "C" fn clear() {
         cleared_on_fork().store(0, Relaxed);
@@ -66,7 +66,11 @@ fn stay_loaded() {
 /// Registers `H` to be called with the status at exit, before all handlers registered so far.
 /// Returns false if that fails.
 #[cfg(target_env = "gnu")]
-pub(super) fn on_exit<H: ExitHandler>() -> bool {
+pub(crate) fn on_exit<H: crate::process::os::ExitHandler>() -> bool {
+    use std::ffi::c_int;
+
+    use crate::process::os::ExitHandler;
+
     unsafe extern "C" {
         fn on_exit(hook: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
@@ -75,31 +79,4 @@ pub(super) fn on_exit<H: ExitHandler>() -> bool {
     }
     // SAFETY: this is glibc's declaration, and the function stays loaded.
     unsafe { on_exit(run::<H>, null_mut()) == 0 }
-}
-
-/// Only glibc tells a handler the status, so elsewhere every exit counts as a success.
-#[cfg(not(target_env = "gnu"))]
-pub(super) fn on_exit<H: ExitHandler>() -> bool {
-    extern "C" fn run<H: ExitHandler>() {
-        H::run(0);
-    }
-    // SAFETY: the function stays loaded.
-    unsafe { libc::atexit(run::<H>) == 0 }
-}
-
-/// Ends the process, and runs no further handler.
-pub fn exit_at_once(status: c_int) -> ! {
-    // SAFETY: it takes any status, and may be called at any time.
-    unsafe { libc::_exit(status) }
-}
-
-/// Writes what the C library's streams have buffered.
-pub(super) fn flush_streams() {
-    // SAFETY: null stands for every open stream.
-    unsafe { libc::fflush(null_mut()) };
-}
-
-/// A function for [`on_exit`]. It must not unwind.
-pub(super) trait ExitHandler {
-    fn run(status: c_int);
 }

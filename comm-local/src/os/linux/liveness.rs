@@ -11,7 +11,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use crate::mapping::Mapping;
+use super::pages::Pages;
 
 /// Runs the `fcntl` `command` for a write lock on the byte at the offset `local_rank`.
 fn fcntl_lock(
@@ -34,7 +34,7 @@ fn fcntl_lock(
 
 /// Takes the lock of `local_rank`, or fails if another process has it. The lock lasts as long as
 /// the mapping that is returned or, if there is none, until the file is closed.
-pub(crate) fn take(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<Option<Mapping>> {
+pub(crate) fn take(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<Option<Pages>> {
     if let Ok(mapping) = take_through_mapping(file, local_rank) {
         return Ok(Some(mapping));
     }
@@ -44,12 +44,12 @@ pub(crate) fn take(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<Option
     Ok(None)
 }
 
-fn take_through_mapping(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<Mapping> {
+fn take_through_mapping(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<Pages> {
     // Opening the file again gives a description that no other process shares.
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     let own = File::options().read(true).write(true).open(path)?;
     fcntl_lock(own.as_fd(), libc::F_OFD_SETLK, local_rank)?;
-    Mapping::new(own.as_fd(), 0, 1)?.hidden_from_children()
+    Pages::map(own.as_fd(), 0, 1)?.hidden_from_children()
 }
 /// Whether it is certain that no other process holds `local_rank`.
 pub(crate) fn is_vacant(file: BorrowedFd<'_>, local_rank: usize) -> bool {

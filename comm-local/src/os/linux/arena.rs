@@ -16,39 +16,14 @@ use comm_core::base::{lock, nonce};
 use comm_core::{Error, ErrorKind, Result};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SealFlags};
 use rustix::process::{Resource, getrlimit};
-use rustix::thread::CpuSet;
 
+use super::pages::Pages;
+use crate::header::{MAGIC_AT, MAX_RANKS, RANKS_AT, UNUSED_FROM_AT, check_size, header_len};
 use crate::mapping::{GRANULE, Mapping};
 use crate::region::Geometry;
 
 /// Changes whenever the layout of the file does.
 const MAGIC: u64 = u64::from_be_bytes(*b"commshm5");
-const MAX_RANKS: usize = 1 << 16;
-
-// The file's header has these words, and then a record for each rank.
-pub const MAGIC_AT: usize = 0;
-const RANKS_AT: usize = 8;
-/// The offset from which the file has never been used.
-pub const UNUSED_FROM_AT: usize = 16;
-/// A bit for each CPU on which some rank may run.
-pub const CPUS_AT: usize = 64;
-pub const CPU_WORDS: usize = CpuSet::MAX_CPU / 64;
-const FIRST_RECORD_AT: usize = CPUS_AT + 8 * CPU_WORDS;
-
-// A rank's record starts with the token of its process, which is 0 until the rank has joined.
-/// The offset of the first range that has been given back to the rank, or 0.
-pub const FREED_AT: usize = 8;
-/// The text of the call that the rank is stalled in.
-pub const ACTIVITY_AT: usize = 16;
-pub const ACTIVITY_BYTES: usize = 240;
-/// The rank's bell for messages, which starts a new cache line.
-pub const BELL_AT: usize = ACTIVITY_AT + ACTIVITY_BYTES;
-/// The control group that limits the rank's CPU time, or 0.
-pub const QUOTA_AT: usize = BELL_AT + 8;
-/// The list of the segments of the rank's heap, which `remains` keeps.
-pub const HEAP_AT: usize = BELL_AT + 64;
-pub const HEAP_WORDS: usize = 48;
-const RECORD_BYTES: usize = HEAP_AT + 8 * HEAP_WORDS;
 
 pub struct Arena {
     pub file: File,
@@ -60,6 +35,9 @@ pub struct Arena {
     /// The ranges that this process has mapped, by offset, so that its threads share one mapping of
     /// each.
     mapped: Mutex<HashMap<u64, Weak<Mapping>>>,
+    /// The offsets of the zeroed ranges that this process may use again, by the size of their
+    /// groups.
+    pub(super) spare: Mutex<HashMap<usize, Vec<u64>>>,
 }
 
 pub fn failed(what: &str, cause: impl Into<std::io::Error>) -> Error {
@@ -67,22 +45,10 @@ pub fn failed(what: &str, cause: impl Into<std::io::Error>) -> Error {
     Error::backend(format!("cannot {what} shared memory: {cause}")).with_source(cause)
 }
 
-pub fn record_at(local_rank: usize) -> usize {
-    FIRST_RECORD_AT + local_rank * RECORD_BYTES
-}
-
-/// The group of all the machine's ranks begins at this offset.
-pub fn header_len(size: usize) -> usize {
-    record_at(size).next_multiple_of(GRANULE)
-}
-
 impl Arena {
     /// Makes a new file for `size` ranks.
     pub fn create(size: usize) -> Result<Self> {
-        if !(1..=MAX_RANKS).contains(&size) {
-            let cause = format!("a machine takes 1 to {MAX_RANKS} ranks, not {size}");
-            return Err(Error::invalid(cause));
-        }
+        check_size(size)?;
         // Growing a file past the limit would end the process with `SIGXFSZ`.
         let len = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX).min(1 << 62);
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -135,6 +101,7 @@ impl Arena {
             token: nonce() | 1,
             header,
             mapped: Mutex::default(),
+            spare: Mutex::default(),
         })
     }
 
@@ -207,5 +174,6 @@ fn map_within(file: BorrowedFd<'_>, file_len: u64, offset: u64, len: usize) -> R
              raise the file size limit (`ulimit -f`)"
         )));
     }
-    Mapping::new(file, offset, len).map_err(|error| failed("map", error))
+    let pages = Pages::map(file, offset, len).map_err(|error| failed("map", error))?;
+    Ok(Mapping::new(pages))
 }

@@ -12,7 +12,7 @@ mod exit_notice;
 mod socket;
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use comm_core::base::hash_bytes;
@@ -21,7 +21,10 @@ use comm_core::{Error, ErrorKind, Result};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 
-use crate::Node;
+use super::arena::Arena;
+use super::process;
+use crate::node::Node;
+use crate::os::Expected;
 pub(crate) use beacon::Beacon;
 use credentials::is_same_user;
 pub use exit_notice::ExitNotice;
@@ -34,65 +37,54 @@ const WATCH_AFTER: Duration = Duration::from_millis(20);
 /// blame the same rank, and not this one.
 const LINGER: Duration = Duration::from_millis(150);
 
-/// What a survey has shown of a rank that is to join.
-#[derive(Clone, Copy)]
-pub(crate) struct Expected {
-    /// Its rank in the world, by which errors name it.
-    pub world_rank: usize,
-    pub beacon: u64,
-}
-
 fn failed(cause: Errno) -> Error {
     let advice = if cause == Errno::MFILE { "; raise `ulimit -n`" } else { "" };
     Error::new(ErrorKind::Launch, format!("cannot meet this machine's ranks: {cause}{advice}"))
         .with_source(io::Error::from(cause))
 }
 
-impl Node {
-    /// Joins the shared memory of `job` as `rank`, and waits until all `size` ranks have joined. If
-    /// a survey has been taken, `expected` describes each of them. Otherwise it is empty.
-    pub(crate) fn join(
-        job: &str,
-        rank: usize,
-        size: usize,
-        expected: &[Expected],
-        wait: &Wait<'_>,
-    ) -> Result<Self> {
-        if rank >= size {
-            return Err(Error::invalid(format!("there is no rank {rank} among {size}")));
-        } else if size == 1 {
-            return Self::create(1);
-        }
-        let outcome = Self::meet(&LocalJob::new(job, size, expected), rank, wait);
-        if expected.len() > 2 && outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::PeerLost)
-        {
-            std::thread::sleep(LINGER);
-        }
-        outcome
+/// Joins the shared memory of `job` as `rank`, and waits until all `size` ranks have joined. If
+/// a survey has been taken, `expected` describes each of them. Otherwise it is empty.
+pub(crate) fn join(
+    job: &str,
+    rank: usize,
+    size: usize,
+    expected: &[Expected],
+    wait: &Wait<'_>,
+) -> Result<Node> {
+    if rank >= size {
+        return Err(Error::invalid(format!("there is no rank {rank} among {size}")));
+    } else if size == 1 {
+        return process::enter(Arena::create(1)?, 0);
     }
+    let outcome = meet(&LocalJob::new(job, size, expected), rank, wait);
+    if expected.len() > 2 && outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::PeerLost) {
+        std::thread::sleep(LINGER);
+    }
+    outcome
+}
 
-    fn meet(job: &LocalJob<'_>, rank: usize, wait: &Wait<'_>) -> Result<Self> {
-        let size = job.size;
-        let mut listeners = Vec::new();
-        let node = if rank == 0 {
-            listeners = job.listen()?;
-            Self::create(size)?
-        } else {
-            match job.fetch_file(wait).and_then(|file| Self::open(file, rank, size)) {
-                Ok(node) => node,
-                Err(error) => {
-                    job.tell_rank_0(rank, &error);
-                    return Err(error);
-                }
+fn meet(job: &LocalJob<'_>, rank: usize, wait: &Wait<'_>) -> Result<Node> {
+    let size = job.size;
+    let mut listeners = Vec::new();
+    let node = if rank == 0 {
+        listeners = job.listen()?;
+        process::enter(Arena::create(size)?, 0)?
+    } else {
+        match job.fetch_file(wait).and_then(|file| process::enter(Arena::open(file, size)?, rank)) {
+            Ok(node) => node,
+            Err(error) => {
+                job.tell_rank_0(rank, &error);
+                return Err(error);
             }
-        };
-        if let Err(error) = wait.until(&mut Arrivals { job, node: &node, listeners }) {
-            // The ranks that are watching this one will quote this in their own errors.
-            node.report(&error.to_string());
-            return Err(error);
         }
-        Ok(node)
+    };
+    if let Err(error) = wait.until(&mut Arrivals { job, node: &node, listeners }) {
+        // The ranks that are watching this one will quote this in their own errors.
+        node.report(&error.to_string());
+        return Err(error);
     }
+    Ok(node)
 }
 
 /// The ranks of one job on this machine.
@@ -208,7 +200,7 @@ impl Awaited for Arrivals<'_> {
                     None => break,
                     Some((connection, _)) if !is_same_user(&connection) => {}
                     Some((connection, Intent::Receive)) => {
-                        socket::send_file(&connection, self.node.file())
+                        socket::send_file(&connection, self.node.arena().file.as_fd())
                     }
                     Some((connection, Intent::SendText)) => {
                         let cause = socket::receive_text(connection);

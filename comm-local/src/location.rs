@@ -1,0 +1,18 @@
+//! Where bytes are, in terms that another rank can use to reach them.
+
+use std::ops::Range;
+
+/// A place in the shared file, within a segment of `1 << order` bytes that starts at a multiple of
+/// that.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Location {
+    pub offset: u64,
+    pub order: u8,
+}
+
+/// Where some bytes are in the shared file.
+pub(crate) struct Found {
+    pub location: Location,
+    /// The addresses of the pages that hold only these bytes, and no other data of the program's.
+    pub own_pages: Range<usize>,
+}

@@ -1,0 +1,42 @@
+//! Sleeping on a word, built from condition variables. A word's address picks one from a fixed
+//! table.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Condvar, Mutex};
+use std::time::Duration;
+
+use comm_core::base::{lock, mix};
+
+struct Bucket {
+    /// A sleeper holds this from its look at the word until it sleeps, so that no wake falls in
+    /// between.
+    lock: Mutex<()>,
+    woken: Condvar,
+}
+
+static BUCKETS: [Bucket; 256] =
+    [const { Bucket { lock: Mutex::new(()), woken: Condvar::new() } }; 256];
+
+fn bucket_of(word: &AtomicU32) -> &'static Bucket {
+    let hash = mix(0, word.as_ptr().addr() as u64);
+    &BUCKETS[hash as usize % BUCKETS.len()]
+}
+
+/// Sleeps if `word` holds `value`, until it is woken or `limit` has passed. It may also return
+/// early.
+pub fn sleep(word: &AtomicU32, value: u32, limit: Duration) {
+    let bucket = bucket_of(word);
+    let guard = lock(&bucket.lock);
+    // A waker changes the word before it takes the lock, and the lock orders that with this load.
+    if word.load(Relaxed) == value {
+        drop(bucket.woken.wait_timeout(guard, limit));
+    }
+}
+
+/// Wakes every thread that sleeps on `word`. Call it after changing the word.
+pub fn wake(word: &AtomicU32) {
+    let bucket = bucket_of(word);
+    drop(lock(&bucket.lock));
+    bucket.woken.notify_all();
+}
