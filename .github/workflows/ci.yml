@@ -16,4 +16,6 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95.0 --profile default && rustup default 1.95.0
+      # scripts/platforms installs the oldest supported Rust with it.
+      - uses: mamba-org/setup-micromamba@v2
       - run: bash .ci/run
