@@ -6,7 +6,7 @@ use std::sync::{Mutex, OnceLock};
 use comm_core::backend::Backend;
 use comm_core::base::{Settings, lock};
 use comm_core::communicator::{Handle, Sealed};
-#[cfg(feature = "nccl")]
+#[cfg(has_nccl)]
 use comm_nccl::ThreadWorld;
 
 use crate::{AnyCommunicator, BackendKind, Config, Error, ErrorKind};
@@ -182,14 +182,14 @@ impl<T, E: From<Error>> Launch<T, E> {
     }
 }
 
-/// Stands in for NCCL's in a program that is built without it.
-#[cfg(not(feature = "nccl"))]
+/// Stands in for comm-nccl's `ThreadWorld` in a program that is built without NCCL.
+#[cfg(not(has_nccl))]
 enum ThreadWorld {}
 
-#[cfg(not(feature = "nccl"))]
+#[cfg(not(has_nccl))]
 impl ThreadWorld {
     fn prepare(_: usize, _: &Settings) -> Result<Self, Error> {
-        Err(Error::new(ErrorKind::Unsupported, "NCCL needs comm-api's `nccl` feature"))
+        Err(Error::new(ErrorKind::Unsupported, "NCCL needs comm-api's `nccl` feature, and Linux"))
     }
 
     fn join(&self, _: Box<dyn Backend>, _: &Settings) -> Result<Box<dyn Backend>, Error> {
