@@ -44,7 +44,7 @@ fn a_backend_that_needs_linux_is_refused_by_name() {
 
 #[test]
 fn launch_runs_threads() {
-    let sums = comm_api::launch(3, |comm| {
+    let sums: comm_api::Result<_> = comm_api::launch(3, |comm| {
         let mut values = [comm.rank() as u32];
         comm.all_reduce(&mut values, ReduceOp::Sum)?;
         Ok(values[0])
