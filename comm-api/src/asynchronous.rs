@@ -33,12 +33,13 @@ macro_rules! cancel_safety {
 }
 
 /// The started calls of [`Communicator`], on [`Tensor`]s, as a trait that a service can hold behind
-/// `dyn` and implement itself, with `#[async_trait]`, for a mock or a wrapper. It needs no particular
-/// executor.
+/// `dyn` and implement itself, with `#[async_trait]`, for a mock or a wrapper. It needs no
+/// particular executor.
 ///
-/// Every `Communicator` implements it. There a call takes its place in the order when it is made, not
-/// when its future is first polled, and a send or a collective goes on if its future is dropped. So `join!`,
-/// `select!` and timeouts cannot put the ranks out of step. Buffers come back in argument order.
+/// Every `Communicator` implements it. There a call takes its place in the order when it is made,
+/// not when its future is first polled, and a send or a collective goes on if its future is
+/// dropped. So `join!`, `select!` and timeouts cannot put the ranks out of step. Buffers come back
+/// in argument order.
 ///
 /// In your own implementation, a provided method that you leave out fails with `Unsupported`.
 ///
@@ -60,8 +61,9 @@ macro_rules! cancel_safety {
 ///
 /// # Cancel safety
 ///
-/// The rules are those of [`Work`](crate::Work#cancel-safety). A dropped receive loses no message, so a timeout
-/// can go around one. A dropped collective loses its result, so keep its future across a `select!`:
+/// The rules are those of [`Work`](crate::Work#cancel-safety). A dropped receive loses no message,
+/// so a timeout can go around one. A dropped collective loses its result, so keep its future across
+/// a `select!`:
 ///
 /// ```
 /// # use comm_api::{AsyncCommunicator, prelude::*};
@@ -263,8 +265,9 @@ fn unsupported<T>(name: &str, _arguments: impl Sized) -> Result<T> {
 
 type Boxed<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
 
-/// Writes out the signatures that `#[async_trait]` would, since its bodies run only once polled.
-/// An argument that is marked `as &` is lent to the started call.
+/// Implements methods that start their call at once. The body of an `#[async_trait]` method would
+/// run only when its future is first polled, so this writes out the same signatures by hand. An
+/// argument that is marked `as &` is lent to the started call.
 macro_rules! started_at_the_call {
     ($($name:ident = $start:ident($($argument:ident: $type:ty $(as $lend:tt)?),*)
         -> $output:ty;)*) => {$(

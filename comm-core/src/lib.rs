@@ -7,7 +7,8 @@
 //! | [`communicator`] | the user's trait; gives each call its turn, on this thread or in the background |
 //! | `session` | one call in its turn: checks the arguments, and picks the route for its memory |
 //! | `state` | what a communicator's clones share, and what a rank's communicators share |
-//! | `message` | sends and receives: matching, flow control and their frames, over a backend's link |
+//! | `message` | sends and receives, from a checked call down to the frames on a backend's link |
+//! | `unseen` | what becomes of a started call's error if the program never takes it |
 //! | `record` | the flight recorder, its trace file, and metrics |
 //! | [`schedule`] | collectives between machines, as sends and receives over a backend's wire |
 //! | [`backend`] | what a backend implements, and the calls that it is given |
@@ -35,6 +36,7 @@ mod record;
 pub mod schedule;
 mod session;
 mod state;
+mod unseen;
 pub mod wait;
 
 pub use base::{BackendKind, DType, Device, Element, Error, ErrorKind, Plain, ReduceOp, Result};

@@ -1,8 +1,9 @@
 //! The queues of frames between two ranks, one each way.
 //!
-//! Each has the count of cells taken, then a ring of cells. A cell's header is its sequence number,
-//! the lengths of the frame's head and body, and the number of a buffer (4 bytes each). The head
-//! follows, and so does a body that fits; a longer one is in the buffer.
+//! A queue is the count of the cells that have been taken, followed by a ring of cells. A cell's
+//! header is its sequence number, the lengths of the frame's head and body, and the number of a
+//! buffer (4 bytes each). The head follows, and so does a body that fits; a longer one is in the
+//! buffer.
 //!
 //! The two queues share their buffers. A frame hands its buffer to the receiver, which hands one
 //! back with the cell, in a word beside the count. It keeps the one that it has just read for its
@@ -31,7 +32,8 @@ pub(crate) enum Traffic {
 }
 
 pub(crate) const MAX_BODY: usize = 32 << 10;
-/// Each buffer has a second, of this length. They lie together, so short frames touch few pages.
+/// Each buffer has a narrow twin of this length, for short bodies. The twins lie together, so that
+/// short frames touch few pages.
 pub(crate) const NARROW_BODY: usize = 2 << 10;
 const CELLS: u32 = 8;
 const HEAD_LEN_AT: usize = 4;
@@ -40,9 +42,11 @@ const BUFFER_AT: usize = 12;
 const CELL_BYTES: usize = (FIELDS + MAX_HEAD_BYTES).next_multiple_of(2 * CACHE_LINE);
 const RING_BYTES: usize = 2 * CACHE_LINE + CELLS as usize * CELL_BYTES;
 const BUFFERS: u32 = 2 * CELLS;
+const NARROW_BUFFERS_AT: usize = 2 * RING_BYTES;
+const WIDE_BUFFERS_AT: usize = NARROW_BUFFERS_AT + BUFFERS as usize * NARROW_BODY;
 
 pub(crate) const CHANNEL_BYTES: usize =
-    (2 * RING_BYTES + BUFFERS as usize * (NARROW_BODY + MAX_BODY)).next_multiple_of(GRANULE);
+    (WIDE_BUFFERS_AT + BUFFERS as usize * MAX_BODY).next_multiple_of(GRANULE);
 
 /// The offset of one queue.
 #[derive(Clone, Copy)]
@@ -62,20 +66,32 @@ impl Ring {
     }
 }
 
-#[inline]
-fn fits_cell(head: usize, body: usize) -> bool {
-    FIELDS + head + body <= CELL_BYTES
+/// The lengths of a frame's head and body.
+#[derive(Clone, Copy)]
+pub(crate) struct FrameLen {
+    pub head: usize,
+    pub body: usize,
 }
 
-/// Where the head and the body are, for a frame in the cell at `at`. A peer may give any `buffer`.
-#[inline]
-fn places(at: usize, head: usize, body: usize, buffer: u32) -> (usize, usize) {
-    let (first, len) = match body <= NARROW_BODY {
-        true => (0, NARROW_BODY),
-        false => (BUFFERS as usize * NARROW_BODY, MAX_BODY),
-    };
-    let buffer_at = 2 * RING_BYTES + first + (buffer % BUFFERS) as usize * len;
-    (at + FIELDS, if fits_cell(head, body) { at + FIELDS + head } else { buffer_at })
+impl FrameLen {
+    /// Whether the body goes in the cell, behind the head.
+    #[inline]
+    fn fits_cell(self) -> bool {
+        FIELDS + self.head + self.body <= CELL_BYTES
+    }
+
+    /// The offset of the body, for a frame in the cell at `cell_at`. A peer may give any `buffer`.
+    #[inline]
+    fn body_at(self, cell_at: usize, buffer: u32) -> usize {
+        let buffer = (buffer % BUFFERS) as usize;
+        if self.fits_cell() {
+            cell_at + FIELDS + self.head
+        } else if self.body <= NARROW_BODY {
+            NARROW_BUFFERS_AT + buffer * NARROW_BODY
+        } else {
+            WIDE_BUFFERS_AT + buffer * MAX_BODY
+        }
+    }
 }
 
 /// One rank's end.
@@ -87,20 +103,29 @@ pub(crate) struct Channel<M = Mapping> {
     consumer: Consumer<CELLS>,
     /// This rank's buffers, one for each cell known to be vacant. The one read last is at the back.
     spare: VecDeque<u32>,
+    /// The count of frames sent when [`mark`](Self::mark) was last called.
     mark: u32,
 }
 
 impl<M: Memory> Channel<M> {
     /// `higher` tells the pair's two ranks apart.
     pub fn new(memory: Arc<M>, higher: bool) -> Self {
-        let [outgoing, incoming] =
-            [higher, !higher].map(|side| Ring(usize::from(side) * RING_BYTES));
-        let spare = (0..CELLS).map(|buffer| buffer + u32::from(higher) * CELLS).collect();
-        let (producer, consumer) = Default::default();
-        Self { memory, outgoing, incoming, producer, consumer, spare, mark: 0 }
+        let outgoing = Ring(usize::from(higher) * RING_BYTES);
+        let incoming = Ring(usize::from(!higher) * RING_BYTES);
+        let first_buffer = u32::from(higher) * CELLS;
+        Self {
+            memory,
+            outgoing,
+            incoming,
+            producer: Producer::default(),
+            consumer: Consumer::default(),
+            spare: (first_buffer..first_buffer + CELLS).collect(),
+            mark: 0,
+        }
     }
 
-    /// The cell to fill next, if there is one; and then there is a spare buffer too.
+    /// The cell to fill next, if one is vacant. This also collects the buffers that the peer has
+    /// handed back, so there is then a spare one.
     #[inline]
     fn vacant(&mut self) -> Option<usize> {
         let Self { memory, outgoing, producer, spare, .. } = self;
@@ -111,21 +136,18 @@ impl<M: Memory> Channel<M> {
 
     /// Sends a frame that `fill` writes, or returns false if the ring is full.
     #[inline(always)]
-    pub fn try_send(
-        &mut self,
-        (head, body): (usize, usize),
-        fill: impl FnOnce(&mut [u8], &mut [u8]),
-    ) -> bool {
+    pub fn try_send(&mut self, len: FrameLen, fill: impl FnOnce(&mut [u8], &mut [u8])) -> bool {
+        let FrameLen { head, body } = len;
         assert!(head <= MAX_HEAD_BYTES && body <= MAX_BODY, "a frame is too long");
-        let Some((cell, buffer)) = self.vacant().zip(self.spare.pop_back()) else {
-            return false;
-        };
-        let (memory, at) = (&*self.memory, self.outgoing.cell_at(cell));
-        let (head_at, body_at) = places(at, head, body, buffer);
-        // SAFETY: the cell is vacant and the buffer is this rank's, until the sequence number
-        // below; and the head ends before the body starts.
-        let frame = unsafe { (memory.bytes_mut(head_at, head), memory.bytes_mut(body_at, body)) };
-        fill(frame.0, frame.1);
+        let Some(cell) = self.vacant() else { return false };
+        let Some(buffer) = self.spare.pop_back() else { return false };
+        let memory = &*self.memory;
+        let at = self.outgoing.cell_at(cell);
+        // SAFETY: the cell is vacant, so it is this rank's until it is published below.
+        let head_room = unsafe { memory.bytes_mut(at + FIELDS, head) };
+        // SAFETY: the buffer is this rank's for as long, and the body starts after the head.
+        let body_room = unsafe { memory.bytes_mut(len.body_at(at, buffer), body) };
+        fill(head_room, body_room);
         // The sequence number publishes these.
         memory.word(at + HEAD_LEN_AT).set(head as u32, Relaxed);
         memory.word(at + BODY_LEN_AT).set(body as u32, Relaxed);
@@ -149,47 +171,58 @@ impl<M: Memory> Channel<M> {
         prefetch::<false>(self.memory.word(self.incoming.cell_at(self.consumer.cell())));
     }
 
-    /// Begins to take ownership of the cell that is filled next, for a frame of these lengths. The
-    /// peer is not polling it yet, so in an exchange that frame is published with no wait for its
-    /// lines.
+    /// Begins to fetch the cell after the one that is read next.
     #[inline(always)]
-    pub fn prefetch_outgoing(&mut self, (head, body): (usize, usize)) {
-        let Some(at) = self.vacant().map(|cell| self.outgoing.cell_at(cell)) else { return };
-        let used = FIELDS + head + if fits_cell(head, body) { body } else { 0 };
+    pub fn prefetch_following(&self) {
+        let cell = (self.consumer.cell() + 1) % CELLS as usize;
+        prefetch::<false>(self.memory.word(self.incoming.cell_at(cell)));
+    }
+
+    /// Begins to take ownership of the cache lines of the next cell, for a frame like the last one.
+    /// The peer is not polling them yet, so that frame can then be published without waiting.
+    #[inline(always)]
+    pub fn prefetch_outgoing(&mut self, len: FrameLen) {
+        let Some(cell) = self.vacant() else { return };
+        let at = self.outgoing.cell_at(cell);
+        let used = FIELDS + len.head + if len.fits_cell() { len.body } else { 0 };
         for line in (at..at + used).step_by(CACHE_LINE) {
             prefetch::<true>(self.memory.word(line));
         }
     }
 
-    /// Shows the next frame's head and body to `take`, and returns whether that took it; or `None`
-    /// if there is none yet.
+    /// Shows the next frame's head and body to `take`, and returns whether it took the frame.
+    /// Returns `None` if there is no frame yet.
     #[inline(always)]
     pub fn try_recv(
         &mut self,
         take: impl FnOnce(&[u8], &[u8]) -> Result<bool>,
     ) -> Result<Option<bool>> {
         let cell = self.consumer.cell();
-        let (memory, at) = (&*self.memory, self.incoming.cell_at(cell));
+        let memory = &*self.memory;
+        let at = self.incoming.cell_at(cell);
         if !self.consumer.is_filled(memory.word(at)) {
             return Ok(None);
         }
-        let [head, body, mut buffer] =
-            [HEAD_LEN_AT, BODY_LEN_AT, BUFFER_AT].map(|field| memory.word(at + field).get(Relaxed));
-        let (head, body) = (head as usize, body as usize);
-        if head > MAX_HEAD_BYTES || body > MAX_BODY {
+        let field = |offset| memory.word(at + offset).get(Relaxed);
+        let len = FrameLen { head: field(HEAD_LEN_AT) as usize, body: field(BODY_LEN_AT) as usize };
+        let mut buffer = field(BUFFER_AT);
+        if len.head > MAX_HEAD_BYTES || len.body > MAX_BODY {
             return Err(Error::backend("a peer wrote a malformed frame to shared memory"));
         }
-        let (head_at, body_at) = places(at, head, body, buffer);
-        // SAFETY: the cell is published, so it and its buffer are this rank's until the release
-        // below.
-        let frame = unsafe { (memory.bytes(head_at, head), memory.bytes(body_at, body)) };
-        if !take(frame.0, frame.1)? {
+        // SAFETY: the cell is published, so it is this rank's until it is released below.
+        let head = unsafe { memory.bytes(at + FIELDS, len.head) };
+        // SAFETY: so is its buffer.
+        let body = unsafe { memory.bytes(len.body_at(at, buffer), len.body) };
+        if !take(head, body)? {
             return Ok(Some(false));
         }
-        if !fits_cell(head, body)
-            && let Some(coldest) = self.vacant().and_then(|_| self.spare.pop_front())
+        // This rank keeps the buffer that is now in its cache, and hands back its coldest instead.
+        if !len.fits_cell()
+            && self.vacant().is_some()
+            && let Some(coldest) = self.spare.pop_front()
         {
-            self.spare.push_back(std::mem::replace(&mut buffer, coldest));
+            self.spare.push_back(buffer);
+            buffer = coldest;
         }
         // The release publishes it.
         self.memory.word(self.incoming.handed_back_at(cell)).set(buffer, Relaxed);
@@ -235,9 +268,10 @@ mod tests {
             let (side, sends) = ((random >> 31) as usize, (random >> 16) % 8 < 1 + step / 100 % 7);
             if sends {
                 let bytes = frame(side, sent[side]);
-                let went = ends[side].try_send((0, bytes.len()), |_, body| {
-                    body.copy_from_slice(&bytes);
-                });
+                let went =
+                    ends[side].try_send(FrameLen { head: 0, body: bytes.len() }, |_, body| {
+                        body.copy_from_slice(&bytes);
+                    });
                 assert_eq!(went, sent[side] - received[1 - side] < CELLS as usize);
                 sent[side] += usize::from(went);
             } else {

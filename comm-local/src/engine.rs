@@ -9,7 +9,7 @@ use comm_core::kernel::{Reducer, copy};
 use comm_core::wait::{ExitReason, Wait};
 use comm_core::{BackendKind, Error, Result};
 
-use crate::channel::{Channel, MAX_BODY, Traffic};
+use crate::channel::{Channel, FrameLen, MAX_BODY, Traffic};
 use crate::collectives::SlotCall;
 use crate::direct::{Access, Offer, PeerBuffers};
 use crate::header::header_len;
@@ -110,7 +110,9 @@ impl Engine {
     /// Sends the start of `bytes` to `peer` on the collectives' channel, and returns how many went.
     pub fn push_bytes(&mut self, peer: usize, bytes: &[u8]) -> Result<usize> {
         let len = bytes.len().min(MAX_BODY);
-        let sent = self.channel(peer)?.try_send((0, len), |_, body| copy(body, &bytes[..len]));
+        let sent = self
+            .channel(peer)?
+            .try_send(FrameLen { head: 0, body: len }, |_, body| copy(body, &bytes[..len]));
         Ok(if sent { len } else { 0 })
     }
 
@@ -139,6 +141,10 @@ impl Backend for Engine {
 
     fn size(&self) -> usize {
         self.region.geometry.size
+    }
+
+    fn machine(&self) -> usize {
+        0
     }
 
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {

@@ -1,101 +1,142 @@
-//! The frames of messages, each through its pair's channel. One whose body is lent has no head
-//! there: its body is the reference, and then the head.
+//! Carries the frames of messages, each through its pair's channel.
+//!
+//! A frame whose body is lent has an empty head in the channel. Its body there is the reference to
+//! the lent bytes, followed by the real head.
 
 use std::hint::black_box;
 use std::sync::Arc;
 use std::time::Duration;
 
-use comm_core::backend::{Limits, Link, Presence, Take};
+use comm_core::backend::{Limits, Link, Medium, Presence, Take};
 use comm_core::kernel::stream;
 use comm_core::wait::{ExitReason, MissingRank, Pace};
 use comm_core::{Error, Result};
 
-use crate::channel::{Channel, MAX_BODY, NARROW_BODY, Traffic};
+use crate::channel::{Channel, FrameLen, MAX_BODY, NARROW_BODY, Traffic};
 use crate::direct::{Lending, Reference};
 use crate::region::Region;
 
-/// Up to this length, waiting for a clear-to-send would cost more than a hundredth of the copy.
-const EAGER_BYTES: usize = 1 << 20;
+/// A message is never cut into shorter frames than this.
 const LEAST_FRAME: usize = 4 << 10;
 
-/// Long frames make a channel take 16 times the memory. So in a group of over `ALL_WIDE` ranks, a
-/// rank sends them only to the first peers that need them: enough for a stencil's neighbours, a
-/// ring and a pipeline.
+/// Long frames make a channel take 16 times the memory. In a group of up to this many ranks, every
+/// channel may have them.
 const ALL_WIDE: usize = 32;
+/// In a larger group, a rank sends long frames only to the first so many peers that need them. That
+/// is enough for a stencil's neighbours, a ring and a pipeline.
 const MOST_WIDE: usize = 8;
 
 pub(crate) struct ChannelLink {
     region: Arc<Region>,
-    /// By peer, with whether this rank is on that peer's list of senders.
-    channels: Vec<Option<(Channel, bool)>>,
+    /// By peer. A channel is opened when it is first used.
+    peers: Vec<Option<Peer>>,
     /// The ranks that have sent to this one. Only these are polled for a message from any rank.
     senders: Vec<usize>,
-    /// The position of the one that is polled first.
+    /// The position in `senders` of the one that is polled first.
     turn: usize,
     lending: Lending,
+    /// The peers that get long frames, in a large group.
     wide: Vec<usize>,
+}
+
+struct Peer {
+    channel: Channel,
+    /// Whether this rank has put itself on the peer's list of senders.
+    is_announced: bool,
+    /// Whether this rank has taken a frame from the peer since it last sent it one.
+    has_just_received: bool,
+}
+
+/// The entry of `peer`, which is made on first use.
+#[inline(always)]
+fn open<'a>(peers: &'a mut [Option<Peer>], region: &Region, peer: usize) -> Result<&'a mut Peer> {
+    match &mut peers[peer] {
+        Some(open) => Ok(open),
+        vacant => Ok(vacant.insert(Peer::new(region, peer)?)),
+    }
+}
+
+impl Peer {
+    #[cold]
+    fn new(region: &Region, peer: usize) -> Result<Self> {
+        let channel = region.open_channel(peer, Traffic::Messages)?;
+        Ok(Self { channel, is_announced: false, has_just_received: false })
+    }
+}
+
+/// Wakes `peer` if it is asleep for a message.
+#[inline(always)]
+fn ring(region: &Region, peer: usize) {
+    region.node.bell(region.local_ranks[peer]).ring();
+}
+
+/// Copies a head a word at a time. It has just been written that way, and a wider load would have
+/// to wait for those stores to land.
+#[inline(always)]
+fn copy_head(to: &mut [u8], from: &[u8]) {
+    let (to_words, to_rest) = to.as_chunks_mut::<8>();
+    let (from_words, from_rest) = from.as_chunks::<8>();
+    for (to, from) in to_words.iter_mut().zip(from_words) {
+        *to = black_box(u64::from_ne_bytes(*from)).to_ne_bytes();
+    }
+    for (to, from) in to_rest.iter_mut().zip(from_rest) {
+        *to = *from;
+    }
 }
 
 impl ChannelLink {
     pub fn new(region: Arc<Region>) -> Self {
-        let channels = (0..region.geometry.size).map(|_| None).collect();
-        let (senders, turn, lending) = Default::default();
-        Self { region, channels, senders, turn, lending, wide: Vec::with_capacity(MOST_WIDE) }
-    }
-
-    #[inline(always)]
-    fn channel(&mut self, peer: usize) -> Result<&mut (Channel, bool)> {
-        match &mut self.channels[peer] {
-            Some(channel) => Ok(channel),
-            none => open(&self.region, peer, none),
+        Self {
+            peers: (0..region.geometry.size).map(|_| None).collect(),
+            region,
+            senders: Vec::new(),
+            turn: 0,
+            lending: Lending::default(),
+            wide: Vec::with_capacity(MOST_WIDE),
         }
     }
 
-    #[inline(always)]
-    fn ring(&self, peer: usize) {
-        self.region.node.bell(self.region.local_ranks[peer]).ring();
-    }
-
+    /// Shows `take` the next frame from `peer`, and returns whether it took that. Returns `None` if
+    /// there is no frame.
     #[inline(always)]
     fn recv_from(&mut self, peer: usize, take: Take<'_>) -> Result<Option<bool>> {
-        let Self { region, channels, lending, .. } = self;
-        let (channel, _) = match &mut channels[peer] {
-            Some(channel) => channel,
-            none => open(region, peer, none)?,
-        };
-        let mut is_withdrawn = false;
+        let Self { region, peers, lending, .. } = self;
+        let mut is_loan_withdrawn = false;
+        let Peer { channel, has_just_received, .. } = open(peers, region, peer)?;
         let taken = channel.try_recv(|head, body| {
             if !head.is_empty() {
                 return take(peer, head, body);
             }
             let (reference, head) = body.split_at(body.len().min(size_of::<Reference>()));
             let taken = lending.read(region, peer, reference, |body| take(peer, head, body))?;
-            is_withdrawn = taken.is_none();
+            is_loan_withdrawn = taken.is_none();
             Ok(taken == Some(true))
         })?;
-        // Its sender is leaving, and has nothing more that can be read.
-        let taken = taken.filter(|_| !is_withdrawn);
+        if is_loan_withdrawn {
+            // The sender is leaving, and has nothing more that can be read.
+            return Ok(None);
+        }
         if taken == Some(true) {
-            self.ring(peer);
+            if std::mem::replace(has_just_received, true) {
+                // Frames are streaming in, so the next are probably there. They can travel to this
+                // core while the fence in `ring` waits.
+                channel.prefetch_incoming();
+                channel.prefetch_following();
+            }
+            // The sender may be asleep until there is room.
+            ring(region, peer);
         }
         Ok(taken)
     }
 }
 
-#[cold]
-fn open<'a>(
-    region: &Region,
-    peer: usize,
-    slot: &'a mut Option<(Channel, bool)>,
-) -> Result<&'a mut (Channel, bool)> {
-    Ok(slot.insert((region.open_channel(peer, Traffic::Messages)?, false)))
-}
-
 impl Link for ChannelLink {
     fn limits(&self, peer: usize) -> Limits {
-        let is_wide = self.channels.len() <= ALL_WIDE || self.wide.contains(&peer);
+        let is_wide = self.peers.len() <= ALL_WIDE || self.wide.contains(&peer);
         let frame = if is_wide { MAX_BODY } else { NARROW_BODY };
-        Limits { eager: EAGER_BYTES, frame, least_frame: LEAST_FRAME.min(frame), segment: 0 }
+        let medium =
+            if self.region.node.is_thread() { Medium::Threads } else { Medium::SharedMemory };
+        Limits { medium, frame, least_frame: LEAST_FRAME.min(frame), segment: 0 }
     }
 
     fn widen(&mut self, peer: usize) {
@@ -111,57 +152,55 @@ impl Link for ChannelLink {
         body: &[u8],
         is_streamed: bool,
     ) -> Result<bool> {
-        let (channel, is_announced) = self.channel(peer)?;
-        let is_sent = channel.try_send((head.len(), body.len()), |head_room, body_room| {
-            // The head goes last, since the receiver is polling its line.
+        let Peer { channel, is_announced, has_just_received } =
+            open(&mut self.peers, &self.region, peer)?;
+        let len = FrameLen { head: head.len(), body: body.len() };
+        let is_sent = channel.try_send(len, |head_room, body_room| {
             stream(body_room, body, is_streamed);
-            // By words, as it was just written: a wider load would wait for those stores to land.
-            let ((to, rest), (from, last)) =
-                (head_room.as_chunks_mut::<8>(), head.as_chunks::<8>());
-            to.iter_mut()
-                .zip(from)
-                .for_each(|(to, from)| *to = black_box(u64::from_ne_bytes(*from)).to_ne_bytes());
-            rest.iter_mut().zip(last).for_each(|(to, from)| *to = *from);
+            // The head goes last, since the receiver is polling its cache line.
+            copy_head(head_room, head);
         });
-        if !std::mem::replace(is_announced, true) {
+        if !*is_announced {
+            *is_announced = true;
             self.region.announce_to(peer);
         }
         if is_sent {
-            // In an exchange the peer's frame may be there already, and can travel while the ring's
-            // fence waits.
-            self.channel(peer)?.0.prefetch_incoming();
-            self.ring(peer);
-            self.channel(peer)?.0.prefetch_outgoing((head.len(), body.len()));
+            *has_just_received = false;
+            // In an exchange the peer's frame may be there already. It can travel to this core
+            // while the fence in `ring` waits.
+            channel.prefetch_incoming();
+            ring(&self.region, peer);
+            channel.prefetch_outgoing(len);
         }
         Ok(is_sent)
     }
 
-    /// A thread's messages stay eager where they can be, since any of its buffers would do.
     fn can_lend(&self, _peer: usize, bytes: &[u8]) -> bool {
-        (!self.region.node.is_thread() || bytes.len() > EAGER_BYTES)
-            && Lending::refer(&self.region, bytes).is_some()
+        Lending::refer(&self.region, bytes).is_some()
     }
 
     #[allow(unsafe_code)]
     unsafe fn try_lend(&mut self, peer: usize, head: &[u8], body: &[u8]) -> Result<bool> {
-        let reference = Lending::refer(&self.region, body);
-        let reference =
-            reference.ok_or_else(|| Error::backend("a message has left shared memory"))?;
+        let Some(reference) = Lending::refer(&self.region, body) else {
+            return Err(Error::backend("a message has left shared memory"));
+        };
         self.lending.note_loan();
-        let (reference, channel) = (reference.as_flattened(), &mut self.channel(peer)?.0);
-        let is_sent = channel.try_send((0, reference.len() + head.len()), |_, room| {
+        let reference = reference.as_flattened();
+        let channel = &mut open(&mut self.peers, &self.region, peer)?.channel;
+        let len = FrameLen { head: 0, body: reference.len() + head.len() };
+        let is_sent = channel.try_send(len, |_, room| {
             room[..reference.len()].copy_from_slice(reference);
             room[reference.len()..].copy_from_slice(head);
         });
         if is_sent {
             channel.mark();
-            self.ring(peer);
+            ring(&self.region, peer);
         }
         Ok(is_sent)
     }
 
-    fn test(&mut self, peer: usize, _is_send: bool) -> Result<bool> {
-        Ok(self.channel(peer)?.0.is_caught_up())
+    fn has_sent(&mut self, peer: usize) -> Result<bool> {
+        Ok(open(&mut self.peers, &self.region, peer)?.channel.is_caught_up())
     }
 
     fn release(&mut self, _error: &Error) {
@@ -175,9 +214,10 @@ impl Link for ChannelLink {
         while let Some(sender) = self.region.sender(self.senders.len()) {
             self.senders.push(sender);
         }
-        for at in (self.turn..self.senders.len()).chain(0..self.turn) {
-            if let Some(is_taken) = self.recv_from(self.senders[at], take)? {
-                self.turn = at + usize::from(is_taken);
+        for position in (self.turn..self.senders.len()).chain(0..self.turn) {
+            if let Some(is_taken) = self.recv_from(self.senders[position], take)? {
+                // A frame that was left must be the next that is shown.
+                self.turn = position + usize::from(is_taken);
                 return Ok(true);
             }
         }

@@ -17,7 +17,7 @@ use loom::sync::atomic::{AtomicU32, AtomicU64};
 use loom::sync::{Condvar, Mutex};
 
 use crate::Node;
-use crate::channel::Channel;
+use crate::channel::{Channel, FrameLen};
 use crate::direct::Access;
 use crate::mapping::Memory;
 use crate::protocol::{MessageBell, Round, Word};
@@ -291,7 +291,7 @@ fn a_channel_that_fills_up_loses_nothing() {
                 Ok(true)
             };
             sleep_until(&own, || match region.rank {
-                0 => channel.try_send((8, LONGEST), fill),
+                0 => channel.try_send(FrameLen { head: 8, body: LONGEST }, fill),
                 _ => channel.try_recv(take).unwrap().is_some(),
             });
             other.ring();

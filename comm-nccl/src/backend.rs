@@ -170,6 +170,10 @@ impl Backend for NcclBackend {
         self.position.size
     }
 
+    fn machine(&self) -> usize {
+        self.host.machine()
+    }
+
     fn device(&self) -> Device {
         self.comm.gpu.device()
     }

@@ -1,11 +1,12 @@
-//! Three programs of the kind that is written with MPI. Each checks its own result, on any number of ranks.
+//! Four programs of the kind that is written with MPI. Each checks its own result, on any number of ranks.
 //!
 //! ```text
-//! commctl run -n 3 -- hpc conjugate-gradients sample-sort task-farm
+//! commctl run -n 3 -- hpc conjugate-gradients sample-sort sparse-exchange task-farm
 //! ```
 
 mod conjugate_gradients;
 mod sample_sort;
+mod sparse_exchange;
 mod stencil;
 mod task_farm;
 
@@ -13,9 +14,10 @@ use comm_api::prelude::*;
 
 type Example = fn(&AnyCommunicator) -> comm_api::Result<()>;
 
-const EXAMPLES: [(&str, Example); 3] = [
+const EXAMPLES: [(&str, Example); 4] = [
     ("conjugate-gradients", conjugate_gradients::run),
     ("sample-sort", sample_sort::run),
+    ("sparse-exchange", sparse_exchange::run),
     ("task-farm", task_farm::run),
 ];
 

@@ -8,6 +8,9 @@ use crate::{
     AnyCommunicator, BufferMut, Communicator, Error, ErrorKind, Metrics, ReduceOp, Result,
 };
 
+const MOST_BALANCED_AXES: usize = 64;
+const MOST_BALANCED_RANKS: u64 = 1 << 32;
+
 /// The ranks of a communicator as a grid, with a communicator along each [`Axis`].
 ///
 /// ```
@@ -39,8 +42,8 @@ pub struct Axis {
 
 impl Mesh {
     /// Lays `world` out in row-major order: consecutive ranks are neighbours along the last of
-    /// `axes`, so that is the place for the busiest. Every rank must call it with the same axes, whose
-    /// sizes must multiply to `world.size()`.
+    /// `axes`, so that is the place for the busiest. Every rank must call it with the same axes,
+    /// whose sizes must multiply to `world.size()`.
     ///
     /// ```
     /// # use comm_api::{parallel::Mesh, prelude::*};
@@ -61,19 +64,106 @@ impl Mesh {
             .map_err(|error| refuse(&world, "Mesh::new", error))?;
 
         let mut stride = world.size();
-        let axes = axes.iter().map(|&(name, size)| {
+        let mut lines = Vec::new();
+        for &(name, size) in axes {
             stride /= size;
             let index = world.rank() / stride % size;
-            let comm = world.split(Some(world.rank() - index * stride), index)?;
-            let comm =
-                comm.ok_or_else(|| Error::new(ErrorKind::Backend, "the backend made no group"))?;
-            Ok(Axis { name: name.to_owned(), comm })
-        });
-        Ok(Self { axes: axes.collect::<Result<_>>()? })
+            let first_in_line = world.rank() - index * stride;
+            let Some(comm) = world.split(Some(first_in_line), index)? else {
+                return Err(Error::new(ErrorKind::Backend, "the backend made no group"));
+            };
+            lines.push(Axis { name: name.to_owned(), comm });
+        }
+        Ok(Self { axes: lines })
     }
 
-    /// The axes `"dp"`, `"pp"` and `"tp"`, in Megatron's rank order: the tensor index varies fastest,
-    /// then the data index, then the pipeline stage.
+    /// Sizes for this many `axes` that multiply to `ranks`, and are as even as they can be. The
+    /// largest comes first, and is the least that is possible. It fails if no such sizes exist, or
+    /// for over 64 axes or 2^32 ranks.
+    ///
+    /// ```
+    /// # use comm_api::parallel::Mesh;
+    /// assert_eq!(Mesh::balanced_sizes(72, 2)?, [9, 8]);
+    /// assert_eq!(Mesh::balanced_sizes(14, 3)?, [7, 2, 1]);
+    /// # comm_api::Result::Ok(())
+    /// ```
+    #[doc(alias = "MPI_Dims_create")]
+    pub fn balanced_sizes(ranks: usize, axes: usize) -> Result<Vec<usize>> {
+        if axes > MOST_BALANCED_AXES || ranks as u64 > MOST_BALANCED_RANKS {
+            return Err(invalid(format!(
+                "{ranks} ranks on {axes} axes are over the limit of {MOST_BALANCED_RANKS} ranks on \
+                 {MOST_BALANCED_AXES} axes"
+            )));
+        }
+        most_even_factors(ranks, axes, &divisors(ranks))
+            .ok_or_else(|| invalid(format!("no mesh of {axes} axes has {ranks} ranks")))
+    }
+
+    /// The rank at these `coordinates`, which are an index for each axis in the order given to
+    /// [`new`](Self::new). It is a rank of the communicator that the mesh was made from.
+    ///
+    /// ```
+    /// # use comm_api::{parallel::Mesh, prelude::*};
+    /// comm_api::launch(6, |world| {
+    ///     let mesh = Mesh::new(&world, &[("row", 2), ("column", 3)])?;
+    ///     assert_eq!(mesh.rank_at(&[1, 2])?, 5);
+    ///     assert!(mesh.rank_at(&[2, 0]).is_err());
+    ///     comm_api::Result::Ok(())
+    /// })?;
+    /// # comm_api::Result::Ok(())
+    /// ```
+    #[doc(alias = "MPI_Cart_rank")]
+    pub fn rank_at(&self, coordinates: &[usize]) -> Result<usize> {
+        if coordinates.len() != self.axes.len() {
+            let axes = self.axes.len();
+            return Err(invalid(format!(
+                "the mesh has {axes} axes, but the coordinates are {coordinates:?}"
+            )));
+        }
+        let mut rank = 0;
+        for (axis, &index) in self.axes.iter().zip(coordinates) {
+            let size = axis.size();
+            if index >= size {
+                let name = &axis.name;
+                return Err(invalid(format!(
+                    "index {index} is out of range: the axis {name:?} has size {size}"
+                )));
+            }
+            rank = rank * size + index;
+        }
+        Ok(rank)
+    }
+
+    /// The index of `rank` along each axis. This is the inverse of [`rank_at`](Self::rank_at).
+    ///
+    /// ```
+    /// # use comm_api::{parallel::Mesh, prelude::*};
+    /// comm_api::launch(6, |world| {
+    ///     let mesh = Mesh::new(&world, &[("row", 2), ("column", 3)])?;
+    ///     assert_eq!(mesh.coordinates_of(4)?, [1, 1]);
+    ///     comm_api::Result::Ok(())
+    /// })?;
+    /// # comm_api::Result::Ok(())
+    /// ```
+    #[doc(alias = "MPI_Cart_coords")]
+    pub fn coordinates_of(&self, rank: usize) -> Result<Vec<usize>> {
+        let ranks: usize = self.axes.iter().map(Axis::size).product();
+        if rank >= ranks {
+            return Err(invalid(format!(
+                "rank {rank} is out of range: the mesh has {ranks} ranks"
+            )));
+        }
+        let mut stride = ranks;
+        let mut coordinates = Vec::new();
+        for axis in &self.axes {
+            stride /= axis.size();
+            coordinates.push(rank / stride % axis.size());
+        }
+        Ok(coordinates)
+    }
+
+    /// The axes `"dp"`, `"pp"` and `"tp"`, in Megatron's rank order: the tensor index varies
+    /// fastest, then the data index, then the pipeline stage.
     pub fn megatron(world: &impl Communicator, dp: usize, pp: usize, tp: usize) -> Result<Self> {
         Self::new(world, &[("pp", pp), ("dp", dp), ("tp", tp)])
     }
@@ -86,9 +176,10 @@ impl Mesh {
         })
     }
 
-    /// Reduces `data` over the ranks that differ only along the axes called `along`, as for a loss or a
-    /// count of tokens. It is one all-reduce for each axis, so an `Avg` rounds once for each. Those ranks must
-    /// name the same axes: one that leaves an axis out keeps the ranks along it waiting.
+    /// Reduces `data` over the ranks that differ only along the axes called `along`, as for a loss
+    /// or a count of tokens. It is one all-reduce for each axis, so an `Avg` rounds once for each.
+    /// Those ranks must name the same axes: one that leaves an axis out keeps the ranks along it
+    /// waiting.
     ///
     /// ```
     /// # use comm_api::{parallel::Mesh, prelude::*};
@@ -105,17 +196,15 @@ impl Mesh {
         op: ReduceOp,
         along: &[&str],
     ) -> Result<()> {
-        let chosen = self.axes.iter().filter(|axis| along.contains(&&*axis.name));
-        let unknown = along.iter().find_map(|name| self.axis(name).err());
-        // A rank that has failed along one axis refuses the later ones, whose ranks would wait for it.
-        let step = |failed: Option<Error>, axis: &Axis| match failed {
-            None => axis.comm.all_reduce(data, op).err(),
-            Some(error) => {
-                _ = refuse(&axis.comm, "Mesh::all_reduce", error.clone());
-                Some(error)
+        let mut failure = along.iter().find_map(|name| self.axis(name).err());
+        for axis in self.axes.iter().filter(|axis| along.contains(&&*axis.name)) {
+            match &failure {
+                None => failure = axis.comm.all_reduce(data, op).err(),
+                // The ranks along the later axes would otherwise wait for this one.
+                Some(error) => _ = refuse(&axis.comm, "Mesh::all_reduce", error.clone()),
             }
-        };
-        chosen.fold(unknown, step).map_or(Ok(()), Err)
+        }
+        failure.map_or(Ok(()), Err)
     }
 
     /// This rank's [`metrics`](Communicator::metrics), summed over all the axes' communicators.
@@ -135,8 +224,11 @@ impl Mesh {
     /// # comm_api::Result::Ok(())
     /// ```
     pub fn seed(&self, base: u64, distinct_along: &[&str]) -> Result<u64> {
-        distinct_along.iter().try_for_each(|name| self.axis(name).map(drop))?;
-        let (mut stream, mut place) = (mix(base, 0), 0);
+        for name in distinct_along {
+            self.axis(name)?;
+        }
+        let mut stream = mix(base, 0);
+        let mut place = 0;
         for axis in self.axes.iter().filter(|axis| distinct_along.contains(&&*axis.name)) {
             stream = axis.name.bytes().map(u64::from).fold(mix(stream, 0), mix);
             place = place * axis.size() + axis.index();
@@ -146,7 +238,38 @@ impl Mesh {
     }
 }
 
-/// Adds a word to a seed, with SplitMix64's finaliser. Runs depend on its bits, so they must not change.
+/// The divisors of `number`, from the least. 0 has none.
+fn divisors(number: usize) -> Vec<usize> {
+    let mut divisors = Vec::new();
+    for small in (1..=number.isqrt()).filter(|&small| number.is_multiple_of(small)) {
+        divisors.extend([small, number / small]);
+    }
+    divisors.sort_unstable();
+    divisors.dedup();
+    divisors
+}
+
+/// `count` of the ascending `candidates` that multiply to `product`, from the largest. The first is
+/// the least that it can be, then the second, and so on.
+fn most_even_factors(product: usize, count: usize, candidates: &[usize]) -> Option<Vec<usize>> {
+    if count == 0 {
+        return (product == 1).then(Vec::new);
+    }
+    for (position, &largest) in candidates.iter().enumerate() {
+        let can_reach_product = largest.saturating_pow(count as u32) >= product;
+        if can_reach_product
+            && product.is_multiple_of(largest)
+            && let Some(rest) =
+                most_even_factors(product / largest, count - 1, &candidates[..=position])
+        {
+            return Some([vec![largest], rest].concat());
+        }
+    }
+    None
+}
+
+/// Adds a word to a seed, with SplitMix64's finaliser. Runs depend on its bits, so they must not
+/// change.
 fn mix(seed: u64, word: u64) -> u64 {
     let x = (seed ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
     let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -169,7 +292,8 @@ fn check_axes(axes: &[(&str, usize)], text: &str, ranks: usize) -> Result<()> {
 }
 
 impl Axis {
-    /// The communicator of the ranks along this axis, in which a rank is its [`index`](Self::index).
+    /// The communicator of the ranks along this axis, in which a rank is its
+    /// [`index`](Self::index).
     pub fn comm(&self) -> &AnyCommunicator {
         &self.comm
     }
@@ -204,8 +328,8 @@ impl Axis {
         Some(self.index() + 1).filter(|&next| next < self.size())
     }
 
-    /// The rank of [`comm`](Self::comm) that is `offset` places on, where the axis wraps around: for
-    /// ring attention, interleaved pipelines and periodic grids.
+    /// The rank of [`comm`](Self::comm) that is `offset` places on, where the axis wraps around:
+    /// for ring attention, interleaved pipelines and periodic grids.
     ///
     /// ```
     /// # use comm_api::{parallel::Mesh, prelude::*};

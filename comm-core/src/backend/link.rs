@@ -1,4 +1,5 @@
-//! What a backend gives the core for messages. The core matches them, and a backend only carries frames.
+//! What a backend gives the core for messages. The core matches them, and a backend only carries
+//! frames.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +8,8 @@ use crate::base::{Device, Error, Result};
 use crate::gpu::{DeviceStream, Span, WorkLog};
 use crate::wait::{ExitReason, MissingRank, Pace, Wait};
 
-/// One rank's means to message a group. It is used at the same time as the backend, by other threads.
+/// What carries one rank's messages in a group. Other threads use it while the backend is in a
+/// collective.
 pub struct Transport {
     /// Carries the frames.
     pub link: Box<dyn Link>,
@@ -17,34 +19,50 @@ pub struct Transport {
     pub device: Option<Arc<dyn DeviceLink>>,
 }
 
+/// What lies between a rank and a peer. It decides which messages are eager.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Medium {
+    /// The peer is a thread of this process, and can read any buffer.
+    Threads,
+    /// The peer is another process on this machine.
+    SharedMemory,
+    /// The peer is on another machine.
+    Network,
+}
+
 /// How a link carries one peer's messages.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// The longest message to send before its receive is known.
-    pub eager: usize,
+    /// What the frames travel through.
+    pub medium: Medium,
     /// The longest body of a frame, which is at least 1.
     pub frame: usize,
-    /// A longer message is cut into several frames, so that the receiver starts before the sender is done.
+    /// The shortest frame worth cutting a message into. A message in several frames lets the
+    /// receiver start before the sender is done.
     pub least_frame: usize,
-    /// The longest [segment](Link::start_send), or 0 if data that has been asked for goes in frames too.
+    /// The longest [segment](Link::start_send), or 0 if the link has none and all data goes in
+    /// frames.
     pub segment: usize,
 }
 
-/// Is shown a frame's sender, head and body, and says whether it has taken it. If not, the frame stays first.
+/// A reader of frames. It is shown a frame's sender, head and body, and returns true if it has
+/// taken the frame. Otherwise the frame stays first on the link.
 pub type Take<'a> = &'a mut dyn FnMut(usize, &[u8], &[u8]) -> Result<bool>;
 
 /// Carries frames to and from the other ranks, in order for each pair, and never mixed with a
 /// collective's traffic. No method waits, and any error is final.
 pub trait Link: Send {
-    /// Only [`widen`](Self::widen) changes them. `peer` has the same for this rank, but for those of frames.
+    /// The limits for `peer`. Only [`widen`](Self::widen) changes them, and only those of frames.
+    /// The others are the same in both directions.
     fn limits(&self, peer: usize) -> Limits;
 
-    /// Says, once, that `peer` is being sent a message of several frames. A link may then allow longer ones.
+    /// The core calls this once for a peer, when a message first needs several frames. The link may
+    /// then allow longer ones.
     fn widen(&mut self, _peer: usize) {}
 
-    /// Sends a frame, or returns false if there is no room yet. `head` is not empty, and has at most
-    /// [`MAX_HEAD_BYTES`](crate::base::limits::MAX_HEAD_BYTES). The body `is_streamed` if it is part of
-    /// so much that it may bypass the cache.
+    /// Sends a frame, or returns false if there is no room yet. `head` is not empty, and has at
+    /// most [`MAX_HEAD_BYTES`](crate::base::limits::MAX_HEAD_BYTES). If `is_streamed`, the body is
+    /// part of a long message that goes one way, and the copy may bypass the cache.
     fn try_send(
         &mut self,
         peer: usize,
@@ -58,16 +76,16 @@ pub trait Link: Send {
         Ok(true)
     }
 
-    /// Shows `take` the next frame from `peer` or, with `None`, from any rank in turn. Returns whether there
-    /// was one. A link may show another rank's frame when that has come first.
+    /// Shows `take` the next frame from `peer` or, with `None`, from any rank in turn. Returns
+    /// whether there was one. A link may show another rank's frame when that has come first.
     fn try_recv(&mut self, peer: Option<usize>, take: Take<'_>) -> Result<bool>;
 
-    /// Begins to send a segment with no copy. A peer has one at a time each way. A message that moves in
-    /// segments has been announced by a frame with no body.
+    /// Begins to send a segment with no copy. A peer has one at a time each way. A message that
+    /// moves in segments has been announced by a frame with no body.
     ///
     /// # Safety
     ///
-    /// `bytes` stay in place and unchanged until [`test`](Self::test) has returned true, or
+    /// `bytes` stay in place and unchanged until [`has_sent`](Self::has_sent) has returned true, or
     /// [`release`](Self::release) has returned.
     unsafe fn start_send(&mut self, _peer: usize, _bytes: &[u8]) -> Result<()> {
         Err(Error::backend("this link has no segments"))
@@ -77,18 +95,20 @@ pub trait Link: Send {
     ///
     /// # Safety
     ///
-    /// `room` stays in place and untouched, for as long as in [`start_send`](Self::start_send).
+    /// `room` stays in place and untouched until [`has_received`](Self::has_received) has returned
+    /// true, or [`release`](Self::release) has returned.
     unsafe fn start_recv(&mut self, _peer: usize, _room: &mut [u8]) -> Result<()> {
         Err(Error::backend("this link has no segments"))
     }
 
-    /// Whether `peer` can read a long message where it is, and should.
+    /// Whether `peer` can read these bytes where they are.
     fn can_lend(&self, _peer: usize, _bytes: &[u8]) -> bool {
         false
     }
 
-    /// As `try_send`, for a body of any length that is part of what it [can lend](Self::can_lend). If the
-    /// sender fails, the receiver may be shown bytes that have changed since.
+    /// As `try_send`, but the receiver reads `body` where it is. The body may have any length, and
+    /// must be part of bytes that the link [can lend](Self::can_lend). If the sender fails, the
+    /// receiver may be shown bytes that have changed since.
     ///
     /// # Safety
     ///
@@ -97,22 +117,29 @@ pub trait Link: Send {
         Err(Error::backend("this link cannot lend"))
     }
 
-    /// Whether the segment or the loans to `peer` have ended, or else the segment from it.
-    fn test(&mut self, _peer: usize, _is_send: bool) -> Result<bool> {
+    /// Whether the link has finished with the segment or the loans that it was given for `peer`.
+    fn has_sent(&mut self, _peer: usize) -> Result<bool> {
         Ok(true)
     }
 
-    /// Lets go of all segments and loans after `error`. If it cannot, it ends the job.
+    /// Whether the segment from `peer` has arrived.
+    fn has_received(&mut self, _peer: usize) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Stops using the memory of all segments and loans, because of `error`. A link that cannot do
+    /// that must end the job.
     fn release(&mut self, _error: &Error) {}
 }
 
 /// What any thread may ask about the peers, and how it sleeps until they send something.
 pub trait Presence: Send + Sync {
-    /// Why `peer` has left, if that is known already. It is asked every 20 to 70 ms while a rank sends.
+    /// Why `peer` has left, if that is known already. The core asks every 15 to 70 ms while it
+    /// sends.
     fn departure(&self, peer: usize) -> Option<ExitReason>;
 
-    /// As `departure`, once every frame that `peer` has sent can be read without waiting. It is asked
-    /// before each sleep, of a wait that has lasted for `stalled`.
+    /// As `departure`, but it answers only once every frame that `peer` has sent can be read
+    /// without waiting. A wait asks before each sleep, when it has made no progress for `stalled`.
     fn lost(&self, peer: usize, _stalled: Duration) -> Option<ExitReason> {
         self.departure(peer)
     }
@@ -123,29 +150,30 @@ pub trait Presence: Send + Sync {
     /// How eagerly to poll the link before sleeping.
     fn pace(&self) -> Pace;
 
-    /// Whether each frame, and new room for one, ends a sleep. If not, a sleeper must poll.
+    /// Whether a sleeper is woken when a frame arrives, or when there is room to send one. If not,
+    /// a sleeper must poll.
     fn wakes(&self) -> bool;
 
-    /// Sleeps for at most `limit`, unless `look` finds something. Any number of threads may, and all of a
-    /// rank's groups have one doorbell.
+    /// Gets ready to be woken, calls `look`, and sleeps for at most `limit` unless that returns
+    /// true. Any number of threads may sleep at once. All of a rank's groups share one doorbell.
     fn sleep_unless(&self, limit: Duration, look: &mut dyn FnMut() -> bool);
 
-    /// Ends the sleep of this rank's threads. One that has yet to `look` sees the caller's stores.
+    /// Wakes this rank's sleepers. A thread that has yet to `look` will see the caller's stores.
     fn ring(&self);
 }
 
 /// Orders a launch among all those of the job. They compare as numbers.
 pub type Timestamp = [u64; 3];
 
-/// Queues a send of the span, or else a receive into it, on the stream. With an empty span it only fails if
-/// earlier work has.
+/// Queues a transfer on the stream: a send of the span if the flag is true, and otherwise a receive
+/// into it. With an empty span it queues nothing, and only reports a failure of earlier work.
 pub type Enqueue<'a> = &'a dyn Fn(bool, Span<'_>, &DeviceStream, &Wait<'_>) -> Result<()>;
 
 /// Queues one end of a message. It may wait for the other end.
 pub type Launch = Box<dyn FnOnce(Enqueue<'_>) + Send>;
 
-/// Moves matched messages from GPU to GPU. Such work blocks its stream, so the two ends agree on a place
-/// for it: each proposes a timestamp, and the later one holds.
+/// Moves matched messages from GPU to GPU. Such work blocks its stream, so the two ends agree on a
+/// place for it: each proposes a timestamp, and the later one holds.
 pub trait DeviceLink: Send + Sync {
     /// The GPU that it can reach.
     fn device(&self) -> Device;
@@ -153,13 +181,16 @@ pub trait DeviceLink: Send + Sync {
     /// The log of what it queues.
     fn work_log(&self) -> Arc<WorkLog>;
 
-    /// Whether collectives have their places in that order too, which `Config::check` may turn off.
+    /// Whether collectives get their places in the same order as messages. With `Config::check`
+    /// off, they may not.
     fn orders_collectives(&self) -> bool;
 
-    /// Whether long messages in other memory should come this way too, through scratch memory.
+    /// Whether a long message whose buffer is not on this GPU should use this link too, by way of
+    /// scratch memory.
     fn carries_host_memory(&self) -> bool;
 
-    /// Proposes a place for a message to or from `peer`. It holds up later work until it is used or dropped.
+    /// Proposes a place for a message to or from `peer`. Later work waits until that place has been
+    /// committed or dropped.
     fn propose(&self, peer: usize) -> Box<dyn Place>;
 }
 

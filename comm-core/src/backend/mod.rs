@@ -19,7 +19,7 @@ pub use device_call::{DeviceCall, DeviceSupport};
 pub use fingerprint::{Fingerprint, Mark};
 pub(crate) use gathered::Gathered;
 pub use link::{
-    DeviceLink, Enqueue, Launch, Limits, Link, Place, Presence, Take, Timestamp, Transport,
+    DeviceLink, Enqueue, Launch, Limits, Link, Medium, Place, Presence, Take, Timestamp, Transport,
 };
 pub(crate) use operands::Operands;
 pub use scratch::Scratch;
@@ -68,6 +68,9 @@ pub trait Backend: Send {
 
     /// The number of ranks in the group.
     fn size(&self) -> usize;
+
+    /// A number that the ranks of this group share if and only if they are on one machine.
+    fn machine(&self) -> usize;
 
     /// Where the backend works.
     fn device(&self) -> Device {

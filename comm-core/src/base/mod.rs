@@ -22,6 +22,7 @@ pub use element_type::{ElementType, Plain};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use hash::hash_words;
 pub use hash::{hash_bytes, mix, nonce};
+pub(crate) use ranks::check_rank;
 pub use ranks::{RankList, contrast, group_ranks};
 pub use reduce_op::ReduceOp;
 pub use settings::{Settings, env_switch, env_var};

@@ -3,6 +3,19 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
+use super::error::{Error, Result};
+
+/// Fails unless `rank` is one of `size` ranks. `role` is the name of the argument, such as `root`.
+#[inline]
+pub(crate) fn check_rank(role: &str, rank: usize, size: usize) -> Result<()> {
+    if rank < size { Ok(()) } else { Err(out_of_range(role, rank, size)) }
+}
+
+#[cold]
+fn out_of_range(role: &str, rank: usize, size: usize) -> Error {
+    Error::invalid(format!("{role} {rank} is out of range: the ranks are 0 to {}", size - 1))
+}
+
 /// Shows ascending ranks as `rank 3` or `ranks 0-2, 5`.
 #[derive(Clone, Copy, Debug)]
 pub struct RankList<'a>(pub &'a [usize]);

@@ -33,6 +33,10 @@ impl<T> SpinLock<T> {
         self.0.try_lock()
     }
 
+    pub fn get_mut(&mut self) -> &mut T {
+        self.0.get_mut()
+    }
+
     pub fn is_locked(&self) -> bool {
         self.0.is_locked()
     }

@@ -1,6 +1,6 @@
 //! Tensors in the memory that a communicator moves fastest.
 
-use super::Handle;
+use super::handle::Handle;
 use crate::base::{DType, Device, ElementType, Result};
 use crate::buffer::{Placement, Tensor, element_count};
 
@@ -9,15 +9,21 @@ const LEAST_SHARED_BYTES: usize = 256;
 
 impl Handle {
     pub(super) fn alloc(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        let (shared, dtype) = (self.shared.get()?, ElementType::named(dtype)?);
+        let shared = self.shared.get()?;
+        let dtype = ElementType::named(dtype)?;
         let Device::Cuda(ordinal) = shared.device else {
+            // Tests lower the chunk limit, and then share even the shortest tensors.
             let least = LEAST_SHARED_BYTES.min(shared.settings.chunk_limit / shared.size()).max(1);
-            let allocate = |len| shared.allocator.as_ref().filter(|_| len >= least)?(len);
-            return Tensor::zeroed_in(dtype, shape, allocate);
+            return Tensor::zeroed_in(dtype, shape, |len| match &shared.allocator {
+                Some(allocate) if len >= least => allocate(len),
+                _ => None,
+            });
         };
         element_count(dtype, shape)?;
         let tensor = Placement::Ordinal(ordinal).allocate(dtype, shape)?;
-        tensor.device_memory().map_or(Ok(()), |memory| memory.gpu().clear(memory.span()))?;
+        if let Some(memory) = tensor.device_memory() {
+            memory.gpu().clear(memory.span())?;
+        }
         Ok(tensor)
     }
 }

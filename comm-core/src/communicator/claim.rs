@@ -4,120 +4,129 @@
 //! |---|---|
 //! | a receive | it gives its message back, so that the next receive takes it |
 //! | a send or a collective | it goes on; a failure that stays unseen fails the job |
-//! | an exchange | its receives do the first, and its sends the second |
+//! | an exchange | its receives give their messages back, and its sends go on |
 //! | any call in a scope | it goes on, and the scope waits for it |
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
 
-use super::task::{Ending, Task};
-use crate::base::{ErrorKind, Result};
-use crate::buffer::Input;
-use crate::message::{Endpoint, Receipt};
+use super::collective_task::CollectiveTask;
+use crate::base::Result;
+use crate::message::MessageTask;
 use crate::process::{ProcessArc, warn};
-use crate::state::Shared;
+use crate::unseen::Ended;
 use crate::wait::WaitContext;
 
-/// Lends the buffer, out of a call's result, that the receive at some position has filled.
-pub(super) type Reread<B> = for<'a> fn(&'a B, usize) -> Result<Input<'a>>;
-
 pub(super) struct Claim<B> {
-    pub task: ProcessArc<Task<B>>,
-    /// False if a drop is to do nothing: the result has been taken, a scope will take it, or the call is detached.
+    pub task: OwnedTask<B>,
+    /// False if a drop is to do nothing. Then the result has been taken, a scope will take it, or
+    /// the call is detached.
     pub is_open: bool,
     /// Whether the `Work` has been polled as a future.
     pub was_polled: bool,
 }
 
-impl<B> Drop for Claim<B> {
-    fn drop(&mut self) {
-        if !self.is_open {
-            return;
-        }
-        let Ok(task) = self.task.get() else { return };
-        if task.gives_back() {
-            task.disown();
-        } else if self.was_polled && task.is_collective() {
-            task.warn_of_lost_result();
+pub(super) enum OwnedTask<B> {
+    Collective(ProcessArc<CollectiveTask<B>>),
+    Message(ProcessArc<MessageTask<B>>),
+}
+
+/// A started call of either kind, in the process that started it.
+pub(super) enum Task<'a, B> {
+    Collective(&'a CollectiveTask<B>),
+    Message(&'a MessageTask<B>),
+}
+
+impl<B> Claim<B> {
+    /// Fails in a forked child.
+    #[inline]
+    pub fn task(&self) -> Result<Task<'_, B>> {
+        match &self.task {
+            OwnedTask::Collective(task) => task.get().map(Task::Collective),
+            OwnedTask::Message(task) => task.get().map(Task::Message),
         }
     }
 }
 
-impl<B> Task<B> {
-    /// Gives back the messages that the call has matched, and withdraws its other receives.
-    pub(super) fn disown(&self) {
-        // The executor has lost interest, and may be holding its own locks.
-        drop(self.take_waker());
-        if let (Some(id), Some(shared)) = (self.message_id(), self.communicator()) {
-            let is_with_endpoint = self.change_lines(&shared, |endpoint| endpoint.disown(id));
-            if is_with_endpoint == Some(false) {
-                // Another thread is handing the call to this task, and its receipts with it.
-                self.sleep();
-            }
-        }
-        if let Some(ending) = self.mark_disowned() {
-            self.give_back(ending);
+impl<B> Task<'_, B> {
+    /// The clock's count when the call ended, if it has.
+    pub fn finished_at(&self) -> Option<u64> {
+        match self {
+            Self::Collective(task) => task.finished_at(),
+            Self::Message(task) => task.finished_at(),
         }
     }
 
-    /// Disposes of a disowned call that has ended.
-    pub(super) fn give_back(&self, mut ending: Ending<B>) {
-        let receipts = std::mem::take(&mut ending.receipts);
-        if let Ok(result) | Err((_, Some(result))) = &ending.outcome {
-            self.put_back(result, receipts);
-        }
-        // The program has stopped waiting for the message, and the communicator still works.
-        let is_harmless = ending.failure.is_none()
-            && (ending.is_withdrawn
-                || matches!(&ending.outcome, Err((error, _)) if error.kind() == ErrorKind::Mismatch));
-        if is_harmless {
-            self.abandon_buffers();
-        } else {
-            self.discard(ending);
+    /// Helps the call on without waiting, and returns true if it is done.
+    pub fn test(&self) -> bool {
+        match self {
+            Self::Collective(task) => task.test(),
+            Self::Message(task) => task.test(),
         }
     }
 
-    fn put_back(&self, result: &B, receipts: Vec<Receipt>) {
-        let (Some(reread), Some(shared)) = (self.reread, self.communicator()) else { return };
-        if receipts.is_empty() || shared.check_usable().is_err() {
+    pub fn wait(&self)
+    where
+        B: Send,
+    {
+        match self {
+            Self::Collective(task) => task.wait(),
+            Self::Message(task) => task.wait(),
+        }
+    }
+
+    /// Has `waker` woken when the call ends. Returns true if it has ended already.
+    pub fn wake_later(&self, waker: &Waker) -> bool {
+        match self {
+            Self::Collective(task) => task.wake_later(waker),
+            Self::Message(task) => task.wake_later(waker),
+        }
+    }
+
+    /// Whether it has a result that nobody has taken, and that is no error.
+    pub fn has_succeeded(&self) -> bool {
+        match self {
+            Self::Collective(task) => task.has_succeeded(),
+            Self::Message(task) => task.has_succeeded(),
+        }
+    }
+
+    /// The result of a call that is done.
+    pub fn take(&self) -> Ended<B> {
+        match self {
+            Self::Collective(task) => task.take(),
+            Self::Message(task) => task.take(),
+        }
+    }
+}
+
+impl<B> Drop for Claim<B> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.is_open {
             return;
         }
-        let copy = |receipt: Receipt| {
-            let buffer = reread(result, receipt.position)?;
-            receipt.with_data(&buffer)
-        };
-        // The copies are made with the lock free. If one fails, the communicator ends rather than skip a message.
-        let messages: Result<Vec<_>> = receipts.into_iter().map(copy).collect();
-        self.change_lines(&shared, |endpoint| endpoint.put_back(messages?));
-    }
-
-    /// Returns `None` after an error, which has ended the communicator and all its calls.
-    fn change_lines<T>(
-        &self,
-        shared: &Arc<Shared>,
-        change: impl FnOnce(&mut Endpoint) -> Result<T>,
-    ) -> Option<T> {
-        let changed = shared.with_endpoint(&self.subject(), change);
-        // A thread may be asleep in a receive that has now matched.
-        shared.mailbox.presence.ring();
-        changed.ok()
-    }
-
-    fn warn_of_lost_result(&self) {
-        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
-        // After a failure or in a panic, the program has been told of something worse.
-        let Some(shared) = self.communicator().filter(|it| it.check_usable().is_ok()) else {
-            return;
-        };
-        if std::thread::panicking() || HAS_WARNED.swap(true, Relaxed) {
-            return;
+        match self.task() {
+            Ok(Task::Message(task)) if task.gives_back() => task.disown(),
+            Ok(Task::Collective(task)) if self.was_polled => warn_of_lost_result(task),
+            _ => {}
         }
-        warn(&format!(
-            "the future of {} on rank {} was dropped before it gave its result; the call goes on, and that \
-             result is lost; to keep it across a `select!` or a timeout, await `&mut` the future",
-            self.subject(),
-            shared.rank
-        ));
     }
+}
+
+fn warn_of_lost_result<B>(task: &CollectiveTask<B>) {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    let Some(shared) = task.communicator() else { return };
+    // After a failure or in a panic, the program has been told of something worse.
+    let has_worse_news = shared.check_usable().is_err() || std::thread::panicking();
+    if has_worse_news || HAS_WARNED.swap(true, Relaxed) {
+        return;
+    }
+    warn(&format!(
+        "the future of {} on rank {} was dropped before it gave its result; the call goes on, and \
+         that result is lost; to keep it across a `select!` or a timeout, await `&mut` the future",
+        task.subject(),
+        shared.rank
+    ));
 }

@@ -1,13 +1,14 @@
 //! Waits and tests on several started calls at once, which may belong to different communicators.
 
-use super::Work;
-use super::task::Task;
-use crate::base::Result;
-use crate::process::ProcessArc;
-use crate::state::Shared;
+use std::sync::Arc;
 
-/// Blocks until one of `works` is done, and returns the position of the first to finish; or `None` if there
-/// are none.
+use super::claim::Task;
+use super::work::Work;
+use crate::base::Result;
+use crate::message::{Drive, MessageContext, Messenger, Wakeup};
+
+/// Blocks until one of `works` is done, and returns the position of the first to finish; or `None`
+/// if there are none.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -26,27 +27,58 @@ use crate::state::Shared;
 pub fn wait_any<'a, B: Send + 'a, S: 'a>(
     works: impl IntoIterator<Item = &'a Work<B, S>>,
 ) -> Option<usize> {
-    let tasks: Vec<_> = works.into_iter().map(|work| &work.0.task).collect();
-    let finished_at = |task: &ProcessArc<Task<B>>| task.get().map_or(Some(0), Task::finished_at);
-    let first = || {
-        tasks.iter().enumerate().filter_map(|(index, task)| Some((finished_at(task)?, index))).min()
+    let mut tasks = Vec::new();
+    for (position, work) in works.into_iter().enumerate() {
+        // In a forked child, a parent's work counts as done: waiting for it fails at once.
+        let Ok(task) = work.claim.task() else { return Some(position) };
+        tasks.push(task);
+    }
+    let first_done = || {
+        let ends = tasks.iter().map(Task::finished_at).enumerate();
+        let first = ends.filter_map(|(position, end)| Some((end?, position))).min();
+        first.map(|(_, position)| position)
     };
-    if tasks.iter().all(|task| task.get().is_ok_and(|task| task.check_can_end().is_err())) {
-        for task in &tasks {
+    end_if_all_are_held_up(&tasks);
+    while !tasks.is_empty() && first_done().is_none() {
+        drive(&tasks, &|| first_done().is_some());
+    }
+    first_done()
+}
+
+/// If this thread is in the middle of a collective that all of `tasks` come after, none of them can
+/// ever end. Then this ends them with an error.
+fn end_if_all_are_held_up<B: Send>(tasks: &[Task<'_, B>]) {
+    let is_held_up = |task: &Task<'_, B>| matches!(task, Task::Collective(task) if task.check_can_end().is_err());
+    if !tasks.iter().all(is_held_up) {
+        return;
+    }
+    for task in tasks {
+        if let Task::Collective(task) = task {
             task.end_if_held_up();
         }
     }
-    while !tasks.is_empty() && first().is_none() {
-        let mut communicators: Vec<_> =
-            tasks.iter().filter_map(|task| task.communicator()).collect();
-        communicators.sort_unstable_by_key(|shared| shared.address());
-        communicators.dedup_by_key(|shared| shared.address());
-        let communicators: Vec<&Shared> = communicators.iter().map(|shared| &**shared).collect();
-        let are_messages = tasks.iter().all(|task| task.is_message());
-        // An error is one of the calls' own, which is about to end with it.
-        _ = Shared::drive(&communicators, (&"wait_any", None), are_messages, &|| first().is_some());
+}
+
+/// Moves the messages of the communicators of `tasks`, until `is_done` or an error.
+fn drive<B>(tasks: &[Task<'_, B>], is_done: &dyn Fn() -> bool) {
+    let mut communicators: Vec<Arc<dyn MessageContext>> = Vec::new();
+    let mut wakeup = Wakeup::ByDoorbell;
+    for task in tasks {
+        match task {
+            Task::Message(task) => communicators.extend(task.communicator()),
+            Task::Collective(task) => {
+                task.test();
+                wakeup = Wakeup::Never;
+                communicators.extend(task.communicator().map(|shared| shared as _));
+            }
+        }
     }
-    first().map(|(_, index)| index)
+    communicators.sort_unstable_by_key(|communicator| Arc::as_ptr(communicator).addr());
+    communicators.dedup_by_key(|communicator| Arc::as_ptr(communicator).addr());
+    let messengers: Vec<Messenger<'_>> =
+        communicators.iter().map(|communicator| Messenger::of(&**communicator)).collect();
+    // An error is that of one of the calls, which is about to end with it.
+    _ = Drive { messengers: &messengers, wakeup, is_done }.run(&"wait_any", None);
 }
 
 /// Blocks until one of `works` is done, and returns the positions of all that are, in order.
@@ -68,7 +100,12 @@ pub fn wait_some<B: Send, S>(works: &[Work<B, S>]) -> Vec<usize> {
     test_some(works)
 }
 
-/// Waits for all of `works`, even after an error, and returns their buffers or else the first error.
+/// Waits for all of `works`, even after an error, and returns their buffers or else the first
+/// error.
+///
+/// After an error, the works that have succeeded are [dropped](Work#cancel-safety). So their
+/// messages are not lost, but wait for the next receives. To keep each result, and the buffers of
+/// the calls that have failed, call [`Work::wait_or_recover`] on each work instead.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -82,8 +119,20 @@ pub fn wait_some<B: Send, S>(works: &[Work<B, S>]) -> Vec<usize> {
 pub fn wait_all<B: Send, S>(works: impl IntoIterator<Item = Work<B, S>>) -> Result<Vec<B>> {
     // All are taken first, since the iterator may be what starts them.
     let works: Vec<_> = works.into_iter().collect();
-    let outcomes: Vec<_> = works.into_iter().map(Work::wait).collect();
-    outcomes.into_iter().collect()
+    let (succeeded, failed): (Vec<_>, Vec<_>) = works.into_iter().partition(wait_for_success);
+    // Every error is taken, so that none is reported again as unseen.
+    let errors: Vec<_> = failed.into_iter().filter_map(|work| work.wait().err()).collect();
+    match errors.into_iter().next() {
+        Some(first) => Err(first),
+        None => succeeded.into_iter().map(Work::wait).collect(),
+    }
+}
+
+/// Waits for `work` without taking its result, and returns true if that is no error.
+fn wait_for_success<B: Send, S>(work: &Work<B, S>) -> bool {
+    let Ok(task) = work.claim.task() else { return false };
+    task.wait();
+    task.has_succeeded()
 }
 
 /// The positions of those of `works` that are done, in order. It never waits.
@@ -100,7 +149,7 @@ pub fn wait_all<B: Send, S>(works: impl IntoIterator<Item = Work<B, S>>) -> Resu
 /// ```
 #[doc(alias = "MPI_Testsome")]
 pub fn test_some<B: Send, S>(works: &[Work<B, S>]) -> Vec<usize> {
-    (0..works.len()).filter(|&at| works[at].is_done()).collect()
+    (0..works.len()).filter(|&position| works[position].is_done()).collect()
 }
 
 /// The first position that [`test_some`] would give.

@@ -26,7 +26,8 @@ impl CopyRange {
     }
 }
 
-/// Copies `ranges` of `input` into `out`, in order. Both are seen as flat, and may be on any devices.
+/// Copies `ranges` of `input` into `out`, in order. Both are seen as flat, and may be on any
+/// devices.
 ///
 /// No other rank takes part. On a GPU, the copy has the stream and the deadline of `comm`. If the
 /// dtypes differ or a range does not fit, it fails and `out` is unchanged.
@@ -44,7 +45,8 @@ pub fn copy_ranges(
     input: &(impl Buffer + ?Sized),
     ranges: &[CopyRange],
 ) -> Result<()> {
-    let (mut out, input) = (out.lend_mut()?, input.lend()?);
+    let mut out = out.lend_mut()?;
+    let input = input.lend()?;
     check_ranges(&out.layout, &input.layout, ranges)?;
     let size = input.layout.dtype.size();
     let row = |start, count| Rows { start: start * size, pitch: 0, len: count * size, count: 1 };
@@ -52,14 +54,14 @@ pub fn copy_ranges(
         .iter()
         .map(|range| (row(range.to, range.count), row(range.from, range.count)))
         .collect();
-    let (mut target, source, handle) =
-        (out.memory.bytes(), input.memory.bytes(), comm.map(Sealed::handle));
+    let handle = comm.map(Sealed::handle);
     let wait = match handle {
         Some(handle) => handle.shared.wait(&"a copy", &handle.options),
         None => Wait::new(&"a copy", 0, &Settings::default()),
     };
     let given = handle.and_then(|handle| handle.options.stream.as_ref());
-    target.copy_rows(source, &rows, given, &wait).map(drop)
+    out.memory.bytes().copy_rows(input.memory.bytes(), &rows, given, &wait)?;
+    Ok(())
 }
 
 /// Fails unless the dtypes are the same and every range fits.

@@ -1,16 +1,17 @@
-//! The handle that every communicator type wraps: it runs each call in its turn, and records it.
+//! The handle that every communicator type wraps. It runs each collective in its turn, and records
+//! it.
 
 use std::fmt::{self, Display};
 
 use tracing::Level;
 use tracing::span::EnteredSpan;
 
-use crate::base::{Error, ErrorKind, Result, Settings};
-use crate::gpu::Timer;
+use crate::base::{Error, Result, Settings};
 use crate::process::{ProcessArc, is_exiting};
 use crate::record::{Intent, Options, Subject, Tick, Volume};
 use crate::session::Session;
 use crate::state::{Shared, Ticket};
+use crate::wait::WaitContext;
 
 /// A communicator, with the options of one clone of it.
 #[derive(Clone)]
@@ -34,17 +35,23 @@ impl Handle {
         clone
     }
 
-    /// Runs a blocking call, after those made before it.
+    /// Fails in a forked child, or once the communicator has ended.
+    #[inline]
+    pub(super) fn check_usable(&self) -> Result<()> {
+        self.shared.get()?.check_usable()
+    }
+
+    /// Runs a blocking collective, after those made before it.
     #[inline]
     pub(crate) fn call<T>(
         &self,
         intent: Intent,
         body: impl FnOnce(&mut Session<'_>) -> Result<T>,
     ) -> Result<T> {
-        self.run(None, intent, body).inspect_err(|error| self.shared.note_seen(error))
+        self.run(None, intent, body).map_err(|error| self.shared.seen(error))
     }
 
-    /// Runs a call in its turn. One that was started has a `ticket` already.
+    /// Runs a collective in its turn. One that was started has a `ticket` already.
     #[inline]
     pub(crate) fn run<T>(
         &self,
@@ -52,32 +59,41 @@ impl Handle {
         intent: Intent,
         body: impl FnOnce(&mut Session<'_>) -> Result<T>,
     ) -> Result<T> {
-        // The generic part is kept this small so that each call site does not compile the rest again.
-        let (mut body, mut value) = (Some(body), None);
+        // The generic part is kept small, so that each call site does not compile the rest again.
+        let mut body = Some(body);
+        let mut value = None;
         self.run_erased(ticket, &intent, &mut |session| {
-            value = body.take().map(|body| body(session)).transpose()?;
+            if let Some(body) = body.take() {
+                value = Some(body(session)?);
+            }
             Ok(())
         })?;
         value.ok_or_else(|| Error::backend("the call was skipped"))
     }
 
     fn run_erased(&self, ticket: Option<Ticket>, intent: &Intent, body: Body<'_>) -> Result<()> {
-        let (shared, subject) = (&*self.shared, Subject(intent, self.options.label.as_ref()));
+        let shared = &*self.shared;
+        let subject = Subject(intent, self.options.label.as_ref());
         let wait = shared.wait(&subject, &self.options);
         self.check_usable().map_err(|error| wait.explain(error))?;
-        let mut turn = (self.ending_on_panic(&subject, || shared.enter(ticket, &wait)))
-            .map_err(|error| shared.fail(wait.explain(error)))?;
-        // Within the turn, so that no later call starts on what a panic has left.
+        let entered = self.ending_on_panic(&subject, || shared.enter(ticket, &wait));
+        let mut turn = entered.map_err(|error| shared.fail(wait.explain(error)))?;
+
+        // The guard is dropped before the turn, so no later call starts on what a panic has left.
         let mut guard = self.guard(&subject);
         let span = self.enter_span(&subject);
-        let record = self.begin(intent, turn.guarded.number(intent.operation), Tick::now());
-        guard.number = Some(record.0);
+        let sequence = turn.guarded.number(intent.operation);
+        let record = shared.begin_record(&subject, sequence, Tick::now());
+        guard.number = Some(record.number);
         let mut session = Session::new(shared, &self.options, &mut turn.guarded, intent, &wait);
-        let outcome = session.attempt(body).map_err(|error| wait.explain(error));
-        let outcome = self.end(record, intent, (session.volume, session.timer), outcome);
+        let result = session.attempt(body).map_err(|error| wait.explain(error));
+        match &result {
+            Ok(()) => _ = shared.record_success(record, &subject, session.volume, session.timer),
+            Err(error) => shared.record_failure(record, &subject, session.volume, error),
+        }
         drop(span);
         guard.disarm();
-        outcome
+        result
     }
 
     #[inline(always)]
@@ -85,10 +101,13 @@ impl Handle {
         UnwindGuard { shared: &self.shared, subject, number: None }
     }
 
+    /// Enters the call's `tracing` span, if a subscriber wants it.
     #[inline(always)]
     pub(super) fn enter_span(&self, subject: &Subject<'_>) -> Option<Box<CallSpan<'_>>> {
-        (tracing::level_enabled!(Level::TRACE) && !is_exiting())
-            .then(|| CallSpan::enter(&self.shared, subject))
+        if !tracing::level_enabled!(Level::TRACE) || is_exiting() {
+            return None;
+        }
+        Some(CallSpan::enter(&self.shared, subject))
     }
 
     /// Runs `action`, and ends the communicator if it unwinds.
@@ -103,83 +122,36 @@ impl Handle {
         guard.disarm();
         value
     }
-
-    /// Records a call's start, and returns its number and that moment.
-    #[inline(always)]
-    pub(super) fn begin(&self, intent: &Intent, sequence: Option<u64>, start: Tick) -> (u64, Tick) {
-        let (shared, label) = (&*self.shared, self.options.label.as_ref());
-        (shared.member.recorder.lock().begin(&shared.group, sequence, intent, label, start), start)
-    }
-
-    /// Records a call's `outcome`, and returns it.
-    #[inline(always)]
-    pub(super) fn end(
-        &self,
-        (number, start): (u64, Tick),
-        intent: &Intent,
-        (volume, timer): (Volume, Option<Timer>),
-        outcome: Result<()>,
-    ) -> Result<()> {
-        let (shared, label, operation) =
-            (&*self.shared, self.options.label.as_ref(), intent.operation);
-        let (recorder, end) = (&shared.member.recorder, Tick::now());
-        let mut recorder = recorder.lock();
-        recorder.end(number, volume, end, outcome.as_ref().err());
-        if let Err(error) = &outcome {
-            drop(recorder);
-            self.report(error);
-            return outcome;
-        }
-        let (totals, settings) = (recorder.totals(shared.totals), &shared.settings);
-        match timer {
-            Some(timer) => totals.add_queued(label, operation, volume.bytes, timer, settings),
-            None => {
-                totals.add(label, operation, volume.bytes, end.since(start), settings.sample_every)
-            }
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn report(&self, error: &Error) {
-        let member = &self.shared.member;
-        match error.kind() {
-            ErrorKind::Timeout => member.write_trace("timeout", None),
-            ErrorKind::Mismatch => member.write_trace("mismatch", None),
-            ErrorKind::PeerLost => member.write_trace("peer_lost", None),
-            _ => {}
-        }
-        if !is_exiting() {
-            self.shared
-                .logging(|| tracing::debug!(target: "comm", kind = ?error.kind(), "{error}"));
-        }
-    }
 }
 
 /// A call's span. Entering and leaving it run the user's subscriber.
-pub(super) struct CallSpan<'a>(&'a Shared, Option<EnteredSpan>);
+pub(super) struct CallSpan<'a> {
+    shared: &'a Shared,
+    entered: Option<EnteredSpan>,
+}
 
 impl<'a> CallSpan<'a> {
     #[cold]
     fn enter(shared: &'a Shared, subject: &Subject<'_>) -> Box<Self> {
-        let enter =
-            || tracing::trace_span!(target: "comm", "call", rank = shared.rank, %subject).entered();
-        Box::new(Self(shared, Some(shared.logging(enter))))
+        let entered = shared.logging(|| {
+            tracing::trace_span!(target: "comm", "call", rank = shared.rank, %subject).entered()
+        });
+        Box::new(Self { shared, entered: Some(entered) })
     }
 }
 
 impl Drop for CallSpan<'_> {
     fn drop(&mut self) {
-        self.0.logging(|| drop(self.1.take()));
+        self.shared.logging(|| drop(self.entered.take()));
     }
 }
 
-/// Ends the communicator unless it is disarmed. After a panic, the peers may be part of the way through the
-/// call, or about to pair it with the next.
+/// Ends the communicator when it is dropped, unless it is disarmed. After a panic, the peers may be
+/// part of the way through the call, or about to pair it with the next.
 pub(super) struct UnwindGuard<'a> {
     shared: &'a ProcessArc<Shared>,
     subject: &'a dyn Display,
-    /// The call's number in the recorder.
+    /// The call's number in the flight recorder, once it has one.
     pub number: Option<u64>,
 }
 
@@ -205,6 +177,9 @@ impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shared = &self.shared;
         write!(f, "rank {} of {} on {}", shared.rank, shared.size(), shared.group.backend)?;
-        self.options.label.as_ref().map_or(Ok(()), |label| write!(f, ", labeled {:?}", label.text))
+        if let Some(label) = &self.options.label {
+            write!(f, ", labeled {:?}", label.text)?;
+        }
+        Ok(())
     }
 }

@@ -3,8 +3,10 @@
 use std::fmt::{Debug, Display};
 use std::time::Duration;
 
-use super::starts::Lists;
-use super::{Handle, MessageInfo, Scope, Snapshot, Work};
+use super::handle::Handle;
+use super::messages::MessageInfo;
+use super::scope::{Lists, Scope};
+use super::work::Work;
 use crate::base::{BackendKind, DType, Device, Error, Plain, ReduceOp, Result};
 use crate::buffer::{Buffer, BufferMut, Tensor};
 use crate::gpu::Stream;
@@ -39,22 +41,52 @@ impl Communicator for AnyCommunicator {}
 
 /// One rank's end of a group of ranks. The examples here run on two ranks.
 ///
+/// | to | blocking | started | with uneven or unknown sizes |
+/// |---|---|---|---|
+/// | reduce on every rank | [`all_reduce`](Self::all_reduce), [`all_reduce_into`](Self::all_reduce_into) | [`start_all_reduce`](Self::start_all_reduce), [`start_all_reduce_into`](Self::start_all_reduce_into) | |
+/// | copy one rank's data to all | [`broadcast`](Self::broadcast) | [`start_broadcast`](Self::start_broadcast) | [`broadcast_tensor`](Self::broadcast_tensor), [`broadcast_vec`](Self::broadcast_vec) |
+/// | give every rank all ranks' parts | [`all_gather_base`](Self::all_gather_base), [`all_gather_in_place`](Self::all_gather_in_place) | [`start_all_gather_base`](Self::start_all_gather_base), [`start_all_gather_in_place`](Self::start_all_gather_in_place) | [`all_gather_cat`](Self::all_gather_cat) |
+/// | reduce, and give each rank a part | [`reduce_scatter_base`](Self::reduce_scatter_base) | [`start_reduce_scatter_base`](Self::start_reduce_scatter_base) | [`reduce_scatter_split`](Self::reduce_scatter_split) |
+/// | send and receive | [`send`](Self::send), [`recv`](Self::recv), [`recv_any`](Self::recv_any) | [`start_send`](Self::start_send), [`start_recv`](Self::start_recv), [`start_recv_any`](Self::start_recv_any) | [`recv_tensor`](Self::recv_tensor), [`recv_tensor_any`](Self::recv_tensor_any), [`probe`](Self::probe) |
+/// | send and receive at once | [`send_recv`](Self::send_recv), [`send_recv_in_place`](Self::send_recv_in_place), [`exchange`](Self::exchange) | [`start_send_recv`](Self::start_send_recv), [`start_exchange`](Self::start_exchange) | |
+/// | wait for all ranks | [`barrier`](Self::barrier) | [`start_barrier`](Self::start_barrier) | |
+/// | reduce on one rank | [`reduce`](Self::reduce) | [`start_reduce`](Self::start_reduce) | |
+/// | collect parts on one rank | [`gather`](Self::gather) | [`start_gather`](Self::start_gather) | [`gather_cat`](Self::gather_cat) |
+/// | deal out one rank's parts | [`scatter`](Self::scatter) | [`start_scatter`](Self::start_scatter) | [`scatter_split`](Self::scatter_split) |
+/// | send each rank a part | [`all_to_all`](Self::all_to_all) | [`start_all_to_all`](Self::start_all_to_all) | [`all_to_all_split`](Self::all_to_all_split), [`all_to_all_split_into`](Self::all_to_all_split_into) |
+/// | reduce over the ranks so far | [`scan`](Self::scan), [`exclusive_scan`](Self::exclusive_scan) | [`start_scan`](Self::start_scan), [`start_exclusive_scan`](Self::start_exclusive_scan) | |
+/// | make several collectives as one | [`coalesce`](Self::coalesce) | [`start_coalesce`](Self::start_coalesce) | |
+/// | make a new communicator | [`split`](Self::split), [`split_by_machine`](Self::split_by_machine), [`group`](Self::group), [`duplicate`](Self::duplicate) | [`start_split`](Self::start_split), [`start_duplicate`](Self::start_duplicate) | |
+///
+/// Each form in the last column but `probe` can be started too, as `start_` and its name. Besides
+/// these:
+///
+/// | to | use |
+/// |---|---|
+/// | start calls on borrowed buffers, or wait for all started calls | [`scope`](Self::scope), [`synchronize`](Self::synchronize) |
+/// | get a clone with other options | [`tagged`](Self::tagged), [`synchronous`](Self::synchronous), [`labeled`](Self::labeled), [`with_timeout`](Self::with_timeout), [`with_warn_after`](Self::with_warn_after), [`on_stream`](Self::on_stream) |
+/// | ask about the communicator | [`rank`](Self::rank), [`size`](Self::size), [`local_rank`](Self::local_rank), [`world_ranks`](Self::world_ranks), [`backend`](Self::backend), [`device`](Self::device), [`metrics`](Self::metrics) |
+/// | allocate the buffers that move fastest | [`alloc`](Self::alloc) |
+/// | give up | [`abort`](Self::abort) |
+///
 /// **Arguments.** Outputs come first, as in torch. Ranks count within the communicator.
 ///
-/// **Order.** A communicator's collectives run in call order, blocking and started alike, and every rank
-/// must make the same ones in the same order. Clones share that order, so threads that make collectives
-/// at the same time each need a [`duplicate`](Self::duplicate).
+/// **Order.** A communicator's collectives run in call order, blocking and started alike, and every
+/// rank must make the same ones in the same order. Clones share that order, so threads that make
+/// collectives at the same time each need a [`duplicate`](Self::duplicate).
 ///
-/// **Messages** match by sender and tag, in the order sent, against receives in the order made. None waits
-/// for another message, or for a collective.
+/// **Messages** match by sender and tag, in the order sent, against receives in the order made.
+/// None waits for another message, or for a collective.
 ///
-/// **Cancel safety.** Every `start_*` call gives a [`Work`], which [says what dropping it does](Work#cancel-safety).
+/// **Cancel safety.** Every `start_*` call gives a [`Work`], which [says what dropping it
+/// does](Work#cancel-safety).
 ///
 /// **Errors.** A collective first has the ranks compare operation, label, dtype, length, shape,
-/// reduce op and root. If they differ, all get `Mismatch`; a rank whose own arguments are wrong gets
-/// `InvalidArgument`. No buffer has changed then, and the communicator still works. After `Timeout`,
-/// `PeerLost` or `Backend`, outputs hold valid but unspecified values and further calls fail at once.
-/// A panic that passes through a call, as from a `tracing` subscriber, ends the communicator likewise.
+/// reduce op and root. If they differ, all get `Mismatch`; a rank whose own arguments are wrong
+/// gets `InvalidArgument`. No buffer has changed then, and the communicator still works. After
+/// `Timeout`, `PeerLost` or `Backend`, outputs hold valid but unspecified values and further calls
+/// fail at once. A panic that passes through a call, as from a `tracing` subscriber, ends the
+/// communicator likewise.
 ///
 /// **Fork.** A communicator belongs to the process that made it. In a forked child every call fails
 /// with `Unsupported`, and `abort`, drop and exit do nothing to the job.
@@ -84,8 +116,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().shared.group.backend
     }
 
-    /// NCCL's GPU or, on another backend, the one given to `Config::device`; else `Cpu`. Buffers may be
-    /// elsewhere, and are then staged.
+    /// NCCL's GPU or, on another backend, the one given to `Config::device`; else `Cpu`. Buffers
+    /// may be elsewhere, and are then staged.
     fn device(&self) -> Device {
         self.handle().shared.device
     }
@@ -109,8 +141,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         Self::from_handle(self.handle().with(|options| options.label = Label::new(label)))
     }
 
-    /// A clone whose sends carry `tag`, and whose receives take only messages that have it. The default
-    /// tag is 0. Collectives ignore it.
+    /// A clone whose sends carry `tag`, and whose receives take only messages that have it. The
+    /// default tag is 0. Collectives ignore it.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -128,6 +160,29 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         Self::from_handle(self.handle().with(|options| options.tag = tag))
     }
 
+    /// A clone whose sends end only once a receive has matched them, however short they are. A
+    /// [`probe`](Self::probe) is no match, and neither is a receive that the message does not fit.
+    /// Receives and collectives are unchanged.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// if comm.rank() == 0 {
+    ///     let send = comm.synchronous().start_send(7u8, 1);
+    ///     assert!(!send.is_done()); // rank 1 receives only after the barrier
+    ///     comm.barrier()?;
+    ///     send.wait()?;
+    /// } else {
+    ///     comm.barrier()?;
+    ///     comm.recv(&mut 0u8, 0)?;
+    /// }
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias("MPI_Ssend", "MPI_Issend"))]
+    fn synchronous(&self) -> Self {
+        Self::from_handle(self.handle().with(|options| options.is_synchronous = true))
+    }
+
     /// A clone whose calls fail with `Timeout` once they have waited this long with no progress.
     /// `None` is no deadline, for a server that idles.
     ///
@@ -142,8 +197,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         Self::from_handle(self.handle().with(|options| options.timeout = timeout.into()))
     }
 
-    /// A clone whose calls warn of a stall after this long or, with `None`, never: for a wait that is
-    /// expected, such as an idle server's. Communicators that are split from it inherit that.
+    /// A clone whose calls warn of a stall after this long or, with `None`, never: for a wait that
+    /// is expected, such as an idle server's. Communicators that are split from it inherit that.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -191,7 +246,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
 
     /// Sets the [`metrics`](Self::metrics) back to nothing.
     fn reset_metrics(&self) {
-        _ = self.handle().shared.get().map(|shared| shared.with_totals(std::mem::take));
+        if let Ok(shared) = self.handle().shared.get() {
+            shared.with_totals(|totals| *totals = Totals::default());
+        }
     }
 
     /// Gives up on this communicator, from any thread. Its calls on this rank fail with `Backend`,
@@ -207,10 +264,13 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn abort(&self, reason: impl Display) {
-        let (handle, rank) = (self.handle(), self.rank());
+        let handle = self.handle();
+        let rank = self.rank();
         let cause = handle.ending_on_panic(&"abort", || format!("rank {rank} aborted: {reason}"));
         let error = Error::backend(cause).with_ranks([rank]);
-        _ = handle.shared.get().map(|shared| shared.note_seen(&shared.fail(error)));
+        if let Ok(shared) = handle.shared.get() {
+            shared.note_seen(&shared.fail(error));
+        }
     }
 
     /// Returns once every rank has called it.
@@ -222,7 +282,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn barrier(&self) -> Result<()> {
-        self.handle().call(Operation::Barrier.intent(), |s| s.barrier())
+        self.handle().call(Operation::Barrier.intent(), |session| session.barrier())
     }
 
     /// Replaces `data` on every rank with the reduction of all ranks' `data`.
@@ -236,8 +296,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn all_reduce(&self, data: &mut (impl BufferMut + ?Sized), op: ReduceOp) -> Result<()> {
-        self.handle()
-            .call(Operation::AllReduce.intent().op(op), |s| s.all_reduce(data.lend_mut()?, op))
+        self.handle().call(Operation::AllReduce.intent().op(op), |session| {
+            session.all_reduce(data.lend_mut()?, op)
+        })
     }
 
     /// Writes the reduction of all ranks' `input` to `out` on every rank.
@@ -257,10 +318,12 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<()> {
         let intent = Operation::AllReduce.intent().op(op);
-        self.handle().call(intent, |s| s.all_reduce_into(out.lend_mut()?, input.lend()?, op))
+        self.handle()
+            .call(intent, |session| session.all_reduce_into(out.lend_mut()?, input.lend()?, op))
     }
 
-    /// Replaces `data` on `root` with the reduction of all ranks' `data`. Other ranks' is untouched.
+    /// Replaces `data` on `root` with the reduction of all ranks' `data`. Other ranks' is
+    /// untouched.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -277,11 +340,12 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         root: usize,
     ) -> Result<()> {
         let intent = Operation::Reduce.intent().op(op).root(root);
-        self.handle().call(intent, |s| s.reduce(data.lend_mut()?, op, root))
+        self.handle().call(intent, |session| session.reduce(data.lend_mut()?, op, root))
     }
 
-    /// Replaces `data` on each rank with the reduction of its own and that of the ranks before it. It
-    /// is a left fold in rank order, with the same bits on every backend. `Avg` is the running mean.
+    /// Replaces `data` on each rank with the reduction of its own and that of the ranks before it.
+    /// It is a left fold in rank order, with the same bits on every backend. `Avg` is the running
+    /// mean.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -294,11 +358,12 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     #[doc(alias("inclusive_scan", "prefix_sum"))]
     fn scan(&self, data: &mut (impl BufferMut + ?Sized), op: ReduceOp) -> Result<()> {
         let intent = Operation::Scan.intent().op(op);
-        self.handle().call(intent, |s| s.scan(data.lend_mut()?, op, Prefix::Inclusive))
+        self.handle().call(intent, |session| session.scan(data.lend_mut()?, op, Prefix::Inclusive))
     }
 
-    /// As [`scan`](Self::scan), but a rank's result leaves out its own `data`. Rank 0 gets the identity
-    /// of `op`: 0 for `Sum` and `Avg`, 1 for `Prod`, the dtype's least value for `Max`, and so on.
+    /// As [`scan`](Self::scan), but a rank's result leaves out its own `data`. Rank 0 gets the
+    /// identity of `op`: 0 for `Sum` and `Avg`, 1 for `Prod`, the dtype's least value for `Max`,
+    /// and so on.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -311,7 +376,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     #[doc(alias = "exscan")]
     fn exclusive_scan(&self, data: &mut (impl BufferMut + ?Sized), op: ReduceOp) -> Result<()> {
         let intent = Operation::ExclusiveScan.intent().op(op);
-        self.handle().call(intent, |s| s.scan(data.lend_mut()?, op, Prefix::Exclusive))
+        self.handle().call(intent, |session| session.scan(data.lend_mut()?, op, Prefix::Exclusive))
     }
 
     /// Replaces `data` on every rank with `root`'s.
@@ -325,8 +390,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn broadcast(&self, data: &mut (impl BufferMut + ?Sized), root: usize) -> Result<()> {
-        self.handle()
-            .call(Operation::Broadcast.intent().root(root), |s| s.broadcast(data.lend_mut()?, root))
+        self.handle().call(Operation::Broadcast.intent().root(root), |session| {
+            session.broadcast(data.lend_mut()?, root)
+        })
     }
 
     /// Fills `out` with every rank's `input`, in rank order. If both have shapes, `out`'s is the
@@ -346,11 +412,13 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         out: &mut (impl BufferMut + ?Sized),
         input: &(impl Buffer + ?Sized),
     ) -> Result<()> {
-        self.handle()
-            .call(Operation::AllGather.intent(), |s| s.all_gather(out.lend_mut()?, input.lend()?))
+        self.handle().call(Operation::AllGather.intent(), |session| {
+            session.all_gather(out.lend_mut()?, input.lend()?)
+        })
     }
 
-    /// As [`all_gather_base`](Self::all_gather_base), where each rank has filled its own part of `data`.
+    /// As [`all_gather_base`](Self::all_gather_base), where each rank has filled its own part of
+    /// `data`.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -362,8 +430,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn all_gather_in_place(&self, data: &mut (impl BufferMut + ?Sized)) -> Result<()> {
-        self.handle()
-            .call(Operation::AllGather.intent(), |s| s.all_gather_in_place(data.lend_mut()?))
+        self.handle().call(Operation::AllGather.intent(), |session| {
+            session.all_gather_in_place(data.lend_mut()?)
+        })
     }
 
     /// Reduces all ranks' `input`, and writes the part of the result that is this rank's to `out`.
@@ -384,7 +453,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<()> {
         let intent = Operation::ReduceScatter.intent().op(op);
-        self.handle().call(intent, |s| s.reduce_scatter(out.lend_mut()?, input.lend()?, op))
+        self.handle()
+            .call(intent, |session| session.reduce_scatter(out.lend_mut()?, input.lend()?, op))
     }
 
     /// Fills `out` on `root` with every rank's `input`. On other ranks `out` is ignored.
@@ -404,7 +474,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         root: usize,
     ) -> Result<()> {
         let intent = Operation::Gather.intent().root(root);
-        self.handle().call(intent, |s| s.gather(out.lend_mut(), input.lend()?, root))
+        self.handle().call(intent, |session| session.gather(out.lend_mut(), input.lend()?, root))
     }
 
     /// Writes this rank's part of `root`'s `input` to `out`. On other ranks `input` is ignored.
@@ -424,7 +494,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         root: usize,
     ) -> Result<()> {
         let intent = Operation::Scatter.intent().root(root);
-        self.handle().call(intent, |s| s.scatter(out.lend_mut()?, input.lend(), root))
+        self.handle().call(intent, |session| session.scatter(out.lend_mut()?, input.lend(), root))
     }
 
     /// Cuts `input` into equal parts. Part `j` of rank `i` becomes part `i` of rank `j`'s `out`.
@@ -443,12 +513,14 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         out: &mut (impl BufferMut + ?Sized),
         input: &(impl Buffer + ?Sized),
     ) -> Result<()> {
-        self.handle()
-            .call(Operation::AllToAll.intent(), |s| s.all_to_all(out.lend_mut()?, input.lend()?))
+        self.handle().call(Operation::AllToAll.intent(), |session| {
+            session.all_to_all(out.lend_mut()?, input.lend()?)
+        })
     }
 
-    /// Runs several collectives as one call. The ranks compare their whole lists before any buffer is
-    /// written. On NCCL those on GPU buffers are one launch, and small ones on the host share a round.
+    /// Runs several collectives as one call. The ranks compare their whole lists before any buffer
+    /// is written. On NCCL those on GPU buffers are one launch, and small ones on the host share a
+    /// round.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -466,7 +538,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     fn coalesce<'a>(&self, collectives: impl IntoIterator<Item = Collective<'a>>) -> Result<()> {
         // The user's iterator runs before the turn is taken, in case it uses this communicator.
         let list = self.handle().ending_on_panic(&"coalesce", || collectives.into_iter().collect());
-        self.handle().call(Operation::Coalesce.intent(), |s| s.coalesce(list))
+        self.handle().call(Operation::Coalesce.intent(), |session| session.coalesce(list))
     }
 
     /// Sends `input`, with its dtype and shape, to `dst`. It may wait for the receive, so two ranks
@@ -485,8 +557,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().send(input.lend(), dst)
     }
 
-    /// Receives `src`'s next message with this [tag](Self::tagged). If it does not match `out`, the call fails with `Mismatch`,
-    /// `out` is untouched, and the message waits for the next receive.
+    /// Receives `src`'s next message with this [tag](Self::tagged). If it does not match `out`, the
+    /// call fails with `Mismatch`, `out` is untouched, and the message waits for the next receive.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -505,8 +577,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().recv(out.lend_mut(), Some(src)).map(drop)
     }
 
-    /// As [`recv`](Self::recv), for the earliest message to arrive from any rank. Returns its sender. It
-    /// fails with `PeerLost` once any rank has failed, or all the others have left.
+    /// As [`recv`](Self::recv), for the earliest message to arrive from any rank. Returns its
+    /// sender. It fails with `PeerLost` once any rank has failed, or all the others have left.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -523,8 +595,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().recv(out.lend_mut(), None)
     }
 
-    /// Describes the message that a receive from `src`, or with `None` from any rank, would take now. It
-    /// never waits, and leaves the message where it is. With none there, a sender that has failed is `PeerLost`.
+    /// Describes the message that a receive from `src`, or with `None` from any rank, would take
+    /// now. It never waits, and leaves the message where it is. With none there, a sender that has
+    /// failed is `PeerLost`.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -564,7 +637,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         input: &(impl Buffer + ?Sized),
         dst: usize,
     ) -> Result<()> {
-        self.handle().send_recv(out.lend_mut(), src, input.lend(), dst).map(drop)
+        self.handle().send_recv(out.lend_mut(), src, input.lend(), dst)
     }
 
     /// Sends `data` to `dst`, and replaces it with `src`'s message. It makes a copy to send.
@@ -584,13 +657,13 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         src: usize,
         dst: usize,
     ) -> Result<()> {
-        let input = Snapshot::of(self, data);
+        let input = self.handle().snapshot(data);
         self.send_recv(data, src, &input, dst)
     }
 
     /// Runs any number of sends and receives at once; those of one peer pair up in order. If a
-    /// receive does not match, its message waits for the next call, and so do that peer's later ones. The
-    /// rest still complete.
+    /// receive does not match, its message waits for the next call, and so do that peer's later
+    /// ones. The rest still complete.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -608,12 +681,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// ```
     #[doc(alias = "batch_isend_irecv")]
     fn exchange<'a>(&self, transfers: impl IntoIterator<Item = Transfer<'a>>) -> Result<()> {
-        let lend = || transfers.into_iter().map(|it| it.lent).collect::<Result<Vec<_>>>();
-        let mut transfers = self.handle().ending_on_panic(&"exchange", lend);
-        let intent = self.handle().message(Operation::Exchange, None, None);
-        self.handle()
-            .transfer(&intent, transfers.as_deref_mut().map_err(|error| error.clone()))
-            .map(drop)
+        // The user's iterator runs here, and may panic.
+        let lend = || transfers.into_iter().map(|transfer| transfer.lent).collect();
+        self.handle().exchange(self.handle().ending_on_panic(&"exchange", lend))
     }
 
     /// Returns `root`'s tensor on every rank. Only `root` needs to know its shape and dtype; what
@@ -629,7 +699,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// ```
     fn broadcast_tensor(&self, mut tensor: Option<Tensor>, root: usize) -> Result<Tensor> {
         let intent = Operation::BroadcastTensor.intent().root(root);
-        self.handle().call(intent, |s| s.broadcast_tensor(&mut tensor, root))
+        self.handle().call(intent, |session| session.broadcast_tensor(&mut tensor, root))
     }
 
     /// Replaces `data` on every rank with `root`'s, whatever its length.
@@ -643,8 +713,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn broadcast_vec<T: Plain>(&self, data: &mut Vec<T>, root: usize) -> Result<()> {
-        self.handle()
-            .call(Operation::BroadcastVec.intent().root(root), |s| s.broadcast_vec(data, root))
+        self.handle().call(Operation::BroadcastVec.intent().root(root), |session| {
+            session.broadcast_vec(data, root)
+        })
     }
 
     /// Receives `src`'s next message, whatever its dtype and shape. A buffer with no shape arrives
@@ -660,7 +731,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn recv_tensor(&self, src: usize) -> Result<Tensor> {
-        self.handle().receive_tensor(Some(src)).map(|got| got.tensor())
+        self.handle().recv_tensor(Some(src)).map(|(tensor, _)| tensor)
     }
 
     /// As [`recv_tensor`](Self::recv_tensor), from any rank. Also returns the sender.
@@ -676,11 +747,11 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn recv_tensor_any(&self) -> Result<(Tensor, usize)> {
-        self.handle().receive_tensor(None).map(|got| got.with_source())
+        self.handle().recv_tensor(None)
     }
 
-    /// Concatenates every rank's `input` along `dim`, where lengths may differ or be 0. Also returns
-    /// each rank's length there.
+    /// Concatenates every rank's `input` along `dim`, where lengths may differ or be 0. Also
+    /// returns each rank's length there.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -694,12 +765,13 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         input: &(impl Buffer + ?Sized),
         dim: usize,
     ) -> Result<(Tensor, Vec<usize>)> {
-        self.handle()
-            .call(Operation::AllGatherCat.intent(), |s| s.all_gather_cat(input.lend()?, dim))
+        self.handle().call(Operation::AllGatherCat.intent(), |session| {
+            session.all_gather_cat(input.lend()?, dim)
+        })
     }
 
-    /// Reduces all ranks' `input`, cuts the result into `sizes` along `dim`, and returns this rank's
-    /// piece. It is the adjoint of [`all_gather_cat`](Self::all_gather_cat).
+    /// Reduces all ranks' `input`, cuts the result into `sizes` along `dim`, and returns this
+    /// rank's piece. It is the adjoint of [`all_gather_cat`](Self::all_gather_cat).
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -716,11 +788,12 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<Tensor> {
         let intent = Operation::ReduceScatterSplit.intent().op(op);
-        self.handle().call(intent, |s| s.reduce_scatter_split(input.lend()?, dim, sizes, op))
+        self.handle()
+            .call(intent, |session| session.reduce_scatter_split(input.lend()?, dim, sizes, op))
     }
 
-    /// Sends the next `sizes[j]` rows of `input` to each rank `j`. Returns the rows received, in rank
-    /// order, and how many came from each rank.
+    /// Sends the next `sizes[j]` rows of `input` to each rank `j`. Returns the rows received, in
+    /// rank order, and how many came from each rank.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -735,13 +808,14 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         input: &(impl Buffer + ?Sized),
         sizes: &[usize],
     ) -> Result<(Tensor, Vec<usize>)> {
-        self.handle()
-            .call(Operation::AllToAllSplit.intent(), |s| s.all_to_all_split(input.lend()?, sizes))
+        self.handle().call(Operation::AllToAllSplit.intent(), |session| {
+            session.all_to_all_split(input.lend()?, sizes)
+        })
     }
 
-    /// As [`all_to_all_split`](Self::all_to_all_split), but the rows go to the start of `out`, and the
-    /// rest of it is untouched. Returns how many came from each rank. If they do not fit, this rank gets
-    /// `InvalidArgument` and the others `Mismatch`.
+    /// As [`all_to_all_split`](Self::all_to_all_split), but the rows go to the start of `out`, and
+    /// the rest of it is untouched. Returns how many came from each rank. If they do not fit, this
+    /// rank gets `InvalidArgument` and the others `Mismatch`.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -760,11 +834,13 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         sizes: &[usize],
     ) -> Result<Vec<usize>> {
         let intent = Operation::AllToAllSplit.intent();
-        self.handle()
-            .call(intent, |s| s.all_to_all_split_into(out.lend_mut()?, input.lend()?, sizes))
+        self.handle().call(intent, |session| {
+            session.all_to_all_split_into(out.lend_mut()?, input.lend()?, sizes)
+        })
     }
 
-    /// As [`all_gather_cat`](Self::all_gather_cat), but only `root` gets the result. The others get `None`.
+    /// As [`all_gather_cat`](Self::all_gather_cat), but only `root` gets the result. The others get
+    /// `None`.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -783,11 +859,11 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         root: usize,
     ) -> Result<Option<(Tensor, Vec<usize>)>> {
         let intent = Operation::GatherCat.intent().root(root);
-        self.handle().call(intent, |s| s.gather_cat(input.lend()?, dim, root))
+        self.handle().call(intent, |session| session.gather_cat(input.lend()?, dim, root))
     }
 
-    /// Cuts `root`'s `input` into `sizes` along `dim`, and returns this rank's piece. The other ranks
-    /// need not know its dtype or shape: their `input`, `dim` and `sizes` are ignored.
+    /// Cuts `root`'s `input` into `sizes` along `dim`, and returns this rank's piece. The other
+    /// ranks need not know its dtype or shape: their `input`, `dim` and `sizes` are ignored.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -808,7 +884,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         root: usize,
     ) -> Result<Tensor> {
         let intent = Operation::ScatterSplit.intent().root(root);
-        self.handle().call(intent, |s| s.scatter_split(input.lend(), dim, sizes, root))
+        self.handle().call(intent, |session| session.scatter_split(input.lend(), dim, sizes, root))
     }
 
     /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by
@@ -824,12 +900,37 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// ```
     #[doc(alias = "new_group")]
     fn split(&self, color: Option<usize>, key: usize) -> Result<Option<Self>> {
-        let shared = self.handle().call(Operation::Split.intent(), |s| s.split(color, key))?;
+        let shared =
+            self.handle().call(Operation::Split.intent(), |session| session.split(color, key))?;
         Ok(shared.map(Handle::new).map(Self::from_handle))
     }
 
-    /// Makes a communicator of the listed ranks, in the list's order. Only they call it, each with the same
-    /// list. It inherits as [`split`](Self::split) does.
+    /// A new communicator of the ranks of this one that share this rank's machine, in their present
+    /// order. Every rank must call it.
+    ///
+    /// Ranks share a machine if they share memory. So containers that cannot do that count as
+    /// separate machines, and so does each rank of a transport of your own.
+    ///
+    /// ```
+    /// # use comm_api::prelude::*;
+    /// # comm_api::launch(2, |comm| {
+    /// let machine = comm.split_by_machine()?;
+    /// if machine.rank() == 0 {
+    ///     // One rank on each machine fetches the data set.
+    /// }
+    /// machine.barrier()?;
+    /// assert_eq!(machine.world_ranks(), [0, 1]);
+    /// # comm_api::Result::Ok(()) }).unwrap();
+    /// ```
+    #[doc(alias("MPI_Comm_split_type", "MPI_COMM_TYPE_SHARED"))]
+    fn split_by_machine(&self) -> Result<Self> {
+        let shared =
+            self.handle().call(Operation::Split.intent(), |session| session.split_by_machine())?;
+        Ok(Self::from_handle(Handle::new(shared)))
+    }
+
+    /// Makes a communicator of the listed ranks, in the list's order. Only they call it, each with
+    /// the same list. It inherits as [`split`](Self::split) does.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -841,7 +942,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// ```
     #[doc(alias = "MPI_Comm_create_group")]
     fn group(&self, ranks: &[usize]) -> Result<Self> {
-        let shared = self.handle().call(Operation::Group.intent(), |s| s.group(ranks))?;
+        let shared =
+            self.handle().call(Operation::Group.intent(), |session| session.group(ranks))?;
         Ok(Self::from_handle(Handle::new(shared)))
     }
 
@@ -857,17 +959,18 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn duplicate(&self) -> Result<Self> {
-        let shared = self.handle().call(Operation::Duplicate.intent(), |s| s.duplicate())?;
+        let shared =
+            self.handle().call(Operation::Duplicate.intent(), |session| session.duplicate())?;
         Ok(Self::from_handle(Handle::new(shared)))
     }
 
-    /// Zeros on this communicator's [`device`](Self::device), in the memory that it moves fastest. No other
-    /// rank takes part.
+    /// Zeros on this communicator's [`device`](Self::device), in the memory that it moves fastest.
+    /// No other rank takes part.
     ///
-    /// On the CPU, that is memory which the machine's other ranks can map. If every rank of a collective
-    /// passes such a tensor, or a slice of one, they work on it in place with no staging copy. Any mixture
-    /// with other buffers works too, and gives the same bits. It costs system calls, so keep the tensor
-    /// between steps. A clone is in ordinary memory.
+    /// On the CPU, that is memory which the machine's other ranks can map. If every rank of a
+    /// collective passes such a tensor, or a slice of one, they work on it in place with no staging
+    /// copy. Any mixture with other buffers works too, and gives the same bits. It costs system
+    /// calls, so keep the tensor between steps. A clone is in ordinary memory.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -882,7 +985,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().alloc(dtype, shape)
     }
 
-    /// Waits for all of this rank's earlier calls, started or queued on a GPU. Peers need not call it.
+    /// Waits for all of this rank's earlier calls, started or queued on a GPU. Peers need not call
+    /// it.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -896,9 +1000,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().synchronize()
     }
 
-    /// Runs `body`, whose started calls may borrow their buffers, and then waits for them all. It returns
-    /// `body`'s error, or else the first that nobody has looked at. If `body` fails or panics, its
-    /// unmatched receives are cancelled first.
+    /// Runs `body`, whose started calls may borrow their buffers, and then waits for them all. It
+    /// returns `body`'s error, or else the first that nobody has looked at. If `body` fails or
+    /// panics, its unmatched receives are cancelled first.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -1183,8 +1287,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().unscoped().start_all_to_all(out, input)
     }
 
-    /// Starts a [`coalesce`](Self::coalesce). of the `list` that is made of `buffers`. `list` runs in the
-    /// call's turn, so it must not wait for this communicator.
+    /// Starts a [`coalesce`](Self::coalesce). of the `list` that is made of `buffers`. `list` runs
+    /// in the call's turn, so it must not wait for this communicator.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -1204,8 +1308,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().unscoped().start_coalesce(buffers, list)
     }
 
-    /// Starts an [`all_gather_cat`](Self::all_gather_cat). Like each started call that has both a result
-    /// and buffers, it gives the result and then the buffers. The result of one that fails is empty.
+    /// Starts an [`all_gather_cat`](Self::all_gather_cat). Like each started call that has both a
+    /// result and buffers, it gives the result and then the buffers. The result of one that fails
+    /// is empty.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -1329,9 +1434,15 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_split(&self, color: Option<usize>, key: usize) -> Work<Option<Self>> {
-        self.handle().unscoped().start(&[], Operation::Split.intent(), None, move |s, slot| {
-            s.split(color, key).map(|shared| *slot = shared.map(Handle::new).map(Self::from_handle))
-        })
+        self.handle().unscoped().start(
+            &[],
+            Operation::Split.intent(),
+            None,
+            move |session, slot| {
+                *slot = session.split(color, key)?.map(Handle::new).map(Self::from_handle);
+                Ok(())
+            },
+        )
     }
 
     /// Starts a [`duplicate`](Self::duplicate).
@@ -1343,9 +1454,15 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn start_duplicate(&self) -> Work<Self> {
-        self.handle().unscoped().start_with(&[], Operation::Duplicate.intent(), None, |s, slot| {
-            s.duplicate().map(|shared| *slot = Some(Self::from_handle(Handle::new(shared))))
-        })
+        self.handle().unscoped().start_with(
+            &[],
+            Operation::Duplicate.intent(),
+            None,
+            |session, slot| {
+                *slot = Some(Self::from_handle(Handle::new(session.duplicate()?)));
+                Ok(())
+            },
+        )
     }
 
     /// Starts a [`send`](Self::send). It moves by itself, and holds up no other call.
@@ -1363,8 +1480,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().unscoped().start_send(input, dst)
     }
 
-    /// Starts a [`recv`](Self::recv). It moves by itself, and holds up no other call. If its [`Work`] is dropped, the
-    /// message is left for the next receive.
+    /// Starts a [`recv`](Self::recv). It moves by itself, and holds up no other call. If its
+    /// [`Work`] is dropped, the message is left for the next receive.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -1394,8 +1511,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().unscoped().start_recv_tensor(src)
     }
 
-    /// Starts a [`recv_any`](Self::recv_any). If the buffer comes back with no message, the rank beside it
-    /// is `usize::MAX`.
+    /// Starts a [`recv_any`](Self::recv_any). If the buffer comes back with no message, the rank
+    /// beside it is `usize::MAX`.
     ///
     /// ```
     /// # use comm_api::prelude::*;

@@ -1,21 +1,18 @@
-//! Sends and receives, blocking and started: each is checked and recorded, and takes no turn.
+//! Sends and receives, blocking and started. Each is checked and recorded here, and the rest
+//! happens in [`crate::message`]. They take no turn among the collectives.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 
-use super::Handle;
-use super::claim::Reread;
-use super::task::{Ending, Task};
+use super::handle::Handle;
 use crate::base::{DType, Error, Result};
 use crate::buffer::{Input, Output, Tensor};
-use crate::message::{Call, Finish, HeadStart, Header, Lent, Outcome, Owned, handoff, volume};
-use crate::process::{ProcessArc, panics, warn};
-use crate::record::{Intent, Operation, Subject, Tick, Volume};
-use crate::state::Urgency;
-use crate::wait::WaitContext;
-
-/// A started call that moves more than this needs polling until its end, on every link.
-const LONG_BYTES: usize = 128 << 10;
+use crate::message::{
+    BlockingCall, Lent, LentList, MessageContext, MessageTask, Messenger, Outcome, ResultForm,
+    Starting, volume,
+};
+use crate::process::ProcessArc;
+use crate::record::{Intent, Operation, Subject, Tick};
+use crate::state::Shared;
 
 /// A message that is ready to be received, as [`probe`](crate::Communicator::probe) found it.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,44 +26,10 @@ pub struct MessageInfo {
     pub shape: Vec<usize>,
 }
 
-/// What a call has received, besides what is in its buffers.
-pub(super) struct Received {
-    /// The sender of its last message, or `usize::MAX` if none has matched.
-    pub source: usize,
-    tensor: Option<Tensor>,
-}
-
-impl Received {
-    /// The tensor, or an empty one if none has come.
-    pub fn tensor(self) -> Tensor {
-        self.tensor.unwrap_or_else(Tensor::empty)
-    }
-
-    pub fn with_source(self) -> (Tensor, usize) {
-        let source = self.source;
-        (self.tensor(), source)
-    }
-}
-
-impl Outcome {
-    pub(super) fn into_received(self) -> Received {
-        Received {
-            source: self.source.unwrap_or(usize::MAX),
-            tensor: self.tensor.map(Owned::into_inner),
-        }
-    }
-
-    /// The volume of a call whose own buffers have this one.
-    #[inline]
-    fn volume(&self, own: Volume) -> Volume {
-        self.tensor.as_ref().map_or(own, |tensor| volume(tensor.get()))
-    }
-}
-
 impl Handle {
     /// The intent of a send or receive, which has this clone's tag.
     #[inline]
-    pub(super) fn message(
+    pub(super) fn message_intent(
         &self,
         operation: Operation,
         src: Option<usize>,
@@ -75,37 +38,29 @@ impl Handle {
         Intent { operation, src, dst, tag: self.options.tag, ..Intent::default() }
     }
 
-    /// Moves the `transfers` of a blocking call, and returns the sender of the last message.
-    #[inline(always)]
-    pub(super) fn transfer(
-        &self,
-        intent: &Intent,
-        transfers: Result<&mut [Lent<'_>]>,
-    ) -> Result<usize> {
-        let mut outcome = Outcome::default();
-        self.transfer_erased(intent, transfers, &mut outcome)
-            .inspect_err(|error| self.shared.note_seen(error))?;
-        Ok(outcome.source.unwrap_or(usize::MAX))
-    }
+    // The next three functions build their transfers in the place where they are used. Copying one
+    // would read it before its stores have landed, which stalls the CPU.
 
-    /// Each of these builds its transfers in place. A copy of one is read before its stores have landed, which
-    /// stalls the CPU.
     #[inline(always)]
     pub(super) fn send(&self, input: Result<Input<'_>>, dst: usize) -> Result<()> {
-        let intent = &self.message(Operation::Send, None, Some(dst));
+        let intent = self.message_intent(Operation::Send, None, Some(dst));
+        let outcome = &mut Outcome::default();
         match input {
-            Ok(input) => self.transfer(intent, Ok(&mut [Lent::Send(input, dst)])).map(drop),
-            Err(error) => self.transfer(intent, Err(error)).map(drop),
+            Ok(input) => self.transfer(&intent, Ok(&mut [Lent::Send(input, dst)]), outcome),
+            Err(error) => self.transfer(&intent, Err(error), outcome),
         }
     }
 
+    /// Returns the sender.
     #[inline(always)]
     pub(super) fn recv(&self, out: Result<Output<'_>>, src: Option<usize>) -> Result<usize> {
-        let intent = &self.message(Operation::Recv, src, None);
+        let intent = self.message_intent(Operation::Recv, src, None);
+        let outcome = &mut Outcome::default();
         match out {
-            Ok(out) => self.transfer(intent, Ok(&mut [Lent::Recv(out, src)])),
-            Err(error) => self.transfer(intent, Err(error)),
+            Ok(out) => self.transfer(&intent, Ok(&mut [Lent::Recv(out, src)]), outcome)?,
+            Err(error) => self.transfer(&intent, Err(error), outcome)?,
         }
+        outcome.source.ok_or_else(no_message)
     }
 
     #[inline(always)]
@@ -115,250 +70,153 @@ impl Handle {
         src: usize,
         input: Result<Input<'_>>,
         dst: usize,
-    ) -> Result<usize> {
-        let intent = &self.message(Operation::SendRecv, Some(src), Some(dst));
+    ) -> Result<()> {
+        let intent = self.message_intent(Operation::SendRecv, Some(src), Some(dst));
+        let outcome = &mut Outcome::default();
         match (out, input) {
             (Ok(out), Ok(input)) => {
-                self.transfer(intent, Ok(&mut [Lent::Send(input, dst), Lent::Recv(out, Some(src))]))
+                let transfers = &mut [Lent::Send(input, dst), Lent::Recv(out, Some(src))];
+                self.transfer(&intent, Ok(transfers), outcome)
             }
-            (Err(error), _) | (_, Err(error)) => self.transfer(intent, Err(error)),
+            (Err(error), _) | (_, Err(error)) => self.transfer(&intent, Err(error), outcome),
         }
     }
 
-    pub(super) fn receive_tensor(&self, src: Option<usize>) -> Result<Received> {
-        let intent = self.message(Operation::RecvTensor, src, None);
-        Ok(self.receive_with_no_buffer(&intent, Lent::RecvTensor(src))?.into_received())
+    pub(super) fn exchange(&self, transfers: Result<Vec<Lent<'_>>>) -> Result<()> {
+        let intent = self.message_intent(Operation::Exchange, None, None);
+        let outcome = &mut Outcome::default();
+        match transfers {
+            Ok(mut transfers) => self.transfer(&intent, Ok(&mut transfers), outcome),
+            Err(error) => self.transfer(&intent, Err(error), outcome),
+        }
     }
 
-    pub(super) fn receive_with_no_buffer(&self, intent: &Intent, receive: Lent) -> Result<Outcome> {
-        let mut outcome = Outcome::default();
-        self.transfer_erased(intent, Ok(&mut [receive]), &mut outcome)
-            .inspect_err(|error| self.shared.note_seen(error))?;
-        Ok(outcome)
+    /// Returns the tensor and its sender.
+    pub(super) fn recv_tensor(&self, src: Option<usize>) -> Result<(Tensor, usize)> {
+        let intent = self.message_intent(Operation::RecvTensor, src, None);
+        let outcome = &mut Outcome::default();
+        self.transfer(&intent, Ok(&mut [Lent::RecvTensor(src)]), outcome)?;
+        outcome.take_tensor().zip(outcome.source).ok_or_else(no_message)
     }
 
-    fn transfer_erased(
+    /// Makes a blocking call, which is recorded even if its buffers could not be lent.
+    pub(super) fn transfer(
         &self,
         intent: &Intent,
         transfers: Result<&mut [Lent<'_>]>,
         outcome: &mut Outcome,
     ) -> Result<()> {
-        let (shared, subject) = (&*self.shared, Subject(intent, self.options.label.as_ref()));
+        let shared = &*self.shared;
+        let subject = Subject(intent, self.options.label.as_ref());
         let wait = shared.wait(&subject, &self.options);
-        self.check_usable().map_err(|error| wait.explain(error))?;
+        if let Err(error) = self.check_usable() {
+            return Err(shared.seen(wait.explain(error)));
+        }
         let mut guard = self.guard(&subject);
-        let (span, start) = (self.enter_span(&subject), Tick::now());
-        let (transfers, checked) = match transfers {
-            Ok(transfers) => (transfers, shared.check_intent(intent, &self.options)),
+        let span = self.enter_span(&subject);
+        let start = Tick::now();
+        let mut result = shared.check_intent(intent, &self.options);
+        let transfers = match transfers {
+            Ok(transfers) => transfers,
             Err(error) => {
-                (Default::default(), shared.check_intent(intent, &self.options).and(Err(error)))
+                result = result.and(Err(error));
+                &mut []
             }
         };
-        let header = Header::new(intent, self.options.label.as_ref());
-        let head_start = &mut HeadStart::default();
-        let sent = match checked {
-            Ok(()) => shared.send_at_once(header, transfers, (start, &wait), head_start),
-            Err(error) => Err(error),
-        };
-        let (record, mut moved) = (self.begin(intent, None, start), volume(transfers));
-        guard.number = Some(record.0);
-        let ended = match sent {
-            Ok(()) => shared.transfer(
-                ((intent, &self.options), header),
-                (transfers, head_start),
-                (start, &wait),
-                outcome,
-            ),
-            Err(error) => Err(error),
-        };
-        if outcome.labels_differ || outcome.tensor.is_some() {
-            self.note_labels(outcome, &subject);
-            moved = outcome.volume(moved);
+
+        let mut call =
+            BlockingCall::new(Messenger::of(shared), intent, &self.options, transfers, &wait);
+        if result.is_ok() {
+            result = call.send(start);
         }
-        let ended =
-            self.end(record, intent, (moved, None), ended.map_err(|error| wait.explain(error)));
+        // The call is recorded only now, while its messages are on their way.
+        let record = shared.begin_record(&subject, None, start);
+        guard.number = Some(record.number);
+        let mut volume = volume(call.transfers());
+        if result.is_ok() {
+            result = call.finish(outcome);
+        }
+        drop(call);
+        if volume.elements.is_none() {
+            // A receive with no buffer knows its volume only once it has matched.
+            volume = outcome.volume;
+        }
+
+        match result {
+            Ok(()) => _ = shared.record_success(record, &subject, volume, None),
+            Err(error) => {
+                let error = wait.explain(error);
+                shared.record_failure(record, &subject, volume, &error);
+                result = Err(shared.seen(error));
+            }
+        }
         drop(span);
         guard.disarm();
-        ended
-    }
-
-    fn note_labels(&self, outcome: &Outcome, subject: &Subject<'_>) {
-        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
-        if outcome.labels_differ && !HAS_WARNED.swap(true, Relaxed) {
-            let rank = self.shared.rank;
-            warn(&format!(
-                "{subject} on rank {rank} took a message that was sent with another label; labels do not \
-                 select messages, so use `tagged` for that"
-            ));
-        }
+        result
     }
 
     pub(super) fn probe(&self, src: Option<usize>) -> Result<Option<MessageInfo>> {
-        let intent = self.message(Operation::Probe, src, None);
-        let (shared, subject) = (&*self.shared, Subject(&intent, self.options.label.as_ref()));
-        let (wait, header) = (shared.wait(&subject, &self.options), Header::new(&intent, None));
-        let checked =
-            self.check_usable().and_then(|()| shared.check_intent(&intent, &self.options));
-        let found = checked
-            .and_then(|()| shared.probe(header, src, &wait))
-            .map_err(|error| wait.explain(error))
-            .inspect_err(|error| shared.note_seen(error))?;
-        Ok(found.map(|(src, layout)| MessageInfo {
-            src,
-            dtype: layout.dtype.dtype(),
-            shape: layout.dims().to_vec(),
-        }))
+        let shared = &*self.shared;
+        let intent = self.message_intent(Operation::Probe, src, None);
+        let probe = || {
+            self.check_usable()?;
+            shared.check_intent(&intent, &self.options)?;
+            Messenger::of(shared).probe(&intent, &self.options)
+        };
+        let subject = Subject(&intent, self.options.label.as_ref());
+        let found = probe().map_err(|error| shared.seen(error.in_call(&subject, shared.rank)))?;
+        let Some((src, layout)) = found else { return Ok(None) };
+        Ok(Some(MessageInfo { src, dtype: layout.dtype.dtype(), shape: layout.dims().to_vec() }))
     }
 
-    /// Starts the transfers that `lend` makes of `buffers`. The call's result is what `result` makes of both.
-    /// With `reread`, its receives can give their messages back.
+    /// Starts the transfers that `lend` makes of the buffers in `result`.
     ///
     /// # Safety
     ///
     /// The task ends, and its result is taken, within `'a`.
-    pub(super) unsafe fn start_transfers<'a, B: Send + 'a, R: Send + 'a>(
+    #[inline]
+    pub(super) unsafe fn start_transfers<'a, R: Send + 'a>(
         &self,
-        intent: Intent,
-        buffers: B,
-        lend: impl for<'b> FnOnce(&'b mut B) -> Result<Vec<Lent<'b>>>,
-        result: fn(B, Received) -> R,
-        reread: Option<Reread<R>>,
-    ) -> ProcessArc<Task<R>> {
-        let (task, subject) =
-            (Task::new(self, intent, reread), Subject(&intent, self.options.label.as_ref()));
-        let (shared, rank) = (&self.shared, self.shared.rank);
-        // A receive of a tensor was given no buffer to hand back.
-        let recover = move |it: R| Some(it).filter(|_| intent.operation != Operation::RecvTensor);
-        let refuse = |error: Error, buffers| {
-            let buffers = recover(result(buffers, Outcome::default().into_received()));
-            let ending = Ending::new(Err((error.in_call(&subject, rank), buffers)));
-            let only_receives = matches!(intent.operation, Operation::Recv | Operation::RecvTensor);
-            task.finish(if only_receives { ending } else { ending.failing_the_job(self) });
-        };
-        if let Err(error) = self.check_usable() {
-            refuse(error, buffers);
-            return task;
-        }
-        let record = self.begin(&intent, None, Tick::now());
-        let prepared = Owned::new(buffers, lend).and_then(|owned| {
-            match self.set_off(&intent, owned.get(), record.1) {
-                Ok(call) => Ok((owned, call)),
-                Err(error) => Err((error, owned.into_inner())),
-            }
-        });
-        let (mut owned, mut call) = match prepared {
-            Ok((owned, Some(call))) => (owned, call),
-            Ok((owned, None)) => {
-                self.end_started(record, &intent, volume(owned.get()), (None, false));
-                let buffers = result(owned.into_inner(), Outcome::default().into_received());
-                task.finish(Ending::new(Ok(buffers)));
-                return task;
-            }
-            Err((error, buffers)) => {
-                let error = error.in_call(&subject, rank);
-                _ = self.end(record, &intent, Default::default(), Err(error.clone()));
-                refuse(error, buffers);
-                return task;
-            }
-        };
-        call.keeps_receipts = reread.is_some();
-        let (handle, finished, moved) = (self.clone(), task.arc.clone(), volume(owned.get()));
-        task.set_handoff(handoff(&self.options, owned.get()));
-        let transfers = owned.transfers();
-        let finish: Box<dyn FnOnce(Outcome) + Send + 'a> = Box::new(move |mut outcome| {
-            let subject = Subject(&intent, handle.options.label.as_ref());
-            let error = outcome.error.take().map(|error| error.in_call(&subject, rank));
-            let (is_withdrawn, moved) = (outcome.is_withdrawn, outcome.volume(moved));
-            handle.note_labels(&outcome, &subject);
-            handle.end_started(record, &intent, moved, (error.as_ref(), outcome.is_cancelled));
-            let has_failed_send = outcome.has_failed_send;
-            let receipts = std::mem::take(&mut outcome.receipts);
-            let buffers = result(owned.into_inner(), outcome.into_received());
-            let outcome = match error {
-                None => Ok(buffers),
-                Some(error) if is_withdrawn => Err((error, Some(buffers))),
-                Some(error) => Err((error, recover(buffers))),
-            };
-            let ending = Ending { outcome, failure: None, is_withdrawn, receipts };
-            finished.finish(if has_failed_send { ending.failing_the_job(&handle) } else { ending });
-        });
-        // SAFETY: the caller's promise. The closure holds nothing that lasts only for `'a` once the task has ended.
-        let finish =
-            unsafe { std::mem::transmute::<Box<dyn FnOnce(Outcome) + Send + 'a>, Finish>(finish) };
-        // An error has ended the call, which hands it to the task.
-        _ = shared.with_endpoint(&subject, |endpoint| {
-            // SAFETY: `finish` has the transfers, and nothing has used them since they were checked.
-            let reachable = shared.check_receivers(endpoint, unsafe { &*transfers }, record.1);
-            reachable.as_ref().err().inspect(|error| endpoint.refuse_calls(error));
-            // SAFETY: they are on the heap, and `finish` keeps them until it is run, after the call is given out.
-            let (id, posted) = unsafe { endpoint.post(call, transfers, Some(finish)) };
-            task.set_call(id);
-            posted
-        });
-        if !task.is_done() {
-            _ = shared.arc.serve(if moved.bytes > LONG_BYTES {
-                Urgency::High
-            } else {
-                Urgency::Low
-            });
-        }
-        task
-    }
-
-    /// Checks a started call, and sends its message if that is short. Returns the call unless that has ended it.
-    fn set_off(&self, intent: &Intent, transfers: &[Lent<'_>], now: Tick) -> Result<Option<Call>> {
-        let (shared, subject) = (&*self.shared, Subject(intent, self.options.label.as_ref()));
-        shared.check_intent(intent, &self.options)?;
-        let (header, mut start) =
-            (Header::new(intent, self.options.label.as_ref()), HeadStart::default());
-        shared.send_at_once(
-            header,
-            transfers,
-            (now, &shared.wait(&subject, &self.options)),
-            &mut start,
-        )?;
-        let call = (!start.ends(transfers))
-            .then(|| shared.prepare((intent, &self.options), transfers, false));
-        Ok(call.transpose()?.map(|mut call| {
-            call.head_start = start;
-            call
-        }))
-    }
-
-    /// The end of a started call's record, on whichever thread has finished it.
-    fn end_started(
-        &self,
-        record: (u64, Tick),
         intent: &Intent,
-        volume: Volume,
-        ended: (Option<&Error>, bool),
-    ) {
-        let subject = Subject(intent, self.options.label.as_ref());
-        let (error, is_cancelled) = ended;
-        if is_cancelled {
-            return self.shared.member.recorder.lock().cancel(record.0, Tick::now());
+        result: R,
+        form: ResultForm<R>,
+        lend: impl for<'b> FnOnce(&'b mut R) -> Result<LentList<'b>>,
+    ) -> ProcessArc<MessageTask<R>> {
+        let shared = &*self.shared;
+        let options = &self.options;
+        let subject = Subject(intent, options.label.as_ref());
+        if let Err(error) = self.check_usable() {
+            let error = error.in_call(&subject, shared.rank);
+            let failed = shared.failed_call(error, Starting::stakes_of_refusal(intent));
+            return ProcessArc::new(MessageTask::refused(result, form, failed));
         }
-        let end = || self.end(record, intent, (volume, None), error.cloned().map_or(Ok(()), Err));
-        // A subscriber's panic must not keep the call from ending.
-        if panics(|| drop(end())) {
-            self.shared.fail_by_panic(&subject);
-        }
+        let record = shared.begin_record(&subject, None, Tick::now());
+        let starting = Starting { messenger: Messenger::of(shared), intent, options, record };
+        let communicator = Arc::<Shared>::downgrade(&self.shared.arc);
+        // SAFETY: the caller's promise.
+        let task = unsafe {
+            starting.start(communicator, result, form, |result| {
+                let transfers = lend(result)?;
+                shared.check_intent(intent, options)?;
+                Ok(transfers)
+            })
+        };
+        ProcessArc { arc: task, owner: self.shared.owner }
     }
 
     /// Waits for this rank's started messages, and then in turn for its collectives.
     pub(super) fn synchronize(&self) -> Result<()> {
+        let shared = &*self.shared;
         let intent = Operation::Synchronize.intent();
         let subject = Subject(&intent, self.options.label.as_ref());
-        let wait = self.shared.wait(&subject, &self.options);
-        let usable = self.check_usable().map_err(|error| wait.explain(error));
-        usable
-            .and_then(|()| self.shared.synchronize_messages(&wait))
-            .inspect_err(|error| self.shared.note_seen(error))?;
-        self.call(intent, |s| s.synchronize())
+        let wait = shared.wait(&subject, &self.options);
+        self.check_usable().map_err(|error| shared.seen(wait.explain(error)))?;
+        Messenger::of(shared).synchronize(&wait).map_err(|error| shared.seen(error))?;
+        self.call(intent, |session| session.synchronize())
     }
+}
 
-    #[inline]
-    pub(super) fn check_usable(&self) -> Result<()> {
-        self.shared.owner.check().and_then(|()| self.shared.check_usable())
-    }
+#[cold]
+pub(super) fn no_message() -> Error {
+    Error::backend("a receive has ended with no message")
 }

@@ -1,14 +1,20 @@
 //! The user's side of a call.
 //!
-//! `interface` has the trait. Each method gives its buffers to a `handle`, which waits for a collective's
-//! turn and then runs a session, or hands `messages` to the mailbox. A started call is one of the `starts`
-//! of a `scope`: a `task`, for which the user holds a `work`; `completion` waits for several, and `claim` says
-//! what dropping one does. `world` makes a job's first handle. `copy`, `arithmetic`, `snapshot`, `opaque`, `serial` and
-//! `refusal` serve the operations that `comm-api` composes out of calls.
+//! `interface` has the trait. Each method gives its buffers to a `handle`, which runs a collective
+//! as a session in its turn, or passes `messages` on to their mailbox.
+//!
+//! A started call is one of the `starts` of a `scope`. It has a task: a `collective_task`, or one
+//! of those in `crate::message`. The user holds a `work` for it, whose `claim` says what dropping
+//! that does. `completion` waits for several.
+//!
+//! `world` makes a job's first handle, and `alloc` its fastest buffers. The other files serve the
+//! operations that `comm-api` composes out of calls.
 
 mod alloc;
 mod arithmetic;
 mod claim;
+#[allow(unsafe_code)]
+mod collective_task;
 mod completion;
 mod copy;
 mod handle;
@@ -22,8 +28,6 @@ mod scope;
 mod serial;
 mod snapshot;
 mod starts;
-#[allow(unsafe_code)]
-mod task;
 mod work;
 mod world;
 

@@ -1,9 +1,10 @@
 //! Messages of bytes that only the library reads, whose receiver has a limit on their length.
 
-use super::Communicator;
+use super::interface::Communicator;
+use super::messages::no_message;
 use crate::base::Result;
 use crate::buffer::Tensor;
-use crate::message::{Lent, OpaqueByte};
+use crate::message::{Lent, OpaqueByte, Outcome};
 use crate::record::Operation;
 
 /// A message that [`recv_opaque`] has taken.
@@ -30,15 +31,17 @@ pub fn send_opaque(comm: &impl Communicator, bytes: &[u8], dst: usize) -> Result
     comm.send(bytemuck::cast_slice::<u8, OpaqueByte>(bytes), dst)
 }
 
-/// Receives what [`send_opaque`] has sent. A message of over `limit` bytes is discarded as it comes, so it takes no
-/// memory and its sender goes on. Any other kind of message is a `Mismatch`, and waits.
+/// Receives what [`send_opaque`] has sent. A message of over `limit` bytes is discarded as it
+/// comes, so it takes no memory and its sender goes on. Any other kind of message is a `Mismatch`,
+/// and waits.
 pub fn recv_opaque(comm: &impl Communicator, src: usize, limit: usize) -> Result<Opaque> {
     let handle = comm.handle();
-    let intent = handle.message(Operation::Recv, Some(src), None);
-    let outcome = handle.receive_with_no_buffer(&intent, Lent::RecvOpaque { src, limit })?;
-    if let Some(len) = outcome.discarded {
+    let intent = handle.message_intent(Operation::Recv, Some(src), None);
+    let mut outcome = Outcome::default();
+    handle.transfer(&intent, Ok(&mut [Lent::RecvOpaque { src, limit }]), &mut outcome)?;
+    if let Some(len) = outcome.discarded() {
         return Ok(Opaque { len, kept: None });
     }
-    let tensor = outcome.into_received().tensor();
+    let tensor = outcome.take_tensor().ok_or_else(no_message)?;
     Ok(Opaque { len: tensor.layout().bytes(), kept: Some(tensor) })
 }

@@ -1,11 +1,12 @@
-//! Lets code that is built out of collectives reject its arguments without leaving the peers waiting.
+//! Lets code that is built out of collectives reject its arguments without leaving the peers
+//! waiting.
 
 use super::Communicator;
 use crate::base::Error;
 use crate::record::Operation;
 
-/// Stands in for the one collective that the other ranks are making, whichever it is. Theirs fails at
-/// once with a `Mismatch` that quotes `error`, and the communicator stays usable.
+/// Stands in for the one collective that the other ranks are making, whichever it is. Theirs fails
+/// at once with a `Mismatch` that quotes `error`, and the communicator stays usable.
 ///
 /// It returns `error`, as that of the call named `call`. Like a collective it waits for the others.
 /// They are not told on NCCL with `Config::check(false)`, where calls are not compared.

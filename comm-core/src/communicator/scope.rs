@@ -1,29 +1,30 @@
-//! Started calls on borrowed buffers: the scope waits for them all before the borrows can end.
+//! Started calls on borrowed buffers. The scope waits for them all before the borrows can end.
 
+use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use super::claim::{Claim, Reread};
-use super::messages::Received;
-use super::task::Task;
-use super::{Communicator, Handle, Work};
-use crate::base::{Error, Result, lock};
+use super::claim::{Claim, OwnedTask};
+use super::collective_task::CollectiveTask;
+use super::handle::Handle;
+use super::work::Work;
+use crate::base::{Error, Result, SpinLock};
 use crate::gpu::Stream;
-use crate::message::Lent;
-use crate::process::{Owner, ProcessArc, panics};
+use crate::message::{Destination, LentList, MessageTask, ResultForm};
+use crate::process::{Owner, panics};
 use crate::record::{Intent, Operation};
 use crate::session::Session;
 
-/// Starts calls whose buffers need only outlive a [`scope`](Communicator::scope). Each `start_*` is as the
-/// communicator's.
+/// Starts calls whose buffers need only outlive a [`scope`](crate::Communicator::scope). Each
+/// `start_*` is as the communicator's.
 #[derive(Clone)]
 pub struct Scope<'scope, 'env: 'scope> {
     pub(super) handle: Handle,
     /// `None` only where `'scope` is `'static`.
-    calls: Option<Arc<Calls>>,
+    calls: Option<Arc<SpinLock<Calls>>>,
     /// Both are invariant, as in `std::thread::Scope`.
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
@@ -31,35 +32,105 @@ pub struct Scope<'scope, 'env: 'scope> {
 /// A [`Work`] that cannot leave its scope.
 pub(super) type Scoped<'scope, B> = Work<B, &'scope ()>;
 
-type Calls = Mutex<Vec<(Owner, Arc<dyn Joined>)>>;
+/// An exchange's receives and sends, each with its peer.
+pub(super) type Lists<O, I> = (Vec<(O, usize)>, Vec<(I, usize)>);
 
-/// What a scope does with a call, whatever its buffers.
-trait Joined: Send + Sync {
-    fn withdraw(&self);
+/// What a scope does with a call, whatever its buffers are.
+trait ScopedCall: Send + Sync {
+    /// Ends its receives that have not matched.
+    fn withdraw(&self) {}
     fn wait(&self);
+    /// Whether it is done, and its result has been taken.
     fn is_spent(&self) -> bool;
-    /// Drops the buffers, and returns the error if nobody has looked at it.
+    /// Drops the buffers of a call that is done, and returns its error if nobody has taken that.
     fn release(&self) -> Option<Error>;
 }
 
-impl<B: Send> Joined for Task<B> {
-    fn withdraw(&self) {
-        Task::withdraw(self);
-    }
-
+impl<B: Send> ScopedCall for CollectiveTask<B> {
     fn wait(&self) {
-        Task::wait(self);
+        CollectiveTask::wait(self);
     }
 
     fn is_spent(&self) -> bool {
-        Task::is_spent(self)
+        CollectiveTask::is_spent(self)
+    }
+
+    fn release(&self) -> Option<Error> {
+        if self.is_spent() { None } else { self.take().err().map(|(error, _)| error) }
+    }
+}
+
+impl<B: Send> ScopedCall for MessageTask<B> {
+    fn withdraw(&self) {
+        MessageTask::withdraw(self);
+    }
+
+    fn wait(&self) {
+        MessageTask::wait(self);
+    }
+
+    fn is_spent(&self) -> bool {
+        MessageTask::is_spent(self)
     }
 
     fn release(&self) -> Option<Error> {
         if self.gives_back() && self.has_succeeded() {
             self.disown();
         }
-        (!Task::is_spent(self)).then(|| self.take().err()).flatten().map(|(error, _)| error)
+        if self.is_spent() { None } else { self.take().err().map(|(error, _)| error) }
+    }
+}
+
+/// The calls that a scope has yet to wait for.
+struct Calls {
+    /// The process that has started them.
+    owner: Owner,
+    list: Vec<Arc<dyn ScopedCall>>,
+}
+
+impl Calls {
+    #[inline]
+    fn of_this_process(&mut self) -> &mut Vec<Arc<dyn ScopedCall>> {
+        if !self.owner.is_current() {
+            // A parent's calls do not run in its forked child, and never touch the child's memory.
+            std::mem::forget(std::mem::take(&mut self.list));
+            self.owner = Owner::current();
+        }
+        &mut self.list
+    }
+
+    #[inline]
+    fn push(&mut self, call: Arc<dyn ScopedCall>) {
+        let list = self.of_this_process();
+        if list.len() == list.capacity() {
+            // A long-lived scope must not grow with the calls that have been waited for.
+            list.retain(|call| !call.is_spent());
+            list.reserve(list.len());
+        }
+        list.push(call);
+    }
+}
+
+/// What a scope has found while it waited for its calls.
+#[derive(Default)]
+struct Leftovers {
+    /// The first error that nobody had taken.
+    error: Option<Error>,
+    /// The first panic from dropping a buffer. It is leaked if it is not resumed, since dropping
+    /// it might panic again.
+    panic: Option<ManuallyDrop<Box<dyn Any + Send>>>,
+}
+
+impl Leftovers {
+    /// Waits for a call, and drops its buffers. No panic gets out, since that would end the scope
+    /// while other calls still borrow from it.
+    fn finish(&mut self, call: Arc<dyn ScopedCall>) {
+        // A panic that passes through a call has ended that call, so the next try returns.
+        while panics(|| call.wait()) {}
+        match catch_unwind(AssertUnwindSafe(|| call.release())) {
+            Ok(error) => self.error = self.error.take().or(error),
+            Err(panic) => self.panic = self.panic.take().or(Some(ManuallyDrop::new(panic))),
+        }
     }
 }
 
@@ -74,49 +145,42 @@ impl Handle {
         &self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T>,
     ) -> Result<T> {
-        let calls = Arc::new(Calls::default());
+        let calls = Arc::new(SpinLock::new(Calls { owner: Owner::current(), list: Vec::new() }));
         let scope =
             Scope { handle: self.clone(), calls: Some(calls.clone()), lifetimes: PhantomData };
         let ended = catch_unwind(AssertUnwindSafe(|| body(&scope)));
-        let (mut unobserved, mut first_panic) = (None, None);
-        // A call may start another, from a closure that it was given.
-        let next = || Some(std::mem::take(&mut *lock(&calls))).filter(|calls| !calls.is_empty());
-        while let Some(mut started) = next() {
-            // The calls of a parent do not run in its forked child, whose copy of the memory they never touch.
-            started.extract_if(.., |(owner, _)| !owner.is_current()).for_each(std::mem::forget);
-            // No panic may end the scope early. One that passes through a call has ended that call.
-            if !matches!(ended, Ok(Ok(_))) {
-                started.iter().for_each(|(_, call)| _ = panics(|| call.withdraw()));
+        let has_body_succeeded = matches!(ended, Ok(Ok(_)));
+
+        let mut leftovers = Leftovers::default();
+        // This is a loop because a call may start another, from a closure that it was given.
+        loop {
+            let started = std::mem::take(calls.lock().of_this_process());
+            if started.is_empty() {
+                break;
             }
-            for (_, call) in &started {
-                while panics(|| call.wait()) {}
-                match catch_unwind(AssertUnwindSafe(|| call.release())) {
-                    Ok(error) => unobserved = unobserved.or(error),
-                    Err(panic) => _ = first_panic.get_or_insert(ManuallyDrop::new(panic)),
+            if !has_body_succeeded {
+                for call in &started {
+                    panics(|| call.withdraw());
                 }
             }
+            for call in started {
+                leftovers.finish(call);
+            }
         }
-        if let (Ok(_), Some(panic)) = (&ended, first_panic) {
+
+        let result = ended.unwrap_or_else(|panic| resume_unwind(panic));
+        if let Some(panic) = leftovers.panic {
             resume_unwind(ManuallyDrop::into_inner(panic));
         }
-        let value = ended.unwrap_or_else(|panic| resume_unwind(panic))?;
-        unobserved.map_or(Ok(value), Err)
+        let value = result?;
+        leftovers.error.map_or(Ok(value), Err)
     }
 }
 
 impl<'scope> Scope<'scope, '_> {
-    /// The same scope, for calls with this [tag](Communicator::tagged).
-    pub fn tagged(&self, tag: u32) -> Self {
-        Self {
-            handle: self.handle.with(|options| options.tag = tag),
-            calls: self.calls.clone(),
-            ..*self
-        }
-    }
-
-    /// The same scope, for calls on another communicator or on a clone with other options.
-    pub fn on(&self, comm: &impl Communicator) -> Self {
-        Self { handle: comm.handle().clone(), calls: self.calls.clone(), ..*self }
+    /// The same scope, for calls on `handle`.
+    pub(super) fn with_handle(&self, handle: Handle) -> Self {
+        Self { handle, calls: self.calls.clone(), lifetimes: PhantomData }
     }
 
     /// Starts a collective that works on `buffers`, and hands them back.
@@ -127,8 +191,9 @@ impl<'scope> Scope<'scope, '_> {
         buffers: B,
         body: impl FnOnce(&mut Session<'_>, &mut B) -> Result<()> + Send + 'scope,
     ) -> Scoped<'scope, B> {
-        self.start_with(streams, intent, Some(buffers), |session, buffers| {
-            buffers.as_mut().map_or(Ok(()), |buffers| body(session, buffers))
+        self.start_with(streams, intent, Some(buffers), |session, buffers| match buffers {
+            Some(buffers) => body(session, buffers),
+            None => Ok(()),
         })
     }
 
@@ -141,42 +206,48 @@ impl<'scope> Scope<'scope, '_> {
         body: impl FnOnce(&mut Session<'_>, &mut Option<B>) -> Result<()> + Send + 'scope,
     ) -> Scoped<'scope, B> {
         // SAFETY: `keep` follows, with nothing that can unwind once the call has been started.
-        self.keep(unsafe { self.handle.start(streams, intent, slot, body) })
+        let task = unsafe { self.handle.start_collective(streams, intent, slot, body) };
+        self.keep(&task.arc);
+        self.work(OwnedTask::Collective(task))
     }
 
-    /// `reread` finds the buffers of the receives in the result. It is `None` if there are only sends.
-    pub(super) fn start_transfers<B: Send + 'scope, R: Send + 'scope>(
+    /// Starts the transfers that `lend` makes of the buffers in `result`. `destination` finds
+    /// the place of each receive there.
+    #[inline]
+    pub(super) fn start_transfers<R: Send + 'scope>(
         &self,
         intent: Intent,
-        buffers: B,
-        lend: impl for<'b> FnOnce(&'b mut B) -> Result<Vec<Lent<'b>>>,
-        result: fn(B, Received) -> R,
-        reread: Option<Reread<R>>,
+        result: R,
+        lend: impl for<'b> FnOnce(&'b mut R) -> Result<LentList<'b>>,
+        destination: for<'b> fn(&'b mut R, usize) -> Destination<'b>,
     ) -> Scoped<'scope, R> {
         let intent = Intent { is_started: true, ..intent };
-        // In a scope the caller has the message, unless it came as a new tensor.
-        let reread =
-            reread.filter(|_| self.calls.is_none() || intent.operation == Operation::RecvTensor);
-        // SAFETY: as in `start_with`.
-        self.keep(unsafe { self.handle.start_transfers(intent, buffers, lend, result, reread) })
+        let has_buffers = intent.operation != Operation::RecvTensor;
+        // In a scope, a message that has filled a buffer is with the caller already.
+        let is_with_caller = has_buffers && self.calls.is_some();
+        let gives_back = intent.operation != Operation::Send && !is_with_caller;
+        let form = ResultForm { destination, gives_back, has_buffers };
+        // SAFETY: `keep` follows, with nothing that can unwind once the call has been started.
+        let task = unsafe { self.handle.start_transfers(&intent, result, form, lend) };
+        self.keep(&task.arc);
+        self.work(OwnedTask::Message(task))
     }
 
-    /// Sees that `task` ends, and gives up its buffers, within `'scope`.
-    fn keep<B: Send + 'scope>(&self, task: ProcessArc<Task<B>>) -> Scoped<'scope, B> {
-        if let Some(calls) = &self.calls {
-            let call: Arc<dyn Joined + 'scope> = task.arc.clone();
-            let mut calls = lock(calls);
-            if calls.len() == calls.capacity() {
-                calls.retain(|(owner, call)| !(owner.is_current() && call.is_spent()));
-                let live = calls.len();
-                calls.reserve(live);
-            }
-            // SAFETY: `Handle::scope` empties the list before `'scope` ends.
-            let call =
-                unsafe { std::mem::transmute::<Arc<dyn Joined + 'scope>, Arc<dyn Joined>>(call) };
-            calls.push((task.owner, call));
-        }
-        Work(Claim { task, is_open: self.calls.is_none(), was_polled: false }, PhantomData)
+    /// Sees to it that `task` ends, and gives up its buffers, within `'scope`.
+    #[inline]
+    fn keep(&self, task: &Arc<impl ScopedCall + 'scope>) {
+        let Some(calls) = &self.calls else { return };
+        let call: Arc<dyn ScopedCall + 'scope> = task.clone();
+        // SAFETY: `Handle::scope` empties the list before `'scope` ends.
+        let call = unsafe {
+            std::mem::transmute::<Arc<dyn ScopedCall + 'scope>, Arc<dyn ScopedCall>>(call)
+        };
+        calls.lock().push(call);
+    }
+
+    #[inline]
+    fn work<B>(&self, task: OwnedTask<B>) -> Scoped<'scope, B> {
+        Work::new(Claim { task, is_open: self.calls.is_none(), was_polled: false })
     }
 }
 

@@ -19,18 +19,28 @@ pub struct Snapshot {
 impl Snapshot {
     /// Copies `buffer`, in the order that a call on `comm` would read it.
     pub fn of(comm: &impl Communicator, buffer: &(impl Buffer + ?Sized)) -> Self {
-        let input = buffer.lend();
-        let has_shape = input.as_ref().is_ok_and(|input| input.layout.shape.is_some());
-        Self { copy: input.and_then(|input| copy(&input, comm.handle())), has_shape }
+        comm.handle().snapshot(buffer)
+    }
+}
+
+impl Handle {
+    pub(super) fn snapshot(&self, buffer: &(impl Buffer + ?Sized)) -> Snapshot {
+        match buffer.lend() {
+            Ok(input) => {
+                Snapshot { copy: copy(&input, self), has_shape: input.layout.shape.is_some() }
+            }
+            Err(error) => Snapshot { copy: Err(error), has_shape: false },
+        }
     }
 }
 
 fn copy(input: &Input<'_>, handle: &Handle) -> Result<Tensor> {
-    let (dtype, shape) = (input.layout.dtype, input.layout.dims());
+    let dtype = input.layout.dtype;
+    let shape = input.layout.dims();
     match input.memory.bytes() {
         Readable::Host(bytes) => {
             let mut tensor = Tensor::zeroed(dtype, shape)?;
-            tensor.lend_mut()?.memory.bytes().host().unwrap_or_default().copy_from_slice(bytes);
+            tensor.lend_mut()?.memory.bytes().write(0, bytes)?;
             Ok(tensor)
         }
         Readable::Device(buffer) => {
@@ -45,7 +55,9 @@ fn copy(input: &Input<'_>, handle: &Handle) -> Result<Tensor> {
 impl Buffer for Snapshot {
     fn lend(&self) -> Result<Input<'_>> {
         let mut input = self.copy.as_ref().map_err(Clone::clone)?.lend()?;
-        input.layout.shape.take_if(|_| !self.has_shape);
+        if !self.has_shape {
+            input.layout.shape = None;
+        }
         Ok(input)
     }
 
@@ -57,7 +69,9 @@ impl Buffer for Snapshot {
 impl BufferMut for Snapshot {
     fn lend_mut(&mut self) -> Result<Output<'_>> {
         let mut output = self.copy.as_mut().map_err(|error| error.clone())?.lend_mut()?;
-        output.layout.shape.take_if(|_| !self.has_shape);
+        if !self.has_shape {
+            output.layout.shape = None;
+        }
         Ok(output)
     }
 }

@@ -1,27 +1,34 @@
-//! Every started call, once: a scope's are public, and the communicator's are these with no scope.
+//! The methods of a scope. The communicator's own `start_*` calls are the same ones, with no scope.
 
-#[cfg(doc)]
-use super::Communicator;
-use super::scope::{Scope, Scoped};
+use super::interface::Communicator;
+use super::scope::{Lists, Scope, Scoped};
 use crate::base::{Plain, ReduceOp};
 use crate::buffer::{Buffer, BufferMut, Tensor};
-use crate::message::Lent;
+use crate::message::{Destination, Lent, LentList};
 use crate::record::Operation;
 use crate::session::{Collective, Prefix};
 
-/// An exchange's receives and sends, each with its peer.
-pub(super) type Lists<O, I> = (Vec<(O, usize)>, Vec<(I, usize)>);
+/// The sender that a receive from any rank gives back if it has received nothing.
+const NO_SOURCE: usize = usize::MAX;
 
 impl<'scope> Scope<'scope, '_> {
+    /// The same scope, for calls with this [tag](Communicator::tagged).
+    pub fn tagged(&self, tag: u32) -> Self {
+        self.with_handle(self.handle.with(|options| options.tag = tag))
+    }
+
+    /// The same scope, for calls on another communicator or on a clone with other options.
+    pub fn on(&self, comm: &impl Communicator) -> Self {
+        self.with_handle(comm.handle().clone())
+    }
+
     /// As [`Communicator::start_send`].
     pub fn start_send<B: Buffer + Send + 'scope>(&self, input: B, dst: usize) -> Scoped<'scope, B> {
-        let intent = self.handle.message(Operation::Send, None, Some(dst));
         self.start_transfers(
-            intent,
+            self.handle.message_intent(Operation::Send, None, Some(dst)),
             input,
-            |input| Ok(vec![Lent::send(input, dst)?]),
-            |input, _| input,
-            None,
+            |input| Ok(LentList::One(Lent::send(input, dst)?)),
+            |_, _| Destination::default(),
         )
     }
 
@@ -31,13 +38,11 @@ impl<'scope> Scope<'scope, '_> {
         out: B,
         src: usize,
     ) -> Scoped<'scope, B> {
-        let intent = self.handle.message(Operation::Recv, Some(src), None);
         self.start_transfers(
-            intent,
+            self.handle.message_intent(Operation::Recv, Some(src), None),
             out,
-            |out| Ok(vec![Lent::recv(out, Some(src))?]),
-            |out, _| out,
-            Some(|out, _| B::lend(out)),
+            |out| Ok(LentList::One(Lent::recv(out, Some(src))?)),
+            |out, _| Destination { buffer: Some(out), ..Destination::default() },
         )
     }
 
@@ -46,37 +51,39 @@ impl<'scope> Scope<'scope, '_> {
         &self,
         out: B,
     ) -> Scoped<'scope, (B, usize)> {
-        let intent = self.handle.message(Operation::Recv, None, None);
         self.start_transfers(
-            intent,
-            out,
-            |out| Ok(vec![Lent::recv(out, None)?]),
-            |out, got| (out, got.source),
-            Some(|(out, _), _| B::lend(out)),
+            self.handle.message_intent(Operation::Recv, None, None),
+            (out, NO_SOURCE),
+            |(out, _)| Ok(LentList::One(Lent::recv(out, None)?)),
+            |(out, source), _| Destination {
+                buffer: Some(out),
+                tensor: None,
+                source: Some(source),
+            },
         )
     }
 
     /// As [`Communicator::start_recv_tensor`].
     pub fn start_recv_tensor(&self, src: usize) -> Scoped<'scope, Tensor> {
-        let intent = self.handle.message(Operation::RecvTensor, Some(src), None);
         self.start_transfers(
-            intent,
-            (),
-            |()| Ok(vec![Lent::RecvTensor(Some(src))]),
-            |(), got| got.tensor(),
-            Some(|tensor, _| tensor.lend()),
+            self.handle.message_intent(Operation::RecvTensor, Some(src), None),
+            Tensor::empty(),
+            |_| Ok(LentList::One(Lent::RecvTensor(Some(src)))),
+            |tensor, _| Destination { tensor: Some(tensor), ..Destination::default() },
         )
     }
 
     /// As [`Communicator::start_recv_tensor_any`].
     pub fn start_recv_tensor_any(&self) -> Scoped<'scope, (Tensor, usize)> {
-        let intent = self.handle.message(Operation::RecvTensor, None, None);
         self.start_transfers(
-            intent,
-            (),
-            |()| Ok(vec![Lent::RecvTensor(None)]),
-            |(), got| got.with_source(),
-            Some(|(tensor, _), _| tensor.lend()),
+            self.handle.message_intent(Operation::RecvTensor, None, None),
+            (Tensor::empty(), NO_SOURCE),
+            |_| Ok(LentList::One(Lent::RecvTensor(None))),
+            |(tensor, source), _| Destination {
+                buffer: None,
+                tensor: Some(tensor),
+                source: Some(source),
+            },
         )
     }
 
@@ -93,11 +100,12 @@ impl<'scope> Scope<'scope, '_> {
         I: Buffer + Send + 'scope,
     {
         self.start_transfers(
-            self.handle.message(Operation::SendRecv, Some(src), Some(dst)),
+            self.handle.message_intent(Operation::SendRecv, Some(src), Some(dst)),
             (out, input),
-            |(out, input)| Ok(vec![Lent::send(input, dst)?, Lent::recv(out, Some(src))?]),
-            |buffers, _| buffers,
-            Some(|(out, _), _| O::lend(out)),
+            |(out, input)| {
+                Ok(LentList::Many(vec![Lent::send(input, dst)?, Lent::recv(out, Some(src))?]))
+            },
+            |(out, _), _| Destination { buffer: Some(out), ..Destination::default() },
         )
     }
 
@@ -112,20 +120,29 @@ impl<'scope> Scope<'scope, '_> {
         I: Buffer + Send + 'scope,
     {
         self.start_transfers(
-            self.handle.message(Operation::Exchange, None, None),
+            self.handle.message_intent(Operation::Exchange, None, None),
             (receives, sends),
             |(receives, sends)| {
-                let receives = receives.iter_mut().map(|(out, src)| Lent::recv(out, Some(*src)));
-                receives.chain(sends.iter().map(|(input, dst)| Lent::send(input, *dst))).collect()
+                // The receives come first, so that their positions are those in their own list.
+                let mut transfers = Vec::with_capacity(receives.len() + sends.len());
+                for (out, src) in receives {
+                    transfers.push(Lent::recv(out, Some(*src))?);
+                }
+                for (input, dst) in sends {
+                    transfers.push(Lent::send(input, *dst)?);
+                }
+                Ok(LentList::Many(transfers))
             },
-            |buffers, _| buffers,
-            Some(|(receives, _), position| O::lend(&receives[position].0)),
+            |(receives, _), position| match receives.get(position) {
+                Some((out, _)) => Destination { buffer: Some(out), ..Destination::default() },
+                None => Destination::default(),
+            },
         )
     }
 
     /// As [`Communicator::start_barrier`].
     pub fn start_barrier(&self) -> Scoped<'scope, ()> {
-        self.start(&[], Operation::Barrier.intent(), (), |s, ()| s.barrier())
+        self.start(&[], Operation::Barrier.intent(), (), |session, ()| session.barrier())
     }
 
     /// As [`Communicator::start_all_reduce`].
@@ -136,7 +153,9 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Scoped<'scope, B> {
         let streams = [data.stream_for_calls()];
         let intent = Operation::AllReduce.intent().op(op);
-        self.start(&streams, intent, data, move |s, data| s.all_reduce(data.lend_mut()?, op))
+        self.start(&streams, intent, data, move |session, data| {
+            session.all_reduce(data.lend_mut()?, op)
+        })
     }
 
     /// As [`Communicator::start_broadcast`].
@@ -147,7 +166,9 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Scoped<'scope, B> {
         let streams = [data.stream_for_calls()];
         let intent = Operation::Broadcast.intent().root(root);
-        self.start(&streams, intent, data, move |s, data| s.broadcast(data.lend_mut()?, root))
+        self.start(&streams, intent, data, move |session, data| {
+            session.broadcast(data.lend_mut()?, root)
+        })
     }
 
     /// As [`Communicator::start_broadcast_tensor`].
@@ -161,7 +182,10 @@ impl<'scope> Scope<'scope, '_> {
             &streams,
             Operation::BroadcastTensor.intent().root(root),
             tensor,
-            move |s, slot| s.broadcast_tensor(slot, root).map(|tensor| *slot = Some(tensor)),
+            move |session, slot| {
+                *slot = Some(session.broadcast_tensor(slot, root)?);
+                Ok(())
+            },
         )
     }
 
@@ -172,9 +196,12 @@ impl<'scope> Scope<'scope, '_> {
         I: Buffer + Send + 'scope,
     {
         let streams = [out.stream_for_calls(), input.stream_for_calls()];
-        self.start(&streams, Operation::AllGather.intent(), (out, input), |s, (out, input)| {
-            s.all_gather(out.lend_mut()?, I::lend(input)?)
-        })
+        self.start(
+            &streams,
+            Operation::AllGather.intent(),
+            (out, input),
+            |session, (out, input)| session.all_gather(out.lend_mut()?, I::lend(input)?),
+        )
     }
 
     /// As [`Communicator::start_reduce_scatter_base`].
@@ -193,7 +220,9 @@ impl<'scope> Scope<'scope, '_> {
             &streams,
             Operation::ReduceScatter.intent().op(op),
             (out, input),
-            move |s, (out, input)| s.reduce_scatter(out.lend_mut()?, I::lend(input)?, op),
+            move |session, (out, input)| {
+                session.reduce_scatter(out.lend_mut()?, I::lend(input)?, op)
+            },
         )
     }
 
@@ -213,7 +242,9 @@ impl<'scope> Scope<'scope, '_> {
             &streams,
             Operation::AllReduce.intent().op(op),
             (out, input),
-            move |s, (out, input)| s.all_reduce_into(out.lend_mut()?, I::lend(input)?, op),
+            move |session, (out, input)| {
+                session.all_reduce_into(out.lend_mut()?, I::lend(input)?, op)
+            },
         )
     }
 
@@ -226,7 +257,9 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Scoped<'scope, B> {
         let streams = [data.stream_for_calls()];
         let intent = Operation::Reduce.intent().op(op).root(root);
-        self.start(&streams, intent, data, move |s, data| s.reduce(data.lend_mut()?, op, root))
+        self.start(&streams, intent, data, move |session, data| {
+            session.reduce(data.lend_mut()?, op, root)
+        })
     }
 
     /// As [`Communicator::start_scan`].
@@ -237,8 +270,8 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Scoped<'scope, B> {
         let streams = [data.stream_for_calls()];
         let intent = Operation::Scan.intent().op(op);
-        self.start(&streams, intent, data, move |s, data| {
-            s.scan(data.lend_mut()?, op, Prefix::Inclusive)
+        self.start(&streams, intent, data, move |session, data| {
+            session.scan(data.lend_mut()?, op, Prefix::Inclusive)
         })
     }
 
@@ -250,8 +283,8 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Scoped<'scope, B> {
         let streams = [data.stream_for_calls()];
         let intent = Operation::ExclusiveScan.intent().op(op);
-        self.start(&streams, intent, data, move |s, data| {
-            s.scan(data.lend_mut()?, op, Prefix::Exclusive)
+        self.start(&streams, intent, data, move |session, data| {
+            session.scan(data.lend_mut()?, op, Prefix::Exclusive)
         })
     }
 
@@ -262,7 +295,7 @@ impl<'scope> Scope<'scope, '_> {
         root: usize,
     ) -> Scoped<'scope, Vec<T>> {
         let intent = Operation::BroadcastVec.intent().root(root);
-        self.start(&[], intent, data, move |s, data| s.broadcast_vec(data, root))
+        self.start(&[], intent, data, move |session, data| session.broadcast_vec(data, root))
     }
 
     /// As [`Communicator::start_all_gather_in_place`].
@@ -272,7 +305,9 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Scoped<'scope, B> {
         let streams = [data.stream_for_calls()];
         let intent = Operation::AllGather.intent();
-        self.start(&streams, intent, data, |s, data| s.all_gather_in_place(data.lend_mut()?))
+        self.start(&streams, intent, data, |session, data| {
+            session.all_gather_in_place(data.lend_mut()?)
+        })
     }
 
     /// As [`Communicator::start_gather`].
@@ -286,7 +321,7 @@ impl<'scope> Scope<'scope, '_> {
             &streams,
             Operation::Gather.intent().root(root),
             (out, input),
-            move |s, (out, input)| s.gather(out.lend_mut(), I::lend(input)?, root),
+            move |session, (out, input)| session.gather(out.lend_mut(), I::lend(input)?, root),
         )
     }
 
@@ -301,7 +336,7 @@ impl<'scope> Scope<'scope, '_> {
             &streams,
             Operation::Scatter.intent().root(root),
             (out, input),
-            move |s, (out, input)| s.scatter(out.lend_mut()?, I::lend(input), root),
+            move |session, (out, input)| session.scatter(out.lend_mut()?, I::lend(input), root),
         )
     }
 
@@ -312,8 +347,8 @@ impl<'scope> Scope<'scope, '_> {
         I: Buffer + Send + 'scope,
     {
         let streams = [out.stream_for_calls(), input.stream_for_calls()];
-        self.start(&streams, Operation::AllToAll.intent(), (out, input), |s, (out, input)| {
-            s.all_to_all(out.lend_mut()?, I::lend(input)?)
+        self.start(&streams, Operation::AllToAll.intent(), (out, input), |session, (out, input)| {
+            session.all_to_all(out.lend_mut()?, I::lend(input)?)
         })
     }
 
@@ -324,9 +359,9 @@ impl<'scope> Scope<'scope, '_> {
         list: impl FnOnce(&mut B) -> Vec<Collective<'_>> + Send + 'scope,
     ) -> Scoped<'scope, B> {
         let intent = Operation::Coalesce.intent();
-        self.start(&[], intent, buffers, |s, buffers| {
-            let list = s.make_list(|| list(buffers))?;
-            s.coalesce(list)
+        self.start(&[], intent, buffers, |session, buffers| {
+            let list = session.make_list(|| list(buffers))?;
+            session.coalesce(list)
         })
     }
 
@@ -337,10 +372,16 @@ impl<'scope> Scope<'scope, '_> {
         dim: usize,
     ) -> Scoped<'scope, ((Tensor, Vec<usize>), I)> {
         let streams = [input.stream_for_calls()];
-        let state = ((Tensor::empty(), Vec::new()), input);
-        self.start(&streams, Operation::AllGatherCat.intent(), state, move |s, (slot, input)| {
-            s.all_gather_cat(I::lend(input)?, dim).map(|result| *slot = result)
-        })
+        let result = ((Tensor::empty(), Vec::new()), input);
+        self.start(
+            &streams,
+            Operation::AllGatherCat.intent(),
+            result,
+            move |session, (slot, input)| {
+                *slot = session.all_gather_cat(I::lend(input)?, dim)?;
+                Ok(())
+            },
+        )
     }
 
     /// As [`Communicator::start_gather_cat`].
@@ -353,8 +394,9 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Scoped<'scope, (Option<(Tensor, Vec<usize>)>, I)> {
         let streams = [input.stream_for_calls()];
         let intent = Operation::GatherCat.intent().root(root);
-        self.start(&streams, intent, (None, input), move |s, (slot, input)| {
-            s.gather_cat(I::lend(input)?, dim, root).map(|result| *slot = result)
+        self.start(&streams, intent, (None, input), move |session, (slot, input)| {
+            *slot = session.gather_cat(I::lend(input)?, dim, root)?;
+            Ok(())
         })
     }
 
@@ -367,9 +409,11 @@ impl<'scope> Scope<'scope, '_> {
         root: usize,
     ) -> Scoped<'scope, (Tensor, I)> {
         let streams = [input.stream_for_calls()];
-        let (intent, sizes) = (Operation::ScatterSplit.intent().root(root), sizes.to_vec());
-        self.start(&streams, intent, (Tensor::empty(), input), move |s, (slot, input)| {
-            s.scatter_split(I::lend(input), dim, &sizes, root).map(|result| *slot = result)
+        let intent = Operation::ScatterSplit.intent().root(root);
+        let sizes = sizes.to_vec();
+        self.start(&streams, intent, (Tensor::empty(), input), move |session, (slot, input)| {
+            *slot = session.scatter_split(I::lend(input), dim, &sizes, root)?;
+            Ok(())
         })
     }
 
@@ -382,9 +426,11 @@ impl<'scope> Scope<'scope, '_> {
         op: ReduceOp,
     ) -> Scoped<'scope, (Tensor, I)> {
         let streams = [input.stream_for_calls()];
-        let (intent, sizes) = (Operation::ReduceScatterSplit.intent().op(op), sizes.to_vec());
-        self.start(&streams, intent, (Tensor::empty(), input), move |s, (slot, input)| {
-            s.reduce_scatter_split(I::lend(input)?, dim, &sizes, op).map(|result| *slot = result)
+        let intent = Operation::ReduceScatterSplit.intent().op(op);
+        let sizes = sizes.to_vec();
+        self.start(&streams, intent, (Tensor::empty(), input), move |session, (slot, input)| {
+            *slot = session.reduce_scatter_split(I::lend(input)?, dim, &sizes, op)?;
+            Ok(())
         })
     }
 
@@ -395,10 +441,17 @@ impl<'scope> Scope<'scope, '_> {
         sizes: &[usize],
     ) -> Scoped<'scope, ((Tensor, Vec<usize>), I)> {
         let streams = [input.stream_for_calls()];
-        let (state, sizes) = (((Tensor::empty(), Vec::new()), input), sizes.to_vec());
-        self.start(&streams, Operation::AllToAllSplit.intent(), state, move |s, (slot, input)| {
-            s.all_to_all_split(I::lend(input)?, &sizes).map(|result| *slot = result)
-        })
+        let result = ((Tensor::empty(), Vec::new()), input);
+        let sizes = sizes.to_vec();
+        self.start(
+            &streams,
+            Operation::AllToAllSplit.intent(),
+            result,
+            move |session, (slot, input)| {
+                *slot = session.all_to_all_split(I::lend(input)?, &sizes)?;
+                Ok(())
+            },
+        )
     }
 
     /// As [`Communicator::start_all_to_all_split_into`].
@@ -413,9 +466,16 @@ impl<'scope> Scope<'scope, '_> {
         I: Buffer + Send + 'scope,
     {
         let streams = [out.stream_for_calls(), input.stream_for_calls()];
-        let (intent, sizes) = (Operation::AllToAllSplit.intent(), sizes.to_vec());
-        self.start(&streams, intent, (Vec::new(), out, input), move |s, (slot, out, input)| {
-            s.all_to_all_split_into(out.lend_mut()?, I::lend(input)?, &sizes).map(|got| *slot = got)
-        })
+        let intent = Operation::AllToAllSplit.intent();
+        let sizes = sizes.to_vec();
+        self.start(
+            &streams,
+            intent,
+            (Vec::new(), out, input),
+            move |session, (slot, out, input)| {
+                *slot = session.all_to_all_split_into(out.lend_mut()?, I::lend(input)?, &sizes)?;
+                Ok(())
+            },
+        )
     }
 }

@@ -5,8 +5,7 @@ use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use super::claim::Claim;
-use super::task::Task;
+use super::claim::{Claim, Task};
 use crate::base::{Error, Result};
 
 /// A call that is running in the background. It owns the call's buffers, and hands them back from
@@ -44,17 +43,20 @@ use crate::base::{Error, Result};
 /// # }
 /// ```
 ///
-/// For borrowed buffers there is [`scope`](crate::Communicator::scope). The second parameter keeps a scope's
-/// work within it.
+/// For borrowed buffers there is [`scope`](crate::Communicator::scope). The second parameter keeps
+/// a scope's work within it.
 ///
 /// # Cancel safety
 ///
-/// - **Dropping a receive loses no message.** If it has not matched, it is withdrawn. If it has, the message goes
-///   back to the front of its line, for the next receive. [`detach`](Self::detach) lets it take the message instead.
-/// - **A send or a collective goes on**, even if this rank exits first. If it fails and the program never learns
-///   of that, the exit status is 1, or `launch` returns the error.
-/// - **A collective's result is lost** with its `Work`. A process warns of the first that had been polled.
-/// - The receives and the sends of a `start_send_recv` or a `start_exchange` each follow their rule.
+/// - **Dropping a receive loses no message.** If it has not matched, it is withdrawn. If it has,
+///   the message goes back to the front of its line, for the next receive. [`detach`](Self::detach)
+///   lets it take the message instead.
+/// - **A send or a collective goes on**, even if this rank exits first. If it fails and the program
+///   never learns of that, the exit status is 1, or `launch` returns the error.
+/// - **A collective's result is lost** with its `Work`. A process warns of the first that had been
+///   polled.
+/// - The receives and the sends of a `start_send_recv` or a `start_exchange` each follow their
+///   rule.
 /// - In a scope, a call whose `Work` is dropped goes on, and the scope waits for it.
 ///
 /// To keep a call across a `select!` or a timeout, await `&mut work`:
@@ -74,7 +76,16 @@ use crate::base::{Error, Result};
 /// assert_eq!(sum, 2);
 /// # comm_api::Result::Ok(()) }) }).unwrap();
 /// ```
-pub struct Work<B, Scope = &'static ()>(pub(super) Claim<B>, pub(super) PhantomData<fn() -> Scope>);
+pub struct Work<B, Scope = &'static ()> {
+    pub(super) claim: Claim<B>,
+    scope: PhantomData<fn() -> Scope>,
+}
+
+impl<B, S> Work<B, S> {
+    pub(super) fn new(claim: Claim<B>) -> Self {
+        Self { claim, scope: PhantomData }
+    }
+}
 
 impl<B: Send, S> Work<B, S> {
     /// Blocks until the call is done, and returns its buffers in argument order.
@@ -82,22 +93,24 @@ impl<B: Send, S> Work<B, S> {
         self.wait_or_recover().map_err(|(error, _)| error)
     }
 
-    /// As [`wait`](Self::wait), but an error comes with the buffers that the call was given, if any.
-    /// After `InvalidArgument` or `Mismatch` they are unchanged.
+    /// As [`wait`](Self::wait), but an error comes with the buffers that the call was given, if
+    /// any. After `InvalidArgument` or `Mismatch` they are unchanged.
     pub fn wait_or_recover(mut self) -> std::result::Result<B, (Error, Option<B>)> {
-        self.0.is_open = false;
-        let task = self.0.task.get().map_err(|error| (error, None))?;
+        self.claim.is_open = false;
+        let task = self.claim.task().map_err(|error| (error, None))?;
         task.wait();
         task.take()
     }
 
     /// Whether the call has ended, well or not, so that `wait` would not block.
     pub fn is_done(&self) -> bool {
-        self.0.task.get().map_or(true, Task::test)
+        // In a forked child, `wait` fails at once.
+        self.claim.task().map_or(true, |task| task.test())
     }
 
-    /// Withdraws a receive that has not matched a message, and hands back its buffer untouched. If it is too
-    /// late for that, or the call is not a single receive, the call goes on and this gives it back.
+    /// Withdraws a receive that has not matched a message, and hands back its buffer untouched. If
+    /// it is too late for that, or the call is not a single receive, the call goes on and this
+    /// gives it back.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -110,13 +123,15 @@ impl<B: Send, S> Work<B, S> {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     pub fn cancel(mut self) -> std::result::Result<B, Self> {
-        let Some(buffer) = self.0.task.get().ok().and_then(Task::cancel) else { return Err(self) };
-        self.0.is_open = false;
+        let Ok(Task::Message(task)) = self.claim.task() else { return Err(self) };
+        let Some(buffer) = task.cancel() else { return Err(self) };
+        self.claim.is_open = false;
         Ok(buffer)
     }
 
-    /// Lets the call go on with no handle. Unlike a dropped receive, a detached one takes its message. That is of use
-    /// where the buffer is a raw view of memory that the program reads by itself, or to skip a message.
+    /// Lets the call go on with no handle. Unlike a dropped receive, a detached one takes its
+    /// message. That is of use where the buffer is a raw view of memory that the program reads by
+    /// itself, or to skip a message.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -129,7 +144,7 @@ impl<B: Send, S> Work<B, S> {
     /// ```
     #[doc(alias = "MPI_Request_free")]
     pub fn detach(mut self) {
-        self.0.is_open = false;
+        self.claim.is_open = false;
     }
 }
 
@@ -137,22 +152,21 @@ impl<B, S> Future for Work<B, S> {
     type Output = Result<B>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
-        let claim = &mut self.get_mut().0;
-        let task = claim.task.get()?;
-        if task.test() || task.wake_later(context.waker()) {
-            claim.is_open = false;
-            Poll::Ready(task.take().map_err(|(error, _)| error))
-        } else {
+        let claim = &mut self.get_mut().claim;
+        let task = claim.task()?;
+        if !task.test() && !task.wake_later(context.waker()) {
             claim.was_polled = true;
-            Poll::Pending
+            return Poll::Pending;
         }
+        let result = task.take().map_err(|(error, _)| error);
+        claim.is_open = false;
+        Poll::Ready(result)
     }
 }
 
 impl<B, S> fmt::Debug for Work<B, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Work")
-            .field("done", &self.0.task.get().map_or(true, Task::is_done))
-            .finish()
+        let is_done = self.claim.task().map_or(true, |task| task.finished_at().is_some());
+        f.debug_struct("Work").field("done", &is_done).finish()
     }
 }

@@ -1,11 +1,10 @@
 //! The start and the end of a job's first communicator.
 
 use std::fmt::Display;
-use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Handle;
+use super::handle::Handle;
 use crate::backend::{Backend, gather_records};
 use crate::base::{Result, Settings, nonce};
 use crate::process::{ExitHook, at_exit_or_finalize};
@@ -14,8 +13,8 @@ use crate::session::description;
 use crate::state::{Member, Shared};
 use crate::wait::Wait;
 
-/// A launcher blames the first rank to exit, and a failing rank tells its peers just before it exits. So
-/// a rank that has lost a peer delays its own exit by this long.
+/// A launcher blames the first rank to exit, and a failing rank tells its peers just before it
+/// exits. So a rank that has lost a peer delays its own exit by this long.
 const EXIT_DELAY: Duration = Duration::from_millis(100);
 
 impl Handle {
@@ -34,18 +33,13 @@ impl Handle {
         local_rank: usize,
         settings: Settings,
     ) -> Result<Self> {
-        let (rank, size) = (backend.rank(), backend.size());
+        let rank = backend.rank();
+        let size = backend.size();
         let wait = Wait::new(call, rank, &settings);
         compare_settings(&settings, &mut *backend, &wait).map_err(|error| wait.explain(error))?;
-        let drawn = nonce().to_le_bytes();
-        let draws =
-            gather_records(&mut *backend, &drawn, &wait).map_err(|error| wait.explain(error))?;
-        let job = draws.first_chunk().map_or(0, |&rank_0s| u64::from_le_bytes(rank_0s));
-        let member = Arc::new(Member::new(
-            Writer { job, rank, size },
-            local_rank,
-            settings.trace_dir.clone(),
-        ));
+        let job = draw_job_id(&mut *backend, &wait).map_err(|error| wait.explain(error))?;
+        let writer = Writer { job, rank, size };
+        let member = Arc::new(Member::new(writer, local_rank, settings.trace_dir.clone()));
         let group = Group { id: 0, backend: backend.kind(), world_ranks: (0..size).collect() };
         Ok(Self::new(Shared::new(backend, group, member, settings)?))
     }
@@ -62,13 +56,17 @@ impl Handle {
         at_exit_or_finalize(library, move |status| exit(&member, status));
     }
 
-    /// As [`leave_at_exit`](Self::leave_at_exit), unless the rank's last communicator is dropped before.
+    /// As [`leave_at_exit`](Self::leave_at_exit), unless the rank's last communicator is dropped
+    /// before.
     pub fn leave_when_dropped(&self) {
         self.shared.member.unseen.decide_the_status();
         let member = Arc::downgrade(&self.shared.member);
-        // It is kept from then on, since its drop would write its trace a second time.
         let leave = move |status| {
-            _ = member.upgrade().map(ManuallyDrop::new).inspect(|it| exit(it, status))
+            if let Some(member) = member.upgrade() {
+                exit(&member, status);
+                // Dropping it would write its trace a second time.
+                std::mem::forget(member);
+            }
         };
         _ = self.shared.member.exit_hook.set(ExitHook::new(None, leave));
     }
@@ -81,7 +79,13 @@ fn exit(member: &Member, status: i32) {
     }
 }
 
-/// Fails on every rank unless all have the same settings, of those that shape the protocol.
+/// A random number that is the same on every rank. It tells this job's traces from another's.
+fn draw_job_id(backend: &mut dyn Backend, wait: &Wait<'_>) -> Result<u64> {
+    let draws = gather_records(backend, &nonce().to_le_bytes(), wait)?;
+    Ok(draws.first_chunk().map_or(0, |&of_rank_0| u64::from_le_bytes(of_rank_0)))
+}
+
+/// Fails on every rank unless all agree on the settings that shape the protocol.
 fn compare_settings(settings: &Settings, backend: &mut dyn Backend, wait: &Wait<'_>) -> Result<()> {
     const NAMES: [&str; 4] =
         ["the library's version", "`reproducible`", "`check`", "COMM_CHUNK_BYTES"];

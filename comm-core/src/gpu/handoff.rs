@@ -57,10 +57,6 @@ impl Handoff {
         self.0.iter().try_for_each(order)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     /// Runs the started collective, on any thread.
     pub fn run<T>(&self, call: impl FnOnce() -> T) -> T {
         run_started(&self.0, call)

@@ -1,49 +1,55 @@
 //! One send or receive: as the user describes it, and with its buffer lent.
 
+use std::borrow::Cow;
 use std::fmt;
 
-use crate::base::Result;
-use crate::buffer::{Buffer, BufferMut, Input, Layout, Output};
+use crate::base::{DType, Result};
+use crate::buffer::{Buffer, BufferMut, Input, Layout, Output, Source, Target};
 use crate::gpu::{DeviceBuffer, Handoff};
 use crate::record::{Options, Volume};
 
 /// One send or receive of an [`exchange`](crate::Communicator::exchange).
 pub struct Transfer<'a> {
     pub(crate) lent: Result<Lent<'a>>,
-    name: (&'static str, usize),
+    /// `send to` or `recv from`, for `Debug`.
+    verb: &'static str,
+    peer: usize,
 }
 
 impl<'a> Transfer<'a> {
     /// Sends `input` to rank `dst`.
     pub fn send(input: &'a (impl Buffer + ?Sized), dst: usize) -> Self {
-        Self { lent: Lent::send(input, dst), name: ("send to", dst) }
+        Self { lent: Lent::send(input, dst), verb: "send to", peer: dst }
     }
 
     /// Receives into `out` from rank `src`.
     pub fn recv(out: &'a mut (impl BufferMut + ?Sized), src: usize) -> Self {
-        Self { lent: Lent::recv(out, Some(src)), name: ("recv from", src) }
+        Self { lent: Lent::recv(out, Some(src)), verb: "recv from", peer: src }
     }
 }
 
 impl fmt::Debug for Transfer<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} rank {}", self.name.0, self.name.1)
+        write!(f, "{} rank {}", self.verb, self.peer)
     }
 }
 
-/// A receive with no source takes a message from any rank.
+/// A transfer whose buffer has been lent, with its peer. A receive with no source takes a message
+/// from any rank.
 pub(crate) enum Lent<'a> {
     Send(Input<'a>, usize),
     Recv(Output<'a>, Option<usize>),
     RecvTensor(Option<usize>),
-    /// As `RecvTensor`, for a message of [`OpaqueByte`]s only. It discards one that is longer than `limit`.
+    /// As `RecvTensor`, for a message of [`OpaqueByte`]s only. It discards one that is longer than
+    /// `limit`.
     RecvOpaque {
         src: usize,
         limit: usize,
     },
 }
 
-/// A byte of a message that only the library reads. It is a struct, so ordinary bytes are not taken for it.
+/// A byte of a message that only the library reads. It is a struct, so ordinary bytes are not taken
+/// for it.
 pub type OpaqueByte = [u8; 1];
 
 impl<'a> Lent<'a> {
@@ -88,18 +94,68 @@ impl<'a> Lent<'a> {
             Self::RecvTensor(_) | Self::RecvOpaque { .. } => None,
         }
     }
+
+    /// Whether this value must outlive the transfer, because it owns memory that the transfer uses,
+    /// or has work to do when it is dropped. A plain slice of host memory has neither.
+    #[inline]
+    fn must_be_kept(&self) -> bool {
+        let owns_shape = |layout: &Layout<'_>| matches!(layout.shape, Some(Cow::Owned(_)));
+        match self {
+            Self::Send(input, _) => {
+                !matches!(input.memory, Source::Host(_)) || owns_shape(&input.layout)
+            }
+            Self::Recv(output, _) => {
+                !matches!(output.memory, Target::Host(_))
+                    || output.layout.dtype == DType::Bool
+                    || owns_shape(&output.layout)
+            }
+            Self::RecvTensor(_) | Self::RecvOpaque { .. } => false,
+        }
+    }
 }
 
-/// What orders a call with these `transfers` before the later work of the thread that waits for it.
+/// The transfers of a started call. A single one needs no allocation.
+pub(crate) enum LentList<'a> {
+    One(Lent<'a>),
+    Many(Vec<Lent<'a>>),
+}
+
+impl<'a> LentList<'a> {
+    #[inline]
+    pub fn as_mut_slice(&mut self) -> &mut [Lent<'a>] {
+        match self {
+            Self::One(transfer) => std::slice::from_mut(transfer),
+            Self::Many(transfers) => transfers,
+        }
+    }
+
+    /// Leaves the list empty.
+    pub(super) fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::Many(Vec::new()))
+    }
+
+    /// Whether the list must be kept until its call has ended.
+    #[inline]
+    pub(super) fn must_be_kept(&self) -> bool {
+        match self {
+            Self::One(transfer) => transfer.must_be_kept(),
+            Self::Many(transfers) => transfers.iter().any(Lent::must_be_kept),
+        }
+    }
+}
+
+/// Orders a call's work on a GPU before the later work of the thread that waits for the call.
 #[inline]
-pub(crate) fn handoff(options: &Options, transfers: &[Lent<'_>]) -> Handoff {
+pub(super) fn handoff(options: &Options, transfers: &[Lent<'_>]) -> Handoff {
     Handoff::of(options.stream.as_ref(), transfers.iter().filter_map(Lent::on_device))
 }
 
-/// The elements of the first send or else the first receive, and the larger of the two directions' bytes.
+/// What the flight recorder and the metrics say of a call. The elements are those of its first
+/// send, or else of its first receive. The bytes are the larger of those sent and those received.
 #[inline]
 pub(crate) fn volume(transfers: &[Lent<'_>]) -> Volume {
-    let (mut sent, mut received) = (0usize, 0usize);
+    let mut sent = 0usize;
+    let mut received = 0usize;
     for transfer in transfers {
         match transfer {
             Lent::Send(input, _) => sent = sent.saturating_add(input.layout.bytes()),
@@ -107,7 +163,7 @@ pub(crate) fn volume(transfers: &[Lent<'_>]) -> Volume {
             Lent::RecvTensor(_) | Lent::RecvOpaque { .. } => {}
         }
     }
-    let first = transfers.iter().find(|it| it.is_send()).or(transfers.first());
+    let first = transfers.iter().find(|transfer| transfer.is_send()).or(transfers.first());
     let elements = first.and_then(Lent::layout).map(|layout| (layout.dtype, layout.count));
     Volume { elements, bytes: sent.max(received) }
 }

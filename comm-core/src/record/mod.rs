@@ -12,6 +12,6 @@ pub(crate) use clock::Tick;
 pub(crate) use metrics::Totals;
 pub use metrics::{Metric, Metrics};
 pub(crate) use options::Options;
-pub(crate) use recorder::{Group, Recorder, Volume};
+pub(crate) use recorder::{Group, Record, Recorder, Volume};
 pub(crate) use signature::{Intent, Label, Operation, Signature, Subject};
 pub(crate) use trace_file::Writer;

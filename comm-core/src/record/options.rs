@@ -9,6 +9,8 @@ use crate::gpu::Stream;
 pub(crate) struct Options {
     pub label: Option<Label>,
     pub tag: u32,
+    /// Whether sends end only once they are matched.
+    pub is_synchronous: bool,
     pub timeout: Option<Duration>,
     pub warn_after: Option<Duration>,
     pub stream: Option<Stream>,

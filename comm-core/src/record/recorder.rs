@@ -20,6 +20,13 @@ pub(crate) struct Group {
     pub world_ranks: Vec<usize>,
 }
 
+/// A call whose beginning has been recorded.
+#[derive(Clone, Copy)]
+pub(crate) struct Record {
+    pub number: u64,
+    pub start: Tick,
+}
+
 /// How much a call moves on this rank.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Volume {
@@ -103,7 +110,8 @@ impl Recorder {
             self.entries = vec![Entry::unused(group.clone(), start); CAPACITY];
         }
         let entry = &mut self.entries[number as usize % CAPACITY];
-        if entry.end.is_none() || entry.error.is_some() {
+        // Started messages are too many to keep. They are recalled when they are needed.
+        if entry.end.is_none() && !entry.intent.is_started || entry.error.is_some() {
             self.kept.keep(entry);
         }
         // Reference counts are atomic, so leave them alone when nothing has changed.
@@ -149,6 +157,35 @@ impl Recorder {
         {
             self.kept.keep(&mut Entry { volume, end: Some(end), error: error.cloned(), ..entry });
         }
+    }
+
+    /// Makes sure that the recorder has a started message that is still running, although that may
+    /// have left the ring.
+    #[cold]
+    pub fn recall(
+        &mut self,
+        record: Record,
+        group: &Arc<Group>,
+        intent: &Intent,
+        label: Option<&Label>,
+    ) {
+        let Record { number, start } = record;
+        if self.entries[number as usize % CAPACITY].number == number {
+            return;
+        }
+        let entry = Entry {
+            number,
+            group: group.clone(),
+            sequence: None,
+            intent: *intent,
+            label: label.map(|label| label.text.clone()),
+            volume: Volume::default(),
+            start,
+            end: None,
+            error: None,
+            is_cancelled: false,
+        };
+        self.kept.running.insert(number, entry);
     }
 
     /// Notes that a receive was withdrawn.

@@ -24,7 +24,7 @@ use crate::backend::{
 use crate::base::{Error, ErrorKind, Result, Settings};
 use crate::gpu::Timer;
 use crate::record::{Intent, Options, Signature, Volume};
-use crate::state::{Shared, State};
+use crate::state::{Shared, TurnState};
 use crate::wait::Wait;
 
 fn is_refusal(error: &Error) -> bool {
@@ -34,7 +34,7 @@ fn is_refusal(error: &Error) -> bool {
 pub(crate) struct Session<'a> {
     shared: &'a Shared,
     options: &'a Options,
-    state: &'a mut State,
+    state: &'a mut TurnState,
     intent: &'a Intent,
     wait: &'a Wait<'a>,
     rank: usize,
@@ -51,7 +51,7 @@ impl<'a> Session<'a> {
     pub fn new(
         shared: &'a Shared,
         options: &'a Options,
-        state: &'a mut State,
+        state: &'a mut TurnState,
         intent: &'a Intent,
         wait: &'a Wait,
     ) -> Self {

@@ -3,9 +3,9 @@
 use super::Session;
 use crate::backend::{Buffers, Meeting, Parts, Pattern, Subgroup};
 use crate::base::{Error, ErrorKind, RankList, Result, Settings, hash_words, mix, nonce};
-use crate::message::{HeadStart, Header, Lent, Outcome};
+use crate::message::{BlockingCall, Lent, Messenger};
 use crate::process::ProcessArc;
-use crate::record::{Group, Options, Signature, Tick};
+use crate::record::{Group, Options, Signature};
 use crate::state::Shared;
 
 impl Session<'_> {
@@ -31,6 +31,12 @@ impl Session<'_> {
         self.split(Some(0), self.rank)?.ok_or_else(no_group)
     }
 
+    /// Splits the ranks by their machines, and keeps their order.
+    pub fn split_by_machine(&mut self) -> Result<ProcessArc<Shared>> {
+        let machine = self.state.backend.machine();
+        self.split(Some(machine), self.rank)?.ok_or_else(no_group)
+    }
+
     /// As `split`, where only the `members` are in the call. They meet by messages.
     pub fn group(&mut self, members: &[usize]) -> Result<ProcessArc<Shared>> {
         let mut is_listed = vec![false; self.size];
@@ -47,11 +53,7 @@ impl Session<'_> {
         }
         let Self { shared, intent, options, wait, .. } = *self;
         let transfer = |transfers: &mut [Lent<'_>]| {
-            let (header, now) = (Header::new(intent, options.label.as_ref()), (Tick::now(), wait));
-            let (start, mut outcome) = (&mut HeadStart::default(), Outcome::default());
-            shared.send_at_once(header, transfers, now, start)?;
-            shared.transfer(((intent, options), header), (transfers, start), now, &mut outcome)?;
-            Ok::<_, Error>(outcome)
+            BlockingCall::new(Messenger::of(shared), intent, options, transfers, wait).run()
         };
         let differs = |ranks: Vec<usize>| {
             let cause = format!(
@@ -66,8 +68,8 @@ impl Session<'_> {
             if shared.rank != leader {
                 let all =
                     transfer(&mut [Lent::send(record, leader)?, Lent::RecvTensor(Some(leader))])?
-                        .tensor;
-                let all = all.ok_or_else(no_group)?.into_inner().into_vec()?;
+                        .take_tensor();
+                let all = all.ok_or_else(no_group)?.into_vec()?;
                 let is_whole = all.len() == record.len() * members.len();
                 return if is_whole { Ok(all) } else { Err(differs(vec![leader])) };
             }

@@ -3,21 +3,22 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::Unobserved;
-use super::progress::{self, ProgressThread, Served};
 use super::stalls::Stalls;
-use super::unreceived::Unreceived;
-use super::unseen::Unseen;
 use crate::backend::Monitor;
 use crate::base::{Error, ErrorKind, SpinLock, lock};
+use crate::message::{MessageContext, ProgressThread, Unreceived, finish_started_calls};
 use crate::process::{ExitHook, Owner, warn};
 use crate::record::{Recorder, Writer, trace_file};
+use crate::unseen::Unseen;
 use crate::wait::ExitReason;
 
 /// The member's view of a communicator.
-pub(super) trait Registered: Monitor + Served {
+pub(super) trait Registered: Monitor + MessageContext {
     /// Adds the messages that it holds to the member's count.
-    fn note_unreceived(&self);
+    fn count_unreceived(&self);
+
+    /// Puts its pending messages in the flight recorder, which does not keep them by itself.
+    fn recall_started_messages(&self);
 }
 
 /// One rank of a job: a process, or a thread.
@@ -26,7 +27,6 @@ pub struct Member {
     writer: Writer,
     pub(crate) local_rank: usize,
     pub(crate) recorder: SpinLock<Recorder>,
-    pub(crate) unobserved: Arc<Unobserved>,
     pub(crate) unseen: Unseen,
     pub(super) unreceived: Mutex<Unreceived>,
     /// Locked while the trace is written, so that two threads do not write one file.
@@ -48,7 +48,6 @@ impl Member {
             writer,
             local_rank,
             recorder: SpinLock::default(),
-            unobserved: Arc::default(),
             unseen: Unseen::default(),
             unreceived: Mutex::default(),
             trace_dir: trace_dir.map(Mutex::new),
@@ -79,9 +78,15 @@ impl Member {
         self.owner.is_current()
     }
 
-    /// Whether any call has failed with `PeerLost`, so that this rank's failure may be a consequence.
+    /// Whether any call has failed with `PeerLost`, so that this rank's failure may be a
+    /// consequence.
     pub fn has_lost_a_peer(&self) -> bool {
         self.lost_a_peer.get().is_some()
+    }
+
+    /// The communicators that have not been dropped.
+    fn live_communicators(&self) -> Vec<Arc<dyn Registered>> {
+        lock(&self.communicators).iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Changes the calls that this rank is stalled in, and tells the peers of every communicator.
@@ -89,38 +94,46 @@ impl Member {
         let mut stalls = lock(&self.stalls);
         change(&mut stalls);
         let activity = stalls.activity();
-        let communicators = lock(&self.communicators);
-        let live = communicators.iter().filter_map(Weak::upgrade);
-        live.for_each(|communicator| communicator.report(activity));
+        for communicator in lock(&self.communicators).iter().filter_map(Weak::upgrade) {
+            communicator.report(activity);
+        }
     }
 
-    /// Ends this rank's part in the job. On `success` it first lets the work that was started finish,
-    /// since peers may need it even if nobody here looks at the result. A forked child has no part.
+    /// Ends this rank's part in the job. On `success` it first lets the work that was started
+    /// finish, since peers may need it even if nobody here looks at the result. A forked child has
+    /// no part.
     pub fn leave(&self, success: bool) {
         if !self.owner.is_current() {
             return;
         }
-        let live: Vec<_> = lock(&self.communicators).iter().filter_map(Weak::upgrade).collect();
+        let live = self.live_communicators();
         if success {
-            self.unobserved.begin_leaving();
-            progress::finish(&live);
-            live.iter().for_each(|communicator| communicator.finish());
+            self.unseen.unobserved.begin_leaving();
+            let communicators: Vec<Arc<dyn MessageContext>> =
+                live.iter().map(|live| live.clone() as _).collect();
+            finish_started_calls(&communicators);
             for communicator in &live {
-                communicator.note_unreceived();
+                communicator.finish();
+            }
+            for communicator in &live {
+                communicator.count_unreceived();
             }
             self.warn_of_unreceived();
         }
-        self.unobserved.close();
+        self.unseen.unobserved.close();
         self.write_trace("exit", Some(success && self.unseen_failure().is_none()));
         let reason = if success {
             ExitReason::orderly("it has exited")
         } else {
             ExitReason::new(ExitReason::FAILED)
         };
-        live.iter().for_each(|communicator| communicator.fail(&reason));
+        for communicator in &live {
+            communicator.fail(&reason);
+        }
     }
 
-    /// The first started send or collective that has failed with nothing to tell the program so.
+    /// The error of the first started send or collective whose failure the program does not know
+    /// of.
     pub fn unseen_failure(&self) -> Option<Error> {
         self.unseen.first()
     }
@@ -132,10 +145,15 @@ impl Member {
         }
     }
 
-    /// Writes the flight recorder, if a directory was given. At an exit, `success` says how it went.
+    /// Writes the flight recorder, if a directory was given. At an exit, `success` says how it
+    /// went.
     pub(crate) fn write_trace(&self, reason: &str, success: Option<bool>) {
         let Some(dir) = &self.trace_dir else { return };
-        let (dir, rank) = (lock(dir), self.writer.rank);
+        for communicator in self.live_communicators() {
+            communicator.recall_started_messages();
+        }
+        let dir = lock(dir);
+        let rank = self.writer.rank;
         let header = trace_file::header(&self.writer, reason, success, self.failure.get());
         let text = header + &trace_file::calls(&self.recorder.lock());
         if let Err(error) = trace_file::write(&dir, rank, &text) {
@@ -147,11 +165,12 @@ impl Member {
 }
 
 impl Drop for Member {
-    /// Each communicator tells its own peers. Short of a panic, nothing says yet how the program will end.
+    /// The peers have been told already, by each communicator as it was dropped. Unless there is a
+    /// panic, the trace cannot say yet whether the program will succeed.
     fn drop(&mut self) {
         if self.exit_hook.get().is_some() && self.owner.is_current() {
             self.warn_of_unreceived();
-            self.unobserved.close();
+            self.unseen.unobserved.close();
             self.write_trace("exit", std::thread::panicking().then_some(false));
         }
     }

@@ -11,11 +11,12 @@ use std::time::Duration;
 use crate::base::{Result, SpinGuard, SpinLock, lock};
 use crate::wait::{Awaited, LONGEST_SLEEP, Progress, Wait};
 
-/// A call with no ticket ends with no fence, so it may fail to wake a thread that has just gone to sleep.
+/// The longest sleep behind a call that has no ticket. Such a call ends with no fence, so it may
+/// fail to wake a thread that has just gone to sleep.
 const SLEEP_BEHIND_UNTICKETED: Duration = Duration::from_millis(10);
 
-/// Guards a `T`. A sleeper raises `sleepers` and then reads `serving`, a finisher does the reverse, and
-/// at least one must see the other: hence `SeqCst`.
+/// Guards a `T`. A thread that goes to sleep raises `sleepers` and then reads `serving`, and one
+/// that ends its turn does the reverse. They use `SeqCst`, so that at least one sees the other.
 pub(crate) struct Queue<T> {
     next: AtomicU64,
     serving: AtomicU64,
@@ -30,7 +31,7 @@ pub(crate) struct Queue<T> {
 
 /// A place in the queue. One that is never used holds up all later ones for good, so whoever
 /// gives one up must fail the communicator.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Ticket(u64);
 
 impl Ticket {
@@ -39,7 +40,8 @@ impl Ticket {
     }
 }
 
-/// The right to run. Its fields drop in order, so the lock is free before the next ticket is served.
+/// The right to run. Its fields drop in order, so the lock is free before the next ticket is
+/// served.
 pub(crate) struct Turn<'a, T> {
     pub guarded: SpinGuard<'a, T>,
     _end: End<'a, T>,
@@ -47,20 +49,20 @@ pub(crate) struct Turn<'a, T> {
 
 struct End<'a, T> {
     queue: &'a Queue<T>,
-    /// 1 or 0. A flag would be stored as a byte and moved as a word, which stalls the CPU.
+    /// 1 if the call has a ticket, and otherwise 0. It is a word for speed: a flag would be stored
+    /// as a byte and then copied as a word, which stalls the CPU.
     tickets: u64,
 }
 
 impl<T> Queue<T> {
     pub fn new(guarded: T) -> Self {
-        let (next, serving, sleepers, running_timeout, sleep_lock, turn_ended) = Default::default();
         Self {
-            next,
-            serving,
-            sleepers,
-            running_timeout,
-            sleep_lock,
-            turn_ended,
+            next: AtomicU64::new(0),
+            serving: AtomicU64::new(0),
+            sleepers: AtomicUsize::new(0),
+            running_timeout: AtomicU64::new(0),
+            sleep_lock: Mutex::new(()),
+            turn_ended: Condvar::new(),
             guarded: SpinLock::new(guarded),
         }
     }
@@ -69,28 +71,35 @@ impl<T> Queue<T> {
         Ticket(self.next.fetch_add(1, SeqCst))
     }
 
-    /// Waits for the turn of a call whose own waits will have this `timeout`. With no `ticket`, it comes
-    /// after the calls made so far. If it may have to wait, `in_line` gives its ticket and the terms.
+    /// Waits for a call's turn. `timeout` is that of the call's own waits. A call with no `ticket`
+    /// comes after those made so far. If the call may have to wait, `get_in_line` gives its ticket
+    /// and the terms of that wait.
     #[inline]
     pub fn enter<'w>(
         &self,
         ticket: Option<Ticket>,
         timeout: Option<Duration>,
-        in_line: impl FnOnce() -> Result<(Ticket, Wait<'w>)>,
+        get_in_line: impl FnOnce() -> Result<(Ticket, Wait<'w>)>,
     ) -> Result<Turn<'_, T>> {
-        let is_empty = ticket.is_none() && self.is_empty();
-        let (guarded, tickets) = match is_empty.then(|| self.guarded.try_lock()).flatten() {
-            Some(guarded) => (guarded, 0),
-            None => (self.wait_for_turn(&in_line()?)?, 1),
+        let turn = if ticket.is_none()
+            && self.is_empty()
+            && let Some(guarded) = self.guarded.try_lock()
+        {
+            Turn { guarded, _end: End { queue: self, tickets: 0 } }
+        } else {
+            let (ticket, wait) = get_in_line()?;
+            let guarded = self.wait_for_turn(ticket, &wait)?;
+            Turn { guarded, _end: End { queue: self, tickets: 1 } }
         };
         self.running_timeout.store(nanoseconds(timeout), Relaxed);
-        Ok(Turn { guarded, _end: End { queue: self, tickets } })
+        Ok(turn)
     }
 
     #[inline(never)]
-    fn wait_for_turn(&self, &(ticket, wait): &(Ticket, Wait<'_>)) -> Result<SpinGuard<'_, T>> {
+    fn wait_for_turn(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<SpinGuard<'_, T>> {
+        let timeout = wait.timeout();
         loop {
-            wait.until(&mut TurnWait { queue: self, ticket, timeout: wait.timeout(), runs: true })?;
+            wait.until(&mut TurnWait { queue: self, ticket, timeout, needs_lock: true })?;
             if let Some(guarded) = self.guarded.try_lock() {
                 return Ok(guarded);
             }
@@ -99,7 +108,12 @@ impl<T> Queue<T> {
 
     /// Waits until every ticket before this one has had its turn.
     pub fn reach(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<()> {
-        wait.until(&mut TurnWait { queue: self, ticket, timeout: wait.timeout(), runs: false })
+        wait.until(&mut TurnWait {
+            queue: self,
+            ticket,
+            timeout: wait.timeout(),
+            needs_lock: false,
+        })
     }
 
     /// Whether every call that has been started has had its turn.
@@ -135,14 +149,14 @@ fn nanoseconds(timeout: Option<Duration>) -> u64 {
     timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(u64::MAX)
 }
 
-/// The wait for a turn. It does not time out behind a call with the same or a shorter deadline: that
-/// call knows whether it is making progress, and whom to name if not.
+/// The wait for a turn. It does not time out behind a call with the same or a shorter deadline:
+/// that call knows whether it is making progress, and whom to name if not.
 struct TurnWait<'a, T> {
     queue: &'a Queue<T>,
     ticket: Ticket,
     timeout: Option<Duration>,
-    /// Whether the waiter will run, and so needs the lock to be free too.
-    runs: bool,
+    /// Whether the waiter is going to run, and so waits for the lock to be free too.
+    needs_lock: bool,
 }
 
 impl<T> TurnWait<'_, T> {
@@ -151,7 +165,7 @@ impl<T> TurnWait<'_, T> {
     }
 
     fn is_over(&self) -> bool {
-        self.is_served() && !(self.runs && self.queue.guarded.is_locked())
+        self.is_served() && !(self.needs_lock && self.queue.guarded.is_locked())
     }
 }
 
@@ -162,16 +176,19 @@ impl<T> Awaited for TurnWait<'_, T> {
 
     fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
         let queue = self.queue;
-        let defers = queue.running_timeout.load(Relaxed) <= nanoseconds(self.timeout);
-        let limit = if defers { LONGEST_SLEEP } else { limit };
-        let (sleep_lock, before) = (lock(&queue.sleep_lock), queue.serving.load(SeqCst));
+        // Behind a call with no longer a deadline, the wait counts as making progress, and so never
+        // times out.
+        let is_ahead_stricter = queue.running_timeout.load(Relaxed) <= nanoseconds(self.timeout);
+        let limit = if is_ahead_stricter { LONGEST_SLEEP } else { limit };
+        let sleep_lock = lock(&queue.sleep_lock);
+        let before = queue.serving.load(SeqCst);
         queue.sleepers.fetch_add(1, SeqCst);
         if !self.is_over() {
             let limit = if self.is_served() { limit.min(SLEEP_BEHIND_UNTICKETED) } else { limit };
             drop(queue.turn_ended.wait_timeout(sleep_lock, limit));
         }
         queue.sleepers.fetch_sub(1, SeqCst);
-        Ok(Progress::of(false, defers || queue.serving.load(SeqCst) != before))
+        Ok(Progress::of(false, is_ahead_stricter || queue.serving.load(SeqCst) != before))
     }
 
     fn stall(&self) -> String {

@@ -5,19 +5,20 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use super::mailbox::Mailbox;
-use super::member::Registered;
+use super::member::{Member, Registered};
 use super::queue::{Queue, Ticket, Turn};
+use super::turn::TurnState;
 use super::worker::Worker;
-use super::{Failure, Member, State, Witness};
 use crate::backend::{Allocator, Backend, Monitor};
 use crate::base::limits::MAX_LABEL_BYTES;
-use crate::base::{Device, Error, Result, Settings, lock};
+use crate::base::{Device, Error, Result, Settings, check_rank, lock};
 use crate::buffer::Placement;
 use crate::gpu::IS_BUILT;
+use crate::message::{EndpointSettings, Mailbox, Messenger};
 use crate::process::{Callback, Caller, ProcessArc, called_back_by, calling_back, try_warn};
 use crate::record::{Group, Intent, Options, Totals};
-use crate::wait::{ExitReason, Wait, WaitContext, locate, sleep_until};
+use crate::unseen::Witness;
+use crate::wait::{ExitReason, Wait, WaitContext, sleep_until};
 
 /// How long an exit waits for another thread's last steps.
 const OTHER_THREAD: Duration = Duration::from_secs(2);
@@ -31,7 +32,7 @@ pub(crate) struct Shared {
     pub allocator: Option<Allocator>,
     monitor: Arc<dyn Monitor>,
     pub witness: Arc<Witness>,
-    pub queue: Queue<State>,
+    pub queue: Queue<TurnState>,
     pub mailbox: Mailbox,
     pub worker: Mutex<Worker>,
     /// The index of its metrics in the member's recorder.
@@ -50,7 +51,17 @@ impl Shared {
         member: Arc<Member>,
         settings: Settings,
     ) -> Result<ProcessArc<Self>> {
-        let mailbox = Mailbox::new((backend.rank(), backend.size()), backend.transport()?);
+        let device = match backend.device() {
+            Device::Cpu => settings.device,
+            gpu => gpu,
+        };
+        let endpoint_settings = EndpointSettings {
+            rank: backend.rank(),
+            size: backend.size(),
+            chunk_limit: settings.chunk_limit,
+            placement: default_placement(device, member.local_rank),
+        };
+        let mailbox = Mailbox::new(endpoint_settings, backend.transport()?);
         let totals = member.recorder.lock().open_totals();
         let group = Arc::new(group);
         let witness = member.unseen.witness(group.clone(), backend.work_log().cloned());
@@ -65,7 +76,7 @@ impl Shared {
         let shared = ProcessArc::new(Self {
             rank: backend.rank(),
             group,
-            device: Some(backend.device()).filter(|&d| d != Device::Cpu).unwrap_or(settings.device),
+            device,
             settings,
             totals,
             serials: AtomicU64::new(0),
@@ -75,7 +86,7 @@ impl Shared {
             witness,
             mailbox,
             worker: Mutex::default(),
-            queue: Queue::new(State::new(backend)),
+            queue: Queue::new(TurnState::new(backend)),
             failure: OnceLock::new(),
             announced: OnceLock::new(),
         });
@@ -90,40 +101,36 @@ impl Shared {
     /// Checks what a call has besides its buffers.
     #[inline(always)]
     pub fn check_intent(&self, intent: &Intent, options: &Options) -> Result<()> {
-        if let Some(len) = options.label.as_ref().map(|label| label.text.len())
-            && len > MAX_LABEL_BYTES
+        if let Some(label) = &options.label
+            && label.text.len() > MAX_LABEL_BYTES
         {
+            let len = label.text.len();
             return Err(Error::invalid(format!("a label has {len} bytes, over {MAX_LABEL_BYTES}")));
         }
-        intent.root.map_or(Ok(()), |root| self.check_rank("root", root))?;
-        intent.src.map_or(Ok(()), |src| self.check_rank("src", src))?;
-        intent.dst.map_or(Ok(()), |dst| self.check_rank("dst", dst))
+        if let Some(root) = intent.root {
+            self.check_rank("root", root)?;
+        }
+        if let Some(src) = intent.src {
+            self.check_rank("src", src)?;
+        }
+        if let Some(dst) = intent.dst {
+            self.check_rank("dst", dst)?;
+        }
+        Ok(())
     }
 
     #[inline]
     pub fn check_rank(&self, role: &str, rank: usize) -> Result<()> {
-        if rank < self.size() { Ok(()) } else { Err(self.out_of_range(role, rank)) }
-    }
-
-    #[cold]
-    fn out_of_range(&self, role: &str, rank: usize) -> Error {
-        let last = self.size() - 1;
-        Error::invalid(format!("{role} {rank} is out of range: the ranks are 0 to {last}"))
+        check_rank(role, rank, self.size())
     }
 
     /// Where a tensor goes that comes from a peer's GPU.
     #[inline]
     pub fn placement_of_gpu_data(&self, options: &Options) -> Placement {
-        match (&options.stream, self.device) {
-            _ if !IS_BUILT => Placement::Host,
-            (Some(stream), _) => Placement::Stream(stream.clone()),
-            (None, Device::Cuda(ordinal)) => Placement::Ordinal(ordinal),
-            (None, Device::Cpu) => Placement::LocalRank(self.member.local_rank),
+        match &options.stream {
+            Some(stream) if IS_BUILT => Placement::Stream(stream.clone()),
+            _ => default_placement(self.device, self.member.local_rank),
         }
-    }
-
-    pub(super) fn locate(&self, error: Error) -> Error {
-        locate(error, &self.group.world_ranks)
     }
 
     pub fn with_totals<T>(&self, look: impl FnOnce(&mut Totals) -> T) -> T {
@@ -136,41 +143,49 @@ impl Shared {
         Wait::within(self, subject, self.rank, options.timeout, options.warn_after)
     }
 
-    /// Waits for a call's turn. A started call has a `ticket`, and needs no deadline for this, since
-    /// each earlier call has its own.
+    /// Waits for a call's turn. A started call has a `ticket`, and needs no deadline for this,
+    /// since each earlier call has its own.
     #[inline]
-    pub fn enter(&self, ticket: Option<Ticket>, wait: &Wait<'_>) -> Result<Turn<'_, State>> {
-        let turn_wait = || {
+    pub fn enter(&self, ticket: Option<Ticket>, wait: &Wait<'_>) -> Result<Turn<'_, TurnState>> {
+        let get_in_line = || {
             if let Some(ticket) = ticket {
-                return self.check_not_held_up(ticket).map(|()| (ticket, wait.with_no_deadline()));
+                self.check_not_held_up(ticket)?;
+                return Ok((ticket, wait.with_no_deadline()));
             }
-            // Under the lock, so that no call is started between the check and the ticket.
-            let worker = lock(&self.worker);
-            self.check_not_held_up(worker.after_last).map(|()| (self.queue.ticket(), *wait))
+            // The lock keeps any call from being started between the check and the ticket.
+            let mut worker = lock(&self.worker);
+            self.check_not_held_up(worker.after_last)?;
+            worker.hurry();
+            Ok((self.queue.ticket(), *wait))
         };
-        let turn = self.queue.enter(ticket, wait.timeout(), turn_wait)?;
-        self.check_usable().map(|()| turn)
+        let turn = self.queue.enter(ticket, wait.timeout(), get_in_line)?;
+        self.check_usable()?;
+        Ok(turn)
     }
 
-    /// Fails if this thread is in the user's code, and the calls before `next` may need it to return.
+    /// The kind of the user's code that this thread is running for this communicator, if any.
+    fn running_callback(&self) -> Option<Callback> {
+        let caller = called_back_by()?;
+        (caller.communicator == self.address()).then_some(caller.callback)
+    }
+
+    /// Fails if this thread is in the user's code, and the calls before `next` may be unable to end
+    /// until that code returns.
     fn check_not_held_up(&self, next: Ticket) -> Result<()> {
-        let Some(caller) = called_back_by().filter(|caller| caller.communicator == self.address())
-        else {
-            return Ok(());
-        };
-        if !caller.callback.is_in_call() && self.queue.has_reached(next) {
-            return Ok(());
+        match self.running_callback() {
+            Some(callback) if callback.is_in_call() || !self.queue.has_reached(next) => {
+                Err(held_up_by(callback))
+            }
+            _ => Ok(()),
         }
-        Err(held_up_by(caller.callback))
     }
 
-    /// Fails if this thread is in the middle of a call that the started call with `ticket` comes after.
+    /// Fails if this thread is in the middle of a call that the started call with `ticket` comes
+    /// after.
     pub fn check_can_wait_for(&self, ticket: Ticket) -> Result<()> {
-        match called_back_by() {
-            Some(Caller { communicator, callback })
-                if communicator == self.address()
-                    && callback.is_in_call()
-                    && !self.queue.has_reached(ticket.following()) =>
+        match self.running_callback() {
+            Some(callback)
+                if callback.is_in_call() && !self.queue.has_reached(ticket.following()) =>
             {
                 Err(held_up_by(callback))
             }
@@ -178,7 +193,7 @@ impl Shared {
         }
     }
 
-    pub fn address(&self) -> usize {
+    fn address(&self) -> usize {
         std::ptr::from_ref(self).addr()
     }
 
@@ -195,7 +210,7 @@ impl Shared {
     /// Makes every call from now on fail, here and on the peers that need this rank.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
-        // Before any call can return it: `end` wakes those that wait for their turn.
+        // The member must know first, since `end` wakes calls that then return the error.
         self.member.note_failure(&error);
         self.end(&error, &ExitReason::of(&error));
         error
@@ -210,16 +225,36 @@ impl Shared {
         }
     }
 
-    /// A started send or collective has failed. That fails the job, unless the program comes to know of it.
+    /// As [`note_seen`](Self::note_seen), and returns the error.
     #[cold]
-    pub fn note_unseen(&self, error: &Error) -> Arc<Failure> {
-        self.member.unseen.add(self.witness.clone(), error.clone())
+    pub fn seen(&self, error: Error) -> Error {
+        self.note_seen(&error);
+        error
     }
 
-    /// As `fail`, for a call that a panic has left half made.
-    #[cold]
-    pub fn fail_by_panic(&self, subject: &dyn Display) -> Error {
-        self.fail(Error::backend("a panic interrupted it").in_call(subject, self.rank))
+    /// Waits for the collectives that have been started, as the rank leaves.
+    fn finish_collectives(&self) {
+        let mut worker = lock(&self.worker);
+        worker.hurry();
+        let after_last = worker.after_last;
+        drop(worker);
+        // This fails if a subscriber or a waker has itself called `exit`.
+        if self.check_not_held_up(after_last).is_ok() {
+            let wait = Wait::within(self, &"exit", self.rank, None, self.settings.warn_after);
+            // An error has ended the calls, each of which reports it.
+            _ = self.queue.reach(after_last, &wait);
+        }
+        // The worker counts an unobserved failure only after that call's turn has ended. So it is
+        // waited for as long as the count grows, but not while it is stuck in a waker.
+        let Some(thread) = lock(&self.worker).dismiss() else { return };
+        let mut last_count = None;
+        while !sleep_until(Some(OTHER_THREAD), || thread.is_finished()) {
+            let count = Some(self.member.unseen.unobserved.count());
+            if count == last_count {
+                break;
+            }
+            last_count = count;
+        }
     }
 
     fn end(&self, error: &Error, exit_reason: &ExitReason) {
@@ -227,8 +262,17 @@ impl Shared {
             self.monitor.fail(exit_reason);
             _ = self.announced.set(());
             self.queue.wake();
-            self.mailbox.presence.ring();
+            self.mailbox.ring();
         }
+    }
+}
+
+/// Where a tensor goes that comes from a peer's GPU, in a call that was given no stream.
+fn default_placement(device: Device, local_rank: usize) -> Placement {
+    match device {
+        _ if !IS_BUILT => Placement::Host,
+        Device::Cuda(ordinal) => Placement::Ordinal(ordinal),
+        Device::Cpu => Placement::LocalRank(local_rank),
     }
 }
 
@@ -265,17 +309,24 @@ impl WaitContext for Shared {
     }
 
     fn while_stalled(&self) -> Result<()> {
-        self.drain()
+        self.mailbox.drain_if_idle()
     }
 
     fn warn(&self, message: &str) {
         let warned = self.logging(|| try_warn(message));
         self.member.write_trace("stall", None);
-        warned.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        if let Err(panic) = warned {
+            std::panic::resume_unwind(panic);
+        }
     }
 
     fn write_trace(&self, reason: &str) {
         self.member.write_trace(reason, None);
+    }
+
+    #[cold]
+    fn fail_by_panic(&self, subject: &dyn Display) -> Error {
+        self.fail(Error::backend("a panic interrupted it").in_call(subject, self.rank))
     }
 }
 
@@ -286,32 +337,17 @@ impl Monitor for Shared {
 
     /// Waits for the calls that were started, and those queued on a GPU. Each has its own deadline.
     fn finish(&self) {
-        self.settle();
-        let after_last = lock(&self.worker).after_last;
-        let wait = Wait::within(self, &"exit", self.rank, None, self.settings.warn_after);
-        // A subscriber or a waker may itself have called `exit`.
-        _ = self.check_not_held_up(after_last).and_then(|()| self.queue.reach(after_last, &wait));
-        // The worker counts a failure that nothing waits for only after that call's turn has ended.
-        // It is waited for as long as it does that, but not while it is stuck in a waker.
-        let thread = lock(&self.worker).dismiss();
-        let (has_ended, mut counted) = (|| thread.iter().all(|thread| thread.is_finished()), None);
-        while !sleep_until(Some(OTHER_THREAD), has_ended) {
-            let count = self.member.unobserved.count();
-            if counted.replace(count) == Some(count) {
-                break;
-            }
-        }
+        Messenger::of(self).settle();
+        self.finish_collectives();
         self.monitor.finish();
     }
 
     fn fail(&self, exit_reason: &ExitReason) {
         let left = Error::backend("this rank has left the job");
-        // MPI must have no receive posted when it is finalized. After a failure it is aborted instead.
-        if let Some(mut locked) =
-            exit_reason.is_orderly.then(|| self.mailbox.locked.try_lock()).flatten()
-            && locked.endpoint.is_idle()
-        {
-            locked.endpoint.shut(&left);
+        // MPI must have no receive posted when it is finalized. After a failure it is aborted
+        // instead.
+        if exit_reason.is_orderly {
+            self.mailbox.shut_if_idle(&left);
         }
         self.end(&left, exit_reason);
         // Another thread may have ended the communicator, and still be telling the peers why.
@@ -320,8 +356,17 @@ impl Monitor for Shared {
 }
 
 impl Registered for Shared {
-    fn note_unreceived(&self) {
-        self.count_unreceived();
+    fn count_unreceived(&self) {
+        // After a failure, that explains why messages are left.
+        if self.check_usable().is_ok() {
+            self.mailbox.count_unreceived(&self.member.unreceived, &self.group.world_ranks);
+        }
+    }
+
+    fn recall_started_messages(&self) {
+        self.mailbox.visit_started(|record, intent, label| {
+            self.member.recorder.lock().recall(record, &self.group, intent, label);
+        });
     }
 }
 

@@ -24,8 +24,8 @@ impl Phrase {
 pub(super) struct Stalls {
     /// Oldest first, each with a number that no other has.
     calls: Vec<(usize, Phrase)>,
-    /// The last call to end, if it failed. Ranks in a deadlock time out one by one, and the later ones
-    /// must still be able to name it.
+    /// The last call to end, if it failed. Ranks in a deadlock time out one by one, and the later
+    /// ones must still be able to name it.
     failed: Option<Phrase>,
     activity: Phrase,
 }
@@ -41,10 +41,12 @@ impl Stalls {
 
     pub fn end(&mut self, id: usize, has_failed: bool) {
         let index = self.calls.iter().position(|(other, _)| *other == id);
-        self.failed = index.map(|index| self.calls.remove(index).1).filter(|_| has_failed);
+        let ended = index.map(|index| self.calls.remove(index).1);
+        self.failed = if has_failed { ended } else { None };
     }
 
-    /// What follows "it is" in an error, unless there is nothing to say.
+    /// The words that follow "it is" in a peer's error, or `None` if no call is stalled or has
+    /// failed.
     pub fn activity(&mut self) -> Option<&str> {
         let mut calls = self.calls.iter().filter_map(|(_, call)| call.text());
         let first = calls.next();
@@ -55,10 +57,10 @@ impl Stalls {
                 Phrase::new(format_args!("no longer in {call}, which failed"))
             }
         };
-        // A started message is here once for the thread that waits for it, and once for itself.
-        calls
-            .filter(|&call| Some(call) != first)
-            .for_each(|call| _ = write!(self.activity.0, ", and in {call}"));
+        // A started message is listed twice if a thread is waiting for it.
+        for call in calls.filter(|&call| Some(call) != first) {
+            _ = write!(self.activity.0, ", and in {call}");
+        }
         self.activity.text()
     }
 }

@@ -5,7 +5,7 @@ use crate::gpu::Event;
 use crate::record::Operation;
 
 /// What only the call whose turn it is may touch.
-pub(crate) struct State {
+pub(crate) struct TurnState {
     pub backend: Box<dyn Backend>,
     /// The collectives begun so far, which is the same on every rank.
     pub collectives: u64,
@@ -13,7 +13,7 @@ pub(crate) struct State {
     pub copies: Vec<Event>,
 }
 
-impl State {
+impl TurnState {
     pub fn new(backend: Box<dyn Backend>) -> Self {
         Self { backend, collectives: 0, copies: Vec::new() }
     }
@@ -21,9 +21,10 @@ impl State {
     /// The sequence number of a new call, if it is a collective.
     #[inline]
     pub fn number(&mut self, operation: Operation) -> Option<u64> {
-        operation.is_collective().then(|| {
-            self.collectives += 1;
-            self.collectives - 1
-        })
+        if !operation.is_collective() {
+            return None;
+        }
+        self.collectives += 1;
+        Some(self.collectives - 1)
     }
 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{ExitReason, MissingRank, Wait};
+use super::peer::{ExitReason, MissingRank};
+use super::sleep::back_off;
 use crate::base::Result;
 
 /// What one poll found.
@@ -47,15 +48,15 @@ pub trait Awaited {
         Pace::default()
     }
 
-    /// The ranks that are awaited but have left. Asked before each sleep, when nothing has moved for
-    /// `stalled`. A poll that then finds progress overrules it.
+    /// The ranks that are awaited but have left. Asked before each sleep, when nothing has moved
+    /// for `stalled`. A poll that then finds progress overrules it.
     fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
         Vec::new()
     }
 
     /// Sleeps for at most `limit`. By default it sleeps longer as the stall grows.
     fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
-        std::thread::sleep(Wait::back_off(stalled).min(limit));
+        std::thread::sleep(back_off(stalled).min(limit));
         Ok(Progress::Blocked)
     }
 

@@ -1,6 +1,7 @@
 //! The errors that name the ranks that a wait fails on.
 
-use super::{Awaited, ExitReason};
+use super::awaited::Awaited;
+use super::peer::ExitReason;
 use crate::base::{Error, ErrorKind, RankList, group_ranks};
 
 /// Keeps only the losses that are nearest to the first fault. A rank that has left only because it
@@ -22,13 +23,16 @@ pub fn peer_lost(gone: Vec<(usize, ExitReason)>) -> Error {
     lost.sort_by_key(|(rank, _)| *rank);
     lost.dedup_by_key(|(rank, _)| *rank);
     let ranks: Vec<usize> = lost.iter().map(|(rank, _)| *rank).collect();
-    let first = lost.iter().min_by_key(|(_, exit_reason)| exit_reason.hops);
-    let cause = match (&ranks[..], first) {
-        ([_, _, ..], Some((rank, exit_reason))) => format!("rank {rank}: {}", exit_reason.reason),
-        (_, first) => first.map(|(_, exit_reason)| exit_reason.reason.clone()).unwrap_or_default(),
-    };
-    let cause = format!("lost {} ({cause})", RankList(&ranks));
-    let hops = first.map_or(0, |(_, exit_reason)| exit_reason.hops).saturating_add(1);
+    let mut hops = 1;
+    let mut why = String::new();
+    if let Some((rank, nearest)) = lost.iter().min_by_key(|(_, reason)| reason.hops) {
+        hops = nearest.hops.saturating_add(1);
+        why = nearest.reason.clone();
+        if ranks.len() > 1 {
+            why = format!("rank {rank}: {why}");
+        }
+    }
+    let cause = format!("lost {} ({why})", RankList(&ranks));
     Error::new(ErrorKind::PeerLost, cause).with_ranks(ranks).with_hops(hops)
 }
 
@@ -40,17 +44,21 @@ pub(crate) fn blame(awaited: &mut dyn Awaited) -> Error {
     let ranks: Vec<usize> = missing.iter().map(|missing| missing.rank).collect();
     let mut groups = group_ranks(missing.into_iter().map(|missing| (missing.rank, missing.doing)));
     groups.sort_by(|(_, a), (_, b)| a.cmp(b));
-    let groups = groups.into_iter().map(|(ranks, doing)| {
+    let mut phrases = Vec::new();
+    for (ranks, doing) in groups {
         let ranks = RankList(&ranks);
-        let doing = doing.map(|doing| format!(" ({} {doing})", ranks.agree("it is", "they are")));
-        format!("{ranks} {} not arrived{}", ranks.agree("has", "have"), doing.unwrap_or_default())
-    });
-    let groups: Vec<String> = groups.collect();
-    let cause = if groups.is_empty() { awaited.stall() } else { groups.join("; ") };
-    awaited
-        .note()
-        .into_iter()
-        .fold(Error::new(ErrorKind::Timeout, cause).with_ranks(ranks), Error::with_note)
+        let mut phrase = format!("{ranks} {} not arrived", ranks.agree("has", "have"));
+        if let Some(doing) = doing {
+            phrase += &format!(" ({} {doing})", ranks.agree("it is", "they are"));
+        }
+        phrases.push(phrase);
+    }
+    let cause = if phrases.is_empty() { awaited.stall() } else { phrases.join("; ") };
+    let error = Error::new(ErrorKind::Timeout, cause).with_ranks(ranks);
+    match awaited.note() {
+        Some(note) => error.with_note(note),
+        None => error,
+    }
 }
 
 /// Says which ranks of the world `error` points to, if a split has given them other numbers.
@@ -60,7 +68,8 @@ pub(crate) fn locate(error: Error, world_ranks: &[usize]) -> Error {
     if world == error.ranks() {
         return error;
     }
-    let (here, world) = (RankList(error.ranks()), RankList(&world));
+    let here = RankList(error.ranks());
+    let world = RankList(&world);
     let note = format!("{here} of this group {} {world} of the world", here.agree("is", "are"));
     error.with_note(note)
 }

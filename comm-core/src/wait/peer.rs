@@ -14,7 +14,8 @@ pub struct MissingRank {
 }
 
 impl MissingRank {
-    /// A rank that has [reported](crate::backend::Monitor::report) this activity, which is empty for none.
+    /// A rank that has [reported](crate::backend::Monitor::report) this activity, which is empty
+    /// for none.
     pub fn stalled_in(rank: usize, activity: &str) -> Self {
         let doing = if activity.is_empty() { "not waiting in any call" } else { activity };
         Self { rank, doing: Some(doing.to_owned()) }
@@ -32,17 +33,19 @@ pub struct ExitReason {
     pub is_orderly: bool,
     /// Whether it aborts work on a GPU, which may then feed its peers' work with stale data.
     pub aborts_work: bool,
-    /// How many lost ranks lie between it and the first fault: 0 unless it has lost a peer itself.
+    /// How many lost ranks lie between it and the first fault. That is 0 unless it has left because
+    /// it lost a peer itself.
     pub hops: u8,
     /// When it left or, if that is not known, when this rank heard.
     pub at: SystemTime,
-    /// The killed ranks that it has left because of, if this rank knows of any. Errors name those instead.
+    /// The killed ranks that it has left because of, if this rank knows of any. Errors name those
+    /// instead.
     pub culprits: Vec<(usize, ExitReason)>,
 }
 
 impl PartialEq for ExitReason {
     fn eq(&self, other: &Self) -> bool {
-        (&self.reason, self.code()) == (&other.reason, other.code())
+        self.reason == other.reason && self.code() == other.code()
     }
 }
 
@@ -81,7 +84,7 @@ impl ExitReason {
         Self::orderly("it has dropped this communicator")
     }
 
-    /// All but the reason and the time, as a number that is never 0.
+    /// Packs the flags and `hops` into a number that is never 0.
     pub fn code(&self) -> u32 {
         1 | u32::from(self.timed_out) << 1
             | u32::from(self.aborts_work) << 2

@@ -1,11 +1,11 @@
 //! Carries a group's messages: through shared memory or over the network, by peer.
 //!
-//! Over the network a frame is one packet. On a fabric, the data of a long message goes in segments,
-//! straight between the user's buffers, once both ranks are known to be ready.
+//! Over the network a frame is one packet. On a fabric, the data of a long message goes in
+//! segments, straight between the user's buffers, once both ranks are known to be ready.
 
 use std::collections::BTreeMap;
 
-use comm_core::backend::{Limits, Link, Take};
+use comm_core::backend::{Limits, Link, Medium, Take};
 use comm_core::base::limits::MAX_SEGMENT_BYTES;
 use comm_core::{Error, Result};
 
@@ -13,14 +13,15 @@ use super::directory::Directory;
 use crate::network::{MAX_BODY_BYTES, RequestId};
 use crate::protocol::{Frame, GroupView, Traffic};
 
-const EAGER_BYTES: usize = 64 << 10;
+/// A message is never cut into shorter frames than this. On a fabric, no frame is longer either.
+const LEAST_FRAME_BYTES: usize = 64 << 10;
 
 pub struct GroupLink {
     directory: Directory,
     local: Option<Box<dyn Link>>,
     /// For each rank of `local`, its rank in the group.
     nearby_members: Vec<usize>,
-    /// Those for a peer on another machine.
+    /// The limits for a peer on another machine.
     limits: Limits,
     /// By peer, the segments that the fabric has.
     sends: BTreeMap<usize, RequestId>,
@@ -38,13 +39,13 @@ impl GroupLink {
         local: Option<Box<dyn Link>>,
         chunk_limit: usize,
     ) -> Result<Self> {
-        let eager = EAGER_BYTES.min(chunk_limit);
+        let medium = Medium::Network;
+        let least_frame = LEAST_FRAME_BYTES.min(chunk_limit);
         let limits = if directory.membership.with(|view| view.has_segments())? {
             let segment = MAX_SEGMENT_BYTES.min(chunk_limit);
-            Limits { eager, frame: eager, least_frame: eager, segment }
+            Limits { medium, frame: least_frame, least_frame, segment }
         } else {
-            let frame = MAX_BODY_BYTES.min(chunk_limit);
-            Limits { eager, frame, least_frame: eager, segment: 0 }
+            Limits { medium, frame: MAX_BODY_BYTES.min(chunk_limit), least_frame, segment: 0 }
         };
         Ok(Self {
             nearby_members: directory.nearby_members(),
@@ -93,7 +94,7 @@ impl GroupLink {
             self.next_sender = sender + 1;
         }
         self.may_have_cleared |= frame.body().is_empty();
-        // It may be slow, so it runs without the lock.
+        // `take` may copy a long body, so it runs without the membership's lock.
         let is_taken = take(sender, frame.head(), frame.body())?;
         membership.with(|view| {
             if is_taken {
@@ -193,23 +194,30 @@ impl Link for GroupLink {
         unsafe { local.try_lend(local_rank, head, body) }
     }
 
-    fn test(&mut self, peer: usize, is_send: bool) -> Result<bool> {
+    fn has_sent(&mut self, peer: usize) -> Result<bool> {
         if let Some((local, local_rank)) = self.nearby_mut(peer) {
-            return local.test(local_rank, is_send);
+            return local.has_sent(local_rank);
         }
-        let requests = if is_send { &mut self.sends } else { &mut self.receives };
-        let Some(&request) = requests.get(&peer) else { return Ok(true) };
+        let Some(&request) = self.sends.get(&peer) else { return Ok(true) };
         self.directory.membership.try_with(|view| {
-            if !view.test(request)? {
-                return Ok(false);
-            }
-            requests.remove(&peer);
-            if is_send {
+            let has_ended = view.test(request)?;
+            if has_ended {
+                self.sends.remove(&peer);
                 view.count_segment_sent(peer);
-            } else {
+            }
+            Ok(has_ended)
+        })
+    }
+
+    fn has_received(&mut self, peer: usize) -> Result<bool> {
+        let Some(&request) = self.receives.get(&peer) else { return Ok(true) };
+        self.directory.membership.try_with(|view| {
+            let has_ended = view.test(request)?;
+            if has_ended {
+                self.receives.remove(&peer);
                 view.count_segment_received(peer);
             }
-            Ok(true)
+            Ok(has_ended)
         })
     }
 

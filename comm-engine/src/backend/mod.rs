@@ -159,6 +159,10 @@ impl Backend for Spanning {
         self.routes.directory.membership.size
     }
 
+    fn machine(&self) -> usize {
+        self.machine_of[self.rank()]
+    }
+
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
         let Self { routes, agreement, scheduler, .. } = self;
         routes.directory.membership.with(|view| view.enter_collective())?;

@@ -117,6 +117,7 @@ impl Figures {
     fn rounds_for(&self, case: &Case) -> usize {
         let is_long =
             matches!(Program::named(case.operation), Some(Program::Pending | Program::Exchange));
+        let is_long = is_long || case.operation.starts_with("pending_");
         if case.bytes <= SHORT && !is_long && case.ranks == 2 && !self.quick { 3 } else { 1 }
     }
 
@@ -124,12 +125,12 @@ impl Figures {
         let start = |case: &Case| programs.start(case.setup, case.ranks);
         for alike in rounds.chunk_by(|a, b| a[0].ranks == b[0].ranks) {
             let mut jobs = HashMap::new();
-            for case in alike.iter().flatten().filter(|case| case.operation != "memory") {
+            for case in alike.iter().flatten().filter(|case| !case.measures_memory()) {
                 jobs.entry(case.setup).or_insert_with(|| start(case));
             }
             let mut run = |case: &Case| {
                 // Memory is measured in a process that has done nothing else.
-                let mut fresh = (case.operation == "memory").then(|| start(case));
+                let mut fresh = case.measures_memory().then(|| start(case));
                 let job = fresh.as_mut().or(jobs.get_mut(&case.setup));
                 let reading = job.expect("a job").run(&case.spec(self.quick));
                 fresh.into_iter().for_each(Standby::finish);

@@ -1,7 +1,7 @@
 //! The comparison's tables, in Markdown.
 //!
-//! On the terminal a figure has its target beside it, in brackets. Two more targets are read by eye:
-//! all-reduce within 1.3 times `a += b` at 64 MiB, and under 20 µs added by `start_*` with `wait`.
+//! On the terminal a figure has its target beside it, in brackets. One more target is read by eye:
+//! all-reduce within 1.3 times `a += b` at 64 MiB.
 
 use std::fmt::Write;
 
@@ -38,6 +38,7 @@ pub enum Section {
     Crowded,
     Started,
     Messages,
+    MessageCosts,
     Scale,
 }
 
@@ -125,6 +126,31 @@ fn ratios(figures: &Figures, ours: Setup, placement: Placement) -> Table {
             SIZES.iter().zip(all).map(|(&bytes, ratio)| format!("{ratio:.2} ({})", time(bytes)));
         let mean = judged(all.iter().product::<f64>().powf(1.0 / all.len() as f64), mean);
         table.row(operation, cells.chain([mean, judged(least(all), worst)]));
+    }
+    table
+}
+
+/// What started calls cost, and the size at which `send_recv` is nearest to MPI's speed.
+fn message_costs(figures: &Figures) -> Table {
+    let mut table = Table::new("2 ranks", ["figure"]);
+    let ours = |operation, size| figures.get(Near, case(Ours, operation, size));
+    let pending = |setup| case(setup, Program::Pending.name(), 20_000);
+    let each = "each of 20,000 started receives of 8 bytes, with its send";
+    table.row(&format!("{each}, µs"), [format!("{:.3}", 1e6 * figures.get(Near, pending(Ours)))]);
+    let plain = figures.get(Near, pending(OpenMpi));
+    table.row("the same in C on Open MPI, µs", [format!("{:.3}", 1e6 * plain)]);
+    let ratio = figures.ratio(Near, pending(Ours), pending(OpenMpi));
+    table.row("the first over the second", [at_most(ratio, 4.0)]);
+    table.row("bytes for each pending receive", [at_most(ours("pending_memory", 100_000), 300.0)]);
+    let percent = 100.0 * ours("pending_idle", 100_000);
+    table.row("% of a core, waiting with 100,000 receives pending", [at_most(percent, 1.0)]);
+    for bytes in [64 << 10, MIB] {
+        let name = format!("µs added by `start_all_reduce` with `wait`, at {}", size_name(bytes));
+        table.row(&name, [at_most(1e6 * ours("start_cost", bytes), 2.0)]);
+    }
+    for (setup, buffers) in [(Ours, "any buffer"), (OursShared, "buffers from `alloc`")] {
+        let name = format!("speed of `send_recv` at 64 KiB over the fastest MPI, {buffers}");
+        table.row(&name, [judged(lead(figures, setup, Near, "send_recv", 64 << 10), 1.0)]);
     }
     table
 }
@@ -298,6 +324,7 @@ impl Section {
                 table
             }
             Self::Messages => messages(figures),
+            Self::MessageCosts => message_costs(figures),
             Self::Scale => {
                 let mut table = Table::new("all-reduce", ["ms", "library's KiB a rank"]);
                 let rows = [

@@ -45,6 +45,10 @@ pub struct Case {
 }
 
 impl Case {
+    pub fn measures_memory(&self) -> bool {
+        self.operation.ends_with("memory")
+    }
+
     /// The line that the programs read. Slow setups get fewer samples.
     pub fn spec(&self, quick: bool) -> String {
         if let Some(program) = Program::named(self.operation) {

@@ -22,7 +22,7 @@ use comm_tests::harness::conveniences::Convenience;
 use comm_tests::harness::workload::{Timed, Workload};
 
 use crate::figures::median;
-use crate::messages::{self, Library, Program};
+use crate::messages::{self, Library, Program, pending};
 use crate::placement::Probe;
 use crate::standby;
 
@@ -67,6 +67,8 @@ pub fn run(is_shared: bool) -> Outcome {
                 median(times.chunks(2).map(|pair| pair[1] - pair[0]))
             }
             ("memory", _) => memory(&world, bytes)?,
+            ("pending_memory", _) => pending::bytes_for_each(&world, bytes)?,
+            ("pending_idle", _) => pending::idle_share(&world, bytes)?,
             (name, _) => median(time(samples, &mut limit(&world, name == "add", bytes, calls)?)?),
         })
     })

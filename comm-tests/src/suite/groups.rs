@@ -1,7 +1,7 @@
 //! `split`, `duplicate` and `group`.
 
 use comm_api::prelude::*;
-use comm_api::{ErrorKind, Result};
+use comm_api::{BackendKind, ErrorKind, Result};
 
 use super::case::Ranks::AtLeast;
 use super::cases::Cases;
@@ -19,6 +19,7 @@ pub(super) fn add(cases: &mut Cases) {
     add("split/without_rank_0", |cx| split(cx, |rank| (rank > 0).then_some(0), |_| 0));
     add("split/nobody", |cx| split(cx, |_| None, |_| 0));
     add("split/nested", nested);
+    add("split/by_machine", by_machine);
     add("duplicate/same_ranks", |cx| expect_members(cx, &cx.comm.duplicate()?, &everyone(cx)));
     add("duplicate/own_order", own_order);
     add("duplicate/concurrent_threads", concurrent_threads);
@@ -39,6 +40,36 @@ pub(super) fn add(cases: &mut Cases) {
 
 fn everyone(cx: &Context) -> Vec<usize> {
     (0..cx.comm.size()).collect()
+}
+
+/// The ranks that must share this rank's machine, where the way in which the job runs tells.
+fn known_neighbours(cx: &Context) -> Option<Vec<usize>> {
+    let (comm, rank, _) = cx.parts();
+    match comm.backend() {
+        BackendKind::Local => return Some(everyone(cx)),
+        BackendKind::Custom => return Some(vec![rank]),
+        _ => {}
+    }
+    let machines = std::env::var("COMM_MPI_MACHINES").ok()?;
+    let machine_of = |rank: usize| machines.split(',').nth(comm.world_ranks()[rank]);
+    Some(everyone(cx).into_iter().filter(|&other| machine_of(other) == machine_of(rank)).collect())
+}
+
+/// The ranks of a communicator in reverse order are split too, and keep that order.
+fn by_machine(cx: &mut Context) -> Result<()> {
+    let (comm, rank, ranks) = cx.parts();
+    let machine = comm.split_by_machine()?;
+    let mut leaders = vec![0usize; ranks];
+    comm.all_gather_base(&mut leaders, &[machine.world_ranks()[0]])?;
+    let mut members: Vec<usize> =
+        (0..ranks).filter(|&other| leaders[other] == leaders[rank]).collect();
+    expect_members(cx, &machine, &members)?;
+    if let Some(known) = known_neighbours(cx) {
+        cx.expect_eq(&members, &known);
+    }
+    let reversed = comm.split(Some(0), ranks - rank)?.expect("every rank has a color");
+    members.reverse();
+    expect_members(cx, &reversed.split_by_machine()?, &members)
 }
 
 /// Checks that `group` is `members` of the case's communicator, in order, and that it works.

@@ -48,6 +48,10 @@ impl Backend for Saboteur {
         self.inner.size()
     }
 
+    fn machine(&self) -> usize {
+        self.inner.machine()
+    }
+
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
         let armed = std::mem::replace(&mut self.armed, true);
         let Buffers { input, output } = buffers;

@@ -35,6 +35,15 @@ pub const SCENARIOS: &[Scenario] = &[
             job.run().assert_success().assert_prints("recv \"slow\" from rank 1 with tag 7 has");
         },
     ),
+    Scenario::new(
+        "traces_keep_old_messages_that_are_pending_or_have_failed",
+        1,
+        trace_old_messages,
+    )
+    .on(&[Path::Local])
+    .judged(|stage| _ = stage.job().env("COMM_TRACE_DIR", &stage.marks.0).run().assert_success()),
+    Scenario::new("a_collective_runs_unattended_after_many_prompt_waits", 2, stop_waiting_at_once)
+        .on(&[Path::Threads]),
     Scenario::new("a_message_moves_while_its_ranks_make_no_call", 2, move_unattended),
     Scenario::new("an_awaited_message_wakes_its_task", 2, await_alone),
     Scenario::new("a_waker_waits_for_a_message_that_ended_with_its_own", 1, wait_in_a_waker)
@@ -152,6 +161,44 @@ fn trace_in_flight(rank: &Rank) -> Result<()> {
     rank.marks.set("traced");
     work.wait()?;
     assert_eq!((metric("slow", "recv"), metric("stop", "recv")), (Some((1, 20)), None));
+    Ok(())
+}
+
+/// Both receives leave the flight recorder's ring while they are pending. The mismatch writes the trace.
+fn trace_old_messages(rank: &Rank) -> Result<()> {
+    let pending = rank.labeled("pending").tagged(1).start_recv(0u8, 0);
+    let failing = rank.labeled("failing").tagged(2).start_recv(0u8, 0);
+    for _ in 0..1000 {
+        rank.barrier()?;
+    }
+    rank.tagged(2).send(&0u16, 0)?;
+    assert!(failing.wait().is_err());
+    let [running] = &calls(&rank.marks, 0, "pending")[..] else { panic!("not traced once") };
+    assert!(running["tag"] == 1 && running["end_ns"].is_null(), "{running}");
+    let [failed] = &calls(&rank.marks, 0, "failing")[..] else { panic!("not traced once") };
+    assert!(failed["tag"] == 2 && failed["error_kind"] == "Mismatch", "{failed}");
+
+    pending.cancel().unwrap();
+    assert!(rank.tagged(2).recv(&mut 0u8, 0).is_err());
+    assert!(calls(&rank.marks, 0, "pending").is_empty(), "it is still traced as running");
+    rank.tagged(2).recv(&mut 0u16, 0)
+}
+
+/// Rank 0's worker has learnt not to expect work, and must still run a call that nobody waits for.
+fn stop_waiting_at_once(rank: &Rank) -> Result<()> {
+    for round in 0..5 {
+        for _ in 0..50 {
+            rank.start_barrier().wait()?;
+        }
+        let work = rank.start_barrier();
+        if rank.rank() == 0 {
+            rank.marks.wait(format!("passed {round}"));
+        }
+        work.wait()?;
+        if rank.rank() == 1 {
+            rank.marks.set(format!("passed {round}"));
+        }
+    }
     Ok(())
 }
 

@@ -20,7 +20,7 @@ fn all_examples(path: Path) {
 }
 
 fn hpc_examples(path: Path, ranks: usize) {
-    let names = ["conjugate-gradients", "sample-sort", "task-farm"];
+    let names = ["conjugate-gradients", "sample-sort", "sparse-exchange", "task-farm"];
     let outcome = path.job(ranks, env!("CARGO_BIN_EXE_hpc")).args(names).run();
     outcome.assert_success();
     for name in names {

@@ -27,6 +27,42 @@ fn groups_are_in_megatrons_order() {
 }
 
 #[test]
+fn balanced_sizes_are_the_most_even() {
+    for ranks in 1..=200usize {
+        let mut all = Vec::new();
+        for a in 1..=ranks {
+            for b in (1..=a).filter(|b| ranks.is_multiple_of(a * b) && ranks / (a * b) <= *b) {
+                all.push(vec![a, b, ranks / (a * b)]);
+            }
+        }
+        assert_eq!(Mesh::balanced_sizes(ranks, 3).ok(), all.into_iter().min());
+    }
+    assert!(Mesh::balanced_sizes(1, 0).unwrap().is_empty());
+    assert_eq!(Mesh::balanced_sizes(1 << 32, 4).unwrap(), [256; 4]);
+    // The first has the most divisors within the limit, and the second a large prime factor.
+    assert_eq!(Mesh::balanced_sizes(3_491_888_400, 64).unwrap()[..3], [19, 17, 13]);
+    assert_eq!(Mesh::balanced_sizes(720_720 * 5953, 64).unwrap()[..2], [5953, 13]);
+    for (ranks, axes) in [(0, 2), (0, 0), (2, 0), (4, 65), (usize::MAX, 2)] {
+        let error = Mesh::balanced_sizes(ranks, axes).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+    }
+}
+
+#[test]
+fn ranks_and_coordinates_convert_both_ways() {
+    on_threads(12, |world| {
+        let mesh = Mesh::new(&world, &[("x", 2), ("y", 3), ("z", 2)])?;
+        let own = [mesh.axis("x")?.index(), mesh.axis("y")?.index(), mesh.axis("z")?.index()];
+        assert_eq!(mesh.coordinates_of(world.rank())?, own);
+        assert_eq!(mesh.rank_at(&own)?, world.rank());
+        assert!(mesh.coordinates_of(12).unwrap_err().to_string().contains("has 12 ranks"));
+        assert!(mesh.rank_at(&[0, 3, 0]).unwrap_err().to_string().contains("\"y\" has size 3"));
+        assert!(mesh.rank_at(&[0, 0]).unwrap_err().to_string().contains("has 3 axes"));
+        Ok(())
+    });
+}
+
+#[test]
 fn stages_know_their_ends_neighbours_and_layers() {
     let stages = on_threads(3, |world| {
         let mesh = Mesh::new(&world, &[("pp", 3), ("tp", 1)])?;

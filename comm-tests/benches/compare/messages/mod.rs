@@ -2,6 +2,7 @@
 //! only its calls, so that nothing else differs.
 
 mod ours;
+pub mod pending;
 #[cfg(feature = "mpi")]
 pub mod rsmpi;
 mod solver;
@@ -57,7 +58,9 @@ impl Program {
             // Long enough for the kernel to spread ranks that outnumber the cores.
             Self::Farm => (50_000 / size, 3),
             Self::Pipeline => (1, 3),
-            Self::Pending | Self::Exchange => (size, 1),
+            // The first sample also grows each library's tables, and the median leaves that out.
+            Self::Pending => (size, 5),
+            Self::Exchange => (size, 1),
         }
     }
 }

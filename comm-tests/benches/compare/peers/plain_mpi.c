@@ -76,11 +76,52 @@ static int ascending(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
+/* Prints the median of the slowest rank's times, and the round trips before and after. */
+static void report(const char *spec, double *times, int samples, double before, double after) {
+    MPI_Allreduce(MPI_IN_PLACE, times, samples, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    qsort(times, samples, sizeof *times, ascending);
+    if (rank == 0 && probe) printf("%s %e %e %e\n", spec, times[samples / 2], before, after);
+    else if (rank == 0) printf("%s %e\n", spec, times[samples / 2]);
+}
+
+/* The program "pending" of messages/mod.rs: rank 0 starts all its receives, and then rank 1 sends. */
+static void measure_pending(const char *spec, int count, int samples) {
+    MPI_Comm world = MPI_COMM_WORLD;
+    MPI_Request *requests = malloc(count * sizeof *requests);
+    long *values = malloc(count * sizeof *values);
+    double times[samples];
+    double before = round_trip();
+    for (int sample = 0; sample < samples; sample++) {
+        for (int i = 0; i < count; i++) values[i] = rank == 1 ? i : -1;
+        MPI_Barrier(world);
+        double start = MPI_Wtime();
+        if (rank == 0) {
+            for (int i = 0; i < count; i++) MPI_Irecv(&values[i], 1, MPI_LONG, 1, 0, world, &requests[i]);
+            MPI_Barrier(world);
+            for (int i = 0; i < count; i++) MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+        } else {
+            MPI_Barrier(world);
+            for (int i = 0; i < count; i++) MPI_Send(&values[i], 1, MPI_LONG, 0, 0, world);
+        }
+        times[sample] = (MPI_Wtime() - start) / count;
+        MPI_Barrier(world);
+        for (int i = 0; i < count; i++)
+            if (values[i] != i) fail("a wrong message", spec);
+    }
+    report(spec, times, samples, before, round_trip());
+    free(values);
+    free(requests);
+}
+
 static void measure(const char *spec) {
     char name[32];
     long bytes;
     int calls, samples;
     enum operation operation = 0;
+    if (sscanf(spec, "pending::%ld:%d:%d", &bytes, &calls, &samples) == 3) {
+        measure_pending(spec, calls, samples);
+        return;
+    }
     if (sscanf(spec, "%31[^:]:f32:%ld:%d:%d", name, &bytes, &calls, &samples) != 4)
         fail("not a case", spec);
     while (operation < OPERATIONS && strcmp(NAMES[operation], name) != 0) operation++;
@@ -107,7 +148,6 @@ static void measure(const char *spec) {
         times[sample] = (MPI_Wtime() - start) / calls;
     }
     double after = round_trip();
-    MPI_Allreduce(MPI_IN_PLACE, times, samples, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
 
     for (int i = 0; i < calls; i++) {
         for (long at = 0; at < got; at++)
@@ -116,9 +156,7 @@ static void measure(const char *spec) {
         free(outs[i]);
     }
     free(fresh);
-    qsort(times, samples, sizeof *times, ascending);
-    if (rank == 0 && probe) printf("%s %e %e %e\n", spec, times[samples / 2], before, after);
-    else if (rank == 0) printf("%s %e\n", spec, times[samples / 2]);
+    report(spec, times, samples, before, after);
 }
 
 int main(int argc, char **argv) {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use comm_api::ErrorKind::InvalidArgument;
 use comm_api::Result;
 use comm_api::prelude::*;
 
@@ -21,6 +22,7 @@ pub(super) fn add(cases: &mut Cases) {
     add_program(cases, "dropped/pending_receive", AtLeast(1), goes_to_a_pending_receive);
     add_program(cases, "dropped/exchange", AtLeast(1), exchange_sends_and_gives_back);
     add_program(cases, "dropped/scope", AtLeast(1), scope_gives_a_tensor_back);
+    add_program(cases, "dropped/failed_wait_all", AtLeast(1), failed_wait_all_gives_back);
     for (family, seeds) in [("usage", 0..1), ("long", 1..16)] {
         for seed in seeds {
             let name = format!("{family}/messages/dropped/random/{seed}");
@@ -42,6 +44,25 @@ fn keeps_the_shape(cx: &mut Context) -> Result<()> {
     cx.expect_eq(received.shape(), &[2, 3]);
     cx.expect_eq(received.to_vec::<u16>()?, vec![1, 2, 3, 4, 5, 6]);
     sending.wait().map(drop)
+}
+
+/// `wait_all` returns only the error, so what the other receives have got must not be lost.
+fn failed_wait_all_gives_back(cx: &mut Context) -> Result<()> {
+    let (before, after) = cx.neighbours();
+    let comm = cx.comm.clone();
+    let lengths = [SHORT, LONG];
+    let mut sends = Vec::new();
+    let mut receives = Vec::new();
+    for (number, len) in lengths.into_iter().enumerate() {
+        sends.push(comm.start_send(cx.message(number, len)?, after));
+        receives.push(comm.start_recv(cx.room(len)?, before));
+    }
+    receives.insert(1, comm.start_recv(cx.room(SHORT)?, 1001));
+    cx.expect_error(comm_api::wait_all(receives), InvalidArgument, &["1001"]);
+    for (number, len) in lengths.into_iter().enumerate() {
+        cx.expect_array(&comm.recv_tensor(before)?, payload(before, number, len))?;
+    }
+    comm_api::wait_all(sends).map(drop)
 }
 
 fn goes_to_a_pending_receive(cx: &mut Context) -> Result<()> {

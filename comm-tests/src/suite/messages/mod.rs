@@ -6,6 +6,7 @@ mod model;
 mod overlap;
 mod random;
 mod scopes;
+mod synchronous;
 
 use comm_api::prelude::*;
 use comm_api::{MessageInfo, Result};
@@ -25,6 +26,7 @@ pub(super) fn add(cases: &mut Cases) {
     matching::add(cases);
     scopes::add(cases);
     dropped::add(cases);
+    synchronous::add(cases);
     random::add(cases);
 }
 

@@ -1,0 +1,172 @@
+//! Flow control: which messages are eager, and how much one rank may send ahead of its receiver.
+//!
+//! Each pair of ranks has a window in each direction, which counts headers and eager bytes. A
+//! sender charges each message to it. The receiver releases that share when a receive takes the
+//! message, and now and then reports the released total in a credit frame.
+
+use crate::backend::Medium;
+
+/// The longest eager message between ranks on one machine. Up to this length, waiting for a
+/// clear-to-send would cost more than a hundredth of the copy.
+const EAGER_BYTES_ON_ONE_MACHINE: usize = 1 << 20;
+/// The longest eager message between machines.
+const EAGER_BYTES_BETWEEN_MACHINES: usize = 64 << 10;
+/// The shortest message that the receiver reads straight from a shared buffer. For a shorter one,
+/// waiting for the receive would cost more than a second copy.
+const LEAST_LENT_BYTES: usize = 32 << 10;
+
+const WINDOW_MESSAGES: Budget = Budget { all_peers: 1 << 20, least: 1 << 10, most: 1 << 16 };
+const WINDOW_BYTES: Budget = Budget { all_peers: 32 << 20, least: 512 << 10, most: 4 << 20 };
+
+/// The longest message that is sent before its receive is known. `chunk_limit` is the setting with
+/// which tests make the network's boundaries cheap to cross.
+pub(super) fn eager_limit(medium: Medium, window: Amount, chunk_limit: usize) -> usize {
+    let for_medium = match medium {
+        Medium::Threads | Medium::SharedMemory => EAGER_BYTES_ON_ONE_MACHINE,
+        Medium::Network => EAGER_BYTES_BETWEEN_MACHINES.min(chunk_limit),
+    };
+    // The sender must be able to go on while the credit for the last message is on its way.
+    for_medium.min(window.bytes as usize / 2)
+}
+
+/// Whether a message of this length should be lent to its receiver, if the link can lend it. A
+/// message that is lent is never eager.
+#[inline]
+pub(super) fn is_worth_lending(medium: Medium, len: usize) -> bool {
+    match medium {
+        // A thread can lend any buffer, so this rule would otherwise leave few messages eager.
+        Medium::Threads => len > EAGER_BYTES_ON_ONE_MACHINE,
+        Medium::SharedMemory => len >= LEAST_LENT_BYTES,
+        Medium::Network => false,
+    }
+}
+
+/// What a rank may hold for all its peers together, and the bounds on one peer's share of that.
+struct Budget {
+    all_peers: u64,
+    least: u64,
+    most: u64,
+}
+
+impl Budget {
+    fn share(&self, peers: usize) -> u64 {
+        (self.all_peers / peers as u64).clamp(self.least, self.most)
+    }
+}
+
+/// A number of messages, and the sum of their eager bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Amount {
+    pub messages: u64,
+    pub bytes: u64,
+}
+
+impl Amount {
+    /// The size of each window in a communicator of this many ranks.
+    pub fn window(ranks: usize) -> Self {
+        let peers = ranks.max(2) - 1;
+        Self { messages: WINDOW_MESSAGES.share(peers), bytes: WINDOW_BYTES.share(peers) }
+    }
+
+    #[inline]
+    fn add_message(&mut self, eager_bytes: usize) {
+        self.messages += 1;
+        self.bytes += eager_bytes as u64;
+    }
+
+    #[inline]
+    fn since(self, earlier: Self) -> Self {
+        Self { messages: self.messages - earlier.messages, bytes: self.bytes - earlier.bytes }
+    }
+
+    /// Whether a window of this size, of which `used` is taken, has room for one more message.
+    #[inline]
+    fn has_room(self, used: Self, eager_bytes: usize) -> bool {
+        used.messages < self.messages && used.bytes.saturating_add(eager_bytes as u64) <= self.bytes
+    }
+}
+
+/// The sender's side of a window.
+pub(super) struct SendWindow {
+    size: Amount,
+    sent: Amount,
+    credited: Amount,
+}
+
+impl SendWindow {
+    pub fn new(size: Amount) -> Self {
+        Self { size, sent: Amount::default(), credited: Amount::default() }
+    }
+
+    /// Whether there is room for one more header, with this many eager bytes.
+    #[inline]
+    pub fn has_room(&self, eager_bytes: usize) -> bool {
+        self.size.has_room(self.sent.since(self.credited), eager_bytes)
+    }
+
+    /// Counts a message whose header has gone, and returns its number.
+    #[inline]
+    pub fn charge(&mut self, eager_bytes: usize) -> u64 {
+        let number = self.sent.messages;
+        self.sent.add_message(eager_bytes);
+        number
+    }
+
+    /// Takes the total from a credit frame. Returns false if that is more than was ever sent.
+    pub fn accept_credit(&mut self, total: Amount) -> bool {
+        let is_possible = total.messages <= self.sent.messages && total.bytes <= self.sent.bytes;
+        if is_possible {
+            self.credited = total;
+        }
+        is_possible
+    }
+}
+
+/// The receiver's side of a window.
+pub(super) struct ReceiveWindow {
+    size: Amount,
+    arrived: Amount,
+    released: Amount,
+    credited: Amount,
+}
+
+impl ReceiveWindow {
+    pub fn new(size: Amount) -> Self {
+        let zero = Amount::default();
+        Self { size, arrived: zero, released: zero, credited: zero }
+    }
+
+    /// Counts a message whose header has come, and returns its number. Returns `None` if the sender
+    /// had no room for it.
+    #[inline]
+    pub fn admit(&mut self, eager_bytes: usize) -> Option<u64> {
+        if !self.size.has_room(self.arrived.since(self.credited), eager_bytes) {
+            return None;
+        }
+        let number = self.arrived.messages;
+        self.arrived.add_message(eager_bytes);
+        Some(number)
+    }
+
+    /// Frees the share of a message that a receive has taken.
+    #[inline]
+    pub fn release(&mut self, eager_bytes: usize) {
+        self.released.add_message(eager_bytes);
+    }
+
+    /// Returns the total for a credit frame, if one is due. It is due once a quarter of the window
+    /// is owed, or as soon as anything is owed to a sender that can send no more headers.
+    #[inline]
+    pub fn take_credit(&mut self) -> Option<Amount> {
+        let owed = self.released.since(self.credited);
+        let is_sender_blocked = self.arrived.since(self.credited).messages >= self.size.messages;
+        let is_due = owed.messages >= self.size.messages / 4
+            || owed.bytes >= self.size.bytes / 4
+            || (owed.messages > 0 && is_sender_blocked);
+        if !is_due {
+            return None;
+        }
+        self.credited = self.released;
+        Some(self.released)
+    }
+}

@@ -1,0 +1,216 @@
+//! The heads of frames, as little-endian words. A peer may send any bytes.
+//!
+//! The first word has the frame's kind (1 byte) and, for a message, its flags (1), label (2) and
+//! tag (4). After that word a message has its envelope, and a control frame has four fields.
+
+use super::flow::Amount;
+use crate::backend::{Timestamp, envelope};
+use crate::base::limits::MAX_HEAD_BYTES;
+use crate::buffer::Layout;
+use crate::record::{Intent, Operation, Options};
+
+const EAGER: u8 = 1;
+const OFFER: u8 = 2;
+const MORE: u8 = 3;
+const DATA: u8 = 4;
+const CLEAR: u8 = 5;
+const CLEAR_DIRECT: u8 = 6;
+const COMMIT: u8 = 7;
+const CREDIT: u8 = 8;
+const CLOSING: u8 = 9;
+const CLOSED: u8 = 10;
+
+const INTERNAL: u8 = 1;
+const MAY_GO_DIRECT: u8 = 2;
+const IS_WHOLE: u8 = 4;
+const SYNCHRONOUS: u8 = 8;
+
+/// The head of a frame that has the next part of an eager message.
+pub(super) const MORE_HEAD: [u8; 8] = [MORE, 0, 0, 0, 0, 0, 0, 0];
+/// The head of a frame that has the next part of the earliest message that has been cleared.
+pub(super) const DATA_HEAD: [u8; 8] = [DATA, 0, 0, 0, 0, 0, 0, 0];
+
+/// Room for the head of any message.
+pub(super) type HeadBytes = [u8; MAX_HEAD_BYTES];
+
+/// What a message is matched by, besides its sender. The library's own messages have tags that no
+/// user's receive can match.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Tag(u64);
+
+impl Tag {
+    /// The number that the user gave, or `None` for a tag of the library's.
+    pub fn of_user(self) -> Option<u32> {
+        u32::try_from(self.0).ok()
+    }
+}
+
+/// What all the messages of one call say about themselves.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Header {
+    pub(super) user_tag: u32,
+    /// A hash of the label, or 0 for none.
+    label: u16,
+    is_internal: bool,
+    /// Whether the send must not end before a receive has matched it.
+    pub(super) is_synchronous: bool,
+}
+
+impl Header {
+    #[inline(always)]
+    pub fn new(intent: &Intent, options: &Options) -> Self {
+        let is_internal = intent.operation == Operation::Group;
+        Self {
+            user_tag: intent.tag,
+            label: options.label.as_ref().map_or(0, |label| (label.hash as u16).max(1)),
+            is_internal,
+            is_synchronous: options.is_synchronous && !is_internal,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn tag(self) -> Tag {
+        Tag(u64::from(self.is_internal) << 32 | u64::from(self.user_tag))
+    }
+
+    /// Whether both ends have a label, and not the same one.
+    #[inline(always)]
+    pub(super) fn labels_differ(self, other: Self) -> bool {
+        self.label != other.label && self.label != 0 && other.label != 0
+    }
+
+    /// Writes the head of a message to `room`, and returns it.
+    #[inline(always)]
+    pub(super) fn encode<'a>(
+        self,
+        route: Route,
+        layout: &Layout<'_>,
+        is_on_gpu: bool,
+        room: &'a mut HeadBytes,
+    ) -> &'a [u8] {
+        let (kind, route_flags) = match route {
+            Route::Eager => (EAGER, 0),
+            Route::Rendezvous => (OFFER, 0),
+            Route::Direct { is_whole } => (OFFER, MAY_GO_DIRECT | flag(IS_WHOLE, is_whole)),
+        };
+        let flags =
+            route_flags | flag(INTERNAL, self.is_internal) | flag(SYNCHRONOUS, self.is_synchronous);
+        let word = u64::from(kind)
+            | u64::from(flags) << 8
+            | u64::from(self.label) << 16
+            | u64::from(self.user_tag) << 32;
+        room[..8].copy_from_slice(&word.to_le_bytes());
+        envelope::encode(layout, is_on_gpu, &mut room[8..]);
+        &room[..8 + envelope::encoded_len(layout)]
+    }
+}
+
+#[inline(always)]
+fn flag(bit: u8, is_set: bool) -> u8 {
+    if is_set { bit } else { 0 }
+}
+
+/// How the sender means to send a message's data.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Route {
+    /// Right behind the header.
+    Eager,
+    /// On the link, once the receiver has cleared it.
+    Rendezvous,
+    /// As a rendezvous or from GPU to GPU, whichever the receiver chooses. The sender's buffer
+    /// `is_whole` if the GPU can send it as it is, with no scratch memory.
+    Direct { is_whole: bool },
+}
+
+/// A frame with no data. Messages are numbered from 0 for each pair and direction.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Control {
+    /// A clear-to-send: the sender is to send the data, after that of the messages cleared before.
+    Clear { number: u64 },
+    /// A receive has matched, and proposes this place for a launch from GPU to GPU.
+    ClearDirect { number: u64, is_whole: bool, timestamp: Timestamp },
+    /// The sender's answer to `ClearDirect`, with the agreed place.
+    Commit { number: u64, timestamp: Timestamp },
+    /// The total that receives have released from the window so far.
+    Credit(Amount),
+    /// This rank is exiting, and has sent all its headers.
+    Closing,
+    /// Both ranks are exiting, and this one will clear nothing more.
+    Closed,
+}
+
+impl Control {
+    pub fn encode(self) -> [[u8; 8]; 5] {
+        let words = match self {
+            Self::Clear { number } => [CLEAR.into(), number, 0, 0, 0],
+            Self::ClearDirect { number, is_whole, timestamp: [a, b, c] } => {
+                let first = u64::from(CLEAR_DIRECT) | u64::from(flag(IS_WHOLE, is_whole)) << 8;
+                [first, number, a, b, c]
+            }
+            Self::Commit { number, timestamp: [a, b, c] } => [COMMIT.into(), number, a, b, c],
+            Self::Credit(total) => [CREDIT.into(), total.messages, total.bytes, 0, 0],
+            Self::Closing => [CLOSING.into(), 0, 0, 0, 0],
+            Self::Closed => [CLOSED.into(), 0, 0, 0, 0],
+        };
+        words.map(u64::to_le_bytes)
+    }
+
+    fn decode(kind: u8, is_whole: bool, fields: &[u8]) -> Option<Self> {
+        let fields: [[u8; 8]; 4] = fields.as_chunks().0.try_into().ok()?;
+        let fields = fields.map(u64::from_le_bytes);
+        let [number, timestamp @ ..] = fields;
+        match kind {
+            CLEAR => Some(Self::Clear { number }),
+            CLEAR_DIRECT => Some(Self::ClearDirect { number, is_whole, timestamp }),
+            COMMIT => Some(Self::Commit { number, timestamp }),
+            CREDIT => Some(Self::Credit(Amount { messages: fields[0], bytes: fields[1] })),
+            CLOSING => Some(Self::Closing),
+            CLOSED => Some(Self::Closed),
+            _ => None,
+        }
+    }
+}
+
+/// The first frame of a message.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Announcement<'a> {
+    pub header: Header,
+    pub route: Route,
+    /// The encoded dtype and shape.
+    pub envelope: &'a [u8],
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Frame<'a> {
+    Message(Announcement<'a>),
+    More,
+    Data,
+    Control(Control),
+}
+
+impl<'a> Frame<'a> {
+    /// Returns `None` if `head` is malformed.
+    #[inline(always)]
+    pub fn decode(head: &'a [u8]) -> Option<Self> {
+        let (word, rest) = head.split_first_chunk::<8>()?;
+        let word = u64::from_le_bytes(*word);
+        let kind = word as u8;
+        let flags = (word >> 8) as u8;
+        let is_whole = flags & IS_WHOLE != 0;
+        let route = match kind {
+            EAGER => Route::Eager,
+            OFFER if flags & MAY_GO_DIRECT == 0 => Route::Rendezvous,
+            OFFER => Route::Direct { is_whole },
+            MORE => return Some(Self::More),
+            DATA => return Some(Self::Data),
+            _ => return Control::decode(kind, is_whole, rest).map(Self::Control),
+        };
+        let header = Header {
+            user_tag: (word >> 32) as u32,
+            label: (word >> 16) as u16,
+            is_internal: flags & INTERNAL != 0,
+            is_synchronous: flags & SYNCHRONOUS != 0,
+        };
+        Some(Self::Message(Announcement { header, route, envelope: rest }))
+    }
+}

@@ -1,0 +1,598 @@
+//! A message's way in: to the receive that it matches, or into its line to wait for one.
+
+use super::borrowed::{Borrowed, LentTensor};
+use super::call::NewCall;
+use super::cursor::{Backing, Cursor};
+use super::frame::{Announcement, Control, Frame, Header, Route};
+use super::ledger::{Endpoint, Ledger};
+use super::matching::Line;
+use super::pair::{Direction, Recipient};
+use super::polling::malformed;
+use super::request::{RequestId, Stage};
+use super::table::Small;
+use super::unexpected::{Arrival, Data, MessageId, Unexpected};
+use crate::backend::envelope;
+use crate::base::{ElementType, Error, ErrorKind, Result};
+use crate::buffer::{Layout, Output, Placement, Writable, zeroed};
+use crate::kernel::{copy, deliver};
+use crate::message::transfer::{Lent, OpaqueByte};
+
+/// A long message that does not fit its receive is taken in all the same, so that its sender can go
+/// on. All such messages together may take this many bytes.
+const MOST_REFUSED_BYTES: usize = 256 << 20;
+
+const MESSAGE_WAITS: &str = "the message waits for the next receive";
+
+/// The receive that a message goes to.
+pub(super) struct Match {
+    /// `None` if the message must wait.
+    pub receive: Option<RequestId>,
+    /// As in [`Unexpected`].
+    pub refused_by: Option<u64>,
+}
+
+impl Endpoint {
+    /// Posts the receives among `transfers`, in order. If `call` is then in the ledger, the caller
+    /// must [seal](Self::seal) it, even after an error.
+    ///
+    /// A blocking call gives the number of `spins` for which a receive may look for its message
+    /// before it is posted.
+    ///
+    /// # Safety
+    ///
+    /// What the transfers refer to or own stays in place and unused, until the call has ended.
+    #[inline(always)]
+    pub unsafe fn post_receives(
+        &mut self,
+        call: &mut NewCall<'_>,
+        transfers: &mut [Lent<'_>],
+        spins: Option<u32>,
+    ) -> Result<()> {
+        self.check_usable()?;
+        for (position, transfer) in transfers.iter_mut().enumerate() {
+            let source = transfer.peer();
+            if let Some(source) = source {
+                self.meet(source);
+            }
+            let backing = match transfer {
+                Lent::Send(..) => continue,
+                Lent::Recv(output, _) => {
+                    if let Some(spins) = spins
+                        && self.receive_at_once(call, output, source, spins)?
+                    {
+                        // This is the usual end of a short blocking receive. It has needed no
+                        // request.
+                        continue;
+                    }
+                    // SAFETY: the caller's promise. A request releases its buffer before its call
+                    // ends.
+                    Backing::Buffer(unsafe { Borrowed::of_output(output) })
+                }
+                Lent::RecvTensor(_) => Backing::NewTensor,
+                Lent::RecvOpaque { limit, .. } => Backing::NewOpaque { limit: *limit },
+            };
+            let id = self.ledger.add_request(call, position, source, Cursor::new(backing));
+            self.ledger.post_receive(id)?;
+        }
+        Ok(())
+    }
+
+    /// Takes the next frame straight into `output`, if it is all of a message that fits. Any other
+    /// frame is left on the link. Returns true if the message has been received.
+    #[inline(always)]
+    fn receive_at_once(
+        &mut self,
+        call: &mut NewCall<'_>,
+        output: &mut Output<'_>,
+        source: Option<usize>,
+        spins: u32,
+    ) -> Result<bool> {
+        let Writable::Host(room) = output.memory.bytes() else { return Ok(false) };
+        if !self.ledger.expects_a_whole_message(call, source, room.len()) {
+            return Ok(false);
+        }
+        let ledger = &mut self.ledger;
+        let mut sender = None;
+        let mut take_if_whole = |peer: usize, head: &[u8], body: &[u8]| {
+            let Some(Some(pair)) = ledger.pairs.get_mut(peer) else { return Ok(false) };
+            let Some(Frame::Message(message)) = Frame::decode(head) else { return Ok(false) };
+            let is_the_message = source.is_none_or(|source| source == peer)
+                && message.route == Route::Eager
+                && message.header.tag() == call.header.tag()
+                && !message.header.labels_differ(call.header)
+                && envelope::matches(message.envelope, &output.layout).is_some()
+                && body.len() == room.len();
+            if !is_the_message || pair.inbound.window.admit(body.len()).is_none() {
+                return Ok(false);
+            }
+            copy(room, body);
+            sender = Some(peer);
+            Ok(true)
+        };
+        for _ in 0..=spins {
+            if self.link.try_recv(source, &mut take_if_whole)? {
+                break;
+            }
+            std::hint::spin_loop();
+        }
+        let Some(sender) = sender else { return Ok(false) };
+        call.source = Some(sender);
+        if self.ledger.release_share(sender, output.layout.bytes()) {
+            // No poll may follow for a long time, so the credit goes now.
+            self.write(sender)?;
+        }
+        Ok(true)
+    }
+
+    /// The sender and layout of the message that a receive would take.
+    pub fn probe(
+        &self,
+        source: Option<usize>,
+        header: Header,
+    ) -> Result<Option<(usize, Layout<'static>)>> {
+        let Some(id) = self.ledger.waiting.first(header.tag(), source) else { return Ok(None) };
+        let message = &self.ledger.unexpected[id];
+        Ok(Some((message.source, envelope::decode(&message.envelope)?)))
+    }
+
+    /// The sender and tag of each of the user's messages that no receive has taken. It is for an
+    /// endpoint that is about to end.
+    pub fn unreceived(&mut self) -> impl Iterator<Item = (usize, u32)> {
+        if self.is_idle() && self.check_usable().is_ok() {
+            // With no receive the senders get no credit, so their windows end this loop.
+            while self.read(None).unwrap_or(false) {}
+        }
+        self.ledger.waiting.senders_and_tags()
+    }
+}
+
+impl Ledger {
+    /// Whether the next frame from `source` is likely to be all of a message of `len` bytes, and no
+    /// earlier receive or message could have a claim on it.
+    #[inline(always)]
+    fn expects_a_whole_message(&self, call: &NewCall, source: Option<usize>, len: usize) -> bool {
+        if !self.calls.is_empty() || !self.unexpected.is_empty() {
+            return false;
+        }
+        let Some(source) = source else { return self.pairs.len() > 1 };
+        // A rank that sends while it receives most likely has a peer that does the same.
+        let direction = if call.has_sends { Direction::BothWays } else { Direction::OneWay };
+        let pair = self.pairs[source].as_ref();
+        source != self.rank && pair.is_some_and(|pair| len <= pair.frame_len(len, direction))
+    }
+
+    /// Matches a new receive with the first message in its line, or else has it wait for one.
+    #[inline]
+    fn post_receive(&mut self, id: RequestId) -> Result<()> {
+        let line = self.line_of(id);
+        match self.waiting.first(line.tag, line.source.map(Small::get)) {
+            None => self.posted.push(&mut self.requests, line, id),
+            Some(message) => self.match_waiting(id, message)?,
+        }
+        Ok(())
+    }
+
+    fn match_waiting(&mut self, id: RequestId, message_id: MessageId) -> Result<()> {
+        let message = &mut self.unexpected[message_id];
+        let envelope = std::mem::take(&mut message.envelope);
+        let Unexpected { source, header, order, mut refused_by, .. } = *message;
+        let arrival = Arrival { source, header, envelope: &envelope, order };
+        let fits = self.try_match(id, arrival, &mut refused_by);
+        let message = &mut self.unexpected[message_id];
+        message.envelope = envelope;
+        message.refused_by = refused_by;
+        if !fits {
+            self.take_in(message_id);
+            return Ok(());
+        }
+        self.waiting.remove(message);
+        self.deliver_or_defer(id, message_id)
+    }
+
+    /// Reads the first frame of a message.
+    #[inline]
+    pub(super) fn read_announcement(
+        &mut self,
+        peer: usize,
+        announcement: Announcement<'_>,
+        body: &[u8],
+    ) -> Result<()> {
+        if self.pair(peer).inbound.eager.is_some() {
+            return Err(malformed(peer, "a malformed frame"));
+        }
+        let Announcement { header, route, envelope } = announcement;
+        let arrival = Arrival { source: peer, header, envelope, order: self.next_arrival() };
+        let found = self.find_receive(arrival);
+        let total = match found.receive {
+            Some(id) => self.requests[id].cursor.total(),
+            None => announced_len(peer, envelope)?,
+        };
+        let is_eager = route == Route::Eager;
+        let admitted = self.pair(peer).inbound.window.admit(if is_eager { total } else { 0 });
+        let number = admitted.ok_or_else(|| malformed(peer, "more than it had room for"))?;
+        if let Some(id) = found.receive
+            && is_eager
+            && self.is_ready(id)?
+        {
+            // This is the usual way for an eager message: straight into its receive's buffer.
+            self.release_share(peer, total);
+            return self.read_eager(Recipient::Request(id), peer, body);
+        }
+
+        let message = self.unexpected.insert(Unexpected {
+            source: peer,
+            header,
+            envelope: if found.receive.is_none() { envelope.to_vec() } else { Vec::new() },
+            order: arrival.order,
+            route,
+            number,
+            total,
+            data: if is_eager { Data::empty(total)? } else { Data::WithSender },
+            refused_by: found.refused_by,
+            is_returned: false,
+        });
+        match found.receive {
+            // The clear-to-send is queued now, so that it goes in this poll.
+            Some(id) if !is_eager => self.deliver_or_defer(id, message)?,
+            receive => self.assign(message, receive),
+        }
+        // The sender may just have used its last header.
+        self.pair(peer).queue_credit();
+        self.activate(peer);
+        if is_eager {
+            self.pair(peer).inbound.filling += 1;
+            self.read_eager(Recipient::Unexpected(message), peer, body)?;
+        }
+        Ok(())
+    }
+
+    /// Reads a later frame of an eager message.
+    #[inline]
+    pub(super) fn read_more(&mut self, peer: usize, body: &[u8]) -> Result<()> {
+        match self.pair(peer).inbound.eager {
+            Some(recipient) => self.read_eager(recipient, peer, body),
+            None => Err(malformed(peer, "a malformed frame")),
+        }
+    }
+
+    #[inline(always)]
+    fn read_eager(&mut self, recipient: Recipient, peer: usize, body: &[u8]) -> Result<()> {
+        let is_complete = self.fill(recipient, peer, body)?;
+        self.pair(peer).inbound.eager = if is_complete { None } else { Some(recipient) };
+        Ok(())
+    }
+
+    /// Reads a frame of the earliest message that this rank has cleared.
+    pub(super) fn read_data(&mut self, peer: usize, body: &[u8]) -> Result<()> {
+        let pair = self.pair(peer);
+        let recipient = match pair.inbound.cleared.front() {
+            Some(&recipient) if pair.limits.segment == 0 => recipient,
+            _ => return Err(malformed(peer, "a malformed frame")),
+        };
+        if self.fill(recipient, peer, body)? {
+            self.pair(peer).inbound.cleared.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Matches a message with the earliest posted receive that it fits. Any earlier receive for it
+    /// fails with a mismatch.
+    #[inline(always)]
+    pub(super) fn find_receive(&mut self, arrival: Arrival<'_>) -> Match {
+        let mut refused_by = None;
+        while let Some(id) = self.earliest_receive(arrival) {
+            if self.try_match(id, arrival, &mut refused_by) {
+                return Match { receive: Some(id), refused_by };
+            }
+        }
+        Match { receive: None, refused_by }
+    }
+
+    /// Of the first receive that names the sender and the first from any rank, the one made first.
+    #[inline(always)]
+    fn earliest_receive(&self, arrival: Arrival<'_>) -> Option<RequestId> {
+        let tag = arrival.header.tag();
+        let named = self.posted.first(Line { tag, source: Some(Small::new(arrival.source)) });
+        if !self.posted.has_wildcards() {
+            return named;
+        }
+        let from_any = self.posted.first(Line { tag, source: None });
+        named
+            .into_iter()
+            .chain(from_any)
+            .min_by_key(|&id| self.calls[self.requests[id].call].serial)
+    }
+
+    /// Takes a receive out of its line for this message, and returns true if the message fits.
+    /// Otherwise the receive is refused: it gets its error, and `refused_by` names its call.
+    #[inline(always)]
+    fn try_match(&mut self, id: RequestId, arrival: Arrival, refused_by: &mut Option<u64>) -> bool {
+        if self.requests[id].is_posted() {
+            let line = self.line_of(id);
+            self.posted.remove(&mut self.requests, line, id);
+        }
+        let request = &mut self.requests[id];
+        request.stage = Stage::Moving;
+        if request.peer.is_none() {
+            request.peer = Some(Small::new(arrival.source));
+            self.pair(arrival.source).receives += 1;
+            self.activate(arrival.source);
+        }
+        let call = self.call_of(id);
+        call.has_moved = true;
+        let serial = call.serial;
+        if *refused_by == Some(serial) {
+            // An earlier receive of this call has the error already.
+            self.refuse(id);
+            return false;
+        }
+        if let Err(mismatch) = self.fit(id, arrival) {
+            self.call_of(id).details().error.get_or_insert(mismatch);
+            *refused_by = Some(serial);
+            self.refuse(id);
+            return false;
+        }
+        let call = self.call_of(id);
+        if arrival.header.labels_differ(call.header) {
+            call.details().labels_differ = true;
+        }
+        if self.terms_of(id).keeps_receipts {
+            self.add_receipt(id, arrival);
+        }
+        true
+    }
+
+    #[cold]
+    fn refuse(&mut self, id: RequestId) {
+        self.requests[id].stage = Stage::Refused;
+        self.deferred.push(id);
+    }
+
+    /// Checks that a message fits the receive's buffer, or allocates one that it fits.
+    #[inline(always)]
+    fn fit(&mut self, id: RequestId, arrival: Arrival<'_>) -> Result<()> {
+        if let Backing::Buffer(buffer) = &self.requests[id].cursor.backing {
+            let layout = buffer.layout();
+            return match envelope::matches(arrival.envelope, &layout) {
+                Some(_) => Ok(()),
+                None => Err(mismatch(arrival, Some(&layout))),
+            };
+        }
+        self.make_room(id, arrival)
+    }
+
+    /// Gives a receive that has no buffer a tensor for its message, or a sink.
+    fn make_room(&mut self, id: RequestId, arrival: Arrival<'_>) -> Result<()> {
+        let sent = envelope::decode(arrival.envelope)?;
+        let mut placement = &Placement::Host;
+        if let Backing::NewOpaque { limit } = self.requests[id].cursor.backing {
+            if sent.dtype != ElementType::of::<OpaqueByte>() {
+                return Err(mismatch(arrival, None));
+            }
+            let total = sent.bytes();
+            if total > limit {
+                self.requests[id].cursor.backing = Backing::Sink { total, piece: Vec::new() };
+                self.call_of(id).details().discarded = Some(total);
+                return Ok(());
+            }
+        } else if envelope::is_on_gpu(arrival.envelope) {
+            placement = &self.terms_of(id).placement;
+        }
+        let tensor = envelope::allocate(sent.dtype, sent.dims(), placement)
+            .map_err(|error| error.with_note(MESSAGE_WAITS))?;
+        let slot = &mut self.call_of(id).details().tensor;
+        if slot.is_some() {
+            // A second tensor would free the first while its request still points to it.
+            return Err(Error::invalid("a call can receive only one tensor"));
+        }
+        // SAFETY: the call keeps the tensor until it is removed, which is after its requests end.
+        let buffer = unsafe { slot.insert(LentTensor::new(tensor)?).borrow() }?;
+        self.requests[id].cursor.backing = Backing::Buffer(buffer);
+        Ok(())
+    }
+
+    /// Keeps a message for the receive that has matched it or, with `None`, puts it in its line.
+    pub(super) fn assign(&mut self, message_id: MessageId, receive: Option<RequestId>) {
+        if let Some(id) = receive {
+            self.requests[id].stage = Stage::Matched(message_id);
+            self.deferred.push(id);
+            return;
+        }
+        let message = &self.unexpected[message_id];
+        self.waiting.add(message, message_id);
+        if message.refused_by.is_some() {
+            self.take_in(message_id);
+        }
+    }
+
+    /// Asks for the data of a message that did not fit a receive, if there is room for it.
+    fn take_in(&mut self, message_id: MessageId) {
+        let message = &mut self.unexpected[message_id];
+        let Unexpected { source, number, total, .. } = *message;
+        // A clear-to-send would tell a synchronous sender that its message has been matched.
+        let is_wanted = matches!(message.data, Data::WithSender) && !message.header.is_synchronous;
+        if !is_wanted || total == 0 || total > MOST_REFUSED_BYTES - self.refused_bytes {
+            return;
+        }
+        let Ok(bytes) = zeroed(total) else { return };
+        message.data = Data::Host { bytes, filled: 0 };
+        self.refused_bytes += total;
+        let pair = self.pair(source);
+        pair.outbound.control.push_back(Control::Clear { number });
+        pair.inbound.cleared.push_back(Recipient::Unexpected(message_id));
+        pair.inbound.filling += 1;
+    }
+
+    fn deliver_or_defer(&mut self, id: RequestId, message: MessageId) -> Result<()> {
+        self.requests[id].stage = Stage::Matched(message);
+        if !self.deliver(id, message)? {
+            self.deferred.push(id);
+        }
+        Ok(())
+    }
+
+    /// Gives a receive the data of the message that it has matched, or asks the sender for it.
+    /// Returns false if the receive must be deferred, or stay so.
+    pub(super) fn deliver(&mut self, id: RequestId, message_id: MessageId) -> Result<bool> {
+        let is_delivered = match &self.unexpected[message_id].data {
+            Data::WithSender => self.ask_sender(id, message_id)?,
+            Data::WithDroppedReceive => false,
+            Data::Host { .. } => self.copy_from_host(id, message_id)?,
+            Data::Device { .. } => self.copy_from_device(id, message_id)?,
+        };
+        if !is_delivered {
+            return Ok(false);
+        }
+        let message = self.unexpected.remove(message_id);
+        if message.is_returned {
+            // Its sender and its window were seen to when it was first delivered.
+        } else if message.source == self.rank {
+            self.end_send_to_self(message.number);
+        } else {
+            self.release_share(message.source, message.eager_bytes());
+        }
+        Ok(!matches!(self.requests[id].stage, Stage::Confirming))
+    }
+
+    /// Answers the offer that a receive has matched. Returns false if the receive's buffer is not
+    /// ready for the data.
+    fn ask_sender(&mut self, id: RequestId, message_id: MessageId) -> Result<bool> {
+        if self.propose_launch(id, message_id)? {
+            return Ok(true);
+        }
+        if !self.is_ready(id)? {
+            return Ok(false);
+        }
+        let Unexpected { source, number, total, .. } = self.unexpected[message_id];
+        self.pair(source).outbound.control.push_back(Control::Clear { number });
+        if total == 0 {
+            // No data will come, so only this stage makes sure that the sender gets its answer.
+            self.requests[id].stage = Stage::Confirming;
+        } else {
+            self.requests[id].stage = Stage::Moving;
+            self.pair(source).inbound.cleared.push_back(Recipient::Request(id));
+        }
+        Ok(true)
+    }
+
+    /// Ends a receive with a message that this rank holds. Returns false if part of the message has
+    /// yet to come, or the receive's buffer is not ready.
+    fn copy_from_host(&mut self, id: RequestId, message_id: MessageId) -> Result<bool> {
+        if !self.is_ready(id)? || !self.unexpected[message_id].is_here() {
+            return Ok(false);
+        }
+        let message = &self.unexpected[message_id];
+        let cursor = &mut self.requests[id].cursor;
+        if let Data::Host { bytes, .. } = &message.data
+            && !bytes.is_empty()
+            && !cursor.discards()
+        {
+            cursor.buffer_mut()?.writable()?.write(0, bytes)?;
+        }
+        if message.route != Route::Eager {
+            self.refused_bytes -= message.total;
+        }
+        self.complete(id);
+        Ok(true)
+    }
+
+    /// Frees a message's share of the window. Returns true if that has queued a credit.
+    #[inline(always)]
+    fn release_share(&mut self, peer: usize, eager_bytes: usize) -> bool {
+        let pair = self.pair(peer);
+        pair.inbound.window.release(eager_bytes);
+        let has_queued = pair.queue_credit();
+        if has_queued {
+            self.activate(peer);
+        }
+        has_queued
+    }
+
+    /// Copies a frame's body to `recipient`. Returns true if that was the end of the message.
+    #[inline(always)]
+    fn fill(&mut self, recipient: Recipient, peer: usize, body: &[u8]) -> Result<bool> {
+        if body.len() > self.left(recipient) {
+            return Err(malformed(peer, "more than it announced"));
+        }
+        match recipient {
+            Recipient::Request(id) => {
+                let cursor = &mut self.requests[id].cursor;
+                let total = cursor.total();
+                deliver(cursor.next_room(body.len())?, body, total);
+            }
+            Recipient::Unexpected(_) => copy(self.next_room(recipient, body.len())?, body),
+        }
+        self.filled(recipient, peer, body.len())
+    }
+
+    /// The bytes that `recipient` still lacks.
+    #[inline(always)]
+    pub(super) fn left(&self, recipient: Recipient) -> usize {
+        match recipient {
+            Recipient::Request(id) => self.requests[id].cursor.left(),
+            Recipient::Unexpected(id) => match &self.unexpected[id].data {
+                Data::Host { bytes, filled } => bytes.len() - filled,
+                _ => 0,
+            },
+        }
+    }
+
+    /// Room for the next `len` bytes of `recipient`.
+    pub(super) fn next_room(&mut self, recipient: Recipient, len: usize) -> Result<&mut [u8]> {
+        match recipient {
+            Recipient::Request(id) => self.requests[id].cursor.next_room(len),
+            Recipient::Unexpected(id) => match &mut self.unexpected[id].data {
+                Data::Host { bytes, filled } => Ok(&mut bytes[*filled..][..len]),
+                _ => Ok(&mut []),
+            },
+        }
+    }
+
+    /// Counts the last room as filled. Returns true if that was the end of the message.
+    #[inline(always)]
+    pub(super) fn filled(&mut self, recipient: Recipient, peer: usize, len: usize) -> Result<bool> {
+        let is_last = len == self.left(recipient);
+        self.pair(peer).moves += 1;
+        match recipient {
+            Recipient::Request(id) => {
+                self.requests[id].cursor.filled(len)?;
+                if is_last {
+                    self.complete(id);
+                } else {
+                    self.call_of(id).has_moved = true;
+                }
+            }
+            Recipient::Unexpected(id) => {
+                if let Data::Host { filled, .. } = &mut self.unexpected[id].data {
+                    *filled += len;
+                }
+                if is_last {
+                    self.pair(peer).inbound.filling -= 1;
+                }
+            }
+        }
+        Ok(is_last)
+    }
+}
+
+/// The length in bytes of the message that `envelope` describes.
+fn announced_len(peer: usize, envelope: &[u8]) -> Result<usize> {
+    let layout = envelope::decode(envelope).map_err(|_| malformed(peer, "a malformed header"))?;
+    Ok(layout.bytes())
+}
+
+/// The error of a receive that a message does not fit. `out` is the receive's buffer, if it has
+/// one.
+#[cold]
+fn mismatch(arrival: Arrival<'_>, out: Option<&Layout<'_>>) -> Error {
+    let peer = arrival.source;
+    let sent = match envelope::decode(arrival.envelope) {
+        Ok(sent) => sent,
+        Err(error) => return error,
+    };
+    let cause = match out {
+        Some(out) => format!("rank {peer} sent {sent}, but `out` has {out}; {MESSAGE_WAITS}"),
+        None => format!("rank {peer} sent {sent}; {MESSAGE_WAITS}"),
+    };
+    Error::new(ErrorKind::Mismatch, cause).with_ranks([peer])
+}

@@ -1,0 +1,99 @@
+//! One send or receive in flight.
+
+use std::sync::{Arc, Mutex};
+
+use super::borrowed::Borrowed;
+use super::cursor::Cursor;
+use super::table::{Id, Small};
+use super::unexpected::MessageId;
+use crate::backend::Place;
+use crate::base::Result;
+
+pub(super) type RequestId = Id<Request>;
+
+/// Stands for `OpenCall` in a [`CallIndex`], so that this file need not know that type.
+pub(crate) enum OfCall {}
+
+/// The place of a call in the ledger.
+pub(crate) type CallIndex = Id<OfCall>;
+
+pub(super) struct Request {
+    pub call: CallIndex,
+    /// Its position among the call's transfers.
+    pub position: Small,
+    /// The request that the same call added before this one.
+    pub earlier: Option<RequestId>,
+    /// `None` for a receive from any rank, until it has matched.
+    pub peer: Option<Small>,
+    pub stage: Stage,
+    pub cursor: Cursor,
+}
+
+impl Request {
+    #[inline(always)]
+    pub fn peer(&self) -> Option<usize> {
+        self.peer.map(Small::get)
+    }
+
+    #[inline(always)]
+    pub fn is_send(&self) -> bool {
+        self.cursor.is_send()
+    }
+
+    #[inline(always)]
+    pub fn is_posted(&self) -> bool {
+        matches!(self.stage, Stage::Posted(_))
+    }
+
+    #[inline(always)]
+    pub fn is_done(&self) -> bool {
+        matches!(self.stage, Stage::Done)
+    }
+}
+
+/// The [module `message`](crate::message) shows how one stage leads to another.
+pub(super) enum Stage {
+    /// A send whose header has yet to go, or a receive that has only just been added.
+    Queued,
+    /// A send whose header has gone, with this number. It waits for a clear-to-send.
+    Offered(u64),
+    /// A receive that waits in its line for a message.
+    Posted(Neighbours),
+    /// A receive that has matched this message. It waits for the rest of the data, or for a stream
+    /// to finish with its own buffer.
+    Matched(MessageId),
+    /// A receive that its message did not fit. It waits while the rank takes that message in.
+    Refused,
+    /// The data is on its way.
+    Moving,
+    /// As `Moving`, for a send whose receiver reads the sender's own buffer.
+    Lending,
+    /// A receive of an empty rendezvous. It waits until its clear-to-send has left this rank.
+    Confirming,
+    /// A receive between GPUs that waits for the sender to agree on a place for the launch.
+    Proposed(Box<Proposal>),
+    /// The backend's thread is to queue the transfer on a GPU.
+    Launching(Arc<Mutex<LaunchState>>),
+    Done,
+}
+
+/// The receives on either side of a posted receive, in its line.
+#[derive(Clone, Copy)]
+pub(super) struct Neighbours {
+    pub ahead: Option<RequestId>,
+    pub behind: Option<RequestId>,
+}
+
+pub(super) struct Proposal {
+    pub place: Box<dyn Place>,
+    /// Whether both ends can use their buffers as they are, with no scratch memory.
+    pub is_whole: bool,
+}
+
+/// What a request shares with the thread that launches it. That thread holds the lock while it
+/// uses the buffer.
+pub(super) struct LaunchState {
+    /// `None` once the launch has begun, or the request has taken the buffer back.
+    pub buffer: Option<Borrowed>,
+    pub result: Option<Result<()>>,
+}
