@@ -52,3 +52,8 @@ pub use norm::{Shard, clip_grad_norm, grad_norm};
 pub use pending::Pending;
 pub use pipeline::{Pass, Pipeline};
 pub use sampler::{Batch, Position, Sampler};
+
+/// Compiles the manual's code.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/candle.md")]
+struct Manual;

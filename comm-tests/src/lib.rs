@@ -21,12 +21,27 @@ pub use reference::array::Array;
 pub use reference::values::Values;
 pub use suite::check_conformance;
 
-/// Compiles and runs the README's code.
+/// The manual's pages, whose Rust is compiled and run as doctests.
 #[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-struct Readme;
+mod manual {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
 
-/// Compiles the code of the page on transports.
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/transports.md")]
-struct Transports;
+    #[doc = include_str!("../../docs/connect.md")]
+    struct Connect;
+
+    #[doc = include_str!("../../docs/semantics.md")]
+    struct Semantics;
+
+    #[doc = include_str!("../../docs/shared-buffers.md")]
+    struct SharedBuffers;
+
+    #[doc = include_str!("../../docs/training.md")]
+    struct Training;
+
+    #[doc = include_str!("../../docs/transports.md")]
+    struct Transports;
+
+    #[doc = include_str!("../../docs/tutorial.md")]
+    struct Tutorial;
+}

@@ -1,4 +1,4 @@
-//! The code of `docs/testing.md`, run as that page says.
+//! The code of `docs/testing.md` and `docs/idle-workers.md`, run as those pages say.
 
 use std::thread;
 use std::time::Duration;
@@ -107,10 +107,12 @@ fn an_abort_ends_a_worker_and_leaves_the_world() -> Result<()> {
 }
 
 #[test]
-fn the_page_shows_this_code() {
+fn the_pages_show_this_code() {
     let words = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
     let code = words(include_str!("guide.rs"));
-    let blocks: Vec<_> = include_str!("../../docs/testing.md").split("```rust").skip(1).collect();
+    let pages =
+        concat!(include_str!("../../docs/testing.md"), include_str!("../../docs/idle-workers.md"));
+    let blocks: Vec<_> = pages.split("```rust").skip(1).collect();
     assert_eq!(blocks.len(), 4);
     for block in blocks {
         let block = block.split_once("```").unwrap().0;

@@ -79,14 +79,12 @@ fn is_last(comm: &Comm) -> bool {
 
 /// The example is compiled with the tests, and run as the crate's doctest.
 #[test]
-fn the_readme_and_the_manual_show_the_examples_lines() {
-    let example = include_str!("../../examples/data_parallel.rs");
-    for page in [include_str!("../../../README.md"), include_str!("../../../docs/candle.md")] {
-        let block = page.split("```").find(|block| block.contains("DataParallel::new")).unwrap();
-        let mut lines = example.lines().map(str::trim);
-        for shown in block.lines().skip(1).map(str::trim).filter(|line| !line.is_empty()) {
-            assert!(lines.any(|line| line == shown), "the example has no {shown:?}");
-        }
+fn the_manual_shows_the_examples_lines() {
+    let page = include_str!("../../../docs/candle.md");
+    let block = page.split("```").find(|block| block.contains("DataParallel::new")).unwrap();
+    let mut lines = include_str!("../../examples/data_parallel.rs").lines().map(str::trim);
+    for shown in block.lines().skip(1).map(str::trim).filter(|line| !line.is_empty()) {
+        assert!(lines.any(|line| line == shown), "the example has no {shown:?}");
     }
 }
 

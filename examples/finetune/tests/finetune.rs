@@ -91,7 +91,8 @@ fn bad_input_is_refused_and_nothing_is_overwritten() {
 fn the_tutorial_shows_the_examples_lines() {
     let page = include_str!("../../../docs/candle.md");
     let tutorial = page.split("\n## ").find(|section| section.starts_with("Tutorial")).unwrap();
-    let blocks: Vec<_> = tutorial.split("```").filter_map(|it| it.strip_prefix("rust\n")).collect();
+    let blocks: Vec<_> =
+        tutorial.split("```").filter_map(|it| it.strip_prefix("rust,ignore\n")).collect();
     assert_eq!(blocks.len(), 3);
     let mut lines = include_str!("../src/main.rs").lines().map(str::trim);
     for shown in blocks.concat().lines().map(str::trim) {
