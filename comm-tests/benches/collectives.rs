@@ -1,15 +1,18 @@
 //! Criterion benchmarks of operation x size x dtype, and of the conveniences.
 //!
-//! Run alone, this times two threads on the local backend, and then starts itself as two processes on
-//! each other backend that the build and the machine have. Under a launcher it joins that job. Rank 0
-//! drives: it sends each case and iteration count outside the timer, and takes the slowest rank's time.
+//! Run alone, this starts itself as two processes on each backend in turn, and then says which backends
+//! it left out and why. Under a launcher it joins that job. Rank 0 drives: it sends each case and
+//! iteration count outside the timer, and takes the slowest rank's time.
 
+use std::io;
 use std::time::Duration;
 
 use clap::ValueEnum;
 use comm_api::prelude::*;
-use comm_api::{Device, Launcher, Result};
+use comm_api::{BackendKind, Config, Device, Result};
 use comm_tests::harness::conveniences::Convenience;
+use comm_tests::harness::job::{Job, Launcher};
+use comm_tests::harness::trials::Skip;
 use comm_tests::harness::workload::{Timed, Workload};
 use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
 
@@ -17,6 +20,12 @@ const SIZES: [usize; 6] = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
 
 /// The iteration count that tells the other ranks to stop.
 const STOP: u64 = 0;
+
+/// The argument with which a rank only joins its job, and prints the error if it cannot.
+const PROBE: &str = "--probe";
+
+const NO_MPI: &str = "neither mpirun.openmpi nor mpiexec.mpich is installed; to time another MPI, \
+                      start this program under its launcher, with the argument --bench";
 
 #[derive(Clone, Copy)]
 enum Case {
@@ -136,28 +145,55 @@ fn run(comm: AnyCommunicator) -> Result<()> {
     rank.run_case([0, STOP]).map(drop)
 }
 
-/// Runs this benchmark again as a job on another backend.
-#[cfg(any(feature = "mpi", feature = "nccl"))]
-fn relaunch(launcher: comm_tests::harness::job::Launcher, backend: &str) {
+/// This program as a job of two ranks on `backend`.
+fn job(backend: BackendKind) -> std::result::Result<Job, Skip> {
+    let launcher = if backend == BackendKind::Mpi {
+        let installed = Launcher::mpi().installed().or_else(|_| Launcher::other_mpi().installed());
+        installed.map_err(|_| Skip(NO_MPI.into()))?
+    } else {
+        Launcher::Commctl
+    };
     let program = std::env::current_exe().expect("this program's path");
-    let job =
-        comm_tests::harness::job::Job::new(launcher, 2, program).args(std::env::args_os().skip(1));
-    let outcome = job.env("COMM_BACKEND", backend).limit(Duration::from_secs(3600)).run();
-    match outcome.stderr.lines().find(|line| line.contains("was asked for, but cannot be used")) {
-        // A machine may lack a GPU. A build with MPI has no such excuse.
-        Some(reason) if backend == "nccl" => eprintln!("skipped {backend}: {reason}"),
-        _ => print!("{}", outcome.assert_success().stdout),
+    let mut job = Job::new(launcher, 2, program).env("COMM_BACKEND", backend.to_string());
+    if matches!(backend, BackendKind::Mpi | BackendKind::Ucx) {
+        // Ranks on one machine would otherwise share memory, and time the local backend again.
+        job = job.env("COMM_MPI_SHM", "0");
     }
+    for library in ["COMM_MPI_LIB", "COMM_UCX_LIB", "COMM_NCCL_LIB"] {
+        if let Some(path) = std::env::var_os(library) {
+            job = job.env(library, path);
+        }
+    }
+    Ok(job)
+}
+
+/// Times `backend`, or returns the reason that this build or machine cannot start it.
+fn time(backend: BackendKind) -> std::result::Result<(), Skip> {
+    let probe = job(backend)?.arg(PROBE).run();
+    if let Some(reason) = probe.assert_success().stdout.lines().next() {
+        return Err(Skip(reason.into()));
+    }
+    let benchmark = job(backend)?.args(std::env::args_os().skip(1)).stdout(io::stdout());
+    benchmark.limit(Duration::from_secs(3600)).run().assert_success();
+    Ok(())
 }
 
 fn main() -> Result<()> {
-    if Launcher::detect(&comm_api::Config::new())?.place.size > 1 {
+    if std::env::args().any(|argument| argument == PROBE) {
+        if let Err(error) = comm_api::init() {
+            println!("{error}");
+        }
+        return Ok(());
+    }
+    if comm_api::Launcher::detect(&Config::new())?.place.size > 1 {
         return run(comm_api::init()?);
     }
-    comm_api::launch(2, run)?;
-    #[cfg(feature = "mpi")]
-    relaunch(comm_tests::harness::job::Launcher::mpi(), "mpi");
-    #[cfg(feature = "nccl")]
-    relaunch(comm_tests::harness::job::Launcher::Commctl, "nccl");
+    let backends = [BackendKind::Local, BackendKind::Mpi, BackendKind::Ucx, BackendKind::Nccl];
+    for (backend, outcome) in backends.map(|backend| (backend, time(backend))) {
+        match outcome {
+            Ok(()) => eprintln!("timed {backend}"),
+            Err(Skip(reason)) => eprintln!("left out {backend}: {reason}"),
+        }
+    }
     Ok(())
 }
