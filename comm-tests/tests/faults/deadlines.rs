@@ -223,11 +223,8 @@ fn stall_until_warned(rank: &Rank) -> Result<()> {
 
 /// Lets the late rank come once the warning is out. Returns the job's output and errors.
 fn watch_stall(stage: &Stage) -> (String, String) {
-    let running = stage.job().env("COMM_WARN_AFTER", "1.5").spawn();
-    eventually(|| (running.stdout() + &running.stderr()).find(WARNING));
-    stage.marks.set("warned");
-    let outcome = running.wait();
-    let both = outcome.assert_success().stdout.clone() + &outcome.stderr;
+    let outcome = stage.run_past_warning("1.5", WARNING);
+    let both = outcome.stdout.clone() + &outcome.stderr;
     assert_eq!(both.matches(WARNING).count(), 1, "{outcome}");
     (outcome.stdout, outcome.stderr)
 }

@@ -27,8 +27,7 @@ pub const SCENARIOS: &[Scenario] = &[
         .on(Path::PROCESSES)
         .prepared(subscribe)
         .judged(|stage| {
-            let outcome = stage.job().env("COMM_WARN_AFTER", "0.1").run();
-            outcome.assert_success().assert_prints("has waited 0.1 s on rank 1");
+            _ = stage.run_past_warning("0.1", "barrier \"last\" has waited 0.1 s on rank 1")
         }),
     Scenario::new("started_work_that_fails_at_exit_is_reported", 2, fail_at_exit).judged(|stage| {
         let outcome = stage.job().run();
@@ -166,14 +165,15 @@ pub fn only_rank_0_looks(rank: &Rank) -> Result<()> {
 
 /// At exit the main thread's thread-locals are gone, and a subscriber that has used them panics.
 fn stall_at_exit(rank: &Rank) -> Result<()> {
+    let comm = rank.labeled("last");
     if rank.rank() == 1 {
         tracing::info!("leaving");
-        (0..2).for_each(|_| drop(rank.start_barrier()));
+        (0..2).for_each(|_| drop(comm.start_barrier()));
         return leave(rank);
     }
     rank.marks.wait("leaving.1");
-    sleep(SETTLE * 3);
-    (0..2).try_for_each(|_| rank.barrier())
+    rank.marks.wait("warned");
+    (0..2).try_for_each(|_| comm.barrier())
 }
 
 const UNSEEN: usize = 100_000;

@@ -32,13 +32,16 @@ pub const SCENARIOS: &[Scenario] = &[
         let outcome = stage.job().env("COMM_TRACE_DIR", &stage.marks.0).run();
         outcome.assert_failure().assert_prints("exited with status 7");
     }),
-    Scenario::new("a_subscriber_for_errors_hides_no_warning", 2, |rank| be_late(rank, rank))
+    Scenario::new("a_subscriber_for_errors_hides_no_warning", 2, come_once_warned_of)
         .on(&[Path::Local])
         .prepared(|_, _| {
             tracing_subscriber::fmt().with_max_level(tracing::Level::ERROR).init();
             Config::new()
         })
-        .judged(|stage| assert!(warnings(stage).contains("barrier \"late\" has waited"))),
+        .judged(|stage| {
+            let warning = "barrier \"late\" has waited";
+            assert!(stage.run_past_warning("0.1", warning).stderr.contains(warning));
+        }),
     Scenario::new("an_expected_wait_is_silent", 2, |rank| {
         be_late(rank, &rank.with_warn_after(None).duplicate()?)
     })
@@ -87,6 +90,13 @@ fn log_and_leave(rank: &Rank) -> Result<()> {
         expect(rank.with_timeout(None).barrier(), PeerLost, &[1], &["it has exited"]);
     }
     Ok(())
+}
+
+fn come_once_warned_of(rank: &Rank) -> Result<()> {
+    if rank.rank() == 1 {
+        rank.marks.wait("warned");
+    }
+    rank.labeled("late").barrier()
 }
 
 fn be_late(rank: &Rank, comm: &AnyCommunicator) -> Result<()> {

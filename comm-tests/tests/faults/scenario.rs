@@ -172,6 +172,18 @@ impl Stage {
         assert!(eventually(all).is_some(), "no meeting `{name}`: {}", running.stderr());
     }
 
+    /// Runs the job with `COMM_WARN_AFTER` at `seconds`, and sets the mark `warned` once `warning` is out.
+    /// A rank that waits for that mark is late enough, however busy the machine is.
+    #[track_caller]
+    pub fn run_past_warning(&self, seconds: &str, warning: &str) -> Outcome {
+        let running = self.job().env("COMM_WARN_AFTER", seconds).spawn();
+        eventually(|| (running.stdout() + &running.stderr()).find(warning));
+        self.marks.set("warned");
+        let outcome = running.wait();
+        outcome.assert_success().assert_prints(warning);
+        outcome
+    }
+
     pub fn signal(&self, rank: usize, signal: Signal) {
         kill_process(self.marks.pid(rank), signal).unwrap();
     }

@@ -1,13 +1,11 @@
 //! A rank leaves while another is late. Those that wait must hear of the first, and not blame the second.
 
 use std::thread::sleep;
-use std::time::Duration;
 
 use comm_api::ErrorKind::PeerLost;
 use comm_api::Result;
 use comm_api::prelude::*;
 use comm_tests::harness::path::Path;
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::props::SETTLE;
 use crate::scenario::{Rank, Scenario, expect};
@@ -24,30 +22,18 @@ pub const SCENARIOS: &[Scenario] =
         }),
     ];
 
-/// A time that the job's processes can compare.
-fn now() -> Duration {
-    clock_gettime(ClockId::Monotonic).try_into().unwrap()
-}
-
-/// All other ranks stay away until `waiter` has its error.
+/// All other ranks stay away until `waiter` has its error. It has no deadline and no warning, so only the
+/// news of the leaver can end its wait.
 fn leave(rank: &Rank, waiter: usize, leaver: usize, aborts: bool) -> Result<()> {
-    let group = rank.duplicate()?.with_timeout(Duration::from_secs(5));
+    let group = rank.duplicate()?.with_timeout(None).with_warn_after(None);
     rank.meet("start");
     if rank.rank() == waiter {
-        let (outcome, heard) = (group.barrier(), now());
-        let delay = heard - Duration::from_micros(rank.marks.wait("left").parse().unwrap());
-        assert!(delay < Duration::from_secs(1), "{outcome:?} came after {delay:?}");
-        expect(outcome, PeerLost, &[leaver], &[if aborts { "loss is NaN" } else { "has dropped" }]);
+        let reason = if aborts { "loss is NaN" } else { "has dropped" };
+        expect(group.barrier(), PeerLost, &[leaver], &[reason]);
         rank.marks.set("heard");
     } else if rank.rank() == leaver {
         sleep(SETTLE);
-        let left = now();
-        if aborts {
-            group.abort("loss is NaN")
-        } else {
-            drop(group)
-        }
-        rank.marks.write("left", left.as_micros());
+        if aborts { group.abort("loss is NaN") } else { drop(group) }
     }
     rank.marks.wait("heard");
     rank.barrier()
