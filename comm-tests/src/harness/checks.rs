@@ -31,8 +31,3 @@ pub fn expect_error<T>(outcome: Result<T>, kind: ErrorKind, words: &[&str]) -> E
     assert!(error.kind() == kind && says_all, "expected {kind:?} with {words:?}, found {error:?}");
     error
 }
-
-/// Whether `COMM_TEST_FULL=1` asks for every case on every path.
-pub fn is_full() -> bool {
-    std::env::var_os("COMM_TEST_FULL").is_some_and(|value| value == "1")
-}

@@ -18,14 +18,16 @@ pub mod path;
 mod place;
 pub mod process;
 mod running;
+mod sample;
 #[cfg(feature = "nccl")]
 pub mod simulator;
 pub mod trials;
 pub mod workload;
 
-pub use checks::{eventually, expect_error, is_full, within};
+pub use checks::{eventually, expect_error, within};
 pub use commctl::commctl;
 pub use place::{Place, own_gpu};
+pub use sample::{is_full, shard, shard_argument};
 
 /// Whether this build links MPI or can load it.
 pub const HAS_MPI: bool = cfg!(any(feature = "mpi", feature = "mpi-dynamic"));

@@ -1,12 +1,12 @@
 //! The suite on 1 to 5 ranks, on every path that data can take.
 //!
-//! The `long/` cases are sampled, with a shard for each setup; small chunks cross the same
+//! The `long/` cases are sampled, with a shard for each setup and seed; small chunks cross the same
 //! boundaries cheaply. With `COMM_TEST_FULL=1`, as in scripts/conformance, every case runs.
 
 use std::time::Duration;
 
 use comm_tests::harness::path::Path;
-use comm_tests::harness::{HAS_MPI, is_full};
+use comm_tests::harness::{HAS_MPI, is_full, shard_argument};
 
 /// Some ranks on a path.
 #[derive(Clone, Copy, Debug)]
@@ -47,6 +47,11 @@ impl Setup {
             .assert_prints(" 0 failed");
     }
 
+    /// The argument that keeps one in `count` of the cases.
+    fn shard(self, count: u64) -> String {
+        shard_argument(&format!("{self:?}"), count)
+    }
+
     fn conforms(self) {
         if is_full() {
             self.check("", None);
@@ -61,8 +66,7 @@ impl Setup {
         // Small chunks send the grid's short buffers through the algorithms for long ones.
         let reductions = "grid/all_reduce/*blocking grid/reduce_scatter_base/*blocking";
         self.check(&format!("length/*blocking {reductions}"), Some(128));
-        let shard = format!("{self:?}").bytes().map(usize::from).sum::<usize>() % 64;
-        self.check(&format!("long/ --shard={shard}/64"), None);
+        self.check(&format!("long/ {}", self.shard(64)), None);
         self.shares();
     }
 
@@ -79,45 +83,76 @@ impl Setup {
         for buffers in if is_full() { &both[..] } else { &both[self.ranks / 4..][..1] } {
             let cases = if is_full() { "" } else { sample };
             self.check(&format!("{cases} --buffers={buffers}"), Some(128));
-            let shard = if is_full() { "0/1" } else { &format!("{}/128", self.ranks) };
-            self.check(&format!("long/ /overlap/ --shard={shard} --buffers={buffers}"), None);
+            let shard = self.shard(if is_full() { 1 } else { 128 });
+            self.check(&format!("long/ /overlap/ {shard} --buffers={buffers}"), None);
         }
     }
 }
 
-fn conforms(path: Path) {
-    (1..=5).for_each(|ranks| Setup::new(path, ranks).conforms());
+/// One setup for each backend. These are the everyday run's share of this file.
+mod on_3_ranks {
+    use super::*;
+
+    #[test]
+    fn threads() {
+        Setup::new(Path::Threads, 3).conforms();
+    }
+
+    #[test]
+    fn processes() {
+        Setup::new(Path::Local, 3).conforms();
+    }
+
+    #[test]
+    #[cfg_attr(not(feature = "mpi"), ignore = "needs an MPI launcher")]
+    fn mpi_alone() {
+        Setup::new(Path::MpiAlone, 3).conforms();
+    }
+
+    #[test]
+    #[cfg_attr(not(feature = "mpi"), ignore = "needs UCX")]
+    fn ucx() {
+        Setup { path: Path::UcxMachines, ranks: 3, machines: Some("0,1,2") }.conforms();
+    }
+}
+
+fn conforms_on_other_sizes(path: Path) {
+    for ranks in [1, 2, 4, 5] {
+        Setup::new(path, ranks).conforms();
+    }
 }
 
 #[test]
 fn threads() {
-    conforms(Path::Threads);
+    conforms_on_other_sizes(Path::Threads);
 }
 
 /// Past the sizes at which a group gets a tree, and narrow channels.
 #[test]
 fn many_ranks_on_one_machine() {
-    let sample = "refuse/*blocking grid/*/f32/*blocking /messages/ --shard=1/6";
-    Setup::new(Path::Local, 10).check(&format!("{sample} --buffers=mixed"), Some(128));
+    let sample = "refuse/*blocking grid/*/f32/*blocking /messages/";
+    let ten = Setup::new(Path::Local, 10);
+    ten.check(&format!("{sample} {} --buffers=mixed", ten.shard(6)), Some(128));
     Setup::new(Path::Threads, 34)
         .check("grid/all_reduce/f32/sum/*blocking grid/all_to_all/u8/", None);
 }
 
 #[test]
 fn processes() {
-    conforms(Path::Local);
+    conforms_on_other_sizes(Path::Local);
 }
 
 #[test]
 #[cfg_attr(not(feature = "mpi"), ignore = "needs an MPI launcher")]
 fn mpi_with_shared_memory() {
-    conforms(Path::Mpi);
+    Setup::new(Path::Mpi, 3).conforms();
+    conforms_on_other_sizes(Path::Mpi);
 }
 
 #[test]
 #[cfg_attr(not(feature = "mpi"), ignore = "needs an MPI launcher")]
 fn mpi_alone() {
-    conforms(Path::MpiAlone);
+    conforms_on_other_sizes(Path::MpiAlone);
 }
 
 #[test]
@@ -129,9 +164,7 @@ fn mpi_on_several_machines() {
 #[test]
 #[cfg_attr(not(feature = "mpi"), ignore = "needs UCX")]
 fn ucx_on_several_machines() {
-    for (ranks, machines) in [(3, "0,1,2"), (4, "0,0,1,1")] {
-        Setup { path: Path::UcxMachines, ranks, machines: Some(machines) }.conforms();
-    }
+    Setup { path: Path::UcxMachines, ranks: 4, machines: Some("0,0,1,1") }.conforms();
 }
 
 /// What a loaded MPI changes is the table of functions, so it need not try every size again.

@@ -7,7 +7,7 @@ use comm_api::prelude::*;
 use comm_api::transport::{Event, Transport};
 use comm_api::{BackendKind, Config, ErrorKind};
 use comm_tests::harness::job::Job;
-use comm_tests::harness::{eventually, expect_error, is_full};
+use comm_tests::harness::{eventually, expect_error, is_full, shard};
 use comm_tests::simulation::{Habits, Mishap, Network, Port, Run, on_each_rank};
 use comm_tests::suite::Options;
 
@@ -43,7 +43,8 @@ fn an_absent_rank_among_66_is_named_over_few_connections() {
 #[test]
 fn the_suite_passes_on_a_transport() {
     let network = Network::new(3, Habits { capacity: 2, hesitation: 10, ..Habits::PROMPT }, None);
-    let options = Options { shard: (!is_full()).then_some((5, 24)), ..Options::default() };
+    let sample = (shard("transport", 24), 24);
+    let options = Options { shard: (!is_full()).then_some(sample), ..Options::default() };
     on_each_rank(&network, 3, &Config::new(), 0, |_, world| {
         let world = world.unwrap();
         assert_eq!((world.backend(), world.local_rank()), (BackendKind::Custom, 0));

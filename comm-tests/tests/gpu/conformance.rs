@@ -5,15 +5,15 @@
 
 use std::time::Duration;
 
-use comm_tests::harness::is_full;
 use comm_tests::harness::job::Job;
+use comm_tests::harness::{is_full, shard_argument};
 
 use crate::Route;
 
 /// `conformance` with one in `every` of the cases that `args` select. Each job has other ones.
-fn suite(route: Route, ranks: usize, args: &str, every: usize) -> Job {
+fn suite(route: Route, ranks: usize, args: &str, every: u64) -> Job {
     let every = if is_full() { 1 } else { every };
-    let shard = format!("--shard={}/{every}", (route as usize * 5 + ranks) % every);
+    let shard = shard_argument(&format!("{route:?} on {ranks}"), every);
     let job = route.job(ranks, env!("CARGO_BIN_EXE_conformance")).args([shard]);
     job.args(args.split_whitespace()).limit(Duration::from_secs(if is_full() { 7200 } else { 600 }))
 }
@@ -24,7 +24,7 @@ fn conforms(route: Route, job: Job) {
     job.run().assert_success().assert_prints(&backend).assert_prints(" 0 failed");
 }
 
-fn on_ranks(route: Route, ranks: usize, every: usize) {
+fn on_ranks(route: Route, ranks: usize, every: u64) {
     let check = |args, every| conforms(route, suite(route, ranks, args, every));
     check("--device=cuda results/ forms/ refuse/ groups/ usage/", 1);
     check("--device=cuda torch/ jittor/ grid/ length/", every);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use comm_tests::harness::job::{Job, Launcher};
 use comm_tests::harness::trials::{Skip, Trial, need};
-use comm_tests::harness::{HAS_MPI, is_full};
+use comm_tests::harness::{HAS_MPI, is_full, shard_argument};
 
 use crate::programs::{HELLO, program};
 use crate::ranks::{doctor, doctor_elsewhere, hello, job_id, master};
@@ -87,7 +87,8 @@ fn main_jobs_pass(launcher: Launcher, namespaces: Option<&str>) -> Result<(), Sk
     };
     let backend = if HAS_MPI && launcher != Launcher::Commctl { "mpi" } else { "local" };
     run(hello(""))?.assert_success().assert_prints(&format!("rank 2 of 3 on {backend}: mean 1"));
-    let sample = ["--exclude=long/", "--shard=1/16"].into_iter().filter(|_| !is_full());
+    let shard = shard_argument(&format!("{launcher:?} in {namespaces:?}"), 16);
+    let sample = ["--exclude=long/", &shard].into_iter().filter(|_| !is_full());
     let out = run(Job::command(env!("CARGO_BIN_EXE_conformance")).args(sample))?;
     out.assert_success().assert_prints_all(&[&format!("3 ranks on {backend}"), " 0 failed"]);
     Ok(())

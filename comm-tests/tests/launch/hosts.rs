@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use comm_tests::harness::job::{Job, Outcome, Running};
 use comm_tests::harness::machines::Machines;
+use comm_tests::harness::shard_argument;
 use comm_tests::harness::trials::{Skip, Trial, need_program};
 
 use crate::programs::program;
@@ -59,7 +60,7 @@ fn assert_is_quiet(out: &Outcome) {
 
 fn a_sample_of_the_suite_passes_on_ucx_with_no_variable() -> Result<(), Skip> {
     let machines = two_machines()?;
-    let sample = ["--shard=0/64", "--exclude=long/"];
+    let sample = [&shard_argument("two machines", 64), "--exclude=long/"];
     let suite = || Job::command(env!("CARGO_BIN_EXE_conformance")).args(sample);
     let out = all_succeed(start_on(&machines, 4, |rank| rank / 2, suite));
     out.assert_prints_all(&["4 ranks on ucx", " 0 failed"]);
