@@ -30,6 +30,9 @@ mod manual {
     #[doc = include_str!("../../docs/connect.md")]
     struct Connect;
 
+    #[doc = include_str!("../../docs/messages.md")]
+    struct Messages;
+
     #[doc = include_str!("../../docs/semantics.md")]
     struct Semantics;
 
