@@ -1,7 +1,9 @@
 """The lifetime and completion of a `Work` and of its future."""
 
 import time
+from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import on
@@ -83,3 +85,28 @@ def test_callbacks_may_make_calls_and_wait_for_other_futures(rank):
         return dist.all_reduce(data, group=other, async_op=True).get_future().wait()[0]
 
     assert torch.equal(first.then(again).wait(), SIZE * (total(2) + total(2, 1)))
+
+
+@pytest.mark.parametrize("lay", [torch.clone, strided])
+@on(SIZE)
+def test_destroying_a_group_completes_its_collectives(rank, lay):
+    group = dist.new_group()
+    time.sleep(0.3 * (rank == 2))
+    outs = [torch.zeros(4, 2) for _ in RANKS]
+    dist.all_gather(outs, values(rank, 4), group, async_op=True)
+    data = lay(values(rank, LONG))
+    dist.all_reduce(data, group=group, async_op=True)
+    dist.destroy_process_group(group)
+    assert torch.equal(data, total(LONG))
+    assert all(torch.equal(outs[it], values(it, 4)) for it in RANKS)
+
+
+@on(2)
+def test_destroying_a_group_does_not_wait_for_a_rank_that_has_left_it(rank):
+    group = dist.new_group(timeout=timedelta(seconds=600))
+    if rank == 0:
+        work = dist.barrier(group, async_op=True)
+    dist.destroy_process_group(group)
+    if rank == 0:
+        assert work.is_completed() and work.exception().kind == "PeerLost"
+    dist.barrier()

@@ -1,5 +1,6 @@
 """The c10d `Backend`. torch calls its methods, whose names and arguments are torch's."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -9,14 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _collectives, _gaps, _meeting, _sparse, _tensors
+from . import _collectives, _gaps, _meeting, _native, _sparse, _tensors
 from ._collectives import Call, only, reduce_op
 from ._error import CommError
 from ._interrupt import interruptible
 from ._messages import Message, Subject
 from ._started import Collective
 from ._tensors import Outputs, memory, readable
-from ._work import Work
+from ._work import Work, poll
 
 NAME = "comm"
 
@@ -69,6 +70,8 @@ class Backend(_gaps.BackendBase):
             self._native = _meeting.open_group(store, rank, world_ranks, timeout)
         # The started collectives that still have copies to make, or a future to end.
         self._watched: set[Collective] = set()
+        # Collectives end in order, so all have ended once this one has.
+        self._last_started: _native.Work | None = None
         self._receives: weakref.WeakSet[Message] = weakref.WeakSet()
         self._collectives_made = 0
         _open.add(self)
@@ -105,6 +108,7 @@ class Backend(_gaps.BackendBase):
             interruptible(native, native.refuse, name, str(error), timeout)
         if opts.asyncOp:
             work = native.start(name, call.plan, timeout)
+            self._last_started = work
             started = Collective(native, work, call.outputs, self._watched)
             started.earlier = after
             return Work(call.outputs.tensors, started)
@@ -261,7 +265,19 @@ class Backend(_gaps.BackendBase):
     def shutdown(self) -> None:
         for message in list(self._receives):
             message.native.cancel("the process group was destroyed before a message came")
-        self._native.close()
-        if self._is_world:
-            _meeting.close_parent()
-        _open.discard(self)
+        try:
+            self._complete_collectives()
+        finally:
+            self._last_started = None
+            self._native.close()
+            if self._is_world:
+                _meeting.close_parent()
+            _open.discard(self)
+
+    def _complete_collectives(self) -> None:
+        """As with Gloo, a program may read its outputs once it has destroyed the group."""
+        if self._last_started is not None:
+            # A `wait` would take the call's error, which the library reports if nobody has seen it.
+            poll(self._last_started, math.inf)
+        for call in list(self._watched):
+            call.wait_quietly()

@@ -39,7 +39,7 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._call is not None:
             if timeout and timeout > timedelta(0):
-                _poll(self._call.native, timeout.total_seconds())
+                poll(self._call.native, timeout.total_seconds())
             self._call.wait()
         return True
 
@@ -81,7 +81,8 @@ class Work(dist.Work):
         return future
 
 
-def _poll(work: _native.Work, limit: float) -> None:
+def poll(work: _native.Work, limit: float) -> None:
+    """Waits up to `limit` seconds for the call to end, and leaves its outcome unread."""
     start = time.monotonic()
     while not work.is_done():
         waited = time.monotonic() - start
