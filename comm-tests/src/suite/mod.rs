@@ -36,7 +36,7 @@ mod reproducible;
 mod results;
 mod usage;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 
 use comm_api::prelude::*;
@@ -90,7 +90,6 @@ impl Options {
         };
         (self.filters.is_empty() || self.filters.iter().any(matches))
             && !self.excludes.iter().any(matches)
-            && self.shard.is_none_or(|(index, count)| mix(case.seed()) % count == index)
     }
 }
 
@@ -110,7 +109,21 @@ fn cases(ranks: usize, options: &Options) -> Vec<Case> {
     reduce_with::add(&mut cases);
     objects::add(&mut cases);
     huge::add(&mut cases);
-    cases.into_vec().into_iter().filter(|case| options.selects(case)).collect()
+    let selected = cases.into_vec().into_iter().filter(|case| options.selects(case)).collect();
+    match options.shard {
+        Some((index, count)) => shard(selected, index, count),
+        None => selected,
+    }
+}
+
+/// Shuffles the cases, deals them out to `count` shards, and returns the one at `index` in the suite's order.
+/// Shards differ in size by at most one case, so none is empty by chance.
+fn shard(cases: Vec<Case>, index: u64, count: u64) -> Vec<Case> {
+    let mut shuffled: Vec<(usize, Case)> = cases.into_iter().enumerate().collect();
+    shuffled.sort_by_cached_key(|(_, case)| mix(case.seed()));
+    let dealt = shuffled.into_iter().zip(0u64..).filter(|(_, turn)| turn % count == index);
+    let in_order: BTreeMap<usize, Case> = dealt.map(|(placed_case, _)| placed_case).collect();
+    in_order.into_values().collect()
 }
 
 /// The names of the cases that `options` selects on `ranks` ranks.

@@ -24,7 +24,9 @@ fn shards_cover_every_case_once() {
         conformance(args).assert_success().stdout.lines().map(Into::into).collect()
     };
     let mut whole = list("--list results/");
-    let mut shards = [0, 1, 2].map(|i| list(&format!("--list results/ --shard {i}/3"))).concat();
+    let shards = [0, 1, 2].map(|i| list(&format!("--list results/ --shard {i}/3")));
+    assert!(shards.iter().all(|shard| shard.len().abs_diff(whole.len() / 3) <= 1), "{shards:?}");
+    let mut shards = shards.concat();
     whole.sort();
     shards.sort();
     assert_eq!(shards, whole);

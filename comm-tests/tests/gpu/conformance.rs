@@ -37,8 +37,14 @@ fn on_ranks(route: Route, ranks: usize, every: u64) {
     conforms(route, small_chunks.env("COMM_CHUNK_BYTES", "256"));
 }
 
+/// The everyday run's share of this file.
 #[test]
-fn nccl_on_3_ranks() {
+fn a_sample_on_3_ranks() {
+    conforms(Route::Nccl, suite(Route::Nccl, 3, "--device=cuda --exclude=long/", 8));
+}
+
+#[test]
+fn nccl_on_every_short_case() {
     on_ranks(Route::Nccl, 3, 1);
 }
 
