@@ -113,7 +113,11 @@ impl Engine {
         let sent = self
             .channel(peer)?
             .try_send(FrameLen { head: 0, body: len }, |_, body| copy(body, &bytes[..len]));
-        Ok(if sent { len } else { 0 })
+        if !sent {
+            return Ok(0);
+        }
+        self.ring(peer);
+        Ok(len)
     }
 
     /// Receives what one [`push_bytes`](Self::push_bytes) sent, if it has come, into the start of
@@ -126,7 +130,16 @@ impl Engine {
             len = body.len();
             Ok(true)
         })?;
+        if len > 0 {
+            // The peer may be waiting for room.
+            self.ring(peer);
+        }
         Ok(len)
+    }
+
+    /// Wakes `peer`'s threads that sleep on its [bell](Self::bell).
+    fn ring(&self, peer: usize) {
+        self.region.node.bell(self.region.local_ranks[peer]).ring();
     }
 }
 

@@ -9,13 +9,18 @@ use comm_engine::MAX_PACKET_BYTES;
 /// A name without `UCX_`, and its value.
 pub type Setting = (String, String);
 
-/// Over TCP, a message of this length or more waits for its receive. So a rank holds little that it
-/// has not asked for, and a packet needs no handshake.
-const RENDEZVOUS_BYTES: usize = 256 << 10;
+/// Over RDMA, a message of this length or more waits for its receive, and then moves with no copy.
+/// A packet is shorter, and so needs no handshake.
+const RDMA_RENDEZVOUS_BYTES: usize = 256 << 10;
+
+/// The same over TCP. There a rendezvous saves no copy and costs a round trip, so all that it does
+/// is bound what a rank holds unasked. A window of a collective is just under this length.
+const TCP_RENDEZVOUS_BYTES: usize = (2 << 20) + 1;
 
 /// The length of UCX's TCP segments. The longest packet fits in one.
 const TCP_SEGMENT_BYTES: usize = 160 << 10;
-const _: () = assert!(MAX_PACKET_BYTES < TCP_SEGMENT_BYTES && MAX_PACKET_BYTES < RENDEZVOUS_BYTES);
+const _: () =
+    assert!(MAX_PACKET_BYTES < TCP_SEGMENT_BYTES && MAX_PACKET_BYTES < RDMA_RENDEZVOUS_BYTES);
 
 /// With no cache of registered memory, these versions crash when they abort a rendezvous whose
 /// memory they have registered themselves.
@@ -78,9 +83,11 @@ impl WorkerSettings {
         // memory.
         settings.set("PROTO_INDIRECT_ID", "on");
 
-        settings.set("RNDV_THRESH", &RENDEZVOUS_BYTES.to_string());
+        let rendezvous_bytes =
+            if rdma_ports.is_empty() { TCP_RENDEZVOUS_BYTES } else { RDMA_RENDEZVOUS_BYTES };
+        settings.set("RNDV_THRESH", &rendezvous_bytes.to_string());
         if CRASH_WITH_NO_CACHE.contains(&version) {
-            let least = if is_set_by_user("RNDV_THRESH") { 1 } else { RENDEZVOUS_BYTES };
+            let least = if is_set_by_user("RNDV_THRESH") { 1 } else { rendezvous_bytes };
             settings.least_registered = Some(least);
         }
         // UCX warns of settings for a transport that it does not use.

@@ -71,23 +71,23 @@ impl Execution<'_> {
             }
         }
         // A team of one rank has taken no step, so the local calls have not run yet.
-        if !meanwhile.is_empty() {
-            self.wire.transfer_during(&[], &mut [], meanwhile)?;
-        }
-        Ok(())
+        self.run_on_this_machine(meanwhile)
     }
 
     /// Fills in the other members' parts of `data`. If `complete` is given, the member with that
-    /// index already has all parts, and is sent nothing.
+    /// index already has all parts, and is sent nothing. The calls in `meanwhile` overlap with the
+    /// last step, which is the longest.
     pub(super) fn all_gather_parts(
         &mut self,
         team: Team<'_>,
         data: &mut [u8],
         boundaries: &[usize],
         complete: Option<usize>,
+        mut meanwhile: &mut [LocalCall<'_>],
     ) -> Result<()> {
         let needs = |rank| complete.is_none_or(|member| team.ranks[member] != rank);
-        for (distance, count) in steps(team.ranks.len()).rev() {
+        let mut steps = steps(team.ranks.len()).rev().peekable();
+        while let Some((distance, count)) = steps.next() {
             let to = team.behind(distance);
             let from = team.ahead(distance);
             let send_count = if needs(to) { count } else { 0 };
@@ -97,11 +97,14 @@ impl Execution<'_> {
             let [send, send_wrapped, recv, recv_wrapped] = data
                 .get_disjoint_mut([send, send_wrapped, recv, recv_wrapped])
                 .map_err(Error::backend)?;
-            self.wire.transfer(
+            let is_last = steps.peek().is_none();
+            self.wire.transfer_during(
                 &[(to, send), (to, send_wrapped)],
                 &mut [(from, recv), (from, recv_wrapped)],
+                if is_last { std::mem::take(&mut meanwhile) } else { &mut [] },
             )?;
         }
-        Ok(())
+        // A team of one rank has taken no step, so the local calls have not run yet.
+        self.run_on_this_machine(meanwhile)
     }
 }

@@ -1,8 +1,11 @@
 //! Large broadcast, all-gather, gather and scatter.
 
+use std::iter::once;
+
 use super::all_to_all::BATCH;
+use super::packing::Packing;
 use super::tree::Direction;
-use super::{Execution, Scratch, Team, WINDOW, boundaries, even_parts, windows};
+use super::{Execution, Scratch, Stages, Team, WINDOW, boundaries, even_parts, windows};
 use crate::backend::{Buffers, Parts, Pattern};
 use crate::base::Result;
 
@@ -24,7 +27,7 @@ impl Execution<'_> {
             let part = &mut data[Parts::Uneven(&parts).range(local.me)];
             self.broadcast_in(rail, topology.machine_of(root), part)?;
         }
-        self.all_gather_parts(local, data, &parts, local_root)
+        self.all_gather_parts(local, data, &parts, local_root, &mut [])
     }
 
     /// Broadcasts from the team's member `root` by a scatter and an all-gather, so that no rank
@@ -36,76 +39,67 @@ impl Execution<'_> {
         }
         let parts = even_parts(data.len(), 1, team.ranks.len(), team.ranks.len());
         self.scatter_parts(team, root, data, &parts)?;
-        self.all_gather_parts(team, data, &parts, Some(root))
+        self.all_gather_parts(team, data, &parts, Some(root), &mut [])
     }
 
-    /// Gathers every rank's part on every rank: first along the rails, and then within each
-    /// machine.
+    /// Gathers every rank's part on every rank.
     pub(super) fn all_gather(
         &mut self,
         parts: Parts,
         data: Buffers,
-        packed: &mut Scratch,
+        stages: &mut Stages,
     ) -> Result<()> {
-        let topology = self.topology;
         let out = data.output;
         if let Some(input) = data.input {
             out[parts.range(self.rank)].copy_from_slice(input);
         }
-        if topology.machines.len() == self.size {
-            let ends = boundaries((0..self.size).map(|rank| parts.range(rank).len()));
-            return self.all_gather_parts(topology.everyone(), out, &ends, None);
+        if !self.topology.has_one_rank_per_machine() {
+            return self.all_gather_by_levels(parts, out, stages);
         }
-        // A rail's parts are not next to each other in `out`, so they are packed a window at a
-        // time.
-        for window in windows(parts.longest(), self.call.piece(WINDOW, self.size)) {
-            let piece = |rank| parts.window(rank, window.start, window.len());
-            let ends = boundaries(topology.order.iter().map(|&rank| piece(rank).len()));
-            let places = Parts::Uneven(&ends);
-            let pieces = packed.take(ends[self.size]);
-            pieces[places.range(topology.place())].copy_from_slice(&out[piece(self.rank)]);
-            self.pass_with_leader(pieces, places, Direction::Gather)?;
-            if let Some(rail) = topology.rail() {
-                self.all_gather_parts(rail, pieces, &topology.rail_parts(&ends), None)?;
-            }
-            if topology.local().ranks.len() > 1 {
-                let boundaries = topology.local_parts(&ends);
-                let pattern = Pattern::AllGather(Parts::Uneven(&boundaries));
-                self.run_on_this_machine(pattern, Buffers::in_place(pieces))?;
-            }
-            for (place, &rank) in topology.order.iter().enumerate() {
-                out[piece(rank)].copy_from_slice(&pieces[places.range(place)]);
-            }
-        }
-        Ok(())
+        let ends = boundaries((0..self.size).map(|rank| parts.range(rank).len()));
+        self.all_gather_parts(self.topology.everyone(), out, &ends, None, &mut [])
     }
 
-    /// Moves the part of each rank that is on no rail to its node leader (`Gather`), or from it
-    /// (`Scatter`). The parts of `data` are in the topology's `order`.
-    pub(super) fn pass_with_leader(
+    /// Gathers along the rails and then within machines, as a pipeline of two stages. While the
+    /// `current` window crosses the network, each machine shares the `previous` among its ranks.
+    fn all_gather_by_levels(
         &mut self,
-        data: &mut [u8],
-        places: Parts,
-        direction: Direction,
+        parts: Parts,
+        out: &mut [u8],
+        stages: &mut Stages,
     ) -> Result<()> {
         let topology = self.topology;
-        let led_places = topology.leader_places();
-        let own_place = topology.place();
-        if own_place != led_places.start {
-            let leader = topology.order[led_places.start];
-            let part = &mut data[places.range(own_place)];
-            return match direction {
-                Direction::Gather => self.send(leader, part),
-                Direction::Scatter => self.recv(leader, part),
-            };
-        }
-        for place in led_places.skip(1) {
-            let follower = topology.order[place];
-            let part = &mut data[places.range(place)];
-            match direction {
-                Direction::Gather => self.recv(follower, part)?,
-                Direction::Scatter => self.send(follower, part)?,
+        let mut previous = Packing::new(topology, parts, 0..0, 1);
+        // An empty window at the end drains the pipeline.
+        for window in windows(parts.longest(), self.call.piece(WINDOW, self.size)).chain(once(0..0))
+        {
+            let current = Packing::new(topology, parts, window, 1);
+            let [previous_pieces, current_pieces] = &mut stages.parts;
+            let previous_pieces = previous_pieces.take(previous.len());
+            let current_pieces = current_pieces.take(current.len());
+            let own_place = current.places().range(topology.place());
+            current_pieces[own_place].copy_from_slice(&out[current.piece(self.rank)]);
+            self.pass_with_leader(current_pieces, current.places(), Direction::Gather)?;
+
+            let local_parts = topology.local_parts(&previous.ends);
+            let mut meanwhile = Vec::new();
+            if topology.local().ranks.len() > 1 && !previous.window.is_empty() {
+                let pattern = Pattern::AllGather(Parts::Uneven(&local_parts));
+                meanwhile.push((pattern, Buffers::in_place(previous_pieces)));
             }
+            match topology.rail() {
+                Some(rail) if !current.window.is_empty() => {
+                    let by_machine = topology.rail_parts(&current.ends);
+                    self.all_gather_parts(rail, current_pieces, &by_machine, None, &mut meanwhile)?;
+                }
+                _ => self.run_on_this_machine(&mut meanwhile)?,
+            }
+            for (piece, place) in previous.pieces() {
+                out[piece].copy_from_slice(&previous_pieces[place]);
+            }
+
+            stages.parts.swap(0, 1);
+            previous = current;
         }
         Ok(())
     }
@@ -134,14 +128,19 @@ impl Execution<'_> {
             all[own].copy_from_slice(input);
             return self.gather_parts(self.topology.everyone(), root, all, &ends);
         }
+        // A network may deliver an input that the root has not asked for, into memory of its own. So
+        // in a large group, a rank waits for one byte from the root that says it is its turn.
+        let turn: &[u8] = if self.size > BATCH + 1 { &[0] } else { &[] };
         if self.rank != root {
+            self.recv(root, &mut [0][..turn.len()])?;
             return self.send(root, input);
         }
         data.output[own].copy_from_slice(input);
         let mut receives: Vec<_> = data.output.chunks_mut(input.len()).enumerate().collect();
         receives.remove(root);
         for batch in receives.chunks_mut(BATCH) {
-            self.wire.transfer(&[], batch)?;
+            let turns: Vec<_> = batch.iter().map(|(peer, _)| (*peer, turn)).collect();
+            self.wire.transfer(&turns, batch)?;
         }
         Ok(())
     }

@@ -14,6 +14,8 @@ mod circulant;
 mod copies;
 #[cfg(test)]
 mod cost;
+mod packing;
+mod reduce_scatter;
 mod reductions;
 #[cfg(test)]
 mod tests;
@@ -86,7 +88,16 @@ pub struct Scheduler {
     packed: Scratch,
     /// Holds received operands until they are reduced.
     arriving: Scratch,
-    stages: reductions::Stages,
+    stages: Stages,
+}
+
+/// The scratch memory of a pipeline, which overlaps the network with the work within a machine.
+#[derive(Default)]
+struct Stages {
+    /// Two windows that are in different stages. They change places after each pass.
+    parts: [Scratch; 2],
+    /// Receives a reduction's result on a rank other than the root, whose buffer must keep its input.
+    result: Scratch,
 }
 
 /// One collective on one rank.
@@ -109,7 +120,7 @@ impl Scheduler {
             offsets: agreement::InputOffsets::default(),
             packed: Scratch::default(),
             arriving: Scratch::default(),
-            stages: reductions::Stages::default(),
+            stages: Stages::default(),
         }
     }
 
@@ -137,10 +148,10 @@ impl Scheduler {
                 run.reduce(reduction, Some(root), data, packed, stages)?
             }
             Pattern::ReduceScatter(reduction, parts) => {
-                run.reduce_scatter(reduction, parts, data, packed)?
+                run.reduce_scatter(reduction, parts, data, packed, stages)?
             }
             Pattern::Broadcast { root } => run.broadcast(root, data.output)?,
-            Pattern::AllGather(parts) => run.all_gather(parts, data, packed)?,
+            Pattern::AllGather(parts) => run.all_gather(parts, data, stages)?,
             Pattern::Gather { root } => run.gather(root, data, packed)?,
             Pattern::Scatter { root } => run.scatter(root, data, packed)?,
             Pattern::AllToAll { send, recv, longest } => {
@@ -160,11 +171,15 @@ impl Execution<'_> {
         self.wire.transfer(&[], &mut [(peer, room)])
     }
 
-    /// Runs a collective among this machine's ranks, in shared memory.
-    fn run_on_this_machine(&mut self, pattern: Pattern<'_>, data: Buffers<'_>) -> Result<()> {
-        self.wire.transfer_during(&[], &mut [], &mut [(pattern, data)])
+    /// Runs collectives among this machine's ranks, in shared memory.
+    fn run_on_this_machine(&mut self, calls: &mut [LocalCall<'_>]) -> Result<()> {
+        if calls.is_empty() {
+            return Ok(());
+        }
+        self.wire.transfer_during(&[], &mut [], calls)
     }
 }
+
 /// The ranks that run one phase of a collective, and this rank's index among them.
 #[derive(Clone, Copy)]
 struct Team<'a> {

@@ -1,4 +1,4 @@
-//! Large reductions, a window at a time.
+//! Large all-reduce and reduce, a window at a time.
 //!
 //! Each element is reduced on one rank and then copied to the others. So all ranks get the same
 //! bits, and the order of the operands depends only on the layout and the length.
@@ -10,29 +10,19 @@
 use std::ops::Range;
 
 use super::all_to_all::Places;
-use super::tree::Direction;
-use super::{Execution, LocalCall, Scratch, Team, WINDOW, boundaries, even_parts, windows};
+use super::{Execution, LocalCall, Scratch, Stages, Team, WINDOW, even_parts, windows};
 use crate::backend::{Buffers, Parts, Pattern};
 use crate::base::{Error, Result};
 use crate::kernel::{Operand, Reduction};
 
 /// With exactly two machines, a part up to this long is swapped whole, and both reduce it. That
-/// moves the same bytes as a reduce-scatter and an all-gather, in one step instead of two.
-const SWAPPED_PART: usize = 512 << 10;
+/// moves the same bytes as a reduce-scatter and an all-gather, in one step instead of two. A longer
+/// one would not stay in the cache.
+const SWAPPED_PART: usize = 1 << 20;
 
 /// The most bytes that a pipelined window has for each rank. It is small because three windows must
 /// fit in the cache at once.
 const PIPELINED_SHARE: usize = 256 << 10;
-
-/// The scratch memory of a reduction's pipeline.
-#[derive(Default)]
-pub(super) struct Stages {
-    /// This rank's part of two windows, each reduced over its machine. The first is crossing the
-    /// network, and the second comes next.
-    parts: [Scratch; 2],
-    /// Receives the result on a rank other than the root, whose buffer must keep its input.
-    result: Scratch,
-}
 
 /// Turns boundaries in elements into boundaries in bytes, for elements of `size` bytes.
 fn scaled(boundaries: &[usize], size: usize) -> Vec<usize> {
@@ -50,6 +40,9 @@ impl Execution<'_> {
         packed: &mut Scratch,
         stages: &mut Stages,
     ) -> Result<()> {
+        if self.size == 2 && self.topology.has_one_rank_per_machine() && root.is_none() {
+            return self.all_reduce_in_pair(reduction, data);
+        }
         let is_alone_on_machine = self.topology.local().ranks.len() == 1;
         if !self.call.reproducible && !is_alone_on_machine {
             return self.reduce_by_levels(reduction, root, data, packed, stages);
@@ -81,11 +74,24 @@ impl Execution<'_> {
         Ok(())
     }
 
+    /// The all-reduce of two ranks on two machines. The fold is in rank order and widens as it goes,
+    /// so this serves reproducible mode too, and narrow floats travel as they are.
+    fn all_reduce_in_pair(&mut self, reduction: Reduction, data: Buffers<'_>) -> Result<()> {
+        let pair = self.topology.everyone();
+        for window in windows(data.output.len(), self.call.piece(SWAPPED_PART, 1)) {
+            let own = data.input.map(|input| &input[window.clone()]);
+            self.swap_and_fold(reduction, pair, &mut data.output[window], own, &mut [])?;
+        }
+        Ok(())
+    }
+
     /// Cuts a buffer of `len` bytes into the windows that are reduced one at a time.
     fn reduction_windows(&self, len: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-        let has_one_rank_per_machine = self.topology.machines.len() == self.size;
-        let limit =
-            if has_one_rank_per_machine { WINDOW } else { WINDOW.min(self.size * PIPELINED_SHARE) };
+        let limit = if self.topology.has_one_rank_per_machine() {
+            WINDOW
+        } else {
+            WINDOW.min(self.size * PIPELINED_SHARE)
+        };
         windows(len, self.call.piece(limit, self.size) * self.size)
     }
 
@@ -177,7 +183,7 @@ impl Execution<'_> {
         let topology = self.topology;
         let rail = match topology.rail() {
             Some(rail) if !out.is_empty() => rail,
-            _ => return self.wire.transfer_during(&[], &mut [], meanwhile),
+            _ => return self.run_on_this_machine(meanwhile),
         };
         let machines = rail.ranks.len();
         let partial = reduction.partial();
@@ -238,7 +244,7 @@ impl Execution<'_> {
     ) -> Result<()> {
         match root {
             Some(root) => self.gather_parts(team, root, data, boundaries),
-            None => self.all_gather_parts(team, data, boundaries, None),
+            None => self.all_gather_parts(team, data, boundaries, None, &mut []),
         }
     }
 
@@ -265,7 +271,7 @@ impl Execution<'_> {
     }
 
     /// Gathers this rank's `part` of every rank's `input`, and returns them packed in rank order.
-    fn gather_operands<'s>(
+    pub(super) fn gather_operands<'s>(
         &mut self,
         input: &[u8],
         part: Places,
@@ -277,73 +283,5 @@ impl Execution<'_> {
         let from = |rank| Parts::Even(len).range(rank);
         self.all_to_all(Buffers::apart(operands, input), part, &from, longest)?;
         Ok(operands)
-    }
-
-    /// Gives each rank its part of the reduced input, a window at a time.
-    pub(super) fn reduce_scatter(
-        &mut self,
-        reduction: Reduction,
-        parts: Parts<'_>,
-        data: Buffers<'_>,
-        packed: &mut Scratch,
-    ) -> Result<()> {
-        let input = data.input.unwrap_or_default();
-        let len = data.output.len();
-        for window in windows(parts.longest(), self.call.piece(WINDOW, self.size)) {
-            let piece = |rank| parts.window(rank, window.start, window.len());
-            let out = &mut data.output[window.start.min(len)..window.end.min(len)];
-            if self.call.reproducible {
-                let operands = self.gather_operands(input, &piece, window.len(), packed)?;
-                self.reducer.fold_packed(reduction, out, operands);
-            } else {
-                self.reduce_scatter_by_levels(reduction, out, input, &piece, packed)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Reduce-scatters one window: first within each machine, and then along the rails. `piece`
-    /// gives the range of each rank's piece in `input`.
-    fn reduce_scatter_by_levels(
-        &mut self,
-        reduction: Reduction,
-        out: &mut [u8],
-        input: &[u8],
-        piece: Places,
-        packed: &mut Scratch,
-    ) -> Result<()> {
-        let topology = self.topology;
-        let partial = reduction.partial();
-        // The pieces are widened, and packed in the topology's `order`.
-        let growth = partial.dtype().size() / reduction.dtype().size();
-        let ends = boundaries(topology.order.iter().map(|&rank| piece(rank).len() * growth));
-        let places = Parts::Uneven(&ends);
-        let partials = packed.take(ends[self.size]);
-        for (place, &rank) in topology.order.iter().enumerate() {
-            reduction.begin(&mut partials[places.range(place)], &input[piece(rank)]);
-        }
-        if topology.local().ranks.len() > 1 {
-            let boundaries = topology.local_parts(&ends);
-            let own = Parts::Uneven(&boundaries).range(topology.local().me);
-            let pattern = Pattern::ReduceScatter(partial, Parts::Uneven(&boundaries));
-            let sums = self.arriving.take(own.len());
-            let local_call = (pattern, Buffers::apart(sums, partials));
-            self.wire.transfer_during(&[], &mut [], &mut [local_call])?;
-            partials[own].copy_from_slice(sums);
-        }
-        if let Some(rail) = topology.rail() {
-            self.reduce_scatter_parts(
-                rail,
-                partial,
-                partials,
-                &topology.rail_parts(&ends),
-                &mut [],
-            )?;
-        }
-        self.pass_with_leader(partials, places, Direction::Scatter)?;
-        let total = &mut partials[places.range(topology.place())];
-        reduction.divide(self.reducer, total);
-        reduction.end(out, total);
-        Ok(())
     }
 }

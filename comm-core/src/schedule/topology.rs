@@ -81,6 +81,10 @@ impl Topology {
         }
     }
 
+    pub(super) fn has_one_rank_per_machine(&self) -> bool {
+        self.machines.len() == self.all.len()
+    }
+
     pub(super) fn everyone(&self) -> Team<'_> {
         Team { ranks: &self.all, me: self.rank }
     }

@@ -3,37 +3,49 @@
 //! On a fabric they move as segments, straight between the buffers. Through shared memory or a
 //! transport they are copied piece by piece.
 
+use std::collections::VecDeque;
+
 use comm_core::wait::Progress;
 use comm_core::{Error, Result};
 
+use super::directory::Directory;
 use super::membership::Membership;
 use super::step::{Peers, Step};
 use crate::network::RequestId;
 use crate::protocol::Traffic;
+
+/// How many segments of one flow the fabric may have. A long segment begins with a handshake, which
+/// then overlaps with the data of the one before.
+const SEGMENTS_IN_FLIGHT: usize = 2;
 
 /// One send or receive. `B` is the type of its bytes.
 struct Flow<B> {
     peer: usize,
     /// The bytes that have neither moved nor been given to the fabric.
     rest: B,
-    /// The segment that the fabric has.
-    request: Option<RequestId>,
+    /// The segments that the fabric has, oldest first.
+    requests: VecDeque<RequestId>,
     is_done: bool,
 }
 
 impl<B: AsRef<[u8]>> Flow<B> {
     fn new(peer: usize, rest: B) -> Self {
-        Self { peer, is_done: rest.as_ref().is_empty(), rest, request: None }
+        Self { peer, is_done: rest.as_ref().is_empty(), rest, requests: VecDeque::new() }
     }
 
-    /// Tests the segment that was given to the fabric, and returns true if it has ended.
-    fn finish_segment(&mut self, peers: &mut Peers<'_, '_>, request: RequestId) -> Result<bool> {
-        let has_ended = peers.view.test(request)?;
-        if has_ended {
-            self.request = None;
-            self.is_done = self.rest.as_ref().is_empty();
+    fn has_segment_to_start(&self) -> bool {
+        !self.rest.as_ref().is_empty() && self.requests.len() < SEGMENTS_IN_FLIGHT
+    }
+
+    /// Tests the oldest segment that the fabric has, and returns true if it has ended.
+    fn finish_segment(&mut self, peers: &mut Peers<'_, '_>) -> Result<bool> {
+        let Some(&oldest) = self.requests.front() else { return Ok(false) };
+        if !peers.view.test(oldest)? {
+            return Ok(false);
         }
-        Ok(has_ended)
+        self.requests.pop_front();
+        self.is_done = self.requests.is_empty() && self.rest.as_ref().is_empty();
+        Ok(true)
     }
 }
 
@@ -41,9 +53,6 @@ impl Flow<&[u8]> {
     /// Moves the send forward by at most `segment` bytes, without waiting. Returns true if it made
     /// progress.
     fn advance(&mut self, peers: &mut Peers<'_, '_>, segment: usize) -> Result<bool> {
-        if let Some(request) = self.request {
-            return self.finish_segment(peers, request);
-        }
         let len = segment.min(self.rest.len());
         if !peers.takes_segments(self.peer) {
             let sent = if len > 0 { peers.push(self.peer, &self.rest[..len])? } else { 0 };
@@ -52,13 +61,13 @@ impl Flow<&[u8]> {
             return Ok(sent > 0 || self.is_done);
         }
         // A send cannot be cancelled, so none is begun in a collective that is known to fail.
-        if peers.view.is_collective_doomed() {
-            return Ok(false);
+        if !self.has_segment_to_start() || peers.view.is_collective_doomed() {
+            return self.finish_segment(peers);
         }
         let bytes = self.rest.split_off(..len).unwrap_or_default();
         let lane = peers.directory.lane_to(self.peer, Traffic::Collectives);
         // SAFETY: `Flows` borrows the bytes, and its drop releases the request.
-        self.request = Some(unsafe { peers.view.start_send(lane, bytes) }?);
+        self.requests.push_back(unsafe { peers.view.start_send(lane, bytes) }?);
         Ok(true)
     }
 }
@@ -66,20 +75,20 @@ impl Flow<&[u8]> {
 impl Flow<&mut [u8]> {
     /// Moves the receive forward without waiting. Returns true if it made progress.
     fn advance(&mut self, peers: &mut Peers<'_, '_>, segment: usize) -> Result<bool> {
-        if let Some(request) = self.request {
-            return self.finish_segment(peers, request);
-        }
         if !peers.takes_segments(self.peer) {
             let len = peers.pull(self.peer, self.rest)?;
             self.rest = &mut std::mem::take(&mut self.rest)[len..];
             self.is_done = self.rest.is_empty();
             return Ok(len > 0);
         }
+        if !self.has_segment_to_start() {
+            return self.finish_segment(peers);
+        }
         let room = self.rest.split_off_mut(..segment.min(self.rest.len())).unwrap_or_default();
         let lane = peers.directory.lane_from(self.peer, Traffic::Collectives);
         // SAFETY: `Flows` borrows the room, which is no longer part of `rest`, and its drop
         // releases the request.
-        self.request = Some(unsafe { peers.view.start_recv(lane, room) }?);
+        self.requests.push_back(unsafe { peers.view.start_recv(lane, room) }?);
         Ok(true)
     }
 }
@@ -112,8 +121,8 @@ impl<'a> Flows<'a> {
     /// Makes the fabric give back the buffers of all unfinished segments, because the call has
     /// failed with `error`.
     pub fn release(&mut self, error: impl FnOnce() -> Error) {
-        let receives = self.receives.iter_mut().filter_map(|flow| flow.request.take());
-        let sends = self.sends.iter_mut().filter_map(|flow| flow.request.take());
+        let receives = self.receives.iter_mut().flat_map(|flow| flow.requests.drain(..));
+        let sends = self.sends.iter_mut().flat_map(|flow| flow.requests.drain(..));
         let requests: Vec<RequestId> = receives.chain(sends).collect();
         if !requests.is_empty() {
             _ = self.membership.with(|view| view.release(&requests, &error()));
@@ -127,13 +136,14 @@ impl Drop for Flows<'_> {
     }
 }
 
-/// Advances the first unfinished flow of each peer. That keeps one peer's flows in order, and lets
-/// those of different peers overlap. `busy` is scratch space for the peers that still have one.
-fn advance_each<B>(
+/// Advances each flow, unless an earlier one with the same peer still has bytes to hand over. That
+/// keeps one peer's flows in order. `busy` is scratch space for those peers. Returns true if any
+/// flow made progress.
+fn advance_each<B: AsRef<[u8]>>(
     flows: &mut [Flow<B>],
     busy: &mut Vec<usize>,
     mut advance: impl FnMut(&mut Flow<B>) -> Result<bool>,
-) -> Result<Progress> {
+) -> Result<bool> {
     busy.clear();
     let mut has_moved = false;
     for flow in flows {
@@ -141,28 +151,35 @@ fn advance_each<B>(
             continue;
         }
         has_moved |= advance(flow)?;
-        if !flow.is_done {
+        if !flow.rest.as_ref().is_empty() {
             busy.push(flow.peer);
         }
     }
-    Ok(Progress::of(busy.is_empty(), has_moved))
+    Ok(has_moved)
+}
+
+impl Flows<'_> {
+    /// The peer of each unfinished flow.
+    fn unfinished(&self) -> impl Iterator<Item = usize> {
+        let sends = self.sends.iter().filter(|flow| !flow.is_done).map(|flow| flow.peer);
+        let receives = self.receives.iter().filter(|flow| !flow.is_done).map(|flow| flow.peer);
+        sends.chain(receives)
+    }
 }
 
 impl Step for Flows<'_> {
     fn poll(&mut self, peers: &mut Peers<'_, '_>) -> Result<Progress> {
         let Self { sends, receives, segment, busy, .. } = self;
-        let was_receiving = receives.iter().any(|flow| !flow.is_done);
-        let was_sending = sends.iter().any(|flow| !flow.is_done);
-        let received = advance_each(receives, busy, |flow| flow.advance(peers, *segment))?;
-        let sent = advance_each(sends, busy, |flow| flow.advance(peers, *segment))?;
-        let has_moved = (was_receiving && received != Progress::Blocked)
-            || (was_sending && sent != Progress::Blocked);
-        Ok(Progress::of(received == Progress::Done && sent == Progress::Done, has_moved))
+        let has_received = advance_each(receives, busy, |flow| flow.advance(peers, *segment))?;
+        let has_sent = advance_each(sends, busy, |flow| flow.advance(peers, *segment))?;
+        Ok(Progress::of(self.unfinished().next().is_none(), has_received || has_sent))
     }
 
     fn awaited(&self) -> Vec<usize> {
-        let sends = self.sends.iter().filter(|flow| !flow.is_done).map(|flow| flow.peer);
-        let receives = self.receives.iter().filter(|flow| !flow.is_done).map(|flow| flow.peer);
-        sends.chain(receives).collect()
+        self.unfinished().collect()
+    }
+
+    fn needs_network(&self, directory: &Directory) -> bool {
+        self.unfinished().any(|peer| directory.nearby[peer].is_none())
     }
 }

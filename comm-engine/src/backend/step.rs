@@ -19,9 +19,7 @@ pub trait Step {
 
     /// Returns false if every awaited peer is on this machine, so that polling the network would be
     /// wasted.
-    fn needs_network(&self, _directory: &Directory) -> bool {
-        true
-    }
+    fn needs_network(&self, directory: &Directory) -> bool;
 }
 
 /// A collective's means to reach the other members.
@@ -136,10 +134,9 @@ impl<S: Step> Awaited for Unfinished<'_, S> {
     }
 
     fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
-        // Nothing wakes this thread when a collective's bytes arrive through shared memory. So a
-        // rank that shares its machine sleeps only briefly.
-        let is_alone = self.routes.engine.is_none();
-        let is_woken = self.routes.directory.waiting.is_woken && is_alone;
+        // A peer on this machine always wakes this thread.
+        let directory = &self.routes.directory;
+        let is_woken = directory.waiting.is_woken || !self.step.needs_network(directory);
         let limit = if is_woken { limit } else { limit.min(Wait::back_off(stalled)) };
         let hub = self.routes.directory.membership.hub.clone();
         let mut progress = Ok(Progress::Blocked);

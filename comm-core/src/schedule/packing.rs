@@ -1,0 +1,84 @@
+//! One window of an all-gather or a reduce-scatter, packed so that each rail's pieces lie together.
+
+use std::ops::Range;
+
+use super::tree::Direction;
+use super::{Execution, Topology, boundaries};
+use crate::backend::Parts;
+use crate::base::Result;
+
+/// Where the piece of each rank's part lies, when the pieces are packed in the topology's `order`.
+pub(super) struct Packing<'a> {
+    topology: &'a Topology,
+    parts: Parts<'a>,
+    /// The bytes of each part that are its piece.
+    pub window: Range<usize>,
+    /// The boundaries of the packed pieces.
+    pub ends: Vec<usize>,
+}
+
+impl<'a> Packing<'a> {
+    /// A packed piece is `growth` times as long as it is in the caller's buffer.
+    pub fn new(
+        topology: &'a Topology,
+        parts: Parts<'a>,
+        window: Range<usize>,
+        growth: usize,
+    ) -> Self {
+        let len_of = |&rank: &usize| parts.window(rank, window.start, window.len()).len() * growth;
+        let ends = boundaries(topology.order.iter().map(len_of));
+        Self { topology, parts, window, ends }
+    }
+
+    /// The length of all packed pieces together.
+    pub fn len(&self) -> usize {
+        self.ends[self.topology.order.len()]
+    }
+
+    pub fn places(&self) -> Parts<'_> {
+        Parts::Uneven(&self.ends)
+    }
+
+    /// The range of `rank`'s piece in the caller's buffer.
+    pub fn piece(&self, rank: usize) -> Range<usize> {
+        self.parts.window(rank, self.window.start, self.window.len())
+    }
+
+    /// For each piece, its range in the caller's buffer and its range among the packed ones.
+    pub fn pieces(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        let ranks = self.topology.order.iter().enumerate();
+        ranks.map(|(place, &rank)| (self.piece(rank), self.places().range(place)))
+    }
+}
+
+impl Execution<'_> {
+    /// Moves the part of each rank that is on no rail to its node leader (`Gather`), or from it
+    /// (`Scatter`). The parts of `data` are in the topology's `order`.
+    pub(super) fn pass_with_leader(
+        &mut self,
+        data: &mut [u8],
+        places: Parts,
+        direction: Direction,
+    ) -> Result<()> {
+        let topology = self.topology;
+        let led_places = topology.leader_places();
+        let own_place = topology.place();
+        if own_place != led_places.start {
+            let leader = topology.order[led_places.start];
+            let part = &mut data[places.range(own_place)];
+            return match direction {
+                Direction::Gather => self.send(leader, part),
+                Direction::Scatter => self.recv(leader, part),
+            };
+        }
+        for place in led_places.skip(1) {
+            let follower = topology.order[place];
+            let part = &mut data[places.range(place)];
+            match direction {
+                Direction::Gather => self.recv(follower, part)?,
+                Direction::Scatter => self.send(follower, part)?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! Large reduce-scatter, a window at a time. A window has a piece of every rank's part.
+
+use std::iter::once;
+use std::ops::Range;
+
+use super::all_to_all::BATCH;
+use super::packing::Packing;
+use super::tree::Direction;
+use super::{Execution, Scratch, Stages, WINDOW, windows};
+use crate::backend::{Buffers, Parts, Pattern};
+use crate::base::Result;
+use crate::kernel::{Operand, Reduction};
+
+/// The bytes of `out` that belong to `window`. A rank's part may be shorter than the longest.
+fn within<'a>(out: &'a mut [u8], window: &Range<usize>) -> &'a mut [u8] {
+    let len = out.len();
+    &mut out[window.start.min(len)..window.end.min(len)]
+}
+
+impl Execution<'_> {
+    /// Gives each rank its part of the reduced input.
+    pub(super) fn reduce_scatter(
+        &mut self,
+        reduction: Reduction,
+        parts: Parts<'_>,
+        data: Buffers<'_>,
+        packed: &mut Scratch,
+        stages: &mut Stages,
+    ) -> Result<()> {
+        if self.topology.has_one_rank_per_machine() && (2..=BATCH).contains(&self.size) {
+            return self.reduce_scatter_directly(reduction, parts, data);
+        }
+        if !self.call.reproducible {
+            return self.reduce_scatter_by_levels(reduction, parts, data, packed, stages);
+        }
+        let input = data.input.unwrap_or_default();
+        for window in windows(parts.longest(), self.call.piece(WINDOW, self.size)) {
+            let piece = |rank| parts.window(rank, window.start, window.len());
+            let operands = self.gather_operands(input, &piece, window.len(), packed)?;
+            self.reducer.fold_packed(reduction, within(data.output, &window), operands);
+        }
+        Ok(())
+    }
+
+    /// For a few machines of one rank each: every rank sends each piece straight to its owner, which
+    /// folds them in rank order. That takes one step for a window, and nothing is packed or widened.
+    fn reduce_scatter_directly(
+        &mut self,
+        reduction: Reduction,
+        parts: Parts<'_>,
+        data: Buffers<'_>,
+    ) -> Result<()> {
+        let input = data.input.unwrap_or_default();
+        let rank = self.rank;
+        let peers: Vec<usize> = (0..self.size).filter(|&peer| peer != rank).collect();
+        for window in windows(parts.longest(), self.call.piece(WINDOW, self.size)) {
+            let piece = |owner| &input[parts.window(owner, window.start, window.len())];
+            let sends: Vec<_> = peers.iter().map(|&peer| (peer, piece(peer))).collect();
+
+            let own = piece(rank);
+            let arriving = self.arriving.take(peers.len() * window.len());
+            let rooms = arriving.chunks_mut(window.len()).map(|room| &mut room[..own.len()]);
+            let mut receives: Vec<_> = peers.iter().copied().zip(rooms).collect();
+            self.wire.transfer(&sends, &mut receives)?;
+
+            let mut operands: Vec<_> =
+                receives.iter().map(|(_, theirs)| Operand::Bytes(theirs)).collect();
+            operands.insert(rank, Operand::Bytes(own));
+            self.reducer.fold(reduction, within(data.output, &window), None, operands);
+        }
+        Ok(())
+    }
+
+    /// Reduce-scatters within machines and then along the rails, as a pipeline of two stages. While
+    /// the `current` window crosses the network, each machine reduces the `next` among its ranks.
+    fn reduce_scatter_by_levels(
+        &mut self,
+        reduction: Reduction,
+        parts: Parts<'_>,
+        data: Buffers<'_>,
+        packed: &mut Scratch,
+        stages: &mut Stages,
+    ) -> Result<()> {
+        let topology = self.topology;
+        let local = topology.local();
+        let input = data.input.unwrap_or_default();
+        let partial = reduction.partial();
+        let growth = partial.dtype().size() / reduction.dtype().size();
+        let mut current = Packing::new(topology, parts, 0..0, growth);
+        // An empty window at the end drains the pipeline.
+        for window in windows(parts.longest(), self.call.piece(WINDOW, self.size)).chain(once(0..0))
+        {
+            let next = Packing::new(topology, parts, window, growth);
+            let [current_sums, next_sums] = &mut stages.parts;
+            let current_sums = current_sums.take(current.len());
+            let next_sums = next_sums.take(next.len());
+            let widen_into = |room: &mut [u8]| {
+                for (piece, place) in next.pieces() {
+                    reduction.begin(&mut room[place], &input[piece]);
+                }
+            };
+
+            let local_parts = topology.local_parts(&next.ends);
+            let mut meanwhile = Vec::new();
+            if local.ranks.len() == 1 {
+                widen_into(next_sums);
+            } else if !next.window.is_empty() {
+                let operands = packed.take(next.len());
+                widen_into(operands);
+                let own = &mut next_sums[Parts::Uneven(&local_parts).range(local.me)];
+                let pattern = Pattern::ReduceScatter(partial, Parts::Uneven(&local_parts));
+                meanwhile.push((pattern, Buffers::apart(own, operands)));
+            }
+
+            match topology.rail() {
+                Some(rail) if !current.window.is_empty() => {
+                    let by_machine = topology.rail_parts(&current.ends);
+                    self.reduce_scatter_parts(
+                        rail,
+                        partial,
+                        current_sums,
+                        &by_machine,
+                        &mut meanwhile,
+                    )?;
+                }
+                _ => self.run_on_this_machine(&mut meanwhile)?,
+            }
+            self.pass_with_leader(current_sums, current.places(), Direction::Scatter)?;
+            let total = &mut current_sums[current.places().range(topology.place())];
+            reduction.divide(self.reducer, total);
+            reduction.end(within(data.output, &current.window), total);
+
+            stages.parts.swap(0, 1);
+            current = next;
+        }
+        Ok(())
+    }
+}
