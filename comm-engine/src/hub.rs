@@ -7,6 +7,7 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 use std::time::Duration;
 
 use comm_core::base::{Settings, lock};
@@ -83,6 +84,10 @@ impl Hub {
         _ = self.with(Router::poll);
     }
 
+    pub fn waker(&self) -> Waker {
+        Waker::from(self.state.bell.clone())
+    }
+
     pub fn bell(&self) -> &Bell {
         &self.state.bell
     }
@@ -92,7 +97,7 @@ impl Hub {
     pub fn sleep_unless(&self, limit: Duration, look: &mut dyn FnMut() -> bool) {
         self.bell().sleep_unless(limit, || {
             self.poll();
-            look()
+            look() || !self.with(Router::prepare_to_sleep).unwrap_or(true)
         });
     }
 }

@@ -23,6 +23,10 @@ use crate::protocol::{Loss, Router};
 /// because over TCP each poll is a system call.
 const POLLING: Pace = Pace { spins: 8, patience: Duration::from_millis(10) };
 
+/// The pace on a network that can wake a sleeper, but takes longer to do so than to carry a packet.
+/// A short wait polls, and a longer one leaves its core to the program.
+const POLLING_BRIEFLY: Pace = Pace { spins: 8, patience: Duration::from_millis(1) };
+
 /// How long the network gets to say why a rank on this machine has gone. MPI never reports a kill.
 const CAUSE_LIMIT: Duration = Duration::from_secs(2);
 
@@ -130,8 +134,10 @@ impl Forming {
     }
 
     /// Moves the world's data to `fabric`. Every rank must do so between the same two collectives.
-    pub fn add_fabric(&mut self, fabric: Box<dyn Fabric>) -> Result<()> {
-        self.flat.directory().waiting = Waiting { pace: POLLING, is_woken: false };
+    pub fn add_fabric(&mut self, mut fabric: Box<dyn Fabric>) -> Result<()> {
+        let is_woken = self.tell_peers(fabric.set_waker(self.world.0.waker()))?;
+        let pace = if is_woken { POLLING_BRIEFLY } else { POLLING };
+        self.flat.directory().waiting = Waiting { pace, is_woken };
         self.world.0.with(|router| router.network.add_fabric(fabric))
     }
 
@@ -166,8 +172,8 @@ impl Forming {
         }
 
         let waiting = &mut self.flat.directory().waiting;
-        if engine.is_some() {
-            waiting.pace = POLLING;
+        if engine.is_some() && waiting.is_woken {
+            waiting.pace = POLLING_BRIEFLY;
         }
         if let Some(frugal) = survey.pace_under_quota() {
             waiting.pace = frugal;

@@ -9,6 +9,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr::NonNull;
+use std::task::Waker;
 use std::time::Duration;
 
 use comm_core::wait::sleep_until;
@@ -18,6 +19,7 @@ use slab::Slab;
 
 use crate::connections::Connections;
 use crate::tags::{self, SENDER_MASK, Tags};
+use crate::watcher::Watcher;
 use crate::worker::{Failure, Operation, Until, Worker};
 
 /// The length of the pieces into which data is cut. The inputs of a whole agreement fit in one.
@@ -65,6 +67,7 @@ pub struct UcxFabric {
     /// By peer, the sends that are queued, oldest first.
     queues: BTreeMap<usize, VecDeque<RequestId>>,
     idle_probes: u32,
+    watcher: Option<Watcher>,
 }
 
 fn destroyed() -> Error {
@@ -82,6 +85,7 @@ impl UcxFabric {
             transfers: Slab::new(),
             queues: BTreeMap::new(),
             idle_probes: 0,
+            watcher: None,
         }
     }
 
@@ -200,6 +204,7 @@ impl UcxFabric {
         // This buffer is declared before the worker, so that it is dropped after it.
         let mut scratch = Vec::new();
         let Some(mut worker) = self.worker.take() else { return };
+        self.watcher = None;
         self.connections.close_all(&mut worker);
         for (_, transfer) in &self.transfers {
             if let TransferState::Active(request) = &transfer.state {
@@ -254,6 +259,26 @@ impl Fabric for UcxFabric {
 
     fn piece_bytes(&self) -> usize {
         PIECE_BYTES
+    }
+
+    fn set_waker(&mut self, waker: Waker) -> Result<bool> {
+        let worker = self.worker.as_ref().ok_or_else(destroyed)?;
+        self.watcher = Some(Watcher::start(worker.descriptor()?, waker)?);
+        Ok(true)
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        let (Some(worker), Some(watcher)) = (&mut self.worker, &self.watcher) else { return true };
+        self.connections.find_failures(worker);
+        if !self.connections.unreported.is_empty() || !worker.arm() {
+            return false;
+        }
+        watcher.arm();
+        true
+    }
+
+    fn take_progress(&mut self) -> bool {
+        self.worker.as_mut().is_some_and(|worker| std::mem::take(&mut worker.has_moved))
     }
 
     fn probe(&mut self) -> Result<Option<(usize, usize)>> {

@@ -12,7 +12,7 @@
 //!   the program.
 //! - `settings` says how a worker is configured, and `worker` makes every call on one.
 //! - `connections` dials the peers, `tags` tells messages apart, and `fabric` is a worker as the
-//!   engine uses it.
+//!   engine uses it. Its `watcher` wakes the threads that sleep on it.
 
 #![deny(unsafe_code)]
 
@@ -33,6 +33,7 @@ mod signals;
 #[allow(unsafe_code)]
 mod sys;
 mod tags;
+mod watcher;
 #[allow(unsafe_code)]
 mod worker;
 

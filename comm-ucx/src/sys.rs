@@ -35,12 +35,14 @@ constants! {
     UCS_OK: ucs_status_t = 0;
     UCS_INPROGRESS: ucs_status_t = 1;
     UCS_ERR_MESSAGE_TRUNCATED: ucs_status_t = -9;
+    UCS_ERR_BUSY: ucs_status_t = -15;
     UCS_ERR_LAST: ucs_status_t = -100;
     UCS_THREAD_MODE_SERIALIZED: c_int = 1;
     UCS_MEMORY_TYPE_HOST: c_int = 0;
     UCP_PARAM_FIELD_FEATURES: u64 = 1 << 0;
     UCP_PARAM_FIELD_TAG_SENDER_MASK: u64 = 1 << 4;
     UCP_FEATURE_TAG: u64 = 1 << 0;
+    UCP_FEATURE_WAKEUP: u64 = 1 << 4;
     UCP_WORKER_PARAM_FIELD_THREAD_MODE: u64 = 1 << 0;
     UCP_EP_PARAM_FIELD_REMOTE_ADDRESS: u64 = 1 << 0;
     UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE: u64 = 1 << 1;
@@ -221,6 +223,8 @@ functions! {
     ) -> ucs_status_t;
     fn ucp_worker_release_address(worker: ucp_worker_h, address: *mut ucp_address_t);
     fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint;
+    fn ucp_worker_get_efd(worker: ucp_worker_h, descriptor: *mut c_int) -> ucs_status_t;
+    fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t;
 
     fn ucp_ep_create(
         worker: ucp_worker_h, params: *const ucp_ep_params_t, endpoint: *mut ucp_ep_h

@@ -5,6 +5,7 @@
 //! made them.
 
 use std::ffi::{CString, c_void};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, null, null_mut};
 use std::sync::atomic::AtomicI8;
 use std::sync::atomic::Ordering::Relaxed;
@@ -32,6 +33,8 @@ pub struct Worker {
     least_registered: Option<usize>,
     /// The registrations of requests that were freed unfinished. They last as long as the worker.
     leftovers: Vec<NonNull<c_void>>,
+    /// Set whenever [`progress`](Self::progress) finds something to do.
+    pub has_moved: bool,
 }
 
 // SAFETY: UCX lets any thread use a serialized worker and its context, one at a time.
@@ -116,6 +119,7 @@ impl Worker {
             handle: null_mut(),
             least_registered: settings.least_registered,
             leftovers: Vec::new(),
+            has_moved: false,
         };
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -158,7 +162,9 @@ impl Worker {
     /// Moves what can be moved without waiting. Returns whether anything has happened.
     pub fn progress(&mut self) -> bool {
         // SAFETY: the worker is live.
-        unsafe { (self.ucp().ucp_worker_progress)(self.handle) > 0 }
+        let has_moved = unsafe { (self.ucp().ucp_worker_progress)(self.handle) > 0 };
+        self.has_moved |= has_moved;
+        has_moved
     }
 
     /// Calls [`progress`](Self::progress) until nothing more happens, but at most
@@ -169,6 +175,27 @@ impl Worker {
                 return;
             }
         }
+    }
+
+    /// A copy of the descriptor that becomes readable when an [armed](Self::arm) worker has
+    /// something to do.
+    pub fn descriptor(&self) -> Result<OwnedFd> {
+        let mut descriptor = -1;
+        // SAFETY: the worker is live, and the pointer is to a local.
+        let status = unsafe { (self.ucp().ucp_worker_get_efd)(self.handle, &mut descriptor) };
+        check(self.library, "ucp_worker_get_efd", status)?;
+        // SAFETY: the descriptor is open for as long as the worker is live.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        descriptor.try_clone_to_owned().map_err(|cause| {
+            Error::backend(format!("cannot copy UCX's descriptor: {cause}")).with_source(cause)
+        })
+    }
+
+    /// Asks for the next event to be shown on the [descriptor](Self::descriptor). Returns false if
+    /// there are events already, which need progress first.
+    pub fn arm(&mut self) -> bool {
+        // SAFETY: the worker is live.
+        unsafe { (self.ucp().ucp_worker_arm)(self.handle) != UCS_ERR_BUSY }
     }
 
     /// Begins to connect.
@@ -444,7 +471,7 @@ unsafe fn configure_and_init(
 
     let params = ucp_params_t {
         field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_TAG_SENDER_MASK,
-        features: UCP_FEATURE_TAG,
+        features: UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
         tag_sender_mask: SENDER_MASK,
         ..Default::default()
     };

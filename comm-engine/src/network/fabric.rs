@@ -1,5 +1,7 @@
 //! The trait for libraries that move tagged bytes straight between buffers, as MPI and UCX do.
 
+use std::task::Waker;
+
 use comm_core::{Error, Result};
 
 /// Names a send or a receive, from its start until it has ended or been released.
@@ -47,6 +49,24 @@ pub trait Fabric: Send {
     /// are doing.
     fn allows_background_thread(&self) -> bool {
         true
+    }
+
+    /// Offers a waker, once and before any other call. Returns true if the fabric can wake it, so
+    /// that waiting threads can sleep and need not poll.
+    fn set_waker(&mut self, _waker: Waker) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// A thread calls this after its last poll before a sleep. It returns false if the thread must
+    /// poll again instead. Otherwise a fabric that has taken a waker wakes it when it has work to do.
+    fn prepare_to_sleep(&mut self) -> bool {
+        true
+    }
+
+    /// Returns true if a fabric that has taken a waker has moved any data since the last call. That
+    /// may have ended another thread's request, for which the waker will now not be woken.
+    fn take_progress(&mut self) -> bool {
+        false
     }
 
     /// Makes progress. Returns the sender and the length of a packet that has no receive yet.

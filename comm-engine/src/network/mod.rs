@@ -104,6 +104,16 @@ impl Network {
         Ok(&mut *self.packets.as_mut().ok_or_else(closed)?.fabric)
     }
 
+    /// See [`Fabric::prepare_to_sleep`].
+    pub fn prepare_to_sleep(&mut self) -> bool {
+        self.packets.as_mut().is_none_or(|packets| packets.fabric.prepare_to_sleep())
+    }
+
+    /// See [`Fabric::take_progress`].
+    pub fn take_progress(&mut self) -> bool {
+        self.packets.as_mut().is_some_and(|packets| packets.fabric.take_progress())
+    }
+
     pub fn data_via(&self) -> Via {
         if self.packets.is_some() { Via::Fabric } else { Via::Transport }
     }

@@ -151,7 +151,8 @@ impl Router {
     /// Returns true if anything has arrived since the last call, so that sleeping threads must be
     /// woken.
     pub fn take_news(&mut self) -> bool {
-        std::mem::take(&mut self.has_news)
+        let has_moved = self.network.take_progress();
+        std::mem::take(&mut self.has_news) || has_moved
     }
 
     /// Handles one arrival on the carrier that moves data. Returns false if there was none.
@@ -181,6 +182,13 @@ impl Router {
         });
         self.send_status();
         self.advance_ending();
+    }
+
+    /// Returns false if a thread that has just polled must not sleep yet. See
+    /// [`Fabric::prepare_to_sleep`](crate::Fabric::prepare_to_sleep).
+    pub fn prepare_to_sleep(&mut self) -> bool {
+        // After a failure nothing polls the fabric, so its events would never end.
+        self.failure.is_some() || self.network.prepare_to_sleep()
     }
 
     /// Sends the status packets that are queued, as far as there is room and this thread may.
