@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use comm_core::backend::{DeviceLink, Launch, Place, Timestamp};
+use comm_core::backend::{DeviceLink, DeviceTransfer, Launch, Place, Timestamp};
 use comm_core::gpu::WorkLog;
 use comm_core::{Device, Result};
 
@@ -36,38 +36,33 @@ impl DeviceLink for Messages {
         self.carries_host_memory
     }
 
-    fn propose(&self, peer: usize) -> Box<dyn Place> {
-        Box::new(Message { comm: self.comm.clone(), peer, slot: self.comm.order.propose() })
+    fn propose(&self) -> Box<dyn Place> {
+        Box::new(MessagePlace { comm: self.comm.clone(), slot: self.comm.order.propose() })
     }
 }
 
-struct Message {
+struct MessagePlace {
     comm: Arc<Watched>,
-    peer: usize,
     slot: Slot,
 }
 
-impl Place for Message {
+impl Place for MessagePlace {
     fn timestamp(&self) -> Timestamp {
         self.slot.timestamp()
     }
 
     fn commit(self: Box<Self>, agreed: Timestamp, launch: Launch) -> Result<()> {
-        let Self { comm, peer, mut slot } = *self;
+        let Self { comm, mut slot } = *self;
         slot.commit(agreed);
         comm.owed_messages.fetch_add(1, SeqCst);
         slot.run_when_due(Box::new(move || {
             let is_owed = Cell::new(true);
-            launch(&|is_send, span, stream, wait| {
-                if span.is_empty() {
+            launch(&|transfers, stream, wait| {
+                if transfers.is_empty() {
                     return comm.verify();
                 }
-                let op = if is_send {
-                    Op::Send { from: span, peer }
-                } else {
-                    Op::Recv { to: span, peer }
-                };
-                comm.queue(&[crate::op::Launch::Group(vec![op])], stream, wait)?;
+                let group = crate::op::Launch::Group(transfers.iter().map(op_for).collect());
+                comm.queue(&[group], stream, wait)?;
                 if is_owed.replace(false) {
                     comm.owed_messages.fetch_sub(1, SeqCst);
                 }
@@ -75,4 +70,9 @@ impl Place for Message {
             })
         }))
     }
+}
+
+fn op_for<'a>(transfer: &DeviceTransfer<'a>) -> Op<'a> {
+    let DeviceTransfer { peer, is_send, span } = *transfer;
+    if is_send { Op::Send { from: span, peer } } else { Op::Recv { to: span, peer } }
 }

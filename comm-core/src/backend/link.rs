@@ -165,11 +165,22 @@ pub trait Presence: Send + Sync {
 /// Orders a launch among all those of the job. They compare as numbers.
 pub type Timestamp = [u64; 3];
 
-/// Queues a transfer on the stream: a send of the span if the flag is true, and otherwise a receive
-/// into it. With an empty span it queues nothing, and only reports a failure of earlier work.
-pub type Enqueue<'a> = &'a dyn Fn(bool, Span<'_>, &DeviceStream, &Wait<'_>) -> Result<()>;
+/// This rank's end of one message between GPUs.
+#[derive(Clone, Copy)]
+pub struct DeviceTransfer<'a> {
+    /// The rank at the other end.
+    pub peer: usize,
+    /// True for a send of `span`, and false for a receive into it.
+    pub is_send: bool,
+    /// The bytes, which are not empty.
+    pub span: Span<'a>,
+}
 
-/// Queues one end of a message. It may wait for the other end.
+/// Queues transfers on the stream, as one group. With none it queues nothing, and only reports a
+/// failure of earlier work.
+pub type Enqueue<'a> = &'a dyn Fn(&[DeviceTransfer<'_>], &DeviceStream, &Wait<'_>) -> Result<()>;
+
+/// Queues this rank's end of some messages. It may wait for the other ends.
 pub type Launch = Box<dyn FnOnce(Enqueue<'_>) + Send>;
 
 /// Moves matched messages from GPU to GPU. Such work blocks its stream, so the two ends agree on a
@@ -189,12 +200,11 @@ pub trait DeviceLink: Send + Sync {
     /// scratch memory.
     fn carries_host_memory(&self) -> bool;
 
-    /// Proposes a place for a message to or from `peer`. Later work waits until that place has been
-    /// committed or dropped.
-    fn propose(&self, peer: usize) -> Box<dyn Place>;
+    /// Proposes a place for a launch. Later work waits until that place has been committed or dropped.
+    fn propose(&self) -> Box<dyn Place>;
 }
 
-/// A message's place in the order of launches.
+/// A place in the order of launches.
 pub trait Place: Send {
     /// This end's proposal.
     fn timestamp(&self) -> Timestamp;

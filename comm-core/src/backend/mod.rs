@@ -19,7 +19,8 @@ pub use device_call::{DeviceCall, DeviceSupport};
 pub use fingerprint::{Fingerprint, Mark};
 pub(crate) use gathered::Gathered;
 pub use link::{
-    DeviceLink, Enqueue, Launch, Limits, Link, Medium, Place, Presence, Take, Timestamp, Transport,
+    DeviceLink, DeviceTransfer, Enqueue, Launch, Limits, Link, Medium, Place, Presence, Take,
+    Timestamp, Transport,
 };
 pub(crate) use operands::Operands;
 pub use scratch::Scratch;

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use super::endpoint::{
     CallId, Clocks, Departed, Details, Endpoint, EndpointSettings, Finished, NewCall,
 };
+use super::on_gpu;
 use super::transfer::Lent;
 use crate::backend::{DeviceLink, Presence, Transport};
 use crate::base::{Error, ErrorKind, Result, SpinLock, check_rank};
-use crate::gpu::CallBuffers;
 use crate::process::{Listener, called_back_by, panics, warn};
 use crate::record::{Intent, Label, Options, Record, Subject, Tick, Volume};
 use crate::unseen::{FailedCall, Stakes};
@@ -356,7 +356,7 @@ impl<'a> Messenger<'a> {
                 || call.started.is_none() && !self.communicator.has_pending_collectives();
         }
         if is_any_on_gpu {
-            mark_streams(call, transfers)?;
+            on_gpu::prepare(self.mailbox.rank, self.mailbox.device.as_deref(), call, transfers)?;
         }
         Ok(())
     }
@@ -446,14 +446,4 @@ impl<'a> Messenger<'a> {
             options.warn_after,
         )
     }
-}
-
-/// Gives `call` the event after which no stream is using its buffers.
-#[inline(never)]
-fn mark_streams(call: &mut NewCall<'_>, transfers: &[Lent<'_>]) -> Result<()> {
-    let buffers = transfers.iter().filter_map(Lent::on_device);
-    let on_gpu = CallBuffers::new(call.options.stream.as_ref(), buffers)?;
-    on_gpu.refuse_capture("a message, which is matched on the host,")?;
-    call.ready = Some(on_gpu.ready(&on_gpu.stream()?)?);
-    Ok(())
 }

@@ -31,7 +31,8 @@
 //! ```
 //!
 //! A receive that its message does not fit is `Refused`, and the message stays first in its line.
-//! A message between GPUs ends with `Proposed` and `Launching` in place of `Moving`.
+//! A message between GPUs ends with `Voting` or `Proposed`, and then `Launching`, in place of
+//! `Moving`.
 //!
 //! # The invariants
 //!
@@ -57,14 +58,15 @@
 //!   that task. A thread that wants the result `drive`s the mailbox, and `supervision` keeps the
 //!   deadline.
 //!
-//! `transfer` has the arguments of a call, `probe` looks at messages without taking them, and
-//! `unreceived` counts those that are left at the end.
+//! `transfer` has the arguments of a call, and `on_gpu` prepares one that has buffers on a GPU.
+//! `probe` looks at messages without taking them, and `unreceived` counts those left at the end.
 
 #[allow(unsafe_code)]
 mod blocking;
 mod drive;
 mod endpoint;
 mod mailbox;
+mod on_gpu;
 mod probe;
 mod progress;
 #[allow(unsafe_code)]

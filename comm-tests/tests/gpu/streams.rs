@@ -30,6 +30,14 @@ fn a_coalesced_list_is_one_agreement_and_one_launch() {
 }
 
 #[test]
+fn an_exchange_is_one_nccl_group() {
+    for (route, ranks) in [(Route::Nccl, 2), (Route::Nccl, 5), (Route::NcclAlone, 3)] {
+        passes(route.checks(ranks, "one-group"));
+    }
+    passes(Route::Nccl.checks(5, "exchanges-in-any-shape"));
+}
+
+#[test]
 fn a_call_is_timed_beside_raw_nccl() {
     passes(Route::Nccl.checks(2, "host-time")).assert_prints("figure: host time");
 }

@@ -64,7 +64,7 @@ impl Ledger {
     /// Queues each notice that is due, once all that it must follow has been queued.
     #[cold]
     pub(super) fn queue_notices(&mut self, peer: usize) {
-        let has_cleared_all = self.deferred.is_empty();
+        let has_cleared_all = self.deferred.is_empty() && self.ballots.is_empty();
         let outbound = &mut self.pair(peer).outbound;
         if outbound.closing == Notice::Due && outbound.queued.is_empty() {
             outbound.closing = Notice::Sent;

@@ -1,7 +1,7 @@
 //! The heads of frames, as little-endian words. A peer may send any bytes.
 //!
 //! The first word has the frame's kind (1 byte) and, for a message, its flags (1), label (2) and
-//! tag (4). After that word a message has its envelope, and a control frame has four fields.
+//! tag (4). After that word a message has its envelope, and a control frame has five fields.
 
 use super::flow::Amount;
 use crate::backend::{Timestamp, envelope};
@@ -19,11 +19,17 @@ const COMMIT: u8 = 7;
 const CREDIT: u8 = 8;
 const CLOSING: u8 = 9;
 const CLOSED: u8 = 10;
+const JOIN: u8 = 11;
+const VOTE: u8 = 12;
+const LAST_VOTE: u8 = 13;
 
 const INTERNAL: u8 = 1;
 const MAY_GO_DIRECT: u8 = 2;
 const IS_WHOLE: u8 = 4;
 const SYNCHRONOUS: u8 = 8;
+const SEEKS_GROUP: u8 = 16;
+const CAPTURED: u8 = 32;
+const IS_SEND: u8 = 64;
 
 /// The head of a frame that has the next part of an eager message.
 pub(super) const MORE_HEAD: [u8; 8] = [MORE, 0, 0, 0, 0, 0, 0, 0];
@@ -51,7 +57,8 @@ pub(crate) struct Header {
     pub(super) user_tag: u32,
     /// A hash of the label, or 0 for none.
     label: u16,
-    is_internal: bool,
+    /// Any of `INTERNAL`, `SEEKS_GROUP` and `CAPTURED`.
+    flags: u8,
     /// Whether the send must not end before a receive has matched it.
     pub(super) is_synchronous: bool,
 }
@@ -63,14 +70,38 @@ impl Header {
         Self {
             user_tag: intent.tag,
             label: options.label.as_ref().map_or(0, |label| (label.hash as u16).max(1)),
-            is_internal,
+            flags: flag(INTERNAL, is_internal),
             is_synchronous: options.is_synchronous && !is_internal,
         }
     }
 
     #[inline(always)]
     pub(super) fn tag(self) -> Tag {
-        Tag(u64::from(self.is_internal) << 32 | u64::from(self.user_tag))
+        Tag(u64::from(self.flags & INTERNAL) << 32 | u64::from(self.user_tag))
+    }
+
+    /// Whether the call would launch its messages between GPUs as one group.
+    #[inline(always)]
+    pub(super) fn seeks_group(self) -> bool {
+        self.flags & SEEKS_GROUP != 0
+    }
+
+    pub fn seek_group(&mut self) {
+        self.flags |= SEEKS_GROUP;
+    }
+
+    pub(super) fn stop_seeking_group(&mut self) {
+        self.flags &= !SEEKS_GROUP;
+    }
+
+    /// Whether the call's stream is capturing a CUDA graph.
+    #[inline(always)]
+    pub(super) fn is_captured(self) -> bool {
+        self.flags & CAPTURED != 0
+    }
+
+    pub fn mark_captured(&mut self) {
+        self.flags |= CAPTURED;
     }
 
     /// Whether both ends have a label, and not the same one.
@@ -93,8 +124,7 @@ impl Header {
             Route::Rendezvous => (OFFER, 0),
             Route::Direct { is_whole } => (OFFER, MAY_GO_DIRECT | flag(IS_WHOLE, is_whole)),
         };
-        let flags =
-            route_flags | flag(INTERNAL, self.is_internal) | flag(SYNCHRONOUS, self.is_synchronous);
+        let flags = route_flags | self.flags | flag(SYNCHRONOUS, self.is_synchronous);
         let word = u64::from(kind)
             | u64::from(flags) << 8
             | u64::from(self.label) << 16
@@ -122,6 +152,30 @@ pub(super) enum Route {
     Direct { is_whole: bool },
 }
 
+/// A message between two calls that seek a group, as one of its ends sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Edge {
+    pub is_send: bool,
+    pub number: u64,
+}
+
+impl Edge {
+    /// The same message, as its other end sees it.
+    pub fn reversed(self) -> Self {
+        Self { is_send: !self.is_send, ..self }
+    }
+}
+
+/// One call's part in a ballot. `grouping` describes those.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Vote {
+    pub rank: u32,
+    /// The place that the call proposes.
+    pub timestamp: Timestamp,
+    /// The XOR of the hashes of the call's edges.
+    pub edges: u64,
+}
+
 /// A frame with no data. Messages are numbered from 0 for each pair and direction.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Control {
@@ -131,6 +185,12 @@ pub(super) enum Control {
     ClearDirect { number: u64, is_whole: bool, timestamp: Timestamp },
     /// The sender's answer to `ClearDirect`, with the agreed place.
     Commit { number: u64, timestamp: Timestamp },
+    /// A receive has matched, and its call seeks a group as the sender's does.
+    Join { number: u64 },
+    /// A vote that is being passed along `edge`, which is as this frame's sender sees it.
+    Vote { edge: Edge, vote: Vote },
+    /// No more votes will come along `edge`.
+    LastVote { edge: Edge },
     /// The total that receives have released from the window so far.
     Credit(Amount),
     /// This rank is exiting, and has sent all its headers.
@@ -140,29 +200,44 @@ pub(super) enum Control {
 }
 
 impl Control {
-    pub fn encode(self) -> [[u8; 8]; 5] {
+    pub fn encode(self) -> [[u8; 8]; 6] {
+        let first = |kind: u8, flags: u8| u64::from(kind) | u64::from(flags) << 8;
         let words = match self {
-            Self::Clear { number } => [CLEAR.into(), number, 0, 0, 0],
+            Self::Clear { number } => [CLEAR.into(), number, 0, 0, 0, 0],
             Self::ClearDirect { number, is_whole, timestamp: [a, b, c] } => {
-                let first = u64::from(CLEAR_DIRECT) | u64::from(flag(IS_WHOLE, is_whole)) << 8;
-                [first, number, a, b, c]
+                [first(CLEAR_DIRECT, flag(IS_WHOLE, is_whole)), number, a, b, c, 0]
             }
-            Self::Commit { number, timestamp: [a, b, c] } => [COMMIT.into(), number, a, b, c],
-            Self::Credit(total) => [CREDIT.into(), total.messages, total.bytes, 0, 0],
-            Self::Closing => [CLOSING.into(), 0, 0, 0, 0],
-            Self::Closed => [CLOSED.into(), 0, 0, 0, 0],
+            Self::Commit { number, timestamp: [a, b, c] } => [COMMIT.into(), number, a, b, c, 0],
+            Self::Join { number } => [JOIN.into(), number, 0, 0, 0, 0],
+            Self::Vote { edge, vote: Vote { rank, timestamp: [a, b, c], edges } } => {
+                let word = first(VOTE, flag(IS_SEND, edge.is_send)) | u64::from(rank) << 32;
+                [word, edge.number, a, b, c, edges]
+            }
+            Self::LastVote { edge } => {
+                [first(LAST_VOTE, flag(IS_SEND, edge.is_send)), edge.number, 0, 0, 0, 0]
+            }
+            Self::Credit(total) => [CREDIT.into(), total.messages, total.bytes, 0, 0, 0],
+            Self::Closing => [CLOSING.into(), 0, 0, 0, 0, 0],
+            Self::Closed => [CLOSED.into(), 0, 0, 0, 0, 0],
         };
         words.map(u64::to_le_bytes)
     }
 
-    fn decode(kind: u8, is_whole: bool, fields: &[u8]) -> Option<Self> {
-        let fields: [[u8; 8]; 4] = fields.as_chunks().0.try_into().ok()?;
+    fn decode(word: u64, fields: &[u8]) -> Option<Self> {
+        let fields: [[u8; 8]; 5] = fields.as_chunks().0.try_into().ok()?;
         let fields = fields.map(u64::from_le_bytes);
-        let [number, timestamp @ ..] = fields;
-        match kind {
+        let [number, timestamp @ .., edges] = fields;
+        let flags = (word >> 8) as u8;
+        let is_whole = flags & IS_WHOLE != 0;
+        let edge = Edge { is_send: flags & IS_SEND != 0, number };
+        let rank = (word >> 32) as u32;
+        match word as u8 {
             CLEAR => Some(Self::Clear { number }),
             CLEAR_DIRECT => Some(Self::ClearDirect { number, is_whole, timestamp }),
             COMMIT => Some(Self::Commit { number, timestamp }),
+            JOIN => Some(Self::Join { number }),
+            VOTE => Some(Self::Vote { edge, vote: Vote { rank, timestamp, edges } }),
+            LAST_VOTE => Some(Self::LastVote { edge }),
             CREDIT => Some(Self::Credit(Amount { messages: fields[0], bytes: fields[1] })),
             CLOSING => Some(Self::Closing),
             CLOSED => Some(Self::Closed),
@@ -203,12 +278,12 @@ impl<'a> Frame<'a> {
             OFFER => Route::Direct { is_whole },
             MORE => return Some(Self::More),
             DATA => return Some(Self::Data),
-            _ => return Control::decode(kind, is_whole, rest).map(Self::Control),
+            _ => return Control::decode(word, rest).map(Self::Control),
         };
         let header = Header {
             user_tag: (word >> 32) as u32,
             label: (word >> 16) as u16,
-            is_internal: flags & INTERNAL != 0,
+            flags: flags & (INTERNAL | SEEKS_GROUP | CAPTURED),
             is_synchronous: flags & SYNCHRONOUS != 0,
         };
         Some(Self::Message(Announcement { header, route, envelope: rest }))

@@ -7,6 +7,7 @@ use super::call::{CallId, Finished, NewCall, OpenCall, Outcome, Terms};
 use super::cursor::Cursor;
 use super::flow::Amount;
 use super::frame::HeadBytes;
+use super::grouping::Ballots;
 use super::matching::{Line, PostedReceives, WaitingMessages};
 use super::pair::Pair;
 use super::request::{CallIndex, OfCall, Request, RequestId, Stage};
@@ -66,6 +67,7 @@ pub(super) struct Ledger {
     pub posted: PostedReceives,
     /// The requests that wait for something other than a frame of their own.
     pub deferred: Vec<RequestId>,
+    pub ballots: Ballots,
 
     pub unexpected: Table<Unexpected>,
     pub waiting: WaitingMessages,
@@ -107,6 +109,7 @@ impl Endpoint {
             requests: Table::new(),
             posted: PostedReceives::default(),
             deferred: Vec::new(),
+            ballots: Ballots::default(),
             unexpected: Table::new(),
             waiting: WaitingMessages::default(),
             arrivals: 0,
@@ -276,10 +279,11 @@ impl Endpoint {
         for id in unfinished {
             if let Stage::Launching(launch) = &ledger.requests[id].stage {
                 // If the launch has begun, this waits for its end.
-                lock(launch).buffer = None;
+                lock(launch).buffers.clear();
             }
             ledger.fail(id, error.clone());
         }
+        ledger.ballots = Ballots::default();
         ledger.unexpected.clear();
         ledger.waiting = WaitingMessages::default();
     }
@@ -406,6 +410,9 @@ impl Ledger {
         self.serial += 1;
         self.started += usize::from(call.started.is_some());
         let terms = self.terms_for(call);
+        if call.header.seeks_group() && !call.header.is_captured() && !self.ballots.admit() {
+            call.header.stop_seeking_group();
+        }
         let index = self.calls.insert(OpenCall {
             serial: self.serial,
             header: call.header,

@@ -121,7 +121,7 @@ impl Ledger {
     fn needs_peer(&self, request: &Request) -> bool {
         match request.stage {
             Stage::Matched(message) => !self.unexpected[message].is_here(),
-            Stage::Launching(_) | Stage::Done => false,
+            Stage::Voting { is_closed: true } | Stage::Launching(_) | Stage::Done => false,
             _ => true,
         }
     }

@@ -21,6 +21,7 @@
 //! | `polling` | what one poll does |
 //! | `sending`, `receiving` | a message's way out and its way in |
 //! | `segments`, `direct`, `to_self` | data that is not copied through frames |
+//! | `grouping`, `launch` | which messages between GPUs are queued together, and how |
 //! | `returns` | what cancelling or dropping a receive does |
 //! | `stalls`, `losses`, `closing` | what a call is waiting for, and whether that can still come |
 
@@ -32,6 +33,8 @@ mod cursor;
 mod direct;
 mod flow;
 mod frame;
+mod grouping;
+mod launch;
 mod ledger;
 mod losses;
 mod matching;

@@ -36,6 +36,9 @@ impl Endpoint {
                 position += 1;
             }
         }
+        if !self.ledger.ballots.is_empty() {
+            has_moved |= self.ledger.advance_ballots()?;
+        }
         if !self.ledger.deferred.is_empty() {
             has_moved |= self.ledger.resume_deferred()?;
         }
@@ -125,7 +128,7 @@ impl Ledger {
             }
             Control::ClearDirect { number, is_whole, timestamp } => {
                 let id = pair.outbound.offered.remove(&number).ok_or_else(unasked)?;
-                let agreed = self.launch_send(id, peer, is_whole, timestamp)?;
+                let agreed = self.launch_send(id, is_whole, timestamp)?;
                 let commit = Control::Commit { number, timestamp: agreed };
                 self.pair(peer).outbound.control.push_back(commit);
             }
@@ -133,6 +136,12 @@ impl Ledger {
                 let id = pair.inbound.proposed.remove(&number).ok_or_else(unasked)?;
                 self.launch_receive(id, timestamp)?;
             }
+            Control::Join { number } => {
+                let id = pair.outbound.offered.remove(&number).ok_or_else(unasked)?;
+                self.read_join(id, peer, number);
+            }
+            Control::Vote { edge, vote } => self.ballots.read_vote(peer, edge.reversed(), vote),
+            Control::LastVote { edge } => self.read_last_vote(peer, edge.reversed())?,
             Control::Credit(total) => {
                 if !pair.outbound.window.accept_credit(total) {
                     return Err(unasked());

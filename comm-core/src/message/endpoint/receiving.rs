@@ -351,6 +351,9 @@ impl Ledger {
     /// Checks that a message fits the receive's buffer, or allocates one that it fits.
     #[inline(always)]
     fn fit(&mut self, id: RequestId, arrival: Arrival<'_>) -> Result<()> {
+        if arrival.header.is_captured() != self.call_of(id).header.is_captured() {
+            return Err(capture_mismatch(arrival));
+        }
         if let Backing::Buffer(buffer) = &self.requests[id].cursor.backing {
             let layout = buffer.layout();
             return match envelope::matches(arrival.envelope, &layout) {
@@ -409,8 +412,11 @@ impl Ledger {
     fn take_in(&mut self, message_id: MessageId) {
         let message = &mut self.unexpected[message_id];
         let Unexpected { source, number, total, .. } = *message;
-        // A clear-to-send would tell a synchronous sender that its message has been matched.
-        let is_wanted = matches!(message.data, Data::WithSender) && !message.header.is_synchronous;
+        // A clear-to-send would tell a synchronous sender that its message has been matched. And a
+        // sender that is capturing a graph has no data yet.
+        let is_wanted = matches!(message.data, Data::WithSender)
+            && !message.header.is_synchronous
+            && !message.header.is_captured();
         if !is_wanted || total == 0 || total > MOST_REFUSED_BYTES - self.refused_bytes {
             return;
         }
@@ -595,4 +601,20 @@ fn mismatch(arrival: Arrival<'_>, out: Option<&Layout<'_>>) -> Error {
         None => format!("rank {peer} sent {sent}; {MESSAGE_WAITS}"),
     };
     Error::new(ErrorKind::Mismatch, cause).with_ranks([peer])
+}
+
+/// The error of a receive that meets a message of which only one end is in a CUDA graph.
+#[cold]
+fn capture_mismatch(arrival: Arrival<'_>) -> Error {
+    let peer = arrival.source;
+    let cause = if arrival.header.is_captured() {
+        format!(
+            "rank {peer} is capturing its send in a CUDA graph, but this receive is not captured"
+        )
+    } else {
+        format!(
+            "this receive is being captured in a CUDA graph, but the send of rank {peer} is not"
+        )
+    };
+    Error::new(ErrorKind::Mismatch, format!("{cause}; {MESSAGE_WAITS}")).with_ranks([peer])
 }

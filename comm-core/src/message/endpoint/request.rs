@@ -72,6 +72,11 @@ pub(super) enum Stage {
     Confirming,
     /// A receive between GPUs that waits for the sender to agree on a place for the launch.
     Proposed(Box<Proposal>),
+    /// A message between GPUs whose call is finding out whether it can launch a group. It
+    /// `is_closed` once the peer has sent its last vote.
+    Voting {
+        is_closed: bool,
+    },
     /// The backend's thread is to queue the transfer on a GPU.
     Launching(Arc<Mutex<LaunchState>>),
     Done,
@@ -90,10 +95,11 @@ pub(super) struct Proposal {
     pub is_whole: bool,
 }
 
-/// What a request shares with the thread that launches it. That thread holds the lock while it
-/// uses the buffer.
+/// What the requests of one launch share with the thread that makes it. That thread holds the lock
+/// while it uses the buffers.
 pub(super) struct LaunchState {
-    /// `None` once the launch has begun, or the request has taken the buffer back.
-    pub buffer: Option<Borrowed>,
+    /// Each buffer with its peer. It is empty once the launch has begun, or a request has taken the
+    /// buffers back.
+    pub buffers: Vec<(usize, Borrowed)>,
     pub result: Option<Result<()>>,
 }

@@ -1,6 +1,5 @@
 //! What NCCL's calls read, write and compute, once their stream reaches them.
 
-use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::arithmetic::{Op, Type, part_of, reduce, reduce_part};
@@ -95,10 +94,19 @@ pub fn run(communicator: &Communicator, calls: &[Call], regions: &[Region]) {
     if fires("stall") {
         mesh.stall();
     }
-    let (transfers, collectives): (Vec<_>, Vec<_>) =
+    let (mut transfers, collectives): (Vec<_>, Vec<_>) =
         calls.iter().zip(regions.chunks(2)).partition(|(call, _)| call.is_transfer());
     collectives.into_iter().for_each(|(call, regions)| collective(mesh, call, regions));
-    transfer(mesh, &transfers);
+    // NCCL promises that a group's transfers progress independently. But it takes them in rounds, and a
+    // round may wait for an earlier one on the same channel. Here every round waits for the one before.
+    let round_of = |call: &Call| match call.kind {
+        Kind::Send => (call.peer + mesh.size - mesh.rank) % mesh.size,
+        _ => (mesh.rank + mesh.size - call.peer) % mesh.size,
+    };
+    transfers.sort_by_key(|(call, _)| round_of(call));
+    for round in transfers.chunk_by(|(a, _), (b, _)| round_of(a) == round_of(b)) {
+        transfer(mesh, round);
+    }
 }
 
 fn stale(len: usize) -> Vec<u8> {
@@ -158,33 +166,32 @@ fn collective(mesh: &Mesh, call: &Call, regions: &[Region]) {
     regions[1].write(&result);
 }
 
-/// A short send fits in NCCL's buffers, and ends at once. A long one waits until its receive is ready.
+/// A short send fits in NCCL's buffers, and ends as soon as the sends before it to that peer have. A long
+/// one waits until its receive is ready.
 fn transfer(mesh: &Mesh, transfers: &[(&Call, &[Region])]) {
     let send = |call: &Call, regions: &[Region]| {
         mesh.send(call.peer, Lane::Data, &outgoing(mesh, &regions[0]));
     };
-    let mut waiting = VecDeque::new();
-    for &(call, regions) in transfers {
-        let is_first = || {
-            waiting.iter().all(|(it, _): &(&Call, _)| (it.kind, it.peer) != (call.kind, call.peer))
-        };
-        match (call.kind, call.is_short()) {
-            (Kind::Send, true) if is_first() => {
-                send(call, regions);
-                continue;
-            }
-            (Kind::Send, true) => violation("a short send behind a long one is not simulated"),
-            (Kind::Recv, false) => mesh.send(call.peer, Lane::Ready, &[]),
-            _ => {}
+    for (call, _) in transfers {
+        if call.kind == Kind::Recv && !call.is_short() {
+            mesh.send(call.peer, Lane::Ready, &[]);
         }
-        waiting.push_back((call, regions));
     }
+    let mut waiting = transfers.to_vec();
     let lane = |call: &Call| if call.kind == Kind::Send { Lane::Ready } else { Lane::Data };
-    while let Some((first, _)) = waiting.front() {
+    while let Some((first, _)) = waiting.first() {
         let sources: Vec<_> = waiting.iter().map(|(call, _)| (call.peer, lane(call))).collect();
-        let (index, message) =
-            mesh.receive_any(&sources).unwrap_or_else(|Aborted| (0, stale(first.bytes())));
-        let (call, regions) = waiting.remove(index).unwrap();
+        let can_go_at_once = |&index: &usize| {
+            let (call, _) = waiting[index];
+            call.kind == Kind::Send
+                && call.is_short()
+                && !sources[..index].contains(&sources[index])
+        };
+        let (index, message) = match (0..waiting.len()).find(can_go_at_once) {
+            Some(index) => (index, Vec::new()),
+            None => mesh.receive_any(&sources).unwrap_or_else(|Aborted| (0, stale(first.bytes()))),
+        };
+        let (call, regions) = waiting.remove(index);
         match (call.kind, message.len(), call.bytes()) {
             (Kind::Send, ..) => send(call, regions),
             (_, sent, expected) if sent == expected => regions[1].write(&message),

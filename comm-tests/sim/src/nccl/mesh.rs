@@ -12,7 +12,7 @@ use std::time::Duration;
 use crate::control::violation;
 
 /// Messages keep their order within a lane.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Lane {
     Setup,
     ConnectSend,

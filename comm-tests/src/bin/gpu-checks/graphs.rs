@@ -15,6 +15,8 @@ use crate::{Check, LEN, Rank, Result, values};
 /// These need NCCL.
 pub const CHECKS: &[Check] = &[
     ("graph-replays", replays),
+    ("graph-of-a-pipeline-step", pipeline_step),
+    ("graph-of-one-end-only", one_end_only),
     ("graph-of-bools", bools),
     ("graph-of-tracked-buffers", tracked_buffers),
     ("graph-beside-queued-work", beside_queued_work),
@@ -93,6 +95,65 @@ fn replays(rank: &Rank) -> Result {
     let metrics = comm.metrics();
     assert_eq!(metrics.get("replayed", "all_gather_base").map(|it| it.calls), Some(4));
     Ok(())
+}
+
+/// A shift round the ring, and then a single send from each rank to the one before it.
+fn pipeline_step(rank: &Rank) -> Result {
+    let (before, after) = rank.neighbours();
+    let len = 100 * LEN;
+    for stream in untracked_streams(rank)? {
+        let mut input = stream.alloc_zeros::<i32>(len)?;
+        let mut shifted = stream.alloc_zeros::<i32>(len)?;
+        let mut returned = stream.alloc_zeros::<i32>(len)?;
+        let mut step = |input: &CudaSlice<i32>| {
+            rank.comm.send_recv(&mut shifted, before, input, after)?;
+            if rank.index + 1 < rank.size {
+                rank.comm.recv(&mut returned, after)?;
+            }
+            if rank.index > 0 {
+                rank.comm.send(&shifted, before)?;
+            }
+            Result::Ok(())
+        };
+        step(&input)?;
+        stream.memcpy_htod(&values(rank.index, len), &mut input)?;
+        let graph = capture(&stream, || step(&input))?;
+        assert!(stream.clone_dtoh(&shifted)? == vec![0; len], "the capture has run");
+        for factor in 1..4 {
+            let own = times(values(rank.index, len), factor);
+            stream.memcpy_htod(&own, &mut input)?;
+            graph.launch()?;
+            assert!(stream.clone_dtoh(&shifted)? == times(values(before, len), factor));
+            if rank.index + 1 < rank.size {
+                assert!(stream.clone_dtoh(&returned)? == own);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A receive is refused if only one end of its message is captured, and the message waits for the next.
+fn one_end_only(rank: &Rank) -> Result {
+    let [stream, _] = untracked_streams(rank)?;
+    let comm = &rank.comm;
+    let mut data = stream.clone_htod(&rank.values())?;
+    if rank.index == 0 {
+        comm.send(&data, 1)?;
+        capture(&stream, || Ok(comm.send(&data, 1)?))?.launch()?;
+    } else if rank.index == 1 {
+        capture(&stream, || {
+            expect(comm.recv(&mut data, 0), ErrorKind::Mismatch, "the send of rank 0 is not");
+            Ok(())
+        })?;
+        comm.recv(&mut data, 0)?;
+        assert_eq!(stream.clone_dtoh(&data)?, values(0, LEN));
+        stream.memcpy_htod(&rank.values(), &mut data)?;
+        expect(comm.recv(&mut data, 0), ErrorKind::Mismatch, "this receive is not captured");
+        capture(&stream, || Ok(comm.recv(&mut data, 0).map(drop)?))?.launch()?;
+        assert_eq!(stream.clone_dtoh(&data)?, values(0, LEN));
+    }
+    stream.synchronize()?;
+    Ok(comm.barrier()?)
 }
 
 fn bools(rank: &Rank) -> Result {
@@ -184,10 +245,11 @@ fn refusals(rank: &Rank) -> Result {
                 let error = expect(outcome, ErrorKind::InvalidArgument, "a CUDA graph");
                 assert!(error.to_string().contains(what), "{error}");
             };
-            refused(comm.send_recv(&mut data, before, &input, after), "a message");
+            refused(comm.send_recv(&mut data, before, &[0; LEN], after), "from GPU to GPU");
+            refused(comm.send_recv(&mut data, rank.index, &input, rank.index), "from GPU to GPU");
             refused(
                 comm.scope(|scope| scope.start_send(&input, after).wait().map(drop)),
-                "a message",
+                "a message that is started",
             );
             refused(comm.all_gather_cat(&input, 0).map(drop), "the allocation of a tensor");
             refused(

@@ -43,6 +43,8 @@ const LEN: usize = 1000;
 const LEAST_RANKS: &[(&str, usize)] = &[
     ("exchange-meets-single-calls", 2),
     ("exchange-with-a-late-peer", 3),
+    ("graph-of-a-pipeline-step", 2),
+    ("graph-of-one-end-only", 2),
     ("graph-on-one-rank-only", 2),
 ];
 

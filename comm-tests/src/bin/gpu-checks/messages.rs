@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use comm_api::prelude::*;
 use comm_api::{BackendKind, Transfer};
+use comm_core::base::mix;
 
 use crate::failures::hold;
 use crate::{Check, LEN, Rank, Result, values};
@@ -11,6 +12,8 @@ use crate::{Check, LEN, Rank, Result, values};
 pub const CHECKS: &[Check] = &[
     ("messages-around-collectives", around_collectives),
     ("exchange-with-a-late-peer", late_peer_after_a_split),
+    ("exchange-meets-single-calls", meets_single_calls),
+    ("exchanges-in-any-shape", in_any_shape),
     ("messages-behind-queued-work", behind_queued_work),
 ];
 
@@ -81,6 +84,79 @@ fn late_peer_after_a_split(rank: &Rank) -> Result {
         assert_eq!([out.to_vec::<i32>()?, data.to_vec()?], [0, 1].map(|r| values(r, LEN)));
     }
     Ok(comm.barrier()?)
+}
+
+/// Long enough that NCCL's send waits for its receive.
+const LONG: usize = 100 * LEN;
+
+/// Rank 0 makes one call, and rank 1 answers it with two, in either order.
+fn meets_single_calls(rank: &Rank) -> Result {
+    let comm = &rank.comm;
+    for sends_first in [false, true] {
+        let input = rank.tensor(LONG, rank.device())?;
+        let mut out = input.clone();
+        match rank.index {
+            0 => comm.send_recv(&mut out, 1, &input, 1)?,
+            1 if sends_first => {
+                comm.send(&input, 0)?;
+                comm.recv(&mut out, 0)?;
+            }
+            1 => {
+                comm.recv(&mut out, 0)?;
+                comm.send(&input, 0)?;
+            }
+            _ => continue,
+        }
+        assert!(out.to_vec::<i32>()? == values(1 - rank.index, LONG));
+    }
+    Ok(comm.barrier()?)
+}
+
+/// All ranks draw the same list of messages. Each cuts its own ends into calls at places of its own, starts
+/// them all, and makes a collective meanwhile. So some calls can be groups, and others cannot.
+fn in_any_shape(rank: &Rank) -> Result {
+    let stream = rank.context()?.new_stream()?;
+    for round in 0..40 {
+        // On a new communicator, no earlier round has put the calls off seeking groups.
+        let comm = if round % 4 == 0 { rank.comm.duplicate()? } else { rank.comm.clone() };
+        let comm = comm.on_stream(stream.clone().into());
+        let draw = |what: u64, index: usize| mix(mix(round, what), index as u64) as usize;
+        let mut ends = Vec::new();
+        for message in 0..2 + draw(0, 0) % (3 * rank.size) {
+            let sender = draw(1, message) % rank.size;
+            let receiver = draw(2, message) % rank.size;
+            let data = values(message, if draw(3, message) % 2 == 0 { LONG } else { LEN });
+            if sender == rank.index {
+                ends.push((stream.clone_htod(&data)?, receiver, None));
+            }
+            if receiver == rank.index {
+                ends.push((stream.alloc_zeros(data.len())?, sender, Some(data)));
+            }
+        }
+        let mut sum = stream.clone_htod(&rank.values())?;
+        let call_len = if round % 2 == 0 { usize::MAX } else { 1 + draw(4, rank.index) % 4 };
+        comm.scope(|scope| {
+            for call in ends.chunks_mut(call_len) {
+                let mut receives = Vec::new();
+                let mut sends = Vec::new();
+                for (buffer, peer, expected) in call {
+                    match expected {
+                        Some(_) => receives.push((buffer, *peer)),
+                        None => sends.push((&*buffer, *peer)),
+                    }
+                }
+                scope.start_exchange(receives, sends);
+            }
+            comm.all_reduce(&mut sum, ReduceOp::Sum)
+        })?;
+        assert_eq!(stream.clone_dtoh(&sum)?, rank.sums(LEN), "round {round}");
+        for (buffer, _, expected) in ends {
+            if let Some(expected) = expected {
+                assert!(stream.clone_dtoh(&buffer)? == expected, "round {round}");
+            }
+        }
+    }
+    Ok(())
 }
 
 /// The stream is stopped before the input has been filled. Starting returns on every backend, and on NCCL

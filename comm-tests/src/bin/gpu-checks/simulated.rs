@@ -1,7 +1,7 @@
 //! Checks that count the simulator's calls, hold up its streams or inject faults. Two ranks play them.
 
 use comm_api::prelude::*;
-use comm_api::{Collective, ErrorKind, NcclCommunicator};
+use comm_api::{Collective, ErrorKind, NcclCommunicator, Transfer};
 use comm_tests::harness::simulator::{count, inject, own_calls};
 use cudarc::driver::{CudaStream, DevicePtr, result};
 use rustix::process::{Signal, getpid, kill_process};
@@ -15,6 +15,7 @@ pub const CHECKS: &[Check] = &[
     ("unchecked", only_queued),
     ("steady-call", steady_call),
     ("coalesced", coalesced),
+    ("one-group", one_group),
     ("fp8", fp8),
     ("bounded-staging", bounded_staging),
     ("nothing-leaks", nothing_leaks),
@@ -127,6 +128,33 @@ fn fp8(rank: &Rank) -> Result {
     let data = Tensor::from_vec(vec![F8E5M2::from_bits([0x7c, 0x3c][rank.index])], &[1])?;
     assert_eq!(reduce("E5M2", data, ReduceOp::Max)?.to_vec::<F8E5M2>()?[0].to_bits(), 0x7c);
     println!("NCCL ran {on_nccl:?}");
+    Ok(())
+}
+
+/// A shift round the ring is one NCCL group on every rank, and so is an exchange with both neighbours.
+fn one_group(rank: &Rank) -> Result {
+    let (before, after) = rank.neighbours();
+    let long = rank.tensor(100 * LEN, rank.device())?;
+    let short = rank.tensor(LEN, rank.device())?;
+    let mut from_before = long.clone();
+    let mut from_after = short.clone();
+    let names = ["ncclGroupEnd", "ncclSend", "ncclRecv"];
+    let calls_since = |was: [i64; 3]| [0, 1, 2].map(|index| count(names[index]) - was[index]);
+
+    let was = names.map(count);
+    rank.comm.send_recv(&mut from_before, before, &long, after)?;
+    assert_eq!(calls_since(was), [1, 1, 1]);
+    assert!(from_before.to_vec::<i32>()? == values(before, 100 * LEN));
+
+    let was = names.map(count);
+    rank.comm.exchange([
+        Transfer::send(&long, after),
+        Transfer::recv(&mut from_before, before),
+        Transfer::send(&short, before),
+        Transfer::recv(&mut from_after, after),
+    ])?;
+    assert_eq!(calls_since(was), [1, 2, 2]);
+    assert_eq!(from_after.to_vec::<i32>()?, values(after, LEN));
     Ok(())
 }
 

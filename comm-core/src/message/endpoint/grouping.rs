@@ -1,0 +1,291 @@
+//! Launches the messages of one call as a single group, so that they overlap on the GPU.
+//!
+//! NCCL works through a group in an order of its own, and connects all its peers together. So a
+//! message may be in a group at one end only if it is at the other too, and both groups must have
+//! the same place in the order of launches. Those groups may have other peers in turn. All the calls
+//! that are linked in this way hold a *ballot*:
+//!
+//! 1. A call *seeks a group* if it has several messages that can go straight from GPU to GPU. When
+//!    two such calls match, the receiver answers the offer with `Join`. That message is an *edge*.
+//! 2. Once all of a call's messages have matched, it *votes*: it proposes a place. Every vote is
+//!    passed on along every edge.
+//! 3. A vote has the XOR of the hashes of its call's edges, and each edge is in two votes. So a call
+//!    has heard from all linked calls when the votes XOR to 0. It launches at the latest proposal.
+//! 4. Each end closes each edge with `LastVote`, after the votes that it has passed on.
+//!
+//! One message may be unable to match until another has ended. So a call that cannot vote within
+//! its patience *withdraws*: it sends `LastVote` at once. A call that reads that before it has all
+//! votes withdraws too. No call can have all votes then, so none launches a group. The messages go
+//! one by one, as `direct` describes.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::call::DirectAccess;
+use super::frame::{Control, Edge, Vote};
+use super::ledger::{Ledger, pair_in};
+use super::request::{CallIndex, Proposal, Request, RequestId, Stage};
+use crate::backend::{Place, Timestamp};
+use crate::base::{Result, mix};
+
+/// How long a call holds back its matched messages while it waits for the others.
+const PATIENCE: Duration = Duration::from_millis(100);
+/// The same during a capture, whose outcome holds for every replay.
+const CAPTURE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The most calls in one ballot. The frames that a ballot takes grow with the square of this.
+const MOST_VOTES: usize = 64;
+
+/// After `n` ballots in a row have been given up, the next 2^`n` calls seek no group. This bounds `n`.
+const MOST_FAILURES: u32 = 10;
+
+/// The ballots of one endpoint.
+#[derive(Default)]
+pub(super) struct Ballots {
+    by_call: BTreeMap<CallIndex, Ballot>,
+    /// The call that has each edge, by the edge's peer.
+    by_edge: BTreeMap<(usize, Edge), CallIndex>,
+    /// How many ballots in a row have been given up.
+    failures: u32,
+    /// How many more calls are to seek no group, because of those failures.
+    pause: u32,
+}
+
+/// What one call knows of its ballot.
+struct Ballot {
+    opened: Instant,
+    /// The request of each edge, by the edge's peer.
+    edges: BTreeMap<(usize, Edge), RequestId>,
+    /// The votes so far, each with the edge on which it came. This call's own has none.
+    votes: Vec<(Vote, Option<(usize, Edge)>)>,
+    /// How many of `votes` have been passed on.
+    passed_on: usize,
+    /// This call's proposal, once it has voted.
+    place: Option<Box<dyn Place>>,
+    /// True once this call has all votes, and has closed its edges.
+    is_carried: bool,
+}
+
+impl Ballots {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.by_call.is_empty()
+    }
+
+    /// Whether a new call may seek a group. A program whose ballots keep failing would otherwise
+    /// spend its patience in every step.
+    pub fn admit(&mut self) -> bool {
+        let is_pausing = self.pause > 0;
+        self.pause -= u32::from(is_pausing);
+        !is_pausing
+    }
+
+    fn of_edge(&mut self, peer: usize, edge: Edge) -> Option<&mut Ballot> {
+        self.by_call.get_mut(self.by_edge.get(&(peer, edge))?)
+    }
+
+    /// Takes a vote that has come on `edge`. One for a call that has withdrawn is dropped.
+    pub fn read_vote(&mut self, peer: usize, edge: Edge, vote: Vote) {
+        if let Some(ballot) = self.of_edge(peer, edge)
+            && ballot.votes.len() <= MOST_VOTES
+            && ballot.votes.iter().all(|(known, _)| *known != vote)
+        {
+            ballot.votes.push((vote, Some((peer, edge))));
+        }
+    }
+
+    fn remove(&mut self, call: CallIndex) -> Option<Ballot> {
+        let ballot = self.by_call.remove(&call)?;
+        for key in ballot.edges.keys() {
+            self.by_edge.remove(key);
+        }
+        Some(ballot)
+    }
+}
+
+impl Ballot {
+    fn has_all_votes(&self) -> bool {
+        self.place.is_some() && self.votes.iter().fold(0, |sum, (vote, _)| sum ^ vote.edges) == 0
+    }
+
+    /// Whether these calls cannot be one launch, however many more votes come. Two calls of one
+    /// rank would be two groups there.
+    fn is_hopeless(&self) -> bool {
+        let mut voters: Vec<u32> = self.votes.iter().map(|(vote, _)| vote.rank).collect();
+        voters.sort_unstable();
+        voters.dedup();
+        voters.len() < self.votes.len() || voters.len() > MOST_VOTES
+    }
+
+    fn latest_proposal(&self) -> Timestamp {
+        self.votes.iter().map(|(vote, _)| vote.timestamp).max().unwrap_or_default()
+    }
+}
+
+/// A number for the edge that `rank` has with `peer`, which is the same at both ends.
+fn hash(rank: usize, peer: usize, edge: Edge) -> u64 {
+    let (sender, receiver) = if edge.is_send { (rank, peer) } else { (peer, rank) };
+    mix(mix(mix(1, sender as u64), receiver as u64), edge.number)
+}
+
+impl Ledger {
+    /// Makes the request `id` an edge of its call's ballot.
+    pub(super) fn add_edge(&mut self, id: RequestId, peer: usize, edge: Edge) {
+        self.requests[id].stage = Stage::Voting { is_closed: false };
+        let call = self.requests[id].call;
+        self.ballots.by_edge.insert((peer, edge), call);
+        let ballot = self.ballots.by_call.entry(call).or_insert_with(|| Ballot {
+            opened: Instant::now(),
+            edges: BTreeMap::new(),
+            votes: Vec::new(),
+            passed_on: 0,
+            place: None,
+            is_carried: false,
+        });
+        ballot.edges.insert((peer, edge), id);
+    }
+
+    /// Handles the `Join` that answers the offer of the send `id`.
+    pub(super) fn read_join(&mut self, id: RequestId, peer: usize, number: u64) {
+        let edge = Edge { is_send: true, number };
+        if self.call_of(id).header.seeks_group() {
+            return self.add_edge(id, peer, edge);
+        }
+        // The call has withdrawn since it made the offer.
+        let outbound = &mut self.pair(peer).outbound;
+        outbound.offered.insert(number, id);
+        outbound.control.push_back(Control::LastVote { edge });
+    }
+
+    pub(super) fn read_last_vote(&mut self, peer: usize, edge: Edge) -> Result<()> {
+        let Some(&call) = self.ballots.by_edge.get(&(peer, edge)) else { return Ok(()) };
+        let ballot = &self.ballots.by_call[&call];
+        if !ballot.has_all_votes() || ballot.is_hopeless() {
+            // This cannot wait for the next poll, since a `ClearDirect` may be the next frame.
+            return self.withdraw_from_ballot(call);
+        }
+        self.requests[ballot.edges[&(peer, edge)]].stage = Stage::Voting { is_closed: true };
+        Ok(())
+    }
+
+    /// Takes each ballot as far as it can go. Returns true if any has moved.
+    #[inline(never)]
+    pub(super) fn advance_ballots(&mut self) -> Result<bool> {
+        let calls: Vec<CallIndex> = self.ballots.by_call.keys().copied().collect();
+        let mut has_moved = false;
+        for call in calls {
+            has_moved |= self.advance_ballot(call)?;
+        }
+        Ok(has_moved)
+    }
+
+    fn advance_ballot(&mut self, call: CallIndex) -> Result<bool> {
+        if self.ballots.by_call[&call].place.is_none() {
+            if self.has_matched_all(call) {
+                self.vote(call)?;
+            } else if self.ballots.by_call[&call].opened.elapsed() < self.patience(call) {
+                return Ok(false);
+            } else {
+                return self.withdraw_from_ballot(call).map(|()| true);
+            }
+        }
+        if self.ballots.by_call[&call].is_hopeless() {
+            return self.withdraw_from_ballot(call).map(|()| true);
+        }
+        let has_sent = self.pass_on_votes(call);
+        let is_closed =
+            |&id: &RequestId| matches!(self.requests[id].stage, Stage::Voting { is_closed: true });
+        if !self.ballots.by_call[&call].edges.values().all(is_closed) {
+            return Ok(has_sent);
+        }
+        self.launch_group(call).map(|()| true)
+    }
+
+    fn patience(&self, call: CallIndex) -> Duration {
+        let call = &self.calls[call];
+        let patience = if call.header.is_captured() { CAPTURE_PATIENCE } else { PATIENCE };
+        // The calls that wait for this one's vote must not reach their deadlines.
+        match self.terms[call.terms].options.timeout {
+            Some(timeout) => patience.min(timeout / 4),
+            None => patience,
+        }
+    }
+
+    /// Whether `call` has been posted in full, and none of its requests can still become an edge.
+    fn has_matched_all(&self, call: CallIndex) -> bool {
+        let call = &self.calls[call];
+        let may_become_edge = |request: &Request| {
+            let is_unanswered = matches!(
+                request.stage,
+                Stage::Queued | Stage::Offered(_) | Stage::Posted(_) | Stage::Matched(_)
+            );
+            let access = DirectAccess::of(self.device.as_deref(), request.cursor.on_device());
+            is_unanswered && access == DirectAccess::Whole && request.peer() != Some(self.rank)
+        };
+        let is_sealed = self.unfinished(call).count() == call.unfinished as usize;
+        is_sealed && !self.unfinished(call).any(may_become_edge)
+    }
+
+    fn vote(&mut self, call: CallIndex) -> Result<()> {
+        let place = self.device_link()?.propose();
+        self.calls[call].header.stop_seeking_group();
+        let rank = self.rank;
+        let Some(ballot) = self.ballots.by_call.get_mut(&call) else { return Ok(()) };
+        let edges = ballot.edges.keys().fold(0, |sum, &(peer, edge)| sum ^ hash(rank, peer, edge));
+        ballot.votes.push((Vote { rank: rank as u32, timestamp: place.timestamp(), edges }, None));
+        ballot.place = Some(place);
+        Ok(())
+    }
+
+    /// Sends each new vote along every edge but the one that it came on, and closes the edges once
+    /// all votes are in. Returns true if there was anything to send.
+    fn pass_on_votes(&mut self, call: CallIndex) -> bool {
+        let Some(ballot) = self.ballots.by_call.get_mut(&call) else { return false };
+        if ballot.is_carried || ballot.passed_on == ballot.votes.len() {
+            return false;
+        }
+        ballot.is_carried = ballot.has_all_votes();
+        for &(peer, edge) in ballot.edges.keys() {
+            let control = &mut pair_in(&mut self.pairs, peer).outbound.control;
+            for &(vote, source) in &ballot.votes[ballot.passed_on..] {
+                if source != Some((peer, edge)) {
+                    control.push_back(Control::Vote { edge, vote });
+                }
+            }
+            if ballot.is_carried {
+                control.push_back(Control::LastVote { edge });
+            }
+        }
+        ballot.passed_on = ballot.votes.len();
+        self.calls[call].has_moved = true;
+        true
+    }
+
+    fn launch_group(&mut self, call: CallIndex) -> Result<()> {
+        let Some(mut ballot) = self.ballots.remove(call) else { return Ok(()) };
+        let Some(place) = ballot.place.take() else { return Ok(()) };
+        self.ballots.failures = 0;
+        // The edges are sorted by number, so both ends list a pair's messages in the same order.
+        let requests: Vec<RequestId> = ballot.edges.values().copied().collect();
+        self.launch(&requests, Proposal { place, is_whole: true }, ballot.latest_proposal())
+    }
+
+    /// Gives up on a group for `call`. Each of its edges becomes an ordinary message again.
+    fn withdraw_from_ballot(&mut self, call: CallIndex) -> Result<()> {
+        let Some(ballot) = self.ballots.remove(call) else { return Ok(()) };
+        self.ballots.failures = MOST_FAILURES.min(self.ballots.failures + 1);
+        self.ballots.pause = 1 << self.ballots.failures;
+        self.calls[call].header.stop_seeking_group();
+        self.calls[call].has_moved = true;
+        for ((peer, edge), request) in ballot.edges {
+            self.pair(peer).outbound.control.push_back(Control::LastVote { edge });
+            if edge.is_send {
+                self.requests[request].stage = Stage::Offered(edge.number);
+                self.pair(peer).outbound.offered.insert(edge.number, request);
+            } else {
+                self.propose_place(request, edge.number, true)?;
+            }
+        }
+        Ok(())
+    }
+}
