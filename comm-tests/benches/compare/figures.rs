@@ -49,14 +49,17 @@ impl Figures {
         Self { rounds, wanted, near, quick, has_gloo: programs.python.is_some(), mpis }
     }
 
-    /// The median over the rounds, or NaN if the case never ran wholly in `placement`.
+    /// The median over the rounds to three significant digits, or NaN if the case never ran wholly in
+    /// `placement`.
     pub fn get(&self, placement: Placement, case: Case) -> f64 {
-        median(self.want(placement, &[case]).iter().map(|figures| figures[0]))
+        let figure = median(self.want(placement, &[case]).iter().map(|figures| figures[0]));
+        format!("{figure:.2e}").parse().unwrap_or(f64::NAN)
     }
 
-    /// As `get`, for the figure of `over` divided by that of `under`.
+    /// The figure of `over` divided by that of `under`. The two are measured in the same rounds.
     pub fn ratio(&self, placement: Placement, over: Case, under: Case) -> f64 {
-        median(self.want(placement, &[over, under]).iter().map(|pair| pair[0] / pair[1]))
+        self.want(placement, &[over, under]);
+        self.get(placement, over) / self.get(placement, under)
     }
 
     /// The usual round trip in `placement`, or NaN if the cores were never so placed.

@@ -32,8 +32,16 @@ pub fn describe(programs: &Programs) -> String {
         let version = header.lines().find_map(|line| line.strip_prefix("#define I_MPI_VERSION"));
         format!(", Intel MPI {}", version.unwrap_or("?").trim().trim_matches('"'))
     });
+    let ucx = programs.newest_ucx.as_ref().map_or(String::new(), |newest| {
+        let debian = last_word(
+            Command::new("dpkg-query").args(["-Wf", "${source:Upstream-Version}", "libucx0"]),
+            0,
+        );
+        let newest = last_word(Command::new(newest.with_file_name("../bin/ucx_info")).arg("-v"), 0);
+        format!(", UCX {debian} and {newest}")
+    });
     format!(
-        "Measured on {} cores of an {} (family {}, model {}{}) with {} kernels; Open MPI {}, MPICH {}{intel}{torch}.\n",
+        "Measured on {} cores of an {} (family {}, model {}{}) with {} kernels; Open MPI {}, MPICH {}{intel}{ucx}{torch}.\n",
         std::thread::available_parallelism().map_or(0, usize::from),
         field("model name"),
         field("cpu family"),

@@ -6,8 +6,10 @@ use plotters::prelude::*;
 
 use crate::figures::Figures;
 use crate::placement::Placement::Near;
-use crate::sections::{OPERATIONS, SIZES, lead, size_name};
+use crate::sections::leads::lead;
+use crate::sections::{OPERATIONS, SIZES};
 use crate::setup::Setup;
+use crate::table::size_name;
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 5] = [
@@ -24,8 +26,8 @@ pub(crate) fn draw(
     caption: &str,
     path: &Path,
 ) -> Result<(), Box<dyn std::error::Error>> {
-    let leads = OPERATIONS
-        .map(|(operation, ..)| SIZES.map(|bytes| lead(figures, ours, Near, operation, bytes)));
+    let leads =
+        OPERATIONS.map(|operation| SIZES.map(|bytes| lead(figures, ours, Near, operation, bytes)));
     let top = leads.as_flattened().iter().copied().fold(1.0, f64::max).ceil() + 1.0;
     let area = SVGBackend::new(path, (800, 400)).into_drawing_area();
     area.fill(&WHITE)?;
@@ -46,7 +48,7 @@ pub(crate) fn draw(
         .y_label_formatter(&|ratio| format!("{ratio}×"))
         .label_style(("sans-serif", 15))
         .draw()?;
-    for (index, ((operation, ..), leads)) in OPERATIONS.iter().zip(leads).enumerate() {
+    for (index, (operation, leads)) in OPERATIONS.iter().zip(leads).enumerate() {
         let style = COLOURS[index].filled();
         let bars = leads.into_iter().enumerate().map(|(size, lead)| {
             let left = size as f64 - 0.4 + 0.16 * index as f64;

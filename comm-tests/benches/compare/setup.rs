@@ -19,6 +19,10 @@ pub enum Setup {
     /// On two machines of two ranks, which `scripts/namespaces` makes.
     OursSpanning,
     OpenMpiSpanning,
+    /// On two such machines of one rank each, with no MPI launcher.
+    OursUcx(Ucx, Link),
+    OpenMpiPair(Link),
+    GlooPair(Link),
     /// The local backend, under `commctl run`.
     OursLocal,
     /// `COMM_MPI_SHM=0`, over TCP on loopback.
@@ -31,6 +35,39 @@ pub enum Setup {
     Mpich,
     IntelMpi,
     Gloo,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Ucx {
+    Debian,
+    Newest,
+}
+
+/// One of the two links between the machines of `scripts/namespaces`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Link {
+    /// A veth, with no delay and no limit.
+    Fast,
+    /// 1 Gbit/s, with a delay of 0.5 ms.
+    Slow,
+}
+
+impl Link {
+    fn interface(self) -> &'static str {
+        match self {
+            Self::Fast => "wire",
+            Self::Slow => "slow",
+        }
+    }
+}
+
+impl Setup {
+    fn link(self) -> Option<Link> {
+        match self {
+            Self::OursUcx(_, link) | Self::OpenMpiPair(link) | Self::GlooPair(link) => Some(link),
+            _ => None,
+        }
+    }
 }
 
 /// One figure to take.
@@ -56,13 +93,21 @@ impl Case {
             let samples = if quick { 1 } else { samples };
             return format!("{}::{}:{steps}:{samples}", self.operation, self.bytes);
         }
+        if self.operation.starts_with("wake_") {
+            return format!("{}::0:1:1", self.operation);
+        }
         let calls = batch_for(self.bytes);
+        if self.setup.link() == Some(Link::Slow) {
+            return format!("{}:{}:{}:{calls}:3", self.operation, self.dtype, self.bytes);
+        }
         let budget = match self.setup {
             _ if quick => 0,
             _ if self.operation == "late_wait" => 0,
-            Setup::Gloo => 1 << 20,
+            Setup::Gloo | Setup::GlooPair(_) => 1 << 20,
             _ if self.ranks > 2 => 16 << 20,
-            Setup::OursTcp | Setup::OpenMpiTcp => 16 << 20,
+            Setup::OursTcp | Setup::OpenMpiTcp | Setup::OursUcx(..) | Setup::OpenMpiPair(_) => {
+                16 << 20
+            }
             _ => 128 << 20,
         };
         let samples = (budget / self.bytes.max(256 << 10)).max(if quick { 1 } else { 7 });
@@ -78,6 +123,8 @@ pub struct Programs {
     pub intel: Option<(PathBuf, PathBuf)>,
     /// A Python that has torch.
     pub python: Option<PathBuf>,
+    /// The library of the newest UCX.
+    pub newest_ucx: Option<PathBuf>,
 }
 
 fn source(name: &str) -> PathBuf {
@@ -94,8 +141,19 @@ fn compile(compiler: &str, options: &[String]) -> PathBuf {
     program
 }
 
+/// Starts `program` with the script of `scripts/namespaces` that this variable names.
+fn on_two_machines(variable: &str, link: Link, program: &Path) -> Job {
+    let script = std::env::var_os(variable).expect("a run by `scripts/compare`");
+    // Unlike a test's job, this one finds its network by itself.
+    Job::new(Launcher::Alone, 1, script)
+        .arg(program)
+        .env("LINK", link.interface())
+        .env_remove("COMM_SOCKET_IFNAME")
+        .env_remove("UCX_NET_DEVICES")
+}
+
 impl Programs {
-    pub fn prepare(python: PathBuf, intel: Option<PathBuf>) -> Self {
+    pub fn prepare(python: PathBuf, intel: Option<PathBuf>, newest_ucx: Option<PathBuf>) -> Self {
         let import = Command::new(&python).args(["-c", "import torch"]).output();
         let python = import.is_ok_and(|output| output.status.success()).then_some(python);
         let intel = intel.map(|prefix| {
@@ -105,7 +163,7 @@ impl Programs {
             (prefix, program)
         });
         let [open_mpi, mpich] = ["mpicc.openmpi", "mpicc.mpich"].map(|it| compile(it, &[]));
-        Self { open_mpi, mpich, intel, python }
+        Self { open_mpi, mpich, intel, python, newest_ucx }
     }
 
     pub fn start(&self, setup: Setup, ranks: usize) -> Standby {
@@ -123,14 +181,25 @@ impl Programs {
                 .args(["-n", &ranks.to_string()])
                 .args([program])
         };
-        let spanning = |program: &Path| {
-            let mpirun = std::env::var_os("NAMESPACES_MPIRUN").expect("a run by `scripts/compare`");
-            Job::new(Launcher::Alone, 1, mpirun).args([program])
-        };
         let job = match setup {
             OursShared => open_mpi(&ours, "vader").args(["--worker", "--shared"]),
-            OursSpanning => spanning(&ours).args(["--worker"]),
-            OpenMpiSpanning => spanning(&self.open_mpi),
+            OursSpanning => on_two_machines("NAMESPACES_MPIRUN", Link::Fast, &ours).arg("--worker"),
+            OpenMpiSpanning => on_two_machines("NAMESPACES_MPIRUN", Link::Fast, &self.open_mpi),
+            OursUcx(Ucx::Debian, link) => {
+                on_two_machines("NAMESPACES_START", link, &ours).arg("--worker")
+            }
+            OursUcx(Ucx::Newest, link) => on_two_machines("NAMESPACES_START", link, &ours)
+                .arg("--worker")
+                .env("COMM_UCX_LIB", self.newest_ucx.as_ref().expect("--newest-ucx")),
+            OpenMpiPair(link) => {
+                on_two_machines("NAMESPACES_MPIRUN", link, &self.open_mpi).env("EACH", "1")
+            }
+            GlooPair(link) => {
+                on_two_machines("NAMESPACES_START", link, self.python.as_ref().expect("torch"))
+                    .arg(source("gloo.py"))
+                    .env("GLOO_SOCKET_IFNAME", link.interface())
+                    .env("OMP_NUM_THREADS", "1")
+            }
             IntelMpi => {
                 let (prefix, program) = self.intel.as_ref().expect("Intel MPI");
                 Job::new(Launcher::Alone, 1, prefix.join("bin/mpiexec"))
@@ -157,6 +226,8 @@ impl Programs {
                 .env("GLOO_SOCKET_IFNAME", "lo")
                 .env("OMP_NUM_THREADS", "1"),
         };
-        Standby::start(job, ranks, ranks == 2 && has_cores)
+        // The slow link's own delay hides the distance between the cores.
+        let is_probed = ranks == 2 && has_cores && setup.link() != Some(Link::Slow);
+        Standby::start(job, ranks, is_probed)
     }
 }

@@ -22,6 +22,7 @@ use comm_tests::harness::conveniences::Convenience;
 use comm_tests::harness::workload::{Timed, Workload};
 
 use crate::figures::median;
+use crate::messages::waking::{Sleeper, answer_time};
 use crate::messages::{self, Library, Program, pending};
 use crate::placement::Probe;
 use crate::standby;
@@ -68,6 +69,10 @@ pub fn run(is_shared: bool) -> Outcome {
             }
             ("memory", _) => memory(&world, bytes)?,
             ("pending_memory", _) => pending::bytes_for_each(&world, bytes)?,
+            ("wake_caller", _) => median(time(1, &mut |_| answer_time(&world, Sleeper::Caller))?),
+            ("wake_thread", _) => {
+                median(time(1, &mut |_| answer_time(&world, Sleeper::ProgressThread))?)
+            }
             ("pending_idle", _) => pending::idle_share(&world, bytes)?,
             (name, _) => median(time(samples, &mut limit(&world, name == "add", bytes, calls)?)?),
         })

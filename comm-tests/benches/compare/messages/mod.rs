@@ -8,6 +8,7 @@ pub mod rsmpi;
 mod solver;
 #[path = "../../../../examples/hpc/stencil.rs"]
 mod stencil;
+pub mod waking;
 
 use std::time::{Duration, Instant};
 
