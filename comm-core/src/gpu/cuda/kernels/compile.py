@@ -1,4 +1,4 @@
-"""Compiles CUDA C to PTX with NVRTC: `compile.py LIBNVRTC SOURCE` prints it. See scripts/kernels."""
+"""Compiles CUDA C to PTX for scripts/kernels: `compile.py LIBNVRTC SOURCE` prints it."""
 
 import ctypes
 import hashlib
@@ -31,7 +31,8 @@ def main() -> None:
     if nvrtc.nvrtcCompileProgram(program, len(OPTIONS), options) != 0:
         sys.exit(fetch(nvrtc, program, "ProgramLog"))
     ptx = fetch(nvrtc, program, "PTX")
-    print(f"// Made by scripts/kernels from the source with SHA-256 {hashlib.sha256(source).hexdigest()}")
+    digest = hashlib.sha256(source).hexdigest()
+    print(f"// Made by scripts/kernels from the source with SHA-256 {digest}")
     print(re.sub(r"(?m)^\.version .*", f".version {PTX_VERSION}", ptx).strip())
 
 
