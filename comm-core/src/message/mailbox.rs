@@ -415,7 +415,9 @@ impl<'a> Messenger<'a> {
     /// it calls once it is ready to be woken, returns true.
     pub(super) fn sleep(self, stalled: Duration, limit: Duration, look: &mut dyn FnMut() -> bool) {
         let presence = &self.mailbox.presence;
-        if presence.wakes() {
+        let has_ballots =
+            self.mailbox.device.is_some() && self.mailbox.locked.lock().endpoint.has_ballots();
+        if presence.wakes() && !has_ballots {
             return presence.sleep_unless(limit, look);
         }
         if stalled >= LONG_WAIT {

@@ -93,6 +93,7 @@ impl GroupLink {
         if peer.is_none() {
             self.next_sender = sender + 1;
         }
+        // Every long message is announced by a frame with no body, which this rank may now clear.
         self.may_have_cleared |= frame.body().is_empty();
         // `take` may copy a long body, so it runs without the membership's lock.
         let is_taken = take(sender, frame.head(), frame.body())?;

@@ -38,6 +38,12 @@ fn an_exchange_is_one_nccl_group() {
 }
 
 #[test]
+fn a_send_whose_receiver_dies_after_answering_names_it() {
+    let outcome = Route::NcclAlone.checks(2, "receiver-killed-after-its-answer").run();
+    outcome.assert_failure().assert_prints("GPU checks passed on rank 0");
+}
+
+#[test]
 fn a_call_is_timed_beside_raw_nccl() {
     passes(Route::Nccl.checks(2, "host-time")).assert_prints("figure: host time");
 }

@@ -5,13 +5,14 @@
 //! with the agreed one. Each end then hands its buffer to the backend's thread, since a `launch` may
 //! wait. The messages of an exchange first try for one place together, as `grouping` describes.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::call::DirectAccess;
 use super::frame::{Control, Edge, Route};
 use super::launch::LaunchPlan;
 use super::ledger::Ledger;
-use super::request::{LaunchState, Proposal, RequestId, Stage};
+use super::request::{Proposal, RequestId, SharedLaunch, Stage};
 use super::unexpected::{MessageId, Unexpected};
 use crate::backend::{DeviceLink, Enqueue, Timestamp};
 use crate::base::{Error, Result, lock};
@@ -112,18 +113,22 @@ impl Ledger {
             log: link.work_log(),
             is_whole: proposal.is_whole,
         };
-        let state = Arc::new(Mutex::new(LaunchState { buffers: Vec::new(), result: None }));
+        let shared = Arc::new(SharedLaunch::default());
         for &id in requests {
             let request = &mut self.requests[id];
             let peer = request.peer().unwrap_or(self.rank);
-            lock(&state).buffers.push((peer, request.cursor.buffer_mut()?.take()));
-            request.stage = Stage::Launching(state.clone());
+            lock(&shared.state).buffers.push((peer, request.cursor.buffer_mut()?.take()));
+            request.stage = Stage::Launching(shared.clone());
             self.deferred.push(id);
         }
         let presence = self.presence.clone();
         let run = move |enqueue: Enqueue<'_>| {
-            let mut state = lock(&state);
-            let result = plan.run(std::mem::take(&mut state.buffers), enqueue);
+            let mut state = lock(&shared.state);
+            let buffers = std::mem::take(&mut state.buffers);
+            let result = plan.run(buffers, &|transfers, stream, wait| {
+                shared.queued.fetch_add(1, Relaxed);
+                enqueue(transfers, stream, wait)
+            });
             state.result = Some(result);
             drop(state);
             presence.ring();
@@ -133,11 +138,16 @@ impl Ledger {
 
     /// Whether a request's launch has been made, and the peer is sure to hear of its place.
     pub(super) fn has_launched(&mut self, id: RequestId, peer: usize) -> Result<bool> {
-        if !self.pair(peer).has_delivered_controls() {
-            return Ok(false);
+        let Stage::Launching(shared) = &self.requests[id].stage else { return Ok(false) };
+        let result = match shared.state.try_lock() {
+            Ok(state) => state.result.clone(),
+            // The launch is being made.
+            Err(_) => None,
+        };
+        match result {
+            Some(Ok(())) => Ok(self.pair(peer).has_delivered_controls()),
+            Some(Err(error)) => Err(error),
+            None => Ok(false),
         }
-        let Stage::Launching(state) = &self.requests[id].stage else { return Ok(false) };
-        let Ok(state) = state.try_lock() else { return Ok(false) };
-        Ok(state.result.clone().transpose()?.is_some())
     }
 }

@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 
 use super::call::DirectAccess;
 use super::frame::{Control, Edge, Vote};
-use super::ledger::{Ledger, pair_in};
+use super::ledger::{Endpoint, Ledger, pair_in};
 use super::request::{CallIndex, Proposal, Request, RequestId, Stage};
 use crate::backend::{Place, Timestamp};
 use crate::base::{Result, mix};
@@ -128,6 +128,13 @@ fn hash(rank: usize, peer: usize, edge: Edge) -> u64 {
     mix(mix(mix(1, sender as u64), receiver as u64), edge.number)
 }
 
+impl Endpoint {
+    /// Whether any call has a ballot. Its patience may run out, and no frame will announce that.
+    pub fn has_ballots(&self) -> bool {
+        !self.ledger.ballots.is_empty()
+    }
+}
+
 impl Ledger {
     /// Makes the request `id` an edge of its call's ballot.
     pub(super) fn add_edge(&mut self, id: RequestId, peer: usize, edge: Edge) {
@@ -222,7 +229,8 @@ impl Ledger {
             let access = DirectAccess::of(self.device.as_deref(), request.cursor.on_device());
             is_unanswered && access == DirectAccess::Whole && request.peer() != Some(self.rank)
         };
-        let is_sealed = self.unfinished(call).count() == call.unfinished as usize;
+        // Until a call is sealed, its count is one more than its unfinished requests.
+        let is_sealed = call.unfinished as usize == self.unfinished(call).count();
         is_sealed && !self.unfinished(call).any(may_become_edge)
     }
 

@@ -125,7 +125,8 @@ impl LaunchPlan {
     }
 }
 
-/// The pieces in which both ends move a message of `total` bytes, if it is not whole.
+/// The byte ranges in which both ends move a message of `total` bytes, if either of them needs
+/// scratch memory.
 fn pieces(total: usize) -> impl Iterator<Item = Range<usize>> {
     (0..total)
         .step_by(MAX_SEGMENT_BYTES)

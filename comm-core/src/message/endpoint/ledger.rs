@@ -279,7 +279,7 @@ impl Endpoint {
         for id in unfinished {
             if let Stage::Launching(launch) = &ledger.requests[id].stage {
                 // If the launch has begun, this waits for its end.
-                lock(launch).buffers.clear();
+                lock(&launch.state).buffers.clear();
             }
             ledger.fail(id, error.clone());
         }
@@ -423,6 +423,7 @@ impl Ledger {
             has_sends: call.has_sends,
             has_receives: call.has_receives,
             last: None,
+            // `seal` takes this one away, so the call cannot end while it is being posted.
             unfinished: 1,
             has_moved: false,
             details: None,

@@ -121,7 +121,11 @@ impl Ledger {
     fn needs_peer(&self, request: &Request) -> bool {
         match request.stage {
             Stage::Matched(message) => !self.unexpected[message].is_here(),
-            Stage::Voting { is_closed: true } | Stage::Launching(_) | Stage::Done => false,
+            Stage::Launching(_) => {
+                let pair = request.peer().and_then(|peer| self.pairs[peer].as_ref());
+                pair.is_some_and(|pair| !pair.has_delivered_controls())
+            }
+            Stage::Voting { is_closed: true } | Stage::Done => false,
             _ => true,
         }
     }

@@ -1,5 +1,6 @@
 //! One send or receive in flight.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use super::borrowed::Borrowed;
@@ -78,7 +79,7 @@ pub(super) enum Stage {
         is_closed: bool,
     },
     /// The backend's thread is to queue the transfer on a GPU.
-    Launching(Arc<Mutex<LaunchState>>),
+    Launching(Arc<SharedLaunch>),
     Done,
 }
 
@@ -95,8 +96,17 @@ pub(super) struct Proposal {
     pub is_whole: bool,
 }
 
-/// What the requests of one launch share with the thread that makes it. That thread holds the lock
-/// while it uses the buffers.
+/// What the requests of one launch share with the thread that makes it.
+#[derive(Default)]
+pub(super) struct SharedLaunch {
+    /// That thread holds the lock while it uses the buffers.
+    pub state: Mutex<LaunchState>,
+    /// Counts the transfers that the thread has queued, so that a deadline can see a long message
+    /// make progress. No other memory depends on it.
+    pub queued: AtomicU64,
+}
+
+#[derive(Default)]
 pub(super) struct LaunchState {
     /// Each buffer with its peer. It is empty once the launch has begun, or a request has taken the
     /// buffers back.

@@ -4,6 +4,7 @@
 //! warnings and timeouts are those of [`StallClock`], for blocking and started calls alike.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::call::{CallId, OpenCall};
@@ -163,6 +164,7 @@ impl Ledger {
             (Stage::Offered(_), Some(pair)) => {
                 pair.outbound.offered.keys().next().copied().unwrap_or(0)
             }
+            (Stage::Launching(shared), Some(pair)) => pair.moves + shared.queued.load(Relaxed),
             (Stage::Done, _) | (_, None) => 0,
             (_, Some(pair)) => pair.moves,
         }

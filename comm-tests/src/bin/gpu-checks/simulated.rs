@@ -26,6 +26,7 @@ pub const CHECKS: &[Check] = &[
     ("fault", fault),
     ("watchdog", watchdog),
     ("killed-peer", killed_peer),
+    ("receiver-killed-after-its-answer", receiver_killed_after_its_answer),
     ("abort", abort),
     ("misuse", misuse),
 ];
@@ -156,6 +157,30 @@ fn one_group(rank: &Rank) -> Result {
     assert_eq!(calls_since(was), [1, 2, 2]);
     assert_eq!(from_after.to_vec::<i32>()?, values(after, LEN));
     Ok(())
+}
+
+/// Rank 0 is stopped while rank 1 answers its offer and dies. So it reads that answer only when its own
+/// can no longer be delivered.
+fn receiver_killed_after_its_answer(rank: &Rank) -> Result {
+    let comm = &rank.comm;
+    connect(comm, rank.device())?;
+    let mut sender = std::process::id();
+    comm.broadcast(&mut sender, 0)?;
+    let data = rank.tensor(100 * LEN, rank.device())?;
+    if rank.index == 0 {
+        let send = comm.start_send(data, 1);
+        kill_process(getpid(), Signal::STOP)?;
+        expect(send.wait().and_then(|_| comm.synchronize()), ErrorKind::PeerLost, "rank 1");
+        return Ok(());
+    }
+    let status = format!("/proc/{sender}/status");
+    eventually(|| std::fs::read_to_string(&status).is_ok_and(|text| text.contains("(stopped)")));
+    let receive = comm.start_recv(data, 0);
+    std::thread::sleep(SHORT);
+    assert!(!receive.is_done());
+    let resume = format!("sleep 0.2; kill -CONT {sender}");
+    std::process::Command::new("setsid").args(["--fork", "sh", "-c", &resume]).status()?;
+    Ok(kill_process(getpid(), Signal::KILL)?)
 }
 
 /// A list of five is one NCCL group.
