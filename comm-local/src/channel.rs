@@ -17,10 +17,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use comm_core::base::limits::MAX_HEAD_BYTES;
 use comm_core::{Error, Result};
 
+use crate::first_line::{CACHE_LINE, FIELDS};
 use crate::mapping::{GRANULE, Mapping, Memory};
 use crate::prefetch::prefetch;
 use crate::protocol::{Consumer, Producer, Word};
-use crate::region::{CACHE_LINE, FIELDS};
 
 /// Each pair of ranks has a channel for each of these, so that they never mix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,7 +15,8 @@ use comm_core::kernel::{LEAST_STREAMED, copy, deliver, prefers_vectors, stream};
 use comm_core::kernel::{Operand, Reducer, Reduction};
 use comm_core::wait::Wait;
 
-use crate::region::{CACHE_LINE, FAN_IN, round_bytes};
+use crate::first_line::CACHE_LINE;
+use crate::region::{FAN_IN, round_bytes};
 use crate::slots::{Inbox, Plan, SlotArray, SlotStep};
 
 /// The length of a chunk that all of a rank's peers read.

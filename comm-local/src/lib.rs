@@ -8,6 +8,7 @@
 //!   it.
 //! - `survey`: finds out which ranks can share an arena.
 //! - `region`: one group's share of the arena, laid out as statuses, slots and channels.
+//!   `first_line` has the header with which a slot or a cell begins.
 //! - `protocol`: who may touch which slot when, and how sleepers are woken. `model` runs the
 //!   code that uses it under loom.
 //! - `slots` and `collectives`: rounds over the slots, and each collective as a pipeline of rounds.
@@ -31,6 +32,7 @@ mod channel;
 mod collectives;
 mod direct;
 mod engine;
+mod first_line;
 mod header;
 mod link;
 mod location;

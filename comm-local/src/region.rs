@@ -20,16 +20,10 @@ use comm_core::wait::{ExitReason, MissingRank, Pace};
 use comm_core::{Error, Result};
 
 use crate::channel::{CHANNEL_BYTES, Channel, Traffic};
+use crate::first_line::{CACHE_LINE, FIELDS};
 use crate::mapping::{GRANULE, Mapping, Memory};
 use crate::node::Node;
 use crate::protocol::{Doorbell, Round, SLOTS, Word};
-
-/// Slots and cells begin with a header this long: one cache line.
-pub(crate) const CACHE_LINE: usize = 64;
-
-/// The fields of a header take this many bytes. A payload that fits in the rest of the line is
-/// stored there.
-pub(crate) const FIELDS: usize = 16;
 
 /// The count of ranks that have dropped the region.
 const RELEASED_AT: usize = 0;

@@ -1,36 +1,19 @@
 //! Runs the protocol's rounds over a group's slots. The first round of a call is its agreement.
-//!
-//! A slot's header is its sequence number (4 bytes), then the fingerprint's shape (4) and call (8).
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use comm_core::Result;
 use comm_core::backend::{Fingerprint, Verdict};
 use comm_core::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
 
+use crate::first_line::{read_fingerprint, write_fingerprint};
 use crate::mapping::{Mapping, Memory};
 use crate::outer::{Outer, blame, name};
 use crate::prefetch::prefetch;
-use crate::protocol::{Round, Word};
+use crate::protocol::Round;
 use crate::region::Region;
 use crate::tree;
-
-const SHAPE_AT: usize = 4;
-const CALL_AT: usize = 8;
-
-#[inline(always)]
-pub(crate) fn write_fingerprint(memory: &impl Memory, header: usize, fingerprint: Fingerprint) {
-    memory.word(header + SHAPE_AT).set(fingerprint.shape, Relaxed);
-    memory.set_u64(header + CALL_AT, fingerprint.call);
-}
-
-#[inline(always)]
-pub(crate) fn read_fingerprint(memory: &impl Memory, header: usize) -> Fingerprint {
-    let shape = memory.word(header + SHAPE_AT).get(Relaxed);
-    Fingerprint { call: memory.get_u64(header + CALL_AT), shape }
-}
 
 /// The shape of a call: how many rounds it takes, and how much of a slot each one fills.
 #[derive(Clone, Copy)]

@@ -13,10 +13,10 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use comm_core::backend::Fingerprint;
 
+use crate::first_line::{read_fingerprint, write_fingerprint};
 use crate::mapping::Memory;
 use crate::protocol::{Round, Word};
 use crate::region::Region;
-use crate::slots::{read_fingerprint, write_fingerprint};
 
 // A node has the layout of a slot's header, with a count of arrivals in place of the sequence
 // number. Node 0 is not part of the tree: it holds the verdict, and the number of the round that is
@@ -97,8 +97,9 @@ mod tests {
 
     use super::*;
     use crate::Node;
+    use crate::first_line::CACHE_LINE;
     use crate::mapping::Mapping;
-    use crate::region::{CACHE_LINE, Geometry};
+    use crate::region::Geometry;
 
     thread_local! {
         static LINES: RefCell<HashSet<usize>> = RefCell::default();

@@ -2,6 +2,9 @@
 //!
 //! `rounds` writes these keys, and the server's `table` deletes them once a session has ended.
 
+/// How the keys of rounds begin. The number is their version.
+pub(super) const PREFIX: &str = "comm-api/2";
+
 /// The prefix of the keys of the session `number` of the world `name`.
 pub(super) fn session_key(name: &str, number: u64) -> String {
     format!("{name}/{number:016x}")

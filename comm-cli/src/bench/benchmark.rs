@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use anyhow::Result;
-use comm_api::Device;
+use anyhow::{Result, bail};
 use comm_api::prelude::*;
+use comm_api::{Complex, Device, F8E4M3, F8E5M2, bf16, f16};
 
 use super::operation::Operation;
 use super::shape::Shape;
@@ -45,7 +45,31 @@ struct CheckedCall {
     wrong_element: Option<String>,
 }
 impl Benchmark<'_> {
-    pub fn run<T: Value>(self) -> Result<Measurement> {
+    /// Runs the benchmark on elements of `dtype`.
+    pub fn run(self, dtype: DType) -> Result<Measurement> {
+        match dtype {
+            DType::F16 => self.run_on::<f16>(),
+            DType::BF16 => self.run_on::<bf16>(),
+            DType::F32 => self.run_on::<f32>(),
+            DType::F64 => self.run_on::<f64>(),
+            DType::I8 => self.run_on::<i8>(),
+            DType::I16 => self.run_on::<i16>(),
+            DType::I32 => self.run_on::<i32>(),
+            DType::I64 => self.run_on::<i64>(),
+            DType::U8 => self.run_on::<u8>(),
+            DType::U16 => self.run_on::<u16>(),
+            DType::U32 => self.run_on::<u32>(),
+            DType::U64 => self.run_on::<u64>(),
+            DType::Bool => self.run_on::<bool>(),
+            DType::F8E4M3 => self.run_on::<F8E4M3>(),
+            DType::F8E5M2 => self.run_on::<F8E5M2>(),
+            DType::ComplexF32 => self.run_on::<Complex<f32>>(),
+            DType::ComplexF64 => self.run_on::<Complex<f64>>(),
+            _ => bail!("{dtype} cannot be benchmarked"),
+        }
+    }
+
+    fn run_on<T: Value>(self) -> Result<Measurement> {
         let Self { comm, op, iters, .. } = self;
         // Checked calls come before and after the timed ones, with different values, so that
         // whatever the timed calls leave behind in the library cannot pass for a right result.
@@ -111,7 +135,6 @@ mod tests {
     use clap::ValueEnum;
 
     use super::*;
-    use crate::bench::values::dispatch;
 
     fn wrong_ranks(
         ranks: usize,
@@ -130,7 +153,7 @@ mod tests {
                 iters: 1,
                 seed: seed(comm.rank()),
             };
-            dispatch(dtype, benchmark).map(|measured| measured.wrong_ranks)
+            benchmark.run(dtype).map(|measured| measured.wrong_ranks)
         };
         comm_api::launch(ranks, benchmark).unwrap()
     }

@@ -1,5 +1,6 @@
 //! `commctl bench`: times operations and checks their results.
 
+mod args;
 mod benchmark;
 mod operation;
 mod shape;
@@ -12,65 +13,14 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use comm_api::prelude::*;
-use comm_api::{BackendKind, Config, Device, Launcher};
+use comm_api::{Config, Device, Launcher};
 
 use crate::output::print;
+pub use args::Args;
+use args::DeviceChoice;
 use benchmark::Benchmark;
 use operation::Operation;
 use shape::Shape;
-use sweep::Sweep;
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// Start this many ranks [default: join the launcher's job]
-    #[arg(short = 'n', long, value_name = "N", value_parser = crate::run::rank_count())]
-    ranks: Option<u16>,
-    /// The operations to time [default: all]
-    #[arg(value_name = "OP", value_delimiter = ',', ignore_case = true)]
-    operations: Vec<Operation>,
-    /// The same, separated by commas
-    #[arg(long, value_delimiter = ',', ignore_case = true, hide_possible_values = true)]
-    op: Vec<Operation>,
-    /// The whole tensor: "(1024,4096)", 1024,4096, 1024x4096 or one number [default: 8 B to 64 MiB]
-    #[arg(long, conflicts_with = "Sweep")]
-    shape: Option<Shape>,
-    #[command(flatten)]
-    sweep: Sweep,
-    /// The type of the elements, such as f32, bf16 or int64
-    #[arg(short, long, alias = "datatype", default_value = "f32")]
-    dtype: DType,
-    /// Timed calls for each row [default: 5 to 1000, by size]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
-    iters: Option<u32>,
-    /// Calls before the timed ones [default: a tenth as many]
-    #[arg(short, long, alias = "warmup_iters", value_name = "ITERS")]
-    warmup_iters: Option<u32>,
-    /// Where the buffers are: cpu, cuda (each rank's own GPU) or cuda:N
-    #[arg(long, default_value = "cpu", value_parser = device)]
-    device: DeviceChoice,
-    /// Use this backend or fail, as with COMM_BACKEND [default: the first that all ranks can use]
-    #[arg(long, value_name = "NAME")]
-    backend: Option<BackendKind>,
-    /// Print one JSON object instead of a table
-    #[arg(long)]
-    json: bool,
-}
-
-/// Where the buffers are.
-#[derive(Clone, Copy)]
-enum DeviceChoice {
-    /// Each rank uses its own GPU.
-    OwnGpu,
-    Given(Device),
-}
-
-fn device(text: &str) -> comm_api::Result<DeviceChoice> {
-    if text.trim().eq_ignore_ascii_case("cuda") {
-        Ok(DeviceChoice::OwnGpu)
-    } else {
-        Ok(DeviceChoice::Given(text.parse()?))
-    }
-}
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     let launcher = Launcher::detect(&Config::new())?;
@@ -150,5 +100,5 @@ pub fn wrong_ranks_of_all_reduce(comm: &AnyCommunicator, count: usize) -> Result
     let shape = &Shape::flat(count);
     let benchmark =
         Benchmark { comm, device: comm.device(), op, shape, warmup: 0, iters: 1, seed: 0 };
-    Ok(values::dispatch(DType::F32, benchmark)?.wrong_ranks)
+    Ok(benchmark.run(DType::F32)?.wrong_ranks)
 }

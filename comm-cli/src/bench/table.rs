@@ -6,8 +6,10 @@ use comm_api::prelude::*;
 use comm_core::base::RankList;
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::args::Args;
 use super::benchmark::{Benchmark, Measurement};
-use super::{Args, Operation, Shape, values};
+use super::operation::Operation;
+use super::shape::Shape;
 use crate::output::{complain, print};
 
 /// By default an operation is repeated until about this many bytes have passed.
@@ -45,7 +47,7 @@ pub fn measure(
         let seed = 2 * results.len() as u64;
         let warmup = args.warmup_iters.unwrap_or(iters.div_ceil(10));
         let benchmark = Benchmark { comm, device, op, shape, warmup, iters, seed };
-        let result = values::dispatch(dtype, benchmark)?;
+        let result = benchmark.run(dtype)?;
         if let Some(wrong) = &result.wrong_element {
             bar.suspend(|| complain(format!("{op} of {shape} on rank {}: {wrong}", comm.rank())));
         }

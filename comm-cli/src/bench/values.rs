@@ -3,11 +3,9 @@
 //! They are pseudo-random whole numbers, small enough that every partial sum is exact in the
 //! dtype. So a result is compared exactly, whatever order a backend adds in.
 
-use anyhow::{Result, bail};
-use comm_api::{Complex, DType, Device, Element, F8E4M3, F8E5M2, Tensor, bf16, f16};
+use anyhow::Result;
+use comm_api::{Complex, Device, Element, F8E4M3, F8E5M2, Tensor, bf16, f16};
 use comm_core::base::mix;
-
-use super::benchmark::{Benchmark, Measurement};
 
 /// Values repeat with this period, so that filling and checking run at the speed of a copy. It is
 /// prime, so that a misplaced chunk or shard does not land on its own values.
@@ -39,41 +37,34 @@ pub trait Value: Element {
 }
 
 macro_rules! values {
-    ($($dtype:ident $type:ty, $exact:expr, $of:expr;)*) => {
+    ($($type:ty, $exact:expr, $of:expr;)*) => {
         $(impl Value for $type {
             const EXACT: u64 = $exact;
             fn of(number: u64) -> Self {
                 $of(number)
             }
         })*
-
-        pub fn dispatch(dtype: DType, benchmark: Benchmark<'_>) -> Result<Measurement> {
-            match dtype {
-                $(DType::$dtype => benchmark.run::<$type>(),)*
-                _ => bail!("{dtype} cannot be benchmarked"),
-            }
-        }
     };
 }
 
 values! {
-    F16 f16, 1 << 11, |n| f16::from_f32(n as f32);
-    BF16 bf16, 1 << 8, |n| bf16::from_f32(n as f32);
-    F32 f32, 1 << 24, |n| n as f32;
-    F64 f64, 1 << 53, |n| n as f64;
-    I8 i8, i8::MAX as u64, |n| n as i8;
-    I16 i16, i16::MAX as u64, |n| n as i16;
-    I32 i32, i32::MAX as u64, |n| n as i32;
-    I64 i64, i64::MAX as u64, |n| n as i64;
-    U8 u8, u8::MAX as u64, |n| n as u8;
-    U16 u16, u16::MAX as u64, |n| n as u16;
-    U32 u32, u32::MAX as u64, |n| n as u32;
-    U64 u64, u64::MAX - 1, |n| n;
-    Bool bool, 1, |n| n != 0;
-    F8E4M3 F8E4M3, 1 << 4, |n| F8E4M3::from_f32(n as f32);
-    F8E5M2 F8E5M2, 1 << 3, |n| F8E5M2::from_f32(n as f32);
-    ComplexF32 Complex<f32>, 1 << 24, |n| Complex::new(n as f32, -2.0 * n as f32);
-    ComplexF64 Complex<f64>, 1 << 53, |n| Complex::new(n as f64, -2.0 * n as f64);
+    f16, 1 << 11, |n| f16::from_f32(n as f32);
+    bf16, 1 << 8, |n| bf16::from_f32(n as f32);
+    f32, 1 << 24, |n| n as f32;
+    f64, 1 << 53, |n| n as f64;
+    i8, i8::MAX as u64, |n| n as i8;
+    i16, i16::MAX as u64, |n| n as i16;
+    i32, i32::MAX as u64, |n| n as i32;
+    i64, i64::MAX as u64, |n| n as i64;
+    u8, u8::MAX as u64, |n| n as u8;
+    u16, u16::MAX as u64, |n| n as u16;
+    u32, u32::MAX as u64, |n| n as u32;
+    u64, u64::MAX - 1, |n| n;
+    bool, 1, |n| n != 0;
+    F8E4M3, 1 << 4, |n| F8E4M3::from_f32(n as f32);
+    F8E5M2, 1 << 3, |n| F8E5M2::from_f32(n as f32);
+    Complex<f32>, 1 << 24, |n| Complex::new(n as f32, -2.0 * n as f32);
+    Complex<f64>, 1 << 53, |n| Complex::new(n as f64, -2.0 * n as f64);
 }
 
 #[derive(Clone, Copy)]

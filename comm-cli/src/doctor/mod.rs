@@ -1,18 +1,18 @@
 //! `commctl doctor`: joins the job as any program would, and reports what it found on the way.
 
+mod report;
 mod system;
 mod text;
 
-use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use comm_api::prelude::*;
-use comm_api::{BackendKind, Config, Launcher, Selection};
+use comm_api::{Config, Launcher};
 use comm_core::base::{RankList, env_var, peer_text};
-use serde_json::json;
 
+use report::{Report, json};
 use system::System;
 
 /// The timeout unless `COMM_TIMEOUT` is set. Someone is watching `doctor`, and should not wait for
@@ -29,18 +29,6 @@ pub struct Args {
     /// Print one JSON object instead of text
     #[arg(long)]
     json: bool,
-}
-
-/// What `doctor` has found. If the job failed to start, some of it is missing.
-struct Report {
-    system: System,
-    launcher: Option<Launcher>,
-    /// The backend in use, and how it was chosen.
-    world: Option<(BackendKind, &'static Selection)>,
-    /// Each machine's host name and ranks.
-    machines: Vec<(String, Vec<usize>)>,
-    /// `None` if the job started and the checked collective passed.
-    error: Option<String>,
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
@@ -98,36 +86,4 @@ fn examine(world: &AnyCommunicator, report: &mut Report) -> Result<()> {
     let wrong = crate::bench::wrong_ranks_of_all_reduce(world, 1 << 17)?;
     ensure!(wrong.is_empty(), "all_reduce gave a wrong result on {}", RankList(&wrong));
     Ok(())
-}
-
-fn json(Report { system, launcher, world, machines, error }: &Report) -> String {
-    let launcher = launcher.as_ref().map(|it| {
-        json!({
-            "name": it.name, "rank": it.place.rank, "size": it.place.size,
-            "variables": it.variables, "warning": it.warning,
-        })
-    });
-    let mut backends = Vec::new();
-    if let Some((_, selection)) = world {
-        for kind in BackendKind::ALL {
-            let why = selection.why_not(kind);
-            backends
-                .push(json!({"name": kind.to_string(), "usable": why.is_none(), "reason": why}));
-        }
-    }
-    let machines = machines.iter().map(|(host, ranks)| json!({"host": host, "ranks": ranks}));
-    let limits = BTreeMap::from_iter(system.limits.iter().map(|limit| (limit.key, limit.value)));
-    let system = json!({
-        "host": system.host, "cores": system.cores, "vector_instructions": system.vector_instructions,
-        "mpi_version": system.mpi_version, "mpi_path": system.mpi_path,
-        "mpi_reason": system.mpi_reason, "ucx": system.ucx, "nccl_version": system.nccl_version,
-        "driver_version": system.driver_version, "gpus": system.gpus, "limits": limits,
-    });
-    let report = json!({
-        "version": env!("CARGO_PKG_VERSION"), "system": system, "launcher": launcher, "error": error,
-        "channel": world.map(|(_, selection)| &selection.channel),
-        "backend": world.map(|(backend, _)| backend.to_string()),
-        "backends": backends, "machines": Vec::from_iter(machines),
-    });
-    format!("{report:#}")
 }

@@ -4,7 +4,7 @@ use comm_api::{BackendKind, Launcher};
 use comm_core::base::RankList;
 use indicatif::HumanBytes;
 
-use super::Report;
+use super::report::Report;
 use super::system::{Limit, System};
 
 pub(super) fn render(report: &Report) -> String {

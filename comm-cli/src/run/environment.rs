@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use comm_core::base::nonce;
 
-use super::Args;
+use super::args::Args;
 use super::layout::{Layout, MASTER_PORT, cores, variable};
 
 /// One start of this machine's ranks.

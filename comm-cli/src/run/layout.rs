@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use comm_api::{Machines, command_fingerprint};
 use comm_core::base::{env_var, mix};
 
-use super::{Args, MAX_RANKS};
+use super::args::{Args, MAX_RANKS};
 
 /// torchrun's default.
 pub const MASTER_PORT: u16 = 29500;

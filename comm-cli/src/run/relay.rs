@@ -11,7 +11,7 @@ use std::thread::JoinHandle;
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::{spawn_thread, with_limit};
+use super::limits::{spawn_thread, with_limit};
 use crate::output::{complain, describe, to_stderr, to_stdout};
 
 /// Longer lines are broken, so that output with no newline takes bounded memory.

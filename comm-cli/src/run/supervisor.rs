@@ -17,14 +17,15 @@ use comm_local::ExitNotice;
 use rustix::process::{Pid, Signal, getpgid, setsid};
 use signal_hook::low_level::signal_name;
 
+use super::args::Args;
 use super::children::{self, Exit, signal_code};
 use super::cluster::{self, Cluster, Failure};
 use super::environment::Attempt;
 use super::layout::Layout;
+use super::limits::{spawn_thread, with_limit};
 use super::process::as_rank;
 use super::relay::Relays;
 use super::signals::{self, TERMINATING};
-use super::{Args, spawn_thread, with_limit};
 use crate::output::{describe, printable};
 
 /// How long the last output may still take, after a signal that comes once the ranks have ended.

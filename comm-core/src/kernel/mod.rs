@@ -4,7 +4,7 @@
 //! that end the fold takes its operands in order, holds narrower floats in f32 and rounds once,
 //! orders -0 below +0, and writes every NaN as the same bits.
 //!
-//! - `fold` is the loop, and `isa` chooses which compiled copy of it runs.
+//! - `fold` is the loop, `isa` chooses which compiled copy of it runs, and `reducer` calls that.
 //! - `lanes` loads and stores elements, and `operators` combines them.
 //! - `copy` and `delivery` only move bytes.
 
@@ -17,6 +17,7 @@ mod identity;
 mod isa;
 mod lanes;
 mod operators;
+mod reducer;
 #[cfg(test)]
 mod tests;
 
@@ -26,9 +27,9 @@ use half::{bf16, f16};
 
 pub use copy::{copy, prefers_vectors};
 pub use delivery::{LEAST_STREAMED, deliver, stream};
-pub use fold::{Operand, Reducer};
 pub use isa::Isa;
 use lanes::{E4M3, E5M2};
+pub use reducer::{Operand, Reducer};
 
 use crate::base::{DType, ElementType, Error, ReduceOp, Result};
 

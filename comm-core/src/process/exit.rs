@@ -11,6 +11,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
+use super::exiting::note_exit;
 use super::os::{ExitHandler, exit_at_once, flush_streams, on_exit};
 use super::{Owner, panics, spawn, warn};
 use crate::base::{lock, nonce};
@@ -35,8 +36,6 @@ static HOOKS: Mutex<Vec<Option<Hook>>> = Mutex::new(Vec::new());
 /// not its own, and so never takes the lock on `HOOKS`, which another of the parent's threads may
 /// have held.
 static HOOKED: AtomicU64 = AtomicU64::new(0);
-/// The generation of the process whose exit hooks have begun.
-static EXITING: AtomicU64 = AtomicU64::new(0);
 
 /// Gives the reason, if there is one, why the process must not exit with 0.
 static LAST_CHECK: OnceLock<fn() -> Option<String>> = OnceLock::new();
@@ -131,16 +130,11 @@ pub fn cut_exit_short(status: i32) -> ! {
     exit_at_once(status)
 }
 
-/// Whether the exit hooks have begun.
-pub fn is_exiting() -> bool {
-    EXITING.load(SeqCst) == Owner::current().generation
-}
-
 /// Each of the C library's handlers runs one hook. So exit handlers that the program registered in
 /// between keep their place in the order.
 impl ExitHandler for Hook {
     fn run(status: i32) {
-        EXITING.store(Owner::current().generation, SeqCst);
+        note_exit();
         if let Some(hook) = take(|hooks| hooks.pop().flatten()) {
             hook.call_at_exit(status);
         }

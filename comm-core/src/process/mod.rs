@@ -1,10 +1,12 @@
 //! Everything that belongs to the whole process: its identity across `fork` (`owner`), the
-//! library's `threads`, the user's code that they run (`callback`), `warning`s and the `exit`.
+//! library's `threads`, the user's code that they run (`callback`), `warning`s, the hooks for its
+//! `exit`, and whether it is `exiting`.
 //!
 //! `os` has what differs between operating systems, such as the signals that interrupt a wait.
 
 mod callback;
 mod exit;
+mod exiting;
 #[allow(unsafe_code)]
 mod os;
 mod owner;
@@ -15,7 +17,8 @@ pub(crate) use callback::{
     Callback, Caller, called_back_by, calling_back, panics, unless_it_panics,
 };
 pub(crate) use exit::check_before_success;
-pub use exit::{ExitHook, at_exit, at_exit_or_finalize, cut_exit_short, finalize, is_exiting};
+pub use exit::{ExitHook, at_exit, at_exit_or_finalize, cut_exit_short, finalize};
+pub use exiting::is_exiting;
 #[cfg(feature = "cuda")]
 pub(crate) use os::open_cuda_driver;
 pub(crate) use os::{Interrupt, Listener, host_name};

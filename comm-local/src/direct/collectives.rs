@@ -11,8 +11,8 @@ use comm_core::kernel::{Operand, Reducer, Reduction, copy, deliver};
 
 use super::offer::{PeerBuffers, Spans};
 use super::span::{Span, malformed};
+use crate::first_line::CACHE_LINE;
 use crate::os::page_size;
-use crate::region::CACHE_LINE;
 
 /// The most that a rank moves in a round, so that a long call shows progress and notices a lost
 /// rank.

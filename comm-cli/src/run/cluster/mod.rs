@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use comm_api::Address;
 use comm_core::base::Settings;
 
-use super::Args;
+use super::args::Args;
 use super::layout::{Layout, MASTER_PORT};
 pub use link::{Failure, Start};
 use link::{Hello, Link, Message};
