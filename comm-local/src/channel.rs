@@ -31,7 +31,10 @@ pub(crate) enum Traffic {
     Collectives,
 }
 
-pub(crate) const MAX_BODY: usize = 32 << 10;
+/// The length of a buffer. Its pages take memory only once a frame has reached them.
+pub(crate) const MAX_BODY: usize = 64 << 10;
+/// The longest body where memory matters more than the last few percent of speed.
+pub(crate) const WIDE_BODY: usize = 32 << 10;
 /// Each buffer has a narrow twin of this length, for short bodies. The twins lie together, so that
 /// short frames touch few pages.
 pub(crate) const NARROW_BODY: usize = 2 << 10;
@@ -76,7 +79,7 @@ pub(crate) struct FrameLen {
 impl FrameLen {
     /// Whether the body goes in the cell, behind the head.
     #[inline]
-    fn fits_cell(self) -> bool {
+    pub fn fits_cell(self) -> bool {
         FIELDS + self.head + self.body <= CELL_BYTES
     }
 
@@ -140,7 +143,9 @@ impl<M: Memory> Channel<M> {
         let FrameLen { head, body } = len;
         assert!(head <= MAX_HEAD_BYTES && body <= MAX_BODY, "a frame is too long");
         let Some(cell) = self.vacant() else { return false };
-        let Some(buffer) = self.spare.pop_back() else { return false };
+        // Every frame hands over a buffer. One that does not use it gives up the coldest.
+        let buffer = if len.fits_cell() { self.spare.pop_front() } else { self.spare.pop_back() };
+        let Some(buffer) = buffer else { return false };
         let memory = &*self.memory;
         let at = self.outgoing.cell_at(cell);
         // SAFETY: the cell is vacant, so it is this rank's until it is published below.

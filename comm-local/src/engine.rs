@@ -9,7 +9,7 @@ use comm_core::kernel::{Reducer, copy};
 use comm_core::wait::{ExitReason, Wait};
 use comm_core::{BackendKind, Error, Result};
 
-use crate::channel::{Channel, FrameLen, MAX_BODY, Traffic};
+use crate::channel::{Channel, FrameLen, Traffic, WIDE_BODY};
 use crate::collectives::SlotCall;
 use crate::direct::{Access, Offer, PeerBuffers};
 use crate::header::header_len;
@@ -109,7 +109,7 @@ impl Engine {
 
     /// Sends the start of `bytes` to `peer` on the collectives' channel, and returns how many went.
     pub fn push_bytes(&mut self, peer: usize, bytes: &[u8]) -> Result<usize> {
-        let len = bytes.len().min(MAX_BODY);
+        let len = bytes.len().min(WIDE_BODY);
         let sent = self
             .channel(peer)?
             .try_send(FrameLen { head: 0, body: len }, |_, body| copy(body, &bytes[..len]));

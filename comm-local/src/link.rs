@@ -12,17 +12,19 @@ use comm_core::kernel::stream;
 use comm_core::wait::{ExitReason, MissingRank, Pace};
 use comm_core::{Error, Result};
 
-use crate::channel::{Channel, FrameLen, MAX_BODY, NARROW_BODY, Traffic};
+use crate::channel::{Channel, FrameLen, MAX_BODY, NARROW_BODY, Traffic, WIDE_BODY};
 use crate::direct::{Lending, Reference};
 use crate::region::Region;
 
 /// A message is never cut into shorter frames than this.
 const LEAST_FRAME: usize = 4 << 10;
 
-/// Long frames make a channel take 16 times the memory. In a group of up to this many ranks, every
-/// channel may have them.
+/// Longer frames are faster, but make a channel take more memory. In a group of up to this many
+/// ranks, every channel may have the longest.
+const ALL_LONGEST: usize = 16;
+/// In a group of up to this many ranks, every channel may have wide frames.
 const ALL_WIDE: usize = 32;
-/// In a larger group, a rank sends long frames only to the first so many peers that need them. That
+/// In a larger group, a rank sends wide frames only to the first so many peers that need them. That
 /// is enough for a stencil's neighbours, a ring and a pipeline.
 const MOST_WIDE: usize = 8;
 
@@ -35,7 +37,7 @@ pub(crate) struct ChannelLink {
     /// The position in `senders` of the one that is polled first.
     turn: usize,
     lending: Lending,
-    /// The peers that get long frames, in a large group.
+    /// The peers that get wide frames, in a large group.
     wide: Vec<usize>,
 }
 
@@ -43,7 +45,7 @@ struct Peer {
     channel: Channel,
     /// Whether this rank has put itself on the peer's list of senders.
     is_announced: bool,
-    /// Whether this rank has taken a frame from the peer since it last sent it one.
+    /// Whether this rank's last use of the channel was to take a short frame.
     has_just_received: bool,
 }
 
@@ -102,8 +104,10 @@ impl ChannelLink {
     fn recv_from(&mut self, peer: usize, take: Take<'_>) -> Result<Option<bool>> {
         let Self { region, peers, lending, .. } = self;
         let mut is_loan_withdrawn = false;
+        let mut is_short = false;
         let Peer { channel, has_just_received, .. } = open(peers, region, peer)?;
         let taken = channel.try_recv(|head, body| {
+            is_short = FrameLen { head: head.len(), body: body.len() }.fits_cell();
             if !head.is_empty() {
                 return take(peer, head, body);
             }
@@ -116,10 +120,13 @@ impl ChannelLink {
             // The sender is leaving, and has nothing more that can be read.
             return Ok(None);
         }
+        let had_just_received = *has_just_received;
+        *has_just_received = taken == Some(true) && is_short;
         if taken == Some(true) {
-            if std::mem::replace(has_just_received, true) {
-                // Frames are streaming in, so the next are probably there. They can travel to this
-                // core while the fence in `ring` waits.
+            if had_just_received && is_short {
+                // This rank is behind the sender, so the next frames are probably there. They can
+                // travel to this core while the fence in `ring` waits. To fetch them any earlier
+                // would take their lines from a sender that is still writing them.
                 channel.prefetch_incoming();
                 channel.prefetch_following();
             }
@@ -132,8 +139,13 @@ impl ChannelLink {
 
 impl Link for ChannelLink {
     fn limits(&self, peer: usize) -> Limits {
-        let is_wide = self.peers.len() <= ALL_WIDE || self.wide.contains(&peer);
-        let frame = if is_wide { MAX_BODY } else { NARROW_BODY };
+        let frame = if self.peers.len() <= ALL_LONGEST {
+            MAX_BODY
+        } else if self.peers.len() <= ALL_WIDE || self.wide.contains(&peer) {
+            WIDE_BODY
+        } else {
+            NARROW_BODY
+        };
         let medium =
             if self.region.node.is_thread() { Medium::Threads } else { Medium::SharedMemory };
         Limits { medium, frame, least_frame: LEAST_FRAME.min(frame), segment: 0 }

@@ -143,9 +143,9 @@ impl Pair {
         if total <= least_frame || direction == Direction::BothWays {
             return frame;
         }
-        // With 8 frames or more, the receiver's copying overlaps the sender's. When messages go
+        // With 4 frames or more, the receiver's copying overlaps the sender's. When messages go
         // both ways, both ranks are busy anyway.
-        (total / 8).max(1).next_multiple_of(least_frame).min(frame)
+        (total / 4).max(1).next_multiple_of(least_frame).min(frame)
     }
 
     /// Queues a credit frame if one is due, and says whether it did.

@@ -21,6 +21,9 @@ use crate::message::transfer::{Lent, OpaqueByte};
 /// on. All such messages together may take this many bytes.
 const MOST_REFUSED_BYTES: usize = 256 << 20;
 
+/// A message of up to this many bytes probably comes in one frame, whichever rank sends it.
+const LIKELY_ONE_FRAME: usize = 4 << 10;
+
 const MESSAGE_WAITS: &str = "the message waits for the next receive";
 
 /// The receive that a message goes to.
@@ -154,7 +157,9 @@ impl Ledger {
         if !self.calls.is_empty() || !self.unexpected.is_empty() {
             return false;
         }
-        let Some(source) = source else { return self.pairs.len() > 1 };
+        let Some(source) = source else {
+            return self.pairs.len() > 1 && len <= LIKELY_ONE_FRAME;
+        };
         // A rank that sends while it receives most likely has a peer that does the same.
         let direction = if call.has_sends { Direction::BothWays } else { Direction::OneWay };
         let pair = self.pairs[source].as_ref();

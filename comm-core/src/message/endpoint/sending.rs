@@ -15,6 +15,10 @@ use crate::buffer::Readable;
 use crate::kernel::LEAST_STREAMED;
 use crate::message::transfer::Lent;
 
+/// A call that also receives writes this many frames of a send, and from then on reads one for each
+/// that it writes. The few frames in flight then stay in the cache.
+const FRAMES_BEFORE_RECEIVING: usize = 2;
+
 /// Writes a send's frames to one peer. It works on a cursor, so the send needs no request.
 struct FrameWriter<'a> {
     link: &'a mut dyn Link,
@@ -161,7 +165,8 @@ impl Endpoint {
         {
             return Ok(false);
         }
-        for _ in 1..FRAMES_IN_A_ROW {
+        let frames = if call.has_receives { FRAMES_BEFORE_RECEIVING } else { FRAMES_IN_A_ROW };
+        for _ in 1..frames {
             let left = cursor.left();
             if left == 0 || !writer.write_frame(&MORE_HEAD, cursor, left)? {
                 break;
