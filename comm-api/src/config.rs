@@ -22,7 +22,9 @@ use crate::{BackendKind, Device, Error, Result};
 pub struct Config {
     pub(crate) backend: Option<BackendKind>,
     pub(crate) device: Option<Device>,
+    /// `None` leaves it to the environment, and `Some(None)` means no limit.
     timeout: Option<Option<Duration>>,
+    /// As for `timeout`.
     gpu_grace: Option<Option<Duration>>,
     linger: Duration,
     reproducible: Option<bool>,

@@ -57,13 +57,14 @@ pub fn connect(
     let settings = config.settings()?;
     let wait = Wait::new(&subject, rank, &settings);
     let meet = || {
-        check(name, rank, size)?;
+        check_arguments(name, rank, size)?;
         if size > 1 {
             crate::os::require_processes(format_args!("the size is {size}"))?;
         }
         let (network, number) = rendezvous::through(store, name, Seat { rank, size }, wait)?;
         let meeting = Meeting::new(Bootstrap::Network(network, wait), rank, "a store".into())?;
-        meeting.choose(&config, &settings, &wait).map(|choice| (choice, number))
+        let choice = meeting.choose(&config, &settings, &wait)?;
+        Ok((choice, number))
     };
     let (Choice { backend, local_rank, selection }, number) =
         meet().map_err(|error| wait.explain(error))?;
@@ -99,7 +100,7 @@ pub fn connect_over(
     let settings = config.settings()?;
     let wait = Wait::new(&subject, rank, &settings);
     let meet = || {
-        check(name, rank, size)?;
+        check_arguments(name, rank, size)?;
         // `COMM_BACKEND` chooses the backend of a launched job, so it is not read here.
         if let Some(other) = config.backend
             && other != BackendKind::Custom
@@ -116,7 +117,9 @@ pub fn connect_over(
         Ok((forming.into_flat_backend(), number))
     };
     let (backend, number) = meet().map_err(|error| wait.explain(error))?;
-    open(subject, backend, 0, with_own_traces(settings, name, number))
+    // Each rank counts as a machine of its own.
+    let local_rank = 0;
+    open(subject, backend, local_rank, with_own_traces(settings, name, number))
 }
 
 /// Gives a world its own folder for traces, named after its `name` and its unique `number`.
@@ -140,7 +143,7 @@ fn open(
 }
 
 /// Checks the arguments of `connect` and `connect_over`.
-fn check(name: &str, rank: usize, size: usize) -> Result<()> {
+fn check_arguments(name: &str, rank: usize, size: usize) -> Result<()> {
     if !(1..=MAX_RANKS).contains(&size) {
         return Err(Error::invalid(format!(
             "the size is {size}, but must be from 1 to {MAX_RANKS}"

@@ -87,8 +87,10 @@ fn reduction(
     collective: impl FnOnce(&mut Snapshot, ReduceOp) -> Result<()>,
 ) -> Result<Tensor> {
     let mut data = Snapshot::of(comm, input);
-    let dtype = data.copy.as_ref().ok().map(Tensor::dtype);
-    let division = if op == ReduceOp::Avg { dtype.and_then(float_division) } else { None };
+    let division = match &data.copy {
+        Ok(copy) if op == ReduceOp::Avg => float_division(copy.dtype()),
+        _ => None,
+    };
     let Some(divide) = division else {
         collective(&mut data, op)?;
         return data.copy;
@@ -96,7 +98,8 @@ fn reduction(
     collective(&mut data, ReduceOp::Sum)?;
     let sum = data.copy?;
     let device = sum.device();
-    divide(&sum.into_device(Device::Cpu)?, comm.size())?.into_device(device)
+    let mean = divide(&sum.into_device(Device::Cpu)?, comm.size())?;
+    mean.into_device(device)
 }
 
 /// For an integer `dtype`, returns a function that divides a sum by a number of ranks, and gives

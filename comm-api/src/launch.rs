@@ -102,7 +102,7 @@ struct Launch<T, E> {
     gpus: Option<ThreadWorld>,
     /// In the order in which the ranks ended.
     endings: Mutex<Vec<Ending<T, E>>>,
-    /// The first failure that no call has returned.
+    /// The first failure of a started or queued call whose error the program never received.
     unseen: OnceLock<Error>,
 }
 
@@ -111,11 +111,12 @@ struct Ending<T, E> {
     rank: usize,
     /// The outer error is a panic.
     outcome: std::thread::Result<Result<T, E>>,
-    /// If so, its failure may be only a consequence of another rank's.
+    /// True if this rank has seen a peer end. Its own failure may then be only a consequence.
     has_lost_a_peer: bool,
 }
 
 impl<T, E: From<Error>> Launch<T, E> {
+    /// Makes one rank's world: on NCCL if the launch has GPUs, and otherwise on `local` itself.
     fn join(&self, local: Box<dyn Backend>) -> Result<Handle, Error> {
         let rank = local.rank();
         let backend = match &self.gpus {
@@ -125,6 +126,7 @@ impl<T, E: From<Error>> Launch<T, E> {
         Handle::world(backend, rank, self.settings.clone())
     }
 
+    /// Runs one rank's `body` on this thread, records how it ended, and leaves the world.
     fn run_rank(&self, local: Box<dyn Backend>, body: impl Fn(AnyCommunicator) -> Result<T, E>) {
         let rank = local.rank();
         let world = match self.join(local) {
@@ -149,9 +151,12 @@ impl<T, E: From<Error>> Launch<T, E> {
             has_lost_a_peer: member.has_lost_a_peer(),
         });
 
+        // The ending is recorded before the rank leaves, so that it comes before the endings of the
+        // peers that fail because it has left.
         member.leave(is_success);
         let failed_on_gpu = self.gpus.as_ref().and_then(|gpus| gpus.take_untold_failure(rank));
         if let Some(error) = member.unseen_failure().or(failed_on_gpu) {
+            // Only the first such failure is kept.
             _ = self.unseen.set(error);
         }
     }
@@ -159,13 +164,19 @@ impl<T, E: From<Error>> Launch<T, E> {
     /// The ranks' results in rank order, or else the failure that caused the others.
     fn into_results(self) -> Result<Vec<T>, E> {
         let mut endings = std::mem::take(&mut *lock(&self.endings));
+        // The ranks that have lost no peer come first, since the cause is among them. The sort is
+        // stable, so the first failure in the list is the earliest of theirs.
         endings.sort_by_key(|ending| ending.has_lost_a_peer);
         let mut results = Vec::new();
         let mut failure = None;
         for ending in endings {
             match ending.outcome {
                 Ok(Ok(value)) => results.push((ending.rank, value)),
-                Ok(Err(error)) => failure = failure.or(Some(error)),
+                Ok(Err(error)) => {
+                    if failure.is_none() {
+                        failure = Some(error);
+                    }
+                }
                 // A rank that unwraps a `PeerLost` panics, and that must not hide the cause.
                 Err(_) if ending.has_lost_a_peer && failure.is_some() => {}
                 Err(panic) => resume_unwind(panic),

@@ -158,8 +158,11 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         let mut values = self.read(data).map_err(refused)?;
         let count = values.len();
         let is_short = size_of_val(&values[..]).saturating_mul(size) <= ONE_ROUND_BYTES;
-        let slice = (WINDOW_BYTES / size / size_of::<T>()).min(count.div_ceil(size)).max(1);
-        let room = size * if is_short { count } else { slice };
+        let longest_slice = WINDOW_BYTES / size / size_of::<T>();
+        let slice = longest_slice.min(count.div_ceil(size)).max(1);
+        // The scratch space has a row for each rank: all of its values, or one slice of a window.
+        let row = if is_short { count } else { slice };
+        let room = size * row;
         let mut operands = zeroed(room).map_err(refused)?;
         let mut padded = zeroed(room).map_err(refused)?;
         self.agree(count)?;
@@ -186,11 +189,11 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         let count = values.len();
         self.comm.all_gather_base(operands, &*values)?;
         self.fold(operands, count, count);
-        let result = match self.form {
+        let result_row = match self.form {
             Form::AllReduce | Form::Reduce { .. } => self.comm.size() - 1,
             Form::Scan | Form::ExclusiveScan { .. } => self.comm.rank(),
         };
-        values.copy_from_slice(&operands[result * count..][..count]);
+        values.copy_from_slice(&operands[result_row * count..][..count]);
         Ok(())
     }
 
@@ -210,6 +213,7 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         padded[..window.len()].copy_from_slice(window);
         comm.all_to_all(operands, padded)?;
 
+        // The last ranks' slices may be partly or wholly padding, which is not folded.
         let own_count = window.len().saturating_sub(comm.rank() * slice).min(slice);
         self.fold(operands, slice, own_count);
         let total = &operands[(size - 1) * slice..];
@@ -256,12 +260,12 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
             Some(name) if FIELDS[field] == "operation" => (*name).to_owned(),
             _ => call[field].to_string(),
         };
-        let (who_has_what, odd) = contrast(&group_ranks(all.iter().map(show).enumerate()));
+        let (who_has_what, blamed) = contrast(&group_ranks(all.iter().map(show).enumerate()));
         let name = NAMES[self.form.index()];
         let rank = self.comm.rank();
         let cause =
             format!("{name} on rank {rank}: ranks disagree on {}: {who_has_what}", FIELDS[field]);
-        Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(odd))
+        Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(blamed))
     }
 
     /// Replaces each rank's row of `all` with the fold of the rows up to it, so that the last row
@@ -281,6 +285,8 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
             }
         });
         if is_exclusive {
+            // Move every row down by one, so that each rank's row has the fold of the ranks before
+            // it.
             all.copy_within(..(size - 1) * stride, stride);
         }
     }

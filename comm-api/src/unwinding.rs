@@ -8,16 +8,20 @@ pub(crate) fn aborting_on_panic<T>(
     what: &str,
     action: impl FnOnce() -> T,
 ) -> T {
-    struct Guard<'a, C: Communicator>(&'a C, &'a str);
+    struct Guard<'a, C: Communicator> {
+        comm: &'a C,
+        what: &'a str,
+    }
 
     impl<C: Communicator> Drop for Guard<'_, C> {
         fn drop(&mut self) {
-            self.0.abort(format_args!("{} panicked", self.1));
+            self.comm.abort(format_args!("{} panicked", self.what));
         }
     }
 
-    let guard = Guard(comm, what);
+    let guard = Guard { comm, what };
     let value = action();
+    // `action` has returned, so the guard must not abort.
     std::mem::forget(guard);
     value
 }

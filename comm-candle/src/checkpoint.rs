@@ -22,6 +22,15 @@ pub struct Checkpoint {
     device: Device,
 }
 
+/// Some elements of a stored tensor, which is seen as consecutive blocks of one length.
+struct Selection {
+    blocks: usize,
+    /// The number of elements in a block.
+    pitch: usize,
+    /// The elements that are selected from each block.
+    range: Range<usize>,
+}
+
 impl Checkpoint {
     /// Reads the headers of `paths`. Tensors will be converted to `dtype`, and put on `device`.
     pub fn open(paths: &[impl AsRef<Path>], dtype: DType, device: &Device) -> Result<Self> {
@@ -30,8 +39,9 @@ impl Checkpoint {
         for path in paths.iter().map(AsRef::as_ref) {
             let opened = Reader::open(path)?;
             for (name, info) in opened.header.tensors() {
-                if let Some((other, _)) = tensors.insert(name.clone(), (files.len(), info.clone()))
-                {
+                let file_index = files.len();
+                let earlier = tensors.insert(name.clone(), (file_index, info.clone()));
+                if let Some((other, _)) = earlier {
                     let other = files[other].path.display();
                     return Err(at(path, format!("{name:?} is in {other} too")));
                 }
@@ -54,20 +64,22 @@ impl Checkpoint {
 
     /// The shape of the tensor called `name`.
     pub fn shape(&self, name: &str) -> Result<&[usize]> {
-        Ok(&self.find(name)?.1.shape)
+        let (_, info) = self.find(name)?;
+        Ok(&info.shape)
     }
 
     /// The whole tensor called `name`.
     pub fn get(&self, name: &str) -> Result<Tensor> {
         let shape = self.shape(name)?;
         let count = shape.iter().product();
-        self.read(name, shape, 1, count, 0..count)
+        self.read(name, shape, Selection { blocks: 1, pitch: count, range: 0..count })
     }
 
     /// The part `range` along `dim` of the tensor called `name`.
     pub fn narrow(&self, name: &str, dim: usize, range: Range<usize>) -> Result<Tensor> {
         let whole = self.shape(name)?;
-        if whole.get(dim).is_none_or(|&length| range.start > range.end || range.end > length) {
+        let is_within = dim < whole.len() && range.start <= range.end && range.end <= whole[dim];
+        if !is_within {
             return Err(invalid(format!(
                 "{name:?} has shape {whole:?}, so no {range:?} along dim {dim}"
             )));
@@ -78,33 +90,23 @@ impl Checkpoint {
         let mut shape = whole.to_vec();
         shape[dim] = range.len();
         let elements = |rows: usize| rows.saturating_mul(row);
-        self.read(
-            name,
-            &shape,
-            blocks,
-            elements(whole[dim]),
-            elements(range.start)..elements(range.end),
-        )
+        let pitch = elements(whole[dim]);
+        let range = elements(range.start)..elements(range.end);
+        self.read(name, &shape, Selection { blocks, pitch, range })
     }
 
-    /// Reads a tensor of `shape`. The stored tensor is seen as `blocks` blocks of `pitch` elements,
-    /// and the elements `range` of each block are read.
-    fn read(
-        &self,
-        name: &str,
-        shape: &[usize],
-        blocks: usize,
-        pitch: usize,
-        range: Range<usize>,
-    ) -> Result<Tensor> {
+    /// Reads the `selection` of the stored tensor `name`, as a tensor of `shape`.
+    fn read(&self, name: &str, shape: &[usize], selection: Selection) -> Result<Tensor> {
+        let Selection { blocks, pitch, range } = selection;
         let (file, info) = self.find(name)?;
         let explain = |error| at(&file.path, format!("cannot read {name:?}: {error}"));
         let stored = DType::try_from(info.dtype).map_err(explain)?;
         let mut output = Output::zeros(shape, stored, &Device::Cpu).map_err(explain)?;
         let bytes = output.bytes()?;
         // Whole blocks lie next to each other in the file, so they take a single read.
-        let length = if range.len() == pitch { bytes.len() } else { bytes.len() / blocks.max(1) };
-        for (block, bytes) in bytes.chunks_mut(length.max(1)).enumerate() {
+        let bytes_per_read =
+            if range.len() == pitch { bytes.len() } else { bytes.len() / blocks.max(1) };
+        for (block, bytes) in bytes.chunks_mut(bytes_per_read.max(1)).enumerate() {
             file.read(name, (block * pitch + range.start) * stored.size_in_bytes(), bytes)?;
         }
         let converted = match self.dtype {

@@ -111,10 +111,10 @@ impl Comm {
     /// one round less than [`all_gather`](Self::all_gather), and has a gradient too.
     pub fn all_gather_stack(&self, input: &Tensor) -> Result<Tensor> {
         let dims = [&[self.size()], input.dims()].concat();
-        self.filling("all_gather", input, &dims, |comm, out, input| {
+        let output = self.filling("all_gather", input, &dims, |comm, out, input| {
             comm.all_gather_base(out, input)
-        })?
-        .with_collective_gradient(self, "all_gather_stack", input, |comm, gradient| {
+        })?;
+        output.with_collective_gradient(self, "all_gather_stack", input, |comm, gradient| {
             comm.reduce_scatter(gradient, 0, ReduceOp::Sum)?.squeeze(0)
         })
     }
@@ -184,10 +184,13 @@ impl Comm {
         const CALL: &str = "all_to_all_split";
         let (rows, sizes) =
             self.reading(CALL, input, |comm, all| comm.all_to_all_split(all, sizes))?;
-        let back = sizes.clone();
-        let backward =
-            move |comm: &Comm, gradient: &Tensor| Ok(comm.all_to_all_split(gradient, &back)?.0);
-        Ok((self.adopt(rows, input)?.with_collective_gradient(self, CALL, input, backward)?, sizes))
+        let sizes_back = sizes.clone();
+        let backward = move |comm: &Comm, gradient: &Tensor| {
+            let (returned, _) = comm.all_to_all_split(gradient, &sizes_back)?;
+            Ok(returned)
+        };
+        let output = self.adopt(rows, input)?;
+        Ok((output.with_collective_gradient(self, CALL, input, backward)?, sizes))
     }
 
     /// As [`all_gather`](Self::all_gather), but only `root` gets the result, and it has no
@@ -203,6 +206,7 @@ impl Comm {
     /// its shape or dtype, and what they pass is ignored. Their result is outside any graph.
     pub fn scatter(&self, input: Option<&Tensor>, dim: impl Dim, root: usize) -> Result<Tensor> {
         if self.rank() != root {
+            // Off the root, the input, the dimension and the sizes are only placeholders.
             let piece = self.on(self.device()).scatter_split(&[0u8; 0], 0, &[], root);
             return self.received(piece?);
         }
@@ -215,6 +219,7 @@ impl Comm {
         self.adopt(piece, input)?.without_gradient("scatter", input)
     }
 
+    /// The all-reduce of `input`, not yet joined to a graph.
     pub(crate) fn reduced(&self, input: &Tensor, op: ReduceOp) -> Result<Output> {
         self.filling("all_reduce", input, input.dims(), |comm, out, input| {
             comm.all_reduce_into(out, input, op)
@@ -234,14 +239,15 @@ impl Comm {
         Ok((self.adopt(all, input)?, dim, sizes))
     }
 
+    /// The index of `dim` in `input`'s shape. If there is none, the collective `call` is refused.
     fn dim(&self, call: &'static str, input: &Tensor, dim: impl Dim) -> Result<usize> {
         self.or_refuse(call, dim.to_index(input.shape(), call))
     }
 
     /// The number of `input`'s rows for each rank, or `None` if they do not divide evenly.
     fn equal_rows(&self, input: &Tensor) -> Option<usize> {
-        let rows = input.dims().first().filter(|rows| rows.is_multiple_of(self.size()))?;
-        Some(rows / self.size())
+        let rows = *input.dims().first()?;
+        if rows.is_multiple_of(self.size()) { Some(rows / self.size()) } else { None }
     }
 
     /// Makes the collective `call` on a view of `input`. If there can be no such view, the
@@ -254,6 +260,7 @@ impl Comm {
     ) -> Result<T> {
         let comm = self.on(input.device());
         let made = prepare(input).and_then(|input| read(&input, |view| Ok(call(&comm, view))));
+        // The outer error kept the collective from being made, and the inner one is its own.
         self.or_refuse(name, made)?.wrap()
     }
 
@@ -283,10 +290,13 @@ impl Comm {
     ) -> Result<Output> {
         let comm = self.on(input.device());
         let mut output = self.or_refuse(name, Output::copy_of(&comm, input))?;
-        self.or_refuse(name, output.write(|data| Ok(call(&comm, data))))??;
+        let made = output.write(|data| Ok(call(&comm, data)));
+        // The outer error kept the collective from being made, and the inner one is its own.
+        self.or_refuse(name, made)??;
         Ok(output)
     }
 
+    /// Moves a `result` that `comm-api` has allocated into candle's memory, on `input`'s device.
     fn adopt(&self, result: comm_api::Tensor, input: &Tensor) -> Result<Output> {
         Output::adopt(&self.on(input.device()), result, input.device())
     }

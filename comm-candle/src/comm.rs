@@ -8,7 +8,7 @@ use candle_core::{Device, Result};
 use comm_api::compose::refuse;
 use comm_api::{AnyCommunicator, Communicator};
 
-use crate::error::{Wrap, invalid, unwrap};
+use crate::error::{Wrap, invalid, to_comm_error};
 
 /// Joins the job that a launcher started, as [`comm_api::init`] does, and opens this rank's device.
 pub fn init() -> Result<Comm> {
@@ -123,7 +123,7 @@ impl Comm {
     /// Returns `result`, which comes from preparing a collective. If it is an error, this rank also
     /// refuses the collective, so that the peers fail too.
     pub(crate) fn or_refuse<T>(&self, call: &str, result: Result<T>) -> Result<T> {
-        result.map_err(|error| refuse(&self.raw, call, unwrap(&error)).into())
+        result.map_err(|error| refuse(&self.raw, call, to_comm_error(&error)).into())
     }
 
     /// Returns `result`, which comes from work that each rank does by itself. If that work has
@@ -138,16 +138,17 @@ impl Comm {
     /// Fails on all ranks, with the first difference, unless all have the same `lines`.
     pub(crate) fn agree(&self, call: &str, lines: &[String]) -> Result<()> {
         let own = lines.join("\n");
-        let mut first = own.clone().into_bytes();
-        self.raw.labeled(call).broadcast_vec(&mut first, 0)?;
-        let first = String::from_utf8_lossy(&first);
+        let mut root_text = own.clone().into_bytes();
+        self.raw.labeled(call).broadcast_vec(&mut root_text, 0)?;
+        let root_text = String::from_utf8_lossy(&root_text);
 
+        // Without the extra line, a list that merely ends early would compare as equal.
         let own_lines = own.lines().chain(["nothing more"]);
-        let first_lines = first.lines().chain(["nothing more"]);
-        let checked = match own_lines.zip(first_lines).find(|(own, first)| own != first) {
+        let root_lines = root_text.lines().chain(["nothing more"]);
+        let checked = match own_lines.zip(root_lines).find(|(own, root)| own != root) {
             None => Ok(()),
-            Some((own, first)) => {
-                Err(invalid(format!("rank {} has {own}, where rank 0 has {first}", self.rank())))
+            Some((own, root)) => {
+                Err(invalid(format!("rank {} has {own}, where rank 0 has {root}", self.rank())))
             }
         };
         self.together(call, checked)

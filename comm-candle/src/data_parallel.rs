@@ -49,6 +49,7 @@ struct Averaged {
     /// The dtype in which its gradient travels.
     dtype: DType,
 }
+
 impl DataParallel {
     /// Overwrites every rank's variables with rank 0's. Call it once the model has made them all.
     /// If the ranks' float variables differ in name, dtype or shape, it fails on all, and changes
@@ -71,9 +72,12 @@ impl DataParallel {
         }
 
         let parameters = comm.or_refuse("DataParallel::new", parameters(&variables))?;
-        let ordered =
-            comm.on(variables.first().map_or(comm.device(), |first| first.tensor.device()));
-        let buckets = GradientBuckets::new(&ordered, &parameters, buckets.bytes)?;
+        let device = match variables.first() {
+            Some(first) => first.tensor.device(),
+            None => comm.device(),
+        };
+        let on_device = comm.on(device);
+        let buckets = GradientBuckets::new(&on_device, &parameters, buckets.bytes)?;
         for (name, tensor) in all {
             comm.labeled(name).broadcast_in_place(tensor, 0)?;
         }
@@ -126,9 +130,12 @@ impl DataParallel {
             return Ok(norm);
         }
         let mut cause = format!("the gradients' norm is {norm}");
-        let is_finite = |shard| own_squares(grads, shard).is_ok_and(f64::is_finite);
-        if let Some(index) = shards.chunks(1).position(|shard| !is_finite(shard)) {
-            cause += &format!(", from that of {:?}", self.variables[index].name);
+        for (shard, variable) in shards.iter().zip(&self.variables) {
+            let squares = own_squares(grads, std::slice::from_ref(shard));
+            if !squares.is_ok_and(f64::is_finite) {
+                cause += &format!(", from that of {:?}", variable.name);
+                break;
+            }
         }
         Err(invalid(cause))
     }

@@ -30,9 +30,11 @@ pub fn cause(error: &Error) -> Option<&comm_api::Error> {
 }
 
 /// The library's error inside `error`, or else a new `InvalidArgument` with its text.
-pub(crate) fn unwrap(error: &Error) -> comm_api::Error {
-    let other = || comm_api::Error::new(ErrorKind::InvalidArgument, error);
-    cause(error).cloned().unwrap_or_else(other)
+pub(crate) fn to_comm_error(error: &Error) -> comm_api::Error {
+    match cause(error) {
+        Some(inner) => inner.clone(),
+        None => comm_api::Error::new(ErrorKind::InvalidArgument, error),
+    }
 }
 
 pub(crate) fn invalid(cause: impl Display) -> Error {

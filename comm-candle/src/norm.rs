@@ -33,6 +33,7 @@ impl Shard {
         Self { tensor: tensor.clone(), counted }
     }
 
+    /// A shard of which this rank counts only `rows` in the norm. An earlier rank counts the rest.
     pub(crate) fn counting(tensor: &Tensor, rows: Range<usize>) -> Self {
         Self { tensor: tensor.clone(), counted: Some(rows) }
     }
@@ -83,7 +84,10 @@ fn squares(comm: &Comm, grads: &GradStore, shards: &[Shard]) -> Result<Vec<f64>>
 pub(crate) fn own_squares(grads: &GradStore, shards: &[Shard]) -> Result<f64> {
     let mut sums = Vec::new();
     for Shard { tensor, counted } in distinct(shards) {
-        let Some(gradient) = grads.get(tensor).filter(|it| it.elem_count() > 0) else { continue };
+        let Some(gradient) = grads.get(tensor) else { continue };
+        if gradient.elem_count() == 0 {
+            continue;
+        }
         let squares = to_f64(&gradient.detach())?.sqr()?;
         let all = squares.sum_all()?;
         sums.push(match counted {
@@ -95,7 +99,11 @@ pub(crate) fn own_squares(grads: &GradStore, shards: &[Shard]) -> Result<f64> {
         });
     }
     // The sums are read only at the end, since reading one waits for the GPU.
-    sums.iter().try_fold(0.0, |total, sum| Ok(total + sum.to_scalar::<f64>()?))
+    let mut total = 0.0;
+    for sum in &sums {
+        total += sum.to_scalar::<f64>()?;
+    }
+    Ok(total)
 }
 
 pub(crate) fn check_max_norm(max_norm: f64) -> Result<()> {

@@ -34,15 +34,16 @@ impl ForwardCall {
     pub fn check_pairing(&self, comm: &Comm) -> Result<()> {
         let mut all = vec![0u8; BYTES * comm.size()];
         comm.raw().labeled("backward pass").all_gather_base(&mut all, &self.0)?;
-        let of = |rank: usize| all[rank * BYTES..][..BYTES].trim_ascii_end();
-        let differing: Vec<_> = (1..comm.size()).filter(|&rank| of(rank) != of(0)).collect();
+        let call_of = |rank: usize| all[rank * BYTES..][..BYTES].trim_ascii_end();
+        let differing: Vec<_> =
+            (1..comm.size()).filter(|&rank| call_of(rank) != call_of(0)).collect();
         let Some(&other) = differing.first() else { return Ok(()) };
         let cause = format!(
             "the ranks are in the backward passes of different forward calls: rank 0 in that of {}, and rank \
              {other} in that of {}. candle follows the graph's order, so every rank must track the same \
              inputs, and combine the results of these calls in the same order",
-            String::from_utf8_lossy(of(0)),
-            String::from_utf8_lossy(of(other)),
+            String::from_utf8_lossy(call_of(0)),
+            String::from_utf8_lossy(call_of(other)),
         );
         Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(differing).into())
     }

@@ -111,6 +111,8 @@ impl Pipeline {
         let mut losses = Vec::new();
         let mut gradient_send: Option<Pending<()>> = None;
 
+        // Each tick runs the next forward pass, if one is left. After the warm-up, it also runs the
+        // backward pass of the oldest micro-batch.
         for tick in 0..micro_batches.saturating_add(warm_up) {
             if tick < micro_batches {
                 in_flight.push_back(self.forward(tick, &mut stage)?);
@@ -130,6 +132,7 @@ impl Pipeline {
                 (&oldest.output * gradient.to_device(oldest.output.device())?)?.sum_all()?
             };
             let mut own = variable_gradients(&objective)?;
+            // The gradient of this stage's input goes back to the stage before.
             if let Some(input) = &oldest.input {
                 let gradient = match own.remove(input) {
                     Some(gradient) => gradient,
@@ -157,9 +160,12 @@ impl Pipeline {
         index: usize,
         stage: &mut impl FnMut(usize, Option<&Tensor>) -> Result<Tensor>,
     ) -> Result<InFlight> {
-        let input = match self.comm.rank().checked_sub(1) {
-            Some(previous) => Some(Var::from_tensor(&self.comm.recv(previous)?)?.into_inner()),
-            None => None,
+        let input = if self.is_first() {
+            None
+        } else {
+            // As a variable, the input gets a gradient in the backward pass.
+            let received = self.comm.recv(self.comm.rank() - 1)?;
+            Some(Var::from_tensor(&received)?.into_inner())
         };
         let output = stage(index, input.as_ref())?;
         if !self.is_last() {
@@ -183,6 +189,7 @@ fn wait_for(send: Option<Pending<()>>) -> Result<()> {
         None => Ok(()),
     }
 }
+
 /// The gradients of `objective`'s variables, outside any graph. candle's own store also has
 /// gradients for constants, and its tensors keep the activations alive.
 fn variable_gradients(objective: &Tensor) -> Result<GradStore> {

@@ -86,9 +86,11 @@ pub(crate) fn prepare(tensor: &Tensor) -> Result<Tensor> {
 
 /// Where a contiguous tensor's elements lie in its storage.
 pub(crate) fn span(layout: &Layout) -> Result<std::ops::Range<usize>> {
+    // An empty slice of a tensor may start past the end of its storage.
+    if layout.shape().elem_count() == 0 {
+        return Ok(0..0);
+    }
     match layout.contiguous_offsets() {
-        // An empty slice of a tensor may start past the end of its storage.
-        _ if layout.shape().elem_count() == 0 => Ok(0..0),
         Some((start, end)) => Ok(start..end),
         None => Err(invalid("a tensor that is written in place must be contiguous")),
     }

@@ -41,7 +41,7 @@ impl Reader {
         // This also checks that the shapes agree with the offsets.
         let header: Metadata = serde_json::from_slice(&header).map_err(|error| foreign(&error))?;
 
-        let data_start = 8 + header_bytes;
+        let data_start = prefix.len() as u64 + header_bytes;
         let expected = data_start.saturating_add(header.data_len() as u64);
         if length != expected {
             let cause = format!("it has {length} bytes, but its header describes {expected}");
@@ -56,7 +56,8 @@ impl Reader {
 
     /// Fills `bytes` from the tensor `name`, starting `offset` bytes into it.
     pub fn read(&self, name: &str, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let start = self.data_start + (self.info(name)?.data_offsets.0 + offset) as u64;
+        let (tensor_start, _) = self.info(name)?.data_offsets;
+        let start = self.data_start + (tensor_start + offset) as u64;
         let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
         file.seek(SeekFrom::Start(start))
             .and_then(|_| file.read_exact(bytes))
@@ -134,6 +135,7 @@ impl Writer {
         let marks = [("format".to_owned(), "pt".to_owned())];
         let header = Metadata::new(Some(marks.into()), tensors)?;
         let mut header = serde_json::to_vec(&header).map_err(|error| at(path, error))?;
+        // The padding aligns the data that follows to 8 bytes.
         header.resize(header.len().next_multiple_of(8), b' ');
 
         let file = BufWriter::new(File::create(path).map_err(|error| at(path, error))?);

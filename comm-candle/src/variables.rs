@@ -21,7 +21,7 @@ impl Variables {
         let mut sorted: Vec<_> =
             variables.into_iter().map(|(name, variable)| (name, variable.into_inner())).collect();
         // The map's own order differs from process to process.
-        sorted.sort_by(|a, b| a.0.cmp(&b.0));
+        sorted.sort_by(|(a, _), (b, _)| a.cmp(b));
         Self { map: map.clone(), sorted }
     }
 
@@ -35,8 +35,11 @@ impl Variables {
     pub fn check_unchanged(&self) -> Result<()> {
         let map = self.map.data().lock().unwrap_or_else(PoisonError::into_inner);
         let is_known = |name: &String, tensor: &Tensor| {
-            let found = self.sorted.binary_search_by(|known| known.0.cmp(name));
-            found.is_ok_and(|index| self.sorted[index].1.id() == tensor.id())
+            let Ok(index) = self.sorted.binary_search_by(|(known, _)| known.cmp(name)) else {
+                return false;
+            };
+            let (_, original) = &self.sorted[index];
+            original.id() == tensor.id()
         };
         let added = map.iter().filter(|(name, variable)| !is_known(name, variable));
         match added.map(|(name, _)| name).min() {

@@ -48,8 +48,14 @@ pub fn complain(message: impl Display) {
 /// Shows an error with its causes. The list stops at the first error of the library's, since those
 /// already quote their own causes.
 pub fn describe(error: &Error) -> String {
-    let own = error.chain().take_while(|cause| !cause.is::<comm_api::Error>()).count();
-    error.chain().take(own + 1).map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    let mut texts = Vec::new();
+    for cause in error.chain() {
+        texts.push(cause.to_string());
+        if cause.is::<comm_api::Error>() {
+            break;
+        }
+    }
+    texts.join(": ")
 }
 
 /// Escapes whatever a terminal would act on, or would not show.

@@ -1,5 +1,8 @@
 //! From an open bootstrap to a backend: the survey, the vote, and the winner's start.
 //!
+//! The survey is an all-gather that finds which ranks share a machine. In the vote, each rank gives
+//! its objections: for each backend that it cannot use, the reason.
+//!
 //! Both `init` and `connect` hold a meeting, and a process may hold any number of them.
 
 use comm_core::backend::Backend;
@@ -46,7 +49,9 @@ impl<'a> Meeting<'a> {
     /// Takes the survey of machines, in one all-gather over `bootstrap`. `channel` describes the
     /// bootstrap for logs.
     pub fn new(mut bootstrap: Bootstrap<'a>, rank: usize, channel: String) -> Result<Self> {
-        let survey = Survey::take(rank, Some(0), |record| bootstrap.all_gather(record))?;
+        // All ranks give the same partition, so any two on one machine may share memory.
+        let partition = Some(0);
+        let survey = Survey::take(rank, partition, |record| bootstrap.all_gather(record))?;
         Ok(Self::with_survey(bootstrap, rank, survey, channel))
     }
 
@@ -100,6 +105,8 @@ impl<'a> Meeting<'a> {
                 _ => Box::new(ranks.survey.join(wait)?),
             },
         };
+        // If the ranks met through MPI, any backend but the local one is taken to depend on it, so
+        // the world must end before MPI is finalized.
         let uses_mpi = met_through_mpi && kind != BackendKind::Local;
         let library = if uses_mpi { mpi::LIBRARY } else { None };
         let selection =

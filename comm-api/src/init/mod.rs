@@ -139,7 +139,8 @@ fn blame_parent(launcher: &Launcher, error: Error) -> Error {
     }
 }
 
-/// Opens the launcher's bootstrap, and chooses a backend over it.
+/// Opens the launcher's bootstrap, and chooses a backend over it. The bootstrap is MPI if that can
+/// serve, and otherwise the launcher's endpoint.
 fn meet(
     launcher: &Launcher,
     config: &Config,

@@ -33,7 +33,7 @@ pub(super) fn offer(
     {
         return Ok(Err(format!("process {} has this rank's connection to {name}", parent.pid)));
     }
-    if launcher.origin.sets_rank() {
+    if launcher.origin.is_torch_style() {
         return Ok(Err(format!(
             "the job was started by {name}; use mpirun or, between machines, ucx"
         )));
@@ -71,15 +71,15 @@ fn load_and_start(
         Ok(library) => library,
         Err(why) => return Ok(Err(why)),
     };
-    let (native, flag) = match library.family {
+    let (usual_protocol, srun_flag) = match library.family {
         Family::OpenMpi => (MpiProtocol::Pmix, "pmix"),
         Family::Mpich => (MpiProtocol::Pmi, "pmi2"),
     };
     // Under srun, an MPI library may abort the process if it is not offered its usual protocol, so
     // we do not try. The user can still force it: MPICH can be built for PMIx and Open MPI for
     // PMI-2, and their version strings do not show that.
-    if launcher.origin == Kind::Srun && launcher.mpi != Some(native) && !is_forced {
-        return Ok(Err(srun_objection(&library.version, flag)));
+    if launcher.origin == Kind::Srun && launcher.mpi != Some(usual_protocol) && !is_forced {
+        return Ok(Err(srun_objection(&library.version, srun_flag)));
     }
     // A library that was found at run time may not understand this launcher. Each process then
     // believes that it is the only rank.

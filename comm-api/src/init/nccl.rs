@@ -54,7 +54,8 @@ pub(super) fn offer(
             warn_of_fallback(&format!("rank {rank} has no GPU for it; `commctl doctor` says why"));
         }
     }
-    Ok(GpuOffer { do_all_have_one: unable_rank.is_none() && own.is_ok(), own })
+    let do_all_have_one = unable_rank.is_none() && own.is_ok();
+    Ok(GpuOffer { own, do_all_have_one })
 }
 
 /// Opens this rank's GPU and tries NCCL on it. Returns the identity to send to the other ranks, and
@@ -104,6 +105,10 @@ fn warn_of_fallback(why: &str) {
 }
 
 /// Connects the ranks through NCCL, which has won the vote.
+///
+/// NCCL needs a host channel beside it: a backend for host memory. That is the MPI or shared memory
+/// through which the ranks met, or else new shared memory if they are on one machine, or else the
+/// control link, which is TCP.
 pub(super) fn connect(
     probe: Probe,
     mut ranks: Gathering<'_>,
@@ -136,13 +141,16 @@ struct Terms {
 /// rank 0, and then one byte for its `COMM_NCCL_HOST_CHANNEL`.
 fn exchange_terms(probe: &Probe, ranks: &mut Gathering<'_>) -> Result<Terms> {
     const NO_ID: [u8; ID_BYTES] = [0; ID_BYTES];
+    const FORCES_CONTROL_LINK: u8 = 0;
+    const ALLOWS_HOST_CHANNEL: u8 = 1;
     let own_id = if ranks.rank == 0 { probe.unique_id() } else { Ok(NO_ID) };
     let allows_host_channel = env_switch("COMM_NCCL_HOST_CHANNEL");
 
     // A rank reports its own errors only after the all-gather, so that the others do not wait for
     // it.
     let mut record = own_id.clone().unwrap_or(NO_ID).to_vec();
-    record.push(allows_host_channel.clone().unwrap_or(true).into());
+    let forces_control_link = matches!(allows_host_channel, Ok(false));
+    record.push(if forces_control_link { FORCES_CONTROL_LINK } else { ALLOWS_HOST_CHANNEL });
     let records = ranks.bootstrap.all_gather(&record)?;
     own_id?;
     allows_host_channel?;
@@ -151,7 +159,8 @@ fn exchange_terms(probe: &Probe, ranks: &mut Gathering<'_>) -> Result<Terms> {
     if unique_id == NO_ID {
         return Err(Error::backend("NCCL failed on rank 0, which has the cause").with_ranks([0]));
     }
-    let is_control_link_forced = records.chunks(record.len()).any(|record| record[ID_BYTES] == 0);
+    let is_control_link_forced =
+        records.chunks(record.len()).any(|record| record[ID_BYTES] == FORCES_CONTROL_LINK);
     Ok(Terms { unique_id, is_control_link_forced })
 }
 

@@ -40,10 +40,10 @@ impl Ballot {
 
     fn decode(bytes: &[u8]) -> Self {
         let mut fields = bytes.split(|&byte| byte == 0).map(peer_text);
-        let mut next = || fields.next().filter(|text| !text.is_empty());
+        let mut next_field = || fields.next().filter(|text| !text.is_empty());
         Self {
-            forced: next().and_then(|name| name.parse().ok()),
-            objections: std::array::from_fn(|_| next()),
+            forced: next_field().and_then(|name| name.parse().ok()),
+            objections: std::array::from_fn(|_| next_field()),
         }
     }
 }
@@ -65,6 +65,7 @@ pub(super) fn collect(ranks: &mut dyn AllGather, ballot: &Ballot) -> Result<Vec<
     // An all-gather needs parts of one length, so each ballot is padded to the longest.
     let mut longest = encoded.len();
     for summary in summaries {
+        // A summary begins with the length of its ballot.
         let length = usize::from(u16::from_le_bytes([summary[0], summary[1]]));
         longest = longest.max(length.min(MAX_BALLOT_BYTES));
     }
@@ -124,9 +125,9 @@ fn agreed_choice(ballots: &[Ballot]) -> Result<Option<BackendKind>> {
     if groups.len() <= 1 {
         return Ok(ballots.first().and_then(|ballot| ballot.forced));
     }
-    let (who_has_what, odd) = contrast(&groups);
+    let (who_has_what, blamed) = contrast(&groups);
     let cause = format!("ranks disagree on COMM_BACKEND or `Config::backend`: {who_has_what}");
-    Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(odd))
+    Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(blamed))
 }
 
 /// Words the objections to one backend as one text. Ranks are named unless all `size` of them have

@@ -35,14 +35,16 @@ pub(super) fn ancestors() -> Vec<Ancestor> {
     let parent_of = |process: &str| status(process, "PPid:")?.parse::<u32>().ok();
     let mut ancestors = Vec::new();
     let mut next = parent_of("self");
+    // The process at the top of the tree has 0 for its parent.
     while let Some(pid) = next
         && pid != 0
         && ancestors.len() < MAX_DEPTH
     {
-        let block = os::read_about(&pid.to_string(), "environ").unwrap_or_default();
-        let name = status(&pid.to_string(), "Name:").unwrap_or_default();
+        let process = pid.to_string();
+        let block = os::read_about(&process, "environ").unwrap_or_default();
+        let name = status(&process, "Name:").unwrap_or_default();
         ancestors.push(Ancestor { pid, name, environment: Environment::from_block(&block) });
-        next = parent_of(&pid.to_string());
+        next = parent_of(&process);
     }
     ancestors
 }

@@ -56,7 +56,7 @@ impl Endpoint {
         } else if place.local_size == Some(place.size) || has_only_a_name {
             // Under an MPI launcher or srun, the ranks may run different commands, so the command
             // must not be part of the name. The launcher itself tells its jobs apart.
-            let job = if kind.sets_rank() { job } else { job_id(nesting, kind, place.size) };
+            let job = if kind.is_torch_style() { job } else { job_id(nesting, kind, place.size) };
             memory_name(nesting, kind, job).map(Self::SharedMemory)
         } else {
             network_endpoint(kind, nesting.env, job)
@@ -74,8 +74,9 @@ fn id_variables(nesting: &Nesting<'_>, kind: Kind, size: usize) -> Vec<&'static 
     // Plain `RANK` and `WORLD_SIZE` come with no id, but an outer launcher may have one. It counts
     // only if that launcher started all the ranks. Otherwise the job may span several launches,
     // each with its own id.
-    let has_started_all =
-        |outer: &Kind| !outer.sets_rank() && nesting.env.number(outer.names().size) == Some(size);
+    let has_started_all = |outer: &Kind| {
+        !outer.is_torch_style() && nesting.env.number(outer.names().size) == Some(size)
+    };
     let mut source = kind;
     if kind == Kind::Variables {
         source = nesting.present.iter().copied().find(has_started_all).unwrap_or(kind);
@@ -93,6 +94,7 @@ pub(super) fn job_id_or_command(nesting: &Nesting<'_>, kind: Kind, size: usize) 
     let program = std::env::current_exe().unwrap_or_default();
     let program = program.to_string_lossy();
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    // Linux adds " (deleted)" to the path if the program has been rebuilt since it started.
     command_fingerprint(program.trim_end_matches(" (deleted)").as_ref(), &arguments)
 }
 
@@ -122,12 +124,19 @@ fn local_variables(kind: Kind) -> &'static [&'static str] {
 /// A name that no other job running on this machine has.
 fn memory_name(nesting: &Nesting<'_>, kind: Kind, job: u64) -> Result<String> {
     let env = nesting.env;
-    let detail = match (kind, env.get("COMM_JOB_ID")) {
-        // `commctl run` gives its exit notice this name too.
-        (Kind::Commctl, Some(id)) => return Ok(id.into()),
-        (Kind::Variables, None) if !env.has("MASTER_PORT") => None,
-        (Kind::Hydra, None) => hydra_proxy_id(nesting),
-        (Kind::Minor(names), None) if !names.job.iter().any(|name| env.has(name)) => None,
+    let has_given_id = env.has("COMM_JOB_ID");
+    // `commctl run` gives its exit notice this name too.
+    if kind == Kind::Commctl
+        && let Some(id) = env.get("COMM_JOB_ID")
+    {
+        return Ok(id.into());
+    }
+    // `job` alone may be the same for two jobs on this machine. `detail` tells them apart, and is
+    // `None` if nothing does.
+    let detail = match kind {
+        Kind::Variables if !has_given_id && !env.has("MASTER_PORT") => None,
+        Kind::Hydra if !has_given_id => hydra_proxy_id(nesting),
+        Kind::Minor(names) if !has_given_id && !names.job.iter().any(|name| env.has(name)) => None,
         _ => Some(env.fingerprint(local_variables(kind).iter().copied())),
     };
     let Some(detail) = detail else {
@@ -150,6 +159,7 @@ fn hydra_proxy_id(nesting: &Nesting<'_>) -> Option<u64> {
     Some(nesting.starter(Kind::Hydra)?.pid.into())
 }
 
+/// A hash of the inode of the socket between Hydra's proxy and `mpiexec`.
 fn hydra_socket_id(env: &Environment) -> Option<u64> {
     let descriptor = env.number("HYDI_CONTROL_FD")?;
     let target = fs::read_link(format!("/proc/self/fd/{descriptor}")).ok()?;
@@ -223,6 +233,7 @@ pub(super) fn master_port(kind: Kind, env: &Environment, job: u64) -> Result<Opt
     Ok(match env.parse::<std::num::NonZeroU16>(name, "a port from 1 to 65535")? {
         Some(port) => Some(port.get()),
         None if kind == Kind::Srun => {
+            // Every rank of the step derives the same port from the job's id.
             Some(SLURM_PORTS.start + (job % SLURM_PORTS.len() as u64) as u16)
         }
         None if kind == Kind::Kubeflow => Some(DEFAULT_PORT),

@@ -46,9 +46,13 @@ impl Environment {
 
     /// Shows the variables among `names` that are set, as `A=1 B=2`.
     pub fn show<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> String {
-        let pairs =
-            names.into_iter().filter_map(|name| Some(format!("{name}={}", self.get(name)?)));
-        pairs.collect::<Vec<_>>().join(" ")
+        let mut pairs = Vec::new();
+        for name in names {
+            if let Some(value) = self.get(name) {
+                pairs.push(format!("{name}={value}"));
+            }
+        }
+        pairs.join(" ")
     }
 
     /// Returns the variables among `names` that are set, with their values.

@@ -70,11 +70,14 @@ struct MarkNames {
 }
 
 impl MarkNames {
+    /// Hashes the variables of the MPI launchers for `mpi`, and those of all launchers for `rank`.
+    /// A child that has inherited the variables unchanged gets the same names as its parent.
     fn of(env: &Environment, ancestors: &[Ancestor]) -> Self {
         let fingerprint = |kind: Kind| env.fingerprint(kind.names().identifying());
+        // Hydra gives a job no id, so the process id of its proxy stands in for one.
         let mut mpi = ancestry::hydra_proxy(ancestors).map_or(0, |proxy| proxy.pid.into());
         for kind in Kind::present(env) {
-            if !kind.sets_rank() {
+            if !kind.is_torch_style() {
                 mpi = mix(mpi, fingerprint(kind));
             }
         }

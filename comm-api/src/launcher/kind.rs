@@ -130,6 +130,7 @@ impl Kind {
         if has_srun {
             present.push(Self::Srun);
         }
+        // `1` and the range `1:1` both mean a single pod, which needs no other.
         if env.get("PET_NNODES").is_some_and(|pods| !matches!(pods, "1" | "1:1")) {
             present.push(Self::Kubeflow);
         }
@@ -141,7 +142,8 @@ impl Kind {
         // present and the missing rank is reported. Beside another launcher it is harmless: batch
         // scripts that were written for torch export WORLD_SIZE.
         let has_only_a_size = |kind: &Self| {
-            env.has(kind.names().size) && (kind.sets_rank() || kind.has_several(env) == Some(true))
+            env.has(kind.names().size)
+                && (kind.is_torch_style() || kind.has_several(env) == Some(true))
         };
         [torch, Self::OpenMpi, Self::Hydra].into_iter().filter(has_only_a_size).collect()
     }
@@ -195,7 +197,7 @@ impl Kind {
 
     /// Returns true for the launchers that follow torch's conventions, such as `RANK` and
     /// `WORLD_SIZE`. They tell MPI nothing about the job.
-    pub fn sets_rank(self) -> bool {
+    pub fn is_torch_style(self) -> bool {
         matches!(self, Self::Torchrun | Self::Commctl | Self::Variables | Self::Kubeflow)
     }
 
@@ -214,10 +216,12 @@ impl Kind {
         if let Some(size) = env.number(size) {
             return Some(size > 1);
         }
-        let shows_others = env.number(rank) > Some(0) || env.number(local_size) > Some(1);
+        let shows_others = env.number(rank).is_some_and(|rank| rank > 0)
+            || env.number(local_size).is_some_and(|local_size| local_size > 1);
         if shows_others { Some(true) } else { None }
     }
 
+    /// How this launcher tells MPI about the job, or `None` if it does not.
     pub(super) fn mpi_protocol(self, env: &Environment) -> Option<MpiProtocol> {
         match self {
             Self::OpenMpi => Some(MpiProtocol::Pmix),

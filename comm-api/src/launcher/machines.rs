@@ -69,6 +69,8 @@ impl Machines {
         };
         if kind == Kind::Srun {
             machines.nodes = env.parse("SLURM_STEP_NUM_NODES", "a whole number")?.unwrap_or(count);
+            // With no `MASTER_ADDR`, `host` is the first in the step's list of hosts. With one copy
+            // on each machine, a copy's position in that list is its index from there.
             if machines.nodes == count && !env.has("MASTER_ADDR") {
                 machines.index_from_host = position_in_step(env)?.unwrap_or(index);
             }

@@ -60,6 +60,7 @@ pub struct Launcher {
     pub(crate) job: u64,
     /// The rank that listens, if the endpoint is a server.
     host: Host,
+    /// How the launcher tells MPI about the job, or `None` if it does not.
     pub(crate) mpi: Option<MpiProtocol>,
     /// The launcher that MPI would talk to. It is this launcher, unless a wrapper script has copied
     /// another one's rank into `RANK`.
@@ -68,6 +69,7 @@ pub struct Launcher {
     pub(crate) endpoint: Result<Endpoint>,
     /// A likely cause, to add to a timeout at the endpoint.
     pub(crate) hint: Option<String>,
+    /// The rank that started this process, if this process has inherited that rank's variables.
     pub(crate) parent: Option<ParentRank>,
 }
 
@@ -108,17 +110,19 @@ impl Launcher {
         let Place { rank, size, .. } = place;
 
         // A wrapper script may have copied an outer launcher's rank into `RANK`.
-        let copied = if kind == Kind::Variables { nesting.copied(rank, size) } else { None };
-        let origin = copied.unwrap_or(kind);
+        let copied_from =
+            if kind == Kind::Variables { nesting.source_of_copied_rank(rank, size) } else { None };
+        let origin = copied_from.unwrap_or(kind);
         // A minor launcher may belong to another MPI than ours, so such a wrapped job does not try
         // MPI.
-        let mpi = if copied.is_some_and(Kind::is_minor) { None } else { origin.mpi_protocol(env) };
+        let mpi =
+            if copied_from.is_some_and(Kind::is_minor) { None } else { origin.mpi_protocol(env) };
 
         let job = endpoint::job_id_or_command(nesting, kind, size);
         let mut endpoint = Endpoint::find(nesting, kind, &place, job);
         // If the wrapper has named no endpoint, the ranks meet as they would without it.
         if endpoint.is_err()
-            && let Some(outer) = copied
+            && let Some(outer) = copied_from
             && !outer.is_minor()
         {
             endpoint = Endpoint::find(nesting, outer, &Place::read(outer, env, ask_mpi)?, job);
@@ -134,6 +138,7 @@ impl Launcher {
         } else if kind == Kind::Kubeflow {
             unused_pod_ranks(env)
         } else if is_pty && nesting.depth(Kind::Srun) > 0 {
+            // Another process, such as a shell, stands between srun and this one.
             Some(PTY_HINT.into())
         } else {
             None
@@ -148,16 +153,7 @@ impl Launcher {
             None
         };
 
-        let names = kind.names();
-        let mut used =
-            vec![names.rank, names.size, names.local_rank, names.local_size, "COMM_JOB_ID"];
-        used.extend(names.job);
-        if !is_in_shared_memory {
-            used.extend(endpoint::master_variables(kind, env));
-            if origin == Kind::Srun {
-                used.push("SLURM_STEP_NODELIST");
-            }
-        }
+        let used = variables_read(env, kind, origin, is_in_shared_memory);
         Ok(Self {
             name: kind.name(),
             place,
@@ -204,6 +200,25 @@ impl Launcher {
     }
 }
 
+/// The names of the variables that have decided this rank's place and endpoint, to show the user.
+fn variables_read(
+    env: &Environment,
+    kind: Kind,
+    origin: Kind,
+    is_in_shared_memory: bool,
+) -> Vec<&'static str> {
+    let names = kind.names();
+    let mut used = vec![names.rank, names.size, names.local_rank, names.local_size, "COMM_JOB_ID"];
+    used.extend(names.job);
+    if !is_in_shared_memory {
+        used.extend(endpoint::master_variables(kind, env));
+        if origin == Kind::Srun {
+            used.push("SLURM_STEP_NODELIST");
+        }
+    }
+    used
+}
+
 /// The warning for a world of one from the launcher `kind`, if the user may have meant a larger
 /// one.
 fn warning_for_world_of_one(nesting: &Nesting<'_>, kind: Kind) -> Result<Option<String>> {
@@ -216,6 +231,7 @@ fn warning_for_world_of_one(nesting: &Nesting<'_>, kind: Kind) -> Result<Option<
         kind.describe(nesting.env)
     )))
 }
+
 /// The warning for a program that Kubeflow has started in place of a launcher of several ranks.
 fn unused_pod_ranks(env: &Environment) -> Option<String> {
     let ranks = env.number("PET_NPROC_PER_NODE").filter(|&ranks| ranks > 1)?;

@@ -31,13 +31,14 @@ impl<'a> Nesting<'a> {
     }
 
     /// The launcher whose rank a wrapper script has copied into `RANK`.
-    pub fn copied(&self, rank: usize, size: usize) -> Option<Kind> {
+    pub fn source_of_copied_rank(&self, rank: usize, size: usize) -> Option<Kind> {
         let is_copied = |outer: &Kind| {
             let names = outer.names();
             let has_size = !outer.gives_size() || self.env.number(names.size) == Some(size);
-            !outer.sets_rank() && self.env.number(names.rank) == Some(rank) && has_size
+            !outer.is_torch_style() && self.env.number(names.rank) == Some(rank) && has_size
         };
-        // If several match, prefer a well-known launcher, and then one that has set up MPI.
+        // If several match, prefer a well-known launcher, and then one that has set up MPI. The
+        // least key wins, and `false` is less than `true`.
         let preference = |outer: &Kind| (outer.is_minor(), outer.mpi_protocol(self.env).is_none());
         self.present.iter().copied().filter(is_copied).min_by_key(preference)
     }
@@ -47,11 +48,15 @@ impl<'a> Nesting<'a> {
     /// warning. Otherwise the variables of `kind` are probably left over by mistake, and it fails.
     pub fn check_world_of_one(&self, kind: Kind) -> Result<Option<String>> {
         let others = self.distinct().filter(|&other| other != kind);
-        let larger = others.filter(|other| other.has_several(self.env) != Some(false));
-        let Some(other) = larger.min_by_key(|&other| self.depth(other)) else { return Ok(None) };
+        let maybe_larger = others.filter(|other| other.has_several(self.env) != Some(false));
+        let Some(other) = maybe_larger.min_by_key(|&other| self.depth(other)) else {
+            return Ok(None);
+        };
         let inner = kind.describe(self.env);
         let outer = other.describe(self.env);
-        if other.has_several(self.env).is_some() && self.depth(other) <= self.depth(kind) {
+        let is_surely_larger = other.has_several(self.env) == Some(true);
+        let was_started_within = self.depth(kind) < self.depth(other);
+        if is_surely_larger && !was_started_within {
             return Err(Error::launch(format!(
                 "{outer} started several ranks, but the variables of {inner} make this a world of \
                  one; unset those to join the ranks, or keep them apart with `commctl run --nnodes 1 -n 1`"

@@ -67,12 +67,12 @@ fn from_mpi(kind: Kind, env: &Environment, ask_mpi: AskMpi<'_>) -> Result<(usize
 /// Reads the rank and the size from the variables of `kind`.
 pub(super) fn from_variables(kind: Kind, env: &Environment) -> Result<(usize, usize)> {
     let names = kind.names();
-    let number = |name, other| {
-        let cause = format!("{other} is set but {name} is not; set both or neither");
+    let required = |name, partner| {
+        let cause = format!("{partner} is set but {name} is not; set both or neither");
         env.parse::<usize>(name, "a whole number")?.ok_or_else(|| Error::launch(cause))
     };
-    let size = number(names.size, names.rank)?;
-    let rank = number(names.rank, names.size)?;
+    let size = required(names.size, names.rank)?;
+    let rank = required(names.rank, names.size)?;
     if !(1..=MAX_RANKS).contains(&size) {
         return Err(env.invalid(names.size, format!("it must be from 1 to {MAX_RANKS}")));
     }

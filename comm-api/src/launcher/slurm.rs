@@ -10,8 +10,13 @@ const MAX_NAME: usize = 253;
 
 /// The first host of a list: `a01`, for `a[01-02],b`.
 pub(super) fn first_host(list: &str) -> Result<String, String> {
-    let firsts = patterns(list).map(|pattern| Pattern::parse(pattern)?.first());
-    Ok(firsts.collect::<Result<Vec<_>, _>>()?.swap_remove(0))
+    // Every pattern is read, so that an error anywhere in the list is reported.
+    let mut firsts = Vec::new();
+    for pattern in patterns(list) {
+        firsts.push(Pattern::parse(pattern)?.first()?);
+    }
+    // Even an empty list has one pattern.
+    Ok(firsts.swap_remove(0))
 }
 
 /// How many hosts of a list come before `host`, if it is among them.
@@ -31,7 +36,11 @@ pub(super) fn position(list: &str, host: &str) -> Result<Option<usize>, String> 
 fn patterns(list: &str) -> impl Iterator<Item = &str> {
     let mut in_brackets = false;
     let separates = move |c| {
-        in_brackets = c == '[' || (in_brackets && c != ']');
+        match c {
+            '[' => in_brackets = true,
+            ']' => in_brackets = false,
+            _ => {}
+        }
         c == ',' && !in_brackets
     };
     list.split(separates).map(str::trim)
@@ -79,14 +88,17 @@ impl<'a> Pattern<'a> {
             name += &ranges[0].show(*ranges[0].numbers.start());
         }
         name += self.suffix;
-        match name.chars().find(|&c| !c.is_ascii_alphanumeric() && !"-_.".contains(c)) {
-            Some(odd) => Err(format!("{odd:?} cannot be part of a host name")),
-            None if name.is_empty() => Err("a host name is empty".into()),
-            None if name.len() > MAX_NAME => {
-                Err(format!("a host name is longer than {MAX_NAME} characters"))
-            }
-            None => Ok(name),
+        if let Some(odd) = name.chars().find(|&c| !c.is_ascii_alphanumeric() && !"-_.".contains(c))
+        {
+            return Err(format!("{odd:?} cannot be part of a host name"));
         }
+        if name.is_empty() {
+            return Err("a host name is empty".into());
+        }
+        if name.len() > MAX_NAME {
+            return Err(format!("a host name is longer than {MAX_NAME} characters"));
+        }
+        Ok(name)
     }
 
     /// How many of this pattern's hosts come before `host`, if it is among them.
@@ -96,7 +108,8 @@ impl<'a> Pattern<'a> {
         for brackets in &self.brackets {
             let numbered = rest.strip_prefix(brackets.prefix)?;
             rest = numbered.trim_start_matches(|c: char| c.is_ascii_digit());
-            let within = brackets.position(&numbered[..numbered.len() - rest.len()])?;
+            let digits = &numbered[..numbered.len() - rest.len()];
+            let within = brackets.position(digits)?;
             position = position.saturating_mul(brackets.count()).saturating_add(within);
         }
         rest.is_empty().then_some(position)
@@ -108,6 +121,7 @@ impl Brackets<'_> {
         self.ranges.iter().map(NumberRange::count).fold(0, usize::saturating_add)
     }
 
+    /// How many of these brackets' numbers come before `digits`, if they have it with that padding.
     fn position(&self, digits: &str) -> Option<usize> {
         let number = digits.parse().ok()?;
         let mut before = 0usize;
@@ -149,6 +163,7 @@ pub(super) fn tasks_on_each_node(list: &str) -> Result<Option<usize>, String> {
     for item in list.split(',') {
         let repeated = item.strip_suffix(')').and_then(|item| item.split_once("(x"));
         let (count, nodes) = repeated.unwrap_or((item, "1"));
+        // The number of nodes is only checked, since it does not change the answer.
         number(nodes)?;
         counts.push(number(count)?);
     }

@@ -154,6 +154,7 @@ impl<S: Serializer> Serializer for Checked<S> {
         index: u32,
         variant: Name,
     ) -> Result<S::Ok, S::Error> {
+        // The decoder counts an enum as a level even if it holds nothing, so check the depth.
         self.nesting.inside(1)?;
         self.inner.serialize_unit_variant(name, index, variant)
     }

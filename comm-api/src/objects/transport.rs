@@ -31,6 +31,7 @@ fn header(len: usize) -> Header {
     (len as u64).to_le_bytes()
 }
 
+/// One call that moves objects. `name` is the call's name in errors.
 pub struct ObjectCall {
     comm: AnyCommunicator,
     limit: usize,
@@ -56,8 +57,11 @@ impl ObjectCall {
         let is_root = self.comm.rank() == root;
         let mut bytes = Vec::new();
         if is_root {
-            let object = object.ok_or_else(|| Error::invalid("the root passed `None`"));
-            bytes = self.or_refuse(object.and_then(|object| self.encode(object)))?;
+            let encoded = match object {
+                Some(object) => self.encode(object),
+                None => Err(Error::invalid("the root passed `None`")),
+            };
+            bytes = self.or_refuse(encoded)?;
         }
         let mut header = [header(bytes.len())];
         self.comm.broadcast(&mut header, root)?;
@@ -120,6 +124,7 @@ impl ObjectCall {
         let mut own = [Header::default()];
         self.comm.scatter(&mut own, &headers, root)?;
         let mut bytes = self.or_refuse(self.checked_len(&own[0], root).and_then(zeroed))?;
+        // An uneven scatter is an all-to-all in which only the root sends.
         self.comm.all_to_all_split_into(&mut bytes, &all, &sizes)?;
         self.decode(&bytes, root)
     }
@@ -144,22 +149,28 @@ impl ObjectCall {
     }
 
     pub fn recv<T: DeserializeOwned>(&self, src: usize) -> Result<T> {
+        // The message may be an object or a refusal, and either has one more byte to say which.
         let longest = self.limit.max(REFUSAL_BYTES).saturating_add(1);
         let message =
             recv_opaque(&self.comm, src, longest).map_err(|error| match error.kind() {
                 ErrorKind::Mismatch => error.with_note("it is not an object"),
                 _ => error,
             })?;
-        let parts = message.bytes().and_then(<[u8]>::split_last);
-        if let Some((&REFUSAL, reason)) = parts {
-            let reason = encoding::printable(&String::from_utf8_lossy(reason));
-            let cause = format!("rank {src} has invalid arguments: {reason}");
-            return Err(self.error(ErrorKind::Mismatch, cause).with_ranks([src]));
-        }
-        if let Err(error) = self.checked_len(&header(message.sent_len().saturating_sub(1)), src) {
+        let bytes: &[u8] = match message.bytes() {
+            Some([reason @ .., REFUSAL]) => {
+                let reason = encoding::printable(&String::from_utf8_lossy(reason));
+                let cause = format!("rank {src} has invalid arguments: {reason}");
+                return Err(self.error(ErrorKind::Mismatch, cause).with_ranks([src]));
+            }
+            Some([object @ .., _]) => object,
+            // The message was empty, or too long to keep. One of the steps below then fails.
+            Some([]) | None => &[],
+        };
+        let object_len = message.sent_len().saturating_sub(1);
+        if let Err(error) = self.checked_len(&header(object_len), src) {
             return Err(self.error(error.kind(), error).with_ranks([src]));
         }
-        self.decode(parts.map_or(&[], |(_, bytes)| bytes), src)
+        self.decode(bytes, src)
     }
 
     fn encode(&self, object: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
@@ -185,6 +196,7 @@ impl ObjectCall {
         Ok(objects)
     }
 
+    /// The length in the `header` from the rank `from`. Fails if it is over this rank's limit.
     fn checked_len(&self, header: &Header, from: usize) -> Result<usize> {
         let len = usize::try_from(u64::from_le_bytes(*header)).unwrap_or(usize::MAX);
         let limit = self.limit;

@@ -11,11 +11,12 @@ use crate::{
 #[derive(Debug)]
 pub(super) struct Bucket {
     pub slots: Vec<Slot>,
-    /// `None` while `work` has it.
+    /// All the slots' elements. It is `None` while the all-reduce in `work` owns it.
     flat: Option<Tensor>,
     work: Option<Work<Tensor>>,
-    /// Whether this step has averaged it, which a `finish` that is tried again must not repeat.
-    averaged: bool,
+    /// True once this step's all-reduce has succeeded. If `finish` fails on another bucket and is
+    /// called again, this one must not be averaged a second time.
+    is_averaged: bool,
 }
 
 #[derive(Debug)]
@@ -56,8 +57,12 @@ impl Bucket {
                 holds: Holds::Nothing,
             });
         }
-        let flat = slots.first().map(|slot| allocate(comm, &slot.info, length)).transpose()?;
-        Ok(Self { slots, flat, work: None, averaged: false })
+        // All slots have the same dtype and device.
+        let flat = match slots.first() {
+            Some(slot) => Some(allocate(comm, &slot.info, length)?),
+            None => None,
+        };
+        Ok(Self { slots, flat, work: None, is_averaged: false })
     }
 
     pub fn is_full(&self) -> bool {
@@ -65,6 +70,8 @@ impl Bucket {
         self.slots.iter().rev().all(|slot| slot.holds == Holds::Pushed)
     }
 
+    /// Adds `gradient` to what the slot has accumulated in this step. `holds` becomes the slot's
+    /// state, and says whether more may follow.
     pub fn store(
         &mut self,
         comm: &AnyCommunicator,
@@ -73,13 +80,14 @@ impl Bucket {
         holds: Holds,
     ) -> Result<()> {
         let slot = &mut self.slots[slot];
-        let Some(flat) = self.flat.as_mut().filter(|_| slot.holds != Holds::Pushed) else {
-            return Err(slot.already_pushed());
+        let flat = match &mut self.flat {
+            Some(flat) if slot.holds != Holds::Pushed => flat,
+            _ => return Err(slot.already_pushed()),
         };
         if slot.is_narrower("the gradient", gradient)? {
-            slot.take_widened(comm, flat, gradient)?;
+            slot.add_widened(comm, flat, gradient)?;
         } else {
-            slot.take(comm, flat, gradient)?;
+            slot.add(comm, flat, gradient)?;
         }
         slot.holds = holds;
         Ok(())
@@ -89,8 +97,8 @@ impl Bucket {
     pub fn seal_all(&mut self, comm: &AnyCommunicator) -> Result<()> {
         let Some(flat) = self.flat.as_mut() else { return Ok(()) };
         for slot in &mut self.slots {
-            if slot.is_missing() {
-                slot.take(comm, flat, &Tensor::zeros(slot.info.dtype(), slot.info.shape())?)?;
+            if slot.lacks_gradient() {
+                slot.add(comm, flat, &Tensor::zeros(slot.info.dtype(), slot.info.shape())?)?;
             }
             slot.holds = Holds::Pushed;
         }
@@ -100,8 +108,9 @@ impl Bucket {
     /// The slot's elements, which then count as accumulated.
     pub fn elements_mut<T: Element>(&mut self, slot: usize) -> Result<&mut [T]> {
         let slot = &mut self.slots[slot];
-        let Some(flat) = self.flat.as_mut().filter(|_| slot.holds != Holds::Pushed) else {
-            return Err(slot.already_pushed());
+        let flat = match &mut self.flat {
+            Some(flat) if slot.holds != Holds::Pushed => flat,
+            _ => return Err(slot.already_pushed()),
         };
         let all = flat.as_mut_slice().map_err(|error| slot.explain(error))?;
         slot.holds = Holds::Accumulated;
@@ -124,16 +133,17 @@ impl Bucket {
         Ok(())
     }
 
-    fn averaged(&self, slot: usize) -> Result<(&Slot, &Tensor)> {
+    /// The slot and the bucket's elements. Fails unless the slot holds an average.
+    fn slot_with_average(&self, slot: usize) -> Result<(&Slot, &Tensor)> {
         let slot = &self.slots[slot];
-        match self.flat.as_ref().filter(|_| slot.holds == Holds::Average) {
-            Some(flat) => Ok((slot, flat)),
-            None => Err(invalid(format!("{:?} has no average: call `finish` first", slot.name))),
+        match &self.flat {
+            Some(flat) if slot.holds == Holds::Average => Ok((slot, flat)),
+            _ => Err(invalid(format!("{:?} has no average: call `finish` first", slot.name))),
         }
     }
 
     pub fn average<T: Element>(&self, slot: usize) -> Result<&[T]> {
-        let (slot, flat) = self.averaged(slot)?;
+        let (slot, flat) = self.slot_with_average(slot)?;
         let all = flat.as_slice().map_err(|error| slot.explain(error))?;
         Ok(&all[slot.offset..][..slot.info.count()])
     }
@@ -144,7 +154,7 @@ impl Bucket {
         slot: usize,
         out: &mut (impl BufferMut + ?Sized),
     ) -> Result<()> {
-        let (slot, flat) = self.averaged(slot)?;
+        let (slot, flat) = self.slot_with_average(slot)?;
         let range = CopyRange { to: 0, from: slot.offset, count: slot.info.count() };
         if slot.is_narrower("`out`", out)? {
             convert_range(comm, out, flat, range)
@@ -153,8 +163,9 @@ impl Bucket {
         }
     }
 
+    /// Ends the step, and marks every slot as holding `holds`.
     pub fn close_step(&mut self, holds: Holds) {
-        self.averaged = false;
+        self.is_averaged = false;
         self.mark_all(holds);
     }
 
@@ -164,18 +175,22 @@ impl Bucket {
         }
     }
 
+    /// Starts the bucket's all-reduce, unless it is running or has already succeeded in this step.
     pub fn start(&mut self, comm: &AnyCommunicator) {
-        if let Some(flat) = self.flat.take_if(|_| !self.averaged) {
+        if !self.is_averaged
+            && let Some(flat) = self.flat.take()
+        {
             self.work = Some(comm.start_all_reduce(flat, ReduceOp::Avg));
         }
     }
 
+    /// Waits for the all-reduce, if one is running, and takes the elements back from it.
     pub fn wait(&mut self) -> Result<()> {
         let Some(work) = self.work.take() else { return Ok(()) };
         match work.wait_or_recover() {
             Ok(flat) => {
                 self.flat = Some(flat);
-                self.averaged = true;
+                self.is_averaged = true;
                 self.mark_all(Holds::Pushed);
                 Ok(())
             }
@@ -188,7 +203,9 @@ impl Bucket {
 }
 
 impl Slot {
-    pub fn is_missing(&self) -> bool {
+    /// True if the slot has no gradient of the current step. It may still hold the last step's
+    /// average.
+    pub fn lacks_gradient(&self) -> bool {
         matches!(self.holds, Holds::Nothing | Holds::Average)
     }
 
@@ -205,7 +222,7 @@ impl Slot {
     }
 
     /// Adds `gradient` to what has accumulated in `flat`, or else copies it there.
-    fn take(
+    fn add(
         &self,
         comm: &AnyCommunicator,
         flat: &mut Tensor,
@@ -218,8 +235,8 @@ impl Slot {
         }
     }
 
-    /// As `take`, for a 16-bit gradient and a bucket of f32.
-    fn take_widened(
+    /// As `add`, for a 16-bit gradient and a bucket of f32.
+    fn add_widened(
         &self,
         comm: &AnyCommunicator,
         flat: &mut Tensor,

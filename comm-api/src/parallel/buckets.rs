@@ -130,7 +130,9 @@ impl GradientBuckets {
     }
 
     fn start_full_buckets(&mut self) {
-        while let Some(bucket) = self.buckets.get_mut(self.next).filter(|b| b.is_full()) {
+        while let Some(bucket) = self.buckets.get_mut(self.next)
+            && bucket.is_full()
+        {
             bucket.start(&self.comm);
             self.next += 1;
         }
@@ -172,12 +174,16 @@ impl GradientBuckets {
 
     /// Ends the step and forgets its gradients, however many have arrived. Every rank must call it.
     pub fn discard(&mut self) -> Result<()> {
-        let incomplete = [ErrorKind::InvalidArgument, ErrorKind::Mismatch];
-        let failure = self.complete().err().filter(|error| !incomplete.contains(&error.kind()));
+        let outcome = self.complete();
         for bucket in &mut self.buckets {
             bucket.close_step(Holds::Nothing);
         }
-        failure.map_or(Ok(()), Err)
+        // These two kinds say that this rank or a peer lacks a gradient, which is allowed here.
+        let incomplete = [ErrorKind::InvalidArgument, ErrorKind::Mismatch];
+        match outcome {
+            Err(error) if incomplete.contains(&error.kind()) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Copies the averaged gradient of `name` to `out`. It is there from [`finish`](Self::finish)
@@ -193,6 +199,7 @@ impl GradientBuckets {
         self.buckets[index].average(slot)
     }
 
+    /// The index of the bucket that has the parameter `name`, and of its slot there.
     fn place(&self, name: &str) -> Result<(usize, usize)> {
         match self.places.get(name) {
             Some(Some(place)) => Ok(*place),
@@ -201,31 +208,46 @@ impl GradientBuckets {
         }
     }
 
-    /// Makes this step's remaining calls, and takes all buckets back.
+    /// Starts or refuses each bucket that this step has not started, and then waits for all
+    /// buckets. Returns the first error.
     fn complete(&mut self) -> Result<()> {
-        let missing = self.missing();
+        let missing = self.missing_gradients_error();
+        let first_unstarted = std::mem::take(&mut self.next);
         let mut errors = Vec::new();
-        for bucket in &mut self.buckets[std::mem::take(&mut self.next)..] {
-            match missing.clone().filter(|_| bucket.slots.iter().any(Slot::is_missing)) {
-                Some(error) => errors.push(refuse(&self.comm, "GradientBuckets::finish", error)),
-                None => bucket.start(&self.comm),
+        for bucket in &mut self.buckets[first_unstarted..] {
+            if let Some(error) = &missing
+                && bucket.slots.iter().any(Slot::lacks_gradient)
+            {
+                errors.push(refuse(&self.comm, "GradientBuckets::finish", error.clone()));
+            } else {
+                bucket.start(&self.comm);
             }
         }
-        errors.extend(self.buckets.iter_mut().filter_map(|bucket| bucket.wait().err()));
-        errors.into_iter().next().map_or(Ok(()), Err)
+        for bucket in &mut self.buckets {
+            if let Err(error) = bucket.wait() {
+                errors.push(error);
+            }
+        }
+        match errors.into_iter().next() {
+            Some(first) => Err(first),
+            None => Ok(()),
+        }
     }
 
     /// An error that names the parameters with no gradient, if there are any.
-    fn missing(&self) -> Option<Error> {
+    fn missing_gradients_error(&self) -> Option<Error> {
         const SHOWN: usize = 8;
         let slots = self.buckets.iter().flat_map(|bucket| &bucket.slots);
-        let mut names =
-            slots.filter(|slot| slot.is_missing()).map(|slot| format!("{:?}", slot.name));
-        let shown = names.by_ref().take(SHOWN).collect::<Vec<_>>().join(", ");
-        let more = match names.count() {
-            0 => String::new(),
-            more => format!(" and {more} more"),
-        };
-        (!shown.is_empty()).then(|| invalid(format!("no gradient arrived for {shown}{more}")))
+        let lacking: Vec<_> = slots.filter(|slot| slot.lacks_gradient()).collect();
+        if lacking.is_empty() {
+            return None;
+        }
+        let names: Vec<_> =
+            lacking.iter().take(SHOWN).map(|slot| format!("{:?}", slot.name)).collect();
+        let mut cause = format!("no gradient arrived for {}", names.join(", "));
+        if lacking.len() > SHOWN {
+            cause += &format!(" and {} more", lacking.len() - SHOWN);
+        }
+        Some(invalid(cause))
     }
 }

@@ -81,6 +81,7 @@ impl SyncGather {
     /// [`backward`](Self::backward) needs.
     pub fn forward(&self, input: &(impl Buffer + ?Sized)) -> Result<(Tensor, Vec<usize>)> {
         let Some(comm) = self.group_for("forward") else {
+            // With no group, this is rank 0 of 1, whose piece is all of `input`.
             let sizes = vec![self.info(input)?.shape()[self.dim]];
             return Ok((self.piece(input, &sizes, 0, 1)?, sizes));
         };
@@ -99,6 +100,7 @@ impl SyncGather {
     /// it, and returns the gradient of this rank's input.
     pub fn backward(&self, gradient: &(impl Buffer + ?Sized), sizes: &[usize]) -> Result<Tensor> {
         let result = match self.group_for("backward") {
+            // With no group, this is rank 0 of 1, whose piece is all of `gradient`.
             None => self.piece(gradient, sizes, 0, 1),
             Some(comm) if !self.sum_gradients => {
                 self.piece(gradient, sizes, comm.rank(), comm.size())
@@ -108,6 +110,7 @@ impl SyncGather {
         result.map_err(|error| self.explain(error, gradient))
     }
 
+    /// The group, with the label and the deadline for the forward or backward `pass`.
     fn group_for(&self, pass: &str) -> Option<AnyCommunicator> {
         let label = format!("{}/{pass}", self.label);
         self.group.as_ref().map(|group| group.labeled(&label).with_timeout(self.timeout))
@@ -124,6 +127,7 @@ impl SyncGather {
         Ok(info)
     }
 
+    /// Gathers along dimension 0 in one round, since all ranks are known to have `input`'s shape.
     fn gather_equal_rows(
         &self,
         comm: &AnyCommunicator,
@@ -169,12 +173,18 @@ impl SyncGather {
             )));
         }
         shape[self.dim] = sizes[rank];
+        // `whole` has one block for each index of the dimensions before `dim`. A block has `length`
+        // rows, and a row has the elements of the dimensions after `dim`. The piece takes `count`
+        // consecutive elements from each block.
         let row: usize = shape[self.dim + 1..].iter().product();
-        let before: usize = sizes[..rank].iter().sum();
+        let rows_before: usize = sizes[..rank].iter().sum();
         let count = sizes[rank] * row;
         let blocks = if count == 0 { 0 } else { shape[..self.dim].iter().product() };
-        let range =
-            |block| CopyRange { to: block * count, from: (block * length + before) * row, count };
+        let range = |block| CopyRange {
+            to: block * count,
+            from: (block * length + rows_before) * row,
+            count,
+        };
         let mut piece = info.allocate(&shape)?;
         let ranges: Vec<_> = (0..blocks).map(range).collect();
         copy_ranges(self.group.as_ref(), &mut piece, whole, &ranges)?;

@@ -84,7 +84,7 @@ impl<I: Iterator> Iterator for Join<I> {
             return None;
         }
         let batch = self.batches.next();
-        let mut active = usize::from(batch.is_some());
+        let mut active = if batch.is_some() { 1usize } else { 0 };
         if let Err(error) = self.comm.all_reduce(&mut active, ReduceOp::Sum) {
             self.ended = true;
             return Some(Err(error));

@@ -58,7 +58,7 @@ impl Mesh {
     pub fn new(world: &impl Communicator, axes: &[(&str, usize)]) -> Result<Self> {
         let text: Vec<_> = axes.iter().map(|(name, size)| format!("{name}={size}")).collect();
         let text = text.join(" x ");
-        // The label has the ranks compare their axes.
+        // Ranks compare the labels of their calls, so this makes them compare their axes too.
         let world = world.to_any().labeled(&format!("mesh {text}"));
         check_axes(axes, &text, world.size())
             .map_err(|error| refuse(&world, "Mesh::new", error))?;
@@ -69,6 +69,7 @@ impl Mesh {
             stride /= size;
             let index = world.rank() / stride % size;
             let first_in_line = world.rank() - index * stride;
+            // The ranks of a line share its first rank, which is therefore the colour of the split.
             let Some(comm) = world.split(Some(first_in_line), index)? else {
                 return Err(Error::new(ErrorKind::Backend, "the backend made no group"));
             };
@@ -197,14 +198,23 @@ impl Mesh {
         along: &[&str],
     ) -> Result<()> {
         let mut failure = along.iter().find_map(|name| self.axis(name).err());
-        for axis in self.axes.iter().filter(|axis| along.contains(&&*axis.name)) {
-            match &failure {
-                None => failure = axis.comm.all_reduce(data, op).err(),
-                // The ranks along the later axes would otherwise wait for this one.
-                Some(error) => _ = refuse(&axis.comm, "Mesh::all_reduce", error.clone()),
+        for axis in self.axes_among(along) {
+            if let Some(error) = &failure {
+                // The ranks along this axis would otherwise wait for this one.
+                _ = refuse(&axis.comm, "Mesh::all_reduce", error.clone());
+            } else if let Err(error) = axis.comm.all_reduce(data, op) {
+                failure = Some(error);
             }
         }
-        failure.map_or(Ok(()), Err)
+        match failure {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
+    }
+
+    /// The axes that are in `names`, in the mesh's own order.
+    fn axes_among(&self, names: &[&str]) -> impl Iterator<Item = &Axis> {
+        self.axes.iter().filter(move |axis| names.contains(&axis.name.as_str()))
     }
 
     /// This rank's [`metrics`](Communicator::metrics), summed over all the axes' communicators.
@@ -227,10 +237,15 @@ impl Mesh {
         for name in distinct_along {
             self.axis(name)?;
         }
+        // `stream` depends on `base` and the axes' names, and `place` numbers this rank along them.
         let mut stream = mix(base, 0);
         let mut place = 0;
-        for axis in self.axes.iter().filter(|axis| distinct_along.contains(&&*axis.name)) {
-            stream = axis.name.bytes().map(u64::from).fold(mix(stream, 0), mix);
+        for axis in self.axes_among(distinct_along) {
+            // This 0 separates one name from the next.
+            stream = mix(stream, 0);
+            for byte in axis.name.bytes() {
+                stream = mix(stream, byte.into());
+            }
             place = place * axis.size() + axis.index();
         }
         // `mix` is one-to-one, so places that differ never share a seed.
@@ -249,11 +264,12 @@ fn divisors(number: usize) -> Vec<usize> {
     divisors
 }
 
-/// `count` of the ascending `candidates` that multiply to `product`, from the largest. The first is
-/// the least that it can be, then the second, and so on.
+/// Returns `count` factors that multiply to `product`, largest first. Each is one of `candidates`,
+/// which must be in ascending order. The first factor is as small as it can be, then the second,
+/// and so on.
 fn most_even_factors(product: usize, count: usize, candidates: &[usize]) -> Option<Vec<usize>> {
     if count == 0 {
-        return (product == 1).then(Vec::new);
+        return if product == 1 { Some(Vec::new()) } else { None };
     }
     for (position, &largest) in candidates.iter().enumerate() {
         let can_reach_product = largest.saturating_pow(count as u32) >= product;
@@ -283,7 +299,8 @@ fn check_axes(axes: &[(&str, usize)], text: &str, ranks: usize) -> Result<()> {
             return Err(invalid(format!("the mesh [{text}] has two axes called {name:?}")));
         }
     }
-    let needed = match axes.iter().try_fold(1usize, |product, axis| product.checked_mul(axis.1)) {
+    let product = axes.iter().try_fold(1usize, |product, &(_, size)| product.checked_mul(size));
+    let needed = match product {
         Some(product) if product == ranks => return Ok(()),
         Some(product) => product.to_string(),
         None => format!("over {}", usize::MAX),
@@ -325,7 +342,8 @@ impl Axis {
 
     /// The stage after this one, as a rank of [`comm`](Self::comm).
     pub fn next(&self) -> Option<usize> {
-        Some(self.index() + 1).filter(|&next| next < self.size())
+        let next = self.index() + 1;
+        if next < self.size() { Some(next) } else { None }
     }
 
     /// The rank of [`comm`](Self::comm) that is `offset` places on, where the axis wraps around:
@@ -344,7 +362,8 @@ impl Axis {
     /// ```
     #[doc(alias("MPI_Cart_shift", "neighbour"))]
     pub fn neighbor(&self, offset: isize) -> usize {
-        (self.index() + offset.rem_euclid(self.size().cast_signed()).cast_unsigned()) % self.size()
+        let steps_forward = offset.rem_euclid(self.size().cast_signed()).cast_unsigned();
+        (self.index() + steps_forward) % self.size()
     }
 
     /// This rank's even share of `total` layers, rows or columns. If they do not divide, the first

@@ -85,8 +85,8 @@ pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<
     if let Some(twin) = parameters.iter().find(|parameter| !names.insert(&parameter.name)) {
         return Err(invalid(format!("two parameters are called {:?}", twin.name)));
     }
-    // Each bucket's members and bytes. A bucket moves to the end whenever it gains a member.
-    let mut buckets: Vec<(Vec<&Parameter>, usize)> = Vec::new();
+    // A bucket moves to the end whenever it gains a member.
+    let mut buckets: Vec<PlannedBucket<'_>> = Vec::new();
     for parameter in parameters.iter().rev().filter(|parameter| !parameter.frozen) {
         let Parameter { name, dtype, bucket_dtype, device, .. } = parameter;
         if !dtype.is_float() {
@@ -101,16 +101,34 @@ pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<
             )));
         }
         let bytes = parameter.bucket_info()?.count() * bucket_dtype.size();
-        let fits =
-            |first: &Parameter| (first.bucket_dtype, first.device) == (*bucket_dtype, *device);
-        let open = (buckets.iter())
-            .rposition(|(members, _)| fits(members[0]))
-            .filter(|&at| buckets[at].1.checked_add(bytes).is_some_and(|sum| sum <= bucket_bytes));
-        let (mut members, held) = open.map(|at| buckets.remove(at)).unwrap_or_default();
-        members.push(parameter);
-        buckets.push((members, held + bytes));
+        let latest = buckets.iter().rposition(|bucket| bucket.is_for(*bucket_dtype, *device));
+        let mut bucket = match latest {
+            Some(index) if buckets[index].has_room(bytes, bucket_bytes) => buckets.remove(index),
+            _ => PlannedBucket::default(),
+        };
+        bucket.members.push(parameter);
+        bucket.bytes += bytes;
+        buckets.push(bucket);
     }
-    Ok(buckets.into_iter().map(|(members, _)| members).collect())
+    Ok(buckets.into_iter().map(|bucket| bucket.members).collect())
+}
+
+/// A bucket that [`pack`] is filling.
+#[derive(Default)]
+struct PlannedBucket<'a> {
+    members: Vec<&'a Parameter>,
+    bytes: usize,
+}
+
+impl PlannedBucket<'_> {
+    fn is_for(&self, dtype: DType, device: Device) -> bool {
+        let first = self.members[0];
+        first.bucket_dtype == dtype && first.device == device
+    }
+
+    fn has_room(&self, more_bytes: usize, limit: usize) -> bool {
+        self.bytes.checked_add(more_bytes).is_some_and(|sum| sum <= limit)
+    }
 }
 
 /// Fails on every rank unless all have rank 0's buckets. A flat all-reduce could not tell that two
@@ -119,17 +137,19 @@ pub(super) fn compare(comm: &AnyCommunicator, buckets: &[Vec<&Parameter>]) -> Re
     let mut own = String::new();
     for (index, members) in buckets.iter().enumerate() {
         for Parameter { name, dtype, bucket_dtype, shape, .. } in members {
-            let wider = (dtype != bucket_dtype).then(|| format!(" as {bucket_dtype}"));
-            let wider = wider.unwrap_or_default();
+            let wider =
+                if dtype == bucket_dtype { String::new() } else { format!(" as {bucket_dtype}") };
             own += &format!("{name:?} ({dtype} {shape:?}){wider} in bucket {index}\n");
         }
     }
+    // Without this last line, a list that merely ends early would compare as equal.
     own += "no more parameters";
     let mut first = own.clone().into_bytes();
     comm.broadcast_vec(&mut first, 0)?;
 
     let mut pairs = own.lines().zip(first.split(|&byte| byte == b'\n'));
     let Some((own, first)) = pairs.find(|(own, first)| own.as_bytes() != *first) else {
+        // A rank that has found a difference refuses this barrier, which makes it fail here too.
         return comm.barrier();
     };
     let first = String::from_utf8_lossy(first).replace(char::is_control, " ");

@@ -49,12 +49,17 @@ impl ShardedParameters {
         let comm = comm.to_any();
         let refused = |error| refuse(&comm, "ShardedParameters::scatter", error);
         // A tensor of shape [length, 0] tells the length, dtype and device, and has no elements.
-        let header = || flat(whole).and_then(|info| info.allocate(&[info.count(), 0]));
-        let header = (comm.rank() == root).then(header).transpose().map_err(refused)?;
+        let header = if comm.rank() == root {
+            let info = flat(whole).map_err(refused)?;
+            Some(info.allocate(&[info.count(), 0]).map_err(refused)?)
+        } else {
+            None
+        };
         let header = comm.broadcast_tensor(header, root)?;
 
         let length = header.shape().first().copied().unwrap_or(0);
         let sizes: Vec<_> = shares(&comm, length).iter().map(Range::len).collect();
+        // The scatter is an all-to-all in which only the root sends.
         let (shard, _) = if comm.rank() == root {
             comm.all_to_all_split(whole, &sizes)?
         } else {
@@ -88,6 +93,8 @@ impl ShardedParameters {
 
         let sum = |counts: &[usize]| counts.iter().copied().fold(0, usize::saturating_add);
         let shares = shares(&comm, sum(&counts));
+        // This rank's piece is `start..end` of the whole. It sends each rank what lies in that
+        // rank's share.
         let start = sum(&counts[..comm.rank()]);
         let end = start.saturating_add(count);
         let overlap = |share: &Range<usize>| (share.start.max(start)..share.end.min(end)).len();
@@ -130,7 +137,8 @@ impl ShardedParameters {
             let error = invalid(cause);
             return Err(refuse(&self.comm, "ShardedParameters::gather", error));
         }
-        Ok(self.comm.all_gather_cat(&self.shard, 0)?.0)
+        let (whole, _) = self.comm.all_gather_cat(&self.shard, 0)?;
+        Ok(whole)
     }
 
     /// Reduces all ranks' `gradients` of the whole buffer, and returns those of this rank's shard.

@@ -34,6 +34,7 @@ impl Address {
     /// brackets.
     pub fn new(host: &str, port: u16) -> Option<Self> {
         let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+        // An IPv6 address may name its interface, as in `fe80::1%eth0`.
         let unscoped = host.split_once('%').map_or(host, |(address, _interface)| address);
         let is_name = !host.is_empty()
             && host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
@@ -43,9 +44,13 @@ impl Address {
 
     /// Reads `HOST:PORT`.
     pub(super) fn parse(text: &str) -> Result<Self> {
-        let address =
-            text.rsplit_once(':').and_then(|(host, port)| Self::new(host, port.parse().ok()?));
-        address.ok_or_else(|| Error::invalid(format!("the address {text:?} is not HOST:PORT")))
+        if let Some((host, port)) = text.rsplit_once(':')
+            && let Ok(port) = port.parse()
+            && let Some(address) = Self::new(host, port)
+        {
+            return Ok(address);
+        }
+        Err(Error::invalid(format!("the address {text:?} is not HOST:PORT")))
     }
 
     /// Listens, without blocking, at the host's own addresses where it can, and otherwise on every
@@ -88,7 +93,8 @@ impl Address {
         addresses
     }
 
-    /// Listens at as many of `addresses` as this machine has.
+    /// Listens at as many of `addresses` as this machine has. Their ports are ignored: all
+    /// listeners use `self.port`, which the first one picks if it is 0.
     fn listen_at(&mut self, addresses: &[SocketAddr]) -> io::Result<Vec<TcpListener>> {
         let mut listeners = Vec::new();
         let mut failure = ErrorKind::AddrNotAvailable.into();

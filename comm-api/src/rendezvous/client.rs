@@ -47,7 +47,8 @@ impl Client {
     ) -> io::Result<T> {
         self.owner.check().map_err(io::Error::other)?;
         let stream = lock(&self.stream);
-        (&*stream).write_all(request).and_then(|()| read(&stream)).map_err(|cause| {
+        let answer = (&*stream).write_all(request).and_then(|()| read(&stream));
+        answer.map_err(|cause| {
             // The connection cannot be used again, since a late answer would be taken for the next
             // request's.
             _ = stream.shutdown(Shutdown::Both);
@@ -62,7 +63,7 @@ impl Client {
     }
 
     fn has(&self, key: &str) -> io::Result<bool> {
-        self.request(&self.dialect.check(key), |stream| match array(stream)? {
+        self.request(&self.dialect.check(key), |stream| match read_array(stream)? {
             [READY] => Ok(true),
             [NOT_READY] => Ok(false),
             _ => Err(not_a_store()),
@@ -71,7 +72,7 @@ impl Client {
 
     fn get(&self, key: &str) -> io::Result<Vec<u8>> {
         self.request(&self.dialect.get(key), |stream| {
-            let len = u64::from_ne_bytes(array(stream)?);
+            let len = u64::from_ne_bytes(read_array(stream)?);
             let limit = Dialect::Ours.max_value_bytes();
             if len > limit as u64 {
                 let cause = format!("the value has {len} bytes, over {limit}");
@@ -86,7 +87,7 @@ impl Client {
     }
 }
 
-fn array<const N: usize>(mut stream: &TcpStream) -> io::Result<[u8; N]> {
+fn read_array<const N: usize>(mut stream: &TcpStream) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     stream.read_exact(&mut bytes).map(|()| bytes)
 }
@@ -102,7 +103,7 @@ impl Store for Client {
         // kept the value.
         let mut request = self.dialect.set(key, value);
         request.extend(self.dialect.check(OURS));
-        match self.request(&request, array)? {
+        match self.request(&request, read_array)? {
             [READY | NOT_READY] => Ok(()),
             [FULL] => Err(full(value.len())),
             _ => Err(not_a_store()),
@@ -113,10 +114,11 @@ impl Store for Client {
         self.dialect.check_lengths(key, &[])?;
         let start = Instant::now();
         while !self.has(key)? {
-            match timeout.saturating_sub(start.elapsed()) {
-                Duration::ZERO => return Ok(None),
-                left => std::thread::sleep(left.min(POLL)),
+            let left = timeout.saturating_sub(start.elapsed());
+            if left.is_zero() {
+                return Ok(None);
             }
+            std::thread::sleep(left.min(POLL));
         }
         self.get(key).map(Some)
     }

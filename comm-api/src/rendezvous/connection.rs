@@ -54,6 +54,7 @@ impl Connection {
     pub fn socket(&self) -> &TcpStream {
         &self.stream
     }
+
     /// Turns this into a blocking stream. Any bytes that were peeked at and not taken are lost.
     pub fn into_blocking(self) -> io::Result<TcpStream> {
         self.stream.set_nonblocking(false).map(|()| self.stream)

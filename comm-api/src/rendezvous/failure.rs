@@ -6,6 +6,7 @@ use comm_core::{Error, ErrorKind};
 pub(super) enum Failure {
     /// A deadline has passed without these ranks.
     Missing(Vec<usize>),
+    /// This rank had arrived, and has left.
     Lost(usize),
     /// Two processes claim this rank, and nothing tells which of them belongs to the job.
     ClaimedTwice(usize),
@@ -23,10 +24,14 @@ impl Failure {
         std::iter::once(letter).chain(ranks).collect()
     }
 
+    /// Returns `None` unless `bytes` are a failure of a world of `size` ranks.
     pub fn decode(bytes: &[u8], size: usize) -> Option<Self> {
         let (letter, ranks) = bytes.split_first()?;
-        let rank = |&word| Some(u32::from_le_bytes(word) as usize).filter(|&rank| rank < size);
-        let ranks: Vec<_> = ranks.as_chunks().0.iter().map(rank).collect::<Option<_>>()?;
+        let (words, _) = ranks.as_chunks();
+        let ranks: Vec<_> = words.iter().map(|&word| u32::from_le_bytes(word) as usize).collect();
+        if ranks.iter().any(|&rank| rank >= size) {
+            return None;
+        }
         match (letter, &ranks[..]) {
             (b'M', [_, ..]) => Some(Self::Missing(ranks)),
             (b'L', &[rank]) => Some(Self::Lost(rank)),

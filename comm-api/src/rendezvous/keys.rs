@@ -89,7 +89,7 @@ pub(super) struct Keys<'a> {
     wait: Wait<'a>,
     /// The other rank whose process is the store, if one is.
     host: Option<usize>,
-    /// What tells this rank's will from the others'.
+    /// A random number that tells this rank's [`Will`] from those of other ranks.
     holder: u64,
     /// `None` only during the drop.
     thread: Option<(Sender<StoreCall>, JoinHandle<()>)>,
@@ -124,11 +124,12 @@ impl<'a> Keys<'a> {
     /// Leaves a [`Will`]: our own server will set `key` to `value` if this rank's connection
     /// closes. Other stores just keep it as one more key.
     pub fn set_will(&mut self, key: &str, value: &[u8]) -> Result<()> {
-        let will = self.will(key);
+        let will = self.will_key(key);
         self.call(|| StoreCall::Set(will.clone(), seal(key, value))).map(drop)
     }
 
-    fn will(&self, key: &str) -> String {
+    /// The key through which this rank leaves or cancels its will for `key`.
+    fn will_key(&self, key: &str) -> String {
         Will { key: key.into(), holder: self.holder }.encode()
     }
 
@@ -151,7 +152,9 @@ impl<'a> Keys<'a> {
         let mut index = 0;
         let poll = |keys: &mut Self| loop {
             let Watched { key, known } = watched[index];
-            let longest = if index == 0 { LONGEST } else { SHORTEST };
+            let is_first_key = index == 0;
+            let longest = if is_first_key { LONGEST } else { SHORTEST };
+            // The longer this wait has lasted, the longer the store may take over each call.
             let timeout = (start.elapsed() / 8).clamp(SHORTEST, longest);
             let Some(found) = keys.poll(|| StoreCall::Wait(key.into(), timeout))? else {
                 // The store has not answered yet. The next poll waits for the same key.
@@ -162,10 +165,12 @@ impl<'a> Keys<'a> {
             {
                 return Ok(Some((index, value)));
             }
-            if index > 0 || last_look.elapsed() >= LOOK_AROUND {
+            // Stay on the first key until it is time to look around. Then try each other key once.
+            if !is_first_key || last_look.elapsed() >= LOOK_AROUND {
                 index = (index + 1) % watched.len();
                 last_look = Instant::now();
             }
+            // Back at the first key, return so that the deadline is checked.
             if index == 0 {
                 return Ok(None);
             }
@@ -178,8 +183,9 @@ impl<'a> Keys<'a> {
         self.call_briefly(StoreCall::set(key, value));
     }
 
+    /// Cancels the will for `key`, which an empty value does. It gives up as `try_set` does.
     pub fn try_cancel_will(&mut self, key: &str) {
-        self.call_briefly(StoreCall::Set(self.will(key), Vec::new()));
+        self.call_briefly(StoreCall::Set(self.will_key(key), Vec::new()));
     }
 
     /// As `get`, but returns `None` if the store fails or does not answer within [`BRIEF`].
@@ -187,10 +193,13 @@ impl<'a> Keys<'a> {
         self.call_briefly(StoreCall::Wait(key.into(), SHORTEST))
     }
 
+    /// Makes one call to the store, and waits for its answer until the deadline.
     fn call(&mut self, request: impl Fn() -> StoreCall) -> Result<Found> {
         self.until(|keys| keys.poll(&request), |_| Vec::new())
     }
 
+    /// Repeats `poll` until it gives a value, or the deadline passes. For a warning or a timeout,
+    /// `missing` finds the ranks to name.
     fn until<T>(
         &mut self,
         poll: impl FnMut(&mut Self) -> Result<Option<T>>,
@@ -199,10 +208,10 @@ impl<'a> Keys<'a> {
         // If the store does not answer, nothing is known of the other ranks, and only its host can
         // be blamed.
         let missing = |keys: &mut Self| {
-            if keys.settle() { missing(keys) } else { keys.host.into_iter().collect() }
+            if keys.try_become_idle() { missing(keys) } else { keys.host.as_slice().to_vec() }
         };
         match poll_until(self.wait, self, poll, missing) {
-            Err(error) if error.kind() == ErrorKind::Timeout && !self.settle() => {
+            Err(error) if error.kind() == ErrorKind::Timeout && !self.try_become_idle() => {
                 Err(error.with_note("a call to the store has not returned"))
             }
             outcome => outcome,
@@ -219,18 +228,24 @@ impl<'a> Keys<'a> {
         Ok(if self.is_abandoned { None } else { answer })
     }
 
+    /// Makes one call, and waits at most [`BRIEF`] for it. Returns `None` if the call fails or is
+    /// late, or if the store is still busy with an earlier one.
     fn call_briefly(&mut self, request: StoreCall) -> Option<Found> {
-        if !self.settle() {
+        if !self.try_become_idle() {
             return None;
         }
         self.ask(request);
+        // If the answer comes late, `poll` must not take it for that of its own call.
         self.is_abandoned = true;
-        self.answer(BRIEF).ok()?
+        match self.answer(BRIEF) {
+            Ok(Some(found)) => Some(found),
+            Ok(None) | Err(_) => None,
+        }
     }
 
     /// Waits briefly for the outstanding call, if there is one, and discards its answer. Returns
     /// true if no call is outstanding afterwards.
-    fn settle(&mut self) -> bool {
+    fn try_become_idle(&mut self) -> bool {
         if let Some(asked) = self.asked {
             _ = self.answer(BRIEF.saturating_sub(asked.elapsed()));
         }
@@ -246,6 +261,8 @@ impl<'a> Keys<'a> {
         self.is_abandoned = false;
     }
 
+    /// Waits up to `limit` for the answer of the outstanding call. Returns `None` if it has not
+    /// come.
     fn answer(&mut self, limit: Duration) -> Result<Option<Found>> {
         let answer = match self.answers.recv_timeout(limit) {
             Ok(answer) => answer,
@@ -261,7 +278,7 @@ impl Drop for Keys<'_> {
     /// Waits for the thread, which drops the store, so that rank 0's server has closed when `init`
     /// returns. A thread that is stuck in a call is left behind.
     fn drop(&mut self) {
-        if self.settle()
+        if self.try_become_idle()
             && let Some((requests, thread)) = self.thread.take()
         {
             drop(requests);

@@ -35,9 +35,10 @@ const STRANGER_BYTES: usize = 64 << 10;
 pub(crate) fn at_server<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Network<'a>> {
     let meet = |keys| Rounds::in_new_store(keys, &session(claim), claim.seat());
     if claim.host != Host::Rank(claim.rank) {
-        return Ok(Box::new(meet(visit(at, claim, wait)?)?));
+        let keys = connect_to_server(at, claim, wait)?;
+        return Ok(Box::new(meet(keys)?));
     }
-    let server = Arc::new(host(at, claim)?);
+    let server = Arc::new(start_server(at, claim)?);
     match meet(Keys::new(server.clone(), None, wait)?) {
         Ok(rounds) => Ok(Box::new(rounds)),
         Err(error) if error.kind() == ErrorKind::Timeout => match last_refusal(server, wait) {
@@ -50,7 +51,8 @@ pub(crate) fn at_server<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Resul
 
 /// What the last process that was turned away has said, if there was one.
 fn last_refusal(server: Arc<Server>, wait: Wait<'_>) -> Option<Vec<u8>> {
-    Keys::new(server, None, wait).ok()?.try_get(REFUSAL)?
+    let mut keys = Keys::new(server, None, wait).ok()?;
+    keys.try_get(REFUSAL).flatten()
 }
 
 /// Connects to torchrun's store.
@@ -76,18 +78,22 @@ pub(crate) fn at_store<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result
     Ok(Box::new(rounds))
 }
 
+/// Connects to a store of torch 2.2 or later, or to our own. The answer is not left to `dial`,
+/// because `dial` would retry a closed connection, and the caller needs to see that error.
 fn greet_store<'a>(at: &Address, wait: Wait<'a>) -> Result<Keys<'a>> {
     let (mut connection, _) = at.dial(&greeting(PREFIX), 0, &[], wait)?;
     match Dialect::of(&connection.read(GREETING_ANSWER_BYTES, wait)?) {
-        Some(dialect) => keys(connection, dialect, None, wait),
+        Some(dialect) => keys_over(connection, dialect, None, wait),
         None => Err(Error::launch(not_a_store())),
     }
 }
 
+/// As [`greet_store`], for torch 2.1. Its store has no `VALIDATE`, so a `CHECK` tests the
+/// connection.
 fn greet_store_of_torch_2_1<'a>(at: &Address, wait: Wait<'a>) -> Result<Keys<'a>> {
     let (mut connection, _) = at.dial(&Dialect::Torch2_1.check(OURS), 0, &[], wait)?;
     match connection.read(1, wait)?[..] {
-        [READY | NOT_READY] => keys(connection, Dialect::Torch2_1, None, wait),
+        [READY | NOT_READY] => keys_over(connection, Dialect::Torch2_1, None, wait),
         _ => Err(Error::launch(not_a_store())),
     }
 }
@@ -104,7 +110,8 @@ fn size_key(claim: Claim) -> String {
     format!("{}/size/{}", session(claim), claim.size)
 }
 
-fn keys(
+/// The keys of the store at the other end of `greeted`. `host` is the rank that runs it, if known.
+fn keys_over(
     greeted: Connection,
     dialect: Dialect,
     host: Option<usize>,
@@ -116,7 +123,7 @@ fn keys(
 }
 
 /// Starts the job's server in this process.
-fn host(at: &Address, claim: Claim) -> Result<Server> {
+fn start_server(at: &Address, claim: Claim) -> Result<Server> {
     let listeners = at.clone().listen().map_err(|cause| {
         if cause.kind() == io::ErrorKind::AddrInUse && fail_other_host(at, claim).is_ok() {
             return Failure::ClaimedTwice(claim.rank).into_error();
@@ -138,7 +145,7 @@ fn host(at: &Address, claim: Claim) -> Result<Server> {
 
 /// Connects to the job's server. It keeps trying, since the host may not have started yet, or its
 /// name may not be in DNS yet. It fails if the server belongs to another job or has another size.
-fn visit<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Keys<'a>> {
+fn connect_to_server<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Keys<'a>> {
     let host = match claim.host {
         Host::Rank(rank) => Some(rank),
         Host::Other => None,
@@ -150,7 +157,8 @@ fn visit<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Keys<'a>> {
             "what answers there is not this job's rank 0; check MASTER_ADDR and MASTER_PORT";
         return Err(Error::launch(cause));
     }
-    let mut keys = keys(greeted, Dialect::Ours, host, wait)?;
+    let mut keys = keys_over(greeted, Dialect::Ours, host, wait)?;
+    // The server has this key only if both the job's id and its size are the same as ours.
     if keys.get(&size_key(claim))?.is_some() {
         return Ok(keys);
     }
@@ -169,6 +177,6 @@ fn visit<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Keys<'a>> {
 /// this process may have gone there. Returns an error if that server is not this job's.
 fn fail_other_host(at: &Address, claim: Claim) -> Result<()> {
     let brief = Settings { timeout: Some(Duration::from_secs(2)), ..Settings::default() };
-    let mut keys = visit(at, claim, Wait::new(&"init", claim.rank, &brief))?;
+    let mut keys = connect_to_server(at, claim, Wait::new(&"init", claim.rank, &brief))?;
     keys.set(&failure_key(&session(claim)), &Failure::ClaimedTwice(claim.rank).encode())
 }

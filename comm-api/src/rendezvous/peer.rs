@@ -42,6 +42,7 @@ struct Incoming {
     key: String,
     /// The part of the value that has arrived, or `None` if the value is being discarded.
     value: Option<Value>,
+    /// How many bytes of the value have yet to arrive.
     missing: usize,
 }
 
@@ -98,6 +99,7 @@ impl Peer {
         }
     }
 
+    /// Sends what is left of the last answer, and then reads one request or one piece of a value.
     fn step(&mut self, table: &Table) -> io::Result<()> {
         self.flush()?;
         if self.incoming.is_none() {
@@ -131,13 +133,17 @@ impl Peer {
                     value = table.allocate(&key, missing).ok();
                     // Cancelling a will takes no room.
                     let is_cancellation = missing == 0 && Will::parse(&key).is_some();
-                    self.has_overflowed |= value.is_none() && !is_cancellation;
+                    if value.is_none() && !is_cancellation {
+                        self.has_overflowed = true;
+                    }
                 }
                 self.incoming = Some(Incoming { key, value, missing });
             }
             ([CHECK], true) if request.array()? == ONE_KEY => {
                 let key = request.key()?;
-                self.is_client |= table.is_for_ranks(&key);
+                if table.is_for_ranks(&key) {
+                    self.is_client = true;
+                }
                 let answer = if std::mem::take(&mut self.has_overflowed) {
                     FULL
                 } else if table.get(&key).is_some() {
@@ -150,10 +156,12 @@ impl Peer {
             ([GET], true) => {
                 let value = table.get(&request.key()?).ok_or(ErrorKind::NotFound)?;
                 let len = (value.bytes.len() as u64).to_ne_bytes();
+                // `unsent` is in reverse order, so the length goes out first.
                 self.unsent = vec![value, Value::uncharged(&len)];
             }
             _ => return Err(ErrorKind::InvalidData.into()),
         }
+        // The whole request has been parsed, so its bytes can now be consumed.
         request.connection.take(request.len).map(drop)
     }
 
@@ -186,6 +194,7 @@ impl Peer {
                     self.wills.insert(will, value);
                 }
             }
+            // An empty or discarded value cancels the will.
             (Some(will), _) => {
                 if self.wills.remove(&will).is_some() {
                     table.release(&will);
@@ -199,13 +208,16 @@ impl Peer {
 /// `WouldBlock`.
 struct RequestReader<'a> {
     connection: &'a mut Connection,
+    /// How many bytes of the request have been read.
     len: usize,
 }
 
 impl RequestReader<'_> {
     fn bytes(&mut self, len: usize) -> io::Result<&[u8]> {
+        let start = self.len;
         self.len += len;
-        Ok(&self.connection.peek(self.len)?.ok_or(ErrorKind::WouldBlock)?[self.len - len..])
+        let request = self.connection.peek(self.len)?.ok_or(ErrorKind::WouldBlock)?;
+        Ok(&request[start..])
     }
 
     fn array<const N: usize>(&mut self) -> io::Result<[u8; N]> {
@@ -213,8 +225,10 @@ impl RequestReader<'_> {
     }
 
     fn length(&mut self, limit: usize) -> io::Result<usize> {
-        let len = usize::try_from(u64::from_ne_bytes(self.array()?));
-        len.ok().filter(|&len| len <= limit).ok_or(ErrorKind::InvalidData.into())
+        match usize::try_from(u64::from_ne_bytes(self.array()?)) {
+            Ok(len) if len <= limit => Ok(len),
+            _ => Err(ErrorKind::InvalidData.into()),
+        }
     }
 
     fn key(&mut self) -> io::Result<String> {

@@ -29,7 +29,8 @@ struct Polled<'a, S> {
 
 impl<S> Awaited for Polled<'_, S> {
     fn poll(&mut self) -> Result<Progress> {
-        Ok(Progress::of((self.is_done)(self.state)?, false))
+        let is_done = (self.is_done)(self.state)?;
+        Ok(if is_done { Progress::Done } else { Progress::Blocked })
     }
 
     /// Backs off further than usual, since a thousand ranks may be polling one server.

@@ -66,9 +66,11 @@ pub enum Dialect {
 impl Dialect {
     /// Which server has given this answer to a [`greeting`] with `VALIDATE`.
     pub fn of(answer: &[u8]) -> Option<Self> {
-        match answer {
-            [READY, READY | NOT_READY] => Some(Self::Ours),
-            [NOT_READY, READY | NOT_READY] => Some(Self::Torch),
+        // The greeting checks two keys. Only the first, `OURS`, tells the servers apart.
+        let &[has_our_key, READY | NOT_READY] = answer else { return None };
+        match has_our_key {
+            READY => Some(Self::Ours),
+            NOT_READY => Some(Self::Torch),
             _ => None,
         }
     }

@@ -88,10 +88,15 @@ impl<'a> Rounds<'a> {
         let mut why_refused: Option<String> = None;
         loop {
             let watched = Watched { key: name, known: last_tried.as_deref() };
-            let published = match (self.keys.watch(&[watched], |_| vec![0]), why_refused) {
-                (Ok((_, published)), _) => published,
-                (Err(error), Some(why)) => return Err(error.with_note(why)),
-                (Err(error), None) => return Err(error),
+            // Only rank 0 sets this key, so it is the rank to blame for a timeout.
+            let published = match self.keys.watch(&[watched], |_| vec![0]) {
+                Ok((_, published)) => published,
+                Err(error) => {
+                    return Err(match why_refused {
+                        Some(why) => error.with_note(why),
+                        None => error,
+                    });
+                }
             };
             let (&[number, its_size], []) = published.as_chunks() else {
                 return Err(not_ours(name));
@@ -119,6 +124,7 @@ impl<'a> Rounds<'a> {
 
     /// Returns true if `session` has neither formed nor failed.
     fn is_open(&mut self, session: &str) -> Result<bool> {
+        // A session has formed once rank 0 has published the result of round 0.
         let has_formed = self.keys.get(&format!("{session}/0/all"))?.is_some();
         Ok(!has_formed && self.keys.get(&failure_key(session))?.is_none())
     }
@@ -126,6 +132,7 @@ impl<'a> Rounds<'a> {
     /// Takes round 0 of `session`. Returns false if the session has formed without this process, or
     /// if `publication` has changed because a newer session has replaced it.
     fn enter(&mut self, session: String, publication: Option<Watched<'_>>) -> Result<bool> {
+        // If this process dies, our own server stores this failure for the other ranks to find.
         self.keys.set_will(&failure_key(&session), &Failure::Lost(self.rank).encode())?;
         self.session = Some(session);
         self.round = 0;
@@ -135,7 +142,11 @@ impl<'a> Rounds<'a> {
         let mut unchanged = Vec::from_iter(publication);
         unchanged.push(Watched { key: &own_key, known: Some(&own_nonce) });
         match self.gather(&own_nonce, &unchanged)? {
-            Outcome::Value(all) => Ok(all.as_chunks().0[self.rank] == own_nonce),
+            Outcome::Value(all) => {
+                let (nonces, _) = all.as_chunks();
+                Ok(nonces[self.rank] == own_nonce)
+            }
+            // Another process has overwritten this rank's nonce.
             Outcome::Changed(key) if key == own_key => {
                 Err(self.fail(Failure::ClaimedTwice(self.rank)))
             }
@@ -178,6 +189,7 @@ impl<'a> Rounds<'a> {
 
     /// Waits until `key` has a value, one of the `unchanged` keys changes, or the session fails.
     fn await_value<'k>(&mut self, key: &str, unchanged: &[Watched<'k>]) -> Result<Outcome<'k>> {
+        // The indices in `watched` of `key` and of the failure's key.
         const VALUE: usize = 0;
         const FAILURE: usize = 1;
         let failure_key = self.failure_key();
@@ -186,10 +198,11 @@ impl<'a> Rounds<'a> {
         let first_unchanged = watched.len();
         watched.extend(unchanged);
 
-        let round = self.key("");
+        let round_prefix = self.key("");
         let size = self.size;
-        let missing =
-            |keys: &mut Keys<'_>| missing(keys, &round, &failure_key, size).unwrap_or_default();
+        let missing = |keys: &mut Keys<'_>| {
+            missing_ranks(keys, &round_prefix, &failure_key, size).unwrap_or_default()
+        };
         match self.keys.watch(&watched, missing) {
             Ok((VALUE, value)) => Ok(Outcome::Value(value)),
             // A rank that has had the last round's result leaves, which looks like a failure. So
@@ -258,7 +271,12 @@ impl<'a> Rounds<'a> {
 /// Returns the ranks that have set no part under the prefix `round`. If all have, rank 0 is to
 /// blame, for not publishing the result. Returns `None` if the store does not answer, or a failure
 /// has been stored meanwhile.
-fn missing(keys: &mut Keys<'_>, round: &str, failure_key: &str, size: usize) -> Option<Vec<usize>> {
+fn missing_ranks(
+    keys: &mut Keys<'_>,
+    round: &str,
+    failure_key: &str,
+    size: usize,
+) -> Option<Vec<usize>> {
     let mut missing = Vec::new();
     for rank in 0..size {
         if rank % SCAN == SCAN - 1 && keys.try_get(failure_key)?.is_some() {

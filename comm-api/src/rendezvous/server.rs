@@ -66,21 +66,26 @@ impl ServerState {
         // The peers are in the order in which they connected.
         let mut peers: Vec<Peer> = Vec::new();
         while !self.is_closed.load(SeqCst) {
-            let listeners = self.listeners.iter().map(|it| PollFd::new(it, PollFlags::IN));
-            let mut polled: Vec<_> = peers.iter().map(Peer::poll_fd).chain(listeners).collect();
-            _ = poll(&mut polled, Timespec::try_from(TICK).ok().as_ref());
-            let is_ready: Vec<_> = polled.iter().map(|fd| !fd.revents().is_empty()).collect();
-            let mut is_ready = is_ready.into_iter();
-            peers.retain_mut(|peer| {
-                if is_ready.next() == Some(true) { peer.serve(&self.table) } else { true }
-            });
-
-            let strays = peers.iter().filter(|peer| !peer.is_client()).count();
-            let excess = strays.saturating_sub(MAX_STRAYS);
-            peers.extract_if(.., |peer| !peer.is_client()).take(excess).for_each(drop);
+            self.serve_ready_peers(&mut peers);
+            close_excess_strays(&mut peers);
             self.starting.store(peers.iter().filter(|peer| peer.has_will()).count(), SeqCst);
             self.accept(&mut peers);
         }
+    }
+
+    /// Waits up to a [`TICK`] for a peer or a listener to be ready. Then serves the ready peers,
+    /// and removes those whose connections have ended.
+    fn serve_ready_peers(&self, peers: &mut Vec<Peer>) {
+        let listeners = self.listeners.iter().map(|it| PollFd::new(it, PollFlags::IN));
+        let mut polled: Vec<_> = peers.iter().map(Peer::poll_fd).chain(listeners).collect();
+        _ = poll(&mut polled, Timespec::try_from(TICK).ok().as_ref());
+        let readiness: Vec<_> = polled.iter().map(|fd| !fd.revents().is_empty()).collect();
+        // The peers come first in `polled`, and `retain_mut` visits them in the same order.
+        let mut readiness = readiness.into_iter();
+        peers.retain_mut(|peer| {
+            let is_ready = readiness.next() == Some(true);
+            if is_ready { peer.serve(&self.table) } else { true }
+        });
     }
 
     fn accept(&self, peers: &mut Vec<Peer>) {
@@ -90,7 +95,9 @@ impl ServerState {
                     Ok(connection) => peers.push(Peer::new(connection)),
                     Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
                         self.is_out_of_descriptors.store(true, SeqCst);
-                        return std::thread::sleep(TICK);
+                        // The listener stays ready, so without a pause this thread would spin.
+                        std::thread::sleep(TICK);
+                        return;
                     }
                     // No connection is waiting, or the one that was has been reset.
                     Err(_) => break,
@@ -98,6 +105,13 @@ impl ServerState {
             }
         }
     }
+}
+
+/// Closes the oldest connections that are not known to be clients, until [`MAX_STRAYS`] are left.
+fn close_excess_strays(peers: &mut Vec<Peer>) {
+    let strays = peers.iter().filter(|peer| !peer.is_client()).count();
+    let excess = strays.saturating_sub(MAX_STRAYS);
+    peers.extract_if(.., |peer| !peer.is_client()).take(excess).for_each(drop);
 }
 
 impl Store for Server {
@@ -138,6 +152,8 @@ impl Drop for Server {
             std::mem::forget(thread);
             return;
         }
+        // Ranks that are still starting need the server in order to learn how their start has
+        // ended.
         sleep_until(Some(LINGER), || self.state.starting.load(SeqCst) == 0);
         self.state.is_closed.store(true, SeqCst);
         // Shutting a listener down wakes the thread from its poll.

@@ -103,7 +103,8 @@ impl Table {
     pub fn wait(&self, key: &str, timeout: Duration) -> Option<Arc<Value>> {
         let is_absent = |contents: &mut Contents| !contents.values.contains_key(key);
         let waited = self.changed.wait_timeout_while(lock(&self.contents), timeout, is_absent);
-        waited.unwrap_or_else(PoisonError::into_inner).0.values.get(key).cloned()
+        let (contents, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        contents.values.get(key).cloned()
     }
 
     pub fn set(&self, key: &str, value: Arc<Value>) {
@@ -127,6 +128,8 @@ impl Table {
 }
 
 impl Contents {
+    /// Removes `holder` from `session`. If it was the last, the session has ended, and the oldest
+    /// ended session may be deleted to make room.
     fn release(&mut self, session: &str, holder: u64) {
         let Some(holders) = self.holders.get_mut(session) else { return };
         holders.remove(&holder);
@@ -145,6 +148,8 @@ impl Contents {
         }
     }
 
+    /// Deletes the keys of `session`, and the world's name too if that still points to this
+    /// session.
     fn delete(&mut self, session: &str) {
         // This range has all keys that begin with `SESSION/`, because `0` is the character after
         // `/`.

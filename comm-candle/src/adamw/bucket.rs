@@ -45,7 +45,8 @@ impl Bucket {
         is_included: impl Fn(usize) -> bool,
     ) -> Vec<Self> {
         let mut buckets = Vec::<Self>::new();
-        let mut latest = HashMap::<DType, usize>::new();
+        // For each dtype, the index of the bucket that is being filled.
+        let mut filling = HashMap::<DType, usize>::new();
         for (index, parameter) in parameters.iter().enumerate() {
             let width = parameter.variable.elem_count().div_ceil(comm.size());
             if width == 0 || !is_included(index) {
@@ -53,11 +54,11 @@ impl Bucket {
             }
             let dtype = parameter.variable.dtype();
             let has_room = |&at: &usize| (buckets[at].width + width) * comm.size() <= CAPACITY;
-            if !latest.get(&dtype).is_some_and(has_room) {
-                latest.insert(dtype, buckets.len());
+            if !filling.get(&dtype).is_some_and(has_room) {
+                filling.insert(dtype, buckets.len());
                 buckets.push(Self::default());
             }
-            let bucket = &mut buckets[latest[&dtype]];
+            let bucket = &mut buckets[filling[&dtype]];
             bucket.members.push(Member { index, column: bucket.width });
             bucket.width += width;
         }
@@ -111,29 +112,40 @@ impl Bucket {
         &self,
         comm: &Comm,
         parameters: &mut [Parameter],
-        mut update: impl FnMut(&mut Parameter) -> Result<Option<Tensor>>,
+        update: impl FnMut(&mut Parameter) -> Result<Option<Tensor>>,
     ) -> Result<()> {
-        let mut own_row = || {
-            let first = &parameters[self.members[0].index].variable;
-            let row = Tensor::zeros(self.width, first.dtype(), first.device())?;
-            for member in &self.members {
-                if let Some(share) = update(&mut parameters[member.index])? {
-                    let all = CopyRange { to: member.column, from: 0, count: share.elem_count() };
-                    copy(comm, &row, &share, &[all])?;
-                }
-            }
-            Ok(row)
-        };
-        let matrix = comm.all_gather_stack(&comm.or_refuse("ShardedAdamW::step", own_row())?)?;
+        let row = self.updated_row(comm, parameters, update);
+        let row = comm.or_refuse("ShardedAdamW::step", row)?;
+        let matrix = comm.all_gather_stack(&row)?;
+        drop(row);
         for member in &self.members {
             let variable = &parameters[member.index].variable;
             let mut ranges = self.ranges_into_matrix(comm, member, variable);
+            // These copies go the other way, from the matrix to the variable.
             for range in &mut ranges {
                 std::mem::swap(&mut range.to, &mut range.from);
             }
             copy(comm, variable, &matrix, &ranges)?;
         }
         Ok(())
+    }
+
+    /// This rank's row of the matrix, with the new shares that `update` computes.
+    fn updated_row(
+        &self,
+        comm: &Comm,
+        parameters: &mut [Parameter],
+        mut update: impl FnMut(&mut Parameter) -> Result<Option<Tensor>>,
+    ) -> Result<Tensor> {
+        let first = &parameters[self.members[0].index].variable;
+        let row = Tensor::zeros(self.width, first.dtype(), first.device())?;
+        for member in &self.members {
+            if let Some(share) = update(&mut parameters[member.index])? {
+                let all = CopyRange { to: member.column, from: 0, count: share.elem_count() };
+                copy(comm, &row, &share, &[all])?;
+            }
+        }
+        Ok(row)
     }
 
     /// The copies that put each rank's share of `whole` in that rank's row.

@@ -104,9 +104,12 @@ impl ShardedAdamW {
     /// For each parameter, whether it is trained and this rank has a gradient for it.
     fn used(&self, grads: &GradStore) -> Result<Vec<bool>> {
         self.variables.check_unchanged()?;
-        let is_used =
-            |it: &Parameter| Ok(it.state.is_some() && has_gradient(grads, &it.name, &it.variable)?);
-        self.parameters.iter().map(is_used).collect()
+        let mut used = Vec::with_capacity(self.parameters.len());
+        for Parameter { name, variable, state, .. } in &self.parameters {
+            let is_trained = state.is_some();
+            used.push(is_trained && has_gradient(grads, name, variable)?);
+        }
+        Ok(used)
     }
 
     /// The L2 norm of the accumulated gradients, summed in f64. It is the same on all ranks, and
@@ -166,8 +169,9 @@ impl ShardedAdamW {
     /// Applies the accumulated gradients and forgets them. Every rank then has the same new
     /// weights. A variable that has had a gradient on no rank is left alone.
     pub fn step(&mut self) -> Result<()> {
-        let ready = self.check_whole().and_then(|()| check_groups(&self.groups));
+        let ready = self.check_intact().and_then(|()| check_groups(&self.groups));
         self.comm.together("ShardedAdamW::step", ready)?;
+        // This stays set if a bucket fails, since the earlier buckets have then been updated.
         self.is_torn = true;
         self.steps += 1;
         let has_gradient = |index: usize| self.parameters[index].gradient().is_some();
@@ -207,7 +211,7 @@ impl ShardedAdamW {
     }
 
     /// Fails if a step or a load has been left half done, or if the model has changed.
-    pub(crate) fn check_whole(&self) -> Result<()> {
+    pub(crate) fn check_intact(&self) -> Result<()> {
         if self.is_torn {
             return Err(invalid("an earlier step or load has failed halfway: load a checkpoint"));
         }
@@ -249,7 +253,10 @@ fn parameters(
 
 fn describe(parameter: &Parameter) -> String {
     let Parameter { name, variable, state, .. } = parameter;
-    let group = state.as_ref().map_or("frozen".into(), |state| format!("in group {}", state.group));
+    let group = match state {
+        Some(state) => format!("in group {}", state.group),
+        None => "frozen".to_owned(),
+    };
     format!("{name:?} of {:?} {:?}, {group}", variable.dtype(), variable.dims())
 }
 

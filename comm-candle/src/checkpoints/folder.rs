@@ -52,7 +52,10 @@ impl Folder {
         let mut names = Vec::new();
         for entry in entries {
             let entry = entry.map_err(|error| at(&self.0, error))?;
-            names.extend(entry.file_name().into_string().ok());
+            // A name that is not UTF-8 is neither a save's nor a draft's.
+            if let Ok(name) = entry.file_name().into_string() {
+                names.push(name);
+            }
         }
         Ok(names)
     }
@@ -86,7 +89,10 @@ impl Folder {
             rename(&self.save(number), &self.draft(number, token()))?;
         }
         for name in self.names()? {
-            if draft_number(&name).is_some_and(|number| Some(&number) <= saves.last()) {
+            if let Some(number) = draft_number(&name)
+                && let Some(&latest) = saves.last()
+                && number <= latest
+            {
                 let path = self.0.join(name);
                 fs::remove_dir_all(&path).map_err(|error| at(&path, error))?;
             }
@@ -99,7 +105,9 @@ impl Folder {
 /// that a user's copy such as `save-007` is left alone.
 fn save_number(name: &str) -> Option<u64> {
     let digits = name.strip_prefix("save-")?;
-    digits.parse().ok().filter(|number: &u64| *number > 0 && number.to_string() == digits)
+    let number: u64 = digits.parse().ok()?;
+    let is_exact = number > 0 && number.to_string() == digits;
+    if is_exact { Some(number) } else { None }
 }
 
 fn draft_number(name: &str) -> Option<u64> {
@@ -126,6 +134,7 @@ pub(super) fn replace_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>)
     };
     let draft = draft_of(&path, token());
     let replaced = write(&draft).and_then(|()| rename(&draft, &path));
+    // If the write or the rename has failed, this loop deletes the new draft too.
     for name in Folder(parent.to_owned()).names().unwrap_or_default() {
         if final_name(&name).is_some_and(|name| own_name == name) {
             // A draft that cannot be deleted only wastes space.

@@ -136,7 +136,9 @@ impl Part {
         if let Some(state) = &parameter.state {
             parts.push((Self::FirstMoment, state.first_moment.clone()));
             parts.push((Self::SecondMoment, state.second_moment.clone()));
-            parts.extend(state.master.clone().map(|master| (Self::Master, master)));
+            if let Some(master) = &state.master {
+                parts.push((Self::Master, master.clone()));
+            }
         }
         Ok(parts)
     }

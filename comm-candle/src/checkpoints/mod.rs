@@ -112,7 +112,7 @@ impl Checkpoints {
     where
         T: Serialize + DeserializeOwned,
     {
-        optimizer.check_whole()?;
+        optimizer.check_intact()?;
         // Work that has failed on a GPU must not reach a file.
         optimizer.comm.synchronize()?;
         if optimizer.parameters.iter().any(|parameter| parameter.gradient().is_some()) {
@@ -120,7 +120,7 @@ impl Checkpoints {
         }
         if optimizer.comm.rank() == 0
             && let Some(found) = self.folder.latest()?
-            && Some(found) > self.latest
+            && self.latest.is_none_or(|own| found > own)
         {
             let cause = "it is another run's: load it first, or save to another folder";
             return Err(at(&self.folder.save(found), cause));
@@ -133,6 +133,7 @@ impl Checkpoints {
         Ok(json)
     }
 
+    /// Has each rank write its file in `draft`. Rank 0 then turns the draft into the save `number`.
     fn write(
         &self,
         optimizer: &ShardedAdamW,
@@ -145,14 +146,16 @@ impl Checkpoints {
             .map_err(|error| at(draft, error))
             .and_then(|()| shares::write(comm, draft, &optimizer.parameters));
         let own = comm.or_refuse(SAVE, written)?;
-        let mut all = vec![0u64; 2 * comm.size()];
-        comm.raw().all_gather_base(&mut all, &[own.bytes, own.crc32.into()])?;
+        let mut digests = vec![0u64; 2 * comm.size()];
+        comm.raw().all_gather_base(&mut digests, &[own.bytes, own.crc32.into()])?;
+        let (digests, _) = digests.as_chunks();
+        let files = digests.iter().map(|&[bytes, crc32]| Digest { bytes, crc32: crc32 as u32 });
 
         let index = Index {
             format: FORMAT,
             step: optimizer.steps,
             extra,
-            files: all.chunks(2).map(|it| Digest { bytes: it[0], crc32: it[1] as u32 }).collect(),
+            files: files.collect(),
             variables: optimizer.parameters.iter().map(Variable::of).collect(),
         };
         on_rank_0(comm, SAVE, || self.folder.commit(draft, number, &index))
@@ -186,12 +189,14 @@ impl Checkpoints {
         let index = Index::parse(&save, &bytes)?;
         index.check_fits(&save, &optimizer.parameters)?;
         let mut files = Files::new(&save, &index);
+        // The ranks share out the checking, so that each file's checksum is computed once.
         let extra = files.check(comm.share(index.files.len())).and_then(|()| {
             T::deserialize(&index.extra)
                 .map_err(|error| at(&save, format!("its extra value has another type: {error}")))
         });
         let extra = comm.together(LOAD, extra)?;
 
+        // From here on the optimizer is overwritten, so a failure leaves it unusable.
         optimizer.is_torn = true;
         optimizer.discard();
         comm.together(LOAD, files.load(comm, &optimizer.parameters))?;

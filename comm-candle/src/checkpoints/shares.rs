@@ -31,6 +31,7 @@ pub(super) fn write(comm: &Comm, folder: &Path, parameters: &[Parameter]) -> Res
             tensors.push((part.tensor_name(&parameter.name), tensor));
         }
     }
+    // The widest dtypes come first, so that every tensor in the file is aligned.
     tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size_in_bytes()));
     let entries = tensors.iter().map(|(name, tensor)| Entry {
         name: name.clone(),
@@ -91,6 +92,7 @@ impl<'a> Files<'a> {
         for variable in &self.index.variables {
             variables.push((variable, variable.dtype_of(Part::Weight)?));
         }
+        // The widest dtypes come first, so that every tensor in the file is aligned.
         variables.sort_by_key(|(_, dtype)| Reverse(dtype.size_in_bytes()));
         let entries = variables.iter().map(|&(variable, dtype)| Entry {
             name: variable.name.clone(),

@@ -30,15 +30,21 @@ impl VocabParallelEmbedding {
 
     /// Reads this rank's [`share`](Comm::share) of the rows of `NAME.weight`.
     pub fn load(comm: &Comm, from: &Checkpoint, name: &str) -> Result<Self> {
-        let part = from.shape(&format!("{name}.weight")).and_then(|shape| {
-            match read(from, name, 0, comm.share(shape.first().copied().unwrap_or(0)))? {
-                Part { bias: Some(_), .. } => Err(invalid(format!("{name:?} has a bias"))),
-                part => Ok(part),
-            }
-        });
-        Self::of(comm.labeled(name), part)
+        Self::of(comm.labeled(name), Self::read_share(comm, from, name))
     }
 
+    fn read_share(comm: &Comm, from: &Checkpoint, name: &str) -> Result<Part> {
+        let shape = from.shape(&format!("{name}.weight"))?;
+        let tokens = shape.first().copied().unwrap_or(0);
+        let part = read(from, name, 0, comm.share(tokens))?;
+        if part.bias.is_some() {
+            return Err(invalid(format!("{name:?} has a bias")));
+        }
+        Ok(part)
+    }
+
+    /// Makes the layer, once the ranks have checked their parts. `part` may be an error, so that a
+    /// rank which has none makes the others fail too.
     fn of(comm: Comm, part: Result<Part>) -> Result<Self> {
         let (partition, part) =
             Partition::agree(&comm, "VocabParallelEmbedding", part, Split::Rows)?;
@@ -64,16 +70,18 @@ impl VocabParallelEmbedding {
         let all = self.comm.all_gather_stack(&own)?.to_vec3::<f64>()?;
         self.comm.synchronize()?;
         // For each rank and row, `all` has the greatest value and its id.
+        const VALUE: usize = 0;
+        const ID: usize = 1;
         let winner = |row: usize| {
             let mut best = &all[0][row];
             for of_rank in &all[1..] {
                 let next = &of_rank[row];
-                let stays_best = best[0].is_nan() || best[0] >= next[0];
+                let stays_best = best[VALUE].is_nan() || best[VALUE] >= next[VALUE];
                 if !stays_best {
                     best = next;
                 }
             }
-            best[1] as u32
+            best[ID] as u32
         };
         let ids = (0..own.dim(0)?).map(winner).collect();
         Tensor::from_vec(ids, &logits.dims()[..logits.rank() - 1], logits.device())
@@ -88,6 +96,7 @@ impl VocabParallelEmbedding {
         let nans = is_nan.where_cond(&rows, &rows.zeros_like()?)?.sum_keepdim(D::Minus1)?;
         let greatest = (rows.max_keepdim(D::Minus1)? + nans)?;
 
+        // Every other element gets the id `u32::MAX`, so the least id is that of the first winner.
         let wins = (rows.broadcast_eq(&greatest)? + is_nan)?;
         let ids = Tensor::arange(start as u32, end as u32, rows.device())?;
         let none = Tensor::new(u32::MAX, rows.device())?.broadcast_as(rows.shape())?;
@@ -111,6 +120,8 @@ impl VocabParallelEmbedding {
         let greatest = self.comm.or_refuse(CALL, rows.detach().max_keepdim(1))?;
         let greatest = self.comm.all_reduce(&greatest, ReduceOp::Max)?;
 
+        // For each row, this rank gives the sum of its exponentials, and the target's logit if it
+        // has that token.
         let own_terms = || {
             let shifted = rows.broadcast_sub(&greatest)?;
             let places = self.places(targets)?;
@@ -119,7 +130,9 @@ impl VocabParallelEmbedding {
             Tensor::stack(&[shifted.exp()?.sum(1)?, picked], 0)
         };
         let terms = self.comm.reduce_from(&self.comm.or_refuse(CALL, own_terms())?)?;
-        (terms.get(0)?.log()? - terms.get(1)?)?.reshape(targets.shape())
+        let sum_of_exponentials = terms.get(0)?;
+        let target_logit = terms.get(1)?;
+        (sum_of_exponentials.log()? - target_logit)?.reshape(targets.shape())
     }
 
     /// `logits` as a matrix with one row for each of `targets`, in at least f32.

@@ -31,8 +31,8 @@ pub struct Heads {
 impl Heads {
     /// Fails if there are more ranks than query heads. No other rank takes part.
     pub fn new(comm: &Comm, queries: usize, key_values: usize, head_dim: usize) -> Result<Self> {
-        let sized = queries.checked_mul(head_dim).is_some_and(|features| features > 0);
-        if !sized || !queries.is_multiple_of(key_values) {
+        let has_features = queries.checked_mul(head_dim).is_some_and(|features| features > 0);
+        if !has_features || !queries.is_multiple_of(key_values) {
             return Err(invalid(format!(
                 "{queries} attention heads of size {head_dim} cannot share {key_values} key-value heads"
             )));
@@ -64,6 +64,7 @@ impl Heads {
         self.key_values().map(move |head| first_of(head)..first_of(head + 1))
     }
 
+    /// The key-value heads that this rank's query heads use.
     fn key_values(&self) -> Range<usize> {
         self.queries.start / self.group..self.queries.end.div_ceil(self.group)
     }

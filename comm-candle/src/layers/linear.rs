@@ -47,8 +47,11 @@ impl ColumnParallelLinear {
     /// This rank's weight, and then its bias.
     pub fn shards(&self) -> Vec<Shard> {
         let counted = self.partition.repeated..self.partition.own.len();
-        let tensors = [Some(self.own.weight()), self.own.bias()].into_iter().flatten();
-        tensors.map(|tensor| Shard::counting(tensor, counted.clone())).collect()
+        let mut shards = vec![Shard::counting(self.own.weight(), counted.clone())];
+        if let Some(bias) = self.own.bias() {
+            shards.push(Shard::counting(bias, counted));
+        }
+        shards
     }
 
     /// Returns `parameter`, joined to the graph so that its gradient is summed with other ranks'
@@ -106,8 +109,11 @@ impl RowParallelLinear {
 
     /// This rank's weight, and then the bias.
     pub fn shards(&self) -> Vec<Shard> {
-        let bias = self.bias.iter().map(|bias| Shard::replicated(&self.comm, bias));
-        [Shard::split(self.own.weight())].into_iter().chain(bias).collect()
+        let mut shards = vec![Shard::split(self.own.weight())];
+        if let Some(bias) = &self.bias {
+            shards.push(Shard::replicated(&self.comm, bias));
+        }
+        shards
     }
 }
 

@@ -78,11 +78,14 @@ impl Partition {
         let mut all = vec![0; 3 * comm.size()];
         comm.raw().all_gather_base(&mut all, &own)?;
 
-        let ranges: Vec<_> = all.chunks(3).map(|it| it[0]..it[1]).collect();
+        let (records, _) = all.as_chunks();
+        let ranges: Vec<_> = records.iter().map(|&[start, end, _total]| start..end).collect();
+        // The whole length is the checkpoint's if a rank knows that, and else the furthest end.
         let total = all.iter().copied().max().unwrap_or(0);
-        let pairs = || ranges.iter().zip(&ranges[1..]);
-        let overlaps = pairs().any(|(a, b)| b.start < a.end);
-        let in_order = pairs().all(|(a, b)| (a.start..=a.end).contains(&b.start) && a.end <= b.end);
+        let neighbours = || ranges.iter().zip(&ranges[1..]);
+        let overlaps = neighbours().any(|(a, b)| b.start < a.end);
+        let in_order =
+            neighbours().all(|(a, b)| (a.start..=a.end).contains(&b.start) && a.end <= b.end);
         let covered = ranges[0].start == 0 && ranges[comm.size() - 1].end == total;
         if !in_order || !covered || (overlaps && !may_overlap) {
             let once = if may_overlap { "" } else { " once" };
@@ -90,8 +93,8 @@ impl Partition {
                 "the ranks' parts {ranges:?} of a {layer} do not cover 0..{total}{once}, in order"
             )));
         }
-        let before = comm.rank().checked_sub(1).map_or(0, |rank| ranges[rank].end);
-        let repeated = before - part.range.start;
+        let previous_end = if comm.rank() == 0 { 0 } else { ranges[comm.rank() - 1].end };
+        let repeated = previous_end - part.range.start;
         Ok((Self { own: part.range.clone(), total, repeated, overlaps }, part))
     }
 }

@@ -44,6 +44,7 @@ struct CheckedCall {
     /// Describes the first wrong element of `out`, if there is one.
     wrong_element: Option<String>,
 }
+
 impl Benchmark<'_> {
     /// Runs the benchmark on elements of `dtype`.
     pub fn run(self, dtype: DType) -> Result<Measurement> {
@@ -90,8 +91,14 @@ impl Benchmark<'_> {
         drop((out, input));
         let wrong_after = self.checked_call::<T>(self.seed + 1)?.wrong_element;
         let wrong_element = wrong_before.or(wrong_after);
-        let mut right = vec![false; comm.size()];
-        comm.all_gather_base(&mut right, &[wrong_element.is_none()])?;
+        let mut is_right = vec![false; comm.size()];
+        comm.all_gather_base(&mut is_right, &[wrong_element.is_none()])?;
+        // This rank's own result counts even if the all-gather, which is under test, loses it.
+        if wrong_element.is_some() {
+            is_right[comm.rank()] = false;
+        }
+        let wrong_ranks = (0..comm.size()).filter(|&rank| !is_right[rank]).collect();
+
         let bytes = self.shape.count * T::DTYPE.size();
         let algbw_gb_s = bytes as f64 / seconds / 1e9;
         Ok(Measurement {
@@ -102,10 +109,7 @@ impl Benchmark<'_> {
             time_us: seconds * 1e6,
             algbw_gb_s,
             busbw_gb_s: algbw_gb_s * op.bus_factor(comm.size()),
-            // This rank's own result counts even if the all-gather, which is under test, loses it.
-            wrong_ranks: (0..comm.size())
-                .filter(|&rank| !right[rank] || (rank == comm.rank() && wrong_element.is_some()))
-                .collect(),
+            wrong_ranks,
             wrong_element,
         })
     }
@@ -120,6 +124,8 @@ impl Benchmark<'_> {
         let input = values.tensor::<T>(&contents.input, device)?;
         let mut out = match &contents.in_place {
             Some(segments) => values.tensor::<T>(segments, device)?,
+            // The output starts with other values than the expected ones, so that an element which
+            // the call leaves alone is found wrong.
             None => Values { seed: !seed, ..values }.tensor::<T>(&contents.expected, device)?,
         };
         op.call(comm, &mut out, &input)?;

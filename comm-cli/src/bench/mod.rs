@@ -10,7 +10,7 @@ mod values;
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use comm_api::prelude::*;
 use comm_api::{Config, Device, Launcher};
@@ -59,10 +59,9 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     // When a rank exits with a failure, its launcher ends the others. So no rank may exit before
     // rank 0 has printed.
     comm.barrier()?;
-    match results.iter().filter(|result| !result.wrong_ranks.is_empty()).count() {
-        0 => Ok(ExitCode::SUCCESS),
-        wrong => bail!("{wrong} of {} results are wrong", results.len()),
-    }
+    let wrong = results.iter().filter(|result| !result.wrong_ranks.is_empty()).count();
+    ensure!(wrong == 0, "{wrong} of {} results are wrong", results.len());
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Lists the operations and shapes to time. Every rank comes to the same list, or the same error.
@@ -82,8 +81,9 @@ fn rows(args: &Args, ranks: usize) -> Result<Vec<(Operation, Shape)>> {
             continue;
         };
         let count = shape.count;
-        let bytes = count.checked_mul(dtype.size()).and_then(|bytes| isize::try_from(bytes).ok());
-        bytes.with_context(|| format!("--shape {shape} of {dtype} overflows the address space"))?;
+        let fits =
+            count.checked_mul(dtype.size()).is_some_and(|bytes| bytes <= isize::MAX as usize);
+        ensure!(fits, "--shape {shape} of {dtype} overflows the address space");
         ensure!(
             count.is_multiple_of(parts),
             "{op} gives each rank an equal part, but the {count} elements of --shape {shape} do not divide by {ranks}"

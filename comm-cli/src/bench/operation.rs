@@ -68,26 +68,27 @@ impl Operation {
         let part = count / ranks;
         let whole = |origin| vec![Segment { origin, start: 0, len: count }];
         let shard = |origin, index| Segment { origin, start: index * part, len: part };
+        // The shard `index` of every rank's values, in rank order.
         let from_each = |index| (0..ranks).map(|from| shard(Origin::Rank(from), index)).collect();
         let on_root = |segments| if rank == ROOT { segments } else { Vec::new() };
         let own = Origin::Rank(rank);
-        let roots = Origin::Rank(ROOT);
+        let from_root = Origin::Rank(ROOT);
         let in_place = |after| Contents {
             input: Vec::new(),
             in_place: Some(whole(own)),
             expected: whole(after),
         };
-        let apart = |input, expected| Contents { input, in_place: None, expected };
+        let out_of_place = |input, expected| Contents { input, in_place: None, expected };
         match self {
             Self::AllReduce => in_place(Origin::Sum),
             Self::Reduce => in_place(if rank == ROOT { Origin::Sum } else { own }),
-            Self::P2p if ranks == 1 => apart(whole(own), whole(own)),
-            Self::Broadcast | Self::P2p => in_place(roots),
-            Self::AllGather => apart(vec![shard(own, 0)], from_each(0)),
-            Self::Gather => apart(vec![shard(own, 0)], on_root(from_each(0))),
-            Self::ReduceScatter => apart(whole(own), vec![shard(Origin::Sum, rank)]),
-            Self::Scatter => apart(on_root(whole(own)), vec![shard(roots, rank)]),
-            Self::AllToAll => apart(whole(own), from_each(rank)),
+            Self::P2p if ranks == 1 => out_of_place(whole(own), whole(own)),
+            Self::Broadcast | Self::P2p => in_place(from_root),
+            Self::AllGather => out_of_place(vec![shard(own, 0)], from_each(0)),
+            Self::Gather => out_of_place(vec![shard(own, 0)], on_root(from_each(0))),
+            Self::ReduceScatter => out_of_place(whole(own), vec![shard(Origin::Sum, rank)]),
+            Self::Scatter => out_of_place(on_root(whole(own)), vec![shard(from_root, rank)]),
+            Self::AllToAll => out_of_place(whole(own), from_each(rank)),
         }
     }
 

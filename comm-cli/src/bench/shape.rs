@@ -24,8 +24,8 @@ impl FromStr for Shape {
     /// Takes `(2,3)`, `[2, 3]`, `2,3`, `2x3`, `(6,)` and `6`.
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
-        let inside = |(open, close)| text.strip_prefix(open)?.strip_suffix(close);
-        let list = [('(', ')'), ('[', ']')].into_iter().find_map(inside).unwrap_or(text).trim();
+        let between = |open, close| text.strip_prefix(open)?.strip_suffix(close);
+        let list = between('(', ')').or(between('[', ']')).unwrap_or(text).trim();
         let dim = |dim: &str| {
             let hint = "write a shape as (1024,4096), 1024x4096 or one number";
             dim.trim().parse().with_context(|| format!("{dim:?} is not a length; {hint}"))

@@ -30,13 +30,19 @@ impl Sweep {
             return Ok(DEFAULT.into());
         }
         let [smallest, .., largest] = DEFAULT;
-        let first = self.minbytes.unwrap_or(smallest.min(self.maxbytes.unwrap_or(smallest)));
+        // A bound that is left out takes its default, unless that would cross the other bound.
+        let first = match (self.minbytes, self.maxbytes) {
+            (Some(first), _) => first,
+            (None, Some(last)) => smallest.min(last),
+            (None, None) => smallest,
+        };
         let last = self.maxbytes.unwrap_or(largest.max(first));
         ensure!(first <= last, "-b is {first} bytes, which is more than -e");
         ensure!(self.stepbytes != Some(0), "-i must be above 0");
         let next = |&size: &usize| match self.stepbytes {
             Some(step) => size.checked_add(step),
-            None => size.checked_mul(self.stepfactor.unwrap_or(2) as usize).map(|it| it.max(1)),
+            None if size == 0 => Some(1),
+            None => size.checked_mul(self.stepfactor.unwrap_or(2) as usize),
         };
         let sizes = std::iter::successors(Some(first), next).take_while(|&size| size <= last);
         let sizes: Vec<_> = sizes.take(MAX_SIZES + 1).collect();
@@ -49,12 +55,18 @@ impl Sweep {
 fn bytes(text: &str) -> Result<usize> {
     let text = text.trim().to_ascii_uppercase();
     let text = text.strip_suffix('B').unwrap_or(&text);
-    let with_unit = |(unit, shift)| Some((text.strip_suffix(unit)?, shift));
-    let units = [('K', 10), ('M', 20), ('G', 30)];
-    let (number, shift) = units.into_iter().find_map(with_unit).unwrap_or((text, 0));
+    let (number, unit): (&str, u32) = if let Some(number) = text.strip_suffix('K') {
+        (number, 1 << 10)
+    } else if let Some(number) = text.strip_suffix('M') {
+        (number, 1 << 20)
+    } else if let Some(number) = text.strip_suffix('G') {
+        (number, 1 << 30)
+    } else {
+        (text, 1)
+    };
     let number = number.parse::<f64>().ok().filter(|&number| number >= 0.0);
     let number = number.context("write a number of bytes, or one with K, M or G")?;
-    let bytes = number * f64::from(1 << shift);
+    let bytes = number * f64::from(unit);
     ensure!(bytes < (isize::MAX / 2) as f64, "it overflows the address space");
     Ok(bytes as usize)
 }

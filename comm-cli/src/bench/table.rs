@@ -42,8 +42,10 @@ pub fn measure(
     let mut results = Vec::new();
     for &(op, ref shape) in rows {
         bar.set_message(format!("{op} {shape}"));
-        let by_size = (BYTES_TO_TIME / (shape.count * dtype.size()).max(1)).clamp(5, 1000);
-        let iters = args.iters.unwrap_or(by_size as u32);
+        let bytes = shape.count * dtype.size();
+        let default_iters = (BYTES_TO_TIME / bytes.max(1)).clamp(5, 1000);
+        let iters = args.iters.unwrap_or(default_iters as u32);
+        // Each row uses two seeds: one for the check before its timed calls, and one for after.
         let seed = 2 * results.len() as u64;
         let warmup = args.warmup_iters.unwrap_or(iters.div_ceil(10));
         let benchmark = Benchmark { comm, device, op, shape, warmup, iters, seed };

@@ -111,21 +111,27 @@ impl Values {
 
     /// The first values of `segment`, up to one period. The rest of it repeats them.
     fn period<T: Value>(self, segment: &Segment) -> Vec<T> {
+        let positions =
+            (0..segment.len.min(PERIOD)).map(|offset| (segment.start + offset) % PERIOD);
+        positions.map(|position| T::of(self.number::<T>(segment.origin, position))).collect()
+    }
+
+    /// The number at `position` in the sequence of `origin`.
+    fn number<T: Value>(self, origin: Origin, position: usize) -> u64 {
         let addends = self.ranks.min(MAX_ADDENDS).min(T::EXACT as usize);
-        let bound = if self.summed { T::EXACT / addends as u64 } else { T::EXACT };
-        let number = |position: usize| {
-            let draw = |rank: usize| {
-                mix(mix(self.seed, (rank as u64) << 32), position as u64) % (bound + 1)
-            };
-            let mut adding = (position..position + addends).map(|turn| turn % self.ranks);
-            match segment.origin {
-                Origin::Sum => adding.map(draw).sum(),
-                Origin::Rank(rank) if !self.summed || adding.any(|it| it == rank) => draw(rank),
-                Origin::Rank(_) => 0,
-            }
+        let greatest = if self.summed { T::EXACT / addends as u64 } else { T::EXACT };
+        let draw = |rank: usize| {
+            let seed_of_rank = mix(self.seed, (rank as u64) << 32);
+            mix(seed_of_rank, position as u64) % (greatest + 1)
         };
-        (0..segment.len.min(PERIOD))
-            .map(|offset| T::of(number((segment.start + offset) % PERIOD)))
-            .collect()
+        // The ranks take turns to contribute to a sum.
+        let mut contributors = (position..position + addends).map(|turn| turn % self.ranks);
+        match origin {
+            Origin::Sum => contributors.map(draw).sum(),
+            Origin::Rank(rank) => {
+                let gives_zero = self.summed && !contributors.any(|other| other == rank);
+                if gives_zero { 0 } else { draw(rank) }
+            }
+        }
     }
 }

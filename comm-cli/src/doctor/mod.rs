@@ -46,6 +46,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         Err(error) => Err(error.clone().into()),
     };
     report.error = outcome.as_ref().err().map(crate::output::describe);
+    // Rank 0 prints the report. A process that cannot tell its rank does so too.
     if report.launcher.as_ref().is_none_or(|launcher| launcher.place.rank == 0) {
         #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
         report.system.inspect_mpi();
@@ -63,10 +64,9 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 
 fn config() -> Config {
     let config = Config::new().allow_shared_gpus();
-    match env_var("COMM_TIMEOUT", "", |_| Some(())) {
-        Ok(None) => config.timeout(DEFAULT_TIMEOUT),
-        _ => config,
-    }
+    // Only the variable's presence matters here. `init` parses it, and reports a wrong value.
+    let is_timeout_unset = matches!(env_var("COMM_TIMEOUT", "", |_| Some(())), Ok(None));
+    if is_timeout_unset { config.timeout(DEFAULT_TIMEOUT) } else { config }
 }
 
 /// Adds the backend and the machines to `report`, and checks a collective. What was added stays
@@ -79,6 +79,7 @@ fn examine(world: &AnyCommunicator, report: &mut Report) -> Result<()> {
     let mut names = vec![0u8; HOST_BYTES * world.size()];
     world.all_gather_base(&mut names, &name)?;
     for ranks in selection.machines.clone() {
+        // The ranks of a machine have one host name, so the first rank's is used.
         let host = peer_text(&names[ranks[0] * HOST_BYTES..][..HOST_BYTES]);
         report.machines.push((host, ranks));
     }

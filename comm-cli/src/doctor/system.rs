@@ -57,6 +57,7 @@ fn memory_limit() -> Option<u64> {
     // Version 1 of control groups writes "no limit" as a number near 2^63.
     if bytes < 1 << 62 { Some(bytes) } else { None }
 }
+
 impl System {
     pub fn inspect() -> Self {
         Self {
@@ -94,8 +95,11 @@ impl System {
             let name = Gpu::get(ordinal).and_then(Gpu::name);
             format!("cuda:{ordinal}: {}", name.unwrap_or_else(|error| error.to_string()))
         };
-        self.nccl_version = comm_nccl::version().ok().map(|(a, b, c)| format!("{a}.{b}.{c}"));
-        self.driver_version = driver_version().ok().map(|(a, b)| format!("for CUDA {a}.{b}"));
+        self.nccl_version = comm_nccl::version()
+            .ok()
+            .map(|(major, minor, patch)| format!("{major}.{minor}.{patch}"));
+        self.driver_version =
+            driver_version().ok().map(|(major, minor)| format!("for CUDA {major}.{minor}"));
         self.gpus = (0..device_count().unwrap_or(0)).map(describe).collect();
     }
 }

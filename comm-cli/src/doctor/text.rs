@@ -26,13 +26,17 @@ pub(super) fn render(report: &Report) -> String {
     if let Some((in_use, selection)) = report.world {
         row("channel", &selection.channel);
         for kind in BackendKind::ALL {
-            let usable = if kind == in_use { "in use" } else { "usable" };
-            let refused = selection.why_not(kind).map(|why| format!("not usable: {why}"));
-            row(&kind.to_string(), refused.as_deref().unwrap_or(usable));
+            let state = match selection.why_not(kind) {
+                Some(why) => format!("not usable: {why}"),
+                None if kind == in_use => "in use".to_owned(),
+                None => "usable".to_owned(),
+            };
+            row(&kind.to_string(), &state);
         }
     }
 
-    let system @ System { cores, vector_instructions, gpus, limits, .. } = &report.system;
+    let system = &report.system;
+    let System { cores, vector_instructions, gpus, limits, .. } = system;
     row("MPI", system.mpi_version.as_deref().unwrap_or("not loaded"));
     for line in [&system.mpi_path, &system.mpi_reason].into_iter().flatten() {
         row("", line);

@@ -58,13 +58,19 @@ pub fn exist() -> bool {
 
 /// Reaps a child that has ended, if there is one.
 pub fn reap() -> Option<(Pid, Exit)> {
-    wait(WaitOptions::NOHANG).ok()?.map(|(pid, status)| (pid, Exit(status)))
+    match wait(WaitOptions::NOHANG) {
+        Ok(Some((pid, status))) => Some((pid, Exit(status))),
+        // No child has ended, or there is none.
+        Ok(None) | Err(_) => None,
+    }
 }
 
 /// Signals a child, and the process group that it leads, if any.
 pub fn signal(child: Pid, signal: Signal) {
-    // It fails only for a child that has become another user's.
-    _ = kill_process_group(child, signal).or_else(|_| kill_process(child, signal));
+    if kill_process_group(child, signal).is_err() {
+        // The child leads no group. This fails too only if it has become another user's.
+        _ = kill_process(child, signal);
+    }
 }
 
 /// Kills and reaps all descendants that this process may signal. The `known` children are killed
@@ -72,8 +78,10 @@ pub fn signal(child: Pid, signal: Signal) {
 pub fn kill_all(known: &[Pid]) {
     let mut children = known.to_vec();
     loop {
+        // Each pass finds the orphans of the children that the last pass has killed.
         children.extend(list());
-        // Each child is also killed by itself, in case it has left its own process group.
+        // Each child is also killed by itself, in case it has left its own process group. A child
+        // that cannot be killed is dropped from the list, since waiting for it could hang.
         children.retain(|&child| {
             let _ = kill_process_group(child, Signal::KILL);
             kill_process(child, Signal::KILL).is_ok()
@@ -97,13 +105,15 @@ pub fn list() -> Vec<Pid> {
     // `/proc` may belong to an outer PID namespace, where processes have other ids. A child is
     // recognised by its parent's id there, but must be signalled by its id in our own namespace.
     let own_level = own.by_namespace.len() - 1;
+    let own_id_in_proc = own.by_namespace[0];
     let mut children = Vec::new();
     for entry in entries.flatten() {
         if let Some(other) = ProcessIds::read(&entry.path())
-            && other.parent == own.by_namespace[0]
+            && other.parent == own_id_in_proc
             && let Some(&id) = other.by_namespace.get(own_level)
+            && let Some(child) = Pid::from_raw(id)
         {
-            children.extend(Pid::from_raw(id));
+            children.push(child);
         }
     }
     children

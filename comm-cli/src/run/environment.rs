@@ -76,6 +76,7 @@ impl<'a> Attempt<'a> {
         {
             command.env("COMM_TRACE_DIR", Path::new(&dir).join(format!("restart-{number}")));
         }
+        // Only rank 0 reads the job's standard input.
         if rank > 0 {
             command.stdin(Stdio::null());
         }
@@ -93,5 +94,6 @@ pub fn random_id() -> String {
 /// Finds a free port for `MASTER_PORT`. On one machine only other libraries use it, such as torch,
 /// so a sandbox with no loopback is not an error.
 fn free_port() -> Option<u16> {
-    Some(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?.local_addr().ok()?.port())
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?;
+    Some(listener.local_addr().ok()?.port())
 }

@@ -27,6 +27,8 @@ pub fn wait(supervisor: Pid, mut pipe: PipeWriter, adopts: bool) -> Result<u8> {
         if signal != Signal::CHILD.as_raw() {
             let _ = pipe.write_all(&[signal as u8]);
             if signal == Signal::TSTP.as_raw() {
+                // The handler has replaced the default action, so this process must stop itself for
+                // the shell to see the job as suspended.
                 kill_process(getpid(), Signal::STOP)?;
             }
         } else if let Some((_, status)) = waitpid(Some(supervisor), WaitOptions::NOHANG)? {

@@ -36,7 +36,11 @@ impl Layout {
         let scheduled = scheduled.as_ref();
         let given_host = args.master_addr.clone().filter(|host| !host.trim().is_empty());
 
-        let machines = args.nnodes.map(usize::from).or(scheduled.map(|it| it.count)).unwrap_or(1);
+        let machines = match (args.nnodes, scheduled) {
+            (Some(given), _) => given.into(),
+            (None, Some(scheduled)) => scheduled.count,
+            (None, None) => 1,
+        };
         let machine = match (args.node_rank, scheduled) {
             (Some(given), _) => given.into(),
             (None, Some(scheduled)) if given_host.is_some() => scheduled.index,
@@ -48,12 +52,12 @@ impl Layout {
             "--node-rank is {machine}, but must be below --nnodes {machines}"
         );
 
-        let host = given_host.or_else(|| scheduled?.host.clone());
+        let host = given_host.or(scheduled.and_then(|it| it.host.clone()));
         ensure!(
             machines == 1 || host.is_some(),
             "--nnodes {machines} needs --master-addr, the host of --node-rank 0"
         );
-        let port = args.master_port.or_else(|| scheduled?.port);
+        let port = args.master_port.or(scheduled.and_then(|it| it.port));
         let shared_id = shared_id(args, scheduled.map_or(0, |it| it.job));
         let host = host.unwrap_or_else(|| "127.0.0.1".into());
         Ok(Self { ranks, machines, machine, host, port, shared_id })
@@ -72,15 +76,20 @@ fn scheduled(args: &Args, ranks: usize) -> Result<Option<Machines>> {
     if args.nnodes == Some(1) {
         return Ok(None);
     }
-    let mut detected = Machines::detect();
-    if args.nnodes.is_some() && args.node_rank.is_some() && args.master_addr.is_some() {
-        // The flags say everything, so errors in the scheduler's variables do not matter. Its id is
-        // still used, to tell this run from another of the same command.
-        detected = Ok(detected.ok().flatten().map(|it| Machines { port: None, ..it }));
-    }
-    let Some(machines) = detected?.filter(|machines| machines.count > 1) else {
-        return Ok(None);
+    let flags_say_everything =
+        args.nnodes.is_some() && args.node_rank.is_some() && args.master_addr.is_some();
+    let machines = match Machines::detect() {
+        // The scheduler's id is still used, to tell this run from another of the same command.
+        Ok(Some(machines)) if flags_say_everything => Machines { port: None, ..machines },
+        Ok(Some(machines)) => machines,
+        Ok(None) => return Ok(None),
+        // Errors in the scheduler's variables do not matter if the flags replace them.
+        Err(_) if flags_say_everything => return Ok(None),
+        Err(error) => return Err(error.into()),
     };
+    if machines.count <= 1 {
+        return Ok(None);
+    }
     if let Some(given) = args.nnodes {
         return Ok(if usize::from(given) == machines.count { Some(machines) } else { None });
     }
@@ -109,7 +118,8 @@ fn shared_id(args: &Args, job: u64) -> String {
 
 /// A variable's value, unless it is unset or blank.
 pub fn variable(name: &str) -> Option<String> {
-    Some(env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
+    if value.is_empty() { None } else { Some(value) }
 }
 
 /// The cores that the affinity mask and the control group's quota allow.
@@ -139,8 +149,10 @@ fn gpus() -> usize {
         let number = name.to_str().and_then(|name| name.strip_prefix("nvidia"));
         number.is_some_and(|number| number.parse::<u32>().is_ok())
     };
-    let present = fs::read_dir("/dev").into_iter().flatten().flatten().filter(is_gpu).count();
+    let Ok(files) = fs::read_dir("/dev") else { return 0 };
+    let present = files.flatten().filter(is_gpu).count();
     let Ok(visible) = env::var("CUDA_VISIBLE_DEVICES") else { return present };
+    // CUDA ignores everything from the first invalid entry on, such as `-1`.
     let is_valid = |entry: &&str| !entry.is_empty() && !entry.starts_with('-');
     present.min(visible.split(',').map(str::trim).take_while(is_valid).count())
 }

@@ -32,10 +32,12 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let adopts = !children::exist() && children::adopt_orphans();
     let (reader, writer) = io::pipe().map_err(with_limit)?;
     let code = match process::fork().map_err(with_limit).context("cannot start a process")? {
+        // This is the parent, which stays as the front process.
         Some(supervisor) => {
             drop(reader);
             front::wait(supervisor, writer, adopts)?
         }
+        // This is the child, which becomes the supervisor.
         None => {
             drop(writer);
             Supervisor::new(args, &layout, cluster, reader)?.run()

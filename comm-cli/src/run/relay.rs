@@ -9,7 +9,7 @@ use std::sync::{Arc, Once};
 use std::thread::JoinHandle;
 
 use anyhow::Result;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::limits::{spawn_thread, with_limit};
 use crate::output::{complain, describe, to_stderr, to_stdout};
@@ -44,7 +44,7 @@ impl Relays {
         Ok(Self { threads: Vec::new(), tasks, running: Some(running), ended: ended.into() })
     }
 
-    /// Prints a message of our own, without waiting for that.
+    /// Queues a message of our own for standard error. It returns at once, even if that is blocked.
     pub fn complain(&self, message: String) {
         let _ = self.tasks.send(Box::new(|| complain(message)));
     }
@@ -69,11 +69,17 @@ impl Relays {
 
     /// Passes on what the ranks have written, and then tells `done` whether any of it was lost.
     pub fn finish(&mut self, done: impl FnOnce(bool) + Send + 'static) {
+        // Closing this pipe tells the relays that the job has ended.
         self.running = None;
         let threads = std::mem::take(&mut self.threads);
         let _ = self.tasks.send(Box::new(|| {
-            let panics = threads.into_iter().filter_map(|thread| thread.join().err()).count();
-            done(panics > 0 || LOSS.is_completed());
+            let mut is_lost = false;
+            for thread in threads {
+                if thread.join().is_err() {
+                    is_lost = true;
+                }
+            }
+            done(is_lost || LOSS.is_completed());
         }));
     }
 }
@@ -89,12 +95,15 @@ impl Read for Source {
         let mut both = [self.pipe.as_fd(), self.ended.as_fd()]
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         poll(&mut both, None)?;
-        // `poll` checks the rank's pipe before the other one, so the last bytes may have arrived in
-        // between. Check again.
-        if both[0].revents().is_empty() {
-            poll(&mut both[..1], Some(&Default::default()))?;
+        let [pipe, _ended] = &mut both;
+        // `poll` checks the rank's pipe before `ended`, so the last bytes may have arrived in
+        // between. Check again, without waiting.
+        if pipe.revents().is_empty() {
+            let no_wait = Timespec::default();
+            poll(std::slice::from_mut(pipe), Some(&no_wait))?;
         }
-        if both[0].revents().is_empty() { Ok(0) } else { self.pipe.read(buffer) }
+        // If the pipe still has nothing, it was the end of the job that woke this thread.
+        if pipe.revents().is_empty() { Ok(0) } else { self.pipe.read(buffer) }
     }
 }
 

@@ -67,14 +67,29 @@ struct AttemptStatus {
     running: HashMap<Pid, usize>,
     /// The id and size of a job on one machine, until its exit notice has been posted.
     job: Option<(String, usize)>,
+    /// Tells ranks that are still in `init` that another has ended. It stays posted while it is
+    /// held.
     notice: Option<ExitNotice>,
     /// The first rank to end, which the exit notice names. No world can form without it, so later
     /// exits need no notice.
     first_exit: Option<(usize, Exit)>,
     /// The status of the first failure.
     failure: Option<u8>,
-    /// The signal that is ending the job, and the processes and groups that have been sent it.
-    stopping: Option<(Signal, HashSet<Pid>)>,
+    /// `None` until the ranks are asked to stop.
+    stopping: Option<Stopping>,
+}
+
+/// A request to the job's processes to end.
+struct Stopping {
+    signal: Signal,
+    /// The processes that have been sent the signal, each with the group that it leads.
+    sent: HashSet<Pid>,
+}
+
+impl Stopping {
+    fn with(signal: Signal) -> Self {
+        Self { signal, sent: HashSet::new() }
+    }
 }
 
 impl<'a> Supervisor<'a> {
@@ -122,8 +137,8 @@ impl<'a> Supervisor<'a> {
             }
             self.run_attempt(&attempt);
             let has_failed = self.attempt.failure.is_some();
-            if !has_failed || self.is_final || attempt.number >= max_restarts || !self.may_restart()
-            {
+            let has_restarts_left = attempt.number < max_restarts && !self.is_final;
+            if !has_failed || !has_restarts_left || !self.pause_before_restart() {
                 break;
             }
             next = attempt.number + 1;
@@ -134,7 +149,11 @@ impl<'a> Supervisor<'a> {
             self.relays.complain(left.into());
         }
         let lost = self.finish_output();
-        self.attempt.failure.unwrap_or(lost.into())
+        match self.attempt.failure {
+            Some(status) => status,
+            None if lost => 1,
+            None => 0,
+        }
     }
 
     /// Prepares the attempt with this `number`. In a cluster it first meets the other machines,
@@ -163,10 +182,12 @@ impl<'a> Supervisor<'a> {
             match self.events.recv_timeout(cluster::TICK) {
                 Ok(Event::Signal(signal)) if TERMINATING.contains(&signal) => {
                     self.relays.complain(printable(&meeting.absence(cluster)));
+                    // The exit status is then the signal's, not that of the last attempt.
                     self.attempt.failure = None;
                     self.note_signal(signal);
                     return None;
                 }
+                // SIGURG asks what the job is waiting for.
                 Ok(Event::Signal(Signal::URG)) => {
                     self.relays.complain(printable(&meeting.absence(cluster)));
                 }
@@ -217,7 +238,7 @@ impl<'a> Supervisor<'a> {
 
     /// Pauses before a restart, and for as long as the job is suspended. Returns false if a signal
     /// or another machine has ended the job meanwhile.
-    fn may_restart(&mut self) -> bool {
+    fn pause_before_restart(&mut self) -> bool {
         let mut deadline = Some(Instant::now() + RESTART_DELAY);
         while let Some(event) = self.next_event(deadline) {
             match event {
@@ -237,12 +258,22 @@ impl<'a> Supervisor<'a> {
     /// Notes a failure on this machine. The other machines hear of the first, and of one that ends
     /// the job.
     fn fail(&mut self, failure: Failure) {
-        let is_news = self.attempt.failure.is_none() || (failure.is_final && !self.is_final);
-        self.attempt.failure.get_or_insert(failure.status);
-        self.is_final |= failure.is_final;
+        let is_news = self.is_news(&failure);
+        self.record(&failure);
         if is_news && let Some(cluster) = &mut self.cluster {
             cluster.report_failure(failure);
         }
+    }
+
+    /// Returns true if `failure` is the attempt's first, or the first that rules out a restart.
+    fn is_news(&self, failure: &Failure) -> bool {
+        self.attempt.failure.is_none() || (failure.is_final && !self.is_final)
+    }
+
+    /// Keeps the status of the attempt's first failure, and whether any has ruled out a restart.
+    fn record(&mut self, failure: &Failure) {
+        self.attempt.failure.get_or_insert(failure.status);
+        self.is_final |= failure.is_final;
     }
 
     /// Notes a signal that ends the job.
@@ -255,11 +286,10 @@ impl<'a> Supervisor<'a> {
     fn poll_cluster(&mut self) {
         let Some(cluster) = &mut self.cluster else { return };
         for failure in cluster.poll() {
-            if self.attempt.failure.is_none() || (failure.is_final && !self.is_final) {
+            if self.is_news(&failure) {
                 self.relays.complain(printable(&failure.cause));
             }
-            self.attempt.failure.get_or_insert(failure.status);
-            self.is_final |= failure.is_final;
+            self.record(&failure);
         }
     }
 
@@ -269,6 +299,7 @@ impl<'a> Supervisor<'a> {
         }
         Ok(())
     }
+
     fn start(&mut self, rank: usize, mut command: Command) -> Result<()> {
         let child = as_rank(&mut command).spawn().map_err(|error| {
             // The shell's codes for "not found" and "cannot execute".
@@ -284,6 +315,8 @@ impl<'a> Supervisor<'a> {
     /// Watches the ranks until they have all ended, or their grace has run out. The caller then
     /// kills whatever is left.
     fn watch(&mut self) {
+        // The end of the current grace period. One begins at a failure, and one when the ranks are
+        // first asked to stop. Setting this to `None` makes the end of the loop begin a new one.
         let mut deadline = None;
         // While the job is stopping, this also waits for orphans. A wrapper script may die of the
         // signal at once, and the program that it started must still get its grace.
@@ -294,7 +327,9 @@ impl<'a> Supervisor<'a> {
                 Some(Event::Signal(Signal::CHILD)) => self.reap(),
                 Some(Event::Signal(signal)) if TERMINATING.contains(&signal) => {
                     self.note_signal(signal);
-                    if self.attempt.stopping.replace((signal, HashSet::new())).is_none() {
+                    let was_stopping = self.attempt.stopping.is_some();
+                    self.attempt.stopping = Some(Stopping::with(signal));
+                    if !was_stopping {
                         deadline = None;
                     }
                 }
@@ -309,37 +344,43 @@ impl<'a> Supervisor<'a> {
                         continue;
                     }
                 }
+                // The grace after a failure has run out.
                 None if self.attempt.stopping.is_none() => {
                     let mut left: Vec<_> = self.attempt.running.values().copied().collect();
                     left.sort_unstable();
                     self.relays.complain(format!("stopping {}, still running", RankList(&left)));
-                    self.attempt.stopping = Some((Signal::TERM, HashSet::new()));
+                    self.attempt.stopping = Some(Stopping::with(Signal::TERM));
                     deadline = None;
                 }
                 Some(Event::FrontKilled) => {
                     self.kill_all();
                     std::process::exit(1);
                 }
+                // The grace after the request to stop has run out.
                 None | Some(Event::OutputEnded { .. }) => return,
             }
             self.ask_to_stop();
-            if self.attempt.failure.is_some() {
-                deadline = deadline.or(Instant::now().checked_add(self.args.grace));
+            if self.attempt.failure.is_some() && deadline.is_none() {
+                deadline = Instant::now().checked_add(self.args.grace);
             }
         }
     }
 
     /// Waits for the next event. Returns `None` once the deadline has passed and every earlier
-    /// event has been seen.
+    /// event has been seen. In a cluster, a wait that lasts a tick ends with [`Event::Tick`].
     fn next_event(&self, deadline: Option<Instant>) -> Option<Event> {
-        let left =
-            deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+        let left = match deadline {
+            Some(deadline) => deadline.saturating_duration_since(Instant::now()),
+            None => Duration::MAX,
+        };
         if self.cluster.is_some() && left > cluster::TICK {
             return Some(self.events.recv_timeout(cluster::TICK).unwrap_or(Event::Tick));
         }
         self.events.recv_timeout(left).ok()
     }
 
+    /// Reaps the children that have ended. A rank's bad status is a failure, unless the ranks have
+    /// been asked to stop.
     fn reap(&mut self) {
         while let Some((pid, exit)) = children::reap() {
             let Some(rank) = self.attempt.running.remove(&pid) else { continue };
@@ -377,7 +418,7 @@ impl<'a> Supervisor<'a> {
     /// Sends the signal that ends the job, once, to each rank's process group. An orphan in another
     /// group gets it too, since it has no parent left to pass the signal on.
     fn ask_to_stop(&mut self) {
-        let Some((signal, sent)) = &mut self.attempt.stopping else { return };
+        let Some(Stopping { signal, sent }) = &mut self.attempt.stopping else { return };
         for child in self.attempt.running.keys().copied().chain(children::list()) {
             let has_group_had_it = getpgid(Some(child)).is_ok_and(|group| sent.contains(&group));
             if !has_group_had_it && sent.insert(child) {
@@ -395,12 +436,14 @@ impl<'a> Supervisor<'a> {
     }
 
     fn kill_all(&mut self) {
-        children::kill_all(&self.attempt.running.drain().map(|(pid, _)| pid).collect::<Vec<_>>());
+        let ranks: Vec<Pid> = self.attempt.running.drain().map(|(pid, _)| pid).collect();
+        children::kill_all(&ranks);
     }
 
     /// Waits until the output has been passed on, or the user gives up on it. Returns whether any
     /// was lost.
     fn finish_output(&mut self) -> bool {
+        // This closes the links to the other machines, and stops the ticks.
         self.cluster = None;
         let sender = self.sender.clone();
         self.relays.finish(move |lost| _ = sender.send(Event::OutputEnded { lost }));
@@ -412,8 +455,9 @@ impl<'a> Supervisor<'a> {
                     deadline.get_or_insert(Instant::now() + LAST_OUTPUT);
                 }
                 Some(Event::Signal(_)) => {}
-                Some(Event::OutputEnded { lost: false }) => return false,
-                _ => return true,
+                Some(Event::OutputEnded { lost }) => return lost,
+                // The deadline has passed, or the front process is gone, before the output ended.
+                None | Some(Event::FrontKilled | Event::Tick) => return true,
             }
         }
     }
@@ -424,6 +468,7 @@ fn send_signal(events: &Sender<Event>, raw: i32) {
         _ = events.send(Event::Signal(signal));
     }
 }
+
 impl Drop for Supervisor<'_> {
     fn drop(&mut self) {
         self.kill_all();

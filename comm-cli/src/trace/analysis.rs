@@ -21,7 +21,8 @@ pub fn first_divergence<'a, 'job>(
 ) -> Option<&'a Matched<'job>> {
     let is_in_deadlock =
         |calls: &Matched<'_>| calls.keys().any(|rank| deadlocked.binary_search(rank).is_ok());
-    // `all` is in order of time, and `min_by_key` takes the first of equals.
+    // In the key, `false` is less than `true`. `all` is in order of time, and `min_by_key` takes
+    // the first of equals.
     all.iter().filter(|calls| has_diverged(calls)).min_by_key(|calls| {
         let is_only_a_symptom = waits_for_stuck_rank(calls, stuck) && !is_in_deadlock(calls);
         (was_left_behind(calls, stuck), is_only_a_symptom)
@@ -84,8 +85,9 @@ pub fn stuck_calls<'job>(all: &[Matched<'job>]) -> Stuck<'job> {
     stuck
 }
 
-/// The ranks of the world that `call` was waiting for. `calls` has all ranks' records of the same
-/// call.
+/// The ranks of the world that `call` was waiting for. They are those that its error names, or else
+/// the members that never entered a collective, or the peers of a message. `calls` has all ranks'
+/// records of the same call.
 fn awaited(call: &Call, calls: &Matched<'_>) -> Vec<usize> {
     if !call.error_ranks.is_empty() {
         call.error_ranks.iter().filter_map(|&rank| call.in_world(rank)).collect()
@@ -100,8 +102,10 @@ fn awaited(call: &Call, calls: &Matched<'_>) -> Vec<usize> {
 pub fn blame(stuck: &Stuck<'_>) -> Blame {
     // A rank that turned up after its peer had given up was not kept waiting by that peer.
     let gave_up_before = |peer, call: &Call| {
-        stuck.get(peer).and_then(|(theirs, _)| theirs.end_ns).is_some_and(|end| end < call.start_ns)
+        let Some((peers_call, _)) = stuck.get(peer) else { return false };
+        peers_call.end_ns.is_some_and(|end| end < call.start_ns)
     };
+    // For each rank that was kept waiting, the ranks that it waited for.
     let mut waits: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
     for (&rank, (call, peers)) in stuck {
         for peer in peers.iter().filter(|&peer| !gave_up_before(peer, call)) {

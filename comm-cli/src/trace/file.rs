@@ -45,6 +45,7 @@ pub struct Call {
     /// The group's ranks in the world.
     #[serde(skip)]
     pub members: Arc<[usize]>,
+    /// A collective's number among those of its group. A send or a receive has none.
     pub seq: Option<u64>,
     pub operation: String,
     pub label: Option<String>,
@@ -94,9 +95,14 @@ impl Call {
 
     /// The operation, with its label and tag.
     pub fn name(&self) -> String {
-        let label = self.label.as_ref().map(|label| format!(" {label:?}"));
-        let tag = self.tag.map(|tag| format!(" with tag {tag}"));
-        format!("{}{}{}", self.operation, label.unwrap_or_default(), tag.unwrap_or_default())
+        let mut name = self.operation.clone();
+        if let Some(label) = &self.label {
+            name += &format!(" {label:?}");
+        }
+        if let Some(tag) = self.tag {
+            name += &format!(" with tag {tag}");
+        }
+        name
     }
 }
 
@@ -187,6 +193,7 @@ pub struct RankTrace {
 /// Parses as much of a trace file as can be used. It calls `problem` with a description of each
 /// part that cannot.
 pub fn parse(mut file: impl BufRead, mut problem: impl FnMut(String)) -> Result<RankTrace> {
+    // An editor or a shell may have put a byte order mark at the start.
     match file.fill_buf()? {
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("it is UTF-16; save it as UTF-8"),
         [0xef, 0xbb, 0xbf, ..] => file.consume(3),

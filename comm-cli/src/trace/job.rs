@@ -73,6 +73,7 @@ impl Job {
     /// of them had got past their earlier calls.
     fn mark_outdated_calls(&mut self) {
         let latest = self.latest_successes();
+        // For each rank that has a trace, the latest success of each group that it is in.
         let mut latest_of_rank = BTreeMap::<usize, Vec<&Call>>::new();
         for done in latest.values() {
             for rank in done.members.iter().filter(|rank| self.ranks.contains_key(rank)) {
@@ -83,8 +84,12 @@ impl Job {
             let successes = latest_of_rank.get(rank).map(Vec::as_slice).unwrap_or_default();
             let went_on = has_gone_on(trace, successes);
             for call in trace.calls.iter_mut().filter(|call| call.end_ns.is_none()) {
-                let reached = latest.get(&call.group).and_then(|done| done.seq);
-                call.outdated = went_on || (call.seq.is_some() && reached >= call.seq);
+                let latest_success = latest.get(&call.group).and_then(|done| done.seq);
+                let has_succeeded_elsewhere = match (call.seq, latest_success) {
+                    (Some(own), Some(latest)) => own <= latest,
+                    _ => false,
+                };
+                call.outdated = went_on || has_succeeded_elsewhere;
             }
         }
     }
@@ -137,6 +142,7 @@ fn has_gone_on(trace: &RankTrace, successes: &[&Call]) -> bool {
     if !trace.header.is_stale() {
         return false;
     }
+    // For each group, the number of the last collective that the trace shows the rank entering.
     let mut last_entered = BTreeMap::new();
     for call in &trace.calls {
         let highest = last_entered.entry(&call.group).or_insert(call.seq);
@@ -145,7 +151,8 @@ fn has_gone_on(trace: &RankTrace, successes: &[&Call]) -> bool {
     successes.iter().any(|done| {
         let was_not_entered =
             last_entered.get(&done.group).is_none_or(|highest| *highest < done.seq);
-        was_not_entered && done.end_ns > Some(trace.header.written_ns)
+        let ended_later = done.end_ns.is_some_and(|end| end > trace.header.written_ns);
+        was_not_entered && ended_later
     })
 }
 
@@ -161,8 +168,8 @@ fn open(path: &Path) -> Result<BufReader<File>> {
 fn other_worlds(dir: &Path, names: &[OsString]) -> Option<String> {
     const SHOWN: usize = 5;
     let has_traces = |path: &PathBuf| {
-        let mut files = fs::read_dir(path).into_iter().flatten().flatten();
-        files.any(|file| file.path().extension().is_some_and(|it| it == "jsonl"))
+        let Ok(files) = fs::read_dir(path) else { return false };
+        files.flatten().any(|file| file.path().extension().is_some_and(|it| it == "jsonl"))
     };
     let mut folders: Vec<_> = names.iter().map(|name| dir.join(name)).filter(has_traces).collect();
     folders.sort_by_cached_key(|path| Reverse(path.metadata().and_then(|it| it.modified()).ok()));

@@ -62,7 +62,8 @@ fn last_seen(job: &Job, rank: usize, trace: &RankTrace, stuck: &Stuck<'_>) -> St
     let (call, how) = match (stuck.get(&rank), trace.calls.last()) {
         (Some((call, _)), _) => (*call, "in"),
         (None, Some(call)) if !call.outdated => (call, "after"),
-        (None, Some(call)) => (call, if trace.header.is_stale() { "went on from" } else { "in" }),
+        (None, Some(call)) if trace.header.is_stale() => (call, "went on from"),
+        (None, Some(call)) => (call, "in"),
         (None, None) => return format!("before any call {written}"),
     };
     let place = place(job, call).map(|place| format!(", {place}")).unwrap_or_default();
@@ -74,8 +75,11 @@ fn culprits(job: &Job, stuck: &Stuck<'_>, blame: &Blame) -> Option<String> {
     // A rank in a real deadlock gets out only by a timeout, or by being ended. One that exited well
     // has merely left a started message unmatched.
     let left_behind = |rank: &usize| {
-        job.ranks.get(rank).is_some_and(|trace| trace.header.exit.as_deref() == Some("success"))
-            && stuck.get(rank).is_some_and(|(call, _)| call.started && !call.failed_with("Timeout"))
+        let (Some(trace), Some((call, _))) = (job.ranks.get(rank), stuck.get(rank)) else {
+            return false;
+        };
+        let has_exited_well = trace.header.exit.as_deref() == Some("success");
+        has_exited_well && call.started && !call.failed_with("Timeout")
     };
     match (&blame.missing[..], &blame.deadlocked[..]) {
         ([], []) => None,
@@ -117,6 +121,7 @@ fn divergence(job: &Job, calls: &Matched<'_>) -> Vec<String> {
         states.push((rank, state.into()));
     }
     lines.extend(by_rank(states));
+    // Only the error that came first is shown.
     let errors =
         calls.iter().filter_map(|(rank, call)| Some((call.end_ns, rank, call.error.as_ref()?)));
     if let Some((_, rank, error)) = errors.min() {
@@ -153,12 +158,14 @@ fn failures(job: &Job, first: Option<&Matched<'_>>) -> Vec<String> {
     lines
 }
 
+/// Returns true if `call` was made on the world, whose group id is all zeros.
 fn is_world(job: &Job, call: &Call) -> bool {
     call.members.len() == job.size && call.group.bytes().all(|digit| digit == b'0')
 }
 
 /// Says which collective of which group `call` is. Returns `None` for a message.
 fn place(job: &Job, call: &Call) -> Option<String> {
+    let seq = call.seq?;
     let mut members = call.members.to_vec();
     members.sort_unstable();
     let group = if is_world(job, call) {
@@ -166,7 +173,7 @@ fn place(job: &Job, call: &Call) -> Option<String> {
     } else {
         format!("group {} ({})", call.group, RankList(&members))
     };
-    Some(format!("collective {} of {group}", call.seq?))
+    Some(format!("collective {seq} of {group}"))
 }
 
 fn name_and_peers(call: &Call) -> String {
@@ -181,8 +188,14 @@ fn name_and_peers(call: &Call) -> String {
 
 fn describe(call: &Call) -> String {
     let mut parts = vec![name_and_peers(call)];
-    parts.extend(call.count.zip(call.dtype.as_ref()).map(|(n, dtype)| format!("{n} x {dtype}")));
-    parts.extend(call.op.clone());
+    if let Some(count) = call.count
+        && let Some(dtype) = &call.dtype
+    {
+        parts.push(format!("{count} x {dtype}"));
+    }
+    if let Some(op) = &call.op {
+        parts.push(op.clone());
+    }
     let outcome = match &call.error_kind {
         Some(kind) => kind,
         None if call.succeeded() => "done",

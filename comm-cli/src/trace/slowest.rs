@@ -24,17 +24,19 @@ pub fn find(job: &Job, all: &[Matched<'_>]) -> Option<(usize, Lateness)> {
         // rank's end.
         let hosts: BTreeSet<_> = calls.keys().map(|rank| &job.ranks[rank].header.host).collect();
         let arrival = |call: &Call| {
-            let zero = if hosts.len() == 1 { None } else { call.end_ns };
-            i128::from(call.start_ns) - i128::from(zero.unwrap_or(0))
+            let origin = if hosts.len() == 1 { 0 } else { call.end_ns.unwrap_or(0) };
+            i128::from(call.start_ns) - i128::from(origin)
         };
         let arrivals = || calls.values().map(|call| arrival(call));
         let first = arrivals().min()?;
         let last = arrivals().max()?;
         for (&rank, call) in calls {
             let late = ranks.entry(rank).or_default();
-            late.nanos =
-                late.nanos.saturating_add((arrival(call) - first).try_into().unwrap_or(u64::MAX));
-            late.times_last += usize::from(arrival(call) == last);
+            let delay = u64::try_from(arrival(call) - first).unwrap_or(u64::MAX);
+            late.nanos = late.nanos.saturating_add(delay);
+            if arrival(call) == last {
+                late.times_last += 1;
+            }
             late.collectives += 1;
         }
     }

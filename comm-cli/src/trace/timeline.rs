@@ -21,6 +21,8 @@ pub fn json(job: &Job) -> String {
     text
 }
 
+/// The timeline's events. In this format, the phase `ph` is `M` for an event that names a process
+/// or a thread, and `X` for a span of time.
 fn events(job: &Job) -> Value {
     let starts = job.ranks.values().flat_map(|trace| &trace.calls).map(|call| call.start_ns);
     // Times count from the first call, because times since 1970 would lose their nanoseconds in a

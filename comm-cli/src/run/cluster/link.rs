@@ -91,6 +91,7 @@ impl Link {
     /// The next message, if it has come. An error means that the link is lost.
     pub fn receive(&mut self) -> io::Result<Option<Message>> {
         let room = MAX_LINE_BYTES - self.received.len();
+        // A line that has arrived is returned first, even if this read fails or finds the end.
         let read = (&self.stream).take(room as u64).read_to_end(&mut self.received);
         if let Some(end) = self.received.iter().position(|&byte| byte == b'\n') {
             let line: Vec<u8> = self.received.drain(..=end).collect();

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::super::environment::random_id;
 use super::link::{Hello, Link, Message};
-use super::{Cluster, Failure, Start};
+use super::{Cluster, FIRST_MACHINE, Failure, Start};
 
 /// How many connections machine 0 holds that have not said who they are. Beyond it the oldest is
 /// closed, and if that was a machine it connects again.
@@ -92,9 +92,11 @@ impl Meeting {
         };
         self.waited >= timeout.saturating_add(overtime)
     }
+
     /// Says who is absent, once, when the meeting has lasted long.
     pub fn warning(&mut self, cluster: &Cluster) -> Option<String> {
-        if self.has_warned || self.waited < cluster.warn_after? {
+        let warn_after = cluster.warn_after?;
+        if self.has_warned || self.waited < warn_after {
             return None;
         }
         self.has_warned = true;
@@ -104,7 +106,7 @@ impl Meeting {
     /// Says which machines have not come, and how long they have been waited for.
     pub fn absence(&self, cluster: &Cluster) -> String {
         let verb = if cluster.own.attempt == 0 { "arrived" } else { "come back" };
-        let place = format!("{verb} after {} s", self.waited.as_secs());
+        let in_time = format!("{verb} after {} s", self.waited.as_secs());
         let address = &cluster.address;
         match &self.role {
             Role::Host(_) => {
@@ -116,20 +118,27 @@ impl Meeting {
                     names.push(format!("and {} more", absent.len() - MAX_NAMED));
                 }
                 let has = if absent.len() == 1 { "has" } else { "have" };
-                format!("{} {has} not {place}; the machines meet at {address}", names.join(", "))
+                format!("{} {has} not {in_time}; the machines meet at {address}", names.join(", "))
             }
             Role::Guest(Guest { welcomed: Some(_), .. }) => {
-                format!("{} says that other machines have not {place}", cluster.name(0))
+                format!(
+                    "{} says that other machines have not {in_time}",
+                    cluster.name(FIRST_MACHINE)
+                )
             }
             Role::Guest(Guest { last_error, .. }) => {
                 let why = last_error.as_ref().map_or("no answer".into(), ToString::to_string);
-                format!("{} has not {place}; connecting to {address} gave: {why}", cluster.name(0))
+                format!(
+                    "{} has not {in_time}; connecting to {address} gave: {why}",
+                    cluster.name(FIRST_MACHINE)
+                )
             }
         }
     }
 }
 
 impl Host {
+    /// Listens, admits the machines that have arrived, and starts the attempt once all have.
     fn poll(&mut self, cluster: &mut Cluster, waited: Duration) -> Result<Option<Start>, Failure> {
         let address = cluster.address.clone();
         let cannot = |what: &str, error: io::Error, advice: &str| {
@@ -147,33 +156,43 @@ impl Host {
 
         // A machine whose link closes may still come back, so it only counts as absent again. But
         // if it has reported a failure, the job is over.
-        let mut verdict = None;
+        let mut reported = None;
         cluster.links.retain(|_, link| match link.receive() {
             Ok(Some(Message::Failed(failure))) => {
-                verdict = Some(failure);
+                reported = Some(failure);
                 false
             }
-            news => news.is_ok(),
+            Ok(_) => true,
+            Err(_) => false,
         });
-        if let Some(failure) = verdict {
+        if let Some(failure) = reported {
             return Err(failure);
         }
-        for mut link in std::mem::take(&mut self.strays) {
-            match link.receive() {
-                Ok(None) => self.strays.push_back(link),
-                Ok(Some(Message::Hello(hello))) => admit(cluster, hello, link),
-                _ => {}
-            }
-        }
-        self.strays.drain(..self.strays.len().saturating_sub(MAX_STRAYS));
+        self.read_strays(cluster);
 
-        if cluster.links.len() + 1 < cluster.machines {
+        let other_machines = cluster.machines - 1;
+        if cluster.links.len() < other_machines {
             return Ok(None);
         }
+        // Rank 0 needs this port next.
         self.listeners.clear();
         let start = Start { attempt: cluster.own.attempt, job_id: random_id() };
         cluster.tell_all(&Message::Start(start.clone()));
         Ok(Some(start))
+    }
+
+    /// Admits the strays that have said who they are. Closes those that have failed or sent
+    /// anything else, and the oldest silent ones beyond [`MAX_STRAYS`].
+    fn read_strays(&mut self, cluster: &mut Cluster) {
+        for mut link in std::mem::take(&mut self.strays) {
+            match link.receive() {
+                Ok(None) => self.strays.push_back(link),
+                Ok(Some(Message::Hello(hello))) => admit(cluster, hello, link),
+                Ok(Some(_)) | Err(_) => {}
+            }
+        }
+        let excess = self.strays.len().saturating_sub(MAX_STRAYS);
+        self.strays.drain(..excess);
     }
 
     /// Accepts the waiting connections as strays. Fails only if there are no descriptors left.
@@ -201,6 +220,7 @@ fn admit(cluster: &mut Cluster, hello: Hello, mut link: Link) {
         return;
     }
     link.send(&Message::Welcome { host: cluster.own.host.clone() });
+    // Machine 0 may have been started afresh, and then learns the attempt's number from the others.
     cluster.own.attempt = cluster.own.attempt.max(hello.attempt);
     cluster.links.insert(hello.machine, link);
     cluster.hosts.insert(hello.machine, hello.host);
@@ -231,7 +251,7 @@ impl Guest {
                 Ok(Some(Message::Failed(failure))) => return Err(failure),
                 Ok(Some(Message::Welcome { host })) => {
                     self.welcomed = Some(waited);
-                    cluster.hosts.insert(0, host);
+                    cluster.hosts.insert(FIRST_MACHINE, host);
                 }
                 Ok(_) => return Ok(None),
                 Err(error) => {
@@ -244,13 +264,14 @@ impl Guest {
         }
     }
 
+    /// Reads machine 0's next message. If there is no link yet, it connects and says hello instead.
     fn next_message(&mut self, cluster: &mut Cluster) -> io::Result<Option<Message>> {
-        if let Some(link) = cluster.links.get_mut(&0) {
+        if let Some(link) = cluster.links.get_mut(&FIRST_MACHINE) {
             return link.receive();
         }
         let mut link = Link::new((self.connect)()?)?;
         link.send(&Message::Hello(cluster.own.clone()));
-        cluster.links.insert(0, link);
+        cluster.links.insert(FIRST_MACHINE, link);
         self.last_error = None;
         Ok(None)
     }

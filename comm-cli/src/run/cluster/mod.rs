@@ -26,6 +26,9 @@ pub use meeting::Meeting;
 /// How often the supervisor polls.
 pub const TICK: Duration = Duration::from_millis(50);
 
+/// The machine at which the others meet.
+const FIRST_MACHINE: usize = 0;
+
 pub struct Cluster {
     address: Address,
     /// What this machine says of itself.
@@ -41,7 +44,9 @@ pub struct Cluster {
     links: BTreeMap<usize, Link>,
     /// The machines whose ranks are known to have succeeded in this attempt.
     succeeded: BTreeSet<usize>,
+    /// True once every machine's ranks are known to have succeeded.
     has_succeeded: bool,
+    /// True once this machine has sent a failure to the others in this attempt.
     has_told_of_failure: bool,
 }
 
@@ -127,20 +132,31 @@ impl Cluster {
             }
         }
         if self.is_first() {
-            // Machine 0 passes on only the first failure, and any that ends the job.
-            let news = failures.iter().find(|failure| failure.is_final).or(failures.first());
-            if let Some(failure) = news
-                && (failure.is_final || !self.has_told_of_failure)
-            {
-                self.tell_all(&Message::Failed(failure.clone()));
-            } else if self.succeeded.len() == self.machines && !self.has_told_of_failure {
-                self.has_succeeded = true;
-                self.tell_all(&Message::Succeeded);
-            }
+            self.announce_outcome(&failures);
         }
         failures
     }
 
+    /// On machine 0: passes one of `failures` on to all machines, or tells them that the job has
+    /// succeeded. It passes on only the attempt's first failure, and any that ends the job.
+    fn announce_outcome(&mut self, failures: &[Failure]) {
+        if let Some(fatal) = failures.iter().find(|failure| failure.is_final) {
+            self.tell_all(&Message::Failed(fatal.clone()));
+            return;
+        }
+        if self.has_told_of_failure {
+            return;
+        }
+        if let Some(first) = failures.first() {
+            self.tell_all(&Message::Failed(first.clone()));
+        } else if self.succeeded.len() == self.machines {
+            self.has_succeeded = true;
+            self.tell_all(&Message::Succeeded);
+        }
+    }
+
+    /// Reads all that `machine` has sent, and adds its failures to `failures`. An error means that
+    /// the link is lost.
     fn read(
         &mut self,
         machine: usize,
@@ -152,6 +168,8 @@ impl Cluster {
                 Message::Failed(failure) => failures.push(failure),
                 Message::Succeeded => {
                     self.succeeded.insert(machine);
+                    // From machine 0, the message speaks for the whole job. To machine 0, it speaks
+                    // only for its sender.
                     self.has_succeeded = !self.is_first();
                 }
                 _ => {}
@@ -161,14 +179,16 @@ impl Cluster {
     }
 
     fn tell_all(&mut self, message: &Message) {
-        self.has_told_of_failure |= matches!(message, Message::Failed(_));
+        if matches!(message, Message::Failed(_)) {
+            self.has_told_of_failure = true;
+        }
         for link in self.links.values_mut() {
             link.send(message);
         }
     }
 
     fn is_first(&self) -> bool {
-        self.own.machine == 0
+        self.own.machine == FIRST_MACHINE
     }
 
     /// A machine's number and, if it is known, its host.
