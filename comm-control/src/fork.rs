@@ -14,6 +14,12 @@ static MARKED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 /// How many words of `MARKED` have ever been used.
 static WORDS: AtomicUsize = AtomicUsize::new(0);
 
+/// Returns the index of the word of `MARKED` that has the bit for `fd`, and that bit as a mask.
+fn place_of(fd: BorrowedFd<'_>) -> (usize, u64) {
+    let number = fd.as_raw_fd() as usize;
+    (number / 64, 1 << (number % 64))
+}
+
 /// A descriptor that is closed in a forked child.
 pub struct Uninherited {
     /// `None` only during the drop.
@@ -28,10 +34,10 @@ impl Uninherited {
         let owner = Owner::current();
         // SAFETY: the handler only uses atomics and `close`, which are allowed in a forked child.
         HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_all)) });
-        let number = fd.as_raw_fd() as usize;
-        if let Some(word) = MARKED.get(number / 64) {
-            WORDS.fetch_max(number / 64 + 1, SeqCst);
-            word.fetch_or(1 << (number % 64), SeqCst);
+        let (index, mask) = place_of(fd.as_fd());
+        if let Some(word) = MARKED.get(index) {
+            WORDS.fetch_max(index + 1, SeqCst);
+            word.fetch_or(mask, SeqCst);
         }
         Self { fd: Some(fd), owner }
     }
@@ -52,9 +58,9 @@ impl Drop for Uninherited {
             std::mem::forget(self.fd.take());
             return;
         };
-        let number = fd.as_raw_fd() as usize;
-        if let Some(word) = MARKED.get(number / 64) {
-            word.fetch_and(!(1 << (number % 64)), SeqCst);
+        let (index, mask) = place_of(fd);
+        if let Some(word) = MARKED.get(index) {
+            word.fetch_and(!mask, SeqCst);
         }
     }
 }
@@ -63,7 +69,10 @@ impl Drop for Uninherited {
 extern "C" fn close_all() {
     for (index, word) in MARKED.iter().enumerate().take(WORDS.load(SeqCst)) {
         let bits = word.swap(0, SeqCst);
-        for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
+        for bit in 0..64 {
+            if bits & (1 << bit) == 0 {
+                continue;
+            }
             // SAFETY: the descriptor is an `Uninherited`'s, which neither uses nor closes it in a
             // child.
             unsafe { libc::close((index * 64 + bit) as libc::c_int) };

@@ -17,10 +17,13 @@ use super::socket::Socket;
 const NONCE: u8 = 1;
 const DIALER_PROOF: u8 = 2;
 const ACCEPTOR_PROOF: u8 = 3;
-type Digest = [u8; 32];
+
+/// The length of a nonce, and of a proof.
+const DIGEST_BYTES: usize = 32;
+type Digest = [u8; DIGEST_BYTES];
 
 /// The length of the dialer's message: a nonce, a little-endian rank, and a proof.
-pub const HELLO_BYTES: usize = 32 + 8 + 32;
+pub const HELLO_BYTES: usize = DIGEST_BYTES + size_of::<u64>() + DIGEST_BYTES;
 
 pub struct Secret(pub [u8; Self::BYTES]);
 
@@ -94,7 +97,8 @@ impl<const LEN: usize> PartialMessage<LEN> {
 
 /// The side that dialed.
 pub struct Dialer {
-    step: PartialMessage<32>,
+    /// The acceptor's next message: first its nonce, and then its proof.
+    step: PartialMessage<DIGEST_BYTES>,
     /// The proof to expect, once this side has sent its own.
     expected: Option<HMAC>,
 }
@@ -115,17 +119,19 @@ impl Dialer {
         peer: usize,
     ) -> rustix::io::Result<bool> {
         while let Some(theirs) = self.step.read(socket)? {
+            // The second message is the acceptor's proof.
             if let Some(expected) = self.expected.take() {
-                return if expected.finalize_verify(&theirs) {
-                    Ok(true)
-                } else {
-                    Err(Errno::ACCESS)
-                };
+                if !expected.finalize_verify(&theirs) {
+                    return Err(Errno::ACCESS);
+                }
+                return Ok(true);
             }
+            // The first is its nonce, which this side answers.
             let ours = own.nonce();
-            let ranks = [own.rank as u64, peer as u64];
+            let own_rank = own.rank as u64;
+            let ranks = [own_rank, peer as u64];
             let proof = own.mac(DIALER_PROOF, &[&theirs, &ours], ranks).finalize();
-            socket.write_whole(&[&ours[..], &ranks[0].to_le_bytes(), &proof].concat())?;
+            socket.write_whole(&[&ours[..], &own_rank.to_le_bytes(), &proof].concat())?;
             self.expected = Some(own.mac(ACCEPTOR_PROOF, &[&theirs, &ours], ranks));
         }
         Ok(false)
@@ -154,10 +160,13 @@ impl Acceptor {
         is_expected: impl FnOnce(usize) -> bool,
     ) -> rustix::io::Result<Option<usize>> {
         let Some(hello) = self.hello.read(socket)? else { return Ok(None) };
-        let peer = u64::from_le_bytes(std::array::from_fn(|at| hello[32 + at]));
-        let mac = |step| own.mac(step, &[&self.nonce, &hello[..32]], [peer, own.rank as u64]);
-        let is_proved =
-            hello.last_chunk().is_some_and(|proof| mac(DIALER_PROOF).finalize_verify(proof));
+        let (their_nonce, rank_and_proof) = hello.split_at(DIGEST_BYTES);
+        let rank_bytes = rank_and_proof.first_chunk().ok_or(Errno::ACCESS)?;
+        let their_proof = rank_and_proof.last_chunk().ok_or(Errno::ACCESS)?;
+        let peer = u64::from_le_bytes(*rank_bytes);
+
+        let mac = |step| own.mac(step, &[&self.nonce, their_nonce], [peer, own.rank as u64]);
+        let is_proved = mac(DIALER_PROOF).finalize_verify(their_proof);
         let peer = usize::try_from(peer).map_err(|_| Errno::ACCESS)?;
         if !is_proved || !is_expected(peer) {
             return Err(Errno::ACCESS);

@@ -68,7 +68,8 @@ pub fn agree(preference: &Preference, all_gather: AllGather<'_>) -> Result<Resul
         _ => UNKNOWN,
     };
     let all = all_gather(&encode_ip(own_ip))?;
-    let others: Vec<IpAddr> = all.as_chunks().0.iter().copied().map(decode_ip).collect();
+    let (records, _) = all.as_chunks::<IP_BYTES>();
+    let others: Vec<IpAddr> = records.iter().copied().map(decode_ip).collect();
     Ok(match own {
         Ok(Some(interface)) => Ok(interface),
         Ok(None) => choose_by(&others, preference),
@@ -83,8 +84,12 @@ fn choose_alone(preference: &Preference) -> Result<Option<Interface>> {
     if let Some(setting) = setting(preference)? {
         return pick(&up, Some(&setting)).map(Some);
     }
-    let route = preference.route.map(|ip| ip.to_canonical()).filter(|ip| !ip.is_loopback());
-    Ok(up.into_iter().find(|interface| Some(interface.ip) == route))
+    let Some(route) = preference.route else { return Ok(None) };
+    let route = route.to_canonical();
+    if route.is_loopback() {
+        return Ok(None);
+    }
+    Ok(up.into_iter().find(|interface| interface.ip == route))
 }
 
 /// Returns the interface that leads to the first usable address among `others`, the addresses that
@@ -107,7 +112,8 @@ fn choose_by(others: &[IpAddr], preference: &Preference) -> Result<Interface> {
 fn source_address(ip: IpAddr) -> Option<IpAddr> {
     let any = if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { UNKNOWN };
     let socket = UdpSocket::bind((any, 0)).ok()?;
-    socket.connect((ip, 1)).ok()?;
+    let any_port = 1;
+    socket.connect((ip, any_port)).ok()?;
     Some(socket.local_addr().ok()?.ip())
 }
 
@@ -119,7 +125,7 @@ fn setting(preference: &Preference) -> Result<Option<Setting>> {
         })
     };
     let ours = read("COMM_SOCKET_IFNAME", str::to_owned)?;
-    // Gloo takes whole names.
+    // Gloo's variable lists exact names, which NCCL's syntax marks with a leading `=`.
     let gloo = read("GLOO_SOCKET_IFNAME", |names| format!("={names}"))?;
     let nccl = read("NCCL_SOCKET_IFNAME", str::to_owned)?;
     if preference.follows_gloo { Ok(ours.or(gloo).or(nccl)) } else { Ok(ours.or(nccl)) }
@@ -136,9 +142,14 @@ fn interfaces() -> Result<Vec<Interface>> {
 /// The first of the interfaces that `setting` allows. Loopback is the last resort, and IPv4 comes
 /// before IPv6.
 fn pick(up: &[Interface], setting: Option<&Setting>) -> Result<Interface> {
-    let filter = setting.map_or("^docker", |setting| &setting.filter);
+    let all_but_docker = "^docker";
+    let filter = setting.map_or(all_but_docker, |setting| &setting.filter);
     let allowed = up.iter().filter(|interface| allows(filter, &interface.name));
-    let first = allowed.min_by_key(|it| (it.name == "lo" || it.ip.is_loopback(), it.ip.is_ipv6()));
+    let first = allowed.min_by_key(|interface| {
+        let is_loopback = interface.name == "lo" || interface.ip.is_loopback();
+        // `false` sorts before `true`.
+        (is_loopback, interface.ip.is_ipv6())
+    });
     if let Some(first) = first {
         return Ok(first.clone());
     }

@@ -44,7 +44,9 @@ pub type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
 /// The length of a rank's record: its address, its port, and random bytes. Rank 0's random bytes
 /// become the link's first secret.
-const RECORD_BYTES: usize = IP_BYTES + 2 + Secret::BYTES;
+const RECORD_BYTES: usize = SECRET_AT + Secret::BYTES;
+const PORT_AT: usize = IP_BYTES;
+const SECRET_AT: usize = PORT_AT + size_of::<u16>();
 
 /// The thresholds that tests lower.
 #[derive(Clone, Copy)]
@@ -70,9 +72,14 @@ pub fn connect(
     wait: &Wait<'_>,
 ) -> Result<(Forming, Interface)> {
     let interface = interface::agree(preference, all_gather)?;
-    let ip = interface.as_ref().map(|interface| interface.ip).map_err(Error::clone);
+    // A rank with no interface must still take part in `open`, which then returns its error.
+    let ip = match &interface {
+        Ok(interface) => Ok(interface.ip),
+        Err(error) => Err(error.clone()),
+    };
     let link = open(ip, TUNING, identity.rank, all_gather)?;
-    Ok((meet(link, identity, settings, wait)?, interface?))
+    let forming = meet(link, identity, settings, wait)?;
+    Ok((forming, interface?))
 }
 
 /// Listens on `ip`, and learns where the other ranks listen. If `ip` is an error, this rank still
@@ -84,7 +91,11 @@ fn open(
     all_gather: AllGather<'_>,
 ) -> Result<Link> {
     let listening = ip.and_then(listen);
-    let records = all_gather(listening.as_ref().map_or(&[0; RECORD_BYTES], |(_, record)| record))?;
+    let own_record = match &listening {
+        Ok((_, record)) => *record,
+        Err(_) => [0; RECORD_BYTES],
+    };
+    let records = all_gather(&own_record)?;
     let (listener, _) = listening?;
     let (addresses, secret) = read_records(&records)?;
     Link::start(Mesh::new(listener, rank, addresses, secret, tuning))
@@ -115,8 +126,9 @@ fn listen(ip: IpAddr) -> Result<(Listener, [u8; RECORD_BYTES])> {
     })?;
     let mut record = [0; RECORD_BYTES];
     record[..IP_BYTES].copy_from_slice(&encode_ip(ip));
-    record[IP_BYTES..][..2].copy_from_slice(&listener.port.to_le_bytes());
-    record[IP_BYTES + 2..].copy_from_slice(&Secret::draw()?.0);
+    record[PORT_AT..SECRET_AT].copy_from_slice(&listener.port.to_le_bytes());
+    let Secret(secret) = Secret::draw()?;
+    record[SECRET_AT..].copy_from_slice(&secret);
     Ok((listener, record))
 }
 
@@ -125,10 +137,12 @@ fn listen(ip: IpAddr) -> Result<(Listener, [u8; RECORD_BYTES])> {
 fn read_records(records: &[u8]) -> Result<(Vec<SocketAddr>, Secret)> {
     let address = |record: &[u8; RECORD_BYTES]| {
         let ip = decode_ip(std::array::from_fn(|at| record[at]));
-        SocketAddr::new(ip, u16::from_le_bytes([record[IP_BYTES], record[IP_BYTES + 1]]))
+        let port = u16::from_le_bytes([record[PORT_AT], record[PORT_AT + 1]]);
+        SocketAddr::new(ip, port)
     };
-    let records = records.as_chunks().0;
-    let secret = records.first().and_then(|first| first.last_chunk()).ok_or_else(malformed)?;
+    let (records, _) = records.as_chunks::<RECORD_BYTES>();
+    let of_rank_0 = records.first().ok_or_else(malformed)?;
+    let secret = of_rank_0.last_chunk().ok_or_else(malformed)?;
     let addresses: Vec<SocketAddr> = records.iter().map(address).collect();
     let failed: Vec<usize> =
         (0..addresses.len()).filter(|&rank| addresses[rank].port() == 0).collect();

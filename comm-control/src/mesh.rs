@@ -26,7 +26,7 @@ use super::socket::{Listener, Poller, Socket, Token};
 pub const MAX_STRANGERS: usize = 128;
 
 /// How many times to dial a rank that drops the connection during the handshake. A rank does that
-/// when it has too many strangers, or the handshake takes too long.
+/// when too many handshakes are under way, or when one takes too long.
 const MAX_DIALS: u32 = 30;
 
 /// A peer gets no more packets while this many bytes are waiting for the kernel to take them.
@@ -155,6 +155,7 @@ impl Mesh {
         let was_empty = peer.queue.is_empty();
         peer.queue.extend(prefix(packet));
         peer.queue.extend(packet);
+        // If bytes were queued already, they are waiting for the socket, and `poll` writes them all.
         if was_empty && let Err(cause) = peer.flush() {
             self.fail(rank, cause);
         }
@@ -164,9 +165,8 @@ impl Mesh {
     /// Returns true if the kernel has taken all that was sent to `rank`. It returns false from the
     /// moment when the connection fails until that has been reported.
     pub fn is_flushed(&self, rank: usize) -> bool {
-        let is_flushed =
-            |peer: &Peer| peer.queue.is_empty() && !matches!(peer.outgoing, Outgoing::Failed(_));
-        self.peers.get(&rank).is_none_or(is_flushed)
+        let Some(peer) = self.peers.get(&rank) else { return true };
+        peer.queue.is_empty() && !matches!(peer.outgoing, Outgoing::Failed(_))
     }
 
     /// Describes where `rank` listens and, if the last dial failed, why.
@@ -220,8 +220,8 @@ impl Mesh {
         were_any
     }
 
-    /// Does the work that depends on time: it drops slow strangers, dials again, and reports failed
-    /// connections.
+    /// Does the work that depends on time: it drops accepted connections whose handshakes are slow,
+    /// dials again, and reports failed connections.
     pub fn tick(&mut self) {
         let Tuning { silence, handshake } = self.tuning;
         self.strangers.retain(|_, stranger| stranger.since.elapsed() < handshake);
@@ -263,6 +263,7 @@ impl Mesh {
             }
             _ => false,
         };
+        // The placeholder `Due` only lets the socket move from one state to the next.
         if has_proved
             && let Outgoing::Proving(socket, _) =
                 std::mem::replace(&mut peer.outgoing, Outgoing::Due(None))
@@ -329,6 +330,7 @@ impl Mesh {
     /// Gives up on `rank`, whose machine does not answer, and on the others at its address.
     fn close_machine_of(&mut self, rank: usize) {
         let ip = self.addresses[rank].ip();
+        // If that address is this rank's own, the machine is up, and only `rank` is given up.
         let is_elsewhere = ip != self.addresses[self.identity.rank].ip();
         for other in 0..self.addresses.len() {
             if other == rank || (is_elsewhere && self.addresses[other].ip() == ip) {
@@ -353,9 +355,11 @@ impl Mesh {
         }
     }
 
-    /// Goes on with a stranger's handshake.
+    /// Continues the handshake of the accepted connection `number`. Once that has proved itself, it
+    /// becomes its rank's incoming connection, and this rank dials back.
     fn admit(&mut self, number: u64) {
         let Some(mut stranger) = self.strangers.remove(&number) else { return };
+        // Each other rank may connect once, unless it has already been given up.
         let is_new =
             |peer: &Peer| peer.incoming.is_none() && !matches!(peer.outgoing, Outgoing::Closed(_));
         let is_expected = |rank| {
@@ -374,6 +378,7 @@ impl Mesh {
                 self.open(rank);
                 self.peer(rank).incoming = Some(number);
             }
+            // The stranger is dropped here, which closes its connection.
             Err(_) => {}
         }
     }
@@ -385,7 +390,8 @@ impl Mesh {
         match incoming.socket.read(&mut self.buffer) {
             Ok(len) => {
                 let deliver = |bytes| self.events.push_back(Event::Packet { peer: rank, bytes });
-                if incoming.decoder.feed(&self.buffer[..len], deliver) {
+                let is_well_formed = incoming.decoder.feed(&self.buffer[..len], deliver);
+                if is_well_formed {
                     self.peer(rank).last_change = Instant::now();
                 } else {
                     let why = "it sent a malformed frame: do all ranks run the same build?";
@@ -417,7 +423,8 @@ impl Peer {
     fn flush(&mut self) -> rustix::io::Result<()> {
         let Outgoing::Open(socket) = &self.outgoing else { return Ok(()) };
         while !self.queue.is_empty() {
-            let len = socket.write(self.queue.as_slices().0)?;
+            let (front, _) = self.queue.as_slices();
+            let len = socket.write(front)?;
             if len == 0 {
                 break;
             }

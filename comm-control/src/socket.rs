@@ -29,6 +29,30 @@ pub enum Token {
     Accepted(u64),
 }
 
+impl Token {
+    const LISTENER_WORD: u64 = u64::MAX;
+
+    /// Packs the token into the one word that `epoll` stores: an even number for a dialed
+    /// connection, and an odd one for an accepted connection.
+    fn encode(self) -> u64 {
+        match self {
+            Self::Listener => Self::LISTENER_WORD,
+            Self::Dialed(rank) => 2 * rank as u64,
+            Self::Accepted(number) => 2 * number + 1,
+        }
+    }
+
+    fn decode(word: u64) -> Self {
+        if word == Self::LISTENER_WORD {
+            Self::Listener
+        } else if word.is_multiple_of(2) {
+            Self::Dialed((word / 2) as usize)
+        } else {
+            Self::Accepted(word / 2)
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Poller(Arc<OwnedFd>);
 
@@ -45,23 +69,19 @@ impl Poller {
     pub fn ready(&self) -> impl Iterator<Item = Token> + use<> {
         let mut events =
             [epoll::Event { flags: EventFlags::empty(), data: EventData::new_u64(0) }; 64];
-        let count = epoll::wait(&self.0, &mut events[..], Some(&Timespec::default())).unwrap_or(0);
-        events.into_iter().take(count).map(|event| match { event.data }.u64() {
-            u64::MAX => Token::Listener,
-            word if word % 2 == 0 => Token::Dialed((word / 2) as usize),
-            word => Token::Accepted(word / 2),
-        })
+        let no_wait = Timespec::default();
+        let count = epoll::wait(&self.0, &mut events[..], Some(&no_wait)).unwrap_or(0);
+        events.into_iter().take(count).map(|event| Token::decode(event.data.u64()))
     }
 
-    /// Adds a socket to the poller. Its token is stored as one word: an even number for a dialed
-    /// connection, and an odd one for an accepted connection.
+    /// Adds a socket to the poller, which will report it as `token`.
     fn watch(&self, fd: Uninherited, token: Token) -> Result<Socket> {
-        let (word, flags) = match token {
-            Token::Listener => (u64::MAX, EventFlags::ET),
-            Token::Dialed(rank) => (2 * rank as u64, EventFlags::ET | EventFlags::OUT),
-            Token::Accepted(number) => (2 * number + 1, EventFlags::empty()),
+        let flags = match token {
+            Token::Listener => EventFlags::IN | EventFlags::ET,
+            Token::Dialed(_) => EventFlags::IN | EventFlags::OUT | EventFlags::ET,
+            Token::Accepted(_) => EventFlags::IN,
         };
-        epoll::add(&self.0, fd.get()?, EventData::new_u64(word), flags | EventFlags::IN)?;
+        epoll::add(&self.0, fd.get()?, EventData::new_u64(token.encode()), flags)?;
         Ok(Socket { fd, poller: self.clone() })
     }
 

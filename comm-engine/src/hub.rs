@@ -46,7 +46,10 @@ impl Hub {
     /// Takes over `router`, and starts the hub's thread if the network allows one.
     pub fn start(router: Router, bell: Arc<Bell>, settings: &Settings) -> Result<Self> {
         let has_transport = router.network.has_transport();
-        let allows_thread = router.network.fabric().is_none_or(|it| it.allows_background_thread());
+        let allows_thread = match router.network.fabric() {
+            Some(fabric) => fabric.allows_background_thread(),
+            None => true,
+        };
         let state = Arc::new(HubState {
             router: Mutex::new(router),
             holder: AtomicUsize::new(0),
@@ -61,6 +64,7 @@ impl Hub {
             let served = state.clone();
             let serve = move || {
                 served.serve();
+                // The thread owns the exit hook, so the hook stays until the network has closed.
                 drop(hook);
             };
             match spawn("engine", serve) {
@@ -74,9 +78,15 @@ impl Hub {
         Ok(Self { state, has_thread, linger: settings.linger })
     }
 
-    /// Runs `action` under the lock, and then sends the status packets that it has queued.
+    /// Runs `action` on the locked router, and then sends the status packets that it has queued.
+    /// Fails in a forked child, and on a thread that has already locked the router.
     pub fn with<T>(&self, action: impl FnOnce(&mut Router) -> T) -> Result<T> {
         self.state.with(action)
+    }
+
+    /// As [`with`](Self::with), for an action that can fail.
+    pub fn try_with<T>(&self, action: impl FnOnce(&mut Router) -> Result<T>) -> Result<T> {
+        self.with(action)?
     }
 
     /// Reads all that has arrived.
@@ -97,7 +107,11 @@ impl Hub {
     pub fn sleep_unless(&self, limit: Duration, look: &mut dyn FnMut() -> bool) {
         self.bell().sleep_unless(limit, || {
             self.poll();
-            look() || !self.with(Router::prepare_to_sleep).unwrap_or(true)
+            if look() {
+                return true;
+            }
+            let may_sleep = self.with(Router::prepare_to_sleep).unwrap_or(true);
+            !may_sleep
         });
     }
 }
@@ -130,10 +144,10 @@ impl Drop for Holding<'_> {
 
 impl HubState {
     fn with<T>(&self, action: impl FnOnce(&mut Router) -> T) -> Result<T> {
-        // In a forked child, a thread that was not forked may hold the lock for ever.
+        // In a forked child, the router may stay locked for ever by a thread that was not forked.
         self.owner.check()?;
-        // Some MPIs call `exit` on a fatal error, which runs the exit hooks in the middle of their
-        // call.
+        // Some MPIs call `exit` on a fatal error. The exit hooks then run on a thread that has
+        // locked the router, and locking it again would deadlock.
         if self.holder.load(Relaxed) == this_thread() {
             return Err(Error::backend("the network has called back into its own world"));
         }
@@ -166,7 +180,8 @@ impl HubState {
         let mut ending_for = Duration::ZERO;
         while !self.poll_and_check_closed() {
             let mut pause = TICK;
-            if !self.with(|router| router.is_running()).unwrap_or(true) {
+            let is_running = self.with(|router| router.is_running()).unwrap_or(true);
+            if !is_running {
                 pause = Wait::back_off(ending_for);
                 ending_for += pause;
             }

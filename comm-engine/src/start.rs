@@ -77,6 +77,7 @@ impl World {
 
 /// A world that is being formed, in which each rank still counts as a machine of its own.
 pub struct Forming {
+    /// The world's backend. It is "flat" in that all its traffic goes over the network.
     flat: Spanning,
     world: World,
 }
@@ -219,7 +220,8 @@ impl Forming {
 /// their partitions are equal. `COMM_MPI_MACHINES` can give them different ones, and with
 /// `COMM_MPI_SHM=0` a rank has none.
 fn partition(rank: usize, size: usize) -> Result<Option<u64>> {
-    /// The partition of every rank if `COMM_MPI_MACHINES` is not set. That variable cannot give it.
+    /// The partition of every rank if `COMM_MPI_MACHINES` is not set. It is too large to be one of
+    /// that variable's machine numbers.
     const WHOLE_MACHINE: u64 = u64::MAX;
 
     let expected = format!("{size} machine numbers, one for each rank, such as 0,0,1,1");
@@ -245,27 +247,35 @@ struct Greetings<'a> {
 
 impl Awaited for Greetings<'_> {
     fn poll(&mut self) -> Result<Progress> {
-        let unheard = self.hub.with(|router| {
+        let unheard = self.hub.try_with(|router| {
             router.poll();
-            router.check_usable().map(|()| router.ungreeted.len())
-        })??;
+            router.check_usable()?;
+            Ok(router.ungreeted.len())
+        })?;
         let before = std::mem::replace(&mut self.unheard, unheard);
         Ok(Progress::of(unheard == 0, unheard < before))
     }
 
     fn lost(&mut self, _stalled: Duration) -> Vec<Loss> {
         let ask = |router: &mut Router| {
-            let loss = |&peer: &usize| Some((peer, router.fates.news(peer)?.reason.clone()));
-            router.ungreeted.iter().filter_map(loss).collect()
+            let mut lost = Vec::new();
+            for &peer in &router.ungreeted {
+                if let Some(news) = router.fates.news(peer) {
+                    lost.push((peer, news.reason.clone()));
+                }
+            }
+            lost
         };
         self.hub.with(ask).unwrap_or_default()
     }
 
     fn missing(&mut self) -> Vec<MissingRank> {
         let ask = |router: &mut Router| {
-            let unheard = router.ungreeted.clone().into_iter();
-            let describe = |rank| MissingRank { rank, doing: Some(router.not_answering(rank)) };
-            unheard.map(describe).collect()
+            let mut missing = Vec::new();
+            for rank in router.ungreeted.clone() {
+                missing.push(MissingRank { rank, doing: Some(router.not_answering(rank)) });
+            }
+            missing
         };
         self.hub.with(ask).unwrap_or_default()
     }

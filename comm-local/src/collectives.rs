@@ -4,7 +4,6 @@
 //! published, and writes its own chunk `i`. A chunk past the end of the data is empty, so the first
 //! and last steps need few special cases.
 //!
-//! A window past the end of a part is empty, so the first and last steps need few special cases.
 //! Reductions fold in rank order, so they are always reproducible.
 
 use std::ops::Range;
@@ -60,17 +59,17 @@ fn take(out: &mut [u8], inbox: Inbox<'_>, rank: usize, at: usize) {
 /// may bypass the cache.
 #[inline]
 fn take_into(out: &mut [u8], part: Range<usize>, inbox: Inbox<'_>, rank: usize, at: usize) {
-    let whole = out.len();
+    let total_len = out.len();
     let from = inbox.read(rank, at, part.len());
-    deliver(&mut out[part], from, whole);
+    deliver(&mut out[part], from, total_len);
 }
 
 /// Fills `out[part]` from this rank's own input. The call only writes `out`, so the copy may bypass
 /// the cache.
 #[inline]
 fn keep(out: &mut [u8], part: Range<usize>, from: &[u8]) {
-    let whole = out.len();
-    deliver(&mut out[part], from, whole);
+    let total_len = out.len();
+    deliver(&mut out[part], from, total_len);
 }
 
 /// Cuts each slot into one cell of `len` bytes for each reader. The writer's own cell comes first,
@@ -87,7 +86,9 @@ impl Cells {
     /// The offset of the cell for `reader` in `writer`'s slot.
     #[inline]
     fn at(self, writer: usize, reader: usize) -> usize {
-        self.len * if reader >= writer { reader - writer } else { reader + self.size - writer }
+        let ranks_after_writer =
+            if reader >= writer { reader - writer } else { reader + self.size - writer };
+        self.len * ranks_after_writer
     }
 
     /// The other ranks, starting after this one so that they do not all read one slot at once.
@@ -165,6 +166,13 @@ impl SlotCall<'_> {
         Cells { rank: self.rank, size: self.size, len }
     }
 
+    /// The layout in which all peers read the same bytes of a slot. Cells of length 0 all start at
+    /// offset 0.
+    #[inline]
+    fn one_cell_for_all(&self) -> Cells {
+        self.cells(0)
+    }
+
     /// All-reduce, or reduce to `root`.
     #[inline]
     fn reduce(self, reduction: Reduction, root: Option<usize>, data: Buffers) -> Result<Verdict> {
@@ -181,19 +189,14 @@ impl SlotCall<'_> {
         if len.saturating_mul(self.size) > one_round_limit.min(self.call.chunk_limit) {
             return self.reduce_in_slices(reduction, root, data);
         }
-        // Cells of length 0 all start at offset 0, so every peer reads the whole slot.
-        let whole = self.cells(0);
+        let cells = self.one_cell_for_all();
         self.slots.run(self.call.fingerprint, Plan::one_round(len), self.wait, |step| {
             if step.index == 0 {
                 copy(step.outbox, data.source());
-            } else if root.is_none_or(|root| root == whole.rank) {
+            } else if root.is_none_or(|root| root == cells.rank) {
                 let own = data.input.map_or(Operand::Output, Operand::Bytes);
-                self.reducer.fold(
-                    reduction,
-                    data.output,
-                    None,
-                    whole.operands(own, step.inbox, len),
-                );
+                let operands = cells.operands(own, step.inbox, len);
+                self.reducer.fold(reduction, data.output, None, operands);
             }
         })
     }
@@ -288,8 +291,8 @@ impl SlotCall<'_> {
 
     fn broadcast(self, root: usize, data: &mut [u8]) -> Result<Verdict> {
         let len = data.len();
-        let (rounds, chunk) =
-            self.cut_into_chunks(len, 1, (len / STAGES).clamp(LEAST_STAGE, CHUNK));
+        let stage_len = (len / STAGES).clamp(LEAST_STAGE, CHUNK);
+        let (rounds, chunk) = self.cut_into_chunks(len, 1, stage_len);
         let plan = Plan { rounds, slot_bytes: chunk };
         self.slots.run(self.call.fingerprint, plan, self.wait, |step| {
             if self.rank == root {
@@ -303,7 +306,7 @@ impl SlotCall<'_> {
     /// All-gather, or gather to `root`.
     fn gather(self, parts: Parts<'_>, root: Option<usize>, data: Buffers<'_>) -> Result<Verdict> {
         let rank = self.rank;
-        let whole = self.cells(0);
+        let cells = self.one_cell_for_all();
         let longest = parts.longest();
         let (rounds, chunk) = self.cut_into_chunks(longest, 1, CHUNK);
         let plan = Plan { rounds, slot_bytes: chunk };
@@ -315,7 +318,7 @@ impl SlotCall<'_> {
                 if let Some(input) = data.input {
                     keep(data.output, window(rank), &input[chunk_of(input.len(), before, chunk)]);
                 }
-                for peer in whole.peers() {
+                for peer in cells.peers() {
                     take_into(data.output, window(peer), step.inbox, peer, 0);
                 }
             }

@@ -53,14 +53,18 @@ impl Node {
 
     /// Joins `arena` as `local_rank`, and publishes that in the rank's record.
     pub(crate) fn enter(arena: Arc<Arena>, local_rank: usize, process: Option<Process>) -> Self {
-        for cpu in os::allowed_cpus().into_iter().filter(|cpu| cpu / 64 < CPU_WORDS) {
-            arena.header.u64(CPUS_AT + cpu / 64 * 8).fetch_or(1 << (cpu % 64), Relaxed);
+        for cpu in os::allowed_cpus() {
+            let index = cpu / 64;
+            let bit = cpu % 64;
+            if index < CPU_WORDS {
+                arena.header.u64(CPUS_AT + 8 * index).fetch_or(1 << bit, Relaxed);
+            }
         }
         let quota = os::own_quota();
         let group = quota.map_or(0, |quota| quota.group);
         arena.header.set_u64(record_at(local_rank) + QUOTA_AT, group);
         // Pairs with the load in `header::token`. A peer that sees this rank as joined also sees
-        // its CPUs, and finds a process's lock held.
+        // its CPUs and, if the rank is a process, finds its liveness lock held.
         arena.header.u64(record_at(local_rank)).store(arena.token, Release);
         Self { arena, local_rank, process, quota }
     }
@@ -81,7 +85,9 @@ impl Node {
     pub(crate) fn is_dead(&self, local_rank: usize) -> bool {
         let Some(process) = &self.process else { return false };
         let token = header::token(&self.arena.header, local_rank);
-        token != 0 && token != self.arena.token && process.has_peer_ended(local_rank)
+        let has_joined = token != 0;
+        let is_this_process = token == self.arena.token;
+        has_joined && !is_this_process && process.has_peer_ended(local_rank)
     }
 
     /// Chooses how eagerly to wait. If there are more ranks than CPUs, spinning only delays the
@@ -89,13 +95,13 @@ impl Node {
     pub(crate) fn pace(&self) -> Pace {
         let word = |at| self.arena.header.u64(at).load(Relaxed);
         let cpus: u32 = (0..CPU_WORDS).map(|index| word(CPUS_AT + 8 * index).count_ones()).sum();
-        let is_throttled = self.quota.is_some_and(|Quota { group, cpus: allowed }| {
-            let sharing =
-                (0..self.arena.size).filter(|&it| word(record_at(it) + QUOTA_AT) == group);
-            allowed < sharing.count().min(cpus as usize) as f64
-        });
-        if is_throttled {
-            return FRUGAL;
+        if let Some(quota) = self.quota {
+            let is_under_quota = |&rank: &usize| word(record_at(rank) + QUOTA_AT) == quota.group;
+            let ranks_under_quota = (0..self.arena.size).filter(is_under_quota).count();
+            let usable_cpus = ranks_under_quota.min(cpus as usize) as f64;
+            if quota.cpus < usable_cpus {
+                return FRUGAL;
+            }
         }
         let spins = if (cpus as usize) < self.arena.size { 0 } else { 500 };
         Pace { spins, patience: Duration::from_millis(1) }
@@ -121,6 +127,7 @@ impl Node {
     pub fn reserve(&self, size: usize) -> Result<u64> {
         self.arena.reserve(self.local_rank, size)
     }
+
     pub(crate) fn arena(&self) -> &Arena {
         &self.arena
     }

@@ -79,26 +79,40 @@ impl Word for AtomicU32 {
     }
 }
 
-/// The word on which one rank sleeps during a round. It is 1 while the rank may be asleep.
+/// The value of a bell's word while a thread may be asleep on the bell.
+const ARMED: u32 = 1;
+const DISARMED: u32 = 0;
+
+/// Disarms a bell's `word`, and returns true if it was armed. The load comes first, so that the
+/// usual case does not take the cache line from other cores.
+#[inline]
+fn disarm(word: &impl Word) -> bool {
+    word.get(Relaxed) == ARMED && word.swap(DISARMED) == ARMED
+}
+
+/// The word on which one rank sleeps during a round.
 pub(crate) struct Doorbell<'a, W>(pub &'a W);
 
 impl<W: Word> Doorbell<'_, W> {
     /// Arms the doorbell and calls `look`. If that returns false, sleeps until the doorbell rings
     /// or `limit` has passed.
     pub fn sleep_unless(&self, limit: Duration, look: impl FnOnce() -> bool) {
-        self.0.swap(1);
+        let Self(word) = self;
+        word.swap(ARMED);
         W::fence();
         if !look() {
-            self.0.sleep(1, limit);
+            word.sleep(ARMED, limit);
         }
-        self.0.swap(0);
+        word.swap(DISARMED);
     }
 
     /// Wakes the rank if it sleeps. A fence must come between the caller's store and this.
     #[inline]
     pub fn ring(&self) {
-        if self.0.get(Relaxed) == 1 && self.0.swap(0) == 1 {
-            self.0.wake();
+        let Self(word) = *self;
+        let was_armed = disarm(word);
+        if was_armed {
+            word.wake();
         }
     }
 }
@@ -119,7 +133,7 @@ impl<W: Word> MessageBell<'_, W> {
         // Pairs with the increment in `ring`. A ring that this load has counted cleared `armed`
         // earlier, so it cannot undo the store below.
         let rung = self.rung.get(Acquire);
-        self.armed.swap(1);
+        self.armed.swap(ARMED);
         W::fence();
         if !look() {
             self.rung.sleep(rung, limit);
@@ -130,7 +144,8 @@ impl<W: Word> MessageBell<'_, W> {
     #[inline]
     pub fn ring(&self) {
         W::fence();
-        if self.armed.get(Relaxed) == 1 && self.armed.swap(0) == 1 {
+        let was_armed = disarm(self.armed);
+        if was_armed {
             self.rung.increment();
             self.rung.wake();
         }
@@ -166,7 +181,13 @@ impl Round {
     /// except in a group of two, whose ranks trade payload areas.
     #[inline]
     pub fn home(self, writer: usize, size: usize) -> usize {
-        if size == 2 { writer ^ (self.0 as usize / SLOTS % 2) } else { writer }
+        if size != 2 {
+            return writer;
+        }
+        // The areas change hands each time that the slot is used again. The XOR turns one rank into
+        // the other after an odd number of uses.
+        let earlier_uses = self.0 as usize / SLOTS;
+        writer ^ (earlier_uses % 2)
     }
 
     /// The round whose slot this rank may fill once it has seen all sequence numbers of this one.
@@ -208,7 +229,8 @@ impl<const CELLS: u32> Producer<CELLS> {
     pub fn vacant(&mut self, taken: &impl Word, mut freed: impl FnMut(usize)) -> Option<usize> {
         if self.sent.wrapping_sub(self.known_taken) >= CELLS {
             // Pairs with `Consumer::release`: the receiver has finished with those cells.
-            for _ in 0..taken.get(Acquire).wrapping_sub(self.known_taken).min(CELLS) {
+            let newly_taken = taken.get(Acquire).wrapping_sub(self.known_taken);
+            for _ in 0..newly_taken.min(CELLS) {
                 freed((self.known_taken % CELLS) as usize);
                 self.known_taken = self.known_taken.wrapping_add(1);
             }
@@ -225,7 +247,9 @@ impl<const CELLS: u32> Producer<CELLS> {
     /// Returns true if the receiver has finished with the first `count` cells that were sent.
     pub fn has_delivered(&self, count: u32, taken: &impl Word) -> bool {
         // Pairs with `Consumer::release`.
-        self.sent.wrapping_sub(taken.get(Acquire)) <= self.sent.wrapping_sub(count)
+        let still_in_ring = self.sent.wrapping_sub(taken.get(Acquire));
+        let sent_later = self.sent.wrapping_sub(count);
+        still_in_ring <= sent_later
     }
 
     #[inline]

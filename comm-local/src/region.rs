@@ -25,6 +25,9 @@ use crate::mapping::{GRANULE, Mapping, Memory};
 use crate::node::Node;
 use crate::protocol::{Doorbell, Round, SLOTS, Word};
 
+/// CPUs fetch cache lines in pairs, so data that different ranks write is kept this far apart.
+const LINE_PAIR: usize = 2 * CACHE_LINE;
+
 /// The count of ranks that have dropped the region.
 const RELEASED_AT: usize = 0;
 
@@ -85,10 +88,12 @@ pub(crate) struct Geometry {
 
 impl Geometry {
     pub fn of(size: usize) -> Self {
-        let nodes_at =
-            (FIRST_STATUS_AT + size * (STATUS_BYTES + 8 * size)).next_multiple_of(2 * CACHE_LINE);
-        let capacity = round_bytes(size).max(256 << 10).max(size * 2 * CACHE_LINE);
-        let slots_at = nodes_at + (size + 1) * SLOTS * 2 * CACHE_LINE;
+        // Each rank has a status, a list of `size` senders, and a row of `size` marks.
+        let bytes_per_rank = STATUS_BYTES + 2 * size * size_of::<u32>();
+        let nodes_at = (FIRST_STATUS_AT + size * bytes_per_rank).next_multiple_of(LINE_PAIR);
+        let capacity = round_bytes(size).max(256 << 10).max(size * LINE_PAIR);
+        // A tree has at most `size` nodes, and one more for its verdict. There is a tree per slot.
+        let slots_at = nodes_at + (size + 1) * SLOTS * LINE_PAIR;
         Self { size, capacity, fan_in: FAN_IN, nodes_at, slots_at }
     }
 
@@ -99,14 +104,13 @@ impl Geometry {
 
     #[inline]
     pub fn node_at(self, node: usize, slot: usize) -> usize {
-        self.nodes_at + (node * SLOTS + slot) * 2 * CACHE_LINE
+        self.nodes_at + (node * SLOTS + slot) * LINE_PAIR
     }
 
-    /// The offset of one of `rank`'s slots. Its payload starts two cache lines after its header,
-    /// since CPUs fetch lines in pairs.
+    /// The offset of one of `rank`'s slots. Its payload starts a [`LINE_PAIR`] after its header.
     #[inline]
     pub fn slot_at(self, rank: usize, slot: usize) -> usize {
-        self.slots_at + (rank * SLOTS + slot) * (2 * CACHE_LINE + self.capacity)
+        self.slots_at + (rank * SLOTS + slot) * (LINE_PAIR + self.capacity)
     }
 
     /// Where `writer`'s payload of `len` bytes is in `round`.
@@ -115,7 +119,7 @@ impl Geometry {
         if len <= CACHE_LINE - FIELDS {
             self.slot_at(writer, round.slot()) + FIELDS
         } else {
-            self.slot_at(round.home(writer, self.size), round.slot()) + 2 * CACHE_LINE
+            self.slot_at(round.home(writer, self.size), round.slot()) + LINE_PAIR
         }
     }
 
@@ -126,7 +130,9 @@ impl Geometry {
             Traffic::Messages => low * self.size + high,
             Traffic::Collectives => high * self.size + low,
         };
-        FIRST_STATUS_AT + self.size * (STATUS_BYTES + 4 * self.size) + 4 * index
+        let sender_lists_at = FIRST_STATUS_AT + self.size * STATUS_BYTES;
+        let marks_at = sender_lists_at + self.size * self.size * size_of::<u32>();
+        marks_at + index * size_of::<u32>()
     }
 
     /// Returns the offset and the length of each part of the range that may have been written.
@@ -146,11 +152,13 @@ impl Geometry {
     }
 
     fn fact_at(self, rank: usize, index: usize) -> usize {
-        self.slot_at(self.size, 0) + (rank * MOST_FACTS + index) * size_of::<u64>()
+        let end_of_slots = self.slot_at(self.size, 0);
+        end_of_slots + (rank * MOST_FACTS + index) * size_of::<u64>()
     }
 
     pub fn channels_at(self) -> usize {
-        self.fact_at(self.size, 0).next_multiple_of(GRANULE)
+        let end_of_facts = self.fact_at(self.size, 0);
+        end_of_facts.next_multiple_of(GRANULE)
     }
 
     fn channel_at(self, low: usize, high: usize, traffic: usize) -> u64 {
@@ -158,7 +166,7 @@ impl Geometry {
         self.channels_at() as u64 + index * CHANNEL_BYTES as u64
     }
 
-    /// The length of the whole range.
+    /// The length of the whole range. It ends where the channels of one more rank would begin.
     pub fn span(self) -> u64 {
         self.channel_at(self.size, 0, 0)
     }
@@ -210,7 +218,8 @@ impl<M: Memory> Region<M> {
         rank: usize,
         pace: Pace,
     ) -> Result<Self> {
-        if memory.word(Self::status_at(rank) + ATTACHED_AT).swap(1) != 0 {
+        let was_attached = memory.word(Self::status_at(rank) + ATTACHED_AT).swap(1) != 0;
+        if was_attached {
             let cause = format!("rank {rank} has joined this group's shared memory twice");
             return Err(Error::backend(cause));
         }
@@ -248,14 +257,15 @@ impl<M: Memory> Region<M> {
         if index >= size {
             return None;
         }
-        Some(self.memory.word(Self::status_at(size) + 4 * (rank * size + index)))
+        let end_of_statuses = Self::status_at(size);
+        Some(self.memory.word(end_of_statuses + (rank * size + index) * size_of::<u32>()))
     }
 
     /// Adds this rank to `peer`'s list of senders. Call it only once for each peer. No other data
     /// depends on the entry, so its ordering is relaxed.
     pub fn announce_to(&self, peer: usize) {
-        let index =
-            self.memory.word(Self::status_at(peer) + SENDERS_AT).increment().wrapping_sub(1);
+        let new_len = self.status_word(peer, SENDERS_AT).increment();
+        let index = new_len.wrapping_sub(1);
         if let Some(entry) = self.sender_entry(peer, index as usize) {
             entry.set(self.rank as u32 + 1, Relaxed);
         }
@@ -265,7 +275,10 @@ impl<M: Memory> Region<M> {
     #[inline]
     pub fn sender(&self, index: usize) -> Option<usize> {
         let entry = self.sender_entry(self.rank, index)?.get(Relaxed) as usize;
-        entry.checked_sub(1).filter(|&rank| rank < self.geometry.size && rank != self.rank)
+        // An entry is the sender's rank plus 1, and an unused one is 0.
+        let sender = entry.checked_sub(1)?;
+        let is_peer = sender < self.geometry.size && sender != self.rank;
+        if is_peer { Some(sender) } else { None }
     }
 
     /// Whether `rank` has said that it is leaving. Pairs with `leave`.
@@ -326,9 +339,16 @@ impl Monitor for Region {
     }
 
     fn aborted(&self) -> Vec<(usize, ExitReason)> {
-        let left = (0..self.geometry.size).filter(|&rank| self.has_left(rank));
-        let reasons = left.filter_map(|rank| Some((rank, self.exit_reason(rank)?)));
-        reasons.filter(|(_, reason)| reason.aborts_work).collect()
+        let mut aborted = Vec::new();
+        for rank in 0..self.geometry.size {
+            if self.has_left(rank)
+                && let Some(reason) = self.exit_reason(rank)
+                && reason.aborts_work
+            {
+                aborted.push((rank, reason));
+            }
+        }
+        aborted
     }
 
     /// Only one thread of a rank may call this at a time.
@@ -371,7 +391,9 @@ impl<M: Memory> Drop for Region<M> {
         self.leave(&ExitReason::dropped());
         // Pairs with `has_let_go`.
         self.status_word(self.rank, LET_GO_AT).set(1, Release);
-        if self.memory.word(RELEASED_AT).increment() as usize == self.geometry.size {
+        let released = self.memory.word(RELEASED_AT).increment() as usize;
+        if released == self.geometry.size {
+            // The last rank to go gives the range back to the group's first, which reserved it.
             self.node.arena().recycle(self.offset, self.geometry, self.local_ranks[0]);
         }
     }

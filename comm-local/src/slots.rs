@@ -196,6 +196,7 @@ impl<M: Memory> Arrivals<'_, M> {
         true
     }
 
+    /// The ranks that have not published this round.
     fn late(&self) -> impl Iterator<Item = usize> {
         (self.next..self.region.geometry.size).filter(|&rank| !self.has(rank))
     }
@@ -213,6 +214,8 @@ impl<M: Memory> Awaited for Arrivals<'_, M> {
     }
 
     fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
+        // The wait has stalled, perhaps for a rank that is stopped on its way up the tree. From now
+        // on it reads the slots themselves.
         self.by_tree = false;
         let mut lost = Vec::new();
         for rank in self.late() {
@@ -239,7 +242,10 @@ impl<M: Memory> Awaited for Arrivals<'_, M> {
 
     fn missing(&mut self) -> Vec<MissingRank> {
         match self.outer {
-            Some(outer) => outer.missing(&Vec::from_iter(self.late().map(|it| outer.rank(it)))),
+            Some(outer) => {
+                let late: Vec<usize> = self.late().map(|rank| outer.rank(rank)).collect();
+                outer.missing(&late)
+            }
             None => self.late().map(|rank| self.region.missing(rank)).collect(),
         }
     }

@@ -66,7 +66,9 @@ impl Survey {
                 words.map(u64::from_le_bytes);
             Record { version, machine, reach, memory, nonce, quota_group }
         };
-        let records = all.as_chunks().0.as_chunks().0.iter().map(parse).collect();
+        let (words, _) = all.as_chunks::<8>();
+        let (records, _) = words.as_chunks::<6>();
+        let records = records.iter().map(parse).collect();
         let survey = Self { rank, records, quota, _beacon: beacon };
         let foreign = survey.ranks_where(|record| record.version != VERSION);
         if !foreign.is_empty() {
@@ -117,7 +119,8 @@ impl Survey {
         let expect = |rank: usize| Expected { world_rank: rank, beacon: self.records[rank].nonce };
         let expected: Vec<Expected> = self.sharers().into_iter().map(expect).collect();
         let index = expected.iter().take_while(|other| other.world_rank < self.rank).count();
-        let name = format!("survey-{:016x}", expected[0].beacon);
+        let leader = expected[0];
+        let name = format!("survey-{:016x}", leader.beacon);
         Engine::whole(os::join(&name, index, expected.len(), &expected, wait)?)
     }
 

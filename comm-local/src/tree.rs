@@ -25,6 +25,9 @@ use crate::region::Region;
 /// The offset in a node of a word that is 1 if the fingerprints below it differ.
 const DIFFER_AT: usize = 16;
 
+const VERDICT_NODE: usize = 0;
+const FIRST_TREE_NODE: usize = 1;
+
 /// Counts this rank, which has published `round`. Returns true if it was the last, so that the
 /// round is complete.
 pub(crate) fn arrive<M: Memory>(region: &Region<M>, round: Round) -> bool {
@@ -36,13 +39,14 @@ pub(crate) fn arrive<M: Memory>(region: &Region<M>, round: Round) -> bool {
     let mut index = region.rank;
     let mut width = geometry.size;
     let mut level_start: Option<usize> = None;
-    let mut parents_start = 1;
+    let mut parents_start = FIRST_TREE_NODE;
     loop {
         let parent = index / geometry.fan_in;
         let children = parent * geometry.fan_in..width.min((parent + 1) * geometry.fan_in);
         let count = memory.word(node_at(parents_start + parent));
         // The increment makes what each child has published visible to the last one.
-        if count.increment() as usize != children.len() {
+        let arrived = count.increment() as usize;
+        if arrived != children.len() {
             return false;
         }
         count.set(0, Relaxed);
@@ -51,11 +55,18 @@ pub(crate) fn arrive<M: Memory>(region: &Region<M>, round: Round) -> bool {
             None => Some(read_fingerprint(memory, geometry.slot_at(child, round.slot()))),
             Some(start) => read_node(memory, node_at(start + child)),
         };
-        let merged = children.map(fingerprint_of).reduce(|a, b| a?.merge(b?)).flatten();
+        // This becomes `None` as soon as two fingerprints differ.
+        let mut merged = fingerprint_of(children.start);
+        for child in children.start + 1..children.end {
+            merged = match (merged, fingerprint_of(child)) {
+                (Some(so_far), Some(next)) => so_far.merge(next),
+                _ => None,
+            };
+        }
 
         width = width.div_ceil(geometry.fan_in);
         let is_root = width == 1;
-        let at = node_at(if is_root { 0 } else { parents_start + parent });
+        let at = node_at(if is_root { VERDICT_NODE } else { parents_start + parent });
         write_fingerprint(memory, at, merged.unwrap_or_default());
         memory.word(at + DIFFER_AT).set(merged.is_none().into(), Relaxed);
         if is_root {
@@ -80,7 +91,7 @@ fn read_node(memory: &impl Memory, at: usize) -> Option<Fingerprint> {
 /// complete.
 #[inline]
 pub(crate) fn verdict<M: Memory>(region: &Region<M>, round: Round) -> Option<bool> {
-    let at = region.geometry.node_at(0, round.slot());
+    let at = region.geometry.node_at(VERDICT_NODE, round.slot());
     if !round.has(region.memory.word(at)) {
         return None;
     }

@@ -32,8 +32,8 @@ const CANCEL_LIMIT: Duration = Duration::from_secs(2);
 
 struct MpiTransfer {
     request: Request,
-    /// A message that is too short to hold a mark travels in this buffer instead, padded with
-    /// zeros.
+    /// A message that is too short to hold one of the [`marks`] travels in this buffer instead,
+    /// padded with zeros.
     padded: Option<Box<[u8; MARK_BYTES]>>,
     receive: Option<Receive>,
 }
@@ -134,7 +134,11 @@ impl Fabric for MpiFabric {
             // SAFETY: the room is lent until this returns true, and MPI is done with it.
             let room = unsafe { room.as_mut() };
             let padded = transfer.padded.as_deref();
-            if !marks::are_all_replaced(padded.map_or(room, |padded| padded), *mark) {
+            let received: &[u8] = match padded {
+                Some(padded) => padded,
+                None => room,
+            };
+            if !marks::are_all_replaced(received, *mark) {
                 return Err(Error::backend(format!(
                     "MPI has reported a message from its rank {peer} that did not arrive whole: the \
                      connection may have been reset"
@@ -174,8 +178,10 @@ impl Fabric for MpiFabric {
         let mut buffers = buffers;
         for (_, transfer) in self.transfers {
             requests.push(transfer.request);
-            // Turning the box into a `Vec` does not move the bytes, which MPI may still be using.
-            buffers.extend(transfer.padded.map(|padded| (padded as Box<[u8]>).into_vec()));
+            if let Some(padded) = transfer.padded {
+                // Turning the box into a `Vec` does not move the bytes, which MPI may still use.
+                buffers.push((padded as Box<[u8]>).into_vec());
+            }
         }
         ffi::abandon(requests, buffers);
     }

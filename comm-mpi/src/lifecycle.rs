@@ -25,6 +25,9 @@ const LEAST_START_LIMIT: Duration = Duration::from_secs(30);
 /// polling would answer that flush, and then wait for ever for an answer to its own.
 const FINALIZE_PAUSE: Duration = Duration::from_millis(50);
 
+/// The exit status of a Rust program that has panicked.
+const PANIC_STATUS: i32 = 101;
+
 /// The process that has started MPI, or tried to. Its forked children must leave MPI alone.
 static OWNER: OnceLock<Owner> = OnceLock::new();
 static STARTED: Mutex<bool> = Mutex::new(false);
@@ -60,7 +63,7 @@ pub fn start(wait: &Wait<'_>) -> Result<()> {
 
 /// The exit hook of a process in which this library has initialized MPI.
 fn exiting(status: i32) {
-    // If MPI itself has called `exit`, it must not be called again.
+    // If MPI itself has called `exit`, this thread is still inside MPI and must not call it.
     if ffi::is_inside_mpi() {
         return;
     }
@@ -75,13 +78,14 @@ fn exiting(status: i32) {
 
 /// Runs when `MPI_Finalize` begins, whoever has called it.
 fn finalizing() {
-    if !OWNER.get().is_some_and(|owner| owner.is_current()) {
+    let has_started_mpi = OWNER.get().is_some_and(|owner| owner.is_current());
+    if !has_started_mpi {
         return;
     }
-    // The `mpi` crate finalizes as a panic unwinds, and would wait there for ranks that wait for
-    // this one.
+    // The `mpi` crate calls `MPI_Finalize` even while a panic unwinds. That would wait for the other
+    // ranks, which may be waiting for this one in a call. So the job is aborted instead.
     if std::thread::panicking() {
-        ffi::abort(101);
+        ffi::abort(PANIC_STATUS);
     }
     shut_down();
     ffi::close();

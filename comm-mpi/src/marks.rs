@@ -15,7 +15,9 @@ const INTERVAL: usize = 16 << 10;
 /// Where the marks are in a buffer of `len` bytes, which is at least one mark long.
 fn offsets(len: usize) -> impl Iterator<Item = usize> {
     let last = len - MARK_BYTES;
-    (0..last.saturating_sub(MARK_BYTES)).step_by(INTERVAL).chain([last])
+    // The other marks start below this offset, so that none overlaps the last.
+    let limit = last.saturating_sub(MARK_BYTES);
+    (0..limit).step_by(INTERVAL).chain([last])
 }
 
 pub fn write(room: &mut [u8], mark: u64) {

@@ -91,11 +91,13 @@ fn find(families: &[Family], launcher: Option<&Path>) -> Result<PathBuf, String>
         let files = folders.into_iter().flat_map(|at| sonames().map(move |name| at.join(name)));
         files.filter(|file| file.exists())
     };
-    // The search goes beside the launcher, then through the system's loader, and then in Python's
-    // folders.
-    let candidates = files_in(launcher.map(folders_beside).unwrap_or_default())
-        .chain(sonames().map(PathBuf::from))
-        .chain(std::iter::once_with(package_folders::libraries).flat_map(files_in));
+    let beside_launcher = files_in(launcher.map(folders_beside).unwrap_or_default());
+    let through_loader = sonames().map(PathBuf::from);
+    // Python's folders are listed only if the search gets that far.
+    let in_packages = std::iter::once_with(package_folders::libraries).flat_map(files_in);
+    let candidates = beside_launcher.chain(through_loader).chain(in_packages);
+
+    // The error names the first library that exists but cannot be used.
     let mut refusal = None;
     for name in candidates {
         let is_absent =
@@ -115,6 +117,7 @@ fn find(families: &[Family], launcher: Option<&Path>) -> Result<PathBuf, String>
     ))
 }
 
+/// Returns `library` if it belongs to one of `families`, and otherwise says what is needed.
 fn check(library: Library, families: &[Family]) -> Result<Library, String> {
     if families.contains(&library.family) {
         return Ok(library);
@@ -129,7 +132,8 @@ fn either(families: &[Family], text: fn(Family) -> &'static str) -> String {
 
 /// Where the library of a launcher in `PREFIX/bin` may be. Older Intel MPIs use `lib/release`.
 fn folders_beside(launcher: &Path) -> Vec<PathBuf> {
+    let Some(bin) = launcher.parent() else { return Vec::new() };
+    let Some(prefix) = bin.parent() else { return Vec::new() };
     let debian = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
-    let folders = |prefix: &Path| ["lib", "lib64", "lib/release", &debian].map(|f| prefix.join(f));
-    launcher.ancestors().nth(2).into_iter().flat_map(folders).collect()
+    ["lib", "lib64", "lib/release", &debian].map(|folder| prefix.join(folder)).to_vec()
 }

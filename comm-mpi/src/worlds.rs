@@ -9,7 +9,7 @@ use comm_engine::World;
 
 use crate::ffi::{self, Private, Sum};
 
-/// At exit, how often the ranks look for messages that are still on their way.
+/// At exit, the most times that the ranks look for messages that are still on their way.
 const DRAIN_ROUNDS: usize = 32;
 
 /// A world, and the private communicator that it runs on.
@@ -31,7 +31,13 @@ pub fn stop_all() {
     let running = std::mem::take(&mut *lock(&RUNNING));
 
     // A sum of zeros serves as a barrier. Until all ranks reach it, this one must go on answering.
-    let barriers = running.iter().filter_map(|it| PendingSum::start(it.comm, [0; 2])).collect();
+    let mut barriers = Vec::new();
+    for &Running { comm, .. } in &running {
+        // If MPI fails on a communicator, there is no way to wait for its ranks.
+        if let Ok(sum) = Sum::start(comm, InFlight::NOTHING.encode()) {
+            barriers.push(PendingSum { comm, sum });
+        }
+    }
     finish_sums(barriers, || {
         for Running { world, .. } in &running {
             world.poll();
@@ -53,12 +59,42 @@ fn drain_once(comms: &[Private]) -> Vec<Private> {
     let mut sums = Vec::new();
     for &comm in comms {
         comm.discard_unexpected();
-        let in_flight = [comm.unmatched(), ffi::test_abandoned() as i64];
-        sums.extend(PendingSum::start(comm, in_flight));
+        let messages = comm.unmatched();
+        ffi::advance_abandoned();
+        let own = InFlight { messages, requests: ffi::abandoned_count() as i64 };
+        // If MPI fails on a communicator, this rank gives up draining it.
+        if let Ok(sum) = Sum::start(comm, own.encode()) {
+            sums.push(PendingSum { comm, sum });
+        }
     }
-    let mut totals = finish_sums(sums, || {});
-    totals.retain(|(_, in_flight)| *in_flight != [0; 2]);
-    totals.into_iter().map(|(comm, _)| comm).collect()
+    let mut undrained = Vec::new();
+    for (comm, total) in finish_sums(sums, || {}) {
+        if total != InFlight::NOTHING {
+            undrained.push(comm);
+        }
+    }
+    undrained
+}
+
+/// What one rank has in flight, or the sum of that over all ranks.
+#[derive(Clone, Copy, PartialEq)]
+struct InFlight {
+    /// Sends minus receives.
+    messages: i64,
+    /// Abandoned requests that have not ended.
+    requests: i64,
+}
+
+impl InFlight {
+    const NOTHING: Self = Self { messages: 0, requests: 0 };
+
+    fn encode(self) -> [i64; 2] {
+        [self.messages, self.requests]
+    }
+
+    fn decode([messages, requests]: [i64; 2]) -> Self {
+        Self { messages, requests }
+    }
 }
 
 /// A sum over the ranks of `comm` that has not ended yet.
@@ -67,17 +103,10 @@ struct PendingSum {
     sum: Sum,
 }
 
-impl PendingSum {
-    /// Returns `None` if MPI fails.
-    fn start(comm: Private, own: [i64; 2]) -> Option<Self> {
-        Some(Self { comm, sum: Sum::start(comm, own).ok()? })
-    }
-}
-
 /// Waits for the `pending` sums with no deadline, and calls `meanwhile` between sleeps. Returns
 /// each total with its communicator, in the order of `pending`. A sum on which MPI fails is left
 /// out.
-fn finish_sums(mut pending: Vec<PendingSum>, meanwhile: impl Fn()) -> Vec<(Private, [i64; 2])> {
+fn finish_sums(mut pending: Vec<PendingSum>, meanwhile: impl Fn()) -> Vec<(Private, InFlight)> {
     sleep_until(None, || {
         meanwhile();
         let is_unfinished = |it: &mut PendingSum| matches!(it.sum.test(), Ok(None));
@@ -86,7 +115,7 @@ fn finish_sums(mut pending: Vec<PendingSum>, meanwhile: impl Fn()) -> Vec<(Priva
     let mut totals = Vec::new();
     for PendingSum { comm, mut sum } in pending {
         if let Ok(Some(total)) = sum.test() {
-            totals.push((comm, total));
+            totals.push((comm, InFlight::decode(total)));
         }
     }
     totals

@@ -12,9 +12,13 @@ use comm_core::{Error, Result};
 use crate::library::Nccl;
 use crate::sys;
 
+/// NCCL reduces fp8 only on GPUs of compute capability 9.0 or later.
+const FP8_CAPABILITY: u32 = 90;
+
 #[derive(Clone, Copy)]
 pub struct Abilities {
-    /// Whether NCCL has gather, scatter and all-to-all. Ranks need the same NCCL, so this is not compared.
+    /// Whether NCCL has gather, scatter and all-to-all. All ranks must load the same version of NCCL, so
+    /// they do not compare this.
     pub has_newer_calls: bool,
     /// Whether NCCL reduces fp8.
     pub reduces_fp8: bool,
@@ -33,15 +37,17 @@ impl Abilities {
         wait: &Wait<'_>,
     ) -> Result<Self> {
         let kernels = check_kernels(gpu);
-        let reduces_fp8 = nccl.version >= sys::FP8_VERSION && gpu.capability()? >= 90;
+        let reduces_fp8 = nccl.version >= sys::FP8_VERSION && gpu.capability()? >= FP8_CAPABILITY;
         let own = [reduces_fp8, kernels.is_ok(), gpu.has_reducing_switch()];
         let records = gather_records(host, &own.map(u8::from), wait)?;
         let (records, _) = records.as_chunks::<3>();
-        let first_without = |ability: usize| records.iter().position(|record| record[ability] == 0);
-        let [no_fp8, no_kernels, no_switch] = [0, 1, 2].map(first_without);
+        let first_without_fp8 = records.iter().position(|&[fp8, _, _]| fp8 == 0);
+        let first_without_kernels = records.iter().position(|&[_, kernels, _]| kernels == 0);
+        let first_without_switch = records.iter().position(|&[_, _, switch]| switch == 0);
 
+        // Only one rank warns, however many lack the kernels.
         if let Err(cause) = kernels
-            && no_kernels == Some(host.rank())
+            && first_without_kernels == Some(host.rank())
         {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {
@@ -55,9 +61,9 @@ impl Abilities {
         }
         Ok(Self {
             has_newer_calls: nccl.newer.is_some(),
-            reduces_fp8: no_fp8.is_none(),
-            has_kernels: no_kernels.is_none(),
-            has_reducing_switch: no_switch.is_none(),
+            reduces_fp8: first_without_fp8.is_none(),
+            has_kernels: first_without_kernels.is_none(),
+            has_reducing_switch: first_without_switch.is_none(),
         })
     }
 }

@@ -24,8 +24,8 @@ use crate::start::Invitation;
 use crate::watched::{Group, Watched};
 use crate::{consent, route, start, sys};
 
-/// A collective on host memory uses the control link only if no rank's part is longer than this. A longer one
-/// goes over NCCL.
+/// A collective on host memory uses the control link only if no rank's share of the data is longer than this.
+/// A longer collective goes over NCCL.
 const CONTROL_BYTES: usize = 64 << 10;
 
 struct NcclBackend {
@@ -33,7 +33,7 @@ struct NcclBackend {
     comm: Arc<Watched>,
     /// The host channel: it carries agreements, the headers of messages, and host memory.
     host: Box<dyn Backend>,
-    /// Carries long collectives on host memory instead, if that channel is the control link.
+    /// If `host` runs on the control link, this carries the long collectives on host memory, over NCCL.
     staging: Option<HostStaging>,
     position: Position,
     check: bool,
@@ -92,7 +92,7 @@ impl NcclBackend {
         let peers = host.monitor();
         let invitation = Invitation { nccl, gpu, id, rank: position.rank, size: position.size };
         let raw = start::join(invitation, &*peers, wait).map_err(|error| {
-            // The peers that are still inside NCCL look only for this kind of exit.
+            // Peers that are still starting NCCL give up only for a kill, or for an exit that aborts work.
             peers.fail(&ExitReason { aborts_work: true, ..ExitReason::of(&error) });
             match ResultCode::of(&error) {
                 // This is the code with which NCCL refuses two ranks on one GPU.
@@ -121,15 +121,22 @@ impl NcclBackend {
         self.host.collective(&Call { pattern: Pattern::Barrier, ..*call }, Buffers::default(), wait)
     }
 
-    /// Waits for a collective's place in the order of launches. With checks on, every rank has entered it by
-    /// now. With checks off the ranks do not agree on a place, and the program must keep to one order itself.
+    /// Waits until a collective may be queued, in the order that all ranks share. Later calls then wait until
+    /// the returned slot is dropped.
     fn take_turn(&mut self, wait: &Wait<'_>) -> Result<Slot> {
         let order = &self.comm.order;
-        let is_world = self.comm.group.is_world;
-        let mut slot = if is_world && self.check { order.of_world() } else { order.propose() };
-        if !is_world && self.check && self.position.size > 1 {
-            slot.commit(self.latest_proposal(slot.timestamp(), wait)?);
-        }
+        let slot = if !self.check {
+            // With checks off the ranks do not agree on a place. The program must keep to one order itself.
+            order.propose()
+        } else if self.comm.group.is_world {
+            order.of_world()
+        } else {
+            let mut slot = order.propose();
+            if self.position.size > 1 {
+                slot.commit(self.latest_proposal(slot.timestamp(), wait)?);
+            }
+            slot
+        };
         if !slot.is_due() {
             self.comm.until(wait, &[], || Ok(slot.is_due()))?;
         }
@@ -147,7 +154,8 @@ impl NcclBackend {
     }
 }
 
-/// The length of a collective's longest part, which is the same on every rank.
+/// The length of the largest share of a collective's data that belongs to one rank. All ranks get the same
+/// answer, so they choose the same route.
 fn longest_part(pattern: Pattern<'_>, buffers: &Buffers<'_>) -> usize {
     match pattern {
         Pattern::AllGather(parts) | Pattern::ReduceScatter(_, parts) => parts.longest(),
@@ -237,7 +245,9 @@ impl Backend for NcclBackend {
         let is_first_member = group.members.first() == Some(&self.position.rank);
         let own = if is_first_member { self.nccl.unique_id()? } else { [0; 128] };
         let ids = group.gather(&mut *self.host, &own, wait)?;
-        let (Some(&id), Some(host)) = (ids.first_chunk(), host) else { return Ok(None) };
+        // A rank that is not a member has no host channel in the new group.
+        let Some(host) = host else { return Ok(None) };
+        let Some(&id) = ids.first_chunk() else { return Ok(None) };
         let host = HostChannel { backend: host, is_control_link: self.staging.is_some() };
         let origin = Origin {
             nccl: self.nccl,

@@ -45,12 +45,20 @@ enum Fact {
     MemberDone(usize),
 }
 
-/// A word has the fact's kind in its lowest two bits, and then its wave. So a group's id must leave this
-/// many of its highest bits clear.
-pub const TAG_BITS: u32 = 2 + u8::BITS;
+// A fact is shared as one word. From the lowest bit up, it holds the fact's kind, its wave, and its value.
+const KIND_BITS: u32 = 2;
+const KIND_MASK: u64 = (1 << KIND_BITS) - 1;
+
+/// The bits of a shared fact that hold its kind and its wave. A group's id must fit in the other bits.
+pub const TAG_BITS: u32 = KIND_BITS + u8::BITS;
 
 /// How long the first wave gets. Each later one gets twice as long, so that slow news catches up.
 const FIRST_WAVE: Duration = Duration::from_secs(1);
+
+/// How many periods of grace this rank's program gets to learn of a failure.
+const OWN_GRACE_PERIODS: u32 = 1;
+/// How many a peer gets to answer. It may use up its own period before it is ready.
+const PEER_GRACE_PERIODS: u32 = 2;
 
 impl Fact {
     fn encode(self, wave: u8) -> u64 {
@@ -60,12 +68,12 @@ impl Fact {
             Self::MemberReady(rank) => (2, rank as u64),
             Self::MemberDone(rank) => (3, rank as u64),
         };
-        value << TAG_BITS | u64::from(wave) << 2 | kind
+        (value << TAG_BITS) | (u64::from(wave) << KIND_BITS) | kind
     }
 
     fn decode(word: u64) -> Self {
         let value = word >> TAG_BITS;
-        match word & 3 {
+        match word & KIND_MASK {
             0 => Self::Concerned(value),
             1 => Self::GroupReady(value),
             2 => Self::MemberReady(value as usize),
@@ -75,7 +83,7 @@ impl Fact {
 }
 
 fn wave_of(word: u64) -> u8 {
-    (word >> 2) as u8
+    (word >> KIND_BITS) as u8
 }
 
 /// The facts about groups that this process knows in one wave, in the order in which it learned them.
@@ -105,11 +113,11 @@ impl Knowledge {
 /// A communicator whose work has failed, and has yet to be aborted.
 struct Failed {
     comm: Arc<Watched>,
-    /// By the watchdog's clock.
+    /// When it failed, by the watchdog's clock.
     since: Duration,
     /// The latest wave that any member has begun.
     latest_wave: u8,
-    /// How much of the knowledge this rank has shared in the group.
+    /// How many of the facts in [`Knowledge::in_order`] this rank has shared in the group.
     shared: usize,
     /// Whether this rank has said, in this wave, that it is ready.
     has_said_ready: bool,
@@ -124,11 +132,16 @@ impl Failed {
         let mut ready = HashSet::new();
         for word in host.facts() {
             self.latest_wave = self.latest_wave.max(wave_of(word));
+            let is_of_this_wave = wave_of(word) == knowledge.wave;
             match Fact::decode(word) {
-                Fact::MemberDone(rank) => _ = ready.insert(rank),
-                _ if wave_of(word) != knowledge.wave => {}
-                Fact::MemberReady(rank) => _ = ready.insert(rank),
-                fact => knowledge.learn(fact),
+                Fact::MemberDone(rank) => {
+                    ready.insert(rank);
+                }
+                Fact::MemberReady(rank) if is_of_this_wave => {
+                    ready.insert(rank);
+                }
+                fact if is_of_this_wave => knowledge.learn(fact),
+                _ => {}
             }
         }
         // Asking about a peer may open a connection to it. Each rank begins with its successor, so that they
@@ -155,10 +168,12 @@ impl Failed {
         }
     }
 
-    /// If this many periods of grace have passed since the failure, returns their length.
+    /// Returns the time limit if it has passed since the failure. The limit is `periods` times the group's
+    /// grace, and a group with no grace is never overdue.
     fn overdue(&self, periods: u32) -> Option<Duration> {
         let limit = self.comm.group.grace?.checked_mul(periods)?;
-        (watchdog::now().saturating_sub(self.since) > limit).then_some(limit)
+        let elapsed = watchdog::now().saturating_sub(self.since);
+        if elapsed > limit { Some(limit) } else { None }
     }
 }
 
@@ -171,7 +186,8 @@ pub struct Pending {
     wave_began: Duration,
 }
 
-/// A failure holds this lock until it has spread, so that the rank does not say too early that it is ready.
+/// A thread that fails a communicator keeps this locked until it has failed those with later work too.
+/// Otherwise the rank could say too early that it is ready.
 pub static PENDING: LazyLock<Mutex<Pending>> = LazyLock::new(Mutex::default);
 
 impl Pending {
@@ -194,24 +210,30 @@ impl Pending {
         if self.failed.is_empty() {
             return;
         }
-        // A program that is exiting reads nothing more.
-        let untold = Untold::lock().blocking_streams().filter(|_| !is_exiting());
+        // The rank is not ready while there is a failure that no call has returned, and whose stale data the
+        // program could read. A program that is exiting reads nothing more.
+        let mut unreported = Untold::lock().blocking_streams();
+        if is_exiting() {
+            unreported = None;
+        }
+        let is_ready = unreported.is_none();
         for failed in &mut self.failed {
-            failed.tell(&self.knowledge, untold.is_none());
+            failed.tell(&self.knowledge, is_ready);
             failed.listen(&mut self.knowledge);
         }
+        // Pass on what was learned in one group to all the others.
         for failed in &mut self.failed {
-            failed.tell(&self.knowledge, untold.is_none());
+            failed.tell(&self.knowledge, is_ready);
         }
         if self.knowledge.is_complete() {
             for failed in std::mem::take(self).failed {
-                give_for_good(&failed.comm);
+                give_for_all_waves(&failed.comm);
                 failed.comm.abort_in_background();
             }
             return;
         }
         if !is_exiting() {
-            self.end_process_if_overdue(untold);
+            self.end_process_if_overdue(unreported);
         }
         let wave = self.next_wave();
         if wave > self.knowledge.wave {
@@ -219,7 +241,8 @@ impl Pending {
         }
     }
 
-    /// The wave that this rank should be in now.
+    /// The wave that this rank should be in now. That is the latest one that any peer has begun, or the next
+    /// one if this rank has waited too long for nothing but other groups.
     fn next_wave(&self) -> u8 {
         let wave = self.knowledge.wave;
         let limit = FIRST_WAVE.saturating_mul(2u32.saturating_pow(wave.into()));
@@ -239,18 +262,21 @@ impl Pending {
         }
     }
 
-    fn end_process_if_overdue(&self, untold: Option<Error>) {
-        let unready = self.failed.iter().rfind(|failed| !failed.has_said_ready);
-        if let Some((error, limit)) = untold.zip(unready.and_then(|failed| failed.overdue(1))) {
+    /// Ends the process if the abort has been held up for too long, by this rank or by a peer. This rank holds
+    /// it up while there is an `unreported` failure, which no call has returned to the program.
+    fn end_process_if_overdue(&self, unreported: Option<Error>) {
+        if let Some(error) = unreported
+            && let Some(unready) = self.failed.iter().rfind(|failed| !failed.has_said_ready)
+            && let Some(limit) = unready.overdue(OWN_GRACE_PERIODS)
+        {
             self.end_process(&format!(
                 "no call has returned this error within {} s, and the program may be waiting to read \
                  stale data: {error}",
                 limit.as_secs_f64()
             ));
         }
-        // A peer may take its whole grace before it is ready, so the limit for an answer is two periods.
         let Some(latest) = self.failed.last() else { return };
-        let Some(limit) = latest.overdue(2) else { return };
+        let Some(limit) = latest.overdue(PEER_GRACE_PERIODS) else { return };
         let silent = self.failed.iter().find(|failed| failed.awaited.is_some()).unwrap_or(latest);
         let who = match silent.awaited {
             Some(rank) => format!("rank {rank} of its communicator"),
@@ -264,7 +290,8 @@ impl Pending {
         }
     }
 
-    /// No exit hook runs, as those would let the peers abort while this rank's threads can still read.
+    /// Prints `cause` and exits at once. It skips the exit hooks, which would let the peers abort while this
+    /// rank's threads can still read the stale data.
     fn end_process(&self, cause: &str) -> ! {
         // This goes straight to stderr, because a `tracing` subscriber might not write before the exit.
         let message = format!("comm: error: exiting with status 1, as {cause}\n");
@@ -276,8 +303,9 @@ impl Pending {
     }
 }
 
-/// Tells the peers that this rank consents in every wave. That holds once the communicator has failed with no
-/// work queued, or once this rank is aborting its own.
-pub fn give_for_good(comm: &Watched) {
-    comm.host.share(&[Fact::MemberDone(comm.group.rank).encode(0)]);
+/// Tells the peers that this rank consents to their abort, in this wave and all later ones. Call it once the
+/// communicator has failed with no work queued, or once this rank is aborting its own work.
+pub fn give_for_all_waves(comm: &Watched) {
+    let any_wave = 0;
+    comm.host.share(&[Fact::MemberDone(comm.group.rank).encode(any_wave)]);
 }

@@ -11,10 +11,12 @@ use comm_core::wait::{ExitReason, sleep_until};
 
 use crate::{retired, start, watchdog};
 
-/// How long the endings are waited for. A destroy may wait for a peer that goes on working.
+/// How long the exit waits for the communicators to be destroyed or aborted. There must be a limit, since a
+/// destroy may wait for a peer that goes on working.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// To be called once NCCL has started, so that the hook runs before the handlers of NCCL and CUDA.
+/// Registers the exit hook. Call it after NCCL has started: hooks run in reverse order, and this one must run
+/// before those of NCCL and CUDA.
 pub fn hook() {
     static HOOKED: Once = Once::new();
     HOOKED.call_once(|| at_exit(end_all));
@@ -33,12 +35,15 @@ fn end_all(status: i32) {
     let have_ended = sleep_until(Some(GRACE), || {
         retired::destroy_all() && comms.iter().all(|comm| comm.has_ended())
     });
-    let untold = Untold::lock().first();
-    if let (0, Some(error)) = (status, untold) {
+    // A program must not report success if its queued work has failed and no call has returned the error.
+    let unreported = Untold::lock().first();
+    if status == 0
+        && let Some(error) = unreported
+    {
         warn(&format!("exiting with status 1, as no call has said that {error}"));
         cut_exit_short(1);
     } else if !have_ended || start::is_under_way() {
-        // The handlers of NCCL and CUDA would free what a thread inside them is using.
+        // A thread is still inside NCCL. Skip the exit handlers of NCCL and CUDA, which would free what it uses.
         cut_exit_short(status);
     }
 }

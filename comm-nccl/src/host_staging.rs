@@ -28,8 +28,8 @@ pub struct HostStaging {
     reducer: Reducer,
 }
 
-/// The host memory of one of NCCL's calls. NCCL's buffers may be longer than those of the host, so that their
-/// parts are even. What lies past the host's end is padding, with any content.
+/// The host memory of one of NCCL's calls. The copies on the GPU may be padded, so that they divide evenly
+/// among the ranks. The padding may have any content.
 struct Relayed<'a> {
     input: &'a [u8],
     padded_input_len: usize,
@@ -75,6 +75,7 @@ impl HostStaging {
         })
     }
 
+    /// Runs the collective on one window, which is a piece of the buffers short enough to copy to the GPU.
     fn window(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<()> {
         let input = buffers.input.unwrap_or_default();
         let output = buffers.output;
@@ -87,7 +88,7 @@ impl HostStaging {
                 };
                 self.relay(call.pattern, relayed, wait)
             }
-            // A window is a copy, and only the root of a `Reduce` keeps it.
+            // A `Reduce` can run as an all-reduce, since `output` is a copy that only the root keeps.
             Pattern::AllReduce(reduction) | Pattern::Reduce { reduction, .. } => {
                 self.all_reduce(reduction, output, call.chunk_limit, wait)
             }
@@ -122,7 +123,8 @@ impl HostStaging {
         self.relay(Pattern::AllGather(Parts::Even(part)), relayed, wait)
     }
 
-    /// The input may end before the last of `parts` does.
+    /// Sends each rank its part of the input, and folds the parts that this rank gets. The input may end
+    /// before the last of `parts` does, and is then padded.
     fn reduce_scatter(
         &mut self,
         reduction: Reduction,

@@ -23,9 +23,15 @@ pub struct Nccl {
 pub struct ResultCode(Code);
 
 impl ResultCode {
+    /// Finds NCCL's code among the sources of `error`.
     pub fn of(error: &Error) -> Option<Code> {
-        let mut sources = std::iter::successors(error.source(), |&source| source.source());
-        sources.find_map(|source| source.downcast_ref()).map(|Self(code)| *code)
+        let mut source = error.source()?;
+        loop {
+            if let Some(Self(code)) = source.downcast_ref() {
+                return Some(*code);
+            }
+            source = source.source()?;
+        }
     }
 }
 
@@ -43,7 +49,7 @@ unsafe fn text(string: *const c_char) -> String {
     if string.is_null() {
         return String::new();
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointer is not null, so the caller vouches that it is a C string.
     unsafe { CStr::from_ptr(string) }.to_string_lossy().trim().to_owned()
 }
 
@@ -66,10 +72,14 @@ impl Nccl {
             let (major, minor, patch) = version_parts(version);
             return Err(refuse(format!("{} is NCCL {major}.{minor}.{patch}", name.display())));
         }
-        let newer = (version >= sys::NEWER_VERSION).then(|| NewerFunctions::find(library));
-        let newer = newer.transpose().map_err(lacks)?;
-        let revoke = (version >= sys::REVOKE_VERSION).then(|| Revoke::find(library));
-        let revoke = revoke.transpose().map_err(lacks)?;
+        let mut newer = None;
+        if version >= sys::NEWER_VERSION {
+            newer = Some(NewerFunctions::find(library).map_err(lacks)?);
+        }
+        let mut revoke = None;
+        if version >= sys::REVOKE_VERSION {
+            revoke = Some(Revoke::find(library).map_err(lacks)?);
+        }
         let functions = Functions::find(library).map_err(lacks)?;
         Ok(Self { functions, newer, revoke, version, path: name.into() })
     }

@@ -56,6 +56,7 @@ impl Place for MessagePlace {
         slot.commit(agreed);
         comm.owed_messages.fetch_add(1, SeqCst);
         slot.run_when_due(Box::new(move || {
+            // `launch` may call back several times. The first call that queues anything ends the debt.
             let is_owed = Cell::new(true);
             launch(&|transfers, stream, wait| {
                 if transfers.is_empty() {
@@ -63,7 +64,8 @@ impl Place for MessagePlace {
                 }
                 let group = crate::op::Launch::Group(transfers.iter().map(op_for).collect());
                 comm.queue(&[group], stream, wait)?;
-                if is_owed.replace(false) {
+                if is_owed.get() {
+                    is_owed.set(false);
                     comm.owed_messages.fetch_sub(1, SeqCst);
                 }
                 Ok(())

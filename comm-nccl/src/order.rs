@@ -6,9 +6,9 @@
 //! proposal becomes the call's timestamp, and a rank queues calls by timestamp. A call that is still
 //! waiting for a rank has no timestamp, and so holds up no other.
 //!
-//! The world's collectives need no such round, since every rank makes them in one order. Each begins an
-//! epoch, which is the first word of every timestamp. The others are a count and a number that tells
-//! ranks apart. Two worlds have no epochs in common, so each has its own order.
+//! The world's collectives need no such round, since every rank makes them in one order. Each of them begins
+//! an *epoch*. A timestamp has three words: its epoch, a count, and a number that tells ranks apart. The count
+//! is 0 only for the collective that begins the epoch. Each world has its own epochs, and so its own order.
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -20,6 +20,9 @@ use comm_core::base::{lock, nonce};
 use comm_core::process::spawn;
 
 type Job = Box<dyn FnOnce() + Send>;
+
+/// The count in the timestamp of a collective of the world. Every other call has a higher one.
+const BEGINS_EPOCH: u64 = 0;
 
 /// What the waiting calls are sorted by.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,7 +42,8 @@ struct Line {
     entered: u64,
     /// How many of those have been queued.
     queued: u64,
-    /// A message has its launch here. A collective has `None`, since its own thread launches it.
+    /// The calls that have not been queued. A message has the job that launches it here, once its timestamp is
+    /// agreed. A collective has `None`, since its own thread launches it.
     waiting: BTreeMap<Key, Option<(Job, Slot)>>,
     has_thread: bool,
     is_dropped: bool,
@@ -50,8 +54,13 @@ impl Line {
     fn due(&self) -> Option<Key> {
         let (&key, _) = self.waiting.first_key_value()?;
         let [epoch, count, _] = key.timestamp;
-        let begins_epoch = count == 0;
-        if begins_epoch || epoch <= self.queued { Some(key) } else { None }
+        if count == BEGINS_EPOCH || epoch <= self.queued { Some(key) } else { None }
+    }
+
+    /// Takes the job of the call that is due, if that call is a message.
+    fn take_due_message(&mut self) -> Option<(Job, Slot)> {
+        let key = self.due()?;
+        self.waiting.get_mut(&key)?.take()
     }
 }
 
@@ -67,7 +76,8 @@ impl Shared {
     fn change<T>(&self, change: impl FnOnce(&mut Line) -> T) -> T {
         let mut state = lock(&self.state);
         let value = change(&mut state);
-        if state.is_dropped || matches!(state.waiting.first_key_value(), Some((_, Some(_)))) {
+        let is_message_first = state.waiting.values().next().is_some_and(|job| job.is_some());
+        if state.is_dropped || is_message_first {
             self.changed.notify_one();
         }
         value
@@ -77,8 +87,7 @@ impl Shared {
     fn launch_messages(&self) {
         let mut state = lock(&self.state);
         while !state.is_dropped {
-            let due = state.due().and_then(|key| state.waiting.get_mut(&key)?.take());
-            let Some((job, slot)) = due else {
+            let Some((job, slot)) = state.take_due_message() else {
                 state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             };
@@ -106,7 +115,7 @@ impl Order {
     pub fn of_world(&self) -> Slot {
         self.enter(|state| {
             state.entered += 1;
-            [state.entered, 0, 0]
+            [state.entered, BEGINS_EPOCH, 0]
         })
     }
 
@@ -126,7 +135,8 @@ impl Order {
         Slot { order: self.shared.clone(), key }
     }
 
-    /// The world has failed, so nothing waits for its collectives any more.
+    /// Counts every collective of the world as queued, because the world has failed and no call must wait for
+    /// one any more.
     pub fn end_world(&self) {
         self.shared.change(|state| state.queued = u64::MAX);
     }
@@ -155,7 +165,8 @@ impl Slot {
             state.waiting.remove(&self.key);
             self.key.timestamp = self.key.timestamp.max(agreed);
             state.waiting.insert(self.key, None);
-            state.clock = state.clock.max(agreed[1]);
+            let [_, agreed_count, _] = agreed;
+            state.clock = state.clock.max(agreed_count);
         });
     }
 
@@ -184,7 +195,8 @@ impl Drop for Slot {
     fn drop(&mut self) {
         self.order.change(|state| {
             state.waiting.remove(&self.key);
-            if let [epoch, 0, _] = self.key.proposal {
+            let [epoch, count, _] = self.key.proposal;
+            if count == BEGINS_EPOCH {
                 state.queued = state.queued.max(epoch);
             }
         });

@@ -1,4 +1,4 @@
-//! Which of NCCL's calls make up each collective. What only moves data goes as bytes.
+//! Which of NCCL's calls make up each collective. A collective with no arithmetic moves its data as bytes.
 
 use comm_core::backend::{Parts, Pattern};
 use comm_core::gpu::{DeviceSpans, Span};
@@ -20,14 +20,15 @@ pub struct Position {
 /// How NCCL computes `reduction`, if it can.
 pub fn arithmetic(reduction: Reduction, position: Position) -> Option<Arithmetic> {
     use ReduceOp::*;
-    // A complex sum or mean is that of each part.
+    // A complex sum or mean treats the real and imaginary parts separately, so it can run on floats.
     let dtype = match reduction.dtype() {
         dtype if dtype.is_complex() && reduction.op() == Prod => return None,
         DType::ComplexF32 => DType::F32,
         DType::ComplexF64 => DType::F64,
         dtype => dtype,
     };
-    // NCCL rounds to fp8 at every hop, and makes E5M2's infinities finite. So only these are right.
+    // NCCL rounds to fp8 at every hop, and makes E5M2's infinities finite. So of the fp8 reductions, it gets
+    // only the minimum and the maximum of E4M3 right.
     let is_exact_in_fp8 = position.abilities.reduces_fp8 && matches!(reduction.op(), Min | Max);
     let nccl_type = match dtype {
         DType::F8E4M3 if is_exact_in_fp8 => sys::FLOAT8_E4M3,
@@ -55,7 +56,8 @@ pub fn arithmetic(reduction: Reduction, position: Position) -> Option<Arithmetic
     Some(Arithmetic { dtype: nccl_type, width: dtype.size(), op })
 }
 
-/// The calls of one group. Both ends know which parts are empty, and leave them out.
+/// Returns the NCCL calls that make up `pattern`, to be launched as one NCCL group. Empty transfers are left
+/// out, which is safe because sender and receiver both know their length.
 pub fn ops<'a>(
     pattern: Pattern<'_>,
     buffers: DeviceSpans<'a>,
@@ -161,6 +163,7 @@ pub fn receives<'a>(
 pub fn is_even(parts: Parts<'_>) -> bool {
     match parts {
         Parts::Even(_) => true,
+        // The offsets start at 0, so `offsets[1]` is the length of the first part.
         Parts::Uneven(offsets) => offsets.windows(2).all(|ends| ends[1] - ends[0] == offsets[1]),
     }
 }

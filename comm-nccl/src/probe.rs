@@ -20,7 +20,8 @@ pub(crate) const SHARING_ADVICE: &str = "NCCL needs a GPU for each rank: start n
 pub struct Probe {
     pub(crate) nccl: &'static Nccl,
     pub(crate) gpu: &'static Gpu,
-    /// A hash of the GPU or MIG slice, and then one of what this NCCL tells GPUs apart by.
+    /// Two hashes of 8 bytes. The first identifies the GPU or MIG slice. The second identifies the GPU as this
+    /// NCCL sees it: older versions take all the slices of one card for the same GPU.
     pub identity: [u8; 16],
 }
 
@@ -45,7 +46,9 @@ pub fn probe(gpu: &'static Gpu, wait: &Wait<'_>) -> Result<Probe> {
         card = mix(card, part as u64);
     }
     let seen_by_nccl = if nccl.version < sys::MIG_VERSION { card } else { slice };
-    let identity = (u128::from(seen_by_nccl) << 64 | u128::from(slice)).to_le_bytes();
+    let mut identity = [0; 16];
+    identity[SLICE].copy_from_slice(&slice.to_le_bytes());
+    identity[SEEN_BY_NCCL].copy_from_slice(&seen_by_nccl.to_le_bytes());
     Ok(Probe { nccl, gpu, identity })
 }
 
@@ -65,15 +68,20 @@ impl Probe {
 /// The half of an identity that is a hash of the GPU or MIG slice.
 const SLICE: Range<usize> = 0..8;
 
-/// The half that is a hash of what NCCL tells GPUs apart by.
+/// The half of an identity that is a hash of the GPU as NCCL sees it.
 const SEEN_BY_NCCL: Range<usize> = 8..16;
 
 /// If several ranks have the same `half` of their identities, returns the first such set of ranks.
 fn sharing(identities: &[[u8; 16]], half: Range<usize>) -> Option<Vec<usize>> {
     let halves: Vec<&[u8]> = identities.iter().map(|identity| &identity[half.clone()]).collect();
     let mut seen = HashSet::new();
-    let shared = halves.iter().find(|&half| !seen.insert(half))?;
-    Some((0..halves.len()).filter(|&rank| halves[rank] == *shared).collect())
+    for &hash in &halves {
+        let is_new = seen.insert(hash);
+        if !is_new {
+            return Some((0..halves.len()).filter(|&rank| halves[rank] == hash).collect());
+        }
+    }
+    None
 }
 
 /// Fails, naming them, if two of the ranks with these [identities](Probe::identity) are on one GPU.

@@ -1,6 +1,7 @@
 //! The calls that one communicator has queued, and that the GPU has yet to finish.
 //!
-//! Its lock is never held during a call to the driver, since the watchdog needs it.
+//! The queue is never locked during a call to the driver. Such a call can block, and the watchdog must still be
+//! able to read the deadlines.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -28,7 +29,8 @@ struct Entry {
     number: u64,
     /// The value of [`LAUNCHES`] when this launch began.
     began: u64,
-    /// Its value when the launch had been made. Another thread's launch may have begun in between.
+    /// The value of [`LAUNCHES`] once this launch had been made, or `None` until then. It is above `began` if
+    /// another thread's launch has begun in between.
     ended: Option<u64>,
     /// The point on the stream that follows the call, or `None` while it is being launched.
     end: Option<Arc<End>>,
@@ -60,7 +62,8 @@ impl Queue {
         lock(&self.0).len() >= MOST_CALLS
     }
 
-    /// Adds a call before its launch, which its deadline covers too. Returns its number in `log`.
+    /// Adds a call, and returns its number in `log`. Call this before the launch, so that the deadline also
+    /// covers a launch that blocks.
     pub fn push(&self, log: &WorkLog, wait: &Wait<'_>) -> u64 {
         let subject = wait.subject().to_string();
         let mut entries = lock(&self.0);
@@ -90,23 +93,29 @@ impl Queue {
 
     /// Whether any of its calls may be on a stream behind one of `other`'s.
     pub fn may_follow(&self, other: &Self) -> bool {
-        let Some(first) = lock(&other.0).front().map(|entry| entry.began) else { return false };
-        lock(&self.0).iter().any(|entry| entry.ended.is_none_or(|ended| ended >= first))
+        let Some(other_began) = lock(&other.0).front().map(|entry| entry.began) else {
+            return false;
+        };
+        // Only a call whose launch ended before `other`'s first began is sure to be ahead of it.
+        let is_ahead = |entry: &Entry| entry.ended.is_some_and(|ended| ended < other_began);
+        !lock(&self.0).iter().all(is_ahead)
     }
 
-    /// Up to `most` of the first calls, as far as they have been launched, each with its number.
+    /// Returns the number and the end of each call, oldest first. It stops after `most` calls, or at one that
+    /// is still being launched.
     fn ends(&self, most: usize) -> Vec<(u64, Arc<End>)> {
-        let entries = lock(&self.0);
-        entries
-            .iter()
-            .take(most)
-            .map_while(|entry| Some((entry.number, entry.end.clone()?)))
-            .collect()
+        let mut ends = Vec::new();
+        for entry in lock(&self.0).iter().take(most) {
+            let Some(end) = &entry.end else { break };
+            ends.push((entry.number, end.clone()));
+        }
+        ends
     }
 
     /// Asks the driver which calls have ended. Returns the number of the last one that has ended along with
     /// all before it.
     pub fn last_ended(&self) -> Result<Option<u64>> {
+        // Usually the oldest call is still running, and one query shows that.
         let Some((first, end)) = self.ends(1).pop() else { return Ok(None) };
         if !end.event.has_passed()? {
             return Ok(None);
@@ -116,8 +125,8 @@ impl Queue {
         later.retain(|(number, _)| *number > first);
         for on_one_stream in later.chunk_by(|(_, a), (_, b)| a.stream.raw() == b.stream.raw()) {
             let passed = count_passed(on_one_stream)?;
-            if passed > 0 {
-                last = on_one_stream[passed - 1].0;
+            if let Some((number, _)) = on_one_stream[..passed].last() {
+                last = *number;
             }
             if passed < on_one_stream.len() {
                 break;
@@ -136,6 +145,7 @@ impl Queue {
         {
             next.since = watchdog::now();
         }
+        // Dropping the calls enters the driver, so the queue is unlocked first.
         drop(entries);
         drop(removed);
     }
@@ -148,10 +158,13 @@ impl Queue {
     /// Fails if the first call was overdue at `time`.
     pub fn check_deadline(&self, time: Duration) -> Result<()> {
         let entries = lock(&self.0);
-        let overdue = entries.front().filter(|it| it.deadline().is_some_and(|at| at <= time));
-        let Some(Entry { end, subject, timeout: Some(timeout), .. }) = overdue else {
+        let Some(first) = entries.front() else { return Ok(()) };
+        let Some(timeout) = first.timeout else { return Ok(()) };
+        let is_overdue = first.deadline().is_some_and(|deadline| deadline <= time);
+        if !is_overdue {
             return Ok(());
-        };
+        }
+        let Entry { end, subject, .. } = first;
         let seconds = timeout.as_secs_f64();
         let cause = match end {
             Some(_) => format!("{subject} did not finish on the GPU within {seconds} s"),
@@ -175,7 +188,8 @@ fn count_passed(ends: &[(u64, Arc<End>)]) -> Result<usize> {
     let mut unfinished = ends.len();
     while passed < unfinished {
         let middle = passed.midpoint(unfinished);
-        if ends[middle].1.event.has_passed()? {
+        let (_, end) = &ends[middle];
+        if end.event.has_passed()? {
             passed = middle + 1;
         } else {
             unfinished = middle;
@@ -185,7 +199,8 @@ fn count_passed(ends: &[(u64, Arc<End>)]) -> Result<usize> {
 }
 
 impl Entry {
-    /// When the call is overdue. The watchdog's clock may have been a round behind at `since`, so that is added.
+    /// When the call is overdue. The watchdog's clock moves in steps, so `since` may be one step too early. That
+    /// step is added, so that no call times out too soon.
     fn deadline(&self) -> Option<Duration> {
         (self.since + watchdog::ROUND).checked_add(self.timeout?)
     }

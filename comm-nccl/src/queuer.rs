@@ -1,9 +1,11 @@
 //! Queues collectives on GPU memory, each by its [`Route`].
 //!
-//! NCCL's calls for all the collectives of a list are one group. Collectives that need scratch memory follow
-//! one by one, a window at a time. In a fold, NCCL brings every rank's operand for a stretch of the buffer to
-//! one rank, and a kernel there folds them in rank order. So the result has the CPU's bits, and a rank sends no
-//! more than it would in a ring.
+//! A call may have several collectives, and all their NCCL calls are launched as one NCCL group. Those that
+//! need scratch memory follow one by one, in pieces that are called windows.
+//!
+//! A *fold* is a reduction whose arithmetic the library's own kernel does. NCCL brings every rank's operand for
+//! a stretch of the buffer to one rank, and the kernel there combines them in rank order. So the result has the
+//! same bits as on the CPU, and a rank sends no more than it would in a ring.
 
 use std::ops::Range;
 
@@ -36,10 +38,10 @@ pub struct Queuer<'a> {
     pub wait: &'a Wait<'a>,
 }
 
-/// A stretch of a buffer that every rank has whole.
+/// A range of the buffer that is reduced in one go.
 struct Window {
     range: Range<usize>,
-    /// Whether each rank folds an equal slice of it. If not, whoever needs the result folds it all.
+    /// Whether each rank folds an equal slice of it. If not, each rank that needs the result folds all of it.
     is_sliced: bool,
 }
 
@@ -62,6 +64,8 @@ fn divide<'a>(average: Reduction, to: Span<'a>, from: Span<'a>) -> Launch<'a> {
 }
 
 impl Queuer<'_> {
+    /// Queues `calls`: first the kernels that must come before NCCL's group, then that group, then the kernels
+    /// that follow it, and last the collectives that need scratch memory.
     pub fn queue_all(&self, calls: &[(DeviceCall<'_>, DeviceSpans<'_>)]) -> Result<()> {
         let mut before = Vec::new();
         let mut group = Vec::new();
@@ -73,21 +77,15 @@ impl Queuer<'_> {
             match Route::of(queued, *buffers, self.position, self.stream.is_capturing()) {
                 Route::Nccl => group.extend(patterns::ops(pattern, *buffers, self.position)?),
                 Route::SumThenDivide(average) => {
-                    group.extend(patterns::ops(
-                        as_sum(pattern, average)?,
-                        *buffers,
-                        self.position,
-                    )?);
+                    let sum = as_sum(pattern, average)?;
+                    group.extend(patterns::ops(sum, *buffers, self.position)?);
                     after.push(divide(average, output, output));
                 }
                 Route::DivideThenSum(average) if matches!(pattern, Pattern::AllReduce(_)) => {
                     before.push(divide(average, output, buffers.source()));
                     let in_place = DeviceSpans { input: None, output };
-                    group.extend(patterns::ops(
-                        as_sum(pattern, average)?,
-                        in_place,
-                        self.position,
-                    )?);
+                    let sum = as_sum(pattern, average)?;
+                    group.extend(patterns::ops(sum, in_place, self.position)?);
                 }
                 route => with_scratch.push((route, queued, *buffers)),
             }
@@ -155,8 +153,11 @@ impl Queuer<'_> {
         let mut start = 0;
         while start < len {
             let left = len - start;
-            let slice = call.piece(WINDOW_BYTES, size).min(left / size / SLICE_UNIT * SLICE_UNIT);
-            if slice == 0 || left * size <= ONE_EXCHANGE_BYTES.min(call.chunk_limit) {
+            let share = left / size;
+            let aligned_share = share - share % SLICE_UNIT;
+            let slice = aligned_share.min(call.piece(WINDOW_BYTES, size));
+            let fits_one_exchange = left * size <= ONE_EXCHANGE_BYTES.min(call.chunk_limit);
+            if slice == 0 || fits_one_exchange {
                 windows.push(Window { range: start..len, is_sliced: false });
                 break;
             }
@@ -182,7 +183,8 @@ impl Queuer<'_> {
         to: Span,
         from: Span,
     ) -> Result<()> {
-        if root.is_some_and(|root| root != self.position.rank) {
+        let gets_result = root.is_none_or(|root| root == self.position.rank);
+        if !gets_result {
             return self.queue(&[self.gather(root, Span::default(), from)?]);
         }
         let operands = DeviceScratch::new(self.stream, from.len() * self.position.size)?;

@@ -24,7 +24,7 @@ pub struct Raw {
     comm: *mut sys::Comm,
     rank: usize,
     size: usize,
-    /// Held during each call.
+    /// A thread locks this during each of its NCCL calls on the communicator. It then "has its turn".
     turn: Mutex<()>,
     /// Set when a destroy or an abort begins. Each call checks it once it has its turn.
     has_ended: AtomicBool,
@@ -85,10 +85,12 @@ impl Raw {
         Ok(turn)
     }
 
+    /// Takes the turn, or returns `None` if another thread has it.
     fn try_turn(&self) -> Option<MutexGuard<'_, ()>> {
         match self.turn.try_lock() {
-            Err(TryLockError::Poisoned(turn)) => Some(turn.into_inner()),
-            turn => turn.ok(),
+            Ok(turn) => Some(turn),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
         }
     }
 
@@ -103,15 +105,19 @@ impl Raw {
             status = self.is_ready();
             !matches!(status, Ok(false))
         });
-        status.map(drop)
+        status?;
+        Ok(())
     }
 
-    /// Fails if one of NCCL's threads has. It does not wait for a call that is under way.
+    /// Fails if one of NCCL's own threads has failed. If another thread has the turn, this checks nothing
+    /// rather than wait.
     pub fn check_background(&self) -> Result<()> {
-        match self.try_turn() {
-            Some(turn) if !self.has_ended.load(SeqCst) => self.status(turn).map(drop),
-            _ => Ok(()),
+        if let Some(turn) = self.try_turn()
+            && !self.has_ended.load(SeqCst)
+        {
+            self.status(turn)?;
         }
+        Ok(())
     }
 
     /// Whether NCCL has finished its last call. Fails if that call, or one of NCCL's threads, has failed.
@@ -129,8 +135,9 @@ impl Raw {
         Ok(code == sys::SUCCESS)
     }
 
-    /// Queues `ops` on `stream` as one group, and says whether they are on it. With `NCCL_COMM_BLOCKING=0`
-    /// they may only be once the communicator [is ready](Self::is_ready).
+    /// Queues `ops` on `stream` as one group, and returns true if they are on the stream now. With
+    /// `NCCL_COMM_BLOCKING=0` it may return false, and the caller must then wait until the communicator
+    /// [is ready](Self::is_ready).
     pub fn launch(&self, ops: &[Op<'_>], stream: &DeviceStream) -> Result<bool> {
         let _turn = self.enter()?;
         if let [op] = ops {
@@ -139,6 +146,7 @@ impl Raw {
         // SAFETY: it takes no arguments, and the group is ended below whatever happens.
         let started = unsafe { (self.nccl.functions.ncclGroupStart)() };
         self.nccl.check("ncclGroupStart", started)?;
+        // An error here is returned only after the group has been ended.
         let added = ops.iter().try_for_each(|op| self.call(*op, stream).map(drop));
         // SAFETY: this thread has started a group.
         let ended = unsafe { (self.nccl.functions.ncclGroupEnd)() };
@@ -229,26 +237,31 @@ impl Raw {
         }
     }
 
-    /// Stops the communicator's kernels, and frees it. It has been known never to return. Once it has, no
-    /// launch is under way.
+    /// Stops the communicator's kernels, and frees it. NCCL's abort can hang for ever. If it does return, no
+    /// launch is under way any more.
     pub fn abort(&self) {
         if self.has_ended.swap(true, SeqCst) {
             return;
         }
-        let is_blocked = !sleep_until(Some(BLOCKED_AFTER), || self.try_turn().is_some());
-        if is_blocked && let Some(revoke) = &self.nccl.revoke {
+        let is_free = sleep_until(Some(BLOCKED_AFTER), || self.try_turn().is_some());
+        if !is_free && let Some(revoke) = &self.nccl.revoke {
             // SAFETY: the communicator is live, and this is NCCL's way to end another thread's call on it.
             // It frees nothing.
             unsafe { (revoke.ncclCommRevoke)(self.comm, 0) };
-            drop(lock(&self.turn));
+            self.wait_for_running_call();
         }
         // SAFETY: the communicator is live, and no call on it begins from now on. If this NCCL cannot revoke,
         // another thread may still be blocked in a call. The abort first sets a flag that ends that call,
         // and frees the communicator only after it has waited for the kernels and NCCL's threads. NCCL does
         // not promise that the call has returned by then, but offers no other way to end it.
         unsafe { (self.nccl.functions.ncclCommAbort)(self.comm) };
-        drop(lock(&self.turn));
+        self.wait_for_running_call();
         self.is_gone.store(true, SeqCst);
+    }
+
+    /// Waits until the thread that has the turn, if any, has returned from NCCL.
+    fn wait_for_running_call(&self) {
+        drop(lock(&self.turn));
     }
 
     pub fn destroys_on_its_own_thread(&self) -> bool {

@@ -15,19 +15,23 @@ use crate::raw::Raw;
 
 static RETIRED: Mutex<Vec<(&Gpu, Arc<Raw>)>> = Mutex::new(Vec::new());
 
-/// `raw` has no work left.
+/// Keeps `raw` until [`destroy_all`]. It must have no work left.
 pub fn add(gpu: &'static Gpu, raw: Arc<Raw>) {
     lock(&RETIRED).push((gpu, raw));
 }
 
-/// Begins to destroy them all, each on a thread of its own, since a destroy may wait for its peers'. Returns
-/// true if none is left.
+/// Begins to destroy every retired communicator. Each gets a thread of its own, since a destroy may wait for
+/// the other ranks. Returns true if all have been destroyed.
 pub fn destroy_all() -> bool {
     let mut retired = lock(&RETIRED);
     retired.retain(|(_, raw)| !raw.is_gone());
-    for &(gpu, ref raw) in retired.iter().filter(|(_, raw)| !raw.is_ending()) {
+    for (gpu, raw) in retired.iter() {
+        if raw.is_ending() {
+            continue;
+        }
+        let gpu = *gpu;
         let raw = raw.clone();
-        // With no thread to be had, the next call tries again.
+        // If no thread can be started, the next `destroy_all` tries again.
         _ = spawn("nccl-end", move || gpu.beside_captures(|| raw.destroy()));
     }
     retired.is_empty()

@@ -9,19 +9,20 @@ use comm_core::{DType, ReduceOp};
 
 use crate::patterns::{self, Position};
 
-/// A shorter average is left to NCCL, since the launch of a kernel would cost more than a switch saves.
+/// A long average is split into NCCL's sum and a kernel's division, so that an NVSwitch can do the sum. Below
+/// this length, launching that kernel would cost more time than the NVSwitch saves.
 const LEAST_SPLIT_AVERAGE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Route {
     /// NCCL does all of it.
     Nccl,
-    /// NCCL only moves the operands, and a kernel folds them.
+    /// NCCL only moves the operands, and the library's kernel reduces them in rank order.
     Fold,
     /// A float average, which NCCL sums and a kernel then divides. An NVSwitch can do that sum, but not
     /// NCCL's own average.
     SumThenDivide(Reduction),
-    /// The same for f16, whose sum could overflow. A kernel divides the operands first.
+    /// An f16 average, whose sum could overflow. A kernel divides the operands first, and NCCL then sums them.
     DivideThenSum(Reduction),
 }
 
@@ -34,12 +35,12 @@ fn reduction_of(pattern: Pattern<'_>) -> Option<Reduction> {
     }
 }
 
-/// Whether NCCL's own arithmetic does not give the result that is asked for. Integers are exact in any order.
+/// Returns true if the library's kernel must do the arithmetic, because NCCL cannot give the right result.
 fn needs_fold(queued: &DeviceCall<'_>, position: Position) -> bool {
     let Some(reduction) = reduction_of(queued.call.pattern) else { return false };
-    queued.scan.is_some()
-        || patterns::arithmetic(reduction, position).is_none()
-        || queued.call.reproducible && reduction.dtype().is_float()
+    // NCCL does not promise an order of operands. That matters only for floats.
+    let needs_rank_order = queued.call.reproducible && reduction.dtype().is_float();
+    queued.scan.is_some() || patterns::arithmetic(reduction, position).is_none() || needs_rank_order
 }
 
 pub fn support(queued: &DeviceCall<'_>, position: Position) -> DeviceSupport {
@@ -64,7 +65,7 @@ impl Route {
             return Self::Fold;
         }
         let call = &queued.call;
-        // NCCL uses a switch for these two patterns only, and only with more than two ranks.
+        // NCCL reduces on an NVSwitch for these two patterns only, and only with more than two ranks.
         let (reduction, is_scattered) = match call.pattern {
             Pattern::AllReduce(reduction) => (reduction, false),
             Pattern::ReduceScatter(reduction, parts) if patterns::is_even(parts) => {

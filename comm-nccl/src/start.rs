@@ -1,7 +1,7 @@
 //! Starts communicators within a deadline.
 //!
-//! They are blocking ones, since a non-blocking one starts a thread for every call. So each start runs on a
-//! thread of its own, which is left behind if it does not return in time.
+//! The communicators are blocking, since a non-blocking one starts a thread for every call. A blocking start
+//! has no deadline, so each runs on a thread of its own, which is left behind if it does not return in time.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SendError, sync_channel};
@@ -63,7 +63,8 @@ pub fn trial(nccl: &'static Nccl, gpu: &'static Gpu, wait: &Wait<'_>) -> Result<
         gpu.upload(memory.span(), &[0; 16])?;
         let raw = Raw::init(nccl, nccl.unique_id()?, 0, 1)?;
         let ran = run_an_average(&raw, memory.span(), &stream);
-        // Where NCCL would forget its network plugin, this communicator lasts as long as the process.
+        // Some versions of NCCL forget their network plugin when the last communicator is destroyed. With
+        // those, this one is kept for as long as the process lasts.
         if ran.is_err() {
             raw.abort();
         } else if !sys::FORGETS_PLUGIN.contains(&nccl.version) {
@@ -92,6 +93,7 @@ fn in_background<T: Send + 'static>(
     peers: Option<&dyn Monitor>,
     wait: &Wait<'_>,
 ) -> Result<T> {
+    // The channel has no buffer, so the send fails unless the waiting thread really takes the outcome.
     let (sender, receiver) = sync_channel(0);
     UNDER_WAY.fetch_add(1, SeqCst);
     let thread = spawn_with_stack("nccl-start", STACK_BYTES, move || {
@@ -106,7 +108,7 @@ fn in_background<T: Send + 'static>(
     let thread = thread?;
     let mut started = Started { receiver, outcome: None, peers };
     if let Err(error) = wait.until(&mut started) {
-        // The thread is still inside NCCL, which the exit must know.
+        // The thread is still inside NCCL. The exit hook keeps NCCL's own exit handlers from running then.
         exit::hook();
         return Err(error);
     }
@@ -129,14 +131,20 @@ impl<T> Awaited for Started<'_, T> {
 
     fn lost(&mut self, _: Duration) -> Vec<(usize, ExitReason)> {
         let Some(peers) = self.peers else { return Vec::new() };
-        let killed = peers.killed().map(|rank| (rank, ExitReason::new(ExitReason::KILLED)));
-        killed.into_iter().chain(peers.aborted()).collect()
+        let mut lost = Vec::new();
+        if let Some(rank) = peers.killed() {
+            lost.push((rank, ExitReason::new(ExitReason::KILLED)));
+        }
+        lost.extend(peers.aborted());
+        lost
     }
 
     fn rest(&mut self, _: Duration, limit: Duration) -> Result<Progress> {
         match self.receiver.recv_timeout(limit) {
             Err(RecvTimeoutError::Timeout) => return Ok(Progress::Blocked),
-            received => self.outcome = received.ok(),
+            Ok(outcome) => self.outcome = Some(outcome),
+            // The job has panicked.
+            Err(RecvTimeoutError::Disconnected) => self.outcome = None,
         }
         Ok(Progress::Done)
     }

@@ -15,6 +15,7 @@ use comm_core::wait::LONGEST_GAP;
 use crate::consent::PENDING;
 use crate::watched::Watched;
 
+/// How often each of the two threads looks at the communicators.
 pub const ROUND: Duration = Duration::from_millis(50);
 
 static WATCHED: Mutex<Vec<Weak<Watched>>> = Mutex::new(Vec::new());
@@ -42,7 +43,9 @@ pub fn watch(comm: &Arc<Watched>) -> Result<()> {
 fn start() -> Result<()> {
     let mut last = Instant::now();
     spawn_periodic("nccl-watchdog", ROUND, move || {
-        let gap = std::mem::replace(&mut last, Instant::now()).elapsed().min(LONGEST_GAP);
+        let before = std::mem::replace(&mut last, Instant::now());
+        // A longer gap means that the process was suspended, which must not count towards a deadline.
+        let gap = before.elapsed().min(LONGEST_GAP);
         CLOCK.fetch_add(gap.as_micros() as u64, Relaxed);
         for comm in comms() {
             comm.inspect();

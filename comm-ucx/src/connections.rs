@@ -138,7 +138,14 @@ impl Connections {
                 self.dial(worker, peer, first_dialed)
             }
             Connection::Greeting { endpoint, greeting, first_dialed } => {
-                match worker.outcome(&greeting).or(endpoint.failure().map(Err)) {
+                let mut outcome = worker.outcome(&greeting);
+                // UCX may report a failed dial on the endpoint before it ends the greeting.
+                if outcome.is_none()
+                    && let Some(failure) = endpoint.failure()
+                {
+                    outcome = Some(Err(failure));
+                }
+                match outcome {
                     None => Connection::Greeting { endpoint, greeting, first_dialed },
                     Some(Ok(())) => {
                         worker.free(greeting);
@@ -157,13 +164,21 @@ impl Connections {
 
     /// Breaks off the open connections on which UCX has reported a failure.
     pub fn find_failures(&mut self, worker: &mut Worker) {
-        let failure_of = |(&peer, connection): (&usize, &Connection)| match connection {
-            Connection::Open(endpoint) => Some((peer, endpoint.failure()?)),
-            _ => None,
-        };
-        while let Some((peer, failure)) = self.by_peer.iter().find_map(failure_of) {
+        while let Some((peer, failure)) = self.first_failure() {
             self.fail(worker, peer, failure);
         }
+    }
+
+    /// Returns the first peer whose open connection has failed, and that failure.
+    fn first_failure(&self) -> Option<(usize, Failure)> {
+        for (&peer, connection) in &self.by_peer {
+            if let Connection::Open(endpoint) = connection
+                && let Some(failure) = endpoint.failure()
+            {
+                return Some((peer, failure));
+            }
+        }
+        None
     }
 
     /// As [`break_off`](Self::break_off), for a failure that UCX has reported.

@@ -111,7 +111,8 @@ impl UcxFabric {
         Ok(id)
     }
 
-    /// Gives UCX the sends to `peer`, if the connection is open.
+    /// Starts the queued sends to `peer` if its connection is open. If there is no connection yet,
+    /// this starts to dial one.
     fn send_queued(&mut self, peer: usize) -> Result<()> {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
         let queue = self.queues.entry(peer).or_default();
@@ -142,8 +143,10 @@ impl UcxFabric {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
         while let Some((tag, len)) = worker.probe(self.tags.packet, !SENDER_MASK) {
             let peer = tags::sender(tag);
-            // The engine refuses a sender that does not exist.
-            if len > 0 || peer >= self.connections.size() {
+            // An empty packet is a greeting. One from a rank that does not exist is returned like
+            // any other packet, so that the engine reports the error.
+            let is_greeting = len == 0 && peer < self.connections.size();
+            if !is_greeting {
                 return Ok(Some((peer, len)));
             }
             // SAFETY: the buffer is empty, so there is no memory to keep alive.
@@ -152,8 +155,8 @@ impl UcxFabric {
                 Ok(None) => {}
                 Err(failure) => return Err(Error::backend(worker.describe(failure))),
             }
-            // UCX reports a peer's failure only on a connection that this rank has opened, so it
-            // dials back.
+            // Dial back, since UCX reports a peer's failure only on a connection that this rank has
+            // opened.
             self.connections.open(worker, peer);
         }
         Ok(None)
@@ -166,7 +169,13 @@ impl UcxFabric {
         if let TransferState::Active(request) = state
             && let Some(outcome) = worker.outcome(request)
         {
-            let ended = state_after(outcome.map(|()| None), worker, &mut self.connections, *peer);
+            let ended = match outcome {
+                Ok(()) => TransferState::Done,
+                Err(failure) => {
+                    self.connections.fail(worker, *peer, failure);
+                    TransferState::Failed
+                }
+            };
             if let TransferState::Active(request) = std::mem::replace(state, ended) {
                 worker.free(request);
             }
@@ -182,16 +191,16 @@ impl UcxFabric {
             // This does not use `update`, which would take a cancelled receive for a broken
             // connection.
             held.retain(|id| {
-                let is_active = match &self.transfers[id.0].state {
-                    TransferState::Active(request) => worker.outcome(request).is_none(),
-                    _ => false,
-                };
-                if !is_active
-                    && let TransferState::Active(request) = self.transfers.remove(id.0).state
+                if let TransferState::Active(request) = &self.transfers[id.0].state
+                    && worker.outcome(request).is_none()
                 {
+                    return true;
+                }
+                let ended = self.transfers.remove(id.0);
+                if let TransferState::Active(request) = ended.state {
                     worker.free(request);
                 }
-                is_active
+                false
             });
             held.is_empty()
         });
@@ -234,8 +243,8 @@ impl UcxFabric {
     }
 }
 
-/// Turns UCX's report on a transfer with `peer` into the transfer's state. A failure also breaks
-/// the connection.
+/// Returns the state of a transfer with `peer`, given the `outcome` of starting it. A failure also
+/// breaks the connection.
 fn state_after(
     outcome: std::result::Result<Option<Operation>, Failure>,
     worker: &mut Worker,
@@ -268,9 +277,14 @@ impl Fabric for UcxFabric {
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        let (Some(worker), Some(watcher)) = (&mut self.worker, &self.watcher) else { return true };
+        let Some(worker) = &mut self.worker else { return true };
+        let Some(watcher) = &self.watcher else { return true };
         self.connections.find_failures(worker);
-        if !self.connections.unreported.is_empty() || !worker.arm() {
+        if !self.connections.unreported.is_empty() {
+            return false;
+        }
+        let is_armed = worker.arm();
+        if !is_armed {
             return false;
         }
         watcher.arm();
@@ -325,6 +339,7 @@ impl Fabric for UcxFabric {
 
     fn release(&mut self, requests: &[RequestId], error: &Error) -> Result<()> {
         let Some(worker) = &mut self.worker else { return Ok(()) };
+        // First cancel what can be cancelled.
         for id in requests {
             let Transfer { peer, state } = &self.transfers[id.0];
             match state {
@@ -337,6 +352,7 @@ impl Fabric for UcxFabric {
         }
         let held = self.wait_for(requests.to_vec());
 
+        // Closing a connection ends the transfers on it.
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
         for id in &held {
             let why = format!("their connection was closed when a call failed: {error}");
@@ -346,6 +362,7 @@ impl Fabric for UcxFabric {
             return Ok(());
         }
 
+        // UCX still uses some of the memory, and only the worker's end stops that.
         self.destroy_worker();
         let cause =
             format!("this rank has closed all its connections, because a call failed: {error}");

@@ -85,11 +85,12 @@ fn swap_addresses(
     wait: &Wait<'_>,
 ) -> Result<Vec<Vec<u8>>> {
     let lengths = forming.all_gather(&(own.len() as u32).to_le_bytes(), wait)?;
-    let lengths = lengths.as_chunks().0.iter().map(|len| u32::from_le_bytes(*len) as usize);
-    let longest = lengths.max().unwrap_or(0);
+    let (lengths, _) = lengths.as_chunks::<4>();
+    let longest = lengths.iter().map(|len| u32::from_le_bytes(*len) as usize).max().unwrap_or(0);
     if !(1..=MAX_ADDRESS_BYTES).contains(&longest) {
         return Err(Error::backend("a rank's UCX address is malformed"));
     }
     own.resize(longest, 0);
-    Ok(forming.all_gather(&own, wait)?.chunks(longest).map(<[u8]>::to_vec).collect())
+    let all = forming.all_gather(&own, wait)?;
+    Ok(all.chunks(longest).map(|address| address.to_vec()).collect())
 }

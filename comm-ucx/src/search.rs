@@ -27,7 +27,8 @@ fn search() -> Result<Library, String> {
         return Library::open(chosen.as_ref())
             .map_err(|why| format!("{VARIABLE} must name UCX 1.12 or later, but {why}"));
     }
-    // The advice comes first, because the vote cuts off the end of a long reason.
+    // The advice comes first, because a long reason is cut short when the ranks exchange their
+    // reasons to choose a backend.
     let mut reason = format!(
         "install UCX 1.12 or later (the package libucx0, conda-forge's ucx, or `pip install \
          libucx-cu12`), or set {VARIABLE} to its {NAME}"

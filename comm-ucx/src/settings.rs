@@ -13,8 +13,9 @@ pub type Setting = (String, String);
 /// A packet is shorter, and so needs no handshake.
 const RDMA_RENDEZVOUS_BYTES: usize = 256 << 10;
 
-/// The same over TCP. There a rendezvous saves no copy and costs a round trip, so all that it does
-/// is bound what a rank holds unasked. A window of a collective is just under this length.
+/// Over TCP, a message of this length or more waits for its receive. That saves no copy and costs a
+/// round trip, so it serves only to bound the memory that unexpected messages take. The pieces into
+/// which a long collective is cut are just under this length.
 const TCP_RENDEZVOUS_BYTES: usize = (2 << 20) + 1;
 
 /// The length of UCX's TCP segments. The longest packet fits in one.
@@ -64,8 +65,9 @@ impl WorkerSettings {
         settings.set("TLS", "^sm,cuda,rocm");
         // Left to itself, UCX would also use interfaces that reach no peer, such as Docker's
         // bridge.
-        let devices = [std::slice::from_ref(&interface.name), &rdma_ports].concat().join(",");
-        settings.set("NET_DEVICES", &devices);
+        let mut devices = vec![interface.name.clone()];
+        devices.extend_from_slice(&rdma_ports);
+        settings.set("NET_DEVICES", &devices.join(","));
         // `TLS` and `NET_DEVICES` name transports and ports that this machine may not have, which
         // is no cause for a warning.
         settings.set("WARN_INVALID_CONFIG", "n");
@@ -87,6 +89,7 @@ impl WorkerSettings {
             if rdma_ports.is_empty() { TCP_RENDEZVOUS_BYTES } else { RDMA_RENDEZVOUS_BYTES };
         settings.set("RNDV_THRESH", &rendezvous_bytes.to_string());
         if CRASH_WITH_NO_CACHE.contains(&version) {
+            // With the user's own threshold, a buffer of any length may go by rendezvous.
             let least = if is_set_by_user("RNDV_THRESH") { 1 } else { rendezvous_bytes };
             settings.least_registered = Some(least);
         }
@@ -141,8 +144,10 @@ impl WorkerSettings {
 /// The machine's RDMA ports as UCX names them, such as `mlx5_0:1`.
 fn rdma_ports(devices: &Path) -> Vec<String> {
     let names_in = |folder: &Path| {
-        let entries = folder.read_dir().into_iter().flatten().flatten();
-        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect::<Vec<_>>()
+        // A machine without RDMA has no such folder.
+        let Ok(entries) = folder.read_dir() else { return Vec::new() };
+        let readable = entries.filter_map(Result::ok);
+        readable.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
     };
     let mut ports = Vec::new();
     for device in names_in(devices) {

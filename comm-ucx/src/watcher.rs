@@ -1,8 +1,8 @@
 //! Wakes a rank's sleeping threads when its UCX worker has something to do.
 //!
-//! Those threads sleep on a futex, which the ranks on their machine ring too. They cannot also wait
-//! for the worker's descriptor, so a thread of the watcher's does. It is woken only once for each
-//! time that it is armed, and so costs nothing while a call is polling.
+//! Those threads sleep on a futex, so that the ranks on their machine can wake them too. They cannot
+//! also wait for the worker's descriptor, so the watcher has a thread that does. That thread wakes
+//! only once after each `arm`, and so costs nothing while a call is polling.
 
 use std::io;
 use std::os::fd::OwnedFd;

@@ -299,9 +299,10 @@ impl Worker {
         params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
         let len = room.len();
         let data = room.as_ptr().cast();
+        let match_all_bits = u64::MAX;
         // SAFETY: the worker is live, and the caller vouches for the memory.
         let pointer = unsafe {
-            (self.ucp().ucp_tag_recv_nbx)(self.handle, data, len, tag, u64::MAX, &params)
+            (self.ucp().ucp_tag_recv_nbx)(self.handle, data, len, tag, match_all_bits, &params)
         };
         self.request(pointer, Some(len), registration)
     }
@@ -317,7 +318,8 @@ impl Worker {
         bytes: NonNull<[u8]>,
         access: u32,
     ) -> std::result::Result<Option<NonNull<c_void>>, Failure> {
-        if self.least_registered.is_none_or(|least| bytes.len() < least) {
+        let must_register = self.least_registered.is_some_and(|least| bytes.len() >= least);
+        if !must_register {
             return Ok(None);
         }
         let params = ucp_mem_map_params_t {
@@ -367,9 +369,11 @@ impl Worker {
     /// Returns its tag and its length.
     pub fn probe(&mut self, tag: u64, mask: u64) -> Option<(u64, usize)> {
         let mut info = ucp_tag_recv_info_t::default();
-        // SAFETY: the worker is live, and the pointer is to a local. The message stays where it is.
-        let message =
-            unsafe { (self.ucp().ucp_tag_probe_nb)(self.handle, tag, mask, 0, &mut info) };
+        let do_not_remove = 0;
+        // SAFETY: the worker is live, and the pointer is to a local.
+        let message = unsafe {
+            (self.ucp().ucp_tag_probe_nb)(self.handle, tag, mask, do_not_remove, &mut info)
+        };
         if message.is_null() { None } else { Some((info.sender_tag, info.length)) }
     }
 
@@ -384,17 +388,19 @@ impl Worker {
                 None => (self.ucp().ucp_request_check_status)(handle),
             }
         };
+        let has_wrong_length = request.expected_len.is_some_and(|len| len != info.length);
         match status {
             UCS_INPROGRESS => None,
-            UCS_OK if request.expected_len.is_none_or(|len| len == info.length) => Some(Ok(())),
-            UCS_OK => Some(Err(UCS_ERR_MESSAGE_TRUNCATED)),
+            UCS_OK if has_wrong_length => Some(Err(UCS_ERR_MESSAGE_TRUNCATED)),
+            UCS_OK => Some(Ok(())),
             failure => Some(Err(failure)),
         }
     }
 
     /// Ends a receive if it has not matched. Any other request goes on.
     pub fn cancel(&mut self, request: &Operation) {
-        if request.expected_len.is_some() {
+        let is_receive = request.expected_len.is_some();
+        if is_receive {
             // SAFETY: the worker and the request are live.
             unsafe { (self.ucp().ucp_request_cancel)(self.handle, request.handle.as_ptr()) };
         }

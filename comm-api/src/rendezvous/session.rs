@@ -2,7 +2,7 @@
 //!
 //! `rounds` writes these keys, and the server's `table` deletes them once a session has ended.
 
-/// How the keys of rounds begin. The number is their version.
+/// The start of every key through which ranks meet. The number is the version of their format.
 pub(super) const PREFIX: &str = "comm-api/2";
 
 /// The prefix of the keys of the session `number` of the world `name`.

@@ -74,11 +74,12 @@ impl Swap<'_> {
         let len = peers.pull(from, &mut self.room[self.received..])?;
         self.received += len;
         let Some(prefix) = self.room[..self.received].first_chunk() else { return Ok(len > 0) };
-        let whole = u64::from_le_bytes(*prefix);
-        if !(self.received as u64..=CAPACITY as u64).contains(&whole) {
+        let message_len = u64::from_le_bytes(*prefix);
+        let received = self.received as u64;
+        if message_len < received || message_len > CAPACITY as u64 {
             return Err(Error::backend(format!("rank {from} sent a malformed length")));
         }
-        if whole == self.received as u64 {
+        if message_len == received {
             self.from = None;
         }
         Ok(len > 0)

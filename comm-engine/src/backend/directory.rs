@@ -21,8 +21,8 @@ pub struct Waiting {
 #[derive(Clone)]
 pub struct Directory {
     pub membership: Arc<Membership>,
-    /// The slot that each member has taken for the group. A segment is tagged with its receiver's
-    /// slot.
+    /// Each member's slot: its own number for this group. A segment is tagged with its receiver's
+    /// slot, which keeps it apart from the segments of that rank's other groups.
     pub slots: Arc<[u32]>,
     /// For each member that shares memory with this rank, its rank in that memory.
     pub nearby: Arc<[Option<usize>]>,

@@ -14,8 +14,8 @@ use super::step::{Peers, Step};
 use crate::network::RequestId;
 use crate::protocol::Traffic;
 
-/// How many segments of one flow the fabric may have. A long segment begins with a handshake, which
-/// then overlaps with the data of the one before.
+/// How many segments of one send or receive may be in flight. A long segment begins with a
+/// handshake, and with two in flight that overlaps with the data of the segment before.
 const SEGMENTS_IN_FLIGHT: usize = 2;
 
 /// One send or receive. `B` is the type of its bytes.
@@ -23,7 +23,7 @@ struct Flow<B> {
     peer: usize,
     /// The bytes that have neither moved nor been given to the fabric.
     rest: B,
-    /// The segments that the fabric has, oldest first.
+    /// The segments that are in flight on the fabric, oldest first.
     requests: VecDeque<RequestId>,
     is_done: bool,
 }
@@ -37,7 +37,7 @@ impl<B: AsRef<[u8]>> Flow<B> {
         !self.rest.as_ref().is_empty() && self.requests.len() < SEGMENTS_IN_FLIGHT
     }
 
-    /// Tests the oldest segment that the fabric has, and returns true if it has ended.
+    /// If the oldest segment in flight has ended, forgets it and returns true.
     fn finish_segment(&mut self, peers: &mut Peers<'_, '_>) -> Result<bool> {
         let Some(&oldest) = self.requests.front() else { return Ok(false) };
         if !peers.view.test(oldest)? {
@@ -77,14 +77,16 @@ impl Flow<&mut [u8]> {
     fn advance(&mut self, peers: &mut Peers<'_, '_>, segment: usize) -> Result<bool> {
         if !peers.takes_segments(self.peer) {
             let len = peers.pull(self.peer, self.rest)?;
-            self.rest = &mut std::mem::take(&mut self.rest)[len..];
+            let room = std::mem::take(&mut self.rest);
+            self.rest = &mut room[len..];
             self.is_done = self.rest.is_empty();
             return Ok(len > 0);
         }
         if !self.has_segment_to_start() {
             return self.finish_segment(peers);
         }
-        let room = self.rest.split_off_mut(..segment.min(self.rest.len())).unwrap_or_default();
+        let len = segment.min(self.rest.len());
+        let room = self.rest.split_off_mut(..len).unwrap_or_default();
         let lane = peers.directory.lane_from(self.peer, Traffic::Collectives);
         // SAFETY: `Flows` borrows the room, which is no longer part of `rest`, and its drop
         // releases the request.

@@ -23,13 +23,16 @@ pub struct GroupLink {
     nearby_members: Vec<usize>,
     /// The limits for a peer on another machine.
     limits: Limits,
-    /// By peer, the segments that the fabric has.
+    /// For each peer, the segment that is in flight to it, and the one in flight from it.
     sends: BTreeMap<usize, RequestId>,
     receives: BTreeMap<usize, RequestId>,
-    /// Whether a peer may have been cleared to send a segment.
+    /// True if this rank may have told a peer to go ahead and send a segment. If this rank then
+    /// fails, that segment may arrive with no receive for it.
     may_have_cleared: bool,
-    // When a frame from any rank will do, the senders take turns.
+    /// Whether the latest receive from any rank tried shared memory before the network. It
+    /// alternates, so that neither starves the other.
     is_local_first: bool,
+    /// The rank at which the next search for a sender on the network begins.
     next_sender: usize,
 }
 
@@ -75,17 +78,28 @@ impl GroupLink {
         local.try_recv(local_rank, &mut |sender, head, body| take(members[sender], head, body))
     }
 
+    /// Removes the oldest frame that has come over the network from `peer`, or from any rank if
+    /// that is `None`. Returns the frame with its sender.
+    fn take_frame(&self, view: &mut GroupView<'_>, peer: Option<usize>) -> Option<(usize, Frame)> {
+        let sender = match peer {
+            Some(peer) => peer,
+            None => view.next_sender(self.next_sender)?,
+        };
+        let frame = view.take_frame(sender, Traffic::Messages)?;
+        Some((sender, frame))
+    }
+
+    /// Offers `take` the next frame from the network. Returns false if none has arrived.
     fn recv_distant(&mut self, peer: Option<usize>, take: Take<'_>) -> Result<bool> {
         let membership = &self.directory.membership;
-        let oldest = |view: &mut GroupView<'_>| -> Option<(usize, Frame)> {
-            let sender = peer.or_else(|| view.next_sender(self.next_sender))?;
-            Some((sender, view.take_frame(sender, Traffic::Messages)?))
-        };
         let found = membership.try_with(|view| {
             loop {
-                let found = oldest(view);
-                if found.is_some() || !view.poll_data()? {
-                    return Ok(found);
+                if let Some(found) = self.take_frame(view, peer) {
+                    return Ok(Some(found));
+                }
+                let has_read_a_packet = view.poll_data()?;
+                if !has_read_a_packet {
+                    return Ok(None);
                 }
             }
         })?;
@@ -93,8 +107,11 @@ impl GroupLink {
         if peer.is_none() {
             self.next_sender = sender + 1;
         }
-        // Every long message is announced by a frame with no body, which this rank may now clear.
-        self.may_have_cleared |= frame.body().is_empty();
+        // A frame with no body may announce a long message, which the core then tells the sender to
+        // send.
+        if frame.body().is_empty() {
+            self.may_have_cleared = true;
+        }
         // `take` may copy a long body, so it runs without the membership's lock.
         let is_taken = take(sender, frame.head(), frame.body())?;
         membership.with(|view| {
@@ -107,7 +124,7 @@ impl GroupLink {
         Ok(true)
     }
 
-    /// Takes the requests of all the segments that the fabric has.
+    /// Takes the requests of all the segments that are in flight.
     fn take_requests(&mut self) -> Vec<RequestId> {
         let receives = std::mem::take(&mut self.receives).into_values();
         receives.chain(std::mem::take(&mut self.sends).into_values()).collect()
@@ -116,7 +133,10 @@ impl GroupLink {
 
 impl Link for GroupLink {
     fn limits(&self, peer: usize) -> Limits {
-        self.nearby(peer).map_or(self.limits, |(local, local_rank)| local.limits(local_rank))
+        match self.nearby(peer) {
+            Some((local, local_rank)) => local.limits(local_rank),
+            None => self.limits,
+        }
     }
 
     fn widen(&mut self, peer: usize) {
@@ -160,18 +180,22 @@ impl Link for GroupLink {
             };
         }
         self.is_local_first = !self.is_local_first;
-        if self.is_local_first && self.recv_nearby(None, take)? {
-            return Ok(true);
+        if self.is_local_first {
+            if self.recv_nearby(None, take)? {
+                return Ok(true);
+            }
+            self.recv_distant(None, take)
+        } else {
+            if self.recv_distant(None, take)? {
+                return Ok(true);
+            }
+            self.recv_nearby(None, take)
         }
-        if self.recv_distant(None, take)? {
-            return Ok(true);
-        }
-        Ok(!self.is_local_first && self.recv_nearby(None, take)?)
     }
 
     unsafe fn start_send(&mut self, peer: usize, bytes: &[u8]) -> Result<()> {
         let lane = self.directory.lane_to(peer, Traffic::Messages);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `bytes` in place and unchanged until the send ends.
         let start = |view: &mut GroupView<'_>| unsafe { view.start_send(lane, bytes) };
         self.sends.insert(peer, self.directory.membership.try_with(start)?);
         Ok(())
@@ -179,7 +203,7 @@ impl Link for GroupLink {
 
     unsafe fn start_recv(&mut self, peer: usize, room: &mut [u8]) -> Result<()> {
         let lane = self.directory.lane_from(peer, Traffic::Messages);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `room` in place and untouched until the receive ends.
         let start = |view: &mut GroupView<'_>| unsafe { view.start_recv(lane, room) };
         self.receives.insert(peer, self.directory.membership.try_with(start)?);
         Ok(())
@@ -191,7 +215,7 @@ impl Link for GroupLink {
 
     unsafe fn try_lend(&mut self, peer: usize, head: &[u8], body: &[u8]) -> Result<bool> {
         let Some((local, local_rank)) = self.nearby_mut(peer) else { return Ok(false) };
-        // SAFETY: the caller's promise.
+        // SAFETY: this is the same method of the same trait, so the caller has met its conditions.
         unsafe { local.try_lend(local_rank, head, body) }
     }
 

@@ -49,7 +49,7 @@ impl Membership {
     pub fn enter(hub: Arc<Hub>, roster: Roster) -> Result<Self> {
         let Roster { id, rank, .. } = roster;
         let size = roster.members.len();
-        let slot = hub.with(|router| router.enter(roster))??;
+        let slot = hub.try_with(|router| router.enter(roster))?;
         Ok(Self { hub, rank, size, slot, id })
     }
 
@@ -157,10 +157,11 @@ impl Membership {
 
     /// Leaves the group for `reason`, and tells the peers that need to know.
     pub fn leave(&self, reason: &ExitReason) {
-        // Without a background thread, ranks pass news on only during their calls, so a rank that
-        // is at fault tells every member itself. It does not do so for an orderly exit, a timeout
-        // or a lost peer. Those can happen on all ranks at once, which would take n² packets.
-        let is_at_fault = !reason.is_orderly && !reason.timed_out && reason.hops == 0;
+        // A rank normally tells only a few peers, which pass the news on. Without a background
+        // thread they do that only during their calls, so a rank that is at fault tells every
+        // member itself. Other exits can happen on all ranks at once, which would take n² packets.
+        let has_lost_a_peer = reason.hops > 0;
+        let is_at_fault = !reason.is_orderly && !reason.timed_out && !has_lost_a_peer;
         _ = self.with(|view| {
             if is_at_fault && !self.hub.has_thread {
                 view.tell_everyone();

@@ -63,11 +63,14 @@ impl Entry {
     }
 
     fn decode_all(bytes: &[u8]) -> Vec<Self> {
-        let decode = |[slot, offset]: &[[u8; 8]; 2]| Self {
-            slot: u64::from_le_bytes(*slot),
-            offset: u64::from_le_bytes(*offset),
-        };
-        bytes.as_chunks().0.as_chunks().0.iter().map(decode).collect()
+        let (words, _) = bytes.as_chunks::<8>();
+        let (records, _) = words.as_chunks::<2>();
+        let mut entries = Vec::new();
+        for record in records {
+            let [slot, offset] = record.map(u64::from_le_bytes);
+            entries.push(Self { slot, offset });
+        }
+        entries
     }
 }
 
@@ -178,8 +181,13 @@ impl Backend for Spanning {
 
     fn transport(&mut self) -> Result<Transport> {
         let Routes { directory, engine } = &mut self.routes;
-        let local = engine.as_mut().map(Engine::transport).transpose()?;
-        let (local_link, local_presence) = local.map(|it| (it.link, it.presence)).unzip();
+        let mut local_link = None;
+        let mut local_presence = None;
+        if let Some(engine) = engine {
+            let local = engine.transport()?;
+            local_link = Some(local.link);
+            local_presence = Some(local.presence);
+        }
         let link = GroupLink::new(directory.clone(), local_link, self.chunk_limit)?;
         let presence = GroupPresence { directory: directory.clone(), local: local_presence };
         Ok(Transport { link: Box::new(link), presence: Arc::new(presence), device: None })
@@ -206,7 +214,9 @@ impl Backend for Spanning {
             Some(engine) if is_first_on_machine => engine.node().reserve(local_ranks.len())?,
             _ => 0,
         };
-        let own = Entry { slot: membership.as_ref().map_or(0, |it| it.slot.into()), offset };
+        // A rank that has not entered the group has no slot, and nobody uses the 0 that it sends.
+        let slot = membership.as_ref().map_or(0, |membership| membership.slot);
+        let own = Entry { slot: slot.into(), offset };
         let entries = Entry::decode_all(&group.gather(self, own.encode().as_flattened(), wait)?);
 
         let engine = match (&self.routes.engine, first_nearby) {

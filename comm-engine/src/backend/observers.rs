@@ -38,13 +38,15 @@ impl Monitor for GroupMonitor {
         Some(self.nearby_members[local_rank])
     }
 
-    /// This polls the network first. The caller uses the answer to decide whether a result is
-    /// valid, so it must include all news that has arrived.
+    /// Polls the network before it answers. The caller decides from the answer whether a result is
+    /// valid, so the answer must include all news that has arrived.
     fn aborted(&self) -> Vec<Loss> {
         self.membership.hub.poll();
         let mut aborted = self.membership.with(|view| view.aborted()).unwrap_or_default();
-        for (rank, reason) in self.local.iter().flat_map(|local| local.aborted()) {
-            aborted.push((self.nearby_members[rank], reason));
+        if let Some(local) = &self.local {
+            for (local_rank, reason) in local.aborted() {
+                aborted.push((self.nearby_members[local_rank], reason));
+            }
         }
         aborted
     }
@@ -60,7 +62,12 @@ impl Monitor for GroupMonitor {
     }
 
     fn has_let_go(&self, peer: usize) -> bool {
-        self.membership.with(|view| view.has_let_go(peer)).unwrap_or(false)
+        let watch_and_ask = |view: &mut GroupView<'_>| {
+            // A peer tells only its watchers when it drops the group.
+            view.watch(peer);
+            view.has_let_go(peer)
+        };
+        self.membership.with(watch_and_ask).unwrap_or(false)
     }
 
     fn fail(&self, reason: &ExitReason) {
@@ -89,7 +96,8 @@ impl GroupPresence {
         if let Some(local) = &self.local
             && let Some(local_rank) = self.directory.nearby[peer]
         {
-            nearby_reason = Some(local.departure(local_rank)?);
+            let reason = local.departure(local_rank)?;
+            nearby_reason = Some(reason);
         }
         let ask = |view: &mut GroupView<'_>| {
             let reason = match nearby_reason {
@@ -98,7 +106,7 @@ impl GroupPresence {
             };
             Some(view.with_culprits(peer, reason))
         };
-        self.directory.membership.with(ask).ok()?
+        self.directory.membership.with(ask).unwrap_or(None)
     }
 }
 

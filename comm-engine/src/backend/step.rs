@@ -76,7 +76,8 @@ impl Peers<'_, '_> {
             return engine.push_bytes(local_rank, bytes);
         }
         let piece = &bytes[..bytes.len().min(self.view.piece_bytes())];
-        let is_sent = self.view.try_send(peer, Traffic::Collectives, [&[], piece])?;
+        let no_head = &[];
+        let is_sent = self.view.try_send(peer, Traffic::Collectives, [no_head, piece])?;
         Ok(if is_sent { piece.len() } else { 0 })
     }
 
@@ -134,7 +135,8 @@ impl<S: Step> Awaited for Unfinished<'_, S> {
     }
 
     fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
-        // A peer on this machine always wakes this thread.
+        // If nothing will wake this thread, it must wake up soon to poll. Peers on this machine
+        // always wake it, and only some networks do.
         let directory = &self.routes.directory;
         let is_woken = directory.waiting.is_woken || !self.step.needs_network(directory);
         let limit = if is_woken { limit } else { limit.min(Wait::back_off(stalled)) };

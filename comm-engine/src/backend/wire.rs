@@ -24,8 +24,8 @@ impl GroupWire<'_> {
     fn overlap(&mut self, flows: &mut Flows<'_>, meanwhile: &mut [LocalCall<'_>]) -> Result<()> {
         for (pattern, data) in meanwhile {
             // The network is polled between the local calls, never during one. MPI may yield the
-            // core when it is polled, and during a call that would hold up every rank of the
-            // machine.
+            // core when it is polled, and a yield during a local call would hold up every rank of
+            // the machine.
             self.routes.poll(flows)?;
             let no_engine = || Error::backend("the ranks of this machine share no memory");
             let engine = self.routes.engine.as_mut().ok_or_else(no_engine)?;

@@ -63,8 +63,9 @@ pub trait Fabric: Send {
         true
     }
 
-    /// Returns true if a fabric that has taken a waker has moved any data since the last call. That
-    /// may have ended another thread's request, for which the waker will now not be woken.
+    /// Returns true if any data has moved since this was last called. That may have ended a
+    /// sleeping thread's request, so the caller must wake the sleepers. A fabric that has taken no
+    /// waker always returns false.
     fn take_progress(&mut self) -> bool {
         false
     }

@@ -153,7 +153,8 @@ impl Network {
     /// Sends `parts` as one numbered packet, or returns false if there is no room yet.
     fn try_send(&mut self, peer: usize, via: Via, parts: [&[u8]; 3]) -> Result<bool> {
         let number = self.counts(peer, via).sent.to_le_bytes();
-        let parts = [&number, parts[0], parts[1], parts[2]];
+        let [header, head, body] = parts;
+        let parts = [&number, header, head, body];
         if via == Via::Fabric {
             let packets = self.packets.as_mut().ok_or_else(closed)?;
             if !packets.has_room(peer, &mut self.pool)? {
@@ -198,11 +199,12 @@ impl Network {
 
     /// Makes `peer` a contact, and queues the announcements that it has not been sent.
     fn catch_up(&mut self, peer: usize) {
-        let all = self.announcements.len();
+        let total = self.announcements.len();
         let counts = self.counts(peer, self.status_via());
         counts.is_used = true;
-        let told = std::mem::replace(&mut counts.announcements, all);
-        for packet in &self.announcements[told..] {
+        let already_queued = counts.announcements;
+        counts.announcements = total;
+        for packet in &self.announcements[already_queued..] {
             self.outbox.entry(peer).or_default().push_back(packet.clone());
         }
     }
@@ -268,8 +270,8 @@ impl Network {
         }
         if let Arrival::Packet(_, bytes) = &arrival {
             let counts = self.counts(peer, via);
-            if !bytes.starts_with(&counts.received.to_le_bytes()) || bytes.len() > MAX_PACKET_BYTES
-            {
+            let has_expected_number = bytes.starts_with(&counts.received.to_le_bytes());
+            if !has_expected_number || bytes.len() > MAX_PACKET_BYTES {
                 return Ok(Some((peer, Arrival::Garbled)));
             }
             counts.received = counts.received.wrapping_add(1);
@@ -279,10 +281,12 @@ impl Network {
 
     fn recv_from_transport(&mut self) -> Result<Option<(usize, Arrival)>> {
         self.ask_transport(|transport| {
-            Ok(transport.try_recv()?.map(|event| match event {
+            let Some(event) = transport.try_recv()? else { return Ok(None) };
+            let arrival = match event {
                 Event::Packet { peer, bytes } => (peer, Arrival::Packet(Via::Transport, bytes)),
                 Event::Closed { peer } => (peer, Arrival::Closed(transport.why_closed(peer))),
-            }))
+            };
+            Ok(Some(arrival))
         })
     }
 
@@ -301,7 +305,7 @@ impl Network {
 
     /// Where `peer` is, for an error's text.
     pub fn address(&mut self, peer: usize) -> Option<String> {
-        self.ask_transport(|transport| Ok(transport.address(peer))).ok()?
+        self.ask_transport(|transport| Ok(transport.address(peer))).unwrap_or(None)
     }
 
     /// Calls the transport, which is the user's code and may panic.
@@ -317,7 +321,7 @@ impl Network {
         })
     }
 
-    /// Lets go of both carriers.
+    /// Closes the fabric and drops the transport. Status packets that are still queued are lost.
     pub fn close(&mut self) {
         if let Some(packets) = self.packets.take() {
             packets.close();

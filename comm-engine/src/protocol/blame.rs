@@ -75,7 +75,8 @@ impl GroupView<'_> {
             // rank has left because of it.
             self.router.give_up_on(self.world_rank(peer), reason.clone());
         }
-        let cause_may_follow = reason.hops > 0
+        let has_lost_a_peer = reason.hops > 0;
+        let cause_may_follow = has_lost_a_peer
             && age(&reason) < CAUSE_FOLLOWS
             && !self.group().exits.contains_key(&peer)
             && self.killed().is_empty();
@@ -96,12 +97,11 @@ impl GroupView<'_> {
         if is_drained { Some(reason) } else { None }
     }
 
-    /// Returns true if `peer` has left the group, and every message that it counted has ended here
-    /// too.
+    /// Returns true if `peer` has left the group, and no message is still on its way between the
+    /// two ranks. The notice of its exit says how much it had sent and received.
     fn has_finished_messages_with(&mut self, peer: usize) -> bool {
-        let Some(tally) = self.group().exits.get(&peer).and_then(|exit| exit.tally) else {
-            return false;
-        };
+        let Some(exit) = self.group().exits.get(&peer) else { return false };
+        let Some(tally) = exit.tally else { return false };
         self.group_mut().member(peer).has_caught_up_with(tally)
             && self.is_flushed(peer).unwrap_or(true)
     }
@@ -181,9 +181,9 @@ impl GroupView<'_> {
     /// collective.
     pub fn is_late(&mut self, peer: usize) -> bool {
         let group = self.group_mut();
-        let at_exit = group.exits.get(&peer).map(|exit| exit.collectives);
-        let in_answer = group.member(peer).status.as_ref().map(|status| status.collectives);
-        match at_exit.or(in_answer) {
+        let count_at_exit = group.exits.get(&peer).map(|exit| exit.collectives);
+        let count_in_answer = group.member(peer).status.as_ref().map(|status| status.collectives);
+        match count_at_exit.or(count_in_answer) {
             Some(count) => count < group.collectives,
             None => true,
         }
@@ -229,7 +229,9 @@ impl super::Router {
     }
 }
 
-/// Whether a rank that left for `reason` may have done so because of the `killed`.
+/// Whether a rank that left for `reason` may have done so because of one of the `killed` ranks:
+/// either it says that it lost a peer, or it left after the kill.
 fn follows(reason: &ExitReason, killed: &[Loss]) -> bool {
-    killed.iter().any(|(_, kill)| reason.hops > 0 || kill.at <= reason.at)
+    let has_lost_a_peer = reason.hops > 0;
+    killed.iter().any(|(_, kill)| has_lost_a_peer || kill.at <= reason.at)
 }

@@ -54,9 +54,7 @@ impl Router {
         self.leave_all_groups(reason);
         // If the rank has already left the group of all ranks with a failure, that is the real
         // reason.
-        let world = self.groups.get(&WORLD).and_then(|world| world.own_exit());
-        let earlier = world.map(|exit| &exit.reason).or(self.world_exit.as_ref());
-        let reason = match earlier {
+        let reason = match self.reason_for_leaving_world_group() {
             Some(earlier) if !earlier.is_orderly => earlier,
             _ => reason,
         };
@@ -73,7 +71,17 @@ impl Router {
         self.poll();
     }
 
-    /// Lets go of the network at once, and tells no peer.
+    /// Why this rank has left the group of all ranks, whether or not it has dropped that group.
+    fn reason_for_leaving_world_group(&self) -> Option<&ExitReason> {
+        if let Some(world) = self.groups.get(&WORLD)
+            && let Some(exit) = world.own_exit()
+        {
+            return Some(&exit.reason);
+        }
+        self.world_exit.as_ref()
+    }
+
+    /// Closes the network at once, and tells no peer.
     pub fn close(&mut self) {
         self.stage = Stage::Closed;
         self.network.close();
@@ -114,7 +122,9 @@ impl Router {
     fn reachable_on(&self, via: Via) -> Vec<usize> {
         let mut peers = self.network.contacts(via);
         peers.retain(|&peer| !self.fates.is_gone(peer));
-        peers.retain(|&peer| via == Via::Transport || !self.fates.is_broken(peer));
+        if via == Via::Fabric {
+            peers.retain(|&peer| !self.fates.is_broken(peer));
+        }
         peers
     }
 

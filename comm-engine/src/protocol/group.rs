@@ -29,7 +29,7 @@ const FACTS_IN_A_PACKET: usize = 512;
 pub struct PeerState {
     /// One channel for each kind of [`Traffic`].
     channels: [Channel; 2],
-    /// True if this rank has queried the peer. The peer will then tell this rank when it leaves.
+    /// True if this rank has queried the peer, which will then send a notice when it leaves.
     is_watched: bool,
     /// True if the peer must be told when this rank leaves.
     is_watcher: bool,
@@ -65,6 +65,7 @@ impl PeerState {
         &mut self.channels[traffic as usize]
     }
 
+    /// Counts the frames and segments of messages that this rank has exchanged with the peer.
     fn tally(&self) -> Tally {
         let sent = self.frames_sent + self.segments_sent;
         Tally { sent, segments_received: self.segments_received }
@@ -83,8 +84,16 @@ impl Exit {
     /// that has left. A rank that timed out is not blamed for the collective that it timed out in,
     /// because the rank that it waited for is the cause.
     pub fn blamed_from(&self) -> u64 {
-        self.collectives.saturating_add(self.reason.timed_out.into())
+        if self.reason.timed_out { self.collectives.saturating_add(1) } else { self.collectives }
     }
+}
+
+/// Orders exits from the earliest: first by the collective, and then by how many lost ranks lie
+/// between the exit and the first fault.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct ExitOrder {
+    blamed_from: u64,
+    hops: u8,
 }
 
 pub struct Group {
@@ -107,9 +116,9 @@ pub struct Group {
     pub facts: Vec<u64>,
     distinct_facts: BTreeSet<u64>,
     known: BTreeMap<usize, PeerState>,
-    /// The earliest exit that this rank has passed on to its neighbours, as its `blamed_from` and
-    /// its hops. Later exits are not passed on.
-    earliest_spread: Option<(u64, u8)>,
+    /// The earliest exit that this rank has passed on to its neighbours. Later exits are not passed
+    /// on.
+    earliest_spread: Option<ExitOrder>,
     has_spread_an_abort: bool,
 }
 
@@ -200,7 +209,7 @@ impl Group {
 
     /// Learns these facts, and passes on those that are new.
     pub fn add_facts(&mut self, network: &mut Network, facts: &[u64]) {
-        let known = self.facts.len();
+        let first_new = self.facts.len();
         for &fact in facts {
             if self.distinct_facts.insert(fact) {
                 self.facts.push(fact);
@@ -208,7 +217,7 @@ impl Group {
         }
         let told: BTreeSet<usize> = self.watchers().chain(self.roster.neighbours()).collect();
         for peer in told {
-            self.send_facts(network, peer, &self.facts[known..]);
+            self.send_facts(network, peer, &self.facts[first_new..]);
         }
     }
 
@@ -298,10 +307,11 @@ impl Group {
             Notice::Reply(status) => self.member(sender).status = Some(status),
             Notice::Left { rank, .. } if rank == own => {}
             Notice::Left { rank, exit } => {
-                // A tally counts the messages between two ranks, so it means nothing at second
-                // hand.
+                // A tally counts the messages between the notice's sender and this rank, so it
+                // means nothing in a notice about a third rank.
                 let tally = if rank == sender { exit.tally } else { None };
-                if self.note_exit(rank, Exit { tally, ..exit }) {
+                let must_pass_on = self.note_exit(rank, Exit { tally, ..exit });
+                if must_pass_on {
                     self.pass_on(network, rank, sender);
                 }
             }
@@ -311,6 +321,7 @@ impl Group {
                 }
             }
             Notice::Absence { id, rank, status } => {
+                // If a neighbour has reported this rank as silent, its real status replaces that.
                 let status = if rank == own { Some(self.status(activity)) } else { status };
                 let is_latest = self.join_roll_call(network, id, activity).is_some();
                 if is_latest && let Some(roll_call) = &mut self.roll_call {
@@ -327,16 +338,21 @@ impl Group {
     /// If the rank has already left, its first reason stands. A second call can only add that it
     /// aborts work on a GPU.
     pub fn leave(&mut self, network: &mut Network, reason: &ExitReason) {
-        if self.own_exit().is_some_and(|exit| exit.reason.aborts_work || !reason.aborts_work) {
-            return;
+        if let Some(earlier) = self.own_exit() {
+            let adds_an_abort = reason.aborts_work && !earlier.reason.aborts_work;
+            if !adds_an_abort {
+                return;
+            }
         }
         let exit = Exit { collectives: self.collectives, tally: None, reason: reason.clone() };
         let mut told = BTreeSet::new();
-        if self.note_exit(self.roster.rank, exit) {
+        let must_tell_neighbours = self.note_exit(self.roster.rank, exit);
+        if must_tell_neighbours {
             told.extend(self.roster.neighbours());
         }
         for (&peer, member) in &self.known {
-            if member.is_watcher || member.tally() != Tally::default() {
+            let has_exchanged_messages = member.tally() != Tally::default();
+            if member.is_watcher || has_exchanged_messages {
                 told.insert(peer);
             }
         }
@@ -358,11 +374,12 @@ impl Group {
     fn note_exit(&mut self, rank: usize, new: Exit) -> bool {
         let tally = new.tally;
         let aborts_work = new.reason.aborts_work;
+        // The first report of an exit stands. A later one can only add a tally or an abort.
         let exit = self.exits.entry(rank).or_insert(new);
         exit.tally = exit.tally.or(tally);
         exit.reason.aborts_work |= aborts_work;
 
-        let order = (exit.blamed_from(), exit.reason.hops);
+        let order = ExitOrder { blamed_from: exit.blamed_from(), hops: exit.reason.hops };
         let is_earliest = self.earliest_spread.is_none_or(|earliest| order < earliest);
         if is_earliest {
             self.earliest_spread = Some(order);

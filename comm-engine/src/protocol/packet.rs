@@ -18,6 +18,7 @@ pub const DATA_HEADER_BYTES: usize = 1 + 4 * 8;
 pub struct Malformed;
 /// The result of acting on something that a peer has sent.
 pub type Checked<T> = Result<T, Malformed>;
+
 /// A group's two kinds of data, which never mix.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Traffic {
@@ -97,7 +98,8 @@ pub struct Exit {
     pub reason: ExitReason,
 }
 
-/// One rank's count of its messages with one peer.
+/// One rank's count of its messages with one peer. A rank sends it when it leaves, so that the peer
+/// can tell whether anything is still on its way.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Tally {
     /// The frames and segments that it has sent.
@@ -132,7 +134,8 @@ impl DataHeader {
     pub fn encode(&self) -> [u8; DATA_HEADER_BYTES] {
         let Self { origin, traffic, head_len } = *self;
         let words = [origin.group, origin.sender as u64, traffic as u64, head_len as u64];
-        let mut bytes = [DATA; DATA_HEADER_BYTES];
+        let mut bytes = [0; DATA_HEADER_BYTES];
+        bytes[0] = DATA;
         bytes[1..].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
         bytes
     }
@@ -192,8 +195,8 @@ impl Notice {
             Self::Left { rank, exit } => {
                 let writer = begin(LEFT).word(*rank as u64).word(exit.collectives);
                 let writer = match exit.tally {
-                    Some(tally) => writer.word(1).word(tally.sent).word(tally.segments_received),
-                    None => writer.word(0),
+                    Some(tally) => writer.flag(true).word(tally.sent).word(tally.segments_received),
+                    None => writer.flag(false),
                 };
                 writer.reason(&exit.reason)
             }
@@ -209,8 +212,8 @@ impl Notice {
             Self::Absence { id, rank, status } => {
                 let writer = begin(ABSENCE).roll_call(*id).word(*rank as u64);
                 match status {
-                    Some(status) => writer.word(1).status(status),
-                    None => writer.word(0).finish(),
+                    Some(status) => writer.flag(true).status(status),
+                    None => writer.flag(false).finish(),
                 }
             }
         }
@@ -257,9 +260,15 @@ impl Writer {
         self
     }
 
+    /// Writes whether an optional field follows.
+    fn flag(self, is_present: bool) -> Self {
+        self.word(is_present.into())
+    }
+
     fn finish(self) -> Vec<u8> {
         self.0
     }
+
     fn origin(self, origin: Origin) -> Self {
         self.word(origin.group).word(origin.sender as u64)
     }

@@ -86,7 +86,9 @@ impl RollCall {
     ) {
         let is_news = match self.answers.get(&rank) {
             None => self.answers.len() < MAX_ANSWERS,
-            Some(known) => known.is_none() && status.is_some(),
+            // The rank's own answer replaces a report that it is silent.
+            Some(None) => status.is_some(),
+            Some(Some(_)) => false,
         };
         if is_news {
             self.answers.insert(rank, status.clone());
@@ -95,7 +97,7 @@ impl RollCall {
         }
     }
 
-    /// The neighbours that have been silent for too long. Each is returned once.
+    /// The neighbours that have not passed the roll call on in time. Each is returned once.
     pub fn take_silent(&mut self) -> BTreeSet<usize> {
         if self.heard_at.elapsed() < SILENCE {
             return BTreeSet::new();
@@ -109,8 +111,16 @@ impl RollCall {
 
     /// The ranks that are silent, or whose count is below `collectives`.
     pub fn absent(&self, collectives: u64) -> Vec<(usize, Option<Status>)> {
-        let mut absent = self.answers.clone();
-        absent.retain(|_, status| status.as_ref().is_none_or(|it| it.collectives < collectives));
-        absent.into_iter().collect()
+        let mut absent = Vec::new();
+        for (&rank, status) in &self.answers {
+            let is_absent = match status {
+                Some(status) => status.collectives < collectives,
+                None => true,
+            };
+            if is_absent {
+                absent.push((rank, status.clone()));
+            }
+        }
+        absent
     }
 }

@@ -10,7 +10,9 @@ use crate::network::Network;
 /// connected already.
 pub fn neighbours(rank: usize, size: usize) -> Vec<usize> {
     let mut ranks = BTreeSet::new();
-    for step in 0..size.next_power_of_two().ilog2() {
+    let steps = size.next_power_of_two().ilog2();
+    for step in 0..steps {
+        // The distances are size / 2, size / 4 and so on down to 1, rounded up.
         let distance = size.div_ceil(2 << step);
         ranks.insert((rank + distance) % size);
         ranks.insert((rank + size - distance) % size);

@@ -25,7 +25,8 @@ pub const WORLD: u64 = 0;
 /// `dropped`.
 const REMEMBERED_GROUPS: usize = 256;
 
-/// The most arrivals that one poll reads from each carrier, so that the lock is soon free again.
+/// The most arrivals that one poll reads from each carrier. Other threads cannot use the router
+/// during a poll, so it must not take long.
 const ARRIVALS_IN_A_POLL: usize = 1024;
 
 /// A peer that has left this many status packets unread gets no answer to its questions.
@@ -86,7 +87,12 @@ impl Router {
 
     /// How many slots each rank has.
     pub fn slot_count(&self) -> u32 {
-        slots::count(self.network.fabric().map_or(u32::MAX, |fabric| fabric.lanes()))
+        let lanes = match self.network.fabric() {
+            Some(fabric) => fabric.lanes(),
+            // A transport has no tags to run out of.
+            None => u32::MAX,
+        };
+        slots::count(lanes)
     }
 
     /// Enters a group, and returns this rank's slot for it.
@@ -105,7 +111,10 @@ impl Router {
         let Some(mut group) = self.groups.remove(&id) else { return };
         group.leave(&mut self.network, &ExitReason::dropped());
         group.let_go(&mut self.network);
-        if group.may_get_stray_segments == [false; 2] || self.network.fabric().is_none() {
+        // The next group with this slot would receive a stray segment as its own data.
+        let may_get_strays =
+            group.may_get_stray_segments.contains(&true) && self.network.fabric().is_some();
+        if !may_get_strays {
             self.slots.give_back(group.slot);
         }
         let Some(exit) = group.own_exit() else { return };
@@ -175,13 +184,19 @@ impl Router {
             let finished = self.network.finish_sends();
             _ = self.guard(finished);
         }
+        self.advance_roll_calls();
+        self.send_status();
+        self.advance_ending();
+    }
+
+    /// Reports the neighbours that have not passed a roll call on in time, and forgets the roll
+    /// calls that wait for nobody.
+    fn advance_roll_calls(&mut self) {
         self.roll_calls.retain(|id| {
             let Some(group) = self.groups.get_mut(id) else { return false };
             group.report_silent_neighbours(&mut self.network);
             group.roll_call.as_ref().is_some_and(|it| it.is_waiting_for_neighbours())
         });
-        self.send_status();
-        self.advance_ending();
     }
 
     /// Returns false if a thread that has just polled must not sleep yet. See
@@ -282,8 +297,8 @@ impl Router {
     fn note_killed(&mut self, rank: usize, reason: ExitReason) {
         // While this rank is leaving, its peers close their connections to it. That does not mean
         // that they have died, so it is not announced.
-        let is_running = matches!(self.stage, Stage::Running);
-        if self.fates.note_killed(rank, reason.clone()) && is_running {
+        let is_news = self.fates.note_killed(rank, reason.clone());
+        if is_news && self.is_running() {
             // An announcement goes ahead of any later status. So each peer hears of the death
             // before it hears that this rank has left because of it.
             self.network.announce(Packet::Killed { rank, reason }.encode());
@@ -334,11 +349,10 @@ impl Router {
     }
 
     fn read_notice(&mut self, peer: usize, origin: Origin, notice: Notice) -> Checked<()> {
-        let is_question = !matches!(
-            notice,
-            Notice::Left { .. } | Notice::Reply(_) | Notice::Facts(_) | Notice::LetGo
-        );
-        if is_question && self.network.backlog(peer) >= MAX_BACKLOG {
+        // Answering a peer that reads nothing would make its queue grow without bound.
+        let may_need_answer =
+            matches!(notice, Notice::Query { .. } | Notice::RollCall(_) | Notice::Absence { .. });
+        if may_need_answer && self.network.backlog(peer) >= MAX_BACKLOG {
             return Ok(());
         }
         let Some(group) = group_of(&mut self.groups, origin, peer)? else {
@@ -353,15 +367,18 @@ impl Router {
         group.read(&mut self.network, origin.sender, notice, &self.activity)
     }
 
-    /// Answers `peer`'s query about a group that this rank has dropped. The tally is empty, because
-    /// any peer with which it had exchanged messages got the real one when this rank left.
+    /// Answers `peer`'s query about a group that this rank has dropped. `own` names that group, and
+    /// this rank's number in it.
     fn answer_for_dropped_group(&mut self, peer: usize, own: Origin) {
-        let remembered = self.dropped.iter().rev().find(|(id, _)| *id == own.group);
-        // If the exit is no longer remembered, claim the highest count. This rank must not be
-        // blamed for a collective that it has completed.
-        let forgotten = Exit { collectives: u64::MAX, tally: None, reason: ExitReason::dropped() };
-        let exit = remembered.map_or(forgotten, |(_, exit)| exit.clone());
-        let exit = Exit { tally: Some(Tally::default()), ..exit };
+        // Report that no messages were exchanged. A peer with which some were got the real count
+        // when this rank left, and keeps that.
+        let tally = Some(Tally::default());
+        let exit = match self.dropped.iter().rev().find(|(id, _)| *id == own.group) {
+            Some((_, remembered)) => Exit { tally, ..remembered.clone() },
+            // The exit is too old to be remembered. Claim the highest count, so that this rank is
+            // not blamed for a collective that it has completed.
+            None => Exit { collectives: u64::MAX, tally, reason: ExitReason::dropped() },
+        };
         let notice = Notice::Left { rank: own.sender, exit };
         self.network.post(peer, Packet::Notice(own, notice).encode());
         self.network.post(peer, Packet::Notice(own, Notice::LetGo).encode());

@@ -112,8 +112,9 @@ impl GroupView<'_> {
         let header = DataHeader { origin: group.roster.origin(), traffic, head_len: head.len() };
         let member = group.member(peer);
         if !member.channel(traffic).has_credit_for(body) {
-            // The credit may be waiting to be read.
-            return self.poll_data().map(|_| false);
+            // More credit may be waiting to be read, for the caller's next attempt.
+            self.poll_data()?;
+            return Ok(false);
         }
         let outcome = if is_reachable {
             network.try_send_data(to, [&header.encode(), head, body])
@@ -122,7 +123,9 @@ impl GroupView<'_> {
         };
         if matches!(outcome, Ok(true)) {
             member.channel(traffic).count_sent(body);
-            member.frames_sent += u64::from(traffic == Traffic::Messages);
+            if traffic == Traffic::Messages {
+                member.frames_sent += 1;
+            }
         }
         self.router.guard(outcome)
     }
@@ -251,9 +254,9 @@ impl GroupView<'_> {
         self.group().facts.clone()
     }
 
-    /// Whether `peer` has dropped the group or left the world. From now on it is watched.
+    /// Whether `peer` is known to have dropped the group or left the world. Only a peer that is
+    /// [watched](Self::watch) is sure to say when it drops the group.
     pub fn has_let_go(&mut self, peer: usize) -> bool {
-        self.watch(peer);
         self.group_mut().member(peer).has_let_go || self.router.fates.is_gone(self.world_rank(peer))
     }
 

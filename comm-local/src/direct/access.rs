@@ -52,8 +52,8 @@ impl<'a, M: Memory> Access<'a, M> {
     /// before any rank revoked the call.
     #[inline]
     pub fn within(self, work: impl FnOnce()) -> bool {
-        let flag = Flag(self.region.status_word(self.region.rank, ACCESSING_AT));
-        flag.0.set(self.call, Relaxed);
+        let word = self.region.status_word(self.region.rank, ACCESSING_AT);
+        let _flag = Flag::raise(word, self.call);
         let is_intact = || {
             // Pairs with the fence in `revoke`.
             M::Word::fence();
@@ -83,6 +83,7 @@ impl<'a, M: Memory> Access<'a, M> {
         self.ranks_with(ACCESSING_AT)
     }
 
+    /// The ranks whose status has this call's mark in the word at the offset `field`.
     #[inline]
     fn ranks_with(self, field: usize) -> impl Iterator<Item = usize> {
         // Pairs with the drop of a `Flag`.
@@ -94,7 +95,16 @@ impl<'a, M: Memory> Access<'a, M> {
 
 /// A raised flag, which is lowered when this is dropped. That must happen in a panic too, or a
 /// buffer's owner would wait for ever.
-pub(super) struct Flag<'a, W: Word>(pub &'a W);
+pub(super) struct Flag<'a, W: Word>(&'a W);
+
+impl<'a, W: Word> Flag<'a, W> {
+    /// Stores `value`, which must not be 0, in `word`. The store is relaxed, so a fence must follow.
+    #[inline]
+    pub fn raise(word: &'a W, value: u32) -> Self {
+        word.set(value, Relaxed);
+        Self(word)
+    }
+}
 
 impl<W: Word> Drop for Flag<'_, W> {
     #[inline]

@@ -22,6 +22,39 @@ const ROUND_BYTES: usize = 16 << 20;
 /// block is still in the cache when it is copied.
 const BLOCK: usize = 16 << 10;
 
+/// How many bytes of one rank's buffers its peers read, and how many they write.
+#[derive(PartialEq)]
+struct Lengths {
+    read: usize,
+    written: usize,
+}
+
+impl Lengths {
+    /// The lengths that rank `of` must offer for `pattern`, in a group of `size` ranks. They follow
+    /// from `own`, which are this rank's buffers.
+    #[inline]
+    fn expected(pattern: Pattern<'_>, of: usize, size: usize, own: Spans) -> Self {
+        let input_len = own.source.len;
+        let output_len = own.target.len;
+        let only_read = |read| Self { read, written: 0 };
+        match pattern {
+            Pattern::AllReduce(_) => Self { read: output_len, written: output_len },
+            Pattern::Reduce { root, .. } if of == root => {
+                Self { read: output_len, written: output_len }
+            }
+            Pattern::Reduce { .. } => only_read(output_len),
+            Pattern::Broadcast { root } if of == root => only_read(output_len),
+            Pattern::Broadcast { .. } => Self { read: 0, written: output_len },
+            Pattern::AllGather(parts) => only_read(parts.range(of).len()),
+            Pattern::ReduceScatter(..) => only_read(input_len),
+            Pattern::Gather { root } => only_read(if of == root { 0 } else { input_len }),
+            Pattern::Scatter { root } => only_read(if of == root { output_len * size } else { 0 }),
+            Pattern::AllToAll { recv, .. } => only_read(recv.range(of).len()),
+            Pattern::Barrier => only_read(0),
+        }
+    }
+}
+
 /// One rank's share of a call.
 pub(super) struct DirectCall<'a> {
     pattern: Pattern<'a>,
@@ -42,38 +75,29 @@ impl<'a> DirectCall<'a> {
         let spans = &peers.spans[..];
         let size = spans.len();
         let pattern = call.pattern;
-        let given = spans[rank].source.len;
-        let got = spans[rank].target.len;
-        // The lengths that rank `of` must have offered for reading and for writing.
-        let lengths = |of: usize| match pattern {
-            Pattern::AllReduce(_) => (got, got),
-            Pattern::Reduce { root, .. } => (got, if of == root { got } else { 0 }),
-            Pattern::Broadcast { root } if of == root => (got, 0),
-            Pattern::Broadcast { .. } => (0, got),
-            Pattern::AllGather(parts) => (parts.range(of).len(), 0),
-            Pattern::ReduceScatter(..) => (given, 0),
-            Pattern::Gather { root } => (if of == root { 0 } else { given }, 0),
-            Pattern::Scatter { root } => (if of == root { got * size } else { 0 }, 0),
-            Pattern::AllToAll { recv, .. } => (recv.range(of).len(), 0),
-            Pattern::Barrier => (0, 0),
-        };
-        let is_written = (0..size).any(|of| lengths(of).1 > 0);
+        let own = spans[rank];
+        let expected = |of: usize| Lengths::expected(pattern, of, size, own);
+        let is_written = (0..size).any(|of| expected(of).written > 0);
         let edge = if peers.is_ragged && is_written { page_size() } else { 0 };
-        let fits = |of: usize| (spans[of].source.len, spans[of].target.len) == lengths(of);
-        if let Some(odd) = (0..size).find(|&of| of != rank && !(fits(of) && 2 * edge <= got)) {
-            return Err(malformed(odd));
+        let has_room_for_edges = 2 * edge <= own.target.len;
+        for peer in (0..size).filter(|&peer| peer != rank) {
+            let offered = Lengths { read: spans[peer].source.len, written: spans[peer].target.len };
+            if offered != expected(peer) || !has_room_for_edges {
+                return Err(malformed(peer));
+            }
         }
+        let between_edges = own.target.len - 2 * edge;
         // `ways` is the number of parts that one rank works on in a round.
         let (longest, ways) = match pattern {
             Pattern::AllReduce(_) | Pattern::Reduce { .. } => {
-                let slice = (got - 2 * edge).div_ceil(size).next_multiple_of(CACHE_LINE);
+                let slice = between_edges.div_ceil(size).next_multiple_of(CACHE_LINE);
                 (slice, size)
             }
             Pattern::Broadcast { .. } | Pattern::Scatter { .. } | Pattern::Barrier => {
-                (got - 2 * edge, 1)
+                (between_edges, 1)
             }
             Pattern::AllGather(parts) | Pattern::ReduceScatter(_, parts) => (parts.longest(), size),
-            Pattern::Gather { .. } => (given, size),
+            Pattern::Gather { .. } => (own.source.len, size),
             Pattern::AllToAll { longest, .. } => (longest, size),
         };
         Ok(Self { pattern, rank, spans, edge, piece: call.piece(ROUND_BYTES, ways), longest })
@@ -102,9 +126,21 @@ impl<'a> DirectCall<'a> {
         end.min(self.edge + window.start)..end.min(self.edge + window.end)
     }
 
+    /// The bytes of a broadcast that round `index` takes. A broadcast has a single slice, which is
+    /// all that lies between the edges.
+    fn broadcast_range(&self, index: usize) -> Range<usize> {
+        let only_slice = 0;
+        self.slice(only_slice, index)
+    }
+
     /// Every rank, starting with this one so that they do not all read one buffer at once.
     fn ranks(&self) -> impl Iterator<Item = usize> + use<> {
         (self.rank..self.spans.len()).chain(0..self.rank)
+    }
+
+    /// Every other rank, starting with the one after this.
+    fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.rank + 1..self.spans.len()).chain(0..self.rank)
     }
 
     /// Does this rank's share of round `index`.
@@ -190,14 +226,15 @@ impl<'a> DirectCall<'a> {
         let Self { rank, spans, .. } = *self;
         let slice = self.slice(rank, index);
         let next_rank = (rank + 1) % spans.len();
+        // With two ranks there are no copies to make, so the blocks need not fit in the cache.
         let block_len = if spans.len() == 2 { self.piece } else { BLOCK };
         for start in slice.clone().step_by(block_len) {
             let block = start..slice.end.min(start + block_len);
             // SAFETY: only this rank touches its slice of any rank's buffers.
             unsafe {
-                // The fold writes two targets, and the others get copies.
+                // The fold writes the result for this rank and the next. The others get copies.
                 self.fold(reducer, reduction, block.clone(), rank, Some(next_rank));
-                for peer in self.ranks().skip(2) {
+                for peer in self.peers().filter(|&peer| peer != next_rank) {
                     copy(
                         spans[peer].target.get_mut(block.clone()),
                         spans[rank].target.get(block.clone()),
@@ -216,14 +253,16 @@ impl<'a> DirectCall<'a> {
     #[inline]
     unsafe fn broadcast(&self, root: usize, index: usize) {
         let source = self.spans[root].source;
-        let Range { start, end } = self.slice(0, index);
-        let split = start + (end - start) / self.spans.len() / CACHE_LINE * CACHE_LINE;
+        let Range { start, end } = self.broadcast_range(index);
+        // The root's share is rounded down to whole cache lines.
+        let root_share = (end - start) / self.spans.len();
+        let split = start + (root_share - root_share % CACHE_LINE);
         if self.rank != root {
             // SAFETY: the root writes only what comes before `split`.
             unsafe { self.pull(split..end, source, split) };
             return;
         }
-        for peer in self.ranks().skip(1) {
+        for peer in self.peers() {
             let target = self.spans[peer].target;
             // SAFETY: the peer touches only what comes after `split`.
             unsafe { deliver(target.get_mut(start..split), source.get(start..split), source.len) };

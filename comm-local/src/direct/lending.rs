@@ -17,8 +17,15 @@ use super::span::{PeerSegments, Span, malformed};
 use crate::location::Location;
 use crate::region::{READING_AT, Region, WITHDRAWN_AT};
 
-/// Where lent data is: its offset or address, its length, and the order of its segment.
+/// Where lent data is, as three words: the offset of its [`Location`], its length, and the order of
+/// that location.
 pub(crate) type Reference = [[u8; 8]; 3];
+
+/// The value of a reader's flag while it reads what `lender` has lent. It is never 0, which stands
+/// for a lowered flag.
+fn reading_from(lender: usize) -> u32 {
+    lender as u32 + 1
+}
 
 /// The state of one link's loans, in both directions.
 #[derive(Default)]
@@ -52,23 +59,21 @@ impl Lending {
         reference: &[u8],
         take: impl FnOnce(&[u8]) -> Result<T>,
     ) -> Result<Option<T>> {
-        let words = Reference::try_from(reference.as_chunks().0).map_err(|_| malformed(peer))?;
+        let (words, _) = reference.as_chunks::<8>();
+        let words = Reference::try_from(words).map_err(|_| malformed(peer))?;
         let [offset, len, order] = words.map(u64::from_ne_bytes);
-        let span = self.segments.reach(
-            region,
-            peer,
-            Location { offset, order: order as u8 },
-            len as usize,
-        )?;
-        let flag = Flag(region.status_word(region.rank, READING_AT));
-        flag.0.store(peer as u32 + 1, Relaxed);
+        let location = Location { offset, order: order as u8 };
+        let span = self.segments.reach(region, peer, location, len as usize)?;
+        let _flag = Flag::raise(region.status_word(region.rank, READING_AT), reading_from(peer));
         // Pairs with the fence in `withdraw`.
         fence(SeqCst);
-        if region.status_word(peer, WITHDRAWN_AT).load(Relaxed) != 0 {
+        let is_withdrawn = region.status_word(peer, WITHDRAWN_AT).load(Relaxed) != 0;
+        if is_withdrawn {
             return Ok(None);
         }
-        // SAFETY: a thread leaves its bytes alone until the frame has been taken or the flag has
-        // fallen. A process's bytes stay mapped here, and if it changes them the receive fails.
+        // SAFETY: a lender that is a thread leaves its bytes alone until the frame has been taken or
+        // `_flag` is dropped. If it is a process, its bytes stay mapped here, and the receive fails
+        // if it changes them.
         let bytes = unsafe { span.get(0..span.len) };
         take(bytes).map(Some)
     }
@@ -83,7 +88,7 @@ impl Lending {
         fence(SeqCst);
         // Pairs with the drop of a `Flag`.
         let is_reading =
-            |peer| region.status_word(peer, READING_AT).load(Acquire) == region.rank as u32 + 1;
+            |peer| region.status_word(peer, READING_AT).load(Acquire) == reading_from(region.rank);
         if region.node.is_thread() {
             sleep_until(None, || !(0..region.geometry.size).any(is_reading));
         }

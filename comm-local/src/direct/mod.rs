@@ -62,7 +62,7 @@ impl SlotCall<'_> {
             }
         })?;
         if verdict == Verdict::Differ {
-            guard.written = None;
+            guard.disarm();
             return Ok(verdict);
         }
         mapped?;
@@ -76,9 +76,11 @@ impl SlotCall<'_> {
             if !is_intact {
                 wait.until(&mut Revoked { access, outer: self.slots.outer.as_deref() })?;
             }
+            // An empty round is a barrier. After it, no rank is still working on round `index`.
             _ = self.slots.run(fingerprint, Plan::one_round(0), wait, |_| {})?;
         }
-        guard.written = None;
+        guard.disarm();
+        // Pages at the ends of a buffer may hold other data too, so they go through the slots.
         for edge in work.edges() {
             let input = data.input.map(|input| &input[edge.clone()]);
             let edge = Buffers { input, output: &mut data.output[edge] };
@@ -95,6 +97,13 @@ struct Revoke<'a> {
     written: Option<std::ops::Range<usize>>,
 }
 
+impl Revoke<'_> {
+    /// Records that no peer uses the buffers any more, so that the drop has nothing to do.
+    fn disarm(&mut self) {
+        self.written = None;
+    }
+}
+
 impl Drop for Revoke<'_> {
     fn drop(&mut self) {
         let Some(written) = self.written.take() else { return };
@@ -108,7 +117,13 @@ impl Drop for Revoke<'_> {
             sleep_until(None, is_free);
             return;
         };
-        if !written.is_empty() && !sleep_until(Some(ROUND_WAIT), is_free) {
+        // Another process does no harm if it only reads.
+        if written.is_empty() {
+            return;
+        }
+        let have_peers_finished = sleep_until(Some(ROUND_WAIT), is_free);
+        if !have_peers_finished {
+            // A peer may be stopped, and write whenever it resumes. So the pages become private.
             process.detach(written);
         }
     }
@@ -127,8 +142,13 @@ impl Awaited for Revoked<'_> {
     }
 
     fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
-        let reason = |rank| Some((name(self.outer, rank), self.access.region.exit_reason(rank)?));
-        blame(self.outer, self.access.revokers().filter_map(reason).collect(), stalled)
+        let mut left = Vec::new();
+        for rank in self.access.revokers() {
+            if let Some(reason) = self.access.region.exit_reason(rank) {
+                left.push((name(self.outer, rank), reason));
+            }
+        }
+        blame(self.outer, left, stalled)
     }
 
     fn missing(&mut self) -> Vec<MissingRank> {

@@ -24,7 +24,13 @@ const LEAST_BYTES: usize = 16 << 10;
 /// through the slots. That pays only if it has at least this many pages.
 const LEAST_RAGGED_PAGES: usize = 16;
 
+// The indices of an offer's words. The source and the target each have an offset, a length and an
+// order, in that sequence.
+const SOURCE_AT: usize = 0;
+const TARGET_AT: usize = 3;
+const LAST_WORD_AT: usize = WORDS - 1;
 const WORDS: usize = 6;
+
 /// This bit is set in the last word if the written buffer is ragged.
 const RAGGED: u64 = 1 << 8;
 
@@ -68,7 +74,11 @@ fn find_shared(process: &Process, source: &[u8], target: &[u8], usage: Usage) ->
     let found_source = process.find(source);
     let found_target = process.find(target);
     let needs_source = usage.is_read && !source.is_empty();
-    if found_source.is_none() && (needs_source || found_target.is_none()) {
+    if needs_source && found_source.is_none() {
+        return None;
+    }
+    // If neither buffer is from `alloc`, the peers' probably are not either.
+    if found_source.is_none() && found_target.is_none() {
         return None;
     }
     let mut written_pages = 0..0;
@@ -189,17 +199,19 @@ impl PeerBuffers {
         self.spans.clear();
         self.is_ragged = false;
         for rank in 0..offer.size {
-            let record = inbox.read(rank, 0, offer.record_len()).as_chunks().0;
+            let (record, _) = inbox.read(rank, 0, offer.record_len()).as_chunks::<8>();
             let word = |index: usize| u64::from_ne_bytes(record[index]);
-            self.is_ragged |= word(5) & RAGGED != 0;
-            let mut span = |first| {
-                let location = Location { offset: word(first), order: word(first + 2) as u8 };
-                self.segments.reach(region, rank, location, word(first + 1) as usize)
+            self.is_ragged |= (word(LAST_WORD_AT) & RAGGED) != 0;
+            let mut span = |at: usize| {
+                let [offset, len, order] = [at, at + 1, at + 2].map(word);
+                // The cast also cuts off the `RAGGED` bit.
+                let location = Location { offset, order: order as u8 };
+                self.segments.reach(region, rank, location, len as usize)
             };
             let mut spans = if rank == region.rank {
                 offer.own
             } else {
-                Spans { source: span(0)?, target: span(3)? }
+                Spans { source: span(SOURCE_AT)?, target: span(TARGET_AT)? }
             };
             if let Pattern::AllToAll { send, recv, .. } = offer.pattern {
                 let start = match send {

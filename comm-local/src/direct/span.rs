@@ -87,6 +87,7 @@ impl PeerSegments {
         }
         self.0.resize_with(region.geometry.size, Vec::new);
         let size = 1usize.checked_shl(at.order.into()).ok_or_else(|| malformed(rank))?;
+        // A segment starts at a multiple of its size, which is a power of two.
         let start = at.offset & !(size as u64 - 1);
         let known = &mut self.0[rank];
         let index = match known.iter().position(|(offset, _)| *offset == start) {

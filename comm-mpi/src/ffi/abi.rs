@@ -27,8 +27,8 @@ pub unsafe fn table(find: Find<'_>) -> Result<Table, String> {
     let mut minor = -1;
     if let Some(address) = find("MPI_Abi_get_version") {
         type GetVersion = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
-        // SAFETY: that is its type, and it may be called at any time. Under another ABI it gives
-        // -1.
+        // SAFETY: the standard gives the function this type, and allows it at any time. A library
+        // that does not have the standard ABI reports version -1.
         unsafe { std::mem::transmute::<usize, GetVersion>(address)(&mut major, &mut minor) };
     }
     let abi = match major {
@@ -82,10 +82,12 @@ fn constants(abi: Abi, find: Find<'_>) -> Result<Constants, &'static str> {
 /// Up to 2021.18, Intel's `libmpi_abi` reports version 1 of the standard ABI, but has
 /// `MPI_ERRORS_RETURN` and `MPI_ERRORS_ABORT` the other way round.
 pub fn allow_for(version: &str, constants: &mut Constants) {
-    let update = version
-        .strip_prefix("Intel(R) MPI Library 2021.")
-        .and_then(|rest| rest.split(['.', ' ']).next()?.parse::<u32>().ok());
-    if !constants.has_int_handles && update.is_some_and(|update| update <= 18) {
+    let Some(rest) = version.strip_prefix("Intel(R) MPI Library 2021.") else { return };
+    let update = rest.split(['.', ' ']).next().unwrap_or_default();
+    let Ok(update) = update.parse::<u32>() else { return };
+    // Intel's other library has MPICH's ABI, whose handles are `int`s.
+    let is_libmpi_abi = !constants.has_int_handles;
+    if is_libmpi_abi && update <= 18 {
         constants.errors_return = Handle::of(0x142usize);
     }
 }

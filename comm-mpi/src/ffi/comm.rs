@@ -19,8 +19,8 @@ pub struct Comm<'a>(Handle, PhantomData<&'a ()>);
 #[derive(Clone, Copy)]
 pub struct Private {
     pub(super) handle: Handle,
-    /// The number of this rank's sends, minus that of its receives. It is read only after a lock
-    /// has ordered the changes, so relaxed ordering is enough.
+    /// The number of this rank's sends, minus that of its receives. Relaxed ordering is enough: the
+    /// count changes under the lock of its world's router, and is read after that world has closed.
     unmatched: &'static AtomicI64,
 }
 
@@ -74,7 +74,11 @@ impl Comm<'static> {
         Self(table().constants.comm_world, PhantomData)
     }
 
+    /// The highest tag that this MPI allows.
     pub fn max_tag() -> Result<c_int> {
+        /// The standard promises tags up to this.
+        const GUARANTEED: c_int = 32767;
+
         let mut value = null_mut::<c_int>();
         let mut found = 0;
         // SAFETY: the pointers are to locals, and for this key MPI stores a pointer to an int.
@@ -82,8 +86,11 @@ impl Comm<'static> {
             let key = mpi.constants.tag_ub;
             mpi.MPI_Comm_get_attr(Self::world().0, key, (&raw mut value).cast(), &mut found)
         })?;
-        // SAFETY: the int is MPI's own, and lives until it is finalized.
-        Ok(if found == 0 { 32767 } else { unsafe { *value } })
+        if found == 0 {
+            return Ok(GUARANTEED);
+        }
+        // SAFETY: the int is MPI's own, and lives until MPI is finalized.
+        Ok(unsafe { *value })
     }
 }
 
@@ -116,7 +123,8 @@ impl Private {
         call("MPI_Get_count", |mpi| unsafe {
             mpi.MPI_Get_count(&status, mpi.constants.uint8, &mut len)
         })?;
-        let sender = status.0[table().constants.source_index];
+        let Status(fields) = status;
+        let sender = fields[table().constants.source_index];
         Ok(Some((sender as usize, len.max(0) as usize)))
     }
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 use comm_core::Result;
 use comm_core::process::spawn;
 
-/// Prints `message` and aborts the process after `limit`, unless the result has been dropped by
-/// then.
+/// Starts a timer that prints `message` and aborts the process after `limit`. Dropping the returned
+/// sender stops the timer.
 pub fn abort_after(limit: Duration, message: String) -> Result<Sender<()>> {
     let (running, ended) = channel();
     let watch = move || {

@@ -17,11 +17,15 @@ unsafe extern "C" {
 
 /// Adds the `new` variables, which must not be set already.
 pub fn add_variables<'a>(new: impl Iterator<Item = (&'a str, &'a str)>) {
-    let all = std::env::vars_os().chain(new.map(|(name, value)| (name.into(), value.into())));
-    let entries = all.filter_map(|(name, value)| {
-        CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()).ok()
-    });
-    let array: Vec<_> = entries.map(CString::into_raw).chain([null_mut()]).collect();
+    let new = new.map(|(name, value)| (name.into(), value.into()));
+    let mut array = Vec::new();
+    for (name, value) in std::env::vars_os().chain(new) {
+        // This fails only for a NUL byte, which no variable can hold.
+        if let Ok(entry) = CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()) {
+            array.push(entry.into_raw());
+        }
+    }
+    array.push(null_mut());
     // SAFETY: the array ends in null, and it and its strings last for ever. A reader loads the
     // pointer in one piece, and finds a whole array behind either value: `Release` orders the
     // writes before it.

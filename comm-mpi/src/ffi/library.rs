@@ -65,6 +65,7 @@ fn described(mut table: Table) -> (Table, Library) {
     let mut len = 0;
     // SAFETY: the buffer has the length that MPI asks for, and the call is allowed at any time.
     unsafe { table.MPI_Get_library_version(text.as_mut_ptr().cast(), &mut len) };
+    // The name and the version end at the first comma or line break. Details of the build follow.
     let first = text.split(|byte| b"\n,".contains(byte)).next().unwrap_or_default();
     let version = peer_text(first).split_whitespace().collect::<Vec<_>>().join(" ");
     abi::allow_for(&version, &mut table.constants);
@@ -108,20 +109,31 @@ impl Opened {
     fn find(&self, name: &str) -> Option<usize> {
         // SAFETY: only its address is taken.
         let symbol = unsafe { self.0.get::<*const ()>(name) }.ok()?;
-        Some(symbol.as_raw_ptr() as usize).filter(|&address| address != 0)
+        let address = symbol.as_raw_ptr();
+        if address.is_null() { None } else { Some(address as usize) }
     }
 
     fn mpi(&self) -> Result<(Table, Library), String> {
-        // SAFETY: it is never closed, and no other interface has MPI's names.
+        // SAFETY: the library is never closed, and only an MPI has symbols with MPI's names.
         unsafe { abi::table(&|name| self.find(name)) }.map(described)
     }
 }
 
 /// Returns the path of an MPI that other code has already loaded into this process, either globally
 /// or privately under one of `sonames`.
-pub fn already_loaded<'a>(mut sonames: impl Iterator<Item = &'a str>) -> Option<String> {
-    let private = |name: &str| Opened::new(name.as_ref(), RTLD_NOLOAD).ok()?.find(MARK);
-    Opened::global().find(MARK).or_else(|| sonames.find_map(private)).map(file_with)
+pub fn already_loaded<'a>(sonames: impl Iterator<Item = &'a str>) -> Option<String> {
+    if let Some(address) = Opened::global().find(MARK) {
+        return Some(file_with(address));
+    }
+    for name in sonames {
+        // With `RTLD_NOLOAD`, opening succeeds only if the library has been loaded before.
+        if let Ok(opened) = Opened::new(name.as_ref(), RTLD_NOLOAD)
+            && let Some(address) = opened.find(MARK)
+        {
+            return Some(file_with(address));
+        }
+    }
+    None
 }
 
 /// Opens a library to find out what it is. Its symbols stay private, so it cannot interfere with

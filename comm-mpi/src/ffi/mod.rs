@@ -34,7 +34,7 @@ pub use deadline::abort_after;
 pub use library::{Family, Library, adopt, already_loaded, inspect, library};
 pub use pid_namespace::prepare_for_pid_namespace;
 pub use process::{Starter, abort, abort_with, close, finalize, start};
-pub use request::{Request, Sum, abandon, test_abandoned};
+pub use request::{Request, Sum, abandon, abandoned_count, advance_abandoned};
 
 use library::table;
 use table::{Handle, MAX_TEXT, Status, Table};
@@ -49,8 +49,8 @@ enum Access {
 
 static ACCESS: Mutex<Access> = Mutex::new(Access::Closed);
 
-/// True if [`ACCESS`] is `Open`. It lets a caller that needs only a hint skip the lock. Every real
-/// call checks again under the lock.
+/// True if [`ACCESS`] is `Open`. A caller that needs only a hint reads this, and so need not lock
+/// `ACCESS`. Every real MPI call locks it and checks again.
 static IS_OPEN: AtomicBool = AtomicBool::new(false);
 
 /// Replaces the access, and returns what it was before.
@@ -64,12 +64,13 @@ thread_local! {
     static INSIDE_MPI: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Returns true if this thread is inside one of our MPI calls, and so holds the lock. That can be
-/// so in an exit hook, since some MPIs call `exit` on a fatal error and in `MPI_Abort`.
+/// Returns true if this thread is inside one of our MPI calls, and so must not make another. An exit
+/// hook can be, since some MPIs call `exit` on a fatal error and in `MPI_Abort`.
 pub fn is_inside_mpi() -> bool {
     INSIDE_MPI.get()
 }
 
+/// Turns the `code` that the MPI function `name` has returned into an error, unless it is success.
 fn check(name: &str, code: c_int) -> Result<()> {
     if code == 0 {
         return Ok(());

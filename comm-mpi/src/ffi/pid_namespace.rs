@@ -26,11 +26,18 @@ pub fn prepare_for_pid_namespace() {
 /// Whether the namespace may have been made for this rank, rather than for its launcher too.
 fn is_own_pid_namespace() -> bool {
     let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
-    // With an outer namespace's /proc, a process has an id in each.
-    let is_nested = |line: &str| line.starts_with("NSpid:") && line.split_whitespace().count() > 2;
-    let is_rank = |pair: &str| {
-        ["PMIX_RANK=", "PMI_RANK=", "PMI_ID="].iter().any(|name| pair.starts_with(name))
+
+    // If /proc belongs to an outer namespace, the `NSpid` line lists more than one process id.
+    for line in read("/proc/self/status").lines() {
+        if let Some(ids) = line.strip_prefix("NSpid:")
+            && ids.split_whitespace().count() > 1
+        {
+            return true;
+        }
+    }
+    // If the namespace's first process has a rank, the launcher is outside the namespace.
+    let sets_a_rank = |variable: &str| {
+        ["PMIX_RANK=", "PMI_RANK=", "PMI_ID="].iter().any(|name| variable.starts_with(name))
     };
-    read("/proc/self/status").lines().any(is_nested)
-        || read("/proc/1/environ").split('\0').any(is_rank)
+    read("/proc/1/environ").split('\0').any(sets_a_rank)
 }

@@ -101,13 +101,15 @@ fn call_at_finalize(hook: fn()) -> Result<()> {
     check("MPI_Comm_set_attr", code)
 }
 
-/// Refuses all calls from now on. Returns whether they were allowed until now.
+/// Refuses all of this library's MPI calls from now on. Returns true if they were allowed until now.
 pub fn close() -> bool {
     !matches!(set_access(Access::Closed), Access::Closed)
 }
 
+/// Finalizes MPI, unless it has already been finalized or aborted.
 pub fn finalize() {
-    if close() {
+    let was_open = close();
+    if was_open {
         // SAFETY: MPI is up, and none of our calls is running or can start.
         unsafe { table().MPI_Finalize() };
     }
@@ -117,8 +119,10 @@ pub fn finalize() {
 pub fn abort(status: i32) {
     super::flush::flush_output();
     let _timer = abort_after(ABORT_WAIT, format!("MPI_Abort has not returned in {ABORT_WAIT:?}"));
-    // The lock is not held during the call, which may run the exit hooks.
-    if close() {
+    // `MPI_Abort` may run the exit hooks, which lock `ACCESS`. So it does not go through `call`,
+    // which would hold that lock meanwhile.
+    let was_open = close();
+    if was_open {
         // SAFETY: MPI is up, and none of our calls is running or can start.
         inside_mpi(|mpi| unsafe { mpi.MPI_Abort(mpi.constants.comm_world, status) });
     }

@@ -10,8 +10,11 @@ use comm_core::{Error, Result};
 
 use super::{Address, Handle, Private, Status, Table, call, table};
 
+const MPI_SUCCESS: c_int = 0;
+
 /// An operation in flight, or one that has ended. Dropping it leaves the operation running.
 pub struct Request {
+    /// MPI's handle, or `None` once the operation has ended and MPI has freed the handle.
     raw: Option<Handle>,
     /// The communicator, if this is a receive.
     receiver: Option<Private>,
@@ -74,17 +77,19 @@ impl Request {
             if !self.is_cancelling {
                 return mpi.MPI_Test(raw, &mut is_done, mpi.constants.status_ignore as *mut Status);
             }
-            match mpi.MPI_Test(raw, &mut is_done, &mut status) {
-                0 if is_done != 0 => mpi.MPI_Test_cancelled(&status, &mut is_cancelled),
-                code => code,
+            let code = mpi.MPI_Test(raw, &mut is_done, &mut status);
+            if code != MPI_SUCCESS || is_done == 0 {
+                return code;
             }
+            mpi.MPI_Test_cancelled(&status, &mut is_cancelled)
         });
-        // A cancelled receive has matched nothing, so it no longer counts.
+        // A cancelled receive has matched no send, so this undoes the subtraction in `recv`.
         if is_cancelled != 0
             && let Some(comm) = self.receiver
         {
             comm.add_unmatched(1);
         }
+        // MPI may free a request that has failed, so this comes before the error is returned.
         if is_done != 0 || *raw == table().constants.request_null {
             self.raw = None;
         }
@@ -129,17 +134,22 @@ impl Awaited for Request {
 /// A sum over a communicator's ranks, by MPI's own all-reduce.
 pub struct Sum {
     request: Request,
-    /// The input and the output. Leaked, since a collective cannot be cancelled.
-    values: *mut [[i64; 2]; 2],
+    /// These are leaked, since a collective cannot be cancelled.
+    values: *mut SumValues,
+}
+
+struct SumValues {
+    input: [i64; 2],
+    output: [i64; 2],
 }
 
 impl Sum {
     pub fn start(comm: Private, own: [i64; 2]) -> Result<Self> {
-        let values = Box::into_raw(Box::new([own, [0; 2]]));
-        let input = values.cast::<[i64; 2]>();
+        let values = Box::into_raw(Box::new(SumValues { input: own, output: [0; 2] }));
         // SAFETY: the handle is live, and both arrays are in `values`, which is never freed.
         let request = Request::start("MPI_Iallreduce", |mpi, raw| unsafe {
-            let output = input.add(1).cast();
+            let input = &raw const (*values).input;
+            let output = (&raw mut (*values).output).cast();
             let dtype = mpi.constants.int64;
             mpi.MPI_Iallreduce(input.cast(), output, 2, dtype, mpi.constants.sum, comm.handle, raw)
         })?;
@@ -152,7 +162,7 @@ impl Sum {
             return Ok(None);
         }
         // SAFETY: the request has ended, so MPI no longer writes the output.
-        Ok(Some(unsafe { (*self.values)[1] }))
+        Ok(Some(unsafe { (*self.values).output }))
     }
 }
 
@@ -172,12 +182,16 @@ pub fn abandon(requests: Vec<Request>, buffers: Vec<Vec<u8>>) {
     abandoned.buffers.extend(buffers);
 }
 
-/// Makes progress on the abandoned requests, and returns how many have not ended.
-pub fn test_abandoned() -> usize {
+/// Makes progress on the abandoned requests. Once all have ended, it frees their buffers.
+pub fn advance_abandoned() {
     let mut abandoned = lock(&ABANDONED);
     abandoned.requests.retain_mut(|request| !request.has_ended());
     if abandoned.requests.is_empty() {
         abandoned.buffers.clear();
     }
-    abandoned.requests.len()
+}
+
+/// How many abandoned requests have not been seen to end.
+pub fn abandoned_count() -> usize {
+    lock(&ABANDONED).requests.len()
 }

@@ -89,7 +89,7 @@ unchanged! {
     T => *mut T,
 }
 
-// Each is its name in `mpi.h` without `MPI_`.
+// Each of these aliases has the name of a type in `mpi.h`, without its `MPI_` prefix.
 type Comm = Handle;
 type Datatype = Handle;
 type Errhandler = Handle;
@@ -133,9 +133,10 @@ macro_rules! functions {
                 let address = self.functions.$name;
                 // SAFETY: the function has this type in the library's ABI, and is never unloaded.
                 unsafe {
-                    match self.constants.has_int_handles {
-                        true => transmute::<usize, Narrow>(address)($($arg.narrow()),*),
-                        false => transmute::<usize, Wide>(address)($($arg),*),
+                    if self.constants.has_int_handles {
+                        transmute::<usize, Narrow>(address)($($arg.narrow()),*)
+                    } else {
+                        transmute::<usize, Wide>(address)($($arg),*)
                     }
                 }
             }

@@ -61,20 +61,21 @@ impl Config {
     };
 }
 
-/// 2.19.3. Earlier ones can corrupt data, or cannot be aborted from another thread.
+/// The oldest supported NCCL: 2.19.3. Earlier versions can corrupt data, or cannot be aborted from another
+/// thread.
 pub const OLDEST_VERSION: c_int = 21903;
-/// The first that reduces fp8: 2.24.3.
+/// The first version that reduces fp8: 2.24.3.
 pub const FP8_VERSION: c_int = 22403;
-/// The first that tells GPUs apart by their UUIDs, and not by their PCI addresses: 2.30.7.
+/// The first version that tells GPUs apart by their UUIDs, and not by their PCI addresses: 2.30.7.
 pub const MIG_VERSION: c_int = 23007;
-/// The first with everything in [`NewerFunctions`]: 2.28.3.
+/// The first version with everything in [`NewerFunctions`]: 2.28.3.
 pub const NEWER_VERSION: c_int = 22803;
-/// The first with `ncclCommRevoke`: 2.28.7.
+/// The first version with `ncclCommRevoke`: 2.28.7.
 pub const REVOKE_VERSION: c_int = 22807;
-/// These unload a network plugin with the last communicator that uses it, and forget its name. Later
+/// These versions unload a network plugin with the last communicator that uses it, and forget its name. Later
 /// communicators then fall back to sockets.
 pub const FORGETS_PLUGIN: RangeInclusive<c_int> = 22803..=22907;
-/// These destroy a communicator on a thread of their own.
+/// These versions destroy a communicator on a thread of their own.
 pub const DESTROYS_ON_A_THREAD: Range<c_int> = 22203..22803;
 
 /// Each row gives the name in `nccl.h`, for the ABI check.

@@ -13,7 +13,8 @@ use super::{QUERY_LIMIT, Watched};
 use crate::retired;
 
 impl Watched {
-    /// Stops the kernels. If there are any, the ranks must have consented.
+    /// Aborts the communicator, without waiting for that. If it has kernels running, call this only once the
+    /// ranks have consented.
     pub fn abort_in_background(&self) {
         self.in_background(|comm| comm.gpu.beside_captures(|| comm.abort_now()));
         // That thread first calls the driver, so as to spoil no graph capture. But the driver may be blocked
@@ -29,24 +30,30 @@ impl Watched {
     fn abort_now(&self) {
         self.raw.abort();
         if self.has_ended() {
-            self.queue.remove(u64::MAX);
+            let every_call = u64::MAX;
+            self.queue.remove(every_call);
         }
     }
 
     /// Lets the queued work finish, and then frees the communicator. It does not wait for that.
     pub fn close(&self) {
-        if self.closing.swap(true, SeqCst) || self.check_usable().is_err() {
+        let was_closing = self.closing.swap(true, SeqCst);
+        // A communicator that has failed is aborted instead.
+        if was_closing || self.check_usable().is_err() {
             return;
         }
         self.in_background(|comm| {
             if comm.wait_until_idle().is_err() {
                 return;
             }
-            // A graph that is still replayed needs this rank to go on watching it.
+            // A destroy on NCCL's own thread could spoil a graph capture, so it is put off. That is not
+            // done if a graph has captured a call: this thread then keeps `comm` alive during the destroy,
+            // so that the watchdog still sees it while the graph is replayed.
             if comm.raw.destroys_on_its_own_thread() && !comm.is_captured.load(SeqCst) {
-                return retired::add(comm.gpu, comm.raw.clone());
+                retired::add(comm.gpu, comm.raw.clone());
+            } else {
+                comm.gpu.beside_captures(|| comm.raw.destroy());
             }
-            comm.gpu.beside_captures(|| comm.raw.destroy());
         });
     }
 
@@ -62,7 +69,7 @@ impl Watched {
     /// Runs `end` on a thread of its own.
     fn in_background(&self, end: impl FnOnce(&Self) + Send + 'static) {
         let Some(comm) = self.this.upgrade() else { return };
-        // With no thread to be had, the communicator lasts until the process ends.
+        // If no thread can be started, the communicator lasts until the process ends.
         _ = spawn("nccl-end", move || end(&comm));
     }
 
@@ -85,11 +92,14 @@ impl Monitor for Watched {
 
     fn fail(&self, exit_reason: &ExitReason) {
         if exit_reason.is_orderly && self.closing.load(SeqCst) {
-            return self.host.fail(exit_reason);
+            // Nothing is wrong, so the queued work may still finish.
+            self.host.fail(exit_reason);
+            return;
         }
+        let has_lost_a_peer = exit_reason.hops > 0;
         let kind = if exit_reason.timed_out {
             ErrorKind::Timeout
-        } else if exit_reason.hops > 0 {
+        } else if has_lost_a_peer {
             ErrorKind::PeerLost
         } else {
             ErrorKind::Backend

@@ -35,12 +35,14 @@ impl Watched {
             self.queue.check_deadline(time)?;
             self.check_peers()
         });
+        // Ranks share facts only when one of them asks for consent to abort.
         if !self.is_answering.load(SeqCst) && !self.host.facts().is_empty() {
             self.answer();
         }
     }
 
-    /// Aborts the work if `check` fails. No call is there to return the error to, so it warns as well.
+    /// Runs `check` if there may be work on the GPU, and aborts that work if `check` fails. The watchdog has no
+    /// caller to return the error to, so this also prints a warning.
     fn abort_if_fails(&self, check: impl FnOnce() -> Result<()>) {
         if !self.may_have_work() || self.check_usable().is_err() {
             return;
@@ -102,36 +104,47 @@ impl Watched {
             Err(error) => error,
             Ok(()) => Error::new(ErrorKind::PeerLost, "a peer's work on the GPU has failed"),
         };
+        // The first of these acts, and warns, only if there may be work. The second covers the other case.
         self.abort_if_fails(|| Err(error.clone()));
         self.abort_with(error);
-        // Another thread may be failing this communicator too, and may have found work to abort. It holds this
-        // lock until it has set `is_answering`.
+        // Whichever thread has failed the communicator has set `is_answering` if it found work to abort.
+        // Locking `PENDING` waits until that thread is done. If there was no work, this rank consents at once.
         let _pending = lock(&PENDING);
-        if !self.is_answering.swap(true, SeqCst) {
-            consent::give_for_good(self);
+        let was_answering = self.is_answering.swap(true, SeqCst);
+        if !was_answering {
+            consent::give_for_all_waves(self);
         }
     }
 
     /// Fails all work and tells the peers. The kernels are stopped once they consent. Returns the first failure.
     pub fn abort_with(&self, error: Error) -> Error {
         self.abort(&error, &ExitReason::of(&error));
-        self.check_usable().err().unwrap_or(error)
+        match self.check_usable() {
+            Err(first_failure) => first_failure,
+            Ok(()) => error,
+        }
     }
 
     /// As `abort_with`, where the peers are given `exit_reason`. Returns true if this is the first failure.
     pub(super) fn abort(&self, error: &Error, exit_reason: &ExitReason) -> bool {
         let mut pending = lock(&PENDING);
+        // This is the list of failures that no call has returned to the program yet.
         let mut untold = Untold::lock();
-        if !self.log.fail(error) {
+        let is_first_failure = self.log.fail(error);
+        if !is_first_failure {
             return false;
         }
-        let Some(this) = self.this.upgrade().filter(|_| self.may_have_work()) else {
-            // No kernel is running, so the abort needs nobody's consent.
-            drop(untold);
-            let aborts_work = self.owed_messages.load(SeqCst) > 0;
-            self.leave(&ExitReason { aborts_work, ..exit_reason.clone() });
-            self.abort_in_background();
-            return true;
+        let this = match self.this.upgrade() {
+            Some(this) if self.may_have_work() => this,
+            _ => {
+                // No kernel is running, so the abort needs nobody's consent. A peer's kernel may still be
+                // waiting for a message that this rank will now never queue.
+                drop(untold);
+                let aborts_work = self.owed_messages.load(SeqCst) > 0;
+                self.leave(&ExitReason { aborts_work, ..exit_reason.clone() });
+                self.abort_in_background();
+                return true;
+            }
         };
         untold.add(&self.log);
         let later = this.clone().fail_later_work(error, &mut untold);
@@ -158,7 +171,11 @@ impl Watched {
         let mut sources = vec![self];
         while let Some(source) = sources.pop() {
             for comm in &comms {
-                if comm.may_follow(&source) && comm.log.fail(&error) {
+                if !comm.may_follow(&source) {
+                    continue;
+                }
+                let is_first_failure = comm.log.fail(&error);
+                if is_first_failure {
                     untold.add(&comm.log);
                     sources.push(comm.clone());
                     failed.push(comm.clone());
@@ -168,7 +185,8 @@ impl Watched {
         failed
     }
 
-    /// Whether it may have work behind `other`'s. A graph's replay may be anywhere in that order.
+    /// Returns true if this communicator may have work on a stream behind `other`'s. The replays of a CUDA graph
+    /// cannot be seen, so one that either of them may have counts as being anywhere on any stream.
     fn may_follow(&self, other: &Self) -> bool {
         // A call counts as under way until its work is in the queue. Asking in this order misses none.
         self.log.has_call_under_way()

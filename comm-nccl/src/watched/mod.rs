@@ -66,7 +66,7 @@ pub struct Watched {
     /// Set once a CUDA graph has captured a call. From then on a replay may be running unseen, and NCCL's
     /// destroy and abort return only when that graph has been destroyed.
     is_captured: AtomicBool,
-    /// Set once this rank has joined the peers in consenting to an abort, or has consented.
+    /// Set once this rank has begun to exchange [`consent`](crate::consent) to an abort with its peers.
     is_answering: AtomicBool,
 }
 
@@ -164,8 +164,8 @@ impl Watched {
         if stream.is_capturing() { Ok(None) } else { End::of(stream).map(Some) }
     }
 
-    /// The first use of a path between two ranks waits for both. Once this has returned, even with an error,
-    /// NCCL queues nothing more for these `ops`.
+    /// Launches `ops` as one NCCL group. This may wait for a peer, since NCCL connects two ranks on first use.
+    /// Once it has returned, even with an error, NCCL queues nothing more for these `ops`.
     fn launch_group(&self, ops: &[Op<'_>], stream: &DeviceStream, wait: &Wait<'_>) -> Result<()> {
         self.gpu.bind()?;
         let is_queued = self.raw.launch(ops, stream).map_err(advise)?;
@@ -177,7 +177,8 @@ impl Watched {
             return Ok(());
         };
         let error = self.abort_with(wait.explain(error));
-        if !sleep_until(Some(SLOW_ABORT), || self.has_ended()) {
+        let has_ended = sleep_until(Some(SLOW_ABORT), || self.has_ended());
+        if !has_ended {
             warn(&format!("waiting for NCCL's abort, as it may still use the buffers: {error}"));
             sleep_until(None, || self.has_ended());
         }
@@ -192,8 +193,8 @@ impl Watched {
         !self.is_idle() || self.is_captured.load(SeqCst)
     }
 
-    /// Forgets the queued work that has its result, and says whether there was any. Fails if the rest is
-    /// overdue, or if the communicator has failed.
+    /// Takes the calls that have ended with a valid result off the queue, and returns true if there were any.
+    /// Fails if the oldest call is still running and overdue, or if the communicator has failed.
     fn retire(&self) -> Result<bool> {
         self.check_usable()?;
         let asked = watchdog::now();
@@ -208,7 +209,7 @@ impl Watched {
         Ok(true)
     }
 
-    /// Fails if any work that has ended lacks its result. That includes work which `retire` has yet to reach,
+    /// Fails if any work has ended without a valid result. That includes work which is still in the queue,
     /// because earlier work on another stream is still running.
     pub fn verify(&self) -> Result<()> {
         self.retire()?;
@@ -241,10 +242,17 @@ struct Polled<'a, F> {
     done: F,
 }
 
+impl<F: FnMut() -> Result<bool>> Polled<'_, F> {
+    fn retire_and_test(&mut self) -> Result<Progress> {
+        let has_moved = self.comm.retire()?;
+        let is_done = (self.done)()?;
+        Ok(Progress::of(is_done, has_moved))
+    }
+}
+
 impl<F: FnMut() -> Result<bool>> Awaited for Polled<'_, F> {
     fn poll(&mut self) -> Result<Progress> {
-        let has_moved = self.comm.retire();
-        let outcome = has_moved.and_then(|has_moved| Ok(Progress::of((self.done)()?, has_moved)));
+        let outcome = self.retire_and_test();
         // An abort also empties the queue, which could pass for success. So its error comes first.
         self.comm.check_usable()?;
         outcome

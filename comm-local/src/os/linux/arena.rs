@@ -129,12 +129,16 @@ impl Arena {
     /// offset. It returns `None` past the middle of the file, since the second half is left for
     /// groups.
     pub fn reserve_aligned(&self, len: u64) -> Option<u64> {
-        let end = |unused: u64| unused.checked_next_multiple_of(len)?.checked_add(len);
-        let fitting_end = |unused| end(unused).filter(|&end| end <= self.len / 2);
+        let end_of_reservation = |unused_from: u64| {
+            let start = unused_from.checked_next_multiple_of(len)?;
+            let end = start.checked_add(len)?;
+            if end <= self.len / 2 { Some(end) } else { None }
+        };
         // Relaxed ordering is enough, since all that matters is that no two ranks get the same
         // range.
-        let unused = self.header.u64(UNUSED_FROM_AT).fetch_update(Relaxed, Relaxed, fitting_end);
-        Some(end(unused.ok()?)? - len)
+        let unused_from = self.header.u64(UNUSED_FROM_AT);
+        let before = unused_from.fetch_update(Relaxed, Relaxed, end_of_reservation).ok()?;
+        Some(before.next_multiple_of(len))
     }
 
     /// Maps the start of a range that no group is using.

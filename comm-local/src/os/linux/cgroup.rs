@@ -10,6 +10,7 @@ use crate::quota::Quota;
 pub(crate) fn own_quota() -> Option<Quota> {
     Quota::under(Path::new("/sys/fs/cgroup"), &fs::read_to_string("/proc/self/cgroup").ok()?)
 }
+
 impl Quota {
     /// Finds the tightest quota of the groups in `memberships`, which is the text of
     /// `/proc/self/cgroup`, and of their ancestors. `root` is where control groups are mounted.
@@ -23,7 +24,9 @@ impl Quota {
                 // In a container the path may not exist, and the container's own group is then the
                 // root.
                 for group in Path::new(path).ancestors() {
-                    quotas.extend(Self::of(&root.join(controllers).join(group)));
+                    if let Some(quota) = Self::of(&root.join(controllers).join(group)) {
+                        quotas.push(quota);
+                    }
                 }
             }
         }
@@ -42,10 +45,9 @@ impl Quota {
         let mut words = text.split_whitespace();
         let allowed: u64 = words.next()?.parse().ok()?;
         let period: u64 = words.next()?.parse().ok()?;
-        Some(Self {
-            group: group.metadata().ok()?.ino() << 1 | 1,
-            cpus: allowed as f64 / period as f64,
-        })
+        // The folder's inode identifies the group. The low bit is set, since 0 means no quota.
+        let inode = group.metadata().ok()?.ino();
+        Some(Self { group: (inode << 1) | 1, cpus: allowed as f64 / period as f64 })
     }
 }
 

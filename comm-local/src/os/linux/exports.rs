@@ -86,8 +86,8 @@ impl MappedSegment {
     /// the segment lives.
     pub fn new(mapping: Mapping, file: BorrowedFd<'_>, token: u64, location: Location) -> Self {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the child's handler only makes system calls and unlocks a futex. `Owner` keeps it
-        // loaded.
+        // SAFETY: the child's handler only makes system calls and unlocks a futex. `Owner::current`
+        // keeps `dlclose` from unmapping the handlers.
         HANDLERS.call_once(|| unsafe {
             libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
         });
@@ -178,7 +178,7 @@ pub(super) fn find(token: u64, bytes: &[u8]) -> Option<Found> {
     }
     // The rest of a tensor's last page holds nothing, so that page counts as the tensor's own.
     let page = page_size();
-    let own_end = if end == tensor_end { end.next_multiple_of(page) } else { end / page * page };
+    let own_end = if end == tensor_end { end.next_multiple_of(page) } else { end - end % page };
     Some(Found {
         location: export.skipping(start - base).location,
         own_pages: start.next_multiple_of(page)..own_end,
@@ -224,6 +224,7 @@ extern "C" fn before_fork() {
     _ = HELD.try_with(|held| held.set(Some(lock(&EXPORTS))));
 }
 
+/// Unlocks [`EXPORTS`] after a fork.
 extern "C" fn in_parent() {
     _ = HELD.try_with(Cell::take);
 }
@@ -242,6 +243,7 @@ extern "C" fn in_child() {
             }
         }
     }
+    // The child exports nothing. The lists are leaked, since a fork handler must not free memory.
     std::mem::forget(std::mem::take(&mut exports.tensors));
     std::mem::forget(std::mem::take(&mut exports.segments));
 }

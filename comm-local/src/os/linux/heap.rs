@@ -55,7 +55,8 @@ impl Heap {
         }
         // The sparse file would grant any amount, and the kernel would later kill the process.
         let machine = rustix::system::sysinfo();
-        if padded_len / u64::from(machine.mem_unit.max(1)) >= machine.totalram as u64 {
+        let len_in_memory_units = padded_len / u64::from(machine.mem_unit.max(1));
+        if len_in_memory_units >= machine.totalram as u64 {
             return None;
         }
         let (segment, at) = self.take(padded_len)?;
@@ -134,17 +135,21 @@ impl SharedBytes for Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // In a forked child the pages and the heap's lock are still the parent's.
+        // In a forked child nothing is freed, since the file's pages and the heap are the parent's.
         if !self.owner.is_current() {
-            return std::mem::forget((self.bytes.take(), self.heap.clone()));
+            std::mem::forget(self.bytes.take());
+            // A leaked reference keeps the heap from ever being dropped.
+            std::mem::forget(self.heap.clone());
+            return;
         }
         // If pages were detached, a stopped peer may still write to their old place in the
         // file. That range is never used again.
-        let is_whole = self.bytes.take().is_none_or(|bytes| bytes.is_whole());
+        let was_detached = self.bytes.as_ref().is_some_and(|bytes| !bytes.is_whole());
+        self.bytes = None;
         let arena = &self.heap.arena;
         let is_zeroed = arena.clear(self.offset, self.padded_len).is_ok()
             || arena.overwrite(self.offset, self.padded_len as usize).is_ok();
-        if is_zeroed && is_whole {
+        if is_zeroed && !was_detached {
             lock(&self.heap.segments)[self.segment].vacancies.give_back(self.at, self.padded_len);
         }
     }

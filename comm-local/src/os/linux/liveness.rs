@@ -51,7 +51,8 @@ fn take_through_mapping(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<P
     fcntl_lock(own.as_fd(), libc::F_OFD_SETLK, local_rank)?;
     Pages::map(own.as_fd(), 0, 1)?.hidden_from_children()
 }
-/// Whether it is certain that no other process holds `local_rank`.
+
+/// Whether it is certain that no other process holds the lock of `local_rank`.
 pub(crate) fn is_vacant(file: BorrowedFd<'_>, local_rank: usize) -> bool {
     fcntl_lock(file, libc::F_GETLK, local_rank)
         .is_ok_and(|lock| i32::from(lock.l_type) == libc::F_UNLCK)

@@ -28,7 +28,8 @@ pub(super) fn enter(arena: Arena, local_rank: usize) -> Result<Node> {
     let arena = Arc::new(arena);
     let alive = liveness::take(arena.file.as_fd(), local_rank);
     let is_held = alive.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
-    if is_held || crate::header::token(&arena.header, local_rank) != 0 {
+    let has_joined_before = crate::header::token(&arena.header, local_rank) != 0;
+    if is_held || has_joined_before {
         let cause = format!("two processes claim to be rank {local_rank} on this machine");
         return Err(Error::new(ErrorKind::Launch, cause));
     }
@@ -68,13 +69,14 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // The lock is released before this rank looks for others. So of two ranks that leave
-        // together, at least one finds the other gone.
-        if self.alive.take().is_some() {
-            self.heap = None;
-            remains::add(&self.arena);
-            remains::free_all();
-        }
+        // With only a record lock, this rank cannot show that it has left, so nothing can be freed.
+        let Some(liveness_lock) = self.alive.take() else { return };
+        // The lock is released before `free_all` checks the other ranks' locks. So of two ranks that
+        // leave together, at least one finds the other gone.
+        drop(liveness_lock);
+        self.heap = None;
+        remains::add(&self.arena);
+        remains::free_all();
     }
 }
 

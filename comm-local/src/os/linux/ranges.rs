@@ -25,8 +25,10 @@ impl Arena {
         let mut offset = self.freed(local_rank).swap(0, Acquire);
         while offset != 0 {
             let range = self.peek(offset)?;
-            let [next, size] = [NEXT_AT, SIZE_AT].map(|at| range.u64(at).swap(0, Relaxed));
-            spare.entry(size as usize).or_default().push(offset);
+            // Both words are set back to 0, so that the whole range is zeros again.
+            let next = range.u64(NEXT_AT).swap(0, Relaxed);
+            let group_size = range.u64(SIZE_AT).swap(0, Relaxed);
+            spare.entry(group_size as usize).or_default().push(offset);
             offset = next;
         }
         if let Some(offset) = spare.get_mut(&size).and_then(Vec::pop) {
@@ -40,10 +42,14 @@ impl Arena {
     /// Zeroes a range that every rank has left, and gives it back to `local_rank`, which reserved
     /// it. A range that cannot be zeroed is never used again.
     pub fn recycle(&self, offset: u64, geometry: Geometry, local_rank: usize) {
-        let cleared = self.clear(offset, geometry.span());
-        let cleared = cleared.or_else(|_| self.overwrite_group(offset, geometry));
-        let Ok(range) = cleared.and_then(|()| self.peek(offset)) else { return };
+        let is_zeroed = self.clear(offset, geometry.span()).is_ok()
+            || self.overwrite_group(offset, geometry).is_ok();
+        if !is_zeroed {
+            return;
+        }
+        let Ok(range) = self.peek(offset) else { return };
         range.set_u64(SIZE_AT, geometry.size as u64);
+        // Push the range on the rank's list. This pairs with the swap in `reserve`.
         _ = self.freed(local_rank).fetch_update(Release, Relaxed, |next| {
             range.set_u64(NEXT_AT, next);
             Some(offset)

@@ -29,11 +29,22 @@ static LEFT: Mutex<Vec<Weak<Arena>>> = Mutex::new(Vec::new());
 /// bits hold its offset.
 const ORDER_BITS: u64 = 63;
 
-/// Returns a word of the list of `local_rank`'s heap. Word 0 is 1 if the heap has taken its lock.
-/// Each later word describes a segment, or is 0. Segments double in length, so the list cannot fill
-/// up.
-fn word(arena: &Arena, local_rank: usize, index: usize) -> &AtomicU64 {
-    arena.header.u64(record_at(local_rank) + HEAP_AT + 8 * index)
+/// The most segments in a heap's list. Segments double in length, so the list cannot fill up.
+const MOST_SEGMENTS: usize = HEAP_WORDS - 1;
+
+/// The value of a heap's [`lock_flag`] once it has taken its lock. Until then the flag is 0.
+const HAS_TAKEN_LOCK: u64 = 1;
+
+/// The word of `local_rank`'s record that says whether its heap has taken its lock.
+fn lock_flag(arena: &Arena, local_rank: usize) -> &AtomicU64 {
+    arena.header.u64(record_at(local_rank) + HEAP_AT)
+}
+
+/// The word that describes the segment `index` of `local_rank`'s heap, or is 0 if there is no such
+/// segment. These words follow the [`lock_flag`].
+fn segment_word(arena: &Arena, local_rank: usize, index: usize) -> &AtomicU64 {
+    let list_at = record_at(local_rank) + HEAP_AT + size_of::<u64>();
+    arena.header.u64(list_at + index * size_of::<u64>())
 }
 
 /// The byte of the file that `local_rank`'s heap locks. These bytes follow those that the ranks
@@ -42,18 +53,25 @@ fn lock_of_heap(arena: &Arena, local_rank: usize) -> usize {
     arena.size + local_rank
 }
 
-/// Takes the lock that shows that a heap is alive, until the result is dropped. If that fails, it
-/// returns `None`, and peers never treat the heap as dead.
+/// Takes the lock that shows that a heap is alive. It is held until the returned mapping is dropped.
+/// If this returns `None`, peers never treat the heap as dead.
 pub(crate) fn hold_heap(arena: &Arena, local_rank: usize) -> Option<Pages> {
-    let held = liveness::take(arena.file.as_fd(), lock_of_heap(arena, local_rank)).ok()??;
-    word(arena, local_rank, 0).store(1, SeqCst);
-    Some(held)
+    match liveness::take(arena.file.as_fd(), lock_of_heap(arena, local_rank)) {
+        Ok(Some(held)) => {
+            lock_flag(arena, local_rank).store(HAS_TAKEN_LOCK, SeqCst);
+            Some(held)
+        }
+        // Only a record lock could be taken. The process may lose that while the heap is still
+        // alive, so peers must not rely on it.
+        Ok(None) => None,
+        Err(_) => None,
+    }
 }
 
 /// Adds the segment with this `index` to a heap's list.
 pub(crate) fn list_segment(arena: &Arena, local_rank: usize, index: usize, segment: &Range<u64>) {
     let order = (segment.end - segment.start).ilog2();
-    word(arena, local_rank, 1 + index).store(segment.start | u64::from(order), SeqCst);
+    segment_word(arena, local_rank, index).store(segment.start | u64::from(order), SeqCst);
 }
 
 /// Records that this process has left the world that `arena` served.
@@ -84,6 +102,7 @@ fn free(arena: &Arena) {
     let mut kept: Vec<_> = (0..arena.size).flat_map(|rank| live_segments(arena, rank)).collect();
     kept.sort_unstable_by_key(|segment| segment.start);
     let end = arena.header.u64(UNUSED_FROM_AT).load(Relaxed);
+    // Clear the gap before each kept segment. An empty segment at the end adds the last gap.
     kept.push(end..end);
     let mut start = header_len(arena.size) as u64;
     for segment in kept {
@@ -96,15 +115,21 @@ fn free(arena: &Arena) {
     }
 }
 
+/// The segments of `local_rank`'s heap, or none if that heap is known to be dead.
 fn live_segments(arena: &Arena, local_rank: usize) -> Vec<Range<u64>> {
-    let has_lock = word(arena, local_rank, 0).load(SeqCst) == 1;
-    if has_lock && liveness::is_vacant(arena.file.as_fd(), lock_of_heap(arena, local_rank)) {
+    let has_taken_lock = lock_flag(arena, local_rank).load(SeqCst) == HAS_TAKEN_LOCK;
+    if has_taken_lock && liveness::is_vacant(arena.file.as_fd(), lock_of_heap(arena, local_rank)) {
         return Vec::new();
     }
-    let words = (1..HEAP_WORDS).map(|index| word(arena, local_rank, index).load(SeqCst));
-    let segment = |word: u64| {
+    let mut segments = Vec::new();
+    for index in 0..MOST_SEGMENTS {
+        let word = segment_word(arena, local_rank, index).load(SeqCst);
+        if word == 0 {
+            break;
+        }
         let start = word & !ORDER_BITS;
-        start..start.saturating_add(1 << (word & ORDER_BITS))
-    };
-    words.take_while(|&word| word != 0).map(segment).collect()
+        let len = 1 << (word & ORDER_BITS);
+        segments.push(start..start.saturating_add(len));
+    }
+    segments
 }

@@ -27,7 +27,8 @@ impl Pages {
         let layout = Layout::array::<u8>(len.checked_add(ALIGNMENT)?).ok()?;
         // SAFETY: the layout is not empty.
         let allocation = NonNull::new(unsafe { alloc_zeroed(layout) })?;
-        let skip = allocation.addr().get().wrapping_neg() % ALIGNMENT;
+        let address = allocation.addr().get();
+        let skip = address.next_multiple_of(ALIGNMENT) - address;
         // SAFETY: `skip` is less than the padding that was added to `len`.
         let start = unsafe { allocation.add(skip) };
         Some(Self { allocation, layout, memory: NonNull::slice_from_raw_parts(start, len) })

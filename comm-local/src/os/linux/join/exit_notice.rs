@@ -45,8 +45,12 @@ impl Drop for ExitNotice {
 
 /// The rank that the launcher of `job` says is gone, and why.
 pub(super) fn read(job: &str, size: usize) -> Option<(usize, String)> {
-    let connection =
-        socket::connect(&name(job, size), Intent::Receive).ok()?.filter(is_same_user)?;
+    let Ok(Some(connection)) = socket::connect(&name(job, size), Intent::Receive) else {
+        return None;
+    };
+    if !is_same_user(&connection) {
+        return None;
+    }
     let text = socket::receive_text(connection)?;
     let (rank, reason) = text.split_once(' ')?;
     let rank = rank.parse().ok()?;

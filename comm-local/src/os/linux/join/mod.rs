@@ -58,7 +58,10 @@ pub(crate) fn join(
         return process::enter(Arena::create(1)?, 0);
     }
     let outcome = meet(&LocalJob::new(job, size, expected), rank, wait);
-    if expected.len() > 2 && outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::PeerLost) {
+    let has_lost_a_peer = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::PeerLost);
+    // Besides this rank and the lost one, a third may be watching the beacons.
+    let may_be_watched = expected.len() > 2;
+    if has_lost_a_peer && may_be_watched {
         std::thread::sleep(LINGER);
     }
     outcome
@@ -102,7 +105,8 @@ impl<'a> LocalJob<'a> {
     fn new(id: &'a str, size: usize, expected: &'a [Expected]) -> Self {
         // The job's id is hashed, because a socket's address holds only 107 bytes.
         let name = |user: String| format!("comm-{user}-{:016x}", hash_bytes(id.as_bytes()));
-        Self { id, size, expected, names: [geteuid().as_raw().to_string(), "any".into()].map(name) }
+        let names = [name(geteuid().as_raw().to_string()), name("any".to_owned())];
+        Self { id, size, expected, names }
     }
 
     /// Listens at each of the job's names that is free. Fails if another process of this user holds
@@ -149,10 +153,13 @@ impl<'a> LocalJob<'a> {
         if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost) {
             return;
         }
-        let connect =
-            |name: &String| socket::connect(name, Intent::SendText).ok()?.filter(is_same_user);
-        if let Some(connection) = self.names.iter().find_map(connect) {
-            socket::send_text(&connection, &format!("rank {rank} cannot join: {error}"));
+        for name in &self.names {
+            if let Ok(Some(connection)) = socket::connect(name, Intent::SendText)
+                && is_same_user(&connection)
+            {
+                socket::send_text(&connection, &format!("rank {rank} cannot join: {error}"));
+                return;
+            }
         }
     }
 
@@ -217,16 +224,19 @@ impl Awaited for Arrivals<'_> {
         if !self.job.expected.is_empty() {
             return self.job.vanished(stalled);
         }
-        if let Some(exited) = self.job.exited().filter(|(rank, _)| !self.node.has_joined(*rank)) {
-            return vec![exited];
+        if let Some((rank, reason)) = self.job.exited()
+            && !self.node.has_joined(rank)
+        {
+            return vec![(rank, reason)];
         }
         let reason = |rank| match &*self.node.activity(rank) {
             "" => "it left during start-up".to_owned(),
             cause => format!("it left during start-up: {cause}"),
         };
-        // Rank 0 watches all, and the others watch it.
-        let watched = if self.listeners.is_empty() { 1 } else { self.job.size };
-        let dead = (0..watched).filter(|&rank| self.node.is_dead(rank));
+        // Rank 0 watches all ranks, and the others watch only rank 0.
+        let is_rank_0 = !self.listeners.is_empty();
+        let watched = if is_rank_0 { 0..self.job.size } else { 0..1 };
+        let dead = watched.filter(|&rank| self.node.is_dead(rank));
         dead.map(|rank| (rank, exit_reason(reason(rank)))).collect()
     }
 
@@ -250,14 +260,18 @@ impl Awaited for Client<'_> {
             if self.connection.is_none()
                 && let Some(connection) = socket::connect(name, Intent::Receive).map_err(failed)?
             {
-                self.connection = Some(connection).filter(is_same_user);
-                self.met_other_user = self.connection.is_none();
+                self.met_other_user = !is_same_user(&connection);
+                if !self.met_other_user {
+                    self.connection = Some(connection);
+                }
             }
         }
         if let Some(connection) = self.connection.take() {
             match socket::receive_file(&connection) {
                 Err(Errno::AGAIN) => self.connection = Some(connection),
-                received => self.file = received.map_err(failed)?,
+                Err(cause) => return Err(failed(cause)),
+                // If the connection has ended without a file, the next poll connects again.
+                Ok(file) => self.file = file,
             }
         }
         Ok(Progress::of(self.file.is_some(), false))

@@ -26,6 +26,7 @@ pub enum Intent {
     /// with [`TEXT_SENDER`].
     SendText,
 }
+
 fn open(name: Option<&str>) -> Result<OwnedFd> {
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
     if let Some(name) = name {
@@ -36,7 +37,9 @@ fn open(name: Option<&str>) -> Result<OwnedFd> {
 
 pub fn listen(name: &str) -> Result<OwnedFd> {
     let socket = open(Some(name))?;
-    net::listen(&socket, -1).map(|()| socket)
+    let longest_backlog = -1;
+    net::listen(&socket, longest_backlog)?;
+    Ok(socket)
 }
 
 /// Connects to the socket `name`. Returns `None` if nothing accepts connections there yet.
@@ -77,8 +80,10 @@ pub fn receive_text(connection: OwnedFd) -> Option<String> {
     let mut bytes = [0; MAX_TEXT_BYTES];
     stream.set_nonblocking(false).ok()?;
     stream.set_read_timeout(Some(Duration::from_millis(500))).ok()?;
-    let len = stream.read(&mut bytes).ok().filter(|&len| len > 0)?;
-    Some(peer_text(&bytes[..len]))
+    match stream.read(&mut bytes) {
+        Ok(0) | Err(_) => None,
+        Ok(len) => Some(peer_text(&bytes[..len])),
+    }
 }
 
 /// Sends `file`. A failure is ignored, since a client that gets no file connects again.
