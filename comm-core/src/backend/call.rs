@@ -25,10 +25,14 @@ impl<'a> Call<'a> {
         Self { pattern, fingerprint, reproducible: false, chunk_limit: usize::MAX }
     }
 
-    /// How much of each of `ways` parts to move at a time, in whole cache lines, to stay within `budget`.
+    /// How many bytes of each part to move at a time, so that the pieces of `parts` parts together
+    /// fit in `budget`. The result is a whole number of cache lines, and at least one.
     #[inline]
-    pub fn piece(&self, budget: usize, ways: usize) -> usize {
-        (budget / ways).min(self.chunk_limit).max(64) / 64 * 64
+    pub fn piece(&self, budget: usize, parts: usize) -> usize {
+        const CACHE_LINE: usize = 64;
+        let most_bytes = (budget / parts).min(self.chunk_limit);
+        let lines = (most_bytes / CACHE_LINE).max(1);
+        lines * CACHE_LINE
     }
 }
 
@@ -92,7 +96,7 @@ impl Pattern<'_> {
 pub enum Parts<'a> {
     /// Each part has this many bytes.
     Even(usize),
-    /// Part `r` runs from byte offset `r` to offset `r + 1`.
+    /// The boundaries between the parts: part `r` is the bytes `offsets[r]..offsets[r + 1]`.
     Uneven(&'a [usize]),
 }
 
@@ -131,7 +135,10 @@ impl Parts<'_> {
     pub fn longest(self) -> usize {
         match self {
             Self::Even(len) => len,
-            Self::Uneven(offsets) => offsets.windows(2).map(|w| w[1] - w[0]).max().unwrap_or(0),
+            Self::Uneven(offsets) => {
+                let lengths = offsets.windows(2).map(|ends| ends[1] - ends[0]);
+                lengths.max().unwrap_or(0)
+            }
         }
     }
 }

@@ -6,7 +6,7 @@ use crate::kernel::Prefix;
 /// A collective on GPU memory.
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceCall<'a> {
-    /// What it would be on host memory.
+    /// The same collective, as it would be described on host memory.
     pub call: Call<'a>,
     /// Set for a scan, whose pattern is that of an all-reduce in place. On host memory the core makes a
     /// scan out of other patterns, so only a `DeviceCall` has this.

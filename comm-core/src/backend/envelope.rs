@@ -10,9 +10,18 @@ use crate::buffer::{Layout, Placement, Tensor};
 
 const NO_SHAPE: u8 = u8::MAX;
 
+/// The offset of the byte that says whether the data is on a GPU.
+const ON_GPU_OFFSET: usize = 2;
+
+/// The length of an envelope whose shape has `dims` dimensions.
+#[inline]
+fn len_with_dims(dims: usize) -> usize {
+    16 + 8 * dims
+}
+
 #[inline]
 pub(crate) fn encoded_len(layout: &Layout<'_>) -> usize {
-    16 + 8 * layout.shape.as_deref().map_or(0, <[usize]>::len)
+    len_with_dims(layout.shape.as_deref().unwrap_or_default().len())
 }
 
 /// Writes the first [`encoded_len`] bytes of `to`.
@@ -22,8 +31,8 @@ pub(crate) fn encode(layout: &Layout<'_>, on_gpu: bool, to: &mut [u8]) {
     let dims = shape.map_or(NO_SHAPE, |shape| shape.len() as u8);
     let (words, _) = to.as_chunks_mut::<8>();
     let (dtype, size) = layout.dtype.to_wire();
-    let [a, b, c, d] = size.to_le_bytes();
-    words[0] = [dtype, dims, on_gpu.into(), 0, a, b, c, d];
+    let size = size.to_le_bytes();
+    words[0] = [dtype, dims, u8::from(on_gpu), 0, size[0], size[1], size[2], size[3]];
     words[1] = (layout.count as u64).to_le_bytes();
     for (word, &dim) in words[2..].iter_mut().zip(shape.unwrap_or_default()) {
         *word = (dim as u64).to_le_bytes();
@@ -31,29 +40,37 @@ pub(crate) fn encode(layout: &Layout<'_>, on_gpu: bool, to: &mut [u8]) {
 }
 
 pub(crate) fn is_on_gpu(bytes: &[u8]) -> bool {
-    bytes.get(2) == Some(&1)
+    bytes.get(ON_GPU_OFFSET) == Some(&1)
 }
 
-/// Whether `bytes` describe a buffer that matches `expected`, and if so their length. It builds
-/// nothing, since most messages do match.
+/// If the envelope at the start of `bytes` matches `expected`, returns the envelope's length.
+/// Unlike [`decode`] it allocates nothing, so it is the fast path for the usual message.
 #[inline]
 pub(crate) fn matches(bytes: &[u8], expected: &Layout<'_>) -> Option<usize> {
-    let ([[dtype, dims, _, _, size @ ..], count, rest @ ..], _) = bytes.as_chunks::<8>() else {
+    let (words, _) = bytes.as_chunks::<8>();
+    let [[dtype, dims, _on_gpu, _zero, size @ ..], count, rest @ ..] = words else {
         return None;
     };
-    if (*dtype, u32::from_le_bytes(*size)) != expected.dtype.to_wire()
-        || word(count) != expected.count
-    {
+    let is_same_dtype = (*dtype, u32::from_le_bytes(*size)) == expected.dtype.to_wire();
+    if !is_same_dtype || word(count) != expected.count {
         return None;
     }
     if *dims == NO_SHAPE {
-        return Some(16);
+        return Some(len_with_dims(0));
     }
-    let shape = rest.get(..usize::from(*dims)).filter(|shape| shape.len() <= MAX_DIMS)?;
-    let same = |expected: &[usize]| shape.iter().map(word).eq(expected.iter().copied());
-    expected.shape.as_deref().is_none_or(same).then_some(16 + 8 * shape.len())
+    let shape = rest.get(..usize::from(*dims))?;
+    if shape.len() > MAX_DIMS {
+        return None;
+    }
+    if let Some(expected_shape) = expected.shape.as_deref()
+        && !shape.iter().map(word).eq(expected_shape.iter().copied())
+    {
+        return None;
+    }
+    Some(len_with_dims(shape.len()))
 }
 
+/// Reads a count or a dimension. One that is too large saturates, and so fails the later checks.
 fn word(bytes: &[u8; 8]) -> usize {
     usize::try_from(u64::from_le_bytes(*bytes)).unwrap_or(usize::MAX)
 }
@@ -62,14 +79,16 @@ fn word(bytes: &[u8; 8]) -> usize {
 pub(crate) fn decode(bytes: &[u8]) -> Result<Layout<'static>> {
     let bytes = bytes[..bytes.len().min(MAX_ENVELOPE_BYTES)].to_vec();
     let malformed = || Error::invalid("a peer sent a malformed dtype and shape");
-    let ([[dtype, dims, _, _, size @ ..], count, rest @ ..], _) = bytes.as_chunks::<8>() else {
+    let (words, _) = bytes.as_chunks::<8>();
+    let [[dtype, dims, _on_gpu, _zero, size @ ..], count, rest @ ..] = words else {
         return Err(malformed());
     };
     let dtype = ElementType::from_wire(*dtype, u32::from_le_bytes(*size)).ok_or_else(malformed)?;
-    let shape: Option<Vec<usize>> = match *dims {
-        NO_SHAPE => None,
-        dims => Some(rest.get(..dims.into()).ok_or_else(malformed)?.iter().map(word).collect()),
-    };
+    let mut shape: Option<Vec<usize>> = None;
+    if *dims != NO_SHAPE {
+        let shape_words = rest.get(..usize::from(*dims)).ok_or_else(malformed)?;
+        shape = Some(shape_words.iter().map(word).collect());
+    }
     let layout = Layout { dtype, count: word(count), shape: shape.map(Into::into) };
     Layout::check_shape(dtype, layout.count, layout.dims())?;
     Ok(layout)
@@ -85,7 +104,7 @@ pub(crate) fn check_negotiated(dtype: impl Into<ElementType>, count: usize) -> R
     Ok(())
 }
 
-/// Room for a tensor whose shape came from peers.
+/// Allocates a tensor whose shape came from peers, after checking its size against the limit.
 pub(crate) fn allocate(dtype: ElementType, shape: &[usize], place: &Placement) -> Result<Tensor> {
     check_negotiated(dtype, crate::buffer::element_count(dtype, shape)?)?;
     place.allocate(dtype, shape)

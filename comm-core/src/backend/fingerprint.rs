@@ -21,7 +21,7 @@ pub enum Mark {
     Queued,
     /// It is queued on a stream that is capturing a graph.
     Captured,
-    /// It is staged through host memory, and is too long to go in one piece.
+    /// It is staged through host memory, and is too long for one window.
     InWindows,
 }
 
@@ -39,7 +39,9 @@ impl Fingerprint {
 
     /// Its form on a wire: `call`, then `shape`, little-endian.
     pub fn to_bytes(self) -> [u8; 12] {
-        bytemuck::cast([self.call as u32, (self.call >> 32) as u32, self.shape].map(u32::to_le))
+        let low = self.call as u32;
+        let high = (self.call >> 32) as u32;
+        bytemuck::cast([low, high, self.shape].map(u32::to_le))
     }
 
     /// The inverse of [`to_bytes`](Self::to_bytes).
@@ -48,11 +50,15 @@ impl Fingerprint {
         Self { call: u64::from(high) << 32 | u64::from(low), shape }
     }
 
-    /// What both fingerprints allow, or `None` if they differ.
+    /// Combines two fingerprints, or returns `None` if they disagree. If only one of them has a
+    /// shape, the result has that shape.
     #[inline]
     pub fn merge(self, other: Self) -> Option<Self> {
         let shapes_fit = self.shape == other.shape || self.shape == 0 || other.shape == 0;
-        (self.call == other.call && shapes_fit)
-            .then_some(Self { call: self.call, shape: self.shape | other.shape })
+        if self.call != other.call || !shapes_fit {
+            return None;
+        }
+        // The shapes are equal or one is 0, so this keeps the one that is not 0.
+        Some(Self { call: self.call, shape: self.shape | other.shape })
     }
 }

@@ -1,5 +1,7 @@
 //! Runs a small collective in one round: the ranks all-gather their inputs, and each works out its own
 //! result. Reductions are folded in rank order.
+//!
+//! A rank's *share* is the bytes that it puts into that all-gather.
 
 use std::cmp::Ordering;
 
@@ -15,7 +17,7 @@ pub(crate) struct Gathered<'a> {
 }
 
 impl Gathered<'_> {
-    /// How many bytes rank `of` gives. Ranks whose fingerprints agree get the same answer.
+    /// The length of rank `of`'s share. Ranks whose fingerprints agree get the same answer.
     #[inline]
     pub fn share(self, of: usize, data: &Buffers<'_>) -> usize {
         let len = data.source().len();
@@ -46,48 +48,51 @@ impl Gathered<'_> {
         }
     }
 
-    /// Writes this rank's result, given each rank's share as `input`.
+    /// Writes this rank's result. `share_of` returns any rank's share.
     #[inline]
     pub fn finish<'i>(
         self,
-        input: impl Fn(usize) -> &'i [u8],
+        share_of: impl Fn(usize) -> &'i [u8],
         data: Buffers<'i>,
         reducer: &mut Reducer,
     ) {
         let Self { pattern, rank, size } = self;
         let out = data.output;
-        let whole = (0..size).map(|of| Operand::Bytes(input(of)));
-        // Fills `parts` of the output. Each comes from one rank's share, or from this rank's part of it.
-        let assemble = |parts: Parts<'_>, from: Option<Parts<'_>>, out: &mut [u8]| {
+        let all_shares = (0..size).map(|of| Operand::Bytes(share_of(of)));
+        let concatenate_shares = |parts: Parts<'_>, out: &mut [u8]| {
             for of in 0..size {
-                let share = from.map_or(input(of), |from| &input(of)[from.range(rank)]);
-                out[parts.range(of)].copy_from_slice(share);
+                out[parts.range(of)].copy_from_slice(share_of(of));
             }
         };
         match pattern {
-            Pattern::AllReduce(reduction) => reducer.fold(reduction, out, None, whole),
+            Pattern::AllReduce(reduction) => reducer.fold(reduction, out, None, all_shares),
             Pattern::Reduce { reduction, root } if root == rank => {
-                reducer.fold(reduction, out, None, whole)
+                reducer.fold(reduction, out, None, all_shares)
             }
             Pattern::ReduceScatter(reduction, parts) => {
-                // A share lacks its own rank's part, so in an earlier rank's share this part comes sooner.
+                // Each rank has left its own part out of its share. So in a lower rank's share,
+                // this rank's part starts earlier by that length.
                 let start = parts.range(rank).start;
                 let part = |of: usize| match of.cmp(&rank) {
-                    Ordering::Less => &input(of)[start - parts.range(of).len()..],
+                    Ordering::Less => &share_of(of)[start - parts.range(of).len()..],
                     Ordering::Equal => &data.input.unwrap_or_default()[start..],
-                    Ordering::Greater => &input(of)[start..],
+                    Ordering::Greater => &share_of(of)[start..],
                 };
                 reducer.fold(reduction, out, None, (0..size).map(part).map(Operand::Bytes));
             }
-            Pattern::Broadcast { root } if root != rank => out.copy_from_slice(input(root)),
+            Pattern::Broadcast { root } if root != rank => out.copy_from_slice(share_of(root)),
             Pattern::Scatter { root } => {
-                out.copy_from_slice(&input(root)[Parts::Even(out.len()).range(rank)]);
+                out.copy_from_slice(&share_of(root)[Parts::Even(out.len()).range(rank)]);
             }
-            Pattern::AllGather(parts) => assemble(parts, None, out),
+            Pattern::AllGather(parts) => concatenate_shares(parts, out),
             Pattern::Gather { root } if root == rank => {
-                assemble(Parts::Even(out.len() / size), None, out)
+                concatenate_shares(Parts::Even(out.len() / size), out)
             }
-            Pattern::AllToAll { send, recv, .. } => assemble(recv, Some(send), out),
+            Pattern::AllToAll { send, recv, .. } => {
+                for of in 0..size {
+                    out[recv.range(of)].copy_from_slice(&share_of(of)[send.range(rank)]);
+                }
+            }
             Pattern::Barrier
             | Pattern::Reduce { .. }
             | Pattern::Broadcast { .. }

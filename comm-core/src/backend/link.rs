@@ -52,8 +52,8 @@ pub type Take<'a> = &'a mut dyn FnMut(usize, &[u8], &[u8]) -> Result<bool>;
 /// Carries frames to and from the other ranks, in order for each pair, and never mixed with a
 /// collective's traffic. No method waits, and any error is final.
 pub trait Link: Send {
-    /// The limits for `peer`. Only [`widen`](Self::widen) changes them, and only those of frames.
-    /// The others are the same in both directions.
+    /// The limits for `peer`. [`widen`](Self::widen) may change `frame` and `least_frame`. The
+    /// other limits never change, and are the same in both directions.
     fn limits(&self, peer: usize) -> Limits;
 
     /// The core calls this once for a peer, when a message first needs several frames. The link may
@@ -162,7 +162,7 @@ pub trait Presence: Send + Sync {
     fn ring(&self);
 }
 
-/// Orders a launch among all those of the job. They compare as numbers.
+/// The position of a [`Launch`] among all launches of the job. A lower timestamp runs first.
 pub type Timestamp = [u64; 3];
 
 /// This rank's end of one message between GPUs.
@@ -183,8 +183,9 @@ pub type Enqueue<'a> = &'a dyn Fn(&[DeviceTransfer<'_>], &DeviceStream, &Wait<'_
 /// Queues this rank's end of some messages. It may wait for the other ends.
 pub type Launch = Box<dyn FnOnce(Enqueue<'_>) + Send>;
 
-/// Moves matched messages from GPU to GPU. Such work blocks its stream, so the two ends agree on a
-/// place for it: each proposes a timestamp, and the later one holds.
+/// Moves matched messages from GPU to GPU. Such work blocks its stream, so both ends must queue it
+/// at the same place in their order of launches. Each end proposes a timestamp, and both use the
+/// later one.
 pub trait DeviceLink: Send + Sync {
     /// The GPU that it can reach.
     fn device(&self) -> Device;

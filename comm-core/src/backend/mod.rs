@@ -43,7 +43,8 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    /// For an internal call, on which ranks can differ only if they are out of step.
+    /// Turns `Differ` into an error. This is for the library's own calls, on which ranks can differ
+    /// only if they are out of step.
     pub fn expect_done(self) -> Result<()> {
         match self {
             Self::Done => Ok(()),
@@ -54,7 +55,8 @@ impl Verdict {
     }
 }
 
-/// Gives this many zeros that the machine's other ranks can reach, if it can.
+/// Allocates this many zeroed bytes in memory that the machine's other ranks can reach. Returns
+/// `None` if it cannot.
 pub type Allocator = Box<dyn Fn(usize) -> Option<Box<dyn SharedBytes>> + Send + Sync>;
 
 /// One rank's end of a group. Any error is final: the core makes no call after one.
@@ -87,10 +89,11 @@ pub trait Backend: Send {
         wait: &Wait<'_>,
     ) -> Result<Verdict>;
 
-    /// What carries the group's messages. It is asked for once.
+    /// Returns what carries the group's point-to-point messages. The core calls this once.
     fn transport(&mut self) -> Result<Transport>;
 
-    /// What gives host memory that it moves faster than any other. It is asked for once.
+    /// Returns an allocator of host memory that this backend moves faster than ordinary memory, if
+    /// it has one. The core calls this once.
     fn allocator(&self) -> Option<Allocator> {
         None
     }
@@ -134,9 +137,10 @@ pub trait Backend: Send {
     fn monitor(&self) -> Arc<dyn Monitor>;
 }
 
-/// Tells the peers about this rank, for their errors. Only `finish` may block.
+/// Tells the peers what this rank is doing and why it leaves, so that their errors can say so. It
+/// also reports what has become of them. Only `finish` may block.
 pub trait Monitor: Send + Sync {
-    /// What this rank is doing, such as `in barrier`, or `None` if it is in no stalled call.
+    /// Publishes what this rank is doing, such as `in barrier`, or `None` if no call has stalled.
     fn report(&self, activity: Option<&str>);
 
     /// A peer whose process has ended with no exit reason, if one is known. Work on a GPU would wait for
@@ -150,31 +154,35 @@ pub trait Monitor: Send + Sync {
         Vec::new()
     }
 
-    /// Adds to the group's facts, which are words that mean nothing to the backend. This works after
-    /// [`fail`](Self::fail) too. A backend may lose all facts from some point on, but none before it.
+    /// Publishes `facts` to the group. A fact is a 64-bit word that the backend carries without
+    /// interpreting it. This works after [`fail`](Self::fail) too. If a backend loses one fact, it
+    /// also loses all that this rank shares later.
     fn share(&self, _facts: &[u64]) {}
 
-    /// The facts that are known to have been shared, this rank's among them, perhaps more than once. Each
-    /// comes with all those that its rank had shared before it.
+    /// The facts that have reached this rank, including its own. A fact may appear more than once.
+    /// If one is here, so are all that the same rank shared before it.
     fn facts(&self) -> Vec<u64> {
         Vec::new()
     }
 
-    /// Whether `peer` is known to have ended, or to have dropped all its parts of the group, its monitor
-    /// included. Asking makes sure that this rank will hear of that, and of the peer's facts.
+    /// Subscribes to news of `peer`, and returns true if `peer` is known to have *let go* of the
+    /// group: its process has ended, or it has dropped its backend, transport and monitor.
+    ///
+    /// The subscription ensures that a later call sees the peer let go, and that the peer's
+    /// [`facts`](Self::facts) reach this rank.
     fn has_let_go(&self, _peer: usize) -> bool {
         false
     }
 
-    /// This rank is leaving with success. Waits for the work that it has queued on a GPU, within that
-    /// work's deadlines, so that the `fail` that follows loses none.
+    /// Called before `fail` when this rank is leaving with success. It waits for the work that this
+    /// rank has queued on a GPU, within that work's deadlines, so that `fail` aborts none of it.
     fn finish(&self) {}
 
-    /// This rank will take no further part: peers that need it get `PeerLost`.
+    /// Tells the peers that this rank will take no further part. Those that need it get `PeerLost`.
     fn fail(&self, exit_reason: &ExitReason);
 }
 
-/// Every rank's `record`, in rank order. All must have one length.
+/// Gathers every rank's `record`, in rank order. All records must have the same length.
 pub fn gather_records(
     backend: &mut (impl Backend + ?Sized),
     record: &[u8],

@@ -1,4 +1,4 @@
-//! A collective's memory before it is known to be the host's.
+//! A collective's input and output, each of which may be in host memory or on a GPU.
 
 use super::Buffers;
 use crate::buffer::{Readable, Writable};
@@ -27,18 +27,17 @@ impl<'a> Operands<'a> {
         self.input.unwrap_or(self.output.readable())
     }
 
-    /// The length of the longer one.
+    /// The length of the input or of the output, whichever is longer.
     #[inline]
     pub fn bytes(&self) -> usize {
         self.output.readable().len().max(self.source().len())
     }
 
-    /// Those that are on a GPU, the output first.
+    /// The buffers that are on a GPU, the output first.
     pub fn on_device(&self) -> impl Iterator<Item = &DeviceBuffer<'_>> {
-        [Some(self.output.readable()), self.input]
-            .into_iter()
-            .flatten()
-            .filter_map(Readable::device)
+        let output = self.output.readable().device();
+        let input = self.input.and_then(Readable::device);
+        output.into_iter().chain(input)
     }
 
     /// The buffers, if both are in host memory.

@@ -5,7 +5,7 @@
 pub struct Scratch(Vec<u64>);
 
 impl Scratch {
-    /// `len` bytes. They keep their content unless this is the most yet.
+    /// Returns the first `len` bytes. They keep their earlier content, unless the memory must grow.
     pub fn take(&mut self, len: usize) -> &mut [u8] {
         if self.0.len() * 8 < len {
             self.0 = vec![0; len.div_ceil(8)];

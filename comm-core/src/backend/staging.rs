@@ -16,14 +16,14 @@ const WINDOW_BYTES: usize = 4 << 20;
 /// Runs one window of a call.
 type EachWindow<'a> = &'a mut dyn FnMut(&Call<'_>, Buffers<'_>) -> Result<Verdict>;
 
-/// A rank that stages calls.
+/// Runs one rank's collectives a window at a time, through buffers in host memory.
 #[derive(Clone, Copy)]
 pub struct Stager {
     /// Its index in the group.
     pub rank: usize,
     /// The number of ranks in the group.
     pub size: usize,
-    /// The GPU that copies to and from the windows, which are then in pinned memory.
+    /// The GPU that copies to and from the windows, if any. The windows are then in pinned memory.
     pub gpu: Option<&'static Gpu>,
 }
 
@@ -40,7 +40,9 @@ struct Plan<'a> {
 /// The bytes of a buffer that a call reads, or those that it writes.
 #[derive(Clone)]
 enum Side<'a> {
+    /// A single range.
     One(Range<usize>),
+    /// A part for each rank.
     PerRank(Parts<'a>),
 }
 
@@ -53,6 +55,7 @@ struct Runs {
 }
 
 impl Runs {
+    /// The length of all runs together.
     fn total(&self) -> usize {
         self.offsets[self.ranges.len()]
     }
@@ -64,7 +67,11 @@ impl Side<'_> {
     /// The runs of the window that takes `step` bytes of each part, from `skip` bytes into it.
     fn window(&self, size: usize, skip: usize, step: usize) -> Runs {
         let ranges: Vec<_> = match self {
-            Self::One(all) => vec![Parts::Uneven(&[all.start, all.end]).window(0, skip, step)],
+            Self::One(all) => {
+                let start = all.end.min(all.start + skip);
+                let run = start..all.end.min(start + step);
+                vec![run]
+            }
             Self::PerRank(parts) => (0..size).map(|rank| parts.window(rank, skip, step)).collect(),
         };
         let offsets = super::boundaries(ranges.iter().map(Range::len));
@@ -75,42 +82,44 @@ impl Side<'_> {
     fn packed<'p>(&self, runs: &'p Runs) -> Parts<'p> {
         match self {
             Self::PerRank(Parts::Uneven(_)) => Parts::Uneven(&runs.offsets),
-            _ => Parts::Even(runs.offsets[1]),
+            _ => Parts::Even(runs.ranges[0].len()),
         }
     }
 }
 
+/// Whether one block of host memory can be both the input and the output of a window.
 fn runs_in_place(pattern: Pattern<'_>) -> bool {
     use Pattern::*;
     matches!(pattern, Barrier | AllReduce(_) | Reduce { .. } | Broadcast { .. })
 }
 
 impl Stager {
+    /// Works out which bytes this rank reads and writes in `call`, and how long a window is.
     fn plan<'a>(self, call: &Call<'a>, operands: &Operands<'_>) -> Plan<'a> {
         let rank = self.rank;
-        let given = operands.source().len();
-        let got = operands.output.readable().len();
-        let all_given = Side::One(0..given);
-        let all_got = Side::One(0..got);
+        let input_len = operands.source().len();
+        let output_len = operands.output.readable().len();
+        let all_input = Side::One(0..input_len);
+        let all_output = Side::One(0..output_len);
         let (input, output, longest) = match call.pattern {
-            Pattern::Barrier | Pattern::AllReduce(_) => (all_given, all_got, got),
-            Pattern::Reduce { root, .. } if rank == root => (all_given, all_got, got),
-            Pattern::Reduce { .. } => (all_given, Side::NOTHING, got),
-            Pattern::Broadcast { root } if rank == root => (all_given, Side::NOTHING, got),
-            Pattern::Broadcast { .. } => (Side::NOTHING, all_got, got),
+            Pattern::Barrier | Pattern::AllReduce(_) => (all_input, all_output, output_len),
+            Pattern::Reduce { root, .. } if rank == root => (all_input, all_output, output_len),
+            Pattern::Reduce { .. } => (all_input, Side::NOTHING, output_len),
+            Pattern::Broadcast { root } if rank == root => (all_input, Side::NOTHING, output_len),
+            Pattern::Broadcast { .. } => (Side::NOTHING, all_output, output_len),
             Pattern::AllGather(parts) => {
-                let own = if operands.input.is_some() { 0..given } else { parts.range(rank) };
+                let own = if operands.input.is_some() { 0..input_len } else { parts.range(rank) };
                 (Side::One(own), Side::PerRank(parts), parts.longest())
             }
-            Pattern::ReduceScatter(_, parts) => (Side::PerRank(parts), all_got, parts.longest()),
+            Pattern::ReduceScatter(_, parts) => (Side::PerRank(parts), all_output, parts.longest()),
             Pattern::Gather { root } if rank == root => {
-                (all_given, Side::PerRank(Parts::Even(given)), given)
+                (all_input, Side::PerRank(Parts::Even(input_len)), input_len)
             }
-            Pattern::Gather { .. } => (all_given, Side::NOTHING, given),
+            Pattern::Gather { .. } => (all_input, Side::NOTHING, input_len),
             Pattern::Scatter { root } if rank == root => {
-                (Side::PerRank(Parts::Even(got)), all_got, got)
+                (Side::PerRank(Parts::Even(output_len)), all_output, output_len)
             }
-            Pattern::Scatter { .. } => (Side::NOTHING, all_got, got),
+            Pattern::Scatter { .. } => (Side::NOTHING, all_output, output_len),
             Pattern::AllToAll { send, recv, longest } => {
                 (Side::PerRank(send), Side::PerRank(recv), longest)
             }
@@ -119,7 +128,8 @@ impl Stager {
         Plan { input, output, longest, step: call.piece(WINDOW_BYTES, parts) }
     }
 
-    /// Whether staging leaves the call whole, so that ranks that do not stage can take part as usual.
+    /// Whether the call fits in one window. If so, the backend sees the call unchanged, and peers
+    /// that do not stage it can take part as usual.
     pub(crate) fn is_one_window(self, call: &Call<'_>, operands: &Operands<'_>) -> bool {
         let plan = self.plan(call, operands);
         plan.longest <= plan.step
@@ -135,8 +145,8 @@ impl Stager {
         self.run(call, &mut buffers.into(), each)
     }
 
-    /// Calls `each` for the windows of a call, whose device memory no stream may be using. It stops at
-    /// `Differ`, with nothing written.
+    /// Calls `each` for the windows of a call. No stream may be using the call's device memory. If
+    /// `each` returns `Differ`, this stops without writing the output.
     pub(crate) fn run(
         self,
         call: &Call<'_>,
@@ -147,12 +157,14 @@ impl Stager {
         let in_place = runs_in_place(call.pattern);
         // The first window is the largest.
         let room = |side: &Side<'_>| side.window(self.size, 0, step).total();
-        let mut given = Block::new(self.gpu, if in_place { 0 } else { room(&input) })?;
-        let mut got =
-            Block::new(self.gpu, if in_place { longest.min(step) } else { room(&output) })?;
-        let given = given.bytes();
-        let got = got.bytes();
+        let input_room = if in_place { 0 } else { room(&input) };
+        let output_room = if in_place { longest.min(step) } else { room(&output) };
+        let mut input_block = Block::new(self.gpu, input_room)?;
+        let mut output_block = Block::new(self.gpu, output_room)?;
+        let staged_input = input_block.bytes();
+        let staged_output = output_block.bytes();
 
+        // An empty call has one window, since the ranks must still agree on it.
         for skip in (0..longest.max(1)).step_by(step) {
             let len = step.min(longest - skip);
             let reads = input.window(self.size, skip, step);
@@ -166,18 +178,18 @@ impl Stager {
                 same => same,
             };
             let buffers = if in_place {
-                pack(got, operands.source(), &reads.ranges)?;
-                Buffers::in_place(&mut got[..len])
+                pack(staged_output, operands.source(), &reads.ranges)?;
+                Buffers::in_place(&mut staged_output[..len])
             } else {
-                pack(given, operands.source(), &reads.ranges)?;
-                Buffers::apart(&mut got[..writes.total()], &given[..reads.total()])
+                pack(staged_input, operands.source(), &reads.ranges)?;
+                Buffers::apart(&mut staged_output[..writes.total()], &staged_input[..reads.total()])
             };
             if each(&Call { pattern, ..*call }, buffers)? == Verdict::Differ {
                 return Ok(Verdict::Differ);
             }
             let mut at = 0;
             for run in joined(&writes.ranges) {
-                operands.output.write(run.start, &got[at..at + run.len()])?;
+                operands.output.write(run.start, &staged_output[at..at + run.len()])?;
                 at += run.len();
             }
         }
@@ -197,7 +209,8 @@ fn pack(to: &mut [u8], from: Readable<'_>, runs: &[Range<usize>]) -> Result<()> 
 
 /// Merges runs that touch, so that a small call takes one copy each way.
 fn joined(runs: &[Range<usize>]) -> impl Iterator<Item = Range<usize>> {
-    runs.chunk_by(|a, b| a.end == b.start).map(|group| group[0].start..group[group.len() - 1].end)
+    let touching = runs.chunk_by(|run, next| run.end == next.start);
+    touching.map(|group| group[0].start..group[group.len() - 1].end)
 }
 
 /// Host memory that is aligned for any element.
@@ -208,10 +221,10 @@ enum Block {
 
 impl Block {
     fn new(gpu: Option<&'static Gpu>, len: usize) -> Result<Self> {
-        Ok(match gpu.filter(|_| len > 0) {
-            Some(gpu) => Self::Pinned(Pinned::new(gpu, len)?),
-            None => Self::Ordinary(Scratch::default(), len),
-        })
+        match gpu {
+            Some(gpu) if len > 0 => Ok(Self::Pinned(Pinned::new(gpu, len)?)),
+            _ => Ok(Self::Ordinary(Scratch::default(), len)),
+        }
     }
 
     fn bytes(&mut self) -> &mut [u8] {

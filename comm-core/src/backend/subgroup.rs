@@ -4,21 +4,23 @@ use super::{Backend, gather_records};
 use crate::base::Result;
 use crate::wait::Wait;
 
-/// Gives each member every member's record, in their order.
+/// An all-gather among the members alone. It takes this rank's record, and returns every member's
+/// in the order of the new group.
 pub type Meeting<'a> = &'a dyn Fn(&[u8]) -> Result<Vec<u8>>;
 
 /// What [`Backend::split`] is to make.
 pub struct Subgroup<'a> {
     /// The ranks of this rank's new group, in their new order; or none, to join no group.
     pub members: &'a [usize],
-    /// The same on all members, and that of no other group of the job.
+    /// The new group's id. It is the same on all members, and unique within the job.
     pub id: u64,
     /// How the members meet, if only they make the call. `None` means that every rank of the parent makes it.
     pub meeting: Option<Meeting<'a>>,
 }
 
 impl Subgroup<'_> {
-    /// Each member's `record`, in their order. All must have one length, which is not 0.
+    /// Gathers each member's `record`, in the order of the new group. All records must have the
+    /// same length, which is not 0.
     pub fn gather(
         &self,
         backend: &mut (impl Backend + ?Sized),
@@ -30,6 +32,10 @@ impl Subgroup<'_> {
         }
         let all = gather_records(backend, record, wait)?;
         let len = record.len();
-        Ok(self.members.iter().flat_map(|member| &all[member * len..][..len]).copied().collect())
+        let mut of_members = Vec::with_capacity(self.members.len() * len);
+        for member in self.members {
+            of_members.extend_from_slice(&all[member * len..][..len]);
+        }
+        Ok(of_members)
     }
 }

@@ -32,7 +32,10 @@ impl FromStr for Device {
         let device = match text.trim().to_ascii_lowercase().as_str() {
             "cpu" => Some(Self::Cpu),
             "cuda" => Some(Self::Cuda(0)),
-            other => other.strip_prefix("cuda:").and_then(|n| n.parse().ok()).map(Self::Cuda),
+            other => match other.strip_prefix("cuda:") {
+                Some(ordinal) => ordinal.parse().ok().map(Self::Cuda),
+                None => None,
+            },
         };
         device.ok_or_else(|| {
             Error::invalid(format!("unknown device {text:?}: expected cpu, cuda or cuda:N"))

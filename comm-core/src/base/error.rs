@@ -46,7 +46,7 @@ struct Details {
     /// The call that failed, and the rank that made it.
     call: Option<(String, usize)>,
     deadline: Option<Duration>,
-    /// For a `PeerLost`, how many lost ranks lie between this one and the first fault.
+    /// See [`Error::hops`].
     hops: u8,
     /// The underlying error. It is never changed, so a panic cannot leave it inconsistent.
     source: Option<Arc<AssertUnwindSafe<Source>>>,
@@ -108,7 +108,7 @@ impl Error {
         self.edit(|details| details.cause = format!("{}; {note}", details.cause))
     }
 
-    /// Keeps the error that the message quotes.
+    /// Sets the underlying error, which this error's text quotes.
     #[doc(hidden)]
     pub fn with_source(self, source: impl Into<Source>) -> Self {
         self.edit(|details| details.source = Some(Arc::new(AssertUnwindSafe(source.into()))))
@@ -120,13 +120,14 @@ impl Error {
         self.edit(|details| details.kind = kind)
     }
 
-    /// Sets how many lost ranks lie between this error and the first fault.
+    /// Sets the error's [`hops`](Error::hops).
     #[doc(hidden)]
     pub fn with_hops(self, hops: u8) -> Self {
         self.edit(|details| details.hops = hops)
     }
 
-    /// How many lost ranks lie between this error and the first fault.
+    /// How many lost ranks lie between this error and the first fault. A rank that fails makes its
+    /// peers fail in turn, so the error with the fewest hops is the closest to the cause.
     #[doc(hidden)]
     pub fn hops(&self) -> u8 {
         self.0.hops
@@ -145,6 +146,7 @@ impl Error {
         })
     }
 
+    /// Changes the details. They are copied first if a clone of this error shares them.
     fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
         change(Arc::make_mut(&mut self.0));
         self

@@ -18,7 +18,11 @@ pub fn site_packages() -> Vec<PathBuf> {
 }
 
 fn all_prefixes() -> Vec<PathBuf> {
-    running_python().into_iter().chain(prefixes(|name| std::env::var_os(name))).collect()
+    let mut all = prefixes(|name| std::env::var_os(name));
+    if let Some(running) = running_python() {
+        all.insert(0, running);
+    }
+    all
 }
 
 /// If this process is a Python interpreter, returns the prefix of its environment, which need not
@@ -26,7 +30,8 @@ fn all_prefixes() -> Vec<PathBuf> {
 fn running_python() -> Option<PathBuf> {
     // In a virtual environment, `python` is a link. The first argument names the link, while
     // `current_exe` names its target outside the environment.
-    let called = std::path::absolute(std::env::args_os().next()?).ok()?;
+    let first_argument = std::env::args_os().next()?;
+    let called = std::path::absolute(first_argument).ok()?;
     let is_python = called.file_name()?.as_encoded_bytes().starts_with(b"python");
     let is_this_process = called.canonicalize().ok()? == std::env::current_exe().ok()?;
     if is_python && is_this_process { prefix_of(&called) } else { None }
@@ -41,8 +46,11 @@ fn prefix_of(python: &Path) -> Option<PathBuf> {
 fn prefixes(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
     let path = |name| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let mut prefixes = Vec::new();
-    prefixes.extend(path("VIRTUAL_ENV"));
-    prefixes.extend(path("CONDA_PREFIX"));
+    for name in ["VIRTUAL_ENV", "CONDA_PREFIX"] {
+        if let Some(prefix) = path(name) {
+            prefixes.push(prefix);
+        }
+    }
 
     for folder in std::env::split_paths(&variable("PATH").unwrap_or_default()) {
         // A relative entry could load a library from whatever folder the process runs in.
@@ -54,8 +62,7 @@ fn prefixes(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
             // packages.
             let python = folder.join(name);
             if let Ok(target) = python.canonicalize() {
-                prefixes.extend(prefix_of(&python));
-                prefixes.extend(prefix_of(&target));
+                prefixes.extend([python, target].iter().filter_map(|path| prefix_of(path)));
             }
         }
     }
@@ -102,8 +109,14 @@ fn pythons_in(lib: &Path) -> Vec<PathBuf> {
 /// Returns the `folders` that exist, with their links resolved and without repeats.
 fn distinct_folders(folders: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
     let mut seen = HashSet::new();
-    let existing = folders.filter_map(|folder| folder.canonicalize().ok());
-    existing.filter(|folder| seen.insert(folder.clone())).collect()
+    let mut distinct = Vec::new();
+    for folder in folders {
+        let Ok(resolved) = folder.canonicalize() else { continue };
+        if seen.insert(resolved.clone()) {
+            distinct.push(resolved);
+        }
+    }
+    distinct
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Sets of ranks, as messages show them.
+//! Checks ranks, and writes sets of ranks in the text of errors and warnings.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -30,8 +30,10 @@ impl RankList<'_> {
 impl Display for RankList<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.agree("rank", "ranks"))?;
-        for (index, run) in self.0.chunk_by(|a, b| a + 1 == *b).enumerate() {
-            write!(f, "{} {}", if index == 0 { "" } else { "," }, run[0])?;
+        let consecutive_runs = self.0.chunk_by(|rank, next| rank + 1 == *next);
+        for (index, run) in consecutive_runs.enumerate() {
+            let separator = if index == 0 { " " } else { ", " };
+            write!(f, "{separator}{}", run[0])?;
             if let [_, .., last] = run {
                 write!(f, "-{last}")?;
             }

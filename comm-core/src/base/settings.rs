@@ -61,7 +61,8 @@ impl Settings {
         let duration = |name| env_var(name, "a number of seconds above 0, or `none`", seconds);
         let chunk = env_var("COMM_CHUNK_BYTES", "a number of bytes, 64 or more", |text| {
             let bytes: usize = text.parse().ok()?;
-            if bytes >= 64 { Some(bytes / 64 * 64) } else { None }
+            let rounded_down = bytes - bytes % 64;
+            if rounded_down > 0 { Some(rounded_down) } else { None }
         })?;
         // The path is made absolute now, since the program may change its working directory.
         let trace_dir = std::env::var_os("COMM_TRACE_DIR").filter(|dir| !dir.is_empty());

@@ -25,11 +25,14 @@ pub(crate) fn element_count(dtype: impl Into<ElementType>, shape: &[usize]) -> R
         let dims = shape.len();
         return Err(Error::invalid(format!("a shape has {dims} dimensions, over {MAX_DIMS}")));
     }
-    let bytes = shape.iter().try_fold(dtype.size(), |bytes, &dim| bytes.checked_mul(dim.max(1)));
-    match bytes.map(isize::try_from) {
-        Some(Ok(_)) => Ok(shape.iter().product()),
-        _ => Err(Error::invalid(format!("the size of {dtype} shape {shape:?} overflows"))),
+    let mut bytes = dtype.size();
+    for &dim in shape {
+        bytes = bytes.saturating_mul(dim.max(1));
     }
+    if isize::try_from(bytes).is_err() {
+        return Err(Error::invalid(format!("the size of {dtype} shape {shape:?} overflows")));
+    }
+    Ok(shape.iter().product())
 }
 
 impl<'a> Layout<'a> {
@@ -76,6 +79,7 @@ impl<'a> Layout<'a> {
     #[inline]
     pub fn holds(&self, ranks: usize, part: &Layout<'_>) -> bool {
         let shapes_fit = match (self.shape.as_deref(), part.shape.as_deref()) {
+            // A scalar has no first dimension.
             (Some([]), _) => false,
             (Some([first, rest @ ..]), Some(part)) => {
                 let is_stacked = *first == ranks && rest == part;

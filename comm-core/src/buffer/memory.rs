@@ -95,7 +95,10 @@ impl Writable<'_> {
         // Callers copy to and from temporary buffers, which would be gone when a CUDA graph is
         // replayed.
         on_gpu.refuse_capture("a copy between buffers")?;
-        if let ([target, source], Ok(stream)) = (&on_gpu.buffers[..], on_gpu.stream()) {
+        // `stream` fails if the buffers are on different GPUs.
+        if let Ok(stream) = on_gpu.stream()
+            && let [target, source] = &on_gpu.buffers[..]
+        {
             on_gpu.queue_local(&stream, || {
                 for &(written, read) in rows {
                     stream.copy_rows(target.span(), written, source.span(), read)?;

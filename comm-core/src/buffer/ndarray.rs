@@ -105,6 +105,7 @@ impl<T: Plain, D: Dimension> Drop for Packed<'_, T, D> {
             assign(self.array.view_mut(), view);
             return;
         }
+        // As in `pack`, bools and misaligned structs are copied one by one.
         for (element, slot) in self.array.iter_mut().zip(bytes.chunks_exact(size_of::<T>())) {
             BytesMut::new(std::slice::from_mut(element)).get().copy_from_slice(slot);
         }

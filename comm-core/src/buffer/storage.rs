@@ -48,6 +48,7 @@ impl Structs {
     /// any type. It is capped at a page, since the padding would otherwise waste too much memory.
     const MAX_ALIGNMENT: usize = 4096;
 
+    /// Allocates `count` zeroed structs of `size` bytes, or returns `None` if memory runs out.
     fn zeros(size: usize, count: usize) -> Option<Self> {
         let alignment = (1 << size.trailing_zeros()).min(Self::MAX_ALIGNMENT);
         let len = size.checked_mul(count)?.checked_add(alignment)?;
@@ -62,7 +63,8 @@ impl Structs {
 
     /// The aligned part of `room` that holds the structs.
     fn range(&self) -> Range<usize> {
-        let start = self.room.as_ptr().addr().wrapping_neg() % self.alignment;
+        let address = self.room.as_ptr().addr();
+        let start = address.next_multiple_of(self.alignment) - address;
         start..start + self.room.len() - self.alignment
     }
 
@@ -163,11 +165,15 @@ impl Storage {
     /// checked that they have the [`ElementType`] of `T`. They may still have been stored as
     /// another Rust type, such as `u64` for `usize`.
     pub fn get<T: Plain>(&self) -> Option<&[T]> {
-        let same = (&*self.0 as &dyn Any).downcast_ref::<Vec<T>>().map(Vec::as_slice);
-        same.or_else(|| as_elements(self.bytes()))
+        match (&*self.0 as &dyn Any).downcast_ref::<Vec<T>>() {
+            Some(elements) => Some(elements.as_slice()),
+            None => as_elements(self.bytes()),
+        }
     }
 
+    /// The mutable form of [`get`](Self::get).
     pub fn get_mut<T: Plain>(&mut self) -> Option<&mut [T]> {
+        // The borrow checker rejects an `if let` here, so the `Vec` is looked up twice.
         if self.vec_mut::<T>().is_some() {
             return self.vec_mut().map(Vec::as_mut_slice);
         }

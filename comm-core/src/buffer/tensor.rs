@@ -163,6 +163,7 @@ impl Tensor {
                 memory.download(storage.bytes_mut().get())?;
                 Ok(Self { memory: Memory::Host(storage), shape: self.shape.clone(), ..*self })
             }
+            // From one GPU to another, the copy goes through host memory.
             _ => self.to_device(Device::Cpu)?.to_device(device),
         }
     }
@@ -273,6 +274,7 @@ impl BufferMut for Tensor {
         let memory = match &mut self.memory {
             Memory::Host(storage) => Target::Host(match self.dtype.dtype() {
                 DType::Bool => storage.bytes_mut(),
+                // `plain_bytes_mut` is faster, and returns `None` only for bools.
                 _ => BytesMut::new(storage.plain_bytes_mut().unwrap_or_default()),
             }),
             Memory::Device(memory) => {

@@ -35,9 +35,11 @@ impl RawView {
         Ok(Self { data, layout: Layout { dtype, count, shape: Some(shape.to_vec().into()) }, gpu })
     }
 
+    /// The elements as a buffer on a GPU, or `None` if they are in host memory.
     fn on_device(&self) -> Option<BoxedBuffer<'_>> {
+        let gpu = self.gpu?;
         // SAFETY: whoever made the view vouched for these bytes, and for the work queued on them.
-        Some(unsafe { DeviceBuffer::raw(self.gpu?, self.data.addr() as u64, self.layout.bytes()) })
+        Some(unsafe { DeviceBuffer::raw(gpu, self.data.addr() as u64, self.layout.bytes()) })
     }
 
     fn layout(&self) -> Layout<'_> {

@@ -14,6 +14,7 @@ use crate::wait::Wait;
 pub(crate) const IS_BUILT: bool = false;
 pub(crate) type BoxedBuffer<'a> = DeviceBuffer<'a>;
 
+/// Always fails, with the error that names the missing feature.
 pub fn ordinal_for(local_rank: usize) -> Result<usize> {
     Gpu::get(local_rank).map(|_| 0)
 }
@@ -34,7 +35,8 @@ impl Gpu {
     }
 }
 
-/// Each function takes a value of one of the types first, and so needs no body.
+/// Declares types that have no values, and their functions. A function's first argument is of such
+/// a type, so it can never be called. The brackets before its name hold `unsafe`, or nothing.
 macro_rules! types {
     ($($type:ident $(<$life:lifetime>)? {
         $([$($unsafe:ident)?] $name:ident($first:ident: $own:ty $(, $other:ty)*) -> $out:ty;)*

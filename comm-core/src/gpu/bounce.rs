@@ -7,6 +7,7 @@ use std::ops::Range;
 use super::{Gpu, Pinned, Span};
 use crate::base::Result;
 
+/// How many bytes one copy moves, unless a frame is longer or the message ends first.
 const BATCH: usize = 1 << 20;
 
 /// A window on a message in device memory that no stream is using.
@@ -18,7 +19,8 @@ pub(crate) struct Bounce {
 }
 
 impl Bounce {
-    /// Moves the window to `at`, and returns how many bytes it has room for: at least `len`.
+    /// Empties the window, and moves it to offset `at` of a message of `total` bytes. Returns how
+    /// many bytes the window has room for, which is at least `len`.
     fn restart(&mut self, gpu: &'static Gpu, total: usize, at: usize, len: usize) -> Result<usize> {
         let room = len.max(BATCH).min(total - at);
         if self.block().len() < room {
@@ -63,6 +65,7 @@ impl Bounce {
         Ok(())
     }
 
+    /// Uploads the bytes in the window to their place in `to`, and empties the window.
     fn flush(&mut self, gpu: &'static Gpu, to: Span) -> Result<()> {
         let held = self.held.clone();
         self.held.start = held.end;

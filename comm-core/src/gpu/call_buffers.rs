@@ -4,7 +4,7 @@ use super::{Dependencies, DeviceBuffer, DeviceStream, Event, Handoff, Stream, Un
 use crate::base::{Error, Result};
 use crate::wait::Wait;
 
-/// The refusal of `what` on a stream that is capturing.
+/// The error for an attempt to do `what` on a stream that is capturing a CUDA graph.
 pub(crate) fn uncapturable(what: &str) -> Error {
     Error::invalid(format!("{what} cannot be captured in a CUDA graph"))
 }
@@ -19,6 +19,8 @@ pub(crate) struct CallBuffers<'a> {
 }
 
 impl<'a> CallBuffers<'a> {
+    /// Collects a call's `buffers`. `given` is the stream that was given to `on_stream`, if one
+    /// was.
     pub fn new<'b>(
         given: Option<&Stream>,
         buffers: impl IntoIterator<Item = &'b DeviceBuffer<'a>>,
@@ -28,18 +30,20 @@ impl<'a> CallBuffers<'a> {
     {
         let given = given.map(Stream::checked).transpose()?;
         let buffers: Vec<_> = buffers.into_iter().cloned().collect();
-        let raw = buffers.iter().find(|buffer| given.is_none() && !buffer.has_stream());
-        let default = raw.map(|buffer| buffer.own_stream(None).refreshed()).transpose()?;
+        let mut default = None;
+        if given.is_none()
+            && let Some(raw_view) = buffers.iter().find(|buffer| !buffer.has_stream())
+        {
+            default = Some(raw_view.own_stream(None).refreshed()?);
+        }
         Ok(Self { buffers, given, default })
     }
 
     /// The given stream, and then the buffers' own.
     fn streams(&self) -> impl Iterator<Item = DeviceStream> {
-        let of_views = self.given.as_ref().or(self.default.as_ref());
-        self.given
-            .clone()
-            .into_iter()
-            .chain(self.buffers.iter().map(move |it| it.own_stream(of_views)))
+        let of_raw_views = self.given.as_ref().or(self.default.as_ref());
+        let own_streams = self.buffers.iter().map(move |buffer| buffer.own_stream(of_raw_views));
+        self.given.clone().into_iter().chain(own_streams)
     }
 
     /// The first stream that is capturing a graph, or else the first of all.
@@ -49,7 +53,11 @@ impl<'a> CallBuffers<'a> {
 
     /// Fails if any of the streams is affected by a graph capture. The error says that `what` cannot be captured.
     pub fn refuse_capture(&self, what: &str) -> Result<()> {
-        for stream in self.first_stream().into_iter().chain(self.streams()) {
+        // A stream that is itself capturing gives the clearest error, so it is asked first.
+        if let Some(stream) = self.first_stream() {
+            stream.refuse_capture(what)?;
+        }
+        for stream in self.streams() {
             stream.refuse_capture(what)?;
         }
         Ok(())
@@ -62,10 +70,15 @@ impl<'a> CallBuffers<'a> {
             self.refuse_capture("the call")?;
         }
         let device = stream.gpu().device();
-        let mut others = self.buffers.iter().map(|buffer| buffer.gpu().device());
-        let Some(other) = others.find(|&other| other != device) else { return Ok(stream) };
-        let first = if self.given.is_some() { "the stream" } else { "another" };
-        Err(Error::invalid(format!("a buffer is on {other}, but {first} is on {device}")))
+        for buffer in &self.buffers {
+            let other = buffer.gpu().device();
+            if other != device {
+                let first = if self.given.is_some() { "the stream" } else { "another" };
+                let cause = format!("a buffer is on {other}, but {first} is on {device}");
+                return Err(Error::invalid(cause));
+            }
+        }
+        Ok(stream)
     }
 
     /// The proxies of the per-thread default stream that `stream` is ordered with.
@@ -77,7 +90,8 @@ impl<'a> CallBuffers<'a> {
         self.buffers.iter().filter_map(DeviceBuffer::dependencies)
     }
 
-    /// The point on `stream` from which the host may use the buffers.
+    /// Makes `stream` wait for the buffers' earlier uses, and returns that point in the stream. The
+    /// host may use the buffers once it has passed.
     pub fn ready(&self, stream: &DeviceStream) -> Result<Ready> {
         self.acquire(stream)?;
         let event = stream.mark()?;
@@ -90,7 +104,8 @@ impl<'a> CallBuffers<'a> {
 
     /// Makes `stream` wait for the buffers' earlier uses. Fails if one of those uses is known to have failed.
     pub fn acquire(&self, stream: &DeviceStream) -> Result<()> {
-        // The call may copy a tensor's bytes into a buffer that keeps no dependencies, and so cannot refuse a read.
+        // Only a tensor checks for failed work when it is read. If one of the buffers is not a
+        // tensor, the call may copy a tensor's bytes to a place that has no such check.
         if self.buffers.iter().any(|buffer| buffer.dependencies().is_none()) {
             for dependencies in self.dependencies() {
                 dependencies.expose();
@@ -138,31 +153,41 @@ impl<'a> CallBuffers<'a> {
 
     /// Waits until no stream is using the buffers, so that the host can copy them at any time.
     pub fn wait_until_idle(&self, wait: &Wait<'_>) -> Result<()> {
-        let Some(stream) = self.first_stream().filter(|_| !self.buffers.is_empty()) else {
+        if self.buffers.is_empty() {
             return Ok(());
-        };
+        }
+        let Some(stream) = self.first_stream() else { return Ok(()) };
         self.refuse_capture("a call that is staged through host memory")?;
         self.ready(&stream)?.wait(wait)
     }
 }
 
-/// Passes once no stream is using some buffers, and fails then if they hold no valid result.
+/// The point in a stream after which the host may use a call's buffers, and the queued work that
+/// their bytes come from.
 pub(crate) struct Ready {
     event: Event,
     dependencies: Dependencies,
 }
 
 impl Ready {
+    /// Whether the host may use the buffers now. Fails if they will never hold a valid result.
     pub fn has_passed(&self) -> Result<bool> {
-        if !self.event.has_passed()? {
-            self.dependencies.check()?;
-            Untold::check_streams(self.event.device())?;
-            return Ok(false);
+        if self.event.has_passed()? {
+            // An aborted kernel ends like any other, so the backends must say if the work
+            // succeeded.
+            self.dependencies.verify()?;
+            return Ok(true);
         }
-        self.dependencies.verify().map(|()| true)
+        // Failed work can keep the stream blocked, and then the event would never pass. That work
+        // may be what writes these buffers, or any other on this GPU.
+        self.dependencies.check()?;
+        Untold::fail_if_streams_are_blocked(self.event.device())?;
+        Ok(false)
     }
 
+    /// Waits until the host may use the buffers. Fails if they hold no valid result.
     pub fn wait(self, wait: &Wait<'_>) -> Result<()> {
-        self.event.wait(wait).and_then(|()| self.dependencies.verify())
+        self.event.wait(wait)?;
+        self.dependencies.verify()
     }
 }

@@ -8,8 +8,9 @@ use crate::base::Result;
 pub(crate) struct Handoff(Vec<DeviceStream>);
 
 impl Handoff {
-    /// Orders a collective that is being started on `streams` after what this thread has queued. Gives
-    /// `None` if one is capturing a graph, since only this thread may add to that.
+    /// Makes a collective that is being started on `streams` wait for what this thread has queued.
+    /// Returns `None` if a stream is capturing a graph, since only this thread may add to the
+    /// graph.
     pub fn begin<'a>(streams: impl Iterator<Item = &'a Stream>) -> Option<Self> {
         let mut handoff = Self::default();
         // The call itself will report a stream that it cannot use.
@@ -17,14 +18,15 @@ impl Handoff {
             if stream.is_capturing() {
                 return None;
             }
-            if handoff.lacks(&stream) && stream.follow_thread().is_ok() {
+            if handoff.is_new_proxy(&stream) && stream.follow_thread().is_ok() {
                 handoff.0.push(stream);
             }
         }
         Some(handoff)
     }
 
-    /// The handoff of a send or a receive. Its streams have waited for this thread's already.
+    /// Collects the proxies of a send or a receive. They have already been made to wait for this
+    /// thread's stream.
     #[inline]
     pub fn of<'a>(
         given: Option<&Stream>,
@@ -38,10 +40,11 @@ impl Handoff {
         Self::among(buffers.map(|buffer| buffer.own_stream(None)).chain(given))
     }
 
+    /// Collects the distinct proxies among `streams`.
     pub(super) fn among(streams: impl Iterator<Item = DeviceStream>) -> Self {
         let mut handoff = Self::default();
         for stream in streams {
-            if handoff.lacks(&stream) {
+            if handoff.is_new_proxy(&stream) {
                 handoff.0.push(stream);
             }
         }
@@ -49,10 +52,11 @@ impl Handoff {
     }
 
     /// Whether `stream` is a proxy that this handoff does not have yet.
-    fn lacks(&self, stream: &DeviceStream) -> bool {
+    fn is_new_proxy(&self, stream: &DeviceStream) -> bool {
         stream.is_proxy() && self.0.iter().all(|known| known.raw() != stream.raw())
     }
 
+    /// Calls `order` on each proxy, and stops at the first error.
     pub(super) fn each(&self, order: fn(&DeviceStream) -> Result<()>) -> Result<()> {
         self.0.iter().try_for_each(order)
     }
@@ -62,13 +66,14 @@ impl Handoff {
         run_started(&self.0, call)
     }
 
-    /// Makes this thread's stream wait for the call, which has ended. This thread gets its buffers.
+    /// Makes this thread's stream wait for a call that has ended, and whose buffers this thread
+    /// gets.
     pub fn end(&self) -> Result<()> {
         self.each(DeviceStream::lead_this_thread)
     }
 
-    /// Makes every thread's stream wait for the call, which has ended. No thread takes its buffers, so any may
-    /// free them.
+    /// Makes every thread's stream wait for a call that has ended, and whose result nobody
+    /// collects. Any thread may be the one that frees its buffers.
     pub fn abandon(&self) {
         // A GPU that fails here runs no more work.
         _ = self.each(DeviceStream::lead_all_threads);

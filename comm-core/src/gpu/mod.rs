@@ -1,11 +1,15 @@
 //! The device layer. The rest of the crate is the same with and without the `cuda` feature.
 //!
 //! A call on device buffers has one [`DeviceStream`]. That stream first waits for each buffer's own
-//! (`call_buffers`). Then either the backend queues the call on it, and the buffers' later users are made
-//! to wait for that; or the host waits for it and stages the bytes through pinned memory, in windows for
-//! a collective (`backend::staging`) and through a `bounce` buffer for a message. The per-thread default
-//! stream needs a `handoff` to reach other threads. A `work_log` keeps failed work from being read as a result,
-//! and `untold` has the failures that the program has yet to be told of.
+//! stream (`call_buffers`). Then the call takes one of two routes:
+//!
+//! - The backend queues it on that stream, and the buffers' later users are made to wait for it.
+//! - The host waits for the stream, and stages the bytes through pinned memory. A collective goes
+//!   in windows (`backend::staging`), and a message through a `bounce` buffer.
+//!
+//! `handoff` lets another thread queue a call that was made on the per-thread default stream.
+//! `work_log` keeps failed work from being read as a result, and `untold` lists the failures that
+//! the program has yet to be told of.
 //!
 //! A `kernel_call` asks for the library's own arithmetic on a GPU.
 //!

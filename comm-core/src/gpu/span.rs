@@ -14,7 +14,7 @@ pub struct Span<'a> {
 impl Span<'_> {
     /// # Safety
     ///
-    /// The bytes are as the type says.
+    /// The bytes must be on a GPU, and stay allocated until the work queued on them is done.
     #[cfg(feature = "cuda")]
     pub(super) unsafe fn new(address: u64, len: usize) -> Self {
         Self { address, len, memory: PhantomData }
@@ -58,7 +58,8 @@ impl<'a> DeviceSpans<'a> {
     }
 }
 
-/// `count` runs of `len` bytes, each `pitch` bytes after the last, from `start`.
+/// `count` rows of `len` bytes in a buffer. The first begins at the offset `start`, and each of the
+/// others begins `pitch` bytes after the one before it.
 #[derive(Clone, Copy)]
 pub(crate) struct Rows {
     pub start: usize,

@@ -1,4 +1,4 @@
-//! The failures of queued work that the program has not been told of.
+//! The failures of queued work that are *untold*: no call has yet returned them to the program.
 //!
 //! One fault fails several communicators, since later work may read what earlier work wrote. The program
 //! is told once: an error from any communicator on a GPU counts for all that have failed there by then. Until
@@ -12,17 +12,20 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::WorkLog;
 use crate::base::{Device, Error, Result, lock};
 
+/// The logs whose failures are untold, oldest first.
 static LOGS: Mutex<Vec<Arc<WorkLog>>> = Mutex::new(Vec::new());
 
-/// Spares a call the lock. A failure sets this and then looks for calls under way, and a call counts
-/// itself and then looks here, so one of the two sees the other.
+/// While this is false, `LOGS` is empty and a call need not lock it. A backend that fails sets this
+/// and then looks for calls under way. A call counts itself as under way and then reads this. So at
+/// least one of them sees the other.
 static MAY_HAVE_LOGS: AtomicBool = AtomicBool::new(false);
 
-/// The lock on those failures. All of a GPU's that are added under one lock are told together.
+/// The locked list of untold failures. If several failures on one GPU are added through one guard,
+/// a single error tells the program of them all.
 pub struct Untold(MutexGuard<'static, Vec<Arc<WorkLog>>>);
 
 impl Untold {
-    /// Waits for the lock, which is never held during a call to the driver.
+    /// Locks the list. Nobody holds it during a call to the driver, so the wait is short.
     pub fn lock() -> Self {
         Self(lock(&LOGS))
     }
@@ -38,7 +41,8 @@ impl Untold {
         self.0.first()?.attributed_failure()
     }
 
-    /// The first failure on `device`, which the caller must give to the program.
+    /// Marks the failures on `device` as told, and returns the first. The caller must give that
+    /// error to the program.
     pub fn tell(device: Device) -> Option<Error> {
         let untold = Self::lock();
         let log = untold.on(device).next()?;
@@ -51,8 +55,9 @@ impl Untold {
         self.0.iter().find_map(|log| self.blocking_streams_of(log.device()))
     }
 
-    /// The first failure on `device`, if the failed work must keep its streams blocked. It must while it
-    /// writes a buffer that cannot refuse a read, unless a blocking call is sure to return the error first.
+    /// The first failure on `device`, if the failed work must keep its streams blocked. That is so
+    /// if the work [is exposed](Self::is_exposed), unless the program is blocked in a call that is
+    /// sure to return the error.
     fn blocking_streams_of(&self, device: Device) -> Option<Error> {
         let is_being_told = self.on(device).any(|log| log.has_blocking_call());
         if is_being_told || !self.is_exposed(device) {
@@ -69,7 +74,7 @@ impl Untold {
         self.on(device).next()?.attributed_failure()
     }
 
-    /// Whether failed work on `device` writes a buffer that cannot refuse a read.
+    /// Whether failed work on `device` writes a buffer that is read with no check for a failure.
     pub(super) fn is_exposed(&self, device: Device) -> bool {
         self.on(device).any(|log| log.is_exposed())
     }
@@ -79,15 +84,22 @@ impl Untold {
         if !MAY_HAVE_LOGS.load(SeqCst) {
             return Ok(());
         }
-        Self::lock().first_on(device).map_or(Ok(()), Err)
+        match Self::lock().first_on(device) {
+            Some(failure) => Err(failure),
+            None => Ok(()),
+        }
     }
 
-    /// Fails if a wait for a stream of `device` might last until the program has been told.
-    pub(super) fn check_streams(device: Device) -> Result<()> {
+    /// Fails if an untold failure keeps streams of `device` blocked. They stay blocked until the
+    /// program has the error, so a caller that waited for one could wait for ever.
+    pub(super) fn fail_if_streams_are_blocked(device: Device) -> Result<()> {
         if !MAY_HAVE_LOGS.load(SeqCst) {
             return Ok(());
         }
-        Self::lock().blocking_streams_of(device).map_or(Ok(()), Err)
+        match Self::lock().blocking_streams_of(device) {
+            Some(failure) => Err(failure),
+            None => Ok(()),
+        }
     }
 }
 

@@ -31,18 +31,22 @@ impl Stream {
         Gpu::get(ordinal).map(|gpu| Self(unsafe { gpu.wrap_stream(stream) }))
     }
 
-    /// Fails if a call cannot be queued on it now.
+    /// Returns the stream in the form that calls use. Fails if a call cannot be queued on it now.
     pub(crate) fn checked(&self) -> Result<DeviceStream> {
         DeviceStream::new(&self.0)
     }
 
-    /// What stands in for it, if it is the per-thread default stream.
+    /// If this is the per-thread default stream, returns the ordinary stream that stands in for it.
     pub(super) fn proxy(&self) -> Option<DeviceStream> {
         DeviceStream::proxy_of(&self.0)
     }
 
-    /// What it means to this thread, for other threads to use.
+    /// Returns a handle that means the same stream on every thread. The per-thread default stream
+    /// does not, so it is replaced with this thread's proxy.
     pub(crate) fn for_any_thread(&self) -> Self {
-        self.proxy().map_or_else(|| self.clone(), |proxy| Self(proxy.to_raw()))
+        match self.proxy() {
+            Some(proxy) => Self(proxy.to_raw()),
+            None => self.clone(),
+        }
     }
 }

@@ -1,11 +1,12 @@
 //! Which queued work has finished or failed, and which of it a tensor's bytes come from.
 //!
-//! An aborted kernel ends like any other, so a stream cannot tell a result from stale data. A backend numbers
-//! the work that it queues, a tensor keeps the numbers, and a read looks them up.
+//! An aborted kernel ends like any other, so a stream cannot tell a result from stale data. So a
+//! backend numbers the work that it queues, a tensor keeps the numbers of the work that writes it,
+//! and a read of the tensor first checks that none of that work has failed.
 //!
-//! Any other buffer can be read without asking. Work that writes one is *exposed*, and so is work whose
-//! tensor has been lent to the program's kernels. If that fails, the backend leaves its stream blocked while
-//! the failure is [`Untold`].
+//! Other buffers are read with no such check. Work that writes one of them is *exposed*, and so is
+//! work whose tensor has been lent to the program's kernels. If exposed work fails, the backend
+//! leaves its stream blocked until the program has been given an error (see [`Untold`]).
 
 use std::error::Error as _;
 use std::fmt;
@@ -18,10 +19,11 @@ use crate::base::{Device, Error, ErrorKind, Result, lock};
 
 /// One communicator's queued work, which finishes in the order of its numbers.
 ///
-/// A call changes an atomic here and then looks for a failure. A failure is set before its backend reads
-/// them. With `SeqCst`, one of the two sees the other.
+/// A call first changes one of the counters and then checks `failure`. A backend first sets
+/// `failure` and then reads the counters. With `SeqCst`, at least one of them sees the other.
 pub struct WorkLog {
     device: Device,
+    /// The number of the latest work that has been queued. The first has the number 1.
     issued: AtomicU64,
     /// The latest work that is exposed.
     exposed: AtomicU64,
@@ -29,11 +31,13 @@ pub struct WorkLog {
     calls: AtomicUsize,
     /// How many of those calls the program is blocked in.
     blocking_calls: AtomicUsize,
+    /// True once the program has been given an error that reports `failure`.
     is_seen: AtomicBool,
     /// The number of the latest work that has its result. `fail` holds this lock while it sets `failure`, and
     /// the number never grows after that.
     finished: Mutex<u64>,
     failure: OnceLock<Error>,
+    /// The backend's function that brings `finished` and `failure` up to date.
     update: AssertUnwindSafe<Box<dyn Fn() + Send + Sync>>,
     tracer: OnceLock<AssertUnwindSafe<Box<dyn Fn() + Send + Sync>>>,
 }
@@ -60,7 +64,7 @@ impl WorkLog {
         self.device
     }
 
-    /// Says how to [write the trace](Self::write_trace).
+    /// Sets the function that [`write_trace`](Self::write_trace) calls.
     pub(crate) fn set_tracer(&self, tracer: impl Fn() + Send + Sync + 'static) {
         _ = self.tracer.set(AssertUnwindSafe(Box::new(tracer)));
     }
@@ -72,8 +76,10 @@ impl WorkLog {
         }
     }
 
-    /// Begins a call that will queue work, before it looks at its buffers. Fails if it could pass on stale
-    /// data that the program does not know of.
+    /// Counts a call that is about to queue work. The call must not have checked its buffers yet.
+    ///
+    /// Fails if other work on this GPU has failed and the program does not know that yet, because
+    /// the new work could pass stale data on.
     pub(crate) fn begin(&self, teller: Teller) -> Result<Queuing<'_>> {
         self.calls.fetch_add(1, SeqCst);
         if teller == Teller::ThisCall {
@@ -96,23 +102,25 @@ impl WorkLog {
         self.blocking_calls.load(SeqCst) > 0
     }
 
-    /// Notes that the work with this number writes memory that can be read without asking. The caller must look for a
-    /// failure afterwards.
+    /// Notes that the work with this number is exposed: its output can be read with no check for
+    /// a failure. The caller must check for a failure afterwards.
     pub fn expose(&self, number: u64) {
         self.exposed.fetch_max(number, SeqCst);
         // Pairs with the fence in `fail`.
         fence(SeqCst);
     }
 
+    /// Whether any exposed work is still unfinished.
     pub(super) fn is_exposed(&self) -> bool {
         self.exposed.load(SeqCst) > *lock(&self.finished)
     }
 
-    /// Numbers work that is about to be queued.
+    /// Returns a new number, for work that is about to be queued.
     pub fn issue(&self) -> u64 {
         self.issued.fetch_add(1, SeqCst) + 1
     }
 
+    /// The latest number that [`issue`](Self::issue) has returned, or 0.
     pub(crate) fn issued(&self) -> u64 {
         self.issued.load(SeqCst)
     }
@@ -135,9 +143,12 @@ impl WorkLog {
         is_first
     }
 
-    /// The first failure, if there has been one.
+    /// Fails with the log's first failure, if there has been one.
     pub fn check(&self) -> Result<()> {
-        self.failure.get().cloned().map_or(Ok(()), Err)
+        match self.failure.get() {
+            Some(failure) => Err(failure.clone()),
+            None => Ok(()),
+        }
     }
 
     /// Notes that the program is given `error`. If the error is of a kind that ends a communicator, the program
@@ -149,12 +160,14 @@ impl WorkLog {
         }
     }
 
+    /// Notes that the program knows of the failure, and lets new work be queued on this GPU.
     fn mark_seen(&self) {
         self.set_seen();
-        // Dropping this lock is what forgets the failures that now count as told.
+        // When the guard is dropped, it removes the failures that the program has been told of.
         drop(Untold::lock());
     }
 
+    /// The part of `mark_seen` for a caller that already holds the [`Untold`] lock.
     pub(super) fn set_seen(&self) {
         self.is_seen.store(true, SeqCst);
     }
@@ -169,6 +182,8 @@ impl WorkLog {
         self.failure_as("earlier work on the GPU has failed")
     }
 
+    /// The failure, if there is one, with `what` in front of its text. The error's source leads
+    /// back to this log, so that the log can be marked as seen when the program gets the error.
     fn failure_as(self: &Arc<Self>, what: &str) -> Option<Error> {
         let failure = self.failure.get()?;
         let error = Error::new(failure.kind(), format!("{what}: {failure}"))
@@ -177,13 +192,16 @@ impl WorkLog {
         Some(error.with_source(FailedWork { log: self.clone(), failure: failure.clone() }))
     }
 
-    /// Whether the work has its result by now. It is an error if it never will.
+    /// Whether the work with this number has its result by now. Fails if it never will.
     fn has_finished(self: &Arc<Self>, number: u64) -> Result<bool> {
         let finished = lock(&self.finished);
         if number <= *finished {
             return Ok(true);
         }
-        self.failure_as("a tensor holds no valid result").map_or(Ok(false), Err)
+        match self.failure_as("a tensor holds no valid result") {
+            Some(error) => Err(error),
+            None => Ok(false),
+        }
     }
 }
 
@@ -203,8 +221,8 @@ pub(crate) struct Queuing<'a> {
 }
 
 impl Queuing<'_> {
-    /// Ends the call, and fails if the log has. The backend may have let a stream go on because it counted on this
-    /// call to return that error.
+    /// Ends the call, and returns the log's failure if there is one. The backend may have unblocked
+    /// a stream because it relied on this call to give the program that error.
     pub fn end(self) -> Result<()> {
         let log = self.log;
         drop(self);
@@ -232,10 +250,12 @@ pub(crate) struct FailedWork {
 impl FailedWork {
     /// Notes that the program is given `error`, and so knows of any failed work that caused it.
     pub fn note_seen(error: &Error) {
-        for source in std::iter::successors(error.source(), |&source| source.source()) {
-            if let Some(Self { log, .. }) = source.downcast_ref() {
-                log.mark_seen();
+        let mut next = error.source();
+        while let Some(source) = next {
+            if let Some(failed_work) = source.downcast_ref::<Self>() {
+                failed_work.log.mark_seen();
             }
+            next = source.source();
         }
     }
 }
@@ -261,11 +281,13 @@ impl std::error::Error for FailedWork {
 /// The number of a call in a CUDA graph, which may run again at any time and so never finishes.
 pub(crate) const CAPTURED: u64 = u64::MAX;
 
-/// For each communicator, the latest work that some bytes come from and that is not known to have finished.
+/// The queued work that a tensor's bytes come from, and that is not known to have finished. Each
+/// entry is a communicator's log, and the number of the latest such work in that log.
 #[derive(Default)]
 pub(crate) struct Dependencies(Mutex<Vec<(Arc<WorkLog>, u64)>>);
 
 impl Dependencies {
+    /// Notes that the bytes depend on the work with this `number` in `log`.
     pub fn add(&self, log: &Arc<WorkLog>, number: u64) {
         let mut all = lock(&self.0);
         match all.iter_mut().find(|(known, _)| Arc::ptr_eq(known, log)) {
@@ -281,15 +303,16 @@ impl Dependencies {
         }
     }
 
-    /// Marks all the work as exposed, because the bytes are about to reach memory that can be read without asking.
-    /// The caller must `check` next.
+    /// Marks all the work as exposed, because the bytes are about to reach memory that is read with
+    /// no check for a failure. The caller must call `check` next.
     pub fn expose(&self) {
         for (log, number) in lock(&self.0).iter() {
             log.expose(*number);
         }
     }
 
-    /// Fails if any of the work is known to have failed.
+    /// Fails if any of the work is already known to have failed, and forgets the work that has
+    /// finished. Unlike `verify`, it does not ask the backends for news.
     pub fn check(&self) -> Result<()> {
         let mut failed = None;
         lock(&self.0).retain(|(log, number)| match log.has_finished(*number) {
@@ -309,7 +332,8 @@ impl Dependencies {
         Err(error)
     }
 
-    /// As `check`, with the latest news. Once the streams have run the work, a success is final.
+    /// As `check`, but it also has each backend ask its GPU and its peers for news. If the streams
+    /// have already run the work, a success means that the bytes are valid.
     pub fn verify(&self) -> Result<()> {
         self.check()?;
         for (log, _) in self.list() {

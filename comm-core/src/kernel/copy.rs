@@ -49,8 +49,9 @@ fn measure_vectors() -> bool {
         return false;
     }
     let mut room = vec![1u8; 2 * LEN + 64];
-    let skip = room.as_ptr().addr().wrapping_neg() % 64;
-    let (to, from) = room[skip..].split_at_mut(LEN);
+    let address = room.as_ptr().addr();
+    let aligned_start = address.next_multiple_of(64) - address;
+    let (to, from) = room[aligned_start..].split_at_mut(LEN);
     let mut time = |copy: &dyn Fn(&mut [u8], &[u8])| {
         let once = |_| {
             let start = std::time::Instant::now();
@@ -64,6 +65,7 @@ fn measure_vectors() -> bool {
     // SAFETY: the CPU has AVX, as checked above.
     let vector_time = time(&|to, from| unsafe { by_lines::<false>(to, from) });
     let memcpy_time = time(&|to, from| to.copy_from_slice(from));
+    // The vector loop must take less than three quarters of the time.
     4 * vector_time < 3 * memcpy_time
 }
 

@@ -42,9 +42,10 @@ struct Trial {
 }
 
 thread_local! {
+    /// The trial for copies into a call's output. The faster route wins, by any margin.
     static OUTPUTS: Cell<Trial> = const { Cell::new(Trial::new(1)) };
-    /// The margin is 2 because the writer times only its stores, and the peer must then fetch the
-    /// bytes from main memory.
+    /// The trial for copies that a peer will read. The margin is 2 because the writer times only
+    /// its stores, and the peer must then fetch the bytes from main memory.
     static PEERS: Cell<Trial> = const { Cell::new(Trial::new(2)) };
 }
 

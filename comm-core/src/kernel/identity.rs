@@ -10,6 +10,7 @@ impl Reduction {
     pub(crate) fn fill_with_identity(self, out: &mut [u8]) {
         match self.dtype {
             // E4M3 has no infinity, so its ends are -448 and 448.
+            // The fp8 values are given as their bits.
             DType::F8E4M3 => self.fill::<u8>(out, 0x38, 0xfe, 0x7e),
             DType::F8E5M2 => self.fill::<u8>(out, 0x3c, 0xfc, 0x7c),
             DType::F16 => self.fill(out, f16::ONE, f16::NEG_INFINITY, f16::INFINITY),

@@ -90,6 +90,8 @@ impl Bf16 {
     #[inline(always)]
     fn round(held: f32) -> u32 {
         let bits = held.canonical().to_bits();
+        // Adding just under half of the last kept bit rounds a tie down. Adding 1 more if that bit
+        // is set rounds the tie up instead, to an even value.
         bits.wrapping_add(0x7fff + ((bits >> 16) & 1))
     }
 }
@@ -115,7 +117,8 @@ impl Lanes<32> for Bf16 {
         // SAFETY: the caller vouches for these 64 bytes.
         let pairs = unsafe { from.cast::<[u32; 16]>().read_unaligned() };
         let low = convert(pairs, |pair| pair << 16);
-        bytemuck::must_cast([low, convert(pairs, |pair| pair & 0xffff_0000)])
+        let high = convert(pairs, |pair| pair & 0xffff_0000);
+        bytemuck::must_cast([low, high])
     }
 
     #[inline(always)]
@@ -136,6 +139,14 @@ pub(super) struct Half;
 /// exponent.
 const REBIAS: u32 = (127 - 15) << 23;
 
+/// The bits of an f32's fraction that an f16 has no room for.
+const HALF_DROPPED: u32 = 23 - 10;
+
+// The bits of some f16s.
+const HALF_LEAST_NORMAL: u32 = 0x0400;
+const HALF_INFINITY: u32 = 0x7c00;
+const HALF_NAN: u32 = 0x7e00;
+
 impl Lanes<32> for Half {
     type Stored = u16;
     type Held = f32;
@@ -143,10 +154,12 @@ impl Lanes<32> for Half {
     #[inline(always)]
     fn load(stored: u16) -> f32 {
         let magnitude = u32::from(stored & 0x7fff);
-        let normal = (magnitude << 13) + REBIAS;
+        let normal = (magnitude << HALF_DROPPED) + REBIAS;
+        // A subnormal's bits count units of 2^-24.
         let subnormal = (magnitude as i32 as f32 / (1 << 24) as f32).to_bits();
-        let finite = if magnitude < 0x0400 { subnormal } else { normal };
-        let bits = if magnitude < 0x7c00 { finite } else { normal + REBIAS };
+        let finite = if magnitude < HALF_LEAST_NORMAL { subnormal } else { normal };
+        // For infinity and NaN, adding the bias again sets all the bits of the f32's exponent.
+        let bits = if magnitude < HALF_INFINITY { finite } else { normal + REBIAS };
         f32::from_bits(bits | (u32::from(stored & 0x8000) << 16))
     }
 
@@ -154,13 +167,15 @@ impl Lanes<32> for Half {
     fn store(held: f32) -> u16 {
         let magnitude = held.abs();
         let bits = magnitude.to_bits();
-        let normal = bits.wrapping_sub(REBIAS).wrapping_add(0xfff + ((bits >> 13) & 1)) >> 13;
+        // Adding this before the shift rounds to the nearest, with ties to even.
+        let to_even = (1 << (HALF_DROPPED - 1)) - 1 + ((bits >> HALF_DROPPED) & 1);
+        let normal = bits.wrapping_sub(REBIAS).wrapping_add(to_even) >> HALF_DROPPED;
         // The last bit of the f32 0.5 has the same value as the least f16 subnormal. So adding 0.5
         // rounds the magnitude to a whole number of those.
         let subnormal = (magnitude + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
         let finite = if magnitude < 1.0 / (1 << 14) as f32 { subnormal } else { normal };
-        let signed = finite.min(0x7c00) | ((held.to_bits() >> 16) & 0x8000);
-        (if held.is_nan() { 0x7e00 } else { signed }) as u16
+        let signed = finite.min(HALF_INFINITY) | ((held.to_bits() >> 16) & 0x8000);
+        (if held.is_nan() { HALF_NAN } else { signed }) as u16
     }
 }
 
@@ -221,6 +236,7 @@ impl<const FRACTION: u32> Lanes<32> for Float8<FRACTION> {
     fn store(held: f32) -> u8 {
         let magnitude = held.abs();
         let bits = magnitude.to_bits();
+        // Adding this before the shift rounds to the nearest, with ties to even.
         let to_even = (1 << (Self::DROPPED - 1)) - 1 + ((bits >> Self::DROPPED) & 1);
         let normal = bits.wrapping_sub(Self::REBIAS).wrapping_add(to_even) >> Self::DROPPED;
         // The last bit of `base` has the same value as this format's least subnormal. So adding

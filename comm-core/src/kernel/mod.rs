@@ -92,7 +92,7 @@ impl Reduction {
     /// only once.
     pub fn partial(self) -> Self {
         let rounds = matches!(self.op, ReduceOp::Sum | ReduceOp::Prod | ReduceOp::Avg);
-        let widens = rounds && self.dtype.is_float() && self.dtype.size() < 4;
+        let widens = rounds && self.dtype.is_float() && self.dtype.size() < size_of::<f32>();
         Self {
             dtype: if widens { DType::F32 } else { self.dtype },
             op: if self.op == ReduceOp::Avg { ReduceOp::Sum } else { self.op },

@@ -1,4 +1,5 @@
-//! What each operator does to two held values. Nothing here branches, so all of it vectorises.
+//! What each operator does to two values in registers. Nothing here branches, so all of it
+//! vectorises.
 
 use std::hint::select_unpredictable;
 

@@ -74,16 +74,27 @@ impl ExitHook {
 
 impl Drop for ExitHook {
     fn drop(&mut self) {
-        let is_ours = |hook: &mut Hook| hook.id == Some(self.0) && hook.owner.is_current();
-        take(|hooks| hooks.iter_mut().find_map(|hook| hook.take_if(is_ours)));
+        let id = self.0;
+        let removed = take_hook(|hooks| {
+            for place in hooks {
+                if let Some(hook) = place
+                    && hook.id == Some(id)
+                    && hook.owner.is_current()
+                {
+                    return place.take();
+                }
+            }
+            None
+        });
+        drop(removed);
     }
 }
 
 /// Adds `hook` as the newest.
 fn add(hook: Hook) {
     let mut hooks = lock(&HOOKS);
-    // The C library cannot remove a handler. So a removable hook takes over the handler of a gap if
-    // it can, or else a program that keeps making worlds would pile them up.
+    // The C library cannot remove an exit handler, so a program that keeps making worlds would pile
+    // them up. To avoid that, a removable hook takes over the handler that a gap has left unused.
     let gap = if hook.id.is_some() { reusable_gap(&hooks) } else { None };
     if let Some(index) = gap {
         hooks.remove(index);
@@ -91,8 +102,11 @@ fn add(hook: Hook) {
     HOOKED.store(hook.owner.generation, SeqCst);
     hooks.push(Some(hook));
     drop(hooks);
-    if gap.is_none() && !on_exit::<Hook>() {
-        warn("cannot add an exit hook, so peers will take this rank's exit for a crash");
+    if gap.is_none() {
+        let is_registered = on_exit::<Hook>();
+        if !is_registered {
+            warn("cannot add an exit hook, so peers will take this rank's exit for a crash");
+        }
     }
 }
 
@@ -111,12 +125,23 @@ fn reusable_gap(hooks: &[Option<Hook>]) -> Option<usize> {
 
 /// Runs the hooks that need `library`, as for an exit with `status`.
 pub fn finalize(library: &'static str, status: i32) {
-    let is_due = |hook: &mut Hook| hook.library == Some(library);
-    while let Some(hook) =
-        take(|hooks| hooks.iter_mut().rev().find_map(|hook| hook.take_if(is_due)))
-    {
+    while let Some(hook) = take_newest_that_needs(library) {
         hook.call(status);
     }
+}
+
+/// Takes the newest hook that needs `library` out of the list, and leaves a gap in its place.
+fn take_newest_that_needs(library: &'static str) -> Option<Hook> {
+    take_hook(|hooks| {
+        for place in hooks.iter_mut().rev() {
+            if let Some(hook) = place
+                && hook.library == Some(library)
+            {
+                return place.take();
+            }
+        }
+        None
+    })
 }
 
 /// Changes the status of an exit that is under way. It runs the remaining hooks with `status`, and
@@ -135,14 +160,15 @@ pub fn cut_exit_short(status: i32) -> ! {
 impl ExitHandler for Hook {
     fn run(status: i32) {
         note_exit();
-        if let Some(hook) = take(|hooks| hooks.pop().flatten()) {
+        // The newest entry is removed even if it is a gap, since this handler was the gap's.
+        if let Some(hook) = take_hook(|hooks| hooks.pop().flatten()) {
             hook.call_at_exit(status);
         }
-        let was_last =
-            HOOKED.load(SeqCst) == Owner::current().generation && lock(&HOOKS).is_empty();
+        let was_last = has_added_hooks() && lock(&HOOKS).is_empty();
         if status == 0
             && was_last
-            && let Some(reason) = LAST_CHECK.get().and_then(|check| check())
+            && let Some(last_check) = LAST_CHECK.get()
+            && let Some(reason) = last_check()
         {
             warn(&format!("exiting with status 1, as {reason}"));
             cut_exit_short(1);
@@ -177,9 +203,14 @@ impl Hook {
     }
 }
 
-/// Lets `choose` take a hook out of the list, unless this process has never added one.
-fn take(choose: impl FnOnce(&mut Vec<Option<Hook>>) -> Option<Hook>) -> Option<Hook> {
-    if HOOKED.load(SeqCst) != Owner::current().generation {
+/// Whether this process has ever added a hook. Those that a forked child inherits do not count.
+fn has_added_hooks() -> bool {
+    HOOKED.load(SeqCst) == Owner::current().generation
+}
+
+/// Locks the list and lets `choose` take a hook out, unless this process has never added one.
+fn take_hook(choose: impl FnOnce(&mut Vec<Option<Hook>>) -> Option<Hook>) -> Option<Hook> {
+    if !has_added_hooks() {
         return None;
     }
     choose(&mut lock(&HOOKS))

@@ -25,7 +25,9 @@ impl Owner {
         static GENERATIONS: AtomicU64 = AtomicU64::new(1);
         let running = cleared_on_fork();
         if running.load(Relaxed) == 0 {
-            _ = running.compare_exchange(0, GENERATIONS.fetch_add(1, Relaxed), Relaxed, Relaxed);
+            // This process has no generation yet. If threads race to give it one, the first wins.
+            let generation = GENERATIONS.fetch_add(1, Relaxed);
+            _ = running.compare_exchange(0, generation, Relaxed, Relaxed);
         }
         Self { running, generation: running.load(Relaxed) }
     }
@@ -89,6 +91,7 @@ impl<T> Deref for ProcessArc<T> {
 impl<T> Drop for ProcessArc<T> {
     fn drop(&mut self) {
         if !self.owner.is_current() {
+            // Leak a reference, so that the count never reaches 0.
             std::mem::forget(self.arc.clone());
         }
     }

@@ -28,7 +28,8 @@ fn start<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    // The first call pins this library against `dlclose`, which would unmap the thread's code.
+    // The first use of `Owner::current` also pins this library against `dlclose`, which would unmap
+    // the thread's code.
     Owner::current();
     builder.name(format!("comm-{name}")).spawn(body).map_err(|cause| {
         Error::backend(format!("cannot start the thread comm-{name}: {cause}"))
@@ -46,9 +47,12 @@ pub fn spawn_periodic(
     mut round: impl FnMut() -> bool + Send + 'static,
 ) -> Result<()> {
     let rounds = move || {
-        std::thread::sleep(period);
-        while unless_it_panics(&mut round).unwrap_or(true) {
+        loop {
             std::thread::sleep(period);
+            let goes_on = unless_it_panics(&mut round).unwrap_or(true);
+            if !goes_on {
+                break;
+            }
         }
     };
     spawn(name, rounds).map(drop)

@@ -22,8 +22,10 @@ static ORIGIN: LazyLock<Origin> = LazyLock::new(|| {
 #[cfg(target_arch = "x86_64")]
 fn counter_is_steady() -> bool {
     use std::arch::x86_64::__cpuid;
+    const HIGHEST_LEAF: u32 = 0x8000_0000;
     const POWER_LEAF: u32 = 0x8000_0007;
-    __cpuid(0x8000_0000).eax >= POWER_LEAF && __cpuid(POWER_LEAF).edx & (1 << 8) != 0
+    const INVARIANT_COUNTER: u32 = 1 << 8;
+    __cpuid(HIGHEST_LEAF).eax >= POWER_LEAF && __cpuid(POWER_LEAF).edx & INVARIANT_COUNTER != 0
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -60,7 +62,7 @@ impl Tick {
         self.0
     }
 
-    /// A number that changes every 15 to 70 ms.
+    /// A number that changes every 2^26 ticks, which is 15 to 70 ms on clocks of 1 to 4.5 GHz.
     #[inline]
     pub fn period(self) -> u64 {
         self.0 >> 26
@@ -97,6 +99,7 @@ impl Scale {
     }
 
     pub fn unix_nanos(&self, moment: Tick) -> u128 {
-        self.unix_now.saturating_sub(self.duration(self.now.since(moment))).as_nanos()
+        let age = self.duration(self.now.since(moment));
+        self.unix_now.saturating_sub(age).as_nanos()
     }
 }

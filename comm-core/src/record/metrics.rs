@@ -14,6 +14,8 @@ use crate::gpu::Timer;
 /// in its labels would run out of memory.
 const MAX_LABELS: usize = 10_000;
 const OTHER_LABELS: &str = "(other labels)";
+/// The key in `Totals::labeled` of the row that those other labels share.
+const OTHER_LABELS_KEY: u64 = 0;
 
 /// The totals for one label and operation, over the calls that succeeded.
 #[derive(Clone, Debug, PartialEq)]
@@ -75,7 +77,8 @@ impl std::iter::Sum for Metrics {
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let label = |metric: &Metric| metric.label.escape_debug().to_string();
-        let width = self.iter().map(|metric| label(metric).chars().count()).fold(5, usize::max);
+        let label_widths = self.iter().map(|metric| label(metric).chars().count());
+        let width = label_widths.fold("label".len(), usize::max);
         write!(f, "{:width$}  {:20} {:>10} {:>15}", "label", "operation", "calls", "bytes")?;
         write!(f, " {:>10} {:>12} {:>12}", "timed", "time", "mean")?;
         for metric in self.iter() {
@@ -108,10 +111,12 @@ struct QueuedCall {
     operation: Operation,
     timer: Timer,
 }
-/// The running totals.
+
+/// One communicator's running totals.
 #[derive(Default)]
 pub(crate) struct Totals {
     unlabeled: Row,
+    /// Each label's text and counts, by the label's hash.
     labeled: HashMap<u64, (Arc<str>, Box<Row>)>,
     /// Timed calls that the GPU had not finished when last asked, oldest first.
     queued: VecDeque<QueuedCall>,
@@ -138,6 +143,7 @@ impl Totals {
         let is_among_first = counts.calls + 1 < settings.sample_queued_every;
         counts.untimed =
             if is_among_first { settings.sample_every } else { settings.sample_queued_every };
+        // `untimed` is now above 0, so this counts the call and its bytes, and adds no time.
         self.add(label, operation, bytes, Tick::default(), settings.sample_every);
         self.collect();
         self.queued.push_back(QueuedCall { label: label.cloned(), operation, timer });
@@ -194,7 +200,7 @@ impl Totals {
     /// Returns the counts of `label`. Past [`MAX_LABELS`], all new labels share one row.
     fn labeled_row(&mut self, label: &Label) -> &mut Row {
         let fits = self.labeled.len() < MAX_LABELS || self.labeled.contains_key(&label.hash);
-        let key = if fits { label.hash } else { 0 };
+        let key = if fits { label.hash } else { OTHER_LABELS_KEY };
         let (_, row) = self.labeled.entry(key).or_insert_with(|| {
             let text = if fits { label.text.clone() } else { OTHER_LABELS.into() };
             (text, Box::default())

@@ -85,6 +85,7 @@ pub(crate) struct Recorder {
     /// The ring. Call `n` is at index `n % CAPACITY`.
     entries: Vec<Entry>,
     kept: Kept,
+    /// How many calls have begun, which is the number of the next one.
     begun: u64,
     /// Each live communicator's metrics. They are here so that a call's end takes one lock and not
     /// two.
@@ -110,8 +111,11 @@ impl Recorder {
             self.entries = vec![Entry::unused(group.clone(), start); CAPACITY];
         }
         let entry = &mut self.entries[number as usize % CAPACITY];
-        // Started messages are too many to keep. They are recalled when they are needed.
-        if entry.end.is_none() && !entry.intent.is_started || entry.error.is_some() {
+        // The call that is being overwritten is kept if it is running or has failed. Started
+        // messages can be too many for that, so `recall` adds those back when a trace needs them.
+        let is_running = entry.end.is_none();
+        let is_started_message = entry.intent.is_started;
+        if (is_running && !is_started_message) || entry.error.is_some() {
             self.kept.keep(entry);
         }
         // Reference counts are atomic, so leave them alone when nothing has changed.
@@ -152,15 +156,17 @@ impl Recorder {
             entry.volume = volume;
             entry.end = Some(end);
             entry.error = error.cloned();
-        } else if let Some(entry) = self.kept.running.remove(&number)
-            && error.is_some()
-        {
-            self.kept.keep(&mut Entry { volume, end: Some(end), error: error.cloned(), ..entry });
+            return;
+        }
+        // The call has left the ring. It stays in the recorder only if it has failed.
+        let Some(running) = self.kept.running.remove(&number) else { return };
+        if error.is_some() {
+            self.kept.keep(&mut Entry { volume, end: Some(end), error: error.cloned(), ..running });
         }
     }
 
-    /// Makes sure that the recorder has a started message that is still running, although that may
-    /// have left the ring.
+    /// Adds a started send or receive that is still running back to the recorder, if it has been
+    /// overwritten in the ring.
     #[cold]
     pub fn recall(
         &mut self,
@@ -218,6 +224,8 @@ impl Recorder {
 
     /// All remembered calls, oldest first.
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        // The next call's place in the ring divides it. Until the ring is full, the places from
+        // there on are unused.
         let (newer, older) = self.entries.split_at(self.begun as usize % CAPACITY);
         let unused = CAPACITY.saturating_sub(self.begun as usize);
         let mut kept: Vec<_> =
@@ -248,9 +256,11 @@ impl Kept {
             let kind = entry.error.as_ref().map(Error::kind);
             matches!(kind, Some(InvalidArgument | Mismatch | Unsupported))
         };
-        match self.failed.values().rfind(is_recoverable).map(|entry| entry.number) {
-            Some(number) => drop(self.failed.remove(&number)),
-            None => drop(self.failed.pop_last()),
+        if let Some(recoverable) = self.failed.values().rfind(is_recoverable) {
+            let number = recoverable.number;
+            self.failed.remove(&number);
+        } else {
+            self.failed.pop_last();
         }
     }
 }

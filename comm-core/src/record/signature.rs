@@ -161,6 +161,12 @@ impl<'a> Signature<'a> {
         Self { dtype: Some(layout.dtype), count: Some(layout.count), shape, ..Self::default() }
     }
 
+    /// The dtype and the count, if the signature has both.
+    #[inline(always)]
+    pub fn elements(&self) -> Option<(ElementType, usize)> {
+        Some((self.dtype?, self.count?))
+    }
+
     /// Hashes everything about a call that the ranks must agree on.
     #[inline(always)]
     pub fn fingerprint(&self, intent: &Intent, label: Option<&Label>) -> Fingerprint {

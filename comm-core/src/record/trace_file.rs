@@ -78,6 +78,9 @@ pub(crate) fn calls(recorder: &Recorder) -> String {
 
 fn call(entry: &Entry, scale: &Scale) -> String {
     let error = entry.error.as_ref();
+    let tag = if entry.intent.tag == 0 { None } else { Some(entry.intent.tag) };
+    // A call that is still running has not recorded its volume.
+    let bytes = if entry.end.is_some() { Some(entry.volume.bytes) } else { None };
     JsonLine::new("call")
         .text("group", Some(format!("{:016x}", entry.group.id)))
         .json("seq", entry.sequence)
@@ -85,14 +88,14 @@ fn call(entry: &Entry, scale: &Scale) -> String {
         .text("label", entry.label.as_ref())
         .text("dtype", entry.volume.elements.map(|(dtype, _)| dtype))
         .json("count", entry.volume.elements.map(|(_, count)| count))
-        .json("bytes", entry.end.map(|_| entry.volume.bytes))
+        .json("bytes", bytes)
         .text("op", entry.intent.op)
         .json("root", entry.intent.root)
         .json("src", entry.intent.src)
         .json("dst", entry.intent.dst)
-        .json("tag", Some(entry.intent.tag).filter(|&tag| tag != 0))
-        .json("started", entry.intent.is_started.then_some(true))
-        .json("cancelled", entry.is_cancelled.then_some(true))
+        .json("tag", tag)
+        .flag("started", entry.intent.is_started)
+        .flag("cancelled", entry.is_cancelled)
         .json("start_ns", Some(scale.unix_nanos(entry.start)))
         .json("end_ns", entry.end.map(|end| scale.unix_nanos(end)))
         .text("error_kind", error.map(|error| format!("{:?}", error.kind())))
@@ -117,6 +120,12 @@ impl JsonLine {
         self
     }
 
+    /// Adds a field whose value is `true`, if `is_set`.
+    fn flag(self, key: &str, is_set: bool) -> Self {
+        if is_set { self.json(key, Some(true)) } else { self }
+    }
+
+    /// Adds a field whose value is a string.
     fn text(self, key: &str, value: Option<impl Display>) -> Self {
         self.json(key, value.map(|value| quoted(&value.to_string())))
     }

@@ -20,6 +20,8 @@ use crate::backend::{Buffers, Fingerprint, Gathered, Parts, Pattern, Verdict};
 use crate::base::Result;
 
 const HEADER: usize = 16;
+/// The length of the fingerprint at the start of a header. The flag follows it.
+const FINGERPRINT_BYTES: usize = 12;
 
 /// A call is small if all ranks' inputs together are no more than this.
 const SMALL_CALL_BYTES: usize = 128 << 10;
@@ -30,15 +32,18 @@ pub const AGREEMENT_BYTES: usize = HEADER + SMALL_CALL_BYTES;
 /// Writes a header. `merged` is `None` if two fingerprints have differed.
 fn encode(merged: Option<Fingerprint>) -> [u8; HEADER] {
     let mut header = [0; HEADER];
-    header[..12].copy_from_slice(&merged.unwrap_or_default().to_bytes());
-    header[12] = merged.is_none().into();
+    match merged {
+        Some(fingerprint) => header[..FINGERPRINT_BYTES].copy_from_slice(&fingerprint.to_bytes()),
+        None => header[FINGERPRINT_BYTES] = 1,
+    }
     header
 }
 
 /// Reads a header. Returns `None` if its sender has seen two fingerprints differ.
 fn decode(message: &[u8]) -> Option<Fingerprint> {
-    let (fingerprint, rest) = message.split_first_chunk()?;
-    if !rest.starts_with(&[0; 4]) {
+    let (fingerprint, rest) = message.split_first_chunk::<FINGERPRINT_BYTES>()?;
+    let flag = u32::from_le_bytes(*rest.first_chunk()?);
+    if flag != 0 {
         return None;
     }
     Some(Fingerprint::from_bytes(*fingerprint))
@@ -60,6 +65,7 @@ impl InputOffsets {
             total = total.saturating_add(run.gathered().share(rank, data));
             self.0.push(total);
         }
+        // In an uneven all-to-all, a rank does not know how long the other ranks' inputs are.
         let is_uneven =
             matches!(run.call.pattern, Pattern::AllToAll { send: Parts::Uneven(_), .. });
         let is_small = total <= SMALL_CALL_BYTES.min(run.call.chunk_limit);
@@ -79,6 +85,7 @@ struct Incoming {
     from: usize,
     into: Range<usize>,
 }
+
 impl<'a> Execution<'a> {
     #[inline]
     fn gathered(&self) -> Gathered<'a> {
@@ -110,8 +117,8 @@ impl<'a> Execution<'a> {
         call.offer(data, &mut buffer[HEADER..][..relative_start(me + 1)]);
         let mut merged = Some(self.call.fingerprint);
 
-        // In a binomial tree, the children are 1, 2, 4 and so on places ahead, within the subtree's
-        // span.
+        // A subtree's span is the number of places that it may cover, starting at its root. The
+        // children are 1, 2, 4 and so on places ahead, and each child's span is that distance.
         let own_span =
             if me == 0 { here.len().next_power_of_two() } else { 1 << me.trailing_zeros() };
         let child_spans =

@@ -15,9 +15,10 @@ use crate::kernel::{Operand, Reduction};
 /// An all-gather takes the same steps backwards.
 pub(super) fn steps(size: usize) -> impl DoubleEndedIterator<Item = (usize, usize)> {
     (0..size.next_power_of_two().ilog2()).map(move |step| {
-        let before = size.div_ceil(1 << step);
-        let after = size.div_ceil(2 << step);
-        (after, before - after)
+        let previous_distance = size.div_ceil(1 << step);
+        let distance = size.div_ceil(2 << step);
+        let count = previous_distance - distance;
+        (distance, count)
     })
 }
 
@@ -64,7 +65,9 @@ impl Execution<'_> {
             let arriving = self.arriving.take(first.len() + second.len());
             let (head, tail) = arriving.split_at_mut(first.len());
             let receives = &mut [(from, &mut *head), (from, &mut *tail)];
-            self.wire.transfer_during(&sends, receives, std::mem::take(&mut meanwhile))?;
+            // Taking the local calls leaves none for the later steps.
+            let local_calls = std::mem::take(&mut meanwhile);
+            self.wire.transfer_during(&sends, receives, local_calls)?;
             for (range, theirs) in [(first, head), (second, tail)] {
                 let operands = [Operand::Output, Operand::Bytes(theirs)];
                 self.reducer.fold(partial, &mut partials[range], None, operands);
@@ -85,13 +88,13 @@ impl Execution<'_> {
         complete: Option<usize>,
         mut meanwhile: &mut [LocalCall<'_>],
     ) -> Result<()> {
-        let needs = |rank| complete.is_none_or(|member| team.ranks[member] != rank);
+        let complete_rank = complete.map(|member| team.ranks[member]);
         let mut steps = steps(team.ranks.len()).rev().peekable();
         while let Some((distance, count)) = steps.next() {
             let to = team.behind(distance);
             let from = team.ahead(distance);
-            let send_count = if needs(to) { count } else { 0 };
-            let recv_count = if needs(self.rank) { count } else { 0 };
+            let send_count = if complete_rank == Some(to) { 0 } else { count };
+            let recv_count = if complete_rank == Some(self.rank) { 0 } else { count };
             let [send, send_wrapped] = span(boundaries, team.me, send_count);
             let [recv, recv_wrapped] = span(boundaries, team.me + distance, recv_count);
             let [send, send_wrapped, recv, recv_wrapped] = data

@@ -19,7 +19,7 @@ impl Execution<'_> {
         let topology = self.topology;
         let local = topology.local();
         let parts = even_parts(data.len(), 1, topology.rails, local.ranks.len());
-        let local_root = local.ranks.binary_search(&root).ok();
+        let local_root = local.index_of(root);
         if let Some(local_root) = local_root {
             self.scatter_parts(local, local_root, data, &parts)?;
         }
@@ -110,7 +110,7 @@ impl Execution<'_> {
         if part_len > TREE_PART.min(self.call.chunk_limit) || part_len * self.size > WINDOW {
             return None;
         }
-        Some(even_parts(self.size, part_len, self.size, self.size))
+        Some((0..=self.size).map(|rank| rank * part_len).collect())
     }
 
     /// Gathers every rank's input on `root`: up a tree if the inputs are short, and otherwise
@@ -130,9 +130,12 @@ impl Execution<'_> {
         }
         // A network may deliver an input that the root has not asked for, into memory of its own. So
         // in a large group, a rank waits for one byte from the root that says it is its turn.
-        let turn: &[u8] = if self.size > BATCH + 1 { &[0] } else { &[] };
+        // In a small group that message is empty, and so is skipped.
+        let takes_turns = self.size - 1 > BATCH;
+        let turn: &[u8] = if takes_turns { &[0] } else { &[] };
         if self.rank != root {
-            self.recv(root, &mut [0][..turn.len()])?;
+            let mut room = [0];
+            self.recv(root, &mut room[..turn.len()])?;
             return self.send(root, input);
         }
         data.output[own].copy_from_slice(input);
@@ -158,6 +161,7 @@ impl Execution<'_> {
         let own = Parts::Even(out.len()).range(self.rank);
         if let Some(ends) = self.tree_parts(out.len()) {
             let all = packed.take(ends[self.size]);
+            // The input is empty on all ranks but the root.
             all[..input.len()].copy_from_slice(input);
             self.scatter_parts(self.topology.everyone(), root, all, &ends)?;
             out.copy_from_slice(&all[own]);

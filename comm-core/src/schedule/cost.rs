@@ -2,7 +2,7 @@
 //! prints the table in `docs/performance.md`.
 
 use super::*;
-use crate::backend::Fingerprint;
+use crate::backend::{Fingerprint, Parts};
 use crate::base::{DType, ReduceOp};
 use crate::kernel::Reduction;
 

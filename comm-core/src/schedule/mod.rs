@@ -24,7 +24,7 @@ mod tree;
 
 use std::ops::Range;
 
-use crate::backend::{Buffers, Call, Parts, Pattern, Scratch, Verdict, boundaries};
+use crate::backend::{Buffers, Call, Pattern, Scratch, Verdict, boundaries};
 use crate::base::{Error, Result};
 use crate::kernel::Reducer;
 
@@ -130,6 +130,7 @@ impl Scheduler {
         let rank = topology.rank;
         let size = topology.all.len();
         let mut run = Execution { wire, call, topology, reducer, arriving, rank, size };
+        // Only a small call, whose data travels inside the agreement, has offsets.
         let offsets = offsets.of(&run, &data);
         if offsets.is_none() {
             run.wire.expect_transfers()?;
@@ -187,6 +188,13 @@ struct Team<'a> {
     me: usize,
 }
 
+impl Team<'_> {
+    /// The index of `rank` among the members, if it is one. The team's ranks must be ascending.
+    fn index_of(self, rank: usize) -> Option<usize> {
+        self.ranks.binary_search(&rank).ok()
+    }
+}
+
 /// Divides `count` elements of `element_size` bytes into `parts` parts, and returns the boundaries
 /// in bytes. Only the first `filled` parts get elements, and their counts differ by at most one.
 fn even_parts(count: usize, element_size: usize, filled: usize, parts: usize) -> Vec<usize> {
@@ -198,5 +206,5 @@ fn even_parts(count: usize, element_size: usize, filled: usize, parts: usize) ->
 
 /// Cuts `len` bytes into consecutive ranges of `piece` bytes. The last may be shorter.
 fn windows(len: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..len).step_by(piece).map(move |skip| Parts::Even(len).window(0, skip, piece))
+    (0..len).step_by(piece).map(move |start| start..len.min(start + piece))
 }

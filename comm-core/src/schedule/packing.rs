@@ -35,6 +35,8 @@ impl<'a> Packing<'a> {
         self.ends[self.topology.order.len()]
     }
 
+    /// The packed pieces as parts. They are indexed by place in the topology's `order`, not by
+    /// rank.
     pub fn places(&self) -> Parts<'_> {
         Parts::Uneven(&self.ends)
     }
@@ -71,7 +73,8 @@ impl Execution<'_> {
                 Direction::Scatter => self.recv(leader, part),
             };
         }
-        for place in led_places.skip(1) {
+        // This rank is a leader, and its followers have the places after its own.
+        for place in own_place + 1..led_places.end {
             let follower = topology.order[place];
             let part = &mut data[places.range(place)];
             match direction {

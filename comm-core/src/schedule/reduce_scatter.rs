@@ -85,6 +85,8 @@ impl Execution<'_> {
         let local = topology.local();
         let input = data.input.unwrap_or_default();
         let partial = reduction.partial();
+        // How many times longer a partial result is than its input, which is 1 unless it is
+        // widened.
         let growth = partial.dtype().size() / reduction.dtype().size();
         let mut current = Packing::new(topology, parts, 0..0, growth);
         // An empty window at the end drains the pipeline.
@@ -125,6 +127,7 @@ impl Execution<'_> {
                 }
                 _ => self.run_on_this_machine(&mut meanwhile)?,
             }
+            // The node leaders now have the sums of the ranks that they lead, and pass them on.
             self.pass_with_leader(current_sums, current.places(), Direction::Scatter)?;
             let total = &mut current_sums[current.places().range(topology.place())];
             reduction.divide(self.reducer, total);

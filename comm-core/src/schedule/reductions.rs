@@ -113,7 +113,7 @@ impl Execution<'_> {
         let element_size = reduction.dtype().size();
         let partial_size = partial.dtype().size();
         let gets_result = root.is_none_or(|root| root == self.rank);
-        let local_root = root.and_then(|root| local.ranks.binary_search(&root).ok());
+        let local_root = root.and_then(|root| local.index_of(root));
         // Each rail carries one part of a window.
         let rail_parts = |window: &Range<usize>, size| {
             even_parts(window.len() / element_size, size, topology.rails, local.ranks.len())
@@ -194,6 +194,7 @@ impl Execution<'_> {
             return self.swap_and_fold(reduction, rail, out, partials.as_deref(), meanwhile);
         }
 
+        // Each machine reduces one part. These boundaries count elements, not bytes.
         let by_machine = even_parts(out.len() / element_size, 1, machines, machines);
         let partial_parts = scaled(&by_machine, partial_size);
         let out_parts = scaled(&by_machine, element_size);
@@ -280,8 +281,8 @@ impl Execution<'_> {
     ) -> Result<&'s [u8]> {
         let len = part(self.rank).len();
         let operands = packed.take(len * self.size);
-        let from = |rank| Parts::Even(len).range(rank);
-        self.all_to_all(Buffers::apart(operands, input), part, &from, longest)?;
+        let operand_of = |rank| Parts::Even(len).range(rank);
+        self.all_to_all(Buffers::apart(operands, input), part, &operand_of, longest)?;
         Ok(operands)
     }
 }

@@ -51,6 +51,7 @@ impl Topology {
         let mut starts = vec![0];
         for rail in 0..rails {
             for ranks in &machines {
+                // This machine's rank on the rail, and then the ranks that it leads.
                 order.extend(ranks.iter().skip(rail).step_by(rails));
                 starts.push(order.len());
             }
@@ -96,40 +97,60 @@ impl Topology {
 
     /// This rank's rail, if it is in one.
     pub(super) fn rail(&self) -> Option<Team<'_>> {
-        (self.index < self.rails).then_some(Team { ranks: &self.rail, me: self.machine })
+        if self.index >= self.rails {
+            return None;
+        }
+        Some(Team { ranks: &self.rail, me: self.machine })
     }
 
     /// The index of `rank`'s machine, which is also that machine's position in every rail.
     pub(super) fn machine_of(&self, rank: usize) -> usize {
-        locate(&self.machines, rank).0
+        let (machine, _index) = locate(&self.machines, rank);
+        machine
     }
 
     /// Takes the `boundaries` of all ranks' parts, packed in `order`, and returns the boundaries
     /// for a collective within this machine. There, a rank that is on a rail gets the parts of its
     /// whole rail, and any other rank gets nothing.
     pub(super) fn local_parts(&self, boundaries: &[usize]) -> Vec<usize> {
-        let start = |index: usize| self.starts[index.min(self.rails) * self.machines.len()];
-        (0..=self.local().ranks.len()).map(|index| boundaries[start(index)]).collect()
+        let local_size = self.local().ranks.len();
+        let mut parts = Vec::with_capacity(local_size + 1);
+        for index in 0..=local_size {
+            // Every index past the last rail gives the end of all parts.
+            let rail = index.min(self.rails);
+            let first_place = self.starts[rail * self.machines.len()];
+            parts.push(boundaries[first_place]);
+        }
+        parts
     }
 
     /// Takes the `boundaries` of all ranks' parts, packed in `order`, and returns the boundaries
     /// for a collective along this rank's rail. There, a rank gets its own part and those of the
     /// ranks that it leads.
     pub(super) fn rail_parts(&self, boundaries: &[usize]) -> Vec<usize> {
-        let first = self.index % self.rails * self.machines.len();
-        self.starts[first..=first + self.machines.len()].iter().map(|&at| boundaries[at]).collect()
+        self.starts_on_own_rail().iter().map(|&place| boundaries[place]).collect()
+    }
+
+    /// The part of `starts` for this rank's rail, or for its node leader's. It has an entry for
+    /// each machine, and a last one for the end of the rail.
+    fn starts_on_own_rail(&self) -> &[usize] {
+        let rail = self.index % self.rails;
+        let machines = self.machines.len();
+        &self.starts[rail * machines..=(rail + 1) * machines]
     }
 
     /// A range of `order` that starts with this rank's node leader, and goes on with the ranks that
     /// it leads. A rank on a rail is its own leader.
     pub(super) fn leader_places(&self) -> std::ops::Range<usize> {
-        let at = self.index % self.rails * self.machines.len() + self.machine;
-        self.starts[at]..self.starts[at + 1]
+        let starts = self.starts_on_own_rail();
+        starts[self.machine]..starts[self.machine + 1]
     }
 
     /// This rank's place in `order`.
     pub(super) fn place(&self) -> usize {
-        self.leader_places().start + self.index / self.rails
+        // A leader leads every `rails`th rank of its machine, and they follow it in `order`.
+        let places_after_leader = self.index / self.rails;
+        self.leader_places().start + places_after_leader
     }
 }
 

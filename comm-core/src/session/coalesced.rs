@@ -138,9 +138,12 @@ impl fmt::Debug for Collective<'_> {
 /// How this rank would run an entry. Ranks must agree on that too, or they run the entries one by one.
 #[derive(Clone, Copy, PartialEq)]
 enum Route {
+    /// The backend queues the entry on its GPU, together with the others that take this route.
     Queued,
-    /// The entry shares an all-gather with others. The number is its bytes in that, from all ranks together.
+    /// The entry shares an all-gather with others. The number is how many bytes all ranks together
+    /// put into that all-gather for this entry.
     Batched(usize),
+    /// The entry runs as a round of its own.
     Alone,
 }
 
@@ -150,15 +153,18 @@ struct Entry<'a> {
     route: Route,
 }
 
+/// Adds the `index` of the entry that has failed to `error`.
 fn in_entry(index: usize, error: Error) -> Error {
     error.with_note(format!("this is entry {index} of the list"))
 }
 
 impl Session<'_> {
-    /// Runs the closure of `start_coalesce`. A call that it makes on this communicator ends that.
-    pub fn make_list<T>(&self, list: impl FnOnce() -> T) -> Result<T> {
-        let list = self.shared.calling_back(Callback::CoalescedList, list);
-        self.shared.check_usable().map(|()| list)
+    /// Runs the closure of `start_coalesce`, which builds the list. If the closure makes a call on
+    /// this communicator, that ends the communicator, and this fails.
+    pub fn make_list<T>(&self, build: impl FnOnce() -> T) -> Result<T> {
+        let list = self.shared.calling_back(Callback::CoalescedList, build);
+        self.shared.check_usable()?;
+        Ok(list)
     }
 
     pub fn coalesce(&mut self, mut list: Vec<Collective<'_>>) -> Result<()> {
@@ -179,6 +185,7 @@ impl Session<'_> {
         self.volume = volume;
         if self.run_together(&mut entries)? == Verdict::Differ {
             self.compare_entries(&entries)?;
+            // The entries do match, but the ranks cannot run them together.
             for entry in &mut entries {
                 entry.route = Route::Alone;
             }
@@ -211,19 +218,21 @@ impl Session<'_> {
             Arguments::Scatter(out, input, root) => checks.scatter(out, input, *root),
             Arguments::AllToAll(out, input) => checks.all_to_all(out, input),
         }?;
-        let route = if let Some(data) = round.operands.host() {
-            let shares = (0..self.size).map(|of| self.gathered(round.pattern).share(of, &data));
-            let total = shares.fold(0, usize::saturating_add);
-            if total <= self.batch_bytes() { Route::Batched(total) } else { Route::Alone }
-        } else {
-            let call = self.call(round.pattern, Fingerprint::default());
-            if self.can_queue(&call.into(), &round.operands)? {
-                Route::Queued
-            } else {
-                Route::Alone
-            }
-        };
+        let route = self.choose_route(&mut round)?;
         Ok(Entry { intent, round, route })
+    }
+
+    fn choose_route(&mut self, round: &mut Round<'_>) -> Result<Route> {
+        if let Some(data) = round.operands.host() {
+            let gathered = self.gathered(round.pattern);
+            let shares = (0..self.size).map(|rank| gathered.share(rank, &data));
+            let total = shares.fold(0, usize::saturating_add);
+            let fits_a_batch = total <= self.batch_bytes();
+            return Ok(if fits_a_batch { Route::Batched(total) } else { Route::Alone });
+        }
+        let call = self.call(round.pattern, Fingerprint::default());
+        let can_queue = self.can_queue(&call.into(), &round.operands)?;
+        Ok(if can_queue { Route::Queued } else { Route::Alone })
     }
 
     fn gathered<'p>(&self, pattern: Pattern<'p>) -> Gathered<'p> {
@@ -234,42 +243,51 @@ impl Session<'_> {
         BATCH_BYTES.min(self.shared.settings.chunk_limit)
     }
 
+    /// The fingerprint of the whole list, which covers each entry's arguments and its route.
     fn fingerprint_of(&self, entries: &[Entry<'_>]) -> Fingerprint {
-        let mut call =
-            Signature::default().fingerprint(self.intent, self.options.label.as_ref()).call;
-        let mut shapes = None;
+        let of_list = Signature::default().fingerprint(self.intent, self.options.label.as_ref());
+        let mut call_hash = of_list.call;
+        let mut shapes_hash = 0;
+        let mut has_shapes = false;
         for (index, entry) in entries.iter().enumerate() {
-            let own = entry.round.signature.fingerprint(&entry.intent, None);
-            let route = match entry.route {
+            let of_entry = entry.round.signature.fingerprint(&entry.intent, None);
+            let route_code = match entry.route {
                 Route::Queued => 1,
                 Route::Batched(_) => 2,
                 Route::Alone => 3,
             };
-            call = mix(mix(call, own.call), route);
-            if own.shape != 0 {
-                shapes = Some(mix(mix(shapes.unwrap_or(0), index as u64), own.shape.into()));
+            call_hash = mix(mix(call_hash, of_entry.call), route_code);
+            if of_entry.shape != 0 {
+                shapes_hash = mix(mix(shapes_hash, index as u64), of_entry.shape.into());
+                has_shapes = true;
             }
         }
-        Fingerprint { call, shape: shapes.map_or(0, |shapes| (shapes as u32).max(1)) }
+        // A fingerprint's shape is 0 only if there is no shape.
+        let shape = if has_shapes { (shapes_hash as u32).max(1) } else { 0 };
+        Fingerprint { call: call_hash, shape }
     }
 
     /// Agrees on the list, and runs the entries that do not run alone.
     fn run_together(&mut self, entries: &mut [Entry<'_>]) -> Result<Verdict> {
         let fingerprint = self.fingerprint_of(entries);
-        let queued = entries.iter().filter(|entry| entry.route == Route::Queued);
-        let queued: Vec<_> = queued
-            .map(|entry| {
-                (self.call(entry.round.pattern, fingerprint).into(), &entry.round.operands)
-            })
-            .collect();
-        let mut has_agreed = !queued.is_empty();
-        if has_agreed && self.queue_collectives(&queued)? == Verdict::Differ {
-            return Ok(Verdict::Differ);
+        let mut queued = Vec::new();
+        for entry in entries.iter() {
+            if entry.route == Route::Queued {
+                let call = self.call(entry.round.pattern, fingerprint);
+                queued.push((call.into(), &entry.round.operands));
+            }
+        }
+        let mut has_agreed = false;
+        if !queued.is_empty() {
+            if self.queue_collectives(&queued)? == Verdict::Differ {
+                return Ok(Verdict::Differ);
+            }
+            has_agreed = true;
         }
 
         let mut batches = self.batches(entries);
         if batches.is_empty() && !has_agreed {
-            // An empty batch is only the agreement.
+            // The ranks must still agree on the list, and an empty batch does just that.
             batches.push(Vec::new());
         }
         for batch in batches {
@@ -289,11 +307,11 @@ impl Session<'_> {
         entries: &'e mut [Entry<'_>],
     ) -> Vec<Vec<(Gathered<'static>, Buffers<'e>)>> {
         let mut batches: Vec<Vec<_>> = Vec::new();
+        // The bytes that the last batch still has room for.
         let mut room = 0;
         for Entry { round, route, .. } in entries {
-            let (Route::Batched(total), Some(data)) = (*route, round.operands.host()) else {
-                continue;
-            };
+            let Route::Batched(total) = *route else { continue };
+            let Some(data) = round.operands.host() else { continue };
             let item = (self.gathered(round.pattern), data);
             match batches.last_mut() {
                 Some(batch) if total <= room => batch.push(item),
@@ -313,8 +331,8 @@ impl Session<'_> {
         batch: Vec<(Gathered<'_>, Buffers<'_>)>,
         fingerprint: Fingerprint,
     ) -> Result<Verdict> {
-        let share = |of| batch.iter().map(|(entry, data)| entry.share(of, data)).sum();
-        let mut offsets = boundaries((0..self.size).map(share));
+        let part_len = |rank| batch.iter().map(|(entry, data)| entry.share(rank, data)).sum();
+        let offsets = boundaries((0..self.size).map(part_len));
         let mut all = vec![0; offsets[self.size]];
         let mut at = offsets[self.rank];
         for (entry, data) in &batch {
@@ -324,20 +342,22 @@ impl Session<'_> {
         }
         let call = self.call(Pattern::AllGather(Parts::Uneven(&offsets)), fingerprint);
         let buffers = Buffers::in_place(&mut all);
-        if self.backend(|backend, wait| backend.collective(&call, buffers, wait))?
-            == Verdict::Differ
-        {
+        let verdict =
+            self.with_backend(|backend, wait| backend.collective(&call, buffers, wait))?;
+        if verdict == Verdict::Differ {
             return Ok(Verdict::Differ);
         }
-        // From here on, `offsets` and `ends` bound each rank's share of one entry.
-        let mut ends = offsets.clone();
+
+        // For the entry at hand, each rank's share is `all[starts[rank]..ends[rank]]`.
+        let mut starts = offsets;
+        let mut ends = starts.clone();
         let mut reducer = Reducer::default();
         for (entry, data) in batch {
             for (rank, end) in ends[..self.size].iter_mut().enumerate() {
                 *end += entry.share(rank, &data);
             }
-            entry.finish(|of| &all[offsets[of]..ends[of]], data, &mut reducer);
-            offsets.copy_from_slice(&ends);
+            entry.finish(|rank| &all[starts[rank]..ends[rank]], data, &mut reducer);
+            starts.copy_from_slice(&ends);
         }
         Ok(Verdict::Done)
     }
@@ -346,6 +366,7 @@ impl Session<'_> {
     /// in their routes, or in which of their buffers have shapes.
     #[cold]
     fn compare_entries(&mut self, entries: &[Entry<'_>]) -> Result<()> {
+        // The round queued no work, so its time on the GPU means nothing.
         self.timer = None;
         let list = Signature { count: Some(entries.len()), ..Signature::default() };
         let records = self.descriptions(&list, None)?;

@@ -101,13 +101,15 @@ impl<'a> Round<'a> {
         Self { signature: Signature::of(&data.layout), pattern, operands }
     }
 
-    /// A collective whose output must match its input.
+    /// A collective whose output must have the dtype, count and shape of its input.
     #[inline(always)]
     fn alike(pattern: Pattern<'static>, out: &'a mut Output, input: &'a Input) -> Result<Self> {
         if !out.layout.matches(&input.layout) {
             let cause = format!("`out` has {}, but `input` has {}", out.layout, input.layout);
             return Err(Error::invalid(cause));
         }
+        // Peers compare shapes too, so the signature comes from a buffer that has one, if either
+        // does.
         let shaped = if input.layout.shape.is_some() { &input.layout } else { &out.layout };
         let operands = Operands::apart(out.memory.bytes(), input.memory.bytes());
         Ok(Self { signature: Signature::of(shaped), pattern, operands })
@@ -255,7 +257,8 @@ impl Checks {
         )))
     }
 
-    /// One rank's part of `whole`.
+    /// The layout of one rank's part of `whole`. Fails unless `whole` divides evenly among the
+    /// ranks. `name` is the argument's name, for the error.
     #[inline]
     fn equal_part(self, name: &str, whole: &Layout<'_>) -> Result<Layout<'static>> {
         let size = self.size;

@@ -25,12 +25,20 @@ const CALL_FIELDS: [&str; 11] = [
     "graph capture",
 ];
 
+// Indices in `CALL_FIELDS`.
+const REFUSAL: usize = 0;
+const OPERATION: usize = 1;
+const FIRST_ARGUMENT: usize = 2;
+
+/// How much of a value that is too long is kept. The rest of its field has room for the hash.
+const KEPT_BYTES: usize = FIELD_BYTES - 32;
+
 /// Packs values into one record. An empty value matches any other.
 pub(crate) fn encode(values: &[String]) -> Vec<u8> {
     let mut record = Vec::with_capacity(values.len() * FIELD_BYTES);
     for (index, value) in values.iter().enumerate() {
         if value.len() > FIELD_BYTES {
-            let start = &value[..value.floor_char_boundary(FIELD_BYTES - 32)];
+            let start = &value[..value.floor_char_boundary(KEPT_BYTES)];
             record.extend(format!("{start}... (hash {:x})", hash_bytes(value.as_bytes())).bytes());
         } else {
             record.extend(value.bytes());
@@ -52,11 +60,13 @@ pub(crate) fn describe(
         value.map(|value| value.to_string()).unwrap_or_default()
     }
     let shape = signature.shape.map(|shape| {
-        let dim = |(at, len): (usize, &usize)| match signature.dim {
-            Some(free) if free == at && signature.count.is_none() => "_".to_owned(),
-            _ => len.to_string(),
-        };
-        format!("[{}]", shape.iter().enumerate().map(dim).collect::<Vec<_>>().join(", "))
+        // Ranks may differ along `dim`, unless they must agree on the count.
+        let free_dim = if signature.count.is_none() { signature.dim } else { None };
+        let mut lengths = Vec::new();
+        for (dim, len) in shape.iter().enumerate() {
+            lengths.push(if Some(dim) == free_dim { "_".to_owned() } else { len.to_string() });
+        }
+        format!("[{}]", lengths.join(", "))
     });
     encode(&[
         text(refusal),
@@ -73,26 +83,35 @@ pub(crate) fn describe(
     ])
 }
 
-/// The `Mismatch` for every rank's [`describe`]d call.
+/// The `Mismatch` error that says how the ranks differ, given every rank's [`describe`]d call.
 pub(crate) fn mismatch(records: &[u8]) -> Error {
-    let refusals = column(records, CALL_FIELDS.len(), 0);
+    let refusals = column(records, CALL_FIELDS.len(), REFUSAL);
     if !refusals.is_empty() {
-        let each = refusals.iter().map(|(ranks, cause)| {
-            let ranks = RankList(ranks);
-            format!("{ranks} {} invalid arguments: {cause}", ranks.agree("has", "have"))
-        });
-        let error = Error::new(ErrorKind::Mismatch, each.collect::<Vec<_>>().join("; "));
-        return error.with_ranks(sorted(refusals.into_iter().flat_map(|(ranks, _)| ranks)));
+        let mut clauses = Vec::new();
+        let mut refusing_ranks = Vec::new();
+        for (ranks, cause) in refusals {
+            let list = RankList(&ranks);
+            let has = list.agree("has", "have");
+            clauses.push(format!("{list} {has} invalid arguments: {cause}"));
+            refusing_ranks.extend(ranks);
+        }
+        let error = Error::new(ErrorKind::Mismatch, clauses.join("; "));
+        return error.with_ranks(sorted(refusing_ranks));
     }
-    compare(records, &CALL_FIELDS, 0..2)
-        .or_else(|| compare(records, &CALL_FIELDS, 2..CALL_FIELDS.len()))
-        .unwrap_or_else(|| Error::new(ErrorKind::Mismatch, "ranks disagree on the call"))
+    if let Some(error) = compare(records, &CALL_FIELDS, OPERATION..FIRST_ARGUMENT) {
+        return error;
+    }
+    if let Some(error) = compare(records, &CALL_FIELDS, FIRST_ARGUMENT..CALL_FIELDS.len()) {
+        return error;
+    }
+    Error::new(ErrorKind::Mismatch, "ranks disagree on the call")
 }
 
 /// Whether every rank has [`describe`]d one and the same valid call.
 pub(crate) fn are_alike(records: &[u8]) -> bool {
     let fields = CALL_FIELDS.len();
-    column(records, fields, 0).is_empty() && compare(records, &CALL_FIELDS, 1..fields).is_none()
+    let nobody_refused = column(records, fields, REFUSAL).is_empty();
+    nobody_refused && compare(records, &CALL_FIELDS, OPERATION..fields).is_none()
 }
 
 /// A `Mismatch` that lists each of `fields` on which the records differ, if there is one.
@@ -102,7 +121,7 @@ pub(crate) fn compare(
     fields: std::ops::Range<usize>,
 ) -> Option<Error> {
     let mut cause = String::new();
-    let mut odd = Vec::new();
+    let mut blamed = Vec::new();
     for field in fields {
         let groups = column(records, names.len(), field);
         if groups.len() < 2 {
@@ -111,12 +130,12 @@ pub(crate) fn compare(
         cause += if cause.is_empty() { "ranks disagree on " } else { "; and on " };
         let (who_has_what, outliers) = contrast(&groups);
         cause += &format!("{}: {who_has_what}", names[field]);
-        odd.extend(outliers);
+        blamed.extend(outliers);
     }
     if cause.is_empty() {
         return None;
     }
-    Some(Error::new(ErrorKind::Mismatch, cause).with_ranks(sorted(odd)))
+    Some(Error::new(ErrorKind::Mismatch, cause).with_ranks(sorted(blamed)))
 }
 
 /// The distinct, non-empty values of one field, each with the ranks that have it.
@@ -126,8 +145,11 @@ fn column(records: &[u8], fields: usize, field: usize) -> Vec<(Vec<usize>, Strin
     group_ranks(values.filter(|(_, value)| !value.is_empty()))
 }
 
-fn sorted(ranks: impl IntoIterator<Item = usize>) -> Vec<usize> {
-    ranks.into_iter().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+/// Sorts `ranks`, and removes repeats.
+fn sorted(mut ranks: Vec<usize>) -> Vec<usize> {
+    ranks.sort_unstable();
+    ranks.dedup();
+    ranks
 }
 
 #[cfg(test)]

@@ -16,15 +16,22 @@ use crate::gpu::{
 use crate::record::Signature;
 use crate::wait::Wait;
 
+/// Returns `call` with `mark` added to its fingerprint.
 fn marked<'a>(call: &Call<'a>, mark: Mark) -> Call<'a> {
     Call { fingerprint: call.fingerprint.marked(mark), ..*call }
 }
 
-/// The buffer as a span. An empty host buffer, such as the root's on another rank, counts as one.
+/// The buffer's device memory, or `None` if it is in host memory. An empty host buffer counts as an
+/// empty span, since ranks other than the root pass one for the root's buffer.
 fn span(buffer: Readable<'_>) -> Option<Span<'_>> {
-    buffer.device().map(|buffer| buffer.span()).or((buffer.len() == 0).then(Span::default))
+    match buffer {
+        Readable::Device(buffer) => Some(buffer.span()),
+        Readable::Host([]) => Some(Span::default()),
+        Readable::Host(_) => None,
+    }
 }
 
+/// The call's device memory, or `None` if either buffer is in host memory.
 fn spans<'a>(operands: &'a Operands<'_>) -> Option<DeviceSpans<'a>> {
     let input = match operands.input {
         Some(input) => Some(span(input)?),
@@ -36,15 +43,21 @@ fn spans<'a>(operands: &'a Operands<'_>) -> Option<DeviceSpans<'a>> {
 /// Notes that the work with this number in `log` writes the output.
 fn note_written(operands: &Operands<'_>, log: &Arc<WorkLog>, number: u64) {
     let Some(output) = operands.output.readable().device() else { return };
-    let Some(dependencies) = output.dependencies() else { return log.expose(number) };
+    let Some(dependencies) = output.dependencies() else {
+        // The output is not a tensor, so it will be read with no check that the work has succeeded.
+        log.expose(number);
+        return;
+    };
     dependencies.add(log, number);
     let input = operands.input.and_then(Readable::device);
+    // The output is also invalid if the work that writes the input fails.
     if let Some(sources) = input.and_then(DeviceBuffer::dependencies) {
         dependencies.inherit(sources);
     }
 }
 
 impl Session<'_> {
+    /// Collects a call's GPU buffers, with the stream that was given to `on_stream`.
     pub(super) fn on_gpu<'a: 'b, 'b>(
         &self,
         buffers: impl IntoIterator<Item = &'b DeviceBuffer<'a>>,
@@ -52,6 +65,7 @@ impl Session<'_> {
         CallBuffers::new(self.options.stream.as_ref(), buffers)
     }
 
+    /// Whether the backend works on the GPU of `stream`.
     fn is_reachable(&self, stream: &DeviceStream) -> bool {
         self.state.backend.device() == stream.gpu().device()
     }
@@ -68,7 +82,9 @@ impl Session<'_> {
         if !self.is_captured && self.timer.is_none() && self.is_due_to_be_timed() {
             self.timer = Some(Timer::start(stream)?);
         }
-        let outcome = self.backend(action);
+        let outcome = self.with_backend(action);
+        // Even a failed action may have queued work, so both steps come before any error is
+        // returned.
         let stopped = match &mut self.timer {
             Some(timer) => timer.stop(stream),
             None => Ok(()),
@@ -163,12 +179,12 @@ impl Session<'_> {
         };
         let teller = if is_in_started_call() { Teller::LaterCall } else { Teller::ThisCall };
         let queuing = log.begin(teller)?;
-        let earlier = log.issued();
+        let issued_before = log.issued();
         let outcome = self.queue(&on_gpu, &stream, |backend, wait| {
             backend.collective_on_device(&for_backend, &stream, wait)
         });
         // A call that failed in its agreement has queued nothing, and its outputs stay valid.
-        if log.issued() != earlier {
+        if log.issued() != issued_before {
             let number = if stream.is_capturing() { CAPTURED } else { log.issued() };
             for (queued, operands) in calls {
                 if queued.call.pattern.writes(self.rank) {
@@ -189,17 +205,18 @@ impl Session<'_> {
         let gpu = on_gpu.buffers.first().map(|buffer| buffer.gpu());
         let stager = Stager { rank: self.rank, size: self.size, gpu };
         drop(on_gpu);
-        let is_whole = stager.is_one_window(call, operands);
-        let call = if is_whole { *call } else { marked(call, Mark::InWindows) };
-        self.backend(|backend, wait| {
+        // A call in several windows works only if every rank cuts it up, which the mark ensures.
+        let is_one_window = stager.is_one_window(call, operands);
+        let call = if is_one_window { *call } else { marked(call, Mark::InWindows) };
+        self.with_backend(|backend, wait| {
             stager.run(&call, operands, &mut |window, buffers| {
                 backend.collective(window, buffers, wait)
             })
         })
     }
 
-    /// Follows a round whose fingerprints differed. If only the ranks' routes did, they all stage the call.
-    /// Otherwise it fails with `Mismatch`.
+    /// Called after a round whose fingerprints differed. If the ranks made the same call and only
+    /// chose different routes, they all run it through host memory. Otherwise this is a `Mismatch`.
     #[cold]
     pub(super) fn reconcile(
         &mut self,
@@ -219,6 +236,7 @@ impl Session<'_> {
     #[cold]
     pub(super) fn check_alike(&mut self, signature: &Signature<'_>) -> Result<Vec<u8>> {
         let records = self.descriptions(signature, None)?;
+        // The round queued no work, so its time on the GPU means nothing.
         self.timer = None;
         if description::are_alike(&records) {
             Ok(records)

@@ -1,4 +1,6 @@
-//! One call, in its turn: checks the arguments, and drives the backend through the agreement.
+//! Runs one call, once the communicator's earlier calls have ended: checks its arguments, and
+//! drives the backend through one or more *rounds*. A round is one collective of the backend, which
+//! opens with an agreement on the call's fingerprint.
 //!
 //! A collective's body just returns `InvalidArgument` for bad arguments. [`Session::attempt`] then
 //! takes part in the round that the peers are in, so that they fail at once too. A body must
@@ -27,10 +29,16 @@ use crate::record::{Intent, Options, Signature, Volume};
 use crate::state::{Shared, TurnState};
 use crate::wait::Wait;
 
+// The values of `Signature::step`, in an operation that takes two rounds.
+const FIRST_ROUND: u8 = 0;
+const SECOND_ROUND: u8 = 1;
+
+/// Whether `error` only turns down this call's arguments, and leaves the communicator usable.
 fn is_refusal(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported)
 }
 
+/// One call on one rank.
 pub(crate) struct Session<'a> {
     shared: &'a Shared,
     options: &'a Options,
@@ -55,17 +63,15 @@ impl<'a> Session<'a> {
         intent: &'a Intent,
         wait: &'a Wait,
     ) -> Self {
-        let (rank, size) = (shared.rank, shared.size());
-        let volume = Volume::default();
         Self {
             shared,
             options,
             state,
             intent,
             wait,
-            rank,
-            size,
-            volume,
+            rank: shared.rank,
+            size: shared.size(),
+            volume: Volume::default(),
             timer: None,
             is_captured: false,
         }
@@ -74,13 +80,14 @@ impl<'a> Session<'a> {
     /// Checks the intent and runs `body`. If either refuses a collective, tells the peers.
     #[inline]
     pub fn attempt(&mut self, body: &mut dyn FnMut(&mut Session<'_>) -> Result<()>) -> Result<()> {
-        let Err(error) =
-            self.shared.check_intent(self.intent, self.options).and_then(|()| body(self))
-        else {
-            return Ok(());
+        let outcome = match self.shared.check_intent(self.intent, self.options) {
+            Ok(()) => body(self),
+            Err(error) => Err(error),
         };
+        let Err(error) = outcome else { return Ok(()) };
         if matches!(error.kind(), ErrorKind::Backend | ErrorKind::Timeout | ErrorKind::PeerLost) {
-            // An error from the GPU or a tensor has not passed through `backend`, and must end the communicator too.
+            // These kinds end the communicator. `with_backend` has done that for the backend's own
+            // errors, but not for one from the GPU or a tensor.
             return Err(self.fail(error));
         }
         if is_refusal(&error)
@@ -93,38 +100,44 @@ impl<'a> Session<'a> {
         Err(error)
     }
 
+    /// Joins the peers' agreement round with a fingerprint that no valid call has, and then sends
+    /// them the `refusal`. So they fail at once, and can say why.
     #[cold]
     fn refuse(&mut self, refusal: &Error) -> Result<()> {
         let call = Call::internal(Pattern::Barrier, Fingerprint::internal("refusal", 0));
-        match self.backend(|backend, wait| backend.collective(&call, Buffers::default(), wait))? {
+        let verdict =
+            self.with_backend(|backend, wait| backend.collective(&call, Buffers::default(), wait))?;
+        match verdict {
             Verdict::Done => Ok(()),
             Verdict::Differ => self.descriptions(&Signature::default(), Some(refusal)).map(drop),
         }
     }
 
-    /// Uses the backend, whose errors are all final.
+    /// Runs `action` on the backend. Any error from it ends the communicator.
     #[inline]
-    fn backend<T>(
+    fn with_backend<T>(
         &mut self,
         action: impl FnOnce(&mut dyn Backend, &Wait<'_>) -> Result<T>,
     ) -> Result<T> {
         action(&mut *self.state.backend, self.wait).map_err(|error| self.fail(error))
     }
 
+    /// Ends the communicator because of `error`, and returns the error for the program.
     #[cold]
     fn fail(&self, error: Error) -> Error {
-        // Those kinds would promise that the communicator still works.
+        // The kind of a refusal would promise that the communicator still works.
         let error = if is_refusal(&error) { error.with_kind(ErrorKind::Backend) } else { error };
         self.shared.fail(self.wait.explain(error))
     }
 
+    /// Makes the [`Call`] that the backend is given, with this communicator's settings.
     #[inline(always)]
     fn call<'p>(&self, pattern: Pattern<'p>, fingerprint: Fingerprint) -> Call<'p> {
         let Settings { reproducible, chunk_limit, .. } = self.shared.settings;
         Call { pattern, fingerprint, reproducible, chunk_limit }
     }
 
-    /// Runs one agreed round.
+    /// Runs one round: the ranks agree on `signature`, and the bytes move as `pattern` says.
     #[inline(always)]
     fn round<'b>(
         &mut self,
@@ -133,13 +146,12 @@ impl<'a> Session<'a> {
         operands: impl Into<Operands<'b>>,
     ) -> Result<()> {
         let mut operands = operands.into();
-        let call =
-            self.call(pattern, signature.fingerprint(self.intent, self.options.label.as_ref()));
-        self.volume =
-            Volume { elements: signature.dtype.zip(signature.count), bytes: operands.bytes() };
+        let fingerprint = signature.fingerprint(self.intent, self.options.label.as_ref());
+        let call = self.call(pattern, fingerprint);
+        self.volume = Volume { elements: signature.elements(), bytes: operands.bytes() };
         let verdict = match operands.host() {
             Some(buffers) => {
-                self.backend(|backend, wait| backend.collective(&call, buffers, wait))?
+                self.with_backend(|backend, wait| backend.collective(&call, buffers, wait))?
             }
             None => self.collective_on_device(&call, &mut operands)?,
         };
@@ -149,11 +161,12 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Every rank's description of its call, to say how they differ.
+    /// Gathers every rank's description of its call, so that an error can say how they differ.
     fn descriptions(&mut self, signature: &Signature, refusal: Option<&Error>) -> Result<Vec<u8>> {
         self.descriptions_of(self.intent, signature, refusal)
     }
 
+    /// As `descriptions`, for a call with another `intent`, such as an entry of a coalesced list.
     fn descriptions_of(
         &mut self,
         intent: &Intent,
@@ -162,11 +175,12 @@ impl<'a> Session<'a> {
     ) -> Result<Vec<u8>> {
         let label = self.options.label.as_ref();
         let record = description::describe(intent, label, signature, self.is_captured, refusal);
-        self.backend(|backend, wait| gather_records(backend, &record, wait))
+        self.with_backend(|backend, wait| gather_records(backend, &record, wait))
     }
 
+    /// Waits for the work that earlier calls have queued: the backend's, and then local copies.
     pub fn synchronize(&mut self) -> Result<()> {
-        self.backend(|backend, wait| backend.synchronize(wait))?;
+        self.with_backend(|backend, wait| backend.synchronize(wait))?;
         self.state.copies.drain(..).try_for_each(|copy| copy.wait(self.wait))
     }
 }

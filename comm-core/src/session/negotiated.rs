@@ -1,6 +1,6 @@
 //! Broadcasts whose receivers learn the size: one round for the envelope, then one for the data.
 
-use super::Session;
+use super::{SECOND_ROUND, Session};
 use crate::backend::{Buffers, Operands, Pattern, envelope};
 use crate::base::limits::MAX_ENVELOPE_BYTES;
 use crate::base::{Device, ElementType, Error, Plain, Result};
@@ -8,7 +8,7 @@ use crate::buffer::{BufferMut, Layout, Output, Placement, Tensor, zeroed};
 use crate::record::Signature;
 
 impl Session<'_> {
-    /// Takes the root's tensor out of `given` only on success.
+    /// Returns the root's tensor on every rank. On the root, `given` keeps it if the call fails.
     pub fn broadcast_tensor(&mut self, given: &mut Option<Tensor>, root: usize) -> Result<Tensor> {
         if self.rank != root {
             let (layout, on_gpu) = self.announce(None, None, root)?;
@@ -30,8 +30,13 @@ impl Session<'_> {
 
     pub fn broadcast_vec<T: Plain>(&mut self, data: &mut Vec<T>, root: usize) -> Result<()> {
         let dtype = ElementType::of::<T>();
-        let own = (self.rank == root).then(|| (Layout::new(dtype, data.len(), None), Device::Cpu));
-        let count = self.announce(own, Some(dtype), root)?.0.count;
+        let own = if self.rank == root {
+            Some((Layout::new(dtype, data.len(), None), Device::Cpu))
+        } else {
+            None
+        };
+        let (layout, _on_gpu) = self.announce(own, Some(dtype), root)?;
+        let count = layout.count;
         if count == data.len() {
             return self.deliver(data.lend_mut()?, root);
         }
@@ -42,8 +47,8 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Tells every rank the root's layout, and whether its data is on a GPU. A `dtype`, if given,
-    /// must be the same on every rank.
+    /// The first round. The root gives its `own` layout and device, and every rank gets that layout
+    /// and whether the data is on a GPU. A `dtype`, if given, must be the same on every rank.
     fn announce(
         &mut self,
         own: Option<(Layout<'_>, Device)>,
@@ -59,8 +64,9 @@ impl Session<'_> {
         Ok((envelope::decode(&bytes)?, envelope::is_on_gpu(&bytes)))
     }
 
+    /// The second round, which broadcasts the data.
     fn deliver(&mut self, mut data: Output<'_>, root: usize) -> Result<()> {
-        let signature = Signature { step: 1, ..Signature::of(&data.layout) };
+        let signature = Signature { step: SECOND_ROUND, ..Signature::of(&data.layout) };
         self.round(signature, Pattern::Broadcast { root }, Operands::in_place(data.memory.bytes()))
     }
 }

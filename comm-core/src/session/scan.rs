@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use super::Session;
+use super::{SECOND_ROUND, Session};
 use crate::backend::{
     Buffers, DeviceCall, Fingerprint, Operands, Parts, Pattern, Scratch, Verdict,
 };
@@ -23,6 +23,7 @@ const ONE_ROUND_BYTES: usize = 32 << 10;
 
 const WINDOW_BYTES: usize = 1 << 20;
 
+/// The arguments of one scan on the CPU, and its scratch memory.
 struct Scan<'a> {
     signature: Signature<'a>,
     reduction: Reduction,
@@ -59,6 +60,7 @@ impl Scan<'_> {
             so_far.end(stretch, spare);
         }
         if self.prefix == Prefix::Exclusive {
+            // Each rank gets the inclusive result of the rank before it.
             all.copy_within(..(ranks - 1) * len, len);
             reduction.fill_with_identity(&mut all[..len]);
         }
@@ -91,8 +93,11 @@ impl Session<'_> {
         outcome
     }
 
+    /// How many bytes of the buffer are scanned at a time.
     fn scan_window_bytes(&self) -> usize {
-        self.call(Pattern::Barrier, Fingerprint::default()).piece(WINDOW_BYTES, 1)
+        // `piece` looks only at the call's chunk limit, so any call will do.
+        let any_call = self.call(Pattern::Barrier, Fingerprint::default());
+        any_call.piece(WINDOW_BYTES, 1)
     }
 
     fn scan_host_memory(&mut self, scan: &mut Scan<'_>, bytes: &mut [u8]) -> Result<()> {
@@ -102,18 +107,21 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Queues the scan on the GPU if every rank can. Otherwise it scans on the CPU, a window at a
+    /// time.
     fn scan_device_memory(&mut self, scan: &mut Scan<'_>, buffer: &DeviceBuffer<'_>) -> Result<()> {
         let signature = scan.signature;
         let fingerprint = signature.fingerprint(self.intent, self.options.label.as_ref());
         let call = self.call(Pattern::AllReduce(scan.reduction), fingerprint);
         let operands = Operands::in_place(Writable::Device(buffer));
-        self.volume =
-            Volume { elements: signature.dtype.zip(signature.count), bytes: operands.bytes() };
+        self.volume = Volume { elements: signature.elements(), bytes: operands.bytes() };
         match self.try_to_queue(DeviceCall { call, scan: Some(scan.prefix) }, &operands)? {
             Some(Verdict::Done) => return Ok(()),
-            // A peer that scans on the CPU repeats its first round after this check, and so meets the first
-            // round below.
-            Some(Verdict::Differ) => _ = self.check_alike(&signature)?,
+            Some(Verdict::Differ) => {
+                // If the calls are alike, some peer scans on the CPU, and so must this rank. That
+                // peer repeats its first round, which meets the first round below.
+                self.check_alike(&signature)?;
+            }
             None => {}
         }
 
@@ -140,6 +148,7 @@ impl Session<'_> {
         }
     }
 
+    /// All-gathers `data`, and folds the operands up to this rank's own.
     fn scan_in_one_round(&mut self, scan: &mut Scan<'_>, data: &mut [u8]) -> Result<()> {
         let len = data.len();
         let parts = Parts::Even(len);
@@ -150,6 +159,8 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Cuts `data` into a slice for each rank. Each rank collects all ranks' operands for its own
+    /// slice, computes every rank's result for that slice, and sends the results back.
     fn scan_in_slices(&mut self, scan: &mut Scan<'_>, data: &mut [u8]) -> Result<()> {
         let size = self.size;
         let longest = data.len().div_ceil(size).next_multiple_of(scan.reduction.dtype().size());
@@ -161,10 +172,10 @@ impl Session<'_> {
 
         scan.fold(size, own)?;
 
-        // These parts are equal only on this rank, so they do not count as even.
+        // `Parts::Even` would promise that all ranks send parts of this length, and they may not.
         let equal: Vec<usize> = (0..=size).map(|part| part * own).collect();
         let pattern = Pattern::AllToAll { send: Parts::Uneven(&equal), recv: slices, longest };
         let buffers = Buffers::apart(data, scan.all.take(own * size));
-        self.round(Signature { step: 1, ..scan.signature }, pattern, buffers)
+        self.round(Signature { step: SECOND_ROUND, ..scan.signature }, pattern, buffers)
     }
 }

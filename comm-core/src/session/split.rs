@@ -3,27 +3,40 @@
 use super::Session;
 use crate::backend::{Buffers, Meeting, Parts, Pattern, Subgroup};
 use crate::base::{Error, ErrorKind, RankList, Result, Settings, hash_words, mix, nonce};
-use crate::message::{BlockingCall, Lent, Messenger};
+use crate::message::{BlockingCall, Lent, Messenger, Outcome};
 use crate::process::ProcessArc;
-use crate::record::{Group, Options, Signature};
+use crate::record::{Group, Signature};
 use crate::state::Shared;
 
+/// A little-endian `u64`.
+type Word = [u8; 8];
+
 impl Session<'_> {
+    /// Makes a group of the ranks that give the same `color`, ordered by `key` and then by rank.
     pub fn split(
         &mut self,
         color: Option<usize>,
         key: usize,
     ) -> Result<Option<ProcessArc<Shared>>> {
-        let own = [u64::from(color.is_some()), color.unwrap_or(0) as u64, key as u64];
+        let has_color = u64::from(color.is_some());
+        let own_color = color.unwrap_or(0) as u64;
+        let own = [has_color, own_color, key as u64];
         let mut all = vec![own; self.size];
         let buffers = Buffers::in_place(bytemuck::cast_slice_mut(&mut all));
         let pattern = Pattern::AllGather(Parts::Even(size_of_val(&own)));
         self.round(Signature::default(), pattern, buffers)?;
 
-        let alike = |rank: &usize| color.is_some() && all[*rank][..2] == own[..2];
-        let mut members: Vec<usize> = (0..self.size).filter(alike).collect();
-        members.sort_by_key(|&rank| all[rank][2]);
-        let id = mix(mix(self.shared.group.id, self.state.collectives), own[1]);
+        let mut keys_and_ranks = Vec::new();
+        if color.is_some() {
+            for (rank, &[peer_has_color, peer_color, peer_key]) in all.iter().enumerate() {
+                if peer_has_color == has_color && peer_color == own_color {
+                    keys_and_ranks.push((peer_key, rank));
+                }
+            }
+        }
+        keys_and_ranks.sort_unstable();
+        let members: Vec<usize> = keys_and_ranks.into_iter().map(|(_, rank)| rank).collect();
+        let id = mix(mix(self.shared.group.id, self.state.collectives), own_color);
         self.join(&Subgroup { members: &members, id, meeting: None })
     }
 
@@ -37,80 +50,122 @@ impl Session<'_> {
         self.split(Some(machine), self.rank)?.ok_or_else(no_group)
     }
 
-    /// As `split`, where only the `members` are in the call. They meet by messages.
-    pub fn group(&mut self, members: &[usize]) -> Result<ProcessArc<Shared>> {
+    /// Fails unless `members` are distinct ranks, and this rank is one of them.
+    fn check_members(&self, members: &[usize]) -> Result<()> {
         let mut is_listed = vec![false; self.size];
         for &member in members {
             self.shared.check_rank("member", member)?;
-            if std::mem::replace(&mut is_listed[member], true) {
+            if is_listed[member] {
                 return Err(Error::invalid(format!("rank {member} is listed twice")));
             }
+            is_listed[member] = true;
         }
         if !is_listed[self.rank] {
             return Err(Error::invalid(
                 "this rank is not in the list; only the listed ranks call `group`",
             ));
         }
+        Ok(())
+    }
+
+    /// As `split`, but only the `members` make the call. So they cannot use a collective, and
+    /// exchange point-to-point messages instead.
+    pub fn group(&mut self, members: &[usize]) -> Result<ProcessArc<Shared>> {
+        self.check_members(members)?;
         let Self { shared, intent, options, wait, .. } = *self;
         let transfer = |transfers: &mut [Lent<'_>]| {
             BlockingCall::new(Messenger::of(shared), intent, options, transfers, wait).run()
         };
-        let differs = |ranks: Vec<usize>| {
-            let cause = format!(
-                "this rank lists {members:?}, and the list of {} differs",
-                RankList(&ranks)
-            );
-            Error::new(ErrorKind::Mismatch, cause).with_ranks(ranks)
-        };
-        // The lowest leads, so that ranks which list each other in different orders still meet.
-        let leader = members.iter().copied().min().unwrap_or_default();
-        let meeting: Meeting<'_> = &|record| {
-            if shared.rank != leader {
-                let all =
-                    transfer(&mut [Lent::send(record, leader)?, Lent::RecvTensor(Some(leader))])?
-                        .take_tensor();
-                let all = all.ok_or_else(no_group)?.into_vec()?;
-                let is_whole = all.len() == record.len() * members.len();
-                return if is_whole { Ok(all) } else { Err(differs(vec![leader])) };
+        let meeting: Meeting<'_> = &|record| gather_among(members, shared.rank, record, &transfer);
+
+        let own_list_hash = hash_words(members).to_le_bytes();
+        let own: [Word; 3] =
+            [(self.rank as u64).to_le_bytes(), own_list_hash, nonce().to_le_bytes()];
+        let all = meeting(own.as_flattened())?;
+        let (words, _): (&[Word], _) = all.as_chunks();
+        let (records, _) = words.as_chunks::<3>();
+
+        let mut differing = Vec::new();
+        for &[rank, list_hash, _nonce] in records {
+            if list_hash != own_list_hash {
+                differing.push(u64::from_le_bytes(rank) as usize);
             }
-            let mut all = record.repeat(members.len());
-            let others =
-                all.chunks_mut(record.len()).zip(members).filter(|(_, rank)| **rank != leader);
-            transfer(
-                &mut others
-                    .map(|(room, &rank)| Lent::recv(room, Some(rank)))
-                    .collect::<Result<Vec<_>>>()?,
-            )?;
-            let others = members.iter().filter(|&&rank| rank != leader);
-            transfer(&mut others.map(|&rank| Lent::send(&all, rank)).collect::<Result<Vec<_>>>()?)?;
-            Ok(all)
+        }
+        if !differing.is_empty() {
+            return Err(lists_differ(members, differing));
+        }
+        // The first member's random number makes the id unique.
+        let Some(&[_rank, _list_hash, first_nonce]) = records.first() else {
+            return Err(no_group());
         };
-        let own = [self.rank as u64, hash_words(members), nonce()].map(u64::to_le_bytes);
-        let records = meeting(own.as_flattened())?;
-        let records = records.as_chunks::<8>().0.as_chunks::<3>().0;
-        let differing = records.iter().filter(|record| record[1] != own[1]);
-        let differing: Vec<usize> =
-            differing.map(|record| u64::from_le_bytes(record[0]) as usize).collect();
-        let Some([.., drawn]) = records.first().filter(|_| differing.is_empty()) else {
-            return Err(differs(differing));
-        };
-        let id = mix(shared.group.id, u64::from_le_bytes(*drawn));
+        let id = mix(shared.group.id, u64::from_le_bytes(first_nonce));
         self.join(&Subgroup { members, id, meeting: Some(meeting) })?.ok_or_else(no_group)
     }
 
+    /// Makes this rank's communicator for the `new` group, or returns `None` if it is not a member.
     fn join(&mut self, new: &Subgroup<'_>) -> Result<Option<ProcessArc<Shared>>> {
-        let (parent, Options { timeout, warn_after, .. }) = (self.shared, self.options);
-        let settings =
-            Settings { timeout: *timeout, warn_after: *warn_after, ..parent.settings.clone() };
+        let parent = self.shared;
+        let settings = Settings {
+            timeout: self.options.timeout,
+            warn_after: self.options.warn_after,
+            ..parent.settings.clone()
+        };
         let world_ranks = new.members.iter().map(|&rank| parent.group.world_ranks[rank]).collect();
         let group = Group { id: new.id, backend: parent.group.backend, world_ranks };
-        self.backend(|backend, wait| {
-            let backend = backend.split(new, wait)?;
-            backend
-                .map(|backend| Shared::new(backend, group, parent.member.clone(), settings))
-                .transpose()
+        self.with_backend(|backend, wait| {
+            let Some(new_backend) = backend.split(new, wait)? else { return Ok(None) };
+            Shared::new(new_backend, group, parent.member.clone(), settings).map(Some)
         })
     }
+}
+
+/// Gathers each member's `record` on every member, in the order of `members`. One member, the
+/// leader, receives all records and sends them back. `transfer` runs a list of sends and receives.
+fn gather_among(
+    members: &[usize],
+    own_rank: usize,
+    record: &[u8],
+    transfer: &impl Fn(&mut [Lent<'_>]) -> Result<Outcome>,
+) -> Result<Vec<u8>> {
+    // The lowest rank leads, so that ranks which list each other in different orders still meet.
+    let leader = members.iter().copied().min().unwrap_or_default();
+    if own_rank != leader {
+        let reply = transfer(&mut [Lent::send(record, leader)?, Lent::RecvTensor(Some(leader))])?
+            .take_tensor();
+        let all: Vec<u8> = reply.ok_or_else(no_group)?.into_vec()?;
+        if all.len() != record.len() * members.len() {
+            return Err(lists_differ(members, vec![leader]));
+        }
+        return Ok(all);
+    }
+
+    // Every place starts with the leader's record, and the other members overwrite theirs.
+    let mut all = record.repeat(members.len());
+    let mut receives = Vec::new();
+    for (room, &member) in all.chunks_mut(record.len()).zip(members) {
+        if member != leader {
+            receives.push(Lent::recv(room, Some(member))?);
+        }
+    }
+    transfer(&mut receives)?;
+    drop(receives);
+
+    let mut sends = Vec::new();
+    for &member in members {
+        if member != leader {
+            sends.push(Lent::send(&all, member)?);
+        }
+    }
+    transfer(&mut sends)?;
+    drop(sends);
+    Ok(all)
+}
+
+/// The error for `ranks` that gave `group` another list than this rank's `members`.
+fn lists_differ(members: &[usize], ranks: Vec<usize>) -> Error {
+    let cause =
+        format!("this rank lists {members:?}, and the list of {} differs", RankList(&ranks));
+    Error::new(ErrorKind::Mismatch, cause).with_ranks(ranks)
 }
 
 fn no_group() -> Error {

@@ -1,6 +1,6 @@
 //! Collectives whose parts differ in length from rank to rank.
 
-use super::Session;
+use super::{FIRST_ROUND, SECOND_ROUND, Session};
 use crate::backend::{Buffers, Operands, Parts, Pattern, boundaries, envelope};
 use crate::base::limits::MAX_ENVELOPE_BYTES;
 use crate::base::{DType, Error, ReduceOp, Result};
@@ -10,7 +10,8 @@ use crate::buffer::{
 use crate::gpu::Rows;
 use crate::record::Signature;
 
-/// A shape seen from one dimension: `outer` blocks, each of some rows of `row_bytes`.
+/// A tensor's shape, as seen along the dimension `dim`. A *row* is one index of that dimension. In
+/// memory the tensor is `outer` blocks, each of which has `rows` rows of `row_bytes` bytes.
 struct AlongDim {
     dim: usize,
     /// The shape with 0 at `dim`, which is what the ranks' shapes have in common.
@@ -23,9 +24,10 @@ struct AlongDim {
 impl AlongDim {
     fn new(layout: &Layout<'_>, dim: usize) -> Result<Self> {
         let mut shape = layout.dims().to_vec();
-        let Some(rows) = shape.get_mut(dim).map(std::mem::take) else {
+        let Some(&rows) = shape.get(dim) else {
             return Err(Error::invalid(format!("dim {dim} is out of range for shape {shape:?}")));
         };
+        shape[dim] = 0;
         let outer = shape[..dim].iter().product();
         let row_bytes = shape[dim + 1..].iter().product::<usize>() * layout.dtype.size();
         Ok(Self { dim, shape, rows, outer, row_bytes })
@@ -41,6 +43,7 @@ impl AlongDim {
         }
     }
 
+    /// Fails unless `sizes` has a number of rows for each rank, and they add up to all the rows.
     fn check_sizes(&self, sizes: &[usize], ranks: usize) -> Result<()> {
         let Self { rows, dim, .. } = *self;
         let given = sizes.len();
@@ -56,7 +59,7 @@ impl AlongDim {
         Ok(())
     }
 
-    /// A tensor with room for all of `sizes`, which may have come from peers.
+    /// Allocates a tensor whose rows are the sum of `sizes`, which may have come from peers.
     fn allocate(&self, layout: &Layout<'_>, sizes: &[usize], place: &Placement) -> Result<Tensor> {
         envelope::allocate_in_order(layout.dtype, &self.shape_with(total(sizes)), place)
     }
@@ -67,18 +70,21 @@ impl AlongDim {
         shape
     }
 
-    /// The length of a part of `rows`, which may have come from a peer.
+    /// The bytes in a part of this many `rows`. The number may have come from a peer, so this fails
+    /// if the part is over the limit.
     fn part_bytes(&self, rows: usize) -> Result<usize> {
         let bytes = rows.saturating_mul(self.outer * self.row_bytes);
-        envelope::check_negotiated(DType::U8, bytes).map(|()| bytes)
+        envelope::check_negotiated(DType::U8, bytes)?;
+        Ok(bytes)
     }
 
     /// Checks that `out` and `input` differ at most in their first dimension.
     fn check_rows_of(&self, out: &Layout<'_>, input: &Layout<'_>) -> Result<()> {
-        let shapes = out.shape.as_deref().zip(input.shape.as_deref());
-        if out.dtype == input.dtype
-            && shapes.is_none_or(|(out, input)| out.get(1..) == input.get(1..))
-        {
+        let has_same_row_shape = match (out.shape.as_deref(), input.shape.as_deref()) {
+            (Some(out_shape), Some(input_shape)) => out_shape.get(1..) == input_shape.get(1..),
+            _ => true,
+        };
+        if out.dtype == input.dtype && has_same_row_shape {
             return Ok(());
         }
         Err(Error::invalid(format!(
@@ -115,6 +121,7 @@ impl AlongDim {
     }
 }
 
+/// Converts a size from a peer. One that is too large saturates, and so fails the later checks.
 fn to_size(word: u64) -> usize {
     usize::try_from(word).unwrap_or(usize::MAX)
 }
@@ -123,12 +130,13 @@ fn total(sizes: &[usize]) -> usize {
     sizes.iter().fold(0, |sum, &size| sum.saturating_add(size))
 }
 
-fn most(sizes: &[usize]) -> usize {
+fn largest(sizes: &[usize]) -> usize {
     sizes.iter().copied().max().unwrap_or(0)
 }
 
 /// What a rank has learned in the first round of an all-to-all of uneven parts.
 struct Incoming {
+    /// How many rows each rank sends to this one.
     sizes: Vec<usize>,
     /// The most rows that any rank sends to any other.
     most: usize,
@@ -138,7 +146,8 @@ impl Session<'_> {
     pub fn all_gather_cat(&mut self, input: Input<'_>, dim: usize) -> Result<(Tensor, Vec<usize>)> {
         let axis = AlongDim::new(&input.layout, dim)?;
         let sizes = self.gather_sizes(&axis, &input)?;
-        let signature = Signature { sizes: Some(&sizes), ..axis.signature(&input.layout, 1) };
+        let signature =
+            Signature { sizes: Some(&sizes), ..axis.signature(&input.layout, SECOND_ROUND) };
         let whole = self.concatenate(&axis, &input, &sizes, |session, out, parts| {
             let buffers = Operands::apart(out, input.memory.bytes());
             session.round(signature, Pattern::AllGather(parts), buffers)
@@ -146,6 +155,8 @@ impl Session<'_> {
         Ok((whole, sizes))
     }
 
+    /// The backends' gather takes only equal parts. So this is an all-to-all in which every part is
+    /// empty, except those that go to the root.
     pub fn gather_cat(
         &mut self,
         input: Input<'_>,
@@ -154,23 +165,28 @@ impl Session<'_> {
     ) -> Result<Option<(Tensor, Vec<usize>)>> {
         let axis = AlongDim::new(&input.layout, dim)?;
         let sizes = self.gather_sizes(&axis, &input)?;
-        let signature = Signature { sizes: Some(&sizes), ..axis.signature(&input.layout, 1) };
-        let send = self.only(root, input.layout.bytes());
-        let longest = axis.part_bytes(most(&sizes))?;
+        let signature =
+            Signature { sizes: Some(&sizes), ..axis.signature(&input.layout, SECOND_ROUND) };
+        let send = self.single_part(root, input.layout.bytes());
+        let longest = axis.part_bytes(largest(&sizes))?;
         let gather = |session: &mut Self, out: Writable<'_>, recv: Parts<'_>| {
             let pattern = Pattern::AllToAll { send: Parts::Uneven(&send), recv, longest };
             session.round(signature, pattern, Operands::apart(out, input.memory.bytes()))
         };
         if self.rank != root {
-            let nothing = self.only(root, 0);
-            return gather(self, Writable::Host(&mut []), Parts::Uneven(&nothing)).map(|()| None);
+            let nothing = self.single_part(root, 0);
+            gather(self, Writable::Host(&mut []), Parts::Uneven(&nothing))?;
+            return Ok(None);
         }
         let whole = self.concatenate(&axis, &input, &sizes, gather)?;
         Ok(Some((whole, sizes)))
     }
 
-    /// `input`, `dim` and `sizes` are looked at only on the root. It tells each rank the shape of its
-    /// piece, and the length of the longest.
+    /// Gives each rank its piece of the root's `input`. Only the root looks at `input`, `dim` and
+    /// `sizes`.
+    ///
+    /// The first round scatters a record to each rank: the length of the longest piece, and then
+    /// the envelope of that rank's piece. The second is an all-to-all in which only the root sends.
     pub fn scatter_split(
         &mut self,
         input: Result<Input<'_>>,
@@ -178,21 +194,28 @@ impl Session<'_> {
         sizes: &[usize],
         root: usize,
     ) -> Result<Tensor> {
-        const RECORD: usize = 8 + MAX_ENVELOPE_BYTES;
-        let input = (self.rank == root).then_some(input).transpose()?;
+        const LENGTH_BYTES: usize = size_of::<u64>();
+        const RECORD: usize = LENGTH_BYTES + MAX_ENVELOPE_BYTES;
+        let input = if self.rank == root {
+            Some(input?)
+        } else {
+            drop(input);
+            None
+        };
         let mut records = Vec::new();
-        let mut send = self.only(root, 0);
+        let mut send = self.single_part(root, 0);
         let mut packed = None;
         if let Some(input) = &input {
             let axis = AlongDim::new(&input.layout, dim)?;
             axis.check_sizes(sizes, self.size)?;
-            let longest = (axis.part_bytes(most(sizes))? as u64).to_le_bytes();
+            let longest = (axis.part_bytes(largest(sizes))? as u64).to_le_bytes();
             records.resize(self.size * RECORD, 0);
             for (record, &rows) in records.chunks_mut(RECORD).zip(sizes) {
                 let shape = axis.shape_with(rows);
                 let piece = Layout::new(input.layout.dtype, shape.iter().product(), Some(&shape));
-                record[..8].copy_from_slice(&longest);
-                envelope::encode(&piece, input.on_device().is_some(), &mut record[8..]);
+                let (length_field, envelope_field) = record.split_at_mut(LENGTH_BYTES);
+                length_field.copy_from_slice(&longest);
+                envelope::encode(&piece, input.on_device().is_some(), envelope_field);
             }
             send = axis.offsets(sizes);
             packed = self.pack(&axis, input, sizes)?;
@@ -201,35 +224,36 @@ impl Session<'_> {
         let buffers = Buffers::apart(&mut record, &records);
         self.round(Signature::default(), Pattern::Scatter { root }, buffers)?;
 
-        let longest = to_size(u64::from_le(bytemuck::pod_read_unaligned(&record[..8])));
-        let layout = envelope::decode(&record[8..])?;
+        let (length_field, envelope_field) = record.split_at(LENGTH_BYTES);
+        let longest = to_size(u64::from_le(bytemuck::pod_read_unaligned(length_field)));
+        let layout = envelope::decode(envelope_field)?;
         envelope::check_negotiated(DType::U8, longest)?;
         if layout.bytes() > longest {
             return Err(Error::invalid("the root sent a malformed size"));
         }
         let place = match &input {
             Some(input) => self.placement_like(input)?,
-            None if envelope::is_on_gpu(&record[8..]) => {
+            None if envelope::is_on_gpu(envelope_field) => {
                 self.shared.placement_of_gpu_data(self.options)
             }
             None => Placement::Host,
         };
         let mut piece = envelope::allocate_in_order(layout.dtype, layout.dims(), &place)?;
         let packed = packed.as_ref().map(Tensor::lend).transpose()?;
-        let source = packed.as_ref().or(input.as_ref()).map(|input| input.memory.bytes());
-        let recv = self.only(root, layout.bytes());
+        let source = match packed.as_ref().or(input.as_ref()) {
+            Some(all_pieces) => all_pieces.memory.bytes(),
+            None => Readable::Host(&[]),
+        };
+        let recv = self.single_part(root, layout.bytes());
         self.round(
             Signature {
                 dtype: Some(layout.dtype),
                 sizes: Some(&[longest]),
-                step: 1,
+                step: SECOND_ROUND,
                 ..Signature::default()
             },
             Pattern::AllToAll { send: Parts::Uneven(&send), recv: Parts::Uneven(&recv), longest },
-            Operands::apart(
-                piece.lend_mut()?.memory.bytes(),
-                source.unwrap_or(Readable::Host(&[])),
-            ),
+            Operands::apart(piece.lend_mut()?.memory.bytes(), source),
         )?;
         Ok(piece)
     }
@@ -246,12 +270,12 @@ impl Session<'_> {
         axis.check_sizes(sizes, self.size)?;
         let reduction = self.checks().reduction(layout, op)?;
         let place = self.placement_like(&input)?;
-        let mut part = axis.allocate(layout, &sizes[self.rank..=self.rank], &place)?;
+        let mut part = axis.allocate(layout, &[sizes[self.rank]], &place)?;
         let packed = self.pack(&axis, &input, sizes)?;
         let packed = packed.as_ref().map(Tensor::lend).transpose()?;
         let source = packed.as_ref().unwrap_or(&input).memory.bytes();
         let offsets = axis.offsets(sizes);
-        let signature = Signature { sizes: Some(sizes), ..axis.signature(layout, 0) };
+        let signature = Signature { sizes: Some(sizes), ..axis.signature(layout, FIRST_ROUND) };
         let pattern = Pattern::ReduceScatter(reduction, Parts::Uneven(&offsets));
         self.round(signature, pattern, Operands::apart(part.lend_mut()?.memory.bytes(), source))?;
         Ok(part)
@@ -293,20 +317,24 @@ impl Session<'_> {
         Ok(incoming.sizes)
     }
 
-    /// The offsets of parts that are all empty but `rank`'s.
-    fn only(&self, rank: usize, len: usize) -> Vec<usize> {
+    /// The offsets for [`Parts::Uneven`] when `rank`'s part has `len` bytes, and all others are
+    /// empty.
+    fn single_part(&self, rank: usize, len: usize) -> Vec<usize> {
         boundaries((0..self.size).map(|other| if other == rank { len } else { 0 }))
     }
 
-    /// Every rank's length along the axis.
+    /// The first round of an uneven gather, which returns every rank's number of rows.
     fn gather_sizes(&mut self, axis: &AlongDim, input: &Input<'_>) -> Result<Vec<usize>> {
         let mut words = vec![axis.rows as u64; self.size];
         let buffers = Buffers::in_place(bytemuck::cast_slice_mut(&mut words));
-        self.round(axis.signature(&input.layout, 0), Pattern::AllGather(Parts::Even(8)), buffers)?;
+        let pattern = Pattern::AllGather(Parts::Even(size_of::<u64>()));
+        self.round(axis.signature(&input.layout, FIRST_ROUND), pattern, buffers)?;
         Ok(words.into_iter().map(to_size).collect())
     }
 
-    /// The concatenation of the ranks' parts, which `gather` writes one after another.
+    /// Returns the ranks' parts, concatenated along the axis. `gather` writes the parts one after
+    /// another. If they interleave in the result, it writes to a temporary tensor, which is then
+    /// copied row by row.
     fn concatenate(
         &mut self,
         axis: &AlongDim,
@@ -333,7 +361,10 @@ impl Session<'_> {
             return Ok(None);
         }
         let mut packed = axis.allocate(&input.layout, sizes, &self.placement_like(input)?)?;
-        let rows: Vec<_> = axis.parts(sizes).into_iter().map(|(from, to)| (to, from)).collect();
+        let mut rows = Vec::new();
+        for (in_input, in_packed) in axis.parts(sizes) {
+            rows.push((in_packed, in_input));
+        }
         self.copy_rows(&mut packed.lend_mut()?, input, &rows)?;
         Ok(Some(packed))
     }
@@ -342,18 +373,21 @@ impl Session<'_> {
     fn swap_sizes(&mut self, axis: &AlongDim, input: &Input, sizes: &[usize]) -> Result<Incoming> {
         axis.check_sizes(sizes, self.size)?;
         // Each peer is sent its row count and this rank's longest part, which sets the number of chunks.
-        let own_most = most(sizes) as u64;
+        let own_most = largest(sizes) as u64;
         let told: Vec<[u64; 2]> = sizes.iter().map(|&rows| [rows as u64, own_most]).collect();
         let mut heard = vec![[0u64; 2]; self.size];
+        let len = size_of::<[u64; 2]>();
         let pattern =
-            Pattern::AllToAll { send: Parts::Even(16), recv: Parts::Even(16), longest: 16 };
+            Pattern::AllToAll { send: Parts::Even(len), recv: Parts::Even(len), longest: len };
         let buffers =
             Buffers::apart(bytemuck::cast_slice_mut(&mut heard), bytemuck::cast_slice(&told));
-        self.round(axis.signature(&input.layout, 0), pattern, buffers)?;
-        Ok(Incoming {
-            sizes: heard.iter().map(|[rows, _]| to_size(*rows)).collect(),
-            most: heard.iter().flatten().copied().map(to_size).max().unwrap_or(0),
-        })
+        self.round(axis.signature(&input.layout, FIRST_ROUND), pattern, buffers)?;
+        let mut incoming = Incoming { sizes: Vec::with_capacity(self.size), most: 0 };
+        for [rows, senders_most] in heard {
+            incoming.sizes.push(to_size(rows));
+            incoming.most = incoming.most.max(to_size(rows)).max(to_size(senders_most));
+        }
+        Ok(incoming)
     }
 
     /// Sends each rank its `sizes` rows of `input`. `out` must have room for all the `incoming` rows.
@@ -369,7 +403,10 @@ impl Session<'_> {
         let send = axis.offsets(sizes);
         let recv = axis.offsets(&incoming.sizes);
         self.round(
-            Signature { sizes: Some(&[incoming.most]), ..axis.signature(&input.layout, 1) },
+            Signature {
+                sizes: Some(&[incoming.most]),
+                ..axis.signature(&input.layout, SECOND_ROUND)
+            },
             Pattern::AllToAll { send: Parts::Uneven(&send), recv: Parts::Uneven(&recv), longest },
             Operands::apart(out, input.memory.bytes()),
         )

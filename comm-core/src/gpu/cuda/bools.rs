@@ -17,6 +17,8 @@ use crate::kernel::Reduction;
 
 const PIECE_BYTES: usize = 256 << 10;
 
+/// The host function that sets each byte of `piece` to 0 or 1.
+///
 /// # Safety
 ///
 /// `piece` is `PIECE_BYTES` that nothing else is using.

@@ -16,17 +16,26 @@ pub(crate) struct DeviceBuffer<'a> {
     pub(super) span: Span<'a>,
     /// The stream that orders the buffer's other uses, and its free. A raw view has none.
     home: Option<DeviceStream>,
-    /// The event in which cudarc notes the buffer's last read or write, whichever this loan is for, and the
-    /// buffer's `CudaContext`. Other streams wait for that event.
-    last_use: Option<(sys::CUevent, *const CudaContext)>,
-    /// Whether cudarc has made `home` wait for that use, as it does for a writer.
+    /// `None` if cudarc does not track the buffer's uses with events.
+    last_use: Option<LastUse>,
+    /// Whether cudarc has made `home` wait for `last_use`, as it does for a writer.
     follows_last_use: bool,
     /// Whether it is lent for writing, and safe code can read it as bools.
     gets_bools: bool,
     pub(super) dependencies: Option<&'a Dependencies>,
 }
 
-/// What lending one of cudarc's buffers needs.
+/// How cudarc tracks the last use of a buffer.
+#[derive(Clone, Copy)]
+struct LastUse {
+    /// The event of the last read if the buffer is lent for reading, and otherwise of the last
+    /// write. cudarc makes other streams wait for it.
+    event: sys::CUevent,
+    /// The buffer's context. This pointer is only compared.
+    context: *const CudaContext,
+}
+
+/// The streams that are involved when one of cudarc's buffers is lent to a call.
 struct Streams {
     home: DeviceStream,
     /// The buffer's context, if that tracks its uses with events which a call can use.
@@ -49,12 +58,15 @@ impl Streams {
         }
     }
 
+    /// The stream that cudarc is to make wait for the buffer's earlier uses.
     fn waiter(&self) -> &CudaStream {
         &self.spare.as_ref().unwrap_or(&self.home).inner
     }
 }
 
 impl<'a> DeviceBuffer<'a> {
+    /// Lends a raw view: memory that another framework owns, and that has no stream of its own.
+    ///
     /// # Safety
     ///
     /// These bytes are on `gpu`, and stay allocated for `'a` and until work queued on them is done.
@@ -98,17 +110,20 @@ impl<'a> DeviceBuffer<'a> {
     /// `release` records it.
     fn tracked(streams: &Streams, len: usize, buffer: (u64, SyncOnDrop<'_>)) -> Result<Box<Self>> {
         let (address, mut guard) = buffer;
-        let last_use = match &mut guard {
-            SyncOnDrop::Record(target) => target.take().map(|(event, _)| event.cu_event()),
-            SyncOnDrop::Sync(_) => None,
-        };
+        let mut last_use = None;
+        if let SyncOnDrop::Record(target) = &mut guard
+            && let Some((event, _stream)) = target.take()
+            && let Some(context) = streams.tracker
+        {
+            last_use = Some(LastUse { event: event.cu_event(), context });
+        }
         streams.waiter().context().check_err().doing("order a buffer's earlier uses")?;
         Ok(Box::new(Self {
             gpu: streams.home.gpu,
             // SAFETY: the slice is borrowed for `'a`, and `release` makes its free wait for the call.
             span: unsafe { Span::new(address, len) },
             home: Some(streams.home.clone()),
-            last_use: last_use.zip(streams.tracker),
+            last_use,
             follows_last_use: false,
             gets_bools: false,
             dependencies: None,
@@ -130,14 +145,15 @@ impl<'a> DeviceBuffer<'a> {
         self.home.is_some()
     }
 
-    /// The buffer's own stream, or `None` if only one of it and `stream` is capturing. CUDA allows no event
-    /// between such streams.
+    /// The buffer's own stream, if it can be ordered with `stream`. CUDA allows no event between a
+    /// stream that is capturing a graph and one that is not.
     fn ordered_with(
         &self,
         stream: &DeviceStream,
         given: Option<&DeviceStream>,
     ) -> Option<DeviceStream> {
-        Some(self.own_stream(given)).filter(|home| home.is_capturing() == stream.is_capturing())
+        let home = self.own_stream(given);
+        if home.is_capturing() == stream.is_capturing() { Some(home) } else { None }
     }
 
     /// Notes the dtype with which safe code will read this output.
@@ -156,13 +172,14 @@ impl<'a> DeviceBuffer<'a> {
 
     /// Makes `stream` wait for the buffer's earlier uses.
     pub fn acquire(&self, stream: &DeviceStream, given: Option<&DeviceStream>) -> Result<()> {
-        self.ordered_with(stream, given).map_or(Ok(()), |home| stream.follow(&home))
+        let Some(home) = self.ordered_with(stream, given) else { return Ok(()) };
+        stream.follow(&home)
     }
 
     /// Makes the buffer's later uses, and its free, wait for what is on `stream` now.
     pub fn release(&self, stream: &DeviceStream, given: Option<&DeviceStream>) -> Result<()> {
         let Some(home) = self.ordered_with(stream, given) else { return Ok(()) };
-        let Some((event, context)) = self.last_use else { return home.follow(stream) };
+        let Some(LastUse { event, context }) = self.last_use else { return home.follow(stream) };
         // SAFETY: the event belongs to the slice, which is still borrowed. The wait keeps an earlier
         // reader on a third stream from being forgotten.
         unsafe {
@@ -174,9 +191,8 @@ impl<'a> DeviceBuffer<'a> {
         // cudarc makes the buffer's next use wait for the event, but only while the buffer's `CudaContext` has
         // a stream. That is certain for the two contexts below. Then the buffer's own stream need not wait, and
         // can overlap with the call.
-        let is_event_enough = [stream.inner.context(), &self.gpu.context]
-            .into_iter()
-            .any(|kept| Arc::as_ptr(kept) == context);
+        let is_event_enough = Arc::as_ptr(stream.inner.context()) == context
+            || Arc::as_ptr(&self.gpu.context) == context;
         if is_event_enough { Ok(()) } else { home.follow(stream) }
     }
 }

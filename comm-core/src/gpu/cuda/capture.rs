@@ -7,7 +7,7 @@ use super::DeviceStream;
 use super::context::Doing;
 use crate::base::{Error, Result};
 
-/// How a stream stood when it was given to a call.
+/// Whether a stream was capturing a graph when it was given to a call.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Capture {
     None,
@@ -52,14 +52,17 @@ impl DeviceStream {
     }
 }
 
-/// Makes a driver call that a capture's mode would forbid, even on another thread and stream: a query, a
-/// synchronize, an allocation or a free. It must not concern a capturing stream.
+/// Runs `call` with this thread in CUDA's relaxed capture mode. In the default mode, a query, a
+/// synchronize, an allocation or a free is forbidden while any thread is capturing a graph. `call`
+/// must not use a stream that is capturing.
 pub(super) fn relaxed<T>(call: impl FnOnce() -> T) -> T {
     let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: the driver is loaded, and it swaps `mode` with the thread's, which is a valid one too.
-    let mut exchange = || _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
-    exchange();
+    let mut swap_modes = || {
+        // SAFETY: the driver is loaded, and it swaps `mode` with the thread's, which is valid too.
+        _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    };
+    swap_modes();
     let value = call();
-    exchange();
+    swap_modes();
     value
 }

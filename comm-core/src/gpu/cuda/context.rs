@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sy
 use libloading::Library;
 
 use super::capture::{Capture, relaxed};
-use super::ordering::QueuedCopy;
+use super::ordering::{QueuedCopy, Timing};
 use super::pool::Pool;
 use super::{DeviceStream, Kernels, RawStream};
 use crate::base::{Device, Error, ErrorKind, Result, lock};
@@ -53,6 +53,7 @@ pub(super) fn driver() -> Result<&'static Library> {
     DRIVER.get_or_init(crate::process::open_cuda_driver).as_ref().map_err(unsupported)
 }
 
+/// Loads and initialises the driver, and returns the number of GPUs.
 fn load() -> Result<usize> {
     let driver = driver()?;
     // SAFETY: the symbols are not used.
@@ -89,7 +90,9 @@ pub fn driver_version() -> Result<(u32, u32)> {
     let mut code = 0;
     // SAFETY: the driver is loaded, and `code` is a place for an int.
     unsafe { sys::cuDriverGetVersion(&mut code) }.result().doing("tell its version")?;
-    Ok((code as u32 / 1000, code as u32 % 1000 / 10))
+    let major = code as u32 / 1000;
+    let minor = code as u32 % 1000 / 10;
+    Ok((major, minor))
 }
 
 /// One GPU's primary context, which the CUDA runtime, NCCL and frameworks all share. It lasts as
@@ -101,8 +104,9 @@ pub struct Gpu {
     /// For allocations, and for copies of memory that is ready. It never waits for another stream,
     /// so a wait for it needs no deadline.
     pub(super) copies: Arc<CudaStream>,
-    /// Spare events: plain ones, then those that keep time.
-    pub(super) events: [Mutex<Vec<CudaEvent>>; 2],
+    spare_untimed_events: Mutex<Vec<CudaEvent>>,
+    spare_timed_events: Mutex<Vec<CudaEvent>>,
+    /// Blocks of pinned memory that are not in use.
     pub(super) pinned: Mutex<Vec<&'static mut [u8]>>,
     /// The copies that are queued on each stream, oldest first.
     pub(super) copying: Mutex<BTreeMap<usize, VecDeque<QueuedCopy>>>,
@@ -145,12 +149,21 @@ impl Gpu {
             default: context.default_stream(),
             context,
             copies,
-            events: Default::default(),
+            spare_untimed_events: Mutex::default(),
+            spare_timed_events: Mutex::default(),
             pinned: Mutex::default(),
             copying: Mutex::default(),
             pool: Mutex::default(),
             kernels: OnceLock::new(),
         })
+    }
+
+    /// The events of this kind that are not in use.
+    pub(super) fn spare_events(&self, timing: Timing) -> &Mutex<Vec<CudaEvent>> {
+        match timing {
+            Timing::Untimed => &self.spare_untimed_events,
+            Timing::Timed => &self.spare_timed_events,
+        }
     }
 
     /// Which GPU this is.
@@ -210,10 +223,10 @@ impl Gpu {
         self.context.bind_to_thread().doing("select the GPU")
     }
 
-    /// Runs a library's `call`, which synchronizes or frees on this GPU, so that it spoils no
-    /// thread's capture.
+    /// Runs `call`, in which another library synchronizes or frees on this GPU. Without this
+    /// wrapper, that would invalidate a CUDA graph that any thread is capturing.
     pub fn beside_captures(&self, call: impl FnOnce()) {
-        // The library reports a GPU that has failed.
+        // If the GPU has failed, the other library will report that.
         _ = self.bind();
         relaxed(call);
     }
@@ -227,11 +240,14 @@ impl Gpu {
         self.stream(self.default.clone())
     }
 
-    /// One of this GPU's streams, taken as it is and as not capturing.
+    /// Wraps one of this GPU's streams. It asks the driver nothing, and assumes that the stream is
+    /// not capturing a graph.
     pub(super) fn stream(&'static self, inner: RawStream) -> DeviceStream {
         DeviceStream { gpu: self, inner, capture: Capture::None, is_proxy: false }
     }
 
+    /// Borrows a `CUstream` that another library owns.
+    ///
     /// # Safety
     ///
     /// `stream` is of this context, and outlives the result.
@@ -261,6 +277,7 @@ impl Gpu {
         self.copy_now(len, |stream| unsafe { result::memset_d8_async(to, 0, len, stream) })
     }
 
+    /// Has `queue` put work on `len` bytes on the `copies` stream, and waits for that work.
     fn copy_now(
         &self,
         len: usize,

@@ -39,7 +39,8 @@ impl DeviceStream {
         if from_rows.count == 1 {
             return copy_row(0);
         }
-        let extent = |span: Span<'_>, rows: Rows| {
+        // The address of the first row. This panics unless every row is within the span.
+        let checked_address = |span: Span<'_>, rows: Rows| {
             span.slice(rows.start..rows.row(rows.count - 1).end).address()
         };
         let plan = sys::CUDA_MEMCPY2D {
@@ -47,21 +48,21 @@ impl DeviceStream {
             srcY: 0,
             srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
             srcHost: std::ptr::null(),
-            srcDevice: extent(from, from_rows),
+            srcDevice: checked_address(from, from_rows),
             srcArray: std::ptr::null_mut(),
             srcPitch: from_rows.pitch,
             dstXInBytes: 0,
             dstY: 0,
             dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
             dstHost: std::ptr::null_mut(),
-            dstDevice: extent(to, to_rows),
+            dstDevice: checked_address(to, to_rows),
             dstArray: std::ptr::null_mut(),
             dstPitch: to_rows.pitch,
             WidthInBytes: from_rows.len,
             Height: from_rows.count,
         };
         self.gpu.bind()?;
-        // SAFETY: as in `copy`; `extent` has checked that every row is within its span.
+        // SAFETY: as in `copy`, and every row has been checked to be within its span.
         match unsafe { sys::cuMemcpy2DAsync_v2(&plan, self.inner.cu_stream()) } {
             // The driver may refuse a pitch that is huge, or that it did not choose itself.
             sys::CUresult::CUDA_ERROR_INVALID_VALUE => (0..from_rows.count).try_for_each(copy_row),
@@ -76,12 +77,13 @@ pub struct DeviceMemory {
     slice: ManuallyDrop<CudaSlice<u8>>,
     address: u64,
     len: usize,
+    /// The stream that the memory was made for.
     home: DeviceStream,
     dependencies: Dependencies,
 }
 
 impl DeviceMemory {
-    /// `len` bytes of any content, for `home` and for [`Gpu::upload`] to use at once.
+    /// Allocates `len` bytes of any content. Both `home` and [`Gpu::upload`] may use them at once.
     pub fn new(home: &DeviceStream, len: usize) -> Result<Self> {
         let home = home.for_tensors().refreshed()?;
         let copies = home.gpu.stream(home.gpu.copies.clone());
@@ -106,7 +108,7 @@ impl DeviceMemory {
         let address = allocate_or_wait(len, stream, &home)?;
         // SAFETY: the allocation is ours to give, and any bytes are valid `u8`s.
         let adopt = || unsafe { home.inner.upgrade_device_ptr(address, len) };
-        // cudarc panics there if the GPU has failed since the calls above.
+        // cudarc panics in `upgrade_device_ptr` if the GPU has failed since the calls above.
         let slice = catch_unwind(AssertUnwindSafe(adopt))
             .map_err(|_| Error::backend("CUDA failed to make an event"))?;
         let slice = ManuallyDrop::new(slice);
@@ -156,12 +158,14 @@ impl DeviceMemory {
         unsafe { self.slice.transmute_mut(self.len / size_of::<T>()) }
     }
 
-    /// A copy that is queued on the buffer's own stream, which for a raw view is the one `given`.
+    /// Queues a copy of `from` into new memory, on `from`'s own stream. A raw view has no stream of
+    /// its own, and uses the one `given`.
     pub(crate) fn copy_of(from: &DeviceBuffer<'_>, given: Option<&DeviceStream>) -> Result<Self> {
         let home = from.own_stream(given);
-        for stream in given.into_iter().chain([&home]) {
-            stream.refuse_capture("a copy of a buffer")?;
+        if let Some(given) = given {
+            given.refuse_capture("a copy of a buffer")?;
         }
+        home.refuse_capture("a copy of a buffer")?;
         let mut copy = Self::in_order(&home, from.span.len())?;
         if let Some(sources) = from.dependencies {
             copy.dependencies.inherit(sources);
@@ -170,18 +174,21 @@ impl DeviceMemory {
         home.follow_thread()?;
         to.acquire(&home, given)?;
         home.copy(to.span, from.span)?;
-        to.release(&home, given).and(from.release(&home, given)).and(home.lead_thread())?;
+        // The copy is queued, so all three steps are tried even if one fails.
+        let target_released = to.release(&home, given);
+        let source_released = from.release(&home, given);
+        let thread_ordered = home.lead_thread();
+        target_released.and(source_released).and(thread_ordered)?;
         Ok(copy)
     }
 
-    /// Waits for the work that writes the bytes, which NCCL's watchdog bounds, and copies them if it
-    /// has succeeded.
+    /// Waits for the work that writes the bytes and, if it has succeeded, copies them to the host.
+    /// The wait needs no deadline, because NCCL's watchdog ends work that is stuck.
     pub(crate) fn download(&self, to: &mut [u8]) -> Result<()> {
         let buffer = self.lend()?;
         buffer.own_stream(None).refuse_capture("a copy to the host")?;
-        drain(&self.home, &self.dependencies)
-            .and_then(|()| self.dependencies.verify())
-            .map_err(given_to_the_program)?;
+        drain(&self.home, &self.dependencies).map_err(given_to_the_program)?;
+        self.dependencies.verify().map_err(given_to_the_program)?;
         self.gpu().download(to, buffer.span)
     }
 }
@@ -207,14 +214,17 @@ pub(super) fn allocate_or_wait(
     allocated.doing("allocate")
 }
 
-/// Waits for `stream` outside any call, since what NCCL has queued has deadlines of its own. It polls,
-/// because failed work may not end before the program has its error.
+/// Waits for the work on `stream`. There is no deadline, since NCCL's work has deadlines of its
+/// own.
+///
+/// This polls for failures rather than block in the driver, because failed work may keep the stream
+/// blocked until the program has been given the error.
 fn drain(stream: &DeviceStream, dependencies: &Dependencies) -> Result<()> {
     let end = stream.mark()?;
     let start = Instant::now();
     while !end.has_passed()? {
         dependencies.verify()?;
-        Untold::check_streams(end.device())?;
+        Untold::fail_if_streams_are_blocked(end.device())?;
         if start.elapsed() < Event::PACE.patience {
             std::thread::yield_now();
         } else {

@@ -23,6 +23,7 @@ pub struct DeviceStream {
     pub(super) gpu: &'static Gpu,
     pub(super) inner: Arc<CudaStream>,
     pub(super) capture: Capture,
+    /// True if this stream stands in for some thread's default stream (see `per_thread`).
     pub(super) is_proxy: bool,
 }
 
@@ -68,11 +69,13 @@ impl DeviceStream {
         self.keep(None)
     }
 
-    /// As `keep_until_idle`, with a `block` that the work uses. If that fails, the block is never reused.
+    /// As `keep_until_idle`, and also keeps a `block` that the work uses. If this fails, the block
+    /// is leaked, because the work may still be using it.
     pub(super) fn keep(&self, block: Option<Pinned>) -> Result<()> {
         let block = ManuallyDrop::new(block);
         let mut copying = lock(&self.gpu.copying);
-        // One stream's copies end in order, so only the oldest is asked about.
+        // Release what was kept for copies that have ended. One stream's copies end in order, so
+        // the search stops at the first that has not.
         copying.retain(|_, copies| {
             while copies.front().is_some_and(|copy| copy.end.has_passed().unwrap_or(false)) {
                 copies.pop_front();
@@ -98,20 +101,25 @@ impl DeviceStream {
 
     /// An event that passes when the work queued so far is done.
     pub fn mark(&self) -> Result<Event> {
-        self.record(false)
+        self.record(Timing::Untimed)
     }
 
-    fn record(&self, timed: bool) -> Result<Event> {
-        use sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
-        let flags = if timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING };
-        let spare = lock(&self.gpu.events[usize::from(timed)]).pop();
-        let event = spare.map_or_else(|| self.gpu.context.new_event(Some(flags)), Ok);
-        let event = event.doing("make an event")?;
+    /// Records an event at the end of the work queued so far. It reuses a spare event if it can.
+    fn record(&self, timing: Timing) -> Result<Event> {
+        let flags = match timing {
+            Timing::Timed => sys::CUevent_flags::CU_EVENT_DEFAULT,
+            Timing::Untimed => sys::CUevent_flags::CU_EVENT_DISABLE_TIMING,
+        };
+        let spare = lock(self.gpu.spare_events(timing)).pop();
+        let event = match spare {
+            Some(event) => event,
+            None => self.gpu.context.new_event(Some(flags)).doing("make an event")?,
+        };
         self.gpu.bind()?;
         // SAFETY: both are live, and of the context that is current.
         unsafe { result::event::record(event.cu_event(), self.inner.cu_stream()) }
             .doing("record an event")?;
-        Ok(Event { gpu: self.gpu, raw: event.cu_event(), owner: Some(event), timed })
+        Ok(Event { gpu: self.gpu, raw: event.cu_event(), owner: Some(event), timing })
     }
 
     /// Makes the work queued from now on wait for what is on `other` now.
@@ -124,6 +132,8 @@ impl DeviceStream {
         unsafe { self.wait_for(event.raw) }
     }
 
+    /// Makes the work queued from now on wait for `event`.
+    ///
     /// # Safety
     ///
     /// `event` is live.
@@ -141,6 +151,13 @@ impl DeviceStream {
     }
 }
 
+/// Whether an event notes the time at which it passes.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Timing {
+    Untimed,
+    Timed,
+}
+
 /// What is kept until a copy has ended.
 #[derive(Debug)]
 pub(super) struct QueuedCopy {
@@ -156,7 +173,7 @@ pub struct Event {
     raw: sys::CUevent,
     /// Goes back to the GPU's spares on drop.
     owner: Option<CudaEvent>,
-    timed: bool,
+    timing: Timing,
 }
 
 // SAFETY: `raw` is the handle of `owner`, and any thread may use a CUDA event.
@@ -192,7 +209,8 @@ impl Awaited for Event {
         if self.has_passed()? {
             return Ok(Progress::Done);
         }
-        Untold::check_streams(self.device()).map(|()| Progress::Blocked)
+        Untold::fail_if_streams_are_blocked(self.device())?;
+        Ok(Progress::Blocked)
     }
 
     fn pace(&self) -> Pace {
@@ -206,7 +224,9 @@ impl Awaited for Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        lock(&self.gpu.events[usize::from(self.timed)]).extend(self.owner.take());
+        if let Some(event) = self.owner.take() {
+            lock(self.gpu.spare_events(self.timing)).push(event);
+        }
     }
 }
 
@@ -218,11 +238,11 @@ pub(crate) struct Timer {
 
 impl Timer {
     pub fn start(stream: &DeviceStream) -> Result<Self> {
-        Ok(Self { start: stream.record(true)?, end: None })
+        Ok(Self { start: stream.record(Timing::Timed)?, end: None })
     }
 
     pub fn stop(&mut self, stream: &DeviceStream) -> Result<()> {
-        self.end = Some(stream.record(true)?);
+        self.end = Some(stream.record(Timing::Timed)?);
         Ok(())
     }
 

@@ -18,7 +18,7 @@ const HANDLE: usize = 2;
 thread_local! {
     /// This thread's proxies, at most one for each GPU.
     static OWN: RefCell<Vec<DeviceStream>> = const { RefCell::new(Vec::new()) };
-    /// While this thread runs a started call, those of the thread that started it.
+    /// While this thread runs a started call, the proxies of the thread that started the call.
     static STARTER: RefCell<Option<Vec<DeviceStream>>> = const { RefCell::new(None) };
 }
 
@@ -35,7 +35,9 @@ pub(crate) fn run_started<T>(proxies: &[DeviceStream], call: impl FnOnce() -> T)
             _ = STARTER.try_with(|starter| starter.replace(self.0.take()));
         }
     }
-    let _outer = Restore(STARTER.try_with(|it| it.replace(Some(proxies.into()))).ok().flatten());
+    // `try_with` fails only on a thread that is ending, which has nothing to restore.
+    let outer_proxies = STARTER.try_with(|starter| starter.replace(Some(proxies.into())));
+    let _restore = Restore(outer_proxies.unwrap_or(None));
     call()
 }
 
@@ -43,28 +45,33 @@ pub(crate) fn is_in_started_call() -> bool {
     STARTER.try_with(|starter| starter.borrow().is_some()).unwrap_or(false)
 }
 
-/// What stands in for the per-thread `stream`. Where there can be no proxy, that is the default stream,
-/// which CUDA itself orders with every thread's.
+/// Returns the stream to use in place of the per-thread `stream`, which is normally a proxy. If
+/// there can be no proxy, it is the default stream, which CUDA itself orders with every thread's.
 pub(super) fn stand_in(gpu: &'static Gpu, stream: &Arc<CudaStream>) -> Result<DeviceStream> {
-    let find =
-        |proxies: &[DeviceStream]| proxies.iter().find(|it| std::ptr::eq(it.gpu, gpu)).cloned();
     if is_in_started_call() {
-        let proxy = STARTER.with_borrow(|starter| starter.as_deref().and_then(find));
+        let proxy = STARTER.with_borrow(|starter| find_proxy(starter.as_deref()?, gpu));
         return proxy.unwrap_or_else(|| gpu.default_stream()).refreshed();
     }
-    let find_or_make = |own: &RefCell<Vec<DeviceStream>>| -> Result<DeviceStream> {
-        let mut own = own.borrow_mut();
-        if let Some(proxy) = find(&own) {
-            return Ok(proxy);
-        }
-        let proxy = DeviceStream { is_proxy: true, ..gpu.new_stream()? };
-        own.push(proxy.clone());
-        Ok(proxy)
+    let Ok(proxy) = OWN.try_with(|own| find_or_add_proxy(&mut own.borrow_mut(), gpu)) else {
+        // This thread is ending, and has lost its proxies.
+        return gpu.default_stream().refreshed();
     };
-    // A thread that is ending has lost its proxies.
-    let Ok(proxy) = OWN.try_with(find_or_make) else { return gpu.default_stream().refreshed() };
     // The proxy joins a capture when it first waits for the thread's stream.
-    Ok(DeviceStream { capture: Capture::of(stream)?, ..proxy? })
+    let capture = Capture::of(stream)?;
+    Ok(DeviceStream { capture, ..proxy? })
+}
+
+fn find_proxy(proxies: &[DeviceStream], gpu: &'static Gpu) -> Option<DeviceStream> {
+    proxies.iter().find(|proxy| std::ptr::eq(proxy.gpu, gpu)).cloned()
+}
+
+fn find_or_add_proxy(proxies: &mut Vec<DeviceStream>, gpu: &'static Gpu) -> Result<DeviceStream> {
+    if let Some(proxy) = find_proxy(proxies, gpu) {
+        return Ok(proxy);
+    }
+    let proxy = DeviceStream { is_proxy: true, ..gpu.new_stream()? };
+    proxies.push(proxy.clone());
+    Ok(proxy)
 }
 
 impl DeviceStream {
@@ -78,11 +85,17 @@ impl DeviceStream {
         self.is_proxy
     }
 
+    /// Whether this is the calling thread's proxy. A thread that is running a started call acts for
+    /// another thread, so its own proxies do not count.
     fn is_own_proxy(&self) -> bool {
-        let has = |own: &RefCell<Vec<Self>>| own.borrow().iter().any(|it| it.raw() == self.raw());
-        self.is_proxy && !is_in_started_call() && OWN.try_with(has).unwrap_or(false)
+        if !self.is_proxy || is_in_started_call() {
+            return false;
+        }
+        let is_own = OWN.try_with(|own| own.borrow().iter().any(|proxy| proxy.raw() == self.raw()));
+        is_own.unwrap_or(false)
     }
 
+    /// The calling thread's per-thread default stream on this GPU.
     fn per_thread(&self) -> Self {
         self.gpu.stream(self.gpu.context.per_thread_stream())
     }

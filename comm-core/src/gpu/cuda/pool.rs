@@ -40,21 +40,32 @@ impl Pool {
             ordinal: ordinal as c_int,
             zeros: [0; 72],
         };
-        let mut adds_waits: c_int = 0;
-        let mut kept = u64::MAX;
+        // An allocation never waits for other work, and spare memory is never given back.
+        let mut may_add_waits: c_int = 0;
+        let mut spare_bytes_kept = u64::MAX;
         // SAFETY: the properties and the two values have the types that `cuda.h` gives them.
         unsafe {
             let pool = result::mem_pool::create((&raw const properties).cast())?;
             let set = |attribute, value| result::mem_pool::set_attribute(pool, attribute, value);
             let reuse = Attribute::CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES;
-            set(reuse, (&raw mut adds_waits).cast())?;
-            set(Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, (&raw mut kept).cast())?;
+            set(reuse, (&raw mut may_add_waits).cast())?;
+            set(Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, (&raw mut spare_bytes_kept).cast())?;
             Ok(Self(pool))
         }
     }
 }
 
 impl Gpu {
+    fn get_or_make_pool(&self) -> Result<Pool, DriverError> {
+        let mut known = lock(&self.pool);
+        if let Some(pool) = *known {
+            return Ok(pool);
+        }
+        let pool = Pool::new(self.context.ordinal())?;
+        *known = Some(pool);
+        Ok(pool)
+    }
+
     /// Allocates at least one byte in the order of `stream`. The context must be current.
     pub(super) fn allocate(&self, len: usize, stream: &DeviceStream) -> Result<u64, DriverError> {
         relaxed(|| {
@@ -62,10 +73,7 @@ impl Gpu {
                 // SAFETY: the memory is not read here.
                 return unsafe { result::malloc_sync(len.max(1)) };
             }
-            let mut known = lock(&self.pool);
-            let pool = known.map_or_else(|| Pool::new(self.context.ordinal()), Ok)?;
-            *known = Some(pool);
-            drop(known);
+            let pool = self.get_or_make_pool()?;
             // SAFETY: the pool lasts as long as the process, and the stream is live.
             unsafe { result::mem_pool::alloc_async(pool.0, len.max(1), stream.inner.cu_stream()) }
         })

@@ -20,7 +20,7 @@ pub(crate) trait ExitHandler {
     fn run(status: c_int);
 }
 
-/// /// Registers `H` with `atexit`, and returns false if that fails. `atexit` does not tell the
+/// Registers `H` with `atexit`, and returns false if that fails. `atexit` does not tell the
 /// status, so `H` sees every exit as a success.
 #[allow(dead_code, reason = "glibc has a better way")]
 pub(crate) fn on_exit<H: ExitHandler>() -> bool {

@@ -148,6 +148,7 @@ impl Kernels {
         }
     }
 
+    /// Queues the kernel that `grid` names, with enough threads for its elements.
     /// `arguments` is the struct that the kernels of the grid's family take.
     fn queue<A>(&self, grid: Grid, mut arguments: A, stream: &DeviceStream) -> Result<()> {
         let Grid { family, dtype, count } = grid;

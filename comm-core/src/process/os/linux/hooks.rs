@@ -57,6 +57,7 @@ fn stay_loaded() {
         if libc::dladdr(stay_loaded as *const c_void, &mut object) != 0 {
             let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
             if libc::dlopen(object.dli_fname, flags).is_null() {
+                // Clear the error, so that the program does not take it for one of its own.
                 libc::dlerror();
             }
         }
@@ -75,6 +76,7 @@ pub(crate) fn on_exit<H: crate::process::os::ExitHandler>() -> bool {
         fn on_exit(hook: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
     extern "C" fn run<H: ExitHandler>(status: c_int, _: *mut c_void) {
+        // The parent process sees only the low 8 bits of the status.
         H::run(status & 0xff);
     }
     // SAFETY: this is glibc's declaration, and the function stays loaded.

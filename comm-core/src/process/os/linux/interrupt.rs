@@ -1,4 +1,4 @@
-//! Lets a call that has stalled say what it waits for, when a signal ends the process or asks.
+//! Lets a call that has stalled say what it is waiting for, when the process gets a signal.
 //!
 //! The library handles a signal only while some call holds a [`Listener`], and only if the program
 //! has left that signal at its default action. The one exception is [`linger_on_signals`].
@@ -6,8 +6,8 @@
 //! - `SIGINT` and `SIGTERM` are put off until each listener has reported, or has been dropped. The
 //!   last one sends the signal again, so the process ends as it would have. A timer kills it if one
 //!   is stuck.
-//! - `SIGURG` only asks. Its default action is to do nothing, so it is harmless to a rank that is
-//!   not waiting.
+//! - `SIGURG` only asks for the reports. Its default action is to do nothing, so it is harmless to
+//!   a rank that is not waiting.
 //!
 //! There is no lock here, so the handler and a forked child are safe. All accesses are `SeqCst`:
 //! the handler sets `FATAL` and then reads `LISTENERS`, the last listener does the reverse, and so
@@ -35,8 +35,9 @@ const LINGER: Duration = Duration::from_millis(500);
 /// belong to in the high 32. A forked child has another generation, so it does not count its
 /// parent's listeners.
 static LISTENERS: AtomicU64 = AtomicU64::new(0);
-/// The signal that is ending the process, or 0.
-static FATAL: AtomicI32 = AtomicI32::new(0);
+/// The signal that is ending the process, or [`NO_SIGNAL`].
+static FATAL: AtomicI32 = AtomicI32::new(NO_SIGNAL);
+const NO_SIGNAL: c_int = 0;
 /// How many times `SIGURG` has come.
 static QUESTIONS: AtomicU64 = AtomicU64::new(0);
 /// The generation of the process that has called [`linger_on_signals`], or 0.
@@ -65,9 +66,14 @@ fn die(signal: c_int) {
     die_of(signal);
 }
 
+/// Returns the generation whose listeners are counted in `word`, a value of [`LISTENERS`].
+fn generation_in(word: u64) -> u64 {
+    word >> 32
+}
+
 /// Returns the number of this process's listeners, given a value of [`LISTENERS`].
 fn count_in(word: u64) -> u64 {
-    if word >> 32 == Owner::current().generation { word & u64::from(u32::MAX) } else { 0 }
+    if generation_in(word) == Owner::current().generation { word & u64::from(u32::MAX) } else { 0 }
 }
 
 extern "C" fn handler(signal: c_int) {
@@ -80,19 +86,23 @@ extern "C" fn handler(signal: c_int) {
         QUESTIONS.fetch_add(1, SeqCst);
         return;
     }
-    let is_first = FATAL.compare_exchange(0, signal, SeqCst, SeqCst).is_ok();
+    let is_first = FATAL.compare_exchange(NO_SIGNAL, signal, SeqCst, SeqCst).is_ok();
     if count_in(LISTENERS.load(SeqCst)) == 0 {
         die(signal);
-    } else if is_first && !kill_after(REPORT_LIMIT) {
+    } else if is_first {
+        let has_timer = kill_after(REPORT_LIMIT);
         // Without the timer, a stuck listener could keep the process alive for ever.
-        die(signal);
+        if !has_timer {
+            die(signal);
+        }
     }
 }
 
 fn install(signal: c_int) {
     // The kernel does not let `SIGINT` or `SIGTERM` kill the first process of a container by
     // default, so there is no death to put off.
-    if signal == libc::SIGURG || std::process::id() != 1 {
+    let is_first_process = std::process::id() == 1;
+    if signal == libc::SIGURG || !is_first_process {
         handle_if_default(signal, handler);
     }
 }
@@ -148,11 +158,13 @@ impl Listener {
     pub fn new() -> Self {
         let owner = Owner::current();
         let answered = QUESTIONS.load(SeqCst);
-        let add = |word| Some(owner.generation << 32 | (count_in(word) + 1));
-        let (Ok(before) | Err(before)) = LISTENERS.fetch_update(SeqCst, SeqCst, add);
+        let with_one_more = |word| Some(owner.generation << 32 | (count_in(word) + 1));
+        // The update cannot fail, and either variant holds the previous value.
+        let (Ok(before) | Err(before)) = LISTENERS.fetch_update(SeqCst, SeqCst, with_one_more);
         // In a forked child, forget any signal that was ending the parent at the time of the fork.
-        if before != 0 && before >> 32 != owner.generation {
-            FATAL.store(0, SeqCst);
+        let is_inherited = before != 0 && generation_in(before) != owner.generation;
+        if is_inherited {
+            FATAL.store(NO_SIGNAL, SeqCst);
         }
         if count_in(before) == 0 {
             install_all();
@@ -164,7 +176,7 @@ impl Listener {
     pub fn answer(&mut self, report: impl FnOnce(Interrupt)) {
         let signal = FATAL.load(SeqCst);
         let questions = QUESTIONS.load(SeqCst);
-        if signal != 0 && self.is_counted {
+        if signal != NO_SIGNAL && self.is_counted {
             report(Interrupt::Fatal(signal));
             self.leave();
         } else if questions != self.answered {
@@ -176,23 +188,27 @@ impl Listener {
     /// Stops listening. The last listener removes the handlers, and ends the process if a fatal
     /// signal has come.
     fn leave(&mut self) {
-        if !std::mem::take(&mut self.is_counted) || !self.owner.is_current() {
+        let was_counted = std::mem::replace(&mut self.is_counted, false);
+        if !was_counted || !self.owner.is_current() {
             return;
         }
-        if count_in(LISTENERS.fetch_sub(1, SeqCst)) > 1 {
+        let listeners_before = count_in(LISTENERS.fetch_sub(1, SeqCst));
+        if listeners_before > 1 {
             return;
         }
         for signal in SIGNALS {
-            if signal != libc::SIGTERM || !lingers() {
+            let stays_installed = signal == libc::SIGTERM && lingers();
+            if !stays_installed {
                 restore_default(signal, handler);
             }
         }
-        match FATAL.load(SeqCst) {
+        let fatal_signal = FATAL.load(SeqCst);
+        if fatal_signal != NO_SIGNAL {
+            die(fatal_signal);
+        } else if count_in(LISTENERS.load(SeqCst)) > 0 {
             // Another call has stalled meanwhile, and the handlers that it relies on have just been
             // removed.
-            0 if count_in(LISTENERS.load(SeqCst)) > 0 => install_all(),
-            0 => {}
-            signal => die(signal),
+            install_all();
         }
     }
 }
