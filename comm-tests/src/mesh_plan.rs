@@ -62,10 +62,8 @@ pub struct Plan {
     pub fault: Fault,
     /// The rank that has the fault.
     pub victim: usize,
-    /// The index of the call that has the fault.
+    /// The index of the call that has the fault. Each call is one kernel.
     pub faulty_call: usize,
-    /// The index of the kernel that has the fault, among the victim's. A swap has two.
-    pub faulty_kernel: usize,
     /// For how many milliseconds no news passes between the machines.
     pub delay_millis: u64,
 }
@@ -86,14 +84,11 @@ impl Plan {
         // In half of the runs every rank reads in a way that gives it the error.
         let kinds = [2, 4][below(2)];
         let faulty_call = below(count);
-        let kernels = |call: &Call| 1 + usize::from(call.is_swap);
-        let earlier: usize = calls[..faulty_call].iter().map(kernels).sum();
         Self {
             readers: std::array::from_fn(|_| readers[below(kinds)]),
             fault: [Fault::Stall, Fault::NetworkError, Fault::Abort, Fault::Kill][below(4)],
             victim: below(RANKS),
             faulty_call,
-            faulty_kernel: earlier + below(kernels(&calls[faulty_call])),
             delay_millis: below(5001) as u64,
             calls,
         }

@@ -83,7 +83,7 @@ fn queue(rank: &Rank, plan: &Plan, axes: [&AnyCommunicator; 2], outputs: &mut [O
     let is_victim = rank.index == plan.victim;
     if is_victim {
         let point = if plan.fault == Fault::NetworkError { "async-error" } else { "stall" };
-        inject(&format!("{point}@{}", plan.faulty_kernel + 1));
+        inject(&format!("{point}@{}", plan.faulty_call + 1));
     }
     for (index, call) in plan.calls.iter().enumerate() {
         let is_overdue = is_victim && index == plan.faulty_call && plan.fault == Fault::Stall;
