@@ -178,10 +178,8 @@ impl GradientBuckets {
         for bucket in &mut self.buckets {
             bucket.close_step(Holds::Nothing);
         }
-        // These two kinds say that this rank or a peer lacks a gradient, which is allowed here.
-        let incomplete = [ErrorKind::InvalidArgument, ErrorKind::Mismatch];
         match outcome {
-            Err(error) if incomplete.contains(&error.kind()) => Ok(()),
+            Err(error) if is_about_gradients(&error) => Ok(()),
             outcome => outcome,
         }
     }
@@ -209,7 +207,7 @@ impl GradientBuckets {
     }
 
     /// Starts or refuses each bucket that this step has not started, and then waits for all
-    /// buckets. Returns the first error.
+    /// buckets. Returns the first error of the communicator's, or else the first about gradients.
     fn complete(&mut self) -> Result<()> {
         let missing = self.missing_gradients_error();
         let first_unstarted = std::mem::take(&mut self.next);
@@ -228,7 +226,7 @@ impl GradientBuckets {
                 errors.push(error);
             }
         }
-        match errors.into_iter().next() {
+        match errors.into_iter().min_by_key(is_about_gradients) {
             Some(first) => Err(first),
             None => Ok(()),
         }
@@ -250,4 +248,9 @@ impl GradientBuckets {
         }
         Some(invalid(cause))
     }
+}
+
+/// Whether `error` says only that this rank or a peer lacks a gradient. The communicator still works.
+fn is_about_gradients(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Mismatch)
 }

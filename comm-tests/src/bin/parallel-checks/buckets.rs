@@ -13,6 +13,7 @@ pub const CHECKS: &[Check] = &[
     ("buckets/in_place", 1, gradients_are_written_and_read_in_their_buckets),
     ("buckets/missing", 1, a_missing_gradient_is_named_and_can_follow),
     ("buckets/discard", 1, a_step_can_be_discarded),
+    ("buckets/failed_discard", 1, a_discard_hides_no_failure_of_the_communicator),
     ("buckets/misuse", 1, misuse_changes_nothing),
     ("buckets/bad_parameters", 1, bad_parameters_fail_everywhere),
     ("buckets/other_parameters", 2, ranks_compare_their_parameters),
@@ -225,6 +226,18 @@ fn a_step_can_be_discarded(rank: &Rank) -> Result<()> {
     buckets.discard()?;
     assert_fails(buckets.read("scale", &mut 0f32), ErrorKind::InvalidArgument, "has no average");
     whole_step(rank, &mut buckets, 1)
+}
+
+fn a_discard_hides_no_failure_of_the_communicator(rank: &Rank) -> Result<()> {
+    let comm = rank.comm.duplicate()?;
+    let parameters = ["first", "last"].map(|name| Parameter::new(name, DType::F32, &[]));
+    let mut buckets = GradientBuckets::new(&comm, &parameters, size_of::<f32>())?;
+    rank.world.barrier()?;
+    comm.abort("enough");
+    // This starts the bucket of `last`. That of `first` has no gradient.
+    buckets.push("last", &1f32)?;
+    assert_fails(buckets.discard(), ErrorKind::Backend, "enough");
+    Ok(())
 }
 
 fn misuse_changes_nothing(rank: &Rank) -> Result<()> {
