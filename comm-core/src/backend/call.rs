@@ -10,12 +10,13 @@ use crate::kernel::Reduction;
 pub struct Call<'a> {
     /// How the bytes move.
     pub pattern: Pattern<'a>,
-    /// What the ranks compare before any buffer is written. Ranks that agree on it have the same
-    /// pattern, and the same values below.
+    /// What the ranks compare before any buffer is written. Ranks with equal fingerprints also have
+    /// the same `pattern`, `reproducible` and `chunk_limit`.
     pub fingerprint: Fingerprint,
     /// Whether a reduction must be the left fold in rank order.
     pub reproducible: bool,
-    /// A cap on every chunk and algorithm boundary, so that tests can cross them cheaply.
+    /// An upper limit on chunk lengths, and on the lengths at which a backend switches algorithms.
+    /// Tests lower it, so that small buffers exercise the code for large buffers.
     pub chunk_limit: usize,
 }
 
@@ -26,7 +27,8 @@ impl<'a> Call<'a> {
     }
 
     /// How many bytes of each part to move at a time, so that the pieces of `parts` parts together
-    /// fit in `budget`. The result is a whole number of cache lines, and at least one.
+    /// fit in `budget`. The result is a whole number of cache lines, and is at least one cache
+    /// line.
     #[inline]
     pub fn piece(&self, budget: usize, parts: usize) -> usize {
         const CACHE_LINE: usize = 64;
@@ -73,7 +75,7 @@ pub enum Pattern<'a> {
     AllToAll {
         /// The parts of this rank's input.
         send: Parts<'a>,
-        /// The parts of this rank's output, which may go on past them.
+        /// The parts of this rank's output. The output may have unused bytes after the last part.
         recv: Parts<'a>,
         /// The length of the longest part on any rank.
         longest: usize,

@@ -8,8 +8,8 @@ use crate::kernel::Prefix;
 pub struct DeviceCall<'a> {
     /// The same collective, as it would be described on host memory.
     pub call: Call<'a>,
-    /// Set for a scan, whose pattern is that of an all-reduce in place. On host memory the core makes a
-    /// scan out of other patterns, so only a `DeviceCall` has this.
+    /// `Some` if the call is a scan. The pattern in `call` is then an all-reduce in place. `Call`
+    /// needs no such field, because on host memory the core builds a scan out of other patterns.
     pub scan: Option<Prefix>,
 }
 
@@ -22,10 +22,11 @@ impl<'a> From<Call<'a>> for DeviceCall<'a> {
 /// Whether a backend can queue a [`DeviceCall`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceSupport {
-    /// It cannot, so the call is staged through host memory.
+    /// The backend cannot queue the call, so the core stages the call through host memory.
     None,
-    /// It can, but it allocates scratch memory, which a CUDA graph cannot capture.
+    /// The backend can queue the call, but not in a CUDA graph, because the call allocates scratch
+    /// memory.
     Uncaptured,
-    /// It can, in a CUDA graph too.
+    /// The backend can queue the call, even on a stream that is capturing a CUDA graph.
     Full,
 }

@@ -1,8 +1,8 @@
 //! The dtype and shape that travel ahead of data whose receiver may not know them.
 //!
-//! Little-endian: the dtype's index (1 byte), the number of dimensions or 255 for no shape (1 byte),
-//! 1 if the data is on a GPU (1 byte), a zero, the size of an element (4 bytes), the count (8 bytes), then
-//! 8 bytes for each dimension.
+//! Little-endian: the dtype's index (1 byte), the number of dimensions or 255 for no shape (1
+//! byte), 1 if the data is on a GPU (1 byte), a zero, the size of an element (4 bytes), the count
+//! (8 bytes), then 8 bytes for each dimension.
 
 use crate::base::limits::{MAX_DIMS, MAX_ENVELOPE_BYTES, MAX_NEGOTIATED_BYTES};
 use crate::base::{ElementType, Error, Result};
@@ -55,6 +55,7 @@ pub(crate) fn matches(bytes: &[u8], expected: &Layout<'_>) -> Option<usize> {
     if !is_same_dtype || word(count) != expected.count {
         return None;
     }
+    // A buffer with no shape matches any shape of the same count.
     if *dims == NO_SHAPE {
         return Some(len_with_dims(0));
     }
@@ -70,13 +71,16 @@ pub(crate) fn matches(bytes: &[u8], expected: &Layout<'_>) -> Option<usize> {
     Some(len_with_dims(shape.len()))
 }
 
-/// Reads a count or a dimension. One that is too large saturates, and so fails the later checks.
+/// Reads a count or a dimension. A value that is too large for a `usize` saturates, and so fails
+/// the later checks.
 fn word(bytes: &[u8; 8]) -> usize {
     usize::try_from(u64::from_le_bytes(*bytes)).unwrap_or(usize::MAX)
 }
 
-/// Copies a peer's envelope, and checks it against the limits.
+/// Reads the envelope that a peer has sent. Fails if the envelope is malformed, or if its shape is
+/// too large or does not match its count.
 pub(crate) fn decode(bytes: &[u8]) -> Result<Layout<'static>> {
+    // Work on a copy, since `bytes` may be shared memory that the peer can still change.
     let bytes = bytes[..bytes.len().min(MAX_ENVELOPE_BYTES)].to_vec();
     let malformed = || Error::invalid("a peer sent a malformed dtype and shape");
     let (words, _) = bytes.as_chunks::<8>();

@@ -11,22 +11,24 @@ pub struct Fingerprint {
     pub shape: u32,
 }
 
-/// A way to run a call that works only if every rank takes it. All are listed here, so that no two of them
-/// change a fingerprint alike.
+/// A way of running a call that works only if every rank chooses it. A rank mixes the mark into its
+/// fingerprint, so that the agreement round finds any rank that chose differently. All marks are in
+/// this one enum, so that each changes a fingerprint in a different way.
 #[derive(Clone, Copy, Debug)]
 pub enum Mark {
     /// The ranks read and write each other's buffers, in shared memory.
     Direct,
     /// The backend queues the call on the GPU.
     Queued,
-    /// It is queued on a stream that is capturing a graph.
+    /// The call is queued on a stream that is capturing a graph.
     Captured,
-    /// It is staged through host memory, and is too long for one window.
+    /// The call is staged through host memory, and is too long for one window.
     InWindows,
 }
 
 impl Fingerprint {
-    /// A fingerprint that agrees only with those that have the same `mark`.
+    /// Returns this fingerprint with `mark` mixed in. The result agrees only with fingerprints that
+    /// have the same mark.
     #[inline]
     pub fn marked(self, mark: Mark) -> Self {
         Self { call: mix(self.call, mark as u64), ..self }
@@ -37,7 +39,7 @@ impl Fingerprint {
         Self { call: mix(hash_bytes(purpose.as_bytes()), len as u64), shape: 0 }
     }
 
-    /// Its form on a wire: `call`, then `shape`, little-endian.
+    /// The bytes that are sent to peers: `call`, then `shape`, little-endian.
     pub fn to_bytes(self) -> [u8; 12] {
         let low = self.call as u32;
         let high = (self.call >> 32) as u32;
@@ -58,7 +60,8 @@ impl Fingerprint {
         if self.call != other.call || !shapes_fit {
             return None;
         }
-        // The shapes are equal or one is 0, so this keeps the one that is not 0.
+        // Either the two shapes are equal, or one of them is 0. In both cases, OR gives the shape
+        // to keep.
         Some(Self { call: self.call, shape: self.shape | other.shape })
     }
 }

@@ -1,5 +1,5 @@
-//! Runs a small collective in one round: the ranks all-gather their inputs, and each works out its own
-//! result. Reductions are folded in rank order.
+//! Runs a small collective in one round: the ranks all-gather their inputs, and each works out its
+//! own result. Reductions are folded in rank order.
 //!
 //! A rank's *share* is the bytes that it puts into that all-gather.
 
@@ -8,7 +8,9 @@ use std::cmp::Ordering;
 use super::{Buffers, Parts, Pattern};
 use crate::kernel::{Operand, Reducer};
 
-/// One rank's view of such a collective. Its pattern is not an all-to-all of uneven parts.
+/// One rank's view of a collective that runs as an all-gather. The pattern must not be an
+/// all-to-all of uneven parts, because a rank could not then work out the lengths of its peers'
+/// shares.
 #[derive(Clone, Copy)]
 pub(crate) struct Gathered<'a> {
     pub pattern: Pattern<'a>,
@@ -30,7 +32,7 @@ impl Gathered<'_> {
         }
     }
 
-    /// Writes this rank's share to `own`.
+    /// Writes this rank's share to `own`, which must have exactly the length that `share` returns.
     #[inline]
     pub fn offer(self, data: &Buffers<'_>, own: &mut [u8]) {
         match (self.pattern, data.input) {
@@ -70,8 +72,9 @@ impl Gathered<'_> {
                 reducer.fold(reduction, out, None, all_shares)
             }
             Pattern::ReduceScatter(reduction, parts) => {
-                // Each rank has left its own part out of its share. So in a lower rank's share,
-                // this rank's part starts earlier by that length.
+                // Each rank has left its own part out of its share. A lower rank's part would have
+                // come before this rank's part. So in a lower rank's share, this rank's part starts
+                // earlier by the length of the missing part.
                 let start = parts.range(rank).start;
                 let part = |of: usize| match of.cmp(&rank) {
                     Ordering::Less => &share_of(of)[start - parts.range(of).len()..],

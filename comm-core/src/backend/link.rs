@@ -1,5 +1,5 @@
-//! What a backend gives the core for messages. The core matches them, and a backend only carries
-//! frames.
+//! What a backend gives the core for messages. The core matches sends with receives, and a backend
+//! only carries frames.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,8 +8,8 @@ use crate::base::{Device, Error, Result};
 use crate::gpu::{DeviceStream, Span, WorkLog};
 use crate::wait::{ExitReason, MissingRank, Pace, Wait};
 
-/// What carries one rank's messages in a group. Other threads use it while the backend is in a
-/// collective.
+/// What carries one rank's messages in a group. Other threads may use the transport while the
+/// backend is in a collective.
 pub struct Transport {
     /// Carries the frames.
     pub link: Box<dyn Link>,
@@ -19,7 +19,8 @@ pub struct Transport {
     pub device: Option<Arc<dyn DeviceLink>>,
 }
 
-/// What lies between a rank and a peer. It decides which messages are eager.
+/// What lies between a rank and a peer. The core uses the medium to decide which messages are
+/// eager, that is, sent before the receiver asks for them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Medium {
     /// The peer is a thread of this process, and can read any buffer.
@@ -40,8 +41,8 @@ pub struct Limits {
     /// The shortest frame worth cutting a message into. A message in several frames lets the
     /// receiver start before the sender is done.
     pub least_frame: usize,
-    /// The longest [segment](Link::start_send), or 0 if the link has none and all data goes in
-    /// frames.
+    /// The longest [segment](Link::start_send), or 0 if the link does not support segments and all
+    /// data goes in frames.
     pub segment: usize,
 }
 
@@ -56,8 +57,8 @@ pub trait Link: Send {
     /// other limits never change, and are the same in both directions.
     fn limits(&self, peer: usize) -> Limits;
 
-    /// The core calls this once for a peer, when a message first needs several frames. The link may
-    /// then allow longer ones.
+    /// Lets the link raise its limit on the length of frames to `peer`. The core calls this once
+    /// for each peer, the first time that a message needs several frames.
     fn widen(&mut self, _peer: usize) {}
 
     /// Sends a frame, or returns false if there is no room yet. `head` is not empty, and has at
@@ -76,12 +77,15 @@ pub trait Link: Send {
         Ok(true)
     }
 
-    /// Shows `take` the next frame from `peer` or, with `None`, from any rank in turn. Returns
-    /// whether there was one. A link may show another rank's frame when that has come first.
+    /// Passes the next frame from `peer` to `take`. If `peer` is `None`, the frame may come from
+    /// any rank, and the ranks take turns. Returns true if there was a frame. Even when `peer` is
+    /// given, a link may pass another rank's frame if that frame arrived first.
     fn try_recv(&mut self, peer: Option<usize>, take: Take<'_>) -> Result<bool>;
 
-    /// Begins to send a segment with no copy. A peer has one at a time each way. A message that
-    /// moves in segments has been announced by a frame with no body.
+    /// Begins to send a *segment*: a piece of a message that the link sends straight from the
+    /// caller's memory, with no copy. At most one segment is in flight to each peer, and at most
+    /// one from each peer. A message that moves in segments is first announced by a frame with no
+    /// body.
     ///
     /// # Safety
     ///
@@ -117,7 +121,8 @@ pub trait Link: Send {
         Err(Error::backend("this link cannot lend"))
     }
 
-    /// Whether the link has finished with the segment or the loans that it was given for `peer`.
+    /// Whether the link has finished with all the memory that `start_send` or `try_lend` gave it
+    /// for `peer`.
     fn has_sent(&mut self, _peer: usize) -> Result<bool> {
         Ok(true)
     }
@@ -132,14 +137,15 @@ pub trait Link: Send {
     fn release(&mut self, _error: &Error) {}
 }
 
-/// What any thread may ask about the peers, and how it sleeps until they send something.
+/// Lets any thread ask about the state of the peers, and sleep until a peer sends something.
 pub trait Presence: Send + Sync {
     /// Why `peer` has left, if that is known already. The core asks every 15 to 70 ms while it
     /// sends.
     fn departure(&self, peer: usize) -> Option<ExitReason>;
 
-    /// As `departure`, but it answers only once every frame that `peer` has sent can be read
-    /// without waiting. A wait asks before each sleep, when it has made no progress for `stalled`.
+    /// As `departure`, but returns `None` until every frame that `peer` has sent can be read
+    /// without waiting. A waiting thread calls this before each sleep. `stalled` is how long that
+    /// thread has made no progress.
     fn lost(&self, peer: usize, _stalled: Duration) -> Option<ExitReason> {
         self.departure(peer)
     }
@@ -154,11 +160,13 @@ pub trait Presence: Send + Sync {
     /// a sleeper must poll.
     fn wakes(&self) -> bool;
 
-    /// Gets ready to be woken, calls `look`, and sleeps for at most `limit` unless that returns
-    /// true. Any number of threads may sleep at once. All of a rank's groups share one doorbell.
+    /// Registers this thread to be woken, and then calls `look` to check for work. Unless `look`
+    /// returns true, sleeps for at most `limit`. Any number of threads may sleep at once. All of a
+    /// rank's groups share one wake-up signal, the doorbell.
     fn sleep_unless(&self, limit: Duration, look: &mut dyn FnMut() -> bool);
 
-    /// Wakes this rank's sleepers. A thread that has yet to `look` will see the caller's stores.
+    /// Wakes this rank's threads that are in `sleep_unless`. If such a thread has not called `look`
+    /// yet, its `look` will see everything that the caller stored before ringing.
     fn ring(&self);
 }
 
@@ -176,32 +184,34 @@ pub struct DeviceTransfer<'a> {
     pub span: Span<'a>,
 }
 
-/// Queues transfers on the stream, as one group. With none it queues nothing, and only reports a
-/// failure of earlier work.
+/// A function that queues a list of transfers on the stream, as one group. Given an empty list, the
+/// function queues nothing and only checks whether earlier work has failed.
 pub type Enqueue<'a> = &'a dyn Fn(&[DeviceTransfer<'_>], &DeviceStream, &Wait<'_>) -> Result<()>;
 
-/// Queues this rank's end of some messages. It may wait for the other ends.
+/// A closure that queues this rank's end of one or more messages, with the `Enqueue` that it is
+/// given. The closure may wait for the ranks at the other ends.
 pub type Launch = Box<dyn FnOnce(Enqueue<'_>) + Send>;
 
 /// Moves matched messages from GPU to GPU. Such work blocks its stream, so both ends must queue it
 /// at the same place in their order of launches. Each end proposes a timestamp, and both use the
 /// later one.
 pub trait DeviceLink: Send + Sync {
-    /// The GPU that it can reach.
+    /// The GPU whose memory this link can send and receive.
     fn device(&self) -> Device;
 
-    /// The log of what it queues.
+    /// The log of the GPU work that this link queues.
     fn work_log(&self) -> Arc<WorkLog>;
 
-    /// Whether collectives get their places in the same order as messages. With `Config::check`
-    /// off, they may not.
+    /// Whether collectives and messages share one order of launches. With `Config::check` off,
+    /// collectives might not be part of that order.
     fn orders_collectives(&self) -> bool;
 
     /// Whether a long message whose buffer is not on this GPU should use this link too, by way of
     /// scratch memory.
     fn carries_host_memory(&self) -> bool;
 
-    /// Proposes a place for a launch. Later work waits until that place has been committed or dropped.
+    /// Proposes a place for a launch. Later work waits until that place has been committed or
+    /// dropped.
     fn propose(&self) -> Box<dyn Place>;
 }
 
@@ -210,6 +220,7 @@ pub trait Place: Send {
     /// This end's proposal.
     fn timestamp(&self) -> Timestamp;
 
-    /// Has another thread run `launch` when the `agreed` timestamp is due.
+    /// Fixes this place at the timestamp that both ends have `agreed` on. Another thread runs
+    /// `launch` when the turn of that timestamp comes.
     fn commit(self: Box<Self>, agreed: Timestamp, launch: Launch) -> Result<()>;
 }

@@ -38,7 +38,8 @@ use crate::wait::{ExitReason, Wait};
 pub enum Verdict {
     /// The fingerprints agreed, and the collective has run.
     Done,
-    /// They differed. No buffer was written, and the backend is ready for the next call.
+    /// The fingerprints differed. No buffer was written, and the backend is ready for the next
+    /// call.
     Differ,
 }
 
@@ -59,9 +60,11 @@ impl Verdict {
 /// `None` if it cannot.
 pub type Allocator = Box<dyn Fn(usize) -> Option<Box<dyn SharedBytes>> + Send + Sync>;
 
-/// One rank's end of a group. Any error is final: the core makes no call after one.
+/// One rank's end of a group. Any error is final: after an error, the core makes no further call on
+/// the backend.
 ///
-/// Dropping it leaves the group. That must not wait for peers, nor lose what was sent.
+/// Dropping the backend leaves the group. The drop must not wait for peers, and must not lose data
+/// that has been sent.
 pub trait Backend: Send {
     /// Which backend this is.
     fn kind(&self) -> BackendKind;
@@ -72,7 +75,8 @@ pub trait Backend: Send {
     /// The number of ranks in the group.
     fn size(&self) -> usize;
 
-    /// A number that the ranks of this group share if and only if they are on one machine.
+    /// Identifies this rank's machine. Two ranks of the group get the same number if and only if
+    /// they are on the same machine.
     fn machine(&self) -> usize;
 
     /// Where the backend works.
@@ -80,8 +84,9 @@ pub trait Backend: Send {
         Device::Cpu
     }
 
-    /// Compares the ranks' fingerprints, in a round whose pattern depends only on the group, and runs
-    /// the collective if they agree. No rank writes `buffers` or returns before the verdict.
+    /// Compares the ranks' fingerprints, and runs the collective if they agree. The steps of the
+    /// comparison must depend only on the group and not on `call`, since the ranks' calls may
+    /// differ. No rank writes `buffers` or returns before it knows the verdict.
     fn collective(
         &mut self,
         call: &Call<'_>,
@@ -103,14 +108,15 @@ pub trait Backend: Send {
         true
     }
 
-    /// Whether the backend can run `call` on the memory of its [`device`](Self::device). If not, the
-    /// core stages it through host memory. It must give the same answer on every rank.
+    /// Whether the backend can run `call` on the memory of its [`device`](Self::device). If not,
+    /// the core stages the call through host memory. The answer must be the same on every rank.
     fn device_support(&self, _call: &DeviceCall<'_>) -> DeviceSupport {
         DeviceSupport::None
     }
 
-    /// As [`collective`](Self::collective), for calls that it [supports](Self::device_support). They have
-    /// one fingerprint, and take one agreement round. It returns once all are queued on `stream`.
+    /// As [`collective`](Self::collective), for calls on GPU memory that the backend
+    /// [supports](Self::device_support). All the `calls` have the same fingerprint, and share one
+    /// agreement round. Returns once all of them are queued on `stream`.
     fn collective_on_device(
         &mut self,
         _calls: &[(DeviceCall<'_>, DeviceSpans<'_>)],
@@ -120,7 +126,7 @@ pub trait Backend: Send {
         Err(Error::backend(format!("the {} backend cannot reach device memory", self.kind())))
     }
 
-    /// The log of the work that it queues, if it queues any.
+    /// The log of the GPU work that this backend queues, or `None` if it never queues work.
     fn work_log(&self) -> Option<&Arc<WorkLog>> {
         None
     }
@@ -137,14 +143,14 @@ pub trait Backend: Send {
     fn monitor(&self) -> Arc<dyn Monitor>;
 }
 
-/// Tells the peers what this rank is doing and why it leaves, so that their errors can say so. It
-/// also reports what has become of them. Only `finish` may block.
+/// Tells the peers what this rank is doing and why it leaves, so that their errors can say so. The
+/// monitor also reports which peers have left or died. Only `finish` may block.
 pub trait Monitor: Send + Sync {
     /// Publishes what this rank is doing, such as `in barrier`, or `None` if no call has stalled.
     fn report(&self, activity: Option<&str>);
 
-    /// A peer whose process has ended with no exit reason, if one is known. Work on a GPU would wait for
-    /// it for ever.
+    /// Returns a peer whose process has ended without giving an exit reason, if such a peer is
+    /// known. Work on a GPU would wait for that peer for ever.
     fn killed(&self) -> Option<usize> {
         None
     }
@@ -155,12 +161,12 @@ pub trait Monitor: Send + Sync {
     }
 
     /// Publishes `facts` to the group. A fact is a 64-bit word that the backend carries without
-    /// interpreting it. This works after [`fail`](Self::fail) too. If a backend loses one fact, it
-    /// also loses all that this rank shares later.
+    /// interpreting it. This works after [`fail`](Self::fail) too. If a backend fails to deliver a
+    /// fact, it must not deliver any fact that this rank shares later.
     fn share(&self, _facts: &[u64]) {}
 
     /// The facts that have reached this rank, including its own. A fact may appear more than once.
-    /// If one is here, so are all that the same rank shared before it.
+    /// If the list has a fact, it also has every fact that the same rank shared earlier.
     fn facts(&self) -> Vec<u64> {
         Vec::new()
     }
@@ -168,8 +174,8 @@ pub trait Monitor: Send + Sync {
     /// Subscribes to news of `peer`, and returns true if `peer` is known to have *let go* of the
     /// group: its process has ended, or it has dropped its backend, transport and monitor.
     ///
-    /// The subscription ensures that a later call sees the peer let go, and that the peer's
-    /// [`facts`](Self::facts) reach this rank.
+    /// The subscription ensures that, once the peer lets go, a later call of this method returns
+    /// true. It also ensures that the peer's [`facts`](Self::facts) reach this rank.
     fn has_let_go(&self, _peer: usize) -> bool {
         false
     }
@@ -178,7 +184,8 @@ pub trait Monitor: Send + Sync {
     /// rank has queued on a GPU, within that work's deadlines, so that `fail` aborts none of it.
     fn finish(&self) {}
 
-    /// Tells the peers that this rank will take no further part. Those that need it get `PeerLost`.
+    /// Tells the peers that this rank will take no further part. Peers that need this rank get
+    /// `PeerLost`.
     fn fail(&self, exit_reason: &ExitReason);
 }
 

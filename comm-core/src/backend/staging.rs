@@ -1,7 +1,9 @@
-//! Cuts a collective into smaller ones of the same pattern, each on a bounded amount of host memory.
+//! Cuts a collective into smaller ones of the same pattern, each on a bounded amount of host
+//! memory.
 //!
-//! A window takes the same stretch of every rank's part. Elements are reduced independently, so
-//! the result is that of the whole call.
+//! Each smaller collective is called a *window*. A window covers the same range of offsets within
+//! every rank's part. Elements are reduced independently, so the windows together give the same
+//! result as the whole call.
 
 use std::ops::Range;
 
@@ -10,7 +12,7 @@ use crate::base::Result;
 use crate::buffer::Readable;
 use crate::gpu::{Gpu, Pinned};
 
-/// The most that a window's input, and its output, hold.
+/// The limit on the length of a window's input, and on the length of its output.
 const WINDOW_BYTES: usize = 4 << 20;
 
 /// Runs one window of a call.
@@ -19,7 +21,7 @@ type EachWindow<'a> = &'a mut dyn FnMut(&Call<'_>, Buffers<'_>) -> Result<Verdic
 /// Runs one rank's collectives a window at a time, through buffers in host memory.
 #[derive(Clone, Copy)]
 pub struct Stager {
-    /// Its index in the group.
+    /// This rank's index in the group.
     pub rank: usize,
     /// The number of ranks in the group.
     pub size: usize,
@@ -48,9 +50,9 @@ enum Side<'a> {
 
 /// The bytes of one [`Side`] that are in a window.
 struct Runs {
-    /// Where they are in the call's buffer.
+    /// The contiguous ranges (runs) of the call's buffer that are in the window.
     ranges: Vec<Range<usize>>,
-    /// Where each starts and ends once they are packed together.
+    /// The boundaries between the runs, once the runs are packed one after another.
     offsets: Vec<usize>,
 }
 
@@ -64,7 +66,8 @@ impl Runs {
 impl Side<'_> {
     const NOTHING: Self = Self::One(0..0);
 
-    /// The runs of the window that takes `step` bytes of each part, from `skip` bytes into it.
+    /// Returns the runs of one window: up to `step` bytes of each part, starting `skip` bytes into
+    /// the part. `size` is the number of ranks.
     fn window(&self, size: usize, skip: usize, step: usize) -> Runs {
         let ranges: Vec<_> = match self {
             Self::One(all) => {
@@ -78,7 +81,7 @@ impl Side<'_> {
         Runs { ranges, offsets }
     }
 
-    /// The ranks' parts of a window's packed buffer.
+    /// Describes how a window's packed buffer divides into one part for each rank.
     fn packed<'p>(&self, runs: &'p Runs) -> Parts<'p> {
         match self {
             Self::PerRank(Parts::Uneven(_)) => Parts::Uneven(&runs.offsets),
@@ -145,8 +148,12 @@ impl Stager {
         self.run(call, &mut buffers.into(), each)
     }
 
-    /// Calls `each` for the windows of a call. No stream may be using the call's device memory. If
-    /// `each` returns `Differ`, this stops without writing the output.
+    /// Runs a call one window at a time. For each window, this copies the input into a staging
+    /// buffer in host memory, calls `each` to run the collective there, and copies the result to
+    /// the call's output.
+    ///
+    /// No stream may be using the call's device memory. If `each` returns `Differ`, this stops
+    /// without writing that window's output.
     pub(crate) fn run(
         self,
         call: &Call<'_>,
@@ -155,7 +162,7 @@ impl Stager {
     ) -> Result<Verdict> {
         let Plan { input, output, longest, step } = self.plan(call, operands);
         let in_place = runs_in_place(call.pattern);
-        // The first window is the largest.
+        // Size the staging buffers for the first window, which is the largest.
         let room = |side: &Side<'_>| side.window(self.size, 0, step).total();
         let input_room = if in_place { 0 } else { room(&input) };
         let output_room = if in_place { longest.min(step) } else { room(&output) };

@@ -4,17 +4,18 @@ use super::{Backend, gather_records};
 use crate::base::Result;
 use crate::wait::Wait;
 
-/// An all-gather among the members alone. It takes this rank's record, and returns every member's
-/// in the order of the new group.
+/// A function that runs an all-gather among only the members of the new group. It takes this rank's
+/// record, and returns all members' records in the order of the new group.
 pub type Meeting<'a> = &'a dyn Fn(&[u8]) -> Result<Vec<u8>>;
 
 /// What [`Backend::split`] is to make.
 pub struct Subgroup<'a> {
-    /// The ranks of this rank's new group, in their new order; or none, to join no group.
+    /// The ranks of this rank's new group, in their new order. Empty if this rank joins no group.
     pub members: &'a [usize],
     /// The new group's id. It is the same on all members, and unique within the job.
     pub id: u64,
-    /// How the members meet, if only they make the call. `None` means that every rank of the parent makes it.
+    /// How the members exchange records, when only the members take part in the split. `None` means
+    /// that every rank of the parent group takes part.
     pub meeting: Option<Meeting<'a>>,
 }
 
@@ -30,6 +31,8 @@ impl Subgroup<'_> {
         if let Some(meeting) = self.meeting {
             return meeting(record);
         }
+        // Every rank of the parent takes part, so gather all records and pick out the members'
+        // records.
         let all = gather_records(backend, record, wait)?;
         let len = record.len();
         let mut of_members = Vec::with_capacity(self.members.len() * len);

@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use super::{Error, Plain, Result, parse_name};
 
-/// A Rust type that has a [`DType`] of its own, and so can be reduced. `usize` and `isize` have
-/// those of `u64` and `i64`. The trait is sealed.
+/// A Rust type that has a [`DType`] of its own, and so can be reduced. `usize` has the dtype of
+/// `u64`, and `isize` has the dtype of `i64`. The trait is sealed.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` has no dtype of its own",
     note = "the elements are `bool`, integers of up to 64 bits, `f32`, `f64`, and comm_api's `f16`, `bf16`, `F8E4M3`, `F8E5M2` and `Complex`"
@@ -55,7 +55,7 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => align_of::<$type>(),)* Self::Struct => 1 }
             }
 
-            /// The names that this dtype parses from. It displays as the first.
+            /// The names that this dtype parses from. `Display` prints the first name.
             const fn names(self) -> &'static [&'static str] {
                 match self { $(Self::$variant => &[$($name),+],)* Self::Struct => &["struct"] }
             }
@@ -105,8 +105,8 @@ macro_rules! dtypes {
     };
 }
 
-// Add a new dtype at the end. Programs may cast a `DType` with `as`, so the others must keep their
-// numbers.
+// Add a new dtype at the end. Programs may cast a `DType` with `as`, so the existing dtypes must
+// keep their numbers.
 dtypes! {
     F16 half::f16: "f16" "float16" "half",
     BF16 half::bf16: "bf16" "bfloat16",

@@ -9,8 +9,9 @@ use super::{DType, Error, Result};
 
 /// A type that a buffer can hold: an [`Element`](super::Element), or any other [`bytemuck::Pod`].
 ///
-/// The others, of dtype [`DType::Struct`], can be moved but not reduced with a `ReduceOp`. Ranks
-/// compare only their size. The trait is sealed: derive `Pod` to get it.
+/// A type that is not an `Element` has the dtype [`DType::Struct`]. Such structs can be moved but
+/// not reduced with a `ReduceOp`. Ranks compare only their size. The trait is sealed: derive `Pod`
+/// to get it.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -48,15 +49,17 @@ impl<T: PodOrBool> Plain for T {}
 pub trait PodOrBool: NoUninit + Zeroable {}
 
 // Separate impls for `T: Pod` and for `bool` would overlap, since bytemuck could one day make
-// `bool` a `Pod`. So the impls are on the pair of a type and its `Bits`. For a `Pod` that pair is
-// `(T, T)`, and for `bool` it is `(bool, u8)`, which can never be the same.
+// `bool` a `Pod`. So `WithBits` is implemented for the pair of a type and its
+// `CheckedBitPattern::Bits` instead. For a `Pod` that pair is `(T, T)`, and for `bool` it is
+// `(bool, u8)`, so the two impls can never overlap.
 impl<T: NoUninit + Zeroable + CheckedBitPattern> PodOrBool for T where (T, T::Bits): WithBits {}
 
 pub trait WithBits {}
 impl<T: Pod> WithBits for (T, T) {}
 impl WithBits for (bool, u8) {}
 
-/// A dtype and its size, which tells one [`DType::Struct`] from another. The size is never 0.
+/// A dtype and the size of one element. The size tells one [`DType::Struct`] from another, and is
+/// never 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ElementType {
     dtype: DType,

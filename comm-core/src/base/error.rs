@@ -32,8 +32,8 @@ pub enum ErrorKind {
 /// A failure, with its [kind](Error::kind) and the [ranks](Error::ranks) that it points to.
 ///
 /// The message names the operation, its label and this rank, and says what was expected and found.
-/// Where the system or another library gave an error of its own, that is the
-/// [`source`](std::error::Error::source), and the message quotes it too.
+/// Where the system or another library gave an error of its own, that error is the
+/// [`source`](std::error::Error::source), and the message quotes that error too.
 #[derive(Clone, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Arc<Details>);
@@ -45,6 +45,7 @@ struct Details {
     cause: String,
     /// The call that failed, and the rank that made it.
     call: Option<(String, usize)>,
+    /// For a timeout, the time limit that was exceeded.
     deadline: Option<Duration>,
     /// See [`Error::hops`].
     hops: u8,
@@ -102,7 +103,7 @@ impl Error {
         self.edit(|details| details.ranks = ranks.into_iter().collect())
     }
 
-    /// Adds a remark, such as what to do about it.
+    /// Appends a remark to the message, such as advice on how to fix the problem.
     #[must_use]
     pub fn with_note(self, note: impl Display) -> Self {
         self.edit(|details| details.cause = format!("{}; {note}", details.cause))
@@ -126,8 +127,8 @@ impl Error {
         self.edit(|details| details.hops = hops)
     }
 
-    /// How many lost ranks lie between this error and the first fault. A rank that fails makes its
-    /// peers fail in turn, so the error with the fewest hops is the closest to the cause.
+    /// How many ranks the failure passed through before it reached this rank. A rank that fails
+    /// makes its peers fail in turn, so the error with the fewest hops is the closest to the cause.
     #[doc(hidden)]
     pub fn hops(&self) -> u8 {
         self.0.hops
@@ -182,7 +183,8 @@ impl From<Error> for candle_core::Error {
     }
 }
 
-// `main` prints a returned error with `Debug`, so that must read well too.
+// When `main` returns an error, Rust prints it with `Debug`, so the `Debug` text must be readable
+// too.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&format!("{:?}: {self}", self.kind()))

@@ -28,7 +28,7 @@ pub fn hash_bytes(bytes: &[u8]) -> u64 {
     hash
 }
 
-/// A number that no other call, in any process, is likely to give.
+/// Returns a random number, which is unlikely to repeat in this process or in any other.
 pub fn nonce() -> u64 {
     RandomState::new().hash_one(std::process::id())
 }

@@ -1,12 +1,13 @@
 //! Finds the folders in which pip and conda put shared libraries, since the system's loader does
-//! not search them. They are worked out from environment variables, without running Python.
+//! not search those folders. The paths are worked out from environment variables, without running
+//! Python.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-/// The `lib` folder of each Python environment, the active one first. conda installs its libraries
-/// there, and pip its MPIs.
+/// The `lib` folder of each Python environment, starting with the active environment. conda
+/// installs all its libraries there, and pip installs MPI libraries there.
 pub fn libraries() -> Vec<PathBuf> {
     libraries_of(&all_prefixes())
 }
@@ -17,6 +18,7 @@ pub fn site_packages() -> Vec<PathBuf> {
     site_packages_of(&all_prefixes())
 }
 
+/// The root folders (prefixes) of all Python environments to search, in order of preference.
 fn all_prefixes() -> Vec<PathBuf> {
     let mut all = prefixes(|name| std::env::var_os(name));
     if let Some(running) = running_python() {
@@ -83,6 +85,7 @@ fn libraries_of(prefixes: &[PathBuf]) -> Vec<PathBuf> {
     distinct_folders(prefixes.iter().map(|prefix| prefix.join("lib")))
 }
 
+/// The package folders that exist under `prefixes`, such as `lib/python3.12/site-packages`.
 fn site_packages_of(prefixes: &[PathBuf]) -> Vec<PathBuf> {
     let mut folders = Vec::new();
     for prefix in prefixes {

@@ -63,7 +63,7 @@ pub fn group_ranks<T: Ord>(values: impl IntoIterator<Item = (usize, T)>) -> Vec<
 /// Also returns the ranks to blame, which are all those outside the largest group. If groups tie
 /// for the largest, the one with the lowest rank counts.
 pub fn contrast(groups: &[(Vec<usize>, String)]) -> (String, Vec<usize>) {
-    // `max_by_key` takes the last of equals, so the search goes backwards.
+    // In a tie `max_by_key` returns the last group, so searching backwards finds the first.
     let largest = groups.iter().rev().max_by_key(|(ranks, _)| ranks.len());
     let mut clauses = Vec::new();
     let mut blamed = Vec::new();

@@ -11,15 +11,15 @@ use super::{Error, Result, parse_name};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ReduceOp {
-    /// The sum. Integers wrap; for `bool` it is or.
+    /// The sum. Integers wrap on overflow. For `bool`, this is a logical OR.
     Sum,
-    /// The product. Integers wrap; for `bool` it is and.
+    /// The product. Integers wrap on overflow. For `bool`, this is a logical AND.
     Prod,
     /// The least. NaN is ignored unless all are NaN. Not for complex numbers.
     Min,
     /// The greatest. NaN is ignored unless all are NaN. Not for complex numbers.
     Max,
-    /// The sum divided by the number of ranks; for integers, toward zero. Not for `bool`.
+    /// The sum divided by the number of ranks. Integers are rounded toward zero. Not for `bool`.
     Avg,
     /// Bitwise and. Only for integers and `bool`.
     BitAnd,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Device, Error, ErrorKind, Result};
 
-/// The settings of a communicator, and of those split from it.
+/// The settings of a communicator. Communicators that are split from it inherit them.
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// How long any one wait may last without progress.
@@ -18,15 +18,16 @@ pub struct Settings {
     pub linger: Duration,
     /// Whether every reduction is the left fold in rank order.
     pub reproducible: bool,
-    /// Whether calls open with an agreement round, on a backend that can do without one.
+    /// Whether the ranks compare their arguments at the start of each collective. This setting only
+    /// matters on a backend that can skip that agreement round.
     pub check: bool,
     /// Metrics time one call in this many, for each label and operation.
     pub sample_every: u64,
-    /// Metrics time one call in this many among those that are queued on a GPU, after the first
-    /// few.
+    /// Replaces `sample_every` for calls that are queued on a GPU, except for the first few such
+    /// calls.
     pub sample_queued_every: u64,
-    /// The longest chunk that a transfer is cut into, which tests lower. It is a multiple of 64.
-    /// The default is `usize::MAX`, which limits nothing.
+    /// The longest chunk that a transfer is cut into, in bytes. Tests lower this limit to a
+    /// multiple of 64. The default is `usize::MAX`, which limits nothing.
     pub chunk_limit: usize,
     /// The GPU that was asked for, if one was.
     pub device: Device,
@@ -44,7 +45,8 @@ impl Default for Settings {
             reproducible: false,
             check: true,
             sample_every: 1,
-            // With a prime, the samples do not keep landing on the same call of a loop.
+            // The interval is a prime so that, in a loop of several calls, the samples do not keep
+            // landing on the same call.
             sample_queued_every: 17,
             chunk_limit: usize::MAX,
             device: Device::Cpu,
@@ -89,7 +91,7 @@ fn seconds(text: &str) -> Option<Option<Duration>> {
 }
 
 /// Reads the environment variable `name`, trims it and parses it. Returns `None` if it is unset or
-/// blank. If `parse` refuses it, the error says what was `expected`.
+/// blank. If `parse` returns `None`, the error says what was `expected`.
 pub fn env_var<T>(
     name: &str,
     expected: &str,

@@ -13,8 +13,9 @@ pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A lock for state that every call touches, but that threads seldom compete for. Unlocking wakes
-/// nobody, so it costs one atomic instruction where a `Mutex` costs two.
+/// A lock for state that every call touches, but that threads seldom compete for. Unlocking never
+/// has to wake a thread, so a lock and an unlock together cost one atomic read-modify-write, where
+/// a `Mutex` costs two.
 #[derive(Default)]
 pub(crate) struct SpinLock<T>(SpinMutex<T>);
 

@@ -26,7 +26,8 @@ pub fn peer_text(bytes: &[u8]) -> String {
 }
 
 /// Spells a Rust type as C does, so that a backend can check its declarations against a library's
-/// header. This handles the pointers, and `name_in_c` translates the type that they point to.
+/// header. This function translates the pointers, and `name_in_c` translates the type that they
+/// point to.
 pub fn c_type_name(rust: &str, name_in_c: &dyn Fn(&str) -> String) -> String {
     if let Some(pointee) = rust.strip_prefix("*mut ") {
         format!("{} *", c_type_name(pointee, name_in_c))

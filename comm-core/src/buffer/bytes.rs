@@ -6,9 +6,9 @@ use crate::base::{DType, ElementType, Plain};
 /// byte to 0 or 1, so that they are valid whatever was written.
 pub(crate) struct BytesMut<'a> {
     bytes: &'a mut [u8],
-    /// The length of `bytes` if they are bools, and otherwise 0. This is a word and not a flag for
-    /// speed: a flag is stored as a byte and then copied as a word, which stalls the CPU for a
-    /// twentieth of a small call.
+    /// The length of `bytes` if they are bools, and otherwise 0. This field is a `usize` and not a
+    /// `bool` for speed. A `bool` would be stored as one byte and then loaded as part of a whole
+    /// word when the struct moves. That stalls the CPU, and costs about 5% of a small call's time.
     bools: usize,
 }
 
@@ -18,9 +18,9 @@ impl<'a> BytesMut<'a> {
         let len = size_of_val(elements);
         // SAFETY: the bytes are those of one exclusive borrow, and `Plain` types have no padding.
         // Any bits are a valid element except for `bool`, which `drop` sets to 0 or 1 before the
-        // borrow ends. A user can leak a `BytesMut` inside a `Transfer`, but only before a call has
-        // written to it: a call owns each one that it writes, and drops it on every path, unwinding
-        // included.
+        // borrow ends. A user can leak a `BytesMut` inside a `Transfer`, which skips `drop`, but
+        // only before a call has written to the bytes. A call owns every `BytesMut` that it writes
+        // to, and drops that `BytesMut` on every path, unwinding included.
         let bytes = unsafe { std::slice::from_raw_parts_mut(elements.as_mut_ptr().cast(), len) };
         Self::of_dtype(bytes, ElementType::of::<T>())
     }
@@ -83,7 +83,7 @@ pub(super) fn as_elements_mut<T: Plain>(bytes: &mut [u8]) -> Option<&mut [T]> {
     }
     let count = count_of::<T>(bytes)?;
     // SAFETY: `count_of` has checked the alignment and the length, and that `T` is a `Pod`. So any
-    // bits are a valid `T`, and writing one leaves no uninitialised padding.
+    // bits are a valid `T`, and writing a `T` leaves no uninitialised padding.
     Some(unsafe { std::slice::from_raw_parts_mut(bytes.as_mut_ptr().cast(), count) })
 }
 

@@ -44,9 +44,9 @@ impl Tensor {
     /// Returns a view of the elements for kernels to read. Fails unless they are `T`s on a GPU.
     ///
     /// Work on the view's own stream, and work that cudarc orders, sees what earlier calls have
-    /// written. This method does not wait for those calls, but fails if one has already failed. If
-    /// one fails later, its stream stays blocked until a call has returned the error, as for any
-    /// cudarc buffer.
+    /// written. This method does not wait for those calls, but returns an error if one of them has
+    /// already failed. If one of them fails later, its stream stays blocked until a call has
+    /// returned the error, as for any cudarc buffer.
     pub fn as_cuda_view<T: Plain>(&self) -> Result<CudaView<'_, T>> {
         let mut view = None;
         if let Some(memory) = self.device_memory() {

@@ -68,8 +68,8 @@ impl BufferInfo {
         self.layout.matches(&other.layout)
     }
 
-    /// Allocates a tensor of `shape` with this dtype and device. On a GPU it is not cleared, so the
-    /// caller must overwrite it.
+    /// Allocates a tensor of `shape` with this dtype and device. On a GPU the memory is not
+    /// cleared, so the caller must overwrite every element.
     pub fn allocate(&self, shape: &[usize]) -> Result<Tensor> {
         element_count(self.layout.dtype, shape)?;
         match self.device {

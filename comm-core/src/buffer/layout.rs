@@ -62,7 +62,7 @@ impl<'a> Layout<'a> {
         self.count * self.dtype.size()
     }
 
-    /// The shape, which is one-dimensional for a buffer that has none.
+    /// The shape, or `[count]` for a buffer that has no shape.
     pub fn dims(&self) -> &[usize] {
         self.shape.as_deref().unwrap_or(std::slice::from_ref(&self.count))
     }

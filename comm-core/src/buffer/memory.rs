@@ -6,7 +6,7 @@ use crate::base::Result;
 use crate::gpu::{CallBuffers, DeviceBuffer, DeviceStream, Rows, Stream};
 use crate::wait::Wait;
 
-/// The most that a copy to or from a GPU holds in host memory.
+/// The size limit of the host buffer that `copy_through_host` uses.
 const PIECE_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy)]
@@ -95,7 +95,8 @@ impl Writable<'_> {
         // Callers copy to and from temporary buffers, which would be gone when a CUDA graph is
         // replayed.
         on_gpu.refuse_capture("a copy between buffers")?;
-        // `stream` fails if the buffers are on different GPUs.
+        // If both buffers are on one GPU, queue the copy there. `stream()` fails if they are on
+        // different GPUs, and `buffers` has only one entry if the other buffer is in host memory.
         if let Ok(stream) = on_gpu.stream()
             && let [target, source] = &on_gpu.buffers[..]
         {
@@ -108,6 +109,8 @@ impl Writable<'_> {
             return Ok(Some(stream));
         }
 
+        // Otherwise wait until the streams have finished with the buffers, and copy through the
+        // host.
         on_gpu.wait_until_idle(wait)?;
         drop(on_gpu);
         self.copy_through_host(from, each_row)?;
@@ -115,7 +118,7 @@ impl Writable<'_> {
     }
 
     /// Copies out of `from` through a small buffer in host memory. Each of `ranges` is a target
-    /// range and then a source range. No stream may be using either.
+    /// range and then a source range. No stream may be using either buffer.
     pub fn copy_through_host(
         &mut self,
         from: Readable<'_>,

@@ -20,7 +20,8 @@ fn layout_of<T: Plain, D: Dimension>(array: &ArrayRef<T, D>) -> Result<Layout<'_
 const TILE_BYTES: usize = 16 << 10;
 
 /// Copies `from` into `to`, which has the same shape. If the two are laid out along different axes,
-/// they are halved until the pieces fit in the cache, so that each cache line is fetched once.
+/// both arrays are split in half recursively until the pieces fit in the cache, so that each cache
+/// line is fetched once.
 fn assign<T: Plain, D: Dimension>(mut to: ArrayViewMut<'_, T, D>, from: ArrayView<'_, T, D>) {
     /// The axis along which elements are closest together in memory.
     fn densest<T, D: Dimension>(array: &ArrayRef<T, D>) -> Option<Axis> {
@@ -47,7 +48,7 @@ fn pack<T: Plain, D: Dimension>(to: &mut [u8], array: &ArrayRef<T, D>) {
         assign(view, array.view());
         return;
     }
-    // The bytes cannot be seen as bools, or as structs that they are not aligned for. Those are
+    // `as_elements_mut` refuses bools, and structs for which `to` is misaligned. Such elements are
     // copied one by one.
     for (slot, element) in to.chunks_exact_mut(size_of::<T>()).zip(array) {
         slot.copy_from_slice(bytemuck::bytes_of(element));

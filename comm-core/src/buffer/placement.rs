@@ -34,9 +34,10 @@ impl Placement {
     }
 
     /// As `allocate`, for a tensor whose first use is on the placement's own stream. Such a tensor
-    /// can reuse the memory of one whose free is still queued on that stream.
+    /// can reuse the memory of an earlier tensor whose free is still queued on that stream.
     pub fn allocate_in_order(&self, dtype: ElementType, shape: &[usize]) -> Result<Tensor> {
-        // Bools on a GPU must be cleared at once, so they cannot wait for an earlier free.
+        // Bools on a GPU must be cleared immediately to be valid, so they cannot reuse memory whose
+        // free is still queued.
         let stream = match self.stream()? {
             Some(stream) if dtype != DType::Bool => stream,
             _ => return self.allocate(dtype, shape),

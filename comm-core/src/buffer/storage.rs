@@ -44,8 +44,9 @@ struct Structs {
 }
 
 impl Structs {
-    /// A type's alignment divides its size, so the largest power of two that divides the size suits
-    /// any type. It is capped at a page, since the padding would otherwise waste too much memory.
+    /// The limit on the alignment, which is one page. A type's alignment divides its size, so
+    /// `zeros` aligns to the largest power of two that divides the size. Without a limit, the
+    /// padding for a large struct would waste too much memory.
     const MAX_ALIGNMENT: usize = 4096;
 
     /// Allocates `count` zeroed structs of `size` bytes, or returns `None` if memory runs out.

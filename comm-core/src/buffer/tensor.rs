@@ -10,8 +10,9 @@ use super::{
 use crate::base::{DType, Device, ElementType, Error, Plain, Result};
 use crate::gpu::{DeviceMemory, Gpu, Stream};
 
-/// An owned, contiguous, row-major buffer with a run-time dtype, shape and device. It does no
-/// arithmetic: it is what the negotiating operations return.
+/// An owned, contiguous, row-major buffer with a run-time dtype, shape and device. A tensor does no
+/// arithmetic. Operations return a tensor when the receiver learns the size of the result from its
+/// peers.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -36,7 +37,7 @@ pub(super) enum Memory {
 }
 
 impl Tensor {
-    /// Takes `elements`, without a copy. Fails unless `shape` has that many.
+    /// Takes `elements`, without a copy. Fails unless `shape` has exactly that many elements.
     pub fn from_vec<T: Plain + Send + Sync>(elements: Vec<T>, shape: &[usize]) -> Result<Self> {
         let dtype = ElementType::of::<T>();
         Layout::check_shape(dtype, elements.len(), shape)?;
@@ -67,8 +68,8 @@ impl Tensor {
         Ok(Self { dtype, shape: shape.to_vec(), memory: Memory::Host(Storage::shared(bytes)) })
     }
 
-    /// The same elements in another shape, with no copy, on any device. Fails unless `shape` has as
-    /// many.
+    /// The same elements in another shape, with no copy, on any device. Fails unless `shape` has
+    /// the same number of elements.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -93,7 +94,7 @@ impl Tensor {
         self.dtype.dtype()
     }
 
-    /// The size of one element, in bytes. Unlike [`DType::size`], it knows a struct's.
+    /// The size of one element, in bytes. Unlike [`DType::size`], this is right for a struct too.
     pub fn element_size(&self) -> usize {
         self.dtype.size()
     }
@@ -135,9 +136,10 @@ impl Tensor {
 
     /// Turns the tensor into a `Vec`. Fails unless the elements are `T`s.
     ///
-    /// There is no copy if the tensor already holds a `Vec<T>`. It does not if it is on a GPU, came
-    /// from [`alloc`](crate::Communicator::alloc), or was made from another Rust type. A tensor of
-    /// structs, `usize`s or `isize`s that a call has returned is copied too.
+    /// There is no copy if the tensor already holds a `Vec<T>`. The elements are copied if the
+    /// tensor is on a GPU, came from [`alloc`](crate::Communicator::alloc), or was made from
+    /// another Rust type. A tensor of structs, `usize`s or `isize`s that a call has returned is
+    /// copied too.
     pub fn into_vec<T: Plain>(mut self) -> Result<Vec<T>> {
         match self.storage().and_then(Storage::vec_mut) {
             Some(elements) => Ok(std::mem::take(elements)),
@@ -168,7 +170,7 @@ impl Tensor {
         }
     }
 
-    /// As `to_device`, with no copy if it is there already.
+    /// As `to_device`, with no copy if the tensor is already on `device`.
     #[doc(hidden)]
     pub fn into_device(self, device: Device) -> Result<Self> {
         if device == self.device() { Ok(self) } else { self.to_device(device) }
@@ -205,7 +207,7 @@ impl Tensor {
         Layout::new(self.dtype, self.shape.iter().product(), Some(&self.shape))
     }
 
-    /// Stands in for the result of a started call until there is one.
+    /// An empty tensor, used as a placeholder until a started call has its result.
     pub(crate) fn empty() -> Self {
         let memory = Memory::Host(Storage::new::<u8>(Vec::new()));
         Self { dtype: DType::U8.into(), shape: vec![0], memory }
@@ -220,8 +222,8 @@ impl Tensor {
     }
 }
 
-/// Returns `memory` for writing. If a clone of the tensor shares it, it is first replaced with a
-/// copy.
+/// Returns `memory` for writing. If a clone of the tensor shares the memory, `memory` is first
+/// replaced with a private copy.
 pub(super) fn unshare(memory: &mut Arc<DeviceMemory>) -> Result<&mut DeviceMemory> {
     if Arc::get_mut(memory).is_none() {
         let copy = memory.lend().and_then(|shared| DeviceMemory::copy_of(&shared, None))?;

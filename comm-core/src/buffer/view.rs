@@ -6,8 +6,8 @@ use super::{Buffer, BufferMut, BytesMut, Input, Layout, Output, Source, Target, 
 use crate::base::{DType, Device, ElementType, Error, Plain, Result};
 use crate::gpu::{BoxedBuffer, DeviceBuffer, Gpu};
 
-/// A pointer to contiguous elements that someone else owns. Whoever makes one promises that the
-/// pointer is valid.
+/// A pointer to contiguous elements that someone else owns. Whoever makes a `RawView` promises that
+/// the pointer is valid.
 #[derive(Clone, Debug)]
 struct RawView {
     data: *mut u8,
@@ -17,7 +17,8 @@ struct RawView {
 
 // SAFETY: a `RawView` stands for a shared or exclusive borrow of plain bytes.
 unsafe impl Send for RawView {}
-// SAFETY: it stands for a borrow of plain bytes, and writing through it takes a `&mut ViewMut`.
+// SAFETY: a `RawView` stands for a borrow of plain bytes, and writing to the bytes needs a
+// `&mut ViewMut`.
 unsafe impl Sync for RawView {}
 
 impl RawView {
@@ -27,7 +28,8 @@ impl RawView {
             Device::Cpu => None,
             Device::Cuda(ordinal) => Some(Gpu::get(ordinal)?),
         };
-        // Frameworks give an empty tensor a null pointer, which no slice may have.
+        // Frameworks give an empty tensor a null pointer, but even an empty Rust slice needs a
+        // pointer that is not null.
         let data = if count == 0 { std::ptr::dangling_mut::<u64>().cast() } else { data };
         if data.is_null() || !data.addr().is_multiple_of(dtype.dtype().alignment()) {
             return Err(Error::invalid(format!("{data:p} is null, or not aligned for {dtype}")));

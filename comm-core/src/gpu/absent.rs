@@ -1,4 +1,5 @@
-//! The driver's types in a build without `cuda`. None has a value, so code that uses one is never reached.
+//! The driver's types in a build without `cuda`. These types have no values, so code that uses them
+//! compiles but is never reached.
 
 #![allow(missing_docs)]
 
@@ -36,7 +37,8 @@ impl Gpu {
 }
 
 /// Declares types that have no values, and their functions. A function's first argument is of such
-/// a type, so it can never be called. The brackets before its name hold `unsafe`, or nothing.
+/// a type, so the function can never be called. The brackets before a function's name hold
+/// `unsafe`, or nothing.
 macro_rules! types {
     ($($type:ident $(<$life:lifetime>)? {
         $([$($unsafe:ident)?] $name:ident($first:ident: $own:ty $(, $other:ty)*) -> $out:ty;)*

@@ -1,6 +1,7 @@
 //! Moves a message between a GPU and a backend that carries host memory, through a pinned buffer.
 //!
-//! Even a short copy to or from a GPU takes microseconds, so one copy serves many of the backend's frames.
+//! Even a short copy to or from a GPU takes microseconds, so one copy serves many of the backend's
+//! frames.
 
 use std::ops::Range;
 
@@ -34,7 +35,8 @@ impl Bounce {
         self.block.as_mut().map(Pinned::bytes).unwrap_or_default()
     }
 
-    /// Returns `len` bytes of `from`, starting at `at`. No call may start earlier than the one before it.
+    /// Returns `len` bytes of `from`, starting at `at`. If the window does not hold them, downloads
+    /// a new batch first. `at` must never decrease from one call to the next.
     pub fn read(&mut self, gpu: &'static Gpu, from: Span, at: usize, len: usize) -> Result<&[u8]> {
         if at + len > self.held.end {
             let room = self.restart(gpu, from.len(), at, len)?;
@@ -45,7 +47,8 @@ impl Bounce {
         Ok(&self.block()[skip..skip + len])
     }
 
-    /// Returns room for the next `len` bytes of `to`.
+    /// Returns host memory into which to receive the next `len` bytes of `to`. If the window is too
+    /// full, its bytes are uploaded first. Call `filled` after writing to the returned memory.
     pub fn room(&mut self, gpu: &'static Gpu, to: Span, len: usize) -> Result<&mut [u8]> {
         if self.held.len() + len > self.block().len() {
             self.flush(gpu, to)?;
@@ -55,7 +58,8 @@ impl Bounce {
         Ok(&mut self.block()[skip..skip + len])
     }
 
-    /// Notes that the last [`room`](Self::room) has been filled. After the message's last bytes, uploads the rest.
+    /// Notes that the last [`room`](Self::room) has been filled. If the message is now complete,
+    /// uploads the bytes that are still in the window.
     pub fn filled(&mut self, gpu: &'static Gpu, to: Span, len: usize) -> Result<()> {
         self.held.end += len;
         if self.held.end == to.len() {

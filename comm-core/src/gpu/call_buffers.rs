@@ -14,7 +14,8 @@ pub(crate) struct CallBuffers<'a> {
     pub buffers: Vec<DeviceBuffer<'a>>,
     /// The stream that was given to `on_stream`, if one was.
     given: Option<DeviceStream>,
-    /// The default stream, if there are raw views and no stream was given. A raw view has none of its own.
+    /// The default stream, if there are raw views and no stream was given. A raw view (a `View` or
+    /// `ViewMut` of GPU memory) has no stream of its own.
     default: Option<DeviceStream>,
 }
 
@@ -39,7 +40,8 @@ impl<'a> CallBuffers<'a> {
         Ok(Self { buffers, given, default })
     }
 
-    /// The given stream, and then the buffers' own.
+    /// All streams that the call involves: first the stream given to `on_stream`, and then each
+    /// buffer's own stream.
     fn streams(&self) -> impl Iterator<Item = DeviceStream> {
         let of_raw_views = self.given.as_ref().or(self.default.as_ref());
         let own_streams = self.buffers.iter().map(move |buffer| buffer.own_stream(of_raw_views));
@@ -51,7 +53,8 @@ impl<'a> CallBuffers<'a> {
         self.streams().find(DeviceStream::is_capturing).or_else(|| self.streams().next())
     }
 
-    /// Fails if any of the streams is affected by a graph capture. The error says that `what` cannot be captured.
+    /// Fails if any of the streams is affected by a graph capture. The error says that `what`
+    /// cannot be captured.
     pub fn refuse_capture(&self, what: &str) -> Result<()> {
         // A stream that is itself capturing gives the clearest error, so it is asked first.
         if let Some(stream) = self.first_stream() {
@@ -63,9 +66,11 @@ impl<'a> CallBuffers<'a> {
         Ok(())
     }
 
-    /// The stream of the call. Fails unless it and the buffers are all on one GPU.
+    /// The stream of the call. Fails unless that stream and the buffers are all on one GPU.
     pub fn stream(&self) -> Result<DeviceStream> {
         let stream = self.first_stream().ok_or_else(|| Error::backend("no buffer is on a GPU"))?;
+        // No stream is capturing, but the default stream is unusable while a stream that it waits
+        // for is capturing. `refuse_capture` reports that case.
         if !stream.is_capturing() {
             self.refuse_capture("the call")?;
         }
@@ -81,7 +86,9 @@ impl<'a> CallBuffers<'a> {
         Ok(stream)
     }
 
-    /// The proxies of the per-thread default stream that `stream` is ordered with.
+    /// The call's streams that are proxies for a per-thread default stream (see `per_thread`), and
+    /// that can be ordered with `stream`. CUDA cannot order a stream that is capturing with a
+    /// stream that is not.
     fn proxies(&self, stream: &DeviceStream) -> Handoff {
         Handoff::among(self.streams().filter(|it| it.is_capturing() == stream.is_capturing()))
     }
@@ -91,7 +98,7 @@ impl<'a> CallBuffers<'a> {
     }
 
     /// Makes `stream` wait for the buffers' earlier uses, and returns that point in the stream. The
-    /// host may use the buffers once it has passed.
+    /// host may use the buffers once the stream has passed that point.
     pub fn ready(&self, stream: &DeviceStream) -> Result<Ready> {
         self.acquire(stream)?;
         let event = stream.mark()?;
@@ -102,7 +109,8 @@ impl<'a> CallBuffers<'a> {
         Ok(Ready { event, dependencies })
     }
 
-    /// Makes `stream` wait for the buffers' earlier uses. Fails if one of those uses is known to have failed.
+    /// Makes `stream` wait for the buffers' earlier uses. Fails if one of those uses is known to
+    /// have failed.
     pub fn acquire(&self, stream: &DeviceStream) -> Result<()> {
         // Only a tensor checks for failed work when it is read. If one of the buffers is not a
         // tensor, the call may copy a tensor's bytes to a place that has no such check.
@@ -112,6 +120,8 @@ impl<'a> CallBuffers<'a> {
             }
         }
         self.dependencies().try_for_each(Dependencies::check)?;
+        // A proxy must first wait for this thread's real stream, since `stream` waits only for the
+        // proxy.
         self.proxies(stream).each(DeviceStream::follow_thread)?;
         self.buffers.iter().try_for_each(|buffer| buffer.acquire(stream, self.given.as_ref()))
     }
@@ -132,8 +142,8 @@ impl<'a> CallBuffers<'a> {
         outcome.and(self.release(stream))
     }
 
-    /// Runs `queue`, which queues work on `stream` that writes the first buffer from the second, in order with
-    /// their other uses. No communicator takes part in that work.
+    /// Runs `queue`, which must queue work on `stream` that reads the second buffer and writes the
+    /// first. That work is ordered with the buffers' other uses. No communicator takes part in it.
     pub fn queue_local(
         &self,
         stream: &DeviceStream,
@@ -145,13 +155,15 @@ impl<'a> CallBuffers<'a> {
         {
             written.inherit(read);
         }
-        // Some work may be queued even if this fails, so the rest is done in any case.
+        // `queue` may have queued work even if it returns an error. So the buffers are released,
+        // and the stream is kept alive, before any error is returned.
         let queued = queue();
         let released = self.release(stream);
         stream.keep_until_idle().and(queued).and(released)
     }
 
-    /// Waits until no stream is using the buffers, so that the host can copy them at any time.
+    /// Waits until no stream is using the buffers, so that the host can then copy to and from them
+    /// directly.
     pub fn wait_until_idle(&self, wait: &Wait<'_>) -> Result<()> {
         if self.buffers.is_empty() {
             return Ok(());
@@ -178,8 +190,9 @@ impl Ready {
             self.dependencies.verify()?;
             return Ok(true);
         }
-        // Failed work can keep the stream blocked, and then the event would never pass. That work
-        // may be what writes these buffers, or any other on this GPU.
+        // Failed work can keep the stream blocked, and then the event would never pass. The first
+        // check covers the work that writes these buffers, and the second covers all other work on
+        // this GPU.
         self.dependencies.check()?;
         Untold::fail_if_streams_are_blocked(self.event.device())?;
         Ok(false)

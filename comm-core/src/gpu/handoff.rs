@@ -1,4 +1,5 @@
-//! Orders a call that other threads may queue with the per-thread default stream of its caller.
+//! Keeps a call in order with its caller's per-thread default stream, even if another thread queues
+//! the call. `per_thread` explains the proxy streams that this relies on.
 
 use super::{DeviceBuffer, DeviceStream, Stream, run_started};
 use crate::base::Result;
@@ -8,12 +9,12 @@ use crate::base::Result;
 pub(crate) struct Handoff(Vec<DeviceStream>);
 
 impl Handoff {
-    /// Makes a collective that is being started on `streams` wait for what this thread has queued.
-    /// Returns `None` if a stream is capturing a graph, since only this thread may add to the
-    /// graph.
+    /// Prepares to start a collective on `streams`: collects the proxies among them, and makes each
+    /// proxy wait for what this thread has queued. Returns `None` if a stream is capturing a graph.
+    /// Only this thread may add to that graph, so the call cannot be handed to another thread.
     pub fn begin<'a>(streams: impl Iterator<Item = &'a Stream>) -> Option<Self> {
         let mut handoff = Self::default();
-        // The call itself will report a stream that it cannot use.
+        // Skip any stream that cannot be used. The call itself will report that error.
         for stream in streams.filter_map(|stream| stream.checked().ok()) {
             if stream.is_capturing() {
                 return None;
@@ -66,16 +67,16 @@ impl Handoff {
         run_started(&self.0, call)
     }
 
-    /// Makes this thread's stream wait for a call that has ended, and whose buffers this thread
-    /// gets.
+    /// Called by the thread that collects the result of a finished call. Makes that thread's
+    /// per-thread stream wait for the call's GPU work.
     pub fn end(&self) -> Result<()> {
         self.each(DeviceStream::lead_this_thread)
     }
 
-    /// Makes every thread's stream wait for a call that has ended, and whose result nobody
-    /// collects. Any thread may be the one that frees its buffers.
+    /// Called for a finished call whose result nobody collects. Any thread might free the call's
+    /// buffers, so this makes every thread's per-thread stream wait for the call's GPU work.
     pub fn abandon(&self) {
-        // A GPU that fails here runs no more work.
+        // Errors are ignored, because a GPU that fails here will run no more work anyway.
         _ = self.each(DeviceStream::lead_all_threads);
     }
 }

@@ -1,4 +1,5 @@
-//! What the library's own GPU kernels can be asked to do. Each gives the bits that the CPU would.
+//! What the library's own GPU kernels can be asked to do. Each kernel gives bit for bit the same
+//! result as the CPU.
 
 use super::Span;
 use crate::base::DType;
@@ -11,11 +12,11 @@ pub enum KernelCall<'a> {
     Fold {
         /// The arithmetic. `Avg` divides by its number of ranks, however many operands there are.
         reduction: Reduction,
-        /// Either `first` itself, or apart from all operands.
+        /// The output. It is either the same memory as `first`, or overlaps no operand.
         out: Span<'a>,
-        /// As long as `out`.
+        /// The first operand, which has the same length as `out`.
         first: Span<'a>,
-        /// Any number of operands of that length, one after another.
+        /// The remaining operands, one after another. Each has the same length as `out`.
         rest: Span<'a>,
     },
     /// Replaces each rank's operand with that rank's result of a scan.
@@ -27,13 +28,14 @@ pub enum KernelCall<'a> {
         /// One operand for each rank, in rank order.
         operands: Span<'a>,
     },
-    /// Divides a stretch of each rank's part of some f16s by the number of ranks.
+    /// Divides f16 values by the number of ranks. The input has one part for each rank, and the
+    /// kernel takes an equally long range (a stretch) from each part.
     DivideParts {
         /// The number of ranks.
         ranks: usize,
-        /// Gets the stretches, one after another.
+        /// Receives the divided stretches, one after another.
         out: Span<'a>,
-        /// Begins with the first rank's stretch.
+        /// The input, starting at the first rank's stretch.
         input: Span<'a>,
         /// The bytes from the start of one stretch of `input` to the start of the next.
         pitch: usize,
@@ -44,7 +46,7 @@ pub enum KernelCall<'a> {
         narrow: DType,
         /// The f32s.
         out: Span<'a>,
-        /// As many 16-bit floats.
+        /// The 16-bit floats to convert, one for each element of `out`.
         input: Span<'a>,
     },
     /// Rounds f32s to the nearest 16-bit floats.
@@ -53,7 +55,7 @@ pub enum KernelCall<'a> {
         narrow: DType,
         /// The 16-bit floats.
         out: Span<'a>,
-        /// As many f32s.
+        /// The f32s to convert, one for each element of `out`.
         input: Span<'a>,
     },
 }

@@ -13,8 +13,8 @@
 //!
 //! A `kernel_call` asks for the library's own arithmetic on a GPU.
 //!
-//! `cuda` makes every call to the driver. Without the feature, `absent` takes its place. `unsafe` is
-//! allowed in those two, `span` and `user_stream`.
+//! `cuda` makes every call to the driver. Without the feature, `absent` takes its place. `unsafe`
+//! is allowed only in `cuda`, `absent`, `span` and `user_stream`.
 
 mod bounce;
 mod call_buffers;

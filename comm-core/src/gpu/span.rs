@@ -30,12 +30,12 @@ impl Span<'_> {
         self.len
     }
 
-    /// Whether there are none.
+    /// Whether the span has no bytes.
     pub fn is_empty(self) -> bool {
         self.len == 0
     }
 
-    /// Some of the bytes. As with a slice, it panics if they are out of range.
+    /// The bytes in `range`. Panics if `range` is out of bounds, as slicing does.
     pub fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len, "{range:?} of {}", self.len);
         Self { address: self.address + range.start as u64, len: range.len(), ..self }

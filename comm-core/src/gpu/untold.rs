@@ -1,10 +1,12 @@
 //! The failures of queued work that are *untold*: no call has yet returned them to the program.
 //!
-//! One fault fails several communicators, since later work may read what earlier work wrote. The program
-//! is told once: an error from any communicator on a GPU counts for all that have failed there by then. Until
-//! then no new work is queued on that GPU, as it could pass stale data on.
+//! One fault fails several communicators, since later work may read what earlier work wrote. The
+//! program is told once: an error from any communicator on a GPU counts for all communicators that
+//! have failed on that GPU so far. Until the program is told, no new work is queued on that GPU,
+//! because new work could pass stale data on.
 //!
-//! Each GPU is told separately, because the threads of one process may be different ranks.
+//! The failures on each GPU are reported separately, because the threads of one process may be
+//! different ranks.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -15,9 +17,11 @@ use crate::base::{Device, Error, Result, lock};
 /// The logs whose failures are untold, oldest first.
 static LOGS: Mutex<Vec<Arc<WorkLog>>> = Mutex::new(Vec::new());
 
-/// While this is false, `LOGS` is empty and a call need not lock it. A backend that fails sets this
-/// and then looks for calls under way. A call counts itself as under way and then reads this. So at
-/// least one of them sees the other.
+/// While this flag is false, `LOGS` is empty and a call need not lock it.
+///
+/// A backend that fails sets the flag, and then looks for calls under way. A call counts itself as
+/// under way, and then reads the flag. So either the backend sees the call, or the call sees the
+/// flag.
 static MAY_HAVE_LOGS: AtomicBool = AtomicBool::new(false);
 
 /// The locked list of untold failures. If several failures on one GPU are added through one guard,
@@ -25,7 +29,7 @@ static MAY_HAVE_LOGS: AtomicBool = AtomicBool::new(false);
 pub struct Untold(MutexGuard<'static, Vec<Arc<WorkLog>>>);
 
 impl Untold {
-    /// Locks the list. Nobody holds it during a call to the driver, so the wait is short.
+    /// Locks the list. No thread holds the lock during a call to the driver, so the wait is short.
     pub fn lock() -> Self {
         Self(lock(&LOGS))
     }
@@ -50,14 +54,15 @@ impl Untold {
         log.attributed_failure()
     }
 
-    /// A failure whose work must keep its streams blocked, on any GPU.
+    /// Returns a failure, on any GPU, for which streams must stay blocked until the program is
+    /// told.
     pub fn blocking_streams(&self) -> Option<Error> {
         self.0.iter().find_map(|log| self.blocking_streams_of(log.device()))
     }
 
-    /// The first failure on `device`, if the failed work must keep its streams blocked. That is so
-    /// if the work [is exposed](Self::is_exposed), unless the program is blocked in a call that is
-    /// sure to return the error.
+    /// The first failure on `device`, if the failed work must keep its streams blocked. The streams
+    /// must stay blocked if the work [is exposed](Self::is_exposed), unless the program is blocked
+    /// in a call that is sure to return the error.
     fn blocking_streams_of(&self, device: Device) -> Option<Error> {
         let is_being_told = self.on(device).any(|log| log.has_blocking_call());
         if is_being_told || !self.is_exposed(device) {
@@ -91,7 +96,7 @@ impl Untold {
     }
 
     /// Fails if an untold failure keeps streams of `device` blocked. They stay blocked until the
-    /// program has the error, so a caller that waited for one could wait for ever.
+    /// program has the error, so a caller that waited for such a stream could wait for ever.
     pub(super) fn fail_if_streams_are_blocked(device: Device) -> Result<()> {
         if !MAY_HAVE_LOGS.load(SeqCst) {
             return Ok(());
@@ -104,7 +109,7 @@ impl Untold {
 }
 
 impl Drop for Untold {
-    /// Forgets all failures on each GPU where the program has seen one.
+    /// Forgets all failures on each GPU where the program has seen at least one failure.
     fn drop(&mut self) {
         let seen = self.0.iter().filter(|log| log.is_seen());
         let told: Vec<Device> = seen.map(|log| log.device()).collect();

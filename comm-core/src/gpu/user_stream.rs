@@ -7,8 +7,9 @@ use crate::base::{Device, Error, Result};
 
 /// A CUDA stream, for [`on_stream`](crate::Communicator::on_stream).
 ///
-/// With the `cuda` feature, cudarc's `Arc<CudaStream>` converts into one. It must belong to its
-/// device's primary context. The per-thread default stream is that of the thread which makes each call.
+/// With the `cuda` feature, cudarc's `Arc<CudaStream>` converts into a `Stream`. The stream must
+/// belong to its device's primary context. If you give the per-thread default stream, each call
+/// uses the stream of the thread that makes the call.
 #[derive(Clone, Debug)]
 pub struct Stream(pub(crate) RawStream);
 
@@ -41,8 +42,9 @@ impl Stream {
         DeviceStream::proxy_of(&self.0)
     }
 
-    /// Returns a handle that means the same stream on every thread. The per-thread default stream
-    /// does not, so it is replaced with this thread's proxy.
+    /// Returns a handle that means the same stream on every thread. The handle of the per-thread
+    /// default stream means a different stream on each thread, so that handle is replaced with this
+    /// thread's proxy.
     pub(crate) fn for_any_thread(&self) -> Self {
         match self.proxy() {
             Some(proxy) => Self(proxy.to_raw()),

@@ -19,13 +19,15 @@ use crate::base::{Device, Error, ErrorKind, Result, lock};
 
 /// One communicator's queued work, which finishes in the order of its numbers.
 ///
-/// A call first changes one of the counters and then checks `failure`. A backend first sets
-/// `failure` and then reads the counters. With `SeqCst`, at least one of them sees the other.
+/// A call and a failing backend must not miss each other. A call first changes `exposed`, `calls`
+/// or `blocking_calls`, and then checks `failure`. A backend first sets `failure`, and then reads
+/// those counters. With `SeqCst`, either the call sees the failure or the backend sees the changed
+/// counter.
 pub struct WorkLog {
     device: Device,
     /// The number of the latest work that has been queued. The first has the number 1.
     issued: AtomicU64,
-    /// The latest work that is exposed.
+    /// The number of the latest work that is exposed.
     exposed: AtomicU64,
     /// How many calls are [`Queuing`] work.
     calls: AtomicUsize,
@@ -33,12 +35,13 @@ pub struct WorkLog {
     blocking_calls: AtomicUsize,
     /// True once the program has been given an error that reports `failure`.
     is_seen: AtomicBool,
-    /// The number of the latest work that has its result. `fail` holds this lock while it sets `failure`, and
-    /// the number never grows after that.
+    /// The number of the latest work that has its result. `fail` holds this lock while it sets
+    /// `failure`, and the number never grows after that.
     finished: Mutex<u64>,
     failure: OnceLock<Error>,
     /// The backend's function that brings `finished` and `failure` up to date.
     update: AssertUnwindSafe<Box<dyn Fn() + Send + Sync>>,
+    /// The function that writes this rank's flight recorder to a file.
     tracer: OnceLock<AssertUnwindSafe<Box<dyn Fn() + Send + Sync>>>,
 }
 
@@ -76,7 +79,9 @@ impl WorkLog {
         }
     }
 
-    /// Counts a call that is about to queue work. The call must not have checked its buffers yet.
+    /// Registers a call that is about to queue work, until the returned guard is dropped. The call
+    /// must do this before it checks its buffers for failed work, so that the backend knows of
+    /// every call that has passed that check.
     ///
     /// Fails if other work on this GPU has failed and the program does not know that yet, because
     /// the new work could pass stale data on.
@@ -93,11 +98,14 @@ impl WorkLog {
         Ok(queuing)
     }
 
-    /// Whether a call may be about to queue work on buffers that it has already checked.
+    /// Returns true if some call is between `begin` and its end. Such a call may have checked its
+    /// buffers for failed work already, and be about to queue work on them.
     pub fn has_call_under_way(&self) -> bool {
         self.calls.load(SeqCst) > 0
     }
 
+    /// Returns true if the program is blocked in a call that is queuing work. That call will return
+    /// the log's failure, if there is one, straight to the program.
     pub(super) fn has_blocking_call(&self) -> bool {
         self.blocking_calls.load(SeqCst) > 0
     }
@@ -133,8 +141,8 @@ impl WorkLog {
         Ok(())
     }
 
-    /// Notes that all unfinished work has failed. The backend must call this before it aborts that work. Returns
-    /// true if this is the first failure.
+    /// Notes that all unfinished work has failed. The backend must call this before it aborts that
+    /// work. Returns true if this is the first failure.
     pub fn fail(&self, error: &Error) -> bool {
         let _finished = lock(&self.finished);
         let is_first = self.failure.set(error.clone()).is_ok();
@@ -151,8 +159,8 @@ impl WorkLog {
         }
     }
 
-    /// Notes that the program is given `error`. If the error is of a kind that ends a communicator, the program
-    /// now knows of the failure.
+    /// Called when `error` is returned to the program. If the error is of a kind that ends a
+    /// communicator, this records that the program knows of the log's failure.
     #[cold]
     pub(crate) fn note_seen(&self, error: &Error) {
         if matches!(error.kind(), ErrorKind::Backend | ErrorKind::Timeout | ErrorKind::PeerLost) {
@@ -163,7 +171,8 @@ impl WorkLog {
     /// Notes that the program knows of the failure, and lets new work be queued on this GPU.
     fn mark_seen(&self) {
         self.set_seen();
-        // When the guard is dropped, it removes the failures that the program has been told of.
+        // Taking and dropping the lock is not a no-op: dropping an `Untold` guard removes the
+        // failures that the program has seen from the list.
         drop(Untold::lock());
     }
 
@@ -192,7 +201,8 @@ impl WorkLog {
         Some(error.with_source(FailedWork { log: self.clone(), failure: failure.clone() }))
     }
 
-    /// Whether the work with this number has its result by now. Fails if it never will.
+    /// Returns true if the work with this number has finished, and false if it is still queued.
+    /// Returns an error if that work has failed.
     fn has_finished(self: &Arc<Self>, number: u64) -> Result<bool> {
         let finished = lock(&self.finished);
         if number <= *finished {
@@ -210,7 +220,7 @@ impl WorkLog {
 pub(crate) enum Teller {
     /// The same call, in which the program is blocked.
     ThisCall,
-    /// A later one, such as the `wait` for a started call.
+    /// A later call, such as the `wait` for a started call.
     LaterCall,
 }
 
@@ -241,7 +251,8 @@ impl Drop for Queuing<'_> {
     }
 }
 
-/// The source of an error that tells of a log's failure, whichever call returns it.
+/// The `source` of an error that reports a log's failure. It lets `note_seen` find the log,
+/// whichever call ends up returning the error to the program.
 pub(crate) struct FailedWork {
     log: Arc<WorkLog>,
     failure: Error,
@@ -278,7 +289,8 @@ impl std::error::Error for FailedWork {
     }
 }
 
-/// The number of a call in a CUDA graph, which may run again at any time and so never finishes.
+/// The work number given to a call that is captured in a CUDA graph. The graph may be replayed at
+/// any time, so that work never counts as finished.
 pub(crate) const CAPTURED: u64 = u64::MAX;
 
 /// The queued work that a tensor's bytes come from, and that is not known to have finished. Each
@@ -296,7 +308,7 @@ impl Dependencies {
         }
     }
 
-    /// Adds `other`'s dependencies, because these bytes are made from those.
+    /// Adds `other`'s dependencies, because this tensor's bytes are computed from `other`'s tensor.
     pub fn inherit(&self, other: &Self) {
         for (log, number) in other.list() {
             self.add(&log, number);
@@ -323,8 +335,10 @@ impl Dependencies {
             }
         });
         let Some((device, error)) = failed else { return Ok(()) };
-        // The caller may be one of the library's threads, whose error reaches the program only later. So the
-        // failure counts as seen only if no stream has to stay blocked until the program knows.
+        // The caller may be one of the library's threads, whose error reaches the program only
+        // later. If exposed work has failed, its streams must stay blocked until the program really
+        // has the error, so the failure must not be marked as seen yet. Otherwise it can be marked
+        // now.
         let is_exposed = Untold::lock().is_exposed(device);
         if !is_exposed {
             FailedWork::note_seen(&error);

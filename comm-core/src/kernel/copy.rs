@@ -1,9 +1,9 @@
 //! Copies into and out of shared memory.
 //!
 //! Most copies use `memcpy`, which switches to `rep movsb` above a few KiB. On most CPUs nothing is
-//! faster. But on some, such as AMD's Zen 3, it runs at half speed when source and target are
-//! aligned differently, as a heap buffer and a slot in shared memory are. So each process times
-//! both once, and uses a plain vector loop if that is clearly faster.
+//! faster. But on some CPUs, such as AMD's Zen 3, `rep movsb` runs at half speed when source and
+//! target are aligned differently, as a heap buffer and a slot in shared memory are. So each
+//! process times `memcpy` and a plain vector loop once, and uses the loop if it is clearly faster.
 
 /// Shorter copies are left to `memcpy`, which has no set-up to pay for.
 #[cfg(target_arch = "x86_64")]
@@ -92,6 +92,7 @@ pub fn prefers_vectors() -> bool {
 fn by_lines<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
     use std::arch::x86_64::{__m256i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_stream_si256};
 
+    // Split the copy into an unaligned head, whole cache lines of `to`, and a tail.
     let head = to.as_ptr().align_offset(64).min(to.len());
     let (to_head, to) = to.split_at_mut(head);
     let (from_head, from) = from.split_at(head);
@@ -105,7 +106,8 @@ fn by_lines<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
         unsafe {
             let [low, high] = from.as_ptr().cast::<[__m256i; 2]>().read_unaligned();
             if STREAMED {
-                // The CPU's own prefetcher stops at each page's end.
+                // Prefetch one page ahead, because the CPU's own prefetcher stops at the end of
+                // each page.
                 _mm_prefetch::<_MM_HINT_T1>(from.as_ptr().wrapping_add(4096).cast());
                 _mm256_stream_si256(to, low);
                 _mm256_stream_si256(to.add(1), high);
@@ -117,8 +119,8 @@ fn by_lines<const STREAMED: bool>(to: &mut [u8], from: &[u8]) {
         }
     }
     if STREAMED {
-        // A release store does not order streamed stores, so a peer could see the sequence number
-        // before the data.
+        // The caller announces the data to a peer with a release store, which does not order
+        // streamed stores. Without this fence, the peer could see the announcement before the data.
         _mm_sfence();
     }
     to_tail.copy_from_slice(from_tail);

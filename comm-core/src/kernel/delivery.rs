@@ -1,12 +1,13 @@
-//! Copies that may bypass the cache: into an output that is too long to stay in it, or to a peer
-//! that sends nothing back.
+//! Copies that may bypass the cache. They are used for an output that is too long to stay in the
+//! cache, and for data that goes to a peer which sends nothing back.
 //!
 //! A store that bypasses the cache does not first fetch the line from main memory or from the
 //! peer's cache, which can double the speed. But such stores are slower on some CPUs, on pages that
 //! the kernel has just cleared, and if the peer shares a cache with this core.
 //!
-//! So each thread works in cycles of 32 MiB. It times the first 512 KiB through the cache and the
-//! next 512 KiB past it, and copies the rest of the cycle in the faster way.
+//! So each thread works in cycles of 32 MiB. The thread copies the first 512 KiB through the cache
+//! and the next 512 KiB bypassing the cache, and times both. It copies the rest of the cycle by the
+//! faster route.
 
 use std::cell::Cell;
 use std::thread::LocalKey;
@@ -14,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use super::copy::{copy, copy_past_cache, prefers_vectors};
 
-/// One-way transfers this long may [`stream`].
+/// One-way transfers of at least this many bytes may [`stream`].
 pub const LEAST_STREAMED: usize = 32 << 10;
 /// An output of at least this length is assumed not to be in the cache.
 const LEAST_UNCACHED: usize = 8 << 20;
@@ -88,8 +89,9 @@ impl Trial {
     }
 }
 
-/// Copies `from` to the start of `to`, which is part of an output of `whole` bytes that the call
-/// only writes.
+/// Copies `from` to the start of `to`. `to` is part of a call's output, which is `whole` bytes long
+/// and which the call never reads. If that output is too long for the cache, the copy may bypass
+/// the cache.
 #[inline]
 pub fn deliver(to: &mut [u8], from: &[u8], whole: usize) {
     if whole < LEAST_UNCACHED { copy(to, from) } else { copy_on_trial(&OUTPUTS, to, from) }
@@ -106,7 +108,8 @@ pub fn stream(to: &mut [u8], from: &[u8], may_bypass_cache: bool) {
     }
 }
 
-/// Copies `from` to the start of `to`, by the routes that this thread's trial in `kept` chooses.
+/// Copies `from` to the start of `to`, piece by piece. This thread's `Trial`, which is stored in
+/// `kept`, chooses the route of each piece and records how long the timed pieces take.
 #[inline(never)]
 fn copy_on_trial(kept: &'static LocalKey<Cell<Trial>>, to: &mut [u8], from: &[u8]) {
     let mut trial = kept.get();

@@ -38,7 +38,8 @@ where
     L: Lanes<N>,
     O: Operator<L::Held>,
 {
-    // Without this copy, the compiler would reload each field after each store.
+    // Without this local copy of `job`, the compiler would reload the job's fields after each store
+    // to the output.
     let job = *job;
     let size = size_of::<L::Stored>();
     let blocks_end = job.len - job.len % (N * size);
@@ -69,6 +70,7 @@ where
         }
         at += N * size;
     }
+    // The elements after the last whole block are folded one by one.
     while at + size <= job.len {
         // SAFETY: `at + size <= len`, and all operands are read before the element is written.
         unsafe {

@@ -6,7 +6,7 @@ use super::Reduction;
 use crate::base::{DType, ReduceOp};
 
 impl Reduction {
-    /// Fills `out` with the operator's identity. For `Avg` that is the sum's.
+    /// Fills `out` with the operator's identity. `Avg` uses the identity of `Sum`, which is 0.
     pub(crate) fn fill_with_identity(self, out: &mut [u8]) {
         match self.dtype {
             // E4M3 has no infinity, so its ends are -448 and 448.
@@ -26,15 +26,16 @@ impl Reduction {
             DType::U32 => self.fill(out, 1, u32::MIN, u32::MAX),
             DType::U64 => self.fill(out, 1, u64::MIN, u64::MAX),
             DType::Bool => self.fill(out, true, false, true),
-            // Complex numbers have no order, and structs no reduction at all.
+            // Complex numbers have no `Min` or `Max`, so their two extremes are unused. Structs
+            // cannot be reduced at all.
             DType::ComplexF32 => self.fill(out, [1f32, 0.0], [0.0; 2], [0.0; 2]),
             DType::ComplexF64 => self.fill(out, [1f64, 0.0], [0.0; 2], [0.0; 2]),
             DType::Struct => {}
         }
     }
 
-    /// Fills `out` with the identity, for a type with these values for one and for its two
-    /// extremes.
+    /// Fills `out` with the operator's identity. `one`, `least` and `greatest` are the dtype's
+    /// number 1, its lowest value and its highest value.
     fn fill<T: bytemuck::NoUninit>(self, out: &mut [u8], one: T, least: T, greatest: T) {
         let value = match self.op {
             ReduceOp::Sum | ReduceOp::Avg | ReduceOp::BitOr | ReduceOp::BitXor => {

@@ -101,9 +101,9 @@ target!(Avx2, HalfX86<false>, "avx2,f16c");
 #[cfg(target_arch = "x86_64")]
 target!(Avx512, HalfX86<true>, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
 
-/// Returns the kernel for a dtype and an operator. The numbers are the elements in a block, found
-/// by measuring: with longer blocks the compiler stops vectorising, which the `kernels` benchmark
-/// shows at once.
+/// Returns the kernel for a dtype and an operator. The last generic argument in each arm is the
+/// number of elements in a block. Those numbers were found by measuring: with longer blocks the
+/// compiler stops vectorising, which the `kernels` benchmark shows at once.
 fn select<T: InstructionSet>(reduction: Reduction) -> Kernel {
     use ReduceOp::*;
     match (reduction.dtype, reduction.op) {
@@ -119,7 +119,7 @@ fn select<T: InstructionSet>(reduction: Reduction) -> Kernel {
         (DType::F8E5M2, op) => arithmetic::<T, E5M2, 32>(op),
         (DType::ComplexF32, Prod) => T::fold::<Native<Complex<f32>>, Mul, 8>,
         (DType::ComplexF64, Prod) => T::fold::<Native<Complex<f64>>, Mul, 8>,
-        // A complex sum or mean is that of each part.
+        // A complex sum or mean treats the real and imaginary parts as separate floats.
         (DType::F32 | DType::ComplexF32, op) => arithmetic::<T, Native<f32>, 16>(op),
         (DType::F64 | DType::ComplexF64, op) => arithmetic::<T, Native<f64>, 16>(op),
         (DType::I8, op) => arithmetic::<T, Native<i8>, 32>(op),

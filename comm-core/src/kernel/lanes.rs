@@ -7,7 +7,7 @@ use super::operators::Accumulator;
 /// Converts between a dtype as it is *stored* in memory and the type in which a fold *holds* it in
 /// registers, one element or `N` at a time.
 pub(super) trait Lanes<const N: usize> {
-    /// The type in memory. Any bits must be a valid value of it.
+    /// The type in memory. Every bit pattern must be a valid value of this type.
     type Stored: bytemuck::Pod;
     type Held: Accumulator;
 
@@ -64,7 +64,7 @@ impl<T: Accumulator + bytemuck::Pod, const N: usize> Lanes<N> for Native<T> {
     }
 }
 
-/// Bools. A peer may send any byte for one, so each is loaded as 0 or 1.
+/// Bools. A peer may send any byte as a bool, so loading turns each byte into 0 or 1.
 pub(super) struct Bool;
 
 impl<const N: usize> Lanes<N> for Bool {
@@ -90,8 +90,9 @@ impl Bf16 {
     #[inline(always)]
     fn round(held: f32) -> u32 {
         let bits = held.canonical().to_bits();
-        // Adding just under half of the last kept bit rounds a tie down. Adding 1 more if that bit
-        // is set rounds the tie up instead, to an even value.
+        // The caller drops the lower 16 bits. Adding 0x7fff first rounds to the nearest, with ties
+        // going down. If the lowest kept bit is odd, adding 1 more sends a tie up instead. So a tie
+        // always goes to the even value.
         bits.wrapping_add(0x7fff + ((bits >> 16) & 1))
     }
 }
@@ -139,10 +140,10 @@ pub(super) struct Half;
 /// exponent.
 const REBIAS: u32 = (127 - 15) << 23;
 
-/// The bits of an f32's fraction that an f16 has no room for.
+/// How many more fraction bits an f32 has than an f16.
 const HALF_DROPPED: u32 = 23 - 10;
 
-// The bits of some f16s.
+// The bit patterns of some special f16 values.
 const HALF_LEAST_NORMAL: u32 = 0x0400;
 const HALF_INFINITY: u32 = 0x7c00;
 const HALF_NAN: u32 = 0x7e00;
@@ -155,7 +156,7 @@ impl Lanes<32> for Half {
     fn load(stored: u16) -> f32 {
         let magnitude = u32::from(stored & 0x7fff);
         let normal = (magnitude << HALF_DROPPED) + REBIAS;
-        // A subnormal's bits count units of 2^-24.
+        // The value of an f16 subnormal is its magnitude, read as an integer, times 2^-24.
         let subnormal = (magnitude as i32 as f32 / (1 << 24) as f32).to_bits();
         let finite = if magnitude < HALF_LEAST_NORMAL { subnormal } else { normal };
         // For infinity and NaN, adding the bias again sets all the bits of the f32's exponent.
@@ -170,8 +171,9 @@ impl Lanes<32> for Half {
         // Adding this before the shift rounds to the nearest, with ties to even.
         let to_even = (1 << (HALF_DROPPED - 1)) - 1 + ((bits >> HALF_DROPPED) & 1);
         let normal = bits.wrapping_sub(REBIAS).wrapping_add(to_even) >> HALF_DROPPED;
-        // The last bit of the f32 0.5 has the same value as the least f16 subnormal. So adding 0.5
-        // rounds the magnitude to a whole number of those.
+        // In the f32 0.5, the lowest fraction bit is worth 2^-24, which is the least f16 subnormal.
+        // So adding 0.5 rounds the magnitude to a multiple of 2^-24, and subtracting the bit
+        // pattern of 0.5 leaves the bit pattern of the f16 subnormal.
         let subnormal = (magnitude + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
         let finite = if magnitude < 1.0 / (1 << 14) as f32 { subnormal } else { normal };
         let signed = finite.min(HALF_INFINITY) | ((held.to_bits() >> 16) & 0x8000);
@@ -190,11 +192,11 @@ pub(super) type E5M2 = Float8<2>;
 
 impl<const FRACTION: u32> Float8<FRACTION> {
     const HAS_INFINITY: bool = FRACTION == 2;
-    /// The bits of the greatest magnitude that is not NaN.
+    /// The bit pattern of the greatest magnitude that is not NaN.
     const GREATEST: u32 = if Self::HAS_INFINITY { 0x7c } else { 0x7e };
-    /// The bits that are written for every NaN.
+    /// The bit pattern that is written for every NaN.
     const NAN: u32 = if Self::HAS_INFINITY { 0x7e } else { 0x7f };
-    /// The bits of an f32's fraction that do not fit.
+    /// How many more fraction bits an f32 has than this format.
     const DROPPED: u32 = 23 - FRACTION;
     /// The difference between the exponent biases of f32 and this format, shifted to where an f32
     /// has its exponent.
@@ -239,8 +241,9 @@ impl<const FRACTION: u32> Lanes<32> for Float8<FRACTION> {
         // Adding this before the shift rounds to the nearest, with ties to even.
         let to_even = (1 << (Self::DROPPED - 1)) - 1 + ((bits >> Self::DROPPED) & 1);
         let normal = bits.wrapping_sub(Self::REBIAS).wrapping_add(to_even) >> Self::DROPPED;
-        // The last bit of `base` has the same value as this format's least subnormal. So adding
-        // `base` rounds the magnitude to a whole number of those.
+        // The lowest fraction bit of `base` is worth this format's least subnormal. So adding
+        // `base` rounds the magnitude to a multiple of that subnormal, and subtracting the bit
+        // pattern of `base` leaves the bit pattern of the fp8 subnormal.
         let base = Self::LEAST_SUBNORMAL * (1 << 23) as f32;
         let subnormal = (magnitude + base).to_bits().wrapping_sub(base.to_bits());
         let finite = if magnitude < Self::LEAST_NORMAL { subnormal } else { normal };

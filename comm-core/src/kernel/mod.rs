@@ -87,9 +87,12 @@ impl Reduction {
         self.ranks
     }
 
-    /// The reduction to use on partial results. `Avg` becomes `Sum`, since only the total is
-    /// divided. Floats narrower than f32 are added and multiplied as f32, so that they are rounded
-    /// only once.
+    /// The reduction to use on *partial results*, which cover only some of the ranks. `Avg` becomes
+    /// `Sum`, since only the final total is divided. Floats narrower than f32 are added and
+    /// multiplied as f32, so that they are rounded only once.
+    ///
+    /// The full sequence is `begin` on each input, folds with this reduction, `divide`, and then
+    /// `end`.
     pub fn partial(self) -> Self {
         let rounds = matches!(self.op, ReduceOp::Sum | ReduceOp::Prod | ReduceOp::Avg);
         let widens = rounds && self.dtype.is_float() && self.dtype.size() < size_of::<f32>();
@@ -121,6 +124,8 @@ impl Reduction {
     pub fn divide(self, reducer: &mut Reducer, partial: &mut [u8]) {
         if self.op == ReduceOp::Avg {
             let wide = Self { dtype: self.partial().dtype, ..self };
+            // An `Avg` fold of a single operand adds nothing, and only divides by the number of
+            // ranks.
             reducer.fold(wide, partial, None, [Operand::Output]);
         }
     }

@@ -61,7 +61,7 @@ macro_rules! operators {
     )*};
 }
 
-// The divisor may not fit a narrow type, so the division is done in a wide one.
+// The divisor may not fit a narrow type, so each `$type` is divided as its `$wide` type.
 macro_rules! integers {
     ($($type:ident $wide:ident),*) => {$(
         impl Accumulator for $type {
@@ -102,8 +102,8 @@ macro_rules! floats {
 
             #[inline(always)]
             fn canonical(self) -> Self {
-                // The choice is made between integers, because the compiler is free to replace one
-                // float NaN with another.
+                // Select between bit patterns and not between floats, because the compiler is free
+                // to replace one float NaN with another.
                 $type::from_bits(if self.is_nan() { $nan } else { self.to_bits() })
             }
         }

@@ -15,7 +15,8 @@ pub enum Operand<'a> {
     Bytes(&'a [u8]),
 }
 
-/// Runs folds. It keeps its operand list between them, so that they do not allocate.
+/// Runs folds. A reducer reuses its list of operands from one fold to the next, so that folds do
+/// not allocate.
 #[derive(Debug)]
 pub struct Reducer {
     isa: Isa,
@@ -39,8 +40,9 @@ impl Reducer {
         Self { isa, operands: Vec::new(), upcoming: None }
     }
 
-    /// Makes the next fold prefetch from `bytes` as it goes, as many bytes as it folds. That hides
-    /// the wait for main memory, but is wasted work if they are already in the cache.
+    /// Makes the next fold prefetch `bytes` while it runs, one byte for each byte of its output.
+    /// Prefetching hides the wait for main memory, but is wasted work if `bytes` are already in the
+    /// cache.
     #[inline]
     pub fn fetch_meanwhile(&mut self, bytes: &[u8]) {
         self.upcoming = if bytes.is_empty() { None } else { Some(bytes.as_ptr()) };
@@ -53,7 +55,7 @@ impl Reducer {
     }
 
     /// Writes the left fold of `operands` to `out`. If `echo` is given, the same pass also writes
-    /// the result to its start.
+    /// the result to the start of `echo`.
     #[inline(always)]
     pub fn fold<'a>(
         &mut self,
@@ -83,8 +85,9 @@ impl Reducer {
             ranks: reduction.ranks,
             upcoming: self.upcoming.take(),
         };
-        // SAFETY: every pointer was just cut to `len` bytes from a live borrow, those written are
-        // exclusive, and an `Isa` exists only for instructions that this CPU has.
+        // SAFETY: every pointer comes from a live borrow that was just checked to have `len` bytes.
+        // `out` and `echo`, which the kernel writes, come from exclusive borrows. An `Isa` exists
+        // only for instructions that this CPU has.
         unsafe { self.isa.kernel(reduction)(&job) }
     }
 }

@@ -1,4 +1,5 @@
-//! The kernels against `half`'s and `float8`'s conversions and against each other, on each instruction set here.
+//! The kernels against `half`'s and `float8`'s conversions and against each other, on each
+//! instruction set here.
 
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};

@@ -26,8 +26,8 @@ pub(crate) enum Callback {
 }
 
 impl Callback {
-    /// Returns true if this code runs in the middle of a call. A waker runs between two started
-    /// calls.
+    /// Returns true if this kind of callback runs in the middle of a call. A waker does not: it
+    /// runs between two started calls.
     pub fn is_in_call(self) -> bool {
         self != Self::Waker
     }
@@ -69,8 +69,8 @@ pub(crate) fn unless_it_panics<T>(action: impl FnOnce() -> T) -> Option<T> {
     match catch_unwind(AssertUnwindSafe(action)) {
         Ok(value) => Some(value),
         Err(payload) => {
-            // Dropping the payload may panic too. That second payload is leaked, since it could do
-            // the same.
+            // Dropping the payload may panic too. That second payload is leaked, since dropping it
+            // could panic yet again.
             std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
             None
         }

@@ -1,9 +1,9 @@
 //! The one list of what happens when the process exits.
 //!
 //! Hooks run newest first, which is the reverse of start-up: a rank finishes its calls and tells
-//! its peers, and then each backend ends its library. They run no code of the user's, whose
-//! thread-locals are gone by then, and one that panics does not stop the rest. After the last one,
-//! a failure that the program has not seen turns a status of 0 into 1.
+//! its peers, and then each backend ends its library. Hooks run none of the user's code, because
+//! the user's thread-locals are gone by then. A hook that panics does not stop the other hooks.
+//! After the last hook, a failure that the program has not seen turns a status of 0 into 1.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,8 +16,8 @@ use super::os::{ExitHandler, exit_at_once, flush_streams, on_exit};
 use super::{Owner, panics, spawn, warn};
 use crate::base::{lock, nonce};
 
-/// How long a hook may hold up an exit with a failure. A launcher ends the job only once it sees
-/// that exit.
+/// How long each hook may run when the process is exiting with a failure. There is a limit because
+/// a launcher ends the rest of the job only once this process has exited.
 const FAILED_EXIT_LIMIT: Duration = Duration::from_secs(15);
 
 struct Hook {
@@ -32,9 +32,9 @@ struct Hook {
 /// The hooks, oldest first. There is one entry for each exit handler registered with the C library.
 /// A hook that has run early or been removed leaves `None`, a gap.
 static HOOKS: Mutex<Vec<Option<Hook>>> = Mutex::new(Vec::new());
-/// The [generation](Owner) of the last process that added a hook. A forked child sees that it is
-/// not its own, and so never takes the lock on `HOOKS`, which another of the parent's threads may
-/// have held.
+/// The [generation](Owner) of the last process that added a hook. A forked child has a different
+/// generation, and so knows not to lock `HOOKS`. Another of the parent's threads may have held that
+/// lock at the time of the fork.
 static HOOKED: AtomicU64 = AtomicU64::new(0);
 
 /// Gives the reason, if there is one, why the process must not exit with 0.
@@ -94,7 +94,8 @@ impl Drop for ExitHook {
 fn add(hook: Hook) {
     let mut hooks = lock(&HOOKS);
     // The C library cannot remove an exit handler, so a program that keeps making worlds would pile
-    // them up. To avoid that, a removable hook takes over the handler that a gap has left unused.
+    // up handlers. To avoid that, a removable hook reuses the handler of a gap: the gap is removed
+    // from the list, and no new handler is registered.
     let gap = if hook.id.is_some() { reusable_gap(&hooks) } else { None };
     if let Some(index) = gap {
         hooks.remove(index);
@@ -110,8 +111,10 @@ fn add(hook: Hook) {
     }
 }
 
-/// Returns the index of the newest gap, unless a permanent hook is newer. A permanent hook marks
-/// the start of a library, and a later hook must run before that library's own exit handlers.
+/// Returns the index of the newest gap, or `None` if a permanent hook was added after that gap.
+///
+/// A permanent hook marks the start of a library. A hook added later must run before that library's
+/// own exit handlers, so it cannot reuse a handler that was registered before the library started.
 fn reusable_gap(hooks: &[Option<Hook>]) -> Option<usize> {
     for (index, hook) in hooks.iter().enumerate().rev() {
         match hook {
@@ -155,12 +158,13 @@ pub fn cut_exit_short(status: i32) -> ! {
     exit_at_once(status)
 }
 
-/// Each of the C library's handlers runs one hook. So exit handlers that the program registered in
-/// between keep their place in the order.
+/// Each of the C library's handlers runs one hook. So exit handlers that the program registered
+/// between two hooks keep their place in the order.
 impl ExitHandler for Hook {
     fn run(status: i32) {
         note_exit();
-        // The newest entry is removed even if it is a gap, since this handler was the gap's.
+        // Each handler accounts for exactly one entry. So this handler removes the newest entry
+        // even if that entry is a gap, in which case no hook runs.
         if let Some(hook) = take_hook(|hooks| hooks.pop().flatten()) {
             hook.call_at_exit(status);
         }
@@ -177,8 +181,10 @@ impl ExitHandler for Hook {
 }
 
 impl Hook {
-    /// Runs the hook. After a failure it gets only [`FAILED_EXIT_LIMIT`], because the failure may
-    /// have happened inside a library that the hook needs, with that library's locks held.
+    /// Runs the hook. If `status` is a failure and the hook runs for longer than
+    /// [`FAILED_EXIT_LIMIT`], a timer thread ends the process. The hook could otherwise hang,
+    /// because the failure may have happened inside a library that the hook needs, with that
+    /// library's locks held.
     fn call_at_exit(self, status: i32) {
         // Dropping `_running` at the end of this function stops the timer.
         let (_running, finished) = channel::<()>();
@@ -197,18 +203,20 @@ impl Hook {
             // A hook that panics must not stop the others.
             _ = panics(|| (self.run)(status));
         } else {
-            // A forked child must neither run its parent's hook nor drop what that holds.
+            // A forked child must neither run its parent's hook nor drop the values that the hook
+            // holds.
             std::mem::forget(self);
         }
     }
 }
 
-/// Whether this process has ever added a hook. Those that a forked child inherits do not count.
+/// Whether this process has ever added a hook. Hooks that a forked child inherits do not count.
 fn has_added_hooks() -> bool {
     HOOKED.load(SeqCst) == Owner::current().generation
 }
 
-/// Locks the list and lets `choose` take a hook out, unless this process has never added one.
+/// Locks the list and lets `choose` take a hook out. If this process has never added a hook,
+/// returns `None` without locking (see `HOOKED`).
 fn take_hook(choose: impl FnOnce(&mut Vec<Option<Hook>>) -> Option<Hook>) -> Option<Hook> {
     if !has_added_hooks() {
         return None;

@@ -13,7 +13,7 @@ use crate::base::{Error, ErrorKind, Result};
 /// across PID namespaces and reading one is a system call.
 #[derive(Clone, Copy, Debug)]
 pub struct Owner {
-    /// A word that holds the running process's generation. A fork resets it to 0.
+    /// The atomic that holds the running process's generation. A fork resets the atomic to 0.
     running: &'static AtomicU64,
     pub(super) generation: u64,
 }
@@ -32,7 +32,7 @@ impl Owner {
         Self { running, generation: running.load(Relaxed) }
     }
 
-    /// Whether it is the running process.
+    /// Returns true in the process that made this `Owner`, and false in a forked child.
     #[inline]
     pub fn is_current(self) -> bool {
         self.running.load(Relaxed) == self.generation
@@ -77,8 +77,8 @@ impl<T> Clone for ProcessArc<T> {
     }
 }
 
-/// This skips the check for a forked child. Use it only for the parts of the value that never
-/// change.
+/// Unlike `get`, dereferencing skips the check for a forked child. Use it only for the parts of the
+/// value that never change.
 impl<T> Deref for ProcessArc<T> {
     type Target = T;
 

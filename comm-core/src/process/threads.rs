@@ -39,8 +39,8 @@ fn start<T: Send + 'static>(
 }
 
 /// Starts a thread that runs `round` every `period`, until `round` returns false. A panic in a
-/// round does not stop the thread. It also keeps running during the exit hooks, which may wait for
-/// its work.
+/// round does not stop the thread. The thread also keeps running during the exit hooks, since a
+/// hook may wait for the thread's work.
 pub fn spawn_periodic(
     name: &str,
     period: Duration,

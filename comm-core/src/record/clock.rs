@@ -1,8 +1,8 @@
 //! A clock that is cheap enough to read twice in a call that takes 100 ns.
 //!
-//! The clock is the CPU's time-stamp counter if that ticks at a steady rate, and otherwise the
-//! system's monotonic clock. Ticks are converted to time only when a trace or the metrics are read,
-//! at the average rate since the first tick.
+//! The clock is the CPU's time-stamp counter if the counter ticks at a steady rate, and otherwise
+//! the system's monotonic clock. Ticks are converted to time only when a trace or the metrics are
+//! read, at the average rate since the first tick.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};

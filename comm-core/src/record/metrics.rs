@@ -14,7 +14,7 @@ use crate::gpu::Timer;
 /// in its labels would run out of memory.
 const MAX_LABELS: usize = 10_000;
 const OTHER_LABELS: &str = "(other labels)";
-/// The key in `Totals::labeled` of the row that those other labels share.
+/// The key in `Totals::labeled` of the one row that all labels beyond `MAX_LABELS` share.
 const OTHER_LABELS_KEY: u64 = 0;
 
 /// The totals for one label and operation, over the calls that succeeded.
@@ -29,7 +29,7 @@ pub struct Metric {
     pub calls: u64,
     /// The sum, over the calls, of the larger of this rank's input and output.
     pub bytes: u64,
-    /// How many of the calls were timed: all, except as `Config::sample_every` says.
+    /// How many of the calls were timed. See `Config::sample_every` for which calls are timed.
     pub timed_calls: u64,
     /// The time that the timed calls took, waiting for peers included. A call that NCCL queues is
     /// timed by events on its stream, and counts here and in `timed_calls` once the GPU has run it.
@@ -128,8 +128,8 @@ impl Totals {
         self.row(label)[operation as usize].untimed == 0
     }
 
-    /// Counts a call that is still queued on a GPU's stream. Its time is added later, when `timer`
-    /// has it.
+    /// Counts a call that is still queued on a GPU's stream. `collect` adds the call's time later,
+    /// once the GPU has run the call and `timer` can be read.
     pub fn add_queued(
         &mut self,
         label: Option<&Label>,
@@ -139,7 +139,8 @@ impl Totals {
         settings: &Settings,
     ) {
         let counts = &mut self.row(label)[operation as usize];
-        // The first calls are sampled as any others are, and later ones less often.
+        // Choose when to time the next call. The first few calls are timed at the usual interval,
+        // `sample_every`, and later calls at the interval `sample_queued_every`.
         let is_among_first = counts.calls + 1 < settings.sample_queued_every;
         counts.untimed =
             if is_among_first { settings.sample_every } else { settings.sample_queued_every };

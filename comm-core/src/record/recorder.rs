@@ -111,14 +111,16 @@ impl Recorder {
             self.entries = vec![Entry::unused(group.clone(), start); CAPACITY];
         }
         let entry = &mut self.entries[number as usize % CAPACITY];
-        // The call that is being overwritten is kept if it is running or has failed. Started
-        // messages can be too many for that, so `recall` adds those back when a trace needs them.
+        // The call that is being overwritten is kept if it is running or has failed. A running send
+        // or receive that was started is an exception, because there can be very many of them.
+        // `recall` adds such a call back when a trace needs it.
         let is_running = entry.end.is_none();
         let is_started_message = entry.intent.is_started;
         if (is_running && !is_started_message) || entry.error.is_some() {
             self.kept.keep(entry);
         }
-        // Reference counts are atomic, so leave them alone when nothing has changed.
+        // Cloning an `Arc` costs an atomic operation, so replace the group and the label only if
+        // they differ from the overwritten call's.
         if !Arc::ptr_eq(&entry.group, group) {
             entry.group = group.clone();
         }
@@ -224,8 +226,9 @@ impl Recorder {
 
     /// All remembered calls, oldest first.
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
-        // The next call's place in the ring divides it. Until the ring is full, the places from
-        // there on are unused.
+        // The ring is split at the slot that the next call will use: the older calls come from that
+        // slot on, and the newer calls before it. Until the ring is full, the slots from that slot
+        // on are unused.
         let (newer, older) = self.entries.split_at(self.begun as usize % CAPACITY);
         let unused = CAPACITY.saturating_sub(self.begun as usize);
         let mut kept: Vec<_> =
@@ -237,7 +240,7 @@ impl Recorder {
 
 impl Kept {
     /// Keeps a running or failed call that is about to be overwritten in the ring, and clears the
-    /// error of its place there.
+    /// error in the call's slot so that the next call does not inherit it.
     #[cold]
     fn keep(&mut self, entry: &mut Entry) {
         let kept = if entry.end.is_none() { &mut self.running } else { &mut self.failed };
@@ -249,7 +252,7 @@ impl Kept {
     }
 
     /// Forgets the failure that says least about why a job ended: the newest error that the
-    /// communicator survived or, if there is none, the newest of all.
+    /// communicator survived or, if there is no such error, the newest failure of any kind.
     fn forget_a_failure(&mut self) {
         use ErrorKind::{InvalidArgument, Mismatch, Unsupported};
         let is_recoverable = |entry: &&Entry| {

@@ -9,8 +9,9 @@ use crate::buffer::Layout;
 
 macro_rules! operations {
     ($($variant:ident $name:literal,)*) => {
-        /// What the user called. Methods that may be matched with each other on different ranks,
-        /// such as the blocking and started forms, are one operation.
+        /// What the user called. If one rank may call one method while its peer calls another, as
+        /// with the blocking and started forms of a collective, both methods are the same
+        /// operation.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         pub(crate) enum Operation {
             #[default]
@@ -170,8 +171,9 @@ impl<'a> Signature<'a> {
     /// Hashes everything about a call that the ranks must agree on.
     #[inline(always)]
     pub fn fingerprint(&self, intent: &Intent, label: Option<&Label>) -> Fingerprint {
-        // The small arguments are packed into one word, with 0 for an absent one. Roots and
-        // dimensions have been checked, so they fit their bits.
+        // The small arguments are packed into one word, each in a field of its own. An optional
+        // argument is stored as its value plus 1, or as 0 if it is absent. Roots and dimensions
+        // have been checked, so they fit their fields.
         let field = |value: Option<usize>| value.map_or(0, |value| value as u64 + 1);
         let small = intent.operation as u64
             | field(intent.op.map(|op| op as usize)) << 6
@@ -189,7 +191,7 @@ impl<'a> Signature<'a> {
         if let Some(sizes) = self.sizes {
             call = mix(call, hash_words(sizes));
         }
-        // A shape's hash is never 0, which stands for a buffer with no shape.
+        // A shape's hash is raised to at least 1, because 0 stands for a buffer with no shape.
         let shape = self.shape.map_or(0, |shape| (hash_words(shape) as u32).max(1));
         Fingerprint { call, shape }
     }

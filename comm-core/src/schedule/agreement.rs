@@ -92,7 +92,9 @@ impl<'a> Execution<'a> {
         Gathered { pattern: self.call.pattern, rank: self.rank, size: self.size }
     }
 
-    /// Runs the agreement. With `offsets`, it also gathers all inputs into the wire's buffer.
+    /// Runs the agreement, in the three phases that the module's documentation lists. If `offsets`
+    /// is given, the call is small, and the same messages also gather all ranks' inputs into the
+    /// wire's outgoing buffer.
     pub(super) fn agree(
         &mut self,
         offsets: Option<&InputOffsets>,
@@ -117,8 +119,9 @@ impl<'a> Execution<'a> {
         call.offer(data, &mut buffer[HEADER..][..relative_start(me + 1)]);
         let mut merged = Some(self.call.fingerprint);
 
-        // A subtree's span is the number of places that it may cover, starting at its root. The
-        // children are 1, 2, 4 and so on places ahead, and each child's span is that distance.
+        // A subtree's *span* is the number of places that the subtree covers if it is full,
+        // starting at its root. This rank's children are 1, 2, 4 and so on places ahead of it, and
+        // each child's span equals that distance.
         let own_span =
             if me == 0 { here.len().next_power_of_two() } else { 1 << me.trailing_zeros() };
         let child_spans =
@@ -152,14 +155,14 @@ impl<'a> Execution<'a> {
             }
         }
 
-        // Pass them down to the children.
+        // Pass all ranks' inputs down to the children.
         for span in child_spans.rev() {
             self.exchange(&mut merged, Some(Outgoing { to: here[me + span], len: total }), None)?;
         }
         Ok(if merged.is_some() { Verdict::Done } else { Verdict::Differ })
     }
 
-    /// Takes one step of the agreement, and merges the received fingerprint into `merged`. That
+    /// Takes one step of the agreement, and merges the received fingerprint into `merged`. `merged`
     /// becomes `None` once two fingerprints differ, and from then on only headers are sent.
     #[inline]
     fn exchange(

@@ -18,8 +18,8 @@ const FORWARDED_PART: usize = 2 << 10;
 pub(super) type Places<'a> = &'a dyn Fn(usize) -> Range<usize>;
 
 impl Execution<'_> {
-    /// Sends each rank its part of the input, and receives its part of the output. `longest` is the
-    /// length of the longest part on any rank.
+    /// Sends each rank `r` the range `send(r)` of the input, and receives the range `recv(r)` of
+    /// the output from that rank. `longest` is the length of the longest part on any rank.
     pub(super) fn all_to_all(
         &mut self,
         data: Buffers,

@@ -56,6 +56,9 @@ impl Execution<'_> {
         boundaries: &[usize],
         mut meanwhile: &mut [LocalCall<'_>],
     ) -> Result<()> {
+        // In each step, this rank sends `count` parts to the member `distance` ahead, starting with
+        // that member's own part. It receives the same number of parts from the member `distance`
+        // behind, and folds them into its own copies of those parts.
         for (distance, count) in steps(team.ranks.len()) {
             let to = team.ahead(distance);
             let from = team.behind(distance);
@@ -88,6 +91,8 @@ impl Execution<'_> {
         complete: Option<usize>,
         mut meanwhile: &mut [LocalCall<'_>],
     ) -> Result<()> {
+        // In each step, this rank sends `count` parts, starting with its own, to the member
+        // `distance` behind. It receives the same number of parts from the member `distance` ahead.
         let complete_rank = complete.map(|member| team.ranks[member]);
         let mut steps = steps(team.ranks.len()).rev().peekable();
         while let Some((distance, count)) = steps.next() {

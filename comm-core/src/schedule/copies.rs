@@ -61,7 +61,8 @@ impl Execution<'_> {
     }
 
     /// Gathers along the rails and then within machines, as a pipeline of two stages. While the
-    /// `current` window crosses the network, each machine shares the `previous` among its ranks.
+    /// `current` window crosses the network, each machine all-gathers the `previous` window among
+    /// its ranks.
     fn all_gather_by_levels(
         &mut self,
         parts: Parts,
@@ -77,6 +78,8 @@ impl Execution<'_> {
             let [previous_pieces, current_pieces] = &mut stages.parts;
             let previous_pieces = previous_pieces.take(previous.len());
             let current_pieces = current_pieces.take(current.len());
+            // Put this rank's piece of `current` in place. A rank on no rail hands its piece to its
+            // node leader.
             let own_place = current.places().range(topology.place());
             current_pieces[own_place].copy_from_slice(&out[current.piece(self.rank)]);
             self.pass_with_leader(current_pieces, current.places(), Direction::Gather)?;
@@ -94,6 +97,7 @@ impl Execution<'_> {
                 }
                 _ => self.run_on_this_machine(&mut meanwhile)?,
             }
+            // `previous` has now been through both stages, so unpack it into the output.
             for (piece, place) in previous.pieces() {
                 out[piece].copy_from_slice(&previous_pieces[place]);
             }
@@ -128,9 +132,10 @@ impl Execution<'_> {
             all[own].copy_from_slice(input);
             return self.gather_parts(self.topology.everyone(), root, all, &ends);
         }
-        // A network may deliver an input that the root has not asked for, into memory of its own. So
-        // in a large group, a rank waits for one byte from the root that says it is its turn.
-        // In a small group that message is empty, and so is skipped.
+        // If an input arrives before the root has asked for it, the network library may have to
+        // buffer it, and many such inputs could use a lot of memory. So in a large group, each rank
+        // waits for a one-byte message from the root before it sends. In a small group that message
+        // is empty, and so is skipped.
         let takes_turns = self.size - 1 > BATCH;
         let turn: &[u8] = if takes_turns { &[0] } else { &[] };
         if self.rank != root {

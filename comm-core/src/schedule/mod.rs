@@ -31,7 +31,8 @@ use crate::kernel::Reducer;
 pub use agreement::AGREEMENT_BYTES;
 pub use topology::Topology;
 
-/// The most that a rank packs or accumulates at a time, which bounds the library's memory.
+/// The most bytes that a rank packs or accumulates at a time. This limit bounds the library's
+/// scratch memory.
 const WINDOW: usize = 2 << 20;
 
 /// Ordered, reliable transfers between the ranks of a group.
@@ -96,7 +97,8 @@ pub struct Scheduler {
 struct Stages {
     /// Two windows that are in different stages. They change places after each pass.
     parts: [Scratch; 2],
-    /// Receives a reduction's result on a rank other than the root, whose buffer must keep its input.
+    /// Receives a reduction's result on a rank other than the root, whose buffer must keep its
+    /// input.
     result: Scratch,
 }
 

@@ -18,7 +18,8 @@ pub(super) struct Packing<'a> {
 }
 
 impl<'a> Packing<'a> {
-    /// A packed piece is `growth` times as long as it is in the caller's buffer.
+    /// Lays out the pieces of one `window` of `parts`. A packed piece is `growth` times as long as
+    /// the piece in the caller's buffer. `growth` is 1 unless narrow floats are widened to f32.
     pub fn new(
         topology: &'a Topology,
         parts: Parts<'a>,

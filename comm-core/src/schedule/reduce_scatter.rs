@@ -18,7 +18,10 @@ fn within<'a>(out: &'a mut [u8], window: &Range<usize>) -> &'a mut [u8] {
 }
 
 impl Execution<'_> {
-    /// Gives each rank its part of the reduced input.
+    /// Gives each rank its part of the reduced input. With a few machines of one rank each, pieces
+    /// go straight to their owners. Otherwise the reduction is pipelined by levels, except in
+    /// reproducible mode, where each rank collects all operands of its part and folds them in rank
+    /// order.
     pub(super) fn reduce_scatter(
         &mut self,
         reduction: Reduction,
@@ -42,8 +45,9 @@ impl Execution<'_> {
         Ok(())
     }
 
-    /// For a few machines of one rank each: every rank sends each piece straight to its owner, which
-    /// folds them in rank order. That takes one step for a window, and nothing is packed or widened.
+    /// For a few machines of one rank each: every rank sends each piece straight to its owner,
+    /// which folds them in rank order. That takes one step for a window, and nothing is packed or
+    /// widened.
     fn reduce_scatter_directly(
         &mut self,
         reduction: Reduction,
@@ -104,6 +108,9 @@ impl Execution<'_> {
 
             let local_parts = topology.local_parts(&next.ends);
             let mut meanwhile = Vec::new();
+            // Prepare the first stage for `next`. A rank that is alone on its machine only packs
+            // its pieces. Otherwise the machine's ranks reduce-scatter the pieces, so that each
+            // rank on a rail gets this machine's sums for that rail.
             if local.ranks.len() == 1 {
                 widen_into(next_sums);
             } else if !next.window.is_empty() {
@@ -114,6 +121,8 @@ impl Execution<'_> {
                 meanwhile.push((pattern, Buffers::apart(own, operands)));
             }
 
+            // The second stage: reduce-scatter `current` along the rail, while the first stage
+            // runs.
             match topology.rail() {
                 Some(rail) if !current.window.is_empty() => {
                     let by_machine = topology.rail_parts(&current.ends);

@@ -15,9 +15,9 @@ use crate::backend::{Buffers, Parts, Pattern};
 use crate::base::{Error, Result};
 use crate::kernel::{Operand, Reduction};
 
-/// With exactly two machines, a part up to this long is swapped whole, and both reduce it. That
-/// moves the same bytes as a reduce-scatter and an all-gather, in one step instead of two. A longer
-/// one would not stay in the cache.
+/// With exactly two machines, a part up to this long is swapped whole, and both machines reduce it.
+/// A swap moves the same bytes as a reduce-scatter and an all-gather, in one step instead of two. A
+/// longer part would not stay in the cache.
 const SWAPPED_PART: usize = 1 << 20;
 
 /// The most bytes that a pipelined window has for each rank. It is small because three windows must
@@ -50,8 +50,12 @@ impl Execution<'_> {
         let element_size = reduction.dtype().size();
         let partial_size = reduction.partial().dtype().size();
         let gets_result = root.is_none_or(|root| root == self.rank);
+        // What remains is reproducible mode, or a rank that is alone on its machine and so has no
+        // local stages to overlap with the network.
         for window in self.reduction_windows(data.output.len()) {
             let own = &mut data.output[window.clone()];
+            // A rank that does not get the result must leave its buffer unchanged, so it works in
+            // scratch memory.
             let buffers = if gets_result {
                 Buffers { input: data.input.map(|input| &input[window]), output: own }
             } else {
@@ -74,8 +78,8 @@ impl Execution<'_> {
         Ok(())
     }
 
-    /// The all-reduce of two ranks on two machines. The fold is in rank order and widens as it goes,
-    /// so this serves reproducible mode too, and narrow floats travel as they are.
+    /// The all-reduce of two ranks on two machines. The fold is in rank order and widens as it
+    /// goes, so this serves reproducible mode too, and narrow floats travel as they are.
     fn all_reduce_in_pair(&mut self, reduction: Reduction, data: Buffers<'_>) -> Result<()> {
         let pair = self.topology.everyone();
         for window in windows(data.output.len(), self.call.piece(SWAPPED_PART, 1)) {
@@ -131,6 +135,8 @@ impl Execution<'_> {
                 .output
                 .get_disjoint_mut([previous, current.clone(), next.clone()])
                 .map_err(Error::backend)?;
+            // `current_partials` holds this rank's part of `current`, as the previous pass reduced
+            // it within this machine. `next_partials` will receive the same for `next`.
             let [current_partials, next_partials] = &mut stages.parts;
 
             let mut next_input = match data.input {
@@ -143,6 +149,7 @@ impl Execution<'_> {
                 next_input = widened;
             }
             let next_partials = next_partials.take(own_part(&next_parts).len());
+            // List the stages that run within this machine while `current` crosses the network.
             let mut meanwhile = Vec::new();
             if !next.is_empty() {
                 let pattern = Pattern::ReduceScatter(partial, Parts::Uneven(&next_parts));
@@ -153,6 +160,8 @@ impl Execution<'_> {
                 meanwhile.push((pattern, Buffers::in_place(previous_bytes)));
             }
 
+            // Reduce this rank's part of `current` between machines. If there is a root, the ranks
+            // on its machine then gather their parts on the root.
             let out = if gets_result { current_bytes } else { stages.result.take(current.len()) };
             let part = &mut out[own_part(&current_parts)];
             let partials = current_partials.take(part.len() / element_size * partial_size);
@@ -201,6 +210,8 @@ impl Execution<'_> {
         let own_partials = Parts::Uneven(&partial_parts).range(rail.me);
         let own_out = Parts::Uneven(&out_parts).range(rail.me);
 
+        // Reduce-scatter along the rail, turn this machine's part into its final form, and then
+        // gather the parts wherever the result is wanted.
         let operand = partials.as_deref_mut().unwrap_or(out);
         self.reduce_scatter_parts(rail, partial, operand, &partial_parts, meanwhile)?;
         reduction.divide(self.reducer, &mut operand[own_partials.clone()]);
@@ -271,7 +282,9 @@ impl Execution<'_> {
         self.collect(self.topology.everyone(), root, data.output, &slices)
     }
 
-    /// Gathers this rank's `part` of every rank's `input`, and returns them packed in rank order.
+    /// Collects the operands that this rank must reduce. `part(r)` is the range of `input` that
+    /// rank `r` reduces, and `longest` is the length of the longest such range. Returns this rank's
+    /// range of every rank's input, packed in rank order.
     pub(super) fn gather_operands<'s>(
         &mut self,
         input: &[u8],

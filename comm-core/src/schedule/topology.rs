@@ -18,11 +18,12 @@ pub struct Topology {
     pub(super) machines: Vec<Vec<usize>>,
     /// The number of rails.
     pub(super) rails: usize,
-    /// All ranks, sorted by rail, then by machine, then by rank. A rank on no rail counts with its
-    /// node leader's. When parts are packed in this order, each rail's parts are contiguous.
+    /// All ranks, sorted by rail, then by machine, then by rank. A rank that is on no rail is
+    /// sorted with its node leader's rail. When parts are packed in this order, each rail's parts
+    /// are contiguous.
     pub(super) order: Vec<usize>,
-    /// The index in `order` of each rank that is on a rail. The ranks that it leads follow it. The
-    /// last entry is the length of `order`.
+    /// The index in `order` of each rank that is on a rail. In `order`, such a rank is followed by
+    /// the ranks that it leads. The last entry is the length of `order`.
     starts: Vec<usize>,
     /// All ranks, machine by machine. This rank's machine comes first, and the others follow
     /// cyclically.
@@ -32,7 +33,7 @@ pub struct Topology {
     /// The index in `rotated` of each machine's first rank. The last entry is the length of
     /// `rotated`.
     pub(super) rotated_starts: Vec<usize>,
-    /// The ranks of this rank's rail, or of its node leader's.
+    /// The ranks of this rank's rail, or of its node leader's rail if this rank is on no rail.
     rail: Vec<usize>,
     /// The index of this rank's machine in `machines`.
     machine: usize,
@@ -95,7 +96,7 @@ impl Topology {
         Team { ranks: &self.machines[self.machine], me: self.index }
     }
 
-    /// This rank's rail, if it is in one.
+    /// This rank's rail, or `None` if this rank is on no rail.
     pub(super) fn rail(&self) -> Option<Team<'_>> {
         if self.index >= self.rails {
             return None;
@@ -131,8 +132,8 @@ impl Topology {
         self.starts_on_own_rail().iter().map(|&place| boundaries[place]).collect()
     }
 
-    /// The part of `starts` for this rank's rail, or for its node leader's. It has an entry for
-    /// each machine, and a last one for the end of the rail.
+    /// The part of `starts` for this rank's rail, or for its node leader's rail. The slice has an
+    /// entry for each machine, and a last one for the end of the rail.
     fn starts_on_own_rail(&self) -> &[usize] {
         let rail = self.index % self.rails;
         let machines = self.machines.len();

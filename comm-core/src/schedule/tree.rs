@@ -21,7 +21,7 @@ struct Edge {
     peer: usize,
     /// The bytes that cross the edge.
     bytes: Range<usize>,
-    /// True if the peer is this rank's child, and false if it is its parent.
+    /// True if the peer is this rank's child, and false if the peer is this rank's parent.
     leads_to_child: bool,
 }
 
@@ -32,6 +32,8 @@ fn edges(team: Team<'_>, root: usize, boundaries: &[usize]) -> Vec<Edge> {
     let mut held = 0..team.ranks.len();
     let mut holder = root;
     while held.len() > 1 {
+        // The holder keeps the half that it is in, and gives the other half to that half's first
+        // member.
         let middle = held.start + held.len() / 2;
         let low = held.start..middle;
         let high = middle..held.end;

@@ -1,8 +1,9 @@
 //! Several collectives as one call.
 //!
-//! The first round carries a fingerprint of the whole list, so no buffer is written unless the ranks
-//! agree on every entry. Entries that the backend can run on its GPU are queued together. Small ones in
-//! host memory share all-gathers. The rest run one by one.
+//! The first round carries a fingerprint of the whole list, so no buffer is written unless the
+//! ranks agree on every entry. Entries that the backend can run on its GPU are queued together.
+//! Small entries in host memory are packed into shared all-gathers. The remaining entries run one
+//! by one.
 
 use std::fmt;
 
@@ -17,8 +18,9 @@ use crate::process::Callback;
 use crate::record::{Intent, Operation, Signature, Volume};
 use crate::wait::WaitContext;
 
-/// The most that all ranks together give to one shared all-gather. Beyond it, sharing out the
-/// arithmetic is worth a round.
+/// The limit on the total bytes that all ranks put into one shared all-gather. In an all-gather
+/// every rank repeats all the arithmetic. For more data, it is faster to give the entry a round of
+/// its own, which divides that work among the ranks.
 const BATCH_BYTES: usize = 32 << 10;
 
 /// One entry of a [`coalesce`](crate::Communicator::coalesce)d list. Each constructor takes the
@@ -135,7 +137,8 @@ impl fmt::Debug for Collective<'_> {
     }
 }
 
-/// How this rank would run an entry. Ranks must agree on that too, or they run the entries one by one.
+/// How this rank would run an entry. If the ranks choose different routes for any entry, they fall
+/// back to running all entries one by one.
 #[derive(Clone, Copy, PartialEq)]
 enum Route {
     /// The backend queues the entry on its GPU, together with the others that take this route.
@@ -160,13 +163,16 @@ fn in_entry(index: usize, error: Error) -> Error {
 
 impl Session<'_> {
     /// Runs the closure of `start_coalesce`, which builds the list. If the closure makes a call on
-    /// this communicator, that ends the communicator, and this fails.
+    /// this communicator, the communicator is ended, and `make_list` returns the error.
     pub fn make_list<T>(&self, build: impl FnOnce() -> T) -> Result<T> {
         let list = self.shared.calling_back(Callback::CoalescedList, build);
         self.shared.check_usable()?;
         Ok(list)
     }
 
+    /// Runs a list of collectives as one call. It checks each entry and chooses its route, has the
+    /// ranks agree on the whole list, runs the queued and batched entries together, and then runs
+    /// the remaining entries one by one.
     pub fn coalesce(&mut self, mut list: Vec<Collective<'_>>) -> Result<()> {
         let mut entries = Vec::with_capacity(list.len());
         for (index, collective) in list.iter_mut().enumerate() {
@@ -185,14 +191,16 @@ impl Session<'_> {
         self.volume = volume;
         if self.run_together(&mut entries)? == Verdict::Differ {
             self.compare_entries(&entries)?;
-            // The entries do match, but the ranks cannot run them together.
+            // `compare_entries` found no real mismatch. The ranks differ only in their routes or in
+            // which buffers have shapes, so they can still run the entries one by one.
             for entry in &mut entries {
                 entry.route = Route::Alone;
             }
         }
         let mut rest = entries.into_iter().filter(|entry| entry.route == Route::Alone);
         let outcome = rest.try_for_each(|entry| self.run(entry.round));
-        // Each entry that ran alone has set the volume to its own.
+        // Each entry that ran alone has overwritten `self.volume`, so restore the total for the
+        // whole list.
         self.volume = volume;
         outcome
     }
@@ -267,7 +275,9 @@ impl Session<'_> {
         Fingerprint { call: call_hash, shape }
     }
 
-    /// Agrees on the list, and runs the entries that do not run alone.
+    /// Has the ranks agree on the list, and runs the queued and batched entries. Every round here
+    /// carries the fingerprint of the whole list, so whichever round comes first serves as the
+    /// agreement. If that round returns `Differ`, no entry has run.
     fn run_together(&mut self, entries: &mut [Entry<'_>]) -> Result<Verdict> {
         let fingerprint = self.fingerprint_of(entries);
         let mut queued = Vec::new();
@@ -301,7 +311,8 @@ impl Session<'_> {
         Ok(Verdict::Done)
     }
 
-    /// Groups the entries that share all-gathers, in order, into batches that each fit in one.
+    /// Groups the entries that share all-gathers, in order, into batches that each fit in one
+    /// all-gather.
     fn batches<'e>(
         &self,
         entries: &'e mut [Entry<'_>],
@@ -325,7 +336,9 @@ impl Session<'_> {
         batches
     }
 
-    /// Runs a batch's entries in one all-gather. Each rank's part of that has its input for every entry.
+    /// Runs a batch's entries in one all-gather. Each rank contributes its shares of all the
+    /// entries, one after another. Afterwards each rank computes every entry's result from the
+    /// gathered shares.
     fn run_batch(
         &mut self,
         batch: Vec<(Gathered<'_>, Buffers<'_>)>,
@@ -362,8 +375,9 @@ impl Session<'_> {
         Ok(Verdict::Done)
     }
 
-    /// Follows a round whose fingerprints differed. Fails with `Mismatch`, unless the ranks differ only
-    /// in their routes, or in which of their buffers have shapes.
+    /// Called after the ranks' fingerprints of the list have differed, to find out why. The ranks
+    /// compare the lengths of their lists, and then each entry in turn. Fails with `Mismatch`,
+    /// unless the ranks differ only in their routes, or in which of their buffers have shapes.
     #[cold]
     fn compare_entries(&mut self, entries: &[Entry<'_>]) -> Result<()> {
         // The round queued no work, so its time on the GPU means nothing.

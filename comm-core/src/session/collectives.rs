@@ -108,8 +108,8 @@ impl<'a> Round<'a> {
             let cause = format!("`out` has {}, but `input` has {}", out.layout, input.layout);
             return Err(Error::invalid(cause));
         }
-        // Peers compare shapes too, so the signature comes from a buffer that has one, if either
-        // does.
+        // Peers compare shapes too, so if only one of the two buffers has a shape, the signature
+        // must come from that buffer.
         let shaped = if input.layout.shape.is_some() { &input.layout } else { &out.layout };
         let operands = Operands::apart(out.memory.bytes(), input.memory.bytes());
         Ok(Self { signature: Signature::of(shaped), pattern, operands })
@@ -123,7 +123,8 @@ enum Whole {
     Input,
 }
 
-/// Turns one rank's arguments into a [`Round`]. A root is known to be in range.
+/// Turns one rank's arguments into a [`Round`]. The caller has already checked that any `root` is a
+/// valid rank.
 #[derive(Clone, Copy)]
 pub(super) struct Checks {
     rank: usize,
@@ -188,7 +189,8 @@ impl Checks {
         Ok(Round { signature: Signature::of(&out.layout), pattern, operands })
     }
 
-    /// `out` is looked at only on the root.
+    /// Only the root uses `out`. It is a `Result` so that other ranks can ignore a failure to
+    /// borrow that buffer.
     #[inline(always)]
     pub fn gather<'a>(
         self,
@@ -207,7 +209,8 @@ impl Checks {
         Ok(Round { signature, pattern, operands: Operands::apart(whole, input.memory.bytes()) })
     }
 
-    /// `input` is looked at only on the root.
+    /// Only the root uses `input`. It is a `Result` so that other ranks can ignore a failure to
+    /// borrow that buffer.
     #[inline(always)]
     pub fn scatter<'a>(
         self,

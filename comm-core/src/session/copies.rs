@@ -6,14 +6,15 @@ use crate::buffer::{Input, Output, Placement};
 use crate::gpu::Rows;
 
 impl Session<'_> {
-    /// Where a result that is made from `input` goes.
+    /// Where to allocate a result that is computed from `input`: in host memory if `input` is
+    /// there, and otherwise on the call's GPU stream.
     pub(super) fn placement_like(&self, input: &Input<'_>) -> Result<Placement> {
         let Some(buffer) = input.on_device() else { return Ok(Placement::Host) };
         Ok(Placement::on(&self.on_gpu([buffer])?.stream()?))
     }
 
-    /// Copies rows of `from` to rows of `to`. Each pair in `rows` has the target first. `synchronize` will wait
-    /// for a copy that is only queued.
+    /// Copies rows of `from` to rows of `to`. Each pair in `rows` has the target first.
+    /// `synchronize` will wait for a copy that is only queued.
     pub(super) fn copy_rows(
         &mut self,
         to: &mut Output<'_>,

@@ -1,16 +1,18 @@
 //! Says how ranks differ, once their fingerprints have shown that they do.
 //!
-//! Each rank describes its call as a fixed-size record of text fields. A record has no length, count or enum
-//! that a reader must trust, so any bytes from a peer are safe to read.
+//! Each rank describes its call as a fixed-size record of text fields. A record has no length,
+//! count or enum that a reader must trust, so any bytes from a peer are safe to read.
 
 use crate::base::{Error, ErrorKind, RankList, contrast, group_ranks, hash_bytes, peer_text};
 use crate::record::{Intent, Label, Signature};
 
-/// Longer values are cut, and told apart by a hash.
+/// The length of each field of a record. A longer value is cut short, and gets a hash at its end so
+/// that different values still differ.
 const FIELD_BYTES: usize = 256;
 
-/// The names of a call's fields. The first, unnamed field is a refusal. If a rank has refused, or the operations
-/// differ, the other fields are not reported.
+/// The names of a call's fields. The first, unnamed field holds a *refusal*: the error of a rank
+/// whose own arguments are invalid. If a rank has refused, or the operations differ, the other
+/// fields are not reported.
 const CALL_FIELDS: [&str; 11] = [
     "",
     "operation",
@@ -33,7 +35,7 @@ const FIRST_ARGUMENT: usize = 2;
 /// How much of a value that is too long is kept. The rest of its field has room for the hash.
 const KEPT_BYTES: usize = FIELD_BYTES - 32;
 
-/// Packs values into one record. An empty value matches any other.
+/// Packs values into one record. When records are compared, an empty value matches any other value.
 pub(crate) fn encode(values: &[String]) -> Vec<u8> {
     let mut record = Vec::with_capacity(values.len() * FIELD_BYTES);
     for (index, value) in values.iter().enumerate() {
@@ -60,7 +62,8 @@ pub(crate) fn describe(
         value.map(|value| value.to_string()).unwrap_or_default()
     }
     let shape = signature.shape.map(|shape| {
-        // Ranks may differ along `dim`, unless they must agree on the count.
+        // The ranks' lengths may differ along `dim`, so that length is shown as `_`. But if the
+        // ranks must agree on the count, every length matters.
         let free_dim = if signature.count.is_none() { signature.dim } else { None };
         let mut lengths = Vec::new();
         for (dim, len) in shape.iter().enumerate() {
@@ -98,6 +101,7 @@ pub(crate) fn mismatch(records: &[u8]) -> Error {
         let error = Error::new(ErrorKind::Mismatch, clauses.join("; "));
         return error.with_ranks(sorted(refusing_ranks));
     }
+    // Compare the operations first, since the arguments of different operations are not comparable.
     if let Some(error) = compare(records, &CALL_FIELDS, OPERATION..FIRST_ARGUMENT) {
         return error;
     }

@@ -1,7 +1,8 @@
 //! Calls on GPU buffers: which stream they use, and whether they are queued there or staged.
 //!
-//! Ranks may keep one call's buffers in different kinds of memory. The route that a rank takes is part
-//! of its fingerprint, so they find that out in the agreement round, and then all of them stage.
+//! Ranks may keep one call's buffers in different kinds of memory. The route that a rank takes is
+//! part of its fingerprint, so the agreement round shows if the ranks chose different routes. All
+//! ranks then stage the call through host memory.
 
 use std::sync::Arc;
 
@@ -22,7 +23,8 @@ fn marked<'a>(call: &Call<'a>, mark: Mark) -> Call<'a> {
 }
 
 /// The buffer's device memory, or `None` if it is in host memory. An empty host buffer counts as an
-/// empty span, since ranks other than the root pass one for the root's buffer.
+/// empty span, since ranks other than the root pass an empty host buffer in place of the buffer
+/// that only the root uses.
 fn span(buffer: Readable<'_>) -> Option<Span<'_>> {
     match buffer {
         Readable::Device(buffer) => Some(buffer.span()),
@@ -71,7 +73,7 @@ impl Session<'_> {
     }
 
     /// Runs `action`, which queues the backend's work on `stream`, in order with the buffers' other
-    /// uses. Some may be queued even if it fails.
+    /// uses. `action` may have queued work even if it returns an error.
     fn queue<T>(
         &mut self,
         on_gpu: &CallBuffers<'_>,
@@ -83,8 +85,8 @@ impl Session<'_> {
             self.timer = Some(Timer::start(stream)?);
         }
         let outcome = self.with_backend(action);
-        // Even a failed action may have queued work, so both steps come before any error is
-        // returned.
+        // Even a failed action may have queued work, so stop the timer and release the buffers
+        // before returning any error.
         let stopped = match &mut self.timer {
             Some(timer) => timer.stop(stream),
             None => Ok(()),
@@ -125,8 +127,9 @@ impl Session<'_> {
         self.queue_collectives(&[(queued, operands)]).map(Some)
     }
 
-    /// Whether the backend can queue a collective that has a buffer on a GPU. On a stream that is capturing
-    /// a graph, a call that cannot be queued and captured is an error.
+    /// Whether the backend can queue a collective that has a buffer on a GPU. On a stream that is
+    /// capturing a graph, the call cannot fall back to staging, so this returns an error instead of
+    /// false. It also sets `self.is_captured` for such a stream.
     pub(super) fn can_queue(
         &mut self,
         call: &DeviceCall<'_>,
@@ -157,7 +160,9 @@ impl Session<'_> {
         Err(uncapturable(obstacle))
     }
 
-    /// Queues collectives that have one fingerprint, after one agreement round.
+    /// Queues collectives that share one fingerprint, after one agreement round. It also notes in
+    /// each output which queued work writes it, so that a later read can tell if that work has
+    /// failed.
     pub(super) fn queue_collectives(
         &mut self,
         calls: &[(DeviceCall<'_>, &Operands<'_>)],
@@ -177,13 +182,16 @@ impl Session<'_> {
         let Some(log) = self.state.backend.work_log().cloned() else {
             return Err(Error::backend("a backend that queues work keeps no log"));
         };
+        // Register this call with the log before `queue` checks the buffers for failed work.
         let teller = if is_in_started_call() { Teller::LaterCall } else { Teller::ThisCall };
         let queuing = log.begin(teller)?;
         let issued_before = log.issued();
         let outcome = self.queue(&on_gpu, &stream, |backend, wait| {
             backend.collective_on_device(&for_backend, &stream, wait)
         });
-        // A call that failed in its agreement has queued nothing, and its outputs stay valid.
+        // If the backend issued no new work number, it queued nothing, as when the agreement fails.
+        // The outputs then keep their old, valid contents. Otherwise they depend on the new work,
+        // even if `outcome` is an error.
         if log.issued() != issued_before {
             let number = if stream.is_capturing() { CAPTURED } else { log.issued() };
             for (queued, operands) in calls {
@@ -205,7 +213,8 @@ impl Session<'_> {
         let gpu = on_gpu.buffers.first().map(|buffer| buffer.gpu());
         let stager = Stager { rank: self.rank, size: self.size, gpu };
         drop(on_gpu);
-        // A call in several windows works only if every rank cuts it up, which the mark ensures.
+        // A call in several windows works only if every rank uses the same windows. Marking the
+        // fingerprint makes the agreement round detect a rank that does not stage the call.
         let is_one_window = stager.is_one_window(call, operands);
         let call = if is_one_window { *call } else { marked(call, Mark::InWindows) };
         self.with_backend(|backend, wait| {
@@ -231,8 +240,8 @@ impl Session<'_> {
         }
     }
 
-    /// Follows a round whose fingerprints differed. Fails with `Mismatch` unless the ranks describe their
-    /// calls alike, and otherwise returns those descriptions.
+    /// Called after a round whose fingerprints differed. Fails with `Mismatch` unless the ranks
+    /// describe their calls alike, and otherwise returns those descriptions.
     #[cold]
     pub(super) fn check_alike(&mut self, signature: &Signature<'_>) -> Result<Vec<u8>> {
         let records = self.descriptions(signature, None)?;

@@ -3,7 +3,7 @@
 //! opens with an agreement on the call's fingerprint.
 //!
 //! A collective's body just returns `InvalidArgument` for bad arguments. [`Session::attempt`] then
-//! takes part in the round that the peers are in, so that they fail at once too. A body must
+//! takes part in the round that the peers are in, so that the peers fail at once too. A body must
 //! therefore finish all its checks and allocations before its last round.
 
 mod coalesced;
@@ -77,7 +77,9 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Checks the intent and runs `body`. If either refuses a collective, tells the peers.
+    /// Checks the arguments in the intent, and then runs `body`. An error from the backend, a
+    /// timeout or a lost peer ends the communicator. If this rank's arguments to a collective are
+    /// invalid, the peers are told so that they do not wait for this rank.
     #[inline]
     pub fn attempt(&mut self, body: &mut dyn FnMut(&mut Session<'_>) -> Result<()>) -> Result<()> {
         let outcome = match self.shared.check_intent(self.intent, self.options) {
@@ -86,22 +88,25 @@ impl<'a> Session<'a> {
         };
         let Err(error) = outcome else { return Ok(()) };
         if matches!(error.kind(), ErrorKind::Backend | ErrorKind::Timeout | ErrorKind::PeerLost) {
-            // These kinds end the communicator. `with_backend` has done that for the backend's own
-            // errors, but not for one from the GPU or a tensor.
+            // Errors of these kinds end the communicator. `with_backend` has already ended it if
+            // the error came from the backend, but not if the error came from the GPU or from a
+            // tensor.
             return Err(self.fail(error));
         }
         if is_refusal(&error)
             && self.state.backend.checks()
             && self.intent.operation.is_collective()
         {
-            // If the peers fail meanwhile, the next call reports it. This one reports its own error.
+            // Ignore any error from telling the peers. This call returns the error about its own
+            // arguments, and the next call will report that the communicator has failed.
             _ = self.refuse(&error);
         }
         Err(error)
     }
 
     /// Joins the peers' agreement round with a fingerprint that no valid call has, and then sends
-    /// them the `refusal`. So they fail at once, and can say why.
+    /// the peers the `refusal`, which is this rank's error. So the peers fail at once, and can say
+    /// why.
     #[cold]
     fn refuse(&mut self, refusal: &Error) -> Result<()> {
         let call = Call::internal(Pattern::Barrier, Fingerprint::internal("refusal", 0));
@@ -125,7 +130,8 @@ impl<'a> Session<'a> {
     /// Ends the communicator because of `error`, and returns the error for the program.
     #[cold]
     fn fail(&self, error: Error) -> Error {
-        // The kind of a refusal would promise that the communicator still works.
+        // `InvalidArgument` and `Unsupported` promise that the communicator still works, so an
+        // error that ends the communicator must not keep either kind.
         let error = if is_refusal(&error) { error.with_kind(ErrorKind::Backend) } else { error };
         self.shared.fail(self.wait.explain(error))
     }

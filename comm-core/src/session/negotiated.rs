@@ -8,7 +8,8 @@ use crate::buffer::{BufferMut, Layout, Output, Placement, Tensor, zeroed};
 use crate::record::Signature;
 
 impl Session<'_> {
-    /// Returns the root's tensor on every rank. On the root, `given` keeps it if the call fails.
+    /// Returns the root's tensor on every rank. The root passes the tensor in `given`, and the
+    /// tensor stays in `given` if the call fails.
     pub fn broadcast_tensor(&mut self, given: &mut Option<Tensor>, root: usize) -> Result<Tensor> {
         if self.rank != root {
             let (layout, on_gpu) = self.announce(None, None, root)?;
@@ -28,6 +29,9 @@ impl Session<'_> {
         given.take().ok_or_else(|| Error::invalid("the root passed `None`, not a tensor"))
     }
 
+    /// Replaces `data` on every rank with the root's `data`. A rank whose `Vec` already has the
+    /// right length receives in place. Any other rank receives into a new `Vec`, so that `data` is
+    /// unchanged if the call fails.
     pub fn broadcast_vec<T: Plain>(&mut self, data: &mut Vec<T>, root: usize) -> Result<()> {
         let dtype = ElementType::of::<T>();
         let own = if self.rank == root {

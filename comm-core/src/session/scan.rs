@@ -1,10 +1,13 @@
-//! Prefix reductions. They are left folds in rank order on every backend, so the bits are always the same.
+//! Prefix reductions. They are left folds in rank order on every backend, so the bits are always
+//! the same.
 //!
-//! A backend that queues work on a GPU may scan a buffer there. Otherwise the CPU does it, as follows.
+//! A backend that queues work on a GPU may scan a buffer there. Otherwise the CPU does it, as
+//! follows.
 //!
-//! A short buffer is all-gathered. A long one goes a window at a time: an all-to-all brings each rank one
-//! slice of every rank's window, it works out all the prefixes of that slice, and a second all-to-all
-//! takes them back. So a rank sends twice its buffer, and holds two windows, however many ranks there are.
+//! A short buffer is all-gathered. A long one goes a window at a time: an all-to-all brings each
+//! rank one slice of every rank's window, the rank computes all ranks' results for that slice, and
+//! a second all-to-all takes the results back. So a rank sends twice its buffer, and holds two
+//! windows, however many ranks there are.
 
 use std::ops::Range;
 
@@ -18,7 +21,8 @@ use crate::gpu::{DeviceBuffer, Pinned};
 use crate::kernel::{Operand, Prefix, Reducer, Reduction};
 use crate::record::{Signature, Volume};
 
-/// While all ranks' buffers together are this small, one round is worth more than sharing out the work.
+/// If all ranks' buffers together are at most this long, the scan uses a single all-gather. Saving
+/// a round then gains more than dividing the arithmetic among the ranks would.
 const ONE_ROUND_BYTES: usize = 32 << 10;
 
 const WINDOW_BYTES: usize = 1 << 20;
@@ -38,7 +42,8 @@ struct Scan<'a> {
 }
 
 impl Scan<'_> {
-    /// Replaces each of the first `ranks` stretches of `len` bytes in `all` with that rank's result.
+    /// Computes the scan in `self.all`, which holds one operand of `len` bytes for each rank. Each
+    /// of the first `ranks` operands is replaced with that rank's result.
     fn fold(&mut self, ranks: usize, len: usize) -> Result<()> {
         let reduction = self.reduction;
         let partial = reduction.partial();
@@ -47,13 +52,15 @@ impl Scan<'_> {
         let total = self.total.take(partial_len);
         let spare = self.spare.take(partial_len);
         for (rank, stretch) in all.chunks_exact_mut(len.max(1)).enumerate() {
+            // Add this rank's operand to the running `total`.
             reduction.begin(spare, stretch);
             if rank == 0 {
                 self.reducer.fold(partial, total, None, [Operand::Bytes(spare)]);
             } else {
                 self.reducer.fold(partial, total, None, [Operand::Output, Operand::Bytes(spare)]);
             }
-            // `Avg` divides by the number of ranks so far.
+            // Turn a copy of `total` into this rank's result. For `Avg`, that means dividing by the
+            // number of ranks so far.
             let so_far = Reduction::new(reduction.dtype(), reduction.op(), rank + 1)?;
             spare.copy_from_slice(total);
             so_far.divide(&mut self.reducer, spare);
@@ -68,7 +75,8 @@ impl Scan<'_> {
     }
 }
 
-/// Cuts `len` bytes into windows of `step`. An empty buffer has one, since the ranks must still agree.
+/// Cuts `len` bytes into windows of `step`. An empty buffer gets one empty window, since the ranks
+/// must still agree on the call.
 fn windows(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
     (0..len.max(1)).step_by(step).map(move |start| start..len.min(start + step))
 }
@@ -88,7 +96,8 @@ impl Session<'_> {
             Writable::Host(bytes) => self.scan_host_memory(&mut scan, bytes),
             Writable::Device(buffer) => self.scan_device_memory(&mut scan, buffer),
         };
-        // Each round has counted only its own bytes.
+        // Each round has set the volume to the bytes of one window. Record the length of the whole
+        // buffer instead.
         self.volume.bytes = data.layout.bytes();
         outcome
     }
@@ -118,8 +127,10 @@ impl Session<'_> {
         match self.try_to_queue(DeviceCall { call, scan: Some(scan.prefix) }, &operands)? {
             Some(Verdict::Done) => return Ok(()),
             Some(Verdict::Differ) => {
-                // If the calls are alike, some peer scans on the CPU, and so must this rank. That
-                // peer repeats its first round, which meets the first round below.
+                // `check_alike` fails if the ranks' calls really differ. Otherwise the fingerprints
+                // differed because some peer scans on the CPU, so this rank must do the same. That
+                // peer retries its first round (see `reconcile`), and the retry pairs with the
+                // first round of the loop below.
                 self.check_alike(&signature)?;
             }
             None => {}
@@ -172,7 +183,9 @@ impl Session<'_> {
 
         scan.fold(size, own)?;
 
-        // `Parts::Even` would promise that all ranks send parts of this length, and they may not.
+        // This rank sends parts of equal length, but must describe them as uneven. `Parts::Even`
+        // would promise that every rank sends parts of that length, and the ranks' slices may
+        // differ.
         let equal: Vec<usize> = (0..=size).map(|part| part * own).collect();
         let pattern = Pattern::AllToAll { send: Parts::Uneven(&equal), recv: slices, longest };
         let buffers = Buffers::apart(data, scan.all.take(own * size));

@@ -21,6 +21,8 @@ impl Session<'_> {
         let has_color = u64::from(color.is_some());
         let own_color = color.unwrap_or(0) as u64;
         let own = [has_color, own_color, key as u64];
+        // Gather every rank's color and key. The all-gather overwrites the other ranks' copies of
+        // `own`.
         let mut all = vec![own; self.size];
         let buffers = Buffers::in_place(bytemuck::cast_slice_mut(&mut all));
         let pattern = Pattern::AllGather(Parts::Even(size_of_val(&own)));
@@ -36,6 +38,8 @@ impl Session<'_> {
         }
         keys_and_ranks.sort_unstable();
         let members: Vec<usize> = keys_and_ranks.into_iter().map(|(_, rank)| rank).collect();
+        // All members compute the same id. The count of collectives tells this split from the
+        // parent's other splits, and the color tells this split's groups apart.
         let id = mix(mix(self.shared.group.id, self.state.collectives), own_color);
         self.join(&Subgroup { members: &members, id, meeting: None })
     }
@@ -78,6 +82,8 @@ impl Session<'_> {
         };
         let meeting: Meeting<'_> = &|record| gather_among(members, shared.rank, record, &transfer);
 
+        // The members exchange a record of three words: the rank, a hash of its list of members,
+        // and a random number. The hashes show whether all members gave the same list.
         let own_list_hash = hash_words(members).to_le_bytes();
         let own: [Word; 3] =
             [(self.rank as u64).to_le_bytes(), own_list_hash, nonce().to_le_bytes()];
@@ -102,7 +108,8 @@ impl Session<'_> {
         self.join(&Subgroup { members, id, meeting: Some(meeting) })?.ok_or_else(no_group)
     }
 
-    /// Makes this rank's communicator for the `new` group, or returns `None` if it is not a member.
+    /// Makes this rank's communicator for the `new` group, or returns `None` if this rank is not a
+    /// member.
     fn join(&mut self, new: &Subgroup<'_>) -> Result<Option<ProcessArc<Shared>>> {
         let parent = self.shared;
         let settings = Settings {
@@ -139,7 +146,8 @@ fn gather_among(
         return Ok(all);
     }
 
-    // Every place starts with the leader's record, and the other members overwrite theirs.
+    // This rank is the leader. It fills `all` with copies of its own record, and then receives each
+    // other member's record over that member's copy.
     let mut all = record.repeat(members.len());
     let mut receives = Vec::new();
     for (room, &member) in all.chunks_mut(record.len()).zip(members) {
@@ -161,7 +169,7 @@ fn gather_among(
     Ok(all)
 }
 
-/// The error for `ranks` that gave `group` another list than this rank's `members`.
+/// The error for `ranks` that called `group` with a list that differs from this rank's `members`.
 fn lists_differ(members: &[usize], ranks: Vec<usize>) -> Error {
     let cause =
         format!("this rank lists {members:?}, and the list of {} differs", RankList(&ranks));

@@ -92,7 +92,8 @@ impl AlongDim {
         )))
     }
 
-    /// The byte offsets of the ranks' parts. They cannot overflow once a tensor of all the parts exists.
+    /// The byte offsets of the ranks' parts. The caller must already have a buffer that holds all
+    /// the parts, which proves that the offsets do not overflow.
     fn offsets(&self, sizes: &[usize]) -> Vec<usize> {
         boundaries(sizes.iter().map(|size| self.outer * self.row_bytes * size))
     }
@@ -102,8 +103,9 @@ impl AlongDim {
         self.outer > 1 && self.row_bytes > 0
     }
 
-    /// For each rank whose part is not empty, where that part is in the whole tensor, and then where it is
-    /// when the parts are packed one after another.
+    /// Returns a pair for each rank whose part is not empty. The first `Rows` locates the part in
+    /// the whole tensor. The second locates the part in a buffer where the parts are packed one
+    /// after another.
     fn parts(&self, sizes: &[usize]) -> Vec<(Rows, Rows)> {
         let pitch = self.row_bytes * sizes.iter().sum::<usize>();
         let count = self.outer;
@@ -121,7 +123,8 @@ impl AlongDim {
     }
 }
 
-/// Converts a size from a peer. One that is too large saturates, and so fails the later checks.
+/// Converts a size from a peer. A size that is too large for a `usize` saturates, and so fails the
+/// later checks.
 fn to_size(word: u64) -> usize {
     usize::try_from(word).unwrap_or(usize::MAX)
 }
@@ -143,6 +146,8 @@ struct Incoming {
 }
 
 impl Session<'_> {
+    /// Concatenates all ranks' inputs along `dim`, and also returns each rank's number of rows. The
+    /// first round gathers those numbers, and the second gathers the data.
     pub fn all_gather_cat(&mut self, input: Input<'_>, dim: usize) -> Result<(Tensor, Vec<usize>)> {
         let axis = AlongDim::new(&input.layout, dim)?;
         let sizes = self.gather_sizes(&axis, &input)?;
@@ -155,8 +160,9 @@ impl Session<'_> {
         Ok((whole, sizes))
     }
 
-    /// The backends' gather takes only equal parts. So this is an all-to-all in which every part is
-    /// empty, except those that go to the root.
+    /// As `all_gather_cat`, but only the root gets the result. The backends' gather takes only
+    /// equal parts. So the data moves in an all-to-all in which every part is empty, except the
+    /// parts that go to the root.
     pub fn gather_cat(
         &mut self,
         input: Input<'_>,
@@ -202,6 +208,7 @@ impl Session<'_> {
             drop(input);
             None
         };
+        // Only the root has records and pieces to send. On other ranks, these three stay empty.
         let mut records = Vec::new();
         let mut send = self.single_part(root, 0);
         let mut packed = None;
@@ -220,6 +227,7 @@ impl Session<'_> {
             send = axis.offsets(sizes);
             packed = self.pack(&axis, input, sizes)?;
         }
+        // The first round: each rank learns the layout of its piece, and allocates the piece.
         let mut record = [0; RECORD];
         let buffers = Buffers::apart(&mut record, &records);
         self.round(Signature::default(), Pattern::Scatter { root }, buffers)?;
@@ -240,6 +248,7 @@ impl Session<'_> {
         };
         let mut piece = envelope::allocate_in_order(layout.dtype, layout.dims(), &place)?;
         let packed = packed.as_ref().map(Tensor::lend).transpose()?;
+        // The second round: the root sends the pieces, from the packed copy if it needed one.
         let source = match packed.as_ref().or(input.as_ref()) {
             Some(all_pieces) => all_pieces.memory.bytes(),
             None => Readable::Host(&[]),
@@ -258,6 +267,8 @@ impl Session<'_> {
         Ok(piece)
     }
 
+    /// Reduces all ranks' inputs, and returns this rank's `sizes[rank]` rows of the result along
+    /// `dim`. Every rank passes all the sizes, so one round is enough.
     pub fn reduce_scatter_split(
         &mut self,
         input: Input<'_>,
@@ -281,6 +292,8 @@ impl Session<'_> {
         Ok(part)
     }
 
+    /// Sends `sizes[r]` rows of `input` to each rank `r`. Returns the received rows, and how many
+    /// rows came from each rank. The first round exchanges the sizes, and the second the rows.
     pub fn all_to_all_split(
         &mut self,
         input: Input<'_>,
@@ -294,6 +307,8 @@ impl Session<'_> {
         Ok((out, incoming.sizes))
     }
 
+    /// As `all_to_all_split`, but receives into the start of `out`. Fails if `out` is too short for
+    /// the incoming rows.
     pub fn all_to_all_split_into(
         &mut self,
         mut out: Output<'_>,
@@ -333,8 +348,8 @@ impl Session<'_> {
     }
 
     /// Returns the ranks' parts, concatenated along the axis. `gather` writes the parts one after
-    /// another. If they interleave in the result, it writes to a temporary tensor, which is then
-    /// copied row by row.
+    /// another. If the parts interleave in the result, `gather` writes to a temporary tensor, which
+    /// is then copied row by row.
     fn concatenate(
         &mut self,
         axis: &AlongDim,
@@ -355,7 +370,8 @@ impl Session<'_> {
         Ok(whole)
     }
 
-    /// A copy of `input` with the ranks' parts one after another, or `None` if they are in that order already.
+    /// A copy of `input` with the ranks' parts one after another, or `None` if they are in that
+    /// order already.
     fn pack(&mut self, axis: &AlongDim, input: &Input, sizes: &[usize]) -> Result<Option<Tensor>> {
         if !axis.interleaves() {
             return Ok(None);
@@ -369,10 +385,13 @@ impl Session<'_> {
         Ok(Some(packed))
     }
 
-    /// The first round of an uneven all-to-all, in which each rank learns how many rows it will get.
+    /// The first round of an uneven all-to-all, in which each rank learns how many rows it will
+    /// get.
     fn swap_sizes(&mut self, axis: &AlongDim, input: &Input, sizes: &[usize]) -> Result<Incoming> {
         axis.check_sizes(sizes, self.size)?;
-        // Each peer is sent its row count and this rank's longest part, which sets the number of chunks.
+        // Send each peer two numbers: how many rows it will get, and the most rows that this rank
+        // sends to any peer. From the second numbers, every rank works out the same longest part,
+        // which decides how many chunks the second round takes.
         let own_most = largest(sizes) as u64;
         let told: Vec<[u64; 2]> = sizes.iter().map(|&rows| [rows as u64, own_most]).collect();
         let mut heard = vec![[0u64; 2]; self.size];
@@ -390,7 +409,8 @@ impl Session<'_> {
         Ok(incoming)
     }
 
-    /// Sends each rank its `sizes` rows of `input`. `out` must have room for all the `incoming` rows.
+    /// Sends each rank its `sizes` rows of `input`. `out` must have room for all the `incoming`
+    /// rows.
     fn swap_rows(
         &mut self,
         axis: &AlongDim,

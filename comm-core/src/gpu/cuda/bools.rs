@@ -1,8 +1,10 @@
-//! Keeps bools on a GPU at 0 or 1. cudarc copies them into a `Vec<bool>` in safe code, and what NCCL writes
-//! can be any byte: with checks off, or when it is aborted.
+//! Keeps bools on a GPU at 0 or 1. Safe code can have cudarc copy them into a `Vec<bool>`, where
+//! any other value is undefined behaviour. But NCCL can write any byte if checks are off, or if its
+//! work is aborted.
 //!
-//! A kernel does that. Where the kernels cannot be used, the bytes pass through a host function instead. The
-//! caller waits for neither.
+//! Normally a kernel sets the bytes to 0 or 1. Where the library's kernels cannot be used, the
+//! bytes pass through a host function that is queued on the stream. In neither case does the caller
+//! wait.
 
 use std::ffi::c_void;
 
@@ -31,11 +33,13 @@ unsafe extern "C" fn normalise(piece: *mut c_void) {
 }
 
 impl DeviceStream {
-    /// Queues work that sets each byte that is not 0 to 1. If that fails, it tries to set them all to 0.
+    /// Queues work that replaces each nonzero byte of `bools` with 1. If that work cannot be
+    /// queued, this tries to zero all the bytes, so that they are at least valid bools.
     pub(super) fn normalise_bools(&self, bools: Span<'_>) -> Result<()> {
         let queued = match self.gpu.kernels() {
             Ok(kernels) => {
-                // A fold of one operand only loads it and stores it.
+                // A fold of a single operand just loads and stores each element, and loading a bool
+                // turns it into 0 or 1.
                 let reduction = Reduction::new(DType::Bool, ReduceOp::BitOr, 1)?;
                 kernels.launch(KernelCall::fold_packed(reduction, bools, bools), self)
             }
@@ -49,6 +53,8 @@ impl DeviceStream {
         queued
     }
 
+    /// The fallback of `normalise_bools`. For each piece of `bools`, this queues a copy to pinned
+    /// host memory, the host function `normalise`, and a copy back.
     fn normalise_on_the_host(&self, bools: Span<'_>) -> Result<()> {
         self.gpu.bind()?;
         let mut block = Pinned::new(self.gpu, PIECE_BYTES)?;
@@ -57,8 +63,9 @@ impl DeviceStream {
         let queue_pieces = || -> std::result::Result<(), DriverError> {
             for start in (0..bools.len()).step_by(PIECE_BYTES) {
                 let part = bools.slice(start..bools.len().min(start + PIECE_BYTES));
-                // SAFETY: the span outlasts the work that is queued on it, and the block is kept below
-                // until then. Only this stream uses it meanwhile, a step at a time.
+                // SAFETY: the span outlasts the work that is queued on it, and `self.keep` below
+                // holds `block` until that work is done. Meanwhile only this stream uses `block`,
+                // and a stream runs one step at a time.
                 unsafe {
                     cuMemcpyDtoHAsync_v2(piece.cast(), part.address(), part.len(), stream)
                         .result()?;

@@ -14,13 +14,14 @@ use crate::gpu::{Dependencies, Span};
 pub(crate) struct DeviceBuffer<'a> {
     gpu: &'static Gpu,
     pub(super) span: Span<'a>,
-    /// The stream that orders the buffer's other uses, and its free. A raw view has none.
+    /// The stream that orders the buffer's other uses, and its free. `None` for a raw view, which
+    /// has no stream.
     home: Option<DeviceStream>,
     /// `None` if cudarc does not track the buffer's uses with events.
     last_use: Option<LastUse>,
     /// Whether cudarc has made `home` wait for `last_use`, as it does for a writer.
     follows_last_use: bool,
-    /// Whether it is lent for writing, and safe code can read it as bools.
+    /// True if the buffer is lent for writing, and safe code can later read its bytes as bools.
     gets_bools: bool,
     pub(super) dependencies: Option<&'a Dependencies>,
 }
@@ -29,7 +30,7 @@ pub(crate) struct DeviceBuffer<'a> {
 #[derive(Clone, Copy)]
 struct LastUse {
     /// The event of the last read if the buffer is lent for reading, and otherwise of the last
-    /// write. cudarc makes other streams wait for it.
+    /// write. cudarc makes other streams wait for this event.
     event: sys::CUevent,
     /// The buffer's context. This pointer is only compared.
     context: *const CudaContext,
@@ -38,10 +39,12 @@ struct LastUse {
 /// The streams that are involved when one of cudarc's buffers is lent to a call.
 struct Streams {
     home: DeviceStream,
-    /// The buffer's context, if that tracks its uses with events which a call can use.
+    /// The buffer's context, if the context tracks the buffer's uses with events and no graph
+    /// capture prevents a call from using those events.
     tracker: Option<*const CudaContext>,
-    /// cudarc makes a stream wait for those events. If `home` is capturing, that would spoil the capture, so this
-    /// stream waits instead.
+    /// A throwaway stream, made only if `home` is affected by a graph capture. When a buffer is
+    /// borrowed, cudarc makes a stream wait for the buffer's events. Such a wait on `home` would
+    /// invalidate the capture, so cudarc is given this stream instead.
     spare: Option<DeviceStream>,
 }
 
@@ -92,11 +95,13 @@ impl<'a> DeviceBuffer<'a> {
         self.span
     }
 
+    /// Lends one of cudarc's buffers to a call, for reading.
     pub fn to_read<T>(slice: &'a impl DevicePtr<T>) -> Result<Box<Self>> {
         let streams = Streams::of(slice.stream())?;
         Self::tracked(&streams, slice.num_bytes(), slice.device_ptr(streams.waiter()))
     }
 
+    /// Lends one of cudarc's buffers to a call, for writing.
     pub fn to_write<T>(slice: &'a mut impl DevicePtrMut<T>) -> Result<Box<Self>> {
         let streams = Streams::of(slice.stream())?;
         let mut buffer =
@@ -105,9 +110,11 @@ impl<'a> DeviceBuffer<'a> {
         Ok(buffer)
     }
 
-    /// Makes a buffer from the address and the guard that cudarc has given. The guard would record this use when
-    /// it is dropped, which is before the call is queued, and on the wrong stream. So its event is taken out, and
-    /// `release` records it.
+    /// Makes a `DeviceBuffer` from the address and the guard that cudarc has returned.
+    ///
+    /// When the guard is dropped, it would record an event to mark the end of this use. That would
+    /// be too early, since the call is not queued yet, and on the wrong stream. So this function
+    /// takes the event out of the guard, and `release` records the event later.
     fn tracked(streams: &Streams, len: usize, buffer: (u64, SyncOnDrop<'_>)) -> Result<Box<Self>> {
         let (address, mut guard) = buffer;
         let mut last_use = None;
@@ -120,7 +127,8 @@ impl<'a> DeviceBuffer<'a> {
         streams.waiter().context().check_err().doing("order a buffer's earlier uses")?;
         Ok(Box::new(Self {
             gpu: streams.home.gpu,
-            // SAFETY: the slice is borrowed for `'a`, and `release` makes its free wait for the call.
+            // SAFETY: the slice is borrowed for `'a`, and `release` makes its free wait for the
+            // call.
             span: unsafe { Span::new(address, len) },
             home: Some(streams.home.clone()),
             last_use,
@@ -130,17 +138,18 @@ impl<'a> DeviceBuffer<'a> {
         }))
     }
 
-    /// The stream that the buffer is used on. For a raw view that is the one `given`, if any.
+    /// The stream that the buffer is used on. A raw view has no stream of its own, so it uses the
+    /// `given` stream, or else the default stream.
     pub fn own_stream(&self, given: Option<&DeviceStream>) -> DeviceStream {
         self.home.as_ref().or(given).cloned().unwrap_or_else(|| self.gpu.default_stream())
     }
 
-    /// The queued work that its bytes come from. Only a tensor keeps that.
+    /// The queued work that the buffer's bytes come from, or `None` if the buffer is not a tensor.
     pub fn dependencies(&self) -> Option<&'a Dependencies> {
         self.dependencies
     }
 
-    /// Whether it has a stream, as all but raw views do.
+    /// Whether the buffer has a stream of its own. Only raw views do not.
     pub fn has_stream(&self) -> bool {
         self.home.is_some()
     }
@@ -165,7 +174,8 @@ impl<'a> DeviceBuffer<'a> {
         self.gets_bools
     }
 
-    /// Makes the elements valid after a backend has written any bytes to them on `stream`. Only bools need that.
+    /// Makes the elements valid after a backend has written arbitrary bytes to them on `stream`.
+    /// Does nothing unless the elements are bools.
     pub fn make_valid(&self, stream: &DeviceStream) -> Result<()> {
         if self.gets_bools { stream.normalise_bools(self.span) } else { Ok(()) }
     }
@@ -180,17 +190,22 @@ impl<'a> DeviceBuffer<'a> {
     pub fn release(&self, stream: &DeviceStream, given: Option<&DeviceStream>) -> Result<()> {
         let Some(home) = self.ordered_with(stream, given) else { return Ok(()) };
         let Some(LastUse { event, context }) = self.last_use else { return home.follow(stream) };
-        // SAFETY: the event belongs to the slice, which is still borrowed. The wait keeps an earlier
-        // reader on a third stream from being forgotten.
+        // SAFETY: the event belongs to the slice, which is still borrowed.
+        //
+        // Recording the event again replaces the earlier use that it marks, which may be a read on
+        // a third stream. So `stream` first waits for the event, and the new record covers both
+        // uses.
         unsafe {
             if !self.follows_last_use {
                 stream.wait_for(event)?;
             }
             result::event::record(event, stream.inner.cu_stream()).doing("record an event")?;
         }
-        // cudarc makes the buffer's next use wait for the event, but only while the buffer's `CudaContext` has
-        // a stream. That is certain for the two contexts below. Then the buffer's own stream need not wait, and
-        // can overlap with the call.
+        // cudarc makes the buffer's next use wait for the event, but only while the buffer's
+        // `CudaContext` has a live stream. It certainly has one if it is the context of `stream`,
+        // or the library's own context. In those cases the event is enough, and the buffer's own
+        // stream can overlap with the call. Otherwise the buffer's own stream must wait for the
+        // call.
         let is_event_enough = Arc::as_ptr(stream.inner.context()) == context
             || Arc::as_ptr(&self.gpu.context) == context;
         if is_event_enough { Ok(()) } else { home.follow(stream) }

@@ -12,7 +12,8 @@ use crate::base::{Error, Result};
 pub(super) enum Capture {
     None,
     Active,
-    /// It is the default stream, and one that it would wait for is capturing.
+    /// The stream is the default stream, and cannot be used now because a stream that it would wait
+    /// for is capturing.
     Blocked,
 }
 
@@ -34,12 +35,14 @@ impl Capture {
 }
 
 impl DeviceStream {
-    /// Whether what is queued here goes into a CUDA graph. Its events can then be neither queried nor timed.
+    /// Whether what is queued here goes into a CUDA graph. If so, this stream's events can be
+    /// neither queried nor timed.
     pub fn is_capturing(&self) -> bool {
         self.capture == Capture::Active
     }
 
-    /// Fails if this stream is affected by a graph capture. The error says that `what` cannot be captured.
+    /// Fails if this stream is affected by a graph capture. The error says that `what` cannot be
+    /// captured.
     pub(crate) fn refuse_capture(&self, what: &str) -> Result<()> {
         match self.capture {
             Capture::None => Ok(()),
@@ -58,7 +61,8 @@ impl DeviceStream {
 pub(super) fn relaxed<T>(call: impl FnOnce() -> T) -> T {
     let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     let mut swap_modes = || {
-        // SAFETY: the driver is loaded, and it swaps `mode` with the thread's, which is valid too.
+        // SAFETY: the driver is loaded, and `mode` holds a valid mode. The driver swaps it with the
+        // thread's current mode, which is valid too.
         _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
     };
     swap_modes();

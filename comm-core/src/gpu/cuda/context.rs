@@ -14,7 +14,8 @@ use super::{DeviceStream, Kernels, RawStream};
 use crate::base::{Device, Error, ErrorKind, Result, lock};
 use crate::gpu::Span;
 
-/// Every driver function that this library reaches. cudarc panics at one that is missing.
+/// Every driver function that this library calls. `load` checks that they all exist, because cudarc
+/// panics when it calls a missing function.
 const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString cuDeviceGet \
     cuDeviceGetCount cuDeviceGetAttribute cuDeviceGetName cuDeviceGetUuid_v2 \
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxGetCurrent cuCtxSetCurrent \
@@ -46,8 +47,8 @@ fn unsupported(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Unsupported, cause)
 }
 
-/// Opens the driver library that cudarc calls. cudarc has a handle of its own, but not when another crate, such as
-/// candle, makes it link the driver.
+/// Opens the driver library that cudarc calls. cudarc's own handle cannot be used, because cudarc
+/// has no handle when another crate, such as candle, makes it link the driver at build time.
 pub(super) fn driver() -> Result<&'static Library> {
     static DRIVER: OnceLock<std::result::Result<Library, &str>> = OnceLock::new();
     DRIVER.get_or_init(crate::process::open_cuda_driver).as_ref().map_err(unsupported)
@@ -78,8 +79,8 @@ pub fn device_count() -> Result<usize> {
     COUNT.get_or_init(load).clone()
 }
 
-/// The GPU of the rank with this index on its machine. A scheduler may show each rank only its own GPU, so
-/// the index wraps around if there are fewer GPUs than ranks.
+/// The GPU of the rank with this index on its machine. A scheduler may show each rank only its own
+/// GPU, so the index wraps around if there are fewer GPUs than ranks.
 pub fn ordinal_for(local_rank: usize) -> Result<usize> {
     Ok(local_rank % device_count()?)
 }
@@ -101,8 +102,8 @@ pub fn driver_version() -> Result<(u32, u32)> {
 pub struct Gpu {
     pub(super) context: Arc<CudaContext>,
     default: Arc<CudaStream>,
-    /// For allocations, and for copies of memory that is ready. It never waits for another stream,
-    /// so a wait for it needs no deadline.
+    /// For allocations, and for copies of memory that is ready. This stream never waits for another
+    /// stream, so the host can wait for it without a deadline.
     pub(super) copies: Arc<CudaStream>,
     spare_untimed_events: Mutex<Vec<CudaEvent>>,
     spare_timed_events: Mutex<Vec<CudaEvent>>,
@@ -110,9 +111,9 @@ pub struct Gpu {
     pub(super) pinned: Mutex<Vec<&'static mut [u8]>>,
     /// The copies that are queued on each stream, oldest first.
     pub(super) copying: Mutex<BTreeMap<usize, VecDeque<QueuedCopy>>>,
-    /// Made at the first allocation.
+    /// The memory pool, which is made at the first allocation.
     pub(super) pool: Mutex<Option<Pool>>,
-    /// Loaded at their first use.
+    /// The library's kernels, which are loaded at their first use.
     pub(super) kernels: OnceLock<Result<Kernels>>,
 }
 
@@ -137,8 +138,9 @@ impl Gpu {
 
     fn open(ordinal: usize) -> DriverResult<Self> {
         let context = CudaContext::new(ordinal)?;
-        // SAFETY: tracking is off only while this `CudaContext` has no memory. Were it on, cudarc
-        // would wait for the whole device before it made a first stream.
+        // SAFETY: event tracking is off only while this new `CudaContext` has no memory to track.
+        // Tracking is turned off because cudarc would otherwise wait for the whole device before it
+        // made the context's first stream.
         let copies = unsafe {
             context.disable_event_tracking();
             let copies = context.new_stream();
@@ -184,21 +186,22 @@ impl Gpu {
         code.result().doing("identify the GPU").map(|()| bytemuck::cast(uuid.bytes))
     }
 
-    /// Its compute capability, as ten times the major plus the minor.
+    /// The GPU's compute capability as one number, such as 90 for version 9.0.
     pub fn capability(&self) -> Result<u32> {
         let (major, minor) = self.context.compute_capability().doing("describe the GPU")?;
         Ok((10 * major + minor) as u32)
     }
 
-    /// Whether it is connected to an NVSwitch that can reduce data, by the test that NCCL uses.
+    /// Whether this GPU is connected to an NVSwitch that can reduce data, by the test that NCCL
+    /// uses.
     pub fn has_reducing_switch(&self) -> bool {
         // `CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED`. cudarc's enum lacks it when built for CUDA 11.
         const MULTICAST_SUPPORTED: c_int = 132;
         type GetAttribute = unsafe extern "C" fn(*mut c_int, c_int, sys::CUdevice) -> c_int;
         let Ok(driver) = driver() else { return false };
         let mut value = 0;
-        // SAFETY: this is the declaration in `cuda.h`, and `value` is a place for the result. A driver that
-        // does not know the attribute fails, and leaves it at 0.
+        // SAFETY: this is the declaration in `cuda.h`, and `value` is a place for the result. A
+        // driver that does not know the attribute fails, and leaves `value` at 0.
         unsafe {
             if let Ok(get) = driver.get::<GetAttribute>("cuDeviceGetAttribute") {
                 get(&mut value, MULTICAST_SUPPORTED, self.context.cu_device());
@@ -207,7 +210,7 @@ impl Gpu {
         value != 0
     }
 
-    /// Its PCI domain, bus and device, which the MIG instances of one GPU share.
+    /// The GPU's PCI domain, bus and device, which the MIG instances of one GPU share.
     pub fn pci_address(&self) -> Result<[i32; 3]> {
         use sys::CUdevice_attribute::*;
         let part = |attribute| self.context.attribute(attribute).doing("describe the GPU");
@@ -224,7 +227,7 @@ impl Gpu {
     }
 
     /// Runs `call`, in which another library synchronizes or frees on this GPU. Without this
-    /// wrapper, that would invalidate a CUDA graph that any thread is capturing.
+    /// wrapper, a synchronize or a free would invalidate a CUDA graph that any thread is capturing.
     pub fn beside_captures(&self, call: impl FnOnce()) {
         // If the GPU has failed, the other library will report that.
         _ = self.bind();
@@ -259,7 +262,8 @@ impl Gpu {
     /// Copies to the start of `to`, which no stream may be using, and waits.
     pub fn upload(&self, to: Span<'_>, from: &[u8]) -> Result<()> {
         let to = to.slice(0..from.len()).address();
-        // SAFETY: both are live and long enough, and the copy is over before the borrows are.
+        // SAFETY: the source and the target are live and long enough. `copy_now` waits for the
+        // copy, so the copy ends before the borrows do.
         self.copy_now(from.len(), |stream| unsafe { result::memcpy_htod_async(to, from, stream) })
     }
 
@@ -277,7 +281,8 @@ impl Gpu {
         self.copy_now(len, |stream| unsafe { result::memset_d8_async(to, 0, len, stream) })
     }
 
-    /// Has `queue` put work on `len` bytes on the `copies` stream, and waits for that work.
+    /// Calls `queue` to put a copy or a fill on the `copies` stream, and waits for that work. `len`
+    /// is the number of bytes involved. If it is 0, nothing is queued.
     fn copy_now(
         &self,
         len: usize,

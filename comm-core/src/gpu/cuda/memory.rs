@@ -14,7 +14,8 @@ use crate::gpu::{Dependencies, FailedWork, Rows, Span, Untold};
 use crate::wait::Wait;
 
 impl DeviceStream {
-    /// Queues a copy to the start of `to`, unless that is where the bytes are.
+    /// Queues a copy of `from` to the start of `to`. Does nothing if both start at the same
+    /// address.
     pub fn copy(&self, to: Span<'_>, from: Span<'_>) -> Result<()> {
         let len = from.len();
         let to = to.slice(0..len).address();
@@ -27,7 +28,8 @@ impl DeviceStream {
             .doing("copy on the GPU")
     }
 
-    /// Queues a copy between rows of the same length and number, of which there is at least one.
+    /// Queues a copy of the rows `from_rows` of `from` to the rows `to_rows` of `to`. Both must
+    /// have the same row length and the same number of rows, which must not be 0.
     pub(crate) fn copy_rows(
         &self,
         to: Span<'_>,
@@ -64,7 +66,8 @@ impl DeviceStream {
         self.gpu.bind()?;
         // SAFETY: as in `copy`, and every row has been checked to be within its span.
         match unsafe { sys::cuMemcpy2DAsync_v2(&plan, self.inner.cu_stream()) } {
-            // The driver may refuse a pitch that is huge, or that it did not choose itself.
+            // The driver may refuse a pitch that is huge, or that the driver did not choose itself.
+            // In that case, copy the rows one by one.
             sys::CUresult::CUDA_ERROR_INVALID_VALUE => (0..from_rows.count).try_for_each(copy_row),
             code => code.result().doing("copy on the GPU"),
         }
@@ -83,21 +86,26 @@ pub struct DeviceMemory {
 }
 
 impl DeviceMemory {
-    /// Allocates `len` bytes of any content. Both `home` and [`Gpu::upload`] may use them at once.
+    /// Allocates `len` bytes of any content. The bytes can be used immediately, both by work on
+    /// `home` and by [`Gpu::upload`].
     pub fn new(home: &DeviceStream, len: usize) -> Result<Self> {
         let home = home.for_tensors().refreshed()?;
+        // Allocate on the `copies` stream, which `upload` uses, and then make `home` wait for the
+        // allocation.
         let copies = home.gpu.stream(home.gpu.copies.clone());
         let memory = Self::allocate(home, len, &copies)?;
         memory.home.follow(&copies)?;
         Ok(memory)
     }
 
-    /// As `new`, but the bytes may be used only after the work that is on `home` now. So the pool can reuse
-    /// memory whose free is still queued there, and a host that runs far ahead of the GPU needs no extra memory.
+    /// As `new`, but the bytes may be used only after the work that is on `home` now. So the pool
+    /// can reuse memory whose free is still queued there, and a host that runs far ahead of the GPU
+    /// needs no extra memory.
     pub(crate) fn in_order(home: &DeviceStream, len: usize) -> Result<Self> {
         let home = home.for_tensors().refreshed()?;
         let mut memory = Self::allocate(home.clone(), len, &home)?;
-        // This records the event that cudarc makes other streams wait for.
+        // Borrowing the pointer and dropping the guard makes cudarc record a write on `home`.
+        // cudarc then makes other streams wait for that point before they use the memory.
         drop(memory.slice.device_ptr_mut(&home.inner));
         Ok(memory)
     }
@@ -141,7 +149,8 @@ impl DeviceMemory {
         Ok(buffer)
     }
 
-    /// Notes that the program's own kernels will use the bytes. Fails if the work that they come from has failed.
+    /// Notes that the program's own kernels will use the bytes, and will not check for failed work
+    /// first. Fails if the work that writes the bytes has already failed.
     pub(crate) fn expose(&self) -> Result<()> {
         self.dependencies.expose();
         self.dependencies.verify().map_err(given_to_the_program)
@@ -158,8 +167,8 @@ impl DeviceMemory {
         unsafe { self.slice.transmute_mut(self.len / size_of::<T>()) }
     }
 
-    /// Queues a copy of `from` into new memory, on `from`'s own stream. A raw view has no stream of
-    /// its own, and uses the one `given`.
+    /// Queues a copy of `from` into new memory, on `from`'s own stream. If `from` is a raw view,
+    /// which has no stream of its own, the copy uses the `given` stream.
     pub(crate) fn copy_of(from: &DeviceBuffer<'_>, given: Option<&DeviceStream>) -> Result<Self> {
         let home = from.own_stream(given);
         if let Some(given) = given {
@@ -171,6 +180,8 @@ impl DeviceMemory {
             copy.dependencies.inherit(sources);
         }
         let to = copy.lend_mut()?;
+        // If `home` is a proxy for this thread's default stream, order it after that stream.
+        // `lead_thread` below orders the thread's stream after the copy.
         home.follow_thread()?;
         to.acquire(&home, given)?;
         home.copy(to.span, from.span)?;
@@ -193,8 +204,8 @@ impl DeviceMemory {
     }
 }
 
-/// Allocates in the order of `stream`. If the GPU is full, waits for the frees that are queued on `home`, and
-/// tries once more.
+/// Allocates in the order of `stream`. If the GPU is full, waits for the frees that are queued on
+/// `home`, and tries once more.
 pub(super) fn allocate_or_wait(
     len: usize,
     stream: &DeviceStream,
@@ -234,7 +245,8 @@ fn drain(stream: &DeviceStream, dependencies: &Dependencies) -> Result<()> {
     Ok(())
 }
 
-/// Notes that `error` reaches the program now, unless this thread is running a started call.
+/// Returns `error`, after marking the failed work behind it as seen by the program. Inside a
+/// started call nothing is marked, because the program gets the error only later.
 fn given_to_the_program(error: Error) -> Error {
     if !is_in_started_call() {
         FailedWork::note_seen(&error);

@@ -22,8 +22,9 @@ pub(crate) use per_thread::{is_in_started_call, run_started};
 pub(crate) use pinned::Pinned;
 pub use scratch::DeviceScratch;
 
-/// Whether this build can use a GPU.
+/// True if the crate was built with the `cuda` feature, and so can use a GPU.
 pub(crate) const IS_BUILT: bool = true;
 
-/// Boxed, so that calls on host memory move little.
+/// A `DeviceBuffer` is large. Boxing it keeps `Input` and `Output` small, so that calls on host
+/// memory can move them cheaply.
 pub(crate) type BoxedBuffer<'a> = Box<DeviceBuffer<'a>>;

@@ -28,6 +28,9 @@ pub struct DeviceStream {
 }
 
 impl DeviceStream {
+    /// Wraps a cudarc stream for use in a call, and notes whether it is capturing a graph. The
+    /// per-thread default stream is replaced with a stand-in (see `per_thread`). Fails unless the
+    /// stream is in its GPU's primary context.
     pub(crate) fn new(stream: &Arc<CudaStream>) -> Result<Self> {
         let gpu = Gpu::get(stream.context().ordinal())?;
         if stream.context().cu_ctx() != gpu.context.cu_ctx() {
@@ -57,14 +60,16 @@ impl DeviceStream {
         self.inner.clone()
     }
 
-    /// The stream that a tensor belongs to if it is made on this one. For a thread's own stream that is the
-    /// default stream. Any thread may use a tensor, and only the default stream is ordered with every thread's.
+    /// Returns the stream that should own a tensor allocated on this stream. That is normally this
+    /// stream. For a proxy of a per-thread stream it is the default stream, because any thread may
+    /// use a tensor, and only the default stream is ordered with every thread's stream.
     pub(crate) fn for_tensors(&self) -> Self {
         if self.is_proxy { self.gpu.default_stream() } else { self.clone() }
     }
 
-    /// Keeps this stream until the work queued so far is done. cudarc stops ordering a context's buffers
-    /// when its last stream is dropped, and could then free one under a copy.
+    /// Keeps this stream alive until the work queued so far is done. When a context's last stream
+    /// is dropped, cudarc stops ordering the uses of that context's buffers. It could then free a
+    /// buffer while a copy is still using it.
     pub(crate) fn keep_until_idle(&self) -> Result<()> {
         self.keep(None)
     }
@@ -75,7 +80,7 @@ impl DeviceStream {
         let block = ManuallyDrop::new(block);
         let mut copying = lock(&self.gpu.copying);
         // Release what was kept for copies that have ended. One stream's copies end in order, so
-        // the search stops at the first that has not.
+        // the search stops at the first copy that is still running.
         copying.retain(|_, copies| {
             while copies.front().is_some_and(|copy| copy.end.has_passed().unwrap_or(false)) {
                 copies.pop_front();
@@ -89,7 +94,7 @@ impl DeviceStream {
         Ok(())
     }
 
-    /// The GPU that it belongs to.
+    /// The GPU that this stream belongs to.
     pub fn gpu(&self) -> &'static Gpu {
         self.gpu
     }
@@ -104,7 +109,8 @@ impl DeviceStream {
         self.record(Timing::Untimed)
     }
 
-    /// Records an event at the end of the work queued so far. It reuses a spare event if it can.
+    /// Records an event at the end of the work queued so far. A spare event is reused if the GPU
+    /// has one.
     fn record(&self, timing: Timing) -> Result<Event> {
         let flags = match timing {
             Timing::Timed => sys::CUevent_flags::CU_EVENT_DEFAULT,
@@ -116,7 +122,8 @@ impl DeviceStream {
             None => self.gpu.context.new_event(Some(flags)).doing("make an event")?,
         };
         self.gpu.bind()?;
-        // SAFETY: both are live, and of the context that is current.
+        // SAFETY: the event and the stream are live, and both belong to the context that `bind` has
+        // just made current.
         unsafe { result::event::record(event.cu_event(), self.inner.cu_stream()) }
             .doing("record an event")?;
         Ok(Event { gpu: self.gpu, raw: event.cu_event(), owner: Some(event), timing })
@@ -171,18 +178,20 @@ pub(super) struct QueuedCopy {
 pub struct Event {
     gpu: &'static Gpu,
     raw: sys::CUevent,
-    /// Goes back to the GPU's spares on drop.
+    /// Owns the event that `raw` refers to. `drop` takes the event out, and adds it to the GPU's
+    /// spare events.
     owner: Option<CudaEvent>,
     timing: Timing,
 }
 
 // SAFETY: `raw` is the handle of `owner`, and any thread may use a CUDA event.
 unsafe impl Send for Event {}
-// SAFETY: as above, and at the same time as others.
+// SAFETY: several threads may use a CUDA event at the same time.
 unsafe impl Sync for Event {}
 
 impl Event {
-    /// How to wait for a GPU. Nothing wakes a sleeping thread and most waits are short, so it polls for a while.
+    /// How to wait for a GPU. The GPU cannot wake a sleeping thread, and most waits are short, so a
+    /// waiting thread polls for a while before it sleeps.
     pub const PACE: Pace = Pace { spins: 16, patience: Duration::from_micros(500) };
 
     pub(crate) fn wait(mut self, wait: &Wait<'_>) -> Result<()> {
@@ -252,7 +261,8 @@ impl Timer {
         if !end.has_passed()? {
             return Ok(None);
         }
-        // cudarc may call the `_v2` of this function, which drivers before CUDA 12.8 lack.
+        // Look up `cuEventElapsedTime` directly. cudarc's wrapper may call `cuEventElapsedTime_v2`,
+        // which drivers before CUDA 12.8 lack.
         type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
         let driver = super::context::driver()?;
         // SAFETY: this is the declaration in `cuda.h`.

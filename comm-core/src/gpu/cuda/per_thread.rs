@@ -1,7 +1,9 @@
-//! The per-thread default stream, whose one handle means another stream on each thread.
+//! The per-thread default stream. CUDA has a single handle for it, which refers to a different
+//! stream on each thread.
 //!
-//! Calls are queued by whichever thread gets to them, so that handle is never passed on. Each thread has a
-//! proxy for it, an ordinary stream, and only that thread orders the two, with events.
+//! A call may be queued by a thread other than its caller, so the library never passes that handle
+//! on. Instead each thread has a *proxy*: an ordinary stream that stands in for the thread's
+//! default stream. Only that thread orders the proxy with its real stream, using events.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -26,8 +28,8 @@ pub(super) fn is_per_thread(stream: &CudaStream) -> bool {
     stream.cu_stream().addr() == HANDLE
 }
 
-/// Runs a started call on this thread. During it, the per-thread default stream means the `proxies` of the thread
-/// that started it.
+/// Runs a started `call` on this thread. `proxies` belong to the thread that started the call.
+/// While the call runs, they stand in for the per-thread default stream.
 pub(crate) fn run_started<T>(proxies: &[DeviceStream], call: impl FnOnce() -> T) -> T {
     struct Restore(Option<Vec<DeviceStream>>);
     impl Drop for Restore {
@@ -45,8 +47,9 @@ pub(crate) fn is_in_started_call() -> bool {
     STARTER.try_with(|starter| starter.borrow().is_some()).unwrap_or(false)
 }
 
-/// Returns the stream to use in place of the per-thread `stream`, which is normally a proxy. If
-/// there can be no proxy, it is the default stream, which CUDA itself orders with every thread's.
+/// Returns the stream to use in place of the per-thread `stream`. The result is normally a proxy.
+/// If no proxy is available, the result is the GPU's default stream, which CUDA itself orders with
+/// every thread's stream.
 pub(super) fn stand_in(gpu: &'static Gpu, stream: &Arc<CudaStream>) -> Result<DeviceStream> {
     if is_in_started_call() {
         let proxy = STARTER.with_borrow(|starter| find_proxy(starter.as_deref()?, gpu));
@@ -56,7 +59,8 @@ pub(super) fn stand_in(gpu: &'static Gpu, stream: &Arc<CudaStream>) -> Result<De
         // This thread is ending, and has lost its proxies.
         return gpu.default_stream().refreshed();
     };
-    // The proxy joins a capture when it first waits for the thread's stream.
+    // Report the capture state of the thread's real stream. The proxy may not be capturing yet, but
+    // it joins the capture as soon as it waits for the real stream.
     let capture = Capture::of(stream)?;
     Ok(DeviceStream { capture, ..proxy? })
 }
@@ -75,12 +79,13 @@ fn find_or_add_proxy(proxies: &mut Vec<DeviceStream>, gpu: &'static Gpu) -> Resu
 }
 
 impl DeviceStream {
-    /// What stands in for `stream`, if that is the per-thread default stream and can be used.
+    /// If `stream` is the per-thread default stream, returns its stand-in. Returns `None` for any
+    /// other stream, and if making the stand-in fails.
     pub(crate) fn proxy_of(stream: &Arc<CudaStream>) -> Option<Self> {
         if is_per_thread(stream) { Self::new(stream).ok() } else { None }
     }
 
-    /// Whether it stands in for some thread's default stream.
+    /// Whether this stream stands in for some thread's default stream.
     pub(crate) fn is_proxy(&self) -> bool {
         self.is_proxy
     }
@@ -100,22 +105,26 @@ impl DeviceStream {
         self.gpu.stream(self.gpu.context.per_thread_stream())
     }
 
-    /// If this is the calling thread's proxy, makes it wait for that thread's stream.
+    /// If this stream is the calling thread's proxy, makes the proxy wait for the thread's real
+    /// stream.
     pub(crate) fn follow_thread(&self) -> Result<()> {
         if self.is_own_proxy() { self.follow(&self.per_thread()) } else { Ok(()) }
     }
 
-    /// If this is the calling thread's proxy, makes that thread's stream wait for it.
+    /// If this stream is the calling thread's proxy, makes the thread's real stream wait for the
+    /// proxy.
     pub(crate) fn lead_thread(&self) -> Result<()> {
         if self.is_own_proxy() { self.lead_this_thread() } else { Ok(()) }
     }
 
-    /// Makes the calling thread's stream wait for this one, whoever's it is.
+    /// Makes the calling thread's per-thread stream wait for this stream, even if this stream is
+    /// another thread's proxy.
     pub(crate) fn lead_this_thread(&self) -> Result<()> {
         self.per_thread().follow(self)
     }
 
-    /// Makes every thread's stream wait for this one.
+    /// Makes every thread's per-thread stream wait for this stream. It is enough to make the
+    /// default stream wait, because CUDA orders all per-thread streams with the default stream.
     pub(crate) fn lead_all_threads(&self) -> Result<()> {
         self.gpu.default_stream().follow(self)
     }

@@ -20,6 +20,8 @@ pub(crate) struct Pinned {
 }
 
 impl Pinned {
+    /// Takes a spare block of `gpu`, or allocates a new block. Lengths are rounded up to a power of
+    /// two, so that blocks are likely to be reused.
     pub fn new(gpu: &'static Gpu, len: usize) -> Result<Self> {
         let len = len.max(SMALLEST).next_power_of_two();
         let mut spares = lock(&gpu.pinned);

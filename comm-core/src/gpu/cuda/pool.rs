@@ -1,8 +1,11 @@
 //! The memory pool that tensors come from.
 //!
-//! CUDA's default pool may make an allocation wait for the work that precedes an earlier free, which can be
-//! a collective that is stuck. It also unmaps its spare memory at every synchronize. This one does neither.
-//! It reuses memory once its free has ended, and at once on the stream that has queued the free.
+//! CUDA's default pool has two drawbacks. To reuse memory, it may make an allocation wait for all
+//! work that is queued before an earlier free, and that work can be a stuck collective. It also
+//! unmaps its spare memory at every synchronize.
+//!
+//! The library's pool does neither. Freed memory can be reused immediately on the stream that
+//! queued the free, and on other streams once the free has run.
 
 use std::ffi::c_int;
 
@@ -18,7 +21,8 @@ pub(super) struct Pool(sys::CUmemoryPool);
 // SAFETY: any thread may use a pool.
 unsafe impl Send for Pool {}
 
-/// `CUmemPoolProps`. cudarc's has other fields for each version of CUDA.
+/// Our own declaration of `CUmemPoolProps`. cudarc's declaration has different fields for each
+/// version of CUDA.
 #[repr(C, align(8))]
 struct Properties {
     allocation: sys::CUmemAllocationType,

@@ -7,8 +7,9 @@ use super::{DeviceStream, Gpu};
 use crate::base::Result;
 use crate::gpu::Span;
 
-/// Scratch memory for the work that is queued on one stream between its making and its drop. The host waits
-/// for neither.
+/// Scratch memory for the work that is queued on one stream between its making and its drop. The
+/// allocation and the free are both queued on that stream, so the host does not normally wait for
+/// them.
 pub struct DeviceScratch<'a> {
     stream: &'a DeviceStream,
     address: u64,
@@ -16,15 +17,16 @@ pub struct DeviceScratch<'a> {
 }
 
 impl Gpu {
-    /// Whether it can give a [`DeviceScratch`]. Without a memory pool, a free would wait for all its work.
+    /// Whether this GPU can provide a [`DeviceScratch`], which needs a memory pool. Without a pool,
+    /// a free would wait for all of the GPU's work.
     pub fn has_scratch_memory(&self) -> bool {
         self.context.has_async_alloc()
     }
 }
 
 impl<'a> DeviceScratch<'a> {
-    /// `len` bytes of any content. The GPU must [have scratch memory](Gpu::has_scratch_memory), and `stream`
-    /// must not be capturing.
+    /// `len` bytes of any content. The GPU must [have scratch memory](Gpu::has_scratch_memory), and
+    /// `stream` must not be capturing.
     pub fn new(stream: &'a DeviceStream, len: usize) -> Result<Self> {
         stream.gpu.bind()?;
         let address = super::memory::allocate_or_wait(len, stream, stream)?;
@@ -40,7 +42,7 @@ impl<'a> DeviceScratch<'a> {
 
 impl Drop for DeviceScratch<'_> {
     fn drop(&mut self) {
-        // A GPU that fails here runs no more work.
+        // Errors are ignored, because a GPU that fails here will run no more work anyway.
         _ = self.stream.gpu.bind();
         // SAFETY: the allocation is this value's own, and only this stream has used it.
         _ = relaxed(|| unsafe { result::free_async(self.address, self.stream.inner.cu_stream()) });

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 /// Ends the process, and runs no further handler.
 pub fn exit_at_once(status: c_int) -> ! {
-    // SAFETY: it takes any status, and may be called at any time.
+    // SAFETY: `_exit` takes any status, and may be called at any time.
     unsafe { libc::_exit(status) }
 }
 

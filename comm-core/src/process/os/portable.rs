@@ -5,7 +5,8 @@ use std::sync::atomic::AtomicU64;
 
 pub(crate) use super::c_library::on_exit;
 
-/// Returns a word that reads 0 in a forked child, whatever the parent has stored in it.
+/// Returns a process-wide atomic that is reset to 0 in a forked child, whatever the parent has
+/// stored in it.
 pub(crate) fn cleared_on_fork() -> &'static AtomicU64 {
     static WORD: AtomicU64 = AtomicU64::new(0);
     #[cfg(unix)]
@@ -44,7 +45,8 @@ pub(crate) fn open_cuda_driver() -> Result<libloading::Library, &'static str> {
 /// Does nothing, since there is no MPI launcher to outlast.
 pub fn linger_on_signals() {}
 
-/// A signal that a stalled call must answer. There never is one.
+/// A signal that a stalled call must answer. No signal is handled on these systems, so this type
+/// has no values.
 #[derive(Clone, Copy)]
 pub(crate) enum Interrupt {}
 
@@ -58,7 +60,7 @@ impl Interrupt {
     }
 }
 
-/// What a stalled call holds in order to hear of signals. It never hears of any.
+/// What a stalled call holds in order to hear of signals. On these systems a listener does nothing.
 pub(crate) struct Listener;
 
 impl Listener {

@@ -1,6 +1,7 @@
 //! Runs every kernel once, with every operator, and compares the results with the CPU's.
 //!
-//! Each [`Case`] has a stretch of one allocation. So the whole check takes one upload and one download.
+//! Each [`Case`] has a stretch of one allocation. So the whole check takes one upload and one
+//! download.
 
 use half::{bf16, f16};
 
@@ -9,7 +10,8 @@ use crate::base::{DType, Error, ReduceOp, Result, mix};
 use crate::gpu::{DeviceMemory, Gpu, KernelCall, Span};
 use crate::kernel::{Prefix, Reducer, Reduction};
 
-/// The elements in an operand. It is odd, so that some operands are aligned for a pack and some are not.
+/// The elements in an operand. It is odd, so that some operands are aligned for a pack and some are
+/// not.
 const COUNT: usize = 259;
 
 /// The operands of a fold. Dividing by 3 has to round.
@@ -18,7 +20,8 @@ const RANKS: usize = 3;
 /// Each case's stretch begins at a multiple of this.
 const ALIGNMENT: usize = 16;
 
-/// The highest two bytes of zeros, infinities, NaNs, subnormals and extremes, in one float format or another.
+/// The highest two bytes of zeros, infinities, NaNs, subnormals and extremes, in one float format
+/// or another.
 const EDGES: [u16; 12] =
     [0, 0x8000, 0x0100, 0x0001, 0x7b00, 0x7bff, 0x7c00, 0x7e00, 0x7f80, 0xff80, 0x7ff0, 0xffff];
 
@@ -102,8 +105,9 @@ fn cases() -> Result<Vec<Case>> {
     Ok(cases)
 }
 
-/// [`RANKS`] operands of [`COUNT`] elements. A third of the elements are any bits, a third are edge cases,
-/// and a third have about the same magnitude in every operand, so that their sums round and cancel.
+/// [`RANKS`] operands of [`COUNT`] elements. A third of the elements are any bits, a third are edge
+/// cases, and a third have about the same magnitude in every operand, so that their sums round and
+/// cancel.
 fn operands(dtype: DType) -> Vec<u8> {
     let parts = if dtype.is_complex() { 2 } else { 1 };
     let width = dtype.size() / parts;

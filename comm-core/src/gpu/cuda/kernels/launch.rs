@@ -15,11 +15,12 @@ const THREADS_IN_A_BLOCK: usize = 256;
 /// `PACK` in `kernels.cu`: how many elements a thread takes at a time.
 const ELEMENTS_IN_A_PACK: usize = 4;
 
-/// This many blocks fill the largest GPU several times over. Their threads loop over a longer buffer.
+/// This many blocks fill the largest GPU several times over. If a buffer would need more blocks,
+/// each thread loops over several packs instead.
 const MOST_BLOCKS: usize = 4096;
 
-// These structs are those of `kernels.cu`. Addresses are device pointers, and `count` is the number of
-// elements in one operand.
+// These structs are those of `kernels.cu`. Addresses are device pointers, and `count` is the number
+// of elements in one operand.
 
 #[repr(C)]
 struct FoldArguments {
@@ -74,7 +75,8 @@ fn op_code(op: ReduceOp) -> u32 {
     }
 }
 
-/// The address of `span`. Panics unless it has the `len` bytes that a kernel will touch.
+/// The address of `span`. Panics unless `span` has at least the `len` bytes that a kernel will
+/// touch.
 fn address(span: Span<'_>, len: usize) -> u64 {
     span.slice(0..len).address()
 }
@@ -164,8 +166,9 @@ impl Kernels {
         let blocks = count.div_ceil(THREADS_IN_A_BLOCK * ELEMENTS_IN_A_PACK).min(MOST_BLOCKS);
         let mut parameters = [(&raw mut arguments).cast::<c_void>()];
         stream.gpu.bind()?;
-        // SAFETY: the kernel takes this one struct, which the driver copies before it returns. `launch` has
-        // checked that the spans have every byte that the kernel touches, and spans outlast their work.
+        // SAFETY: the kernel takes this one struct, which the driver copies before it returns.
+        // `launch` has checked that the spans have every byte that the kernel touches, and spans
+        // outlast their work.
         let launched = unsafe {
             result::launch_kernel(
                 function,

@@ -1,9 +1,11 @@
-//! The library's own GPU kernels: folds, scans and conversions, with the CPU's bits.
+//! The library's own GPU kernels: folds, scans and conversions, whose results match the CPU's bit
+//! for bit.
 //!
-//! `kernels.cu` is their source, and `kernels.ptx` is what `scripts/kernels` makes of it. The driver compiles
-//! that for the GPU at hand, so users need no toolkit. `launch` queues a kernel. Before any is used, `check`
-//! runs them all and compares their results with the CPU's. If they cannot be loaded or they differ, the
-//! callers do their arithmetic on the host instead.
+//! `kernels.cu` is their source, which `scripts/kernels` compiles to `kernels.ptx`. The driver
+//! compiles the PTX for the GPU at hand, so users need no CUDA toolkit. `launch` queues a kernel.
+//! Before any kernel is used, `check` runs them all and compares their results with the CPU's. If
+//! the kernels cannot be loaded or give different results, the callers do their arithmetic on the
+//! host instead.
 
 mod check;
 mod launch;
@@ -18,7 +20,7 @@ use super::capture::relaxed;
 use super::context::Doing;
 use crate::base::{DType, Error, Result};
 
-/// The driver wants its text to end with a zero.
+/// The kernels' PTX. The driver needs the text to end with a zero byte.
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 
 /// What a kernel does. Each has a version for every dtype that it serves.
@@ -42,7 +44,7 @@ impl Family {
         }
     }
 
-    /// The name of its version for `dtype` in `kernels.cu`.
+    /// The name of this family's kernel for `dtype` in `kernels.cu`.
     fn entry_point(self, dtype: DType) -> String {
         let family = match self {
             Self::Fold => "fold",
@@ -63,7 +65,7 @@ pub struct Kernels {
 
 // SAFETY: any thread may use a function's handle.
 unsafe impl Send for Kernels {}
-// SAFETY: as above, and at the same time as other threads.
+// SAFETY: several threads may use a function's handle at the same time.
 unsafe impl Sync for Kernels {}
 
 impl Kernels {
@@ -88,8 +90,9 @@ impl Kernels {
 impl Gpu {
     /// The kernels, or why they cannot be used.
     ///
-    /// The first call loads and checks them. The driver may wait for all the GPU's work when it loads a
-    /// kernel, so a backend that queues work calls this before it queues any.
+    /// The first call loads and checks them. The driver may wait for all the GPU's work when it
+    /// loads a kernel, so a backend that queues work must call this method before it queues its
+    /// first work.
     pub fn kernels(&'static self) -> Result<&'static Kernels> {
         let load_and_check = || {
             let kernels = relaxed(|| Kernels::load(self))?;

@@ -5,29 +5,35 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-/// Points to the word of [`cleared_on_fork`], or is null before its first use. This is not a
-/// `OnceLock`, because a `fork` in another thread could leave that locked.
+/// Points to the atomic that [`cleared_on_fork`] returns, or is null before that function's first
+/// call. This is not a `OnceLock`, because a `fork` in another thread could leave that locked.
 static WORD: AtomicPtr<AtomicU64> = AtomicPtr::new(null_mut());
 
-/// Returns a word that reads 0 in a forked child, whatever the parent has stored in it. Where
-/// possible the kernel clears it, which also covers a raw `clone`. A `fork` handler clears it in
-/// any case.
+/// Returns a process-wide atomic that is reset to 0 in a forked child, whatever the parent has
+/// stored in it.
+///
+/// The first call puts the atomic in a page that the kernel wipes in a child, which works even
+/// after a raw `clone`. That call also registers a `fork` handler that clears the atomic, in case
+/// the kernel cannot wipe the page.
 pub(crate) fn cleared_on_fork() -> &'static AtomicU64 {
+    /// The atomic to use if no page can be mapped.
     static UNMAPPED: AtomicU64 = AtomicU64::new(0);
     extern "C" fn clear() {
         cleared_on_fork().store(0, Relaxed);
     }
     if WORD.load(Relaxed).is_null() {
         let word = wiped_page().unwrap_or((&raw const UNMAPPED).cast_mut());
-        // The word is still 0, so relaxed ordering is enough. If another thread wins the race, this
-        // thread's page stays unused.
+        // Relaxed ordering is enough, because the new atomic still holds its initial 0, so there is
+        // no write to publish. If another thread sets `WORD` first, this thread's page stays
+        // unused.
         if WORD.compare_exchange(null_mut(), word, Relaxed, Relaxed).is_ok() {
             // SAFETY: the handler only stores to an atomic, which is allowed in a forked child.
             unsafe { libc::pthread_atfork(None, None, Some(clear)) };
             stay_loaded();
         }
     }
-    // SAFETY: it points to a static, or to a zeroed page that is never unmapped.
+    // SAFETY: `WORD` is no longer null. It points to a static, or to a zeroed page that is never
+    // unmapped.
     unsafe { &*WORD.load(Relaxed) }
 }
 
@@ -46,9 +52,9 @@ fn wiped_page() -> Option<*mut AtomicU64> {
     Some(page.cast())
 }
 
-/// If this code is in a shared library, keeps `dlclose` from unmapping it, since exit hooks and
-/// threads will still run it. In the program's own executable, `dlopen` finds nothing and there is
-/// nothing to do.
+/// If this code is in a shared library, keeps `dlclose` from unmapping the library, since exit
+/// hooks and threads will still run its code. In the program's own executable, `dlopen` finds
+/// nothing and there is nothing to do.
 fn stay_loaded() {
     // SAFETY: `Dl_info` holds only pointers, for which zeros are valid. `RTLD_NOLOAD` loads nothing
     // and so runs no initialiser, and the name is the loader's own.
@@ -57,7 +63,8 @@ fn stay_loaded() {
         if libc::dladdr(stay_loaded as *const c_void, &mut object) != 0 {
             let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
             if libc::dlopen(object.dli_fname, flags).is_null() {
-                // Clear the error, so that the program does not take it for one of its own.
+                // Clear the error, so that the program does not mistake it for an error from its
+                // own `dlopen`.
                 libc::dlerror();
             }
         }

@@ -4,14 +4,15 @@
 //! has left that signal at its default action. The one exception is [`linger_on_signals`].
 //!
 //! - `SIGINT` and `SIGTERM` are put off until each listener has reported, or has been dropped. The
-//!   last one sends the signal again, so the process ends as it would have. A timer kills it if one
-//!   is stuck.
+//!   last listener sends the signal again, so the process ends as it would have. A timer kills the
+//!   process if a listener is stuck.
 //! - `SIGURG` only asks for the reports. Its default action is to do nothing, so it is harmless to
 //!   a rank that is not waiting.
 //!
-//! There is no lock here, so the handler and a forked child are safe. All accesses are `SeqCst`:
-//! the handler sets `FATAL` and then reads `LISTENERS`, the last listener does the reverse, and so
-//! one sees the other.
+//! There is no lock here, so neither the signal handler nor a forked child can deadlock. All
+//! accesses are `SeqCst`. The handler sets `FATAL` and then reads `LISTENERS`, while the last
+//! listener decrements `LISTENERS` and then reads `FATAL`. So at least one of the two sees that it
+//! must end the process.
 
 use std::ffi::c_int;
 use std::io::Write;
@@ -27,8 +28,8 @@ const SIGNALS: [c_int; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGURG];
 /// How long the reports may put off the end of the process.
 const REPORT_LIMIT: Duration = Duration::from_secs(3);
 
-/// How long a rank of an MPI launcher lives on after a fatal signal. Open MPI kills it after a
-/// second in any case.
+/// How long a rank of an MPI launcher lives on after a fatal signal. Open MPI kills the rank after
+/// a second in any case.
 const LINGER: Duration = Duration::from_millis(500);
 
 /// The number of listeners in the low 32 bits, and the [generation](Owner) of the process that they
@@ -47,8 +48,8 @@ static LINGERING: AtomicU64 = AtomicU64::new(0);
 /// soon as one has died, and the delay lets the others report first.
 ///
 /// The delay is needed even while this rank is not waiting in a call, so the handler of `SIGTERM`
-/// stays installed. The handler of `SIGINT` does not, because Python and others install theirs only
-/// over the default.
+/// stays installed. The handler of `SIGINT` does not stay installed, because Python and other
+/// runtimes install their own `SIGINT` handler only if the signal has its default action.
 pub fn linger_on_signals() {
     LINGERING.store(Owner::current().generation, SeqCst);
     install(libc::SIGTERM);
@@ -76,9 +77,12 @@ fn count_in(word: u64) -> u64 {
     if generation_in(word) == Owner::current().generation { word & u64::from(u32::MAX) } else { 0 }
 }
 
+/// The signal handler. For `SIGURG`, it only counts the request. For a fatal signal, it ends the
+/// process if no call is listening. Otherwise it leaves the listeners to report and end the
+/// process, and starts a timer in case they do not.
 extern "C" fn handler(signal: c_int) {
-    // If the program has since installed a handler of its own, that one may have called this one.
-    // The signal is then the program's to deal with.
+    // If the program has since installed a handler of its own, the program's handler may have
+    // passed the signal on to this function. The signal is then the program's to deal with.
     if !is_handled_by(signal, handler) {
         return;
     }
@@ -99,8 +103,8 @@ extern "C" fn handler(signal: c_int) {
 }
 
 fn install(signal: c_int) {
-    // The kernel does not let `SIGINT` or `SIGTERM` kill the first process of a container by
-    // default, so there is no death to put off.
+    // In the first process of a container, the default action of `SIGINT` and `SIGTERM` is to do
+    // nothing. So there is no exit to delay, and those two signals need no handler.
     let is_first_process = std::process::id() == 1;
     if signal == libc::SIGURG || !is_first_process {
         handle_if_default(signal, handler);
@@ -123,7 +127,7 @@ pub(crate) enum Interrupt {
 }
 
 impl Interrupt {
-    /// The `reason` of the trace that answers it.
+    /// The `reason` of the trace that is written in answer to this signal.
     pub fn trace_reason(self) -> &'static str {
         match self {
             Self::Fatal(_) => "interrupt",
@@ -131,8 +135,8 @@ impl Interrupt {
         }
     }
 
-    /// Prints the answer. It does not go through `tracing`, whose subscriber may hold it back for
-    /// too long.
+    /// Prints the answer. The answer goes straight to stderr, because a `tracing` subscriber might
+    /// buffer it for too long.
     pub fn print(self, answer: &str) {
         let cause = match self {
             Self::Fatal(libc::SIGINT) => "interrupted by SIGINT",
@@ -155,6 +159,7 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
+    /// Counts a new listener. The first listener installs the signal handlers.
     pub fn new() -> Self {
         let owner = Owner::current();
         let answered = QUESTIONS.load(SeqCst);
@@ -172,7 +177,8 @@ impl Listener {
         Self { owner, answered, is_counted: true }
     }
 
-    /// Calls `report` if a signal has come. After a fatal one, the process may end in here.
+    /// Calls `report` if a signal has come. After a fatal signal, the process may end before this
+    /// method returns.
     pub fn answer(&mut self, report: impl FnOnce(Interrupt)) {
         let signal = FATAL.load(SeqCst);
         let questions = QUESTIONS.load(SeqCst);

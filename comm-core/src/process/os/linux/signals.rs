@@ -8,8 +8,8 @@ pub(super) type Handler = extern "C" fn(c_int);
 
 /// Returns the current action of `signal`, and replaces it with `new` if that is given.
 fn exchange(signal: c_int, new: Option<&libc::sigaction>) -> libc::sigaction {
-    // SAFETY: all zeros is a valid `sigaction`. A new one is either one that the kernel gave us, or
-    // has the default or a `Handler`, whose code stays loaded.
+    // SAFETY: all zeros is a valid `sigaction`. `new` is either an action that the kernel returned
+    // earlier, or has `SIG_DFL` or a `Handler` as its handler. A `Handler`'s code stays loaded.
     unsafe {
         let mut old = std::mem::zeroed();
         libc::sigaction(signal, new.map_or(null(), std::ptr::from_ref), &mut old);
@@ -26,7 +26,8 @@ fn replace(signal: c_int, expected: libc::sighandler_t, new: libc::sighandler_t)
     action.sa_sigaction = new;
     action.sa_flags = libc::SA_RESTART | libc::SA_ONSTACK;
     let replaced = exchange(signal, Some(&action));
-    // If another thread has installed a handler since the check above, put that one back.
+    // If another thread has installed a handler since the check above, put that thread's handler
+    // back.
     if replaced.sa_sigaction != expected && replaced.sa_sigaction != new {
         exchange(signal, Some(&replaced));
     }
@@ -55,7 +56,8 @@ pub(super) fn die_of(signal: c_int) {
     }
 }
 
-/// Has the kernel kill this process after `delay`, in whole seconds. Returns false if it will not.
+/// Has the kernel kill this process after `delay`, in whole seconds. Returns false if the timer
+/// could not be set.
 pub(super) fn kill_after(delay: Duration) -> bool {
     // SAFETY: all zeros is valid for both structures, and the kernel writes only to `timer`. These
     // are raw system calls because the C library's `timer_create` may allocate.
