@@ -11,7 +11,8 @@ use comm_core::process::Owner;
 /// One bit for each descriptor that a child must close, up to Linux's default limit. These are
 /// atomics because a fork handler cannot take a lock.
 static MARKED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
-/// How many words of `MARKED` have ever been used.
+/// One more than the index of the last word of `MARKED` that has ever been used. The fork handler
+/// scans only this many words.
 static WORDS: AtomicUsize = AtomicUsize::new(0);
 
 /// Returns the index of the word of `MARKED` that has the bit for `fd`, and that bit as a mask.
@@ -28,6 +29,8 @@ pub struct Uninherited {
 }
 
 impl Uninherited {
+    /// Marks `fd` to be closed in forked children. The first call installs the fork handler. A
+    /// descriptor whose number is too high for `MARKED` is not marked, and stays open in a child.
     pub fn new(fd: OwnedFd) -> Self {
         static HANDLER: Once = Once::new();
         // `Owner::current` also keeps `dlclose` from unmapping the handler.
@@ -54,7 +57,8 @@ impl Uninherited {
 impl Drop for Uninherited {
     fn drop(&mut self) {
         let Ok(fd) = self.get() else {
-            // A forked child has already closed it, and the number may be another file's by now.
+            // This is a forked child, where the fork handler has already closed the descriptor. Its
+            // number may belong to another file by now, so it must not be closed again.
             std::mem::forget(self.fd.take());
             return;
         };
@@ -65,7 +69,7 @@ impl Drop for Uninherited {
     }
 }
 
-/// The fork handler, which runs in the child.
+/// The fork handler, which runs in the child. Closes every marked descriptor and clears the marks.
 extern "C" fn close_all() {
     for (index, word) in MARKED.iter().enumerate().take(WORDS.load(SeqCst)) {
         let bits = word.swap(0, SeqCst);
@@ -73,8 +77,8 @@ extern "C" fn close_all() {
             if bits & (1 << bit) == 0 {
                 continue;
             }
-            // SAFETY: the descriptor is an `Uninherited`'s, which neither uses nor closes it in a
-            // child.
+            // SAFETY: a marked descriptor belongs to an `Uninherited`, and in a forked child an
+            // `Uninherited` neither uses nor closes its descriptor.
             unsafe { libc::close((index * 64 + bit) as libc::c_int) };
         }
     }

@@ -12,13 +12,16 @@ pub fn prefix(packet: &[u8]) -> [u8; PREFIX_BYTES] {
 /// Cuts a stream into packets.
 #[derive(Default)]
 pub struct Decoder {
+    /// The bytes of the current packet's length prefix that have arrived so far.
     prefix: Vec<u8>,
     /// The bytes of the current packet that have arrived so far.
     partial: Vec<u8>,
 }
 
 impl Decoder {
-    /// Gives `deliver` each packet that `bytes` complete. Returns false if the stream is malformed.
+    /// Takes the next `bytes` of the stream, and calls `deliver` with each packet that is now
+    /// complete. An incomplete packet is kept for the next call. Returns false if a prefix gives a
+    /// length above `MAX_PACKET_BYTES`.
     #[must_use]
     pub fn feed(&mut self, mut bytes: &[u8], mut deliver: impl FnMut(Vec<u8>)) -> bool {
         loop {

@@ -44,6 +44,7 @@ impl Secret {
 pub struct Credentials {
     pub rank: usize,
     secret: Secret,
+    /// How many nonces this rank has made.
     nonces: u64,
 }
 
@@ -57,6 +58,9 @@ impl Credentials {
         self.secret = secret;
     }
 
+    /// Returns an HMAC of `step`, `nonces` and `numbers`, keyed with the secret. The caller
+    /// finalizes or verifies it. In a proof, `numbers` are the dialer's rank and the acceptor's
+    /// rank.
     fn mac(&self, step: u8, nonces: &[&[u8]], numbers: [u64; 2]) -> HMAC {
         let mut mac = HMAC::new(self.secret.0);
         mac.update([step]);
@@ -84,7 +88,7 @@ impl<const LEN: usize> PartialMessage<LEN> {
     const EMPTY: Self = Self { bytes: [0; LEN], filled: 0 };
 
     /// Reads what has arrived, but never past the end of the message. Returns the message once it
-    /// is whole, and then starts on the next.
+    /// is complete, or `None` until then. After a complete message, the next call starts a new one.
     fn read(&mut self, socket: &Socket) -> rustix::io::Result<Option<[u8; LEN]>> {
         self.filled += socket.read(&mut self.bytes[self.filled..])?;
         if self.filled < LEN {
@@ -99,7 +103,7 @@ impl<const LEN: usize> PartialMessage<LEN> {
 pub struct Dialer {
     /// The acceptor's next message: first its nonce, and then its proof.
     step: PartialMessage<DIGEST_BYTES>,
-    /// The proof to expect, once this side has sent its own.
+    /// The proof to expect from the acceptor. It is `None` until the dialer has sent its own proof.
     expected: Option<HMAC>,
 }
 
@@ -126,7 +130,7 @@ impl Dialer {
                 }
                 return Ok(true);
             }
-            // The first is its nonce, which this side answers.
+            // The first message is the acceptor's nonce. Answer with our nonce, rank and proof.
             let ours = own.nonce();
             let own_rank = own.rank as u64;
             let ranks = [own_rank, peer as u64];
@@ -145,6 +149,7 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
+    /// Starts the handshake on a newly accepted `socket`, by sending a nonce.
     pub fn begin(socket: &Socket, own: &mut Credentials) -> rustix::io::Result<Self> {
         let nonce = own.nonce();
         socket.write_whole(&nonce)?;

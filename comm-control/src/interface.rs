@@ -1,8 +1,9 @@
 //! Picks the network interface that a rank listens on.
 //!
-//! A machine often has several interfaces, and only some of them reach the other machines. The one
-//! through which a rank has reached the store is known to work. A rank on the store's own machine
-//! has used loopback, so it takes the interface that leads to one of the other ranks.
+//! A machine often has several interfaces, and only some of them reach the other machines. The
+//! interface through which a rank has reached the store is known to work. A rank on the store's own
+//! machine has reached the store through loopback, which is of no use to other machines. Such a
+//! rank takes the interface that leads to one of the other ranks.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
@@ -16,10 +17,10 @@ pub const ADVICE: &str =
 
 pub const IP_BYTES: usize = 16;
 
-/// What a rank that does not know its address tells the others.
+/// The address that a rank sends to the others if it cannot choose an interface by itself.
 const UNKNOWN: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 
-/// What a rank knows about the way to the others.
+/// What a rank knows that helps it to choose an interface.
 #[derive(Clone, Debug, Default)]
 pub struct Preference {
     /// This rank's own address on its connection to the store.
@@ -39,10 +40,10 @@ pub struct Interface {
     pub ip: IpAddr,
 }
 
-/// A variable that chooses interfaces.
+/// An environment variable that chooses interfaces, and its value.
 struct Setting {
     variable: &'static str,
-    /// In NCCL's syntax.
+    /// The variable's value, in NCCL's syntax. See `allows`.
     filter: String,
 }
 
@@ -77,8 +78,9 @@ pub fn agree(preference: &Preference, all_gather: AllGather<'_>) -> Result<Resul
     })
 }
 
-/// Returns the interface that a variable names, or else the one through which this rank has reached
-/// a store on another machine. Returns `None` if there is neither.
+/// Chooses an interface without help from other ranks. That is the interface which an environment
+/// variable names, or else the one through which this rank has reached a store on another machine.
+/// Returns `None` if there is neither.
 fn choose_alone(preference: &Preference) -> Result<Option<Interface>> {
     let up = interfaces()?;
     if let Some(setting) = setting(preference)? {
@@ -92,8 +94,11 @@ fn choose_alone(preference: &Preference) -> Result<Option<Interface>> {
     Ok(up.into_iter().find(|interface| interface.ip == route))
 }
 
-/// Returns the interface that leads to the first usable address among `others`, the addresses that
-/// the other ranks have chosen.
+/// Chooses an interface with the help of `others`, the addresses that the other ranks have chosen.
+///
+/// It takes the interface that leads to the first of those addresses that is neither unknown nor
+/// loopback. If there is no such address and all ranks are on one machine, it takes loopback. In
+/// any other case it falls back on `pick`.
 fn choose_by(others: &[IpAddr], preference: &Preference) -> Result<Interface> {
     let up = interfaces()?;
     let outside = others.iter().find(|ip| **ip != UNKNOWN && !ip.is_loopback());
@@ -108,7 +113,8 @@ fn choose_by(others: &[IpAddr], preference: &Preference) -> Result<Interface> {
     }
 }
 
-/// The address from which the kernel would send to `ip`. Nothing is sent.
+/// Returns the local address from which the kernel would send to `ip`. Connecting a UDP socket
+/// makes the kernel choose a route, but sends nothing.
 fn source_address(ip: IpAddr) -> Option<IpAddr> {
     let any = if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { UNKNOWN };
     let socket = UdpSocket::bind((any, 0)).ok()?;
@@ -117,7 +123,8 @@ fn source_address(ip: IpAddr) -> Option<IpAddr> {
     Some(socket.local_addr().ok()?.ip())
 }
 
-/// Reads the first variable that is set, of ours, Gloo's and NCCL's.
+/// Returns the first of these variables that is set: `COMM_SOCKET_IFNAME`, `GLOO_SOCKET_IFNAME`
+/// (only if `preference.follows_gloo`), and `NCCL_SOCKET_IFNAME`.
 fn setting(preference: &Preference) -> Result<Option<Setting>> {
     let read = |variable, filter: fn(&str) -> String| {
         env_var(variable, "a list of interfaces", |text| {
@@ -139,8 +146,8 @@ fn interfaces() -> Result<Vec<Interface>> {
     Ok(up.map(|interface| Interface { ip: interface.ip(), name: interface.name }).collect())
 }
 
-/// The first of the interfaces that `setting` allows. Loopback is the last resort, and IPv4 comes
-/// before IPv6.
+/// Picks an interface from `up` that `setting` allows. With no setting, all but Docker's are
+/// allowed. Loopback is the last resort, IPv4 comes before IPv6, and otherwise the first wins.
 fn pick(up: &[Interface], setting: Option<&Setting>) -> Result<Interface> {
     let all_but_docker = "^docker";
     let filter = setting.map_or(all_but_docker, |setting| &setting.filter);
@@ -162,8 +169,9 @@ fn pick(up: &[Interface], setting: Option<&Setting>) -> Result<Interface> {
     Err(Error::new(ErrorKind::Launch, cause))
 }
 
-/// Returns true if `filter` allows the interface `name`. As in NCCL, a filter is a list of prefixes
-/// with commas between. A leading `^` excludes them, and then a `=` makes them whole names.
+/// Returns true if `filter` allows the interface `name`. As in NCCL, a filter is a comma-separated
+/// list of name prefixes. A leading `^` makes it a list of interfaces to exclude. A leading `=`,
+/// after any `^`, means that the entries are whole names and not prefixes.
 fn allows(filter: &str, name: &str) -> bool {
     let excludes = filter.starts_with('^');
     let list = filter.strip_prefix('^').unwrap_or(filter);

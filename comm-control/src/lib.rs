@@ -39,7 +39,7 @@ use mesh::Mesh;
 use socket::Listener;
 
 /// An all-gather: it takes this rank's record, and returns all ranks' records in rank order. All
-/// must have the same length.
+/// the records must have the same length.
 pub type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
 /// The length of a rank's record: its address, its port, and random bytes. Rank 0's random bytes
@@ -54,7 +54,7 @@ struct Tuning {
     /// How long another machine may fail to answer at the level of TCP. A stopped process does not
     /// count, since its kernel still answers.
     silence: Duration,
-    /// How long an accepted connection has to prove itself.
+    /// How long an accepted connection has to complete its handshake.
     handshake: Duration,
 }
 
@@ -108,17 +108,19 @@ fn meet(link: Link, identity: Identity, settings: &Settings, wait: &Wait<'_>) ->
     forming.meet(wait).map_err(|error| error.with_note(interface::ADVICE))?;
 
     // The first secret has passed through a store, where any process may still read it. So the
-    // ranks replace it with one that only the link has carried. Both all-gathers use only the
-    // connections to neighbours, which are open by now. The second is a barrier, so that no rank
-    // dials a peer that still has the old secret.
+    // ranks replace it with a new secret from rank 0, which only the link has carried. The two
+    // all-gathers below use only the connections to neighbours, which are open by now and need no
+    // secret.
     let drawn = forming.tell_peers(Secret::draw())?;
     let all = forming.all_gather(&drawn.0, wait)?;
     let of_rank_0 = all.first_chunk().ok_or_else(malformed)?;
     lock(&mesh).identity.replace_secret(Secret(*of_rank_0));
+    // This all-gather is a barrier, so that no rank dials a peer that still has the old secret.
     forming.all_gather(&[0], wait)?;
     Ok(forming)
 }
 
+/// Listens on `ip`. Returns the listener and this rank's record (see `RECORD_BYTES`).
 fn listen(ip: IpAddr) -> Result<(Listener, [u8; RECORD_BYTES])> {
     let listener = Listener::bind(ip).map_err(|cause| {
         let error = Error::new(ErrorKind::Launch, format!("cannot listen on {ip}: {cause}"));
@@ -132,8 +134,8 @@ fn listen(ip: IpAddr) -> Result<(Listener, [u8; RECORD_BYTES])> {
     Ok((listener, record))
 }
 
-/// Returns every rank's address, and rank 0's secret. A port of 0 means that the rank could not
-/// listen.
+/// Decodes all ranks' records. Returns every rank's address, and rank 0's secret. Fails if any
+/// record has port 0, which means that its rank could not listen.
 fn read_records(records: &[u8]) -> Result<(Vec<SocketAddr>, Secret)> {
     let address = |record: &[u8; RECORD_BYTES]| {
         let ip = decode_ip(std::array::from_fn(|at| record[at]));

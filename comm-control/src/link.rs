@@ -1,7 +1,8 @@
 //! The mesh as a [`Transport`], and the thread that serves its sockets.
 //!
-//! Any thread writes to the sockets itself. The link's thread sleeps on them, reads what comes, and
-//! wakes the engine. It also dials again, and finishes handshakes, whatever the program is doing.
+//! A thread that sends a packet writes to the socket itself. The link's thread sleeps until a
+//! socket is ready, reads what has arrived, and wakes the engine. That thread also retries failed
+//! dials and finishes handshakes, whatever the program is doing.
 
 use std::io;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -35,7 +36,8 @@ impl Link {
     }
 }
 
-/// The body of the link's thread.
+/// The body of the link's thread. Until the mesh is shut, it serves the sockets that are ready,
+/// runs the mesh's timers once every `TICK`, and wakes the engine if anything has happened.
 fn serve(mesh: &Mutex<Mesh>, waker: &OnceLock<Waker>) {
     let poller = lock(mesh).poller.clone();
     let mut last_tick = Instant::now();
@@ -66,9 +68,9 @@ impl Transport for Link {
     fn try_recv(&mut self) -> io::Result<Option<Event>> {
         let mut mesh = lock(&self.mesh);
         if mesh.events.is_empty() {
-            // Polling here can consume an event, such as room to write, for which the link's thread
-            // would have woken a sleeper. If it gives no packet to return, this thread must do the
-            // waking.
+            // This poll can consume a socket event, such as room to write. The link's thread then
+            // never sees that event, and does not wake the threads that are waiting for it. So if a
+            // socket was ready but there is no packet to return, this thread wakes them.
             let has_moved = mesh.poll();
             if has_moved
                 && mesh.events.is_empty()

@@ -21,15 +21,15 @@ use super::frame::{Decoder, prefix};
 use super::handshake::{Acceptor, Credentials, Dialer, Secret};
 use super::socket::{Listener, Poller, Socket, Token};
 
-/// The most accepted connections that may be waiting to prove themselves. Beyond this the oldest is
-/// dropped.
+/// The limit on accepted connections whose handshakes are unfinished. Beyond this limit, the oldest
+/// such connection is dropped.
 pub const MAX_STRANGERS: usize = 128;
 
 /// How many times to dial a rank that drops the connection during the handshake. A rank does that
 /// when too many handshakes are under way, or when one takes too long.
 const MAX_DIALS: u32 = 30;
 
-/// A peer gets no more packets while this many bytes are waiting for the kernel to take them.
+/// `try_send` refuses packets for a peer while at least this many bytes are queued for that peer.
 const QUEUE_BYTES: usize = 256 << 10;
 
 /// When the connection to a peer fails, the connection from that peer gets this long to deliver its
@@ -40,7 +40,8 @@ const READ_BYTES: usize = 256 << 10;
 
 /// The state of this rank's connection to a peer.
 enum Outgoing {
-    /// The peer will be dialed at the next tick. This holds the cause if the last attempt failed.
+    /// The peer will be dialed at the next tick. Holds the error of the last attempt, if that error
+    /// is worth showing in a timeout's message.
     Due(Option<Errno>),
     /// The handshake is under way.
     Proving(Socket, Box<Dialer>),
@@ -54,22 +55,26 @@ enum Outgoing {
 struct Peer {
     outgoing: Outgoing,
     first_dialed: Instant,
+    /// How many times the peer has dropped this rank's connection during the handshake.
     dropped_dials: u32,
     /// Bytes that the kernel has yet to take.
     queue: VecDeque<u8>,
-    /// The number of the peer's connection to this rank, which may have closed since.
+    /// The key in `Mesh::incoming` of the peer's connection to this rank. It stays set after that
+    /// connection has closed.
     incoming: Option<u64>,
-    /// When the peer last sent bytes, or when the connection to it failed.
+    /// When the peer last sent bytes, or when the connection to it failed, whichever is later.
+    /// `LAST_PACKETS` counts from this time.
     last_change: Instant,
 }
 
-/// An accepted connection that has yet to prove itself.
+/// An accepted connection whose handshake is unfinished, so that its rank is not known yet.
 struct Stranger {
     socket: Socket,
     acceptor: Acceptor,
     since: Instant,
 }
 
+/// An accepted connection that has completed its handshake. It carries the packets from `rank`.
 struct Incoming {
     socket: Socket,
     rank: usize,
@@ -86,7 +91,8 @@ pub struct Mesh {
     /// `None` once the mesh has been shut.
     listener: Option<Listener>,
     peers: HashMap<usize, Peer>,
-    /// How many connections have been accepted. Each is known by its number in this count.
+    /// A counter that gives each accepted connection a unique number. That number is the
+    /// connection's key in `strangers`, and later in `incoming`.
     accepted: u64,
     strangers: BTreeMap<u64, Stranger>,
     incoming: HashMap<u64, Incoming>,
@@ -139,8 +145,8 @@ impl Mesh {
         }
     }
 
-    /// Queues a packet, or returns false if there is no room. One for a rank that is gone is
-    /// dropped.
+    /// Queues a packet for `rank`, which is dialed first if necessary. Returns false if the queue
+    /// is full. If `rank` is gone or the mesh is shut, it drops the packet and returns true.
     pub fn try_send(&mut self, rank: usize, packet: &[u8]) -> bool {
         if self.is_shut() {
             return true;
@@ -155,15 +161,16 @@ impl Mesh {
         let was_empty = peer.queue.is_empty();
         peer.queue.extend(prefix(packet));
         peer.queue.extend(packet);
-        // If bytes were queued already, they are waiting for the socket, and `poll` writes them all.
+        // Write now only if the queue was empty. Otherwise the socket is full or not open yet, and
+        // `poll` writes the whole queue once the socket is ready.
         if was_empty && let Err(cause) = peer.flush() {
             self.fail(rank, cause);
         }
         true
     }
 
-    /// Returns true if the kernel has taken all that was sent to `rank`. It returns false from the
-    /// moment when the connection fails until that has been reported.
+    /// Returns true if the kernel has taken all that was sent to `rank`. After the connection has
+    /// failed, it returns false until `rank` has been reported as closed.
     pub fn is_flushed(&self, rank: usize) -> bool {
         let Some(peer) = self.peers.get(&rank) else { return true };
         peer.queue.is_empty() && !matches!(peer.outgoing, Outgoing::Failed(_))
@@ -244,6 +251,8 @@ impl Mesh {
         }
     }
 
+    /// Makes one attempt to connect to `rank`. If the process is short of descriptors or memory,
+    /// the next tick tries again.
     fn dial(&mut self, rank: usize) {
         match self.poller.dial(self.addresses[rank], rank, self.tuning.silence) {
             Ok(socket) => self.peer(rank).outgoing = Outgoing::Proving(socket, Box::default()),
@@ -280,6 +289,11 @@ impl Mesh {
     }
 
     /// Handles a failure of the connection to `rank`, or of an attempt to make one.
+    ///
+    /// If the peer's machine does not answer, this rank dials again until `silence` has passed, and
+    /// then gives up on that machine. If the peer has dropped the connection during the handshake,
+    /// this rank dials again, up to `MAX_DIALS` times. Any other failure is final, and `tick`
+    /// reports it once the peer's last packets have had time to arrive.
     fn fail(&mut self, rank: usize, cause: Errno) {
         let silence = self.tuning.silence;
         let peer = self.peer(rank);
@@ -313,7 +327,8 @@ impl Mesh {
         }
     }
 
-    /// Gives up on `rank`, and reports that.
+    /// Gives up on `rank`: closes the connections in both directions, and queues an
+    /// `Event::Closed`. Does nothing if `rank` is already closed.
     fn close(&mut self, rank: usize, why: Option<String>) {
         let peer = self.peer(rank);
         if matches!(peer.outgoing, Outgoing::Closed(_)) {
@@ -327,7 +342,8 @@ impl Mesh {
         self.events.push_back(Event::Closed { peer: rank });
     }
 
-    /// Gives up on `rank`, whose machine does not answer, and on the others at its address.
+    /// Gives up on `rank`, whose machine does not answer, and on all other ranks with its IP
+    /// address.
     fn close_machine_of(&mut self, rank: usize) {
         let ip = self.addresses[rank].ip();
         // If that address is this rank's own, the machine is up, and only `rank` is given up.
@@ -355,8 +371,8 @@ impl Mesh {
         }
     }
 
-    /// Continues the handshake of the accepted connection `number`. Once that has proved itself, it
-    /// becomes its rank's incoming connection, and this rank dials back.
+    /// Continues the handshake of the accepted connection `number`. Once the handshake succeeds,
+    /// the connection becomes the dialer's incoming connection, and this rank dials back.
     fn admit(&mut self, number: u64) {
         let Some(mut stranger) = self.strangers.remove(&number) else { return };
         // Each other rank may connect once, unless it has already been given up.
@@ -398,6 +414,7 @@ impl Mesh {
                     self.close(rank, Some(why.to_owned()));
                 }
             }
+            // `PIPE` is how `Socket::read` reports the normal end of the stream.
             Err(Errno::PIPE) => self.close(rank, None),
             Err(cause) if is_silence(cause) => self.close_machine_of(rank),
             Err(cause) => self.close(rank, Some(format!("its connection has failed: {cause}"))),

@@ -22,7 +22,8 @@ const PROBES: u32 = 5;
 pub enum Token {
     /// The listening socket. It is reported once for each new connection.
     Listener,
-    /// The connection to this rank. It is reported once for each change.
+    /// The connection that was dialed to the given rank. It is edge-triggered: it is reported once
+    /// each time that it becomes readable or writable.
     Dialed(usize),
     /// The accepted connection with this number. It is reported for as long as there is something
     /// to read.
@@ -57,7 +58,8 @@ impl Token {
 pub struct Poller(Arc<OwnedFd>);
 
 impl Poller {
-    /// Sleeps until a socket is ready, and leaves it to [`ready`](Self::ready) to say which.
+    /// Sleeps until a socket is ready, for at most `limit`. It consumes no event, so
+    /// [`ready`](Self::ready) can then say which sockets are ready.
     pub fn sleep(&self, limit: Duration) {
         _ = poll(
             &mut [PollFd::new(&self.0, PollFlags::IN)],
@@ -85,7 +87,8 @@ impl Poller {
         Ok(Socket { fd, poller: self.clone() })
     }
 
-    /// Begins to connect. A failure may come later, from a read.
+    /// Begins to connect to `rank` at `address`, without waiting. If the attempt fails later, a
+    /// read from the socket returns the error.
     pub fn dial(&self, address: SocketAddr, rank: usize, silence: Duration) -> Result<Socket> {
         let fd = open(address.ip())?;
         configure(&fd, silence)?;
@@ -133,6 +136,8 @@ impl Listener {
         &self.socket.poller
     }
 
+    /// Accepts one connection, which the poller will report as `Token::Accepted(number)`. Fails
+    /// with `AGAIN` if none is waiting.
     pub fn accept(&self, number: u64, silence: Duration) -> Result<Socket> {
         let fd = Uninherited::new(net::accept_with(self.socket.fd.get()?, FLAGS)?);
         configure(&fd, silence)?;
@@ -146,7 +151,8 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// Reads what has come, which may be nothing. The end of the stream is the error `PIPE`.
+    /// Reads into `room` without waiting. Returns the number of bytes, which is 0 if none have
+    /// arrived. The end of the stream is reported as the error `PIPE`.
     pub fn read(&self, room: &mut [u8]) -> Result<usize> {
         match rustix::io::read(self.fd.get()?, room) {
             Ok(0) => Err(Errno::PIPE),
@@ -155,7 +161,8 @@ impl Socket {
         }
     }
 
-    /// Writes what there is room for, which may be nothing.
+    /// Writes without waiting. Returns the number of bytes written, which is 0 if the socket is
+    /// full.
     pub fn write(&self, bytes: &[u8]) -> Result<usize> {
         match net::send(self.fd.get()?, bytes, SendFlags::NOSIGNAL) {
             Err(Errno::AGAIN | Errno::INTR) => Ok(0),
@@ -163,7 +170,8 @@ impl Socket {
         }
     }
 
-    /// Writes a few bytes to a new connection, which has room for them.
+    /// Writes all of `bytes`, or fails. It is meant for the short messages of a handshake, for
+    /// which a new connection has room.
     pub fn write_whole(&self, bytes: &[u8]) -> Result<()> {
         if self.write(bytes)? == bytes.len() { Ok(()) } else { Err(Errno::NOBUFS) }
     }

@@ -20,8 +20,8 @@ pub struct Bell {
     rung: AtomicU32,
     /// How many of the program's threads are asleep. Each reads the network when it wakes.
     sleepers: AtomicUsize,
-    /// The hub's thread, which reads the network when none of the program's threads is waiting for
-    /// it.
+    /// The hub's thread. It is called the reader because it reads the network when none of the
+    /// program's threads is waiting in a call.
     pub reader: OnceLock<Thread>,
 }
 
@@ -33,7 +33,8 @@ impl Bell {
         }
     }
 
-    /// Sleeps until the bell rings or `limit` has passed, unless `look` finds something.
+    /// Arms the bell, and calls `look`. Unless `look` returns true, it then sleeps until the bell
+    /// rings or `limit` has passed. A ring that comes during `look` is not missed.
     pub fn sleep_unless(&self, limit: Duration, look: impl FnOnce() -> bool) {
         self.sleepers.fetch_add(1, SeqCst);
         self.current().sleep_unless(limit, look);
@@ -56,8 +57,9 @@ impl Wake for Bell {
         self.wake_by_ref();
     }
 
-    /// Wakes the sleeping threads, or the hub's thread if there are none. The count may be out of
-    /// date, but then the hub's thread still reads the news at its next tick.
+    /// Wakes the program's sleeping threads, or the hub's thread if none is asleep. `sleepers` may
+    /// still count a thread that has just woken. Then nobody is woken, but the hub's thread reads
+    /// the network at its next tick.
     fn wake_by_ref(self: &Arc<Self>) {
         if self.sleepers.load(SeqCst) == 0 {
             self.wake_reader();

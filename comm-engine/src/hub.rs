@@ -22,11 +22,13 @@ use crate::protocol::Router;
 const TICK: Duration = Duration::from_millis(50);
 
 /// The router that all of a rank's groups in one world share. Dropping the hub makes the rank leave
-/// the world, and waits for its peers no longer than [`Settings::linger`].
+/// the world. The drop blocks for at most [`Settings::linger`] while the last packets are
+/// delivered.
 pub struct Hub {
     state: Arc<HubState>,
     /// Whether a thread polls the router while the program is busy elsewhere.
     pub has_thread: bool,
+    /// How long the hub's drop may block while the last packets are delivered.
     linger: Duration,
 }
 
@@ -37,6 +39,7 @@ struct HubState {
     /// checks for its own number, so relaxed ordering is enough.
     holder: AtomicUsize,
     bell: Arc<Bell>,
+    /// The process that made the hub. A forked child of that process must not use the hub.
     owner: Owner,
     /// How long a rank that leaves in good order waits for peers to take what it has sent.
     timeout: Option<Duration>,
@@ -57,7 +60,8 @@ impl Hub {
             owner: Owner::current(),
             timeout: settings.timeout,
         });
-        // A world on MPI alone ends when MPI does, which has an exit hook of its own.
+        // Only a world with a transport needs an exit hook. A world without one runs on MPI, and
+        // `comm-mpi` ends it from its own exit hook.
         let hook = if has_transport { Some(state.end_at_exit()) } else { None };
         let mut has_thread = false;
         if allows_thread {
@@ -69,6 +73,8 @@ impl Hub {
             };
             match spawn("engine", serve) {
                 Ok(thread) => has_thread = state.bell.reader.set(thread.thread().clone()).is_ok(),
+                // A world with a transport needs the thread, which owns its exit hook. A world on
+                // MPI can do without.
                 Err(error) if has_transport => return Err(error),
                 Err(error) => comm_core::process::warn(&format!(
                     "other machines will hear from this rank only during its calls: {error}"
@@ -102,14 +108,15 @@ impl Hub {
         &self.state.bell
     }
 
-    /// Sleeps until something may have arrived or `limit` has passed, unless `look` finds
-    /// something.
+    /// Polls the network, and calls `look` to check what the caller is waiting for. Unless `look`
+    /// returns true, it then sleeps until something may have arrived or `limit` has passed.
     pub fn sleep_unless(&self, limit: Duration, look: &mut dyn FnMut() -> bool) {
         self.bell().sleep_unless(limit, || {
             self.poll();
             if look() {
                 return true;
             }
+            // The fabric may have unprocessed events. Returning true then skips the sleep.
             let may_sleep = self.with(Router::prepare_to_sleep).unwrap_or(true);
             !may_sleep
         });
@@ -117,11 +124,16 @@ impl Hub {
 }
 
 impl Drop for Hub {
+    /// Begins to leave the world. Two time limits apply. `timeout` limits how long the router keeps
+    /// trying to deliver its last packets, which can go on in the background after this returns.
+    /// `linger` limits how long this drop blocks for that delivery.
     fn drop(&mut self) {
         _ = self.with(|router| router.end(&ExitReason::dropped(), self.state.timeout));
         if !self.linger.is_zero() {
             sleep_until(Some(self.linger), || self.state.poll_and_check_closed());
         }
+        // Wake the hub's thread (the "reader"), so that it finishes the delivery or ends without
+        // waiting for its next tick.
         self.bell().wake_reader();
     }
 }
@@ -143,6 +155,8 @@ impl Drop for Holding<'_> {
 }
 
 impl HubState {
+    /// Locks the router, runs `action`, and sends the queued status packets. If anything has
+    /// arrived meanwhile, it wakes the sleeping threads after unlocking.
     fn with<T>(&self, action: impl FnOnce(&mut Router) -> T) -> Result<T> {
         // In a forked child, the router may stay locked for ever by a thread that was not forked.
         self.owner.check()?;
@@ -157,6 +171,7 @@ impl HubState {
         let outcome = action(&mut router);
         router.send_status();
         let has_news = router.take_news();
+        // Clear `holder` before unlocking. Otherwise this could erase the next holder's number.
         drop(holding);
         drop(router);
         if has_news {
@@ -174,8 +189,8 @@ impl HubState {
         self.with(poll).unwrap_or(true)
     }
 
-    /// The body of the hub's thread. It polls at every tick, and more often while the rank is
-    /// leaving.
+    /// The body of the hub's thread, which runs until the network has closed. It polls at every
+    /// tick. While the rank is leaving, it polls more often, with pauses that grow over time.
     fn serve(&self) {
         let mut ending_for = Duration::ZERO;
         while !self.poll_and_check_closed() {
@@ -200,6 +215,8 @@ impl HubState {
                 _ => ExitReason::new(ExitReason::FAILED),
             };
             _ = state.with(|router| router.end(&reason, state.timeout));
+            // This wait needs no limit of its own, because the router applies the limits from
+            // `end`.
             sleep_until(None, || state.poll_and_check_closed());
         })
     }

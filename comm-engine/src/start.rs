@@ -23,8 +23,8 @@ use crate::protocol::{Loss, Router};
 /// because over TCP each poll is a system call.
 const POLLING: Pace = Pace { spins: 8, patience: Duration::from_millis(10) };
 
-/// The pace on a network that can wake a sleeper, but takes longer to do so than to carry a packet.
-/// A short wait polls, and a longer one leaves its core to the program.
+/// The pace of waiting on a network that can wake a sleeping thread. A wake-up takes longer than a
+/// packet does, so a wait polls at first. A longer wait sleeps, to leave the CPU to the program.
 const POLLING_BRIEFLY: Pace = Pace { spins: 8, patience: Duration::from_millis(1) };
 
 /// How long the network gets to say why a rank on this machine has gone. MPI never reports a kill.
@@ -69,7 +69,7 @@ impl World {
         self.0.poll();
     }
 
-    /// Lets go of the network at once, and tells no peer.
+    /// Closes the network at once, and tells no peer.
     pub fn close(&self) {
         _ = self.0.with(Router::close);
     }
@@ -107,14 +107,14 @@ impl Forming {
         Ok(Self { flat, world: World(hub) })
     }
 
-    /// Waits until this rank's neighbours have come.
+    /// Waits until a greeting has arrived from each of this rank's neighbours.
     pub fn meet(&self, wait: &Wait<'_>) -> Result<()> {
         let mut greetings = Greetings { hub: &self.world.0, unheard: self.flat.size() };
         self.tell_peers(wait.until(&mut greetings))
     }
 
-    /// Returns `outcome`. If it is an error, this rank first leaves the world with that as its
-    /// reason, so that its peers do not wait for it.
+    /// Passes through `outcome`. If `outcome` is an error, this rank first leaves the group of all
+    /// ranks with that error as its reason, so that its peers do not wait for it.
     pub fn tell_peers<T>(&self, outcome: Result<T>) -> Result<T> {
         if let Err(error) = &outcome {
             self.flat.monitor().fail(&ExitReason::of(error));
@@ -122,7 +122,8 @@ impl Forming {
         outcome
     }
 
-    /// Every rank's `record`, in rank order. All must have one length.
+    /// Returns every rank's `record`, concatenated in rank order. All records must have the same
+    /// length.
     pub fn all_gather(&mut self, record: &[u8], wait: &Wait<'_>) -> Result<Vec<u8>> {
         let records = gather_records(&mut self.flat, record, wait);
         self.tell_peers(records)
@@ -152,8 +153,8 @@ impl Forming {
         Box::new(self.flat)
     }
 
-    /// Joins the ranks that share memory. Returns the world's backend, and the survey of its
-    /// machines.
+    /// Finishes forming the world. The ranks survey which of them share a machine, and those that
+    /// do set up shared memory. Returns the world's backend, and the survey.
     pub fn into_backend(
         mut self,
         sharing: Sharing,
@@ -172,6 +173,7 @@ impl Forming {
             engine = Some(self.tell_peers(joined)?);
         }
 
+        // Choose the pace of waiting, now that the layout and any CPU quota are known.
         let waiting = &mut self.flat.directory().waiting;
         if engine.is_some() && waiting.is_woken {
             waiting.pace = POLLING_BRIEFLY;
@@ -180,10 +182,12 @@ impl Forming {
             waiting.pace = frugal;
         }
         match engine {
+            // All ranks share memory, so the world's communicator does not need the network.
             Some(engine) if engine.size() == self.flat.size() => {
                 Ok((Box::new(engine.serving(self.flat.kind())), survey))
             }
             engine => {
+                // Threads must sleep on one bell that both nearby ranks and the network can ring.
                 if let Some(engine) = &engine {
                     _ = self.world.0.bell().shared.set(engine.bell());
                 }
@@ -202,8 +206,9 @@ impl Forming {
         }
     }
 
-    /// Asks the network which rank was lost first. The ranks that `error` names may have left only
-    /// because of that one.
+    /// Waits up to `CAUSE_LIMIT` for the network to say which rank was lost first, and returns an
+    /// error that names that rank. The ranks that `error` names may have left only as a result. If
+    /// the network names no rank, this returns `error` unchanged.
     fn find_first_loss(&mut self, error: Error, wait: &Wait<'_>) -> Error {
         let membership = &self.flat.directory().membership;
         let start = Instant::now();

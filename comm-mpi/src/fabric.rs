@@ -30,11 +30,13 @@ const RELEASE_WAIT: Duration = Duration::from_millis(100);
 /// Intel MPI's `MPI_Cancel` waits for a sender that has stopped. The job is ended after this long.
 const CANCEL_LIMIT: Duration = Duration::from_secs(2);
 
+/// A send or a receive that the engine has started.
 struct MpiTransfer {
     request: Request,
     /// A message that is too short to hold one of the [`marks`] travels in this buffer instead,
     /// padded with zeros.
     padded: Option<Box<[u8; MARK_BYTES]>>,
+    /// What is needed to check a receive when it ends. It is `None` for a send.
     receive: Option<Receive>,
 }
 
@@ -44,7 +46,8 @@ struct Receive {
     mark: u64,
 }
 
-// SAFETY: the room stands for a `&mut [u8]`, which the caller of `start_recv` has lent.
+// SAFETY: `room` stands for the `&mut [u8]` that the caller of `start_recv` has lent, and a `&mut
+// [u8]` is `Send`.
 unsafe impl Send for Receive {}
 
 pub struct MpiFabric {
@@ -101,12 +104,15 @@ impl Fabric for MpiFabric {
             padded[..bytes.len()].copy_from_slice(bytes);
             bytes = &padded[..];
         }
-        // SAFETY: the caller vouches for its bytes, and the padded ones stay with the request.
+        // SAFETY: the caller keeps its bytes in place and unchanged until the request ends. If
+        // `padded` is sent instead, its heap buffer is stored with the request for that long.
         let request = unsafe { Request::send(bytes, self.address(peer, tag)) }?;
         Ok(RequestId(self.transfers.insert(MpiTransfer { request, padded, receive: None })))
     }
 
     unsafe fn start_recv(&mut self, peer: usize, tag: Tag, room: &mut [u8]) -> Result<RequestId> {
+        // Each receive gets a new mark. It is written into the buffer first, so that `test` can
+        // check that MPI has really overwritten the buffer.
         self.mark = mix(self.mark, 1);
         let receive = Receive { peer, room: NonNull::from(&mut *room), mark: self.mark };
         let mut padded = None;
@@ -116,7 +122,8 @@ impl Fabric for MpiFabric {
             room
         };
         marks::write(target, self.mark);
-        // SAFETY: the caller vouches for its room, and the padded one stays with the request.
+        // SAFETY: the caller keeps `room` in place and untouched until the request ends. If
+        // `padded` is the target instead, its heap buffer is stored with the request for that long.
         let request = unsafe { Request::recv(target, self.address(peer, tag)) }?;
         Ok(RequestId(self.transfers.insert(MpiTransfer {
             request,
@@ -125,13 +132,16 @@ impl Fabric for MpiFabric {
         })))
     }
 
+    /// Once MPI reports that a receive has ended, this checks that all its marks were overwritten.
+    /// If the message came in a padded buffer, it is then copied to the caller's buffer.
     fn test(&mut self, id: RequestId) -> Result<bool> {
         let transfer = &mut self.transfers[id.0];
         if !transfer.request.test()? {
             return Ok(false);
         }
         if let Some(Receive { peer, room, mark }) = &mut transfer.receive {
-            // SAFETY: the room is lent until this returns true, and MPI is done with it.
+            // SAFETY: the caller of `start_recv` has lent `room` until `test` returns true. The
+            // request has ended, so MPI no longer writes to `room`.
             let room = unsafe { room.as_mut() };
             let padded = transfer.padded.as_deref();
             let received: &[u8] = match padded {
@@ -156,6 +166,8 @@ impl Fabric for MpiFabric {
     /// soon, the job is aborted.
     fn release(&mut self, requests: &[RequestId], error: &Error) -> Result<()> {
         let message = format!("{error}; MPI cannot take back a transfer, so the job is aborted");
+        // `MPI_Cancel` itself can block, so a timer thread ends the process if this takes too long.
+        // If that thread cannot start, the cancel goes ahead without a timer.
         let timer = ffi::abort_after(CANCEL_LIMIT, message.clone());
         let mut held: Vec<MpiTransfer> =
             requests.iter().map(|id| self.transfers.remove(id.0)).collect();
@@ -173,6 +185,8 @@ impl Fabric for MpiFabric {
         Ok(())
     }
 
+    /// MPI may still be using the unfinished requests and their buffers, so both are handed to
+    /// `ffi::abandon`, which keeps the buffers until the requests have ended.
     fn close(self: Box<Self>, buffers: Vec<Vec<u8>>) {
         let mut requests = Vec::new();
         let mut buffers = buffers;

@@ -38,8 +38,8 @@ pub use search::{Wanted, load};
 /// A backend, and the survey of its ranks' machines.
 type World = (Box<dyn Backend>, Survey);
 
-/// Returns this process's rank and size in `MPI_COMM_WORLD`. Call [`load`] first. Unless the
-/// program has initialized MPI, this does so, and MPI is then finalized at exit.
+/// Returns this process's rank and size in `MPI_COMM_WORLD`. Call [`load`] first. If the program
+/// has not initialized MPI, this function initializes it, and MPI is then finalized at exit.
 pub fn rank_and_size(wait: &Wait<'_>) -> Result<(usize, usize)> {
     in_use()?;
     ffi::prepare_for_pid_namespace();
@@ -47,8 +47,8 @@ pub fn rank_and_size(wait: &Wait<'_>) -> Result<(usize, usize)> {
     Comm::world().rank_and_size()
 }
 
-/// Makes the backend of all ranks that the MPI launcher has started. Fails unless MPI counts as
-/// many as the launcher does, which is `expected`.
+/// Makes the backend of all ranks that the MPI launcher has started. `expected` is the number of
+/// ranks according to the launcher. Fails if the size of `MPI_COMM_WORLD` differs from that.
 pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<World> {
     let (_, size) = rank_and_size(wait)?;
     if size != expected {
@@ -60,7 +60,8 @@ pub fn world(expected: usize, settings: &Settings, wait: &Wait<'_>) -> Result<Wo
     connect(Comm::world(), settings, wait)
 }
 
-/// The backend of a program's own communicator, all of whose ranks call this.
+/// Makes a backend from a program's own MPI communicator. All ranks of `communicator` must call
+/// this.
 #[cfg(feature = "mpi")]
 pub fn wrap(
     communicator: &mpi::topology::SimpleCommunicator,
@@ -76,6 +77,8 @@ fn in_use() -> Result<&'static Library> {
     library().ok_or_else(|| Error::backend("no MPI library has been loaded"))
 }
 
+/// Starts an engine world on a private duplicate of `parent`, so that our messages cannot mix with
+/// the program's. The world keeps running until MPI is finalized.
 fn connect(parent: Comm, settings: &Settings, wait: &Wait<'_>) -> Result<World> {
     let (rank, size) = parent.rank_and_size()?;
     let private = parent.duplicate(wait)?;

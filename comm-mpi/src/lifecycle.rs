@@ -17,7 +17,7 @@ use comm_core::{Error, ErrorKind, Result};
 
 use crate::{ffi, worlds};
 
-/// `MPI_Init` can take seconds, so it gets this long whatever the deadline for calls.
+/// `MPI_Init` can take seconds, so it gets at least this long even if the timeout is shorter.
 const LEAST_START_LIMIT: Duration = Duration::from_secs(30);
 
 /// A pause that lets every rank stop polling before any rank finalizes. Over UCX's TCP, MPICH
@@ -32,10 +32,13 @@ const PANIC_STATUS: i32 = 101;
 static OWNER: OnceLock<Owner> = OnceLock::new();
 static STARTED: Mutex<bool> = Mutex::new(false);
 
-/// Identifies MPI in the exit hooks that must also run if the program finalizes it.
+/// The name under which an exit hook says that it needs MPI. Such hooks run before MPI is
+/// finalized, even if the program finalizes MPI long before it exits.
 pub const LIBRARY: &str = "MPI";
 
-/// Starts MPI under its launcher, unless it is running.
+/// Starts MPI, unless this function has already done so. `MPI_Init` cannot be interrupted, so a
+/// timer aborts the process if `MPI_Init` outlasts the timeout. If this library is the one to
+/// initialize MPI, it also registers the exit hook that ends MPI.
 pub fn start(wait: &Wait<'_>) -> Result<()> {
     OWNER.get_or_init(Owner::current).check()?;
     let mut started = lock(&STARTED);
@@ -69,7 +72,7 @@ fn exiting(status: i32) {
     }
     if status == 0 {
         shut_down();
-        // This calls `finalizing` too, but by then there is nothing left to shut down.
+        // `MPI_Finalize` calls our `finalizing` hook, which finds nothing left to shut down.
         ffi::finalize();
     } else {
         ffi::abort(status);
@@ -91,7 +94,8 @@ fn finalizing() {
     ffi::close();
 }
 
-/// Finishes this rank's calls, and waits for every other rank to end too.
+/// Runs the exit hooks that need MPI, and then stops the worlds, which waits until every other rank
+/// is shutting down too.
 fn shut_down() {
     comm_core::process::finalize(LIBRARY, 0);
     worlds::stop_all();

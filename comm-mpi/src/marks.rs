@@ -1,10 +1,11 @@
-//! Shows whether a receive has really filled its buffer.
+//! Checks whether a receive has really filled its buffer.
 //!
-//! MPI's word is not enough. When a connection is reset, MPICH can report a receive as complete,
-//! with the full count, though some or all of the data never came. A trailer would need a copy of
-//! the data, and a checksum a pass over it. So the receiver writes a random word at intervals in
-//! the buffer beforehand, and at its very end. Real data replaces them all, but for a chance of one
-//! in 2^64 at each.
+//! When a connection is reset, MPICH can report a receive as complete, with the full count,
+//! although some or all of the data never came. Detecting that with a trailer would need a copy of
+//! the data, and a checksum would need a pass over the data. Instead, the receiver writes a random
+//! 64-bit *mark* into the buffer beforehand, at intervals and at the very end. If a mark is still
+//! there afterwards, the data did not arrive. Real data equals a mark with a chance of only one in
+//! 2^64.
 
 pub const MARK_BYTES: usize = 8;
 
@@ -12,7 +13,7 @@ pub const MARK_BYTES: usize = 8;
 /// other marks catch data that arrives in pieces by several routes.
 const INTERVAL: usize = 16 << 10;
 
-/// Where the marks are in a buffer of `len` bytes, which is at least one mark long.
+/// The offsets of the marks in a buffer of `len` bytes. `len` must be at least `MARK_BYTES`.
 fn offsets(len: usize) -> impl Iterator<Item = usize> {
     let last = len - MARK_BYTES;
     // The other marks start below this offset, so that none overlaps the last.

@@ -20,8 +20,8 @@ pub struct Wanted {
 
 impl Family {
     /// The file names under which this family's library may be installed. Plain `libmpi.so` is left
-    /// out, since it could be either family's. So could `libmpi_abi`, which is checked once it is
-    /// open.
+    /// out, since it could belong to either family. `libmpi_abi` could too, so it is listed for
+    /// both, and its family is checked once it is open.
     fn sonames(self) -> &'static [&'static str] {
         match self {
             Self::Mpich => &["libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.1"],
@@ -45,8 +45,8 @@ impl Family {
 }
 
 impl Library {
-    /// What to tell the user if this library does not understand the launcher, and so counts one
-    /// rank.
+    /// What to tell the user if this library does not work with the job's launcher. The symptom is
+    /// that each process sees a world of only one rank.
     pub fn advice(&self) -> String {
         if cfg!(feature = "mpi") {
             format!(
@@ -76,7 +76,11 @@ pub fn load(wanted: Wanted) -> Result<Library, String> {
     }
 }
 
-/// Finds the first library that belongs to one of `families`, and returns the name to load it by.
+/// Finds a library that belongs to one of `families`, and returns the name to load it by.
+///
+/// If `COMM_MPI_LIB` is set, or else if the process has already loaded an MPI, only that library is
+/// considered. Otherwise the search tries the folders beside `launcher`, then the dynamic loader's
+/// own search path, and then the folders of Python's packages.
 fn find(families: &[Family], launcher: Option<&Path>) -> Result<PathBuf, String> {
     let fits = |name: &Path| check(ffi::inspect(name)?, families).map(|_| name.to_owned());
     if let Some(name) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {

@@ -1,5 +1,6 @@
-//! The engine's worlds on MPI. Each runs until MPI is finalized, even once its communicators have
-//! been dropped: MPI tells nobody that a rank has gone, so the rank itself must go on answering.
+//! The engine's worlds on MPI. Each world runs until MPI is finalized, even after its communicators
+//! have been dropped. MPI never reports that a rank has gone, so a rank that has left its groups
+//! must keep answering its peers' queries to tell them so.
 
 use std::sync::Mutex;
 
@@ -25,12 +26,14 @@ pub fn keep(world: World, comm: Private) {
     lock(&RUNNING).push(Running { world, comm });
 }
 
-/// Runs the worlds until every rank has called this. Then it discards every message that was never
-/// received, since MPI may complain of those when it is finalized, or wait for them.
+/// Keeps polling the worlds until every rank has called this function, and then closes them.
+/// Finally it discards the messages that were never received, since `MPI_Finalize` may complain of
+/// such messages or wait for them.
 pub fn stop_all() {
     let running = std::mem::take(&mut *lock(&RUNNING));
 
-    // A sum of zeros serves as a barrier. Until all ranks reach it, this one must go on answering.
+    // A sum of zeros serves as a barrier. Until all ranks have reached the barrier, this rank must
+    // keep polling, so that it answers their queries.
     let mut barriers = Vec::new();
     for &Running { comm, .. } in &running {
         // If MPI fails on a communicator, there is no way to wait for its ranks.
@@ -47,6 +50,7 @@ pub fn stop_all() {
         world.close();
     }
 
+    // Once every communicator is drained, the list is empty and the remaining rounds do nothing.
     let mut undrained: Vec<Private> = running.iter().map(|it| it.comm).collect();
     for _ in 0..DRAIN_ROUNDS {
         undrained = drain_once(&undrained);

@@ -8,14 +8,15 @@ use pyo3::prelude::*;
 
 use crate::work::{Work, lock};
 
-/// A queue of numbers that stand for calls. The library's threads fill it, and so never need the GIL.
+/// A queue of the numbers by which Python identifies calls. The library's threads add a call's
+/// number when the call ends. They run no Python code to do so, and so never need the GIL.
 #[pyclass(frozen, module = "comm_torch._native")]
 pub struct Completions {
     sender: Sender<u64>,
     receiver: Mutex<Receiver<u64>>,
 }
 
-/// Puts a number in the queue when it is woken.
+/// A waker that adds `number` to the queue.
 struct Completion {
     sender: Sender<u64>,
     number: u64,
@@ -39,9 +40,10 @@ impl Completions {
         _ = self.sender.send(number);
     }
 
-    /// Puts `number` when `work` ends, or at once if another thread is waiting for it.
+    /// Adds `number` to the queue when `work` ends. If `work` has already ended, or another thread
+    /// is waiting for `work`, the number is added at once.
     ///
-    /// Call it only once for a work, since the library keeps only the last waker.
+    /// Call this only once for each `Work`, since the library keeps only the last waker.
     fn put_at_end(&self, number: u64, work: &Work) {
         let completion = Completion { sender: self.sender.clone(), number };
         if !work.wake_at_end(&Arc::new(completion).into()) {
@@ -49,8 +51,9 @@ impl Completions {
         }
     }
 
+    /// Waits for the next number, with the GIL released.
     fn get(&self, py: Python<'_>) -> u64 {
-        // `self` has a sender, so there is no error.
+        // `recv` fails only when all senders are gone, and `self` holds a sender.
         py.detach(|| lock(&self.receiver).recv().unwrap_or_default())
     }
 }

@@ -12,12 +12,14 @@ pub fn invalid(cause: impl Display) -> Error {
     Error::new(ErrorKind::InvalidArgument, cause)
 }
 
-/// A bad argument that is found before the call is made. Python adds the call's name, and tells the peers.
+/// Makes a `ValueError` for a bad argument that is found before the call is made. The Python
+/// package catches the error, adds the call's name, and tells the peers.
 pub fn bad_argument(cause: impl Display) -> PyErr {
     PyValueError::new_err(cause.to_string())
 }
 
-/// A `CommError`, or a `KeyboardInterrupt` if Ctrl-C is what aborted the call.
+/// Converts `error` to a `CommError`. If a signal is pending and its Python handler raises an
+/// exception, such as `KeyboardInterrupt` for Ctrl-C, that exception is returned instead.
 pub fn to_python(py: Python<'_>, error: &Error) -> PyErr {
     if let Err(interrupt) = py.check_signals() {
         return interrupt;
@@ -30,7 +32,8 @@ pub fn to_python(py: Python<'_>, error: &Error) -> PyErr {
     CommError::new_err((text, kind, error.ranks().to_vec()))
 }
 
-/// Returns `rank`, unless it is negative. The library checks the other end of the range.
+/// Converts `rank` to a `usize`, or fails if it is negative. `role` names the argument in the
+/// error. The library itself checks that the rank is below the group's size.
 pub fn check_rank(role: &str, rank: i64) -> PyResult<usize> {
     usize::try_from(rank)
         .map_err(|_| bad_argument(format!("the {role} is {rank}, which is no rank")))

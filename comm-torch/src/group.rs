@@ -14,14 +14,16 @@ use crate::plan::Plan;
 use crate::store::Store;
 use crate::work::{Work, lock, pending, pending_with};
 
-/// How long the last `close` in a world waits for other machines to take this rank's last data. A forked rank ends by `os._exit`
-/// soon after, which would cut short a delivery in the background.
+/// How long the last `close` in a world waits for other machines to take this rank's last data. A
+/// forked rank ends by `os._exit` soon afterwards, which would cut short a delivery in the
+/// background.
 const LINGER: Duration = Duration::from_secs(5);
 
 #[pyclass(frozen, module = "comm_torch._native")]
 pub struct Group {
-    /// `None` once it is closed. The lock is taken only with the GIL, and never across a wait, so a forked child
-    /// finds it free.
+    /// The communicator, or `None` once the group is closed. The mutex is locked only while the GIL
+    /// is held, and never across a wait. Python forks with the GIL held, so a forked child never
+    /// finds the mutex locked.
     comm: Mutex<Option<AnyCommunicator>>,
 }
 
@@ -35,7 +37,8 @@ impl Group {
         comm.ok_or_else(|| to_python(py, &invalid("this process group has been destroyed")))
     }
 
-    /// Makes `call` with this deadline, or else with the group's.
+    /// Runs `call` on the communicator with the GIL released. If `timeout` is given, it replaces
+    /// the group's timeout for this call.
     fn without_gil<T: Send>(
         &self,
         py: Python<'_>,
@@ -49,7 +52,9 @@ impl Group {
         py.detach(move || call(&comm)).map_err(|error| to_python(py, &error))
     }
 
-    /// In torch, a message has no deadline until somebody waits for it. Python keeps that one.
+    /// Returns the communicator to use for a send or a receive with `tag`. It has no timeout: in
+    /// torch, a message's timeout starts only when somebody waits for the message, and the Python
+    /// package enforces that timeout.
     fn for_message(&self, py: Python<'_>, tag: i32) -> PyResult<AnyCommunicator> {
         Ok(self.comm(py)?.with_timeout(None).tagged(tag.cast_unsigned()))
     }
@@ -81,7 +86,8 @@ impl Group {
         self.without_gil(py, None, AnyCommunicator::duplicate).map(Self::new)
     }
 
-    /// A group of these ranks, with this timeout or with none. Only they call it.
+    /// Makes a new group of `ranks`. Only those ranks call this. `timeout` becomes the new group's
+    /// timeout, and `None` means no timeout.
     fn subgroup(
         &self,
         py: Python<'_>,
@@ -101,12 +107,14 @@ impl Group {
         }
     }
 
+    /// Allocates at least `bytes` bytes with the communicator's `alloc`, as whole 64-bit words.
     fn allocate(&self, py: Python<'_>, bytes: usize) -> PyResult<Allocation> {
         let words = bytes.div_ceil(size_of::<u64>());
         self.without_gil(py, None, |comm| Allocation::new(comm.alloc(DType::U64, &[words])?))
     }
 
-    /// Makes the plan's call, whose name in torch is `name`.
+    /// Empties `plan`, and runs its call to the end. `name` is the call's name in torch, for error
+    /// messages. If the plan is invalid, the peers are told so that they do not wait for this rank.
     fn run(
         &self,
         py: Python<'_>,
@@ -114,6 +122,7 @@ impl Group {
         plan: &Bound<'_, Plan>,
         timeout: Option<Duration>,
     ) -> PyResult<()> {
+        // `_borrowed` keeps the tensors alive until the call has returned.
         let (call, _borrowed) = plan.borrow_mut().take();
         self.without_gil(py, timeout, |comm| match call {
             Ok(call) => call.run(comm),
@@ -121,7 +130,7 @@ impl Group {
         })
     }
 
-    /// As `run`, in the background.
+    /// As `run`, but only starts the call. The returned `Work` keeps the tensors alive.
     fn start(
         &self,
         py: Python<'_>,
@@ -137,7 +146,8 @@ impl Group {
         Ok(Work::new(started, borrowed))
     }
 
-    /// Fails in the place of a collective, and tells the ranks that are making it why.
+    /// Takes the place of the collective `name`, which this rank cannot make because of `cause`. It
+    /// tells the other ranks the cause, so that they do not wait, and always returns an error.
     fn refuse(
         &self,
         py: Python<'_>,
@@ -177,7 +187,8 @@ impl Group {
         }
     }
 
-    /// Leaves the group. If calls that were started on it are still running, the last of them does that.
+    /// Leaves the group. If started calls are still running on the group, this rank leaves only
+    /// when the last of those calls ends.
     fn close(&self, py: Python<'_>) {
         let comm = lock(&self.comm).take();
         py.detach(move || drop(comm));
@@ -185,8 +196,9 @@ impl Group {
 }
 
 impl Drop for Group {
-    /// A group that was never closed lasts until the process exits, when the library can tell the peers and
-    /// the trace whether the program has failed. Python drops it before that.
+    /// Leaks the communicator of a group that was never closed. Python drops such a group before
+    /// the process exits, when the exit status is not known yet. The leak lets the library end the
+    /// group at exit, when it can tell the peers and the trace whether the program has failed.
     fn drop(&mut self) {
         std::mem::forget(lock(&self.comm).take());
     }

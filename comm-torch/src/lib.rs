@@ -1,8 +1,9 @@
-//! `comm_torch._native`: `comm-api` for the Python package, which holds all that knows of torch.
+//! `comm_torch._native`, which exposes `comm-api` to the Python package. All code that knows about
+//! torch is in that package.
 //!
-//! Python turns one call of torch's into a `plan`: a list of the library's collectives, on the `memory` of the
-//! tensors. A `group` runs plans and messages. A started one is a `work`, and `completions` tells Python's threads
-//! of its end. Ranks meet through torch's `store`.
+//! Python turns each torch call into a `plan`: a list of the library's collectives, on the `memory`
+//! of the tensors. A `group` runs plans and messages. A call that has been started is a `work`, and
+//! `completions` tells Python's threads when such a call ends. Ranks meet through torch's `store`.
 
 mod completions;
 mod error;

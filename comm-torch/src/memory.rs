@@ -9,10 +9,10 @@ use pyo3::pybacked::PyBackedStr;
 
 use crate::error::bad_argument;
 
-/// What `_tensors.py` makes of a contiguous CPU tensor.
+/// The description of a contiguous CPU tensor, which `_tensors.py` passes as a tuple.
 #[derive(FromPyObject)]
 pub struct Memory {
-    /// It keeps the elements allocated.
+    /// The Python object that owns the memory. Holding it keeps `address` valid.
     #[pyo3(item(0))]
     owner: Py<PyAny>,
     #[pyo3(item(1))]
@@ -23,13 +23,15 @@ pub struct Memory {
     dtype: PyBackedStr,
 }
 
-/// The tensors of one call. It must outlive that call's use of the views that it has made.
+/// Keeps the tensors of one call alive, and makes views of them. The views claim to be `'static`,
+/// so the `Borrowed` must be kept until the call has finished with the views.
 #[derive(Default)]
 pub struct Borrowed {
     owners: Vec<Py<PyAny>>,
     spans: Vec<Span>,
 }
 
+/// The address range of one view, and whether the call writes to it.
 struct Span {
     addresses: Range<usize>,
     access: Access,
@@ -48,24 +50,28 @@ struct Elements {
 }
 
 impl Borrowed {
-    /// A view to read. `None` gives an empty one.
+    /// Holds the tensor, and returns a read-only view of it. `None` gives an empty view.
     pub fn input(&mut self, memory: Option<Memory>) -> PyResult<View<'static>> {
         let Elements { start, dtype, count } = self.hold(memory, Access::Read)?;
-        // SAFETY: the owner, which `self` holds, keeps these elements allocated. As with every backend of
-        // torch's, the program leaves them alone until the call ends. The call itself does not write them, since
-        // it runs only if `has_overlap` is false.
+        // SAFETY: `self` holds the tensor's owner, which keeps the elements allocated. As with
+        // every torch backend, the program must leave the elements alone until the call ends. The
+        // call itself does not write them through another view, since it runs only if `has_overlap`
+        // is false.
         let view = unsafe { View::from_raw_parts(start, dtype, &[count], Device::Cpu) };
         view.map_err(bad_argument)
     }
 
-    /// A view to write. `None` gives an empty one.
+    /// Holds the tensor, and returns a writable view of it. `None` gives an empty view.
     pub fn output(&mut self, memory: Option<Memory>) -> PyResult<ViewMut<'static>> {
         let Elements { start, dtype, count } = self.hold(memory, Access::Write)?;
-        // SAFETY: as in `input`. `has_overlap` also rules out that the call has another view of them.
+        // SAFETY: the elements stay allocated and the program leaves them alone, as in `input`. The
+        // call runs only if `has_overlap` is false, so this is its only view of the elements.
         let view = unsafe { ViewMut::from_raw_parts(start, dtype, &[count], Device::Cpu) };
         view.map_err(bad_argument)
     }
 
+    /// Keeps the tensor's owner alive, and records its address range for `has_overlap`. Returns the
+    /// parts from which to make a view.
     fn hold(&mut self, memory: Option<Memory>, access: Access) -> PyResult<Elements> {
         let Some(Memory { owner, address, count, dtype }) = memory else {
             return Ok(Elements { start: std::ptr::null_mut(), dtype: DType::U8, count: 0 });
@@ -79,8 +85,12 @@ impl Borrowed {
         Ok(Elements { start: with_exposed_provenance_mut(address), dtype, count })
     }
 
-    /// True if a view to write overlaps another view. Such a call must not run.
+    /// Returns true if a writable view overlaps any other view. Such a call must not run. Read-only
+    /// views may overlap each other.
     pub fn has_overlap(&mut self) -> bool {
+        // Visit the spans in order of their start. Track the furthest end of all earlier spans, and
+        // of the earlier spans that are written. A span that starts before the relevant end
+        // overlaps.
         self.spans.sort_unstable_by_key(|span| span.addresses.start);
         let mut end_of_any = 0;
         let mut end_of_written = 0;
@@ -101,7 +111,7 @@ impl Borrowed {
     }
 }
 
-/// Bytes from the library's `alloc`, which last as long as this does.
+/// Memory from the library's `alloc`. `address` stays valid for as long as the `Allocation` lives.
 #[pyclass(frozen, module = "comm_torch._native")]
 pub struct Allocation {
     _bytes: Tensor,

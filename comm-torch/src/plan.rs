@@ -1,4 +1,5 @@
-//! The library's collectives that make up one call of torch's, and their blocking and started forms.
+//! A plan is the list of the library's collectives that make up one torch call. It can be run as a
+//! blocking call, or started in the background.
 
 use comm_api::prelude::*;
 use comm_api::{Collective, Error, ErrorKind, Result, View, ViewMut};
@@ -117,7 +118,8 @@ impl Plan {
         Ok(())
     }
 
-    /// `sent` and `expected` are the counts that go to each rank, and that come from each.
+    /// For each rank, `sent` has the number of elements to send to it, and `expected` has the
+    /// number of elements to receive from it.
     fn all_to_all_uneven(
         &mut self,
         out: Memory,
@@ -133,7 +135,9 @@ impl Plan {
 }
 
 impl Plan {
-    /// Empties the plan. Returns its call, and the tensors that must outlive that.
+    /// Empties the plan. Returns the call to make, and the tensors, which must be kept until that
+    /// call has ended. The call is an error if a tensor that it writes overlaps another of its
+    /// tensors.
     pub fn take(&mut self) -> (Result<Call>, Borrowed) {
         let Self { mut steps, alone, mut borrowed } = std::mem::take(self);
         let call = if borrowed.has_overlap() {
@@ -181,7 +185,9 @@ impl Call {
     }
 }
 
-/// The library's receivers learn their counts, while torch's state them.
+/// Fails unless the element counts that `arrived` from each rank are the `expected` ones. In torch
+/// a receiver states these counts. The library learns them from the senders instead, so they can be
+/// compared only after the call.
 fn check_arrivals(rank: usize, arrived: &[usize], expected: &[usize]) -> Result<()> {
     if arrived == expected {
         return Ok(());
@@ -224,6 +230,7 @@ impl Step {
         }
     }
 
+    /// Borrows this step as one of the collectives of a coalesced call.
     fn coalesced(&mut self) -> Collective<'_> {
         match self {
             Self::AllReduce { data, op } => Collective::all_reduce(data, *op),

@@ -11,30 +11,35 @@ use pyo3::prelude::*;
 use crate::error::to_python;
 use crate::memory::Borrowed;
 
-/// How a call has ended. A receive gives its sender.
+/// The result of a call. A successful receive gives `Some` of the sender's rank, and any other
+/// successful call gives `None`.
 type Outcome = Result<Option<usize>>;
 
-/// The library's `Work`, whatever its buffers.
+/// A `comm_api::Work` with the type of its buffers erased.
 pub trait Pending: Send {
     fn is_done(&self) -> bool;
     fn wait(self: Box<Self>) -> Outcome;
     fn poll(&mut self, waker: &Waker) -> Poll<Outcome>;
-    /// Withdraws a receive that has not matched. Any other call is given back.
+    /// Cancels a receive that no message has matched yet, and returns `None`. Any other call cannot
+    /// be cancelled, and is returned in `Some`.
     fn cancel(self: Box<Self>) -> Option<Box<dyn Pending>>;
-    /// Lets the call go on. A receive then still fills its tensor, which a drop would stop.
+    /// Lets the call finish in the background. A detached receive still fills its tensor, whereas a
+    /// dropped receive would be cancelled.
     fn detach(self: Box<Self>);
 }
 
 struct Typed<B, F> {
     work: comm_api::Work<B>,
-    /// It reads the outcome from what the call gives back.
+    /// Turns the value that the finished call returns into an `Outcome`.
     read: F,
 }
 
+/// Erases the type of `work`, for a call that has no sender to report.
 pub fn pending<B: Send + 'static>(work: comm_api::Work<B>) -> Box<dyn Pending> {
     pending_with(work, |_| Ok(None))
 }
 
+/// Erases the type of `work`. If the call succeeds, `read` turns its value into the `Outcome`.
 pub fn pending_with<B: Send + 'static>(
     work: comm_api::Work<B>,
     read: impl Fn(B) -> Outcome + Send + 'static,
@@ -70,14 +75,17 @@ impl<B: Send + 'static, F: Fn(B) -> Outcome + Send + 'static> Pending for Typed<
 
 #[pyclass(frozen, module = "comm_torch._native")]
 pub struct Work {
-    /// Whoever takes it sets `outcome`. It is locked only with the GIL, so a forked child finds it free.
+    /// The unfinished call. A thread that takes the call out must either put it back or set
+    /// `outcome`. The mutex is locked only while the GIL is held, so a forked child never finds the
+    /// mutex locked.
     running: Mutex<Option<Running>>,
     outcome: OnceLock<Outcome>,
 }
 
 struct Running {
     call: Box<dyn Pending>,
-    /// Freeing these may run Python, so they are never dropped under the lock.
+    /// Dropping the tensors may run Python code, so they are never dropped while `running` is
+    /// locked.
     tensors: Borrowed,
 }
 
@@ -94,7 +102,9 @@ impl Work {
         lock(&self.running).take()
     }
 
-    /// Has `waker` woken when the call ends. Returns false if it has ended, or if a thread is waiting for it.
+    /// Arranges for `waker` to be woken when the call ends, and returns true. Returns false, and
+    /// will not wake `waker`, if the call has already ended or another thread is waiting for the
+    /// call.
     pub fn wake_at_end(&self, waker: &Waker) -> bool {
         let Some(mut running) = self.take() else { return false };
         match running.call.poll(waker) {
@@ -119,7 +129,9 @@ impl Work {
         }
     }
 
-    /// Returns the sender, if it is a receive.
+    /// Waits for the call to end, with the GIL released. Returns the sender's rank for a receive,
+    /// and `None` for other calls. The first thread takes the call and waits for it. Other threads
+    /// wait for that thread to set `outcome`.
     fn wait(&self, py: Python<'_>) -> PyResult<Option<usize>> {
         let outcome = match self.take() {
             Some(Running { call, tensors: _tensors }) => {
@@ -130,7 +142,8 @@ impl Work {
         outcome.clone().map_err(|error| to_python(py, &error))
     }
 
-    /// Withdraws a receive that has not matched. It then fails with `cause`.
+    /// Cancels a receive that no message has matched yet, so that `wait` fails with `cause`. Does
+    /// nothing for any other call, or if a thread is already waiting.
     fn cancel(&self, cause: &str) {
         let Some(Running { call, tensors }) = self.take() else { return };
         match call.cancel() {
@@ -141,12 +154,14 @@ impl Work {
 }
 
 impl Drop for Work {
-    /// A call goes on without its work, so its tensors must too.
+    /// An unfinished call continues after its `Work` is dropped, so its tensors must stay alive.
+    /// They are moved into a waker, which frees them when the call ends.
     fn drop(&mut self) {
         let Some(Running { mut call, tensors }) = self.take() else { return };
         if !call.is_done() {
             let release = Arc::new(Release(Mutex::new(ManuallyDrop::new(tensors))));
             if call.poll(&release.clone().into()).is_ready() {
+                // The call has ended since `is_done`, so the library will not wake the waker.
                 release.wake();
             }
         }
@@ -154,7 +169,8 @@ impl Drop for Work {
     }
 }
 
-/// Frees a call's tensors when it is woken, and never otherwise.
+/// A waker that frees a call's tensors. If it is dropped without being woken, the tensors are
+/// leaked, because the call may still be using them.
 struct Release(Mutex<ManuallyDrop<Borrowed>>);
 
 impl Wake for Release {

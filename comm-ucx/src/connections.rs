@@ -1,9 +1,10 @@
 //! A worker's connections, which are made on first use.
 //!
-//! UCX gives up on a dial within seconds if the link is down, and drops what was sent meanwhile. An
-//! open connection would outlast that. So a new connection first carries an empty greeting, and is
-//! dialed again until the peer has received one. Only then is it open for data. Once it fails after
-//! that, it is broken for good, since data may have been lost.
+//! If the network is down, UCX gives up on a dial within seconds, and drops what was sent
+//! meanwhile. A connection that is already open would survive such an outage. So a new connection
+//! first carries only an empty greeting, and the peer is dialed again until it has received a
+//! greeting. Only then is the connection open for data. If an open connection fails, it is broken
+//! for good, since data may have been lost.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr::NonNull;
@@ -15,7 +16,8 @@ use crate::worker::{Endpoint, Failure, Operation, Until, Worker};
 /// waits for a silent machine.
 const DIAL_LIMIT: Duration = Duration::from_secs(35);
 
-/// The pause between two dials is a quarter of the time since the first, and at least this.
+/// The shortest pause between two dials. The pause grows to a quarter of the time since the first
+/// dial.
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
 
 enum Connection {
@@ -127,6 +129,8 @@ impl Connections {
         opened
     }
 
+    /// Returns the next state of a connection that is being dialed. After a pause it dials again. A
+    /// delivered greeting opens the connection, and a failed greeting counts as a failed dial.
     fn advance_dial(
         &mut self,
         worker: &mut Worker,
@@ -187,7 +191,8 @@ impl Connections {
         self.break_off(worker, peer, why);
     }
 
-    /// Closes the connection to `peer` for good.
+    /// Closes the connection to `peer` for good, and queues `why` in `unreported`. Does nothing if
+    /// the connection is already broken.
     pub fn break_off(&mut self, worker: &mut Worker, peer: usize, why: String) {
         match self.by_peer.insert(peer, Connection::Broken) {
             Some(Connection::Broken) => return,

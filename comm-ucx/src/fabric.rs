@@ -29,7 +29,8 @@ const PIECE_BYTES: usize = 128 << 10;
 /// after it has closed connections.
 const RELEASE_WAIT: Duration = Duration::from_millis(50);
 
-/// Looking at every connection for a failure takes time, so only one idle probe in this many does.
+/// Checking every connection for a failure takes time. So of the probes that find no packet
+/// waiting, only one in this many makes that check.
 const PROBES_BETWEEN_CHECKS: u32 = 8;
 
 /// A send or a receive that the engine has started.
@@ -54,7 +55,8 @@ struct Outgoing {
     until: Until,
 }
 
-// SAFETY: the bytes stand for a `&[u8]`, which the caller of `start_send` has lent.
+// SAFETY: `bytes` stands for the `&[u8]` that the caller of `start_send` has lent, and a `&[u8]` is
+// `Send`.
 unsafe impl Send for Outgoing {}
 
 pub struct UcxFabric {
@@ -80,7 +82,8 @@ impl UcxFabric {
             worker: Some(worker),
             rank,
             tags,
-            // The engine sends no empty packet, so one can serve as the greeting.
+            // The greeting is an empty message with the packet tag. The engine never sends an empty
+            // packet, so the two cannot be confused.
             connections: Connections::new(addresses, tags.encode(rank, Tag::Packet)),
             transfers: Slab::new(),
             queues: BTreeMap::new(),
@@ -129,6 +132,7 @@ impl UcxFabric {
         Ok(())
     }
 
+    /// Advances the dials, and starts the queued sends on each connection that has now opened.
     fn advance_dials(&mut self) -> Result<()> {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
         for peer in self.connections.advance_dials(worker) {
@@ -143,8 +147,8 @@ impl UcxFabric {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
         while let Some((tag, len)) = worker.probe(self.tags.packet, !SENDER_MASK) {
             let peer = tags::sender(tag);
-            // An empty packet is a greeting. One from a rank that does not exist is returned like
-            // any other packet, so that the engine reports the error.
+            // An empty packet is a greeting. But if its sender's rank is out of range, it is
+            // returned like any other packet, so that the engine reports the error.
             let is_greeting = len == 0 && peer < self.connections.size();
             if !is_greeting {
                 return Ok(Some((peer, len)));
@@ -162,7 +166,8 @@ impl UcxFabric {
         Ok(None)
     }
 
-    /// Asks UCX whether the transfer has ended, and returns its new state.
+    /// Asks UCX whether the transfer has ended, and returns the transfer's new state. If the
+    /// transfer has failed, the connection to its peer is broken off.
     fn update(&mut self, id: RequestId) -> Result<&TransferState> {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
         let Transfer { peer, state } = &mut self.transfers[id.0];
@@ -183,13 +188,14 @@ impl UcxFabric {
         Ok(state)
     }
 
-    /// Gives these transfers a moment to end, and forgets those that do. Returns the others.
+    /// Waits up to `RELEASE_WAIT` until UCX no longer uses the memory of the transfers in `held`.
+    /// Removes each transfer for which that is so, and returns the ids of the others.
     fn wait_for(&mut self, mut held: Vec<RequestId>) -> Vec<RequestId> {
         sleep_until(Some(RELEASE_WAIT), || {
             let Some(worker) = &mut self.worker else { return true };
             worker.progress_fully();
-            // This does not use `update`, which would take a cancelled receive for a broken
-            // connection.
+            // `update` is not used here, because it would treat a cancelled receive as a failure
+            // and break off the connection.
             held.retain(|id| {
                 if let TransferState::Active(request) = &self.transfers[id.0].state
                     && worker.outcome(request).is_none()
@@ -210,7 +216,8 @@ impl UcxFabric {
     /// Closes all connections and destroys the worker. Afterwards UCX no longer touches any
     /// transfer's memory.
     fn destroy_worker(&mut self) {
-        // This buffer is declared before the worker, so that it is dropped after it.
+        // Receives into `scratch` may be unfinished until the worker is dropped. So `scratch` is
+        // declared before `worker`, which makes it drop after `worker`.
         let mut scratch = Vec::new();
         let Some(mut worker) = self.worker.take() else { return };
         self.watcher = None;
@@ -276,6 +283,9 @@ impl Fabric for UcxFabric {
         Ok(true)
     }
 
+    /// Returns false if there is a broken connection to report, or if the worker has events to
+    /// process. Otherwise it arms the worker and the watcher, so that the next event wakes the
+    /// sleeper.
     fn prepare_to_sleep(&mut self) -> bool {
         let Some(worker) = &mut self.worker else { return true };
         let Some(watcher) = &self.watcher else { return true };
@@ -295,6 +305,8 @@ impl Fabric for UcxFabric {
         self.worker.as_mut().is_some_and(|worker| std::mem::take(&mut worker.has_moved))
     }
 
+    /// Returns a packet that is already waiting, if there is one. Otherwise it lets UCX make
+    /// progress, looks after the connections, and checks again if anything has moved.
     fn probe(&mut self) -> Result<Option<(usize, usize)>> {
         if let Some(found) = self.find_packet()? {
             return Ok(Some(found));
@@ -337,6 +349,7 @@ impl Fabric for UcxFabric {
         Ok(is_done)
     }
 
+    /// Tries in turn the three ways that the top of this file lists.
     fn release(&mut self, requests: &[RequestId], error: &Error) -> Result<()> {
         let Some(worker) = &mut self.worker else { return Ok(()) };
         // First cancel what can be cancelled.
@@ -381,6 +394,7 @@ impl Fabric for UcxFabric {
 
     fn close(mut self: Box<Self>, buffers: Vec<Vec<u8>>) {
         self.destroy_worker();
+        // The buffers may be freed only now that the worker is gone.
         drop(buffers);
     }
 }

@@ -31,8 +31,8 @@ pub struct Disarmed {
 }
 
 impl Disarmed {
-    /// Initializes the `libucm` that lies beside `libucp`, unless there is none or the user wants
-    /// hooks.
+    /// Loads the `libucm` in the same folder as `libucp`, and initializes it with its hooks off.
+    /// Returns `None` if there is no usable `libucm` there, or if the user has asked for the hooks.
     pub fn before_loading(libucp: &Path) -> Option<Self> {
         if VARIABLES.into_iter().any(is_turned_on) {
             return None;

@@ -50,10 +50,15 @@ pub use search::{load, loaded};
 use tags::Tags;
 use worker::Worker;
 
-/// A longer address is taken to be malformed. A real one has a few hundred bytes for each device.
+/// A worker address longer than this is treated as malformed. A real address has a few hundred
+/// bytes for each device.
 const MAX_ADDRESS_BYTES: usize = 1 << 16;
 
-/// Connects the ranks of a job through UCX. They find each other with `all_gather`.
+/// Connects the ranks of a job through UCX.
+///
+/// The ranks first form the control link, for which they find each other with `all_gather`. Each
+/// rank then makes a UCX worker, and the ranks exchange the workers' addresses over the control
+/// link. From then on data moves on UCX, or through shared memory within a machine.
 pub fn connect(
     library: &'static Library,
     identity: Identity,
@@ -77,8 +82,9 @@ pub fn connect(
     Ok(backend)
 }
 
-/// Gathers the address of every rank's worker. Addresses differ in length, so all are padded to the
-/// longest. UCX ignores the padding.
+/// Gathers the address of every rank's worker. An all-gather needs records of equal length, but
+/// addresses differ in length. So a first round gathers the lengths, and a second gathers the
+/// addresses, padded to the longest. UCX ignores the padding.
 fn swap_addresses(
     forming: &mut Forming,
     mut own: Vec<u8>,

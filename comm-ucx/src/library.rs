@@ -35,8 +35,8 @@ impl Library {
     /// Loads `name`, or says why it cannot be used.
     pub(crate) fn open(name: &Path) -> Result<Self, String> {
         let library = dlopen(name)?;
-        // SAFETY: a library that has all these names is UCX. It is closed only on the error paths
-        // below, which drop the functions too.
+        // SAFETY: a library that has all these symbols is UCX. `library` is closed only if this
+        // function returns an error, and `functions` is then not used again.
         let functions = unsafe { Functions::find(&library) }.map_err(|missing| {
             format!("{} has no {missing}, so it is no UCX 1.12 or later", name.display())
         })?;
@@ -56,7 +56,7 @@ impl Library {
 
     /// UCX's words for `status`.
     pub(crate) fn describe(&self, status: ucs_status_t) -> String {
-        // SAFETY: for any status it gives a string that ends in a NUL.
+        // SAFETY: `ucs_status_string` returns a NUL-terminated string for any status.
         peer_text(unsafe { CStr::from_ptr((self.functions.ucs_status_string)(status)) }.to_bytes())
     }
 }
@@ -87,8 +87,8 @@ fn dlopen(name: &Path) -> Result<libloading::Library, String> {
 /// The path of the loaded library that contains `address`.
 fn file_with(address: *const ()) -> String {
     let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
-    // SAFETY: the pointer is to a local, which is valid as zeros and once it is filled in. Its name
-    // is then null, or a string that lives as long as the library.
+    // SAFETY: `info` is a valid `Dl_info` both as zeros and after `dladdr` has filled it in. Its
+    // `dli_fname` is then null, or a C string that lives as long as the library.
     unsafe {
         libc::dladdr(address.cast(), info.as_mut_ptr());
         let name = info.assume_init().dli_fname;

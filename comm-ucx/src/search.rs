@@ -12,7 +12,8 @@ const NAME: &str = "libucp.so.0";
 
 static FOUND: OnceLock<Result<Library, String>> = OnceLock::new();
 
-/// The process's UCX, or why there is none and what to do.
+/// Returns the process's UCX library, which the first call finds and loads. The error says why no
+/// library could be loaded, and what to install.
 pub fn load() -> Result<&'static Library, String> {
     FOUND.get_or_init(search).as_ref().map_err(String::clone)
 }
@@ -22,6 +23,8 @@ pub fn loaded() -> Option<&'static Library> {
     FOUND.get()?.as_ref().ok()
 }
 
+/// Loads the library that `COMM_UCX_LIB` names. If that variable is not set, it tries the system's
+/// library, and then those that pip and conda have installed.
 fn search() -> Result<Library, String> {
     if let Some(chosen) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
         return Library::open(chosen.as_ref())
@@ -42,7 +45,7 @@ fn search() -> Result<Library, String> {
     Err(reason)
 }
 
-/// The libraries that pip and conda have installed. pip's MPICH brings one of its own.
+/// The UCX libraries that pip and conda have installed, including the copy in pip's MPICH package.
 fn packaged() -> impl Iterator<Item = PathBuf> {
     // The folders are listed only if the system's own UCX cannot be loaded.
     let folders = std::iter::once_with(package_library_folders).flatten();

@@ -6,7 +6,7 @@ use std::path::Path;
 use comm_control::Interface;
 use comm_engine::MAX_PACKET_BYTES;
 
-/// A name without `UCX_`, and its value.
+/// A UCX option's name, without the `UCX_` prefix, and its value.
 pub type Setting = (String, String);
 
 /// Over RDMA, a message of this length or more waits for its receive, and then moves with no copy.
@@ -44,7 +44,8 @@ fn is_tcp_set_by_user(name: &str) -> bool {
     is_set_by_user(name) || is_set_by_user(&format!("TCP_{name}"))
 }
 
-/// Whether the user's choice of transports, if there is one, has TCP.
+/// Returns true unless the user's `UCX_TLS` rules out TCP. A leading `^` in that variable makes it
+/// a list of transports to exclude.
 fn allows_tcp() -> bool {
     let Ok(list) = std::env::var("UCX_TLS") else { return true };
     let has_tcp = |names: &str| names.split(',').any(|name| name == "tcp" || name == "all");
@@ -81,8 +82,8 @@ impl WorkerSettings {
             settings.set("REG_METHODS", "direct");
         }
 
-        // UCX 1.12 would take a late acknowledgement to a closed endpoint for a pointer to freed
-        // memory.
+        // Without this, UCX 1.12 identifies an endpoint by its address in memory. A late
+        // acknowledgement for a closed endpoint would then make it use freed memory.
         settings.set("PROTO_INDIRECT_ID", "on");
 
         let rendezvous_bytes =
@@ -125,6 +126,7 @@ impl WorkerSettings {
         }
     }
 
+    /// Sets a UCX option, unless the user has set its environment variable.
     fn set(&mut self, name: &str, value: &str) {
         if !is_set_by_user(name) {
             self.chosen.push((name.to_owned(), value.to_owned()));

@@ -34,7 +34,8 @@ impl Saved {
             }
         }
         if let Some(stack) = self.0 {
-            // SAFETY: this was the thread's stack a moment ago, so its owner still keeps it.
+            // SAFETY: `stack` was this thread's signal stack just before UCX was loaded, so the
+            // code that installed it still keeps its memory allocated.
             unsafe { libc::sigaltstack(&stack, null_mut()) };
         }
     }

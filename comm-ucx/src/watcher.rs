@@ -45,10 +45,12 @@ impl Watcher {
         Ok(Self { shared, worker })
     }
 
-    /// Has the waker woken when the worker's descriptor is next readable.
+    /// Makes the watcher's thread wake the waker once, when the worker's descriptor is next
+    /// readable.
     pub fn arm(&self) {
         let once = EventFlags::IN | EventFlags::ONESHOT;
-        // If this fails, the sleeper wakes at the end of its sleep, which is never long.
+        // An error is ignored. The sleeping thread then wakes when its time limit ends, which is
+        // never long.
         _ = epoll::modify(&self.shared.epoll, &self.worker, EventData::new_u64(WORKER_EVENT), once);
     }
 }
@@ -64,6 +66,7 @@ impl Shared {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         let stop = eventfd(0, EventfdFlags::CLOEXEC)?;
         epoll::add(&epoll, &stop, EventData::new_u64(STOP_EVENT), EventFlags::IN)?;
+        // Without `IN`, the worker's descriptor is not watched for input until `arm` is called.
         epoll::add(&epoll, worker, EventData::new_u64(WORKER_EVENT), EventFlags::ONESHOT)?;
         Ok(Self { epoll, stop, waker })
     }

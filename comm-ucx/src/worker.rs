@@ -31,7 +31,8 @@ pub struct Worker {
     handle: ucp_worker_h,
     /// See [`WorkerSettings::least_registered`].
     least_registered: Option<usize>,
-    /// The registrations of requests that were freed unfinished. They last as long as the worker.
+    /// The memory registrations of requests that were freed before they had ended. UCX may still
+    /// use these registrations, so they are released only when the worker is dropped.
     leftovers: Vec<NonNull<c_void>>,
     /// Set whenever [`progress`](Self::progress) finds something to do.
     pub has_moved: bool,
@@ -82,13 +83,14 @@ unsafe impl Send for Operation {}
 /// When a send ends.
 #[derive(Clone, Copy)]
 pub enum Until {
-    /// Once its bytes may be reused.
+    /// The send ends once its buffer may be reused.
     Sent,
-    /// Once the peer has received it.
+    /// The send ends once the peer has received the message.
     Matched,
 }
 
-/// Parameters that name host memory, so that UCX does not ask the GPU's driver.
+/// Makes request parameters which say that the buffer is host memory, so that UCX need not ask the
+/// GPU's driver. They include `registration`, if there is one.
 fn host_memory(registration: Option<NonNull<c_void>>) -> ucp_request_param_t {
     let mut params = ucp_request_param_t {
         op_attr_mask: UCP_OP_ATTR_FIELD_MEMORY_TYPE,
@@ -191,8 +193,8 @@ impl Worker {
         })
     }
 
-    /// Asks for the next event to be shown on the [descriptor](Self::descriptor). Returns false if
-    /// there are events already, which need progress first.
+    /// Asks UCX to make the [descriptor](Self::descriptor) readable at the next event. Returns
+    /// false if events are already pending, in which case the caller must call `progress` first.
     pub fn arm(&mut self) -> bool {
         // SAFETY: the worker is live.
         unsafe { (self.ucp().ucp_worker_arm)(self.handle) != UCS_ERR_BUSY }
@@ -238,19 +240,21 @@ impl Worker {
             flags: UCP_EP_CLOSE_FLAG_FORCE,
             ..Default::default()
         };
-        // SAFETY: the endpoint is live, and is consumed here. The status came from a box, and from
-        // now on UCX does not call the handler.
+        // SAFETY: the endpoint is live, and is consumed here. `endpoint.status` came from a `Box`
+        // in `connect`. It can be freed, because UCX does not call the error handler after the
+        // close.
         let closing = unsafe {
             let closing = (self.ucp().ucp_ep_close_nbx)(endpoint.handle.as_ptr(), &params);
             drop(Box::from_raw(endpoint.status.as_ptr()));
             closing
         };
+        // Nothing waits for the close to finish, so its request is freed at once.
         if let Ok(Some(handle)) = started(closing) {
             self.free(Operation { handle, expected_len: None, registration: None });
         }
     }
 
-    /// Begins a send. It gives `None` if that has ended at once.
+    /// Begins a send. Returns `None` if the send has completed at once.
     ///
     /// # Safety
     ///
@@ -272,7 +276,8 @@ impl Worker {
         let registration = unsafe { self.register(bytes, access) }?;
         let params = host_memory(registration);
         let data = bytes.as_ptr().cast();
-        // SAFETY: the endpoint is live, and the caller vouches for the memory.
+        // SAFETY: the endpoint is live, and the caller keeps `bytes` in place and unchanged until
+        // the request ends.
         let pointer = unsafe { send(endpoint.handle.as_ptr(), data, bytes.len(), tag, &params) };
         self.request(pointer, None, registration)
     }
@@ -300,7 +305,8 @@ impl Worker {
         let len = room.len();
         let data = room.as_ptr().cast();
         let match_all_bits = u64::MAX;
-        // SAFETY: the worker is live, and the caller vouches for the memory.
+        // SAFETY: the worker is live, and the caller keeps `room` in place and untouched until the
+        // request ends.
         let pointer = unsafe {
             (self.ucp().ucp_tag_recv_nbx)(self.handle, data, len, tag, match_all_bits, &params)
         };
@@ -377,11 +383,13 @@ impl Worker {
         if message.is_null() { None } else { Some((info.sender_tag, info.length)) }
     }
 
-    /// How the request has ended, if it has.
+    /// Returns the request's result, or `None` if it is still in progress. A receive whose message
+    /// does not have exactly the expected length counts as a failure.
     pub fn outcome(&mut self, request: &Operation) -> Option<std::result::Result<(), Failure>> {
         let handle = request.handle.as_ptr();
         let mut info = ucp_tag_recv_info_t::default();
-        // SAFETY: the request is live, and only a receive's is asked for its length.
+        // SAFETY: the request is live. `ucp_tag_recv_request_test` needs a receive's request, and
+        // only a receive has an `expected_len`.
         let status = unsafe {
             match request.expected_len {
                 Some(_) => (self.ucp().ucp_tag_recv_request_test)(handle, &mut info),
@@ -397,7 +405,7 @@ impl Worker {
         }
     }
 
-    /// Ends a receive if it has not matched. Any other request goes on.
+    /// Cancels a receive that no message has matched yet. Any other request continues.
     pub fn cancel(&mut self, request: &Operation) {
         let is_receive = request.expected_len.is_some();
         if is_receive {
@@ -406,7 +414,8 @@ impl Worker {
         }
     }
 
-    /// Forgets a request. If it has not ended, it goes on, and UCX still uses its memory.
+    /// Gives up the handle of a request. If the operation has not ended, it continues, and UCX
+    /// still uses its buffer.
     pub fn free(&mut self, request: Operation) {
         if let Some(registration) = request.registration {
             if self.outcome(&request).is_some() {
@@ -442,6 +451,8 @@ fn check(library: &Library, call: &str, status: ucs_status_t) -> Result<()> {
     Err(Error::backend(format!("{call} failed: {}", library.describe(status))))
 }
 
+/// Makes a UCX context. Its configuration is read from the environment, and `settings` are then
+/// applied on top.
 fn new_context(library: &Library, settings: &[Setting]) -> Result<ucp_context_h> {
     let ucp = &library.functions;
     let mut config = null_mut();

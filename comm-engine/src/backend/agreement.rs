@@ -28,7 +28,7 @@ impl Default for AgreementBuffers {
 }
 
 impl AgreementBuffers {
-    /// Returns the message to send and the message received, without their prefixes.
+    /// Returns the outgoing buffer and the incoming buffer, without their length prefixes.
     pub fn bodies(&mut self) -> (&mut [u8], &[u8]) {
         (&mut self.outgoing[PREFIX_BYTES..], &self.incoming[PREFIX_BYTES..])
     }
@@ -69,7 +69,8 @@ impl Swap<'_> {
         Ok(has_moved)
     }
 
-    /// Receives as much of the message as has arrived. Returns true if it made progress.
+    /// Receives as much of the message as has arrived, and clears `self.from` once the length in
+    /// the prefix has been reached. Returns true if it made progress.
     fn receive(&mut self, peers: &mut Peers<'_, '_>, from: usize) -> Result<bool> {
         let len = peers.pull(from, &mut self.room[self.received..])?;
         self.received += len;

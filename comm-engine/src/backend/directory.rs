@@ -1,5 +1,5 @@
-//! How to reach each member of a group. It never changes, and the group's collectives and messages
-//! share it.
+//! How to reach each member of a group. The directory does not change once the group is formed, and
+//! both collectives and messages use it.
 
 use std::sync::Arc;
 
@@ -21,10 +21,12 @@ pub struct Waiting {
 #[derive(Clone)]
 pub struct Directory {
     pub membership: Arc<Membership>,
-    /// Each member's slot: its own number for this group. A segment is tagged with its receiver's
-    /// slot, which keeps it apart from the segments of that rank's other groups.
+    /// Each member's slot, which is the number that the member has chosen for this group. A segment
+    /// is tagged with its receiver's slot, so the receiver cannot mistake it for a segment of
+    /// another group.
     pub slots: Arc<[u32]>,
-    /// For each member that shares memory with this rank, its rank in that memory.
+    /// Indexed by rank in the group. For a member that shares memory with this rank, the entry is
+    /// that member's rank in the shared-memory engine. For other members it is `None`.
     pub nearby: Arc<[Option<usize>]>,
     pub waiting: Waiting,
 }
@@ -40,7 +42,8 @@ impl Directory {
         Lane { peer, slot: self.membership.slot, traffic }
     }
 
-    /// The members that share memory with this rank, in the order of their ranks there.
+    /// The group ranks of the members that share memory with this rank, indexed by their ranks in
+    /// the shared-memory engine.
     pub fn nearby_members(&self) -> Vec<usize> {
         (0..self.nearby.len()).filter(|&peer| self.nearby[peer].is_some()).collect()
     }

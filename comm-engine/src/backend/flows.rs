@@ -15,7 +15,8 @@ use crate::network::RequestId;
 use crate::protocol::Traffic;
 
 /// How many segments of one send or receive may be in flight. A long segment begins with a
-/// handshake, and with two in flight that overlaps with the data of the segment before.
+/// handshake. With two in flight, one segment's handshake overlaps with the previous segment's
+/// data.
 const SEGMENTS_IN_FLIGHT: usize = 2;
 
 /// One send or receive. `B` is the type of its bytes.
@@ -37,7 +38,8 @@ impl<B: AsRef<[u8]>> Flow<B> {
         !self.rest.as_ref().is_empty() && self.requests.len() < SEGMENTS_IN_FLIGHT
     }
 
-    /// If the oldest segment in flight has ended, forgets it and returns true.
+    /// If the oldest segment in flight has ended, removes its request, updates `is_done` and
+    /// returns true.
     fn finish_segment(&mut self, peers: &mut Peers<'_, '_>) -> Result<bool> {
         let Some(&oldest) = self.requests.front() else { return Ok(false) };
         if !peers.view.test(oldest)? {
@@ -54,6 +56,8 @@ impl Flow<&[u8]> {
     /// progress.
     fn advance(&mut self, peers: &mut Peers<'_, '_>, segment: usize) -> Result<bool> {
         let len = segment.min(self.rest.len());
+        // Through shared memory or a transport, the bytes are copied. The send is done only once
+        // the copies have been flushed.
         if !peers.takes_segments(self.peer) {
             let sent = if len > 0 { peers.push(self.peer, &self.rest[..len])? } else { 0 };
             self.rest = &self.rest[sent..];
@@ -66,7 +70,8 @@ impl Flow<&[u8]> {
         }
         let bytes = self.rest.split_off(..len).unwrap_or_default();
         let lane = peers.directory.lane_to(self.peer, Traffic::Collectives);
-        // SAFETY: `Flows` borrows the bytes, and its drop releases the request.
+        // SAFETY: the `Flows` that owns this flow borrows `bytes`, so they stay in place and
+        // unchanged. Before that borrow ends, the drop of `Flows` releases any unfinished request.
         self.requests.push_back(unsafe { peers.view.start_send(lane, bytes) }?);
         Ok(true)
     }
@@ -88,8 +93,9 @@ impl Flow<&mut [u8]> {
         let len = segment.min(self.rest.len());
         let room = self.rest.split_off_mut(..len).unwrap_or_default();
         let lane = peers.directory.lane_from(self.peer, Traffic::Collectives);
-        // SAFETY: `Flows` borrows the room, which is no longer part of `rest`, and its drop
-        // releases the request.
+        // SAFETY: the `Flows` that owns this flow borrows `room`. Nothing else touches `room`,
+        // because it has been split off from `rest`. Before the borrow ends, the drop of `Flows`
+        // releases any unfinished request.
         self.requests.push_back(unsafe { peers.view.start_recv(lane, room) }?);
         Ok(true)
     }
@@ -133,14 +139,17 @@ impl<'a> Flows<'a> {
 }
 
 impl Drop for Flows<'_> {
+    /// Only a panic leaves requests for this to release. After a success there are none, and after
+    /// an error the caller has already called `release`.
     fn drop(&mut self) {
         self.release(|| Error::backend("a panic interrupted a transfer"));
     }
 }
 
-/// Advances each flow, unless an earlier one with the same peer still has bytes to hand over. That
-/// keeps one peer's flows in order. `busy` is scratch space for those peers. Returns true if any
-/// flow made progress.
+/// Calls `advance` on each unfinished flow. Returns true if any flow made progress.
+///
+/// To keep each peer's data in order, a flow is skipped while an earlier flow with the same peer
+/// still has bytes in `rest`. `busy` is scratch space for the list of such peers.
 fn advance_each<B: AsRef<[u8]>>(
     flows: &mut [Flow<B>],
     busy: &mut Vec<usize>,

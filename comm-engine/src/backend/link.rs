@@ -13,18 +13,21 @@ use super::directory::Directory;
 use crate::network::{MAX_BODY_BYTES, RequestId};
 use crate::protocol::{Frame, GroupView, Traffic};
 
-/// A message is never cut into shorter frames than this. On a fabric, no frame is longer either.
+/// The shortest frame length into which a message is cut, unless the chunk limit is lower still. On
+/// a fabric this is also the longest frame length.
 const LEAST_FRAME_BYTES: usize = 64 << 10;
 
 pub struct GroupLink {
     directory: Directory,
+    /// The shared-memory link to the members on this machine, if there is one.
     local: Option<Box<dyn Link>>,
     /// For each rank of `local`, its rank in the group.
     nearby_members: Vec<usize>,
     /// The limits for a peer on another machine.
     limits: Limits,
-    /// For each peer, the segment that is in flight to it, and the one in flight from it.
+    /// For each peer, the request of the segment that is being sent to it.
     sends: BTreeMap<usize, RequestId>,
+    /// For each peer, the request of the segment that is being received from it.
     receives: BTreeMap<usize, RequestId>,
     /// True if this rank may have told a peer to go ahead and send a segment. If this rank then
     /// fails, that segment may arrive with no receive for it.
@@ -63,7 +66,8 @@ impl GroupLink {
         })
     }
 
-    /// The link in shared memory and `peer`'s rank there, if it is on this machine.
+    /// If `peer` shares memory with this rank, returns the shared-memory link and `peer`'s rank on
+    /// that link.
     fn nearby(&self, peer: usize) -> Option<(&dyn Link, usize)> {
         self.local.as_deref().zip(self.directory.nearby[peer])
     }
@@ -72,6 +76,9 @@ impl GroupLink {
         self.local.as_mut().zip(self.directory.nearby[peer])
     }
 
+    /// Offers `take` the next frame in shared memory from `local_rank`, or from any rank if that is
+    /// `None`. `take` is given the sender's rank in the group. Returns false if no frame has
+    /// arrived.
     fn recv_nearby(&mut self, local_rank: Option<usize>, take: Take<'_>) -> Result<bool> {
         let Some(local) = &mut self.local else { return Ok(false) };
         let members = &self.nearby_members;
@@ -89,7 +96,9 @@ impl GroupLink {
         Some((sender, frame))
     }
 
-    /// Offers `take` the next frame from the network. Returns false if none has arrived.
+    /// Offers `take` the next frame that has come over the network from `peer`, or from any rank if
+    /// `peer` is `None`. If `take` declines the frame, the frame goes back to the front of its
+    /// queue. Returns true if a frame was offered, whether or not it was taken.
     fn recv_distant(&mut self, peer: Option<usize>, take: Take<'_>) -> Result<bool> {
         let membership = &self.directory.membership;
         let found = membership.try_with(|view| {
@@ -105,10 +114,11 @@ impl GroupLink {
         })?;
         let Some((sender, frame)) = found else { return Ok(false) };
         if peer.is_none() {
+            // Begin the next search after this sender, so that no sender starves the others.
             self.next_sender = sender + 1;
         }
-        // A frame with no body may announce a long message, which the core then tells the sender to
-        // send.
+        // A frame with no body may be the announcement of a long message. The core may answer it by
+        // telling the sender to go ahead with the message's segments.
         if frame.body().is_empty() {
             self.may_have_cleared = true;
         }
@@ -159,6 +169,8 @@ impl Link for GroupLink {
         membership.try_with(|view| view.try_send(peer, Traffic::Messages, [head, body]))
     }
 
+    /// Data in shared memory needs no flush. For a peer on the network, this polls once before it
+    /// answers false, since a fabric moves data only while it is polled.
     fn is_flushed(&mut self, peer: usize) -> Result<bool> {
         if self.nearby(peer).is_some() {
             return Ok(true);
@@ -219,6 +231,8 @@ impl Link for GroupLink {
         unsafe { local.try_lend(local_rank, head, body) }
     }
 
+    /// When the segment has ended, this also forgets its request and counts it in the tally that is
+    /// sent at this rank's exit. `has_received` does the same for a receive.
     fn has_sent(&mut self, peer: usize) -> Result<bool> {
         if let Some((local, local_rank)) = self.nearby_mut(peer) {
             return local.has_sent(local_rank);
@@ -252,6 +266,8 @@ impl Link for GroupLink {
         }
         let requests = self.take_requests();
         _ = self.directory.membership.with(|view| {
+            // A segment may still arrive with no receive. Record that, so that the group's slot is
+            // not reused by a group which would take the segment for its own.
             if self.may_have_cleared {
                 view.expect_segments(Traffic::Messages);
             }

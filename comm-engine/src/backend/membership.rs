@@ -20,8 +20,8 @@ const REPLY_WAIT: Duration = Duration::from_millis(500);
 /// larger group holds a roll call instead, which is slower but opens no new connections.
 const SMALL_GROUP: usize = 16;
 
-/// A roll call gets this much longer for each doubling of the group, since its news takes one more
-/// hop.
+/// The extra time that a roll call gets for each doubling of the group's size, since each doubling
+/// adds one hop to the path of its packets.
 const ROLL_CALL_HOP: Duration = Duration::from_millis(60);
 
 /// The longest wait for a roll call whose answers keep coming.
@@ -39,8 +39,8 @@ pub struct Membership {
 }
 
 impl Membership {
-    /// The membership of the group of all ranks. A router enters that group when it is made, so it
-    /// has slot 0 on every rank.
+    /// The membership of the group of all ranks. Every router enters that group first, when the
+    /// router is made, so the group has slot 0 on every rank.
     pub fn of_world(hub: Arc<Hub>, rank: usize, size: usize) -> Self {
         Self { hub, rank, size, slot: 0, id: WORLD }
     }
@@ -63,12 +63,12 @@ impl Membership {
         self.with(action)?
     }
 
-    /// Returns the ranks to blame if the current collective can no longer end, or none if it still
-    /// may.
+    /// Polls the network, and returns the ranks to blame if the current collective can no longer
+    /// complete. The list is empty if the collective may still complete.
     ///
-    /// The collective has been `stalled` for this long. `awaited` are the ranks on other machines
-    /// that it waits for. `nearby` are the ranks on this machine that it waits for and that have
-    /// left.
+    /// `stalled` is how long the collective has made no progress. `awaited` are the ranks on other
+    /// machines that it is waiting for. `nearby` are the awaited ranks on this machine that shared
+    /// memory shows to have left.
     pub fn lost_to_collective(
         &self,
         awaited: &[usize],
@@ -82,6 +82,8 @@ impl Membership {
                     view.watch(peer);
                 }
             }
+            // Leave out, for now, a nearby rank that left because of some other rank, if the
+            // network may soon name that other rank.
             let mut lost_nearby = Vec::new();
             for (peer, reason) in nearby {
                 if let Some(reason) = view.weigh_nearby(peer, reason) {
@@ -113,8 +115,8 @@ impl Membership {
         self.with(describe_the_late).unwrap_or_default()
     }
 
-    /// Finds the ranks that are late for the current collective by a roll call. That is over once
-    /// no answer has come for a while.
+    /// Finds the ranks that are late for the current collective by a roll call. Only absent ranks
+    /// answer, so the roll call counts as over once no answer has come for a while.
     fn call_the_roll(&self) -> Vec<MissingRank> {
         _ = self.with(|view| view.call_the_roll());
         let quiet = SILENCE + ROLL_CALL_HOP * self.size.ilog2();
@@ -157,9 +159,11 @@ impl Membership {
 
     /// Leaves the group for `reason`, and tells the peers that need to know.
     pub fn leave(&self, reason: &ExitReason) {
-        // A rank normally tells only a few peers, which pass the news on. Without a background
-        // thread they do that only during their calls, so a rank that is at fault tells every
-        // member itself. Other exits can happen on all ranks at once, which would take n² packets.
+        // A rank normally tells only a few peers, which pass the news on. If there is no background
+        // thread, those peers pass it on only during their own calls, which may be much later. So
+        // in that case a rank that is at fault tells every member itself. Other kinds of exit do
+        // not get this treatment: they can happen on all ranks at once, which would take n²
+        // packets.
         let has_lost_a_peer = reason.hops > 0;
         let is_at_fault = !reason.is_orderly && !reason.timed_out && !has_lost_a_peer;
         _ = self.with(|view| {

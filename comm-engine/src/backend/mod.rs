@@ -41,7 +41,7 @@ use wire::GroupWire;
 pub struct Spanning {
     kind: BackendKind,
     routes: Routes,
-    /// For each member, a number that those on its machine share.
+    /// For each member, a number that identifies its machine.
     machine_of: Vec<usize>,
     scheduler: Scheduler,
     agreement: AgreementBuffers,
@@ -50,7 +50,7 @@ pub struct Spanning {
 
 /// What each member of a new group tells the others.
 struct Entry {
-    /// Its slot for the group.
+    /// The member's slot for the new group.
     slot: u64,
     /// The group's offset in this machine's shared memory. Only the first member on each machine
     /// fills it in.
@@ -120,8 +120,8 @@ impl Spanning {
         Membership::enter(parent.hub.clone(), Roster { id: group.id, rank, members })
     }
 
-    /// Makes the backend of a new subgroup that spans machines. `entries` has what each of its
-    /// `members` has sent.
+    /// Makes the backend of a new subgroup that spans machines. `members` are its ranks in this
+    /// group, and `entries` holds the `Entry` that each of them has sent, in the same order.
     fn child(
         &self,
         members: &[usize],
@@ -193,9 +193,13 @@ impl Backend for Spanning {
         Ok(Transport { link: Box::new(link), presence: Arc::new(presence), device: None })
     }
 
-    /// Each member enters the new group before the members exchange their entries. So no packet can
-    /// arrive for a group that this rank has not entered yet, and a packet for an unknown group
-    /// must be for one that it has dropped.
+    /// Makes this rank's backend for the subgroup `group`, or returns `None` if this rank is not a
+    /// member. The members enter the subgroup, and then exchange their slots and the offsets of its
+    /// shared memory. A subgroup within one machine gets only a shared-memory engine.
+    ///
+    /// Each member enters the subgroup before that exchange, so no packet can arrive for a group
+    /// that this rank has not entered yet. The router relies on this: it takes a packet for an
+    /// unknown group to be for a group that it has dropped.
     fn split(&mut self, group: &Subgroup<'_>, wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
         let members = group.members;
         let nearby = self.routes.directory.nearby.clone();
@@ -243,8 +247,8 @@ impl Backend for Spanning {
     }
 }
 
-/// The rank leaves the group here, and not only when the `Membership` is dropped, because a monitor
-/// may keep that alive for longer.
+/// The rank leaves the group here, without waiting for the `Membership` to be dropped, because a
+/// monitor may keep the `Membership` alive for longer.
 impl Drop for Spanning {
     fn drop(&mut self) {
         self.routes.directory.membership.leave(&ExitReason::dropped());

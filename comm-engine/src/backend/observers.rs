@@ -1,4 +1,5 @@
-//! What the core and the shared-memory engine may ask about a group's members, and tell them.
+//! The traits through which the core and the shared-memory engine ask about a group's members, and
+//! report this rank's state to those members.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -86,7 +87,8 @@ pub struct GroupPresence {
 
 impl GroupPresence {
     /// Returns why `peer` has left, or `None` if it has not. Shared memory answers for a peer on
-    /// this machine, and `ask_network` for any other.
+    /// this machine, and `ask_network` answers for any other peer. If `peer` left because members
+    /// were killed, the reason names those members as the culprits.
     fn why_gone(
         &self,
         peer: usize,

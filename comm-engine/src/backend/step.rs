@@ -22,14 +22,14 @@ pub trait Step {
     fn needs_network(&self, directory: &Directory) -> bool;
 }
 
-/// A collective's means to reach the other members.
+/// The two ways in which a collective reaches the other members: the network and shared memory.
 pub struct Routes {
     pub directory: Directory,
     /// The engine of the members on this machine, unless this rank is alone there.
     pub engine: Option<Engine>,
 }
 
-/// [`Routes`], while the hub's lock is held.
+/// A borrow of [`Routes`] together with the locked router. A step moves its data through this.
 pub struct Peers<'a, 'b> {
     pub directory: &'a Directory,
     pub view: &'a mut GroupView<'b>,
@@ -70,7 +70,8 @@ impl Peers<'_, '_> {
         self.directory.nearby[peer].is_none() && self.view.has_segments()
     }
 
-    /// Copies the start of `bytes` to `peer`, and returns how many went.
+    /// Sends `peer` a copy of as many leading bytes of `bytes` as fit now. Returns how many were
+    /// sent, which is 0 if there is no room.
     pub fn push(&mut self, peer: usize, bytes: &[u8]) -> Result<usize> {
         if let Some((engine, local_rank)) = self.nearby(peer) {
             return engine.push_bytes(local_rank, bytes);
@@ -118,6 +119,8 @@ impl<S: Step> Awaited for Unfinished<'_, S> {
         self.routes.directory.waiting.pace
     }
 
+    /// Sorts the awaited peers into those on other machines and those on this machine that have
+    /// left. The membership then decides which ranks to blame, if any.
     fn lost(&mut self, stalled: Duration) -> Vec<Loss> {
         let Routes { directory, engine } = &*self.routes;
         let mut distant = Vec::new();
@@ -134,9 +137,11 @@ impl<S: Step> Awaited for Unfinished<'_, S> {
         directory.membership.lost_to_collective(&distant, left_nearby, stalled)
     }
 
+    /// Polls the step once more, and sleeps for at most `limit` if it is still blocked. Returns the
+    /// result of that poll.
     fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
-        // If nothing will wake this thread, it must wake up soon to poll. Peers on this machine
-        // always wake it, and only some networks do.
+        // If nothing will wake this thread, it must sleep only briefly and then poll. A peer on
+        // this machine always wakes the thread, but not every network can.
         let directory = &self.routes.directory;
         let is_woken = directory.waiting.is_woken || !self.step.needs_network(directory);
         let limit = if is_woken { limit } else { limit.min(Wait::back_off(stalled)) };

@@ -23,9 +23,9 @@ impl GroupWire<'_> {
     /// for `flows`.
     fn overlap(&mut self, flows: &mut Flows<'_>, meanwhile: &mut [LocalCall<'_>]) -> Result<()> {
         for (pattern, data) in meanwhile {
-            // The network is polled between the local calls, never during one. MPI may yield the
-            // core when it is polled, and a yield during a local call would hold up every rank of
-            // the machine.
+            // The network is polled between the local calls, never during a local call. MPI may
+            // yield the CPU when it is polled, and a yield during a local call would hold up every
+            // rank of the machine.
             self.routes.poll(flows)?;
             let no_engine = || Error::backend("the ranks of this machine share no memory");
             let engine = self.routes.engine.as_mut().ok_or_else(no_engine)?;
@@ -69,6 +69,7 @@ impl Wire for GroupWire<'_> {
         let mut flows = Flows::new(&membership, sends, receives, segment);
         let outcome = self.overlap(&mut flows, meanwhile);
         if let Err(error) = &outcome {
+            // Take the buffers back from the fabric with the real error, which the peers are told.
             flows.release(|| self.wait.explain(error.clone()));
         }
         outcome

@@ -23,17 +23,19 @@ pub enum Tag {
 pub struct SegmentTag {
     /// The receiver's number for one kind of traffic in one group. It is below [`Fabric::lanes`].
     pub lane: u32,
-    /// Counts the sender's segments in that lane. A fabric that may lose a message puts the low
-    /// bits in its tag, so that the next segment cannot take the lost one's place.
+    /// The segment's sequence number among the sender's segments in that lane. A fabric that may
+    /// lose a message puts the low bits of this number in its tag, so that the next segment cannot
+    /// be received in place of a lost one.
     pub number: u32,
 }
 
 /// Moves tagged bytes between the ranks of one world. No method waits for a peer.
 ///
-/// An error ends the world on this rank. A failure that concerns one peer is no error: that peer's
-/// requests stay unfinished, and [`take_broken`](Self::take_broken) reports it.
+/// An error from a method ends the world on this rank. So a failure that concerns only one peer is
+/// not returned as an error. That peer's requests stay unfinished, and
+/// [`take_broken`](Self::take_broken) reports the peer.
 pub trait Fabric: Send {
-    /// How many lanes its tags can tell apart.
+    /// How many different values of `SegmentTag::lane` the fabric's tags can represent.
     fn lanes(&self) -> u32;
 
     /// The best length for the body of a packet, when data must be cut into several packets.
@@ -51,14 +53,15 @@ pub trait Fabric: Send {
         true
     }
 
-    /// Offers a waker, once and before any other call. Returns true if the fabric can wake it, so
-    /// that waiting threads can sleep and need not poll.
+    /// Offers the fabric a waker. This is called at most once, before any data is moved. Returns
+    /// true if the fabric will use the waker, so that waiting threads can sleep and need not poll.
     fn set_waker(&mut self, _waker: Waker) -> Result<bool> {
         Ok(false)
     }
 
-    /// A thread calls this after its last poll before a sleep. It returns false if the thread must
-    /// poll again instead. Otherwise a fabric that has taken a waker wakes it when it has work to do.
+    /// A thread calls this between its last poll and a sleep. Returns false if the thread must poll
+    /// again instead of sleeping. After returning true, a fabric that has accepted a waker must
+    /// wake that waker when the fabric next needs to be polled.
     fn prepare_to_sleep(&mut self) -> bool {
         true
     }
@@ -100,7 +103,7 @@ pub trait Fabric: Send {
     /// `room` must stay in place and untouched, for as long as in [`start_send`](Self::start_send).
     unsafe fn start_recv(&mut self, peer: usize, tag: Tag, room: &mut [u8]) -> Result<RequestId>;
 
-    /// Whether the request has ended well. If so, its id is no longer valid.
+    /// Returns true if the request has completed successfully. Its id is then no longer valid.
     fn test(&mut self, request: RequestId) -> Result<bool>;
 
     /// Abandons these requests, because their call has failed with `error`. When this returns, the
@@ -119,7 +122,7 @@ pub trait Fabric: Send {
         None
     }
 
-    /// Shuts the fabric down. `buffers` belong to unfinished requests, and the fabric must keep
-    /// them alive for as long as those may touch them.
+    /// Shuts the fabric down. `buffers` belong to unfinished requests. The fabric must keep each
+    /// buffer alive for as long as its request may touch it.
     fn close(self: Box<Self>, buffers: Vec<Vec<u8>>);
 }

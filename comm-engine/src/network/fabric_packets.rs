@@ -63,6 +63,7 @@ impl FabricPackets {
         Ok(())
     }
 
+    /// Stores a started send, which keeps its buffer alive until the send has ended.
     fn keep(&mut self, peer: usize, send: InFlight) {
         self.sends.entry(peer).or_default().push_back(send);
         if !self.sending_to.contains(&peer) {
@@ -70,7 +71,8 @@ impl FabricPackets {
         }
     }
 
-    /// Frees the sends to `peer` that have ended, and returns how many are left.
+    /// Returns to `pool` the buffers of the sends to `peer` that have ended, oldest first. It stops
+    /// at the first unfinished send. Returns how many sends are left.
     fn finish_sends(&mut self, peer: usize, pool: &mut Pool) -> Result<usize> {
         let Some(sends) = self.sends.get_mut(&peer) else { return Ok(0) };
         while let Some(oldest) = sends.front() {
@@ -93,7 +95,8 @@ impl FabricPackets {
         Ok(())
     }
 
-    /// The next whole packet, and its sender.
+    /// Returns the next complete packet and its sender. If no started receive has ended, it probes
+    /// for one more packet and starts to receive that, which may complete at once.
     pub fn try_recv(&mut self, pool: &mut Pool) -> Result<Option<(usize, Vec<u8>)>> {
         if let Some(packet) = self.take_received()? {
             return Ok(Some(packet));
@@ -116,6 +119,7 @@ impl FabricPackets {
     fn take_received(&mut self) -> Result<Option<(usize, Vec<u8>)>> {
         for index in 0..self.receives.len() {
             let (peer, receive) = &self.receives[index];
+            // Test only each sender's oldest receive.
             let is_oldest = self.receives.range(..index).all(|(other, _)| other != peer);
             if is_oldest && self.fabric.test(receive.request)? {
                 return Ok(self.receives.remove(index).map(|(peer, ended)| (peer, ended.buffer)));

@@ -40,11 +40,11 @@ pub enum Via {
 
 /// What has come from a peer.
 pub enum Arrival {
-    /// A packet, which still has its number.
+    /// A packet, and the carrier that brought it. The bytes still begin with the packet's number.
     Packet(Via, Vec<u8>),
-    /// A packet that is too short, too long or out of turn.
+    /// A packet that is too short, is too long, or does not have the next number in sequence.
     Garbled,
-    /// The transport has lost the peer, perhaps for a known reason.
+    /// The transport has lost the peer. Holds the transport's reason, if it gave one.
     Closed(Option<String>),
     /// The fabric can no longer reach the peer, for this reason.
     Broken(String),
@@ -55,7 +55,8 @@ pub enum Arrival {
 struct Counts {
     sent: u32,
     received: u32,
-    /// Whether this rank has sent the peer anything.
+    /// True if the peer is a contact on this carrier: this rank has sent or queued something for
+    /// it, or has started to receive a segment from it.
     is_used: bool,
     /// How many of the network's `announcements` have been queued for the peer.
     announcements: usize,
@@ -130,7 +131,7 @@ impl Network {
         }
     }
 
-    /// The peers that this rank has sent anything to on that carrier.
+    /// This rank's contacts on the carrier `via`.
     pub fn contacts(&self, via: Via) -> Vec<usize> {
         let used = self.counts.iter().filter(|(_, counts)| counts[via as usize].is_used);
         used.map(|(&peer, _)| peer).collect()
@@ -197,7 +198,8 @@ impl Network {
         }
     }
 
-    /// Makes `peer` a contact, and queues the announcements that it has not been sent.
+    /// Makes `peer` a contact, and queues the announcements that have not yet been queued for
+    /// `peer`.
     fn catch_up(&mut self, peer: usize) {
         let total = self.announcements.len();
         let counts = self.counts(peer, self.status_via());
@@ -218,8 +220,8 @@ impl Network {
         !self.outbox.is_empty()
     }
 
-    /// Sends the status packets for which there is room. Those for a peer that `is_gone` are
-    /// dropped.
+    /// Sends the queued status packets for which there is room, and keeps the rest queued. If
+    /// `is_gone` returns true for a peer, that peer's packets are dropped.
     pub fn flush_outbox(&mut self, is_gone: impl Fn(usize) -> bool) -> Result<()> {
         let via = self.status_via();
         for (peer, mut queue) in std::mem::take(&mut self.outbox) {
@@ -237,8 +239,8 @@ impl Network {
         Ok(())
     }
 
-    /// Whether what was sent to `peer` on that carrier will arrive even if this rank does nothing
-    /// more.
+    /// Whether all that was sent to `peer` on the carrier `via` will arrive even if this rank does
+    /// nothing more. Packets that are still in the outbox are not considered.
     pub fn is_flushed(&mut self, peer: usize, via: Via) -> Result<bool> {
         match via {
             Via::Transport => self.ask_transport(|transport| transport.is_flushed(peer)),
@@ -303,12 +305,13 @@ impl Network {
         self.pool.give_back(buffer);
     }
 
-    /// Where `peer` is, for an error's text.
+    /// The transport's description of where `peer` is, for use in an error message.
     pub fn address(&mut self, peer: usize) -> Option<String> {
         self.ask_transport(|transport| Ok(transport.address(peer))).unwrap_or(None)
     }
 
-    /// Calls the transport, which is the user's code and may panic.
+    /// Runs `call` on the transport. The transport may be the user's code, so a panic is caught and
+    /// turned into an error, as an I/O error is.
     fn ask_transport<T>(
         &mut self,
         call: impl FnOnce(&mut dyn Transport) -> io::Result<T>,

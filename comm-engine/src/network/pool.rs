@@ -14,7 +14,8 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// A buffer of `len` bytes, with any contents. `len` is at most that of the longest packet.
+    /// Returns a buffer of `len` bytes, whose contents are arbitrary. `len` must not exceed
+    /// `MAX_PACKET_BYTES`.
     pub fn take(&mut self, len: usize) -> Vec<u8> {
         let capacity = len.next_power_of_two();
         let spare = self.spare[capacity.ilog2() as usize].pop();
@@ -33,6 +34,8 @@ impl Pool {
         buffer
     }
 
+    /// Keeps `buffer` for reuse if its capacity is exactly that of a class, and that class is not
+    /// full. Otherwise the buffer is freed.
     pub fn give_back(&mut self, buffer: Vec<u8>) {
         if buffer.capacity().is_power_of_two()
             && let Some(class) = self.spare.get_mut(buffer.capacity().ilog2() as usize)

@@ -30,10 +30,12 @@ pub trait Transport: Send + 'static {
         Ok(true)
     }
 
-    /// Offers a waker, once and before any other call, so that waiting ranks can sleep and need not poll.
+    /// Offers a waker, once and before any other call, so that waiting ranks can sleep and need not
+    /// poll.
     ///
-    /// A transport that returns true must wake it whenever there is a new event, and whenever `try_send`
-    /// or `is_flushed` may have changed its answer to true. Waking never calls the transport.
+    /// A transport that returns true must wake the waker whenever there is a new event, and
+    /// whenever `try_send` or `is_flushed` may have changed its answer to true. The waker never
+    /// calls back into the transport.
     fn set_waker(&mut self, _waker: Waker) -> bool {
         false
     }
@@ -43,8 +45,9 @@ pub trait Transport: Send + 'static {
         None
     }
 
-    /// Why `peer` was reported as [`Event::Closed`], such as `its machine does not answer`. Errors quote
-    /// it. With `None`, a peer that has gone without a word is said to have been killed.
+    /// Why `peer` was reported as [`Event::Closed`], such as `its machine does not answer`. Error
+    /// messages quote this text. If it is `None` and the peer did not announce its exit, they say
+    /// that the peer was killed.
     fn why_closed(&self, _peer: usize) -> Option<String> {
         None
     }

@@ -17,20 +17,21 @@ use super::view::GroupView;
 /// together, and this lets the news of all of them arrive, along with their last data.
 const KILL_SETTLES: Duration = Duration::from_millis(20);
 
-/// A killed rank may have done its part of a collective first. The other ranks' parts are then on
-/// their way, and they get this long to arrive.
+/// A rank may be killed after it has done its part of a collective, which can then still complete.
+/// If no awaited rank is lost, a kill fails the collective only once it has stalled for this long.
 const REST_OF_COLLECTIVE: Duration = Duration::from_millis(500);
 
 /// How long the messages that a rank sent before it failed get to arrive.
 const LAST_MESSAGES: Duration = Duration::from_millis(200);
 
-/// Shared memory shows at once that a rank has left because it lost a peer, but not which peer. The
-/// network gets this long to say which.
+/// Shared memory shows at once that a rank has left because it lost a peer, but does not show which
+/// peer was lost. This is how long to wait for the network to name that peer.
 const CAUSE_FOLLOWS: Duration = Duration::from_millis(200);
 
 /// The time since the exit that `reason` describes.
 fn age(reason: &ExitReason) -> Duration {
-    // If the clock has been set back, waiting for it would be a hang.
+    // `elapsed` fails if the clock has been set back. Treat the exit as old then, so that nothing
+    // waits for the clock to catch up.
     reason.at.elapsed().unwrap_or(Duration::MAX)
 }
 
@@ -66,13 +67,16 @@ impl GroupView<'_> {
         Some(news.reason.clone())
     }
 
-    /// Handles the exit of `peer`, a rank on this machine, which shared memory has shown. Returns
-    /// `reason`, or `None` if `peer` left because of another rank and the network may yet say
-    /// which.
+    /// Decides whether to report the exit of `peer`, a rank on this machine that shared memory
+    /// shows to have left for `reason`. Returns `Some(reason)` to report the exit now. Returns
+    /// `None` if `peer` left because it lost another rank, and the network may still name that
+    /// rank.
+    ///
+    /// If `peer` was killed, this also announces the kill to this rank's contacts.
     pub fn weigh_nearby(&mut self, peer: usize, reason: ExitReason) -> Option<ExitReason> {
         if reason == ExitReason::new(ExitReason::KILLED) {
-            // Announce the death now. Other machines then hear of it before they hear that this
-            // rank has left because of it.
+            // Announce the kill now, so that other machines hear of the kill before they hear that
+            // this rank has left as a result.
             self.router.give_up_on(self.world_rank(peer), reason.clone());
         }
         let has_lost_a_peer = reason.hops > 0;
@@ -91,6 +95,8 @@ impl GroupView<'_> {
             // The peer has left the whole world.
             news.heard_at.elapsed() >= KILL_SETTLES
         } else {
+            // The peer has left only this group. If it failed, its last messages may never
+            // complete, so they get a limited time.
             let is_given_up = !reason.is_orderly && age(&reason) >= LAST_MESSAGES;
             self.has_finished_messages_with(peer) || is_given_up
         };
@@ -106,7 +112,8 @@ impl GroupView<'_> {
             && self.is_flushed(peer).unwrap_or(true)
     }
 
-    /// Adds the killed members to the `reason` of `peer`, if it has left because of them.
+    /// Returns `reason`, the reason why `peer` has left. If `peer` was killed, or may have left
+    /// because of a kill, the killed members are added to `reason` as its culprits.
     pub fn with_culprits(&self, peer: usize, reason: ExitReason) -> ExitReason {
         let killed = self.killed();
         let is_killed_too = killed.iter().any(|(rank, _)| *rank == peer);
@@ -122,11 +129,13 @@ impl GroupView<'_> {
         group.exits.values().any(|exit| exit.collectives <= group.collectives)
     }
 
-    /// The ranks to blame if the current collective cannot end, or none if it still may.
+    /// Returns the ranks to blame if the current collective cannot complete, or an empty list if it
+    /// still may. It first collects every member that will not do its part, and then narrows that
+    /// list down to the original cause.
     ///
-    /// The collective has been `stalled` for this long. `awaited` are the ranks on other machines
-    /// that it is waiting for. `lost` are the ranks on this machine that have left without doing
-    /// their part.
+    /// `stalled` is how long the collective has made no progress. `awaited` are the ranks on other
+    /// machines that it is waiting for. `lost` starts as the ranks on this machine that have left
+    /// without doing their part.
     pub fn lost_to_collective(
         &self,
         awaited: &[usize],
@@ -147,8 +156,8 @@ impl GroupView<'_> {
                 lost.push((peer, reason));
             }
         }
-        // So is any other member that will never do its part, although this rank does not wait for
-        // it yet.
+        // Any other member that has left without doing its part is lost too, even if this rank is
+        // not waiting for that member yet.
         for (&rank, exit) in &group.exits {
             if rank != group.roster.rank && exit.blamed_from() <= group.collectives {
                 lost.push((rank, exit.reason.clone()));
@@ -158,11 +167,14 @@ impl GroupView<'_> {
         // A kill takes the blame, unless some rank had already left for a reason of its own.
         let killed = self.killed();
         if !killed.is_empty() {
+            // Blame nobody yet if news of more kills may be on its way, or if the collective may
+            // still complete without the killed ranks.
             let is_settled = killed.iter().any(|(_, reason)| age(reason) >= KILL_SETTLES);
             if !is_settled || (lost.is_empty() && stalled < REST_OF_COLLECTIVE) {
                 return Vec::new();
             }
             let is_killed = |rank: usize| killed.iter().any(|(other, _)| *other == rank);
+            // Keep only the exits that the kills do not explain.
             lost.retain(|(rank, reason)| !is_killed(*rank) && !follows(reason, &killed));
             if lost.is_empty() {
                 return killed;

@@ -50,9 +50,9 @@ pub struct Channel {
     window: u64,
     /// The packets that have arrived and have not been consumed, oldest first.
     pub arrived: VecDeque<Frame>,
-    /// The cost of the packets that have come, and for which no credit has been returned.
+    /// The total cost of the packets that have arrived, less the credit returned to the peer.
     owed: u64,
-    /// The part of `owed` that has been consumed.
+    /// The part of `owed` that is for consumed packets, and so can be returned to the peer.
     consumed: u64,
     /// The cost of the packets that have been sent, and for which no credit has come back.
     outstanding: u64,
@@ -102,8 +102,8 @@ impl Channel {
         self.consumed += cost(frame.body());
     }
 
-    /// Returns the credit to send back to the peer, or `None` while it is too little to be worth a
-    /// packet.
+    /// Returns the credit to send back to the peer, and counts it as returned. Returns `None` while
+    /// the amount is too small to be worth a packet.
     pub fn take_due_credit(&mut self) -> Option<u64> {
         if self.consumed < self.window / 8 {
             return None;

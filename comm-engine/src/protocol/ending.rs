@@ -32,9 +32,9 @@ pub enum Stage {
 #[derive(Clone)]
 pub struct Farewell {
     packet: Vec<u8>,
-    /// When the current step began.
+    /// When the current stage began.
     since: Instant,
-    /// How long a step may wait for a peer that does not answer.
+    /// How long each stage may wait for a peer that does not answer. `None` means no limit.
     limit: Option<Duration>,
 }
 
@@ -45,8 +45,11 @@ impl Farewell {
 }
 
 impl Router {
-    /// Begins to leave the world, and [`poll`](Self::poll) does the rest. A rank that leaves in
-    /// good order gives its peers up to `timeout` to take what it has sent.
+    /// Begins to leave the world, and [`poll`](Self::poll) does the rest. Does nothing if the rank
+    /// is already leaving.
+    ///
+    /// After an orderly exit, each stage waits up to `timeout` for the peers to take what this rank
+    /// has sent. After a failure, each stage waits up to `LINGER_AFTER_FAILURE`.
     pub fn end(&mut self, reason: &ExitReason, timeout: Option<Duration>) {
         if !matches!(self.stage, Stage::Running) {
             return;
@@ -99,6 +102,7 @@ impl Router {
     pub(super) fn advance_ending(&mut self) {
         if let Stage::Delivering(farewell) = &self.stage {
             let farewell = farewell.clone();
+            // There is nothing to wait for if the network has failed or has no fabric.
             let is_delivered = self.failure.is_some()
                 || self.network.fabric().is_none()
                 || self.is_flushed_on(Via::Fabric).unwrap_or(true);
@@ -118,7 +122,7 @@ impl Router {
         }
     }
 
-    /// The contacts on that carrier that may still take what is sent.
+    /// The contacts on the carrier `via` that have not gone, and that `via` can still reach.
     fn reachable_on(&self, via: Via) -> Vec<usize> {
         let mut peers = self.network.contacts(via);
         peers.retain(|&peer| !self.fates.is_gone(peer));

@@ -1,19 +1,20 @@
 //! What has become of the world's other ranks, whatever groups they are in.
 //!
-//! A rank that ends says so to each peer that it has sent anything. So a peer that has been heard
-//! from, and whose connection then closes without that word, was killed. Whoever finds that out
-//! tells all its contacts, and they do the same.
+//! A rank that ends sends a notice to every peer that it has sent anything to. So if this rank has
+//! heard from a peer, and the peer's connection closes without that notice, the peer was killed. A
+//! rank that detects a kill tells all its contacts, and they tell theirs.
 //!
-//! If the connection closes to a peer that was never heard from, that peer may have ended well,
-//! since it owed this rank no notice. It counts as having left in good order, unless it owed this
-//! rank a greeting or another rank reports its death.
+//! A peer that this rank has never heard from owes it no notice. If the connection to such a peer
+//! closes, the peer counts as having left in good order. The exceptions are a neighbour whose
+//! greeting never came, and a peer that another rank reports as killed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use comm_core::wait::ExitReason;
 
-/// How long a closed or broken connection goes unreported, since the news of why may be on its way.
+/// How long to wait before reporting a closed or broken connection. A packet that explains the loss
+/// may still be on its way.
 const NEWS_WAIT: Duration = Duration::from_millis(300);
 
 /// Something that has happened to a peer, and when this rank heard of it.
@@ -34,7 +35,7 @@ pub struct Fates {
     heard: BTreeSet<usize>,
     /// The peers that have said that they have ended.
     ended: BTreeMap<usize, News>,
-    /// The peers that have gone without a word.
+    /// The peers that have gone without announcing their exit.
     killed: BTreeMap<usize, News>,
     /// The peers that the transport has lost, or that have sent nonsense. Nothing more is sent to
     /// them.
@@ -102,8 +103,9 @@ impl Fates {
         self.has_ended(peer) || self.is_closed(peer)
     }
 
-    /// Returns true if there is no point in sending `peer` status packets. This is false for a peer
-    /// that only other ranks have reported killed, since it may still be alive.
+    /// Returns true if there is no point in sending `peer` status packets. It returns false for a
+    /// peer whose death is known only from other ranks' reports, since that peer may still be
+    /// alive.
     pub fn is_deaf(&self, peer: usize) -> bool {
         self.is_closed(peer) || self.ended.contains_key(&peer)
     }

@@ -33,10 +33,12 @@ pub struct PeerState {
     is_watched: bool,
     /// True if the peer must be told when this rank leaves.
     is_watcher: bool,
-    /// True if the peer has said that it has dropped the group.
+    /// True if the peer has said that it has dropped the group, and so will pass on no more facts.
     pub has_let_go: bool,
     /// The peer's reply to the last query.
     pub status: Option<Status>,
+    /// How many message frames have been sent to the peer. This count and the next three cover only
+    /// messages, not collectives. They are the basis of a `Tally`.
     pub frames_sent: u64,
     pub frames_received: u64,
     /// How many segments of messages have been completely sent to the peer.
@@ -71,8 +73,9 @@ impl PeerState {
         Tally { sent, segments_received: self.segments_received }
     }
 
-    /// Returns true if all frames and segments that the peer has counted in `theirs` have ended on
-    /// this side too.
+    /// Compares `theirs`, the tally that the peer sent when it left, with this rank's counts.
+    /// Returns true if this rank has received all that the peer sent, and has seen the end of every
+    /// segment send that the peer received.
     pub fn has_caught_up_with(&self, theirs: Tally) -> bool {
         theirs.sent <= self.frames_received + self.segments_received
             && theirs.segments_received <= self.segments_sent
@@ -81,8 +84,8 @@ impl PeerState {
 
 impl Exit {
     /// The lowest [count of collectives](Group::collectives) at which a peer may blame the rank
-    /// that has left. A rank that timed out is not blamed for the collective that it timed out in,
-    /// because the rank that it waited for is the cause.
+    /// that has left. A rank that timed out is not blamed for the collective in which it timed out,
+    /// because the real cause is the rank that it was waiting for.
     pub fn blamed_from(&self) -> u64 {
         if self.reason.timed_out { self.collectives.saturating_add(1) } else { self.collectives }
     }
@@ -98,13 +101,13 @@ struct ExitOrder {
 
 pub struct Group {
     pub roster: Roster,
-    /// A count that goes up by one when this rank enters a collective, and by one more when it
-    /// completes it.
+    /// The "count of collectives". It goes up by one when this rank enters a collective, and by one
+    /// more when this rank completes the collective. So it is odd during a collective.
     pub collectives: u64,
     /// The exits of the members that have left, by rank. This rank's own is here too, once it has
     /// left.
     pub exits: BTreeMap<usize, Exit>,
-    /// The members whose frames of messages are waiting to be read.
+    /// The members from which unread message frames are queued.
     pub senders: BTreeSet<usize>,
     pub roll_call: Option<RollCall>,
     /// This rank's slot for the group, which gives it its lanes.
@@ -114,6 +117,7 @@ pub struct Group {
     pub may_get_stray_segments: [bool; 2],
     /// The group's facts, in the order in which this rank learned them.
     pub facts: Vec<u64>,
+    /// The same facts as a set, to find out quickly whether a fact is new.
     distinct_facts: BTreeSet<u64>,
     known: BTreeMap<usize, PeerState>,
     /// The earliest exit that this rank has passed on to its neighbours. Later exits are not passed
@@ -140,6 +144,7 @@ impl Group {
         }
     }
 
+    /// Returns this rank's state for `peer`, which is created on first use.
     pub fn member(&mut self, peer: usize) -> &mut PeerState {
         self.known.entry(peer).or_default()
     }
@@ -183,8 +188,8 @@ impl Group {
         member.is_watched = true;
         member.status = None;
         self.roster.notify(network, peer, Notice::Query { rank: peer });
-        // If the peer queries this rank later, this rank may have ended by then. So it is told of
-        // this rank's exit in any case.
+        // Also tell the peer when this rank leaves. The peer may need to know later, when this rank
+        // has already ended and cannot answer a query.
         self.add_watcher(network, peer);
     }
 
@@ -250,7 +255,8 @@ impl Group {
         }
     }
 
-    /// Takes part in the roll call `id`, and returns it, unless this rank knows of a later one.
+    /// Joins the roll call `id` if it is later than any that this rank knows of. Returns that roll
+    /// call's state, or `None` if a later roll call has replaced it.
     fn join_roll_call(
         &mut self,
         network: &mut Network,
@@ -361,7 +367,7 @@ impl Group {
         }
     }
 
-    /// Tells `peer` that this rank has left, with the count of their messages.
+    /// Tells `peer` that this rank has left, with the tally of the messages between the two ranks.
     fn send_own_exit(&self, network: &mut Network, peer: usize) {
         let Some(exit) = self.own_exit() else { return };
         let tally = self.known.get(&peer).map(PeerState::tally).unwrap_or_default();
@@ -369,8 +375,9 @@ impl Group {
         self.roster.notify(network, peer, Notice::Left { rank: self.roster.rank, exit });
     }
 
-    /// Records the exit of `rank`. Returns true if it must be passed on to the neighbours, because
-    /// it is the earliest exit so far or the first that aborts work.
+    /// Records the exit of `rank`. Returns true if the caller must pass the exit on to the
+    /// neighbours, because it is the earliest exit so far or the first that aborts GPU work. The
+    /// exit then counts as passed on.
     fn note_exit(&mut self, rank: usize, new: Exit) -> bool {
         let tally = new.tally;
         let aborts_work = new.reason.aborts_work;

@@ -7,7 +7,8 @@
 use comm_core::base::peer_text;
 use comm_core::wait::ExitReason;
 
-/// A longer activity or exit reason is cut.
+/// The limit on the text in a packet, which is an activity or an exit reason. A longer text is
+/// truncated when it is sent.
 const MAX_TEXT_BYTES: usize = 4 << 10;
 
 /// The bytes of a data packet that come before its head.
@@ -77,11 +78,11 @@ pub enum Notice {
     LetGo,
 }
 
-/// What a rank says of itself.
+/// A rank's report of its own progress, in a reply to a query or a roll call.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Status {
-    /// A count that goes up by one when the rank enters a collective, and by one more when it
-    /// completes it.
+    /// The "count of collectives". It goes up by one when the rank enters a collective, and by one
+    /// more when the rank completes the collective.
     pub collectives: u64,
     /// The call that the rank is stalled in, or an empty text.
     pub activity: String,
@@ -102,8 +103,9 @@ pub struct Exit {
 /// can tell whether anything is still on its way.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Tally {
-    /// The frames and segments that it has sent.
+    /// How many frames and segments the leaving rank has sent to the peer.
     pub sent: u64,
+    /// How many segments the leaving rank has received from the peer.
     pub segments_received: u64,
 }
 

@@ -51,7 +51,9 @@ impl RollCall {
         Some(RollCallId { number: latest.id.number.saturating_add(1), collectives })
     }
 
-    /// Passes a new roll call on, and answers it if this rank, whose status is `own`, is absent.
+    /// Joins the new roll call `id`, and passes it on to the neighbours. `own` is this rank's
+    /// status. If `own` shows that this rank has not entered the collective, this rank also answers
+    /// as absent.
     pub fn join(id: RollCallId, own: &Status, roster: &Roster, network: &mut Network) -> Self {
         roster.notify_neighbours(network, &Notice::RollCall(id));
         let now = Instant::now();
@@ -76,7 +78,8 @@ impl RollCall {
         self.unheard.remove(&neighbour);
     }
 
-    /// Records what is known of `rank`, and passes it on if it is news.
+    /// Records that `rank` is absent, and tells the neighbours if that is new information. `status`
+    /// is the rank's own answer, or `None` if a neighbour has reported the rank as silent.
     pub fn add_answer(
         &mut self,
         rank: usize,
@@ -109,7 +112,7 @@ impl RollCall {
         !self.unheard.is_empty()
     }
 
-    /// The ranks that are silent, or whose count is below `collectives`.
+    /// The ranks that were reported silent, or whose count of collectives is below `collectives`.
     pub fn absent(&self, collectives: u64) -> Vec<(usize, Option<Status>)> {
         let mut absent = Vec::new();
         for (&rank, status) in &self.answers {

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use super::packet::{Notice, Origin, Packet};
 use crate::network::Network;
 
-/// Returns the neighbours of `rank`, about 2 log₂ `size` ranks to which it passes all news. They
-/// are its peers in the agreement of a group with one rank on each machine, so they are usually
-/// connected already.
+/// Returns the neighbours of `rank`: about 2 log₂ `size` ranks to which `rank` passes all news. In
+/// a group with one rank on each machine, these are also the peers with which `rank` runs the
+/// agreement, so connections to them usually exist already.
 pub fn neighbours(rank: usize, size: usize) -> Vec<usize> {
     let mut ranks = BTreeSet::new();
     let steps = size.next_power_of_two().ilog2();

@@ -21,15 +21,16 @@ use crate::network::{Arrival, NUMBER_BYTES, Network, Via, closed};
 /// The id of the group of all ranks.
 pub const WORLD: u64 = 0;
 
-/// How many dropped groups a rank can still give its exit reason for. For older ones it says
-/// `dropped`.
+/// How many dropped groups a rank remembers its exit reason for. If a peer asks about an older
+/// group, the rank gives the generic reason `dropped`.
 const REMEMBERED_GROUPS: usize = 256;
 
 /// The most arrivals that one poll reads from each carrier. Other threads cannot use the router
 /// during a poll, so it must not take long.
 const ARRIVALS_IN_A_POLL: usize = 1024;
 
-/// A peer that has left this many status packets unread gets no answer to its questions.
+/// While this many status packets are queued for a peer, that peer's queries and roll call packets
+/// are ignored.
 const MAX_BACKLOG: usize = 4096;
 
 const MALFORMED: &str = "its packets are malformed or out of order: do all ranks run the same \
@@ -105,13 +106,14 @@ impl Router {
         Ok(slot)
     }
 
-    /// Leaves a group and frees its state. Only this rank's exit is remembered, for peers that ask
-    /// later.
+    /// Leaves a group and frees its state. Only this rank's own exit is remembered, to answer peers
+    /// that query it later.
     pub fn drop_group(&mut self, id: u64) {
         let Some(mut group) = self.groups.remove(&id) else { return };
         group.leave(&mut self.network, &ExitReason::dropped());
         group.let_go(&mut self.network);
-        // The next group with this slot would receive a stray segment as its own data.
+        // If a stray segment may still arrive, the slot is never reused. Otherwise the next group
+        // with this slot would receive that segment as its own data.
         let may_get_strays =
             group.may_get_stray_segments.contains(&true) && self.network.fabric().is_some();
         if !may_get_strays {
@@ -144,8 +146,8 @@ impl Router {
         self.network.check_access()
     }
 
-    /// Returns `outcome`, the result of a call to the network. If it is the first error, this rank
-    /// also leaves all its groups.
+    /// Passes through `outcome`, the result of a call to the network. If `outcome` is the network's
+    /// first error, this also records the failure and makes this rank leave all its groups.
     pub fn guard<T>(&mut self, outcome: Result<T>) -> Result<T> {
         if let Err(error) = &outcome
             && self.failure.is_none()
@@ -157,8 +159,8 @@ impl Router {
         outcome
     }
 
-    /// Returns true if anything has arrived since the last call, so that sleeping threads must be
-    /// woken.
+    /// Returns true if sleeping threads must be woken, because something has arrived or failed
+    /// since the last call of this function.
     pub fn take_news(&mut self) -> bool {
         let has_moved = self.network.take_progress();
         std::mem::take(&mut self.has_news) || has_moved
@@ -170,8 +172,9 @@ impl Router {
         self.receive(self.network.data_via())
     }
 
-    /// Reads what has arrived and sends what is queued, without waiting. If the network fails, the
-    /// error is kept for the next call to return.
+    /// Reads what has arrived and sends what is queued, without waiting. It also advances roll
+    /// calls and this rank's exit. If the network fails, the error is stored, and `check_usable`
+    /// returns it.
     pub fn poll(&mut self) {
         if matches!(self.stage, Stage::Closed) || self.network.check_access().is_err() {
             return;
@@ -202,11 +205,13 @@ impl Router {
     /// Returns false if a thread that has just polled must not sleep yet. See
     /// [`Fabric::prepare_to_sleep`](crate::Fabric::prepare_to_sleep).
     pub fn prepare_to_sleep(&mut self) -> bool {
-        // After a failure nothing polls the fabric, so its events would never end.
+        // After a failure the fabric is no longer polled, so its pending events would never be
+        // cleared and would prevent every sleep. It is not asked then.
         self.failure.is_some() || self.network.prepare_to_sleep()
     }
 
-    /// Sends the status packets that are queued, as far as there is room and this thread may.
+    /// Sends the queued status packets for which there is room. Does nothing if the calling thread
+    /// may not use the network.
     pub fn send_status(&mut self) {
         if self.network.has_backlog() && self.network.check_access().is_ok() {
             let flushed = self.network.flush_outbox(|peer| self.fates.is_deaf(peer));
@@ -214,6 +219,7 @@ impl Router {
         }
     }
 
+    /// Makes `poll` check the roll call of the group `id` for silent neighbours.
     pub(super) fn note_roll_call(&mut self, id: u64) {
         self.roll_calls.insert(id);
     }
@@ -233,7 +239,8 @@ impl Router {
         }
     }
 
-    /// Handles one arrival on the carrier `via`. Returns false if there was none.
+    /// Takes one arrival from the carrier `via`, and acts on it. Returns false if there was none. A
+    /// malformed packet is not an error for this rank: its sender is treated as killed.
     fn receive(&mut self, via: Via) -> Result<bool> {
         let arrival = self.network.try_recv(via);
         let Some((peer, arrival)) = self.guard(arrival)? else { return Ok(false) };
@@ -241,8 +248,9 @@ impl Router {
             return self.guard(Err(Error::backend("the network has named this rank as a peer")));
         }
         self.has_news = true;
-        // Ignore a peer that the transport has lost. If it ended well, though, its last packets on
-        // the fabric may still be arriving, and those count.
+        // Ignore arrivals from a peer that the transport has lost. The exception is a packet on the
+        // fabric from a peer that was not killed, since that peer's last data may still be
+        // arriving.
         if self.fates.is_closed(peer) && (via == Via::Transport || self.fates.is_killed(peer)) {
             return Ok(true);
         }
@@ -268,11 +276,13 @@ impl Router {
     }
 
     /// Handles the news that the transport has lost `peer`. `why` is the transport's reason, if it
-    /// has one.
+    /// has one. See `fates` for the rules that decide whether `peer` counts as killed.
     fn note_closed(&mut self, peer: usize, why: Option<String>) {
         if let Ok(fabric) = self.network.fabric_mut() {
             fabric.stop_dialing(peer);
         }
+        // A peer that has been heard from announces its exit before it closes. If that notice has
+        // come, `give_up_on` leaves it in force. Otherwise the peer was killed.
         if self.fates.was_heard(peer) {
             self.give_up_on(peer, ExitReason::new(why.as_deref().unwrap_or(ExitReason::KILLED)));
             return;
@@ -287,7 +297,8 @@ impl Router {
         }
     }
 
-    /// Treats `peer` as killed, because this rank has itself seen it die or break the protocol.
+    /// Stops talking to `peer`, because this rank has itself seen `peer` die or break the protocol.
+    /// `peer` is recorded as killed, unless it is already known to have ended.
     pub fn give_up_on(&mut self, peer: usize, reason: ExitReason) {
         self.fates.note_closed(peer, reason.clone());
         self.note_killed(peer, reason);
@@ -299,8 +310,8 @@ impl Router {
         // that they have died, so it is not announced.
         let is_news = self.fates.note_killed(rank, reason.clone());
         if is_news && self.is_running() {
-            // An announcement goes ahead of any later status. So each peer hears of the death
-            // before it hears that this rank has left because of it.
+            // An announcement is sent before any later status packet. So each peer hears of the
+            // kill before it hears that this rank has left as a result.
             self.network.announce(Packet::Killed { rank, reason }.encode());
         }
     }
@@ -318,9 +329,9 @@ impl Router {
             }
             Packet::Ended(reason) => self.fates.note_ended(peer, reason),
             Packet::Killed { rank, .. } if rank >= self.size => return Err(Malformed),
-            // Two reports are ignored: that this rank is dead, and any from a peer that was itself
-            // reported killed. Such a peer may be alive but cut off, and believe that all others
-            // have died.
+            // Ignore a report that this rank itself was killed. Also ignore any report from a peer
+            // that has been reported killed: that peer may be alive but cut off, and believe that
+            // all the others have died.
             Packet::Killed { rank, .. } if rank == self.rank || self.fates.is_killed(peer) => {}
             Packet::Killed { rank, reason } => self.note_killed(rank, reason),
             Packet::Broken(reason) => {
@@ -348,6 +359,8 @@ impl Router {
         }
     }
 
+    /// Passes a notice from `peer` to the group that it is for. If this rank has dropped that
+    /// group, it answers a query itself and ignores any other notice.
     fn read_notice(&mut self, peer: usize, origin: Origin, notice: Notice) -> Checked<()> {
         // Answering a peer that reads nothing would make its queue grow without bound.
         let may_need_answer =
@@ -370,8 +383,9 @@ impl Router {
     /// Answers `peer`'s query about a group that this rank has dropped. `own` names that group, and
     /// this rank's number in it.
     fn answer_for_dropped_group(&mut self, peer: usize, own: Origin) {
-        // Report that no messages were exchanged. A peer with which some were got the real count
-        // when this rank left, and keeps that.
+        // Send an empty tally, which says that no messages were exchanged. If this rank did
+        // exchange messages with the peer, it sent the real tally when it left, and the peer keeps
+        // the first tally that it gets.
         let tally = Some(Tally::default());
         let exit = match self.dropped.iter().rev().find(|(id, _)| *id == own.group) {
             Some((_, remembered)) => Exit { tally, ..remembered.clone() },

@@ -10,7 +10,7 @@ use super::router::Router;
 use super::slots;
 use crate::network::{MAX_BODY_BYTES, Network, RequestId, SegmentTag, Tag};
 
-/// Where segments go to, or come from.
+/// Identifies one stream of segments between this rank and `peer`.
 #[derive(Clone, Copy)]
 pub struct Lane {
     pub peer: usize,
@@ -71,6 +71,7 @@ impl GroupView<'_> {
         self.router.poll_data()
     }
 
+    /// Whether long transfers can move as segments, which takes a fabric.
     pub fn has_segments(&self) -> bool {
         self.router.network.fabric().is_some()
     }
@@ -87,19 +88,22 @@ impl GroupView<'_> {
     pub fn complete_collective(&mut self) {
         let group = self.group_mut();
         group.collectives += 1;
+        // A completed collective has received every segment that was sent to this rank.
         group.may_get_stray_segments[Traffic::Collectives as usize] = false;
     }
 
-    /// Notes that peers may send segments which this rank, if it fails, will never receive.
+    /// Records that peers may now send segments. If this rank fails before it has received them,
+    /// the group's slot must not be reused.
     pub fn expect_segments(&mut self, traffic: Traffic) {
         self.group_mut().may_get_stray_segments[traffic as usize] = true;
     }
 
-    /// Sends a packet of data, or returns false if there is no room or credit for it yet.
+    /// Sends a data packet, whose `frame` is a head and a body. Returns false if there is no room
+    /// or credit for the packet yet.
     ///
-    /// A program may end with a short message that nobody receives. So data for a rank that has
-    /// left in good order is dropped. Data for one that has failed is refused, and the wait then
-    /// finds the cause.
+    /// If `peer` has left the world in good order, the packet is dropped and this returns true,
+    /// because a program may end with a short message that nobody receives. If `peer` has failed,
+    /// this returns false, and the caller's wait then finds the failure and reports it.
     pub fn try_send(&mut self, peer: usize, traffic: Traffic, frame: [&[u8]; 2]) -> Result<bool> {
         self.check_usable()?;
         let [head, body] = frame;
@@ -140,8 +144,8 @@ impl GroupView<'_> {
         Ok(self.router.guard(outcome)? || self.router.fates.has_left_in_order(to))
     }
 
-    /// The oldest data from `peer`. It must then be [consumed](Self::consume) or [put
-    /// back](Self::put_back).
+    /// Removes and returns the oldest data packet from `peer`. The caller must then
+    /// [consume](Self::consume) the packet or [put it back](Self::put_back).
     pub fn take_frame(&mut self, peer: usize, traffic: Traffic) -> Option<Frame> {
         self.group_mut().take_frame(peer, traffic)
     }
@@ -203,7 +207,7 @@ impl GroupView<'_> {
         self.router.guard(outcome)
     }
 
-    /// Whether a segment has ended.
+    /// Returns true if the send or receive of a segment has completed. `request` is then invalid.
     pub fn test(&mut self, request: RequestId) -> Result<bool> {
         self.check_usable()?;
         let outcome = self.router.network.fabric_mut()?.test(request);
@@ -226,7 +230,7 @@ impl GroupView<'_> {
         // Releasing may break connections, so the peers are told the cause first.
         self.leave(&ExitReason::of(error));
         self.router.send_status();
-        // A fabric that has been closed has let go of everything.
+        // If the fabric has been closed, there is nothing left to release.
         if let Ok(fabric) = self.router.network.fabric_mut() {
             let outcome = fabric.release(requests, error);
             _ = self.router.guard(outcome);

@@ -8,18 +8,20 @@ use super::table::{Constants, Functions, Handle, Table};
 enum Abi {
     Mpich,
     OpenMpi,
-    /// That of the MPI 5 standard.
+    /// The ABI that the MPI 5 standard defines.
     Standard,
 }
 
-/// Gives the address of a library's symbol.
+/// Looks up a symbol in a library. Returns its address, or `None` if the library lacks it.
 pub type Find<'a> = &'a dyn Fn(&str) -> Option<usize>;
 
-/// The table of the library whose symbols `find` gives, or what is wrong with that library.
+/// Detects the ABI of the library whose symbols `find` looks up, and builds its table of functions
+/// and constants. The error says why the library cannot be used.
 ///
 /// # Safety
 ///
-/// The library must never be unloaded, and a symbol with one of MPI's names must be what MPI says.
+/// The library must never be unloaded. Each of its symbols that has an MPI name must have the type
+/// and meaning that MPI specifies.
 pub unsafe fn table(find: Find<'_>) -> Result<Table, String> {
     let lacks = |symbol| format!("it has no {symbol}");
     let functions = Functions::find(find).map_err(lacks)?;

@@ -19,8 +19,9 @@ pub struct Comm<'a>(Handle, PhantomData<&'a ()>);
 #[derive(Clone, Copy)]
 pub struct Private {
     pub(super) handle: Handle,
-    /// The number of this rank's sends, minus that of its receives. Relaxed ordering is enough: the
-    /// count changes under the lock of its world's router, and is read after that world has closed.
+    /// The number of this rank's sends on the communicator, minus the number of its receives.
+    /// Relaxed ordering is enough: the count changes under the lock of the world's router, and is
+    /// read only after that world has closed.
     unmatched: &'static AtomicI64,
 }
 
@@ -86,6 +87,7 @@ impl Comm<'static> {
             let key = mpi.constants.tag_ub;
             mpi.MPI_Comm_get_attr(Self::world().0, key, (&raw mut value).cast(), &mut found)
         })?;
+        // This MPI does not report its limit.
         if found == 0 {
             return Ok(GUARANTEED);
         }
@@ -99,8 +101,8 @@ impl Private {
         self.unmatched.fetch_add(change, Relaxed);
     }
 
-    /// This rank's sends, less its receives. Over all ranks, that is the number of messages in
-    /// flight.
+    /// The number of this rank's sends, minus the number of its receives. Summed over all ranks,
+    /// this gives the number of messages that have no receive yet.
     pub fn unmatched(self) -> i64 {
         self.unmatched.load(Relaxed)
     }
@@ -128,7 +130,8 @@ impl Private {
         Ok(Some((sender as usize, len.max(0) as usize)))
     }
 
-    /// Receives and drops the messages that have no receive.
+    /// Starts a receive for each message that has arrived and has no receive, in order to discard
+    /// the message. The receives are abandoned, and `advance_abandoned` finishes them.
     pub fn discard_unexpected(self) {
         while let Ok(Some((rank, len))) = self.probe(None) {
             let mut room = vec![0; len];

@@ -26,8 +26,8 @@ pub fn add_variables<'a>(new: impl Iterator<Item = (&'a str, &'a str)>) {
         }
     }
     array.push(null_mut());
-    // SAFETY: the array ends in null, and it and its strings last for ever. A reader loads the
-    // pointer in one piece, and finds a whole array behind either value: `Release` orders the
-    // writes before it.
+    // SAFETY: the new array ends in a null pointer, and neither it nor its strings are ever freed.
+    // Another thread that reads `environ` gets either the old pointer or the new one, and both
+    // point to complete arrays. `Release` keeps the writes to the array before this store.
     unsafe { AtomicPtr::from_ptr(&raw mut environ) }.store(array.leak().as_mut_ptr(), Release);
 }

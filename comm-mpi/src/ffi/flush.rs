@@ -1,7 +1,8 @@
 //! Lets the launcher read a rank's output before the rank aborts the job.
 //!
 //! On `MPI_Abort`, MPICH's launcher ends the job without reading what is still in the ranks' pipes.
-//! That is the error that says why, so the job would fail with no message at all.
+//! The unread output includes the error that explains the abort, so the job would fail with no
+//! message at all.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -9,7 +10,8 @@ use std::time::Duration;
 use rustix::fs::{FileType, fstat};
 use rustix::io::ioctl_fionread;
 
-/// A launcher that is not reading must not keep the job alive.
+/// How long to wait for the launcher to read. A launcher that never reads must not delay the abort
+/// for ever.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
 /// Waits until the standard output and error have been read, if they are pipes.

@@ -1,4 +1,4 @@
-//! The process's one MPI library: what it is, and how a file becomes it.
+//! Loads and identifies MPI libraries, and records the one library that this process uses.
 
 use std::error::Error as _;
 use std::ffi::{CStr, OsStr};
@@ -14,8 +14,8 @@ use libloading::os::unix;
 use super::abi;
 use super::table::{MAX_TEXT, Table};
 
-/// A symbol that identifies a real MPI library. A preloaded profiler defines the `MPI_` names too,
-/// but not this one.
+/// A symbol that only a real MPI library defines. A preloaded profiler defines the `MPI_` names
+/// too, but not the `PMPI_` names.
 const MARK: &str = "PMPI_Init_thread";
 
 static IN_USE: OnceLock<(Table, Library)> = OnceLock::new();
@@ -36,7 +36,7 @@ pub struct Library {
     pub version: String,
     /// The file, for people to read.
     pub path: String,
-    /// Whose launchers it understands.
+    /// The library's family, which decides the launchers that it works with.
     pub family: Family,
 }
 
@@ -74,11 +74,11 @@ fn described(mut table: Table) -> (Table, Library) {
     (table, Library { version, path, family })
 }
 
-/// The path of the library that has this address.
+/// The path of the loaded library that contains `address`, or an empty string if it is unknown.
 fn file_with(address: usize) -> String {
     let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
-    // SAFETY: the pointer is to a local, which is valid as zeros and once it is filled in. Its name
-    // is then null, or a string that lives as long as the library.
+    // SAFETY: `info` is a valid `Dl_info` both as zeros and after `dladdr` has filled it in. Its
+    // `dli_fname` is then null, or a C string that lives as long as the library.
     unsafe {
         libc::dladdr(address as *const _, info.as_mut_ptr());
         let name = info.assume_init().dli_fname;
@@ -107,12 +107,13 @@ impl Opened {
     }
 
     fn find(&self, name: &str) -> Option<usize> {
-        // SAFETY: only its address is taken.
+        // SAFETY: the symbol is neither read nor called here. Only its address is taken.
         let symbol = unsafe { self.0.get::<*const ()>(name) }.ok()?;
         let address = symbol.as_raw_ptr();
         if address.is_null() { None } else { Some(address as usize) }
     }
 
+    /// Builds the table and the description of this library, or says why it is not a usable MPI.
     fn mpi(&self) -> Result<(Table, Library), String> {
         // SAFETY: the library is never closed, and only an MPI has symbols with MPI's names.
         unsafe { abi::table(&|name| self.find(name)) }.map(described)
@@ -136,8 +137,9 @@ pub fn already_loaded<'a>(sonames: impl Iterator<Item = &'a str>) -> Option<Stri
     None
 }
 
-/// Opens a library to find out what it is. Its symbols stay private, so it cannot interfere with
-/// another MPI.
+/// Opens a library to find out which MPI it is. Its symbols stay private, so it cannot interfere
+/// with another MPI. Fails if it is not a usable MPI, or if a different MPI's symbols are already
+/// global in this process.
 pub fn inspect(name: &Path) -> Result<Library, String> {
     let opened = Opened::new(name.as_ref(), RTLD_LOCAL)?;
     let (_, library) = opened.mpi().map_err(|why| format!("{}: {why}", name.display()))?;

@@ -64,8 +64,9 @@ thread_local! {
     static INSIDE_MPI: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Returns true if this thread is inside one of our MPI calls, and so must not make another. An exit
-/// hook can be, since some MPIs call `exit` on a fatal error and in `MPI_Abort`.
+/// Returns true if this thread is inside one of our MPI calls, and so must not make another. That
+/// can be the case in an exit hook, since some MPIs call `exit` on a fatal error and in
+/// `MPI_Abort`.
 pub fn is_inside_mpi() -> bool {
     INSIDE_MPI.get()
 }
@@ -82,6 +83,7 @@ fn check(name: &str, code: c_int) -> Result<()> {
     Err(Error::backend(format!("{name} failed: {}", peer_text(&text))))
 }
 
+/// Runs `function`, and makes `is_inside_mpi` return true on this thread meanwhile.
 fn inside_mpi(function: impl FnOnce(&Table) -> c_int) -> c_int {
     INSIDE_MPI.set(true);
     let code = function(table());
@@ -127,12 +129,14 @@ pub fn check_access() -> Result<()> {
     if is_open_to_any_thread() { Ok(()) } else { lock(&ACCESS).check() }
 }
 
-/// Whether a thread of ours may call MPI, whatever the program's threads are doing.
+/// Whether any thread may call MPI through this library now, including a background thread.
 pub fn is_open_to_any_thread() -> bool {
     IS_OPEN.load(Relaxed)
 }
 
-/// Makes one call, if MPI is up and this thread may.
+/// Runs `function`, which calls the MPI function `name`, under the lock that serialises MPI calls.
+/// Fails if MPI is not running, if this thread may not call MPI, or if `function` returns an error
+/// code.
 fn call(name: &str, function: impl FnOnce(&Table) -> c_int) -> Result<()> {
     let access = lock(&ACCESS);
     access.check()?;

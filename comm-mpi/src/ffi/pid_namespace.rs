@@ -23,7 +23,8 @@ pub fn prepare_for_pid_namespace() {
     }
 }
 
-/// Whether the namespace may have been made for this rank, rather than for its launcher too.
+/// Returns true if this rank may have a PID namespace to itself, and not one that it shares with
+/// the launcher.
 fn is_own_pid_namespace() -> bool {
     let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
 
@@ -35,7 +36,8 @@ fn is_own_pid_namespace() -> bool {
             return true;
         }
     }
-    // If the namespace's first process has a rank, the launcher is outside the namespace.
+    // If process 1 of the namespace has a launcher's rank variable in its environment, it was
+    // started by the launcher. So the launcher is outside the namespace.
     let sets_a_rank = |variable: &str| {
         ["PMIX_RANK=", "PMI_RANK=", "PMI_ID="].iter().any(|name| variable.starts_with(name))
     };

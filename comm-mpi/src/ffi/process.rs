@@ -9,7 +9,8 @@ use comm_core::{Error, ErrorKind, Result};
 
 use super::{Access, Handle, abort_after, check, inside_mpi, set_access, table};
 
-/// `MPI_Abort` waits for the launcher or calls `exit`, and either can hang.
+/// How long `MPI_Abort` gets before the process aborts itself. `MPI_Abort` waits for the launcher
+/// or calls `exit`, and either can hang.
 const ABORT_WAIT: Duration = Duration::from_secs(10);
 
 /// Who has initialized MPI.
@@ -27,8 +28,11 @@ pub fn is_initialized() -> bool {
     initialized != 0
 }
 
-/// Initializes MPI unless the program already has, and has `on_finalize` called when `MPI_Finalize`
-/// begins. Call it only once. It blocks until every rank has called it.
+/// Initializes MPI unless the program already has, and returns which of the two did. It also
+/// arranges for `on_finalize` to be called when `MPI_Finalize` begins, and decides from MPI's
+/// thread level which threads may call MPI.
+///
+/// Call this only once. Initializing MPI blocks until every rank has begun to do the same.
 pub fn start(on_finalize: fn()) -> Result<Starter> {
     let mpi = table();
     let mut finalized = 0;
@@ -52,7 +56,8 @@ pub fn start(on_finalize: fn()) -> Result<Starter> {
     check("MPI_Query_thread", unsafe { mpi.MPI_Query_thread(&mut level) })?;
     call_at_finalize(on_finalize)?;
 
-    // Our lock serialises our own calls, but not those of a program that uses MPI itself.
+    // Our lock serialises only our own MPI calls. A program that has initialized MPI may make calls
+    // of its own at the same time, so in that case other threads need `MPI_THREAD_MULTIPLE`.
     let needed = match starter {
         Starter::Library => mpi.constants.thread_serialized,
         Starter::Program => mpi.constants.thread_multiple,
@@ -87,6 +92,7 @@ fn call_at_finalize(hook: fn()) -> Result<()> {
     }
 
     let mpi = table();
+    // The callbacks take a communicator by value, so their types depend on the ABI's handle size.
     let (copied, deleted) = if mpi.constants.has_int_handles {
         (copied::<c_int> as *mut c_void, deleted::<c_int> as *mut c_void)
     } else {
@@ -101,7 +107,8 @@ fn call_at_finalize(hook: fn()) -> Result<()> {
     check("MPI_Comm_set_attr", code)
 }
 
-/// Refuses all of this library's MPI calls from now on. Returns true if they were allowed until now.
+/// Refuses all of this library's MPI calls from now on. Returns true if calls were allowed until
+/// now, so only the first of several callers gets true.
 pub fn close() -> bool {
     !matches!(set_access(Access::Closed), Access::Closed)
 }

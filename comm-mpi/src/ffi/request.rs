@@ -18,6 +18,7 @@ pub struct Request {
     raw: Option<Handle>,
     /// The communicator, if this is a receive.
     receiver: Option<Private>,
+    /// True once `MPI_Cancel` has been called. `test` must then ask whether the cancel succeeded.
     is_cancelling: bool,
 }
 
@@ -26,6 +27,8 @@ fn count(bytes: &[u8]) -> Result<c_int> {
 }
 
 impl Request {
+    /// Starts a non-blocking operation. `function` calls the MPI function `name`, and is given the
+    /// place where MPI must write the request's handle.
     pub(super) fn start(
         name: &str,
         function: impl FnOnce(&Table, *mut Handle) -> c_int,
@@ -42,7 +45,8 @@ impl Request {
         let Address { comm, rank, tag } = to;
         let len = count(bytes)?;
         let data = bytes.as_ptr().cast();
-        // SAFETY: the handle is live, and the caller vouches for the memory.
+        // SAFETY: a private communicator is never freed, and the caller keeps `bytes` in place and
+        // unchanged until the request has ended.
         let request = Self::start("MPI_Isend", |mpi, raw| unsafe {
             mpi.MPI_Isend(data, len, mpi.constants.uint8, rank as c_int, tag, comm.handle, raw)
         })?;
@@ -57,7 +61,8 @@ impl Request {
         let Address { comm, rank, tag } = from;
         let len = count(room)?;
         let data = room.as_mut_ptr().cast();
-        // SAFETY: the handle is live, and the caller vouches for the memory.
+        // SAFETY: a private communicator is never freed, and the caller keeps `room` in place and
+        // untouched until the request has ended.
         let request = Self::start("MPI_Irecv", |mpi, raw| unsafe {
             mpi.MPI_Irecv(data, len, mpi.constants.uint8, rank as c_int, tag, comm.handle, raw)
         })?;
@@ -71,8 +76,8 @@ impl Request {
         let mut is_done = 0;
         let mut is_cancelled = 0;
         let mut status = Status::default();
-        // SAFETY: the request is live, since it is forgotten below once MPI has freed it. The other
-        // pointers are to locals.
+        // SAFETY: `raw` is a live request, because `self.raw` is cleared below as soon as MPI has
+        // freed the request. The other pointers are to locals.
         let tested = call("MPI_Test", |mpi| unsafe {
             if !self.is_cancelling {
                 return mpi.MPI_Test(raw, &mut is_done, mpi.constants.status_ignore as *mut Status);
@@ -89,7 +94,8 @@ impl Request {
         {
             comm.add_unmatched(1);
         }
-        // MPI may free a request that has failed, so this comes before the error is returned.
+        // MPI may free a request even when it reports an error. So the handle is cleared first, and
+        // the error is returned afterwards.
         if is_done != 0 || *raw == table().constants.request_null {
             self.raw = None;
         }
@@ -97,7 +103,8 @@ impl Request {
         Ok(self.raw.is_none())
     }
 
-    /// Asks MPI to end a receive early. It does so only if the receive has not matched.
+    /// Asks MPI to cancel a receive, which succeeds only if no message has matched the receive yet.
+    /// Does nothing for any other operation. The request must still be tested until it ends.
     pub fn cancel(&mut self) {
         if self.receiver.is_some()
             && let Some(raw) = &mut self.raw
@@ -134,7 +141,8 @@ impl Awaited for Request {
 /// A sum over a communicator's ranks, by MPI's own all-reduce.
 pub struct Sum {
     request: Request,
-    /// These are leaked, since a collective cannot be cancelled.
+    /// The input and the output. They are leaked, because a collective cannot be cancelled, and MPI
+    /// may go on using them after the `Sum` is dropped.
     values: *mut SumValues,
 }
 
@@ -175,7 +183,8 @@ struct Abandoned {
 static ABANDONED: Mutex<Abandoned> =
     Mutex::new(Abandoned { requests: Vec::new(), buffers: Vec::new() });
 
-/// Lets `requests` run to their end, and keeps `buffers` until they have.
+/// Takes over `requests` that nobody will wait for, and keeps `buffers` alive until those requests
+/// have ended.
 pub fn abandon(requests: Vec<Request>, buffers: Vec<Vec<u8>>) {
     let mut abandoned = lock(&ABANDONED);
     abandoned.requests.extend(requests);

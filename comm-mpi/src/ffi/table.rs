@@ -7,18 +7,20 @@ use std::mem::{transmute, transmute_copy};
 /// Room for any library's version or error string.
 pub const MAX_TEXT: usize = 8192;
 
-/// A handle of any kind: a pointer or, in MPICH's ABI, an `int` in its first bytes. So MPI can
-/// write either through a pointer to one.
+/// An MPI handle of any kind. In most ABIs a handle is a pointer. In MPICH's ABI it is an `int`,
+/// which is stored in the first bytes of this value. So MPI can write either form through a `*mut
+/// Handle`.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Handle(pub usize);
 
 impl Handle {
-    /// `raw` is a handle as the library's header defines it.
+    /// Wraps `raw`, a handle of the type that the library's header defines.
     pub fn of<T: Copy>(raw: T) -> Self {
         const { assert!(size_of::<T>() == size_of::<c_int>() || size_of::<T>() == size_of::<Self>()) };
         let mut handle = Self::default();
-        // SAFETY: it fits, and an `int` or a pointer leaves no byte uninitialized.
+        // SAFETY: the assertion shows that `T` fits in a `Handle`. `T` is an `int` or a pointer, so
+        // it has no padding that would leave bytes of `handle` uninitialized.
         unsafe { (&raw mut handle).cast::<T>().write_unaligned(raw) };
         handle
     }
@@ -66,11 +68,12 @@ impl Argument for Handle {
     type Narrow = c_int;
 
     fn narrow(self) -> c_int {
-        // SAFETY: a handle is no shorter than an `int`, and any bytes are one.
+        // SAFETY: a `Handle` is at least as long as an `int`, and any bytes are a valid `int`.
         unsafe { transmute_copy(&self) }
     }
 }
 
+/// Implements `Argument` for the types that have the same form in every ABI.
 macro_rules! unchanged {
     ($($($generic:ident)? => $type:ty,)*) => {$(
         impl<$($generic)?> Argument for $type {
