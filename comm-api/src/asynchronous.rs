@@ -1,4 +1,4 @@
-//! The open, `dyn`-usable form of the started calls.
+//! The started calls as an async trait, which works behind `dyn` and which users can implement.
 
 use std::pin::Pin;
 
@@ -36,10 +36,10 @@ macro_rules! cancel_safety {
 /// `dyn` and implement itself, with `#[async_trait]`, for a mock or a wrapper. It needs no
 /// particular executor.
 ///
-/// Every `Communicator` implements it. There a call takes its place in the order when it is made,
-/// not when its future is first polled, and a send or a collective goes on if its future is
-/// dropped. So `join!`, `select!` and timeouts cannot put the ranks out of step. Buffers come back
-/// in argument order.
+/// Every `Communicator` implements this trait. On a `Communicator`, a call takes its place in the
+/// order of calls when the method is called, not when the future is first polled. A send or a
+/// collective also goes on if its future is dropped. So `join!`, `select!` and timeouts cannot put
+/// the ranks out of step. Buffers come back in argument order.
 ///
 /// In your own implementation, a provided method that you leave out fails with `Unsupported`.
 ///
@@ -62,8 +62,8 @@ macro_rules! cancel_safety {
 /// # Cancel safety
 ///
 /// The rules are those of [`Work`](crate::Work#cancel-safety). A dropped receive loses no message,
-/// so a timeout can go around one. A dropped collective loses its result, so keep its future across
-/// a `select!`:
+/// so it is safe to put a timeout on a receive. A dropped collective loses its result, so keep its
+/// future across a `select!`:
 ///
 /// ```
 /// # use comm_api::{AsyncCommunicator, prelude::*};
@@ -266,8 +266,9 @@ fn unsupported<T>(name: &str, _arguments: impl Sized) -> Result<T> {
 type Boxed<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
 
 /// Implements methods that start their call at once. The body of an `#[async_trait]` method would
-/// run only when its future is first polled, so this writes out the same signatures by hand. An
-/// argument that is marked `as &` is lent to the started call.
+/// run only when its future is first polled, so this macro writes out the signatures that
+/// `#[async_trait]` would generate. An argument that is marked `as &` is passed to the `start_*`
+/// method by reference.
 macro_rules! started_at_the_call {
     ($($name:ident = $start:ident($($argument:ident: $type:ty $(as $lend:tt)?),*)
         -> $output:ty;)*) => {$(

@@ -1,7 +1,7 @@
 //! What it takes to build an operation out of collectives, for any buffer on any device.
 //!
-//! [`parallel`](crate::parallel) uses only these and the rest of the public API, and so can an
-//! adapter for a framework.
+//! [`parallel`](crate::parallel) is built from these items and the rest of the public API. An
+//! adapter for a framework can be built in the same way.
 //!
 //! ```
 //! use comm_api::compose::{BufferInfo, refuse};

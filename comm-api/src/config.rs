@@ -22,9 +22,9 @@ use crate::{BackendKind, Device, Error, Result};
 pub struct Config {
     pub(crate) backend: Option<BackendKind>,
     pub(crate) device: Option<Device>,
-    /// `None` leaves it to the environment, and `Some(None)` means no limit.
+    /// `None` leaves the timeout to the environment, and `Some(None)` means no limit.
     timeout: Option<Option<Duration>>,
-    /// As for `timeout`.
+    /// `None` leaves the grace period to the environment, and `Some(None)` means no limit.
     gpu_grace: Option<Option<Duration>>,
     linger: Duration,
     reproducible: Option<bool>,
@@ -59,20 +59,21 @@ impl Config {
         Self { timeout: Some(timeout.into()), ..self }
     }
 
-    /// How long the program has to make a call, and get the error, once NCCL's work on a cudarc
-    /// buffer or a view has failed. Such a buffer cannot refuse a read, so its stream stays blocked
-    /// until then. After this time the process prints the error and ends with status 1. It also
-    /// ends if a peer does not answer within twice this time. With `None` it waits for ever.
+    /// If NCCL's work on a cudarc buffer or a view fails, this is how long the program has to make
+    /// another call, which returns the error. The library cannot make a read of such a buffer fail,
+    /// so it keeps the buffer's stream blocked until that call. If no call comes in time, the
+    /// process prints the error and ends with status 1. The process also ends if a peer does not
+    /// answer within twice this time. With `None` the process waits for ever.
     ///
-    /// The default is `COMM_GPU_GRACE`, or else 30 seconds. Give all ranks the same.
+    /// The default is `COMM_GPU_GRACE`, or else 30 seconds. Give all ranks the same value.
     pub fn gpu_grace(self, grace: impl Into<Option<Duration>>) -> Self {
         Self { gpu_grace: Some(grace.into()), ..self }
     }
 
     /// How long dropping the last handle of a world from [`connect`](crate::connect) may wait for
-    /// other machines to take what this rank has sent. By default it does not wait: a thread
-    /// delivers the rest, and an exit waits for that thread. Set it in a process that may end by
-    /// `_exit`, which runs no exit handlers.
+    /// other machines to take what this rank has sent. By default the drop does not wait: a
+    /// background thread delivers the remaining data, and a normal exit waits for that thread. Set
+    /// this limit in a process that may end by `_exit`, which runs no exit handlers.
     pub fn linger(self, limit: Duration) -> Self {
         Self { linger: limit, ..self }
     }
@@ -84,14 +85,16 @@ impl Config {
         Self { reproducible: Some(reproducible), ..self }
     }
 
-    /// Whether NCCL's collectives first compare the ranks' calls. It is on by default; without it a
-    /// mismatch hangs until the deadline or corrupts data. Other backends always compare.
+    /// Whether NCCL's collectives first check that all ranks are making the same call. The check is
+    /// on by default. Without it, mismatched calls hang until the deadline or corrupt data. Other
+    /// backends always check.
     pub fn check(self, check: bool) -> Self {
         Self { check: Some(check), ..self }
     }
 
-    /// Makes [`metrics`](crate::Communicator::metrics) time only the first of every `calls` calls
-    /// of each label and operation. Calls and bytes are always counted. The least is 1.
+    /// Makes [`metrics`](crate::Communicator::metrics) measure the duration of only one call in
+    /// every `calls`, starting with the first. Each label and operation is sampled separately. The
+    /// numbers of calls and of bytes always include every call. A value of 0 is treated as 1.
     ///
     /// By default every call is timed, except the calls that NCCL queues, where timing costs
     /// microseconds. Of those, the first 17 are timed and then one in 17.
@@ -113,8 +116,8 @@ impl Config {
         Self { allows_shared_gpus: true, ..self }
     }
 
-    /// Lets `GLOO_SOCKET_IFNAME` choose the network interface, unless `COMM_SOCKET_IFNAME` does. It
-    /// is for programs that replace Gloo.
+    /// Lets `GLOO_SOCKET_IFNAME` choose the network interface, unless `COMM_SOCKET_IFNAME` is set.
+    /// This is for programs that use this library in place of Gloo.
     pub fn follow_gloo_interface(self) -> Self {
         Self { follows_gloo: true, ..self }
     }

@@ -18,10 +18,10 @@ const MAX_NAME_BYTES: usize = 64;
 /// It needs no launcher and no environment variable, and picks the backend as [`init`](crate::init)
 /// does.
 ///
-/// A process may have several worlds, and its threads may be ranks of one. A world ends when the
-/// last handle on it and on its groups is dropped, and the calls that were started on them have
-/// ended. Peers that still need this rank then get `PeerLost`. After a loss, the survivors drop
-/// their handles and connect again, with new ranks and a new name.
+/// A process may have several worlds, and several of its threads may be ranks of the same world. A
+/// world ends when the last handle on the world and on its groups is dropped, and all their started
+/// calls have ended. Peers that still need this rank then get `PeerLost`. After a rank is lost, the
+/// survivors drop their handles and connect again, with new ranks and a new name.
 ///
 /// ```
 /// use comm_api::{Config, Rendezvous, prelude::*};
@@ -43,9 +43,9 @@ const MAX_NAME_BYTES: usize = 64;
 ///
 /// # Errors
 ///
-/// As `init`. Also `InvalidArgument` for a wrong rank, size or name; `Launch` if the store fails or
-/// gives values that no rank has set; `Timeout` if it hangs; and `Unsupported` for several ranks on
-/// a system other than Linux.
+/// The errors of `init`. Also `InvalidArgument` for a wrong rank, size or name; `Launch` if the
+/// store fails or gives values that no rank has set; `Timeout` if the store hangs; and
+/// `Unsupported` for several ranks on a system other than Linux.
 pub fn connect(
     store: impl Store + 'static,
     rank: usize,
@@ -77,8 +77,9 @@ pub fn connect(
 /// Makes a world of the `size` ranks that each call this with their end of one [`Transport`].
 ///
 /// The result is an ordinary communicator, whose backend is [`BackendKind::Custom`]. Each rank
-/// counts as a machine of its own, so all data moves on the transport. The world ends as one from
-/// [`connect`] does, and the transport is dropped once it has taken this rank's last packets.
+/// counts as a machine of its own, so all data moves on the transport. The world ends in the same
+/// way as a world from [`connect`]. The transport is dropped once it has taken this rank's last
+/// packets.
 ///
 /// ```
 #[doc = include_str!("../examples/channels.rs")]
@@ -87,8 +88,8 @@ pub fn connect(
 /// # Errors
 ///
 /// `InvalidArgument` for a wrong rank, size or name, or if `config` asks for another backend;
-/// `Mismatch` if the ranks' settings differ; `PeerLost` if one is known to have gone; `Timeout` if
-/// some never come; and `Backend` if the transport fails.
+/// `Mismatch` if the ranks' settings differ; `PeerLost` if a rank is known to have gone; `Timeout`
+/// if some ranks never arrive; and `Backend` if the transport fails.
 pub fn connect_over(
     transport: impl Transport,
     rank: usize,
@@ -113,6 +114,7 @@ pub fn connect_over(
         let mut forming =
             Forming::new(Carrier::Transport(Box::new(transport)), identity, &settings)?;
         forming.meet(&wait)?;
+        // All ranks get the same random number, which names this world's folder of traces.
         let number = forming.draw_nonce(&wait)?;
         Ok((forming.into_flat_backend(), number))
     };
@@ -122,7 +124,8 @@ pub fn connect_over(
     open(subject, backend, local_rank, with_own_traces(settings, name, number))
 }
 
-/// Gives a world its own folder for traces, named after its `name` and its unique `number`.
+/// If tracing is on, gives the world its own subfolder for traces. The subfolder is named after the
+/// world's `name` and unique `number`.
 fn with_own_traces(mut settings: Settings, name: &str, number: u64) -> Settings {
     if let Some(folder) = &mut settings.trace_dir {
         folder.push(format!("{name}-{number:016x}"));

@@ -1,8 +1,9 @@
 //! Jittor's forms of the collectives, on any communicator.
 //!
-//! They differ from torch's, which [`Communicator`] follows: each returns a new [`Tensor`] on its
-//! input's device, the mean of integers is a float, and [`reduce`] gives zeros off the root. Unlike
-//! Jittor's own, they take every dtype and reduce op, and they run at the call.
+//! They differ from torch's forms, which [`Communicator`] follows: each returns a new [`Tensor`] on
+//! its input's device, the mean of integers is a float, and [`reduce`] gives zeros on all ranks but
+//! the root. Unlike Jittor's own functions, these take every dtype and reduce op, and they run when
+//! they are called rather than lazily.
 
 use comm_core::communicator::Snapshot;
 

@@ -11,12 +11,13 @@ use comm_nccl::ThreadWorld;
 
 use crate::{AnyCommunicator, BackendKind, Config, Error, ErrorKind};
 
-/// Runs `body` on `ranks` threads, each with its end of one communicator, and returns their results in
-/// rank order.
+/// Runs `body` on `ranks` threads, each with its end of one communicator, and returns their results
+/// in rank order.
 ///
-/// If ranks fail, it returns the first failure, not the `PeerLost` that it caused in the others. If one
-/// panics, the panic goes on here once the rest have ended. A started send or collective that has failed with nothing
-/// waiting for it is a failure too.
+/// If ranks fail, `launch` returns the first failure, not the `PeerLost` errors which that failure
+/// caused on other ranks. If a rank panics, the panic resumes on the calling thread once all ranks
+/// have ended. `launch` also fails if a started send or collective has failed and nothing waited
+/// for its result.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -37,8 +38,9 @@ pub fn launch<T: Send, E: From<Error> + Send>(
 
 /// As [`launch`], with options.
 ///
-/// With [`Config::backend`] set to NCCL, rank `r` gets the GPU `cuda:r`, so that one process can drive all its
-/// GPUs. That needs the `nccl` feature. There is no fallback, and `COMM_BACKEND` is not read.
+/// With [`Config::backend`] set to NCCL, rank `r` gets the GPU `cuda:r`, so that one process can
+/// drive all its GPUs. That needs the `nccl` feature. There is no fallback, and `COMM_BACKEND` is
+/// not read.
 ///
 /// ```no_run
 /// # use comm_api::{BackendKind, Config, prelude::*};
@@ -126,7 +128,8 @@ impl<T, E: From<Error>> Launch<T, E> {
         Handle::world(backend, rank, self.settings.clone())
     }
 
-    /// Runs one rank's `body` on this thread, records how it ended, and leaves the world.
+    /// Runs one rank's `body` on this thread, records how `body` ended, and leaves the world. Then
+    /// records any failure of a started or queued call that `body` never saw.
     fn run_rank(&self, local: Box<dyn Backend>, body: impl Fn(AnyCommunicator) -> Result<T, E>) {
         let rank = local.rank();
         let world = match self.join(local) {
@@ -151,8 +154,8 @@ impl<T, E: From<Error>> Launch<T, E> {
             has_lost_a_peer: member.has_lost_a_peer(),
         });
 
-        // The ending is recorded before the rank leaves, so that it comes before the endings of the
-        // peers that fail because it has left.
+        // Leaving can make the peers fail. This rank's ending was recorded first, so it comes
+        // before theirs in `endings`.
         member.leave(is_success);
         let failed_on_gpu = self.gpus.as_ref().and_then(|gpus| gpus.take_untold_failure(rank));
         if let Some(error) = member.unseen_failure().or(failed_on_gpu) {
@@ -164,8 +167,8 @@ impl<T, E: From<Error>> Launch<T, E> {
     /// The ranks' results in rank order, or else the failure that caused the others.
     fn into_results(self) -> Result<Vec<T>, E> {
         let mut endings = std::mem::take(&mut *lock(&self.endings));
-        // The ranks that have lost no peer come first, since the cause is among them. The sort is
-        // stable, so the first failure in the list is the earliest of theirs.
+        // Put the ranks that never got `PeerLost` first, since the original failure is among them.
+        // The sort is stable, so these ranks stay in the order in which they ended.
         endings.sort_by_key(|ending| ending.has_lost_a_peer);
         let mut results = Vec::new();
         let mut failure = None;

@@ -1,7 +1,9 @@
 //! Reductions by the user's function.
 //!
-//! A short buffer is all-gathered, and each rank folds it. A long one goes a window at a time: an
-//! all-to-all brings each rank one slice of every rank's window to fold, and the results go back.
+//! A short buffer is all-gathered, and each rank folds all the copies. A long buffer is processed
+//! one window at a time. Each window is cut into one slice for each rank. An all-to-all gives rank
+//! `r` slice `r` from every rank, rank `r` folds those slices, and a second collective distributes
+//! the results.
 
 use comm_core::base::{ElementType, contrast, group_ranks};
 
@@ -9,19 +11,20 @@ use crate::compose::{BufferInfo, CopyRange, copy_ranges, refuse};
 use crate::unwinding::aborting_on_panic;
 use crate::{BufferMut, Communicator, Error, ErrorKind, Plain, Result};
 
-/// While all ranks' buffers together are this small, one round is worth more than sharing out the
-/// work.
+/// If all ranks' buffers together have at most this many bytes, every rank gathers and folds them
+/// all. At this size, saving a round of communication gains more than dividing the work.
 const ONE_ROUND_BYTES: usize = 4 << 10;
 
+/// About how much of a long buffer is processed at a time. This bounds the scratch space.
 const WINDOW_BYTES: usize = 1 << 20;
 
 /// Reductions by a function of yours, on elements of any [`Plain`] type. Every [`Communicator`] has
 /// them.
 ///
 /// The result is the left fold in rank order, `f(f(x0, x1), x2)`, element by element. So `f` need
-/// be neither commutative nor associative. It must be the same on every rank, and depend only on
-/// its arguments, because any rank may fold any element. It runs on the CPU, on a copy of `data`;
-/// if it panics, the communicator is aborted.
+/// be neither commutative nor associative. `f` must be the same on every rank, and depend only on
+/// its arguments, because any rank may fold any element. `f` runs on the CPU, on a copy of `data`.
+/// If `f` panics, the communicator is aborted.
 ///
 /// Ranks compare the operation, the root, the type and the number of elements, but not shapes.
 pub trait ReduceWith: Communicator {
@@ -44,7 +47,8 @@ pub trait ReduceWith: Communicator {
         Fold { comm: self, form: Form::AllReduce, f }.run(data)
     }
 
-    /// Replaces `data` on `root` with the fold of all ranks' `data`. Other ranks' is untouched.
+    /// Replaces `data` on `root` with the fold of all ranks' `data`. On the other ranks, `data` is
+    /// unchanged.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -106,6 +110,7 @@ pub trait ReduceWith: Communicator {
 
 impl<C: Communicator> ReduceWith for C {}
 
+/// Which of the four operations a call is, with the argument that only that operation has.
 #[derive(Clone, Copy)]
 enum Form<T> {
     AllReduce,
@@ -136,6 +141,7 @@ impl<T> Form<T> {
     }
 }
 
+/// One call of a reduction, whose function is `f`.
 struct Fold<'a, C, T, F> {
     comm: &'a C,
     form: Form<T>,
@@ -148,6 +154,8 @@ fn zeroed<T: Plain>(count: usize) -> Result<Vec<T>> {
 }
 
 impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
+    /// Copies `data` to the host, checks that all ranks are making the same call, folds the values,
+    /// and copies the result back to `data`.
     fn run(mut self, data: &mut (impl BufferMut + ?Sized)) -> Result<()> {
         let comm = self.comm;
         let size = comm.size();
@@ -160,7 +168,8 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         let is_short = size_of_val(&values[..]).saturating_mul(size) <= ONE_ROUND_BYTES;
         let longest_slice = WINDOW_BYTES / size / size_of::<T>();
         let slice = longest_slice.min(count.div_ceil(size)).max(1);
-        // The scratch space has a row for each rank: all of its values, or one slice of a window.
+        // Each scratch buffer has one row for each rank. For a short buffer, a row holds all of
+        // that rank's values. For a long buffer, a row holds one slice of a window.
         let row = if is_short { count } else { slice };
         let room = size * row;
         let mut operands = zeroed(room).map_err(refused)?;
@@ -197,8 +206,9 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         Ok(())
     }
 
-    /// Replaces one `window` of the values with its result. Each rank folds one slice of it.
-    /// `operands` and `padded` are scratch space.
+    /// Replaces one `window` of the values with its result. The window is cut into one slice for
+    /// each rank, and each rank folds its slice of all ranks' windows. `operands` and `padded` are
+    /// scratch space.
     fn fold_window(
         &mut self,
         window: &mut [T],
@@ -210,12 +220,16 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         let slice = window.len().div_ceil(size);
         let operands = &mut operands[..size * slice];
         let padded = &mut padded[..size * slice];
+        // An all-to-all needs slices of equal length, so the window is padded. Afterwards, row `r`
+        // of `operands` holds this rank's slice of the window of rank `r`.
         padded[..window.len()].copy_from_slice(window);
         comm.all_to_all(operands, padded)?;
 
         // The last ranks' slices may be partly or wholly padding, which is not folded.
         let own_count = window.len().saturating_sub(comm.rank() * slice).min(slice);
         self.fold(operands, slice, own_count);
+        // The last row now holds the total of this rank's slice, which a reduction gathers. In a
+        // scan, row `r` holds the result for rank `r`, so an all-to-all sends each row back.
         let total = &operands[(size - 1) * slice..];
         match self.form {
             Form::AllReduce => comm.all_gather_base(padded, total)?,
@@ -246,8 +260,8 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         Ok(values)
     }
 
-    /// Checks that all ranks have the same operation, root and `count`. The collectives that follow
-    /// would not notice every difference in these.
+    /// Checks that all ranks have the same operation, root and `count`. The collectives that carry
+    /// the data would not notice every such difference.
     fn agree(&self, count: usize) -> Result<()> {
         const FIELDS: [&str; 3] = ["operation", "root", "length"];
         let own = [self.form.index(), self.form.root(), count];
@@ -268,9 +282,10 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(blamed))
     }
 
-    /// Replaces each rank's row of `all` with the fold of the rows up to it, so that the last row
-    /// holds the total. In an exclusive scan, a row gets the fold of the rows before it instead. A
-    /// row has `stride` elements, of which only the first `count` are folded.
+    /// `all` has one row for each rank. Replaces row `r` with the fold of rows 0 to `r`, so that
+    /// the last row holds the total. In an exclusive scan, row `r` gets the fold of rows 0 to
+    /// `r - 1` instead, and row 0 is unchanged. A row has `stride` elements, of which only the
+    /// first `count` are folded.
     fn fold(&mut self, all: &mut [T], stride: usize, count: usize) {
         let is_exclusive = matches!(self.form, Form::ExclusiveScan { .. });
         let size = self.comm.size();
@@ -285,8 +300,8 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
             }
         });
         if is_exclusive {
-            // Move every row down by one, so that each rank's row has the fold of the ranks before
-            // it.
+            // Move row `r` to row `r + 1`, so that each rank's row holds the fold of the lower
+            // ranks only.
             all.copy_within(..(size - 1) * stride, stride);
         }
     }

@@ -66,8 +66,9 @@ communicators! {
 
 #[cfg(feature = "mpi")]
 impl MpiCommunicator {
-    /// Makes a communicator of the ranks of one of the `mpi` crate's (version 0.8). All of them
-    /// must call this. It works on a private copy, so its traffic never meets the program's own.
+    /// Makes a communicator with the same ranks as `communicator`, which comes from the `mpi` crate
+    /// (version 0.8). All of those ranks must call this. The result uses a private copy of
+    /// `communicator`, so its messages never mix with the program's own MPI messages.
     ///
     /// The program initialized MPI, so the program finalizes it. Across machines, started calls and
     /// calls from other threads need `Threading::Multiple`.

@@ -2,7 +2,8 @@
 
 use crate::Communicator;
 
-/// Runs `action`, and aborts `comm` if it unwinds. `what` names the user's code in the peers' error.
+/// Runs `action`, and aborts `comm` if `action` panics. `what` names the user's code in the error
+/// that the peers get.
 pub(crate) fn aborting_on_panic<T>(
     comm: &impl Communicator,
     what: &str,

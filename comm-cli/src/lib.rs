@@ -38,7 +38,8 @@ pub fn main() -> ExitCode {
         Ok(Command::Doctor(args)) => doctor::main(&args),
         Ok(Command::Trace(args)) => trace::main(&args),
         Err(error) if error.use_stderr() => error.exit(),
-        // This "error" is the help or the version. Clap's `exit` would hide a failure to print it.
+        // This "error" is the text of `--help` or `--version`. Clap's `exit` would hide a failure
+        // to print that text.
         Err(text) => text.print().map(|()| ExitCode::SUCCESS).context("cannot write to stdout"),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,4 +1,4 @@
-//! Writes to standard output and standard error, and loses nothing without saying so.
+//! Writes to standard output and standard error, and returns an error if any output is lost.
 
 use std::fmt::Display;
 use std::io;
@@ -45,8 +45,8 @@ pub fn complain(message: impl Display) {
     let _ = to_stderr(format!("commctl: {message}\n").as_bytes());
 }
 
-/// Shows an error with its causes. The list stops at the first error of the library's, since those
-/// already quote their own causes.
+/// Shows an error with its causes. The list stops at the first `comm_api::Error`, because the text
+/// of such an error already includes its causes.
 pub fn describe(error: &Error) -> String {
     let mut texts = Vec::new();
     for cause in error.chain() {

@@ -66,7 +66,8 @@ impl<'a> Meeting<'a> {
         Self { bootstrap, rank, survey, channel, launcher: "none", local_rank: None, mpi_objection }
     }
 
-    /// Holds the vote, and connects the winner.
+    /// Finds this rank's objection to each backend, exchanges the objections with the other ranks,
+    /// and connects the backend that wins this vote.
     pub fn choose(self, config: &Config, settings: &Settings, wait: &Wait<'_>) -> Result<Choice> {
         let Self { bootstrap, rank, survey, channel, launcher, mpi_objection, .. } = self;
         let forced = config.forced_backend()?;
@@ -105,8 +106,8 @@ impl<'a> Meeting<'a> {
                 _ => Box::new(ranks.survey.join(wait)?),
             },
         };
-        // If the ranks met through MPI, any backend but the local one is taken to depend on it, so
-        // the world must end before MPI is finalized.
+        // If the ranks met through MPI, assume that every backend except the local one depends on
+        // MPI. The world must then end before MPI is finalized.
         let uses_mpi = met_through_mpi && kind != BackendKind::Local;
         let library = if uses_mpi { mpi::LIBRARY } else { None };
         let selection =

@@ -34,8 +34,9 @@ pub(crate) use bootstrap::Bootstrap;
 pub(crate) use meeting::{Choice, Meeting};
 pub use selection::Selection;
 
-/// A program that a rank has started inherits the rank's variables. If it calls `init`, it waits
-/// only this long for the other ranks' children, which probably do not exist.
+/// A program that a rank has started inherits the rank's variables. If that program calls `init`,
+/// it waits only this long for peers. Its peers would have to be children of the other ranks, and
+/// probably do not exist.
 const CHILD_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The process that first called `init`. A forked child must not use its parent's world.
@@ -47,13 +48,14 @@ static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
 /// Joins the job that started this process, on the first of NCCL, MPI, the local backend and UCX
 /// that all its ranks can use. With no launcher, the world has one rank.
 ///
-/// Every rank must call it, and a process has one world for life. Dropping the handles does not end
-/// it: a second call returns the same world, even one that has failed or been aborted, or the same
-/// error. The peers see this rank leave when its process exits. For a world that can be ended and
-/// made again, use [`connect`](crate::connect).
+/// Every rank must call `init`, and a process has one such world for life. Dropping the handles
+/// does not end the world. A second call returns the same world, even if that world has failed or
+/// been aborted. If the first call failed, a second call returns the same error. The peers see this
+/// rank leave when its process exits. For a world that can be ended and made again, use
+/// [`connect`](crate::connect).
 ///
-/// A program that a rank starts inherits that rank's variables, so its own `init` fails within
-/// seconds, unless every rank has started one.
+/// A program that a rank starts inherits that rank's variables, so the program's own `init` fails
+/// within seconds, unless every rank has started such a program.
 ///
 /// ```
 /// use comm_api::prelude::*;
@@ -68,9 +70,9 @@ static WORLD: OnceLock<Result<(AnyCommunicator, Selection)>> = OnceLock::new();
 /// # Errors
 ///
 /// `Launch` if a variable is wrong, two processes claim one rank or no backend can serve;
-/// `Unsupported` if a forced backend cannot, or if a launcher has started several ranks on a system
-/// other than Linux; `Mismatch` if the ranks' settings differ; `PeerLost` if one is known to have
-/// ended; and `Timeout` if some never come.
+/// `Unsupported` if a forced backend cannot serve, or if a launcher has started several ranks on a
+/// system other than Linux; `Mismatch` if the ranks' settings differ; `PeerLost` if a rank is known
+/// to have ended; and `Timeout` if some ranks never arrive.
 pub fn init() -> Result<AnyCommunicator> {
     init_with(Config::new())
 }
@@ -125,7 +127,7 @@ fn start(config: &Config) -> Result<(AnyCommunicator, Selection)> {
     Ok((AnyCommunicator::from_handle(handle), selection))
 }
 
-/// If a rank started this program, adds that to the error.
+/// If a rank started this program, adds a note about that parent rank to `error`.
 ///
 /// A timeout then becomes a `Launch` error. No peer is late: the ranks that this program waited for
 /// have already joined its parent's world.
@@ -149,7 +151,8 @@ fn meet(
 ) -> Result<Choice> {
     let rank = launcher.place.rank;
     let forced = config.forced_backend()?;
-    // These two are declared here because the bootstrap borrows them.
+    // `subject` and `limited_settings` are declared outside the `match`, because the bootstrap
+    // borrows them and outlives the `match`.
     let subject;
     let limited_settings;
 
@@ -179,7 +182,8 @@ fn meet(
     meeting.choose(config, settings, &wait)
 }
 
-/// The settings with which to open the bootstrap. A rank's child has at most [`CHILD_TIMEOUT`].
+/// The settings with which to open the bootstrap. If this process has inherited its rank from a
+/// parent, the timeout is at most [`CHILD_TIMEOUT`].
 fn bootstrap_settings(launcher: &Launcher, settings: &Settings) -> Settings {
     let mut limited = settings.clone();
     if launcher.parent.is_some_and(|parent| parent.has_rank) {

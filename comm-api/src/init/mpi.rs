@@ -75,9 +75,10 @@ fn load_and_start(
         Family::OpenMpi => (MpiProtocol::Pmix, "pmix"),
         Family::Mpich => (MpiProtocol::Pmi, "pmi2"),
     };
-    // Under srun, an MPI library may abort the process if it is not offered its usual protocol, so
-    // we do not try. The user can still force it: MPICH can be built for PMIx and Open MPI for
-    // PMI-2, and their version strings do not show that.
+    // Under srun, an MPI library may abort the process if srun does not offer the library's usual
+    // protocol, so MPI is not started. The user can still force MPI, because the library may
+    // support the other protocol: MPICH can be built for PMIx and Open MPI for PMI-2, and their
+    // version strings do not show that.
     if launcher.origin == Kind::Srun && launcher.mpi != Some(usual_protocol) && !is_forced {
         return Ok(Err(srun_objection(&library.version, srun_flag)));
     }

@@ -20,7 +20,9 @@ const NO_NCCL: [u8; 16] = [0xff; 16];
 /// The length of an `ncclUniqueId`.
 const ID_BYTES: usize = 128;
 
-/// Opens this rank's GPU, and finds out in one all-gather whether the other ranks have theirs.
+/// Opens this rank's GPU, and finds out in one all-gather whether every rank has a GPU that NCCL
+/// can use. Fails if ranks share a GPU, unless `config` allows that. If the job has GPUs but must
+/// fall back from NCCL, one rank prints a warning.
 pub(super) fn offer(
     ranks: &mut Gathering<'_>,
     config: &Config,
@@ -42,6 +44,8 @@ pub(super) fn offer(
             // the job slow.
             return Err(error.with_note("or set COMM_BACKEND to mpi or local"));
         }
+        // An older NCCL takes different MIG slices of one GPU for the same GPU. That is no mistake
+        // in the launch, so the job may fall back.
         if let Some(objection) = comm_nccl::objection_to_slices(identities) {
             own = Err(objection);
         }
@@ -66,7 +70,7 @@ fn probe_own_gpu(
     local_rank: usize,
     wait: &Wait<'_>,
 ) -> ([u8; 16], std::result::Result<Probe, String>) {
-    // Opening a GPU takes seconds and some of its memory, so it is not done in vain.
+    // Opening a GPU takes seconds and uses GPU memory, so skip it if NCCL cannot be chosen.
     if let Some(other) = forced
         && other != BackendKind::Nccl
     {
@@ -106,9 +110,9 @@ fn warn_of_fallback(why: &str) {
 
 /// Connects the ranks through NCCL, which has won the vote.
 ///
-/// NCCL needs a host channel beside it: a backend for host memory. That is the MPI or shared memory
-/// through which the ranks met, or else new shared memory if they are on one machine, or else the
-/// control link, which is TCP.
+/// NCCL needs a host channel, which is a second backend that carries data in host memory. If the
+/// ranks met through MPI or shared memory, that backend is the host channel. Otherwise the host
+/// channel is new shared memory if all ranks are on one machine, and the TCP control link if not.
 pub(super) fn connect(
     probe: Probe,
     mut ranks: Gathering<'_>,
@@ -146,8 +150,8 @@ fn exchange_terms(probe: &Probe, ranks: &mut Gathering<'_>) -> Result<Terms> {
     let own_id = if ranks.rank == 0 { probe.unique_id() } else { Ok(NO_ID) };
     let allows_host_channel = env_switch("COMM_NCCL_HOST_CHANNEL");
 
-    // A rank reports its own errors only after the all-gather, so that the others do not wait for
-    // it.
+    // A rank returns its own errors only after the all-gather. Returning earlier would leave the
+    // other ranks waiting in the all-gather.
     let mut record = own_id.clone().unwrap_or(NO_ID).to_vec();
     let forces_control_link = matches!(allows_host_channel, Ok(false));
     record.push(if forces_control_link { FORCES_CONTROL_LINK } else { ALLOWS_HOST_CHANNEL });

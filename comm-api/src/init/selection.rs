@@ -17,8 +17,8 @@ pub struct Selection {
     pub channel: String,
     pub(super) backend: BackendKind,
     pub(super) objections: Objections,
-    /// The name of MPI, if the world runs on it. The program may finalize MPI itself, and the world
-    /// must end first.
+    /// The name that identifies the MPI library to the core, if the world depends on MPI. The
+    /// program may finalize MPI itself, and the core must end the world before that.
     pub(crate) library: Option<&'static str>,
     /// The ranks on each machine, for `commctl doctor`.
     #[doc(hidden)]

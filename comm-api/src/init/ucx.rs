@@ -15,7 +15,8 @@ pub(super) fn load() -> std::result::Result<Ucx, String> {
     comm_ucx::load()
 }
 
-/// Returns this rank's objection to UCX in a job that another backend will serve.
+/// Used in place of `load` when another backend will serve the job. Loads nothing, and always
+/// returns an objection that says so.
 pub(super) fn leave_unloaded() -> std::result::Result<Ucx, String> {
     Err("it is loaded only if no other backend can serve, or COMM_BACKEND is ucx".into())
 }

@@ -10,8 +10,8 @@ const MAX_REASON_BYTES: usize = 1024;
 /// How many different reasons are shown for one backend.
 const MAX_REASONS_SHOWN: usize = 3;
 
-/// The most that a ballot can take: one text for the forced backend and one for each objection,
-/// each ended by a NUL.
+/// The largest size of an encoded ballot: one text for the forced backend and one for each
+/// objection, each ended by a NUL.
 const MAX_BALLOT_BYTES: usize = (1 + BackendKind::ALL.len()) * (MAX_REASON_BYTES + 1);
 
 /// For each backend in [`BackendKind::ALL`], the reason why it cannot be used, or `None` if it can.
@@ -50,8 +50,9 @@ impl Ballot {
 
 /// Gathers every rank's ballot.
 ///
-/// The ranks first exchange only the length and hash of their ballots. Usually these are all the
-/// same, and the ballots themselves need not travel.
+/// The ranks first exchange only the length and hash of their ballots. Usually all ballots are the
+/// same, so each rank can use copies of its own. Only if they differ does a second all-gather
+/// exchange the ballots themselves.
 pub(super) fn collect(ranks: &mut dyn AllGather, ballot: &Ballot) -> Result<Vec<Ballot>> {
     let mut encoded = ballot.encode();
     let mut own_summary = (encoded.len() as u16).to_le_bytes().to_vec();
@@ -130,8 +131,8 @@ fn agreed_choice(ballots: &[Ballot]) -> Result<Option<BackendKind>> {
     Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(blamed))
 }
 
-/// Words the objections to one backend as one text. Ranks are named unless all `size` of them have
-/// the same objection.
+/// Combines the objections to one backend into one text, or returns `None` if there are none. The
+/// text names the ranks, unless all `size` ranks have the same objection.
 fn summarize(reasons: &[(Vec<usize>, &str)], size: usize) -> Option<String> {
     if reasons.is_empty() {
         return None;

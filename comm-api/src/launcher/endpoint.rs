@@ -54,8 +54,8 @@ impl Endpoint {
         if place.size == 1 {
             Ok(Self::alone())
         } else if place.local_size == Some(place.size) || has_only_a_name {
-            // Under an MPI launcher or srun, the ranks may run different commands, so the command
-            // must not be part of the name. The launcher itself tells its jobs apart.
+            // `job` may be a hash of the command. Under an MPI launcher or srun, the ranks may run
+            // different commands, so the name uses only the id from the launcher's variables.
             let job = if kind.is_torch_style() { job } else { job_id(nesting, kind, place.size) };
             memory_name(nesting, kind, job).map(Self::SharedMemory)
         } else {
@@ -71,9 +71,9 @@ fn job_id(nesting: &Nesting<'_>, kind: Kind, size: usize) -> u64 {
 
 /// The names of the variables that may hold the job's id.
 fn id_variables(nesting: &Nesting<'_>, kind: Kind, size: usize) -> Vec<&'static str> {
-    // Plain `RANK` and `WORLD_SIZE` come with no id, but an outer launcher may have one. It counts
-    // only if that launcher started all the ranks. Otherwise the job may span several launches,
-    // each with its own id.
+    // Plain `RANK` and `WORLD_SIZE` come with no id, but an outer launcher may have an id. The
+    // outer id is used only if that launcher started all the ranks. Otherwise the job may span
+    // several launches, each with its own id.
     let has_started_all = |outer: &Kind| {
         !outer.is_torch_style() && nesting.env.number(outer.names().size) == Some(size)
     };
@@ -84,9 +84,9 @@ fn id_variables(nesting: &Nesting<'_>, kind: Kind, size: usize) -> Vec<&'static 
     [source.names().job, &["COMM_JOB_ID"]].concat()
 }
 
-/// Returns a number that identifies the job: all its ranks get the same, and other jobs get others
-/// as far as that can be told. If no variable gives an id, a hash of this process's command is
-/// used.
+/// Returns a number that identifies the job. All ranks of the job get the same number, and
+/// different jobs get different numbers as far as possible. If no variable gives an id, the number
+/// is a hash of this process's command.
 pub(super) fn job_id_or_command(nesting: &Nesting<'_>, kind: Kind, size: usize) -> u64 {
     if id_variables(nesting, kind, size).iter().any(|name| nesting.env.has(name)) {
         return job_id(nesting, kind, size);
@@ -109,8 +109,8 @@ pub fn command_fingerprint(program: &Path, arguments: &[OsString]) -> u64 {
 /// The variables that tell the job from others on its machine, in addition to its id.
 fn local_variables(kind: Kind) -> &'static [&'static str] {
     match kind {
-        // With a static rendezvous, torchrun's id is always "none". But only one agent can hold the
-        // port.
+        // With a static rendezvous, torchrun's id is always "none". The port still tells jobs
+        // apart, because only one torchrun agent can listen on it.
         Kind::Torchrun => &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"],
         Kind::Variables => &["MASTER_ADDR", "MASTER_PORT"],
         // Open MPI 4's namespace has only 16 bits that vary, but this folder's name includes
@@ -121,11 +121,13 @@ fn local_variables(kind: Kind) -> &'static [&'static str] {
     }
 }
 
-/// A name that no other job running on this machine has.
+/// Returns a name for the job's shared memory that no other job on this machine uses. Fails if the
+/// variables cannot tell this job from others.
 fn memory_name(nesting: &Nesting<'_>, kind: Kind, job: u64) -> Result<String> {
     let env = nesting.env;
     let has_given_id = env.has("COMM_JOB_ID");
-    // `commctl run` gives its exit notice this name too.
+    // Use the id unchanged. `commctl run` posts its `ExitNotice`, which tells joining ranks that a
+    // peer has ended, under the same name.
     if kind == Kind::Commctl
         && let Some(id) = env.get("COMM_JOB_ID")
     {
@@ -146,8 +148,8 @@ fn memory_name(nesting: &Nesting<'_>, kind: Kind, job: u64) -> Result<String> {
     Ok(format!("{job:016x}{detail:016x}"))
 }
 
-/// Identifies a job of Hydra's on this machine. Hydra gives it no id, but one proxy process starts
-/// all its ranks here.
+/// Identifies a Hydra job on this machine. Hydra gives jobs no id, but one proxy process starts all
+/// of a job's ranks on a machine, so the proxy's process id can serve as the job's id.
 fn hydra_proxy_id(nesting: &Nesting<'_>) -> Option<u64> {
     if let Some(proxy) = ancestry::hydra_proxy(nesting.ancestors) {
         return Some(proxy.pid.into());
@@ -207,7 +209,8 @@ pub(super) fn host(env: &Environment, origin: Kind, rank: usize) -> Host {
     Host::Rank(0)
 }
 
-/// The variables that name the job's first host and its port: Kubeflow's own, if it has set them.
+/// The names of the variables that give the job's first host and its port. Kubeflow's own variables
+/// take precedence if Kubeflow is the launcher and has set them.
 pub(super) fn master_variables(kind: Kind, env: &Environment) -> [&'static str; 2] {
     let pick = |kubeflows, usual| {
         if kind == Kind::Kubeflow && env.has(kubeflows) { kubeflows } else { usual }
@@ -241,6 +244,8 @@ pub(super) fn master_port(kind: Kind, env: &Environment, job: u64) -> Result<Opt
     })
 }
 
+/// The endpoint of a job that may span machines: torchrun's store if its agent shares one, and
+/// otherwise a server that one of the ranks runs.
 fn network_endpoint(kind: Kind, env: &Environment, job: u64) -> Result<Endpoint> {
     let unset = |name| {
         Error::launch(format!(

@@ -1,7 +1,8 @@
 //! Notices a process that has inherited its launcher's variables from a rank that is still running.
 //!
-//! A rank that has joined its job holds a [mark](os::set_mark) whose name is a hash of its
-//! variables. `init` looks for that mark on its ancestors. A wrapper script never has one.
+//! A rank that has joined its job holds a [mark](os::set_mark) whose name is a hash of the rank's
+//! variables. `init` looks for such a mark on the ancestors of its process. A wrapper script has
+//! the same variables but never calls `init`, so it has no mark.
 
 use comm_core::base::mix;
 
@@ -16,7 +17,8 @@ pub(crate) struct ParentRank {
     pub pid: u32,
     /// True if the ancestor has the same rank in the same job.
     pub has_rank: bool,
-    /// True if the ancestor holds this rank's connection to the MPI launcher. A rank gets only one.
+    /// True if the ancestor holds this rank's connection to the MPI launcher. A rank gets only one
+    /// such connection.
     pub has_mpi: bool,
 }
 
@@ -36,7 +38,7 @@ impl ParentRank {
         None
     }
 
-    /// Explains the problem to this process, which has inherited the variables of `rank`.
+    /// The error text for this process, which has inherited the variables of `rank`.
     pub fn describe(self, rank: impl std::fmt::Display) -> String {
         format!(
             "process {} has called `init` as rank {rank}, and this one, which it started, has \
@@ -46,9 +48,12 @@ impl ParentRank {
     }
 }
 
-/// Notes that this process has become a rank, so that the programs that it starts can find it.
+/// Marks this process as a rank, so that a program that it starts can tell that its own variables
+/// are inherited.
 pub(crate) fn mark_this_process(uses_mpi: bool) {
     if uses_mpi {
+        // An MPI launcher kills all ranks as soon as one has died. Delay this rank's death by a
+        // signal, so that the other ranks have time to report first.
         comm_core::process::linger_on_signals();
     }
     // The variables are read again, since MPI may have added some.

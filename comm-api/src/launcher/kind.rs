@@ -50,8 +50,9 @@ const fn names(
 }
 
 /// The less common MPI launchers, which need nothing but the names of their variables. The first
-/// row whose rank variable is set is used, so the last two rows must stay last: they are protocols
-/// that the others use too. If a row has no size variable, MPI is asked for the size.
+/// row whose rank variable is set is used. The last two rows must stay last, because they match
+/// generic protocols whose variables the other launchers may set too. If a row has no size
+/// variable, MPI is asked for the size.
 static MINOR: [Names; 7] = [
     names("PALS's mpiexec", ["PALS_RANKID", "", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"], &[]),
     names("aprun", ["ALPS_APP_PE", "", "", ""], &[]),
@@ -93,7 +94,8 @@ impl Kind {
     /// The launchers whose variables are present, in their usual order from the innermost to the
     /// outermost.
     pub(super) fn present(env: &Environment) -> Vec<Self> {
-        // `commctl run` removes an outer torchrun's variables, so any that are here are newer.
+        // `commctl run` removes an outer torchrun's variables. So if torchrun's variables are
+        // present, torchrun is the inner launcher of the two.
         let torch = if env.has("TORCHELASTIC_RUN_ID") {
             Self::Torchrun
         } else if env.has("COMM_JOB_ID") {
@@ -138,9 +140,10 @@ impl Kind {
             return present;
         }
 
-        // No launcher gives a rank. A size on its own is then a mistake, so its launcher counts as
-        // present and the missing rank is reported. Beside another launcher it is harmless: batch
-        // scripts that were written for torch export WORLD_SIZE.
+        // No launcher gives a rank. A size variable with no rank is then a mistake, so the size's
+        // launcher counts as present, and the missing rank is reported later. This check is skipped
+        // when some launcher does give a rank, because batch scripts that were written for torch
+        // often export a harmless WORLD_SIZE.
         let has_only_a_size = |kind: &Self| {
             env.has(kind.names().size)
                 && (kind.is_torch_style() || kind.has_several(env) == Some(true))

@@ -39,8 +39,8 @@ impl Machines {
         let env = Environment::of_this_process();
         let ancestors = ancestry::ancestors();
         let mut nesting = Nesting::new(&env, &ancestors);
-        // A real launcher that sets `RANK` also sets `GROUP_RANK`. Without that, a script has
-        // copied the rank, or it counts pods.
+        // A real launcher that sets `RANK` also sets `GROUP_RANK`. Without `GROUP_RANK`, `RANK` was
+        // copied by a script or is the index of a pod, so it does not show a launcher.
         let is_launcher = |kind: &Kind| kind.names().rank != "RANK" || env.has("GROUP_RANK");
         nesting.present.retain(is_launcher);
         let kind = match nesting.innermost() {
@@ -69,8 +69,9 @@ impl Machines {
         };
         if kind == Kind::Srun {
             machines.nodes = env.parse("SLURM_STEP_NUM_NODES", "a whole number")?.unwrap_or(count);
-            // With no `MASTER_ADDR`, `host` is the first in the step's list of hosts. With one copy
-            // on each machine, a copy's position in that list is its index from there.
+            // With no `MASTER_ADDR`, `host` is the first in the step's list of hosts. If each
+            // machine has one copy, numbering the copies by that list makes the copy on `host` copy
+            // 0.
             if machines.nodes == count && !env.has("MASTER_ADDR") {
                 machines.index_from_host = position_in_step(env)?.unwrap_or(index);
             }
@@ -79,8 +80,8 @@ impl Machines {
     }
 }
 
-/// Where this node is in the step's list of hosts. In a heterogeneous job that is not
-/// `SLURM_NODEID`.
+/// This node's index in the step's list of hosts. In a heterogeneous job, that index can differ
+/// from `SLURM_NODEID`.
 fn position_in_step(env: &Environment) -> Result<Option<usize>> {
     match (env.get("SLURM_STEP_NODELIST"), env.get("SLURMD_NODENAME")) {
         (Some(list), Some(node)) => {

@@ -1,9 +1,10 @@
 //! Finds the launcher that started this process, and this rank's place in its job.
 //!
-//! `kind` has each launcher's variables, and `nesting` picks one of those that are present. From it
-//! come the rank's `place` and the `endpoint` where the ranks meet. If anything shows that there
-//! are several ranks, the result is their job, an error or a warning: never a silent world of one.
-//! `machines` reads the same variables for `commctl run`.
+//! `kind` lists each launcher's variables. If the variables of several launchers are present,
+//! `nesting` picks the launcher that counts. That launcher's variables give the rank's `place` and
+//! the `endpoint` where the ranks meet. If anything shows that there are several ranks, the process
+//! joins their job, fails or warns. It never silently becomes a world of one. `machines` reads the
+//! same variables for `commctl run`.
 
 mod ancestry;
 mod endpoint;
@@ -62,8 +63,9 @@ pub struct Launcher {
     host: Host,
     /// How the launcher tells MPI about the job, or `None` if it does not.
     pub(crate) mpi: Option<MpiProtocol>,
-    /// The launcher that MPI would talk to. It is this launcher, unless a wrapper script has copied
-    /// another one's rank into `RANK`.
+    /// The launcher that MPI would talk to. Usually this is the launcher that `name` describes. If
+    /// a wrapper script has copied an outer launcher's rank into `RANK`, this is the outer
+    /// launcher.
     pub(crate) origin: Kind,
     /// How the ranks can meet without MPI, or why they cannot.
     pub(crate) endpoint: Result<Endpoint>,
@@ -74,9 +76,9 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    /// Reads the innermost launcher's variables. It opens no connection and waits for nobody,
-    /// unless the launcher leaves the job's size to MPI, which it then starts with the deadline of
-    /// `config`.
+    /// Reads the innermost launcher's variables. Usually this opens no connection and waits for
+    /// nobody. But if the launcher does not give the job's size, this starts MPI to ask for the
+    /// size, under the deadline of `config`.
     ///
     /// # Errors
     /// `Launch`, naming the variable, if one is malformed or missing.
@@ -90,6 +92,8 @@ impl Launcher {
         let parent = ParentRank::find(&env, &ancestors);
         let kind = nesting.innermost().unwrap_or(Kind::None);
         let rank = env.number(kind.names().rank).unwrap_or(0);
+        // Each rank gets only one connection to its MPI launcher. If an ancestor holds that
+        // connection, this process must not start MPI.
         let ask_mpi = || match parent {
             Some(parent) if parent.has_mpi => Err(Error::launch(parent.describe(rank))),
             _ => ask_mpi(kind, rank, &config.settings()?),
@@ -102,7 +106,8 @@ impl Launcher {
         Claim { job: self.job, rank: self.place.rank, size: self.place.size, host: self.host }
     }
 
-    /// Works out the launcher and this rank's place from the variables in `nesting`.
+    /// Works out the launcher and this rank's place from the variables in `nesting`. Then finds the
+    /// job's id and endpoint, and prepares a warning and a timeout hint for likely mistakes.
     fn read(nesting: &Nesting<'_>, ask_mpi: AskMpi<'_>) -> Result<Self> {
         let env = nesting.env;
         let Some(kind) = nesting.innermost() else { return Ok(Self::alone(env)) };
@@ -113,14 +118,14 @@ impl Launcher {
         let copied_from =
             if kind == Kind::Variables { nesting.source_of_copied_rank(rank, size) } else { None };
         let origin = copied_from.unwrap_or(kind);
-        // A minor launcher may belong to another MPI than ours, so such a wrapped job does not try
-        // MPI.
+        // A less common launcher may come with a different MPI than the one this program uses. So
+        // MPI is not tried if the rank was copied from such a launcher.
         let mpi =
             if copied_from.is_some_and(Kind::is_minor) { None } else { origin.mpi_protocol(env) };
 
         let job = endpoint::job_id_or_command(nesting, kind, size);
         let mut endpoint = Endpoint::find(nesting, kind, &place, job);
-        // If the wrapper has named no endpoint, the ranks meet as they would without it.
+        // If the wrapper script's variables give no endpoint, use the outer launcher's endpoint.
         if endpoint.is_err()
             && let Some(outer) = copied_from
             && !outer.is_minor()

@@ -12,12 +12,14 @@ use super::kind::Kind;
 use super::nesting::Nesting;
 use super::place::MpiAnswer;
 
-/// Loads the library for the launcher `kind`, unless one is linked, or says why there is none.
+/// Loads an MPI library that suits the launcher `kind`, unless the program is already linked with
+/// MPI. The error says why no library could be loaded.
 pub(crate) fn load_mpi(kind: Kind) -> std::result::Result<Library, String> {
     let env = Environment::of_this_process();
     let ancestors = ancestry::ancestors();
-    // The search looks beside the launcher's program. SLURM comes with no MPI, though, so a library
-    // beside it must not win over the one that the user has set up.
+    // Given the path of the launcher's program, `load` looks for a library installed beside that
+    // program. The path is left out for srun: SLURM comes with no MPI, so a library that happens to
+    // be beside srun must not win over the library that the user has set up.
     let mut program = None;
     if !matches!(kind, Kind::Srun | Kind::None)
         && let Some(starter) = Nesting::new(&env, &ancestors).starter(kind)
@@ -31,8 +33,8 @@ pub(crate) fn load_mpi(kind: Kind) -> std::result::Result<Library, String> {
 fn families(kind: Kind, env: &Environment) -> &'static [Family] {
     match kind {
         Kind::OpenMpi => &[OpenMpi],
-        // Only the real Hydra sets this. Flux and others set just `PMI_RANK`, and serve both
-        // families.
+        // Only the real Hydra sets `MPI_LOCALRANKID`. Flux and others set just `PMI_RANK`, and work
+        // with both families.
         Kind::Hydra if env.has("MPI_LOCALRANKID") => &[Mpich],
         _ if env.has("PMIX_RANK") => &[OpenMpi, Mpich],
         _ => &[Mpich, OpenMpi],

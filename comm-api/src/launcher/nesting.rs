@@ -43,9 +43,12 @@ impl<'a> Nesting<'a> {
         self.present.iter().copied().filter(is_copied).min_by_key(preference)
     }
 
-    /// Checks whether a world of one from `kind` lies inside another launcher's job of several
-    /// ranks. If the process tree shows that `kind` was started within that job, this returns a
-    /// warning. Otherwise the variables of `kind` are probably left over by mistake, and it fails.
+    /// The launcher `kind` gives a world of one. This checks whether another launcher's variables
+    /// suggest a job of several ranks, and returns `None` if not.
+    ///
+    /// It fails if the other job certainly has several ranks, and the process tree does not show
+    /// that `kind` was started inside that job. The variables of `kind` are then probably left over
+    /// by mistake. In the remaining cases it returns a warning.
     pub fn check_world_of_one(&self, kind: Kind) -> Result<Option<String>> {
         let others = self.distinct().filter(|&other| other != kind);
         let maybe_larger = others.filter(|other| other.has_several(self.env) != Some(false));
@@ -68,7 +71,8 @@ impl<'a> Nesting<'a> {
     /// The launchers that are present, without a minor one whose variables only repeat another's
     /// rank. srun sets the variables of PMIx and PALS, for example, and so do wrapper scripts.
     fn distinct(&self) -> impl Iterator<Item = Kind> {
-        // prterun and Hydra start their daemons with srun, whose rank may equal theirs by chance.
+        // prterun and Hydra may start their daemons with srun. The daemon's srun rank can then
+        // equal this process's rank by chance, so equal ranks do not show a repeat.
         let minor_starts_own_ranks =
             self.env.has("PRTE_LAUNCHED") || self.env.has("MPI_LOCALRANKID");
         let is_repeat = move |kind: Kind| {
@@ -93,7 +97,7 @@ impl<'a> Nesting<'a> {
     }
 
     /// Counts the processes, such as wrapper scripts, that stand between the launcher `kind` and
-    /// this one. Those are the ancestors that have the same values as this process for that
+    /// this process. An ancestor counts if it has the same values as this process for that
     /// launcher's variables.
     pub fn depth(&self, kind: Kind) -> usize {
         let shares = |ancestor: &&Ancestor| {

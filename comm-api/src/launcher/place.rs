@@ -29,6 +29,8 @@ pub struct Place {
 }
 
 impl Place {
+    /// Reads this rank's place from the variables of the launcher `kind`, and checks that the
+    /// numbers are consistent. Calls `ask_mpi` only if the launcher does not give the size.
     pub(super) fn read(kind: Kind, env: &Environment, ask_mpi: AskMpi<'_>) -> Result<Self> {
         let names = kind.names();
         let (rank, size) = if kind.gives_size() {

@@ -19,7 +19,7 @@ pub(super) fn first_host(list: &str) -> Result<String, String> {
     Ok(firsts.swap_remove(0))
 }
 
-/// How many hosts of a list come before `host`, if it is among them.
+/// The index of `host` in the expanded list, or `None` if the list does not have that host.
 pub(super) fn position(list: &str, host: &str) -> Result<Option<usize>, String> {
     let mut before = 0usize;
     for pattern in patterns(list) {
@@ -61,7 +61,7 @@ struct Brackets<'a> {
 
 struct NumberRange {
     numbers: RangeInclusive<usize>,
-    /// Shorter numbers are padded to this with zeros.
+    /// Numbers with fewer digits than this are padded with leading zeros.
     width: usize,
 }
 
@@ -81,6 +81,7 @@ impl<'a> Pattern<'a> {
         self.brackets.iter().map(Brackets::count).fold(1, usize::saturating_mul)
     }
 
+    /// The name of the pattern's first host. Fails if that is not a valid host name.
     fn first(&self) -> Result<String, String> {
         let mut name = String::new();
         for Brackets { prefix, ranges } in &self.brackets {
@@ -101,7 +102,9 @@ impl<'a> Pattern<'a> {
         Ok(name)
     }
 
-    /// How many of this pattern's hosts come before `host`, if it is among them.
+    /// The index of `host` among this pattern's hosts, or `None` if `host` does not match. Each
+    /// pair of brackets acts as one digit of the index, whose base is how many numbers the brackets
+    /// hold.
     fn position(&self, host: &str) -> Option<usize> {
         let mut rest = host.strip_suffix(self.suffix)?;
         let mut position = 0usize;
@@ -121,7 +124,8 @@ impl Brackets<'_> {
         self.ranges.iter().map(NumberRange::count).fold(0, usize::saturating_add)
     }
 
-    /// How many of these brackets' numbers come before `digits`, if they have it with that padding.
+    /// The index of the number `digits` among the numbers in these brackets. Returns `None` if the
+    /// number is not there, or is padded differently.
     fn position(&self, digits: &str) -> Option<usize> {
         let number = digits.parse().ok()?;
         let mut before = 0usize;
@@ -142,7 +146,8 @@ impl NumberRange {
         if numbers.is_empty() {
             return Err(format!("the range {text} runs backwards"));
         }
-        // No valid name is wider, and a width over 65,535 could not be formatted.
+        // Cap the width, because formatting panics at a width over 65,535. A name with the capped
+        // width is still too long, so `first` still rejects it.
         Ok(Self { numbers, width: first.len().min(MAX_NAME + 1) })
     }
 

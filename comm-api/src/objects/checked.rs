@@ -8,8 +8,8 @@ use serde::ser::{self, Error as _, Serialize, Serializer};
 /// How deeply lists, maps, structs and enums may nest. The decoder counts them in the same way.
 pub const MAX_DEPTH: usize = 128;
 
-/// How many `Some`s and newtypes a value may lie within. CBOR does not write those, but they use
-/// the stack.
+/// The limit on how many `Some`s and newtypes may enclose a value. They do not count toward
+/// [`MAX_DEPTH`], because CBOR does not write them, but each one still uses stack space.
 const MAX_WRAPPERS: usize = 4 * MAX_DEPTH;
 
 /// How deeply a value is nested in its object.
@@ -41,6 +41,7 @@ impl Nesting {
         Ok(Self { wrappers: self.wrappers + 1, ..self })
     }
 
+    /// Wraps `inner`, so that the checks treat it as being at this nesting.
     fn around<T>(self, inner: T) -> Checked<T> {
         Checked { inner, nesting: self }
     }
@@ -86,7 +87,7 @@ macro_rules! scalars {
 }
 
 /// Defines the methods that open a collection. The last number of each row is how many levels of
-/// nesting CBOR uses for it.
+/// nesting CBOR uses for that kind of collection.
 macro_rules! collections {
     ($($method:ident($($argument:ident: $type:ty),*) -> $open:ident, $levels:literal;)*) => {$(
         type $open = Checked<S::$open>;
@@ -175,7 +176,8 @@ impl<S: Serializer> Serializer for Checked<S> {
     }
 }
 
-/// Implements a trait of open collections, whose methods each take a value and perhaps its key.
+/// Implements one of serde's traits for writing the items of a collection, such as `SerializeSeq`.
+/// Each listed method takes a value, and for a struct also the field's name.
 macro_rules! open_collection {
     ($open:ident: $($method:ident($($key:ident)?)),*) => {
         impl<S: ser::$open> ser::$open for Checked<S> {

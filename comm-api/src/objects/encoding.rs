@@ -9,10 +9,12 @@ use serde::de::DeserializeOwned;
 use super::checked::{Checked, MAX_DEPTH};
 use crate::{Error, Result};
 
-/// The most of a decoder's message that an error shows. It may quote a string of any length.
+/// The limit on how many characters of a decoder's message an error shows. The decoder's message
+/// may quote a string of any length.
 const QUOTED_CHARS: usize = 200;
 
-/// Stops the encoder at the limit, rather than after it has used up the memory.
+/// A writer that fails rather than grow past `limit` bytes, so that encoding a huge object stops
+/// before it uses up the memory.
 struct Bounded {
     bytes: Vec<u8>,
     limit: usize,
@@ -44,7 +46,7 @@ pub fn encode(object: &(impl Serialize + ?Sized), limit: usize) -> Result<Vec<u8
 }
 
 /// Decodes an object from `bytes`, which come from a peer and may be anything. The error says why
-/// they are no `T`.
+/// the bytes are not a valid `T`.
 pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> std::result::Result<T, String> {
     match de::from_reader_with_recursion_limit(&mut bytes, MAX_DEPTH) {
         Ok(object) if bytes.is_empty() => Ok(object),

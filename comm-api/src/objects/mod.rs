@@ -19,7 +19,8 @@ pub struct ObjectCommunicator {
     limit: usize,
 }
 
-/// Seals [`Objects`].
+/// Gives the communicator and the size limit that the methods of [`Objects`] use. Other crates
+/// cannot name this trait, so they cannot implement `Objects`.
 pub trait Source {
     fn objects(&self) -> ObjectCommunicator;
 }
@@ -43,8 +44,8 @@ impl<S: Source> Objects for S {}
 /// faster.
 ///
 /// **Limits.** An object may take 256 MiB when serialized, or [another
-/// size](Self::with_object_limit), and nest 128 deep. A rank checks a peer's size before it
-/// allocates for it.
+/// size](Self::with_object_limit), and nest 128 deep. A rank checks the size of a peer's object
+/// before it allocates memory for that object.
 ///
 /// **Errors.** A rank whose object cannot be serialized or is over a limit gets `InvalidArgument`,
 /// and the ranks that wait for it get `Mismatch`. A rank that receives an object of another type
@@ -150,8 +151,8 @@ pub trait Objects: Source {
         self.objects().call("send_object").send(object, dst)
     }
 
-    /// Receives the next object from `src`. If its next message is not an object, the call fails
-    /// with `Mismatch`, and the message waits for the next receive.
+    /// Receives the next object from `src`. If the next message from `src` is not an object, the
+    /// call fails with `Mismatch`, and the message waits for the next receive.
     ///
     /// ```
     /// # use comm_api::prelude::*;

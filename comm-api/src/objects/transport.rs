@@ -1,8 +1,9 @@
 //! The calls that move objects. A rank never allocates for a size that it has not checked.
 //!
-//! In a collective the lengths go first. A sent object is one message, so that any number of
-//! threads can receive. Its last byte says whether the rest is an object, or the reason why there
-//! is none.
+//! In a collective, the ranks exchange the objects' lengths first, and then their bytes. `send`
+//! puts an object in a single message, so that several threads can receive without each getting a
+//! part of it. The message's last byte says whether the other bytes are an object, or the reason
+//! why the sender could not encode its object.
 
 use std::fmt::Display;
 
@@ -16,11 +17,12 @@ use crate::compose::refuse;
 use crate::unwinding::aborting_on_panic;
 use crate::{AnyCommunicator, Communicator, Error, ErrorKind, Result};
 
-/// The last byte of a message.
+/// The last byte of a message that holds an object.
 const OBJECT: u8 = 0;
+/// The last byte of a message that holds the reason why the sender could not encode its object.
 const REFUSAL: u8 = 1;
 
-/// The most that a sender says about why it has no object.
+/// An upper bound on the length of the reason in a [`REFUSAL`] message.
 const REFUSAL_BYTES: usize = 1024;
 
 /// An object's length, in little-endian bytes. It travels as a struct, so that a peer which sends
@@ -50,6 +52,8 @@ fn zeroed(len: usize) -> Result<Vec<u8>> {
 }
 
 impl ObjectCall {
+    /// Broadcasts the length of the root's encoded object, and then the bytes. In between, the
+    /// other ranks check the length against their limits and allocate a buffer.
     pub fn broadcast<T>(&self, object: Option<&T>, root: usize) -> Result<T>
     where
         T: Serialize + DeserializeOwned,
@@ -72,6 +76,8 @@ impl ObjectCall {
         self.decode(&bytes, root)
     }
 
+    /// Gathers the lengths of the encoded objects on the root, which checks them and allocates a
+    /// buffer. Then gathers the bytes. On the other ranks, `headers` and `all` stay empty.
     pub fn gather<T>(&self, object: &T, root: usize) -> Result<Option<Vec<T>>>
     where
         T: Serialize + DeserializeOwned,
@@ -91,16 +97,22 @@ impl ObjectCall {
         if is_root { self.decode_each(&all, &lens).map(Some) } else { Ok(None) }
     }
 
+    /// Exchanges and checks the lengths of the encoded objects, and then gathers and decodes them.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, object: &T) -> Result<Vec<T>> {
         let bytes = self.or_refuse(self.encode(object))?;
+        // `all_gather_cat` exchanges the lengths too, but it allocates for whatever lengths the
+        // peers claim. This extra round lets each rank check them against its limit first.
         let mut headers = vec![header(bytes.len()); self.comm.size()];
         self.comm.all_gather_in_place(&mut headers)?;
         self.or_refuse(self.checked_lens(&headers))?;
         let (all, lens) = self.comm.all_gather_cat(&bytes, 0)?;
+        // Free this rank's encoded object before decoding allocates more. `all` has a copy.
         drop(bytes);
         self.decode_each(all.as_slice()?, &lens)
     }
 
+    /// The root encodes one object for each rank, and scatters the lengths. Each rank checks its
+    /// length and allocates a buffer, and then the root sends the bytes.
     pub fn scatter<T: Serialize + DeserializeOwned>(
         &self,
         objects: &[T],
@@ -129,10 +141,12 @@ impl ObjectCall {
         self.decode(&bytes, root)
     }
 
-    /// Sends `object`. If it cannot be encoded, the receiver is sent the reason instead.
+    /// Sends `object`. If encoding fails, the receiver is sent the reason instead, so that it does
+    /// not keep waiting.
     pub fn send(&self, object: &(impl Serialize + ?Sized), dst: usize) -> Result<()> {
         match self.encode(object) {
             Ok(mut bytes) => {
+                // Without this, `push` could double the capacity of a large buffer.
                 bytes.reserve_exact(1);
                 bytes.push(OBJECT);
                 send_opaque(&self.comm, &bytes, dst)
@@ -148,8 +162,11 @@ impl ObjectCall {
         }
     }
 
+    /// Receives one message from `src`, and decodes its object. Fails if the message is a refusal
+    /// or the object is over this rank's limit.
     pub fn recv<T: DeserializeOwned>(&self, src: usize) -> Result<T> {
-        // The message may be an object or a refusal, and either has one more byte to say which.
+        // The message may hold an object or a refusal. Both end with one extra byte, which says
+        // which of the two it is.
         let longest = self.limit.max(REFUSAL_BYTES).saturating_add(1);
         let message =
             recv_opaque(&self.comm, src, longest).map_err(|error| match error.kind() {
@@ -163,7 +180,8 @@ impl ObjectCall {
                 return Err(self.error(ErrorKind::Mismatch, cause).with_ranks([src]));
             }
             Some([object @ .., _]) => object,
-            // The message was empty, or too long to keep. One of the steps below then fails.
+            // The message was empty, or so long that `recv_opaque` discarded it. Below, `decode`
+            // fails for an empty message, and `checked_len` for a discarded one.
             Some([]) | None => &[],
         };
         let object_len = message.sent_len().saturating_sub(1);
@@ -186,8 +204,8 @@ impl ObjectCall {
         })
     }
 
-    /// Decodes every rank's object from `bytes`, in which they lie one after another with the
-    /// lengths `lens`.
+    /// Decodes every rank's object. `bytes` holds the encoded objects back to back, in rank order,
+    /// and `lens` gives their lengths.
     fn decode_each<T: DeserializeOwned>(&self, mut bytes: &[u8], lens: &[usize]) -> Result<Vec<T>> {
         let mut objects = Vec::with_capacity(lens.len());
         for (from, &len) in lens.iter().enumerate() {
@@ -212,8 +230,8 @@ impl ObjectCall {
         headers.iter().enumerate().map(|(from, header)| self.checked_len(header, from)).collect()
     }
 
-    /// Returns `result`. If it is an error, this rank also refuses its next collective with it, so
-    /// that the peers fail at once too.
+    /// Returns `result`. If `result` is an error, this rank first takes part in the next collective
+    /// only to report the error. The peers then fail at once instead of waiting for this rank.
     fn or_refuse<T>(&self, result: Result<T>) -> Result<T> {
         result.map_err(|error| refuse(&self.comm, self.name, error))
     }

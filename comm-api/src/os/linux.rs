@@ -43,11 +43,13 @@ pub(crate) fn marks_of(pid: u32) -> Vec<String> {
     names
 }
 
-/// Raises the soft limit on open files, often 1024, if this many clients might reach it.
+/// Raises the soft limit on open files, often 1024, to the hard limit if a socket for each of
+/// `clients` would use over half of the soft limit.
 pub(crate) fn allow_descriptors(clients: usize) {
     let limit = getrlimit(Resource::Nofile);
     if limit.current.is_some_and(|current| current / 2 < clients as u64) {
-        // If this fails, `accept` does too, and that error says what to do.
+        // If the limit cannot be raised, `accept` may later run out of descriptors. That error
+        // tells the user what to do.
         _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     }
 }

@@ -15,21 +15,23 @@ pub(super) struct Bucket {
     flat: Option<Tensor>,
     work: Option<Work<Tensor>>,
     /// True once this step's all-reduce has succeeded. If `finish` fails on another bucket and is
-    /// called again, this one must not be averaged a second time.
+    /// called again, this bucket must not be averaged a second time.
     is_averaged: bool,
 }
 
 #[derive(Debug)]
 pub(super) struct Slot {
     pub name: String,
-    /// The gradient as the bucket holds it.
+    /// The dtype, shape and device of the gradient as the bucket stores it.
     info: BufferInfo,
     /// The gradient in the parameter's own dtype, which may be narrower than the bucket's.
     declared: BufferInfo,
+    /// The index in the bucket's `flat` tensor of this slot's first element.
     offset: usize,
     holds: Holds,
 }
 
+/// What a slot's elements currently mean.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Holds {
     Nothing,
@@ -66,12 +68,13 @@ impl Bucket {
     }
 
     pub fn is_full(&self) -> bool {
-        // Gradients mostly come in the order of the slots, so a missing one is found soonest from the end.
+        // Gradients mostly arrive in slot order, so searching from the end finds an unfilled slot
+        // soonest.
         self.slots.iter().rev().all(|slot| slot.holds == Holds::Pushed)
     }
 
-    /// Adds `gradient` to what the slot has accumulated in this step. `holds` becomes the slot's
-    /// state, and says whether more may follow.
+    /// Adds `gradient` to what the slot has accumulated in this step. `holds` is the slot's new
+    /// state: `Accumulated` if more gradients may follow, or `Pushed` if this is the last.
     pub fn store(
         &mut self,
         comm: &AnyCommunicator,
@@ -105,7 +108,8 @@ impl Bucket {
         Ok(())
     }
 
-    /// The slot's elements, which then count as accumulated.
+    /// Returns the slot's elements for the caller to write. Also marks the slot as `Accumulated`,
+    /// since the caller is expected to put a gradient there.
     pub fn elements_mut<T: Element>(&mut self, slot: usize) -> Result<&mut [T]> {
         let slot = &mut self.slots[slot];
         let flat = match &mut self.flat {
@@ -148,6 +152,7 @@ impl Bucket {
         Ok(&all[slot.offset..][..slot.info.count()])
     }
 
+    /// Copies the slot's average to `out`, and converts it if `out` has the narrower dtype.
     pub fn read(
         &self,
         comm: &AnyCommunicator,
@@ -184,13 +189,15 @@ impl Bucket {
         }
     }
 
-    /// Waits for the all-reduce, if one is running, and takes the elements back from it.
+    /// Waits for the all-reduce, if one is running, and puts its tensor back in `flat`.
     pub fn wait(&mut self) -> Result<()> {
         let Some(work) = self.work.take() else { return Ok(()) };
         match work.wait_or_recover() {
             Ok(flat) => {
                 self.flat = Some(flat);
                 self.is_averaged = true;
+                // The all-reduce may have included slots that were only `Accumulated`. Nothing may
+                // be added to them now that they are averaged.
                 self.mark_all(Holds::Pushed);
                 Ok(())
             }
@@ -221,7 +228,8 @@ impl Slot {
         error.with_note(format_args!("it is the bucket of {:?}", self.name))
     }
 
-    /// Adds `gradient` to what has accumulated in `flat`, or else copies it there.
+    /// Adds `gradient` to this slot's part of `flat`. If the slot has accumulated nothing in this
+    /// step, overwrites that part instead.
     fn add(
         &self,
         comm: &AnyCommunicator,
@@ -251,12 +259,15 @@ impl Slot {
                 CopyRange { to: self.offset, from: 0, count },
             );
         }
+        // `add_into` does not convert, so widen the gradient into a temporary tensor first.
         let mut wide = self.info.allocate(&[count])?;
         convert_range(comm, &mut wide, gradient, CopyRange { to: 0, from: 0, count })?;
         add_into(comm, flat, self.offset, &wide)
     }
 
-    /// Whether `buffer` has the parameter's dtype, and not the bucket's. Fails if it fits neither.
+    /// Checks `buffer` against this slot. Returns false if `buffer` has the bucket's dtype, and
+    /// true if it has the parameter's narrower dtype and so needs converting. Fails if it matches
+    /// neither. `role` names the buffer in the error.
     fn is_narrower(&self, role: &str, buffer: &(impl Buffer + ?Sized)) -> Result<bool> {
         let Self { name, declared: expected, .. } = self;
         let found = BufferInfo::of(buffer)?;

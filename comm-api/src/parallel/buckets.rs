@@ -1,7 +1,8 @@
 //! Averages gradients in flat buckets, while the backward pass goes on.
 //!
-//! In each step every rank makes exactly one call for each bucket, in bucket order: an all-reduce if it
-//! has the bucket's gradients, else a refusal. So a bucket is averaged on all ranks or on none.
+//! In each step, every rank makes exactly one call for each bucket, in bucket order. The call is an
+//! all-reduce if the rank has all the bucket's gradients. Otherwise the rank refuses the call,
+//! which makes it fail on every rank. So a bucket is averaged on all ranks or on none.
 
 use std::collections::HashMap;
 
@@ -13,9 +14,9 @@ use crate::{AnyCommunicator, Buffer, BufferMut, Communicator, Element, Error, Er
 
 /// Averages a model's gradients over the ranks, as torch's DDP does.
 ///
-/// Parameters are packed in reverse order into flat buckets, each of one dtype and device. A bucket's
-/// all-reduce starts in the background once it and all buckets before it are full, so the ranks start
-/// them in one order whatever order gradients arrive in.
+/// Parameters are packed in reverse order into flat buckets, each of one dtype and device. A
+/// bucket's all-reduce starts in the background once it and all buckets before it are full, so the
+/// ranks start them in one order whatever order gradients arrive in.
 ///
 /// A step is a [`push`](Self::push) of each gradient, [`finish`](Self::finish), and a
 /// [`read`](Self::read) of each average. If the backward pass makes other calls on the same ranks,
@@ -53,11 +54,11 @@ pub struct GradientBuckets {
 }
 
 impl GradientBuckets {
-    /// Plans buckets of at most `bucket_bytes` (torch's default is 25 MiB); a larger parameter gets
-    /// one to itself. List `parameters` in the order of the forward pass.
+    /// Plans buckets of at most `bucket_bytes` (torch's default is 25 MiB). A larger parameter gets
+    /// a bucket to itself. List `parameters` in the order of the forward pass.
     ///
-    /// Every rank must call it, and they check that their parameters are the same. The all-reduces
-    /// carry `comm`'s label.
+    /// Every rank must call this, and the ranks check that their parameters are the same. The
+    /// all-reduces carry `comm`'s label.
     pub fn new(
         comm: &impl Communicator,
         parameters: &[Parameter],
@@ -90,8 +91,9 @@ impl GradientBuckets {
         Ok(())
     }
 
-    /// The place of `name` in its bucket, so that a backward pass can write the gradient there with no
-    /// copy. It holds what this step has accumulated or written or, before that, any values. Fails unless the
+    /// Returns the elements of the parameter `name` in its bucket, so that a backward pass can
+    /// write the gradient there with no copy. They hold what this step has accumulated or written
+    /// so far. Before the step's first gradient, their values are arbitrary. Fails unless the
     /// bucket has `T`s in host memory.
     ///
     /// ```
@@ -118,8 +120,9 @@ impl GradientBuckets {
         Ok(())
     }
 
-    /// Pushes every parameter that has not been: with what it has accumulated, or else with zeros. It is
-    /// for parameters that went unused, and for a rank that has [no more data](super::Join).
+    /// Pushes every parameter that has not been pushed yet, with its accumulated gradient or else
+    /// with zeros. Use this for parameters that went unused, and on a rank that has [no more
+    /// data](super::Join).
     #[doc(alias = "find_unused_parameters")]
     pub fn push_rest(&mut self) -> Result<()> {
         for bucket in &mut self.buckets {
@@ -129,6 +132,8 @@ impl GradientBuckets {
         Ok(())
     }
 
+    /// Starts the all-reduces of the full buckets, in order. Stops at the first bucket that is not
+    /// full, because all ranks must start the buckets in the same order.
     fn start_full_buckets(&mut self) {
         while let Some(bucket) = self.buckets.get_mut(self.next)
             && bucket.is_full()
@@ -161,9 +166,10 @@ impl GradientBuckets {
 
     /// Ends the step: starts the buckets that are left, and waits for all. Every rank must call it.
     ///
-    /// If a parameter got no gradient, that rank gets `InvalidArgument` and its peers `Mismatch`, and
-    /// both name it. The step is then still open: push what was missing, or
-    /// [`push_rest`](Self::push_rest), and call this again on all ranks, or [`discard`](Self::discard) it on all.
+    /// If a parameter got no gradient on some rank, that rank gets `InvalidArgument` and its peers
+    /// get `Mismatch`. Both errors name the parameter. The step is then still open. Either supply
+    /// the missing gradients, with `push` or [`push_rest`](Self::push_rest), and call `finish`
+    /// again on all ranks, or call [`discard`](Self::discard) on all ranks.
     pub fn finish(&mut self) -> Result<()> {
         self.complete()?;
         for bucket in &mut self.buckets {
@@ -174,6 +180,8 @@ impl GradientBuckets {
 
     /// Ends the step and forgets its gradients, however many have arrived. Every rank must call it.
     pub fn discard(&mut self) -> Result<()> {
+        // Peers may have started some buckets already, so this rank must still make its call for
+        // every bucket. Missing gradients are expected here, and are not an error.
         let outcome = self.complete();
         for bucket in &mut self.buckets {
             bucket.close_step(Holds::Nothing);
@@ -207,9 +215,11 @@ impl GradientBuckets {
     }
 
     /// Starts or refuses each bucket that this step has not started, and then waits for all
-    /// buckets. Returns the first error of the communicator's, or else the first about gradients.
+    /// buckets. If there are several errors, a failure of the communicator is returned in
+    /// preference to an error about missing gradients.
     fn complete(&mut self) -> Result<()> {
         let missing = self.missing_gradients_error();
+        // This also resets `next` to 0, for the next step or for a retry of this step.
         let first_unstarted = std::mem::take(&mut self.next);
         let mut errors = Vec::new();
         for bucket in &mut self.buckets[first_unstarted..] {
@@ -226,6 +236,8 @@ impl GradientBuckets {
                 errors.push(error);
             }
         }
+        // `false` is less than `true`, so this picks the first error that is not about gradients,
+        // if there is one.
         match errors.into_iter().min_by_key(is_about_gradients) {
             Some(first) => Err(first),
             None => Ok(()),
@@ -250,7 +262,8 @@ impl GradientBuckets {
     }
 }
 
-/// Whether `error` says only that this rank or a peer lacks a gradient. The communicator still works.
+/// Whether `error` says only that this rank or a peer lacks a gradient. The communicator still
+/// works.
 fn is_about_gradients(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Mismatch)
 }

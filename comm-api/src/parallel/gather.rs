@@ -6,8 +6,9 @@ use super::invalid;
 use crate::compose::{BufferInfo, CopyRange, copy_ranges, refuse};
 use crate::{AnyCommunicator, Buffer, Communicator, Error, ErrorKind, ReduceOp, Result, Tensor};
 
-/// Concatenates every rank's tensor, and takes the gradient of the result back to each rank's own:
-/// the two halves of a differentiable op for contrastive losses and batch statistics.
+/// The two halves of a differentiable gather, for contrastive losses and batch statistics. The
+/// forward half concatenates every rank's tensor. The backward half turns the gradient of that
+/// result into the gradient of each rank's own tensor.
 ///
 /// Results are on their input's device. The calls are labeled `LABEL/forward` and `LABEL/backward`,
 /// so [`metrics`](Communicator::metrics) shows them apart.
@@ -37,7 +38,8 @@ pub struct SyncGather {
 }
 
 impl SyncGather {
-    /// A gather over `group`. With none it is the identity, so one model serves with and without.
+    /// A gather over `group`. With `None`, the gather just copies its input, so the same model code
+    /// also runs in a single process.
     pub fn new(group: Option<&AnyCommunicator>) -> Self {
         Self {
             group: group.cloned(),
@@ -54,15 +56,16 @@ impl SyncGather {
         Self { dim, ..self }
     }
 
-    /// Declares that all ranks' tensors have one shape, which makes any other a `Mismatch`. Along
-    /// dimension 0 that also saves the round in which ranks tell their lengths. It is off by default.
+    /// Declares that all ranks' tensors have the same shape, so that differing shapes give a
+    /// `Mismatch`. Along dimension 0, this also saves the round in which the ranks exchange their
+    /// lengths. It is off by default.
     pub fn equal_sizes(self, equal_sizes: bool) -> Self {
         Self { equal_sizes, ..self }
     }
 
-    /// Whether [`backward`](Self::backward) sums over the ranks, as it does by default. The sum is the
-    /// gradient of the sum of the ranks' losses. Without it a rank gets the gradient of its own loss
-    /// only, and nothing is communicated.
+    /// Whether [`backward`](Self::backward) sums over the ranks, as it does by default. The sum is
+    /// the gradient of the sum of the ranks' losses. Without it a rank gets the gradient of its own
+    /// loss only, and nothing is communicated.
     pub fn sum_gradients(self, sum_gradients: bool) -> Self {
         Self { sum_gradients, ..self }
     }
@@ -96,8 +99,8 @@ impl SyncGather {
         gathered.map_err(|error| self.explain(error, input))
     }
 
-    /// Takes the gradient of what [`forward`](Self::forward) returned, with the `sizes` that came with
-    /// it, and returns the gradient of this rank's input.
+    /// Takes the gradient of what [`forward`](Self::forward) returned, with the `sizes` that came
+    /// with it, and returns the gradient of this rank's input.
     pub fn backward(&self, gradient: &(impl Buffer + ?Sized), sizes: &[usize]) -> Result<Tensor> {
         let result = match self.group_for("backward") {
             // With no group, this is rank 0 of 1, whose piece is all of `gradient`.
@@ -116,7 +119,7 @@ impl SyncGather {
         self.group.as_ref().map(|group| group.labeled(&label).with_timeout(self.timeout))
     }
 
-    /// Describes a buffer, which must have the dimension.
+    /// Describes a buffer. Fails if the buffer has too few dimensions for `self.dim`.
     fn info(&self, buffer: &(impl Buffer + ?Sized)) -> Result<BufferInfo> {
         let info = BufferInfo::of(buffer)?;
         let dim = self.dim;
@@ -154,7 +157,9 @@ impl SyncGather {
         Err(Error::new(ErrorKind::Mismatch, cause).with_ranks(odd))
     }
 
-    /// A copy of the piece of `whole` that belongs to `rank` of `ranks`.
+    /// Cuts `whole` along `self.dim` into pieces with the lengths `sizes`, and returns a copy of
+    /// the piece of `rank`. Fails unless there are `ranks` sizes and they add up to the length of
+    /// that dimension.
     fn piece(
         &self,
         whole: &(impl Buffer + ?Sized),
@@ -191,7 +196,7 @@ impl SyncGather {
         Ok(piece)
     }
 
-    /// Adds what only this rank knows to an error that already has its rank and label.
+    /// Adds the shape of this rank's `buffer`, and the dimension of the gather, to `error`.
     fn explain(&self, error: Error, buffer: &(impl Buffer + ?Sized)) -> Error {
         let Ok(info) = BufferInfo::of(buffer) else { return error };
         let shape = info.shape();

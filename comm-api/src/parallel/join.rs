@@ -6,11 +6,13 @@ use crate::{AnyCommunicator, Communicator, ReduceOp, Result};
 
 /// The steps of a loop in which ranks have different numbers of batches, as under torch's `Join`.
 ///
-/// Every rank gets as many [`Step`]s as the one with the most batches. A rank that has run out goes on making
-/// the step's collectives, with zeros for gradients. If it also applies the averages, its weights and its
-/// optimizer's state stay those of the others, so nothing needs to be broadcast at the end.
+/// Every rank gets as many [`Step`]s as the rank with the most batches. A rank that has run out of
+/// batches still makes each step's collectives, with zeros for gradients. If that rank also applies
+/// the averaged gradients, its weights and optimizer state stay equal to the other ranks', so
+/// nothing needs to be broadcast at the end.
 ///
-/// Each step, and the end, is a small all-reduce labeled `join`. After an error there are no more steps.
+/// Each step, and the end, is a small all-reduce labeled `join`. After an error there are no more
+/// steps.
 ///
 /// ```
 /// # use comm_api::{parallel::{GradientBuckets, Join, Parameter}, prelude::*};
@@ -36,7 +38,7 @@ use crate::{AnyCommunicator, Communicator, ReduceOp, Result};
 pub struct Join<I> {
     comm: AnyCommunicator,
     batches: Fuse<I>,
-    /// The fewest ranks with a batch that make a step.
+    /// The loop ends when fewer than this many ranks have a batch.
     quorum: usize,
     ended: bool,
 }
@@ -67,11 +69,13 @@ impl<I: Iterator> Join<I> {
         Self { comm, batches: batches.into_iter().fuse(), quorum: 1, ended: false }
     }
 
-    /// Ends the loop on all ranks as soon as one has run out, so that every step has a batch. It is for models
-    /// whose forward pass communicates. The other ranks drop the batch that they had just drawn.
+    /// Ends the loop on all ranks as soon as one has run out, so that every step has a batch. It is
+    /// for models whose forward pass communicates. The other ranks drop the batch that they had
+    /// just drawn.
     #[doc(alias = "throw_on_early_termination")]
     pub fn until_first_ends(self) -> Self {
-        // Ranks compare their labels, so one that has not made this choice gets a `Mismatch`.
+        // Ranks compare the labels of their calls. With a different label here, the ranks get a
+        // `Mismatch` unless all of them have called this method.
         Self { quorum: self.comm.size(), comm: self.comm.labeled("join/first"), ..self }
     }
 }

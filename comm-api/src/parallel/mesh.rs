@@ -42,7 +42,7 @@ pub struct Axis {
 
 impl Mesh {
     /// Lays `world` out in row-major order: consecutive ranks are neighbours along the last of
-    /// `axes`, so that is the place for the busiest. Every rank must call it with the same axes,
+    /// `axes`, so put the axis with the most traffic last. Every rank must pass the same axes,
     /// whose sizes must multiply to `world.size()`.
     ///
     /// ```
@@ -63,13 +63,16 @@ impl Mesh {
         check_axes(axes, &text, world.size())
             .map_err(|error| refuse(&world, "Mesh::new", error))?;
 
+        // Split the world once for each axis. `stride` is the difference between the ranks of two
+        // neighbours along that axis.
         let mut stride = world.size();
         let mut lines = Vec::new();
         for &(name, size) in axes {
             stride /= size;
             let index = world.rank() / stride % size;
             let first_in_line = world.rank() - index * stride;
-            // The ranks of a line share its first rank, which is therefore the colour of the split.
+            // All ranks of a line compute the same `first_in_line`, so it serves as the colour that
+            // puts them in one group.
             let Some(comm) = world.split(Some(first_in_line), index)? else {
                 return Err(Error::new(ErrorKind::Backend, "the backend made no group"));
             };
@@ -78,9 +81,9 @@ impl Mesh {
         Ok(Self { axes: lines })
     }
 
-    /// Sizes for this many `axes` that multiply to `ranks`, and are as even as they can be. The
-    /// largest comes first, and is the least that is possible. It fails if no such sizes exist, or
-    /// for over 64 axes or 2^32 ranks.
+    /// Returns sizes for this many `axes` that multiply to `ranks`, and are as even as they can be.
+    /// The sizes are in descending order, and the largest is as small as possible. Fails if no such
+    /// sizes exist, or for over 64 axes or 2^32 ranks.
     ///
     /// ```
     /// # use comm_api::parallel::Mesh;
@@ -178,9 +181,9 @@ impl Mesh {
     }
 
     /// Reduces `data` over the ranks that differ only along the axes called `along`, as for a loss
-    /// or a count of tokens. It is one all-reduce for each axis, so an `Avg` rounds once for each.
-    /// Those ranks must name the same axes: one that leaves an axis out keeps the ranks along it
-    /// waiting.
+    /// or a count of tokens. There is one all-reduce for each axis, so an `Avg` rounds once for
+    /// each axis. The ranks must all name the same axes. If a rank leaves an axis out, the other
+    /// ranks along that axis keep waiting.
     ///
     /// ```
     /// # use comm_api::{parallel::Mesh, prelude::*};
@@ -200,7 +203,8 @@ impl Mesh {
         let mut failure = along.iter().find_map(|name| self.axis(name).err());
         for axis in self.axes_among(along) {
             if let Some(error) = &failure {
-                // The ranks along this axis would otherwise wait for this one.
+                // After a failure, still refuse the all-reduce on each remaining axis. The other
+                // ranks along that axis would otherwise wait for this rank.
                 _ = refuse(&axis.comm, "Mesh::all_reduce", error.clone());
             } else if let Err(error) = axis.comm.all_reduce(data, op) {
                 failure = Some(error);
@@ -237,7 +241,8 @@ impl Mesh {
         for name in distinct_along {
             self.axis(name)?;
         }
-        // `stream` depends on `base` and the axes' names, and `place` numbers this rank along them.
+        // `stream` is a hash of `base` and the chosen axes' names. `place` is this rank's row-major
+        // index in the grid of those axes.
         let mut stream = mix(base, 0);
         let mut place = 0;
         for axis in self.axes_among(distinct_along) {
@@ -248,7 +253,7 @@ impl Mesh {
             }
             place = place * axis.size() + axis.index();
         }
-        // `mix` is one-to-one, so places that differ never share a seed.
+        // For a fixed `stream`, `mix` is one-to-one, so different places never share a seed.
         Ok(mix(stream, place as u64))
     }
 }
@@ -284,8 +289,8 @@ fn most_even_factors(product: usize, count: usize, candidates: &[usize]) -> Opti
     None
 }
 
-/// Adds a word to a seed, with SplitMix64's finaliser. Runs depend on its bits, so they must not
-/// change.
+/// Mixes `word` into `seed`, with SplitMix64's finaliser. The output must never change, because
+/// users rely on `Mesh::seed` to reproduce their runs.
 fn mix(seed: u64, word: u64) -> u64 {
     let x = (seed ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
     let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -293,6 +298,8 @@ fn mix(seed: u64, word: u64) -> u64 {
     x ^ (x >> 31)
 }
 
+/// Checks that the axes have distinct names, and that their sizes multiply to `ranks`. `text`
+/// describes the axes in an error.
 fn check_axes(axes: &[(&str, usize)], text: &str, ranks: usize) -> Result<()> {
     for (at, (name, _)) in axes.iter().enumerate() {
         if axes[..at].iter().any(|(earlier, _)| earlier == name) {
@@ -366,8 +373,8 @@ impl Axis {
         (self.index() + steps_forward) % self.size()
     }
 
-    /// This rank's even share of `total` layers, rows or columns. If they do not divide, the first
-    /// ranks get one more.
+    /// This rank's even share of `total` layers, rows or columns. If there is a remainder, the
+    /// first ranks get one more each.
     ///
     /// ```
     /// # use comm_api::{parallel::Mesh, prelude::*};

@@ -8,9 +8,10 @@
 //! | contrastive losses and batch statistics | [`SyncGather`] |
 //! | parameters and optimizer state that are split among ranks, as in ZeRO | [`ShardedParameters`] |
 //!
-//! They take any [`Buffer`](crate::Buffer), on the host or a device. As with a collective, a rank whose
-//! arguments are wrong still takes part, so its peers fail at once and the communicator stays usable.
-//! They are built on the public API alone: see [`compose`](crate::compose) to write another.
+//! They take any [`Buffer`](crate::Buffer), on the host or a device. As with a collective, a rank
+//! whose arguments are wrong still takes part, so its peers fail at once and the communicator stays
+//! usable. They are built on the public API alone: see [`compose`](crate::compose) to write
+//! another.
 
 mod bucket;
 mod buckets;
@@ -32,8 +33,8 @@ pub use sharded::ShardedParameters;
 use crate::compose::BufferInfo;
 use crate::{AnyCommunicator, Communicator, Error, ErrorKind, Result, Tensor};
 
-/// Each rank's even share of `total` things, in rank order. If they do not divide, the first ranks get
-/// one more. No other rank takes part.
+/// Divides `total` things evenly among the ranks, and returns each rank's range, in rank order. If
+/// there is a remainder, the first ranks get one more each. This does not communicate.
 ///
 /// ```
 /// comm_api::launch(3, |comm| Ok(assert_eq!(comm_api::parallel::shares(&comm, 8), [0..3, 3..6, 6..8])))?;
@@ -43,8 +44,8 @@ pub fn shares(comm: &impl Communicator, total: usize) -> Vec<Range<usize>> {
     (0..comm.size()).map(|rank| even_part(total, comm.size(), rank)).collect()
 }
 
-/// A flat tensor with the dtype and device of `like`. On `comm`'s own device, it is in the memory that `comm`
-/// moves fastest.
+/// Allocates a flat tensor with the dtype and device of `like`. If that device is `comm`'s own, the
+/// tensor is in the kind of memory that `comm` moves fastest.
 fn allocate(comm: &AnyCommunicator, like: &BufferInfo, count: usize) -> Result<Tensor> {
     if like.device() == comm.device() {
         comm.alloc(like.dtype(), &[count])
@@ -57,7 +58,8 @@ fn invalid(cause: String) -> Error {
     Error::new(ErrorKind::InvalidArgument, cause)
 }
 
-/// Part `index` of `total` things cut into `parts`. The first parts take one more if some are left.
+/// Cuts `total` things into `parts` ranges, and returns the range at `index`. If there is a
+/// remainder, the first ranges get one more each.
 fn even_part(total: usize, parts: usize, index: usize) -> Range<usize> {
     let start = |index: usize| index * (total / parts) + index.min(total % parts);
     start(index)..start(index + 1)

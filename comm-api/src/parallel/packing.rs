@@ -19,8 +19,8 @@ pub struct Parameter {
 }
 
 impl Parameter {
-    /// A parameter whose gradient has this dtype and shape. Unless it is frozen, the dtype must be a
-    /// float's.
+    /// A parameter whose gradient has this dtype and shape. Unless it is frozen, the dtype must be
+    /// a float's.
     pub fn new(name: impl Into<String>, dtype: DType, shape: &[usize]) -> Self {
         Self {
             name: name.into(),
@@ -32,9 +32,9 @@ impl Parameter {
         }
     }
 
-    /// The dtype of its bucket, in which gradients are accumulated and averaged. The default is its own;
-    /// a `bf16` or `f16` parameter may have `F32`. Its gradient may then be given, and its average read,
-    /// in either dtype.
+    /// Sets the dtype of the parameter's bucket, in which gradients are accumulated and averaged.
+    /// The default is the parameter's own dtype. A `bf16` or `f16` parameter may use `F32` instead.
+    /// Its gradient may then be given, and its average read, in either dtype.
     ///
     /// ```
     /// # use comm_api::{bf16, parallel::{GradientBuckets, Parameter}, prelude::*};
@@ -52,7 +52,8 @@ impl Parameter {
         Self { bucket_dtype, ..self }
     }
 
-    /// Where its bucket is kept, which is best where its gradient is. The default is the host.
+    /// Sets the device of the parameter's bucket. The best choice is the device on which the
+    /// gradient is computed. The default is the host.
     pub fn device(self, device: Device) -> Self {
         Self { device, ..self }
     }
@@ -67,7 +68,7 @@ impl Parameter {
         self.info_in(self.dtype)
     }
 
-    /// The same for its place in a bucket, whose dtype may be wider.
+    /// As `info`, but with the bucket's dtype, which may be wider.
     pub(super) fn bucket_info(&self) -> Result<BufferInfo> {
         self.info_in(self.bucket_dtype)
     }
@@ -78,14 +79,15 @@ impl Parameter {
     }
 }
 
-/// Groups the parameters that are not frozen, last first, into buckets of one dtype and device and at
-/// most `bucket_bytes`. The buckets are in the order in which a backward pass would fill them.
+/// Groups the parameters that are not frozen, last first, into buckets of one dtype and device and
+/// at most `bucket_bytes`. The buckets are in the order in which a backward pass would fill them.
 pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<Vec<&Parameter>>> {
     let mut names = HashSet::new();
     if let Some(twin) = parameters.iter().find(|parameter| !names.insert(&parameter.name)) {
         return Err(invalid(format!("two parameters are called {:?}", twin.name)));
     }
-    // A bucket moves to the end whenever it gains a member.
+    // A bucket moves to the end of this list whenever it gains a member. The buckets therefore end
+    // up ordered by their last members, which is the order in which they become full.
     let mut buckets: Vec<PlannedBucket<'_>> = Vec::new();
     for parameter in parameters.iter().rev().filter(|parameter| !parameter.frozen) {
         let Parameter { name, dtype, bucket_dtype, device, .. } = parameter;
@@ -101,6 +103,7 @@ pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<
             )));
         }
         let bytes = parameter.bucket_info()?.count() * bucket_dtype.size();
+        // Only the newest bucket of this dtype and device may take the parameter.
         let latest = buckets.iter().rposition(|bucket| bucket.is_for(*bucket_dtype, *device));
         let mut bucket = match latest {
             Some(index) if buckets[index].has_room(bytes, bucket_bytes) => buckets.remove(index),
@@ -131,8 +134,11 @@ impl PlannedBucket<'_> {
     }
 }
 
-/// Fails on every rank unless all have rank 0's buckets. A flat all-reduce could not tell that two
-/// parameters of one size have changed places.
+/// Fails on every rank unless all ranks have the same buckets as rank 0. The all-reduces alone
+/// would not notice that two parameters of the same size have changed places.
+///
+/// Each rank describes its parameters as text, one to a line, and compares that text with the text
+/// that rank 0 broadcasts.
 pub(super) fn compare(comm: &AnyCommunicator, buckets: &[Vec<&Parameter>]) -> Result<()> {
     let mut own = String::new();
     for (index, members) in buckets.iter().enumerate() {
@@ -149,7 +155,8 @@ pub(super) fn compare(comm: &AnyCommunicator, buckets: &[Vec<&Parameter>]) -> Re
 
     let mut pairs = own.lines().zip(first.split(|&byte| byte == b'\n'));
     let Some((own, first)) = pairs.find(|(own, first)| own.as_bytes() != *first) else {
-        // A rank that has found a difference refuses this barrier, which makes it fail here too.
+        // This rank agrees with rank 0. If another rank does not, that rank refuses this barrier,
+        // and so the barrier fails here too.
         return comm.barrier();
     };
     let first = String::from_utf8_lossy(first).replace(char::is_control, " ");

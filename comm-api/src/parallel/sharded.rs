@@ -48,7 +48,8 @@ impl ShardedParameters {
     ) -> Result<Self> {
         let comm = comm.to_any();
         let refused = |error| refuse(&comm, "ShardedParameters::scatter", error);
-        // A tensor of shape [length, 0] tells the length, dtype and device, and has no elements.
+        // The root first broadcasts a tensor of shape [length, 0]. That tensor has no elements, but
+        // tells the other ranks the length, dtype and device of `whole`.
         let header = if comm.rank() == root {
             let info = flat(whole).map_err(refused)?;
             Some(info.allocate(&[info.count(), 0]).map_err(refused)?)
@@ -69,9 +70,9 @@ impl ShardedParameters {
         Ok(Self::holding(comm, shard, sizes))
     }
 
-    /// Takes the whole buffer to be the ranks' one-dimensional pieces, in rank order, and shards it. The
-    /// pieces may have any lengths, 0 too, so a checkpoint resumes on any number of ranks. No rank holds
-    /// more than its piece and its shard.
+    /// Joins the ranks' one-dimensional pieces, in rank order, and shards the result. The pieces
+    /// may have any lengths, including 0, so a checkpoint can resume on any number of ranks. No
+    /// rank ever holds more than its own piece and its own shard.
     ///
     /// ```
     /// # use comm_api::{parallel::ShardedParameters, prelude::*};
@@ -93,8 +94,8 @@ impl ShardedParameters {
 
         let sum = |counts: &[usize]| counts.iter().copied().fold(0, usize::saturating_add);
         let shares = shares(&comm, sum(&counts));
-        // This rank's piece is `start..end` of the whole. It sends each rank what lies in that
-        // rank's share.
+        // This rank's piece covers `start..end` of the whole buffer. Each rank is sent the part of
+        // the piece that overlaps that rank's share.
         let start = sum(&counts[..comm.rank()]);
         let end = start.saturating_add(count);
         let overlap = |share: &Range<usize>| (share.start.max(start)..share.end.min(end)).len();
@@ -103,8 +104,10 @@ impl ShardedParameters {
         Ok(Self::holding(comm, shard, shares.iter().map(Range::len).collect()))
     }
 
+    /// Builds the value from this rank's `shard` and the `sizes` of all ranks' shards.
     fn holding(comm: AnyCommunicator, mut shard: Tensor, sizes: Vec<usize>) -> Self {
-        // Every `gather` is faster if the shard is in shared memory. With no room there, it stays where it is.
+        // Every `gather` is faster if the shard is in shared memory. If the copy fails, as when
+        // shared memory is full, the shard stays in ordinary memory.
         if shard.device() == Device::Cpu
             && let Ok(shared) = copy_to_shared_memory(&comm, &shard)
         {
@@ -141,9 +144,9 @@ impl ShardedParameters {
         Ok(whole)
     }
 
-    /// Reduces all ranks' `gradients` of the whole buffer, and returns those of this rank's shard.
-    /// Their dtype and device need not be the parameters'. They move fastest from a tensor that
-    /// [`alloc`](Communicator::alloc) has given.
+    /// Reduces all ranks' `gradients` of the whole buffer, and returns the part of the result that
+    /// belongs to this rank's shard. The gradients may have another dtype and device than the
+    /// parameters. They move fastest from a tensor that [`alloc`](Communicator::alloc) has given.
     pub fn reduce_scatter(
         &self,
         gradients: &(impl Buffer + ?Sized),

@@ -14,9 +14,9 @@ use super::connection::Connection;
 use super::polling::poll_until;
 use super::resolver::Resolver;
 
-/// The time limit of one attempt to connect. It is divided among the host's addresses, so that one
-/// which drops packets does not hide the rest. It must be under a second, since `Wait` takes a
-/// longer poll to mean that the process was suspended.
+/// The time limit of one attempt to connect. The time is divided among the host's addresses, so
+/// that an address that drops packets leaves time for the others. The limit must be under a second,
+/// since `Wait` takes a longer poll to mean that the process was suspended.
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(800);
 
 /// How long a server waits for its own name to resolve, before it listens on every interface.
@@ -53,12 +53,14 @@ impl Address {
         Err(Error::invalid(format!("the address {text:?} is not HOST:PORT")))
     }
 
-    /// Listens, without blocking, at the host's own addresses where it can, and otherwise on every
-    /// interface. A port of 0 becomes the one that is picked.
+    /// Opens non-blocking listeners at the host's addresses if this machine has them, and otherwise
+    /// on every interface. If `self.port` is 0, the system picks a port, which is stored in
+    /// `self.port`.
     pub fn listen(&mut self) -> io::Result<Vec<TcpListener>> {
         let own = self.own_addresses();
         match self.listen_at(&own) {
-            // The name has not resolved, or the address is translated on its way to this machine.
+            // The name has not resolved, or no interface has its address, as behind NAT. A loopback
+            // address gets no fallback, since it asks for local connections only.
             Err(error)
                 if error.kind() == ErrorKind::AddrNotAvailable
                     && !own.iter().any(|address| address.ip().is_loopback()) =>
@@ -70,8 +72,9 @@ impl Address {
         }
     }
 
-    /// The addresses that the host resolves to on this machine. The list is empty if they do not
-    /// show where other machines will connect, as when a machine's own name resolves to loopback.
+    /// The addresses that the host resolves to on this machine. Returns an empty list if the lookup
+    /// times out, or if a name other than `localhost` resolves to loopback. Many machines map their
+    /// own name to loopback, which other machines could not connect to.
     fn own_addresses(&self) -> Vec<SocketAddr> {
         if let Ok(ip) = self.host.parse::<IpAddr>() {
             return vec![SocketAddr::new(ip, 0)];
@@ -108,8 +111,8 @@ impl Address {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(error),
                 Err(error) => failure = error,
             }
-            // The IPv6 wildcard takes IPv4 as well, unless the kernel has no IPv6 or `bindv6only`
-            // is set.
+            // A listener on the IPv6 wildcard accepts IPv4 too, so the IPv4 wildcard is needed only
+            // if the kernel has no IPv6 or `bindv6only` is set.
             let is_dual_stack = |listener| ipv6_v6only(listener) != Ok(true);
             if address.ip().is_unspecified() && listeners.last().is_some_and(is_dual_stack) {
                 break;
@@ -156,8 +159,9 @@ impl Address {
         }
     }
 
-    /// Runs a [`dialer`](Self::dialer) until it has the answer. A timeout names the ranks in
-    /// `awaited`.
+    /// Runs a [`dialer`](Self::dialer) until the answer has arrived. Failed connections are retried
+    /// until the deadline, unless this process has run out of file descriptors. A timeout names the
+    /// ranks in `awaited`.
     pub(super) fn dial(
         &self,
         request: &[u8],
@@ -190,7 +194,8 @@ impl Address {
     }
 }
 
-/// Adds to a timeout how the last try to connect has ended.
+/// Adds a note to the timeout `error` about the last attempt to connect. `failure` is that
+/// attempt's error, or `None` if the attempt connected but got no answer.
 pub(super) fn timed_out(error: Error, failure: Option<io::Error>) -> Error {
     match failure {
         Some(cause) => {

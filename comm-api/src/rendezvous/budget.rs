@@ -11,7 +11,7 @@ pub(super) struct Budget {
     used: Arc<AtomicUsize>,
 }
 
-/// A part of a [`Budget`], which goes back to it when this is dropped.
+/// Bytes that are reserved from a [`Budget`]. Dropping the charge returns them to the budget.
 pub(super) struct Charge {
     bytes: usize,
     used: Arc<AtomicUsize>,

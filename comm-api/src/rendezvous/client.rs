@@ -13,8 +13,8 @@ use super::connection::Connection;
 use super::protocol::{Dialect, FULL, NOT_READY, OURS, READY};
 use super::table::full;
 
-/// How often `wait` asks whether its key exists. It does not wait in the server, because that would
-/// hold up other threads' requests on the same connection.
+/// How often `wait` asks whether its key exists. `wait` polls instead of blocking in the server,
+/// because blocking would hold up other threads' requests on the same connection.
 const POLL: Duration = Duration::from_millis(50);
 
 pub(super) struct Client {
@@ -39,7 +39,8 @@ impl Client {
         Ok(Self { stream: Mutex::new(stream), dialect, owner: Owner::current(), local_ip })
     }
 
-    /// Sends `request`, and reads its answer with `read`.
+    /// Sends `request`, and reads its answer with `read`. Fails in a forked child, which shares the
+    /// parent's socket. Any I/O error shuts the connection down for good.
     fn request<T>(
         &self,
         request: &[u8],

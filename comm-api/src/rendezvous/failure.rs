@@ -40,8 +40,8 @@ impl Failure {
         }
     }
 
-    /// This is not a `From` impl, because with a second of those for `Error`, programs could no
-    /// longer infer the error type of `launch`.
+    /// Converts the failure to an error. This is not a `From` impl, because one more `From` impl
+    /// for `Error` would stop programs from inferring the error type of `launch`.
     pub fn into_error(self) -> Error {
         match self {
             Self::Missing(ranks) => {

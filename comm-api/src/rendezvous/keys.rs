@@ -21,7 +21,7 @@ use super::protocol::Will;
 const SHORTEST: Duration = Duration::from_millis(1);
 /// The longest timeout that a store is given, so that a wait stays responsive.
 const LONGEST: Duration = Duration::from_millis(50);
-/// How often a wait looks at the keys other than its first.
+/// How often `watch` checks the watched keys other than the first.
 const LOOK_AROUND: Duration = Duration::from_millis(200);
 /// The time limit for a call that only explains a failure, or tells other ranks of one.
 const BRIEF: Duration = Duration::from_secs(1);
@@ -47,8 +47,9 @@ impl StoreCall {
         Self::Set(key.into(), seal(key, value))
     }
 
-    /// Makes the call, and checks the checksum of any value that it returns. If the store lives in
-    /// the process of the rank `host`, a failure means that that rank is lost.
+    /// Makes the call, and verifies the checksum of any value that is read. `host` is the rank
+    /// whose process runs the store, if another rank does. A failed call is then reported as the
+    /// loss of that rank.
     fn run(self, store: &dyn Store, host: Option<usize>) -> Result<Found> {
         let (verb, key, outcome) = match &self {
             Self::Set(key, value) => ("set", key, store.set(key, value).map(|()| None)),
@@ -87,7 +88,7 @@ pub(super) fn not_ours(key: &str) -> Error {
 /// A store, and the thread that calls it. At most one call is outstanding at a time.
 pub(super) struct Keys<'a> {
     wait: Wait<'a>,
-    /// The other rank whose process is the store, if one is.
+    /// The rank that runs the store's server, if that is known to be another rank.
     host: Option<usize>,
     /// A random number that tells this rank's [`Will`] from those of other ranks.
     holder: u64,
@@ -122,7 +123,7 @@ impl<'a> Keys<'a> {
     }
 
     /// Leaves a [`Will`]: our own server will set `key` to `value` if this rank's connection
-    /// closes. Other stores just keep it as one more key.
+    /// closes. Other stores just keep the will as an ordinary key.
     pub fn set_will(&mut self, key: &str, value: &[u8]) -> Result<()> {
         let will = self.will_key(key);
         self.call(|| StoreCall::Set(will.clone(), seal(key, value))).map(drop)
@@ -165,7 +166,7 @@ impl<'a> Keys<'a> {
             {
                 return Ok(Some((index, value)));
             }
-            // Stay on the first key until it is time to look around. Then try each other key once.
+            // Stay on the first key until `LOOK_AROUND` has passed. Then try each other key once.
             if !is_first_key || last_look.elapsed() >= LOOK_AROUND {
                 index = (index + 1) % watched.len();
                 last_look = Instant::now();
@@ -183,7 +184,8 @@ impl<'a> Keys<'a> {
         self.call_briefly(StoreCall::set(key, value));
     }
 
-    /// Cancels the will for `key`, which an empty value does. It gives up as `try_set` does.
+    /// Cancels the will for `key`, by setting the will to an empty value. Like `try_set`, this
+    /// gives up after [`BRIEF`] and ignores any failure.
     pub fn try_cancel_will(&mut self, key: &str) {
         self.call_briefly(StoreCall::Set(self.will_key(key), Vec::new()));
     }
@@ -205,8 +207,8 @@ impl<'a> Keys<'a> {
         poll: impl FnMut(&mut Self) -> Result<Option<T>>,
         missing: impl Fn(&mut Self) -> Vec<usize>,
     ) -> Result<T> {
-        // If the store does not answer, nothing is known of the other ranks, and only its host can
-        // be blamed.
+        // `missing` needs to call the store. If the store is stuck in an earlier call, nothing can
+        // be learned about the other ranks, so name only the rank that runs the store.
         let missing = |keys: &mut Self| {
             if keys.try_become_idle() { missing(keys) } else { keys.host.as_slice().to_vec() }
         };
@@ -218,8 +220,9 @@ impl<'a> Keys<'a> {
         }
     }
 
-    /// Starts the call, unless one is outstanding, and waits a little for the answer. Returns
-    /// `None` if no answer has come, or if it belongs to an abandoned call.
+    /// Sends `request` to the store's thread, unless a call is already outstanding. Then waits up
+    /// to [`LONGEST`] for the outstanding call's answer. Returns `None` if no answer has come, or
+    /// if the answer belongs to an abandoned call. In both cases the caller should poll again.
     fn poll(&mut self, request: impl FnOnce() -> StoreCall) -> Result<Option<Found>> {
         if self.asked.is_none() {
             self.ask(request());
@@ -235,7 +238,8 @@ impl<'a> Keys<'a> {
             return None;
         }
         self.ask(request);
-        // If the answer comes late, `poll` must not take it for that of its own call.
+        // Mark the call as abandoned in advance. If its answer comes too late for this function, a
+        // later `poll` must discard that answer.
         self.is_abandoned = true;
         match self.answer(BRIEF) {
             Ok(Some(found)) => Some(found),
@@ -275,8 +279,9 @@ impl<'a> Keys<'a> {
 }
 
 impl Drop for Keys<'_> {
-    /// Waits for the thread, which drops the store, so that rank 0's server has closed when `init`
-    /// returns. A thread that is stuck in a call is left behind.
+    /// Ends the store's thread and waits for it. The thread drops the store as it ends, so rank 0's
+    /// server has closed by the time `init` returns. A thread that is stuck in a call is left
+    /// running.
     fn drop(&mut self) {
         if self.try_become_idle()
             && let Some((requests, thread)) = self.thread.take()

@@ -20,8 +20,8 @@ use super::session::failure_key;
 use super::table::{Limits, Table, Value};
 use super::{Address, Claim, Host, Network, PREFIX};
 
-/// The key under which a process that has been turned away says why. That may explain why a rank is
-/// missing.
+/// A process that the server has turned away stores the reason under this key. If the host then
+/// times out, it adds the reason to its error, since that process may be the missing rank.
 const REFUSAL: &str = "comm-api/refusal";
 
 /// The server has this much memory for the job's own keys, plus [`RANK_BYTES`] for each rank. All
@@ -31,7 +31,8 @@ const RANK_BYTES: usize = 64 << 10;
 /// The server's memory for the keys of all clients that do not know the job's id.
 const STRANGER_BYTES: usize = 64 << 10;
 
-/// Starts the server on the rank that is its host, and connects to it on the others.
+/// Meets the other ranks at the job's own server. The host rank starts the server, and the other
+/// ranks connect to it.
 pub(crate) fn at_server<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Network<'a>> {
     let meet = |keys| Rounds::in_new_store(keys, &session(claim), claim.seat());
     if claim.host != Host::Rank(claim.rank) {
@@ -55,7 +56,8 @@ fn last_refusal(server: Arc<Server>, wait: Wait<'_>) -> Option<Vec<u8>> {
     keys.try_get(REFUSAL).flatten()
 }
 
-/// Connects to torchrun's store.
+/// Meets the other ranks in torchrun's store. Tries the protocol of torch 2.2 and later first, and
+/// then that of torch 2.1.
 pub(crate) fn at_store<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<Network<'a>> {
     // A greeting fails with `PeerLost` if the store closes the connection, as torch 2.1's does at
     // `VALIDATE`.
@@ -78,8 +80,10 @@ pub(crate) fn at_store<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result
     Ok(Box::new(rounds))
 }
 
-/// Connects to a store of torch 2.2 or later, or to our own. The answer is not left to `dial`,
-/// because `dial` would retry a closed connection, and the caller needs to see that error.
+/// Connects to a store of torch 2.2 or later, or to our own server.
+///
+/// `dial` is asked for 0 bytes, and the answer is read separately. `dial` would retry if the store
+/// closed the connection, but the caller needs that error to recognise torch 2.1.
 fn greet_store<'a>(at: &Address, wait: Wait<'a>) -> Result<Keys<'a>> {
     let (mut connection, _) = at.dial(&greeting(PREFIX), 0, &[], wait)?;
     match Dialect::of(&connection.read(GREETING_ANSWER_BYTES, wait)?) {
@@ -104,8 +108,8 @@ fn session(claim: Claim) -> String {
     format!("{PREFIX}/job/{:016x}", claim.job)
 }
 
-/// A key that contains the job's size. The server sets it at its start, so a client can check its
-/// own size against it.
+/// A key whose name contains the job's size. The server sets this key when it starts, so a client
+/// that finds the key knows that it has the same size as the server.
 fn size_key(claim: Claim) -> String {
     format!("{}/size/{}", session(claim), claim.size)
 }
@@ -125,6 +129,8 @@ fn keys_over(
 /// Starts the job's server in this process.
 fn start_server(at: &Address, claim: Claim) -> Result<Server> {
     let listeners = at.clone().listen().map_err(|cause| {
+        // If this job's own server already holds the port, another process has claimed this rank.
+        // `fail_other_host` checks for that, and also makes that process's start fail.
         if cause.kind() == io::ErrorKind::AddrInUse && fail_other_host(at, claim).is_ok() {
             return Failure::ClaimedTwice(claim.rank).into_error();
         }
@@ -137,6 +143,7 @@ fn start_server(at: &Address, claim: Claim) -> Result<Server> {
         rank_bytes: JOB_BYTES + claim.size * RANK_BYTES,
         other_bytes: STRANGER_BYTES,
     });
+    // Clients look for these two keys to check that they have the right job and size.
     for key in [session(claim), size_key(claim)] {
         table.set(&key, Value::uncharged(&seal(&key, &[])));
     }
@@ -173,8 +180,9 @@ fn connect_to_server<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<K
     Err(Error::launch(cause))
 }
 
-/// Makes the start fail at the server that already holds the port, since ranks that were meant for
-/// this process may have gone there. Returns an error if that server is not this job's.
+/// Connects to the server that already holds the port, and stores a failure there that says that
+/// this rank is claimed twice. Ranks that were meant for this process may have joined that server,
+/// so its start must not succeed. Returns an error if that server is not this job's.
 fn fail_other_host(at: &Address, claim: Claim) -> Result<()> {
     let brief = Settings { timeout: Some(Duration::from_secs(2)), ..Settings::default() };
     let mut keys = connect_to_server(at, claim, Wait::new(&"init", claim.rank, &brief))?;

@@ -44,7 +44,8 @@ use session::PREFIX;
 pub use store::Store;
 pub use tcp_store::Rendezvous;
 
-/// Meets the other ranks of the world `name`. Also returns a number that no other world has.
+/// Meets the other ranks of the world `name` through `store`. Also returns a random number that is
+/// the same on all ranks, and tells this world from others with the same name.
 pub(crate) fn through<'a>(
     store: impl Store + 'static,
     name: &str,

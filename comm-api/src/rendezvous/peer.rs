@@ -1,5 +1,5 @@
-//! The server's end of one connection. It never blocks, and holds no value that the table has no
-//! room for.
+//! The server's end of one connection. No method blocks. If the table has no room for an incoming
+//! value, the value is discarded as it arrives.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
@@ -23,8 +23,8 @@ const PIECE_BYTES: usize = 64 << 10;
 pub(super) struct Peer {
     connection: Connection,
     has_validated: bool,
-    /// True once the peer has asked for a key through which ranks meet. Every real client does so
-    /// as it connects, so a peer that has not is a stray.
+    /// True once the peer has checked a key through which ranks meet. Every real client does so in
+    /// its greeting. Until then the connection counts as a stray, which the server may close.
     is_client: bool,
     incoming: Option<Incoming>,
     /// Whether a value has been discarded since the last `CHECK`.
@@ -33,7 +33,8 @@ pub(super) struct Peer {
     unsent: Vec<Arc<Value>>,
     /// How many bytes of the next piece have been sent.
     sent: usize,
-    /// What to set when the connection closes.
+    /// The wills that this peer has left: keys to set, with their values, when the connection
+    /// closes.
     wills: HashMap<Will, Arc<Value>>,
 }
 
@@ -100,6 +101,7 @@ impl Peer {
     }
 
     /// Sends what is left of the last answer, and then reads one request or one piece of a value.
+    /// Fails with `WouldBlock` if the socket is not ready. Any other error ends the connection.
     fn step(&mut self, table: &Table) -> io::Result<()> {
         self.flush()?;
         if self.incoming.is_none() {
@@ -129,6 +131,8 @@ impl Peer {
                 let key = request.key()?;
                 let missing = request.length(Dialect::Ours.max_value_bytes())?;
                 let mut value = None;
+                // `value` stays `None`, and so the bytes are discarded, if they are only the
+                // greeting's padding or the table has no room for them.
                 if key.as_bytes() != PADDING_KEY {
                     value = table.allocate(&key, missing).ok();
                     // Cancelling a will takes no room.
@@ -144,6 +148,8 @@ impl Peer {
                 if table.is_for_ranks(&key) {
                     self.is_client = true;
                 }
+                // `SET` has no answer, so the next `CHECK` reports a discarded value. The `take`
+                // clears the flag, so each overflow is reported once.
                 let answer = if std::mem::take(&mut self.has_overflowed) {
                     FULL
                 } else if table.get(&key).is_some() {
@@ -187,8 +193,8 @@ impl Peer {
             (None, Some(value)) => table.set(key, value),
             (None, None) => {}
             (Some(will), Some(value)) if !value.bytes.is_empty() => {
-                // Only a client may leave a will, because the server drops stray connections
-                // without executing theirs.
+                // Only a client may leave a will. The server closes stray connections without
+                // executing their wills, so a stray's will would hold its session for ever.
                 if self.is_client {
                     table.hold(&will);
                     self.wills.insert(will, value);

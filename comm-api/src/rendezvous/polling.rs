@@ -5,7 +5,9 @@ use std::time::Duration;
 use comm_core::wait::{Awaited, MissingRank, Progress, Wait};
 use comm_core::{Error, Result};
 
-/// Polls until there is a value. A warning or a timeout names the ranks that `missing` finds.
+/// Calls `poll` until it returns a value or an error, or the deadline of `wait` passes. A warning
+/// or a timeout names the ranks that `missing` returns. Both closures get `state` as an argument,
+/// since they could not both capture it mutably.
 pub(super) fn poll_until<S, T>(
     wait: Wait<'_>,
     state: &mut S,
@@ -21,6 +23,7 @@ pub(super) fn poll_until<S, T>(
     value.ok_or_else(|| Error::backend("the wait ended early"))
 }
 
+/// Adapts the closures of [`poll_until`] to the `Awaited` trait.
 struct Polled<'a, S> {
     state: &'a mut S,
     is_done: &'a mut dyn FnMut(&mut S) -> Result<bool>,

@@ -64,7 +64,8 @@ pub enum Dialect {
 }
 
 impl Dialect {
-    /// Which server has given this answer to a [`greeting`] with `VALIDATE`.
+    /// Works out the kind of server from its `answer` to a [`greeting`]. Returns `None` if the
+    /// answer is not valid. torch 2.1 never answers a greeting, so this never returns `Torch2_1`.
     pub fn of(answer: &[u8]) -> Option<Self> {
         // The greeting checks two keys. Only the first, `OURS`, tells the servers apart.
         let &[has_our_key, READY | NOT_READY] = answer else { return None };
@@ -75,7 +76,8 @@ impl Dialect {
         }
     }
 
-    /// torch's own clients put this before each key, so Python sees only the keys that have it.
+    /// The prefix to put before each key. torch's own clients add `/`, so Python sees only the keys
+    /// that begin with `/`.
     fn key_prefix(self) -> &'static str {
         if self == Self::Ours { "" } else { "/" }
     }
@@ -123,9 +125,10 @@ pub const GREETING_ANSWER_BYTES: usize = 2;
 /// The first bytes to send to any server except torch 2.1's. They check [`OURS`], which shows whose
 /// server it is, and then `rank_key`, which shows our server that this is a real client.
 pub fn greeting(rank_key: &str) -> Vec<u8> {
-    // torch 2.1 reads `VALIDATE` as `SET`, and the next 8 bytes as a key's length. The padding is
-    // chosen so that this length is 2^50, which makes it fail at once. It might try to allocate a
-    // smaller one.
+    // The server may turn out to be torch 2.1's, which reads `VALIDATE` as `SET`, and the next 8
+    // bytes as a key's length. The padding is a dummy `SET`, chosen so that those 8 bytes read as
+    // about 2^50. That length makes torch 2.1 fail at once, whereas it might really try to allocate
+    // a smaller length.
     let padding = [&[SET][..], &blob(PADDING_KEY), &blob(&[0])].concat();
     let checks = [OURS, rank_key].map(|key| Dialect::Ours.check(key)).concat();
     [&[VALIDATE][..], &VALIDATION, &padding, &checks].concat()

@@ -9,8 +9,9 @@
 //! | `NAME/SESSION/failure` | a [`Failure`], which ends every wait |
 //!
 //! Keys outlive their world, as when torchrun restarts its workers. So a rank may at first read the
-//! number of an earlier session. To tell, every rank sends a nonce in round 0, and checks that the
-//! result contains it. That round also shows if two processes claim one rank.
+//! number of an earlier session. To detect that, every rank sends a random nonce in round 0, and
+//! checks that the round's result contains its nonce. Round 0 also shows if two processes claim the
+//! same rank.
 
 use comm_core::base::nonce;
 use comm_core::{Error, ErrorKind, Result};
@@ -20,28 +21,30 @@ use super::keys::{Keys, Watched, not_ours};
 use super::session::{failure_key, session_key};
 use super::{AllGather, Seat};
 
-/// While a rank looks for the missing ranks, it checks this often whether another has already
-/// reported them.
+/// While `missing_ranks` scans the ranks' keys, it checks once in this many ranks whether another
+/// rank has already stored a failure. If so, the scan stops.
 const SCAN: usize = 64;
 
-/// The most that one value holds of a round's result. It is well within every store's limit.
+/// A round's result is split into values of at most this many bytes, which is well within every
+/// store's limit.
 const PIECE_BYTES: usize = 1 << 20;
 
 pub(crate) struct Rounds<'a> {
     keys: Keys<'a>,
     rank: usize,
     size: usize,
-    /// `NAME/SESSION`, while this rank takes part in one.
+    /// `NAME/SESSION`, or `None` while this rank is in no session.
     session: Option<String>,
     round: usize,
     /// True once the session's failure is in the store.
     has_failed: bool,
 }
 
-/// The result of waiting for a value while some other keys must keep theirs.
+/// The result of waiting for a value, while also watching other keys that are expected not to
+/// change.
 enum Outcome<'k> {
     Value(Vec<u8>),
-    /// This one of the other keys has changed.
+    /// This watched key changed before the value arrived.
     Changed(&'k str),
 }
 
@@ -80,8 +83,9 @@ impl<'a> Rounds<'a> {
         Ok(number)
     }
 
-    /// On any other rank: tries each session that is published under `name` until one accepts this
-    /// rank, and returns its number.
+    /// On any other rank: tries each session that is published under `name` until a session accepts
+    /// this rank, and returns that session's number. An unsuitable session may be left over from an
+    /// earlier world, so this rank waits for rank 0 to publish a new session rather than failing.
     fn find_session(&mut self, name: &str) -> Result<u64> {
         let Self { rank, size, .. } = *self;
         let mut last_tried: Option<Vec<u8>> = None;
@@ -129,8 +133,9 @@ impl<'a> Rounds<'a> {
         Ok(!has_formed && self.keys.get(&failure_key(session))?.is_none())
     }
 
-    /// Takes round 0 of `session`. Returns false if the session has formed without this process, or
-    /// if `publication` has changed because a newer session has replaced it.
+    /// Joins `session` by running its round 0, in which the ranks gather their nonces. Returns
+    /// false if the session has formed without this process, or if the `publication` key has
+    /// changed because rank 0 has published a newer session.
     fn enter(&mut self, session: String, publication: Option<Watched<'_>>) -> Result<bool> {
         // If this process dies, our own server stores this failure for the other ranks to find.
         self.keys.set_will(&failure_key(&session), &Failure::Lost(self.rank).encode())?;
@@ -154,8 +159,9 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    /// Takes one round, and returns every rank's part. It stops early if one of the `unchanged`
-    /// keys changes.
+    /// Runs one all-gather, and returns every rank's part. Each rank stores its own part. Rank 0
+    /// reads all the parts and stores them joined together, and the other ranks read that result.
+    /// Returns early if one of the `unchanged` keys changes.
     fn gather<'k>(&mut self, part: &[u8], unchanged: &[Watched<'k>]) -> Result<Outcome<'k>> {
         self.keys.set(&self.key(self.rank), part)?;
         let total = self.size * part.len();
@@ -205,8 +211,8 @@ impl<'a> Rounds<'a> {
         };
         match self.keys.watch(&watched, missing) {
             Ok((VALUE, value)) => Ok(Outcome::Value(value)),
-            // A rank that has had the last round's result leaves, which looks like a failure. So
-            // the value counts if it is there.
+            // A rank that finishes the last round leaves, and stores a failure as it goes. So read
+            // `key` once more, and ignore the failure if the value is there.
             Ok((FAILURE, failure)) => match self.keys.get(key)? {
                 Some(value) => Ok(Outcome::Value(value)),
                 None => Err(self.adopt_failure(&failure)),
@@ -217,8 +223,9 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    /// Tells the other ranks who is missing. If this rank could not find that out, another may
-    /// already have said it.
+    /// Returns the error to report for the timeout `error`. If `error` names the missing ranks,
+    /// they are stored as the session's failure for the other ranks to find. Otherwise, a failure
+    /// that another rank has already stored is reported in place of `error`.
     fn handle_timeout(&mut self, error: Error) -> Error {
         if !error.ranks().is_empty() {
             self.fail(Failure::Missing(error.ranks().into()));
@@ -303,7 +310,9 @@ impl AllGather for Rounds<'_> {
 }
 
 impl Drop for Rounds<'_> {
-    /// Stores a failure, so that a rank which still waits for this one learns that it has gone.
+    /// Stores a failure, so that any rank that is still waiting learns that this rank has gone.
+    /// This happens after a successful start too, where it is harmless: `await_value` ignores the
+    /// failure if the awaited value is there.
     fn drop(&mut self) {
         if self.session.is_some() && !self.has_failed {
             self.fail(Failure::Lost(self.rank));

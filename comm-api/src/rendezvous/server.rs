@@ -21,12 +21,14 @@ use super::peer::Peer;
 use super::protocol::{Dialect, Will};
 use super::table::Table;
 
-/// How many connections may be held that have not shown themselves to be clients. Beyond it the
-/// oldest is closed, and if that was a slow rank it connects again.
+/// The limit on strays, which are connections that have not yet shown themselves to be clients.
+/// Beyond the limit, the oldest stray is closed. If that stray was a slow rank, the rank connects
+/// again.
 const MAX_STRAYS: usize = 64;
 /// How long dropping the server waits for ranks that have yet to read how their start has ended.
 const LINGER: Duration = Duration::from_secs(3);
-/// The longest sleep of the thread, and its pause while it can accept no connection.
+/// The timeout of the server thread's `poll`. The thread also pauses this long when it has run out
+/// of file descriptors.
 const TICK: Duration = Duration::from_millis(100);
 
 pub(super) struct Server {
@@ -39,8 +41,11 @@ pub(super) struct Server {
 struct ServerState {
     table: Table,
     listeners: Vec<TcpListener>,
-    /// How many clients have a will, and so are in the middle of a start.
+    /// How many clients have a will. A rank has a will only while it is meeting the other ranks, so
+    /// these clients still need the server.
     starting: AtomicUsize,
+    /// Set when `accept` runs out of file descriptors. The next `wait` that finds no value clears
+    /// the flag and reports the problem.
     is_out_of_descriptors: AtomicBool,
     is_closed: AtomicBool,
 }
@@ -88,6 +93,8 @@ impl ServerState {
         });
     }
 
+    /// Accepts waiting connections. One call takes at most [`MAX_STRAYS`] from each listener, so
+    /// that new connections cannot starve the existing peers.
     fn accept(&self, peers: &mut Vec<Peer>) {
         for listener in &self.listeners {
             for accepted in listener.incoming().take(MAX_STRAYS) {
@@ -119,7 +126,9 @@ impl Store for Server {
         self.owner.check().map_err(io::Error::other)?;
         Dialect::Ours.check_lengths(key, value)?;
         let table = &self.state.table;
-        // This process has no connection to lose, so its wills only say which sessions it is in.
+        // A will from the server's own process is never executed, since there is no connection that
+        // could close. It only keeps the session's keys from being deleted. An empty value cancels
+        // the will.
         match Will::parse(key) {
             Some(will) if value.is_empty() => table.release(&will),
             Some(will) => table.hold(&will),
@@ -147,7 +156,8 @@ impl Store for Server {
 impl Drop for Server {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        // A forked child shares the sockets, and has no thread.
+        // A forked child shares the parent's sockets, so it must not shut them down. The server
+        // thread does not exist in the child, so it cannot be joined.
         if !self.owner.is_current() {
             std::mem::forget(thread);
             return;

@@ -5,11 +5,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Keys and values that all ranks can reach, such as a [`Rendezvous`](crate::Rendezvous), torch's `Store`,
-/// etcd or a shared folder. Ranks use it only while they [`connect`](crate::connect).
+/// Keys and values that all ranks can reach, such as a [`Rendezvous`](crate::Rendezvous), torch's
+/// `Store`, etcd or a shared folder. Ranks use it only while they [`connect`](crate::connect).
 ///
-/// `connect` calls it from a thread of its own, so that a call which never returns holds up only that
-/// thread. Its keys are ASCII, under 200 bytes long, and begin with `comm-api/`.
+/// `connect` calls the store from a separate thread, so that a call which never returns holds up
+/// only that thread. The keys that `connect` uses are ASCII, under 200 bytes long, and begin with
+/// `comm-api/`.
 ///
 /// ```
 /// use std::collections::HashMap;
@@ -38,16 +39,19 @@ use std::time::Duration;
 /// # comm_api::Result::Ok(())
 /// ```
 pub trait Store: Send + Sync {
-    /// Gives `key` this value, in place of any that it has. Readers must never see a part of it.
+    /// Sets `key` to `value`, replacing any earlier value. Readers must never see a partly written
+    /// value.
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()>;
 
     /// The latest value of `key`, or `None` if it still has none after `timeout`.
     ///
-    /// A value that is there must be returned however short the timeout is. `None` may come early, so a
-    /// store that cannot wait may just look. `connect` asks again and again, for 1 to 50 ms each time.
+    /// If the key has a value, that value must be returned however short the timeout is. `None` may
+    /// be returned before the timeout, so a store that cannot wait may just check once. `connect`
+    /// calls this repeatedly, with a timeout of 1 to 50 ms each time.
     fn wait(&self, key: &str, timeout: Duration) -> io::Result<Option<Vec<u8>>>;
 
-    /// This process's own IP address on its connection to the store, if it has one. It must not block.
+    /// This process's own IP address on its connection to the store, if it has one. It must not
+    /// block.
     ///
     /// On a machine with several networks, the ranks then talk on the one that reaches the store.
     fn local_ip(&self) -> Option<IpAddr> {

@@ -3,8 +3,9 @@
 //! The keys through which ranks meet have a budget of their own, so that no other client can crowd
 //! them out.
 //!
-//! A session is in use while some rank has a will in it. The table keeps the last few sessions that
-//! have ended, since they explain a late rank's failure, and deletes the rest.
+//! A session is in use while some rank has a will in it. The table keeps the keys of the last few
+//! sessions that have ended, since they tell a late rank why its start has failed. The keys of
+//! older sessions are deleted.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::io::{self, ErrorKind};
@@ -31,8 +32,8 @@ pub(super) struct Limits {
     pub other_bytes: usize,
 }
 
-/// A value counts against its budget for as long as the table, or an answer that is being sent,
-/// holds it.
+/// A stored value. Its bytes count against the budget until neither the table nor an unsent answer
+/// holds the value.
 pub(super) struct Value {
     pub bytes: Vec<u8>,
     _charge: Option<Charge>,
@@ -79,7 +80,8 @@ impl Table {
         key.starts_with(&self.rank_prefix)
     }
 
-    /// An empty value with room for `len` bytes, unless the budget of `key` has too little left.
+    /// Charges the budget of `key` for a value of `len` bytes, and returns an empty value with that
+    /// capacity. Fails if the budget has too little left.
     pub fn allocate(&self, key: &str, len: usize) -> io::Result<Value> {
         let budget = if self.is_for_ranks(key) { &self.for_ranks } else { &self.for_others };
         // Replacing a value with an empty one only frees memory, so even a full table must accept
@@ -128,8 +130,8 @@ impl Table {
 }
 
 impl Contents {
-    /// Removes `holder` from `session`. If it was the last, the session has ended, and the oldest
-    /// ended session may be deleted to make room.
+    /// Removes `holder` from `session`. If no holder is left, the session has ended. If over
+    /// [`KEPT_SESSIONS`] sessions have then ended, the oldest is deleted.
     fn release(&mut self, session: &str, holder: u64) {
         let Some(holders) = self.holders.get_mut(session) else { return };
         holders.remove(&holder);
@@ -138,8 +140,8 @@ impl Contents {
         }
         self.holders.remove(session);
         self.ended.push_back(session.into());
-        // A late rank may have entered the oldest session again. It is then kept, and ends a second
-        // time later.
+        // A late rank may have entered the oldest session again. That session's keys are then kept,
+        // and the session goes back into `ended` when the late rank leaves.
         if self.ended.len() > KEPT_SESSIONS
             && let Some(oldest) = self.ended.pop_front()
             && !self.holders.contains_key(&oldest)

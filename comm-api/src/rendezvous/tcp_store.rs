@@ -14,8 +14,8 @@ use super::server::Server;
 use super::table::{Limits, Table};
 use super::{Address, PREFIX, Store};
 
-/// The server's memory for a program's own keys. It has as much again for the keys of worlds that
-/// are connecting.
+/// The server's memory limit for a program's own keys. The keys of worlds that are connecting have
+/// a separate limit of the same size.
 const TABLE_BYTES: usize = 256 << 20;
 
 /// A [`Store`] at a TCP address. One process [listens](Self::listen), and the others
@@ -65,13 +65,13 @@ impl Rendezvous {
     }
 
     /// Connects to the rendezvous at `HOST:PORT`, or to a `TCPStore` of torch 2.2 or later. It
-    /// keeps trying for `timeout`, and the server then has as long for each answer. On a
-    /// `TCPStore`, keys are shared with Python's `set` and `get`.
+    /// keeps trying for `timeout`. After that, `timeout` is also the limit on each of the server's
+    /// answers. On a `TCPStore`, keys are shared with Python's `set` and `get`.
     ///
     /// # Errors
     ///
     /// `InvalidArgument` if the address is malformed or the timeout is zero, `Timeout` if nothing
-    /// answers, and `Launch` if something else does.
+    /// answers, and `Launch` if what answers is neither a rendezvous nor a `TCPStore`.
     pub fn connect(address: &str, timeout: Duration) -> Result<Self> {
         let address = Address::parse(address)?;
         if timeout.is_zero() {
@@ -108,9 +108,9 @@ impl Rendezvous {
     }
 }
 
-/// A key may have 8 KiB and a value 64 MiB, and the server holds 256 MiB in all. On a `TCPStore`, a
-/// key has one byte less and a value 8 MiB. Past a limit, `set` fails and changes nothing. An empty
-/// value frees a key's memory.
+/// A key may have 8 KiB and a value 64 MiB, and the server holds 256 MiB in all. On a `TCPStore`,
+/// the limits are 8 KiB less one byte for a key, and 8 MiB for a value. Past a limit, `set` fails
+/// and changes nothing. Setting an empty value frees the memory of the key's old value.
 impl Store for Rendezvous {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         self.store.set(key, value)

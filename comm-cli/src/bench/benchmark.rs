@@ -70,10 +70,12 @@ impl Benchmark<'_> {
         }
     }
 
+    /// Checks one call, times `iters` calls after a warm-up, and checks one more call. The ranks
+    /// then share the slowest rank's time, and which ranks got a wrong result.
     fn run_on<T: Value>(self) -> Result<Measurement> {
         let Self { comm, op, iters, .. } = self;
-        // Checked calls come before and after the timed ones, with different values, so that
-        // whatever the timed calls leave behind in the library cannot pass for a right result.
+        // One checked call comes before the timed calls, and one after. The two use different
+        // values, so that stale data in the library's buffers cannot pass for a right result.
         let CheckedCall { mut out, input, wrong_element: wrong_before } =
             self.checked_call::<T>(self.seed)?;
         let mut repeat = |times| {
@@ -93,7 +95,8 @@ impl Benchmark<'_> {
         let wrong_element = wrong_before.or(wrong_after);
         let mut is_right = vec![false; comm.size()];
         comm.all_gather_base(&mut is_right, &[wrong_element.is_none()])?;
-        // This rank's own result counts even if the all-gather, which is under test, loses it.
+        // The all-gather is itself being tested, so do not rely on it to report this rank's own
+        // wrong result.
         if wrong_element.is_some() {
             is_right[comm.rank()] = false;
         }

@@ -22,6 +22,8 @@ use benchmark::Benchmark;
 use operation::Operation;
 use shape::Shape;
 
+/// Times and checks every row as one rank of a job. If `-n` asks for ranks that no launcher has
+/// started, this process instead starts that many copies of itself.
 pub fn main(args: &Args) -> Result<ExitCode> {
     let launcher = Launcher::detect(&Config::new())?;
     let ranks = args.ranks.map_or(launcher.place.size, usize::from);
@@ -64,7 +66,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Lists the operations and shapes to time. Every rank comes to the same list, or the same error.
+/// Lists the operations and shapes to time. The result depends only on the arguments and `ranks`,
+/// so every rank gets the same list or the same error.
 fn rows(args: &Args, ranks: usize) -> Result<Vec<(Operation, Shape)>> {
     let Args { dtype, shape, .. } = args;
     let named = [&args.operations[..], &args.op].concat();
@@ -74,6 +77,8 @@ fn rows(args: &Args, ranks: usize) -> Result<Vec<(Operation, Shape)>> {
     for &op in ops {
         let parts = if op.is_sharded() { ranks } else { 1 };
         let Some(shape) = shape else {
+            // With no `--shape`, use the sweep's sizes, rounded up so that the ranks get equal
+            // parts. Rounding can make neighbouring sizes equal, so duplicates are removed.
             let count = |bytes: &usize| (bytes / dtype.size()).next_multiple_of(parts);
             let mut counts: Vec<_> = sizes.iter().map(count).collect();
             counts.dedup();

@@ -92,6 +92,7 @@ impl Operation {
         }
     }
 
+    /// Runs the operation once. An operation that works in place uses only `out`.
     pub fn call(self, comm: &AnyCommunicator, out: &mut Tensor, input: &Tensor) -> Result<()> {
         match self {
             Self::AllReduce => comm.all_reduce(out, ReduceOp::Sum),

@@ -7,8 +7,9 @@ use anyhow::Result;
 use comm_api::{Complex, Device, Element, F8E4M3, F8E5M2, Tensor, bf16, f16};
 use comm_core::base::mix;
 
-/// Values repeat with this period, so that filling and checking run at the speed of a copy. It is
-/// prime, so that a misplaced chunk or shard does not land on its own values.
+/// Values repeat with this period, so that filling and checking run at the speed of a copy. The
+/// period is prime, so that a chunk or shard at the wrong offset does not match the values that are
+/// expected there.
 const PERIOD: usize = 8191;
 /// At most this many ranks contribute to one element of a sum, and the rest give 0. Which ranks
 /// contribute varies from element to element.
@@ -31,7 +32,7 @@ pub struct Segment {
 }
 
 pub trait Value: Element {
-    /// Every whole number up to this is exact.
+    /// The type can represent every whole number up to this exactly.
     const EXACT: u64;
     fn of(number: u64) -> Self;
 }
@@ -109,7 +110,8 @@ impl Values {
         None
     }
 
-    /// The first values of `segment`, up to one period. The rest of it repeats them.
+    /// The first values of `segment`, up to one period. The rest of the segment repeats these
+    /// values.
     fn period<T: Value>(self, segment: &Segment) -> Vec<T> {
         let positions =
             (0..segment.len.min(PERIOD)).map(|offset| (segment.start + offset) % PERIOD);
@@ -118,13 +120,15 @@ impl Values {
 
     /// The number at `position` in the sequence of `origin`.
     fn number<T: Value>(self, origin: Origin, position: usize) -> u64 {
+        // For a sum, each addend is at most `greatest`, so that the total stays within `T::EXACT`.
         let addends = self.ranks.min(MAX_ADDENDS).min(T::EXACT as usize);
         let greatest = if self.summed { T::EXACT / addends as u64 } else { T::EXACT };
         let draw = |rank: usize| {
             let seed_of_rank = mix(self.seed, (rank as u64) << 32);
             mix(seed_of_rank, position as u64) % (greatest + 1)
         };
-        // The ranks take turns to contribute to a sum.
+        // Only `addends` consecutive ranks contribute to the sum at this position. The first of
+        // them moves on by one rank at each position.
         let mut contributors = (position..position + addends).map(|turn| turn % self.ranks);
         match origin {
             Origin::Sum => contributors.map(draw).sum(),

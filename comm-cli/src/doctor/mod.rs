@@ -31,6 +31,9 @@ pub struct Args {
     json: bool,
 }
 
+/// Joins the job, checks a collective, and prints the report. The report is printed even if `init`
+/// or the check fails. If `-n` asks for ranks that no launcher has started, this process instead
+/// starts that many copies of itself.
 pub fn main(args: &Args) -> Result<ExitCode> {
     let launcher = Launcher::detect(&config()).ok();
     if let (Some(ranks), Some(launcher)) = (args.ranks, &launcher)
@@ -69,8 +72,8 @@ fn config() -> Config {
     if is_timeout_unset { config.timeout(DEFAULT_TIMEOUT) } else { config }
 }
 
-/// Adds the backend and the machines to `report`, and checks a collective. What was added stays
-/// there if a later step fails.
+/// Adds the backend and the machines to `report`, and checks a collective. If a step fails,
+/// `report` keeps what the earlier steps have added.
 fn examine(world: &AnyCommunicator, report: &mut Report) -> Result<()> {
     let selection = comm_api::selection().context("init has kept no selection")?;
     report.world = Some((world.backend(), selection));

@@ -29,8 +29,8 @@ pub struct Limit {
     pub key: &'static str,
     /// Its name in the text report.
     pub name: &'static str,
-    /// It counts bytes, except for `open_files`. `None` means that there is no limit, or that it
-    /// cannot be read.
+    /// The limit in bytes or, for `open_files`, in files. `None` means that there is no limit, or
+    /// that the limit cannot be read.
     pub value: Option<u64>,
 }
 

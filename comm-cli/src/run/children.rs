@@ -1,8 +1,9 @@
 //! Finds, signals and reaps this process's children.
 //!
 //! A subreaper adopts every descendant whose parent has ended, whatever its group or session. So
-//! killing children until none is left kills all descendants. Only children are ever signalled:
-//! their ids cannot pass to other processes until we reap them, which one thread alone does.
+//! killing children until none is left kills all descendants. Only children, and the groups that
+//! they lead, are ever signalled. A child's id cannot be reused until the child is reaped, and only
+//! one thread reaps, so a signal never reaches an unrelated process.
 
 use std::path::Path;
 use std::{fmt, fs};
@@ -68,7 +69,8 @@ pub fn reap() -> Option<(Pid, Exit)> {
 /// Signals a child, and the process group that it leads, if any.
 pub fn signal(child: Pid, signal: Signal) {
     if kill_process_group(child, signal).is_err() {
-        // The child leads no group. This fails too only if it has become another user's.
+        // The child leads no group, so signal the child alone. That fails only if the child now
+        // runs as another user.
         _ = kill_process(child, signal);
     }
 }
@@ -80,8 +82,9 @@ pub fn kill_all(known: &[Pid]) {
     loop {
         // Each pass finds the orphans of the children that the last pass has killed.
         children.extend(list());
-        // Each child is also killed by itself, in case it has left its own process group. A child
-        // that cannot be killed is dropped from the list, since waiting for it could hang.
+        // Kill each child's process group, and also the child directly, in case the child has left
+        // that group. A child that cannot be killed is dropped from the list, since waiting for
+        // that child could hang.
         children.retain(|&child| {
             let _ = kill_process_group(child, Signal::KILL);
             kill_process(child, Signal::KILL).is_ok()

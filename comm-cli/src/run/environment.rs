@@ -42,8 +42,8 @@ impl<'a> Attempt<'a> {
         let Self { args, layout, number, .. } = *self;
         let mut command = Command::new(&args.command[0]);
         command.args(&args.command[1..]);
-        // If this runs inside a torchrun, its variables would make the ranks think that they belong
-        // to that job.
+        // If `commctl` runs inside a torchrun job, torchrun's variables would make the ranks think
+        // that they belong to that job.
         for (name, _) in env::vars_os() {
             if name.as_encoded_bytes().starts_with(b"TORCHELASTIC_") {
                 command.env_remove(name);
@@ -69,7 +69,8 @@ impl<'a> Attempt<'a> {
                 command.env(name, self.threads.to_string());
             }
         }
-        // The traces that say why the job was restarted must not be overwritten.
+        // Each restart writes its traces to a subfolder, so that it does not overwrite the traces
+        // that explain the earlier failure.
         if number > 0
             && let Some(dir) = env::var_os("COMM_TRACE_DIR")
             && !dir.is_empty()
@@ -91,8 +92,8 @@ pub fn random_id() -> String {
     format!("{:016x}{:016x}", nonce(), nonce())
 }
 
-/// Finds a free port for `MASTER_PORT`. On one machine only other libraries use it, such as torch,
-/// so a sandbox with no loopback is not an error.
+/// Finds a free port for `MASTER_PORT`. In a job on one machine, only other libraries such as torch
+/// use that port. So finding no port, as in a sandbox with no loopback interface, is not an error.
 fn free_port() -> Option<u16> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?;
     Some(listener.local_addr().ok()?.port())

@@ -2,7 +2,8 @@
 //! for it.
 //!
 //! `commctl run` is two processes, so that either can end the job when the other is killed
-//! outright. The supervisor learns of our death when the pipe that carries the signals closes.
+//! outright. The supervisor learns that the front process has died when the pipe that carries the
+//! signals closes.
 
 use std::io::{PipeWriter, Write};
 use std::iter::once;
@@ -14,15 +15,17 @@ use super::children::{self, Exit};
 use super::signals;
 use crate::output::complain;
 
-/// Forwards signals through `pipe` until the supervisor ends, and returns the job's exit status. If
-/// `adopts` is true, the supervisor's orphans become this process's children, and are killed.
+/// Forwards signals through `pipe` until the supervisor ends, and returns the job's exit status.
+/// `adopts` is true if this process adopts orphans. It then kills any of the job's processes that
+/// the supervisor has left behind.
 pub fn wait(supervisor: Pid, mut pipe: PipeWriter, adopts: bool) -> Result<u8> {
     let mut signals = signals::handle()?;
-    // The supervisor starts no rank before this byte, because until now a signal would have killed
-    // this process. The write fails only if the supervisor has ended, which SIGCHLD will report.
+    // This byte tells the supervisor that it may start the ranks. It has to wait for the signal
+    // handlers above, since without them a signal would kill this process instead of being
+    // forwarded. The write fails only if the supervisor has ended, which SIGCHLD will report.
     let _ = pipe.write_all(&[0]);
-    // The loop starts with a SIGCHLD of its own, in case the supervisor ended before there was a
-    // handler.
+    // The loop begins as if a SIGCHLD had arrived, in case the supervisor ended before the handler
+    // was installed.
     for signal in once(Signal::CHILD.as_raw()).chain(signals.forever()) {
         if signal != Signal::CHILD.as_raw() {
             let _ = pipe.write_all(&[signal as u8]);

@@ -1,4 +1,5 @@
-//! The job's machines and this one's ranks, from the flags or else from the scheduler's variables.
+//! The job's machines and this machine's ranks, from the flags or else from the scheduler's
+//! variables.
 
 use std::ops::Range;
 use std::path::Path;
@@ -27,6 +28,8 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Takes each value from its flag if the user gave the flag, or else from the scheduler, or
+    /// else from the default for a single machine.
     pub fn new(args: &Args) -> Result<Self> {
         let ranks = match args.ranks {
             Some(ranks) => usize::from(ranks),
@@ -43,6 +46,8 @@ impl Layout {
         };
         let machine = match (args.node_rank, scheduled) {
             (Some(given), _) => given.into(),
+            // Machine 0 must be the master host. If the user named that host, the scheduler's
+            // numbering is kept. Otherwise the machines are numbered from the scheduler's host.
             (None, Some(scheduled)) if given_host.is_some() => scheduled.index,
             (None, Some(scheduled)) => scheduled.index_from_host,
             (None, None) => 0,
@@ -70,8 +75,9 @@ impl Layout {
     }
 }
 
-/// The machines that a scheduler has started this command on, unless the flags describe another
-/// job.
+/// Returns the machines on which a scheduler has started this command, if they are to form one job.
+/// Returns `None` if there is no scheduler, if it has started only one copy, if `--nnodes` gives
+/// another number of machines, or if each task is to be a job of its own.
 fn scheduled(args: &Args, ranks: usize) -> Result<Option<Machines>> {
     if args.nnodes == Some(1) {
         return Ok(None);
@@ -79,7 +85,8 @@ fn scheduled(args: &Args, ranks: usize) -> Result<Option<Machines>> {
     let flags_say_everything =
         args.nnodes.is_some() && args.node_rank.is_some() && args.master_addr.is_some();
     let machines = match Machines::detect() {
-        // The scheduler's id is still used, to tell this run from another of the same command.
+        // The flags replace the scheduler's layout, and its port is ignored. But the scheduler's
+        // job id is still used, to tell this run from another run of the same command.
         Ok(Some(machines)) if flags_say_everything => Machines { port: None, ..machines },
         Ok(Some(machines)) => machines,
         Ok(None) => return Ok(None),
@@ -127,7 +134,7 @@ pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// Reads `PET_NPROC_PER_NODE`, whose words mean what they do to torchrun.
+/// Reads `PET_NPROC_PER_NODE`. The values `auto`, `cpu` and `gpu` mean the same as in torchrun.
 fn ranks_from_kubeflow() -> Result<u16> {
     let expected = format!("a number from 1 to {MAX_RANKS}, `auto`, `cpu` or `gpu`");
     let ranks = env_var("PET_NPROC_PER_NODE", &expected, |text| match text {

@@ -24,11 +24,15 @@ use layout::Layout;
 use limits::with_limit;
 use supervisor::Supervisor;
 
+/// Forks into two processes. The parent stays as the `front` process, which forwards signals
+/// through a pipe. The child becomes the `supervisor`, which starts and watches the ranks.
 pub fn main(args: &Args) -> Result<ExitCode> {
     let layout = Layout::new(args)?;
     let cluster = Cluster::new(args, &layout)?;
-    // A shell may have left this process children, as with `> >(tee log)`. In that case it adopts
-    // no orphans, since it could not tell theirs from the job's.
+    // The front process adopts orphans, so that it can kill the job's processes if the supervisor
+    // dies. But a shell may have given this process children already, as with `> >(tee log)`. In
+    // that case it adopts no orphans, since it could not tell the descendants of those children
+    // from the job's processes.
     let adopts = !children::exist() && children::adopt_orphans();
     let (reader, writer) = io::pipe().map_err(with_limit)?;
     let code = match process::fork().map_err(with_limit).context("cannot start a process")? {
@@ -46,8 +50,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(code.into())
 }
 
-/// Returns true if a command with this `-n` must start its own ranks, and false if it joins the job
-/// of its `launcher`. Fails if the launcher has started a different number of ranks.
+/// `ranks` is the `-n` of `commctl bench` or `commctl doctor`. Returns false if this process is
+/// already in a job of that size, and should join it. Returns true if the process is alone, and
+/// must start the ranks itself. Fails if the `launcher` has started several ranks, but a different
+/// number.
 pub fn needs_own_ranks(ranks: u16, launcher: &Launcher) -> Result<bool> {
     let size = launcher.place.size;
     if usize::from(ranks) == size {

@@ -12,10 +12,12 @@ use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_sig
 /// Forks this process, which must not have started any thread. Returns the child's id in the
 /// parent, and `None` in the child.
 pub fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: all zeros is an empty signal set, and no handler is installed. `commctl run` has one
-    // thread here, so the child finds no lock held.
+    // SAFETY: all zeros is a valid, empty signal set. `SIG_DFL` is not a handler function, so no
+    // code of ours can run in a signal. `commctl run` has only one thread at this point, so no
+    // other thread can hold a lock that the child would need.
     let pid = unsafe {
-        // SIGCHLD may have been inherited as ignored, which loses exit statuses, or as blocked.
+        // This process may have inherited SIGCHLD as ignored, which discards children's exit
+        // statuses, or as blocked, which hides their exits. Undo both.
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
         let mut set: libc::sigset_t = std::mem::zeroed();
         libc::sigaddset(&mut set, libc::SIGCHLD);
@@ -25,7 +27,8 @@ pub fn fork() -> io::Result<Option<Pid>> {
     if pid < 0 { Err(io::Error::last_os_error()) } else { Ok(Pid::from_raw(pid)) }
 }
 
-/// Has the kernel kill the child when the calling thread ends, and makes the child lead a session.
+/// Sets up `command` so that its process leads a new session, and is killed by the kernel when the
+/// thread that spawned it ends.
 ///
 /// In a session of its own, the child and everything that it starts can be signalled together, and
 /// the terminal's signals reach it only through `commctl`. Unlike a background process group, a
@@ -35,7 +38,8 @@ pub fn as_rank(command: &mut Command) -> &mut Command {
     let prepare = move || {
         setsid()?;
         set_parent_process_death_signal(Some(Signal::KILL))?;
-        // The parent may have died before the request was made.
+        // If the parent died before the death signal was set, that signal will never come. Fail
+        // instead of running with no supervisor.
         if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
     };
     // SAFETY: the closure makes three system calls, and neither allocates nor locks.

@@ -17,14 +17,15 @@ use crate::output::{complain, describe, to_stderr, to_stdout};
 /// Longer lines are broken, so that output with no newline takes bounded memory.
 const MAX_LINE: u64 = 1 << 20;
 
-/// Reports the first loss of output. Every rank's relay would say the same.
+/// Ensures that lost output is reported only once, since every rank's relay would give the same
+/// error. `finish` also checks this to learn whether any output was lost.
 static LOSS: Once = Once::new();
 
 type Sink = fn(&[u8]) -> Result<()>;
 
 pub struct Relays {
     threads: Vec<JoinHandle<()>>,
-    /// Work that may block on a reader, which one thread does in order.
+    /// A queue of tasks that may block on writing output. One thread runs them in order.
     tasks: Sender<Box<dyn FnOnce() + Send>>,
     /// The writing end of a pipe that is closed when the job has ended. The relays watch its other
     /// end, `ended`.
@@ -44,7 +45,8 @@ impl Relays {
         Ok(Self { threads: Vec::new(), tasks, running: Some(running), ended: ended.into() })
     }
 
-    /// Queues a message of our own for standard error. It returns at once, even if that is blocked.
+    /// Queues a message of the supervisor's own for standard error. Returns at once, even if
+    /// standard error is blocked.
     pub fn complain(&self, message: String) {
         let _ = self.tasks.send(Box::new(|| complain(message)));
     }
@@ -57,7 +59,8 @@ impl Relays {
         self.threads.retain(|thread| !thread.is_finished());
         for (pipe, to) in out.into_iter().chain(err) {
             let mut from = Source { pipe: pipe.into(), ended: self.ended.clone() };
-            // After a failure the pipe closes, so that the rank's next write fails too.
+            // If relaying fails, the thread ends and closes the pipe, so the rank's next write
+            // fails too.
             self.threads.push(spawn_thread(move || {
                 if let Err(error) = relay(rank, &mut from, to) {
                     LOSS.call_once(|| complain(format!("output is lost: {}", describe(&error))));
@@ -67,7 +70,8 @@ impl Relays {
         Ok(())
     }
 
-    /// Passes on what the ranks have written, and then tells `done` whether any of it was lost.
+    /// Tells the relays that the job has ended, and returns at once. When they have written the
+    /// remaining output, a background thread calls `done`, with true if any output was lost.
     pub fn finish(&mut self, done: impl FnOnce(bool) + Send + 'static) {
         // Closing this pipe tells the relays that the job has ended.
         self.running = None;
@@ -84,7 +88,8 @@ impl Relays {
     }
 }
 
-/// A rank's pipe, which ends with the job even if a process outside the job holds it open.
+/// Reads a rank's pipe. Once the job has ended and the pipe is empty, this reports the end of the
+/// file, even if a process outside the job still holds the pipe open.
 struct Source {
     pipe: PipeReader,
     ended: Arc<PipeReader>,

@@ -1,9 +1,10 @@
-//! The ranks' parent process: forwards signals, stops the rest when one fails, and starts all
-//! again, in step with the other machines if there is a [`Cluster`].
+//! The supervisor is the ranks' parent process. It forwards signals to the ranks, stops the other
+//! ranks when one fails, and restarts the job. With a [`Cluster`], it does so in step with the
+//! other machines.
 //!
-//! After a failure the others get the grace period to report what they saw and write their
-//! traces, then `SIGTERM`, the grace period again, and `SIGKILL`. The main thread never writes, so
-//! a slow reader of our output cannot keep the job alive.
+//! After a failure, the other ranks get the grace period to report what they saw and write their
+//! traces. Then they get `SIGTERM`, the grace period again, and `SIGKILL`. The main thread never
+//! writes output itself, so a slow reader of that output cannot keep the job alive.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{BufReader, ErrorKind, PipeReader, Read};
@@ -28,10 +29,11 @@ use super::relay::Relays;
 use super::signals::{self, TERMINATING};
 use crate::output::{describe, printable};
 
-/// How long the last output may still take, after a signal that comes once the ranks have ended.
+/// If a terminating signal arrives after the ranks have ended, the remaining output gets this long
+/// to be written.
 const LAST_OUTPUT: Duration = Duration::from_secs(1);
-/// The pause before a restart. A scheduler that signals every process may reach the ranks before
-/// us.
+/// The pause before a restart. A scheduler that signals every process may kill the ranks just
+/// before it signals the supervisor. The pause lets that signal arrive and cancel the restart.
 const RESTART_DELAY: Duration = Duration::from_millis(100);
 
 enum Event {
@@ -40,7 +42,7 @@ enum Event {
     FrontKilled,
     /// It is time to poll the cluster.
     Tick,
-    /// All output has been passed on, or some of it could not be.
+    /// The relays have finished. `lost` is true if some output could not be written.
     OutputEnded {
         lost: bool,
     },
@@ -55,8 +57,7 @@ pub struct Supervisor<'a> {
     relays: Relays,
     events: Receiver<Event>,
     sender: Sender<Event>,
-    /// Whether something has happened after which the job is not restarted, such as a user's
-    /// signal.
+    /// True once something has ruled out a restart, such as a signal from the user.
     is_final: bool,
 }
 
@@ -65,13 +66,14 @@ pub struct Supervisor<'a> {
 struct AttemptStatus {
     /// The rank of each process that has not been reaped.
     running: HashMap<Pid, usize>,
-    /// The id and size of a job on one machine, until its exit notice has been posted.
+    /// The job's id and size, which the exit notice needs. This is `None` if the job spans several
+    /// machines, or once the notice has been posted.
     job: Option<(String, usize)>,
-    /// Tells ranks that are still in `init` that another has ended. It stays posted while it is
-    /// held.
+    /// The exit notice, which tells ranks that are still in `init` that another rank has ended. The
+    /// notice stays posted until this value is dropped.
     notice: Option<ExitNotice>,
-    /// The first rank to end, which the exit notice names. No world can form without it, so later
-    /// exits need no notice.
+    /// The first rank to end, which the exit notice names. The world cannot form without that rank,
+    /// so later exits need no notice.
     first_exit: Option<(usize, Exit)>,
     /// The status of the first failure.
     failure: Option<u8>,
@@ -82,7 +84,8 @@ struct AttemptStatus {
 /// A request to the job's processes to end.
 struct Stopping {
     signal: Signal,
-    /// The processes that have been sent the signal, each with the group that it leads.
+    /// The processes that have been sent the signal. If such a process leads a process group, the
+    /// whole group was sent the signal.
     sent: HashSet<Pid>,
 }
 
@@ -93,8 +96,9 @@ impl Stopping {
 }
 
 impl<'a> Supervisor<'a> {
-    /// Sets the supervisor up. `front` is the pipe from the front process, which writes one byte
-    /// when it is ready, and then one for each signal that it gets.
+    /// Sets the supervisor up, and starts the threads that turn signals into events. `front` is the
+    /// pipe from the front process. That process writes one byte when it is ready, and then the
+    /// number of each signal that it gets.
     pub fn new(
         args: &'a Args,
         layout: &'a Layout,
@@ -104,6 +108,7 @@ impl<'a> Supervisor<'a> {
         // In a session of its own, this process survives a kill of the front's whole process group,
         // and can clean up.
         setsid().context("cannot start a session")?;
+        // Adopt the ranks' orphans, so that `kill_all` can find every process of the job.
         children::adopt_orphans();
         front.read_exact(&mut [0]).context("ended before any rank had started")?;
         let (sender, events) = mpsc::channel();
@@ -119,6 +124,7 @@ impl<'a> Supervisor<'a> {
             for raw in BufReader::new(front).bytes().map_while(Result::ok) {
                 send_signal(&front_signals, raw.into());
             }
+            // The pipe has closed, so the front process is gone.
             _ = front_signals.send(Event::FrontKilled);
         })?;
         let relays = Relays::new()?;
@@ -126,8 +132,9 @@ impl<'a> Supervisor<'a> {
         Ok(Self { args, layout, cluster, attempt, relays, events, sender, is_final: false })
     }
 
-    /// Runs the job, and returns its exit status. Call it from the main thread, whose end kills
-    /// the ranks.
+    /// Runs attempts until one succeeds or no restart is allowed, and returns the job's exit
+    /// status. Call this from the main thread, because the kernel kills the ranks when the thread
+    /// that started them ends.
     pub fn run(mut self) -> u8 {
         let max_restarts = self.args.max_restarts;
         let mut next = 0;
@@ -156,8 +163,9 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// Prepares the attempt with this `number`. In a cluster it first meets the other machines,
-    /// which may be at a later attempt already. Returns `None` if the job is to end instead.
+    /// Prepares the attempt with this `number`. In a cluster, this first waits to meet the other
+    /// machines, which may be at a later attempt already. Returns `None` if the meeting fails or a
+    /// signal ends the job.
     fn prepare(&mut self, number: u32) -> Option<Attempt<'a>> {
         let Some(cluster) = &mut self.cluster else {
             return Some(Attempt::new(self.args, self.layout, number, None));
@@ -182,7 +190,7 @@ impl<'a> Supervisor<'a> {
             match self.events.recv_timeout(cluster::TICK) {
                 Ok(Event::Signal(signal)) if TERMINATING.contains(&signal) => {
                     self.relays.complain(printable(&meeting.absence(cluster)));
-                    // The exit status is then the signal's, not that of the last attempt.
+                    // Clear the last attempt's failure, so that the exit status is the signal's.
                     self.attempt.failure = None;
                     self.note_signal(signal);
                     return None;
@@ -209,6 +217,7 @@ impl<'a> Supervisor<'a> {
             Err(error) => {
                 let cause = describe(&error);
                 self.relays.complain(cause.clone());
+                // If the program could not be executed, `start` has stored the status to use.
                 let status = self.attempt.failure.unwrap_or(1);
                 self.fail(Failure { cause, status, is_final: true });
             }
@@ -255,8 +264,8 @@ impl<'a> Supervisor<'a> {
         true
     }
 
-    /// Notes a failure on this machine. The other machines hear of the first, and of one that ends
-    /// the job.
+    /// Records a failure on this machine. The other machines are told only of the attempt's first
+    /// failure, and of the first failure that rules out a restart.
     fn fail(&mut self, failure: Failure) {
         let is_news = self.is_news(&failure);
         self.record(&failure);
@@ -270,7 +279,8 @@ impl<'a> Supervisor<'a> {
         self.attempt.failure.is_none() || (failure.is_final && !self.is_final)
     }
 
-    /// Keeps the status of the attempt's first failure, and whether any has ruled out a restart.
+    /// Stores the exit status if this is the attempt's first failure. Also notes whether the
+    /// failure rules out a restart.
     fn record(&mut self, failure: &Failure) {
         self.attempt.failure.get_or_insert(failure.status);
         self.is_final |= failure.is_final;
@@ -282,7 +292,8 @@ impl<'a> Supervisor<'a> {
         self.fail(Failure { cause, status: signal_code(signal.as_raw()), is_final: true });
     }
 
-    /// Notes the failures on other machines, and prints those that change what happens here.
+    /// Records the failures that other machines have reported. Prints only the attempt's first
+    /// failure, and the first failure that rules out a restart.
     fn poll_cluster(&mut self) {
         let Some(cluster) = &mut self.cluster else { return };
         for failure in cluster.poll() {
@@ -300,6 +311,8 @@ impl<'a> Supervisor<'a> {
         Ok(())
     }
 
+    /// Starts one rank, and relays its output. If the process cannot be started, this also stores
+    /// the exit status for the attempt.
     fn start(&mut self, rank: usize, mut command: Command) -> Result<()> {
         let child = as_rank(&mut command).spawn().map_err(|error| {
             // The shell's codes for "not found" and "cannot execute".
@@ -312,14 +325,20 @@ impl<'a> Supervisor<'a> {
         self.relays.attach(rank, child)
     }
 
-    /// Watches the ranks until they have all ended, or their grace has run out. The caller then
-    /// kills whatever is left.
+    /// Handles events until all ranks have ended, or their last grace period has run out. The
+    /// caller then kills whatever is left.
+    ///
+    /// A rank's failure begins a grace period, after which the other ranks are sent `SIGTERM`. A
+    /// terminating signal from outside is forwarded at once instead. Either request to stop begins
+    /// the last grace period.
     fn watch(&mut self) {
-        // The end of the current grace period. One begins at a failure, and one when the ranks are
-        // first asked to stop. Setting this to `None` makes the end of the loop begin a new one.
+        // When the current grace period ends, or `None` if no grace period is running. Once the
+        // attempt has failed, the bottom of the loop begins a new grace period whenever this is
+        // `None`. So a match arm restarts the grace period by setting this to `None`.
         let mut deadline = None;
-        // While the job is stopping, this also waits for orphans. A wrapper script may die of the
-        // signal at once, and the program that it started must still get its grace.
+        // While the job is stopping, the loop also waits for orphans. A wrapper script may die of
+        // the signal at once, and the program that the script started must still get its grace
+        // period.
         while !self.attempt.running.is_empty()
             || (self.attempt.stopping.is_some() && children::exist())
         {
@@ -339,7 +358,8 @@ impl<'a> Supervisor<'a> {
                 Some(Event::Signal(signal)) => self.signal_ranks(signal),
                 Some(Event::Tick) => {
                     self.poll_cluster();
-                    // No rank has ended, so there is no new process to stop.
+                    // The grace period is already running, and a tick brings no new orphan to
+                    // signal. So skip the bottom of the loop, which may scan `/proc`.
                     if deadline.is_some() {
                         continue;
                     }
@@ -366,8 +386,8 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// Waits for the next event. Returns `None` once the deadline has passed and every earlier
-    /// event has been seen. In a cluster, a wait that lasts a tick ends with [`Event::Tick`].
+    /// Waits for the next event. Returns `None` once the deadline has passed and no event is
+    /// queued. In a cluster, returns [`Event::Tick`] if nothing else happens within one tick.
     fn next_event(&self, deadline: Option<Instant>) -> Option<Event> {
         let left = match deadline {
             Some(deadline) => deadline.saturating_duration_since(Instant::now()),
@@ -394,29 +414,33 @@ impl<'a> Supervisor<'a> {
         self.post_exit_notice();
     }
 
-    /// Tells the ranks that are waiting in `init` that another has ended, so that they need not
-    /// wait for their deadline.
+    /// If a rank has ended while others still run, posts a notice for the ranks that are waiting in
+    /// `init`, so that they fail without waiting for their deadline. This is done at most once in
+    /// an attempt, and only for a job on one machine.
     fn post_exit_notice(&mut self) {
         let Some((rank, exit)) = self.attempt.first_exit else { return };
         let Some((job, size)) = &self.attempt.job else { return };
         if self.attempt.running.is_empty() {
             return;
         }
-        // A child that is not a rank is an orphan. A wrapper script may have left the rank's
-        // program running in the background, and that may still join.
+        // A child that is not a rank is an adopted orphan. The process that ended may have been a
+        // wrapper script that left the real program running in the background. That program may
+        // still join, so post no notice yet.
         let has_orphans =
             children::list().iter().any(|child| !self.attempt.running.contains_key(child));
         if has_orphans {
             return;
         }
         let reason = format!("it {exit} before it joined this world");
-        // If this fails, the ranks still have their deadline.
+        // If posting fails, the waiting ranks still time out at their deadline.
         self.attempt.notice = ExitNotice::post(job, *size, rank, &reason).ok();
         self.attempt.job = None;
     }
 
-    /// Sends the signal that ends the job, once, to each rank's process group. An orphan in another
-    /// group gets it too, since it has no parent left to pass the signal on.
+    /// Does nothing unless the attempt is stopping. Sends the stop signal to each rank's process
+    /// group, and to each adopted orphan outside those groups, since an orphan has no parent left
+    /// to pass the signal on. A repeated call signals only the processes that have not had the
+    /// signal yet.
     fn ask_to_stop(&mut self) {
         let Some(Stopping { signal, sent }) = &mut self.attempt.stopping else { return };
         for child in self.attempt.running.keys().copied().chain(children::list()) {
@@ -440,8 +464,8 @@ impl<'a> Supervisor<'a> {
         children::kill_all(&ranks);
     }
 
-    /// Waits until the output has been passed on, or the user gives up on it. Returns whether any
-    /// was lost.
+    /// Waits until all output has been written. A terminating signal limits the remaining wait to
+    /// [`LAST_OUTPUT`]. Returns true if any output was lost.
     fn finish_output(&mut self) -> bool {
         // This closes the links to the other machines, and stops the ticks.
         self.cluster = None;

@@ -11,9 +11,9 @@ pub type Stuck<'job> = BTreeMap<usize, (&'job Call, Vec<usize>)>;
 /// Returns the call at which the job first went wrong: the earliest that failed on some rank, or
 /// that no rank finished.
 ///
-/// Two kinds of call are chosen only if there is no other. One is a wait for a rank that was itself
-/// stuck elsewhere, which is only a symptom. The other is a started message whose rank went on to
-/// get stuck in a blocking call.
+/// Two kinds of call are chosen only if there is no better candidate. One is a wait, outside a
+/// deadlock, for a rank that was itself stuck in another call, since that wait is only a symptom.
+/// The last resort is a started message whose rank went on to get stuck in a blocking call.
 pub fn first_divergence<'a, 'job>(
     all: &'a [Matched<'job>],
     stuck: &Stuck<'job>,
@@ -21,8 +21,9 @@ pub fn first_divergence<'a, 'job>(
 ) -> Option<&'a Matched<'job>> {
     let is_in_deadlock =
         |calls: &Matched<'_>| calls.keys().any(|rank| deadlocked.binary_search(rank).is_ok());
-    // In the key, `false` is less than `true`. `all` is in order of time, and `min_by_key` takes
-    // the first of equals.
+    // `false` is less than `true`, so the key prefers calls that are of neither kind. Among equal
+    // keys the earliest call wins, because `all` is in order of time and `min_by_key` takes the
+    // first minimum.
     all.iter().filter(|calls| has_diverged(calls)).min_by_key(|calls| {
         let is_only_a_symptom = waits_for_stuck_rank(calls, stuck) && !is_in_deadlock(calls);
         (was_left_behind(calls, stuck), is_only_a_symptom)
@@ -39,7 +40,8 @@ fn has_diverged(calls: &Matched<'_>) -> bool {
 /// Returns true if the call waits for a rank that is stuck in a different call.
 fn waits_for_stuck_rank(calls: &Matched<'_>, stuck: &Stuck<'_>) -> bool {
     let is_stuck_elsewhere = |peer: &usize| stuck.contains_key(peer) && !calls.contains_key(peer);
-    // The records that name no rank all wait for the same ranks, so only the first is checked.
+    // `calls` has one record for each rank. For all records whose errors name no rank, `awaited`
+    // gives the same answer, so only the first such record is checked.
     let mut has_checked_unnamed = false;
     for call in calls.values().filter(|call| call.is_stuck()) {
         if call.error_ranks.is_empty() {
@@ -67,14 +69,15 @@ fn was_left_behind(calls: &Matched<'_>, stuck: &Stuck<'_>) -> bool {
 pub struct Blame {
     /// The ranks that others waited for, and that did not wait for anyone themselves.
     pub missing: Vec<usize>,
-    /// If none was missing, the ranks that waited for each other, in order.
+    /// If no rank was missing, the ranks that waited for each other, in ascending order.
     pub deadlocked: Vec<usize>,
 }
 
 /// Finds the call in which each rank is stuck, if it is in one.
 pub fn stuck_calls<'job>(all: &[Matched<'job>]) -> Stuck<'job> {
     let mut stuck = BTreeMap::new();
-    // A rank is stuck in a started message only if it is in no other call.
+    // Look at started messages last, so that a rank counts as stuck in a started message only if it
+    // is stuck in no other call.
     let (started, others): (Vec<_>, Vec<_>) =
         all.iter().partition(|calls| calls.values().any(|call| call.started));
     for calls in others.into_iter().chain(started) {
@@ -85,9 +88,9 @@ pub fn stuck_calls<'job>(all: &[Matched<'job>]) -> Stuck<'job> {
     stuck
 }
 
-/// The ranks of the world that `call` was waiting for. They are those that its error names, or else
-/// the members that never entered a collective, or the peers of a message. `calls` has all ranks'
-/// records of the same call.
+/// The world ranks that `call` was waiting for. If the call's error names ranks, those are
+/// returned. Otherwise, for a collective they are the members that never entered it, and for a
+/// message they are its peers. `calls` has all ranks' records of the same call.
 fn awaited(call: &Call, calls: &Matched<'_>) -> Vec<usize> {
     if !call.error_ranks.is_empty() {
         call.error_ranks.iter().filter_map(|&rank| call.in_world(rank)).collect()
@@ -98,7 +101,9 @@ fn awaited(call: &Call, calls: &Matched<'_>) -> Vec<usize> {
     }
 }
 
-/// Follows each wait to the rank that it was for, and on from there.
+/// Works out who is to blame, from which rank waited for which. The ranks that were waited for, but
+/// were not waiting themselves, are missing. If there is no such rank, the ranks in a cycle of
+/// waits are deadlocked.
 pub fn blame(stuck: &Stuck<'_>) -> Blame {
     // A rank that turned up after its peer had given up was not kept waiting by that peer.
     let gave_up_before = |peer, call: &Call| {
@@ -120,8 +125,8 @@ pub fn blame(stuck: &Stuck<'_>) -> Blame {
     if !missing.is_empty() {
         return Blame { missing, deadlocked: Vec::new() };
     }
-    // No rank is missing, so the waits form a cycle. Remove the ranks for which nobody waits, until
-    // only the cycle is left.
+    // No rank is missing, so any waits must lead into a cycle. Repeatedly remove the ranks for
+    // which nobody waits, until only the deadlocked ranks are left.
     loop {
         let before = waits.len();
         let needed = waited_for(&waits);

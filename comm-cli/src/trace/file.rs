@@ -24,15 +24,15 @@ pub struct Header {
     pub host: String,
     pub reason: String,
     pub written_ns: u64,
-    /// `success` or `failure`. Release 0.1.0 does not write it, nor `error`.
+    /// `success` or `failure`. Files from release 0.1.0 have neither this field nor `error`.
     pub exit: Option<String>,
     /// The first error that ended any of the rank's communicators.
     pub error: Option<String>,
 }
 
 impl Header {
-    /// Returns true if the rank may have gone on after it wrote this file. That is so unless it
-    /// wrote the file as it exited, or as a signal ended it.
+    /// Returns true if the rank may have kept running after it wrote this file. Only a file that
+    /// was written at exit, or as a signal ended the rank, is known to be final.
     pub fn is_stale(&self) -> bool {
         !matches!(self.reason.as_str(), "exit" | "interrupt")
     }
@@ -123,7 +123,8 @@ enum Record {
 
 impl Record {
     /// Parses a line twice: once for its type, and again for its fields. With a tagged enum, serde
-    /// would first copy every value in the line, which can take 32 times its size.
+    /// would first copy every value in the line, which can take 32 times as much memory as the line
+    /// itself.
     fn parse(line: &[u8]) -> serde_json::Result<Self> {
         #[derive(Deserialize)]
         struct Tag {
@@ -186,12 +187,12 @@ pub struct RankTrace {
     pub header: Header,
     /// Oldest first.
     pub calls: Vec<Call>,
-    /// Whether every line was read, so that a call which is not here was not made.
+    /// True if the file has its end record, and no line was skipped as damaged.
     pub whole: bool,
 }
 
-/// Parses as much of a trace file as can be used. It calls `problem` with a description of each
-/// part that cannot.
+/// Parses as much of a trace file as can be used, and calls `problem` with a description of each
+/// unusable part. Fails only if there is no valid header.
 pub fn parse(mut file: impl BufRead, mut problem: impl FnMut(String)) -> Result<RankTrace> {
     // An editor or a shell may have put a byte order mark at the start.
     match file.fill_buf()? {
@@ -207,8 +208,8 @@ pub fn parse(mut file: impl BufRead, mut problem: impl FnMut(String)) -> Result<
     let mut skipped = Skipped::default();
     let mut unknown = 0;
     let mut ended = false;
-    // A line that ends in the middle of its JSON is probably where the file was cut off. It counts
-    // as damaged only if another line follows it.
+    // `broken` holds a line that ended in the middle of its JSON, which is probably where the file
+    // was cut off. Such a line counts as damaged only if another line follows it.
     let mut broken = None;
     loop {
         let line = match lines.next() {
@@ -263,6 +264,8 @@ pub fn parse(mut file: impl BufRead, mut problem: impl FnMut(String)) -> Result<
     Ok(RankTrace { header, calls, whole: ended && skipped.count == 0 })
 }
 
+/// Parses a file's first line. The format and version are checked first, so that a file from a
+/// newer release is not reported as damaged.
 fn header(line: &[u8]) -> Result<Header> {
     const NOT_OURS: &str = "its first line is not a whole trace header";
     /// What every version's header has.

@@ -18,10 +18,13 @@ pub struct Job {
     pub problems: Vec<String>,
 }
 
-/// One collective, or one rank's send or receive, with the record of each rank that has one.
+/// The records of one call, keyed by world rank. A collective has a record from each rank whose
+/// trace shows it. A send or a receive has only its own rank's record.
 pub type Matched<'a> = BTreeMap<usize, &'a Call>;
 
 impl Job {
+    /// Reads the trace files in `dir`. The newest file decides which job is meant. Files that are
+    /// unreadable, from another job or duplicates are left out, and listed in `problems`.
     pub fn read(dir: &Path) -> Result<Self> {
         let entries = fs::read_dir(dir)
             .with_context(|| format!("cannot read the directory {}", dir.display()))?;
@@ -41,7 +44,8 @@ impl Job {
             }
         }
 
-        // A rank that was killed wrote nothing, so its file may be left from an earlier job.
+        // Sort the newest file first. A rank that was killed may have written nothing, so the file
+        // with its name may be left over from an earlier job.
         traces.sort_by_key(|(_, trace)| Reverse(trace.header.written_ns));
         let Some((_, newest)) = traces.first() else {
             problems.push("run the job with COMM_TRACE_DIR set to this directory".into());
@@ -69,8 +73,9 @@ impl Job {
 
     /// Marks the unfinished calls that must have ended after their file was written.
     ///
-    /// A collective that has succeeded on any rank was entered by all members of its group. So all
-    /// of them had got past their earlier calls.
+    /// A collective that has succeeded on any rank was entered by all members of its group. So
+    /// every member had finished its earlier calls, even if the member's own file shows them
+    /// running.
     fn mark_outdated_calls(&mut self) {
         let latest = self.latest_successes();
         // For each rank that has a trace, the latest success of each group that it is in.
@@ -136,8 +141,9 @@ impl Job {
     }
 }
 
-/// Returns true if the rank must have gone on after writing `trace`. That is so if one of the
-/// `successes` of its groups ended later, and the trace does not show the rank entering it.
+/// Returns true if the rank must have kept running after it wrote `trace`. `successes` has the
+/// latest successful collective of each of the rank's groups. If one of those ended after the trace
+/// was written, and the trace does not show the rank entering it, the rank entered it later.
 fn has_gone_on(trace: &RankTrace, successes: &[&Call]) -> bool {
     if !trace.header.is_stale() {
         return false;
@@ -164,7 +170,7 @@ fn open(path: &Path) -> Result<BufReader<File>> {
 }
 
 /// Returns a note that lists the subfolders of `dir` that hold traces, newest first. Worlds from
-/// `connect` and restarts write theirs there.
+/// `connect`, and restarts of a job, write their traces in subfolders.
 fn other_worlds(dir: &Path, names: &[OsString]) -> Option<String> {
     const SHOWN: usize = 5;
     let has_traces = |path: &PathBuf| {

@@ -72,8 +72,8 @@ fn last_seen(job: &Job, rank: usize, trace: &RankTrace, stuck: &Stuck<'_>) -> St
 
 /// Names the ranks that held the job up, or that were deadlocked, if there are any.
 fn culprits(job: &Job, stuck: &Stuck<'_>, blame: &Blame) -> Option<String> {
-    // A rank in a real deadlock gets out only by a timeout, or by being ended. One that exited well
-    // has merely left a started message unmatched.
+    // A rank gets out of a real deadlock only by a timeout, or by being killed. A rank that exited
+    // successfully was not deadlocked, and has merely left a started message unmatched.
     let left_behind = |rank: &usize| {
         let (Some(trace), Some((call, _))) = (job.ranks.get(rank), stuck.get(rank)) else {
             return false;
@@ -131,7 +131,8 @@ fn divergence(job: &Job, calls: &Matched<'_>) -> Vec<String> {
     lines
 }
 
-/// The ranks that exited with a failure, and the fatal errors that `first` does not explain.
+/// Lists the ranks that exited with a failure, and the errors that ended a communicator. An error
+/// is left out if it is a lost peer, or belongs to `first`, the call that diverged first.
 fn failures(job: &Job, first: Option<&Matched<'_>>) -> Vec<String> {
     let is_failure = |exit: &String| exit != "success";
     let failed = job.ranks.iter().filter(|(_, it)| it.header.exit.as_ref().is_some_and(is_failure));

@@ -19,9 +19,10 @@ pub fn find(job: &Job, all: &[Matched<'_>]) -> Option<(usize, Lateness)> {
     let mut ranks = BTreeMap::<usize, Lateness>::new();
     let succeeded = |calls: &Matched<'_>| calls.values().all(|call| call.succeeded());
     for calls in all.iter().filter(|calls| calls.len() > 1 && succeeded(calls)) {
-        // Two machines' clocks may differ by more than any wait. But all ranks leave a collective
-        // at about the same moment, so between machines each arrival is measured back from that
-        // rank's end.
+        // Two machines' clocks may differ by more than any wait, so their start times cannot be
+        // compared. But all ranks leave a collective at about the same moment. So if the ranks are
+        // on several machines, each rank's arrival is measured relative to the time at which that
+        // rank left the collective.
         let hosts: BTreeSet<_> = calls.keys().map(|rank| &job.ranks[rank].header.host).collect();
         let arrival = |call: &Call| {
             let origin = if hosts.len() == 1 { 0 } else { call.end_ns.unwrap_or(0) };

@@ -30,7 +30,8 @@ fn events(job: &Job) -> Value {
     let origin = starts.min().unwrap_or(0);
     let micros = |nanos: u64| nanos as f64 / 1e3;
     let mut events = Vec::new();
-    // Perfetto wants ids that are not 0, and thread ids that no process or other thread has.
+    // Perfetto needs ids that are not 0, and thread ids that differ from all other thread and
+    // process ids. So processes get the ids 1 to `job.size`, and threads get the ids above those.
     let mut next_tid = job.size;
     for (rank, trace) in &job.ranks {
         let pid = rank + 1;

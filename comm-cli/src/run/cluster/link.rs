@@ -23,9 +23,10 @@ pub enum Message {
     Welcome {
         host: String,
     },
-    /// From machine 0: all are here, and its port is free for rank 0.
+    /// From machine 0: all machines have arrived, and machine 0 has freed its port for rank 0.
     Start(Start),
-    /// To machine 0: the sender's ranks have succeeded. From machine 0: every machine's have.
+    /// To machine 0: the sender's ranks have succeeded. From machine 0: all machines' ranks have
+    /// succeeded.
     Succeeded,
     Failed(Failure),
 }
@@ -80,8 +81,9 @@ impl Link {
         Ok(Self { stream, received: Vec::new() })
     }
 
-    /// Sends a message. A link carries only a few short ones, so they always fit in the socket's
-    /// buffer. A failure shows in the next [`receive`](Self::receive).
+    /// Sends a message. A link carries only a few short messages, so they always fit in the
+    /// socket's buffer. If the write fails, the next [`receive`](Self::receive) reports the broken
+    /// link.
     pub fn send(&mut self, message: &Message) {
         let mut line = serde_json::to_vec(message).unwrap_or_default();
         line.push(b'\n');

@@ -1,5 +1,5 @@
-//! The machines' meeting before an attempt. A `commctl` that has been started afresh can take a
-//! lost one's place in it.
+//! The machines' meeting before an attempt. If a machine's `commctl` has been lost, a newly started
+//! `commctl` can take its place at the meeting.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -13,14 +13,17 @@ use super::super::environment::random_id;
 use super::link::{Hello, Link, Message};
 use super::{Cluster, FIRST_MACHINE, Failure, Start};
 
-/// How many connections machine 0 holds that have not said who they are. Beyond it the oldest is
-/// closed, and if that was a machine it connects again.
+/// The limit on strays, which are connections to machine 0 that have not yet sent a `Hello`. Beyond
+/// the limit, the oldest stray is closed. If that stray was a machine of this job, the machine
+/// connects again.
 const MAX_STRAYS: usize = 64;
 /// How many absent machines an error names.
 const MAX_NAMED: usize = 16;
-/// How much longer than machine 0 the others wait, so that they hear from it who is absent.
+/// How much longer the other machines wait than machine 0, so that machine 0 times out first and
+/// tells them which machines are absent.
 const VERDICT_DELAY: Duration = Duration::from_secs(5);
-/// How long machine 0 tries to get its port. Processes of its last `commctl` may still be ending.
+/// How long machine 0 keeps trying to listen on a port that is in use. The processes of an earlier
+/// `commctl` on this machine may still be ending.
 const PORT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Meeting {
@@ -63,8 +66,12 @@ impl Meeting {
         Self { role, waited: Duration::ZERO, polled: Instant::now(), has_warned: false }
     }
 
-    /// Returns the attempt once all machines have come.
+    /// Advances the meeting, and returns the attempt to start once all machines have arrived. Fails
+    /// at the deadline. If the meeting fails on machine 0, the machines that have arrived are told
+    /// why.
     pub fn poll(&mut self, cluster: &mut Cluster) -> Result<Option<Start>, Failure> {
+        // A longer gap between polls means that this process was suspended, and does not count in
+        // full.
         self.waited += self.polled.elapsed().min(LONGEST_GAP);
         self.polled = Instant::now();
         let mut outcome = match &mut self.role {
@@ -84,8 +91,8 @@ impl Meeting {
 
     fn is_overdue(&self, cluster: &Cluster) -> bool {
         let Some(timeout) = cluster.timeout else { return false };
-        // A machine that has been welcomed waits longer than machine 0, so that it hears from it
-        // who is absent.
+        // A welcomed machine counts its timeout from the welcome, and adds `VERDICT_DELAY`. So
+        // machine 0 times out first, and can tell this machine which machines are absent.
         let overtime = match &self.role {
             Role::Guest(Guest { welcomed: Some(at), .. }) => *at + VERDICT_DELAY,
             _ => Duration::ZERO,
@@ -93,7 +100,8 @@ impl Meeting {
         self.waited >= timeout.saturating_add(overtime)
     }
 
-    /// Says who is absent, once, when the meeting has lasted long.
+    /// Returns a warning that names the absent machines, the first time that this is called after
+    /// the meeting has lasted for `warn_after`. Otherwise returns `None`.
     pub fn warning(&mut self, cluster: &Cluster) -> Option<String> {
         let warn_after = cluster.warn_after?;
         if self.has_warned || self.waited < warn_after {
@@ -154,8 +162,9 @@ impl Host {
         let advice = "it needs a descriptor for each machine, so raise `ulimit -n`";
         self.accept().map_err(|error| cannot("accept connections", error, advice))?;
 
-        // A machine whose link closes may still come back, so it only counts as absent again. But
-        // if it has reported a failure, the job is over.
+        // Check the machines that have already arrived. A machine whose link has closed may come
+        // back, so it just counts as absent again. But if a machine reports a failure, the job is
+        // over.
         let mut reported = None;
         cluster.links.retain(|_, link| match link.receive() {
             Ok(Some(Message::Failed(failure))) => {
@@ -174,15 +183,15 @@ impl Host {
         if cluster.links.len() < other_machines {
             return Ok(None);
         }
-        // Rank 0 needs this port next.
+        // Stop listening, because rank 0 needs this port next.
         self.listeners.clear();
         let start = Start { attempt: cluster.own.attempt, job_id: random_id() };
         cluster.tell_all(&Message::Start(start.clone()));
         Ok(Some(start))
     }
 
-    /// Admits the strays that have said who they are. Closes those that have failed or sent
-    /// anything else, and the oldest silent ones beyond [`MAX_STRAYS`].
+    /// Passes each stray that has sent a `Hello` to `admit`. Closes the strays that have failed or
+    /// sent any other message, and the oldest silent strays beyond [`MAX_STRAYS`].
     fn read_strays(&mut self, cluster: &mut Cluster) {
         for mut link in std::mem::take(&mut self.strays) {
             match link.receive() {
@@ -242,8 +251,9 @@ fn why_refused(cluster: &Cluster, hello: &Hello) -> Option<String> {
 }
 
 impl Guest {
-    /// Reads machine 0's messages, and returns the attempt once it has started one. After an error
-    /// it connects again at the next poll, since the last attempt's rank 0 may still hold the port.
+    /// Reads machine 0's messages, and returns the attempt once machine 0 has started it. A
+    /// connection error is not fatal, since the last attempt's rank 0 may still hold the port. The
+    /// next poll connects again.
     fn poll(&mut self, cluster: &mut Cluster, waited: Duration) -> Result<Option<Start>, Failure> {
         loop {
             match self.next_message(cluster) {

@@ -1,11 +1,12 @@
 //! Keeps the machines of a job in step, so that all restart together. Nothing here waits: the
 //! supervisor polls it.
 //!
-//! Before each attempt, the machines hold a `meeting` at the job's port on machine 0. Once all have
-//! come, machine 0 stops listening, so that rank 0 can have the port, and gives the attempt a new
-//! id. Each other machine keeps its `link` to machine 0 for the attempt. A failure, or the loss of
-//! a link, goes to machine 0 and from there to all. The job has succeeded only when machine 0 says
-//! that every machine's ranks have.
+//! Before each attempt, the machines hold a `meeting` at the job's port on machine 0. Once all
+//! machines have arrived, machine 0 stops listening, so that rank 0 can have the port, and gives
+//! the attempt a new id. Each other machine keeps its `link` to machine 0 for the whole attempt. A
+//! failure is reported to machine 0, which passes it on to all machines. A lost link counts as a
+//! failure too. The job has succeeded only when machine 0 says that every machine's ranks have
+//! succeeded.
 
 mod link;
 mod meeting;
@@ -31,16 +32,17 @@ const FIRST_MACHINE: usize = 0;
 
 pub struct Cluster {
     address: Address,
-    /// What this machine says of itself.
+    /// The `Hello` that describes this machine.
     own: Hello,
     machines: usize,
-    /// How long a meeting may last, and when it is warned about.
+    /// How long a meeting may last before it fails.
     timeout: Option<Duration>,
+    /// How long a meeting may last before a warning is printed.
     warn_after: Option<Duration>,
     /// The host name of each machine that this one has heard from.
     hosts: BTreeMap<usize, String>,
-    /// This attempt's links, by machine: on machine 0 to each of the others, and on those to
-    /// machine 0.
+    /// This attempt's links, keyed by the machine at the other end. Machine 0 has a link to every
+    /// other machine. The other machines have only a link to machine 0.
     links: BTreeMap<usize, Link>,
     /// The machines whose ranks are known to have succeeded in this attempt.
     succeeded: BTreeSet<usize>,
@@ -51,7 +53,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Returns `None` for a job whose machines have nothing to agree on.
+    /// Returns `None` if the job has one machine or allows no restarts, since there is then nothing
+    /// to coordinate.
     pub fn new(args: &Args, layout: &Layout) -> Result<Option<Self>> {
         let Layout { machines, machine, ranks, .. } = *layout;
         if machines == 1 || args.max_restarts == 0 {
@@ -86,7 +89,8 @@ impl Cluster {
         }))
     }
 
-    /// Leaves the last attempt, and begins the meeting for the one with this number or a later one.
+    /// Drops the last attempt's links and state, and begins a meeting for the attempt number
+    /// `attempt`. The meeting may settle on a later number, if another machine is further on.
     pub fn meet(&mut self, attempt: u32) -> Meeting {
         self.own.attempt = attempt;
         self.links.clear();
@@ -114,7 +118,8 @@ impl Cluster {
         self.has_succeeded
     }
 
-    /// Reads the other machines' news, and returns the failures among it.
+    /// Reads the other machines' messages, and returns the failures that they report, and a failure
+    /// for each lost link. On machine 0, this also announces the outcome to all machines.
     pub fn poll(&mut self) -> Vec<Failure> {
         let mut failures = Vec::new();
         for (machine, mut link) in std::mem::take(&mut self.links) {
@@ -122,8 +127,8 @@ impl Cluster {
                 Ok(()) => {
                     self.links.insert(machine, link);
                 }
-                // Losing a machine whose ranks have succeeded is no failure. If another attempt is
-                // needed, the next meeting will miss it.
+                // Losing a machine whose ranks have succeeded is not a failure. If another attempt
+                // is needed, the next meeting will report that machine as absent.
                 Err(_) if self.succeeded.contains(&machine) => {}
                 Err(error) => {
                     let cause = format!("lost {}: {error}", self.name(machine));
@@ -138,7 +143,7 @@ impl Cluster {
     }
 
     /// On machine 0: passes one of `failures` on to all machines, or tells them that the job has
-    /// succeeded. It passes on only the attempt's first failure, and any that ends the job.
+    /// succeeded. A failure is passed on only if it is the attempt's first, or if it ends the job.
     fn announce_outcome(&mut self, failures: &[Failure]) {
         if let Some(fatal) = failures.iter().find(|failure| failure.is_final) {
             self.tell_all(&Message::Failed(fatal.clone()));
