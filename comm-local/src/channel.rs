@@ -1,14 +1,15 @@
 //! The queues of frames between two ranks, one each way.
 //!
-//! A queue is the count of the cells that have been taken, followed by a ring of cells. A cell's
-//! header is its sequence number, the lengths of the frame's head and body, and the number of a
-//! buffer (4 bytes each). The head follows, and so does a body that fits; a longer one is in the
-//! buffer.
+//! A queue is a count of the cells that the receiver has taken, followed by a ring of cells. A
+//! cell's header has four fields of 4 bytes: the sequence number, the length of the frame's head,
+//! the length of the frame's body, and the number of a buffer. The frame's head follows the header.
+//! The body follows the head if it fits in the cell, and is in the numbered buffer otherwise.
 //!
-//! The two queues share their buffers. A frame hands its buffer to the receiver, which hands one
-//! back with the cell, in a word beside the count. It keeps the one that it has just read for its
-//! own next frame, since writing lines that are in its cache already costs no traffic between the
-//! cores.
+//! The two queues share one pool of buffers. Every frame passes a buffer to the receiver. When the
+//! receiver frees the cell, it passes a buffer back, by writing the buffer's number next to the
+//! count of taken cells. Where possible, the receiver keeps the buffer that it has just read and
+//! passes back a different buffer. The kept buffer is already in the receiver's cache, so writing
+//! the next outgoing frame into it costs no traffic between the cores.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -22,7 +23,8 @@ use crate::mapping::{GRANULE, Mapping, Memory};
 use crate::prefetch::prefetch;
 use crate::protocol::{Consumer, Producer, Word};
 
-/// Each pair of ranks has a channel for each of these, so that they never mix.
+/// The two kinds of traffic. Each pair of ranks has a separate channel for each kind, so that the
+/// kinds never mix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Traffic {
     /// The user's sends.
@@ -35,8 +37,8 @@ pub(crate) enum Traffic {
 pub(crate) const MAX_BODY: usize = 64 << 10;
 /// The longest body where memory matters more than the last few percent of speed.
 pub(crate) const WIDE_BODY: usize = 32 << 10;
-/// Each buffer has a narrow twin of this length, for short bodies. The twins lie together, so that
-/// short frames touch few pages.
+/// Each buffer number also names a small buffer of this length, which is used for short bodies. The
+/// small buffers are adjacent in memory, so that short frames touch few pages.
 pub(crate) const NARROW_BODY: usize = 2 << 10;
 const CELLS: u32 = 8;
 const HEAD_LEN_AT: usize = 4;
@@ -83,7 +85,8 @@ impl FrameLen {
         FIELDS + self.head + self.body <= CELL_BYTES
     }
 
-    /// The offset of the body, for a frame in the cell at `cell_at`. A peer may give any `buffer`.
+    /// The offset of the body, for a frame in the cell at `cell_at`. `buffer` may come from the
+    /// peer, so it is wrapped into range rather than trusted.
     #[inline]
     fn body_at(self, cell_at: usize, buffer: u32) -> usize {
         let buffer = (buffer % BUFFERS) as usize;
@@ -97,21 +100,24 @@ impl FrameLen {
     }
 }
 
-/// One rank's end.
+/// One rank's end of a channel.
 pub(crate) struct Channel<M = Mapping> {
     memory: Arc<M>,
     outgoing: Ring,
     incoming: Ring,
     producer: Producer<CELLS>,
     consumer: Consumer<CELLS>,
-    /// This rank's buffers, one for each cell known to be vacant. The one read last is at the back.
+    /// The numbers of the buffers that this rank owns, one for each outgoing cell that is known to
+    /// be vacant. The most recently read buffer is at the back, and the buffer least likely to be
+    /// cached is at the front.
     spare: VecDeque<u32>,
     /// The count of frames sent when [`mark`](Self::mark) was last called.
     mark: u32,
 }
 
 impl<M: Memory> Channel<M> {
-    /// `higher` tells the pair's two ranks apart.
+    /// `higher` is true on the higher rank of the pair. It selects the queue that this rank sends
+    /// on, and the half of the buffers that this rank starts with.
     pub fn new(memory: Arc<M>, higher: bool) -> Self {
         let outgoing = Ring(usize::from(higher) * RING_BYTES);
         let incoming = Ring(usize::from(!higher) * RING_BYTES);
@@ -127,8 +133,8 @@ impl<M: Memory> Channel<M> {
         }
     }
 
-    /// The cell to fill next, if one is vacant. This also collects the buffers that the peer has
-    /// handed back, so there is then a spare one.
+    /// Returns the cell to fill next, or `None` if the ring is full. This also moves the buffers
+    /// that the peer has handed back into `spare`, so a vacant cell always has a spare buffer.
     #[inline]
     fn vacant(&mut self) -> Option<usize> {
         let Self { memory, outgoing, producer, spare, .. } = self;
@@ -143,17 +149,20 @@ impl<M: Memory> Channel<M> {
         let FrameLen { head, body } = len;
         assert!(head <= MAX_HEAD_BYTES && body <= MAX_BODY, "a frame is too long");
         let Some(cell) = self.vacant() else { return false };
-        // Every frame hands over a buffer. One that does not use it gives up the coldest.
+        // Every frame hands over a buffer. A frame that fits in its cell does not use the buffer,
+        // so it gives up the buffer that is least likely to be cached.
         let buffer = if len.fits_cell() { self.spare.pop_front() } else { self.spare.pop_back() };
         let Some(buffer) = buffer else { return false };
         let memory = &*self.memory;
         let at = self.outgoing.cell_at(cell);
-        // SAFETY: the cell is vacant, so it is this rank's until it is published below.
+        // SAFETY: the cell is vacant, so only this rank touches it until it is published below.
         let head_room = unsafe { memory.bytes_mut(at + FIELDS, head) };
-        // SAFETY: the buffer is this rank's for as long, and the body starts after the head.
+        // SAFETY: only this rank touches the buffer until the cell is published. A body that is
+        // stored in the cell starts after the head, so the two borrows do not overlap.
         let body_room = unsafe { memory.bytes_mut(len.body_at(at, buffer), body) };
         fill(head_room, body_room);
-        // The sequence number publishes these.
+        // Relaxed stores are enough, because `publish` then stores the sequence number with release
+        // ordering.
         memory.word(at + HEAD_LEN_AT).set(head as u32, Relaxed);
         memory.word(at + BODY_LEN_AT).set(body as u32, Relaxed);
         memory.word(at + BUFFER_AT).set(buffer, Relaxed);
@@ -161,11 +170,12 @@ impl<M: Memory> Channel<M> {
         true
     }
 
-    /// Has [`is_caught_up`](Self::is_caught_up) wait for the frames sent so far.
+    /// Remembers how many frames have been sent so far, for [`is_caught_up`](Self::is_caught_up).
     pub fn mark(&mut self) {
         self.mark = self.producer.sent();
     }
 
+    /// Whether the peer has taken every frame that was sent before the last call of `mark`.
     pub fn is_caught_up(&self) -> bool {
         self.producer.has_delivered(self.mark, self.memory.word(self.outgoing.taken_at()))
     }
@@ -183,8 +193,9 @@ impl<M: Memory> Channel<M> {
         prefetch::<false>(self.memory.word(self.incoming.cell_at(cell)));
     }
 
-    /// Begins to take ownership of the cache lines of the next cell, for a frame like the last one.
-    /// The peer is not polling them yet, so that frame can then be published without waiting.
+    /// Starts to fetch the next outgoing cell for writing, on the guess that the next frame will
+    /// also have the length `len`. The peer is not polling that cell yet, so the next frame can be
+    /// published without waiting for the cache lines.
     #[inline(always)]
     pub fn prefetch_outgoing(&mut self, len: FrameLen) {
         let Some(cell) = self.vacant() else { return };
@@ -195,8 +206,9 @@ impl<M: Memory> Channel<M> {
         }
     }
 
-    /// Shows the next frame's head and body to `take`, and returns whether it took the frame.
-    /// Returns `None` if there is no frame yet.
+    /// Passes the next frame's head and body to `take`. Returns `Some(true)` if `take` consumed the
+    /// frame, `Some(false)` if `take` left the frame in the queue, and `None` if no frame has
+    /// arrived.
     #[inline(always)]
     pub fn try_recv(
         &mut self,
@@ -214,14 +226,17 @@ impl<M: Memory> Channel<M> {
         if len.head > MAX_HEAD_BYTES || len.body > MAX_BODY {
             return Err(Error::backend("a peer wrote a malformed frame to shared memory"));
         }
-        // SAFETY: the cell is published, so it is this rank's until it is released below.
+        // SAFETY: the peer has published the cell, and does not write to the cell again until this
+        // rank releases it below.
         let head = unsafe { memory.bytes(at + FIELDS, len.head) };
-        // SAFETY: so is its buffer.
+        // SAFETY: the peer gave up the buffer with the cell, so the peer does not write to the
+        // buffer either.
         let body = unsafe { memory.bytes(len.body_at(at, buffer), len.body) };
         if !take(head, body)? {
             return Ok(Some(false));
         }
-        // This rank keeps the buffer that is now in its cache, and hands back its coldest instead.
+        // Keep the buffer that was just read, since it is now in this core's cache, and hand back
+        // the least recently used spare instead. `vacant` is called to refill `spare`.
         if !len.fits_cell()
             && self.vacant().is_some()
             && let Some(coldest) = self.spare.pop_front()
@@ -229,7 +244,7 @@ impl<M: Memory> Channel<M> {
             self.spare.push_back(buffer);
             buffer = coldest;
         }
-        // The release publishes it.
+        // The release store in `release` makes the buffer's number visible to the peer.
         self.memory.word(self.incoming.handed_back_at(cell)).set(buffer, Relaxed);
         self.consumer.release(self.memory.word(self.incoming.taken_at()));
         Ok(Some(true))

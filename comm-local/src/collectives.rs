@@ -103,7 +103,8 @@ impl Cells {
         copy(&mut outbox[self.at(self.rank, peer)..], bytes);
     }
 
-    /// The operands of a fold: `own` for this rank, and `len` bytes from each peer's cell for it.
+    /// The operands of a fold, in rank order: `own` for this rank, and for each peer, `len` bytes
+    /// from the cell that the peer wrote for this rank.
     #[inline]
     fn operands<'a>(
         self,
@@ -173,7 +174,8 @@ impl SlotCall<'_> {
         self.cells(0)
     }
 
-    /// All-reduce, or reduce to `root`.
+    /// All-reduce, or reduce to `root`. A short buffer takes one round, in which every rank
+    /// publishes its whole input. A longer buffer goes to `reduce_in_slices`.
     #[inline]
     fn reduce(self, reduction: Reduction, root: Option<usize>, data: Buffers) -> Result<Verdict> {
         let len = data.output.len();
@@ -238,8 +240,9 @@ impl SlotCall<'_> {
                     };
                     let operands = cells.operands(input, inbox, own.len());
                     let out = &mut data.output[own];
-                    // In an all-reduce the peers need the result too. The fold writes it into the
-                    // cell itself, unless `memcpy` is faster on this CPU.
+                    // In an all-reduce the peers need the result too, so it must also go into this
+                    // rank's own cell. The fold writes that second copy (the "echo") as it goes,
+                    // unless a separate `memcpy` is faster on this CPU.
                     let is_echoed = root.is_none() && prefers_vectors();
                     let echo = if is_echoed { Some(&mut *own_cell) } else { None };
                     self.reducer.fold(reduction, out, echo, operands);
@@ -261,6 +264,8 @@ impl SlotCall<'_> {
         })
     }
 
+    /// In step `i`, a rank reduces chunk `i - 1` of its own part from the peers' cells, and gives
+    /// each peer chunk `i` of that peer's part.
     fn reduce_scatter(self, reduction: Reduction, parts: Parts, data: Buffers) -> Result<Verdict> {
         let (rounds, chunk) =
             self.cut_into_chunks(parts.longest(), self.size, round_bytes(self.size));
@@ -289,6 +294,8 @@ impl SlotCall<'_> {
         })
     }
 
+    /// In step `i`, the root writes chunk `i` to its slot, while the other ranks copy chunk `i - 1`
+    /// out of the root's slot.
     fn broadcast(self, root: usize, data: &mut [u8]) -> Result<Verdict> {
         let len = data.len();
         let stage_len = (len / STAGES).clamp(LEAST_STAGE, CHUNK);
@@ -303,7 +310,9 @@ impl SlotCall<'_> {
         })
     }
 
-    /// All-gather, or gather to `root`.
+    /// All-gather, or gather to `root`. In step `i`, the receiving ranks collect chunk `i - 1` of
+    /// every part, and the sending ranks publish chunk `i` of their own part. `data.input` is
+    /// `None` if this rank's part is already in place in the output.
     fn gather(self, parts: Parts<'_>, root: Option<usize>, data: Buffers<'_>) -> Result<Verdict> {
         let rank = self.rank;
         let cells = self.one_cell_for_all();
@@ -332,6 +341,8 @@ impl SlotCall<'_> {
         })
     }
 
+    /// In step `i`, the root writes chunk `i` of each peer's part into that peer's cell, and every
+    /// rank stores chunk `i - 1` of its own part.
     fn scatter(self, root: usize, data: Buffers<'_>) -> Result<Verdict> {
         let rank = self.rank;
         let len = data.output.len();
@@ -359,6 +370,9 @@ impl SlotCall<'_> {
         })
     }
 
+    /// In step `i`, a rank stores chunk `i - 1` from every rank, and writes chunk `i` for each peer
+    /// into that peer's cell. `longest` is the longest part on any rank, so all ranks run the same
+    /// number of rounds.
     fn all_to_all(
         self,
         send: Parts,

@@ -41,8 +41,8 @@ impl Engine {
         Ok(Self::new(Region::attach(Arc::new(node), offset, (0..size).collect(), rank)?))
     }
 
-    /// Makes the engine of a new group of `members`, or returns `None` if this rank is not one of
-    /// them. The group's memory is at `offset`, which its first member has
+    /// Makes the engine for a new group of `members`, or returns `None` if this rank is not a
+    /// member. The group's memory is at `offset`, which the group's first member has
     /// [reserved](Node::reserve).
     pub fn subgroup(&self, members: &[usize], offset: u64) -> Result<Option<Self>> {
         let Some(rank) = members.iter().position(|&member| member == self.region.rank) else {
@@ -107,7 +107,8 @@ impl Engine {
         }
     }
 
-    /// Sends the start of `bytes` to `peer` on the collectives' channel, and returns how many went.
+    /// Sends as much of `bytes` as fits in one frame to `peer`, on the collectives' channel.
+    /// Returns the number of bytes sent, which is 0 if the channel is full.
     pub fn push_bytes(&mut self, peer: usize, bytes: &[u8]) -> Result<usize> {
         let len = bytes.len().min(WIDE_BODY);
         let sent = self
@@ -120,8 +121,8 @@ impl Engine {
         Ok(len)
     }
 
-    /// Receives what one [`push_bytes`](Self::push_bytes) sent, if it has come, into the start of
-    /// `room`. Returns its length.
+    /// Copies the bytes of one [`push_bytes`](Self::push_bytes) call into the start of `room`.
+    /// Returns the number of bytes, which is 0 if nothing has arrived.
     pub fn pull_bytes(&mut self, peer: usize, room: &mut [u8]) -> Result<usize> {
         let mut len = 0;
         self.channel(peer)?.try_recv(|_, body| {
@@ -166,8 +167,10 @@ impl Backend for Engine {
         let mut collective =
             SlotCall { slots, reducer, size: region.geometry.size, rank: region.rank, call, wait };
 
-        // An offer has a fingerprint of its own. So if only some ranks offer their buffers, the
-        // first attempt ends in a disagreement on all, and they try again on the slots.
+        // A rank that offers its buffers uses a different fingerprint from a rank that does not. So
+        // if only some ranks offer, the first attempt returns `Differ` on every rank, and all ranks
+        // make a second attempt through the slots. A rank that made no offer uses `was_offered` to
+        // tell this case from a real mismatch.
         let mut is_second_attempt = false;
         if let Some(offer) = Offer::new(region, call, &mut data) {
             if collective.reborrow().run_direct(region, peers, &offer, &mut data)? == Verdict::Done
@@ -201,6 +204,8 @@ impl Backend for Engine {
         Ok(Transport { link, presence: self.region.clone(), device: None })
     }
 
+    /// The new group's first member reserves the group's memory, and the other members learn its
+    /// offset from the gather.
     fn split(&mut self, group: &Subgroup<'_>, wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
         let leads = group.members.first() == Some(&self.rank());
         let offset = if leads { self.node().reserve(group.members.len())? } else { 0 };

@@ -14,7 +14,7 @@ pub const MAGIC_AT: usize = 0;
 pub const RANKS_AT: usize = 8;
 /// The offset from which the file has never been used.
 pub const UNUSED_FROM_AT: usize = 16;
-/// A bit for each CPU on which some rank may run.
+/// A bit mask of the CPUs on which at least one rank may run. It is `CPU_WORDS` words long.
 pub const CPUS_AT: usize = 64;
 pub const CPU_WORDS: usize = 16;
 const FIRST_RECORD_AT: usize = CPUS_AT + 8 * CPU_WORDS;
@@ -29,7 +29,7 @@ pub const ACTIVITY_BYTES: usize = 240;
 pub const BELL_AT: usize = ACTIVITY_AT + ACTIVITY_BYTES;
 /// The control group that limits the rank's CPU time, or 0.
 pub const QUOTA_AT: usize = BELL_AT + 8;
-/// The list of the segments of the rank's heap, which `remains` keeps.
+/// The list of the segments of the rank's heap. The `remains` module maintains the list.
 pub const HEAP_AT: usize = BELL_AT + 64;
 pub const HEAP_WORDS: usize = 48;
 const RECORD_BYTES: usize = HEAP_AT + 8 * HEAP_WORDS;

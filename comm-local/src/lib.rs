@@ -74,8 +74,8 @@ pub fn threads(size: usize) -> Result<Vec<Box<dyn Backend>>> {
     Ok(backends)
 }
 
-/// The backend of one of `size` processes on this machine. They find each other by `job`, which no
-/// other job of this user may have at the same time.
+/// The backend of one of `size` processes on this machine. The processes find each other by the
+/// name `job`, which no other running job of this user may have.
 pub fn join(job: &str, rank: usize, size: usize, wait: &Wait<'_>) -> Result<Box<dyn Backend>> {
     Ok(Box::new(Engine::whole(os::join(job, rank, size, &[], wait)?)?))
 }

@@ -20,12 +20,13 @@ use crate::region::Region;
 const LEAST_FRAME: usize = 4 << 10;
 
 /// Longer frames are faster, but make a channel take more memory. In a group of up to this many
-/// ranks, every channel may have the longest.
+/// ranks, every channel may carry frames of `MAX_BODY` bytes.
 const ALL_LONGEST: usize = 16;
-/// In a group of up to this many ranks, every channel may have wide frames.
+/// In a group of up to this many ranks, every channel may carry "wide" frames, of `WIDE_BODY`
+/// bytes.
 const ALL_WIDE: usize = 32;
-/// In a larger group, a rank sends wide frames only to the first so many peers that need them. That
-/// is enough for a stencil's neighbours, a ring and a pipeline.
+/// In a group larger than `ALL_WIDE`, a rank sends wide frames to at most this many peers: the
+/// first peers that need them. That is enough for a stencil's neighbours, a ring and a pipeline.
 const MOST_WIDE: usize = 8;
 
 pub(crate) struct ChannelLink {
@@ -34,7 +35,7 @@ pub(crate) struct ChannelLink {
     peers: Vec<Option<Peer>>,
     /// The ranks that have sent to this one. Only these are polled for a message from any rank.
     senders: Vec<usize>,
-    /// The position in `senders` of the one that is polled first.
+    /// The position in `senders` at which the next receive from any rank starts polling.
     turn: usize,
     lending: Lending,
     /// The peers that get wide frames, in a large group.
@@ -72,8 +73,9 @@ fn ring(region: &Region, peer: usize) {
     region.node.bell(region.local_ranks[peer]).ring();
 }
 
-/// Copies a head a word at a time. It has just been written that way, and a wider load would have
-/// to wait for those stores to land.
+/// Copies a frame's head 8 bytes at a time. The head has just been written with 8-byte stores, and
+/// a wider load would stall until those stores reached the cache. `black_box` keeps the compiler
+/// from merging the loads.
 #[inline(always)]
 fn copy_head(to: &mut [u8], from: &[u8]) {
     let (to_words, to_rest) = to.as_chunks_mut::<8>();
@@ -98,8 +100,9 @@ impl ChannelLink {
         }
     }
 
-    /// Shows `take` the next frame from `peer`, and returns whether it took that. Returns `None` if
-    /// there is no frame.
+    /// Passes the next frame from `peer` to `take`. Returns `Some(true)` if `take` consumed the
+    /// frame, `Some(false)` if `take` left the frame in the channel, and `None` if there is no
+    /// frame that can be read.
     #[inline(always)]
     fn recv_from(&mut self, peer: usize, take: Take<'_>) -> Result<Option<bool>> {
         let Self { region, peers, lending, .. } = self;
@@ -111,6 +114,7 @@ impl ChannelLink {
             if !head.is_empty() {
                 return take(peer, head, body);
             }
+            // An empty head marks a lent frame: the body holds a reference, and then the real head.
             let (reference, head) = body.split_at(body.len().min(size_of::<Reference>()));
             let taken = lending.read(region, peer, reference, |body| take(peer, head, body))?;
             is_loan_withdrawn = taken.is_none();
@@ -124,9 +128,10 @@ impl ChannelLink {
         *has_just_received = taken == Some(true) && is_short;
         if taken == Some(true) {
             if had_just_received && is_short {
-                // This rank is behind the sender, so the next frames are probably there. They can
-                // travel to this core while the fence in `ring` waits. To fetch them any earlier
-                // would take their lines from a sender that is still writing them.
+                // Two short frames in a row suggest that this rank is behind the sender, so the
+                // next frames have probably arrived. Prefetching them now overlaps with the fence
+                // in `ring`. An earlier prefetch could take the cache lines away from a sender that
+                // is still writing them.
                 channel.prefetch_incoming();
                 channel.prefetch_following();
             }
@@ -178,8 +183,8 @@ impl Link for ChannelLink {
         }
         if is_sent {
             *has_just_received = false;
-            // In an exchange the peer's frame may be there already. It can travel to this core
-            // while the fence in `ring` waits.
+            // If the two ranks are exchanging messages, the peer's frame may have arrived already.
+            // Prefetching that frame now overlaps with the fence in `ring`.
             channel.prefetch_incoming();
             ring(&self.region, peer);
             channel.prefetch_outgoing(len);
@@ -205,6 +210,7 @@ impl Link for ChannelLink {
             room[reference.len()..].copy_from_slice(head);
         });
         if is_sent {
+            // `has_sent` will be true once the peer has taken this frame, and so read the loan.
             channel.mark();
             ring(&self.region, peer);
         }
@@ -223,12 +229,15 @@ impl Link for ChannelLink {
         if let Some(peer) = peer {
             return Ok(self.recv_from(peer, take)?.is_some());
         }
+        // This is a receive from any rank. Pick up new senders, and then poll all the senders in
+        // turn.
         while let Some(sender) = self.region.sender(self.senders.len()) {
             self.senders.push(sender);
         }
         for position in (self.turn..self.senders.len()).chain(0..self.turn) {
             if let Some(is_taken) = self.recv_from(self.senders[position], take)? {
-                // A frame that was left must be the next that is shown.
+                // If `take` left the frame in its channel, the next call must start at the same
+                // sender, so that it shows the same frame again.
                 self.turn = position + usize::from(is_taken);
                 return Ok(true);
             }

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-/// A place in the shared file, within a segment of `1 << order` bytes that starts at a multiple of
-/// that.
+/// A place in the shared file. It lies in a segment of `1 << order` bytes, whose offset is a
+/// multiple of the segment's length.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Location {
     pub offset: u64,

@@ -32,8 +32,8 @@ pub(crate) trait Memory {
     #[expect(clippy::mut_from_ref, reason = "the protocol, not the borrow, makes it exclusive")]
     unsafe fn bytes_mut(&self, at: usize, len: usize) -> &mut [u8];
 
-    /// Writes a text for peers to quote in their errors, cut to `len` bytes. A peer that reads it
-    /// meanwhile may see a mix of the old text and the new.
+    /// Writes `text`, cut to `len` bytes, for peers to quote in their errors. A peer that reads
+    /// during the write may see a mix of the old text and the new.
     fn write_text(&self, at: usize, len: usize, text: &str) {
         let mut bytes = text.bytes().take(text.floor_char_boundary(len));
         for word in (at..at + len).step_by(8) {
@@ -83,7 +83,8 @@ impl Mapping {
 
     #[inline]
     pub fn u64(&self, at: usize) -> &AtomicU64 {
-        // SAFETY: it is in bounds, aligned by the mask, and mapped for as long as `self` lives.
+        // SAFETY: `pointer` checks the bounds, the mask aligns the offset, and the memory stays
+        // mapped for as long as `self` lives.
         unsafe { AtomicU64::from_ptr(self.pointer(at & !7, 8).cast()) }
     }
 }
@@ -110,13 +111,15 @@ impl Memory for Mapping {
 
     #[inline]
     unsafe fn bytes(&self, at: usize, len: usize) -> &[u8] {
-        // SAFETY: they are in bounds and initialised, and the caller rules out writers.
+        // SAFETY: the bytes are in bounds and initialised, and the caller promises that no rank
+        // writes them.
         unsafe { std::slice::from_raw_parts(self.pointer(at, len), len) }
     }
 
     #[inline]
     unsafe fn bytes_mut(&self, at: usize, len: usize) -> &mut [u8] {
-        // SAFETY: they are in bounds and initialised, and the caller rules out everyone else.
+        // SAFETY: the bytes are in bounds and initialised, and the caller promises that nothing
+        // else touches them.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(at, len), len) }
     }
 }

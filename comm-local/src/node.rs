@@ -28,8 +28,9 @@ pub struct Node {
     arena: Arc<Arena>,
     /// This rank's index among the job's ranks on this machine.
     pub(crate) local_rank: usize,
-    /// What the rank holds if it is a process. A thread needs none of that: its peers die with it,
-    /// and can reach all its memory.
+    /// The state that only a rank in its own process needs, or `None` if the ranks are threads. A
+    /// thread needs no liveness lock and no shared heap, because its peers die with it and can
+    /// reach all its memory.
     pub(crate) process: Option<Process>,
     quota: Option<Quota>,
 }
@@ -91,7 +92,8 @@ impl Node {
     }
 
     /// Chooses how eagerly to wait. If there are more ranks than CPUs, spinning only delays the
-    /// awaited rank. If a CPU quota is the limit, so does yielding, because it uses the quota up.
+    /// awaited rank, so there is no spinning. If a CPU quota is the limit, yielding delays the
+    /// awaited rank too, because yielding uses the quota up, so the rank sleeps almost at once.
     pub(crate) fn pace(&self) -> Pace {
         let word = |at| self.arena.header.u64(at).load(Relaxed);
         let cpus: u32 = (0..CPU_WORDS).map(|index| word(CPUS_AT + 8 * index).count_ones()).sum();
@@ -113,6 +115,8 @@ impl Node {
         MessageBell { armed: self.arena.header.word(at), rung: self.arena.header.word(at + 4) }
     }
 
+    /// Publishes a description of the call that this rank is stalled in, for peers to quote in
+    /// their errors.
     pub(crate) fn report(&self, activity: &str) {
         let at = record_at(self.local_rank) + ACTIVITY_AT;
         self.arena.header.write_text(at, ACTIVITY_BYTES, activity);

@@ -1,5 +1,5 @@
-//! What an engine needs of a group that spans machines, when it runs that group's steps on one of
-//! them.
+//! The interface between an engine and a group that spans machines. The engine runs the steps of
+//! that group's collectives that stay within one machine.
 
 use std::time::Duration;
 
@@ -14,8 +14,9 @@ pub trait Outer: Send {
     /// spinning.
     fn pace(&self) -> Pace;
 
-    /// Returns the ranks to blame if the step can no longer end. It has been `stalled` for this
-    /// long, and `left` are the awaited ranks that have left. This also polls the group's network.
+    /// Returns the ranks to blame if the step can no longer finish. `stalled` is how long the step
+    /// has made no progress, and `left` lists the awaited ranks that have left. This also polls the
+    /// group's network.
     fn lost(&self, left: Vec<(usize, ExitReason)>, stalled: Duration) -> Vec<(usize, ExitReason)>;
 
     /// Returns the ranks to name in a timeout. They need not be the `awaited` ones, which may only

@@ -1,27 +1,32 @@
 //! The shared-memory protocol. It is generic over its atomics, so that loom checks this very code.
 //!
-//! **Collectives** run in rounds. Each rank has two slots and uses them in turn. In a round it
-//! fills its slot, marks it with the round's number, waits until every rank's slot has that
-//! sequence number, and then reads what it needs. It fills that slot again two rounds later. By
-//! then it has seen every rank's sequence number for the round between, which each gave only after
-//! it had finished reading. So no closing barrier is needed, and a small collective is one cache
-//! line written and one read from each peer. In a large group, a `tree` spares the ranks those
-//! reads.
+//! **Collectives** run in rounds. Each rank has two slots and uses them in turn. In a round, a rank
+//! fills its slot, stores the round's number in the slot as a sequence number, waits until every
+//! rank's slot has that sequence number, and then reads what it needs.
 //!
-//! Once all sequence numbers of a round are seen, everybody's other slot is free, not just one's
-//! own. Two ranks use that to trade payload areas at each reuse, so that each writes the lines that
-//! it has just read and still has in its cache. That halves the traffic between their cores.
+//! The rank fills the same slot again two rounds later. By then it has seen every rank's sequence
+//! number for the round in between, and a rank stores that number only after it has finished
+//! reading the earlier round. So no closing barrier is needed, and a small collective writes one
+//! cache line and reads one cache line from each peer. In a large group, a `tree` replaces the
+//! reads of every peer's sequence number.
 //!
-//! **Messages** use a ring of cells for each ordered pair. The sender fills a cell and marks it
-//! with its count of cells sent; the receiver reads it and raises its count of cells taken, which
-//! the sender looks at only when the ring seems full.
+//! Once a rank has seen all sequence numbers of a round, every rank's other slot is free, not just
+//! its own. A group of two ranks uses this to trade payload areas each time a slot is reused. Each
+//! rank then writes the cache lines that it has just read and still has in its cache, which halves
+//! the traffic between the two cores.
 //!
-//! **Sleep.** A rank that has waited long arms its doorbell, a futex, looks once more, and sleeps.
-//! A rank that has stored something then rings the doorbell if it is armed. A fence on each side
-//! makes sure that the sleeper sees the store or the other sees the doorbell armed. In a round,
-//! only a rank that finds it complete straight after publishing rings; by the same fences, the last
-//! to publish is such a rank. Rounds have a doorbell for each rank of each group, and messages one
-//! for each rank.
+//! **Messages** use a ring of cells for each ordered pair of ranks. The sender fills a cell, and
+//! stores the count of cells sent as the cell's sequence number. The receiver reads the cell and
+//! increments a count of cells taken. To find a vacant cell, the sender reads that count only when
+//! the ring seems full.
+//!
+//! **Sleep.** A rank that has waited for a long time arms its doorbell, which is a futex, checks
+//! its condition once more, and sleeps. A rank that has stored something rings the doorbell if the
+//! doorbell is armed. A fence on each side makes sure that either the sleeper sees the store, or
+//! the storing rank sees the armed doorbell. In a round, a rank rings only if it finds the round
+//! complete straight after publishing. The same fences guarantee that the last rank to publish
+//! finds the round complete. For rounds, each rank has one doorbell per group. For messages, each
+//! rank has a single bell.
 //!
 //! Counts wrap, and are compared only for equality or by difference.
 
@@ -36,13 +41,13 @@ pub trait Word {
     fn get(&self, order: Ordering) -> u32;
     fn set(&self, value: u32, order: Ordering);
     fn swap(&self, value: u32) -> u32;
-    /// Adds 1, and returns the new value. What a caller did before it is visible to every later
-    /// caller.
+    /// Adds 1, and returns the new value. The ordering is acquire-release, so a thread's earlier
+    /// writes are visible to every thread that increments the word later.
     fn increment(&self) -> u32;
     fn fence();
     /// Sleeps if the word is `value`, until woken or for `limit`.
     fn sleep(&self, value: u32, limit: Duration);
-    /// Wakes all that sleep on it.
+    /// Wakes all threads that sleep on this word.
     fn wake(&self);
 }
 
@@ -106,7 +111,8 @@ impl<W: Word> Doorbell<'_, W> {
         word.swap(DISARMED);
     }
 
-    /// Wakes the rank if it sleeps. A fence must come between the caller's store and this.
+    /// Wakes the rank if it is asleep. The caller must run a fence between storing what the rank
+    /// waits for and calling `ring`.
     #[inline]
     pub fn ring(&self) {
         let Self(word) = *self;
@@ -130,8 +136,9 @@ impl<W: Word> MessageBell<'_, W> {
     /// Arms the bell and calls `look`. If that returns false, sleeps until the bell rings or
     /// `limit` has passed.
     pub fn sleep_unless(&self, limit: Duration, look: impl FnOnce() -> bool) {
-        // Pairs with the increment in `ring`. A ring that this load has counted cleared `armed`
-        // earlier, so it cannot undo the store below.
+        // Pairs with the increment in `ring`. A ringer clears `armed` before it increments `rung`.
+        // So a ring that this load has counted cannot clear `armed` after the swap below. Any later
+        // ring changes `rung`, which ends the sleep.
         let rung = self.rung.get(Acquire);
         self.armed.swap(ARMED);
         W::fence();
@@ -190,19 +197,20 @@ impl Round {
         writer ^ (earlier_uses % 2)
     }
 
-    /// The round whose slot this rank may fill once it has seen all sequence numbers of this one.
+    /// The following round. This rank may fill its slot for the following round once it has seen
+    /// all sequence numbers of the current round.
     #[inline]
     pub fn next(self) -> Self {
         Self(self.0.wrapping_add(1))
     }
 
-    /// Enters the next round, by publishing its number in `own`. That is the sequence word of this
-    /// rank's slot for that round.
+    /// Enters the next round, by storing the round's number in `own`. `own` must be the sequence
+    /// word of this rank's slot for the new round.
     #[inline]
     pub fn enter<W: Word>(&mut self, own: &W) {
         *self = self.next();
-        // Pairs with `has`: it publishes the slot, and the end of this rank's reads of the last
-        // round.
+        // Pairs with `has`. The store publishes the slot's contents, and tells peers that this rank
+        // has finished reading the previous round. The fence is for the doorbell protocol.
         own.set(self.0, Release);
         W::fence();
     }
@@ -244,7 +252,8 @@ impl<const CELLS: u32> Producer<CELLS> {
         self.sent
     }
 
-    /// Returns true if the receiver has finished with the first `count` cells that were sent.
+    /// Returns true if the receiver has finished with the first `count` cells that were sent. The
+    /// counts wrap, so this compares their distances from `sent`.
     pub fn has_delivered(&self, count: u32, taken: &impl Word) -> bool {
         // Pairs with `Consumer::release`.
         let still_in_ring = self.sent.wrapping_sub(taken.get(Acquire));

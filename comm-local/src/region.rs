@@ -42,7 +42,8 @@ const ATTACHED_AT: usize = 8;
 const SENDERS_AT: usize = 12;
 /// When the rank left, in milliseconds since 1970.
 const LEFT_AT: usize = 16;
-/// How many facts the rank has shared.
+/// How many facts the rank has shared. A fact is a 64-bit word that ranks exchange through
+/// `Monitor::share`, to agree on aborting failed GPU work.
 const FACT_COUNT_AT: usize = 32;
 /// 1 once the rank has dropped the region.
 const LET_GO_AT: usize = 36;
@@ -50,8 +51,8 @@ const REASON_AT: usize = CACHE_LINE;
 const STATUS_BYTES: usize = 1024;
 const REASON_BYTES: usize = ACCESSING_AT - REASON_AT;
 
-// The fields that `direct` uses. Those that change in every call are on the status's last line,
-// which peers seldom read.
+// The fields that the `direct` module uses. The fields that change in every call are on the
+// status's last cache line, which peers seldom read.
 pub(crate) const REVOKED_AT: usize = 24;
 pub(crate) const WITHDRAWN_AT: usize = 28;
 pub(crate) const ACCESSING_AT: usize = STATUS_BYTES - CACHE_LINE;
@@ -65,9 +66,9 @@ const MOST_FACTS: usize = 4096;
 
 pub(crate) const FAN_IN: usize = 8;
 
-/// How many bytes a rank offers in one round, in a group of `size` ranks. The minimum is chosen so
-/// that a round's data fits in the L2 cache. In larger groups it grows, so that each peer's share
-/// is still a page long, up to 256 ranks.
+/// How many bytes a rank writes to its slot in one round, in a group of `size` ranks. The lower
+/// limit is chosen so that a round's data fits in the L2 cache. In larger groups the amount grows,
+/// so that each peer's share is still a page long, up to 256 ranks.
 #[inline]
 pub(crate) fn round_bytes(size: usize) -> usize {
     (size * (4 << 10)).clamp(128 << 10, 1 << 20)
@@ -77,7 +78,7 @@ pub(crate) fn round_bytes(size: usize) -> usize {
 #[derive(Clone, Copy)]
 pub(crate) struct Geometry {
     pub size: usize,
-    /// The payload of one slot: at least a line for each rank.
+    /// How many bytes of payload one slot can hold. There is at least a cache line for each rank.
     pub capacity: usize,
     /// How many children a node of the `tree` has. Only a group with more ranks than this uses the
     /// tree.
@@ -113,7 +114,9 @@ impl Geometry {
         self.slots_at + (rank * SLOTS + slot) * (LINE_PAIR + self.capacity)
     }
 
-    /// Where `writer`'s payload of `len` bytes is in `round`.
+    /// The offset of `writer`'s payload of `len` bytes in `round`. A short payload shares the cache
+    /// line of the slot's header. A longer payload is in a payload area, which in a group of two
+    /// may be in the other rank's slot.
     #[inline]
     pub fn payload_at(self, writer: usize, round: Round, len: usize) -> usize {
         if len <= CACHE_LINE - FIELDS {
@@ -156,6 +159,8 @@ impl Geometry {
         end_of_slots + (rank * MOST_FACTS + index) * size_of::<u64>()
     }
 
+    /// The offset of the first channel. This is also the length of everything before the channels,
+    /// which is the part that a rank maps when it attaches.
     pub fn channels_at(self) -> usize {
         let end_of_facts = self.fact_at(self.size, 0);
         end_of_facts.next_multiple_of(GRANULE)
@@ -199,8 +204,8 @@ impl Region {
     pub fn open_channel(&self, peer: usize, traffic: Traffic) -> Result<Channel> {
         let low = self.rank.min(peer);
         let high = self.rank.max(peer);
-        // Only the last rank to drop the region reads this mark, and the count at `RELEASED_AT`
-        // orders that read.
+        // A relaxed store is enough. Only the last rank to drop the region reads this mark, and the
+        // increments of the count at `RELEASED_AT` order that read after this store.
         self.memory.word(self.geometry.mark_at(low, high, traffic)).store(1, Relaxed);
         let at = self.offset.saturating_add(self.geometry.channel_at(low, high, traffic as usize));
         Ok(Channel::new(self.node.arena().map(at, CHANNEL_BYTES)?, self.rank > peer))
@@ -290,8 +295,8 @@ impl<M: Memory> Region<M> {
     /// everything that `rank` has stored is visible.
     pub fn exit_reason(&self, rank: usize) -> Option<ExitReason> {
         let status = Self::status_at(rank);
-        // A rank stores its reason before it ends, so its state must be read after its death is
-        // seen.
+        // Check for death first, and read the state second. A rank stores its reason before it
+        // ends, so in this order a rank that left normally is never reported as killed.
         let is_dead = self.node.is_dead(self.local_ranks[rank]);
         // Pairs with `leave`.
         let state = self.memory.word(status + STATE_AT).get(Acquire);
@@ -304,7 +309,8 @@ impl<M: Memory> Region<M> {
         if is_dead { Some(ExitReason::new(ExitReason::KILLED)) } else { None }
     }
 
-    /// Tells the peers that this rank will store nothing more. Only the first reason counts.
+    /// Tells the peers that this rank will store nothing more, and wakes them. If this is called
+    /// again, the first reason is kept.
     pub fn leave(&self, exit_reason: &ExitReason) {
         let status = Self::status_at(self.rank);
         let state = self.memory.word(status + STATE_AT);
@@ -312,7 +318,8 @@ impl<M: Memory> Region<M> {
             self.memory.write_text(status + REASON_AT, REASON_BYTES, &exit_reason.reason);
             let at = exit_reason.at.duration_since(UNIX_EPOCH).unwrap_or_default();
             self.memory.set_u64(status + LEFT_AT, at.as_millis() as u64);
-            // Pairs with `exit_reason`: it publishes the reason, and all that this rank has stored.
+            // Pairs with `exit_reason`. The store publishes the reason, and everything else that
+            // this rank has stored.
             state.set(exit_reason.code(), Release);
             M::Word::fence();
             self.ring_all();
@@ -333,7 +340,8 @@ impl Monitor for Region {
     }
 
     fn killed(&self) -> Option<usize> {
-        // A rank says that it is leaving before it ends, so look for that after seeing it dead.
+        // A rank that ends normally calls `leave` first. Checking `has_left` after `is_dead` means
+        // that such a rank is never mistaken for a killed rank.
         (0..self.local_ranks.len())
             .find(|&rank| self.node.is_dead(self.local_ranks[rank]) && !self.has_left(rank))
     }
@@ -393,7 +401,8 @@ impl<M: Memory> Drop for Region<M> {
         self.status_word(self.rank, LET_GO_AT).set(1, Release);
         let released = self.memory.word(RELEASED_AT).increment() as usize;
         if released == self.geometry.size {
-            // The last rank to go gives the range back to the group's first, which reserved it.
+            // The last rank to drop the region gives the range back to the group's first member,
+            // which reserved the range.
             self.node.arena().recycle(self.offset, self.geometry, self.local_ranks[0]);
         }
     }

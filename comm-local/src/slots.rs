@@ -1,4 +1,5 @@
-//! Runs the protocol's rounds over a group's slots. The first round of a call is its agreement.
+//! Runs the protocol's rounds over a group's slots. The first round of a call also compares the
+//! ranks' fingerprints, to check that all ranks are making the same call.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,12 +35,13 @@ pub(crate) struct SlotArray<M: Memory = Mapping> {
     pub outer: Option<Box<dyn Outer>>,
     region: Arc<Region<M>>,
     round: Round,
-    /// True from when this rank publishes a round until it has seen every peer's. If that wait
-    /// fails, this stays true, and no slot is safe to use again.
+    /// True from when this rank publishes a round until it has seen every peer publish that round.
+    /// If the wait fails, the flag stays true, because no slot is safe to use again.
     in_round: bool,
 }
 
-/// What a rank does between two rounds: it reads the one before, and fills its slot for the next.
+/// What a rank works with between two rounds: it reads the previous round from `inbox`, and writes
+/// its payload for the next round to `outbox`.
 pub(crate) struct SlotStep<'a, M: Memory = Mapping> {
     /// The number of the next round in this call. In step 0 the inbox holds nothing to read. In the
     /// last step the outbox is never published.
@@ -68,9 +70,9 @@ impl<'a, M: Memory> Inbox<'a, M> {
     #[inline]
     pub fn read(self, rank: usize, at: usize, len: usize) -> &'a [u8] {
         let start = self.region.geometry.payload_at(rank, self.round, self.len);
-        // SAFETY: this rank has seen every sequence number of the slot's round, and no rank fills
-        // the slot again before this one's next sequence number, which comes after the `SlotStep`
-        // has ended.
+        // SAFETY: this rank has seen every sequence number of the slot's round, so the writer has
+        // finished. No rank fills the slot again until this rank publishes its next sequence
+        // number, which happens only after the `SlotStep`, and so this borrow, has ended.
         let slot = unsafe { self.region.memory.bytes(start, self.len) };
         &slot[at..at + len]
     }
@@ -87,8 +89,9 @@ impl<M: Memory> SlotArray<M> {
         self.round
     }
 
-    /// Runs the rounds of `plan`, at least one, and calls `step` before, between and after them. If
-    /// the ranks' fingerprints differ, it stops after the first round, before step 1.
+    /// Runs the rounds of `plan`, or one round if the plan has none. `step` is called before each
+    /// round, and once more after the last round. If the ranks' fingerprints differ, this returns
+    /// `Verdict::Differ` after the first round, without calling step 1.
     #[inline]
     pub fn run(
         &mut self,
@@ -106,12 +109,13 @@ impl<M: Memory> SlotArray<M> {
             let next = self.round.next();
             let own = geometry.slot_at(region.rank, next.slot());
             if index == rounds {
-                // Take the header's cache line now, for the next call. No peer polls it before its
-                // own next call.
+                // This is the last step, so prefetch the header that this rank's next call will
+                // write. No peer polls that header until the peer makes its next call.
                 prefetch::<true>(region.memory.word(own));
             }
-            // SAFETY: this rank has seen every sequence number of the last round, so all have
-            // finished with this slot, and none reads it again before the sequence number below.
+            // SAFETY: this rank has seen every sequence number of the previous round, so all ranks
+            // have finished reading this slot. No rank reads the slot again until `enter` publishes
+            // the new sequence number below.
             let outbox = unsafe {
                 region.memory.bytes_mut(geometry.payload_at(region.rank, next, len), len)
             };
@@ -149,13 +153,13 @@ struct Arrivals<'a, M: Memory> {
     region: &'a Region<M>,
     outer: Option<&'a dyn Outer>,
     round: Round,
-    /// True while this rank relies on the tree's verdict. Before it sleeps, it turns to the slots'
-    /// own sequence numbers.
+    /// True while this rank waits for the tree's verdict. Once the wait stalls, `lost` clears the
+    /// flag, and the rank reads each slot's sequence number instead.
     by_tree: bool,
     /// The first rank whose sequence number has not been seen.
     next: usize,
-    /// How many ranks were lost at the last look. If another has left since, this rank must not
-    /// sleep.
+    /// How many departed ranks the last call of `lost` found. If another rank has left since then,
+    /// `rest` must not sleep.
     lost: usize,
 }
 
@@ -214,8 +218,8 @@ impl<M: Memory> Awaited for Arrivals<'_, M> {
     }
 
     fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
-        // The wait has stalled, perhaps for a rank that is stopped on its way up the tree. From now
-        // on it reads the slots themselves.
+        // The wait has stalled, perhaps because a rank was stopped on its way up the tree. From now
+        // on, read the slots' sequence numbers rather than the tree's verdict.
         self.by_tree = false;
         let mut lost = Vec::new();
         for rank in self.late() {

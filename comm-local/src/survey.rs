@@ -53,6 +53,8 @@ impl Survey {
 
         let own_nonce = nonce();
         let beacon = Beacon::light(own_nonce).map_err(|cause| {
+            // The beacon is lit before the gather, so that it exists by the time a peer learns its
+            // name.
             Error::launch(format!("cannot open a socket for this machine's ranks: {cause}"))
                 .with_source(cause)
         })?;
@@ -114,7 +116,8 @@ impl Survey {
         self.ranks_where(|record| record.memory == self.records[self.rank].memory)
     }
 
-    /// Joins the ranks with which this one is to share memory, all of which call this once.
+    /// Joins shared memory with the other ranks that the survey has grouped with this rank. Each of
+    /// those ranks must call `join` once.
     pub fn join(&self, wait: &Wait<'_>) -> Result<Engine> {
         let expect = |rank: usize| Expected { world_rank: rank, beacon: self.records[rank].nonce };
         let expected: Vec<Expected> = self.sharers().into_iter().map(expect).collect();

@@ -1,9 +1,10 @@
 //! How the ranks of a large group learn that a round is complete, without each reading every
 //! other's slot.
 //!
-//! A rank that has published counts itself at its node of a combining tree. The last of a node's
-//! children merges their fingerprints and goes on to the node above, and the last at the root
-//! publishes the round with its verdict. So no rank waits on the way, and all poll one line.
+//! A rank that has published its slot increments the count in its node of a combining tree. The
+//! last child to arrive at a node merges the children's fingerprints, and moves up to the parent
+//! node. The last to arrive at the root publishes the round's number and the verdict. So no rank
+//! waits inside the tree, and all ranks poll a single cache line.
 //!
 //! The tree is only an optimisation. A rank may be stopped on its way up, so a rank that has to
 //! sleep reads the slots' own sequence numbers instead. As with the slots, two trees take turns, so
@@ -28,14 +29,16 @@ const DIFFER_AT: usize = 16;
 const VERDICT_NODE: usize = 0;
 const FIRST_TREE_NODE: usize = 1;
 
-/// Counts this rank, which has published `round`. Returns true if it was the last, so that the
-/// round is complete.
+/// Records in the tree that this rank has published `round`, climbing for as long as this rank is
+/// the last child to arrive at a node. Returns true if it was the last at the root, which means
+/// that the round is complete.
 pub(crate) fn arrive<M: Memory>(region: &Region<M>, round: Round) -> bool {
     let memory = &*region.memory;
     let geometry = region.geometry;
     let node_at = |node| geometry.node_at(node, round.slot());
     // The climb is at position `index` of a level with `width` entries. The bottom level is the
-    // ranks' slots. On any other, `level_start` is its first node.
+    // ranks' slots, for which `level_start` is `None`. On a higher level, `level_start` is the
+    // number of the level's first node.
     let mut index = region.rank;
     let mut width = geometry.size;
     let mut level_start: Option<usize> = None;
@@ -49,6 +52,7 @@ pub(crate) fn arrive<M: Memory>(region: &Region<M>, round: Round) -> bool {
         if arrived != children.len() {
             return false;
         }
+        // Reset the count for the next round that uses this tree.
         count.set(0, Relaxed);
 
         let fingerprint_of = |child| match level_start {
@@ -70,7 +74,8 @@ pub(crate) fn arrive<M: Memory>(region: &Region<M>, round: Round) -> bool {
         write_fingerprint(memory, at, merged.unwrap_or_default());
         memory.word(at + DIFFER_AT).set(merged.is_none().into(), Relaxed);
         if is_root {
-            // The store pairs with the load in `verdict`, and the fence with a sleeper's.
+            // The store pairs with the load in `verdict`. The fence pairs with the fence in
+            // `Doorbell::sleep_unless`.
             memory.word(at).set(round.number(), Release);
             M::Word::fence();
             return true;

@@ -6,10 +6,11 @@
 //! - A rank raises its *flag* while it works on other ranks' memory.
 //! - A rank whose call fails marks the call as *revoked*.
 //!
-//! Each writes its own word, fences, and then reads the other's. So either the worker sees the mark
-//! and touches nothing, or the owner sees the flag. The owner then waits for the flag to fall, or
-//! takes the pages away. The worker checks for the mark again afterwards, since what it has read
-//! may have changed.
+//! The working rank raises its flag, and the buffer's owner sets the revoked mark. Each of them
+//! then runs a fence and reads the other's word. So either the worker sees the mark and touches
+//! nothing, or the owner sees the flag. An owner that sees the flag waits until the flag is
+//! lowered, or replaces the buffer's pages with private copies. The worker checks for the mark
+//! again after its work, since a revoked buffer may have changed while the worker read it.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -40,16 +41,16 @@ impl<'a, M: Memory> Access<'a, M> {
         Self { region, call: round.mark() }
     }
 
-    /// Returns true if any rank offered its buffers in `round`, which has ended in a disagreement.
-    /// All ranks get the same answer, because after such a round no rank offers again until this
-    /// one has entered its next round.
+    /// Returns true if any rank offered its buffers in `round`, a round in which the fingerprints
+    /// differed. All ranks get the same answer: after such a round, no rank makes a new offer until
+    /// the calling rank has entered its next round, so no record is overwritten too early.
     #[cold]
     pub fn was_offered(region: &'a Region<M>, round: Round) -> bool {
         Self { region, call: round.mark() }.ranks_with(OFFERED_AT).next().is_some()
     }
 
-    /// Runs `work` unless the call has been revoked. Returns true if it ran, and had finished
-    /// before any rank revoked the call.
+    /// Runs `work` with this rank's flag raised, unless the call has been revoked. Returns true if
+    /// `work` ran and finished before any rank revoked the call.
     #[inline]
     pub fn within(self, work: impl FnOnce()) -> bool {
         let word = self.region.status_word(self.region.rank, ACCESSING_AT);
@@ -93,8 +94,8 @@ impl<'a, M: Memory> Access<'a, M> {
     }
 }
 
-/// A raised flag, which is lowered when this is dropped. That must happen in a panic too, or a
-/// buffer's owner would wait for ever.
+/// A raised flag, which is lowered on drop. Using `Drop` lowers the flag during a panic too.
+/// Otherwise a buffer's owner would wait for ever.
 pub(super) struct Flag<'a, W: Word>(&'a W);
 
 impl<'a, W: Word> Flag<'a, W> {

@@ -30,8 +30,8 @@ struct Lengths {
 }
 
 impl Lengths {
-    /// The lengths that rank `of` must offer for `pattern`, in a group of `size` ranks. They follow
-    /// from `own`, which are this rank's buffers.
+    /// The lengths that rank `of` must offer for `pattern`, in a group of `size` ranks. They are
+    /// worked out from the lengths of `own`, this rank's buffers.
     #[inline]
     fn expected(pattern: Pattern<'_>, of: usize, size: usize, own: Spans) -> Self {
         let input_len = own.source.len;
@@ -70,7 +70,8 @@ pub(super) struct DirectCall<'a> {
 }
 
 impl<'a> DirectCall<'a> {
-    /// Fails unless each peer's buffers have the lengths that the pattern implies.
+    /// Works out how the call is cut into rounds. Fails unless each peer's buffers have the lengths
+    /// that the pattern implies.
     pub fn new(call: &Call<'a>, rank: usize, peers: &'a PeerBuffers) -> Result<Self> {
         let spans = &peers.spans[..];
         let size = spans.len();
@@ -151,9 +152,9 @@ impl<'a> DirectCall<'a> {
     pub unsafe fn run(&self, index: usize, reducer: &mut Reducer) {
         let Self { rank, spans, .. } = *self;
         let own = spans[rank];
-        // SAFETY: the caller has met the conditions of this function, which are also those of each
-        // function that is called here. Only this rank touches its slice of any rank's buffers. A
-        // reduce-scatter is never in place, so its target is apart from all sources.
+        // SAFETY: the functions called here have the same safety conditions as `run`, which the
+        // caller has met. Only this rank touches its slice of any rank's buffers. A reduce-scatter
+        // is never in place, so its target overlaps no source.
         unsafe {
             match self.pattern {
                 Pattern::AllReduce(reduction) => self.all_reduce(reducer, reduction, index),

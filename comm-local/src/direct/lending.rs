@@ -1,10 +1,11 @@
 //! Lends a message's data to its receiver, which then reads it in place. The frame carries only the
 //! data's location.
 //!
-//! A sender whose call fails may change the data while the receiver is reading it. That is harmless
-//! between processes: the core sends the last bytes as a copy after the rest have been read, so the
-//! receive cannot succeed. But a thread may also free the data. So threads follow the protocol of
-//! `access`, with words of their own.
+//! A sender whose call fails may change the data while the receiver is reading it. Between
+//! processes, such a change is harmless: the core sends a message's last bytes as a copy, and only
+//! after the lent bytes have been read, so the receive cannot succeed with changed data. But a
+//! sender that is a thread may also free the data. So threads use the same flag-and-mark protocol
+//! as the `access` module, with the status words `READING_AT` and `WITHDRAWN_AT`.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
@@ -17,8 +18,8 @@ use super::span::{PeerSegments, Span, malformed};
 use crate::location::Location;
 use crate::region::{READING_AT, Region, WITHDRAWN_AT};
 
-/// Where lent data is, as three words: the offset of its [`Location`], its length, and the order of
-/// that location.
+/// Where lent data is, as three 64-bit words: the `offset` of the data's [`Location`], the data's
+/// length, and the location's `order`.
 pub(crate) type Reference = [[u8; 8]; 3];
 
 /// The value of a reader's flag while it reads what `lender` has lent. It is never 0, which stands
@@ -71,9 +72,9 @@ impl Lending {
         if is_withdrawn {
             return Ok(None);
         }
-        // SAFETY: a lender that is a thread leaves its bytes alone until the frame has been taken or
-        // `_flag` is dropped. If it is a process, its bytes stay mapped here, and the receive fails
-        // if it changes them.
+        // SAFETY: if the lender is a thread, it leaves the bytes alone until the frame has been
+        // taken, or until `withdraw` sees that `_flag` was dropped. If the lender is a process, the
+        // bytes stay mapped in this process, and the receive fails if the lender changes them.
         let bytes = unsafe { span.get(0..span.len) };
         take(bytes).map(Some)
     }

@@ -9,7 +9,8 @@
 //!    `access` says when that is safe.
 //! 3. If only some have offered, the fingerprints differ, and all ranks start again on the slots.
 //!
-//! `lending` does the same for a message, and `span` maps a peer's bytes for both.
+//! `lending` lets a receiver read a message in place in a similar way. `span` maps a peer's bytes,
+//! for both collectives and messages.
 
 mod access;
 #[allow(unsafe_code)]
@@ -35,11 +36,14 @@ use crate::outer::{Outer, blame, name};
 use crate::region::Region;
 use crate::slots::Plan;
 
-/// After a failure, a process that is still running gets this long to finish its round.
+/// After a failed call, how long a rank waits for peer processes to stop touching its buffers,
+/// before it replaces the pages with private copies.
 const ROUND_WAIT: Duration = Duration::from_millis(200);
 
 impl SlotCall<'_> {
-    /// Runs the call on the ranks' own buffers, if all have offered theirs and agree.
+    /// Runs the call directly on the ranks' own buffers. A first round exchanges the offers, and
+    /// each later round does a piece of the work and ends in a barrier. Returns `Verdict::Differ`,
+    /// with no data moved, if some rank made no offer or is in a different call.
     #[inline(never)]
     pub fn run_direct(
         mut self,
@@ -69,14 +73,17 @@ impl SlotCall<'_> {
 
         let work = collectives::DirectCall::new(call, region.rank, peers)?;
         for index in 0..work.rounds() {
-            // SAFETY: every rank has lent its buffers until it has seen the round below or has
-            // revoked them, and no rank publishes that round before its own work has ended.
+            // SAFETY: each rank lends its buffers until it has passed the last barrier below, or
+            // has revoked them, which `within` checks. No rank is in another round, because a rank
+            // enters each barrier only after its own work for that round has ended.
             #[allow(unsafe_code)]
             let is_intact = access.within(|| unsafe { work.run(index, self.reducer) });
             if !is_intact {
+                // A peer has revoked its buffers. This wait always ends in an error.
                 wait.until(&mut Revoked { access, outer: self.slots.outer.as_deref() })?;
             }
-            // An empty round is a barrier. After it, no rank is still working on round `index`.
+            // An empty round is a barrier. After the barrier, no rank is still working on round
+            // `index`.
             _ = self.slots.run(fingerprint, Plan::one_round(0), wait, |_| {})?;
         }
         guard.disarm();
@@ -105,6 +112,7 @@ impl Revoke<'_> {
 }
 
 impl Drop for Revoke<'_> {
+    /// Revokes the call, and then makes sure that no peer can harm this rank's buffers any more.
     fn drop(&mut self) {
         let Some(written) = self.written.take() else { return };
         self.access.revoke();
@@ -112,18 +120,19 @@ impl Drop for Revoke<'_> {
         let is_alive = |rank: usize| !region.node.is_dead(region.local_ranks[rank]);
         let is_free = || !self.access.accessors().any(is_alive);
         let Some(process) = &region.node.process else {
-            // A thread cannot be stopped on its own, and never waits within a round, so this ends
-            // soon.
+            // The ranks are threads. The wait needs no time limit, because a thread cannot be
+            // stopped separately from its process, and never blocks while its flag is raised.
             sleep_until(None, is_free);
             return;
         };
-        // Another process does no harm if it only reads.
+        // A peer process that only reads the buffers cannot harm this process.
         if written.is_empty() {
             return;
         }
         let have_peers_finished = sleep_until(Some(ROUND_WAIT), is_free);
         if !have_peers_finished {
-            // A peer may be stopped, and write whenever it resumes. So the pages become private.
+            // A peer may be stopped, and could write whenever it resumes. So replace the shared
+            // pages with private copies, which the peer cannot reach.
             process.detach(written);
         }
     }

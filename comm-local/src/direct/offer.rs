@@ -21,7 +21,8 @@ use crate::slots::Inbox;
 const LEAST_BYTES: usize = 16 << 10;
 
 /// A *ragged* buffer shares its first or last page with other data, so those two pages must go
-/// through the slots. That pays only if it has at least this many pages.
+/// through the slots. Offering a ragged buffer is worth that extra work only if the buffer has at
+/// least this many pages.
 const LEAST_RAGGED_PAGES: usize = 16;
 
 // The indices of an offer's words. The source and the target each have an offset, a length and an
@@ -77,7 +78,8 @@ fn find_shared(process: &Process, source: &[u8], target: &[u8], usage: Usage) ->
     if needs_source && found_source.is_none() {
         return None;
     }
-    // If neither buffer is from `alloc`, the peers' probably are not either.
+    // If neither buffer is from `alloc`, the peers' buffers probably are not either, and an offer
+    // would only waste a round.
     if found_source.is_none() && found_target.is_none() {
         return None;
     }
@@ -119,6 +121,8 @@ impl<'a> Offer<'a> {
         if is_long { Self::of_long(region, call.pattern, data) } else { None }
     }
 
+    /// The part of `new` that runs only for long calls. It locates the buffers and encodes them as
+    /// the offer's words. A buffer that peers do not use is given the length 0.
     #[inline(never)]
     fn of_long(region: &Region, pattern: Pattern<'a>, data: &mut Buffers<'_>) -> Option<Self> {
         let usage = Usage::of(pattern, region.rank);
@@ -133,7 +137,8 @@ impl<'a> Offer<'a> {
             in_file = Some(find_shared(process, source, data.output, usage)?);
         }
 
-        // Nothing uses `data` again until the peers have finished.
+        // The spans hold no borrow. They stay valid because nothing uses `data` again until the
+        // peers have finished.
         let target = Span::of(&raw mut *data.output);
         let source = match data.input {
             Some(input) => Span::of(input),
@@ -163,6 +168,8 @@ impl<'a> Offer<'a> {
         })
     }
 
+    /// In an uneven all-to-all, the offset of each rank's part in this rank's input. Empty for any
+    /// other call.
     fn uneven_starts(&self) -> &'a [usize] {
         match self.pattern {
             Pattern::AllToAll { send: Parts::Uneven(starts), .. } => &starts[..self.size],
@@ -214,6 +221,7 @@ impl PeerBuffers {
                 Spans { source: span(SOURCE_AT)?, target: span(TARGET_AT)? }
             };
             if let Pattern::AllToAll { send, recv, .. } = offer.pattern {
+                // Narrow `rank`'s source to the part that is meant for this rank.
                 let start = match send {
                     Parts::Even(len) => region.rank * len,
                     Parts::Uneven(_) => word(WORDS + region.rank) as usize,

@@ -73,8 +73,9 @@ impl Span {
 pub(super) struct PeerSegments(Vec<Vec<(u64, Arc<Mapping>)>>);
 
 impl PeerSegments {
-    /// Returns the span of the `len` bytes that `rank` has offered `at` some location, and maps
-    /// their segment if necessary. It stays mapped until `self` is dropped.
+    /// Returns the span of the `len` bytes that `rank` has offered at the location `at`. If the
+    /// bytes are in a segment that is not mapped yet, this maps the segment, which then stays
+    /// mapped until `self` is dropped.
     pub fn reach(
         &mut self,
         region: &Region,

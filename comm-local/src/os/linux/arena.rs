@@ -64,12 +64,14 @@ impl Arena {
         let used = header_len(size) as u64 + Geometry::of(size).span();
         arena.header.u64(UNUSED_FROM_AT).store(used, Relaxed);
         arena.header.u64(RANKS_AT).store(size as u64, Relaxed);
-        // Peers get the file through a socket after this, which orders these stores.
+        // Relaxed stores are enough. Peers get the file through a socket later, and that transfer
+        // orders these stores before the peers' loads.
         arena.header.u64(MAGIC_AT).store(MAGIC, Relaxed);
         Ok(arena)
     }
 
-    /// Checks a file that a peer has sent.
+    /// Opens the file that rank 0 has sent. Fails unless it is an arena of this library version for
+    /// `size` ranks.
     pub fn open(file: OwnedFd, size: usize) -> Result<Self> {
         let refuse = |cause: String| Err(Error::new(ErrorKind::Launch, cause));
         let seals = rustix::fs::fcntl_get_seals(&file);
@@ -120,14 +122,14 @@ impl Arena {
         Ok(mapping)
     }
 
-    /// A mapping that nothing else in this process shares.
+    /// Makes a new mapping of a range. Unlike `map`, this neither reuses nor caches a mapping.
     pub fn map_apart(&self, offset: u64, len: usize) -> Result<Mapping> {
         map_within(self.file.as_fd(), self.len, offset, len)
     }
 
     /// Reserves `len` unused bytes at an offset that is a multiple of `len`, and returns that
-    /// offset. It returns `None` past the middle of the file, since the second half is left for
-    /// groups.
+    /// offset. Returns `None` if the range would pass the middle of the file, since the second half
+    /// is left for groups.
     pub fn reserve_aligned(&self, len: u64) -> Option<u64> {
         let end_of_reservation = |unused_from: u64| {
             let start = unused_from.checked_next_multiple_of(len)?;

@@ -59,7 +59,8 @@ impl Export {
     }
 }
 
-/// Takes `pages` out of the range that has them.
+/// Removes `pages` from the range that contains them, keeping the pieces before and after the
+/// pages.
 fn cut_out(ranges: &mut Ranges, pages: &Range<usize>) {
     let Some((&base, &export)) = ranges.range(..=pages.start).next_back() else { return };
     ranges.insert(base, Export { len: pages.start - base, ..export });
@@ -82,8 +83,8 @@ pub(super) struct MappedSegment {
 }
 
 impl MappedSegment {
-    /// Lists `mapping`, which maps `file` from `location`. The caller must keep the file open while
-    /// the segment lives.
+    /// Adds `mapping`, which maps `file` from `location`, to this process's exports. The caller
+    /// must keep the file open while the segment lives.
     pub fn new(mapping: Mapping, file: BorrowedFd<'_>, token: u64, location: Location) -> Self {
         static HANDLERS: Once = Once::new();
         // SAFETY: the child's handler only makes system calls and unlocks a futex. `Owner::current`
@@ -144,7 +145,7 @@ impl Exported {
         unsafe { self.segment.mapping.bytes_mut(self.at, self.len) }
     }
 
-    /// Whether no page of it has been [detached](detach).
+    /// Whether none of the tensor's pages has been [detached](detach).
     pub fn is_whole(&self) -> bool {
         lock(&EXPORTS).tensors.get(&self.address()).is_some_and(|export| export.len == self.len)
     }
@@ -154,9 +155,10 @@ impl Drop for Exported {
     fn drop(&mut self) {
         remove(&mut lock(&EXPORTS).tensors, self.address(), self.len);
         let start = with_exposed_provenance_mut(self.address());
-        // This frees any detached pages. It must go through libc, whose `madvise` MPI and UCX hook
-        // in order to drop a network card's registration. The next tensor at this address will have
-        // other pages.
+        // The `madvise` frees any private copies that `detach` has made. The call must go through
+        // libc, because MPI and UCX hook libc's `madvise` to drop a network card's registration of
+        // the pages. A stale registration would be wrong for the next tensor at this address, which
+        // will have different pages.
         // SAFETY: the pages are this tensor's alone, and every borrow of them has ended.
         unsafe { libc::madvise(start, self.len, libc::MADV_DONTNEED) };
     }
@@ -186,8 +188,8 @@ pub(super) fn find(token: u64, bytes: &[u8]) -> Option<Found> {
 }
 
 /// Replaces `pages` with a private copy, so that a peer which is stopped in the middle of a call
-/// can no longer write to them. They are some [`Found::own_pages`], which the caller has borrowed
-/// exclusively.
+/// can no longer write to them. `pages` must come from [`Found::own_pages`], for a buffer that the
+/// caller has borrowed exclusively. If the copy fails, the process aborts.
 pub(super) fn detach(pages: Range<usize>) {
     let mut exports = lock(&EXPORTS);
     if let Err(cause) = make_private(&pages) {
@@ -199,7 +201,7 @@ pub(super) fn detach(pages: Range<usize>) {
     cut_out(&mut exports.segments, &pages);
 }
 
-/// Copies `pages` into new private memory, and moves that to their address.
+/// Copies `pages` into new private memory, and then remaps the copy over the original address.
 fn make_private(pages: &Range<usize>) -> io::Result<()> {
     let at = with_exposed_provenance_mut::<u8>(pages.start);
     let len = pages.len();
@@ -235,7 +237,8 @@ extern "C" fn in_child() {
     for (&base, export) in exports.segments.iter().filter(|(_, export)| export.len > 0) {
         let at = base as *mut _;
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
-        // SAFETY: the range is a mapping of this very part of the file, which is open.
+        // SAFETY: the new mapping replaces a mapping of the same part of the same file, so the
+        // contents stay the same. The file is open for as long as the export lasts.
         unsafe {
             let file = BorrowedFd::borrow_raw(export.file);
             if mm::mmap(at, export.len, READ_WRITE, flags, file, export.location.offset).is_err() {

@@ -80,7 +80,8 @@ impl Heap {
         }))
     }
 
-    /// Finds room for `len` bytes. Returns the index of a segment, and a place within it.
+    /// Finds room for `len` bytes, adding a segment if no existing segment has room. Returns the
+    /// segment's index, and the offset within that segment.
     fn take(&self, len: u64) -> Option<(usize, u64)> {
         let mut segments = lock(&self.segments);
         for (index, segment) in segments.iter_mut().enumerate() {
@@ -95,6 +96,8 @@ impl Heap {
         Some((index, segments[index].vacancies.take(len)?))
     }
 
+    /// Reserves and maps a segment of `size` bytes, and lists it in this rank's record so that
+    /// peers do not free it.
     fn new_segment(&self, index: usize, size: u64) -> Option<Segment> {
         let arena = &*self.arena;
         let offset = arena.reserve_aligned(size)?;
@@ -117,7 +120,7 @@ struct Allocation {
     offset: u64,
     /// The allocation's length in bytes, rounded up to whole pages.
     padded_len: u64,
-    /// `None` only while it is being dropped.
+    /// `None` only while the allocation is being dropped.
     bytes: Option<Exported>,
 }
 
@@ -145,6 +148,8 @@ impl Drop for Allocation {
         // If pages were detached, a stopped peer may still write to their old place in the
         // file. That range is never used again.
         let was_detached = self.bytes.as_ref().is_some_and(|bytes| !bytes.is_whole());
+        // Dropping the `Exported` removes the tensor from the exports. The range is then zeroed,
+        // since `allocate` promises zeros.
         self.bytes = None;
         let arena = &self.heap.arena;
         let is_zeroed = arena.clear(self.offset, self.padded_len).is_ok()

@@ -1,11 +1,12 @@
 //! Tells whether a peer's process is alive, with no thread and no socket.
 //!
-//! Each process holds a lock on one byte of the shared file. The kernel drops it when the process
-//! ends, however it ends; a stopped process keeps it; and it is seen across PID namespaces.
+//! Each process holds a lock on one byte of the shared file. The kernel releases the lock when the
+//! process ends for any reason. A stopped process keeps its lock, and the lock is visible across
+//! PID namespaces.
 //!
-//! The lock belongs to an open file description, and the only reference to that is a mapping which
-//! `fork` does not copy. So a child cannot keep a dead rank's lock alive, and closing a descriptor
-//! cannot release a live rank's lock.
+//! The lock belongs to an open file description. The only reference to that description is a
+//! mapping which `fork` does not copy. So a child cannot keep a dead rank's lock alive, and closing
+//! a descriptor cannot release a live rank's lock.
 
 use std::fs::File;
 use std::io;
@@ -32,13 +33,14 @@ fn fcntl_lock(
     }
 }
 
-/// Takes the lock of `local_rank`, or fails if another process has it. The lock lasts as long as
-/// the mapping that is returned or, if there is none, until the file is closed.
+/// Takes the lock of `local_rank`, or fails if another process holds the lock. Normally this
+/// returns a mapping, and the lock is held until the mapping is dropped. `None` means that a plain
+/// record lock was taken instead, which is held until the file is closed.
 pub(crate) fn take(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<Option<Pages>> {
     if let Ok(mapping) = take_through_mapping(file, local_rank) {
         return Ok(Some(mapping));
     }
-    // Without `/proc`, fall back on a record lock. The process loses that if it closes any
+    // Without `/proc`, fall back on a record lock. The process loses a record lock if it closes any
     // descriptor of the file.
     fcntl_lock(file, libc::F_SETLK, local_rank)?;
     Ok(None)
@@ -49,6 +51,7 @@ fn take_through_mapping(file: BorrowedFd<'_>, local_rank: usize) -> io::Result<P
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     let own = File::options().read(true).write(true).open(path)?;
     fcntl_lock(own.as_fd(), libc::F_OFD_SETLK, local_rank)?;
+    // The mapping keeps the description, and so the lock, alive after `own` is closed.
     Pages::map(own.as_fd(), 0, 1)?.hidden_from_children()
 }
 

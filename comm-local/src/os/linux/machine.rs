@@ -8,7 +8,8 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use crate::os::Whereabouts;
 
 pub(crate) fn whereabouts() -> Whereabouts {
-    // Containers may share a boot id but not a host name, and cloned machines the reverse.
+    // Both values are needed: containers may share a boot id but have different host names, and
+    // cloned machines may share a host name but have different boot ids.
     let host = fs::read("/proc/sys/kernel/hostname");
     let boot = fs::read("/proc/sys/kernel/random/boot_id");
     let is_certain = boot.is_ok();

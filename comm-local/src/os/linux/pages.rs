@@ -42,8 +42,8 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // This must go through libc, whose `munmap` MPIs hook in order to drop a network card's
-        // registration of these pages.
+        // The call must go through libc, because MPI libraries hook libc's `munmap` to drop a
+        // network card's registration of these pages.
         // SAFETY: this is the range that `map` mapped, and every borrow of it has ended.
         _ = unsafe { libc::munmap(self.0.as_ptr().cast(), self.0.len()) };
     }

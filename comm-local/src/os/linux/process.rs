@@ -1,4 +1,4 @@
-//! What a rank holds when it is a process, and its peers are others.
+//! The state of a rank that runs in its own process: its liveness lock and its shared heap.
 
 use std::io;
 use std::ops::Range;
@@ -37,6 +37,7 @@ pub(super) fn enter(arena: Arena, local_rank: usize) -> Result<Node> {
     let heap = Some(Arc::new(Heap::new(arena.clone(), local_rank)));
     let process = Process { arena: arena.clone(), alive, heap };
     let node = Node::enter(arena, local_rank, Some(process));
+    // Joining is also an occasion to free the memory of worlds that this process has left.
     remains::free_all();
     Ok(node)
 }
@@ -60,8 +61,8 @@ impl Process {
         exports::find(self.arena.token, bytes)
     }
 
-    /// Puts `pages` out of the peers' reach. They are some [`Found::own_pages`], which the caller
-    /// has borrowed exclusively.
+    /// Puts `pages` out of the peers' reach. `pages` must come from [`Found::own_pages`], for a
+    /// buffer that the caller has borrowed exclusively.
     pub fn detach(&self, pages: Range<usize>) {
         exports::detach(pages);
     }

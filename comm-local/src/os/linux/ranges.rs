@@ -17,11 +17,13 @@ const NEXT_AT: usize = 0;
 const SIZE_AT: usize = 8;
 
 impl Arena {
-    /// Reserves a range of zeros for a new group of `size` ranks, and returns its offset. `local_rank`
-    /// must be the group's first, since the range is later given back to that rank.
+    /// Reserves a range of zeros for a new group of `size` ranks, and returns its offset. A range
+    /// that was given back by a group of the same size is reused if there is one. `local_rank` must
+    /// be the group's first member, since the range is later given back to that rank.
     pub fn reserve(&self, local_rank: usize, size: usize) -> Result<u64> {
         let mut spare = lock(&self.spare);
-        // Pairs with `recycle`. Taking the whole list at once leaves no room for an ABA race.
+        // Move the ranges that have been given back to this rank into `spare`. The swap pairs with
+        // the push in `recycle`. Taking the whole list at once leaves no room for an ABA race.
         let mut offset = self.freed(local_rank).swap(0, Acquire);
         while offset != 0 {
             let range = self.peek(offset)?;
@@ -59,6 +61,8 @@ impl Arena {
     /// Zeroes a group's range on a kernel that cannot punch holes in the file, such as gVisor. The
     /// pages stay allocated for the next group.
     fn overwrite_group(&self, offset: u64, geometry: Geometry) -> Result<()> {
+        // Map only the part of the range before the channels, whose length is `channels_at()`. That
+        // part has the marks from which `used_parts` learns which channels were opened.
         let memory = self.map_apart(offset, geometry.channels_at())?;
         for (at, len) in geometry.used_parts(&memory) {
             self.overwrite(offset + at, len).map_err(|error| failed("zero", error))?;

@@ -1,10 +1,10 @@
 //! Frees what is left of a world that has ended, while a tensor from `alloc` keeps its file open.
 //!
 //! A rank that is killed frees nothing, and its pages stay in the file until the last process
-//! closes it. So each heap lists its segments in its rank's record, and holds a [`liveness`] lock
-//! while it has any. Once every rank has left the world, all of the file is freed except the
-//! segments of heaps that still hold their lock. It cannot be done earlier, because a rank in a
-//! call may still be reading a dead peer's buffer.
+//! closes the file. So each heap lists its segments in its rank's record, and holds a [`liveness`]
+//! lock while it has segments. Once every rank has left the world, the whole file is freed except
+//! for the segments of heaps that still hold their lock. The pages cannot be freed earlier, because
+//! a rank in a call may still be reading a dead peer's buffer.
 //!
 //! A process checks each time that it leaves or joins a world, so it also notices ranks that ended
 //! after it had left.
@@ -61,8 +61,8 @@ pub(crate) fn hold_heap(arena: &Arena, local_rank: usize) -> Option<Pages> {
             lock_flag(arena, local_rank).store(HAS_TAKEN_LOCK, SeqCst);
             Some(held)
         }
-        // Only a record lock could be taken. The process may lose that while the heap is still
-        // alive, so peers must not rely on it.
+        // Only a record lock could be taken. The process may lose a record lock while the heap is
+        // still alive, so peers must not rely on the lock.
         Ok(None) => None,
         Err(_) => None,
     }
@@ -107,8 +107,8 @@ fn free(arena: &Arena) {
     let mut start = header_len(arena.size) as u64;
     for segment in kept {
         if start < segment.start {
-            // A failure does no harm. On a kernel that cannot punch holes, `alloc` uses ordinary
-            // memory, so no tensor keeps the file open.
+            // A failure is ignored. It only means that the pages stay allocated until the file is
+            // closed.
             _ = arena.clear(start, segment.start - start);
         }
         start = segment.end;

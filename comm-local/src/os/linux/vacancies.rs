@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(super) struct Vacancies {
-    /// The length of each range, by its start. No two touch.
+    /// The length of each free range, by its start. Adjacent free ranges are always merged.
     by_start: BTreeMap<u64, u64>,
     /// The same ranges, as pairs of a length and a start.
     by_length: BTreeSet<(u64, u64)>,

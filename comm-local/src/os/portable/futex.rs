@@ -9,8 +9,8 @@ use std::time::Duration;
 use comm_core::base::{lock, mix};
 
 struct Bucket {
-    /// A sleeper holds this from its look at the word until it sleeps, so that no wake falls in
-    /// between.
+    /// A sleeper holds this lock from when it reads the word until it sleeps, so that it cannot
+    /// miss a wake-up in between.
     lock: Mutex<()>,
     woken: Condvar,
 }
@@ -28,7 +28,8 @@ fn bucket_of(word: &AtomicU32) -> &'static Bucket {
 pub fn sleep(word: &AtomicU32, value: u32, limit: Duration) {
     let bucket = bucket_of(word);
     let guard = lock(&bucket.lock);
-    // A waker changes the word before it takes the lock, and the lock orders that with this load.
+    // A relaxed load is enough: a waker changes the word before it takes the lock, so the lock
+    // orders the change before this load.
     if word.load(Relaxed) == value {
         drop(bucket.woken.wait_timeout(guard, limit));
     }
@@ -37,6 +38,7 @@ pub fn sleep(word: &AtomicU32, value: u32, limit: Duration) {
 /// Wakes every thread that sleeps on `word`. Call it after changing the word.
 pub fn wake(word: &AtomicU32) {
     let bucket = bucket_of(word);
+    // Taking the lock waits for a sleeper that has read the old value but is not asleep yet.
     drop(lock(&bucket.lock));
     bucket.woken.notify_all();
 }

@@ -79,8 +79,8 @@ impl Process {
     }
 }
 
-/// It would show other processes that this one is alive. No process waits for this one, so it does
-/// nothing.
+/// A stand-in for Linux's beacon, which shows other processes that this process is alive. Here no
+/// other process can be waiting, so the beacon does nothing.
 pub(crate) struct Beacon;
 
 impl Beacon {
@@ -89,7 +89,8 @@ impl Beacon {
     }
 }
 
-/// It would tell the processes that wait to join that another has ended. None can be posted.
+/// A stand-in for Linux's notice that a rank has ended during start-up. Processes cannot join each
+/// other on this system, so a notice can never be posted.
 pub enum ExitNotice {}
 
 impl ExitNotice {

@@ -16,7 +16,8 @@ fn name(job: &str, size: usize) -> String {
     format!("comm-exit-{:016x}-{size}", hash_bytes(job.as_bytes()))
 }
 
-/// Tells every rank that asks, until it is dropped, that another is gone and why.
+/// A launcher's notice that a rank has ended. Until the notice is dropped, a thread sends the
+/// rank's number and the reason to every process that connects.
 pub struct ExitNotice(UnixListener);
 
 impl ExitNotice {

@@ -1,9 +1,10 @@
 //! Brings the processes of one machine to one shared file.
 //!
 //! Rank 0 listens on a `socket`, and sends the file to each client that runs as the same user.
-//! Clients check rank 0's user too. A process that cannot take its rank, as when another has it,
-//! says so to rank 0, and the start fails for all. Rank 0 reads from no other client, so a stray
-//! connection cannot hold it up.
+//! Clients check rank 0's user too. A process that cannot take its rank, for example because
+//! another process has that rank, sends the reason to rank 0, and the start fails on all ranks.
+//! Rank 0 reads only from clients that announce such a message, so a stray connection cannot block
+//! rank 0.
 
 mod beacon;
 #[allow(unsafe_code)]
@@ -33,8 +34,8 @@ use socket::Intent;
 /// After a stall this long, a rank looks at the others' beacons.
 const WATCH_AFTER: Duration = Duration::from_millis(20);
 
-/// A rank that has lost another keeps its own beacon lit for this long. The remaining ranks then
-/// blame the same rank, and not this one.
+/// A rank that sees a peer die keeps its own beacon lit for this long before it returns. That gives
+/// the remaining ranks time to blame the peer that died, rather than the rank that noticed.
 const LINGER: Duration = Duration::from_millis(150);
 
 fn failed(cause: Errno) -> Error {
@@ -67,6 +68,8 @@ pub(crate) fn join(
     outcome
 }
 
+/// Rank 0 creates the shared file and listens for the other ranks, which fetch the file from rank
+/// 0. Every rank then waits until all ranks have joined.
 fn meet(job: &LocalJob<'_>, rank: usize, wait: &Wait<'_>) -> Result<Node> {
     let size = job.size;
     let mut listeners = Vec::new();
@@ -83,7 +86,7 @@ fn meet(job: &LocalJob<'_>, rank: usize, wait: &Wait<'_>) -> Result<Node> {
         }
     };
     if let Err(error) = wait.until(&mut Arrivals { job, node: &node, listeners }) {
-        // The ranks that are watching this one will quote this in their own errors.
+        // Publish the error, so that the ranks which see this rank leave can quote it.
         node.report(&error.to_string());
         return Err(error);
     }
@@ -109,8 +112,9 @@ impl<'a> LocalJob<'a> {
         Self { id, size, expected, names }
     }
 
-    /// Listens at each of the job's names that is free. Fails if another process of this user holds
-    /// one.
+    /// Listens at each of the job's socket names that is free. If another process of this user
+    /// already listens at one of the names, there are two ranks 0: this tells the other process so,
+    /// and fails.
     fn listen(&self) -> Result<Vec<OwnedFd>> {
         let mut listeners = Vec::new();
         for name in &self.names {
@@ -168,7 +172,8 @@ impl<'a> LocalJob<'a> {
         self.expected.get(rank).map_or(rank, |expected| expected.world_rank)
     }
 
-    /// The ranks whose beacons have gone out, once a wait has `stalled` for long enough to look.
+    /// The ranks whose beacons have gone out. The beacons are checked only once the wait has
+    /// `stalled` for `WATCH_AFTER`.
     fn vanished(&self, stalled: Duration) -> Vec<(usize, ExitReason)> {
         if stalled < WATCH_AFTER {
             return Vec::new();
@@ -220,6 +225,8 @@ impl Awaited for Arrivals<'_> {
         Ok(Progress::of((0..self.job.size).all(|rank| self.node.has_joined(rank)), false))
     }
 
+    /// Finds ranks that will never arrive. After a survey, the beacons show them. Without a survey,
+    /// this relies on the launcher's exit notice and on the liveness locks.
     fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
         if !self.job.expected.is_empty() {
             return self.job.vanished(stalled);

@@ -22,8 +22,8 @@ const MAX_TEXT_BYTES: usize = 512;
 pub enum Intent {
     /// It waits for the listener to send something.
     Receive,
-    /// It has a text for the listener. It shows that by giving its own socket a name that begins
-    /// with [`TEXT_SENDER`].
+    /// The client has a text for the listener. The client signals this by binding its own socket to
+    /// a name that begins with [`TEXT_SENDER`].
     SendText,
 }
 
