@@ -4,7 +4,8 @@ use super::handle::Handle;
 use crate::base::{DType, Device, ElementType, Result};
 use crate::buffer::{Placement, Tensor, element_count};
 
-/// A shorter tensor is not worth a page of its own, nor is a call on it faster for being shared.
+/// The shortest tensor that is put in shared memory. A shorter tensor is not worth a page of its
+/// own, and sharing it would not make calls faster.
 const LEAST_SHARED_BYTES: usize = 256;
 
 impl Handle {
@@ -19,6 +20,7 @@ impl Handle {
                 _ => None,
             });
         };
+        // Only the check matters: this fails if the shape is too large.
         element_count(dtype, shape)?;
         let tensor = Placement::Ordinal(ordinal).allocate(dtype, shape)?;
         if let Some(memory) = tensor.device_memory() {

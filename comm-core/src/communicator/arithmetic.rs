@@ -1,6 +1,7 @@
 //! Adds and converts elements within one rank, on the host or a GPU.
 //!
-//! If both buffers are on one GPU, a kernel does the work there. Otherwise the CPU does, on a copy if need be.
+//! If both buffers are on one GPU, a kernel does the work there. Otherwise the CPU does the work,
+//! on a copy in host memory if necessary.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -12,7 +13,7 @@ use crate::buffer::{Buffer, BufferMut, Input, Output, Tensor};
 use crate::gpu::{CallBuffers, KernelCall, Span};
 use crate::kernel::{Operand, Reducer, Reduction};
 
-/// Adds all of `input` to the elements of `sums` from `at`, as [`ReduceOp::Sum`] would.
+/// Adds `input` to the elements of `sums` that start at index `at`, as [`ReduceOp::Sum`] would.
 ///
 /// Streams and errors are as in [`copy_ranges`]. Within one GPU, the sum is only queued.
 ///
@@ -54,6 +55,7 @@ pub fn add_into(
         return Ok(());
     }
 
+    // Copy both operands into one tensor on the host, add them there, and copy the sums back.
     let comm = Some(comm);
     let mut both = Tensor::zeroed(dtype, &[2, count])?;
     copy_ranges(comm, &mut both, sums, &[CopyRange { to: 0, from: at, count }])?;
@@ -65,7 +67,8 @@ pub fn add_into(
     copy_ranges(comm, sums, &both, &[range])
 }
 
-/// Converts `range` of `input` into `out`: from f16 or bf16 to f32, or from f32 to the nearest of those.
+/// Converts `range` of `input` into `out`. The conversion is from f16 or bf16 to f32, or from f32
+/// to f16 or bf16, rounding to the nearest value.
 ///
 /// Streams and errors are as in [`copy_ranges`]. Within one GPU, the conversion is only queued.
 ///
@@ -115,6 +118,7 @@ pub fn convert_range(
     }
     drop(target);
 
+    // No kernel could do it, so convert a copy on the host.
     let mut given = Tensor::zeros(from, &[count])?;
     copy_ranges(Some(comm), &mut given, input, &[CopyRange { to: 0, ..range }])?;
     let converted = convert_on_the_host(&given, to)?;
@@ -132,8 +136,8 @@ fn convert_on_the_host(given: &Tensor, to: DType) -> Result<Tensor> {
     Ok(out)
 }
 
-/// Queues the kernel that `call` makes for the spans of `out` and `input`, and returns true. Returns false
-/// unless both are on one GPU on which the kernels work.
+/// If `out` and `input` are on one GPU on which the library's kernels work, queues the kernel that
+/// `call` describes and returns true. Otherwise returns false.
 fn try_on_the_gpu(
     comm: &AnyCommunicator,
     out: &Output<'_>,

@@ -1,4 +1,4 @@
-//! A `Work`'s claim on its call's result, and what happens when that is dropped.
+//! A `Work`'s claim on the result of its call, and what happens when the `Work` is dropped.
 //!
 //! | the call | when its `Work` is dropped |
 //! |---|---|
@@ -20,8 +20,8 @@ use crate::wait::WaitContext;
 
 pub(super) struct Claim<B> {
     pub task: OwnedTask<B>,
-    /// False if a drop is to do nothing. Then the result has been taken, a scope will take it, or
-    /// the call is detached.
+    /// False if dropping the claim must do nothing: the result has been taken, or a scope will take
+    /// it, or the call has been detached.
     pub is_open: bool,
     /// Whether the `Work` has been polled as a future.
     pub was_polled: bool,
@@ -58,7 +58,7 @@ impl<B> Task<'_, B> {
         }
     }
 
-    /// Helps the call on without waiting, and returns true if it is done.
+    /// Lets the call make progress without waiting, and returns true if the call is done.
     pub fn test(&self) -> bool {
         match self {
             Self::Collective(task) => task.test(),
@@ -84,7 +84,7 @@ impl<B> Task<'_, B> {
         }
     }
 
-    /// Whether it has a result that nobody has taken, and that is no error.
+    /// Whether the call has ended with no error, and nobody has taken its result yet.
     pub fn has_succeeded(&self) -> bool {
         match self {
             Self::Collective(task) => task.has_succeeded(),
@@ -115,10 +115,11 @@ impl<B> Drop for Claim<B> {
     }
 }
 
+/// Warns, once in each process, that the future of a collective was dropped before it finished.
 fn warn_of_lost_result<B>(task: &CollectiveTask<B>) {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     let Some(shared) = task.communicator() else { return };
-    // After a failure or in a panic, the program has been told of something worse.
+    // After a failure or during a panic, the program has a worse problem, so skip the warning.
     let has_worse_news = shared.check_usable().is_err() || std::thread::panicking();
     if has_worse_news || HAS_WARNED.swap(true, Relaxed) {
         return;

@@ -17,29 +17,32 @@ use crate::state::{Shared, StartedCollective, Ticket};
 use crate::unseen::{Ended, FailedCall, Stakes, already_taken};
 use crate::wait::{WaitContext, wake};
 
-/// The buffers, or the failure and any buffers that there are to give back.
+/// How a collective ended: with its buffers, or with a failure and any buffers to hand back.
 type Ending<B> = std::result::Result<B, (FailedCall, Option<B>)>;
 
-/// Runs the collective in the turn of a ticket or, with `None`, after the calls made so far.
+/// Runs the collective when the given ticket's turn comes. With `None`, it runs the collective
+/// after all the calls made so far.
 type Body<'a, B> = Box<dyn FnOnce(Option<Ticket>) -> Ending<B> + Send + 'a>;
 
 pub(super) struct CollectiveTask<B> {
     progress: Mutex<TaskProgress<B>>,
     finished: Condvar,
-    /// The clock's count at the call's end, or 0 before that. It is set under the lock.
+    /// The clock's count when the call ended, or 0 until then. It is set while `progress` is
+    /// locked.
     finished_at: AtomicU64,
-    /// It is weak, since a finished call must not keep its communicator alive. A panic in a call
-    /// ends the communicator, and so leaves nothing half done.
+    /// The reference is weak, since a finished call must not keep its communicator alive. It is
+    /// unwind-safe because a panic in a call ends the communicator, so no later call sees state
+    /// that is half changed.
     communicator: AssertUnwindSafe<Weak<Shared>>,
     intent: Intent,
     label: Option<Label>,
-    /// Set if the call has gone to the worker.
+    /// The call's place in the communicator's queue. It is set if the call was given to the worker.
     ticket: OnceLock<Ticket>,
     handoff: Handoff,
 }
 
 struct TaskProgress<B> {
-    /// Whichever takes it first runs it: the worker, or a thread in `wait`.
+    /// The thread that takes the body first runs it: either the worker, or a thread in `wait`.
     body: Option<Body<'static, B>>,
     ending: Option<Ending<B>>,
     waker: Option<Waker>,
@@ -74,7 +77,8 @@ impl<B> CollectiveTask<B> {
         self.finished_at().is_some()
     }
 
-    /// As `is_done`, for a caller that will not run the call itself, and so needs the worker to.
+    /// Returns true if the call is done. Otherwise it makes sure that the worker is awake, since
+    /// the caller is not going to run the call itself.
     pub fn test(&self) -> bool {
         if !self.is_done()
             && let Some(shared) = self.communicator()
@@ -89,7 +93,7 @@ impl<B> CollectiveTask<B> {
         self.is_done() && lock(&self.progress).ending.is_none()
     }
 
-    /// Whether it has a result that nobody has taken, and that is no error.
+    /// Whether the call has ended with no error, and nobody has taken its result yet.
     pub fn has_succeeded(&self) -> bool {
         matches!(lock(&self.progress).ending, Some(Ok(_)))
     }
@@ -122,7 +126,8 @@ impl<B> CollectiveTask<B> {
         is_done
     }
 
-    /// The result of a call that is done.
+    /// Takes the result of a call that is done, and makes this thread's GPU stream wait for the
+    /// call.
     pub fn take(&self) -> Ended<B> {
         let ending = lock(&self.progress).ending.take();
         let Some(ending) = ending else { return Err((already_taken(), None)) };
@@ -138,8 +143,8 @@ impl<B> CollectiveTask<B> {
         }
     }
 
-    /// Fails if this thread is in the middle of an earlier collective, and so would wait for this
-    /// one for ever.
+    /// Fails if waiting for this call would deadlock. That happens when this thread is in the
+    /// middle of an earlier collective, for example in a `tracing` subscriber.
     pub fn check_can_end(&self) -> Result<()> {
         match (self.ticket.get(), self.communicator()) {
             (Some(&ticket), Some(shared)) => shared.check_can_wait_for(ticket),
@@ -149,26 +154,30 @@ impl<B> CollectiveTask<B> {
 }
 
 impl<B: Send> CollectiveTask<B> {
-    /// Ends the communicator, and with it this call, unless the call
-    /// [can end](Self::check_can_end) by itself.
+    /// If [waiting would deadlock](Self::check_can_end), ends the communicator, so that this call
+    /// ends with an error instead.
     pub fn end_if_held_up(&self) {
         if let Err(error) = self.check_can_end()
             && let Some(shared) = self.communicator()
         {
             shared.fail(error.in_call(&self.subject(), shared.rank));
+            // The communicator has failed, so this returns at once and stores the call's error.
             self.run();
         }
     }
 
-    /// Runs the call on this thread, or else waits for the thread that is running it.
+    /// Runs the call on this thread or, if another thread has begun it, waits for that thread.
     pub fn wait(&self) {
         if let (Some(&ticket), Some(shared)) = (self.ticket.get(), self.communicator()) {
+            // The worker tracks how soon the program waits for its calls. If the program keeps
+            // waiting at once, and so runs the calls itself, the worker is not woken for them.
             lock(&shared.worker).note_wait(ticket);
         }
         if self.is_done() {
             return;
         }
         self.end_if_held_up();
+        // This does nothing if another thread has taken the body. The loop below then waits.
         self.run();
         let mut progress = lock(&self.progress);
         while !self.is_done() {
@@ -183,7 +192,8 @@ impl<B> Drop for CollectiveTask<B> {
     fn drop(&mut self) {
         let progress = self.progress.get_mut().unwrap_or_else(PoisonError::into_inner);
         let Some(ending) = progress.ending.take() else { return };
-        // No thread will take the buffers, so any may free them.
+        // No thread will take the buffers, so any thread may be the one that frees them. All
+        // threads' GPU streams must therefore wait for the call.
         self.handoff.abandon();
         if let Err((failed, _)) = ending {
             failed.discard();
@@ -192,8 +202,9 @@ impl<B> Drop for CollectiveTask<B> {
 }
 
 impl Handle {
-    /// Starts a collective that leaves its result in `slot`, and whose buffers have these
-    /// `streams`.
+    /// Starts a collective, and returns its task. `collective` leaves its result in `slot`, and
+    /// `streams` are the GPU streams of its buffers. The call normally goes to the worker thread,
+    /// but runs at once on this thread if it cannot.
     ///
     /// # Safety
     ///
@@ -207,7 +218,8 @@ impl Handle {
     ) -> ProcessArc<CollectiveTask<B>> {
         let shared = self.shared.get().ok();
         let streams = streams.iter().chain([&self.options.stream]).flatten();
-        // There is none if a stream is capturing a graph, or in a forked child.
+        // `handoff` is `None` in a forked child, or if a stream is capturing a graph, which only
+        // this thread may add to. In both cases the call runs on this thread.
         let handoff = shared.and_then(|_| Handoff::begin(streams));
         let body = self.body_of(intent, handoff.clone(), slot, collective);
         // SAFETY: the body is used up when the task ends, which the caller promises is within `'a`.
@@ -232,7 +244,8 @@ impl Handle {
         };
 
         let call: Arc<dyn StartedCollective + 'a> = task.arc.clone();
-        // SAFETY: the worker may hold the task for longer than `'a`, but by then it has no `B`.
+        // SAFETY: the worker may hold the task for longer than `'a`. But the caller promises that
+        // the result is taken within `'a`, so by then the task holds no `B`.
         let call = unsafe {
             std::mem::transmute::<Arc<dyn StartedCollective + 'a>, Arc<dyn StartedCollective>>(call)
         };
@@ -242,13 +255,15 @@ impl Handle {
         let submitted = worker.submit(ticket, call);
         drop(worker);
         if let Err(error) = submitted {
+            // With the communicator failed, `run` returns at once and stores the call's error.
             shared.fail(error.in_call(&task.subject(), shared.rank));
             task.run();
         }
         task
     }
 
-    /// Wraps a collective so that it can run on any thread, and never unwinds.
+    /// Wraps a collective in a closure that can run on any thread, and that turns a panic into an
+    /// error.
     fn body_of<'a, B: Send + 'a>(
         &self,
         intent: Intent,
@@ -270,7 +285,8 @@ impl Handle {
                 (Some(Err(error)), buffers) => (error, buffers),
                 (None, buffers) => (handle.shared.fail_by_panic(&subject), buffers),
             };
-            // `handle` still keeps the rank in its job here, so an exit waits for this.
+            // Register the failure while `handle` is still alive. The handle keeps the rank in its
+            // job, so the rank cannot leave without counting this failure.
             Err((handle.shared.failed_call(error, Stakes::FailsTheJob), buffers))
         })
     }

@@ -7,8 +7,8 @@ use super::work::Work;
 use crate::base::Result;
 use crate::message::{Drive, MessageContext, Messenger, Wakeup};
 
-/// Blocks until one of `works` is done, and returns the position of the first to finish; or `None`
-/// if there are none.
+/// Blocks until one of `works` is done, and returns the position of the work that finished first.
+/// Returns `None` if `works` is empty.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -45,10 +45,13 @@ pub fn wait_any<'a, B: Send + 'a, S: 'a>(
     first_done()
 }
 
-/// If this thread is in the middle of a collective that all of `tasks` come after, none of them can
-/// ever end. Then this ends them with an error.
+/// Prevents a deadlock. If this thread is in the middle of a collective, and all of `tasks` are
+/// collectives queued behind it, none of them can ever end. This then ends them with an error.
 fn end_if_all_are_held_up<B: Send>(tasks: &[Task<'_, B>]) {
-    let is_held_up = |task: &Task<'_, B>| matches!(task, Task::Collective(task) if task.check_can_end().is_err());
+    let is_held_up = |task: &Task<'_, B>| match task {
+        Task::Collective(task) => task.check_can_end().is_err(),
+        Task::Message(_) => false,
+    };
     if !tasks.iter().all(is_held_up) {
         return;
     }
@@ -59,7 +62,7 @@ fn end_if_all_are_held_up<B: Send>(tasks: &[Task<'_, B>]) {
     }
 }
 
-/// Moves the messages of the communicators of `tasks`, until `is_done` or an error.
+/// Polls the communicators of `tasks`, until `is_done` returns true or there is an error.
 fn drive<B>(tasks: &[Task<'_, B>], is_done: &dyn Fn() -> bool) {
     let mut communicators: Vec<Arc<dyn MessageContext>> = Vec::new();
     let mut wakeup = Wakeup::ByDoorbell;
@@ -67,6 +70,8 @@ fn drive<B>(tasks: &[Task<'_, B>], is_done: &dyn Fn() -> bool) {
         match task {
             Task::Message(task) => communicators.extend(task.communicator()),
             Task::Collective(task) => {
+                // This thread will not run the collective, so `test` makes sure that the worker
+                // does. The end of a collective rings no doorbell, so this thread must poll.
                 task.test();
                 wakeup = Wakeup::Never;
                 communicators.extend(task.communicator().map(|shared| shared as _));
@@ -77,11 +82,11 @@ fn drive<B>(tasks: &[Task<'_, B>], is_done: &dyn Fn() -> bool) {
     communicators.dedup_by_key(|communicator| Arc::as_ptr(communicator).addr());
     let messengers: Vec<Messenger<'_>> =
         communicators.iter().map(|communicator| Messenger::of(&**communicator)).collect();
-    // An error is that of one of the calls, which is about to end with it.
+    // An error can be ignored here, since one of the calls is about to end with it.
     _ = Drive { messengers: &messengers, wakeup, is_done }.run(&"wait_any", None);
 }
 
-/// Blocks until one of `works` is done, and returns the positions of all that are, in order.
+/// Blocks until one of `works` is done, and returns the positions of all the done works, in order.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -117,7 +122,7 @@ pub fn wait_some<B: Send, S>(works: &[Work<B, S>]) -> Vec<usize> {
 /// ```
 #[doc(alias = "MPI_Waitall")]
 pub fn wait_all<B: Send, S>(works: impl IntoIterator<Item = Work<B, S>>) -> Result<Vec<B>> {
-    // All are taken first, since the iterator may be what starts them.
+    // Collect all the works before waiting for any, since the iterator may be what starts them.
     let works: Vec<_> = works.into_iter().collect();
     let (succeeded, failed): (Vec<_>, Vec<_>) = works.into_iter().partition(wait_for_success);
     // Every error is taken, so that none is reported again as unseen.
@@ -128,14 +133,14 @@ pub fn wait_all<B: Send, S>(works: impl IntoIterator<Item = Work<B, S>>) -> Resu
     }
 }
 
-/// Waits for `work` without taking its result, and returns true if that is no error.
+/// Waits for `work` without taking its result, and returns true if the call has succeeded.
 fn wait_for_success<B: Send, S>(work: &Work<B, S>) -> bool {
     let Ok(task) = work.claim.task() else { return false };
     task.wait();
     task.has_succeeded()
 }
 
-/// The positions of those of `works` that are done, in order. It never waits.
+/// The positions of the works that are done, in order. This never waits.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -158,7 +163,7 @@ pub fn test_any<B: Send, S>(works: &[Work<B, S>]) -> Option<usize> {
     works.iter().position(Work::is_done)
 }
 
-/// Whether [`test_some`] would give them all.
+/// Whether all of `works` are done. This never waits.
 #[doc(alias = "MPI_Testall")]
 pub fn test_all<B: Send, S>(works: &[Work<B, S>]) -> bool {
     works.iter().all(Work::is_done)

@@ -9,16 +9,16 @@ use crate::wait::Wait;
 /// Consecutive elements for [`copy_ranges`] to move.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CopyRange {
-    /// The index of the first in the output.
+    /// The index in the output of the first element.
     pub to: usize,
-    /// The index of the first in the input.
+    /// The index in the input of the first element.
     pub from: usize,
-    /// How many there are.
+    /// The number of elements.
     pub count: usize,
 }
 
 impl CopyRange {
-    /// Whether it lies within both buffers.
+    /// Whether the range lies within both buffers.
     pub(super) fn fits(self, out: &Layout<'_>, input: &Layout<'_>) -> bool {
         let ends_by =
             |start: usize, end| start.checked_add(self.count).is_some_and(|own| own <= end);

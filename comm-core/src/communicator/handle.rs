@@ -1,5 +1,5 @@
-//! The handle that every communicator type wraps. It runs each collective in its turn, and records
-//! it.
+//! The handle that every communicator type wraps. The handle runs each collective in its turn, and
+//! records the call.
 
 use std::fmt::{self, Display};
 
@@ -13,7 +13,8 @@ use crate::session::Session;
 use crate::state::{Shared, Ticket};
 use crate::wait::WaitContext;
 
-/// A communicator, with the options of one clone of it.
+/// A reference to a communicator, together with options such as the tag and the timeout. Each clone
+/// has its own options.
 #[derive(Clone)]
 pub struct Handle {
     pub(super) shared: ProcessArc<Shared>,
@@ -41,7 +42,8 @@ impl Handle {
         self.shared.get()?.check_usable()
     }
 
-    /// Runs a blocking collective, after those made before it.
+    /// Runs a blocking collective, after all earlier collectives. An error is marked as seen, since
+    /// it is returned to the program.
     #[inline]
     pub(crate) fn call<T>(
         &self,
@@ -51,7 +53,7 @@ impl Handle {
         self.run(None, intent, body).map_err(|error| self.shared.seen(error))
     }
 
-    /// Runs a collective in its turn. One that was started has a `ticket` already.
+    /// Runs a collective in its turn. A started collective passes the `ticket` that it already has.
     #[inline]
     pub(crate) fn run<T>(
         &self,
@@ -59,7 +61,8 @@ impl Handle {
         intent: Intent,
         body: impl FnOnce(&mut Session<'_>) -> Result<T>,
     ) -> Result<T> {
-        // The generic part is kept small, so that each call site does not compile the rest again.
+        // `run_erased` is not generic, so it is compiled only once. It takes an `FnMut` that
+        // returns no value, so `body` and its value pass through these two `Option`s.
         let mut body = Some(body);
         let mut value = None;
         self.run_erased(ticket, &intent, &mut |session| {
@@ -71,6 +74,8 @@ impl Handle {
         value.ok_or_else(|| Error::backend("the call was skipped"))
     }
 
+    /// Waits for the collective's turn, runs `body` in a new session, and records the call. A panic
+    /// at any step ends the communicator.
     fn run_erased(&self, ticket: Option<Ticket>, intent: &Intent, body: Body<'_>) -> Result<()> {
         let shared = &*self.shared;
         let subject = Subject(intent, self.options.label.as_ref());
@@ -79,7 +84,8 @@ impl Handle {
         let entered = self.ending_on_panic(&subject, || shared.enter(ticket, &wait));
         let mut turn = entered.map_err(|error| shared.fail(wait.explain(error)))?;
 
-        // The guard is dropped before the turn, so no later call starts on what a panic has left.
+        // On a panic the guard is dropped before the turn. So the communicator has ended before a
+        // later call can start on state that is half changed.
         let mut guard = self.guard(&subject);
         let span = self.enter_span(&subject);
         let sequence = turn.guarded.number(intent.operation);
@@ -96,6 +102,7 @@ impl Handle {
         result
     }
 
+    /// A guard that ends the communicator if a panic unwinds through the call.
     #[inline(always)]
     pub(super) fn guard<'a>(&'a self, subject: &'a dyn Display) -> UnwindGuard<'a> {
         UnwindGuard { shared: &self.shared, subject, number: None }
@@ -124,7 +131,7 @@ impl Handle {
     }
 }
 
-/// A call's span. Entering and leaving it run the user's subscriber.
+/// A call's `tracing` span. Entering and leaving the span both run the user's subscriber.
 pub(super) struct CallSpan<'a> {
     shared: &'a Shared,
     entered: Option<EnteredSpan>,
@@ -146,8 +153,9 @@ impl Drop for CallSpan<'_> {
     }
 }
 
-/// Ends the communicator when it is dropped, unless it is disarmed. After a panic, the peers may be
-/// part of the way through the call, or about to pair it with the next.
+/// Ends the communicator when it is dropped, unless it has been disarmed. After a panic the
+/// communicator cannot go on: the peers may be part of the way through the call, or may pair their
+/// call with this rank's next one.
 pub(super) struct UnwindGuard<'a> {
     shared: &'a ProcessArc<Shared>,
     subject: &'a dyn Display,

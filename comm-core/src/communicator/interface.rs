@@ -116,8 +116,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().shared.group.backend
     }
 
-    /// NCCL's GPU or, on another backend, the one given to `Config::device`; else `Cpu`. Buffers
-    /// may be elsewhere, and are then staged.
+    /// The communicator's device. On NCCL that is its GPU. On another backend it is the device
+    /// given to `Config::device`, or else `Cpu`. Buffers may be elsewhere, and are then staged.
     fn device(&self) -> Device {
         self.handle().shared.device
     }
@@ -127,8 +127,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         AnyCommunicator(self.handle().clone())
     }
 
-    /// A clone whose calls carry `label`. Ranks must agree on it, and it names the calls in errors,
-    /// metrics and traces. An empty label is none.
+    /// A clone whose calls carry `label`. Ranks must agree on the label, and it names the calls in
+    /// errors, metrics and traces. An empty label means no label.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -197,8 +197,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         Self::from_handle(self.handle().with(|options| options.timeout = timeout.into()))
     }
 
-    /// A clone whose calls warn of a stall after this long or, with `None`, never: for a wait that
-    /// is expected, such as an idle server's. Communicators that are split from it inherit that.
+    /// A clone whose calls warn of a stall after this long. `None` turns the warning off, for a
+    /// wait that is expected, such as an idle server's. Communicators that are split from the clone
+    /// inherit the setting.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -212,7 +213,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     }
 
     /// A clone that orders its calls on GPU buffers on `stream`, and with NCCL queues them there.
-    /// Without one, a call uses its first GPU buffer's own stream or, for a raw view, the default.
+    /// Without this, a call uses the stream of its first GPU buffer, or the default stream if that
+    /// buffer is a raw view.
     ///
     /// ```no_run
     /// # use comm_api::{Stream, prelude::*};
@@ -252,7 +254,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     }
 
     /// Gives up on this communicator, from any thread. Its calls on this rank fail with `Backend`,
-    /// those that are waiting too, and peers that need this rank get `PeerLost` with `reason`.
+    /// including calls that are already waiting. Peers that need this rank get `PeerLost` with
+    /// `reason`.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -322,8 +325,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
             .call(intent, |session| session.all_reduce_into(out.lend_mut()?, input.lend()?, op))
     }
 
-    /// Replaces `data` on `root` with the reduction of all ranks' `data`. Other ranks' is
-    /// untouched.
+    /// Replaces `data` on `root` with the reduction of all ranks' `data`. On the other ranks,
+    /// `data` is untouched.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -343,9 +346,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().call(intent, |session| session.reduce(data.lend_mut()?, op, root))
     }
 
-    /// Replaces `data` on each rank with the reduction of its own and that of the ranks before it.
-    /// It is a left fold in rank order, with the same bits on every backend. `Avg` is the running
-    /// mean.
+    /// Replaces `data` on each rank with the reduction of the `data` of that rank and all lower
+    /// ranks. The reduction is a left fold in rank order, with bit-identical results on every
+    /// backend. `Avg` is the running mean.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -395,8 +398,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         })
     }
 
-    /// Fills `out` with every rank's `input`, in rank order. If both have shapes, `out`'s is the
-    /// inputs' stacked, or concatenated along the first dimension.
+    /// Fills `out` with every rank's `input`, in rank order. If both buffers have shapes, `out`
+    /// must have the shape of the inputs stacked, or concatenated along the first dimension.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -519,8 +522,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     }
 
     /// Runs several collectives as one call. The ranks compare their whole lists before any buffer
-    /// is written. On NCCL those on GPU buffers are one launch, and small ones on the host share a
-    /// round.
+    /// is written. On NCCL, the collectives on GPU buffers are one launch. Small collectives on the
+    /// host share one round of communication.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -596,8 +599,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     }
 
     /// Describes the message that a receive from `src`, or with `None` from any rank, would take
-    /// now. It never waits, and leaves the message where it is. With none there, a sender that has
-    /// failed is `PeerLost`.
+    /// now. It never waits, and leaves the message where it is. If there is no message and a
+    /// possible sender has failed, the call fails with `PeerLost`.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -661,9 +664,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.send_recv(data, src, &input, dst)
     }
 
-    /// Runs any number of sends and receives at once; those of one peer pair up in order. If a
-    /// receive does not match, its message waits for the next call, and so do that peer's later
-    /// ones. The rest still complete.
+    /// Runs any number of sends and receives at once. The sends and receives between two ranks pair
+    /// up in order. If a message does not fit its receive, that message and the same peer's later
+    /// messages wait for the next call. The other transfers still complete.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -814,8 +817,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     }
 
     /// As [`all_to_all_split`](Self::all_to_all_split), but the rows go to the start of `out`, and
-    /// the rest of it is untouched. Returns how many came from each rank. If they do not fit, this
-    /// rank gets `InvalidArgument` and the others `Mismatch`.
+    /// the rest of `out` is untouched. Returns how many rows came from each rank. If the rows do
+    /// not fit, this rank gets `InvalidArgument` and the others `Mismatch`.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -888,8 +891,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     }
 
     /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by
-    /// rank. Every rank must call it; one that gives `None` gets none. It inherits the settings and
-    /// this clone's deadline.
+    /// rank. Every rank must call this, and a rank that gives `None` gets no communicator. The new
+    /// communicator inherits the settings and this clone's deadline.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -929,8 +932,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         Ok(Self::from_handle(Handle::new(shared)))
     }
 
-    /// Makes a communicator of the listed ranks, in the list's order. Only they call it, each with
-    /// the same list. It inherits as [`split`](Self::split) does.
+    /// Makes a communicator of the listed ranks, in the list's order. Only the listed ranks call
+    /// this, each with the same list. The new communicator inherits settings as with
+    /// [`split`](Self::split).
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -947,7 +951,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         Ok(Self::from_handle(Handle::new(shared)))
     }
 
-    /// Makes a communicator of the same ranks with an order of its own, for another thread.
+    /// Makes a communicator of the same ranks whose calls are ordered separately, for use on
+    /// another thread.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -968,9 +973,10 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// No other rank takes part.
     ///
     /// On the CPU, that is memory which the machine's other ranks can map. If every rank of a
-    /// collective passes such a tensor, or a slice of one, they work on it in place with no staging
-    /// copy. Any mixture with other buffers works too, and gives the same bits. It costs system
-    /// calls, so keep the tensor between steps. A clone is in ordinary memory.
+    /// collective passes such a tensor, or a slice of one, the ranks work on the tensors in place
+    /// with no staging copy. Any mixture with other buffers works too, and gives the same result.
+    /// Allocating costs system calls, so keep the tensor between steps. A clone of the tensor is in
+    /// ordinary memory.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -1000,9 +1006,9 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().synchronize()
     }
 
-    /// Runs `body`, whose started calls may borrow their buffers, and then waits for them all. It
-    /// returns `body`'s error, or else the first that nobody has looked at. If `body` fails or
-    /// panics, its unmatched receives are cancelled first.
+    /// Runs `body`, whose started calls may borrow their buffers, and then waits for all those
+    /// calls. Returns the error of `body`, or else the first error of a call whose result nobody
+    /// has taken. If `body` fails or panics, its unmatched receives are cancelled first.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -1287,8 +1293,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().unscoped().start_all_to_all(out, input)
     }
 
-    /// Starts a [`coalesce`](Self::coalesce). of the `list` that is made of `buffers`. `list` runs
-    /// in the call's turn, so it must not wait for this communicator.
+    /// Starts a [`coalesce`](Self::coalesce) of the collectives that `list` makes from `buffers`.
+    /// `list` runs during the call's turn, so it must not wait for this communicator.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -1309,7 +1315,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     }
 
     /// Starts an [`all_gather_cat`](Self::all_gather_cat). Like each started call that has both a
-    /// result and buffers, it gives the result and then the buffers. The result of one that fails
+    /// result and buffers, it gives the result and then the buffers. If the call fails, the result
     /// is empty.
     ///
     /// ```
@@ -1511,8 +1517,8 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
         self.handle().unscoped().start_recv_tensor(src)
     }
 
-    /// Starts a [`recv_any`](Self::recv_any). If the buffer comes back with no message, the rank
-    /// beside it is `usize::MAX`.
+    /// Starts a [`recv_any`](Self::recv_any). If the buffer comes back with no message, as after a
+    /// cancellation, the sender's rank is given as `usize::MAX`.
     ///
     /// ```
     /// # use comm_api::prelude::*;

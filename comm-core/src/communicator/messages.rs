@@ -1,5 +1,5 @@
-//! Sends and receives, blocking and started. Each is checked and recorded here, and the rest
-//! happens in [`crate::message`]. They take no turn among the collectives.
+//! Sends and receives, blocking and started. Each call is checked and recorded here, and the rest
+//! happens in [`crate::message`]. Messages do not wait in the queue of collectives.
 
 use std::sync::Arc;
 
@@ -18,11 +18,11 @@ use crate::state::Shared;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct MessageInfo {
-    /// Its sender.
+    /// The rank that sent the message.
     pub src: usize,
-    /// The type of its elements.
+    /// The type of the message's elements.
     pub dtype: DType,
-    /// Its shape, which has one dimension if the sender's buffer had none.
+    /// The message's shape. It has one dimension if the sender's buffer had no shape.
     pub shape: Vec<usize>,
 }
 
@@ -38,8 +38,9 @@ impl Handle {
         Intent { operation, src, dst, tag: self.options.tag, ..Intent::default() }
     }
 
-    // The next three functions build their transfers in the place where they are used. Copying one
-    // would read it before its stores have landed, which stalls the CPU.
+    // The next three functions build their `Lent` values directly in the array that `transfer`
+    // reads. Building a value elsewhere and moving it would read memory that has only just been
+    // written, which stalls the CPU.
 
     #[inline(always)]
     pub(super) fn send(&self, input: Result<Input<'_>>, dst: usize) -> Result<()> {
@@ -99,7 +100,8 @@ impl Handle {
         outcome.take_tensor().zip(outcome.source).ok_or_else(no_message)
     }
 
-    /// Makes a blocking call, which is recorded even if its buffers could not be lent.
+    /// Makes a blocking call with these transfers, and records it. `transfers` is an error if a
+    /// buffer could not be lent. The call then fails, but is still recorded.
     pub(super) fn transfer(
         &self,
         intent: &Intent,
@@ -129,7 +131,7 @@ impl Handle {
         if result.is_ok() {
             result = call.send(start);
         }
-        // The call is recorded only now, while its messages are on their way.
+        // Recording begins only after the sends are posted, so that it does not delay them.
         let record = shared.begin_record(&subject, None, start);
         guard.number = Some(record.number);
         let mut volume = volume(call.transfers());
@@ -204,7 +206,8 @@ impl Handle {
         ProcessArc { arc: task, owner: self.shared.owner }
     }
 
-    /// Waits for this rank's started messages, and then in turn for its collectives.
+    /// Waits for this rank's started messages. It then takes a turn in the queue of collectives,
+    /// and so waits for the earlier collectives too.
     pub(super) fn synchronize(&self) -> Result<()> {
         let shared = &*self.shared;
         let intent = Operation::Synchronize.intent();

@@ -1,11 +1,12 @@
 //! The user's side of a call.
 //!
-//! `interface` has the trait. Each method gives its buffers to a `handle`, which runs a collective
-//! as a session in its turn, or passes `messages` on to their mailbox.
+//! `interface` has the `Communicator` trait. Each method gives its buffers to a `handle`. The
+//! handle runs a collective as a session when its turn comes, and passes `messages` to the mailbox.
 //!
-//! A started call is one of the `starts` of a `scope`. It has a task: a `collective_task`, or one
-//! of those in `crate::message`. The user holds a `work` for it, whose `claim` says what dropping
-//! that does. `completion` waits for several.
+//! `starts` has the `start_*` methods, which belong to a `scope`. Each started call has a task: a
+//! `collective_task`, or a `MessageTask` from `crate::message`. The user holds a `work` for the
+//! call, and the work's `claim` decides what dropping it does. `completion` waits for several
+//! works.
 //!
 //! `world` makes a job's first handle, and `alloc` its fastest buffers. The other files serve the
 //! operations that `comm-api` composes out of calls.

@@ -1,4 +1,4 @@
-//! Messages of bytes that only the library reads, whose receiver has a limit on their length.
+//! Messages of bytes that only the library reads. The receiver sets a limit on their length.
 
 use super::interface::Communicator;
 use super::messages::no_message;
@@ -31,9 +31,9 @@ pub fn send_opaque(comm: &impl Communicator, bytes: &[u8], dst: usize) -> Result
     comm.send(bytemuck::cast_slice::<u8, OpaqueByte>(bytes), dst)
 }
 
-/// Receives what [`send_opaque`] has sent. A message of over `limit` bytes is discarded as it
-/// comes, so it takes no memory and its sender goes on. Any other kind of message is a `Mismatch`,
-/// and waits.
+/// Receives what [`send_opaque`] has sent. A message of more than `limit` bytes is discarded as it
+/// arrives, so it takes no memory and its sender goes on. Any other kind of message gives a
+/// `Mismatch`, and stays for the next receive.
 pub fn recv_opaque(comm: &impl Communicator, src: usize, limit: usize) -> Result<Opaque> {
     let handle = comm.handle();
     let intent = handle.message_intent(Operation::Recv, Some(src), None);

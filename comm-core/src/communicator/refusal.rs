@@ -5,11 +5,12 @@ use super::Communicator;
 use crate::base::Error;
 use crate::record::Operation;
 
-/// Stands in for the one collective that the other ranks are making, whichever it is. Theirs fails
-/// at once with a `Mismatch` that quotes `error`, and the communicator stays usable.
+/// Takes this rank's part in whichever collective the other ranks are making, and rejects it. Their
+/// call fails at once with a `Mismatch` that quotes `error`, and the communicator stays usable.
 ///
-/// It returns `error`, as that of the call named `call`. Like a collective it waits for the others.
-/// They are not told on NCCL with `Config::check(false)`, where calls are not compared.
+/// Returns `error`, with `call` named as the call that failed. Like any collective, this waits for
+/// the other ranks. On NCCL with `Config::check(false)`, calls are not compared, so the other ranks
+/// are not told.
 ///
 /// ```
 /// # use comm_api::{Error, ErrorKind, compose::refuse, prelude::*};
@@ -27,7 +28,8 @@ use crate::record::Operation;
 #[cold]
 #[must_use]
 pub fn refuse(comm: &impl Communicator, call: &str, error: Error) -> Error {
-    // If the communicator has failed as well, its next call says so.
+    // Any collective whose body fails tells the peers, so a barrier will do. The result is ignored:
+    // if the communicator has failed as well, its next call reports that.
     _ = comm.handle().call::<()>(Operation::Barrier.intent(), |_| Err(Error::invalid(&error)));
     error.in_call(&call, comm.rank())
 }

@@ -19,13 +19,14 @@ use crate::record::{Intent, Operation};
 use crate::session::Session;
 
 /// Starts calls whose buffers need only outlive a [`scope`](crate::Communicator::scope). Each
-/// `start_*` is as the communicator's.
+/// `start_*` method works like the communicator's method of the same name.
 #[derive(Clone)]
 pub struct Scope<'scope, 'env: 'scope> {
     pub(super) handle: Handle,
-    /// `None` only where `'scope` is `'static`.
+    /// The calls that the scope must wait for. This is `None` for unscoped calls, where `'scope` is
+    /// `'static`.
     calls: Option<Arc<SpinLock<Calls>>>,
-    /// Both are invariant, as in `std::thread::Scope`.
+    /// Both lifetimes are invariant, as in `std::thread::Scope`.
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
@@ -37,12 +38,13 @@ pub(super) type Lists<O, I> = (Vec<(O, usize)>, Vec<(I, usize)>);
 
 /// What a scope does with a call, whatever its buffers are.
 trait ScopedCall: Send + Sync {
-    /// Ends its receives that have not matched.
+    /// Ends the call's receives that have not matched.
     fn withdraw(&self) {}
     fn wait(&self);
-    /// Whether it is done, and its result has been taken.
+    /// Whether the call is done, and its result has been taken.
     fn is_spent(&self) -> bool;
-    /// Drops the buffers of a call that is done, and returns its error if nobody has taken that.
+    /// Drops the buffers of a call that is done. Returns the call's error, unless the program has
+    /// already taken it.
     fn release(&self) -> Option<Error>;
 }
 
@@ -75,6 +77,7 @@ impl<B: Send> ScopedCall for MessageTask<B> {
 
     fn release(&self) -> Option<Error> {
         if self.gives_back() && self.has_succeeded() {
+            // Nobody has taken the received tensor, so put its message back.
             self.disown();
         }
         if self.is_spent() { None } else { self.take().err().map(|(error, _)| error) }
@@ -83,12 +86,13 @@ impl<B: Send> ScopedCall for MessageTask<B> {
 
 /// The calls that a scope has yet to wait for.
 struct Calls {
-    /// The process that has started them.
+    /// The process that started the calls.
     owner: Owner,
     list: Vec<Arc<dyn ScopedCall>>,
 }
 
 impl Calls {
+    /// The list of calls. In a forked child, the parent's calls are first forgotten.
     #[inline]
     fn of_this_process(&mut self) -> &mut Vec<Arc<dyn ScopedCall>> {
         if !self.owner.is_current() {
@@ -103,7 +107,8 @@ impl Calls {
     fn push(&mut self, call: Arc<dyn ScopedCall>) {
         let list = self.of_this_process();
         if list.len() == list.capacity() {
-            // A long-lived scope must not grow with the calls that have been waited for.
+            // Before the list grows, drop the finished calls, or a long-lived scope would grow
+            // without limit. Reserving as much again keeps this scan rare.
             list.retain(|call| !call.is_spent());
             list.reserve(list.len());
         }
@@ -116,8 +121,8 @@ impl Calls {
 struct Leftovers {
     /// The first error that nobody had taken.
     error: Option<Error>,
-    /// The first panic from dropping a buffer. It is leaked if it is not resumed, since dropping
-    /// it might panic again.
+    /// The first panic from dropping a buffer. If the panic is not resumed, its payload is leaked,
+    /// since dropping the payload might panic again.
     panic: Option<ManuallyDrop<Box<dyn Any + Send>>>,
 }
 
@@ -125,7 +130,7 @@ impl Leftovers {
     /// Waits for a call, and drops its buffers. No panic gets out, since that would end the scope
     /// while other calls still borrow from it.
     fn finish(&mut self, call: Arc<dyn ScopedCall>) {
-        // A panic that passes through a call has ended that call, so the next try returns.
+        // A panic inside `wait` ends the call, so the next try returns.
         while panics(|| call.wait()) {}
         match catch_unwind(AssertUnwindSafe(|| call.release())) {
             Ok(error) => self.error = self.error.take().or(error),
@@ -141,6 +146,12 @@ impl Handle {
         Scope { handle: self.clone(), calls: None, lifetimes: PhantomData }
     }
 
+    /// Runs `body`, and then waits for every call that was started in the scope, even if `body` has
+    /// failed or panicked.
+    ///
+    /// Of the things that may have gone wrong, the first in this list is reported: a panic in
+    /// `body`, a panic from dropping a buffer, the error of `body`, and an error that nobody has
+    /// taken.
     pub(super) fn scope<'env, T>(
         &self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T>,
@@ -159,6 +170,7 @@ impl Handle {
                 break;
             }
             if !has_body_succeeded {
+                // The messages may never be sent now, so do not wait for unmatched receives.
                 for call in &started {
                     panics(|| call.withdraw());
                 }
@@ -205,14 +217,15 @@ impl<'scope> Scope<'scope, '_> {
         slot: Option<B>,
         body: impl FnOnce(&mut Session<'_>, &mut Option<B>) -> Result<()> + Send + 'scope,
     ) -> Scoped<'scope, B> {
-        // SAFETY: `keep` follows, with nothing that can unwind once the call has been started.
+        // SAFETY: `keep` makes the scope end the task within `'scope`. Nothing can unwind between
+        // the start of the call and `keep`.
         let task = unsafe { self.handle.start_collective(streams, intent, slot, body) };
         self.keep(&task.arc);
         self.work(OwnedTask::Collective(task))
     }
 
-    /// Starts the transfers that `lend` makes of the buffers in `result`. `destination` finds
-    /// the place of each receive there.
+    /// Starts the transfers that `lend` makes from the buffers in `result`. `destination` finds the
+    /// part of `result` that each receive writes to.
     #[inline]
     pub(super) fn start_transfers<R: Send + 'scope>(
         &self,
@@ -223,17 +236,20 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Scoped<'scope, R> {
         let intent = Intent { is_started: true, ..intent };
         let has_buffers = intent.operation != Operation::RecvTensor;
-        // In a scope, a message that has filled a buffer is with the caller already.
+        // In a scope the buffer may be borrowed, so the caller can read a message that has filled
+        // it, even without the `Work`. Such a message must not be put back.
         let is_with_caller = has_buffers && self.calls.is_some();
         let gives_back = intent.operation != Operation::Send && !is_with_caller;
         let form = ResultForm { destination, gives_back, has_buffers };
-        // SAFETY: `keep` follows, with nothing that can unwind once the call has been started.
+        // SAFETY: `keep` makes the scope end the task within `'scope`. Nothing can unwind between
+        // the start of the call and `keep`.
         let task = unsafe { self.handle.start_transfers(&intent, result, form, lend) };
         self.keep(&task.arc);
         self.work(OwnedTask::Message(task))
     }
 
-    /// Sees to it that `task` ends, and gives up its buffers, within `'scope`.
+    /// Adds `task` to the scope's list, so that it ends and gives up its buffers within `'scope`.
+    /// An unscoped call needs no list, since its `'scope` is `'static`.
     #[inline]
     fn keep(&self, task: &Arc<impl ScopedCall + 'scope>) {
         let Some(calls) = &self.calls else { return };

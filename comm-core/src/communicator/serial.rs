@@ -8,8 +8,9 @@ use crate::base::Result;
 /// How many times this rank has called this function on `comm` or its clones. No other rank takes
 /// part.
 ///
-/// Ranks that run the same program get the same number at the same point. So an autograd can number
-/// its forward calls, and check later that all ranks are in the backward pass of the same one.
+/// Ranks that run the same program get the same number at the same point. So an autograd library
+/// can number its forward calls, and check later that all ranks are in the backward pass of the
+/// same call.
 ///
 /// ```
 /// # use comm_api::{compose::next_serial, prelude::*};

@@ -5,19 +5,20 @@ use crate::base::Result;
 use crate::buffer::{Buffer, BufferMut, Input, Output, Readable, Tensor};
 use crate::gpu::{DeviceMemory, Stream};
 
-/// A copy of a buffer on the same device, which matches the shapes that the original matches.
+/// A copy of a buffer on the same device. In a call, the copy matches the same shapes as the
+/// original does.
 ///
-/// If the copy could not be made, the call that is given it fails with the cause. So the rank still
-/// takes part in the agreement, and its peers fail at once too.
+/// If the copy could not be made, the error comes from the call that is given the snapshot. So this
+/// rank still takes part in that call's comparison of arguments, and its peers fail at once too.
 #[derive(Debug)]
 pub struct Snapshot {
-    /// The copy. One of a buffer with no shape has one dimension.
+    /// The copy. It has one dimension if the original buffer had no shape.
     pub copy: Result<Tensor>,
     has_shape: bool,
 }
 
 impl Snapshot {
-    /// Copies `buffer`, in the order that a call on `comm` would read it.
+    /// Copies `buffer`. On a GPU, the copy is ordered with other work as a call on `comm` would be.
     pub fn of(comm: &impl Communicator, buffer: &(impl Buffer + ?Sized)) -> Self {
         comm.handle().snapshot(buffer)
     }

@@ -1,4 +1,5 @@
-//! The methods of a scope. The communicator's own `start_*` calls are the same ones, with no scope.
+//! The methods of a scope. The communicator's own `start_*` methods call these, on an unscoped
+//! `Scope`.
 
 use super::interface::Communicator;
 use super::scope::{Lists, Scope, Scoped};
@@ -8,7 +9,7 @@ use crate::message::{Destination, Lent, LentList};
 use crate::record::Operation;
 use crate::session::{Collective, Prefix};
 
-/// The sender that a receive from any rank gives back if it has received nothing.
+/// The sender's rank in the result of a receive from any rank, until a message has been received.
 const NO_SOURCE: usize = usize::MAX;
 
 impl<'scope> Scope<'scope, '_> {
@@ -123,7 +124,8 @@ impl<'scope> Scope<'scope, '_> {
             self.handle.message_intent(Operation::Exchange, None, None),
             (receives, sends),
             |(receives, sends)| {
-                // The receives come first, so that their positions are those in their own list.
+                // The receives come first, so that a receive's position among the transfers is also
+                // its index in `receives`. The closure below relies on that.
                 let mut transfers = Vec::with_capacity(receives.len() + sends.len());
                 for (out, src) in receives {
                     transfers.push(Lent::recv(out, Some(*src))?);

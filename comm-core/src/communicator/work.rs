@@ -43,8 +43,8 @@ use crate::base::{Error, Result};
 /// # }
 /// ```
 ///
-/// For borrowed buffers there is [`scope`](crate::Communicator::scope). The second parameter keeps
-/// a scope's work within it.
+/// For borrowed buffers, use [`scope`](crate::Communicator::scope). The second type parameter keeps
+/// a scope's `Work` from leaving the scope.
 ///
 /// # Cancel safety
 ///
@@ -53,10 +53,10 @@ use crate::base::{Error, Result};
 ///   lets it take the message instead.
 /// - **A send or a collective goes on**, even if this rank exits first. If it fails and the program
 ///   never learns of that, the exit status is 1, or `launch` returns the error.
-/// - **A collective's result is lost** with its `Work`. A process warns of the first that had been
-///   polled.
-/// - The receives and the sends of a `start_send_recv` or a `start_exchange` each follow their
-///   rule.
+/// - **A collective's result is lost** with its `Work`. The first time that a collective's `Work` is
+///   dropped after being polled as a future, the process warns.
+/// - In a `start_send_recv` or a `start_exchange`, the receives follow the rule for receives, and
+///   the sends follow the rule for sends.
 /// - In a scope, a call whose `Work` is dropped goes on, and the scope waits for it.
 ///
 /// To keep a call across a `select!` or a timeout, await `&mut work`:
@@ -102,15 +102,15 @@ impl<B: Send, S> Work<B, S> {
         task.take()
     }
 
-    /// Whether the call has ended, well or not, so that `wait` would not block.
+    /// Whether the call has ended, with or without an error, so that `wait` would not block.
     pub fn is_done(&self) -> bool {
         // In a forked child, `wait` fails at once.
         self.claim.task().map_or(true, |task| task.test())
     }
 
     /// Withdraws a receive that has not matched a message, and hands back its buffer untouched. If
-    /// it is too late for that, or the call is not a single receive, the call goes on and this
-    /// gives it back.
+    /// the receive has matched, or the call is not a single receive, the call goes on and its
+    /// `Work` is returned as the `Err`.
     ///
     /// ```
     /// # use comm_api::prelude::*;
@@ -129,9 +129,9 @@ impl<B: Send, S> Work<B, S> {
         Ok(buffer)
     }
 
-    /// Lets the call go on with no handle. Unlike a dropped receive, a detached one takes its
-    /// message. That is of use where the buffer is a raw view of memory that the program reads by
-    /// itself, or to skip a message.
+    /// Lets the call go on with no handle. Unlike a dropped receive, a detached receive consumes
+    /// its message. Use it to skip a message, or when the buffer is a raw view of memory that the
+    /// program reads directly.
     ///
     /// ```
     /// # use comm_api::prelude::*;

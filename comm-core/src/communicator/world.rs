@@ -13,12 +13,14 @@ use crate::session::description;
 use crate::state::{Member, Shared};
 use crate::wait::Wait;
 
-/// A launcher blames the first rank to exit, and a failing rank tells its peers just before it
-/// exits. So a rank that has lost a peer delays its own exit by this long.
+/// How long a failing rank delays its exit if it has lost a peer. A launcher blames the first rank
+/// to exit. The rank that really failed tells its peers just before it exits, so without this delay
+/// a peer could exit first and be blamed.
 const EXIT_DELAY: Duration = Duration::from_millis(100);
 
 impl Handle {
-    /// Makes a job's world. Every rank calls it, and they compare their settings.
+    /// Makes a job's world communicator. Every rank must call this, and the ranks compare their
+    /// settings.
     ///
     /// The caller must make the rank leave: with [`leave_at_exit`](Self::leave_at_exit) or
     /// [`leave_when_dropped`](Self::leave_when_dropped), or through its `member`.
@@ -44,7 +46,7 @@ impl Handle {
         Ok(Self::new(Shared::new(backend, group, member, settings)?))
     }
 
-    /// The rank that this communicator belongs to.
+    /// The state that this rank shares among all its communicators.
     pub fn member(&self) -> Arc<Member> {
         self.shared.member.clone()
     }
@@ -56,15 +58,15 @@ impl Handle {
         at_exit_or_finalize(library, move |status| exit(&member, status));
     }
 
-    /// As [`leave_at_exit`](Self::leave_at_exit), unless the rank's last communicator is dropped
-    /// before.
+    /// As [`leave_at_exit`](Self::leave_at_exit), but the rank leaves earlier if its last
+    /// communicator is dropped.
     pub fn leave_when_dropped(&self) {
         self.shared.member.unseen.decide_the_status();
         let member = Arc::downgrade(&self.shared.member);
         let leave = move |status| {
             if let Some(member) = member.upgrade() {
                 exit(&member, status);
-                // Dropping it would write its trace a second time.
+                // Dropping the member would write its trace a second time.
                 std::mem::forget(member);
             }
         };
@@ -79,7 +81,8 @@ fn exit(member: &Member, status: i32) {
     }
 }
 
-/// A random number that is the same on every rank. It tells this job's traces from another's.
+/// A random number that is the same on every rank. It tells this job's traces from those of other
+/// jobs.
 fn draw_job_id(backend: &mut dyn Backend, wait: &Wait<'_>) -> Result<u64> {
     let draws = gather_records(backend, &nonce().to_le_bytes(), wait)?;
     Ok(draws.first_chunk().map_or(0, |&of_rank_0| u64::from_le_bytes(of_rank_0)))

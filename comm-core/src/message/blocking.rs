@@ -1,8 +1,8 @@
 //! A blocking send, receive or exchange.
 //!
-//! It has two steps, so that the caller can record the call while its messages are on their way.
-//! [`send`](BlockingCall::send) posts the sends. [`finish`](BlockingCall::finish) posts the
-//! receives, and waits for whatever has not ended at once.
+//! A call has two steps, so that the caller can record the call while its messages are on their
+//! way. [`send`](BlockingCall::send) posts the sends. [`finish`](BlockingCall::finish) posts the
+//! receives, and waits for the transfers that have not ended at once.
 
 use std::time::Duration;
 
@@ -13,13 +13,15 @@ use crate::base::{Error, Result};
 use crate::record::{Intent, Options, Tick};
 use crate::wait::{Awaited, ExitReason, MissingRank, Pace, Progress, Wait};
 
-/// Dropping it takes the call out of the endpoint, so it must never be forgotten.
+/// A blocking call in progress. Dropping this value takes the call out of the endpoint, which holds
+/// pointers to the buffers. So the value must never be leaked with `mem::forget`.
 pub(crate) struct BlockingCall<'a, 'buffers> {
     messenger: Messenger<'a>,
     wait: &'a Wait<'a>,
     transfers: &'a mut [Lent<'buffers>],
-    /// Its `id` is set for as long as the endpoint has the call.
+    /// `call.id` is `Some` for as long as the call is in the endpoint.
     call: NewCall<'a>,
+    /// Whether the endpoint has been told that all of the call's transfers are posted.
     is_sealed: bool,
 }
 
@@ -36,7 +38,7 @@ impl<'a, 'buffers> BlockingCall<'a, 'buffers> {
         Self { messenger, wait, transfers, call, is_sealed: false }
     }
 
-    /// Takes both steps.
+    /// Runs the whole call: `send` and then `finish`.
     pub fn run(mut self) -> Result<Outcome> {
         let mut outcome = Outcome::default();
         self.send(Tick::now())?;
@@ -74,8 +76,8 @@ impl<'a, 'buffers> BlockingCall<'a, 'buffers> {
         )
     }
 
-    /// If the host is to copy a send's buffer from a GPU, waits until no stream is using it. A
-    /// short send can then be eager, and need not wait for its receive.
+    /// If a send is staged (the host copies its buffer out of a GPU), waits until no stream is
+    /// using the call's buffers. A short send can then be eager, and need not wait for its receive.
     #[inline(never)]
     fn wait_for_staged_sends(&mut self) -> Result<()> {
         let mailbox = self.messenger.mailbox;
@@ -86,10 +88,11 @@ impl<'a, 'buffers> BlockingCall<'a, 'buffers> {
                 && transfer.on_device().is_some()
                 && DirectAccess::of(link, transfer.on_device()) != DirectAccess::Whole
         };
-        if self.transfers.iter().any(is_staged_send)
-            && let Some(ready) = self.call.ready.take()
-            && let Err(error) = ready.wait(self.wait)
-        {
+        if !self.transfers.iter().any(is_staged_send) {
+            return Ok(());
+        }
+        let Some(ready) = self.call.ready.take() else { return Ok(()) };
+        if let Err(error) = ready.wait(self.wait) {
             return Err(self.messenger.shut(error, self.wait.subject()));
         }
         Ok(())
@@ -99,6 +102,7 @@ impl<'a, 'buffers> BlockingCall<'a, 'buffers> {
     #[inline(always)]
     pub fn finish(&mut self, outcome: &mut Outcome) -> Result<()> {
         if !self.call.has_receives && self.call.id.is_none() {
+            // The call has only sends, and `send` has completed them all.
             return Ok(());
         }
         let spins = self.messenger.mailbox.pace.spins;
@@ -113,12 +117,15 @@ impl<'a, 'buffers> BlockingCall<'a, 'buffers> {
             },
         )?;
         let Some(id) = self.call.id else {
+            // Every transfer has ended at once, so the call never entered the endpoint.
             outcome.source = self.call.source;
             return Ok(());
         };
         self.wait_for_end(id, outcome)
     }
 
+    /// Tells the endpoint, once only, that no more transfers will be posted. The call cannot end
+    /// before that.
     #[inline(always)]
     fn seal(&mut self, endpoint: &mut Endpoint) {
         if let Some(id) = self.call.id
@@ -129,6 +136,8 @@ impl<'a, 'buffers> BlockingCall<'a, 'buffers> {
         }
     }
 
+    /// Polls until the call has ended, and stores its result in `outcome`. If the wait itself
+    /// fails, for example with a timeout, this ends the communicator.
     #[inline(never)]
     fn wait_for_end(&mut self, id: CallId, outcome: &mut Outcome) -> Result<()> {
         let messenger = self.messenger;
@@ -140,6 +149,7 @@ impl<'a, 'buffers> BlockingCall<'a, 'buffers> {
             outcome,
             mark: None,
             has_any_moved: false,
+            // About a microsecond for each transfer, and zero for fewer than 64 transfers.
             scan_after: Duration::from_micros(self.transfers.len() as u64 / 64 * 64),
         };
         let mut ended = self.wait.until(&mut waiting);
@@ -149,6 +159,7 @@ impl<'a, 'buffers> BlockingCall<'a, 'buffers> {
             messenger.warn_if_labels_differ(details, self.wait.subject());
             ended = details.error.take().map_or(Ok(()), Err);
         }
+        // Even after an error, this thread's GPU stream must wait for the call's work.
         let handed_off = handoff(self.call.options, self.transfers).end();
         ended.and(handed_off)
     }
@@ -161,6 +172,8 @@ impl<'a, 'buffers> BlockingCall<'a, 'buffers> {
         self.seal(&mut locked.endpoint);
         if !locked.endpoint.has_ended(id) {
             drop(locked);
+            // An ordinary error has ended the call already, so only a panic leads here. Ending the
+            // communicator makes the endpoint stop using the buffers.
             messenger.shut(Error::backend("a panic interrupted it"), self.wait.subject());
             locked = messenger.mailbox.locked.lock();
         }
@@ -177,24 +190,26 @@ impl Drop for BlockingCall<'_, '_> {
     }
 }
 
-/// The wait for a blocking call that the endpoint has.
+/// The wait for a blocking call that is in the endpoint.
 struct BlockingWait<'a> {
     messenger: Messenger<'a>,
     wait: &'a Wait<'a>,
     id: CallId,
-    /// This is cleared when the call is taken out of the endpoint, and `outcome` is set.
+    /// The `id` field of the call. When `poll` takes the ended call out of the endpoint, it clears
+    /// this field and fills in `outcome`.
     pending: &'a mut Option<CallId>,
     outcome: &'a mut Outcome,
     /// The call's progress mark before the last sleep.
     mark: Option<u64>,
     /// Whether any call's messages have moved since the last sleep.
     has_any_moved: bool,
-    /// Only a stall this long is worth a look at all the call's requests. Without that rule, a long
-    /// exchange would take quadratic time.
+    /// `lost` and `rest` scan all of the call's requests, but only once a stall has lasted this
+    /// long. If they scanned in every short stall, a long exchange would take quadratic time.
     scan_after: Duration,
 }
 
 impl BlockingWait<'_> {
+    /// Runs `look` on the endpoint, under the mailbox's lock.
     fn look<T>(&self, look: impl FnOnce(&mut Endpoint) -> T) -> T {
         look(&mut self.messenger.mailbox.locked.lock().endpoint)
     }
@@ -228,7 +243,7 @@ impl Awaited for BlockingWait<'_> {
             return Vec::new();
         }
         let awaited = self.look(|endpoint| endpoint.awaited_by(self.id));
-        // After an error, the next poll fails too.
+        // The error can be ignored here, since it makes the next poll fail too.
         let departed = self.messenger.find_departed(&awaited, stalled).unwrap_or_default();
         let lost = self.look(|endpoint| {
             endpoint.recycle(awaited);
@@ -239,12 +254,16 @@ impl Awaited for BlockingWait<'_> {
 
     fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
         if stalled >= self.scan_after {
+            // The mark changes when a message that is ahead of this call moves. That counts as
+            // progress, and so restarts the deadline.
             let mark = self.look(|endpoint| endpoint.progress_mark(self.id));
-            if self.mark.replace(mark).is_some_and(|before| before != mark) {
+            let previous_mark = self.mark.replace(mark);
+            if previous_mark.is_some_and(|previous| previous != mark) {
                 return Ok(Progress::Moved);
             }
         }
         let mut polled = Ok(Progress::Blocked);
+        // Poll once more just before sleeping, and skip the sleep if any call has moved.
         self.messenger.sleep(stalled, limit, &mut || {
             polled = self.poll();
             std::mem::take(&mut self.has_any_moved) || !matches!(polled, Ok(Progress::Blocked))

@@ -1,4 +1,4 @@
-//! How a user's thread waits for started calls: it moves their communicators' messages itself.
+//! How a user's thread waits for started calls: the thread polls their communicators itself.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -8,12 +8,12 @@ use super::mailbox::Messenger;
 use crate::base::Result;
 use crate::wait::{Awaited, Pace, Progress, Wait};
 
-/// Whether a sleeper is woken when what it waits for has happened.
+/// Whether a sleeping thread is woken when the calls that it waits for end.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Wakeup {
-    /// It waits only for messages, whose ends ring the rank's doorbell.
+    /// The thread waits only for messages, and the end of a message rings the rank's doorbell.
     ByDoorbell,
-    /// It must poll.
+    /// Nothing wakes the thread, so it must poll.
     Never,
 }
 
@@ -25,15 +25,19 @@ pub(crate) struct Drive<'a> {
 }
 
 impl Drive<'_> {
-    /// Started calls keep their own deadlines, so `timeout` is only for a caller that has a shorter
-    /// one. An error has ended the first communicator, and its calls with it.
+    /// Polls until `is_done` returns true. If this fails, it has ended the first communicator and
+    /// all of that communicator's calls.
+    ///
+    /// Started calls have their own deadlines, so `timeout` is only for a caller that needs a
+    /// shorter deadline.
     pub fn run(mut self, subject: &dyn Display, timeout: Option<Duration>) -> Result<()> {
         let Some(&first) = self.messengers.first() else { return Ok(()) };
         let wait = Wait::within(first.communicator, subject, first.mailbox.rank, timeout, None);
         wait.until(&mut self).map_err(|error| first.shut(error, subject))
     }
 
-    /// Whether a sleep on the first communicator's doorbell ends when anything happens on any.
+    /// Whether an event on any of the communicators wakes a thread that sleeps on the first
+    /// communicator's doorbell.
     fn is_woken(&self) -> bool {
         let doorbell = self.messengers[0].communicator.doorbell();
         let rings_it = |messenger: &Messenger<'_>| {
@@ -57,7 +61,8 @@ impl Awaited for Drive<'_> {
     }
 
     fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
-        // The progress thread does this too, unless a waker is holding it up.
+        // Check the started calls' deadlines. The progress thread does so too, but it may be stuck
+        // in a user's waker.
         for messenger in self.messengers {
             messenger.supervise();
         }
@@ -77,6 +82,9 @@ impl Awaited for Drive<'_> {
 
 impl Messenger<'_> {
     /// Waits for the calls that have been started so far, and for their copies on a GPU.
+    ///
+    /// It also fails, and ends the communicator, if there is an *orphan*: a started call that
+    /// failed because its peer left in good order, and that the user has not cancelled.
     pub fn synchronize(self, wait: &Wait<'_>) -> Result<()> {
         let calls = self.mailbox.locked.lock().endpoint.started_calls();
         for id in calls {
@@ -96,11 +104,14 @@ impl Messenger<'_> {
         }
     }
 
+    /// Waits for one started call to end. Returns at once if the call has left the endpoint.
     fn wait_for_call(self, id: CallId, wait: &Wait<'_>) -> Result<()> {
         let locked = self.mailbox.locked.lock();
         let Some((_, options)) = locked.endpoint.describe(id) else { return Ok(()) };
-        // If the call's own deadline comes first, its error says more.
-        let timeout = wait.timeout().filter(|own| options.timeout.is_none_or(|its| *own < its));
+        // Use the timeout of `wait` only if it is shorter than the call's own timeout, since the
+        // call's own error says more.
+        let timeout =
+            wait.timeout().filter(|ours| options.timeout.is_none_or(|of_call| *ours < of_call));
         drop(locked);
         let is_done = || self.mailbox.locked.lock().endpoint.has_ended(id);
         let drive = Drive { messengers: &[self], wakeup: Wakeup::ByDoorbell, is_done: &is_done };

@@ -18,8 +18,9 @@ use crate::record::{Intent, Label, Options, Record, Subject, Tick, Volume};
 use crate::unseen::{FailedCall, Stakes};
 use crate::wait::{Pace, Wait, WaitContext, locate, peer_lost, sleep_until};
 
-/// For this long after a rank has left in good order, a send to it still succeeds. A program may
-/// end with a short message that nobody receives, and must not fail because one rank was faster.
+/// For this long after a rank has left in good order, a send to that rank still succeeds. A program
+/// may end with a short message that nobody receives, and must not fail just because the receiver
+/// exited first.
 const UNREAD_GRACE: Duration = Duration::from_secs(1);
 
 /// How long [`Messenger::settle`] waits for other threads.
@@ -28,20 +29,20 @@ const SETTLE_LIMIT: Duration = Duration::from_secs(2);
 /// A thread that has waited this long is likely to go on waiting, and so to go on polling.
 const LONG_WAIT: Duration = Duration::from_millis(20);
 
-/// What errors name when no one call is at fault.
+/// The name that an error gives as its call, when no single call is at fault.
 pub(super) const ANY_STARTED: &str = "a started message";
 
-/// The communicator that owns a mailbox, as its messages see it.
+/// The services that a mailbox needs from the communicator that owns it.
 pub(crate) trait MessageContext: WaitContext + Send + Sync {
     fn mailbox(&self) -> &Mailbox;
 
-    /// Ends the communicator with `error`, and returns that.
+    /// Ends the communicator with `error`, and returns the same error.
     fn end_with(&self, error: Error) -> Error;
 
     /// Whether a collective has been started, and has yet to run.
     fn has_pending_collectives(&self) -> bool;
 
-    /// Records the end of a started call, and returns its moment.
+    /// Records the end of a started call, and returns the time of the end.
     fn record_end(
         &self,
         record: Record,
@@ -50,33 +51,35 @@ pub(crate) trait MessageContext: WaitContext + Send + Sync {
         error: Option<&Error>,
     ) -> Tick;
 
-    /// Records that a started receive was cancelled, and returns its moment.
+    /// Records that a started receive was cancelled, and returns the time of the cancellation.
     fn record_cancellation(&self, record: Record) -> Tick;
 
-    /// Keeps track of whether the program comes to know of a started call's `error`.
+    /// Wraps a started call's `error`, to track whether the program ever sees the error.
     fn failed_call(&self, error: Error, stakes: Stakes) -> FailedCall;
 
-    /// Has the rank's progress thread serve this communicator.
+    /// Adds this communicator to those that the rank's progress thread polls.
     fn join_progress_thread(self: Arc<Self>) -> Result<()>;
 
     fn wake_progress_thread(&self, urgency: Urgency);
 
-    /// A number that is the same for all of one rank's communicators, which share a doorbell.
+    /// Identifies the doorbell, which wakes the threads that sleep until a message comes. All
+    /// communicators of one rank share a doorbell, and so return the same number.
     fn doorbell(&self) -> usize;
 }
 
 /// How soon a started call needs the progress thread.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Urgency {
-    /// Within one of the thread's ticks.
+    /// Within one tick, which is the progress thread's sleep between two passes.
     Low,
-    /// Within a short tick. The data is more than a link holds, so the peer needs this rank's
-    /// polls.
+    /// Within a short tick. The data does not fit in the link's buffers, so the peer cannot finish
+    /// unless this rank polls.
     High,
     /// At once, since nothing else will poll.
     Immediate,
 }
 
+/// One communicator's endpoint, and the state that the threads which use the endpoint share.
 pub(crate) struct Mailbox {
     pub(super) rank: usize,
     pub(super) size: usize,
@@ -84,10 +87,10 @@ pub(crate) struct Mailbox {
     pub(super) presence: Arc<dyn Presence>,
     pub(super) pace: Pace,
     pub(super) device: Option<Arc<dyn DeviceLink>>,
-    /// What has been said about the started call that has stalled, if one has.
+    /// What the peers have been told about a stalled started call, if there is such a call.
     pub(super) stall: Mutex<StallReport>,
     /// While this is above 0, a user's thread is probably polling, so the progress thread may poll
-    /// less often. It counts down in each of that thread's passes, and is only a hint.
+    /// less often. Each pass of the progress thread subtracts 1. The value is only a hint.
     pub(super) watched_passes: AtomicU8,
     /// How many threads are handing ended calls to their tasks.
     finishing: AtomicUsize,
@@ -99,9 +102,10 @@ pub(super) struct Locked {
     pub is_attended: bool,
     /// Whether the progress thread has this communicator on its list.
     pub is_served: bool,
-    /// The mailbox's own communicator, while it has started calls. Those go on even if the program
-    /// drops all its handles.
+    /// A reference that keeps the mailbox's own communicator alive while it has started calls.
+    /// Started calls must go on even if the program drops all its handles.
     pub keep_alive: Option<Arc<dyn MessageContext>>,
+    /// How long each started call has been stalled.
     pub clocks: Clocks,
     /// When the started calls' deadlines were last reviewed.
     pub reviewed_at: Instant,
@@ -111,9 +115,10 @@ pub(super) struct Locked {
 
 #[derive(Default)]
 pub(super) struct StallReport {
-    /// The call that the peers have been told of.
+    /// The call that the peers have been told is stalled.
     pub call: Option<CallId>,
-    /// Set once the stall has lasted long enough to answer signals.
+    /// Listens for signals, which ask what the rank is waiting for. It is set once the stall has
+    /// lasted for `LISTEN_AFTER`.
     pub listener: Option<Listener>,
 }
 
@@ -145,8 +150,11 @@ impl Mailbox {
         self.presence.ring();
     }
 
-    /// Takes in what peers have sent, so that their short sends do not wait for a rank that is in
-    /// a collective. It does nothing if there are calls, since no waker may run in a collective.
+    /// Reads what peers have sent, so that their short sends do not block while this rank is in a
+    /// collective.
+    ///
+    /// This does nothing if the endpoint has any calls. Reading could end a call and run its waker,
+    /// and no waker may run inside a collective.
     pub fn drain_if_idle(&self) -> Result<()> {
         let Some(mut locked) = self.locked.try_lock() else { return Ok(()) };
         let endpoint = &mut locked.endpoint;
@@ -160,7 +168,8 @@ impl Mailbox {
         Ok(())
     }
 
-    /// Makes the link let go of all memory, unless a call or another thread is using it.
+    /// Shuts the endpoint, so that the link stops using all memory. Does nothing if the endpoint
+    /// has a call, or if another thread holds the lock.
     pub fn shut_if_idle(&self, error: &Error) {
         if let Some(mut locked) = self.locked.try_lock()
             && locked.endpoint.is_idle()
@@ -169,13 +178,15 @@ impl Mailbox {
         }
     }
 
-    /// Shows `visit` each started call. None of them can end meanwhile.
+    /// Calls `visit` for each started call. The lock is held, so no call can end meanwhile.
     pub fn visit_started(&self, visit: impl FnMut(Record, &Intent, Option<&Label>)) {
         self.unless_held_up(|endpoint| endpoint.visit_started(visit));
     }
 
-    /// Runs `action`, unless the lock stays taken. It is for an exit or a trace, which may come
-    /// from inside a call and would then never get the lock.
+    /// Runs `action` on the endpoint, or skips it if the lock cannot be had within a short time.
+    ///
+    /// This is for exiting and for writing a trace. Either may happen on a thread that holds the
+    /// lock already, and waiting without a limit would then deadlock.
     pub(super) fn unless_held_up(&self, action: impl FnOnce(&mut Endpoint)) {
         const PATIENCE: Duration = Duration::from_millis(200);
         let mut locked = None;
@@ -188,14 +199,15 @@ impl Mailbox {
         }
     }
 
-    /// Whether `peer`, where `None` is any rank, can only be this rank.
+    /// Whether `peer` can only be this rank. `None` means any rank, which is this rank only in a
+    /// communicator of size 1.
     #[inline(always)]
     pub(super) fn is_self(&self, peer: Option<usize>) -> bool {
         peer.map_or(self.size == 1, |peer| peer == self.rank)
     }
 }
 
-/// A mailbox together with its communicator. All work on messages goes through one.
+/// A mailbox together with its communicator. All work on messages goes through this type.
 #[derive(Clone, Copy)]
 pub(crate) struct Messenger<'a> {
     pub(super) communicator: &'a dyn MessageContext,
@@ -208,7 +220,8 @@ impl<'a> Messenger<'a> {
         Self { communicator, mailbox: communicator.mailbox() }
     }
 
-    /// As [`with_locked`](Self::with_locked), for one of the user's threads.
+    /// As [`with_locked`](Self::with_locked), for one of the user's threads. It also sets
+    /// `is_attended`, which tells the progress thread that the program is making calls.
     #[inline(always)]
     pub(super) fn with_endpoint<T>(
         self,
@@ -226,7 +239,7 @@ impl<'a> Messenger<'a> {
     }
 
     /// Runs `action` under the lock, and then hands the started calls that have ended to their
-    /// tasks. An error ends the communicator, and is said to be `subject`'s.
+    /// tasks. If `action` fails, the communicator ends, and the error names `subject` as its call.
     #[inline(always)]
     pub(super) fn with_locked<T>(
         self,
@@ -237,7 +250,8 @@ impl<'a> Messenger<'a> {
         let value = match action(&mut locked) {
             Ok(value) => value,
             Err(error) => {
-                // No other thread may go on from what the error has left half done.
+                // Before unlocking, keep other threads from using the state that `action` has left
+                // half changed.
                 locked.endpoint.refuse_calls(&error);
                 drop(locked);
                 return Err(self.shut(error, subject));
@@ -251,15 +265,18 @@ impl<'a> Messenger<'a> {
         Ok(value)
     }
 
-    /// Ends the communicator with `error`, and with it every message.
+    /// Ends the communicator with `error`, and fails every pending send and receive. Returns the
+    /// error, with `subject` named as its call.
     #[cold]
     pub(super) fn shut(self, error: Error, subject: &dyn Display) -> Error {
         let error = match error.kind() {
             ErrorKind::Timeout | ErrorKind::PeerLost => error,
-            // The other kinds would promise that the communicator still works.
+            // Other kinds, such as `Mismatch`, would tell the user that the communicator still
+            // works.
             _ => error.with_kind(ErrorKind::Backend),
         };
         let error = self.communicator.end_with(error.in_call(subject, self.mailbox.rank));
+        // The other pending calls get the error "the communicator can no longer be used".
         let for_other_calls = self.communicator.check_usable().err().unwrap_or(error.clone());
         self.mailbox.locked.lock().endpoint.shut(&for_other_calls);
         self.finish_calls();
@@ -268,10 +285,11 @@ impl<'a> Messenger<'a> {
 
     /// Hands the started calls that have ended to their tasks, and wakes any thread that waits.
     fn finish_calls(self) {
-        // This comes first, so that a thread which finds a call gone from the endpoint sees the
-        // count in `settle`.
+        // Raise the count before taking any call. Then a thread in `settle` that finds a call gone
+        // from the endpoint also sees the count, and waits for the hand-over.
         self.mailbox.finishing.fetch_add(1, SeqCst);
-        // They are taken one at a time, since a waker may wait for the next.
+        // Take the calls one at a time. Handing over a call runs its waker, and the waker may wait
+        // for the next call, which it must still be able to find in the endpoint.
         let keep_alive = loop {
             let mut locked = self.mailbox.locked.lock();
             let Some(finished) = locked.endpoint.take_finished() else {
@@ -279,10 +297,12 @@ impl<'a> Messenger<'a> {
                 break locked.keep_alive.take_if(|_| has_none_left);
             };
             drop(locked);
+            // A panic in the user's code is caught, so that the other calls are still handed over.
             panics(|| self.hand_over(finished));
         };
         self.mailbox.finishing.fetch_sub(1, SeqCst);
         self.mailbox.ring();
+        // This may drop the communicator, so it comes last and with the lock free.
         drop(keep_alive);
     }
 
@@ -298,7 +318,8 @@ impl<'a> Messenger<'a> {
         started.task.finish(outcome, ended_at);
     }
 
-    /// Records the end of a started call that may have failed. Its error becomes a [`FailedCall`].
+    /// Records the end of a started call that may have failed or been cancelled, and returns the
+    /// time. Any `details.error` is moved into `details.failed`, as a [`FailedCall`].
     fn record_details(
         self,
         record: Record,
@@ -318,6 +339,7 @@ impl<'a> Messenger<'a> {
         ended_at
     }
 
+    /// Warns, once in each process, that a receive took a message with a different label.
     pub(super) fn warn_if_labels_differ(self, details: &Details, subject: &dyn Display) {
         static HAS_WARNED: AtomicBool = AtomicBool::new(false);
         if details.labels_differ && !HAS_WARNED.swap(true, Relaxed) {
@@ -332,13 +354,15 @@ impl<'a> Messenger<'a> {
     /// Waits until every call that has ended has been recorded and handed to its task.
     pub fn settle(self) {
         self.finish_calls();
-        // Inside a waker or a subscriber, this very thread may be one of those that are finishing.
+        // Wait for other threads that are handing over calls. Skip the wait inside a waker or a
+        // subscriber, where this thread may be in `finish_calls` and would wait for itself.
         if called_back_by().is_none() {
             sleep_until(Some(SETTLE_LIMIT), || self.mailbox.finishing.load(SeqCst) == 0);
         }
     }
 
-    /// Checks a call's ranks, and the streams of its buffers on a GPU.
+    /// Checks the call's ranks, decides whether its messages may go from GPU to GPU, and prepares
+    /// any of its buffers that are on a GPU.
     #[inline(always)]
     pub(super) fn prepare(self, call: &mut NewCall<'_>, transfers: &[Lent<'_>]) -> Result<()> {
         let mut is_any_on_gpu = false;
@@ -350,8 +374,9 @@ impl<'a> Messenger<'a> {
             is_any_on_gpu |= transfer.on_device().is_some();
         }
         if let Some(link) = &self.mailbox.device {
-            // If collectives have no place in the link's order, only the order of the user's own
-            // calls keeps the launches of the two ends in step.
+            // Both ranks must launch their GPU work in the same order. If the link does not order
+            // collectives among messages, only the order of the user's own calls ensures that. The
+            // call must then be blocking, with no started collective pending.
             call.may_go_direct = link.orders_collectives()
                 || call.started.is_none() && !self.communicator.has_pending_collectives();
         }
@@ -361,8 +386,8 @@ impl<'a> Messenger<'a> {
         Ok(())
     }
 
-    /// Fails if one of the receivers is known to have left. A short send waits for nothing, so
-    /// nothing else would notice.
+    /// Fails if the receiver of one of the sends is known to have left. A short send never waits,
+    /// so without this check it would never notice.
     #[inline(always)]
     pub(super) fn check_receivers(
         self,
@@ -382,6 +407,7 @@ impl<'a> Messenger<'a> {
         Ok(())
     }
 
+    /// Fails if `peer` has left, unless it left in good order within the last `UNREAD_GRACE`.
     #[cold]
     fn check_receiver(self, peer: usize) -> Result<()> {
         let Some(reason) = self.mailbox.presence.departure(peer) else { return Ok(()) };
@@ -392,12 +418,12 @@ impl<'a> Messenger<'a> {
         Err(self.lost(Departed::from([(peer, reason)])))
     }
 
-    /// The error of a call that needs these ranks.
+    /// The `PeerLost` error for a call that needs the `departed` ranks.
     pub(super) fn lost(self, departed: Departed) -> Error {
         locate(peer_lost(departed.into_iter().collect()), self.communicator.world_ranks())
     }
 
-    /// Finds those of `peers` that have left, and reads all that they had sent.
+    /// Returns the ranks among `peers` that have left, after reading every frame that they sent.
     pub(super) fn find_departed(self, peers: &[usize], stalled: Duration) -> Result<Departed> {
         let mut departed = Departed::new();
         for &peer in peers {
@@ -411,8 +437,10 @@ impl<'a> Messenger<'a> {
         Ok(departed)
     }
 
-    /// Sleeps for at most `limit`, until a frame may have come. It does not sleep if `look`, which
-    /// it calls once it is ready to be woken, returns true.
+    /// Sleeps for at most `limit`, or until a frame may have come.
+    ///
+    /// `look` is called once the thread is ready to be woken. If `look` returns true, the sleep is
+    /// skipped.
     pub(super) fn sleep(self, stalled: Duration, limit: Duration, look: &mut dyn FnMut() -> bool) {
         let presence = &self.mailbox.presence;
         let has_ballots =
@@ -420,15 +448,18 @@ impl<'a> Messenger<'a> {
         if presence.wakes() && !has_ballots {
             return presence.sleep_unless(limit, look);
         }
+        // Nothing will wake this thread: either the link cannot, or a ballot may time out with no
+        // frame arriving. So it sleeps only briefly, and polls again.
         if stalled >= LONG_WAIT {
-            // The progress thread makes two passes for each of its sleeps.
+            // Tell the progress thread that this thread is polling. The count is 2 because the
+            // progress thread makes two passes for each of its sleeps.
             self.mailbox.watched_passes.store(2, Relaxed);
         }
         presence.sleep_unless(limit.min(Wait::back_off(stalled)), look);
     }
 
-    /// Moves what can be moved, for a thread that is looking at a started call. Returns true if
-    /// anything moved. An error goes to the calls that it ends.
+    /// Polls the endpoint once, for a thread that is testing or waiting for a started call. Returns
+    /// true if anything moved. An error is not returned here: each pending call ends with it.
     #[inline]
     pub(super) fn poll(self) -> bool {
         let polled = self.with_endpoint(&ANY_STARTED, |endpoint| {
@@ -438,7 +469,7 @@ impl<'a> Messenger<'a> {
         polled.unwrap_or(false)
     }
 
-    /// The terms on which a call with these options waits.
+    /// A `Wait` with the timeout and the warning time of `options`.
     pub(super) fn wait(self, subject: &'a dyn Display, options: &Options) -> Wait<'a> {
         Wait::within(
             self.communicator,

@@ -2,8 +2,8 @@
 //!
 //! `communicator/messages.rs` checks and records a call, and everything else happens here. Each
 //! communicator has one `mailbox`, which is an `endpoint` under a lock. The endpoint is a state
-//! machine that never waits. Whichever thread waits for a message polls it, and so moves all of the
-//! communicator's messages. When no thread does, the rank's `progress` thread takes over.
+//! machine that never waits. A thread that waits for a message polls the endpoint, and so moves all
+//! of the communicator's messages. When no thread is waiting, the rank's `progress` thread polls.
 //!
 //! # The protocol
 //!
@@ -30,9 +30,9 @@
 //!                           └─ it sends a clear-to-send ───▶ Moving ──────▶ Done
 //! ```
 //!
-//! A receive that its message does not fit is `Refused`, and the message stays first in its line.
-//! A message between GPUs ends with `Voting` or `Proposed`, and then `Launching`, in place of
-//! `Moving`.
+//! If a message does not fit its receive, the receive is `Refused`, and the message stays first in
+//! line for the next receive. A message between GPUs passes through `Voting` or `Proposed`, and
+//! then `Launching`, in place of `Moving`.
 //!
 //! # The invariants
 //!

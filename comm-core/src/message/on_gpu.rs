@@ -6,7 +6,12 @@ use crate::backend::DeviceLink;
 use crate::base::Result;
 use crate::gpu::{CallBuffers, DeviceBuffer, uncapturable};
 
-/// Orders `call` with its buffers' streams, and notes whether it seeks a group or is being captured.
+/// Prepares a call that has buffers on a GPU.
+///
+/// If several of its messages can go straight from GPU to GPU, the call is marked as seeking a
+/// group, so that they may be launched together. Normally `call.ready` is then set, to tell when
+/// the streams have finished with the buffers. But if the stream is capturing a CUDA graph, the
+/// call is marked as captured instead, or fails if it cannot be captured.
 #[inline(never)]
 pub(super) fn prepare(
     rank: usize,
@@ -34,7 +39,7 @@ pub(super) fn prepare(
 
     let writes_bools = on_gpu.buffers.iter().any(DeviceBuffer::gets_bools);
     if call.started.is_some() {
-        // It would be added to the graph at a time that the program cannot know.
+        // A started call would be added to the graph at a time that the program cannot know.
         return Err(uncapturable("a message that is started")
             .with_note("make the sends and receives one blocking `exchange`"));
     } else if direct_count < transfers.len() {

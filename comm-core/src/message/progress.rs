@@ -1,8 +1,10 @@
 //! The thread that moves a rank's started messages while none of the user's threads does.
 //!
-//! Waking it costs more than a short message, and takes a core from the program. So while the
-//! program keeps making calls, the thread makes one pass in each *tick*, and nothing wakes it.
-//! After a tick with no call it takes over, and *dozes* on the rank's doorbell between passes.
+//! Waking the thread costs more than a short message, and takes a core from the program. So while
+//! the program keeps making calls, the thread is not woken. It makes one *pass* over the
+//! communicators, sleeps for a short time called a *tick*, and repeats. After a tick in which the
+//! program made no call, the thread takes over the polling. Between passes it then *dozes*: it
+//! sleeps on the rank's doorbell, which rings when a frame arrives.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -22,15 +24,16 @@ const LONGEST_TICK_MICROS: u64 = 4_000;
 const LINGER: Duration = Duration::from_millis(20);
 /// After data has moved, the thread polls for this long before it dozes.
 const SPIN: Duration = Duration::from_micros(30);
-/// The longest doze on a link that can wake the thread. A deadline there is at most this late.
+/// The longest doze on a link that can wake the thread. On such a link, a timeout is noticed at
+/// most this late.
 const LONGEST_DOZE: Duration = Duration::from_millis(50);
-/// On a link that cannot wake it, the thread polls this many times less often while one of the
-/// user's threads is polling too.
+/// On a link that cannot wake the progress thread, its dozes are this many times longer while one
+/// of the user's threads is polling too.
 const WATCHED_SLOWDOWN: u32 = 6;
 /// The thread ends after this long with no message.
 const IDLE: Duration = Duration::from_secs(1);
 
-/// What one pass has found, on any of its communicators.
+/// What one pass has found. Each flag is set if it holds for any of the communicators.
 #[derive(Clone, Copy, Default)]
 struct Pass {
     /// There are started calls.
@@ -38,12 +41,12 @@ struct Pass {
     /// A user's thread has made a call since the pass before.
     is_attended: bool,
     has_moved: bool,
-    /// There are started calls that no waiting thread of the user's is polling.
+    /// There are started calls that no waiting user thread is polling.
     is_unwatched: bool,
 }
 
 impl Pass {
-    /// Moves what can be moved on each communicator, and keeps the deadlines.
+    /// Polls each communicator once, and checks the deadlines of its started calls.
     fn over(communicators: &[Arc<dyn MessageContext>]) -> Self {
         let mut all = Self::default();
         for communicator in communicators {
@@ -56,12 +59,14 @@ impl Pass {
         all
     }
 
+    /// Makes a pass over one communicator.
     fn on(messenger: Messenger<'_>) -> Self {
         let mailbox = messenger.mailbox;
-        // These stand if the lock is taken, which means that another thread is at work.
+        // If another thread holds the lock, skip the poll, and assume that the communicator is both
+        // busy and attended.
         let mut pass = Self { is_busy: true, is_attended: true, ..Self::default() };
         if !mailbox.locked.is_locked() {
-            // An error has ended the calls, which is all that this thread can do about it.
+            // An error can be ignored here, since `with_locked` has given it to the pending calls.
             _ = messenger.with_locked(&ANY_STARTED, |locked| {
                 pass.is_attended = std::mem::take(&mut locked.is_attended);
                 pass.is_busy = locked.endpoint.started_count() > 0;
@@ -73,9 +78,11 @@ impl Pass {
             });
         }
         messenger.supervise();
+        // Count `watched_passes` down. The update succeeds only if the count was above 0.
         let count_down = |passes: u8| passes.checked_sub(1);
         let is_watched = mailbox.watched_passes.fetch_update(Relaxed, Relaxed, count_down).is_ok();
-        // The polls of a thread that is only waiting are no reason to keep ticking.
+        // A thread that is only waiting also sets `is_attended` with its polls. Ignore that, so
+        // that the progress thread dozes instead of ticking.
         pass.is_attended &= !is_watched;
         pass.is_unwatched = pass.is_busy && !is_watched;
         pass
@@ -87,8 +94,8 @@ impl Mailbox {
         self.locked.lock().endpoint.started_count() > 0
     }
 
-    /// Returns true if there are no started calls left. The next started call must then put the
-    /// communicator on the progress thread's list again.
+    /// If there are no started calls, clears `is_served` and returns true. The next started call
+    /// then puts the communicator back on the progress thread's list.
     fn retire(&self) -> bool {
         let mut locked = self.locked.lock();
         locked.is_served = locked.endpoint.started_count() > 0;
@@ -99,8 +106,9 @@ impl Mailbox {
 #[derive(Default)]
 pub(crate) struct ProgressThread {
     roster: Mutex<Roster>,
-    /// Whether the thread may sleep for longer than a tick. The thread sets this and then looks at
-    /// the calls, and a caller does the reverse. With `SeqCst`, at least one sees the other.
+    /// Whether the progress thread may be sleeping for longer than a tick. The thread sets this
+    /// flag and then looks for started calls. A caller adds its call and then reads this flag. With
+    /// `SeqCst`, at least one of the two sees what the other did, so no call is missed.
     is_dozing: AtomicBool,
     /// The length of the last tick. It is only a hint, which a caller may shorten.
     tick_micros: AtomicU64,
@@ -122,6 +130,7 @@ impl ProgressThread {
         roster.communicators.push(communicator);
         if roster.thread.is_none() {
             let this = self.clone();
+            // If `run` panics, run it again, since the other calls still need this thread.
             let outlive_panics = move || while panics(|| this.run()) {};
             roster.thread = Some(spawn("progress", outlive_panics)?.thread().clone());
         }
@@ -134,22 +143,28 @@ impl ProgressThread {
         lock(&self.roster).communicators.len()
     }
 
-    /// Makes sure that the thread looks at a call that has just been started, soon enough.
+    /// Makes sure that the thread polls a call that has just been started, as soon as `urgency`
+    /// requires.
     #[inline]
     pub fn wake(&self, urgency: Urgency) {
         let is_tick_too_long = match urgency {
             Urgency::Low => false,
             Urgency::High => {
-                self.tick_micros.fetch_min(SHORTEST_TICK_MICROS, Relaxed) > 2 * SHORTEST_TICK_MICROS
+                // Shorten the next ticks. The current tick is cut short only if it is long.
+                let current_tick = self.tick_micros.fetch_min(SHORTEST_TICK_MICROS, Relaxed);
+                current_tick > 2 * SHORTEST_TICK_MICROS
             }
             Urgency::Immediate => true,
         };
+        // Clear the flag. The plain load saves an atomic write when the flag is clear already.
         let was_dozing = self.is_dozing.load(SeqCst) && self.is_dozing.swap(false, SeqCst);
         if (was_dozing || is_tick_too_long)
             && let Some(thread) = &lock(&self.roster).thread
         {
             thread.unpark();
         }
+        // A dozing thread may be on the doorbell, where `unpark` does not reach it. All the
+        // communicators share the doorbell, so any of them can ring it.
         if was_dozing && let Some(communicator) = self.communicators().first() {
             communicator.mailbox().ring();
         }
@@ -159,6 +174,7 @@ impl ProgressThread {
         lock(&self.roster).communicators.iter().filter_map(Weak::upgrade).collect()
     }
 
+    /// The thread's main loop. Each round makes one pass, and then chooses how to wait.
     fn run(&self) {
         let mut last_active = Instant::now();
         loop {
@@ -173,11 +189,13 @@ impl ProgressThread {
             self.tick_micros.store(if pass.is_attended { tick } else { 0 }, Relaxed);
 
             if pass.is_attended && (pass.is_busy || quiet < LINGER) {
+                // The program is polling through its own calls, so only check back after a tick.
                 std::thread::park_timeout(Duration::from_micros(tick));
             } else if pass.is_busy && quiet < SPIN {
                 std::hint::spin_loop();
             } else if pass.is_busy {
-                if self.doze(quiet, pass) {
+                let has_moved = self.doze(quiet, pass);
+                if has_moved {
                     last_active = Instant::now();
                 }
             } else if quiet < IDLE {
@@ -188,7 +206,8 @@ impl ProgressThread {
         }
     }
 
-    /// Sleeps until a frame may have come. Returns true if something moved instead.
+    /// Sleeps until a frame may have come. It makes one more pass just before the sleep, and
+    /// returns true, without sleeping, if that pass moved anything.
     fn doze(&self, quiet: Duration, last_pass: Pass) -> bool {
         // The communicators are not kept during the sleep, so that the program can drop them.
         let presences: Vec<_> = self
@@ -215,6 +234,7 @@ impl ProgressThread {
         has_moved
     }
 
+    /// Sleeps for at most `limit`, or until a call is started.
     fn sleep_until_started(&self, limit: Duration) {
         self.is_dozing.store(true, SeqCst);
         let is_busy = self
@@ -227,10 +247,11 @@ impl ProgressThread {
         self.is_dozing.store(false, SeqCst);
     }
 
-    /// Takes the communicators that have no started calls off the list. Returns true if that has
-    /// emptied it, and the thread must end.
+    /// Takes the communicators that have no started calls off the list. Returns true if the list is
+    /// then empty, in which case the thread must end.
     fn try_to_end(&self) -> bool {
-        // These outlive the lock below, under which no communicator may be dropped.
+        // No communicator may be dropped while the roster is locked. These references are taken
+        // first, so that they are dropped after the lock is released.
         let communicators = self.communicators();
         let mut roster = lock(&self.roster);
         roster.communicators.retain(|listed| {
@@ -239,7 +260,8 @@ impl ProgressThread {
                 .find(|communicator| std::ptr::addr_eq(Arc::as_ptr(communicator), listed.as_ptr()))
             {
                 Some(communicator) => !communicator.mailbox().retire(),
-                // It has been dropped, or was added a moment ago.
+                // The communicator has been dropped, or was added after the references above were
+                // taken. Keep it only in the second case.
                 None => listed.strong_count() > 0,
             }
         });
@@ -250,8 +272,8 @@ impl ProgressThread {
     }
 }
 
-/// Finishes the started messages of a rank that is exiting. All its communicators close together,
-/// since a peer may wait on one of them while this rank waits on another.
+/// Finishes the started messages of a rank that is exiting. All its communicators are polled
+/// together, since a peer may wait on one communicator while this rank waits on another.
 pub(crate) fn finish_started_calls(communicators: &[Arc<dyn MessageContext>]) {
     if !communicators.iter().any(|communicator| communicator.mailbox().has_started_calls()) {
         return;

@@ -11,7 +11,7 @@ use crate::base::{Error, Result};
 use crate::record::{Intent, Operation, Options, Record, Subject, Tick, Volume};
 use crate::unseen::Stakes;
 
-/// A started call that moves more than this needs polling until its end, on every link.
+/// A started call that moves more bytes than this needs polling until it ends, whatever the link.
 const LONG_BYTES: usize = 128 << 10;
 
 /// A call that is about to be started. Its beginning has been recorded.
@@ -32,7 +32,8 @@ enum Posted {
 }
 
 impl Starting<'_> {
-    /// What it means if a call with this intent fails before it begins, and nobody sees that.
+    /// Whether the job should fail if a call with this intent fails before it begins, and the
+    /// program never sees the error. A plain receive only warns, since no peer misses any data.
     pub fn stakes_of_refusal(intent: &Intent) -> Stakes {
         match intent.operation {
             Operation::Recv | Operation::RecvTensor => Stakes::OnlyWarns,
@@ -40,8 +41,9 @@ impl Starting<'_> {
         }
     }
 
-    /// Starts the transfers that `lend` makes of the buffers in `result`. `communicator` is the
-    /// messenger's.
+    /// Starts a call, and returns its task. The task owns `result`, which holds the buffers, and
+    /// `lend` makes the transfers from those buffers. `communicator` must be the communicator of
+    /// `self.messenger`.
     ///
     /// # Safety
     ///
@@ -56,20 +58,24 @@ impl Starting<'_> {
     ) -> Arc<MessageTask<R>> {
         let task = Arc::new(MessageTask::new(result, form, Some(communicator)));
         let erased: Arc<dyn Finish + 'scope> = task.clone();
-        // SAFETY: the endpoint's reference may outlive `'scope` by a moment, but by the caller's
-        // promise the task then holds no `R`.
+        // SAFETY: the endpoint's reference to the task may outlive `'scope` by a moment. But the
+        // caller promises that the result is claimed by then, so the task holds no `R`.
         let erased =
             unsafe { std::mem::transmute::<Arc<dyn Finish + 'scope>, Arc<dyn Finish>>(erased) };
         let started = Started { task: erased, record: self.record };
         // SAFETY: the call has not been posted, so no other thread knows of the task.
         match lend(unsafe { task.result_mut() }) {
-            // SAFETY: the transfers borrow from the task, which is `started` and has this status.
+            // SAFETY: the transfers borrow from the result of `task`. `started` refers to that same
+            // task, and the status is that task's too.
             Ok(ref mut transfers) => unsafe { self.post(started, &task.status, transfers) },
             Err(error) => self.refuse(started, error),
         }
         task
     }
 
+    /// Checks the call and posts its transfers. If the call is invalid or ends at once, this also
+    /// finishes its task.
+    ///
     /// # Safety
     ///
     /// `transfers` borrow only from the result of `started`'s task, whose status is `status`.
@@ -83,8 +89,10 @@ impl Starting<'_> {
             // SAFETY: the caller's promise.
             unsafe { self.post_prepared(&mut call, status, transfers, volume) };
         }
-        // If the endpoint has not taken the call, its arguments are wrong or it has ended at once.
+        // The endpoint takes `call.started` when the call enters it. So if the field is still set,
+        // the arguments were wrong or the call has ended at once.
         let Some(started) = call.started else { return };
+        // The transfers borrow the buffers, so they must go before the task is finished.
         drop(transfers.take());
         match prepared {
             Ok(()) => self.end(started, Outcome { volume, ..Outcome::default() }),
@@ -92,6 +100,9 @@ impl Starting<'_> {
         }
     }
 
+    /// Posts the transfers under the mailbox's lock. If the call is then still pending, makes sure
+    /// that the progress thread will move it.
+    ///
     /// # Safety
     ///
     /// `transfers` borrow only from the result of `call`'s task, whose status is `status`.
@@ -109,8 +120,8 @@ impl Starting<'_> {
             locked.is_attended = true;
             let endpoint = &mut locked.endpoint;
             let list = transfers.as_mut_slice();
-            // SAFETY: the task keeps the buffers until the endpoint has finished it. It keeps the
-            // transfers too, below, if they own anything.
+            // SAFETY: the task keeps the buffers until the endpoint has finished the call. If the
+            // transfers own any memory, `status.keep` below keeps the transfers too.
             let posted = unsafe { post_all(messenger, endpoint, call, list, self.record.start) };
             if let Err(error) = &posted {
                 endpoint.fail_posting(call, error);
@@ -126,6 +137,7 @@ impl Starting<'_> {
                 unsafe { status.keep(transfers.take(), handoff) };
             }
             endpoint.seal(id);
+            // An error is returned only now, since the call must be sealed in order to end.
             posted?;
             if endpoint.has_ended(id) {
                 return Ok(Posted::Ended);
@@ -136,7 +148,7 @@ impl Starting<'_> {
             let was_served = std::mem::replace(&mut locked.is_served, true);
             Ok(Posted::Pending { was_served })
         });
-        // An error has ended the call, and so has gone to its task.
+        // After an error there is nothing left to do, since the task has been given the error.
         let Ok(Posted::Pending { was_served }) = posted else { return };
         if !was_served
             && let Some(communicator) = status.communicator()
@@ -144,6 +156,7 @@ impl Starting<'_> {
         {
             messenger.shut(error, &ANY_STARTED);
         }
+        // Assume that no user thread is polling for the new call.
         messenger.mailbox.watched_passes.store(0, Relaxed);
         let urgency = if volume.bytes > LONG_BYTES { Urgency::High } else { Urgency::Low };
         messenger.communicator.wake_progress_thread(urgency);
@@ -157,12 +170,15 @@ impl Starting<'_> {
         self.end(started, Outcome { details: Some(Box::new(details)), ..Outcome::default() });
     }
 
+    /// Finishes the task of a call that never entered the endpoint.
     fn end(&self, started: Started, outcome: Outcome) {
         let label = self.options.label.clone();
         self.messenger.hand_over(Finished { started, intent: *self.intent, label, outcome });
     }
 }
 
+/// Posts the call's sends, and then its receives.
+///
 /// # Safety
 ///
 /// As for [`Endpoint::post_sends`].

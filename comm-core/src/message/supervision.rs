@@ -1,5 +1,6 @@
-//! Does for started calls what a blocking call's own wait does: it keeps their deadlines, notices
-//! their lost peers, tells peers of their stalls and answers signals.
+//! Watches over started calls, which may have no thread waiting for them. It does what the wait of
+//! a blocking call does: it enforces deadlines, notices lost peers, tells the peers about stalls
+//! and answers signals.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,8 @@ use crate::process::{Listener, panics};
 use crate::record::Subject;
 use crate::wait::{Awaited, LISTEN_AFTER, MissingRank, Progress, Wait, counts_as_lost, tenths};
 
-/// A review looks at every started call, so the time between two grows with their number.
+/// A review looks at every started call, so the time between two reviews grows by this much for
+/// each call.
 const PERIOD_FOR_EACH_CALL: Duration = Duration::from_micros(20);
 const SHORTEST_PERIOD: Duration = Duration::from_millis(20);
 const LONGEST_PERIOD: Duration = Duration::from_millis(500);
@@ -19,10 +21,13 @@ const LONGEST_PERIOD: Duration = Duration::from_millis(500);
 impl Messenger<'_> {
     /// Reviews the started calls, if that is due.
     pub(super) fn supervise(self) {
-        // An error has ended the calls, each of which reports it.
+        // An error can be ignored here. It has ended the calls, and each call reports it.
         _ = self.review_if_due();
     }
 
+    /// Reviews the started calls, unless the last review was too recent. A review updates each
+    /// call's stall clock, reports a stalled call to the peers, fails the calls whose peers have
+    /// left, and then gives any timeout or warning that is due.
     fn review_if_due(self) -> Result<()> {
         let mut locked = self.mailbox.locked.lock();
         let count = locked.endpoint.started_count();
@@ -51,7 +56,8 @@ impl Messenger<'_> {
             locked.endpoint.end_stranded(&departed, |subject, lost| {
                 self.lost(lost).in_call(&subject, self.mailbox.rank)
             })?;
-            // However many calls there are, most of the time is left for moving them.
+            // Wait at least three times as long as this review took, so that most of the time is
+            // left for moving messages.
             locked.review_period = locked.review_period.max(3 * now.elapsed());
             Ok(())
         })?;
@@ -62,16 +68,21 @@ impl Messenger<'_> {
         }
     }
 
+    /// Ends the communicator with a timeout for the call `id`, unless the call has moved since the
+    /// review.
     fn time_out(self, id: CallId) -> Result<()> {
         let error = self.describe_stall(id, |wait, late| {
             let timeout = late.call.options.timeout.unwrap_or_default();
             wait.overdue(late, timeout)
         });
         let Some(error) = error else { return Ok(()) };
-        // Querying the missing ranks has taken time, and they may have arrived meanwhile.
+        // Asking what the missing ranks are doing has taken time, and they may have arrived
+        // meanwhile. So `Endpoint::time_out` polls once more before it fails.
         self.with_locked(&ANY_STARTED, |locked| locked.endpoint.time_out(id, error))
     }
 
+    /// Warns that the call `id` is stalled. If the user's subscriber panics on the warning, the
+    /// communicator ends.
     fn warn_of_stall(self, id: CallId) -> Result<()> {
         let warning = self.describe_stall(id, |wait, late| {
             let waited = late.call.options.warn_after.unwrap_or_default();
@@ -85,12 +96,12 @@ impl Messenger<'_> {
         Ok(())
     }
 
-    /// Tells the peers which call has `stalled`, for their errors. After a long stall it also
-    /// answers signals, since no thread may be waiting for that call.
+    /// Tells the peers which call has `stalled`, if any, so that their errors can name it. After a
+    /// long stall this also answers signals, since there may be no waiting thread to answer them.
     fn report_stall(self, stalled: Option<CallId>, waited: Duration) {
         let mut report = lock(&self.mailbox.stall);
         if report.call != stalled {
-            // Any address that no other stall has will do as its id.
+            // The stall needs an id that no other stall has, so use the report's address.
             let stall_id = std::ptr::from_ref(&self.mailbox.stall).addr();
             if report.call.take().is_some() {
                 self.communicator.end_stall(stall_id, self.communicator.check_usable().is_err());
@@ -128,7 +139,7 @@ impl Messenger<'_> {
     }
 }
 
-/// A stalled call, in the form from which a [`Wait`] words its errors.
+/// A stalled call as an `Awaited`, so that a [`Wait`] can build its error and warning messages.
 struct Late<'a> {
     call: &'a StalledCall,
     presence: &'a dyn Presence,

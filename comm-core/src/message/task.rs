@@ -1,9 +1,9 @@
 //! A started send, receive or exchange, between the thread that finishes it and the one that takes
 //! its result.
 //!
-//! The task owns the call's buffers. Until it [is done](MessageTask::is_done) they are lent to the
-//! endpoint, and only the thread that finishes the call may touch them. After that they belong to
-//! whoever first claims the result.
+//! The task owns the call's buffers. Until the task [is done](MessageTask::is_done), the buffers
+//! are lent to the endpoint, and only the thread that finishes the call may touch them. Afterwards
+//! they belong to the first thread that claims the result.
 
 use std::cell::UnsafeCell;
 use std::panic::RefUnwindSafe;
@@ -23,29 +23,29 @@ use crate::record::{Subject, Tick};
 use crate::unseen::{Ended, FailedCall, Stakes, already_taken};
 use crate::wait::{sleep_until, wake};
 
-/// Where in a call's result one of its receives puts what it gets.
+/// The parts of a call's result that one of its receives writes to.
 #[derive(Default)]
 pub(crate) struct Destination<'a> {
     /// The buffer that the receive fills.
     pub buffer: Option<&'a dyn Buffer>,
-    /// The place for the tensor that it allocates, if it has no buffer.
+    /// Where to store the new tensor, for a receive that has no buffer and allocates a tensor.
     pub tensor: Option<&'a mut Tensor>,
-    /// The place for the sender's rank, if it receives from any.
+    /// Where to store the sender's rank, for a receive from any rank.
     pub source: Option<&'a mut usize>,
 }
 
 /// What a task must know about its result `R`.
 pub(crate) struct ResultForm<R> {
-    /// Finds the destination of the receive at a position among the call's transfers.
+    /// Returns the destination of one receive, given its position among the call's transfers.
     pub destination: for<'a> fn(&'a mut R, usize) -> Destination<'a>,
-    /// Whether the receives give their messages back if nobody takes the result.
+    /// Whether received messages are put back for later receives if nobody takes the result.
     pub gives_back: bool,
-    /// Whether the user gave the call buffers, which then come back with an error.
+    /// Whether the user gave the call buffers. If so, an error is returned with those buffers.
     pub has_buffers: bool,
 }
 
 pub(crate) struct MessageTask<R> {
-    /// `None` once it has been claimed.
+    /// The call's buffers, or `None` once a thread has claimed them.
     result: UnsafeCell<Option<R>>,
     destination: for<'a> fn(&'a mut R, usize) -> Destination<'a>,
     pub(super) status: Status,
@@ -53,36 +53,38 @@ pub(crate) struct MessageTask<R> {
 
 /// The part of a task that does not depend on its buffers.
 pub(super) struct Status {
-    /// It is weak, since a finished call must not keep its communicator alive. It is `None` if the
-    /// call was made in a forked child.
+    /// The reference is weak, since a finished call must not keep its communicator alive. It is
+    /// `None` if the call was refused at once, as in a forked child.
     communicator: Option<Weak<dyn MessageContext>>,
-    /// The clock's count at the call's end, or 0 before that. Its `Release` store pairs with the
-    /// `Acquire` load in `finished_at`, and hands over the result.
+    /// The clock's count when the call ended, or 0 until then. The `Release` store in `end` pairs
+    /// with the `Acquire` load in `finished_at()`, so a thread that sees the count sees the result.
     finished_at: AtomicU64,
-    /// The bits of the call's index in the endpoint, or 0 if it never had one. It is written and
-    /// read under the mailbox's lock.
+    /// The call's index in the endpoint (`CallIndex::to_bits`), or 0 if the call never entered the
+    /// endpoint. This field is written and read under the mailbox's lock.
     index: AtomicU32,
-    /// Whether the result has been claimed. It is only set under the lock of `extras`.
+    /// Whether the result has been claimed. The flag is only set while `extras` is locked.
     is_claimed: AtomicBool,
     pub gives_back: bool,
     has_buffers: bool,
     extras: SpinLock<Option<Box<Extras>>>,
 }
 
-/// What most tasks never need. It is apart, so that a pending call takes little memory.
+/// Fields that most tasks never need. They are boxed separately, so that a pending call takes
+/// little memory.
 #[derive(Default)]
 struct Extras {
     /// The transfers, if they must be kept until the call ends. They borrow from the result.
     transfers: Option<LentList<'static>>,
+    /// Makes the thread that takes the result wait, on its GPU stream, for the call's work.
     handoff: Handoff,
     waker: Option<Waker>,
-    /// Whether nobody will take the result, so that its messages are to be given back.
+    /// Whether the user has dropped the call, so that its received messages must be put back.
     is_disowned: bool,
     details: Option<Box<Details>>,
 }
 
-// SAFETY: one thread at a time has the result, as the module's comment says. `transfers` borrow
-// only from the result, and are dropped by the thread that has it.
+// SAFETY: only one thread at a time has access to the result, as the module's comment says.
+// `transfers` borrow only from the result, and are dropped by the thread that has that access.
 unsafe impl<R: Send> Send for MessageTask<R> {}
 // SAFETY: as for `Send`.
 unsafe impl<R: Send> Sync for MessageTask<R> {}
@@ -108,7 +110,8 @@ impl Status {
     ///
     /// `transfers` borrow only from this task's result, and the task is not done.
     pub unsafe fn keep(&self, transfers: LentList<'_>, handoff: Handoff) {
-        // SAFETY: `end` drops them before the result can be claimed.
+        // SAFETY: `MessageTask::end` drops the transfers before the result can be claimed, so they
+        // never outlive the buffers that they borrow.
         let transfers =
             unsafe { std::mem::transmute::<LentList<'_>, LentList<'static>>(transfers) };
         let extras = Extras { transfers: Some(transfers), handoff, ..Extras::default() };
@@ -175,11 +178,12 @@ impl<R> MessageTask<R> {
         self.status.gives_back
     }
 
-    /// Whether it has a result that nobody has claimed, and that is no error.
+    /// Whether the call has ended with no error, and nobody has claimed its result yet.
     pub fn has_succeeded(&self) -> bool {
         self.is_done() && !self.is_spent() && !self.has_details(|details| details.failed.is_some())
     }
 
+    /// Whether the call has ended with `Details` for which `such_that` returns true.
     fn has_details(&self, such_that: impl FnOnce(&Details) -> bool) -> bool {
         let extras = self.status.extras.lock();
         extras.as_ref().and_then(|extras| extras.details.as_deref()).is_some_and(such_that)
@@ -195,13 +199,13 @@ impl<R> MessageTask<R> {
         if self.is_done() { None } else { self.communicator() }
     }
 
-    /// The call's id, if the endpoint still has it.
+    /// The call's id, if the call is still in the endpoint.
     fn find_in(&self, endpoint: &Endpoint) -> Option<CallId> {
         let index = CallIndex::from_bits(self.status.index.load(Relaxed))?;
         endpoint.find_started(std::ptr::from_ref(self).addr(), index)
     }
 
-    /// As `is_done`, after moving what can be moved.
+    /// Polls the communicator once, and returns true if the call is done.
     pub fn test(&self) -> bool {
         if let Some(communicator) = self.communicator_if_pending() {
             Messenger::of(&*communicator).poll();
@@ -222,9 +226,12 @@ impl<R> MessageTask<R> {
         self.await_hand_over();
     }
 
+    /// Polls and sleeps until the call is done. Returns early if the call has left the endpoint,
+    /// since another thread is then handing it over.
     fn drive(&self, messenger: Messenger<'_>) {
         let described = messenger.with_endpoint(&ANY_STARTED, |endpoint| {
             let Some(id) = self.find_in(endpoint) else { return Ok(None) };
+            // A receive from this rank itself would wait for ever, so fail it now.
             endpoint.withdraw_if_from_self(id);
             Ok(endpoint.describe(id).map(|(intent, options)| (intent, options.label.clone())))
         });
@@ -232,12 +239,13 @@ impl<R> MessageTask<R> {
             let is_done = || self.is_done();
             let drive =
                 Drive { messengers: &[messenger], wakeup: Wakeup::ByDoorbell, is_done: &is_done };
-            // An error has ended this call, whose result has it.
+            // An error can be ignored here, since it has become this call's result.
             _ = drive.run(&Subject(&intent, label.as_ref()), None);
         }
     }
 
-    /// Waits for the thread that has taken the ended call from the endpoint to hand it over.
+    /// Waits until the task is done. The call has ended, but the thread that took the call out of
+    /// the endpoint may not have handed it to this task yet.
     #[inline]
     fn await_hand_over(&self) {
         if !self.is_done() {
@@ -258,6 +266,7 @@ impl<R> MessageTask<R> {
         std::mem::swap(&mut extras.get_or_insert_default().waker, &mut waker);
         drop(extras);
         if let Some(communicator) = self.communicator() {
+            // The caller is about to stop polling, so the progress thread must take over now.
             let mailbox = communicator.mailbox();
             mailbox.watched_passes.store(0, Relaxed);
             mailbox.locked.lock().is_attended = false;
@@ -266,8 +275,8 @@ impl<R> MessageTask<R> {
         false
     }
 
-    /// Claims the result of a call that is done, with its extras. Returns `None` if it is not done,
-    /// or has been claimed before.
+    /// Takes the result and the extras of a call that is done. Returns `None` if the call is not
+    /// done, or if its result has been claimed before.
     #[inline]
     fn claim(&self) -> Option<(R, Option<Box<Extras>>)> {
         let mut extras = self.status.extras.lock();
@@ -290,10 +299,12 @@ impl<R> MessageTask<R> {
         }
     }
 
-    /// Orders this thread after the call's work on a GPU, and returns the call's error.
+    /// Makes this thread's GPU stream wait for the call's work, and returns the call's error, if
+    /// any. The error is marked as seen by the program.
     fn take_error(&self, extras: Extras) -> Option<Error> {
         let handed_off = extras.handoff.end();
         let Some(failed) = extras.details.and_then(|details| details.failed) else {
+            // The call has succeeded, so only the handoff can have failed.
             let error = handed_off.err()?;
             return Some(match self.communicator() {
                 Some(communicator) => {
@@ -303,7 +314,8 @@ impl<R> MessageTask<R> {
             });
         };
         let error = failed.into_seen();
-        // A receive whose sender has left in good order ends the communicator only now.
+        // If the sender left in good order, the communicator was kept working, in case the user
+        // cancelled the receive. The user has taken the error instead, so end it now.
         if error.kind() == ErrorKind::PeerLost
             && let Some(communicator) = self.communicator()
         {
@@ -312,8 +324,11 @@ impl<R> MessageTask<R> {
         Some(error)
     }
 
-    /// Runs `change` on the call while the endpoint has it, and returns what that does. If the call
-    /// has left the endpoint, it waits until the call is done, and returns `None`.
+    /// Applies `change`, which cancels or withdraws receives, if the call is still in the endpoint.
+    /// Returns the value that `change` returned.
+    ///
+    /// If the call has left the endpoint or `change` fails, this waits until the task is done, and
+    /// returns `None`. It also returns `None` if the communicator has been dropped.
     fn take_back<T>(&self, change: impl FnOnce(&mut Endpoint, CallId) -> Result<T>) -> Option<T> {
         let communicator = self.communicator()?;
         let messenger = Messenger::of(&*communicator);
@@ -328,6 +343,8 @@ impl<R> MessageTask<R> {
             }
             self.await_hand_over();
         }
+        // If the call failed because its peer left, the endpoint has kept the error for
+        // `synchronize`. The user no longer wants the call, so drop that error.
         let extras = self.status.extras.lock();
         let orphan = extras.as_ref()?.details.as_ref()?.orphan?;
         drop(extras);
@@ -345,27 +362,32 @@ impl<R> MessageTask<R> {
 
     /// Withdraws the call if it is a single receive that has not matched, and returns its buffer.
     pub fn cancel(&self) -> Option<R> {
-        let goes_on = self.take_back(Endpoint::cancel) == Some(false);
-        if goes_on {
+        // `Endpoint::cancel` returns whether the call has ended. `None` means that the call had
+        // left the endpoint already, and so has ended too.
+        let has_ended = self.take_back(Endpoint::cancel).unwrap_or(true);
+        if !has_ended {
             return None;
         }
         self.await_hand_over();
         if !self.has_details(|details| details.is_withdrawn) {
+            // The call ended in some other way, for example by receiving its message.
             return None;
         }
         self.claim().map(|(result, _)| result)
     }
 
-    /// Nobody will take the result. Gives back the messages that the call has matched, and
-    /// withdraws its other receives.
+    /// Gives up a call whose result nobody will take. The messages that the call has matched are
+    /// put back for later receives, and its other receives are withdrawn.
     pub fn disown(&self) {
-        // The executor has lost interest, and may be holding locks that its waker needs.
+        // Drop the waker first, so that ending the call does not run it. The executor that is
+        // dropping the call may hold locks that the waker needs.
         let waker = self.status.extras.lock().as_mut().and_then(|extras| extras.waker.take());
         drop(waker);
         self.take_back(Endpoint::disown);
         let mut extras = self.status.extras.lock();
         if !self.is_done() {
-            // The thread that finishes the call will see this, and give back the rest.
+            // The thread that finishes the call will see this flag, and put back the messages that
+            // are still arriving.
             extras.get_or_insert_default().is_disowned = true;
             return;
         }
@@ -376,12 +398,14 @@ impl<R> MessageTask<R> {
         }
     }
 
-    /// Disposes of the result of a disowned call that has ended.
+    /// Disposes of the result of a disowned call that has ended: puts back its messages, and warns
+    /// of its error unless the error is harmless.
     fn give_back(&self, mut result: R, handoff: &Handoff, mut details: Details) {
         self.put_back(&mut result, std::mem::take(&mut details.receipts));
         handoff.abandon();
         let Some(failed) = details.failed else { return };
-        // The program has stopped waiting for the message, and the communicator still works.
+        // A receive that was withdrawn or mismatched needs no warning. The program no longer wants
+        // the message, and the communicator still works.
         let is_harmless = !details.has_failed_send
             && (details.is_withdrawn || failed.error().kind() == ErrorKind::Mismatch);
         if !is_harmless {
@@ -389,7 +413,8 @@ impl<R> MessageTask<R> {
         }
     }
 
-    /// Copies each message that the call has received out of `result`, and back into its line.
+    /// Copies each message that the call has received out of `result`, and queues the copy for a
+    /// later receive.
     fn put_back(&self, result: &mut R, receipts: Vec<Receipt>) {
         let Some(communicator) = self.communicator() else { return };
         if receipts.is_empty() || communicator.check_usable().is_err() {
@@ -405,8 +430,8 @@ impl<R> MessageTask<R> {
             let filled = filled.ok_or_else(|| Error::backend("a receive has lost its buffer"))?;
             receipt.with_data(&filled.lend()?)
         };
-        // The copies are made with the lock free. If one fails, the communicator ends rather than
-        // skip a message.
+        // The copies are made with the lock free. If a copy fails, the communicator ends, since a
+        // message would otherwise be lost silently.
         let messages: Result<Vec<_>> = receipts.into_iter().map(copy).collect();
         let messenger = Messenger::of(&*communicator);
         _ = messenger.with_endpoint(&ANY_STARTED, |endpoint| endpoint.put_back(messages?));
@@ -414,17 +439,20 @@ impl<R> MessageTask<R> {
         messenger.mailbox.ring();
     }
 
-    /// Makes the task done. The endpoint has let go of its buffers.
+    /// Stores the call's outcome, marks the task as done, and wakes its waker. If the call has been
+    /// disowned, its messages are put back instead. The endpoint must have released the buffers.
     #[inline]
     fn end(&self, mut outcome: Outcome, ended_at: Tick) {
         let mut extras = self.status.extras.lock();
         if let Some(transfers) = extras.as_mut().and_then(|extras| extras.transfers.take()) {
-            // Dropping them may write to the buffers, which can take long.
+            // Dropping the transfers may write to the buffers, which can take long. So it is done
+            // with the lock free.
             drop(extras);
             drop(transfers);
             extras = self.status.extras.lock();
         }
-        // SAFETY: the task is not done yet, and both the endpoint and the transfers have let go.
+        // SAFETY: the task is not done yet, so no thread can claim the result. Neither the endpoint
+        // nor the transfers use the buffers any more.
         let destination = (self.destination)(unsafe { self.result_mut() }, 0);
         if let (Some(place), Some(source)) = (destination.source, outcome.source) {
             *place = source;
@@ -436,7 +464,7 @@ impl<R> MessageTask<R> {
         if let Some(disowned) = extras.take_if(|extras| extras.is_disowned) {
             self.status.is_claimed.store(true, Relaxed);
             drop(extras);
-            // SAFETY: as above.
+            // SAFETY: the task is still not done, so no other thread can touch the result.
             if let Some(result) = unsafe { &mut *self.result.get() }.take() {
                 self.give_back(result, &disowned.handoff, *outcome.details.unwrap_or_default());
             }
@@ -466,7 +494,8 @@ impl<R> Drop for MessageTask<R> {
     #[inline]
     fn drop(&mut self) {
         let Some(extras) = self.status.extras.get_mut().take() else { return };
-        // No thread will take the buffers, so any may free them.
+        // No thread will take the buffers, so any thread may be the one that frees them. All
+        // threads' GPU streams must therefore wait for the call.
         extras.handoff.abandon();
         if let Some(failed) = extras.details.and_then(|details| details.failed) {
             failed.discard();

@@ -40,16 +40,16 @@ pub(crate) enum Lent<'a> {
     Send(Input<'a>, usize),
     Recv(Output<'a>, Option<usize>),
     RecvTensor(Option<usize>),
-    /// As `RecvTensor`, for a message of [`OpaqueByte`]s only. It discards one that is longer than
-    /// `limit`.
+    /// As `RecvTensor`, for a message of [`OpaqueByte`]s only. A message of more than `limit` bytes
+    /// is discarded.
     RecvOpaque {
         src: usize,
         limit: usize,
     },
 }
 
-/// A byte of a message that only the library reads. It is a struct, so ordinary bytes are not taken
-/// for it.
+/// A byte of a message that only the library reads. Its element type differs from that of `u8`, so
+/// a user's message of ordinary bytes does not match.
 pub type OpaqueByte = [u8; 1];
 
 impl<'a> Lent<'a> {
@@ -95,8 +95,9 @@ impl<'a> Lent<'a> {
         }
     }
 
-    /// Whether this value must outlive the transfer, because it owns memory that the transfer uses,
-    /// or has work to do when it is dropped. A plain slice of host memory has neither.
+    /// Whether this value must be kept until the transfer ends, because it owns memory that the
+    /// transfer uses or has work to do when dropped. Neither is true of a plain slice of host
+    /// memory.
     #[inline]
     fn must_be_kept(&self) -> bool {
         let owns_shape = |layout: &Layout<'_>| matches!(layout.shape, Some(Cow::Owned(_)));
@@ -114,7 +115,7 @@ impl<'a> Lent<'a> {
     }
 }
 
-/// The transfers of a started call. A single one needs no allocation.
+/// The transfers of a started call. `One` saves an allocation for a call with a single transfer.
 pub(crate) enum LentList<'a> {
     One(Lent<'a>),
     Many(Vec<Lent<'a>>),
@@ -129,7 +130,7 @@ impl<'a> LentList<'a> {
         }
     }
 
-    /// Leaves the list empty.
+    /// Moves the transfers out, and leaves this list empty.
     pub(super) fn take(&mut self) -> Self {
         std::mem::replace(self, Self::Many(Vec::new()))
     }
@@ -150,8 +151,9 @@ pub(super) fn handoff(options: &Options, transfers: &[Lent<'_>]) -> Handoff {
     Handoff::of(options.stream.as_ref(), transfers.iter().filter_map(Lent::on_device))
 }
 
-/// What the flight recorder and the metrics say of a call. The elements are those of its first
-/// send, or else of its first receive. The bytes are the larger of those sent and those received.
+/// The size of a call, for the flight recorder and the metrics. `elements` describes the first send
+/// or, with no sends, the first receive. `bytes` is the total sent or the total received, whichever
+/// is larger.
 #[inline]
 pub(crate) fn volume(transfers: &[Lent<'_>]) -> Volume {
     let mut sent = 0usize;

@@ -1,5 +1,5 @@
-//! Counts the messages that a rank still held when its communicators ended, for one warning as it
-//! leaves.
+//! Counts the messages that had arrived but were never received when a rank's communicators ended.
+//! The rank gives one warning about them when it leaves the job.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -13,7 +13,7 @@ const MOST_LISTED: usize = 8;
 #[derive(Default)]
 pub(crate) struct Unreceived {
     total: usize,
-    /// The counts of the first few, by the sender's rank in the world and by tag.
+    /// The message counts for the first `MOST_LISTED` pairs of a sender's world rank and a tag.
     listed: BTreeMap<(usize, u32), usize>,
 }
 

@@ -14,10 +14,11 @@ use crate::wait::ExitReason;
 
 /// The member's view of a communicator.
 pub(super) trait Registered: Monitor + MessageContext {
-    /// Adds the messages that it holds to the member's count.
+    /// Adds the communicator's unreceived messages to the member's count.
     fn count_unreceived(&self);
 
-    /// Puts its pending messages in the flight recorder, which does not keep them by itself.
+    /// Puts the communicator's started messages back in the flight recorder, whose ring may have
+    /// overwritten them.
     fn recall_started_messages(&self);
 }
 
@@ -34,10 +35,10 @@ pub struct Member {
     communicators: Mutex<Vec<Weak<dyn Registered>>>,
     pub(super) progress: Arc<ProgressThread>,
     stalls: Mutex<Stalls>,
-    /// The first error that ended one of its communicators.
+    /// The first error that ended one of this rank's communicators.
     failure: OnceLock<Error>,
     lost_a_peer: OnceLock<()>,
-    /// Set if the rank leaves when this is dropped.
+    /// Set if the rank is to leave its job when this `Member` is dropped, or else at exit.
     pub(crate) exit_hook: OnceLock<ExitHook>,
 }
 
@@ -78,8 +79,8 @@ impl Member {
         self.owner.is_current()
     }
 
-    /// Whether any call has failed with `PeerLost`, so that this rank's failure may be a
-    /// consequence.
+    /// Whether any call has failed with `PeerLost`. If so, this rank's failure may only be the
+    /// result of another rank's.
     pub fn has_lost_a_peer(&self) -> bool {
         self.lost_a_peer.get().is_some()
     }
@@ -89,7 +90,8 @@ impl Member {
         lock(&self.communicators).iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Changes the calls that this rank is stalled in, and tells the peers of every communicator.
+    /// Applies `change` to the list of calls that this rank is stalled in, and reports the new list
+    /// to the peers of every communicator.
     pub(super) fn report(&self, change: impl FnOnce(&mut Stalls)) {
         let mut stalls = lock(&self.stalls);
         change(&mut stalls);
@@ -99,9 +101,10 @@ impl Member {
         }
     }
 
-    /// Ends this rank's part in the job. On `success` it first lets the work that was started
-    /// finish, since peers may need it even if nobody here looks at the result. A forked child has
-    /// no part.
+    /// Ends this rank's part in the job: writes its trace, and tells the peers that it has left.
+    ///
+    /// On `success`, the started calls are first allowed to finish, since peers may need them even
+    /// if this rank never looks at the results. In a forked child this does nothing.
     pub fn leave(&self, success: bool) {
         if !self.owner.is_current() {
             return;
@@ -128,12 +131,12 @@ impl Member {
             ExitReason::new(ExitReason::FAILED)
         };
         for communicator in &live {
+            // `fail` ends the communicator and tells its peers, for an orderly exit too.
             communicator.fail(&reason);
         }
     }
 
-    /// The error of the first started send or collective whose failure the program does not know
-    /// of.
+    /// The error of the first started send or collective that failed without the program knowing.
     pub fn unseen_failure(&self) -> Option<Error> {
         self.unseen.first()
     }
@@ -145,8 +148,8 @@ impl Member {
         }
     }
 
-    /// Writes the flight recorder, if a directory was given. At an exit, `success` says how it
-    /// went.
+    /// Writes the flight recorder to a file, if a trace directory was given. At an exit, `success`
+    /// says whether the program succeeded, if that is known.
     pub(crate) fn write_trace(&self, reason: &str, success: Option<bool>) {
         let Some(dir) = &self.trace_dir else { return };
         for communicator in self.live_communicators() {
@@ -165,8 +168,9 @@ impl Member {
 }
 
 impl Drop for Member {
-    /// The peers have been told already, by each communicator as it was dropped. Unless there is a
-    /// panic, the trace cannot say yet whether the program will succeed.
+    /// Each communicator has already told its peers when it was dropped, so only the warnings and
+    /// the trace are left. The trace records a failure during a panic. Otherwise it records no
+    /// outcome, since the program is still running.
     fn drop(&mut self) {
         if self.exit_hook.get().is_some() && self.owner.is_current() {
             self.warn_of_unreceived();

@@ -1,4 +1,4 @@
-//! What a communicator does for its messages.
+//! The services that a communicator gives to its mailbox.
 
 use std::sync::Arc;
 
@@ -46,7 +46,8 @@ impl MessageContext for Shared {
     }
 
     fn failed_call(&self, error: Error, stakes: Stakes) -> FailedCall {
-        // A forked child has no status to keep, and must take none of its parent's locks.
+        // A forked child's errors do not affect the job, and it must take none of its parent's
+        // locks.
         if !self.member.is_in_this_process() {
             return FailedCall::outside_the_job(error);
         }

@@ -1,11 +1,11 @@
-//! What outlasts a call.
+//! The state that lasts longer than one call.
 //!
-//! A communicator's clones have one `shared` state. Its `queue` gives collectives their `turn`s,
-//! and its `worker` runs the started ones. `recording` puts its calls in the flight recorder, and
-//! `messaging` is what it does for its messages.
+//! The clones of a communicator have one `shared` state. Its `queue` gives each collective a
+//! `turn`, and its `worker` thread runs the started collectives. `recording` puts calls in the
+//! flight recorder, and `messaging` connects the communicator to its mailbox.
 //!
-//! A rank's communicators have one `member`, which ends them all when the rank leaves, and tells
-//! the peers of the rank's `stalls`.
+//! All the communicators of a rank have one `member`. The member ends them when the rank leaves,
+//! and tells the peers about the rank's `stalls`.
 
 mod member;
 mod messaging;

@@ -1,7 +1,7 @@
 //! The ticket queue, which runs a communicator's calls one at a time and in call order.
 //!
-//! A call that finds it empty needs no ticket, and only takes the lock. That saves two of the three
-//! atomic instructions.
+//! A call that finds the queue empty takes no ticket, and only takes the lock. That saves two of
+//! the three atomic instructions.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -11,26 +11,31 @@ use std::time::Duration;
 use crate::base::{Result, SpinGuard, SpinLock, lock};
 use crate::wait::{Awaited, LONGEST_SLEEP, Progress, Wait};
 
-/// The longest sleep behind a call that has no ticket. Such a call ends with no fence, so it may
-/// fail to wake a thread that has just gone to sleep.
+/// The longest sleep while waiting for a call that has no ticket. Such a call ends with no memory
+/// fence, so it may miss a thread that has just gone to sleep, and fail to wake it.
 const SLEEP_BEHIND_UNTICKETED: Duration = Duration::from_millis(10);
 
-/// Guards a `T`. A thread that goes to sleep raises `sleepers` and then reads `serving`, and one
-/// that ends its turn does the reverse. They use `SeqCst`, so that at least one sees the other.
+/// Gives calls access to a `T`, one at a time and in ticket order.
+///
+/// A thread that goes to sleep raises `sleepers` and then reads `serving`. A thread that ends its
+/// turn raises `serving` and then reads `sleepers`. Both use `SeqCst`, so at least one sees the
+/// other's write, and no wake-up is lost.
 pub(crate) struct Queue<T> {
+    /// The number of the next ticket to give out.
     next: AtomicU64,
+    /// The number of the ticket whose turn it is.
     serving: AtomicU64,
     sleepers: AtomicUsize,
-    /// The timeout of the call whose turn it is, in [`nanoseconds`]. A stale value only delays a
-    /// waiter's clock until its next look, so this one is `Relaxed`.
+    /// The timeout of the call whose turn it is, in [`nanoseconds`]. `Relaxed` is enough, since a
+    /// waiter that reads a stale value corrects itself after its next sleep.
     running_timeout: AtomicU64,
     sleep_lock: Mutex<()>,
     turn_ended: Condvar,
     guarded: SpinLock<T>,
 }
 
-/// A place in the queue. One that is never used holds up all later ones for good, so whoever
-/// gives one up must fail the communicator.
+/// A place in the queue. A ticket that is never used blocks all later tickets for ever, so code
+/// that abandons a ticket must end the communicator.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Ticket(u64);
 
@@ -40,17 +45,18 @@ impl Ticket {
     }
 }
 
-/// The right to run. Its fields drop in order, so the lock is free before the next ticket is
-/// served.
+/// A call's turn to run. The fields are dropped in order, so the lock is free before the next
+/// ticket is served.
 pub(crate) struct Turn<'a, T> {
     pub guarded: SpinGuard<'a, T>,
     _end: End<'a, T>,
 }
 
+/// Ends a turn when dropped: serves the next ticket, and wakes the sleeping threads.
 struct End<'a, T> {
     queue: &'a Queue<T>,
-    /// 1 if the call has a ticket, and otherwise 0. It is a word for speed: a flag would be stored
-    /// as a byte and then copied as a word, which stalls the CPU.
+    /// 1 if the call has a ticket, and otherwise 0. This is a `u64` for speed: a `bool` would be
+    /// stored as one byte and then copied as 8 bytes, which stalls the CPU.
     tickets: u64,
 }
 
@@ -71,9 +77,11 @@ impl<T> Queue<T> {
         Ticket(self.next.fetch_add(1, SeqCst))
     }
 
-    /// Waits for a call's turn. `timeout` is that of the call's own waits. A call with no `ticket`
-    /// comes after those made so far. If the call may have to wait, `get_in_line` gives its ticket
-    /// and the terms of that wait.
+    /// Waits for a call's turn. A call with no `ticket` comes after all the calls made so far.
+    ///
+    /// `timeout` is the call's own timeout, which the calls behind it compare with theirs.
+    /// `get_in_line` is called only if the call may have to wait. It returns the call's ticket, and
+    /// the `Wait` to use.
     #[inline]
     pub fn enter<'w>(
         &self,
@@ -98,6 +106,7 @@ impl<T> Queue<T> {
     #[inline(never)]
     fn wait_for_turn(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<SpinGuard<'_, T>> {
         let timeout = wait.timeout();
+        // A call with no ticket may take the lock between the wait and `try_lock`, hence the loop.
         loop {
             wait.until(&mut TurnWait { queue: self, ticket, timeout, needs_lock: true })?;
             if let Some(guarded) = self.guarded.try_lock() {
@@ -149,13 +158,13 @@ fn nanoseconds(timeout: Option<Duration>) -> u64 {
     timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(u64::MAX)
 }
 
-/// The wait for a turn. It does not time out behind a call with the same or a shorter deadline:
-/// that call knows whether it is making progress, and whom to name if not.
+/// The wait for a turn. It never times out behind a call whose timeout is the same or shorter. That
+/// call will time out first if it is stuck, and its error can name the missing ranks.
 struct TurnWait<'a, T> {
     queue: &'a Queue<T>,
     ticket: Ticket,
     timeout: Option<Duration>,
-    /// Whether the waiter is going to run, and so waits for the lock to be free too.
+    /// Whether the waiter is going to run a call, and so must also wait for the lock to be free.
     needs_lock: bool,
 }
 
@@ -176,14 +185,15 @@ impl<T> Awaited for TurnWait<'_, T> {
 
     fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
         let queue = self.queue;
-        // Behind a call with no longer a deadline, the wait counts as making progress, and so never
-        // times out.
+        // If the running call's timeout is no longer than this waiter's, report progress, so that
+        // this wait never times out.
         let is_ahead_stricter = queue.running_timeout.load(Relaxed) <= nanoseconds(self.timeout);
         let limit = if is_ahead_stricter { LONGEST_SLEEP } else { limit };
         let sleep_lock = lock(&queue.sleep_lock);
         let before = queue.serving.load(SeqCst);
         queue.sleepers.fetch_add(1, SeqCst);
         if !self.is_over() {
+            // If this ticket is being served already, a call with no ticket holds the lock.
             let limit = if self.is_served() { limit.min(SLEEP_BEHIND_UNTICKETED) } else { limit };
             drop(queue.turn_ended.wait_timeout(sleep_lock, limit));
         }

@@ -20,8 +20,8 @@ impl Shared {
         Record { number, start }
     }
 
-    /// Records that a call has succeeded, and returns that moment. A call that is still queued on a
-    /// GPU may have a `timer`.
+    /// Records that a call has succeeded, and returns the time. A call that is still queued on a
+    /// GPU may have a `timer`, which measures its duration there.
     #[inline(always)]
     pub fn record_success(
         &self,
@@ -44,12 +44,13 @@ impl Shared {
         end
     }
 
-    /// Records that a call has failed, and logs its error. That runs the user's subscriber.
+    /// Records that a call has failed, and logs its error. Logging runs the user's subscriber.
     #[cold]
     pub fn record_failure(&self, record: Record, subject: &Subject, volume: Volume, error: &Error) {
         let Subject(intent, label) = *subject;
         let mut recorder = self.member.recorder.lock();
         if intent.is_started {
+            // The call may have been pending for so long that its entry has been overwritten.
             recorder.recall(record, &self.group, intent, label);
         }
         recorder.end(record.number, volume, Tick::now(), Some(error));

@@ -20,7 +20,7 @@ use crate::record::{Group, Intent, Options, Totals};
 use crate::unseen::Witness;
 use crate::wait::{ExitReason, Wait, WaitContext, sleep_until};
 
-/// How long an exit waits for another thread's last steps.
+/// How long an exiting thread waits for another thread to finish its last steps.
 const OTHER_THREAD: Duration = Duration::from_secs(2);
 
 pub(crate) struct Shared {
@@ -31,11 +31,12 @@ pub(crate) struct Shared {
     pub member: Arc<Member>,
     pub allocator: Option<Allocator>,
     monitor: Arc<dyn Monitor>,
+    /// Tracks which of this communicator's errors the program has seen.
     pub witness: Arc<Witness>,
     pub queue: Queue<TurnState>,
     pub mailbox: Mailbox,
     pub worker: Mutex<Worker>,
-    /// The index of its metrics in the member's recorder.
+    /// The index of this communicator's metrics in the member's recorder.
     pub totals: usize,
     /// The number that `next_serial` gives next.
     pub serials: AtomicU64,
@@ -66,6 +67,7 @@ impl Shared {
         let group = Arc::new(group);
         let witness = member.unseen.witness(group.clone(), backend.work_log().cloned());
         if let Some(log) = backend.work_log() {
+            // Let the log of GPU work write this rank's trace, marked as a failed exit.
             let member = Arc::downgrade(&member);
             log.set_tracer(move || {
                 if let Some(member) = member.upgrade() {
@@ -98,7 +100,7 @@ impl Shared {
         self.group.world_ranks.len()
     }
 
-    /// Checks what a call has besides its buffers.
+    /// Checks a call's arguments other than its buffers: the label's length and the ranks.
     #[inline(always)]
     pub fn check_intent(&self, intent: &Intent, options: &Options) -> Result<()> {
         if let Some(label) = &options.label
@@ -124,10 +126,11 @@ impl Shared {
         check_rank(role, rank, self.size())
     }
 
-    /// Where a tensor goes that comes from a peer's GPU.
+    /// Where to allocate a tensor that comes from a peer's GPU.
     #[inline]
     pub fn placement_of_gpu_data(&self, options: &Options) -> Placement {
         match &options.stream {
+            // `IS_BUILT` is true if this build of the library supports GPUs.
             Some(stream) if IS_BUILT => Placement::Stream(stream.clone()),
             _ => default_placement(self.device, self.member.local_rank),
         }
@@ -137,14 +140,14 @@ impl Shared {
         look(self.member.recorder.lock().totals(self.totals))
     }
 
-    /// The terms on which a call with these options waits.
+    /// A `Wait` with the timeout and the warning time of `options`.
     #[inline]
     pub fn wait<'a>(&'a self, subject: &'a dyn Display, options: &Options) -> Wait<'a> {
         Wait::within(self, subject, self.rank, options.timeout, options.warn_after)
     }
 
-    /// Waits for a call's turn. A started call has a `ticket`, and needs no deadline for this,
-    /// since each earlier call has its own.
+    /// Waits for a call's turn. A started call already has a `ticket`. It waits with no deadline,
+    /// since each earlier call has a deadline of its own.
     #[inline]
     pub fn enter(&self, ticket: Option<Ticket>, wait: &Wait<'_>) -> Result<Turn<'_, TurnState>> {
         let get_in_line = || {
@@ -152,9 +155,11 @@ impl Shared {
                 self.check_not_held_up(ticket)?;
                 return Ok((ticket, wait.with_no_deadline()));
             }
-            // The lock keeps any call from being started between the check and the ticket.
+            // Holding the worker's lock keeps other threads from starting a call between the check
+            // and the taking of the ticket.
             let mut worker = lock(&self.worker);
             self.check_not_held_up(worker.after_last)?;
+            // This call waits behind the started calls, so the worker must be awake to run them.
             worker.hurry();
             Ok((self.queue.ticket(), *wait))
         };
@@ -163,14 +168,16 @@ impl Shared {
         Ok(turn)
     }
 
-    /// The kind of the user's code that this thread is running for this communicator, if any.
+    /// If this communicator has called the user's code on this thread, such as a waker or a
+    /// subscriber, returns which kind of code is running.
     fn running_callback(&self) -> Option<Callback> {
         let caller = called_back_by()?;
         (caller.communicator == self.address()).then_some(caller.callback)
     }
 
-    /// Fails if this thread is in the user's code, and the calls before `next` may be unable to end
-    /// until that code returns.
+    /// Fails if waiting for the ticket `next` could deadlock, because this thread is in a callback
+    /// from this communicator. A callback in the middle of a call always blocks that call. A waker
+    /// may block the earlier calls that have yet to run.
     fn check_not_held_up(&self, next: Ticket) -> Result<()> {
         match self.running_callback() {
             Some(callback) if callback.is_in_call() || !self.queue.has_reached(next) => {
@@ -180,8 +187,8 @@ impl Shared {
         }
     }
 
-    /// Fails if this thread is in the middle of a call that the started call with `ticket` comes
-    /// after.
+    /// Fails if waiting for the started call with `ticket` would deadlock: this thread is in a
+    /// callback in the middle of a call, and the started call has not finished its turn.
     pub fn check_can_wait_for(&self, ticket: Ticket) -> Result<()> {
         match self.running_callback() {
             Some(callback)
@@ -197,29 +204,34 @@ impl Shared {
         std::ptr::from_ref(self).addr()
     }
 
-    /// Runs the user's subscriber in the middle of a call.
+    /// Runs `log`, which may call the user's `tracing` subscriber in the middle of a call.
     pub fn logging<T>(&self, log: impl FnOnce() -> T) -> T {
         self.calling_back(Callback::Subscriber, log)
     }
 
-    /// Runs `action`, which runs the user's code.
+    /// Runs `action`, which calls the user's code. The thread is marked meanwhile, so that a call
+    /// from that code which would deadlock fails instead.
     pub fn calling_back<T>(&self, callback: Callback, action: impl FnOnce() -> T) -> T {
         calling_back(Caller { communicator: self.address(), callback }, action)
     }
 
-    /// Makes every call from now on fail, here and on the peers that need this rank.
+    /// Ends the communicator: every later call fails, on this rank and on the peers that need it.
+    /// Returns `error`.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
-        // The member must know first, since `end` wakes calls that then return the error.
+        // Tell the member first. `end` wakes the waiting calls, and the program may exit as soon as
+        // one of them returns the error.
         self.member.note_failure(&error);
         self.end(&error, &ExitReason::of(&error));
         error
     }
 
-    /// The program is given `error`, so the failure need not change its exit status.
+    /// Notes that the program has been given `error`, so the failure need not change its exit
+    /// status.
     #[cold]
     pub fn note_seen(&self, error: &Error) {
-        // A forked child has no status to keep, and must take none of its parent's locks.
+        // A forked child's errors do not affect the job, and it must take none of its parent's
+        // locks.
         if self.member.is_in_this_process() {
             self.witness.note_seen(error);
         }
@@ -238,14 +250,15 @@ impl Shared {
         worker.hurry();
         let after_last = worker.after_last;
         drop(worker);
-        // This fails if a subscriber or a waker has itself called `exit`.
+        // Skip the wait if `exit` was called from a subscriber or a waker, where it would deadlock.
         if self.check_not_held_up(after_last).is_ok() {
             let wait = Wait::within(self, &"exit", self.rank, None, self.settings.warn_after);
-            // An error has ended the calls, each of which reports it.
+            // An error can be ignored here. It has ended the calls, and each call reports it.
             _ = self.queue.reach(after_last, &wait);
         }
-        // The worker counts an unobserved failure only after that call's turn has ended. So it is
-        // waited for as long as the count grows, but not while it is stuck in a waker.
+        // Wait for the worker thread too, since it counts a call's unobserved failure only after
+        // the call's turn has ended. Keep waiting while that count grows. Give up once it stops
+        // growing, since the worker may be stuck in a waker.
         let Some(thread) = lock(&self.worker).dismiss() else { return };
         let mut last_count = None;
         while !sleep_until(Some(OTHER_THREAD), || thread.is_finished()) {
@@ -257,6 +270,8 @@ impl Shared {
         }
     }
 
+    /// Stores the communicator's failure, tells the peers, and wakes the waiting threads. Only the
+    /// first call of this function has any effect.
     fn end(&self, error: &Error, exit_reason: &ExitReason) {
         if self.failure.set(error.clone()).is_ok() {
             self.monitor.fail(exit_reason);
@@ -267,9 +282,10 @@ impl Shared {
     }
 }
 
-/// Where a tensor goes that comes from a peer's GPU, in a call that was given no stream.
+/// Where to allocate a tensor that comes from a peer's GPU, in a call that was given no stream.
 fn default_placement(device: Device, local_rank: usize) -> Placement {
     match device {
+        // This build of the library has no GPU support.
         _ if !IS_BUILT => Placement::Host,
         Device::Cuda(ordinal) => Placement::Ordinal(ordinal),
         Device::Cpu => Placement::LocalRank(local_rank),
@@ -313,6 +329,7 @@ impl WaitContext for Shared {
     }
 
     fn warn(&self, message: &str) {
+        // If the subscriber panics, write the trace before the panic goes on.
         let warned = self.logging(|| try_warn(message));
         self.member.write_trace("stall", None);
         if let Err(panic) = warned {
@@ -335,7 +352,8 @@ impl Monitor for Shared {
         self.monitor.report(activity);
     }
 
-    /// Waits for the calls that were started, and those queued on a GPU. Each has its own deadline.
+    /// Waits for the started calls, and for the calls that are queued on a GPU. This wait has no
+    /// deadline, since each call has its own.
     fn finish(&self) {
         Messenger::of(self).settle();
         self.finish_collectives();
@@ -344,8 +362,8 @@ impl Monitor for Shared {
 
     fn fail(&self, exit_reason: &ExitReason) {
         let left = Error::backend("this rank has left the job");
-        // MPI must have no receive posted when it is finalized. After a failure it is aborted
-        // instead.
+        // MPI must have no receive posted when it is finalized, so make the link release
+        // everything. After a failure MPI is aborted instead, and this is not needed.
         if exit_reason.is_orderly {
             self.mailbox.shut_if_idle(&left);
         }
@@ -357,7 +375,7 @@ impl Monitor for Shared {
 
 impl Registered for Shared {
     fn count_unreceived(&self) {
-        // After a failure, that explains why messages are left.
+        // After a failure, unreceived messages are to be expected, and need no warning.
         if self.check_usable().is_ok() {
             self.mailbox.count_unreceived(&self.member.unreceived, &self.group.world_ranks);
         }

@@ -1,11 +1,12 @@
-//! The calls that a rank's threads are stalled in, worded for its peers' errors.
+//! The calls that a rank's threads are stalled in, as text for the errors of its peers.
 //!
-//! Any call may stall on a busy machine, so this allocates only for an unusual number of threads.
+//! Any call may stall on a busy machine, and calls should not allocate. So this module allocates
+//! only if an unusual number of threads stall at once.
 
 use std::fmt::{Arguments, Display};
 use std::io::{Cursor, Write};
 
-/// A phrase that is cut, rather than grown, when it is too long.
+/// Text in a fixed buffer. Text that is too long is truncated.
 struct Phrase(Cursor<[u8; 256]>);
 
 impl Phrase {
@@ -17,15 +18,16 @@ impl Phrase {
 
     fn text(&self) -> Option<&str> {
         let written = &self.0.get_ref()[..self.0.position() as usize];
+        // Truncation may have split a character, so keep only the valid UTF-8.
         written.utf8_chunks().next().map(|chunk| chunk.valid())
     }
 }
 
 pub(super) struct Stalls {
-    /// Oldest first, each with a number that no other has.
+    /// The stalled calls, oldest first, each with a unique id.
     calls: Vec<(usize, Phrase)>,
-    /// The last call to end, if it failed. Ranks in a deadlock time out one by one, and the later
-    /// ones must still be able to name it.
+    /// The last stalled call to end, if it failed. Ranks in a deadlock time out one by one, and the
+    /// later ranks must still be able to name the call that this rank was in.
     failed: Option<Phrase>,
     activity: Phrase,
 }
@@ -57,7 +59,8 @@ impl Stalls {
                 Phrase::new(format_args!("no longer in {call}, which failed"))
             }
         };
-        // A started message is listed twice if a thread is waiting for it.
+        // A started message is in `calls` twice if a thread is waiting for it. Skip repeats of the
+        // first call.
         for call in calls.filter(|&call| Some(call) != first) {
             _ = write!(self.activity.0, ", and in {call}");
         }

@@ -1,4 +1,4 @@
-//! What a call has to itself during its turn.
+//! The state that only the running call may use.
 
 use crate::backend::Backend;
 use crate::gpu::Event;
@@ -7,7 +7,7 @@ use crate::record::Operation;
 /// What only the call whose turn it is may touch.
 pub(crate) struct TurnState {
     pub backend: Box<dyn Backend>,
-    /// The collectives begun so far, which is the same on every rank.
+    /// The number of collectives begun so far, which is the same on every rank.
     pub collectives: u64,
     /// The ends of copies that calls have queued on a GPU, for `synchronize` to wait for.
     pub copies: Vec<Event>,
@@ -18,7 +18,7 @@ impl TurnState {
         Self { backend, collectives: 0, copies: Vec::new() }
     }
 
-    /// The sequence number of a new call, if it is a collective.
+    /// If `operation` is a collective, counts it and returns its sequence number.
     #[inline]
     pub fn number(&mut self, operation: Operation) -> Option<u64> {
         if !operation.is_collective() {

@@ -1,9 +1,9 @@
 //! The thread that runs a communicator's started collectives.
 //!
-//! A thread that waits for a collective runs it itself, if the worker has not begun it. Waking the
-//! worker for such a call would cost several microseconds, for nothing. So once a program has
-//! waited at once for a few calls in a row, the next is submitted *quietly*: the worker is not
-//! woken, and finds the call at the end of a short nap if nobody has run it by then.
+//! A thread that waits for a collective runs the collective itself, if the worker has not begun it.
+//! Waking the worker for such a call would waste several microseconds. So once a program has waited
+//! immediately for a few calls in a row, the next call is submitted *quietly*, without waking the
+//! worker. The worker takes short naps, and runs the call after a nap if no other thread has.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
@@ -16,15 +16,16 @@ use crate::process::{panics, spawn};
 
 /// A wait that begins this soon after its call's start is *prompt*.
 const PROMPT: Duration = Duration::from_micros(10);
-/// After this many prompt waits in a row, the next is expected to be prompt too.
+/// After this many prompt waits in a row, the next wait is expected to be prompt too.
 const PROMPT_WAITS_TO_TRUST: u32 = 3;
 /// The longest that a quietly submitted call waits for the worker.
 const NAP: Duration = Duration::from_millis(1);
-/// For this long after a quietly submitted call, the worker naps rather than sleeps.
+/// For this long after a quietly submitted call, the worker takes naps rather than sleeping until
+/// it is woken.
 const NAP_FOR: Duration = Duration::from_millis(20);
 
 pub(crate) trait StartedCollective: Send + Sync {
-    /// Runs the call, unless another thread has begun to.
+    /// Runs the call, unless another thread has already begun to run it.
     fn run(&self);
 }
 
@@ -42,9 +43,9 @@ struct Running {
 #[derive(Default)]
 pub(crate) struct Worker {
     running: Option<Running>,
-    /// The ticket after that of the last call started.
+    /// The ticket that follows the ticket of the last started call.
     pub after_last: Ticket,
-    /// When the last call was submitted, until a thread waits for it.
+    /// When the last call was submitted. This becomes `None` once a thread waits for that call.
     unawaited_since: Option<Instant>,
     /// How many calls in a row have been waited for promptly.
     prompt_waits: u32,
@@ -54,6 +55,7 @@ impl Worker {
     /// Gives `call` to the thread, which is spawned if it is not running.
     pub fn submit(&mut self, ticket: Ticket, call: Arc<dyn StartedCollective>) -> Result<()> {
         if self.unawaited_since.is_some() {
+            // Nobody waited for the previous call, which breaks the run of prompt waits.
             self.prompt_waits = 0;
         }
         let is_quiet = self.prompt_waits >= PROMPT_WAITS_TO_TRUST;
@@ -76,7 +78,9 @@ impl Worker {
         Ok(())
     }
 
-    /// A thread is about to wait for the call with this ticket, and will run it if it can.
+    /// Notes that a thread is about to wait for the call with this ticket. If that is the last call
+    /// submitted, this updates the count of prompt waits, which decides whether `submit` wakes the
+    /// worker for the next call.
     pub fn note_wait(&mut self, ticket: Ticket) {
         if ticket.following() != self.after_last {
             return;
@@ -86,8 +90,8 @@ impl Worker {
         self.prompt_waits = if is_prompt { self.prompt_waits.saturating_add(1) } else { 0 };
     }
 
-    /// Wakes the thread if the last call was submitted quietly. It is for a caller that needs that
-    /// call to run, and will not run it itself.
+    /// Wakes the worker if the last call was submitted quietly. This is for a caller that needs
+    /// that call to run, but will not run the call itself.
     pub fn hurry(&mut self) {
         let was_quiet =
             self.prompt_waits >= PROMPT_WAITS_TO_TRUST && self.unawaited_since.is_some();
@@ -97,7 +101,8 @@ impl Worker {
         }
     }
 
-    /// Lets the thread end after its last call, and returns it unless it is the caller.
+    /// Tells the worker thread to end after its last call. Returns the thread's handle, unless the
+    /// thread is not running or is the current thread.
     pub fn dismiss(&mut self) -> Option<JoinHandle<()>> {
         let Running { submissions, thread } = self.running.take()?;
         drop(submissions);
@@ -116,12 +121,14 @@ impl Drop for Worker {
 fn serve(inbox: &Receiver<Submission>) {
     let mut nap_until = None;
     while let Some(Submission { call, is_quiet }) = next_submission(inbox, nap_until) {
-        // After a panic the calls behind must still run, to fail.
+        // Catch any panic, since the later calls must still be run so that they end with an error.
         panics(move || call.run());
         nap_until = is_quiet.then(|| Instant::now() + NAP_FOR);
     }
 }
 
+/// Waits for the next call, in short naps until `nap_until` and then by blocking on the channel.
+/// Returns `None` once the worker has been dismissed.
 fn next_submission(inbox: &Receiver<Submission>, nap_until: Option<Instant>) -> Option<Submission> {
     loop {
         match inbox.try_recv() {
@@ -129,7 +136,7 @@ fn next_submission(inbox: &Receiver<Submission>, nap_until: Option<Instant>) -> 
             Err(TryRecvError::Empty) if nap_until.is_some_and(|end| Instant::now() < end) => {
                 std::thread::park_timeout(NAP);
             }
-            // The channel wakes a thread that sleeps here, even for a quiet submission.
+            // A thread that blocks in `recv` is woken by every submission, even a quiet one.
             Err(_) => return inbox.recv().ok(),
         }
     }

@@ -18,24 +18,26 @@ pub(crate) fn already_taken() -> Error {
 /// What happens if the program never comes to know of an error.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Stakes {
-    /// Peers may lack data because of it, so the exit status becomes 1.
+    /// Peers may lack data because of the error, so the exit status becomes 1.
     FailsTheJob,
     OnlyWarns,
 }
 
+/// The error of a started call. It ends in `into_seen` if the program takes the error, and in
+/// `discard` if the program never will.
 pub(crate) struct FailedCall(Box<Inner>);
 
 struct Inner {
     error: Error,
     /// Set if the error fails the job.
     failure: Option<Arc<Failure>>,
-    /// These two are `None` in a forked child, which has no part in the job.
+    /// `witness` and `unobserved` are `None` in a forked child, which has no part in the job.
     witness: Option<Arc<Witness>>,
     unobserved: Option<Arc<Unobserved>>,
 }
 
 impl FailedCall {
-    /// `witness` is that of the call's communicator, and `unseen` that of its rank.
+    /// `witness` belongs to the call's communicator, and `unseen` to the call's rank.
     #[cold]
     pub fn new(error: Error, stakes: Stakes, witness: &Arc<Witness>, unseen: &Unseen) -> Self {
         let failure = match stakes {
@@ -56,7 +58,7 @@ impl FailedCall {
         &self.0.error
     }
 
-    /// The program is given the error.
+    /// Marks the error as seen, and returns it for the caller to give to the program.
     pub fn into_seen(self) -> Error {
         let Inner { error, failure, witness, .. } = *self.0;
         if let Some(failure) = failure {
@@ -68,12 +70,12 @@ impl FailedCall {
         error
     }
 
-    /// The program will never take the error, so it gets a warning.
+    /// Schedules a warning about the error, since the program will never take it.
     pub fn discard(self) {
         let Inner { error, unobserved, .. } = *self.0;
         match unobserved {
             Some(unobserved) => unobserved.add(error),
-            // A forked child has no exit hook to give a late warning.
+            // A forked child has no exit hook that would give a delayed warning, so warn now.
             None => warn(&Unobserved::describe(&error)),
         }
     }

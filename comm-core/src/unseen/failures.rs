@@ -1,9 +1,10 @@
-//! Keeps the started sends and collectives that have failed, for as long as the program does not
-//! know of them. One that is left at the end makes the exit status 1, or is the error of `launch`.
+//! Keeps the failures of started sends and collectives, for as long as the program does not know of
+//! them. If a failure is left at the end, the exit status becomes 1, or `launch` returns the error.
 //!
-//! The program knows of a failure once it has taken that call's result. One fault fails many calls,
-//! so it also knows if any call has told it that the communicator has ended, or that the same rank
-//! was lost. A program that recovers can therefore drop the calls that it had pending.
+//! The program knows of a failure once it has taken that call's result. But one fault fails many
+//! calls. So a failure also counts as known if any call has told the program that the communicator
+//! has ended, or that the same rank was lost. A program that recovers can therefore drop the calls
+//! that it had pending.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::AtomicBool;
@@ -16,15 +17,16 @@ use crate::gpu::{FailedWork, WorkLog};
 use crate::process::{Owner, check_before_success};
 use crate::record::Group;
 
-/// The failures of the worlds from `init` and `connect`, which may be dropped long before the exit.
+/// The failures of the worlds made by `init` and `connect`. The list is static because such a world
+/// may be dropped long before the process exits.
 static OF_THE_PROCESS: Mutex<Vec<Arc<Failure>>> = Mutex::new(Vec::new());
 
 /// One rank's failures.
 #[derive(Default)]
 pub(crate) struct Unseen {
     pub unobserved: Arc<Unobserved>,
-    /// Whether the failures decide the exit status. They then go to [`OF_THE_PROCESS`], not to
-    /// `own`.
+    /// Whether this rank's failures decide the process's exit status. If so, they are stored in
+    /// [`OF_THE_PROCESS`], not in `own`.
     decide_the_status: AtomicBool,
     own: Mutex<Vec<Arc<Failure>>>,
     /// The world ranks whose loss the program has been told of.
@@ -39,7 +41,7 @@ pub(crate) struct Witness {
     known_losses: Arc<Mutex<BTreeSet<usize>>>,
 }
 
-/// One failed call. Its task has a reference too, until that is dropped.
+/// One failed call. The call's task holds a second reference, until its error is taken or dropped.
 pub(super) struct Failure {
     error: Error,
     witness: Arc<Witness>,
@@ -96,8 +98,11 @@ fn first_of(failures: &Mutex<Vec<Arc<Failure>>>) -> Option<Error> {
     Some(Error::new(error.kind(), cause).with_ranks(error.ranks().to_vec()).with_source(error))
 }
 
-/// Keeps the list short. It drops the failures that the program knows of. Of those whose tasks are
-/// gone, it keeps the first of each sort, since the others can only become known together with it.
+/// Keeps the list short, by dropping the failures that the program knows of.
+///
+/// It also drops duplicates among the failures whose tasks are gone. Two failures are of the same
+/// sort if they are on one communicator, and both or neither ended it. Only the first of each sort
+/// is kept, since the rest can only become known together with the first.
 fn prune(failures: &mut Vec<Arc<Failure>>) {
     let mut sorts = HashSet::new();
     failures.retain(|failure| {
@@ -105,6 +110,7 @@ fn prune(failures: &mut Vec<Arc<Failure>>) {
         let has_task = Arc::strong_count(failure) > 1;
         failure.is_unseen() && (has_task || sorts.insert(sort))
     });
+    // Leave room for as many failures again, so that pruning stays rare.
     failures.reserve(failures.len());
 }
 
@@ -129,8 +135,10 @@ impl Witness {
         lost.iter().filter_map(|&rank| self.group.world_ranks.get(rank).copied())
     }
 
+    /// Whether the program already knows of the fault behind `error`: it has been told that this
+    /// communicator has ended, that its GPU work has failed, or that the same rank was lost.
     fn knows_the_cause_of(&self, error: &Error) -> bool {
-        // If the program has had the error from reading a tensor, only the work log knows.
+        // If the program got the error by reading a tensor, only the work log has a record of that.
         let is_known = |log: &Arc<WorkLog>| log.check().is_err() && log.is_seen();
         let known_losses = lock(&self.known_losses);
         self.knows_of_the_end.load(SeqCst)
@@ -145,6 +153,7 @@ impl Failure {
         self.is_taken.store(true, SeqCst);
     }
 
+    /// Whether the program still does not know of this failure. Always false in a forked child.
     fn is_unseen(&self) -> bool {
         if !self.owner.is_current() || self.is_taken.load(SeqCst) {
             return false;

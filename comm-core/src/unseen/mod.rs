@@ -1,8 +1,8 @@
 //! What becomes of a started call's error if the program never takes it.
 //!
-//! The error is kept as a `failed_call`. If its `Work` is dropped, `unobserved` warns of it. A send
-//! or a collective that has failed is also one of the `failures` that make the job fail, for as
-//! long as the program does not know.
+//! The error is kept as a `failed_call`. If the call's `Work` is dropped, `unobserved` warns of the
+//! error. A failed send or collective is also added to `failures`, and makes the job fail unless
+//! the program learns of it.
 
 mod failed_call;
 mod failures;

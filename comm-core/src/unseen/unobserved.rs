@@ -1,5 +1,5 @@
-//! Warns of started calls that fail with nothing waiting for them. One lost peer fails all that are
-//! queued, so failures that come together get one warning, with their count.
+//! Warns of started calls that fail with nothing waiting for them. One lost peer fails all the
+//! pending calls, so failures that come close together get a single warning, with their count.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -9,7 +9,7 @@ use crate::process::{spawn, warn};
 
 /// The warning is given once no failure has come for this long.
 const QUIET: Duration = Duration::from_millis(250);
-/// If failures keep coming, it is given after this many such periods.
+/// If failures keep coming, the warning is given after this many `QUIET` periods.
 const MOST_PERIODS: usize = 40;
 
 #[derive(Default)]
@@ -20,9 +20,10 @@ pub(crate) struct Unobserved(Mutex<Batch>);
 struct Batch {
     first: Option<Error>,
     count: u64,
-    /// The rank is finishing its started calls, and will give the warning when it has.
+    /// True while the rank finishes its started calls. The warning is held back until it has.
     is_leaving: bool,
-    /// The rank has left, so its process may end before a later warning is due.
+    /// True once the rank has left. The process may then end at any moment, so the next warning is
+    /// given at once.
     has_left: bool,
 }
 
@@ -32,6 +33,9 @@ impl Unobserved {
         format!("a started call failed, and nothing waited for it: {error}")
     }
 
+    /// Counts a failure. The first failure of a batch starts a thread, which gives the warning once
+    /// the failures have stopped. The warning is given at once instead if the rank has just left,
+    /// or if no thread can be started.
     pub fn add(self: &Arc<Self>, error: Error) {
         let mut failures = lock(&self.0);
         failures.count += 1;
@@ -47,7 +51,7 @@ impl Unobserved {
         }
     }
 
-    /// How many have failed since the last warning.
+    /// How many calls have failed since the last warning.
     pub fn count(&self) -> u64 {
         lock(&self.0).count
     }
@@ -63,8 +67,8 @@ impl Unobserved {
         self.flush();
     }
 
-    /// Keeps the failures from now until [`close`](Self::close) for one warning, even if they
-    /// pause.
+    /// Collects all failures from now until [`close`](Self::close) into one warning, even if there
+    /// are quiet periods between them.
     pub fn begin_leaving(&self) {
         lock(&self.0).is_leaving = true;
     }

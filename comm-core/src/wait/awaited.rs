@@ -18,7 +18,7 @@ pub enum Progress {
 }
 
 impl Progress {
-    /// The progress of a poll that is `done`, or else may have `moved`.
+    /// `Done` if `done`, or else `Moved` if `moved`, or else `Blocked`.
     #[inline]
     pub fn of(done: bool, moved: bool) -> Self {
         match (done, moved) {
@@ -48,8 +48,9 @@ pub trait Awaited {
         Pace::default()
     }
 
-    /// The ranks that are awaited but have left. Asked before each sleep, when nothing has moved
-    /// for `stalled`. A poll that then finds progress overrules it.
+    /// The awaited ranks that have left. The wait asks this before each sleep, when nothing has
+    /// moved for `stalled`. It then polls once more, and ignores the answer if the poll makes
+    /// progress.
     fn lost(&mut self, _stalled: Duration) -> Vec<(usize, ExitReason)> {
         Vec::new()
     }
@@ -60,17 +61,18 @@ pub trait Awaited {
         Ok(Progress::Blocked)
     }
 
-    /// The ranks that are holding this up.
+    /// The ranks that the wait is still waiting for, to name in a timeout or a warning.
     fn missing(&mut self) -> Vec<MissingRank> {
         Vec::new()
     }
 
-    /// The likely cause, or what to do.
+    /// A note for a timeout or a warning, with the likely cause or what to do.
     fn note(&self) -> Option<String> {
         None
     }
 
-    /// What has not happened, for when no rank is to blame.
+    /// Describes what has not happened, for a timeout or a warning that has no missing rank to
+    /// name.
     fn stall(&self) -> String {
         "no progress was made".to_owned()
     }

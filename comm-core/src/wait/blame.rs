@@ -1,4 +1,4 @@
-//! The errors that name the ranks that a wait fails on.
+//! Builds the errors that name the ranks at fault when a wait fails.
 
 use super::awaited::Awaited;
 use super::peer::ExitReason;
@@ -10,7 +10,9 @@ pub fn retain_fewest_hops(lost: &mut Vec<(usize, ExitReason)>) {
     let fewest_hops = lost.iter().map(|(_, reason)| reason.hops).min();
     lost.retain(|(_, reason)| Some(reason.hops) == fewest_hops);
 }
-/// A `PeerLost` that names the ranks, and gives the reason that is nearest to the first fault.
+
+/// A `PeerLost` error that names the `gone` ranks, and gives the reason that is nearest to the
+/// first fault. A rank that left because other ranks were killed is replaced by those ranks.
 pub fn peer_lost(gone: Vec<(usize, ExitReason)>) -> Error {
     let mut lost = Vec::new();
     for (rank, reason) in gone {
@@ -61,7 +63,8 @@ pub(crate) fn blame(awaited: &mut dyn Awaited) -> Error {
     }
 }
 
-/// Says which ranks of the world `error` points to, if a split has given them other numbers.
+/// If the ranks that `error` names have other numbers in the world, as after a split, adds a note
+/// that gives their world ranks.
 pub(crate) fn locate(error: Error, world_ranks: &[usize]) -> Error {
     let world: Vec<usize> =
         error.ranks().iter().filter_map(|&rank| world_ranks.get(rank)).copied().collect();

@@ -12,12 +12,13 @@ pub(crate) trait WaitContext {
 
     fn world_ranks(&self) -> &[usize];
 
-    /// Tells the peers that `call` has stalled. No other stall has this `id` until this one ends.
+    /// Tells the peers that `call` has stalled. `id` must be unique until `end_stall` is called.
     fn begin_stall(&self, id: usize, call: &dyn Display);
 
     fn end_stall(&self, id: usize, has_failed: bool);
 
-    /// Does what peers may need of this rank while it is stalled.
+    /// Called now and then during a long stall, to read the messages that peers have sent, so that
+    /// their sends do not block.
     fn while_stalled(&self) -> Result<()>;
 
     /// Warns of a stall. If the user's subscriber panics, so does this.

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use super::peer::ExitReason;
 
-/// A longer gap between two polls means that this process was suspended, most likely with its whole
-/// job. The rest of such a gap does not count towards the deadline.
+/// The most that one gap between two polls counts towards the deadline. A longer gap means that
+/// this process was suspended, most likely with its whole job.
 pub const LONGEST_GAP: Duration = Duration::from_secs(1);
 
-/// Ranks in a deadlock reach their deadlines nearly together. A rank that is this close to its own
-/// waits for it, so that all report `Timeout`, and none `PeerLost` for the first to time out.
+/// Ranks in a deadlock reach their deadlines nearly together. When a peer times out, a rank that is
+/// within this time of its own deadline keeps waiting. Then all the ranks report `Timeout`, and
+/// none reports `PeerLost` for the rank that timed out first.
 pub const SHARED_DEADLINE: Duration = Duration::from_millis(750);
 
 /// A call that has stalled for this long answers signals.
@@ -23,7 +24,7 @@ pub(crate) struct StallClock {
     has_warned: bool,
 }
 
-/// What a stall has become due for. Each has the setting that has run out.
+/// What is due after a stall. Each variant holds the time limit that has been reached.
 pub(crate) enum Alarm {
     Warning(Duration),
     Timeout(Duration),
@@ -44,7 +45,8 @@ impl StallClock {
         timeout.map(|timeout| timeout.saturating_sub(self.stalled()))
     }
 
-    /// What is due now. The warning is due only once in each stall.
+    /// The timeout or the warning, if either is due now. The warning is returned only once in each
+    /// stall.
     pub fn alarm(
         &mut self,
         timeout: Option<Duration>,
@@ -67,8 +69,8 @@ impl StallClock {
     }
 }
 
-/// Whether a peer that has left for this reason fails a call that has this much time left. See
-/// [`SHARED_DEADLINE`].
+/// Whether a call with `time_left` until its deadline should fail now, because a peer has left for
+/// this `reason`. See [`SHARED_DEADLINE`].
 pub(crate) fn counts_as_lost(reason: &ExitReason, time_left: Option<Duration>) -> bool {
     !reason.timed_out || time_left.is_none_or(|left| left > SHARED_DEADLINE)
 }

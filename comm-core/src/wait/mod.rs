@@ -2,7 +2,7 @@
 //!
 //! A call has a [`Wait`] (`waiting`), with which it polls something that is `awaited`. The wait
 //! follows the rules of `deadline` and `sleep`, and asks its `context` whether the communicator has
-//! ended. `blame` words its errors, from what the backend knows of each `peer`.
+//! ended. `blame` builds the wait's errors, from what the backend knows of each `peer`.
 
 mod awaited;
 mod blame;

@@ -7,15 +7,15 @@ use crate::base::{Error, ErrorKind};
 /// A rank that a wait has timed out on.
 #[derive(Clone, Debug)]
 pub struct MissingRank {
-    /// Its rank in the communicator.
+    /// The rank's number in the communicator.
     pub rank: usize,
-    /// What it is doing instead, such as `in recv from rank 4`, if that is known.
+    /// What the rank is doing instead, such as `in recv from rank 4`, if that is known.
     pub doing: Option<String>,
 }
 
 impl MissingRank {
-    /// A rank that has [reported](crate::backend::Monitor::report) this activity, which is empty
-    /// for none.
+    /// A missing rank that has [reported](crate::backend::Monitor::report) `activity`. An empty
+    /// `activity` means that the rank is not waiting in any call.
     pub fn stalled_in(rank: usize, activity: &str) -> Self {
         let doing = if activity.is_empty() { "not waiting in any call" } else { activity };
         Self { rank, doing: Some(doing.to_owned()) }
@@ -27,19 +27,19 @@ impl MissingRank {
 pub struct ExitReason {
     /// Words for the peers' errors, such as `it has exited`.
     pub reason: String,
-    /// Whether its own deadline was the cause.
+    /// Whether the rank left because one of its own calls timed out.
     pub timed_out: bool,
-    /// Whether it has left by choice, with nothing wrong.
+    /// Whether the rank left by choice, with nothing wrong.
     pub is_orderly: bool,
-    /// Whether it aborts work on a GPU, which may then feed its peers' work with stale data.
+    /// Whether the rank aborts its work on a GPU. Its peers' work may then receive stale data.
     pub aborts_work: bool,
-    /// How many lost ranks lie between it and the first fault. That is 0 unless it has left because
-    /// it lost a peer itself.
+    /// The length of the chain of lost peers from this rank to the first fault. It is 0 for the
+    /// rank at fault, 1 for a rank that left because it lost that rank, and so on.
     pub hops: u8,
-    /// When it left or, if that is not known, when this rank heard.
+    /// When the rank left or, if that is not known, when the news arrived here.
     pub at: SystemTime,
-    /// The killed ranks that it has left because of, if this rank knows of any. Errors name those
-    /// instead.
+    /// The killed ranks whose loss made the rank leave, if any are known here. Errors name the
+    /// killed ranks instead.
     pub culprits: Vec<(usize, ExitReason)>,
 }
 
@@ -50,18 +50,18 @@ impl PartialEq for ExitReason {
 }
 
 impl ExitReason {
-    /// The reason of a rank that could give none.
+    /// The reason for a rank that ended without being able to give a reason.
     pub const KILLED: &str = "its process was killed, or crashed";
     /// The reason of a rank whose exit status is not 0.
     pub const FAILED: &str = "it has exited with a failure";
 
-    /// For a rank that `error` has ended.
+    /// The reason for a rank whose communicator has ended with `error`.
     pub fn of(error: &Error) -> Self {
         let timed_out = error.kind() == ErrorKind::Timeout;
         Self { timed_out, hops: error.hops(), ..Self::new(error.to_string()) }
     }
 
-    /// For any fault but a deadline.
+    /// The reason for a rank that leaves after any fault other than a timeout.
     pub fn new(reason: impl Into<String>) -> Self {
         Self {
             reason: reason.into(),
@@ -92,7 +92,7 @@ impl ExitReason {
             | u32::from(self.hops) << 8
     }
 
-    /// The inverse of [`code`](Self::code), which is `None` for 0.
+    /// The inverse of [`code`](Self::code). Returns `None` if `code` is 0.
     pub fn from_code(code: u32, reason: impl FnOnce() -> String) -> Option<Self> {
         (code != 0).then(|| Self {
             reason: reason(),

@@ -1,7 +1,7 @@
 //! One call's wait. It spins, then yields, then sleeps.
 //!
-//! Its clock starts when it stops spinning, and restarts at any progress. So the fast path reads no
-//! clock, and a long transfer is not mistaken for a stall.
+//! The wait's clock starts when the spinning stops, and restarts at any progress. So the fast path
+//! reads no clock, and a long transfer is not mistaken for a stall.
 
 use std::cell::Cell;
 use std::fmt::Display;
@@ -15,22 +15,23 @@ use super::sleep::{LONGEST_SLEEP, back_off};
 use crate::base::{Error, Result, Settings};
 use crate::process::{Interrupt, Listener, warn};
 
-/// A stall this long is told to the peers, for their errors.
+/// After this long, a stall is reported to the peers, so that their errors can name the call.
 const REPORT_AFTER: Duration = Duration::from_millis(10);
 
 /// A yield that takes this long has given a whole time slice to unrelated work.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
 
 thread_local! {
-    /// Until this moment the thread sleeps rather than yields, since a recent yield was slow. A
-    /// sleeper that wakes gets its core back at once.
+    /// Until this moment the thread sleeps rather than yields, since a recent yield was slow. On a
+    /// busy core, a thread that wakes from a sleep runs again sooner than one that has yielded.
     static NO_YIELD_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// The part of a wait in which it sleeps.
 struct Stall<'a> {
     clock: StallClock,
-    /// Set once this communicator has told its peers of the stall. The drop tells them of its end.
+    /// Set once the communicator has told its peers of the stall. Dropping the `Stall` then tells
+    /// the peers that it has ended.
     reported_by: Option<&'a dyn WaitContext>,
     has_failed: bool,
     /// Set once the stall has lasted for [`LISTEN_AFTER`].
@@ -51,7 +52,7 @@ impl Drop for Stall<'_> {
     }
 }
 
-/// The terms on which one call waits.
+/// How one call waits: its timeout, when it warns, and the names to put in its errors.
 #[derive(Clone, Copy)]
 pub struct Wait<'a> {
     subject: &'a dyn Display,
@@ -134,17 +135,22 @@ impl<'a> Wait<'a> {
             return Ok(progress);
         }
         let clock = StallClock::default();
-        // If `sleep_while_blocked` panics, the stall has failed.
+        // `has_failed` starts as true, so that a panic in `sleep_while_blocked` counts as a
+        // failure.
         let mut stall = Stall { clock, reported_by: None, has_failed: true, listener: None };
         let result = self.sleep_while_blocked(awaited, start, &mut stall);
         stall.has_failed = result.is_err();
-        // The same signal may have ended a peer, and so this wait, before it was noticed here.
+        // A signal sent to the whole job may have ended a peer, and so failed this wait, before
+        // this rank noticed the signal. Answer it now.
         if let (Err(error), Some(listener)) = (&result, &mut stall.listener) {
             listener.answer(|interrupt| self.answer(interrupt, || error.to_string()));
         }
         result
     }
 
+    /// Polls and sleeps until anything moves. Before each sleep it answers signals, and fails if
+    /// the communicator has ended, an awaited peer has left or the deadline has passed. It also
+    /// reports the stall to the peers, and gives the warning when that is due.
     fn sleep_while_blocked(
         &self,
         awaited: &mut dyn Awaited,
@@ -160,13 +166,14 @@ impl<'a> Wait<'a> {
             let time_left = stall.clock.time_left(self.timeout);
             self.answer_signals(awaited, stall);
 
-            // A rank is lost only if a poll after its leaving still finds nothing.
+            // Ask for the lost ranks before polling. A rank counts as lost only if a poll made
+            // after it left still finds nothing.
             let lost = awaited.lost(stalled);
             let progress = awaited.poll()?;
             if progress != Progress::Blocked {
                 return Ok(progress);
             }
-            // This comes first, since the peers may have left because of this rank's own abort.
+            // Check this before the lost ranks, since they may have left because this rank aborted.
             if let Some(communicator) = self.communicator {
                 communicator.check_usable()?;
             }
@@ -180,6 +187,7 @@ impl<'a> Wait<'a> {
                 Some(Alarm::Warning(after)) => self.warn(&self.warning(awaited, after)),
                 None => {}
             }
+            // The first sleeps are short, so that the stall is reported on time.
             let limit = if stalled < REPORT_AFTER { REPORT_AFTER } else { LONGEST_SLEEP };
             let progress = awaited.rest(stalled, limit.min(time_left.unwrap_or(limit)))?;
             if progress != Progress::Blocked {
@@ -197,8 +205,8 @@ impl<'a> Wait<'a> {
         }
     }
 
-    /// Tells the peers of a stall that has lasted a while, and does what they may need of this
-    /// rank.
+    /// Reports a stall to the peers once it has lasted for `REPORT_AFTER`. In a longer stall, this
+    /// also reads their messages, so that their sends do not block.
     fn attend_to_peers(&self, stall: &mut Stall<'a>) -> Result<()> {
         let Some(communicator) = self.communicator else { return Ok(()) };
         let stalled = stall.clock.stalled();
@@ -214,7 +222,8 @@ impl<'a> Wait<'a> {
 
     fn time_out(&self, awaited: &mut dyn Awaited, timeout: Duration) -> Result<Progress> {
         let error = self.overdue(awaited, timeout);
-        // Querying the missing ranks has taken time, and they may have arrived meanwhile.
+        // Asking what the missing ranks are doing has taken time, and they may have arrived
+        // meanwhile. So poll once more before failing.
         match awaited.poll()? {
             Progress::Blocked => Err(error),
             progress => Ok(progress),
@@ -228,8 +237,8 @@ impl<'a> Wait<'a> {
         }
     }
 
-    /// Answers a signal. The trace is written first, since finding the `words` may take a query to
-    /// the peers.
+    /// Answers a signal by writing the trace and printing the text from `words`. The trace comes
+    /// first, since `words` may have to query the peers, which takes time.
     pub(crate) fn answer(&self, interrupt: Interrupt, words: impl FnOnce() -> String) {
         if let Some(communicator) = self.communicator {
             communicator.write_trace(interrupt.trace_reason());
@@ -237,7 +246,8 @@ impl<'a> Wait<'a> {
         interrupt.print(&words());
     }
 
-    /// Adds to `error` which ranks of the world it points to, if those have other numbers.
+    /// If the ranks that `error` names have other numbers in the world, adds a note that gives
+    /// them.
     pub(crate) fn locate(&self, error: Error) -> Error {
         match self.communicator {
             Some(communicator) => locate(error, communicator.world_ranks()),
@@ -253,13 +263,15 @@ impl<'a> Wait<'a> {
     /// The warning for a wait that has lasted this long.
     pub(crate) fn warning(&self, awaited: &mut dyn Awaited, waited: Duration) -> String {
         let cause = self.locate(blame(awaited));
-        // One division gives the nearest float, which prints with no stray digits.
+        // A single division gives the nearest float, so 0.3 s does not print as
+        // 0.30000000000000004.
         let seconds = waited.as_nanos() as f64 / 1e9;
         format!("{} has waited {seconds} s on rank {}: {cause}", self.subject, self.rank)
     }
 }
 
-/// Polls between yields, for as long as the pace allows. Returns `Blocked` if nothing has moved.
+/// Yields and polls in turn, until anything moves or the pace's `patience` runs out. It stops early
+/// after a slow yield. Returns `Blocked` if nothing has moved.
 fn yield_while_blocked(awaited: &mut dyn Awaited, start: Instant) -> Result<Progress> {
     if NO_YIELD_UNTIL.get().is_some_and(|until| start < until) {
         return Ok(Progress::Blocked);

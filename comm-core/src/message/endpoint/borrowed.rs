@@ -1,5 +1,5 @@
-//! Pointers to buffers that stay lent although no Rust borrow says so. Any thread may move a
-//! message, at any time until its request ends.
+//! Raw pointers to the buffers of pending messages. A Rust borrow cannot express how long these
+//! buffers are lent: any thread may move a message, at any time until its request ends.
 
 use std::ptr::NonNull;
 
@@ -8,8 +8,9 @@ use crate::buffer::{BufferMut, Input, Layout, Output, Readable, Tensor, Writable
 use crate::gpu::DeviceBuffer;
 use crate::record::Volume;
 
-/// A buffer of a send or a receive. It points to the elements and the shape themselves, so the
-/// `Input` or `Output` that it was made from may go away if it has nothing to do when dropped.
+/// The buffer of a send or a receive. This value points straight to the elements and the shape. So
+/// the `Input` or `Output` that it was made from may be dropped, provided that the `Input` or
+/// `Output` owns no memory and has no work to do when dropped.
 pub(super) struct Borrowed {
     /// The first byte, or a `DeviceBuffer`, as `memory` says.
     address: NonNull<u8>,
@@ -26,12 +27,12 @@ pub(super) struct Borrowed {
 enum Memory {
     Host,
     Device,
-    /// The buffer is no longer this value's to touch. Only its dtype and count are left.
+    /// The buffer has been given back to its owner. Only the dtype and the count may still be used.
     Released,
 }
 
-// SAFETY: another thread only reads and writes the buffer's bytes, and orders GPU work on them,
-// which any thread may. Nothing is dropped through these pointers.
+// SAFETY: through these pointers a thread only reads and writes the buffer's bytes, and orders GPU
+// work on them. Any thread may do those things. Nothing is dropped through the pointers.
 unsafe impl Send for Borrowed {}
 
 #[cold]
@@ -143,7 +144,7 @@ impl Borrowed {
         self.shape = None;
     }
 
-    /// Moves the right to the buffer into the result.
+    /// Returns a new value that has the use of the buffer, and leaves `self` released.
     pub fn take(&mut self) -> Self {
         let taken = Self { ..*self };
         self.release();
@@ -153,9 +154,10 @@ impl Borrowed {
 
 /// A tensor that a receive has allocated for its message, and that is lent to that receive.
 pub(crate) struct LentTensor {
-    /// It borrows from `tensor`, and is `None` only while this value is being taken apart.
+    /// The loan of `tensor`. This is `None` only while the value is being built or taken apart.
     output: Option<Output<'static>>,
-    /// This came from a `Box`. Moving a `Box` would assert that nothing borrows from it.
+    /// The pointer from a leaked `Box`. A real `Box` cannot be kept here, because moving a `Box`
+    /// tells the compiler that nothing borrows from its contents.
     tensor: NonNull<Tensor>,
 }
 

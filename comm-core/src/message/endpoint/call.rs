@@ -15,8 +15,8 @@ use crate::message::transfer::Lent;
 use crate::record::{Intent, Label, Operation, Options, Record, Tick, Volume};
 use crate::unseen::FailedCall;
 
-/// Names a call. Unlike a [`CallIndex`], it stays unique after the call has ended. Earlier calls
-/// compare as less.
+/// Identifies a call. Unlike a [`CallIndex`], an id is not reused after its call has ended. Ids
+/// sort in the order in which the calls were made.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct CallId {
     pub(super) serial: u64,
@@ -31,17 +31,17 @@ pub(crate) struct NewCall<'a> {
     pub header: Header,
     pub has_sends: bool,
     pub has_receives: bool,
-    /// Whether its messages may go from GPU to GPU.
+    /// Whether the call's messages may go from GPU to GPU.
     pub may_go_direct: bool,
-    /// Whether it may have to give its messages back.
+    /// Whether the call keeps a `Receipt` for each message, so that it can put the messages back.
     pub keeps_receipts: bool,
-    /// If it has buffers on a GPU, this passes once no stream is using them.
+    /// For a call with buffers on a GPU, tells when the streams have finished with those buffers.
     pub ready: Option<Ready>,
     /// `None` for a blocking call.
     pub started: Option<Started>,
     /// Set once the call is in the ledger.
     pub id: Option<CallId>,
-    /// The sender of the last message that it received at once.
+    /// The sender of the last message that the call received at once, with no request.
     pub source: Option<usize>,
 }
 
@@ -64,7 +64,7 @@ impl<'a> NewCall<'a> {
     }
 }
 
-/// What a started call has, and a blocking one does not.
+/// The fields that only a started call has.
 pub(crate) struct Started {
     pub task: Arc<dyn Finish>,
     pub record: Record,
@@ -72,7 +72,8 @@ pub(crate) struct Started {
 
 /// The task of a started call, whatever its buffers are.
 pub(crate) trait Finish: Send + Sync {
-    /// Takes the outcome. It may run the user's code, so the endpoint must not be locked.
+    /// Gives the task its outcome. This may run the user's code, so the endpoint must not be
+    /// locked.
     fn finish(&self, outcome: Outcome, ended_at: Tick);
 }
 
@@ -94,11 +95,11 @@ pub(super) struct OpenCall {
     pub terms: Id<Terms>,
     pub has_sends: bool,
     pub has_receives: bool,
-    /// The newest of its requests. Each links to the one before.
+    /// The call's newest request. Each request links to the one before, through `earlier`.
     pub last: Option<RequestId>,
-    /// Counts its unfinished requests, and one more while the call is being posted.
+    /// The number of unfinished requests, plus 1 until the call is sealed.
     pub unfinished: u32,
-    /// Whether any of its requests has moved since its deadline was last looked at.
+    /// Whether any of the call's requests has moved since its deadline was last checked.
     pub has_moved: bool,
     pub details: Option<Box<Details>>,
     pub started: Option<Started>,
@@ -117,21 +118,22 @@ impl OpenCall {
         }
     }
 
+    /// The call's details, which are allocated on first use.
     #[cold]
     pub fn details(&mut self) -> &mut Details {
         self.details.get_or_insert_default()
     }
 }
 
-/// The options of a call. Calls that are made in a row usually have the same, and then share them.
+/// The options of a call. Consecutive calls usually have equal options, and then share one `Terms`.
 pub(super) struct Terms {
-    /// Its `tag` and `is_synchronous` mean nothing here, since each call has its own header.
+    /// Ignore `tag` and `is_synchronous` here. Each call has its own values in its header.
     pub options: Options,
     /// Where a received tensor goes if it was sent from a GPU.
     pub placement: Placement,
     pub may_go_direct: bool,
     pub keeps_receipts: bool,
-    /// As in [`NewCall`]. It is `None` once it has passed.
+    /// As in [`NewCall`]. This becomes `None` once the streams have finished with the buffers.
     pub ready: Option<Ready>,
     /// How many calls have these terms.
     pub calls: usize,
@@ -178,7 +180,8 @@ pub(crate) enum DirectAccess {
 }
 
 impl DirectAccess {
-    /// `link` is `None` if the call may not use one, and `buffer` if it is in host memory.
+    /// `link` is `None` if the call may not use the link between GPUs. `buffer` is `None` if the
+    /// buffer is in host memory.
     pub fn of(link: Option<&dyn DeviceLink>, buffer: Option<&DeviceBuffer<'_>>) -> Self {
         let Some(link) = link else { return Self::Unavailable };
         if buffer.is_some_and(|buffer| buffer.gpu().device() == link.device()) {
@@ -194,9 +197,10 @@ impl DirectAccess {
 /// How a call ended.
 #[derive(Default)]
 pub(crate) struct Outcome {
-    /// The sender of its last message, if it has succeeded.
+    /// The sender of the call's last message, if the call has succeeded.
     pub source: Option<usize>,
-    /// How much it moved. For a blocking call, this covers only the last transfer that had to wait.
+    /// How much data the call moved. For a blocking call, this covers only the last transfer that
+    /// had to wait.
     pub volume: Volume,
     /// `None` after a plain success, which keeps the record of a call small.
     pub details: Option<Box<Details>>,
@@ -217,7 +221,7 @@ impl Outcome {
 
 #[derive(Default)]
 pub(crate) struct Details {
-    /// The first error of any of its transfers.
+    /// The first error of any of the call's transfers.
     pub error: Option<Error>,
     /// Takes the place of `error` when a started call is handed to its task.
     pub failed: Option<FailedCall>,
@@ -229,23 +233,23 @@ pub(crate) struct Details {
     pub is_withdrawn: bool,
     /// Whether the user ended the call, by cancelling or dropping it.
     pub is_cancelled: bool,
-    /// Whether a message had another label than the call.
+    /// Whether a received message had a different label from the call's.
     pub labels_differ: bool,
-    /// Whether one of its sends has failed, so that a message is lost.
+    /// Whether one of the call's sends has failed, so that a message is lost.
     pub has_failed_send: bool,
     /// The length of an opaque message that was over its receive's limit.
     pub discarded: Option<usize>,
-    /// One for each message that it has matched, if the call keeps receipts.
+    /// A receipt for each message that the call has matched, if the call keeps receipts.
     pub receipts: Vec<Receipt>,
-    /// Set if the endpoint keeps the call's error for `synchronize`, under this id.
+    /// The call's id, if the endpoint is keeping the call's error for `synchronize` to report.
     pub orphan: Option<CallId>,
 }
 
-/// All that is needed to put a matched message back in its line, except its data.
+/// Everything needed to put a matched message back for a later receive, except the message's data.
 pub(crate) struct Receipt {
-    /// The position of its receive among the call's transfers.
+    /// The position of the message's receive among the call's transfers.
     pub position: usize,
-    /// That receive, for as long as the ledger has the call.
+    /// The request of that receive. The id is valid only while the call is in the ledger.
     pub(super) request: RequestId,
     pub(super) stream: Option<Stream>,
     pub(super) source: usize,
@@ -253,6 +257,6 @@ pub(crate) struct Receipt {
     pub(super) envelope: Vec<u8>,
     pub(super) order: u64,
     pub(super) total: usize,
-    /// The unexpected message that is waiting for the data, once there is one.
+    /// The placeholder that holds the message's place in line until the data can be copied back.
     pub(super) stand_in: Option<MessageId>,
 }

@@ -1,8 +1,9 @@
-//! How ranks that exit with unmatched messages find out that those will never match.
+//! How exiting ranks find out that their unmatched sends and receives will never match.
 //!
-//! An exiting rank sends `Closing` to each peer that it waits for, behind all its headers. A peer
-//! that is exiting too answers with its own `Closing`, and then with `Closed` behind all its
-//! clear-to-sends. `Closing` ends the receives that wait for that rank, and `Closed` the sends.
+//! An exiting rank sends `Closing` to each peer that it waits for, after the headers of all its
+//! messages. A peer that is exiting too answers with its own `Closing`, and then with `Closed`
+//! after all its clear-to-sends. When a rank reads `Closing`, its unmatched receives from that peer
+//! can never match. When it reads `Closed`, the same is true of its unmatched sends.
 
 use super::frame::Control;
 use super::ledger::{Endpoint, Ledger};
@@ -13,8 +14,8 @@ impl Endpoint {
         self.ledger.is_closing
     }
 
-    /// This rank is exiting, and will make no more calls. It tells the peers that it waits for, and
-    /// answers those that have said the same.
+    /// Notes that this rank is exiting, and will make no more calls. It tells the peers that it
+    /// waits for, and the peers that have said that they are exiting too.
     pub fn close(&mut self) {
         self.ledger.is_closing = true;
         let ledger = &self.ledger;
@@ -52,6 +53,7 @@ impl Ledger {
         }
     }
 
+    /// Schedules `Closing` for `peer`, and also `Closed` if the peer is exiting too.
     fn close_pair(&mut self, peer: usize) {
         let pair = self.pair(peer);
         pair.outbound.closing.make_due();
@@ -61,7 +63,8 @@ impl Ledger {
         self.activate(peer);
     }
 
-    /// Queues each notice that is due, once all that it must follow has been queued.
+    /// Queues `Closing` and `Closed` for `peer`, if they are due. `Closing` must wait until all
+    /// headers have gone, and `Closed` until no receive can still answer an offer.
     #[cold]
     pub(super) fn queue_notices(&mut self, peer: usize) {
         let has_cleared_all = self.deferred.is_empty() && self.ballots.is_empty();

@@ -1,5 +1,5 @@
-//! A send's or a receive's place in its buffer. It hands out the next piece as host memory,
-//! wherever the buffer is.
+//! How far a send or a receive has got in its buffer. A cursor hands out the next piece as host
+//! memory, even if the buffer is on a GPU.
 
 use super::borrowed::{Borrowed, no_buffer};
 use crate::base::Result;
@@ -10,13 +10,13 @@ use crate::record::Volume;
 /// Where a message's data comes from or goes to.
 pub(super) enum Backing {
     Buffer(Borrowed),
-    /// The receive allocates a tensor when it matches, and then has a `Buffer`.
+    /// The receive has no buffer yet. When it matches, it allocates a tensor and becomes `Buffer`.
     NewTensor,
     /// As `NewTensor`, for opaque bytes only. A message that is over `limit` gets a `Sink`.
     NewOpaque {
         limit: usize,
     },
-    /// The message is discarded. Each piece of it overwrites the one before.
+    /// The message is discarded. Each piece is received into `piece`, over the previous piece.
     Sink {
         total: usize,
         piece: Vec<u8>,
@@ -94,7 +94,7 @@ impl Cursor {
         }
     }
 
-    /// The next `len` bytes of a send. They stay in place until this is called again.
+    /// The next `len` bytes of a send. The bytes stay valid until the next call of this function.
     #[inline(always)]
     pub fn next_bytes(&mut self, len: usize) -> Result<&[u8]> {
         let Backing::Buffer(buffer) = &self.backing else { return Err(no_buffer()) };
@@ -108,8 +108,8 @@ impl Cursor {
         }
     }
 
-    /// Room for the next `len` bytes of a receive. It stays in place until
-    /// [`filled`](Self::filled).
+    /// Room for the next `len` bytes of a receive. The memory stays valid until
+    /// [`filled`](Self::filled) is called.
     #[inline(always)]
     pub fn next_room(&mut self, len: usize) -> Result<&mut [u8]> {
         let buffer = match &mut self.backing {
@@ -129,7 +129,8 @@ impl Cursor {
         }
     }
 
-    /// Counts the last room as filled, and copies it to the GPU if the buffer is there.
+    /// Notes that the `len` bytes from `next_room` have been written. If the buffer is on a GPU,
+    /// they are copied there.
     #[inline(always)]
     pub fn filled(&mut self, len: usize) -> Result<()> {
         self.moved += len;

@@ -1,9 +1,10 @@
 //! Messages that go from GPU to GPU, once they have matched on the host.
 //!
-//! Such a transfer blocks its stream, so its two ends must launch it at the same place in their
-//! order of launches. The receiver proposes a place with its clear-to-send, and the sender answers
-//! with the agreed one. Each end then hands its buffer to the backend's thread, since a `launch` may
-//! wait. The messages of an exchange first try for one place together, as `grouping` describes.
+//! Such a transfer blocks its stream, so the sender and the receiver must launch it at the same
+//! *place* in their order of launches. The receiver proposes a place with its clear-to-send, and
+//! the sender answers with the agreed place. Each rank then hands its buffer to the backend's
+//! thread, since a `launch` may wait. The messages of an exchange first try to get one place for
+//! all of them, as `grouping` describes.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,7 +26,8 @@ impl Ledger {
         DirectAccess::of(link, self.requests[id].cursor.on_device())
     }
 
-    /// Answers an offer with a proposal, and returns true, if both ends can go from GPU to GPU.
+    /// If the message can go from GPU to GPU, answers its offer and returns true. The answer is
+    /// `Join` if both calls seek a group, and otherwise a proposed place for this message alone.
     pub(super) fn propose_launch(&mut self, id: RequestId, message: MessageId) -> Result<bool> {
         let Unexpected { source, number, route, header, .. } = self.unexpected[message];
         let Route::Direct { is_whole: is_sender_whole } = route else { return Ok(false) };
@@ -52,7 +54,8 @@ impl Ledger {
         Ok(true)
     }
 
-    /// Proposes a place for the receive `id` alone, to the sender of the message `number`.
+    /// Proposes a place for launching the receive `id` on its own. `number` is the number of the
+    /// message that the receive has matched.
     pub(super) fn propose_place(
         &mut self,
         id: RequestId,
@@ -68,8 +71,8 @@ impl Ledger {
         Ok(())
     }
 
-    /// Launches a send at the later of its own place and the one that its receiver has `proposed`.
-    /// Returns that place.
+    /// Launches a send, and returns the agreed place. That is the later of two places: the one that
+    /// this rank proposes now, and the one that the receiver has `proposed`.
     pub(super) fn launch_send(
         &mut self,
         id: RequestId,
@@ -94,8 +97,9 @@ impl Ledger {
         self.device.clone().ok_or_else(|| Error::backend("a peer asked for a message from a GPU"))
     }
 
-    /// Hands the buffers of these requests, which are of one call, to the backend's thread. That
-    /// queues them together in their turn.
+    /// Hands the buffers of `requests`, which all belong to one call, to the backend's thread. That
+    /// thread queues the transfers together when the `agreed` place comes up. The requests stay
+    /// deferred until `has_launched` finds the result.
     pub(super) fn launch(
         &mut self,
         requests: &[RequestId],
@@ -122,6 +126,8 @@ impl Ledger {
             self.deferred.push(id);
         }
         let presence = self.presence.clone();
+        // This closure runs on the backend's thread. It holds the lock while it uses the buffers,
+        // so that `Endpoint::shut` can wait for it.
         let run = move |enqueue: Enqueue<'_>| {
             let mut state = lock(&shared.state);
             let buffers = std::mem::take(&mut state.buffers);
@@ -136,12 +142,13 @@ impl Ledger {
         proposal.place.commit(agreed, Box::new(run))
     }
 
-    /// Whether a request's launch has been made, and the peer is sure to hear of its place.
+    /// Whether the request's transfer has been queued on the GPU, and the control frame with the
+    /// agreed place is sure to reach the peer. Fails if the launch has failed.
     pub(super) fn has_launched(&mut self, id: RequestId, peer: usize) -> Result<bool> {
         let Stage::Launching(shared) = &self.requests[id].stage else { return Ok(false) };
         let result = match shared.state.try_lock() {
             Ok(state) => state.result.clone(),
-            // The launch is being made.
+            // The backend's thread holds the lock, so it is still launching.
             Err(_) => None,
         };
         match result {

@@ -1,8 +1,9 @@
 //! Flow control: which messages are eager, and how much one rank may send ahead of its receiver.
 //!
-//! Each pair of ranks has a window in each direction, which counts headers and eager bytes. A
-//! sender charges each message to it. The receiver releases that share when a receive takes the
-//! message, and now and then reports the released total in a credit frame.
+//! Each pair of ranks has a *window* in each direction, which limits the headers and eager bytes
+//! that the receiver may have to hold. Each message uses up a share of the window. The receiver
+//! frees that share when a receive takes the message. Now and then it reports the total that it has
+//! freed in a *credit* frame, and the sender may then use that room again.
 
 use crate::backend::Medium;
 
@@ -11,15 +12,15 @@ use crate::backend::Medium;
 const EAGER_BYTES_ON_ONE_MACHINE: usize = 1 << 20;
 /// The longest eager message between machines.
 const EAGER_BYTES_BETWEEN_MACHINES: usize = 64 << 10;
-/// The shortest message that the receiver reads straight from a shared buffer. For a shorter one,
-/// waiting for the receive would cost more than a second copy.
+/// The shortest message that the receiver reads straight from the sender's shared buffer. For a
+/// shorter message, waiting for the receive would cost more than a second copy.
 const LEAST_LENT_BYTES: usize = 32 << 10;
 
 const WINDOW_MESSAGES: Budget = Budget { all_peers: 1 << 20, least: 1 << 10, most: 1 << 16 };
 const WINDOW_BYTES: Budget = Budget { all_peers: 32 << 20, least: 512 << 10, most: 4 << 20 };
 
-/// The longest message that is sent before its receive is known. `chunk_limit` is the setting with
-/// which tests make the network's boundaries cheap to cross.
+/// The longest message that may be sent eagerly. Tests lower `chunk_limit`, so that even short
+/// messages on a network take the path of long ones.
 pub(super) fn eager_limit(medium: Medium, window: Amount, chunk_limit: usize) -> usize {
     let for_medium = match medium {
         Medium::Threads | Medium::SharedMemory => EAGER_BYTES_ON_ONE_MACHINE,
@@ -29,19 +30,19 @@ pub(super) fn eager_limit(medium: Medium, window: Amount, chunk_limit: usize) ->
     for_medium.min(window.bytes as usize / 2)
 }
 
-/// Whether a message of this length should be lent to its receiver, if the link can lend it. A
-/// message that is lent is never eager.
+/// Whether a message of this length should be *lent*, if the link can do that: the receiver then
+/// copies straight from the sender's buffer. A lent message is never eager.
 #[inline]
 pub(super) fn is_worth_lending(medium: Medium, len: usize) -> bool {
     match medium {
-        // A thread can lend any buffer, so this rule would otherwise leave few messages eager.
+        // Between threads any buffer can be lent, so a lower limit would leave few messages eager.
         Medium::Threads => len > EAGER_BYTES_ON_ONE_MACHINE,
         Medium::SharedMemory => len >= LEAST_LENT_BYTES,
         Medium::Network => false,
     }
 }
 
-/// What a rank may hold for all its peers together, and the bounds on one peer's share of that.
+/// The total that a rank may hold for all its peers, and the bounds on each peer's share.
 struct Budget {
     all_peers: u64,
     least: u64,
@@ -86,7 +87,8 @@ impl Amount {
     }
 }
 
-/// The sender's side of a window.
+/// The sender's side of a window. `sent` and `credited` are running totals, and their difference is
+/// the part of the window in use.
 pub(super) struct SendWindow {
     size: Amount,
     sent: Amount,
@@ -112,7 +114,7 @@ impl SendWindow {
         number
     }
 
-    /// Takes the total from a credit frame. Returns false if that is more than was ever sent.
+    /// Stores the total from a credit frame. Returns false if the total is more than was ever sent.
     pub fn accept_credit(&mut self, total: Amount) -> bool {
         let is_possible = total.messages <= self.sent.messages && total.bytes <= self.sent.bytes;
         if is_possible {
@@ -136,8 +138,8 @@ impl ReceiveWindow {
         Self { size, arrived: zero, released: zero, credited: zero }
     }
 
-    /// Counts a message whose header has come, and returns its number. Returns `None` if the sender
-    /// had no room for it.
+    /// Counts a message whose header has come, and returns its number. Returns `None` if the
+    /// message overruns the window, which means that the sender has broken the protocol.
     #[inline]
     pub fn admit(&mut self, eager_bytes: usize) -> Option<u64> {
         if !self.size.has_room(self.arrived.since(self.credited), eager_bytes) {
@@ -154,8 +156,10 @@ impl ReceiveWindow {
         self.released.add_message(eager_bytes);
     }
 
-    /// Returns the total for a credit frame, if one is due. It is due once a quarter of the window
-    /// is owed, or as soon as anything is owed to a sender that can send no more headers.
+    /// If a credit frame is due, counts the credit as sent and returns the total for the frame.
+    ///
+    /// A credit is due once a quarter of the window has been freed but not reported. If the sender
+    /// has no room for another header, a credit is due as soon as anything has been freed.
     #[inline]
     pub fn take_credit(&mut self) -> Option<Amount> {
         let owed = self.released.since(self.credited);

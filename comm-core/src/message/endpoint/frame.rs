@@ -1,7 +1,9 @@
-//! The heads of frames, as little-endian words. A peer may send any bytes.
+//! The wire format of a frame's head, in little-endian 64-bit words. Decoding must cope with any
+//! bytes that a peer may send.
 //!
-//! The first word has the frame's kind (1 byte) and, for a message, its flags (1), label (2) and
-//! tag (4). After that word a message has its envelope, and a control frame has five fields.
+//! The first word has the frame's kind (1 byte). For a message it also has the flags (1 byte), the
+//! label (2 bytes) and the tag (4 bytes). After the first word, a message has its envelope (the
+//! dtype and shape), and a control frame has five more words.
 
 use super::flow::Amount;
 use crate::backend::{Timestamp, envelope};
@@ -9,6 +11,7 @@ use crate::base::limits::MAX_HEAD_BYTES;
 use crate::buffer::Layout;
 use crate::record::{Intent, Operation, Options};
 
+// The kinds of frame.
 const EAGER: u8 = 1;
 const OFFER: u8 = 2;
 const MORE: u8 = 3;
@@ -23,6 +26,7 @@ const JOIN: u8 = 11;
 const VOTE: u8 = 12;
 const LAST_VOTE: u8 = 13;
 
+// The bits of the flags byte.
 const INTERNAL: u8 = 1;
 const MAY_GO_DIRECT: u8 = 2;
 const IS_WHOLE: u8 = 4;
@@ -51,7 +55,7 @@ impl Tag {
     }
 }
 
-/// What all the messages of one call say about themselves.
+/// The header fields that all the messages of one call share.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Header {
     pub(super) user_tag: u32,
@@ -80,7 +84,7 @@ impl Header {
         Tag(u64::from(self.flags & INTERNAL) << 32 | u64::from(self.user_tag))
     }
 
-    /// Whether the call would launch its messages between GPUs as one group.
+    /// Whether the call wants to launch its GPU-to-GPU messages as one group.
     #[inline(always)]
     pub(super) fn seeks_group(self) -> bool {
         self.flags & SEEKS_GROUP != 0
@@ -104,7 +108,7 @@ impl Header {
         self.flags |= CAPTURED;
     }
 
-    /// Whether both ends have a label, and not the same one.
+    /// Whether both headers have a label, and the labels differ.
     #[inline(always)]
     pub(super) fn labels_differ(self, other: Self) -> bool {
         self.label != other.label && self.label != 0 && other.label != 0
@@ -147,12 +151,13 @@ pub(super) enum Route {
     Eager,
     /// On the link, once the receiver has cleared it.
     Rendezvous,
-    /// As a rendezvous or from GPU to GPU, whichever the receiver chooses. The sender's buffer
-    /// `is_whole` if the GPU can send it as it is, with no scratch memory.
+    /// As a rendezvous or from GPU to GPU, whichever the receiver chooses. `is_whole` is true if
+    /// the GPU can send the buffer as it is, with no scratch memory.
     Direct { is_whole: bool },
 }
 
-/// A message between two calls that seek a group, as one of its ends sees it.
+/// A message between two calls that both seek a group. `is_send` is from the point of view of the
+/// rank that holds this value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Edge {
     pub is_send: bool,
@@ -166,7 +171,7 @@ impl Edge {
     }
 }
 
-/// One call's part in a ballot. `grouping` describes those.
+/// One call's vote in a ballot, which the `grouping` module describes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Vote {
     pub rank: u32,
@@ -179,15 +184,16 @@ pub(super) struct Vote {
 /// A frame with no data. Messages are numbered from 0 for each pair and direction.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Control {
-    /// A clear-to-send: the sender is to send the data, after that of the messages cleared before.
+    /// A clear-to-send: asks for the data of message `number`. The sender sends the data of cleared
+    /// messages in the order in which they were cleared.
     Clear { number: u64 },
     /// A receive has matched, and proposes this place for a launch from GPU to GPU.
     ClearDirect { number: u64, is_whole: bool, timestamp: Timestamp },
     /// The sender's answer to `ClearDirect`, with the agreed place.
     Commit { number: u64, timestamp: Timestamp },
-    /// A receive has matched, and its call seeks a group as the sender's does.
+    /// A receive has matched, and both its call and the sender's call seek a group.
     Join { number: u64 },
-    /// A vote that is being passed along `edge`, which is as this frame's sender sees it.
+    /// A vote that is being passed along `edge`. `edge` is from the view of this frame's sender.
     Vote { edge: Edge, vote: Vote },
     /// No more votes will come along `edge`.
     LastVote { edge: Edge },
@@ -195,7 +201,7 @@ pub(super) enum Control {
     Credit(Amount),
     /// This rank is exiting, and has sent all its headers.
     Closing,
-    /// Both ranks are exiting, and this one will clear nothing more.
+    /// Both ranks are exiting, and this rank will send no more clear-to-sends.
     Closed,
 }
 

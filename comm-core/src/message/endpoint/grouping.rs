@@ -1,9 +1,9 @@
 //! Launches the messages of one call as a single group, so that they overlap on the GPU.
 //!
-//! NCCL works through a group in an order of its own, and connects all its peers together. So a
-//! message may be in a group at one end only if it is at the other too, and both groups must have
-//! the same place in the order of launches. Those groups may have other peers in turn. All the calls
-//! that are linked in this way hold a *ballot*:
+//! NCCL runs the messages of a group in an order of its own, and connects to all the group's peers
+//! together. So a message may be in a group on one rank only if it is in a group on the other rank
+//! too, and both groups must have the same place in the order of launches. The second group may
+//! have messages with yet more ranks. All the calls that are linked in this way hold a *ballot*:
 //!
 //! 1. A call *seeks a group* if it has several messages that can go straight from GPU to GPU. When
 //!    two such calls match, the receiver answers the offer with `Join`. That message is an *edge*.
@@ -13,10 +13,10 @@
 //!    has heard from all linked calls when the votes XOR to 0. It launches at the latest proposal.
 //! 4. Each end closes each edge with `LastVote`, after the votes that it has passed on.
 //!
-//! One message may be unable to match until another has ended. So a call that cannot vote within
-//! its patience *withdraws*: it sends `LastVote` at once. A call that reads that before it has all
-//! votes withdraws too. No call can have all votes then, so none launches a group. The messages go
-//! one by one, as `direct` describes.
+//! One message may be unable to match until another message has ended. So a call that cannot vote
+//! within a time limit, its *patience*, *withdraws*: it sends `LastVote` at once. A call that reads
+//! `LastVote` before it has all the votes withdraws too. Then no call can get all the votes, so no
+//! call launches a group. The messages go one by one, as `direct` describes.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -28,22 +28,24 @@ use super::request::{CallIndex, Proposal, Request, RequestId, Stage};
 use crate::backend::{Place, Timestamp};
 use crate::base::{Result, mix};
 
-/// How long a call holds back its matched messages while it waits for the others.
+/// How long a call holds back its matched messages while it waits for its other messages to match.
 const PATIENCE: Duration = Duration::from_millis(100);
-/// The same during a capture, whose outcome holds for every replay.
+/// The patience while a CUDA graph is captured. It is longer, since every replay repeats the
+/// outcome.
 const CAPTURE_PATIENCE: Duration = Duration::from_secs(2);
 
-/// The most calls in one ballot. The frames that a ballot takes grow with the square of this.
+/// The most calls in one ballot. The number of frames grows with the square of the number of calls.
 const MOST_VOTES: usize = 64;
 
-/// After `n` ballots in a row have been given up, the next 2^`n` calls seek no group. This bounds `n`.
+/// After `n` ballots in a row have failed, the next 2^`n` calls seek no group. This is the largest
+/// `n`.
 const MOST_FAILURES: u32 = 10;
 
 /// The ballots of one endpoint.
 #[derive(Default)]
 pub(super) struct Ballots {
     by_call: BTreeMap<CallIndex, Ballot>,
-    /// The call that has each edge, by the edge's peer.
+    /// The call that each edge belongs to. The key is the peer and the edge.
     by_edge: BTreeMap<(usize, Edge), CallIndex>,
     /// How many ballots in a row have been given up.
     failures: u32,
@@ -54,9 +56,9 @@ pub(super) struct Ballots {
 /// What one call knows of its ballot.
 struct Ballot {
     opened: Instant,
-    /// The request of each edge, by the edge's peer.
+    /// The request for each edge. The key is the peer and the edge.
     edges: BTreeMap<(usize, Edge), RequestId>,
-    /// The votes so far, each with the edge on which it came. This call's own has none.
+    /// The votes so far, each with the edge on which it came, or `None` for this call's own vote.
     votes: Vec<(Vote, Option<(usize, Edge)>)>,
     /// How many of `votes` have been passed on.
     passed_on: usize,
@@ -72,8 +74,8 @@ impl Ballots {
         self.by_call.is_empty()
     }
 
-    /// Whether a new call may seek a group. A program whose ballots keep failing would otherwise
-    /// spend its patience in every step.
+    /// Returns whether a new call may seek a group, and counts the call against any pause. Without
+    /// pauses, a program whose ballots keep failing would wait out the patience in every step.
     pub fn admit(&mut self) -> bool {
         let is_pausing = self.pause > 0;
         self.pause -= u32::from(is_pausing);
@@ -84,7 +86,8 @@ impl Ballots {
         self.by_call.get_mut(self.by_edge.get(&(peer, edge))?)
     }
 
-    /// Takes a vote that has come on `edge`. One for a call that has withdrawn is dropped.
+    /// Stores a vote that has come on `edge`. The vote is ignored if it is known already, if the
+    /// ballot is full, or if the call has withdrawn.
     pub fn read_vote(&mut self, peer: usize, edge: Edge, vote: Vote) {
         if let Some(ballot) = self.of_edge(peer, edge)
             && ballot.votes.len() <= MOST_VOTES
@@ -104,12 +107,15 @@ impl Ballots {
 }
 
 impl Ballot {
+    /// Whether this call has voted, and has the votes of all linked calls. Each edge's hash is in
+    /// two votes, so the XOR over all the votes is 0.
     fn has_all_votes(&self) -> bool {
         self.place.is_some() && self.votes.iter().fold(0, |sum, (vote, _)| sum ^ vote.edges) == 0
     }
 
-    /// Whether these calls cannot be one launch, however many more votes come. Two calls of one
-    /// rank would be two groups there.
+    /// Whether the calls cannot form one launch, whatever votes are still to come. That is so if
+    /// there are too many voters, or if one rank has voted twice: its two calls would be two
+    /// groups.
     fn is_hopeless(&self) -> bool {
         let mut voters: Vec<u32> = self.votes.iter().map(|(vote, _)| vote.rank).collect();
         voters.sort_unstable();
@@ -122,14 +128,15 @@ impl Ballot {
     }
 }
 
-/// A number for the edge that `rank` has with `peer`, which is the same at both ends.
+/// A hash of the edge between `rank` and `peer`. Both ranks compute the same value.
 fn hash(rank: usize, peer: usize, edge: Edge) -> u64 {
     let (sender, receiver) = if edge.is_send { (rank, peer) } else { (peer, rank) };
     mix(mix(mix(1, sender as u64), receiver as u64), edge.number)
 }
 
 impl Endpoint {
-    /// Whether any call has a ballot. Its patience may run out, and no frame will announce that.
+    /// Whether any call has a ballot. If so, a waiting thread must keep polling, since no frame
+    /// arrives to wake it when the call's patience runs out.
     pub fn has_ballots(&self) -> bool {
         !self.ledger.ballots.is_empty()
     }
@@ -158,24 +165,28 @@ impl Ledger {
         if self.call_of(id).header.seeks_group() {
             return self.add_edge(id, peer, edge);
         }
-        // The call has withdrawn since it made the offer.
+        // The call has withdrawn since it made the offer. Put the send back among the offers, and
+        // tell the receiver to withdraw too.
         let outbound = &mut self.pair(peer).outbound;
         outbound.offered.insert(number, id);
         outbound.control.push_back(Control::LastVote { edge });
     }
 
+    /// Handles the `LastVote` on an edge. If all the votes are in, it closes the edge. Otherwise
+    /// the peer has withdrawn, and so this call withdraws too.
     pub(super) fn read_last_vote(&mut self, peer: usize, edge: Edge) -> Result<()> {
         let Some(&call) = self.ballots.by_edge.get(&(peer, edge)) else { return Ok(()) };
         let ballot = &self.ballots.by_call[&call];
         if !ballot.has_all_votes() || ballot.is_hopeless() {
-            // This cannot wait for the next poll, since a `ClearDirect` may be the next frame.
+            // Withdraw now, not at the next poll. The next frame may be a `ClearDirect`, which must
+            // find the send back among the offers.
             return self.withdraw_from_ballot(call);
         }
         self.requests[ballot.edges[&(peer, edge)]].stage = Stage::Voting { is_closed: true };
         Ok(())
     }
 
-    /// Takes each ballot as far as it can go. Returns true if any has moved.
+    /// Takes each ballot as far as it can go. Returns true if any ballot has moved.
     #[inline(never)]
     pub(super) fn advance_ballots(&mut self) -> Result<bool> {
         let calls: Vec<CallIndex> = self.ballots.by_call.keys().copied().collect();
@@ -186,6 +197,9 @@ impl Ledger {
         Ok(has_moved)
     }
 
+    /// Takes one ballot through its steps: vote once all the call's messages have matched, pass on
+    /// the votes, and launch the group once the peers have closed every edge. Withdraws if the call
+    /// cannot vote in time, or the ballot is hopeless. Returns true if anything happened.
     fn advance_ballot(&mut self, call: CallIndex) -> Result<bool> {
         if self.ballots.by_call[&call].place.is_none() {
             if self.has_matched_all(call) {
@@ -211,7 +225,7 @@ impl Ledger {
     fn patience(&self, call: CallIndex) -> Duration {
         let call = &self.calls[call];
         let patience = if call.header.is_captured() { CAPTURE_PATIENCE } else { PATIENCE };
-        // The calls that wait for this one's vote must not reach their deadlines.
+        // Other calls are waiting for this call's vote, and must not time out meanwhile.
         match self.terms[call.terms].options.timeout {
             Some(timeout) => patience.min(timeout / 4),
             None => patience,
@@ -234,8 +248,10 @@ impl Ledger {
         is_sealed && !self.unfinished(call).any(may_become_edge)
     }
 
+    /// Proposes a place for the call's launch, and adds the call's own vote to its ballot.
     fn vote(&mut self, call: CallIndex) -> Result<()> {
         let place = self.device_link()?.propose();
+        // The vote covers the present edges only, so the call must gain no more.
         self.calls[call].header.stop_seeking_group();
         let rank = self.rank;
         let Some(ballot) = self.ballots.by_call.get_mut(&call) else { return Ok(()) };
@@ -269,6 +285,7 @@ impl Ledger {
         true
     }
 
+    /// Ends a successful ballot, and launches all its edges at the latest proposed place.
     fn launch_group(&mut self, call: CallIndex) -> Result<()> {
         let Some(mut ballot) = self.ballots.remove(call) else { return Ok(()) };
         let Some(place) = ballot.place.take() else { return Ok(()) };

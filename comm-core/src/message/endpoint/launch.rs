@@ -1,4 +1,5 @@
-//! Queues matched messages on a GPU. This runs on the backend's thread, in the messages' turn.
+//! Queues matched messages on a GPU. This code runs on the backend's thread, when the messages'
+//! place in the order of launches comes up.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,7 +17,8 @@ pub(super) struct LaunchPlan {
     pub rank: usize,
     pub device: Device,
     pub log: Arc<WorkLog>,
-    /// Whether both ends use their buffers as they are. Otherwise there is just one message.
+    /// Whether both ranks use their buffers directly, with no scratch memory. If not, the launch
+    /// has only one message.
     pub is_whole: bool,
     /// Whether the call's stream was capturing a graph when the call was made.
     pub is_captured: bool,
@@ -28,7 +30,8 @@ impl LaunchPlan {
     /// Queues the transfer of each buffer with its peer.
     pub fn run(&self, mut buffers: Vec<(usize, Borrowed)>, enqueue: Enqueue<'_>) -> Result<()> {
         let subject = Subject(&self.intent, self.options.label.as_ref());
-        // A warning would run the user's subscriber, while the endpoint may wait for this thread.
+        // Stall warnings are turned off. A warning would run the user's subscriber on this thread,
+        // while another thread may hold the endpoint's lock and wait for this launch.
         let settings =
             Settings { timeout: self.options.timeout, warn_after: None, ..Settings::default() };
         let wait = Wait::new(&subject, self.rank, &settings);
@@ -38,6 +41,7 @@ impl LaunchPlan {
         // The receives come first, because a call runs on the stream of its first output.
         buffers.sort_by_key(|(_, buffer)| buffer.is_input());
         match &mut buffers[..] {
+            // `Endpoint::shut` has taken the buffers back.
             [] => Err(Error::backend("the call has ended")),
             [(peer, buffer)] if !is_here(buffer) => {
                 self.move_through_scratch(*peer, buffer, enqueue, &wait)
@@ -69,17 +73,21 @@ impl LaunchPlan {
         let queued = if self.is_whole {
             enqueue(&transfers, &stream, wait)
         } else {
+            // The peer goes through scratch memory in pieces, so this rank must use the same
+            // pieces.
             let whole = transfers[0];
             pieces(whole.span.len()).try_for_each(|piece| {
                 enqueue(&[DeviceTransfer { span: whole.span.slice(piece), ..whole }], &stream, wait)
             })
         };
-        // Even after an error, the outputs must be marked as written, and all buffers released.
+        // Even after an error, the outputs must be marked as written, and all buffers released. The
+        // mark is the work's number in the log, by which a later read checks for a failure.
         let number = if self.is_captured { CAPTURED } else { self.log.issued() };
         let outputs = buffers.iter().filter(|(_, buffer)| !buffer.is_input());
         for output in outputs.filter_map(|(_, buffer)| buffer.on_device()) {
             match output.dependencies() {
                 Some(dependencies) => dependencies.add(&self.log, number),
+                // This buffer can be read with no such check, so the log must be told.
                 None => self.log.expose(number),
             }
         }
@@ -88,7 +96,8 @@ impl LaunchPlan {
         queued.and(released).and(ended)
     }
 
-    /// Moves a buffer that is anywhere else, a piece at a time. It returns when all have moved.
+    /// Moves a buffer that is not on the link's GPU, one piece at a time, through host memory and
+    /// scratch memory on that GPU. Returns only when all the pieces have moved.
     fn move_through_scratch(
         &self,
         peer: usize,
@@ -114,7 +123,8 @@ impl LaunchPlan {
             }
             enqueue(&[DeviceTransfer { peer, is_send, span }], &stream, wait)?;
             stream.drain(wait)?;
-            // An empty list only checks that the transfer has not failed.
+            // With an empty list, `enqueue` queues nothing and only reports a failure of earlier
+            // work. The piece must not be used if its transfer has failed.
             enqueue(&[], &stream, wait)?;
             if !is_send {
                 gpu.download(bytes, span)?;
@@ -125,7 +135,7 @@ impl LaunchPlan {
     }
 }
 
-/// The byte ranges in which both ends move a message of `total` bytes, if either of them needs
+/// The byte ranges in which both ranks move a message of `total` bytes, if either rank needs
 /// scratch memory.
 fn pieces(total: usize) -> impl Iterator<Item = Range<usize>> {
     (0..total)

@@ -20,12 +20,14 @@ use crate::buffer::Placement;
 use crate::gpu::{Event, IS_BUILT, Stream};
 use crate::record::{Intent, Label, Options, Record, Volume};
 
-/// Any error from an endpoint is final, and must be followed by [`shut`](Self::shut).
+/// One rank's sends and receives on one communicator. Any error from an endpoint is final, and the
+/// caller must then call [`shut`](Self::shut).
 pub(crate) struct Endpoint {
     pub(super) link: Box<dyn Link>,
     /// The head of each message is built here.
     pub(super) head: HeadBytes,
-    /// This is apart from the link, which stays borrowed while it shows the ledger a frame.
+    /// All other state. It is a separate struct so that it can be changed while `link` is borrowed,
+    /// as happens in the callback that reads a frame.
     pub(super) ledger: Ledger,
 }
 
@@ -45,14 +47,15 @@ pub(super) struct Ledger {
     pub device: Option<Arc<dyn DeviceLink>>,
     pub presence: Arc<dyn Presence>,
 
-    /// By peer. A pair is made when it is first needed.
+    /// The state for each peer, indexed by rank. A pair is made when it is first needed.
     pub pairs: Vec<Option<Box<Pair>>>,
     /// The peers whose pairs have something to poll for.
     pub active: Vec<usize>,
 
     pub calls: Table<OpenCall, OfCall>,
     pub terms: Table<Terms>,
-    /// The terms of the newest call, which the next call may share. They are kept with no call too.
+    /// The newest terms that use no stream, which the next call may share. They stay in the table
+    /// even while no call uses them.
     latest_terms: Option<Id<Terms>>,
     /// The serial number of the newest call.
     serial: u64,
@@ -65,7 +68,8 @@ pub(super) struct Ledger {
 
     pub requests: Table<Request>,
     pub posted: PostedReceives,
-    /// The requests that wait for something other than a frame of their own.
+    /// The requests that wait for something other than a frame, such as a GPU stream or a launch.
+    /// Each poll tries them again.
     pub deferred: Vec<RequestId>,
     pub ballots: Ballots,
 
@@ -73,17 +77,18 @@ pub(super) struct Ledger {
     pub waiting: WaitingMessages,
     /// Counts the messages that have reached this rank.
     arrivals: u64,
-    /// The bytes of the long messages that were taken in because they did not fit a receive.
+    /// The total size of the long messages that this rank has fetched although they did not fit
+    /// their receives.
     pub refused_bytes: usize,
 
-    /// The ends of copies on a GPU, for `synchronize` to wait for.
+    /// Events that mark the ends of copies on a GPU, for `synchronize` to wait for.
     pub copies: Vec<Event>,
     /// The errors of started calls that ended because a peer left in good order. `synchronize`
     /// reports them, unless the user has cancelled the call.
     pub orphans: BTreeMap<CallId, Error>,
     /// Whether this rank is exiting.
     pub is_closing: bool,
-    /// Room for a list of peers, so that a wait allocates nothing.
+    /// A reusable vector for `awaited_by`, so that a wait allocates nothing.
     pub spare_peers: Vec<usize>,
     /// Set once the endpoint refuses all calls.
     failure: Option<Error>,
@@ -145,8 +150,8 @@ impl Endpoint {
         let window = Amount::window(ledger.pairs.len());
         let pair = Pair::new(self.link.limits(peer), window, ledger.chunk_limit);
         ledger.pairs[peer] = Some(Box::new(pair));
-        // A blocking call may first have to wait long after the program's warm-up, and must not
-        // allocate even then.
+        // Reserve room now, so that a blocking call never allocates later. The first call that has
+        // to wait may come long after the program's warm-up.
         ledger.calls.reserve(1);
         ledger.terms.reserve(2);
         ledger.requests.reserve(2);
@@ -156,13 +161,15 @@ impl Endpoint {
         ledger.posted.reserve();
     }
 
-    /// Ends the posting of a call that is in the ledger, so that it can end with its last request.
+    /// Notes that all of a call's transfers have been posted. The call can then end, as soon as its
+    /// last request does.
     #[inline]
     pub fn seal(&mut self, id: CallId) {
         self.ledger.count_down(id.index);
     }
 
-    /// Records that `call` could not be posted in full. This puts it in the ledger.
+    /// Stores the `error` that kept `call` from being posted in full. The call enters the ledger,
+    /// if it is not there yet, so that it ends in the usual way.
     #[cold]
     pub fn fail_posting(&mut self, call: &mut NewCall<'_>, error: &Error) {
         let index = self.ledger.enter(call);
@@ -181,13 +188,14 @@ impl Endpoint {
         self.ledger.call(id).is_none_or(|call| call.unfinished == 0)
     }
 
-    /// Whether a blocking call has moved since this was last asked.
+    /// Whether a blocking call has moved since the last call of this function. Clears the flag.
     #[inline]
     pub fn has_moved(&mut self, id: CallId) -> bool {
         std::mem::take(&mut self.ledger.calls[id.index].has_moved)
     }
 
-    /// Whether other threads are to be woken, or started calls to be handed to their tasks.
+    /// Whether other threads must be woken, or started calls must be handed to their tasks. Clears
+    /// the flag for waking, so the caller must act on the answer.
     #[inline(always)]
     pub fn has_news(&mut self) -> bool {
         std::mem::take(&mut self.ledger.has_news) || !self.ledger.finished.is_empty()
@@ -243,7 +251,8 @@ impl Endpoint {
         }
     }
 
-    /// The call at `index`, if it is still that of the task at `task_address`.
+    /// The id of the call at `index`, if that call belongs to the task at `task_address`. The check
+    /// is needed because indices are reused.
     pub fn find_started(&self, task_address: usize, index: CallIndex) -> Option<CallId> {
         let call = self.ledger.calls.get(index)?;
         let is_the_same = Arc::as_ptr(&call.started.as_ref()?.task).addr() == task_address;
@@ -267,8 +276,8 @@ impl Endpoint {
         self.ledger.failure.get_or_insert(error.clone());
     }
 
-    /// Ends every request with `error`, and refuses later calls. Nothing touches their buffers
-    /// after this.
+    /// Ends every request with `error`, and refuses later calls. Nothing touches the requests'
+    /// buffers after this returns.
     #[cold]
     pub fn shut(&mut self, error: &Error) {
         self.refuse_calls(error);
@@ -278,7 +287,8 @@ impl Endpoint {
         let unfinished: Vec<RequestId> = unfinished.map(|(id, _)| id).collect();
         for id in unfinished {
             if let Stage::Launching(launch) = &ledger.requests[id].stage {
-                // If the launch has begun, this waits for its end.
+                // Take the buffers away from the backend's thread. If that thread has begun the
+                // launch, it holds the lock, so this waits until it has finished.
                 lock(&launch.state).buffers.clear();
             }
             ledger.fail(id, error.clone());
@@ -306,7 +316,7 @@ impl Ledger {
         pair_in(&mut self.pairs, peer)
     }
 
-    /// Has `peer` polled until its pair is idle.
+    /// Puts `peer` on the list of peers to poll. It stays there until its pair is idle.
     #[inline(always)]
     pub fn activate(&mut self, peer: usize) {
         let pair = pair_in(&mut self.pairs, peer);
@@ -351,7 +361,7 @@ impl Ledger {
         Line { tag: self.calls[request.call].header.tag(), source: request.peer }
     }
 
-    /// The `order` of a message that has just arrived.
+    /// Counts a message that has just arrived, and returns its position in the order of arrival.
     #[inline]
     pub fn next_arrival(&mut self) -> u64 {
         self.arrivals += 1;
@@ -410,8 +420,12 @@ impl Ledger {
         self.serial += 1;
         self.started += usize::from(call.started.is_some());
         let terms = self.terms_for(call);
-        if call.header.seeks_group() && !call.header.is_captured() && !self.ballots.admit() {
-            call.header.stop_seeking_group();
+        if call.header.seeks_group() && !call.header.is_captured() {
+            // After failed ballots, some calls go without a group. A captured call always tries.
+            let may_seek_group = self.ballots.admit();
+            if !may_seek_group {
+                call.header.stop_seeking_group();
+            }
         }
         let index = self.calls.insert(OpenCall {
             serial: self.serial,
@@ -423,7 +437,7 @@ impl Ledger {
             has_sends: call.has_sends,
             has_receives: call.has_receives,
             last: None,
-            // `seal` takes this one away, so the call cannot end while it is being posted.
+            // `seal` subtracts this 1, so the call cannot end while it is being posted.
             unfinished: 1,
             has_moved: false,
             details: None,
@@ -433,6 +447,7 @@ impl Ledger {
         index
     }
 
+    /// Finds or adds the terms for `call`, and counts the call as one of their users.
     #[inline]
     fn terms_for(&mut self, call: &mut NewCall<'_>) -> Id<Terms> {
         let id = match self.latest_terms {
@@ -443,14 +458,18 @@ impl Ledger {
         id
     }
 
+    /// Adds new terms with the options of `call`. If they use no stream, later calls may share
+    /// them.
     #[inline(never)]
     fn add_terms(&mut self, call: &mut NewCall<'_>) -> Id<Terms> {
         let given_stream = call.options.stream.as_ref();
         let placement = match given_stream {
+            // `IS_BUILT` is true if this build of the library supports GPUs.
             Some(stream) if IS_BUILT => Placement::Stream(stream.clone()),
             _ => self.placement.clone(),
         };
         let uses_a_stream = given_stream.is_some() || call.ready.is_some();
+        // Another thread may move the message, so the stream must mean the same on every thread.
         let stream = given_stream.map(Stream::for_any_thread);
         let id = self.terms.insert(Terms {
             options: Options { stream, ..call.options.clone() },
@@ -460,9 +479,13 @@ impl Ledger {
             ready: call.ready.take(),
             calls: 0,
         });
-        // Terms that hold a stream or an event must go as soon as their call does.
-        if !uses_a_stream && let Some(previous) = self.latest_terms.replace(id) {
-            self.drop_terms_if_unused(previous);
+        // Terms that hold a stream or an event must be freed as soon as their call ends, so they
+        // never become `latest_terms`.
+        if !uses_a_stream {
+            let previous = self.latest_terms.replace(id);
+            if let Some(previous) = previous {
+                self.drop_terms_if_unused(previous);
+            }
         }
         id
     }
@@ -474,7 +497,8 @@ impl Ledger {
         }
     }
 
-    /// Ends a request. The caller has taken it out of any of its pair's queues.
+    /// Ends a request, and releases its buffer. The caller must already have removed the request
+    /// from its pair's queues.
     #[inline]
     pub fn complete(&mut self, id: RequestId) {
         if self.requests[id].is_posted() {
@@ -506,6 +530,8 @@ impl Ledger {
         self.complete(id);
     }
 
+    /// Subtracts 1 from a call's `unfinished`. If that ends the call, arranges for its task or its
+    /// waiting thread to be told.
     #[inline(always)]
     fn count_down(&mut self, index: CallIndex) {
         let call = &mut self.calls[index];
@@ -517,7 +543,8 @@ impl Ledger {
         if call.started.is_some() {
             self.finished.push(index);
         } else if self.calls.len() > 1 {
-            // The thread that has ended this blocking call may not be the one that waits for it.
+            // There are other calls, so this poll may be on another call's thread. The thread that
+            // waits for this blocking call may be asleep, and must be woken.
             self.has_news = true;
         }
     }

@@ -1,4 +1,4 @@
-//! Which ranks a call is waiting for, and what it means for the call that one of them has left.
+//! Which ranks a call is waiting for, and what happens to the call when one of those ranks leaves.
 
 use std::collections::BTreeMap;
 
@@ -29,7 +29,7 @@ impl Endpoint {
         self.ledger.spare_peers = peers;
     }
 
-    /// The other ranks that any unfinished request has to do with.
+    /// The other ranks that some unfinished request sends to or may receive from.
     pub fn awaited_by_any(&self) -> Vec<usize> {
         let ledger = &self.ledger;
         let has_requests = |peer: usize| {
@@ -41,8 +41,8 @@ impl Endpoint {
             .collect()
     }
 
-    /// Reads what these peers sent before they left. Only then can a call be known to have lost
-    /// them.
+    /// Reads the frames that these peers sent before they left. A call must not fail for a lost
+    /// peer before this, since those frames may complete the call.
     pub fn read_last_frames(&mut self, departed: &Departed) -> Result<()> {
         self.check_usable()?;
         for &peer in departed.keys() {
@@ -53,17 +53,18 @@ impl Endpoint {
         Ok(())
     }
 
-    /// The ranks whose leaving keeps a blocking call from ever ending.
+    /// The departed ranks without which a blocking call can never end.
     pub fn lost_by(&self, id: CallId, departed: &Departed) -> Departed {
         let Some(call) = self.ledger.call(id) else { return Departed::new() };
         self.ledger.lost_by(call, departed, &self.ledger.lost_by_wildcards(departed))
     }
 
-    /// Ends the started calls that have lost a peer, each with the error that `describe` makes.
+    /// Ends the started calls that have lost a peer. `describe` makes the error for each call.
     ///
-    /// Usually that error is returned, and so ends the communicator. But if the peers have left in
-    /// good order and the lost requests have not matched, only those requests end. The user may
-    /// still cancel such a receive, and a rank that is exiting has other messages to finish.
+    /// Usually the error is also returned, and so ends the communicator. But if the peers have left
+    /// in good order and the affected requests have not matched, only those requests fail. The
+    /// communicator goes on because the user may still cancel such a receive, and because an
+    /// exiting rank has other messages to finish.
     pub fn end_stranded(
         &mut self,
         departed: &Departed,
@@ -99,7 +100,8 @@ impl Endpoint {
         Ok(())
     }
 
-    /// The error of the earliest call that has ended for want of a peer, and was not cancelled.
+    /// The error of the earliest *orphan*: a call that failed because its peer left in good order,
+    /// and that the user has not cancelled.
     pub fn first_orphan(&self) -> Option<Error> {
         self.ledger.orphans.values().next().cloned()
     }
@@ -146,7 +148,7 @@ impl Ledger {
         peers.dedup();
     }
 
-    /// Why `peer` will send no more messages, if that is so.
+    /// The reason why `peer` will send no more messages, or `None` if it still may.
     fn silence(&self, peer: usize, departed: &Departed) -> Option<ExitReason> {
         match departed.get(&peer) {
             Some(reason) => Some(reason.clone()),
@@ -154,8 +156,9 @@ impl Ledger {
         }
     }
 
-    /// The ranks that a receive from any rank has lost. They are those that have failed or, once no
-    /// rank can send any more, all of them.
+    /// The lost ranks, for a receive from any rank. If some ranks have failed, these are the lost
+    /// ranks. Otherwise no rank is lost until every possible sender has left or is exiting, and
+    /// then all the senders are.
     fn lost_by_wildcards(&self, departed: &Departed) -> Departed {
         if !self.posted.has_wildcards() {
             return Departed::new();
@@ -172,7 +175,7 @@ impl Ledger {
         all_silent.unwrap_or_default()
     }
 
-    /// Why a request that has one peer can never end, if that is so.
+    /// The reason why a request with a known peer can never end, or `None` if it still can.
     fn loss(&self, request: &Request, departed: &Departed) -> Option<ExitReason> {
         let peer = request.peer().filter(|_| self.needs_peer(request))?;
         match request.stage {
@@ -182,6 +185,8 @@ impl Ledger {
         }
     }
 
+    /// The ranks without which `call` can never end. `lost_by_wildcards` is the result of the
+    /// function of that name, which the caller computes once for all calls.
     fn lost_by(
         &self,
         call: &OpenCall,

@@ -1,9 +1,9 @@
 //! MPI's matching rules. A message matches by sender and tag: messages in the order in which they
 //! were sent, against receives in the order in which they were made.
 //!
-//! Receives with one tag and source wait in a *line*, and so do messages with one tag and sender.
-//! No receive in a line matches any message in a line, since whichever came second would have been
-//! matched at once. Every step takes at most logarithmic time.
+//! Receives with the same tag and source wait in a queue called a *line*, and so do messages with
+//! the same tag and sender. A waiting receive never matches a waiting message, since whichever came
+//! second would have been matched at once. Every step takes at most logarithmic time.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,7 +13,7 @@ use super::request::{Neighbours, Request, RequestId, Stage};
 use super::table::{Small, Table};
 use super::unexpected::{MessageId, Unexpected};
 
-/// Names a line of receives. `source` is `None` for those from any rank.
+/// Identifies a line of receives. `source` is `None` for receives from any rank.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Line {
     pub tag: Tag,
@@ -25,7 +25,8 @@ struct Ends {
     last: RequestId,
 }
 
-/// The receives that wait for a message. Each line is a list that is linked through its requests.
+/// The receives that wait for a message. Each line is a doubly linked list, whose links are in the
+/// requests' `Stage::Posted`.
 #[derive(Default)]
 pub(super) struct PostedReceives {
     lines: BTreeMap<Line, Ends>,
@@ -39,7 +40,8 @@ impl PostedReceives {
         self.wildcards > 0
     }
 
-    /// Allocates now what the first line would, since a map keeps its root once it has had one.
+    /// Allocates the map's root node now, so that the first posted receive allocates nothing. It
+    /// inserts a dummy line and removes it, since a `BTreeMap` keeps its root when it is emptied.
     pub fn reserve(&mut self) {
         if let Some(id) = RequestId::from_bits(1)
             && self.lines.is_empty()
@@ -72,7 +74,7 @@ impl PostedReceives {
         self.wildcards += usize::from(line.source.is_none());
     }
 
-    /// Takes a receive out of its line. The caller gives it its next stage.
+    /// Takes a receive out of its line. The caller must then set the receive's next stage.
     #[inline]
     pub fn remove(&mut self, requests: &mut Table<Request>, line: Line, id: RequestId) {
         let Neighbours { ahead, behind } = *neighbours(requests, id);
@@ -132,7 +134,7 @@ impl WaitingMessages {
         self.by_arrival.remove(&(tag, message.order, message.source));
     }
 
-    /// The message that a receive from `source`, or with `None` from any rank, would take.
+    /// The message that a receive from `source` would take. A `source` of `None` means any rank.
     #[inline]
     pub fn first(&self, tag: Tag, source: Option<usize>) -> Option<MessageId> {
         if self.by_sender.is_empty() {
@@ -140,17 +142,19 @@ impl WaitingMessages {
         }
         let source = match source {
             Some(source) => source,
+            // Find the sender of the earliest message with this tag. If there is no such message,
+            // this finds another tag's sender, whose line for `tag` is empty.
             None => self.by_arrival.range((tag, 0, 0)..).next()?.2,
         };
         self.line(tag, source).next()
     }
 
-    /// The messages with this tag from `source`, from the first.
+    /// The messages with this tag from `source`, in their order of arrival.
     pub fn line(&self, tag: Tag, source: usize) -> impl Iterator<Item = MessageId> {
         self.by_sender.range((tag, source, 0)..=(tag, source, u64::MAX)).map(|(_, id)| *id)
     }
 
-    /// The sender and tag of each message that a user has sent.
+    /// The sender and tag of each waiting message, except the library's own messages.
     pub fn senders_and_tags(&self) -> impl Iterator<Item = (usize, u32)> {
         self.by_sender.keys().filter_map(|&(tag, source, _)| Some((source, tag.of_user()?)))
     }

@@ -13,37 +13,37 @@ pub(super) struct Pair {
     pub eager_limit: usize,
     /// Whether the link has been asked for longer frames.
     pub is_widened: bool,
-    /// The unfinished sends to the peer.
+    /// The number of unfinished sends to the peer.
     pub sends: usize,
-    /// The unfinished receives that name the peer, or have matched one of its messages.
+    /// The number of unfinished receives that name the peer, or have matched one of its messages.
     pub receives: usize,
-    /// Whether the pair is on the ledger's list of those to poll.
+    /// Whether the peer is in `Ledger::active`, the list of peers to poll.
     pub is_active: bool,
     /// Counts the frames and segments that have moved, so that a deadline can see progress.
     pub moves: u64,
-    /// The period of the clock in which a send last asked whether the peer is still there.
+    /// The `Tick::period` in which a send last checked that the peer has not left.
     pub checked_in: Option<u64>,
     pub outbound: Outbound,
     pub inbound: Inbound,
 }
 
-/// A send passes through `queued`, then `offered` and `cleared` unless it is eager, then
-/// `unflushed`.
+/// The queues for sending to one peer. A send starts in `queued`. Unless it is eager, it then
+/// passes through `offered` and `cleared`. After its last frame it waits in `unflushed`.
 pub(super) struct Outbound {
     pub window: SendWindow,
     /// The control frames to send. They go ahead of all data.
     pub control: VecDeque<Control>,
-    /// The first of these may be eager and partly sent. The others have sent nothing.
+    /// The sends in call order. Only the first may have begun, as a partly sent eager message.
     pub queued: VecDeque<RequestId>,
     /// The sends that wait for a clear-to-send, by the number of their message.
     pub offered: BTreeMap<u64, RequestId>,
-    /// The sends that have been cleared. The first is moving its data.
+    /// The sends whose clear-to-send has come. Only the first is moving its data.
     pub cleared: VecDeque<RequestId>,
     /// The length of the segment that is in flight, if there is one.
     pub segment: Option<usize>,
     /// The sends whose last frame the link has taken, but may not yet have passed on.
     pub unflushed: Vec<RequestId>,
-    /// Whether the link may still need this rank's polls to deliver a frame.
+    /// Whether the link may still hold a frame that it only delivers if this rank keeps polling.
     pub needs_flush: bool,
     pub closing: Notice,
     pub closed: Notice,
@@ -51,13 +51,14 @@ pub(super) struct Outbound {
 
 pub(super) struct Inbound {
     pub window: ReceiveWindow,
-    /// Where the rest goes of an eager message that is partly here.
+    /// Where the remaining data goes, while an eager message has only partly arrived.
     pub eager: Option<Recipient>,
-    /// Where the data goes of each message that this rank has cleared, in that order.
+    /// Where the data goes for each message for which this rank has sent a clear-to-send, in the
+    /// order of those clear-to-sends.
     pub cleared: VecDeque<Recipient>,
     /// The length of the segment that is in flight, if there is one.
     pub segment: Option<usize>,
-    /// How many of the recipients above are unexpected messages.
+    /// How many of the recipients in `eager` and `cleared` are unexpected messages.
     pub filling: usize,
     /// The receives that have proposed a place for a launch, by the number of their message.
     pub proposed: BTreeMap<u64, RequestId>,
@@ -99,7 +100,7 @@ pub(super) enum Direction {
 
 impl Pair {
     pub fn new(limits: Limits, window: Amount, chunk_limit: usize) -> Self {
-        // The queues get their first room now, so that a later blocking call allocates nothing.
+        // The queues are allocated now, so that a later blocking call allocates nothing.
         let outbound = Outbound {
             window: SendWindow::new(window),
             control: VecDeque::with_capacity(2),
@@ -143,12 +144,12 @@ impl Pair {
         if total <= least_frame || direction == Direction::BothWays {
             return frame;
         }
-        // With 4 frames or more, the receiver's copying overlaps the sender's. When messages go
-        // both ways, both ranks are busy anyway.
+        // A one-way message is cut into about 4 frames or more, so that the receiver's copying
+        // overlaps the sender's. When messages go both ways, both ranks are busy anyway.
         (total / 4).max(1).next_multiple_of(least_frame).min(frame)
     }
 
-    /// Queues a credit frame if one is due, and says whether it did.
+    /// Queues a credit frame if one is due. Returns true if it has queued a frame.
     #[inline(always)]
     pub fn queue_credit(&mut self) -> bool {
         let Some(total) = self.inbound.window.take_credit() else { return false };

@@ -6,7 +6,7 @@ use super::ledger::{Endpoint, Ledger};
 use super::request::{RequestId, Stage};
 use crate::base::{Error, Result};
 
-/// How many frames are moved each way for one peer, before anything else has its turn.
+/// The most frames that one poll moves each way for one peer, before it goes on to the next peer.
 pub(super) const FRAMES_IN_A_ROW: usize = 8;
 
 /// How many frames [`Endpoint::drain`] reads at most.
@@ -23,6 +23,7 @@ impl Endpoint {
         self.check_usable()?;
         let mut has_moved = false;
         if self.ledger.posted.has_wildcards() || self.ledger.is_closing {
+            // Any rank may send a matching message or a `Closing`, even if it is not active.
             has_moved |= self.read(None)?;
         }
         let mut position = 0;
@@ -45,6 +46,8 @@ impl Endpoint {
         Ok(has_moved)
     }
 
+    /// Reads from and writes to `peer` in turn, until nothing moves or `FRAMES_IN_A_ROW` rounds are
+    /// done. Returns true if anything moved.
     #[inline(always)]
     fn poll_peer(&mut self, peer: usize) -> Result<bool> {
         let mut has_moved = false;
@@ -64,8 +67,8 @@ impl Endpoint {
         Ok(has_moved)
     }
 
-    /// Reads what has come from `peer`, or with `None` from any rank, although no receive asks for
-    /// it. Then it polls. Returns true if anything moved.
+    /// Reads the frames that have come from `peer`, even if no receive is waiting for them, and
+    /// then polls. A `peer` of `None` means any rank. Returns true if anything moved.
     pub fn drain(&mut self, peer: Option<usize>) -> Result<bool> {
         self.check_usable()?;
         if let Some(peer) = peer {
@@ -80,8 +83,8 @@ impl Endpoint {
         Ok(self.poll()? || frames > 0)
     }
 
-    /// Reads the next frame from `peer`, or with `None` from any rank. Returns false if there is
-    /// none.
+    /// Reads and handles the next frame from `peer`, where `None` means any rank. Returns false if
+    /// no frame has come.
     #[inline]
     pub(super) fn read(&mut self, peer: Option<usize>) -> Result<bool> {
         let ledger = &mut self.ledger;
@@ -91,7 +94,8 @@ impl Endpoint {
                 return Err(Error::backend("a message came from no rank of the group"));
             }
             if ledger.pairs[sender].is_none() {
-                // Making its pair needs the link, so the frame is left there for now.
+                // This is the sender's first frame. Making its pair needs the link, which is
+                // borrowed now. So leave the frame on the link, and read it again below.
                 stranger = Some(sender);
                 return Ok(false);
             }
@@ -154,7 +158,8 @@ impl Ledger {
         Ok(())
     }
 
-    /// Goes on with the deferred requests, in order. None of them defers another.
+    /// Tries each deferred request again, in order, and removes those that need not wait any more.
+    /// Returns true if any was removed. Resuming a request never adds to the list.
     fn resume_deferred(&mut self) -> Result<bool> {
         let count = self.deferred.len();
         let mut kept = 0;

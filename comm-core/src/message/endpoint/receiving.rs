@@ -17,8 +17,8 @@ use crate::buffer::{Layout, Output, Placement, Writable, zeroed};
 use crate::kernel::{copy, deliver};
 use crate::message::transfer::{Lent, OpaqueByte};
 
-/// A long message that does not fit its receive is taken in all the same, so that its sender can go
-/// on. All such messages together may take this many bytes.
+/// A long message that does not fit its receive is fetched all the same, so that its sender can go
+/// on. This is the limit on the total bytes of such messages.
 const MOST_REFUSED_BYTES: usize = 256 << 20;
 
 /// A message of up to this many bytes probably comes in one frame, whichever rank sends it.
@@ -28,7 +28,7 @@ const MESSAGE_WAITS: &str = "the message waits for the next receive";
 
 /// The receive that a message goes to.
 pub(super) struct Match {
-    /// `None` if the message must wait.
+    /// `None` if no posted receive takes the message.
     pub receive: Option<RequestId>,
     /// As in [`Unexpected`].
     pub refused_by: Option<u64>,
@@ -38,8 +38,8 @@ impl Endpoint {
     /// Posts the receives among `transfers`, in order. If `call` is then in the ledger, the caller
     /// must [seal](Self::seal) it, even after an error.
     ///
-    /// A blocking call gives the number of `spins` for which a receive may look for its message
-    /// before it is posted.
+    /// For a blocking call, `spins` is how many times a receive may retry the link for its message
+    /// before the receive is posted. For a started call it is `None`.
     ///
     /// # Safety
     ///
@@ -63,7 +63,7 @@ impl Endpoint {
                     if let Some(spins) = spins
                         && self.receive_at_once(call, output, source, spins)?
                     {
-                        // This is the usual end of a short blocking receive. It has needed no
+                        // This is the usual end of a short blocking receive, which needs no
                         // request.
                         continue;
                     }
@@ -80,8 +80,9 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Takes the next frame straight into `output`, if it is all of a message that fits. Any other
-    /// frame is left on the link. Returns true if the message has been received.
+    /// The fast path of a blocking receive. If the next frame is a whole message that matches and
+    /// fits, copies it straight into `output` and returns true. Any other frame is left on the link
+    /// for the ordinary path.
     #[inline(always)]
     fn receive_at_once(
         &mut self,
@@ -105,7 +106,12 @@ impl Endpoint {
                 && !message.header.labels_differ(call.header)
                 && envelope::matches(message.envelope, &output.layout).is_some()
                 && body.len() == room.len();
-            if !is_the_message || pair.inbound.window.admit(body.len()).is_none() {
+            if !is_the_message {
+                return Ok(false);
+            }
+            // Count the message in the window. The ordinary path reports a sender that overruns it.
+            let admitted = pair.inbound.window.admit(body.len());
+            if admitted.is_none() {
                 return Ok(false);
             }
             copy(room, body);
@@ -113,6 +119,7 @@ impl Endpoint {
             Ok(true)
         };
         for _ in 0..=spins {
+            // `try_recv` returns true once a frame has come, whether or not the frame was taken.
             if self.link.try_recv(source, &mut take_if_whole)? {
                 break;
             }
@@ -120,8 +127,9 @@ impl Endpoint {
         }
         let Some(sender) = sender else { return Ok(false) };
         call.source = Some(sender);
-        if self.ledger.release_share(sender, output.layout.bytes()) {
-            // No poll may follow for a long time, so the credit goes now.
+        let has_queued_credit = self.ledger.release_share(sender, output.layout.bytes());
+        if has_queued_credit {
+            // No poll may follow for a long time, so send the credit now.
             self.write(sender)?;
         }
         Ok(true)
@@ -138,11 +146,12 @@ impl Endpoint {
         Ok(Some((message.source, envelope::decode(&message.envelope)?)))
     }
 
-    /// The sender and tag of each of the user's messages that no receive has taken. It is for an
-    /// endpoint that is about to end.
+    /// The sender and tag of each of the user's messages that no receive has taken. It first reads
+    /// what is left on the link, so it is only for an endpoint that is about to end.
     pub fn unreceived(&mut self) -> impl Iterator<Item = (usize, u32)> {
         if self.is_idle() && self.check_usable().is_ok() {
-            // With no receive the senders get no credit, so their windows end this loop.
+            // This loop ends even if peers keep sending. With no receive they get no credit, so
+            // their windows fill up.
             while self.read(None).unwrap_or(false) {}
         }
         self.ledger.waiting.senders_and_tags()
@@ -150,8 +159,8 @@ impl Endpoint {
 }
 
 impl Ledger {
-    /// Whether the next frame from `source` is likely to be all of a message of `len` bytes, and no
-    /// earlier receive or message could have a claim on it.
+    /// Whether the fast path is worth trying and safe: a message of `len` bytes from `source` is
+    /// likely to come in one frame, and there is no earlier call or message that must match first.
     #[inline(always)]
     fn expects_a_whole_message(&self, call: &NewCall, source: Option<usize>, len: usize) -> bool {
         if !self.calls.is_empty() || !self.unexpected.is_empty() {
@@ -160,13 +169,15 @@ impl Ledger {
         let Some(source) = source else {
             return self.pairs.len() > 1 && len <= LIKELY_ONE_FRAME;
         };
-        // A rank that sends while it receives most likely has a peer that does the same.
+        // If this call also sends, the peer's call probably also receives, and the peer then uses
+        // the frame length for `BothWays`.
         let direction = if call.has_sends { Direction::BothWays } else { Direction::OneWay };
         let pair = self.pairs[source].as_ref();
         source != self.rank && pair.is_some_and(|pair| len <= pair.frame_len(len, direction))
     }
 
-    /// Matches a new receive with the first message in its line, or else has it wait for one.
+    /// Matches a new receive with the first waiting message for it. If there is no such message,
+    /// puts the receive in its line.
     #[inline]
     fn post_receive(&mut self, id: RequestId) -> Result<()> {
         let line = self.line_of(id);
@@ -177,8 +188,11 @@ impl Ledger {
         Ok(())
     }
 
+    /// Matches a new receive with a waiting message. If the message does not fit, the receive fails
+    /// and the message stays in its line.
     fn match_waiting(&mut self, id: RequestId, message_id: MessageId) -> Result<()> {
         let message = &mut self.unexpected[message_id];
+        // `try_match` needs all of `self`, so the envelope is moved out and put back afterwards.
         let envelope = std::mem::take(&mut message.envelope);
         let Unexpected { source, header, order, mut refused_by, .. } = *message;
         let arrival = Arrival { source, header, envelope: &envelope, order };
@@ -194,7 +208,12 @@ impl Ledger {
         self.deliver_or_defer(id, message_id)
     }
 
-    /// Reads the first frame of a message.
+    /// Handles the first frame of a message, and matches the message with a posted receive if there
+    /// is one.
+    ///
+    /// An eager message goes straight into its receive's buffer, if that buffer is ready. Every
+    /// other message is stored as an `Unexpected`, even one that has matched, until its receive can
+    /// take the data.
     #[inline]
     pub(super) fn read_announcement(
         &mut self,
@@ -203,6 +222,7 @@ impl Ledger {
         body: &[u8],
     ) -> Result<()> {
         if self.pair(peer).inbound.eager.is_some() {
+            // A new message must not begin while an eager message is only partly here.
             return Err(malformed(peer, "a malformed frame"));
         }
         let Announcement { header, route, envelope } = announcement;
@@ -239,9 +259,10 @@ impl Ledger {
         match found.receive {
             // The clear-to-send is queued now, so that it goes in this poll.
             Some(id) if !is_eager => self.deliver_or_defer(id, message)?,
+            // The message waits for a receive, or for its receive's buffer to be ready.
             receive => self.assign(message, receive),
         }
-        // The sender may just have used its last header.
+        // This header may have filled the sender's window, in which case a credit may be due.
         self.pair(peer).queue_credit();
         self.activate(peer);
         if is_eager {
@@ -267,10 +288,11 @@ impl Ledger {
         Ok(())
     }
 
-    /// Reads a frame of the earliest message that this rank has cleared.
+    /// Handles a data frame, which belongs to the earliest message that this rank has cleared.
     pub(super) fn read_data(&mut self, peer: usize, body: &[u8]) -> Result<()> {
         let pair = self.pair(peer);
         let recipient = match pair.inbound.cleared.front() {
+            // On a link that has segments, cleared data never comes in frames.
             Some(&recipient) if pair.limits.segment == 0 => recipient,
             _ => return Err(malformed(peer, "a malformed frame")),
         };
@@ -280,8 +302,8 @@ impl Ledger {
         Ok(())
     }
 
-    /// Matches a message with the earliest posted receive that it fits. Any earlier receive for it
-    /// fails with a mismatch.
+    /// Matches a message with the earliest posted receive that it fits. Earlier receives that have
+    /// the right tag and source, but that the message does not fit, fail with a mismatch.
     #[inline(always)]
     pub(super) fn find_receive(&mut self, arrival: Arrival<'_>) -> Match {
         let mut refused_by = None;
@@ -293,7 +315,8 @@ impl Ledger {
         Match { receive: None, refused_by }
     }
 
-    /// Of the first receive that names the sender and the first from any rank, the one made first.
+    /// The earliest posted receive for this message. There are two candidates: the first receive
+    /// that names the sender, and the first receive from any rank.
     #[inline(always)]
     fn earliest_receive(&self, arrival: Arrival<'_>) -> Option<RequestId> {
         let tag = arrival.header.tag();
@@ -308,8 +331,10 @@ impl Ledger {
             .min_by_key(|&id| self.calls[self.requests[id].call].serial)
     }
 
-    /// Takes a receive out of its line for this message, and returns true if the message fits.
-    /// Otherwise the receive is refused: it gets its error, and `refused_by` names its call.
+    /// Tries to give a message to the receive `id`, and returns true if the message fits.
+    ///
+    /// Either way the receive leaves its line. If the message does not fit, the receive is refused:
+    /// its call gets the error, and `refused_by` is set to that call's serial number.
     #[inline(always)]
     fn try_match(&mut self, id: RequestId, arrival: Arrival, refused_by: &mut Option<u64>) -> bool {
         if self.requests[id].is_posted() {
@@ -319,6 +344,7 @@ impl Ledger {
         let request = &mut self.requests[id];
         request.stage = Stage::Moving;
         if request.peer.is_none() {
+            // From now on, a receive from any rank counts as a receive from this sender.
             request.peer = Some(Small::new(arrival.source));
             self.pair(arrival.source).receives += 1;
             self.activate(arrival.source);
@@ -327,7 +353,8 @@ impl Ledger {
         call.has_moved = true;
         let serial = call.serial;
         if *refused_by == Some(serial) {
-            // An earlier receive of this call has the error already.
+            // The message did not fit an earlier receive of this call, which has the error. If this
+            // later receive took it, the call would get its messages out of order.
             self.refuse(id);
             return false;
         }
@@ -347,13 +374,16 @@ impl Ledger {
         true
     }
 
+    /// Marks a receive as refused. A later poll ends it, once no unexpected message from its peer
+    /// is still arriving.
     #[cold]
     fn refuse(&mut self, id: RequestId) {
         self.requests[id].stage = Stage::Refused;
         self.deferred.push(id);
     }
 
-    /// Checks that a message fits the receive's buffer, or allocates one that it fits.
+    /// Checks that a message fits the receive's buffer. If the receive has no buffer, allocates
+    /// one.
     #[inline(always)]
     fn fit(&mut self, id: RequestId, arrival: Arrival<'_>) -> Result<()> {
         if arrival.header.is_captured() != self.call_of(id).header.is_captured() {
@@ -369,7 +399,8 @@ impl Ledger {
         self.make_room(id, arrival)
     }
 
-    /// Gives a receive that has no buffer a tensor for its message, or a sink.
+    /// Allocates a tensor for a receive that has no buffer. An opaque message that is over its
+    /// limit gets a sink instead, which discards the data.
     fn make_room(&mut self, id: RequestId, arrival: Arrival<'_>) -> Result<()> {
         let sent = envelope::decode(arrival.envelope)?;
         let mut placement = &Placement::Host;
@@ -399,7 +430,8 @@ impl Ledger {
         Ok(())
     }
 
-    /// Keeps a message for the receive that has matched it or, with `None`, puts it in its line.
+    /// If `receive` is `Some`, reserves the message for that receive, which a later poll completes.
+    /// Otherwise puts the message in its line.
     pub(super) fn assign(&mut self, message_id: MessageId, receive: Option<RequestId>) {
         if let Some(id) = receive {
             self.requests[id].stage = Stage::Matched(message_id);
@@ -413,12 +445,13 @@ impl Ledger {
         }
     }
 
-    /// Asks for the data of a message that did not fit a receive, if there is room for it.
+    /// Fetches the data of a message that did not fit a receive into this rank's own memory, so
+    /// that the sender does not stay blocked. Does nothing if there is no room for the data.
     fn take_in(&mut self, message_id: MessageId) {
         let message = &mut self.unexpected[message_id];
         let Unexpected { source, number, total, .. } = *message;
-        // A clear-to-send would tell a synchronous sender that its message has been matched. And a
-        // sender that is capturing a graph has no data yet.
+        // Two kinds of message are not fetched. A synchronous sender would take the clear-to-send
+        // to mean that its message has matched. A sender that is capturing a graph has no data yet.
         let is_wanted = matches!(message.data, Data::WithSender)
             && !message.header.is_synchronous
             && !message.header.is_captured();
@@ -434,16 +467,22 @@ impl Ledger {
         pair.inbound.filling += 1;
     }
 
+    /// Delivers a matched message now if that is possible, and otherwise leaves it to a later poll.
     fn deliver_or_defer(&mut self, id: RequestId, message: MessageId) -> Result<()> {
         self.requests[id].stage = Stage::Matched(message);
-        if !self.deliver(id, message)? {
+        let is_settled = self.deliver(id, message)?;
+        if !is_settled {
             self.deferred.push(id);
         }
         Ok(())
     }
 
-    /// Gives a receive the data of the message that it has matched, or asks the sender for it.
-    /// Returns false if the receive must be deferred, or stay so.
+    /// Gives a receive the data of the message that it has matched, or asks the sender for the
+    /// data.
+    ///
+    /// Returns false if the caller must keep the receive on the deferred list. That happens if the
+    /// message cannot be delivered yet. It also happens after the delivery of an empty rendezvous,
+    /// whose receive must wait in `Confirming` until its clear-to-send has gone.
     pub(super) fn deliver(&mut self, id: RequestId, message_id: MessageId) -> Result<bool> {
         let is_delivered = match &self.unexpected[message_id].data {
             Data::WithSender => self.ask_sender(id, message_id)?,
@@ -456,19 +495,21 @@ impl Ledger {
         }
         let message = self.unexpected.remove(message_id);
         if message.is_returned {
-            // Its sender and its window were seen to when it was first delivered.
+            // Its send was ended, or its share of the window freed, at its first delivery.
         } else if message.source == self.rank {
             self.end_send_to_self(message.number);
         } else {
             self.release_share(message.source, message.eager_bytes());
         }
-        Ok(!matches!(self.requests[id].stage, Stage::Confirming))
+        let must_stay_deferred = matches!(self.requests[id].stage, Stage::Confirming);
+        Ok(!must_stay_deferred)
     }
 
     /// Answers the offer that a receive has matched. Returns false if the receive's buffer is not
     /// ready for the data.
     fn ask_sender(&mut self, id: RequestId, message_id: MessageId) -> Result<bool> {
-        if self.propose_launch(id, message_id)? {
+        let goes_gpu_to_gpu = self.propose_launch(id, message_id)?;
+        if goes_gpu_to_gpu {
             return Ok(true);
         }
         if !self.is_ready(id)? {
@@ -477,7 +518,8 @@ impl Ledger {
         let Unexpected { source, number, total, .. } = self.unexpected[message_id];
         self.pair(source).outbound.control.push_back(Control::Clear { number });
         if total == 0 {
-            // No data will come, so only this stage makes sure that the sender gets its answer.
+            // No data will come to show that the sender has got the clear-to-send. So the receive
+            // must stay pending until that frame has left this rank.
             self.requests[id].stage = Stage::Confirming;
         } else {
             self.requests[id].stage = Stage::Moving;
@@ -486,8 +528,8 @@ impl Ledger {
         Ok(true)
     }
 
-    /// Ends a receive with a message that this rank holds. Returns false if part of the message has
-    /// yet to come, or the receive's buffer is not ready.
+    /// Copies a message from this rank's memory into its receive's buffer, and ends the receive.
+    /// Returns false if part of the message has yet to come, or if the buffer is not ready.
     fn copy_from_host(&mut self, id: RequestId, message_id: MessageId) -> Result<bool> {
         if !self.is_ready(id)? || !self.unexpected[message_id].is_here() {
             return Ok(false);
@@ -501,13 +543,14 @@ impl Ledger {
             cursor.buffer_mut()?.writable()?.write(0, bytes)?;
         }
         if message.route != Route::Eager {
+            // A message that is not eager is only here if `take_in` has fetched and counted it.
             self.refused_bytes -= message.total;
         }
         self.complete(id);
         Ok(true)
     }
 
-    /// Frees a message's share of the window. Returns true if that has queued a credit.
+    /// Frees a message's share of its sender's window. Returns true if this queued a credit frame.
     #[inline(always)]
     fn release_share(&mut self, peer: usize, eager_bytes: usize) -> bool {
         let pair = self.pair(peer);
@@ -529,6 +572,7 @@ impl Ledger {
             Recipient::Request(id) => {
                 let cursor = &mut self.requests[id].cursor;
                 let total = cursor.total();
+                // This `deliver` is the copy routine from `kernel`, not the method above.
                 deliver(cursor.next_room(body.len())?, body, total);
             }
             Recipient::Unexpected(_) => copy(self.next_room(recipient, body.len())?, body),
@@ -536,7 +580,7 @@ impl Ledger {
         self.filled(recipient, peer, body.len())
     }
 
-    /// The bytes that `recipient` still lacks.
+    /// How many bytes `recipient` still lacks.
     #[inline(always)]
     pub(super) fn left(&self, recipient: Recipient) -> usize {
         match recipient {
@@ -559,7 +603,8 @@ impl Ledger {
         }
     }
 
-    /// Counts the last room as filled. Returns true if that was the end of the message.
+    /// Notes that the `len` bytes from `next_room` have been written. Returns true if the message
+    /// is now complete, in which case a receive has also been ended.
     #[inline(always)]
     pub(super) fn filled(&mut self, recipient: Recipient, peer: usize, len: usize) -> Result<bool> {
         let is_last = len == self.left(recipient);
@@ -592,8 +637,8 @@ fn announced_len(peer: usize, envelope: &[u8]) -> Result<usize> {
     Ok(layout.bytes())
 }
 
-/// The error of a receive that a message does not fit. `out` is the receive's buffer, if it has
-/// one.
+/// The error for a message that does not fit its receive. `out` is the layout of the receive's
+/// buffer, if the receive has a buffer.
 #[cold]
 fn mismatch(arrival: Arrival<'_>, out: Option<&Layout<'_>>) -> Error {
     let peer = arrival.source;
@@ -608,7 +653,8 @@ fn mismatch(arrival: Arrival<'_>, out: Option<&Layout<'_>>) -> Error {
     Error::new(ErrorKind::Mismatch, cause).with_ranks([peer])
 }
 
-/// The error of a receive that meets a message of which only one end is in a CUDA graph.
+/// The error for a message whose send is captured in a CUDA graph while its receive is not, or the
+/// other way round.
 #[cold]
 fn capture_mismatch(arrival: Arrival<'_>) -> Error {
     let peer = arrival.source;

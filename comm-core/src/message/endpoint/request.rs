@@ -20,7 +20,7 @@ pub(crate) type CallIndex = Id<OfCall>;
 
 pub(super) struct Request {
     pub call: CallIndex,
-    /// Its position among the call's transfers.
+    /// The request's position among the call's transfers.
     pub position: Small,
     /// The request that the same call added before this one.
     pub earlier: Option<RequestId>,
@@ -56,14 +56,16 @@ impl Request {
 pub(super) enum Stage {
     /// A send whose header has yet to go, or a receive that has only just been added.
     Queued,
-    /// A send whose header has gone, with this number. It waits for a clear-to-send.
+    /// A send whose header has gone, and that waits for a clear-to-send. It holds the number of its
+    /// message.
     Offered(u64),
     /// A receive that waits in its line for a message.
     Posted(Neighbours),
-    /// A receive that has matched this message. It waits for the rest of the data, or for a stream
-    /// to finish with its own buffer.
+    /// A receive that has matched this message. It waits for the rest of the data, or for a GPU
+    /// stream to finish with the receive's buffer.
     Matched(MessageId),
-    /// A receive that its message did not fit. It waits while the rank takes that message in.
+    /// A receive whose message did not fit. It ends once this rank has finished fetching the
+    /// message.
     Refused,
     /// The data is on its way.
     Moving,
@@ -73,8 +75,8 @@ pub(super) enum Stage {
     Confirming,
     /// A receive between GPUs that waits for the sender to agree on a place for the launch.
     Proposed(Box<Proposal>),
-    /// A message between GPUs whose call is finding out whether it can launch a group. It
-    /// `is_closed` once the peer has sent its last vote.
+    /// A message between GPUs whose call is holding a ballot on launching a group. `is_closed` is
+    /// true once the peer has sent `LastVote` for this message.
     Voting {
         is_closed: bool,
     },
@@ -96,20 +98,20 @@ pub(super) struct Proposal {
     pub is_whole: bool,
 }
 
-/// What the requests of one launch share with the thread that makes it.
+/// What the requests of one launch share with the backend's thread, which makes the launch.
 #[derive(Default)]
 pub(super) struct SharedLaunch {
-    /// That thread holds the lock while it uses the buffers.
+    /// The backend's thread holds this lock while it uses the buffers.
     pub state: Mutex<LaunchState>,
-    /// Counts the transfers that the thread has queued, so that a deadline can see a long message
-    /// make progress. No other memory depends on it.
+    /// Counts the transfers that have been queued, so that a long message which is making progress
+    /// does not time out. The counter publishes no other data, so `Relaxed` is enough.
     pub queued: AtomicU64,
 }
 
 #[derive(Default)]
 pub(super) struct LaunchState {
-    /// Each buffer with its peer. It is empty once the launch has begun, or a request has taken the
-    /// buffers back.
+    /// Each buffer with its peer. The list is empty once the launch has begun, or once
+    /// `Endpoint::shut` has taken the buffers back.
     pub buffers: Vec<(usize, Borrowed)>,
     pub result: Option<Result<()>>,
 }

@@ -1,8 +1,9 @@
 //! Takes receives back: those that the user cancels, and those whose handle is dropped.
 //!
-//! Cancelling *withdraws* a receive that has not matched, and leaves any other alone. Dropping
-//! *disowns* a call, which must lose no message. For that, a call that may be dropped keeps a
-//! [`Receipt`] for each message that it matches.
+//! Cancelling *withdraws* a receive that has not matched, and has no effect on a receive that has.
+//! Dropping *disowns* a call, and must lose no message. So a call that may be dropped keeps a
+//! [`Receipt`] for each message that it matches. A *stand-in* is a placeholder with no data yet,
+//! which holds a message's place in its line.
 //!
 //! | a disowned receive that | what happens |
 //! |---|---|
@@ -29,7 +30,7 @@ pub(crate) struct Returned {
 }
 
 impl Receipt {
-    /// Copies the `buffer` that the message has filled.
+    /// Copies the message's data out of `buffer`, the receive buffer that it has filled.
     pub fn with_data(self, buffer: &Input<'_>) -> Result<Returned> {
         let data = Data::copy_of(buffer.memory.bytes(), &buffer.layout, self.stream.as_ref())?;
         Ok(Returned { receipt: self, data })
@@ -38,13 +39,14 @@ impl Receipt {
 
 impl Endpoint {
     /// Withdraws a call if it is a single receive whose message has not come. Returns true if the
-    /// call has ended, in that way or another.
+    /// call has ended, whether by this withdrawal or in any other way.
     pub fn cancel(&mut self, id: CallId) -> Result<bool> {
         if let Some(receive) = self.ledger.lone_posted_receive(id) {
-            // A message that is already on the link has come, although nobody has read it yet.
+            // A message that is already on the link counts as having come, so read the link first.
             self.drain(self.ledger.requests[receive].peer())?;
         }
         if self.has_ended(id) || self.ledger.lone_posted_receive(id).is_some() {
+            // For a call that has ended, this only drops an error kept for `synchronize`.
             self.withdraw(id);
         }
         Ok(self.has_ended(id))
@@ -64,8 +66,8 @@ impl Endpoint {
         }
     }
 
-    /// Ends a single receive that only this rank could answer. Its thread is about to wait for it,
-    /// and so will send nothing.
+    /// Fails the call if it is a single unmatched receive whose sender can only be this rank. The
+    /// calling thread is about to wait for the receive, and so will never send the message.
     #[inline]
     pub fn withdraw_if_from_self(&mut self, id: CallId) {
         if let Some(receive) = self.ledger.lone_posted_receive(id)
@@ -76,14 +78,15 @@ impl Endpoint {
         }
     }
 
-    /// Takes a call's messages away from it, as the table above says. Its sends go on.
+    /// Withdraws a dropped call's receives and puts back their messages, as the table in the
+    /// module's comment says. The call's sends go on.
     pub fn disown(&mut self, id: CallId) -> Result<()> {
         self.forget_orphan(id);
         if self.check_usable().is_err() || self.ledger.call(id).is_none() {
             return Ok(());
         }
         let was_running = !self.has_ended(id);
-        // These go first, or they would match the messages that return.
+        // End the unmatched receives first, or they would match the messages that are put back.
         for receive in self.ledger.posted_receives_of(id) {
             self.ledger.complete(receive);
         }
@@ -95,9 +98,10 @@ impl Endpoint {
         self.serve_waiting_receives()
     }
 
-    /// Puts back the messages of a disowned call that has ended.
+    /// Puts back the messages of a disowned call that has ended. Each message's data goes into its
+    /// stand-in, which is made now if `disown` has not made it.
     pub fn put_back(&mut self, mut messages: Vec<Returned>) -> Result<()> {
-        // A failed endpoint has no lines, and some of the buffers may not have been filled.
+        // After a failure there are no lines, and some of the buffers may not have been filled.
         if self.check_usable().is_err() {
             return Ok(());
         }
@@ -109,7 +113,7 @@ impl Endpoint {
         self.serve_waiting_receives()
     }
 
-    /// Delivers the messages that have just returned to any receives that were waiting for them.
+    /// Delivers the messages that have just been put back to any receives that have matched them.
     fn serve_waiting_receives(&mut self) -> Result<()> {
         if !self.ledger.deferred.is_empty() {
             self.poll()?;
@@ -133,7 +137,8 @@ impl Ledger {
         self.requests_of(call).filter(|&request| self.requests[request].is_posted()).collect()
     }
 
-    /// Notes that the receive `id` has matched a message.
+    /// Adds a receipt to the call of the receive `id`, for the message that the receive has
+    /// matched.
     pub(super) fn add_receipt(&mut self, id: RequestId, arrival: Arrival<'_>) {
         let request = &self.requests[id];
         let receipt = Receipt {
@@ -155,13 +160,15 @@ impl Ledger {
         receipts.push(receipt);
     }
 
-    /// Returns each message that a call has matched, or a stand-in for it, to its line. The call
-    /// keeps the receipts of the stand-ins.
+    /// Puts each message that a call has matched back in its line. If the message's data is going
+    /// or has gone into the call's buffer, a stand-in takes the place. The call then keeps the
+    /// receipt, so that `put_back` can fill the stand-in when the call ends.
     fn return_messages_of(&mut self, index: CallIndex) {
         let mut receipts = std::mem::take(&mut self.calls[index].details().receipts);
         receipts.sort_unstable_by_key(|receipt| receipt.order);
         for mut receipt in receipts {
             if let Stage::Matched(message) = self.requests[receipt.request].stage {
+                // The endpoint still holds the message, so the message itself can go back.
                 self.deferred.retain(|&id| id != receipt.request);
                 self.complete(receipt.request);
                 self.unexpected[message].envelope = receipt.envelope;
@@ -173,6 +180,7 @@ impl Ledger {
         }
     }
 
+    /// Adds a message with no data yet, at the place in line that the receipt's message had.
     fn add_stand_in(&mut self, receipt: &Receipt) -> MessageId {
         let stand_in = self.unexpected.insert(Unexpected {
             source: receipt.source,

@@ -1,4 +1,4 @@
-//! Cleared data that moves with no copy on the sender's side.
+//! Two ways to move the data of a rendezvous with no copy on the sender's side.
 //!
 //! On a network, *segments* go straight from the sender's buffer to the receiver's. In shared
 //! memory, a frame *lends* a part of the sender's buffer, and the receiver copies from there.
@@ -8,10 +8,12 @@ use super::ledger::{Endpoint, Ledger};
 use super::request::RequestId;
 use crate::base::Result;
 
-/// The most that one frame lends. It bounds how long the reader holds its endpoint's lock.
+/// The most bytes that one frame lends. This limits how long the receiver holds its endpoint's lock
+/// while it copies.
 const MOST_LENT_BYTES: usize = 1 << 20;
-/// This much of the end of a lent message goes as a copy, once the rest has been read. It proves to
-/// the receiver that the sender had not failed and taken its buffer back by then.
+/// The last bytes of a lent message are sent as a copy, and only after the receiver has read the
+/// rest. Their arrival proves that the sender had not failed, and so had not reused its buffer,
+/// while the receiver was reading. This is the number of those bytes.
 const COPIED_END_BYTES: usize = 16;
 
 impl Endpoint {
@@ -20,10 +22,11 @@ impl Endpoint {
         let cursor = &mut self.ledger.requests[id].cursor;
         let len = cursor.left().saturating_sub(COPIED_END_BYTES).min(MOST_LENT_BYTES);
         if len == 0 {
+            // Only the copied end is left. Send it once the peer has read all that was lent.
             return Ok(self.link.has_sent(peer)? && self.write_data_frame(id, peer)?);
         }
-        // SAFETY: the bytes are the user's buffer. The request keeps that until `has_sent` has
-        // returned true above, or until `shut` has made the link release it.
+        // SAFETY: the bytes are in the user's buffer. The request keeps the buffer until `has_sent`
+        // has returned true above, or until `shut` has made the link release the bytes.
         let is_lent = unsafe { self.link.try_lend(peer, &DATA_HEAD, cursor.next_bytes(len)?) }?;
         if is_lent {
             self.ledger.count_sent(id, peer, len);
@@ -31,8 +34,8 @@ impl Endpoint {
         Ok(is_lent)
     }
 
-    /// Starts the next segment of the first cleared send, once the last one has gone. Returns true
-    /// if anything moved.
+    /// Once the previous segment of the first cleared send has gone, starts the next segment, or
+    /// ends the send if nothing is left. Returns true if anything moved.
     pub(super) fn send_segment(&mut self, id: RequestId, peer: usize) -> Result<bool> {
         if let Some(len) = self.ledger.pair(peer).outbound.segment {
             if !self.link.has_sent(peer)? {
@@ -51,14 +54,16 @@ impl Endpoint {
         let len = left.min(pair.limits.segment);
         pair.outbound.segment = Some(len);
         let bytes = self.ledger.requests[id].cursor.next_bytes(len)?;
-        // SAFETY: the cursor keeps these bytes in place until it is asked for the next, which is
-        // after `has_sent` has returned true. Otherwise `shut` makes the link release them.
+        // SAFETY: the cursor keeps these bytes in place until the next `next_bytes`, which comes
+        // only after `has_sent` has returned true. After an error, `shut` makes the link release
+        // them.
         unsafe { self.link.start_send(peer, bytes) }?;
         Ok(true)
     }
 
-    /// Starts or ends a segment of the earliest message that this rank has cleared `peer` to send.
-    /// Returns true if anything moved.
+    /// Receives the earliest cleared message from `peer`, one segment at a time. If no segment is
+    /// in flight, starts the next one. Otherwise checks whether the segment has arrived. Returns
+    /// true if anything moved, and always false on a link that has no segments.
     #[inline(always)]
     pub(super) fn receive_segment(&mut self, peer: usize) -> Result<bool> {
         let pair = self.ledger.pair(peer);
@@ -70,8 +75,8 @@ impl Endpoint {
             let len = self.ledger.left(recipient).min(longest);
             self.ledger.pair(peer).inbound.segment = Some(len);
             let room = self.ledger.next_room(recipient, len)?;
-            // SAFETY: the room is the user's buffer or on the heap. It is kept until `filled`
-            // below, or until `shut` has made the link release it.
+            // SAFETY: the room is in the user's buffer or on the heap, so it does not move. It is
+            // kept until `filled` is called below, or until `shut` has made the link release it.
             unsafe { self.link.start_recv(peer, room) }?;
             return Ok(true);
         };

@@ -15,8 +15,8 @@ use crate::buffer::Readable;
 use crate::kernel::LEAST_STREAMED;
 use crate::message::transfer::Lent;
 
-/// A call that also receives writes this many frames of a send, and from then on reads one for each
-/// that it writes. The few frames in flight then stay in the cache.
+/// In a call that also receives, a send writes only this many frames at first. From then on the
+/// call reads one frame for each that it writes, so the few frames in flight stay in the cache.
 const FRAMES_BEFORE_RECEIVING: usize = 2;
 
 /// Writes a send's frames to one peer. It works on a cursor, so the send needs no request.
@@ -45,14 +45,15 @@ impl<'a> FrameWriter<'a> {
         matches!(memory, Ok(Readable::Host(bytes)) if self.link.can_lend(self.peer, bytes))
     }
 
-    /// Whether this message is one to send eagerly, if the window has room for it.
+    /// Whether this message should be sent eagerly, provided that the window has room for it.
     #[inline(always)]
     fn prefers_eager(&self, header: Header, cursor: &Cursor) -> bool {
         cursor.total() <= self.pair.eager_limit && !header.is_synchronous && !self.lends(cursor)
     }
 
-    /// Writes a message's header, with the first of the data if the route is eager. Returns the
-    /// message's number, or `None` if the link is full. The window must have room.
+    /// Writes a message's first frame: the header and, if the route is eager, the start of the
+    /// data. Returns the message's number, or `None` if the link is full. The caller must have
+    /// checked that the window has room.
     #[inline(always)]
     fn announce(
         &mut self,
@@ -70,7 +71,8 @@ impl<'a> FrameWriter<'a> {
         Ok(Some(self.pair.outbound.window.charge(eager_bytes)))
     }
 
-    /// Writes one frame, with at most `most` of the next bytes. Returns false if the link is full.
+    /// Writes one frame, with at most `most` bytes from the cursor. Returns false if the link is
+    /// full.
     #[inline(always)]
     fn write_frame(&mut self, head: &[u8], cursor: &mut Cursor, most: usize) -> Result<bool> {
         if most > self.pair.limits.frame && !self.pair.is_widened {
@@ -98,15 +100,15 @@ impl<'a> FrameWriter<'a> {
 }
 
 impl Endpoint {
-    /// Whether a send should ask if `peer` is still there. It asks once in each `period` of the
-    /// clock.
+    /// Whether it is time to check again that `peer` has not left. This returns true only once for
+    /// each `period` of the clock, and remembers that it has.
     #[inline(always)]
     pub fn is_due_for_check(&mut self, peer: usize, period: u64) -> bool {
         self.meet(peer);
         self.ledger.pair(peer).checked_in.replace(period) != Some(period)
     }
 
-    /// Posts the sends among `transfers`, in order. If that puts `call` in the ledger, the caller
+    /// Posts the sends among `transfers`, in order. If `call` is then in the ledger, the caller
     /// must [seal](Self::seal) it, even after an error.
     ///
     /// # Safety
@@ -125,6 +127,8 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Posts one send. As much as possible is written at once, and the send gets a request only if
+    /// it cannot end now.
     #[inline(always)]
     fn post_send(
         &mut self,
@@ -136,7 +140,7 @@ impl Endpoint {
         self.meet(peer);
         let has_begun = peer != self.ledger.rank && self.send_at_once(call, peer, &mut cursor)?;
         if has_begun && cursor.left() == 0 && self.link.is_flushed(peer)? {
-            // This is the usual end of a short send. It has needed no request.
+            // This is the usual end of a short send, which needs no request.
             return Ok(());
         }
         let id = self.ledger.add_request(call, position, Some(peer), cursor);
@@ -149,8 +153,8 @@ impl Endpoint {
         self.queue_send(id, peer)
     }
 
-    /// Writes the first frames of a send from host memory, if it can go eagerly and nothing is
-    /// ahead of it. Returns true if its header has gone.
+    /// The fast path of a send. If the send is from host memory, can go eagerly and has nothing
+    /// queued ahead of it, writes its first frames. Returns true if its header has gone.
     #[inline(always)]
     fn send_at_once(&mut self, call: &NewCall, peer: usize, cursor: &mut Cursor) -> Result<bool> {
         let pair = self.ledger.pair(peer);
@@ -161,8 +165,11 @@ impl Endpoint {
             && has_room
             && cursor.on_device().is_none()
             && writer.prefers_eager(call.header, cursor);
-        if !can_go || writer.announce(call.header, Route::Eager, cursor, &mut self.head)?.is_none()
-        {
+        if !can_go {
+            return Ok(false);
+        }
+        let announced = writer.announce(call.header, Route::Eager, cursor, &mut self.head)?;
+        if announced.is_none() {
             return Ok(false);
         }
         let frames = if call.has_receives { FRAMES_BEFORE_RECEIVING } else { FRAMES_IN_A_ROW };
@@ -175,6 +182,7 @@ impl Endpoint {
         Ok(true)
     }
 
+    /// Queues a send that has not begun, and tries to write it at once if it is first in the queue.
     #[inline(never)]
     fn queue_send(&mut self, id: RequestId, peer: usize) -> Result<()> {
         if peer == self.ledger.rank {
@@ -188,8 +196,8 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Sends `peer` what is due: all control frames, and then one frame from each queue of sends.
-    /// Returns true if anything moved.
+    /// Writes what is due to `peer`: all control frames, then one frame of the first queued send,
+    /// and then one piece of the first cleared send. Returns true if anything moved.
     #[inline(always)]
     pub(super) fn write(&mut self, peer: usize) -> Result<bool> {
         if self.ledger.is_closing {
@@ -230,7 +238,8 @@ impl Endpoint {
         Ok(has_moved)
     }
 
-    /// Ends the sends whose frames the link has passed on. Returns true if it had any frames left.
+    /// If the link has delivered the frames that it was holding, ends the sends that waited for
+    /// that and returns true.
     #[inline(always)]
     fn flush(&mut self, peer: usize) -> Result<bool> {
         let outbound = &mut self.ledger.pair(peer).outbound;
@@ -275,7 +284,7 @@ impl Endpoint {
         Ok(true)
     }
 
-    /// Decides how a queued send goes. Returns `None` if the window has no room for its header.
+    /// Chooses the route of a queued send. Returns `None` if the window has no room for its header.
     fn choose_route(&mut self, id: RequestId, peer: usize) -> Result<Option<Route>> {
         let header = self.ledger.call_of(id).header;
         let (writer, cursor) = self.writer(id, peer);
@@ -283,7 +292,8 @@ impl Endpoint {
         let is_long = total > writer.pair.eager_limit || writer.lends(cursor);
         let prefers_eager = writer.prefers_eager(header, cursor);
         if prefers_eager {
-            // A credit may have come since this rank last had a reason to read.
+            // The window may only seem full, with a credit waiting unread on the link. So read
+            // until there is room, or no frame is left.
             while !self.ledger.pair(peer).outbound.window.has_room(total)
                 && self.read(Some(peer))?
             {}
@@ -293,6 +303,8 @@ impl Endpoint {
             return Ok(None);
         }
         let can_be_eager = prefers_eager && window.has_room(total);
+        // A buffer on the link's GPU is offered for GPU to GPU, however short. Otherwise eager is
+        // best, then a long message through scratch memory, and last a plain rendezvous.
         let route = match self.ledger.direct_access(id) {
             DirectAccess::Whole if total > 0 => Route::Direct { is_whole: true },
             _ if can_be_eager && self.ledger.is_ready(id)? => Route::Eager,
@@ -315,7 +327,8 @@ impl Endpoint {
         Ok(is_sent)
     }
 
-    /// Moves the next piece of the first cleared send, in the best way that the link has.
+    /// Moves the next piece of the first cleared send: as a segment if the link has segments, else
+    /// by lending the buffer if that is possible and worthwhile, else as a copy in a frame.
     fn advance_cleared(&mut self, id: RequestId, peer: usize) -> Result<bool> {
         if self.ledger.pair(peer).limits.segment > 0 {
             return self.send_segment(id, peer);

@@ -1,7 +1,8 @@
-//! Whether a call is making progress, and the words for when it is not.
+//! Whether a call is making progress, and what to tell the user when it is not.
 //!
-//! A call makes progress when it moves, and also when a message ahead of it does. The rules for
-//! warnings and timeouts are those of [`StallClock`], for blocking and started calls alike.
+//! A call makes progress when its own messages move, and also when a message queued ahead of them
+//! moves. [`StallClock`] has the rules for warnings and timeouts, for blocking and started calls
+//! alike.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,7 +25,7 @@ const SEND_ADVICE: &str =
 pub(crate) struct StalledCall {
     pub intent: Intent,
     pub options: Options,
-    /// The ranks that could end it.
+    /// The ranks that the call is waiting for.
     pub peers: Vec<usize>,
     /// The likely cause.
     pub note: Option<String>,
@@ -38,11 +39,11 @@ struct Watched {
     clock: StallClock,
 }
 
-/// The deadlines that are running, in the order of their calls' indices.
+/// The running deadlines of the started calls, sorted by call index.
 #[derive(Default)]
 pub(crate) struct Clocks(Vec<Watched>);
 
-/// What a look at the deadlines of all started calls has found.
+/// What a review of the deadlines of all started calls has found.
 #[derive(Default)]
 pub(crate) struct Review {
     pub longest_stall: Duration,
@@ -80,20 +81,25 @@ fn keep_least<T: Ord + Copy>(least: &mut Option<T>, value: T) {
 }
 
 impl Endpoint {
-    /// Adds `elapsed` to the stall of each started call that has not moved since the last review.
+    /// Updates the stall clock of each started call, and reports what is due. A call that has not
+    /// moved since the last review has `elapsed` added to its clock. Any other call starts again
+    /// from zero.
     pub fn review(&mut self, clocks: &mut Clocks, elapsed: Duration) -> Review {
         let ledger = &mut self.ledger;
         let mut review = Review::default();
+        // The old clocks and the calls are both sorted by index, so they are walked together.
         let mut last = std::mem::take(&mut clocks.0).into_iter().peekable();
         for (index, call) in ledger.calls.iter() {
             if call.started.is_none() || !ledger.has_running_deadline(call) {
                 continue;
             }
             let id = CallId { serial: call.serial, index };
+            // Skip the clocks of calls that are gone, or that no longer have a running deadline.
             while last.next_if(|watched| watched.id.index < index).is_some() {}
             let mark = ledger.progress_mark(call);
             let mut clock = StallClock::default();
-            if let Some(before) = last.next_if(|watched| watched.id == id)
+            let previous = last.next_if(|watched| watched.id == id);
+            if let Some(before) = previous
                 && before.mark == mark
                 && !call.has_moved
             {
@@ -110,7 +116,8 @@ impl Endpoint {
         review
     }
 
-    /// Fails with a started call's timeout `error`, unless the call has moved since its review.
+    /// Polls once more, and then fails with the timeout `error` of a started call, unless the call
+    /// has ended or moved since its review.
     pub fn time_out(&mut self, id: CallId, error: Error) -> Result<()> {
         self.poll()?;
         if self.ledger.call(id).is_none_or(|call| call.unfinished == 0 || call.has_moved) {
@@ -120,12 +127,13 @@ impl Endpoint {
         Err(error)
     }
 
-    /// A number that changes when the messages ahead of this call's move.
+    /// A number that changes whenever the messages queued ahead of this call's messages move. Only
+    /// a change has meaning, not the value.
     pub fn progress_mark(&self, id: CallId) -> u64 {
         self.ledger.call(id).map_or(0, |call| self.ledger.progress_mark(call))
     }
 
-    /// Returns `None` if the call has been removed.
+    /// Describes a call for an error or a warning. Returns `None` if the call has been removed.
     pub fn stalled_call(&self, id: CallId) -> Option<StalledCall> {
         let ledger = &self.ledger;
         let call = ledger.call(id)?;
@@ -137,8 +145,8 @@ impl Endpoint {
 }
 
 impl Ledger {
-    /// False if the call has ended, or all that is left of it are receives with others ahead of
-    /// them in their lines. The receives ahead keep their own deadlines.
+    /// False if the call has ended, or if its only unfinished requests are receives that wait
+    /// behind other receives in their lines. The receives in front have deadlines of their own.
     #[inline]
     fn has_running_deadline(&self, call: &OpenCall) -> bool {
         let is_behind =
@@ -150,6 +158,8 @@ impl Ledger {
         self.requests_of(call).map(|id| self.mark_of_request(id)).fold(0, u64::wrapping_add)
     }
 
+    /// One request's part of the progress mark. It is a number that changes when whatever the
+    /// request waits behind moves on.
     fn mark_of_request(&self, id: RequestId) -> u64 {
         let request = &self.requests[id];
         let pair = request.peer().and_then(|peer| self.pairs[peer].as_ref());
@@ -159,9 +169,11 @@ impl Ledger {
                     None => request,
                     Some(_) => &self.requests[self.posted.first(self.line_of(id)).unwrap_or(id)],
                 };
+                // This identifies the first receive in the line, so it changes as the line moves.
                 self.calls[first_in_line.call].serial << 32 | first_in_line.position.get() as u64
             }
             (Stage::Offered(_), Some(pair)) => {
+                // The number of the oldest unanswered offer to the same peer.
                 pair.outbound.offered.keys().next().copied().unwrap_or(0)
             }
             (Stage::Launching(shared), Some(pair)) => pair.moves + shared.queued.load(Relaxed),
@@ -180,7 +192,8 @@ impl Ledger {
         }
     }
 
-    /// Lists the tags of the messages that are waiting from the ranks that `call` receives from.
+    /// A note that lists the tags of the waiting messages from the ranks that `call` receives from,
+    /// since a wrong tag is a likely cause of the stall. Returns `None` if no such message waits.
     fn note_on_other_tags(&self, call: &OpenCall) -> Option<String> {
         let posted = self.unfinished(call).filter(|request| request.is_posted());
         let sources: BTreeSet<Option<usize>> = posted.map(|request| request.peer()).collect();

@@ -10,7 +10,8 @@ use std::ops::{Index, IndexMut};
 
 use slab::Slab;
 
-/// A rank or an index, in four bytes. It is stored plus one, which leaves zero for `None`.
+/// A rank or an index, in four bytes. The stored number is the value plus 1, so that
+/// `Option<Small>` can use 0 for `None`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Small(NonZeroU32);
 
@@ -27,7 +28,7 @@ impl Small {
     }
 }
 
-/// The place of a `T` in its [`Table`]. Another value may get the same id once this one is removed.
+/// The index of a `T` in its [`Table`]. Once a value is removed, another value may get its id.
 pub(crate) struct Id<T>(Small, PhantomData<fn() -> T>);
 
 impl<T> Id<T> {
@@ -47,7 +48,7 @@ impl<T> Id<T> {
     }
 }
 
-// These are not derived, since a derive would ask the same of `T`.
+// These traits are not derived, since a derive would require `T` to implement them too.
 impl<T> Clone for Id<T> {
     fn clone(&self) -> Self {
         *self

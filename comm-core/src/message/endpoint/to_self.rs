@@ -18,7 +18,9 @@ pub(super) fn nothing_from_self() -> Error {
 }
 
 impl Endpoint {
-    /// Fails if a blocking call with these transfers would wait for its own thread.
+    /// Fails if a blocking call would wait for ever on a message with its own rank. That is so if
+    /// it receives more from itself than it sends or has sent, or if it sends to itself
+    /// synchronously more than there are receives to match.
     pub fn check_transfers_with_self(&self, header: Header, transfers: &[Lent<'_>]) -> Result<()> {
         let ledger = &self.ledger;
         let with_self = || transfers.iter().filter(|transfer| ledger.is_self(transfer.peer()));
@@ -32,6 +34,8 @@ impl Endpoint {
         if header.is_synchronous {
             let posted = |source| ledger.posted.iter(&ledger.requests, Line { tag, source });
             let posted = posted(Some(Small::new(ledger.rank))).chain(posted(None));
+            // Each send needs a receive: either one posted earlier, or one of this call's that no
+            // waiting message will take.
             if sends > posted.take(sends).count() + (receives - waiting) {
                 return Err(Error::invalid(
                     "this rank sends to itself synchronously, but has started no receive",
@@ -43,12 +47,16 @@ impl Endpoint {
 }
 
 impl Ledger {
-    /// Whether `peer`, where `None` is any rank, can only be this rank.
+    /// Whether `peer` can only be this rank. `None` means any rank, which is this rank only in a
+    /// communicator of size 1.
     #[inline]
     pub(super) fn is_self(&self, peer: Option<usize>) -> bool {
         peer.map_or(self.pairs.len() == 1, |peer| peer == self.rank)
     }
 
+    /// Copies the data of a send to this rank, and treats the copy as a message that has arrived.
+    /// The send then ends, unless it is synchronous and so must wait for a receive to take the
+    /// copy.
     pub(super) fn send_to_self(&mut self, id: RequestId) -> Result<()> {
         let source = self.rank;
         let header = self.call_of(id).header;
@@ -90,7 +98,8 @@ impl Ledger {
         Ok(())
     }
 
-    /// A receive has taken this rank's own message. Ends its send, if that has been waiting.
+    /// Called when a receive has taken a message from this rank itself. Ends the message's send, if
+    /// the send is synchronous and so has been waiting.
     pub(super) fn end_send_to_self(&mut self, number: u64) {
         if let Some(send) = self.pair(self.rank).outbound.offered.remove(&number) {
             self.complete(send);
@@ -107,6 +116,9 @@ impl Ledger {
         Ok(is_copied)
     }
 
+    /// Copies a message that is held on a GPU into its receive's buffer. If both are on one GPU,
+    /// the copy is queued on a stream. Otherwise it goes through the host, which must wait until
+    /// both buffers are ready: this returns false until they are.
     fn try_copy(&mut self, id: RequestId, message: MessageId) -> Result<bool> {
         let is_ready = self.is_ready(id)?;
         let Data::Device { tensor, copied } = &self.unexpected[message].data else {
@@ -122,10 +134,11 @@ impl Ledger {
         if let (Readable::Device(target), Readable::Device(source)) = (to.readable(), from)
             && CallBuffers::new(given_stream, [target, source])?.stream().is_ok()
         {
-            // Within one GPU the copy is only queued, so nothing waits.
+            // Within one GPU the copy is only queued, so `copy_rows` never uses its `Wait`.
             let unused = Wait::new(&"recv", self.rank, &Settings::default());
             let all = Rows { start: 0, pitch: len, len, count: 1 };
             let stream = to.copy_rows(from, &[(all, all)], given_stream, &unused)?;
+            // Forget the earlier copies that have finished, and keep this one for `synchronize`.
             self.copies.retain(|copy| !copy.has_passed().unwrap_or(false));
             if let Some(stream) = stream {
                 self.copies.push(stream.mark()?);
@@ -136,6 +149,7 @@ impl Ledger {
             return Ok(false);
         }
         if let Some(dependencies) = from.device().and_then(|source| source.dependencies()) {
+            // Fail rather than deliver data that came from failed GPU work.
             dependencies.verify()?;
         }
         to.copy_through_host(from, [(0..len, 0..len)])?;

@@ -15,42 +15,43 @@ pub(super) struct Arrival<'a> {
     pub header: Header,
     /// The encoded dtype and shape.
     pub envelope: &'a [u8],
-    /// Counts the messages that have reached this rank, from all senders.
+    /// The message's position in the order of arrival at this rank, over all senders.
     pub order: u64,
 }
 
 pub(super) struct Unexpected {
     pub source: usize,
     pub header: Header,
-    /// Empty if a receive matched the message as it came.
+    /// The encoded dtype and shape. It is empty if a receive matched the message on arrival.
     pub envelope: Vec<u8>,
     /// As in [`Arrival`].
     pub order: u64,
     pub route: Route,
-    /// The number by which its sender knows it.
+    /// The message's number among those from its sender, by which control frames refer to it.
     pub number: u64,
-    /// Its length in bytes.
+    /// The message's length in bytes.
     pub total: usize,
     pub data: Data,
-    /// The serial number of the last call that had a receive which it did not fit. That call's
-    /// later receives must not take it, or they would get their messages out of order.
+    /// The serial number of the last call with a receive that this message did not fit. That call's
+    /// later receives must not take the message, or the call would get its messages out of order.
     pub refused_by: Option<u64>,
-    /// Whether a dropped receive has given it back. It then has no share of its sender's window.
+    /// Whether a dropped receive has put this message back. Its share of the sender's window has
+    /// then been freed already.
     pub is_returned: bool,
 }
 
 impl Unexpected {
-    /// False if a receive that has matched this message still needs its sender.
+    /// False if a receive that matches this message must still wait for the sender to send data.
     pub fn is_here(&self) -> bool {
         match self.data {
             Data::WithSender => false,
             Data::Host { filled, .. } => filled == self.total,
-            // The dropped receive goes on watching the sender itself.
+            // For `WithDroppedReceive`, it is the dropped receive that waits for the sender.
             Data::WithDroppedReceive | Data::Device { .. } => true,
         }
     }
 
-    /// Its share of the window's bytes.
+    /// How many bytes of the sender's window this message takes up.
     pub fn eager_bytes(&self) -> usize {
         if self.route == Route::Eager { self.total } else { 0 }
     }
@@ -79,7 +80,8 @@ impl Data {
         Ok(Self::Host { bytes: zeroed(total)?, filled: 0 })
     }
 
-    /// A copy of a buffer, on the same device. `stream` is the one given to `on_stream`.
+    /// A copy of a buffer, on the same device. `stream` is the stream that the user gave to
+    /// `on_stream`, if any.
     pub fn copy_of(memory: Readable<'_>, layout: &Layout, stream: Option<&Stream>) -> Result<Self> {
         match memory {
             Readable::Host(original) => {
