@@ -44,8 +44,8 @@ impl Output {
         })
     }
 
-    /// As `with_gradient`, for a call that has no gradient. A backward pass through it fails,
-    /// because detaching the result would silently give wrong gradients.
+    /// As `with_gradient`, for a call that has no gradient. A backward pass through the call fails.
+    /// Detaching the result instead would silently give wrong gradients.
     pub fn without_gradient(self, call: &'static str, input: &Tensor) -> Result<Tensor> {
         self.with_gradient(call, input, move |_| {
             Err(invalid(format!("{call} has no gradient: detach its input")))

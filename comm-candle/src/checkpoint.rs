@@ -22,7 +22,8 @@ pub struct Checkpoint {
     device: Device,
 }
 
-/// Some elements of a stored tensor, which is seen as consecutive blocks of one length.
+/// A selection of a stored tensor's elements. The tensor is treated as consecutive blocks of equal
+/// length, and the same range is selected from each block.
 struct Selection {
     blocks: usize,
     /// The number of elements in a block.
@@ -103,7 +104,8 @@ impl Checkpoint {
         let stored = DType::try_from(info.dtype).map_err(explain)?;
         let mut output = Output::zeros(shape, stored, &Device::Cpu).map_err(explain)?;
         let bytes = output.bytes()?;
-        // Whole blocks lie next to each other in the file, so they take a single read.
+        // If whole blocks are selected, they are adjacent in the file and take a single read.
+        // Otherwise each block takes one read.
         let bytes_per_read =
             if range.len() == pitch { bytes.len() } else { bytes.len() / blocks.max(1) };
         for (block, bytes) in bytes.chunks_mut(bytes_per_read.max(1)).enumerate() {

@@ -25,14 +25,15 @@ impl Comm {
         })
     }
 
-    /// Overwrites a contiguous `data` with the reduction of all ranks'. As with `Var::set`, every
-    /// tensor that shares its storage sees that, and the graph does not.
+    /// Overwrites `data`, which must be contiguous, with the reduction of all ranks' `data`. As
+    /// with `Var::set`, every tensor that shares the storage sees the new values, and the graph
+    /// does not record the change.
     pub fn all_reduce_in_place(&self, data: &Tensor, op: ReduceOp) -> Result<()> {
         let call = |view: &mut ViewMut<'_>| self.on(data.device()).all_reduce(view, op).wrap();
         self.or_refuse("all_reduce", write(data, call))?
     }
 
-    /// The all-reduce of each of `inputs`, in one call. It copies each.
+    /// The all-reduce of each of `inputs`, in one call. Each input is copied first.
     #[doc(alias = "coalesce")]
     pub fn all_reduce_coalesced(&self, inputs: &[Tensor], op: ReduceOp) -> Result<Vec<Tensor>> {
         let copies = inputs.iter().map(|input| snapshot(&self.on(input.device()), input));
@@ -60,7 +61,8 @@ impl Comm {
             .without_gradient("scan", input)
     }
 
-    /// As [`scan`](Self::scan), without this rank's own. Rank 0 gets the identity of `op`.
+    /// As [`scan`](Self::scan), but leaves out this rank's own `input`. Rank 0 gets the identity of
+    /// `op`.
     pub fn exclusive_scan(&self, input: &Tensor, op: ReduceOp) -> Result<Tensor> {
         self.on_a_copy("exclusive_scan", input, |comm, data| comm.exclusive_scan(data, op))?
             .without_gradient("exclusive_scan", input)
@@ -79,15 +81,15 @@ impl Comm {
         }
     }
 
-    /// Overwrites a contiguous `data` with `root`'s, as
-    /// [`all_reduce_in_place`](Self::all_reduce_in_place) does.
+    /// Overwrites `data`, which must be contiguous, with `root`'s `data`. Shared storage and the
+    /// graph behave as in [`all_reduce_in_place`](Self::all_reduce_in_place).
     pub fn broadcast_in_place(&self, data: &Tensor, root: usize) -> Result<()> {
         let call = |view: &mut ViewMut<'_>| self.on(data.device()).broadcast(view, root).wrap();
         self.or_refuse("broadcast", write(data, call))?
     }
 
-    /// Every rank's `input`, concatenated along `dim`, where lengths may differ or be 0. Its
-    /// gradient is a reduce-scatter. Where all ranks compute one and the same loss, use
+    /// Every rank's `input`, concatenated along `dim`. The lengths along `dim` may differ, or be 0.
+    /// The gradient is a reduce-scatter. Where all ranks compute one and the same loss, use
     /// [`gather_from`](Self::gather_from).
     pub fn all_gather(&self, input: &Tensor, dim: impl Dim) -> Result<Tensor> {
         self.all_gather_with_sizes(input, dim).map(|(all, _)| all)
@@ -107,8 +109,9 @@ impl Comm {
         Ok((output.with_collective_gradient(self, "all_gather", input, backward)?, sizes))
     }
 
-    /// Every rank's `input`, which have one shape, stacked along a new first dimension. It takes
-    /// one round less than [`all_gather`](Self::all_gather), and has a gradient too.
+    /// Every rank's `input`, stacked along a new first dimension. All inputs must have the same
+    /// shape. This takes one round less than [`all_gather`](Self::all_gather), and also has a
+    /// gradient.
     pub fn all_gather_stack(&self, input: &Tensor) -> Result<Tensor> {
         let dims = [&[self.size()], input.dims()].concat();
         let output = self.filling("all_gather", input, &dims, |comm, out, input| {
@@ -202,8 +205,9 @@ impl Comm {
         self.adopt(all, input)?.without_gradient("gather", input).map(Some)
     }
 
-    /// This rank's [`share`](Self::share) along `dim` of `root`'s `input`. The others need not know
-    /// its shape or dtype, and what they pass is ignored. Their result is outside any graph.
+    /// This rank's [`share`](Self::share) along `dim` of `root`'s `input`. The other ranks need not
+    /// know the input's shape or dtype. What they pass is ignored, and their result is outside any
+    /// graph.
     pub fn scatter(&self, input: Option<&Tensor>, dim: impl Dim, root: usize) -> Result<Tensor> {
         if self.rank() != root {
             // Off the root, the input, the dimension and the sizes are only placeholders.
@@ -239,7 +243,8 @@ impl Comm {
         Ok((self.adopt(all, input)?, dim, sizes))
     }
 
-    /// The index of `dim` in `input`'s shape. If there is none, the collective `call` is refused.
+    /// The index of `dim` in `input`'s shape. If `dim` is out of range, this rank refuses the
+    /// collective `call`, so that the peers fail too.
     fn dim(&self, call: &'static str, input: &Tensor, dim: impl Dim) -> Result<usize> {
         self.or_refuse(call, dim.to_index(input.shape(), call))
     }
@@ -250,8 +255,8 @@ impl Comm {
         if rows.is_multiple_of(self.size()) { Some(rows / self.size()) } else { None }
     }
 
-    /// Makes the collective `call` on a view of `input`. If there can be no such view, the
-    /// collective is refused, so that the peers fail too.
+    /// Runs the collective `call` on a view of `input`. If the view cannot be made, this rank
+    /// refuses the collective, so that the peers fail too.
     fn reading<T>(
         &self,
         name: &str,
@@ -260,7 +265,8 @@ impl Comm {
     ) -> Result<T> {
         let comm = self.on(input.device());
         let made = prepare(input).and_then(|input| read(&input, |view| Ok(call(&comm, view))));
-        // The outer error kept the collective from being made, and the inner one is its own.
+        // An outer error means that the collective never started, so it must be refused. An inner
+        // error came from the collective itself.
         self.or_refuse(name, made)?.wrap()
     }
 
@@ -276,7 +282,8 @@ impl Comm {
             self.or_refuse(name, Output::zeros(dims, input.dtype(), input.device()))?;
         let made =
             output.write(|out| Ok(self.reading(name, input, |comm, view| call(comm, out, view))));
-        // The outer error kept the collective from being made, and the inner one is its own.
+        // An outer error means that the collective never started, so it must be refused. An inner
+        // error came from the collective itself.
         self.or_refuse(name, made)??;
         Ok(output)
     }
@@ -291,7 +298,8 @@ impl Comm {
         let comm = self.on(input.device());
         let mut output = self.or_refuse(name, Output::copy_of(&comm, input))?;
         let made = output.write(|data| Ok(call(&comm, data)));
-        // The outer error kept the collective from being made, and the inner one is its own.
+        // An outer error means that the collective never started, so it must be refused. An inner
+        // error came from the collective itself.
         self.or_refuse(name, made)??;
         Ok(output)
     }

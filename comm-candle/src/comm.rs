@@ -20,10 +20,10 @@ pub fn init() -> Result<Comm> {
 /// **Results** are new tensors on the input's device or, where there is no input, on
 /// [`device`](Self::device).
 ///
-/// **Gradients** flow back through the calls that say so, and are those of the sum of all ranks'
-/// losses. Such a backward pass is collective: every rank must make it, with a graph that has the
-/// same calls in the same places, or it fails with `Mismatch`. A backward pass that reaches any
-/// other call fails and names it.
+/// **Gradients** flow back through the calls whose documentation says so. They are the gradients of
+/// the sum of all ranks' losses. Such a backward pass is collective: every rank must run it, with a
+/// graph that has the same calls in the same places, or the pass fails with `Mismatch`. A backward
+/// pass that reaches a call with no gradient fails with an error that names the call.
 ///
 /// **Errors** are as [`Communicator`]'s, and [`cause`](crate::cause) gives their kind.
 #[derive(Clone, Debug)]
@@ -105,8 +105,9 @@ impl Comm {
         self.raw.barrier().wrap()
     }
 
-    /// Waits for this rank's calls, and fails if one has. NCCL's calls return once they are queued,
-    /// and candle does not know if they fail later, so call this before results leave the process.
+    /// Waits for this rank's calls to finish, and fails if any of them has failed. NCCL's calls
+    /// return once they are queued, and candle does not learn if they fail later. So call this
+    /// before results leave the process.
     pub fn synchronize(&self) -> Result<()> {
         self.raw.synchronize().wrap()
     }
@@ -135,7 +136,8 @@ impl Comm {
         Ok(value)
     }
 
-    /// Fails on all ranks, with the first difference, unless all have the same `lines`.
+    /// Checks that all ranks have the same `lines` as rank 0. If not, it fails on all ranks, with
+    /// an error that shows the first line that differs.
     pub(crate) fn agree(&self, call: &str, lines: &[String]) -> Result<()> {
         let own = lines.join("\n");
         let mut root_text = own.clone().into_bytes();

@@ -1,6 +1,7 @@
-//! Views of candle's CUDA storage. cudarc's own have no shape for the ranks to compare.
+//! Views of candle's CUDA storage. cudarc's own views are not used, because they have no shape for
+//! the ranks to compare.
 //!
-//! Calls on them must be made on the device's stream, as `Comm::on` arranges.
+//! Calls on these views must be made on the device's stream, as `Comm::on` arranges.
 
 use candle_core::backend::BackendStorage;
 use candle_core::cuda::CudaStorageSlice;
@@ -22,7 +23,7 @@ pub(crate) fn read<T>(
         ($($name:ident),*) => { match &storage.slice {
             $(CudaStorageSlice::$name(all) => {
                 let elements = all.try_slice(span(layout)?).ok_or_else(no_such_storage)?;
-                // Dropping the guard tells cudarc that the stream has read them.
+                // When the guard is dropped, it tells cudarc that the stream has read the elements.
                 let (address, _guard) = elements.device_ptr(&stream);
                 // SAFETY: `elements` are the layout's, and are borrowed until `call` has queued its
                 // work on `stream`. cudarc orders later writes, and the freeing, after that stream.

@@ -15,8 +15,8 @@ use crate::{Comm, Shard};
 /// How [`DataParallel`] packs gradients.
 #[derive(Clone, Copy, Debug)]
 pub struct Buckets {
-    /// The most bytes in one all-reduce. A variable that is larger gets one of its own. The default
-    /// is 25 MiB.
+    /// The most bytes in one all-reduce. A larger variable gets an all-reduce of its own. The
+    /// default is 25 MiB.
     pub bytes: usize,
     /// Whether bf16 and f16 gradients are averaged in f32, for twice the traffic. The default is
     /// no.
@@ -51,9 +51,9 @@ struct Averaged {
 }
 
 impl DataParallel {
-    /// Overwrites every rank's variables with rank 0's. Call it once the model has made them all.
-    /// If the ranks' float variables differ in name, dtype or shape, it fails on all, and changes
-    /// nothing.
+    /// Overwrites every rank's variables with rank 0's. Call this after the model has created all
+    /// its variables. If the ranks' float variables differ in name, dtype or shape, it fails on all
+    /// ranks and changes nothing.
     pub fn new(comm: &Comm, variables: &VarMap) -> Result<Self> {
         Self::with_buckets(comm, variables, Buckets::default())
     }
@@ -84,10 +84,10 @@ impl DataParallel {
         Ok(Self { comm: comm.clone(), model, variables, buckets })
     }
 
-    /// Replaces each variable's gradient with its mean over all ranks. A rank that has none counts
-    /// as zeros, so one with [no more data](comm_api::parallel::Join) passes
-    /// `GradStore::default()`. A variable that has a gradient on no rank gets none, and the
-    /// optimizer leaves it alone.
+    /// Replaces each variable's gradient with its mean over all ranks. A gradient that a rank lacks
+    /// counts as zeros, so a rank with [no more data](comm_api::parallel::Join) passes
+    /// `GradStore::default()`. If no rank has a gradient for a variable, the variable gets no
+    /// gradient, and the optimizer leaves it alone.
     ///
     /// It fails on all ranks if the `VarMap` has gained or replaced a variable since
     /// [`new`](Self::new).
@@ -95,6 +95,7 @@ impl DataParallel {
         self.comm.or_refuse("DataParallel::average", self.model.check_unchanged())?;
         let used = self.variables.iter().map(|it| has_gradient(grads, &it.name, &it.tensor));
         let mut used: Vec<_> = self.comm.or_refuse("DataParallel::average", used.collect())?;
+        // Find the variables that have a gradient on any rank.
         self.comm.raw().all_reduce(&mut used, ReduceOp::BitOr)?;
 
         // If a push fails, `finish` tells the peers, and all ranks give the step up together.
@@ -117,10 +118,12 @@ impl DataParallel {
         Ok(())
     }
 
-    /// Scales [averaged](Self::average) gradients down to an L2 norm of `max_norm` if theirs is
-    /// larger, and returns what it was. A NaN or an infinity is an error that names its variable,
-    /// and no gradient changes. The ranks have the same gradients, so all do the same with no
-    /// communication.
+    /// If the L2 norm of the [averaged](Self::average) gradients is above `max_norm`, scales the
+    /// gradients down to that norm. Returns the norm from before the scaling.
+    ///
+    /// If a gradient has a NaN or an infinity, the error names the variable, and no gradient
+    /// changes. All ranks have the same gradients, so they get the same outcome without
+    /// communicating.
     pub fn clip_grad_norm(&self, grads: &mut GradStore, max_norm: f64) -> Result<f64> {
         check_max_norm(max_norm)?;
         let shards: Vec<_> = self.variables.iter().map(|it| Shard::split(&it.tensor)).collect();
@@ -154,8 +157,8 @@ impl DataParallel {
     }
 }
 
-/// Describes the variables to [`GradientBuckets`]. Fails unless there are some, and all are on one
-/// device.
+/// Describes the variables to [`GradientBuckets`]. Fails if there are no variables, or if they are
+/// on different devices.
 fn parameters(variables: &[Averaged]) -> Result<Vec<Parameter>> {
     let Some(first) = variables.first() else {
         return Err(invalid("the VarMap has no float variables: build the model first"));

@@ -6,7 +6,8 @@ use std::path::Path;
 use candle_core::{Error, Result};
 use comm_api::ErrorKind;
 
-/// The [`comm_api::Error`] in one of candle's, with its kind and the ranks that it blames.
+/// Finds the [`comm_api::Error`] inside a candle error, if there is one. It gives the error's kind
+/// and the ranks that are blamed.
 ///
 /// ```
 /// # use candle_core::{DType, Tensor};

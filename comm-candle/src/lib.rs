@@ -15,8 +15,8 @@
 #![doc = include_str!("../examples/data_parallel.rs")]
 //! ```
 
-// `storage` lends candle's memory to `comm-api`, and `backward` joins a result to candle's graph. The rest is
-// built on those two.
+// `storage` lends candle's memory to `comm-api`, and `backward` joins a result to candle's graph.
+// The rest is built on those two.
 
 mod adamw;
 mod backward;

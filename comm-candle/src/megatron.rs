@@ -35,8 +35,9 @@ impl Comm {
         all.with_gradient("gather_from", input, move |gradient| gradient.narrow(dim, start, length))
     }
 
-    /// `input`, with the collective `backward` applied to its gradient. A node of candle's graph
-    /// owns its storage, so in a graph this is a copy.
+    /// Returns `input` unchanged, but with the collective `backward` applied to its gradient. If
+    /// `input` is in a graph, the result is a copy, because a node of candle's graph owns its
+    /// storage.
     pub(crate) fn identity(
         &self,
         call: &'static str,

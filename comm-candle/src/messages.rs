@@ -10,8 +10,9 @@ use crate::storage::{Output, prepare, read, write};
 /// A message carries its dtype and shape. What arrives is outside any graph: a pipeline sends its
 /// gradients back itself.
 impl Comm {
-    /// Sends `input` to `dst`. It may wait for the receive, so two ranks that both send first use
-    /// [`start_send`](Self::start_send) or [`send_recv`](Self::send_recv).
+    /// Sends `input` to `dst`. This may block until `dst` receives. So two ranks that both send
+    /// before they receive must use [`start_send`](Self::start_send) or
+    /// [`send_recv`](Self::send_recv).
     pub fn send(&self, input: &Tensor, dst: usize) -> Result<()> {
         read(&prepare(input)?, |view| self.on(input.device()).send(view, dst).wrap())
     }
@@ -27,8 +28,8 @@ impl Comm {
         Ok((self.received(tensor)?, sender))
     }
 
-    /// Overwrites a contiguous `out` with `src`'s next message. One that does not match waits for
-    /// the next receive.
+    /// Overwrites `out`, which must be contiguous, with `src`'s next message. A message that does
+    /// not match `out` is left for the next receive.
     pub fn recv_in_place(&self, out: &Tensor, src: usize) -> Result<()> {
         write(out, |view| self.on(out.device()).recv(view, src).wrap())?
     }

@@ -11,7 +11,8 @@ use crate::Comm;
 use crate::error::invalid;
 use crate::storage::to_f64;
 
-/// What this rank holds of a parameter. Each [layer](crate::layers) lists its own.
+/// The part of a parameter that this rank holds. Each [layer](crate::layers) has a `shards` method
+/// that lists its parts.
 #[derive(Clone, Debug)]
 pub struct Shard {
     tensor: Tensor,
@@ -44,15 +45,16 @@ impl Shard {
     }
 }
 
-/// The L2 norm of the whole model's gradient, of which each rank of `comm` holds `shards`. It is
-/// summed in f64, and is the same on all ranks: NaN or infinite, if any rank's gradients are.
+/// The L2 norm of the whole model's gradient. Each rank of `comm` passes the `shards` that it
+/// holds. The norm is summed in f64, and is the same on all ranks. It is NaN or infinite if any
+/// rank's gradients are.
 pub fn grad_norm(comm: &Comm, grads: &GradStore, shards: &[Shard]) -> Result<f64> {
     Ok(squares(comm, grads, shards)?.iter().sum::<f64>().sqrt())
 }
 
-/// Scales the gradients down to a [norm](grad_norm) of `max_norm` if theirs is larger, and returns
-/// what it was. If it is NaN or infinite, every rank gets an error that names the ranks at fault,
-/// and no gradient changes.
+/// If the gradients' [norm](grad_norm) is above `max_norm`, scales the gradients down to that norm.
+/// Returns the norm from before the scaling. If the norm is NaN or infinite, every rank gets an
+/// error that names the ranks at fault, and no gradient changes.
 pub fn clip_grad_norm(
     comm: &Comm,
     grads: &mut GradStore,
@@ -92,13 +94,13 @@ pub(crate) fn own_squares(grads: &GradStore, shards: &[Shard]) -> Result<f64> {
         let all = squares.sum_all()?;
         sums.push(match counted {
             None => all,
-            // The rows that another rank counts are added times 0. That changes nothing, unless
-            // they hold a NaN that only this rank has.
+            // Rows that another rank counts are multiplied by 0 rather than skipped. Finite rows
+            // then add nothing, but a NaN that only this rank has still reaches the norm.
             Some(rows) if rows.is_empty() => (all * 0.0)?,
             Some(rows) => (squares.narrow(0, rows.start, rows.len())?.sum_all()? + (all * 0.0)?)?,
         });
     }
-    // The sums are read only at the end, since reading one waits for the GPU.
+    // The sums are read only at the end, since reading a sum waits for the GPU.
     let mut total = 0.0;
     for sum in &sums {
         total += sum.to_scalar::<f64>()?;

@@ -1,9 +1,9 @@
 //! Checks that all ranks are in the backward pass of the same forward call.
 //!
-//! candle orders a backward pass by walking the graph. So if one rank's loss is `a + b` and
-//! another's is `b + a`, their backward collectives come in different orders, and those of one
-//! shape would exchange the wrong gradients. Each forward call therefore takes a number, which the
-//! ranks compare before its backward collective.
+//! candle orders a backward pass by walking the graph. So if one rank's loss is `a + b` and another
+//! rank's is `b + a`, their backward collectives run in different orders, and collectives with the
+//! same shape would exchange the wrong gradients. Each forward call therefore takes a serial
+//! number, which the ranks compare before the call's backward collective.
 
 use candle_core::Result;
 use comm_api::compose::next_serial;
@@ -11,7 +11,8 @@ use comm_api::{Communicator, Error, ErrorKind};
 
 use crate::Comm;
 
-/// The room for a call's description. A longer one is cut, after its number.
+/// The length of a call's description. A longer description is truncated, which keeps the serial
+/// number at its start.
 const BYTES: usize = 128;
 
 /// A forward call's number, name and label, as text that is padded with spaces.

@@ -12,8 +12,9 @@ use crate::storage::{Output, snapshot};
 
 type Finish<T> = Box<dyn Fn(comm_api::Tensor) -> Result<T> + Send>;
 
-/// A call that runs in the background. It is a future on any executor. Dropping it is as dropping a
-/// [`Work`]: a receive gives its message back, and any other call goes on.
+/// A call that runs in the background. It is also a future, which works on any executor. Dropping
+/// it has the same effect as dropping a [`Work`]: a receive leaves its message for a later receive,
+/// and any other call goes on.
 #[must_use = "errors come from `wait`"]
 pub struct Pending<T> {
     work: Work<comm_api::Tensor>,
@@ -38,8 +39,8 @@ impl<T> Pending<T> {
         self.work.is_done()
     }
 
-    /// As [`Work::cancel`]: withdraws a receive that has matched no message, or else gives the call
-    /// back.
+    /// As [`Work::cancel`]: withdraws a receive that has not matched a message yet. Any other call
+    /// cannot be cancelled, and is returned as the error.
     pub fn cancel(self) -> std::result::Result<(), Self> {
         let Self { work, finish } = self;
         work.cancel().map(drop).map_err(|work| Self { work, finish })

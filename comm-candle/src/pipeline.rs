@@ -14,9 +14,9 @@ use crate::error::invalid;
 use crate::storage::to_f64;
 use crate::{Comm, Pending};
 
-/// A model whose stages are on consecutive ranks. A stage holds the activations of at most as many
-/// micro-batches as there are stages from it to the last. Shapes and dtypes come with the messages,
-/// and may differ in each.
+/// A model whose stages are on consecutive ranks. Stage `i` of `n` holds the activations of at most
+/// `n - i` micro-batches at a time. Each message carries its own shape and dtype, so these may
+/// differ between micro-batches.
 ///
 /// ```
 /// # use candle_core::{DType, Module, Tensor};
@@ -81,8 +81,9 @@ impl Pipeline {
     /// index, and the output of the stage before, if there is one. It returns its own output, or on
     /// the last stage a scalar loss.
     ///
-    /// If a stage fails, all others fail with `PeerLost` and its reason. The pipeline has then
-    /// ended, and the communicator that it was made from can make another.
+    /// If a stage fails, all other stages fail with `PeerLost` and the failed stage's reason. The
+    /// pipeline can then no longer be used, but a new pipeline can be made from the original
+    /// communicator.
     pub fn forward_backward(
         &self,
         micro_batches: usize,
@@ -100,6 +101,8 @@ impl Pipeline {
         pass
     }
 
+    /// Runs this stage's 1F1B schedule, and sums the gradients of all micro-batches. The warm-up is
+    /// one forward pass for each later stage.
     fn run(
         &self,
         micro_batches: usize,
@@ -149,12 +152,15 @@ impl Pipeline {
         for term in losses {
             loss += to_f64(&term)?.to_scalar::<f64>()? / micro_batches as f64;
         }
-        // Only the last stage has a loss, but this is an all-reduce and not a broadcast. It waits
-        // for every stage, so no stage applies a pass that another has failed.
+        // Only the last stage has a loss, so a broadcast would be enough to share it. But an
+        // all-reduce waits for every stage, so no stage can apply the gradients of a pass that
+        // failed on another stage.
         self.comm.raw().all_reduce(&mut loss, ReduceOp::Sum)?;
         Ok(Pass { loss, grads })
     }
 
+    /// Runs the forward pass of the micro-batch `index`: receives its input from the previous
+    /// stage, calls `stage`, and starts sending the output to the next stage.
     fn forward(
         &self,
         index: usize,
@@ -190,8 +196,9 @@ fn wait_for(send: Option<Pending<()>>) -> Result<()> {
     }
 }
 
-/// The gradients of `objective`'s variables, outside any graph. candle's own store also has
-/// gradients for constants, and its tensors keep the activations alive.
+/// Runs the backward pass of `objective`, and returns only its variables' gradients, detached from
+/// the graph. candle's own store also has gradients for constants, and the tensors in that store
+/// keep the activations alive.
 fn variable_gradients(objective: &Tensor) -> Result<GradStore> {
     let mut all = objective.backward()?;
     let mut kept = GradStore::default();

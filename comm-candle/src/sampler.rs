@@ -52,8 +52,9 @@ pub struct Batch {
 }
 
 impl Sampler {
-    /// Batches have `batch_size` of the `examples` on all ranks together, and an epoch's last one
-    /// has what is left. It fails on all ranks unless they pass the same numbers.
+    /// Makes a sampler over `examples` examples. A batch has `batch_size` examples across all ranks
+    /// together, except that an epoch's last batch has whatever is left. This fails on all ranks
+    /// unless all ranks pass the same numbers.
     pub fn new(comm: &Comm, examples: usize, batch_size: usize, seed: u64) -> Result<Self> {
         let numbers = format!("{examples} examples in batches of {batch_size}, with seed {seed}");
         comm.agree("Sampler::new", std::slice::from_ref(&numbers))?;
@@ -91,9 +92,9 @@ impl Sampler {
         self.position
     }
 
-    /// Goes on from `position`, which may be from another number of ranks or another batch size. It
-    /// fails if the seed or the number of examples was another, since some examples would then be
-    /// repeated and some left out.
+    /// Continues from `position`, which may have been saved with a different number of ranks or a
+    /// different batch size. This fails if the seed or the number of examples differs, since some
+    /// examples would then be repeated and others left out.
     pub fn resume(&mut self, position: Position) -> Result<()> {
         let Position { examples, seed, .. } = self.position;
         if position.examples != examples || position.seed != seed || position.taken >= examples {
@@ -107,8 +108,8 @@ impl Sampler {
     }
 }
 
-/// The example at `place` in the order that `key` selects. Saved positions depend on it, so it must
-/// not change.
+/// The index of the example at position `place` in the shuffled order that `key` selects. Saved
+/// positions depend on this function, so its results must never change.
 ///
 /// A Feistel network permutes all numbers of some even number of bits, and needs no table. Applying
 /// it again and again until the result is below `count` gives a permutation of `0..count`.

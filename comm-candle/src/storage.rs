@@ -130,8 +130,8 @@ fn write_host<T>(
     dtypes!(view)
 }
 
-/// Lets `call` overwrite `tensor`. The outer error means that `call` could not be made, and the
-/// inner one is `call`'s own.
+/// Lets `call` overwrite `tensor`. An outer error means that `call` never ran. An inner error is
+/// the error that `call` returned.
 pub(crate) fn write(
     tensor: &Tensor,
     call: impl FnOnce(&mut ViewMut<'_>) -> Result<()>,
@@ -173,7 +173,8 @@ impl<F: FnOnce(&mut ViewMut<'_>) -> Result<()>> InplaceOp1 for Overwrite<F> {
     }
 }
 
-/// A copy that a started call can own: candle may overwrite a tensor while the call is in flight.
+/// Copies `tensor` for a started call to own. The copy is needed because candle may overwrite the
+/// tensor while the call is in flight.
 pub(crate) fn snapshot(comm: &AnyCommunicator, tensor: &Tensor) -> Result<comm_api::Tensor> {
     read(&prepare(tensor)?, |view| {
         let mut copy = BufferInfo::of(view).and_then(|info| info.allocate(tensor.dims()))?;
@@ -182,8 +183,8 @@ pub(crate) fn snapshot(comm: &AnyCommunicator, tensor: &Tensor) -> Result<comm_a
     })
 }
 
-/// Copies `ranges` of elements from `input` into a contiguous `out`. Between GPU tensors it is
-/// queued on their stream, and does not pass through the host.
+/// Copies `ranges` of elements from `input` into `out`, which must be contiguous. A copy between
+/// GPU tensors is queued on their stream, and does not pass through the host.
 pub(crate) fn copy(comm: &Comm, out: &Tensor, input: &Tensor, ranges: &[CopyRange]) -> Result<()> {
     let device = if out.device().is_cpu() { input.device() } else { out.device() };
     let comm = comm.on(device);
@@ -203,7 +204,8 @@ pub(crate) struct Output {
 
 impl Output {
     pub fn zeros(dims: &[usize], dtype: DType, device: &Device) -> Result<Self> {
-        // This rules out a size that overflows, which candle would not.
+        // `BufferInfo::new` is called only to reject a size that overflows, which candle does not
+        // check.
         BufferInfo::new(comm_dtype(dtype)?, dims, comm_api::Device::Cpu)?;
         let shape = Shape::from(dims);
         let storage = match device {
@@ -227,8 +229,8 @@ impl Output {
         Ok(copy)
     }
 
-    /// Takes over a result that `comm` has allocated. candle cannot adopt a GPU's memory, so that
-    /// is copied.
+    /// Takes over a result that `comm` has allocated. candle cannot take ownership of GPU memory,
+    /// so a result on a GPU is copied.
     pub fn adopt(
         comm: &AnyCommunicator,
         result: comm_api::Tensor,

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::at;
 
-/// The format's own limit.
+/// The safetensors format's limit on the length of a header.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// An open file whose length agrees with its header.

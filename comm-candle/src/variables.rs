@@ -30,8 +30,8 @@ impl Variables {
         &self.sorted
     }
 
-    /// Fails if the map has a variable that it did not have at first. Nothing would keep the ranks' copies of
-    /// that one equal.
+    /// Fails if a variable has been added to the map, or replaced, since training began. Nothing
+    /// would keep the ranks' copies of the new variable equal.
     pub fn check_unchanged(&self) -> Result<()> {
         let map = self.map.data().lock().unwrap_or_else(PoisonError::into_inner);
         let is_known = |name: &String, tensor: &Tensor| {
@@ -57,7 +57,8 @@ impl fmt::Debug for Variables {
     }
 }
 
-/// Whether `grads` has a gradient for `variable`. Fails if it has one of another dtype, shape or device.
+/// Whether `grads` has a gradient for `variable`. Fails if it has one of another dtype, shape or
+/// device.
 pub(crate) fn has_gradient(grads: &GradStore, name: &str, variable: &Tensor) -> Result<bool> {
     let Some(gradient) = grads.get(variable) else { return Ok(false) };
     let same_layout = gradient.dtype() == variable.dtype() && gradient.dims() == variable.dims();

@@ -52,9 +52,8 @@ impl Survey {
         };
 
         let own_nonce = nonce();
+        // The beacon is lit before the gather, so it exists by the time a peer learns its name.
         let beacon = Beacon::light(own_nonce).map_err(|cause| {
-            // The beacon is lit before the gather, so that it exists by the time a peer learns its
-            // name.
             Error::launch(format!("cannot open a socket for this machine's ranks: {cause}"))
                 .with_source(cause)
         })?;

@@ -1,5 +1,5 @@
-//! What all the ranks of a job can do on their GPUs. They must choose the same route for each call, so a job
-//! has an ability only if every rank has.
+//! What all the ranks of a job can do on their GPUs. The ranks must choose the same route for each
+//! call, so a job has an ability only if every rank has that ability.
 
 use std::sync::Once;
 
@@ -17,8 +17,8 @@ const FP8_CAPABILITY: u32 = 90;
 
 #[derive(Clone, Copy)]
 pub struct Abilities {
-    /// Whether NCCL has gather, scatter and all-to-all. All ranks must load the same version of NCCL, so
-    /// they do not compare this.
+    /// Whether NCCL has gather, scatter and all-to-all. All ranks must load the same version of
+    /// NCCL, so the ranks do not compare this field.
     pub has_newer_calls: bool,
     /// Whether NCCL reduces fp8.
     pub reduces_fp8: bool,
@@ -45,7 +45,7 @@ impl Abilities {
         let first_without_kernels = records.iter().position(|&[_, kernels, _]| kernels == 0);
         let first_without_switch = records.iter().position(|&[_, _, switch]| switch == 0);
 
-        // Only one rank warns, however many lack the kernels.
+        // Only the lowest rank that lacks the kernels prints the warning.
         if let Err(cause) = kernels
             && first_without_kernels == Some(host.rank())
         {

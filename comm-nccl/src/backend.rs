@@ -24,22 +24,25 @@ use crate::start::Invitation;
 use crate::watched::{Group, Watched};
 use crate::{consent, route, start, sys};
 
-/// A collective on host memory uses the control link only if no rank's share of the data is longer than this.
-/// A longer collective goes over NCCL.
+/// A collective on host memory uses the control link only if no rank's share of the data is longer
+/// than this many bytes. A longer collective goes over NCCL.
 const CONTROL_BYTES: usize = 64 << 10;
 
 struct NcclBackend {
     nccl: &'static Nccl,
     comm: Arc<Watched>,
-    /// The host channel: it carries agreements, the headers of messages, and host memory.
+    /// The host channel, which carries agreements, the headers of messages, and data in host
+    /// memory.
     host: Box<dyn Backend>,
-    /// If `host` runs on the control link, this carries the long collectives on host memory, over NCCL.
+    /// Carries long collectives on host memory over NCCL. It is `Some` only if `host` runs on the
+    /// control link.
     staging: Option<HostStaging>,
     position: Position,
     check: bool,
 }
 
-/// What a new group takes over from its parent, or a world from the job's settings.
+/// The settings that a new group inherits from its parent group. A world takes them from the job's
+/// settings.
 struct Origin {
     nccl: &'static Nccl,
     gpu: &'static Gpu,
@@ -54,7 +57,7 @@ struct Origin {
 pub struct HostChannel {
     /// The group of the same ranks, on the host.
     pub backend: Box<dyn Backend>,
-    /// Whether it runs on the control link, which is not made for long transfers.
+    /// Whether `backend` runs on the control link, which is not made for long transfers.
     pub is_control_link: bool,
 }
 
@@ -79,7 +82,8 @@ pub fn connect(
 }
 
 impl NcclBackend {
-    /// Joins the group of the ranks of `host`, which were all given `id`.
+    /// Starts an NCCL communicator for the ranks of `host`, which were all given `id`, and puts the
+    /// communicator under the watchdog.
     fn start(
         origin: Origin,
         id: [u8; 128],
@@ -92,7 +96,8 @@ impl NcclBackend {
         let peers = host.monitor();
         let invitation = Invitation { nccl, gpu, id, rank: position.rank, size: position.size };
         let raw = start::join(invitation, &*peers, wait).map_err(|error| {
-            // Peers that are still starting NCCL give up only for a kill, or for an exit that aborts work.
+            // Peers that are still starting NCCL stop waiting early only if a rank is killed, or
+            // leaves with `aborts_work` set. So set that flag.
             peers.fail(&ExitReason { aborts_work: true, ..ExitReason::of(&error) });
             match ResultCode::of(&error) {
                 // This is the code with which NCCL refuses two ranks on one GPU.
@@ -101,6 +106,7 @@ impl NcclBackend {
             }
         })?;
         let group = Group {
+            // The id is shortened, so that it fits in one word with a consent fact's tag.
             id: hash_bytes(&id) >> consent::TAG_BITS,
             rank: position.rank,
             size: position.size,
@@ -121,12 +127,13 @@ impl NcclBackend {
         self.host.collective(&Call { pattern: Pattern::Barrier, ..*call }, Buffers::default(), wait)
     }
 
-    /// Waits until a collective may be queued, in the order that all ranks share. Later calls then wait until
-    /// the returned slot is dropped.
+    /// Waits until it is this collective's turn to be queued, in the order that all ranks share.
+    /// Later calls are held back until the returned slot is dropped.
     fn take_turn(&mut self, wait: &Wait<'_>) -> Result<Slot> {
         let order = &self.comm.order;
         let slot = if !self.check {
-            // With checks off the ranks do not agree on a place. The program must keep to one order itself.
+            // With checks off, the ranks do not agree on a place in the order. The program itself
+            // must make its calls in the same order on every rank.
             order.propose()
         } else if self.comm.group.is_world {
             order.of_world()
@@ -154,8 +161,8 @@ impl NcclBackend {
     }
 }
 
-/// The length of the largest share of a collective's data that belongs to one rank. All ranks get the same
-/// answer, so they choose the same route.
+/// The length of the largest share of a collective's data that belongs to one rank. All ranks get
+/// the same answer, so they choose the same route.
 fn longest_part(pattern: Pattern<'_>, buffers: &Buffers<'_>) -> usize {
     match pattern {
         Pattern::AllGather(parts) | Pattern::ReduceScatter(_, parts) => parts.longest(),
@@ -186,6 +193,8 @@ impl Backend for NcclBackend {
         self.comm.gpu.device()
     }
 
+    /// A collective on host memory. It runs on the host channel, unless that channel is the control
+    /// link and the data is long. In that case the data is staged through the GPU.
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
         self.comm.check_usable()?;
         let is_long = longest_part(call.pattern, &buffers) > CONTROL_BYTES.min(call.chunk_limit);
@@ -238,8 +247,8 @@ impl Backend for NcclBackend {
         Some(&self.comm.log)
     }
 
-    /// The new group starts from an id of its own. `ncclCommSplit` would be quicker, but if it hung and had to
-    /// be left behind, it would go on using the parent.
+    /// The new group starts from a new NCCL id. `ncclCommSplit` would be quicker, but a split that
+    /// hung and had to be abandoned would go on using the parent communicator.
     fn split(&mut self, group: &Subgroup<'_>, wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
         let host = self.host.split(group, wait)?;
         let is_first_member = group.members.first() == Some(&self.position.rank);

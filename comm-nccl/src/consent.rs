@@ -1,25 +1,30 @@
 //! Decides when failed work may be aborted.
 //!
-//! An aborted kernel ends like any other, and feeds stale data to its peers and to the work behind it.
-//! That work feeds its own peers in turn. So a rank aborts only once every rank that the data could reach is
-//! *ready*: it has failed all its work that is concerned, and its program cannot read that work's output
-//! without an error. No clock takes part in that decision.
+//! An aborted kernel ends like a successful kernel, and passes stale data to its peers and to the
+//! work queued behind it. That later work passes the stale data on to its own peers. So a rank
+//! aborts only once every rank that the data could reach is *ready*. A rank is ready when it has
+//! marked all its affected work as failed, and its program cannot read that work's output without
+//! getting an error. The decision never depends on a timeout.
 //!
-//! No rank knows all the groups that are concerned, so the ranks share [`Fact`]s in each failed group, and
-//! pass on what they learn in one group to their others. This is Finn's wave algorithm:
+//! A group is *concerned* if its work has failed. No rank knows all the concerned groups, so the
+//! ranks share [`Fact`]s in each failed group, and each rank passes what it learns in one group on
+//! to its other failed groups. This is Finn's wave algorithm:
 //!
-//! 1. A rank shares that each of its failed groups is concerned. Only then does it say that it is ready.
+//! 1. A rank shares that each of its failed groups is concerned. Only then does it say that it is
+//!    ready.
 //! 2. A group is ready once each member has said so, or is dead, or has let go of the group.
-//! 3. Facts keep their order. So whoever knows that a group is ready also knows of every group that its
-//!    members' failures have spread to.
-//! 4. Once all the groups that are known to be concerned are ready, there can be no others, and the rank
-//!    aborts.
+//! 3. Facts keep their order. So whoever knows that a group is ready also knows of every group that
+//!    its members' failures have spread to.
+//! 4. Once all the groups that are known to be concerned are ready, there can be no others, and the
+//!    rank aborts.
 //!
-//! A rank that dies passes nothing on, so the others may never hear of a group that only it linked them to.
-//! No stale data can reach that group any more either. So a rank that waits only for other groups begins a
-//! new *wave* after a while, in which everyone starts again from their own groups.
+//! A rank that dies passes nothing on. If the dead rank was the only link to some group, the other
+//! ranks may never hear that the group is ready. But no stale data can reach that group any more
+//! either. So a rank that is waiting only for other groups begins a new *wave* after a while. In a
+//! new wave, every rank forgets what it has learned and starts again from its own groups.
 //!
-//! If all that takes too long, the rank ends its process instead. A killed kernel feeds nobody.
+//! If the ranks take too long to agree, a rank ends its process instead of aborting. A kernel that
+//! is killed with its process passes no data on.
 
 use std::collections::HashSet;
 use std::io::Write;
@@ -39,25 +44,30 @@ enum Fact {
     Concerned(u64),
     /// All members of the group with this id are ready.
     GroupReady(u64),
-    /// This member of the group in which the fact is shared is ready.
+    /// The member with this rank is ready. The rank is in the group in which the fact is shared.
     MemberReady(usize),
-    /// This member is ready in every wave, because it has no work in the group that is still to be aborted.
+    /// The member with this rank is ready in every wave, because it has no work in the group that
+    /// still needs to be aborted.
     MemberDone(usize),
 }
 
-// A fact is shared as one word. From the lowest bit up, it holds the fact's kind, its wave, and its value.
+// A fact is shared as one word. From the lowest bit up, it holds the fact's kind, its wave, and its
+// value.
 const KIND_BITS: u32 = 2;
 const KIND_MASK: u64 = (1 << KIND_BITS) - 1;
 
-/// The bits of a shared fact that hold its kind and its wave. A group's id must fit in the other bits.
+/// The bits of a shared fact that hold its kind and its wave. A group's id must fit in the other
+/// bits.
 pub const TAG_BITS: u32 = KIND_BITS + u8::BITS;
 
-/// How long the first wave gets. Each later one gets twice as long, so that slow news catches up.
+/// How long the first wave may take. Each later wave may take twice as long as the previous wave,
+/// so that slow facts eventually arrive in time.
 const FIRST_WAVE: Duration = Duration::from_secs(1);
 
 /// How many periods of grace this rank's program gets to learn of a failure.
 const OWN_GRACE_PERIODS: u32 = 1;
-/// How many a peer gets to answer. It may use up its own period before it is ready.
+/// How many periods of grace a peer gets to answer. A peer may use up one period waiting for its
+/// own program before it becomes ready.
 const PEER_GRACE_PERIODS: u32 = 2;
 
 impl Fact {
@@ -86,7 +96,8 @@ fn wave_of(word: u64) -> u8 {
     (word >> KIND_BITS) as u8
 }
 
-/// The facts about groups that this process knows in one wave, in the order in which it learned them.
+/// The facts about groups that this process knows in one wave, in the order in which it learned
+/// them.
 #[derive(Default)]
 struct Knowledge {
     wave: u8,
@@ -113,7 +124,7 @@ impl Knowledge {
 /// A communicator whose work has failed, and has yet to be aborted.
 struct Failed {
     comm: Arc<Watched>,
-    /// When it failed, by the watchdog's clock.
+    /// When the communicator failed, by the watchdog's clock.
     since: Duration,
     /// The latest wave that any member has begun.
     latest_wave: u8,
@@ -126,7 +137,8 @@ struct Failed {
 }
 
 impl Failed {
-    /// Learns what the group's members have shared, and finds out whether they are all ready.
+    /// Adds the facts that the group's members have shared to `knowledge`, and updates `awaited`.
+    /// If all members are ready, including this rank, it records that the group is ready.
     fn listen(&mut self, knowledge: &mut Knowledge) {
         let Watched { host, group, .. } = &*self.comm;
         let mut ready = HashSet::new();
@@ -144,8 +156,8 @@ impl Failed {
                 _ => {}
             }
         }
-        // Asking about a peer may open a connection to it. Each rank begins with its successor, so that they
-        // do not all connect to rank 0.
+        // Asking about a peer may open a connection to that peer. Each rank starts with the rank
+        // after it, so that the ranks do not all connect to rank 0.
         let mut peers = (1..group.size).map(|step| (group.rank + step) % group.size);
         self.awaited = peers.find(|peer| !ready.contains(peer) && !host.has_let_go(*peer));
         if self.awaited.is_none() && self.has_said_ready {
@@ -153,7 +165,8 @@ impl Failed {
         }
     }
 
-    /// Shares what this rank has learned since the last time, and that it `is_ready` if that is news.
+    /// Shares in this group the facts that this rank has learned since the last `tell`. If
+    /// `is_ready`, it also says that this rank is ready, once per wave.
     fn tell(&mut self, knowledge: &Knowledge, is_ready: bool) {
         let mut news = knowledge.in_order[self.shared..].to_vec();
         self.shared = knowledge.in_order.len();
@@ -168,8 +181,9 @@ impl Failed {
         }
     }
 
-    /// Returns the time limit if it has passed since the failure. The limit is `periods` times the group's
-    /// grace, and a group with no grace is never overdue.
+    /// Returns the time limit if that much time has passed since the failure, and otherwise `None`.
+    /// The limit is `periods` times the group's grace. A group whose grace is `None` is never
+    /// overdue.
     fn overdue(&self, periods: u32) -> Option<Duration> {
         let limit = self.comm.group.grace?.checked_mul(periods)?;
         let elapsed = watchdog::now().saturating_sub(self.since);
@@ -186,8 +200,9 @@ pub struct Pending {
     wave_began: Duration,
 }
 
-/// A thread that fails a communicator keeps this locked until it has failed those with later work too.
-/// Otherwise the rank could say too early that it is ready.
+/// The process's failed communicators. A thread that fails a communicator holds this lock until it
+/// has also failed the communicators whose work is queued behind it. Otherwise the rank could say
+/// too early that it is ready.
 pub static PENDING: LazyLock<Mutex<Pending>> = LazyLock::new(Mutex::default);
 
 impl Pending {
@@ -205,13 +220,14 @@ impl Pending {
         });
     }
 
-    /// Swaps facts with the peers, and aborts the failed work if they have all consented. It never waits.
+    /// Exchanges facts with the peers, and aborts the failed work if all ranks have consented.
+    /// Otherwise it may begin a new wave, or end the process if consent is overdue. It never waits.
     pub fn advance(&mut self) {
         if self.failed.is_empty() {
             return;
         }
-        // The rank is not ready while there is a failure that no call has returned, and whose stale data the
-        // program could read. A program that is exiting reads nothing more.
+        // The rank is not ready while there is a failure that no call has returned, and whose stale
+        // data the program could read. A program that is exiting reads nothing more.
         let mut unreported = Untold::lock().blocking_streams();
         if is_exiting() {
             unreported = None;
@@ -241,8 +257,9 @@ impl Pending {
         }
     }
 
-    /// The wave that this rank should be in now. That is the latest one that any peer has begun, or the next
-    /// one if this rank has waited too long for nothing but other groups.
+    /// The wave that this rank should be in now. Normally that is the latest wave that any peer has
+    /// begun. But if all this rank's own groups are ready and it has waited too long for other
+    /// groups, it moves on to the next wave.
     fn next_wave(&self) -> u8 {
         let wave = self.knowledge.wave;
         let limit = FIRST_WAVE.saturating_mul(2u32.saturating_pow(wave.into()));
@@ -262,8 +279,8 @@ impl Pending {
         }
     }
 
-    /// Ends the process if the abort has been held up for too long, by this rank or by a peer. This rank holds
-    /// it up while there is an `unreported` failure, which no call has returned to the program.
+    /// Ends the process if this rank or a peer has delayed the abort for too long. This rank delays
+    /// the abort while there is an `unreported` failure, which no call has returned to the program.
     fn end_process_if_overdue(&self, unreported: Option<Error>) {
         if let Some(error) = unreported
             && let Some(unready) = self.failed.iter().rfind(|failed| !failed.has_said_ready)
@@ -290,10 +307,11 @@ impl Pending {
         }
     }
 
-    /// Prints `cause` and exits at once. It skips the exit hooks, which would let the peers abort while this
-    /// rank's threads can still read the stale data.
+    /// Prints `cause` and exits at once. It skips the exit hooks, which would let the peers abort
+    /// while this rank's threads can still read the stale data.
     fn end_process(&self, cause: &str) -> ! {
-        // This goes straight to stderr, because a `tracing` subscriber might not write before the exit.
+        // This goes straight to stderr, because a `tracing` subscriber might not write before the
+        // exit.
         let message = format!("comm: error: exiting with status 1, as {cause}\n");
         _ = std::io::stderr().write_all(message.as_bytes());
         for failed in &self.failed {
@@ -303,8 +321,9 @@ impl Pending {
     }
 }
 
-/// Tells the peers that this rank consents to their abort, in this wave and all later ones. Call it once the
-/// communicator has failed with no work queued, or once this rank is aborting its own work.
+/// Tells the peers that this rank consents to their abort, in this wave and all later waves. Call
+/// this once the communicator has failed with no work queued, or once this rank is aborting its own
+/// work.
 pub fn give_for_all_waves(comm: &Watched) {
     let any_wave = 0;
     comm.host.share(&[Fact::MemberDone(comm.group.rank).encode(any_wave)]);

@@ -11,18 +11,19 @@ use comm_core::wait::{ExitReason, sleep_until};
 
 use crate::{retired, start, watchdog};
 
-/// How long the exit waits for the communicators to be destroyed or aborted. There must be a limit, since a
-/// destroy may wait for a peer that goes on working.
+/// How long the exit waits for the communicators to be destroyed or aborted. There must be a limit,
+/// since a destroy may wait for a peer that goes on working.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// Registers the exit hook. Call it after NCCL has started: hooks run in reverse order, and this one must run
-/// before those of NCCL and CUDA.
+/// Registers the exit hook. Call this after NCCL has started: exit hooks run in reverse order of
+/// registration, and our hook must run before NCCL's and CUDA's hooks.
 pub fn hook() {
     static HOOKED: Once = Once::new();
     HOOKED.call_once(|| at_exit(end_all));
 }
 
-/// Ends every communicator, including those that were dropped with work still queued.
+/// Ends every communicator, including those that were dropped with work still queued. If the exit
+/// `status` is 0, the queued work may finish first. Otherwise the work is aborted.
 fn end_all(status: i32) {
     let comms = watchdog::comms();
     for comm in &comms {
@@ -35,7 +36,8 @@ fn end_all(status: i32) {
     let have_ended = sleep_until(Some(GRACE), || {
         retired::destroy_all() && comms.iter().all(|comm| comm.has_ended())
     });
-    // A program must not report success if its queued work has failed and no call has returned the error.
+    // A program must not report success if its queued work has failed and no call has returned the
+    // error.
     let unreported = Untold::lock().first();
     if status == 0
         && let Some(error) = unreported
@@ -43,7 +45,8 @@ fn end_all(status: i32) {
         warn(&format!("exiting with status 1, as no call has said that {error}"));
         cut_exit_short(1);
     } else if !have_ended || start::is_under_way() {
-        // A thread is still inside NCCL. Skip the exit handlers of NCCL and CUDA, which would free what it uses.
+        // A thread is still inside NCCL. Skip the exit handlers of NCCL and CUDA, which would free
+        // memory that the thread is using.
         cut_exit_short(status);
     }
 }

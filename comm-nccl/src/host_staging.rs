@@ -1,5 +1,6 @@
-//! Carries host memory over NCCL, for a group whose host channel is the control link: up to scratch memory on the
-//! GPU, across, and down again. The CPU's kernels do the arithmetic, as one fold in rank order.
+//! Carries host memory over NCCL, for a group whose host channel is the control link. The data is
+//! uploaded to scratch memory on the GPU, moved between the ranks by NCCL, and downloaded again.
+//! Reductions are computed on the CPU, in rank order.
 
 use std::sync::Arc;
 
@@ -13,7 +14,8 @@ use crate::op::Launch;
 use crate::patterns::{self, Position};
 use crate::watched::Watched;
 
-/// Up to this many bytes from all ranks together, a reduction takes one round and not two.
+/// If all ranks' buffers together have at most this many bytes, an all-reduce takes one round
+/// instead of two.
 const ONE_ROUND_BYTES: usize = 1 << 20;
 
 pub struct HostStaging {
@@ -22,14 +24,15 @@ pub struct HostStaging {
     /// The other ranks, which a timeout blames.
     others: Vec<usize>,
     stream: DeviceStream,
-    /// NCCL's buffers. Each grows to the longest so far.
+    /// The GPU buffers that NCCL sends from and receives into. Each grows to the longest length
+    /// needed so far.
     outgoing: DeviceMemory,
     incoming: DeviceMemory,
     reducer: Reducer,
 }
 
-/// The host memory of one of NCCL's calls. The copies on the GPU may be padded, so that they divide evenly
-/// among the ranks. The padding may have any content.
+/// The host input and output of one NCCL operation. Their copies on the GPU may be padded, so that
+/// the copies divide evenly among the ranks. The padding may have any content.
 struct Relayed<'a> {
     input: &'a [u8],
     padded_input_len: usize,
@@ -65,7 +68,8 @@ impl HostStaging {
         })
     }
 
-    /// Runs a collective that the ranks have agreed on, in its place in the order.
+    /// Runs a collective that the ranks have agreed on. The caller must hold the collective's turn
+    /// in the launch order.
     pub fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
         let Position { rank, size, .. } = self.position;
         let stager = Stager { rank, size, gpu: Some(self.comm.gpu) };
@@ -75,20 +79,22 @@ impl HostStaging {
         })
     }
 
-    /// Runs the collective on one window, which is a piece of the buffers short enough to copy to the GPU.
+    /// Runs the collective on one window, which is a piece of the buffers short enough to copy to
+    /// the GPU.
     fn window(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<()> {
         let input = buffers.input.unwrap_or_default();
         let output = buffers.output;
         match call.pattern {
             Pattern::Broadcast { root } if self.position.rank == root => {
-                // The root's output is the same as its input, so it is not brought back.
+                // The root's output is the same as its input, so the root downloads nothing.
                 let relayed = Relayed {
                     padded_output_len: output.len(),
                     ..Relayed::unpadded(&mut [], output)
                 };
                 self.relay(call.pattern, relayed, wait)
             }
-            // A `Reduce` can run as an all-reduce, since `output` is a copy that only the root keeps.
+            // A `Reduce` can run as an all-reduce, since `output` is a copy that only the root
+            // keeps.
             Pattern::AllReduce(reduction) | Pattern::Reduce { reduction, .. } => {
                 self.all_reduce(reduction, output, call.chunk_limit, wait)
             }
@@ -99,6 +105,8 @@ impl HostStaging {
         }
     }
 
+    /// Reduces `data` in place. For a short buffer, every rank gathers all the operands and folds
+    /// them. A longer buffer takes a reduce-scatter and then an all-gather.
     fn all_reduce(
         &mut self,
         reduction: Reduction,
@@ -123,8 +131,8 @@ impl HostStaging {
         self.relay(Pattern::AllGather(Parts::Even(part)), relayed, wait)
     }
 
-    /// Sends each rank its part of the input, and folds the parts that this rank gets. The input may end
-    /// before the last of `parts` does, and is then padded.
+    /// Sends each rank its part of the input, and folds the parts that this rank gets. The input
+    /// may end before the last of `parts` does, and is then padded.
     fn reduce_scatter(
         &mut self,
         reduction: Reduction,
@@ -148,7 +156,8 @@ impl HostStaging {
         Ok(())
     }
 
-    /// Runs a pattern that does no arithmetic, and waits for it.
+    /// Runs a pattern that does no arithmetic: uploads the input, queues NCCL's calls, waits for
+    /// them, and downloads the output.
     fn relay(&mut self, pattern: Pattern<'_>, relayed: Relayed<'_>, wait: &Wait<'_>) -> Result<()> {
         reserve(&mut self.outgoing, relayed.padded_input_len, &self.stream)?;
         reserve(&mut self.incoming, relayed.padded_output_len, &self.stream)?;
@@ -161,7 +170,8 @@ impl HostStaging {
         }
         self.comm.gpu.upload(from, relayed.input)?;
         self.comm.queue(&[Launch::Group(ops)], &self.stream, wait)?;
-        // This call still holds its place in the order, so nothing is queued behind it.
+        // This call still holds its turn in the order, so no later work can be queued. An idle
+        // communicator therefore means that this call has finished.
         self.comm.until(wait, &self.others, || Ok(self.comm.is_idle()))?;
         self.comm.gpu.download(relayed.output, to)
     }

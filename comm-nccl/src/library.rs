@@ -57,7 +57,8 @@ impl Nccl {
     pub fn open(name: &Path) -> Result<Self> {
         let refuse = |cause: String| Error::new(ErrorKind::Unsupported, cause);
         let lacks = |function| refuse(format!("{} has no {function}", name.display()));
-        // SAFETY: loading runs the library's initialisers, and it is one that the user chose or installed.
+        // SAFETY: loading runs the library's initialisers, which are trusted because the user chose
+        // or installed the library.
         let library = unsafe { Library::new(name.as_os_str()) }.map_err(|error| {
             refuse(format!("NCCL cannot be loaded: {}", error.source().unwrap_or(&error)))
                 .with_source(error)
@@ -93,8 +94,8 @@ impl Nccl {
         if code == sys::SUCCESS || code == sys::IN_PROGRESS {
             return Ok(());
         }
-        // SAFETY: the first function takes any code, and the second ignores its communicator. Their strings
-        // end with a zero, and are never freed.
+        // SAFETY: the first function takes any code, and the second ignores its communicator. Their
+        // strings end with a zero, and are never freed.
         let (name, detail) = unsafe {
             let name = (self.functions.ncclGetErrorString)(code);
             let detail = (self.functions.ncclGetLastError)(std::ptr::null_mut());
@@ -103,7 +104,8 @@ impl Nccl {
         let kind = if code == sys::REMOTE_ERROR { ErrorKind::PeerLost } else { ErrorKind::Backend };
         let error = Error::new(kind, format!("NCCL failed in {what}: {name}"))
             .with_source(ResultCode(code));
-        // NCCL keeps one last error for the whole process and never clears it, so it may be an old one.
+        // NCCL keeps one last error for the whole process and never clears it, so the text may be
+        // about an earlier call.
         let note = format!("NCCL's last warning, which may be another call's: {detail}");
         Err(if detail.is_empty() { error } else { error.with_note(note) })
     }

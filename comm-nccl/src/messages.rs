@@ -51,14 +51,18 @@ impl Place for MessagePlace {
         self.slot.timestamp()
     }
 
+    /// Fixes the message's place at the `agreed` timestamp, and has the order's thread run `launch`
+    /// when the message is due. `launch` gets a callback that queues transfers on NCCL.
     fn commit(self: Box<Self>, agreed: Timestamp, launch: Launch) -> Result<()> {
         let Self { comm, mut slot } = *self;
         slot.commit(agreed);
         comm.owed_messages.fetch_add(1, SeqCst);
         slot.run_when_due(Box::new(move || {
-            // `launch` may call back several times. The first call that queues anything ends the debt.
+            // `launch` may call the callback several times. The first call that queues a transfer
+            // takes this message out of `owed_messages`.
             let is_owed = Cell::new(true);
             launch(&|transfers, stream, wait| {
+                // A call with no transfers only asks whether earlier work has failed.
                 if transfers.is_empty() {
                     return comm.verify();
                 }

@@ -1,14 +1,16 @@
 //! One order, on every rank, for all that a world and its groups queue on NCCL.
 //!
-//! Threads reach NCCL in whatever order they happen to. If one rank queues A before B and another B before
-//! A, on a stream or a communicator that they share, both wait for ever. So once a call's ranks have all
-//! arrived they run Skeen's protocol: each proposes a timestamp later than any that it has seen, the latest
-//! proposal becomes the call's timestamp, and a rank queues calls by timestamp. A call that is still
-//! waiting for a rank has no timestamp, and so holds up no other.
+//! Threads reach NCCL in an arbitrary order. If one rank queues A before B and another rank queues
+//! B before A, on a shared stream or communicator, both ranks wait for ever. So once all of a
+//! call's ranks have arrived, they run Skeen's protocol: each rank proposes a timestamp later than
+//! any that it has seen, and the latest proposal becomes the call's timestamp. Every rank then
+//! queues its calls in timestamp order. A call that is still waiting for a rank to arrive has no
+//! timestamp yet, and so delays no other call.
 //!
-//! The world's collectives need no such round, since every rank makes them in one order. Each of them begins
-//! an *epoch*. A timestamp has three words: its epoch, a count, and a number that tells ranks apart. The count
-//! is 0 only for the collective that begins the epoch. Each world has its own epochs, and so its own order.
+//! The world's collectives need no proposals, since every rank makes them in the same order. Each
+//! of these collectives begins an *epoch*. A timestamp has three words: the epoch, a count, and a
+//! number that tells ranks apart. The count is 0 only for the collective that begins the epoch.
+//! Each world has its own epochs, and so its own order.
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -21,13 +23,14 @@ use comm_core::process::spawn;
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// The count in the timestamp of a collective of the world. Every other call has a higher one.
+/// The count in the timestamp of a collective of the world. Every other call has a higher count.
 const BEGINS_EPOCH: u64 = 0;
 
 /// What the waiting calls are sorted by.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
-    /// The earliest timestamp that the call can still have: its proposal, or the agreed one.
+    /// The earliest timestamp that the call can still get: this rank's proposal at first, and later
+    /// the agreed timestamp.
     timestamp: Timestamp,
     /// This rank's proposal, which tells the call from all others.
     proposal: Timestamp,
@@ -36,21 +39,23 @@ struct Key {
 /// The calls that are waiting for their turns.
 #[derive(Default)]
 struct Line {
-    /// The latest count that has been proposed or agreed here.
+    /// The highest count that this rank has proposed, or has seen in an agreed timestamp.
     clock: u64,
-    /// How many of the world's collectives have taken their places. It is the present epoch.
+    /// How many of the world's collectives have entered the line. This is the current epoch.
     entered: u64,
-    /// How many of those have been queued.
+    /// How many of the world's collectives have been queued on NCCL.
     queued: u64,
-    /// The calls that have not been queued. A message has the job that launches it here, once its timestamp is
-    /// agreed. A collective has `None`, since its own thread launches it.
+    /// The calls that have not been queued yet. For a message whose timestamp is agreed, the value
+    /// holds the job that launches the message. For a collective the value is `None`, since the
+    /// calling thread launches the collective itself.
     waiting: BTreeMap<Key, Option<(Job, Slot)>>,
     has_thread: bool,
     is_dropped: bool,
 }
 
 impl Line {
-    /// The first call, unless it must wait for the world's collective that begins its epoch.
+    /// The call whose turn it is. That is the earliest waiting call, unless the collective that
+    /// begins the call's epoch has not been queued yet.
     fn due(&self) -> Option<Key> {
         let (&key, _) = self.waiting.first_key_value()?;
         let [epoch, count, _] = key.timestamp;
@@ -102,7 +107,8 @@ impl Shared {
 /// One rank's view of the order. Dropping it ends its thread.
 pub struct Order {
     shared: Arc<Shared>,
-    /// A random number, which ends this rank's timestamps and so tells them from other ranks'.
+    /// A random number. It is the last word of this rank's proposals, so that they differ from
+    /// other ranks' proposals.
     own: u64,
 }
 
@@ -119,7 +125,7 @@ impl Order {
         })
     }
 
-    /// Proposes a place after all that this rank knows of.
+    /// Proposes a timestamp later than every timestamp that this rank has seen.
     pub fn propose(&self) -> Slot {
         self.enter(|state| {
             state.clock = state.clock.saturating_add(1);
@@ -135,8 +141,8 @@ impl Order {
         Slot { order: self.shared.clone(), key }
     }
 
-    /// Counts every collective of the world as queued, because the world has failed and no call must wait for
-    /// one any more.
+    /// Counts every collective of the world as queued. This is called when the world has failed, so
+    /// that no call waits for a collective that will never be queued.
     pub fn end_world(&self) {
         self.shared.change(|state| state.queued = u64::MAX);
     }
@@ -175,7 +181,8 @@ impl Slot {
         lock(&self.order.state).due() == Some(self.key)
     }
 
-    /// Has the thread for messages run `job` when this is due. The job must keep the `Order` alive.
+    /// Has the message thread run `job` when this slot is due, starting that thread on first use.
+    /// The job must keep the `Order` alive.
     pub fn run_when_due(self, job: Job) -> Result<()> {
         let order = self.order.clone();
         order.change(|state| {

@@ -1,4 +1,5 @@
-//! Which of NCCL's calls make up each collective. A collective with no arithmetic moves its data as bytes.
+//! Which of NCCL's calls make up each collective. A collective with no arithmetic moves its data as
+//! bytes.
 
 use comm_core::backend::{Parts, Pattern};
 use comm_core::gpu::{DeviceSpans, Span};
@@ -20,15 +21,16 @@ pub struct Position {
 /// How NCCL computes `reduction`, if it can.
 pub fn arithmetic(reduction: Reduction, position: Position) -> Option<Arithmetic> {
     use ReduceOp::*;
-    // A complex sum or mean treats the real and imaginary parts separately, so it can run on floats.
+    // A complex sum or mean treats the real and imaginary parts separately, so it can run on
+    // floats.
     let dtype = match reduction.dtype() {
         dtype if dtype.is_complex() && reduction.op() == Prod => return None,
         DType::ComplexF32 => DType::F32,
         DType::ComplexF64 => DType::F64,
         dtype => dtype,
     };
-    // NCCL rounds to fp8 at every hop, and makes E5M2's infinities finite. So of the fp8 reductions, it gets
-    // only the minimum and the maximum of E4M3 right.
+    // NCCL rounds to fp8 at every hop, and makes E5M2's infinities finite. So of the fp8
+    // reductions, it gets only the minimum and the maximum of E4M3 right.
     let is_exact_in_fp8 = position.abilities.reduces_fp8 && matches!(reduction.op(), Min | Max);
     let nccl_type = match dtype {
         DType::F8E4M3 if is_exact_in_fp8 => sys::FLOAT8_E4M3,
@@ -48,7 +50,8 @@ pub fn arithmetic(reduction: Reduction, position: Position) -> Option<Arithmetic
         (Sum | BitOr, DType::Bool) | (Max, _) => sys::MAX,
         (Prod | BitAnd, DType::Bool) | (Min, _) => sys::MIN,
         (Avg, _) if position.size > 1 => sys::AVG,
-        // Before 2.29.7, NCCL's average on one rank can drop the tail. A sum is the same there.
+        // Before 2.29.7, NCCL's average on a single rank can drop the end of the buffer. On a
+        // single rank, a sum gives the same result.
         (Sum | Avg, _) => sys::SUM,
         (Prod, _) => sys::PROD,
         _ => return None,
@@ -56,8 +59,8 @@ pub fn arithmetic(reduction: Reduction, position: Position) -> Option<Arithmetic
     Some(Arithmetic { dtype: nccl_type, width: dtype.size(), op })
 }
 
-/// Returns the NCCL calls that make up `pattern`, to be launched as one NCCL group. Empty transfers are left
-/// out, which is safe because sender and receiver both know their length.
+/// Returns the NCCL calls that make up `pattern`, to be launched as one NCCL group. Empty transfers
+/// are left out, which is safe because sender and receiver both know their length.
 pub fn ops<'a>(
     pattern: Pattern<'_>,
     buffers: DeviceSpans<'a>,
@@ -121,7 +124,8 @@ pub fn ops<'a>(
             }
             ops.push(Op::Recv { to, peer: root });
         }
-        // `Parts::Uneven` may happen to be even on this rank and not on the others, so it never takes this arm.
+        // `Parts::Uneven` may happen to be even on this rank but not on other ranks. All ranks must
+        // make the same NCCL calls, so `Uneven` never takes this arm.
         Pattern::AllToAll { send: Parts::Even(_), recv: Parts::Even(_), .. }
             if abilities.has_newer_calls =>
         {

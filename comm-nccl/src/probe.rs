@@ -1,4 +1,4 @@
-//! Finds out whether this rank can use NCCL, and on which GPU, without contacting any other.
+//! Finds out whether this rank can use NCCL, and on which GPU, without contacting any other rank.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -20,8 +20,8 @@ pub(crate) const SHARING_ADVICE: &str = "NCCL needs a GPU for each rank: start n
 pub struct Probe {
     pub(crate) nccl: &'static Nccl,
     pub(crate) gpu: &'static Gpu,
-    /// Two hashes of 8 bytes. The first identifies the GPU or MIG slice. The second identifies the GPU as this
-    /// NCCL sees it: older versions take all the slices of one card for the same GPU.
+    /// Two hashes of 8 bytes. The first identifies the GPU or MIG slice. The second identifies the
+    /// GPU as this NCCL sees it: older versions take all the slices of one card for the same GPU.
     pub identity: [u8; 16],
 }
 
@@ -31,7 +31,8 @@ pub fn open_gpu(device: Option<usize>, local_rank: usize) -> Result<&'static Gpu
     Gpu::get(device.unwrap_or(own))
 }
 
-/// Finds an NCCL that runs on `gpu`. The error is the reason to use another backend, and says what to install.
+/// Finds an NCCL that runs on `gpu`. The error is the reason to use another backend, and says what
+/// to install.
 pub fn probe(gpu: &'static Gpu, wait: &Wait<'_>) -> Result<Probe> {
     if std::env::var_os("NCCL_COMM_ID").is_some() {
         let cause = "NCCL_COMM_ID gives every communicator the same address: unset it";
@@ -71,7 +72,8 @@ const SLICE: Range<usize> = 0..8;
 /// The half of an identity that is a hash of the GPU as NCCL sees it.
 const SEEN_BY_NCCL: Range<usize> = 8..16;
 
-/// If several ranks have the same `half` of their identities, returns the first such set of ranks.
+/// If several ranks' identities are equal in the byte range `half`, returns the first such set of
+/// ranks.
 fn sharing(identities: &[[u8; 16]], half: Range<usize>) -> Option<Vec<usize>> {
     let halves: Vec<&[u8]> = identities.iter().map(|identity| &identity[half.clone()]).collect();
     let mut seen = HashSet::new();
@@ -84,14 +86,16 @@ fn sharing(identities: &[[u8; 16]], half: Range<usize>) -> Option<Vec<usize>> {
     None
 }
 
-/// Fails, naming them, if two of the ranks with these [identities](Probe::identity) are on one GPU.
+/// Fails if two of the ranks with these [identities](Probe::identity) are on the same GPU. The
+/// error names those ranks.
 pub fn check_distinct(identities: &[[u8; 16]]) -> Result<()> {
     let Some(ranks) = sharing(identities, SLICE) else { return Ok(()) };
     let cause = format!("{} are on the same GPU", RankList(&ranks));
     Err(Error::new(ErrorKind::Unsupported, cause).with_note(SHARING_ADVICE).with_ranks(ranks))
 }
 
-/// Why NCCL would refuse ranks that are [distinct](check_distinct), if it would.
+/// Returns an explanation if NCCL would refuse these ranks even though they are
+/// [distinct](check_distinct). That happens if an older NCCL sees MIG slices of one card.
 pub fn objection_to_slices(identities: &[[u8; 16]]) -> Option<String> {
     let ranks = sharing(identities, SEEN_BY_NCCL)?;
     let (major, minor, patch) = library::version_parts(sys::MIG_VERSION);

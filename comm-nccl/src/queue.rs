@@ -1,7 +1,8 @@
-//! The calls that one communicator has queued, and that the GPU has yet to finish.
+//! The NCCL operations ("calls" here) that one communicator has queued, and that the GPU has not
+//! finished yet.
 //!
-//! The queue is never locked during a call to the driver. Such a call can block, and the watchdog must still be
-//! able to read the deadlines.
+//! The queue is never locked while a thread is inside the CUDA driver. The driver can block, and
+//! the watchdog must still be able to read the deadlines.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -15,11 +16,13 @@ use comm_core::{Error, ErrorKind, Result};
 
 use crate::watchdog;
 
-/// The most calls that a communicator has on the GPU. Each puts a handful of launches and events on its
-/// stream. At about a thousand of those the next launch blocks, and holds up other threads' calls to the driver.
+/// The limit on a communicator's unfinished GPU calls. Each call adds a few launches and events to
+/// its stream. At about 1,000 entries on a stream, the next launch blocks, and other threads'
+/// driver functions then block too.
 const MOST_CALLS: usize = 128;
 
-/// Counts the launches of all communicators. No other memory depends on its ordering.
+/// Counts the launches of all communicators, so that launches can be ordered across communicators.
+/// No other memory depends on this atomic's ordering.
 static LAUNCHES: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Default)]
@@ -29,12 +32,13 @@ struct Entry {
     number: u64,
     /// The value of [`LAUNCHES`] when this launch began.
     began: u64,
-    /// The value of [`LAUNCHES`] once this launch had been made, or `None` until then. It is above `began` if
-    /// another thread's launch has begun in between.
+    /// The value of [`LAUNCHES`] when this launch returned, or `None` until then. The value is
+    /// above `began` if another thread began a launch in between.
     ended: Option<u64>,
     /// The point on the stream that follows the call, or `None` while it is being launched.
     end: Option<Arc<End>>,
-    /// When it was queued or, if later, when the call before it was seen to finish.
+    /// When the call's timeout started: when the call was queued or, if later, when the previous
+    /// call was seen to finish.
     since: Duration,
     timeout: Option<Duration>,
     subject: String,
@@ -43,7 +47,8 @@ struct Entry {
 /// The point on its stream that follows a call.
 pub struct End {
     event: Event,
-    /// It is kept alive, because cudarc stops ordering a context's buffers when its last stream is dropped.
+    /// Holding the stream keeps it alive. That is needed because cudarc stops ordering a context's
+    /// buffers when the context's last stream is dropped.
     stream: DeviceStream,
 }
 
@@ -62,8 +67,8 @@ impl Queue {
         lock(&self.0).len() >= MOST_CALLS
     }
 
-    /// Adds a call, and returns its number in `log`. Call this before the launch, so that the deadline also
-    /// covers a launch that blocks.
+    /// Adds a call, and returns its number in `log`. Call this before the launch, so that the
+    /// deadline also covers a launch that blocks.
     pub fn push(&self, log: &WorkLog, wait: &Wait<'_>) -> u64 {
         let subject = wait.subject().to_string();
         let mut entries = lock(&self.0);
@@ -80,7 +85,8 @@ impl Queue {
         number
     }
 
-    /// Notes that a call has been launched. A call that a graph has captured has no `end`, and is forgotten.
+    /// Records that the call `number` has been launched. A call that a CUDA graph has captured has
+    /// no `end`, and is removed from the queue.
     pub fn launched(&self, number: u64, end: Option<End>) {
         let mut entries = lock(&self.0);
         let Some(index) = entries.iter().rposition(|entry| entry.number == number) else { return };
@@ -91,18 +97,19 @@ impl Queue {
         }
     }
 
-    /// Whether any of its calls may be on a stream behind one of `other`'s.
+    /// Whether any call in this queue may be on a stream behind a call in `other`.
     pub fn may_follow(&self, other: &Self) -> bool {
         let Some(other_began) = lock(&other.0).front().map(|entry| entry.began) else {
             return false;
         };
-        // Only a call whose launch ended before `other`'s first began is sure to be ahead of it.
+        // A call is certainly ahead of all `other`'s calls only if its launch returned before the
+        // launch of `other`'s oldest call began.
         let is_ahead = |entry: &Entry| entry.ended.is_some_and(|ended| ended < other_began);
         !lock(&self.0).iter().all(is_ahead)
     }
 
-    /// Returns the number and the end of each call, oldest first. It stops after `most` calls, or at one that
-    /// is still being launched.
+    /// Returns the number and the end of each call, oldest first. The list stops after `most`
+    /// calls, or before the first call that is still being launched.
     fn ends(&self, most: usize) -> Vec<(u64, Arc<End>)> {
         let mut ends = Vec::new();
         for entry in lock(&self.0).iter().take(most) {
@@ -112,8 +119,8 @@ impl Queue {
         ends
     }
 
-    /// Asks the driver which calls have ended. Returns the number of the last one that has ended along with
-    /// all before it.
+    /// Asks the driver which calls have ended. Returns the highest number such that the call with
+    /// that number and all earlier calls have ended, or `None` if the oldest call has not ended.
     pub fn last_ended(&self) -> Result<Option<u64>> {
         // Usually the oldest call is still running, and one query shows that.
         let Some((first, end)) = self.ends(1).pop() else { return Ok(None) };
@@ -135,7 +142,8 @@ impl Queue {
         Ok(Some(last))
     }
 
-    /// Forgets the calls up to `number`. That may destroy their streams.
+    /// Removes the calls up to and including `number`, and starts the timeout of the next call.
+    /// Dropping a call may destroy its stream.
     pub fn remove(&self, number: u64) {
         let mut entries = lock(&self.0);
         let count = entries.partition_point(|entry| entry.number <= number);
@@ -182,7 +190,8 @@ impl Queue {
     }
 }
 
-/// How many of these calls on one stream have ended. They end in order, so a binary search finds that out.
+/// How many of `ends`, which are all on one stream, the GPU has passed. A stream runs in order, so
+/// a binary search finds the count.
 fn count_passed(ends: &[(u64, Arc<End>)]) -> Result<usize> {
     let mut passed = 0;
     let mut unfinished = ends.len();
@@ -199,8 +208,8 @@ fn count_passed(ends: &[(u64, Arc<End>)]) -> Result<usize> {
 }
 
 impl Entry {
-    /// When the call is overdue. The watchdog's clock moves in steps, so `since` may be one step too early. That
-    /// step is added, so that no call times out too soon.
+    /// When the call becomes overdue. The watchdog's clock moves in steps of `ROUND`, so `since`
+    /// may be up to one step too early. One step is added, so that no call times out too soon.
     fn deadline(&self) -> Option<Duration> {
         (self.since + watchdog::ROUND).checked_add(self.timeout?)
     }

@@ -1,11 +1,13 @@
 //! Queues collectives on GPU memory, each by its [`Route`].
 //!
-//! A call may have several collectives, and all their NCCL calls are launched as one NCCL group. Those that
-//! need scratch memory follow one by one, in pieces that are called windows.
+//! One call of the library may contain several collectives. The NCCL operations of those
+//! collectives are launched as one NCCL group. Collectives that need scratch memory are the
+//! exception: they follow one by one, in pieces that are called windows.
 //!
-//! A *fold* is a reduction whose arithmetic the library's own kernel does. NCCL brings every rank's operand for
-//! a stretch of the buffer to one rank, and the kernel there combines them in rank order. So the result has the
-//! same bits as on the CPU, and a rank sends no more than it would in a ring.
+//! A *fold* is a reduction whose arithmetic is done by the library's own kernel. NCCL brings every
+//! rank's operand for a stretch of the buffer to one rank, where the kernel combines the operands
+//! in rank order. So the result has the same bits as on the CPU, and a rank sends no more bytes
+//! than it would in a ring algorithm.
 
 use std::ops::Range;
 
@@ -20,17 +22,18 @@ use crate::patterns::{self, Position};
 use crate::route::Route;
 use crate::watched::Watched;
 
-/// The most operand bytes that a rank holds in scratch memory. It is large so that a window's few launches
-/// count for little beside its transfers.
+/// The most operand bytes that a rank holds in scratch memory. The limit is large, so that a
+/// window's launches take little time compared with its transfers.
 const WINDOW_BYTES: usize = 32 << 20;
 
-/// Up to this many bytes from all ranks together, a fold takes one exchange and not two.
+/// If all ranks' operands together have at most this many bytes, a fold takes one exchange instead
+/// of two.
 const ONE_EXCHANGE_BYTES: usize = 1 << 20;
 
 /// A rank's slice of a window is a multiple of this, which keeps every slice aligned.
 const SLICE_UNIT: usize = 64;
 
-/// Queues the collectives of one call, which has its place in the order of launches.
+/// Queues the collectives of one call. The caller must hold the call's turn in the launch order.
 pub struct Queuer<'a> {
     pub comm: &'a Watched,
     pub position: Position,
@@ -41,7 +44,8 @@ pub struct Queuer<'a> {
 /// A range of the buffer that is reduced in one go.
 struct Window {
     range: Range<usize>,
-    /// Whether each rank folds an equal slice of it. If not, each rank that needs the result folds all of it.
+    /// If true, each rank folds an equal slice of the window. If false, each rank that needs the
+    /// result folds the whole window.
     is_sliced: bool,
 }
 
@@ -58,14 +62,15 @@ fn as_sum(pattern: Pattern<'_>, average: Reduction) -> Result<Pattern<'_>> {
     })
 }
 
-/// Divides `from` by the number of ranks, into `to`.
+/// The kernel launch that divides `from` by the number of ranks, into `to`. The division is
+/// expressed as an average's fold over a single operand.
 fn divide<'a>(average: Reduction, to: Span<'a>, from: Span<'a>) -> Launch<'a> {
     Launch::Kernel(KernelCall::fold_packed(average, to, from))
 }
 
 impl Queuer<'_> {
-    /// Queues `calls`: first the kernels that must come before NCCL's group, then that group, then the kernels
-    /// that follow it, and last the collectives that need scratch memory.
+    /// Queues `calls`: first the kernels that must come before NCCL's group, then that group, then
+    /// the kernels that follow it, and last the collectives that need scratch memory.
     pub fn queue_all(&self, calls: &[(DeviceCall<'_>, DeviceSpans<'_>)]) -> Result<()> {
         let mut before = Vec::new();
         let mut group = Vec::new();
@@ -123,6 +128,8 @@ impl Queuer<'_> {
         self.group(Pattern::AllToAll { send: slices, recv: slices, longest }, to, from)
     }
 
+    /// Queues a reduction or a scan whose arithmetic the library's kernels do, one window at a
+    /// time.
     fn fold(&self, queued: &DeviceCall<'_>, buffers: DeviceSpans<'_>) -> Result<()> {
         let call = &queued.call;
         let (reduction, root) = match call.pattern {
@@ -146,7 +153,8 @@ impl Queuer<'_> {
         Ok(())
     }
 
-    /// Cuts `len` bytes into windows of equal slices, and then perhaps a short one that is not sliced.
+    /// Cuts `len` bytes into windows that divide into equal, aligned slices. A short remainder
+    /// becomes a last window that is not sliced.
     fn windows(&self, call: &Call<'_>, len: usize) -> Vec<Window> {
         let size = self.position.size;
         let mut windows = Vec::new();
@@ -194,7 +202,7 @@ impl Queuer<'_> {
         ])
     }
 
-    /// Each rank folds one slice, and those that get the result gather the slices.
+    /// Each rank folds one slice, and the ranks that get the result then gather the slices.
     fn fold_in_slices(
         &self,
         reduction: Reduction,
@@ -266,7 +274,9 @@ impl Queuer<'_> {
         Ok(())
     }
 
-    /// A reduce-scatter of even parts of f16, which are divided into scratch memory and then summed.
+    /// An averaging reduce-scatter of f16 with even parts. For each window, a kernel divides the
+    /// input by the number of ranks into scratch memory, and NCCL then sums the quotients. Dividing
+    /// first keeps the sum from overflowing.
     fn scatter_average(
         &self,
         call: &Call<'_>,

@@ -1,4 +1,5 @@
-//! Safe fronts for the calls on one `ncclComm_t`, which one thread at a time may make.
+//! Safe wrappers for NCCL's functions on one `ncclComm_t`. Only one thread at a time may call those
+//! functions.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -15,18 +16,21 @@ use crate::library::Nccl;
 use crate::op::{Arithmetic, Op};
 use crate::sys::{self, Code, UINT8};
 
-/// A launch that takes this long is waiting for a peer or the driver, and only an abort will end it.
+/// A launch that takes this long is waiting for a peer or the driver, and only an abort will end
+/// it.
 const BLOCKED_AFTER: Duration = Duration::from_millis(500);
 
-/// A communicator. It leaks unless it is destroyed or aborted, since either can block.
+/// An NCCL communicator. It has no `Drop`, because destroying and aborting can both block. So it
+/// leaks unless `destroy` or `abort` is called.
 pub struct Raw {
     nccl: &'static Nccl,
     comm: *mut sys::Comm,
     rank: usize,
     size: usize,
-    /// A thread locks this during each of its NCCL calls on the communicator. It then "has its turn".
+    /// A thread holds this lock during each of its NCCL calls on the communicator. The comments
+    /// here then say that the thread "has the turn".
     turn: Mutex<()>,
-    /// Set when a destroy or an abort begins. Each call checks it once it has its turn.
+    /// Set when a destroy or an abort begins. Each call checks this flag after taking the turn.
     has_ended: AtomicBool,
     /// Set once the destroy or the abort has returned.
     is_gone: AtomicBool,
@@ -34,16 +38,17 @@ pub struct Raw {
 
 // SAFETY: a communicator may move between threads.
 unsafe impl Send for Raw {}
-// SAFETY: threads take turns with it, except as `abort` says.
+// SAFETY: the `turn` lock lets one thread at a time use the communicator. The only exception is
+// `abort`, which explains why it is allowed.
 unsafe impl Sync for Raw {}
 
 /// A rank or a size, as NCCL takes it.
 fn int(value: usize) -> c_int {
-    // One that does not fit becomes negative, which NCCL refuses.
+    // A value that does not fit becomes negative, which NCCL refuses.
     c_int::try_from(value).unwrap_or(c_int::MIN)
 }
 
-/// The start of `span`, which must have `len` bytes.
+/// The device address of `span`. Panics if the span is shorter than `len` bytes.
 fn start(span: Span<'_>, len: usize) -> *mut c_void {
     std::ptr::without_provenance_mut(span.slice(0..len).address() as usize)
 }
@@ -94,7 +99,7 @@ impl Raw {
         }
     }
 
-    /// Whether the last call has been carried out, so that the next may be made.
+    /// Whether NCCL has finished its last call, so that the next call may be made.
     pub fn is_ready(&self) -> Result<bool> {
         self.status(self.enter()?)
     }
@@ -109,8 +114,8 @@ impl Raw {
         Ok(())
     }
 
-    /// Fails if one of NCCL's own threads has failed. If another thread has the turn, this checks nothing
-    /// rather than wait.
+    /// Fails if one of NCCL's own threads has failed. If another thread has the turn, this returns
+    /// `Ok` without checking, rather than wait.
     pub fn check_background(&self) -> Result<()> {
         if let Some(turn) = self.try_turn()
             && !self.has_ended.load(SeqCst)
@@ -120,7 +125,8 @@ impl Raw {
         Ok(())
     }
 
-    /// Whether NCCL has finished its last call. Fails if that call, or one of NCCL's threads, has failed.
+    /// Whether NCCL has finished its last call. Fails if that call, or one of NCCL's threads, has
+    /// failed.
     fn status(&self, _turn: MutexGuard<'_, ()>) -> Result<bool> {
         let mut status = sys::SUCCESS;
         // SAFETY: the communicator is live, and `status` is a place for the result.
@@ -136,14 +142,15 @@ impl Raw {
     }
 
     /// Queues `ops` on `stream` as one group, and returns true if they are on the stream now. With
-    /// `NCCL_COMM_BLOCKING=0` it may return false, and the caller must then wait until the communicator
-    /// [is ready](Self::is_ready).
+    /// `NCCL_COMM_BLOCKING=0` it may return false, and the caller must then wait until the
+    /// communicator [is ready](Self::is_ready).
     pub fn launch(&self, ops: &[Op<'_>], stream: &DeviceStream) -> Result<bool> {
         let _turn = self.enter()?;
         if let [op] = ops {
             return self.call(*op, stream);
         }
-        // SAFETY: it takes no arguments, and the group is ended below whatever happens.
+        // SAFETY: `ncclGroupStart` takes no arguments. Once started, the group is always ended
+        // below.
         let started = unsafe { (self.nccl.functions.ncclGroupStart)() };
         self.nccl.check("ncclGroupStart", started)?;
         // An error here is returned only after the group has been ended.
@@ -154,7 +161,8 @@ impl Raw {
         self.is_done("ncclGroupEnd", ended)
     }
 
-    /// Makes one of NCCL's calls, and says whether it is done. The caller has the turn.
+    /// Calls the NCCL function for `op`. Returns false if NCCL reports that the call is still in
+    /// progress. The caller must have the turn.
     fn call(&self, op: Op<'_>, stream: &DeviceStream) -> Result<bool> {
         let Self { nccl: Nccl { functions, newer, .. }, comm, rank, size, .. } = *self;
         let stream = sys::Stream(stream.raw());
@@ -224,8 +232,8 @@ impl Raw {
         }
     }
 
-    /// Flushes what has been sent, and frees the communicator. It may wait for the other ranks of this
-    /// machine to do so.
+    /// Flushes what has been sent, and frees the communicator. This may block until the other ranks
+    /// of this machine have destroyed their communicators too.
     pub fn destroy(&self) {
         let turn = lock(&self.turn);
         let has_ended = self.has_ended.swap(true, SeqCst);
@@ -237,23 +245,27 @@ impl Raw {
         }
     }
 
-    /// Stops the communicator's kernels, and frees it. NCCL's abort can hang for ever. If it does return, no
+    /// Stops the communicator's kernels, and frees the communicator. NCCL's abort can hang for
+    /// ever. Only the first `abort` or `destroy` does anything, and once that call returns, no
     /// launch is under way any more.
     pub fn abort(&self) {
         if self.has_ended.swap(true, SeqCst) {
             return;
         }
+        // Give a running call some time to return. If the call is still running after that, it is
+        // blocked, and a revoke ends it before the abort frees anything.
         let is_free = sleep_until(Some(BLOCKED_AFTER), || self.try_turn().is_some());
         if !is_free && let Some(revoke) = &self.nccl.revoke {
-            // SAFETY: the communicator is live, and this is NCCL's way to end another thread's call on it.
-            // It frees nothing.
+            // SAFETY: the communicator is live. Revoking is NCCL's way to end another thread's call
+            // on a communicator, and it frees nothing.
             unsafe { (revoke.ncclCommRevoke)(self.comm, 0) };
             self.wait_for_running_call();
         }
-        // SAFETY: the communicator is live, and no call on it begins from now on. If this NCCL cannot revoke,
-        // another thread may still be blocked in a call. The abort first sets a flag that ends that call,
-        // and frees the communicator only after it has waited for the kernels and NCCL's threads. NCCL does
-        // not promise that the call has returned by then, but offers no other way to end it.
+        // SAFETY: the communicator is live, and no call on it begins from now on. If this NCCL
+        // cannot revoke, another thread may still be blocked in a call. The abort first sets a flag
+        // that ends that call, and frees the communicator only after it has waited for the kernels
+        // and NCCL's threads. NCCL does not promise that the call has returned by then, but offers
+        // no other way to end it.
         unsafe { (self.nccl.functions.ncclCommAbort)(self.comm) };
         self.wait_for_running_call();
         self.is_gone.store(true, SeqCst);
@@ -273,7 +285,8 @@ impl Raw {
         self.has_ended.load(SeqCst)
     }
 
-    /// Whether it has been destroyed or aborted, and no thread is inside NCCL for it.
+    /// Whether the communicator has been destroyed or aborted, and no thread is still inside NCCL
+    /// for it.
     pub fn is_gone(&self) -> bool {
         self.is_gone.load(SeqCst)
     }

@@ -1,9 +1,10 @@
 //! Communicators that have been dropped, and that wait for a good moment to be destroyed.
 //!
-//! A destroy synchronizes streams and frees memory, which spoils any thread's graph capture unless the
-//! destroying thread has relaxed its capture mode. Some versions of NCCL do that work on a thread of their
-//! own, whose mode cannot be set. There the destroy is put off until the program makes another group, which
-//! it cannot do in a capture either, or until it exits.
+//! A destroy synchronizes streams and frees memory. That invalidates a CUDA graph capture on any
+//! thread, unless the destroying thread has relaxed its capture mode. Some versions of NCCL do the
+//! work on a thread of their own, whose mode we cannot set. With those versions, the destroy is put
+//! off until the program exits or makes another group. Making a group is a safe moment, because a
+//! program cannot do that during a capture either.
 
 use std::sync::{Arc, Mutex};
 
@@ -15,13 +16,13 @@ use crate::raw::Raw;
 
 static RETIRED: Mutex<Vec<(&Gpu, Arc<Raw>)>> = Mutex::new(Vec::new());
 
-/// Keeps `raw` until [`destroy_all`]. It must have no work left.
+/// Keeps `raw` until [`destroy_all`]. The communicator must have no work left.
 pub fn add(gpu: &'static Gpu, raw: Arc<Raw>) {
     lock(&RETIRED).push((gpu, raw));
 }
 
-/// Begins to destroy every retired communicator. Each gets a thread of its own, since a destroy may wait for
-/// the other ranks. Returns true if all have been destroyed.
+/// Begins to destroy every retired communicator. Each gets a thread of its own, since a destroy may
+/// wait for the other ranks. Returns true if all have been destroyed.
 pub fn destroy_all() -> bool {
     let mut retired = lock(&RETIRED);
     retired.retain(|(_, raw)| !raw.is_gone());

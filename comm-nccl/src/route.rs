@@ -1,6 +1,6 @@
 //! Decides who does a collective's arithmetic: NCCL, the library's kernels, or both.
 //!
-//! The decision depends only on what the ranks have agreed on, so they all make the same one.
+//! The decision depends only on what the ranks have agreed on, so all ranks make the same decision.
 
 use comm_core::backend::{DeviceCall, DeviceSupport, Pattern};
 use comm_core::gpu::DeviceSpans;
@@ -9,8 +9,8 @@ use comm_core::{DType, ReduceOp};
 
 use crate::patterns::{self, Position};
 
-/// A long average is split into NCCL's sum and a kernel's division, so that an NVSwitch can do the sum. Below
-/// this length, launching that kernel would cost more time than the NVSwitch saves.
+/// A long average is split into NCCL's sum and a kernel's division, so that an NVSwitch can do the
+/// sum. Below this length, launching that kernel would cost more time than the NVSwitch saves.
 const LEAST_SPLIT_AVERAGE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,10 +19,11 @@ pub enum Route {
     Nccl,
     /// NCCL only moves the operands, and the library's kernel reduces them in rank order.
     Fold,
-    /// A float average, which NCCL sums and a kernel then divides. An NVSwitch can do that sum, but not
-    /// NCCL's own average.
+    /// A float average, which NCCL sums and a kernel then divides. An NVSwitch can do that sum, but
+    /// not NCCL's own average.
     SumThenDivide(Reduction),
-    /// An f16 average, whose sum could overflow. A kernel divides the operands first, and NCCL then sums them.
+    /// An f16 average, whose sum could overflow. A kernel divides the operands first, and NCCL then
+    /// sums them.
     DivideThenSum(Reduction),
 }
 
@@ -35,7 +36,8 @@ fn reduction_of(pattern: Pattern<'_>) -> Option<Reduction> {
     }
 }
 
-/// Returns true if the library's kernel must do the arithmetic, because NCCL cannot give the right result.
+/// Returns true if the library's kernel must do the arithmetic, because NCCL cannot give the right
+/// result.
 fn needs_fold(queued: &DeviceCall<'_>, position: Position) -> bool {
     let Some(reduction) = reduction_of(queued.call.pattern) else { return false };
     // NCCL does not promise an order of operands. That matters only for floats.
@@ -43,6 +45,8 @@ fn needs_fold(queued: &DeviceCall<'_>, position: Position) -> bool {
     queued.scan.is_some() || patterns::arithmetic(reduction, position).is_none() || needs_rank_order
 }
 
+/// Whether a call can run on the GPU. A call that needs a fold needs the library's kernels, and
+/// cannot be captured in a CUDA graph because it uses scratch memory.
 pub fn support(queued: &DeviceCall<'_>, position: Position) -> DeviceSupport {
     if !needs_fold(queued, position) {
         DeviceSupport::Full
@@ -65,7 +69,8 @@ impl Route {
             return Self::Fold;
         }
         let call = &queued.call;
-        // NCCL reduces on an NVSwitch for these two patterns only, and only with more than two ranks.
+        // NCCL reduces on an NVSwitch for these two patterns only, and only with more than two
+        // ranks.
         let (reduction, is_scattered) = match call.pattern {
             Pattern::AllReduce(reduction) => (reduction, false),
             Pattern::ReduceScatter(reduction, parts) if patterns::is_even(parts) => {
@@ -83,7 +88,8 @@ impl Route {
         } else if reduction.dtype() != DType::F16 {
             Self::SumThenDivide(reduction)
         } else if is_scattered && is_captured {
-            // The input is not ours to write, and a graph can have no scratch memory.
+            // Dividing first needs somewhere to put the quotients. A reduce-scatter must not
+            // overwrite its input, and a captured graph cannot use scratch memory.
             Self::Nccl
         } else {
             Self::DivideThenSum(reduction)

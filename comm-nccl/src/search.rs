@@ -16,8 +16,9 @@ const NAME: &str = "libnccl.so.2";
 
 static FOUND: OnceLock<Result<&Nccl>> = OnceLock::new();
 
-/// The libraries to try, in order. If the user names one, it is the only one. Otherwise the loader's comes
-/// first, since the process may have loaded it already, and then pip's and conda's.
+/// The libraries to try, in order. If `COMM_NCCL_LIB` names a library, no other is tried. Otherwise
+/// the library that the dynamic loader finds comes first, since the process may have loaded it
+/// already, followed by the libraries in pip's and conda's folders.
 fn candidates() -> Vec<PathBuf> {
     if let Some(chosen) = std::env::var_os("COMM_NCCL_LIB").filter(|name| !name.is_empty()) {
         return vec![chosen.into()];
@@ -39,7 +40,8 @@ fn candidates() -> Vec<PathBuf> {
     candidates
 }
 
-/// The process's NCCL: the first that passes a trial on `gpu`. The error has each one's fault.
+/// The process's NCCL: the first candidate that passes a trial on `gpu`. If none passes, the error
+/// says why each candidate failed. The outcome is cached.
 pub fn find(gpu: &'static Gpu, wait: &Wait<'_>) -> Result<&'static Nccl> {
     FOUND.get_or_init(|| search(gpu, wait)).clone()
 }
@@ -58,14 +60,15 @@ fn search(gpu: &'static Gpu, wait: &Wait<'_>) -> Result<&'static Nccl> {
         };
         match start::trial(nccl, gpu, wait) {
             Ok(()) => return Ok(nccl),
-            // The peers have stopped waiting by now, so there is no point in trying another library.
+            // The peers have stopped waiting by now, so there is no point in trying another
+            // library.
             Err(error) if error.kind() == ErrorKind::Timeout => return Err(error),
             Err(error) => faults.push(format!("{} cannot run: {error}", path.display())),
         }
         tried.push(nccl);
     }
-    // The advice comes before the faults, because a long reason is cut short when the ranks exchange their
-    // reasons to choose a backend.
+    // The advice comes before the faults, because a long reason is cut short when the ranks
+    // exchange their reasons to choose a backend.
     let advice = format!(
         "install NCCL 2.19.3 or later (for this driver, `pip install {}`), or set COMM_NCCL_LIB to its {NAME}",
         package(gpu)

@@ -1,7 +1,8 @@
 //! Starts communicators within a deadline.
 //!
-//! The communicators are blocking, since a non-blocking one starts a thread for every call. A blocking start
-//! has no deadline, so each runs on a thread of its own, which is left behind if it does not return in time.
+//! The communicators are created as blocking, since a non-blocking communicator starts a thread for
+//! every call. NCCL's blocking start has no deadline, so each start runs on a thread of its own,
+//! which is abandoned if it does not return in time.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SendError, sync_channel};
@@ -20,7 +21,8 @@ use crate::raw::Raw;
 use crate::sys;
 use crate::{exit, retired};
 
-/// NCCL's search of the machine's topology recurses deeply. This is what its `init.cc` calls safe.
+/// The stack size of the thread that starts NCCL. NCCL's search of the machine's topology recurses
+/// deeply, and NCCL's `init.cc` gives this size as safe.
 const STACK_BYTES: usize = 8 << 20;
 
 /// How many threads are starting a communicator. No other memory depends on its ordering.
@@ -41,8 +43,10 @@ pub struct Invitation {
     pub size: usize,
 }
 
-/// Joins a communicator. `peers` tells of the ranks that will never come.
+/// Joins a communicator. The wait ends early if `peers` shows that a rank has been killed or has
+/// aborted.
 pub fn join(invitation: Invitation, peers: &dyn Monitor, wait: &Wait<'_>) -> Result<Raw> {
+    // Making a group is a safe moment to destroy old communicators, as `retired` explains.
     retired::destroy_all();
     let Invitation { nccl, gpu, id, rank, size } = invitation;
     let init = move || {
@@ -54,8 +58,8 @@ pub fn join(invitation: Invitation, peers: &dyn Monitor, wait: &Wait<'_>) -> Res
     raw
 }
 
-/// Runs a kernel on a communicator of this rank alone. A library can load and yet be built for another
-/// driver or GPU, and nothing else shows that.
+/// Tests `nccl` by running a kernel on a communicator with only this rank. A library can load and
+/// yet be built for another driver or GPU, which shows only when a kernel runs.
 pub fn trial(nccl: &'static Nccl, gpu: &'static Gpu, wait: &Wait<'_>) -> Result<()> {
     let run = move || {
         let stream = gpu.new_stream()?;
@@ -63,8 +67,8 @@ pub fn trial(nccl: &'static Nccl, gpu: &'static Gpu, wait: &Wait<'_>) -> Result<
         gpu.upload(memory.span(), &[0; 16])?;
         let raw = Raw::init(nccl, nccl.unique_id()?, 0, 1)?;
         let ran = run_an_average(&raw, memory.span(), &stream);
-        // Some versions of NCCL forget their network plugin when the last communicator is destroyed. With
-        // those, this one is kept for as long as the process lasts.
+        // Some versions of NCCL forget their network plugin when the last communicator is
+        // destroyed. With those versions, the trial's communicator is deliberately leaked.
         if ran.is_err() {
             raw.abort();
         } else if !sys::FORGETS_PLUGIN.contains(&nccl.version) {
@@ -80,20 +84,21 @@ fn run_an_average(raw: &Raw, data: Span<'_>, stream: &DeviceStream) -> Result<()
     let arithmetic = Arithmetic { dtype: sys::FLOAT32, width: 4, op: sys::AVG };
     raw.launch(&[Op::Reduce { to: data, from: data, arithmetic, root: 0 }], stream)?;
     raw.wait_until_ready()?;
-    // The thread that waits for the trial has the deadline.
+    // No timeout is needed here, because the thread that waits for the trial enforces the deadline.
     let unlimited = Settings { timeout: None, warn_after: None, ..Settings::default() };
     stream.drain(&Wait::new(&"init", 0, &unlimited))
 }
 
-/// Runs `job` on a thread of its own, and waits for it. If the wait fails first, whatever the job makes later
-/// goes to `discard`.
+/// Runs `job` on a thread of its own, and waits for its result. If the wait fails first, the thread
+/// is abandoned, and a value that `job` returns later is passed to `discard`.
 fn in_background<T: Send + 'static>(
     job: impl FnOnce() -> Result<T> + Send + 'static,
     discard: fn(T),
     peers: Option<&dyn Monitor>,
     wait: &Wait<'_>,
 ) -> Result<T> {
-    // The channel has no buffer, so the send fails unless the waiting thread really takes the outcome.
+    // The channel has no buffer, so the send fails unless the waiting thread really takes the
+    // outcome.
     let (sender, receiver) = sync_channel(0);
     UNDER_WAY.fetch_add(1, SeqCst);
     let thread = spawn_with_stack("nccl-start", STACK_BYTES, move || {
@@ -108,7 +113,8 @@ fn in_background<T: Send + 'static>(
     let thread = thread?;
     let mut started = Started { receiver, outcome: None, peers };
     if let Err(error) = wait.until(&mut started) {
-        // The thread is still inside NCCL. The exit hook keeps NCCL's own exit handlers from running then.
+        // The thread is still inside NCCL. Register the exit hook, which keeps NCCL's own exit
+        // handlers from running while that is so.
         exit::hook();
         return Err(error);
     }

@@ -16,7 +16,8 @@ pub struct ThreadWorld {
 }
 
 impl ThreadWorld {
-    /// Opens a GPU for each of `ranks`. Fails with `Unsupported` if there are too few, or if NCCL does not run.
+    /// Opens a GPU for each of `ranks`. Fails with `Unsupported` if there are too few, or if NCCL
+    /// does not run.
     pub fn prepare(ranks: usize, settings: &Settings) -> Result<Self> {
         let gpus = device_count()?;
         if ranks > gpus {
@@ -48,7 +49,8 @@ impl ThreadWorld {
         connect(probe, self.id, host, settings, &wait).map_err(|error| wait.explain(error))
     }
 
-    /// A failure of `rank`'s queued work that no call has returned. The caller must give it to the program.
+    /// Takes a failure of `rank`'s queued work that no call has returned yet, if there is one. The
+    /// caller must pass the error on to the program.
     pub fn take_untold_failure(&self, rank: usize) -> Option<Error> {
         Untold::tell(Device::Cuda(rank))
     }

@@ -1,7 +1,8 @@
 //! The two threads that look after the work queued on every communicator.
 //!
-//! Even a query can block in the driver, for as long as a stuck kernel runs. So one thread makes the queries,
-//! and another, which never calls CUDA or NCCL, keeps the deadlines whatever has become of the first.
+//! Even a query can block in the driver, for as long as a stuck kernel runs. So the `nccl-poll`
+//! thread makes the queries, and the `nccl-watchdog` thread enforces the deadlines. The watchdog
+//! thread never calls CUDA or NCCL, so it keeps running if the polling thread blocks.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -22,7 +23,8 @@ static WATCHED: Mutex<Vec<Weak<Watched>>> = Mutex::new(Vec::new());
 /// What [`now`] returns, in microseconds. No other memory depends on its ordering.
 static CLOCK: AtomicU64 = AtomicU64::new(0);
 
-/// A clock that moves once a round, and that leaves out the time for which the process was suspended.
+/// A clock that moves once a round, and that leaves out the time for which the process was
+/// suspended.
 pub fn now() -> Duration {
     Duration::from_micros(CLOCK.load(Relaxed))
 }
@@ -44,7 +46,8 @@ fn start() -> Result<()> {
     let mut last = Instant::now();
     spawn_periodic("nccl-watchdog", ROUND, move || {
         let before = std::mem::replace(&mut last, Instant::now());
-        // A longer gap means that the process was suspended, which must not count towards a deadline.
+        // A longer gap means that the process was suspended, which must not count towards a
+        // deadline.
         let gap = before.elapsed().min(LONGEST_GAP);
         CLOCK.fetch_add(gap.as_micros() as u64, Relaxed);
         for comm in comms() {

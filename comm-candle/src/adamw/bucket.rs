@@ -20,7 +20,8 @@ use crate::storage::copy;
 /// The most elements in a bucket, unless one variable has more.
 const CAPACITY: usize = 1 << 20;
 
-/// Some variables that travel together. There is at least one, and all have the same dtype.
+/// Variables that are sent in the same collective. A bucket has at least one variable, and all its
+/// variables have the same dtype.
 #[derive(Debug, Default)]
 pub(super) struct Bucket {
     members: Vec<Member>,
@@ -32,7 +33,7 @@ pub(super) struct Bucket {
 struct Member {
     /// The variable's index among the parameters.
     index: usize,
-    /// Where its shares start in the rows.
+    /// The column at which the variable's share starts in each row.
     column: usize,
 }
 
@@ -65,7 +66,8 @@ impl Bucket {
         buckets
     }
 
-    /// Adds this rank's shares of the ranks' mean gradients to the parameters' sums.
+    /// Averages the bucket's gradients over the ranks with a reduce-scatter, and adds this rank's
+    /// share of each mean to the parameter's accumulated gradient.
     pub fn reduce(
         &self,
         comm: &Comm,
@@ -87,7 +89,8 @@ impl Bucket {
         Ok(())
     }
 
-    /// This rank's gradients as a flat matrix, with zeros for those that it lacks.
+    /// This rank's gradients as a flat matrix, with zeros for variables that have no gradient on
+    /// this rank.
     fn gradients(
         &self,
         comm: &Comm,

@@ -51,14 +51,15 @@ pub struct ShardedAdamW {
     pub(crate) parameters: Vec<Parameter>,
     groups: Vec<ParamsAdamW>,
     pub(crate) steps: u64,
-    /// True if a step or a load has failed after it had changed something.
+    /// True if a step or a load failed partway, so that the weights and the state may be
+    /// inconsistent.
     pub(crate) is_torn: bool,
 }
 
 impl ShardedAdamW {
-    /// Trains every float variable with `params`. It overwrites all ranks' variables with rank 0's,
-    /// so call it once the model has made them all. If they differ in name, dtype or shape, it
-    /// fails on all and changes nothing.
+    /// Trains every float variable with `params`. This overwrites all ranks' variables with rank
+    /// 0's, so call it after the model has created all its variables. If the ranks' variables
+    /// differ in name, dtype or shape, it fails on all ranks and changes nothing.
     pub fn new(comm: &Comm, variables: &VarMap, params: ParamsAdamW) -> Result<Self> {
         Self::with_groups(comm, variables, vec![params], |_| Some(0))
     }
@@ -83,13 +84,17 @@ impl ShardedAdamW {
         Ok(Self { comm: comm.clone(), variables, parameters, groups, steps: 0, is_torn: false })
     }
 
-    /// Averages `grads` over the ranks, and adds this rank's share to the gradients of the next
+    /// Averages `grads` over the ranks, and adds this rank's share to the gradients for the next
     /// [`step`](Self::step). All ranks must call it equally often. A gradient that a rank lacks
-    /// counts as zeros, so a rank with no data passes `GradStore::default()`. A gradient that does
-    /// not fit its variable is an error on all ranks that changes nothing. A later failure discards
-    /// the earlier batches' gradients too.
+    /// counts as zeros, so a rank with no data passes `GradStore::default()`.
+    ///
+    /// If a gradient does not fit its variable, all ranks get an error and nothing changes. A
+    /// failure during the averaging itself also discards the gradients accumulated by earlier
+    /// calls.
     pub fn accumulate(&mut self, grads: &GradStore) -> Result<()> {
         let mut used = self.comm.or_refuse("ShardedAdamW::accumulate", self.used(grads))?;
+        // Find the variables that have a gradient on any rank, so that all ranks pack the same
+        // buckets.
         self.comm.raw().all_reduce(&mut used, ReduceOp::BitOr)?;
         for bucket in Bucket::pack(&self.comm, &self.parameters, |index| used[index]) {
             if let Err(error) = bucket.reduce(&self.comm, &mut self.parameters, grads) {
@@ -127,10 +132,11 @@ impl ShardedAdamW {
         Ok(sums)
     }
 
-    /// Scales the accumulated gradients down to a [norm](Self::grad_norm) of `max_norm` if theirs
-    /// is larger, and returns what it was. A NaN or an infinity is an error on every rank that
-    /// names its variable, and nothing changes. To skip such a step, call
-    /// [`discard`](Self::discard).
+    /// If the [norm](Self::grad_norm) of the accumulated gradients is above `max_norm`, scales the
+    /// gradients down to that norm. Returns the norm from before the scaling.
+    ///
+    /// If a gradient has a NaN or an infinity, every rank gets an error that names the variable,
+    /// and nothing changes. To skip such a step, call [`discard`](Self::discard).
     pub fn clip_grad_norm(&mut self, max_norm: f64) -> Result<f64> {
         self.comm.or_refuse("ShardedAdamW::clip_grad_norm", check_max_norm(max_norm))?;
         let squares = self.squares()?;
@@ -171,7 +177,7 @@ impl ShardedAdamW {
     pub fn step(&mut self) -> Result<()> {
         let ready = self.check_intact().and_then(|()| check_groups(&self.groups));
         self.comm.together("ShardedAdamW::step", ready)?;
-        // This stays set if a bucket fails, since the earlier buckets have then been updated.
+        // `is_torn` stays set if a bucket fails, since the earlier buckets have then been updated.
         self.is_torn = true;
         self.steps += 1;
         let has_gradient = |index: usize| self.parameters[index].gradient().is_some();
@@ -193,7 +199,7 @@ impl ShardedAdamW {
         self.step()
     }
 
-    /// The number of steps so far, with those of a checkpoint that was loaded.
+    /// The number of steps so far, including the steps recorded in a loaded checkpoint.
     pub fn steps(&self) -> u64 {
         self.steps
     }
@@ -240,7 +246,8 @@ fn parameters(
         {
             return Err(invalid(format!("{name:?} is in group {group}, but there are {groups}")));
         }
-        // A tied weight may have several names, and is updated only under the first.
+        // A tied weight may have several names, and is updated only under the first name. `insert`
+        // records the tensor's id, and returns false for the later names.
         let is_trained_here = group.is_some() && trained.insert(variable.id());
         let group = if is_trained_here { group } else { None };
         parameters.push(Parameter::new(comm, name, variable, group)?);

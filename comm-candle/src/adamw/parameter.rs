@@ -27,7 +27,8 @@ pub(crate) struct AdamWState {
     pub second_moment: Tensor,
     /// The weights before they are rounded, for a variable that is narrower than f32.
     pub master: Option<Tensor>,
-    /// The sum of the mean gradients since the last step, if any rank has had one.
+    /// The sum of the rank-averaged gradients since the last step, or `None` if no rank has had a
+    /// gradient for this variable.
     pub gradient: Option<Tensor>,
 }
 
@@ -87,8 +88,9 @@ impl Parameter {
 
         let weights = match &state.master {
             None => rounded,
-            // Where the program has set the variable since the last step, its value replaces the
-            // master's.
+            // Use the master copy wherever it still rounds to the variable's value. Where it does
+            // not, the program has set the variable since the last step, or this is the first step,
+            // so the variable's value is used.
             Some(master) => {
                 let is_current = master.to_dtype(rounded.dtype())?.eq(&rounded)?;
                 is_current.where_cond(master, &rounded.to_dtype(master.dtype())?)?

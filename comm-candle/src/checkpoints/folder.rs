@@ -1,9 +1,9 @@
-//! The saves in a folder, and how one appears or disappears in a single step.
+//! The saves in a folder, and how a save is created or deleted atomically.
 //!
-//! The saves are the folders `save-1`, `save-2` and so on. Each is written as a draft,
-//! `save-N.TOKEN.partial`, and renamed once all of it is on the disk. An old one becomes a draft
-//! again before its files are deleted. So whatever has a save's name is whole, and whatever is left
-//! by a killed job is a draft.
+//! The saves are the folders `save-1`, `save-2` and so on. Each save is written as a draft,
+//! `save-N.TOKEN.partial`, and renamed once all its files are on the disk. An old save is renamed
+//! to a draft before its files are deleted. So a folder with a save's name is always complete, and
+//! a killed job leaves only drafts behind.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -82,7 +82,8 @@ impl Folder {
         rename(draft, &self.save(number))
     }
 
-    /// Deletes all but the `keep` latest saves, and the drafts that can no longer become one.
+    /// Deletes all but the `keep` latest saves. It also deletes drafts whose number is not above
+    /// the latest save's number, since those drafts can never become saves.
     pub fn prune(&self, keep: usize) -> Result<()> {
         let saves = self.saves()?;
         for &number in saves.iter().rev().skip(keep) {
@@ -114,7 +115,7 @@ fn draft_number(name: &str) -> Option<u64> {
     save_number(final_name(name)?)
 }
 
-/// If `name` is a draft's, the name that it was to get.
+/// If `name` is a draft's name, returns the name that the draft would get when complete.
 fn final_name(name: &str) -> Option<&str> {
     let (name, token) = name.strip_suffix(".partial")?.rsplit_once('.')?;
     let is_token = token.len() == 16 && token.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -125,8 +126,8 @@ fn draft_of(path: &Path, token: u64) -> PathBuf {
     path.with_added_extension(format!("{token:016x}.partial"))
 }
 
-/// Has `write` fill a draft, and renames that to `path`. Drafts of `path` that killed jobs have
-/// left are deleted.
+/// Replaces the file at `path` atomically: `write` fills a draft, which is then renamed to `path`.
+/// Drafts of `path` that killed jobs have left behind are deleted.
 pub(super) fn replace_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let path = std::path::absolute(path).map_err(|error| at(path, error))?;
     let (Some(parent), Some(own_name)) = (path.parent(), path.file_name()) else {

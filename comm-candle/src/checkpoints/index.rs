@@ -2,8 +2,8 @@
 //! saved.
 //!
 //! A variable's elements, in row-major order, are cut into one share for each file. The shares are
-//! even, and the first ones have one more element if they do not divide. File `r` has share `r` of
-//! each of the variable's [parts](Part), as a flat tensor called `PART/NAME`.
+//! even. If the elements do not divide evenly, the first shares have one more element. File `r` has
+//! share `r` of each of the variable's [parts](Part), as a flat tensor called `PART/NAME`.
 //!
 //! Users keep saves, so every later version must read this format.
 
@@ -61,6 +61,7 @@ impl Index {
         }
         let path = folder.join(INDEX_FILE);
         let damaged = |error| at(&path, format!("it is no checkpoint's index: {error}"));
+        // Read only the format first, since another format may have different fields.
         let Version { format } = serde_json::from_slice(bytes).map_err(damaged)?;
         if format != FORMAT {
             let cause = format!("it has format {format}, and this comm-candle reads only {FORMAT}");

@@ -1,8 +1,8 @@
 //! Saves a training run, and resumes it on any number of ranks.
 //!
-//! `index` defines the format, `shares` reads and writes the tensors, and `folder` makes a save
-//! whole or absent. This file orders the ranks. Each stage of a save or a load ends with all ranks
-//! learning whether all succeeded.
+//! `index` defines the format, `shares` reads and writes the tensors, and `folder` makes saves
+//! atomic. This file coordinates the ranks. Each stage of a save or a load ends with every rank
+//! learning whether all ranks succeeded.
 
 mod folder;
 mod index;
@@ -30,9 +30,9 @@ const LOAD: &str = "Checkpoints::load";
 /// What rank 0 broadcasts in place of a save's number if there is no save. Saves count from 1.
 const NO_SAVE: u64 = 0;
 
-/// A folder of saves of one training run, which all its ranks can reach. A save has the weights,
-/// the optimizer's state and step, and a value of the program's own. It is whole or absent,
-/// whenever a rank is killed.
+/// A folder with the saves of one training run. All the run's ranks must be able to reach the
+/// folder. A save has the weights, the optimizer's state and step, and a value of the program's
+/// own. Saves are atomic: a rank that is killed at any moment never leaves a partial save.
 ///
 /// ```
 /// # use candle_core::DType;
@@ -70,19 +70,19 @@ impl Checkpoints {
         Self { folder: Folder(folder.into()), keep: 2, latest: None }
     }
 
-    /// How many saves to keep, at least 1. Older ones are deleted once a new one is whole. The
+    /// How many saves to keep, at least 1. Older saves are deleted once a new save is complete. The
     /// default is 2.
     #[must_use]
     pub fn keep(self, saves: usize) -> Self {
         Self { keep: saves.max(1), ..self }
     }
 
-    /// Saves `optimizer`'s variables and state, of which each rank writes its share. Rank 0's
-    /// `extra`, a small value of the program's, is saved too. Call it between steps. If it fails on
-    /// any rank it fails on all, and the earlier saves stay.
+    /// Saves `optimizer`'s variables and state, with each rank writing its own share. Rank 0's
+    /// `extra`, a small value of the program's own, is saved too. Call this between steps. If the
+    /// save fails on any rank, it fails on all ranks, and the earlier saves are kept.
     ///
-    /// It refuses a folder whose latest save this run has neither loaded nor written, since that is
-    /// another run's.
+    /// This fails if the folder's latest save is one that this run has neither loaded nor written,
+    /// since that save belongs to another run.
     pub fn save<T>(&mut self, optimizer: &ShardedAdamW, extra: &T) -> Result<()>
     where
         T: Serialize + DeserializeOwned,
@@ -165,9 +165,9 @@ impl Checkpoints {
     /// extra value. If there is no save, it returns `None`. The groups' settings, such as the
     /// learning rate, stay the program's.
     ///
-    /// If a file is missing, cut, damaged or from another save, or the model differs, it fails on
-    /// all ranks and changes nothing. It never goes back to an earlier save by itself: move the
-    /// latest away for that.
+    /// If a file is missing, truncated, damaged or from another save, or if the model differs, the
+    /// load fails on all ranks and changes nothing. It never falls back on an earlier save. To load
+    /// an earlier save, move the latest save out of the folder.
     pub fn load<T: DeserializeOwned>(&mut self, optimizer: &mut ShardedAdamW) -> Result<Option<T>> {
         let comm = &optimizer.comm.labeled(LOAD);
         let mut number = NO_SAVE;

@@ -108,8 +108,8 @@ impl<'a> Files<'a> {
         Ok(())
     }
 
-    /// Gives `take` the elements `wanted` of a variable's `part`, in order, from whichever files
-    /// have them.
+    /// Calls `take` with the elements `wanted` of a variable's `part`, a chunk at a time and in
+    /// order. The elements may be spread over several files.
     fn read(
         &mut self,
         variable: &Variable,

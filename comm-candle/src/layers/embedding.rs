@@ -43,8 +43,8 @@ impl VocabParallelEmbedding {
         Ok(part)
     }
 
-    /// Makes the layer, once the ranks have checked their parts. `part` may be an error, so that a
-    /// rank which has none makes the others fail too.
+    /// Makes the layer, after the ranks have checked that their parts fit together. `part` is a
+    /// `Result`, so that a rank which could not read its part makes the other ranks fail too.
     fn of(comm: Comm, part: Result<Part>) -> Result<Self> {
         let (partition, part) =
             Partition::agree(&comm, "VocabParallelEmbedding", part, Split::Rows)?;
@@ -62,9 +62,9 @@ impl VocabParallelEmbedding {
         Linear::new(self.weight.clone(), None).forward(&self.comm.copy_to(hidden)?)
     }
 
-    /// The ids, as u32, of the greatest of all ranks' [`logits`](Self::logits) along the last
-    /// dimension. Only each rank's best is sent. As in torch, the first of equals wins, and NaN is
-    /// the greatest.
+    /// The token ids, as u32, of the greatest [`logits`](Self::logits) across all ranks, along the
+    /// last dimension. Each rank sends only its best candidate for each row. As in torch, a tie
+    /// goes to the lowest id, and NaN counts as the greatest value.
     pub fn argmax(&self, logits: &Tensor) -> Result<Tensor> {
         let own = self.comm.or_refuse("argmax", self.best(&logits.detach()))?;
         let all = self.comm.all_gather_stack(&own)?.to_vec3::<f64>()?;
@@ -87,16 +87,19 @@ impl VocabParallelEmbedding {
         Tensor::from_vec(ids, &logits.dims()[..logits.rank() - 1], logits.device())
     }
 
-    /// Each row's greatest value and its id, in f64. candle's own arg-max passes over NaN.
+    /// Each row's greatest value and that value's token id, in f64. candle's own arg-max is not
+    /// used, because it ignores NaN.
     fn best(&self, logits: &Tensor) -> Result<Tensor> {
         let Range { start, end } = self.partition.own;
         let rows = self.rows(logits)?;
-        // `nans` is NaN for a row that has one, and otherwise 0. Adding it makes NaN the greatest.
+        // `nans` is NaN for a row that contains a NaN, and otherwise 0. Adding `nans` makes NaN the
+        // row's greatest value.
         let is_nan = rows.ne(&rows)?;
         let nans = is_nan.where_cond(&rows, &rows.zeros_like()?)?.sum_keepdim(D::Minus1)?;
         let greatest = (rows.max_keepdim(D::Minus1)? + nans)?;
 
-        // Every other element gets the id `u32::MAX`, so the least id is that of the first winner.
+        // An element wins if it equals the greatest value or is NaN. The other elements get the id
+        // `u32::MAX`, so the minimum id is the first winner's.
         let wins = (rows.broadcast_eq(&greatest)? + is_nan)?;
         let ids = Tensor::arange(start as u32, end as u32, rows.device())?;
         let none = Tensor::new(u32::MAX, rows.device())?.broadcast_as(rows.shape())?;
@@ -105,9 +108,9 @@ impl VocabParallelEmbedding {
         Tensor::cat(&[to_f64(&greatest)?, to_f64(&first)?], 1)
     }
 
-    /// The cross-entropy of each of `targets`, in their shape, from this rank's
-    /// [`logits`](Self::logits). The targets and the result are the same on all ranks. Take its
-    /// `mean_all`, or weigh it to leave tokens out.
+    /// The cross-entropy for each of `targets`, computed from this rank's [`logits`](Self::logits).
+    /// The result has the shape of `targets`. The targets and the result are the same on all ranks.
+    /// Take the result's `mean_all`, or weight it to leave tokens out.
     ///
     /// Only three numbers for each target are sent, so no rank holds the whole vocabulary's logits.
     /// The result is f32, or f64 for f64 logits.
@@ -120,8 +123,8 @@ impl VocabParallelEmbedding {
         let greatest = self.comm.or_refuse(CALL, rows.detach().max_keepdim(1))?;
         let greatest = self.comm.all_reduce(&greatest, ReduceOp::Max)?;
 
-        // For each row, this rank gives the sum of its exponentials, and the target's logit if it
-        // has that token.
+        // For each row, this rank contributes the sum of its exponentials, and the target's logit
+        // if this rank holds the target token.
         let own_terms = || {
             let shifted = rows.broadcast_sub(&greatest)?;
             let places = self.places(targets)?;

@@ -7,8 +7,9 @@ use candle_core::Result;
 use crate::Comm;
 use crate::error::invalid;
 
-/// This rank's attention heads. The query heads are shared out evenly, whether or not the ranks divide them, and
-/// a rank holds each key-value head that its query heads use. So neighbours may both hold one.
+/// This rank's attention heads. The query heads are shared out as evenly as possible, and a rank
+/// holds each key-value head that its query heads use. So two neighbouring ranks may hold the same
+/// key-value head.
 ///
 /// ```
 /// # use comm_candle::{Comm, comm_api, layers::Heads};
@@ -23,7 +24,7 @@ use crate::error::invalid;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Heads {
     queries: Range<usize>,
-    /// The query heads that use one key-value head.
+    /// How many query heads use each key-value head.
     group: usize,
     head_dim: usize,
 }
@@ -57,7 +58,8 @@ impl Heads {
         heads.start * self.head_dim..heads.end * self.head_dim
     }
 
-    /// For each of this rank's key-value heads, which of its query heads use it, counted from its first.
+    /// For each of this rank's key-value heads, the range of this rank's query heads that use it.
+    /// The ranges count from this rank's first query head.
     pub fn groups(&self) -> impl Iterator<Item = Range<usize>> {
         let Range { start, end } = self.queries;
         let first_of = move |head: usize| (head * self.group).clamp(start, end) - start;

@@ -59,6 +59,8 @@ impl ColumnParallelLinear {
     fn shared(&self, parameter: &Tensor) -> Result<Tensor> {
         let Partition { own, total, .. } = self.partition.clone();
         self.comm.identity("ColumnParallelLinear", parameter, move |comm, gradient| {
+            // Place this rank's rows in a gradient of the whole layer, sum that over the ranks, and
+            // take this rank's rows back out.
             let whole = gradient.pad_with_zeros(0, own.start, total - own.end);
             let whole = comm.or_refuse("ColumnParallelLinear", whole)?;
             comm.all_reduce(&whole, ReduceOp::Sum)?.narrow(0, own.start, own.len())

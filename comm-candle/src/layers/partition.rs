@@ -12,7 +12,7 @@ use crate::error::invalid;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Split {
     Rows,
-    /// By rows, of which neighbouring ranks may both hold some.
+    /// By rows, where neighbouring ranks may hold some of the same rows.
     OverlappingRows,
     Columns,
 }
@@ -64,7 +64,9 @@ impl Part {
 }
 
 impl Partition {
-    /// Fails on every rank unless each has a part, and the parts cover the whole in rank order.
+    /// Gathers the ranks' ranges, and returns this rank's partition together with its checked
+    /// `part`. Fails on every rank unless each rank has a valid part, and the parts cover the whole
+    /// weight in rank order.
     pub fn agree(
         comm: &Comm,
         layer: &str,
@@ -80,7 +82,8 @@ impl Partition {
 
         let (records, _) = all.as_chunks();
         let ranges: Vec<_> = records.iter().map(|&[start, end, _total]| start..end).collect();
-        // The whole length is the checkpoint's if a rank knows that, and else the furthest end.
+        // The whole length is the checkpoint's `total` if any rank knows it, and otherwise the
+        // greatest `end`. The maximum of all the gathered numbers gives both cases.
         let total = all.iter().copied().max().unwrap_or(0);
         let neighbours = || ranges.iter().zip(&ranges[1..]);
         let overlaps = neighbours().any(|(a, b)| b.start < a.end);

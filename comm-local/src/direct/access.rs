@@ -99,7 +99,8 @@ impl<'a, M: Memory> Access<'a, M> {
 pub(super) struct Flag<'a, W: Word>(&'a W);
 
 impl<'a, W: Word> Flag<'a, W> {
-    /// Stores `value`, which must not be 0, in `word`. The store is relaxed, so a fence must follow.
+    /// Stores `value`, which must not be 0, in `word`. The store is relaxed, so a fence must
+    /// follow.
     #[inline]
     pub fn raise(word: &'a W, value: u32) -> Self {
         word.set(value, Relaxed);

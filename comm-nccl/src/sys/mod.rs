@@ -61,8 +61,8 @@ impl Config {
     };
 }
 
-/// The oldest supported NCCL: 2.19.3. Earlier versions can corrupt data, or cannot be aborted from another
-/// thread.
+/// The oldest supported NCCL: 2.19.3. Earlier versions can corrupt data, or cannot be aborted from
+/// another thread.
 pub const OLDEST_VERSION: c_int = 21903;
 /// The first version that reduces fp8: 2.24.3.
 pub const FP8_VERSION: c_int = 22403;
@@ -72,8 +72,8 @@ pub const MIG_VERSION: c_int = 23007;
 pub const NEWER_VERSION: c_int = 22803;
 /// The first version with `ncclCommRevoke`: 2.28.7.
 pub const REVOKE_VERSION: c_int = 22807;
-/// These versions unload a network plugin with the last communicator that uses it, and forget its name. Later
-/// communicators then fall back to sockets.
+/// These versions unload a network plugin with the last communicator that uses it, and forget its
+/// name. Later communicators then fall back to sockets.
 pub const FORGETS_PLUGIN: RangeInclusive<c_int> = 22803..=22907;
 /// These versions destroy a communicator on a thread of their own.
 pub const DESTROYS_ON_A_THREAD: Range<c_int> = 22203..22803;
@@ -119,7 +119,8 @@ constants! {
     MAGIC: c_uint = 0xcafe_beef, NCCL_API_MAGIC;
 }
 
-/// Parameters keep their names from `nccl.h`, so that the ABI check sees two of a type swapped.
+/// Declares tables of NCCL's functions. Parameters keep their names from `nccl.h`, so that the ABI
+/// check notices if two parameters of the same type are swapped.
 macro_rules! functions {
     ($(struct $table:ident { $(fn $name:ident($($arg:ident: $type:ty),*) -> $out:ty;)* })*) => {$(
         #[allow(non_snake_case)]

@@ -13,12 +13,13 @@ use super::{QUERY_LIMIT, Watched};
 use crate::retired;
 
 impl Watched {
-    /// Aborts the communicator, without waiting for that. If it has kernels running, call this only once the
-    /// ranks have consented.
+    /// Starts to abort the communicator, and returns without waiting. If the communicator has
+    /// kernels running, call this only once the ranks have consented.
     pub fn abort_in_background(&self) {
         self.in_background(|comm| comm.gpu.beside_captures(|| comm.abort_now()));
-        // That thread first calls the driver, so as to spoil no graph capture. But the driver may be blocked
-        // until this very abort, so a second thread takes over if the first does not get there.
+        // The thread above first calls the driver to relax its capture mode, so that the abort
+        // invalidates no graph capture. But the driver may be blocked until the abort happens. So a
+        // second thread aborts directly if the first thread has not begun in time.
         self.in_background(|comm| {
             if !sleep_until(Some(QUERY_LIMIT), || comm.raw.is_ending()) {
                 _ = comm.gpu.bind();
@@ -35,7 +36,8 @@ impl Watched {
         }
     }
 
-    /// Lets the queued work finish, and then frees the communicator. It does not wait for that.
+    /// Starts a thread that lets the queued work finish and then frees the communicator. Returns
+    /// without waiting for the thread.
     pub fn close(&self) {
         let was_closing = self.closing.swap(true, SeqCst);
         // A communicator that has failed is aborted instead.
@@ -46,9 +48,10 @@ impl Watched {
             if comm.wait_until_idle().is_err() {
                 return;
             }
-            // A destroy on NCCL's own thread could spoil a graph capture, so it is put off. That is not
-            // done if a graph has captured a call: this thread then keeps `comm` alive during the destroy,
-            // so that the watchdog still sees it while the graph is replayed.
+            // A destroy on NCCL's own thread could invalidate a graph capture, so the destroy is
+            // put off. The exception is a communicator with a call that a graph has captured. This
+            // thread then destroys it at once, and so keeps `comm` alive during the destroy, which
+            // lets the watchdog go on watching while the graph is replayed.
             if comm.raw.destroys_on_its_own_thread() && !comm.is_captured.load(SeqCst) {
                 retired::add(comm.gpu, comm.raw.clone());
             } else {

@@ -1,8 +1,9 @@
 //! How a communicator's work is found to have failed, and how that failure spreads.
 //!
-//! An aborted kernel stops waiting, but goes on to feed its peers and the work behind it. So a failure first
-//! spreads to the communicators with later work, and the abort waits for the ranks' [`consent`]. Work that
-//! is seen to end before its communicator has failed on this rank therefore has its result.
+//! An aborted kernel stops waiting, but still passes stale data to its peers and to the work queued
+//! behind it. So a failure first spreads to the communicators with later work, and the abort waits
+//! for the ranks' [`consent`]. As a result, work has a valid result if this rank sees it end before
+//! the work's communicator has failed on this rank.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -18,7 +19,8 @@ use crate::consent::{self, PENDING};
 use crate::watchdog;
 
 impl Watched {
-    /// Asks the driver and NCCL how the work stands. The watchdog's polling thread calls this in each round.
+    /// Asks the driver and NCCL how the work stands. The watchdog's polling thread calls this in
+    /// each round.
     pub fn poll(&self) {
         self.abort_if_fails(|| {
             self.retire()?;
@@ -26,10 +28,11 @@ impl Watched {
         });
     }
 
-    /// Checks the deadline and the peers, with no call that could block in the driver. The watchdog's other
-    /// thread calls this in each round.
+    /// Checks the deadline and the peers, with no call that could block in the driver. The
+    /// watchdog's other thread calls this in each round.
     pub fn inspect(&self) {
-        // The work may have ended in time, and the polling thread gets a while to find that out.
+        // The work may have ended in time without the polling thread having noticed yet. So the
+        // deadline is checked against a time `QUERY_LIMIT` in the past.
         let time = watchdog::now().saturating_sub(QUERY_LIMIT);
         self.abort_if_fails(|| {
             self.queue.check_deadline(time)?;
@@ -41,8 +44,8 @@ impl Watched {
         }
     }
 
-    /// Runs `check` if there may be work on the GPU, and aborts that work if `check` fails. The watchdog has no
-    /// caller to return the error to, so this also prints a warning.
+    /// Runs `check` if there may be work on the GPU, and aborts that work if `check` fails. The
+    /// watchdog has no caller to return the error to, so this also prints a warning.
     fn abort_if_fails(&self, check: impl FnOnce() -> Result<()>) {
         if !self.may_have_work() || self.check_usable().is_err() {
             return;
@@ -67,8 +70,9 @@ impl Watched {
         self.check_losses(lost)
     }
 
-    /// Whether this rank's own deadline is near. If so it ignores its peers' timeouts, so that ranks which
-    /// time out together all report a timeout.
+    /// Whether this rank's own deadline is near. A rank whose deadline is near ignores its peers'
+    /// timeouts, so that ranks which time out together all report a timeout rather than a lost
+    /// peer.
     fn is_about_to_time_out(&self) -> bool {
         self.check_usable().is_ok()
             && self.queue.deadline().is_some_and(|at| at <= watchdog::now() + SHARED_DEADLINE)
@@ -80,7 +84,8 @@ impl Watched {
         if lost.is_empty() {
             return Ok(());
         }
-        // If this rank has failed too, it may be the cause, so its own error comes first.
+        // If this rank has failed too, its failure may be why the peers left, so its own error
+        // takes priority.
         self.check_usable()?;
         let error = peer_lost(lost);
         Err(match self.queue.subject() {
@@ -92,7 +97,8 @@ impl Watched {
         })
     }
 
-    /// Answers a peer that wants to abort its work. It needs this rank's consent, even if this rank has no work.
+    /// Fails this communicator because a peer wants to abort its work. The peer needs this rank's
+    /// consent, even if this rank has no work.
     fn answer(&self) {
         let mut lost = self.host.aborted();
         let has_a_peer_timed_out = lost.iter().any(|(_, exit_reason)| exit_reason.timed_out);
@@ -104,11 +110,13 @@ impl Watched {
             Err(error) => error,
             Ok(()) => Error::new(ErrorKind::PeerLost, "a peer's work on the GPU has failed"),
         };
-        // The first of these acts, and warns, only if there may be work. The second covers the other case.
+        // `abort_if_fails` fails the communicator and prints a warning, but only if there may be
+        // work on the GPU. `abort_with` fails the communicator silently in the other case.
         self.abort_if_fails(|| Err(error.clone()));
         self.abort_with(error);
-        // Whichever thread has failed the communicator has set `is_answering` if it found work to abort.
-        // Locking `PENDING` waits until that thread is done. If there was no work, this rank consents at once.
+        // The thread that failed the communicator, which may be another thread, sets `is_answering`
+        // if it finds work to abort. Locking `PENDING` waits until that thread is done. If the flag
+        // is still clear, there was no work, and this rank consents at once.
         let _pending = lock(&PENDING);
         let was_answering = self.is_answering.swap(true, SeqCst);
         if !was_answering {
@@ -116,7 +124,9 @@ impl Watched {
         }
     }
 
-    /// Fails all work and tells the peers. The kernels are stopped once they consent. Returns the first failure.
+    /// Marks all the communicator's work as failed, and tells the peers. The kernels are stopped
+    /// later, once the peers consent. Returns the communicator's first failure, which may be older
+    /// than `error`.
     pub fn abort_with(&self, error: Error) -> Error {
         self.abort(&error, &ExitReason::of(&error));
         match self.check_usable() {
@@ -125,7 +135,11 @@ impl Watched {
         }
     }
 
-    /// As `abort_with`, where the peers are given `exit_reason`. Returns true if this is the first failure.
+    /// As `abort_with`, but the peers are given `exit_reason`. Returns true if this is the
+    /// communicator's first failure. Otherwise it does nothing.
+    ///
+    /// If there may be work on the GPU, this also fails the communicators with work queued behind
+    /// it, and adds them all to `PENDING` to wait for consent.
     pub(super) fn abort(&self, error: &Error, exit_reason: &ExitReason) -> bool {
         let mut pending = lock(&PENDING);
         // This is the list of failures that no call has returned to the program yet.
@@ -137,8 +151,9 @@ impl Watched {
         let this = match self.this.upgrade() {
             Some(this) if self.may_have_work() => this,
             _ => {
-                // No kernel is running, so the abort needs nobody's consent. A peer's kernel may still be
-                // waiting for a message that this rank will now never queue.
+                // No kernel is running, so the abort needs nobody's consent. But a peer's kernel
+                // may be waiting for a message that this rank will now never queue. In that case
+                // `aborts_work` tells the peer that its work has failed.
                 drop(untold);
                 let aborts_work = self.owed_messages.load(SeqCst) > 0;
                 self.leave(&ExitReason { aborts_work, ..exit_reason.clone() });
@@ -163,7 +178,8 @@ impl Watched {
         true
     }
 
-    /// Fails the communicators whose work may read what this one's writes, and so on. Returns those.
+    /// Fails every communicator whose work may read the output of this communicator's work,
+    /// directly or through other communicators. Returns the communicators that it has failed.
     fn fail_later_work(self: Arc<Self>, cause: &Error, untold: &mut Untold) -> Vec<Arc<Self>> {
         let comms = watchdog::comms();
         let error = follow_on(cause);
@@ -185,10 +201,12 @@ impl Watched {
         failed
     }
 
-    /// Returns true if this communicator may have work on a stream behind `other`'s. The replays of a CUDA graph
-    /// cannot be seen, so one that either of them may have counts as being anywhere on any stream.
+    /// Returns true if this communicator may have work on a stream behind `other`'s work. We cannot
+    /// see when a CUDA graph is replayed, so captured work of either communicator is assumed to be
+    /// anywhere on any stream.
     fn may_follow(&self, other: &Self) -> bool {
-        // A call counts as under way until its work is in the queue. Asking in this order misses none.
+        // A call counts as under way until its work is in the queue. So checking for a call under
+        // way first, and the queue last, cannot miss a call.
         self.log.has_call_under_way()
             || (self.is_captured.load(SeqCst) && !self.has_ended())
             || (other.is_captured.load(SeqCst) && !self.is_idle())
@@ -204,8 +222,8 @@ impl Watched {
     }
 }
 
-/// The error of a communicator whose work is queued behind work that has failed with `cause`. It names no
-/// ranks, since those are another group's.
+/// The error for a communicator whose work is queued behind work that has failed with `cause`. The
+/// error lists no ranks, since the ranks in `cause` belong to another group.
 fn follow_on(cause: &Error) -> Error {
     let words =
         format!("its work was queued behind another communicator's, which has failed: {cause}");

@@ -1,10 +1,10 @@
 //! A communicator with deadlines.
 //!
-//! NCCL has no timeout, and a peer that dies on the same machine raises no error. So a wait polls, and at a
-//! deadline the communicator is aborted, which also ends a launch that has blocked.
+//! NCCL has no timeout, and a peer that dies on the same machine raises no error. So a wait polls,
+//! and at a deadline the communicator is aborted, which also ends a launch that has blocked.
 //!
-//! This file queues work and waits for it. `failure` finds out that the work has failed, and spreads that
-//! failure. `ending` aborts or destroys the communicator.
+//! This file queues work and waits for it. `failure` finds out that the work has failed, and
+//! spreads that failure. `ending` aborts or destroys the communicator.
 
 mod ending;
 mod failure;
@@ -39,7 +39,8 @@ const HIDDEN_PEER_ADVICE: &str = "this rank sees one GPU, and NCCL must be able 
 /// What a communicator knows of its group.
 #[derive(Clone, Copy)]
 pub struct Group {
-    /// The same on all its ranks, and on no other group.
+    /// Identifies the group. All the group's ranks have the same id, and no other group has that
+    /// id.
     pub id: u64,
     pub rank: usize,
     pub size: usize,
@@ -48,7 +49,8 @@ pub struct Group {
     pub grace: Option<Duration>,
 }
 
-/// A communicator, with the work that it has queued. No other memory depends on the ordering of its atomics.
+/// A communicator, with the work that it has queued. No other memory depends on the ordering of its
+/// atomics.
 pub struct Watched {
     pub gpu: &'static Gpu,
     pub log: Arc<WorkLog>,
@@ -56,17 +58,19 @@ pub struct Watched {
     pub group: Group,
     /// The host channel's monitor, through which the ranks tell each other of failures.
     pub host: Arc<dyn Monitor>,
-    /// How many messages have an agreed place and have not been queued. Their peers' kernels may be waiting.
+    /// How many messages have an agreed place in the order but have not been queued yet. A peer's
+    /// kernel may already be waiting for such a message.
     pub owed_messages: AtomicUsize,
     this: Weak<Self>,
     raw: Arc<Raw>,
     queue: Queue,
     /// Set once the communicator has been dropped, or the rank is leaving.
     closing: AtomicBool,
-    /// Set once a CUDA graph has captured a call. From then on a replay may be running unseen, and NCCL's
-    /// destroy and abort return only when that graph has been destroyed.
+    /// Set once a CUDA graph has captured a call. From then on a replay may be running unseen, and
+    /// NCCL's destroy and abort return only when that graph has been destroyed.
     is_captured: AtomicBool,
-    /// Set once this rank has begun to exchange [`consent`](crate::consent) to an abort with its peers.
+    /// Set once this rank has begun to exchange [`consent`](crate::consent) to an abort with its
+    /// peers.
     is_answering: AtomicBool,
 }
 
@@ -108,7 +112,8 @@ impl Watched {
         self.log.check()
     }
 
-    /// Waits until `done`. A timeout blames `suspects`, if there are any.
+    /// Waits until `done` returns true, retiring finished work and watching the peers meanwhile. A
+    /// timeout's error names the `suspects`, if there are any.
     pub fn until(
         &self,
         wait: &Wait<'_>,
@@ -118,8 +123,8 @@ impl Watched {
         wait.until(&mut Polled { comm: self, suspects, done })
     }
 
-    /// Queues `launches` as one piece of work, and leaves it to the watchdog. The caller has its place in the
-    /// order of launches.
+    /// Queues `launches` as one piece of work, which the watchdog then looks after. The caller must
+    /// hold its turn in the launch order. If a launch fails, the communicator is aborted.
     pub fn queue(
         &self,
         launches: &[Launch<'_>],
@@ -135,8 +140,9 @@ impl Watched {
         if stream.is_capturing() {
             self.is_captured.store(true, SeqCst);
         }
-        // This adds the work and then looks for a failure. An abort sets the failure and then looks at the
-        // queue. So one of the two sees the other.
+        // This thread adds the work to the queue, and then `launch_all` checks for a failure. An
+        // aborting thread sets the failure, and then checks the queue. So either the launch sees
+        // the failure, or the abort sees the work.
         let number = self.queue.push(&self.log, wait);
         match self.launch_all(launches, stream, wait) {
             Ok(end) => self.queue.launched(number, end),
@@ -145,7 +151,8 @@ impl Watched {
         self.check_usable()
     }
 
-    /// Returns the point on the stream that follows the launches, unless a graph has captured them.
+    /// Makes each launch in order. Returns the point on the stream that follows the launches, or
+    /// `None` if a graph has captured them.
     fn launch_all(
         &self,
         launches: &[Launch<'_>],
@@ -164,8 +171,9 @@ impl Watched {
         if stream.is_capturing() { Ok(None) } else { End::of(stream).map(Some) }
     }
 
-    /// Launches `ops` as one NCCL group. This may wait for a peer, since NCCL connects two ranks on first use.
-    /// Once it has returned, even with an error, NCCL queues nothing more for these `ops`.
+    /// Launches `ops` as one NCCL group. This may wait for a peer, since NCCL connects two ranks on
+    /// first use. Once this function has returned, even with an error, NCCL queues nothing more for
+    /// `ops`.
     fn launch_group(&self, ops: &[Op<'_>], stream: &DeviceStream, wait: &Wait<'_>) -> Result<()> {
         self.gpu.bind()?;
         let is_queued = self.raw.launch(ops, stream).map_err(advise)?;
@@ -176,6 +184,8 @@ impl Watched {
         let Err(error) = self.until(wait, &[], || self.raw.is_ready().map_err(advise)) else {
             return Ok(());
         };
+        // The wait has failed, but NCCL's thread may still queue work on the caller's buffers. So
+        // abort, and do not return until the abort has finished.
         let error = self.abort_with(wait.explain(error));
         let has_ended = sleep_until(Some(SLOW_ABORT), || self.has_ended());
         if !has_ended {
@@ -193,8 +203,9 @@ impl Watched {
         !self.is_idle() || self.is_captured.load(SeqCst)
     }
 
-    /// Takes the calls that have ended with a valid result off the queue, and returns true if there were any.
-    /// Fails if the oldest call is still running and overdue, or if the communicator has failed.
+    /// Takes the calls that have ended with a valid result off the queue, and returns true if there
+    /// were any. Fails if the oldest call is still running and overdue, or if the communicator has
+    /// failed.
     fn retire(&self) -> Result<bool> {
         self.check_usable()?;
         let asked = watchdog::now();
@@ -209,8 +220,8 @@ impl Watched {
         Ok(true)
     }
 
-    /// Fails if any work has ended without a valid result. That includes work which is still in the queue,
-    /// because earlier work on another stream is still running.
+    /// Fails if any work has ended without a valid result. This also covers work that has ended but
+    /// is still in the queue, because earlier work on another stream is still running.
     pub fn verify(&self) -> Result<()> {
         self.retire()?;
         if self.may_have_work() {
@@ -219,7 +230,8 @@ impl Watched {
         self.check_usable()
     }
 
-    /// Brings the log up to date, for a tensor that is being read. That read gets any error from the log.
+    /// Brings the log up to date before a tensor is read. An error is recorded in the log, where
+    /// the reader finds it.
     fn update(&self) {
         if let Err(error) = self.verify() {
             self.abort_with(error);
@@ -227,7 +239,8 @@ impl Watched {
     }
 }
 
-/// With device cgroups, NCCL's first connection fails to open a GPU that the rank cannot see.
+/// Adds advice to an error that probably comes from device cgroups. With those, NCCL's first
+/// connection fails because it cannot open a peer's GPU that is hidden from this rank.
 fn advise(error: Error) -> Error {
     match (ResultCode::of(&error), device_count()) {
         (Some(sys::UNHANDLED_CUDA_ERROR), Ok(1)) => error.with_note(HIDDEN_PEER_ADVICE),
@@ -253,7 +266,8 @@ impl<F: FnMut() -> Result<bool>> Polled<'_, F> {
 impl<F: FnMut() -> Result<bool>> Awaited for Polled<'_, F> {
     fn poll(&mut self) -> Result<Progress> {
         let outcome = self.retire_and_test();
-        // An abort also empties the queue, which could pass for success. So its error comes first.
+        // An abort also empties the queue, which `done` could mistake for success. So check for a
+        // failure before returning the outcome.
         self.comm.check_usable()?;
         outcome
     }

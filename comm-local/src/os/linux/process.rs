@@ -72,8 +72,8 @@ impl Drop for Process {
     fn drop(&mut self) {
         // With only a record lock, this rank cannot show that it has left, so nothing can be freed.
         let Some(liveness_lock) = self.alive.take() else { return };
-        // The lock is released before `free_all` checks the other ranks' locks. So of two ranks that
-        // leave together, at least one finds the other gone.
+        // The lock is released before `free_all` checks the other ranks' locks. So of two ranks
+        // that leave together, at least one finds the other gone.
         drop(liveness_lock);
         self.heap = None;
         remains::add(&self.arena);

@@ -53,8 +53,8 @@ fn lock_of_heap(arena: &Arena, local_rank: usize) -> usize {
     arena.size + local_rank
 }
 
-/// Takes the lock that shows that a heap is alive. It is held until the returned mapping is dropped.
-/// If this returns `None`, peers never treat the heap as dead.
+/// Takes the lock that shows that a heap is alive. It is held until the returned mapping is
+/// dropped. If this returns `None`, peers never treat the heap as dead.
 pub(crate) fn hold_heap(arena: &Arena, local_rank: usize) -> Option<Pages> {
     match liveness::take(arena.file.as_fd(), lock_of_heap(arena, local_rank)) {
         Ok(Some(held)) => {

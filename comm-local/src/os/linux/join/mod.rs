@@ -68,8 +68,8 @@ pub(crate) fn join(
     outcome
 }
 
-/// Rank 0 creates the shared file and listens for the other ranks, which fetch the file from rank
-/// 0. Every rank then waits until all ranks have joined.
+/// Rank 0 creates the shared file and listens for the other ranks, which connect to fetch the file.
+/// Every rank then waits until all ranks have joined.
 fn meet(job: &LocalJob<'_>, rank: usize, wait: &Wait<'_>) -> Result<Node> {
     let size = job.size;
     let mut listeners = Vec::new();
