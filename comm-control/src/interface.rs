@@ -10,7 +10,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use comm_core::base::env_var;
 use comm_core::{Error, ErrorKind, Result};
 
-use super::AllGather;
+/// An all-gather: it takes this rank's record, and returns all ranks' records in rank order. All
+/// the records must have the same length.
+pub type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
 pub const ADVICE: &str =
     "COMM_SOCKET_IFNAME chooses the network interface, which all ranks must be able to reach";

@@ -32,31 +32,17 @@ use comm_core::{Error, ErrorKind, Result};
 use comm_engine::{Carrier, Forming, Identity};
 
 use handshake::Secret;
+pub use interface::{AllGather, Interface, Preference};
 use interface::{IP_BYTES, decode_ip, encode_ip};
-pub use interface::{Interface, Preference};
 use link::Link;
-use mesh::Mesh;
+use mesh::{Mesh, Tuning};
 use socket::Listener;
-
-/// An all-gather: it takes this rank's record, and returns all ranks' records in rank order. All
-/// the records must have the same length.
-pub type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
 /// The length of a rank's record: its address, its port, and random bytes. Rank 0's random bytes
 /// become the link's first secret.
 const RECORD_BYTES: usize = SECRET_AT + Secret::BYTES;
 const PORT_AT: usize = IP_BYTES;
 const SECRET_AT: usize = PORT_AT + size_of::<u16>();
-
-/// The thresholds that tests lower.
-#[derive(Clone, Copy)]
-struct Tuning {
-    /// How long another machine may fail to answer at the level of TCP. A stopped process does not
-    /// count, since its kernel still answers.
-    silence: Duration,
-    /// How long an accepted connection has to complete its handshake.
-    handshake: Duration,
-}
 
 const TUNING: Tuning =
     Tuning { silence: Duration::from_secs(30), handshake: Duration::from_secs(10) };

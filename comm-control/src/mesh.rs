@@ -16,10 +16,19 @@ use std::time::{Duration, Instant};
 use comm_engine::Event;
 use rustix::io::Errno;
 
-use super::Tuning;
 use super::frame::{Decoder, prefix};
 use super::handshake::{Acceptor, Credentials, Dialer, Secret};
 use super::socket::{Listener, Poller, Socket, Token};
+
+/// The thresholds that tests lower.
+#[derive(Clone, Copy)]
+pub struct Tuning {
+    /// How long another machine may fail to answer at the level of TCP. A stopped process does not
+    /// count, since its kernel still answers.
+    pub silence: Duration,
+    /// How long an accepted connection has to complete its handshake.
+    pub handshake: Duration,
+}
 
 /// The limit on accepted connections whose handshakes are unfinished. Beyond this limit, the oldest
 /// such connection is dropped.

@@ -1,6 +1,7 @@
 //! The hook that ends every communicator when the process exits.
 
 use std::sync::Once;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use comm_core::Error;
@@ -9,7 +10,11 @@ use comm_core::gpu::Untold;
 use comm_core::process::{at_exit, cut_exit_short, warn};
 use comm_core::wait::{ExitReason, sleep_until};
 
-use crate::{retired, start, watchdog};
+use crate::{retired, watchdog};
+
+/// How many threads are inside NCCL, starting a communicator. No other memory depends on the
+/// ordering of this count.
+pub static STARTS_UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 
 /// How long the exit waits for the communicators to be destroyed or aborted. There must be a limit,
 /// since a destroy may wait for a peer that goes on working.
@@ -44,7 +49,7 @@ fn end_all(status: i32) {
     {
         warn(&format!("exiting with status 1, as no call has said that {error}"));
         cut_exit_short(1);
-    } else if !have_ended || start::is_under_way() {
+    } else if !have_ended || STARTS_UNDER_WAY.load(SeqCst) > 0 {
         // A thread is still inside NCCL. Skip the exit handlers of NCCL and CUDA, which would free
         // memory that the thread is using.
         cut_exit_short(status);

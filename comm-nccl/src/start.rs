@@ -4,7 +4,7 @@
 //! every call. NCCL's blocking start has no deadline, so each start runs on a thread of its own,
 //! which is abandoned if it does not return in time.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SendError, sync_channel};
 use std::time::Duration;
 
@@ -24,13 +24,6 @@ use crate::{exit, retired};
 /// The stack size of the thread that starts NCCL. NCCL's search of the machine's topology recurses
 /// deeply, and NCCL's `init.cc` gives this size as safe.
 const STACK_BYTES: usize = 8 << 20;
-
-/// How many threads are starting a communicator. No other memory depends on its ordering.
-static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
-
-pub fn is_under_way() -> bool {
-    UNDER_WAY.load(SeqCst) > 0
-}
 
 /// What one rank needs to join a communicator.
 #[derive(Clone, Copy)]
@@ -100,15 +93,15 @@ fn in_background<T: Send + 'static>(
     // The channel has no buffer, so the send fails unless the waiting thread really takes the
     // outcome.
     let (sender, receiver) = sync_channel(0);
-    UNDER_WAY.fetch_add(1, SeqCst);
+    exit::STARTS_UNDER_WAY.fetch_add(1, SeqCst);
     let thread = spawn_with_stack("nccl-start", STACK_BYTES, move || {
         if let Err(SendError(Ok(unwanted))) = sender.send(job()) {
             discard(unwanted);
         }
-        UNDER_WAY.fetch_sub(1, SeqCst);
+        exit::STARTS_UNDER_WAY.fetch_sub(1, SeqCst);
     });
     if thread.is_err() {
-        UNDER_WAY.fetch_sub(1, SeqCst);
+        exit::STARTS_UNDER_WAY.fetch_sub(1, SeqCst);
     }
     let thread = thread?;
     let mut started = Started { receiver, outcome: None, peers };

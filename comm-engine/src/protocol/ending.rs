@@ -13,30 +13,11 @@ use comm_core::wait::ExitReason;
 
 use super::packet::Packet;
 use super::router::{Router, WORLD};
+use super::stage::{Farewell, Stage};
 use crate::network::Via;
 
 /// How long a rank that has failed goes on trying to tell its peers.
 const LINGER_AFTER_FAILURE: Duration = Duration::from_secs(2);
-
-/// How far a rank has got in leaving its world.
-pub enum Stage {
-    Running,
-    /// The last packets on the fabric have been sent, and the rank waits for them to arrive.
-    Delivering(Farewell),
-    /// The contacts on the transport have been told, and the rank waits for the transport to flush.
-    Announcing(Farewell),
-    Closed,
-}
-
-/// The packet that says that this rank has ended, and the time limit for delivering it.
-#[derive(Clone)]
-pub struct Farewell {
-    packet: Vec<u8>,
-    /// When the current stage began.
-    since: Instant,
-    /// How long each stage may wait for a peer that does not answer. `None` means no limit.
-    limit: Option<Duration>,
-}
 
 impl Farewell {
     fn is_overdue(&self) -> bool {

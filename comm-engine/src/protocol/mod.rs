@@ -19,6 +19,7 @@ mod roll_call;
 mod roster;
 mod router;
 mod slots;
+mod stage;
 #[cfg(test)]
 mod tests;
 #[allow(unsafe_code)]

@@ -10,12 +10,12 @@ use comm_core::wait::ExitReason;
 use comm_core::{Error, Result};
 
 use super::channel::Frame;
-use super::ending::Stage;
 use super::fates::Fates;
 use super::group::Group;
 use super::packet::{Checked, DataHeader, Exit, Malformed, Notice, Origin, Packet, Tally};
 use super::roster::{Roster, neighbours};
 use super::slots::{self, Slots};
+use super::stage::Stage;
 use crate::network::{Arrival, NUMBER_BYTES, Network, Via, closed};
 
 /// The id of the group of all ranks.

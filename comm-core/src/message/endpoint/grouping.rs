@@ -21,11 +21,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::ballot::Ballot;
 use super::call::DirectAccess;
 use super::frame::{Control, Edge, Vote};
 use super::ledger::{Endpoint, Ledger, pair_in};
 use super::request::{CallIndex, Proposal, Request, RequestId, Stage};
-use crate::backend::{Place, Timestamp};
 use crate::base::{Result, mix};
 
 /// How long a call holds back its matched messages while it waits for its other messages to match.
@@ -33,100 +33,6 @@ const PATIENCE: Duration = Duration::from_millis(100);
 /// The patience while a CUDA graph is captured. It is longer, since every replay repeats the
 /// outcome.
 const CAPTURE_PATIENCE: Duration = Duration::from_secs(2);
-
-/// The most calls in one ballot. The number of frames grows with the square of the number of calls.
-const MOST_VOTES: usize = 64;
-
-/// After `n` ballots in a row have failed, the next 2^`n` calls seek no group. This is the largest
-/// `n`.
-const MOST_FAILURES: u32 = 10;
-
-/// The ballots of one endpoint.
-#[derive(Default)]
-pub(super) struct Ballots {
-    by_call: BTreeMap<CallIndex, Ballot>,
-    /// The call that each edge belongs to. The key is the peer and the edge.
-    by_edge: BTreeMap<(usize, Edge), CallIndex>,
-    /// How many ballots in a row have been given up.
-    failures: u32,
-    /// How many more calls are to seek no group, because of those failures.
-    pause: u32,
-}
-
-/// What one call knows of its ballot.
-struct Ballot {
-    opened: Instant,
-    /// The request for each edge. The key is the peer and the edge.
-    edges: BTreeMap<(usize, Edge), RequestId>,
-    /// The votes so far, each with the edge on which it came, or `None` for this call's own vote.
-    votes: Vec<(Vote, Option<(usize, Edge)>)>,
-    /// How many of `votes` have been passed on.
-    passed_on: usize,
-    /// This call's proposal, once it has voted.
-    place: Option<Box<dyn Place>>,
-    /// True once this call has all votes, and has closed its edges.
-    is_carried: bool,
-}
-
-impl Ballots {
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.by_call.is_empty()
-    }
-
-    /// Returns whether a new call may seek a group, and counts the call against any pause. Without
-    /// pauses, a program whose ballots keep failing would wait out the patience in every step.
-    pub fn admit(&mut self) -> bool {
-        let is_pausing = self.pause > 0;
-        self.pause -= u32::from(is_pausing);
-        !is_pausing
-    }
-
-    fn of_edge(&mut self, peer: usize, edge: Edge) -> Option<&mut Ballot> {
-        self.by_call.get_mut(self.by_edge.get(&(peer, edge))?)
-    }
-
-    /// Stores a vote that has come on `edge`. The vote is ignored if it is known already, if the
-    /// ballot is full, or if the call has withdrawn.
-    pub fn read_vote(&mut self, peer: usize, edge: Edge, vote: Vote) {
-        if let Some(ballot) = self.of_edge(peer, edge)
-            && ballot.votes.len() <= MOST_VOTES
-            && ballot.votes.iter().all(|(known, _)| *known != vote)
-        {
-            ballot.votes.push((vote, Some((peer, edge))));
-        }
-    }
-
-    fn remove(&mut self, call: CallIndex) -> Option<Ballot> {
-        let ballot = self.by_call.remove(&call)?;
-        for key in ballot.edges.keys() {
-            self.by_edge.remove(key);
-        }
-        Some(ballot)
-    }
-}
-
-impl Ballot {
-    /// Whether this call has voted, and has the votes of all linked calls. Each edge's hash is in
-    /// two votes, so the XOR over all the votes is 0.
-    fn has_all_votes(&self) -> bool {
-        self.place.is_some() && self.votes.iter().fold(0, |sum, (vote, _)| sum ^ vote.edges) == 0
-    }
-
-    /// Whether the calls cannot form one launch, whatever votes are still to come. That is so if
-    /// there are too many voters, or if one rank has voted twice: its two calls would be two
-    /// groups.
-    fn is_hopeless(&self) -> bool {
-        let mut voters: Vec<u32> = self.votes.iter().map(|(vote, _)| vote.rank).collect();
-        voters.sort_unstable();
-        voters.dedup();
-        voters.len() < self.votes.len() || voters.len() > MOST_VOTES
-    }
-
-    fn latest_proposal(&self) -> Timestamp {
-        self.votes.iter().map(|(vote, _)| vote.timestamp).max().unwrap_or_default()
-    }
-}
 
 /// A hash of the edge between `rank` and `peer`. Both ranks compute the same value.
 fn hash(rank: usize, peer: usize, edge: Edge) -> u64 {
@@ -289,7 +195,7 @@ impl Ledger {
     fn launch_group(&mut self, call: CallIndex) -> Result<()> {
         let Some(mut ballot) = self.ballots.remove(call) else { return Ok(()) };
         let Some(place) = ballot.place.take() else { return Ok(()) };
-        self.ballots.failures = 0;
+        self.ballots.note_success();
         // The edges are sorted by number, so both ends list a pair's messages in the same order.
         let requests: Vec<RequestId> = ballot.edges.values().copied().collect();
         self.launch(&requests, Proposal { place, is_whole: true }, ballot.latest_proposal())
@@ -298,8 +204,7 @@ impl Ledger {
     /// Gives up on a group for `call`. Each of its edges becomes an ordinary message again.
     fn withdraw_from_ballot(&mut self, call: CallIndex) -> Result<()> {
         let Some(ballot) = self.ballots.remove(call) else { return Ok(()) };
-        self.ballots.failures = MOST_FAILURES.min(self.ballots.failures + 1);
-        self.ballots.pause = 1 << self.ballots.failures;
+        self.ballots.note_failure();
         self.calls[call].header.stop_seeking_group();
         self.calls[call].has_moved = true;
         for ((peer, edge), request) in ballot.edges {

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::ballot::Ballots;
 use super::call::{CallId, Finished, NewCall, OpenCall, Outcome, Terms};
 use super::cursor::Cursor;
 use super::flow::Amount;
 use super::frame::HeadBytes;
-use super::grouping::Ballots;
 use super::matching::{Line, PostedReceives, WaitingMessages};
 use super::pair::Pair;
 use super::request::{CallIndex, OfCall, Request, RequestId, Stage};

@@ -11,6 +11,7 @@
 //! | `cursor`, `borrowed` | a request's place in its buffer, and its pointer to that buffer |
 //! | `unexpected` | a message that no receive has taken |
 //! | `pair` | the queues for one peer |
+//! | `ballot` | the votes on whether messages between GPUs are queued together |
 //! | `frame` | the wire format |
 //! | `table` | storage with small ids |
 //!
@@ -25,6 +26,7 @@
 //! | `returns` | what cancelling or dropping a receive does |
 //! | `stalls`, `losses`, `closing` | what a call is waiting for, and whether that can still come |
 
+mod ballot;
 #[allow(unsafe_code)]
 mod borrowed;
 mod call;
