@@ -68,7 +68,7 @@ impl Transport for Link {
     fn try_recv(&mut self) -> io::Result<Option<Event>> {
         let mut mesh = lock(&self.mesh);
         if mesh.events.is_empty() {
-            // This poll can consume a socket event, such as room to write. The link's thread then
+            // This poll can consume a socket event, such as "writable". The link's thread then
             // never sees that event, and does not wake the threads that are waiting for it. So if a
             // socket was ready but there is no packet to return, this thread wakes them.
             let has_moved = mesh.poll();

@@ -97,6 +97,7 @@ impl Hub {
 
     /// Reads all that has arrived.
     pub fn poll(&self) {
+        // `with` fails only in a forked child or a re-entrant call. Neither may read the network.
         _ = self.with(Router::poll);
     }
 
@@ -116,7 +117,8 @@ impl Hub {
             if look() {
                 return true;
             }
-            // The fabric may have unprocessed events. Returning true then skips the sleep.
+            // The fabric may have unprocessed events. Returning true then skips the sleep. If the
+            // router cannot be locked, sleeping is harmless, because `limit` bounds it.
             let may_sleep = self.with(Router::prepare_to_sleep).unwrap_or(true);
             !may_sleep
         });
@@ -186,6 +188,8 @@ impl HubState {
             router.poll();
             router.is_closed()
         };
+        // `with` fails only in a forked child or a re-entrant call. Neither can make progress, so
+        // report the network as closed, which ends the caller's wait.
         self.with(poll).unwrap_or(true)
     }
 

@@ -187,7 +187,8 @@ impl Forming {
                 Ok((Box::new(engine.serving(self.flat.kind())), survey))
             }
             engine => {
-                // Threads must sleep on one bell that both nearby ranks and the network can ring.
+                // Threads must sleep on one wake-up signal (`Bell`) that both the ranks on this
+                // machine and the network can trigger.
                 if let Some(engine) = &engine {
                     _ = self.world.0.bell().shared.set(engine.bell());
                 }

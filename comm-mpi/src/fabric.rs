@@ -54,7 +54,7 @@ pub struct MpiFabric {
     comm: Private,
     lanes: u32,
     transfers: Slab<MpiTransfer>,
-    /// The mark that was written into the buffer of the latest receive.
+    /// The sentinel value (see `marks`) that was written into the buffer of the latest receive.
     mark: u64,
 }
 
@@ -111,8 +111,8 @@ impl Fabric for MpiFabric {
     }
 
     unsafe fn start_recv(&mut self, peer: usize, tag: Tag, room: &mut [u8]) -> Result<RequestId> {
-        // Each receive gets a new mark. It is written into the buffer first, so that `test` can
-        // check that MPI has really overwritten the buffer.
+        // Each receive gets a new sentinel value (see `marks`). It is written into the buffer
+        // first, so that `test` can check that MPI has really overwritten the buffer.
         self.mark = mix(self.mark, 1);
         let receive = Receive { peer, room: NonNull::from(&mut *room), mark: self.mark };
         let mut padded = None;
@@ -132,8 +132,9 @@ impl Fabric for MpiFabric {
         })))
     }
 
-    /// Once MPI reports that a receive has ended, this checks that all its marks were overwritten.
-    /// If the message came in a padded buffer, it is then copied to the caller's buffer.
+    /// Once MPI reports that a receive has ended, this checks that all the sentinel values in its
+    /// buffer (see `marks`) were overwritten. If the message came in a padded buffer, it is then
+    /// copied to the caller's buffer.
     fn test(&mut self, id: RequestId) -> Result<bool> {
         let transfer = &mut self.transfers[id.0];
         if !transfer.request.test()? {

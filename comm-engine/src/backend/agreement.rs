@@ -54,7 +54,8 @@ pub struct Swap<'a> {
 }
 
 impl Swap<'_> {
-    /// Sends as much of the message as there is room for. Returns true if it made progress.
+    /// Sends as much of the message as can be sent without waiting. Returns true if it made
+    /// progress.
     fn send(&mut self, peers: &mut Peers<'_, '_>, to: usize) -> Result<bool> {
         let mut has_moved = false;
         if !self.unsent.is_empty() {

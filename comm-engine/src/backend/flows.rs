@@ -91,6 +91,7 @@ impl Flow<&mut [u8]> {
             return self.finish_segment(peers);
         }
         let len = segment.min(self.rest.len());
+        // `len` is at most `rest.len()`, so the split cannot fail.
         let room = self.rest.split_off_mut(..len).unwrap_or_default();
         let lane = peers.directory.lane_from(self.peer, Traffic::Collectives);
         // SAFETY: the `Flows` that owns this flow borrows `room`. Nothing else touches `room`,

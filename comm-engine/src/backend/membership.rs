@@ -45,7 +45,7 @@ impl Membership {
         Self { hub, rank, size, slot: 0, id: WORLD }
     }
 
-    /// Enters the new group that `roster` describes.
+    /// Enters a new group. `roster` gives its id, its members and this rank's number in it.
     pub fn enter(hub: Arc<Hub>, roster: Roster) -> Result<Self> {
         let Roster { id, rank, .. } = roster;
         let size = roster.members.len();
@@ -92,6 +92,7 @@ impl Membership {
             }
             view.lost_to_collective(awaited, lost_nearby, stalled)
         };
+        // `with` fails only in a forked child or a re-entrant call. No rank is blamed then.
         self.with(ask).unwrap_or_default()
     }
 
@@ -112,12 +113,16 @@ impl Membership {
             peers.retain(|&peer| view.is_late(peer));
             peers.iter().map(|&peer| view.describe(peer)).collect()
         };
+        // `with` fails only in a forked child or a re-entrant call. The timeout's message then
+        // names no late rank.
         self.with(describe_the_late).unwrap_or_default()
     }
 
     /// Finds the ranks that are late for the current collective by a roll call. Only absent ranks
     /// answer, so the roll call counts as over once no answer has come for a while.
     fn call_the_roll(&self) -> Vec<MissingRank> {
+        // `with` fails only in a forked child or a re-entrant call. Nothing can be sent then, so
+        // the wait below ends at once and the list is empty.
         _ = self.with(|view| view.call_the_roll());
         let quiet = SILENCE + ROLL_CALL_HOP * self.size.ilog2();
         let is_over = |view: &mut GroupView<'_>| {
@@ -139,6 +144,8 @@ impl Membership {
                 view.describe(peer)
             }
         };
+        // `with` fails only in a forked child or a re-entrant call. The timeout's message then has
+        // no details.
         self.with(|view| peers.iter().map(|&peer| describe(view, peer)).collect())
             .unwrap_or_default()
     }
@@ -154,6 +161,8 @@ impl Membership {
             view.router.poll();
             peers.iter().all(|&peer| view.has_answered(peer))
         };
+        // `with` fails only in a forked child or a re-entrant call. No query was sent then, so
+        // there is no reply to wait for.
         sleep_until(Some(REPLY_WAIT), || self.with(have_answered).unwrap_or(true));
     }
 
@@ -177,6 +186,8 @@ impl Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
+        // `with` fails only in a forked child or a re-entrant call. Neither may touch the router,
+        // and a drop cannot report the error.
         _ = self.hub.with(|router| router.drop_group(self.id));
     }
 }

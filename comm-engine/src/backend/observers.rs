@@ -68,6 +68,8 @@ impl Monitor for GroupMonitor {
             view.watch(peer);
             view.has_let_go(peer)
         };
+        // `with` fails only in a forked child or a re-entrant call. The peer may still hold the
+        // group then, so answer false.
         self.membership.with(watch_and_ask).unwrap_or(false)
     }
 

@@ -71,7 +71,7 @@ impl Peers<'_, '_> {
     }
 
     /// Sends `peer` a copy of as many leading bytes of `bytes` as fit now. Returns how many were
-    /// sent, which is 0 if there is no room.
+    /// sent, which is 0 if no more can be sent yet.
     pub fn push(&mut self, peer: usize, bytes: &[u8]) -> Result<usize> {
         if let Some((engine, local_rank)) = self.nearby(peer) {
             return engine.push_bytes(local_rank, bytes);

@@ -71,7 +71,7 @@ pub struct Network {
     packets: Option<FabricPackets>,
     /// The packet counts for each peer, indexed by [`Via`].
     counts: BTreeMap<usize, [Counts; 2]>,
-    /// By peer, the status packets for which there has been no room. No queue is empty.
+    /// By peer, the status packets that could not be sent yet. No queue is empty.
     outbox: BTreeMap<usize, VecDeque<Vec<u8>>>,
     /// The status packets that every contact gets, oldest first.
     announcements: Vec<Vec<u8>>,
@@ -146,12 +146,13 @@ impl Network {
         &mut self.counts.entry(peer).or_default()[via as usize]
     }
 
-    /// Sends a header, a head and a body as one packet, or returns false if there is no room yet.
+    /// Sends a header, a head and a body as one packet, or returns false if the network cannot
+    /// accept it yet.
     pub fn try_send_data(&mut self, peer: usize, parts: [&[u8]; 3]) -> Result<bool> {
         self.try_send(peer, self.data_via(), parts)
     }
 
-    /// Sends `parts` as one numbered packet, or returns false if there is no room yet.
+    /// Sends `parts` as one numbered packet, or returns false if the network cannot accept it yet.
     fn try_send(&mut self, peer: usize, via: Via, parts: [&[u8]; 3]) -> Result<bool> {
         let number = self.counts(peer, via).sent.to_le_bytes();
         let [header, head, body] = parts;
@@ -211,7 +212,7 @@ impl Network {
         }
     }
 
-    /// How many status packets are waiting for room to `peer`.
+    /// How many status packets are queued for `peer`.
     pub fn backlog(&self, peer: usize) -> usize {
         self.outbox.get(&peer).map_or(0, VecDeque::len)
     }
@@ -220,8 +221,8 @@ impl Network {
         !self.outbox.is_empty()
     }
 
-    /// Sends the queued status packets for which there is room, and keeps the rest queued. If
-    /// `is_gone` returns true for a peer, that peer's packets are dropped.
+    /// Sends the queued status packets that the network can accept now, and keeps the rest queued.
+    /// If `is_gone` returns true for a peer, that peer's packets are dropped.
     pub fn flush_outbox(&mut self, is_gone: impl Fn(usize) -> bool) -> Result<()> {
         let via = self.status_via();
         for (peer, mut queue) in std::mem::take(&mut self.outbox) {

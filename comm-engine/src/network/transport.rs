@@ -14,7 +14,7 @@ pub const MAX_PACKET_BYTES: usize = 129 << 10;
 /// The transport is dropped when the world ends. Each peer must then get the packets that were sent to
 /// it, and after them [`Event::Closed`].
 pub trait Transport: Send + 'static {
-    /// Takes the packet, or returns false if there is no room for it yet.
+    /// Takes the packet, or returns false if there is no buffer space for it yet.
     ///
     /// A packet for a peer that has gone is no error: take it and drop it.
     fn try_send(&mut self, peer: usize, packet: &[u8]) -> io::Result<bool>;

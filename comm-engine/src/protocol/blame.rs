@@ -108,6 +108,8 @@ impl GroupView<'_> {
     fn has_finished_messages_with(&mut self, peer: usize) -> bool {
         let Some(exit) = self.group().exits.get(&peer) else { return false };
         let Some(tally) = exit.tally else { return false };
+        // `is_flushed` fails if this rank can no longer use the network. Waiting would not help
+        // then, so the sends count as finished.
         self.group_mut().member(peer).has_caught_up_with(tally)
             && self.is_flushed(peer).unwrap_or(true)
     }
@@ -207,12 +209,14 @@ impl GroupView<'_> {
         self.describe_by(peer, status)
     }
 
-    /// When the roll call last brought news.
+    /// When the roll call (the search for ranks that are late for a collective) last got an answer,
+    /// or reached this rank if it has got none.
     pub fn roll_call_news(&self) -> Option<Instant> {
         self.group().roll_call.as_ref().map(|roll_call| roll_call.last_news)
     }
 
-    /// The ranks that the roll call has found absent from the current collective.
+    /// The ranks that have not entered the current collective, according to the latest search for
+    /// them (see `roll_call`).
     pub fn absent(&mut self) -> Vec<MissingRank> {
         let group = self.group();
         let Some(roll_call) = &group.roll_call else { return Vec::new() };

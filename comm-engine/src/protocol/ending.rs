@@ -48,6 +48,7 @@ impl Router {
         if self.check_usable().is_ok() && self.network.fabric().is_some() {
             for peer in self.reachable_on(Via::Fabric) {
                 let sent = self.network.send_last(peer, &packet);
+                // `guard` records any error in `self.failure`, so it need not be returned here.
                 _ = self.guard(sent);
             }
         }
@@ -96,6 +97,7 @@ impl Router {
             self.send_status();
             self.stage = Stage::Announcing(Farewell { since: Instant::now(), ..farewell });
         }
+        // If the flush check fails, the transport is unusable and there is nothing to wait for.
         if let Stage::Announcing(farewell) = &self.stage
             && (farewell.is_overdue() || self.is_flushed_on(Via::Transport).unwrap_or(true))
         {

@@ -73,9 +73,9 @@ impl PeerState {
         Tally { sent, segments_received: self.segments_received }
     }
 
-    /// Compares `theirs`, the tally that the peer sent when it left, with this rank's counts.
-    /// Returns true if this rank has received all that the peer sent, and has seen the end of every
-    /// segment send that the peer received.
+    /// Compares `theirs`, the message counts that the peer sent when it left, with this rank's
+    /// counts. Returns true if this rank has received all that the peer sent, and has seen the end
+    /// of every segment send that the peer received.
     pub fn has_caught_up_with(&self, theirs: Tally) -> bool {
         theirs.sent <= self.frames_received + self.segments_received
             && theirs.segments_received <= self.segments_sent
@@ -248,7 +248,8 @@ impl Group {
         }
     }
 
-    /// Begins a roll call about the current collective, unless a recent one will do.
+    /// Begins a search for the ranks that are late for the current collective (see `roll_call`),
+    /// unless a recent one will do.
     pub fn call_the_roll(&mut self, network: &mut Network, activity: &str) {
         if let Some(id) = RollCall::next_id(self.roll_call.as_ref(), self.collectives) {
             self.join_roll_call(network, id, activity);
@@ -367,9 +368,10 @@ impl Group {
         }
     }
 
-    /// Tells `peer` that this rank has left, with the tally of the messages between the two ranks.
+    /// Tells `peer` that this rank has left, with the counts of the messages between the two ranks.
     fn send_own_exit(&self, network: &mut Network, peer: usize) {
         let Some(exit) = self.own_exit() else { return };
+        // A peer with no entry has exchanged no messages with this rank, so its counts are zero.
         let tally = self.known.get(&peer).map(PeerState::tally).unwrap_or_default();
         let exit = Exit { tally: Some(tally), ..exit.clone() };
         self.roster.notify(network, peer, Notice::Left { rank: self.roster.rank, exit });
@@ -381,7 +383,7 @@ impl Group {
     fn note_exit(&mut self, rank: usize, new: Exit) -> bool {
         let tally = new.tally;
         let aborts_work = new.reason.aborts_work;
-        // The first report of an exit stands. A later one can only add a tally or an abort.
+        // The first report of an exit stands. A later one can only add message counts or an abort.
         let exit = self.exits.entry(rank).or_insert(new);
         exit.tally = exit.tally.or(tally);
         exit.reason.aborts_work |= aborts_work;

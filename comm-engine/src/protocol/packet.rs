@@ -39,7 +39,7 @@ pub enum Packet {
     Broken(ExitReason),
     /// Data of a group. After the header come `head_len` bytes of head, and then the body.
     Data(DataHeader),
-    /// The receiver of some data has consumed it, and so has room for `amount` more.
+    /// The receiver of some data has consumed it, and so can accept `amount` more.
     Credit { origin: Origin, traffic: Traffic, amount: u64 },
     /// The status of a group.
     Notice(Origin, Notice),
@@ -109,7 +109,8 @@ pub struct Tally {
     pub segments_received: u64,
 }
 
-/// Identifies a roll call. A rank takes part only in the one with the greatest id that it knows.
+/// Identifies a roll call, which is a search for the ranks that are late for a collective. A rank
+/// takes part only in the one with the greatest id that it knows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RollCallId {
     pub number: u64,

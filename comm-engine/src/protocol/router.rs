@@ -54,7 +54,7 @@ pub struct Router {
     slots: Slots,
     /// This rank's exits from the groups that it has dropped, oldest first.
     dropped: VecDeque<(u64, Exit)>,
-    /// The groups whose roll call is waiting for a neighbour.
+    /// The groups whose search for late ranks (see `roll_call`) is waiting for a neighbour.
     roll_calls: BTreeSet<u64>,
     /// Whether anything has arrived since sleepers were last woken.
     has_news: bool,
@@ -185,6 +185,7 @@ impl Router {
         if self.network.fabric().is_some() && self.failure.is_none() {
             self.receive_all(Via::Fabric);
             let finished = self.network.finish_sends();
+            // `guard` records any error in `self.failure`, so it need not be returned here.
             _ = self.guard(finished);
         }
         self.advance_roll_calls();
@@ -210,11 +211,12 @@ impl Router {
         self.failure.is_some() || self.network.prepare_to_sleep()
     }
 
-    /// Sends the queued status packets for which there is room. Does nothing if the calling thread
-    /// may not use the network.
+    /// Sends the queued status packets that the network can accept now. Does nothing if the calling
+    /// thread may not use the network.
     pub fn send_status(&mut self) {
         if self.network.has_backlog() && self.network.check_access().is_ok() {
             let flushed = self.network.flush_outbox(|peer| self.fates.is_deaf(peer));
+            // `guard` records any error in `self.failure`, so it need not be returned here.
             _ = self.guard(flushed);
         }
     }
@@ -383,14 +385,14 @@ impl Router {
     /// Answers `peer`'s query about a group that this rank has dropped. `own` names that group, and
     /// this rank's number in it.
     fn answer_for_dropped_group(&mut self, peer: usize, own: Origin) {
-        // Send an empty tally, which says that no messages were exchanged. If this rank did
-        // exchange messages with the peer, it sent the real tally when it left, and the peer keeps
-        // the first tally that it gets.
+        // Send message counts (`Tally`) of zero, which say that no messages were exchanged. If this
+        // rank did exchange messages with the peer, it sent the real counts when it left, and the
+        // peer keeps the first counts that it gets.
         let tally = Some(Tally::default());
         let exit = match self.dropped.iter().rev().find(|(id, _)| *id == own.group) {
             Some((_, remembered)) => Exit { tally, ..remembered.clone() },
-            // The exit is too old to be remembered. Claim the highest count, so that this rank is
-            // not blamed for a collective that it has completed.
+            // The exit is too old to be remembered. Report the highest count of collectives, so
+            // that this rank is not blamed for a collective that it has completed.
             None => Exit { collectives: u64::MAX, tally, reason: ExitReason::dropped() },
         };
         let notice = Notice::Left { rank: own.sender, exit };

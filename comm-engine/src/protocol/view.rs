@@ -233,6 +233,7 @@ impl GroupView<'_> {
         // If the fabric has been closed, there is nothing left to release.
         if let Ok(fabric) = self.router.network.fabric_mut() {
             let outcome = fabric.release(requests, error);
+            // `guard` records any error as the router's failure, which later calls report.
             _ = self.router.guard(outcome);
         }
     }
@@ -276,7 +277,8 @@ impl GroupView<'_> {
         group.query(network, peer);
     }
 
-    /// Begins a roll call about the current collective, unless a recent one can be reused.
+    /// Begins a search for the ranks that are late for the current collective (see `roll_call`),
+    /// unless a recent one can be reused.
     pub fn call_the_roll(&mut self) {
         let activity = self.router.activity.clone();
         let (group, network) = self.group_and_network();

@@ -13,6 +13,7 @@ pub fn abort_after(limit: Duration, message: String) -> Result<Sender<()>> {
     let (running, ended) = channel();
     let watch = move || {
         if ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+            // The abort must happen even if the message cannot be written.
             _ = std::io::stderr().write_all(format!("comm: {message}\n").as_bytes());
             std::process::abort();
         }

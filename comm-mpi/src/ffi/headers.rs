@@ -1,5 +1,5 @@
 //! Checks the table of a loaded library against that library's own header, for `scripts/mpi-abi`.
-//! Each function and constant becomes a claim in C.
+//! Each function and constant becomes an assertion in C.
 
 use std::fmt::Write;
 use std::path::Path;

@@ -75,6 +75,7 @@ fn call_at_finalize(hook: fn()) -> Result<()> {
     extern "C" fn deleted<Comm>(_: Comm, _: c_int, hook: *mut c_void, _: *mut c_void) -> c_int {
         // SAFETY: the attribute's value is the `fn()` that is set below.
         let hook = unsafe { std::mem::transmute::<*mut c_void, fn()>(hook) };
+        // A panic must not unwind into MPI's C code, and there is no caller to report it to.
         _ = std::panic::catch_unwind(hook);
         0
     }
@@ -137,6 +138,7 @@ pub fn abort(status: i32) {
 
 /// Prints `message`, and ends the job.
 pub fn abort_with(message: &str) -> ! {
+    // The abort must happen even if the message cannot be written.
     _ = std::io::stderr().write_all(format!("comm: {message}\n").as_bytes());
     abort(1);
     std::process::abort()

@@ -4,7 +4,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::{transmute, transmute_copy};
 
-/// Room for any library's version or error string.
+/// Enough bytes for any library's version or error string.
 pub const MAX_TEXT: usize = 8192;
 
 /// An MPI handle of any kind. In most ABIs a handle is a pointer. In MPICH's ABI it is an `int`,
@@ -26,7 +26,7 @@ impl Handle {
     }
 }
 
-/// Room for any library's `MPI_Status`.
+/// Enough space for any library's `MPI_Status`.
 #[derive(Default)]
 #[repr(C, align(8))]
 pub struct Status(pub [c_int; 16]);
