@@ -76,6 +76,7 @@ impl Gathered<'_> {
                 // come before this rank's part. So in a lower rank's share, this rank's part starts
                 // earlier by the length of the missing part.
                 let start = parts.range(rank).start;
+                // A reduce-scatter never runs in place, so there is always an input.
                 let part = |of: usize| match of.cmp(&rank) {
                     Ordering::Less => &share_of(of)[start - parts.range(of).len()..],
                     Ordering::Equal => &data.input.unwrap_or_default()[start..],

@@ -99,8 +99,9 @@ pub trait Link: Send {
     ///
     /// # Safety
     ///
-    /// `room` stays in place and untouched until [`has_received`](Self::has_received) has returned
-    /// true, or [`release`](Self::release) has returned.
+    /// The receive buffer, `room`, stays in place and untouched until
+    /// [`has_received`](Self::has_received) has returned true, or
+    /// [`release`](Self::release) has returned.
     unsafe fn start_recv(&mut self, _peer: usize, _room: &mut [u8]) -> Result<()> {
         Err(Error::backend("this link has no segments"))
     }

@@ -21,6 +21,7 @@ pub(super) fn parse_name<T: Copy>(
 
 /// Turns zero-padded bytes from a peer into text that is safe to print.
 pub fn peer_text(bytes: &[u8]) -> String {
+    // Take the bytes before the first zero. `split` always yields at least one piece.
     let text = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
     String::from_utf8_lossy(text).replace(char::is_control, " ")
 }

@@ -49,8 +49,8 @@ pub trait Buffer {
     #[doc(hidden)]
     fn lend(&self) -> Result<Input<'_>>;
 
-    // The buffer's own stream, if it is on a GPU. A started call reads this on the caller's thread,
-    // before a worker thread borrows the buffer.
+    // The buffer's own stream, if it is on a GPU. A nonblocking (`start_*`) call reads this on the
+    // caller's thread, before a worker thread borrows the buffer.
     #[doc(hidden)]
     fn stream_for_calls(&self) -> Option<Stream> {
         None
@@ -70,7 +70,7 @@ pub trait BufferMut: Buffer {
     fn lend_mut(&mut self) -> Result<Output<'_>>;
 }
 
-/// A buffer that is lent to a call for reading.
+/// A buffer that a call has borrowed for reading.
 pub struct Input<'a> {
     pub(crate) layout: Layout<'a>,
     pub(crate) memory: Source<'a>,
@@ -96,7 +96,7 @@ impl Source<'_> {
     }
 }
 
-/// A buffer that is lent to a call for writing.
+/// A buffer that a call has borrowed for writing.
 pub struct Output<'a> {
     pub(crate) layout: Layout<'a>,
     pub(crate) memory: Target<'a>,

@@ -74,6 +74,7 @@ impl<T: Plain, D: Dimension> BufferMut for ArrayRef<T, D> {
         let shape = Some(layout_of(self)?.dims().to_vec().into());
         let layout = Layout { dtype: ElementType::of::<T>(), count: self.len(), shape };
         if self.is_standard_layout() {
+            // `as_slice_mut` always succeeds for an array in standard layout.
             let elements = self.as_slice_mut().unwrap_or_default();
             return Ok(Output { layout, memory: Target::Host(BytesMut::new(elements)) });
         }

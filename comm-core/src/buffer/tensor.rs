@@ -207,7 +207,7 @@ impl Tensor {
         Layout::new(self.dtype, self.shape.iter().product(), Some(&self.shape))
     }
 
-    /// An empty tensor, used as a placeholder until a started call has its result.
+    /// An empty tensor, used as a placeholder until a nonblocking call has its result.
     pub(crate) fn empty() -> Self {
         let memory = Memory::Host(Storage::new::<u8>(Vec::new()));
         Self { dtype: DType::U8.into(), shape: vec![0], memory }

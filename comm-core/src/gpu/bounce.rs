@@ -23,14 +23,15 @@ impl Bounce {
     /// Empties the window, and moves it to offset `at` of a message of `total` bytes. Returns how
     /// many bytes the window has room for, which is at least `len`.
     fn restart(&mut self, gpu: &'static Gpu, total: usize, at: usize, len: usize) -> Result<usize> {
-        let room = len.max(BATCH).min(total - at);
-        if self.block().len() < room {
-            self.block = Some(Pinned::new(gpu, room)?);
+        let capacity = len.max(BATCH).min(total - at);
+        if self.block().len() < capacity {
+            self.block = Some(Pinned::new(gpu, capacity)?);
         }
         self.held = at..at;
-        Ok(room)
+        Ok(capacity)
     }
 
+    /// The pinned buffer, or an empty slice if none is allocated.
     fn block(&mut self) -> &mut [u8] {
         self.block.as_mut().map(Pinned::bytes).unwrap_or_default()
     }
@@ -39,9 +40,9 @@ impl Bounce {
     /// a new batch first. `at` must never decrease from one call to the next.
     pub fn read(&mut self, gpu: &'static Gpu, from: Span, at: usize, len: usize) -> Result<&[u8]> {
         if at + len > self.held.end {
-            let room = self.restart(gpu, from.len(), at, len)?;
-            gpu.download(&mut self.block()[..room], from.slice(at..at + room))?;
-            self.held.end += room;
+            let capacity = self.restart(gpu, from.len(), at, len)?;
+            gpu.download(&mut self.block()[..capacity], from.slice(at..at + capacity))?;
+            self.held.end += capacity;
         }
         let skip = at - self.held.start;
         Ok(&self.block()[skip..skip + len])
@@ -58,8 +59,8 @@ impl Bounce {
         Ok(&mut self.block()[skip..skip + len])
     }
 
-    /// Notes that the last [`room`](Self::room) has been filled. If the message is now complete,
-    /// uploads the bytes that are still in the window.
+    /// Notes that the memory last returned by [`room`](Self::room) has been filled. If the message
+    /// is now complete, uploads the bytes that are still in the window.
     pub fn filled(&mut self, gpu: &'static Gpu, to: Span, len: usize) -> Result<()> {
         self.held.end += len;
         if self.held.end == to.len() {

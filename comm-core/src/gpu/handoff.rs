@@ -62,7 +62,7 @@ impl Handoff {
         self.0.iter().try_for_each(order)
     }
 
-    /// Runs the started collective, on any thread.
+    /// Runs the nonblocking (`start_*`) collective, on any thread.
     pub fn run<T>(&self, call: impl FnOnce() -> T) -> T {
         run_started(&self.0, call)
     }

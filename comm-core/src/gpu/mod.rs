@@ -9,7 +9,7 @@
 //!
 //! `handoff` lets another thread queue a call that was made on the per-thread default stream.
 //! `work_log` keeps failed work from being read as a result, and `untold` lists the failures that
-//! the program has yet to be told of.
+//! no call has yet returned to the program.
 //!
 //! A `kernel_call` asks for the library's own arithmetic on a GPU.
 //!

@@ -67,7 +67,7 @@ impl WorkLog {
         self.device
     }
 
-    /// Sets the function that [`write_trace`](Self::write_trace) calls.
+    /// Sets the function that [`write_trace`](Self::write_trace) calls. Only the first is kept.
     pub(crate) fn set_tracer(&self, tracer: impl Fn() + Send + Sync + 'static) {
         _ = self.tracer.set(AssertUnwindSafe(Box::new(tracer)));
     }
@@ -176,7 +176,8 @@ impl WorkLog {
         drop(Untold::lock());
     }
 
-    /// The part of `mark_seen` for a caller that already holds the [`Untold`] lock.
+    /// The part of `mark_seen` for a caller that already holds [`Untold`], the lock on the list of
+    /// unreported failures.
     pub(super) fn set_seen(&self) {
         self.is_seen.store(true, SeqCst);
     }
@@ -220,7 +221,7 @@ impl WorkLog {
 pub(crate) enum Teller {
     /// The same call, in which the program is blocked.
     ThisCall,
-    /// A later call, such as the `wait` for a started call.
+    /// A later call, such as the `wait` for a nonblocking (`start_*`) call.
     LaterCall,
 }
 

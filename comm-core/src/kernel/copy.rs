@@ -48,10 +48,10 @@ fn measure_vectors() -> bool {
     if !is_x86_feature_detected!("avx") {
         return false;
     }
-    let mut room = vec![1u8; 2 * LEN + 64];
-    let address = room.as_ptr().addr();
+    let mut scratch = vec![1u8; 2 * LEN + 64];
+    let address = scratch.as_ptr().addr();
     let aligned_start = address.next_multiple_of(64) - address;
-    let (to, from) = room[aligned_start..].split_at_mut(LEN);
+    let (to, from) = scratch[aligned_start..].split_at_mut(LEN);
     let mut time = |copy: &dyn Fn(&mut [u8], &[u8])| {
         let once = |_| {
             let start = std::time::Instant::now();

@@ -24,7 +24,7 @@ const PROBE: usize = 512 << 10;
 /// How many bytes are copied before the routes are timed again.
 const CYCLE: usize = 32 << 20;
 
-/// The way that a copy's stores take.
+/// Whether a copy writes through the cache or bypasses it.
 #[derive(Clone, Copy, PartialEq)]
 enum Route {
     ThroughCache,

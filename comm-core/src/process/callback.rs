@@ -27,7 +27,7 @@ pub(crate) enum Callback {
 
 impl Callback {
     /// Returns true if this kind of callback runs in the middle of a call. A waker does not: it
-    /// runs between two started calls.
+    /// runs between two nonblocking (`start_*`) calls.
     pub fn is_in_call(self) -> bool {
         self != Self::Waker
     }

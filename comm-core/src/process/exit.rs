@@ -189,6 +189,7 @@ impl Hook {
         // Dropping `_running` at the end of this function stops the timer.
         let (_running, finished) = channel::<()>();
         if status != 0 {
+            // If the thread cannot be started, the hook runs with no time limit.
             _ = spawn("exit-timer", move || {
                 if finished.recv_timeout(FAILED_EXIT_LIMIT) == Err(RecvTimeoutError::Timeout) {
                     exit_at_once(status);

@@ -49,6 +49,7 @@ pub fn spawn_periodic(
     let rounds = move || {
         loop {
             std::thread::sleep(period);
+            // A round that panics gives no answer, and the thread carries on.
             let goes_on = unless_it_panics(&mut round).unwrap_or(true);
             if !goes_on {
                 break;

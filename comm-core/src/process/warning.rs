@@ -25,6 +25,7 @@ pub(crate) fn try_warn(message: &str) -> std::thread::Result<()> {
         has_subscriber
     });
     if !matches!(was_logged, Ok(true)) {
+        // If stderr cannot be written, there is nowhere left to report that.
         _ = std::io::stderr().write_all(format!("comm: warning: {message}\n").as_bytes());
     }
     was_logged.map(drop)

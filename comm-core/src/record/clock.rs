@@ -90,6 +90,7 @@ impl Scale {
     pub fn now() -> Self {
         let now = Tick::now();
         let seconds_per_tick = ORIGIN.instant.elapsed().as_secs_f64() / now.0.max(1) as f64;
+        // A system clock that is set before 1970 counts as zero.
         let unix_now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self { now, unix_now, seconds_per_tick }
     }

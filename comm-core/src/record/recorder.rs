@@ -111,9 +111,9 @@ impl Recorder {
             self.entries = vec![Entry::unused(group.clone(), start); CAPACITY];
         }
         let entry = &mut self.entries[number as usize % CAPACITY];
-        // The call that is being overwritten is kept if it is running or has failed. A running send
-        // or receive that was started is an exception, because there can be very many of them.
-        // `recall` adds such a call back when a trace needs it.
+        // The call that is being overwritten is kept if it is running or has failed. The exception
+        // is a running nonblocking (`start_*`) send or receive, because there can be very many of
+        // them. `recall` adds such a call back when a trace needs it.
         let is_running = entry.end.is_none();
         let is_started_message = entry.intent.is_started;
         if (is_running && !is_started_message) || entry.error.is_some() {
@@ -167,8 +167,8 @@ impl Recorder {
         }
     }
 
-    /// Adds a started send or receive that is still running back to the recorder, if it has been
-    /// overwritten in the ring.
+    /// Adds a nonblocking (`start_*`) send or receive that is still running back to the recorder,
+    /// if its entry in the ring buffer has been overwritten.
     #[cold]
     pub fn recall(
         &mut self,

@@ -10,7 +10,7 @@ use crate::buffer::Layout;
 macro_rules! operations {
     ($($variant:ident $name:literal,)*) => {
         /// What the user called. If one rank may call one method while its peer calls another, as
-        /// with the blocking and started forms of a collective, both methods are the same
+        /// with the blocking and nonblocking forms of a collective, both methods are the same
         /// operation.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         pub(crate) enum Operation {
@@ -101,7 +101,8 @@ pub(crate) struct Intent {
     pub src: Option<usize>,
     pub dst: Option<usize>,
     pub tag: u32,
-    /// True for a started send or receive. The rank is not necessarily waiting in such a call.
+    /// True for a nonblocking (`start_*`) send or receive. The rank may be doing other work while
+    /// such a call runs.
     pub is_started: bool,
 }
 

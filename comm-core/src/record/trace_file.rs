@@ -30,6 +30,7 @@ pub(crate) fn write(dir: &Path, rank: usize, text: &str) -> std::io::Result<()> 
     let trace = dir.join(format!("rank-{rank}.jsonl"));
     let outcome = std::fs::write(&draft, text).and_then(|()| std::fs::rename(&draft, trace));
     if outcome.is_err() {
+        // The draft may never have been created. The first error is the one to report.
         _ = std::fs::remove_file(&draft);
     }
     outcome
@@ -115,6 +116,7 @@ impl JsonLine {
     /// Adds a field whose value is already valid JSON, such as a number or a list.
     fn json(mut self, key: &str, value: Option<impl Display>) -> Self {
         if let Some(value) = value {
+            // Writing to a `String` cannot fail.
             _ = write!(self.0, ",\"{key}\":{value}");
         }
         self

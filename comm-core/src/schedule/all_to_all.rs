@@ -33,6 +33,7 @@ impl Execution<'_> {
         if size > 3 && longest <= forwarding_limit {
             return self.bruck(data, send, recv, longest);
         }
+        // An all-to-all never runs in place, so there is always an input.
         let input = data.input.unwrap_or_default();
         data.output[recv(rank)].copy_from_slice(&input[send(rank)]);
 
@@ -62,6 +63,7 @@ impl Execution<'_> {
     /// that must travel `d` ranks ahead. In step `k`, every cell whose number has bit `k` set moves
     /// 2^k ranks ahead.
     fn bruck(&mut self, data: Buffers, send: Places, recv: Places, longest: usize) -> Result<()> {
+        // An all-to-all never runs in place, so there is always an input.
         let input = data.input.unwrap_or_default();
         let out = data.output;
         let rank = self.rank;

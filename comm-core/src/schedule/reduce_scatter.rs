@@ -36,6 +36,7 @@ impl Execution<'_> {
         if !self.call.reproducible {
             return self.reduce_scatter_by_levels(reduction, parts, data, packed, stages);
         }
+        // A reduce-scatter never runs in place, so there is always an input.
         let input = data.input.unwrap_or_default();
         for window in windows(parts.longest(), self.call.piece(WINDOW, self.size)) {
             let piece = |rank| parts.window(rank, window.start, window.len());
@@ -54,6 +55,7 @@ impl Execution<'_> {
         parts: Parts<'_>,
         data: Buffers<'_>,
     ) -> Result<()> {
+        // A reduce-scatter never runs in place, so there is always an input.
         let input = data.input.unwrap_or_default();
         let rank = self.rank;
         let peers: Vec<usize> = (0..self.size).filter(|&peer| peer != rank).collect();
@@ -63,8 +65,8 @@ impl Execution<'_> {
 
             let own = piece(rank);
             let arriving = self.arriving.take(peers.len() * window.len());
-            let rooms = arriving.chunks_mut(window.len()).map(|room| &mut room[..own.len()]);
-            let mut receives: Vec<_> = peers.iter().copied().zip(rooms).collect();
+            let buffers = arriving.chunks_mut(window.len()).map(|chunk| &mut chunk[..own.len()]);
+            let mut receives: Vec<_> = peers.iter().copied().zip(buffers).collect();
             self.wire.transfer(&sends, &mut receives)?;
 
             let mut operands: Vec<_> =
@@ -87,6 +89,7 @@ impl Execution<'_> {
     ) -> Result<()> {
         let topology = self.topology;
         let local = topology.local();
+        // A reduce-scatter never runs in place, so there is always an input.
         let input = data.input.unwrap_or_default();
         let partial = reduction.partial();
         // How many times longer a partial result is than its input, which is 1 unless it is
@@ -100,9 +103,9 @@ impl Execution<'_> {
             let [current_sums, next_sums] = &mut stages.parts;
             let current_sums = current_sums.take(current.len());
             let next_sums = next_sums.take(next.len());
-            let widen_into = |room: &mut [u8]| {
+            let widen_into = |target: &mut [u8]| {
                 for (piece, place) in next.pieces() {
-                    reduction.begin(&mut room[place], &input[piece]);
+                    reduction.begin(&mut target[place], &input[piece]);
                 }
             };
 
@@ -121,8 +124,8 @@ impl Execution<'_> {
                 meanwhile.push((pattern, Buffers::apart(own, operands)));
             }
 
-            // The second stage: reduce-scatter `current` along the rail, while the first stage
-            // runs.
+            // The second stage: reduce-scatter `current` between machines, along this rank's rail,
+            // while the first stage runs.
             match topology.rail() {
                 Some(rail) if !current.window.is_empty() => {
                     let by_machine = topology.rail_parts(&current.ends);

@@ -318,20 +318,20 @@ impl Session<'_> {
         entries: &'e mut [Entry<'_>],
     ) -> Vec<Vec<(Gathered<'static>, Buffers<'e>)>> {
         let mut batches: Vec<Vec<_>> = Vec::new();
-        // The bytes that the last batch still has room for.
-        let mut room = 0;
+        // How many more bytes fit in the last batch.
+        let mut bytes_left = 0;
         for Entry { round, route, .. } in entries {
             let Route::Batched(total) = *route else { continue };
             let Some(data) = round.operands.host() else { continue };
             let item = (self.gathered(round.pattern), data);
             match batches.last_mut() {
-                Some(batch) if total <= room => batch.push(item),
+                Some(batch) if total <= bytes_left => batch.push(item),
                 _ => {
                     batches.push(vec![item]);
-                    room = self.batch_bytes();
+                    bytes_left = self.batch_bytes();
                 }
             }
-            room -= total;
+            bytes_left -= total;
         }
         batches
     }

@@ -24,7 +24,8 @@ impl Session<'_> {
         let given = self.options.stream.as_ref();
         let queued_on = to.memory.bytes().copy_rows(from.memory.bytes(), rows, given, self.wait)?;
         if let Some(stream) = queued_on {
-            // Forget the earlier copies that have ended.
+            // Forget the earlier copies that have ended. A copy whose query fails stays in the
+            // list, because it is not known to have ended.
             self.state.copies.retain(|copy| !copy.has_passed().unwrap_or(false));
             self.state.copies.push(stream.mark()?);
         }

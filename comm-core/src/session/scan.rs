@@ -33,11 +33,11 @@ struct Scan<'a> {
     reduction: Reduction,
     prefix: Prefix,
     reducer: Reducer,
-    /// One stretch of every rank's buffer, in rank order.
+    /// The same byte range of every rank's buffer, in rank order.
     all: Scratch,
     /// The partial result of the ranks so far.
     total: Scratch,
-    /// Room for another partial result.
+    /// Scratch space for another partial result.
     spare: Scratch,
 }
 
@@ -51,9 +51,9 @@ impl Scan<'_> {
         let all = self.all.take(ranks * len);
         let total = self.total.take(partial_len);
         let spare = self.spare.take(partial_len);
-        for (rank, stretch) in all.chunks_exact_mut(len.max(1)).enumerate() {
+        for (rank, operand) in all.chunks_exact_mut(len.max(1)).enumerate() {
             // Add this rank's operand to the running `total`.
-            reduction.begin(spare, stretch);
+            reduction.begin(spare, operand);
             if rank == 0 {
                 self.reducer.fold(partial, total, None, [Operand::Bytes(spare)]);
             } else {
@@ -64,7 +64,7 @@ impl Scan<'_> {
             let so_far = Reduction::new(reduction.dtype(), reduction.op(), rank + 1)?;
             spare.copy_from_slice(total);
             so_far.divide(&mut self.reducer, spare);
-            so_far.end(stretch, spare);
+            so_far.end(operand, spare);
         }
         if self.prefix == Prefix::Exclusive {
             // Each rank gets the inclusive result of the rank before it.
@@ -177,18 +177,18 @@ impl Session<'_> {
         let longest = data.len().div_ceil(size).next_multiple_of(scan.reduction.dtype().size());
         let offsets: Vec<usize> = (0..=size).map(|slice| data.len().min(slice * longest)).collect();
         let slices = Parts::Uneven(&offsets);
-        let own = slices.range(self.rank).len();
-        let pattern = Pattern::AllToAll { send: slices, recv: Parts::Even(own), longest };
-        self.round(scan.signature, pattern, Buffers::apart(scan.all.take(own * size), data))?;
+        let own_len = slices.range(self.rank).len();
+        let pattern = Pattern::AllToAll { send: slices, recv: Parts::Even(own_len), longest };
+        self.round(scan.signature, pattern, Buffers::apart(scan.all.take(own_len * size), data))?;
 
-        scan.fold(size, own)?;
+        scan.fold(size, own_len)?;
 
         // This rank sends parts of equal length, but must describe them as uneven. `Parts::Even`
         // would promise that every rank sends parts of that length, and the ranks' slices may
         // differ.
-        let equal: Vec<usize> = (0..=size).map(|part| part * own).collect();
+        let equal: Vec<usize> = (0..=size).map(|part| part * own_len).collect();
         let pattern = Pattern::AllToAll { send: Parts::Uneven(&equal), recv: slices, longest };
-        let buffers = Buffers::apart(data, scan.all.take(own * size));
+        let buffers = Buffers::apart(data, scan.all.take(own_len * size));
         self.round(Signature { step: SECOND_ROUND, ..scan.signature }, pattern, buffers)
     }
 }

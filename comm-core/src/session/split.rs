@@ -38,8 +38,8 @@ impl Session<'_> {
         }
         keys_and_ranks.sort_unstable();
         let members: Vec<usize> = keys_and_ranks.into_iter().map(|(_, rank)| rank).collect();
-        // All members compute the same id. The count of collectives tells this split from the
-        // parent's other splits, and the color tells this split's groups apart.
+        // All members compute the same id. The count of collectives distinguishes this split from
+        // the parent's other splits, and the color distinguishes this split's groups.
         let id = mix(mix(self.shared.group.id, self.state.collectives), own_color);
         self.join(&Subgroup { members: &members, id, meeting: None })
     }
@@ -135,6 +135,7 @@ fn gather_among(
     transfer: &impl Fn(&mut [Lent<'_>]) -> Result<Outcome>,
 ) -> Result<Vec<u8>> {
     // The lowest rank leads, so that ranks which list each other in different orders still meet.
+    // `members` is never empty, because it includes this rank.
     let leader = members.iter().copied().min().unwrap_or_default();
     if own_rank != leader {
         let reply = transfer(&mut [Lent::send(record, leader)?, Lent::RecvTensor(Some(leader))])?
@@ -150,9 +151,9 @@ fn gather_among(
     // other member's record over that member's copy.
     let mut all = record.repeat(members.len());
     let mut receives = Vec::new();
-    for (room, &member) in all.chunks_mut(record.len()).zip(members) {
+    for (member_record, &member) in all.chunks_mut(record.len()).zip(members) {
         if member != leader {
-            receives.push(Lent::recv(room, Some(member))?);
+            receives.push(Lent::recv(member_record, Some(member))?);
         }
     }
     transfer(&mut receives)?;

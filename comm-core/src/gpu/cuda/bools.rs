@@ -46,6 +46,7 @@ impl DeviceStream {
             Err(_) => self.normalise_on_the_host(bools),
         };
         if queued.is_err() {
+            // If zeroing fails too, the caller still gets the first error.
             let stream = self.inner.cu_stream();
             // SAFETY: the span outlasts the work that is queued on it.
             _ = unsafe { result::memset_d8_async(bools.address(), 0, bools.len(), stream) };

@@ -114,7 +114,8 @@ impl DeviceMemory {
     fn allocate(home: DeviceStream, len: usize, stream: &DeviceStream) -> Result<Self> {
         home.refuse_capture("the allocation of a tensor")?;
         let address = allocate_or_wait(len, stream, &home)?;
-        // SAFETY: the allocation is ours to give, and any bytes are valid `u8`s.
+        // SAFETY: `address` is a fresh allocation of `len` bytes that nothing else owns, so cudarc
+        // may take ownership. Any bytes are valid `u8`s.
         let adopt = || unsafe { home.inner.upgrade_device_ptr(address, len) };
         // cudarc panics in `upgrade_device_ptr` if the GPU has failed since the calls above.
         let slice = catch_unwind(AssertUnwindSafe(adopt))
@@ -246,7 +247,7 @@ fn drain(stream: &DeviceStream, dependencies: &Dependencies) -> Result<()> {
 }
 
 /// Returns `error`, after marking the failed work behind it as seen by the program. Inside a
-/// started call nothing is marked, because the program gets the error only later.
+/// nonblocking (`start_*`) call nothing is marked, because the program gets the error only later.
 fn given_to_the_program(error: Error) -> Error {
     if !is_in_started_call() {
         FailedWork::note_seen(&error);
@@ -256,7 +257,8 @@ fn given_to_the_program(error: Error) -> Error {
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        // cudarc frees in whatever context the dropping thread has, which may be none.
+        // cudarc frees in whatever context the dropping thread has, which may be none. An error is
+        // ignored, because `drop` cannot report it.
         _ = self.home.gpu.bind();
         // SAFETY: this is the slice's last use.
         relaxed(|| unsafe { ManuallyDrop::drop(&mut self.slice) });

@@ -80,7 +80,8 @@ impl DeviceStream {
         let block = ManuallyDrop::new(block);
         let mut copying = lock(&self.gpu.copying);
         // Release what was kept for copies that have ended. One stream's copies end in order, so
-        // the search stops at the first copy that is still running.
+        // the search stops at the first copy that is still running. If the query fails, the copy
+        // counts as running, because it may still be using its memory.
         copying.retain(|_, copies| {
             while copies.front().is_some_and(|copy| copy.end.has_passed().unwrap_or(false)) {
                 copies.pop_front();
@@ -272,6 +273,7 @@ impl Timer {
         // SAFETY: both events are live, and `millis` is a place for the result.
         let code = relaxed(|| unsafe { elapsed(&mut millis, self.start.raw, end.raw) });
         code.result().doing("time a call")?;
+        // A negative time, which `Duration` cannot hold, counts as zero.
         Ok(Some(Duration::try_from_secs_f32(millis / 1e3).unwrap_or_default()))
     }
 }

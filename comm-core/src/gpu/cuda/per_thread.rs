@@ -20,7 +20,8 @@ const HANDLE: usize = 2;
 thread_local! {
     /// This thread's proxies, at most one for each GPU.
     static OWN: RefCell<Vec<DeviceStream>> = const { RefCell::new(Vec::new()) };
-    /// While this thread runs a started call, the proxies of the thread that started the call.
+    /// While this thread runs a nonblocking (`start_*`) call, the proxies of the thread that
+    /// started the call.
     static STARTER: RefCell<Option<Vec<DeviceStream>>> = const { RefCell::new(None) };
 }
 
@@ -28,8 +29,8 @@ pub(super) fn is_per_thread(stream: &CudaStream) -> bool {
     stream.cu_stream().addr() == HANDLE
 }
 
-/// Runs a started `call` on this thread. `proxies` belong to the thread that started the call.
-/// While the call runs, they stand in for the per-thread default stream.
+/// Runs a nonblocking (`start_*`) `call` on this thread. `proxies` belong to the thread that
+/// started the call. While it runs, they stand in for the per-thread default stream.
 pub(crate) fn run_started<T>(proxies: &[DeviceStream], call: impl FnOnce() -> T) -> T {
     struct Restore(Option<Vec<DeviceStream>>);
     impl Drop for Restore {
@@ -43,6 +44,8 @@ pub(crate) fn run_started<T>(proxies: &[DeviceStream], call: impl FnOnce() -> T)
     call()
 }
 
+/// Whether this thread is inside `run_started`. False if the thread is ending, and has lost its
+/// thread-locals.
 pub(crate) fn is_in_started_call() -> bool {
     STARTER.try_with(|starter| starter.borrow().is_some()).unwrap_or(false)
 }
@@ -90,13 +93,14 @@ impl DeviceStream {
         self.is_proxy
     }
 
-    /// Whether this is the calling thread's proxy. A thread that is running a started call acts for
-    /// another thread, so its own proxies do not count.
+    /// Whether this is the calling thread's proxy. A thread that is running a nonblocking call acts
+    /// for another thread, so its own proxies do not count.
     fn is_own_proxy(&self) -> bool {
         if !self.is_proxy || is_in_started_call() {
             return false;
         }
         let is_own = OWN.try_with(|own| own.borrow().iter().any(|proxy| proxy.raw() == self.raw()));
+        // `try_with` fails only on a thread that is ending, which has lost its proxies.
         is_own.unwrap_or(false)
     }
 

@@ -143,6 +143,7 @@ impl Interrupt {
             Self::Fatal(_) => "interrupted by SIGTERM",
             Self::Question => "asked by SIGURG",
         };
+        // If stderr cannot be written, there is nowhere left to report that.
         _ = std::io::stderr().write_all(format!("comm: {cause}: {answer}\n").as_bytes());
     }
 }
