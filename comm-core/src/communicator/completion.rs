@@ -71,7 +71,7 @@ fn drive<B>(tasks: &[Task<'_, B>], is_done: &dyn Fn() -> bool) {
             Task::Message(task) => communicators.extend(task.communicator()),
             Task::Collective(task) => {
                 // This thread will not run the collective, so `test` makes sure that the worker
-                // does. The end of a collective rings no doorbell, so this thread must poll.
+                // does. A collective's end does not wake this thread, so it must poll.
                 task.test();
                 wakeup = Wakeup::Never;
                 communicators.extend(task.communicator().map(|shared| shared as _));

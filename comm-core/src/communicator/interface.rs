@@ -239,6 +239,7 @@ pub trait Communicator: Sealed + Clone + Debug + Send + Sync + 'static {
     /// # comm_api::Result::Ok(()) }).unwrap();
     /// ```
     fn metrics(&self) -> Metrics {
+        // `get` fails in a forked child, which then reports no metrics.
         self.handle()
             .shared
             .get()

@@ -374,7 +374,9 @@ impl<'scope> Scope<'scope, '_> {
         dim: usize,
     ) -> Scoped<'scope, ((Tensor, Vec<usize>), I)> {
         let streams = [input.stream_for_calls()];
-        let result = ((Tensor::empty(), Vec::new()), input);
+        // The collective overwrites this with the concatenated tensor and each rank's size.
+        let placeholder = (Tensor::empty(), Vec::new());
+        let result = (placeholder, input);
         self.start(
             &streams,
             Operation::AllGatherCat.intent(),

@@ -70,6 +70,7 @@ impl Handle {
                 std::mem::forget(member);
             }
         };
+        // `set` fails only if this rank already has an exit hook, and one is enough.
         _ = self.shared.member.exit_hook.set(ExitHook::new(None, leave));
     }
 }

@@ -11,7 +11,7 @@ use crate::wait::{Awaited, Pace, Progress, Wait};
 /// Whether a sleeping thread is woken when the calls that it waits for end.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Wakeup {
-    /// The thread waits only for messages, and the end of a message rings the rank's doorbell.
+    /// The thread waits only for messages, and the end of a message wakes this rank.
     ByDoorbell,
     /// Nothing wakes the thread, so it must poll.
     Never,

@@ -448,8 +448,8 @@ impl<'a> Messenger<'a> {
         if presence.wakes() && !has_ballots {
             return presence.sleep_unless(limit, look);
         }
-        // Nothing will wake this thread: either the link cannot, or a ballot may time out with no
-        // frame arriving. So it sleeps only briefly, and polls again.
+        // Nothing will wake this thread: either the link cannot, or a vote on grouping GPU messages
+        // may time out with no frame arriving. So it sleeps only briefly, and polls again.
         if stalled >= LONG_WAIT {
             // Tell the progress thread that this thread is polling. The count is 2 because the
             // progress thread makes two passes for each of its sleeps.
@@ -458,8 +458,8 @@ impl<'a> Messenger<'a> {
         presence.sleep_unless(limit.min(Wait::back_off(stalled)), look);
     }
 
-    /// Polls the endpoint once, for a thread that is testing or waiting for a started call. Returns
-    /// true if anything moved. An error is not returned here: each pending call ends with it.
+    /// Polls the endpoint once, for a thread that is testing or waiting for a nonblocking call.
+    /// Returns true if anything moved. An error is not returned: each pending call ends with it.
     #[inline]
     pub(super) fn poll(self) -> bool {
         let polled = self.with_endpoint(&ANY_STARTED, |endpoint| {

@@ -25,7 +25,7 @@ impl Messenger<'_> {
         _ = self.review_if_due();
     }
 
-    /// Reviews the started calls, unless the last review was too recent. A review updates each
+    /// Reviews the nonblocking calls, unless the last review was too recent. A review updates each
     /// call's stall clock, reports a stalled call to the peers, fails the calls whose peers have
     /// left, and then gives any timeout or warning that is due.
     fn review_if_due(self) -> Result<()> {
@@ -72,6 +72,7 @@ impl Messenger<'_> {
     /// review.
     fn time_out(self, id: CallId) -> Result<()> {
         let error = self.describe_stall(id, |wait, late| {
+            // Only a call with a timeout can be overdue, so the default is never used.
             let timeout = late.call.options.timeout.unwrap_or_default();
             wait.overdue(late, timeout)
         });
@@ -85,6 +86,7 @@ impl Messenger<'_> {
     /// communicator ends.
     fn warn_of_stall(self, id: CallId) -> Result<()> {
         let warning = self.describe_stall(id, |wait, late| {
+            // Only a call with `warn_after` set is warned of, so the default is never used.
             let waited = late.call.options.warn_after.unwrap_or_default();
             wait.warning(late, waited)
         });

@@ -393,6 +393,7 @@ impl<R> MessageTask<R> {
         }
         drop(extras);
         if let Some((result, extras)) = self.claim() {
+            // `extras` and `details` are allocated only when needed, so `None` means empty.
             let extras = extras.unwrap_or_default();
             self.give_back(result, &extras.handoff, *extras.details.unwrap_or_default());
         }
@@ -434,6 +435,7 @@ impl<R> MessageTask<R> {
         // message would otherwise be lost silently.
         let messages: Result<Vec<_>> = receipts.into_iter().map(copy).collect();
         let messenger = Messenger::of(&*communicator);
+        // An error can be ignored here, since the failed communicator reports it to later calls.
         _ = messenger.with_endpoint(&ANY_STARTED, |endpoint| endpoint.put_back(messages?));
         // A thread may be asleep in a receive that has now matched.
         messenger.mailbox.ring();

@@ -12,6 +12,7 @@ struct Phrase(Cursor<[u8; 256]>);
 impl Phrase {
     fn new(words: Arguments<'_>) -> Self {
         let mut bytes = Cursor::new([0; 256]);
+        // An error means that the buffer is full, and truncated text will do.
         _ = bytes.write_fmt(words);
         Self(bytes)
     }
@@ -59,9 +60,10 @@ impl Stalls {
                 Phrase::new(format_args!("no longer in {call}, which failed"))
             }
         };
-        // A started message is in `calls` twice if a thread is waiting for it. Skip repeats of the
-        // first call.
+        // A nonblocking send or receive is in `calls` twice if a thread is waiting for it. Skip
+        // repeats of the first call.
         for call in calls.filter(|&call| Some(call) != first) {
+            // An error means that the buffer is full, and truncated text will do.
             _ = write!(self.activity.0, ", and in {call}");
         }
         self.activity.text()

@@ -171,7 +171,7 @@ impl Edge {
     }
 }
 
-/// One call's vote in a ballot, which the `grouping` module describes.
+/// One call's vote on whether to launch GPU messages as one NCCL group (see `grouping`).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Vote {
     pub rank: u32,

@@ -421,7 +421,8 @@ impl Ledger {
         self.started += usize::from(call.started.is_some());
         let terms = self.terms_for(call);
         if call.header.seeks_group() && !call.header.is_captured() {
-            // After failed ballots, some calls go without a group. A captured call always tries.
+            // After failed votes on launching messages as one NCCL group, some calls skip the vote.
+            // A call that is being captured into a CUDA graph never skips it.
             let may_seek_group = self.ballots.admit();
             if !may_seek_group {
                 call.header.stop_seeking_group();

@@ -172,6 +172,7 @@ impl Ledger {
         let senders = (0..self.pairs.len()).filter(|&peer| peer != self.rank || is_alone);
         let all_silent: Option<Departed> =
             senders.map(|peer| Some((peer, self.silence(peer, departed)?))).collect();
+        // `None` means that some rank may still send, so no rank is lost.
         all_silent.unwrap_or_default()
     }
 

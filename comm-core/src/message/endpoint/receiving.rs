@@ -151,7 +151,8 @@ impl Endpoint {
     pub fn unreceived(&mut self) -> impl Iterator<Item = (usize, u32)> {
         if self.is_idle() && self.check_usable().is_ok() {
             // This loop ends even if peers keep sending. With no receive they get no credit, so
-            // their windows fill up.
+            // their windows fill up. A read error also ends it: the messages read so far are still
+            // worth listing.
             while self.read(None).unwrap_or(false) {}
         }
         self.ledger.waiting.senders_and_tags()
@@ -325,16 +326,18 @@ impl Ledger {
             return named;
         }
         let from_any = self.posted.first(Line { tag, source: None });
-        named
-            .into_iter()
-            .chain(from_any)
-            .min_by_key(|&id| self.calls[self.requests[id].call].serial)
+        let call_serial = |id: RequestId| self.calls[self.requests[id].call].serial;
+        match (named, from_any) {
+            (Some(named), Some(any)) if call_serial(any) < call_serial(named) => Some(any),
+            (Some(named), _) => Some(named),
+            (None, _) => from_any,
+        }
     }
 
     /// Tries to give a message to the receive `id`, and returns true if the message fits.
     ///
-    /// Either way the receive leaves its line. If the message does not fit, the receive is refused:
-    /// its call gets the error, and `refused_by` is set to that call's serial number.
+    /// Either way the receive leaves the queue of posted receives. If the message does not fit, the
+    /// receive's call gets the error, and `refused_by` is set to that call's serial number.
     #[inline(always)]
     fn try_match(&mut self, id: RequestId, arrival: Arrival, refused_by: &mut Option<u64>) -> bool {
         if self.requests[id].is_posted() {

@@ -15,7 +15,7 @@ pub(super) type RequestId = Id<Request>;
 /// Stands for `OpenCall` in a [`CallIndex`], so that this file need not know that type.
 pub(crate) enum OfCall {}
 
-/// The place of a call in the ledger.
+/// The index of a call in the endpoint's table of open calls.
 pub(crate) type CallIndex = Id<OfCall>;
 
 pub(super) struct Request {
@@ -59,7 +59,7 @@ pub(super) enum Stage {
     /// A send whose header has gone, and that waits for a clear-to-send. It holds the number of its
     /// message.
     Offered(u64),
-    /// A receive that waits in its line for a message.
+    /// A receive that waits for a message, in the queue of receives with its tag and source.
     Posted(Neighbours),
     /// A receive that has matched this message. It waits for the rest of the data, or for a GPU
     /// stream to finish with the receive's buffer.
@@ -73,10 +73,12 @@ pub(super) enum Stage {
     Lending,
     /// A receive of an empty rendezvous. It waits until its clear-to-send has left this rank.
     Confirming,
-    /// A receive between GPUs that waits for the sender to agree on a place for the launch.
+    /// A receive between GPUs that waits for the sender to agree on where the transfer goes in the
+    /// order of GPU launches.
     Proposed(Box<Proposal>),
-    /// A message between GPUs whose call is holding a ballot on launching a group. `is_closed` is
-    /// true once the peer has sent `LastVote` for this message.
+    /// A GPU-to-GPU message. Its call is voting with its peers on whether to launch their messages
+    /// as one NCCL group (see `grouping`). `is_closed` is true once the peer has sent `LastVote`
+    /// for this message.
     Voting {
         is_closed: bool,
     },
@@ -85,7 +87,7 @@ pub(super) enum Stage {
     Done,
 }
 
-/// The receives on either side of a posted receive, in its line.
+/// The receives before and after a posted receive, in the queue for its tag and source.
 #[derive(Clone, Copy)]
 pub(super) struct Neighbours {
     pub ahead: Option<RequestId>,

@@ -139,6 +139,7 @@ impl Ledger {
             let all = Rows { start: 0, pitch: len, len, count: 1 };
             let stream = to.copy_rows(from, &[(all, all)], given_stream, &unused)?;
             // Forget the earlier copies that have finished, and keep this one for `synchronize`.
+            // A copy whose status cannot be read may still be running, so it stays too.
             self.copies.retain(|copy| !copy.has_passed().unwrap_or(false));
             if let Some(stream) = stream {
                 self.copies.push(stream.mark()?);
