@@ -217,9 +217,9 @@ impl Mesh {
 
     /// Serves the sockets that are ready, and says whether there were any.
     pub fn poll(&mut self) -> bool {
-        let mut were_any = false;
+        let mut any_was_ready = false;
         for token in self.poller.ready() {
-            were_any = true;
+            any_was_ready = true;
             match token {
                 Token::Listener => self.accept(),
                 Token::Dialed(rank) => {
@@ -233,7 +233,7 @@ impl Mesh {
                 Token::Accepted(number) => self.read(number),
             }
         }
-        were_any
+        any_was_ready
     }
 
     /// Does the work that depends on time: it drops accepted connections whose handshakes are slow,
@@ -275,14 +275,14 @@ impl Mesh {
     /// Continues the handshake of the connection to `rank`, and then writes its queue.
     fn advance(&mut self, rank: usize) -> rustix::io::Result<()> {
         let Some(peer) = self.peers.get_mut(&rank) else { return Ok(()) };
-        let has_proved = match &mut peer.outgoing {
+        let handshake_is_done = match &mut peer.outgoing {
             Outgoing::Proving(socket, dialer) => {
                 dialer.advance(socket, &mut self.identity, rank)?
             }
             _ => false,
         };
         // The placeholder `Due` only lets the socket move from one state to the next.
-        if has_proved
+        if handshake_is_done
             && let Outgoing::Proving(socket, _) =
                 std::mem::replace(&mut peer.outgoing, Outgoing::Due(None))
         {
@@ -370,6 +370,8 @@ impl Mesh {
         let Some(listener) = &self.listener else { return };
         for _ in 0..MAX_STRANGERS / 2 {
             self.accepted += 1;
+            // An error usually means that no connection is waiting. Whatever the cause, the next
+            // `tick` tries again.
             let Ok(socket) = listener.accept(self.accepted, self.tuning.silence) else { return };
             let Ok(acceptor) = Acceptor::begin(&socket, &mut self.identity) else { continue };
             self.strangers
@@ -403,7 +405,7 @@ impl Mesh {
                 self.open(rank);
                 self.peer(rank).incoming = Some(number);
             }
-            // The stranger is dropped here, which closes its connection.
+            // The handshake has failed. Dropping `stranger` closes its connection.
             Err(_) => {}
         }
     }

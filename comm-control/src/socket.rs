@@ -61,6 +61,7 @@ impl Poller {
     /// Sleeps until a socket is ready, for at most `limit`. It consumes no event, so
     /// [`ready`](Self::ready) can then say which sockets are ready.
     pub fn sleep(&self, limit: Duration) {
+        // An error, such as an interruption by a signal, only ends the sleep early.
         _ = poll(
             &mut [PollFd::new(&self.0, PollFlags::IN)],
             Timespec::try_from(limit).ok().as_ref(),
@@ -72,6 +73,7 @@ impl Poller {
         let mut events =
             [epoll::Event { flags: EventFlags::empty(), data: EventData::new_u64(0) }; 64];
         let no_wait = Timespec::default();
+        // On an error, report no socket. The events stay queued for the next call.
         let count = epoll::wait(&self.0, &mut events[..], Some(&no_wait)).unwrap_or(0);
         events.into_iter().take(count).map(|event| Token::decode(event.data.u64()))
     }
@@ -170,8 +172,8 @@ impl Socket {
         }
     }
 
-    /// Writes all of `bytes`, or fails. It is meant for the short messages of a handshake, for
-    /// which a new connection has room.
+    /// Writes all of `bytes`, or fails. It is meant for the short messages of a handshake, which
+    /// always fit in a new connection's send buffer.
     pub fn write_whole(&self, bytes: &[u8]) -> Result<()> {
         if self.write(bytes)? == bytes.len() { Ok(()) } else { Err(Errno::NOBUFS) }
     }
@@ -186,6 +188,8 @@ impl Socket {
 impl Drop for Socket {
     fn drop(&mut self) {
         if let Ok(fd) = self.fd.get() {
+            // Errors are ignored, since the descriptor is about to be closed anyway. `shutdown`
+            // fails, for example, if the socket never connected.
             _ = epoll::delete(&self.poller.0, fd);
             _ = net::shutdown(fd, Shutdown::Both);
         }

@@ -117,14 +117,14 @@ impl Connections {
     pub fn advance_dials(&mut self, worker: &mut Worker) -> Vec<usize> {
         let mut opened = Vec::new();
         for peer in std::mem::take(&mut self.dialing) {
-            let Some(before) = self.by_peer.remove(&peer) else { continue };
-            let after = self.advance_dial(worker, peer, before);
-            match after {
+            let Some(old_state) = self.by_peer.remove(&peer) else { continue };
+            let new_state = self.advance_dial(worker, peer, old_state);
+            match new_state {
                 Connection::Greeting { .. } | Connection::Pausing { .. } => self.dialing.push(peer),
                 Connection::Open(_) => opened.push(peer),
                 Connection::Broken => {}
             }
-            self.by_peer.insert(peer, after);
+            self.by_peer.insert(peer, new_state);
         }
         opened
     }

@@ -33,7 +33,7 @@ const RELEASE_WAIT: Duration = Duration::from_millis(50);
 /// waiting, only one in this many makes that check.
 const PROBES_BETWEEN_CHECKS: u32 = 8;
 
-/// A send or a receive that the engine has started.
+/// A nonblocking send or receive, from `start_send` or `start_recv`.
 struct Transfer {
     peer: usize,
     state: TransferState,
@@ -124,8 +124,8 @@ impl UcxFabric {
         {
             let state = &mut self.transfers[id.0].state;
             let TransferState::Queued(Outgoing { bytes, tag, until }) = *state else { continue };
-            // SAFETY: the caller of `queue` has lent the bytes until the transfer ends or is
-            // released.
+            // SAFETY: the caller of `queue` keeps the bytes in place and unchanged until the
+            // transfer ends or is released.
             let started = unsafe { worker.send(endpoint, tag, bytes, until) };
             *state = state_after(started, worker, &mut self.connections, peer);
         }
@@ -141,8 +141,8 @@ impl UcxFabric {
         Ok(())
     }
 
-    /// Returns the sender and the length of the next packet that has arrived. Any greetings ahead
-    /// of it are received and answered.
+    /// Returns the sender and the length of the next packet that has arrived. Any greetings (the
+    /// empty messages that open a connection) ahead of it are received and answered.
     fn find_packet(&mut self) -> Result<Option<(usize, usize)>> {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
         while let Some((tag, len)) = worker.probe(self.tags.packet, !SENDER_MASK) {
@@ -349,7 +349,8 @@ impl Fabric for UcxFabric {
         Ok(is_done)
     }
 
-    /// Tries in turn the three ways that the top of this file lists.
+    /// Makes UCX stop using the buffers of `requests`. It first cancels the transfers, then closes
+    /// the connections of any that remain, and as a last resort destroys the worker.
     fn release(&mut self, requests: &[RequestId], error: &Error) -> Result<()> {
         let Some(worker) = &mut self.worker else { return Ok(()) };
         // First cancel what can be cancelled.
@@ -357,7 +358,7 @@ impl Fabric for UcxFabric {
             let Transfer { peer, state } = &self.transfers[id.0];
             match state {
                 TransferState::Queued(_) => {
-                    self.queues.entry(*peer).or_default().retain(|it| it != id)
+                    self.queues.entry(*peer).or_default().retain(|queued| queued != id)
                 }
                 TransferState::Active(request) => worker.cancel(request),
                 TransferState::Done | TransferState::Failed => {}

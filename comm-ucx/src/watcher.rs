@@ -57,6 +57,7 @@ impl Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
+        // Tell the watcher's thread to stop. A drop has no way to report a failed write.
         _ = rustix::io::write(&self.shared.stop, &1u64.to_ne_bytes());
     }
 }

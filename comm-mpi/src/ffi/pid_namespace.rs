@@ -26,6 +26,7 @@ pub fn prepare_for_pid_namespace() {
 /// Returns true if this rank may have a PID namespace to itself, and not one that it shares with
 /// the launcher.
 fn is_own_pid_namespace() -> bool {
+    // A file that cannot be read counts as empty, and so gives no sign of a separate namespace.
     let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
 
     // If /proc belongs to an outer namespace, the `NSpid` line lists more than one process id.

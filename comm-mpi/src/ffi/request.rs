@@ -109,6 +109,8 @@ impl Request {
         if self.receiver.is_some()
             && let Some(raw) = &mut self.raw
         {
+            // An error from `MPI_Cancel` is ignored, because the caller must test the request until
+            // it ends in any case.
             self.is_cancelling = true;
             // SAFETY: the request is live.
             _ = call("MPI_Cancel", |mpi| unsafe { mpi.MPI_Cancel(raw) });
