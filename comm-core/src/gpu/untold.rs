@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::WorkLog;
 use crate::base::{Device, Error, Result, lock};
 
-/// The logs whose failures are untold, oldest first.
+/// The logs whose failures no call has yet returned to the program, oldest first.
 static LOGS: Mutex<Vec<Arc<WorkLog>>> = Mutex::new(Vec::new());
 
 /// While this flag is false, `LOGS` is empty and a call need not lock it.
@@ -24,8 +24,8 @@ static LOGS: Mutex<Vec<Arc<WorkLog>>> = Mutex::new(Vec::new());
 /// flag.
 static MAY_HAVE_LOGS: AtomicBool = AtomicBool::new(false);
 
-/// The locked list of untold failures. If several failures on one GPU are added through one guard,
-/// a single error tells the program of them all.
+/// The locked list of failures that no call has yet returned to the program. If several failures on
+/// one GPU are added through one guard, a single error reports them all.
 pub struct Untold(MutexGuard<'static, Vec<Arc<WorkLog>>>);
 
 impl Untold {
@@ -45,7 +45,7 @@ impl Untold {
         self.0.first()?.attributed_failure()
     }
 
-    /// Marks the failures on `device` as told, and returns the first. The caller must give that
+    /// Marks the failures on `device` as reported, and returns the first. The caller must give that
     /// error to the program.
     pub fn tell(device: Device) -> Option<Error> {
         let untold = Self::lock();
@@ -54,8 +54,8 @@ impl Untold {
         log.attributed_failure()
     }
 
-    /// Returns a failure, on any GPU, for which streams must stay blocked until the program is
-    /// told.
+    /// Returns a failure, on any GPU, for which streams must stay blocked until the program has
+    /// been given the error.
     pub fn blocking_streams(&self) -> Option<Error> {
         self.0.iter().find_map(|log| self.blocking_streams_of(log.device()))
     }
@@ -84,7 +84,7 @@ impl Untold {
         self.on(device).any(|log| log.is_exposed())
     }
 
-    /// Fails if there is an untold failure on `device`.
+    /// Fails if `device` has a failure that no call has yet returned to the program.
     pub(super) fn check(device: Device) -> Result<()> {
         if !MAY_HAVE_LOGS.load(SeqCst) {
             return Ok(());
@@ -95,7 +95,7 @@ impl Untold {
         }
     }
 
-    /// Fails if an untold failure keeps streams of `device` blocked. They stay blocked until the
+    /// Fails if an unreported failure keeps streams of `device` blocked. They stay so until the
     /// program has the error, so a caller that waited for such a stream could wait for ever.
     pub(super) fn fail_if_streams_are_blocked(device: Device) -> Result<()> {
         if !MAY_HAVE_LOGS.load(SeqCst) {
@@ -112,8 +112,8 @@ impl Drop for Untold {
     /// Forgets all failures on each GPU where the program has seen at least one failure.
     fn drop(&mut self) {
         let seen = self.0.iter().filter(|log| log.is_seen());
-        let told: Vec<Device> = seen.map(|log| log.device()).collect();
-        for log in self.0.extract_if(.., |log| told.contains(&log.device())) {
+        let devices: Vec<Device> = seen.map(|log| log.device()).collect();
+        for log in self.0.extract_if(.., |log| devices.contains(&log.device())) {
             log.set_seen();
         }
         if self.0.is_empty() {

@@ -14,7 +14,7 @@ const TREE_PART: usize = 16 << 10;
 
 impl Execution<'_> {
     /// Broadcasts in three phases: a scatter on the root's machine, a broadcast of each part along
-    /// its rail, and an all-gather on each machine.
+    /// its rail, and an all-gather on each machine. Rail `i` is the `i`th rank of every machine.
     pub(super) fn broadcast(&mut self, root: usize, data: &mut [u8]) -> Result<()> {
         let topology = self.topology;
         let local = topology.local();
@@ -62,7 +62,7 @@ impl Execution<'_> {
 
     /// Gathers along the rails and then within machines, as a pipeline of two stages. While the
     /// `current` window crosses the network, each machine all-gathers the `previous` window among
-    /// its ranks.
+    /// its ranks. Rail `i` is the `i`th rank of every machine.
     fn all_gather_by_levels(
         &mut self,
         parts: Parts,
@@ -78,8 +78,8 @@ impl Execution<'_> {
             let [previous_pieces, current_pieces] = &mut stages.parts;
             let previous_pieces = previous_pieces.take(previous.len());
             let current_pieces = current_pieces.take(current.len());
-            // Put this rank's piece of `current` in place. A rank on no rail hands its piece to its
-            // node leader.
+            // Put this rank's piece of `current` in place. A rank on no rail does not use the
+            // network itself, so it hands its piece to its node leader, which does.
             let own_place = current.places().range(topology.place());
             current_pieces[own_place].copy_from_slice(&out[current.piece(self.rank)]);
             self.pass_with_leader(current_pieces, current.places(), Direction::Gather)?;
@@ -139,8 +139,8 @@ impl Execution<'_> {
         let takes_turns = self.size - 1 > BATCH;
         let turn: &[u8] = if takes_turns { &[0] } else { &[] };
         if self.rank != root {
-            let mut room = [0];
-            self.recv(root, &mut room[..turn.len()])?;
+            let mut go_ahead = [0];
+            self.recv(root, &mut go_ahead[..turn.len()])?;
             return self.send(root, input);
         }
         data.output[own].copy_from_slice(input);

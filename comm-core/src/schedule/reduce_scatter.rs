@@ -79,6 +79,7 @@ impl Execution<'_> {
 
     /// Reduce-scatters within machines and then along the rails, as a pipeline of two stages. While
     /// the `current` window crosses the network, each machine reduces the `next` among its ranks.
+    /// Rail `i` is the `i`th rank of every machine.
     fn reduce_scatter_by_levels(
         &mut self,
         reduction: Reduction,

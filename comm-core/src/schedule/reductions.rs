@@ -118,7 +118,7 @@ impl Execution<'_> {
         let partial_size = partial.dtype().size();
         let gets_result = root.is_none_or(|root| root == self.rank);
         let local_root = root.and_then(|root| local.index_of(root));
-        // Each rail carries one part of a window.
+        // Each rail (the ranks with the same index on every machine) carries one part of a window.
         let rail_parts = |window: &Range<usize>, size| {
             even_parts(window.len() / element_size, size, topology.rails, local.ranks.len())
         };
@@ -177,7 +177,8 @@ impl Execution<'_> {
         Ok(())
     }
 
-    /// Reduces along this rank's rail, while this machine makes the calls in `meanwhile`.
+    /// Reduces along this rank's rail (the ranks with the same index on every machine), while this
+    /// machine makes the calls in `meanwhile`.
     ///
     /// The operand is `partials` if that is given, and otherwise `out` itself. The result goes into
     /// `out` on `root`'s machine, or on every machine if `root` is `None`.
@@ -234,8 +235,8 @@ impl Execution<'_> {
     ) -> Result<()> {
         let peer = rail.ahead(1);
         let theirs = self.arriving.take(out.len());
-        let sent = own.unwrap_or(out);
-        self.wire.transfer_during(&[(peer, sent)], &mut [(peer, &mut *theirs)], meanwhile)?;
+        let own_bytes = own.unwrap_or(out);
+        self.wire.transfer_during(&[(peer, own_bytes)], &mut [(peer, &mut *theirs)], meanwhile)?;
 
         let own = own.map_or(Operand::Output, Operand::Bytes);
         let theirs = Operand::Bytes(theirs);

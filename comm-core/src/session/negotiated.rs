@@ -1,4 +1,5 @@
-//! Broadcasts whose receivers learn the size: one round for the envelope, then one for the data.
+//! Broadcasts whose receivers learn the size: one round for the envelope (the data's dtype and
+//! shape, and whether it is on a GPU), then one for the data.
 
 use super::{SECOND_ROUND, Session};
 use crate::backend::{Buffers, Operands, Pattern, envelope};

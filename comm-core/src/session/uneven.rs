@@ -192,7 +192,8 @@ impl Session<'_> {
     /// `sizes`.
     ///
     /// The first round scatters a record to each rank: the length of the longest piece, and then
-    /// the envelope of that rank's piece. The second is an all-to-all in which only the root sends.
+    /// the envelope (dtype, shape and whether it is on a GPU) of that rank's piece. The second is
+    /// an all-to-all in which only the root sends.
     pub fn scatter_split(
         &mut self,
         input: Result<Input<'_>>,
@@ -393,16 +394,18 @@ impl Session<'_> {
         // sends to any peer. From the second numbers, every rank works out the same longest part,
         // which decides how many chunks the second round takes.
         let own_most = largest(sizes) as u64;
-        let told: Vec<[u64; 2]> = sizes.iter().map(|&rows| [rows as u64, own_most]).collect();
-        let mut heard = vec![[0u64; 2]; self.size];
+        let to_peers: Vec<[u64; 2]> = sizes.iter().map(|&rows| [rows as u64, own_most]).collect();
+        let mut from_peers = vec![[0u64; 2]; self.size];
         let len = size_of::<[u64; 2]>();
         let pattern =
             Pattern::AllToAll { send: Parts::Even(len), recv: Parts::Even(len), longest: len };
-        let buffers =
-            Buffers::apart(bytemuck::cast_slice_mut(&mut heard), bytemuck::cast_slice(&told));
+        let buffers = Buffers::apart(
+            bytemuck::cast_slice_mut(&mut from_peers),
+            bytemuck::cast_slice(&to_peers),
+        );
         self.round(axis.signature(&input.layout, FIRST_ROUND), pattern, buffers)?;
         let mut incoming = Incoming { sizes: Vec::with_capacity(self.size), most: 0 };
-        for [rows, senders_most] in heard {
+        for [rows, senders_most] in from_peers {
             incoming.sizes.push(to_size(rows));
             incoming.most = incoming.most.max(to_size(rows)).max(to_size(senders_most));
         }
