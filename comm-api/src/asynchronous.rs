@@ -1,4 +1,5 @@
-//! The started calls as an async trait, which works behind `dyn` and which users can implement.
+//! The nonblocking (`start_*`) calls as an async trait, which works behind `dyn` and which users
+//! can implement.
 
 use std::pin::Pin;
 
@@ -32,9 +33,9 @@ macro_rules! cancel_safety {
     };
 }
 
-/// The started calls of [`Communicator`], on [`Tensor`]s, as a trait that a service can hold behind
-/// `dyn` and implement itself, with `#[async_trait]`, for a mock or a wrapper. It needs no
-/// particular executor.
+/// The nonblocking (`start_*`) calls of [`Communicator`], on [`Tensor`]s, as a trait that a service
+/// can hold behind `dyn` and implement itself, with `#[async_trait]`, for a mock or a wrapper. It
+/// needs no particular executor.
 ///
 /// Every `Communicator` implements this trait. On a `Communicator`, a call takes its place in the
 /// order of calls when the method is called, not when the future is first polled. A send or a
@@ -270,14 +271,14 @@ type Boxed<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
 /// `#[async_trait]` would generate. An argument that is marked `as &` is passed to the `start_*`
 /// method by reference.
 macro_rules! started_at_the_call {
-    ($($name:ident = $start:ident($($argument:ident: $type:ty $(as $lend:tt)?),*)
+    ($($name:ident = $start:ident($($argument:ident: $type:ty $(as $borrow:tt)?),*)
         -> $output:ty;)*) => {$(
         fn $name<'this, 'future>(&'this self, $($argument: $type),*) -> Boxed<'future, $output>
         where
             'this: 'future,
             Self: 'future,
         {
-            Box::pin(self.$start($($($lend)? $argument),*))
+            Box::pin(self.$start($($($borrow)? $argument),*))
         }
     )*};
 }

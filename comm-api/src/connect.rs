@@ -19,9 +19,9 @@ const MAX_NAME_BYTES: usize = 64;
 /// does.
 ///
 /// A process may have several worlds, and several of its threads may be ranks of the same world. A
-/// world ends when the last handle on the world and on its groups is dropped, and all their started
-/// calls have ended. Peers that still need this rank then get `PeerLost`. After a rank is lost, the
-/// survivors drop their handles and connect again, with new ranks and a new name.
+/// world ends when the last handle on the world and on its groups is dropped, and all their
+/// nonblocking calls have ended. Peers that still need this rank then get `PeerLost`. After a rank
+/// is lost, the survivors drop their handles and connect again, with new ranks and a new name.
 ///
 /// ```
 /// use comm_api::{Config, Rendezvous, prelude::*};

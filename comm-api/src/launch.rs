@@ -16,8 +16,8 @@ use crate::{AnyCommunicator, BackendKind, Config, Error, ErrorKind};
 ///
 /// If ranks fail, `launch` returns the first failure, not the `PeerLost` errors which that failure
 /// caused on other ranks. If a rank panics, the panic resumes on the calling thread once all ranks
-/// have ended. `launch` also fails if a started send or collective has failed and nothing waited
-/// for its result.
+/// have ended. `launch` also fails if a nonblocking send or collective has failed and nothing
+/// waited for its result.
 ///
 /// ```
 /// # use comm_api::prelude::*;
@@ -104,7 +104,8 @@ struct Launch<T, E> {
     gpus: Option<ThreadWorld>,
     /// In the order in which the ranks ended.
     endings: Mutex<Vec<Ending<T, E>>>,
-    /// The first failure of a started or queued call whose error the program never received.
+    /// The first failure of a nonblocking or GPU-queued call whose error the program never
+    /// received.
     unseen: OnceLock<Error>,
 }
 
@@ -129,7 +130,7 @@ impl<T, E: From<Error>> Launch<T, E> {
     }
 
     /// Runs one rank's `body` on this thread, records how `body` ended, and leaves the world. Then
-    /// records any failure of a started or queued call that `body` never saw.
+    /// records any failure of a nonblocking or GPU-queued call that `body` never saw.
     fn run_rank(&self, local: Box<dyn Backend>, body: impl Fn(AnyCommunicator) -> Result<T, E>) {
         let rank = local.rank();
         let world = match self.join(local) {

@@ -170,16 +170,16 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         let slice = longest_slice.min(count.div_ceil(size)).max(1);
         // Each scratch buffer has one row for each rank. For a short buffer, a row holds all of
         // that rank's values. For a long buffer, a row holds one slice of a window.
-        let row = if is_short { count } else { slice };
-        let room = size * row;
-        let mut operands = zeroed(room).map_err(refused)?;
-        let mut padded = zeroed(room).map_err(refused)?;
+        let row_len = if is_short { count } else { slice };
+        let scratch_len = size * row_len;
+        let mut operands = zeroed(scratch_len).map_err(refused)?;
+        let mut padded = zeroed(scratch_len).map_err(refused)?;
         self.agree(count)?;
 
         if is_short {
             self.fold_whole(&mut values, &mut operands)?;
         } else {
-            for window in values.chunks_mut(room) {
+            for window in values.chunks_mut(scratch_len) {
                 self.fold_window(window, &mut operands, &mut padded)?;
             }
         }
@@ -293,9 +293,9 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         let f = &mut self.f;
         aborting_on_panic(self.comm, "the function of a reduction", || {
             for rank in 1..rows {
-                let (before, own) = all[(rank - 1) * stride..].split_at_mut(stride);
-                for (before, own) in before.iter().zip(&mut own[..count]) {
-                    *own = f(*before, *own);
+                let (previous_row, row) = all[(rank - 1) * stride..].split_at_mut(stride);
+                for (folded, own) in previous_row.iter().zip(&mut row[..count]) {
+                    *own = f(*folded, *own);
                 }
             }
         });

@@ -70,8 +70,8 @@ impl MpiCommunicator {
     /// (version 0.8). All of those ranks must call this. The result uses a private copy of
     /// `communicator`, so its messages never mix with the program's own MPI messages.
     ///
-    /// The program initialized MPI, so the program finalizes it. Across machines, started calls and
-    /// calls from other threads need `Threading::Multiple`.
+    /// The program initialized MPI, so the program finalizes it. Across machines, nonblocking calls
+    /// and calls from other threads need `Threading::Multiple`.
     ///
     /// ```no_run
     /// use comm_api::{Config, MpiCommunicator, prelude::*};

@@ -1,6 +1,6 @@
-//! The objection to a backend that this program was built without.
+//! The reason to give for not using a backend that this program was built without.
 
-/// Returns the objection. On Linux it tells the user which `feature` to turn on.
+/// Returns that reason as an error. On Linux it tells the user which `feature` to turn on.
 #[allow(dead_code, reason = "a build with every backend has no use for it")]
 pub(super) fn not_built<T>(feature: &str) -> Result<T, String> {
     if !crate::os::JOINS_PROCESSES {

@@ -1,4 +1,4 @@
-//! The connection over which the ranks vote, before they have a backend.
+//! The connection over which the ranks choose a backend, before they have one.
 
 use std::net::IpAddr;
 
@@ -12,7 +12,7 @@ use crate::rendezvous::{AllGather, Network, at_server, at_store};
 
 /// A connection between all ranks that can do one thing, an all-gather of small records.
 pub(crate) enum Bootstrap<'a> {
-    /// The ranks met through MPI or shared memory. If that backend wins the vote, it is kept and
+    /// The ranks met through MPI or shared memory. If that backend is then chosen, it is kept and
     /// serves the job.
     Backend(Box<dyn Backend>, Wait<'a>),
     /// The ranks met at a store, or at rank 0's rendezvous server.

@@ -19,7 +19,7 @@ use super::{mpi, nccl, ucx};
 use crate::Config;
 use crate::rendezvous::AllGather;
 
-/// The objection to MPI in a world that `connect` makes.
+/// Why MPI cannot be used in a world that `connect` makes.
 const NO_MPI_LAUNCHER: &str =
     "MPI serves only the world of an MPI launcher; between machines, use ucx";
 
@@ -66,8 +66,8 @@ impl<'a> Meeting<'a> {
         Self { bootstrap, rank, survey, channel, launcher: "none", local_rank: None, mpi_objection }
     }
 
-    /// Finds this rank's objection to each backend, exchanges the objections with the other ranks,
-    /// and connects the backend that wins this vote.
+    /// Finds which backends this rank cannot use and why, exchanges those reasons with the other
+    /// ranks, and connects the forced backend, or else the first that all ranks can use.
     pub fn choose(self, config: &Config, settings: &Settings, wait: &Wait<'_>) -> Result<Choice> {
         let Self { bootstrap, rank, survey, channel, launcher, mpi_objection, .. } = self;
         let forced = config.forced_backend()?;

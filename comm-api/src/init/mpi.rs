@@ -45,7 +45,7 @@ pub(super) fn offer(
         .map_err(|error| error.with_note(format!("the launcher is {}", launcher.origin.name())))
 }
 
-/// Returns an objection if the launcher has given MPI no way to find the other ranks.
+/// Returns the reason not to use MPI, if the launcher has given MPI no way to find the other ranks.
 fn why_mpi_is_not_set_up(launcher: &Launcher) -> Option<String> {
     match (launcher.origin, launcher.mpi) {
         (Kind::None, _) => Some("no MPI launcher started this process; use mpirun".into()),

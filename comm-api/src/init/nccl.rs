@@ -108,7 +108,7 @@ fn warn_of_fallback(why: &str) {
     });
 }
 
-/// Connects the ranks through NCCL, which has won the vote.
+/// Connects the ranks through NCCL, which they have chosen as their backend.
 ///
 /// NCCL needs a host channel, which is a second backend that carries data in host memory. If the
 /// ranks met through MPI or shared memory, that backend is the host channel. Otherwise the host
@@ -141,8 +141,8 @@ struct Terms {
     is_control_link_forced: bool,
 }
 
-/// Agrees on the terms in one all-gather. A rank's record is an id, which is all zeros except on
-/// rank 0, and then one byte for its `COMM_NCCL_HOST_CHANNEL`.
+/// Shares NCCL's unique id and the choice of host channel, in one all-gather. A rank's record is an
+/// id, which is all zeros except on rank 0, and then one byte for its `COMM_NCCL_HOST_CHANNEL`.
 fn exchange_terms(probe: &Probe, ranks: &mut Gathering<'_>) -> Result<Terms> {
     const NO_ID: [u8; ID_BYTES] = [0; ID_BYTES];
     const FORCES_CONTROL_LINK: u8 = 0;

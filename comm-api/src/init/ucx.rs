@@ -16,12 +16,12 @@ pub(super) fn load() -> std::result::Result<Ucx, String> {
 }
 
 /// Used in place of `load` when another backend will serve the job. Loads nothing, and always
-/// returns an objection that says so.
+/// returns an error that says so.
 pub(super) fn leave_unloaded() -> std::result::Result<Ucx, String> {
     Err("it is loaded only if no other backend can serve, or COMM_BACKEND is ucx".into())
 }
 
-/// Connects the ranks through UCX, which has won the vote.
+/// Connects the ranks through UCX, which they have chosen as their backend.
 pub(super) fn connect(
     library: Ucx,
     mut ranks: Gathering<'_>,

@@ -41,6 +41,7 @@ pub(super) fn ancestors() -> Vec<Ancestor> {
         && ancestors.len() < MAX_DEPTH
     {
         let process = pid.to_string();
+        // An ancestor may have exited or belong to another user. What cannot be read is left empty.
         let block = os::read_about(&process, "environ").unwrap_or_default();
         let name = status(&process, "Name:").unwrap_or_default();
         ancestors.push(Ancestor { pid, name, environment: Environment::from_block(&block) });

@@ -91,6 +91,7 @@ pub(super) fn job_id_or_command(nesting: &Nesting<'_>, kind: Kind, size: usize) 
     if id_variables(nesting, kind, size).iter().any(|name| nesting.env.has(name)) {
         return job_id(nesting, kind, size);
     }
+    // If the program's path cannot be read, only the arguments are hashed.
     let program = std::env::current_exe().unwrap_or_default();
     let program = program.to_string_lossy();
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();

@@ -23,7 +23,8 @@ pub(crate) struct ParentRank {
 }
 
 impl ParentRank {
-    /// Returns the nearest ancestor whose mark matches this process's variables.
+    /// Returns the nearest ancestor that has marked itself as a rank (see `mark_this_process`) with
+    /// this process's variables.
     pub(super) fn find(env: &Environment, ancestors: &[Ancestor]) -> Option<Self> {
         let names = MarkNames::of(env, ancestors);
         for &Ancestor { pid, .. } in ancestors {

@@ -101,7 +101,7 @@ impl Launcher {
         Ok(Self { parent, ..Self::read(&nesting, &ask_mpi)? })
     }
 
-    /// The place in its job that this process claims at the endpoint.
+    /// The job, rank and size that this process presents when it meets the other ranks.
     pub(crate) fn claim(&self) -> Claim {
         Claim { job: self.job, rank: self.place.rank, size: self.place.size, host: self.host }
     }

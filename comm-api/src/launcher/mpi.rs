@@ -24,6 +24,7 @@ pub(crate) fn load_mpi(kind: Kind) -> std::result::Result<Library, String> {
     if !matches!(kind, Kind::Srun | Kind::None)
         && let Some(starter) = Nesting::new(&env, &ancestors).starter(kind)
     {
+        // The path is only a hint, so it is left out if it cannot be read.
         program = std::fs::read_link(format!("/proc/{}/exe", starter.pid)).ok();
     }
     comm_mpi::load(Wanted { families: families(kind, &env), program })

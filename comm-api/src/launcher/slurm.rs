@@ -21,13 +21,13 @@ pub(super) fn first_host(list: &str) -> Result<String, String> {
 
 /// The index of `host` in the expanded list, or `None` if the list does not have that host.
 pub(super) fn position(list: &str, host: &str) -> Result<Option<usize>, String> {
-    let mut before = 0usize;
+    let mut skipped = 0usize;
     for pattern in patterns(list) {
         let pattern = Pattern::parse(pattern)?;
         if let Some(position) = pattern.position(host) {
-            return Ok(Some(before.saturating_add(position)));
+            return Ok(Some(skipped.saturating_add(position)));
         }
-        before = before.saturating_add(pattern.count());
+        skipped = skipped.saturating_add(pattern.count());
     }
     Ok(None)
 }
@@ -128,12 +128,12 @@ impl Brackets<'_> {
     /// number is not there, or is padded differently.
     fn position(&self, digits: &str) -> Option<usize> {
         let number = digits.parse().ok()?;
-        let mut before = 0usize;
+        let mut skipped = 0usize;
         for range in &self.ranges {
             if range.numbers.contains(&number) && range.show(number) == digits {
-                return Some(before.saturating_add(number - range.numbers.start()));
+                return Some(skipped.saturating_add(number - range.numbers.start()));
             }
-            before = before.saturating_add(range.count());
+            skipped = skipped.saturating_add(range.count());
         }
         None
     }

@@ -162,11 +162,11 @@ impl ObjectCall {
         }
     }
 
-    /// Receives one message from `src`, and decodes its object. Fails if the message is a refusal
-    /// or the object is over this rank's limit.
+    /// Receives one message from `src`, and decodes its object. Fails if the message is the
+    /// sender's encoding error, or the object is over this rank's limit.
     pub fn recv<T: DeserializeOwned>(&self, src: usize) -> Result<T> {
-        // The message may hold an object or a refusal. Both end with one extra byte, which says
-        // which of the two it is.
+        // The message may hold an object or the sender's encoding error. Both end with one extra
+        // byte, which says which of the two it is.
         let longest = self.limit.max(REFUSAL_BYTES).saturating_add(1);
         let message =
             recv_opaque(&self.comm, src, longest).map_err(|error| match error.kind() {

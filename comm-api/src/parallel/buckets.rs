@@ -74,8 +74,8 @@ impl GradientBuckets {
 
         let mut places: HashMap<_, _> = parameters.iter().map(|p| (p.name.clone(), None)).collect();
         for (index, bucket) in buckets.iter().enumerate() {
-            for (at, slot) in bucket.slots.iter().enumerate() {
-                places.insert(slot.name.clone(), Some((index, at)));
+            for (slot_index, slot) in bucket.slots.iter().enumerate() {
+                places.insert(slot.name.clone(), Some((index, slot_index)));
             }
         }
         Ok(Self { comm, buckets, places, next: 0 })
@@ -214,9 +214,9 @@ impl GradientBuckets {
         }
     }
 
-    /// Starts or refuses each bucket that this step has not started, and then waits for all
-    /// buckets. If there are several errors, a failure of the communicator is returned in
-    /// preference to an error about missing gradients.
+    /// Starts each all-reduce that this step has not started, or makes it fail on all ranks if its
+    /// bucket lacks a gradient. Then waits for all buckets. If there are several errors, a failure
+    /// of the communicator is returned in preference to an error about missing gradients.
     fn complete(&mut self) -> Result<()> {
         let missing = self.missing_gradients_error();
         // This also resets `next` to 0, for the next step or for a retry of this step.

@@ -203,8 +203,9 @@ impl Mesh {
         let mut failure = along.iter().find_map(|name| self.axis(name).err());
         for axis in self.axes_among(along) {
             if let Some(error) = &failure {
-                // After a failure, still refuse the all-reduce on each remaining axis. The other
-                // ranks along that axis would otherwise wait for this rank.
+                // After a failure, still call `refuse` on each remaining axis, which fails that
+                // axis's all-reduce on all its ranks. The other ranks along that axis would
+                // otherwise wait for this rank.
                 _ = refuse(&axis.comm, "Mesh::all_reduce", error.clone());
             } else if let Err(error) = axis.comm.all_reduce(data, op) {
                 failure = Some(error);

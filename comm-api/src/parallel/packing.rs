@@ -155,8 +155,8 @@ pub(super) fn compare(comm: &AnyCommunicator, buckets: &[Vec<&Parameter>]) -> Re
 
     let mut pairs = own.lines().zip(first.split(|&byte| byte == b'\n'));
     let Some((own, first)) = pairs.find(|(own, first)| own.as_bytes() != *first) else {
-        // This rank agrees with rank 0. If another rank does not, that rank refuses this barrier,
-        // and so the barrier fails here too.
+        // This rank agrees with rank 0. If another rank does not, that rank reports its error in
+        // place of this barrier, and so the barrier fails here too.
         return comm.barrier();
     };
     let first = String::from_utf8_lossy(first).replace(char::is_control, " ");

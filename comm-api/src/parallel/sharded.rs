@@ -99,8 +99,8 @@ impl ShardedParameters {
         let start = sum(&counts[..comm.rank()]);
         let end = start.saturating_add(count);
         let overlap = |share: &Range<usize>| (share.start.max(start)..share.end.min(end)).len();
-        let sent: Vec<_> = shares.iter().map(overlap).collect();
-        let (shard, _) = comm.all_to_all_split(piece, &sent)?;
+        let send_counts: Vec<_> = shares.iter().map(overlap).collect();
+        let (shard, _) = comm.all_to_all_split(piece, &send_counts)?;
         Ok(Self::holding(comm, shard, shares.iter().map(Range::len).collect()))
     }
 

@@ -85,6 +85,7 @@ impl Address {
         let mut resolver = Resolver::new(&self.host, 0);
         let mut addresses = Vec::new();
         sleep_until(Some(OWN_LOOKUP), || {
+            // A lookup that has failed or not finished gives no addresses, so the wait goes on.
             addresses = resolver.latest().unwrap_or_default();
             !addresses.is_empty()
         });

@@ -90,7 +90,8 @@ pub(super) struct Keys<'a> {
     wait: Wait<'a>,
     /// The rank that runs the store's server, if that is known to be another rank.
     host: Option<usize>,
-    /// A random number that tells this rank's [`Will`] from those of other ranks.
+    /// A random number that tells this rank's [`Will`] (a value that the server stores if this rank
+    /// disconnects) from those of other ranks.
     holder: u64,
     /// `None` only during the drop.
     thread: Option<(Sender<StoreCall>, JoinHandle<()>)>,
@@ -110,6 +111,7 @@ impl<'a> Keys<'a> {
         let (answer, answers) = channel();
         let serve = move || {
             for request in queue {
+                // This fails only if `Keys` has been dropped, and then nobody needs the answer.
                 _ = answer.send(request.run(&store, host));
             }
         };
@@ -129,7 +131,8 @@ impl<'a> Keys<'a> {
         self.call(|| StoreCall::Set(will.clone(), seal(key, value))).map(drop)
     }
 
-    /// The key through which this rank leaves or cancels its will for `key`.
+    /// The key through which this rank sets or cancels its will: the value that the server gives
+    /// `key` if this rank disconnects.
     fn will_key(&self, key: &str) -> String {
         Will { key: key.into(), holder: self.holder }.encode()
     }
@@ -184,8 +187,8 @@ impl<'a> Keys<'a> {
         self.call_briefly(StoreCall::set(key, value));
     }
 
-    /// Cancels the will for `key`, by setting the will to an empty value. Like `try_set`, this
-    /// gives up after [`BRIEF`] and ignores any failure.
+    /// Undoes `set_will` for `key`, by sending an empty value. Like `try_set`, this gives up after
+    /// [`BRIEF`] and ignores any failure.
     pub fn try_cancel_will(&mut self, key: &str) {
         self.call_briefly(StoreCall::Set(self.will_key(key), Vec::new()));
     }
@@ -287,6 +290,7 @@ impl Drop for Keys<'_> {
             && let Some((requests, thread)) = self.thread.take()
         {
             drop(requests);
+            // A panic in the store no longer matters, since no more calls will be made.
             _ = thread.join();
         }
     }

@@ -24,7 +24,7 @@ pub(super) struct Peer {
     connection: Connection,
     has_validated: bool,
     /// True once the peer has checked a key through which ranks meet. Every real client does so in
-    /// its greeting. Until then the connection counts as a stray, which the server may close.
+    /// its greeting. Until then the connection counts as unidentified, and the server may close it.
     is_client: bool,
     incoming: Option<Incoming>,
     /// Whether a value has been discarded since the last `CHECK`.
@@ -90,7 +90,8 @@ impl Peer {
         true
     }
 
-    /// Sets the key of each of the peer's wills, unless that key already has a value.
+    /// Stores the values that the peer asked to have set when it disconnects (its wills). A key
+    /// that already has a value is left alone.
     fn execute_wills(&mut self, table: &Table) {
         for (will, value) in self.wills.drain() {
             if table.get(&will.key).is_none() {
@@ -135,7 +136,7 @@ impl Peer {
                 // greeting's padding or the table has no room for them.
                 if key.as_bytes() != PADDING_KEY {
                     value = table.allocate(&key, missing).ok();
-                    // Cancelling a will takes no room.
+                    // Cancelling a will (a value to store on disconnect) needs no memory.
                     let is_cancellation = missing == 0 && Will::parse(&key).is_some();
                     if value.is_none() && !is_cancellation {
                         self.has_overflowed = true;
@@ -186,15 +187,16 @@ impl Peer {
         Ok(())
     }
 
-    /// Stores a value that has arrived whole, or records or cancels a will. `value` is `None` if it
-    /// was discarded.
+    /// Stores a value that has arrived whole, or records or cancels a will (a value to store when
+    /// this peer disconnects). `value` is `None` if it was discarded.
     fn store(&mut self, key: &str, value: Option<Arc<Value>>, table: &Table) {
         match (Will::parse(key), value) {
             (None, Some(value)) => table.set(key, value),
             (None, None) => {}
             (Some(will), Some(value)) if !value.bytes.is_empty() => {
-                // Only a client may leave a will. The server closes stray connections without
-                // executing their wills, so a stray's will would hold its session for ever.
+                // Only a client may register a value to store on disconnect (a will). The server
+                // closes unidentified connections without executing their wills, so such a will
+                // would keep its session's keys for ever.
                 if self.is_client {
                     table.hold(&will);
                     self.wills.insert(will, value);

@@ -56,6 +56,7 @@ fn start_lookup(host: &str, port: u16) -> Receiver<Answer> {
     let (sender, receiver) = channel();
     let look_up = move || {
         let answer = name.to_socket_addrs().map(Vec::from_iter).map_err(Arc::new);
+        // This fails only if the resolver has been dropped, and then nobody needs the answer.
         _ = sender.send(answer);
     };
     // If no thread can be started, a lookup that blocks is better than none.

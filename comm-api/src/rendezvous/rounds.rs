@@ -207,6 +207,7 @@ impl<'a> Rounds<'a> {
         let round_prefix = self.key("");
         let size = self.size;
         let missing = |keys: &mut Keys<'_>| {
+            // If the missing ranks cannot be found out, the warning or timeout names none.
             missing_ranks(keys, &round_prefix, &failure_key, size).unwrap_or_default()
         };
         match self.keys.watch(&watched, missing) {

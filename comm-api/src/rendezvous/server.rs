@@ -41,8 +41,8 @@ pub(super) struct Server {
 struct ServerState {
     table: Table,
     listeners: Vec<TcpListener>,
-    /// How many clients have a will. A rank has a will only while it is meeting the other ranks, so
-    /// these clients still need the server.
+    /// How many clients have a will, which is a value to store if they disconnect. A rank has a
+    /// will only while it is meeting the other ranks, so these clients still need the server.
     starting: AtomicUsize,
     /// Set when `accept` runs out of file descriptors. The next `wait` that finds no value clears
     /// the flag and reports the problem.
@@ -83,6 +83,7 @@ impl ServerState {
     fn serve_ready_peers(&self, peers: &mut Vec<Peer>) {
         let listeners = self.listeners.iter().map(|it| PollFd::new(it, PollFlags::IN));
         let mut polled: Vec<_> = peers.iter().map(Peer::poll_fd).chain(listeners).collect();
+        // If `poll` fails, as on a signal, no peer is marked ready, and the caller polls again.
         _ = poll(&mut polled, Timespec::try_from(TICK).ok().as_ref());
         let readiness: Vec<_> = polled.iter().map(|fd| !fd.revents().is_empty()).collect();
         // The peers come first in `polled`, and `retain_mut` visits them in the same order.
@@ -126,9 +127,9 @@ impl Store for Server {
         self.owner.check().map_err(io::Error::other)?;
         Dialect::Ours.check_lengths(key, value)?;
         let table = &self.state.table;
-        // A will from the server's own process is never executed, since there is no connection that
-        // could close. It only keeps the session's keys from being deleted. An empty value cancels
-        // the will.
+        // A will is a value to store when its client disconnects. One from the server's own process
+        // is never stored, since there is no connection that could close. It only keeps the
+        // session's keys from being deleted. An empty value cancels the will.
         match Will::parse(key) {
             Some(will) if value.is_empty() => table.release(&will),
             Some(will) => table.hold(&will),
@@ -168,6 +169,7 @@ impl Drop for Server {
         self.state.is_closed.store(true, SeqCst);
         // Shutting a listener down wakes the thread from its poll.
         for listener in &self.state.listeners {
+            // If that fails, the poll still times out within a `TICK`.
             _ = shutdown(listener, Shutdown::Both);
         }
         if let Some(thread) = thread {

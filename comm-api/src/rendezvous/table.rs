@@ -3,9 +3,9 @@
 //! The keys through which ranks meet have a budget of their own, so that no other client can crowd
 //! them out.
 //!
-//! A session is in use while some rank has a will in it. The table keeps the keys of the last few
-//! sessions that have ended, since they tell a late rank why its start has failed. The keys of
-//! older sessions are deleted.
+//! A session is in use while some rank has a will in it: a failure for the server to store if that
+//! rank disconnects. The table keeps the keys of the last few sessions that have ended, since they
+//! tell a late rank why its start has failed. The keys of older sessions are deleted.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::io::{self, ErrorKind};
@@ -57,7 +57,7 @@ pub(super) struct Table {
 #[derive(Default)]
 struct Contents {
     values: BTreeMap<String, Arc<Value>>,
-    /// The holders of the wills in each session that is in use.
+    /// For each session that is in use, the ids (`Will::holder`) of the ranks that are in it.
     holders: HashMap<String, HashSet<u64>>,
     /// The sessions that have fallen out of use, oldest first.
     ended: VecDeque<String>,

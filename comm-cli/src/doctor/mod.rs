@@ -35,6 +35,7 @@ pub struct Args {
 /// or the check fails. If `-n` asks for ranks that no launcher has started, this process instead
 /// starts that many copies of itself.
 pub fn main(args: &Args) -> Result<ExitCode> {
+    // If this fails, `init_with` below fails in the same way, and the report shows that error.
     let launcher = Launcher::detect(&config()).ok();
     if let (Some(ranks), Some(launcher)) = (args.ranks, &launcher)
         && crate::run::needs_own_ranks(ranks, launcher)?
@@ -60,6 +61,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     // When a rank exits with a failure, its launcher ends the others. So no rank may exit before
     // rank 0 has printed.
     if let Ok(world) = world {
+        // The report is complete, so a failure of this barrier changes nothing.
         _ = world.barrier();
     }
     outcome.map(|()| ExitCode::SUCCESS)

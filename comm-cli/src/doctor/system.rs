@@ -95,6 +95,7 @@ impl System {
             let name = Gpu::get(ordinal).and_then(Gpu::name);
             format!("cuda:{ordinal}: {}", name.unwrap_or_else(|error| error.to_string()))
         };
+        // A missing NCCL or driver is no error here. The report shows it as not loaded.
         self.nccl_version = comm_nccl::version()
             .ok()
             .map(|(major, minor, patch)| format!("{major}.{minor}.{patch}"));

@@ -93,6 +93,7 @@ pub fn kill_all(known: &[Pid]) {
             return;
         }
         for child in children.drain(..) {
+            // This fails only if the child was listed twice and is already reaped.
             let _ = retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()));
         }
     }

@@ -28,6 +28,7 @@ pub fn wait(supervisor: Pid, mut pipe: PipeWriter, adopts: bool) -> Result<u8> {
     // was installed.
     for signal in once(Signal::CHILD.as_raw()).chain(signals.forever()) {
         if signal != Signal::CHILD.as_raw() {
+            // This fails only if the supervisor has ended, which SIGCHLD will report.
             let _ = pipe.write_all(&[signal as u8]);
             if signal == Signal::TSTP.as_raw() {
                 // The handler has replaced the default action, so this process must stop itself for

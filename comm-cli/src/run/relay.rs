@@ -48,6 +48,7 @@ impl Relays {
     /// Queues a message of the supervisor's own for standard error. Returns at once, even if
     /// standard error is blocked.
     pub fn complain(&self, message: String) {
+        // This fails only if the writing thread has panicked, and then the message is dropped.
         let _ = self.tasks.send(Box::new(|| complain(message)));
     }
 

@@ -85,6 +85,7 @@ impl Link {
     /// socket's buffer. If the write fails, the next [`receive`](Self::receive) reports the broken
     /// link.
     pub fn send(&mut self, message: &Message) {
+        // A message has only strings, numbers and booleans, so serializing it cannot fail.
         let mut line = serde_json::to_vec(message).unwrap_or_default();
         line.push(b'\n');
         _ = self.stream.write_all(&line);
@@ -92,9 +93,9 @@ impl Link {
 
     /// The next message, if it has come. An error means that the link is lost.
     pub fn receive(&mut self) -> io::Result<Option<Message>> {
-        let room = MAX_LINE_BYTES - self.received.len();
+        let bytes_allowed = MAX_LINE_BYTES - self.received.len();
         // A line that has arrived is returned first, even if this read fails or finds the end.
-        let read = (&self.stream).take(room as u64).read_to_end(&mut self.received);
+        let read = (&self.stream).take(bytes_allowed as u64).read_to_end(&mut self.received);
         if let Some(end) = self.received.iter().position(|&byte| byte == b'\n') {
             let line: Vec<u8> = self.received.drain(..=end).collect();
             return serde_json::from_slice(&line).map(Some).map_err(|_| not_commctl());

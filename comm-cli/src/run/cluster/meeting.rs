@@ -91,8 +91,9 @@ impl Meeting {
 
     fn is_overdue(&self, cluster: &Cluster) -> bool {
         let Some(timeout) = cluster.timeout else { return false };
-        // A welcomed machine counts its timeout from the welcome, and adds `VERDICT_DELAY`. So
-        // machine 0 times out first, and can tell this machine which machines are absent.
+        // A machine that machine 0 has accepted counts its timeout from that moment, and adds
+        // `VERDICT_DELAY`. So machine 0 times out first, and can tell this machine which machines
+        // are absent.
         let overtime = match &self.role {
             Role::Guest(Guest { welcomed: Some(at), .. }) => *at + VERDICT_DELAY,
             _ => Duration::ZERO,
@@ -190,8 +191,9 @@ impl Host {
         Ok(Some(start))
     }
 
-    /// Passes each stray that has sent a `Hello` to `admit`. Closes the strays that have failed or
-    /// sent any other message, and the oldest silent strays beyond [`MAX_STRAYS`].
+    /// Reads from the connections that have not yet identified themselves. Passes each that has
+    /// sent a `Hello` to `admit`. Closes those that have failed or sent any other message, and the
+    /// oldest silent ones beyond [`MAX_STRAYS`].
     fn read_strays(&mut self, cluster: &mut Cluster) {
         for mut link in std::mem::take(&mut self.strays) {
             match link.receive() {
@@ -204,7 +206,8 @@ impl Host {
         self.strays.drain(..excess);
     }
 
-    /// Accepts the waiting connections as strays. Fails only if there are no descriptors left.
+    /// Accepts the waiting connections, which are unidentified until they send a `Hello`. Fails
+    /// only if there are no descriptors left.
     fn accept(&mut self) -> io::Result<()> {
         for listener in &self.listeners {
             for accepted in listener.incoming().take(MAX_STRAYS) {
