@@ -105,8 +105,8 @@ impl<'a> Supervisor<'a> {
         cluster: Option<Cluster>,
         mut front: PipeReader,
     ) -> Result<Self> {
-        // In a session of its own, this process survives a kill of the front's whole process group,
-        // and can clean up.
+        // In a session of its own, this process survives a kill of its parent's whole process
+        // group, and can clean up.
         setsid().context("cannot start a session")?;
         // Adopt the ranks' orphans, so that `kill_all` can find every process of the job.
         children::adopt_orphans();
@@ -489,6 +489,7 @@ impl<'a> Supervisor<'a> {
 
 fn send_signal(events: &Sender<Event>, raw: i32) {
     if let Some(signal) = Signal::from_named_raw(raw) {
+        // This fails only if the supervisor has been dropped, and then the job is over.
         _ = events.send(Event::Signal(signal));
     }
 }

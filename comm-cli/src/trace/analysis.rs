@@ -13,7 +13,8 @@ pub type Stuck<'job> = BTreeMap<usize, (&'job Call, Vec<usize>)>;
 ///
 /// Two kinds of call are chosen only if there is no better candidate. One is a wait, outside a
 /// deadlock, for a rank that was itself stuck in another call, since that wait is only a symptom.
-/// The last resort is a started message whose rank went on to get stuck in a blocking call.
+/// The last resort is a nonblocking send or receive whose rank went on to get stuck in a blocking
+/// call.
 pub fn first_divergence<'a, 'job>(
     all: &'a [Matched<'job>],
     stuck: &Stuck<'job>,
@@ -57,7 +58,8 @@ fn waits_for_stuck_rank(calls: &Matched<'_>, stuck: &Stuck<'_>) -> bool {
     false
 }
 
-/// Returns true if the call is a started message, and its rank got stuck in a blocking call.
+/// Returns true if the call is a nonblocking send or receive, and its rank got stuck in a blocking
+/// call.
 fn was_left_behind(calls: &Matched<'_>, stuck: &Stuck<'_>) -> bool {
     calls.iter().any(|(rank, call)| {
         let is_stuck_in_blocking_call = stuck.get(rank).is_some_and(|(first, _)| !first.started);
@@ -76,8 +78,8 @@ pub struct Blame {
 /// Finds the call in which each rank is stuck, if it is in one.
 pub fn stuck_calls<'job>(all: &[Matched<'job>]) -> Stuck<'job> {
     let mut stuck = BTreeMap::new();
-    // Look at started messages last, so that a rank counts as stuck in a started message only if it
-    // is stuck in no other call.
+    // Look at nonblocking sends and receives last, so that a rank counts as stuck in one of those
+    // only if it is stuck in no other call.
     let (started, others): (Vec<_>, Vec<_>) =
         all.iter().partition(|calls| calls.values().any(|call| call.started));
     for calls in others.into_iter().chain(started) {
@@ -128,10 +130,10 @@ pub fn blame(stuck: &Stuck<'_>) -> Blame {
     // No rank is missing, so any waits must lead into a cycle. Repeatedly remove the ranks for
     // which nobody waits, until only the deadlocked ranks are left.
     loop {
-        let before = waits.len();
+        let previous_len = waits.len();
         let needed = waited_for(&waits);
         waits.retain(|rank, _| needed.contains(rank));
-        if waits.len() == before {
+        if waits.len() == previous_len {
             return Blame { missing, deadlocked: waits.into_keys().collect() };
         }
     }

@@ -57,7 +57,8 @@ pub struct Call {
     pub src: Option<usize>,
     pub dst: Option<usize>,
     pub tag: Option<u32>,
-    /// True for a started send or receive. The rank is not necessarily waiting in such a call.
+    /// True for a nonblocking (`start_*`) send or receive. The rank is not necessarily waiting in
+    /// such a call.
     #[serde(default)]
     pub started: bool,
     pub start_ns: u64,

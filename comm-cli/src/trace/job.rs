@@ -178,6 +178,7 @@ fn other_worlds(dir: &Path, names: &[OsString]) -> Option<String> {
         files.flatten().any(|file| file.path().extension().is_some_and(|it| it == "jsonl"))
     };
     let mut folders: Vec<_> = names.iter().map(|name| dir.join(name)).filter(has_traces).collect();
+    // A folder whose time cannot be read sorts last.
     folders.sort_by_cached_key(|path| Reverse(path.metadata().and_then(|it| it.modified()).ok()));
     let mut shown: Vec<_> = folders.iter().take(SHOWN).map(|it| it.display().to_string()).collect();
     if shown.is_empty() {

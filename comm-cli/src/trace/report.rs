@@ -73,7 +73,7 @@ fn last_seen(job: &Job, rank: usize, trace: &RankTrace, stuck: &Stuck<'_>) -> St
 /// Names the ranks that held the job up, or that were deadlocked, if there are any.
 fn culprits(job: &Job, stuck: &Stuck<'_>, blame: &Blame) -> Option<String> {
     // A rank gets out of a real deadlock only by a timeout, or by being killed. A rank that exited
-    // successfully was not deadlocked, and has merely left a started message unmatched.
+    // successfully was not deadlocked, and has merely left a nonblocking send or receive unmatched.
     let left_behind = |rank: &usize| {
         let (Some(trace), Some((call, _))) = (job.ranks.get(rank), stuck.get(rank)) else {
             return false;
