@@ -32,7 +32,7 @@ pub(super) enum OwnedTask<B> {
     Message(ProcessArc<MessageTask<B>>),
 }
 
-/// A started call of either kind, in the process that started it.
+/// A nonblocking call of either kind, in the process that started it.
 pub(super) enum Task<'a, B> {
     Collective(&'a CollectiveTask<B>),
     Message(&'a MessageTask<B>),

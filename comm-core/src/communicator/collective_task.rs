@@ -1,4 +1,4 @@
-//! A started collective, between the thread that runs it and the one that takes its result.
+//! A nonblocking collective, between the thread that runs it and the one that takes its result.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::AtomicU64;

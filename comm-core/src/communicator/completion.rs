@@ -1,4 +1,5 @@
-//! Waits and tests on several started calls at once, which may belong to different communicators.
+//! Waits and tests on several nonblocking calls at once, which may belong to different
+//! communicators.
 
 use std::sync::Arc;
 

@@ -53,7 +53,8 @@ impl Handle {
         self.run(None, intent, body).map_err(|error| self.shared.seen(error))
     }
 
-    /// Runs a collective in its turn. A started collective passes the `ticket` that it already has.
+    /// Runs a collective in its turn. A nonblocking collective passes the `ticket` that it already
+    /// has.
     #[inline]
     pub(crate) fn run<T>(
         &self,

@@ -1,5 +1,5 @@
-//! Sends and receives, blocking and started. Each call is checked and recorded here, and the rest
-//! happens in [`crate::message`]. Messages do not wait in the queue of collectives.
+//! Sends and receives, blocking and nonblocking. Each call is checked and recorded here, and the
+//! rest happens in [`crate::message`]. Messages do not wait in the queue of collectives.
 
 use std::sync::Arc;
 
@@ -206,8 +206,8 @@ impl Handle {
         ProcessArc { arc: task, owner: self.shared.owner }
     }
 
-    /// Waits for this rank's started messages. It then takes a turn in the queue of collectives,
-    /// and so waits for the earlier collectives too.
+    /// Waits for this rank's nonblocking messages. It then takes a turn in the queue of
+    /// collectives, and so waits for the earlier collectives too.
     pub(super) fn synchronize(&self) -> Result<()> {
         let shared = &*self.shared;
         let intent = Operation::Synchronize.intent();

@@ -3,8 +3,8 @@
 //! `interface` has the `Communicator` trait. Each method gives its buffers to a `handle`. The
 //! handle runs a collective as a session when its turn comes, and passes `messages` to the mailbox.
 //!
-//! `starts` has the `start_*` methods, which belong to a `scope`. Each started call has a task: a
-//! `collective_task`, or a `MessageTask` from `crate::message`. The user holds a `work` for the
+//! `starts` has the `start_*` methods, which belong to a `scope`. Each nonblocking call has a task:
+//! a `collective_task`, or a `MessageTask` from `crate::message`. The user holds a `work` for the
 //! call, and the work's `claim` decides what dropping it does. `completion` waits for several
 //! works.
 //!

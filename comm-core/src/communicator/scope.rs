@@ -1,4 +1,4 @@
-//! Started calls on borrowed buffers. The scope waits for them all before the borrows can end.
+//! Nonblocking calls on borrowed buffers. The scope waits for them all before the borrows can end.
 
 use std::any::Any;
 use std::fmt;

@@ -1,4 +1,4 @@
-//! The [`Work`] that the user holds for a started call.
+//! The [`Work`] that the user holds for a nonblocking call.
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -1,4 +1,4 @@
-//! How a user's thread waits for started calls: the thread polls their communicators itself.
+//! How a user's thread waits for nonblocking calls: the thread polls their communicators itself.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -28,7 +28,7 @@ impl Drive<'_> {
     /// Polls until `is_done` returns true. If this fails, it has ended the first communicator and
     /// all of that communicator's calls.
     ///
-    /// Started calls have their own deadlines, so `timeout` is only for a caller that needs a
+    /// Nonblocking calls have their own deadlines, so `timeout` is only for a caller that needs a
     /// shorter deadline.
     pub fn run(mut self, subject: &dyn Display, timeout: Option<Duration>) -> Result<()> {
         let Some(&first) = self.messengers.first() else { return Ok(()) };
@@ -61,8 +61,8 @@ impl Awaited for Drive<'_> {
     }
 
     fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
-        // Check the started calls' deadlines. The progress thread does so too, but it may be stuck
-        // in a user's waker.
+        // Check the nonblocking calls' deadlines. The progress thread does so too, but it may be
+        // stuck in a user's waker.
         for messenger in self.messengers {
             messenger.supervise();
         }
@@ -83,7 +83,7 @@ impl Awaited for Drive<'_> {
 impl Messenger<'_> {
     /// Waits for the calls that have been started so far, and for their copies on a GPU.
     ///
-    /// It also fails, and ends the communicator, if there is an *orphan*: a started call that
+    /// It also fails, and ends the communicator, if there is an *orphan*: a nonblocking call that
     /// failed because its peer left in good order, and that the user has not cancelled.
     pub fn synchronize(self, wait: &Wait<'_>) -> Result<()> {
         let calls = self.mailbox.locked.lock().endpoint.started_calls();
@@ -104,7 +104,7 @@ impl Messenger<'_> {
         }
     }
 
-    /// Waits for one started call to end. Returns at once if the call has left the endpoint.
+    /// Waits for one nonblocking call to end. Returns at once if the call has left the endpoint.
     fn wait_for_call(self, id: CallId, wait: &Wait<'_>) -> Result<()> {
         let locked = self.mailbox.locked.lock();
         let Some((_, options)) = locked.endpoint.describe(id) else { return Ok(()) };

@@ -42,7 +42,7 @@ pub(crate) trait MessageContext: WaitContext + Send + Sync {
     /// Whether a collective has been started, and has yet to run.
     fn has_pending_collectives(&self) -> bool;
 
-    /// Records the end of a started call, and returns the time of the end.
+    /// Records the end of a nonblocking call, and returns the time of the end.
     fn record_end(
         &self,
         record: Record,
@@ -51,10 +51,10 @@ pub(crate) trait MessageContext: WaitContext + Send + Sync {
         error: Option<&Error>,
     ) -> Tick;
 
-    /// Records that a started receive was cancelled, and returns the time of the cancellation.
+    /// Records that a nonblocking receive was cancelled, and returns the time of the cancellation.
     fn record_cancellation(&self, record: Record) -> Tick;
 
-    /// Wraps a started call's `error`, to track whether the program ever sees the error.
+    /// Wraps a nonblocking call's `error`, to track whether the program ever sees the error.
     fn failed_call(&self, error: Error, stakes: Stakes) -> FailedCall;
 
     /// Adds this communicator to those that the rank's progress thread polls.
@@ -67,7 +67,7 @@ pub(crate) trait MessageContext: WaitContext + Send + Sync {
     fn doorbell(&self) -> usize;
 }
 
-/// How soon a started call needs the progress thread.
+/// How soon a nonblocking call needs the progress thread.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Urgency {
     /// Within one tick, which is the progress thread's sleep between two passes.
@@ -87,7 +87,7 @@ pub(crate) struct Mailbox {
     pub(super) presence: Arc<dyn Presence>,
     pub(super) pace: Pace,
     pub(super) device: Option<Arc<dyn DeviceLink>>,
-    /// What the peers have been told about a stalled started call, if there is such a call.
+    /// What the peers have been told about a stalled nonblocking call, if there is such a call.
     pub(super) stall: Mutex<StallReport>,
     /// While this is above 0, a user's thread is probably polling, so the progress thread may poll
     /// less often. Each pass of the progress thread subtracts 1. The value is only a hint.
@@ -103,11 +103,11 @@ pub(super) struct Locked {
     /// Whether the progress thread has this communicator on its list.
     pub is_served: bool,
     /// A reference that keeps the mailbox's own communicator alive while it has started calls.
-    /// Started calls must go on even if the program drops all its handles.
+    /// Nonblocking calls must go on even if the program drops all its handles.
     pub keep_alive: Option<Arc<dyn MessageContext>>,
-    /// How long each started call has been stalled.
+    /// How long each nonblocking call has been stalled.
     pub clocks: Clocks,
-    /// When the started calls' deadlines were last reviewed.
+    /// When the nonblocking calls' deadlines were last reviewed.
     pub reviewed_at: Instant,
     /// How long after `reviewed_at` the next review is due.
     pub review_period: Duration,
@@ -178,7 +178,7 @@ impl Mailbox {
         }
     }
 
-    /// Calls `visit` for each started call. The lock is held, so no call can end meanwhile.
+    /// Calls `visit` for each nonblocking call. The lock is held, so no call can end meanwhile.
     pub fn visit_started(&self, visit: impl FnMut(Record, &Intent, Option<&Label>)) {
         self.unless_held_up(|endpoint| endpoint.visit_started(visit));
     }
@@ -238,7 +238,7 @@ impl<'a> Messenger<'a> {
         )
     }
 
-    /// Runs `action` under the lock, and then hands the started calls that have ended to their
+    /// Runs `action` under the lock, and then hands the nonblocking calls that have ended to their
     /// tasks. If `action` fails, the communicator ends, and the error names `subject` as its call.
     #[inline(always)]
     pub(super) fn with_locked<T>(
@@ -283,7 +283,7 @@ impl<'a> Messenger<'a> {
         error
     }
 
-    /// Hands the started calls that have ended to their tasks, and wakes any thread that waits.
+    /// Hands the nonblocking calls that have ended to their tasks, and wakes any thread that waits.
     fn finish_calls(self) {
         // Raise the count before taking any call. Then a thread in `settle` that finds a call gone
         // from the endpoint also sees the count, and waits for the hand-over.
@@ -306,7 +306,7 @@ impl<'a> Messenger<'a> {
         drop(keep_alive);
     }
 
-    /// Records the end of a started call, and gives its outcome to its task.
+    /// Records the end of a nonblocking call, and gives its outcome to its task.
     #[inline]
     pub(super) fn hand_over(self, finished: Finished) {
         let Finished { started, intent, label, mut outcome } = finished;
@@ -318,8 +318,8 @@ impl<'a> Messenger<'a> {
         started.task.finish(outcome, ended_at);
     }
 
-    /// Records the end of a started call that may have failed or been cancelled, and returns the
-    /// time. Any `details.error` is moved into `details.failed`, as a [`FailedCall`].
+    /// Records the end of a nonblocking call that may have failed or been cancelled, and returns
+    /// the time. Any `details.error` is moved into `details.failed`, as a [`FailedCall`].
     fn record_details(
         self,
         record: Record,
@@ -376,7 +376,7 @@ impl<'a> Messenger<'a> {
         if let Some(link) = &self.mailbox.device {
             // Both ranks must launch their GPU work in the same order. If the link does not order
             // collectives among messages, only the order of the user's own calls ensures that. The
-            // call must then be blocking, with no started collective pending.
+            // call must then be blocking, with no `start_*` collective pending.
             call.may_go_direct = link.orders_collectives()
                 || call.started.is_none() && !self.communicator.has_pending_collectives();
         }

@@ -41,7 +41,7 @@
 //!    window. So a message that waits for its receive holds up no other.
 //! 3. A request uses its buffer only until it is `Done`, and a call ends only when all its requests
 //!    are. Whoever lent the buffers keeps them until then: the thread of a blocking call, or the
-//!    `task` of a started one.
+//!    `task` of a nonblocking one.
 //! 4. A send ends only when its data will arrive even if this rank makes no further call.
 //! 5. No message is lost while the communicator works. A receive that fails, or is cancelled or
 //!    dropped, leaves its message for the next one (`endpoint/returns.rs`).

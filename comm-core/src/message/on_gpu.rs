@@ -39,7 +39,7 @@ pub(super) fn prepare(
 
     let writes_bools = on_gpu.buffers.iter().any(DeviceBuffer::gets_bools);
     if call.started.is_some() {
-        // A started call would be added to the graph at a time that the program cannot know.
+        // A nonblocking call would be added to the graph at a time that the program cannot know.
         return Err(uncapturable("a message that is started")
             .with_note("make the sends and receives one blocking `exchange`"));
     } else if direct_count < transfers.len() {

@@ -1,4 +1,4 @@
-//! The thread that moves a rank's started messages while none of the user's threads does.
+//! The thread that moves a rank's nonblocking messages while none of the user's threads does.
 //!
 //! Waking the thread costs more than a short message, and takes a core from the program. So while
 //! the program keeps making calls, the thread is not woken. It makes one *pass* over the
@@ -36,17 +36,17 @@ const IDLE: Duration = Duration::from_secs(1);
 /// What one pass has found. Each flag is set if it holds for any of the communicators.
 #[derive(Clone, Copy, Default)]
 struct Pass {
-    /// There are started calls.
+    /// There are nonblocking calls.
     is_busy: bool,
     /// A user's thread has made a call since the pass before.
     is_attended: bool,
     has_moved: bool,
-    /// There are started calls that no waiting user thread is polling.
+    /// There are nonblocking calls that no waiting user thread is polling.
     is_unwatched: bool,
 }
 
 impl Pass {
-    /// Polls each communicator once, and checks the deadlines of its started calls.
+    /// Polls each communicator once, and checks the deadlines of its nonblocking calls.
     fn over(communicators: &[Arc<dyn MessageContext>]) -> Self {
         let mut all = Self::default();
         for communicator in communicators {
@@ -94,8 +94,8 @@ impl Mailbox {
         self.locked.lock().endpoint.started_count() > 0
     }
 
-    /// If there are no started calls, clears `is_served` and returns true. The next started call
-    /// then puts the communicator back on the progress thread's list.
+    /// If there are no nonblocking calls, clears `is_served` and returns true. The next nonblocking
+    /// call then puts the communicator back on the progress thread's list.
     fn retire(&self) -> bool {
         let mut locked = self.locked.lock();
         locked.is_served = locked.endpoint.started_count() > 0;
@@ -107,8 +107,8 @@ impl Mailbox {
 pub(crate) struct ProgressThread {
     roster: Mutex<Roster>,
     /// Whether the progress thread may be sleeping for longer than a tick. The thread sets this
-    /// flag and then looks for started calls. A caller adds its call and then reads this flag. With
-    /// `SeqCst`, at least one of the two sees what the other did, so no call is missed.
+    /// flag and then looks for nonblocking calls. A caller adds its call and then reads this flag.
+    /// With `SeqCst`, at least one of the two sees what the other did, so no call is missed.
     is_dozing: AtomicBool,
     /// The length of the last tick. It is only a hint, which a caller may shorten.
     tick_micros: AtomicU64,
@@ -247,8 +247,8 @@ impl ProgressThread {
         self.is_dozing.store(false, SeqCst);
     }
 
-    /// Takes the communicators that have no started calls off the list. Returns true if the list is
-    /// then empty, in which case the thread must end.
+    /// Takes the communicators that have no nonblocking calls off the list. Returns true if the
+    /// list is then empty, in which case the thread must end.
     fn try_to_end(&self) -> bool {
         // No communicator may be dropped while the roster is locked. These references are taken
         // first, so that they are dropped after the lock is released.
@@ -272,7 +272,7 @@ impl ProgressThread {
     }
 }
 
-/// Finishes the started messages of a rank that is exiting. All its communicators are polled
+/// Finishes the nonblocking messages of a rank that is exiting. All its communicators are polled
 /// together, since a peer may wait on one communicator while this rank waits on another.
 pub(crate) fn finish_started_calls(communicators: &[Arc<dyn MessageContext>]) {
     if !communicators.iter().any(|communicator| communicator.mailbox().has_started_calls()) {

@@ -11,7 +11,8 @@ use crate::base::{Error, Result};
 use crate::record::{Intent, Operation, Options, Record, Subject, Tick, Volume};
 use crate::unseen::Stakes;
 
-/// A started call that moves more bytes than this needs polling until it ends, whatever the link.
+/// A nonblocking call that moves more bytes than this needs polling until it ends, whatever the
+/// link.
 const LONG_BYTES: usize = 128 << 10;
 
 /// A call that is about to be started. Its beginning has been recorded.

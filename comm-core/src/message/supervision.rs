@@ -1,5 +1,5 @@
-//! Watches over started calls, which may have no thread waiting for them. It does what the wait of
-//! a blocking call does: it enforces deadlines, notices lost peers, tells the peers about stalls
+//! Watches over nonblocking calls, which may have no thread waiting for them. It does what the wait
+//! of a blocking call does: it enforces deadlines, notices lost peers, tells the peers about stalls
 //! and answers signals.
 
 use std::time::{Duration, Instant};
@@ -12,14 +12,14 @@ use crate::process::{Listener, panics};
 use crate::record::Subject;
 use crate::wait::{Awaited, LISTEN_AFTER, MissingRank, Progress, Wait, counts_as_lost, tenths};
 
-/// A review looks at every started call, so the time between two reviews grows by this much for
+/// A review looks at every nonblocking call, so the time between two reviews grows by this much for
 /// each call.
 const PERIOD_FOR_EACH_CALL: Duration = Duration::from_micros(20);
 const SHORTEST_PERIOD: Duration = Duration::from_millis(20);
 const LONGEST_PERIOD: Duration = Duration::from_millis(500);
 
 impl Messenger<'_> {
-    /// Reviews the started calls, if that is due.
+    /// Reviews the nonblocking calls, if that is due.
     pub(super) fn supervise(self) {
         // An error can be ignored here. It has ended the calls, and each call reports it.
         _ = self.review_if_due();

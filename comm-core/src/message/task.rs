@@ -1,5 +1,5 @@
-//! A started send, receive or exchange, between the thread that finishes it and the one that takes
-//! its result.
+//! A nonblocking send, receive or exchange, between the thread that finishes it and the one that
+//! takes its result.
 //!
 //! The task owns the call's buffers. Until the task [is done](MessageTask::is_done), the buffers
 //! are lent to the endpoint, and only the thread that finishes the call may touch them. Afterwards

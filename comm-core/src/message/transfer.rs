@@ -115,7 +115,8 @@ impl<'a> Lent<'a> {
     }
 }
 
-/// The transfers of a started call. `One` saves an allocation for a call with a single transfer.
+/// The transfers of a nonblocking call. `One` saves an allocation for a call with a single
+/// transfer.
 pub(crate) enum LentList<'a> {
     One(Lent<'a>),
     Many(Vec<Lent<'a>>),

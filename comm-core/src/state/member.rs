@@ -17,8 +17,8 @@ pub(super) trait Registered: Monitor + MessageContext {
     /// Adds the communicator's unreceived messages to the member's count.
     fn count_unreceived(&self);
 
-    /// Puts the communicator's started messages back in the flight recorder, whose ring may have
-    /// overwritten them.
+    /// Puts the communicator's nonblocking messages back in the flight recorder, whose ring may
+    /// have overwritten them.
     fn recall_started_messages(&self);
 }
 
@@ -103,8 +103,8 @@ impl Member {
 
     /// Ends this rank's part in the job: writes its trace, and tells the peers that it has left.
     ///
-    /// On `success`, the started calls are first allowed to finish, since peers may need them even
-    /// if this rank never looks at the results. In a forked child this does nothing.
+    /// On `success`, the nonblocking calls are first allowed to finish, since peers may need them
+    /// even if this rank never looks at the results. In a forked child this does nothing.
     pub fn leave(&self, success: bool) {
         if !self.owner.is_current() {
             return;
@@ -136,7 +136,8 @@ impl Member {
         }
     }
 
-    /// The error of the first started send or collective that failed without the program knowing.
+    /// The error of the first nonblocking send or collective that failed without the program
+    /// knowing.
     pub fn unseen_failure(&self) -> Option<Error> {
         self.unseen.first()
     }

@@ -1,7 +1,7 @@
 //! The state that lasts longer than one call.
 //!
 //! The clones of a communicator have one `shared` state. Its `queue` gives each collective a
-//! `turn`, and its `worker` thread runs the started collectives. `recording` puts calls in the
+//! `turn`, and its `worker` thread runs the nonblocking collectives. `recording` puts calls in the
 //! flight recorder, and `messaging` connects the communicator to its mailbox.
 //!
 //! All the communicators of a rank have one `member`. The member ends them when the rank leaves,

@@ -146,8 +146,8 @@ impl Shared {
         Wait::within(self, subject, self.rank, options.timeout, options.warn_after)
     }
 
-    /// Waits for a call's turn. A started call already has a `ticket`. It waits with no deadline,
-    /// since each earlier call has a deadline of its own.
+    /// Waits for a call's turn. A nonblocking call already has a `ticket`. It waits with no
+    /// deadline, since each earlier call has a deadline of its own.
     #[inline]
     pub fn enter(&self, ticket: Option<Ticket>, wait: &Wait<'_>) -> Result<Turn<'_, TurnState>> {
         let get_in_line = || {
@@ -159,7 +159,8 @@ impl Shared {
             // and the taking of the ticket.
             let mut worker = lock(&self.worker);
             self.check_not_held_up(worker.after_last)?;
-            // This call waits behind the started calls, so the worker must be awake to run them.
+            // This call waits behind the nonblocking calls, so the worker must be awake to run
+            // them.
             worker.hurry();
             Ok((self.queue.ticket(), *wait))
         };
@@ -187,8 +188,8 @@ impl Shared {
         }
     }
 
-    /// Fails if waiting for the started call with `ticket` would deadlock: this thread is in a
-    /// callback in the middle of a call, and the started call has not finished its turn.
+    /// Fails if waiting for the nonblocking call with `ticket` would deadlock: this thread is in a
+    /// callback in the middle of a call, and the nonblocking call has not finished its turn.
     pub fn check_can_wait_for(&self, ticket: Ticket) -> Result<()> {
         match self.running_callback() {
             Some(callback)
@@ -352,8 +353,8 @@ impl Monitor for Shared {
         self.monitor.report(activity);
     }
 
-    /// Waits for the started calls, and for the calls that are queued on a GPU. This wait has no
-    /// deadline, since each call has its own.
+    /// Waits for the nonblocking calls, and for the calls that are queued on a GPU. This wait has
+    /// no deadline, since each call has its own.
     fn finish(&self) {
         Messenger::of(self).settle();
         self.finish_collectives();

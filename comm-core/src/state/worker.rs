@@ -1,4 +1,4 @@
-//! The thread that runs a communicator's started collectives.
+//! The thread that runs a communicator's nonblocking collectives.
 //!
 //! A thread that waits for a collective runs the collective itself, if the worker has not begun it.
 //! Waking the worker for such a call would waste several microseconds. So once a program has waited
@@ -43,7 +43,7 @@ struct Running {
 #[derive(Default)]
 pub(crate) struct Worker {
     running: Option<Running>,
-    /// The ticket that follows the ticket of the last started call.
+    /// The ticket that follows the ticket of the last nonblocking call.
     pub after_last: Ticket,
     /// When the last call was submitted. This becomes `None` once a thread waits for that call.
     unawaited_since: Option<Instant>,

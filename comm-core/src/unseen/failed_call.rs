@@ -1,4 +1,4 @@
-//! A started call's error, until the program takes it or drops it.
+//! A nonblocking call's error, until the program takes it or drops it.
 
 use std::sync::Arc;
 
@@ -7,8 +7,8 @@ use super::unobserved::Unobserved;
 use crate::base::Error;
 use crate::process::warn;
 
-/// How a started call has ended: with its buffers, or with an error and any buffers that it has to
-/// give back.
+/// How a nonblocking call has ended: with its buffers, or with an error and any buffers that it has
+/// to give back.
 pub(crate) type Ended<B> = std::result::Result<B, (Error, Option<B>)>;
 
 pub(crate) fn already_taken() -> Error {
@@ -23,7 +23,7 @@ pub(crate) enum Stakes {
     OnlyWarns,
 }
 
-/// The error of a started call. It ends in `into_seen` if the program takes the error, and in
+/// The error of a nonblocking call. It ends in `into_seen` if the program takes the error, and in
 /// `discard` if the program never will.
 pub(crate) struct FailedCall(Box<Inner>);
 

@@ -1,5 +1,6 @@
-//! Keeps the failures of started sends and collectives, for as long as the program does not know of
-//! them. If a failure is left at the end, the exit status becomes 1, or `launch` returns the error.
+//! Keeps the failures of nonblocking sends and collectives, for as long as the program does not
+//! know of them. If a failure is left at the end, the exit status becomes 1, or `launch` returns
+//! the error.
 //!
 //! The program knows of a failure once it has taken that call's result. But one fault fails many
 //! calls. So a failure also counts as known if any call has told the program that the communicator

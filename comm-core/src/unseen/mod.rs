@@ -1,4 +1,4 @@
-//! What becomes of a started call's error if the program never takes it.
+//! What becomes of a nonblocking call's error if the program never takes it.
 //!
 //! The error is kept as a `failed_call`. If the call's `Work` is dropped, `unobserved` warns of the
 //! error. A failed send or collective is also added to `failures`, and makes the job fail unless

@@ -1,4 +1,4 @@
-//! Warns of started calls that fail with nothing waiting for them. One lost peer fails all the
+//! Warns of nonblocking calls that fail with nothing waiting for them. One lost peer fails all the
 //! pending calls, so failures that come close together get a single warning, with their count.
 
 use std::sync::{Arc, Mutex};
@@ -20,7 +20,7 @@ pub(crate) struct Unobserved(Mutex<Batch>);
 struct Batch {
     first: Option<Error>,
     count: u64,
-    /// True while the rank finishes its started calls. The warning is held back until it has.
+    /// True while the rank finishes its nonblocking calls. The warning is held back until it has.
     is_leaving: bool,
     /// True once the rank has left. The process may then end at any moment, so the next warning is
     /// given at once.

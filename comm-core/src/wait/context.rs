@@ -30,8 +30,8 @@ pub(crate) trait WaitContext {
     fn fail_by_panic(&self, subject: &dyn Display) -> Error;
 }
 
-/// Wakes the task that awaits a started call of `communicator`. If the waker panics, that task will
-/// never make its next call, so the communicator ends and the peers are told.
+/// Wakes the task that awaits a nonblocking call of `communicator`. If the waker panics, that task
+/// will never make its next call, so the communicator ends and the peers are told.
 pub(crate) fn wake(waker: Waker, communicator: Option<&dyn WaitContext>) {
     if is_exiting() {
         // The executor may be gone already.

@@ -1,5 +1,5 @@
 //! The rules for a call that is making no progress. A blocking call's wait follows them, and so
-//! does the review of started messages.
+//! does the review of nonblocking messages.
 
 use std::time::Duration;
 

@@ -64,20 +64,20 @@ impl<'a> NewCall<'a> {
     }
 }
 
-/// The fields that only a started call has.
+/// The fields that only a nonblocking call has.
 pub(crate) struct Started {
     pub task: Arc<dyn Finish>,
     pub record: Record,
 }
 
-/// The task of a started call, whatever its buffers are.
+/// The task of a nonblocking call, whatever its buffers are.
 pub(crate) trait Finish: Send + Sync {
     /// Gives the task its outcome. This may run the user's code, so the endpoint must not be
     /// locked.
     fn finish(&self, outcome: Outcome, ended_at: Tick);
 }
 
-/// A started call that has ended, on its way from the endpoint to its task.
+/// A nonblocking call that has ended, on its way from the endpoint to its task.
 pub(crate) struct Finished {
     pub started: Started,
     pub intent: Intent,
@@ -223,11 +223,11 @@ impl Outcome {
 pub(crate) struct Details {
     /// The first error of any of the call's transfers.
     pub error: Option<Error>,
-    /// Takes the place of `error` when a started call is handed to its task.
+    /// Takes the place of `error` when a nonblocking call is handed to its task.
     pub failed: Option<FailedCall>,
     /// The tensor that a receive with no buffer has allocated.
     pub tensor: Option<LentTensor>,
-    /// The volume of a started call that has several transfers.
+    /// The volume of a nonblocking call that has several transfers.
     pub volume: Option<Volume>,
     /// Whether the call was a single receive, and ended before it had matched.
     pub is_withdrawn: bool,

@@ -59,9 +59,9 @@ pub(super) struct Ledger {
     latest_terms: Option<Id<Terms>>,
     /// The serial number of the newest call.
     serial: u64,
-    /// How many of the calls are started ones.
+    /// How many of the calls are nonblocking ones.
     started: usize,
-    /// The started calls that have ended, and have yet to be handed to their tasks.
+    /// The nonblocking calls that have ended, and have yet to be handed to their tasks.
     finished: Vec<CallIndex>,
     /// Whether a call has ended that another thread may be waiting for.
     has_news: bool,
@@ -83,7 +83,7 @@ pub(super) struct Ledger {
 
     /// Events that mark the ends of copies on a GPU, for `synchronize` to wait for.
     pub copies: Vec<Event>,
-    /// The errors of started calls that ended because a peer left in good order. `synchronize`
+    /// The errors of nonblocking calls that ended because a peer left in good order. `synchronize`
     /// reports them, unless the user has cancelled the call.
     pub orphans: BTreeMap<CallId, Error>,
     /// Whether this rank is exiting.
@@ -178,7 +178,8 @@ impl Endpoint {
         details.has_failed_send |= call.has_sends;
     }
 
-    /// Sets the volume of a started call with several transfers, some of which may have no request.
+    /// Sets the volume of a nonblocking call with several transfers, some of which may have no
+    /// request.
     pub fn set_volume(&mut self, id: CallId, volume: Volume) {
         self.ledger.calls[id.index].details().volume = Some(volume);
     }
@@ -194,8 +195,8 @@ impl Endpoint {
         std::mem::take(&mut self.ledger.calls[id.index].has_moved)
     }
 
-    /// Whether other threads must be woken, or started calls must be handed to their tasks. Clears
-    /// the flag for waking, so the caller must act on the answer.
+    /// Whether other threads must be woken, or nonblocking calls must be handed to their tasks.
+    /// Clears the flag for waking, so the caller must act on the answer.
     #[inline(always)]
     pub fn has_news(&mut self) -> bool {
         std::mem::take(&mut self.ledger.has_news) || !self.ledger.finished.is_empty()
@@ -218,7 +219,7 @@ impl Endpoint {
         self.ledger.dismantle(call)
     }
 
-    /// Removes a started call that has ended, if there is one.
+    /// Removes a nonblocking call that has ended, if there is one.
     #[inline]
     pub fn take_finished(&mut self) -> Option<Finished> {
         let ledger = &mut self.ledger;
@@ -230,7 +231,7 @@ impl Endpoint {
         Some(Finished { started, intent, label, outcome: ledger.dismantle(call) })
     }
 
-    /// How many started calls the ledger has.
+    /// How many nonblocking calls the ledger has.
     #[inline]
     pub fn started_count(&self) -> usize {
         self.ledger.started
@@ -241,7 +242,7 @@ impl Endpoint {
         started.map(|(index, call)| CallId { serial: call.serial, index }).collect()
     }
 
-    /// Shows `visit` what the flight recorder needs to know of each started call.
+    /// Shows `visit` what the flight recorder needs to know of each nonblocking call.
     pub fn visit_started(&self, mut visit: impl FnMut(Record, &Intent, Option<&Label>)) {
         for (_, call) in self.ledger.calls.iter() {
             if let Some(started) = &call.started {

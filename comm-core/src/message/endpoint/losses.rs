@@ -59,7 +59,7 @@ impl Endpoint {
         self.ledger.lost_by(call, departed, &self.ledger.lost_by_wildcards(departed))
     }
 
-    /// Ends the started calls that have lost a peer. `describe` makes the error for each call.
+    /// Ends the nonblocking calls that have lost a peer. `describe` makes the error for each call.
     ///
     /// Usually the error is also returned, and so ends the communicator. But if the peers have left
     /// in good order and the affected requests have not matched, only those requests fail. The

@@ -1,4 +1,4 @@
-//! A message's way in: to the receive that it matches, or into its line to wait for one.
+//! A message's way in: to the receive that it matches, or into its matching queue to wait for one.
 
 use super::borrowed::{Borrowed, LentTensor};
 use super::call::NewCall;
@@ -39,7 +39,7 @@ impl Endpoint {
     /// must [seal](Self::seal) it, even after an error.
     ///
     /// For a blocking call, `spins` is how many times a receive may retry the link for its message
-    /// before the receive is posted. For a started call it is `None`.
+    /// before the receive is posted. For a nonblocking call it is `None`.
     ///
     /// # Safety
     ///
@@ -178,7 +178,7 @@ impl Ledger {
     }
 
     /// Matches a new receive with the first waiting message for it. If there is no such message,
-    /// puts the receive in its line.
+    /// puts the receive in its matching queue.
     #[inline]
     fn post_receive(&mut self, id: RequestId) -> Result<()> {
         let line = self.line_of(id);
@@ -190,7 +190,7 @@ impl Ledger {
     }
 
     /// Matches a new receive with a waiting message. If the message does not fit, the receive fails
-    /// and the message stays in its line.
+    /// and the message stays in its matching queue.
     fn match_waiting(&mut self, id: RequestId, message_id: MessageId) -> Result<()> {
         let message = &mut self.unexpected[message_id];
         // `try_match` needs all of `self`, so the envelope is moved out and put back afterwards.
@@ -434,7 +434,7 @@ impl Ledger {
     }
 
     /// If `receive` is `Some`, reserves the message for that receive, which a later poll completes.
-    /// Otherwise puts the message in its line.
+    /// Otherwise puts the message in its matching queue.
     pub(super) fn assign(&mut self, message_id: MessageId, receive: Option<RequestId>) {
         if let Some(id) = receive {
             self.requests[id].stage = Stage::Matched(message_id);

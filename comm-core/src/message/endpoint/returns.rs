@@ -3,7 +3,7 @@
 //! Cancelling *withdraws* a receive that has not matched, and has no effect on a receive that has.
 //! Dropping *disowns* a call, and must lose no message. So a call that may be dropped keeps a
 //! [`Receipt`] for each message that it matches. A *stand-in* is a placeholder with no data yet,
-//! which holds a message's place in its line.
+//! which holds a message's place in its matching queue.
 //!
 //! | a disowned receive that | what happens |
 //! |---|---|
@@ -23,7 +23,7 @@ use super::unexpected::{Arrival, Data, MessageId, Unexpected};
 use crate::base::{Error, Result};
 use crate::buffer::Input;
 
-/// A message with its data, on its way back to its line.
+/// A message with its data, on its way back to its matching queue.
 pub(crate) struct Returned {
     receipt: Receipt,
     data: Data,
@@ -160,9 +160,9 @@ impl Ledger {
         receipts.push(receipt);
     }
 
-    /// Puts each message that a call has matched back in its line. If the message's data is going
-    /// or has gone into the call's buffer, a stand-in takes the place. The call then keeps the
-    /// receipt, so that `put_back` can fill the stand-in when the call ends.
+    /// Puts each message that a call has matched back in its matching queue. If the message's data
+    /// is going or has gone into the call's buffer, a stand-in takes the place. The call then keeps
+    /// the receipt, so that `put_back` can fill the stand-in when the call ends.
     fn return_messages_of(&mut self, index: CallIndex) {
         let mut receipts = std::mem::take(&mut self.calls[index].details().receipts);
         receipts.sort_unstable_by_key(|receipt| receipt.order);
@@ -198,7 +198,7 @@ impl Ledger {
         stand_in
     }
 
-    /// Gives a message to the earliest receive that it fits, or else puts it in its line.
+    /// Gives a message to the earliest receive that it fits, or else puts it in its matching queue.
     fn return_to_line(&mut self, id: MessageId) {
         let envelope = std::mem::take(&mut self.unexpected[id].envelope);
         let Unexpected { source, header, order, .. } = self.unexpected[id];

@@ -1,8 +1,8 @@
 //! Whether a call is making progress, and what to tell the user when it is not.
 //!
 //! A call makes progress when its own messages move, and also when a message queued ahead of them
-//! moves. [`StallClock`] has the rules for warnings and timeouts, for blocking and started calls
-//! alike.
+//! moves. [`StallClock`] has the rules for warnings and timeouts, for blocking and nonblocking
+//! calls alike.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,7 +31,7 @@ pub(crate) struct StalledCall {
     pub note: Option<String>,
 }
 
-/// The deadline of one started call.
+/// The deadline of one nonblocking call.
 struct Watched {
     id: CallId,
     /// The call's [progress mark](Endpoint::progress_mark) at the last review.
@@ -39,11 +39,11 @@ struct Watched {
     clock: StallClock,
 }
 
-/// The running deadlines of the started calls, sorted by call index.
+/// The running deadlines of the nonblocking calls, sorted by call index.
 #[derive(Default)]
 pub(crate) struct Clocks(Vec<Watched>);
 
-/// What a review of the deadlines of all started calls has found.
+/// What a review of the deadlines of all nonblocking calls has found.
 #[derive(Default)]
 pub(crate) struct Review {
     pub longest_stall: Duration,
@@ -81,9 +81,9 @@ fn keep_least<T: Ord + Copy>(least: &mut Option<T>, value: T) {
 }
 
 impl Endpoint {
-    /// Updates the stall clock of each started call, and reports what is due. A call that has not
-    /// moved since the last review has `elapsed` added to its clock. Any other call starts again
-    /// from zero.
+    /// Updates the stall clock of each nonblocking call, and reports what is due. A call that has
+    /// not moved since the last review has `elapsed` added to its clock. Any other call starts
+    /// again from zero.
     pub fn review(&mut self, clocks: &mut Clocks, elapsed: Duration) -> Review {
         let ledger = &mut self.ledger;
         let mut review = Review::default();
@@ -116,8 +116,8 @@ impl Endpoint {
         review
     }
 
-    /// Polls once more, and then fails with the timeout `error` of a started call, unless the call
-    /// has ended or moved since its review.
+    /// Polls once more, and then fails with the timeout `error` of a nonblocking call, unless the
+    /// call has ended or moved since its review.
     pub fn time_out(&mut self, id: CallId, error: Error) -> Result<()> {
         self.poll()?;
         if self.ledger.call(id).is_none_or(|call| call.unfinished == 0 || call.has_moved) {
@@ -146,7 +146,8 @@ impl Endpoint {
 
 impl Ledger {
     /// False if the call has ended, or if its only unfinished requests are receives that wait
-    /// behind other receives in their lines. The receives in front have deadlines of their own.
+    /// behind other receives in their matching queues. The receives in front have deadlines of
+    /// their own.
     #[inline]
     fn has_running_deadline(&self, call: &OpenCall) -> bool {
         let is_behind =
