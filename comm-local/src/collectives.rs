@@ -51,14 +51,14 @@ fn chunk_of(len: usize, index: usize, chunk: usize) -> Range<usize> {
 
 /// Fills `out` from the offset `at` in `rank`'s slot.
 #[inline]
-fn take(out: &mut [u8], inbox: Inbox<'_>, rank: usize, at: usize) {
+fn read_slot(out: &mut [u8], inbox: Inbox<'_>, rank: usize, at: usize) {
     copy(out, inbox.read(rank, at, out.len()));
 }
 
 /// Fills `out[part]` from the offset `at` in `rank`'s slot. The call only writes `out`, so the copy
 /// may bypass the cache.
 #[inline]
-fn take_into(out: &mut [u8], part: Range<usize>, inbox: Inbox<'_>, rank: usize, at: usize) {
+fn copy_from_peer(out: &mut [u8], part: Range<usize>, inbox: Inbox<'_>, rank: usize, at: usize) {
     let total_len = out.len();
     let from = inbox.read(rank, at, part.len());
     deliver(&mut out[part], from, total_len);
@@ -67,7 +67,7 @@ fn take_into(out: &mut [u8], part: Range<usize>, inbox: Inbox<'_>, rank: usize, 
 /// Fills `out[part]` from this rank's own input. The call only writes `out`, so the copy may bypass
 /// the cache.
 #[inline]
-fn keep(out: &mut [u8], part: Range<usize>, from: &[u8]) {
+fn copy_own_part(out: &mut [u8], part: Range<usize>, from: &[u8]) {
     let total_len = out.len();
     deliver(&mut out[part], from, total_len);
 }
@@ -257,7 +257,7 @@ impl SlotCall<'_> {
             }
             for peer in cells.peers() {
                 if index >= 2 && gets_result {
-                    take(&mut data.output[window(peer, index - 2)], inbox, peer, 0);
+                    read_slot(&mut data.output[window(peer, index - 2)], inbox, peer, 0);
                 }
                 cells.put(outbox, peer, &data.source()[window(peer, index)]);
             }
@@ -274,13 +274,13 @@ impl SlotCall<'_> {
         let plan = Plan { rounds, slot_bytes: cells.size * chunk };
         self.slots.run(self.call.fingerprint, plan, self.wait, |step| {
             let window = |owner, index| &input[parts.window(owner, index * chunk, chunk)];
-            if let Some(before) = step.index.checked_sub(1) {
-                let out = chunk_of(data.output.len(), before, chunk);
+            if let Some(previous) = step.index.checked_sub(1) {
+                let out = chunk_of(data.output.len(), previous, chunk);
                 if input.len() >= UNCACHED {
                     self.reducer.fetch_meanwhile(window(cells.rank, step.index));
                 }
                 let operands = cells.operands(
-                    Operand::Bytes(window(cells.rank, before)),
+                    Operand::Bytes(window(cells.rank, previous)),
                     step.inbox,
                     out.len(),
                 );
@@ -304,8 +304,8 @@ impl SlotCall<'_> {
         self.slots.run(self.call.fingerprint, plan, self.wait, |step| {
             if self.rank == root {
                 stream(step.outbox, &data[chunk_of(len, step.index, chunk)], len >= LEAST_STREAMED);
-            } else if let Some(before) = step.index.checked_sub(1) {
-                take_into(data, chunk_of(len, before, chunk), step.inbox, root, 0);
+            } else if let Some(previous) = step.index.checked_sub(1) {
+                copy_from_peer(data, chunk_of(len, previous, chunk), step.inbox, root, 0);
             }
         })
     }
@@ -320,15 +320,16 @@ impl SlotCall<'_> {
         let (rounds, chunk) = self.cut_into_chunks(longest, 1, CHUNK);
         let plan = Plan { rounds, slot_bytes: chunk };
         self.slots.run(self.call.fingerprint, plan, self.wait, |step| {
-            if let Some(before) = step.index.checked_sub(1)
+            if let Some(previous) = step.index.checked_sub(1)
                 && root.is_none_or(|root| root == rank)
             {
-                let window = |owner| parts.window(owner, before * chunk, chunk);
+                let window = |owner| parts.window(owner, previous * chunk, chunk);
                 if let Some(input) = data.input {
-                    keep(data.output, window(rank), &input[chunk_of(input.len(), before, chunk)]);
+                    let own = &input[chunk_of(input.len(), previous, chunk)];
+                    copy_own_part(data.output, window(rank), own);
                 }
                 for peer in cells.peers() {
-                    take_into(data.output, window(peer), step.inbox, peer, 0);
+                    copy_from_peer(data.output, window(peer), step.inbox, peer, 0);
                 }
             }
             if root != Some(rank) && step.index < rounds {
@@ -353,12 +354,12 @@ impl SlotCall<'_> {
         self.slots.run(self.call.fingerprint, plan, self.wait, |step| {
             let window =
                 |owner, index| &input[Parts::Even(len).window(owner, index * chunk, chunk)];
-            if let Some(before) = step.index.checked_sub(1) {
-                let out = chunk_of(len, before, chunk);
+            if let Some(previous) = step.index.checked_sub(1) {
+                let out = chunk_of(len, previous, chunk);
                 if rank == root {
-                    keep(data.output, out, window(rank, before));
+                    copy_own_part(data.output, out, window(rank, previous));
                 } else {
-                    take_into(data.output, out, step.inbox, root, cells.at(root, rank));
+                    copy_from_peer(data.output, out, step.inbox, root, cells.at(root, rank));
                 }
             }
             if rank == root {
@@ -386,16 +387,17 @@ impl SlotCall<'_> {
         let input = data.input.unwrap_or_default();
         let plan = Plan { rounds, slot_bytes: cells.size * chunk };
         self.slots.run(self.call.fingerprint, plan, self.wait, |step| {
-            let sent = |to, index| &input[send.window(to, index * chunk, chunk)];
-            if let Some(before) = step.index.checked_sub(1) {
-                let room = |from| recv.window(from, before * chunk, chunk);
-                keep(data.output, room(rank), sent(rank, before));
+            let input_chunk = |to, index| &input[send.window(to, index * chunk, chunk)];
+            if let Some(previous) = step.index.checked_sub(1) {
+                let output_range = |from| recv.window(from, previous * chunk, chunk);
+                copy_own_part(data.output, output_range(rank), input_chunk(rank, previous));
                 for peer in cells.peers() {
-                    take_into(data.output, room(peer), step.inbox, peer, cells.at(peer, rank));
+                    let cell_at = cells.at(peer, rank);
+                    copy_from_peer(data.output, output_range(peer), step.inbox, peer, cell_at);
                 }
             }
             for peer in cells.peers() {
-                cells.put(step.outbox, peer, sent(peer, step.index));
+                cells.put(step.outbox, peer, input_chunk(peer, step.index));
             }
         })
     }

@@ -89,7 +89,7 @@ impl Engine {
         &self.region.node
     }
 
-    /// The bell on which this rank sleeps until a message comes.
+    /// The futex ("bell") on which this rank sleeps until a message comes.
     pub fn bell(&self) -> NodeBell {
         NodeBell(self.region.node.clone())
     }

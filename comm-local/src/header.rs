@@ -25,7 +25,7 @@ pub const FREED_AT: usize = 8;
 /// The text of the call that the rank is stalled in.
 pub const ACTIVITY_AT: usize = 16;
 pub const ACTIVITY_BYTES: usize = 240;
-/// The rank's bell for messages, which starts a new cache line.
+/// The futex on which the rank waits for messages. It starts a new cache line.
 pub const BELL_AT: usize = ACTIVITY_AT + ACTIVITY_BYTES;
 /// The control group that limits the rank's CPU time, or 0.
 pub const QUOTA_AT: usize = BELL_AT + 8;

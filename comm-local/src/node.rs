@@ -35,7 +35,7 @@ pub struct Node {
     quota: Option<Quota>,
 }
 
-/// The bell that this machine's ranks ring when they send one rank a message.
+/// The futex through which this machine's ranks wake one rank when they send it a message.
 pub struct NodeBell(pub(crate) Arc<Node>);
 
 impl NodeBell {

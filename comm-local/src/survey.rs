@@ -30,7 +30,7 @@ struct Record {
     reach: u64,
     /// Equal for processes that will share memory: same `reach`, and same partition.
     memory: u64,
-    /// The name of the rank's beacon, and of the shared memory that it makes.
+    /// The name of the rank's liveness socket (`Beacon`), and of the shared memory that it makes.
     nonce: u64,
     /// The control group that limits its CPU time, or 0.
     quota_group: u64,
@@ -52,7 +52,7 @@ impl Survey {
         };
 
         let own_nonce = nonce();
-        // The beacon is lit before the gather, so it exists by the time a peer learns its name.
+        // The socket that shows this rank is alive must exist before a peer learns its name.
         let beacon = Beacon::light(own_nonce).map_err(|cause| {
             Error::launch(format!("cannot open a socket for this machine's ranks: {cause}"))
                 .with_source(cause)

@@ -71,6 +71,7 @@ pub(crate) fn arrive<M: Memory>(region: &Region<M>, round: Round) -> bool {
         width = width.div_ceil(geometry.fan_in);
         let is_root = width == 1;
         let at = node_at(if is_root { VERDICT_NODE } else { parents_start + parent });
+        // If the fingerprints differ, the default is a filler: readers check `DIFFER_AT` first.
         write_fingerprint(memory, at, merged.unwrap_or_default());
         memory.word(at + DIFFER_AT).set(merged.is_none().into(), Relaxed);
         if is_root {

@@ -246,16 +246,16 @@ impl Raw {
     }
 
     /// Stops the communicator's kernels, and frees the communicator. NCCL's abort can hang for
-    /// ever. Only the first `abort` or `destroy` does anything, and once that call returns, no
-    /// launch is under way any more.
+    /// ever. Only the first `abort` or `destroy` does anything. Once that first one has returned,
+    /// no launch is under way any more.
     pub fn abort(&self) {
         if self.has_ended.swap(true, SeqCst) {
             return;
         }
         // Give a running call some time to return. If the call is still running after that, it is
         // blocked, and a revoke ends it before the abort frees anything.
-        let is_free = sleep_until(Some(BLOCKED_AFTER), || self.try_turn().is_some());
-        if !is_free && let Some(revoke) = &self.nccl.revoke {
+        let no_call_is_running = sleep_until(Some(BLOCKED_AFTER), || self.try_turn().is_some());
+        if !no_call_is_running && let Some(revoke) = &self.nccl.revoke {
             // SAFETY: the communicator is live. Revoking is NCCL's way to end another thread's call
             // on a communicator, and it frees nothing.
             unsafe { (revoke.ncclCommRevoke)(self.comm, 0) };

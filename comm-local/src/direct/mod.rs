@@ -84,6 +84,7 @@ impl SlotCall<'_> {
             }
             // An empty round is a barrier. After the barrier, no rank is still working on round
             // `index`.
+            // The verdict is ignored, since the first round showed that the ranks' calls agree.
             _ = self.slots.run(fingerprint, Plan::one_round(0), wait, |_| {})?;
         }
         guard.disarm();
@@ -118,18 +119,18 @@ impl Drop for Revoke<'_> {
         self.access.revoke();
         let Access { region, .. } = self.access;
         let is_alive = |rank: usize| !region.node.is_dead(region.local_ranks[rank]);
-        let is_free = || !self.access.accessors().any(is_alive);
+        let no_peer_is_accessing = || !self.access.accessors().any(is_alive);
         let Some(process) = &region.node.process else {
             // The ranks are threads. The wait needs no time limit, because a thread cannot be
             // stopped separately from its process, and never blocks while its flag is raised.
-            sleep_until(None, is_free);
+            sleep_until(None, no_peer_is_accessing);
             return;
         };
         // A peer process that only reads the buffers cannot harm this process.
         if written.is_empty() {
             return;
         }
-        let have_peers_finished = sleep_until(Some(ROUND_WAIT), is_free);
+        let have_peers_finished = sleep_until(Some(ROUND_WAIT), no_peer_is_accessing);
         if !have_peers_finished {
             // A peer may be stopped, and could write whenever it resumes. So replace the shared
             // pages with private copies, which the peer cannot reach.

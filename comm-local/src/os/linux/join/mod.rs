@@ -31,10 +31,10 @@ use credentials::is_same_user;
 pub use exit_notice::ExitNotice;
 use socket::Intent;
 
-/// After a stall this long, a rank looks at the others' beacons.
+/// After a stall this long, a rank checks whether the others are still alive.
 const WATCH_AFTER: Duration = Duration::from_millis(20);
 
-/// A rank that sees a peer die keeps its own beacon lit for this long before it returns. That gives
+/// A rank that sees a peer die stays visibly alive for this long before it returns. That gives
 /// the remaining ranks time to blame the peer that died, rather than the rank that noticed.
 const LINGER: Duration = Duration::from_millis(150);
 
@@ -60,7 +60,7 @@ pub(crate) fn join(
     }
     let outcome = meet(&LocalJob::new(job, size, expected), rank, wait);
     let has_lost_a_peer = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::PeerLost);
-    // Besides this rank and the lost one, a third may be watching the beacons.
+    // Besides this rank and the lost one, a third may be checking which ranks are alive.
     let may_be_watched = expected.len() > 2;
     if has_lost_a_peer && may_be_watched {
         std::thread::sleep(LINGER);
@@ -172,7 +172,7 @@ impl<'a> LocalJob<'a> {
         self.expected.get(rank).map_or(rank, |expected| expected.world_rank)
     }
 
-    /// The ranks whose beacons have gone out. The beacons are checked only once the wait has
+    /// The ranks that have died or left. They are checked for only once the wait has
     /// `stalled` for `WATCH_AFTER`.
     fn vanished(&self, stalled: Duration) -> Vec<(usize, ExitReason)> {
         if stalled < WATCH_AFTER {
@@ -225,8 +225,8 @@ impl Awaited for Arrivals<'_> {
         Ok(Progress::of((0..self.job.size).all(|rank| self.node.has_joined(rank)), false))
     }
 
-    /// Finds ranks that will never arrive. After a survey, the beacons show them. Without a survey,
-    /// this relies on the launcher's exit notice and on the liveness locks.
+    /// Finds ranks that will never arrive. After a survey, their closed sockets show them.
+    /// Without a survey, this relies on the launcher's exit notice and on the liveness locks.
     fn lost(&mut self, stalled: Duration) -> Vec<(usize, ExitReason)> {
         if !self.job.expected.is_empty() {
             return self.job.vanished(stalled);
