@@ -102,6 +102,7 @@ impl DataParallel {
         let pushed = self.push(grads);
         let finished = self.buckets.finish().wrap();
         if let Err(error) = pushed.and(finished) {
+            // The first error is the one to report, so an error from `discard` is ignored.
             _ = self.buckets.discard();
             return Err(error);
         }

@@ -62,7 +62,7 @@ impl<T> fmt::Debug for Pending<T> {
     }
 }
 
-/// A started call works on a copy of its input, which candle is free to overwrite meanwhile.
+/// A nonblocking call works on a copy of its input, which candle is free to overwrite meanwhile.
 impl Comm {
     /// Starts an [`all_reduce`](Self::all_reduce), which has no gradient.
     pub fn start_all_reduce(&self, input: &Tensor, op: ReduceOp) -> Result<Pending<Tensor>> {

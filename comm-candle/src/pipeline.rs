@@ -1,7 +1,7 @@
 //! Runs micro-batches through stages on consecutive ranks, on a 1F1B schedule.
 //!
 //! A stage first runs one forward pass for each stage after it, and then alternates a forward and a
-//! backward pass. Its sends are started calls, so two neighbours that send to each other at once do
+//! backward pass. Its sends are nonblocking, so two neighbours that send to each other at once do
 //! not wait for each other.
 
 use std::collections::VecDeque;

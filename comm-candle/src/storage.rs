@@ -143,7 +143,7 @@ pub(crate) fn write(
     Ok(op.result.into_inner())
 }
 
-/// An in-place op is candle's only way to lend a tensor's storage for writing.
+/// An in-place op is candle's only way to give write access to a tensor's storage.
 struct Overwrite<F> {
     call: Cell<Option<F>>,
     result: Cell<Result<()>>,
@@ -173,7 +173,7 @@ impl<F: FnOnce(&mut ViewMut<'_>) -> Result<()>> InplaceOp1 for Overwrite<F> {
     }
 }
 
-/// Copies `tensor` for a started call to own. The copy is needed because candle may overwrite the
+/// Copies `tensor` for a nonblocking call to own. It needs a copy because candle may overwrite the
 /// tensor while the call is in flight.
 pub(crate) fn snapshot(comm: &AnyCommunicator, tensor: &Tensor) -> Result<comm_api::Tensor> {
     read(&prepare(tensor)?, |view| {

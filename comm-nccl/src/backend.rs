@@ -106,7 +106,8 @@ impl NcclBackend {
             }
         })?;
         let group = Group {
-            // The id is shortened, so that it fits in one word with a consent fact's tag.
+            // The id is shortened, so that it fits in one word with a tag when the ranks
+            // exchange it to agree on an abort (see `consent`).
             id: hash_bytes(&id) >> consent::TAG_BITS,
             rank: position.rank,
             size: position.size,

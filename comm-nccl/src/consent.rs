@@ -12,7 +12,7 @@
 //!
 //! 1. A rank shares that each of its failed groups is concerned. Only then does it say that it is
 //!    ready.
-//! 2. A group is ready once each member has said so, or is dead, or has let go of the group.
+//! 2. A group is ready once each member has said so, or is dead, or has dropped the group.
 //! 3. Facts keep their order. So whoever knows that a group is ready also knows of every group that
 //!    its members' failures have spread to.
 //! 4. Once all the groups that are known to be concerned are ready, there can be no others, and the
@@ -139,7 +139,7 @@ struct Failed {
 impl Failed {
     /// Adds the facts that the group's members have shared to `knowledge`, and updates `awaited`.
     /// If all members are ready, including this rank, it records that the group is ready.
-    fn listen(&mut self, knowledge: &mut Knowledge) {
+    fn read_facts(&mut self, knowledge: &mut Knowledge) {
         let Watched { host, group, .. } = &*self.comm;
         let mut ready = HashSet::new();
         for word in host.facts() {
@@ -165,9 +165,9 @@ impl Failed {
         }
     }
 
-    /// Shares in this group the facts that this rank has learned since the last `tell`. If
+    /// Shares in this group the facts that this rank has learned since the last call. If
     /// `is_ready`, it also says that this rank is ready, once per wave.
-    fn tell(&mut self, knowledge: &Knowledge, is_ready: bool) {
+    fn share_facts(&mut self, knowledge: &Knowledge, is_ready: bool) {
         let mut news = knowledge.in_order[self.shared..].to_vec();
         self.shared = knowledge.in_order.len();
         if is_ready && !self.has_said_ready {
@@ -234,12 +234,12 @@ impl Pending {
         }
         let is_ready = unreported.is_none();
         for failed in &mut self.failed {
-            failed.tell(&self.knowledge, is_ready);
-            failed.listen(&mut self.knowledge);
+            failed.share_facts(&self.knowledge, is_ready);
+            failed.read_facts(&mut self.knowledge);
         }
         // Pass on what was learned in one group to all the others.
         for failed in &mut self.failed {
-            failed.tell(&self.knowledge, is_ready);
+            failed.share_facts(&self.knowledge, is_ready);
         }
         if self.knowledge.is_complete() {
             for failed in std::mem::take(self).failed {
@@ -313,6 +313,7 @@ impl Pending {
         // This goes straight to stderr, because a `tracing` subscriber might not write before the
         // exit.
         let message = format!("comm: error: exiting with status 1, as {cause}\n");
+        // A failed write has nowhere to be reported.
         _ = std::io::stderr().write_all(message.as_bytes());
         for failed in &self.failed {
             failed.comm.log.write_trace();

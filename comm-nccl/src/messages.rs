@@ -58,9 +58,10 @@ impl Place for MessagePlace {
         slot.commit(agreed);
         comm.owed_messages.fetch_add(1, SeqCst);
         slot.run_when_due(Box::new(move || {
+            // `owed_messages` counts the messages that are agreed but not yet queued on NCCL.
             // `launch` may call the callback several times. The first call that queues a transfer
             // takes this message out of `owed_messages`.
-            let is_owed = Cell::new(true);
+            let is_unqueued = Cell::new(true);
             launch(&|transfers, stream, wait| {
                 // A call with no transfers only asks whether earlier work has failed.
                 if transfers.is_empty() {
@@ -68,8 +69,8 @@ impl Place for MessagePlace {
                 }
                 let group = crate::op::Launch::Group(transfers.iter().map(op_for).collect());
                 comm.queue(&[group], stream, wait)?;
-                if is_owed.get() {
-                    is_owed.set(false);
+                if is_unqueued.get() {
+                    is_unqueued.set(false);
                     comm.owed_messages.fetch_sub(1, SeqCst);
                 }
                 Ok(())

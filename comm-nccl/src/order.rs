@@ -41,7 +41,7 @@ struct Key {
 struct Line {
     /// The highest count that this rank has proposed, or has seen in an agreed timestamp.
     clock: u64,
-    /// How many of the world's collectives have entered the line. This is the current epoch.
+    /// How many of the world's collectives have got a timestamp. This is the current epoch.
     entered: u64,
     /// How many of the world's collectives have been queued on NCCL.
     queued: u64,
@@ -77,7 +77,7 @@ struct Shared {
 }
 
 impl Shared {
-    /// Changes the line, and wakes the thread for messages if it may have work now.
+    /// Changes the waiting calls, and wakes the thread for messages if it may have work now.
     fn change<T>(&self, change: impl FnOnce(&mut Line) -> T) -> T {
         let mut state = lock(&self.state);
         let value = change(&mut state);
@@ -97,6 +97,7 @@ impl Shared {
                 continue;
             };
             drop(state);
+            // A job's panic must not end this thread, which launches all later messages too.
             _ = catch_unwind(AssertUnwindSafe(job));
             drop(slot);
             state = lock(&self.state);
@@ -154,7 +155,7 @@ impl Drop for Order {
     }
 }
 
-/// A call's place in the order. Dropping it lets later calls go.
+/// A call's place in the order. Dropping it allows later calls to be queued.
 pub struct Slot {
     order: Arc<Shared>,
     key: Key,

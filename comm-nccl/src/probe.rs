@@ -55,6 +55,7 @@ pub fn probe(gpu: &'static Gpu, wait: &Wait<'_>) -> Result<Probe> {
 
 /// Tells machines apart as NCCL does.
 fn machine_hash() -> u64 {
+    // A file that cannot be read counts as empty, which leaves the other to tell machines apart.
     let read = |name| std::fs::read(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
     hash_bytes(&[read("hostname"), read("random/boot_id")].concat())
 }

@@ -136,6 +136,7 @@ pub(super) fn replace_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>)
     let draft = draft_of(&path, token());
     let replaced = write(&draft).and_then(|()| rename(&draft, &path));
     // If the write or the rename has failed, this loop deletes the new draft too.
+    // If the folder cannot be listed, old drafts stay, which only wastes space.
     for name in Folder(parent.to_owned()).names().unwrap_or_default() {
         if final_name(&name).is_some_and(|name| own_name == name) {
             // A draft that cannot be deleted only wastes space.
