@@ -111,6 +111,7 @@ fn in_background<T: Send + 'static>(
         exit::hook();
         return Err(error);
     }
+    // A panic in the thread leaves no outcome, which is reported below.
     _ = thread.join();
     started
         .outcome

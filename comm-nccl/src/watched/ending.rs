@@ -14,7 +14,7 @@ use crate::retired;
 
 impl Watched {
     /// Starts to abort the communicator, and returns without waiting. If the communicator has
-    /// kernels running, call this only once the ranks have consented.
+    /// kernels running, call this only once the ranks have agreed to abort (see `consent`).
     pub fn abort_in_background(&self) {
         self.in_background(|comm| comm.gpu.beside_captures(|| comm.abort_now()));
         // The thread above first calls the driver to relax its capture mode, so that the abort
@@ -22,6 +22,7 @@ impl Watched {
         // second thread aborts directly if the first thread has not begun in time.
         self.in_background(|comm| {
             if !sleep_until(Some(QUERY_LIMIT), || comm.raw.is_ending()) {
+                // The abort must be tried even if the GPU cannot be bound to this thread.
                 _ = comm.gpu.bind();
                 comm.abort_now();
             }
@@ -89,6 +90,7 @@ impl Monitor for Watched {
 
     fn finish(&self) {
         self.close();
+        // A failure is already recorded in the communicator's log.
         _ = self.wait_until_idle();
         self.host.finish();
     }

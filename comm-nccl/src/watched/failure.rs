@@ -38,7 +38,7 @@ impl Watched {
             self.queue.check_deadline(time)?;
             self.check_peers()
         });
-        // Ranks share facts only when one of them asks for consent to abort.
+        // The list of facts is empty until some rank asks its peers to agree to an abort.
         if !self.is_answering.load(SeqCst) && !self.host.facts().is_empty() {
             self.answer();
         }
@@ -98,7 +98,7 @@ impl Watched {
     }
 
     /// Fails this communicator because a peer wants to abort its work. The peer needs this rank's
-    /// consent, even if this rank has no work.
+    /// agreement, even if this rank has no work.
     fn answer(&self) {
         let mut lost = self.host.aborted();
         let has_a_peer_timed_out = lost.iter().any(|(_, exit_reason)| exit_reason.timed_out);
@@ -116,7 +116,7 @@ impl Watched {
         self.abort_with(error);
         // The thread that failed the communicator, which may be another thread, sets `is_answering`
         // if it finds work to abort. Locking `PENDING` waits until that thread is done. If the flag
-        // is still clear, there was no work, and this rank consents at once.
+        // is still clear, there was no work, and this rank agrees to the abort at once.
         let _pending = lock(&PENDING);
         let was_answering = self.is_answering.swap(true, SeqCst);
         if !was_answering {
@@ -125,7 +125,7 @@ impl Watched {
     }
 
     /// Marks all the communicator's work as failed, and tells the peers. The kernels are stopped
-    /// later, once the peers consent. Returns the communicator's first failure, which may be older
+    /// later, once the peers agree. Returns the communicator's first failure, which may be older
     /// than `error`.
     pub fn abort_with(&self, error: Error) -> Error {
         self.abort(&error, &ExitReason::of(&error));
@@ -139,11 +139,11 @@ impl Watched {
     /// communicator's first failure. Otherwise it does nothing.
     ///
     /// If there may be work on the GPU, this also fails the communicators with work queued behind
-    /// it, and adds them all to `PENDING` to wait for consent.
+    /// it, and adds them all to `PENDING` to wait until the ranks agree to abort.
     pub(super) fn abort(&self, error: &Error, exit_reason: &ExitReason) -> bool {
         let mut pending = lock(&PENDING);
         // This is the list of failures that no call has returned to the program yet.
-        let mut untold = Untold::lock();
+        let mut unreported = Untold::lock();
         let is_first_failure = self.log.fail(error);
         if !is_first_failure {
             return false;
@@ -151,19 +151,19 @@ impl Watched {
         let this = match self.this.upgrade() {
             Some(this) if self.may_have_work() => this,
             _ => {
-                // No kernel is running, so the abort needs nobody's consent. But a peer's kernel
+                // No kernel is running, so the abort needs no peer to agree. But a peer's kernel
                 // may be waiting for a message that this rank will now never queue. In that case
                 // `aborts_work` tells the peer that its work has failed.
-                drop(untold);
+                drop(unreported);
                 let aborts_work = self.owed_messages.load(SeqCst) > 0;
                 self.leave(&ExitReason { aborts_work, ..exit_reason.clone() });
                 self.abort_in_background();
                 return true;
             }
         };
-        untold.add(&self.log);
-        let later = this.clone().fail_later_work(error, &mut untold);
-        drop(untold);
+        unreported.add(&self.log);
+        let later = this.clone().fail_later_work(error, &mut unreported);
+        drop(unreported);
 
         self.leave(&ExitReason { aborts_work: true, ..exit_reason.clone() });
         let reason = ExitReason { aborts_work: true, ..ExitReason::of(&follow_on(error)) };
@@ -180,7 +180,7 @@ impl Watched {
 
     /// Fails every communicator whose work may read the output of this communicator's work,
     /// directly or through other communicators. Returns the communicators that it has failed.
-    fn fail_later_work(self: Arc<Self>, cause: &Error, untold: &mut Untold) -> Vec<Arc<Self>> {
+    fn fail_later_work(self: Arc<Self>, cause: &Error, unreported: &mut Untold) -> Vec<Arc<Self>> {
         let comms = watchdog::comms();
         let error = follow_on(cause);
         let mut failed = Vec::new();
@@ -192,7 +192,7 @@ impl Watched {
                 }
                 let is_first_failure = comm.log.fail(&error);
                 if is_first_failure {
-                    untold.add(&comm.log);
+                    unreported.add(&comm.log);
                     sources.push(comm.clone());
                     failed.push(comm.clone());
                 }
