@@ -83,6 +83,7 @@ pub(super) fn seal(key: &str, value: &[u8]) -> Vec<u8> {
 
 pub(super) fn not_ours(key: &str) -> Error {
     Error::launch(format!("the store gave a value for {key} that no rank of this world has set"))
+        .with_note("do all ranks run the same release of this library?")
 }
 
 /// A store, and the thread that calls it. At most one call is outstanding at a time.
