@@ -24,6 +24,10 @@ const TAGS_IN_A_LANE: u32 = 8;
 /// message of 64 KiB or more, which doubles its time.
 const PIECE_BYTES: usize = 60 << 10;
 
+/// A collective's transfer of up to this length goes in such pieces too. A longer transfer is worth
+/// its handshake, which also keeps MPI from holding data that has no receive yet.
+const MOST_BYTES_IN_PIECES: usize = 1 << 20;
+
 /// How long the requests of a failed call get to end, or to be cancelled.
 const RELEASE_WAIT: Duration = Duration::from_millis(100);
 
@@ -82,6 +86,10 @@ impl Fabric for MpiFabric {
 
     fn piece_bytes(&self) -> usize {
         PIECE_BYTES
+    }
+
+    fn segment_bytes(&self, total: usize) -> usize {
+        if total <= MOST_BYTES_IN_PIECES { PIECE_BYTES } else { total }
     }
 
     fn check_access(&self) -> Result<()> {

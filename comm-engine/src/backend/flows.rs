@@ -15,13 +15,15 @@ use crate::network::RequestId;
 use crate::protocol::Traffic;
 
 /// How many segments of one send or receive may be in flight. A long segment begins with a
-/// handshake. With two in flight, one segment's handshake overlaps with the previous segment's
-/// data.
-const SEGMENTS_IN_FLIGHT: usize = 2;
+/// handshake. With several in flight, one segment's handshake overlaps with the data of the
+/// segments before it.
+const SEGMENTS_IN_FLIGHT: usize = 4;
 
 /// One send or receive. `B` is the type of its bytes.
 struct Flow<B> {
     peer: usize,
+    /// The length of the whole flow.
+    total: usize,
     /// The bytes that have neither moved nor been given to the fabric.
     rest: B,
     /// The segments that are in flight on the fabric, oldest first.
@@ -31,11 +33,17 @@ struct Flow<B> {
 
 impl<B: AsRef<[u8]>> Flow<B> {
     fn new(peer: usize, rest: B) -> Self {
-        Self { peer, is_done: rest.as_ref().is_empty(), rest, requests: VecDeque::new() }
+        let total = rest.as_ref().len();
+        Self { peer, total, is_done: total == 0, rest, requests: VecDeque::new() }
     }
 
     fn has_segment_to_start(&self) -> bool {
         !self.rest.as_ref().is_empty() && self.requests.len() < SEGMENTS_IN_FLIGHT
+    }
+
+    /// The length of the next segment, which is at most `limit`.
+    fn next_segment_len(&self, peers: &Peers<'_, '_>, limit: usize) -> usize {
+        peers.view.segment_bytes(self.total).min(limit).min(self.rest.as_ref().len())
     }
 
     /// If the oldest segment in flight has ended, removes its request, updates `is_done` and
@@ -55,10 +63,10 @@ impl Flow<&[u8]> {
     /// Moves the send forward by at most `segment` bytes, without waiting. Returns true if it made
     /// progress.
     fn advance(&mut self, peers: &mut Peers<'_, '_>, segment: usize) -> Result<bool> {
-        let len = segment.min(self.rest.len());
         // Through shared memory or a transport, the bytes are copied. The send is done only once
         // the copies have been flushed.
         if !peers.takes_segments(self.peer) {
+            let len = segment.min(self.rest.len());
             let sent = if len > 0 { peers.push(self.peer, &self.rest[..len])? } else { 0 };
             self.rest = &self.rest[sent..];
             self.is_done = self.rest.is_empty() && peers.is_flushed(self.peer)?;
@@ -68,6 +76,7 @@ impl Flow<&[u8]> {
         if !self.has_segment_to_start() || peers.view.is_collective_doomed() {
             return self.finish_segment(peers);
         }
+        let len = self.next_segment_len(peers, segment);
         let bytes = self.rest.split_off(..len).unwrap_or_default();
         let lane = peers.directory.lane_to(self.peer, Traffic::Collectives);
         // SAFETY: the `Flows` that owns this flow borrows `bytes`, so they stay in place and
@@ -90,7 +99,7 @@ impl Flow<&mut [u8]> {
         if !self.has_segment_to_start() {
             return self.finish_segment(peers);
         }
-        let len = segment.min(self.rest.len());
+        let len = self.next_segment_len(peers, segment);
         // `len` is at most `rest.len()`, so the split cannot fail.
         let room = self.rest.split_off_mut(..len).unwrap_or_default();
         let lane = peers.directory.lane_from(self.peer, Traffic::Collectives);

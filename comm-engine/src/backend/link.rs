@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 
 use comm_core::backend::{Limits, Link, Medium, Take};
-use comm_core::base::limits::MAX_SEGMENT_BYTES;
 use comm_core::{Error, Result};
 
 use super::directory::Directory;
@@ -16,6 +15,11 @@ use crate::protocol::{Frame, GroupView, Traffic};
 /// The shortest frame length into which a message is cut, unless the chunk limit is lower still. On
 /// a fabric this is also the longest frame length.
 const LEAST_FRAME_BYTES: usize = 64 << 10;
+
+/// The length of a long message's segments. UCX sends that much over TCP with no handshake. The
+/// answer to a handshake could wait behind data that is going the other way, and the two directions
+/// of an exchange would then take turns.
+const SEGMENT_BYTES: usize = 2 << 20;
 
 pub struct GroupLink {
     directory: Directory,
@@ -48,7 +52,7 @@ impl GroupLink {
         let medium = Medium::Network;
         let least_frame = LEAST_FRAME_BYTES.min(chunk_limit);
         let limits = if directory.membership.with(|view| view.has_segments())? {
-            let segment = MAX_SEGMENT_BYTES.min(chunk_limit);
+            let segment = SEGMENT_BYTES.min(chunk_limit);
             Limits { medium, frame: least_frame, least_frame, segment }
         } else {
             Limits { medium, frame: MAX_BODY_BYTES.min(chunk_limit), least_frame, segment: 0 }

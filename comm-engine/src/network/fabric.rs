@@ -41,6 +41,12 @@ pub trait Fabric: Send {
     /// The best length for the body of a packet, when data must be cut into several packets.
     fn piece_bytes(&self) -> usize;
 
+    /// The best length for the segments of a collective's transfer of `total` bytes. It must be the
+    /// same on every rank.
+    fn segment_bytes(&self, total: usize) -> usize {
+        total
+    }
+
     /// Fails if the calling thread may not use the fabric now. Unlike other errors, this one does
     /// not end the world.
     fn check_access(&self) -> Result<()> {

@@ -81,6 +81,11 @@ impl GroupView<'_> {
         self.router.network.fabric().map_or(MAX_BODY_BYTES, |fabric| fabric.piece_bytes())
     }
 
+    /// The best length for the segments of a collective's transfer of `total` bytes.
+    pub fn segment_bytes(&self, total: usize) -> usize {
+        self.router.network.fabric().map_or(total, |fabric| fabric.segment_bytes(total))
+    }
+
     pub fn enter_collective(&mut self) {
         self.group_mut().collectives += 1;
     }
