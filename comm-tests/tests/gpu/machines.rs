@@ -86,10 +86,10 @@ fn complaint(plan: &Plan, rank: usize, outcome: &Outcome) -> Option<&'static str
     }
 }
 
-/// `COMM_TEST_SEEDS=500` runs that many, and takes a few minutes.
+/// `COMM_TEST_MESH_RUNS=500` runs that many, and takes a few minutes.
 #[test]
 fn no_rank_of_a_mesh_reads_a_wrong_value_however_late_the_news_comes() {
-    let seeds: u64 = std::env::var("COMM_TEST_SEEDS").map_or(6, |text| text.parse().unwrap());
+    let seeds: u64 = std::env::var("COMM_TEST_MESH_RUNS").map_or(6, |text| text.parse().unwrap());
     let next = AtomicU64::new(0);
     let run_some = || {
         let mut outcomes = Vec::new();
