@@ -56,6 +56,8 @@ pub fn connect(
     let subject = format!("connect {name:?}");
     let settings = config.settings()?;
     let wait = Wait::new(&subject, rank, &settings);
+    // These steps are in a closure so that `wait.explain` is applied to all their errors. `number`
+    // is a random number that all ranks share, and that names this world's folder of traces.
     let meet = || {
         check_arguments(name, rank, size)?;
         if size > 1 {
@@ -100,6 +102,7 @@ pub fn connect_over(
     let subject = "connect_over";
     let settings = config.settings()?;
     let wait = Wait::new(&subject, rank, &settings);
+    // These steps are in a closure so that `wait.explain` is applied to all their errors.
     let meet = || {
         check_arguments(name, rank, size)?;
         // `COMM_BACKEND` chooses the backend of a launched job, so it is not read here.
@@ -110,6 +113,7 @@ pub fn connect_over(
                 "the backend is the transport, and cannot be {other}"
             )));
         }
+        // Start the collective engine on the transport, and wait for the neighbouring ranks.
         let identity = Identity { kind: BackendKind::Custom, rank, size };
         let mut forming =
             Forming::new(Carrier::Transport(Box::new(transport)), identity, &settings)?;

@@ -88,6 +88,7 @@ fn reduction(
     collective: impl FnOnce(&mut Snapshot, ReduceOp) -> Result<()>,
 ) -> Result<Tensor> {
     let mut data = Snapshot::of(comm, input);
+    // If the copy has failed, `collective` is still called, and reports that to all ranks.
     let division = match &data.copy {
         Ok(copy) if op == ReduceOp::Avg => float_division(copy.dtype()),
         _ => None,
@@ -96,6 +97,7 @@ fn reduction(
         collective(&mut data, op)?;
         return data.copy;
     };
+    // The average of integers: sum them, then divide on the CPU.
     collective(&mut data, ReduceOp::Sum)?;
     let sum = data.copy?;
     let device = sum.device();
@@ -119,6 +121,7 @@ fn float_division(dtype: DType) -> Option<fn(&Tensor, usize) -> Result<Tensor>> 
     })
 }
 
+/// Applies `f` to each element of a host tensor, and returns the results with the same shape.
 fn map<T: Element, U: Element>(tensor: &Tensor, f: impl Fn(T) -> U) -> Result<Tensor> {
     let mut mapped = Tensor::zeros(U::DTYPE, tensor.shape())?;
     for (to, &from) in mapped.as_mut_slice()?.iter_mut().zip(tensor.as_slice()?) {

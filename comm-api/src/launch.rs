@@ -189,6 +189,7 @@ impl<T, E: From<Error>> Launch<T, E> {
         if let Some(error) = failure {
             return Err(error);
         }
+        // Every body has succeeded, but a call whose result nobody waited for may have failed.
         if let Some(error) = self.unseen.into_inner() {
             return Err(error.into());
         }

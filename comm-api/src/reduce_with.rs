@@ -166,8 +166,11 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         let mut values = self.read(data).map_err(refused)?;
         let count = values.len();
         let is_short = size_of_val(&values[..]).saturating_mul(size) <= ONE_ROUND_BYTES;
+        // A slice is the part of a window that one rank folds. It is an even share of the buffer,
+        // but short enough that a window fits in `WINDOW_BYTES`, and never empty.
         let longest_slice = WINDOW_BYTES / size / size_of::<T>();
-        let slice = longest_slice.min(count.div_ceil(size)).max(1);
+        let even_share = count.div_ceil(size);
+        let slice = longest_slice.min(even_share).max(1);
         // Each scratch buffer has one row for each rank. For a short buffer, a row holds all of
         // that rank's values. For a long buffer, a row holds one slice of a window.
         let row_len = if is_short { count } else { slice };
@@ -184,6 +187,8 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
             }
         }
 
+        // A reduce changes `data` only on the root. In an exclusive scan, rank 0 has nothing to
+        // fold.
         match self.form {
             Form::Reduce { root } if comm.rank() != root => return Ok(()),
             Form::ExclusiveScan { empty } if comm.rank() == 0 => values.fill(empty),
@@ -198,6 +203,7 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         let count = values.len();
         self.comm.all_gather_base(operands, &*values)?;
         self.fold(operands, count, count);
+        // Row `r` now holds a scan's result for rank `r`, and the last row holds a reduction's.
         let result_row = match self.form {
             Form::AllReduce | Form::Reduce { .. } => self.comm.size() - 1,
             Form::Scan | Form::ExclusiveScan { .. } => self.comm.rank(),
@@ -270,6 +276,7 @@ impl<C: Communicator, T: Plain, F: FnMut(T, T) -> T> Fold<'_, C, T, F> {
         let differs = |&field: &usize| all.iter().any(|other| other[field] != own[field]);
         let Some(field) = (0..FIELDS.len()).find(differs) else { return Ok(()) };
 
+        // Report the first field that differs. An operation is shown by name, not by its index.
         let show = |call: &[usize; 3]| match NAMES.get(call[field]) {
             Some(name) if FIELDS[field] == "operation" => (*name).to_owned(),
             _ => call[field].to_string(),

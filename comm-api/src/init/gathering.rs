@@ -8,7 +8,8 @@ use super::bootstrap::Bootstrap;
 /// A rank that has no GPU sends this in place of its GPU's UUID.
 pub(super) const NO_GPU: [u8; 16] = [0; 16];
 
-/// The ranks that have met, as one of them sees it.
+/// What a backend needs in order to start: the connection between the ranks, which of them share a
+/// machine, and this rank's place.
 #[cfg_attr(not(has_nccl), allow(dead_code, reason = "each backend uses some of it"))]
 pub(super) struct Gathering<'a> {
     pub bootstrap: Bootstrap<'a>,

@@ -38,7 +38,7 @@ pub(crate) struct Meeting<'a> {
     pub(super) mpi_objection: Option<String>,
 }
 
-/// The outcome of a meeting.
+/// The connected backend that the ranks have chosen, and the reasons for that choice.
 pub(crate) struct Choice {
     pub backend: Box<dyn Backend>,
     pub local_rank: usize,
@@ -49,7 +49,8 @@ impl<'a> Meeting<'a> {
     /// Takes the survey of machines, in one all-gather over `bootstrap`. `channel` describes the
     /// bootstrap for logs.
     pub fn new(mut bootstrap: Bootstrap<'a>, rank: usize, channel: String) -> Result<Self> {
-        // All ranks give the same partition, so any two on one machine may share memory.
+        // Ranks may share memory only if they pass the same partition number. All pass 0 here, so
+        // any two ranks on one machine may.
         let partition = Some(0);
         let survey = Survey::take(rank, partition, |record| bootstrap.all_gather(record))?;
         Ok(Self::with_survey(bootstrap, rank, survey, channel))
@@ -74,11 +75,13 @@ impl<'a> Meeting<'a> {
         let local_rank = self.local_rank.unwrap_or(survey.local_rank());
         let met_through_mpi = bootstrap.kind() == Some(BackendKind::Mpi);
         let met_in_shared_memory = bootstrap.kind() == Some(BackendKind::Local);
+        // The local backend needs all ranks to reach one shared memory.
         let local_objection = if met_in_shared_memory { None } else { survey.why_not_one_memory() };
         let machines = survey.machines();
         let follows_gloo = config.follows_gloo;
         let mut ranks = Gathering { bootstrap, survey, rank, local_rank, follows_gloo };
 
+        // Find out whether NCCL and UCX can be used. The first step is an all-gather.
         let gpu = nccl::offer(&mut ranks, config, wait)?;
         // UCX comes last in the vote, so it is loaded only if it could win.
         let needs_ucx = match forced {
@@ -87,7 +90,8 @@ impl<'a> Meeting<'a> {
         };
         let ucx = if needs_ucx { ucx::load() } else { ucx::leave_unloaded() };
 
-        // These are in the order of `BackendKind::ALL`.
+        // Vote. For each backend, in the order of `BackendKind::ALL`, this rank sends the reason
+        // why it cannot use that backend, or `None` if it can.
         let objections = [
             gpu.own.as_ref().err().cloned(),
             mpi_objection,
@@ -97,6 +101,7 @@ impl<'a> Meeting<'a> {
         let ballots = vote::collect(&mut ranks.bootstrap, &Ballot { forced, objections })?;
         let (kind, objections) = vote::count(&ballots)?;
 
+        // Connect the winner. No rank has objected to it, so its GPU or library is `Ok` here.
         let backend = match (kind, gpu.own, ucx) {
             (BackendKind::Nccl, Ok(gpu), _) => nccl::connect(gpu, ranks, settings, wait)?,
             (BackendKind::Ucx, _, Ok(ucx)) => ucx::connect(ucx, ranks, settings, wait)?,

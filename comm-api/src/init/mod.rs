@@ -34,9 +34,8 @@ pub(crate) use bootstrap::Bootstrap;
 pub(crate) use meeting::{Choice, Meeting};
 pub use selection::Selection;
 
-/// A program that a rank has started inherits the rank's variables. If that program calls `init`,
-/// it waits only this long for peers. Its peers would have to be children of the other ranks, and
-/// probably do not exist.
+/// How long `init` waits for peers in a child process that has inherited a rank's variables. The
+/// wait is short because it can succeed only if every other rank has started such a child too.
 const CHILD_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The process that first called `init`. A forked child must not use its parent's world.
@@ -157,11 +156,13 @@ fn meet(
     let limited_settings;
 
     let mut meeting = match mpi::offer(launcher, forced, settings, &wait)? {
+        // MPI has started, so the ranks meet through it.
         Ok((world, survey)) => {
             let bootstrap = Bootstrap::Backend(world, wait);
             let meeting = Meeting::with_survey(bootstrap, rank, survey, "MPI".into());
             Meeting { mpi_objection: None, ..meeting }
         }
+        // MPI cannot be used, for this reason. Meet in shared memory or at a store instead.
         Err(mpi_objection) => {
             let explain = |error| add_launch_advice(error, launcher, &mpi_objection);
             let endpoint = launcher.endpoint.clone().map_err(explain)?;

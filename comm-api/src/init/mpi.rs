@@ -20,6 +20,8 @@ type Offer = std::result::Result<(Box<dyn Backend>, Survey), String>;
 /// Under an MPI launcher, MPI is started even if another backend is `forced`. The ranks do not yet
 /// know whether all of them force the same backend, and a rank that skipped `MPI_Init` would leave
 /// the others waiting in it.
+///
+/// `Ok(Err(reason))` means that the job should go on without MPI. `Err` makes `init` fail.
 pub(super) fn offer(
     launcher: &Launcher,
     forced: Option<BackendKind>,
@@ -51,6 +53,7 @@ fn why_mpi_is_not_set_up(launcher: &Launcher) -> Option<String> {
         (Kind::None, _) => Some("no MPI launcher started this process; use mpirun".into()),
         (_, Some(_)) => None,
         (Kind::Srun, None) => Some(srun_objection("MPI", "pmix` or `--mpi=pmi2")),
+        // A script has copied the rank of a less common launcher into `RANK`.
         (origin, None) => Some(format!(
             "{} hide {}; unset them, or set COMM_BACKEND=mpi",
             launcher.name,
@@ -75,10 +78,10 @@ fn load_and_start(
         Family::OpenMpi => (MpiProtocol::Pmix, "pmix"),
         Family::Mpich => (MpiProtocol::Pmi, "pmi2"),
     };
-    // Under srun, an MPI library may abort the process if srun does not offer the library's usual
-    // protocol, so MPI is not started. The user can still force MPI, because the library may
-    // support the other protocol: MPICH can be built for PMIx and Open MPI for PMI-2, and their
-    // version strings do not show that.
+    // An MPI library may abort the process if srun does not offer a protocol that it supports. So
+    // MPI is started only if srun offers the library's usual protocol, or the user has forced MPI.
+    // Forcing can work because some builds support the other protocol (MPICH with PMIx, Open MPI
+    // with PMI-2), which cannot be detected from the version string.
     if launcher.origin == Kind::Srun && launcher.mpi != Some(usual_protocol) && !is_forced {
         return Ok(Err(srun_objection(&library.version, srun_flag)));
     }

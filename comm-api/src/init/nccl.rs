@@ -30,10 +30,12 @@ pub(super) fn offer(
 ) -> Result<GpuOffer<Probe>> {
     let forced = config.forced_backend()?;
     let (own_identity, mut own) = probe_own_gpu(forced, config.device, ranks.local_rank, wait);
+    // A rank's identity is its GPU's UUID, or else `NO_GPU` or `NO_NCCL`.
     let identities = ranks.bootstrap.all_gather(&own_identity)?;
     let (identities, _) = identities.as_chunks();
 
     let unable_rank = identities.iter().position(|identity| [NO_GPU, NO_NCCL].contains(identity));
+    // Every rank has a working GPU. NCCL also needs them all to be different GPUs.
     if unable_rank.is_none() {
         if let Err(error) = comm_nccl::check_distinct(identities) {
             if config.allows_shared_gpus {
@@ -51,6 +53,7 @@ pub(super) fn offer(
         }
     }
 
+    // If the job will fall back from NCCL and the user has not chosen a backend, one rank warns.
     if forced.is_none() && rank_that_warns(identities) == Some(ranks.rank) {
         if let Err(why) = &own {
             warn_of_fallback(why);
@@ -159,6 +162,7 @@ fn exchange_terms(probe: &Probe, ranks: &mut Gathering<'_>) -> Result<Terms> {
     own_id?;
     allows_host_channel?;
 
+    // Rank 0's record comes first. It has `NO_ID` if rank 0 could not make an id.
     let unique_id = records.first_chunk().copied().unwrap_or(NO_ID);
     if unique_id == NO_ID {
         return Err(Error::backend("NCCL failed on rank 0, which has the cause").with_ranks([0]));
@@ -168,7 +172,8 @@ fn exchange_terms(probe: &Probe, ranks: &mut Gathering<'_>) -> Result<Terms> {
     Ok(Terms { unique_id, is_control_link_forced })
 }
 
-/// Connects the control link, and makes it NCCL's host channel.
+/// Connects the ranks over TCP (the control link), as the backend that carries host memory for
+/// NCCL. `sharing` says whether ranks on one machine also use shared memory.
 fn control_link(
     mut ranks: Gathering<'_>,
     sharing: Sharing,

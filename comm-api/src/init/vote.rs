@@ -17,7 +17,7 @@ const MAX_BALLOT_BYTES: usize = (1 + BackendKind::ALL.len()) * (MAX_REASON_BYTES
 /// For each backend in [`BackendKind::ALL`], the reason why it cannot be used, or `None` if it can.
 pub(super) type Objections = [Option<String>; BackendKind::ALL.len()];
 
-/// One rank's vote.
+/// One rank's vote: the backend that its user has asked for, and the backends that it cannot use.
 pub(super) struct Ballot {
     pub forced: Option<BackendKind>,
     pub objections: Objections,
@@ -38,6 +38,7 @@ impl Ballot {
         encoded.into_bytes()
     }
 
+    /// The inverse of `encode`. It accepts any bytes: a missing or unreadable field becomes `None`.
     fn decode(bytes: &[u8]) -> Self {
         let mut fields = bytes.split(|&byte| byte == 0).map(peer_text);
         let mut next_field = || fields.next().filter(|text| !text.is_empty());
@@ -68,6 +69,7 @@ pub(super) fn collect(ranks: &mut dyn AllGather, ballot: &Ballot) -> Result<Vec<
     for summary in summaries {
         // A summary begins with the length of its ballot.
         let length = usize::from(u16::from_le_bytes([summary[0], summary[1]]));
+        // A peer's length is capped, so that a corrupt one cannot enlarge the all-gather.
         longest = longest.max(length.min(MAX_BALLOT_BYTES));
     }
     encoded.resize(longest, 0);
@@ -84,18 +86,24 @@ pub(super) fn count(ballots: &[Ballot]) -> Result<(BackendKind, Objections)> {
     for (index, kind) in BackendKind::ALL.into_iter().enumerate() {
         let reasons = reasons_against(index, ballots);
         objections[index] = summarize(&reasons, ballots.len());
-        if let Some(why) = &objections[index] {
-            if forced == Some(kind) {
-                let cause = format!("the {kind} backend was asked for, but cannot be used: {why}");
-                let mut ranks: Vec<_> = reasons.into_iter().flat_map(|(ranks, _)| ranks).collect();
-                ranks.sort_unstable();
-                return Err(Error::new(ErrorKind::Unsupported, cause).with_ranks(ranks));
-            }
-        } else if winner.is_none() && forced.is_none_or(|forced| forced == kind) {
+        if forced == Some(kind)
+            && let Some(why) = &objections[index]
+        {
+            // A forced backend has no fallback. The error blames the ranks that have objected.
+            let cause = format!("the {kind} backend was asked for, but cannot be used: {why}");
+            let mut ranks: Vec<_> = reasons.into_iter().flat_map(|(ranks, _)| ranks).collect();
+            ranks.sort_unstable();
+            return Err(Error::new(ErrorKind::Unsupported, cause).with_ranks(ranks));
+        }
+        let is_usable = objections[index].is_none();
+        let is_allowed = forced.is_none() || forced == Some(kind);
+        // The loop goes on after a winner is found, to collect the objections to later backends.
+        if winner.is_none() && is_usable && is_allowed {
             winner = Some(kind);
         }
     }
     let Some(winner) = winner else {
+        // Every backend has an objection, so `flatten` skips none and the pairs line up.
         let mut cause = "no backend can serve this job:".to_owned();
         for (kind, why) in BackendKind::ALL.iter().zip(objections.iter().flatten()) {
             cause += &format!("\n  {kind}: {why}");

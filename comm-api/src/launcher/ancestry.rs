@@ -50,7 +50,8 @@ pub(super) fn ancestors() -> Vec<Ancestor> {
     ancestors
 }
 
-/// The nearest process that starts ranks for Hydra.
+/// The nearest ancestor that is a proxy of Hydra, which is MPICH's `mpiexec`. Hydra runs one proxy
+/// on each machine, and the proxy starts that machine's ranks.
 pub(super) fn hydra_proxy(ancestors: &[Ancestor]) -> Option<&Ancestor> {
     ancestors.iter().find(|ancestor| ancestor.name.contains("pmi_proxy"))
 }
@@ -58,7 +59,7 @@ pub(super) fn hydra_proxy(ancestors: &[Ancestor]) -> Option<&Ancestor> {
 /// Reads one field of `/proc/PROCESS/status`.
 fn status(process: &str, field: &str) -> Option<String> {
     let status = os::read_about(process, "status")?;
-    String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| Some(line.strip_prefix(field)?.trim().into()))
+    let text = String::from_utf8_lossy(&status);
+    let value = text.lines().find_map(|line| line.strip_prefix(field))?;
+    Some(value.trim().into())
 }

@@ -50,12 +50,13 @@ impl Endpoint {
     /// Finds where the ranks of a job from the launcher `kind` can meet.
     pub(super) fn find(nesting: &Nesting<'_>, kind: Kind, place: &Place, job: u64) -> Result<Self> {
         // `COMM_JOB_ID` with no `MASTER_ADDR` means that all ranks are on this machine.
-        let has_only_a_name = kind == Kind::Commctl && !nesting.env.has("MASTER_ADDR");
+        let is_local_commctl_job = kind == Kind::Commctl && !nesting.env.has("MASTER_ADDR");
         if place.size == 1 {
             Ok(Self::alone())
-        } else if place.local_size == Some(place.size) || has_only_a_name {
-            // `job` may be a hash of the command. Under an MPI launcher or srun, the ranks may run
-            // different commands, so the name uses only the id from the launcher's variables.
+        } else if place.local_size == Some(place.size) || is_local_commctl_job {
+            // If no variable gives an id, `job` is a hash of this process's command. Under an MPI
+            // launcher or srun, the ranks may run different commands and still need the same name.
+            // So for those launchers, the name depends only on the variables.
             let job = if kind.is_torch_style() { job } else { job_id(nesting, kind, place.size) };
             memory_name(nesting, kind, job).map(Self::SharedMemory)
         } else {
@@ -71,9 +72,9 @@ fn job_id(nesting: &Nesting<'_>, kind: Kind, size: usize) -> u64 {
 
 /// The names of the variables that may hold the job's id.
 fn id_variables(nesting: &Nesting<'_>, kind: Kind, size: usize) -> Vec<&'static str> {
-    // Plain `RANK` and `WORLD_SIZE` come with no id, but an outer launcher may have an id. The
-    // outer id is used only if that launcher started all the ranks. Otherwise the job may span
-    // several launches, each with its own id.
+    // Plain `RANK` and `WORLD_SIZE` come with no id. If a launcher such as srun or mpirun has
+    // started the script that set them, that outer launcher's id can serve. But the outer launcher
+    // must have started all the ranks, or else the job spans several launches with different ids.
     let has_started_all = |outer: &Kind| {
         !outer.is_torch_style() && nesting.env.number(outer.names().size) == Some(size)
     };
@@ -110,12 +111,12 @@ pub fn command_fingerprint(program: &Path, arguments: &[OsString]) -> u64 {
 /// The variables that tell the job from others on its machine, in addition to its id.
 fn local_variables(kind: Kind) -> &'static [&'static str] {
     match kind {
-        // With a static rendezvous, torchrun's id is always "none". The port still tells jobs
-        // apart, because only one torchrun agent can listen on it.
+        // With torchrun's `static` rendezvous backend, the job's id is always "none". The port
+        // still tells jobs apart, because only one torchrun agent can listen on it.
         Kind::Torchrun => &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"],
         Kind::Variables => &["MASTER_ADDR", "MASTER_PORT"],
-        // Open MPI 4's namespace has only 16 bits that vary, but this folder's name includes
-        // mpirun's pid.
+        // Open MPI 4's job id, `PMIX_NAMESPACE`, has only 16 bits that vary, so two jobs may share
+        // it. The path in this variable includes mpirun's pid.
         Kind::OpenMpi => &["PMIX_SERVER_TMPDIR"],
         Kind::Srun => &["SLURM_CLUSTER_NAME"],
         _ => &[],
@@ -127,8 +128,8 @@ fn local_variables(kind: Kind) -> &'static [&'static str] {
 fn memory_name(nesting: &Nesting<'_>, kind: Kind, job: u64) -> Result<String> {
     let env = nesting.env;
     let has_given_id = env.has("COMM_JOB_ID");
-    // Use the id unchanged. `commctl run` posts its `ExitNotice`, which tells joining ranks that a
-    // peer has ended, under the same name.
+    // The name must be the id itself. If a rank ends early, `commctl run` posts an `ExitNotice`
+    // under that id, and ranks that are still joining look for the notice under this name.
     if kind == Kind::Commctl
         && let Some(id) = env.get("COMM_JOB_ID")
     {
@@ -159,6 +160,7 @@ fn hydra_proxy_id(nesting: &Nesting<'_>) -> Option<u64> {
     if let Some(socket) = hydra_socket_id(nesting.env) {
         return Some(socket);
     }
+    // As a last resort, use the process that set Hydra's variables, whatever its name.
     Some(nesting.starter(Kind::Hydra)?.pid.into())
 }
 
@@ -166,17 +168,20 @@ fn hydra_proxy_id(nesting: &Nesting<'_>) -> Option<u64> {
 fn hydra_socket_id(env: &Environment) -> Option<u64> {
     let descriptor = env.number("HYDI_CONTROL_FD")?;
     let target = fs::read_link(format!("/proc/self/fd/{descriptor}")).ok()?;
-    Some(hash_bytes(target.to_str()?.strip_prefix("socket:")?.as_bytes()))
+    // The link of a socket's descriptor reads `socket:[INODE]`.
+    let inode = target.to_str()?.strip_prefix("socket:")?;
+    Some(hash_bytes(inode.as_bytes()))
 }
 
 /// A hint for a timeout in shared memory. It says what the ranks must have in common to find each
 /// other, and gives this rank's values.
 pub(super) fn shared_memory_hint(nesting: &Nesting<'_>, kind: Kind) -> String {
-    let own = fs::read_link("/proc/self/ns/net").unwrap_or("an unknown one".into());
-    let own = if nesting.starter(kind).is_some_and(Ancestor::is_in_other_network) {
-        format!("a network namespace of its own, {}, not its launcher's", own.display())
+    let namespace = fs::read_link("/proc/self/ns/net").unwrap_or("an unknown one".into());
+    let differs_from_launcher = nesting.starter(kind).is_some_and(Ancestor::is_in_other_network);
+    let own = if differs_from_launcher {
+        format!("a network namespace of its own, {}, not its launcher's", namespace.display())
     } else {
-        own.display().to_string()
+        namespace.display().to_string()
     };
     let network =
         format!("ranks on one machine must share a network namespace, and this rank has {own}");
@@ -193,9 +198,10 @@ pub(super) fn shared_memory_hint(nesting: &Nesting<'_>, kind: Kind) -> String {
     }
 }
 
-/// Returns which rank listens at the endpoint. That is rank 0, except in a SLURM step with no
-/// `MASTER_ADDR`. Such a step meets at its first host, so that host's first task listens. In a
-/// heterogeneous job this need not be task 0.
+/// Returns which rank runs the rendezvous server. Usually that is rank 0.
+///
+/// A SLURM step with no `MASTER_ADDR` meets at the first host in the step's list, so the first task
+/// on that host runs the server. In a heterogeneous SLURM job, that task need not be rank 0.
 pub(super) fn host(env: &Environment, origin: Kind, rank: usize) -> Host {
     if origin == Kind::Srun
         && !env.has("MASTER_ADDR")
@@ -219,7 +225,8 @@ pub(super) fn master_variables(kind: Kind, env: &Environment) -> [&'static str; 
     [pick("PET_MASTER_ADDR", "MASTER_ADDR"), pick("PET_MASTER_PORT", "MASTER_PORT")]
 }
 
-/// The host at which the job meets, if the variables give one.
+/// The host at which the job meets, if the variables give one. Under srun, the default is the first
+/// host of the step.
 pub(super) fn master_host(kind: Kind, env: &Environment) -> Result<Option<String>> {
     let [name, _] = master_variables(kind, env);
     match (env.get(name), env.get("SLURM_STEP_NODELIST")) {
@@ -238,7 +245,8 @@ pub(super) fn master_port(kind: Kind, env: &Environment, job: u64) -> Result<Opt
         Some(port) => Some(port.get()),
         None if kind == Kind::Srun => {
             // Every rank of the step derives the same port from the job's id.
-            Some(SLURM_PORTS.start + (job % SLURM_PORTS.len() as u64) as u16)
+            let offset = job % SLURM_PORTS.len() as u64;
+            Some(SLURM_PORTS.start + offset as u16)
         }
         None if kind == Kind::Kubeflow => Some(DEFAULT_PORT),
         None => None,

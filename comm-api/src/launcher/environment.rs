@@ -60,7 +60,7 @@ impl Environment {
         names.iter().filter_map(|&name| Some((name, self.get(name)?.to_owned()))).collect()
     }
 
-    /// A hash of the values of `names`.
+    /// A hash of the values of `names`. A variable that is not set counts as empty.
     pub fn fingerprint<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> u64 {
         let value = |name| self.get(name).unwrap_or_default();
         names.into_iter().fold(0, |hash, name| mix(hash, hash_bytes(value(name).as_bytes())))

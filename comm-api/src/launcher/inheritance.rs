@@ -67,7 +67,7 @@ pub(crate) fn mark_this_process(uses_mpi: bool) {
     }
 }
 
-/// The names that a mark may contain.
+/// The two words that may appear in the name of a rank's [mark](os::set_mark).
 struct MarkNames {
     /// Identifies this rank of this job.
     rank: String,
@@ -87,6 +87,8 @@ impl MarkNames {
                 mpi = mix(mpi, fingerprint(kind));
             }
         }
+        // A torch-style launcher may start many ranks inside one MPI rank, so `rank` adds the
+        // variables that tell those apart. `Torchrun` covers plain `RANK` and `WORLD_SIZE` too.
         let mut rank = mix(mpi, fingerprint(Kind::Torchrun));
         rank = mix(rank, fingerprint(Kind::Kubeflow));
         rank = mix(rank, env.fingerprint(["COMM_JOB_ID", "MASTER_ADDR", "MASTER_PORT"]));

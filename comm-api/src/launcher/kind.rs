@@ -49,10 +49,11 @@ const fn names(
     Names { launcher, rank, size, local_rank, local_size, job }
 }
 
-/// The less common MPI launchers, which need nothing but the names of their variables. The first
-/// row whose rank variable is set is used. The last two rows must stay last, because they match
-/// generic protocols whose variables the other launchers may set too. If a row has no size
-/// variable, MPI is asked for the size.
+/// The less common MPI launchers. They need no code of their own, only the names of their
+/// variables. If a row has no size variable, MPI is asked for the size.
+///
+/// The first row whose rank variable is set is used. The last two rows must stay last, because they
+/// match generic protocols whose variables the other launchers may set too.
 static MINOR: [Names; 7] = [
     names("PALS's mpiexec", ["PALS_RANKID", "", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"], &[]),
     names("aprun", ["ALPS_APP_PE", "", "", ""], &[]),
@@ -94,15 +95,38 @@ impl Kind {
     /// The launchers whose variables are present, in their usual order from the innermost to the
     /// outermost.
     pub(super) fn present(env: &Environment) -> Vec<Self> {
+        let launchers = Self::that_give_a_rank(env);
+        if !launchers.is_empty() {
+            return launchers;
+        }
+
+        // No launcher gives a rank. A size variable with no rank is then a mistake, so the size's
+        // launcher counts as present, and the missing rank is reported later. This check is skipped
+        // when some launcher does give a rank, because batch scripts that were written for torch
+        // often export a harmless WORLD_SIZE.
+        let has_only_a_size = |kind: &Self| {
+            env.has(kind.names().size)
+                && (kind.is_torch_style() || kind.has_several(env) == Some(true))
+        };
+        let candidates = [Self::source_of_torch_variables(env), Self::OpenMpi, Self::Hydra];
+        candidates.into_iter().filter(has_only_a_size).collect()
+    }
+
+    /// The launcher that has set `RANK` and `WORLD_SIZE`, assuming that they are set.
+    fn source_of_torch_variables(env: &Environment) -> Self {
         // `commctl run` removes an outer torchrun's variables. So if torchrun's variables are
         // present, torchrun is the inner launcher of the two.
-        let torch = if env.has("TORCHELASTIC_RUN_ID") {
+        if env.has("TORCHELASTIC_RUN_ID") {
             Self::Torchrun
         } else if env.has("COMM_JOB_ID") {
             Self::Commctl
         } else {
             Self::Variables
-        };
+        }
+    }
+
+    /// The launchers whose variables make this process one of their ranks, innermost first.
+    fn that_give_a_rank(env: &Environment) -> Vec<Self> {
         // A batch script has SLURM_PROCID and SLURM_NTASKS too, but it is not a step.
         let step = env.get("SLURM_STEP_ID").and_then(|id| id.parse::<u32>().ok());
         let has_srun = step.is_some_and(|id| id < FIRST_SPECIAL_STEP) && env.has("SLURM_PROCID");
@@ -114,7 +138,7 @@ impl Kind {
 
         let mut present = Vec::new();
         if env.has("RANK") {
-            present.push(torch);
+            present.push(Self::source_of_torch_variables(env));
         }
         if has_open_mpi {
             present.push(Self::OpenMpi);
@@ -122,6 +146,7 @@ impl Kind {
         if has_hydra {
             present.push(Self::Hydra);
         }
+        // Open MPI and Hydra set generic PMIx or PMI variables too, which rows of `MINOR` match.
         if !has_open_mpi
             && !has_hydra
             && !is_singleton
@@ -132,23 +157,11 @@ impl Kind {
         if has_srun {
             present.push(Self::Srun);
         }
-        // `1` and the range `1:1` both mean a single pod, which needs no other.
+        // Kubeflow counts only if the job may have several pods. `1` and the range `1:1` mean one.
         if env.get("PET_NNODES").is_some_and(|pods| !matches!(pods, "1" | "1:1")) {
             present.push(Self::Kubeflow);
         }
-        if !present.is_empty() {
-            return present;
-        }
-
-        // No launcher gives a rank. A size variable with no rank is then a mistake, so the size's
-        // launcher counts as present, and the missing rank is reported later. This check is skipped
-        // when some launcher does give a rank, because batch scripts that were written for torch
-        // often export a harmless WORLD_SIZE.
-        let has_only_a_size = |kind: &Self| {
-            env.has(kind.names().size)
-                && (kind.is_torch_style() || kind.has_several(env) == Some(true))
-        };
-        [torch, Self::OpenMpi, Self::Hydra].into_iter().filter(has_only_a_size).collect()
+        present
     }
 
     pub(super) fn names(self) -> Names {
@@ -219,6 +232,7 @@ impl Kind {
         if let Some(size) = env.number(size) {
             return Some(size > 1);
         }
+        // With no size, a rank above 0 or a local size above 1 still proves that there are others.
         let shows_others = env.number(rank).is_some_and(|rank| rank > 0)
             || env.number(local_size).is_some_and(|local_size| local_size > 1);
         if shows_others { Some(true) } else { None }

@@ -21,7 +21,8 @@ pub struct Machines {
     pub index: usize,
     /// The host of copy 0, if the variables give it.
     pub host: Option<String>,
-    /// This copy's index when the copies are counted so that the one on `host` is copy 0.
+    /// Which copy this is, in a numbering that gives 0 to the copy on `host`. It differs from
+    /// `index` only if SLURM's order of tasks is not its order of hosts.
     pub index_from_host: usize,
     /// A port for the job at that host.
     pub port: Option<u16>,
@@ -49,12 +50,14 @@ impl Machines {
             Some(Kind::Kubeflow) => Kind::Kubeflow,
             _ => return Ok(None),
         };
+        // A rank has started this process, so the scheduler's variables describe that rank.
         if ParentRank::find(&env, &ancestors).is_some() {
             return Ok(None);
         }
         Self::read(kind, &env).map(Some)
     }
 
+    /// Reads the variables of the scheduler `kind`, which is srun or Kubeflow.
     fn read(kind: Kind, env: &Environment) -> Result<Self> {
         let (index, count) = from_variables(kind, env)?;
         let job = env.fingerprint(kind.names().job.iter().copied());
@@ -70,8 +73,7 @@ impl Machines {
         if kind == Kind::Srun {
             machines.nodes = env.parse("SLURM_STEP_NUM_NODES", "a whole number")?.unwrap_or(count);
             // With no `MASTER_ADDR`, `host` is the first in the step's list of hosts. If each
-            // machine has one copy, numbering the copies by that list makes the copy on `host` copy
-            // 0.
+            // machine has one copy, a copy's position in that list is its index from `host`.
             if machines.nodes == count && !env.has("MASTER_ADDR") {
                 machines.index_from_host = position_in_step(env)?.unwrap_or(index);
             }

@@ -91,6 +91,7 @@ impl Launcher {
         let nesting = Nesting::new(&env, &ancestors);
         let parent = ParentRank::find(&env, &ancestors);
         let kind = nesting.innermost().unwrap_or(Kind::None);
+        // This rank is only for the text of errors. `read` parses and checks the real one.
         let rank = env.number(kind.names().rank).unwrap_or(0);
         // Each rank gets only one connection to its MPI launcher. If an ancestor holds that
         // connection, this process must not start MPI.
@@ -114,7 +115,8 @@ impl Launcher {
         let place = Place::read(kind, env, ask_mpi)?;
         let Place { rank, size, .. } = place;
 
-        // A wrapper script may have copied an outer launcher's rank into `RANK`.
+        // A wrapper script may have copied an outer launcher's rank into `RANK`, as in
+        // `RANK=$SLURM_PROCID`. The outer launcher is then the one that MPI can talk to.
         let copied_from =
             if kind == Kind::Variables { nesting.source_of_copied_rank(rank, size) } else { None };
         let origin = copied_from.unwrap_or(kind);
@@ -138,16 +140,8 @@ impl Launcher {
         // Under `srun --pty` only the first task has the terminal, so the others never run what is
         // typed there.
         let is_pty = origin == Kind::Srun && env.has("SLURM_PTY_PORT") && rank == 0 && size > 1;
-        let warning = if size == 1 {
-            warning_for_world_of_one(nesting, kind)?
-        } else if kind == Kind::Kubeflow {
-            unused_pod_ranks(env)
-        } else if is_pty && nesting.depth(Kind::Srun) > 0 {
-            // Another process, such as a shell, stands between srun and this one.
-            Some(PTY_HINT.into())
-        } else {
-            None
-        };
+        let warning = launch_warning(nesting, kind, size, is_pty)?;
+        // The hint is shown only if the ranks then time out while they meet.
         let hint = if is_pty {
             Some(PTY_HINT.into())
         } else if is_in_shared_memory {
@@ -224,6 +218,26 @@ fn variables_read(
     used
 }
 
+/// The warning to print at once, if the launch is probably not what the user meant. `is_pty` is
+/// true in the first of several tasks of `srun --pty`.
+fn launch_warning(
+    nesting: &Nesting<'_>,
+    kind: Kind,
+    size: usize,
+    is_pty: bool,
+) -> Result<Option<String>> {
+    if size == 1 {
+        warning_for_world_of_one(nesting, kind)
+    } else if kind == Kind::Kubeflow {
+        Ok(unused_pod_ranks(nesting.env))
+    } else if is_pty && nesting.depth(Kind::Srun) > 0 {
+        // Another process, such as a shell, stands between srun and this one.
+        Ok(Some(PTY_HINT.into()))
+    } else {
+        Ok(None)
+    }
+}
+
 /// The warning for a world of one from the launcher `kind`, if the user may have meant a larger
 /// one.
 fn warning_for_world_of_one(nesting: &Nesting<'_>, kind: Kind) -> Result<Option<String>> {
@@ -237,7 +251,8 @@ fn warning_for_world_of_one(nesting: &Nesting<'_>, kind: Kind) -> Result<Option<
     )))
 }
 
-/// The warning for a program that Kubeflow has started in place of a launcher of several ranks.
+/// Returns a warning if Kubeflow asks for several ranks in each pod. It expects the pod's command
+/// to be a launcher that starts them, but here the command is the program itself.
 fn unused_pod_ranks(env: &Environment) -> Option<String> {
     let ranks = env.number("PET_NPROC_PER_NODE").filter(|&ranks| ranks > 1)?;
     Some(format!(
@@ -246,6 +261,7 @@ fn unused_pod_ranks(env: &Environment) -> Option<String> {
     ))
 }
 
+/// Stands in for `mpi::ask_mpi` in a program that is built without MPI. It always fails.
 #[cfg(not(has_mpi))]
 fn ask_mpi(kind: Kind, _rank: usize, _: &comm_core::base::Settings) -> Result<place::MpiAnswer> {
     crate::os::require_processes(format_args!("{} may have started several ranks", kind.name()))?;

@@ -6,6 +6,7 @@ use super::ancestry::Ancestor;
 use super::environment::Environment;
 use super::kind::Kind;
 
+/// The launchers that this process runs under. There may be several, as when srun starts torchrun.
 pub(super) struct Nesting<'a> {
     pub env: &'a Environment,
     pub ancestors: &'a [Ancestor],
@@ -30,12 +31,14 @@ impl<'a> Nesting<'a> {
         self.ancestors.get(self.depth(kind))
     }
 
-    /// The launcher whose rank a wrapper script has copied into `RANK`.
+    /// Finds the launcher whose rank a wrapper script has copied into `RANK`. That is assumed of a
+    /// launcher whose own variables give the same `rank` and `size`.
     pub fn source_of_copied_rank(&self, rank: usize, size: usize) -> Option<Kind> {
         let is_copied = |outer: &Kind| {
             let names = outer.names();
-            let has_size = !outer.gives_size() || self.env.number(names.size) == Some(size);
-            !outer.is_torch_style() && self.env.number(names.rank) == Some(rank) && has_size
+            let rank_matches = self.env.number(names.rank) == Some(rank);
+            let size_matches = !outer.gives_size() || self.env.number(names.size) == Some(size);
+            !outer.is_torch_style() && rank_matches && size_matches
         };
         // If several match, prefer a well-known launcher, and then one that has set up MPI. The
         // least key wins, and `false` is less than `true`.
@@ -43,12 +46,13 @@ impl<'a> Nesting<'a> {
         self.present.iter().copied().filter(is_copied).min_by_key(preference)
     }
 
-    /// The launcher `kind` gives a world of one. This checks whether another launcher's variables
-    /// suggest a job of several ranks, and returns `None` if not.
+    /// Call this when the launcher `kind` gives a world of one. It checks for another launcher that
+    /// may have started several ranks:
     ///
-    /// It fails if the other job certainly has several ranks, and the process tree does not show
-    /// that `kind` was started inside that job. The variables of `kind` are then probably left over
-    /// by mistake. In the remaining cases it returns a warning.
+    /// - If there is none, returns `None`.
+    /// - If that launcher certainly started several ranks, and the process tree does not show
+    ///   `kind` running inside its job, fails. The variables of `kind` are then probably stale.
+    /// - Otherwise, returns a warning.
     pub fn check_world_of_one(&self, kind: Kind) -> Result<Option<String>> {
         let others = self.distinct().filter(|&other| other != kind);
         let maybe_larger = others.filter(|other| other.has_several(self.env) != Some(false));
@@ -68,11 +72,12 @@ impl<'a> Nesting<'a> {
         Ok(Some(format!("this process is a world of one, from {inner}, inside a job of {outer}")))
     }
 
-    /// The launchers that are present, without a minor one whose variables only repeat another's
-    /// rank. srun sets the variables of PMIx and PALS, for example, and so do wrapper scripts.
+    /// The launchers that are present, except for false matches of a less common launcher
+    /// (`Kind::Minor`). For example, srun also sets the rank variables of PMIx and PALS, although
+    /// neither of those has started the process.
     fn distinct(&self) -> impl Iterator<Item = Kind> {
-        // prterun and Hydra may start their daemons with srun. The daemon's srun rank can then
-        // equal this process's rank by chance, so equal ranks do not show a repeat.
+        // These variables show that prterun or Hydra really has started this process. Both may
+        // start their daemons with srun, so a rank that equals srun's is then only a coincidence.
         let minor_starts_own_ranks =
             self.env.has("PRTE_LAUNCHED") || self.env.has("MPI_LOCALRANKID");
         let is_repeat = move |kind: Kind| {
@@ -83,7 +88,8 @@ impl<'a> Nesting<'a> {
         self.present.iter().copied().filter(move |&kind| !is_repeat(kind))
     }
 
-    /// Returns true if the variables of `minor` say nothing more than those of `major`.
+    /// Returns true if the variables of the less common launcher `minor` only repeat the rank and
+    /// size that the well-known launcher `major` gives.
     fn repeats(&self, minor: Kind, major: Kind) -> bool {
         let env = self.env;
         let has_same_rank = env.get(minor.names().rank) == env.get(major.names().rank);
@@ -92,6 +98,9 @@ impl<'a> Nesting<'a> {
         if major.is_minor() || !has_same_rank || !has_same_size {
             return false;
         }
+        // In a job of one rank, equal values prove little, since `minor` may have started a larger
+        // job inside it. The exception is srun, if no process below srun has set the variables of
+        // `minor`.
         let is_set_by_srun = major == Kind::Srun && self.depth(major) <= self.depth(minor);
         major.has_several(env) == Some(true) || is_set_by_srun
     }

@@ -40,7 +40,9 @@ impl Place {
         };
         let local_size = local_size(kind, env, size)?;
         let local_rank = env.parse::<usize>(names.local_rank, "a whole number")?;
-        if local_rank.is_some_and(|local| local >= local_size.unwrap_or(size)) {
+        // If the local size is unknown, the job's size still bounds the local rank.
+        let local_limit = local_size.unwrap_or(size);
+        if local_rank.is_some_and(|local| local >= local_limit) {
             let bound = if local_size.is_some() { names.local_size } else { size_name(kind) };
             return Err(env.invalid(names.local_rank, format!("it must be less than {bound}")));
         }
@@ -48,6 +50,7 @@ impl Place {
     }
 }
 
+/// Where the job's size came from, for an error's text.
 fn size_name(kind: Kind) -> &'static str {
     if kind.gives_size() { kind.names().size } else { "MPI's size" }
 }

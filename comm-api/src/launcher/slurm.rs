@@ -102,9 +102,9 @@ impl<'a> Pattern<'a> {
         Ok(name)
     }
 
-    /// The index of `host` among this pattern's hosts, or `None` if `host` does not match. Each
-    /// pair of brackets acts as one digit of the index, whose base is how many numbers the brackets
-    /// hold.
+    /// The index of `host` among this pattern's hosts, or `None` if `host` does not match. The
+    /// hosts are in row-major order, with one dimension for each pair of brackets. For example,
+    /// `r1n3` has the index 1 * 3 + 1 in `r[0-1]n[2-4]`.
     fn position(&self, host: &str) -> Option<usize> {
         let mut rest = host.strip_suffix(self.suffix)?;
         let mut position = 0usize;
@@ -140,6 +140,7 @@ impl Brackets<'_> {
 }
 
 impl NumberRange {
+    /// Reads a range such as `01-16`, or a single number.
     fn parse(text: &str) -> Result<Self, String> {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         let numbers = number(first)?..=number(last)?;
@@ -166,6 +167,7 @@ impl NumberRange {
 pub(super) fn tasks_on_each_node(list: &str) -> Result<Option<usize>, String> {
     let mut counts = Vec::new();
     for item in list.split(',') {
+        // `3(x2)` means 3 tasks on each of 2 nodes, and a plain `3` is for one node.
         let repeated = item.strip_suffix(')').and_then(|item| item.split_once("(x"));
         let (count, nodes) = repeated.unwrap_or((item, "1"));
         // The number of nodes is only checked, since it does not change the answer.
@@ -176,6 +178,7 @@ pub(super) fn tasks_on_each_node(list: &str) -> Result<Option<usize>, String> {
     Ok(if counts.len() == 1 { Some(counts[0]) } else { None })
 }
 
+/// Reads a number that is digits only. `str::parse` alone would accept a leading `+`.
 fn number(text: &str) -> Result<usize, String> {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_digit());
     match text.parse() {

@@ -54,8 +54,8 @@ impl<S: Source> Objects for S {}
 ///
 /// **Format.** Objects travel as CBOR, which writes `Some(x)` as `x`. So an object that holds
 /// `Some(None)`, `Some(())` or any other `Some` of a null cannot be serialized: it would arrive
-/// with `None` there. For the same reason, a type that is nothing but an `Option` of itself cannot
-/// be used.
+/// with `None` there. For the same reason, a recursive type such as
+/// `struct Link(Option<Box<Link>>)` cannot be used.
 pub trait Objects: Source {
     /// This communicator, with a limit of `bytes` for each object that this rank gives or gets.
     ///

@@ -25,8 +25,9 @@ const REFUSAL: u8 = 1;
 /// An upper bound on the length of the reason in a [`REFUSAL`] message.
 const REFUSAL_BYTES: usize = 1024;
 
-/// An object's length, in little-endian bytes. It travels as a struct, so that a peer which sends
-/// ordinary numbers instead causes a `Mismatch`.
+/// An object's length, in little-endian bytes. Ranks compare the element types of their calls, and
+/// this array is a different type from any number. So a peer that is in an ordinary collective on
+/// numbers causes a `Mismatch`, and its data is not taken for a length.
 type Header = [u8; 8];
 
 fn header(len: usize) -> Header {
@@ -70,7 +71,7 @@ impl ObjectCall {
         let mut header = [header(bytes.len())];
         self.comm.broadcast(&mut header, root)?;
         if !is_root {
-            bytes = self.or_refuse(self.checked_len(&header[0], root).and_then(zeroed))?;
+            bytes = self.or_refuse(self.buffer_for(&header[0], root))?;
         }
         self.comm.broadcast(&mut bytes, root)?;
         self.decode(&bytes, root)
@@ -135,7 +136,7 @@ impl ObjectCall {
         let headers: Vec<_> = sizes.iter().map(|&len| header(len)).collect();
         let mut own = [Header::default()];
         self.comm.scatter(&mut own, &headers, root)?;
-        let mut bytes = self.or_refuse(self.checked_len(&own[0], root).and_then(zeroed))?;
+        let mut bytes = self.or_refuse(self.buffer_for(&own[0], root))?;
         // An uneven scatter is an all-to-all in which only the root sends.
         self.comm.all_to_all_split_into(&mut bytes, &all, &sizes)?;
         self.decode(&bytes, root)
@@ -209,13 +210,16 @@ impl ObjectCall {
     fn decode_each<T: DeserializeOwned>(&self, mut bytes: &[u8], lens: &[usize]) -> Result<Vec<T>> {
         let mut objects = Vec::with_capacity(lens.len());
         for (from, &len) in lens.iter().enumerate() {
-            objects.push(self.decode(bytes.split_off(..len).unwrap_or_default(), from)?);
+            // If `bytes` is too short, `encoded` is empty, and `decode` reports the error.
+            let encoded = bytes.split_off(..len).unwrap_or_default();
+            objects.push(self.decode(encoded, from)?);
         }
         Ok(objects)
     }
 
     /// The length in the `header` from the rank `from`. Fails if it is over this rank's limit.
     fn checked_len(&self, header: &Header, from: usize) -> Result<usize> {
+        // A length that does not fit in a `usize` saturates.
         let len = usize::try_from(u64::from_le_bytes(*header)).unwrap_or(usize::MAX);
         let limit = self.limit;
         if len <= limit {
@@ -226,6 +230,12 @@ impl ObjectCall {
         )))
     }
 
+    /// Allocates a buffer for the object that `header` announces, unless it is over the limit.
+    fn buffer_for(&self, header: &Header, from: usize) -> Result<Vec<u8>> {
+        zeroed(self.checked_len(header, from)?)
+    }
+
+    /// As `checked_len`, for one header from each rank.
     fn checked_lens(&self, headers: &[Header]) -> Result<Vec<usize>> {
         headers.iter().enumerate().map(|(from, header)| self.checked_len(header, from)).collect()
     }

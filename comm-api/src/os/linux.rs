@@ -26,6 +26,7 @@ pub(crate) fn network_namespace(process: &str) -> Option<u64> {
 /// `exec`. Only the first call counts. The mark is an empty memory file.
 pub(crate) fn set_mark(name: &str) {
     static MARK: OnceLock<Option<OwnedFd>> = OnceLock::new();
+    // A mark only improves an error in a child process, so a failure to make one is ignored.
     MARK.get_or_init(|| memfd_create(name, MemfdFlags::CLOEXEC).ok());
 }
 

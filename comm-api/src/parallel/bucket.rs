@@ -37,13 +37,14 @@ pub(super) enum Holds {
     Nothing,
     /// A sum that may still grow.
     Accumulated,
-    /// This step's whole gradient.
+    /// This step's final gradient, to which nothing more may be added.
     Pushed,
     /// The last step's result.
     Average,
 }
 
 impl Bucket {
+    /// Allocates a bucket with one slot for each of `members`, laid out back to back.
     pub fn new(comm: &AnyCommunicator, members: &[&Parameter]) -> Result<Self> {
         let mut slots = Vec::new();
         let mut length = 0;
@@ -67,6 +68,7 @@ impl Bucket {
         Ok(Self { slots, flat, work: None, is_averaged: false })
     }
 
+    /// True if every slot has its final gradient for this step.
     pub fn is_full(&self) -> bool {
         // Gradients mostly arrive in slot order, so searching from the end finds an unfilled slot
         // soonest.
@@ -98,6 +100,7 @@ impl Bucket {
 
     /// Makes every slot final for this step. A slot that has accumulated nothing gets zeros.
     pub fn seal_all(&mut self, comm: &AnyCommunicator) -> Result<()> {
+        // With no `flat`, the all-reduce has already started, so the slots cannot change.
         let Some(flat) = self.flat.as_mut() else { return Ok(()) };
         for slot in &mut self.slots {
             if slot.lacks_gradient() {

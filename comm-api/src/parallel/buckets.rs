@@ -1,8 +1,9 @@
 //! Averages gradients in flat buckets, while the backward pass goes on.
 //!
-//! In each step, every rank makes exactly one call for each bucket, in bucket order. The call is an
-//! all-reduce if the rank has all the bucket's gradients. Otherwise the rank refuses the call,
-//! which makes it fail on every rank. So a bucket is averaged on all ranks or on none.
+//! In each step, every rank makes exactly one collective call for each bucket, in bucket order. The
+//! call is an all-reduce if the rank has all the bucket's gradients. Otherwise the rank calls
+//! [`refuse`], which makes that all-reduce fail on every rank. So a bucket is averaged on all ranks
+//! or on none.
 
 use std::collections::HashMap;
 
@@ -65,6 +66,8 @@ impl GradientBuckets {
         bucket_bytes: usize,
     ) -> Result<Self> {
         let comm = comm.to_any();
+        // An error on this rank alone must reach the peers, which would otherwise wait in
+        // `compare`.
         let refused = |error| refuse(&comm, "GradientBuckets::new", error);
         let plan = pack(parameters, bucket_bytes).map_err(refused)?;
         let buckets: Result<Vec<_>> =
@@ -72,6 +75,7 @@ impl GradientBuckets {
         let buckets = buckets.map_err(refused)?;
         compare(&comm, &plan)?;
 
+        // Frozen parameters are in no bucket, so their entries stay `None`.
         let mut places: HashMap<_, _> = parameters.iter().map(|p| (p.name.clone(), None)).collect();
         for (index, bucket) in buckets.iter().enumerate() {
             for (slot_index, slot) in bucket.slots.iter().enumerate() {
@@ -236,12 +240,11 @@ impl GradientBuckets {
                 errors.push(error);
             }
         }
-        // `false` is less than `true`, so this picks the first error that is not about gradients,
-        // if there is one.
-        match errors.into_iter().min_by_key(is_about_gradients) {
-            Some(first) => Err(first),
-            None => Ok(()),
+        if errors.is_empty() {
+            return Ok(());
         }
+        let first_serious = errors.iter().position(|error| !is_about_gradients(error));
+        Err(errors.swap_remove(first_serious.unwrap_or(0)))
     }
 
     /// An error that names the parameters with no gradient, if there are any.

@@ -136,18 +136,29 @@ impl SyncGather {
         comm: &AnyCommunicator,
         input: &(impl Buffer + ?Sized),
     ) -> Result<(Tensor, Vec<usize>)> {
-        let prepared = self.info(input).and_then(|info| {
-            let mut shape = info.shape().to_vec();
-            let sizes = vec![shape[0]; comm.size()];
-            shape[0] = shape[0].saturating_mul(comm.size());
-            Ok((info.allocate(&shape)?, sizes))
-        });
-        let call = || format!("SyncGather::forward {:?}", self.label);
-        let (mut all, sizes) = prepared.map_err(|error| refuse(comm, &call(), error))?;
+        // If this rank cannot make its output, `refuse` makes the peers' all-gather fail too.
+        let (mut all, sizes) = self.allocate_equal_rows(input, comm.size()).map_err(|error| {
+            refuse(comm, &format!("SyncGather::forward {:?}", self.label), error)
+        })?;
         comm.all_gather_base(&mut all, input)?;
         Ok((all, sizes))
     }
 
+    /// Allocates the output for `ranks` tensors of `input`'s shape, joined along dimension 0. Also
+    /// returns each rank's number of rows.
+    fn allocate_equal_rows(
+        &self,
+        input: &(impl Buffer + ?Sized),
+        ranks: usize,
+    ) -> Result<(Tensor, Vec<usize>)> {
+        let info = self.info(input)?;
+        let mut shape = info.shape().to_vec();
+        let sizes = vec![shape[0]; ranks];
+        shape[0] = shape[0].saturating_mul(ranks);
+        Ok((info.allocate(&shape)?, sizes))
+    }
+
+    /// Returns the result of a gather unchanged, unless some rank's size differs from rank 0's.
     fn check_equal(&self, all: Tensor, sizes: Vec<usize>) -> Result<(Tensor, Vec<usize>)> {
         let odd: Vec<_> = (0..sizes.len()).filter(|&rank| sizes[rank] != sizes[0]).collect();
         if odd.is_empty() {
@@ -184,11 +195,11 @@ impl SyncGather {
         let row: usize = shape[self.dim + 1..].iter().product();
         let rows_before: usize = sizes[..rank].iter().sum();
         let count = sizes[rank] * row;
+        // An empty piece needs no copies, however many blocks there are.
         let blocks = if count == 0 { 0 } else { shape[..self.dim].iter().product() };
-        let range = |block| CopyRange {
-            to: block * count,
-            from: (block * length + rows_before) * row,
-            count,
+        let range = |block: usize| {
+            let first_row = block * length + rows_before;
+            CopyRange { to: block * count, from: first_row * row, count }
         };
         let mut piece = info.allocate(&shape)?;
         let ranges: Vec<_> = (0..blocks).map(range).collect();

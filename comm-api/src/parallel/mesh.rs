@@ -200,6 +200,7 @@ impl Mesh {
         op: ReduceOp,
         along: &[&str],
     ) -> Result<()> {
+        // An unknown name counts as a failure from the start.
         let mut failure = along.iter().find_map(|name| self.axis(name).err());
         for axis in self.axes_among(along) {
             if let Some(error) = &failure {
@@ -239,6 +240,7 @@ impl Mesh {
     /// # comm_api::Result::Ok(())
     /// ```
     pub fn seed(&self, base: u64, distinct_along: &[&str]) -> Result<u64> {
+        // Fail if a name is not an axis of this mesh.
         for name in distinct_along {
             self.axis(name)?;
         }
@@ -277,13 +279,15 @@ fn most_even_factors(product: usize, count: usize, candidates: &[usize]) -> Opti
     if count == 0 {
         return if product == 1 { Some(Vec::new()) } else { None };
     }
+    // Try each candidate as the largest factor, smallest first, and recurse for the other factors.
     for (position, &largest) in candidates.iter().enumerate() {
+        // No other factor may exceed `largest`, so the product is at most `largest ^ count`.
         let can_reach_product = largest.saturating_pow(count as u32) >= product;
-        if can_reach_product
-            && product.is_multiple_of(largest)
-            && let Some(rest) =
-                most_even_factors(product / largest, count - 1, &candidates[..=position])
-        {
+        if !can_reach_product || !product.is_multiple_of(largest) {
+            continue;
+        }
+        let no_larger = &candidates[..=position];
+        if let Some(rest) = most_even_factors(product / largest, count - 1, no_larger) {
             return Some([vec![largest], rest].concat());
         }
     }

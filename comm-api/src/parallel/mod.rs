@@ -61,6 +61,8 @@ fn invalid(cause: String) -> Error {
 /// Cuts `total` things into `parts` ranges, and returns the range at `index`. If there is a
 /// remainder, the first ranges get one more each.
 fn even_part(total: usize, parts: usize, index: usize) -> Range<usize> {
-    let start = |index: usize| index * (total / parts) + index.min(total % parts);
+    let base_len = total / parts;
+    let longer_parts = total % parts;
+    let start = |index: usize| index * base_len + index.min(longer_parts);
     start(index)..start(index + 1)
 }

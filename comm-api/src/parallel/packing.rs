@@ -73,6 +73,23 @@ impl Parameter {
         self.info_in(self.bucket_dtype)
     }
 
+    /// Checks that the parameter has a gradient, which can be averaged in the bucket's dtype.
+    fn check_dtypes(&self) -> Result<()> {
+        let Self { name, dtype, bucket_dtype, .. } = self;
+        if !dtype.is_float() {
+            let cause = format!("{name:?} is {dtype}, which has no gradient: mark it as frozen");
+            return Err(invalid(cause));
+        }
+        let widens = matches!((dtype, bucket_dtype), (DType::BF16 | DType::F16, DType::F32));
+        if dtype != bucket_dtype && !widens {
+            return Err(invalid(format!(
+                "{name:?} is {dtype}, and cannot be averaged in {bucket_dtype}: only bf16 and f16 \
+                 can have another dtype, which is f32"
+            )));
+        }
+        Ok(())
+    }
+
     fn info_in(&self, dtype: DType) -> Result<BufferInfo> {
         BufferInfo::new(dtype, &self.shape, self.device)
             .map_err(|error| error.with_note(format_args!("it is that of {:?}", self.name)))
@@ -90,18 +107,8 @@ pub(super) fn pack(parameters: &[Parameter], bucket_bytes: usize) -> Result<Vec<
     // up ordered by their last members, which is the order in which they become full.
     let mut buckets: Vec<PlannedBucket<'_>> = Vec::new();
     for parameter in parameters.iter().rev().filter(|parameter| !parameter.frozen) {
-        let Parameter { name, dtype, bucket_dtype, device, .. } = parameter;
-        if !dtype.is_float() {
-            let cause = format!("{name:?} is {dtype}, which has no gradient: mark it as frozen");
-            return Err(invalid(cause));
-        }
-        let widens = matches!((dtype, bucket_dtype), (DType::BF16 | DType::F16, DType::F32));
-        if dtype != bucket_dtype && !widens {
-            return Err(invalid(format!(
-                "{name:?} is {dtype}, and cannot be averaged in {bucket_dtype}: only bf16 and f16 \
-                 can have another dtype, which is f32"
-            )));
-        }
+        parameter.check_dtypes()?;
+        let Parameter { bucket_dtype, device, .. } = parameter;
         let bytes = parameter.bucket_info()?.count() * bucket_dtype.size();
         // Only the newest bucket of this dtype and device may take the parameter.
         let latest = buckets.iter().rposition(|bucket| bucket.is_for(*bucket_dtype, *device));
@@ -140,29 +147,35 @@ impl PlannedBucket<'_> {
 /// Each rank describes its parameters as text, one to a line, and compares that text with the text
 /// that rank 0 broadcasts.
 pub(super) fn compare(comm: &AnyCommunicator, buckets: &[Vec<&Parameter>]) -> Result<()> {
-    let mut own = String::new();
-    for (index, members) in buckets.iter().enumerate() {
-        for Parameter { name, dtype, bucket_dtype, shape, .. } in members {
-            let wider =
-                if dtype == bucket_dtype { String::new() } else { format!(" as {bucket_dtype}") };
-            own += &format!("{name:?} ({dtype} {shape:?}){wider} in bucket {index}\n");
-        }
-    }
-    // Without this last line, a list that merely ends early would compare as equal.
-    own += "no more parameters";
-    let mut first = own.clone().into_bytes();
-    comm.broadcast_vec(&mut first, 0)?;
+    let own_text = describe(buckets);
+    let mut root_text = own_text.clone().into_bytes();
+    comm.broadcast_vec(&mut root_text, 0)?;
 
-    let mut pairs = own.lines().zip(first.split(|&byte| byte == b'\n'));
-    let Some((own, first)) = pairs.find(|(own, first)| own.as_bytes() != *first) else {
+    let mut pairs = own_text.lines().zip(root_text.split(|&byte| byte == b'\n'));
+    let Some((own_line, root_line)) = pairs.find(|(own, root)| own.as_bytes() != *root) else {
         // This rank agrees with rank 0. If another rank does not, that rank reports its error in
         // place of this barrier, and so the barrier fails here too.
         return comm.barrier();
     };
-    let first = String::from_utf8_lossy(first).replace(char::is_control, " ");
-    let cause = format!("rank {} has {own}, where rank 0 has {first}", comm.rank());
+    let root_line = String::from_utf8_lossy(root_line).replace(char::is_control, " ");
+    let cause = format!("rank {} has {own_line}, where rank 0 has {root_line}", comm.rank());
     let error = Error::new(ErrorKind::Mismatch, cause).with_ranks([comm.rank()]);
     Err(refuse(comm, "GradientBuckets::new", error))
+}
+
+/// Lists the parameters of `buckets`, one to a line, with their dtypes, shapes and buckets.
+fn describe(buckets: &[Vec<&Parameter>]) -> String {
+    let mut text = String::new();
+    for (index, members) in buckets.iter().enumerate() {
+        for Parameter { name, dtype, bucket_dtype, shape, .. } in members {
+            let wider =
+                if dtype == bucket_dtype { String::new() } else { format!(" as {bucket_dtype}") };
+            text += &format!("{name:?} ({dtype} {shape:?}){wider} in bucket {index}\n");
+        }
+    }
+    // Without this last line, a list that merely ends early would compare as equal.
+    text += "no more parameters";
+    text
 }
 
 #[cfg(test)]

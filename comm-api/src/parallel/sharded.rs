@@ -33,6 +33,7 @@ use crate::{AnyCommunicator, Buffer, Communicator, Device, ReduceOp, Result, Ten
 pub struct ShardedParameters {
     comm: AnyCommunicator,
     shard: Tensor,
+    /// The length of each rank's shard.
     sizes: Vec<usize>,
 }
 
@@ -64,8 +65,10 @@ impl ShardedParameters {
         let (shard, _) = if comm.rank() == root {
             comm.all_to_all_split(whole, &sizes)?
         } else {
-            let nothing = BufferInfo::of(&header).and_then(|info| info.allocate(&[0]));
-            comm.all_to_all_split(&nothing.map_err(refused)?, &vec![0; comm.size()])?
+            // The other ranks pass an empty tensor with the root's dtype and kind of device.
+            let info = BufferInfo::of(&header).map_err(refused)?;
+            let nothing = info.allocate(&[0]).map_err(refused)?;
+            comm.all_to_all_split(&nothing, &vec![0; comm.size()])?
         };
         Ok(Self::holding(comm, shard, sizes))
     }

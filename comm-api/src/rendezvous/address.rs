@@ -109,6 +109,8 @@ impl Address {
                     self.port = listener.local_addr()?.port();
                     listeners.push(listener);
                 }
+                // Another program has the port, and clients that try this address would reach that
+                // program. So the other addresses are not enough.
                 Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(error),
                 Err(error) => failure = error,
             }
@@ -139,6 +141,7 @@ impl Address {
         request: &[u8],
         len: usize,
     ) -> impl FnMut() -> io::Result<Option<(Connection, Vec<u8>)>> {
+        // The connection on which the request has been sent, while its answer is incomplete.
         let mut pending = None;
         let mut connect = self.connector();
         move || {
@@ -181,6 +184,7 @@ impl Address {
                 let message = format!("cannot connect: {cause}; raise `ulimit -n`");
                 Err(Error::launch(message).with_source(cause))
             }
+            // The server may not have started yet. Keep the error for the timeout's text.
             Err(cause) => {
                 *last_failure = Some(cause);
                 Ok(None)
@@ -206,12 +210,12 @@ pub(super) fn timed_out(error: Error, failure: Option<io::Error>) -> Error {
     }
 }
 
-/// Tries each of a host's addresses once.
+/// Tries each of a host's addresses once, and returns the first connection or the last error.
 fn connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
     let mut failure = ErrorKind::NotFound.into();
-    let share = CONNECT_ATTEMPT / addresses.len().max(1) as u32;
+    let time_per_address = CONNECT_ATTEMPT / addresses.len().max(1) as u32;
     for &address in addresses {
-        match TcpStream::connect_timeout(&address, share) {
+        match TcpStream::connect_timeout(&address, time_per_address) {
             // With nobody listening on a local port, TCP can connect a socket to itself.
             Ok(stream) if stream.local_addr()? == address => {
                 failure = ErrorKind::ConnectionRefused.into()

@@ -17,4 +17,5 @@ pub(crate) trait AllGather {
     }
 }
 
+/// Ranks that have met at a store, and can run all-gathers through that store.
 pub(crate) type Network<'a> = Box<dyn AllGather + 'a>;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+/// Counts the bytes in use, and refuses to reserve more than `limit`.
 pub(super) struct Budget {
     limit: usize,
     /// The bytes that are charged now. No other data depends on this count, so relaxed ordering is
@@ -22,7 +23,7 @@ impl Budget {
         Self { limit, used: Arc::default() }
     }
 
-    /// Returns `None` if there is no room for `bytes`.
+    /// Reserves `bytes`. Returns `None` if that would exceed the limit.
     pub fn charge(&self, bytes: usize) -> Option<Charge> {
         let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= self.limit);
         self.used.fetch_update(Relaxed, Relaxed, add).ok()?;

@@ -1,6 +1,7 @@
 //! A process's place in its job.
 
-/// The place in a job that a process claims.
+/// The job, rank and world size that a process reports when it meets the other ranks. The process
+/// may be wrong: for example, two processes may report the same rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Claim {
     pub job: u64,

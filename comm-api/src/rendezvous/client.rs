@@ -20,6 +20,7 @@ const POLL: Duration = Duration::from_millis(50);
 pub(super) struct Client {
     stream: Mutex<TcpStream>,
     dialect: Dialect,
+    /// The process that opened the connection. A forked child must not use the connection.
     owner: Owner,
     local_ip: IpAddr,
 }
@@ -54,6 +55,7 @@ impl Client {
             // request's.
             _ = stream.shutdown(Shutdown::Both);
             match cause.kind() {
+                // A blocking socket reports its timeout as `WouldBlock`.
                 ErrorKind::WouldBlock => {
                     io::Error::new(ErrorKind::TimedOut, "the server is silent")
                 }
@@ -63,6 +65,7 @@ impl Client {
         })
     }
 
+    /// Asks the server whether `key` has a value.
     fn has(&self, key: &str) -> io::Result<bool> {
         self.request(&self.dialect.check(key), |stream| match read_array(stream)? {
             [READY] => Ok(true),
@@ -71,6 +74,7 @@ impl Client {
         })
     }
 
+    /// Reads the value of `key`, which must exist. The answer is a length and then the bytes.
     fn get(&self, key: &str) -> io::Result<Vec<u8>> {
         self.request(&self.dialect.get(key), |stream| {
             let len = u64::from_ne_bytes(read_array(stream)?);
@@ -101,7 +105,7 @@ impl Store for Client {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         self.dialect.check_lengths(key, value)?;
         // `SET` has no answer. So a `CHECK` follows it, whose answer tells whether the server has
-        // kept the value.
+        // kept the value. It does not matter which key is checked.
         let mut request = self.dialect.set(key, value);
         request.extend(self.dialect.check(OURS));
         match self.request(&request, read_array)? {

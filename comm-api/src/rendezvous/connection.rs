@@ -24,6 +24,8 @@ impl Connection {
     /// Returns the next `len` bytes without consuming them, or `None` if they have not all arrived.
     pub fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
         let missing = len.saturating_sub(self.received.len());
+        // `read_to_end` returns `Ok` once it has the missing bytes, or the peer has closed the
+        // connection. If it fails with `WouldBlock`, the bytes read so far stay in `received`.
         match (&self.stream).take(missing as u64).read_to_end(&mut self.received) {
             Ok(_) if self.received.len() < len => Err(ErrorKind::UnexpectedEof.into()),
             Ok(_) => Ok(Some(&self.received[..len])),
@@ -45,7 +47,7 @@ impl Connection {
         poll_until(wait, self, |this| this.take(len).map_err(broken), |_| Vec::new())
     }
 
-    /// Writes as much as there is room for.
+    /// Writes as many of `bytes` as the socket's buffer takes, and returns how many that was.
     pub fn write_some(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.stream.write(bytes)
     }

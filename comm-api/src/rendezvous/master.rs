@@ -29,7 +29,7 @@ const REFUSAL: &str = "comm-api/refusal";
 const JOB_BYTES: usize = 16 << 20;
 const RANK_BYTES: usize = 64 << 10;
 /// The server's memory for the keys of all clients that do not know the job's id.
-const STRANGER_BYTES: usize = 64 << 10;
+const OTHER_CLIENTS_BYTES: usize = 64 << 10;
 
 /// Meets the other ranks at the job's own server. The host rank starts the server, and the other
 /// ranks connect to it.
@@ -50,7 +50,8 @@ pub(crate) fn at_server<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Resul
     }
 }
 
-/// What the last process that was turned away has said, if there was one.
+/// The reason that the last rejected process has stored under [`REFUSAL`], if any. The reason only
+/// adds a note to another error, so a failure to read it gives `None` too.
 fn last_refusal(server: Arc<Server>, wait: Wait<'_>) -> Option<Vec<u8>> {
     let mut keys = Keys::new(server, None, wait).ok()?;
     keys.try_get(REFUSAL).flatten()
@@ -114,13 +115,15 @@ fn size_key(claim: Claim) -> String {
     format!("{}/size/{}", session(claim), claim.size)
 }
 
-/// The keys of the store at the other end of `greeted`. `host` is the rank that runs it, if known.
+/// Wraps a connection whose greeting has been answered, for reading and writing the store's keys.
+/// `host` is the rank that runs the store, if known.
 fn keys_over(
     greeted: Connection,
     dialect: Dialect,
     host: Option<usize>,
     wait: Wait<'_>,
 ) -> Result<Keys<'_>> {
+    // The socket needs no timeout, because `Keys` applies the deadline of `wait`.
     let client = Client::new(greeted, dialect, None)
         .map_err(|cause| Error::launch(format!("cannot connect: {cause}")).with_source(cause))?;
     Keys::new(client, host, wait)
@@ -141,7 +144,7 @@ fn start_server(at: &Address, claim: Claim) -> Result<Server> {
     let table = Table::new(Limits {
         rank_prefix: session(claim),
         rank_bytes: JOB_BYTES + claim.size * RANK_BYTES,
-        other_bytes: STRANGER_BYTES,
+        other_bytes: OTHER_CLIENTS_BYTES,
     });
     // Clients look for these two keys to check that they have the right job and size.
     for key in [session(claim), size_key(claim)] {
@@ -169,6 +172,8 @@ fn connect_to_server<'a>(at: &Address, claim: Claim, wait: Wait<'a>) -> Result<K
     if keys.get(&size_key(claim))?.is_some() {
         return Ok(keys);
     }
+    // The server will not do. Find out whether the size or the job differs, and leave the reason on
+    // the server, for the host to add to its timeout.
     let why = if keys.get(&session(claim))?.is_some() {
         &format!("its world size of {} is not rank 0's", claim.size)
     } else {

@@ -1,13 +1,19 @@
 //! How ranks find each other before any backend exists, when they have neither MPI nor shared
 //! memory: through a [`Store`]. Only start-up's few small records travel this way.
 //!
-//! - Each process makes a `claim` to a rank, and gets an `all_gather` among the ranks.
-//! - `rounds` builds all-gathers on the `keys` of any store, and tells all ranks of a `failure`.
-//!   `session` has the names of those keys.
-//! - `client` speaks the `protocol` of torch's `TCPStore`, and so does our `server`. The server has
-//!   a `peer` for each connection, and a `table` of values that stays within a `budget`.
-//! - `tcp_store` offers that client and server to users, and `master` uses them for `init`.
-//! - `address`, `resolver`, `connection` and `polling` reach a server within a deadline.
+//! | module | job |
+//! |---|---|
+//! | `claim` | the job, rank and size that a process reports |
+//! | `all_gather` | the one operation that the ranks get from meeting |
+//! | `rounds` | builds all-gathers out of reads and writes of keys |
+//! | `keys` | calls any store under a deadline |
+//! | `session` | names the keys |
+//! | `failure` | the value that tells all ranks why their start has failed |
+//! | `protocol`, `client`, `server` | torch's `TCPStore` protocol, and our two ends of it |
+//! | `peer`, `table`, `budget` | the server's connections, its values, and its limit on memory |
+//! | `tcp_store` | offers that client and server to users |
+//! | `master` | uses that client and server for `init` |
+//! | `address`, `resolver`, `connection`, `polling` | reach a server within a deadline |
 
 mod address;
 mod all_gather;

@@ -14,17 +14,19 @@ use super::protocol::{
 };
 use super::table::{Table, Value};
 
-/// How many of one client's requests, or pieces of a value, are served before the others have their
-/// turn.
-const TURN: usize = 16;
+/// How many of one client's requests, or pieces of a value, are served before the server moves on
+/// to its other clients.
+const MAX_STEPS: usize = 16;
 /// How much of a value is read at a time.
 const PIECE_BYTES: usize = 64 << 10;
 
 pub(super) struct Peer {
     connection: Connection,
+    /// True once the peer has sent `VALIDATE`, which must be its first request.
     has_validated: bool,
-    /// True once the peer has checked a key through which ranks meet. Every real client does so in
-    /// its greeting. Until then the connection counts as unidentified, and the server may close it.
+    /// True once the peer has sent a `CHECK` for a key with the table's `rank_prefix`, as the
+    /// greeting of each of our clients does. Until then the connection counts as unidentified, and
+    /// the server may close it.
     is_client: bool,
     incoming: Option<Incoming>,
     /// Whether a value has been discarded since the last `CHECK`.
@@ -69,6 +71,7 @@ impl Peer {
         !self.wills.is_empty()
     }
 
+    /// The socket, and the event to wait for. No request is read while an answer is unsent.
     pub fn poll_fd(&self) -> PollFd<'_> {
         let events = if self.unsent.is_empty() { PollFlags::IN } else { PollFlags::OUT };
         PollFd::new(self.connection.socket(), events)
@@ -77,7 +80,7 @@ impl Peer {
     /// Serves the peer's requests as far as possible without waiting. Returns false once the
     /// connection is to be closed.
     pub fn serve(&mut self, table: &Table) -> bool {
-        for _ in 0..TURN {
+        for _ in 0..MAX_STEPS {
             match self.step(table) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
@@ -106,11 +109,12 @@ impl Peer {
     fn step(&mut self, table: &Table) -> io::Result<()> {
         self.flush()?;
         if self.incoming.is_none() {
-            self.answer(table)?;
+            self.handle_request(table)?;
         }
         self.receive(table)
     }
 
+    /// Sends the rest of the last answer. Fails with `WouldBlock` if the socket's buffer fills.
     fn flush(&mut self) -> io::Result<()> {
         while let Some(piece) = self.unsent.last() {
             self.sent += self.connection.write_some(&piece.bytes[self.sent..])?;
@@ -124,23 +128,22 @@ impl Peer {
 
     /// Carries out one request, or begins a `SET`. If the request has not all arrived, this fails
     /// with `WouldBlock`, and the next call parses it again from its start.
-    fn answer(&mut self, table: &Table) -> io::Result<()> {
+    fn handle_request(&mut self, table: &Table) -> io::Result<()> {
         let mut request = RequestReader { connection: &mut self.connection, len: 0 };
-        match (request.array()?, self.has_validated) {
+        let opcode: [u8; 1] = request.array()?;
+        match (opcode, self.has_validated) {
             ([VALIDATE], false) if request.array()? == VALIDATION => self.has_validated = true,
             ([SET], true) => {
                 let key = request.key()?;
                 let missing = request.length(Dialect::Ours.max_value_bytes())?;
-                let mut value = None;
-                // `value` stays `None`, and so the bytes are discarded, if they are only the
-                // greeting's padding or the table has no room for them.
-                if key.as_bytes() != PADDING_KEY {
-                    value = table.allocate(&key, missing).ok();
-                    // Cancelling a will (a value to store on disconnect) needs no memory.
-                    let is_cancellation = missing == 0 && Will::parse(&key).is_some();
-                    if value.is_none() && !is_cancellation {
-                        self.has_overflowed = true;
-                    }
+                // If `value` is `None`, the bytes are discarded as they arrive. That happens to the
+                // greeting's padding, and to a value that the table has no memory for.
+                let is_padding = key.as_bytes() == PADDING_KEY;
+                let value = if is_padding { None } else { table.allocate(&key, missing).ok() };
+                // An empty value that cancels a `Will` takes effect even if it is discarded.
+                let is_cancellation = missing == 0 && Will::parse(&key).is_some();
+                if value.is_none() && !is_padding && !is_cancellation {
+                    self.has_overflowed = true;
                 }
                 self.incoming = Some(Incoming { key, value, missing });
             }
@@ -191,12 +194,13 @@ impl Peer {
     /// this peer disconnects). `value` is `None` if it was discarded.
     fn store(&mut self, key: &str, value: Option<Arc<Value>>, table: &Table) {
         match (Will::parse(key), value) {
+            // An ordinary key.
             (None, Some(value)) => table.set(key, value),
             (None, None) => {}
             (Some(will), Some(value)) if !value.bytes.is_empty() => {
-                // Only a client may register a value to store on disconnect (a will). The server
-                // closes unidentified connections without executing their wills, so such a will
-                // would keep its session's keys for ever.
+                // The will of an unidentified connection is ignored. The server may close such a
+                // connection without calling `execute_wills`. Then `table.hold` would never be
+                // undone, and the table would keep the session's keys for ever.
                 if self.is_client {
                     table.hold(&will);
                     self.wills.insert(will, value);
@@ -232,6 +236,7 @@ impl RequestReader<'_> {
         self.bytes(N)?.try_into().map_err(io::Error::other)
     }
 
+    /// Reads a length, and fails if it is over `limit`.
     fn length(&mut self, limit: usize) -> io::Result<usize> {
         match usize::try_from(u64::from_ne_bytes(self.array()?)) {
             Ok(len) if len <= limit => Ok(len),

@@ -36,9 +36,11 @@ impl<S> Awaited for Polled<'_, S> {
         Ok(if is_done { Progress::Done } else { Progress::Blocked })
     }
 
-    /// Backs off further than usual, since a thousand ranks may be polling one server.
+    /// Sleeps for at least an eighth of the time waited so far, up to `limit`. That is longer than
+    /// other waits sleep, since a thousand ranks may be polling one server.
     fn rest(&mut self, stalled: Duration, limit: Duration) -> Result<Progress> {
-        std::thread::sleep(Wait::back_off(stalled).max(stalled / 8).min(limit));
+        let pause = Wait::back_off(stalled).max(stalled / 8);
+        std::thread::sleep(pause.min(limit));
         Ok(Progress::Blocked)
     }
 

@@ -17,16 +17,19 @@ pub const GET: u8 = 3;
 /// The answer is [`READY`] or [`NOT_READY`].
 pub const CHECK: u8 = 5;
 
+/// The magic number with which torch's clients open a connection.
 pub const VALIDATION: [u8; 4] = 0x3C85_F7CEu32.to_ne_bytes();
+/// The number of keys in a [`CHECK`], as it is sent.
 pub const ONE_KEY: [u8; 8] = 1u64.to_ne_bytes();
 pub const READY: u8 = 0;
 pub const NOT_READY: u8 = 1;
-/// What our server answers to the first `CHECK` after a value that it had no room for.
+/// Our server's answer to a `CHECK`, if it has discarded a value for lack of memory since the
+/// previous `CHECK` on that connection.
 pub const FULL: u8 = 2;
 
 /// A key that only our server has.
 pub const OURS: &str = "comm-api/rendezvous";
-/// The key that a greeting sets, and that our server does not keep.
+/// The key of the dummy `SET` in a [`greeting`]. Our server discards its value.
 pub const PADDING_KEY: &[u8] = &[b'-'; 1024];
 
 /// A value that our server stores under `key` when the client's connection closes, unless `key`
@@ -47,6 +50,7 @@ impl Will {
         format!("{}{}{:016x}", self.key, Self::INFIX, self.holder)
     }
 
+    /// The inverse of [`encode`](Self::encode). Returns `None` for an ordinary key.
     pub fn parse(encoded: &str) -> Option<Self> {
         let (key, holder) = encoded.rsplit_once(Self::INFIX)?;
         let holder = u64::from_str_radix(holder, 16).ok()?;
@@ -97,6 +101,7 @@ impl Dialect {
         check_len("value", value.len(), self.max_value_bytes())
     }
 
+    /// The bytes of a [`SET`] request.
     pub fn set(self, key: &str, value: &[u8]) -> Vec<u8> {
         let len = (value.len() as u64).to_ne_bytes();
         [&self.opcode(SET)[..], &self.key(key), &len, value].concat()
@@ -125,10 +130,10 @@ pub const GREETING_ANSWER_BYTES: usize = 2;
 /// The first bytes to send to any server except torch 2.1's. They check [`OURS`], which shows whose
 /// server it is, and then `rank_key`, which shows our server that this is a real client.
 pub fn greeting(rank_key: &str) -> Vec<u8> {
-    // The server may turn out to be torch 2.1's, which reads `VALIDATE` as `SET`, and the next 8
-    // bytes as a key's length. The padding is a dummy `SET`, chosen so that those 8 bytes read as
-    // about 2^50. That length makes torch 2.1 fail at once, whereas it might really try to allocate
-    // a smaller length.
+    // The server may turn out to be torch 2.1's. That server takes `VALIDATE` for `SET`, takes the
+    // next 8 bytes for a key's length, and tries to allocate that much. So `VALIDATION` is followed
+    // by a dummy `SET`, whose first bytes make that length about 2^50. The allocation then fails at
+    // once, whereas a smaller one might succeed and use up the machine's memory.
     let padding = [&[SET][..], &blob(PADDING_KEY), &blob(&[0])].concat();
     let checks = [OURS, rank_key].map(|key| Dialect::Ours.check(key)).concat();
     [&[VALIDATE][..], &VALIDATION, &padding, &checks].concat()

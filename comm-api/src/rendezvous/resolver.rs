@@ -1,4 +1,5 @@
-//! Looks up a host's addresses without blocking. The C library's lookup has no deadline of ours.
+//! Looks up a host's addresses without blocking. The C library's lookup cannot be given a
+//! deadline, so it runs on a separate thread.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};

@@ -1,5 +1,7 @@
 //! All-gathers through a store.
 //!
+//! A *session* is one attempt of a world's ranks to meet, and a *round* is one of its all-gathers.
+//!
 //! | key | value |
 //! |---|---|
 //! | `NAME` | the number that rank 0 has drawn for its session, and the world's size |
@@ -23,7 +25,7 @@ use super::{AllGather, Seat};
 
 /// While `missing_ranks` scans the ranks' keys, it checks once in this many ranks whether another
 /// rank has already stored a failure. If so, the scan stops.
-const SCAN: usize = 64;
+const FAILURE_CHECK_INTERVAL: usize = 64;
 
 /// A round's result is split into values of at most this many bytes, which is well within every
 /// store's limit.
@@ -48,6 +50,25 @@ enum Outcome<'k> {
     Changed(&'k str),
 }
 
+/// The value that rank 0 stores under the world's name, to tell the others which session to join.
+struct Publication {
+    /// The session's random number.
+    number: u64,
+    /// The size of rank 0's world.
+    size: u64,
+}
+
+impl Publication {
+    fn encode(&self) -> Vec<u8> {
+        [self.number, self.size].map(u64::to_le_bytes).concat()
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let (&[number, size], []) = bytes.as_chunks() else { return None };
+        Some(Self { number: u64::from_le_bytes(number), size: u64::from_le_bytes(size) })
+    }
+}
+
 impl<'a> Rounds<'a> {
     fn new(keys: Keys<'a>, seat: Seat) -> Self {
         Self { keys, rank: seat.rank, size: seat.size, session: None, round: 0, has_failed: false }
@@ -56,6 +77,7 @@ impl<'a> Rounds<'a> {
     /// Meets the other ranks in a store that was made for this one `session`.
     pub(super) fn in_new_store(keys: Keys<'a>, session: &str, seat: Seat) -> Result<Self> {
         let mut rounds = Self::new(keys, seat);
+        // `enter` returns false if round 0 has another process's nonce for this rank.
         if !rounds.enter(session.into(), None)? {
             return Err(rounds.fail(Failure::ClaimedTwice(seat.rank)));
         }
@@ -74,9 +96,10 @@ impl<'a> Rounds<'a> {
     /// On rank 0: publishes a new session under `name`, enters it, and returns its number.
     fn open_session(&mut self, name: &str) -> Result<u64> {
         let number = nonce();
-        let published = [number, self.size as u64].map(u64::to_le_bytes).concat();
+        let published = Publication { number, size: self.size as u64 }.encode();
         self.keys.set(name, &published)?;
         let publication = Watched { key: name, known: Some(&published) };
+        // `enter` returns false if `name` has been overwritten, which only another rank 0 does.
         if !self.enter(session_key(name, number), Some(publication))? {
             return Err(self.fail(Failure::ClaimedTwice(0)));
         }
@@ -88,6 +111,7 @@ impl<'a> Rounds<'a> {
     /// earlier world, so this rank waits for rank 0 to publish a new session rather than failing.
     fn find_session(&mut self, name: &str) -> Result<u64> {
         let Self { rank, size, .. } = *self;
+        // The value of `name` that this rank tried last, and why that session did not accept it.
         let mut last_tried: Option<Vec<u8>> = None;
         let mut why_refused: Option<String> = None;
         loop {
@@ -102,11 +126,10 @@ impl<'a> Rounds<'a> {
                     });
                 }
             };
-            let (&[number, its_size], []) = published.as_chunks() else {
+            let Some(Publication { number, size: its_size }) = Publication::decode(&published)
+            else {
                 return Err(not_ours(name));
             };
-            let number = u64::from_le_bytes(number);
-            let its_size = u64::from_le_bytes(its_size);
 
             let session = session_key(name, number);
             let publication = Watched { key: name, known: Some(&published) };
@@ -144,6 +167,7 @@ impl<'a> Rounds<'a> {
 
         let own_key = self.key(self.rank);
         let own_nonce = nonce().to_le_bytes();
+        // Stop waiting for round 0 if a newer session is published, or this rank's key changes.
         let mut unchanged = Vec::from_iter(publication);
         unchanged.push(Watched { key: &own_key, known: Some(&own_nonce) });
         match self.gather(&own_nonce, &unchanged)? {
@@ -155,6 +179,7 @@ impl<'a> Rounds<'a> {
             Outcome::Changed(key) if key == own_key => {
                 Err(self.fail(Failure::ClaimedTwice(self.rank)))
             }
+            // Rank 0 has published a newer session.
             Outcome::Changed(_) => Ok(false),
         }
     }
@@ -164,20 +189,11 @@ impl<'a> Rounds<'a> {
     /// Returns early if one of the `unchanged` keys changes.
     fn gather<'k>(&mut self, part: &[u8], unchanged: &[Watched<'k>]) -> Result<Outcome<'k>> {
         self.keys.set(&self.key(self.rank), part)?;
-        let total = self.size * part.len();
         let mut all = Vec::new();
-        // Rank 0 reads every rank's part, and the others read the pieces of its result. This lists
-        // the keys to read, each with the length of its value.
-        let mut expected = Vec::new();
         if self.rank == 0 {
             all.extend(part);
-            expected.extend((1..self.size).map(|rank| (self.key(rank), part.len())));
-        } else {
-            for (index, start) in (0..total).step_by(PIECE_BYTES).enumerate() {
-                expected.push((self.piece_key(index), PIECE_BYTES.min(total - start)));
-            }
         }
-        for (key, len) in expected {
+        for (key, len) in self.keys_to_read(part.len()) {
             match self.await_value(&key, unchanged)? {
                 Outcome::Value(value) if value.len() == len => all.extend(value),
                 Outcome::Value(_) => return Err(not_ours(&key)),
@@ -191,6 +207,21 @@ impl<'a> Rounds<'a> {
         }
         self.round += 1;
         Ok(Outcome::Value(all))
+    }
+
+    /// The keys that this rank reads in the current round, each with the length of its value.
+    fn keys_to_read(&self, part_len: usize) -> Vec<(String, usize)> {
+        if self.rank == 0 {
+            // Rank 0 reads the other ranks' parts.
+            return (1..self.size).map(|rank| (self.key(rank), part_len)).collect();
+        }
+        // The other ranks read the joined parts, which rank 0 stores in pieces.
+        let total = self.size * part_len;
+        let mut pieces = Vec::new();
+        for (index, start) in (0..total).step_by(PIECE_BYTES).enumerate() {
+            pieces.push((self.piece_key(index), PIECE_BYTES.min(total - start)));
+        }
+        pieces
     }
 
     /// Waits until `key` has a value, one of the `unchanged` keys changes, or the session fails.
@@ -261,7 +292,7 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    /// The key `name` of the current round.
+    /// The key `name` of the current round. This rank must be in a session.
     fn key(&self, name: impl std::fmt::Display) -> String {
         format!("{}/{}/{name}", self.session.as_deref().unwrap_or_default(), self.round)
     }
@@ -287,7 +318,8 @@ fn missing_ranks(
 ) -> Option<Vec<usize>> {
     let mut missing = Vec::new();
     for rank in 0..size {
-        if rank % SCAN == SCAN - 1 && keys.try_get(failure_key)?.is_some() {
+        let is_check_due = (rank + 1).is_multiple_of(FAILURE_CHECK_INTERVAL);
+        if is_check_due && keys.try_get(failure_key)?.is_some() {
             return None;
         }
         if keys.try_get(&format!("{round}{rank}"))?.is_none() {
@@ -305,6 +337,7 @@ impl AllGather for Rounds<'_> {
     fn all_gather(&mut self, part: &[u8]) -> Result<Vec<u8>> {
         match self.gather(part, &[])? {
             Outcome::Value(all) => Ok(all),
+            // This cannot happen, since no keys are watched for changes.
             Outcome::Changed(key) => Err(not_ours(key)),
         }
     }

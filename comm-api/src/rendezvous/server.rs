@@ -21,10 +21,9 @@ use super::peer::Peer;
 use super::protocol::{Dialect, Will};
 use super::table::Table;
 
-/// The limit on strays, which are connections that have not yet shown themselves to be clients.
-/// Beyond the limit, the oldest stray is closed. If that stray was a slow rank, the rank connects
-/// again.
-const MAX_STRAYS: usize = 64;
+/// The limit on connections that have not yet identified themselves as our clients. Beyond the
+/// limit, the oldest such connection is closed. If it was a slow rank's, the rank connects again.
+const MAX_UNIDENTIFIED: usize = 64;
 /// How long dropping the server waits for ranks that have yet to read how their start has ended.
 const LINGER: Duration = Duration::from_secs(3);
 /// The timeout of the server thread's `poll`. The thread also pauses this long when it has run out
@@ -43,7 +42,7 @@ struct ServerState {
     listeners: Vec<TcpListener>,
     /// How many clients have a will, which is a value to store if they disconnect. A rank has a
     /// will only while it is meeting the other ranks, so these clients still need the server.
-    starting: AtomicUsize,
+    starting_ranks: AtomicUsize,
     /// Set when `accept` runs out of file descriptors. The next `wait` that finds no value clears
     /// the flag and reports the problem.
     is_out_of_descriptors: AtomicBool,
@@ -56,7 +55,7 @@ impl Server {
         let state = Arc::new(ServerState {
             table,
             listeners,
-            starting: AtomicUsize::new(0),
+            starting_ranks: AtomicUsize::new(0),
             is_out_of_descriptors: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
         });
@@ -67,13 +66,15 @@ impl Server {
 }
 
 impl ServerState {
+    /// The loop of the server's thread, which runs until the server is dropped.
     fn serve(&self) {
         // The peers are in the order in which they connected.
         let mut peers: Vec<Peer> = Vec::new();
         while !self.is_closed.load(SeqCst) {
             self.serve_ready_peers(&mut peers);
-            close_excess_strays(&mut peers);
-            self.starting.store(peers.iter().filter(|peer| peer.has_will()).count(), SeqCst);
+            close_excess_unidentified(&mut peers);
+            let starting_ranks = peers.iter().filter(|peer| peer.has_will()).count();
+            self.starting_ranks.store(starting_ranks, SeqCst);
             self.accept(&mut peers);
         }
     }
@@ -94,11 +95,11 @@ impl ServerState {
         });
     }
 
-    /// Accepts waiting connections. One call takes at most [`MAX_STRAYS`] from each listener, so
-    /// that new connections cannot starve the existing peers.
+    /// Accepts waiting connections. One call takes at most [`MAX_UNIDENTIFIED`] from each listener,
+    /// so that new connections cannot starve the existing peers.
     fn accept(&self, peers: &mut Vec<Peer>) {
         for listener in &self.listeners {
-            for accepted in listener.incoming().take(MAX_STRAYS) {
+            for accepted in listener.incoming().take(MAX_UNIDENTIFIED) {
                 match accepted.and_then(Connection::new) {
                     Ok(connection) => peers.push(Peer::new(connection)),
                     Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
@@ -115,10 +116,11 @@ impl ServerState {
     }
 }
 
-/// Closes the oldest connections that are not known to be clients, until [`MAX_STRAYS`] are left.
-fn close_excess_strays(peers: &mut Vec<Peer>) {
-    let strays = peers.iter().filter(|peer| !peer.is_client()).count();
-    let excess = strays.saturating_sub(MAX_STRAYS);
+/// Closes the oldest connections that are not known to be clients, until [`MAX_UNIDENTIFIED`] are
+/// left.
+fn close_excess_unidentified(peers: &mut Vec<Peer>) {
+    let unidentified = peers.iter().filter(|peer| !peer.is_client()).count();
+    let excess = unidentified.saturating_sub(MAX_UNIDENTIFIED);
     peers.extract_if(.., |peer| !peer.is_client()).take(excess).for_each(drop);
 }
 
@@ -127,9 +129,9 @@ impl Store for Server {
         self.owner.check().map_err(io::Error::other)?;
         Dialect::Ours.check_lengths(key, value)?;
         let table = &self.state.table;
-        // A will is a value to store when its client disconnects. One from the server's own process
-        // is never stored, since there is no connection that could close. It only keeps the
-        // session's keys from being deleted. An empty value cancels the will.
+        // A `Will` asks the server to store a value when a connection closes. The server's own
+        // process has no connection, so its wills only mark their session as in use. An empty
+        // value cancels the will.
         match Will::parse(key) {
             Some(will) if value.is_empty() => table.release(&will),
             Some(will) => table.hold(&will),
@@ -165,7 +167,7 @@ impl Drop for Server {
         }
         // Ranks that are still starting need the server in order to learn how their start has
         // ended.
-        sleep_until(Some(LINGER), || self.state.starting.load(SeqCst) == 0);
+        sleep_until(Some(LINGER), || self.state.starting_ranks.load(SeqCst) == 0);
         self.state.is_closed.store(true, SeqCst);
         // Shutting a listener down wakes the thread from its poll.
         for listener in &self.state.listeners {
@@ -173,6 +175,7 @@ impl Drop for Server {
             _ = shutdown(listener, Shutdown::Both);
         }
         if let Some(thread) = thread {
+            // The server is closed, so a panic on its thread no longer matters.
             _ = thread.join();
         }
     }

@@ -25,7 +25,8 @@ pub(super) fn session_of(failure_key: &str) -> Option<&str> {
     failure_key.strip_suffix("/failure")
 }
 
-/// Returns true if `value`, which is stored under a world's name, points to `session`.
+/// Returns true if `value` begins with the number of `session`. `value` is what rank 0 has stored
+/// under the world's name.
 pub(super) fn publishes(value: &[u8], session: &str) -> bool {
     let Some(&number) = value.first_chunk() else { return false };
     session == session_key(name_of(session), u64::from_le_bytes(number))

@@ -18,7 +18,7 @@ use super::budget::{Budget, Charge};
 use super::protocol::{OURS, Will};
 use super::session::{name_of, publishes, session_of};
 
-/// About what a key costs besides its own bytes and its value's.
+/// An estimate of the memory that one entry uses, in addition to the bytes of its key and value.
 const ENTRY_BYTES: usize = 256;
 /// How many sessions are kept after their last rank has left.
 const KEPT_SESSIONS: usize = 16;
@@ -28,7 +28,7 @@ pub(super) struct Limits {
     pub rank_prefix: String,
     /// The memory for those keys and their values.
     pub rank_bytes: usize,
-    /// The memory for all others.
+    /// The memory for all other keys and their values.
     pub other_bytes: usize,
 }
 
@@ -114,14 +114,15 @@ impl Table {
         self.changed.notify_all();
     }
 
-    /// Notes that a rank has entered the session that its `will` is for.
+    /// Marks the session of `will` as in use by the rank that made the will. A session's keys are
+    /// not deleted while it is in use.
     pub fn hold(&self, will: &Will) {
         if let Some(session) = session_of(&will.key) {
             lock(&self.contents).holders.entry(session.into()).or_default().insert(will.holder);
         }
     }
 
-    /// Notes that a rank has left the session that its `will` is for.
+    /// Undoes [`hold`](Self::hold), when that rank leaves the session.
     pub fn release(&self, will: &Will) {
         if let Some(session) = session_of(&will.key) {
             lock(&self.contents).release(session, will.holder);

@@ -77,6 +77,7 @@ impl Rendezvous {
         if timeout.is_zero() {
             return Err(Error::invalid("the timeout of a rendezvous must be above zero"));
         }
+        // Keep trying until the greeting is answered. `outcome` is the result of the last try.
         let greeting = greeting(PREFIX);
         let mut attempt = address.dialer(&greeting, GREETING_ANSWER_BYTES);
         let mut outcome = Ok(None);
@@ -90,6 +91,7 @@ impl Rendezvous {
                 Some(dialect) => Client::new(greeted, dialect, Some(timeout)),
                 None => Err(not_a_store()),
             },
+            // The time has run out.
             outcome => {
                 let seconds = timeout.as_secs_f64();
                 let cause = format!("the rendezvous at {address} has not answered in {seconds} s");
