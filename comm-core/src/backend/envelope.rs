@@ -1,8 +1,16 @@
 //! The dtype and shape that travel ahead of data whose receiver may not know them.
 //!
-//! Little-endian: the dtype's index (1 byte), the number of dimensions or 255 for no shape (1
-//! byte), 1 if the data is on a GPU (1 byte), a zero, the size of an element (4 bytes), the count
-//! (8 bytes), then 8 bytes for each dimension.
+//! An envelope is little-endian, and has these fields:
+//!
+//! | bytes | field |
+//! |---|---|
+//! | 1 | the dtype's index |
+//! | 1 | the number of dimensions, or 255 if the data has no shape |
+//! | 1 | 1 if the data is on a GPU, and otherwise 0 |
+//! | 1 | zero |
+//! | 4 | the size of an element |
+//! | 8 | the number of elements |
+//! | 8 each | the dimensions |
 
 use crate::base::limits::{MAX_DIMS, MAX_ENVELOPE_BYTES, MAX_NEGOTIATED_BYTES};
 use crate::base::{ElementType, Error, Result};
@@ -13,18 +21,22 @@ const NO_SHAPE: u8 = u8::MAX;
 /// The offset of the byte that says whether the data is on a GPU.
 const ON_GPU_OFFSET: usize = 2;
 
+/// The length of the fields that come before the dimensions.
+const FIXED_BYTES: usize = 16;
+
 /// The length of an envelope whose shape has `dims` dimensions.
 #[inline]
 fn len_with_dims(dims: usize) -> usize {
-    16 + 8 * dims
+    FIXED_BYTES + size_of::<u64>() * dims
 }
 
+/// The length of `layout`'s envelope. A layout with no shape has no dimensions to send.
 #[inline]
 pub(crate) fn encoded_len(layout: &Layout<'_>) -> usize {
     len_with_dims(layout.shape.as_deref().unwrap_or_default().len())
 }
 
-/// Writes the first [`encoded_len`] bytes of `to`.
+/// Writes `layout`'s envelope to the first [`encoded_len`] bytes of `to`.
 #[inline]
 pub(crate) fn encode(layout: &Layout<'_>, on_gpu: bool, to: &mut [u8]) {
     let shape = layout.shape.as_deref();

@@ -19,7 +19,8 @@ pub(crate) struct Gathered<'a> {
 }
 
 impl Gathered<'_> {
-    /// The length of rank `of`'s share. Ranks whose fingerprints agree get the same answer.
+    /// How many bytes the rank `of` puts into the all-gather. `data` is this rank's own buffers.
+    /// Ranks whose fingerprints agree get the same answer.
     #[inline]
     pub fn share(self, of: usize, data: &Buffers<'_>) -> usize {
         let len = data.source().len();
@@ -27,16 +28,19 @@ impl Gathered<'_> {
             Pattern::Broadcast { root } | Pattern::Scatter { root } if of != root => 0,
             Pattern::Scatter { .. } => data.output.len() * self.size,
             Pattern::AllGather(parts) => parts.range(of).len(),
+            // A rank leaves out its own part, which no peer needs.
             Pattern::ReduceScatter(_, parts) => len - parts.range(of).len(),
             _ => len,
         }
     }
 
-    /// Writes this rank's share to `own`, which must have exactly the length that `share` returns.
+    /// Writes the bytes that this rank puts into the all-gather to `own`. `own` must have exactly
+    /// the length that `share` returns.
     #[inline]
     pub fn offer(self, data: &Buffers<'_>, own: &mut [u8]) {
         match (self.pattern, data.input) {
             _ if own.is_empty() => {}
+            // In an all-gather in place, this rank's input is its part of the output.
             (Pattern::AllGather(parts), None) => {
                 own.copy_from_slice(&data.output[parts.range(self.rank)])
             }
@@ -50,7 +54,8 @@ impl Gathered<'_> {
         }
     }
 
-    /// Writes this rank's result. `share_of` returns any rank's share.
+    /// Computes this rank's result after the all-gather, and writes it to `data.output`.
+    /// `share_of(r)` returns the bytes that rank `r` put into the all-gather.
     #[inline]
     pub fn finish<'i>(
         self,
@@ -72,9 +77,9 @@ impl Gathered<'_> {
                 reducer.fold(reduction, out, None, all_shares)
             }
             Pattern::ReduceScatter(reduction, parts) => {
-                // Each rank has left its own part out of its share. A lower rank's part would have
-                // come before this rank's part. So in a lower rank's share, this rank's part starts
-                // earlier by the length of the missing part.
+                // Find this rank's part in each rank's share. In a whole input, the part begins at
+                // `start`. But each rank has left its own part out of its share, so in a lower
+                // rank's share the part begins earlier, by the length of what was left out.
                 let start = parts.range(rank).start;
                 // A reduce-scatter never runs in place, so there is always an input.
                 let part = |of: usize| match of.cmp(&rank) {
@@ -97,6 +102,7 @@ impl Gathered<'_> {
                     out[recv.range(of)].copy_from_slice(&share_of(of)[send.range(rank)]);
                 }
             }
+            // This rank has nothing to write.
             Pattern::Barrier
             | Pattern::Reduce { .. }
             | Pattern::Broadcast { .. }

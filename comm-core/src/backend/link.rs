@@ -38,8 +38,8 @@ pub struct Limits {
     pub medium: Medium,
     /// The longest body of a frame, which is at least 1.
     pub frame: usize,
-    /// The shortest frame worth cutting a message into. A message in several frames lets the
-    /// receiver start before the sender is done.
+    /// A lower limit on the length of the frames that a message is cut into. The core may cut a
+    /// message into several frames so that the receiver can start before the sender is done.
     pub least_frame: usize,
     /// The longest [segment](Link::start_send), or 0 if the link does not support segments and all
     /// data goes in frames.
@@ -106,14 +106,17 @@ pub trait Link: Send {
         Err(Error::backend("this link has no segments"))
     }
 
-    /// Whether `peer` can read these bytes where they are.
+    /// Whether `peer` can read these bytes straight from this rank's memory, with no copy.
     fn can_lend(&self, _peer: usize, _bytes: &[u8]) -> bool {
         false
     }
 
-    /// As `try_send`, but the receiver reads `body` where it is. The body may have any length, and
-    /// must be part of bytes that the link [can lend](Self::can_lend). If the sender fails, the
-    /// receiver may be shown bytes that have changed since.
+    /// As `try_send`, but `body` is not copied: the receiver reads it straight from this rank's
+    /// memory.
+    ///
+    /// The body may have any length. It must lie within bytes for which
+    /// [`can_lend`](Self::can_lend) has returned true. If the sender fails, the receiver may read
+    /// bytes that have changed since this call.
     ///
     /// # Safety
     ///
@@ -133,15 +136,15 @@ pub trait Link: Send {
         Ok(true)
     }
 
-    /// Stops using the memory of all segments and loans, because of `error`. A link that cannot do
-    /// that must end the job.
+    /// Stops using all the memory that `start_send`, `start_recv` and `try_lend` have given to the
+    /// link, because of `error`. A link that cannot stop using that memory must end the job.
     fn release(&mut self, _error: &Error) {}
 }
 
 /// Lets any thread ask about the state of the peers, and sleep until a peer sends something.
 pub trait Presence: Send + Sync {
-    /// Why `peer` has left, if that is known already. The core asks every 15 to 70 ms while it
-    /// sends.
+    /// Returns why `peer` has left, if that is known already. While this rank is sending, the core
+    /// calls this every 15 to 70 ms.
     fn departure(&self, peer: usize) -> Option<ExitReason>;
 
     /// As `departure`, but returns `None` until every frame that `peer` has sent can be read
@@ -151,7 +154,8 @@ pub trait Presence: Send + Sync {
         self.departure(peer)
     }
 
-    /// What these ranks are doing. It may wait briefly for their answers.
+    /// Returns what each of `peers` is doing, for the message about a stalled call. This may wait
+    /// briefly for the peers' answers.
     fn missing(&self, peers: &[usize]) -> Vec<MissingRank>;
 
     /// How eagerly to poll the link before sleeping.
@@ -193,9 +197,11 @@ pub type Enqueue<'a> = &'a dyn Fn(&[DeviceTransfer<'_>], &DeviceStream, &Wait<'_
 /// given. The closure may wait for the ranks at the other ends.
 pub type Launch = Box<dyn FnOnce(Enqueue<'_>) + Send>;
 
-/// Moves matched messages from GPU to GPU. Such work blocks its stream, so both ends must queue it
-/// at the same place in their order of launches. Each end proposes a timestamp, and both use the
-/// later one.
+/// Moves a message from GPU to GPU, once its send and its receive have been matched.
+///
+/// A transfer blocks its stream until the other end runs too. So the two ends must queue the
+/// transfer at the same position among their GPU work, or they could deadlock. To pick that
+/// position, each end proposes a [`Timestamp`], and both use the later one.
 pub trait DeviceLink: Send + Sync {
     /// The GPU whose memory this link can send and receive.
     fn device(&self) -> Device;
@@ -211,17 +217,17 @@ pub trait DeviceLink: Send + Sync {
     /// scratch memory.
     fn carries_host_memory(&self) -> bool;
 
-    /// Proposes a place for a launch. Later work waits until that place has been committed or
-    /// dropped.
+    /// Reserves a provisional position for a [`Launch`] in this rank's order of GPU work. Later
+    /// work waits until the returned [`Place`] has been committed or dropped.
     fn propose(&self) -> Box<dyn Place>;
 }
 
-/// A place in the order of launches.
+/// A provisional position for one [`Launch`] in this rank's order of GPU work.
 pub trait Place: Send {
-    /// This end's proposal.
+    /// The timestamp that this end proposes.
     fn timestamp(&self) -> Timestamp;
 
     /// Fixes this place at the timestamp that both ends have `agreed` on. Another thread runs
-    /// `launch` when the turn of that timestamp comes.
+    /// `launch`, after the launches with lower timestamps.
     fn commit(self: Box<Self>, agreed: Timestamp, launch: Launch) -> Result<()>;
 }

@@ -160,22 +160,25 @@ pub trait Monitor: Send + Sync {
         Vec::new()
     }
 
-    /// Publishes `facts` to the group. A fact is a 64-bit word that the backend carries without
-    /// interpreting it. This works after [`fail`](Self::fail) too. If a backend fails to deliver a
-    /// fact, it must not deliver any fact that this rank shares later.
+    /// Sends `facts` to every rank of the group. A *fact* is a 64-bit word of the caller's, which
+    /// the backend carries without interpreting it.
+    ///
+    /// This must work after [`fail`](Self::fail) too. If a backend fails to deliver a fact, it must
+    /// not deliver any fact that this rank shares later.
     fn share(&self, _facts: &[u64]) {}
 
-    /// The facts that have reached this rank, including its own. A fact may appear more than once.
-    /// If the list has a fact, it also has every fact that the same rank shared earlier.
+    /// Returns the words that ranks have passed to [`share`](Self::share) and that have reached
+    /// this rank, including its own. A word may appear more than once. If the list has a word, it
+    /// also has every word that the same rank shared earlier.
     fn facts(&self) -> Vec<u64> {
         Vec::new()
     }
 
-    /// Subscribes to news of `peer`, and returns true if `peer` is known to have *let go* of the
-    /// group: its process has ended, or it has dropped its backend, transport and monitor.
+    /// Returns true if `peer` is known to be done with the group: its process has ended, or it has
+    /// dropped its backend, transport and monitor.
     ///
-    /// The subscription ensures that, once the peer lets go, a later call of this method returns
-    /// true. It also ensures that the peer's [`facts`](Self::facts) reach this rank.
+    /// Calling this also asks the backend to watch `peer`. From then on, the backend must notice
+    /// when the peer is done, and must bring the peer's [`facts`](Self::facts) to this rank.
     fn has_let_go(&self, _peer: usize) -> bool {
         false
     }

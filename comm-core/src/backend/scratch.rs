@@ -7,8 +7,9 @@ pub struct Scratch(Vec<u64>);
 impl Scratch {
     /// Returns the first `len` bytes. They keep their earlier content, unless the memory must grow.
     pub fn take(&mut self, len: usize) -> &mut [u8] {
-        if self.0.len() * 8 < len {
-            self.0 = vec![0; len.div_ceil(8)];
+        const WORD_BYTES: usize = size_of::<u64>();
+        if self.0.len() * WORD_BYTES < len {
+            self.0 = vec![0; len.div_ceil(WORD_BYTES)];
         }
         &mut bytemuck::cast_slice_mut(&mut self.0)[..len]
     }

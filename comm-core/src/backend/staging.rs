@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::{Buffers, Call, Operands, Parts, Pattern, Scratch, Verdict};
 use crate::base::Result;
-use crate::buffer::Readable;
+use crate::buffer::{Readable, Writable};
 use crate::gpu::{Gpu, Pinned};
 
 /// The limit on the length of a window's input, and on the length of its output.
@@ -35,7 +35,7 @@ struct Plan<'a> {
     output: Side<'a>,
     /// The length of the longest part on any rank.
     longest: usize,
-    /// How much of each part a window takes.
+    /// How many bytes of each part a window takes.
     step: usize,
 }
 
@@ -104,6 +104,7 @@ impl Stager {
         let output_len = operands.output.readable().len();
         let all_input = Side::One(0..input_len);
         let all_output = Side::One(0..output_len);
+        // Each arm gives what this rank reads, what it writes, and the longest part on any rank.
         let (input, output, longest) = match call.pattern {
             Pattern::Barrier | Pattern::AllReduce(_) => (all_input, all_output, output_len),
             Pattern::Reduce { root, .. } if rank == root => (all_input, all_output, output_len),
@@ -111,6 +112,7 @@ impl Stager {
             Pattern::Broadcast { root } if rank == root => (all_input, Side::NOTHING, output_len),
             Pattern::Broadcast { .. } => (Side::NOTHING, all_output, output_len),
             Pattern::AllGather(parts) => {
+                // In place, this rank's input is its part of the output.
                 let own = if operands.input.is_some() { 0..input_len } else { parts.range(rank) };
                 (Side::One(own), Side::PerRank(parts), parts.longest())
             }
@@ -127,6 +129,7 @@ impl Stager {
                 (Side::PerRank(send), Side::PerRank(recv), longest)
             }
         };
+        // A window of a call in place is one range. Any other window has a piece for each rank.
         let parts = if runs_in_place(call.pattern) { 1 } else { self.size };
         Plan { input, output, longest, step: call.piece(WINDOW_BYTES, parts) }
     }
@@ -163,16 +166,17 @@ impl Stager {
         let Plan { input, output, longest, step } = self.plan(call, operands);
         let in_place = runs_in_place(call.pattern);
         // Size the staging buffers for the first window, which is the largest.
-        let room = |side: &Side<'_>| side.window(self.size, 0, step).total();
-        let input_room = if in_place { 0 } else { room(&input) };
-        let output_room = if in_place { longest.min(step) } else { room(&output) };
-        let mut input_block = Block::new(self.gpu, input_room)?;
-        let mut output_block = Block::new(self.gpu, output_room)?;
+        let first_window_len = |side: &Side<'_>| side.window(self.size, 0, step).total();
+        let input_len = if in_place { 0 } else { first_window_len(&input) };
+        let output_len = if in_place { longest.min(step) } else { first_window_len(&output) };
+        let mut input_block = Block::new(self.gpu, input_len)?;
+        let mut output_block = Block::new(self.gpu, output_len)?;
         let staged_input = input_block.bytes();
         let staged_output = output_block.bytes();
 
         // An empty call has one window, since the ranks must still agree on it.
         for skip in (0..longest.max(1)).step_by(step) {
+            // Describe the window as a collective of its own, on the staging buffers.
             let len = step.min(longest - skip);
             let reads = input.window(self.size, skip, step);
             let writes = output.window(self.size, skip, step);
@@ -184,6 +188,8 @@ impl Stager {
                 Pattern::AllToAll { .. } => Pattern::AllToAll { send, recv, longest: len },
                 same => same,
             };
+
+            // Copy the input in, run the collective, and copy the result out.
             let buffers = if in_place {
                 pack(staged_output, operands.source(), &reads.ranges)?;
                 Buffers::in_place(&mut staged_output[..len])
@@ -194,11 +200,7 @@ impl Stager {
             if each(&Call { pattern, ..*call }, buffers)? == Verdict::Differ {
                 return Ok(Verdict::Differ);
             }
-            let mut at = 0;
-            for run in joined(&writes.ranges) {
-                operands.output.write(run.start, &staged_output[at..at + run.len()])?;
-                at += run.len();
-            }
+            unpack(&mut operands.output, staged_output, &writes.ranges)?;
         }
         Ok(Verdict::Done)
     }
@@ -209,6 +211,17 @@ fn pack(to: &mut [u8], from: Readable<'_>, runs: &[Range<usize>]) -> Result<()> 
     let mut at = 0;
     for run in joined(runs) {
         from.read(run.start, &mut to[at..at + run.len()])?;
+        at += run.len();
+    }
+    Ok(())
+}
+
+/// The inverse of [`pack`]: copies consecutive bytes from the start of `from` to these `runs` of
+/// `to`.
+fn unpack(to: &mut Writable<'_>, from: &[u8], runs: &[Range<usize>]) -> Result<()> {
+    let mut at = 0;
+    for run in joined(runs) {
+        to.write(run.start, &from[at..at + run.len()])?;
         at += run.len();
     }
     Ok(())

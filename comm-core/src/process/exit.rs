@@ -22,7 +22,8 @@ const FAILED_EXIT_LIMIT: Duration = Duration::from_secs(15);
 
 struct Hook {
     owner: Owner,
-    /// The hook also runs if the program finalizes this library before it exits.
+    /// The name of a library that the hook needs, such as MPI. If the program finalizes that
+    /// library before it exits, the hook runs then instead.
     library: Option<&'static str>,
     /// The id of the [`ExitHook`] that can remove this hook, or `None` if the hook is permanent.
     id: Option<u64>,
@@ -32,9 +33,11 @@ struct Hook {
 /// The hooks, oldest first. There is one entry for each exit handler registered with the C library.
 /// A hook that has run early or been removed leaves `None`, a gap.
 static HOOKS: Mutex<Vec<Option<Hook>>> = Mutex::new(Vec::new());
-/// The [generation](Owner) of the last process that added a hook. A forked child has a different
-/// generation, and so knows not to lock `HOOKS`. Another of the parent's threads may have held that
-/// lock at the time of the fork.
+/// Identifies the last process that added a hook, by its [generation](Owner).
+///
+/// A forked child has a different generation, and so knows that `HOOKS` is its parent's list. The
+/// child must not lock that list, because one of the parent's other threads may have held the lock
+/// at the time of the fork.
 static HOOKED: AtomicU64 = AtomicU64::new(0);
 
 /// Gives the reason, if there is one, why the process must not exit with 0.
@@ -75,6 +78,7 @@ impl ExitHook {
 impl Drop for ExitHook {
     fn drop(&mut self) {
         let id = self.0;
+        // Take this hook out of the list, and drop it after the list has been unlocked.
         let removed = take_hook(|hooks| {
             for place in hooks {
                 if let Some(hook) = place
@@ -93,9 +97,9 @@ impl Drop for ExitHook {
 /// Adds `hook` as the newest.
 fn add(hook: Hook) {
     let mut hooks = lock(&HOOKS);
-    // The C library cannot remove an exit handler, so a program that keeps making worlds would pile
-    // up handlers. To avoid that, a removable hook reuses the handler of a gap: the gap is removed
-    // from the list, and no new handler is registered.
+    // Each entry of the list has an exit handler in the C library, which cannot be unregistered. A
+    // program that keeps joining and leaving jobs would pile up such handlers. So a removable hook
+    // takes over the handler of an empty entry (a gap), if it can.
     let gap = if hook.id.is_some() { reusable_gap(&hooks) } else { None };
     if let Some(index) = gap {
         hooks.remove(index);
@@ -168,6 +172,7 @@ impl ExitHandler for Hook {
         if let Some(hook) = take_hook(|hooks| hooks.pop().flatten()) {
             hook.call_at_exit(status);
         }
+        // After the last hook, a failure that the program has not seen overrides a status of 0.
         let was_last = has_added_hooks() && lock(&HOOKS).is_empty();
         if status == 0
             && was_last
@@ -199,6 +204,7 @@ impl Hook {
         self.call(status);
     }
 
+    /// Runs the hook, unless this process is a forked child of the one that added it.
     fn call(self, status: i32) {
         if self.owner.is_current() {
             // A hook that panics must not stop the others.

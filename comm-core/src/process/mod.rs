@@ -1,8 +1,11 @@
-//! Everything that belongs to the whole process: its identity across `fork` (`owner`), the
-//! library's `threads`, the user's code that they run (`callback`), `warning`s, the hooks for its
-//! `exit`, and whether it is `exiting`.
+//! Everything that belongs to the whole process.
 //!
-//! `os` has what differs between operating systems, such as the signals that interrupt a wait.
+//! - `owner` tells the process from its forked children.
+//! - `threads` starts the library's threads.
+//! - `callback` tracks which threads are running the user's code for the library.
+//! - `warning` prints warnings.
+//! - `exit` has the exit hooks, and `exiting` says whether they have begun.
+//! - `os` has what differs between operating systems, such as the signals that interrupt a wait.
 
 mod callback;
 mod exit;

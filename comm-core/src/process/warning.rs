@@ -15,7 +15,7 @@ pub fn warn(message: &str) {
     }
 }
 
-/// As [`warn`], but returns the subscriber's panic.
+/// As [`warn`], but if the `tracing` subscriber panics, this returns the panic's payload.
 pub(crate) fn try_warn(message: &str) -> std::thread::Result<()> {
     let was_logged = catch_unwind(|| {
         let has_subscriber = !is_exiting() && tracing::event_enabled!(target: "comm", Level::WARN);
@@ -24,6 +24,7 @@ pub(crate) fn try_warn(message: &str) -> std::thread::Result<()> {
         }
         has_subscriber
     });
+    // Fall back to stderr if there is no subscriber, or if the subscriber has panicked.
     if !matches!(was_logged, Ok(true)) {
         // If stderr cannot be written, there is nowhere left to report that.
         _ = std::io::stderr().write_all(format!("comm: warning: {message}\n").as_bytes());

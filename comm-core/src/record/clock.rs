@@ -96,9 +96,11 @@ impl Scale {
     }
 
     pub fn duration(&self, span: Tick) -> Duration {
+        // The conversion fails only if the span is too long for a `Duration`.
         Duration::try_from_secs_f64(span.0 as f64 * self.seconds_per_tick).unwrap_or_default()
     }
 
+    /// Converts `moment` to nanoseconds since 1970, by counting back from the present.
     pub fn unix_nanos(&self, moment: Tick) -> u128 {
         let age = self.duration(self.now.since(moment));
         self.unix_now.saturating_sub(age).as_nanos()

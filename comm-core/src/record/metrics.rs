@@ -96,7 +96,9 @@ struct Counts {
     calls: u64,
     bytes: u64,
     timed_calls: u64,
+    /// The total time of the calls that were timed on the host.
     time: Tick,
+    /// The total time of the calls that were timed on a GPU.
     gpu_time: Duration,
     /// How many more calls go untimed before the next one is timed.
     untimed: u64,
@@ -139,8 +141,8 @@ impl Totals {
         settings: &Settings,
     ) {
         let counts = &mut self.row(label)[operation as usize];
-        // Choose when to time the next call. The first few calls are timed at the usual interval,
-        // `sample_every`, and later calls at the interval `sample_queued_every`.
+        // Choose when to time the next call. At first, one call in `sample_every` is timed. Once
+        // there have been `sample_queued_every` calls, one call in that many is timed.
         let is_among_first = counts.calls + 1 < settings.sample_queued_every;
         counts.untimed =
             if is_among_first { settings.sample_every } else { settings.sample_queued_every };
@@ -159,6 +161,7 @@ impl Totals {
                     counts.timed_calls += 1;
                     counts.gpu_time += time;
                 }
+                // The GPU has not finished this call. Try again later.
                 Ok(None) => {
                     self.queued.push_front(call);
                     return;
@@ -169,7 +172,8 @@ impl Totals {
         }
     }
 
-    /// Counts a call that has succeeded. Its `time` is added for one call in `sample_every`.
+    /// Counts a call that has succeeded. Only one call in every `sample_every` is timed, and `time`
+    /// is ignored for the others.
     #[inline(always)]
     pub fn add(
         &mut self,
@@ -209,6 +213,7 @@ impl Totals {
         row
     }
 
+    /// Returns a [`Metric`] for each label and operation that has had a call.
     pub fn read(&mut self) -> Metrics {
         self.collect();
         let scale = Scale::now();

@@ -9,7 +9,7 @@ use crate::gpu::Stream;
 pub(crate) struct Options {
     pub label: Option<Label>,
     pub tag: u32,
-    /// Whether sends end only once they are matched.
+    /// Whether a send ends only once a receive has matched it, as with `MPI_Ssend`.
     pub is_synchronous: bool,
     pub timeout: Option<Duration>,
     pub warn_after: Option<Duration>,

@@ -73,13 +73,15 @@ impl Entry {
     }
 }
 
-/// The calls that have left the ring, by number: those that are running, and some that have failed.
+/// Calls that newer calls have overwritten in the ring, but that a trace must still show: calls
+/// that are running, and some that have failed. The keys are the calls' numbers.
 #[derive(Default)]
 struct Kept {
     running: BTreeMap<u64, Entry>,
     failed: BTreeMap<u64, Entry>,
 }
 
+/// One rank's latest calls, and the metrics of its communicators.
 #[derive(Default)]
 pub(crate) struct Recorder {
     /// The ring. Call `n` is at index `n % CAPACITY`.
@@ -107,6 +109,7 @@ impl Recorder {
     ) -> u64 {
         let number = self.begun;
         self.begun += 1;
+        // The first call allocates the ring.
         if self.entries.is_empty() {
             self.entries = vec![Entry::unused(group.clone(), start); CAPACITY];
         }
@@ -146,13 +149,13 @@ impl Recorder {
             entry.volume = volume;
             entry.end = Some(end);
         } else {
-            self.end_rarely(number, volume, end, error);
+            self.end_slow_path(number, volume, end, error);
         }
     }
 
     /// The slow path of [`Self::end`], for a call that has failed or has already left the ring.
     #[cold]
-    fn end_rarely(&mut self, number: u64, volume: Volume, end: Tick, error: Option<&Error>) {
+    fn end_slow_path(&mut self, number: u64, volume: Volume, end: Tick, error: Option<&Error>) {
         let entry = &mut self.entries[number as usize % CAPACITY];
         if entry.number == number {
             entry.volume = volume;
@@ -163,7 +166,8 @@ impl Recorder {
         // The call has left the ring. It stays in the recorder only if it has failed.
         let Some(running) = self.kept.running.remove(&number) else { return };
         if error.is_some() {
-            self.kept.keep(&mut Entry { volume, end: Some(end), error: error.cloned(), ..running });
+            let mut failed = Entry { volume, end: Some(end), error: error.cloned(), ..running };
+            self.kept.keep(&mut failed);
         }
     }
 
@@ -226,15 +230,18 @@ impl Recorder {
 
     /// All remembered calls, oldest first.
     pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
-        // The ring is split at the slot that the next call will use: the older calls come from that
-        // slot on, and the newer calls before it. Until the ring is full, the slots from that slot
-        // on are unused.
-        let (newer, older) = self.entries.split_at(self.begun as usize % CAPACITY);
+        // The next call will overwrite the oldest, so the ring's order starts at that call's slot.
+        let next_slot = self.begun as usize % CAPACITY;
+        let (newer, older) = self.entries.split_at(next_slot);
+        // Until the ring is full, the slots in `older` have never been used.
         let unused = CAPACITY.saturating_sub(self.begun as usize);
+        let in_ring = older.iter().chain(newer).skip(unused);
+
+        // The calls that have left the ring are older than all the calls in it.
         let mut kept: Vec<_> =
             self.kept.running.values().chain(self.kept.failed.values()).collect();
         kept.sort_by_key(|entry| entry.number);
-        kept.into_iter().chain(older.iter().chain(newer).skip(unused))
+        kept.into_iter().chain(in_ring)
     }
 }
 
@@ -251,8 +258,8 @@ impl Kept {
         }
     }
 
-    /// Forgets the failure that says least about why a job ended: the newest error that the
-    /// communicator survived or, if there is no such error, the newest failure of any kind.
+    /// Drops the kept failure that says least about why a job ended. That is the newest error that
+    /// left its communicator usable. If there is no such error, the newest failure is dropped.
     fn forget_a_failure(&mut self) {
         use ErrorKind::{InvalidArgument, Mismatch, Unsupported};
         let is_recoverable = |entry: &&Entry| {

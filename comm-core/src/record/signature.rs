@@ -9,9 +9,8 @@ use crate::buffer::Layout;
 
 macro_rules! operations {
     ($($variant:ident $name:literal,)*) => {
-        /// What the user called. If one rank may call one method while its peer calls another, as
-        /// with the blocking and nonblocking forms of a collective, both methods are the same
-        /// operation.
+        /// What the user called. Methods that can match each other on different ranks share one
+        /// operation, as the blocking and nonblocking forms of a collective do.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         pub(crate) enum Operation {
             #[default]
@@ -92,7 +91,7 @@ impl Label {
     }
 }
 
-/// The arguments that are known before any buffer is looked at.
+/// Which operation the user called, and those of its arguments that are not buffers.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Intent {
     pub operation: Operation,
@@ -143,7 +142,8 @@ impl fmt::Display for Subject<'_> {
     }
 }
 
-/// What one agreement round compares, besides the [`Intent`] and the label.
+/// What the ranks must agree on about their buffers, in one round of a collective. The round also
+/// compares the [`Intent`] and the label.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Signature<'a> {
     pub dtype: Option<ElementType>,
@@ -172,18 +172,25 @@ impl<'a> Signature<'a> {
     /// Hashes everything about a call that the ranks must agree on.
     #[inline(always)]
     pub fn fingerprint(&self, intent: &Intent, label: Option<&Label>) -> Fingerprint {
-        // The small arguments are packed into one word, each in a field of its own. An optional
-        // argument is stored as its value plus 1, or as 0 if it is absent. Roots and dimensions
-        // have been checked, so they fit their fields.
+        // The small arguments are packed into one word, starting at these bits. The operation
+        // starts at bit 0. Roots and dimensions have been checked, so they fit their fields.
+        const OP_SHIFT: u32 = 6;
+        const DTYPE_SHIFT: u32 = 11;
+        const DIM_SHIFT: u32 = 16;
+        const STEP_SHIFT: u32 = 24;
+        const ROOT_SHIFT: u32 = 32;
+        // An optional argument is stored as its value plus 1, or as 0 if it is absent.
         let field = |value: Option<usize>| value.map_or(0, |value| value as u64 + 1);
         let small = intent.operation as u64
-            | field(intent.op.map(|op| op as usize)) << 6
-            | field(self.dtype.map(|dtype| dtype.dtype() as usize)) << 11
-            | field(self.dim) << 16
-            | u64::from(self.step) << 24
-            | field(intent.root) << 32;
+            | field(intent.op.map(|op| op as usize)) << OP_SHIFT
+            | field(self.dtype.map(|dtype| dtype.dtype() as usize)) << DTYPE_SHIFT
+            | field(self.dim) << DIM_SHIFT
+            | u64::from(self.step) << STEP_SHIFT
+            | field(intent.root) << ROOT_SHIFT;
+
         let label_hash = label.map_or(0, |label| label.hash);
         let mut call = mix(mix(label_hash, small), field(self.count));
+        // All structs have the same `DType`, so only their sizes tell them apart.
         if let Some(dtype) = self.dtype
             && dtype == DType::Struct
         {

@@ -65,7 +65,8 @@ impl InputOffsets {
             total = total.saturating_add(run.gathered().share(rank, data));
             self.0.push(total);
         }
-        // In an uneven all-to-all, a rank does not know how long the other ranks' inputs are.
+        // An uneven all-to-all never counts as small, because a rank does not know how long the
+        // other ranks' inputs are.
         let is_uneven =
             matches!(run.call.pattern, Pattern::AllToAll { send: Parts::Uneven(_), .. });
         let is_small = total <= SMALL_CALL_BYTES.min(run.call.chunk_limit);
@@ -86,6 +87,50 @@ struct Incoming {
     into: Range<usize>,
 }
 
+/// The offset of an input among the gathered inputs. `place` is the index of the input's rank in
+/// the topology's `rotated` order. A large call has no `offsets` and sends no inputs, so all its
+/// offsets are 0.
+#[inline]
+fn input_start(offsets: Option<&InputOffsets>, place: usize) -> usize {
+    match offsets {
+        Some(offsets) => offsets.0[place],
+        None => 0,
+    }
+}
+
+/// This rank's node in the binomial tree over its machine's ranks. The nodes are the ranks' indices
+/// on the machine, and index 0 is the root.
+///
+/// A subtree covers consecutive indices, starting with its own root. Its *span* is the number of
+/// indices that it covers if it is full. With 8 ranks, node 0 has the children 1, 2 and 4, whose
+/// spans are 1, 2 and 4. Node 4 has the children 5 and 6, whose spans are 1 and 2.
+#[derive(Clone, Copy)]
+struct TreeNode {
+    index: usize,
+    /// The number of nodes in the tree.
+    tree_size: usize,
+}
+
+impl TreeNode {
+    /// The span of this node's subtree. Except at the root, the parent is this many indices back.
+    #[inline]
+    fn span(self) -> usize {
+        if self.index == 0 {
+            self.tree_size.next_power_of_two()
+        } else {
+            1 << self.index.trailing_zeros()
+        }
+    }
+
+    /// The spans of this node's children, smallest first. Each child is its span ahead of this
+    /// node.
+    #[inline]
+    fn child_spans(self) -> impl DoubleEndedIterator<Item = usize> {
+        let powers_of_two = (0..self.span().ilog2()).map(|level| 1usize << level);
+        powers_of_two.filter(move |&span| self.index + span < self.tree_size)
+    }
+}
+
 impl<'a> Execution<'a> {
     #[inline]
     fn gathered(&self) -> Gathered<'a> {
@@ -101,65 +146,73 @@ impl<'a> Execution<'a> {
         data: &Buffers<'_>,
     ) -> Result<Verdict> {
         let topology = self.topology;
-        // This machine's ranks come first in the rotated order, so `me` is also this rank's place
-        // there.
-        let Team { ranks: here, me } = topology.local();
-        // Without offsets no inputs travel, so every range below is empty.
-        let start_of = |place: usize| match offsets {
-            Some(offsets) => offsets.0[place],
-            None => 0,
-        };
-        let total = start_of(self.size);
+        // This machine's ranks come first in the rotated order, so a rank's index on the machine is
+        // also its place among the gathered inputs.
+        let Team { ranks: local_ranks, me } = topology.local();
+        let node = TreeNode { index: me, tree_size: local_ranks.len() };
+        let total = input_start(offsets, self.size);
         // On the way up, a rank's buffer starts with its own input, so offsets count from there.
-        let relative_start = |place: usize| start_of(place) - start_of(me);
-        let subtree_end = |root: usize, span: usize| relative_start(here.len().min(root + span));
+        let relative_start = |place: usize| input_start(offsets, place) - input_start(offsets, me);
+        let subtree_end =
+            |root: usize, span: usize| relative_start(local_ranks.len().min(root + span));
 
+        // Start with this rank's own input and fingerprint.
         let call = self.gathered();
+        let own_len = relative_start(me + 1);
         let (buffer, _) = self.wire.agreement_buffers();
-        call.offer(data, &mut buffer[HEADER..][..relative_start(me + 1)]);
+        call.offer(data, &mut buffer[HEADER..][..own_len]);
         let mut merged = Some(self.call.fingerprint);
 
-        // A subtree's *span* is the number of places that the subtree covers if it is full,
-        // starting at its root. This rank's children are 1, 2, 4 and so on places ahead of it, and
-        // each child's span equals that distance.
-        let own_span =
-            if me == 0 { here.len().next_power_of_two() } else { 1 << me.trailing_zeros() };
-        let child_spans =
-            (0..own_span.ilog2()).map(|level| 1 << level).filter(|span| me + span < here.len());
-
-        // Collect the children's subtrees.
-        for span in child_spans.clone() {
+        // Receive the inputs of each child's subtree.
+        for span in node.child_spans() {
             let child = me + span;
             let incoming = Incoming {
-                from: here[child],
+                from: local_ranks[child],
                 into: relative_start(child)..subtree_end(child, span),
             };
             self.exchange(&mut merged, None, Some(incoming))?;
         }
 
-        // Get everyone's inputs: from the parent, or on a machine's first rank from the other
-        // machines.
+        // Trade this subtree's inputs for all ranks' inputs. The root of the tree trades with the
+        // other machines, and every other rank with its parent.
         if me > 0 {
-            let parent = here[me - own_span];
-            let outgoing = Outgoing { to: parent, len: subtree_end(me, own_span) };
+            let parent = local_ranks[me - node.span()];
+            let outgoing = Outgoing { to: parent, len: subtree_end(me, node.span()) };
             let incoming = Incoming { from: parent, into: 0..total };
             self.exchange(&mut merged, Some(outgoing), Some(incoming))?;
         } else if let Some(first_ranks) = topology.rail() {
-            let machine_start = |machine: usize| start_of(topology.rotated_starts[machine]);
-            for (distance, count) in circulant::steps(first_ranks.ranks.len()).rev() {
-                let outgoing =
-                    Outgoing { to: first_ranks.behind(distance), len: machine_start(count) };
-                let into = machine_start(distance)..machine_start(distance + count);
-                let incoming = Incoming { from: first_ranks.ahead(distance), into };
-                self.exchange(&mut merged, Some(outgoing), Some(incoming))?;
-            }
+            self.exchange_between_machines(&mut merged, first_ranks, offsets)?;
         }
 
         // Pass all ranks' inputs down to the children.
-        for span in child_spans.rev() {
-            self.exchange(&mut merged, Some(Outgoing { to: here[me + span], len: total }), None)?;
+        for span in node.child_spans().rev() {
+            let outgoing = Outgoing { to: local_ranks[me + span], len: total };
+            self.exchange(&mut merged, Some(outgoing), None)?;
         }
         Ok(if merged.is_some() { Verdict::Done } else { Verdict::Differ })
+    }
+
+    /// The agreement's second phase: an all-gather among the `first_ranks` of the machines. Each of
+    /// them starts with its own machine's inputs, and ends with every machine's.
+    #[inline]
+    fn exchange_between_machines(
+        &mut self,
+        merged: &mut Option<Fingerprint>,
+        first_ranks: Team<'_>,
+        offsets: Option<&InputOffsets>,
+    ) -> Result<()> {
+        let topology = self.topology;
+        // Machines are counted from this rank's machine, which is 0.
+        let machine_start = |machine: usize| input_start(offsets, topology.rotated_starts[machine]);
+        // Each step sends the inputs of the first `count` machines, and receives the inputs of the
+        // `count` machines that start `distance` ahead.
+        for (distance, count) in circulant::steps(first_ranks.ranks.len()).rev() {
+            let outgoing = Outgoing { to: first_ranks.behind(distance), len: machine_start(count) };
+            let into = machine_start(distance)..machine_start(distance + count);
+            let incoming = Incoming { from: first_ranks.ahead(distance), into };
+            self.exchange(merged, Some(outgoing), Some(incoming))?;
+        }
+        Ok(())
     }
 
     /// Takes one step of the agreement, and merges the received fingerprint into `merged`. `merged`

@@ -7,11 +7,11 @@ use super::{Execution, WINDOW};
 use crate::backend::{Buffers, Parts};
 use crate::base::Result;
 
-/// A rank that must exchange data with every peer has transfers in flight with at most this many at
-/// a time.
+/// When a rank exchanges data with every peer, it serves at most this many peers at a time.
 pub(super) const BATCH: usize = 8;
 
-/// Parts up to this long are worth forwarding through other ranks.
+/// The longest part for Bruck's algorithm, which saves steps by forwarding parts through other
+/// ranks, and so sends more bytes.
 const FORWARDED_PART: usize = 2 << 10;
 
 /// Gives the range of a rank's part within a buffer. Parts are in rank order, and do not overlap.
@@ -30,6 +30,7 @@ impl Execution<'_> {
         let rank = self.rank;
         let size = self.size;
         let forwarding_limit = FORWARDED_PART.min(self.call.chunk_limit).min(WINDOW / size);
+        // With up to three ranks, Bruck's algorithm would save no messages.
         if size > 3 && longest <= forwarding_limit {
             return self.bruck(data, send, recv, longest);
         }
@@ -49,6 +50,7 @@ impl Execution<'_> {
 
         // Order both lists by distance. At distance `d` a rank sends to the rank `d` ahead of it,
         // and receives from the rank `d` behind it. Distance 0 was the copy above.
+        // `receives` is in descending rank order, so rotating this rank to the front is enough.
         receives.rotate_left(size - 1 - rank);
         let receives = &mut receives[1..];
         let ranks_ahead = (rank + 1..size).chain(0..rank);
@@ -69,11 +71,14 @@ impl Execution<'_> {
         let rank = self.rank;
         let size = self.size;
         let cell = Parts::Even(longest);
+        // Half of the scratch memory holds the cells. The other half holds one step's messages.
         let (cells, transit) = self.arriving.take(2 * size * longest).split_at_mut(size * longest);
         for distance in 0..size {
             let part = &input[send((rank + distance) % size)];
             cells[cell.range(distance)][..part.len()].copy_from_slice(part);
         }
+
+        // Each step packs the cells that move, swaps them, and unpacks into the same cells.
         for bit in 0..size.next_power_of_two().ilog2() {
             let hop = 1 << bit;
             let moving = (0..size).filter(|distance| distance & hop != 0);
@@ -89,6 +94,7 @@ impl Execution<'_> {
                 cells[cell.range(distance)].copy_from_slice(&coming[cell.range(index)]);
             }
         }
+
         // Cell `d` now holds the part from the rank `d` behind this one.
         for distance in 0..size {
             let part = &mut out[recv((rank + size - distance) % size)];

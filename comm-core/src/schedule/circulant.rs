@@ -14,7 +14,9 @@ use crate::kernel::{Operand, Reduction};
 /// For each step of a reduce-scatter, the distance to the peers and the number of parts that move.
 /// An all-gather takes the same steps backwards.
 pub(super) fn steps(size: usize) -> impl DoubleEndedIterator<Item = (usize, usize)> {
-    (0..size.next_power_of_two().ilog2()).map(move |step| {
+    // For 5 ranks, the steps are (3, 2), (2, 1) and (1, 1).
+    let step_count = size.next_power_of_two().ilog2();
+    (0..step_count).map(move |step| {
         let previous_distance = size.div_ceil(1 << step);
         let distance = size.div_ceil(2 << step);
         let count = previous_distance - distance;
@@ -47,7 +49,10 @@ impl Team<'_> {
 
 impl Execution<'_> {
     /// Reduces this rank's part of `partials` over the team, in place. The other parts are
-    /// overwritten. The calls in `meanwhile` overlap with the first step, which is the longest.
+    /// overwritten.
+    ///
+    /// `meanwhile` lists collectives among this machine's ranks. They run while the first step,
+    /// which is the longest, is in flight.
     pub(super) fn reduce_scatter_parts(
         &mut self,
         team: Team<'_>,
@@ -64,6 +69,7 @@ impl Execution<'_> {
             let from = team.behind(distance);
             let sends =
                 span(boundaries, team.me + distance, count).map(|range| (to, &partials[range]));
+            // The received parts may wrap around the end of the buffer, so they come in two pieces.
             let [first, second] = span(boundaries, team.me, count);
             let arriving = self.arriving.take(first.len() + second.len());
             let (head, tail) = arriving.split_at_mut(first.len());
@@ -80,9 +86,13 @@ impl Execution<'_> {
         self.run_on_this_machine(meanwhile)
     }
 
-    /// Fills in the other members' parts of `data`. If `complete` is given, the member with that
-    /// index already has all parts, and is sent nothing. The calls in `meanwhile` overlap with the
-    /// last step, which is the longest.
+    /// An all-gather in place: fills in the other members' parts of `data`.
+    ///
+    /// `complete` is the index of a member that already has all parts, such as a broadcast's root.
+    /// That member is sent nothing.
+    ///
+    /// `meanwhile` lists collectives among this machine's ranks. They run while the last step,
+    /// which is the longest, is in flight.
     pub(super) fn all_gather_parts(
         &mut self,
         team: Team<'_>,

@@ -84,6 +84,8 @@ impl Execution<'_> {
             current_pieces[own_place].copy_from_slice(&out[current.piece(self.rank)]);
             self.pass_with_leader(current_pieces, current.places(), Direction::Gather)?;
 
+            // List the all-gather of `previous` within this machine. It runs while `current` is
+            // gathered along the rail, or on its own if this rank has nothing to send there.
             let local_parts = topology.local_parts(&previous.ends);
             let mut meanwhile = Vec::new();
             if topology.local().ranks.len() > 1 && !previous.window.is_empty() {
@@ -125,30 +127,37 @@ impl Execution<'_> {
         data: Buffers,
         packed: &mut Scratch,
     ) -> Result<()> {
+        // A gather never runs in place, so there is always an input.
         let input = data.input.unwrap_or_default();
-        let own = Parts::Even(input.len()).range(self.rank);
         if let Some(ends) = self.tree_parts(input.len()) {
+            // Ranks other than the root have no output, so they collect parts in scratch memory.
+            let own = Parts::Even(input.len()).range(self.rank);
             let all = if self.rank == root { data.output } else { packed.take(ends[self.size]) };
             all[own].copy_from_slice(input);
             return self.gather_parts(self.topology.everyone(), root, all, &ends);
         }
+        self.gather_directly(root, input, data.output)
+    }
+
+    /// Has every rank send its `input` straight to its place in the root's `out`.
+    fn gather_directly(&mut self, root: usize, input: &[u8], out: &mut [u8]) -> Result<()> {
         // If an input arrives before the root has asked for it, the network library may have to
         // buffer it, and many such inputs could use a lot of memory. So in a large group, each rank
-        // waits for a one-byte message from the root before it sends. In a small group that message
-        // is empty, and so is skipped.
-        let takes_turns = self.size - 1 > BATCH;
-        let turn: &[u8] = if takes_turns { &[0] } else { &[] };
+        // waits for a one-byte "clear to send" from the root. In a small group that message is
+        // empty, and the wire skips empty messages.
+        let is_large_group = self.size - 1 > BATCH;
+        let clear_to_send: &[u8] = if is_large_group { &[0] } else { &[] };
         if self.rank != root {
-            let mut go_ahead = [0];
-            self.recv(root, &mut go_ahead[..turn.len()])?;
+            let mut received = [0];
+            self.recv(root, &mut received[..clear_to_send.len()])?;
             return self.send(root, input);
         }
-        data.output[own].copy_from_slice(input);
-        let mut receives: Vec<_> = data.output.chunks_mut(input.len()).enumerate().collect();
+        out[Parts::Even(input.len()).range(root)].copy_from_slice(input);
+        let mut receives: Vec<_> = out.chunks_mut(input.len()).enumerate().collect();
         receives.remove(root);
         for batch in receives.chunks_mut(BATCH) {
-            let turns: Vec<_> = batch.iter().map(|(peer, _)| (*peer, turn)).collect();
-            self.wire.transfer(&turns, batch)?;
+            let sends: Vec<_> = batch.iter().map(|(peer, _)| (*peer, clear_to_send)).collect();
+            self.wire.transfer(&sends, batch)?;
         }
         Ok(())
     }
@@ -161,6 +170,7 @@ impl Execution<'_> {
         data: Buffers,
         packed: &mut Scratch,
     ) -> Result<()> {
+        // A scatter never runs in place, so there is always an input.
         let input = data.input.unwrap_or_default();
         let out = data.output;
         let own = Parts::Even(out.len()).range(self.rank);

@@ -4,9 +4,12 @@
 //! travels inside it. Larger calls go on with the patterns in `circulant` and `tree`, which also
 //! take logarithmic steps and move the least possible bytes for any number of ranks.
 //!
-//! Those patterns run between machines, along the rails that `topology` describes. Before and after
-//! them, each machine's ranks work together in shared memory, so that each byte crosses the network
-//! as few times as it can.
+//! Those patterns run between machines, along *rails*. Rail `i` is the `i`th rank of every machine
+//! (see `topology`). Before and after them, each machine's ranks work together in shared memory, so
+//! that each byte crosses the network as few times as it can.
+//!
+//! A large call is cut into chunks, called *windows*, which bounds its scratch memory and lets the
+//! network and the shared memory work at the same time.
 
 mod agreement;
 mod all_to_all;
@@ -95,7 +98,8 @@ pub struct Scheduler {
 /// The scratch memory of a pipeline, which overlaps the network with the work within a machine.
 #[derive(Default)]
 struct Stages {
-    /// Two windows that are in different stages. They change places after each pass.
+    /// Double buffering for the pipeline: each buffer holds a window that is in a different stage.
+    /// The two are swapped whenever the windows move on to their next stages.
     parts: [Scratch; 2],
     /// Receives a reduction's result on a rank other than the root, whose buffer must keep its
     /// input.
@@ -132,7 +136,8 @@ impl Scheduler {
         let rank = topology.rank;
         let size = topology.all.len();
         let mut run = Execution { wire, call, topology, reducer, arriving, rank, size };
-        // Only a small call, whose data travels inside the agreement, has offsets.
+        // `offsets` is `Some` for a small call, whose data travels inside the agreement. For a
+        // large call it is `None`, and the data moves in separate transfers afterwards.
         let offsets = offsets.of(&run, &data);
         if offsets.is_none() {
             run.wire.expect_transfers()?;
@@ -170,8 +175,8 @@ impl Execution<'_> {
         self.wire.transfer(&[(peer, bytes)], &mut [])
     }
 
-    fn recv(&mut self, peer: usize, room: &mut [u8]) -> Result<()> {
-        self.wire.transfer(&[], &mut [(peer, room)])
+    fn recv(&mut self, peer: usize, buffer: &mut [u8]) -> Result<()> {
+        self.wire.transfer(&[], &mut [(peer, buffer)])
     }
 
     /// Runs collectives among this machine's ranks, in shared memory.
@@ -201,8 +206,10 @@ impl Team<'_> {
 /// in bytes. Only the first `filled` parts get elements, and their counts differ by at most one.
 fn even_parts(count: usize, element_size: usize, filled: usize, parts: usize) -> Vec<usize> {
     let each = count / filled;
+    // The first `extra` parts get one more element each.
     let extra = count % filled;
     let start_of = |part: usize| (part * each + part.min(extra)) * element_size;
+    // The parts after the filled ones are empty, so they all start at the end.
     (0..=parts).map(|part| start_of(part.min(filled))).collect()
 }
 

@@ -1,4 +1,7 @@
 //! One window of an all-gather or a reduce-scatter, packed so that each rail's pieces lie together.
+//!
+//! The caller's buffer has a *part* for each rank. A *window* is a range of offsets within a part,
+//! and a rank's *piece* is the bytes of its part that fall in the window.
 
 use std::ops::Range;
 
@@ -7,11 +10,12 @@ use super::{Execution, Topology, boundaries};
 use crate::backend::Parts;
 use crate::base::Result;
 
-/// Where the piece of each rank's part lies, when the pieces are packed in the topology's `order`.
+/// The layout of a scratch buffer that holds one window: a piece of every rank's part, in the
+/// topology's `order`.
 pub(super) struct Packing<'a> {
     topology: &'a Topology,
     parts: Parts<'a>,
-    /// The bytes of each part that are its piece.
+    /// The range of offsets that is taken from each rank's part.
     pub window: Range<usize>,
     /// The boundaries of the packed pieces.
     pub ends: Vec<usize>,
@@ -55,8 +59,11 @@ impl<'a> Packing<'a> {
 }
 
 impl Execution<'_> {
-    /// Moves the part of each rank that is on no rail to its node leader (`Gather`), or from it
-    /// (`Scatter`). The parts of `data` are in the topology's `order`.
+    /// Moves parts between a node leader and the ranks that it leads. Those ranks are on no rail,
+    /// so the leader uses the network for them (see `topology`).
+    ///
+    /// With `Gather`, each such rank sends its part of `data` to its leader. With `Scatter`, it
+    /// receives its part. `places` gives the parts, in the topology's `order`.
     pub(super) fn pass_with_leader(
         &mut self,
         data: &mut [u8],
@@ -66,7 +73,8 @@ impl Execution<'_> {
         let topology = self.topology;
         let led_places = topology.leader_places();
         let own_place = topology.place();
-        if own_place != led_places.start {
+        let is_leader = own_place == led_places.start;
+        if !is_leader {
             let leader = topology.order[led_places.start];
             let part = &mut data[places.range(own_place)];
             return match direction {

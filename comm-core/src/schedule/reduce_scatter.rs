@@ -18,10 +18,12 @@ fn within<'a>(out: &'a mut [u8], window: &Range<usize>) -> &'a mut [u8] {
 }
 
 impl Execution<'_> {
-    /// Gives each rank its part of the reduced input. With a few machines of one rank each, pieces
-    /// go straight to their owners. Otherwise the reduction is pipelined by levels, except in
-    /// reproducible mode, where each rank collects all operands of its part and folds them in rank
-    /// order.
+    /// Gives each rank its part of the reduced input, by one of three algorithms:
+    ///
+    /// - With a few machines of one rank each, every piece goes straight to its owner.
+    /// - Otherwise, in reproducible mode, an all-to-all brings each rank all operands of its part,
+    ///   and the rank reduces them in rank order.
+    /// - Otherwise the ranks reduce within each machine, and then between machines.
     pub(super) fn reduce_scatter(
         &mut self,
         reduction: Reduction,
@@ -63,12 +65,14 @@ impl Execution<'_> {
             let piece = |owner| &input[parts.window(owner, window.start, window.len())];
             let sends: Vec<_> = peers.iter().map(|&peer| (peer, piece(peer))).collect();
 
+            // Each peer sends a piece that is as long as this rank's own.
             let own = piece(rank);
             let arriving = self.arriving.take(peers.len() * window.len());
             let buffers = arriving.chunks_mut(window.len()).map(|chunk| &mut chunk[..own.len()]);
             let mut receives: Vec<_> = peers.iter().copied().zip(buffers).collect();
             self.wire.transfer(&sends, &mut receives)?;
 
+            // The received pieces are in rank order, so only this rank's own must be slotted in.
             let mut operands: Vec<_> =
                 receives.iter().map(|(_, theirs)| Operand::Bytes(theirs)).collect();
             operands.insert(rank, Operand::Bytes(own));
@@ -93,8 +97,8 @@ impl Execution<'_> {
         // A reduce-scatter never runs in place, so there is always an input.
         let input = data.input.unwrap_or_default();
         let partial = reduction.partial();
-        // How many times longer a partial result is than its input, which is 1 unless it is
-        // widened.
+        // Narrow floats are widened to f32 while they are reduced, which makes the data `growth`
+        // times as long. For other dtypes, `growth` is 1.
         let growth = partial.dtype().size() / reduction.dtype().size();
         let mut current = Packing::new(topology, parts, 0..0, growth);
         // An empty window at the end drains the pipeline.
@@ -104,7 +108,8 @@ impl Execution<'_> {
             let [current_sums, next_sums] = &mut stages.parts;
             let current_sums = current_sums.take(current.len());
             let next_sums = next_sums.take(next.len());
-            let widen_into = |target: &mut [u8]| {
+            // Copies this rank's input for `next` into `target`, in packed order and widened.
+            let pack_into = |target: &mut [u8]| {
                 for (piece, place) in next.pieces() {
                     reduction.begin(&mut target[place], &input[piece]);
                 }
@@ -116,10 +121,10 @@ impl Execution<'_> {
             // its pieces. Otherwise the machine's ranks reduce-scatter the pieces, so that each
             // rank on a rail gets this machine's sums for that rail.
             if local.ranks.len() == 1 {
-                widen_into(next_sums);
+                pack_into(next_sums);
             } else if !next.window.is_empty() {
                 let operands = packed.take(next.len());
-                widen_into(operands);
+                pack_into(operands);
                 let own = &mut next_sums[Parts::Uneven(&local_parts).range(local.me)];
                 let pattern = Pattern::ReduceScatter(partial, Parts::Uneven(&local_parts));
                 meanwhile.push((pattern, Buffers::apart(own, operands)));
@@ -140,7 +145,9 @@ impl Execution<'_> {
                 }
                 _ => self.run_on_this_machine(&mut meanwhile)?,
             }
-            // The node leaders now have the sums of the ranks that they lead, and pass them on.
+
+            // A rank that is on no rail took no part in the second stage, so it gets its sums from
+            // its node leader. Then every rank turns its sums into its output.
             self.pass_with_leader(current_sums, current.places(), Direction::Scatter)?;
             let total = &mut current_sums[current.places().range(topology.place())];
             reduction.divide(self.reducer, total);

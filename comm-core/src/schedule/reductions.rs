@@ -15,9 +15,11 @@ use crate::backend::{Buffers, Parts, Pattern};
 use crate::base::{Error, Result};
 use crate::kernel::{Operand, Reduction};
 
-/// With exactly two machines, a part up to this long is swapped whole, and both machines reduce it.
-/// A swap moves the same bytes as a reduce-scatter and an all-gather, in one step instead of two. A
-/// longer part would not stay in the cache.
+/// The most bytes that two machines reduce by swapping their operands, after which both do all the
+/// arithmetic.
+///
+/// A swap moves the same bytes as a reduce-scatter and an all-gather, in one step instead of two.
+/// The length is limited so that the operands stay in the cache.
 const SWAPPED_PART: usize = 1 << 20;
 
 /// The most bytes that a pipelined window has for each rank. It is small because three windows must
@@ -47,11 +49,22 @@ impl Execution<'_> {
         if !self.call.reproducible && !is_alone_on_machine {
             return self.reduce_by_levels(reduction, root, data, packed, stages);
         }
+        self.reduce_without_pipeline(reduction, root, data, packed, stages)
+    }
+
+    /// Finishes each window before it starts the next. This serves reproducible mode, and also a
+    /// rank that is alone on its machine, which has no local work to overlap with the network.
+    fn reduce_without_pipeline(
+        &mut self,
+        reduction: Reduction,
+        root: Option<usize>,
+        data: Buffers<'_>,
+        packed: &mut Scratch,
+        stages: &mut Stages,
+    ) -> Result<()> {
         let element_size = reduction.dtype().size();
         let partial_size = reduction.partial().dtype().size();
         let gets_result = root.is_none_or(|root| root == self.rank);
-        // What remains is reproducible mode, or a rank that is alone on its machine and so has no
-        // local stages to overlap with the network.
         for window in self.reduction_windows(data.output.len()) {
             let own = &mut data.output[window.clone()];
             // A rank that does not get the result must leave its buffer unchanged, so it works in
@@ -65,21 +78,25 @@ impl Execution<'_> {
             if self.call.reproducible {
                 self.reduce_in_order(reduction, root, buffers, packed)?;
             } else if partial_size != element_size {
+                // Widen narrow floats to f32 in scratch memory, and reduce that copy.
                 let partials = packed.take(buffers.output.len() / element_size * partial_size);
                 reduction.begin(partials, buffers.source());
-                self.reduce_across(reduction, root, buffers.output, Some(partials), &mut [])?;
+                self.reduce_along_rail(reduction, root, buffers.output, Some(partials), &mut [])?;
             } else {
+                // Reduce in place, in the output.
                 if let Some(input) = buffers.input {
                     buffers.output.copy_from_slice(input);
                 }
-                self.reduce_across(reduction, root, buffers.output, None, &mut [])?;
+                self.reduce_along_rail(reduction, root, buffers.output, None, &mut [])?;
             }
         }
         Ok(())
     }
 
-    /// The all-reduce of two ranks on two machines. The fold is in rank order and widens as it
-    /// goes, so this serves reproducible mode too, and narrow floats travel as they are.
+    /// The all-reduce of two ranks on two machines: the ranks swap each window, and both reduce it.
+    ///
+    /// Both reduce in rank order, so this serves reproducible mode too. No partial result is sent,
+    /// so narrow floats need not be widened for the network.
     fn all_reduce_in_pair(&mut self, reduction: Reduction, data: Buffers<'_>) -> Result<()> {
         let pair = self.topology.everyone();
         for window in windows(data.output.len(), self.call.piece(SWAPPED_PART, 1)) {
@@ -101,8 +118,14 @@ impl Execution<'_> {
 
     /// Reduces within machines and between them, as a pipeline of three stages.
     ///
-    /// In each pass, the `current` window is reduced between machines. Meanwhile, each machine
-    /// reduce-scatters the `next` window among its ranks, and all-gathers the `previous` one.
+    /// Each pass of the loop works on three windows at once:
+    ///
+    /// 1. Each machine reduce-scatters the `next` window among its ranks.
+    /// 2. Each rank reduces its part of the `current` window with the other machines.
+    /// 3. Each machine all-gathers the `previous` window among its ranks.
+    ///
+    /// With a `root`, there is no all-gather. The root's machine gathers `current` on the root at
+    /// the end of the pass instead.
     fn reduce_by_levels(
         &mut self,
         reduction: Reduction,
@@ -118,9 +141,11 @@ impl Execution<'_> {
         let partial_size = partial.dtype().size();
         let gets_result = root.is_none_or(|root| root == self.rank);
         let local_root = root.and_then(|root| local.index_of(root));
-        // Each rail (the ranks with the same index on every machine) carries one part of a window.
-        let rail_parts = |window: &Range<usize>, size| {
-            even_parts(window.len() / element_size, size, topology.rails, local.ranks.len())
+        // Divides a window among this machine's ranks. Only a rank that is on a rail, and so has a
+        // counterpart on every other machine, gets any elements.
+        let rail_parts = |window: &Range<usize>, bytes_per_element| {
+            let count = window.len() / element_size;
+            even_parts(count, bytes_per_element, topology.rails, local.ranks.len())
         };
         let own_part = |boundaries: &[usize]| Parts::Uneven(boundaries).range(local.me);
 
@@ -139,6 +164,7 @@ impl Execution<'_> {
             // it within this machine. `next_partials` will receive the same for `next`.
             let [current_partials, next_partials] = &mut stages.parts;
 
+            // Find the input of `next`, and widen it to f32 if it has narrow floats.
             let mut next_input = match data.input {
                 Some(input) => &input[next.clone()],
                 None => &*next_bytes,
@@ -149,7 +175,8 @@ impl Execution<'_> {
                 next_input = widened;
             }
             let next_partials = next_partials.take(own_part(&next_parts).len());
-            // List the stages that run within this machine while `current` crosses the network.
+
+            // Stages 1 and 3 are only listed here. They run while `current` crosses the network.
             let mut meanwhile = Vec::new();
             if !next.is_empty() {
                 let pattern = Pattern::ReduceScatter(partial, Parts::Uneven(&next_parts));
@@ -160,12 +187,12 @@ impl Execution<'_> {
                 meanwhile.push((pattern, Buffers::in_place(previous_bytes)));
             }
 
-            // Reduce this rank's part of `current` between machines. If there is a root, the ranks
-            // on its machine then gather their parts on the root.
+            // Stage 2. A rank that does not get the result must leave its buffer unchanged, so it
+            // works in scratch memory.
             let out = if gets_result { current_bytes } else { stages.result.take(current.len()) };
             let part = &mut out[own_part(&current_parts)];
             let partials = current_partials.take(part.len() / element_size * partial_size);
-            self.reduce_across(reduction, root, part, Some(partials), &mut meanwhile)?;
+            self.reduce_along_rail(reduction, root, part, Some(partials), &mut meanwhile)?;
             if let Some(local_root) = local_root {
                 self.gather_parts(local, local_root, out, &current_parts)?;
             }
@@ -177,12 +204,12 @@ impl Execution<'_> {
         Ok(())
     }
 
-    /// Reduces along this rank's rail (the ranks with the same index on every machine), while this
-    /// machine makes the calls in `meanwhile`.
+    /// Reduces along this rank's rail (the ranks with the same index on every machine). `meanwhile`
+    /// lists collectives among this machine's ranks, which run while the data is in flight.
     ///
     /// The operand is `partials` if that is given, and otherwise `out` itself. The result goes into
     /// `out` on `root`'s machine, or on every machine if `root` is `None`.
-    fn reduce_across(
+    fn reduce_along_rail(
         &mut self,
         reduction: Reduction,
         root: Option<usize>,
@@ -193,14 +220,18 @@ impl Execution<'_> {
         let topology = self.topology;
         let rail = match topology.rail() {
             Some(rail) if !out.is_empty() => rail,
+            // This rank has nothing to send to other machines.
             _ => return self.run_on_this_machine(meanwhile),
         };
         let machines = rail.ranks.len();
         let partial = reduction.partial();
         let element_size = reduction.dtype().size();
         let partial_size = partial.dtype().size();
+
+        // In a short all-reduce on two machines, it is quicker to swap the operands.
         let is_short = out.len() <= SWAPPED_PART.min(self.call.chunk_limit / 2);
-        if machines == 2 && is_short && partial_size == element_size && root.is_none() {
+        let is_widened = partial_size != element_size;
+        if machines == 2 && is_short && !is_widened && root.is_none() {
             return self.swap_and_fold(reduction, rail, out, partials.as_deref(), meanwhile);
         }
 

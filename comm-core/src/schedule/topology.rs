@@ -5,6 +5,10 @@
 //!
 //! A larger machine also has ranks that are on no rail. Each of those sends and receives through
 //! its *node leader*: the rank of that machine on rail `i mod k`, where `i` is its own index there.
+//!
+//! For example, take the machines `[0, 1, 2]` and `[3, 4]`. The rails are `[0, 3]` and `[1, 4]`.
+//! Rank 2 is on no rail, and its node leader is rank 0. The topology's `order` is
+//! `[0, 2, 3, 1, 4]`, and its `starts` are `[0, 2, 3, 4, 5]`.
 
 use super::{Team, boundaries};
 use crate::base::group_ranks;
@@ -20,7 +24,7 @@ pub struct Topology {
     pub(super) rails: usize,
     /// All ranks, sorted by rail, then by machine, then by rank. A rank that is on no rail is
     /// sorted with its node leader's rail. When parts are packed in this order, each rail's parts
-    /// are contiguous.
+    /// are contiguous. A rank's index in this list is called its *place*.
     pub(super) order: Vec<usize>,
     /// The index in `order` of each rank that is on a rail. In `order`, such a rank is followed by
     /// the ranks that it leads. The last entry is the length of `order`.
@@ -48,6 +52,8 @@ impl Topology {
         let groups = group_ranks(machine_of.iter().enumerate());
         let machines: Vec<_> = groups.into_iter().map(|(ranks, _)| ranks).collect();
         let rails = machines.iter().map(Vec::len).min().unwrap_or(1);
+
+        // List the ranks rail by rail.
         let mut order = Vec::new();
         let mut starts = vec![0];
         for rail in 0..rails {
@@ -59,9 +65,11 @@ impl Topology {
         }
         let (machine, index) = locate(&machines, rank);
         let rail = machines.iter().map(|ranks| ranks[index % rails]).collect();
-        let in_turn = || machines[machine..].iter().chain(&machines[..machine]);
-        let rotated: Vec<usize> = in_turn().flatten().copied().collect();
-        let rotated_starts = boundaries(in_turn().map(Vec::len));
+
+        // List the ranks again, machine by machine, starting with this rank's machine.
+        let rotated_machines = || machines[machine..].iter().chain(&machines[..machine]);
+        let rotated: Vec<usize> = rotated_machines().flatten().copied().collect();
+        let rotated_starts = boundaries(rotated_machines().map(Vec::len));
         let mut rotated_place = vec![0; rotated.len()];
         for (place, &rank) in rotated.iter().enumerate() {
             rotated_place[rank] = place;
@@ -110,9 +118,10 @@ impl Topology {
         machine
     }
 
-    /// Takes the `boundaries` of all ranks' parts, packed in `order`, and returns the boundaries
-    /// for a collective within this machine. There, a rank that is on a rail gets the parts of its
-    /// whole rail, and any other rank gets nothing.
+    /// Divides a packed buffer among this machine's ranks, and returns the new boundaries. The
+    /// buffer has a part for every rank of the group, in `order`, at the given `boundaries`.
+    ///
+    /// A rank that is on a rail gets the parts of its whole rail. Any other rank gets nothing.
     pub(super) fn local_parts(&self, boundaries: &[usize]) -> Vec<usize> {
         let local_size = self.local().ranks.len();
         let mut parts = Vec::with_capacity(local_size + 1);
@@ -125,9 +134,10 @@ impl Topology {
         parts
     }
 
-    /// Takes the `boundaries` of all ranks' parts, packed in `order`, and returns the boundaries
-    /// for a collective along this rank's rail. There, a rank gets its own part and those of the
-    /// ranks that it leads.
+    /// Divides a packed buffer among the ranks of this rank's rail, and returns the new boundaries.
+    /// The buffer has a part for every rank of the group, in `order`, at the given `boundaries`.
+    ///
+    /// Each rank of the rail gets its own part, and the parts of the ranks that it leads.
     pub(super) fn rail_parts(&self, boundaries: &[usize]) -> Vec<usize> {
         self.starts_on_own_rail().iter().map(|&place| boundaries[place]).collect()
     }
@@ -162,5 +172,6 @@ fn locate(machines: &[Vec<usize>], rank: usize) -> (usize, usize) {
             return (machine, index);
         }
     }
+    // Not reached, since every rank of the group is on some machine.
     (0, 0)
 }

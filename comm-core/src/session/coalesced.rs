@@ -18,9 +18,10 @@ use crate::process::Callback;
 use crate::record::{Intent, Operation, Signature, Volume};
 use crate::wait::WaitContext;
 
-/// The limit on the total bytes that all ranks put into one shared all-gather. In an all-gather
-/// every rank repeats all the arithmetic. For more data, it is faster to give the entry a round of
-/// its own, which divides that work among the ranks.
+/// The most bytes that all ranks together put into one shared all-gather (a *batch*).
+///
+/// After such an all-gather, every rank does all the arithmetic itself. So a larger entry is faster
+/// as a collective of its own, which divides the arithmetic among the ranks.
 const BATCH_BYTES: usize = 32 << 10;
 
 /// One entry of a [`coalesce`](crate::Communicator::coalesce)d list. Each constructor takes the
@@ -44,8 +45,9 @@ enum Arguments<'a> {
 }
 
 impl<'a> Collective<'a> {
-    fn new(intent: Intent, lend: impl FnOnce() -> Result<Arguments<'a>>) -> Self {
-        Self { intent, arguments: lend() }
+    /// If `borrow_buffers` fails, the entry keeps the error, and `coalesce` returns it later.
+    fn new(intent: Intent, borrow_buffers: impl FnOnce() -> Result<Arguments<'a>>) -> Self {
+        Self { intent, arguments: borrow_buffers() }
     }
 
     /// Replaces `data` on every rank with the reduction of all ranks' `data`.
@@ -150,6 +152,7 @@ enum Route {
     Alone,
 }
 
+/// A collective of the list, once its arguments have been checked and its route chosen.
 struct Entry<'a> {
     intent: Intent,
     round: Round<'a>,
@@ -178,6 +181,7 @@ impl Session<'_> {
         for (index, collective) in list.iter_mut().enumerate() {
             entries.push(self.entry(collective).map_err(|error| in_entry(index, error))?);
         }
+        // A CUDA graph records only the work that is queued on its stream.
         if self.is_captured
             && let Some(index) = entries.iter().position(|entry| entry.route != Route::Queued)
         {
@@ -189,6 +193,7 @@ impl Session<'_> {
         let bytes = entries.iter().map(|entry| entry.round.operands.bytes()).sum();
         let volume = Volume { elements: None, bytes };
         self.volume = volume;
+
         if self.run_together(&mut entries)? == Verdict::Differ {
             self.compare_entries(&entries)?;
             // `compare_entries` found no real mismatch. The ranks differ only in their routes or in
@@ -230,14 +235,18 @@ impl Session<'_> {
         Ok(Entry { intent, round, route })
     }
 
+    /// Chooses how to run an entry. An entry in host memory is batched if it is small enough, and
+    /// an entry on a GPU is queued if the backend can queue it. Any other entry runs alone.
     fn choose_route(&mut self, round: &mut Round<'_>) -> Result<Route> {
         if let Some(data) = round.operands.host() {
+            // Add up the bytes that each rank would put into the all-gather for this entry.
             let gathered = self.gathered(round.pattern);
             let shares = (0..self.size).map(|rank| gathered.share(rank, &data));
             let total = shares.fold(0, usize::saturating_add);
             let fits_a_batch = total <= self.batch_bytes();
             return Ok(if fits_a_batch { Route::Batched(total) } else { Route::Alone });
         }
+        // `can_queue` sends nothing to the peers, so any fingerprint will do.
         let call = self.call(round.pattern, Fingerprint::default());
         let can_queue = self.can_queue(&call.into(), &round.operands)?;
         Ok(if can_queue { Route::Queued } else { Route::Alone })
@@ -259,6 +268,7 @@ impl Session<'_> {
         let mut has_shapes = false;
         for (index, entry) in entries.iter().enumerate() {
             let of_entry = entry.round.signature.fingerprint(&entry.intent, None);
+            // Any three distinct numbers would do.
             let route_code = match entry.route {
                 Route::Queued => 1,
                 Route::Batched(_) => 2,
@@ -270,7 +280,7 @@ impl Session<'_> {
                 has_shapes = true;
             }
         }
-        // A fingerprint's shape is 0 only if there is no shape.
+        // In a fingerprint, 0 means "no shape", so a hash that happens to be 0 becomes 1.
         let shape = if has_shapes { (shapes_hash as u32).max(1) } else { 0 };
         Fingerprint { call: call_hash, shape }
     }
@@ -336,14 +346,17 @@ impl Session<'_> {
         batches
     }
 
-    /// Runs a batch's entries in one all-gather. Each rank contributes its shares of all the
-    /// entries, one after another. Afterwards each rank computes every entry's result from the
-    /// gathered shares.
+    /// Runs a batch's entries in one all-gather.
+    ///
+    /// A rank's *share* of an entry is the input bytes that the other ranks need from it. Each rank
+    /// contributes its shares of all the entries, one after another. Afterwards each rank computes
+    /// every entry's result from the gathered shares.
     fn run_batch(
         &mut self,
         batch: Vec<(Gathered<'_>, Buffers<'_>)>,
         fingerprint: Fingerprint,
     ) -> Result<Verdict> {
+        // Make a buffer with a part for each rank, and pack this rank's shares into its part.
         let part_len = |rank| batch.iter().map(|(entry, data)| entry.share(rank, data)).sum();
         let offsets = boundaries((0..self.size).map(part_len));
         let mut all = vec![0; offsets[self.size]];
@@ -353,6 +366,7 @@ impl Session<'_> {
             entry.offer(data, &mut all[at..at + len]);
             at += len;
         }
+
         let call = self.call(Pattern::AllGather(Parts::Uneven(&offsets)), fingerprint);
         let buffers = Buffers::in_place(&mut all);
         let verdict =
@@ -361,7 +375,8 @@ impl Session<'_> {
             return Ok(Verdict::Differ);
         }
 
-        // For the entry at hand, each rank's share is `all[starts[rank]..ends[rank]]`.
+        // Step through all ranks' parts together, an entry at a time. `rank`'s share of the current
+        // entry is `all[starts[rank]..ends[rank]]`.
         let mut starts = offsets;
         let mut ends = starts.clone();
         let mut reducer = Reducer::default();

@@ -189,8 +189,8 @@ impl Checks {
         Ok(Round { signature: Signature::of(&out.layout), pattern, operands })
     }
 
-    /// Only the root uses `out`. It is a `Result` so that other ranks can ignore a failure to
-    /// borrow that buffer.
+    /// `out` is an `Err` if the user's buffer could not be borrowed. Only the root uses `out`, so
+    /// the other ranks ignore that error.
     #[inline(always)]
     pub fn gather<'a>(
         self,
@@ -209,8 +209,8 @@ impl Checks {
         Ok(Round { signature, pattern, operands: Operands::apart(whole, input.memory.bytes()) })
     }
 
-    /// Only the root uses `input`. It is a `Result` so that other ranks can ignore a failure to
-    /// borrow that buffer.
+    /// `input` is an `Err` if the user's buffer could not be borrowed. Only the root uses `input`,
+    /// so the other ranks ignore that error.
     #[inline(always)]
     pub fn scatter<'a>(
         self,

@@ -13,8 +13,11 @@ impl Session<'_> {
         Ok(Placement::on(&self.on_gpu([buffer])?.stream()?))
     }
 
-    /// Copies rows of `from` to rows of `to`. Each pair in `rows` has the target first.
-    /// `synchronize` will wait for a copy that is only queued.
+    /// Makes strided copies from one buffer to another. Each pair in `rows` is (the rows of `to`,
+    /// the rows of `from`).
+    ///
+    /// On a GPU the copy may only be queued when this returns. The communicator then keeps an event
+    /// that marks the end of the copy, for `synchronize` to wait for.
     pub(super) fn copy_rows(
         &mut self,
         to: &mut Output<'_>,

@@ -50,7 +50,8 @@ pub(crate) fn encode(values: &[String]) -> Vec<u8> {
     record
 }
 
-/// The record of a call, or of the `refusal` of a rank whose arguments are invalid.
+/// Returns the record that describes this rank's call, with a value for each of [`CALL_FIELDS`]. If
+/// this rank's arguments are invalid, `refusal` is its error.
 pub(crate) fn describe(
     intent: &Intent,
     label: Option<&Label>,
@@ -58,6 +59,7 @@ pub(crate) fn describe(
     is_captured: bool,
     refusal: Option<&Error>,
 ) -> Vec<u8> {
+    // An absent value becomes an empty field, which matches any other rank's value.
     fn text(value: Option<impl ToString>) -> String {
         value.map(|value| value.to_string()).unwrap_or_default()
     }
@@ -82,6 +84,7 @@ pub(crate) fn describe(
         text(signature.count),
         text(shape),
         text(signature.sizes.map(|sizes| format!("{sizes:?}"))),
+        // An error shows this as in "graph capture: rank 1 has it on".
         if is_captured { "it on" } else { "it off" }.to_owned(),
     ])
 }
@@ -118,7 +121,8 @@ pub(crate) fn are_alike(records: &[u8]) -> bool {
     nobody_refused && compare(records, &CALL_FIELDS, OPERATION..fields).is_none()
 }
 
-/// A `Mismatch` that lists each of `fields` on which the records differ, if there is one.
+/// Compares the ranks' `records` on the `fields` with these indices. Returns a `Mismatch` that
+/// lists the fields that differ, or `None` if none does. `names` names every field of a record.
 pub(crate) fn compare(
     records: &[u8],
     names: &[&str],
@@ -142,11 +146,12 @@ pub(crate) fn compare(
     Some(Error::new(ErrorKind::Mismatch, cause).with_ranks(sorted(blamed)))
 }
 
-/// The distinct, non-empty values of one field, each with the ranks that have it.
-fn column(records: &[u8], fields: usize, field: usize) -> Vec<(Vec<usize>, String)> {
-    let value = |record: &[u8]| peer_text(&record[field * FIELD_BYTES..][..FIELD_BYTES]);
-    let values = records.chunks_exact(fields * FIELD_BYTES).map(value).enumerate();
-    group_ranks(values.filter(|(_, value)| !value.is_empty()))
+/// Returns the distinct, non-empty values that the ranks have in the field with index `field`. Each
+/// value is paired with the ranks that have it. A record has `field_count` fields.
+fn column(records: &[u8], field_count: usize, field: usize) -> Vec<(Vec<usize>, String)> {
+    let value_in = |record: &[u8]| peer_text(&record[field * FIELD_BYTES..][..FIELD_BYTES]);
+    let values_by_rank = records.chunks_exact(field_count * FIELD_BYTES).map(value_in).enumerate();
+    group_ranks(values_by_rank.filter(|(_rank, value)| !value.is_empty()))
 }
 
 /// Sorts `ranks`, and removes repeats.

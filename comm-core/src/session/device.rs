@@ -22,9 +22,10 @@ fn marked<'a>(call: &Call<'a>, mark: Mark) -> Call<'a> {
     Call { fingerprint: call.fingerprint.marked(mark), ..*call }
 }
 
-/// The buffer's device memory, or `None` if it is in host memory. An empty host buffer counts as an
-/// empty span, since ranks other than the root pass an empty host buffer in place of the buffer
-/// that only the root uses.
+/// The buffer's device memory, or `None` if the buffer is in host memory.
+///
+/// An empty host buffer counts as empty device memory. In a gather or a scatter, ranks other than
+/// the root pass one in place of the root's buffer, and must still be able to queue the call.
 fn span(buffer: Readable<'_>) -> Option<Span<'_>> {
     match buffer {
         Readable::Device(buffer) => Some(buffer.span()),
@@ -42,11 +43,13 @@ fn spans<'a>(operands: &'a Operands<'_>) -> Option<DeviceSpans<'a>> {
     Some(DeviceSpans { input, output: span(operands.output.readable())? })
 }
 
-/// Notes that the work with this number in `log` writes the output.
+/// Records that the call's output is written by queued GPU work, so that a later read of the output
+/// fails if that work has failed. `number` identifies the work in `log`.
 fn note_written(operands: &Operands<'_>, log: &Arc<WorkLog>, number: u64) {
     let Some(output) = operands.output.readable().device() else { return };
     let Some(dependencies) = output.dependencies() else {
-        // The output is not a tensor, so it will be read with no check that the work has succeeded.
+        // Only a tensor tracks the work that writes it. This output is not a tensor, so tell the
+        // log that the result will be read with no check that the work has succeeded.
         log.expose(number);
         return;
     };
@@ -72,8 +75,9 @@ impl Session<'_> {
         self.state.backend.device() == stream.gpu().device()
     }
 
-    /// Runs `action`, which queues the backend's work on `stream`, in order with the buffers' other
-    /// uses. `action` may have queued work even if it returns an error.
+    /// Runs `action`, which queues the backend's work on `stream`. The work will run after the
+    /// earlier uses of the buffers in `on_gpu`, and before their later uses. If this call is one of
+    /// those that the metrics sample, the work is also timed.
     fn queue<T>(
         &mut self,
         on_gpu: &CallBuffers<'_>,
@@ -127,9 +131,10 @@ impl Session<'_> {
         self.queue_collectives(&[(queued, operands)]).map(Some)
     }
 
-    /// Whether the backend can queue a collective that has a buffer on a GPU. On a stream that is
-    /// capturing a graph, the call cannot fall back to staging, so this returns an error instead of
-    /// false. It also sets `self.is_captured` for such a stream.
+    /// Whether the backend can queue a collective that has a buffer on a GPU.
+    ///
+    /// If the stream is capturing a CUDA graph, this also sets `self.is_captured`. A captured call
+    /// cannot fall back to staging, so this then returns an error instead of false.
     pub(super) fn can_queue(
         &mut self,
         call: &DeviceCall<'_>,
@@ -182,16 +187,20 @@ impl Session<'_> {
         let Some(log) = self.state.backend.work_log().cloned() else {
             return Err(Error::backend("a backend that queues work keeps no log"));
         };
-        // Register this call with the log before `queue` checks the buffers for failed work.
+
+        // Register this call with the log of GPU work, before `queue` checks the buffers for failed
+        // work. `teller` says which call would return an error to the program: this call if it
+        // blocks, or a later `wait` if it is nonblocking.
         let teller = if is_in_started_call() { Teller::LaterCall } else { Teller::ThisCall };
         let queuing = log.begin(teller)?;
         let issued_before = log.issued();
         let outcome = self.queue(&on_gpu, &stream, |backend, wait| {
             backend.collective_on_device(&for_backend, &stream, wait)
         });
-        // If the backend issued no new work number, it queued nothing, as when the agreement fails.
-        // The outputs then keep their old, valid contents. Otherwise they depend on the new work,
-        // even if `outcome` is an error.
+
+        // The backend takes a new number from the log for each piece of work that it queues. If it
+        // has queued any, the outputs now depend on that work, even if `outcome` is an error. If it
+        // has queued none, as when the ranks disagree, the outputs keep their old, valid contents.
         if log.issued() != issued_before {
             let number = if stream.is_capturing() { CAPTURED } else { log.issued() };
             for (queued, operands) in calls {

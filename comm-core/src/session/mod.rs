@@ -47,6 +47,7 @@ pub(crate) struct Session<'a> {
     wait: &'a Wait<'a>,
     rank: usize,
     size: usize,
+    /// How much data the call has moved, for the flight recorder and the metrics.
     pub volume: Volume,
     /// Set if the call has queued work on a stream, and is one of those that are timed.
     pub timer: Option<Timer>,
@@ -77,9 +78,11 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Checks the arguments in the intent, and then runs `body`. An error from the backend, a
-    /// timeout or a lost peer ends the communicator. If this rank's arguments to a collective are
-    /// invalid, the peers are told so that they do not wait for this rank.
+    /// Checks the call's label and its rank arguments, and then runs `body`.
+    ///
+    /// An error from the backend, a timeout or a lost peer ends the communicator. If this rank's
+    /// arguments to a collective are invalid, the peers are told, so that they do not wait for this
+    /// rank.
     #[inline]
     pub fn attempt(&mut self, body: &mut dyn FnMut(&mut Session<'_>) -> Result<()>) -> Result<()> {
         let outcome = match self.shared.check_intent(self.intent, self.options) {
@@ -104,15 +107,18 @@ impl<'a> Session<'a> {
         Err(error)
     }
 
-    /// Joins the peers' agreement round with a fingerprint that no valid call has, and then sends
-    /// the peers the `refusal`, which is this rank's error. So the peers fail at once, and can say
-    /// why.
+    /// Tells the peers that this rank's arguments are invalid, so that they fail at once and can
+    /// say why. `refusal` is this rank's error.
+    ///
+    /// This rank joins the peers' agreement round with a fingerprint that no valid call has. The
+    /// ranks then exchange descriptions of their calls, and this rank's description has the error.
     #[cold]
     fn refuse(&mut self, refusal: &Error) -> Result<()> {
         let call = Call::internal(Pattern::Barrier, Fingerprint::internal("refusal", 0));
         let verdict =
             self.with_backend(|backend, wait| backend.collective(&call, Buffers::default(), wait))?;
         match verdict {
+            // The fingerprints match only if every rank has invalid arguments.
             Verdict::Done => Ok(()),
             Verdict::Differ => self.descriptions(&Signature::default(), Some(refusal)).map(drop),
         }

@@ -13,19 +13,20 @@ impl Session<'_> {
     /// tensor stays in `given` if the call fails.
     pub fn broadcast_tensor(&mut self, given: &mut Option<Tensor>, root: usize) -> Result<Tensor> {
         if self.rank != root {
-            let (layout, on_gpu) = self.announce(None, None, root)?;
+            let (layout, on_gpu) = self.broadcast_envelope(None, None, root)?;
             let place = if on_gpu {
                 self.shared.placement_of_gpu_data(self.options)
             } else {
                 Placement::Host
             };
             let mut tensor = envelope::allocate_in_order(layout.dtype, layout.dims(), &place)?;
-            self.deliver(tensor.lend_mut()?, root)?;
+            self.broadcast_data(tensor.lend_mut()?, root)?;
             return Ok(tensor);
         }
+        // This rank is the root.
         if let Some(tensor) = given {
-            self.announce(Some((tensor.layout(), tensor.device())), None, root)?;
-            self.deliver(tensor.lend_mut()?, root)?;
+            self.broadcast_envelope(Some((tensor.layout(), tensor.device())), None, root)?;
+            self.broadcast_data(tensor.lend_mut()?, root)?;
         }
         given.take().ok_or_else(|| Error::invalid("the root passed `None`, not a tensor"))
     }
@@ -40,21 +41,24 @@ impl Session<'_> {
         } else {
             None
         };
-        let (layout, _on_gpu) = self.announce(own, Some(dtype), root)?;
+        let (layout, _on_gpu) = self.broadcast_envelope(own, Some(dtype), root)?;
         let count = layout.count;
         if count == data.len() {
-            return self.deliver(data.lend_mut()?, root);
+            return self.broadcast_data(data.lend_mut()?, root);
         }
         envelope::check_negotiated(dtype, count)?;
         let mut received = zeroed::<T>(count)?;
-        self.deliver(received.lend_mut()?, root)?;
+        self.broadcast_data(received.lend_mut()?, root)?;
         *data = received;
         Ok(())
     }
 
-    /// The first round. The root gives its `own` layout and device, and every rank gets that layout
-    /// and whether the data is on a GPU. A `dtype`, if given, must be the same on every rank.
-    fn announce(
+    /// The first round, which broadcasts the envelope. Returns the layout of the root's data, and
+    /// whether that data is on a GPU.
+    ///
+    /// The root passes its data's layout and device in `own`, and the other ranks pass `None`. If
+    /// `dtype` is given, the ranks check that they all gave the same one.
+    fn broadcast_envelope(
         &mut self,
         own: Option<(Layout<'_>, Device)>,
         dtype: Option<ElementType>,
@@ -70,7 +74,7 @@ impl Session<'_> {
     }
 
     /// The second round, which broadcasts the data.
-    fn deliver(&mut self, mut data: Output<'_>, root: usize) -> Result<()> {
+    fn broadcast_data(&mut self, mut data: Output<'_>, root: usize) -> Result<()> {
         let signature = Signature { step: SECOND_ROUND, ..Signature::of(&data.layout) };
         self.round(signature, Pattern::Broadcast { root }, Operands::in_place(data.memory.bytes()))
     }

@@ -4,10 +4,14 @@
 //! A backend that queues work on a GPU may scan a buffer there. Otherwise the CPU does it, as
 //! follows.
 //!
-//! A short buffer is all-gathered. A long one goes a window at a time: an all-to-all brings each
-//! rank one slice of every rank's window, the rank computes all ranks' results for that slice, and
-//! a second all-to-all takes the results back. So a rank sends twice its buffer, and holds two
-//! windows, however many ranks there are.
+//! A short buffer is all-gathered. A long buffer is cut into chunks, called *windows*, and each
+//! window takes three steps:
+//!
+//! 1. An all-to-all brings each rank one slice of every rank's window.
+//! 2. Each rank computes all ranks' results for its slice.
+//! 3. A second all-to-all takes the results back.
+//!
+//! So a rank sends twice its buffer, and holds two windows, however many ranks there are.
 
 use std::ops::Range;
 
@@ -25,6 +29,7 @@ use crate::record::{Signature, Volume};
 /// a round then gains more than dividing the arithmetic among the ranks would.
 const ONE_ROUND_BYTES: usize = 32 << 10;
 
+/// The most bytes of a buffer that are scanned at a time.
 const WINDOW_BYTES: usize = 1 << 20;
 
 /// The arguments of one scan on the CPU, and its scratch memory.
@@ -46,21 +51,24 @@ impl Scan<'_> {
     /// of the first `ranks` operands is replaced with that rank's result.
     fn fold(&mut self, ranks: usize, len: usize) -> Result<()> {
         let reduction = self.reduction;
+        // The running total is a *partial* result: `Avg` is kept as a sum, and narrow floats as
+        // f32. So the total may be longer than an operand.
         let partial = reduction.partial();
         let partial_len = len / reduction.dtype().size() * partial.dtype().size();
         let all = self.all.take(ranks * len);
         let total = self.total.take(partial_len);
         let spare = self.spare.take(partial_len);
+        // `chunks_exact_mut` panics on a length of 0. With empty operands the loop does not run.
         for (rank, operand) in all.chunks_exact_mut(len.max(1)).enumerate() {
-            // Add this rank's operand to the running `total`.
+            // Convert `rank`'s operand to a partial result, and add it to the running `total`.
             reduction.begin(spare, operand);
             if rank == 0 {
                 self.reducer.fold(partial, total, None, [Operand::Bytes(spare)]);
             } else {
                 self.reducer.fold(partial, total, None, [Operand::Output, Operand::Bytes(spare)]);
             }
-            // Turn a copy of `total` into this rank's result. For `Avg`, that means dividing by the
-            // number of ranks so far.
+            // Turn a copy of `total` into `rank`'s result, which replaces its operand. For `Avg`,
+            // that means dividing by the number of ranks so far.
             let so_far = Reduction::new(reduction.dtype(), reduction.op(), rank + 1)?;
             spare.copy_from_slice(total);
             so_far.divide(&mut self.reducer, spare);
@@ -127,15 +135,23 @@ impl Session<'_> {
         match self.try_to_queue(DeviceCall { call, scan: Some(scan.prefix) }, &operands)? {
             Some(Verdict::Done) => return Ok(()),
             Some(Verdict::Differ) => {
-                // `check_alike` fails if the ranks' calls really differ. Otherwise the fingerprints
-                // differed because some peer scans on the CPU, so this rank must do the same. That
-                // peer retries its first round (see `reconcile`), and the retry pairs with the
-                // first round of the loop below.
+                // `check_alike` fails if the ranks' calls really differ. If they do not, some peer
+                // has chosen to scan on the CPU, so this rank goes on to do the same. That peer
+                // repeats its first round (see `reconcile`), and so stays in step with this rank.
                 self.check_alike(&signature)?;
             }
+            // The backend cannot queue this scan.
             None => {}
         }
+        self.scan_through_host_memory(scan, buffer)
+    }
 
+    /// Scans a GPU buffer on the CPU. Each window is downloaded, scanned and uploaded again.
+    fn scan_through_host_memory(
+        &mut self,
+        scan: &mut Scan<'_>,
+        buffer: &DeviceBuffer<'_>,
+    ) -> Result<()> {
         self.on_gpu([buffer])?.wait_until_idle(self.wait)?;
         let gpu = buffer.gpu();
         let len = buffer.span().len();
@@ -174,6 +190,7 @@ impl Session<'_> {
     /// slice, computes every rank's result for that slice, and sends the results back.
     fn scan_in_slices(&mut self, scan: &mut Scan<'_>, data: &mut [u8]) -> Result<()> {
         let size = self.size;
+        // Every slice has `longest` bytes, except that the last ones may be short or empty.
         let longest = data.len().div_ceil(size).next_multiple_of(scan.reduction.dtype().size());
         let offsets: Vec<usize> = (0..=size).map(|slice| data.len().min(slice * longest)).collect();
         let slices = Parts::Uneven(&offsets);

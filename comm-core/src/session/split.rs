@@ -77,17 +77,25 @@ impl Session<'_> {
     pub fn group(&mut self, members: &[usize]) -> Result<ProcessArc<Shared>> {
         self.check_members(members)?;
         let Self { shared, intent, options, wait, .. } = *self;
+        // Build an all-gather among the members out of blocking sends and receives. The backend
+        // gets this all-gather too, to set up the new group.
         let transfer = |transfers: &mut [Lent<'_>]| {
             BlockingCall::new(Messenger::of(shared), intent, options, transfers, wait).run()
         };
         let meeting: Meeting<'_> = &|record| gather_among(members, shared.rank, record, &transfer);
+        let id = self.agree_on_group(members, meeting)?;
+        self.join(&Subgroup { members, id, meeting: Some(meeting) })?.ok_or_else(no_group)
+    }
 
-        // The members exchange a record of three words: the rank, a hash of its list of members,
-        // and a random number. The hashes show whether all members gave the same list.
+    /// Checks that all `members` called `group` with the same list, and returns the new group's id.
+    /// `all_gather` runs an all-gather among the members.
+    fn agree_on_group(&self, members: &[usize], all_gather: Meeting<'_>) -> Result<u64> {
+        // Each member gives a record of three words: its rank, a hash of its list of members, and a
+        // random number.
         let own_list_hash = hash_words(members).to_le_bytes();
         let own: [Word; 3] =
             [(self.rank as u64).to_le_bytes(), own_list_hash, nonce().to_le_bytes()];
-        let all = meeting(own.as_flattened())?;
+        let all = all_gather(own.as_flattened())?;
         let (words, _): (&[Word], _) = all.as_chunks();
         let (records, _) = words.as_chunks::<3>();
 
@@ -104,8 +112,7 @@ impl Session<'_> {
         let Some(&[_rank, _list_hash, first_nonce]) = records.first() else {
             return Err(no_group());
         };
-        let id = mix(shared.group.id, u64::from_le_bytes(first_nonce));
-        self.join(&Subgroup { members, id, meeting: Some(meeting) })?.ok_or_else(no_group)
+        Ok(mix(self.shared.group.id, u64::from_le_bytes(first_nonce)))
     }
 
     /// Makes this rank's communicator for the `new` group, or returns `None` if this rank is not a
@@ -138,6 +145,8 @@ fn gather_among(
     // `members` is never empty, because it includes this rank.
     let leader = members.iter().copied().min().unwrap_or_default();
     if own_rank != leader {
+        // Receive the reply as a tensor of any length. The reply has an unexpected length if the
+        // leader's list has another number of members.
         let reply = transfer(&mut [Lent::send(record, leader)?, Lent::RecvTensor(Some(leader))])?
             .take_tensor();
         let all: Vec<u8> = reply.ok_or_else(no_group)?.into_vec()?;

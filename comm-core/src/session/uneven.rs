@@ -103,21 +103,24 @@ impl AlongDim {
         self.outer > 1 && self.row_bytes > 0
     }
 
-    /// Returns a pair for each rank whose part is not empty. The first `Rows` locates the part in
-    /// the whole tensor. The second locates the part in a buffer where the parts are packed one
-    /// after another.
+    /// Returns the strided copies that pack the ranks' parts one after another, or unpack them.
+    ///
+    /// There is a pair for each rank whose part is not empty. The first `Rows` locates the part in
+    /// the whole tensor, and the second locates the part in the packed buffer.
     fn parts(&self, sizes: &[usize]) -> Vec<(Rows, Rows)> {
-        let pitch = self.row_bytes * sizes.iter().sum::<usize>();
+        // Each of the tensor's `outer` blocks has one run of bytes from every rank's part.
+        let block_bytes = self.row_bytes * sizes.iter().sum::<usize>();
         let count = self.outer;
         let mut parts = Vec::new();
-        let mut start = 0;
+        let mut start_in_block = 0;
         for size in sizes {
             let len = size * self.row_bytes;
             if len > 0 {
-                let packed = Rows { start: start * count, pitch: len, len, count };
-                parts.push((Rows { start, pitch, len, count }, packed));
+                let in_whole = Rows { start: start_in_block, pitch: block_bytes, len, count };
+                let in_packed = Rows { start: start_in_block * count, pitch: len, len, count };
+                parts.push((in_whole, in_packed));
             }
-            start += len;
+            start_in_block += len;
         }
         parts
     }
@@ -135,6 +138,48 @@ fn total(sizes: &[usize]) -> usize {
 
 fn largest(sizes: &[usize]) -> usize {
     sizes.iter().copied().max().unwrap_or(0)
+}
+
+/// The length of the number at the start of a [`PieceInfo`]'s record.
+const LENGTH_BYTES: usize = size_of::<u64>();
+const PIECE_RECORD_BYTES: usize = LENGTH_BYTES + MAX_ENVELOPE_BYTES;
+
+/// What the root tells a rank about its piece, in the first round of `scatter_split`.
+///
+/// This travels as a record of fixed length: `longest`, and then the piece's [`envelope`].
+struct PieceInfo {
+    /// The bytes in the longest piece that any rank gets.
+    longest: usize,
+    layout: Layout<'static>,
+    is_on_gpu: bool,
+}
+
+impl PieceInfo {
+    /// Returns a record for each rank, where rank `r` gets `sizes[r]` rows of `input`.
+    fn encode_all(axis: &AlongDim, input: &Input<'_>, sizes: &[usize]) -> Result<Vec<u8>> {
+        let longest = (axis.part_bytes(largest(sizes))? as u64).to_le_bytes();
+        let mut records = vec![0; sizes.len() * PIECE_RECORD_BYTES];
+        for (record, &rows) in records.chunks_mut(PIECE_RECORD_BYTES).zip(sizes) {
+            let shape = axis.shape_with(rows);
+            let piece = Layout::new(input.layout.dtype, shape.iter().product(), Some(&shape));
+            let (length_field, envelope_field) = record.split_at_mut(LENGTH_BYTES);
+            length_field.copy_from_slice(&longest);
+            envelope::encode(&piece, input.on_device().is_some(), envelope_field);
+        }
+        Ok(records)
+    }
+
+    /// Reads one record. Fails if the record is malformed, or if its sizes are over the limit.
+    fn decode(record: &[u8]) -> Result<Self> {
+        let (length_field, envelope_field) = record.split_at(LENGTH_BYTES);
+        let longest = to_size(u64::from_le(bytemuck::pod_read_unaligned(length_field)));
+        let layout = envelope::decode(envelope_field)?;
+        envelope::check_negotiated(DType::U8, longest)?;
+        if layout.bytes() > longest {
+            return Err(Error::invalid("the root sent a malformed size"));
+        }
+        Ok(Self { longest, layout, is_on_gpu: envelope::is_on_gpu(envelope_field) })
+    }
 }
 
 /// What a rank has learned in the first round of an all-to-all of uneven parts.
@@ -191,8 +236,7 @@ impl Session<'_> {
     /// Gives each rank its piece of the root's `input`. Only the root looks at `input`, `dim` and
     /// `sizes`.
     ///
-    /// The first round scatters a record to each rank: the length of the longest piece, and then
-    /// the envelope (dtype, shape and whether it is on a GPU) of that rank's piece. The second is
+    /// The first round scatters a [`PieceInfo`] to each rank. The second round moves the data, as
     /// an all-to-all in which only the root sends.
     pub fn scatter_split(
         &mut self,
@@ -201,8 +245,6 @@ impl Session<'_> {
         sizes: &[usize],
         root: usize,
     ) -> Result<Tensor> {
-        const LENGTH_BYTES: usize = size_of::<u64>();
-        const RECORD: usize = LENGTH_BYTES + MAX_ENVELOPE_BYTES;
         let input = if self.rank == root {
             Some(input?)
         } else {
@@ -216,40 +258,25 @@ impl Session<'_> {
         if let Some(input) = &input {
             let axis = AlongDim::new(&input.layout, dim)?;
             axis.check_sizes(sizes, self.size)?;
-            let longest = (axis.part_bytes(largest(sizes))? as u64).to_le_bytes();
-            records.resize(self.size * RECORD, 0);
-            for (record, &rows) in records.chunks_mut(RECORD).zip(sizes) {
-                let shape = axis.shape_with(rows);
-                let piece = Layout::new(input.layout.dtype, shape.iter().product(), Some(&shape));
-                let (length_field, envelope_field) = record.split_at_mut(LENGTH_BYTES);
-                length_field.copy_from_slice(&longest);
-                envelope::encode(&piece, input.on_device().is_some(), envelope_field);
-            }
+            records = PieceInfo::encode_all(&axis, input, sizes)?;
             send = axis.offsets(sizes);
             packed = self.pack(&axis, input, sizes)?;
         }
+
         // The first round: each rank learns the layout of its piece, and allocates the piece.
-        let mut record = [0; RECORD];
+        let mut record = [0; PIECE_RECORD_BYTES];
         let buffers = Buffers::apart(&mut record, &records);
         self.round(Signature::default(), Pattern::Scatter { root }, buffers)?;
-
-        let (length_field, envelope_field) = record.split_at(LENGTH_BYTES);
-        let longest = to_size(u64::from_le(bytemuck::pod_read_unaligned(length_field)));
-        let layout = envelope::decode(envelope_field)?;
-        envelope::check_negotiated(DType::U8, longest)?;
-        if layout.bytes() > longest {
-            return Err(Error::invalid("the root sent a malformed size"));
-        }
+        let PieceInfo { longest, layout, is_on_gpu } = PieceInfo::decode(&record)?;
         let place = match &input {
             Some(input) => self.placement_like(input)?,
-            None if envelope::is_on_gpu(envelope_field) => {
-                self.shared.placement_of_gpu_data(self.options)
-            }
+            None if is_on_gpu => self.shared.placement_of_gpu_data(self.options),
             None => Placement::Host,
         };
         let mut piece = envelope::allocate_in_order(layout.dtype, layout.dims(), &place)?;
-        let packed = packed.as_ref().map(Tensor::lend).transpose()?;
+
         // The second round: the root sends the pieces, from the packed copy if it needed one.
+        let packed = packed.as_ref().map(Tensor::lend).transpose()?;
         let source = match packed.as_ref().or(input.as_ref()) {
             Some(all_pieces) => all_pieces.memory.bytes(),
             None => Readable::Host(&[]),
@@ -283,6 +310,9 @@ impl Session<'_> {
         let reduction = self.checks().reduction(layout, op)?;
         let place = self.placement_like(&input)?;
         let mut part = axis.allocate(layout, &[sizes[self.rank]], &place)?;
+
+        // The backend needs each rank's part to be contiguous. If the parts interleave in `input`,
+        // reduce a packed copy instead.
         let packed = self.pack(&axis, &input, sizes)?;
         let packed = packed.as_ref().map(Tensor::lend).transpose()?;
         let source = packed.as_ref().unwrap_or(&input).memory.bytes();
@@ -322,13 +352,14 @@ impl Session<'_> {
         let rows = total(&incoming.sizes);
         let filled = rows.saturating_mul(axis.row_bytes);
         if filled > out.layout.bytes() {
-            let room = out.layout.bytes() / axis.row_bytes;
+            let capacity = out.layout.bytes() / axis.row_bytes;
             let sizes = &incoming.sizes;
             let cause =
-                format!("`out` has room for {room} rows, but the ranks send {rows}: {sizes:?}");
+                format!("`out` has room for {capacity} rows, but the ranks send {rows}: {sizes:?}");
             return Err(Error::invalid(cause));
         }
         self.swap_rows(&axis, out.memory.bytes(), &incoming, &input, sizes)?;
+        // The round has counted all of `out`. Count only the bytes that were filled.
         self.volume.bytes = filled.max(input.layout.bytes());
         Ok(incoming.sizes)
     }
@@ -348,9 +379,11 @@ impl Session<'_> {
         Ok(words.into_iter().map(to_size).collect())
     }
 
-    /// Returns the ranks' parts, concatenated along the axis. `gather` writes the parts one after
-    /// another. If the parts interleave in the result, `gather` writes to a temporary tensor, which
-    /// is then copied row by row.
+    /// Allocates and returns the concatenation of the ranks' parts along the axis.
+    ///
+    /// `gather` runs the collective, which writes the parts one after another. If the parts must
+    /// interleave in the result, `gather` is given a temporary tensor, and the rows are then copied
+    /// to their places.
     fn concatenate(
         &mut self,
         axis: &AlongDim,

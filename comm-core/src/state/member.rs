@@ -38,7 +38,8 @@ pub struct Member {
     /// The first error that ended one of this rank's communicators.
     failure: OnceLock<Error>,
     lost_a_peer: OnceLock<()>,
-    /// Set if the rank is to leave its job when this `Member` is dropped, or else at exit.
+    /// The hook that makes this rank leave its job when the process exits, if the rank has one. If
+    /// this `Member` is dropped first, the hook is removed, and the drop writes the trace instead.
     pub(crate) exit_hook: OnceLock<ExitHook>,
 }
 
@@ -111,18 +112,9 @@ impl Member {
         }
         let live = self.live_communicators();
         if success {
-            self.unseen.unobserved.begin_leaving();
-            let communicators: Vec<Arc<dyn MessageContext>> =
-                live.iter().map(|live| live.clone() as _).collect();
-            finish_started_calls(&communicators);
-            for communicator in &live {
-                communicator.finish();
-            }
-            for communicator in &live {
-                communicator.count_unreceived();
-            }
-            self.warn_of_unreceived();
+            self.finish_pending_calls(&live);
         }
+        // Give the warning about failed calls whose results the program never looked at.
         self.unseen.unobserved.close();
         self.write_trace("exit", Some(success && self.unseen_failure().is_none()));
         let reason = if success {
@@ -134,6 +126,24 @@ impl Member {
             // `fail` ends the communicator and tells its peers, for an orderly exit too.
             communicator.fail(&reason);
         }
+    }
+
+    /// Lets the nonblocking calls of the `live` communicators finish, and then warns of messages
+    /// that were never received.
+    fn finish_pending_calls(&self, live: &[Arc<dyn Registered>]) {
+        // From here on, collect the failures that the program does not look at into one warning.
+        self.unseen.unobserved.begin_leaving();
+        // First the sends and receives, and then the collectives and the work on GPUs.
+        let communicators: Vec<Arc<dyn MessageContext>> =
+            live.iter().map(|live| live.clone() as _).collect();
+        finish_started_calls(&communicators);
+        for communicator in live {
+            communicator.finish();
+        }
+        for communicator in live {
+            communicator.count_unreceived();
+        }
+        self.warn_of_unreceived();
     }
 
     /// The error of the first nonblocking send or collective that failed without the program
@@ -169,14 +179,16 @@ impl Member {
 }
 
 impl Drop for Member {
-    /// Each communicator has already told its peers when it was dropped, so only the warnings and
-    /// the trace are left. The trace records a failure during a panic. Otherwise it records no
-    /// outcome, since the program is still running.
+    /// Gives the last warnings, and writes the trace. The peers need not be told, because each
+    /// communicator told them when it was dropped.
     fn drop(&mut self) {
         if self.exit_hook.get().is_some() && self.owner.is_current() {
             self.warn_of_unreceived();
             self.unseen.unobserved.close();
-            self.write_trace("exit", std::thread::panicking().then_some(false));
+            // A panic counts as a failure. Otherwise the program goes on, and its outcome is not
+            // known yet.
+            let success = if std::thread::panicking() { Some(false) } else { None };
+            self.write_trace("exit", success);
         }
     }
 }

@@ -1,11 +1,16 @@
 //! The state that lasts longer than one call.
 //!
-//! The clones of a communicator have one `shared` state. Its `queue` gives each collective a
-//! `turn`, and its `worker` thread runs the nonblocking collectives. `recording` puts calls in the
-//! flight recorder, and `messaging` connects the communicator to its mailbox.
+//! All clones of a communicator share one `Shared` (in `shared`), which these modules serve:
 //!
-//! All the communicators of a rank have one `member`. The member ends them when the rank leaves,
-//! and tells the peers about the rank's `stalls`.
+//! - `queue` runs the collectives one at a time, in call order. A call's *turn* is the time for
+//!   which it has the communicator to itself.
+//! - `turn` has the state that only the running call may use, such as the backend.
+//! - `worker` is the thread that runs the nonblocking collectives.
+//! - `recording` puts calls in the flight recorder.
+//! - `messaging` connects the communicator to its mailbox, which handles point-to-point messages.
+//!
+//! All communicators of a rank share one `Member` (in `member`). It ends them when the rank leaves
+//! the job, and tells the peers which calls the rank is stalled in (`stalls`).
 
 mod member;
 mod messaging;

@@ -1,7 +1,10 @@
 //! The ticket queue, which runs a communicator's calls one at a time and in call order.
 //!
-//! A call that finds the queue empty takes no ticket, and only takes the lock. That saves two of
-//! the three atomic instructions.
+//! As in a ticket lock, a call takes the next number, waits until that number is served, and then
+//! takes a lock. The time for which the call holds the lock is its *turn*.
+//!
+//! There is a fast path. A call that finds the queue empty takes no ticket, and only takes the
+//! lock. That saves two of the three atomic instructions.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -11,8 +14,10 @@ use std::time::Duration;
 use crate::base::{Result, SpinGuard, SpinLock, lock};
 use crate::wait::{Awaited, LONGEST_SLEEP, Progress, Wait};
 
-/// The longest sleep while waiting for a call that has no ticket. Such a call ends with no memory
-/// fence, so it may miss a thread that has just gone to sleep, and fail to wake it.
+/// The longest that a thread sleeps while a call on the fast path holds the lock.
+///
+/// Such a call has no ticket, and ends with no memory fence. So it may overlook a thread that has
+/// just gone to sleep, and that thread must then wake by itself.
 const SLEEP_BEHIND_UNTICKETED: Duration = Duration::from_millis(10);
 
 /// Gives calls access to a `T`, one at a time and in ticket order.
@@ -25,6 +30,7 @@ pub(crate) struct Queue<T> {
     next: AtomicU64,
     /// The number of the ticket whose turn it is.
     serving: AtomicU64,
+    /// How many threads are sleeping on `turn_ended`, or are about to.
     sleepers: AtomicUsize,
     /// The timeout of the call whose turn it is, in [`nanoseconds`]. `Relaxed` is enough, since a
     /// waiter that reads a stale value corrects itself after its next sleep.
@@ -77,11 +83,14 @@ impl<T> Queue<T> {
         Ticket(self.next.fetch_add(1, SeqCst))
     }
 
-    /// Waits for a call's turn. A call with no `ticket` comes after all the calls made so far.
+    /// Waits until a call may run, and returns its turn.
     ///
-    /// `timeout` is the call's own timeout, which the calls behind it compare with theirs.
-    /// `get_in_line` is called only if the call may have to wait. It returns the call's ticket, and
-    /// the `Wait` to use.
+    /// - `ticket` is the call's place, if it has taken one already. A call with no ticket comes
+    ///   after all the calls made so far.
+    /// - `timeout` is the call's own timeout. The calls that wait behind it read this value, to
+    ///   decide whether they may time out (see [`TurnWait`]).
+    /// - `get_in_line` is called unless the call takes the fast path. It returns the call's ticket,
+    ///   and the `Wait` to use.
     #[inline]
     pub fn enter<'w>(
         &self,
@@ -103,6 +112,7 @@ impl<T> Queue<T> {
         Ok(turn)
     }
 
+    /// Waits until `ticket` is served, and takes the lock.
     #[inline(never)]
     fn wait_for_turn(&self, ticket: Ticket, wait: &Wait<'_>) -> Result<SpinGuard<'_, T>> {
         let timeout = wait.timeout();
@@ -131,6 +141,7 @@ impl<T> Queue<T> {
         self.serving.load(SeqCst) == self.next.load(SeqCst)
     }
 
+    /// Whether every ticket before `ticket` has had its turn.
     pub fn has_reached(&self, ticket: Ticket) -> bool {
         self.serving.load(SeqCst) >= ticket.0
     }
@@ -153,13 +164,18 @@ impl<T> Drop for End<'_, T> {
     }
 }
 
+/// Converts a timeout to a number that fits in an atomic. No timeout, or one that is too long to
+/// fit, becomes `u64::MAX`.
 #[inline]
 fn nanoseconds(timeout: Option<Duration>) -> u64 {
     timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(u64::MAX)
 }
 
-/// The wait for a turn. It never times out behind a call whose timeout is the same or shorter. That
-/// call will time out first if it is stuck, and its error can name the missing ranks.
+/// A wait for a ticket to be served.
+///
+/// This wait never times out while the running call has the same timeout or a shorter one. If the
+/// running call is stuck, it will time out by itself, and its error is the more useful one, because
+/// it can name the missing ranks.
 struct TurnWait<'a, T> {
     queue: &'a Queue<T>,
     ticket: Ticket,
@@ -174,7 +190,10 @@ impl<T> TurnWait<'_, T> {
     }
 
     fn is_over(&self) -> bool {
-        self.is_served() && !(self.needs_lock && self.queue.guarded.is_locked())
+        if !self.is_served() {
+            return false;
+        }
+        !self.needs_lock || !self.queue.guarded.is_locked()
     }
 }
 
@@ -185,12 +204,14 @@ impl<T> Awaited for TurnWait<'_, T> {
 
     fn rest(&mut self, _stalled: Duration, limit: Duration) -> Result<Progress> {
         let queue = self.queue;
-        // If the running call's timeout is no longer than this waiter's, report progress, so that
-        // this wait never times out.
-        let is_ahead_stricter = queue.running_timeout.load(Relaxed) <= nanoseconds(self.timeout);
-        let limit = if is_ahead_stricter { LONGEST_SLEEP } else { limit };
+        // If the running call times out first, this wait has no deadline to wake up for.
+        let running_times_out_first =
+            queue.running_timeout.load(Relaxed) <= nanoseconds(self.timeout);
+        let limit = if running_times_out_first { LONGEST_SLEEP } else { limit };
+
+        // Register as a sleeper before the last check, so that no wake-up is lost.
         let sleep_lock = lock(&queue.sleep_lock);
-        let before = queue.serving.load(SeqCst);
+        let serving_before = queue.serving.load(SeqCst);
         queue.sleepers.fetch_add(1, SeqCst);
         if !self.is_over() {
             // If this ticket is being served already, a call with no ticket holds the lock.
@@ -198,7 +219,11 @@ impl<T> Awaited for TurnWait<'_, T> {
             drop(queue.turn_ended.wait_timeout(sleep_lock, limit));
         }
         queue.sleepers.fetch_sub(1, SeqCst);
-        Ok(Progress::of(false, is_ahead_stricter || queue.serving.load(SeqCst) != before))
+
+        // A wait times out only if it makes no progress. So claim progress if this wait must not
+        // time out, as well as if the queue has really moved.
+        let has_moved = running_times_out_first || queue.serving.load(SeqCst) != serving_before;
+        Ok(Progress::of(false, has_moved))
     }
 
     fn stall(&self) -> String {

@@ -44,13 +44,15 @@ impl Shared {
         end
     }
 
-    /// Records that a call has failed, and logs its error. Logging runs the user's subscriber.
+    /// Records that a call has failed, and logs its error. After a timeout, a mismatch or a lost
+    /// peer, this also writes the rank's trace. Logging may run the user's `tracing` subscriber.
     #[cold]
     pub fn record_failure(&self, record: Record, subject: &Subject, volume: Volume, error: &Error) {
         let Subject(intent, label) = *subject;
         let mut recorder = self.member.recorder.lock();
         if intent.is_started {
-            // The call may have been pending for so long that its entry has been overwritten.
+            // A nonblocking message may have been pending for so long that newer calls have
+            // overwritten its entry. If so, put the entry back.
             recorder.recall(record, &self.group, intent, label);
         }
         recorder.end(record.number, volume, Tick::now(), Some(error));

@@ -21,8 +21,9 @@ use crate::unseen::Witness;
 use crate::wait::{ExitReason, Wait, WaitContext, sleep_until};
 
 /// How long an exiting thread waits for another thread to finish its last steps.
-const OTHER_THREAD: Duration = Duration::from_secs(2);
+const OTHER_THREAD_LIMIT: Duration = Duration::from_secs(2);
 
+/// The state of one communicator on one rank, which all clones of the communicator share.
 pub(crate) struct Shared {
     pub rank: usize,
     pub group: Arc<Group>,
@@ -40,18 +41,21 @@ pub(crate) struct Shared {
     pub totals: usize,
     /// The number that `next_serial` gives next.
     pub serials: AtomicU64,
+    /// The error that ended the communicator, once it has ended.
     failure: OnceLock<Error>,
     /// Set once the peers have been told of `failure`.
     announced: OnceLock<()>,
 }
 
 impl Shared {
+    /// Makes the state of a new communicator, and registers it with the rank's `member`.
     pub fn new(
         mut backend: Box<dyn Backend>,
         group: Group,
         member: Arc<Member>,
         settings: Settings,
     ) -> Result<ProcessArc<Self>> {
+        // A backend that works on a GPU decides the device. Otherwise the user's setting does.
         let device = match backend.device() {
             Device::Cpu => settings.device,
             gpu => gpu,
@@ -67,7 +71,8 @@ impl Shared {
         let group = Arc::new(group);
         let witness = member.unseen.witness(group.clone(), backend.work_log().cloned());
         if let Some(log) = backend.work_log() {
-            // Let the log of GPU work write this rank's trace, marked as a failed exit.
+            // A GPU backend may have to end the process without running the exit hooks. Give it a
+            // way to write this rank's trace first, marked as a failed exit.
             let member = Arc::downgrade(&member);
             log.set_tracer(move || {
                 if let Some(member) = member.upgrade() {
@@ -146,19 +151,22 @@ impl Shared {
         Wait::within(self, subject, self.rank, options.timeout, options.warn_after)
     }
 
-    /// Waits for a call's turn. A nonblocking call already has a `ticket`. It waits with no
+    /// Waits until the communicator's earlier calls have ended, and returns sole access to the
+    /// backend. Fails if the communicator has ended, or if the wait would deadlock.
+    ///
+    /// A nonblocking call took its `ticket` when it was started. Such a call waits with no
     /// deadline, since each earlier call has a deadline of its own.
     #[inline]
     pub fn enter(&self, ticket: Option<Ticket>, wait: &Wait<'_>) -> Result<Turn<'_, TurnState>> {
         let get_in_line = || {
             if let Some(ticket) = ticket {
-                self.check_not_held_up(ticket)?;
+                self.check_no_deadlock(ticket)?;
                 return Ok((ticket, wait.with_no_deadline()));
             }
             // Holding the worker's lock keeps other threads from starting a call between the check
             // and the taking of the ticket.
             let mut worker = lock(&self.worker);
-            self.check_not_held_up(worker.after_last)?;
+            self.check_no_deadlock(worker.after_last)?;
             // This call waits behind the nonblocking calls, so the worker must be awake to run
             // them.
             worker.hurry();
@@ -176,13 +184,17 @@ impl Shared {
         (caller.communicator == self.address()).then_some(caller.callback)
     }
 
-    /// Fails if waiting for the ticket `next` could deadlock, because this thread is in a callback
-    /// from this communicator. A callback in the middle of a call always blocks that call. A waker
-    /// may block the earlier calls that have yet to run.
-    fn check_not_held_up(&self, next: Ticket) -> Result<()> {
+    /// Fails if this thread could deadlock by waiting for the queue to reach the ticket `next`.
+    ///
+    /// That can happen only while the thread runs the user's code for this communicator:
+    ///
+    /// - A callback in the middle of a call would wait for the very call that it has interrupted.
+    /// - A waker runs between calls. It is at risk only if earlier calls have yet to run, because
+    ///   this thread may be the one that must run them.
+    fn check_no_deadlock(&self, next: Ticket) -> Result<()> {
         match self.running_callback() {
             Some(callback) if callback.is_in_call() || !self.queue.has_reached(next) => {
-                Err(held_up_by(callback))
+                Err(deadlock_in(callback))
             }
             _ => Ok(()),
         }
@@ -195,7 +207,7 @@ impl Shared {
             Some(callback)
                 if callback.is_in_call() && !self.queue.has_reached(ticket.following()) =>
             {
-                Err(held_up_by(callback))
+                Err(deadlock_in(callback))
             }
             _ => Ok(()),
         }
@@ -252,17 +264,25 @@ impl Shared {
         let after_last = worker.after_last;
         drop(worker);
         // Skip the wait if `exit` was called from a subscriber or a waker, where it would deadlock.
-        if self.check_not_held_up(after_last).is_ok() {
+        if self.check_no_deadlock(after_last).is_ok() {
             let wait = Wait::within(self, &"exit", self.rank, None, self.settings.warn_after);
             // An error can be ignored here. It has ended the calls, and each call reports it.
             _ = self.queue.reach(after_last, &wait);
         }
-        // Wait for the worker thread too, since it counts a call's unobserved failure only after
-        // the call's turn has ended. Keep waiting while that count grows. Give up once it stops
-        // growing, since the worker may be stuck in a waker.
+        self.stop_worker();
+    }
+
+    /// Tells the worker thread to end, and waits for it.
+    ///
+    /// At exit, the rank warns of the failed calls whose results the program never looked at. The
+    /// worker counts such a failure only after the call has left the queue, so an empty queue does
+    /// not show that the count is complete.
+    fn stop_worker(&self) {
         let Some(thread) = lock(&self.worker).dismiss() else { return };
+        // Keep waiting while the count of failures grows. Give up once it stops growing, since the
+        // worker may be stuck in the user's waker.
         let mut last_count = None;
-        while !sleep_until(Some(OTHER_THREAD), || thread.is_finished()) {
+        while !sleep_until(Some(OTHER_THREAD_LIMIT), || thread.is_finished()) {
             let count = Some(self.member.unseen.unobserved.count());
             if count == last_count {
                 break;
@@ -293,13 +313,15 @@ fn default_placement(device: Device, local_rank: usize) -> Placement {
     }
 }
 
+/// The error for a wait that would deadlock, because it is made from inside `callback`.
 #[cold]
-fn held_up_by(callback: Callback) -> Error {
+fn deadlock_in(callback: Callback) -> Error {
     let who = callback.name();
     let cause = format!("{who} is waiting for a call, on the thread that must run an earlier one");
     Error::backend(cause).with_note("wait from another thread, or use a `start_*` call")
 }
 
+/// The error for a call on a communicator that `failure` has ended.
 #[cold]
 fn unusable(failure: &Error) -> Error {
     let cause = format!("the communicator can no longer be used: {failure}");
@@ -361,6 +383,8 @@ impl Monitor for Shared {
         self.monitor.finish();
     }
 
+    /// Ends the communicator because this rank is leaving the job, with success or not. Waits
+    /// briefly until the peers have been told.
     fn fail(&self, exit_reason: &ExitReason) {
         let left = Error::backend("this rank has left the job");
         // MPI must have no receive posted when it is finalized, so make the link release
@@ -370,7 +394,7 @@ impl Monitor for Shared {
         }
         self.end(&left, exit_reason);
         // Another thread may have ended the communicator, and still be telling the peers why.
-        sleep_until(Some(OTHER_THREAD), || self.announced.get().is_some());
+        sleep_until(Some(OTHER_THREAD_LIMIT), || self.announced.get().is_some());
     }
 }
 

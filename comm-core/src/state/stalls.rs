@@ -24,12 +24,14 @@ impl Phrase {
     }
 }
 
+/// The calls that one rank's threads are stalled in.
 pub(super) struct Stalls {
     /// The stalled calls, oldest first, each with a unique id.
     calls: Vec<(usize, Phrase)>,
     /// The last stalled call to end, if it failed. Ranks in a deadlock time out one by one, and the
     /// later ranks must still be able to name the call that this rank was in.
     failed: Option<Phrase>,
+    /// The text that `activity` last returned.
     activity: Phrase,
 }
 
@@ -42,14 +44,18 @@ impl Stalls {
         self.calls.push((id, Phrase::new(format_args!("{call}"))));
     }
 
+    /// Removes the stalled call with this `id`, and remembers the call if it `has_failed`.
     pub fn end(&mut self, id: usize, has_failed: bool) {
-        let index = self.calls.iter().position(|(other, _)| *other == id);
-        let ended = index.map(|index| self.calls.remove(index).1);
-        self.failed = if has_failed { ended } else { None };
+        self.failed = None;
+        let Some(index) = self.calls.iter().position(|(other, _)| *other == id) else { return };
+        let (_id, call) = self.calls.remove(index);
+        if has_failed {
+            self.failed = Some(call);
+        }
     }
 
-    /// The words that follow "it is" in a peer's error, or `None` if no call is stalled or has
-    /// failed.
+    /// Says what this rank is doing, such as "in barrier, and in recv". A peer's error puts "it is"
+    /// before these words. Returns `None` if no call is stalled or has failed.
     pub fn activity(&mut self) -> Option<&str> {
         let mut calls = self.calls.iter().filter_map(|(_, call)| call.text());
         let first = calls.next();

@@ -4,12 +4,14 @@ use crate::backend::Backend;
 use crate::gpu::Event;
 use crate::record::Operation;
 
-/// What only the call whose turn it is may touch.
+/// The part of a communicator that only its running call may use. The communicator's queue hands it
+/// to one call at a time.
 pub(crate) struct TurnState {
     pub backend: Box<dyn Backend>,
     /// The number of collectives begun so far, which is the same on every rank.
     pub collectives: u64,
-    /// The ends of copies that calls have queued on a GPU, for `synchronize` to wait for.
+    /// An event for the end of each local copy that a call has queued on a GPU. `synchronize` waits
+    /// for these events.
     pub copies: Vec<Event>,
 }
 

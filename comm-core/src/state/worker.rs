@@ -14,14 +14,14 @@ use super::queue::Ticket;
 use crate::base::{Error, Result};
 use crate::process::{panics, spawn};
 
-/// A wait that begins this soon after its call's start is *prompt*.
+/// A wait is *prompt* if the program begins it within this time of starting the call.
 const PROMPT: Duration = Duration::from_micros(10);
 /// After this many prompt waits in a row, the next wait is expected to be prompt too.
 const PROMPT_WAITS_TO_TRUST: u32 = 3;
-/// The longest that a quietly submitted call waits for the worker.
+/// How long the worker sleeps between checks for a call that was submitted without waking it.
 const NAP: Duration = Duration::from_millis(1);
-/// For this long after a quietly submitted call, the worker takes naps rather than sleeping until
-/// it is woken.
+/// After a call that was submitted without waking it, the worker keeps checking every [`NAP`] for
+/// this long. Then it sleeps until it is woken.
 const NAP_FOR: Duration = Duration::from_millis(20);
 
 pub(crate) trait StartedCollective: Send + Sync {
@@ -31,6 +31,7 @@ pub(crate) trait StartedCollective: Send + Sync {
 
 struct Submission {
     call: Arc<dyn StartedCollective>,
+    /// True if the call was submitted without waking the worker.
     is_quiet: bool,
 }
 
@@ -43,7 +44,8 @@ struct Running {
 #[derive(Default)]
 pub(crate) struct Worker {
     running: Option<Running>,
-    /// The ticket that follows the ticket of the last nonblocking call.
+    /// The ticket after that of the last nonblocking call. Once the queue reaches this ticket, all
+    /// nonblocking calls have run.
     pub after_last: Ticket,
     /// When the last call was submitted. This becomes `None` once a thread waits for that call.
     unawaited_since: Option<Instant>,
@@ -52,7 +54,8 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// Gives `call` to the thread, which is spawned if it is not running.
+    /// Gives `call` to the worker thread, which is spawned if it is not running. The worker is not
+    /// woken if the program is expected to wait for the call at once, and so to run it itself.
     pub fn submit(&mut self, ticket: Ticket, call: Arc<dyn StartedCollective>) -> Result<()> {
         if self.unawaited_since.is_some() {
             // Nobody waited for the previous call, which breaks the run of prompt waits.
@@ -90,8 +93,8 @@ impl Worker {
         self.prompt_waits = if is_prompt { self.prompt_waits.saturating_add(1) } else { 0 };
     }
 
-    /// Wakes the worker if the last call was submitted quietly. This is for a caller that needs
-    /// that call to run, but will not run the call itself.
+    /// Wakes the worker if `submit` did not wake it for the last call. This is for a caller that
+    /// needs that call to run, but will not run the call itself.
     pub fn hurry(&mut self) {
         let was_quiet =
             self.prompt_waits >= PROMPT_WAITS_TO_TRUST && self.unawaited_since.is_some();
@@ -107,7 +110,8 @@ impl Worker {
         let Running { submissions, thread } = self.running.take()?;
         drop(submissions);
         thread.thread().unpark();
-        (thread.thread().id() != std::thread::current().id()).then_some(thread)
+        let is_current_thread = thread.thread().id() == std::thread::current().id();
+        if is_current_thread { None } else { Some(thread) }
     }
 }
 

@@ -40,7 +40,7 @@ static LISTENERS: AtomicU64 = AtomicU64::new(0);
 static FATAL: AtomicI32 = AtomicI32::new(NO_SIGNAL);
 const NO_SIGNAL: c_int = 0;
 /// How many times `SIGURG` has come.
-static QUESTIONS: AtomicU64 = AtomicU64::new(0);
+static SIGURG_COUNT: AtomicU64 = AtomicU64::new(0);
 /// The generation of the process that has called [`linger_on_signals`], or 0.
 static LINGERING: AtomicU64 = AtomicU64::new(0);
 
@@ -67,14 +67,21 @@ fn die(signal: c_int) {
     die_of(signal);
 }
 
+/// The position of the generation in a value of [`LISTENERS`]. The count is in the bits below it.
+const GENERATION_SHIFT: u32 = 32;
+
 /// Returns the generation whose listeners are counted in `word`, a value of [`LISTENERS`].
 fn generation_in(word: u64) -> u64 {
-    word >> 32
+    word >> GENERATION_SHIFT
 }
 
 /// Returns the number of this process's listeners, given a value of [`LISTENERS`].
 fn count_in(word: u64) -> u64 {
-    if generation_in(word) == Owner::current().generation { word & u64::from(u32::MAX) } else { 0 }
+    if generation_in(word) != Owner::current().generation {
+        // The count is not this process's, as in a forked child.
+        return 0;
+    }
+    word & u64::from(u32::MAX)
 }
 
 /// The signal handler. For `SIGURG`, it only counts the request. For a fatal signal, it ends the
@@ -87,7 +94,7 @@ extern "C" fn handler(signal: c_int) {
         return;
     }
     if signal == libc::SIGURG {
-        QUESTIONS.fetch_add(1, SeqCst);
+        SIGURG_COUNT.fetch_add(1, SeqCst);
         return;
     }
     let is_first = FATAL.compare_exchange(NO_SIGNAL, signal, SeqCst, SeqCst).is_ok();
@@ -148,11 +155,12 @@ impl Interrupt {
     }
 }
 
-/// A stalled call holds one of these, and must call [`answer`](Self::answer) several times a
-/// second.
+/// Lets a stalled call report what it is waiting for when a signal comes. While the call holds a
+/// listener, `SIGINT` and `SIGTERM` are put off, so the call must poll [`answer`](Self::answer)
+/// several times a second.
 pub(crate) struct Listener {
     owner: Owner,
-    /// The value of [`QUESTIONS`] when this listener last answered.
+    /// The value of [`SIGURG_COUNT`] when this listener last answered.
     answered: u64,
     /// True while this listener is counted in [`LISTENERS`], and so puts off the end of the
     /// process.
@@ -163,8 +171,9 @@ impl Listener {
     /// Counts a new listener. The first listener installs the signal handlers.
     pub fn new() -> Self {
         let owner = Owner::current();
-        let answered = QUESTIONS.load(SeqCst);
-        let with_one_more = |word| Some(owner.generation << 32 | (count_in(word) + 1));
+        let answered = SIGURG_COUNT.load(SeqCst);
+        let with_one_more =
+            |word| Some(owner.generation << GENERATION_SHIFT | (count_in(word) + 1));
         // The update cannot fail, and either variant holds the previous value.
         let (Ok(before) | Err(before)) = LISTENERS.fetch_update(SeqCst, SeqCst, with_one_more);
         // In a forked child, forget any signal that was ending the parent at the time of the fork.
@@ -182,12 +191,12 @@ impl Listener {
     /// method returns.
     pub fn answer(&mut self, report: impl FnOnce(Interrupt)) {
         let signal = FATAL.load(SeqCst);
-        let questions = QUESTIONS.load(SeqCst);
+        let sigurg_count = SIGURG_COUNT.load(SeqCst);
         if signal != NO_SIGNAL && self.is_counted {
             report(Interrupt::Fatal(signal));
             self.leave();
-        } else if questions != self.answered {
-            self.answered = questions;
+        } else if sigurg_count != self.answered {
+            self.answered = sigurg_count;
             report(Interrupt::Question);
         }
     }

@@ -1,4 +1,5 @@
-//! The Linux side: `hooks` for `fork` and `exit`, and the `signals` that `interrupt` a wait.
+//! The Linux side. `hooks` deals with `fork` and `exit`. `interrupt` lets a stalled call answer a
+//! signal, and uses the C library's calls in `signals`.
 
 mod hooks;
 mod interrupt;
@@ -22,7 +23,8 @@ pub(crate) fn host_name() -> String {
 #[cfg(feature = "cuda")]
 pub(crate) fn open_cuda_driver() -> Result<libloading::Library, &'static str> {
     use libloading::os::unix::Library;
-    // A driver that the program has linked comes first, and then the names in cudarc's order.
+    // First look for a driver that the program has already loaded (`RTLD_NOLOAD`). Then try the
+    // names that cudarc tries, in the same order.
     let names = [("libcuda.so.1", libc::RTLD_NOLOAD), ("libcuda.so", 0), ("libcuda.so.1", 0)];
     for (name, flags) in names {
         // SAFETY: this loads NVIDIA's driver, whose initialisers may run at any time.
