@@ -15,17 +15,19 @@ pub struct Bell {
     /// The bell in this machine's shared memory, if the rank shares memory with others. The ranks
     /// on this machine ring that bell, so the network must ring the same one.
     pub shared: OnceLock<NodeBell>,
-    /// `armed` and `rung` make up a private bell, which is used if there is no shared one.
+    /// `armed` and `rung` are the two words of a [`MessageBell`] in this process's own memory,
+    /// which is used while `shared` is not set.
     armed: AtomicU32,
     rung: AtomicU32,
     /// How many of the program's threads are asleep. Each reads the network when it wakes.
     sleepers: AtomicUsize,
-    /// The hub's thread. It is called the reader because it reads the network when none of the
-    /// program's threads is waiting in a call.
-    pub reader: OnceLock<Thread>,
+    /// The hub's background thread, which reads the network when none of the program's threads is
+    /// waiting in a call.
+    pub hub_thread: OnceLock<Thread>,
 }
 
 impl Bell {
+    /// The bell in shared memory if there is one, and otherwise this process's own.
     fn current(&self) -> MessageBell<'_> {
         match self.shared.get() {
             Some(shared) => shared.get(),
@@ -33,21 +35,22 @@ impl Bell {
         }
     }
 
-    /// Arms the bell, and calls `look`. Unless `look` returns true, it then sleeps until the bell
-    /// rings or `limit` has passed. A ring that comes during `look` is not missed.
-    pub fn sleep_unless(&self, limit: Duration, look: impl FnOnce() -> bool) {
+    /// Calls `is_ready`, and unless that returns true, sleeps until the bell rings or `limit` has
+    /// passed. The bell is armed first, so a ring that comes during `is_ready` is not missed.
+    pub fn sleep_unless(&self, limit: Duration, is_ready: impl FnOnce() -> bool) {
         self.sleepers.fetch_add(1, SeqCst);
-        self.current().sleep_unless(limit, look);
+        self.current().sleep_unless(limit, is_ready);
         self.sleepers.fetch_sub(1, SeqCst);
     }
 
+    /// Wakes the threads that are asleep in [`sleep_unless`](Self::sleep_unless).
     pub fn ring(&self) {
         self.current().ring();
     }
 
-    pub fn wake_reader(&self) {
-        if let Some(reader) = self.reader.get() {
-            reader.unpark();
+    pub fn wake_hub_thread(&self) {
+        if let Some(hub_thread) = self.hub_thread.get() {
+            hub_thread.unpark();
         }
     }
 }
@@ -62,7 +65,7 @@ impl Wake for Bell {
     /// the network at its next tick.
     fn wake_by_ref(self: &Arc<Self>) {
         if self.sleepers.load(SeqCst) == 0 {
-            self.wake_reader();
+            self.wake_hub_thread();
         }
         self.ring();
     }

@@ -65,6 +65,7 @@ impl Hub {
         let hook = if has_transport { Some(state.end_at_exit()) } else { None };
         let mut has_thread = false;
         if allows_thread {
+            // The thread needs a reference of its own, since it may outlive the `Hub`.
             let served = state.clone();
             let serve = move || {
                 served.serve();
@@ -72,7 +73,10 @@ impl Hub {
                 drop(hook);
             };
             match spawn("engine", serve) {
-                Ok(thread) => has_thread = state.bell.reader.set(thread.thread().clone()).is_ok(),
+                Ok(handle) => {
+                    // Give the thread to the bell, so that the network can wake it.
+                    has_thread = state.bell.hub_thread.set(handle.thread().clone()).is_ok();
+                }
                 // A world with a transport needs the thread, which owns its exit hook. A world on
                 // MPI can do without.
                 Err(error) if has_transport => return Err(error),
@@ -109,12 +113,13 @@ impl Hub {
         &self.state.bell
     }
 
-    /// Polls the network, and calls `look` to check what the caller is waiting for. Unless `look`
-    /// returns true, it then sleeps until something may have arrived or `limit` has passed.
-    pub fn sleep_unless(&self, limit: Duration, look: &mut dyn FnMut() -> bool) {
+    /// Polls the network, and calls `is_ready` to check what the caller is waiting for. Unless
+    /// `is_ready` returns true, the thread then sleeps until something may have arrived or `limit`
+    /// has passed.
+    pub fn sleep_unless(&self, limit: Duration, is_ready: &mut dyn FnMut() -> bool) {
         self.bell().sleep_unless(limit, || {
             self.poll();
-            if look() {
+            if is_ready() {
                 return true;
             }
             // The fabric may have unprocessed events. Returning true then skips the sleep. If the
@@ -130,13 +135,15 @@ impl Drop for Hub {
     /// trying to deliver its last packets, which can go on in the background after this returns.
     /// `linger` limits how long this drop blocks for that delivery.
     fn drop(&mut self) {
+        // `with` fails only in a forked child or a re-entrant call, and neither may leave the
+        // world.
         _ = self.with(|router| router.end(&ExitReason::dropped(), self.state.timeout));
         if !self.linger.is_zero() {
             sleep_until(Some(self.linger), || self.state.poll_and_check_closed());
         }
-        // Wake the hub's thread (the "reader"), so that it finishes the delivery or ends without
-        // waiting for its next tick.
-        self.bell().wake_reader();
+        // Wake the hub's thread, so that it finishes the delivery or ends without waiting for its
+        // next tick.
+        self.bell().wake_hub_thread();
     }
 }
 
@@ -199,6 +206,7 @@ impl HubState {
         let mut ending_for = Duration::ZERO;
         while !self.poll_and_check_closed() {
             let mut pause = TICK;
+            // If `with` fails, the next `poll_and_check_closed` fails too and ends the loop.
             let is_running = self.with(|router| router.is_running()).unwrap_or(true);
             if !is_running {
                 pause = Wait::back_off(ending_for);

@@ -27,7 +27,8 @@ const POLLING: Pace = Pace { spins: 8, patience: Duration::from_millis(10) };
 /// packet does, so a wait polls at first. A longer wait sleeps, to leave the CPU to the program.
 const POLLING_BRIEFLY: Pace = Pace { spins: 8, patience: Duration::from_millis(1) };
 
-/// How long the network gets to say why a rank on this machine has gone. MPI never reports a kill.
+/// How long to wait for the network to say why a rank on this machine has gone. The wait needs a
+/// limit because MPI never reports a killed rank.
 const CAUSE_LIMIT: Duration = Duration::from_secs(2);
 
 /// The network on which a world starts.
@@ -96,12 +97,16 @@ impl Forming {
             }
             Carrier::Fabric(fabric) => network.add_fabric(fabric),
         }
-        let hub = Arc::new(Hub::start(Router::new(rank, size, network)?, bell, settings)?);
+        let router = Router::new(rank, size, network)?;
+        let hub = Arc::new(Hub::start(router, bell, settings)?);
+        let pace = if is_woken { Pace::default() } else { POLLING };
         let directory = Directory {
             membership: Arc::new(Membership::of_world(hub.clone(), rank, size)),
+            // The group of all ranks has slot 0 on every rank.
             slots: vec![0; size].into(),
+            // No ranks share memory until `into_backend` has set that up.
             nearby: vec![None; size].into(),
-            waiting: Waiting { pace: if is_woken { Pace::default() } else { POLLING }, is_woken },
+            waiting: Waiting { pace, is_woken },
         };
         let flat = Spanning::new(kind, directory, settings.chunk_limit);
         Ok(Self { flat, world: World(hub) })
@@ -129,9 +134,11 @@ impl Forming {
         self.tell_peers(records)
     }
 
-    /// A random number that is the same on all ranks.
+    /// Returns a random number that is the same on all ranks. Every rank draws a number, and all
+    /// use rank 0's.
     pub fn draw_nonce(&mut self, wait: &Wait<'_>) -> Result<u64> {
         let all = self.all_gather(&nonce().to_le_bytes(), wait)?;
+        // A world has at least one rank, so the fallback of 0 is never used.
         Ok(all.first_chunk().map_or(0, |&of_rank_0| u64::from_le_bytes(of_rank_0)))
     }
 
@@ -167,20 +174,14 @@ impl Forming {
         };
         let survey = Survey::take(rank, partition, |record| self.all_gather(record, wait));
         let survey = self.tell_peers(survey)?;
+        // `engine` runs the collectives among the ranks on this machine, in shared memory.
         let mut engine = None;
         if survey.shares_memory() {
             let joined = survey.join(wait).map_err(|error| self.explain_join(error, wait));
             engine = Some(self.tell_peers(joined)?);
         }
 
-        // Choose the pace of waiting, now that the layout and any CPU quota are known.
-        let waiting = &mut self.flat.directory().waiting;
-        if engine.is_some() && waiting.is_woken {
-            waiting.pace = POLLING_BRIEFLY;
-        }
-        if let Some(frugal) = survey.pace_under_quota() {
-            waiting.pace = frugal;
-        }
+        self.choose_pace(engine.is_some(), &survey);
         match engine {
             // All ranks share memory, so the world's communicator does not need the network.
             Some(engine) if engine.size() == self.flat.size() => {
@@ -198,7 +199,21 @@ impl Forming {
         }
     }
 
-    /// Improves an error from joining this machine's shared memory.
+    /// Chooses how eagerly this rank's waits poll before they sleep. That depends on whether the
+    /// rank shares memory with others, and on any CPU quota that `survey` has found.
+    fn choose_pace(&mut self, shares_memory: bool, survey: &Survey) {
+        let waiting = &mut self.flat.directory().waiting;
+        if shares_memory && waiting.is_woken {
+            waiting.pace = POLLING_BRIEFLY;
+        }
+        if let Some(pace) = survey.pace_under_quota() {
+            waiting.pace = pace;
+        }
+    }
+
+    /// Improves an error from joining this machine's shared memory. For a lost peer, the result
+    /// names the rank that was lost first. A timeout is left as it is, and any other error gets
+    /// advice on turning shared memory off.
     fn explain_join(&mut self, error: Error, wait: &Wait<'_>) -> Error {
         match error.kind() {
             ErrorKind::Timeout => error,
@@ -252,6 +267,8 @@ struct Greetings<'a> {
 }
 
 impl Awaited for Greetings<'_> {
+    /// Reads the network. The wait is over when no greeting is missing, and has made progress if
+    /// fewer are missing than at the last poll.
     fn poll(&mut self) -> Result<Progress> {
         let unheard = self.hub.try_with(|router| {
             router.poll();
@@ -262,19 +279,22 @@ impl Awaited for Greetings<'_> {
         Ok(Progress::of(unheard == 0, unheard < before))
     }
 
+    /// Returns the neighbours that have gone without sending their greeting.
     fn lost(&mut self, _stalled: Duration) -> Vec<Loss> {
         let ask = |router: &mut Router| {
             let mut lost = Vec::new();
             for &peer in &router.ungreeted {
-                if let Some(news) = router.fates.news(peer) {
+                if let Some(news) = router.fates.departure(peer) {
                     lost.push((peer, news.reason.clone()));
                 }
             }
             lost
         };
+        // `with` fails only in a forked child or a re-entrant call. No rank is named then.
         self.hub.with(ask).unwrap_or_default()
     }
 
+    /// Returns the neighbours whose greeting has not come, for a timeout's message.
     fn missing(&mut self) -> Vec<MissingRank> {
         let ask = |router: &mut Router| {
             let mut missing = Vec::new();
@@ -283,6 +303,7 @@ impl Awaited for Greetings<'_> {
             }
             missing
         };
+        // `with` fails only in a forked child or a re-entrant call. No rank is named then.
         self.hub.with(ask).unwrap_or_default()
     }
 }

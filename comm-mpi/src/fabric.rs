@@ -24,34 +24,39 @@ const TAGS_IN_A_LANE: u32 = 8;
 /// message of 64 KiB or more, which doubles its time.
 const PIECE_BYTES: usize = 60 << 10;
 
-/// A collective's transfer of up to this length goes in such pieces too. A longer transfer is worth
-/// its handshake, which also keeps MPI from holding data that has no receive yet.
+/// A collective's transfer of up to this length is cut into segments of `PIECE_BYTES`, to avoid
+/// MPI's rendezvous handshake. For a longer transfer the handshake is worth its cost, and also
+/// keeps MPI from buffering data that has no receive yet.
 const MOST_BYTES_IN_PIECES: usize = 1 << 20;
 
 /// How long the requests of a failed call get to end, or to be cancelled.
 const RELEASE_WAIT: Duration = Duration::from_millis(100);
 
-/// Intel MPI's `MPI_Cancel` waits for a sender that has stopped. The job is ended after this long.
+/// How long `MPI_Cancel` may block before the process is aborted. Intel MPI's blocks for as long as
+/// the sender is stopped.
 const CANCEL_LIMIT: Duration = Duration::from_secs(2);
 
 /// A send or a receive that the engine has started.
 struct MpiTransfer {
     request: Request,
-    /// A message that is too short to hold one of the [`marks`] travels in this buffer instead,
-    /// padded with zeros.
+    /// A message that is too short to hold a sentinel value (see [`marks`]) travels in this buffer
+    /// instead, padded with zeros.
     padded: Option<Box<[u8; MARK_BYTES]>>,
     /// What is needed to check a receive when it ends. It is `None` for a send.
     receive: Option<Receive>,
 }
 
+/// What is needed to check that MPI has really filled a receive's buffer.
 struct Receive {
     peer: usize,
-    room: NonNull<[u8]>,
+    /// The caller's buffer.
+    buffer: NonNull<[u8]>,
+    /// The sentinel value that was written before the receive began (see `marks`).
     mark: u64,
 }
 
-// SAFETY: `room` stands for the `&mut [u8]` that the caller of `start_recv` has lent, and a `&mut
-// [u8]` is `Send`.
+// SAFETY: `buffer` stands for the `&mut [u8]` that was passed to `start_recv`, and that type is
+// `Send`.
 unsafe impl Send for Receive {}
 
 pub struct MpiFabric {
@@ -68,11 +73,16 @@ impl MpiFabric {
         Ok(Self { comm, lanes, transfers: Slab::new(), mark: nonce() })
     }
 
+    /// Turns a peer and an engine's tag into what an MPI call needs. After `PACKET_TAG`, each lane
+    /// (one kind of traffic in one group) has a block of `TAGS_IN_A_LANE` tags, which its segments
+    /// use in rotation.
     fn address(&self, rank: usize, tag: Tag) -> Address {
         let tag = match tag {
             Tag::Packet => PACKET_TAG,
             Tag::Segment(SegmentTag { lane, number }) => {
-                PACKET_TAG + 1 + (lane * TAGS_IN_A_LANE + number % TAGS_IN_A_LANE) as c_int
+                let block_start = lane * TAGS_IN_A_LANE;
+                let place_in_block = number % TAGS_IN_A_LANE;
+                PACKET_TAG + 1 + (block_start + place_in_block) as c_int
             }
         };
         Address { comm: self.comm, rank, tag }
@@ -107,6 +117,8 @@ impl Fabric for MpiFabric {
     unsafe fn start_send(&mut self, peer: usize, tag: Tag, bytes: &[u8]) -> Result<RequestId> {
         let mut padded = None;
         let mut bytes = bytes;
+        // The receiver writes a sentinel value of `MARK_BYTES` into its buffer, and expects the
+        // message to overwrite it (see `marks`). So a shorter message is padded.
         if bytes.len() < MARK_BYTES {
             let padded = padded.insert(Box::new([0; MARK_BYTES]));
             padded[..bytes.len()].copy_from_slice(bytes);
@@ -118,19 +130,21 @@ impl Fabric for MpiFabric {
         Ok(RequestId(self.transfers.insert(MpiTransfer { request, padded, receive: None })))
     }
 
-    unsafe fn start_recv(&mut self, peer: usize, tag: Tag, room: &mut [u8]) -> Result<RequestId> {
+    unsafe fn start_recv(&mut self, peer: usize, tag: Tag, buffer: &mut [u8]) -> Result<RequestId> {
         // Each receive gets a new sentinel value (see `marks`). It is written into the buffer
         // first, so that `test` can check that MPI has really overwritten the buffer.
         self.mark = mix(self.mark, 1);
-        let receive = Receive { peer, room: NonNull::from(&mut *room), mark: self.mark };
+        let receive = Receive { peer, buffer: NonNull::from(&mut *buffer), mark: self.mark };
+        // The sender pads a message that is shorter than a sentinel, so such a message needs a
+        // longer buffer.
         let mut padded = None;
-        let target = if room.len() < MARK_BYTES {
+        let target = if buffer.len() < MARK_BYTES {
             &mut padded.insert(Box::new([0; MARK_BYTES]))[..]
         } else {
-            room
+            buffer
         };
         marks::write(target, self.mark);
-        // SAFETY: the caller keeps `room` in place and untouched until the request ends. If
+        // SAFETY: the caller keeps `buffer` in place and untouched until the request ends. If
         // `padded` is the target instead, its heap buffer is stored with the request for that long.
         let request = unsafe { Request::recv(target, self.address(peer, tag)) }?;
         Ok(RequestId(self.transfers.insert(MpiTransfer {
@@ -148,14 +162,14 @@ impl Fabric for MpiFabric {
         if !transfer.request.test()? {
             return Ok(false);
         }
-        if let Some(Receive { peer, room, mark }) = &mut transfer.receive {
-            // SAFETY: the caller of `start_recv` has lent `room` until `test` returns true. The
-            // request has ended, so MPI no longer writes to `room`.
-            let room = unsafe { room.as_mut() };
+        if let Some(Receive { peer, buffer, mark }) = &mut transfer.receive {
+            // SAFETY: the caller of `start_recv` keeps `buffer` in place and untouched until `test`
+            // returns true. The request has ended, so MPI no longer writes to `buffer`.
+            let buffer = unsafe { buffer.as_mut() };
             let padded = transfer.padded.as_deref();
             let received: &[u8] = match padded {
                 Some(padded) => padded,
-                None => room,
+                None => buffer,
             };
             if !marks::are_all_replaced(received, *mark) {
                 return Err(Error::backend(format!(
@@ -164,31 +178,32 @@ impl Fabric for MpiFabric {
                 )));
             }
             if let Some(padded) = padded {
-                room.copy_from_slice(&padded[..room.len()]);
+                buffer.copy_from_slice(&padded[..buffer.len()]);
             }
         }
         self.transfers.remove(id.0);
         Ok(true)
     }
 
-    /// MPI can cancel only a receive that has not matched yet. If any other request does not end
-    /// soon, the job is aborted.
+    /// Cancels `requests`, and waits up to `RELEASE_WAIT` for them to end. MPI can cancel only a
+    /// receive that has not matched yet. If a request is still unfinished after the wait, the job
+    /// is aborted, because MPI would go on using the caller's buffer.
     fn release(&mut self, requests: &[RequestId], error: &Error) -> Result<()> {
         let message = format!("{error}; MPI cannot take back a transfer, so the job is aborted");
         // `MPI_Cancel` itself can block, so a timer thread ends the process if this takes too long.
         // If that thread cannot start, the cancel goes ahead without a timer.
         let timer = ffi::abort_after(CANCEL_LIMIT, message.clone());
-        let mut held: Vec<MpiTransfer> =
+        let mut unfinished: Vec<MpiTransfer> =
             requests.iter().map(|id| self.transfers.remove(id.0)).collect();
-        for transfer in &mut held {
+        for transfer in &mut unfinished {
             transfer.request.cancel();
         }
-        let are_all_back = sleep_until(Some(RELEASE_WAIT), || {
-            held.retain_mut(|transfer| !transfer.request.has_ended());
-            held.is_empty()
+        let have_all_ended = sleep_until(Some(RELEASE_WAIT), || {
+            unfinished.retain_mut(|transfer| !transfer.request.has_ended());
+            unfinished.is_empty()
         });
         drop(timer);
-        if !are_all_back {
+        if !have_all_ended {
             ffi::abort_with(&message);
         }
         Ok(())

@@ -7,6 +7,7 @@
 //! If the program has initialized MPI, the program finalizes it too. Our shutdown then runs when
 //! its `MPI_Finalize` begins.
 
+use std::sync::mpsc::Sender;
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
@@ -20,9 +21,10 @@ use crate::{ffi, worlds};
 /// `MPI_Init` can take seconds, so it gets at least this long even if the timeout is shorter.
 const LEAST_START_LIMIT: Duration = Duration::from_secs(30);
 
-/// A pause that lets every rank stop polling before any rank finalizes. Over UCX's TCP, MPICH
-/// flushes each connection when it finalizes, and then answers no more. A rank that was still
-/// polling would answer that flush, and then wait for ever for an answer to its own.
+/// A pause that lets every rank stop polling before any rank finalizes, to avoid a hang in MPICH
+/// over UCX's TCP. There, `MPI_Finalize` sends each peer a flush request, waits for the answers,
+/// and then stops answering. A rank that was still polling would answer early, so its peer could
+/// finish first and never answer that rank's own request.
 const FINALIZE_PAUSE: Duration = Duration::from_millis(50);
 
 /// The exit status of a Rust program that has panicked.
@@ -45,34 +47,41 @@ pub fn start(wait: &Wait<'_>) -> Result<()> {
     if *started {
         return Ok(());
     }
-    let mut timer = None;
-    if let Some(timeout) = wait.timeout() {
-        let limit = timeout.max(LEAST_START_LIMIT);
-        let cause = format!("MPI_Init has not returned in {limit:?}: does every rank call `init`?");
-        let error = wait.explain(Error::new(ErrorKind::Timeout, cause));
-        match ffi::abort_after(limit, error.to_string()) {
-            Ok(started) => timer = Some(started),
-            Err(error) => warn(&format!("MPI_Init has no deadline: {error}")),
-        }
-    }
-    let starter = ffi::start(finalizing)?;
+    let timer = start_init_timer(wait);
+    let starter = ffi::start(on_finalize)?;
     drop(timer);
     *started = true;
     if starter == ffi::Starter::Library {
-        at_exit(exiting);
+        at_exit(on_exit);
     }
     Ok(())
 }
 
-/// The exit hook of a process in which this library has initialized MPI.
-fn exiting(status: i32) {
+/// Starts a timer that aborts the process if `MPI_Init` outlasts the call's timeout. Dropping the
+/// result stops the timer. Returns `None` if the call has no timeout, or if the timer cannot start.
+fn start_init_timer(wait: &Wait<'_>) -> Option<Sender<()>> {
+    let limit = wait.timeout()?.max(LEAST_START_LIMIT);
+    let cause = format!("MPI_Init has not returned in {limit:?}: does every rank call `init`?");
+    let error = wait.explain(Error::new(ErrorKind::Timeout, cause));
+    match ffi::abort_after(limit, error.to_string()) {
+        Ok(timer) => Some(timer),
+        Err(error) => {
+            warn(&format!("MPI_Init has no deadline: {error}"));
+            None
+        }
+    }
+}
+
+/// The exit hook of a process in which this library has initialized MPI. It finalizes MPI if the
+/// exit `status` is 0, and otherwise aborts the job.
+fn on_exit(status: i32) {
     // If MPI itself has called `exit`, this thread is still inside MPI and must not call it.
     if ffi::is_inside_mpi() {
         return;
     }
     if status == 0 {
         shut_down();
-        // `MPI_Finalize` calls our `finalizing` hook, which finds nothing left to shut down.
+        // `MPI_Finalize` calls our `on_finalize` hook, which finds nothing left to shut down.
         ffi::finalize();
     } else {
         ffi::abort(status);
@@ -80,7 +89,8 @@ fn exiting(status: i32) {
 }
 
 /// Runs when `MPI_Finalize` begins, whoever has called it.
-fn finalizing() {
+fn on_finalize() {
+    // A forked child inherits this hook, but must leave MPI alone.
     let has_started_mpi = OWNER.get().is_some_and(|owner| owner.is_current());
     if !has_started_mpi {
         return;

@@ -21,14 +21,17 @@ fn offsets(len: usize) -> impl Iterator<Item = usize> {
     (0..limit).step_by(INTERVAL).chain([last])
 }
 
-pub fn write(room: &mut [u8], mark: u64) {
-    for at in offsets(room.len()) {
-        room[at..][..MARK_BYTES].copy_from_slice(&mark.to_ne_bytes());
+/// Writes `mark` at intervals into the buffer of a receive that is about to start.
+pub fn write(buffer: &mut [u8], mark: u64) {
+    for at in offsets(buffer.len()) {
+        buffer[at..][..MARK_BYTES].copy_from_slice(&mark.to_ne_bytes());
     }
 }
 
-pub fn are_all_replaced(room: &[u8], mark: u64) -> bool {
-    offsets(room.len()).all(|at| room[at..][..MARK_BYTES] != mark.to_ne_bytes())
+/// Returns true if no copy of `mark` that [`write()`] put in `buffer` is left, which shows that the
+/// data has arrived.
+pub fn are_all_replaced(buffer: &[u8], mark: u64) -> bool {
+    offsets(buffer.len()).all(|at| buffer[at..][..MARK_BYTES] != mark.to_ne_bytes())
 }
 
 #[cfg(test)]
@@ -39,11 +42,11 @@ mod tests {
     fn a_missing_end_or_piece_shows() {
         for len in [8, 9, 16, 17, INTERVAL + 8, INTERVAL + 17, 5 * INTERVAL] {
             let is_whole_without = |missing: std::ops::Range<usize>| {
-                let mut room = vec![0; len];
-                write(&mut room, 0x0102_0304_0506_0708);
-                room[..missing.start].fill(9);
-                room[missing.end..].fill(9);
-                are_all_replaced(&room, 0x0102_0304_0506_0708)
+                let mut buffer = vec![0; len];
+                write(&mut buffer, 0x0102_0304_0506_0708);
+                buffer[..missing.start].fill(9);
+                buffer[missing.end..].fill(9);
+                are_all_replaced(&buffer, 0x0102_0304_0506_0708)
             };
             assert!(is_whole_without(0..0), "{len}");
             assert!(!is_whole_without(0..len), "{len}");

@@ -69,10 +69,14 @@ pub fn load(wanted: Wanted) -> Result<Library, String> {
     let Wanted { families, program } = wanted;
     match ffi::library() {
         Some(linked) if cfg!(feature = "mpi") => Ok(linked.clone()),
+        // An earlier call has loaded a library, which must suit this job too.
         Some(library) => {
             check(library.clone(), families).map_err(|why| format!("this program uses {why}"))
         }
-        None => ffi::adopt(&find(families, program.as_deref())?).cloned(),
+        None => {
+            let name = find(families, program.as_deref())?;
+            ffi::adopt(&name).cloned()
+        }
     }
 }
 
@@ -82,43 +86,70 @@ pub fn load(wanted: Wanted) -> Result<Library, String> {
 /// considered. Otherwise the search tries the folders beside `launcher`, then the dynamic loader's
 /// own search path, and then the folders of Python's packages.
 fn find(families: &[Family], launcher: Option<&Path>) -> Result<PathBuf, String> {
-    let fits = |name: &Path| check(ffi::inspect(name)?, families).map(|_| name.to_owned());
     if let Some(name) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
-        return fits(name.as_ref()).map_err(|why| format!("{VARIABLE} cannot be used: {why}"));
+        return check_file(name.as_ref(), families)
+            .map_err(|why| format!("{VARIABLE} cannot be used: {why}"));
     }
-    let sonames = || families.iter().flat_map(|family| family.sonames()).copied();
-    if let Some(name) = ffi::already_loaded(sonames()) {
-        return fits(name.as_ref()).map_err(|why| format!("this process has loaded {why}"));
+    if let Some(name) = ffi::already_loaded(sonames_of(families)) {
+        return check_file(name.as_ref(), families)
+            .map_err(|why| format!("this process has loaded {why}"));
     }
 
-    let files_in = |folders: Vec<PathBuf>| {
-        let files = folders.into_iter().flat_map(|at| sonames().map(move |name| at.join(name)));
-        files.filter(|file| file.exists())
+    let launcher_folders = match launcher {
+        Some(launcher) => folders_beside(launcher),
+        None => Vec::new(),
     };
-    let beside_launcher = files_in(launcher.map(folders_beside).unwrap_or_default());
-    let through_loader = sonames().map(PathBuf::from);
+    let beside_launcher = files_in(launcher_folders, families);
+    let through_loader = sonames_of(families).map(PathBuf::from);
     // Python's folders are listed only if the search gets that far.
-    let in_packages = std::iter::once_with(package_folders::libraries).flat_map(files_in);
-    let candidates = beside_launcher.chain(through_loader).chain(in_packages);
+    let in_packages = std::iter::once_with(package_folders::libraries)
+        .flat_map(|folders| files_in(folders, families));
+    first_usable(beside_launcher.chain(through_loader).chain(in_packages), families)
+}
 
-    // The error names the first library that exists but cannot be used.
-    let mut refusal = None;
+/// The file names under which a library of any of `families` may be installed.
+fn sonames_of(families: &[Family]) -> impl Iterator<Item = &'static str> {
+    families.iter().flat_map(|family| family.sonames()).copied()
+}
+
+/// The files in `folders` that exist and are named like a library of one of `families`.
+fn files_in(folders: Vec<PathBuf>, families: &[Family]) -> impl Iterator<Item = PathBuf> {
+    folders
+        .into_iter()
+        .flat_map(move |folder| sonames_of(families).map(move |name| folder.join(name)))
+        .filter(|file| file.exists())
+}
+
+/// Returns the first of `candidates` that is a usable library of one of `families`. The error says
+/// what to install, and names the first candidate that exists but cannot be used.
+fn first_usable(
+    candidates: impl Iterator<Item = PathBuf>,
+    families: &[Family],
+) -> Result<PathBuf, String> {
+    let mut refusal = String::new();
     for name in candidates {
-        let is_absent =
-            |why: &str| why.contains(&*name.to_string_lossy()) && why.contains("No such file");
-        match fits(&name) {
+        let why = match check_file(&name, families) {
             Ok(name) => return Ok(name),
-            Err(why) if is_absent(&why) => {}
-            Err(why) => {
-                refusal.get_or_insert(format!(" but {} ({why})", name.display()));
-            }
+            Err(why) => why,
+        };
+        // The loader says "No such file" for a missing dependency too, so the text must also name
+        // the candidate itself.
+        let is_absent = why.contains(&*name.to_string_lossy()) && why.contains("No such file");
+        if !is_absent && refusal.is_empty() {
+            refusal = format!(" but {} ({why})", name.display());
         }
     }
-    let refusal = refusal.unwrap_or_default();
     let packages = either(families, Family::packages);
     Err(format!(
         "no library for this job was found{refusal}; install {packages}, or set {VARIABLE} to its path"
     ))
+}
+
+/// Opens the library `name`, and returns that name if the library belongs to one of `families`.
+fn check_file(name: &Path, families: &[Family]) -> Result<PathBuf, String> {
+    let library = ffi::inspect(name)?;
+    check(library, families)?;
+    Ok(name.to_owned())
 }
 
 /// Returns `library` if it belongs to one of `families`, and otherwise says what is needed.
@@ -130,6 +161,7 @@ fn check(library: Library, families: &[Family]) -> Result<Library, String> {
     Err(format!("{library}, but this job needs {needed} or an MPI derived from it"))
 }
 
+/// Joins the `text` of each of `families` with "or".
 fn either(families: &[Family], text: fn(Family) -> &'static str) -> String {
     families.iter().copied().map(text).collect::<Vec<_>>().join(" or ")
 }

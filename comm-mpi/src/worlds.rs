@@ -31,34 +31,39 @@ pub fn keep(world: World, comm: Private) {
 /// such messages or wait for them.
 pub fn stop_all() {
     let running = std::mem::take(&mut *lock(&RUNNING));
+    poll_until_all_ranks_arrive(&running);
+    for Running { world, .. } in &running {
+        world.close();
+    }
 
-    // A sum of zeros serves as a barrier. Until all ranks have reached the barrier, this rank must
-    // keep polling, so that it answers their queries.
+    // Once every communicator is drained, the list is empty and the remaining rounds do nothing.
+    let mut undrained: Vec<Private> = running.iter().map(|entry| entry.comm).collect();
+    for _ in 0..DRAIN_ROUNDS {
+        undrained = drain_once(&undrained);
+    }
+}
+
+/// Waits at a barrier on each world's communicator. The worlds are polled meanwhile, so that this
+/// rank answers the queries of ranks that are still at work.
+fn poll_until_all_ranks_arrive(running: &[Running]) {
+    // A sum of zeros serves as the barrier.
     let mut barriers = Vec::new();
-    for &Running { comm, .. } in &running {
+    for &Running { comm, .. } in running {
         // If MPI fails on a communicator, there is no way to wait for its ranks.
         if let Ok(sum) = Sum::start(comm, InFlight::NOTHING.encode()) {
             barriers.push(PendingSum { comm, sum });
         }
     }
     finish_sums(barriers, || {
-        for Running { world, .. } in &running {
+        for Running { world, .. } in running {
             world.poll();
         }
     });
-    for Running { world, .. } in &running {
-        world.close();
-    }
-
-    // Once every communicator is drained, the list is empty and the remaining rounds do nothing.
-    let mut undrained: Vec<Private> = running.iter().map(|it| it.comm).collect();
-    for _ in 0..DRAIN_ROUNDS {
-        undrained = drain_once(&undrained);
-    }
 }
 
 /// Discards the messages that have arrived on each of `comms`. Returns the communicators on which
-/// some rank still has a message or a request in flight.
+/// some rank still has a message or a request in flight. The ranks find that out by summing their
+/// counts, so all of them must call this.
 fn drain_once(comms: &[Private]) -> Vec<Private> {
     let mut sums = Vec::new();
     for &comm in comms {
@@ -113,7 +118,7 @@ struct PendingSum {
 fn finish_sums(mut pending: Vec<PendingSum>, meanwhile: impl Fn()) -> Vec<(Private, InFlight)> {
     sleep_until(None, || {
         meanwhile();
-        let is_unfinished = |it: &mut PendingSum| matches!(it.sum.test(), Ok(None));
+        let is_unfinished = |entry: &mut PendingSum| matches!(entry.sum.test(), Ok(None));
         !pending.iter_mut().any(is_unfinished)
     });
     let mut totals = Vec::new();

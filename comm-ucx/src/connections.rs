@@ -20,8 +20,9 @@ const DIAL_LIMIT: Duration = Duration::from_secs(35);
 /// dial.
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
 
+/// The state of the connection to one peer.
 enum Connection {
-    /// The greeting is on its way.
+    /// The greeting, an empty message that tests the connection, is on its way.
     Greeting {
         endpoint: Endpoint,
         greeting: Operation,
@@ -75,7 +76,8 @@ impl Connections {
         }
     }
 
-    /// Makes one attempt to connect to `peer`, and sends it the greeting.
+    /// Makes one attempt to connect to `peer`, and sends it the greeting: an empty message whose
+    /// arrival shows that the connection works. `first_dialed` is the time of the first attempt.
     fn dial(&mut self, worker: &mut Worker, peer: usize, first_dialed: Instant) -> Connection {
         // SAFETY: the address came from the peer's worker, over the control link.
         let endpoint = match unsafe { worker.connect(&self.addresses[peer]) } {

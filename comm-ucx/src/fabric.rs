@@ -42,12 +42,14 @@ struct Transfer {
 enum TransferState {
     /// A send that waits for its connection to open.
     Queued(Outgoing),
+    /// UCX is working on the transfer.
     Active(Operation),
     Done,
     /// The transfer has failed, and UCX no longer uses its memory.
     Failed,
 }
 
+/// The arguments of a send that has not been given to UCX yet.
 #[derive(Clone, Copy)]
 struct Outgoing {
     bytes: NonNull<[u8]>,
@@ -55,8 +57,7 @@ struct Outgoing {
     until: Until,
 }
 
-// SAFETY: `bytes` stands for the `&[u8]` that the caller of `start_send` has lent, and a `&[u8]` is
-// `Send`.
+// SAFETY: `bytes` stands for the `&[u8]` that was passed to `start_send`, and that type is `Send`.
 unsafe impl Send for Outgoing {}
 
 pub struct UcxFabric {
@@ -68,7 +69,9 @@ pub struct UcxFabric {
     transfers: Slab<Transfer>,
     /// By peer, the sends that are queued, oldest first.
     queues: BTreeMap<usize, VecDeque<RequestId>>,
+    /// Counts the probes that have found no packet, modulo `PROBES_BETWEEN_CHECKS`.
     idle_probes: u32,
+    /// Wakes the sleeping threads when the worker has events. It is `None` until `set_waker`.
     watcher: Option<Watcher>,
 }
 
@@ -106,9 +109,8 @@ impl UcxFabric {
     ) -> Result<RequestId> {
         let outgoing =
             Outgoing { bytes: bytes.into(), tag: self.tags.encode(self.rank, tag), until };
-        let id = RequestId(
-            self.transfers.insert(Transfer { peer, state: TransferState::Queued(outgoing) }),
-        );
+        let transfer = Transfer { peer, state: TransferState::Queued(outgoing) };
+        let id = RequestId(self.transfers.insert(transfer));
         self.queues.entry(peer).or_default().push_back(id);
         self.send_queued(peer)?;
         Ok(id)
@@ -119,6 +121,7 @@ impl UcxFabric {
     fn send_queued(&mut self, peer: usize) -> Result<()> {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
         let queue = self.queues.entry(peer).or_default();
+        // The connection is looked up for each send, because a send that fails breaks it off.
         while let Some(endpoint) = self.connections.open(worker, peer)
             && let Some(id) = queue.pop_front()
         {
@@ -188,29 +191,19 @@ impl UcxFabric {
         Ok(state)
     }
 
-    /// Waits up to `RELEASE_WAIT` until UCX no longer uses the memory of the transfers in `held`.
+    /// Waits up to `RELEASE_WAIT` until UCX no longer uses the memory of the transfers in `in_use`.
     /// Removes each transfer for which that is so, and returns the ids of the others.
-    fn wait_for(&mut self, mut held: Vec<RequestId>) -> Vec<RequestId> {
+    fn wait_until_unused(&mut self, mut in_use: Vec<RequestId>) -> Vec<RequestId> {
         sleep_until(Some(RELEASE_WAIT), || {
+            // A destroyed worker uses no memory, so there is nothing to wait for.
             let Some(worker) = &mut self.worker else { return true };
             worker.progress_fully();
             // `update` is not used here, because it would treat a cancelled receive as a failure
             // and break off the connection.
-            held.retain(|id| {
-                if let TransferState::Active(request) = &self.transfers[id.0].state
-                    && worker.outcome(request).is_none()
-                {
-                    return true;
-                }
-                let ended = self.transfers.remove(id.0);
-                if let TransferState::Active(request) = ended.state {
-                    worker.free(request);
-                }
-                false
-            });
-            held.is_empty()
+            in_use.retain(|&id| !remove_if_unused(&mut self.transfers, worker, id));
+            in_use.is_empty()
         });
-        held
+        in_use
     }
 
     /// Closes all connections and destroys the worker. Afterwards UCX no longer touches any
@@ -221,6 +214,8 @@ impl UcxFabric {
         let mut scratch = Vec::new();
         let Some(mut worker) = self.worker.take() else { return };
         self.watcher = None;
+        // End the transfers. Closing the connections fails the sends, but receives must be
+        // cancelled.
         self.connections.close_all(&mut worker);
         for (_, transfer) in &self.transfers {
             if let TransferState::Active(request) = &transfer.state {
@@ -228,6 +223,7 @@ impl UcxFabric {
             }
         }
         worker.progress_fully();
+
         // Receive the packets that are still waiting. Otherwise UCX would print a warning for each.
         while let Some((tag, len)) = worker.probe(self.tags.packet, !SENDER_MASK)
             && len <= MAX_PACKET_BYTES
@@ -240,6 +236,8 @@ impl UcxFabric {
                 _ => break,
             }
         }
+
+        // Give all requests back to UCX. The worker is destroyed when it is dropped, just below.
         for (_, transfer) in &mut self.transfers {
             if let TransferState::Active(request) =
                 std::mem::replace(&mut transfer.state, TransferState::Failed)
@@ -248,6 +246,20 @@ impl UcxFabric {
             }
         }
     }
+}
+
+/// Removes the transfer `id` and returns true, unless UCX is still working on it.
+fn remove_if_unused(transfers: &mut Slab<Transfer>, worker: &mut Worker, id: RequestId) -> bool {
+    if let TransferState::Active(request) = &transfers[id.0].state
+        && worker.outcome(request).is_none()
+    {
+        return false;
+    }
+    let ended = transfers.remove(id.0);
+    if let TransferState::Active(request) = ended.state {
+        worker.free(request);
+    }
+    true
 }
 
 /// Returns the state of a transfer with `peer`, given the `outcome` of starting it. A failure also
@@ -287,6 +299,7 @@ impl Fabric for UcxFabric {
     /// process. Otherwise it arms the worker and the watcher, so that the next event wakes the
     /// sleeper.
     fn prepare_to_sleep(&mut self) -> bool {
+        // With no worker or no watcher, there is nothing to arm.
         let Some(worker) = &mut self.worker else { return true };
         let Some(watcher) = &self.watcher else { return true };
         self.connections.find_failures(worker);
@@ -333,14 +346,16 @@ impl Fabric for UcxFabric {
         unsafe { self.queue(peer, Tag::Packet, bytes, Until::Matched) }
     }
 
-    unsafe fn start_recv(&mut self, peer: usize, tag: Tag, room: &mut [u8]) -> Result<RequestId> {
+    unsafe fn start_recv(&mut self, peer: usize, tag: Tag, buffer: &mut [u8]) -> Result<RequestId> {
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
-        // SAFETY: the caller keeps `room` in place and untouched until the request ends.
-        let started = unsafe { worker.recv(self.tags.encode(peer, tag), room) };
+        // SAFETY: the caller keeps `buffer` in place and untouched until the request ends.
+        let started = unsafe { worker.recv(self.tags.encode(peer, tag), buffer) };
         let state = state_after(started, worker, &mut self.connections, peer);
         Ok(RequestId(self.transfers.insert(Transfer { peer, state })))
     }
 
+    /// Returns true once the transfer has succeeded. A failed transfer stays unfinished for ever,
+    /// and `take_broken` reports its peer instead.
     fn test(&mut self, id: RequestId) -> Result<bool> {
         let is_done = matches!(self.update(id)?, TransferState::Done);
         if is_done {
@@ -352,6 +367,7 @@ impl Fabric for UcxFabric {
     /// Makes UCX stop using the buffers of `requests`. It first cancels the transfers, then closes
     /// the connections of any that remain, and as a last resort destroys the worker.
     fn release(&mut self, requests: &[RequestId], error: &Error) -> Result<()> {
+        // A destroyed worker no longer uses any buffer.
         let Some(worker) = &mut self.worker else { return Ok(()) };
         // First cancel what can be cancelled.
         for id in requests {
@@ -364,15 +380,15 @@ impl Fabric for UcxFabric {
                 TransferState::Done | TransferState::Failed => {}
             }
         }
-        let held = self.wait_for(requests.to_vec());
+        let in_use = self.wait_until_unused(requests.to_vec());
 
         // Closing a connection ends the transfers on it.
         let worker = self.worker.as_mut().ok_or_else(destroyed)?;
-        for id in &held {
+        for id in &in_use {
             let why = format!("their connection was closed when a call failed: {error}");
             self.connections.break_off(worker, self.transfers[id.0].peer, why);
         }
-        if self.wait_for(held).is_empty() {
+        if self.wait_until_unused(in_use).is_empty() {
             return Ok(());
         }
 

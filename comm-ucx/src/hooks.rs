@@ -19,14 +19,17 @@ pub const ENABLE_EVENTS_AT: usize = 4;
 /// If the user has turned on one of these variables, UCX's hooks are left as they are.
 const VARIABLES: [&str; 2] = ["UCX_MEM_EVENTS", "UCX_RCACHE_ENABLE"];
 
+/// Returns true if the environment variable `name` has a value that UCX takes for "yes" or "try".
 fn is_turned_on(name: &str) -> bool {
-    let is_on = |value: String| ["y", "yes", "on", "1", "try"].contains(&&*value.to_lowercase());
-    std::env::var(name).is_ok_and(is_on)
+    let Ok(value) = std::env::var(name) else { return false };
+    matches!(value.to_lowercase().as_str(), "y" | "yes" | "on" | "1" | "try")
 }
 
 /// A `libucm` whose hooks are off.
 pub struct Disarmed {
+    /// Points to `libucm`'s option that turns the hooks on.
     enable_events: *mut c_int,
+    /// Keeps `libucm` loaded, so that `enable_events` stays valid.
     _library: unix::Library,
 }
 

@@ -73,6 +73,7 @@ pub fn connect(
     let worker = Worker::new(library, &worker_settings).map_err(|error| {
         error.with_note(format!("this is {library}, on the interface {}", interface.name))
     });
+    // If a step fails on this rank, `tell_peers` keeps the other ranks from waiting for it.
     let worker = forming.tell_peers(worker)?;
     let own_address = forming.tell_peers(worker.address())?;
     let addresses = swap_addresses(&mut forming, own_address, wait)?;
@@ -92,7 +93,10 @@ fn swap_addresses(
 ) -> Result<Vec<Vec<u8>>> {
     let lengths = forming.all_gather(&(own.len() as u32).to_le_bytes(), wait)?;
     let (lengths, _) = lengths.as_chunks::<4>();
-    let longest = lengths.iter().map(|len| u32::from_le_bytes(*len) as usize).max().unwrap_or(0);
+    let mut longest = 0;
+    for &len in lengths {
+        longest = usize::max(longest, u32::from_le_bytes(len) as usize);
+    }
     if !(1..=MAX_ADDRESS_BYTES).contains(&longest) {
         return Err(Error::backend("a rank's UCX address is malformed"));
     }

@@ -44,7 +44,7 @@ impl Library {
         let [major, minor, release] = &mut version;
         // SAFETY: the pointers are to locals, and the call is allowed at any time.
         unsafe { (functions.ucp_get_version)(major, minor, release) };
-        let path = file_with(functions.ucp_get_version as *const ());
+        let path = path_of_library_at(functions.ucp_get_version as *const ());
         let opened = Self { version, path, functions };
         if version < LEAST_VERSION {
             return Err(format!("{opened} is too old"));
@@ -68,12 +68,16 @@ fn dlopen(name: &Path) -> Result<libloading::Library, String> {
         |name: &Path, flags| unsafe { unix::Library::open(Some(name), libc::RTLD_NOW | flags) };
     let load = || match open(name, libc::RTLD_LOCAL) {
         Ok(library) => Ok(libloading::Library::from(library)),
+        // The error's source holds the dynamic loader's own message.
         Err(error) => Err(error.source().unwrap_or(&error).to_string()),
     };
     // If the program has already loaded UCX itself, leave its signal handlers and hooks alone.
+    // With `RTLD_NOLOAD`, opening succeeds only if the library has been loaded before.
     if open("libucs.so.0".as_ref(), libc::RTLD_NOLOAD).is_ok() {
         return load();
     }
+    // Loading UCX replaces signal handlers and patches `mmap` and others. The patching is prevented
+    // beforehand, and the handlers are put back afterwards.
     let signals = signals::Saved::now();
     let hooks = hooks::Disarmed::before_loading(name);
     let library = load()?;
@@ -85,7 +89,7 @@ fn dlopen(name: &Path) -> Result<libloading::Library, String> {
 }
 
 /// The path of the loaded library that contains `address`.
-fn file_with(address: *const ()) -> String {
+fn path_of_library_at(address: *const ()) -> String {
     let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
     // SAFETY: `info` is a valid `Dl_info` both as zeros and after `dladdr` has filled it in. Its
     // `dli_fname` is then null, or a C string that lives as long as the library.

@@ -52,6 +52,8 @@ fn packaged() -> impl Iterator<Item = PathBuf> {
     folders.map(|folder| folder.join(NAME)).filter(|file| file.exists())
 }
 
+/// The folders in which pip or conda may have put UCX: those of pip's `libucx`, the packages'
+/// general library folders, and the `mpich` folder within each of those.
 fn package_library_folders() -> Vec<PathBuf> {
     let mut folders = Vec::new();
     for site_packages in package_folders::site_packages() {

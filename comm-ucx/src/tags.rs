@@ -10,6 +10,7 @@ use comm_engine::Tag;
 
 const SENDER_BITS: u32 = 24;
 pub const SENDER_MASK: u64 = (1 << SENDER_BITS) - 1;
+/// The bit that distinguishes a segment's tag from a packet's.
 const SEGMENT: u64 = 1 << 63;
 
 /// The tags of one world.
@@ -22,6 +23,7 @@ pub struct Tags {
 impl Tags {
     /// Makes a world's tags from `nonce`, a random number that all its ranks share.
     pub fn new(nonce: u64) -> Self {
+        // Keep only the bits between the sender's rank and the segment bit.
         Self { packet: nonce & !(SEGMENT | SENDER_MASK) }
     }
 
@@ -30,12 +32,13 @@ impl Tags {
     pub fn encode(self, sender: usize, tag: Tag) -> u64 {
         let kind = match tag {
             Tag::Packet => self.packet,
-            Tag::Segment(segment) => SEGMENT | u64::from(segment.lane) << SENDER_BITS,
+            Tag::Segment(segment) => SEGMENT | (u64::from(segment.lane) << SENDER_BITS),
         };
         kind | sender as u64
     }
 }
 
+/// The rank of the sender of a message with this UCX tag.
 pub fn sender(tag: u64) -> usize {
     (tag & SENDER_MASK) as usize
 }

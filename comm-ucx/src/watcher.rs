@@ -35,6 +35,7 @@ struct Shared {
 }
 
 impl Watcher {
+    /// Starts the watcher's thread. `worker` is the worker's event descriptor.
     pub fn start(worker: OwnedFd, waker: Waker) -> Result<Self> {
         let shared = Shared::new(&worker, waker).map_err(|cause| {
             Error::backend(format!("cannot watch UCX's descriptor: {cause}")).with_source(cause)
@@ -72,13 +73,15 @@ impl Shared {
         Ok(Self { epoll, stop, waker })
     }
 
-    /// The body of the watcher's thread.
+    /// The body of the watcher's thread. It wakes the waker each time that `epoll` returns, until
+    /// it is told to stop.
     fn watch(&self) {
         let mut events = Vec::with_capacity(2);
         loop {
             events.clear();
             match epoll::wait(&self.epoll, spare_capacity(&mut events), None) {
                 Ok(_) | Err(Errno::INTR) => {}
+                // With no watcher, a sleeping thread still wakes when its time limit ends.
                 Err(_) => return,
             }
             if events.iter().any(|event| event.data.u64() == STOP_EVENT) {

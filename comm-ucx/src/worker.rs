@@ -33,7 +33,7 @@ pub struct Worker {
     least_registered: Option<usize>,
     /// The memory registrations of requests that were freed before they had ended. UCX may still
     /// use these registrations, so they are released only when the worker is dropped.
-    leftovers: Vec<NonNull<c_void>>,
+    unreleased_registrations: Vec<NonNull<c_void>>,
     /// Set whenever [`progress`](Self::progress) finds something to do.
     pub has_moved: bool,
 }
@@ -106,7 +106,10 @@ fn host_memory(registration: Option<NonNull<c_void>>) -> ucp_request_param_t {
 
 /// Decodes the pointer that UCX returns for an operation: a request's handle, `None` if the
 /// operation has already ended, or an error.
-fn started(pointer: ucs_status_ptr_t) -> std::result::Result<Option<NonNull<c_void>>, Failure> {
+fn decode_status_pointer(
+    pointer: ucs_status_ptr_t,
+) -> std::result::Result<Option<NonNull<c_void>>, Failure> {
+    // UCX returns an error as a small negative number in place of a pointer.
     match ucs_status_t::try_from(pointer as isize) {
         Ok(status @ UCS_ERR_LAST..UCS_OK) => Err(status),
         _ => Ok(NonNull::new(pointer)),
@@ -114,13 +117,15 @@ fn started(pointer: ucs_status_ptr_t) -> std::result::Result<Option<NonNull<c_vo
 }
 
 impl Worker {
+    /// Makes a UCX context with `settings`, and its one worker.
     pub fn new(library: &'static Library, settings: &WorkerSettings) -> Result<Self> {
+        // `Self` is built first, so that its drop frees the context if the worker cannot be made.
         let mut worker = Self {
             library,
             context: new_context(library, &settings.chosen)?,
             handle: null_mut(),
             least_registered: settings.least_registered,
-            leftovers: Vec::new(),
+            unreleased_registrations: Vec::new(),
             has_moved: false,
         };
         let params = ucp_worker_params_t {
@@ -200,7 +205,8 @@ impl Worker {
         unsafe { (self.ucp().ucp_worker_arm)(self.handle) != UCS_ERR_BUSY }
     }
 
-    /// Begins to connect.
+    /// Begins to connect to the worker at `address`. If the connection fails later, UCX's error
+    /// handler records that for [`Endpoint::failure`].
     ///
     /// # Safety
     ///
@@ -249,7 +255,7 @@ impl Worker {
             closing
         };
         // Nothing waits for the close to finish, so its request is freed at once.
-        if let Ok(Some(handle)) = started(closing) {
+        if let Ok(Some(handle)) = decode_status_pointer(closing) {
             self.free(Operation { handle, expected_len: None, registration: None });
         }
     }
@@ -279,41 +285,43 @@ impl Worker {
         // SAFETY: the endpoint is live, and the caller keeps `bytes` in place and unchanged until
         // the request ends.
         let pointer = unsafe { send(endpoint.handle.as_ptr(), data, bytes.len(), tag, &params) };
-        self.request(pointer, None, registration)
+        self.wrap_operation(pointer, None, registration)
     }
 
-    /// Begins to receive a message that fills `room`.
+    /// Begins to receive a message with exactly this `tag`. The message must fill `buffer`.
     ///
     /// # Safety
     ///
-    /// `room` must stay in place and untouched, for as long as in [`send`](Self::send).
+    /// `buffer` must stay in place and untouched, for as long as in [`send`](Self::send).
     pub unsafe fn recv(
         &mut self,
         tag: u64,
-        room: &mut [u8],
+        buffer: &mut [u8],
     ) -> std::result::Result<Option<Operation>, Failure> {
-        let room = NonNull::from(room);
+        let buffer = NonNull::from(buffer);
         let access = UCP_MEM_MAP_PROT_LOCAL_READ
             | UCP_MEM_MAP_PROT_LOCAL_WRITE
             | UCP_MEM_MAP_PROT_REMOTE_WRITE;
-        // SAFETY: the caller keeps `room` in place until the request ends.
-        let registration = unsafe { self.register(room, access) }?;
+        // SAFETY: the caller keeps `buffer` in place until the request ends.
+        let registration = unsafe { self.register(buffer, access) }?;
         let mut params = host_memory(registration);
         // This flag makes UCX return a request even if the message is already here. Only a request
         // tells the message's length.
         params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-        let len = room.len();
-        let data = room.as_ptr().cast();
+        let len = buffer.len();
+        let data = buffer.as_ptr().cast();
         let match_all_bits = u64::MAX;
-        // SAFETY: the worker is live, and the caller keeps `room` in place and untouched until the
-        // request ends.
+        // SAFETY: the worker is live, and the caller keeps `buffer` in place and untouched until
+        // the request ends.
         let pointer = unsafe {
             (self.ucp().ucp_tag_recv_nbx)(self.handle, data, len, tag, match_all_bits, &params)
         };
-        self.request(pointer, Some(len), registration)
+        self.wrap_operation(pointer, Some(len), registration)
     }
 
-    /// Registers `bytes` with UCX, if this version needs that for a buffer of their length.
+    /// Registers the memory of `bytes` with UCX, for the kinds of `access` given. Returns `None`
+    /// and does nothing unless the settings ask for that at this length (see
+    /// [`WorkerSettings::least_registered`]).
     ///
     /// # Safety
     ///
@@ -355,13 +363,13 @@ impl Worker {
 
     /// Wraps the `pointer` that a send or a receive has returned. If the operation has already
     /// ended or failed, its memory is unregistered.
-    fn request(
+    fn wrap_operation(
         &mut self,
         pointer: ucs_status_ptr_t,
         expected_len: Option<usize>,
         registration: Option<NonNull<c_void>>,
     ) -> std::result::Result<Option<Operation>, Failure> {
-        let outcome = started(pointer);
+        let outcome = decode_status_pointer(pointer);
         if let Ok(Some(handle)) = outcome {
             return Ok(Some(Operation { handle, expected_len, registration }));
         }
@@ -418,10 +426,12 @@ impl Worker {
     /// still uses its buffer.
     pub fn free(&mut self, request: Operation) {
         if let Some(registration) = request.registration {
-            if self.outcome(&request).is_some() {
+            // An unfinished operation still needs its memory to be registered.
+            let has_ended = self.outcome(&request).is_some();
+            if has_ended {
                 self.unregister(registration);
             } else {
-                self.leftovers.push(registration);
+                self.unreleased_registrations.push(registration);
             }
         }
         // SAFETY: the request is live, and is consumed here.
@@ -436,7 +446,7 @@ impl Drop for Worker {
             // SAFETY: the worker is live, and is not used again.
             unsafe { (self.ucp().ucp_worker_destroy)(self.handle) };
         }
-        for registration in std::mem::take(&mut self.leftovers) {
+        for registration in std::mem::take(&mut self.unreleased_registrations) {
             self.unregister(registration);
         }
         // SAFETY: the context is live, and is not used again.
@@ -444,6 +454,8 @@ impl Drop for Worker {
     }
 }
 
+/// Turns the `status` that the UCX function `call` has returned into an error, unless it is
+/// success.
 fn check(library: &Library, call: &str, status: ucs_status_t) -> Result<()> {
     if status == UCS_OK {
         return Ok(());

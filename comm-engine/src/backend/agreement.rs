@@ -15,7 +15,7 @@ use super::step::{Peers, Step};
 const PREFIX_BYTES: usize = 8;
 const CAPACITY: usize = PREFIX_BYTES + AGREEMENT_BYTES;
 
-/// A group's two buffers for the agreement, each with room for the prefix.
+/// A group's two buffers for the agreement, each with space for the prefix.
 pub struct AgreementBuffers {
     outgoing: Vec<u8>,
     incoming: Vec<u8>,
@@ -38,7 +38,7 @@ impl AgreementBuffers {
     pub fn swap(&mut self, to: Option<usize>, len: usize, from: Option<usize>) -> Swap<'_> {
         let len = PREFIX_BYTES + len;
         self.outgoing[..PREFIX_BYTES].copy_from_slice(&(len as u64).to_le_bytes());
-        Swap { to, unsent: &self.outgoing[..len], from, room: &mut self.incoming, received: 0 }
+        Swap { to, unsent: &self.outgoing[..len], from, buffer: &mut self.incoming, received: 0 }
     }
 }
 
@@ -49,7 +49,7 @@ pub struct Swap<'a> {
     unsent: &'a [u8],
     /// The peer to receive from, or `None` once the whole message has arrived.
     from: Option<usize>,
-    room: &'a mut [u8],
+    buffer: &'a mut [u8],
     received: usize,
 }
 
@@ -73,9 +73,10 @@ impl Swap<'_> {
     /// Receives as much of the message as has arrived, and clears `self.from` once the length in
     /// the prefix has been reached. Returns true if it made progress.
     fn receive(&mut self, peers: &mut Peers<'_, '_>, from: usize) -> Result<bool> {
-        let len = peers.pull(from, &mut self.room[self.received..])?;
+        let len = peers.pull(from, &mut self.buffer[self.received..])?;
         self.received += len;
-        let Some(prefix) = self.room[..self.received].first_chunk() else { return Ok(len > 0) };
+        // The message's length is unknown until the whole prefix has arrived.
+        let Some(prefix) = self.buffer[..self.received].first_chunk() else { return Ok(len > 0) };
         let message_len = u64::from_le_bytes(*prefix);
         let received = self.received as u64;
         if message_len < received || message_len > CAPACITY as u64 {

@@ -60,23 +60,18 @@ impl<B: AsRef<[u8]>> Flow<B> {
 }
 
 impl Flow<&[u8]> {
-    /// Moves the send forward by at most `segment` bytes, without waiting. Returns true if it made
-    /// progress.
+    /// Moves the send forward by at most `segment` bytes, without waiting. On a fabric, this either
+    /// starts the next segment or tests the oldest one. Returns true if it made progress.
     fn advance(&mut self, peers: &mut Peers<'_, '_>, segment: usize) -> Result<bool> {
-        // Through shared memory or a transport, the bytes are copied. The send is done only once
-        // the copies have been flushed.
         if !peers.takes_segments(self.peer) {
-            let len = segment.min(self.rest.len());
-            let sent = if len > 0 { peers.push(self.peer, &self.rest[..len])? } else { 0 };
-            self.rest = &self.rest[sent..];
-            self.is_done = self.rest.is_empty() && peers.is_flushed(self.peer)?;
-            return Ok(sent > 0 || self.is_done);
+            return self.send_by_copy(peers, segment);
         }
         // A send cannot be cancelled, so none is begun in a collective that is known to fail.
-        if !self.has_segment_to_start() || peers.view.is_collective_doomed() {
+        if !self.has_segment_to_start() || peers.view.collective_cannot_complete() {
             return self.finish_segment(peers);
         }
         let len = self.next_segment_len(peers, segment);
+        // `len` is at most `rest.len()`, so the split cannot fail.
         let bytes = self.rest.split_off(..len).unwrap_or_default();
         let lane = peers.directory.lane_to(self.peer, Traffic::Collectives);
         // SAFETY: the `Flows` that owns this flow borrows `bytes`, so they stay in place and
@@ -84,30 +79,47 @@ impl Flow<&[u8]> {
         self.requests.push_back(unsafe { peers.view.start_send(lane, bytes) }?);
         Ok(true)
     }
+
+    /// Copies at most `limit` more bytes into shared memory or a packet. The send is done only once
+    /// all the copies have been flushed. Returns true if it made progress.
+    fn send_by_copy(&mut self, peers: &mut Peers<'_, '_>, limit: usize) -> Result<bool> {
+        let len = limit.min(self.rest.len());
+        let sent = if len > 0 { peers.push(self.peer, &self.rest[..len])? } else { 0 };
+        self.rest = &self.rest[sent..];
+        self.is_done = self.rest.is_empty() && peers.is_flushed(self.peer)?;
+        Ok(sent > 0 || self.is_done)
+    }
 }
 
 impl Flow<&mut [u8]> {
-    /// Moves the receive forward without waiting. Returns true if it made progress.
+    /// Moves the receive forward without waiting. On a fabric, this either starts the next segment,
+    /// of at most `segment` bytes, or tests the oldest one. Returns true if it made progress.
     fn advance(&mut self, peers: &mut Peers<'_, '_>, segment: usize) -> Result<bool> {
         if !peers.takes_segments(self.peer) {
-            let len = peers.pull(self.peer, self.rest)?;
-            let room = std::mem::take(&mut self.rest);
-            self.rest = &mut room[len..];
-            self.is_done = self.rest.is_empty();
-            return Ok(len > 0);
+            return self.receive_by_copy(peers);
         }
         if !self.has_segment_to_start() {
             return self.finish_segment(peers);
         }
         let len = self.next_segment_len(peers, segment);
         // `len` is at most `rest.len()`, so the split cannot fail.
-        let room = self.rest.split_off_mut(..len).unwrap_or_default();
+        let buffer = self.rest.split_off_mut(..len).unwrap_or_default();
         let lane = peers.directory.lane_from(self.peer, Traffic::Collectives);
-        // SAFETY: the `Flows` that owns this flow borrows `room`. Nothing else touches `room`,
+        // SAFETY: the `Flows` that owns this flow borrows `buffer`. Nothing else touches `buffer`,
         // because it has been split off from `rest`. Before the borrow ends, the drop of `Flows`
         // releases any unfinished request.
-        self.requests.push_back(unsafe { peers.view.start_recv(lane, room) }?);
+        self.requests.push_back(unsafe { peers.view.start_recv(lane, buffer) }?);
         Ok(true)
+    }
+
+    /// Copies the next piece out of shared memory or a packet. Returns false if none has arrived.
+    fn receive_by_copy(&mut self, peers: &mut Peers<'_, '_>) -> Result<bool> {
+        let len = peers.pull(self.peer, self.rest)?;
+        // The slice is moved out of `self`, so that its unfilled end keeps the full lifetime.
+        let buffer = std::mem::take(&mut self.rest);
+        self.rest = &mut buffer[len..];
+        self.is_done = self.rest.is_empty();
+        Ok(len > 0)
     }
 }
 
@@ -125,6 +137,8 @@ pub struct Flows<'a> {
 }
 
 impl<'a> Flows<'a> {
+    /// Prepares `sends` and `receives`, each of which is a peer and a buffer. Nothing moves until
+    /// the result is polled.
     pub fn new(
         membership: &'a Membership,
         sends: &[(usize, &'a [u8])],
@@ -132,7 +146,7 @@ impl<'a> Flows<'a> {
         segment: usize,
     ) -> Self {
         let sends = sends.iter().map(|&(peer, bytes)| Flow::new(peer, bytes)).collect();
-        let receives = receives.iter_mut().map(|(peer, room)| Flow::new(*peer, &mut **room));
+        let receives = receives.iter_mut().map(|(peer, buffer)| Flow::new(*peer, &mut **buffer));
         Self { membership, sends, receives: receives.collect(), segment, busy: Vec::new() }
     }
 
@@ -143,14 +157,16 @@ impl<'a> Flows<'a> {
         let sends = self.sends.iter_mut().flat_map(|flow| flow.requests.drain(..));
         let requests: Vec<RequestId> = receives.chain(sends).collect();
         if !requests.is_empty() {
+            // `with` fails only in a forked child or a re-entrant call, and neither may use the
+            // fabric.
             _ = self.membership.with(|view| view.release(&requests, &error()));
         }
     }
 }
 
 impl Drop for Flows<'_> {
-    /// Only a panic leaves requests for this to release. After a success there are none, and after
-    /// an error the caller has already called `release`.
+    /// Releases the requests that a panic has left unfinished. After a success all have ended, and
+    /// after an error the caller has already called `release`.
     fn drop(&mut self) {
         self.release(|| Error::backend("a panic interrupted a transfer"));
     }

@@ -16,11 +16,12 @@ use crate::protocol::{Frame, GroupView, Traffic};
 /// a fabric this is also the longest frame length.
 const LEAST_FRAME_BYTES: usize = 64 << 10;
 
-/// The length of a long message's segments. UCX sends that much over TCP with no handshake. The
-/// answer to a handshake could wait behind data that is going the other way, and the two directions
-/// of an exchange would then take turns.
+/// The length of a long message's segments. Over TCP, UCX sends this much with no rendezvous
+/// handshake. A handshake would slow an exchange: its answer could wait behind data that is going
+/// the other way, so only one direction would move at a time.
 const SEGMENT_BYTES: usize = 2 << 20;
 
+/// The [`Link`] of a group that spans machines.
 pub struct GroupLink {
     directory: Directory,
     /// The shared-memory link to the members on this machine, if there is one.
@@ -35,7 +36,7 @@ pub struct GroupLink {
     receives: BTreeMap<usize, RequestId>,
     /// True if this rank may have told a peer to go ahead and send a segment. If this rank then
     /// fails, that segment may arrive with no receive for it.
-    may_have_cleared: bool,
+    may_have_invited_segment: bool,
     /// Whether the latest receive from any rank tried shared memory before the network. It
     /// alternates, so that neither starves the other.
     is_local_first: bool,
@@ -44,6 +45,9 @@ pub struct GroupLink {
 }
 
 impl GroupLink {
+    /// Makes the link, and chooses its limits for peers on other machines. With a fabric, long
+    /// messages go in segments, so frames stay short. With only a transport there are no segments,
+    /// and a frame may fill a whole packet.
     pub fn new(
         directory: Directory,
         local: Option<Box<dyn Link>>,
@@ -64,7 +68,7 @@ impl GroupLink {
             limits,
             sends: BTreeMap::new(),
             receives: BTreeMap::new(),
-            may_have_cleared: false,
+            may_have_invited_segment: false,
             is_local_first: false,
             next_sender: 0,
         })
@@ -105,6 +109,7 @@ impl GroupLink {
     /// queue. Returns true if a frame was offered, whether or not it was taken.
     fn recv_distant(&mut self, peer: Option<usize>, take: Take<'_>) -> Result<bool> {
         let membership = &self.directory.membership;
+        // Read the network until a matching frame is queued, or until nothing more has arrived.
         let found = membership.try_with(|view| {
             loop {
                 if let Some(found) = self.take_frame(view, peer) {
@@ -124,7 +129,7 @@ impl GroupLink {
         // A frame with no body may be the announcement of a long message. The core may answer it by
         // telling the sender to go ahead with the message's segments.
         if frame.body().is_empty() {
-            self.may_have_cleared = true;
+            self.may_have_invited_segment = true;
         }
         // `take` may copy a long body, so it runs without the membership's lock.
         let is_taken = take(sender, frame.head(), frame.body())?;
@@ -188,6 +193,8 @@ impl Link for GroupLink {
         })
     }
 
+    /// Offers `take` the next frame from `peer`. If `peer` is `None`, any sender will do, and
+    /// shared memory and the network are tried first on alternate calls.
     fn try_recv(&mut self, peer: Option<usize>, take: Take<'_>) -> Result<bool> {
         if let Some(peer) = peer {
             return match self.directory.nearby[peer] {
@@ -217,14 +224,16 @@ impl Link for GroupLink {
         Ok(())
     }
 
-    unsafe fn start_recv(&mut self, peer: usize, room: &mut [u8]) -> Result<()> {
+    unsafe fn start_recv(&mut self, peer: usize, buffer: &mut [u8]) -> Result<()> {
         let lane = self.directory.lane_from(peer, Traffic::Messages);
-        // SAFETY: the caller keeps `room` in place and untouched until the receive ends.
-        let start = |view: &mut GroupView<'_>| unsafe { view.start_recv(lane, room) };
+        // SAFETY: the caller keeps `buffer` in place and untouched until the receive ends.
+        let start = |view: &mut GroupView<'_>| unsafe { view.start_recv(lane, buffer) };
         self.receives.insert(peer, self.directory.membership.try_with(start)?);
         Ok(())
     }
 
+    /// Returns true if `peer` can read `bytes` where they are, with no copy. Only a peer on this
+    /// machine can.
     fn can_lend(&self, peer: usize, bytes: &[u8]) -> bool {
         self.nearby(peer).is_some_and(|(local, local_rank)| local.can_lend(local_rank, bytes))
     }
@@ -235,8 +244,9 @@ impl Link for GroupLink {
         unsafe { local.try_lend(local_rank, head, body) }
     }
 
-    /// When the segment has ended, this also forgets its request and counts it in the tally that is
-    /// sent at this rank's exit. `has_received` does the same for a receive.
+    /// Returns true if the segment that was started for `peer` has been sent, or if there is none.
+    /// A finished segment is counted, so that the ranks can tell at an exit whether anything is
+    /// still in flight.
     fn has_sent(&mut self, peer: usize) -> Result<bool> {
         if let Some((local, local_rank)) = self.nearby_mut(peer) {
             return local.has_sent(local_rank);
@@ -252,6 +262,7 @@ impl Link for GroupLink {
         })
     }
 
+    /// As `has_sent`, for the segment that is being received from `peer`.
     fn has_received(&mut self, peer: usize) -> Result<bool> {
         let Some(&request) = self.receives.get(&peer) else { return Ok(true) };
         self.directory.membership.try_with(|view| {
@@ -264,15 +275,18 @@ impl Link for GroupLink {
         })
     }
 
+    /// Abandons all transfers in flight because of `error`, so that neither shared memory nor the
+    /// fabric uses the callers' buffers any more.
     fn release(&mut self, error: &Error) {
         if let Some(local) = &mut self.local {
             local.release(error);
         }
         let requests = self.take_requests();
+        // `with` fails only in a forked child or a re-entrant call, and neither may use the fabric.
         _ = self.directory.membership.with(|view| {
             // A segment may still arrive with no receive. Record that, so that the group's slot is
             // not reused by a group which would take the segment for its own.
-            if self.may_have_cleared {
+            if self.may_have_invited_segment {
                 view.expect_segments(Traffic::Messages);
             }
             if !requests.is_empty() {

@@ -33,7 +33,8 @@ pub struct Membership {
     pub hub: Arc<Hub>,
     pub rank: usize,
     pub size: usize,
-    /// This rank's slot for the group.
+    /// This rank's slot for the group, which selects the tags of the segments that this rank
+    /// receives.
     pub slot: u32,
     id: u64,
 }
@@ -86,7 +87,7 @@ impl Membership {
             // network may soon name that other rank.
             let mut lost_nearby = Vec::new();
             for (peer, reason) in nearby {
-                if let Some(reason) = view.weigh_nearby(peer, reason) {
+                if let Some(reason) = view.nearby_exit_to_report(peer, reason) {
                     lost_nearby.push((peer, reason));
                 }
             }
@@ -100,13 +101,16 @@ impl Membership {
     /// If all have entered, it returns the `awaited` ranks, although those may only be waiting for
     /// others.
     pub fn missing_from_collective(&self, awaited: &[usize]) -> Vec<MissingRank> {
-        let late =
-            if self.size <= SMALL_GROUP { self.query_everyone() } else { self.call_the_roll() };
+        let late = if self.size <= SMALL_GROUP {
+            self.find_late_by_queries()
+        } else {
+            self.find_late_by_roll_call()
+        };
         if late.is_empty() { self.missing(awaited) } else { late }
     }
 
     /// Finds the ranks that are late for the current collective by asking each of them.
-    fn query_everyone(&self) -> Vec<MissingRank> {
+    fn find_late_by_queries(&self) -> Vec<MissingRank> {
         let mut peers: Vec<usize> = (0..self.size).filter(|&peer| peer != self.rank).collect();
         self.query(&peers);
         let describe_the_late = |view: &mut GroupView<'_>| {
@@ -120,14 +124,16 @@ impl Membership {
 
     /// Finds the ranks that are late for the current collective by a roll call. Only absent ranks
     /// answer, so the roll call counts as over once no answer has come for a while.
-    fn call_the_roll(&self) -> Vec<MissingRank> {
+    fn find_late_by_roll_call(&self) -> Vec<MissingRank> {
         // `with` fails only in a forked child or a re-entrant call. Nothing can be sent then, so
         // the wait below ends at once and the list is empty.
-        _ = self.with(|view| view.call_the_roll());
-        let quiet = SILENCE + ROLL_CALL_HOP * self.size.ilog2();
+        _ = self.with(|view| view.start_roll_call());
+        // An answer can take this long: a neighbour's time to find a rank silent, and then the
+        // time for that report to cross the group.
+        let longest_gap = SILENCE + ROLL_CALL_HOP * self.size.ilog2();
         let is_over = |view: &mut GroupView<'_>| {
             view.router.poll();
-            view.roll_call_news().is_none_or(|last_news| last_news.elapsed() >= quiet)
+            view.last_roll_call_answer().is_none_or(|last_news| last_news.elapsed() >= longest_gap)
         };
         sleep_until(Some(ROLL_CALL_LIMIT), || self.with(is_over).unwrap_or(true));
         self.with(|view| view.absent()).unwrap_or_default()
@@ -137,17 +143,20 @@ impl Membership {
     pub fn missing(&self, peers: &[usize]) -> Vec<MissingRank> {
         let others: Vec<usize> = peers.iter().copied().filter(|&peer| peer != self.rank).collect();
         self.query(&others);
-        let describe = |view: &mut GroupView<'_>, peer: usize| {
-            if peer == self.rank {
-                MissingRank::stalled_in(peer, &view.router.activity)
-            } else {
-                view.describe(peer)
+        let describe_all = |view: &mut GroupView<'_>| {
+            let mut missing = Vec::with_capacity(peers.len());
+            for &peer in peers {
+                if peer == self.rank {
+                    missing.push(MissingRank::stalled_in(peer, &view.router.activity));
+                } else {
+                    missing.push(view.describe(peer));
+                }
             }
+            missing
         };
         // `with` fails only in a forked child or a re-entrant call. The timeout's message then has
         // no details.
-        self.with(|view| peers.iter().map(|&peer| describe(view, peer)).collect())
-            .unwrap_or_default()
+        self.with(describe_all).unwrap_or_default()
     }
 
     /// Asks `peers` for their status, and waits briefly for the replies.
@@ -177,7 +186,7 @@ impl Membership {
         let is_at_fault = !reason.is_orderly && !reason.timed_out && !has_lost_a_peer;
         _ = self.with(|view| {
             if is_at_fault && !self.hub.has_thread {
-                view.tell_everyone();
+                view.make_everyone_a_watcher();
             }
             view.leave(reason);
         });

@@ -50,7 +50,8 @@ pub struct Spanning {
 
 /// What each member of a new group tells the others.
 struct Entry {
-    /// The member's slot for the new group.
+    /// The member's slot for the new group, which selects the tags of the segments sent to that
+    /// member.
     slot: u64,
     /// The group's offset in this machine's shared memory. Only the first member on each machine
     /// fills it in.
@@ -62,6 +63,8 @@ impl Entry {
         [self.slot, self.offset].map(u64::to_le_bytes)
     }
 
+    /// Reads the entries of all members, which `bytes` holds one after another as `encode` wrote
+    /// them.
     fn decode_all(bytes: &[u8]) -> Vec<Self> {
         let (words, _) = bytes.as_chunks::<8>();
         let (records, _) = words.as_chunks::<2>();
@@ -100,11 +103,15 @@ impl Spanning {
         if let Some(engine) = engine {
             let is_nearby = |peer: &usize| machine_of[*peer] == machine_of[rank];
             let nearby_members: Vec<usize> = (0..machine_of.len()).filter(is_nearby).collect();
+            // `nearby` is the inverse of `nearby_members`: it maps a rank in the group to its rank
+            // in `engine`.
             let mut nearby = vec![None; machine_of.len()];
             for (local_rank, &member) in nearby_members.iter().enumerate() {
                 nearby[member] = Some(local_rank);
             }
             self.routes.directory.nearby = nearby.into();
+            // The engine is told of the whole group, so that its errors can name ranks on other
+            // machines.
             let directory = self.routes.directory.clone();
             self.routes.engine = Some(engine.within(WholeGroup { directory, nearby_members }));
         }
@@ -115,8 +122,9 @@ impl Spanning {
     /// Enters `group`, a new subgroup in which this rank has the number `rank`.
     fn enter(&self, group: &Subgroup<'_>, rank: usize) -> Result<Membership> {
         let parent = &self.routes.directory.membership;
-        let members =
-            parent.with(|view| group.members.iter().map(|&it| view.world_rank(it)).collect())?;
+        // `group` names its members by their ranks in the parent, but a roster needs world ranks.
+        let members = parent
+            .with(|view| group.members.iter().map(|&member| view.world_rank(member)).collect())?;
         Membership::enter(parent.hub.clone(), Roster { id: group.id, rank, members })
     }
 
@@ -166,6 +174,9 @@ impl Backend for Spanning {
         self.machine_of[self.rank()]
     }
 
+    /// Runs the collective's schedule. The group's count of collectives is advanced before and
+    /// after, so that a peer which asks can tell whether this rank has entered the call, and
+    /// whether it has completed it.
     fn collective(&mut self, call: &Call, buffers: Buffers, wait: &Wait) -> Result<Verdict> {
         let Self { routes, agreement, scheduler, .. } = self;
         routes.directory.membership.with(|view| view.enter_collective())?;
@@ -179,6 +190,8 @@ impl Backend for Spanning {
         self.routes.engine.as_ref()?.allocator()
     }
 
+    /// Makes the link for the group's messages, and the object that reports lost peers. Both use
+    /// shared memory for the members on this machine, and the network for the others.
     fn transport(&mut self) -> Result<Transport> {
         let Routes { directory, engine } = &mut self.routes;
         let mut local_link = None;
@@ -203,11 +216,15 @@ impl Backend for Spanning {
     fn split(&mut self, group: &Subgroup<'_>, wait: &Wait<'_>) -> Result<Option<Box<dyn Backend>>> {
         let members = group.members;
         let nearby = self.routes.directory.nearby.clone();
+        // The new group's members on this machine, by their ranks in this group's shared-memory
+        // engine.
         let local_ranks: Vec<usize> = members.iter().filter_map(|&member| nearby[member]).collect();
+        // These two are ranks in the new group. `rank` is `None` if this rank is not a member.
         let first_nearby = members.iter().position(|&member| nearby[member].is_some());
         let rank = members.iter().position(|&member| member == self.rank());
         let spans_machines = local_ranks.len() < members.len();
 
+        // Only a group that spans machines needs any state in the router.
         let membership = match rank {
             Some(rank) if spans_machines => Some(self.enter(group, rank)?),
             _ => None,
@@ -221,19 +238,23 @@ impl Backend for Spanning {
         // A rank that has not entered the group has no slot, and nobody uses the 0 that it sends.
         let slot = membership.as_ref().map_or(0, |membership| membership.slot);
         let own = Entry { slot: slot.into(), offset };
-        let entries = Entry::decode_all(&group.gather(self, own.encode().as_flattened(), wait)?);
+        let gathered = group.gather(self, own.encode().as_flattened(), wait)?;
+        let entries = Entry::decode_all(&gathered);
 
+        // The members on this machine attach to the memory that the first of them has reserved.
         let engine = match (&self.routes.engine, first_nearby) {
             (Some(engine), Some(first)) => engine.subgroup(&local_ranks, entries[first].offset)?,
             _ => None,
         };
 
         if let Some(membership) = membership {
-            Ok(Some(Box::new(self.child(members, membership, &entries, engine)?)))
+            let child = self.child(members, membership, &entries, engine)?;
+            Ok(Some(Box::new(child)))
         } else if let Some(engine) = engine {
             // All members are on this machine, so shared memory is enough.
             Ok(Some(Box::new(engine.serving(self.kind))))
         } else {
+            // This rank is not a member.
             Ok(None)
         }
     }

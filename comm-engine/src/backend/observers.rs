@@ -23,14 +23,18 @@ pub struct GroupMonitor {
 
 impl Monitor for GroupMonitor {
     fn report(&self, activity: Option<&str>) {
+        // An empty text says that no call has stalled.
         let text = activity.unwrap_or_default();
+        // `with` fails only in a forked child or a re-entrant call, and neither answers queries.
         _ = self.membership.hub.with(|router| text.clone_into(&mut router.activity));
         if let Some(local) = &self.local {
             local.report(activity);
         }
     }
 
+    /// Returns a killed member that the network knows of, or else one that shared memory shows.
     fn killed(&self) -> Option<usize> {
+        // `with` fails only in a forked child or a re-entrant call. The network is skipped then.
         let killed = self.membership.with(|view| view.killed()).unwrap_or_default();
         if let Some((rank, _)) = killed.first() {
             return Some(*rank);
@@ -39,8 +43,8 @@ impl Monitor for GroupMonitor {
         Some(self.nearby_members[local_rank])
     }
 
-    /// Polls the network before it answers. The caller decides from the answer whether a result is
-    /// valid, so the answer must include all news that has arrived.
+    /// Returns the members that have aborted work on their GPUs. The caller decides from this list
+    /// whether a result is valid, so the network is polled first for the latest news.
     fn aborted(&self) -> Vec<Loss> {
         self.membership.hub.poll();
         let mut aborted = self.membership.with(|view| view.aborted()).unwrap_or_default();
@@ -52,8 +56,8 @@ impl Monitor for GroupMonitor {
         aborted
     }
 
-    /// Facts go over the network even to the members on this machine. With a single route, every
-    /// rank learns them in order.
+    /// Publishes `facts`, which are numbers that every member is to learn. They go over the network
+    /// even to the members on this machine, because a single route keeps them in order.
     fn share(&self, facts: &[u64]) {
         _ = self.membership.with(|view| view.share(facts));
     }
@@ -62,11 +66,12 @@ impl Monitor for GroupMonitor {
         self.membership.with(|view| view.facts()).unwrap_or_default()
     }
 
+    /// Returns true if `peer` is known to have dropped the group or left the world.
     fn has_let_go(&self, peer: usize) -> bool {
         let watch_and_ask = |view: &mut GroupView<'_>| {
-            // A peer tells only its watchers when it drops the group.
+            // A peer that drops the group tells only the ranks that have asked to be told.
             view.watch(peer);
-            view.has_let_go(peer)
+            view.has_dropped_group(peer)
         };
         // `with` fails only in a forked child or a re-entrant call. The peer may still hold the
         // group then, so answer false.
@@ -105,16 +110,19 @@ impl GroupPresence {
         }
         let ask = |view: &mut GroupView<'_>| {
             let reason = match nearby_reason {
-                Some(reason) => view.weigh_nearby(peer, reason)?,
+                Some(reason) => view.nearby_exit_to_report(peer, reason)?,
                 None => ask_network(view)?,
             };
             Some(view.with_culprits(peer, reason))
         };
+        // `with` fails only in a forked child or a re-entrant call. No exit is reported then.
         self.directory.membership.with(ask).unwrap_or(None)
     }
 }
 
 impl Presence for GroupPresence {
+    /// Returns why `peer` has left, even if its last messages may still arrive. A peer on another
+    /// machine is also asked to tell this rank when it leaves.
     fn departure(&self, peer: usize) -> Option<ExitReason> {
         self.why_gone(peer, |view| {
             view.watch(peer);
@@ -122,12 +130,14 @@ impl Presence for GroupPresence {
         })
     }
 
+    /// Returns why `peer` has left, but only once no more messages can come from it. After a stall
+    /// of `WATCH_AFTER`, a peer on another machine is asked to tell this rank when it leaves.
     fn lost(&self, peer: usize, stalled: Duration) -> Option<ExitReason> {
         self.why_gone(peer, |view| {
             if stalled >= WATCH_AFTER {
                 view.watch(peer);
             }
-            view.drained(peer)
+            view.departure_once_drained(peer)
         })
     }
 
@@ -143,8 +153,8 @@ impl Presence for GroupPresence {
         self.directory.waiting.is_woken
     }
 
-    fn sleep_unless(&self, limit: Duration, look: &mut dyn FnMut() -> bool) {
-        self.directory.membership.hub.sleep_unless(limit, look);
+    fn sleep_unless(&self, limit: Duration, is_ready: &mut dyn FnMut() -> bool) {
+        self.directory.membership.hub.sleep_unless(limit, is_ready);
     }
 
     fn ring(&self) {

@@ -37,7 +37,8 @@ pub struct Peers<'a, 'b> {
 }
 
 impl Routes {
-    /// Does what `step` can do without waiting.
+    /// Locks the router, and advances `step` without waiting. If the step is blocked on the
+    /// network, this reads one packet and tries the step again.
     pub fn poll(&mut self, step: &mut impl Step) -> Result<Progress> {
         let directory = &self.directory;
         directory.membership.try_with(|view| {
@@ -65,7 +66,8 @@ impl Peers<'_, '_> {
         self.engine.as_deref_mut().zip(self.directory.nearby[peer])
     }
 
-    /// Whether long transfers with `peer` move as segments, and not as a stream of copies.
+    /// Returns true if a fabric moves long transfers with `peer` straight between the buffers, as
+    /// segments. Otherwise they are copied with [`push`](Self::push) and [`pull`](Self::pull).
     pub fn takes_segments(&self, peer: usize) -> bool {
         self.directory.nearby[peer].is_none() && self.view.has_segments()
     }
@@ -82,18 +84,18 @@ impl Peers<'_, '_> {
         Ok(if is_sent { piece.len() } else { 0 })
     }
 
-    /// Copies the next piece that `peer` has pushed into the start of `room`. Returns its length,
+    /// Copies the next piece that `peer` has pushed into the start of `buffer`. Returns its length,
     /// or 0 if none has arrived.
-    pub fn pull(&mut self, peer: usize, room: &mut [u8]) -> Result<usize> {
+    pub fn pull(&mut self, peer: usize, buffer: &mut [u8]) -> Result<usize> {
         if let Some((engine, local_rank)) = self.nearby(peer) {
-            return engine.pull_bytes(local_rank, room);
+            return engine.pull_bytes(local_rank, buffer);
         }
         let Some(frame) = self.view.take_frame(peer, Traffic::Collectives) else { return Ok(0) };
         let len = frame.body().len();
-        if len > room.len() {
+        if len > buffer.len() {
             return Err(Error::backend(format!("rank {peer} sent more than the ranks had agreed")));
         }
-        room[..len].copy_from_slice(frame.body());
+        buffer[..len].copy_from_slice(frame.body());
         self.view.consume(peer, Traffic::Collectives, frame);
         Ok(len)
     }

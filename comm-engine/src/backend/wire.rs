@@ -11,6 +11,7 @@ use super::flows::Flows;
 use super::step::Routes;
 use crate::protocol::Traffic;
 
+/// What one collective of a group that spans machines needs to move its data.
 pub struct GroupWire<'a> {
     pub routes: &'a mut Routes,
     pub agreement: &'a mut AgreementBuffers,
@@ -29,6 +30,8 @@ impl GroupWire<'_> {
             self.routes.poll(flows)?;
             let no_engine = || Error::backend("the ranks of this machine share no memory");
             let engine = self.routes.engine.as_mut().ok_or_else(no_engine)?;
+            // The ranks have already agreed on the collective, so every step has the same
+            // fingerprint.
             let call = Call::internal(*pattern, Fingerprint::internal("a step", 0));
             let call = Call { chunk_limit: self.chunk_limit, ..call };
             engine.step(&call, Buffers { output: data.output, ..*data }, self.wait)?;
@@ -58,6 +61,8 @@ impl Wire for GroupWire<'_> {
         self.transfer_during(sends, receives, &mut [])
     }
 
+    /// Runs `sends` and `receives` to their end, and makes the calls in `meanwhile` among this
+    /// machine's ranks while the data is in flight.
     fn transfer_during(
         &mut self,
         sends: &[(usize, &[u8])],
@@ -69,7 +74,8 @@ impl Wire for GroupWire<'_> {
         let mut flows = Flows::new(&membership, sends, receives, segment);
         let outcome = self.overlap(&mut flows, meanwhile);
         if let Err(error) = &outcome {
-            // Take the buffers back from the fabric with the real error, which the peers are told.
+            // Take the buffers back from the fabric here and not in the drop of `flows`, so that
+            // the peers are told the real error.
             flows.release(|| self.wait.explain(error.clone()));
         }
         outcome

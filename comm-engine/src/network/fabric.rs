@@ -102,12 +102,13 @@ pub trait Fabric: Send {
         unsafe { self.start_send(peer, Tag::Packet, bytes) }
     }
 
-    /// Begins to receive a message that fills `room`.
+    /// Begins to receive a message that fills `buffer`.
     ///
     /// # Safety
     ///
-    /// `room` must stay in place and untouched, for as long as in [`start_send`](Self::start_send).
-    unsafe fn start_recv(&mut self, peer: usize, tag: Tag, room: &mut [u8]) -> Result<RequestId>;
+    /// `buffer` must stay in place and untouched, for as long as in
+    /// [`start_send`](Self::start_send).
+    unsafe fn start_recv(&mut self, peer: usize, tag: Tag, buffer: &mut [u8]) -> Result<RequestId>;
 
     /// Returns true if the request has completed successfully. Its id is then no longer valid.
     fn test(&mut self, request: RequestId) -> Result<bool>;

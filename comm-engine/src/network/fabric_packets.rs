@@ -38,10 +38,12 @@ impl FabricPackets {
         Self { fabric, sends: BTreeMap::new(), sending_to: Vec::new(), receives: VecDeque::new() }
     }
 
+    /// Frees the sends to `peer` that have ended, and returns true if another may start.
     pub fn has_room(&mut self, peer: usize, pool: &mut Pool) -> Result<bool> {
         Ok(self.finish_sends(peer, pool)? < SENDS_IN_FLIGHT)
     }
 
+    /// Frees the sends to `peer` that have ended, and returns true if none is left.
     pub fn is_flushed(&mut self, peer: usize, pool: &mut Pool) -> Result<bool> {
         Ok(self.finish_sends(peer, pool)? == 0)
     }
@@ -128,6 +130,8 @@ impl FabricPackets {
         Ok(None)
     }
 
+    /// Closes the fabric, and hands it the buffers of all unfinished requests, which it may still
+    /// be using.
     pub fn close(self) {
         let sends = self.sends.into_values().flatten();
         let receives = self.receives.into_iter().map(|(_, receive)| receive);

@@ -115,10 +115,12 @@ impl Network {
         self.packets.as_mut().is_some_and(|packets| packets.fabric.take_progress())
     }
 
+    /// The carrier for data: the fabric if there is one, and otherwise the transport.
     pub fn data_via(&self) -> Via {
         if self.packets.is_some() { Via::Fabric } else { Via::Transport }
     }
 
+    /// The carrier for status packets: the transport if there is one, and otherwise the fabric.
     pub fn status_via(&self) -> Via {
         if self.transport.is_some() { Via::Transport } else { Via::Fabric }
     }
@@ -131,10 +133,16 @@ impl Network {
         }
     }
 
-    /// This rank's contacts on the carrier `via`.
+    /// This rank's contacts on the carrier `via`: the peers to which it has sent or queued anything
+    /// there, or from which it has begun to receive a segment.
     pub fn contacts(&self, via: Via) -> Vec<usize> {
-        let used = self.counts.iter().filter(|(_, counts)| counts[via as usize].is_used);
-        used.map(|(&peer, _)| peer).collect()
+        let mut contacts = Vec::new();
+        for (&peer, counts) in &self.counts {
+            if counts[via as usize].is_used {
+                contacts.push(peer);
+            }
+        }
+        contacts
     }
 
     /// Records `peer` as a contact on the fabric, because a segment goes to it or comes from it.
@@ -154,6 +162,7 @@ impl Network {
 
     /// Sends `parts` as one numbered packet, or returns false if the network cannot accept it yet.
     fn try_send(&mut self, peer: usize, via: Via, parts: [&[u8]; 3]) -> Result<bool> {
+        // The receiver checks this sequence number, to detect a lost or repeated packet.
         let number = self.counts(peer, via).sent.to_le_bytes();
         let [header, head, body] = parts;
         let parts = [&number, header, head, body];
@@ -185,8 +194,8 @@ impl Network {
     }
 
     /// Queues a status packet. [`flush_outbox`](Self::flush_outbox) sends it.
-    pub fn post(&mut self, peer: usize, packet: Vec<u8>) {
-        self.catch_up(peer);
+    pub fn queue_status(&mut self, peer: usize, packet: Vec<u8>) {
+        self.queue_announcements(peer);
         self.outbox.entry(peer).or_default().push_back(packet);
     }
 
@@ -195,13 +204,13 @@ impl Network {
     pub fn announce(&mut self, packet: Vec<u8>) {
         self.announcements.push(packet);
         for peer in self.contacts(self.status_via()) {
-            self.catch_up(peer);
+            self.queue_announcements(peer);
         }
     }
 
     /// Makes `peer` a contact, and queues the announcements that have not yet been queued for
     /// `peer`.
-    fn catch_up(&mut self, peer: usize) {
+    fn queue_announcements(&mut self, peer: usize) {
         let total = self.announcements.len();
         let counts = self.counts(peer, self.status_via());
         counts.is_used = true;
@@ -231,6 +240,7 @@ impl Network {
             }
             while let Some(packet) = queue.front() {
                 if !self.try_send(peer, via, [packet, &[], &[]])? {
+                    // The carrier is full for this peer, so the rest of its queue goes back.
                     self.outbox.insert(peer, queue);
                     break;
                 }
@@ -293,6 +303,8 @@ impl Network {
         })
     }
 
+    /// Returns the next packet on the fabric, or else a peer whose connection has broken. Packets
+    /// come first, so that a peer's last data is read before the news of its loss.
     fn recv_from_fabric(&mut self) -> Result<Option<(usize, Arrival)>> {
         let packets = self.packets.as_mut().ok_or_else(closed)?;
         if let Some((peer, bytes)) = packets.try_recv(&mut self.pool)? {
@@ -308,6 +320,7 @@ impl Network {
 
     /// The transport's description of where `peer` is, for use in an error message.
     pub fn address(&mut self, peer: usize) -> Option<String> {
+        // If the transport has closed or panics, the message does without the address.
         self.ask_transport(|transport| Ok(transport.address(peer))).unwrap_or(None)
     }
 

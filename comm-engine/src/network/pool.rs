@@ -18,7 +18,8 @@ impl Pool {
     /// `MAX_PACKET_BYTES`.
     pub fn take(&mut self, len: usize) -> Vec<u8> {
         let capacity = len.next_power_of_two();
-        let spare = self.spare[capacity.ilog2() as usize].pop();
+        let class = capacity.ilog2() as usize;
+        let spare = self.spare[class].pop();
         let mut buffer = spare.unwrap_or_else(|| Vec::with_capacity(capacity));
         buffer.resize(len, 0);
         buffer

@@ -21,7 +21,7 @@ const KILL_SETTLES: Duration = Duration::from_millis(20);
 /// If no awaited rank is lost, a kill fails the collective only once it has stalled for this long.
 const REST_OF_COLLECTIVE: Duration = Duration::from_millis(500);
 
-/// How long the messages that a rank sent before it failed get to arrive.
+/// After a peer has failed, how long to wait for the messages that it had already sent.
 const LAST_MESSAGES: Duration = Duration::from_millis(200);
 
 /// Shared memory shows at once that a rank has left because it lost a peer, but does not show which
@@ -53,8 +53,13 @@ impl GroupView<'_> {
 
     /// The members that have left and aborted work on their GPUs.
     pub fn aborted(&self) -> Vec<Loss> {
-        let aborted = self.group().exits.iter().filter(|(_, exit)| exit.reason.aborts_work);
-        aborted.map(|(&rank, exit)| (rank, exit.reason.clone())).collect()
+        let mut aborted = Vec::new();
+        for (&rank, exit) in &self.group().exits {
+            if exit.reason.aborts_work {
+                aborted.push((rank, exit.reason.clone()));
+            }
+        }
+        aborted
     }
 
     /// Returns why `peer` has left the group or become unreachable, or `None` if it is still there.
@@ -63,7 +68,7 @@ impl GroupView<'_> {
         if let Some(exit) = self.group().exits.get(&peer) {
             return Some(exit.reason.clone());
         }
-        let news = self.router.fates.news(self.world_rank(peer))?;
+        let news = self.router.fates.departure(self.world_rank(peer))?;
         Some(news.reason.clone())
     }
 
@@ -73,13 +78,15 @@ impl GroupView<'_> {
     /// rank.
     ///
     /// If `peer` was killed, this also announces the kill to this rank's contacts.
-    pub fn weigh_nearby(&mut self, peer: usize, reason: ExitReason) -> Option<ExitReason> {
+    pub fn nearby_exit_to_report(&mut self, peer: usize, reason: ExitReason) -> Option<ExitReason> {
         if reason == ExitReason::new(ExitReason::KILLED) {
             // Announce the kill now, so that other machines hear of the kill before they hear that
             // this rank has left as a result.
             self.router.give_up_on(self.world_rank(peer), reason.clone());
         }
         let has_lost_a_peer = reason.hops > 0;
+        // The network has nothing more to tell once it has brought `peer`'s own exit notice, or the
+        // news of a kill.
         let cause_may_follow = has_lost_a_peer
             && age(&reason) < CAUSE_FOLLOWS
             && !self.group().exits.contains_key(&peer)
@@ -89,10 +96,10 @@ impl GroupView<'_> {
 
     /// As [`departure`](Self::departure), but returns `None` while messages from `peer` may still
     /// arrive.
-    pub fn drained(&mut self, peer: usize) -> Option<ExitReason> {
+    pub fn departure_once_drained(&mut self, peer: usize) -> Option<ExitReason> {
         let reason = self.departure(peer)?;
-        let is_drained = if let Some(news) = self.router.fates.news(self.world_rank(peer)) {
-            // The peer has left the whole world.
+        let is_drained = if let Some(news) = self.router.fates.departure(self.world_rank(peer)) {
+            // The peer has left the whole world. Its last data gets a moment to arrive.
             news.heard_at.elapsed() >= KILL_SETTLES
         } else {
             // The peer has left only this group. If it failed, its last messages may never
@@ -107,10 +114,10 @@ impl GroupView<'_> {
     /// two ranks. The notice of its exit says how much it had sent and received.
     fn has_finished_messages_with(&mut self, peer: usize) -> bool {
         let Some(exit) = self.group().exits.get(&peer) else { return false };
-        let Some(tally) = exit.tally else { return false };
+        let Some(message_counts) = exit.message_counts else { return false };
         // `is_flushed` fails if this rank can no longer use the network. Waiting would not help
         // then, so the sends count as finished.
-        self.group_mut().member(peer).has_caught_up_with(tally)
+        self.group_mut().member(peer).has_caught_up_with(message_counts)
             && self.is_flushed(peer).unwrap_or(true)
     }
 
@@ -119,14 +126,14 @@ impl GroupView<'_> {
     pub fn with_culprits(&self, peer: usize, reason: ExitReason) -> ExitReason {
         let killed = self.killed();
         let is_killed_too = killed.iter().any(|(rank, _)| *rank == peer);
-        if is_killed_too || follows(&reason, &killed) {
+        if is_killed_too || may_result_from_kill(&reason, &killed) {
             return ExitReason { culprits: killed, ..reason };
         }
         reason
     }
 
     /// Whether a member is known to have left without completing the current collective.
-    pub fn is_collective_doomed(&self) -> bool {
+    pub fn collective_cannot_complete(&self) -> bool {
         let group = self.group();
         group.exits.values().any(|exit| exit.collectives <= group.collectives)
     }
@@ -144,46 +151,59 @@ impl GroupView<'_> {
         mut lost: Vec<Loss>,
         stalled: Duration,
     ) -> Vec<Loss> {
-        let group = self.group();
-        // An awaited rank is lost if it has left before the end of this collective, or left the
-        // world.
-        for &peer in awaited {
-            let has_quit =
-                group.exits.get(&peer).is_some_and(|exit| exit.collectives <= group.collectives);
-            let news = self.router.fates.news(self.world_rank(peer));
-            let is_gone = news.is_some_and(|news| news.heard_at.elapsed() >= KILL_SETTLES);
-            if (has_quit || is_gone)
-                && let Some(reason) = self.departure(peer)
-            {
-                lost.push((peer, reason));
-            }
-        }
-        // Any other member that has left without doing its part is lost too, even if this rank is
-        // not waiting for that member yet.
-        for (&rank, exit) in &group.exits {
-            if rank != group.roster.rank && exit.blamed_from() <= group.collectives {
-                lost.push((rank, exit.reason.clone()));
-            }
-        }
+        self.add_lost_awaited(awaited, &mut lost);
+        self.add_early_exits(&mut lost);
 
         // A kill takes the blame, unless some rank had already left for a reason of its own.
         let killed = self.killed();
         if !killed.is_empty() {
-            // Blame nobody yet if news of more kills may be on its way, or if the collective may
-            // still complete without the killed ranks.
-            let is_settled = killed.iter().any(|(_, reason)| age(reason) >= KILL_SETTLES);
-            if !is_settled || (lost.is_empty() && stalled < REST_OF_COLLECTIVE) {
+            let more_kills_may_follow = killed.iter().all(|(_, reason)| age(reason) < KILL_SETTLES);
+            let may_still_complete = lost.is_empty() && stalled < REST_OF_COLLECTIVE;
+            if more_kills_may_follow || may_still_complete {
+                // It is too early to blame anyone.
                 return Vec::new();
             }
             let is_killed = |rank: usize| killed.iter().any(|(other, _)| *other == rank);
             // Keep only the exits that the kills do not explain.
-            lost.retain(|(rank, reason)| !is_killed(*rank) && !follows(reason, &killed));
+            lost.retain(|(rank, reason)| {
+                !is_killed(*rank) && !may_result_from_kill(reason, &killed)
+            });
             if lost.is_empty() {
                 return killed;
             }
         }
         retain_fewest_hops(&mut lost);
         lost
+    }
+
+    /// Adds to `lost` each of the `awaited` ranks that has left the group before the end of the
+    /// current collective, or has left the world.
+    fn add_lost_awaited(&self, awaited: &[usize], lost: &mut Vec<Loss>) {
+        let group = self.group();
+        for &peer in awaited {
+            let has_left_group =
+                group.exits.get(&peer).is_some_and(|exit| exit.collectives <= group.collectives);
+            let news = self.router.fates.departure(self.world_rank(peer));
+            // A peer that has left the world counts only after its last data has had time to
+            // arrive.
+            let has_left_world = news.is_some_and(|news| news.heard_at.elapsed() >= KILL_SETTLES);
+            if (has_left_group || has_left_world)
+                && let Some(reason) = self.departure(peer)
+            {
+                lost.push((peer, reason));
+            }
+        }
+    }
+
+    /// Adds to `lost` each other member that has left without doing its part of the current
+    /// collective, even if this rank is not waiting for that member yet.
+    fn add_early_exits(&self, lost: &mut Vec<Loss>) {
+        let group = self.group();
+        for (&rank, exit) in &group.exits {
+            if rank != group.roster.rank && exit.blamed_from() <= group.collectives {
+                lost.push((rank, exit.reason.clone()));
+            }
+        }
     }
 
     /// Whether `peer` has answered the last query, or never will.
@@ -203,15 +223,17 @@ impl GroupView<'_> {
         }
     }
 
-    /// What `peer` is doing, by its answer to the last query.
+    /// Says what `peer` is doing, for a timeout's message. This uses `peer`'s answer to the last
+    /// query.
     pub fn describe(&mut self, peer: usize) -> MissingRank {
         let status = self.group_mut().member(peer).status.clone();
-        self.describe_by(peer, status)
+        self.describe_with_status(peer, status)
     }
 
-    /// When the roll call (the search for ranks that are late for a collective) last got an answer,
-    /// or reached this rank if it has got none.
-    pub fn roll_call_news(&self) -> Option<Instant> {
+    /// Returns when the latest roll call (a search for the ranks that are late for a collective)
+    /// last got an answer. With no answer yet, this is when the roll call reached this rank.
+    /// Returns `None` if there has been no roll call.
+    pub fn last_roll_call_answer(&self) -> Option<Instant> {
         self.group().roll_call.as_ref().map(|roll_call| roll_call.last_news)
     }
 
@@ -221,11 +243,12 @@ impl GroupView<'_> {
         let group = self.group();
         let Some(roll_call) = &group.roll_call else { return Vec::new() };
         let absent = roll_call.absent(group.collectives);
-        absent.into_iter().map(|(rank, status)| self.describe_by(rank, status)).collect()
+        absent.into_iter().map(|(rank, status)| self.describe_with_status(rank, status)).collect()
     }
 
-    /// Says what `rank` is doing. `status` is its answer, if it has given one.
-    fn describe_by(&mut self, rank: usize, status: Option<Status>) -> MissingRank {
+    /// Says what `rank` is doing: it has gone, it is in the call that its `status` names, or it is
+    /// not answering. `status` is `None` if the rank has not answered.
+    fn describe_with_status(&mut self, rank: usize, status: Option<Status>) -> MissingRank {
         let doing = match (self.departure(rank), status) {
             (Some(departure), _) => format!("gone: {}", departure.reason),
             (None, Some(status)) => return MissingRank::stalled_in(rank, &status.activity),
@@ -247,7 +270,7 @@ impl super::Router {
 
 /// Whether a rank that left for `reason` may have done so because of one of the `killed` ranks:
 /// either it says that it lost a peer, or it left after the kill.
-fn follows(reason: &ExitReason, killed: &[Loss]) -> bool {
+fn may_result_from_kill(reason: &ExitReason, killed: &[Loss]) -> bool {
     let has_lost_a_peer = reason.hops > 0;
     killed.iter().any(|(_, kill)| has_lost_a_peer || kill.at <= reason.at)
 }

@@ -13,6 +13,9 @@ use crate::network::NUMBER_BYTES;
 /// packets is bounded too.
 const PACKET_COST: u64 = 64;
 
+/// A receiver returns credit in batches of at least the window divided by this.
+const CREDIT_BATCHES_IN_A_WINDOW: u64 = 8;
+
 impl Traffic {
     /// How much credit a sender starts with. For messages this is more than the core's own limit on
     /// eager data, so a short send never has to wait for credit here.
@@ -26,8 +29,9 @@ impl Traffic {
 
 /// A data packet that has arrived.
 pub struct Frame {
-    /// The whole packet.
+    /// The whole packet: its sequence number, its `DataHeader`, the head and the body.
     pub bytes: Vec<u8>,
+    /// The length of the head, which is the core's own header for a message's frame.
     pub head_len: usize,
 }
 
@@ -46,7 +50,9 @@ fn cost(body: &[u8]) -> u64 {
     PACKET_COST + body.len() as u64
 }
 
+/// The queue and the flow control for one kind of [`Traffic`] with one peer.
 pub struct Channel {
+    /// The most credit that either side may have in use.
     window: u64,
     /// The packets that have arrived and have not been consumed, oldest first.
     pub arrived: VecDeque<Frame>,
@@ -105,7 +111,7 @@ impl Channel {
     /// Returns the credit to send back to the peer, and counts it as returned. Returns `None` while
     /// the amount is too small to be worth a packet.
     pub fn take_due_credit(&mut self) -> Option<u64> {
-        if self.consumed < self.window / 8 {
+        if self.consumed < self.window / CREDIT_BATCHES_IN_A_WINDOW {
             return None;
         }
         self.owed -= self.consumed;

@@ -43,17 +43,25 @@ impl Router {
             _ => reason,
         };
         let limit = if reason.is_orderly { timeout } else { Some(LINGER_AFTER_FAILURE) };
+        // An abort of GPU work concerns one group, and that group's own exit notice reports it.
         let packet = Packet::Ended(ExitReason { aborts_work: false, ..reason.clone() }).encode();
 
-        if self.check_usable().is_ok() && self.network.fabric().is_some() {
-            for peer in self.reachable_on(Via::Fabric) {
-                let sent = self.network.send_last(peer, &packet);
-                // `guard` records any error in `self.failure`, so it need not be returned here.
-                _ = self.guard(sent);
-            }
-        }
+        self.send_last_on_fabric(&packet);
         self.stage = Stage::Delivering(Farewell { packet, since: Instant::now(), limit });
         self.poll();
+    }
+
+    /// Sends `packet` as the last packet to each reachable contact on the fabric. Does nothing if
+    /// there is no fabric, or if this thread cannot use it.
+    fn send_last_on_fabric(&mut self, packet: &[u8]) {
+        if self.check_usable().is_err() || self.network.fabric().is_none() {
+            return;
+        }
+        for peer in self.reachable_on(Via::Fabric) {
+            let sent = self.network.send_last(peer, packet);
+            // `record_failure` stores any error in `self.failure`, so it need not be returned here.
+            _ = self.record_failure(sent);
+        }
     }
 
     /// Why this rank has left the group of all ranks, whether or not it has dropped that group.
@@ -82,30 +90,42 @@ impl Router {
 
     /// Moves on to the next [`Stage`], if the current one is complete or has run out of time.
     pub(super) fn advance_ending(&mut self) {
-        if let Stage::Delivering(farewell) = &self.stage {
-            let farewell = farewell.clone();
-            // There is nothing to wait for if the network has failed or has no fabric.
-            let is_delivered = self.failure.is_some()
-                || self.network.fabric().is_none()
-                || self.is_flushed_on(Via::Fabric).unwrap_or(true);
-            if !is_delivered && !farewell.is_overdue() {
-                return;
-            }
-            for peer in self.network.contacts(Via::Transport) {
-                self.network.post(peer, farewell.packet.clone());
-            }
-            self.send_status();
-            self.stage = Stage::Announcing(Farewell { since: Instant::now(), ..farewell });
+        self.announce_once_delivered();
+        self.close_once_announced();
+    }
+
+    /// In the stage `Delivering`, checks whether this rank's data on the fabric has arrived. If it
+    /// has, or if time is up, this tells the contacts on the transport that the rank has ended, and
+    /// begins the stage `Announcing`.
+    fn announce_once_delivered(&mut self) {
+        let Stage::Delivering(farewell) = &self.stage else { return };
+        let farewell = farewell.clone();
+        // There is nothing to wait for if the network has failed, if it has no fabric, or if the
+        // check of the fabric fails.
+        let is_delivered = self.failure.is_some()
+            || self.network.fabric().is_none()
+            || self.is_flushed_on(Via::Fabric).unwrap_or(true);
+        if !is_delivered && !farewell.is_overdue() {
+            return;
         }
+        for peer in self.network.contacts(Via::Transport) {
+            self.network.queue_status(peer, farewell.packet.clone());
+        }
+        self.send_status();
+        self.stage = Stage::Announcing(Farewell { since: Instant::now(), ..farewell });
+    }
+
+    /// In the stage `Announcing`, closes the network once the transport has flushed or time is up.
+    fn close_once_announced(&mut self) {
+        let Stage::Announcing(farewell) = &self.stage else { return };
         // If the flush check fails, the transport is unusable and there is nothing to wait for.
-        if let Stage::Announcing(farewell) = &self.stage
-            && (farewell.is_overdue() || self.is_flushed_on(Via::Transport).unwrap_or(true))
-        {
+        if farewell.is_overdue() || self.is_flushed_on(Via::Transport).unwrap_or(true) {
             self.close();
         }
     }
 
-    /// The contacts on the carrier `via` that have not gone, and that `via` can still reach.
+    /// The peers to which this rank has sent anything on the carrier `via`, leaving out those that
+    /// have gone or that `via` can no longer reach.
     fn reachable_on(&self, via: Via) -> Vec<usize> {
         let mut peers = self.network.contacts(via);
         peers.retain(|&peer| !self.fates.is_gone(peer));

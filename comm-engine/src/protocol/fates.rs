@@ -17,31 +17,32 @@ use comm_core::wait::ExitReason;
 /// may still be on its way.
 const NEWS_WAIT: Duration = Duration::from_millis(300);
 
-/// Something that has happened to a peer, and when this rank heard of it.
-pub struct News {
+/// Why a peer has gone or become unreachable, and when this rank heard of that.
+pub struct Departure {
     pub reason: ExitReason,
     pub heard_at: Instant,
 }
 
-impl News {
+impl Departure {
     fn now(reason: ExitReason) -> Self {
         Self { reason, heard_at: Instant::now() }
     }
 }
 
+/// What this rank knows of each peer's end. One peer may be in several of these lists.
 #[derive(Default)]
 pub struct Fates {
     /// The peers from which a packet has come on the transport.
     heard: BTreeSet<usize>,
     /// The peers that have said that they have ended.
-    ended: BTreeMap<usize, News>,
+    ended: BTreeMap<usize, Departure>,
     /// The peers that have gone without announcing their exit.
-    killed: BTreeMap<usize, News>,
+    killed: BTreeMap<usize, Departure>,
     /// The peers that the transport has lost, or that have sent nonsense. Nothing more is sent to
     /// them.
-    closed: BTreeMap<usize, News>,
+    closed: BTreeMap<usize, Departure>,
     /// The peers that the fabric can no longer reach.
-    broken: BTreeMap<usize, News>,
+    broken: BTreeMap<usize, Departure>,
 }
 
 impl Fates {
@@ -53,9 +54,11 @@ impl Fates {
         self.heard.contains(&peer)
     }
 
+    /// Records that `peer` has announced its exit, unless it is already known to have ended or been
+    /// killed.
     pub fn note_ended(&mut self, peer: usize, reason: ExitReason) {
         if !self.has_ended(peer) {
-            self.ended.insert(peer, News::now(reason));
+            self.ended.insert(peer, Departure::now(reason));
         }
     }
 
@@ -63,13 +66,15 @@ impl Fates {
     pub fn note_killed(&mut self, peer: usize, reason: ExitReason) -> bool {
         let is_news = !self.has_ended(peer);
         if is_news {
-            self.killed.insert(peer, News::now(reason));
+            self.killed.insert(peer, Departure::now(reason));
         }
         is_news
     }
 
+    /// Records that the connection to `peer` is closed. If that was already known, the first reason
+    /// stands.
     pub fn note_closed(&mut self, peer: usize, reason: ExitReason) {
-        self.closed.entry(peer).or_insert_with(|| News::now(reason));
+        self.closed.entry(peer).or_insert_with(|| Departure::now(reason));
     }
 
     /// Records that the fabric cannot reach `peer`. Returns false if it was already known to be
@@ -77,7 +82,7 @@ impl Fates {
     pub fn note_broken(&mut self, peer: usize, reason: ExitReason) -> bool {
         let is_news = !self.is_gone(peer) && !self.is_broken(peer);
         if is_news {
-            self.broken.insert(peer, News::now(reason));
+            self.broken.insert(peer, Departure::now(reason));
         }
         is_news
     }
@@ -106,17 +111,17 @@ impl Fates {
     /// Returns true if there is no point in sending `peer` status packets. It returns false for a
     /// peer whose death is known only from other ranks' reports, since that peer may still be
     /// alive.
-    pub fn is_deaf(&self, peer: usize) -> bool {
+    pub fn has_stopped_listening(&self, peer: usize) -> bool {
         self.is_closed(peer) || self.ended.contains_key(&peer)
     }
 
     /// Whether the peer has left the world in good order, so that it wants no more data.
     pub fn has_left_in_order(&self, peer: usize) -> bool {
-        self.is_gone(peer) && self.news(peer).is_some_and(|news| news.reason.is_orderly)
+        self.is_gone(peer) && self.departure(peer).is_some_and(|news| news.reason.is_orderly)
     }
 
     /// Returns the reason why no more data will come from `peer`, or `None` if more may come.
-    pub fn news(&self, peer: usize) -> Option<&News> {
+    pub fn departure(&self, peer: usize) -> Option<&Departure> {
         if let Some(certain) = self.ended.get(&peer).or_else(|| self.killed.get(&peer)) {
             return Some(certain);
         }
@@ -125,7 +130,7 @@ impl Fates {
         if unexplained.heard_at.elapsed() >= NEWS_WAIT { Some(unexplained) } else { None }
     }
 
-    pub fn killed(&self) -> impl Iterator<Item = (usize, &News)> {
+    pub fn killed(&self) -> impl Iterator<Item = (usize, &Departure)> {
         self.killed.iter().map(|(&peer, news)| (peer, news))
     }
 }

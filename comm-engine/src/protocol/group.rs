@@ -17,7 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use comm_core::wait::ExitReason;
 
 use super::channel::{Channel, Frame};
-use super::packet::{Checked, Exit, Malformed, Notice, RollCallId, Status, Tally, Traffic};
+use super::packet::{Checked, Exit, Malformed, MessageCounts, Notice, RollCallId, Status, Traffic};
 use super::roll_call::RollCall;
 use super::roster::Roster;
 use crate::network::Network;
@@ -34,11 +34,11 @@ pub struct PeerState {
     /// True if the peer must be told when this rank leaves.
     is_watcher: bool,
     /// True if the peer has said that it has dropped the group, and so will pass on no more facts.
-    pub has_let_go: bool,
+    pub has_dropped_group: bool,
     /// The peer's reply to the last query.
     pub status: Option<Status>,
     /// How many message frames have been sent to the peer. This count and the next three cover only
-    /// messages, not collectives. They are the basis of a `Tally`.
+    /// messages, not collectives. They are the basis of `MessageCounts`.
     pub frames_sent: u64,
     pub frames_received: u64,
     /// How many segments of messages have been completely sent to the peer.
@@ -52,7 +52,7 @@ impl Default for PeerState {
             channels: [Traffic::Collectives, Traffic::Messages].map(Channel::new),
             is_watched: false,
             is_watcher: false,
-            has_let_go: false,
+            has_dropped_group: false,
             status: None,
             frames_sent: 0,
             frames_received: 0,
@@ -68,15 +68,15 @@ impl PeerState {
     }
 
     /// Counts the frames and segments of messages that this rank has exchanged with the peer.
-    fn tally(&self) -> Tally {
+    fn message_counts(&self) -> MessageCounts {
         let sent = self.frames_sent + self.segments_sent;
-        Tally { sent, segments_received: self.segments_received }
+        MessageCounts { sent, segments_received: self.segments_received }
     }
 
     /// Compares `theirs`, the message counts that the peer sent when it left, with this rank's
     /// counts. Returns true if this rank has received all that the peer sent, and has seen the end
     /// of every segment send that the peer received.
-    pub fn has_caught_up_with(&self, theirs: Tally) -> bool {
+    pub fn has_caught_up_with(&self, theirs: MessageCounts) -> bool {
         theirs.sent <= self.frames_received + self.segments_received
             && theirs.segments_received <= self.segments_sent
     }
@@ -99,6 +99,7 @@ struct ExitOrder {
     hops: u8,
 }
 
+/// This rank's state for one group.
 pub struct Group {
     pub roster: Roster,
     /// The "count of collectives". It goes up by one when this rank enters a collective, and by one
@@ -109,8 +110,10 @@ pub struct Group {
     pub exits: BTreeMap<usize, Exit>,
     /// The members from which unread message frames are queued.
     pub senders: BTreeSet<usize>,
+    /// The latest search for the ranks that are late for a collective, if there has been one.
     pub roll_call: Option<RollCall>,
-    /// This rank's slot for the group, which gives it its lanes.
+    /// This rank's slot for the group, which selects the tags of the segments that this rank
+    /// receives (see `slots`).
     pub slot: u32,
     /// For each kind of [`Traffic`], true if peers may have sent segments that this rank will never
     /// receive. The slot must not be reused then.
@@ -119,10 +122,12 @@ pub struct Group {
     pub facts: Vec<u64>,
     /// The same facts as a set, to find out quickly whether a fact is new.
     distinct_facts: BTreeSet<u64>,
-    known: BTreeMap<usize, PeerState>,
+    /// The state of each member with which this rank has exchanged anything.
+    peers: BTreeMap<usize, PeerState>,
     /// The earliest exit that this rank has passed on to its neighbours. Later exits are not passed
     /// on.
     earliest_spread: Option<ExitOrder>,
+    /// True once this rank has told its neighbours of an exit that aborts work on a GPU.
     has_spread_an_abort: bool,
 }
 
@@ -138,7 +143,7 @@ impl Group {
             may_get_stray_segments: [false; 2],
             facts: Vec::new(),
             distinct_facts: BTreeSet::new(),
-            known: BTreeMap::new(),
+            peers: BTreeMap::new(),
             earliest_spread: None,
             has_spread_an_abort: false,
         }
@@ -146,9 +151,10 @@ impl Group {
 
     /// Returns this rank's state for `peer`, which is created on first use.
     pub fn member(&mut self, peer: usize) -> &mut PeerState {
-        self.known.entry(peer).or_default()
+        self.peers.entry(peer).or_default()
     }
 
+    /// How this rank has left the group, or `None` if it has not left.
     pub fn own_exit(&self) -> Option<&Exit> {
         self.exits.get(&self.roster.rank)
     }
@@ -168,7 +174,7 @@ impl Group {
 
     /// Removes and returns the oldest data packet from `peer`.
     pub fn take_frame(&mut self, peer: usize, traffic: Traffic) -> Option<Frame> {
-        let arrived = &mut self.known.get_mut(&peer)?.channel(traffic).arrived;
+        let arrived = &mut self.peers.get_mut(&peer)?.channel(traffic).arrived;
         let frame = arrived.pop_front()?;
         if traffic == Traffic::Messages && arrived.is_empty() {
             self.senders.remove(&peer);
@@ -193,8 +199,9 @@ impl Group {
         self.add_watcher(network, peer);
     }
 
-    /// Makes `peer` a watcher, which is told of new facts and of this rank's exit. It is first sent
-    /// the facts so far, so that it learns all of them in order.
+    /// Makes `peer` a *watcher*: this rank will tell `peer` when it leaves, and send `peer` each
+    /// new fact (see the module's comment). A new watcher is first sent the facts so far, so that
+    /// it learns all of them in order.
     fn add_watcher(&mut self, network: &mut Network, peer: usize) {
         if !self.member(peer).is_watcher {
             self.member(peer).is_watcher = true;
@@ -208,11 +215,13 @@ impl Group {
         }
     }
 
+    /// The peers that must be told of new facts and of this rank's exit.
     fn watchers(&self) -> impl Iterator<Item = usize> {
-        self.known.iter().filter(|(_, member)| member.is_watcher).map(|(&peer, _)| peer)
+        self.peers.iter().filter(|(_, member)| member.is_watcher).map(|(&peer, _)| peer)
     }
 
-    /// Learns these facts, and passes on those that are new.
+    /// Records `facts`, which are numbers that every member is to learn. The facts that were not
+    /// known yet are sent on to this rank's watchers and neighbours.
     pub fn add_facts(&mut self, network: &mut Network, facts: &[u64]) {
         let first_new = self.facts.len();
         for &fact in facts {
@@ -220,16 +229,16 @@ impl Group {
                 self.facts.push(fact);
             }
         }
-        let told: BTreeSet<usize> = self.watchers().chain(self.roster.neighbours()).collect();
-        for peer in told {
+        let recipients: BTreeSet<usize> = self.watchers().chain(self.roster.neighbours()).collect();
+        for peer in recipients {
             self.send_facts(network, peer, &self.facts[first_new..]);
         }
     }
 
-    /// Tells the watchers that this rank is dropping the group.
-    pub fn let_go(&self, network: &mut Network) {
+    /// Tells the peers that watch this rank that it is dropping the group.
+    pub fn announce_drop(&self, network: &mut Network) {
         for peer in self.watchers() {
-            self.roster.notify(network, peer, Notice::LetGo);
+            self.roster.notify(network, peer, Notice::DroppedGroup);
         }
     }
 
@@ -241,7 +250,7 @@ impl Group {
     }
 
     /// Makes sure that every member is told directly when this rank leaves.
-    pub fn tell_everyone(&mut self, network: &mut Network) {
+    pub fn make_everyone_a_watcher(&mut self, network: &mut Network) {
         let own = self.roster.rank;
         for peer in (0..self.roster.members.len()).filter(|&peer| peer != own) {
             self.add_watcher(network, peer);
@@ -250,7 +259,7 @@ impl Group {
 
     /// Begins a search for the ranks that are late for the current collective (see `roll_call`),
     /// unless a recent one will do.
-    pub fn call_the_roll(&mut self, network: &mut Network, activity: &str) {
+    pub fn start_roll_call(&mut self, network: &mut Network, activity: &str) {
         if let Some(id) = RollCall::next_id(self.roll_call.as_ref(), self.collectives) {
             self.join_roll_call(network, id, activity);
         }
@@ -301,27 +310,13 @@ impl Group {
             {
                 return Err(Malformed);
             }
-            Notice::Query { .. } => {
-                if self.own_exit().is_some() {
-                    self.send_own_exit(network, sender);
-                } else {
-                    self.roster.notify(network, sender, Notice::Reply(self.status(activity)));
-                }
-                self.add_watcher(network, sender);
-            }
+            Notice::Query { .. } => self.answer_query(network, sender, activity),
             Notice::Facts(facts) => self.add_facts(network, &facts),
-            Notice::LetGo => self.member(sender).has_let_go = true,
+            Notice::DroppedGroup => self.member(sender).has_dropped_group = true,
             Notice::Reply(status) => self.member(sender).status = Some(status),
+            // This rank knows its own exit better than a peer does.
             Notice::Left { rank, .. } if rank == own => {}
-            Notice::Left { rank, exit } => {
-                // A tally counts the messages between the notice's sender and this rank, so it
-                // means nothing in a notice about a third rank.
-                let tally = if rank == sender { exit.tally } else { None };
-                let must_pass_on = self.note_exit(rank, Exit { tally, ..exit });
-                if must_pass_on {
-                    self.pass_on(network, rank, sender);
-                }
-            }
+            Notice::Left { rank, exit } => self.read_exit(network, sender, rank, exit),
             Notice::RollCall(id) => {
                 if let Some(roll_call) = self.join_roll_call(network, id, activity) {
                     roll_call.note_heard(sender);
@@ -339,6 +334,29 @@ impl Group {
         Ok(())
     }
 
+    /// Answers `sender`'s query with this rank's exit if it has left, and otherwise with its
+    /// status. `sender` will also be told of later news.
+    fn answer_query(&mut self, network: &mut Network, sender: usize, activity: &str) {
+        if self.own_exit().is_some() {
+            self.send_own_exit(network, sender);
+        } else {
+            self.roster.notify(network, sender, Notice::Reply(self.status(activity)));
+        }
+        self.add_watcher(network, sender);
+    }
+
+    /// Records `sender`'s report that `rank` has left, and forwards the report to the neighbours if
+    /// they need it.
+    fn read_exit(&mut self, network: &mut Network, sender: usize, rank: usize, exit: Exit) {
+        // The counts are of the messages between `sender` and this rank, so they mean nothing in a
+        // report about a third rank.
+        let message_counts = if rank == sender { exit.message_counts } else { None };
+        let must_pass_on = self.note_exit(rank, Exit { message_counts, ..exit });
+        if must_pass_on {
+            self.pass_on(network, rank, sender);
+        }
+    }
+
     /// Leaves the group, and tells the neighbours, the watchers and every peer with which this rank
     /// has exchanged messages.
     ///
@@ -351,19 +369,21 @@ impl Group {
                 return;
             }
         }
-        let exit = Exit { collectives: self.collectives, tally: None, reason: reason.clone() };
-        let mut told = BTreeSet::new();
+        let exit =
+            Exit { collectives: self.collectives, message_counts: None, reason: reason.clone() };
         let must_tell_neighbours = self.note_exit(self.roster.rank, exit);
+
+        let mut recipients = BTreeSet::new();
         if must_tell_neighbours {
-            told.extend(self.roster.neighbours());
+            recipients.extend(self.roster.neighbours());
         }
-        for (&peer, member) in &self.known {
-            let has_exchanged_messages = member.tally() != Tally::default();
+        for (&peer, member) in &self.peers {
+            let has_exchanged_messages = member.message_counts() != MessageCounts::default();
             if member.is_watcher || has_exchanged_messages {
-                told.insert(peer);
+                recipients.insert(peer);
             }
         }
-        for peer in told {
+        for peer in recipients {
             self.send_own_exit(network, peer);
         }
     }
@@ -372,8 +392,9 @@ impl Group {
     fn send_own_exit(&self, network: &mut Network, peer: usize) {
         let Some(exit) = self.own_exit() else { return };
         // A peer with no entry has exchanged no messages with this rank, so its counts are zero.
-        let tally = self.known.get(&peer).map(PeerState::tally).unwrap_or_default();
-        let exit = Exit { tally: Some(tally), ..exit.clone() };
+        let message_counts =
+            self.peers.get(&peer).map(PeerState::message_counts).unwrap_or_default();
+        let exit = Exit { message_counts: Some(message_counts), ..exit.clone() };
         self.roster.notify(network, peer, Notice::Left { rank: self.roster.rank, exit });
     }
 
@@ -381,18 +402,21 @@ impl Group {
     /// neighbours, because it is the earliest exit so far or the first that aborts GPU work. The
     /// exit then counts as passed on.
     fn note_exit(&mut self, rank: usize, new: Exit) -> bool {
-        let tally = new.tally;
+        let message_counts = new.message_counts;
         let aborts_work = new.reason.aborts_work;
         // The first report of an exit stands. A later one can only add message counts or an abort.
         let exit = self.exits.entry(rank).or_insert(new);
-        exit.tally = exit.tally.or(tally);
+        exit.message_counts = exit.message_counts.or(message_counts);
         exit.reason.aborts_work |= aborts_work;
 
+        // Only the earliest exit is needed to assign the blame, so a later exit is not passed on.
         let order = ExitOrder { blamed_from: exit.blamed_from(), hops: exit.reason.hops };
         let is_earliest = self.earliest_spread.is_none_or(|earliest| order < earliest);
         if is_earliest {
             self.earliest_spread = Some(order);
         }
+        // The first abort is passed on however late it is, since the peers' GPU work may get stale
+        // data.
         let is_first_abort = aborts_work && !self.has_spread_an_abort;
         self.has_spread_an_abort |= aborts_work;
         is_earliest || is_first_abort
@@ -400,7 +424,7 @@ impl Group {
 
     /// Tells the neighbours of `rank`'s exit, which this rank has heard of from `informant`.
     fn pass_on(&self, network: &mut Network, rank: usize, informant: usize) {
-        let exit = Exit { tally: None, ..self.exits[&rank].clone() };
+        let exit = Exit { message_counts: None, ..self.exits[&rank].clone() };
         for peer in self.roster.neighbours() {
             if peer != rank && peer != informant {
                 self.roster.notify(network, peer, Notice::Left { rank, exit: exit.clone() });

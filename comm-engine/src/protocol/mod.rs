@@ -8,6 +8,15 @@
 //! - A group has a `roster`, a `channel` of data for each peer, and a place among the `slots`.
 //! - `roll_call` finds the ranks that are late for a collective, and `blame` those that are lost.
 //! - `view` is the router as one group's calls use it.
+//!
+//! Terms that the whole crate uses:
+//!
+//! - A *carrier* is the transport or the fabric.
+//! - A *segment* is a piece of a long transfer, which a fabric moves straight between the users'
+//!   buffers. All other data is copied into packets.
+//! - A rank's *neighbours* are the O(log n) ranks to which it passes all news (see `roster`).
+//! - A rank's *contacts* are the peers to which it has sent anything.
+//! - A rank counts as *killed* if it has gone without announcing its exit (see `fates`).
 
 mod blame;
 mod channel;

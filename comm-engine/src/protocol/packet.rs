@@ -39,9 +39,10 @@ pub enum Packet {
     Broken(ExitReason),
     /// Data of a group. After the header come `head_len` bytes of head, and then the body.
     Data(DataHeader),
-    /// The receiver of some data has consumed it, and so can accept `amount` more.
+    /// The sender of this packet has consumed data, and returns `amount` of flow-control credit
+    /// (see `channel`).
     Credit { origin: Origin, traffic: Traffic, amount: u64 },
-    /// The status of a group.
+    /// A control message about one group, such as a query or an exit.
     Notice(Origin, Notice),
 }
 
@@ -72,10 +73,10 @@ pub enum Notice {
     /// An answer to a roll call, which says that `rank` is absent. `status` is `None` if the answer
     /// comes from a neighbour that has found `rank` silent.
     Absence { id: RollCallId, rank: usize, status: Option<Status> },
-    /// Facts of the group that the receiver may not know yet.
+    /// Numbers that a member has published for the whole group to learn (see `group`).
     Facts(Vec<u64>),
-    /// The sender has dropped the group, and so will share and pass on no more facts.
-    LetGo,
+    /// The sender has dropped the group, and so will send no more [`Facts`](Self::Facts).
+    DroppedGroup,
 }
 
 /// A rank's report of its own progress, in a reply to a query or a roll call.
@@ -95,14 +96,14 @@ pub struct Exit {
     pub collectives: u64,
     /// The count of the rank's messages with the receiver of this notice. It is `None` in a notice
     /// that another rank has passed on.
-    pub tally: Option<Tally>,
+    pub message_counts: Option<MessageCounts>,
     pub reason: ExitReason,
 }
 
 /// One rank's count of its messages with one peer. A rank sends it when it leaves, so that the peer
 /// can tell whether anything is still on its way.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tally {
+pub struct MessageCounts {
     /// How many frames and segments the leaving rank has sent to the peer.
     pub sent: u64,
     /// How many segments the leaving rank has received from the peer.
@@ -130,7 +131,7 @@ const LEFT: u8 = 9;
 const ROLL_CALL: u8 = 10;
 const ABSENCE: u8 = 11;
 const FACTS: u8 = 12;
-const LET_GO: u8 = 13;
+const DROPPED_GROUP: u8 = 13;
 
 impl DataHeader {
     /// The same bytes as [`Packet::encode`] gives, with no allocation.
@@ -174,6 +175,7 @@ impl Packet {
                     traffic: reader.traffic()?,
                     head_len: reader.index()?,
                 };
+                // The head must fit in the rest of the packet.
                 if header.head_len > reader.0.len() {
                     return None;
                 }
@@ -184,12 +186,14 @@ impl Packet {
                 traffic: reader.traffic()?,
                 amount: reader.word()?,
             },
+            // Every other kind is a notice, or is refused by `Notice::decode`.
             _ => Self::Notice(reader.origin()?, Notice::decode(kind, reader)?),
         })
     }
 }
 
 impl Notice {
+    /// Writes the whole packet for this notice, from the sender and group in `origin`.
     fn encode(&self, origin: Origin) -> Vec<u8> {
         let begin = |kind| Writer::new(kind).origin(origin);
         match self {
@@ -197,8 +201,11 @@ impl Notice {
             Self::Reply(status) => begin(REPLY).status(status),
             Self::Left { rank, exit } => {
                 let writer = begin(LEFT).word(*rank as u64).word(exit.collectives);
-                let writer = match exit.tally {
-                    Some(tally) => writer.flag(true).word(tally.sent).word(tally.segments_received),
+                let writer = match exit.message_counts {
+                    Some(message_counts) => writer
+                        .flag(true)
+                        .word(message_counts.sent)
+                        .word(message_counts.segments_received),
                     None => writer.flag(false),
                 };
                 writer.reason(&exit.reason)
@@ -210,7 +217,7 @@ impl Notice {
                 }
                 writer.finish()
             }
-            Self::LetGo => begin(LET_GO).finish(),
+            Self::DroppedGroup => begin(DROPPED_GROUP).finish(),
             Self::RollCall(id) => begin(ROLL_CALL).roll_call(*id).finish(),
             Self::Absence { id, rank, status } => {
                 let writer = begin(ABSENCE).roll_call(*id).word(*rank as u64);
@@ -222,6 +229,8 @@ impl Notice {
         }
     }
 
+    /// Reads a notice's own fields. The caller has already read the packet's `kind` and its origin.
+    /// Returns `None` if the kind is unknown or the fields are malformed.
     fn decode(kind: u8, mut reader: Reader<'_>) -> Option<Self> {
         Some(match kind {
             QUERY => Self::Query { rank: reader.index()? },
@@ -229,15 +238,19 @@ impl Notice {
             LEFT => {
                 let rank = reader.index()?;
                 let collectives = reader.word()?;
-                let tally = if reader.flag()? {
-                    Some(Tally { sent: reader.word()?, segments_received: reader.word()? })
+                let message_counts = if reader.flag()? {
+                    Some(MessageCounts { sent: reader.word()?, segments_received: reader.word()? })
                 } else {
                     None
                 };
-                Self::Left { rank, exit: Exit { collectives, tally, reason: reader.reason()? } }
+                Self::Left {
+                    rank,
+                    exit: Exit { collectives, message_counts, reason: reader.reason()? },
+                }
             }
+            // The facts have no count: they run to the end of the packet.
             FACTS => Self::Facts(std::iter::from_fn(|| reader.word()).collect()),
-            LET_GO => Self::LetGo,
+            DROPPED_GROUP => Self::DroppedGroup,
             ROLL_CALL => Self::RollCall(reader.roll_call()?),
             ABSENCE => {
                 let id = reader.roll_call()?;
@@ -318,7 +331,11 @@ impl Reader<'_> {
     }
 
     fn traffic(&mut self) -> Option<Traffic> {
-        [Traffic::Collectives, Traffic::Messages].get(self.index()?).copied()
+        match self.index()? {
+            0 => Some(Traffic::Collectives),
+            1 => Some(Traffic::Messages),
+            _ => None,
+        }
     }
 
     fn origin(&mut self) -> Option<Origin> {
@@ -339,6 +356,8 @@ impl Reader<'_> {
         ExitReason::from_code(code, || text)
     }
 
+    /// Reads the rest of the packet as a text. Returns `None` if that is longer than a sender may
+    /// write.
     fn text(&mut self) -> Option<String> {
         if self.0.len() > MAX_TEXT_BYTES {
             return None;

@@ -21,7 +21,8 @@ pub const SILENCE: Duration = Duration::from_millis(400);
 /// A rank that wants a roll call reuses the latest one if it is younger than this.
 const FRESH: Duration = Duration::from_millis(500);
 
-/// Answers past this many are dropped, since each costs every rank a packet to each neighbour.
+/// A roll call records at most this many absent ranks, because every rank passes each answer on to
+/// all its neighbours.
 const MAX_ANSWERS: usize = 64;
 
 /// The latest roll call that this rank has heard of.
@@ -44,8 +45,9 @@ impl RollCall {
     /// same id, and so share it.
     pub fn next_id(latest: Option<&Self>, collectives: u64) -> Option<RollCallId> {
         let Some(latest) = latest else { return Some(RollCallId { number: 1, collectives }) };
-        let will_do = latest.heard_at.elapsed() < FRESH && latest.id.collectives >= collectives;
-        if will_do {
+        let is_recent = latest.heard_at.elapsed() < FRESH;
+        let covers_the_collective = latest.id.collectives >= collectives;
+        if is_recent && covers_the_collective {
             return None;
         }
         Some(RollCallId { number: latest.id.number.saturating_add(1), collectives })
@@ -74,6 +76,7 @@ impl RollCall {
         self.id
     }
 
+    /// Records that `neighbour` has passed the roll call on to this rank, and so is not silent.
     pub fn note_heard(&mut self, neighbour: usize) {
         self.unheard.remove(&neighbour);
     }
@@ -88,9 +91,11 @@ impl RollCall {
         network: &mut Network,
     ) {
         let is_news = match self.answers.get(&rank) {
+            // This is the first answer about the rank.
             None => self.answers.len() < MAX_ANSWERS,
             // The rank's own answer replaces a report that it is silent.
             Some(None) => status.is_some(),
+            // The rank's own answer is already here.
             Some(Some(_)) => false,
         };
         if is_news {
@@ -112,7 +117,9 @@ impl RollCall {
         !self.unheard.is_empty()
     }
 
-    /// The ranks that were reported silent, or whose count of collectives is below `collectives`.
+    /// Returns the ranks that are late for the collective with the count `collectives`: those whose
+    /// own count is lower, and those that were reported silent. A silent rank has `None` for its
+    /// status.
     pub fn absent(&self, collectives: u64) -> Vec<(usize, Option<Status>)> {
         let mut absent = Vec::new();
         for (&rank, status) in &self.answers {

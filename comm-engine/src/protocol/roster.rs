@@ -20,6 +20,7 @@ pub fn neighbours(rank: usize, size: usize) -> Vec<usize> {
     ranks.into_iter().collect()
 }
 
+/// A group's id and members, and this rank's place among them.
 pub struct Roster {
     /// The group's id. It is the same on all members, and no other group of the world ever has it.
     pub id: u64,
@@ -30,6 +31,7 @@ pub struct Roster {
 }
 
 impl Roster {
+    /// What this rank's packets carry to name their group and their sender.
     pub fn origin(&self) -> Origin {
         Origin { group: self.id, sender: self.rank }
     }
@@ -38,8 +40,9 @@ impl Roster {
         neighbours(self.rank, self.members.len())
     }
 
+    /// Queues `notice` for `peer`, which is a rank within the group.
     pub fn notify(&self, network: &mut Network, peer: usize, notice: Notice) {
-        network.post(self.members[peer], Packet::Notice(self.origin(), notice).encode());
+        network.queue_status(self.members[peer], Packet::Notice(self.origin(), notice).encode());
     }
 
     pub fn notify_neighbours(&self, network: &mut Network, notice: &Notice) {

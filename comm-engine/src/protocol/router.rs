@@ -1,4 +1,5 @@
-//! A rank's state in one world. It reads what arrives, and delivers it. Ranks here are the world's.
+//! The router holds a rank's state in one world. It reads each packet that arrives, and hands the
+//! packet to the group that it is for. Rank numbers in this file are world ranks.
 //!
 //! Every member enters a group before any sends to it. So a packet for an unknown group is for one
 //! that this rank has dropped.
@@ -12,7 +13,7 @@ use comm_core::{Error, Result};
 use super::channel::Frame;
 use super::fates::Fates;
 use super::group::Group;
-use super::packet::{Checked, DataHeader, Exit, Malformed, Notice, Origin, Packet, Tally};
+use super::packet::{Checked, DataHeader, Exit, Malformed, MessageCounts, Notice, Origin, Packet};
 use super::roster::{Roster, neighbours};
 use super::slots::{self, Slots};
 use super::stage::Stage;
@@ -36,6 +37,7 @@ const MAX_BACKLOG: usize = 4096;
 const MALFORMED: &str = "its packets are malformed or out of order: do all ranks run the same \
                          build, on a network that loses nothing?";
 
+/// All that a rank knows of one world: its network, its groups, and which peers have gone.
 pub struct Router {
     pub rank: usize,
     pub size: usize,
@@ -81,12 +83,13 @@ impl Router {
         };
         router.enter(Roster { id: WORLD, rank, members: (0..size).collect() })?;
         for peer in neighbours(rank, size) {
-            router.network.post(peer, Packet::Greeting { size }.encode());
+            router.network.queue_status(peer, Packet::Greeting { size }.encode());
         }
         Ok(router)
     }
 
-    /// How many slots each rank has.
+    /// How many groups a rank can be in at once. Each group needs a slot, which gives it tags of
+    /// its own on the fabric (see `slots`).
     pub fn slot_count(&self) -> u32 {
         let lanes = match self.network.fabric() {
             Some(fabric) => fabric.lanes(),
@@ -96,7 +99,7 @@ impl Router {
         slots::count(lanes)
     }
 
-    /// Enters a group, and returns this rank's slot for it.
+    /// Makes the state of a new group, and returns this rank's slot for the group (see `slots`).
     pub fn enter(&mut self, roster: Roster) -> Result<u32> {
         if self.groups.contains_key(&roster.id) {
             return Err(Error::backend("two groups have the same id"));
@@ -111,15 +114,24 @@ impl Router {
     pub fn drop_group(&mut self, id: u64) {
         let Some(mut group) = self.groups.remove(&id) else { return };
         group.leave(&mut self.network, &ExitReason::dropped());
-        group.let_go(&mut self.network);
-        // If a stray segment may still arrive, the slot is never reused. Otherwise the next group
-        // with this slot would receive that segment as its own data.
+        group.announce_drop(&mut self.network);
+        // After a failed transfer, a segment may still arrive with no receive for it. The slot is
+        // then never reused, because the next group with the same tags would receive that segment
+        // as its own data.
         let may_get_strays =
             group.may_get_stray_segments.contains(&true) && self.network.fabric().is_some();
         if !may_get_strays {
             self.slots.give_back(group.slot);
         }
-        let Some(exit) = group.own_exit() else { return };
+        // `leave` above has recorded this rank's exit.
+        if let Some(exit) = group.own_exit() {
+            self.remember_exit(id, exit);
+        }
+    }
+
+    /// Remembers this rank's `exit` from the dropped group `id`. If the list is full, the oldest
+    /// exit is forgotten.
+    fn remember_exit(&mut self, id: u64, exit: &Exit) {
         if id == WORLD {
             self.world_exit = Some(exit.reason.clone());
         }
@@ -148,7 +160,7 @@ impl Router {
 
     /// Passes through `outcome`, the result of a call to the network. If `outcome` is the network's
     /// first error, this also records the failure and makes this rank leave all its groups.
-    pub fn guard<T>(&mut self, outcome: Result<T>) -> Result<T> {
+    pub fn record_failure<T>(&mut self, outcome: Result<T>) -> Result<T> {
         if let Err(error) = &outcome
             && self.failure.is_none()
         {
@@ -185,21 +197,22 @@ impl Router {
         if self.network.fabric().is_some() && self.failure.is_none() {
             self.receive_all(Via::Fabric);
             let finished = self.network.finish_sends();
-            // `guard` records any error in `self.failure`, so it need not be returned here.
-            _ = self.guard(finished);
+            // `record_failure` stores any error in `self.failure`, so it need not be returned here.
+            _ = self.record_failure(finished);
         }
         self.advance_roll_calls();
         self.send_status();
         self.advance_ending();
     }
 
-    /// Reports the neighbours that have not passed a roll call on in time, and forgets the roll
-    /// calls that wait for nobody.
+    /// Advances each roll call (a search for the ranks that are late for a collective). A neighbour
+    /// that has not forwarded the roll call in time is reported as absent. Once a roll call waits
+    /// for no neighbour, its group is no longer checked.
     fn advance_roll_calls(&mut self) {
         self.roll_calls.retain(|id| {
             let Some(group) = self.groups.get_mut(id) else { return false };
             group.report_silent_neighbours(&mut self.network);
-            group.roll_call.as_ref().is_some_and(|it| it.is_waiting_for_neighbours())
+            group.roll_call.as_ref().is_some_and(|roll_call| roll_call.is_waiting_for_neighbours())
         });
     }
 
@@ -215,9 +228,9 @@ impl Router {
     /// thread may not use the network.
     pub fn send_status(&mut self) {
         if self.network.has_backlog() && self.network.check_access().is_ok() {
-            let flushed = self.network.flush_outbox(|peer| self.fates.is_deaf(peer));
-            // `guard` records any error in `self.failure`, so it need not be returned here.
-            _ = self.guard(flushed);
+            let flushed = self.network.flush_outbox(|peer| self.fates.has_stopped_listening(peer));
+            // `record_failure` stores any error in `self.failure`, so it need not be returned here.
+            _ = self.record_failure(flushed);
         }
     }
 
@@ -236,6 +249,7 @@ impl Router {
             match self.receive(via) {
                 Ok(true) => {}
                 Ok(false) if may_ask_again => may_ask_again = false,
+                // `receive` has stored any error in `self.failure`.
                 Ok(false) | Err(_) => return,
             }
         }
@@ -245,17 +259,27 @@ impl Router {
     /// malformed packet is not an error for this rank: its sender is treated as killed.
     fn receive(&mut self, via: Via) -> Result<bool> {
         let arrival = self.network.try_recv(via);
-        let Some((peer, arrival)) = self.guard(arrival)? else { return Ok(false) };
+        let Some((peer, arrival)) = self.record_failure(arrival)? else { return Ok(false) };
         if peer == self.rank {
-            return self.guard(Err(Error::backend("the network has named this rank as a peer")));
+            return self
+                .record_failure(Err(Error::backend("the network has named this rank as a peer")));
         }
         self.has_news = true;
-        // Ignore arrivals from a peer that the transport has lost. The exception is a packet on the
-        // fabric from a peer that was not killed, since that peer's last data may still be
-        // arriving.
-        if self.fates.is_closed(peer) && (via == Via::Transport || self.fates.is_killed(peer)) {
-            return Ok(true);
+        if !self.is_ignored(peer, via) {
+            self.handle_arrival(peer, arrival);
         }
+        Ok(true)
+    }
+
+    /// Returns true if arrivals from `peer` on the carrier `via` must be discarded, because the
+    /// transport has lost `peer`. The fabric's arrivals still count unless `peer` was killed, since
+    /// the last data of a peer that has ended may still be on its way.
+    fn is_ignored(&self, peer: usize, via: Via) -> bool {
+        self.fates.is_closed(peer) && (via == Via::Transport || self.fates.is_killed(peer))
+    }
+
+    /// Acts on a packet from `peer`, or on the news that a carrier has lost `peer`.
+    fn handle_arrival(&mut self, peer: usize, arrival: Arrival) {
         match arrival {
             Arrival::Packet(via, bytes) => {
                 if via == Via::Transport {
@@ -269,12 +293,13 @@ impl Router {
             Arrival::Closed(why) => self.note_closed(peer, why),
             Arrival::Broken(why) => {
                 let reason = ExitReason::new(why);
-                if self.fates.note_broken(peer, reason.clone()) {
-                    self.network.post(peer, Packet::Broken(reason).encode());
+                let is_news = self.fates.note_broken(peer, reason.clone());
+                // The peer may not have noticed the broken connection, so it is told.
+                if is_news {
+                    self.network.queue_status(peer, Packet::Broken(reason).encode());
                 }
             }
         }
-        Ok(true)
     }
 
     /// Handles the news that the transport has lost `peer`. `why` is the transport's reason, if it
@@ -350,6 +375,8 @@ impl Router {
         Ok(())
     }
 
+    /// Queues a data packet from `peer` in its group. `bytes` is the whole packet. The packet is
+    /// discarded if this rank has dropped that group.
     fn read_data(&mut self, peer: usize, header: DataHeader, bytes: Vec<u8>) -> Checked<()> {
         let DataHeader { origin, traffic, head_len } = header;
         if head_len > MAX_HEAD_BYTES {
@@ -376,6 +403,7 @@ impl Router {
             }
             return Ok(());
         };
+        // Either notice can make the group join a roll call, which `poll` must then advance.
         if matches!(notice, Notice::RollCall(_) | Notice::Absence { .. }) {
             self.roll_calls.insert(origin.group);
         }
@@ -385,19 +413,20 @@ impl Router {
     /// Answers `peer`'s query about a group that this rank has dropped. `own` names that group, and
     /// this rank's number in it.
     fn answer_for_dropped_group(&mut self, peer: usize, own: Origin) {
-        // Send message counts (`Tally`) of zero, which say that no messages were exchanged. If this
+        // Send message counts of zero, which say that no messages were exchanged. If this
         // rank did exchange messages with the peer, it sent the real counts when it left, and the
         // peer keeps the first counts that it gets.
-        let tally = Some(Tally::default());
-        let exit = match self.dropped.iter().rev().find(|(id, _)| *id == own.group) {
-            Some((_, remembered)) => Exit { tally, ..remembered.clone() },
+        let message_counts = Some(MessageCounts::default());
+        let entry = self.dropped.iter().rev().find(|(id, _)| *id == own.group);
+        let exit = match entry {
+            Some((_, remembered)) => Exit { message_counts, ..remembered.clone() },
             // The exit is too old to be remembered. Report the highest count of collectives, so
             // that this rank is not blamed for a collective that it has completed.
-            None => Exit { collectives: u64::MAX, tally, reason: ExitReason::dropped() },
+            None => Exit { collectives: u64::MAX, message_counts, reason: ExitReason::dropped() },
         };
         let notice = Notice::Left { rank: own.sender, exit };
-        self.network.post(peer, Packet::Notice(own, notice).encode());
-        self.network.post(peer, Packet::Notice(own, Notice::LetGo).encode());
+        self.network.queue_status(peer, Packet::Notice(own, notice).encode());
+        self.network.queue_status(peer, Packet::Notice(own, Notice::DroppedGroup).encode());
     }
 }
 

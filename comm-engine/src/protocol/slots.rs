@@ -12,6 +12,8 @@ use super::packet::Traffic;
 
 const LANES_IN_A_SLOT: u32 = 2;
 
+/// The lane number that goes in the tag of a segment. Slot `s` has the lanes `2s` for collectives
+/// and `2s + 1` for messages.
 pub fn lane(slot: u32, traffic: Traffic) -> u32 {
     slot * LANES_IN_A_SLOT + traffic as u32
 }
@@ -21,15 +23,18 @@ pub fn count(lanes: u32) -> u32 {
     lanes / LANES_IN_A_SLOT
 }
 
+/// Allocates a rank's slots.
 #[derive(Default)]
 pub struct Slots {
     /// The lowest slot that has never been taken.
     next: u32,
+    /// The slots that have been given back.
     free: Vec<u32>,
 }
 
 impl Slots {
-    /// Takes one of `count` slots.
+    /// Returns an unused slot below `count`, and prefers a slot that has been given back. Fails if
+    /// all are in use.
     pub fn take(&mut self, count: u32) -> Result<u32> {
         if let Some(slot) = self.free.pop() {
             return Ok(slot);

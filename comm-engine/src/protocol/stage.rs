@@ -7,7 +7,8 @@ pub enum Stage {
     Running,
     /// The last packets on the fabric have been sent, and the rank waits for them to arrive.
     Delivering(Farewell),
-    /// The contacts on the transport have been told, and the rank waits for the transport to flush.
+    /// The rank has told its contacts on the transport that it has ended, and waits for the
+    /// transport to flush.
     Announcing(Farewell),
     Closed,
 }

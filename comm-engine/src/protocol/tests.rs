@@ -8,7 +8,7 @@ use comm_core::wait::ExitReason;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::packet::{DataHeader, Exit, Notice, Origin, Packet, RollCallId, Status, Tally};
+use super::packet::{DataHeader, Exit, MessageCounts, Notice, Origin, Packet, RollCallId, Status};
 use super::{Roster, Router, Traffic, WORLD};
 use crate::network::{Event, MAX_BODY_BYTES, Network, Transport};
 
@@ -103,11 +103,11 @@ fn a_rank_that_has_left_because_of_a_kill_is_not_blamed() {
     let mut subject = Subject::new();
     let killed = ExitReason::new(ExitReason::KILLED);
     let reason = ExitReason { hops: 1, ..ExitReason::new("lost rank 3") };
-    let exit = Exit { collectives: 1, tally: Some(Tally::default()), reason };
+    let exit = Exit { collectives: 1, message_counts: Some(MessageCounts::default()), reason };
     subject.feed(1, &Packet::Killed { rank: 3, reason: killed.clone() }.encode());
     subject.feed(1, &Packet::Notice(from(1), Notice::Left { rank: 1, exit }).encode());
     let mut view = subject.router.view(WORLD);
-    let reason = view.drained(1).unwrap();
+    let reason = view.departure_once_drained(1).unwrap();
     assert_eq!(view.with_culprits(1, reason).culprits, [(3, killed)]);
 }
 
@@ -125,7 +125,8 @@ fn packet() -> impl Strategy<Value = Packet> {
             let reason = ExitReason::from_code(c as u32 & 0xff0f | 1, || text.clone()).unwrap();
             let status = Status { collectives: c, activity: text };
             let id = RollCallId { number: b, collectives: c };
-            let tally = (b % 2 == 0).then_some(Tally { sent: b, segments_received: c });
+            let message_counts =
+                (b % 2 == 0).then_some(MessageCounts { sent: b, segments_received: c });
             let notice = match kind {
                 0 => return Packet::Greeting { size: rank },
                 1 => return Packet::Ended(reason),
@@ -135,10 +136,10 @@ fn packet() -> impl Strategy<Value = Packet> {
                 5 => return Packet::Credit { origin, traffic, amount: c },
                 6 => Notice::Query { rank },
                 7 => Notice::Reply(status),
-                8 => Notice::Left { rank, exit: Exit { collectives: b, tally, reason } },
+                8 => Notice::Left { rank, exit: Exit { collectives: b, message_counts, reason } },
                 9 => Notice::RollCall(id),
                 10 => Notice::Facts(vec![a, b, c]),
-                11 => Notice::LetGo,
+                11 => Notice::DroppedGroup,
                 _ => Notice::Absence { id, rank, status: (c % 2 == 0).then_some(status) },
             };
             Packet::Notice(origin, notice)

@@ -14,7 +14,7 @@ use crate::network::{MAX_BODY_BYTES, Network, RequestId, SegmentTag, Tag};
 #[derive(Clone, Copy)]
 pub struct Lane {
     pub peer: usize,
-    /// The receiver's slot for the group.
+    /// The receiver's slot for the group, which selects the segments' tags (see `slots`).
     pub slot: u32,
     pub traffic: Traffic,
 }
@@ -52,16 +52,14 @@ impl GroupView<'_> {
 
     /// Fails unless the calling thread can move this group's data now.
     pub fn check_usable(&self) -> Result<()> {
-        self.router.check_usable().map_err(|error| {
-            // The network's error may name ranks by another group's numbers. If members were
-            // killed, name those instead.
-            let killed = self.killed();
-            if self.router.failure.is_some() && !killed.is_empty() {
-                peer_lost(killed)
-            } else {
-                error
-            }
-        })
+        let Err(error) = self.router.check_usable() else { return Ok(()) };
+        // The network's error may name ranks by another group's numbers. If members were killed,
+        // name those instead.
+        let killed = self.killed();
+        if self.router.failure.is_some() && !killed.is_empty() {
+            return Err(peer_lost(killed));
+        }
+        Err(error)
     }
 
     /// Handles one arrival on the carrier that moves data, whichever group it is for. Returns false
@@ -86,10 +84,13 @@ impl GroupView<'_> {
         self.router.network.fabric().map_or(total, |fabric| fabric.segment_bytes(total))
     }
 
+    /// Advances the group's [count of collectives](Group::collectives) at the start of a
+    /// collective.
     pub fn enter_collective(&mut self) {
         self.group_mut().collectives += 1;
     }
 
+    /// Advances the group's [count of collectives](Group::collectives) at the end of a collective.
     pub fn complete_collective(&mut self) {
         let group = self.group_mut();
         group.collectives += 1;
@@ -103,8 +104,8 @@ impl GroupView<'_> {
         self.group_mut().may_get_stray_segments[traffic as usize] = true;
     }
 
-    /// Sends a data packet, whose `frame` is a head and a body. Returns false if there is no room
-    /// or credit for the packet yet.
+    /// Sends a data packet, whose `frame` is a head and a body. Returns false if the network cannot
+    /// accept the packet yet, or if `peer` has not returned enough flow-control credit.
     ///
     /// If `peer` has left the world in good order, the packet is dropped and this returns true,
     /// because a program may end with a short message that nobody receives. If `peer` has failed,
@@ -115,7 +116,7 @@ impl GroupView<'_> {
         let to = self.world_rank(peer);
         let fates = &self.router.fates;
         let is_reachable = !fates.is_gone(to) && !fates.is_broken(to);
-        let is_unwanted = fates.has_left_in_order(to);
+        let has_left_in_order = fates.has_left_in_order(to);
 
         let (group, network) = self.group_and_network();
         let header = DataHeader { origin: group.roster.origin(), traffic, head_len: head.len() };
@@ -128,7 +129,8 @@ impl GroupView<'_> {
         let outcome = if is_reachable {
             network.try_send_data(to, [&header.encode(), head, body])
         } else {
-            Ok(is_unwanted)
+            // Nothing is sent. The packet counts as sent only if the peer has left in good order.
+            Ok(has_left_in_order)
         };
         if matches!(outcome, Ok(true)) {
             member.channel(traffic).count_sent(body);
@@ -136,7 +138,7 @@ impl GroupView<'_> {
                 member.frames_sent += 1;
             }
         }
-        self.router.guard(outcome)
+        self.router.record_failure(outcome)
     }
 
     /// Returns true if the data sent to `peer` will arrive without any more work by this rank, or
@@ -146,7 +148,8 @@ impl GroupView<'_> {
         let to = self.world_rank(peer);
         let network = &mut self.router.network;
         let outcome = network.is_flushed(to, network.data_via());
-        Ok(self.router.guard(outcome)? || self.router.fates.has_left_in_order(to))
+        let is_flushed = self.router.record_failure(outcome)?;
+        Ok(is_flushed || self.router.fates.has_left_in_order(to))
     }
 
     /// Removes and returns the oldest data packet from `peer`. The caller must then
@@ -162,6 +165,8 @@ impl GroupView<'_> {
         senders.range(start..).next().or(senders.first()).copied()
     }
 
+    /// Returns a message's frame to the front of `peer`'s queue, after
+    /// [`take_frame`](Self::take_frame).
     pub fn put_back(&mut self, peer: usize, frame: Frame) {
         self.group_mut().put_back(peer, frame);
     }
@@ -174,7 +179,7 @@ impl GroupView<'_> {
         network.recycle(frame.bytes);
         if let Some(amount) = channel.take_due_credit() {
             let credit = Packet::Credit { origin: group.roster.origin(), traffic, amount };
-            network.post(group.roster.members[peer], credit.encode());
+            network.queue_status(group.roster.members[peer], credit.encode());
         }
     }
 
@@ -192,34 +197,35 @@ impl GroupView<'_> {
         // SAFETY: the caller keeps `bytes` in place and unchanged for as long as the fabric needs
         // them.
         let outcome = unsafe { self.router.network.fabric_mut()?.start_send(to, tag, bytes) };
-        self.router.guard(outcome)
+        self.router.record_failure(outcome)
     }
 
     /// Begins to receive a segment.
     ///
     /// # Safety
     ///
-    /// `room` must stay in place and untouched until the request has ended or been released.
-    pub unsafe fn start_recv(&mut self, lane: Lane, room: &mut [u8]) -> Result<RequestId> {
+    /// `buffer` must stay in place and untouched until the request has ended or been released.
+    pub unsafe fn start_recv(&mut self, lane: Lane, buffer: &mut [u8]) -> Result<RequestId> {
         self.check_usable()?;
         let channel = self.group_mut().member(lane.peer).channel(lane.traffic);
         let tag = next_tag(lane, &mut channel.next_segment_in);
         let from = self.world_rank(lane.peer);
         self.router.network.note_segment(from);
-        // SAFETY: the caller keeps `room` in place and untouched for as long as the fabric needs
+        // SAFETY: the caller keeps `buffer` in place and untouched for as long as the fabric needs
         // it.
-        let outcome = unsafe { self.router.network.fabric_mut()?.start_recv(from, tag, room) };
-        self.router.guard(outcome)
+        let outcome = unsafe { self.router.network.fabric_mut()?.start_recv(from, tag, buffer) };
+        self.router.record_failure(outcome)
     }
 
     /// Returns true if the send or receive of a segment has completed. `request` is then invalid.
     pub fn test(&mut self, request: RequestId) -> Result<bool> {
         self.check_usable()?;
         let outcome = self.router.network.fabric_mut()?.test(request);
-        self.router.guard(outcome)
+        self.router.record_failure(outcome)
     }
 
-    /// Counts a segment of a message that has gone to `peer`.
+    /// Counts a message's segment that has been sent to `peer`. The counts are compared when either
+    /// rank leaves, to tell whether anything is still in flight.
     pub fn count_segment_sent(&mut self, peer: usize) {
         self.group_mut().member(peer).segments_sent += 1;
     }
@@ -238,23 +244,25 @@ impl GroupView<'_> {
         // If the fabric has been closed, there is nothing left to release.
         if let Ok(fabric) = self.router.network.fabric_mut() {
             let outcome = fabric.release(requests, error);
-            // `guard` records any error as the router's failure, which later calls report.
-            _ = self.router.guard(outcome);
+            // `record_failure` stores any error as the router's failure, which later calls report.
+            _ = self.router.record_failure(outcome);
         }
     }
 
+    /// Leaves the group for `reason`, and tells the peers that need to know.
     pub fn leave(&mut self, reason: &ExitReason) {
         let (group, network) = self.group_and_network();
         group.leave(network, reason);
     }
 
     /// Makes sure that every member is told directly when this rank leaves.
-    pub fn tell_everyone(&mut self) {
+    pub fn make_everyone_a_watcher(&mut self) {
         let (group, network) = self.group_and_network();
-        group.tell_everyone(network);
+        group.make_everyone_a_watcher(network);
     }
 
-    /// Adds `facts` to the group's, and passes on those that are new.
+    /// Publishes `facts`, which are numbers that every member is to learn (see `group`). Only the
+    /// facts that this rank did not know yet are sent.
     pub fn share(&mut self, facts: &[u64]) {
         let (group, network) = self.group_and_network();
         group.add_facts(network, facts);
@@ -266,8 +274,9 @@ impl GroupView<'_> {
 
     /// Whether `peer` is known to have dropped the group or left the world. Only a peer that is
     /// [watched](Self::watch) is sure to say when it drops the group.
-    pub fn has_let_go(&mut self, peer: usize) -> bool {
-        self.group_mut().member(peer).has_let_go || self.router.fates.is_gone(self.world_rank(peer))
+    pub fn has_dropped_group(&mut self, peer: usize) -> bool {
+        self.group_mut().member(peer).has_dropped_group
+            || self.router.fates.is_gone(self.world_rank(peer))
     }
 
     /// Makes sure that this rank is told when `peer` leaves.
@@ -284,10 +293,10 @@ impl GroupView<'_> {
 
     /// Begins a search for the ranks that are late for the current collective (see `roll_call`),
     /// unless a recent one can be reused.
-    pub fn call_the_roll(&mut self) {
+    pub fn start_roll_call(&mut self) {
         let activity = self.router.activity.clone();
         let (group, network) = self.group_and_network();
-        group.call_the_roll(network, &activity);
+        group.start_roll_call(network, &activity);
         self.router.note_roll_call(self.id);
     }
 }

@@ -25,6 +25,19 @@ pub type Find<'a> = &'a dyn Fn(&str) -> Option<usize>;
 pub unsafe fn table(find: Find<'_>) -> Result<Table, String> {
     let lacks = |symbol| format!("it has no {symbol}");
     let functions = Functions::find(find).map_err(lacks)?;
+    // SAFETY: the caller promises that the library's symbols have the types that MPI specifies.
+    let abi = unsafe { detect(find) }?;
+    let constants = constants(abi, find).map_err(lacks)?;
+    Ok(Table { functions, constants })
+}
+
+/// Finds out which ABI a library has. A library with the standard ABI says so when asked. Open
+/// MPI's and MPICH's are each recognized by a symbol.
+///
+/// # Safety
+///
+/// As for [`table`].
+unsafe fn detect(find: Find<'_>) -> Result<Abi, String> {
     let mut major = -1;
     let mut minor = -1;
     if let Some(address) = find("MPI_Abi_get_version") {
@@ -33,21 +46,22 @@ pub unsafe fn table(find: Find<'_>) -> Result<Table, String> {
         // that does not have the standard ABI reports version -1.
         unsafe { std::mem::transmute::<usize, GetVersion>(address)(&mut major, &mut minor) };
     }
-    let abi = match major {
-        1 => Abi::Standard,
-        2.. => return Err(format!("it has version {major} of the standard ABI, not version 1")),
-        _ if find("ompi_mpi_comm_world").is_some() => Abi::OpenMpi,
-        // In MPICH's ABI this symbol is `MPI_DUP_FN`, so every library with that ABI exports it.
-        _ if find("MPIR_Dup_fn").is_some() => Abi::Mpich,
-        _ => {
-            return Err(
-                "its ABI is not MPICH's, Open MPI's or the standard's; a program built with \
-                         the `mpi` feature can link it"
-                    .into(),
-            );
-        }
-    };
-    Ok(Table { functions, constants: constants(abi, find).map_err(lacks)? })
+    if major == 1 {
+        return Ok(Abi::Standard);
+    }
+    if major > 1 {
+        return Err(format!("it has version {major} of the standard ABI, not version 1"));
+    }
+    if find("ompi_mpi_comm_world").is_some() {
+        return Ok(Abi::OpenMpi);
+    }
+    // In MPICH's ABI this symbol is `MPI_DUP_FN`, so every library with that ABI exports it.
+    if find("MPIR_Dup_fn").is_some() {
+        return Ok(Abi::Mpich);
+    }
+    let why = "its ABI is not MPICH's, Open MPI's or the standard's; a program built with the \
+               `mpi` feature can link it";
+    Err(why.into())
 }
 
 /// Returns the constants of `abi`, or the name of a symbol that is missing. Each row below has the
@@ -83,13 +97,15 @@ fn constants(abi: Abi, find: Find<'_>) -> Result<Constants, &'static str> {
 ///
 /// Up to 2021.18, Intel's `libmpi_abi` reports version 1 of the standard ABI, but has
 /// `MPI_ERRORS_RETURN` and `MPI_ERRORS_ABORT` the other way round.
-pub fn allow_for(version: &str, constants: &mut Constants) {
+pub fn correct_known_faults(version: &str, constants: &mut Constants) {
     let Some(rest) = version.strip_prefix("Intel(R) MPI Library 2021.") else { return };
+    // The update's number follows the year, as the 18 does in `2021.18.1 for Linux* OS`.
     let update = rest.split(['.', ' ']).next().unwrap_or_default();
     let Ok(update) = update.parse::<u32>() else { return };
     // Intel's other library has MPICH's ABI, whose handles are `int`s.
     let is_libmpi_abi = !constants.has_int_handles;
     if is_libmpi_abi && update <= 18 {
+        // In the standard ABI, this value is `MPI_ERRORS_ABORT`.
         constants.errors_return = Handle::of(0x142usize);
     }
 }
@@ -137,7 +153,7 @@ mod tests {
             (Abi::Mpich, "Intel(R) MPI Library 2021.18.1 for Linux* OS", Handle::of(0x5400_0001)),
         ] {
             let mut constants = constants(abi, &|_| None).unwrap();
-            allow_for(version, &mut constants);
+            correct_known_faults(version, &mut constants);
             assert_eq!(constants.errors_return.0, expected.0, "{version}");
         }
     }

@@ -125,6 +125,7 @@ impl Private {
         call("MPI_Get_count", |mpi| unsafe {
             mpi.MPI_Get_count(&status, mpi.constants.uint8, &mut len)
         })?;
+        // The place of `MPI_SOURCE` in a status depends on the ABI.
         let Status(fields) = status;
         let sender = fields[table().constants.source_index];
         Ok(Some((sender as usize, len.max(0) as usize)))
@@ -133,13 +134,15 @@ impl Private {
     /// Starts a receive for each message that has arrived and has no receive, in order to discard
     /// the message. The receives are abandoned, and `advance_abandoned` finishes them.
     pub fn discard_unexpected(self) {
+        // This runs at shutdown, where an error cannot be reported. So any error just ends the
+        // loop.
         while let Ok(Some((rank, len))) = self.probe(None) {
-            let mut room = vec![0; len];
+            let mut buffer = vec![0; len];
             let from = Address { comm: self, rank, tag: table().constants.any_tag };
-            // SAFETY: the room's bytes are on the heap, and `abandon` keeps them until the request
-            // has ended.
-            let Ok(request) = (unsafe { Request::recv(&mut room, from) }) else { return };
-            abandon(vec![request], vec![room]);
+            // SAFETY: the buffer's bytes are on the heap, and `abandon` keeps them until the
+            // request has ended.
+            let Ok(request) = (unsafe { Request::recv(&mut buffer, from) }) else { return };
+            abandon(vec![request], vec![buffer]);
         }
     }
 }

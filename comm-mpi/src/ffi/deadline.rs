@@ -10,6 +10,8 @@ use comm_core::process::spawn;
 /// Starts a timer that prints `message` and aborts the process after `limit`. Dropping the returned
 /// sender stops the timer.
 pub fn abort_after(limit: Duration, message: String) -> Result<Sender<()>> {
+    // Nothing is ever sent. Dropping the sender disconnects the channel, which ends the thread's
+    // wait before its timeout.
     let (running, ended) = channel();
     let watch = move || {
         if ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {

@@ -16,7 +16,7 @@ use super::table::{MAX_TEXT, Table};
 
 /// A symbol that only a real MPI library defines. A preloaded profiler defines the `MPI_` names
 /// too, but not the `PMPI_` names.
-const MARK: &str = "PMPI_Init_thread";
+const REAL_MPI_SYMBOL: &str = "PMPI_Init_thread";
 
 static IN_USE: OnceLock<(Table, Library)> = OnceLock::new();
 
@@ -49,7 +49,7 @@ impl fmt::Display for Library {
 /// The linked library, or the one that has been loaded.
 pub fn library() -> Option<&'static Library> {
     #[cfg(feature = "mpi")]
-    IN_USE.get_or_init(|| described(super::linked::table()));
+    IN_USE.get_or_init(|| identify(super::linked::table()));
     IN_USE.get().map(|(_, library)| library)
 }
 
@@ -60,22 +60,23 @@ pub(super) fn table() -> &'static Table {
 
 /// Asks the library behind `table` for its version and its path, and corrects the table for that
 /// version.
-fn described(mut table: Table) -> (Table, Library) {
+fn identify(mut table: Table) -> (Table, Library) {
     let mut text = vec![0u8; MAX_TEXT + 1];
     let mut len = 0;
     // SAFETY: the buffer has the length that MPI asks for, and the call is allowed at any time.
     unsafe { table.MPI_Get_library_version(text.as_mut_ptr().cast(), &mut len) };
     // The name and the version end at the first comma or line break. Details of the build follow.
     let first = text.split(|byte| b"\n,".contains(byte)).next().unwrap_or_default();
+    // Each run of white space becomes a single space.
     let version = peer_text(first).split_whitespace().collect::<Vec<_>>().join(" ");
-    abi::allow_for(&version, &mut table.constants);
+    abi::correct_known_faults(&version, &mut table.constants);
     let family = if version.contains("Open MPI") { Family::OpenMpi } else { Family::Mpich };
-    let path = file_with(table.functions.MPI_Get_library_version);
+    let path = path_of_library_at(table.functions.MPI_Get_library_version);
     (table, Library { version, path, family })
 }
 
 /// The path of the loaded library that contains `address`, or an empty string if it is unknown.
-fn file_with(address: usize) -> String {
+fn path_of_library_at(address: usize) -> String {
     let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
     // SAFETY: `info` is a valid `Dl_info` both as zeros and after `dladdr` has filled it in. Its
     // `dli_fname` is then null, or a C string that lives as long as the library.
@@ -91,6 +92,7 @@ fn file_with(address: usize) -> String {
 struct Opened(ManuallyDrop<unix::Library>);
 
 impl Opened {
+    /// Calls `dlopen` with `RTLD_NOW` and `flags`. The error is the loader's own message.
     fn new(name: &OsStr, flags: libc::c_int) -> Result<Self, String> {
         // SAFETY: loading runs the library's initializers, and it is one that the user has
         // installed.
@@ -106,6 +108,7 @@ impl Opened {
         Self(ManuallyDrop::new(unix::Library::this()))
     }
 
+    /// The address of the symbol `name`, or `None` if the library does not define it.
     fn find(&self, name: &str) -> Option<usize> {
         // SAFETY: the symbol is neither read nor called here. Only its address is taken.
         let symbol = unsafe { self.0.get::<*const ()>(name) }.ok()?;
@@ -116,22 +119,22 @@ impl Opened {
     /// Builds the table and the description of this library, or says why it is not a usable MPI.
     fn mpi(&self) -> Result<(Table, Library), String> {
         // SAFETY: the library is never closed, and only an MPI has symbols with MPI's names.
-        unsafe { abi::table(&|name| self.find(name)) }.map(described)
+        unsafe { abi::table(&|name| self.find(name)) }.map(identify)
     }
 }
 
 /// Returns the path of an MPI that other code has already loaded into this process, either globally
 /// or privately under one of `sonames`.
 pub fn already_loaded<'a>(sonames: impl Iterator<Item = &'a str>) -> Option<String> {
-    if let Some(address) = Opened::global().find(MARK) {
-        return Some(file_with(address));
+    if let Some(address) = Opened::global().find(REAL_MPI_SYMBOL) {
+        return Some(path_of_library_at(address));
     }
     for name in sonames {
         // With `RTLD_NOLOAD`, opening succeeds only if the library has been loaded before.
         if let Ok(opened) = Opened::new(name.as_ref(), RTLD_NOLOAD)
-            && let Some(address) = opened.find(MARK)
+            && let Some(address) = opened.find(REAL_MPI_SYMBOL)
         {
-            return Some(file_with(address));
+            return Some(path_of_library_at(address));
         }
     }
     None
@@ -143,10 +146,10 @@ pub fn already_loaded<'a>(sonames: impl Iterator<Item = &'a str>) -> Option<Stri
 pub fn inspect(name: &Path) -> Result<Library, String> {
     let opened = Opened::new(name.as_ref(), RTLD_LOCAL)?;
     let (_, library) = opened.mpi().map_err(|why| format!("{}: {why}", name.display()))?;
-    if let Some(other) = Opened::global().find(MARK)
-        && Some(other) != opened.find(MARK)
+    if let Some(other) = Opened::global().find(REAL_MPI_SYMBOL)
+        && Some(other) != opened.find(REAL_MPI_SYMBOL)
     {
-        return Err(format!("{library}: this process has another, {}", file_with(other)));
+        return Err(format!("{library}: this process has another, {}", path_of_library_at(other)));
     }
     Ok(library)
 }

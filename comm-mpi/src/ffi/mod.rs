@@ -41,9 +41,11 @@ use table::{Handle, MAX_TEXT, Status, Table};
 
 /// Which threads may call MPI.
 enum Access {
+    /// No thread may, because MPI has not been started, or has been finalized or aborted.
     Closed,
     /// MPI's thread level allows only this one thread to call it.
     Only(ThreadId, Starter),
+    /// Any thread may, one at a time.
     Open,
 }
 
@@ -53,7 +55,7 @@ static ACCESS: Mutex<Access> = Mutex::new(Access::Closed);
 /// `ACCESS`. Every real MPI call locks it and checks again.
 static IS_OPEN: AtomicBool = AtomicBool::new(false);
 
-/// Replaces the access, and returns what it was before.
+/// Sets which threads may call MPI, and returns the previous setting.
 fn set_access(new: Access) -> Access {
     let mut access = lock(&ACCESS);
     IS_OPEN.store(matches!(new, Access::Open), Relaxed);
@@ -103,6 +105,8 @@ impl Access {
     }
 }
 
+/// The error text for a call from a second thread when MPI allows only one. The remedy depends on
+/// who has initialized MPI.
 fn one_thread_advice(starter: Starter) -> &'static str {
     match starter {
         Starter::Library => {

@@ -72,6 +72,7 @@ pub fn start(on_finalize: fn()) -> Result<Starter> {
 /// The hook is stored as an attribute of `MPI_COMM_SELF`. The standard says that `MPI_Finalize`
 /// deletes those before it does anything else.
 fn call_at_finalize(hook: fn()) -> Result<()> {
+    /// The attribute's delete callback, which runs the hook.
     extern "C" fn deleted<Comm>(_: Comm, _: c_int, hook: *mut c_void, _: *mut c_void) -> c_int {
         // SAFETY: the attribute's value is the `fn()` that is set below.
         let hook = unsafe { std::mem::transmute::<*mut c_void, fn()>(hook) };
@@ -79,6 +80,7 @@ fn call_at_finalize(hook: fn()) -> Result<()> {
         _ = std::panic::catch_unwind(hook);
         0
     }
+    /// The attribute's copy callback, which MPI calls when the communicator is duplicated.
     extern "C" fn copied<Comm>(
         _: Comm,
         _: c_int,
@@ -126,6 +128,8 @@ pub fn finalize() {
 /// Ends the whole job, unless MPI has been finalized.
 pub fn abort(status: i32) {
     super::flush::flush_output();
+    // The timer ends the process if `MPI_Abort` hangs. If it cannot start, the abort goes ahead
+    // without it.
     let _timer = abort_after(ABORT_WAIT, format!("MPI_Abort has not returned in {ABORT_WAIT:?}"));
     // `MPI_Abort` may run the exit hooks, which lock `ACCESS`. So it does not go through `call`,
     // which would hold that lock meanwhile.

@@ -22,6 +22,7 @@ pub struct Request {
     is_cancelling: bool,
 }
 
+/// The length of `bytes` as an MPI count. Fails if it does not fit in an `int`.
 fn count(bytes: &[u8]) -> Result<c_int> {
     c_int::try_from(bytes.len()).map_err(|_| Error::backend("a segment is too long for MPI"))
 }
@@ -38,6 +39,8 @@ impl Request {
         Ok(Self { raw: Some(raw), receiver: None, is_cancelling: false })
     }
 
+    /// Starts an `MPI_Isend` of `bytes`.
+    ///
     /// # Safety
     ///
     /// `bytes` must stay in place and unchanged until the request has ended.
@@ -54,14 +57,16 @@ impl Request {
         Ok(request)
     }
 
+    /// Starts an `MPI_Irecv` into `buffer`.
+    ///
     /// # Safety
     ///
-    /// `room` must stay in place and untouched until the request has ended.
-    pub unsafe fn recv(room: &mut [u8], from: Address) -> Result<Self> {
+    /// `buffer` must stay in place and untouched until the request has ended.
+    pub unsafe fn recv(buffer: &mut [u8], from: Address) -> Result<Self> {
         let Address { comm, rank, tag } = from;
-        let len = count(room)?;
-        let data = room.as_mut_ptr().cast();
-        // SAFETY: a private communicator is never freed, and the caller keeps `room` in place and
+        let len = count(buffer)?;
+        let data = buffer.as_mut_ptr().cast();
+        // SAFETY: a private communicator is never freed, and the caller keeps `buffer` in place and
         // untouched until the request has ended.
         let request = Self::start("MPI_Irecv", |mpi, raw| unsafe {
             mpi.MPI_Irecv(data, len, mpi.constants.uint8, rank as c_int, tag, comm.handle, raw)
@@ -70,7 +75,9 @@ impl Request {
         Ok(Self { receiver: Some(comm), ..request })
     }
 
-    /// Makes progress, and returns true if the operation has ended.
+    /// Calls `MPI_Test`, and returns true if the operation has ended. After a
+    /// [`cancel`](Self::cancel), it also asks MPI whether the receive was really cancelled, to keep
+    /// the communicator's count of unmatched messages right.
     pub fn test(&mut self) -> Result<bool> {
         let Some(raw) = &mut self.raw else { return Ok(true) };
         let mut is_done = 0;
@@ -154,6 +161,7 @@ struct SumValues {
 }
 
 impl Sum {
+    /// Starts to sum the pair `own` over all ranks of `comm`, element by element.
     pub fn start(comm: Private, own: [i64; 2]) -> Result<Self> {
         let values = Box::into_raw(Box::new(SumValues { input: own, output: [0; 2] }));
         // SAFETY: the handle is live, and both arrays are in `values`, which is never freed.

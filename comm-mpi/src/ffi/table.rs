@@ -101,7 +101,9 @@ type Request = Handle;
 type CopyFunction = c_void;
 type DeleteFunction = c_void;
 
-/// Makes each function a method of [`Table`], whose caller must keep to the MPI standard.
+/// Declares MPI's functions. Each becomes an address in `Functions`, and an unsafe method of
+/// [`Table`] that calls that address. The method passes handles as `int`s or as pointers, whichever
+/// the library's ABI needs. Its caller must keep to the MPI standard.
 macro_rules! functions {
     ($(fn $name:ident($($arg:ident: $type:ty),*);)*) => {
         /// The functions' addresses.
