@@ -33,15 +33,17 @@ impl Comm {
         self.or_refuse("all_reduce", write(data, call))?
     }
 
-    /// The all-reduce of each of `inputs`, in one call. Each input is copied first.
+    /// The all-reduce of each of `inputs`, in one call. Each input is copied first. The results
+    /// have no gradient, so a backward pass through them fails.
     #[doc(alias = "coalesce")]
     pub fn all_reduce_coalesced(&self, inputs: &[Tensor], op: ReduceOp) -> Result<Vec<Tensor>> {
         let copies = inputs.iter().map(|input| snapshot(&self.on(input.device()), input));
         let mut copies: Vec<_> = self.or_refuse("coalesce", copies.collect())?;
         self.raw().coalesce(copies.iter_mut().map(|data| Collective::all_reduce(data, op)))?;
         let mut results = Vec::new();
-        for (sum, input) in copies.into_iter().zip(inputs) {
-            results.push(self.adopt(sum, input)?.without_gradient("all_reduce_coalesced", input)?);
+        for (reduced, input) in copies.into_iter().zip(inputs) {
+            let result = self.adopt(reduced, input)?;
+            results.push(result.without_gradient("all_reduce_coalesced", input)?);
         }
         Ok(results)
     }

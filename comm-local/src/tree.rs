@@ -150,7 +150,7 @@ mod tests {
         }
     }
 
-    /// Run with `--nocapture`, it prints the counts in `docs/performance.md`.
+    /// Run with `--nocapture`, it prints how many cache lines a round touches.
     #[test]
     fn a_round_costs_a_rank_logarithmic_lines_and_any_odd_rank_is_seen() {
         for size in [9, 64, 65, 256] {

@@ -114,8 +114,8 @@ impl Connections {
         Connection::Broken
     }
 
-    /// Advances every connection that is not open yet. Returns the peers whose connections have now
-    /// opened.
+    /// Advances every connection that is being dialed. Returns the peers whose connections have
+    /// opened since the last call.
     pub fn advance_dials(&mut self, worker: &mut Worker) -> Vec<usize> {
         let mut opened = Vec::new();
         for peer in std::mem::take(&mut self.dialing) {

@@ -1,5 +1,5 @@
 //! Counts the steps and bytes of the real schedules for 1,024 ranks. Run with `--nocapture`, it
-//! prints the table in `docs/performance.md`.
+//! prints a table of them.
 
 use super::*;
 use crate::backend::{Fingerprint, Parts};

@@ -7,6 +7,8 @@
 //!    chunk, and with a different fingerprint.
 //! 2. If all ranks have offered, they run the `collectives` on each other's memory, in rounds.
 //!    `access` says when that is safe.
+//!    A peer must not write a page that also holds other data. If a buffer begins or ends in such a
+//!    page, the rounds skip both ends of the buffer, and those go through the slots afterwards.
 //! 3. If only some have offered, the fingerprints differ, and all ranks start again on the slots.
 //!
 //! `lending` lets a receiver read a message in place in a similar way. `span` maps a peer's bytes,
@@ -58,6 +60,8 @@ impl SlotCall<'_> {
         let fingerprint = call.fingerprint.marked(Mark::Direct);
         let mut mapped = Ok(());
         let plan = Plan::one_round(offer.record_len());
+        // The closure runs before the round, to write this rank's offer. If all ranks agree, it runs
+        // once more after the round, to read their offers.
         let verdict = self.slots.run(fingerprint, plan, wait, |step| {
             if step.index == 0 {
                 offer.encode(step.outbox);
@@ -88,7 +92,8 @@ impl SlotCall<'_> {
             _ = self.slots.run(fingerprint, Plan::one_round(0), wait, |_| {})?;
         }
         guard.disarm();
-        // Pages at the ends of a buffer may hold other data too, so they go through the slots.
+        // The rounds have skipped the buffer's edges, which share a page with data that peers must
+        // not write. The edges go through the slots instead.
         for edge in work.edges() {
             let input = data.input.map(|input| &input[edge.clone()]);
             let edge = Buffers { input, output: &mut data.output[edge] };

@@ -48,6 +48,7 @@ struct Placement {
     target: Location,
     /// The addresses of the pages that peers may write.
     written_pages: Range<usize>,
+    /// True if the written buffer begins or ends in a page that also holds other data.
     is_ragged: bool,
 }
 
