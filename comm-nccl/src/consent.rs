@@ -35,7 +35,7 @@ use comm_core::Error;
 use comm_core::gpu::Untold;
 use comm_core::process::{exit_at_once, is_exiting};
 
-use crate::watchdog;
+use crate::clock;
 use crate::watched::Watched;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -186,7 +186,7 @@ impl Failed {
     /// overdue.
     fn overdue(&self, periods: u32) -> Option<Duration> {
         let limit = self.comm.group.grace?.checked_mul(periods)?;
-        let elapsed = watchdog::now().saturating_sub(self.since);
+        let elapsed = clock::now().saturating_sub(self.since);
         if elapsed > limit { Some(limit) } else { None }
     }
 }
@@ -208,7 +208,7 @@ pub static PENDING: LazyLock<Mutex<Pending>> = LazyLock::new(Mutex::default);
 impl Pending {
     pub fn add(&mut self, comm: Arc<Watched>) {
         self.knowledge.learn(Fact::Concerned(comm.group.id));
-        let since = watchdog::now();
+        let since = clock::now();
         self.wave_began = since;
         self.failed.push(Failed {
             comm,
@@ -263,7 +263,7 @@ impl Pending {
     fn next_wave(&self) -> u8 {
         let wave = self.knowledge.wave;
         let limit = FIRST_WAVE.saturating_mul(2u32.saturating_pow(wave.into()));
-        let is_stuck = watchdog::now().saturating_sub(self.wave_began) > limit
+        let is_stuck = clock::now().saturating_sub(self.wave_began) > limit
             && self.failed.iter().all(|failed| failed.has_said_ready && failed.awaited.is_none());
         let own = if is_stuck { wave.saturating_add(1) } else { wave };
         self.failed.iter().map(|failed| failed.latest_wave).fold(own, u8::max)
@@ -271,7 +271,7 @@ impl Pending {
 
     fn begin_wave(&mut self, wave: u8) {
         self.knowledge = Knowledge { wave, ..Knowledge::default() };
-        self.wave_began = watchdog::now();
+        self.wave_began = clock::now();
         for failed in &mut self.failed {
             self.knowledge.learn(Fact::Concerned(failed.comm.group.id));
             failed.shared = 0;

@@ -5,9 +5,9 @@
 //! - `sys` declares NCCL's C interface. `library` loads it and turns its codes into errors, and
 //!   `raw` makes each `op` on a communicator. `unsafe` is confined to `sys`, `library` and `raw`.
 //! - `start` makes a communicator within a deadline, and `watched` wraps a communicator to give its
-//!   work deadlines. The `watchdog` enforces the deadlines of the work in each `queue`, and `exit`
-//!   ends the communicators when the process exits. A dropped communicator may be `retired` for a
-//!   while before it is destroyed.
+//!   work deadlines. The `watchdog` enforces the deadlines of the work in each `queue`, by its own
+//!   `clock`, and `exit` ends the communicators when the process exits. A dropped communicator may
+//!   be `retired` for a while before it is destroyed.
 //! - `consent` holds an abort back until no rank could take its stale data for a result.
 //! - `order` has every rank queue its work in one order.
 //! - `patterns` says which of NCCL's calls make up each collective. `route` decides, from the
@@ -24,6 +24,7 @@
 
 mod abilities;
 mod backend;
+mod clock;
 mod consent;
 mod exit;
 mod host_staging;

@@ -14,7 +14,7 @@ use comm_core::gpu::{DeviceStream, Event, WorkLog};
 use comm_core::wait::Wait;
 use comm_core::{Error, ErrorKind, Result};
 
-use crate::watchdog;
+use crate::clock;
 
 /// The limit on a communicator's unfinished GPU calls. Each call adds a few launches and events to
 /// its stream. At about 1,000 entries on a stream, the next launch blocks, and other threads'
@@ -78,7 +78,7 @@ impl Queue {
             began: LAUNCHES.fetch_add(1, SeqCst) + 1,
             ended: None,
             end: None,
-            since: watchdog::now(),
+            since: clock::now(),
             timeout: wait.timeout(),
             subject,
         });
@@ -151,7 +151,7 @@ impl Queue {
         if count > 0
             && let Some(next) = entries.front_mut()
         {
-            next.since = watchdog::now();
+            next.since = clock::now();
         }
         // Dropping the calls enters the driver, so the queue is unlocked first.
         drop(entries);
@@ -211,6 +211,6 @@ impl Entry {
     /// When the call becomes overdue. The watchdog's clock moves in steps of `ROUND`, so `since`
     /// may be up to one step too early. One step is added, so that no call times out too soon.
     fn deadline(&self) -> Option<Duration> {
-        (self.since + watchdog::ROUND).checked_add(self.timeout?)
+        (self.since + clock::ROUND).checked_add(self.timeout?)
     }
 }

@@ -16,7 +16,7 @@ use comm_core::{Error, ErrorKind, Result};
 
 use super::{QUERY_LIMIT, Watched};
 use crate::consent::{self, PENDING};
-use crate::watchdog;
+use crate::{clock, watchdog};
 
 impl Watched {
     /// Asks the driver and NCCL how the work stands. The watchdog's polling thread calls this in
@@ -33,7 +33,7 @@ impl Watched {
     pub fn inspect(&self) {
         // The work may have ended in time without the polling thread having noticed yet. So the
         // deadline is checked against a time `QUERY_LIMIT` in the past.
-        let time = watchdog::now().saturating_sub(QUERY_LIMIT);
+        let time = clock::now().saturating_sub(QUERY_LIMIT);
         self.abort_if_fails(|| {
             self.queue.check_deadline(time)?;
             self.check_peers()
@@ -75,7 +75,7 @@ impl Watched {
     /// peer.
     fn is_about_to_time_out(&self) -> bool {
         self.check_usable().is_ok()
-            && self.queue.deadline().is_some_and(|at| at <= watchdog::now() + SHARED_DEADLINE)
+            && self.queue.deadline().is_some_and(|at| at <= clock::now() + SHARED_DEADLINE)
     }
 
     /// Fails with `PeerLost` if any ranks are `lost`.

@@ -25,7 +25,7 @@ use crate::op::{Launch, Op};
 use crate::order::Order;
 use crate::queue::{End, Queue};
 use crate::raw::Raw;
-use crate::{sys, watchdog};
+use crate::{clock, sys, watchdog};
 
 /// After this long, a call says why it is still waiting for an abort.
 const SLOW_ABORT: Duration = Duration::from_secs(10);
@@ -208,7 +208,7 @@ impl Watched {
     /// failed.
     fn retire(&self) -> Result<bool> {
         self.check_usable()?;
-        let asked = watchdog::now();
+        let asked = clock::now();
         let Some(number) = self.queue.last_ended()? else {
             self.queue.check_deadline(asked)?;
             return Ok(false);
