@@ -4,11 +4,6 @@ use super::{Dependencies, DeviceBuffer, DeviceStream, Event, Handoff, Stream, Un
 use crate::base::{Error, Result};
 use crate::wait::Wait;
 
-/// The error for an attempt to do `what` on a stream that is capturing a CUDA graph.
-pub(crate) fn uncapturable(what: &str) -> Error {
-    Error::invalid(format!("{what} cannot be captured in a CUDA graph"))
-}
-
 /// The buffers of a call that are on a GPU.
 pub(crate) struct CallBuffers<'a> {
     pub buffers: Vec<DeviceBuffer<'a>>,

@@ -11,7 +11,8 @@
 //! `work_log` keeps failed work from being read as a result, and `untold` lists the failures that
 //! no call has yet returned to the program.
 //!
-//! A `kernel_call` asks for the library's own arithmetic on a GPU.
+//! A `kernel_call` asks for the library's own arithmetic on a GPU. `uncapturable` words the error
+//! for work that a CUDA graph cannot capture.
 //!
 //! `cuda` makes every call to the driver. Without the feature, `absent` takes its place. `unsafe`
 //! is allowed only in `cuda`, `absent`, `span` and `user_stream`.
@@ -26,18 +27,20 @@ mod handoff;
 mod kernel_call;
 #[allow(unsafe_code)]
 mod span;
+mod uncapturable;
 mod untold;
 #[allow(unsafe_code)]
 mod user_stream;
 mod work_log;
 
 pub(crate) use bounce::Bounce;
-pub(crate) use call_buffers::{CallBuffers, Ready, uncapturable};
+pub(crate) use call_buffers::{CallBuffers, Ready};
 pub use driver::*;
 pub(crate) use handoff::Handoff;
 pub use kernel_call::KernelCall;
 pub(crate) use span::Rows;
 pub use span::{DeviceSpans, Span};
+pub(crate) use uncapturable::uncapturable;
 pub use untold::Untold;
 pub use user_stream::Stream;
 pub use work_log::WorkLog;

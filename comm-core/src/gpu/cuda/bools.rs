@@ -11,7 +11,7 @@ use std::ffi::c_void;
 use cudarc::driver::sys::{cuMemcpyDtoHAsync_v2, cuMemcpyHtoDAsync_v2};
 use cudarc::driver::{DriverError, result};
 
-use super::context::Doing;
+use super::error::Doing;
 use super::{DeviceStream, Pinned};
 use crate::base::{DType, ReduceOp, Result};
 use crate::gpu::{KernelCall, Span};

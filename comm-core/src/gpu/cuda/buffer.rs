@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop, result, sys};
 
 use super::capture::Capture;
-use super::context::Doing;
+use super::error::Doing;
 use super::{DeviceStream, Gpu};
 use crate::base::{DType, ElementType, Result};
 use crate::gpu::{Dependencies, Span};

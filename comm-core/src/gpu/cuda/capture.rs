@@ -3,8 +3,7 @@
 
 use cudarc::driver::{CudaStream, DriverError, sys};
 
-use super::DeviceStream;
-use super::context::Doing;
+use super::error::Doing;
 use crate::base::{Error, Result};
 
 /// Whether a stream was capturing a graph when it was given to a call.
@@ -30,27 +29,6 @@ impl Capture {
             _ => Err(Error::invalid(
                 "an earlier error has invalidated a stream's CUDA graph capture",
             )),
-        }
-    }
-}
-
-impl DeviceStream {
-    /// Whether what is queued here goes into a CUDA graph. If so, this stream's events can be
-    /// neither queried nor timed.
-    pub fn is_capturing(&self) -> bool {
-        self.capture == Capture::Active
-    }
-
-    /// Fails if this stream is affected by a graph capture. The error says that `what` cannot be
-    /// captured.
-    pub(crate) fn refuse_capture(&self, what: &str) -> Result<()> {
-        match self.capture {
-            Capture::None => Ok(()),
-            Capture::Active => Err(crate::gpu::uncapturable(what)),
-            Capture::Blocked => Err(Error::invalid(format!(
-                "{what} needs the default stream, which cannot be used while a stream that it waits \
-                 for is capturing a CUDA graph"
-            ))),
         }
     }
 }

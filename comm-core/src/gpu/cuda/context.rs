@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sys};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, result, sys};
 use libloading::Library;
 
 use super::capture::{Capture, relaxed};
+use super::error::{Doing, DriverResult};
 use super::ordering::{QueuedCopy, Timing};
 use super::pool::Pool;
 use super::{DeviceStream, Kernels, RawStream};
@@ -25,23 +26,6 @@ const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString
     cuMemHostAlloc cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 \
     cuMemcpy2DAsync_v2 cuMemsetD8Async cuLaunchHostFunc cuThreadExchangeStreamCaptureMode \
     cuModuleLoadData cuModuleGetFunction cuLaunchKernel";
-
-type DriverResult<T> = std::result::Result<T, DriverError>;
-
-/// Names what was being done when the driver failed.
-pub(super) trait Doing<T> {
-    fn doing(self, what: &str) -> Result<T>;
-}
-
-impl<T> Doing<T> for DriverResult<T> {
-    fn doing(self, what: &str) -> Result<T> {
-        self.map_err(|error| {
-            let text = error.error_string().unwrap_or(c"an unknown error").to_string_lossy();
-            Error::backend(format!("CUDA failed to {what}: {text} ({:?})", error.0))
-                .with_source(error)
-        })
-    }
-}
 
 fn unsupported(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Unsupported, cause)

@@ -7,7 +7,7 @@ use std::time::Instant;
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DevicePtrMut, DriverError, result, sys};
 
 use super::capture::relaxed;
-use super::context::Doing;
+use super::error::Doing;
 use super::{BoxedBuffer, DeviceBuffer, DeviceStream, Event, Gpu, RawStream, is_in_started_call};
 use crate::base::{Error, Plain, Result};
 use crate::gpu::{Dependencies, FailedWork, Rows, Span, Untold};

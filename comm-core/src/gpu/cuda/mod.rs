@@ -4,6 +4,7 @@ mod bools;
 mod buffer;
 mod capture;
 mod context;
+mod error;
 mod kernels;
 mod memory;
 mod ordering;

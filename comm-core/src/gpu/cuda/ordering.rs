@@ -8,11 +8,11 @@ use std::time::Duration;
 use cudarc::driver::{CudaEvent, CudaStream, result, sys};
 
 use super::capture::{Capture, relaxed};
-use super::context::Doing;
+use super::error::Doing;
 use super::per_thread::{is_in_started_call, is_per_thread, stand_in};
 use super::{Gpu, Pinned};
 use crate::base::{Device, Error, Result, lock};
-use crate::gpu::Untold;
+use crate::gpu::{Untold, uncapturable};
 use crate::wait::{Awaited, Pace, Progress, Wait};
 
 pub(crate) type RawStream = Arc<CudaStream>;
@@ -50,10 +50,29 @@ impl DeviceStream {
         let stream = Self { capture: Capture::of(&self.inner)?, ..self };
         if stream.is_capturing() && is_in_started_call() {
             let what = "a call that was not seen to be on a capturing stream when it was started";
-            return Err(crate::gpu::uncapturable(what)
+            return Err(uncapturable(what)
                 .with_note("wait for started calls first, and give `start_coalesce` its stream"));
         }
         Ok(stream)
+    }
+
+    /// Whether what is queued here goes into a CUDA graph. If so, this stream's events can be
+    /// neither queried nor timed.
+    pub fn is_capturing(&self) -> bool {
+        self.capture == Capture::Active
+    }
+
+    /// Fails if this stream is affected by a graph capture. The error says that `what` cannot be
+    /// captured.
+    pub(crate) fn refuse_capture(&self, what: &str) -> Result<()> {
+        match self.capture {
+            Capture::None => Ok(()),
+            Capture::Active => Err(uncapturable(what)),
+            Capture::Blocked => Err(Error::invalid(format!(
+                "{what} needs the default stream, which cannot be used while a stream that it waits \
+                 for is capturing a CUDA graph"
+            ))),
+        }
     }
 
     pub(crate) fn to_raw(&self) -> RawStream {

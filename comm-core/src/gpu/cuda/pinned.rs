@@ -7,7 +7,7 @@ use cudarc::driver::result;
 
 use super::Gpu;
 use super::capture::relaxed;
-use super::context::Doing;
+use super::error::Doing;
 use crate::base::{Result, lock};
 
 const SMALLEST: usize = 64 << 10;

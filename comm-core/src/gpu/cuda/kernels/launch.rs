@@ -6,7 +6,7 @@ use cudarc::driver::result;
 
 use super::{Family, Kernels};
 use crate::base::{DType, Error, ReduceOp, Result};
-use crate::gpu::driver::context::Doing;
+use crate::gpu::driver::error::Doing;
 use crate::gpu::{DeviceStream, KernelCall, Span};
 use crate::kernel::Prefix;
 

@@ -17,7 +17,7 @@ use cudarc::driver::{result, sys};
 
 use super::Gpu;
 use super::capture::relaxed;
-use super::context::Doing;
+use super::error::Doing;
 use crate::base::{DType, Error, Result};
 
 /// The kernels' PTX. The driver needs the text to end with a zero byte.
