@@ -2,7 +2,7 @@
 //! prints a table of them.
 
 use super::*;
-use crate::backend::{Fingerprint, Parts};
+use crate::backend::{Fingerprint, Parts, Verdict};
 use crate::base::{DType, ReduceOp};
 use crate::kernel::Reduction;
 

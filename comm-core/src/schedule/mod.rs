@@ -2,7 +2,8 @@
 //!
 //! Every call opens with the `agreement`, an all-gather in logarithmic steps. A small call's data
 //! travels inside it. Larger calls go on with the patterns in `circulant` and `tree`, which also
-//! take logarithmic steps and move the least possible bytes for any number of ranks.
+//! take logarithmic steps and move the least possible bytes for any number of ranks. The
+//! `scheduler` picks the schedule for each call.
 //!
 //! Those patterns run between machines, along *rails*. Rail `i` is the `i`th rank of every machine
 //! (see `topology`). Before and after them, each machine's ranks work together in shared memory, so
@@ -20,6 +21,7 @@ mod cost;
 mod packing;
 mod reduce_scatter;
 mod reductions;
+mod scheduler;
 #[cfg(test)]
 mod tests;
 mod topology;
@@ -27,12 +29,15 @@ mod tree;
 
 use std::ops::Range;
 
-use crate::backend::{Buffers, Call, Pattern, Scratch, Verdict, boundaries};
+use crate::backend::{Buffers, Call, Pattern, Scratch, boundaries};
 use crate::base::{Error, Result};
 use crate::kernel::Reducer;
 
 pub use agreement::AGREEMENT_BYTES;
+pub use scheduler::Scheduler;
 pub use topology::Topology;
+
+use topology::Team;
 
 /// The most bytes that a rank packs or accumulates at a time. This limit bounds the library's
 /// scratch memory.
@@ -83,18 +88,6 @@ pub trait Wire {
 /// their ranks in the group.
 pub type LocalCall<'a> = (Pattern<'a>, Buffers<'a>);
 
-/// Runs one rank's collectives, and keeps their scratch memory between calls.
-pub struct Scheduler {
-    topology: Topology,
-    reducer: Reducer,
-    offsets: agreement::InputOffsets,
-    /// Holds parts that are packed or widened before they are sent.
-    packed: Scratch,
-    /// Holds received operands until they are reduced.
-    arriving: Scratch,
-    stages: Stages,
-}
-
 /// The scratch memory of a pipeline, which overlaps the network with the work within a machine.
 #[derive(Default)]
 struct Stages {
@@ -117,59 +110,6 @@ struct Execution<'a> {
     size: usize,
 }
 
-impl Scheduler {
-    /// Makes the scheduler of the rank that `topology` belongs to.
-    pub fn new(topology: Topology) -> Self {
-        Self {
-            topology,
-            reducer: Reducer::default(),
-            offsets: agreement::InputOffsets::default(),
-            packed: Scratch::default(),
-            arriving: Scratch::default(),
-            stages: Stages::default(),
-        }
-    }
-
-    /// Agrees on `call` and runs it.
-    pub fn run(&mut self, wire: &mut dyn Wire, call: &Call, data: Buffers) -> Result<Verdict> {
-        let Self { topology, reducer, offsets, packed, arriving, stages } = self;
-        let rank = topology.rank;
-        let size = topology.all.len();
-        let mut run = Execution { wire, call, topology, reducer, arriving, rank, size };
-        // `offsets` is `Some` for a small call, whose data travels inside the agreement. For a
-        // large call it is `None`, and the data moves in separate transfers afterwards.
-        let offsets = offsets.of(&run, &data);
-        if offsets.is_none() {
-            run.wire.expect_transfers()?;
-        }
-        if run.agree(offsets, &data)? == Verdict::Differ {
-            return Ok(Verdict::Differ);
-        }
-        if let Some(offsets) = offsets {
-            run.finish_small(offsets, data);
-            return Ok(Verdict::Done);
-        }
-        match call.pattern {
-            Pattern::Barrier => {}
-            Pattern::AllReduce(reduction) => run.reduce(reduction, None, data, packed, stages)?,
-            Pattern::Reduce { reduction, root } => {
-                run.reduce(reduction, Some(root), data, packed, stages)?
-            }
-            Pattern::ReduceScatter(reduction, parts) => {
-                run.reduce_scatter(reduction, parts, data, packed, stages)?
-            }
-            Pattern::Broadcast { root } => run.broadcast(root, data.output)?,
-            Pattern::AllGather(parts) => run.all_gather(parts, data, stages)?,
-            Pattern::Gather { root } => run.gather(root, data, packed)?,
-            Pattern::Scatter { root } => run.scatter(root, data, packed)?,
-            Pattern::AllToAll { send, recv, longest } => {
-                run.all_to_all(data, &|to| send.range(to), &|from| recv.range(from), longest)?;
-            }
-        }
-        Ok(Verdict::Done)
-    }
-}
-
 impl Execution<'_> {
     fn send(&mut self, peer: usize, bytes: &[u8]) -> Result<()> {
         self.wire.transfer(&[(peer, bytes)], &mut [])
@@ -185,20 +125,6 @@ impl Execution<'_> {
             return Ok(());
         }
         self.wire.transfer_during(&[], &mut [], calls)
-    }
-}
-
-/// The ranks that run one phase of a collective, and this rank's index among them.
-#[derive(Clone, Copy)]
-struct Team<'a> {
-    ranks: &'a [usize],
-    me: usize,
-}
-
-impl Team<'_> {
-    /// The index of `rank` among the members, if it is one. The team's ranks must be ascending.
-    fn index_of(self, rank: usize) -> Option<usize> {
-        self.ranks.binary_search(&rank).ok()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use crate::backend::{Fingerprint, Gathered, Parts};
+use crate::backend::{Fingerprint, Gathered, Parts, Verdict};
 use crate::base::{DType, ReduceOp};
 use crate::kernel::Reduction;
 use bytemuck::{cast_slice, cast_slice_mut};

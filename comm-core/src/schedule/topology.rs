@@ -10,7 +10,7 @@
 //! Rank 2 is on no rail, and its node leader is rank 0. The topology's `order` is
 //! `[0, 2, 3, 1, 4]`, and its `starts` are `[0, 2, 3, 4, 5]`.
 
-use super::{Team, boundaries};
+use crate::backend::boundaries;
 use crate::base::group_ranks;
 
 /// A group's ranks by machine, as one of them sees it.
@@ -174,4 +174,18 @@ fn locate(machines: &[Vec<usize>], rank: usize) -> (usize, usize) {
     }
     // Not reached, since every rank of the group is on some machine.
     (0, 0)
+}
+
+/// The ranks that run one phase of a collective, and this rank's index among them.
+#[derive(Clone, Copy)]
+pub(super) struct Team<'a> {
+    pub(super) ranks: &'a [usize],
+    pub(super) me: usize,
+}
+
+impl Team<'_> {
+    /// The index of `rank` among the members, if it is one. The team's ranks must be ascending.
+    pub(super) fn index_of(self, rank: usize) -> Option<usize> {
+        self.ranks.binary_search(&rank).ok()
+    }
 }
