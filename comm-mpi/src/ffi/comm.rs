@@ -3,35 +3,15 @@
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicI64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use comm_core::Result;
 use comm_core::wait::Wait;
 
-use super::{Handle, Request, Status, abandon, call, table};
+use super::{Address, Handle, Private, Request, Status, abandon, call, table};
 
 /// An MPI communicator that is live for `'a`.
 #[derive(Clone, Copy)]
 pub struct Comm<'a>(Handle, PhantomData<&'a ()>);
-
-/// A communicator that only this library uses. It is never freed, since freeing one is collective.
-#[derive(Clone, Copy)]
-pub struct Private {
-    pub(super) handle: Handle,
-    /// The number of this rank's sends on the communicator, minus the number of its receives.
-    /// Relaxed ordering is enough: the count changes under the lock of the world's router, and is
-    /// read only after that world has closed.
-    unmatched: &'static AtomicI64,
-}
-
-/// The other end of a send or receive.
-#[derive(Clone, Copy)]
-pub struct Address {
-    pub comm: Private,
-    pub rank: usize,
-    pub tag: c_int,
-}
 
 impl<'a> Comm<'a> {
     #[cfg(feature = "mpi")]
@@ -66,7 +46,7 @@ impl<'a> Comm<'a> {
         call("MPI_Comm_set_errhandler", |mpi| unsafe {
             mpi.MPI_Comm_set_errhandler(copy, handler)
         })?;
-        Ok(Private { handle: copy, unmatched: Box::leak(Box::default()) })
+        Ok(Private::new(copy))
     }
 }
 
@@ -97,16 +77,6 @@ impl Comm<'static> {
 }
 
 impl Private {
-    pub(super) fn add_unmatched(self, change: i64) {
-        self.unmatched.fetch_add(change, Relaxed);
-    }
-
-    /// The number of this rank's sends, minus the number of its receives. Summed over all ranks,
-    /// this gives the number of messages that have no receive yet.
-    pub fn unmatched(self) -> i64 {
-        self.unmatched.load(Relaxed)
-    }
-
     /// Returns the sender and the length of a message with this `tag` that has no receive yet. If
     /// `tag` is `None`, any tag matches.
     pub fn probe(self, tag: Option<c_int>) -> Result<Option<(usize, usize)>> {

@@ -15,6 +15,7 @@ mod library;
 #[cfg(feature = "mpi")]
 mod linked;
 mod pid_namespace;
+mod private;
 mod process;
 mod request;
 mod table;
@@ -29,10 +30,11 @@ use std::thread::ThreadId;
 use comm_core::base::{lock, peer_text};
 use comm_core::{Error, Result};
 
-pub use comm::{Address, Comm, Private};
+pub use comm::Comm;
 pub use deadline::abort_after;
 pub use library::{Family, Library, adopt, already_loaded, inspect, library};
 pub use pid_namespace::prepare_for_pid_namespace;
+pub use private::{Address, Private};
 pub use process::{Starter, abort, abort_with, close, finalize, start};
 pub use request::{Request, Sum, abandon, abandoned_count, advance_abandoned};
 
