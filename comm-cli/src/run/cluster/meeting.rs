@@ -55,8 +55,20 @@ struct Guest {
     last_error: Option<io::Error>,
 }
 
+impl Cluster {
+    /// Drops the last attempt's links and state, and begins a meeting for the attempt number
+    /// `attempt`. The meeting may settle on a later number, if another machine is further on.
+    pub fn meet(&mut self, attempt: u32) -> Meeting {
+        self.own.attempt = attempt;
+        self.links.clear();
+        self.succeeded.clear();
+        self.has_told_of_failure = false;
+        Meeting::new(self)
+    }
+}
+
 impl Meeting {
-    pub(super) fn new(cluster: &Cluster) -> Self {
+    fn new(cluster: &Cluster) -> Self {
         let role = if cluster.is_first() {
             Role::Host(Host::default())
         } else {

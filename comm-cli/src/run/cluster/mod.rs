@@ -22,7 +22,6 @@ use super::args::Args;
 use super::layout::{Layout, MASTER_PORT};
 pub use link::{Failure, Start};
 use link::{Hello, Link, Message};
-pub use meeting::Meeting;
 
 /// How often the supervisor polls.
 pub const TICK: Duration = Duration::from_millis(50);
@@ -87,16 +86,6 @@ impl Cluster {
             has_succeeded: false,
             has_told_of_failure: false,
         }))
-    }
-
-    /// Drops the last attempt's links and state, and begins a meeting for the attempt number
-    /// `attempt`. The meeting may settle on a later number, if another machine is further on.
-    pub fn meet(&mut self, attempt: u32) -> Meeting {
-        self.own.attempt = attempt;
-        self.links.clear();
-        self.succeeded.clear();
-        self.has_told_of_failure = false;
-        Meeting::new(self)
     }
 
     /// Tells the other machines of a failure on this one.
