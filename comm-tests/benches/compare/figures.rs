@@ -1,7 +1,7 @@
 //! Takes the figures that the tables ask for.
 //!
 //! A shared machine's speed changes from one second to the next. So the setups' jobs all stay up,
-//! and run a case straight after one another, in a round. A ratio is taken within each round.
+//! and run a case straight after one another, in a round.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
@@ -16,6 +16,10 @@ const MAX_LAUNCH_FACTOR: usize = 2;
 
 /// Cases up to this size take little time, and get three rounds in each launch.
 const SHORT: usize = 1 << 20;
+
+/// Cases from this size run for so long that the cores seldom stay in one placement throughout. So
+/// all their readings count, in any placement.
+const OUTLASTS_PLACEMENT: usize = 64 << 20;
 
 /// A first pass over the tables, with no figures yet, notes which they need.
 pub struct Figures {
@@ -43,10 +47,16 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 
 impl Figures {
     pub fn new(quick: bool, programs: &Programs) -> Self {
-        let (rounds, wanted, near) = Default::default();
         let intel = programs.intel.as_ref().map(|_| Setup::IntelMpi);
         let mpis = [Setup::OpenMpi, Setup::Mpich].into_iter().chain(intel).collect();
-        Self { rounds, wanted, near, quick, has_gloo: programs.python.is_some(), mpis }
+        Self {
+            rounds: Vec::new(),
+            wanted: RefCell::default(),
+            near: 0.0,
+            quick,
+            has_gloo: programs.python.is_some(),
+            mpis,
+        }
     }
 
     /// The median over the rounds to three significant digits, or NaN if the case never ran wholly in
@@ -89,12 +99,14 @@ impl Figures {
 
     /// The figures of `cases`, from each round that ran them all in `placement`.
     fn taken_in(&self, placement: Placement, cases: &[Case]) -> Vec<Vec<f64>> {
-        let fits = |&trip: &f64| Placement::of(trip, self.near) == placement;
-        let figure =
-            |reading: &Reading| reading.round_trips.iter().all(fits).then_some(reading.figure);
-        let of =
-            |round: &HashMap<_, _>| cases.iter().map(|case| figure(round.get(case)?)).collect();
-        self.rounds.iter().filter_map(of).collect()
+        let figure_in = |round: &HashMap<Case, Reading>, case: &Case| {
+            let reading = round.get(case)?;
+            let fits = |&trip: &f64| Placement::of(trip, self.near) == placement;
+            let counts = case.bytes >= OUTLASTS_PLACEMENT || reading.round_trips.iter().all(fits);
+            counts.then_some(reading.figure)
+        };
+        let figures_in = |round| cases.iter().map(|case| figure_in(round, case)).collect();
+        self.rounds.iter().filter_map(figures_in).collect()
     }
 
     pub fn measure(&mut self, programs: &Programs, launches: usize) {
