@@ -18,8 +18,10 @@ const RDMA_RENDEZVOUS_BYTES: usize = 256 << 10;
 /// which a long collective is cut are just under this length.
 const TCP_RENDEZVOUS_BYTES: usize = (2 << 20) + 1;
 
-/// The length of UCX's TCP segments. The longest packet fits in one.
-const TCP_SEGMENT_BYTES: usize = 160 << 10;
+/// The length of UCX's TCP segments. Each segment costs system calls, so long ones are faster until
+/// they outgrow the cache. This length holds 512 KiB and UCX's headers, so that a piece of 1 or
+/// 2 MiB leaves no short segment at its end.
+const TCP_SEGMENT_BYTES: usize = 528 << 10;
 const _: () =
     assert!(MAX_PACKET_BYTES < TCP_SEGMENT_BYTES && MAX_PACKET_BYTES < RDMA_RENDEZVOUS_BYTES);
 
