@@ -1,10 +1,11 @@
-//! The sentence that names the hardware and the versions.
+//! The paragraph that names the hardware and the versions.
 
 use std::process::Command;
 
 use crate::setup::Programs;
 
-pub fn describe(programs: &Programs) -> String {
+/// `round_trip` is a cache line's between the cores, in seconds, or NaN if no job measured it.
+pub fn describe(programs: &Programs, round_trip: f64) -> String {
     let last_word = |command: &mut Command, line: usize| {
         let output = command.output().map(|output| output.stdout).unwrap_or_default();
         let text = String::from_utf8_lossy(&output).into_owned();
@@ -40,8 +41,13 @@ pub fn describe(programs: &Programs) -> String {
         let newest = last_word(Command::new(newest.with_file_name("../bin/ucx_info")).arg("-v"), 0);
         format!(", UCX {debian} and {newest}")
     });
+    let distance = if round_trip.is_nan() {
+        String::new()
+    } else {
+        format!("A cache line's round trip between the cores took {:.0} ns.\n", round_trip * 1e9)
+    };
     format!(
-        "Measured on {} cores of an {} (family {}, model {}{}) with {} kernels; Open MPI {}, MPICH {}{intel}{ucx}{torch}.\n",
+        "Measured on {} cores of an {} (family {}, model {}{}) with {} kernels; Open MPI {}, MPICH {}{intel}{ucx}{torch}.\n{distance}",
         std::thread::available_parallelism().map_or(0, usize::from),
         field("model name"),
         field("cpu family"),

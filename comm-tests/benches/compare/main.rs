@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 use clap::{Parser, ValueEnum};
 
 use figures::Figures;
+use placement::Placement;
 use sections::Section;
 use setup::{Link, Programs, Setup, Ucx};
 use table::without_targets;
@@ -125,7 +126,8 @@ fn main() -> Outcome {
     }
     figures.measure(&programs, options.launches);
 
-    let mut tables = vec![("machine".to_owned(), machine::describe(&programs))];
+    let machine = machine::describe(&programs, figures.round_trip(Placement::Near));
+    let mut tables = vec![("machine".to_owned(), machine)];
     tables.extend(sections.iter().map(|&section| (name_of(section), section.table(&figures))));
     for (name, table) in &tables {
         println!("## {name}\n\n{table}");

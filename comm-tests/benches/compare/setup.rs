@@ -98,7 +98,10 @@ impl Case {
         }
         let calls = batch_for(self.bytes);
         if self.setup.link() == Some(Link::Slow) {
-            return format!("{}:{}:{}:{calls}:3", self.operation, self.dtype, self.bytes);
+            // TCP's window grows during the first samples of a short case. More samples keep those
+            // out of the median.
+            let samples = if self.bytes < 1 << 20 { 9 } else { 3 };
+            return format!("{}:{}:{}:{calls}:{samples}", self.operation, self.dtype, self.bytes);
         }
         let budget = match self.setup {
             _ if quick => 0,
