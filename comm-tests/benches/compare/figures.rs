@@ -19,7 +19,7 @@ const SHORT: usize = 1 << 20;
 
 /// Cases from this size run for so long that the cores seldom stay in one placement throughout. So
 /// all their readings count, in any placement.
-const OUTLASTS_PLACEMENT: usize = 64 << 20;
+const OUTLASTS_PLACEMENT: usize = 16 << 20;
 
 /// A first pass over the tables, with no figures yet, notes which they need.
 pub struct Figures {
