@@ -6,8 +6,10 @@
 //! rank takes the interface that leads to one of the other ranks.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::time::Duration;
 
 use comm_core::base::env_var;
+use comm_core::wait::sleep_until;
 use comm_core::{Error, ErrorKind, Result};
 
 /// An all-gather: it takes this rank's record, and returns all ranks' records in rank order. All
@@ -21,6 +23,9 @@ pub const IP_BYTES: usize = 16;
 
 /// The address that a rank sends to the others if it cannot choose an interface by itself.
 const UNKNOWN: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
+
+/// How long a rank waits for Linux to report a new link as running, which usually takes under 1 s.
+const NEW_LINK_LIMIT: Duration = Duration::from_secs(3);
 
 /// What a rank knows that helps it to choose an interface.
 #[derive(Clone, Debug, Default)]
@@ -84,12 +89,12 @@ pub fn agree(preference: &Preference, all_gather: AllGather<'_>) -> Result<Resul
 /// variable names, or else the one through which this rank has reached a store on another machine.
 /// Returns `None` if there is neither.
 fn choose_alone(preference: &Preference) -> Result<Option<Interface>> {
-    let up = interfaces()?;
+    let route = preference.route.map(|ip| ip.to_canonical());
+    let up = interfaces(route)?;
     if let Some(setting) = setting(preference)? {
         return pick(&up, Some(&setting)).map(Some);
     }
-    let Some(route) = preference.route else { return Ok(None) };
-    let route = route.to_canonical();
+    let Some(route) = route else { return Ok(None) };
     if route.is_loopback() {
         return Ok(None);
     }
@@ -102,13 +107,13 @@ fn choose_alone(preference: &Preference) -> Result<Option<Interface>> {
 /// loopback. If there is no such address and all ranks are on one machine, it takes loopback. In
 /// any other case it falls back on `pick`.
 fn choose_by(others: &[IpAddr], preference: &Preference) -> Result<Interface> {
-    let up = interfaces()?;
     let outside = others.iter().find(|ip| **ip != UNKNOWN && !ip.is_loopback());
     let source = match outside {
         Some(&ip) => source_address(ip),
         None if preference.is_one_machine => Some(Ipv4Addr::LOCALHOST.into()),
         None => None,
     };
+    let up = interfaces(source)?;
     match up.iter().find(|interface| Some(interface.ip) == source) {
         Some(interface) => Ok(interface.clone()),
         None => pick(&up, None),
@@ -140,11 +145,23 @@ fn setting(preference: &Preference) -> Result<Option<Setting>> {
     if preference.follows_gloo { Ok(ours.or(gloo).or(nccl)) } else { Ok(ours.or(nccl)) }
 }
 
-fn interfaces() -> Result<Vec<Interface>> {
+/// Lists the interfaces that are up. `route` is a local address that is known to lead to other
+/// ranks, so its interface always counts as up.
+///
+/// A new link carries packets for a moment before Linux reports it as running, and UCX ignores it
+/// until then. So this first waits for that report about `route`'s interface.
+fn interfaces(route: Option<IpAddr>) -> Result<Vec<Interface>> {
+    let is_route = |interface: &if_addrs::Interface| Some(interface.ip()) == route;
+    sleep_until(Some(NEW_LINK_LIMIT), || {
+        // If the listing fails, the one below returns the error.
+        let all = if_addrs::get_if_addrs().unwrap_or_default();
+        all.iter().filter(|interface| is_route(interface)).all(if_addrs::Interface::is_oper_up)
+    });
+
     let all = if_addrs::get_if_addrs().map_err(|cause| {
         Error::backend(format!("cannot list the network interfaces: {cause}")).with_source(cause)
     })?;
-    let up = all.into_iter().filter(|interface| interface.is_oper_up());
+    let up = all.into_iter().filter(|interface| interface.is_oper_up() || is_route(interface));
     Ok(up.map(|interface| Interface { ip: interface.ip(), name: interface.name }).collect())
 }
 

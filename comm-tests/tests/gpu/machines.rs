@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use comm_tests::harness::job::{Job, Outcome, Running};
-use comm_tests::harness::machines::Machines;
+use comm_tests::harness::machines::{Machines, WIRE};
 use comm_tests::harness::simulator::with_gpus;
 use comm_tests::harness::within;
 use comm_tests::mesh_plan::{Fault, Plan, RANKS};
@@ -36,6 +36,18 @@ fn start(machines: &Machines, sockets: &TempDir, job: impl Fn() -> Job) -> Vec<R
 #[test]
 fn a_group_within_one_machine_agrees_in_shared_memory() {
     let Some(machines) = two_machines() else { return };
+    let sockets = TempDir::new().unwrap();
+    for rank in start(&machines, &sockets, || Job::command(CHECKS).arg("group-within-a-machine")) {
+        rank.wait().assert_success();
+    }
+}
+
+/// A dormant link carries packets but is not reported as running, as a new link is for a moment.
+#[test]
+fn ranks_use_the_link_to_the_store_before_it_is_reported_as_running() {
+    let Some(machines) = two_machines() else { return };
+    machines.ip(1, &format!("link set {WIRE} mode dormant state dormant"));
+    assert!(machines.ip(1, &format!("link show {WIRE}")).contains("state DORMANT"));
     let sockets = TempDir::new().unwrap();
     for rank in start(&machines, &sockets, || Job::command(CHECKS).arg("group-within-a-machine")) {
         rank.wait().assert_success();
