@@ -63,7 +63,7 @@ impl Stalls {
             Some(first) => Phrase::new(format_args!("in {first}")),
             None => {
                 let call = self.failed.as_ref()?.text()?;
-                Phrase::new(format_args!("no longer in {call}, which failed"))
+                Phrase::new(format_args!("no longer in {call}, as that call failed"))
             }
         };
         // A nonblocking send or receive is in `calls` twice if a thread is waiting for it. Skip
@@ -89,7 +89,7 @@ mod tests {
         stalls.end(1, false);
         assert_eq!(stalls.activity(), Some("in recv"));
         stalls.end(2, true);
-        assert_eq!(stalls.activity(), Some("no longer in recv, which failed"));
+        assert_eq!(stalls.activity(), Some("no longer in recv, as that call failed"));
         stalls.begin(1, &"é".repeat(300));
         assert_eq!(stalls.activity().unwrap().len(), 255);
         stalls.end(1, false);

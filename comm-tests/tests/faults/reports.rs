@@ -112,7 +112,8 @@ fn blame_after_a_failed_call(rank: &Rank) -> Result<()> {
     }
     rank.meet("failed");
     if rank.rank() == 0 {
-        let words = ["rank 1 has not arrived (it is no longer in recv from rank 2, which failed)"];
+        let words =
+            ["rank 1 has not arrived (it is no longer in recv from rank 2, as that call failed)"];
         expect(rank.with_timeout(DEADLINE).recv(&mut [0u8], 1), Timeout, &[1], &words);
     }
     rank.conclude(Ok(()))
