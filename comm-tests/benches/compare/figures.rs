@@ -17,10 +17,6 @@ const MAX_LAUNCH_FACTOR: usize = 2;
 /// Cases up to this size take little time, and get three rounds in each launch.
 const SHORT: usize = 1 << 20;
 
-/// Cases from this size run for so long that the cores seldom stay in one placement throughout. So
-/// all their readings count, in any placement.
-const OUTLASTS_PLACEMENT: usize = 16 << 20;
-
 /// A first pass over the tables, with no figures yet, notes which they need.
 pub struct Figures {
     rounds: Vec<HashMap<Case, Reading>>,
@@ -38,6 +34,12 @@ fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
     let mut sorted: Vec<f64> = values.into_iter().collect();
     sorted.sort_by(f64::total_cmp);
     sorted.get((sorted.len() as f64 * share) as usize).copied().unwrap_or(f64::NAN)
+}
+
+/// Whether `case` runs or sleeps for so long that the cores seldom stay in one placement throughout.
+/// All the readings of such a case count, in any placement.
+fn outlasts_placement(case: &Case) -> bool {
+    case.bytes >= 16 << 20 || case.operation.starts_with("wake_")
 }
 
 /// NaN for none.
@@ -102,7 +104,7 @@ impl Figures {
         let figure_in = |round: &HashMap<Case, Reading>, case: &Case| {
             let reading = round.get(case)?;
             let fits = |&trip: &f64| Placement::of(trip, self.near) == placement;
-            let counts = case.bytes >= OUTLASTS_PLACEMENT || reading.round_trips.iter().all(fits);
+            let counts = outlasts_placement(case) || reading.round_trips.iter().all(fits);
             counts.then_some(reading.figure)
         };
         let figures_in = |round| cases.iter().map(|case| figure_in(round, case)).collect();
