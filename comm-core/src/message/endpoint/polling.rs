@@ -55,7 +55,7 @@ impl Endpoint {
             let pair = self.ledger.pair(peer);
             let has_read = pair.sends + pair.receives > 0 && self.read(Some(peer))?;
             let has_written = self.write(peer)?;
-            let has_segment_moved = self.receive_segment(peer)?;
+            let has_segment_moved = self.receive_segments(peer)?;
             if !(has_read || has_written || has_segment_moved) {
                 break;
             }

@@ -15,6 +15,8 @@ const MOST_LENT_BYTES: usize = 1 << 20;
 /// rest. Their arrival proves that the sender had not failed, and so had not reused its buffer,
 /// while the receiver was reading. This is the number of those bytes.
 const COPIED_END_BYTES: usize = 16;
+/// How many bytes of segments one round of a poll may receive from a peer.
+const RECEIVED_IN_A_ROW: usize = 1 << 20;
 
 impl Endpoint {
     /// Lends `peer` the next piece of the first cleared send. Returns true if anything moved.
@@ -61,16 +63,33 @@ impl Endpoint {
         Ok(true)
     }
 
-    /// Receives the earliest cleared message from `peer`, one segment at a time. If no segment is
-    /// in flight, starts the next one. Otherwise checks whether the segment has arrived. Returns
-    /// true if anything moved, and always false on a link that has no segments.
+    /// Receives the segments that have come from `peer`. Returns true if anything moved, and always
+    /// false on a link that has no segments.
+    ///
+    /// MPI sends short segments without waiting for their receives, so they can pile up, and each
+    /// look for a frame must search that pile. Taking many in a row keeps the pile small.
     #[inline(always)]
-    pub(super) fn receive_segment(&mut self, peer: usize) -> Result<bool> {
+    pub(super) fn receive_segments(&mut self, peer: usize) -> Result<bool> {
+        let longest = self.ledger.pair(peer).limits.segment;
+        if longest == 0 {
+            return Ok(false);
+        }
+        // A segment takes two steps: one starts it, and one finds that it has arrived.
+        let most_steps = (2 * RECEIVED_IN_A_ROW).div_ceil(longest);
+        let mut steps = 0;
+        while steps < most_steps && self.step_segment(peer)? {
+            steps += 1;
+        }
+        Ok(steps > 0)
+    }
+
+    /// Takes one step in receiving the earliest cleared message from `peer`. If no segment is in
+    /// flight, starts the next one. Otherwise checks whether the segment has arrived. Returns true
+    /// if anything moved.
+    fn step_segment(&mut self, peer: usize) -> Result<bool> {
         let pair = self.ledger.pair(peer);
         let longest = pair.limits.segment;
-        let Some(&recipient) = pair.inbound.cleared.front().filter(|_| longest > 0) else {
-            return Ok(false);
-        };
+        let Some(&recipient) = pair.inbound.cleared.front() else { return Ok(false) };
         let Some(len) = pair.inbound.segment else {
             let len = self.ledger.left(recipient).min(longest);
             self.ledger.pair(peer).inbound.segment = Some(len);
