@@ -111,15 +111,13 @@ impl Membership {
 
     /// Finds the ranks that are late for the current collective by asking each of them.
     fn find_late_by_queries(&self) -> Vec<MissingRank> {
-        let mut peers: Vec<usize> = (0..self.size).filter(|&peer| peer != self.rank).collect();
-        self.query(&peers);
+        let peers: Vec<usize> = (0..self.size).filter(|&peer| peer != self.rank).collect();
         let describe_the_late = |view: &mut GroupView<'_>| {
-            peers.retain(|&peer| view.is_late(peer));
-            peers.iter().map(|&peer| view.describe(peer)).collect()
+            let late: Vec<usize> =
+                peers.iter().copied().filter(|&peer| view.is_late(peer)).collect();
+            late.into_iter().map(|peer| view.describe(peer)).collect()
         };
-        // `with` fails only in a forked child or a re-entrant call. The timeout's message then
-        // names no late rank.
-        self.with(describe_the_late).unwrap_or_default()
+        self.query(&peers, describe_the_late)
     }
 
     /// Finds the ranks that are late for the current collective by a roll call. Only absent ranks
@@ -142,7 +140,6 @@ impl Membership {
     /// Asks `peers` what they are doing, and returns their answers for a timeout's message.
     pub fn missing(&self, peers: &[usize]) -> Vec<MissingRank> {
         let others: Vec<usize> = peers.iter().copied().filter(|&peer| peer != self.rank).collect();
-        self.query(&others);
         let describe_all = |view: &mut GroupView<'_>| {
             let mut missing = Vec::with_capacity(peers.len());
             for &peer in peers {
@@ -154,25 +151,41 @@ impl Membership {
             }
             missing
         };
-        // `with` fails only in a forked child or a re-entrant call. The timeout's message then has
-        // no details.
-        self.with(describe_all).unwrap_or_default()
+        self.query(&others, describe_all)
     }
 
-    /// Asks `peers` for their status, and waits briefly for the replies.
-    fn query(&self, peers: &[usize]) {
-        _ = self.with(|view| {
+    /// Asks `peers` for their status, waits briefly for the replies, and returns what `describe`
+    /// makes of them.
+    ///
+    /// Another thread's query forgets the replies. So `describe` runs under the same lock that
+    /// finds them complete.
+    fn query(
+        &self,
+        peers: &[usize],
+        describe: impl Fn(&mut GroupView<'_>) -> Vec<MissingRank>,
+    ) -> Vec<MissingRank> {
+        let asked = self.with(|view| {
             for &peer in peers {
                 view.query(peer);
             }
         });
-        let have_answered = |view: &mut GroupView<'_>| {
+        // `with` fails only in a forked child or a re-entrant call. The timeout's message then has
+        // no details.
+        if asked.is_err() {
+            return Vec::new();
+        }
+
+        let describe_if_answered = |view: &mut GroupView<'_>| {
             view.router.poll();
-            peers.iter().all(|&peer| view.has_answered(peer))
+            let have_all_answered = peers.iter().all(|&peer| view.has_answered(peer));
+            have_all_answered.then(|| describe(view))
         };
-        // `with` fails only in a forked child or a re-entrant call. No query was sent then, so
-        // there is no reply to wait for.
-        sleep_until(Some(REPLY_WAIT), || self.with(have_answered).unwrap_or(true));
+        let mut described = None;
+        sleep_until(Some(REPLY_WAIT), || {
+            described = self.with(describe_if_answered).unwrap_or_default();
+            described.is_some()
+        });
+        described.unwrap_or_else(|| self.with(describe).unwrap_or_default())
     }
 
     /// Leaves the group for `reason`, and tells the peers that need to know.
