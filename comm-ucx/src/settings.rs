@@ -15,7 +15,7 @@ const RDMA_RENDEZVOUS_BYTES: usize = 256 << 10;
 
 /// Over TCP, a message of this length or more waits for its receive. That saves no copy and costs a
 /// round trip, so it serves only to bound the memory that unexpected messages take. The pieces into
-/// which a long collective is cut are just under this length.
+/// which a long collective or message is cut are just under this length.
 const TCP_RENDEZVOUS_BYTES: usize = (2 << 20) + 1;
 
 /// The length of UCX's TCP segments. Each segment costs system calls, so long ones are faster until

@@ -4,6 +4,9 @@
 //! that the receiver may have to hold. Each message uses up a share of the window. The receiver
 //! frees that share when a receive takes the message. Now and then it reports the total that it has
 //! freed in a *credit* frame, and the sender may then use that room again.
+//!
+//! The segments of long messages have a window of their own. A network library may send a segment
+//! before its receive has begun, and the receiver's copy of that library must then hold it.
 
 use crate::backend::Medium;
 
@@ -18,6 +21,10 @@ const LEAST_LENT_BYTES: usize = 32 << 10;
 
 const WINDOW_MESSAGES: Budget = Budget { all_peers: 1 << 20, least: 1 << 10, most: 1 << 16 };
 const WINDOW_BYTES: Budget = Budget { all_peers: 32 << 20, least: 512 << 10, most: 4 << 20 };
+
+/// The size of a segment window, in segments of full length. It is enough to keep a link busy while
+/// a credit waits behind the data that is going the other way.
+const WINDOW_SEGMENTS: u64 = 16;
 
 /// The longest message that may be sent eagerly. Tests lower `chunk_limit`, so that even short
 /// messages on a network take the path of long ones.
@@ -172,5 +179,48 @@ impl ReceiveWindow {
         }
         self.credited = self.released;
         Some(self.released)
+    }
+}
+
+/// Either side of the window for segments. `moved` and `credited` are running totals of bytes.
+pub(super) struct SegmentWindow {
+    size: u64,
+    moved: u64,
+    credited: u64,
+}
+
+impl SegmentWindow {
+    pub fn new(longest_segment: usize) -> Self {
+        Self { size: WINDOW_SEGMENTS * longest_segment as u64, moved: 0, credited: 0 }
+    }
+
+    /// Counts a segment that this rank is about to send. Returns false, and counts nothing, if the
+    /// window has no room for it.
+    pub fn try_charge(&mut self, len: usize) -> bool {
+        let has_room = self.moved - self.credited + len as u64 <= self.size;
+        if has_room {
+            self.moved += len as u64;
+        }
+        has_room
+    }
+
+    /// Stores the total from a credit frame. Returns false if the total is more than was ever sent.
+    pub fn accept_credit(&mut self, total: u64) -> bool {
+        let is_possible = total <= self.moved;
+        if is_possible {
+            self.credited = total;
+        }
+        is_possible
+    }
+
+    /// Counts a segment that this rank has received. Each time that a quarter of the window has
+    /// arrived, returns the total for a credit frame.
+    pub fn release(&mut self, len: usize) -> Option<u64> {
+        self.moved += len as u64;
+        if self.moved - self.credited < self.size / 4 {
+            return None;
+        }
+        self.credited = self.moved;
+        Some(self.moved)
     }
 }

@@ -55,7 +55,7 @@ impl Endpoint {
             let pair = self.ledger.pair(peer);
             let has_read = pair.sends + pair.receives > 0 && self.read(Some(peer))?;
             let has_written = self.write(peer)?;
-            let has_segment_moved = self.receive_segments(peer)?;
+            let has_segment_moved = self.receive_segment(peer)?;
             if !(has_read || has_written || has_segment_moved) {
                 break;
             }
@@ -148,6 +148,12 @@ impl Ledger {
             Control::LastVote { edge } => self.read_last_vote(peer, edge.reversed())?,
             Control::Credit(total) => {
                 if !pair.outbound.window.accept_credit(total) {
+                    return Err(unasked());
+                }
+                pair.moves += 1;
+            }
+            Control::SegmentCredit { bytes } => {
+                if !pair.outbound.segment_window.accept_credit(bytes) {
                     return Err(unasked());
                 }
                 pair.moves += 1;

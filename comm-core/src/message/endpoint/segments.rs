@@ -3,7 +3,7 @@
 //! On a network, *segments* go straight from the sender's buffer to the receiver's. In shared
 //! memory, a frame *lends* a part of the sender's buffer, and the receiver copies from there.
 
-use super::frame::DATA_HEAD;
+use super::frame::{Control, DATA_HEAD};
 use super::ledger::{Endpoint, Ledger};
 use super::request::RequestId;
 use crate::base::Result;
@@ -15,8 +15,6 @@ const MOST_LENT_BYTES: usize = 1 << 20;
 /// rest. Their arrival proves that the sender had not failed, and so had not reused its buffer,
 /// while the receiver was reading. This is the number of those bytes.
 const COPIED_END_BYTES: usize = 16;
-/// How many bytes of segments one round of a poll may receive from a peer.
-const RECEIVED_IN_A_ROW: usize = 1 << 20;
 
 impl Endpoint {
     /// Lends `peer` the next piece of the first cleared send. Returns true if anything moved.
@@ -36,24 +34,29 @@ impl Endpoint {
         Ok(is_lent)
     }
 
-    /// Once the previous segment of the first cleared send has gone, starts the next segment, or
-    /// ends the send if nothing is left. Returns true if anything moved.
+    /// Once the previous segment of the first cleared send has gone, ends the send if nothing is
+    /// left. Otherwise starts the next segment, if the window has room. Returns true if anything
+    /// moved.
     pub(super) fn send_segment(&mut self, id: RequestId, peer: usize) -> Result<bool> {
-        if let Some(len) = self.ledger.pair(peer).outbound.segment {
+        let previous = self.ledger.pair(peer).outbound.segment;
+        if let Some(len) = previous {
             if !self.link.has_sent(peer)? {
                 return Ok(false);
             }
+            self.ledger.pair(peer).outbound.segment = None;
             self.ledger.count_sent(id, peer, len);
         }
         let left = self.ledger.requests[id].cursor.left();
         let pair = self.ledger.pair(peer);
         if left == 0 {
-            pair.outbound.segment = None;
             pair.outbound.cleared.pop_front();
             self.ledger.complete(id);
             return Ok(true);
         }
         let len = left.min(pair.limits.segment);
+        if !pair.outbound.segment_window.try_charge(len) {
+            return Ok(previous.is_some());
+        }
         pair.outbound.segment = Some(len);
         let bytes = self.ledger.requests[id].cursor.next_bytes(len)?;
         // SAFETY: the cursor keeps these bytes in place until the next `next_bytes`, which comes
@@ -63,32 +66,16 @@ impl Endpoint {
         Ok(true)
     }
 
-    /// Receives the segments that have come from `peer`. Returns true if anything moved, and always
-    /// false on a link that has no segments.
-    ///
-    /// MPI sends short segments without waiting for their receives, so they can pile up, and each
-    /// look for a frame must search that pile. Taking many in a row keeps the pile small.
+    /// Takes one step in receiving the earliest cleared message from `peer`. If no segment is in
+    /// flight, starts the next one. Otherwise checks whether the segment has arrived. Returns true
+    /// if anything moved, and always false on a link that has no segments.
     #[inline(always)]
-    pub(super) fn receive_segments(&mut self, peer: usize) -> Result<bool> {
-        let longest = self.ledger.pair(peer).limits.segment;
+    pub(super) fn receive_segment(&mut self, peer: usize) -> Result<bool> {
+        let pair = self.ledger.pair(peer);
+        let longest = pair.limits.segment;
         if longest == 0 {
             return Ok(false);
         }
-        // A segment takes two steps: one starts it, and one finds that it has arrived.
-        let most_steps = (2 * RECEIVED_IN_A_ROW).div_ceil(longest);
-        let mut steps = 0;
-        while steps < most_steps && self.step_segment(peer)? {
-            steps += 1;
-        }
-        Ok(steps > 0)
-    }
-
-    /// Takes one step in receiving the earliest cleared message from `peer`. If no segment is in
-    /// flight, starts the next one. Otherwise checks whether the segment has arrived. Returns true
-    /// if anything moved.
-    fn step_segment(&mut self, peer: usize) -> Result<bool> {
-        let pair = self.ledger.pair(peer);
-        let longest = pair.limits.segment;
         let Some(&recipient) = pair.inbound.cleared.front() else { return Ok(false) };
         let Some(len) = pair.inbound.segment else {
             let len = self.ledger.left(recipient).min(longest);
@@ -102,7 +89,11 @@ impl Endpoint {
         if !self.link.has_received(peer)? {
             return Ok(false);
         }
-        self.ledger.pair(peer).inbound.segment = None;
+        let pair = self.ledger.pair(peer);
+        pair.inbound.segment = None;
+        if let Some(bytes) = pair.inbound.segment_window.release(len) {
+            pair.outbound.control.push_back(Control::SegmentCredit { bytes });
+        }
         if self.ledger.filled(recipient, peer, len)? {
             self.ledger.pair(peer).inbound.cleared.pop_front();
         }

@@ -300,6 +300,7 @@ fn control() -> impl Strategy<Value = Control> {
         1 => number().prop_map(|number| Control::ClearDirect { number, is_whole: true, timestamp: [1; 3] }),
         1 => number().prop_map(|number| Control::Commit { number, timestamp: [1; 3] }),
         3 => (number(), number()).prop_map(|(messages, bytes)| Control::Credit(Amount { messages, bytes })),
+        1 => number().prop_map(|bytes| Control::SegmentCredit { bytes }),
         4 => Just(Control::Closing),
         4 => Just(Control::Closed),
     ]
@@ -375,4 +376,22 @@ fn a_full_window_is_held_and_one_more_message_is_refused() {
         let error = rank.play(vec![flood(1), Step::Drain]).unwrap_err();
         assert!(error.to_string().contains("rank 1 sent more than it had room for"), "{error}");
     }
+}
+
+/// The mock link takes every segment at once, as a network library does that sends them eagerly.
+#[test]
+fn segments_run_at_most_16_ahead_of_their_credits() {
+    let mut rank = Rank::new(100);
+    rank.post(&intent(0), &Options::default(), &[Posted::Send(5000, 1)]).unwrap();
+    let mut sent_after = |control: Control| {
+        let head = control.encode().as_flattened().to_vec();
+        rank.take(Step::Frame { peer: 1, head, body: 0, times: 1 })?;
+        while rank.endpoint.poll()? {}
+        let (_, request) = rank.endpoint.ledger.requests.iter().next().unwrap();
+        Result::Ok(request.cursor.moved)
+    };
+    assert_eq!(sent_after(Control::Clear { number: 0 }).unwrap(), 1600);
+    assert_eq!(sent_after(Control::SegmentCredit { bytes: 400 }).unwrap(), 2000);
+    let error = sent_after(Control::SegmentCredit { bytes: 2001 }).unwrap_err();
+    assert!(error.to_string().contains("rank 1 sent a malformed answer"), "{error}");
 }
