@@ -152,13 +152,15 @@ fn setting(preference: &Preference) -> Result<Option<Setting>> {
 /// until then. So this first waits for that report about `route`'s interface.
 fn interfaces(route: Option<IpAddr>) -> Result<Vec<Interface>> {
     let is_route = |interface: &if_addrs::Interface| Some(interface.ip()) == route;
+    let is_awaited =
+        |interface: &if_addrs::Interface| is_route(interface) && !interface.is_oper_up();
+    let mut listing = Ok(Vec::new());
     sleep_until(Some(NEW_LINK_LIMIT), || {
-        // If the listing fails, the one below returns the error.
-        let all = if_addrs::get_if_addrs().unwrap_or_default();
-        all.iter().filter(|interface| is_route(interface)).all(if_addrs::Interface::is_oper_up)
+        listing = if_addrs::get_if_addrs();
+        !listing.iter().flatten().any(is_awaited)
     });
 
-    let all = if_addrs::get_if_addrs().map_err(|cause| {
+    let all = listing.map_err(|cause| {
         Error::backend(format!("cannot list the network interfaces: {cause}")).with_source(cause)
     })?;
     let up = all.into_iter().filter(|interface| interface.is_oper_up() || is_route(interface));
