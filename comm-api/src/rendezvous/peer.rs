@@ -67,10 +67,6 @@ impl Peer {
         self.is_client
     }
 
-    pub fn has_will(&self) -> bool {
-        !self.wills.is_empty()
-    }
-
     /// The socket, and the event to wait for. No request is read while an answer is unsent.
     pub fn poll_fd(&self) -> PollFd<'_> {
         let events = if self.unsent.is_empty() { PollFlags::IN } else { PollFlags::OUT };

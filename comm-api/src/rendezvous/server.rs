@@ -3,8 +3,8 @@
 use std::io;
 use std::net::TcpListener;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -40,9 +40,6 @@ pub(super) struct Server {
 struct ServerState {
     table: Table,
     listeners: Vec<TcpListener>,
-    /// How many clients have a will, which is a value to store if they disconnect. A rank has a
-    /// will only while it is meeting the other ranks, so these clients still need the server.
-    starting_ranks: AtomicUsize,
     /// Set when `accept` runs out of file descriptors. The next `wait` that finds no value clears
     /// the flag and reports the problem.
     is_out_of_descriptors: AtomicBool,
@@ -55,7 +52,6 @@ impl Server {
         let state = Arc::new(ServerState {
             table,
             listeners,
-            starting_ranks: AtomicUsize::new(0),
             is_out_of_descriptors: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
         });
@@ -73,8 +69,6 @@ impl ServerState {
         while !self.is_closed.load(SeqCst) {
             self.serve_ready_peers(&mut peers);
             close_excess_unidentified(&mut peers);
-            let starting_ranks = peers.iter().filter(|peer| peer.has_will()).count();
-            self.starting_ranks.store(starting_ranks, SeqCst);
             self.accept(&mut peers);
         }
     }
@@ -167,7 +161,7 @@ impl Drop for Server {
         }
         // Ranks that are still starting need the server in order to learn how their start has
         // ended.
-        sleep_until(Some(LINGER), || self.state.starting_ranks.load(SeqCst) == 0);
+        sleep_until(Some(LINGER), || !self.state.table.has_starting_ranks());
         self.state.is_closed.store(true, SeqCst);
         // Shutting a listener down wakes the thread from its poll.
         for listener in &self.state.listeners {

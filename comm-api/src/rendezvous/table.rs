@@ -128,6 +128,12 @@ impl Table {
             lock(&self.contents).release(session, will.holder);
         }
     }
+
+    /// Whether any rank [holds](Self::hold) a session. A rank holds its session before it stores
+    /// its first part, so whoever has read that part also sees the hold.
+    pub fn has_starting_ranks(&self) -> bool {
+        !lock(&self.contents).holders.is_empty()
+    }
 }
 
 impl Contents {
