@@ -171,8 +171,7 @@ fn ucx_ranks_sleep_under_a_cpu_quota() -> Result<(), Skip> {
     let script = "mount -t tmpfs none /sys/fs/cgroup; mkdir /sys/fs/cgroup/cpu
         echo 50000 100000 | tee /sys/fs/cgroup/cpu/cpu.max >/sys/fs/cgroup/cpu.max; exec \"$@\"";
     let job = || program("ucx-quota").inside(Job::shell(script).arg("sh"));
-    let out = all_succeed(start_on(&machines, 2, |rank| rank, job));
-    assert!(out.stdout.trim().parse::<u64>().unwrap() >= 100, "{out}");
+    all_succeed(start_on(&machines, 2, |rank| rank, job));
     Ok(())
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use comm_api::prelude::*;
 use comm_api::{BackendKind, Config, ErrorKind, Rendezvous, Result};
 use comm_tests::harness::{eventually, expect_error, within};
+use rustix::time::{ClockId, clock_gettime};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -170,21 +171,22 @@ fn first_contact() -> Result<()> {
     world.barrier()
 }
 
-/// Rank 0 waits 100 times for rank 1, and prints how often it has slept.
+/// Rank 0 waits 100 times for rank 1. With no quota, each wait would poll for 1 ms before it slept.
+/// This counts CPU time, to which a busy machine adds nothing by holding a rank up.
 fn wait_under_a_quota() -> Result<()> {
     let world = comm_api::init()?;
-    let sleeps = || {
-        let status = fs::read_to_string("/proc/thread-self/status").unwrap();
-        let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
-        count.unwrap().trim().parse::<u64>().unwrap()
-    };
-    let before = sleeps();
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
+    let mut costs = Vec::new();
     for _ in 0..100 {
         if world.rank() == 1 {
             std::thread::sleep(Duration::from_millis(3));
         }
+        let before = cpu_time();
         world.barrier()?;
+        costs.push(cpu_time() - before);
     }
-    println!("{}", sleeps() - before);
+    costs.sort();
+    let median = costs[costs.len() / 2];
+    assert!(median < Duration::from_micros(800), "a wait used {median:?} of CPU time");
     Ok(())
 }
