@@ -6,7 +6,8 @@
 //! freed in a *credit* frame, and the sender may then use that room again.
 //!
 //! The segments of long messages have a window of their own. A network library may send a segment
-//! before its receive has begun, and the receiver's copy of that library must then hold it.
+//! before its receive has begun, and the receiver's copy of that library must then hold it. So that
+//! window counts each segment as an eager message.
 
 use crate::backend::Medium;
 
@@ -74,6 +75,11 @@ impl Amount {
     pub fn window(ranks: usize) -> Self {
         let peers = ranks.max(2) - 1;
         Self { messages: WINDOW_MESSAGES.share(peers), bytes: WINDOW_BYTES.share(peers) }
+    }
+
+    /// The size of the window for segments, which limits only their bytes.
+    pub fn segment_window(longest_segment: usize) -> Self {
+        Self { messages: u64::MAX, bytes: WINDOW_SEGMENTS * longest_segment as u64 }
     }
 
     #[inline]
@@ -163,6 +169,12 @@ impl ReceiveWindow {
         self.released.add_message(eager_bytes);
     }
 
+    /// Counts a segment that has arrived. It is in its receive's buffer, so its share is free at once.
+    pub fn pass_segment(&mut self, len: usize) {
+        self.arrived.add_message(len);
+        self.release(len);
+    }
+
     /// If a credit frame is due, counts the credit as sent and returns the total for the frame.
     ///
     /// A credit is due once a quarter of the window has been freed but not reported. If the sender
@@ -179,48 +191,5 @@ impl ReceiveWindow {
         }
         self.credited = self.released;
         Some(self.released)
-    }
-}
-
-/// Either side of the window for segments. `moved` and `credited` are running totals of bytes.
-pub(super) struct SegmentWindow {
-    size: u64,
-    moved: u64,
-    credited: u64,
-}
-
-impl SegmentWindow {
-    pub fn new(longest_segment: usize) -> Self {
-        Self { size: WINDOW_SEGMENTS * longest_segment as u64, moved: 0, credited: 0 }
-    }
-
-    /// Counts a segment that this rank is about to send. Returns false, and counts nothing, if the
-    /// window has no room for it.
-    pub fn try_charge(&mut self, len: usize) -> bool {
-        let has_room = self.moved - self.credited + len as u64 <= self.size;
-        if has_room {
-            self.moved += len as u64;
-        }
-        has_room
-    }
-
-    /// Stores the total from a credit frame. Returns false if the total is more than was ever sent.
-    pub fn accept_credit(&mut self, total: u64) -> bool {
-        let is_possible = total <= self.moved;
-        if is_possible {
-            self.credited = total;
-        }
-        is_possible
-    }
-
-    /// Counts a segment that this rank has received. Each time that a quarter of the window has
-    /// arrived, returns the total for a credit frame.
-    pub fn release(&mut self, len: usize) -> Option<u64> {
-        self.moved += len as u64;
-        if self.moved - self.credited < self.size / 4 {
-            return None;
-        }
-        self.credited = self.moved;
-        Some(self.moved)
     }
 }

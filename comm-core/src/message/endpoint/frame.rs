@@ -200,8 +200,8 @@ pub(super) enum Control {
     LastVote { edge: Edge },
     /// The total that receives have released from the window so far.
     Credit(Amount),
-    /// The total length of the segments that have been received so far.
-    SegmentCredit { bytes: u64 },
+    /// The total of the segments that have been received so far.
+    SegmentCredit(Amount),
     /// This rank is exiting, and has sent all its headers.
     Closing,
     /// Both ranks are exiting, and this rank will send no more clear-to-sends.
@@ -226,7 +226,9 @@ impl Control {
                 [first(LAST_VOTE, flag(IS_SEND, edge.is_send)), edge.number, 0, 0, 0, 0]
             }
             Self::Credit(total) => [CREDIT.into(), total.messages, total.bytes, 0, 0, 0],
-            Self::SegmentCredit { bytes } => [SEGMENT_CREDIT.into(), bytes, 0, 0, 0, 0],
+            Self::SegmentCredit(total) => {
+                [SEGMENT_CREDIT.into(), total.messages, total.bytes, 0, 0, 0]
+            }
             Self::Closing => [CLOSING.into(), 0, 0, 0, 0, 0],
             Self::Closed => [CLOSED.into(), 0, 0, 0, 0, 0],
         };
@@ -249,7 +251,9 @@ impl Control {
             VOTE => Some(Self::Vote { edge, vote: Vote { rank, timestamp, edges } }),
             LAST_VOTE => Some(Self::LastVote { edge }),
             CREDIT => Some(Self::Credit(Amount { messages: fields[0], bytes: fields[1] })),
-            SEGMENT_CREDIT => Some(Self::SegmentCredit { bytes: fields[0] }),
+            SEGMENT_CREDIT => {
+                Some(Self::SegmentCredit(Amount { messages: fields[0], bytes: fields[1] }))
+            }
             CLOSING => Some(Self::Closing),
             CLOSED => Some(Self::Closed),
             _ => None,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::flow::{self, Amount, ReceiveWindow, SegmentWindow, SendWindow};
+use super::flow::{self, Amount, ReceiveWindow, SendWindow};
 use super::frame::Control;
 use super::request::RequestId;
 use super::unexpected::MessageId;
@@ -31,7 +31,7 @@ pub(super) struct Pair {
 /// passes through `offered` and `cleared`. After its last frame it waits in `unflushed`.
 pub(super) struct Outbound {
     pub window: SendWindow,
-    pub segment_window: SegmentWindow,
+    pub segment_window: SendWindow,
     /// The control frames to send. They go ahead of all data.
     pub control: VecDeque<Control>,
     /// The sends in call order. Only the first may have begun, as a partly sent eager message.
@@ -52,7 +52,7 @@ pub(super) struct Outbound {
 
 pub(super) struct Inbound {
     pub window: ReceiveWindow,
-    pub segment_window: SegmentWindow,
+    pub segment_window: ReceiveWindow,
     /// Where the remaining data goes, while an eager message has only partly arrived.
     pub eager: Option<Recipient>,
     /// Where the data goes for each message for which this rank has sent a clear-to-send, in the
@@ -102,10 +102,11 @@ pub(super) enum Direction {
 
 impl Pair {
     pub fn new(limits: Limits, window: Amount, chunk_limit: usize) -> Self {
+        let segment_window = Amount::segment_window(limits.segment);
         // The queues are allocated now, so that a later blocking call allocates nothing.
         let outbound = Outbound {
             window: SendWindow::new(window),
-            segment_window: SegmentWindow::new(limits.segment),
+            segment_window: SendWindow::new(segment_window),
             control: VecDeque::with_capacity(2),
             queued: VecDeque::with_capacity(1),
             offered: BTreeMap::new(),
@@ -118,7 +119,7 @@ impl Pair {
         };
         let inbound = Inbound {
             window: ReceiveWindow::new(window),
-            segment_window: SegmentWindow::new(limits.segment),
+            segment_window: ReceiveWindow::new(segment_window),
             eager: None,
             cleared: VecDeque::new(),
             segment: None,

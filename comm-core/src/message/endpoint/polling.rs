@@ -53,9 +53,10 @@ impl Endpoint {
         let mut has_moved = false;
         for _ in 0..FRAMES_IN_A_ROW {
             let pair = self.ledger.pair(peer);
+            let has_segments = pair.limits.segment > 0;
             let has_read = pair.sends + pair.receives > 0 && self.read(Some(peer))?;
             let has_written = self.write(peer)?;
-            let has_segment_moved = self.receive_segment(peer)?;
+            let has_segment_moved = has_segments && self.receive_segment(peer)?;
             if !(has_read || has_written || has_segment_moved) {
                 break;
             }
@@ -152,8 +153,8 @@ impl Ledger {
                 }
                 pair.moves += 1;
             }
-            Control::SegmentCredit { bytes } => {
-                if !pair.outbound.segment_window.accept_credit(bytes) {
+            Control::SegmentCredit(total) => {
+                if !pair.outbound.segment_window.accept_credit(total) {
                     return Err(unasked());
                 }
                 pair.moves += 1;

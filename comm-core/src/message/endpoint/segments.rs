@@ -54,9 +54,10 @@ impl Endpoint {
             return Ok(true);
         }
         let len = left.min(pair.limits.segment);
-        if !pair.outbound.segment_window.try_charge(len) {
+        if !pair.outbound.segment_window.has_room(len) {
             return Ok(previous.is_some());
         }
+        pair.outbound.segment_window.charge(len);
         pair.outbound.segment = Some(len);
         let bytes = self.ledger.requests[id].cursor.next_bytes(len)?;
         // SAFETY: the cursor keeps these bytes in place until the next `next_bytes`, which comes
@@ -68,14 +69,10 @@ impl Endpoint {
 
     /// Takes one step in receiving the earliest cleared message from `peer`. If no segment is in
     /// flight, starts the next one. Otherwise checks whether the segment has arrived. Returns true
-    /// if anything moved, and always false on a link that has no segments.
-    #[inline(always)]
+    /// if anything moved. The link must have segments.
     pub(super) fn receive_segment(&mut self, peer: usize) -> Result<bool> {
         let pair = self.ledger.pair(peer);
         let longest = pair.limits.segment;
-        if longest == 0 {
-            return Ok(false);
-        }
         let Some(&recipient) = pair.inbound.cleared.front() else { return Ok(false) };
         let Some(len) = pair.inbound.segment else {
             let len = self.ledger.left(recipient).min(longest);
@@ -91,8 +88,9 @@ impl Endpoint {
         }
         let pair = self.ledger.pair(peer);
         pair.inbound.segment = None;
-        if let Some(bytes) = pair.inbound.segment_window.release(len) {
-            pair.outbound.control.push_back(Control::SegmentCredit { bytes });
+        pair.inbound.segment_window.pass_segment(len);
+        if let Some(total) = pair.inbound.segment_window.take_credit() {
+            pair.outbound.control.push_back(Control::SegmentCredit(total));
         }
         if self.ledger.filled(recipient, peer, len)? {
             self.ledger.pair(peer).inbound.cleared.pop_front();

@@ -300,7 +300,7 @@ fn control() -> impl Strategy<Value = Control> {
         1 => number().prop_map(|number| Control::ClearDirect { number, is_whole: true, timestamp: [1; 3] }),
         1 => number().prop_map(|number| Control::Commit { number, timestamp: [1; 3] }),
         3 => (number(), number()).prop_map(|(messages, bytes)| Control::Credit(Amount { messages, bytes })),
-        1 => number().prop_map(|bytes| Control::SegmentCredit { bytes }),
+        1 => (number(), number()).prop_map(|(messages, bytes)| Control::SegmentCredit(Amount { messages, bytes })),
         4 => Just(Control::Closing),
         4 => Just(Control::Closed),
     ]
@@ -390,8 +390,9 @@ fn segments_run_at_most_16_ahead_of_their_credits() {
         let (_, request) = rank.endpoint.ledger.requests.iter().next().unwrap();
         Result::Ok(request.cursor.moved)
     };
+    let credit = |messages, bytes| Control::SegmentCredit(Amount { messages, bytes });
     assert_eq!(sent_after(Control::Clear { number: 0 }).unwrap(), 1600);
-    assert_eq!(sent_after(Control::SegmentCredit { bytes: 400 }).unwrap(), 2000);
-    let error = sent_after(Control::SegmentCredit { bytes: 2001 }).unwrap_err();
+    assert_eq!(sent_after(credit(4, 400)).unwrap(), 2000);
+    let error = sent_after(credit(20, 2001)).unwrap_err();
     assert!(error.to_string().contains("rank 1 sent a malformed answer"), "{error}");
 }
