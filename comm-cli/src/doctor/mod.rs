@@ -52,6 +52,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     report.error = outcome.as_ref().err().map(crate::output::describe);
     // Rank 0 prints the report. A process that cannot tell its rank does so too.
     if report.launcher.as_ref().is_none_or(|launcher| launcher.place.rank == 0) {
+        report.system.inspect_network();
         #[cfg(any(feature = "mpi", feature = "mpi-dynamic"))]
         report.system.inspect_mpi();
         #[cfg(feature = "nccl")]

@@ -35,12 +35,15 @@ pub fn json(Report { system, launcher, world, machines, error }: &Report) -> Str
         }
     }
     let machines = machines.iter().map(|(host, ranks)| json!({"host": host, "ranks": ranks}));
+    let interfaces =
+        system.interfaces.iter().map(|(name, ip)| json!({"name": name, "address": ip}));
     let limits = BTreeMap::from_iter(system.limits.iter().map(|limit| (limit.key, limit.value)));
     let system = json!({
         "host": system.host, "cores": system.cores, "vector_instructions": system.vector_instructions,
         "mpi_version": system.mpi_version, "mpi_path": system.mpi_path,
         "mpi_reason": system.mpi_reason, "ucx": system.ucx, "nccl_version": system.nccl_version,
         "driver_version": system.driver_version, "gpus": system.gpus, "limits": limits,
+        "interfaces": Vec::from_iter(interfaces),
     });
     let report = json!({
         "version": env!("CARGO_PKG_VERSION"), "system": system, "launcher": launcher, "error": error,

@@ -1,6 +1,7 @@
 //! What this machine and this build offer, whatever the job.
 
 use std::fs;
+use std::net::IpAddr;
 
 use rustix::process::{Resource, getrlimit};
 
@@ -19,6 +20,8 @@ pub struct System {
     pub nccl_version: Option<String>,
     pub driver_version: Option<String>,
     pub gpus: Vec<String>,
+    /// The name and address of each network interface that is up, once for each of its addresses.
+    pub interfaces: Vec<(String, IpAddr)>,
     /// The limits that a job may run into.
     pub limits: Vec<Limit>,
 }
@@ -67,6 +70,14 @@ impl System {
             limits: limits(),
             ..Self::default()
         }
+    }
+
+    /// Adds the network interfaces. Call it after `init`, which waits for a new link to come up.
+    pub fn inspect_network(&mut self) {
+        // A failure is no error here. If the job needs an interface, `init` has named the cause.
+        let all = if_addrs::get_if_addrs().unwrap_or_default();
+        let up = all.iter().filter(|interface| interface.is_oper_up());
+        self.interfaces = up.map(|interface| (interface.name.clone(), interface.ip())).collect();
     }
 
     /// Adds the job's MPI, or else any MPI that can be loaded, and the job's UCX. Call it after

@@ -36,7 +36,7 @@ pub(super) fn render(report: &Report) -> String {
     }
 
     let system = &report.system;
-    let System { cores, vector_instructions, gpus, limits, .. } = system;
+    let System { cores, vector_instructions, gpus, interfaces, limits, .. } = system;
     row("MPI", system.mpi_version.as_deref().unwrap_or("not loaded"));
     for line in [&system.mpi_path, &system.mpi_reason].into_iter().flatten() {
         row("", line);
@@ -46,6 +46,8 @@ pub(super) fn render(report: &Report) -> String {
     row("driver", system.driver_version.as_deref().unwrap_or("not loaded"));
     row("GPUs", &if gpus.is_empty() { "none seen".into() } else { gpus.join("\n") });
     row("CPU", &format!("cores: {cores}; vector instructions: {vector_instructions}"));
+    let interfaces: Vec<_> = interfaces.iter().map(|(name, ip)| format!("{name} {ip}")).collect();
+    row("network", &if interfaces.is_empty() { "none seen".into() } else { interfaces.join("\n") });
     let mut shown_limits = Vec::new();
     for &Limit { key, name, value } in limits {
         match value {

@@ -34,6 +34,8 @@ fn alone_it_explains_every_backend() {
     assert!(version || !(HAS_MPI && is_installed), "{report}");
     assert_eq!((path, version != reason), (version, HAS_MPI), "{report}");
     assert!(report["system"]["limits"]["open_files"].as_u64().unwrap() > 0);
+    let interfaces = report["system"]["interfaces"].as_array().unwrap();
+    assert!(interfaces.contains(&json!({"name": "lo", "address": "127.0.0.1"})), "{report}");
 }
 
 fn under_a_launcher_one_rank_reports_for_all() {

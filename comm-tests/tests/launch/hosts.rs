@@ -48,7 +48,8 @@ fn start_on(
 #[track_caller]
 fn doctor_passes(machines: &Machines, doctor: impl Fn() -> Job) {
     let out = all_succeed(start_on(machines, 4, |rank| rank / 2, doctor));
-    out.assert_prints_all(&["ucx       in use", "passed on 4 ranks"]);
+    let interface = format!("wire {}\n", Machines::address(0));
+    out.assert_prints_all(&["ucx       in use", &interface, "passed on 4 ranks"]);
     assert_is_quiet(&out);
 }
 
