@@ -170,7 +170,9 @@ fn job(backend: BackendKind) -> std::result::Result<Job, Skip> {
 /// Times `backend`, or returns the reason that this build or machine cannot start it.
 fn time(backend: BackendKind) -> std::result::Result<(), Skip> {
     let probe = job(backend)?.arg(PROBE).run();
-    if let Some(reason) = probe.assert_success().stdout.lines().next() {
+    if let Some(error) = probe.assert_success().stdout.lines().next() {
+        // Before its cause, the error says that this backend was asked for.
+        let reason = error.split_once("cannot be used: ").map_or(error, |(_, cause)| cause);
         return Err(Skip(reason.into()));
     }
     let benchmark = job(backend)?.args(std::env::args_os().skip(1)).stdout(io::stdout());
