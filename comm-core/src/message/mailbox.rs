@@ -418,8 +418,12 @@ impl<'a> Messenger<'a> {
         Err(self.lost(Departed::from([(peer, reason)])))
     }
 
-    /// The `PeerLost` error for a call that needs the `departed` ranks.
+    /// The error for a call that needs the `departed` ranks. That is `PeerLost`, unless the
+    /// communicator has already ended on this rank, which may be why they have left.
     pub(super) fn lost(self, departed: Departed) -> Error {
+        if let Err(own_failure) = self.communicator.check_usable() {
+            return own_failure;
+        }
         locate(peer_lost(departed.into_iter().collect()), self.communicator.world_ranks())
     }
 

@@ -32,6 +32,7 @@ pub const SCENARIOS: &[Scenario] = &[
         interrupt(rank, |comm| comm.exchange((0..1).map(|_| -> Transfer { panic!("no") })))
     }),
     Scenario::new("a_waker_panics", 2, panic_in_a_waker),
+    Scenario::new("a_waker_aborts", 2, abort_in_a_waker),
     Scenario::new("a_waker_waits_behind_a_queued_call", 2, |rank| call_in_a_waker(rank, true)),
     Scenario::new("a_waker_calls_with_none_queued", 2, |rank| call_in_a_waker(rank, false)),
     Scenario::new("a_subscriber_calls_in_a_stall", 2, |rank| {
@@ -112,7 +113,7 @@ fn panic_in_a_send(rank: &Rank) -> Result<()> {
 }
 
 /// Has `work` run `action` when it ends.
-fn when_done(work: &mut Work<()>, action: impl Fn() + Send + Sync + 'static) {
+fn when_done<T: Send + 'static>(work: &mut Work<T>, action: impl Fn() + Send + Sync + 'static) {
     struct Action<F>(F);
     impl<F: Fn()> Wake for Action<F> {
         fn wake(self: Arc<Self>) {
@@ -138,6 +139,35 @@ fn panic_in_a_waker(rank: &Rank) -> Result<()> {
     rank.marks.wait("heard");
     first.wait()?;
     expect(second.wait(), Backend, &[], &["waker", "a panic"]);
+    rank.barrier()
+}
+
+/// The waker holds up the progress thread until the peer has heard of the abort and left. The thread
+/// then looks for lost peers, and must not blame that peer.
+fn abort_in_a_waker(rank: &Rank) -> Result<()> {
+    let comm = rank.duplicate()?.with_timeout(None);
+    if rank.rank() == 1 {
+        rank.marks.wait("polled");
+        comm.send(&0u8, 0)?;
+        expect(comm.recv(&mut 0u8, 0), PeerLost, &[0], &["enough"]);
+        rank.marks.set("left");
+        return rank.barrier();
+    }
+    let mut first = comm.start_recv(0u8, 1);
+    let second = comm.start_recv(0u8, 1);
+    let marks = rank.marks.clone();
+    when_done(&mut first, move || {
+        comm.abort("enough");
+        marks.wait("left");
+        std::thread::sleep(SETTLE);
+        marks.set("woken");
+    });
+    rank.marks.set("polled");
+    rank.marks.wait("woken");
+    // Waiting for `second` would poll it, and so end it before the progress thread could.
+    std::thread::sleep(SETTLE);
+    expect(second.wait(), Backend, &[0], &["enough"]);
+    first.wait()?;
     rank.barrier()
 }
 
