@@ -62,7 +62,7 @@ pub struct Plan {
     pub fault: Fault,
     /// The rank that has the fault.
     pub victim: usize,
-    /// The index of the call that has the fault. Each call is one kernel.
+    /// The index of the call that has the fault, which strikes its first kernel.
     pub faulty_call: usize,
     /// For how many milliseconds no news passes between the machines.
     pub delay_millis: u64,

@@ -19,7 +19,7 @@
 //! | point | when it fires |
 //! |---|---|
 //! | `skip-wait` | `cuStreamWaitEvent` reports success and does nothing |
-//! | `stall` | an NCCL kernel runs until its communicator is aborted |
+//! | `stall` | the NCCL kernel that is being launched runs until its communicator is aborted |
 //! | `async-error` | the same, and the communicator reports `ncclSystemError` |
 //! | `abort-hangs` | `ncclCommAbort` never returns |
 //! | `short` | an allocation waits for its pool's last free, if the pool allows that |

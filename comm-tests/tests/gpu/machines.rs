@@ -84,10 +84,7 @@ fn complaint(plan: &Plan, rank: usize, outcome: &Outcome) -> Option<&'static str
         Some("it has hung")
     } else if rank == plan.victim && plan.fault == Fault::Kill {
         None
-    } else if rank == plan.victim
-        && outcome.stdout.contains("read every output")
-        && !plan.calls[plan.faulty_call].is_swap
-    {
+    } else if rank == plan.victim && outcome.stdout.contains("read every output") {
         Some("its fault has not struck")
     } else if has_recovered && outcome.code() == Some(0) {
         None

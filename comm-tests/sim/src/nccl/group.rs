@@ -143,8 +143,9 @@ fn launch(communicator: &Arc<Communicator>, stream: usize, calls: Vec<Call>) {
         gpu.delay(stream, mark);
     }
     let communicator = communicator.clone();
+    let faults = kernel::Faults::draw();
     let mark = gpu.launch((calls[0].name, stream), &accesses, &outputs_in_place, move |regions| {
-        kernel::run(&communicator, &calls, &regions);
+        kernel::run(&communicator, &calls, &regions, faults);
     });
     last_of_all.insert(device, last.insert(mark).clone());
 }

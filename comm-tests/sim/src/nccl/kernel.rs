@@ -81,17 +81,30 @@ impl Call {
     }
 }
 
+/// The injected faults of one kernel. They are drawn at its launch, so that a test can aim one at a call
+/// whatever is still queued before that.
+pub struct Faults {
+    has_network_error: bool,
+    stalls: bool,
+}
+
+impl Faults {
+    pub fn draw() -> Self {
+        Self { has_network_error: fires("async-error"), stalls: fires("stall") }
+    }
+}
+
 /// Runs a group. `regions` holds each call's input and output.
 ///
 /// An abort does not stop it. It stops waiting, takes stale bytes for those that have not come, and feeds
 /// its peers with them.
-pub fn run(communicator: &Communicator, calls: &[Call], regions: &[Region]) {
+pub fn run(communicator: &Communicator, calls: &[Call], regions: &[Region], faults: Faults) {
     let mesh = &communicator.mesh;
-    if fires("async-error") {
+    if faults.has_network_error {
         communicator.status.store(fail(SYSTEM_ERROR, "an injected network error".into()), SeqCst);
         mesh.stall();
     }
-    if fires("stall") {
+    if faults.stalls {
         mesh.stall();
     }
     let (mut transfers, collectives): (Vec<_>, Vec<_>) =

@@ -80,13 +80,12 @@ fn mesh(rank: &Rank) -> Result {
 }
 
 fn queue(rank: &Rank, plan: &Plan, axes: [&AnyCommunicator; 2], outputs: &mut [Output]) -> Result {
-    let is_victim = rank.index == plan.victim;
-    if is_victim {
-        let point = if plan.fault == Fault::NetworkError { "async-error" } else { "stall" };
-        inject(&format!("{point}@{}", plan.faulty_call + 1));
-    }
     for (index, call) in plan.calls.iter().enumerate() {
-        let is_overdue = is_victim && index == plan.faulty_call && plan.fault == Fault::Stall;
+        let is_faulty = rank.index == plan.victim && index == plan.faulty_call;
+        if is_faulty {
+            inject(if plan.fault == Fault::NetworkError { "async-error@1" } else { "stall@1" });
+        }
+        let is_overdue = is_faulty && plan.fault == Fault::Stall;
         let comm = axes[call.axis].with_timeout(if is_overdue { SHORT } else { PATIENT });
         match &mut outputs[index..=index + 1] {
             [Output::Tensor(from), Output::Tensor(to)] => make(&comm, call, to, from)?,
