@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use comm_tests::harness::job::{Job, Outcome, Running};
-use comm_tests::harness::machines::Machines;
+use comm_tests::harness::machines::{Machines, WIRE};
 use comm_tests::harness::shard_argument;
 use comm_tests::harness::trials::{Skip, Trial, need_program};
 
@@ -48,7 +48,7 @@ fn start_on(
 #[track_caller]
 fn doctor_passes(machines: &Machines, doctor: impl Fn() -> Job) {
     let out = all_succeed(start_on(machines, 4, |rank| rank / 2, doctor));
-    let interface = format!("wire {}\n", Machines::address(0));
+    let interface = format!("{WIRE} {}\n", Machines::address(0));
     out.assert_prints_all(&["ucx       in use", &interface, "passed on 4 ranks"]);
     assert_is_quiet(&out);
 }
